@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from twinrig.evidence.history import title_of
 from twinrig.evidence.record import PLAN_FILE
 from twinrig.evidence.run import Run, open_run
 from twinrig.evidence.settings import changed_settings
@@ -114,11 +115,9 @@ def _was_tried(run: Run) -> bool:
 
 
 def _by_test(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    """Seeds are repeats of one test. The other cases of a matrix are tests of their own."""
     grouped: dict[str, list[Run]] = {}
     for run in runs:
-        case = ", ".join(f"{key}={value}" for key, value in run.result.get("case", {}).items() if key != "seed")
-        grouped.setdefault(run.result["scenario"] + (f"[{case}]" if case else ""), []).append(run)
+        grouped.setdefault(title_of(run.result), []).append(run)
     return grouped
 
 

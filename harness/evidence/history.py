@@ -1,0 +1,74 @@
+"""What is remembered of every run in a folder of runs, pruned ones included. No stream is opened."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from twinrig.evidence.ledger.audit import run_folders
+from twinrig.evidence.record import RESULT_FILE, Record, read_json
+from twinrig.evidence.run import Run
+from twinrig.evidence.settings import settings_of
+from twinrig.files.errors import FileError
+from twinrig.files.journal import append_entry, read_entries
+
+PRUNED_FILE = "pruned.jsonl"
+# The labels that a campaign gives its runs.
+CAMPAIGN, NIGHT, JOB, TEST = (f"nightly.{word}" for word in ("campaign", "night", "job", "test"))
+
+
+@dataclass
+class PastRun:
+    name: str
+    result: dict[str, Any]  # the content of `run.json`
+    path: Path | None  # None once it is pruned
+    kept_settings: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def test(self) -> str:
+        return title_of(self.result)
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """As `settings_of` gives them. Reading them takes some milliseconds."""
+        return settings_of(Run(Record.read(self.path), self.result)) if self.path else self.kept_settings
+
+
+def title_of(result: Mapping[str, Any]) -> str:
+    """Seeds are repeats of one test. The other cases of a matrix are tests of their own."""
+    case = ", ".join(f"{key}={value}" for key, value in result.get("case", {}).items() if key != "seed")
+    return str(result["scenario"]) + (f"[{case}]" if case else "")
+
+
+def read_history(runs: Path) -> tuple[list[PastRun], list[str]]:
+    """Oldest first; and what could not be read."""
+    unread: list[str] = []
+    found = {past.name: past for past in (*_pruned(runs, unread), *_present(runs, unread))}
+    return sorted(found.values(), key=lambda past: (past.result["started"], past.name)), unread
+
+
+def remember_pruned(runs: Path, past: PastRun) -> None:
+    append_entry(runs / PRUNED_FILE, "pruned", {"name": past.name, "result": past.result, "settings": past.settings})
+
+
+def _pruned(runs: Path, unread: list[str]) -> list[PastRun]:
+    try:
+        entries = read_entries(runs / PRUNED_FILE)
+    except FileError as error:
+        unread.append(str(error))
+        return []
+    return [PastRun(entry["name"], entry["result"], None, entry["settings"]) for entry in entries]
+
+
+def _present(runs: Path, unread: list[str]) -> Iterator[PastRun]:
+    for folder in run_folders(runs):
+        try:
+            result = read_json(folder / RESULT_FILE)
+        except FileError as error:
+            unread.append(str(error))
+            continue
+        if result and result.keys() >= {"started", "scenario", "rig", "verdict", "labels"}:
+            yield PastRun(folder.name, result, folder)
+        else:
+            unread.append(f"{folder}: its {RESULT_FILE} is missing or cut off.")

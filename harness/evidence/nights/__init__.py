@@ -1,0 +1,1 @@
+"""What a night leaves to be read, and why it is red."""

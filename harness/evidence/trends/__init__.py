@@ -1,0 +1,1 @@
+"""How figures move over nights."""

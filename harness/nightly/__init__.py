@@ -1,0 +1,1 @@
+"""Campaigns: many tests on many rigs, unattended."""

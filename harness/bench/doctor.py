@@ -41,7 +41,7 @@ def examine(rig: Rig, periods_ns: Sequence[int] = ()) -> Iterator[Finding]:
         yield from link.diagnose()
         with ExitStack() as cleanup:
             try:
-                yield from _examine_link(rig, name, period_ns, cleanup)
+                yield from examine_link(rig, name, period_ns, cleanup)
             except Blocked as refusal:
                 yield _problem(name, str(refusal))
     for name in dict.fromkeys(filter(None, (axis.faces for axis in rig.axes.values()))):
@@ -86,7 +86,7 @@ def _examine_facing(rig: Rig, name: str) -> Finding:
     return Finding("ok", name, f"{link.port_name} opens, and faces the controller ({port.source})")
 
 
-def _examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Iterator[Finding]:
+def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Iterator[Finding]:
     if rig.realtime:
         claim = Claim(rig, rig.links_of(rig.members_on(name)))
         cleanup.callback(claim.release)

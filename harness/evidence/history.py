@@ -1,5 +1,9 @@
 """What is remembered of every run in a folder of runs, pruned ones included. No stream is opened."""
 
+import contextlib
+import hashlib
+import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrig.evidence.ledger.audit import run_folders
-from twinrig.evidence.record import RESULT_FILE, Record, read_json
+from twinrig.evidence.record import IDENTITIES_FILE, RESULT_FILE, Record, read_json
 from twinrig.evidence.run import Run
 from twinrig.evidence.settings import settings_of
 from twinrig.files.errors import FileError
@@ -16,6 +20,18 @@ from twinrig.files.journal import append_entry, read_entries
 PRUNED_FILE = "pruned.jsonl"
 # The labels that a campaign gives its runs.
 CAMPAIGN, NIGHT, JOB, TEST = (f"nightly.{word}" for word in ("campaign", "night", "job", "test"))
+_SEED_LINE = re.compile(rb"^seed: .*\n", re.MULTILINE)
+_DIGESTS: dict[tuple[str, bytes], str] = {}  # by a file's content, which thousands of runs share
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Enough of a run's settings to tell which part of them changed. All but the firmware are digests."""
+
+    firmware: str
+    scenario: str
+    rig: str
+    code: str
 
 
 @dataclass
@@ -33,6 +49,45 @@ class PastRun:
     def settings(self) -> dict[str, str]:
         """As `settings_of` gives them. Reading them takes some milliseconds."""
         return settings_of(Run(Record.read(self.path), self.result)) if self.path else self.kept_settings
+
+    @cached_property
+    def setup(self) -> Setup:
+        """Far quicker than `settings`, and the same before and after pruning."""
+        if self.path:
+            identities = read_json(self.path / IDENTITIES_FILE) or {}
+            devices = identities.get("devices", {})
+            known = {f"device.{axis}.firmware": device.get("firmware") for axis, device in devices.items()}
+            known |= {f"code.{key[:-5]}": value[:12] for key, value in identities.items() if key.endswith("_hash")}
+        else:
+            known = self.kept_settings
+        firmware = _firmware_of(known, self.result["labels"].get("firmware"))
+        return Setup(firmware, self._file_digest("scenario"), self._file_digest("rig"), _digest(known, "code"))
+
+    def _file_digest(self, part: str) -> str:
+        if self.path:
+            with contextlib.suppress(OSError):
+                content = _SEED_LINE.sub(b"", (self.path / f"{part}.yaml").read_bytes())
+                if (key := (part, hashlib.sha256(content).digest())) not in _DIGESTS:
+                    _DIGESTS[key] = _digest(self.settings, part)
+                return _DIGESTS[key]
+        return _digest(self.kept_settings, part)
+
+
+def _digest(settings: Mapping[str, Any], part: str) -> str:
+    own = sorted(item for item in settings.items() if item[0].startswith(f"{part}."))
+    return hashlib.sha256(json.dumps(own).encode()).hexdigest()[:12]
+
+
+def _firmware_of(settings: Mapping[str, Any], label: str | None) -> str:
+    """Builds often report one version, so a label is added to it."""
+    versions = {
+        key.removeprefix("device.").removesuffix(".firmware"): str(value)
+        for key, value in sorted(settings.items())
+        if value and key.startswith("device.") and key.endswith(".firmware")
+    }
+    is_one = len(set(versions.values())) == 1
+    reported = min(versions.values()) if is_one else ", ".join(f"{axis} {one}" for axis, one in versions.items())
+    return f"{reported} ({label})" if reported and label and label != reported else reported or label or ""
 
 
 def title_of(result: Mapping[str, Any]) -> str:

@@ -1,0 +1,132 @@
+"""Whether one value a night has stepped or is drifting, beyond what its noise would do."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+# For one look at one series. It is so small because hundreds are looked at, every night.
+_CHANCE = 1e-5
+LEAST_NIGHTS, MOST_NIGHTS = 9, 60  # fewer nights fall into order by luck more often than that
+_WINDOWS = (LEAST_NIGHTS, 14, 20, 30, 45, MOST_NIGHTS)
+_LEAST_BEFORE, _LEAST_AFTER, _NEAR_NIGHTS = 3, 2, 20
+_ROUNDING = 1e-9
+_SPIKE_SPREADS = 5.0
+_MOST_MEMORY = 0.8
+_UNEXPLAINED_DEVIANCE = 4.0  # by which a step must beat a ramp, where no firmware change tells where to look
+
+
+@dataclass(frozen=True)
+class Step:
+    at: int  # the first night of the new level
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class Drift:
+    nights: int
+    level: float  # of its line, in the last night
+    slope: float  # a night
+    slopes: tuple[float, float]  # the 95% interval
+
+
+def movement_of(values: Sequence[float], firmware_changes: Sequence[int] = ()) -> tuple[Step | None, Drift | None]:
+    """The last step, and the drift since then. `firmware_changes` are the first nights of each new firmware."""
+    start = max(len(values) - MOST_NIGHTS, 0)
+    every = np.array(values, np.float64)
+    if np.ptp(every[start:]) <= _ROUNDING * np.abs(every[start:]).max():
+        return None, None
+    every[start:] = _without_spikes(every[start:])
+    last = None
+    while step := _find_step(every, start, firmware_changes):
+        last, start = step, step.at
+    return last, _find_drift(every[start:])
+
+
+def _without_spikes(values: Floats) -> Floats:
+    """Hampel's filter. A median of five keeps steps and ramps."""
+    if len(values) < LEAST_NIGHTS:
+        return values
+    around = np.median(np.lib.stride_tricks.sliding_window_view(np.pad(values, 2, "edge"), 5), axis=1)
+    spread = np.median(np.abs(np.diff(values)))  # near one deviation, for normal noise
+    return np.where(np.abs(values - around) > _SPIKE_SPREADS * spread, around, values)
+
+
+def _find_step(values: Floats, start: int, firmware_changes: Sequence[int]) -> Step | None:
+    """A staircase looks like a ramp from afar, so the last firmware changes are also looked at from near by."""
+    changes, end = [at for at in firmware_changes if at > start], len(values)
+    for first in dict.fromkeys([start, max(start, end - _NEAR_NIGHTS), *changes[-3:-1]]):
+        if step := _step_among(values[first:], [at - first for at in changes], anywhere=first == start):
+            return Step(first + step.at, step.before, step.after)
+    return None
+
+
+def _step_among(values: Floats, changes: Sequence[int], anywhere: bool) -> Step | None:
+    """Two levels must fit better than any line that is flat at first and then a ramp."""
+    from scipy.special import stdtr
+
+    count, nights = len(values), np.arange(len(values))
+    places = np.array([at for at in range(_LEAST_BEFORE, count - _LEAST_AFTER + 1) if anywhere or at in changes])
+    if not len(places) or np.ptp(values) <= _ROUNDING * np.abs(values).max():
+        return None
+    misfits = _misfits(values, (nights >= places[:, None]).astype(np.float64))
+    handicapped = misfits * np.where(np.isin(places, changes), 1.0, math.exp(_UNEXPLAINED_DEVIANCE / count))
+    best = int(np.argmin(handicapped))
+    if handicapped[best] >= _misfits(values, np.maximum(nights - nights[:-1, None], 0.0)).min():
+        return None
+    at = int(places[best])
+    before, after = values[:at], values[at:]
+    memory = _memory(np.concatenate([before - before.mean(), after - after.mean()]))
+    error = math.sqrt(memory * misfits[best] / (count - 2) * (1 / len(before) + 1 / len(after)))
+    looks = 1 if at in changes and len(changes) < count / 4 else len(places)
+    if looks * stdtr(count - 2, -abs(after.mean() - before.mean()) / error) > _CHANCE:
+        return None
+    return Step(at, float(np.median(before[-_NEAR_NIGHTS:])), float(np.median(after[:_NEAR_NIGHTS])))
+
+
+def _misfits(values: Floats, shapes: Floats) -> Floats:
+    """The sum of squares that is left by each row of `shapes`, scaled and shifted at its best."""
+    values, shapes = values - values.mean(), shapes - shapes.mean(axis=1, keepdims=True)
+    left: Floats = values @ values - (shapes @ values) ** 2 / np.sum(shapes**2, axis=1)
+    return np.maximum(left, _ROUNDING * (values @ values))
+
+
+def _memory(residuals: Floats) -> float:
+    """How many nights count as one. A warm week moves several alike."""
+    if not (power := float(residuals @ residuals)):
+        return 1.0
+    alike = float(residuals[1:] @ residuals[:-1]) / power
+    alike += (1 + 3 * alike) / len(residuals)  # Kendall's correction for a short series
+    alike = min(max(alike, 0.0), _MOST_MEMORY)
+    return (1 + alike) / (1 - alike)
+
+
+def _find_drift(values: Floats) -> Drift | None:
+    """Over the fewest nights that show it, so that wear which speeds up is given its present rate."""
+    for count in dict.fromkeys(min(window, len(values)) for window in _WINDOWS if len(values) >= LEAST_NIGHTS):
+        if _outgrows_its_noise(recent := values[-count:]):
+            from scipy.stats import kendalltau, theilslopes
+
+            nights = np.arange(1 - count, 1)
+            if kendalltau(nights, recent).pvalue / 2 <= _CHANCE:
+                slope, level, low, high = map(float, theilslopes(recent, nights, method="joint"))
+                if slope:
+                    return Drift(count, level, slope, (low, high))
+    return None
+
+
+def _outgrows_its_noise(values: Floats) -> bool:
+    """Kendall's test takes nights to be independent. This one does not."""
+    from scipy.special import stdtr
+
+    nights = np.arange(len(values)) - (len(values) - 1) / 2
+    slope = float(nights @ values / (nights @ nights))
+    residuals = values - values.mean() - slope * nights
+    if abs(slope) <= _ROUNDING * np.abs(values).max():
+        return False
+    error = math.sqrt(_memory(residuals) * (residuals @ residuals) / (len(values) - 2) / (nights @ nights))
+    return not error or bool(stdtr(len(values) - 2, -abs(slope) / error) <= 10 * _CHANCE)

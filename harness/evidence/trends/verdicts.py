@@ -1,0 +1,108 @@
+"""What a test's verdicts have done lately: flaky, regressed, not delivered, or none of these."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from twinrig.evidence.history import PastRun
+from twinrig.evidence.trends.changes import changes_between, describe_changes, readings_among
+from twinrig.evidence.trends.subjects import Night, Point, Subject, is_delivered
+from twinrig.evidence.verdict import Verdict
+
+_RECENT_NIGHTS = 30
+_LASTING_NIGHTS = 3  # a failure that lasts so long is no flake, even if it is then repaired
+_UNDELIVERED_NIGHTS = 2
+
+Dated = tuple[Night, PastRun]
+
+
+def judge_verdicts(subject: Subject) -> dict[str, Any]:
+    points = [point for point in subject.points if point.scenario == subject.scenario]
+    recent = sorted({point.night for point in points})[-_RECENT_NIGHTS:]
+    runs = [(point.night, past) for point in points if point.night >= recent[0] for past in point.runs]
+    delivered = [(night, past) for night, past in runs if is_delivered(past)]
+    readings = readings_among(past for _, past in delivered)
+    lapses = [lapse for alike in _unchanged(delivered, readings) for lapse in _lapses(alike)]
+    flakes = lapses if len(lapses) > 1 else [lapse for lapse in lapses if len(set(lapse)) < _LASTING_NIGHTS]
+    failed = sum(_has_failed(past) for _, past in delivered)
+    counts = {"passed": len(delivered) - failed, "failed": failed, "undelivered": len(runs) - len(delivered)}
+    state, words, is_flagged = _state(points, flakes, readings, counts)
+    return {
+        "state": state,
+        "flagged": is_flagged,
+        "words": words,
+        "nights": len(recent),
+        "flakes": len(flakes),
+        **counts,
+    }
+
+
+def _has_failed(past: PastRun) -> bool:
+    return bool(past.result["verdict"] == Verdict.FAIL)
+
+
+def _unchanged(runs: Sequence[Dated], readings: set[str]) -> Iterator[list[Dated]]:
+    """Stretches of one seed's runs in which nothing on record changed."""
+    by_seed: dict[int, list[list[Dated]]] = defaultdict(list)
+    for night, past in runs:
+        stretches = by_seed[past.result["seed"]]
+        if not stretches or changes_between(stretches[-1][-1][1], past, readings):
+            stretches.append([])
+        stretches[-1].append((night, past))
+    return itertools.chain.from_iterable(by_seed.values())
+
+
+def _lapses(runs: Sequence[Dated]) -> Iterator[list[Night]]:
+    """The nights of each failure that went away by itself. One with no pass before it may have been repaired."""
+    streaks = [
+        (failed, [n for n, _ in own]) for failed, own in itertools.groupby(runs, lambda run: _has_failed(run[1]))
+    ]
+    for number, (failed, nights) in enumerate(streaks[:-1]):
+        if failed and (number or len(streaks) > 2 or nights[-1] == streaks[1][1][0]):
+            yield nights
+
+
+def _state(
+    points: Sequence[Point], flakes: Sequence[list[Night]], readings: set[str], counts: dict[str, int]
+) -> tuple[str, str, bool]:
+    if unseen := list(itertools.takewhile(lambda point: not point.delivered, reversed(points))):
+        last, nights = unseen[0].runs[-1].result, len({point.night for point in unseen})
+        words = f"has not been delivered since the night {unseen[-1].night.name}; its last run is {last['verdict']}"
+        words += "".join(f": {reason}" for reason in last["reasons"][:1])
+        if nights >= _UNDELIVERED_NIGHTS or len(unseen) == len(points):
+            return "undelivered", words, True
+        earlier = _state(points[: -len(unseen)], flakes, readings, counts)
+        return earlier if earlier[2] else ("undelivered", words, False)
+    judged = [point for point in points if point.delivered]
+    failing = list(itertools.takewhile(lambda point: any(map(_has_failed, point.delivered)), reversed(judged)))[::-1]
+    if flakes and not _fails_for_good(judged, flakes):
+        words = (
+            f"is flaky: it failed and passed again with nothing changed, {_times(len(flakes))}, last in the night "
+            f"{max(max(nights) for nights in flakes).name}; {counts['failed']} of its last "
+            f"{counts['failed'] + counts['passed']} delivered runs failed"
+        )
+        return "flaky", words, True
+    if not failing:
+        return "passing", "passes", False
+    seeds = sorted({past.result["seed"] for past in judged[-1].delivered if _has_failed(past)})
+    is_by_seed = len(seeds) < len({past.result["seed"] for past in judged[-1].delivered})
+    fails = f"fails with seed {', '.join(map(str, seeds))}" if is_by_seed else "fails"
+    if len(failing) == len(judged):
+        return "failing", f"{fails}, and has had no night without a failure", True
+    first = next(filter(_has_failed, failing[0].delivered))
+    passes = [past for point in judged[: -len(failing)] for past in point.delivered if not _has_failed(past)]
+    changes = changes_between(passes[-1], first, readings)
+    if not any(past.result["seed"] == first.result["seed"] for past in passes):
+        changes.append("the seed")
+    return "regressed", f"{fails} since the night {failing[0].night.name}; {describe_changes(changes)}", True
+
+
+def _fails_for_good(points: Sequence[Point], flakes: Sequence[list[Night]]) -> bool:
+    """Every run has failed, for longer than any flake did."""
+    streak = itertools.takewhile(lambda point: all(map(_has_failed, point.delivered)), reversed(points))
+    return len({point.night for point in streak}) >= max(_LASTING_NIGHTS, *(len(set(nights)) + 1 for nights in flakes))
+
+
+def _times(count: int) -> str:
+    return {1: "once", 2: "twice"}.get(count, f"{count} times")

@@ -33,19 +33,19 @@ def judge_authority(record: Record) -> dict[str, Any]:
 
 def findings_in(record: Record, row: int) -> dict[str, Any]:
     """The kernel's inputs and findings in one tick."""
-    planned, signals = record.plan["authority"], record.running
+    planned, values = record.plan["authority"], record.running.row(row)
 
     def commands(kind: str) -> dict[str, float]:
         names = {f"{axis}.{field}": f"{axis}.{kind}.{field}" for axis in planned["axes"] for field in SETPOINT}
-        return {name: float(signals[signal][row]) for name, signal in names.items() if signal in signals}
+        return {name: values[signal] for name, signal in names.items() if signal in values}
 
     return {
-        "granted": bool(signals["authority.granted"][row]),
-        "refused": [name for name, bit in REASONS.items() if int(signals["authority.refused"][row]) & bit],
-        "level": Level(int(signals["authority.level"][row])).name.lower(),
-        "in_control": InControl(int(signals["authority.in_control"][row])).name.lower(),
-        "speed_mps": float(signals["authority.speed"][row]),
-        "context": {key: float(signals[f"authority.context.{key}"][row]) for key in planned["context"]},
+        "granted": bool(values["authority.granted"]),
+        "refused": [name for name, bit in REASONS.items() if int(values["authority.refused"]) & bit],
+        "level": Level(int(values["authority.level"])).name.lower(),
+        "in_control": InControl(int(values["authority.in_control"])).name.lower(),
+        "speed_mps": values["authority.speed"],
+        "context": {key: values[f"authority.context.{key}"] for key in planned["context"]},
         "proposed": commands("proposed"),
         "command": commands("command"),
     }
@@ -65,7 +65,7 @@ def _withdrawals(record: Record) -> Iterator[dict[str, Any]]:
     for event, level in record.plan["authority"]["levels"].items():
         rows, noted = np.flatnonzero(record.running[f"authority.events.{event}"]), handled.get(event, {})
         if len(rows) or noted:
-            time_s = float(record.running["time"][rows[0]]) if len(rows) else noted["time_s"]
+            time_s = record.running.row(rows[0])["time"] if len(rows) else noted["time_s"]
             yield {"event": event, "time_s": time_s, "level": level, "alerted": noted.get("alerted", False)}
 
 

@@ -1,6 +1,7 @@
 """Judges checks and expected events over the recorded rows."""
 
 import math
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +29,7 @@ class _Judging:
 
     def __init__(self, record: Record, check: Mapping[str, Any], timeline: Timeline, rows: Rows) -> None:
         self._record, self._check, self._timeline, self._rows = record, check, timeline, rows
-        self._times, self._held_for_s = timeline.times, check.get("held_for_s", 0.0)
+        self.times, self._held_for_s = timeline.times, check.get("held_for_s", 0.0)
         self.expression = parse_condition(check["expression"], record.running.units)
         self._margins = margins_of(record, self.expression) * (-1 if check["kind"] == "never" else 1)
 
@@ -38,15 +39,15 @@ class _Judging:
 
     def margins_over_time(self) -> Values:
         """Of its condition, in the rows that count, and NaN elsewhere."""
-        starts_s, reach_s = self._times[self._rows], self._held_for_s + self._check.get("within_s", 0.0)
+        starts_s, reach_s = self.times[self._rows], self._held_for_s + self._check.get("within_s", 0.0)
         if self._check["kind"] == "whenever":
-            starts_s = self._times[self._triggers()[0]]
-        latest_start_s = np.append(-np.inf, starts_s)[np.searchsorted(starts_s, self._times, "right")]
+            starts_s = self.times[self._triggers()[0]]
+        latest_start_s = np.append(-np.inf, starts_s)[np.searchsorted(starts_s, self.times, "right")]
         margins = self._margins
         if "age" in self._check:  # the last fresh sample stands until the next
             fresh = self._record.running[self._check["age"]] == 0
             margins = np.append(np.nan, margins[fresh])[np.cumsum(fresh)]
-        return np.where(self._times <= latest_start_s + reach_s + EPSILON_S, margins, np.nan)
+        return np.where(self.times <= latest_start_s + reach_s + EPSILON_S, margins, np.nan)
 
     def _throughout(self) -> _Finding:
         finding = _Finding(self._unknown(self._margins, self._rows))
@@ -67,7 +68,7 @@ class _Judging:
             return self._best(surely, self._rows)
         if at_best[self._rows].max() < 0 and self._timeline.covers(self._check["between_s"]):
             return self._best(at_best, self._rows, broken=int(self._rows[-1]))
-        rows = self._timeline.rows((self._times[self._rows[0]], self._times[self._rows[-1]] + self._held_for_s))
+        rows = self._timeline.rows((self.times[self._rows[0]], self.times[self._rows[-1]] + self._held_for_s))
         return _Finding(self._unknown(self._margins, rows) or "the run ended before it was decided")
 
     def _whenever(self) -> _Finding:
@@ -79,11 +80,11 @@ class _Judging:
         highs = self._timeline.greatest_within(at_best, within_s, np.inf)[triggers]
 
         def allowed(trigger: int, longer_s: float = 0.0) -> Rows:
-            return self._timeline.rows((self._times[trigger], self._times[trigger] + within_s + longer_s))
+            return self._timeline.rows((self.times[trigger], self.times[trigger] + within_s + longer_s))
 
         if len(undecided := triggers[(lows < 0) & (highs > 0)]) and not missing:
             missing = self._unknown(self._margins, allowed(undecided[0], self._held_for_s))
-            missing = missing or f"the run ended before its trigger at {self._times[undecided[0]]:.4g} s was answered"
+            missing = missing or f"the run ended before its trigger at {self.times[undecided[0]]:.4g} s was answered"
         if len(unanswered := triggers[highs < 0]):
             worst = triggers[np.argmin(highs)]
             finding = self._best(at_best, allowed(worst), broken=int(allowed(unanswered[0])[-1]))
@@ -93,7 +94,7 @@ class _Judging:
             worst = triggers[np.argmin(lows)]
             finding = self._best(surely, allowed(worst))
         finding.missing = missing
-        finding.more = {"triggers": len(triggers), "worst_trigger_at_s": float(self._times[worst])}
+        finding.more = {"triggers": len(triggers), "worst_trigger_at_s": float(self.times[worst])}
         return finding
 
     def _triggers(self) -> tuple[Rows, str | None]:
@@ -114,7 +115,7 @@ class _Judging:
 
     def _unknown(self, margins: Values, rows: Rows) -> str | None:
         unknown = rows[np.isnan(margins[rows])]
-        return describe_unknown(self._times[unknown]) if len(unknown) else None
+        return describe_unknown(self.times[unknown]) if len(unknown) else None
 
 
 def _judging(record: Record, check: Mapping[str, Any]) -> _Judging | None:
@@ -133,7 +134,8 @@ def margins_over_time(record: Record, check: Mapping[str, Any]) -> Values:
 
 
 def active_faults(record: Record, row: int) -> list[str]:
-    return [fault["name"] for fault in record.plan["faults"] if record.running[f"fault.{fault['name']}.active"][row]]
+    values = record.running.row(row)
+    return [fault["name"] for fault in record.plan["faults"] if values[f"fault.{fault['name']}.active"]]
 
 
 def judge_check(record: Record, check: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,13 +149,14 @@ def judge_check(record: Record, check: Mapping[str, Any]) -> dict[str, Any]:
         return result
     if not (judging := _judging(record, check)):
         return result | {"missing": "its window has no data"}
-    found, expression, times = judging.find(), judging.expression, record.running["time"]
+    found, expression, times = judging.find(), judging.expression, judging.times
     result |= {"unit": expression.unit, "vacuous": is_vacuous(record, expression), **found.more}
     if found.missing:
         result["missing"] = found.missing
     if found.margin is not None:
         result |= {"margin": reported(found.margin), "worst_at_s": float(times[found.worst])}
-        result["values_at_worst"] = {name: float(record.running[name][found.worst]) for name in expression.signals}
+        at_worst = record.running.row(found.worst)
+        result["values_at_worst"] = {name: at_worst[name] for name in expression.signals}
     if found.broken is not None:
         faults = dict.fromkeys(active_faults(record, found.broken) + active_faults(record, found.worst))
         result |= {"broken": True, "first_broken_at_s": float(times[found.broken]), "active_faults": list(faults)}
@@ -162,25 +165,24 @@ def judge_check(record: Record, check: Mapping[str, Any]) -> dict[str, Any]:
 
 def drive_events(record: Record) -> list[dict[str, Any]]:
     """Each watchdog trip, reboot, fault and silence, when the harness learnt of it."""
-    found = []
+    found, times = [], record.running["time"]
     for signal in record.running:
         axis, is_event, event = signal.partition(".events.")
         if is_event and axis in record.plan["axes"]:
             rows = np.flatnonzero(np.diff(record.running[signal], prepend=0.0))
-            found += [
-                {"axis": axis, "event": event, "time_s": float(time_s)} for time_s in record.running["time"][rows]
-            ]
+            found += [{"axis": axis, "event": event, "time_s": time_s} for time_s in times[rows].tolist()]
     return sorted(found, key=lambda event: event["time_s"])
 
 
 def judge_expectations(record: Record, events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    unclaimed = list(events)
+    """Each claims the first event of its kind that is not too early, and that no other has claimed."""
+    unclaimed: dict[tuple[str, str], deque[float]] = defaultdict(deque)
+    for event in events:
+        unclaimed[event["axis"], event["event"]].append(event["time_s"])
     for expected in sorted(record.plan["expect"], key=lambda expected: expected["after_s"]):
-        same = (expected["axis"], expected["event"])
-        came = next(
-            (e for e in unclaimed if (e["axis"], e["event"]) == same and e["time_s"] >= expected["after_s"]), None
-        )
-        if came:
-            unclaimed.remove(came)
-        in_time = came is not None and came["time_s"] <= (expected["by_s"] or math.inf) + EPSILON_S
-        yield {**expected, "passed": in_time, "at_s": came["time_s"] if came else None}
+        times_s = unclaimed[expected["axis"], expected["event"]]
+        while times_s and times_s[0] < expected["after_s"]:
+            times_s.popleft()
+        came_s = times_s.popleft() if times_s else None
+        in_time = came_s is not None and came_s <= (expected["by_s"] or math.inf) + EPSILON_S
+        yield {**expected, "passed": in_time, "at_s": came_s}

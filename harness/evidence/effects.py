@@ -26,6 +26,7 @@ def _attempts(record: Record, planned: Mapping[str, Any]) -> Iterator[dict[str, 
     for index, start in enumerate(starts):
         has_ended = index < len(ends)
         end = ends[index] if has_ended else signals.rows - 1
+        at_end = signals.row(end)
         yield {
             "id": f"{name}-{numbers[start]:.0f}.{attempts[start]:.0f}",
             "name": name,
@@ -35,7 +36,7 @@ def _attempts(record: Record, planned: Mapping[str, Any]) -> Iterator[dict[str, 
             "outcome": (Outcome(int(outcomes[end])) if has_ended else Outcome.UNKNOWN).name.lower(),
             "outcome_at_s": float(times[end]),
             "cut_short": not has_ended,
-            "readback": {signal: float(signals[signal][end]) for signal in planned["signals"] if signal in signals},
+            "readback": {signal: at_end[signal] for signal in planned["signals"] if signal in signals},
             "allowed": findings_in(record, int(start)) if "authority" in record.plan else None,
         }
 

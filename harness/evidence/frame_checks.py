@@ -1,23 +1,23 @@
 """Judges checks on frames from the frame log: period, jitter, latency, counter and checksum."""
 
 import math
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from twinrig.evidence.frame_fields import checksum_of, read_field
 from twinrig.evidence.record import Record
-from twinrig.evidence.temporal import EPSILON_S, Timeline, Values
+from twinrig.evidence.temporal import EPSILON_S, Rows, Timeline, Values
 from twinrig.evidence.wire import Sightings, Unjudged, choose_bus, sightings
 from twinrig.files.frame_check import in_ms
 from twinrig.files.units import show
 from twinrig.loop.stamps import STAMP_RESOLUTION_NS
 
 _STOPPED_AFTER_GAPS = 3  # a message has stopped once it is silent for this many of its longest gaps
+_FRAMES_AT_ONCE = 2**14
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,53 @@ class Samples:
     due_s: Values | float = 0.0  # from `at_s` to when a frame that failed to come was due
 
 
+def _per_frame(frames: Sightings, work: Callable[[NDArray[np.int64]], Any]) -> NDArray[np.int64]:
+    """`work` is given `data[byte, frame]` of frames of one length. Where it gives None, the result is -1."""
+    results = np.full(len(frames), -1)
+    for first in range(0, len(frames), _FRAMES_AT_ONCE):
+        lengths = frames.lengths[first : first + _FRAMES_AT_ONCE]
+        for length in np.unique(lengths):
+            rows = first + np.flatnonzero(lengths == length)
+            if (result := work(frames.padded[rows, :length].T.astype(np.int64, order="C"))) is not None:
+                results[rows] = result
+    return results
+
+
+def pair_replies(times_s: Values, numbers: Rows, requests: int, limit_s: float) -> Rows:
+    """For each of the first `requests` frames, which of the others ended its wait, or -1.
+
+    A reply answers the oldest request that is still in time, and no other. Older ones wait no longer.
+    """
+    order = np.lexsort((numbers, times_s))
+    is_request = order < requests
+    asking, replying = order[is_request], order[~is_request]
+    asked_before = np.flatnonzero(~is_request) - np.arange(len(replying))
+    overdue = np.searchsorted(times_s[asking], times_s[replying] - limit_s - EPSILON_S)
+
+    def ended_so_far() -> Iterator[int]:
+        ended = 0
+        for asked, too_old in zip(asked_before.data, overdue.data, strict=True):
+            ended = too_old if too_old > ended else ended
+            ended = ended + 1 if ended < asked else asked
+            yield ended
+
+    enders = np.searchsorted(np.fromiter(ended_so_far(), np.intp, len(replying)), np.arange(requests), "right")
+    replies = np.empty(requests, np.intp)
+    replies[asking] = np.append(replying - requests, -1)[enders]
+    return replies
+
+
 class FrameJudging:
     """Raises Unjudged."""
 
     def __init__(self, record: Record, check: Mapping[str, Any]) -> None:
         self._keys = keys = check["frames"]
-        self._record, self._label, times = record, keys["message"]["label"], record.running["time"]
-        if not len(rows := Timeline.of(record).rows(check["between_s"])):
+        self._record, self._label, timeline = record, keys["message"]["label"], Timeline.of(record)
+        if not len(rows := timeline.rows(check["between_s"])):
             raise Unjudged("its window has no data")
         if record.closing.get("lost", {}).get("frames"):
             raise Unjudged("frames are missing from the log")
-        self._start_s, self._end_s, self._last_s = times[rows[0]], times[rows[-1]], times[-1]
+        self._start_s, self._end_s, self._last_s = timeline.times[[rows[0], rows[-1], -1]]
         self.link = choose_bus(record.plan, keys["axis"], keys["side"])
         self._all = sightings(record, self.link, keys["message"], keys["direction"])
         self.frames = self._all.between(self._start_s, self._end_s)
@@ -83,7 +119,7 @@ class FrameJudging:
     def _period(self) -> Samples:
         """The silences at the window's two ends can only be too long."""
         (low_s, high_s), times = self._keys["limits_s"], self._times(self.frames)
-        gaps_s = np.diff([self._start_s, *times, self._end_s])
+        gaps_s = np.diff(times, prepend=self._start_s, append=self._end_s)
         intervals_s = gaps_s[1:-1]
         if self._keys["rule"] == "jitter":
             if len(intervals_s) < 2:
@@ -104,24 +140,13 @@ class FrameJudging:
         return replace(samples, due_s=np.minimum(high_s - gaps_s, 0.0))
 
     def _latency(self) -> Samples:
-        """A reply answers the oldest request that is still in time, and no other."""
         requests, replies, limit_s = self._all, self._replies, self._keys["limits_s"][1]
-        asked_s, answered_s = self._times(requests), self._times(replies)
-        events = [(asked_s[n], number, n, True) for n, number in enumerate(requests.numbers)]
-        events += [(answered_s[n], number, n, False) for n, number in enumerate(replies.numbers)]
-        waits_s, late_s = self._last_s - asked_s, requests.late_s.copy()
-        is_answered, waiting = np.zeros(len(requests), bool), deque[int]()
-        for time_s, _, index, is_request in sorted(events):
-            if is_request:
-                waiting.append(index)
-            while waiting and not is_request:
-                oldest = waiting.popleft()
-                waits_s[oldest], is_answered[oldest] = time_s - asked_s[oldest], True
-                late_s[oldest] = max(late_s[oldest], replies.late_s[index])
-                if waits_s[oldest] <= limit_s + EPSILON_S:
-                    break
+        times_s = np.append(self._times(requests), self._times(replies))
+        enders = pair_replies(times_s, np.append(requests.numbers, replies.numbers), len(requests), limit_s)
+        waits_s = np.append(times_s[len(requests) :], self._last_s)[enders] - times_s[: len(requests)]
+        late_s = np.maximum(requests.late_s, np.append(replies.late_s, -np.inf)[enders])
         # The last requests of a run may still be in time when it ends.
-        judged = np.isin(requests.numbers, self.frames.numbers) & (is_answered | (waits_s > limit_s + EPSILON_S))
+        judged = requests.are_between(self._start_s, self._end_s) & ((enders >= 0) | (waits_s > limit_s + EPSILON_S))
         if not judged.any():
             raise Unjudged("the run ended before it was decided" if len(self.frames) else self._describe_count())
         overdue = np.count_nonzero(waits_s[judged] > limit_s + EPSILON_S)
@@ -133,23 +158,26 @@ class FrameJudging:
     def _contents(self) -> Samples:
         """The margin is how many more frames may be wrong."""
         keys, frames = self._keys, self.frames
-        values = [read_field(data, keys["bits"]) for data in frames.data]
+        values = _per_frame(frames, lambda data: read_field(data, keys["bits"]))
         if keys["rule"] == "counter":
-            is_wrong = [old is None or new != (old + 1) % keys["modulus"] for old, new in pairwise(values)]
+            is_wrong = (values[:-1] < 0) | (values[1:] != (values[:-1] + 1) % keys["modulus"])
         else:
-            id_bytes = keys["message"]["id"].to_bytes(4 if frames.is_extended else 2) if len(frames) else b""
-            is_wrong = [
-                value is None or value != checksum_of(data, keys["bits"], keys["checksum"], id_bytes)
-                for data, value in zip(frames.data, values, strict=True)
-            ]
-        if not is_wrong:
+            is_wrong = (values < 0) | (values != _per_frame(frames, self._checksums))
+        if not len(is_wrong):
             raise Unjudged(self._describe_count())
-        longest_s = max(np.diff([self._start_s, *frames.ticks_s]).max(), self._record.plan["period_s"])
+        longest_s = max(np.diff(frames.ticks_s, prepend=self._start_s).max(), self._record.plan["period_s"])
         has_stopped = self._end_s - frames.ticks_s[-1] > _STOPPED_AFTER_GAPS * longest_s + EPSILON_S
         margins = keys["tolerate"] - np.cumsum(is_wrong, dtype=np.float64)
         missing = f"{self._label} stopped at {show(frames.ticks_s[-1], 's')}" if has_stopped else None
-        found = f"{sum(is_wrong)} of {len(is_wrong)} wrong"
+        found = f"{is_wrong.sum()} of {len(is_wrong)} wrong"
         return Samples(margins, frames.ticks_s[-len(is_wrong) :], found, missing=missing)
+
+    def _checksums(self, data: NDArray[np.int64]) -> Any:
+        keys = self._keys
+        if max(keys["bits"]) >= 8 * len(data):
+            return None
+        id_bytes = keys["message"]["id"].to_bytes(4 if self.frames.is_extended else 2)
+        return checksum_of(data, keys["bits"], keys["checksum"], id_bytes)
 
     def _describe_count(self) -> str:
         came = {0: "never came", 1: "came only once", 2: "came only twice"}[min(len(self.frames), 2)]

@@ -167,12 +167,12 @@ def _undelivered_faults(record: Record, result: Mapping[str, Any]) -> Iterator[s
     )
     excused_from_s = result["events"][0]["time_s"] if result["events"] and has_failed else np.inf
     for fault in result["faults"]:
-        active_s = record.running["time"][record.running[f"fault.{fault['name']}.active"] != 0]
-        if len(active_s) and active_s[-1] >= excused_from_s:
+        active = np.flatnonzero(record.running[f"fault.{fault['name']}.active"])
+        if len(active) and record.running.row(active[-1])["time"] >= excused_from_s:
             continue
         dose = fault.get("dose")
         if not fault["applied"]:
-            why = f"it acted on none of {fault['eligible']} chances" if len(active_s) else "its window never opened"
+            why = f"it acted on none of {fault['eligible']} chances" if len(active) else "its window never opened"
             yield f"the fault {fault['name']} never applied: {why}"
         elif dose and abs(dose["delivered"] - dose["asked"]) > dose["tolerance"] + 1e-9:
             delivered, asked = (show(dose[key], dose["unit"]) for key in ("delivered", "asked"))

@@ -15,7 +15,7 @@ def timing(record: Record) -> dict[str, Any]:
     late_s, work_s = (signals[name] if signals.rows else np.zeros(1) for name in ("tick.late", "tick.work"))
     return {
         "clock": "realtime" if record.plan["realtime"] else "virtual",
-        "ticks": round(signals["time"][-1] / record.plan["period_s"]) + 1 if signals.rows else 0,
+        "ticks": round(signals.last()["time"] / record.plan["period_s"]) + 1 if signals.rows else 0,
         "missed": int(signals["tick.missed"].sum()),
         "emulator_missed": emulator.get("missed", 0),
         "longest_gap_s": max(float((late_s + work_s).max()), emulator.get("gap_s", 0.0)),
@@ -32,10 +32,8 @@ def residuals(record: Record) -> dict[str, dict[str, Any]]:
     for axis in record.plan["axes"]:
         for field, age in FRESHNESS.items():
             if f"{axis}.twin.{field}" in signals and (fresh := signals[f"{axis}.{age}"] == 0).any():
-                free, ahead = (
-                    (signals[f"{axis}.{field}"] - signals[f"{axis}.{twin}.{field}"])[fresh]
-                    for twin in ("twin", "ahead")
-                )
+                readback = signals[f"{axis}.{field}"][fresh]
+                free, ahead = (readback - signals[f"{axis}.{twin}.{field}"][fresh] for twin in ("twin", "ahead"))
                 found[f"{axis}.{field}"] = {
                     "rmse": float(np.sqrt(np.mean(free**2))),
                     "max": float(np.abs(free).max()),
@@ -69,5 +67,5 @@ def clamps(record: Record) -> dict[str, dict[str, Any]]:
     found = {}
     for axis in record.plan["axes"]:
         if f"{axis}.clamped" in record.running and len(rows := np.flatnonzero(record.running[f"{axis}.clamped"])):
-            found[axis] = {"ticks": len(rows), "first_at_s": float(record.running["time"][rows[0]])}
+            found[axis] = {"ticks": len(rows), "first_at_s": record.running.row(rows[0])["time"]}
     return found

@@ -1,5 +1,8 @@
 """The raw contents of a run folder: what was planned, what happened, and what was recorded."""
 
+import bisect
+import copy
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrig.evidence import streams
+from twinrig.evidence.stream_reading import Stream
 from twinrig.files.document import suggest
 from twinrig.files.errors import FileError
 from twinrig.loop.layout import TIMING_COLUMNS, Phase
@@ -67,19 +71,36 @@ def read_events(folder: Path) -> list[dict[str, Any]]:
 class Signals(Mapping[str, NDArray[np.float64]]):
     """Recorded signals by name, one value for each tick that ran. Each is read from the file when asked for."""
 
-    def __init__(self, table: Any) -> None:
-        self._table = table
-        self.units: dict[str, str] = {field.name: field.metadata[b"unit"].decode() for field in table.schema}
-        self.rows: int = table.num_rows
+    def __init__(self, source: Any) -> None:
+        """Of a Stream, or an Arrow table."""
+        stream = source if isinstance(source, Stream) else Stream.of(source)
+        self.units: dict[str, str] = {field.name: field.metadata[b"unit"].decode() for field in stream.schema}
+        self._places = {name: place for place, name in enumerate(self.units)}
+        self._blocks = stream.blocks()
+        self._starts = [0, *itertools.accumulate(len(block[0]) for block in self._blocks)]
+        self.rows: int = self._starts[-1]
 
     def __getitem__(self, name: str) -> NDArray[np.float64]:
         if name not in self.units:
             raise KeyError(f"{name} is not a signal. {suggest(name, self.units)}")
-        return streams.column_values(self._table, name)
+        place = self._places[name]
+        return np.concatenate([np.empty(0), *(block[place] for block in self._blocks)])[: self.rows]
+
+    def head(self, rows: int) -> "Signals":
+        head = copy.copy(self)
+        head.rows = min(rows, self.rows)
+        return head
+
+    def row(self, number: int) -> dict[str, float]:
+        """Every signal in one tick, at a cost that does not grow with the run."""
+        if not 0 <= number < self.rows:
+            raise IndexError(f"there is no row {number} among {self.rows}")
+        block = bisect.bisect(self._starts, number) - 1
+        within = number - self._starts[block]
+        return {name: float(column[within]) for name, column in zip(self.units, self._blocks[block], strict=True)}
 
     def last(self) -> dict[str, float]:
-        row = self._table.slice(max(self.rows - 1, 0))
-        return {name: float(streams.column_values(row, name)[0]) for name in self.units if self.rows}
+        return self.row(self.rows - 1) if self.rows else {}
 
     def __contains__(self, name: object) -> bool:
         return name in self.units
@@ -110,18 +131,46 @@ class Record:
         return next(iter(self.events_of("closed")), {})
 
     @cached_property
-    def signal_table(self) -> Any:
-        return streams.read_stream(self.path / streams.SIGNALS_FILE, streams.signal_schema(self.plan["signals"]))[0]
+    def signal_stream(self) -> Stream:
+        return Stream.open(self.path / streams.SIGNALS_FILE, streams.signal_schema(self.plan["signals"]))
 
     @cached_property
+    def frame_stream(self) -> Stream:
+        return Stream.open(self.path / streams.FRAMES_FILE, streams.FRAME_SCHEMA)
+
+    @property
+    def signal_table(self) -> Any:
+        """Another table may be put in its place, before anything is judged."""
+        return self.signal_stream.table
+
+    @signal_table.setter
+    def signal_table(self, table: Any) -> None:
+        self.signal_stream = Stream.of(table)
+        vars(self).pop("recorded", None)
+
+    @property
     def frame_table(self) -> Any:
-        return streams.read_stream(self.path / streams.FRAMES_FILE, streams.FRAME_SCHEMA)[0]
+        return self.frame_stream.table
+
+    @frame_table.setter
+    def frame_table(self, table: Any) -> None:
+        self.frame_stream = Stream.of(table)
+
+    @cached_property
+    def recorded(self) -> Signals:
+        """With the harness's own stop."""
+        return Signals(self.signal_stream)
 
     @cached_property
     def running(self) -> Signals:
         """Without the harness's own stop."""
-        phases = streams.column_values(self.signal_table, "tick.phase")
-        return Signals(self.signal_table.slice(0, int(np.count_nonzero(phases == Phase.RUNNING))))
+        return self.recorded.head(int(np.count_nonzero(self.recorded["tick.phase"] == Phase.RUNNING)))
+
+    @cached_property
+    def started_s(self) -> float:
+        """The rig's time at which the signals' time is 0."""
+        first = self.recorded.head(1).last()
+        return first["tick.rig_time"] - first["time"] if first else 0.0
 
     @cached_property
     def ran_to_its_end(self) -> bool:
@@ -136,5 +185,5 @@ class Record:
     @property
     def is_whole(self) -> bool:
         written = self.closing.get("written")
-        found = {"rows": self.signal_table.num_rows, "frames": self.frame_table.num_rows}
+        found = {"rows": self.recorded.rows, "frames": self.frame_stream.rows}
         return written == found and not self.plan.get("is_missing")

@@ -1,12 +1,12 @@
 """A finished run, as tests and scripts see it."""
 
 import os
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from twinrig.evidence import streams
@@ -34,12 +34,22 @@ class Run:
     def __getitem__(self, signal: str) -> NDArray[np.float64]:
         return self.signals[signal]
 
+    def signal_pieces(self) -> Iterator[Any]:
+        """The running ticks in several Arrow tables, for going through a long run in little memory."""
+        return self.record.signal_stream.pieces(rows=self.signals.rows)
+
     @cached_property
     def frames(self) -> Any:
         """Every frame, as an Arrow table. `time` is the signals' time: negative during set-up."""
-        table, signals = self.record.frame_table, Signals(self.record.signal_table.slice(0, 1))
-        started_s = (signals["tick.rig_time"] - signals["time"])[0] if signals.rows else 0.0
-        return table.add_column(0, "time", pa.array(np.round(streams.column_values(table, "rig_time") - started_s, 9)))
+        return self._with_time(self.record.frame_table)
+
+    def frame_pieces(self) -> Iterator[Any]:
+        """The same rows, in several tables."""
+        return map(self._with_time, self.record.frame_stream.pieces())
+
+    def _with_time(self, frames: Any) -> Any:
+        times_s = np.round(streams.column_values(frames, "rig_time") - self.record.started_s, 9)
+        return streams.with_floats(frames, "time", times_s)
 
     def __repr__(self) -> str:
         return f"<Run {self.result['scenario']} on {self.result['rig']}: {self.verdict} ({self.source})>"

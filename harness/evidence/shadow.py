@@ -68,7 +68,7 @@ def _clamps(record: Record) -> Iterator[dict[str, Any]]:
                 "name": f"the rig's limits on {name.removesuffix('.clamped')}",
                 "expression": f"{name} == 0",
                 "broken": True,
-                "first_broken_at_s": float(record.running["time"][rows[0]]),
+                "first_broken_at_s": record.running.row(rows[0])["time"],
                 **{"margin": None, "unit": "", "worst_at_s": None, "missing": None},
             }
 

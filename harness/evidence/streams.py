@@ -1,8 +1,7 @@
-"""The two Arrow IPC streams of a run folder. A stream that is cut off anywhere opens up to its last whole batch."""
+"""The two Arrow IPC streams of a run folder, and the way between their columns and numpy."""
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -93,27 +92,63 @@ def frame_batch(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
     return pa.RecordBatch.from_arrays(columns, schema=FRAME_SCHEMA)
 
 
-def read_stream(path: Path, schema: Any) -> tuple[Any, int]:
-    """The table of its whole batches, mapped and not copied, and how many bytes those take."""
-    batches, whole_bytes = [], 0
-    try:
-        with pa.memory_map(str(path)) as source:
-            reader = pa.ipc.open_stream(source)
-            schema, whole_bytes = reader.schema, source.tell()
-            for batch in reader:
-                batches.append(batch)
-                whole_bytes = source.tell()
-    except (OSError, pa.ArrowException):
-        pass
-    return pa.Table.from_batches(batches, schema), whole_bytes
+def array_values(array: Any, kind: type = np.float64) -> NDArray[Any]:
+    """A view of numbers of that kind, without pandas."""
+    return np.frombuffer(array.buffers()[1], kind, len(array), np.dtype(kind).itemsize * array.offset)
 
 
-def column_values(table: Any, name: str, kind: type = np.float64) -> NDArray[np.float64]:
-    """A column of numbers of that kind."""
-    size, parts = np.dtype(kind).itemsize, (part for part in table[name].chunks if len(part))
-    chunks: list[NDArray[Any]] = [np.frombuffer(p.buffers()[1], kind, len(p), size * p.offset) for p in parts]
-    return np.concatenate(chunks) if chunks else np.empty(0)
+def column_values(table: Any, name: str, kind: type = np.float64) -> NDArray[Any]:
+    """A column of numbers of that kind, or of truths. A null among floats is NaN."""
+    chunks = [_chunk_values(chunk, kind) for chunk in table[name].chunks if len(chunk)]
+    return np.concatenate(chunks) if chunks else np.empty(0, kind)
+
+
+def _chunk_values(chunk: Any, kind: type) -> NDArray[Any]:
+    if kind is bool:
+        return _bits(chunk, chunk.buffers()[1])
+    values = array_values(chunk, kind)
+    return np.where(_bits(chunk, chunk.buffers()[0]), values, np.nan) if chunk.null_count else values
+
+
+def _bits(chunk: Any, buffer: Any) -> NDArray[np.bool_]:
+    bits = np.unpackbits(np.frombuffer(buffer, np.uint8), count=chunk.offset + len(chunk), bitorder="little")
+    return bits[chunk.offset :].view(bool)
+
+
+def is_among(table: Any, name: str, words: Sequence[str]) -> NDArray[np.bool_]:
+    """For each row, whether its text in that column is one of the words."""
+    import pyarrow.compute as pc
+
+    found = pc.is_in(table[name], _words(words, np.arange(len(words))))
+    return column_values({name: found}, name, bool)
+
+
+def padded_bytes(table: Any, name: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """A column of frames' data, as rows that are filled with zeros up to the longest; and the length of each."""
+    if not table.num_rows:
+        return np.empty((0, 0), np.uint8), np.empty(0, np.uint8)
+    array = table[name].combine_chunks()
+    offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
+    lengths = np.diff(offsets)
+    padded = np.zeros((len(array), lengths.max()), np.uint8)
+    if padded.size:
+        data = np.frombuffer(array.buffers()[2], np.uint8)[offsets[0] : offsets[-1]]
+        padded[np.arange(padded.shape[1]) < lengths[:, None]] = data
+    return padded, lengths.astype(np.uint8)
+
+
+def take(table: Any, numbers: NDArray[np.intp]) -> Any:
+    return table.take(_from_numpy(pa.int64(), numbers.astype(np.int64)))
 
 
 def take_rows(table: Any, numbers: NDArray[np.intp]) -> list[dict[str, Any]]:
-    return list(table.take(_from_numpy(pa.int64(), numbers.astype(np.int64))).to_pylist()) if len(numbers) else []
+    """A few rows. Only the stretch that they lie in is touched, since Arrow joins all the chunks that it is given."""
+    if not len(numbers):
+        return []
+    first = int(numbers.min())
+    return list(take(table.slice(first, int(numbers.max()) + 1 - first), numbers - first).to_pylist())
+
+
+def with_floats(table: Any, name: str, values: NDArray[np.float64]) -> Any:
+    """The table, with these as its first column."""
+    return table.add_column(0, name, _from_numpy(pa.float64(), values))

@@ -15,11 +15,6 @@ Rows = NDArray[np.intp]
 EPSILON_S = 1e-9
 
 
-def signed(margins: Values, truths: NDArray[np.bool_]) -> Values:
-    """Moves a margin of 0 a hair to the side of its truth, so that min, max and negation carry the truth along."""
-    return np.where(margins == 0, np.where(truths, HAIR, -HAIR), margins)
-
-
 def reported(margin: float) -> float:
     return 0.0 if abs(margin) == HAIR else float(margin)
 

@@ -4,19 +4,24 @@ import numpy as np
 
 from twinrig.evidence.freshness import is_stale
 from twinrig.evidence.record import Record
-from twinrig.evidence.temporal import Values, signed
+from twinrig.evidence.temporal import Values
 from twinrig.files.expressions import Expression
 from twinrig.loop.axis import MEASURED
-from twinrig.loop.evaluator import evaluate_table
+from twinrig.loop.evaluator import HAIR, evaluate_table
 
 
 def known_values(record: Record, signal: str) -> Values:
     """NaN where readback is too old to count."""
-    return np.where(is_stale(record.plan, signal, record.running.__getitem__), np.nan, record.running[signal])
+    values = record.running[signal]
+    values[is_stale(record.plan, signal, record.running.__getitem__)] = np.nan
+    return values
 
 
 def _table(record: Record, expression: Expression) -> Values:
-    return np.stack([known_values(record, name) for name in expression.signals])
+    table = np.empty((len(expression.signals), record.running.rows))
+    for row, name in zip(table, expression.signals, strict=True):
+        row[:] = known_values(record, name)
+    return table
 
 
 def values_of(record: Record, expression: Expression) -> Values:
@@ -25,7 +30,10 @@ def values_of(record: Record, expression: Expression) -> Values:
 
 def margins_of(record: Record, condition: Expression) -> Values:
     """Above 0 where it is true, below 0 where it is false, and NaN where that is not known."""
-    return signed(*evaluate_table(condition.code, _table(record, condition)))
+    margins, truths = evaluate_table(condition.code, _table(record, condition))
+    ties = margins == 0
+    margins[ties] = np.where(truths[ties], HAIR, -HAIR)  # so that min, max and negation carry the truth along
+    return margins
 
 
 def is_vacuous(record: Record, expression: Expression) -> bool:

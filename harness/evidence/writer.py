@@ -24,6 +24,7 @@ from twinrig.evidence.record import (
     read_json,
 )
 from twinrig.evidence.run import Run
+from twinrig.evidence.stream_reading import whole_part
 from twinrig.files.errors import Blocked
 from twinrig.files.stored import plain
 
@@ -82,9 +83,9 @@ class RunWriter:
         writer = cls(Record.read(path))
         counts = []
         for name in (streams.SIGNALS_FILE, streams.FRAMES_FILE):
-            table, whole_bytes = streams.read_stream(path / name, writer._schema)
+            rows, whole_bytes = whole_part(path / name)
             os.truncate(path / name, whole_bytes)
-            counts.append(table.num_rows)
+            counts.append(rows)
         writer.rows_written, writer.frames_written = counts
         return writer
 

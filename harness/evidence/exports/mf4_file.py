@@ -5,20 +5,22 @@ from pathlib import Path
 
 from twinrig.evidence.exports.origin import describe, started_s
 from twinrig.evidence.run import Run
+from twinrig.evidence.streams import column_values
 
 
 def write_mf4(run: Run, path: Path) -> int:
     from asammdf import MDF, Signal
 
-    time_s, remark = run["time"], f"source: {run.source}"
-    channels = [
-        Signal(run[name], time_s, name=name, unit=unit, comment=remark)
-        for name, unit in run.signals.units.items()
-        if name != "time"
-    ]
+    units, remark = {name: unit for name, unit in run.signals.units.items() if name != "time"}, f"source: {run.source}"
     with MDF(version="4.10") as file:
-        file.header.start_time = datetime.fromtimestamp(started_s(run) + run["tick.rig_time"][0] - time_s[0], UTC)
+        file.header.start_time = datetime.fromtimestamp(started_s(run) + run.record.started_s, UTC)
         file.header.description = "\n".join(f"{key}: {value}" for key, value in describe(run).items())
-        file.append(channels, acq_name="twinrig", comment=remark, common_timebase=True)
+        for piece in run.signal_pieces():
+            time_s, values = column_values(piece, "time"), {name: column_values(piece, name) for name in units}
+            if file.groups:
+                file.extend(0, [(column, None) for column in (time_s, *values.values())])
+            else:
+                channels = [Signal(values[name], time_s, name=name, unit=units[name], comment=remark) for name in units]
+                file.append(channels, acq_name="twinrig", comment=remark, common_timebase=True)
         file.save(path, overwrite=True, compression=2)
     return run.signals.rows

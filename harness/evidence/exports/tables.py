@@ -1,5 +1,9 @@
 """A run's signals or frames as CSV or Parquet."""
 
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +17,38 @@ _FRAME_TIMES = ("time", "rig_time", "delay", "content_age", "policy_time", "stam
 
 
 def write_csv(run: Run, path: Path, frames: bool) -> int:
-    table, units = _table(run, frames)
-    columns = [(heading_of(name, units.get(name)), table[name]) for name in table.column_names]
-    write_sheet(path, [*columns, *provenance_columns(table.num_rows, run.source, run.record.plan["started"])])
-    return int(table.num_rows)
+    """Each piece is written as a sheet of its own, and joined on."""
+    (pieces, units), rows = _pieces(run, frames), 0
+    with path.open("wb") as file, tempfile.NamedTemporaryFile() as sheet:
+        for piece in pieces:
+            columns = [(heading_of(name, units.get(name)), piece[name]) for name in piece.column_names]
+            provenance = dict(provenance_columns(piece.num_rows, run.source, run.record.plan["started"]))
+            if rows and "started" in provenance:
+                provenance["started"] = pa.nulls(piece.num_rows, pa.string())
+            write_sheet(Path(sheet.name), [*columns, *provenance.items()])
+            with Path(sheet.name).open("rb") as written:
+                if rows:
+                    written.readline()  # its headings
+                shutil.copyfileobj(written, file)
+            rows += piece.num_rows
+    return rows
 
 
 def write_parquet(run: Run, path: Path, frames: bool) -> int:
     import pyarrow.parquet
 
-    table, units = _table(run, frames)
-    fields = [
-        field.with_metadata({"unit": units[field.name]}) if field.name in units else field for field in table.schema
-    ]
-    schema = pa.schema([*fields, pa.field("source", pa.string())], metadata=describe(run))
-    columns = [*table.columns, pa.repeat(run.source, table.num_rows)]
-    pyarrow.parquet.write_table(pa.Table.from_arrays(columns, schema=schema), path)
-    return int(table.num_rows)
+    (pieces, units), rows, writer = _pieces(run, frames), 0, None
+    with ExitStack() as stack:
+        for piece in pieces:
+            fields = [f.with_metadata({"unit": units[f.name]}) if f.name in units else f for f in piece.schema]
+            schema = pa.schema([*fields, pa.field("source", pa.string())], metadata=describe(run))
+            writer = writer or stack.enter_context(pyarrow.parquet.ParquetWriter(path, schema))
+            writer.write_table(pa.table([*piece.columns, pa.repeat(run.source, piece.num_rows)], schema=schema))
+            rows += piece.num_rows
+    return rows
 
 
-def _table(run: Run, frames: bool) -> tuple[Any, dict[str, str]]:
+def _pieces(run: Run, frames: bool) -> tuple[Iterator[Any], dict[str, str]]:
     if frames:
-        return run.frames, dict.fromkeys(_FRAME_TIMES, "s")
-    return run.record.signal_table.slice(0, run.signals.rows), run.signals.units
+        return run.frame_pieces(), dict.fromkeys(_FRAME_TIMES, "s")
+    return run.signal_pieces(), run.signals.units

@@ -1,14 +1,22 @@
 """What an EDS or DCF file says of a drive."""
 
+import io
 import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from twinrig.files.errors import Problem
+from twinrig.files.text import read_saved_text
 
+MAX_BYTES = 64 * 2**20
 # CiA 301's data types, as `struct` formats. Any other is read as text or bytes, and never written.
 _FORMATS = {1: "B", 2: "b", 3: "h", 4: "i", 5: "B", 6: "H", 7: "I", 8: "f"}
+# A key may be in any case. canopen knows only these spellings, and would take a value under another for missing.
+_KEYS = {
+    key.lower(): key
+    for key in ("ParameterName", "ObjectType", "DataType", "AccessType", "PDOMapping", "DefaultValue", "ParameterValue")
+}
 
 
 @dataclass(frozen=True)
@@ -36,14 +44,11 @@ def read_description(path: Path, node: int) -> dict[int, Entry]:
 
 @lru_cache(maxsize=16)
 def _read(path: Path, node: int, _modified_ns: int) -> dict[int, Entry]:
-    import io
-
     from canopen.objectdictionary import ODVariable, eds
 
     entries = {}
+    text = "\n".join(map(_as_canopen_reads, read_saved_text(path, MAX_BYTES, "an EDS file").split("\n")))
     try:
-        # Vendors' files are often in a Windows code page, and only names would suffer.
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
         dictionary = eds.import_eds(io.StringIO(text), node)  # type: ignore[no-untyped-call]
     except Exception as error:  # canopen lets through whatever its parsing runs into
         reason = str(error).partition("\n")[0]
@@ -60,3 +65,9 @@ def _read(path: Path, node: int, _modified_ns: int) -> dict[int, Entry]:
                 value if isinstance(value, int) else None,
             )
     return entries
+
+
+def _as_canopen_reads(line: str) -> str:
+    """Without its indent, too, which would make it a part of the value above."""
+    key, equals, value = line.partition("=")
+    return _KEYS.get(key.strip().lower(), key.strip()) + equals + value

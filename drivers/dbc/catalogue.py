@@ -12,12 +12,12 @@ import numpy as np
 from twinrig.drivers.dbc.keys import NumberKeys
 from twinrig.drivers.dbc.packing import Coding, Kind
 from twinrig.drivers.measures import parse_measure
-from twinrig.files.dbc import parse_dbc
+from twinrig.files.dbc import read_dbc
 from twinrig.files.errors import KeyPath, Problem
+from twinrig.files.headings import respell
 from twinrig.files.units import Quantity
 
 Row = dict[str, float]  # of the table of fields or of pages
-_DBC_SPELLINGS = {"C": "degC", "deg C": "degC", "A_rms": "A", "Arms": "A", "1/min": "rpm", "U/min": "rpm", "-": ""}
 _MAX_LISTED = 12
 
 
@@ -115,7 +115,7 @@ class Found:
             return keys.unit
         unit = (self.signal.unit or "").strip()
         try:
-            measure = parse_measure(_DBC_SPELLINGS.get(unit, unit))
+            measure = parse_measure(respell(unit))
             if wanted:
                 measure.to(wanted)
         except Problem:
@@ -129,7 +129,7 @@ class Found:
 class Catalogue:
     def __init__(self, path: Path) -> None:
         self._name = path.name
-        self.messages = {message.name: message for message in parse_dbc(path.read_bytes()).messages}
+        self.messages = {message.name: message for message in read_dbc(path).messages}
 
     def message(self, name: str, where: KeyPath) -> Any:
         if name not in self.messages:

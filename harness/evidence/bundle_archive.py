@@ -17,14 +17,12 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from twinrig.evidence.signing import fingerprint
+from twinrig.files.archives import MAX_MEMBERS, allowed_expansion_bytes
 from twinrig.files.stored import FORMAT, sha256_of, stamped
 
 LIST_FILE, SIGNATURE_FILE = "hashes.json", "hashes.sig"
 GATE_FILE, REPORT_FILE = "gate.json", "report.html"
-MAX_MEMBERS = 100_000
-MAX_EXPANDED_BYTES = 16 * 2**30
-MAX_EXPANSION = 250  # times the archive's size; writing at level 1 stays below that, even for zeros
-_ANY_ARCHIVE_MAY_HOLD_BYTES = _MAX_LIST_BYTES = 32 * 2**20
+MAX_LIST_BYTES = 32 * 2**20
 _MAX_NAME_BYTES, _MAX_DEPTH = 1024, 32
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra fields
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError, OverflowError, OSError)
@@ -109,7 +107,7 @@ def _check_limits(archive: zipfile.ZipFile, archive_bytes: int) -> None:
         raise Refused(f"it has {len(members)} members, and a bundle may have {MAX_MEMBERS}")
     # zipfile never gives more of a member than the size that is declared for it.
     expanded = sum(member.file_size for member in members)
-    allowed = min(MAX_EXPANDED_BYTES, max(MAX_EXPANSION * archive_bytes, _ANY_ARCHIVE_MAY_HOLD_BYTES))
+    allowed = allowed_expansion_bytes(archive_bytes)
     if expanded > allowed:
         largest = max(members, key=lambda member: member.file_size)
         raise Refused(
@@ -160,7 +158,7 @@ def _read_small(archive: zipfile.ZipFile, name: str) -> bytes:
     if name not in archive.namelist():
         raise Refused(f"{name} was dropped, or this is no bundle")
     member = archive.getinfo(name)
-    if _oddity(member) or member.file_size > _MAX_LIST_BYTES:
+    if _oddity(member) or member.file_size > MAX_LIST_BYTES:
         raise Refused(f"{name} was changed: it is too large, or no plain file")
     try:
         with archive.open(member) as source:

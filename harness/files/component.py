@@ -1,195 +1,25 @@
-"""Policies, worlds and twins: the keys that a file gives them, and the decorators that define them."""
+"""Finds the policy, world or twin that a file's `kind` names."""
 
-import dataclasses
-import hashlib
-import sys
-import traceback
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
-from types import ModuleType
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
-from pydantic import BaseModel, Field, PlainValidator, WithJsonSchema, create_model
+from pydantic import BaseModel
 
+from twinrig.files.definition import Definition, Sort, policy, twin, world
+from twinrig.files.design import Component, Design, Foreign, HostedFunction
 from twinrig.files.document import Document, suggest
 from twinrig.files.errors import KeyPath, Problem
 from twinrig.files.installed import Group, load_plugin
-from twinrig.files.keys import Identifier, Keys, SiUnit, Unit, check_si_unit
+from twinrig.files.keys import Unit, check_si_unit
 from twinrig.files.scalar import Scalar, locate
-from twinrig.files.units import parse_quantity
-from twinrig.loop.block import Block, block
+from twinrig.files.user_code import NEIGHBOURS, import_file
 from twinrig.loop.loader import CompileError
-from twinrig.loop.machine import Memory
-from twinrig.loop.natives import Native
-from twinrig.loop.program import Program
 
-Sort = Literal["policy", "world", "twin"]
-HostedFunction = Callable[[Sequence[float], float], Sequence[float]]
+__all__ = [
+    "Component", "Definition", "Design", "Foreign", "HostedFunction", "component_keys", "keys_of", "load_component",
+    "policy", "twin", "units_of", "world",
+]  # fmt: skip
 _GROUPS: dict[Sort, Group] = {"policy": "policies", "world": "worlds", "twin": "twins"}
-NEIGHBOURS = "__twinrig_neighbours__"  # of an imported file: the files beside it that it imported
-
-
-def _read_undeclared(given: Any) -> float:
-    quantity = parse_quantity(given)
-    if quantity.text.lower().endswith("hz"):
-        raise Problem(
-            f"is {quantity.text}, which could be a rate or a speed, and the block declares no unit for it. "
-            'Declare one, as in Annotated[float, "Hz"], or write 1/s or turn/s.'
-        )
-    return quantity.value
-
-
-_UNDECLARED_UNIT = Annotated[float, PlainValidator(_read_undeclared), WithJsonSchema({"type": ["number", "string"]})]
-
-
-@dataclass(frozen=True)
-class Design:
-    """A block with its numbers and its wiring. `reads` and `writes` map its fields to their units."""
-
-    block: Block
-    parameters: Mapping[str, float]
-    reads: Mapping[str, str]
-    writes: Mapping[str, str]
-    connect: Mapping[str, str]
-    tables: Sequence[ArrayLike] = ()  # its memories, which are `VALUES`
-    native: Native | None = None  # one more memory, after those
-    # For code in plain Python: makes, for each run, the function from inputs and time to outputs.
-    hosted: Callable[[], HostedFunction] | None = None
-    files: Sequence[Path] = ()  # code that is not in the block, for the hash
-
-    @property
-    def code_hash(self) -> str:
-        digest = hashlib.sha256(self.block.code_hash.encode())
-        for path in self.files:
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
-        return digest.hexdigest()
-
-    @property
-    def fingerprint(self) -> str:
-        """Of the code with its numbers and wiring: a retuned policy is another policy."""
-        numbers = {name: float(value) for name, value in self.parameters.items()}
-        tables = [np.asarray(table, np.float64).tolist() for table in self.tables]
-        described = (self.code_hash, sorted(numbers.items()), tables, sorted(self.connect.items()))
-        return hashlib.sha256(repr(described).encode()).hexdigest()
-
-    def memories(self, program: Program) -> list[Memory]:
-        return [*map(program.values, self.tables), *([program.native(self.native)] if self.native else [])]
-
-
-class Component(Keys):
-    kind: str = ""
-    connect: dict[str, str] = {}
-
-    def check_timing(self, rate_hz: float, duration_s: float) -> None:
-        """Raises Problem if it could not act in such a run."""
-
-    def design(self) -> Design:
-        """May raise Problem."""
-        raise NotImplementedError
-
-
-class Foreign(Component):
-    """Code that cannot declare its own signals, so the file does: names and SI units, in the code's own order."""
-
-    reads: dict[Identifier, SiUnit] = {}
-    writes: Annotated[dict[Identifier, SiUnit], Field(min_length=1)]
-
-
-@dataclass(frozen=True)
-class Definition:
-    """What `@policy`, `@world` and `@twin` return."""
-
-    sort: Sort
-    block: Block
-    fields: Mapping[str, tuple[Any, Any]]
-    reads: Mapping[str, str]
-    writes: Mapping[str, str]
-    connect: Mapping[str, str] = field(default_factory=dict)
-
-    @cached_property
-    def keys(self) -> type[Component]:
-        definition = self
-
-        class Defined(Component):
-            def design(self) -> Design:
-                numbers = {name: float(getattr(self, name)) for name in definition.fields}
-                wiring = {**definition.connect, **self.connect}
-                return Design(definition.block, numbers, definition.reads, definition.writes, wiring)
-
-        fields: dict[str, Any] = dict(self.fields)
-        if self.sort == "twin":  # the keys that the harness reads from any twin
-            fields["delay"] = (Annotated[float, Unit("s", at_least=0, at_most=10)], 0.0)
-            fields["horizon"] = (Annotated[float, Unit("s", above=0)], 0.1)
-        return create_model(
-            self.block.function.__name__, __base__=Defined, __doc__=self.block.function.__doc__, **fields
-        )
-
-
-def _decorator(sort: Sort) -> Callable[..., Callable[[Callable[..., None]], Definition]]:
-    def decorator(
-        *,
-        parameters: type | Mapping[str, str] | None = None,
-        state: Iterable[str] | Mapping[str, float] = (),
-        reads: Mapping[str, str] | None = None,
-        writes: Mapping[str, str] | None = None,
-        connect: Mapping[str, str] | None = None,
-    ) -> Callable[[Callable[..., None]], Definition]:
-        """Define a block: `function(inputs, outputs, parameters, state, clock)`, compiled into the tick.
-
-        `reads` and `writes` map names to SI units. `connect` gives default signals for them. `parameters` is a class
-        with annotated fields, or maps names to units. `state` lists names that start at 0, or gives first values.
-        """
-        fields = _fields_of(parameters)
-        declare = block(
-            reads=reads or {}, writes=writes or {}, parameters=fields, state=state, own_clock=sort == "policy"
-        )
-        return lambda function: Definition(sort, declare(function), fields, reads or {}, writes or {}, connect or {})
-
-    decorator.__name__ = decorator.__qualname__ = sort
-    return decorator
-
-
-policy, world, twin = _decorator("policy"), _decorator("world"), _decorator("twin")
-
-
-def _fields_of(parameters: Any) -> dict[str, tuple[Any, Any]]:
-    """Each parameter's type and default, from a mapping, a dataclass, a NamedTuple, a pydantic model or any class."""
-    if parameters is None:
-        return {}
-    if isinstance(parameters, Mapping):
-        fields: dict[str, tuple[Any, Any]] = {name: (Annotated[float, Unit(u)], ...) for name, u in parameters.items()}
-    else:
-        hints = typing.get_type_hints(parameters, include_extras=True)
-        if issubclass(parameters, BaseModel):
-            defaults = {name: ... if f.is_required() else f.default for name, f in parameters.model_fields.items()}
-        elif dataclasses.is_dataclass(parameters):
-            defaults = {
-                f.name: ... if f.default is dataclasses.MISSING else f.default for f in dataclasses.fields(parameters)
-            }
-        elif hasattr(parameters, "_field_defaults"):
-            defaults = {name: parameters._field_defaults.get(name, ...) for name in hints}
-        else:
-            defaults = {name: getattr(parameters, name, ...) for name in hints}
-        fields = {name: (_typed(name, hints[name]), default) for name, default in defaults.items()}
-    if taken := set(fields) & set(Component.model_fields):
-        raise TypeError(f"a parameter cannot be called {taken.pop()}, which is a key of every block")
-    return fields
-
-
-def _typed(name: str, hint: Any) -> Any:
-    if hint is float:
-        return _UNDECLARED_UNIT
-    if hint in (int, bool):
-        return hint
-    for note in typing.get_args(hint)[1:] if typing.get_origin(hint) is Annotated else ():
-        if isinstance(note, str | Unit):
-            return Annotated[float, Unit(note) if isinstance(note, str) else note]
-    raise TypeError(f'parameter {name} must be a float, an int, a bool or, say, Annotated[float, "rad/s"]')
 
 
 def load_component(document: Document, path: KeyPath, sort: Sort, default_kind: str | None = None) -> Component:
@@ -253,31 +83,3 @@ def _from_file(kind: str) -> Any:
         blocks = [key for key, value in members.items() if isinstance(value, Definition)]
         raise Problem(f"names {name}, which {file} does not define. {suggest(name, blocks)}", "kind")
     return members[name]
-
-
-def import_file(path: Path) -> ModuleType:
-    """Run a user's file afresh, with its neighbours importable. They are forgotten afterwards, so that two folders
-    may each have a `helpers.py`, and an edited one is read again."""
-    module = ModuleType("twinrig_user_" + hashlib.sha256(bytes(path)).hexdigest()[:12])
-    module.__file__ = str(path)
-    neighbours: list[Path] = vars(module).setdefault(NEIGHBOURS, [])
-    sys.modules[module.__name__] = module
-    before, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
-    sys.path.insert(0, str(path.parent))
-    sys.dont_write_bytecode = True  # a cached file's date is too coarse to notice a quick edit
-    try:
-        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        place = f"{path}:{frames[-1].lineno}: " if frames else ""
-        raise Problem(f"cannot be imported: {place}{type(error).__name__}: {error}", "kind") from error
-    finally:
-        sys.path.remove(str(path.parent))
-        sys.dont_write_bytecode = wrote_bytecode
-        for name in set(sys.modules) - before:
-            stem = path.parent / name.partition(".")[0]
-            origin = Path(getattr(sys.modules[name], "__file__", None) or "/")
-            if origin == stem.with_suffix(".py") or (stem in origin.parents and not name.startswith("twinrig")):
-                del sys.modules[name]
-                neighbours.append(origin)
-    return module

@@ -1,38 +1,45 @@
-"""Reads a DBC file, and has the keys of a checksum, which a DBC does not describe."""
+"""Reads a DBC file."""
 
+import re
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Any
 
-from pydantic import Field
-
+from twinrig.files.checksum import Checksum
 from twinrig.files.errors import Problem
-from twinrig.files.keys import Integer, Keys
+from twinrig.files.text import read_saved_text
 
-Byte = Annotated[Integer, Field(ge=0, le=0xFF)]
+__all__ = ["Checksum", "read_dbc"]
+MAX_BYTES = 64 * 2**20
+MAX_LENGTH = 99_999  # of a message in bytes, and of a signal or its start in bits: cantools takes memory for each bit
+_LENGTHS = re.compile(r"\bBO_\s+\d+\s+\w+\s*:\s*(\d+)|\bSG_\s+\w+(?:\s+\w+)?\s*:\s*(\d+)\s*\|\s*(\d+)")
+_DECIMAL_COMMA = re.compile(r"@[01][-+] *(?:\([^,()\n]*,[^,()\n]*,|\([^()\n]*\) *\[[^],\n]*,)")
 
 
-class Checksum(Keys):
-    signal: str
-    kind: Literal["crc8", "xor", "sum"]
-    polynomial: Byte | None = None
-    start: Byte = 0
-    final_xor: Byte = 0
-    reflected: bool = False
-    order: Literal["forward", "backward"] = "forward"
-    prefix: list[Byte] = []  # bytes that count, but are not in the frame: a data id, say
-    with_id: bool = False
+def read_dbc(path: Path) -> Any:
+    """As a database of cantools. Raises Problem and FileError."""
+    return _parse(read_saved_text(path, MAX_BYTES, "a DBC file"))
 
 
 @lru_cache(maxsize=8)
-def parse_dbc(content: bytes) -> Any:
+def _parse(text: str) -> Any:
     import cantools
 
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace")  # as Vector's tools write it
+    for found in _LENGTHS.finditer(text):
+        if any(float(number) > MAX_LENGTH for number in found.groups("0")):
+            raise _unreadable(f"line {_line_of(found)} has a length or a start of over {MAX_LENGTH}")
     try:
         # Real files have overlapping signals, which matter only if a rig uses them.
         return cantools.database.load_string(text, "dbc", strict=False)
     except Exception as error:  # cantools raises many kinds for text that it cannot read
-        raise Problem(f"is not a DBC file that can be read: {str(error)[:200]}. Correct it.", "file") from error
+        comma = _DECIMAL_COMMA.search(text)
+        cause = f"line {_line_of(comma)} has a decimal comma, where a point is needed" if comma else str(error)[:200]
+        raise _unreadable(cause) from error
+
+
+def _line_of(found: re.Match[str]) -> int:
+    return found.string.count("\n", 0, found.start()) + 1
+
+
+def _unreadable(cause: str) -> Problem:
+    return Problem(f"is not a DBC file that can be read: {cause}. Correct it.", "file")

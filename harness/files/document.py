@@ -4,49 +4,27 @@ Every scalar stays text until a schema says what it is. So `1e-4`, `no`, `010` a
 """
 
 import copy
-import difflib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
 from twinrig.files.errors import FileError, KeyPath, Problem
 from twinrig.files.scalar import Scalar
 from twinrig.files.text import read_text
+from twinrig.files.wording import dotted, suggest, word_mistake
+from twinrig.files.yaml_size import MAX_NESTING
+from twinrig.files.yaml_tree import TreeReader, dump_tree
 
+__all__ = ["MAX_FILE_BYTES", "Document", "dotted", "suggest"]
 MAX_FILE_BYTES = 2**20
 MAX_COPIED_BYTES = 20 * 2**20
-MAX_NESTING = 32
-MAX_NODES = 200_000  # after aliases are expanded
+_MAX_MISTAKES_SHOWN = 50
 Model = TypeVar("Model", bound=BaseModel)
-_NULLS = ("", "~", "null", "Null", "NULL")
-_SHAPES = {
-    "dict_type": "keys and values",
-    "model_type": "keys and values",
-    "list_type": "a list, such as [a, b]",
-    "tuple_type": "a list, such as [a, b]",
-    "string_type": "one piece of text",
-    "int_type": "a whole number",
-    "int_parsing": "a whole number",
-    "bool_parsing": "true or false",
-    "bool_type": "true or false",
-}
-
-
-def suggest(wrong: str, known: Iterable[str]) -> str:
-    choices = sorted(known)
-    if close := difflib.get_close_matches(wrong, choices, 1, 0.7):
-        return f"Did you mean {close[0]}?"
-    return f"Known: {', '.join(choices) or 'none'}."
-
-
-def dotted(path: KeyPath) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
 
 
 @dataclass
@@ -58,11 +36,15 @@ class Document:
 
     @classmethod
     def read(cls, path: Path) -> "Document":
-        document = cls(path)
-        document.tree = document._parse(read_text(path, MAX_FILE_BYTES), (), str(path), numbered=True)
+        document = cls.parse(path, read_text(path, MAX_FILE_BYTES))
         if not isinstance(document.tree, dict):
             raise FileError(f"{path}:1: holds no keys. It should start with `version: 1`.")
         return document
+
+    @classmethod
+    def parse(cls, path: Path, text: str) -> "Document":
+        reader = TreeReader(path.parent.absolute(), str(path), numbered=True)
+        return cls(path, reader.read(text), reader.places)
 
     def copy(self) -> "Document":
         return Document(self.path, copy.deepcopy(self.tree), dict(self.places), list(self.overrides))
@@ -79,8 +61,7 @@ class Document:
                 return str(node).replace(node.path_text, name_file(node), 1) if node.path_text else str(node)
             return node
 
-        options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "default_flow_style": None, "width": 200}
-        return str(yaml.dump(plain(self.tree), Dumper=_PlainDumper, **options))
+        return dump_tree(plain(self.tree))
 
     def packed(self, name: str) -> dict[str, bytes]:
         """As `name.yaml`, with copies of the files that it names, apart from large ones."""
@@ -110,6 +91,8 @@ class Document:
         if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+|\[[^\]]+\])*", key.strip()):
             raise FileError(f"{place}: write KEY=VALUE, such as world.friction=0.5 or 'faults[1].age=1 s'.")
         parts = [word or index for word, index in re.findall(r"([\w-]+)|\[([^\]]+)\]", key)]
+        if len(parts) > MAX_NESTING:
+            raise FileError(f"{place}: nests over {MAX_NESTING} deep. Simplify it.")
         node, path = self.tree, KeyPath()
         for depth, part in enumerate(parts):
             if not isinstance(node, dict | list):
@@ -117,8 +100,10 @@ class Document:
             step: Any = _index_in(node, part, f"{place}: {dotted(path)}") if isinstance(node, list) else part
             path = (*path, step)
             if depth == len(parts) - 1:
+                reader = TreeReader(self.path.parent.absolute(), place, numbered=False)
+                node[step] = reader.read(value.strip(), path)
                 self.places = {known: line for known, line in self.places.items() if known[: len(path)] != path}
-                node[step] = self._parse(value.strip(), path, place, numbered=False)
+                self.places |= reader.places
             elif isinstance(node, dict) and node.get(step) is None:
                 node[step], self.places[path] = {}, place
             node = node[step]
@@ -148,79 +133,11 @@ class Document:
             return model.model_validate(tree)
         except ValidationError as failure:
             details = sorted(failure.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-            lines = [str(self.error((*path, *where), words)) for where, words in (_word(model, d) for d in details)]
+            mistakes = (word_mistake(model, detail) for detail in details[:_MAX_MISTAKES_SHOWN])
+            lines = [str(self.error((*path, *where), words)) for where, words in mistakes]
+            if len(details) > _MAX_MISTAKES_SHOWN:
+                lines.append(f"{self.path}: has {len(details) - _MAX_MISTAKES_SHOWN} more mistakes.")
             raise FileError("\n".join(dict.fromkeys(lines))) from None
-
-    def _parse(self, text: str, root: KeyPath, name: str, numbered: bool) -> Any:
-        budget = MAX_NODES
-
-        def place(mark: Any) -> str:
-            return f"{name}:{mark.line + 1}" if numbered and mark else name
-
-        def convert(node: Any, path: KeyPath) -> Any:
-            nonlocal budget
-            budget -= 1
-            if budget < 0 or len(path) > MAX_NESTING:
-                raise FileError(
-                    f"{place(node.start_mark)}: nests over {MAX_NESTING} deep, or has over {MAX_NODES} "
-                    "values once its aliases are expanded. Simplify it."
-                )
-            if isinstance(node, yaml.ScalarNode):
-                scalar = Scalar(node.value)
-                scalar.folder = self.path.parent.absolute()
-                return None if not node.style and node.value in _NULLS else scalar
-            if isinstance(node, yaml.SequenceNode):
-                for index, item in enumerate(node.value):
-                    self.places[(*path, index)] = place(item.start_mark)
-                return [convert(item, (*path, index)) for index, item in enumerate(node.value)]
-            merged: dict[str, Any] = {}
-            own: dict[str, Any] = {}
-            for key, value in node.value:
-                if not isinstance(key, yaml.ScalarNode):
-                    raise FileError(f"{place(key.start_mark)}: a key must be a plain word.")
-                if key.value == "<<":
-                    for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                        if not isinstance(source, yaml.MappingNode):
-                            raise FileError(f"{place(key.start_mark)}: << takes an alias of keys and values.")
-                        merged = convert(source, path) | merged
-                    continue
-                if key.value in own:
-                    first = self.places[(*path, key.value)]
-                    raise FileError(
-                        f"{place(key.start_mark)}: {dotted((*path, key.value))} is given twice "
-                        f"(first at {first}). Keep one."
-                    )
-                if node.flow_style and key.value[:1].isdigit() and value.value == "":
-                    raise FileError(
-                        f"{place(key.start_mark)}: {dotted((*path, *list(own)[-1:]))} seems to have a "
-                        "decimal comma. Use a point."
-                    )
-                self.places[(*path, key.value)] = place(key.start_mark)
-                own[key.value] = convert(value, (*path, key.value))
-            return merged | own
-
-        try:
-            top = yaml.compose(text, Loader=yaml.BaseLoader)
-        except yaml.MarkedYAMLError as error:
-            raise FileError(f"{place(error.problem_mark)}: {_word_syntax(error)}") from None
-        except yaml.reader.ReaderError as error:
-            line = text.count("\n", 0, error.position) + 1
-            raise FileError(f"{name}:{line}: holds a control character. Delete it.") from None
-        except RecursionError:
-            raise FileError(f"{name}: nests over {MAX_NESTING} deep. Simplify it.") from None
-        return None if top is None else convert(top, root)
-
-
-class _PlainDumper(yaml.SafeDumper):
-    """Quotes only what must be quoted to be read back as the same text."""
-
-    yaml_implicit_resolvers = {
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeDumper.yaml_implicit_resolvers.items()
-    }
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
 
 
 def _index_in(items: list[Any], part: str, place: str) -> int:
@@ -230,48 +147,3 @@ def _index_in(items: list[Any], part: str, place: str) -> int:
     if part in names:
         return names.index(part)
     raise FileError(f"{place} has {len(items)} items, counted from 0, and none is {part}.")
-
-
-def _word_syntax(error: yaml.MarkedYAMLError) -> str:
-    if "'\\t'" in str(error.problem):
-        return "holds a tab, which YAML forbids here. Use spaces."
-    if "single document" in str(error.context):
-        return "starts a second document. Keep one in each file."
-    opened = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-    return f"is not valid YAML: {error.problem}{opened}. Check indentation and brackets; quote text that holds , or :"
-
-
-def _word(model: type[BaseModel], detail: Any) -> tuple[KeyPath, str]:
-    """One of pydantic's errors, as the key's path and the words that follow its name."""
-    where = tuple(part for part in detail["loc"] if part != "[key]")
-    kind, given, context = detail["type"], detail["input"], detail.get("ctx", {})
-    if isinstance(problem := context.get("error"), Problem):
-        return (*where, *problem.where), str(problem)
-    if kind == "extra_forbidden":
-        return where, f"is not a known key. {suggest(str(where[-1]), _keys_at(model, where[:-1]))}"
-    if kind == "missing":
-        return where, "is missing. Add it."
-    if given is None:
-        return where, "is empty. Give it a value, or delete the key."
-    if kind in _SHAPES:
-        return where, (f"is {given}; it" if isinstance(given, str) else "has the wrong shape; it") + (
-            f" must be {_SHAPES[kind]}."
-        )
-    if kind == "literal_error":
-        return where, f"is {given}; it must be {context['expected']}."
-    wanted = re.sub(r"^(Input|List|Tuple|Dictionary|String) should", "it must", detail["msg"])
-    return where, f"is {given}; {wanted}." if isinstance(given, str) else f"is wrong; {wanted}."
-
-
-def _keys_at(model: type[BaseModel], path: KeyPath) -> list[str]:
-    for part in path:
-        if isinstance(part, str) and part in model.model_fields:
-            model = next(_models_in(model.model_fields[part].annotation), model)
-    return [about.alias or name for name, about in model.model_fields.items()]
-
-
-def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
-        yield annotation
-    for inner in get_args(annotation):
-        yield from _models_in(inner)

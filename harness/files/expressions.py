@@ -21,6 +21,8 @@ _TOKEN = re.compile(
     rf"\s*(?:(?P<hex>0[xX][0-9a-fA-F]+)|(?P<quantity>{NUMBER}(?:\s*/?{_FACTOR}(?:[*/·]{_FACTOR})*)?)"
     r"|(?P<name>[A-Za-z_]\w*(?:\.\w+)*)|(?P<symbol><=|>=|==|!=|\S))"
 )
+# In max(a, 0,5) there are two kinds of comma, so one may be a decimal.
+_DECIMAL_COMMA = re.compile(r"[(,]\s*-?\d+,\d[^(),]*,\s|,\s+-?\d+,\d")
 _LOOKALIKES = str.maketrans({"≤": "<=", "≥": ">=", "≠": "!=", "\N{MINUS SIGN}": "-"})
 
 
@@ -65,6 +67,8 @@ class _Parser:
     def __init__(self, text: str, units: Mapping[str, str]) -> None:
         if len(text) > MAX_CHARACTERS:
             raise Problem(f"is longer than {MAX_CHARACTERS} characters. Split it.")
+        if _DECIMAL_COMMA.search(text):
+            raise Problem("seems to have a decimal comma. Use a point, or put a space after each comma.")
         self._text, self._units = text, units
         found = _TOKEN.finditer(text.translate(_LOOKALIKES))
         self._tokens = [(str(token.lastgroup), token[str(token.lastgroup)]) for token in found]

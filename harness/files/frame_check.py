@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, PrivateAttr, WithJsonSchema, model_validator
 
-from twinrig.files.dbc import Checksum, parse_dbc
+from twinrig.files.checksum import Checksum
+from twinrig.files.dbc import read_dbc
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Duration, ExistingFile, Integer, Keys, Time
@@ -100,7 +101,7 @@ class FrameCheck(Keys):
                 raise Problem(f"does not go with {rule}. Delete it.", key)
         if self.period and self.period[0] >= self.period[1]:
             raise Problem("must be [shortest, longest], such as [9 ms, 11 ms].", "period")
-        messages = parse_dbc(self.file.read_bytes()).messages if self.file else []
+        messages = read_dbc(self.file).messages if self.file else []
         message, described = self._find("message", messages)
         planned: dict[str, Any] = {"rule": rule, "message": message | {"remote": self.remote}}
         planned |= {"axis": self.axis, "side": self.side, "direction": self.direction}

@@ -14,7 +14,7 @@ _SPELLINGS = {
     **dict.fromkeys(("msec", "millis"), "ms"),
     **dict.fromkeys(("usec", "micros"), "us"),
     **dict.fromkeys(("deg c", "degc", "°c", "celsius"), "degC"),
-    **dict.fromkeys(("n.m", "n-m", "n m"), "N*m"),
+    **dict.fromkeys(("n.m", "n-m", "n m", "n*m"), "N*m"),
     **dict.fromkeys(("volt", "volts"), "V"),
     **dict.fromkeys(("amps", "arms", "a_rms"), "A"),
     **dict.fromkeys(("-", "1"), ""),

@@ -18,7 +18,7 @@ from pydantic_core import core_schema
 
 from twinrig.files.errors import Problem
 from twinrig.files.scalar import locate
-from twinrig.files.units import Quantity, parse_quantity, parse_unit, show
+from twinrig.files.units import Quantity, check_number_length, parse_quantity, parse_unit, show
 
 
 class Keys(BaseModel):
@@ -63,6 +63,8 @@ class Unit:
 
 
 def _read_integer(given: Any) -> Any:
+    if isinstance(given, str):
+        check_number_length(given)
     if isinstance(given, str) and re.fullmatch(r"0[xX][0-9a-fA-F]+", given):
         return int(given, 16)
     if isinstance(given, str) and re.fullmatch(r"0\d+", given):

@@ -153,8 +153,7 @@ def _as_yaml(text: str) -> str:
 
 def load_manifest(given: str | os.PathLike[str]) -> Manifest:
     """Raises FileError."""
-    document = Document(path := Path(given))
-    document.tree = document._parse(_as_yaml(read_text(path, MAX_FILE_BYTES)), (), str(path), numbered=True)
+    document = Document.parse(path := Path(given), _as_yaml(read_text(path, MAX_FILE_BYTES)))
     if not isinstance(document.tree, dict):
         raise FileError(f'{path}:1: holds no keys. A manifest starts with {{"version": 1.')
     if found := document.tree.keys() & {"axes", "rate", "format"}:

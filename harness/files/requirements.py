@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twinrig.files.errors import FileError
-from twinrig.files.text import read_text
+from twinrig.files.text import read_saved_text
 
 MAX_BYTES = 8 * 2**20
 _SEPARATORS = ",;\t|"
@@ -53,7 +53,7 @@ def read_requirements(path: Path) -> list[Requirement]:
 
 def _table(path: Path) -> tuple[_Row, list[_Row]]:
     """The separator is the one that splits a header with an id into the most cells."""
-    text, tables, failure = read_text(path, MAX_BYTES), [], None
+    text, tables, failure = read_saved_text(path, MAX_BYTES), [], None
     for separator in _SEPARATORS:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         rows, line = list[_Row](), 1

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from twinrig.files.scalar import locate
 
 MAX_ANCESTORS = 16
 MAX_CASES = 1000
+MAX_MATRIX_KEYS = 100
+MAX_MATRIX_VALUES = 10_000_000  # over all cases, since each holds a copy of the file
 
 
 def read_extended(path: Path, descendants: tuple[Path, ...] = ()) -> Document:
@@ -23,7 +26,7 @@ def read_extended(path: Path, descendants: tuple[Path, ...] = ()) -> Document:
     named = document.tree.pop("extends")
     if not isinstance(named, str):
         raise document.error(("extends",), "must be one scenario: a path, or a shipped name.")
-    found = locate(named) if locate(named).is_file() else shipped("scenario").get(named)
+    found = locate(named) if os.path.isfile(locate(named)) else shipped("scenario").get(named)
     if found is None:
         raise document.error(("extends",), f"is {named}, but there is no file {locate(named)}, nor a shipped one.")
     lineage = (*descendants, path.resolve())
@@ -47,6 +50,8 @@ def cases_of(document: Document, overrides: Collection[str] = ()) -> Iterator[tu
     matrix = document.tree.pop("matrix", None) or {}
     if not isinstance(matrix, dict):
         raise document.error(("matrix",), "must map keys to lists of values, as in {seed: [1, 2, 3]}.")
+    if len(matrix) > MAX_MATRIX_KEYS:
+        raise document.error(("matrix",), f"has {len(matrix)} keys, and may have at most {MAX_MATRIX_KEYS}.")
     for key, values in matrix.items():
         if not isinstance(values, list) or not values or not all(isinstance(value, str) for value in values):
             raise document.error(("matrix", key), "must be a list of single values, such as [10 %, 20 %].")
@@ -55,6 +60,9 @@ def cases_of(document: Document, overrides: Collection[str] = ()) -> Iterator[tu
     varied = {key: values for key, values in matrix.items() if _set(document.copy(), key, values[0]) not in pinned}
     if (count := math.prod(map(len, varied.values()))) > MAX_CASES:
         raise document.error(("matrix",), f"has {count} cases, and at most {MAX_CASES} are allowed. Split it.")
+    if count * len(document.places) > MAX_MATRIX_VALUES:
+        size = f"{count} cases of {len(document.places)} values each"
+        raise document.error(("matrix",), f"has {size}, and at most {MAX_MATRIX_VALUES} in all are allowed. Split it.")
     for values in itertools.product(*varied.values()):
         case, variant = dict(zip(varied, map(str, values), strict=True)), document.copy()
         for key, value in case.items():

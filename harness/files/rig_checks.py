@@ -14,6 +14,7 @@ from twinrig.loop.axis import MEASURED, Mode
 Links = Mapping[str, Link]
 Axes = Mapping[str, Driver]
 Sensors = Mapping[str, Sensor]
+MAX_ENTRIES = 1000  # of links, of axes, and of sensors
 _ONLY_DRIVEN = {"odrive_ascii": "its replies do not say what they answer, so only the asker can read them"}
 
 
@@ -24,6 +25,9 @@ def check_known(name: str | None, known: Mapping[str, object], section: str, *wh
 
 
 def check_sharing(links: Links, axes: Axes, sensors: Sensors) -> None:
+    for section, count in (("links", len(links)), ("axes", len(axes)), ("sensors", len(sensors))):
+        if count > MAX_ENTRIES:
+            raise Problem(f"has {count} items, and may have at most {MAX_ENTRIES}.", section)
     ports: dict[str, str] = {}
     for name, link in links.items():
         if link.port_name and ports.setdefault(link.port_name, name) != name:

@@ -27,6 +27,7 @@ MAX_RATE_HZ = 50_000
 MAX_DURATION_S = 7 * 24 * 3600
 MAX_FAULTS = 100
 MAX_EFFECTS = 100
+MAX_ITEMS = 10_000  # of each other list
 REARM = "rearm"
 FALLBACK = ("authority", "fallback")
 
@@ -47,17 +48,17 @@ class ScenarioKeys(Keys):
     seed: Annotated[Integer, Field(ge=0)] = 0
     episode: Annotated[Integer, Field(ge=0, lt=2**53)] = 0  # which of the seed's sets of random draws
     world: dict[str, Any] | None = None
-    inputs: dict[Identifier, dict[str, Any]] = {}
+    inputs: Annotated[dict[Identifier, dict[str, Any]], Field(max_length=MAX_ITEMS)] = {}
     policy: dict[str, Any]
     authority: AuthorityKeys | None = None
     effects: Annotated[list[Effect], Field(max_length=MAX_EFFECTS)] = []
     shadow: dict[str, Any] | None = None
-    bus: list[dict[str, Any]] = []
+    bus: Annotated[list[dict[str, Any]], Field(max_length=MAX_ITEMS)] = []
     faults: Annotated[list[dict[str, Any]], Field(max_length=MAX_FAULTS)] = []
-    actions: list[TimedAction] = []
+    actions: Annotated[list[TimedAction], Field(max_length=MAX_ITEMS)] = []
     expect: list[Expectation] = []
-    checks: list[Check] = []
-    measurements: list[Measurement] = []
+    checks: Annotated[list[Check], Field(max_length=MAX_ITEMS)] = []
+    measurements: Annotated[list[Measurement], Field(max_length=MAX_ITEMS)] = []
 
     @property
     def judged(self) -> dict[str, Sequence[Check | Measurement]]:
@@ -171,8 +172,7 @@ def _load_bus(document: Document, index: int) -> Bus:
 
 
 def _check_unique(key: str, names: Sequence[str]) -> None:
+    first: dict[str, int] = {}
     for index, name in enumerate(names):
-        if name in names[:index]:
-            raise Problem(
-                f"is called {name}, like {key}[{names.index(name)}]. Give it a `name` of its own.", key, index
-            )
+        if first.setdefault(name, index) != index:
+            raise Problem(f"is called {name}, like {key}[{first[name]}]. Give it a `name` of its own.", key, index)

@@ -1,6 +1,5 @@
 """A CSV file as spreadsheets and vendors' tools really save it. Logs and waveforms are both read here."""
 
-import codecs
 import csv
 import io
 import re
@@ -16,24 +15,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from twinrig.files.cells import BadCell, matching, shows_decimal_comma, to_numbers
-from twinrig.files.errors import FileError, Problem
-from twinrig.files.sheet_layout import BLANKS, COMMENT, FIGURE, Layout, find_layout
-from twinrig.files.text import read_text
+from twinrig.files.errors import Problem
+from twinrig.files.sheet_layout import BLANKS, COMMENT, FIGURE, Layout, check_width, find_layout
+from twinrig.files.text import read_saved_text
 
 MAX_BYTES = 2**30
+MAX_LINE_CHARACTERS = 2_000_000  # of the first lines, from which the layout is found
 _SAMPLE_LINES = 1000
 _MAX_FOOTER_ROWS = 50
-_LOOKALIKES = {"\r\n": "\n", "\r": "\n", "\N{MINUS SIGN}": "-", "\u200b": "", "\ufeff": ""}
-_LOOKALIKES |= dict.fromkeys("\u00a0\u202f\u2009", " ")
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a workbook or a zip archive",
-    b"\xd0\xcf\x11\xe0": "a workbook",
-    b"\x1f\x8b": "compressed",
-    b"MDF ": "an MDF file",
-    b"PAR1": "a Parquet file",
-    b"\x89MCAP": "an MCAP file",
-    b"MATLAB": "a MATLAB file",
-}
 
 
 class Sheet:
@@ -43,9 +32,12 @@ class Sheet:
         self.path = path
         self.notes: list[str] = []
         self.left_out: list[int] = []  # the lines, from the first row of data on, that had figures and are not rows
-        text = read_saved_text(path)
-        *sample, rest = text.split("\n", _SAMPLE_LINES)
-        layout = find_layout(sample if len(sample) == _SAMPLE_LINES else [*sample, rest])
+        text = read_saved_text(path, MAX_BYTES).replace("\N{MINUS SIGN}", "-")
+        sample = text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
+        for number, line in enumerate(sample, 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise Problem(f"has over {MAX_LINE_CHARACTERS} characters at {path}:{number}. Give each row a line.")
+        layout = find_layout(sample, path)
         if layout is None:
             raise Problem(f"has no row with two numbers in {path}. Give it a time and a value in each row.")
         self._layout, self.headings, self.has_header = layout, layout.headings, bool(layout.header)
@@ -53,6 +45,7 @@ class Sheet:
         rows, self.lines = _split(body, layout, path)
         self._cells, offsets = rows.values, rows.offsets.to_numpy().astype(np.int64)
         self._starts, self._widths = offsets[:-1], np.diff(offsets)
+        check_width(int(self._widths.max()), self.place(int(self._widths.argmax())))
         self._drop_what_is_no_data()
         if not body.endswith("\n"):
             self._drop_cut_off_row(layout.first_line + body.count("\n") + 1)
@@ -138,30 +131,6 @@ class Sheet:
                     f"{'header' if self.has_header else 'other rows'}. "
                     "Name every column, and save it with decimal points."
                 )
-
-
-def read_saved_text(path: Path) -> str:
-    """Also in the code page of Windows. Raises FileError."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise FileError(f"{path}: cannot be read: {error.strerror}.") from error
-    if other := next((name for mark, name in _OTHER_FORMATS.items() if raw.startswith(mark)), None):
-        raise FileError(f"{path}: is {other}, and not text. Save it as CSV.")
-    if len(raw) > MAX_BYTES:
-        raise FileError(f"{path}: is larger than {MAX_BYTES // 2**20} MB, the most that a log may be. Split it.")
-    if 0 in raw[:2] or raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = read_text(path, MAX_BYTES)
-    else:
-        try:
-            text = raw.decode()
-        except UnicodeDecodeError:
-            text = raw.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")  # as Excel on Windows saves it
-    for saved, meant in _LOOKALIKES.items():  # `translate` takes seconds for a large file
-        text = text.replace(saved, meant)
-    # A card that lost power ends in zeros, and a DOS tool ends with Ctrl-Z.
-    return text.rstrip("\0\x1a")
 
 
 def _split(body: str, layout: Layout, path: Path) -> tuple[Any, NDArray[np.int64]]:

@@ -4,9 +4,12 @@ import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
+from twinrig.files.errors import Problem
 from twinrig.files.headings import Heading, read_heading, unit_in
 
+MAX_COLUMNS = 20_000  # a spreadsheet may save all its 16,384
 BLANKS = " "  # as a separator, it stands for any run of them
 COMMENT = r"#(?:[^A-Z]|[A-Z][a-z]|$)|//|%"  # but #N/A and #DIV/0! are cells
 # Loosely a number, a date or a time of day. The cell's own reader is strict.
@@ -36,13 +39,20 @@ def split(line: str, separator: str) -> list[str]:
         return [line]
 
 
-def find_layout(lines: list[str]) -> Layout | None:
+def check_width(cells: int, place: str) -> None:
+    if cells > MAX_COLUMNS:
+        raise Problem(f"has {cells} cells at {place}, and a row may have {MAX_COLUMNS}. Give each signal a column.")
+
+
+def find_layout(lines: list[str], path: Path) -> Layout | None:
     """None if no row has two numbers."""
     declared = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)
     numbered = [(n, line) for n, line in enumerate(lines) if line.strip() and not (declared and n == 0)]
     plain = [(number, line) for number, line in numbered if not re.match(COMMENT, line.lstrip())]
     separator = declared[1] if declared else max(_SEPARATORS, key=lambda mark: _fit(plain[-200:], mark))
     rows = [(number, cells) for number, line in plain if any(cells := split(line, separator))]
+    for number, cells in rows:
+        check_width(len(cells), f"{path}:{number + 1}")
     if not any(_figures(cells) for _, cells in rows):
         return None
     counts = Counter(column for _, cells in rows[-200:] for column in _figures(cells))

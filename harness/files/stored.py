@@ -77,7 +77,9 @@ def read_stored(path: Path, kind: str) -> dict[str, Any]:
     if found != kind or "format" not in content:
         raise FileError(f"{path}: is {f'a {found}' if found else 'some other JSON'}, and a {kind} is needed here.")
     if content["format"] != FORMAT:
-        raise FileError(f"{path}: is in format {content['format']}, and this twinrig reads {FORMAT}. Upgrade twinrig.")
+        raise FileError(
+            f"{path}: is in format {content['format']!r}, and this twinrig reads {FORMAT}. Upgrade twinrig."
+        )
     return dict(content)
 
 

@@ -13,6 +13,7 @@ _BASE_UNITS = {"kilogram": "kg", "meter": "m", "second": "s", "ampere": "A", "ke
 _FAMILIAR = ("rad/s", "rad/s^2", "m/s", "m/s^2", "N*m", "N", "V", "W", "N*m/rad", "N*m*s/rad", "N*m/A", "kg*m^2")
 _SPELLINGS = {
     "RPM": "rpm",
+    "Rpm": "rpm",
     "rev": "turn",
     "revs": "turn",
     "°": "degree",
@@ -23,17 +24,30 @@ _SPELLINGS = {
     "Nm": "(N*m)",
     "mNm": "(mN*m)",
     "kNm": "(kN*m)",
+    "Ncm": "(N*cm)",
     "Nms": "(N*m*s)",
     "°C": "K",
     "degC": "K",
     "℃": "K",
     "kph": "(km/h)",
+    "kmh": "(km/h)",
+}
+# As data sheets print them. These are not one name, so they are respelt first.
+_PHRASES = {
+    r"\b([mk]?N)[-.](c?m)\b": r"\1*\2",
+    r"^(k?g)\.?(c?m)(?:\^?2|²)$": r"\1*\2^2",
+    r"^[rU]/min$": "rpm",
+    r"^K[mM]/[hH]$": "km/h",
+    r"^[°º] ?C$": "degC",
 }
 NUMBER = r"(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 UNIT_NAME = r"(?:[°℃%]|[^\W\d_²³])[^\W\d²³]*"
 _QUANTITY = re.compile(rf"([-+]?{NUMBER})\s*(.*)", re.DOTALL)
-_UNIT = re.compile(rf"(?:1?\s*/)?(?:[\s*/()·⋅]*(?>{UNIT_NAME})\)?(?:(?:\^|\*\*)-?\d|[²³])?\)?)+")
-_MAX_UNIT_CHARACTERS = 60
+_UNIT = re.compile(rf"(?:1?\s*/)?(?>[\s*/()·⋅]*{UNIT_NAME}\)?(?:(?:\^|\*\*)-?\d|[²³])?\)?)+")
+_MINUS_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}", "--")
+_SEPARATED = re.compile(r"[-+]?(?:[\d.]*,|\d+['\N{RIGHT SINGLE QUOTATION MARK} ])\d(?!\s*/)")
+MAX_UNIT_CHARACTERS = 60
+MAX_NUMBER_CHARACTERS = 1000
 
 
 @dataclass(frozen=True)
@@ -101,7 +115,11 @@ def parse_unit(unit: str) -> tuple[float, Dimension]:
     if unit in ("K", "kelvin", "degF", "°F", "C", "F"):
         raise Problem(f"has the unit {unit}. Write temperatures, and their differences, in degC.")
     unknown = Problem(f"has the unit {unit!r}, which is not known. Write units like ms, rad/s, rpm, N*m or kg*m^2.")
-    if len(unit) > _MAX_UNIT_CHARACTERS or not _UNIT.fullmatch(unit):
+    if len(unit) > MAX_UNIT_CHARACTERS:
+        raise Problem(f"has a unit of over {MAX_UNIT_CHARACTERS} characters. Write units like ms, rad/s or N*m.")
+    for phrase, meant in _PHRASES.items():
+        unit = re.sub(phrase, meant, unit)
+    if not _UNIT.fullmatch(unit):
         raise unknown
     spelt = re.sub(UNIT_NAME, lambda name: _SPELLINGS.get(name[0], name[0]), unit).replace("⋅", "*")
     try:
@@ -109,7 +127,7 @@ def parse_unit(unit: str) -> tuple[float, Dimension]:
         exponents = dict((1 * base).unit_items())
     except Exception as error:  # pint raises many kinds for text that it cannot read
         raise unknown from error
-    if factor is None or set(exponents) - set(_BASE_UNITS):
+    if not factor or not math.isfinite(factor) or set(exponents) - set(_BASE_UNITS):
         raise unknown
     return float(factor), Dimension(tuple(float(exponents.get(name, 0)) for name in _BASE_UNITS))
 
@@ -123,18 +141,24 @@ def parse_quantity(given: Any) -> Quantity:
         return given
     if isinstance(given, bool) or not isinstance(given, str | int | float):
         raise Problem("is empty. Give it a value." if given is None else "must be one number, with its unit.")
-    text = " ".join(str(given).replace("\N{MINUS SIGN}", "-").split())
-    if re.match(r"[-+]?\d+[,' ]\d(?!\s*/)", text):
+    text = " ".join(str(given).translate(_MINUS_SIGNS).split())
+    if _SEPARATED.match(text):
         raise Problem(f"is {text}, which is ambiguous. Use a point for decimals, and no separator for thousands.")
     parts = _QUANTITY.fullmatch(text)
     if not parts:
         raise Problem(f"is {text!r}, which does not start with a number. Write, say, 20 ms.")
+    check_number_length(parts[1])
     factor, dimension = parse_unit(parts[2])
     # Rounded, so that 140 ms is the same float as 0.14 s.
     value = float(f"{float(parts[1]) * factor:.15g}")
     if not math.isfinite(value):
         raise Problem(f"is {text}, which is too large.")
     return Quantity(value, dimension, text)
+
+
+def check_number_length(text: str) -> None:
+    if len(text) > MAX_NUMBER_CHARACTERS:
+        raise Problem(f"is a number of over {MAX_NUMBER_CHARACTERS} characters. Shorten it.")
 
 
 def show(value: float, unit: str) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from twinrig.files.dbc import read_dbc
 from twinrig.files.errors import FileError, Problem
 from twinrig.files.headings import Heading, read_heading
-from twinrig.files.sheet import read_saved_text
 from twinrig.logs.can_frames import Frames
 from twinrig.logs.log import Samples
 
@@ -40,13 +40,10 @@ def decode_by_dbc(frames: Frames, dbc: Path, notes: list[str]) -> list[Samples]:
 
 
 def _load(dbc: Path) -> Any:
-    import cantools
-
-    text = read_saved_text(dbc)
     try:
-        return cantools.database.load_string(text, "dbc", strict=False)  # real files have overlapping signals
-    except Exception as error:  # cantools raises many kinds for text that it cannot read
-        raise FileError(f"{dbc}: is not a DBC file that can be read: {str(error)[:200]}. Correct it.") from error
+        return read_dbc(dbc)
+    except Problem as problem:
+        raise FileError(f"{dbc}: {problem}") from problem
 
 
 def _decode(frames: Frames, rows: list[int], message: Any, name: str, notes: list[str]) -> list[Samples]:

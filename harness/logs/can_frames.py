@@ -4,8 +4,6 @@ import contextlib
 import functools
 import io
 import re
-import struct
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +13,9 @@ import numpy as np
 
 from twinrig.evidence.exports.bus import SOURCE_MARK
 from twinrig.files.errors import FileError, Problem
-from twinrig.files.sheet import read_saved_text
+from twinrig.files.sheet import MAX_BYTES
+from twinrig.files.text import decode_saved, read_saved_text
+from twinrig.logs.blf import first_content, read_blf
 from twinrig.logs.log import OWN_SOURCES, Values, source_of
 from twinrig.logs.timeline import from_unix
 
@@ -50,14 +50,14 @@ def can_format_of(path: Path) -> str | None:
     start = _first_bytes(path)
     if start.startswith(b"LOGG") and b"\0" in start[:8]:
         return "BLF"
-    text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").decode("latin-1")[:4096]
+    text = decode_saved(start)[:4096]
     return next((name for name, sign in _SIGNS.items() if re.search(sign, text, re.IGNORECASE | re.MULTILINE)), None)
 
 
 def read_frames(path: Path, kind: str) -> Frames:
     """Raises Problem or FileError."""
     notes: list[str] = []
-    everything = _read_blf(path, notes) if kind == "BLF" else _read_text(path, kind, notes)
+    everything = read_blf(path, notes) if kind == "BLF" else _read_text(path, kind, notes)
     messages = [message for message in everything if not message.is_error_frame]
     if len(messages) < len(everything):
         notes.append(f"Error frames are left out: {len(everything) - len(messages)} of them.")
@@ -88,22 +88,6 @@ def _first_bytes(path: Path) -> bytes:
         raise FileError(f"{path}: cannot be read: {error.strerror}.") from error
 
 
-def _read_blf(path: Path, notes: list[str]) -> list[Any]:
-    import can
-
-    messages: list[Any] = []
-    try:
-        with path.open("rb") as file, can.BLFReader(file) as reader:
-            is_cut_off = reader.file_size > path.stat().st_size
-            with contextlib.suppress(*((struct.error,) if is_cut_off else ())):
-                messages.extend(reader)
-    except Exception as error:  # python-can raises many kinds for bytes that it cannot read
-        raise Problem(f"is a BLF file that is damaged after {len(messages)} frames. Copy it again.") from error
-    if is_cut_off:
-        notes.append("The file is cut off, and is read as far as it goes.")
-    return messages
-
-
 class _Lines(io.StringIO):
     """Knows how far python-can has read, since its errors do not say."""
 
@@ -120,7 +104,7 @@ class _Lines(io.StringIO):
 def _read_text(path: Path, kind: str, notes: list[str]) -> list[Any]:
     import can
 
-    lines = read_saved_text(path).split("\n")
+    lines = read_saved_text(path, MAX_BYTES).split("\n")
     lines = [_as_logged(line) for line in lines] if kind == "candump" else lines
     file, messages, last_from = _Lines(lines), list[Any](), 0
     reader: Any = {"candump": can.CanutilsLogReader, "ASC": can.ASCReader, "TRC": can.TRCReader}[kind](file)
@@ -188,7 +172,6 @@ def _source(path: Path, kind: str, messages: list[Any]) -> str:
         return source_of(name[1] for name in found if name)
     start = _first_bytes(path)
     if kind == "BLF":
-        with contextlib.suppress(zlib.error):
-            start = zlib.decompressobj().decompress(start[start.find(b"LOBJ") + 32 :], 1024)
+        start = first_content(start)
     said = re.search(f"{SOURCE_MARK}({_SOURCES})", start[:1024].decode("latin-1"))
     return source_of(said.groups() if said else ())

@@ -7,12 +7,14 @@ import numpy as np
 from twinrig.files.component import Design, Foreign
 from twinrig.files.errors import Problem
 from twinrig.files.keys import AnyQuantity, ExistingFile, Identifier
+from twinrig.files.text import check_size
 from twinrig.loop.block import Block, block, values_of
 from twinrig.loop.layout import VALUES
 from twinrig.loop.natives import NativeError
 from twinrig.loop.primitives import Record, address_of, call_c, integers_at, stack_record
 from twinrig.models.foreign.c_native import CNative, Slot
 
+MAX_LIBRARY_BYTES = 2 * 2**30
 _C_CLOCK = np.dtype([("time_s", "f8"), ("dt_s", "f8")])  # twinrig_clock
 
 
@@ -43,6 +45,7 @@ class CPolicy(Foreign):
     parameters: dict[Identifier, AnyQuantity] = {}
 
     def design(self) -> Design:
+        check_size(self.library, MAX_LIBRARY_BYTES)
         try:
             self._native().load()  # and dropped: the process that runs the tick loads a copy of its own
         except (NativeError, OSError) as error:

@@ -8,11 +8,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from twinrig.files.archives import MAX_EXPANDED_BYTES, MAX_MEMBERS
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
+from twinrig.files.text import show_size
 from twinrig.files.units import Dimension, dimension_of, parse_unit
 from twinrig.models.foreign.fmu_native import Encoding, Variable
 
+MAX_DESCRIPTION_BYTES = 512 * 2**20
 _ZERO_CELSIUS_K = 273.15
 _MAX_SUGGESTED = 20
 # For each version, a type's accessor, encoding and size in bytes.
@@ -40,10 +43,9 @@ class Description:
         except ImportError as error:
             raise Problem("is fmu, which needs FMPy. Install it: pip install 'twinrig[fmu]'.", "kind") from error
         try:
+            members = _members(path)
             # Exporters often break the schema in ways that do not matter here.
             model = read_model_description(str(path), validate=False)
-            with zipfile.ZipFile(path) as archive:
-                members = archive.namelist()
         except Exception as error:  # FMPy raises plain ones
             raise Problem(f"is {path.name}, which cannot be read as an FMU: {error}", "file") from error
         self.version = int(model.fmiVersion.partition(".")[0])
@@ -109,6 +111,19 @@ def describe(path: Path) -> Description:
 @lru_cache(maxsize=4)
 def _described(path: Path, _modified_ns: int, _size_bytes: int) -> Description:
     return Description(path)
+
+
+def _members(path: Path) -> list[str]:
+    """No ratio is asked of it, since a model's binary may be mostly zeros."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    if len(members) > MAX_MEMBERS:
+        raise ValueError(f"it has {len(members)} members, and may have {MAX_MEMBERS}.")
+    if sum(member.file_size for member in members) > MAX_EXPANDED_BYTES:
+        raise ValueError(f"it would expand to over {show_size(MAX_EXPANDED_BYTES)}, the most that an FMU may hold.")
+    if any(m.filename == "modelDescription.xml" and m.file_size > MAX_DESCRIPTION_BYTES for m in members):
+        raise ValueError(f"its modelDescription.xml is larger than {show_size(MAX_DESCRIPTION_BYTES)}.")
+    return [member.filename for member in members]
 
 
 def _binary(identifier: str, members: list[str], name: str) -> str:

@@ -13,8 +13,10 @@ from twinrig.files.component import Design, HostedFunction
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
 from twinrig.files.keys import AnyQuantity, ExistingFile, Identifier, Keys
+from twinrig.files.text import read_bytes
 from twinrig.models.mailbox import Hosted
 
+MAX_MODEL_BYTES = 2 * 2**30  # all that ONNX can keep in one file
 _ELEMENTS = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(float16)": np.float16}
 
 
@@ -93,7 +95,7 @@ class OnnxPolicy(Hosted):
                 raise Problem(f"is not among `reads` and `writes`. {suggest(name, fields)}", "scaling", name)
         input_offsets, input_scales = self._scaling_of(self.reads)
         output_offsets, output_scales = self._scaling_of(self.writes)
-        network = _network(self.model.read_bytes(), self.history, len(self.reads), len(self.writes))
+        network = _network(read_bytes(self.model, MAX_MODEL_BYTES), self.history, len(self.reads), len(self.writes))
 
         def start() -> HostedFunction:
             recent: deque[NDArray[np.float64]] = deque(maxlen=self.history)

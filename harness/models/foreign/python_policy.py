@@ -12,12 +12,13 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator, WithJsonSchema
 
-from twinrig.files.component import Definition, Design, HostedFunction, import_file
+from twinrig.files.component import Definition, Design, HostedFunction
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
 from twinrig.files.keys import ExistingFile, Identifier
 from twinrig.files.scalar import Scalar, locate
 from twinrig.files.units import NUMBER, parse_quantity
+from twinrig.files.user_code import import_file, parse_source
 from twinrig.models.mailbox import Hosted
 
 
@@ -91,7 +92,7 @@ def _with_neighbours(path: Path) -> list[Path]:
 
 def _imported_by(file: Path) -> Iterator[str]:
     try:
-        tree = ast.parse(file.read_bytes())
+        tree = parse_source(file)
     except SyntaxError:  # so it is a part of a package that is not in use
         return
     for node in ast.walk(tree):

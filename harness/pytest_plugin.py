@@ -13,13 +13,13 @@ import pytest
 
 from twinrig.bench.interrupts import describe_interruption, ending_on_signals
 from twinrig.bench.options import HELP, Options, parse_labels, prepare_cases
+from twinrig.evidence.properties import properties_of
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import Blocked, FileError
 
 if TYPE_CHECKING:
     from twinrig.api import Bench
     from twinrig.bench.assembly.run import Assembly
-    from twinrig.evidence.run import Run
 
 _OPTIONS = pytest.StashKey[Options]()
 _BENCH = pytest.StashKey["Bench"]()
@@ -194,7 +194,7 @@ def _close_runs(item: pytest.Item, error: BaseException | None) -> None:
             interruption = describe_interruption(error)
     closed = item.stash[_BENCH]._close(item.nodeid, interruption, assertion)
     for finished, _ in closed:
-        item.user_properties += _properties(finished)
+        item.user_properties += properties_of(finished.result)
     if any(STOPPED_BY_OPERATOR in finished.reasons for finished, _ in closed):
         item.session.shouldfail = "the rig was stopped by `twinrig stop`"
     if isinstance(error, Blocked | FileError):
@@ -206,15 +206,6 @@ def _close_runs(item: pytest.Item, error: BaseException | None) -> None:
         item.stash[_WENT_RED] = Verdict.FAIL if only_failed or worst.verdict == Verdict.PASS else worst.verdict
         if error is None or is_bailing_out:
             raise RunNotPassed(worst, wanted)
-
-
-def _properties(run: Run) -> list[tuple[str, object]]:
-    result = run.result
-    properties = [(f"twinrig.{key}", result[key]) for key in ("scenario", "rig", "seed", "source", "verdict", "path")]
-    properties += [("twinrig.requirement", requirement) for requirement in result["requirements"]]
-    properties += [(f"twinrig.label.{key}", value) for key, value in result["labels"].items()]
-    properties += [(f"twinrig.measurement.{taken['name']}", taken["value"]) for taken in result["measurements"]]
-    return properties + [(f"twinrig.margin.{check['name']}", check["margin"]) for check in result["checks"]]
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -1,5 +1,6 @@
 """Lends a rig's ports to a tool before arming, such as one that flashes a drive. The rig stays locked meanwhile."""
 
+import os
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from twinrig.evidence.writer import RunWriter
 from twinrig.files.errors import Blocked
 from twinrig.files.rig import Rig
 
+LENT_VARIABLE = "TWINRIG_LENT_BEFORE"  # a campaign tells its later tests the run before which it was done
 _done: dict[tuple[int, Path, str], str] = {}  # by command and rig: flash memory wears, so a suite does it once
 
 
@@ -26,8 +28,8 @@ def lend_ports(rig: Rig, options: Options, writer: RunWriter) -> None:
     told |= {f"LABEL_{key}": value for key, value in options.labels.items()}
     environment = {"TWINRIG_" + re.sub(r"\W", "_", key).upper(): value for key, value in told.items()}
     occasion = (options.began_ns, rig.document.path.resolve(), repr((action, environment)))
-    if occasion in _done:
-        writer.event("note", text=f"the action {name} was carried out before the run {_done[occasion]}")
+    if earlier := _done.get(occasion) or os.environ.get(LENT_VARIABLE):
+        writer.event("note", text=f"the action {name} was carried out before the run {earlier}")
         return
     running = RunningAction(action, rig.document.path.resolve().parent, environment)
     try:

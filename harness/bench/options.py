@@ -13,6 +13,7 @@ from twinrig.files.errors import FileError
 if TYPE_CHECKING:
     from twinrig.bench.assembly.run import Assembly
 
+BEGAN_VARIABLE = "TWINRIG_BEGAN_NS"  # a campaign tells its tests' processes when it began
 HELP = {
     "rig": "A rig file or a shipped name. Without it, the shipped `sim`.",
     "as": "Run the rig as sim, lockstep or emulated, instead of as written.",
@@ -27,6 +28,11 @@ HELP = {
 }
 
 
+def _beginning_ns() -> int:
+    told = os.environ.get(BEGAN_VARIABLE, "")
+    return int(told) if told.isdecimal() else time.time_ns()
+
+
 @dataclass(frozen=True)
 class Options:
     rig: str | os.PathLike[str] | None = None
@@ -39,7 +45,7 @@ class Options:
     require: str | None = None
     wait: bool = False
     control: bool = False
-    began_ns: int = field(default_factory=time.time_ns)  # a `twinrig stop` after this ends all these runs
+    began_ns: int = field(default_factory=_beginning_ns)  # a `twinrig stop` after this ends all these runs
 
     def __post_init__(self) -> None:
         if self.require not in (None, "hardware"):
@@ -59,8 +65,8 @@ def parse_labels(assignments: Sequence[str]) -> dict[str, str]:
     return {key: value for key, _, value in (assignment.partition("=") for assignment in assignments)}
 
 
-def prepare_cases(scenario: str | os.PathLike[str], options: Options) -> list["Assembly"]:
-    """Load both files and check them against each other, for each case of a matrix. Raises FileError."""
+def prepare_cases(scenario: str | os.PathLike[str], options: Options, only: str | None = None) -> list["Assembly"]:
+    """Load both files and check them against each other, for each case of a matrix or `only` one. Raises FileError."""
     from twinrig.bench.assembly.run import assemble
     from twinrig.files.rig import is_rig_override, load_rig
     from twinrig.files.scenario import load_cases
@@ -68,7 +74,7 @@ def prepare_cases(scenario: str | os.PathLike[str], options: Options) -> list["A
     changes = [change for change in options.overrides if not is_rig_override(change)]
     cases = load_cases(scenario, changes + ([] if options.seed is None else [f"seed={options.seed}"]))
     rig = load_rig(options.rig, options.form, filter(is_rig_override, options.overrides))
-    return [assemble(case, rig) for case in cases]
+    return [assemble(case, rig) for case in cases if only in (None, case.title)]
 
 
 def prepare(scenario: str | os.PathLike[str], options: Options) -> "Assembly":

@@ -9,6 +9,7 @@ from twinrig.cli import (
     authorising,
     believing,
     bundling,
+    campaigning,
     comparing,
     files,
     gating,
@@ -19,9 +20,11 @@ from twinrig.cli import (
     results,
     rigs,
     running,
+    starting,
     suggesting,
     tracking,
     transferring,
+    trending,
     tuning,
 )
 from twinrig.cli.output import guarded
@@ -35,9 +38,10 @@ app = typer.Typer(
 )
 _PANELS: dict[str, tuple[Callable[..., int | None], ...]] = {
     "Run": (running.demo, running.run, replaying.replay, replaying.shrink),
-    "Files": (files.init, files.list_installed, files.lint, files.schema),
+    "Files": (starting.init, files.list_installed, files.lint, files.schema),
     "Rigs": (rigs.doctor, rigs.stop, rigs.emulate),
     "Results": (results.show, results.report, results.export, comparing.compare),
+    "Lab": (campaigning.nightly, campaigning.note, trending.trends),
     "Twin": (importing.import_log, believing.calibrate, believing.validate, tracking.track, suggesting.suggest),
     "Region": (mapping.map_study, tuning.tune, transferring.transfer, transferring.experiment),
     "Release": (gating.gate, bundling.keygen, bundling.bundle, bundling.verify),

@@ -1,6 +1,5 @@
-"""`init`, `list`, `lint` and `schema`."""
+"""`list`, `lint` and `schema`."""
 
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -10,29 +9,6 @@ from twinrig.cli.output import Json, compile_progress, present, show_json
 from twinrig.cli.running import FormOption, SetOption
 from twinrig.evidence.verdict import USAGE_EXIT_CODE
 from twinrig.files.errors import FileError
-
-_NEXT_STEPS = """Try:
-  pytest                                    # against the simulated axis
-  pytest --rig bench.rig.yaml --as emulated # against an emulated ODrive, in real time
-  twinrig doctor bench.rig.yaml             # once the file describes your bench"""
-
-
-def init(
-    folder: Annotated[Path, typer.Argument(help="Where the project goes.")] = Path(), as_json: Json = False
-) -> None:
-    """Start a project: a scenario with a policy of its own, a rig and a test. No file is overwritten."""
-    templates = [path for path in files("twinrig.cli").joinpath("starter").iterdir() if path.name.endswith(".txt")]
-    targets = {folder / path.name.removesuffix(".txt"): path.read_text(encoding="utf-8") for path in templates}
-    if existing := sorted(str(target) for target in targets if target.exists()):
-        raise FileError(f"{', '.join(existing)}: already there, so nothing was written. Give another folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for target, text in targets.items():
-            target.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise FileError(f"{folder}: cannot be written: {error.strerror}.") from error
-    written = sorted(map(str, targets))
-    present(as_json, {"written": written}, "\n".join([*(f"wrote {name}" for name in written), _NEXT_STEPS]))
 
 
 def list_installed(as_json: Json = False) -> None:
@@ -61,7 +37,9 @@ def list_installed(as_json: Json = False) -> None:
 
 
 def lint(
-    paths: Annotated[list[str], typer.Argument(help="Scenarios, rigs, twin files and studies.", metavar="FILE...")],
+    paths: Annotated[
+        list[str], typer.Argument(help="Scenarios, rigs, campaigns, twin files and studies.", metavar="FILE...")
+    ],
     rig: Annotated[str | None, typer.Option("--rig", help="The rig to check scenarios against.", metavar="RIG")] = None,
     form: FormOption = None,
     changes: SetOption = None,
@@ -85,7 +63,7 @@ def lint(
 
 
 def _lint_analysis(path: Path) -> dict[str, Any] | None:
-    """None unless it is a twin file, a study or a manifest, by its name or else by its keys."""
+    """None unless it is a campaign, a twin file, a study or a manifest, by its name or else by its keys."""
     from twinrig.files.document import Document
 
     if not path.is_file() or path.name.endswith((".rig.yaml", ".scenario.yaml")):
@@ -93,7 +71,13 @@ def _lint_analysis(path: Path) -> dict[str, Any] | None:
     errors = []
     try:
         keys = Document.read(path).tree.keys()
-        if path.name.endswith(".twin.yaml") or "priors" in keys:
+        if path.name.endswith(".campaign.yaml") or keys >= {"rigs", "tests"}:
+            from twinrig.bench.options import Options
+            from twinrig.files.campaign import load_campaign
+            from twinrig.nightly.schedule import make_schedule
+
+            make_schedule(load_campaign(path), Options())
+        elif path.name.endswith(".twin.yaml") or "priors" in keys:
             from twinrig.belief.rollout import compile_model
             from twinrig.belief.specification import load_specification
 

@@ -9,7 +9,7 @@ from twinrig.evidence.run import Run
 from twinrig.files.document import Document
 from twinrig.files.errors import FileError
 
-_BY_CHANCE = ("scenario.seed", "scenario.description", "rig.description")
+_BY_CHANCE = ("scenario.seed", "scenario.description", "rig.description", "label.nightly.night", "label.nightly.job")
 
 
 def _leaves(prefix: str, node: Any) -> Iterator[tuple[str, str]]:

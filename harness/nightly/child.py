@@ -1,0 +1,86 @@
+"""The process that carries out one errand of a campaign. It ends, stopping its run, when the campaign dies."""
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from twinrig.bench.interrupts import ending_on_signals
+from twinrig.files.errors import Blocked, FileError
+from twinrig.files.stored import write_stored
+from twinrig.nightly.errand import Errand
+
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def _run_scenario(errand: Errand) -> dict[str, Any]:
+    from twinrig.bench.compilation import compile_run
+    from twinrig.bench.options import prepare_cases
+    from twinrig.bench.session import Session
+    from twinrig.evidence.summary import summarise
+
+    if not (assemblies := prepare_cases(errand.targets[0], errand.options, errand.case)):
+        raise FileError(f"{errand.targets[0]}: no longer has {errand.case}.")
+    compile_run(assemblies[0])
+    with ending_on_signals():
+        session = Session(assemblies[0], errand.options)
+        session.start()
+        print(summarise(session.wait().result))
+    return {}
+
+
+def _under_pytest(errand: Errand) -> dict[str, Any]:
+    from twinrig.nightly import under_pytest
+
+    return under_pytest.collect(errand) if errand.kind == "collect" else under_pytest.run_node(errand)
+
+
+def _check(errand: Errand) -> dict[str, Any]:
+    from twinrig.files.rig import load_rig
+    from twinrig.nightly.health import check_health
+
+    with ending_on_signals():
+        return check_health(load_rig(errand.options.rig), errand.options.began_ns, errand.cool_below_degc).stored()
+
+
+def _stop(errand: Errand) -> dict[str, Any]:
+    from twinrig.bench.stop import load_rig_to_stop, stop_rig
+
+    report = stop_rig(load_rig_to_stop(str(errand.options.rig), ())[0])
+    return {"confirmed": report.confirmed, "notes": report.notes}
+
+
+_ERRANDS: dict[str, Callable[[Errand], dict[str, Any]]] = {
+    "scenario": _run_scenario,
+    "pytest": _under_pytest,
+    "collect": _under_pytest,
+    "check": _check,
+    "stop": _stop,
+}
+
+
+def main() -> None:
+    errand, campaign_pid, descriptors, cores = pickle.load(sys.stdin.buffer)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if errand.kind != "stop":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM), 0, 0, 0)
+        if os.getppid() != campaign_pid:
+            return
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    if cores:
+        os.sched_setaffinity(0, cores)
+    try:
+        write_stored(errand.answer, _ERRANDS[errand.kind](errand))
+    except (FileError, Blocked) as refusal:
+        print(refusal)
+        write_stored(errand.answer, {"refusal": str(refusal)})
+    except KeyboardInterrupt:
+        sys.exit("It was told to end.")
+
+
+if __name__ == "__main__":
+    main()

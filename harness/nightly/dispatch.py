@@ -1,0 +1,76 @@
+"""Sends an errand to a child process, and sees that it ends: no test's crash or hang can take a campaign down."""
+
+import contextlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from twinrig.nightly.errand import Errand
+
+_POLL_S = 0.05
+_TAIL_BYTES = 6000
+
+
+@dataclass(frozen=True)
+class Ended:
+    answer: dict[str, Any] | None
+    output: str  # its end
+    status: int | None = None  # None if the campaign died before it did
+    cut_by: str | None = None  # "timeout" or "interruption"
+
+    @classmethod
+    def read(cls, answer: Path, log: Path, status: int | None = None, cut_by: str | None = None) -> "Ended":
+        content, output = None, b""
+        with contextlib.suppress(OSError, ValueError):
+            content = json.loads(answer.read_bytes())
+        with contextlib.suppress(OSError), log.open("rb") as file:
+            file.seek(max(log.stat().st_size - _TAIL_BYTES, 0))
+            output = file.read()
+        return cls(content, output.decode(errors="replace").strip(), status, cut_by)
+
+
+@dataclass
+class Dispatch:
+    folder: Path
+    interrupted: threading.Event
+    grace_s: float = 10.0  # from being asked to end, which stops the motors, to being killed
+    environment: Mapping[str, str] = field(default_factory=dict)
+    descriptors: Sequence[int] = ()  # held open until the child has ended
+    cores: Sequence[int] = ()
+
+    def send(self, errand: Errand, log: Path, timeout_s: float) -> Ended:
+        with log.open("wb") as output:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "twinrig.nightly.child", errand.kind],
+                cwd=self.folder,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"} | dict(self.environment),
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=self.descriptors,
+                start_new_session=True,  # so that it is told to end once, by the campaign
+            )
+        assert child.stdin
+        cut_by, deadline = None, time.monotonic() + timeout_s
+        try:
+            with contextlib.suppress(BrokenPipeError), child.stdin:
+                pickle.dump((errand, os.getpid(), self.descriptors, self.cores), child.stdin)
+            while child.poll() is None and not cut_by:
+                is_interrupted = self.interrupted.wait(_POLL_S)
+                cut_by = "interruption" if is_interrupted else "timeout" if time.monotonic() > deadline else None
+        finally:
+            child.terminate()
+            try:
+                child.wait(self.grace_s)
+            except subprocess.TimeoutExpired:
+                child.kill()  # its engine notices, and stops the motors
+                child.wait()
+        return Ended.read(errand.answer, log, child.returncode, cut_by)

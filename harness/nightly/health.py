@@ -1,0 +1,85 @@
+"""Whether a rig is fit for its next test, by read-only queries."""
+
+import dataclasses
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from twinrig.bench.arming import Arming
+from twinrig.bench.claims import Claim, DirtyMarks
+from twinrig.bench.connections import Connections
+from twinrig.bench.doctor import DEFAULT_PERIOD_NS, examine_link
+from twinrig.bench.inspection import Inspection
+from twinrig.bench.wording import STOPPED_BY_OPERATOR
+from twinrig.files.errors import Blocked
+from twinrig.files.rig import Rig
+from twinrig.loop.procedure import Procedure, Until
+
+_TEMPERATURE_PATIENCE_S = 3.0
+
+
+@dataclass(frozen=True)
+class Health:
+    """Waiting mends `busy` and `hot`, and perhaps `unwell`. Only a person mends `barred`."""
+
+    state: Literal["fit", "busy", "hot", "unwell", "barred"]
+    reason: str = ""
+
+    def stored(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def check_health(rig: Rig, began_ns: int, cool_below_degc: float | None) -> Health:
+    links = [name for name, link in rig.links_of(rig.members).items() if link.channel]
+    with ExitStack() as cleanup:
+        claim = Claim(rig, links)
+        cleanup.callback(claim.release)
+        try:
+            claim.acquire("a health check", 0.0)
+        except Blocked as refusal:
+            return Health("busy", str(refusal).partition(". Try")[0])
+        if claim.was_stopped_since(began_ns):
+            return Health("barred", f"it was {STOPPED_BY_OPERATOR}")
+        if reason := DirtyMarks(rig, links).reason():
+            return Health("barred", f"it is dirty: {reason}. Make sure that it is safe, then run `twinrig stop`")
+        if cool_below_degc is not None and (health := _check_temperature(rig, links, cool_below_degc)).state != "fit":
+            return health
+    problems = [problem for name in links for problem in _problems_of(rig, name)]
+    return Health("unwell", f"its health check failed: {'; '.join(problems)}") if problems else Health("fit")
+
+
+def _problems_of(rig: Rig, link: str) -> list[str]:
+    with ExitStack() as cleanup:
+        try:
+            findings = list(examine_link(rig, link, DEFAULT_PERIOD_NS, cleanup))
+        except Blocked as refusal:
+            return [str(refusal).rstrip(".")]
+    return [f"{finding.subject}: {finding.found}" for finding in findings if finding.level == "problem"]
+
+
+def _check_temperature(rig: Rig, links: list[str], cool_below_degc: float) -> Health:
+    axes = [name for name, axis in rig.axes.items() if axis.link in links and axis.is_ours_to_stop]
+    if not axes:
+        return Health("fit")
+    inspection = Inspection(rig, axes)
+
+    def read(axis: str) -> Procedure[float]:
+        yield from Arming(inspection.pump, axis).identify()
+        yield Until(lambda: math.isfinite(inspection.pump[f"{axis}.temperature"]), _TEMPERATURE_PATIENCE_S)
+        return inspection.pump[f"{axis}.temperature"]
+
+    with ExitStack() as cleanup:
+        try:
+            Connections(rig, inspection.parts, inspection.machine, cleanup).start_emulators()
+        except Blocked as refusal:
+            return Health("unwell", f"its health check failed: {refusal}")
+        tasks = inspection.carry_out({axis: read(axis) for axis in axes})
+    if refusals := [task.refusal for task in tasks.values() if task.refusal]:
+        return Health("unwell", f"its health check failed: {'; '.join(refusals)}")
+    if not (known := {axis: task.result for axis, task in tasks.items() if math.isfinite(task.result)}):
+        return Health("unwell", "no drive reports a temperature, which `cool_below` needs. Give it only to other rigs")
+    hottest = max(known, key=known.__getitem__)
+    if known[hottest] < cool_below_degc:
+        return Health("fit")
+    return Health("hot", f"{hottest} is at {known[hottest]:.1f} °C, and must be below {cool_below_degc:g} °C")

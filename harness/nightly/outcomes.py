@@ -1,0 +1,107 @@
+"""How one try of a test came out: by its run folders, and by what its process said or failed to say."""
+
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from twinrig.bench.wanted import FAILED_MEANWHILE
+from twinrig.evidence.nights.night import NOT_RUN
+from twinrig.evidence.properties import properties_of
+from twinrig.evidence.record import Record
+from twinrig.evidence.run import Run, open_run
+from twinrig.evidence.verdict import Verdict
+from twinrig.files.link import SOURCES
+from twinrig.nightly.dispatch import Ended
+
+_POLL_S = 0.05
+
+
+def open_when_closed(folders: Sequence[Path], patience_s: float) -> list[Run]:
+    """An engine whose supervisor has died is still stopping the motors, and closes the run after that."""
+    deadline = time.monotonic() + patience_s
+    for folder in folders:
+        while _has_engine(Record.read(folder)) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+    return [open_run(folder) for folder in folders]
+
+
+def _has_engine(record: Record) -> bool:
+    for launch in record.events_of("launched"):
+        try:
+            return b"twinrig.bench.engine" in Path(f"/proc/{launch['processes']['engine']}/cmdline").read_bytes()
+        except OSError:
+            return False
+    return False
+
+
+def may_be_running(run: Run) -> bool:
+    """In virtual time no motor outlasts its process."""
+    return not run.result["stop"]["confirmed"] and bool(run.record.events_of("launched"))
+
+
+def worst_of(runs: Sequence[Run]) -> Run | None:
+    """Of equals the last, which is the one that a test failed after."""
+    return max(reversed(runs), key=lambda run: run.verdict.exit_code, default=None)
+
+
+def conclude(ended: Ended, runs: Sequence[Run], why_cut: str | None) -> dict[str, Any]:
+    """The fields of an entry in the journal. `why_cut` is given if the process was told to end.
+
+    The outcome is None if it was cut from outside before it had begun a run.
+    """
+    outcome, reasons = _judge(ended, runs)
+    is_unfinished = ended.answer is None or outcome == Verdict.ABORTED
+    was_cut = is_unfinished and (ended.cut_by == "interruption" or ended.status is None)
+    if is_unfinished and why_cut:
+        outcome, reasons = Verdict.ABORTED, [why_cut, *reasons]
+    reasons.sort(key=lambda reason: not reason.startswith("STOP NOT CONFIRMED"))
+    heard = [run.source for run in runs if run.record.events_of("identified")]
+    return {
+        "outcome": None if was_cut and not runs else str(outcome),
+        "was_cut": was_cut,
+        "reasons": reasons,
+        "source": min(heard, key=SOURCES.index, default=None),
+        "runs": [run.path.name for run in runs],
+        "text": "" if outcome == Verdict.PASS else ended.output or "It printed nothing.",
+        "properties": [pair for run in runs for pair in properties_of(run.result)],
+    }
+
+
+def _judge(ended: Ended, runs: Sequence[Run]) -> tuple[str, list[str]]:
+    answer, worst = ended.answer, worst_of(runs)
+    own = list(worst.reasons) if worst else []
+    if answer is None:
+        if ended.cut_by or ended.status is None:
+            return Verdict.ABORTED, own
+        return Verdict.ABORTED, [f"its process died ({_describe_status(ended.status)})", *own]
+    if "refusal" in answer:
+        return Verdict.BLOCKED, [answer["refusal"]]
+    if "outcome" not in answer:  # a scenario, whose run speaks for it
+        return (worst.verdict, own) if worst else (Verdict.ABORTED, ["its run folder is gone"])
+    return _judge_pytest(answer, runs, worst, own)
+
+
+def _judge_pytest(
+    answer: dict[str, Any], runs: Sequence[Run], worst: Run | None, own: list[str]
+) -> tuple[str, list[str]]:
+    """A test may expect a red run, so pytest says whether it is red. Its runs then say how."""
+    outcome = answer["outcome"]
+    if unstopped := [reason for run in runs if not run.result["stop"]["confirmed"] for reason in run.reasons]:
+        return Verdict.ABORTED, unstopped
+    if outcome == Verdict.PASS:
+        return outcome, []
+    if answer.get("is_expected") and worst and worst.verdict == Verdict.FAIL:
+        return Verdict.PASS, [f"it failed as expected: {answer['reason']}"]
+    if outcome == NOT_RUN or not worst or worst.verdict == Verdict.PASS:
+        return outcome, [answer["reason"]]
+    if worst.record.events_of("assertion"):
+        return outcome, [answer["reason"], *(reason for reason in own[:-1] if reason != FAILED_MEANWHILE)]
+    if answer.get("is_error") and worst.verdict != Verdict.FAIL:
+        return worst.verdict, own
+    return outcome, [*own, *[answer["reason"]] * (own[0] not in answer["reason"])]
+
+
+def _describe_status(status: int) -> str:
+    return signal.Signals(-status).name if -status in set(signal.Signals) else f"exit status {status}"

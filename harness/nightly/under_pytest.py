@@ -1,0 +1,98 @@
+"""Collects or runs a campaign's pytest tests, in the child process. The project's own options and fixtures apply."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import pytest
+
+from twinrig.evidence.nights.night import NOT_RUN
+from twinrig.evidence.verdict import Verdict
+from twinrig.nightly.errand import Errand
+
+_WHOLE = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+
+
+class _Witness:
+    """A plug-in. With `only`, no other test is run."""
+
+    def __init__(self, only: str | None = None) -> None:
+        self._only = only
+        self.nodes: list[str] = []
+        self.skipped_files: list[str] = []
+        self.reports: list[pytest.TestReport] = []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> None:
+        """A rig runs one test at a time, whatever the project's options say."""
+        vars(config.option).update(numprocesses=None, dist="no", tx=[], xmlpath=None)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = [item for item in items if self._only in (None, _node_of(item))]
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.nodes = [_node_of(item) for item in session.items]
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped:
+            self.skipped_files.append(f"{report.nodeid} is skipped as a whole ({_why_skipped(report)})")
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.reports.append(report)
+
+
+def _node_of(item: pytest.Item) -> str:
+    """With an absolute path, since pytest's own depends on what else it was given."""
+    return f"{item.path.resolve()}::{item.nodeid.partition('::')[2]}"
+
+
+def _call_pytest(errand: Errand, witness: _Witness, arguments: Sequence[str]) -> int:
+    options = errand.options
+    named = {"rig": options.rig, "as": options.form, "seed": options.seed, "runs": options.runs}
+    pairs = [*named.items(), ("require", options.require), *(("set", change) for change in options.overrides)]
+    pairs += [("label", f"{key}={value}") for key, value in options.labels.items()]
+    words = [f"--twinrig-{name}={value}" for name, value in pairs if value is not None]
+    words += ["--twinrig-wait", *["--twinrig-arm"] * options.arm, "--color=no"]
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+    return int(pytest.main([*words, *arguments], plugins=[witness]))
+
+
+def collect(errand: Errand) -> dict[str, Any]:
+    witness = _Witness()
+    status = _call_pytest(errand, witness, ["--collect-only", "-qq", *errand.targets])
+    for words in witness.skipped_files:  # its tests would otherwise be missing from the night, unnoticed
+        print(f"{words}. Mend that, or name the other files.")
+    return {"is_whole": status in _WHOLE and not witness.skipped_files, "nodes": witness.nodes}
+
+
+def run_node(errand: Errand) -> dict[str, Any]:
+    """By its file, since an id with any text in its brackets cannot always be given to pytest."""
+    (node,) = errand.targets
+    witness = _Witness(only=node)
+    status = _call_pytest(errand, witness, [node.partition("::")[0]])
+    if failed := next((report for report in witness.reports if report.failed), None):
+        crash = getattr(failed.longrepr, "reprcrash", None)
+        message = (crash.message if crash else failed.longreprtext).strip() or "it failed"
+        return {"outcome": _outcome_of(failed, message), "reason": message, "is_error": failed.when != "call"}
+    if skipped := next((report for report in witness.reports if report.skipped), None):
+        if hasattr(skipped, "wasxfail"):
+            return {"outcome": NOT_RUN, "reason": f"it is marked xfail: {skipped.wasxfail}", "is_expected": True}
+        return {"outcome": NOT_RUN, "reason": f"pytest skipped it: {_why_skipped(skipped)}"}
+    if status == pytest.ExitCode.OK and any(report.when == "call" for report in witness.reports):
+        return {"outcome": Verdict.PASS}
+    if witness.nodes:
+        return {"outcome": Verdict.ABORTED, "reason": f"pytest ended early, with the exit code {status}"}
+    return {"refusal": "pytest no longer collects it"}
+
+
+def _outcome_of(failed: pytest.TestReport, message: str) -> Verdict:
+    """Unless its runs know better."""
+    if failed.when == "teardown" or re.match(r"Failed: Timeout \(?>\d", message):
+        return Verdict.ABORTED
+    return Verdict.FAIL if failed.when == "call" else Verdict.BLOCKED
+
+
+def _why_skipped(report: pytest.CollectReport | pytest.TestReport) -> str:
+    return str(report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr).removeprefix("Skipped: ")

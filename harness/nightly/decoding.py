@@ -15,6 +15,7 @@ from twinrig.loop.program import Program
 
 _SLOW = ("temperature", "bus_voltage")
 _SENT = SETPOINT | DRIVE_LIMITS
+_NOTHING = 1e-300  # a zero that was moved by some bits
 _SILENT_ROLES = {"other": "of no axis on this rig", "poll": "poll", "query": "query", "setup": "set-up"}
 
 
@@ -33,28 +34,41 @@ class Decoder:
 
     def read(self, frame: Mapping[str, Any]) -> list[str]:
         """What the frame told of this axis. `frame` is a row of the frame log."""
-        machine, is_command = self._machine, frame["direction"] == "command"
+        is_command = frame["direction"] == "command"
         prefix = f"{self._name}:{'wire' if is_command else 'drive'}."
-        rows = [row for row in machine.blueprint.rows if row.startswith(prefix)]
-        # A value that a frame repeats looks untouched. So each is first moved by one bit, which a write undoes.
-        for row in (prefix + field for field in (_SENT if is_command else MEASURED) if prefix + field in rows):
-            machine[row] = math.nextafter(machine[row], math.inf)
-        before = {row: machine[row] for row in rows}
-        self._show(frame)
-        written = {
-            row.removeprefix(prefix) for row in rows if machine[row] != before[row] and machine[row] == machine[row]
+        restated = self._written(prefix, None)  # some decoders write a value in every tick, whatever comes
+        before = self._values(prefix)
+        written = self._written(prefix, frame)
+        written -= {
+            field for field, value in self._values(prefix).items() if field in restated and value == before[field]
         }
         return list(self._commands(written) if is_command else self._feedback(written))
 
-    def _show(self, frame: Mapping[str, Any]) -> None:
+    def _values(self, prefix: str) -> dict[str, float]:
+        rows = self._machine.blueprint.rows
+        return {row.removeprefix(prefix): self._machine[row] for row in rows if row.startswith(prefix)}
+
+    def _written(self, prefix: str, frame: Mapping[str, Any] | None) -> set[str]:
+        """A value that is repeated looks untouched. So each is first moved by one bit, which a write undoes."""
+        for field, value in self._values(prefix).items():
+            if field in _SENT or field in MEASURED:
+                self._machine[prefix + field] = math.nextafter(value, math.inf)
+        before = self._values(prefix)
+        self._tick(frame)
+        return {
+            field for field, value in self._values(prefix).items() if value != before[field] and not math.isnan(value)
+        }
+
+    def _tick(self, frame: Mapping[str, Any] | None) -> None:
         machine = self._machine
         for direction, queue in self._queues.items():
-            machine.view(queue, QUEUE)["count"] = direction == frame["direction"]
-        record = machine.view(self._queues[frame["direction"]], FRAME, (), QUEUE.itemsize)
-        Message(frame["id"], frame["data"], sum(flag for flag in Flag if frame[flag.name.lower()])).fill(record)
-        record["role"], record["fault"] = Role[frame["role"].upper()], NOBODY
-        record["axis"] = self._number if frame["axis"] == self._name else NOBODY
-        record["time_ns"] = int(machine.header["tick"]) * int(machine.header["period_ns"])
+            machine.view(queue, QUEUE)["count"] = bool(frame and frame["direction"] == direction)
+        if frame:
+            record = machine.view(self._queues[frame["direction"]], FRAME, (), QUEUE.itemsize)
+            Message(frame["id"], frame["data"], sum(flag for flag in Flag if frame[flag.name.lower()])).fill(record)
+            record["role"], record["fault"] = Role[frame["role"].upper()], NOBODY
+            record["axis"] = self._number if frame["axis"] == self._name else NOBODY
+            record["time_ns"] = int(machine.header["tick"]) * int(machine.header["period_ns"])
         machine.run(1)
         machine.rows.take()
 
@@ -62,9 +76,13 @@ class Decoder:
         machine, name = self._machine, self._name
         if "enabled" in written:
             yield "enable" if machine[f"{name}:wire.enabled"] else "disable"
+        mode = Mode(int(machine[f"{name}:wire.mode"])).name.lower()
         if "mode" in written:
-            yield f"{Mode(int(machine[f'{name}:wire.mode'])).name.lower()} mode"
-        yield from (self._value(f"{name}.sent.{field}", unit) for field, unit in _SENT.items() if field in written)
+            yield f"{mode} mode"
+        for field, unit in _SENT.items():
+            is_idle = field in SETPOINT and field != mode and abs(machine[f"{name}:wire.{field}"]) < _NOTHING
+            if field in written and not (is_idle and mode in written):
+                yield self._value(f"{name}.sent.{field}", unit)
 
     def _feedback(self, written: set[str]) -> Iterator[str]:
         machine, name = self._machine, self._name
@@ -78,7 +96,7 @@ class Decoder:
 
     def _value(self, row: str, unit: str) -> str:
         value = self._machine[row]
-        return f"{row.rpartition('.')[2].replace('_', ' ')} {show(0.0 if abs(value) < 1e-300 else value, unit)}"
+        return f"{row.rpartition('.')[2].replace('_', ' ')} {show(0.0 if abs(value) < _NOTHING else value, unit)}"
 
 
 def meaning_of(frame: Mapping[str, Any], decoders: Mapping[str, Decoder]) -> str:

@@ -1,0 +1,104 @@
+"""Whole campaigns in virtual time, as a user runs them."""
+
+import shutil
+import textwrap
+
+import pytest
+
+from support.campaigns import TOO_FAST, junit_totals, latest, outcomes, run_campaign, write_campaign
+from support.lab import ODRIVE
+from support.pages import in_browser
+
+pytestmark = pytest.mark.slow
+
+TESTS = """
+    import os, time, pytest
+
+    @pytest.mark.parametrize("word", ["a::b ]"])
+    def test_passes(bench, word):
+        assert bench.run("ok.yaml").result["seed"] == 4
+
+    def test_expects_a_failure(bench):
+        bench.run("bad.yaml", verdict="fail")
+
+    def test_asserts(bench):
+        assert bench.run("ok.yaml")["wheel.velocity"].max() < 3
+
+    def test_hides_an_invalid_run(bench):
+        try:
+            bench.run("unchecked.yaml")
+        except AssertionError:
+            pytest.skip("never mind")
+
+    def test_skips(bench):
+        pytest.skip("no load cell")
+
+    @pytest.mark.xfail(run=False)
+    def test_never_runs(bench): ...
+
+    def test_exits_quietly(bench):
+        os._exit(0)
+
+    def test_hangs(bench):
+        bench.start("ok.yaml")
+        time.sleep(600)
+"""
+
+
+def test_pytest_tests_are_judged_one_by_one_whatever_they_do(lab):
+    for name, keys in {"ok": {}, "bad": {"checks": TOO_FAST}, "unchecked": {"checks": []}}.items():
+        lab.scenario(**keys).rename(lab.folder / f"{name}.yaml")
+    before, _, hanging = textwrap.dedent(TESTS).partition("def test_hangs")
+    lab.write("test_it.py", before)
+    lab.write("test_slow.py", f"import time\ndef test_hangs{hanging}")
+    lab.write("pytest.ini", "[pytest]\naddopts = -x -n 2")
+    tests = [{"test": "test_slow.py::test_hangs", "timeout": "10 s"}, "test_it.py"]
+    account = run_campaign(lab, write_campaign(lab, tests, seeds=[4]))
+    found = {test["test"].partition("::")[2]: (test["outcome"], *test["reasons"][:1]) for test in account["tests"]}
+    assert found.pop("test_asserts")[1].startswith("assert ")
+    assert found == {
+        "test_hangs": ("aborted", "it took longer than its timeout of 10 s"),
+        "test_passes[a::b ]]": ("pass",),
+        "test_expects_a_failure": ("pass",),
+        "test_hides_an_invalid_run": ("invalid", "the scenario has no checks"),
+        "test_skips": ("not run", "pytest skipped it: no load cell"),
+        "test_never_runs": ("not run", "it is marked xfail: [NOTRUN] "),
+        "test_exits_quietly": ("aborted", "its process died (exit status 0)"),
+    }
+    assert junit_totals(latest(lab, "junit.xml")) == [8, 1, 5, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("import nothing_of_the_kind", "ModuleNotFoundError"),
+        ("import pytest\npytest.importorskip('nothing_of_the_kind')", "is skipped as a whole"),
+        ("", "finds no test"),
+    ],
+)
+def test_a_file_whose_tests_cannot_be_collected_refuses_the_campaign(lab, text, words):
+    lab.write("test_it.py", text)
+    done = lab.command("nightly", write_campaign(lab, ["test_it.py"]))
+    assert (done.returncode, words in done.stderr, lab.runs.exists()) == (2, True, False)
+
+
+def test_two_nights_show_what_changed_and_the_third_prunes(lab):
+    scenario = lab.scenario(checks=[{"name": "overspeed", "always": "wheel.velocity <= 25 rad/s"}])
+    campaign = write_campaign(lab, [scenario], ["sim", {"rig": ODRIVE, "as": "lockstep"}], prune={"after": "0 s"})
+    clean = scenario.read_text()
+    first = run_campaign(lab, campaign, "--out", "out")
+    assert (first["exit_code"], first["pruned"], junit_totals(lab.folder / "out/junit.xml")) == (0, [], [2, 0, 0, 0])
+    scenario.write_text(clean.replace("20 rad/s", "31 rad/s"))
+    second = run_campaign(lab, campaign, "--out", "out")
+    assert (outcomes(second), second["pruned"]) == (["fail", "fail"], [])
+    assert [(cause["words"], cause["tests"]) for cause in second["causes"]] == [("the check overspeed broke", [1, 2])]
+    scenario.write_text(clean)
+    third = run_campaign(lab, campaign)
+    assert sorted(third["pruned"]) == sorted(test["runs"][0] for test in first["tests"])
+    assert all((lab.runs / test["runs"][0]).is_dir() for test in second["tests"] + third["tests"])
+    assert (lab.folder / "out/plots.html").exists()
+    index = shutil.copy(lab.folder / "out/index.html", lab.folder / "index.html")
+    index.write_text(index.read_text().replace('href="plots.html#run-1"', 'href="#night"'))
+    page, console = in_browser(index)
+    assert console == []
+    assert page.is_in_order("Why it is red", "Since its last pass", "20 rad/s 31 rad/s", "Frames around", "All tests")

@@ -1,0 +1,63 @@
+"""A campaign file becomes a schedule, or is refused before anything is opened."""
+
+import pytest
+
+from support.campaigns import write_campaign
+from support.lab import ODRIVE
+from twinrig.bench.options import Options
+from twinrig.files.campaign import MAX_TESTS, load_campaign
+from twinrig.files.errors import FileError
+from twinrig.nightly.schedule import make_schedule
+from twinrig.nightly.stations import in_lanes, load_stations
+
+LOCKSTEP = {"rig": ODRIVE, "as": "lockstep"}
+
+
+def schedule(lab, *arguments, **keys):
+    return make_schedule(load_campaign(write_campaign(lab, *arguments, **keys)), Options(runs=lab.runs))
+
+
+def test_every_test_has_its_first_seed_before_any_has_its_second(lab):
+    lab.scenario(name="a", matrix={"duration": ["1 s", "2 s"]})
+    only = {"test": lab.scenario(name="b").name, "rigs": [ODRIVE], "seeds": [9], "set": {"duration": "3 s"}}
+    jobs = schedule(lab, ["s0*.yaml", only], ["sim", LOCKSTEP], seeds=[4, 5]).jobs
+    a = [(f"a[duration={s} s]", rig) for rig in ("sim", f"{ODRIVE} as lockstep") for s in (1, 2)]
+    assert [(job.test, job.rig, job.seed) for job in jobs] == [
+        *((*pair, 4) for pair in a),
+        ("b with duration=3 s", f"{ODRIVE} as lockstep", 9),
+        *((*pair, 5) for pair in a),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"tests": ["lossy-lnk"]}, r":8: tests\[0\] is lossy-lnk, which is no file.*Did you mean lossy-link"),
+        ({"tests": []}, "tests is wrong; it must have at least 1"),
+        ({"tests": ["lossy-link", "lossy-*"]}, r"tests\[1\] gives lossy-link on sim, as tests\[0\] does"),
+        ({"tests": [{"test": "lossy-link", "rigs": ["sin"]}]}, r"tests\[0\].rigs\[0\] is sin, which is no rig"),
+        ({"tests": [{"test": "lossy-link", "set": {"rate": "5"}}]}, r"(?s)cannot run on sim.*rate is 5"),
+        ({"rigs": ["sim", "sim"]}, r":6: rigs\[1\] is called sim, like rigs\[0\]"),
+        ({"rigs": ["gone.rig.yaml"]}, r"(?s):5: rigs\[0\].*no such file"),
+        ({"rigs": ["sim", LOCKSTEP], "tests": [{"test": "lossy-link", "rigs": ["sim"]}]}, r"rigs\[1\] has no test"),
+        ({"seeds": 3}, "seeds is 3; it must be a list"),
+        ({"seeds": [1, 1]}, "has a seed twice"),
+        ({"tests": ["pid-sweep"], "seeds": list(range(MAX_TESTS // 4))}, f"a night holds {MAX_TESTS}"),
+        ({"budget": 6}, "budget is 6"),
+        ({"cooldown": "5 s"}, "Did you mean cool_down"),
+        ({"prune": {"after": "old"}}, "prune.after is"),
+        ({"name": ".."}, "names a folder"),
+    ],
+)
+def test_a_bad_campaign_is_refused_with_its_place_and_nothing_is_written(lab, keys, words):
+    with pytest.raises(FileError, match=words):
+        schedule(lab, **{"tests": ["lossy-link"]} | keys)
+    assert not lab.runs.exists()
+
+
+def test_rigs_that_share_a_port_take_turns(lab):
+    (lab.folder / "alias").symlink_to(lab.write("ttyA", ""))
+    ports = {"a": "ttyA", "b": "ttyB", "c": "alias"}
+    rigs = [lab.rig(changes={"name": n, "links.can0.channel": str(lab.folder / port)}) for n, port in ports.items()]
+    stations = load_stations(load_campaign(write_campaign(lab, ["lossy-link"], rigs)), None)
+    assert sorted([station.name for station in lane] for lane in in_lanes(stations)) == [["a", "c"], ["b"]]

@@ -6,45 +6,17 @@ All three are files in a folder that every user of the computer shares.
 import contextlib
 import fcntl
 import getpass
-import hashlib
 import os
-import re
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from pathlib import Path
 
 from twinrig.bench.flags import is_raised, try_lock
+from twinrig.bench.state import digest, open_shared, state_path
 from twinrig.files.errors import Blocked
 from twinrig.files.rig import Rig
 
 _RETRY_S = 0.02
-
-
-def state_folder() -> Path:
-    """It outlives a reboot, as a dirty rig does."""
-    folder = Path(os.environ.get("TWINRIG_STATE") or "/var/tmp/twinrig")
-    if not folder.is_dir():
-        folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(PermissionError):
-            folder.chmod(0o777)
-    return folder
-
-
-def _digest(key: str) -> str:
-    return hashlib.sha256(os.fsencode(key)).hexdigest()[:8]
-
-
-def _path(key: str, suffix: str) -> Path:
-    readable = re.sub(r"\W+", "-", key, flags=re.ASCII).strip("-")[-40:]
-    return state_folder() / f"{readable}-{_digest(key)}{suffix}"
-
-
-def _open_shared(path: Path) -> int:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-    with contextlib.suppress(PermissionError):
-        os.fchmod(descriptor, 0o666)
-    return descriptor
 
 
 def _physical(port: str) -> str:
@@ -69,22 +41,22 @@ class DirtyMarks:
 
     def __init__(self, rig: Rig, links: Iterable[str]) -> None:
         keys = {name: _port_keys(port) for name in links if (port := rig.links[name].port_name)}
-        self._patterns = [_path(key, ".*.dirty") for link_keys in keys.values() for key in link_keys]
+        self.patterns = [state_path(key, ".*.dirty") for link_keys in keys.values() for key in link_keys]
         self._drives = {name: axis.address or axis.driver for name, axis in rig.axes.items()}
         self._marks = {
-            name: [_path(key, f".{_digest(self._drives[name])}.dirty") for key in keys.get(axis.link or "", ())]
+            name: [state_path(key, f".{digest(self._drives[name])}.dirty") for key in keys.get(axis.link or "", ())]
             for name, axis in rig.axes.items()
         }
 
     def reason(self) -> str | None:
-        for path in (path for pattern in self._patterns for path in pattern.parent.glob(pattern.name)):
+        for path in (path for pattern in self.patterns for path in pattern.parent.glob(pattern.name)):
             with contextlib.suppress(FileNotFoundError):
                 return path.read_text(errors="replace").strip() or "a run's stop was not confirmed"
         return None
 
     def mark(self, axis: str, reason: str) -> None:
         for path in self._marks[axis]:
-            with open(_open_shared(path), "w", encoding="utf-8", errors="replace") as file:
+            with open(open_shared(path), "w", encoding="utf-8", errors="replace") as file:
                 file.write(f"{reason}, for {axis} ({self._drives[axis]})")
                 file.truncate()
                 os.fsync(file)
@@ -105,8 +77,8 @@ class Claim:
         self.stop_flags: list[int] = []
         try:
             for key in self._keys:
-                self.locks.append(_open_shared(_path(key, ".lock")))
-                self.stop_flags.append(_open_shared(_path(key, ".stop")))
+                self.locks.append(open_shared(state_path(key, ".lock")))
+                self.stop_flags.append(open_shared(state_path(key, ".stop")))
         except OSError as error:
             self.release()
             raise Blocked(

@@ -19,7 +19,7 @@ from twinrig.bench.bookkeeping import enter_end
 from twinrig.bench.claims import DirtyMarks
 from twinrig.bench.standby import AxisStop, engage_when_held, stops_of
 from twinrig.bench.warden import Warden
-from twinrig.bench.wording import STOP_OUTCOMES, describe_trip
+from twinrig.bench.wording import STOP_OUTCOMES, STOPPED_BY_OPERATOR, describe_trip
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.action import Action
 from twinrig.files.fault import TALLY
@@ -37,8 +37,11 @@ class Closing:
     engage_brakes: dict[str, tuple[str, Action]]  # by axis
     rig_folder: Path
 
-    def close(self, machine: Machine, writer: RunWriter, stops: dict[str, AxisStop], **facts: Any) -> None:
-        if words := describe_trip(machine, self.parts):
+    def close(
+        self, machine: Machine, writer: RunWriter, stops: dict[str, AxisStop], lost_place: bool = False, **facts: Any
+    ) -> None:
+        words = describe_trip(machine, self.parts)
+        if words and not (lost_place and words == STOPPED_BY_OPERATOR):  # to the engine, one stop flag is like another
             writer.event("aborted", reason=words, first=True)
         for name in (name for name, stop in stops.items() if stop.dropped):
             writer.event(

@@ -1,43 +1,51 @@
 """`twinrig doctor`: looks a rig over with read-only queries. Nothing is enabled, and no setting is written."""
 
-import math
-import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
-import numpy as np
-
-from twinrig.bench import realtime
-from twinrig.bench.arming import Arming, await_sensor
+from twinrig.bench.arming import await_sensor
 from twinrig.bench.claims import Claim, DirtyMarks
 from twinrig.bench.connections import Connections, refuse_if_shared
-from twinrig.bench.handover import HOW_TO_BE_HEARD
+from twinrig.bench.doctor_axes import examine_axis, observe_axis
+from twinrig.bench.doctor_host import examine_host
 from twinrig.bench.inspection import Inspection
 from twinrig.bench.load import MAX_LOAD, link_load
-from twinrig.bench.wording import describe_violation
+from twinrig.bench.places import refuse_if_place_lost, use_place
 from twinrig.files.errors import Blocked
 from twinrig.files.link import Finding
 from twinrig.files.rig import Rig
-from twinrig.loop.axis import Activity, Cause, State
-from twinrig.loop.layout import TIMING_COLUMNS, Phase, Trip
 from twinrig.loop.ports import PORT
-from twinrig.loop.procedure import Listen, Procedure, Until, Wait
-from twinrig.loop.program import Program
 
 DEFAULT_PERIOD_NS = 1_000_000
-_LISTEN_S = 0.6
-_OBSERVE_S = 2.0
-_PROBES = 20
-_JITTER_S = 1.0
 
 
 def examine(rig: Rig, periods_ns: Sequence[int] = ()) -> Iterator[Finding]:
     """`periods_ns` are those of the scenarios that the rig is meant for."""
     period_ns = min(periods_ns, default=DEFAULT_PERIOD_NS)
+    with ExitStack() as cleanup:
+        try:
+            if place := use_place(rig, "twinrig doctor", 0.0, cleanup):
+                how = "is already acquired by" if place.acquired_by != "run" else "is free, and was acquired as"
+                yield Finding("ok", "labgrid", f"the place {place.name} at {place.coordinator} {how} {place.user}")
+            for finding in cleanup.enter_context(closing(_examine_links(rig, period_ns, is_asked=bool(periods_ns)))):
+                yield finding
+                if place:
+                    place.refuse_if_lost()
+        except Blocked as refusal:
+            yield _problem("labgrid", str(refusal))
+            yield Finding("warning", "links", "without the place, nothing more is asked of the rig's devices")
+    if rig.realtime:
+        with ThreadPoolExecutor(1) as thread:  # so that the priority goes with it
+            yield from thread.submit(lambda: list(examine_host(rig, period_ns))).result()
+    else:
+        yield Finding("ok", "clock", "virtual time needs no privileges")
+
+
+def _examine_links(rig: Rig, period_ns: int, is_asked: bool) -> Generator[Finding, None, None]:
     for name, link in rig.links_of(rig.members).items():
         if all(axis.role == "driven" for axis in rig.axes_on(name).values()):  # else others decide its load
-            yield _load(rig, name, period_ns, is_asked=bool(periods_ns))
+            yield _load(rig, name, period_ns, is_asked)
         yield from link.diagnose()
         with ExitStack() as cleanup:
             try:
@@ -50,11 +58,6 @@ def examine(rig: Rig, periods_ns: Sequence[int] = ()) -> Iterator[Finding]:
             yield _examine_facing(rig, name)
         except Blocked as refusal:
             yield _problem(name, str(refusal))
-    if rig.realtime:
-        with ThreadPoolExecutor(1) as thread:  # so that the priority goes with it
-            yield from thread.submit(lambda: list(_examine_host(rig, period_ns))).result()
-    else:
-        yield Finding("ok", "clock", "virtual time needs no privileges")
 
 
 def _problem(subject: str, refusal: str) -> Finding:
@@ -87,6 +90,8 @@ def _examine_facing(rig: Rig, name: str) -> Finding:
 
 
 def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Iterator[Finding]:
+    """The caller holds the rig's place, if it has one. Raises Blocked."""
+    refuse_if_place_lost(rig)
     if rig.realtime:
         claim = Claim(rig, rig.links_of(rig.members_on(name)))
         cleanup.callback(claim.release)
@@ -103,9 +108,9 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
         findings: list[Finding] = []
         source = connections.ports[name].source
         if rig.axes[axis].role == "observed":
-            procedure = _observe_axis(inspection, axis, source, findings)
+            procedure = observe_axis(inspection, axis, source, findings)
         else:
-            procedure = _examine_axis(inspection, axis, source, period_ns / 1e9, findings)
+            procedure = examine_axis(inspection, axis, source, period_ns / 1e9, findings)
         refusal = inspection.carry_out({axis: procedure})[axis].refusal
         yield from (Finding(f.level, f"{axis} {f.subject}", f.found, f.fix) for f in findings)
         if refusal:
@@ -123,106 +128,3 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
             f"{port['garbled']} garbled, {port['error_frames']} error frames, {port['refused']} refused by the adapter"
         )
         yield Finding("warning", name, found, "Check that the port is the adapter, the bit rate, and the terminators.")
-
-
-def _observe_axis(inspection: Inspection, name: str, source: str, findings: list[Finding]) -> Procedure[None]:
-    """It may well be running, and is asked nothing."""
-    pump = inspection.pump
-    yield Wait(_LISTEN_S)
-    if not (yield Until(lambda: math.isfinite(pump[f"{name}.age"]), _OBSERVE_S)):
-        findings.append(Finding("problem", "readback", "none is heard, and nothing was asked", HOW_TO_BE_HEARD))
-        return
-    state, velocity = State(int(pump[f"{name}.state"])).name.lower(), pump[f"{name}.velocity"]
-    findings.append(Finding("ok", "readback", f"heard by listening: {state}, at {velocity:.3g} rad/s ({source})"))
-    if pump[f"{name}.command.fed_time"] > 0:
-        findings.append(Finding("ok", "controller", "its commands are heard"))
-    else:
-        findings.append(Finding("warning", "controller", "no command is heard", "Start it, or check the address."))
-
-
-def _examine_axis(
-    inspection: Inspection, name: str, source: str, period_s: float, findings: list[Finding]
-) -> Procedure[None]:
-    axis, pump = inspection.parts.axes[name], inspection.pump
-    findings += axis.survey((yield Listen(_LISTEN_S)))
-    if any(finding.level == "problem" for finding in findings):
-        return
-    identity = yield from Arming(pump, name).identify()
-    serial = f", serial number {identity.serial_number}" if identity.serial_number else ""
-    source = "emulated" if identity.is_emulator else source
-    findings.append(Finding("ok", "device", f"{identity.model}, firmware {identity.firmware}{serial} ({source})"))
-    if axis.may_stream_feedback and not identity.streams_feedback:
-        found = "it reports motion only when polled, so long command faults will be refused"
-        findings.append(Finding("warning", "feedback", found, "Turn on its cyclic feedback, at 10 ms."))
-    yield Wait(0.1)
-    findings += _examine_readback(inspection, name)
-    inspection.machine.order_value(f"{name}:wanted", Activity.SILENT)
-    yield Wait(0.05)
-    trips_s, grain_s = [], inspection.machine.period_s
-    for _ in range(_PROBES):
-        asked_s = pump.now_s
-        if (yield from axis.probe()):
-            trips_s.append(max(round((pump.now_s - asked_s) / grain_s) - 1, 1) * grain_s)  # it is sent in the next tick
-    findings.append(_judge_round_trip(trips_s, grain_s, period_s))
-
-
-def _examine_readback(inspection: Inspection, name: str) -> Iterator[Finding]:
-    axis, pump = inspection.parts.axes[name], inspection.pump
-    if pump[f"{name}:drive.cause"] == Cause.FAULT:
-        error = axis.describe_error(int(pump[f"{name}.error"]))
-        yield Finding("problem", "error", error, "Remove the cause, then run `twinrig stop RIG --clear-errors`.")
-    if pump[f"{name}.state"] != State.IDLE or abs(pump[f"{name}.velocity"]) > axis.stop.rest_velocity:
-        yield Finding("problem", "state", "it is powered or turning", "Run `twinrig stop`.")
-    trip = Trip(int(pump[f"{name}:violation"]))
-    if trip and not (trip == Trip.POSITION and axis.zeroes_position):
-        found = describe_violation(axis, trip, pump[f"{name}:violating_value"])
-        yield Finding("problem", "limits", found, "Put that right, or correct the rig's limits.")
-    if axis.watchdog_waiver:
-        yield Finding(
-            "warning", "watchdog", f"its proof is waived: {axis.watchdog_waiver}", "Turn it on; delete the waiver."
-        )
-
-
-def _judge_round_trip(trips_s: list[float], grain_s: float, period_s: float) -> Finding:
-    if len(trips_s) < _PROBES:
-        return Finding(
-            "problem",
-            "round trip",
-            f"{_PROBES - len(trips_s)} of {_PROBES} queries went unanswered",
-            "Check the wiring and the terminators.",
-        )
-    median_s = statistics.median(trips_s)
-    found = f"within {1e3 * median_s:.3g} ms (median), {1e3 * max(trips_s):.3g} ms at worst"
-    found += f", timed in ticks of {1e3 * grain_s:g} ms"
-    if median_s <= 2 * max(period_s, grain_s) + 1e-9:
-        return Finding("ok", "round trip", found)
-    return Finding("warning", "round trip", found, "Readback will lag by several ticks. Put that in the twin's delay.")
-
-
-def _examine_host(rig: Rig, period_ns: int) -> Iterator[Finding]:
-    if realtime.take_priority(realtime.ENGINE_PRIORITY):
-        realtime.pin(last_core=True)
-        yield Finding("ok", "priority", "real-time priority is allowed")
-    else:
-        yield Finding("warning", "priority", "real-time priority is not allowed", realtime.HOW_TO_GET_PRIORITY)
-    if not realtime.may_lock_memory():
-        yield Finding("warning", "memory", "too little memory may be locked", realtime.HOW_TO_GET_PRIORITY)
-    ticks = max(round(_JITTER_S * 1e9 / period_ns), 10)
-    program = Program(period_ns)
-    program.signal("nothing", "")
-    machine = program.build(
-        ring_rows=ticks, realtime=1, spin_ns=realtime.spin_ns(period_ns), phase=Phase.RUNNING, start_tick=0
-    )
-    machine.run(ticks)
-    columns = dict(zip(TIMING_COLUMNS, machine.rows.take().T, strict=False))
-    late_s, missed = columns["tick.late"], columns["tick.missed"].sum() / ticks
-    found = (
-        f"at {1e9 / period_ns:g} Hz ticks start {1e6 * np.percentile(late_s, 99):.3g} us late (p99), "
-        f"{1e6 * late_s.max():.3g} us at worst; {missed:.1%} missed"
-    )
-    if missed <= rig.keys.timing.max_missed and late_s.max() <= rig.keys.timing.max_gap:
-        yield Finding("ok", "jitter", found)
-    else:
-        yield Finding(
-            "warning", "jitter", found, "That breaks the rig's timing budget. Get priority, or quieten the computer."
-        )

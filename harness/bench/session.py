@@ -18,6 +18,7 @@ from twinrig.bench.conductor import Conductor
 from twinrig.bench.connections import facing_links
 from twinrig.bench.interrupts import deferring_signals, describe_interruption
 from twinrig.bench.options import Options
+from twinrig.bench.places import HeldPlace, use_place
 from twinrig.bench.plan import identities_of, plan_of
 from twinrig.bench.stage import Stage
 from twinrig.bench.warden import Warden
@@ -173,10 +174,22 @@ class Session:
         actions += [terms.alert] if terms and terms.alert and not rig.stands_in else []
         if not options.arm and not all(action.emulate for action in actions):
             raise Blocked("not armed: this run would carry out a real action of the rig. Give --arm.")
-        self._stage = Stage(self.assembly, options, self.writer, self._cleanup)
+        self._stage = Stage(self.assembly, options, self.writer, self._cleanup, self._take_place())
         with deferring_signals():
             self._stage.launch()
             self._conductor = Conductor(self.assembly, options, self._stage, self.writer, self._warden)
+
+    def _take_place(self) -> HeldPlace | None:
+        def note(text: str) -> None:
+            self.writer.event("note", text=text)
+
+        place = use_place(self.assembly.rig, self.assembly.scenario.name, self._options.wait_s, self._cleanup, note)
+        if place:
+            self.writer.event(
+                "place", name=place.name, coordinator=place.coordinator, user=place.user, acquired_by=place.acquired_by
+            )
+            note(f"it had the labgrid place {place.name} at {place.coordinator}, as {place.user}")
+        return place
 
     def _arm(self) -> None:
         assert self._conductor and self._stage

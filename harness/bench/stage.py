@@ -20,6 +20,8 @@ from twinrig.bench.inspection import Inspection
 from twinrig.bench.lending import lend_ports
 from twinrig.bench.local_tick import LocalTick
 from twinrig.bench.options import Options
+from twinrig.bench.place_watch import PlaceWatch
+from twinrig.bench.places import HeldPlace
 from twinrig.bench.pump import Pump, Task
 from twinrig.bench.standby import AxisStop, stops_of
 from twinrig.evidence.writer import RunWriter
@@ -40,9 +42,11 @@ _REOPEN_S, _REOPEN_RETRY_S = 3.0, 0.05
 
 
 class Stage:
-    def __init__(self, assembly: Assembly, options: Options, writer: RunWriter, cleanup: ExitStack) -> None:
+    def __init__(
+        self, assembly: Assembly, options: Options, writer: RunWriter, cleanup: ExitStack, place: HeldPlace | None
+    ) -> None:
         """Raises Blocked. Whatever was opened is in `cleanup`."""
-        self._assembly, self._writer = assembly, writer
+        self._assembly, self._writer, self._place = assembly, writer, place
         rig, parts = assembly.rig, assembly.parts
         links = rig.links_of(parts.members)
         self._claim = Claim(rig, links | facing_links(rig, parts)) if rig.realtime else None
@@ -54,7 +58,9 @@ class Stage:
             raise Blocked(
                 f"the rig is dirty: {reason}. Make sure that it is safe, then run `twinrig stop {rig.document.path}`."
             )
+        self._refuse_if_place_lost()
         lend_ports(rig, options, writer)
+        self._refuse_if_place_lost()  # a flash is not cut short for it
         self.machine = _build(assembly)
         self.pump = Pump(self.machine, parts)
         self.connections = Connections(rig, parts, self.machine, cleanup)
@@ -71,6 +77,7 @@ class Stage:
         engaging = {name: (brake.engage, rig.keys.actions[brake.engage]) for name, brake in brakes.items()}
         self._closing = Closing(self.machine.blueprint, parts, writer.path, self.marks, last_resort, engaging, folder)
         self._supervision: supervision.Supervision | None = None
+        self._place_watch: PlaceWatch | None = None
         self._cleanup = cleanup
         self._flushed_s = 0.0
         self._emulator_timing: dict[str, float] = {}
@@ -85,12 +92,17 @@ class Stage:
         rig, ports, emulation = self._assembly.rig, self.connections.ports, self.connections.emulation
         spare, self._spare_parts = standby.build_standby(rig, self._assembly.parts.powered, ports)
         # The engine holds the locks too, so that the rig stays taken until both processes are gone.
-        inherited = [*(port.descriptor for port in ports.values()), *self._claim.locks, *self._claim.stop_flags]
+        locks, stop_flags = self._claim.locks, self._claim.stop_flags
+        if self._place:
+            locks, stop_flags = [*locks, self._place.files.users], [*stop_flags, self._place.files.lost]
+            self._place_watch = PlaceWatch(self._place, self.machine, self._writer)
+            self._cleanup.callback(self._place_watch.end)
+        inherited = [*(port.descriptor for port in ports.values()), *locks, *stop_flags]
         inherited += [emulation.worker.lifeline] if emulation else []
         self._supervision = supervision.Supervision(self.machine, spare, inherited, rig.keys.timing.max_gap)
         self._cleanup.callback(self._supervision.end)
         self.connections.start_emulators()
-        granted = self._supervision.launch(self._claim.stop_flags, pickle.dumps(self._closing))
+        granted = self._supervision.launch(stop_flags, pickle.dumps(self._closing))
         processes = {"supervisor": os.getpid(), "engine": self._supervision.engine.pid}
         self._writer.event(
             "launched", **granted, processes=processes | ({"emulator": emulation.worker.pid} if emulation else {})
@@ -169,7 +181,12 @@ class Stage:
             if not all(stop.is_safe for stop in stops.values()):
                 action.cancel()
             action.wait()
-        self._closing.close(self.machine, self._writer, stops, emulator_timing=self._emulator_timing)
+        lost_place = bool(self._place_watch and self._place_watch.end())
+        self._closing.close(self.machine, self._writer, stops, lost_place, emulator_timing=self._emulator_timing)
+
+    def _refuse_if_place_lost(self) -> None:
+        if self._place:
+            self._place.refuse_if_lost()
 
     def _flush(self) -> None:
         # Released only once written, so that the engine can write the rest if this process dies.

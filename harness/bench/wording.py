@@ -22,6 +22,7 @@ STOP_OUTCOMES = {
 }
 HARNESS_FAILED = "twinrig failed"
 STOPPED_BY_OPERATOR = "stopped by `twinrig stop`"
+PLACE_LOST = "the labgrid place was lost"
 _OF_THE_RUN = {
     Trip.SIGNAL: "the engine was told to end, by a signal",
     Trip.OPERATOR: STOPPED_BY_OPERATOR,

@@ -18,6 +18,7 @@ from twinrig.files.errors import FileError, Problem
 from twinrig.files.installed import find_file, load_plugin, plugins
 from twinrig.files.keys import Duration, Fraction, Identifier, Keys, Label
 from twinrig.files.link import Ends, Link
+from twinrig.files.place import Place
 from twinrig.files.posterior import Posterior
 from twinrig.files.rig_twins import load_twin
 from twinrig.files.sensor import Sensor
@@ -61,6 +62,7 @@ class RigKeys(Keys):
     actions: dict[Identifier, Action] = {}
     last_resort: str | None = None
     before_arming: str | None = None
+    labgrid: Place | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,11 @@ class Rig:
             return "sim"
         drives = self.links_of(self.axes).values()
         return "lockstep" if not self.realtime else "bench" if any(link.channel for link in drives) else "emulated"
+
+    @property
+    def place(self) -> Place | None:
+        """The one that a run must hold. A stand-in touches no bench."""
+        return self.keys.labgrid if self.realtime and not self.stands_in else None
 
     @property
     def members(self) -> dict[str, Driver | Sensor]:
@@ -133,7 +140,8 @@ class Rig:
 
 def is_rig_override(assignment: str) -> bool:
     """Whether a `--set` starts with a key that only a rig has."""
-    return bool(re.match(r"\s*(axes|sensors|links|timing|clock|last_resort|before_arming)\s*[.\[=]", assignment))
+    keys = "axes|sensors|links|timing|clock|last_resort|before_arming|labgrid"
+    return bool(re.match(rf"\s*({keys})\s*[.\[=]", assignment))
 
 
 def load_rig(given: str | os.PathLike[str] | None, form: str | None = None, overrides: Iterable[str] = ()) -> Rig:

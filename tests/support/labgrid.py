@@ -1,0 +1,113 @@
+"""labgrid's real coordinator and exporter on loopback, with one place, and the people who use it."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.lab import ROOT
+from support.served import is_alive, wait_for
+
+PLACE, US, OTHER = "bench-3", "desk/us", "laptop/other"
+# The exporter looks its own host name up, whatever --hostname says, and that could ask a name server.
+_NO_LOOKUP = "import socket\nsocket.getfqdn = lambda name='': '127.0.0.1'\n"
+
+
+def find_client():
+    given = os.environ.get("TWINRIG_LABGRID_CLIENT")
+    found = (
+        shutil.which(str(name)) for name in (given, ROOT / ".venv/labgrid/bin/labgrid-client", "labgrid-client") if name
+    )
+    if not (client := next(filter(None, found), None)):
+        pytest.skip("labgrid is not installed: in .venv/labgrid, on PATH, or where TWINRIG_LABGRID_CLIENT says")
+    return Path(client).resolve()
+
+
+class Labgrid:
+    def __init__(self, folder, monkeypatch):
+        self.client, self._folder, self._started = find_client(), folder, []
+        for name in [name for name in os.environ if name.startswith("LG_") or name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        for name, value in zip(("LG_HOSTNAME", "LG_USERNAME"), US.split("/"), strict=True):
+            monkeypatch.setenv(name, value)
+        folder.mkdir()
+        (folder / "sitecustomize.py").write_text(_NO_LOOKUP)
+        # A class that the exporter does not know is only announced: nothing is opened or spawned for it.
+        (folder / "exported.yaml").write_text("bench:\n  MotorBench: {axis: wheel}\n")
+        match = {"exporter": "rack", "group": "bench", "cls": "*"}
+        (folder / "places.yaml").write_text(json.dumps({PLACE: {"matches": [match]}}))
+
+    def start(self, port=0):
+        self.coordinator, found = self._serve("coordinator", r"listening on (\S+)\n", "-l", f"127.0.0.1:{port}")
+        self.address = found[1]
+        words = ("-c", self.address, "-n", "rack", "--hostname", "127.0.0.1", "exported.yaml")
+        self.exporter, _ = self._serve("exporter", "creating poll task", *words)
+
+    def restart(self):
+        for server in (self.coordinator, self.exporter):
+            server.kill()
+            server.wait()
+        self.start(self.address.rpartition(":")[2])
+
+    def keys(self, **more):
+        """As changes to a rig."""
+        return {"labgrid": {"place": PLACE, "coordinator": self.address, "client": str(self.client), **more}}
+
+    def call(self, *words, who=OTHER):
+        host, user = who.split("/")
+        done = subprocess.run(
+            [self.client, "-x", self.address, "-p", PLACE, *words],
+            env=os.environ | {"LG_HOSTNAME": host, "LG_USERNAME": user},
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    @property
+    def log(self):
+        return (self._folder / "coordinator.log").read_text()
+
+    @property
+    def holders(self):
+        """Everyone who has acquired the place, in order, from the coordinator's own account."""
+        return re.findall(rf"^{PLACE}: place acquired by (\S+)$", self.log, re.MULTILINE)
+
+    @property
+    def holder(self):
+        changes = re.findall(rf"^{PLACE}: place (?:acquired by (\S+)|released)$", self.log, re.MULTILINE)
+        return (changes[-1] or None) if changes else None
+
+    @property
+    def keeper_pid(self):
+        """Of the last that this test's twinrig started."""
+        statuses = [path.read_text() for path in Path(os.environ["TWINRIG_STATE"]).glob("*.place")]
+        return next((json.loads(status)["keeper_pid"] for status in statuses if status), None)
+
+    def close(self):
+        if (keeper := self.keeper_pid) and is_alive(keeper):
+            os.kill(keeper, signal.SIGKILL)
+        for process in self._started:
+            process.kill()
+            process.wait()
+
+    def _serve(self, role, ready, *words):
+        log = self._folder / f"{role}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [self.client.with_name(f"labgrid-{role}"), *words],
+                cwd=self._folder,
+                env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONPATH": str(self._folder)},
+                stdout=output,
+                stderr=output,
+            )
+        self._started.append(process)
+        wait_for(lambda: re.search(ready, log.read_text()) or process.poll() is not None, f"the {role} is ready")
+        assert process.poll() is None, log.read_text()
+        return process, re.search(ready, log.read_text())

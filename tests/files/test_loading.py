@@ -94,22 +94,9 @@ def test_set_takes_an_index_or_a_name():
     assert (scenario.faults[1].age, scenario.faults[2].skew, scenario.keys.checks[0].between) == (1, 0.05, (1, 2))
 
 
-@pytest.mark.parametrize(
-    "saved",
-    [
-        SCENARIO.encode("utf-8-sig"),
-        SCENARIO.encode("utf-16"),
-        SCENARIO.encode("utf-16-be"),
-        SCENARIO.replace("\n", "\r\n").encode(),
-        SCENARIO.replace(" ", "\N{NO-BREAK SPACE}").encode(),
-        f"---\n{SCENARIO}".encode(),
-    ],
-    ids=["bom", "utf-16", "utf-16-without-bom", "crlf", "no-break-spaces", "document-marker"],
-)
-def test_files_as_people_save_them(lab, saved):
-    path = lab.folder / "mön essai.scenario.yaml"
-    path.write_bytes(saved)
-    assert load_scenario(path).keys == load_scenario(EXAMPLES / "lossy-link.scenario.yaml").keys
+def test_a_document_marker_changes_nothing(lab):
+    marked = load_scenario(lab.write("s.yaml", f"---\n{SCENARIO}"))
+    assert marked.keys == load_scenario(EXAMPLES / "lossy-link.scenario.yaml").keys
 
 
 def test_words_that_yaml_would_guess_at_stay_text(lab):

@@ -1,9 +1,11 @@
 import math
+import re
 
 import pytest
 
+from support.lab import ROOT
 from twinrig.files.errors import Problem
-from twinrig.files.units import parse_quantity
+from twinrig.files.units import dimension_of, parse_quantity
 
 
 @pytest.mark.parametrize(
@@ -30,6 +32,15 @@ from twinrig.files.units import parse_quantity
         ("1 kHz", "Hz", 1000),
         ("20 1/s", "1/s", 20),
         ("20 /s", "1/s", 20),
+        ("1e-4s", "s", 1e-4),
+        ("\N{EN DASH}30 r/min", "rad/s", -math.pi),
+        ("36 Km/h", "m/s", 10),
+        ("0.4 N-m", "N*m", 0.4),
+        ("40 mN.m/A", "N*m/A", 0.04),
+        ("40 Ncm", "N*m", 0.4),
+        ("135 gcm²", "kg*m^2", 1.35e-5),
+        ("2 kg.m2", "kg*m^2", 2),
+        ("80 \N{MASCULINE ORDINAL INDICATOR}C", "degC", 80),
     ],
 )
 def test_quantities_as_people_write_them(text, unit, value):
@@ -45,6 +56,9 @@ def test_quantities_as_people_write_them(text, unit, value):
         ("1 rad", "", "no dimension"),
         ("0,5 s", "s", "ambiguous"),
         ("1 000 Hz", "Hz", "ambiguous"),
+        ("1.000,5 s", "s", "ambiguous"),
+        (",5 s", "s", "ambiguous"),
+        ("1\N{RIGHT SINGLE QUOTATION MARK}000 Hz", "Hz", "ambiguous"),
         ("1:30", "s", "not known"),
         ("nan s", "s", "does not start with a number"),
         ("1e999 s", "s", "too large"),
@@ -56,3 +70,12 @@ def test_quantities_as_people_write_them(text, unit, value):
 def test_what_is_ambiguous_is_refused(text, unit, words):
     with pytest.raises(Problem, match=words):
         parse_quantity(text).to(unit)
+
+
+@pytest.mark.parametrize(
+    ("row", "units"),
+    [("Time", "s"), ("Speed", "rad/s m/s"), ("Torque", "N*m"), ("Inertia", "kg*m^2"), ("Temperature", "degC")],
+)
+def test_the_spellings_in_the_manual_are_known(row, units):
+    (line,) = re.findall(rf"^\| {row} \|.*", (ROOT / "docs" / "files.md").read_text(), re.MULTILINE)
+    assert set(map(dimension_of, re.findall("`(.+?)`", line))) == set(map(dimension_of, units.split()))

@@ -1,0 +1,468 @@
+"""For each limit on input, something of a chosen size and the reader that it is given to.
+
+Run as a program, it offers each reader too much, with little memory, and prints what each said.
+"""
+
+import contextlib
+import io
+import json
+import os
+import resource
+import struct
+import sys
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import can
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from twinrig.drivers.cia402 import description
+from twinrig.evidence import bundle_archive, signing
+from twinrig.files import (
+    archives,
+    dbc,
+    document,
+    expressions,
+    requirements,
+    reuse,
+    rig_checks,
+    scenario,
+    sheet,
+    sheet_layout,
+    stored,
+    study,
+    units,
+    user_code,
+    yaml_size,
+)
+from twinrig.files.manifest import load_manifest
+from twinrig.files.rig import load_rig
+from twinrig.files.text import show_size
+from twinrig.logs import blf, can_frames
+from twinrig.logs.reading import Decoding, read_log
+from twinrig.models.foreign import c_policy, fmu_description, onnx_policy
+
+SPARE_MEMORY_BYTES = 256 * 2**20
+DBC = 'VERSION ""\nBU_: D\nBO_ 256 Motion: 2 D\n SG_ Speed : 0|16@1- (1,0) [0|0] "rpm" D\n'
+SCENARIO = "extends: lossy-link\nname: large\n"
+WIRING = "reads: {a: rad/s}, writes: {b: N*m}"
+
+
+@dataclass(frozen=True)
+class Limit:
+    row: str  # of the table in docs/files.md
+    module: object
+    constant: str
+    words: str  # of the refusal
+    attempt: Callable[[Path, int], object]
+    shown: Callable[[int], str]
+    lowered: tuple = ()  # modules in which the test of the inside lowers it, since the real size would take long
+    then: str | None = None  # the other refusal that the made-up input meets, once it is within the limit
+
+    @property
+    def most(self):
+        return getattr(self.module, self.constant)
+
+
+LIMITS = {}
+
+
+def limit(row, module, constant, words, shown=None, **rest):
+    def add(attempt):
+        usual = show_size if constant.endswith("BYTES") else "{:,}".format
+        LIMITS[attempt.__name__] = Limit(row, module, constant, words, attempt, shown or usual, **rest)
+        return attempt
+
+    return add
+
+
+def written(folder, text, name="file"):
+    (folder / name).write_text(text)
+    return folder / name
+
+
+def padded(folder, text, size_bytes, name="file"):
+    """With zeros, which take no room on the disk."""
+    os.truncate(path := written(folder, text, name), size_bytes)
+    return path
+
+
+def read_yaml(folder, text):
+    return document.Document.read(written(folder, text))
+
+
+def load_scenario(folder, text):
+    return scenario.load_scenario(written(folder, SCENARIO + text))
+
+
+def listed(key, count, item):
+    return f"{key}:\n" + "".join(f"  {item.replace('#', str(number))}\n" for number in range(count))
+
+
+def first_case(folder, text):
+    return next(reuse.cases_of(read_yaml(folder, text)))
+
+
+def archive_of(folder, declared, copies=0, archive_bytes=0):
+    """`declared` has each member's content and the size that the directory claims for it."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, (text, size_bytes) in declared.items():
+            archive.writestr(name, text)
+            archive.getinfo(name).file_size = size_bytes or len(text)
+        archive.filelist += archive.filelist[-1:] * copies
+    with (folder / "file.zip").open("wb") as file:
+        file.seek(max(archive_bytes - content.tell(), 0))
+        file.write(content.getvalue())
+    return folder / "file.zip"
+
+
+def unpack(path):
+    with path.open("rb") as file:
+        bundle_archive.unpack(file, Ed25519PrivateKey.generate().public_key(), path.parent / "out")
+
+
+def describe_fmu(folder, description_bytes=0, total_bytes=0, members=2):
+    xml = '<fmiModelDescription fmiVersion="2.0" modelName="m" guid="g"><CoSimulation modelIdentifier="m"/>'
+    xml += "<ModelVariables/><ModelStructure/></fmiModelDescription>"
+    binary = ("", max(total_bytes - len(xml), 0))
+    declared = {"modelDescription.xml": (xml, description_bytes), "binaries/linux64/m.so": binary}
+    return fmu_description.Description(archive_of(folder, declared, members - 2))
+
+
+def blf_of(folder, expanded_bytes=1000):
+    """Two frames, and an object of no known type that fills the rest."""
+    with can.BLFWriter(path := folder / "bus.blf") as writer:
+        for time_s in (1.0, 2.0):
+            writer.on_message_received(can.Message(time_s, 256, is_extended_id=False, data=b"\1\0"))
+    rest = expanded_bytes - 2 * 48
+    body = zlib.compress(struct.pack("<4sHHLL", b"LOBJ", 32, 1, rest, 999).ljust(rest, b"\0"))
+    with path.open("ab") as file:
+        file.write(struct.pack("<4sHHLLH6xL4x", b"LOBJ", 16, 1, 32 + len(body), 10, 2, 1) + body + bytes(len(body) % 4))
+    return path
+
+
+def read_bus_log(path):
+    return read_log(path, decoding=Decoding(written(path.parent, DBC, "bus.dbc")))
+
+
+@limit("A YAML file or a manifest", document, "MAX_FILE_BYTES", "is larger than 1 MB")
+def yaml_bytes(folder, size):
+    read_yaml(folder, "a: 1\n#".ljust(size))
+
+
+@limit("A YAML file or a manifest", document, "MAX_FILE_BYTES", "is larger than 1 MB")
+def manifest_bytes(folder, size):
+    load_manifest(written(folder, '{"version": 1}'.ljust(size)))
+
+
+@limit("Its nesting, in levels", yaml_size, "MAX_NESTING", "file:1: nests over")
+def nesting(folder, size):
+    read_yaml(folder, "a: " + "[" * size + "]" * size)
+
+
+@limit("Its nesting, in levels", yaml_size, "MAX_NESTING", "file:2: nests over")
+def nesting_through_an_alias(folder, size):
+    read_yaml(folder, "a: &a [[1]]\nb: " + "[" * (size - 3) + "*a" + "]" * (size - 3))
+
+
+@limit("Its nesting, in levels", yaml_size, "MAX_NESTING", "nests over")
+def nesting_by_set(folder, size):
+    read_yaml(folder, "b: 1").override(".".join("a" * size) + "=1")
+
+
+@limit("Its values, with aliases expanded", yaml_size, "MAX_VALUES", "values once its aliases are expanded")
+def values(folder, size):
+    copies, rest = divmod(size - 1002, 1000)
+    read_yaml(folder, f"a: &a [{'x, ' * 999}]\nb: [{'*a, ' * copies}{'x, ' * rest}]")
+
+
+@limit("Its characters, with aliases expanded", yaml_size, "MAX_EXPANDED_CHARACTERS", "characters once its aliases")
+def expanded_characters(folder, size):
+    copies, rest = divmod(size - 10_002, 10_000)
+    read_yaml(folder, f"a: &a {'x' * 10_000}\nb: [{'*a, ' * copies}{'x' * rest}]")
+
+
+@limit("A number, in characters", units, "MAX_NUMBER_CHARACTERS", "file:3: duration is a number of over")
+def quantity_characters(folder, size):
+    load_scenario(folder, f"duration: {'4.'.ljust(size, '0')} s")
+
+
+@limit("A number, in characters", units, "MAX_NUMBER_CHARACTERS", "file:3: seed is a number of over")
+def integer_characters(folder, size):
+    load_scenario(folder, f"seed: {'0x'.ljust(size, 'f')}")
+
+
+@limit("A unit, in characters", units, "MAX_UNIT_CHARACTERS", "has a unit of over")
+def unit_characters(_folder, size):
+    units.parse_unit("N" + "m".rjust(size - 1))
+
+
+@limit("An expression, in characters", expressions, "MAX_CHARACTERS", "is longer than")
+def expression_characters(_folder, size):
+    expressions.parse_condition(("a < " + "a+" * 900 + "1").ljust(size), {"a": ""})
+
+
+@limit("An expression, in levels", expressions, "MAX_NESTING", "nests more than")
+def expression_nesting(_folder, size):
+    expressions.parse_condition("(" * size + "a < 1" + ")" * size, {"a": ""})
+
+
+@limit(
+    "`rate`", scenario, "MAX_RATE_HZ", "file:3: rate is 50001 Hz; it must be at most", lambda hz: f"{hz / 1e3:g} kHz"
+)
+def rate(folder, size):
+    load_scenario(folder, f"rate: {size} Hz")
+
+
+@limit("`duration`", scenario, "MAX_DURATION_S", "file:3: duration is 604801 s; it", lambda s: f"{s / 86400:g} days")
+def duration(folder, size):
+    load_scenario(folder, f"duration: {size} s")
+
+
+@limit("`faults`", scenario, "MAX_FAULTS", "file:3: faults has 101 items")
+def faults(folder, size):
+    load_scenario(folder, listed("faults", size, "- {name: f#, kind: clock_skew, skew: 1 %}"))
+
+
+@limit("`effects`", scenario, "MAX_EFFECTS", "file:3: effects has 101 items")
+def effects(folder, size):
+    load_scenario(folder, listed("effects", size, "- {name: e#, when: a > 0, postcondition: a > 1, within: 1 s}"))
+
+
+@limit("`checks`, `measurements`, `actions`, `inputs` or `bus`", scenario, "MAX_ITEMS", "file:3: actions has 10001")
+def actions(folder, size):
+    load_scenario(folder, f"actions: [&a {{at: 1 s, do: rearm}}{',*a' * (size - 1)}]")
+
+
+@limit("Files that a scenario `extends`, one after another", reuse, "MAX_ANCESTORS", "files deep")
+def ancestors(folder, size):
+    for number in range(size + 1):
+        written(folder, f"extends: f{number + 1}" if number < size else "seed: 1", f"f{number}")
+    reuse.read_extended(folder / "f0")
+
+
+@limit("Cases of a `matrix`", reuse, "MAX_CASES", "file:1: matrix has 1001 cases")
+def cases(folder, size):
+    first_case(folder, f"matrix: {{seed: {list(range(size))}}}")
+
+
+@limit("Keys of a `matrix`", reuse, "MAX_MATRIX_KEYS", "file:1: matrix has 101 keys")
+def matrix_keys(folder, size):
+    first_case(folder, listed("matrix", size, "k#: [1]"))
+
+
+@limit("Its cases times the file's values", reuse, "MAX_MATRIX_VALUES", "has 1000 cases of 10001 values each")
+def matrix_values(folder, size):
+    others = -(-size // 1000) - 1003
+    first_case(folder, f"matrix: {{seed: {list(range(1000))}}}\na: {[0] * others}")
+
+
+@limit("A rig's `links`, `axes` or `sensors`", rig_checks, "MAX_ENTRIES", "file:3: axes has 1001 items")
+def axes(folder, size):
+    first = "  wheel: &w {driver: direct, limits: {velocity: 1 rad/s, torque: 1 N*m}}\n"
+    load_rig(
+        written(folder, "version: 1\nname: large\n" + listed("axes", size - 1, "a#: *w").replace("\n", "\n" + first, 1))
+    )
+
+
+@limit("A study's `variables`", study, "MAX_VARIABLES", "file:1: variables has 41 items")
+def variables(folder, size):
+    read_yaml(folder, listed("variables", size, "v#: [0, 1]")).validate(study.EnvelopeKeys)
+
+
+@limit("A CSV file or a CAN log", sheet, "MAX_BYTES", "is larger than 1 GB", lowered=(sheet,))
+def csv_bytes(folder, size):
+    read_log(padded(folder, "t [s],x\n0,1\n1,2\n", size))
+
+
+@limit("A CSV file or a CAN log", sheet, "MAX_BYTES", "is larger than 1 GB", lowered=(sheet, can_frames))
+def candump_bytes(folder, size):
+    read_bus_log(padded(folder, "(1.0) can0 100#0100\n(2.0) can0 100#0200\n", size))
+
+
+@limit("A CSV file or a CAN log", sheet, "MAX_BYTES", "is larger than 1 GB", lowered=(sheet, blf), then="damaged")
+def blf_bytes(folder, size):
+    os.truncate(path := blf_of(folder), size)
+    read_bus_log(path)
+
+
+@limit("Cells in a row of a CSV file", sheet_layout, "MAX_COLUMNS", "20001 cells at line 2", lowered=(sheet_layout,))
+def cells(folder, size):
+    read_log(written(folder, f"t [s],x\n0,1{',' * (size - 2)}\n1,2\n"))
+
+
+@limit("Cells in a row of a CSV file", sheet_layout, "MAX_COLUMNS", "20001 cells at line 1502", lowered=(sheet_layout,))
+def cells_far_down(folder, size):
+    read_log(written(folder, "t [s],x\n" + "".join(f"{n},1\n" for n in range(1500)) + f"1500,1{',' * (size - 2)}\n"))
+
+
+@limit("Characters in each of its first 1,000 lines", sheet, "MAX_LINE_CHARACTERS", "characters at line 1")
+def line_characters(folder, size):
+    read_log(written(folder, "# ".ljust(size, "x") + "\nt [s],x\n0,1\n1,2\n"))
+
+
+@limit("A list of requirements", requirements, "MAX_BYTES", "is larger than 8 MB")
+def requirements_bytes(folder, size):
+    requirements.read_requirements(padded(folder, "id\nA\n", size))
+
+
+@limit("A DBC file", dbc, "MAX_BYTES", "is larger than 64 MB")
+def dbc_bytes(folder, size):
+    dbc.read_dbc(padded(folder, DBC, size))
+
+
+@limit("In it, a message's bytes, or a signal's start or bits", dbc, "MAX_LENGTH", "line 3 has a length")
+def message_length(folder, size):
+    dbc.read_dbc(written(folder, DBC.replace("Motion: 2", f"Motion: {size}")))
+
+
+@limit("In it, a message's bytes, or a signal's start or bits", dbc, "MAX_LENGTH", "line 4 has a length")
+def signal_length(folder, size):
+    dbc.read_dbc(written(folder, DBC.replace("0|16", f"0|{size}")))
+
+
+@limit("An EDS or DCF file", description, "MAX_BYTES", "is larger than 64 MB")
+def eds_bytes(folder, size):
+    description.read_description(padded(folder, "[DeviceInfo]\n", size), 1)
+
+
+@limit("A Python file", user_code, "MAX_SOURCE_BYTES", "is larger than 64 MB")
+def python_bytes(folder, size):
+    user_code.import_file(padded(folder, "a = 1\n", size))
+
+
+@limit("An ONNX model", onnx_policy, "MAX_MODEL_BYTES", "larger than 2 GB", lowered=(onnx_policy,), then="(?i)onnx")
+def onnx_bytes(folder, size):
+    policy = f"policy: {{kind: onnx, model: {padded(folder, '', size, 'model').name}, rate: 10 Hz, {WIRING}}}"
+    load_scenario(folder, policy).components["policy",].design()
+
+
+@limit("A C library", c_policy, "MAX_LIBRARY_BYTES", "larger than 2 GB", lowered=(c_policy,), then="not a shared")
+def library_bytes(folder, size):
+    policy = f"policy: {{kind: c, library: {padded(folder, '', size, 'library').name}, {WIRING}}}"
+    load_scenario(folder, policy).components["policy",].design()
+
+
+@limit("A key", signing, "MAX_KEY_BYTES", "is larger than 1 MB")
+def key_bytes(folder, size):
+    signing.generate_keys(folder / "key", folder / "key.pub")
+    signing.read_public_key(written(folder, (folder / "key.pub").read_text().ljust(size)))
+
+
+@limit("A posterior, a map or another stored analysis", stored, "MAX_BYTES", "is larger than 64 MB")
+def stored_bytes(folder, size):
+    stored.read_stored(written(folder, '{"format": 1, "kind": "map"}'.ljust(size)), "map")
+
+
+@limit(
+    "Members of a bundle or an FMU",
+    archives,
+    "MAX_MEMBERS",
+    "it has 100001 members",
+    lowered=(bundle_archive,),
+    then="was dropped",
+)
+def bundle_members(folder, size):
+    unpack(archive_of(folder, {"a": ("", 0)}, size - 1))
+
+
+@limit("Members of a bundle or an FMU", archives, "MAX_MEMBERS", "it has 100001 members", lowered=(fmu_description,))
+def fmu_members(folder, size):
+    describe_fmu(folder, members=size)
+
+
+@limit("A bundle, an FMU or a BLF file, expanded", archives, "MAX_EXPANDED_BYTES", "would expand", then="was dropped")
+def bundle_expanded(folder, size):
+    unpack(archive_of(folder, {"a": ("", size)}, archive_bytes=2**30))
+
+
+@limit("A bundle, an FMU or a BLF file, expanded", archives, "MAX_EXPANDED_BYTES", "would expand to over 16 GB")
+def fmu_expanded(folder, size):
+    describe_fmu(folder, total_bytes=size)
+
+
+@limit("A bundle or a BLF file, expanded, in times its size", archives, "MAX_EXPANSION", "would expand", then="dropped")
+def bundle_expansion(folder, size):
+    unpack(archive_of(folder, {"a": ("", size * 2**20)}, archive_bytes=2**20))
+
+
+@limit("But however small it is, it may expand to", archives, "ANY_ARCHIVE_MAY_HOLD_BYTES", "expands to over 32 MB")
+def blf_expanded(folder, size):
+    read_bus_log(blf_of(folder, size))
+
+
+@limit("A bundle's `hashes.json`", bundle_archive, "MAX_LIST_BYTES", "it is too large", then="hashes.sig was dropped")
+def bundle_list(folder, size):
+    unpack(archive_of(folder, {"hashes.json": ("{}", size)}, archive_bytes=2**20))
+
+
+@limit("An FMU's `modelDescription.xml`", fmu_description, "MAX_DESCRIPTION_BYTES", "xml is larger than 512 MB")
+def fmu_description_bytes(folder, size):
+    describe_fmu(folder, description_bytes=size)
+
+
+def _yaml(text):
+    return lambda folder: read_yaml(folder, text)
+
+
+def _chain(first, link):
+    return f"a0: &a0 {first}\n" + "".join(f"a{n}: &a{n} {link.replace('#', f'*a{n - 1}')}\n" for n in range(1, 40))
+
+
+# Far past a limit, where a reader that checked too late would hang or run out of memory.
+MONSTERS = {
+    "alias_bomb": (_yaml(_chain("[x]", "[#, #, #, #, #, #, #, #, #]")), "values once"),
+    "merge_bomb": (_yaml(_chain("{x: 1}", "{<<: [#, #, #, #, #, #, #, #, #]}")), "values once"),
+    "alias_loop": (_yaml("a: &a [*a]"), "inside its own anchor"),
+    "merge_loop": (_yaml("a: &a {<<: *a}"), "inside its own anchor"),
+    "brackets": (_yaml("a: " + "[" * 10**6), "nests over"),
+    "endless_file": (lambda _: load_manifest("/dev/zero"), "is larger than"),
+    "huge_matrix": (lambda folder: first_case(folder, listed("matrix", 40, "k#: [1, 2]")), "1099511627776 cases"),
+    **{
+        f"many_{key}": (
+            lambda folder, text=f"{key}: [&a {item}{',*a' * 10_000}]": load_scenario(folder, text),
+            "10001 items",
+        )
+        for key, item in (("checks", "{name: a, always: a > 0}"), ("bus", "{}"))
+    },
+    "many_mistakes": (lambda folder: load_scenario(folder, listed("#", 500, "k#: 1").replace("  ", "")), "450 more"),
+    "tower_of_powers": (lambda _: units.parse_unit("m**9**9**9"), "is not known"),
+    "overflowing_unit": (lambda _: units.parse_unit("Ym^9*Ym^9"), "is not known"),
+    "vanishing_unit": (lambda _: units.parse_unit("ym^9*ym^9"), "is not known"),
+    "bracketed_unit": (lambda _: units.parse_unit("m)" * 29 + "!"), "is not known"),
+    "giant_exponent": (lambda _: expressions.parse_value("1e" + "9" * 900, {}), "is too large"),
+    "giant_message": (lambda folder: message_length(folder, 10**12), "has a length"),
+    "deep_json": (lambda folder: stored.read_stored(written(folder, "[" * 10**6), "map"), "is not a map"),
+}
+
+
+def _cap_memory():
+    """The libraries are loaded first, since they map far more than they use."""
+    for module in ("cantools", "canopen", "fmpy"):
+        with contextlib.suppress(ImportError):
+            __import__(module)
+    scenario.load_scenario("lossy-link")
+    cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + SPARE_MEMORY_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+
+
+def _outcome(folder, attempt, *size):
+    folder.mkdir()
+    try:
+        attempt(folder, *size)
+    except Exception as error:
+        return type(error).__name__, str(error)
+    return "accepted", ""
+
+
+if __name__ == "__main__":
+    _cap_memory()
+    root = Path(sys.argv[1])
+    outcomes = {name: _outcome(root / name, one.attempt, one.most + 1) for name, one in LIMITS.items()}
+    outcomes |= {name: _outcome(root / name, attempt) for name, (attempt, _) in MONSTERS.items()}
+    outcomes["the_cap"] = _outcome(root / "cap", lambda _: bytearray(2 * SPARE_MEMORY_BYTES))
+    print(json.dumps(outcomes))

@@ -6,16 +6,17 @@ BIN := .venv/bin
 demo: .venv/product
 	$(BIN)/twinrig demo
 
+# PYTEST_ARGS and BENCH_ARGS are passed on, to narrow a selection.
 test: .venv/tests
-	$(BIN)/pytest -n 2 -m "not realtime and not slow"
-	$(BIN)/pytest -m "realtime and not slow"
+	$(BIN)/pytest -n 2 -m "not realtime and not slow" $(PYTEST_ARGS)
+	$(BIN)/pytest -m "realtime and not slow" $(PYTEST_ARGS)
 
-test-slow: .venv/tests
-	$(BIN)/pytest -n 2 -m "slow and not realtime"
-	$(BIN)/pytest -m "slow and realtime"
+test-slow: .venv/tests .venv/labgrid/bin/labgrid-client
+	$(BIN)/pytest -n 2 -m "slow and not realtime" $(PYTEST_ARGS)
+	$(BIN)/pytest -m "slow and realtime" $(PYTEST_ARGS)
 
 bench: .venv/tests
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 # mypy and import-linter follow the folders' import names through these links.
 lint: .venv/linters
@@ -45,3 +46,8 @@ $(BIN)/python:
 
 .venv/linters: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[test,lint]' && touch $@ .venv/tests .venv/product
+
+# In an environment of its own, since labgrid brings a fork of pyserial that would replace ours.
+.venv/labgrid/bin/labgrid-client: | $(BIN)/python
+	$(BIN)/python -m venv .venv/labgrid
+	.venv/labgrid/bin/pip install --quiet labgrid

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import subprocess
 import time
 from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM
@@ -227,6 +228,8 @@ def test_the_drive_falls_silent(serve):
 
 @pytest.fixture
 def small_disk(lab):
+    if not shutil.which("mount"):
+        pytest.skip("there is no `mount` to make a small disk with")
     lab.runs.mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", lab.runs], capture_output=True).returncode:
         pytest.skip("mounting a small disk needs root")

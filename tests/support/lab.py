@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support.skips import NO_DATA_FOLDER
 from twinrig.bench.assembly.emulators import emulator_row
 from twinrig.bench.compilation import compile_run
 from twinrig.bench.live import Controls
@@ -28,10 +29,10 @@ LOOSE_TIMING = {"timing.max_missed": "100 %", "timing.max_gap": "200 ms"}
 
 def shared_data(name):
     """Other people's recordings and device descriptions, which are read in place."""
-    path = Path(os.environ.get("TWINRIG_DATA", ROOT.parent / "shared" / "data")) / name
-    if not path.exists():
-        pytest.skip(f"the data file {name} is not there; TWINRIG_DATA names its folder")
-    return path
+    folder = Path(os.environ.get("TWINRIG_DATA", ROOT.parent / "shared" / "data"))
+    if not (folder / name).exists():
+        pytest.skip(f"{folder} lacks the data file {name}" if folder.is_dir() else NO_DATA_FOLDER)
+    return folder / name
 
 
 def profile(command, *points, **keys):

@@ -26,7 +26,7 @@ def examine(rig: Rig, periods_ns: Sequence[int] = ()) -> Iterator[Finding]:
     with ExitStack() as cleanup:
         try:
             if place := use_place(rig, "twinrig doctor", 0.0, cleanup):
-                how = "is already acquired by" if place.acquired_by != "run" else "is free, and was acquired as"
+                how = "is already held by" if place.acquired_by != "run" else "can be had, as"
                 yield Finding("ok", "labgrid", f"the place {place.name} at {place.coordinator} {how} {place.user}")
             for finding in cleanup.enter_context(closing(_examine_links(rig, period_ns, is_asked=bool(periods_ns)))):
                 yield finding

@@ -105,7 +105,7 @@ class Keeper:
     def _lose(self, how: str) -> None:
         if not self._is_lost:
             self._is_lost = True
-            self._files.update(loss=how)
+            self._files.update(loss=how, lost_at_ns=time.time_ns())
             fcntl.flock(self._files.lost, fcntl.LOCK_EX)
 
     def _rest(self) -> None:
@@ -119,6 +119,7 @@ class Keeper:
             raise _Deserted
 
     def _leave(self) -> None:
+        remains: str | None
         if self._must_guard:
             remains = "a stop is not confirmed. It is released once `twinrig stop` has confirmed one"
         elif self._is_silent:  # nobody should wait for it a second time

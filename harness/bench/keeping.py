@@ -14,6 +14,7 @@ import time
 from twinrig.bench.flags import try_lock
 from twinrig.bench.labgrid_client import CALL_TIMEOUT_S, rest
 from twinrig.bench.place_state import Order, PlaceFiles
+from twinrig.bench.wording import AFTER_PLACE_LOST, PLACE_LOST
 from twinrig.files.errors import Blocked
 
 _NOTICE_S = 0.2  # for a keeper to notice that its users have gone
@@ -37,6 +38,10 @@ class Keeping:
                 raise Blocked(
                     f"{name} is in use by {self._order.user}, process {status.owner_pid}, for {status.purpose}. "
                     "Try again later, or give --wait."
+                )
+            if self._order.began_ns < own.read().lost_at_ns <= time.time_ns():  # or we would outrun whoever kicked us
+                raise Blocked(
+                    f"{PLACE_LOST}: {self._order.client.place}: this command does not take it again. {AFTER_PLACE_LOST}"
                 )
             own.update(state="asking", owner_pid=os.getpid(), keeper_pid=0, purpose=purpose, loss=None)
             fcntl.flock(self._files.users, fcntl.LOCK_SH)

@@ -28,6 +28,7 @@ class Status:
     keeper_pid: int = 0
     purpose: str = ""
     loss: str | None = None
+    lost_at_ns: int = 0  # when a keeper last lost it
     known_until_s: float = 0.0  # on the monotonic clock
     is_ours: bool = False  # twinrig acquired it, and has to release it
     changed: str | None = None
@@ -43,6 +44,7 @@ class Order:
     user: str  # as labgrid names it: HOST/USER
     max_silence_s: float
     wait_s: float
+    began_ns: int  # of the command, which may have several runs
     stem: Path
     dirty_patterns: list[Path]
 
@@ -71,6 +73,8 @@ class PlaceFiles:
 
     def update(self, **changes: Any) -> None:
         """Only for whoever has the lock on the status."""
-        brief = {key: value[:150] if isinstance(value, str) else value for key, value in changes.items()}
+        brief: dict[str, Any] = {
+            key: value[:150] if isinstance(value, str) else value for key, value in changes.items()
+        }
         fields = dataclasses.asdict(dataclasses.replace(self.read(), **brief))
         os.pwrite(self.status, json.dumps({"format": _FORMAT, **fields}).encode().ljust(_STATUS_BYTES), 0)

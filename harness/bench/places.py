@@ -18,7 +18,7 @@ from twinrig.bench.keeping import Keeping
 from twinrig.bench.labgrid_client import Client
 from twinrig.bench.place_state import Order, PlaceFiles
 from twinrig.bench.state import state_path
-from twinrig.bench.wording import PLACE_LOST
+from twinrig.bench.wording import AFTER_PLACE_LOST, PLACE_LOST
 from twinrig.files.errors import Blocked, Problem
 from twinrig.files.place import Place, read_address
 from twinrig.files.rig import Rig
@@ -40,13 +40,13 @@ class HeldPlace:
         self.is_keeper_lost = False
 
     def loss(self) -> str | None:
-        """Once lost, it stays lost. It costs three system calls."""
+        """Once lost, it stays lost."""
         self._how_lost = self._how_lost or self._look()
         return self._how_lost and f"{PLACE_LOST}: {self.name}: {self._how_lost}"
 
     def refuse_if_lost(self) -> None:
         if loss := self.loss():
-            raise Blocked(f"{loss}. Find out who needs the bench before trying again.")
+            raise Blocked(f"{loss}. {AFTER_PLACE_LOST}")
 
     def _look(self) -> str | None:
         status = self.files.read()
@@ -59,15 +59,20 @@ class HeldPlace:
 
 
 def use_place(
-    rig: Rig, purpose: str, wait_s: float, cleanup: ExitStack, note: Callable[[str], None] | None = None
+    rig: Rig,
+    purpose: str,
+    wait_s: float,
+    cleanup: ExitStack,
+    began_ns: int | None = None,
+    note: Callable[[str], None] | None = None,
 ) -> HeldPlace | None:
     """Take the rig's place until `cleanup`, or join the campaign that holds it for this process. Raises Blocked.
 
-    `note` is told if the place could not be released.
+    A place that was lost since `began_ns` is not taken again. `note` is told if the place could not be released.
     """
     if not rig.place:
         return None
-    order = _order(rig, rig.place, wait_s)
+    order = _order(rig, rig.place, wait_s, time.time_ns() if began_ns is None else began_ns)
     owner_pid, _, stem = os.environ.get(_HELD_VARIABLE, "").partition(" ")
     try:
         files = PlaceFiles(order.stem)
@@ -127,7 +132,7 @@ def _kept(order: Order, files: PlaceFiles, purpose: str, note: Callable[[str], N
                 note(words)
 
 
-def _order(rig: Rig, place: Place, wait_s: float) -> Order:
+def _order(rig: Rig, place: Place, wait_s: float, began_ns: int) -> Order:
     given = place.client or os.environ.get("TWINRIG_LABGRID_CLIENT") or "labgrid-client"
     if not (program := shutil.which(given)):
         raise Blocked(
@@ -135,7 +140,8 @@ def _order(rig: Rig, place: Place, wait_s: float) -> Order:
             "environment of its own, and give its labgrid-client as labgrid.client or TWINRIG_LABGRID_CLIENT."
         )
     client = Client(os.path.abspath(program), _coordinator(place), place.place)
-    return Order(client, _user(), place.max_silence, wait_s, _stem(place), DirtyMarks(rig, rig.links).patterns)
+    dirty_patterns = DirtyMarks(rig, rig.links).patterns
+    return Order(client, _user(), place.max_silence, wait_s, began_ns, _stem(place), dirty_patterns)
 
 
 def _coordinator(place: Place) -> str:

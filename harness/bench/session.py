@@ -183,7 +183,8 @@ class Session:
         def note(text: str) -> None:
             self.writer.event("note", text=text)
 
-        place = use_place(self.assembly.rig, self.assembly.scenario.name, self._options.wait_s, self._cleanup, note)
+        rig, purpose, options = self.assembly.rig, self.assembly.scenario.name, self._options
+        place = use_place(rig, purpose, options.wait_s, self._cleanup, options.began_ns, note)
         if place:
             self.writer.event(
                 "place", name=place.name, coordinator=place.coordinator, user=place.user, acquired_by=place.acquired_by

@@ -23,6 +23,7 @@ STOP_OUTCOMES = {
 HARNESS_FAILED = "twinrig failed"
 STOPPED_BY_OPERATOR = "stopped by `twinrig stop`"
 PLACE_LOST = "the labgrid place was lost"
+AFTER_PLACE_LOST = "Find out who needs the bench before starting anew."
 _OF_THE_RUN = {
     Trip.SIGNAL: "the engine was told to end, by a signal",
     Trip.OPERATOR: STOPPED_BY_OPERATOR,

@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,9 +20,13 @@ from twinrig.files.rig import load_rig
 
 pytestmark = pytest.mark.realtime
 
-
-def waiting_tokens(labgrid):
-    return re.findall(rf"owner: {US}\n  token: (\w+)\n  state: waiting", labgrid.call("reservations"))
+HOLDER = """
+import sys
+from twinrig.bench.places import holding_place
+from twinrig.files.rig import load_rig
+with holding_place(load_rig(sys.argv[1]), 0.0):
+    input()
+"""
 
 
 def test_a_run_holds_the_place_from_before_lending_until_after_its_stop(lab, labgrid, monkeypatch):
@@ -35,7 +41,7 @@ def test_a_run_holds_the_place_from_before_lending_until_after_its_stop(lab, lab
     wait_for(lambda: not is_alive(labgrid.keeper_pid), "the keeper has ended")
 
 
-def test_another_holder_blocks_a_run_and_the_doctor(labgrid, placed):
+def test_another_holder_blocks_a_run_and_the_doctor_and_a_wait_can_be_given_up(lab, labgrid, placed):
     served = placed()
     labgrid.call("acquire")
     run = served.run()
@@ -44,7 +50,11 @@ def test_another_holder_blocks_a_run_and_the_doctor(labgrid, placed):
     findings = {finding.subject: finding for finding in examine(load_rig(served.rig))}
     assert findings["labgrid"].level == "problem" and OTHER in findings["labgrid"].found
     assert not [subject for subject in findings if subject.startswith(("can0", "wheel"))]
-    assert labgrid.holder == OTHER
+    waiter = served.spawn("twinrig", "run", lab.scenario(), "--wait")
+    wait_for(lambda: labgrid.status.get("token"), "it queues")
+    waiter.terminate()
+    assert waiter.wait(60) == 5, served.output
+    assert not labgrid.call("reservations") and (labgrid.holders, labgrid.holder) == ([OTHER], OTHER)
 
 
 def test_waiting_takes_its_turn_in_the_queue_and_keeps_it_between_attempts(lab, labgrid):
@@ -52,7 +62,7 @@ def test_waiting_takes_its_turn_in_the_queue_and_keeps_it_between_attempts(lab, 
     earlier = labgrid.call("reserve", "--shell", f"name={PLACE}").strip().partition("=")[2]
     with pytest.raises(Blocked, match=f"is reserved for {OTHER}"), holding_place(rig, 0.1):
         pass
-    (ours,) = waiting_tokens(labgrid)
+    ours = labgrid.status["token"]
     later = labgrid.call("reserve", "--shell", f"name={PLACE}", who="laptop/late").strip().partition("=")[2]
 
     def hold():
@@ -69,16 +79,6 @@ def test_waiting_takes_its_turn_in_the_queue_and_keeps_it_between_attempts(lab, 
     assert re.findall(r"reservation \(.*/(\w+)\) is now allocated", labgrid.log) == [earlier, ours, later]
 
 
-def test_an_interrupted_wait_leaves_the_queue(lab, labgrid, placed):
-    served = placed()
-    labgrid.call("acquire")
-    waiter = served.spawn("twinrig", "run", lab.scenario(), "--wait")
-    wait_for(lambda: waiting_tokens(labgrid), "it queues")
-    waiter.terminate()
-    assert waiter.wait(60) == 5, served.output
-    assert not labgrid.call("reservations") and labgrid.holders == [OTHER]
-
-
 def test_a_place_acquired_by_hand_stays_acquired_and_serves_one_twinrig_at_a_time(lab, labgrid):
     rig = lab.rig(changes=LOOSE_TIMING | labgrid.keys())
     labgrid.call("acquire", who=US)
@@ -87,6 +87,20 @@ def test_a_place_acquired_by_hand_stays_acquired_and_serves_one_twinrig_at_a_tim
     assert second.verdict == "blocked" and f"is in use by {US}, process {os.getpid()}" in second.reasons[0]
     assert first.session.abort("that will do").record.events_of("place")[0]["acquired_by"] == "hand"
     assert (labgrid.holders, labgrid.holder) == ([US], US)
+
+
+def test_the_doctor_frees_a_place_whose_keeper_was_killed_with_the_rest(lab, labgrid):
+    rig = lab.rig(changes=LOOSE_TIMING | labgrid.keys())
+    victim = subprocess.Popen([sys.executable, "-c", HOLDER, rig], stdin=subprocess.PIPE)
+    wait_for(lambda: labgrid.status.get("state") == "held" or victim.poll() is not None, "it holds the place")
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in (victim.pid, labgrid.keeper_pid):
+            os.kill(pid, number)
+    victim.communicate()
+    assert labgrid.holder == US
+    findings = {finding.subject: finding for finding in examine(load_rig(rig))}
+    assert findings["labgrid"].level == findings["wheel device"].level == "ok"
+    assert (labgrid.holders, labgrid.holder) == ([US], None)
 
 
 def test_part_of_a_name_or_a_missing_server_gives_no_place(lab, labgrid):

@@ -1,5 +1,6 @@
 """labgrid's real coordinator and exporter on loopback, with one place, and the people who use it."""
 
+import contextlib
 import json
 import os
 import re
@@ -85,10 +86,16 @@ class Labgrid:
         return (changes[-1] or None) if changes else None
 
     @property
+    def status(self):
+        """What the last keeper that this test's twinrig started has written down."""
+        for path in Path(os.environ["TWINRIG_STATE"]).glob("*.place"):
+            with contextlib.suppress(ValueError):
+                return json.loads(path.read_text())
+        return {}
+
+    @property
     def keeper_pid(self):
-        """Of the last that this test's twinrig started."""
-        statuses = [path.read_text() for path in Path(os.environ["TWINRIG_STATE"]).glob("*.place")]
-        return next((json.loads(status)["keeper_pid"] for status in statuses if status), None)
+        return self.status.get("keeper_pid")
 
     def close(self):
         if (keeper := self.keeper_pid) and is_alive(keeper):

@@ -1,8 +1,6 @@
 """The raw contents of a run folder: what was planned, what happened, and what was recorded."""
 
-import bisect
 import copy
-import itertools
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -76,15 +74,13 @@ class Signals(Mapping[str, NDArray[np.float64]]):
         stream = source if isinstance(source, Stream) else Stream.of(source)
         self.units: dict[str, str] = {field.name: field.metadata[b"unit"].decode() for field in stream.schema}
         self._places = {name: place for place, name in enumerate(self.units)}
-        self._blocks = stream.blocks()
-        self._starts = [0, *itertools.accumulate(len(block[0]) for block in self._blocks)]
-        self.rows: int = self._starts[-1]
+        self._columns = stream.float_columns()
+        self.rows: int = self._columns.rows
 
     def __getitem__(self, name: str) -> NDArray[np.float64]:
         if name not in self.units:
             raise KeyError(f"{name} is not a signal. {suggest(name, self.units)}")
-        place = self._places[name]
-        return np.concatenate([np.empty(0), *(block[place] for block in self._blocks)])[: self.rows]
+        return self._columns.column(self._places[name])[: self.rows]
 
     def head(self, rows: int) -> "Signals":
         head = copy.copy(self)
@@ -95,9 +91,7 @@ class Signals(Mapping[str, NDArray[np.float64]]):
         """Every signal in one tick, at a cost that does not grow with the run."""
         if not 0 <= number < self.rows:
             raise IndexError(f"there is no row {number} among {self.rows}")
-        block = bisect.bisect(self._starts, number) - 1
-        within = number - self._starts[block]
-        return {name: float(column[within]) for name, column in zip(self.units, self._blocks[block], strict=True)}
+        return dict(zip(self.units, self._columns.row(number), strict=True))
 
     def last(self) -> dict[str, float]:
         return self.row(self.rows - 1) if self.rows else {}

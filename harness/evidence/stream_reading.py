@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from twinrig.evidence.streams import array_values
+from twinrig.evidence.streams import column_values
 
 PIECE_ROWS = 2**15
-Block = Sequence[NDArray[np.float64]] | NDArray[np.float64]  # the columns of one batch
+_BATCHES_AT_ONCE = 256
 
 
 def _mapped(path: Path) -> Any:
@@ -41,6 +41,42 @@ def whole_part(path: Path) -> tuple[int, int]:
         for batch in reader:
             rows, whole_bytes = rows + batch.num_rows, source.tell()
     return rows, whole_bytes
+
+
+class _TableColumns:
+    def __init__(self, table: Any) -> None:
+        self._table, self.rows = table, int(table.num_rows)
+
+    def column(self, place: int) -> NDArray[np.float64]:
+        return column_values(self._table, self._table.field(place).name)
+
+    def row(self, number: int) -> list[float]:
+        row = self._table.slice(number, 1)
+        return [float(column_values(row, name)[0]) for name in row.column_names]
+
+
+class _MappedColumns:
+    """Straight from a file in which each batch has its columns end to end, as twinrig writes them."""
+
+    def __init__(self, floats: NDArray[np.float64], width: int, batches: list[tuple[int, int]]) -> None:
+        """For each batch: where among the floats it begins, and its rows."""
+        self._floats, self._width = floats, width
+        self._places, self._counts = np.array(batches, np.intp).reshape(-1, 2).T.copy()
+        self._firsts, self.rows = np.cumsum(self._counts) - self._counts, int(self._counts.sum())
+
+    def column(self, place: int) -> NDArray[np.float64]:
+        values, shifts = np.empty(self.rows), self._places + place * self._counts - self._firsts
+        for batch in range(0, len(shifts), _BATCHES_AT_ONCE):
+            some, first = slice(batch, batch + _BATCHES_AT_ONCE), self._firsts[batch]
+            places = np.repeat(shifts[some], self._counts[some])
+            places += np.arange(first, first + len(places))
+            values[first : first + len(places)] = self._floats[places]
+        return values
+
+    def row(self, number: int) -> list[float]:
+        batch = np.searchsorted(self._firsts, number, "right") - 1
+        first = self._places[batch] + number - self._firsts[batch]
+        return list(self._floats[first :: self._counts[batch]][: self._width].tolist())
 
 
 class Stream:
@@ -86,16 +122,14 @@ class Stream:
                 break
         yield pa.Table.from_batches(held, schema).combine_chunks()
 
-    def blocks(self) -> list[Block]:
-        """Of a stream whose columns are all floats."""
-        content = None if self._content is None else np.frombuffer(self._content, np.uint8)
-        return [self._block(batch, content) for batch in self._batches() if batch.num_rows]
-
-    def _block(self, batch: Any, content: NDArray[np.uint8] | None) -> Block:
-        """One view does for all the columns where each follows the last, as twinrig writes them."""
-        if content is not None:
-            shape = (batch.num_columns, batch.num_rows)
-            first, last = (batch.column(n).buffers()[1].address - self._content.address for n in (0, shape[0] - 1))
-            if last - first == 8 * shape[1] * (shape[0] - 1) and 0 <= first <= len(content) - 8 * shape[0] * shape[1]:
-                return np.ndarray(shape, np.float64, content, first)
-        return [array_values(column) for column in batch.columns]
+    def float_columns(self) -> _TableColumns | _MappedColumns:
+        """Of a stream that holds nothing else."""
+        if self._content is None:
+            return _TableColumns(self.table)
+        width, floats, batches = len(self.schema), np.frombuffer(self._content, np.float64, len(self._content) // 8), []
+        for batch in (batch for batch in self._batches() if batch.num_rows):
+            first, last = ((batch.column(n).buffers()[1].address - self._content.address) / 8 for n in (0, width - 1))
+            if first % 1 or last - first != batch.num_rows * (width - 1) or not 0 <= first <= last < len(floats):
+                return _TableColumns(self.table)
+            batches.append((int(first), batch.num_rows))
+        return _MappedColumns(floats, width, batches)

@@ -92,11 +92,6 @@ def frame_batch(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
     return pa.RecordBatch.from_arrays(columns, schema=FRAME_SCHEMA)
 
 
-def array_values(array: Any, kind: type = np.float64) -> NDArray[Any]:
-    """A view of numbers of that kind, without pandas."""
-    return np.frombuffer(array.buffers()[1], kind, len(array), np.dtype(kind).itemsize * array.offset)
-
-
 def column_values(table: Any, name: str, kind: type = np.float64) -> NDArray[Any]:
     """A column of numbers of that kind, or of truths. A null among floats is NaN."""
     chunks = [_chunk_values(chunk, kind) for chunk in table[name].chunks if len(chunk)]
@@ -106,7 +101,7 @@ def column_values(table: Any, name: str, kind: type = np.float64) -> NDArray[Any
 def _chunk_values(chunk: Any, kind: type) -> NDArray[Any]:
     if kind is bool:
         return _bits(chunk, chunk.buffers()[1])
-    values = array_values(chunk, kind)
+    values: NDArray[Any] = np.frombuffer(chunk.buffers()[1], kind, len(chunk), np.dtype(kind).itemsize * chunk.offset)
     return np.where(_bits(chunk, chunk.buffers()[0]), values, np.nan) if chunk.null_count else values
 
 
@@ -142,11 +137,9 @@ def take(table: Any, numbers: NDArray[np.intp]) -> Any:
 
 
 def take_rows(table: Any, numbers: NDArray[np.intp]) -> list[dict[str, Any]]:
-    """A few rows. Only the stretch that they lie in is touched, since Arrow joins all the chunks that it is given."""
-    if not len(numbers):
-        return []
-    first = int(numbers.min())
-    return list(take(table.slice(first, int(numbers.max()) + 1 - first), numbers - first).to_pylist())
+    """A few rows, by slices, since `take` would first join all the chunks of a long table."""
+    stretches = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+    return [row for some in stretches if len(some) for row in table.slice(int(some[0]), len(some)).to_pylist()]
 
 
 def with_floats(table: Any, name: str, values: NDArray[np.float64]) -> Any:

@@ -17,6 +17,7 @@ const STYLES = {
 const BAND = {low: {showlegend: false}, high: {fill: "tonexty", fillcolor: "rgba(228,87,46,0.2)"}};
 const LEGEND = {orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", bgcolor: "rgba(0,0,0,0)", traceorder: "normal"};
 const LABELS = new Set(["name", "text", "hovertext", "ticktext", "ticksuffix"]);
+const MOST_NAMES = 15;
 const AXIS = {gridcolor: "#e9ecf0", linecolor: "#aab2bd", zeroline: false, showline: true, mirror: true, exponentformat: "SI"};
 
 // Plotly reads its labels as HTML.
@@ -46,6 +47,17 @@ function faultNames({faults, range: [left, right]}) {
   })));
 }
 
+// Plotly takes long over each shape and label, so all marks are one path, and only the first in view are named.
+function markNames({marks, range: [left, right]}) {
+  return marks.filter(({at_s}) => at_s >= left && at_s <= right).slice(0, MOST_NAMES).map((mark, number) => ({
+    text: asText(mark.name), x: mark.at_s, xanchor: "left", yref: "paper", y: 1, yshift: -13 * (number % 5),
+    showarrow: false, font: {color: "#7a1f6e"}, bgcolor: "rgba(255,255,255,0.75)",
+  }));
+}
+
+const namesOn = (div, timeline) =>
+  div.dataset.kind === "faults" ? faultNames(timeline) : div.classList.contains("wide") ? markNames(timeline) : [];
+
 const FIGURES = {
   // Any plot that is not over time, in Plotly's own terms.
   chart(data) {
@@ -57,19 +69,18 @@ const FIGURES = {
   },
 
   lines(data, timeline, div) {
-    const isWide = div.classList.contains("wide"), hasLegend = isWide || data.lines.length > 1;
+    const hasLegend = div.classList.contains("wide") || data.lines.length > 1;
     const traces = data.lines.map((line, number) => ({
       name: asText(line.name), x: unpack(line.x), y: unpack(line.y), mode: "lines", line: STYLES[line.role],
       legendrank: -number, yhoverformat: ".5~g", legendgroup: line.role in BAND ? "band" : "", ...BAND[line.role],
     }));
     const shapes = faultShapes(timeline, (fault) => ({path: boxes(fault.windows, 0, 1), yref: "paper", opacity: 0.12}));
-    for (const {at_s} of timeline.marks) {
-      shapes.push({type: "line", x0: at_s, x1: at_s, yref: "paper", y0: 0, y1: 1, line: {color: "#7a1f6e", width: 1, dash: "dot"}});
+    if (timeline.marks.length) {
+      const path = timeline.marks.map(({at_s}) => `M${at_s},0V1`).join(""), isCrowded = timeline.marks.length > MOST_NAMES;
+      const line = {color: "#7a1f6e", width: 1, dash: isCrowded ? "solid" : "dot"};
+      shapes.push({type: "path", path, yref: "paper", line, ...isCrowded && {layer: "below", opacity: 0.15}});
     }
-    const annotations = !isWide ? [] : timeline.marks.map((mark, number) => ({
-      text: asText(mark.name), x: mark.at_s, xanchor: "left", yref: "paper", y: 1, yshift: -13 * (number % 5),
-      showarrow: false, font: {color: "#7a1f6e"}, bgcolor: "rgba(255,255,255,0.75)",
-    }));
+    const annotations = namesOn(div, timeline);
     if (data.worst) {
       const marker = {color: data.broken ? "#bb1f26" : "#17753a", size: 8};
       traces.push({name: "the check's margin", x: [data.worst[0]], y: [data.worst[1]], mode: "markers", marker, cliponaxis: false});
@@ -115,8 +126,7 @@ function zoomTogether(div, timeline) {
     if (!("xaxis.range[0]" in change || "xaxis.range[1]" in change || "xaxis.autorange" in change)) return;
     timeline.range = change["xaxis.autorange"] ? [timeline.start_s, timeline.end_s] : [...div.layout.xaxis.range];
     for (const plot of timeline.plots) {
-      const names = plot.dataset.kind === "faults" ? {annotations: faultNames(timeline)} : {};
-      Plotly.relayout(plot, {"xaxis.range": [...timeline.range], ...names});
+      Plotly.relayout(plot, {"xaxis.range": [...timeline.range], annotations: namesOn(plot, timeline)});
     }
   });
 }

@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from twinrig.evidence import checks, shadow
+from twinrig.evidence.pages.timeline import timeline_of
 from twinrig.evidence.record import Record
 from twinrig.evidence.run import Run
 from twinrig.evidence.temporal import Values
@@ -17,7 +18,8 @@ from twinrig.evidence.values import known_values
 from twinrig.loop.axis import MEASURED
 
 _MOST_POINTS, _FEWEST_POINTS = 12_000, 60  # in one line
-_WINDOW_RESOLUTION = 2000  # a fault's pauses that are shorter than this part of the run would not show
+_TIMELINE_SHARE = 1 / 16  # of the points
+_MOST_MARGINS = 48  # that are drawn
 _BOOKKEEPING = ("authority.context.", "authority.events.", "authority.refused", "authority.level", "effect.")
 _MOTION = ("position", "velocity", "torque")
 # The role of a line, and its name in the legend. Readback comes last, so that it is drawn on top.
@@ -52,26 +54,18 @@ def thin(values: Values, most: int) -> NDArray[np.intp]:
     unknown = ~np.isfinite(values)
     size = math.ceil(len(values) / ((most - 2) // (3 if unknown.any() else 2)))
 
-    def buckets(column: NDArray[Any]) -> NDArray[Any]:
-        return np.pad(column, (0, -len(column) % size), mode="edge").reshape(-1, size)
+    def in_each_bucket(find: Callable[..., Any], column: NDArray[Any]) -> NDArray[np.intp]:
+        whole = len(column) // size * size
+        rows = np.arange(0, whole, size) + find(column[:whole].reshape(-1, size), axis=1)
+        return np.append(rows, whole + find(column[whole:])) if whole < len(column) else rows
 
-    starts, gaps = np.arange(0, len(values), size), buckets(unknown)
-    lowest = starts + buckets(np.where(unknown, np.inf, values)).argmin(axis=1)
-    highest = starts + buckets(np.where(unknown, -np.inf, values)).argmax(axis=1)
-    first_gaps = (starts + gaps.argmax(axis=1))[gaps.any(axis=1)]
-    return np.unique(np.concatenate([[0, len(values) - 1], lowest, highest, first_gaps]))
-
-
-def fault_windows(record: Record, name: str) -> list[list[float]]:
-    """Start and end times."""
-    times, period_s = record.running["time"], record.plan["period_s"]
-    edges = np.flatnonzero(np.diff(record.running[f"fault.{name}.active"] != 0, prepend=False, append=False))
-    if not len(edges):
-        return []
-    starts_s, ends_s = times[edges[::2]], times[edges[1::2] - 1] + period_s
-    apart = starts_s[1:] - ends_s[:-1] > times[-1] / _WINDOW_RESOLUTION
-    windows: list[list[float]] = np.column_stack([starts_s[np.r_[True, apart]], ends_s[np.r_[apart, True]]]).tolist()
-    return windows
+    if unknown.any():
+        gaps = in_each_bucket(np.argmax, unknown)
+        kept = [gaps[unknown[gaps]], in_each_bucket(np.argmin, np.where(unknown, np.inf, values))]
+        kept.append(in_each_bucket(np.argmax, np.where(unknown, -np.inf, values)))
+    else:
+        kept = [in_each_bucket(np.argmin, values), in_each_bucket(np.argmax, values)]
+    return np.unique(np.concatenate([[0, len(values) - 1], *kept]))
 
 
 def lateness_histogram(record: Record) -> dict[str, list[float]]:
@@ -117,7 +111,7 @@ def _estimate_panels(record: Record) -> Iterator[Panel]:
 
 
 def _says_something(values: Values) -> bool:
-    return bool(np.nan_to_num(values).any())
+    return bool((np.abs(values) > 0).any())
 
 
 def _sort_others(record: Record, drawn: set[str]) -> tuple[list[Panel], list[Panel], list[tuple[str, float, str]]]:
@@ -148,8 +142,9 @@ def _is_housekeeping(name: str) -> bool:
 
 def packed_line(name: str, role: str, times: ArrayLike, values: ArrayLike, most: int = _MOST_POINTS) -> dict[str, str]:
     """As the page's script takes it."""
-    columns = np.array([times, values], "<f8")
-    x, y = (base64.b64encode(column.tobytes()).decode() for column in columns[:, thin(columns[1], most)])
+    columns = [np.asarray(column, "<f8") for column in (times, values)]
+    kept = thin(columns[1], most)
+    x, y = (base64.b64encode(column[kept].tobytes()).decode() for column in columns)
     return {"name": name, "role": role, "x": x, "y": y}
 
 
@@ -171,28 +166,14 @@ class Plots:
             for check in run.result["checks"]
             if check["kind"] != "finally" and check["margin"] is not None
         ]
+        worst_first = sorted(self.margins, key=lambda panel: not (panel.check and panel.check["broken"]))
+        self.drawn_margins = self.margins if len(self.margins) <= _MOST_MARGINS else worst_first[:_MOST_MARGINS]
         self.timing = Panel("each tick", "s", [Line("work", "tick.work", "twin"), Line("late", "tick.late")])
-        lines = (
-            len(drawn)
-            + len(self.estimates)
-            + len(self.others)
-            + len(self.housekeeping)
-            + len(self.margins)
-            + len(self.timing.lines)
-        )
-        self._most = min(_MOST_POINTS, max(_FEWEST_POINTS, points // lines))
+        panels = [*motion, *self.divergences, *self.estimates, *self.others, *self.housekeeping, self.timing]
+        lines = sum(len(panel.lines) for panel in panels) + len(self.drawn_margins)
+        self.timeline = timeline_of(run, int(_TIMELINE_SHARE * points))
+        self._most = min(_MOST_POINTS, max(_FEWEST_POINTS, int((1 - _TIMELINE_SHARE) * points) // lines))
         self.is_thinned = len(self._times) > self._most
-        self.timeline = {
-            "end_s": float(self._times[-1]) + record.plan["period_s"],
-            "faults": [{"name": f["name"], "windows": fault_windows(record, f["name"])} for f in record.plan["faults"]],
-            "marks": [{"name": f"{e['event']} of {e['axis']}", "at_s": e["time_s"]} for e in run.result["events"]]
-            + [{"name": a["name"], "at_s": a["time_s"]} for a in run.result["actions"] if a["time_s"] is not None]
-            + [
-                {"name": f"authority {taken['level']}", "at_s": taken["time_s"]}
-                for taken in run.result.get("authority", {}).get("withdrawals", [])
-                if taken["time_s"] is not None
-            ],
-        }
 
     def draw(self, panel: Panel) -> dict[str, Any]:
         """As the page's script takes it."""

@@ -13,7 +13,8 @@ from twinrig.evidence.run import Run
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import FileError
 
-_PAGE_POINTS = 400_000  # at 22 bytes each, beside 5 MB of plotly.js
+_PAGE_POINTS = 360_000  # at 22 bytes each, beside 5 MB of plotly.js and the tables
+_MOST_PLOTTED = 50  # runs on one page; with more, their lines would be too coarse to read
 _MEANINGS = {
     Verdict.PASS: "The test was delivered, and every check held.",
     Verdict.FAIL: "The test was delivered, and something that had to hold did not.",
@@ -29,18 +30,26 @@ def write_report(runs: Sequence[Run], path: Path) -> Path:
         raise FileError(f"{path}: a report needs at least one run. Name a run folder.")
     worst = max((run.verdict for run in runs), key=lambda verdict: verdict.exit_code)
     title = summary.headline(runs[0].result) if len(runs) == 1 else f"{worst.upper()}  {len(runs)} runs"
-    views = [_view(run, _PAGE_POINTS // len(runs)) for run in runs]
-    return write_html(path, title, render("run.html", views=views, worst=worst, summary=summary))
+    plotted = sorted(range(len(runs)), key=lambda number: -runs[number].verdict.exit_code)[:_MOST_PLOTTED]
+    views = [_view(run, _PAGE_POINTS // len(plotted) * (number in plotted)) for number, run in enumerate(runs)]
+    return write_html(path, title, render("run.html", views=views, worst=worst, summary=summary, first_rows=first_rows))
+
+
+def first_rows(rows: Sequence[Mapping[str, Any]], is_good: str, most: int) -> list[Mapping[str, Any]]:
+    """In their order. Where some must be left out, those go first in which that key is true."""
+    kept = sorted(range(len(rows)), key=lambda number: bool(rows[number][is_good]))[:most]
+    return [rows[number] for number in sorted(kept)]
 
 
 def _view(run: Run, points: int) -> dict[str, Any]:
+    """With no points, it has no plots."""
     identities = read_json(run.path / IDENTITIES_FILE) or {}
     return {
         "result": run.result,
         "plan": run.record.plan,
         "meaning": _MEANINGS[run.verdict],
         "source_words": _describe_source(run),
-        "plots": Plots(run, points) if run.signals.rows else None,
+        "plots": Plots(run, points) if points and run.signals.rows else None,
         "devices": run.record.events_of("identified"),
         "watchdog_proved": {event["axis"]: event["watchdog_proved"] for event in run.record.events_of("armed")},
         "grant": list(grant_facts(run.result.get("authority", {}).get("grant") or {})),
@@ -77,10 +86,6 @@ def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def _in_words(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_in_words, value))}]"
-    return (
-        ("yes" if value else "no")
-        if isinstance(value, bool)
-        else f"{value:g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:g}" if isinstance(value, float) else str(value)

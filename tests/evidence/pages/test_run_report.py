@@ -7,8 +7,9 @@ import pytest
 from support.believing import WHEEL_POSTERIOR
 from support.pages import MARKUP, Page, in_browser
 from twinrig.evidence import streams
-from twinrig.evidence.pages.plots import fault_windows, lateness_histogram, thin
+from twinrig.evidence.pages.plots import lateness_histogram, thin
 from twinrig.evidence.pages.report import write_report
+from twinrig.evidence.pages.timeline import fault_windows
 from twinrig.evidence.run import Run, open_run
 from twinrig.evidence.writer import amend
 from twinrig.files.errors import FileError
@@ -55,7 +56,7 @@ def test_plots_hold_the_recorded_values(lab):
     times, margins = page.line("margin")
     assert np.nanmin(margins) == run.result["checks"][0]["margin"]
     assert times[~np.isnan(margins)][[0, -1]] == pytest.approx([0.1, 0.9])
-    assert fault_windows(run.record, "packet_loss") == [pytest.approx([0.2, 0.7])]
+    assert fault_windows(run.record, "packet_loss")["windows"] == [pytest.approx([0.2, 0.7])]
 
 
 @pytest.mark.parametrize(
@@ -124,6 +125,62 @@ def test_an_hour_stays_small_and_keeps_its_spike(lab):
     histogram = lateness_histogram(hour.record)
     assert sum(histogram["counts"]) == rows
     assert 10 ** histogram["edges"][np.flatnonzero(histogram["counts"])[-1]] == pytest.approx(20_000, rel=0.3)
+
+
+def crowded(lab, axes, faults):
+    """40 s of noise in every signal, with thousands of windows, events, waits and failures."""
+    run, rows = lab.run(lab.scenario(faults=[LOSS], checks=[SLOW])), 20_000
+    plan, result, units = run.record.plan, run.result, dict(run.signals.units)
+    noise = np.random.default_rng(1).uniform(0, 0.01, rows)
+    columns = dict.fromkeys(units, noise) | {"time": np.arange(rows) * plan["period_s"]}
+    columns["tick.phase"] = np.resize(run["tick.phase"], rows)
+    names = [f"fault{number}" for number in range(faults)]
+    columns |= {f"fault.{name}.active": (np.arange(rows) % 16 == 0) * 1.0 for name in names}
+    others = [f"axis{number}" for number in range(axes - 1)]
+    columns |= {name.replace("wheel", axis): noise for axis in others for name in units if name.startswith("wheel.")}
+    columns["wheel.velocity"] = np.where(np.arange(rows) == 12_345, 55.0, noise)
+    plan = plan | {"axes": dict.fromkeys(["wheel", *others], plan["axes"]["wheel"])}
+    plan["faults"] = [plan["faults"][0] | {"name": name} for name in names]
+    times_s = np.linspace(0, 39, 5000).tolist()
+    result = result | {
+        "faults": [result["faults"][0] | {"name": name} for name in names],
+        "checks": [result["checks"][0] | {"name": f"check{n}", "broken": n == 199} for n in range(200)],
+        "events": [{"axis": "wheel", "event": "watchdog", "time_s": time_s} for time_s in times_s],
+        "actions": [
+            {"name": f"act{n}", "time_s": s, "worked": n < 4999, "output": "x" * 2000} for n, s in enumerate(times_s)
+        ],
+        "waits": [{"condition": f"time > {n} ms", "time_s": s, "held": n < 4999} for n, s in enumerate(times_s)],
+        "reasons": [f"failure {number} " + "x" * 2000 for number in range(5000)],
+    }
+    record = type(run.record)(run.path, plan, run.record.events)
+    schema = streams.signal_schema({name: units.get(name, "") for name in columns})
+    record.signal_table = pa.Table.from_arrays(list(columns.values()), schema=schema)
+    return Run(record, result)
+
+
+def test_a_crowded_run_stays_small_and_leaves_out_no_spike_and_no_failure(lab):
+    page = report(lab, crowded(lab, axes=12, faults=60))
+    assert (lab.folder / "report.html").stat().st_size < 15e6
+    assert page.line("readback")[1].max() == 55.0
+    for words in ("act4999 failed", "time > 4999 ms failed", "margin of check199", "in 1,250 windows", "And 4960 more"):
+        assert words in page.words
+    marks = page.data[0]["marks"]
+    assert sum(1 + int(mark["name"].split()[-2]) for mark in marks) == 10_000
+    assert marks[-1]["at_s"] > 38.9
+
+
+@pytest.mark.slow
+def test_a_crowded_run_draws_in_a_browser(lab):
+    page, console = in_browser(write_report([crowded(lab, axes=2, faults=6)], lab.folder / "report.html"))
+    assert console == []
+    assert "act0 and" in page.drawn
+
+
+def test_among_many_runs_the_worst_are_plotted(lab, monkeypatch):
+    monkeypatch.setattr("twinrig.evidence.pages.report._MOST_PLOTTED", 1)
+    page = report(lab, lab.run(), lab.run(lab.scenario(checks=[SLOW])))
+    assert page.is_in_order("run 1 of 2", "only the worst are plotted", "500 ticks", "run 2 of 2", "margin of slow")
+    assert "margin of sane" not in page.words
 
 
 def test_a_twin_with_a_posterior_is_drawn_with_its_band(lab):

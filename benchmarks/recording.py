@@ -1,0 +1,123 @@
+"""What it takes to open, judge, report and export a long recording. Each job has a process of its own."""
+
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from benchmarks.endurance import endurance_scenario
+from benchmarks.figures import Figure, Unmeasured
+from benchmarks.footprint import Footprint
+from benchmarks.workbench import ROOT, Workbench, rig_tree
+from twinrig.bench.compilation import compile_run
+from twinrig.bench.options import Options, prepare
+from twinrig.bench.session import Session
+from twinrig.evidence import streams
+from twinrig.evidence.exports.formats import export_run
+from twinrig.evidence.judge import judge
+from twinrig.evidence.pages.report import write_report
+from twinrig.evidence.record import Record
+from twinrig.evidence.run import open_run
+from twinrig.evidence.summary import summarise
+from twinrig.evidence.verdict import Verdict
+
+_FLUSH_S = 0.05  # a run in real time writes a batch this often
+_SAMPLE_S = 0.005
+_LINEAR = 15.0  # for ten times the length; the rest is for caches, and for a machine whose speed comes and goes
+_MOST_REPORT_MB = 15
+Job = Callable[[Path, Path], object]  # of a run's folder, and a folder to write in
+
+
+def _export(name: str, frames: bool = False) -> Job:
+    return lambda folder, out: export_run(open_run(folder), out / name, frames)
+
+
+_JOBS: dict[str, Job] = {
+    "open and show": lambda folder, _: summarise(open_run(folder).result),
+    "judge": lambda folder, _: judge(Record.read(folder)),
+    "report": lambda folder, out: write_report([open_run(folder)], out / "report.html"),
+    "export .parquet": _export("signals.parquet"),
+}
+_SLOW_JOBS = {f"export {suffix}": _export(f"run{suffix}") for suffix in (".csv", ".mf4", ".mcap", ".blf")}
+
+
+def recording(bench: Workbench) -> Iterator[Figure | str]:
+    """Processor time after the imports, and peak anonymous memory. Baseline: a recording a tenth as long."""
+    warm_up = record(bench, 10)
+    yield from _compare(bench, warm_up, 100 if bench.quick else 3600, _JOBS)
+    if not bench.quick:
+        yield from _compare(bench, warm_up, 120, _SLOW_JOBS)
+
+
+def _compare(bench: Workbench, warm_up: Path, long_s: int, jobs: dict[str, Job]) -> Iterator[Figure | str]:
+    short, long, out = record(bench, long_s / 10), record(bench, long_s), bench.new_folder()
+    size_mb = sum(path.stat().st_size for path in long.iterdir()) / 1e6
+    yield f"{long_s / 60:.2g} min at 1 kHz, in the small batches of real time: {size_mb:.0f} MB"
+    for name in jobs:
+        short_s, short_mb = _cost(name, warm_up, short, out)
+        short_page_mb = _page_mb(out)
+        took_s, took_mb = _cost(name, warm_up, long, out)
+        yield Figure(f"{name}: time", "s", took_s, short_s, _LINEAR)
+        yield Figure(f"{name}: memory", "MB", took_mb, short_mb, _LINEAR)
+        if name == "report":
+            yield Figure("report: size", "MB", _page_mb(out), short_page_mb, most=_MOST_REPORT_MB)
+    for folder in (short, long, out):
+        shutil.rmtree(folder)
+
+
+def _page_mb(out: Path) -> float:
+    return sum(page.stat().st_size for page in out.glob("*.html")) / 1e6
+
+
+def record(bench: Workbench, duration_s: float) -> Path:
+    """Made in virtual time, and then cut into the batches that real time would have written."""
+    options = Options(bench.write(".rig.yaml", rig_tree()), "lockstep", runs=bench.folder / "runs")
+    assembly = prepare(bench.write(".scenario.yaml", endurance_scenario(duration_s, judges_frames=True)), options)
+    compile_run(assembly)
+    session = Session(assembly, options)
+    session.start()
+    run = session.wait()
+    if run.verdict != Verdict.PASS:
+        raise Unmeasured(f"the run was {run.verdict}: {'; '.join(run.reasons)}")
+    for name in (streams.SIGNALS_FILE, streams.FRAMES_FILE):
+        _rebatch(run.path / name, round(duration_s / _FLUSH_S))
+    return run.path
+
+
+def _rebatch(path: Path, batches: int) -> None:
+    draft = path.with_suffix(".draft")
+    with pa.memory_map(str(path)) as source, draft.open("wb") as file:
+        table = pa.ipc.open_stream(source).read_all()
+        file.write(table.schema.serialize())
+        for batch in table.to_batches(table.num_rows // batches):
+            file.write(batch.serialize())
+    draft.replace(path)
+
+
+def _cost(job: str, *folders: Path) -> tuple[float, float]:
+    """Linux keeps no peak of anonymous memory, so it is sampled. Mapped pages of the recording are not counted."""
+    command, peak_mb = [sys.executable, "-m", "benchmarks.recording", job, *map(str, folders)], 0.0
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
+        while process.poll() is None:
+            peak_mb = max(peak_mb, found.own_mb if (found := Footprint.of(process.pid)) else 0.0)
+            time.sleep(_SAMPLE_S)
+        if process.returncode:
+            raise Unmeasured(f"{job} failed; its error is printed above")
+        return float(process.communicate()[0]), peak_mb
+
+
+def _do(job: str, warm_up: Path, folder: Path, out: Path) -> None:
+    """Imports would hide how the time grows, so a short recording goes first."""
+    work = (_JOBS | _SLOW_JOBS)[job]
+    work(warm_up, out)
+    began_s = time.process_time()
+    work(folder, out)
+    print(time.process_time() - began_s)
+
+
+if __name__ == "__main__":
+    _do(sys.argv[1], *map(Path, sys.argv[2:5]))

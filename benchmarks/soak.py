@@ -1,0 +1,149 @@
+"""A long run in real time, with faults. Exits with 1 on a lost row or frame, on growth, or on a leak."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.endurance import endurance_scenario
+from benchmarks.figures import HEADER, Figure, Unmeasured
+from benchmarks.footprint import Footprint
+from benchmarks.workbench import Workbench, rig_tree
+from twinrig.evidence import streams
+from twinrig.evidence.record import read_events
+from twinrig.evidence.run import Run, open_run
+from twinrig.evidence.verdict import Verdict
+from twinrig.evidence.wire import NEVER_SENT
+
+_SAMPLE_S, _WARM_UP_S, _SHORTEST_S = 0.25, 3.0, 12.0
+_MOST_GROWTH_MB = 1.0  # in 20 minutes, that is less than a byte a tick
+Samples = dict[str, list[Footprint]]  # by process
+
+
+def soak(bench: Workbench) -> Iterator[Figure | str]:
+    """A minute at 1 kHz with five faults. Baseline: none lost, and each process as it was at the start."""
+    yield from measure(bench, _SHORTEST_S if bench.quick else 60.0)
+
+
+def measure(bench: Workbench, duration_s: float) -> Iterator[Figure | str]:
+    """Raises Unmeasured after its last figure, if the run did not hold."""
+    run, samples = _watched_run(bench, duration_s)
+    timing, frames = run.result["timing"], run.record.frame_stream.rows
+    yield f"{run.verdict}: {timing['ticks']} ticks, of which {timing['missed']} were missed, and {frames} frames"
+    figures = [Figure(name, "", lost, 0, most=0) for name, lost in losses(run).items()]
+    for process, taken in samples.items():
+        figures += growth(process, taken)
+    yield from figures
+    rings = (f"{process} {taken[-1].shared_mb:.0f} MB" for process, taken in samples.items())
+    yield f"Shared rings, which are of a fixed size, as far as they were touched: {', '.join(rings)}"
+    failures = [figure.name for figure in figures if figure.most is not None and figure.ours > figure.most]
+    if failures or run.verdict != Verdict.PASS:
+        raise Unmeasured(f"the soak did not hold: {'; '.join(failures + run.reasons)}")
+
+
+def losses(run: Run) -> dict[str, int]:
+    """From the folder: a tick has a row unless a later row says that it was missed, and ports count their frames."""
+    plan, recorded = run.record.plan, run.record.recorded
+    ticks = np.rint(recorded["time"] / plan["period_s"])
+    unexplained = np.abs(np.diff(ticks, prepend=-1) - 1 - recorded["tick.missed"])
+    unexplained[0] = max(ticks[0] - recorded["tick.missed"][0], 0)
+    unreached = max(round(plan["duration_s"] / plan["period_s"]) - 1 - ticks[-1], 0)
+    logged = {"sent": 0, "received": 0}
+    for piece in run.frame_pieces():
+        is_command = streams.is_among(piece, "direction", ["command"])
+        logged["sent"] += int((is_command & ~streams.is_among(piece, "fate", NEVER_SENT)).sum())
+        logged["received"] += int((~is_command).sum())
+    counted = {way: sum(link[way] for link in run.result["links"].values()) for way in logged}
+    return {
+        "ticks that ran, and have no row": int(unexplained.sum() + unreached),
+        "frames by which log and port differ": sum(abs(counted[way] - logged[way]) for way in logged),
+        "rows and frames that found a ring full": sum(run.record.closing["lost"].values()),
+    }
+
+
+def growth(process: str, samples: list[Footprint]) -> list[Figure]:
+    """The last fifth against the first. A write in progress holds a descriptor, so the fewest count."""
+    fifth = max(len(samples) // 5, 1)
+    early, late = samples[:fifth], samples[-fifth:]
+    early_mb, late_mb = (statistics.median(sample.own_mb for sample in part) for part in (early, late))
+    opened = [min(sample.descriptors for sample in part) for part in (early, late)]
+    threads = [min(sample.threads for sample in part) for part in (early, late)]
+    return [
+        Figure(f"{process}: own memory", "MB", late_mb, early_mb, most=round(early_mb + _MOST_GROWTH_MB, 1)),
+        Figure(f"{process}: descriptors", "", opened[1], opened[0], most=opened[0]),
+        Figure(f"{process}: threads", "", threads[1], threads[0], most=threads[0]),
+    ]
+
+
+def _watched_run(bench: Workbench, duration_s: float) -> tuple[Run, Samples]:
+    scenario = bench.write(".scenario.yaml", endurance_scenario(duration_s, judges_frames=False))
+    tree = rig_tree()
+    # A computer that stalls is not what is measured here, and over many minutes any will.
+    tree["timing"]["max_gap"] = tree["axes"]["wheel"]["watchdog"] = "1 s"
+    tree["axes"]["wheel"]["limits"]["readback_age"] = "1 s"
+    runs, rig = bench.new_folder(), bench.write(".rig.yaml", tree)
+    command = [sys.executable, "-m", "twinrig", "run", str(scenario), "--rig", str(rig), "--runs", str(runs)]
+    with (
+        tempfile.TemporaryFile("w+") as output,
+        subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT) as supervisor,
+    ):
+        try:
+            samples = _sample(supervisor, runs, duration_s)
+        except BaseException:
+            supervisor.terminate()
+            raise
+        supervisor.wait()
+        if not samples:
+            output.seek(0)
+            raise Unmeasured(f"the run ended too soon: {output.read().strip()}")
+    return open_run(next(runs.iterdir())), samples
+
+
+def _sample(supervisor: "subprocess.Popen[bytes]", runs: Path, duration_s: float) -> Samples:
+    """While it runs, and not once it is being judged."""
+    events: dict[str, dict[str, dict[str, int]]] = {}
+    while "armed" not in events:
+        if supervisor.poll() is not None:
+            return {}
+        time.sleep(_SAMPLE_S)
+        events = {event["kind"]: event for folder in runs.iterdir() for event in read_events(folder)}
+    pids, until_s = events["launched"]["processes"], time.monotonic() + duration_s - 1.0
+    samples: Samples = {}
+    time.sleep(_WARM_UP_S)
+    while time.monotonic() < until_s:
+        footprints = {process: found for process, pid in pids.items() if (found := Footprint.of(pid))}
+        if len(footprints) < len(pids):
+            break
+        for process, footprint in footprints.items():
+            samples.setdefault(process, []).append(footprint)
+        time.sleep(_SAMPLE_S)
+    return samples
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20.0, help="20 by default; each takes 70 MB of disk")
+    duration_s = 60 * parser.parse_args().minutes
+    if not _SHORTEST_S <= duration_s <= 7 * 24 * 3600:
+        parser.error(f"--minutes must be from {_SHORTEST_S / 60:g} to a week's.")
+    print(HEADER.rstrip(), flush=True)
+    with tempfile.TemporaryDirectory(prefix="twinrig-soak-") as folder:
+        os.environ["TWINRIG_STATE"] = f"{folder}/state"  # away from the locks and dirty marks of real rigs
+        try:
+            for line in measure(Workbench(Path(folder), quick=False), duration_s):
+                print(line if isinstance(line, Figure) else f"    {line}", flush=True)
+        except Unmeasured as error:
+            print(f"FAILED: {error}")
+            return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

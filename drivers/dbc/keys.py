@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from twinrig.drivers.measures import Measure
-from twinrig.files.dbc import Checksum
+from twinrig.files.checksum import Checksum
 from twinrig.files.keys import ExistingFile, Integer, Keys, Unit
 
 
@@ -27,6 +27,7 @@ Number = Annotated[NumberKeys, BeforeValidator(from_name, json_schema_input_type
 # Names from the signal's value table, or raw integers.
 Values = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=list[str | int] | str | int)]
 Names = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
+Checksums = Annotated[list[Checksum], BeforeValidator(as_list, json_schema_input_type=list[Checksum] | Checksum)]
 
 
 class Guarded(Keys):
@@ -35,7 +36,7 @@ class Guarded(Keys):
     file: ExistingFile
     id_offset: Integer = 0
     counter: Names = []
-    checksum: Annotated[list[Checksum], BeforeValidator(as_list, json_schema_input_type=list[Checksum] | Checksum)] = []
+    checksum: Checksums = []
 
 
 class Described(Guarded):

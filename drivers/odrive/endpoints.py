@@ -12,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from twinrig.drivers.odrive.cansimple import EMULATOR_PRODUCT_LINE
 from twinrig.files.errors import Problem
+from twinrig.files.stored import MAX_BYTES
+from twinrig.files.text import read_text
 from twinrig.loop.procedure import Refusal
 
 # What fits in the four bytes that an SDO has for it.
@@ -96,7 +98,7 @@ class Endpoints:
 
 
 def read_endpoints(path: Path) -> Endpoints:
-    return _parse(path.read_bytes())
+    return _parse(read_text(path, MAX_BYTES).encode())
 
 
 @lru_cache(maxsize=8)

@@ -5,11 +5,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from twinrig.files.checksum import Checksum
 from twinrig.files.errors import Problem
 from twinrig.files.text import read_saved_text
 
-__all__ = ["Checksum", "read_dbc"]
 MAX_BYTES = 64 * 2**20
 MAX_LENGTH = 99_999  # of a message in bytes, and of a signal or its start in bits: cantools takes memory for each bit
 _LENGTHS = re.compile(r"\bBO_\s+\d+\s+\w+\s*:\s*(\d+)|\bSG_\s+\w+(?:\s+\w+)?\s*:\s*(\d+)\s*\|\s*(\d+)")

@@ -64,7 +64,7 @@ def choose_night(schedule: Schedule, wish: Wish, tell: Callable[[str], None]) ->
     if wish is None and last and not last.is_finished:
         age_s = (datetime.now(UTC) - datetime.fromisoformat(last.schedule["created"])).total_seconds()
         is_in_time = 0 <= age_s < (budget_s or _RESUMED_WITHIN_S)
-        if is_in_time and is_same and last.schedule["digest"] == schedule.digest:
+        if is_in_time and is_same and last.schedule["digest"] == planned["digest"]:
             tell(f"Resuming the night {last.name}, which was not finished. --fresh begins a new one.")
             return last, budget_s - age_s if budget_s else math.inf
         why = "its files or options have changed" if is_in_time else "its time is over"

@@ -1,0 +1,31 @@
+"""What a campaign stored in format 1 must open in every later release."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.campaigns import junit_totals
+from support.pages import Page
+from twinrig.evidence.history import read_history
+from twinrig.evidence.nights.night import Night
+from twinrig.evidence.nights.publishing import publish
+
+STORED = Path(__file__).parent / "stored" / "format-1"
+NIGHT = "nights/lab/20261225T123437"
+
+
+def test_a_stored_journal_gives_the_stored_account_again_with_its_note(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "runs") / NIGHT
+    account, stored = publish(Night(folder)), json.loads((STORED / NIGHT / "night.json").read_text())
+    for key in ("verdict", "exit_code", "counts", "rigs", "causes", "tests"):
+        assert account[key] == stored[key]
+    assert (account["causes"][0]["id"], junit_totals(folder / "junit.xml")) == ("35cb4eb", [1, 1, 0, 0])
+    assert Page.read(folder / "index.html").is_in_order("T-7 The target was raised.", "8 rad/s 15 rad/s", "Frames")
+
+
+def test_a_pruned_run_is_still_known():
+    (past,), unread = read_history(STORED)
+    assert (past.test, past.settings["device.wheel.firmware"], unread) == ("spin", "0.6.11", [])
+    assert past.result["checks"][0]["margin"] == pytest.approx(2.10333)

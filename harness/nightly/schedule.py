@@ -79,7 +79,7 @@ class _Planner:
         self._targets = [self._targets_of(index, entry) for index, entry in enumerate(self._entries)]
         places: dict[tuple[str, str], tuple[int, Job]] = {}
         for index, entry in enumerate(self._entries):
-            seeds = entry.seeds or self._campaign.keys.seeds or [None]
+            seeds = self._seeds_of(entry)
             for job in (job for station in self._stations_of(index, entry) for job in self._jobs_of(index, station)):
                 first, other = places.setdefault((job.test, job.rig), (index, job))
                 if other is not job:
@@ -90,6 +90,9 @@ class _Planner:
             if not any(rig == station.name for _, rig in places):
                 raise self._document.error(("rigs", index), "has no test. Delete it, or add it to a test's `rigs`.")
             compile_rig(station.rig, self._progress)
+
+    def _seeds_of(self, entry: TestEntry) -> Sequence[int | None]:
+        return entry.seeds or self._campaign.keys.seeds or (None,)
 
     def _stations_of(self, index: int, entry: TestEntry) -> list[Station]:
         stations = self._schedule.stations
@@ -127,8 +130,8 @@ class _Planner:
         return self._document.error(place, f"({entry.test}) cannot run on {station.name}.{hint}\n{error}")
 
     def _cases(self, entry: TestEntry, target: str, station: Station) -> Iterator[Job]:
-        seeds, changes = entry.seeds or self._campaign.keys.seeds, _changes_of(entry)
-        assemblies = prepare_cases(target, station.options(self._schedule.options, changes, seeds and seeds[0]))
+        seed, changes = self._seeds_of(entry)[0], _changes_of(entry)
+        assemblies = prepare_cases(target, station.options(self._schedule.options, changes, seed))
         self.ingredients += [assemblies[0].scenario.document.to_yaml(), identities_of(assemblies[0])]
         for assembly in assemblies:
             compile_run(assembly, self._progress)

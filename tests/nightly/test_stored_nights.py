@@ -28,4 +28,4 @@ def test_a_stored_journal_gives_the_stored_account_again_with_its_note(tmp_path)
 def test_a_pruned_run_is_still_known():
     (past,), unread = read_history(STORED)
     assert (past.test, past.settings["device.wheel.firmware"], unread) == ("spin", "0.6.11", [])
-    assert past.result["checks"][0]["margin"] == pytest.approx(2.10333)
+    assert past.result["checks"][0]["margin"] == pytest.approx(2.1033328)

@@ -11,7 +11,7 @@ from twinrig.evidence.nights.markdown import markdown_of
 from twinrig.evidence.nights.night import LATEST, Night
 from twinrig.evidence.pages.rendering import render, write_html
 from twinrig.evidence.pages.report import write_report
-from twinrig.evidence.run import open_run
+from twinrig.evidence.run import Run, open_run
 from twinrig.files.errors import FileError
 from twinrig.files.stored import write_file, write_stored
 
@@ -44,7 +44,7 @@ def point_latest_at(night: Night) -> None:
 
 def _plot_failures(night: Night, account: dict[str, Any]) -> list[str]:
     """The report of one run for each cause, as one page. Returns their names, in its order."""
-    runs = []
+    runs: list[Run] = []
     for cause in account["causes"]:
         diagnoses = [test["diagnosis"] for test in wording.tests_of(account, cause) if test["diagnosis"]]
         with contextlib.suppress(FileError):  # somebody has deleted it

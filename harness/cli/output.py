@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from twinrig.bench.interrupts import describe_interruption, ending_on_signals
+from twinrig.cli.terminal import can_redraw, fitted
 from twinrig.evidence.verdict import USAGE_EXIT_CODE, Verdict
 from twinrig.files.errors import Blocked, FileError
 
@@ -76,9 +77,9 @@ def status_line() -> Iterator[Callable[[str], None]]:
     """One line on a terminal that is rewritten as work goes on. Elsewhere it shows nothing."""
 
     def update(text: str) -> None:
-        if sys.stderr.isatty():
+        if can_redraw():
             with contextlib.suppress(OSError):
-                print(f"\r\x1b[K{text[:78]}", end="", file=sys.stderr, flush=True)
+                print(f"\r\x1b[K{fitted([text])[0]}", end="", file=sys.stderr, flush=True)
 
     try:
         yield update

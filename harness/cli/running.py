@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from twinrig.bench.options import HELP, Options, parse_labels, prepare_cases
+from twinrig.cli.live_view import LiveView
 from twinrig.cli.output import Json, compile_progress, present, say, show_json, show_text, status_line
+from twinrig.cli.terminal import live_lines
 from twinrig.files.errors import FileError
 from twinrig.files.installed import shipped
 
@@ -115,16 +117,10 @@ def run_one(assembly: "Assembly", options: Options) -> tuple["Run", bool]:
     from twinrig.bench.interrupts import describe_interruption
     from twinrig.bench.session import Session
 
-    name, duration_s = assembly.scenario.name, assembly.scenario.keys.duration
     session = Session(assembly, options)
-    with status_line() as update:
+    with live_lines(LiveView(session, options.wait).lines):
         try:
-            update(f"{name}: {'waiting for the rig, then ' if options.wait else ''}arming")
             session.start()
-            return session.wait(
-                lambda: update(
-                    f"{name}: {session.time_s:.1f} of {duration_s:g} s" if session.is_running else f"{name}: stopping"
-                )
-            ), False
+            return session.wait(), False
         except KeyboardInterrupt as interruption:
             return session.abort(describe_interruption(interruption)), True

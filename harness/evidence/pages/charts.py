@@ -69,7 +69,7 @@ def outline(
     return trace | {"line": {"color": colour, "width": 1.8, **line}, "showlegend": bool(name), "hoverinfo": "skip"}
 
 
-def rule(along: str, at: float, colour: str = RED, **line: Any) -> dict[str, Any]:
+def rule(along: str, at: float | str, colour: str = RED, **line: Any) -> dict[str, Any]:
     """A line right across the chart, where `along` ("x" or "y") has that value."""
     across = "y" if along == "x" else "x"
     ends = {f"{along}0": at, f"{along}1": at, f"{across}0": 0, f"{across}1": 1, f"{across}ref": "paper"}

@@ -15,7 +15,7 @@ _WINDOWS = (LEAST_NIGHTS, 14, 20, 30, 45, MOST_NIGHTS)
 _LEAST_BEFORE, _LEAST_AFTER, _NEAR_NIGHTS = 3, 2, 20
 _ROUNDING = 1e-9
 _SPIKE_SPREADS = 5.0
-_MOST_MEMORY = 0.8
+_MOST_ALIKE, _LEAST_FREEDOM = 0.8, 5  # or a smooth curve, whose residuals are all alike, would never count
 _UNEXPLAINED_DEVIANCE = 4.0  # by which a step must beat a ramp, where no firmware change tells where to look
 
 
@@ -67,8 +67,6 @@ def _find_step(values: Floats, start: int, firmware_changes: Sequence[int]) -> S
 
 def _step_among(values: Floats, changes: Sequence[int], anywhere: bool) -> Step | None:
     """Two levels must fit better than any line that is flat at first and then a ramp."""
-    from scipy.special import stdtr
-
     count, nights = len(values), np.arange(len(values))
     places = np.array([at for at in range(_LEAST_BEFORE, count - _LEAST_AFTER + 1) if anywhere or at in changes])
     if not len(places) or np.ptp(values) <= _ROUNDING * np.abs(values).max():
@@ -80,10 +78,9 @@ def _step_among(values: Floats, changes: Sequence[int], anywhere: bool) -> Step 
         return None
     at = int(places[best])
     before, after = values[:at], values[at:]
-    memory = _memory(np.concatenate([before - before.mean(), after - after.mean()]))
-    error = math.sqrt(memory * misfits[best] / (count - 2) * (1 / len(before) + 1 / len(after)))
+    residuals = np.concatenate([before - before.mean(), after - after.mean()])
     looks = 1 if at in changes and len(changes) < count / 4 else len(places)
-    if looks * stdtr(count - 2, -abs(after.mean() - before.mean()) / error) > _CHANCE:
+    if looks * _chance_of(after.mean() - before.mean(), 1 / len(before) + 1 / len(after), residuals) > _CHANCE:
         return None
     return Step(at, float(np.median(before[-_NEAR_NIGHTS:])), float(np.median(after[:_NEAR_NIGHTS])))
 
@@ -95,14 +92,18 @@ def _misfits(values: Floats, shapes: Floats) -> Floats:
     return np.maximum(left, _ROUNDING * (values @ values))
 
 
-def _memory(residuals: Floats) -> float:
-    """How many nights count as one. A warm week moves several alike."""
+def _chance_of(effect: float, variance_share: float, residuals: Floats) -> float:
+    """Student's test of a fit with two parameters. A warm week moves several nights alike, so they count as fewer."""
+    from scipy.special import stdtr
+
     if not (power := float(residuals @ residuals)):
-        return 1.0
-    alike = float(residuals[1:] @ residuals[:-1]) / power
-    alike += (1 + 3 * alike) / len(residuals)  # Kendall's correction for a short series
-    alike = min(max(alike, 0.0), _MOST_MEMORY)
-    return (1 + alike) / (1 - alike)
+        return 0.0
+    alike, freedom = float(residuals[1:] @ residuals[:-1]) / power, len(residuals) - 2
+    alike += (2 + 4 * alike) / len(residuals)  # a fit to a short series takes up some of the likeness
+    alike = min(max(alike, 0.0), _MOST_ALIKE)
+    as_one = (1 + alike) / (1 - alike)
+    error = math.sqrt(as_one * power / freedom * variance_share)
+    return float(stdtr(max(freedom / as_one, min(freedom, _LEAST_FREEDOM)), -abs(effect) / error))
 
 
 def _find_drift(values: Floats) -> Drift | None:
@@ -121,12 +122,9 @@ def _find_drift(values: Floats) -> Drift | None:
 
 def _outgrows_its_noise(values: Floats) -> bool:
     """Kendall's test takes nights to be independent. This one does not."""
-    from scipy.special import stdtr
-
     nights = np.arange(len(values)) - (len(values) - 1) / 2
     slope = float(nights @ values / (nights @ nights))
     residuals = values - values.mean() - slope * nights
     if abs(slope) <= _ROUNDING * np.abs(values).max():
         return False
-    error = math.sqrt(_memory(residuals) * (residuals @ residuals) / (len(values) - 2) / (nights @ nights))
-    return not error or bool(stdtr(len(values) - 2, -abs(slope) / error) <= 10 * _CHANCE)
+    return _chance_of(slope, 1 / float(nights @ nights), residuals) <= 10 * _CHANCE

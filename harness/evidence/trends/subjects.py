@@ -73,7 +73,7 @@ def nights_of(history: Iterable[PastRun]) -> dict[str, Night]:
     found = {}
     for past in history:
         with contextlib.suppress(ValueError):  # a folder whose plan was cut off has no date
-            started = _in_utc(past.result["started"])
+            started = in_utc(past.result["started"])
             name = str(past.result["labels"].get(NIGHT) or started.date())
             if name not in known:
                 known[name] = Night(_named_moment(name, started), name)
@@ -81,14 +81,14 @@ def nights_of(history: Iterable[PastRun]) -> dict[str, Night]:
     return found
 
 
-def _in_utc(text: str) -> datetime:
+def in_utc(text: str) -> datetime:
     moment = datetime.fromisoformat(text)
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def _named_moment(name: str, started: datetime) -> datetime:
     with contextlib.suppress(ValueError):
-        return started if name == str(started.date()) else _in_utc(name)
+        return started if name == str(started.date()) else in_utc(name)
     return started
 
 

@@ -25,8 +25,7 @@ def judge_verdicts(subject: Subject) -> dict[str, Any]:
     readings = readings_among(past for _, past in delivered)
     lapses = [lapse for alike in _unchanged(delivered, readings) for lapse in _lapses(alike)]
     flakes = lapses if len(lapses) > 1 else [lapse for lapse in lapses if len(set(lapse)) < _LASTING_NIGHTS]
-    failed = sum(_has_failed(past) for _, past in delivered)
-    counts = {"passed": len(delivered) - failed, "failed": failed, "undelivered": len(runs) - len(delivered)}
+    counts = count_verdicts([past for _, past in runs])
     state, words, is_flagged = _state(points, flakes, readings, counts)
     return {
         "state": state,
@@ -36,6 +35,11 @@ def judge_verdicts(subject: Subject) -> dict[str, Any]:
         "flakes": len(flakes),
         **counts,
     }
+
+
+def count_verdicts(runs: Sequence[PastRun]) -> dict[str, int]:
+    delivered, failed = sum(map(is_delivered, runs)), sum(map(_has_failed, runs))
+    return {"passed": delivered - failed, "failed": failed, "undelivered": len(runs) - delivered}
 
 
 def _has_failed(past: PastRun) -> bool:

@@ -1,0 +1,24 @@
+"""The page of trends, made from that document alone."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from twinrig.evidence.pages import trend_charts
+from twinrig.evidence.pages.rendering import render, write_html
+from twinrig.evidence.trends.movement import LEAST_NIGHTS
+from twinrig.evidence.trends.series import state_of
+from twinrig.evidence.trends.summary import counted, describe_counts
+
+
+def write_trends(document: Mapping[str, Any], path: Path) -> Path:
+    """Raises FileError if the page cannot be written."""
+    helpers = {"state_of": state_of, "counted": counted, "describe_counts": describe_counts, "charts": trend_charts}
+    places = {
+        (rig["rig"], rig["source"], rig["form"], test["test"]): (f"test-{rig_number}-{number}", rig, test)
+        for rig_number, rig in enumerate(document["rigs"])
+        for number, test in enumerate(rig["tests"])
+    }
+    flagged = [(flag, *places[flag["rig"], flag["source"], flag["form"], flag["test"]]) for flag in document["flags"]]
+    body = render("trends.html", document=document, flagged=flagged, least_nights=LEAST_NIGHTS, **helpers)
+    return write_html(path, f"trends ({', '.join(sorted({rig['source'] for rig in document['rigs']}))})", body)

@@ -1,0 +1,132 @@
+"""The trends of a folder of runs, as one stored document."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from twinrig.evidence.history import PastRun, read_history
+from twinrig.evidence.trends.calibrations import Calibration, calibrated_series, read_calibrations
+from twinrig.evidence.trends.changes import changes_between, drive_parameters, readings_among
+from twinrig.evidence.trends.figures import every_figure, numeric_parameters
+from twinrig.evidence.trends.flags import by_urgency, current, flags_among
+from twinrig.evidence.trends.selection import select
+from twinrig.evidence.trends.series import series_of
+from twinrig.evidence.trends.subjects import Night, Point, Subject, has_ticked, nights_of, points_of, subjects_of
+from twinrig.evidence.trends.verdicts import count_verdicts, judge_verdicts
+from twinrig.files.errors import FileError
+from twinrig.files.link import SOURCES
+from twinrig.files.stored import stamped
+
+
+def trends_of(
+    runs: Path, rig: str | None = None, test: str | None = None, since: datetime | None = None
+) -> dict[str, Any]:
+    """Raises FileError if there is no such run."""
+    history, unread = read_history(runs)
+    if not nights_of(history):
+        raise FileError(
+            "\n".join([*unread, f"{runs}: holds no run. Give --runs the folder that runs were written to."])
+        )
+    calibrations, left_out = read_calibrations(runs, history)
+    subjects = subjects_of(select(history, rig, test, since))
+    nights = {past.name: point.night for one in subjects for point in one.points for past in point.runs}
+    numbers = {night: number for number, night in enumerate(sorted(set(nights.values())))}
+    live = {id(subject) for subject in current(subjects)}
+    tests, flags = defaultdict(list), []
+    for subject in subjects:
+        described = _describe_test(subject, numbers) | {"retired": id(subject) not in live}
+        tests[subject.bench].append(described)
+        flags += [] if described["retired"] else flags_among(subject, described["verdicts"], described["series"])
+    rigs = []
+    for bench, described_tests in tests.items():
+        own = [past for one in subjects if one.bench == bench for point in one.points for past in point.runs]
+        points = points_of(sorted(own, key=lambda past: past.result["started"]), nights)
+        rigs.append({**bench._asdict(), **_describe_rig(points, numbers, calibrations), "tests": described_tests})
+    content = {
+        "source": min((one["source"] for one in rigs), key=SOURCES.index),
+        "runs": len(nights),
+        "nights": [{"name": night.name, "began": night.began.isoformat(timespec="seconds")} for night in numbers],
+        "flags": by_urgency(flags),
+        "rigs": rigs,
+        "left_out": unread + left_out,
+    }
+    return stamped("trends", content)
+
+
+def _describe_test(subject: Subject, numbers: Mapping[Night, int]) -> dict[str, Any]:
+    return {
+        "test": subject.test,
+        "verdicts": judge_verdicts(subject),
+        "points": _columns(subject.points, numbers),
+        "changes": list(_changes(subject.points)),
+        "series": series_of(subject.points, every_figure, subject.scenario),
+    }
+
+
+def _describe_rig(
+    points: Sequence[Point], numbers: Mapping[Night, int], calibrations: Sequence[Calibration]
+) -> dict[str, Any]:
+    by_firmware = defaultdict(list)
+    for point in points:
+        by_firmware[point.firmware].append(point)
+    return {
+        "points": _columns(points, numbers),
+        "firmwares": [
+            {
+                "firmware": firmware,
+                "first_night": own[0].night.name,
+                "last_night": own[-1].night.name,
+                "nights": len(own),
+                **count_verdicts([past for point in own for past in point.runs]),
+            }
+            for firmware, own in by_firmware.items()
+        ],
+        "changes": [
+            {"point": place, "firmware": new, "changes": [f"firmware {old or 'unknown'} to {new or 'unknown'}"]}
+            for place, old, new in _firmware_changes(points)
+        ],
+        "parameter_changes": list(_parameter_changes(points)),
+        "series": calibrated_series(points, calibrations) + series_of(points, numeric_parameters),
+    }
+
+
+def _columns(points: Sequence[Point], numbers: Mapping[Night, int]) -> dict[str, list[Any]]:
+    counts = [count_verdicts(point.runs) for point in points]
+    return {
+        "night": [numbers[point.night] for point in points],
+        "firmware": [point.firmware for point in points],
+        **{key: [count[key] for count in counts] for key in counts[0]},
+    }
+
+
+def _begun(points: Sequence[Point]) -> list[tuple[int, PastRun]]:
+    """A run that never began knows nothing of its drive."""
+    return [(place, point.runs[-1]) for place, point in enumerate(points) if has_ticked(point.runs[-1])]
+
+
+def _changes(points: Sequence[Point]) -> Iterator[dict[str, Any]]:
+    readings = readings_among(past for _, past in _begun(points))
+    for (_, old), (place, new) in itertools.pairwise(_begun(points)):
+        if changes := changes_between(old, new, readings):
+            firmware = new.setup.firmware if old.setup.firmware != new.setup.firmware else None
+            yield {"point": place, "firmware": firmware, "changes": changes}
+
+
+def _firmware_changes(points: Sequence[Point]) -> Iterator[tuple[int, str, str]]:
+    for (_, old), (place, new) in itertools.pairwise(_begun(points)):
+        if old.setup.firmware != new.setup.firmware:
+            yield place, old.setup.firmware, new.setup.firmware
+
+
+def _parameter_changes(points: Sequence[Point]) -> Iterator[dict[str, Any]]:
+    """Also of those that are not numbers, and so have no chart."""
+    readings = readings_among(past for _, past in _begun(points))
+    known: dict[str, str] = {}
+    for place, past in _begun(points):
+        for name, value in drive_parameters(past).items():
+            if known.get(name, value) != value and name not in readings:
+                yield {"name": name, "night": points[place].night.name, "before": known[name], "after": value}
+            known[name] = value

@@ -1,0 +1,78 @@
+"""Trends as lines for a terminal."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from twinrig.evidence.trends.figures import MARGIN
+from twinrig.evidence.trends.movement import LEAST_NIGHTS
+from twinrig.evidence.trends.series import state_of
+from twinrig.files.units import show
+
+_BARS = "▁▂▃▄▅▆▇█"
+_SPARK_NIGHTS = 20
+_SPARK_SHARE = 0.1  # of its size: the least range of a spark line, or noise would fill it
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def summarise_trends(document: Mapping[str, Any], in_full: bool = False) -> str:
+    """Unless `in_full`, a test shows its margins, and those other figures that move."""
+    nights, flags = document["nights"], document["flags"]
+    lines = [
+        f"{counted(len(flags), 'flag') if flags else 'Nothing is flagged'} in {counted(document['runs'], 'run')} of "
+        f"{counted(len(nights), 'night')}, {nights[0]['name']} to {nights[-1]['name']}"
+    ]
+    lines += [f"  {f['kind'].upper():11} {f['test']} on {f['rig']} ({f['source']}): {f['words']}" for f in flags]
+    if len(nights) < LEAST_NIGHTS:
+        lines.append(f"  A drift cannot show in fewer than {LEAST_NIGHTS} nights.")
+    for rig in document["rigs"]:
+        lines += ["", *_rig_lines(rig, in_full)]
+    lines += ["", *(f"Left out: {reason}" for reason in document["left_out"])] if document["left_out"] else []
+    return "\n".join(_CONTROL.sub(" ", line).rstrip() for line in lines)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def describe_counts(counts: Mapping[str, Any]) -> str:
+    words = {"passed": "passed", "failed": "failed", "undelivered": "not delivered"}
+    return ", ".join(f"{counts[key]} {word}" for key, word in words.items() if counts[key])
+
+
+def _rig_lines(rig: Mapping[str, Any], in_full: bool) -> Iterator[str]:
+    yield f"{rig['rig']} ({rig['source']}, as {rig['form']})"
+    for one in rig["firmwares"][-3:]:
+        nights = f"{counted(one['nights'], 'night')} from {one['first_night']}"
+        yield f"  firmware {one['firmware'] or 'unknown'}: {nights}; {describe_counts(one)}"
+    for change in rig["parameter_changes"][-3:]:
+        yield f"  {change['name']} went from {change['before']} to {change['after']} in the night {change['night']}"
+    yield from _table([one for one in rig["series"] if in_full or one["kind"] != "drive parameter" or _moves(one)], 2)
+    for test in rig["tests"]:
+        verdicts = test["verdicts"]
+        state = "no longer run" if test["retired"] else verdicts["state"]
+        nights = counted(verdicts["nights"], "night")
+        yield f"  {test['test']}: {state}; {describe_counts(verdicts)} in its last {nights}"
+        shown = [one for one in test["series"] if in_full or one["kind"] == MARGIN or _moves(one)]
+        yield from _table([one for one in shown if one["judged_nights"]], 4)
+
+
+def _moves(series: Mapping[str, Any]) -> bool:
+    return bool(series["step"] or series["drift"])
+
+
+def _table(series: Sequence[Mapping[str, Any]], indent: int) -> Iterator[str]:
+    rows = [
+        (one["kind"], one["name"], show(one["middle"][-1], one["unit"]), _spark(one["middle"]), state_of(one))
+        for one in series
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield " " * indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+
+
+def _spark(values: Sequence[float]) -> str:
+    values = values[-_SPARK_NIGHTS:]
+    low, high = min(values), max(values)
+    span = max(high - low, _SPARK_SHARE * max(abs(low), abs(high))) or 1.0
+    return "".join(_BARS[round((0.5 + (value - (low + high) / 2) / span) * (len(_BARS) - 1))] for value in values)

@@ -1,0 +1,221 @@
+"""The view of a run, on real pseudo-terminals."""
+
+import fcntl
+import json
+import os
+import re
+import select
+import signal
+import struct
+import subprocess
+import sys
+import termios
+import threading
+import time
+
+import pytest
+
+from support.lab import LOOSE_TIMING, ODRIVE, assignments
+from twinrig import open_run
+from twinrig.cli import terminal
+from twinrig.cli.live_view import LiveView
+from twinrig.cli.output import status_line
+
+LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %", "start": "0.5 s", "duration": "0.3 s"}
+_CODE = re.compile(r"\x1b\[[?\d;]*[A-Za-z]|\x1b[D78]|.", re.DOTALL)
+
+
+class Terminal:
+    def __init__(self, columns=80, rows=24):
+        self.near, self.far = os.openpty()
+        fcntl.ioctl(self.far, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+        self.received = b""
+
+    def read(self, wait_s=0.0):
+        while select.select([self.near], [], [], wait_s)[0]:
+            self.received, wait_s = self.received + os.read(self.near, 65536), 0.0
+        return self.received.decode(errors="replace")
+
+    def screen(self):
+        """What a person would see, with what has scrolled off."""
+        lines, row, column, saved = {}, 0, 0, (0, 0)
+        for code in _CODE.findall(self.read(0.01)):
+            if code in ("\n", "\x1bD"):
+                row += 1
+            elif code == "\r":
+                column = 0
+            elif code == "\x1b7":
+                saved = row, column
+            elif code == "\x1b8":
+                row, column = saved
+            elif code in ("\x1b[K", "\x1b[J"):
+                lines = {at: line for at, line in lines.items() if at <= row or code == "\x1b[K"}
+                lines[row] = lines.get(row, "")[:column]
+            elif code.startswith("\x1b"):
+                row -= int(code[2:-1]) if code.endswith("A") else 0
+            else:
+                line = lines.get(row, "").ljust(column)
+                lines[row], column = line[:column] + code + line[column + 1 :], column + 1
+        return [line for _, line in sorted(lines.items()) if line]
+
+    def await_text(self, text):
+        return eventually(lambda: text in "\n".join(screen := self.screen()) and screen)
+
+    def hold(self, is_held):
+        """As Ctrl-S and Ctrl-Q do."""
+        termios.tcflow(self.far, termios.TCOOFF if is_held else termios.TCOON)
+
+    def hang_up(self):
+        os.close(self.near)
+        self.near = None
+
+
+def eventually(find):
+    deadline = time.monotonic() + 120
+    while not (found := find()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
+
+
+@pytest.fixture
+def attach(monkeypatch):
+    """Makes a terminal, which by default is this process's stderr."""
+    made, streams = [], []
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(terminal, "_FIRST_FRAME_S", 0.0)
+    monkeypatch.setattr(terminal, "_FRAME_S", 0.005)
+
+    def make(as_stderr=True, **size):
+        made.append(Terminal(**size))
+        if as_stderr:
+            streams.append(open(made[-1].far, "w", buffering=1, encoding="utf-8", closefd=False))  # noqa: SIM115
+            monkeypatch.setattr(sys, "stderr", streams[-1])
+        return made[-1]
+
+    yield make
+    monkeypatch.undo()
+    for one in made:
+        os.close(one.far)
+        if one.near is not None:
+            one.hang_up()
+
+
+def test_the_view_tells_what_the_record_does(lab):
+    session = lab.session(lab.scenario(faults=[LOSS]))
+    view = LiveView(session)
+    assert view.lines() == ["arming: test on emulated-odrive"]
+    session.start()
+    session.advance(until_s=0.6)
+    time_s, (top, heads, wheel, bottom) = session.time_s, view.lines()
+    run = session.wait()
+    row = round(time_s * 500)
+    recorded = [f"{run[f'wheel.{part}velocity'][row]:.3f}" for part in ("command.", "", "twin.")]
+    assert top == "running 0.6 of 1 s [############........] test on emulated-odrive"
+    assert heads.split() == ["axis", "state", "command", "readback", "twin"]
+    assert wheel.split() == ["wheel", "enabled", *recorded, "velocity,", "rad/s"]
+    assert bottom == "virtual time   active faults: packet_loss"
+    assert view.lines()[0].startswith("stopping") and view.lines()[2].split()[1] == "idle"
+
+
+def test_a_record_is_the_same_to_the_bit_with_and_without_the_view(lab, attach):
+    scenario = lab.scenario(faults=[LOSS])
+    plain, tty, session = lab.run(scenario), attach(), lab.session(scenario)
+    view = LiveView(session)
+    with terminal.live_lines(view.lines):
+        session.start()
+        session.advance(until_s=0.6)
+        tty.await_text("active faults: packet_loss")
+        watched = session.wait()
+    for name in ("signals.arrows", "frames.arrows"):
+        assert (watched.path / name).read_bytes() == (plain.path / name).read_bytes()
+    assert tty.screen() == []
+
+
+def test_looking_writes_nothing_to_the_machine(lab):
+    session = lab.start().until(0.5).session
+    before = session.machine.save()
+    assert "enabled" in LiveView(session).lines()[2]
+    assert session.machine.save() == before
+
+
+def test_messages_are_never_drawn_over(attach):
+    tty, frames = attach(), iter(range(10**9))
+    with terminal.live_lines(lambda: [f"frame {next(frames)}", "a second line, which is longer than any message"]):
+        tty.await_text("frame")
+        print("twinrig: STOP NOT CONFIRMED\nof wheel\nand arm", file=sys.stderr)
+        tty.await_text("and arm\nframe")
+        os.write(tty.far, b"from another ")
+        seen = next(frames)
+        eventually(lambda: next(frames) > seen + 5)
+        os.write(tty.far, b"process\n")
+        tty.await_text("process\nframe")
+    assert tty.screen() == ["twinrig: STOP NOT CONFIRMED", "of wheel", "and arm", "from another process"]
+
+
+def test_a_held_terminal_holds_up_nobody_who_prints_and_loses_no_message(attach):
+    tty = attach()
+    with terminal.live_lines(lambda: ["frame"]):
+        tty.await_text("frame")
+        tty.hold(True)
+        printer = threading.Thread(target=lambda: print("STOP NOT CONFIRMED", file=sys.stderr, flush=True))
+        printer.start()
+        printer.join(30)
+        was_held = printer.is_alive()
+        tty.hold(False)
+    assert (was_held, tty.screen()) == (False, ["STOP NOT CONFIRMED"])
+
+
+def test_a_view_that_fails_still_passes_messages_on(attach):
+    tty = attach()
+    with terminal.live_lines(lambda: [1 / 0]):
+        tty.await_text("the view failed")
+        print("STOP NOT CONFIRMED", file=sys.stderr)
+    assert tty.screen() == ["STOP NOT CONFIRMED"]
+
+
+def test_lines_fit_a_small_terminal_and_names_stay_text(attach):
+    tty = attach(columns=12, rows=4)
+    with terminal.live_lines(lambda: ["a\x1b[2J\nb", "0123456789abcdef", "too many"]):
+        assert tty.await_text("0123456789a") == ["a [2J b", "0123456789a"]
+    with status_line() as update:
+        update("x" * 50)
+        assert tty.await_text("x") == ["x" * 11]
+
+
+def test_a_dumb_terminal_or_a_pipe_gets_nothing(attach, monkeypatch, capfd):
+    def try_to_draw():
+        with terminal.live_lines(lambda: ["frame"]), status_line() as update:
+            update("status")
+            print("only this", file=sys.stderr)
+            time.sleep(0.05)
+
+    try_to_draw()
+    assert capfd.readouterr() == ("", "only this\n")
+    tty = attach()
+    monkeypatch.setenv("TERM", "dumb")
+    try_to_draw()
+    assert tty.read(1.0) == "only this\r\n"
+
+
+@pytest.mark.realtime
+@pytest.mark.parametrize("mishap", ["held", "held, then interrupted", "closed"])
+def test_a_terminal_that_is_held_or_closed_delays_neither_the_record_nor_the_stop(lab, attach, mishap):
+    tty, is_cut_short = attach(as_stderr=False), mishap.endswith("interrupted")
+    scenario = lab.scenario(duration="60 s" if is_cut_short else "2.5 s", rate="200 Hz")
+    words = [sys.executable, "-m", "twinrig", "run", scenario, "--rig", ODRIVE, "--runs", lab.runs, "--json"]
+    words += [f"--set={change}" for change in assignments(LOOSE_TIMING)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=tty.far, start_new_session=True) as process:
+        try:
+            tty.await_text("missed ticks: ")
+            tty.hang_up() if mishap == "closed" else tty.hold(True)
+            if is_cut_short:
+                process.send_signal(signal.SIGINT)
+            (folder,) = lab.runs.iterdir()
+            eventually(lambda: json.loads((folder / "run.json").read_text())["stop"]["axes"])
+        finally:
+            if mishap != "closed":
+                tty.hold(False)
+        (result,) = json.loads(process.communicate(timeout=120)[0])
+    assert result["stop"]["confirmed"] and open_run(folder).record.is_whole
+    assert result["reasons"] == ["interrupted by SIGINT"] * is_cut_short

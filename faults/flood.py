@@ -9,6 +9,7 @@ from twinrig.faults.queues import make_room_ahead
 from twinrig.files.errors import Problem
 from twinrig.files.fault import SUPPLIED, TALLY, Dose, LinkFault, Severities
 from twinrig.files.keys import Integer, Unit
+from twinrig.files.occupancy import MAX_LOAD, timed_wire, wire_share
 from twinrig.files.rig import Rig
 from twinrig.loop.block import block
 from twinrig.loop.frames import NOBODY, QUEUE, Fate, Message, Role, can_bits, frame_at, push_frame
@@ -18,7 +19,6 @@ from twinrig.loop.primitives import Record
 # CANopen reserves it; and a VESC's commands all have 29 bits.
 _ID, _LENGTH = 0x7E0, 8
 _IGNORING_DRIVERS = ("odrive", "moteus", "cia402", "vesc")
-_MOST_LOAD = 0.9  # beyond it a backlog would grow in the adapter, and the stop would wait behind that
 _MOST_AT_ONCE = 32  # an adapter's queue is short, and what does not fit is lost, commands included
 _SLOW_BUS_BITS_PER_S = 125_000
 
@@ -49,16 +49,15 @@ def flood_bus(window: Record, tally: Record, flood: Record, state: Record, clock
 def _room_per_s(rig: Rig, name: str, period_s: float) -> float:
     """How many of the flood's frames fit beside the link's own, on the bus and on the way to its adapter."""
     link = rig.links[name]
-    wire = link.model_copy(update={"transfer_time": True}).wire()
+    wire = timed_wire(link)
     bus_load = adapter_load = 0.0
     for axis in rig.axes_on(name).values():
         for flow in axis.traffic(1 / period_s, min(1 / period_s, axis.feedback_rate)):
-            bits = can_bits(len(flow.message.data), flow.message.flags, wire.data_speedup)
-            bus_load += flow.per_s * bits / wire.bits_per_s
+            bus_load += wire_share(wire, flow.message, flow.per_s)
             adapter_load += 0.0 if flow.from_drive else flow.per_s * link.bottleneck_s(flow.message)
-    room = (_MOST_LOAD - bus_load) * wire.bits_per_s / can_bits(_LENGTH, 0, 1.0)
+    room = (MAX_LOAD - bus_load) * wire.bits_per_s / can_bits(_LENGTH, 0, 1.0)
     if adapter_s := link.bottleneck_s(Message(_ID, bytes(_LENGTH))):
-        room = min(room, (_MOST_LOAD - adapter_load) / adapter_s)
+        room = min(room, (MAX_LOAD - adapter_load) / adapter_s)
     return max(min(room, _MOST_AT_ONCE / period_s), 0.0)
 
 

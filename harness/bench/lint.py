@@ -6,7 +6,7 @@ from typing import Any
 
 from twinrig.bench.assembly.emulators import emulator_settings
 from twinrig.bench.assembly.outside import external_of
-from twinrig.bench.assembly.run import Assembly, assemble
+from twinrig.bench.assembly.run import Assembly, assemble, judged_expressions
 from twinrig.bench.assembly.twins import checked_design
 from twinrig.bench.compilation import compile_components
 from twinrig.bench.options import Options, prepare_cases
@@ -86,7 +86,7 @@ def _on_a_rig_to_suit(scenario: Scenario) -> Assembly:
 def _on_a_served_rig(scenario: Scenario, external: External) -> Assembly:
     document = Document.read(find_file("rig", _SERVED_RIG))
     (template,), (link,) = document.tree["axes"].values(), document.tree["links"].values()
-    texts = [text for items in scenario.keys.judged.values() for item in items for text in item.expressions]
+    texts = judged_expressions(scenario)
     named = [found[1] for text in texts for name in names_in(text) if (found := _AXIS_SIGNAL.match(name))]
     named += [axis for fault in scenario.faults if (axis := getattr(fault, "axis", None))]
     axes = external.axes or [*named, *external.load, *_axes_connected(scenario)] or list(document.tree["axes"])

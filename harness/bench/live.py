@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from twinrig.bench.acting import ENDED
 from twinrig.bench.assembly.faults import choose_axis, fault_row
-from twinrig.bench.assembly.run import Assembly, check_action
+from twinrig.bench.assembly.refusals import check_action
+from twinrig.bench.assembly.run import Assembly
 from twinrig.bench.conductor import Conductor
 from twinrig.bench.pump import Task
 from twinrig.bench.session import Session
@@ -124,5 +126,5 @@ class Controls:
             raise ValueError(f"{'the axis' if problem.where == ('axis',) else what} {problem}") from None
         self._session.advance(lambda: task.done)
         if task.refusal or not task.done:
-            raise RuntimeError(f"{what} {name} failed: {task.refusal or 'the run ended first'}")
+            raise RuntimeError(f"{what} {name} failed: {task.refusal or ENDED}")
         return str(task.result)

@@ -20,6 +20,7 @@ from twinrig.files.link import SOURCES
 from twinrig.loop.machine import Machine
 
 _LEDGER_POLL_S = 0.2
+_UNKNOWN = "it is not known whether authority was withdrawn"
 
 
 class Warden:
@@ -50,7 +51,7 @@ class Warden:
         try:
             self._read_standing()
         except FileError as error:
-            raise Blocked(f"it is not known whether authority was withdrawn: {error}") from error
+            raise Blocked(f"{_UNKNOWN}: {error}") from error
         now, self._told = self._terms.now(), self._standing
         facts = self._terms.calendar(now) | {"asset": self._terms.is_the_asset(serial_numbers), "standing": self._told}
         for name, value in facts.items():
@@ -119,7 +120,7 @@ class Warden:
                 self._read_standing()
             except FileError as error:
                 self._standing = Level.WITHDRAWN
-                self._writer.event("aborted", reason=f"it is not known whether authority was withdrawn: {error}")
+                self._writer.event("aborted", reason=f"{_UNKNOWN}: {error}")
                 return
 
     def _alert(self) -> RunningAction | None:

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.batches import batch_machine
 from support.lab import Lab
 from support.piloting import pilot
-from twinrig.bench.assembly.run import batch_machine
 from twinrig.files.rig import load_rig
 from twinrig.files.scenario import load_scenario
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from twinrig.bench.assembly.run import batch_machine
+from support.batches import batch_machine
 from twinrig.files.rig import load_rig
 from twinrig.files.scenario import load_scenario
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from twinrig.bench.assembly.run import batch_machine
+from support.batches import batch_machine
 from twinrig.files.rig import load_rig
 from twinrig.files.scenario import load_scenario
 

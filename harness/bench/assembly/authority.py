@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from twinrig.bench.assembly import grant as grants
-from twinrig.bench.assembly.axes import AxisWiring
-from twinrig.bench.assembly.components import Connected, modes_of
+from twinrig.bench.assembly.axes import AxisWiring, braking_deceleration
+from twinrig.bench.assembly.components import Connected, modes_of, policy_among
 from twinrig.bench.assembly.formulas import ZERO, Formulas
 from twinrig.files.authority import EVENTS, Level
 from twinrig.files.document import suggest
@@ -21,6 +21,7 @@ from twinrig.models import authority
 
 _STOP_IS_IDLE = "authority:stop_is_idle"
 _DAMPING_S, _DAMPING_TICKS = 0.05, 10  # the time constant of a stop in torque mode is the longer of these
+_LACKS_CONTEXT = "is missing, and the grant depends on it. Give a signal or a constant."
 _CONTEXT_UNITS = {"speed": "m/s", "payload": "kg", "traffic": ""}
 
 
@@ -51,7 +52,7 @@ def wire_stop(
     if not inertia and mode in (Mode.TORQUE, Mode.IMPEDANCE):
         raise Problem(f"must be able to stop {axis.name} by torque, which needs the inertia of its twin. Give it one.")
     asked = scenario.keys.authority.deceleration if scenario.keys.authority else None
-    rules = {"mode": mode, "deceleration": asked or axis._deceleration(), "torque_limit": limits.torque}
+    rules = {"mode": mode, "deceleration": asked or braking_deceleration(rig, axis.name), "torque_limit": limits.torque}
     rules |= {"damping": inertia / max(_DAMPING_S, _DAMPING_TICKS * program.period_ns / 1e9), "max_age": axis.max_age_s}
     reads = prefixed(f"{axis.name}.", ("position", "velocity", "age")) | {"takes_over": takes_over}
     reads |= {f"last_{field}": last + field for field in SETPOINT}
@@ -64,7 +65,7 @@ class AuthorityWiring:
         self._program, self._rig, self._scenario = program, rig, scenario
         self._keys, self._manifest, self._grant = grants.checked_grant(scenario)
         self.terms = grants.terms_of(scenario, rig)
-        self._policy = next(part for part in parts if part.key == "policy")
+        self._policy = policy_among(parts)
         self._modes = modes_of(scenario, rig, [self._policy])
         self._check_parts(parts)
         self._bound = grants.bound_fingerprint(self._manifest, rig, self._policy.design.fingerprint)
@@ -137,7 +138,7 @@ class AuthorityWiring:
         needed = {"payload": grant.permitted_payload_kg is not None, "traffic": grant.maximum_traffic is not None}
         for key, is_needed in (needed | {"zone": bool(grant.zones), "emergency_stop": True}).items():
             if is_needed and getattr(context, key) is None:
-                raise Problem("is missing, and the grant depends on it. Give a signal or a constant.", key)
+                raise Problem(_LACKS_CONTEXT, key)
         rows = dict.fromkeys(_CONTEXT_UNITS, ZERO)
         for key, unit in _CONTEXT_UNITS.items():
             if text := getattr(context, key):
@@ -155,7 +156,7 @@ class AuthorityWiring:
         for number, (name, (least, _)) in enumerate(grant.envelope.items()):
             with document.locating("authority", "context", "envelope", name):
                 if name not in context.envelope and name not in formulas.units:
-                    raise Problem("is missing, and the grant depends on it. Give a signal or a constant.")
+                    raise Problem(_LACKS_CONTEXT)
                 text, unit = context.envelope.get(name, name), str(least.dimension)
                 rows[f"variable_{number}"] = self._formula(formulas, f"envelope.{name}", text, unit)
         return rows

@@ -33,6 +33,13 @@ _SLOW_VALUE_AGE_S = 1.0
 _BRAKING_SHARE = 0.5  # of what the torque limit would give the twin's inertia
 
 
+def braking_deceleration(rig: Rig, axis: str) -> float:
+    """What a stop can count on, in rad/s^2."""
+    limits, twin = rig.axes[axis].limits, rig.twins.get(axis)
+    inertia = getattr(twin, "inertia", 0.0) + getattr(twin, "load_inertia", 0.0)
+    return limits.deceleration or (_BRAKING_SHARE * limits.torque / inertia if inertia else math.inf)
+
+
 class AxisWiring:
     def __init__(self, program: Program, rig: Rig, name: str) -> None:
         self._program, self._rig, self.name = program, rig, name
@@ -113,7 +120,7 @@ class AxisWiring:
             "axis": self.number,
             "velocity": limits.velocity,
             "torque": limits.torque * (1 + limits.torque_tolerance),
-            "deceleration": self._deceleration(),
+            "deceleration": braking_deceleration(self._rig, self.name),
             "temperature": limits.temperature,
             "max_slow_age": self.max_ages_s["temperature_age"],
             **dict(zip(("position_low", "position_high"), limits.position, strict=True)),
@@ -150,11 +157,6 @@ class AxisWiring:
             rules["ends_run"] = self._axis.role != "observed"
         watching = outside.watch_left_drive if left_open else monitor.watch_drive
         program.add(self.row("events"), watching, reads, writes, rules, phases=BEFORE_STOP)
-
-    def _deceleration(self) -> float:
-        limits, twin = self._axis.limits, self._rig.twins.get(self.name)
-        inertia = getattr(twin, "inertia", 0.0) + getattr(twin, "load_inertia", 0.0)
-        return limits.deceleration or (_BRAKING_SHARE * limits.torque / inertia if inertia else math.inf)
 
     def begin_command(self, mode: Mode) -> None:
         program, limits = self._program, self._axis.limits

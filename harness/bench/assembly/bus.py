@@ -6,15 +6,16 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from twinrig.bench.assembly.axes import BEFORE_STOP
 from twinrig.bench.assembly.links import HostLink, link_name_of
 from twinrig.bench.blocks.bus import begin_with, pace_message
-from twinrig.bench.load import MAX_LOAD, link_load
+from twinrig.bench.load import link_load
 from twinrig.files.bus import MAX_MESSAGES, Cyclic, PlacedBus
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
 from twinrig.files.fault import choose_bus_axis
+from twinrig.files.occupancy import MAX_LOAD, timed_wire, wire_share
 from twinrig.files.rig import Rig
 from twinrig.files.scenario import Scenario
 from twinrig.files.units import dimension_of, show
-from twinrig.loop.frames import Flag, Message, Role, can_bits
+from twinrig.loop.frames import Flag, Message, Role
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import Program
 
@@ -63,14 +64,14 @@ def check_load(scenario: Scenario, rig: Rig, placed: Sequence[PlacedBus], used: 
     for one in (one for one in placed if rig.axes[one.axis].link):
         name = str(rig.axes[one.axis].faces if one.to_controller else rig.axes[one.axis].link)
         link = rig.links[name]
-        wire = link.model_copy(update={"transfer_time": True}).wire()
+        wire = timed_wire(link)
         before = 0.0 if one.to_controller else link_load(rig, name, used, scenario.period_ns / 1e9)
         on_bus, to_adapter = loads.get(name, (before, before))
         flows = [(cyclic.blank, 1 / cyclic.period_s) for cyclic in one.bus.cyclics]
         if name not in loads and not one.to_controller:  # a flood leaves room only for the drives' own frames
             flows += [(Message(0, bytes(8)), vars(fault)["rate"]) for fault in scenario.faults if fault.kind == "flood"]
         for message, per_s in flows:
-            on_bus += per_s * can_bits(len(message.data), message.flags, wire.data_speedup) / wire.bits_per_s
+            on_bus += wire_share(wire, message, per_s)
             to_adapter += per_s * link.bottleneck_s(message)
         loads[name] = on_bus, to_adapter
         if (load := max(loads[name])) > MAX_LOAD:

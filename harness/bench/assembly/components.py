@@ -1,7 +1,7 @@
 """Connects a scenario's policy and world to signals, and finds out from that which axes it drives."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -88,6 +88,10 @@ class Connected:
 def _on_true_clock(block: Block) -> Block:
     """A fallback must not share the faults of the policy's clock."""
     return dataclasses.replace(block, own_clock=False)
+
+
+def policy_among(parts: Iterable[Connected]) -> Connected:
+    return next(part for part in parts if part.key == "policy")
 
 
 def route(scenario: Scenario, part: Connected) -> Connected:

@@ -1,5 +1,6 @@
 """The order of the tick's steps, for a run and for a rig on its own."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,9 @@ from twinrig.bench.assembly.formulas import Formulas
 from twinrig.bench.assembly.grant import Terms
 from twinrig.bench.assembly.knobs import KnobWiring
 from twinrig.bench.assembly.links import HostLink, link_name_of
-from twinrig.bench.assembly.outside import OPEN, OutsideLink, external_of
+from twinrig.bench.assembly.outside import OPEN, external_of
+from twinrig.bench.assembly.outside_links import ForwardedLink, GatewayLink, ObservedLink, OutsideLink, ServedLink
+from twinrig.bench.assembly.passage import Passage
 from twinrig.bench.blocks import pacing
 from twinrig.files.bus import PlacedBus
 from twinrig.files.check import Expectation
@@ -24,9 +27,7 @@ from twinrig.files.fault import Fault, Stage
 from twinrig.files.rig import Rig
 from twinrig.files.scenario import Scenario
 from twinrig.files.sensor import Sensor
-from twinrig.loop import traffic
 from twinrig.loop.axis import Activity, Mode
-from twinrig.loop.frames import Direction
 from twinrig.loop.layout import Phase, Row
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import RUN_ROWS, Program, prefixed
@@ -90,14 +91,13 @@ def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, lo
     axes_on = {link: [axes[name] for name in names if name in axes] for link, names in members.items()}
     faults = FaultWiring(program, rig, test.faults, test.seed)
     knobs, buses = KnobWiring(program, rig, test.faults), BusWiring(program, rig, test.buses)
-    external, outside = external_of(test.scenario), dict[str, OutsideLink]()
-    for name, own in axes_on.items():
-        role = rig.axes[own[0].name].role if own else "driven"
-        if role in ("served", "observed") or (role == "gateway" and external and own[0].name in test.modes):
-            facing_count = sum(bool(other.facing) for other in outside.values())
-            outside[name] = OutsideLink(program, rig, external, hosts[name], own, len(hosts) + facing_count)
+    outside = _outside_links(program, rig, test, hosts, axes_on)
     left = {axis.name for link in outside.values() for axis in link.axes}
 
+    passages = {
+        name: Passage(program, rig, link, axes_on[name], faults, buses, logs, outside.get(name))
+        for name, link in hosts.items()
+    }
     faults.windows(axes, test.recorded_windows)
     knobs.turn()
     for link in hosts.values():
@@ -105,7 +105,7 @@ def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, lo
             outside[link.name].play_drives()
         elif not link.port:
             emulators.wire_simulated(program, rig, members[link.name][0], link.leaving, link.arrived)
-        _wire_feedback(program, rig, link, axes_on[link.name], faults, buses, logs, outside.get(link.name))
+        passages[link.name].feedback()
         for name in (name for name in members[link.name] if name in rig.sensors):
             sensors.wire_sensor(program, rig, name, link.arrived)
     knobs.tally()
@@ -122,8 +122,8 @@ def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, lo
         foreign.hear_commands()
     mailboxes, terms, planned = _wire_control(program, rig, test, axes, left, faults)
     program.review()
-    for link in hosts.values():
-        _wire_commands(program, rig, test, link, axes_on[link.name], faults, buses, logs, outside.get(link.name))
+    for passage in passages.values():
+        passage.commands(test.modes)
     in_lockstep = [] if rig.realtime else [name for name in hosts if name in rig.links]
     ports = {name: emulators.wire_emulated_link(program, rig, name, program.period_ns) for name in in_lockstep}
 
@@ -137,7 +137,7 @@ def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, lo
         {name: rig.sensors[name] for name in used if name in rig.sensors},
         {name: axis.max_ages_s for name, axis in axes.items()},
         dict(test.modes),
-        hosts | {link.facing.name: link.facing for link in outside.values() if link.facing},
+        hosts | {link.facing.name: link.facing for link in outside.values() if isinstance(link, ForwardedLink)},
         ports,
         [placed.fault for placed in test.faults],
         mailboxes,
@@ -148,69 +148,21 @@ def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, lo
     )
 
 
-def _wire_commands(
-    program: Program,
-    rig: Rig,
-    test: Test,
-    link: HostLink,
-    axes: list[AxisWiring],
-    faults: FaultWiring,
-    buses: BusWiring,
-    logs: bool,
-    outside: OutsideLink | None,
-) -> None:
-    if outside:
-        outside.pass_commands()
-    ours = [axis for axis in axes if rig.axes[axis.name].role != "observed"]
-    for axis in ours:
-        axis.encode(link.name, link.fresh, outside.give_way if outside else None)
-    for axis in {rig.axes[axis.name].driver: axis for axis in ours}.values():
-        axis.after_all(link.fresh)
-    is_only_heard = outside and outside.role == "observed"
-    if not is_only_heard:
-        buses.send(link, link.fresh, to_controller=False)
-        faults.link(link, "command", link.fresh)
-        links.wire_writing(program, rig, link, faults.held_s(link, "command"), logs)
-    for axis in axes:
-        mode = Mode.IMPEDANCE if outside else test.modes.get(axis.name, Mode.NONE)  # another may send any field
-        axis.note_sent(link.arrived if is_only_heard else link.leaving, mode)
-        if outside:
-            outside.complete_sent(axis)
-
-
-def _wire_feedback(
-    program: Program,
-    rig: Rig,
-    link: HostLink,
-    axes: list[AxisWiring],
-    faults: FaultWiring,
-    buses: BusWiring,
-    logs: bool,
-    outside: OutsideLink | None,
-) -> None:
-    """Readback is decoded before the faults, so limits and checks see the truth while the policy is deceived."""
-    links.wire_reading(program, rig, link)
-    for axis in axes:
-        axis.decode(link.arrived, overrule=outside.tell_truth if outside and outside.role == "served" else None)
-    if not faults.on_link(link, "feedback") and not (outside and outside.facing):
-        if logs:
-            links.wire_feedback_log(program, link, link.arrived)
-        for axis in axes:
-            axis.convert(axis.row("drive."), seen=True)
-        return
-    tampered, shown = program.queue(link.capacity), program.queue(link.capacity)
-    program.add(f"{link.name}:copy", traffic.copy_frames, memories=[link.arrived, tampered])
-    if outside:
-        outside.expose_feedback(tampered)
-    buses.send(link, tampered, to_controller=True)
-    faults.link(link, "feedback", tampered)
-    if logs:
-        links.wire_feedback_log(program, link, tampered)
-    links.wire_release(program, link, Direction.FEEDBACK, tampered, shown, faults.held_s(link, "feedback"), logs=False)
-    for axis in axes:
-        axis.decode(shown, seen=True)
-    if outside:
-        outside.pass_feedback(shown)
+def _outside_links(
+    program: Program, rig: Rig, test: Test, hosts: Mapping[str, HostLink], axes_on: Mapping[str, list[AxisWiring]]
+) -> dict[str, OutsideLink]:
+    """A gateway's axis is twinrig's own, unless the scenario leaves it to the controller outside."""
+    external, outside = external_of(test.scenario), dict[str, OutsideLink]()
+    numbers = itertools.count(len(hosts))  # of the links that face a controller
+    for name, axes in axes_on.items():
+        role = rig.axes[axes[0].name].role if axes else "driven"
+        if role == "observed":
+            outside[name] = ObservedLink(program, rig, external, hosts[name], axes)
+        elif role == "served":
+            outside[name] = ServedLink(program, rig, external, hosts[name], axes, next(numbers))
+        elif role == "gateway" and external and axes[0].name in test.modes:
+            outside[name] = GatewayLink(program, rig, external, hosts[name], axes, next(numbers))
+    return outside
 
 
 def _wire_control(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.bench.assembly.components import Connected, connect, modes_of
+from twinrig.bench.assembly.components import connect, modes_of, policy_among
 from twinrig.bench.assembly.faults import PlacedFault
 from twinrig.bench.assembly.order import Test, wire_tick
 from twinrig.bench.assembly.outside import external_of
@@ -52,7 +52,7 @@ def run_open_loop(
     refuse_if_external(scenario, "Give --checks instead.")
     if external_of(original):
         raise FileError(f"{run.path}: its controller was outside twinrig, so its inputs are unknown. Use --checks.")
-    policy, recorded_policy = (_policy_in(connect(source, rig)) for source in (scenario, original))
+    policy, recorded_policy = (policy_among(connect(source, rig)) for source in (scenario, original))
     for axis in modes_of(scenario, rig, [policy]):
         if not run.record.plan["axes"].get(axis, {}).get("mode"):
             raise scenario.document.error(("policy",), f"commands {axis}, which the recording did not drive.")
@@ -92,10 +92,6 @@ def run_open_loop(
         if name not in values and _is_command(run, name):
             values[name], units[name] = np.zeros(run.signals.rows), run.signals.units[name]
     return Outputs(values, units, failure)
-
-
-def _policy_in(parts: list[Connected]) -> Connected:
-    return next(part for part in parts if part.key == "policy")
 
 
 def _is_command(run: Run, signal: str) -> bool:

@@ -1,18 +1,28 @@
 """Runs in virtual time whose folders are thrown away."""
 
+import contextlib
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from twinrig.bench.assembly.run import assemble
+from twinrig.bench.assembly.run import Assembly, assemble
 from twinrig.bench.options import Options
 from twinrig.bench.session import Session
+from twinrig.evidence.run import Run
 from twinrig.files.rig import Rig
 from twinrig.files.scenario import Scenario
 
 VIRTUAL_FORMS = ("sim", "lockstep")
 Result = dict[str, Any]  # the content of a `run.json`
+
+
+@contextlib.contextmanager
+def scratch_run(assembly: Assembly) -> Iterator[Run]:
+    with tempfile.TemporaryDirectory(prefix="twinrig-scratch-") as folder:
+        session = Session(assembly, Options(runs=Path(folder)))
+        session.start()
+        yield session.wait()
 
 
 def simulate(
@@ -21,11 +31,8 @@ def simulate(
     """The scenario's own blocks must be known to compile. Raises FileError."""
     if rig.realtime or not rig.stands_in:
         raise ValueError("a scratch run needs a rig that was loaded as sim or lockstep")
-    assembly = assemble(scenario, rig, seed, recorded_windows=windows)
-    with tempfile.TemporaryDirectory(prefix="twinrig-scratch-") as folder:
-        session = Session(assembly, Options(runs=Path(folder)))
-        session.start()
-        return session.wait().result
+    with scratch_run(assemble(scenario, rig, seed, recorded_windows=windows)) as run:
+        return run.result
 
 
 def judged_items(result: Mapping[str, Any]) -> dict[str, Any]:

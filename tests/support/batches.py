@@ -1,0 +1,8 @@
+"""Many episodes side by side, for tests of worlds and policies."""
+
+from twinrig.bench.assembly.run import assemble, build_batch
+
+
+def batch_machine(scenario, rig, lanes):
+    """On a simulated rig. Set rows such as `world:friction` lane by lane, then run it."""
+    return build_batch(assemble(scenario, rig, lanes=lanes, logs=False))

@@ -14,6 +14,7 @@ from twinrig.belief.recording import Recording
 from twinrig.belief.rollout import Rollouts
 from twinrig.belief.sources import Reading
 from twinrig.belief.starts import best_shift
+from twinrig.belief.usual_error import UsualError
 from twinrig.files.distribution import Distribution
 from twinrig.files.errors import FileError, Problem
 from twinrig.files.posterior import Posterior, read_posterior
@@ -22,6 +23,12 @@ from twinrig.models.band import NORMAL_95
 
 _BAND_DRAWS = 40
 _TRACE_POINTS = 1200
+
+
+def worst_rows(sizes: Floats, most: int) -> list[int]:
+    """Thins a trace to the worst row of each stretch, so that no spike is lost."""
+    stretches = np.array_split(np.arange(len(sizes)), min(most, len(sizes)))
+    return [stretch[np.argmax(sizes[stretch])] for stretch in stretches]
 
 
 @dataclass(frozen=True)
@@ -44,10 +51,8 @@ class Prediction:
         return self.twin + mean, NORMAL_95 * np.sqrt(self.parameter_sd**2 + sd**2 + discrepancy.noise**2)
 
     def trace(self, discrepancy: Discrepancy) -> dict[str, list[float]]:
-        """For a plot: the worst sample of each stretch, so that no spike is lost."""
-        stretches = np.array_split(np.arange(len(self.twin)), min(_TRACE_POINTS, len(self.twin)))
-        sizes, (middle, half) = np.abs(self.errors), self.band(discrepancy)
-        rows = [stretch[np.argmax(sizes[stretch])] for stretch in stretches]
+        """For a plot."""
+        rows, (middle, half) = worst_rows(np.abs(self.errors), _TRACE_POINTS), self.band(discrepancy)
         lines = {"time_s": self.time_s, "measured": self.measured, "twin": self.twin}
         lines |= {"low": middle - half, "high": middle + half}
         return {name: [float(f"{value:.8g}") for value in line[rows]] for name, line in lines.items()}
@@ -94,6 +99,9 @@ class StoredBelief:
     @property
     def content(self) -> dict[str, Any]:
         return self.posterior.content
+
+    def usual_errors(self) -> dict[str, UsualError]:
+        return {signal: UsualError.recorded(self.content, signal) for signal in self.discrepancies}
 
     def check_modes(self, name: str, modes: Iterable[float]) -> None:
         """Raises FileError if the twin would have to guess the drive's loop."""

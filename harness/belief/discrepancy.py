@@ -13,6 +13,7 @@ from scipy.ndimage import binary_dilation, map_coordinates
 
 from twinrig.belief.model import Floats
 from twinrig.belief.scatter import correlation_rows
+from twinrig.files.digits import shortened
 from twinrig.models.band import NORMAL_95
 
 _NODES = 33  # along each side of the grid, whose middle half holds the data
@@ -42,8 +43,7 @@ class Discrepancy:
         return np.asarray(map_coordinates(near.astype(float), np.rint(self._nodes(places)).T, order=0) == 0)
 
     def stored(self) -> dict[str, Any]:
-        short = np.vectorize(lambda value: float(f"{value:.4g}"))
-        return asdict(self) | {"mean": short(self.mean), "sd": short(self.sd), "visited": 1 * self.visited}
+        return asdict(self) | {"mean": shortened(self.mean), "sd": shortened(self.sd), "visited": 1 * self.visited}
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> "Discrepancy":

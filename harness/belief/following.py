@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from twinrig.belief.grid import resampled
-from twinrig.belief.model import Floats
 from twinrig.belief.recording import Recording
 from twinrig.belief.rollout import Rollouts
 from twinrig.belief.sources import Reading, columns_of_run, read_recordings
@@ -53,13 +52,7 @@ def prepare_for(tracker: Tracker, reading: Reading, assembly: Assembly) -> None:
     if assembly.scenario.keys.duration <= tracker.span_s + 2 * assembly.period_s:
         raise tracker.too_short(assembly.scenario.name)
     still = dict.fromkeys(DRIVE_INPUTS, np.zeros(1))
-    Rollouts(tracker.stored.belief.model, _recording("", 1.0, np.zeros(1), still, {}))
-
-
-def _recording(
-    name: str, period_s: float, time_s: Floats, inputs: dict[str, Floats], measured: dict[str, Floats]
-) -> Recording:
-    return Recording(name, "", "", "", period_s, time_s, inputs, measured, np.zeros(1, np.intp), tuple(measured))
+    Rollouts(tracker.stored.belief.model, Recording.of_arrays("", 1.0, np.zeros(1), still, {}))
 
 
 class Follower:
@@ -111,7 +104,7 @@ class Follower:
             columns_of_run(signals, self._rig, self._axis, self._mode),
         )
         inputs, measured = resampled(grid_s, self._period_s, signals["time"], *columns)
-        return _recording(self._folder.name, self._period_s, grid_s, inputs, measured)
+        return Recording.of_arrays(self._folder.name, self._period_s, grid_s, inputs, measured)
 
     def document(self) -> dict[str, Any]:
         """Once the run is over. Raises FileError."""

@@ -42,7 +42,7 @@ def on_grid(
         raise Problem(f"has fewer than {MIN_ROWS} rows between its gaps, too few to learn from.")
     grid_s, starts = np.concatenate(pieces), np.cumsum([0, *map(len, pieces[:-1])])
     held, sampled = resampled(grid_s, period_s, time_s, inputs, measured)
-    signals = signals or _telling_signals(list(sampled), Mode(int(held["mode"].max())))
+    signals = signals or telling_signals(list(sampled), Mode(int(held["mode"].max())))
     for signal in set(signals) - set(sampled):
         raise Problem(f"has no samples of {signal}, which the twin file's `signals` names.")
     return Recording(*facts, period_s, grid_s, held, sampled, starts, tuple(signals), tuple(notes))
@@ -77,7 +77,7 @@ def _sampled(grid_s: Floats, time_s: Floats, values: Floats, period_s: float) ->
     return np.where(reach[1] > reach[0], np.interp(grid_s, time_s[known], values[known]), np.nan)
 
 
-def _telling_signals(measured: list[str], mode: Mode) -> list[str]:
+def telling_signals(measured: list[str], mode: Mode) -> list[str]:
     """Position repeats what velocity says, unless a loop holds it; and a torque that was commanded says nothing."""
     mute = {"position"} if "velocity" in measured and mode < Mode.POSITION else set()
     return [name for name in measured if name not in mute | ({"torque"} if mode == Mode.TORQUE else set())]

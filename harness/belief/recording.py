@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from scipy.signal import savgol_filter
 
 from twinrig.belief.model import Floats
+from twinrig.evidence.gate.answer import SOURCES
 from twinrig.loop.axis import Mode
 
-SOURCES = ("simulated", "emulated", "imported", "hardware")  # from the weakest
 MIN_ROWS = 40
 _SMOOTHED_ROWS = 9
 _DOUBT = 7.0  # steps of the noise: three of its deviations, if it is correlated by 0.9
@@ -39,6 +39,13 @@ class Recording:
     signals: tuple[str, ...]  # those of `measured` that are compared with the twin
     notes: tuple[str, ...] = ()
     stated: Mapping[str, float] = field(default_factory=dict)  # the drive's loop gains and delay, by a run's own rig
+
+    @classmethod
+    def of_arrays(
+        cls, name: str, period_s: float, time_s: Floats, inputs: dict[str, Floats], measured: dict[str, Floats]
+    ) -> "Recording":
+        """One stretch that comes from no file, and so is never named among a document's data."""
+        return cls(name, "", "", "", period_s, time_s, inputs, measured, np.zeros(1, np.intp), tuple(measured))
 
     @property
     def rows(self) -> int:
@@ -67,9 +74,12 @@ class Recording:
         velocity = velocity if "velocity" in self.measured else position / self.period_s
         return np.array([_DOUBT * position, _DOUBT * velocity])
 
+    def _samples(self, signal: str, rows: slice) -> Floats:
+        return self.measured[signal][rows] if signal in self.measured else np.array([])
+
     def _roughness(self, signal: str, rows: slice) -> float:
         """The deviation of the noise's steps, from third differences, which smooth motion hardly adds to."""
-        values = self.measured[signal][rows] if signal in self.measured else np.array([])
+        values = self._samples(signal, rows)
         jerks = np.diff(values[np.isfinite(values)][:MIN_ROWS], 3)
         return math.sqrt(np.mean(jerks**2) / 6) if len(jerks) else 0.0
 
@@ -88,7 +98,7 @@ class Recording:
         return motion
 
     def _filled(self, signal: str, rows: slice) -> Floats | None:
-        values = self.measured[signal][rows] if signal in self.measured else np.array([])
+        values = self._samples(signal, rows)
         known = np.flatnonzero(np.isfinite(values))
         return np.interp(np.arange(len(values)), known, values[known]) if len(known) else None
 

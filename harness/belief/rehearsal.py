@@ -9,6 +9,7 @@ from twinrig.belief.belief import Belief
 from twinrig.belief.model import Floats
 from twinrig.belief.recording import Recording
 from twinrig.belief.rollout import Rollouts
+from twinrig.bench.assembly.axes import braking_deceleration
 from twinrig.files.driver import Driver
 from twinrig.files.rig import Rig
 from twinrig.loop.axis import Mode
@@ -16,7 +17,6 @@ from twinrig.models.servo import DRIVE_INPUTS
 
 USABLE_SHARE = 0.8  # of each limit
 HELD_DRAWS = 0.99  # the share of them that must keep within that
-_BRAKING_SHARE = 0.5  # of the torque limit, as the rig's own monitor takes it
 _MOVING_SHARE = 0.01  # of the speed limit
 
 
@@ -40,9 +40,7 @@ class Rehearsal:
         self.axis: Driver = rig.axes[axis]
         limits = self.axis.limits
         self._room = (start - limits.position[0], limits.position[1] - start)
-        twin = rig.twins.get(axis)
-        inertia = getattr(twin, "inertia", 0.0) + getattr(twin, "load_inertia", 0.0)
-        self._deceleration = limits.deceleration or (_BRAKING_SHARE * limits.torque / inertia if inertia else math.inf)
+        self._deceleration = braking_deceleration(rig, axis)
 
     def objection(self, mode: Mode) -> str | None:
         """Why no manoeuvre in that mode will do."""
@@ -67,8 +65,8 @@ class Rehearsal:
         given |= {"torque_limit": limits.torque, "velocity_limit": limits.velocity}
         inputs = {name: np.full(rows, float(value)) for name, value in given.items()} | {mode.name.lower(): commands}
         at_rest = {"position": np.full(rows, self._start)}
-        period_s, starts = float(self._time_s[1]), np.zeros(1, np.intp)
-        recording = Recording("the manoeuvre", "", "simulated", "", period_s, self._time_s, inputs, at_rest, starts, ())
+        period_s = float(self._time_s[1])
+        recording = Recording.of_arrays("the manoeuvre", period_s, self._time_s, inputs, at_rest)
         motion = Rollouts(self._model, recording).predict(draws)
         speeds = np.abs(motion["velocity"])
         peaks = {"velocity": speeds.max(axis=1) / limits.velocity}

@@ -1,7 +1,6 @@
 """Makes recordings of run folders and of logs."""
 
 import dataclasses
-import hashlib
 import math
 import os
 import re
@@ -16,8 +15,8 @@ import numpy as np
 from twinrig.belief.grid import on_grid
 from twinrig.belief.model import DELAY, Floats, Model
 from twinrig.belief.recording import MIN_ROWS, Recording
-from twinrig.evidence import streams
 from twinrig.evidence.record import PLAN_FILE, RESULT_FILE, Signals
+from twinrig.evidence.recordings import recording_sha256
 from twinrig.evidence.run import open_run
 from twinrig.files.check import FRESHNESS
 from twinrig.files.document import Document, suggest
@@ -140,8 +139,7 @@ def _from_run(path: Path, reading: Reading, model: Model) -> Recording:
     if signals.rows < MIN_ROWS:
         raise Problem(f"is {run.verdict} with {signals.rows} rows, too few to learn from. Leave it out.")
     rig, mode = load_rig(run.path / "rig.yaml"), Mode[plan["axes"][axis]["mode"].upper()]
-    digest = hashlib.sha256(b"".join(sha256_of(run.path / name).encode() for name in (PLAN_FILE, streams.SIGNALS_FILE)))
-    facts = (run.path.name, digest.hexdigest(), run.result["sources"][axis], plan["started"])
+    facts = (run.path.name, str(recording_sha256(run.path)), run.result["sources"][axis], plan["started"])
     inputs, measured = columns_of_run(signals, rig, axis, mode)
     recording = on_grid(facts, signals["time"], inputs, measured, reading.signals, plan["period_s"], [])
     return dataclasses.replace(recording, stated=_stated_by(rig, axis))

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from twinrig.belief.belief import StoredBelief
+from twinrig.belief.grid import telling_signals
 from twinrig.belief.manoeuvres import Manoeuvre, manoeuvres
 from twinrig.belief.model import Floats
 from twinrig.belief.rehearsal import USABLE_SHARE, Outcome, Rehearsal
-from twinrig.belief.usual_error import UsualError
 from twinrig.files.errors import FileError
 from twinrig.files.rig import Rig
 from twinrig.files.stored import stamped
@@ -57,7 +57,7 @@ class Search:
         self._stored, self._rig, self._axis, self._duration_s = stored, rig, axis, duration_s
         self._time_s = np.arange(round(duration_s * rate_hz)) / rate_hz
         self._rehearsal = Rehearsal(stored.belief, rig, axis, self._time_s, start)
-        self._usual = {signal: UsualError.recorded(stored.content, signal) for signal in stored.discrepancies}
+        self._usual = stored.usual_errors()
         self._sample_s = 1 / min(rate_hz, rig.axes[axis].feedback_rate)
         self._start = start
         self.ruled_out: list[dict[str, str]] = []
@@ -112,12 +112,11 @@ class Search:
 
     def _weighted(self, mode: Mode, outcome: Outcome) -> Floats:
         """What a calibration would compare, averaged over short stretches, over the error of such an average."""
-        mute = {"torque"} if mode == Mode.TORQUE else set()
-        mute |= {"position"} if mode != Mode.POSITION and "velocity" in self._usual else set()
+        telling = telling_signals(list(self._usual), mode)
         rows, parts = math.ceil(len(self._time_s) / _MAX_COLUMNS), []
         for signal, usual in self._usual.items():
             whole = outcome.motion[signal][:, : len(self._time_s) // rows * rows]
-            worth = (signal not in mute) * rows * self._time_s[1] / max(usual.memory_s, self._sample_s)
+            worth = (signal in telling) * rows * self._time_s[1] / max(usual.memory_s, self._sample_s)
             parts.append(whole.reshape(len(whole), -1, rows).mean(axis=2) * math.sqrt(worth / usual.variance))
         return np.asarray(np.nan_to_num(np.concatenate(parts, axis=1)))
 

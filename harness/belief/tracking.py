@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from twinrig.belief.alarm import SPAN_WINDOWS, judge_span
-from twinrig.belief.belief import StoredBelief
+from twinrig.belief.belief import StoredBelief, worst_rows
 from twinrig.belief.model import Floats
 from twinrig.belief.particles import PARTICLES, Particles
 from twinrig.belief.recording import Recording, weakest_source
 from twinrig.belief.rollout import Rollouts
-from twinrig.belief.usual_error import UsualError
 from twinrig.belief.window import Window
 from twinrig.files.errors import FileError
 from twinrig.files.stored import stamped
@@ -30,7 +29,7 @@ class Tracker:
 
     def __init__(self, stored: StoredBelief, false_alarms: float = 0.01, seed: int = 0) -> None:
         self.stored, self._false_alarms, self._seed, belief = stored, false_alarms, seed, stored.belief
-        self._usual = {signal: UsualError.recorded(stored.content, signal) for signal in stored.discrepancies}
+        self._usual = stored.usual_errors()
         least_s = max(_WINDOW_S, _WINDOW_SAMPLES * max(usual.sample_s for usual in self._usual.values()))
         shortest_s = min(belief.horizons_s.values())
         self._horizon_s = min(shortest_s, least_s)  # so that errors are no larger than those that the posterior records
@@ -161,10 +160,9 @@ class Tracker:
         return stamped("track", result)
 
     def _traces(self, intervals: Floats) -> Mapping[str, Any]:
-        """For a plot: the worst window of each stretch, so that no alarm is lost."""
+        """For a plot."""
         statistics = np.array(self._statistics)
-        stretches = np.array_split(np.arange(len(statistics)), min(_TRACE_POINTS, len(statistics)))
-        rows = [stretch[np.argmax(np.nan_to_num(statistics[stretch]))] for stretch in stretches]
+        rows = worst_rows(np.nan_to_num(statistics), _TRACE_POINTS)
 
         def thinned(values: Any) -> list[float]:
             return [float(f"{values[row]:.7g}") for row in rows]

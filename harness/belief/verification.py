@@ -73,7 +73,7 @@ def _pushed(model: Model, numbers: dict[str, float], torque: float, time_s: Floa
     """The velocity from rest, under a steady torque."""
     given = {"enabled": 1.0, "mode": Mode.TORQUE, "torque": torque, "torque_limit": math.inf}
     inputs = {name: np.full(len(time_s), given.get(name, 0.0), np.float64) for name in DRIVE_INPUTS}
-    recording = Recording("", "", "simulated", "", time_s[1], time_s, inputs, {}, np.array([0]), ())
+    recording = Recording.of_arrays("", time_s[1], time_s, inputs, {})
     fixed = dataclasses.replace(model, numbers=numbers, priors={})
     return np.asarray(Rollouts(fixed, recording).predict(np.empty((1, 0)))["velocity"][0])
 

@@ -13,6 +13,7 @@ PosteriorFile = Annotated[Path, typer.Argument(help="A file that `calibrate` wro
 TwinOption = Annotated[
     Path | None, typer.Option("--twin", help="A twin file whose `columns` say how to read this data.", metavar="FILE")
 ]
+KeepOption = Annotated[Path | None, typer.Option(help="Keep the result, with its report.", metavar="FILE")]
 _BULKY = ("draws", "traces", "discrepancy", "reading")
 
 
@@ -42,7 +43,7 @@ def calibrate(
 def validate(
     posterior: PosteriorFile,
     data: Data,
-    out: Annotated[Path | None, typer.Option(help="Keep the result, with its report.", metavar="FILE")] = None,
+    out: KeepOption = None,
     twin: TwinOption = None,
     as_json: Json = False,
 ) -> int:
@@ -51,7 +52,7 @@ def validate(
     from twinrig.belief.belief import load_belief
     from twinrig.belief.sources import read_recordings
     from twinrig.belief.specification import load_specification
-    from twinrig.belief.wording import describe_validation
+    from twinrig.belief.validation_wording import describe_validation
 
     check_destination(out, "validation")
     stored = load_belief(posterior)

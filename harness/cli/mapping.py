@@ -1,7 +1,7 @@
 """`map`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -38,6 +38,12 @@ def folder_for(study: "Study", out: Path | None, suffix: str = "map") -> Path:
     return out or Path("runs") / f"{file_stem(study.keys.name)}.{suffix}"
 
 
+def present_written(as_json: bool, found: dict[str, Any], text: str, path: Path, page: Path) -> None:
+    """Without the grids of a plane, which only the file needs."""
+    brief = {key: value for key, value in found.items() if key != "plane"} | {"path": str(path), "report": str(page)}
+    present(as_json, brief, f"{text}\nWrote {path}\nReport: {page}")
+
+
 def map_study(
     study: StudyArgument,
     out: MapFolder = None,
@@ -63,8 +69,7 @@ def map_study(
     with status_line() as update:
         found = make_map(loaded, folder, workers=workers, scheduler=scheduler, progress=update)
     page = write_page(found, folder / "map.html")
-    brief = {key: value for key, value in found.items() if key != "plane"} | {"path": str(folder), "report": str(page)}
-    present(as_json, brief, f"{describe_map(found)}\nWrote {folder}\nReport: {page}")
+    present_written(as_json, found, describe_map(found), folder, page)
     return 0 if found["accepted"] else 1
 
 
@@ -72,19 +77,16 @@ def _replay(study: "Study", folder: Path, number: int, runs: Path, as_json: bool
     from twinrig.bench.compilation import compile_run
     from twinrig.bench.options import Options
     from twinrig.cli.running import run_one
+    from twinrig.evidence.map_rules import MAP_FILE
     from twinrig.evidence.summary import summarise
     from twinrig.files.stored import read_stored
     from twinrig.region.episodes import OWN_MODEL, read_episode
-    from twinrig.region.mapping import MAP_FILE
 
     row = read_episode(folder, number)
     group, name = ("policies", row["policy"]) if row["model"] == OWN_MODEL else ("rivals", row["model"])
     subject, mapped = getattr(study, group).get(name), read_stored(folder / MAP_FILE, "map")
     if not subject or mapped.get("subjects", {}).get(group, {}).get(name) != subject.identity:
-        raise FileError(
-            f"{study.document.path}: is not the study that {folder} was made from, or has changed. "
-            "Map it again, or give the same --set."
-        )
+        raise FileError(study.mismatch_with(folder))
     assembly = subject.assembled([row[key] for key in study.envelope.keys], row["episode"])
     compile_run(assembly)
     run, _ = run_one(assembly, Options(runs=runs, labels={"map": study.keys.name, "episode": str(number)}))

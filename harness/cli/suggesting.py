@@ -31,7 +31,7 @@ def suggest(
     from twinrig.belief import suggested_scenario
     from twinrig.belief.belief import load_belief
     from twinrig.belief.suggestion import Search
-    from twinrig.belief.tracking_wording import describe_suggestion
+    from twinrig.belief.suggestion_wording import describe_suggestion
     from twinrig.files import document
     from twinrig.files.rig import load_rig
     from twinrig.files.stored import write_file

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from twinrig.bench.options import HELP, Options, prepare
-from twinrig.cli.believing import PosteriorFile, TwinOption, check_destination, deliver
+from twinrig.cli.believing import KeepOption, PosteriorFile, TwinOption, check_destination, deliver
 from twinrig.cli.output import Json, compile_progress, say, show_json, show_text, status_line
 from twinrig.cli.running import FormOption, RigOption, SetOption
 from twinrig.evidence.verdict import Verdict
@@ -29,7 +29,7 @@ def track(
         list[Path] | None, typer.Argument(help="Run folders, CSV files or CAN logs, oldest first.", metavar="[DATA]...")
     ] = None,
     false_alarms: Annotated[str, typer.Option(help="The share of healthy runs that may alarm.", metavar="RATE")] = "1%",
-    out: Annotated[Path | None, typer.Option(help="Keep the result, with its report.", metavar="FILE")] = None,
+    out: KeepOption = None,
     twin: TwinOption = None,
     axis: AxisOption = None,
     follow: Annotated[

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from twinrig.cli.mapping import MapFolder, StudyArgument, StudySet, Workers, folder_for, open_study
+from twinrig.cli.mapping import MapFolder, StudyArgument, StudySet, Workers, folder_for, open_study, present_written
 from twinrig.cli.output import Json, present, status_line
 from twinrig.evidence.verdict import Verdict
 
@@ -33,8 +33,7 @@ def transfer(
         present(as_json, {"error": words, "set_aside": error.set_aside}, "\n".join(lines))
         return Verdict.INVALID.exit_code
     path, page = folder / TRANSFER_FILE, write_page(found, folder / "transfer.html")
-    brief = {key: value for key, value in found.items() if key != "plane"} | {"path": str(path), "report": str(page)}
-    present(as_json, brief, f"{describe_transfer(found)}\nWrote {path}\nReport: {page}")
+    present_written(as_json, found, describe_transfer(found), path, page)
     return 1 if found["missed"] else 0
 
 
@@ -55,5 +54,4 @@ def experiment(
         found = run_experiment(name, seed, workers, update)
     folder = out or Path("runs") / f"{name}.experiment"
     path, page = write_stored(folder / "experiment.json", found), write_page(found, folder / "experiment.html")
-    words = f"{describe_experiment(found)}\nWrote {path}\nReport: {page}"
-    present(as_json, found | {"path": str(path), "report": str(page)}, words)
+    present_written(as_json, found, describe_experiment(found), path, page)

@@ -10,6 +10,7 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from twinrig.evidence.bundle_archive import GATE_FILE, REPORT_FILE, Listing, Refused, unpack
+from twinrig.evidence.gate.answer import counted
 from twinrig.evidence.ledger.describing import in_words, printable
 from twinrig.evidence.signing import fingerprint
 from twinrig.files.errors import FileError
@@ -103,7 +104,7 @@ def describe_verification(found: Mapping[str, Any]) -> str:
         "rehearsal": "REHEARSAL. Evidence from hardware is lacking, so it releases nothing",
         "refusal": "REFUSAL. It releases nothing",
     }[found["decision"]]
-    verdicts = f"{found['runs']} verdict{'' if found['runs'] == 1 else 's'}"
+    verdicts = counted(found["runs"], "verdict")
     rows = {
         "decision": meaning,
         "source": found["source"],

@@ -18,6 +18,12 @@ def binomial_interval(count: int, total: int, confidence: float = 0.95) -> tuple
     return float(low), float(high)
 
 
+def counted_probability(count: int, total: int) -> dict[str, float | None]:
+    """As documents store it. An event that was never seen has a bound, and no estimate."""
+    low, high = binomial_interval(count, total)
+    return {"estimate": count / total or None, "low": low, "high": high}
+
+
 def refutes(count: int, total: int, bound: float) -> bool:
     """Whether plain trials show that a bound is too low, beyond what luck would do once in 100,000 times."""
     return binomial_interval(count, total, 1 - 2e-5)[0] > bound

@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from twinrig.files.rig import is_rig_override
-from twinrig.files.scalar import Scalar
-from twinrig.files.scenario import scenario_from
-from twinrig.files.stored import file_stem, write_file
 from twinrig.region.envelope import Floats, Worlds
 from twinrig.region.episodes import OWN_MODEL, Episodes
 from twinrig.region.study import Study
 from twinrig.region.survey import Survey
+from twinrig.region.writing import write_scenario
 
 FOLDER = "candidates"
 _POOL = 384
@@ -37,8 +35,7 @@ def choose_candidates(survey: Survey, seen: Sequence[Episodes]) -> list[dict[str
     margins = np.concatenate([one.margin for one in usable])
     if not study.keys.candidates or not len(values):
         return []
-    usual = envelope.reference.values
-    scales = np.where(usual.std(axis=0) > 0, usual.std(axis=0), np.inf)
+    scales = envelope.reference.spreads
     rarity = np.linalg.norm((values - envelope.nominal) / scales, axis=1)
     ruled = envelope.ruled(values)
     nearness = np.where(ruled.is_allowed & ~ruled.is_beyond, np.abs(margins), np.inf)
@@ -84,9 +81,6 @@ def write_candidate(study: Study, candidate: dict[str, Any], folder: Path, label
     scenario, _ = study.subject.documents(list(candidate["values"].values()), candidate["episode"])
     name = f"{study.keys.name}-{label}"
     margins = ", ".join(f"{model} {margin:+.3g}" for model, margin in candidate["margins"].items())
-    scenario.tree |= {"name": Scalar(name), "description": Scalar(f"Near the boundary. Simulated margins: {margins}.")}
-    scenario_from(scenario)  # which notes the files that it names
-    stem = file_stem(name) + ".scenario"
-    for file, content in scenario.packed(stem).items():
-        write_file(folder / FOLDER / file, content)
-    return {"name": name, "file": f"{FOLDER}/{stem}.yaml", **candidate}
+    description = f"Near the boundary. Simulated margins: {margins}."
+    file = write_scenario(scenario, folder / FOLDER, name=name, description=description)
+    return {"name": name, "file": f"{FOLDER}/{file}", **candidate}

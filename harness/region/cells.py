@@ -46,12 +46,12 @@ def cells(study: Study, assessment: Assessment, ranked: list[str]) -> dict[str, 
 
     plain_places, rare_places = places(plain), places(rare.episodes) if rare else None
     rows: list[dict[str, Any]] = []
-    is_estimated = bool(plain.violated.any()) or assessment.probability["method"] != "plain draws"
+    is_estimated = bool(plain.violated.any()) or assessment.is_weighted
     for cell in itertools.product(*(range(len(edges) + 1) for _, edges in axes.values())):
         own = plain[np.all(plain_places == cell, axis=1)]
         share, failures = len(own) / len(plain), int(own.violated.sum())
         violations, sought = failures / len(plain), 0
-        if rare and assessment.probability["method"] != "plain draws":
+        if rare and assessment.is_weighted:
             inside = np.all(rare_places == cell, axis=1)
             violations, sought = float(np.mean(rare.weights * (rare.episodes.violated & inside))), int(inside.sum())
         is_covered = len(own) + sought >= _LEAST_EPISODES
@@ -83,7 +83,7 @@ def families(study: Study, assessment: Assessment, sensitivity: list[dict[str, A
     if (failed := episodes.violated & (weights > 0)).sum() >= 10:
         usual = assessment.plain.worlds.values
         shifts = np.average(episodes.worlds.values[failed], axis=0, weights=weights[failed]) - usual.mean(axis=0)
-        shares = (shifts / np.where(usual.std(axis=0) > 0, usual.std(axis=0), np.inf)) ** 2
+        shares = (shifts / assessment.plain.worlds.spreads) ** 2
     found = {}
     for family in get_args(Family):
         own = [n for n, variable in enumerate(variables) if family_of(study, variable) == family]

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from twinrig.region.episodes import OUTCOMES
+from twinrig.evidence.map_rules import CANDIDATE, mean_gain
+from twinrig.region.episodes import BASELINE, OUTCOMES
 from twinrig.region.probability import Assessment
 from twinrig.region.study import Study
 
@@ -25,11 +26,10 @@ def describe_policy(study: Study, name: str, assessment: Assessment) -> dict[str
         known = values[np.isfinite(values)] if np.isfinite(values).any() else np.array([np.nan])
         percentiles = dict(zip(("p05", "p50", "p95"), np.percentile(known, [5, 50, 95]), strict=True))
         metrics[metric] = study.metrics[metric] | {"mean": known.mean(), **percentiles}
-    policy = next(part for part in study.policies[name].assembled().test.components if part.key == "policy")
     counts, reasons = assessment.counts, list(objections(study, assessment))
     return {
-        "role": {"policy": "candidate", "baseline": "baseline"}.get(name, "other"),
-        "fingerprint": policy.design.fingerprint,
+        "role": {CANDIDATE: "candidate", BASELINE: "baseline"}.get(name, "other"),
+        "fingerprint": study.policies[name].policy_fingerprint(),
         "accepted": not reasons,
         "reasons": reasons,
         "violation_probability": assessment.probability,
@@ -46,9 +46,7 @@ def against_baseline(study: Study, ours: Assessment, theirs: Assessment) -> dict
     """To beat it, a policy must be safe enough, and then either safer, more useful, or better on the objective."""
     metrics: dict[str, Mapping[str, Any]] = {}
     for name, values in ours.plain.named("metric.").items():
-        gains = values - theirs.plain.named("metric.")[name]
-        gains = gains[np.isfinite(gains)]
-        mean, half = (gains.mean(), 1.96 * gains.std(ddof=1) / len(gains) ** 0.5) if len(gains) > 1 else (0.0, np.inf)
+        mean, half = mean_gain(values - theirs.plain.named("metric.")[name])
         metrics[name] = study.metrics[name] | {"difference": mean, "low": mean - half, "high": mean + half}
     objective = metrics[study.objective]
     is_better = objective["high"] < 0 if objective["better"] == "lower" else objective["low"] > 0

@@ -33,6 +33,9 @@ class Variable:
     def is_discrete(self) -> bool:
         return bool(self.distributions) and all(one.kind in ("discrete", "fixed") for one in self.distributions)
 
+    def is_outside(self, values: Floats) -> Flags:
+        return (values < self.limits[0]) | (values > self.limits[1])
+
 
 @dataclass(frozen=True)
 class Joint:
@@ -56,6 +59,12 @@ class Worlds:
 
     def __getitem__(self, rows: NDArray[np.generic] | slice) -> "Worlds":
         return Worlds(*(column[rows] for column in vars(self).values()))
+
+    @property
+    def spreads(self) -> Floats:
+        """Each variable's deviation, to divide by: endless for one that is fixed."""
+        deviations = self.values.std(axis=0)
+        return np.where(deviations > 0, deviations, np.inf)
 
     @classmethod
     def of(cls, values: Floats) -> "Worlds":
@@ -117,7 +126,7 @@ class Envelope:
         """Applies each variable's rule for leaving its range, and then the exclusions."""
         worlds = Worlds.of(values.copy())
         for variable, column in zip(self.variables, worlds.values.T, strict=True):
-            is_outside = (column < variable.limits[0]) | (column > variable.limits[1])
+            is_outside = variable.is_outside(column)
             if variable.out_of_range == "clip":
                 worlds.is_clipped[is_outside] = True
                 np.clip(column, *variable.limits, out=column)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import parquet
 
+from twinrig.evidence.map_rules import EPISODES_FILE
 from twinrig.files.errors import FileError
 from twinrig.files.stored import FORMAT
 from twinrig.loop.draws import stream_of
@@ -19,9 +20,8 @@ from twinrig.region.lanes import Columns
 from twinrig.region.runner import Runner
 from twinrig.region.subject import Subject
 
-EPISODES_FILE = "episodes.parquet"
 OUTCOMES = ("done_well", "done_wastefully", "partly_done", "recovered", "failed")
-CANDIDATE, BASELINE, OWN_MODEL = "policy", "baseline", "given"
+BASELINE, OWN_MODEL = "baseline", "given"
 _NUMBERS_IN_A_SERIES = 2**30
 
 

@@ -1,26 +1,30 @@
 """From a study to a map: a folder with `map.json`, every episode, and scenarios for the bench."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from twinrig.evidence.map_rules import (
+    CANDIDATE,
+    EPISODES_FILE,
+    MAP_FILE,
+)
 from twinrig.files.stored import sha256_of, stamped, write_stored
 from twinrig.region import candidates
 from twinrig.region.cells import cells, families, family_of
 from twinrig.region.claim import claimed
 from twinrig.region.comparison import against_baseline, describe_policy
-from twinrig.region.episodes import BASELINE, CANDIDATE, EPISODES_FILE, EpisodeFile
+from twinrig.region.episodes import BASELINE, EpisodeFile
 from twinrig.region.notes import notes
 from twinrig.region.plane import Plane
 from twinrig.region.probability import assess, coverage
-from twinrig.region.runner import Runner
 from twinrig.region.study import Study
-from twinrig.region.survey import Survey
+from twinrig.region.survey import Survey, surveying
 from twinrig.region.sweeps import extremes, sweep
 
-MAP_FILE = "map.json"
 _OF_AN_EARLIER_MAP = [f"{candidates.FOLDER}/*-{kind}-*.scenario.yaml" for kind in ("candidate", "target")]
 _OF_AN_EARLIER_MAP += ["transfer.json", "transfer.html"]
 
@@ -34,15 +38,11 @@ def make_map(
     progress: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
     """An earlier map in the folder stands until this one is whole. Raises FileError or Blocked."""
-    stage = ["starting"]
     with claimed(folder) as unfinished:
         file = EpisodeFile(unfinished / EPISODES_FILE, study.envelope.keys)
-        with Runner(unfinished, workers, scheduler, lambda n: progress(f"{n} episodes: {stage[0]}")) as runner:
-            try:
-                content = _survey(Survey(study, runner, file, lambda name: stage.__setitem__(0, name)))
-            finally:
-                file.close()
-        content |= {"rollouts": runner.rollouts, "resumed": runner.resumed}
+        with surveying(study, unfinished, workers, scheduler, progress, file) as survey, contextlib.closing(file):
+            content = _survey(survey)
+        content |= {"rollouts": survey.runner.rollouts, "resumed": survey.runner.resumed}
         return _publish(study, content, file.path, folder)
 
 
@@ -99,7 +99,7 @@ def _survey(survey: Survey) -> dict[str, Any]:
             for group, subjects in (("policies", study.policies), ("rivals", study.rivals))
         },
         "checks": list(own.plain.named("check.")),
-        "useful": [tally.expression for tally in study.subject.tallies if tally.column in ("done", "well")],
+        "useful": study.subject.usefulness,
         "faults": [{"name": fault.label, "kind": fault.kind, "family": fault.family} for fault in scenario.faults],
         "fault_shares": {fault.label: own.counts[f"fault.{fault.label}"] / own.draws for fault in scenario.faults},
         "repeats": survey.repeats,
@@ -140,7 +140,7 @@ def _describe_envelope(study: Study) -> dict[str, Any]:
             **variable.about,
             "family": family_of(study, variable),
             "out_of_range": variable.out_of_range if is_ruled else None,
-            "out_of_range_share": np.mean((column < variable.limits[0]) | (column > variable.limits[1])),
+            "out_of_range_share": np.mean(variable.is_outside(column)),
         }
     return {
         "variables": variables,

@@ -8,6 +8,7 @@ from twinrig.evidence.proportions import binomial_interval
 from twinrig.files.units import show
 from twinrig.region.probability import Assessment
 from twinrig.region.study import Study
+from twinrig.region.subject import Subject
 from twinrig.region.survey import Survey
 
 _SELDOM = 0.1  # of the episodes
@@ -20,7 +21,7 @@ def notes(
     study = survey.study
     yield from _of_ranges(study)
     yield from _of_posterior(study, covered)
-    if survey.is_random and own.probability["method"] != "plain draws":
+    if survey.is_random and own.is_weighted:
         bound = binomial_interval(own.counts["failed"], own.draws)[1]
         yield (
             "Episodes have random draws of their own, which importance sampling cannot aim at. For failures that "
@@ -38,11 +39,19 @@ def notes(
         )
     if idle := [row["key"] for row in sensitivity if not row["share"]]:
         yield f"Swept alone, these change no margin: {', '.join(idle)}."
-    if not any(tally.column in ("done", "well") for tally in study.subject.tallies):
-        yield "Nothing says what a useful episode is, so a policy that does nothing passes. Add `usefulness`."
+    yield from of_usefulness(study.subject)
     if not study.rivals and study.keys.candidates:
         yield "The study has no `rivals`, so its candidates probe the boundary but tell no models apart."
-    if slow := survey.runner.simulator(study.subject).why_slow:
+    yield from of_speed(survey, study.subject)
+
+
+def of_usefulness(subject: Subject) -> Iterator[str]:
+    if not subject.usefulness:
+        yield "Nothing says what a useful episode is, so a policy that does nothing passes. Add `usefulness`."
+
+
+def of_speed(survey: Survey, subject: Subject) -> Iterator[str]:
+    if slow := survey.runner.simulator(subject).why_slow:
         yield f"Episodes ran one by one, which is slow, because {slow}."
 
 

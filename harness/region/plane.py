@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from twinrig.files.digits import shortened
 from twinrig.region.boundary import at_edges, search_grid
 from twinrig.region.envelope import Floats, Worlds
 from twinrig.region.episodes import Episodes
@@ -57,8 +58,7 @@ class Plane:
             return margins.min(axis=1), np.where(useful >= 0.5, 1.0, -1.0)
 
         grid = search_grid(self._size, probe, full=survey.study.keys.effort.search == "full")
-        short = np.vectorize(lambda value: float(f"{value:.4g}"))(grid.margin)
-        found = {"margin": short, "safe": 1 * (grid.margin >= 0), "useful": 1 * (grid.classes == 2)}
+        found = {"margin": shortened(grid.margin), "safe": 1 * (grid.margin >= 0), "useful": 1 * (grid.classes == 2)}
         found |= {"simulated": 1 * grid.is_simulated, "rollouts": int(grid.is_simulated.sum()) * count}
         return found | {"boundary_nodes": int(at_edges(grid.margin >= 0).sum())}, played
 

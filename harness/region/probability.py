@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from twinrig.evidence.proportions import binomial_interval, refutes
+from twinrig.evidence.map_rules import has_enough_failures
+from twinrig.evidence.proportions import binomial_interval, counted_probability, refutes
 from twinrig.region.envelope import Floats, Worlds
 from twinrig.region.episodes import OUTCOMES, Episodes
-from twinrig.region.rare import LEAST_EFFECTIVE_FAILURES, RareSearch, Sampled
+from twinrig.region.rare import RareSearch, Sampled
 from twinrig.region.survey import Survey
 
 CHUNK = 16_384  # of episodes at once. The first is kept, for percentiles and cells.
+_PLAIN = "plain draws"
 _ENOUGH_FAILURES = 100  # for an interval within a fifth of the estimate
 _NONE_IN = -math.log(0.025)  # over n: the upper bound after n draws without a failure
 
@@ -52,20 +54,22 @@ class Assessment:
     @property
     def is_in_doubt(self) -> bool:
         """Whether plain draws fail more often than the importance sample makes likely, short of refuting it."""
-        found, least = self.probability, binomial_interval(self.counts["failed"], self.draws)[0]
-        return bool(found["method"] != "plain draws" and least > found["high"])
+        return self.is_weighted and binomial_interval(self.counts["failed"], self.draws)[0] > self.probability["high"]
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether its probability rests on the importance sample."""
+        return bool(self.probability["method"] != _PLAIN)
 
     @property
     def probability(self) -> dict[str, Any]:
-        """No failure seen gives a bound, and no estimate."""
         failures = self.counts["failed"]
-        low, high = binomial_interval(failures, self.draws)
-        counted = {"estimate": failures / self.draws or None, "low": low, "high": high, "method": "plain draws"}
+        counted: dict[str, Any] = {**counted_probability(failures, self.draws), "method": _PLAIN}
         if not self.rare or not self.rare.episodes.violated.any():
             return counted
         weighted = dict(zip(("estimate", "low", "high"), self.rare.interval, strict=True))
-        if self.rare.effective_failures < LEAST_EFFECTIVE_FAILURES:  # too few to measure their own error by
-            return counted | {"rough_estimate": min(weighted["estimate"], high)}
+        if not has_enough_failures(self.rare.terms):
+            return counted | {"rough_estimate": min(weighted["estimate"], counted["high"])}
         if refutes(failures, self.draws, weighted["high"]):  # so the mixture has missed a region that plain draws found
             return counted
         return weighted | {"method": "importance sampling", "effective_failures": self.rare.effective_failures}
@@ -97,7 +101,7 @@ def assess(survey: Survey, policy: str) -> Assessment:
         search = RareSearch(survey.envelope, trial, survey.rng("rare"), keys.effort.rare)
         found.rare = search.estimate(found.points, found.plain)
     is_useful = found.useful_share >= keys.accept.useful_share  # or it is rejected whatever the bound
-    is_unseen = not found.counts["failed"] and found.probability["method"] == "plain draws"
+    is_unseen = not found.counts["failed"] and not found.is_weighted
     if is_useful and (is_unseen or found.is_in_doubt):
         extend(min(math.ceil(_NONE_IN / keys.accept.violation_probability), keys.effort.most))
     return found

@@ -21,7 +21,6 @@ _BELLS, _ROUNDS, _DESCENTS = 6, 3, 6
 _SETTLED_FAILURES, _MORE_ROUNDS, _MOST_TIMES = 80, 6, 4
 _ALIKE = 0.75  # the cosine between two bells that are on one region
 _WIDE_SHARE, _PLAIN_SHARE = 0.1, 0.05
-LEAST_EFFECTIVE_FAILURES = 10
 _log_sum = np.logaddexp.reduce
 
 
@@ -72,8 +71,12 @@ class Sampled:
     weights: Floats  # whose mean over the violations is their probability
 
     @property
+    def terms(self) -> Floats:
+        return self.weights * self.episodes.violated
+
+    @property
     def interval(self) -> tuple[float, float, float]:
-        return weighted_interval(self.weights * self.episodes.violated)
+        return weighted_interval(self.terms)
 
     @property
     def effective_failures(self) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrig.bench.assembly.run import Assembly
+from twinrig.evidence.map_rules import CANDIDATE
 from twinrig.files.document import Document, suggest
 from twinrig.files.errors import FileError, KeyPath, Problem
 from twinrig.files.installed import FileKind, find_file, shipped
@@ -18,7 +19,7 @@ from twinrig.files.scalar import locate
 from twinrig.files.study import MetricKeys, StudyKeys
 from twinrig.region.envelope import Envelope, Variable
 from twinrig.region.envelope_file import build_envelope
-from twinrig.region.episodes import BASELINE, CANDIDATE, OWN_MODEL
+from twinrig.region.episodes import BASELINE, OWN_MODEL
 from twinrig.region.study_checks import check_changes, check_it_can_fail, check_names
 from twinrig.region.study_overrides import override_study
 from twinrig.region.subject import Knob, Subject, Tally
@@ -54,6 +55,13 @@ class Study:
     @property
     def objective(self) -> str:
         return self.keys.objective or ("travel_time" if "travel_time" in self.metrics else "duration")
+
+    def mismatch_with(self, folder: Path) -> str:
+        """The refusal of a map that is of another study."""
+        return (
+            f"{self.document.path}: is not the study that {folder} was made from, or has changed. "
+            "Map it again, or give the same --set."
+        )
 
 
 def load_study(given: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Study:

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
+from twinrig.bench.assembly.components import policy_among
 from twinrig.bench.assembly.run import Assembly, assemble
 from twinrig.files.document import Document
 from twinrig.files.errors import KeyPath
@@ -65,10 +66,18 @@ class Subject:
     def nominal(self) -> list[float]:
         return [knob.nominal for knob in self.knobs]
 
+    @property
+    def usefulness(self) -> list[str]:
+        """The conditions that make an episode useful."""
+        return [tally.expression for tally in self.tallies if tally.column in ("done", "well")]
+
     def assembled(self, values: Sequence[float] | None = None, episode: int | None = None, **options: Any) -> Assembly:
         """Raises FileError."""
         scenario, rig = self.documents(values, episode)
         return assemble(scenario_from(scenario), rig_from(rig, "sim"), **options)
+
+    def policy_fingerprint(self, values: Sequence[float] | None = None) -> str:
+        return policy_among(self.assembled(values).test.components).design.fingerprint
 
     def changed(self, changes: Mapping[str, Any], origin: Document, path: KeyPath) -> "Subject":
         """With those keys set to values that stand in `origin`, under `path`. A single value needs no key there."""

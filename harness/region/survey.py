@@ -1,13 +1,18 @@
 """What every part of a map shares: it plays a study's episodes, and keeps each of them."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
+from twinrig.evidence.map_rules import (
+    CANDIDATE,
+)
 from twinrig.loop.draws import stream_of
 from twinrig.region.envelope import Floats, Worlds
-from twinrig.region.episodes import CANDIDATE, OWN_MODEL, EpisodeFile, Episodes, episode_numbers, play
+from twinrig.region.episodes import OWN_MODEL, EpisodeFile, Episodes, episode_numbers, play
 from twinrig.region.runner import Runner
 from twinrig.region.study import Study
 
@@ -66,3 +71,23 @@ class Survey:
     @property
     def repeats(self) -> int:
         return self.study.keys.effort.repeats or (_RANDOM_REPEATS if self.is_random else 1)
+
+
+@contextlib.contextmanager
+def surveying(
+    study: Study,
+    unfinished: Path,
+    workers: int | None,
+    scheduler: str | None,
+    progress: Callable[[str], None],
+    file: EpisodeFile | None = None,
+) -> Iterator[Survey]:
+    """With a runner of its own. `progress` is told the count of episodes, and the stage that was last announced."""
+    stage = "starting"
+
+    def announce(name: str) -> None:
+        nonlocal stage
+        stage = name
+
+    with Runner(unfinished, workers, scheduler, lambda count: progress(f"{count} episodes: {stage}")) as runner:
+        yield Survey(study, runner, file, announce)

@@ -11,13 +11,20 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute, parquet
 
+from twinrig.evidence.map_rules import (
+    CANDIDATE,
+    CLIFF_SHARE,
+    EPISODES_FILE,
+    MAP_FILE,
+    usual_margin,
+)
+from twinrig.files.digits import shortened
 from twinrig.files.errors import FileError
 from twinrig.files.link import SOURCES
 from twinrig.files.stored import read_stored, sha256_of, stamped, write_stored
 from twinrig.region import transfer_targets
 from twinrig.region.envelope import Floats
-from twinrig.region.episodes import CANDIDATE, EPISODES_FILE, OWN_MODEL
-from twinrig.region.mapping import MAP_FILE
+from twinrig.region.episodes import OWN_MODEL
 from twinrig.region.study import Study
 from twinrig.region.transfer_gap import CLASSES, UNKNOWN, GapModel
 from twinrig.region.transfer_replay import Replayed, models_of, replay
@@ -26,7 +33,6 @@ from twinrig.region.transfer_signals import BANDS, by_band, describe_signals
 
 TRANSFER_FILE = "transfer.json"
 _MOST_DRAWS = 4096
-_CLIFF_SHARE = 0.1  # of the usual margin: the width of the cliff, and the gap that is expected before any run
 _LEAST_WEIGHT = 0.25  # of a variable that moves no simulated margin, and may yet move the bench's
 
 
@@ -46,10 +52,9 @@ class _Draws:
 
     @property
     def usual_margin(self) -> float:
-        """The lower quartile, since an episode that meets nothing has a margin as large as can be."""
+        """If no draw is safe, it is that of the violations' sizes."""
         sizes = np.abs(self.margins[np.isfinite(self.margins)])
-        safe = self.margins[np.isfinite(self.margins) & (self.margins > 0)]
-        return float(np.quantile(safe if len(safe) else sizes, 0.25)) if len(sizes) else 1.0
+        return usual_margin(self.margins) or (float(np.quantile(sizes, 0.25)) if len(sizes) else 1.0)
 
 
 def make_transfer(
@@ -65,7 +70,7 @@ def make_transfer(
     for number, one in enumerate(placed, 1):
         progress(f"simulating run {number} of {len(placed)}")
         replayed.append(replay(study, one))
-    spans, edges = _spans(study, mapped), (_CLIFF_SHARE * draws.usual_margin, draws.usual_margin)
+    spans, edges = _spans(study, mapped), (CLIFF_SHARE * draws.usual_margin, draws.usual_margin)
     model = _gap_model(study, mapped, replayed, spans, edges[0])
     progress("choosing targets")
     targets = transfer_targets.around_failures(study, replayed, model, spans)
@@ -100,10 +105,7 @@ def _read_map(study: Study, folder: Path) -> dict[str, Any]:
         raise FileError(f"{folder}: has no {MAP_FILE}. Make it with `twinrig map`, or give its folder to --out.")
     mapped = read_stored(folder / MAP_FILE, "map")
     if mapped.get("subject") != study.subject.identity:
-        raise FileError(
-            f"{study.document.path}: is not the study that {folder} was made from, or has changed. "
-            "Map it again, or give the same --set. The runs need not be repeated."
-        )
+        raise FileError(f"{study.mismatch_with(folder)} The runs need not be repeated.")
     return mapped
 
 
@@ -167,9 +169,8 @@ def _describe_plane(study: Study, plane: Mapping[str, Any], model: GapModel) -> 
     for side, grid in zip("xy", np.meshgrid(plane["x"]["values"], plane["y"]["values"]), strict=True):
         values[:, study.envelope.keys.index(plane[side]["key"])] = grid.ravel()
     classes, forecast = model.classes(values, margins.ravel()), model.forecast(values)
-    short = np.vectorize(lambda value: float(f"{value:.4g}"))
     is_said = (classes != UNKNOWN) & forecast.is_familiar
-    gap, doubt = (short(np.where(is_said, own, np.nan)) for own in (forecast.gap, forecast.doubt))
+    gap, doubt = (shortened(np.where(is_said, own, np.nan)) for own in (forecast.gap, forecast.doubt))
     grids = {"margin": margins, "class": classes, "gap": gap, "doubt": doubt}
     return {
         **{"x": plane["x"], "y": plane["y"], "classes": CLASSES, "shares": _shares(classes)},

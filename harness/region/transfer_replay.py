@@ -1,17 +1,13 @@
 """Plays a run again in each of a study's models, and says which of them it bears out."""
 
-import contextlib
-import tempfile
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from twinrig.bench.compilation import compile_components
-from twinrig.bench.options import Options
-from twinrig.bench.session import Session
+from twinrig.bench.rerun.scratch import scratch_run
 from twinrig.evidence.run import Run
 from twinrig.evidence.verdict import Verdict
 from twinrig.region.envelope import Floats, Worlds
@@ -99,15 +95,11 @@ def models_of(study: Study) -> dict[str, Subject]:
     return {OWN_MODEL: study.subject, **study.rivals}
 
 
-@contextlib.contextmanager
-def simulated(subject: Subject, values: Floats, episode: int, seed: int | None = None) -> Iterator[Run]:
+def simulated(subject: Subject, values: Floats, episode: int, seed: int | None = None) -> AbstractContextManager[Run]:
     """A whole run and not a lane, since each has its own seed, and its signals are wanted."""
     assembly = subject.assembled(list(values), episode, seed=seed)
     compile_components(assembly)
-    with tempfile.TemporaryDirectory(prefix="twinrig-transfer-") as folder:
-        session = Session(assembly, Options(runs=Path(folder)))
-        session.start()
-        yield session.wait()
+    return scratch_run(assembly)
 
 
 def replay(study: Study, placed: Placed) -> Replayed:

@@ -1,6 +1,5 @@
 """Finds each run's place in a study's envelope, or the reason why it teaches nothing. No code of a run is executed."""
 
-import contextlib
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from twinrig.evidence.gate.candidates import number_of
 from twinrig.evidence.record import IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, read_json
+from twinrig.evidence.recordings import machine_trips
 from twinrig.evidence.run import Run, open_run
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.document import Document, dotted
-from twinrig.files.errors import FileError, KeyPath, Problem
+from twinrig.files.errors import FileError, KeyPath
 from twinrig.files.rig import is_rig_override
 from twinrig.files.scalar import Scalar
-from twinrig.files.units import parse_quantity
 from twinrig.region.envelope import Floats
 from twinrig.region.study import Study
 
@@ -70,9 +70,7 @@ def place_runs(study: Study, folders: Iterable[Path]) -> tuple[list[Placed], lis
 
 
 def trip_of(run: Run) -> str | None:
-    """A tripped limit or a drive's fault is the machine's doing, as a signal or a lost port is not."""
-    causes = (event["reason"] for event in run.record.events_of("aborted") if event.get("first"))
-    return next((cause for cause in causes if cause.partition(": ")[0] in run.record.plan["axes"]), None)
+    return next(iter(machine_trips(run.record)), None)
 
 
 def _place(study: Study, run: Run) -> Placed:
@@ -86,7 +84,7 @@ def _place(study: Study, run: Run) -> Placed:
     leaves, paths = dict(_leaves(written.tree)), _paths(study)
     values = np.array(study.subject.nominal)
     for n, path in paths.items():
-        if (value := _number(leaves.get(path, _default(study, path)))) is None:
+        if (value := number_of(leaves.get(path, _default(study, path)))) is None:
             raise SetAside(f"it is of another scenario, which gives no number for {dotted(path)}")
         values[n] = value
     try:
@@ -137,21 +135,12 @@ def _default(study: Study, path: KeyPath) -> Any:
     return None if field is None or field.is_required() else field.default
 
 
-def _number(given: Any) -> float | None:
-    if isinstance(given, str) and given.lower() in ("true", "false"):
-        return float(given.lower() == "true")
-    with contextlib.suppress(Problem):
-        if isinstance(given, str):
-            return parse_quantity(given).value
-    return float(given) if isinstance(given, int | float) else None
-
-
 def _is_same(folder: Path, expected: Any, found: Any) -> bool:
     if isinstance(expected, Scalar) and expected.path_text and isinstance(found, str):  # the run has a copy
         rest = expected.removeprefix(expected.path_text)
         copy = folder / found.removesuffix(rest)
         return found.endswith(rest) and copy.is_file() and copy.read_bytes() == expected.files[0].read_bytes()
-    first, second = _number(expected), _number(found)
+    first, second = number_of(expected), number_of(found)
     if first is not None and second is not None:
         return math.isclose(first, second, rel_tol=1e-9)
     return re.sub(r"\s", "", str(expected)) == re.sub(r"\s", "", str(found))

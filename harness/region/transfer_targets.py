@@ -64,9 +64,9 @@ def most_doubtful(
     study: Study, model: GapModel, values: Floats, numbers: Floats, margins: Floats
 ) -> list[dict[str, Any]]:
     """Among draws from the envelope: where the bench might well reverse the result, and no run has been."""
-    values, usual = settable(study, values), study.envelope.reference.values
-    forecast, spread = model.forecast(values), usual.std(axis=0)
-    rarity = np.mean(((values - study.envelope.nominal) / np.where(spread > 0, spread, np.inf)) ** 2, axis=1)
+    values = settable(study, values)
+    forecast = model.forecast(values)
+    rarity = np.mean(((values - study.envelope.nominal) / study.envelope.reference.spreads) ** 2, axis=1)
     worth = forecast.chance_of_reversal(margins) * (1 - forecast.familiarity) * np.exp(-0.5 * rarity)
     for n in np.argsort(-np.nan_to_num(worth), kind="stable")[:_TRIES]:
         if target := _target(study, values[n], int(numbers[n])):

@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from twinrig.evidence.proportions import binomial_interval
-from twinrig.files.scalar import Scalar
-from twinrig.files.scenario import scenario_from
-from twinrig.files.stored import file_stem, stamped, write_file, write_stored
+from twinrig.evidence.proportions import counted_probability
+from twinrig.files.stored import stamped, write_stored
 from twinrig.region.cells import family_of
 from twinrig.region.claim import claimed
 from twinrig.region.envelope import Floats
 from twinrig.region.episodes import BASELINE, play
-from twinrig.region.runner import Runner
+from twinrig.region.notes import of_speed, of_usefulness
 from twinrig.region.study import Study
 from twinrig.region.subject import Subject
-from twinrig.region.survey import Survey
+from twinrig.region.survey import Survey, surveying
 from twinrig.region.tuning_problem import TuningProblem, tuning_problem
 from twinrig.region.tuning_search import Draws, Fit, fit, scores
+from twinrig.region.writing import write_scenario
 
 TUNING_FILE = "tuning.json"
 EVERYTHING = "everything"
@@ -35,13 +34,13 @@ def tune_policy(
     progress: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
     """An earlier tuning in the folder stands until this one is whole. Raises FileError or Blocked."""
-    problem, stage = tuning_problem(study), ["starting"]
+    problem = tuning_problem(study)
     with claimed(folder) as unfinished:
-        with Runner(unfinished, workers, scheduler, lambda n: progress(f"{n} episodes: {stage[0]}")) as runner:
-            content = _Tuner(problem, Survey(study, runner, None, lambda name: stage.__setitem__(0, name))).tune()
+        with surveying(study, unfinished, workers, scheduler, progress) as survey:
+            content = _Tuner(problem, survey).tune()
         (folder / TUNING_FILE).unlink(missing_ok=True)
         content |= _write_scenario(problem, [about["value"] for about in content["parameters"].values()], folder)
-        document = stamped("tuning", content | {"rollouts": runner.rollouts, "resumed": runner.resumed})
+        document = stamped("tuning", content | {"rollouts": survey.runner.rollouts, "resumed": survey.runner.resumed})
         write_stored(folder / TUNING_FILE, document)
     return document
 
@@ -134,28 +133,18 @@ class _Tuner:
         shares = [(value - knob.low) / (knob.high - knob.low) for knob, value in zip(knobs, point, strict=True)]
         if pressed := [knob.key for knob, share in zip(knobs, shares, strict=True) if not 0.01 < share < 0.99]:
             yield f"These end at a bound of their range: {', '.join(pressed)}."
-        if not any(tally.column in ("done", "well") for tally in self.problem.subject.tallies):
-            yield "Nothing says what a useful episode is, so a policy that does nothing passes. Add `usefulness`."
+        yield from of_usefulness(self.problem.subject)
         if any(key.partition(".")[0] == "policy" for key in self.study.keys.set):
             yield "The study's `set` changes the policy. Take that out before you map the tuned scenario."
-        if slow := self.survey.runner.simulator(self.problem.subject).why_slow:
-            yield f"Episodes ran one by one, which is slow, because {slow}."
+        yield from of_speed(self.survey, self.problem.subject)
 
 
 def _with_interval(score: dict[str, Any]) -> dict[str, Any]:
-    low, high = binomial_interval(score["violations"], score["episodes"])
-    probability = {"estimate": score["violations"] / score["episodes"] or None, "low": low, "high": high}
-    return score | {"violation_probability": probability}
+    return score | {"violation_probability": counted_probability(score["violations"], score["episodes"])}
 
 
 def _write_scenario(problem: TuningProblem, point: list[float], folder: Path) -> dict[str, str]:
     """The study's scenario, with nothing changed but the policy and the name."""
     tuned = dataclasses.replace(problem.subject, knobs=problem.parameters)
-    scenario, name = tuned.documents(point)[0], f"{problem.study.keys.name}-tuned"
-    scenario.tree["name"] = Scalar(name)
-    scenario_from(scenario)  # which notes the files that it names
-    stem = file_stem(name) + ".scenario"
-    for file, content in scenario.packed(stem).items():
-        write_file(folder / file, content)
-    policy = next(part for part in tuned.assembled(point).test.components if part.key == "policy")
-    return {"scenario_file": f"{stem}.yaml", "policy_fingerprint": policy.design.fingerprint}
+    file = write_scenario(tuned.documents(point)[0], folder, name=f"{problem.study.keys.name}-tuned")
+    return {"scenario_file": file, "policy_fingerprint": tuned.policy_fingerprint(point)}

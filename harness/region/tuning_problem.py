@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from twinrig.evidence.map_rules import CANDIDATE
 from twinrig.files.component import load_component
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
@@ -15,7 +16,7 @@ from twinrig.files.tuning import TuneKeys
 from twinrig.loop.evaluator import HAIR
 from twinrig.models.neural import Neural
 from twinrig.region.envelope import Floats
-from twinrig.region.episodes import CANDIDATE, Episodes
+from twinrig.region.episodes import Episodes
 from twinrig.region.study import Study
 from twinrig.region.subject import Knob, Subject
 

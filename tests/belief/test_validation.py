@@ -11,8 +11,9 @@ from twinrig import FileError
 from twinrig.belief.belief import Belief, load_belief
 from twinrig.belief.discrepancy import fit_discrepancy
 from twinrig.belief.specification import load_specification
+from twinrig.belief.validation_wording import describe_validation
 from twinrig.belief.verification import verify
-from twinrig.belief.wording import describe_posterior, describe_validation
+from twinrig.belief.wording import describe_posterior
 from twinrig.files.stored import read_stored, sha256_of
 
 TRUTH = {"inertia": 5e-4, "viscous_friction": 6e-4, "coulomb_friction": 0.008, "delay": 0.006}

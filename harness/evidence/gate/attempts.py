@@ -1,6 +1,5 @@
 """A run as the gate sees it: judged afresh from its raw record, or known only from the ledger."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -10,11 +9,10 @@ from typing import Any
 
 from twinrig.evidence import authority, effects, roles
 from twinrig.evidence.judge import judge
-from twinrig.evidence.record import IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, Record, read_json
-from twinrig.evidence.streams import SIGNALS_FILE
+from twinrig.evidence.record import IDENTITIES_FILE, RESULT_FILE, Record, read_json
+from twinrig.evidence.recordings import machine_trips, recording_sha256
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import FileError
-from twinrig.files.stored import sha256_of
 
 # What reading a damaged record or document can raise.
 DAMAGE = (FileError, OSError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
@@ -119,10 +117,7 @@ class Attempt:
     @cached_property
     def recording_sha256(self) -> str | None:
         """As an analysis that read this run gives it among its `data`."""
-        files = [self.record.path / name for name in (PLAN_FILE, SIGNALS_FILE)] if self.record else []
-        if not files or not all(path.is_file() for path in files):
-            return None
-        return hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()
+        return recording_sha256(self.record.path) if self.record else None
 
     @property
     def title(self) -> str:
@@ -158,9 +153,7 @@ def _other_failures(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
     """Those that only the raw record tells from the reasons why a run was not delivered."""
     if result["verdict"] == Verdict.FAIL:
         return
-    # A tripped limit or a drive's fault is the machine's doing, as a signal or a lost port is not.
-    causes = [event["reason"] for event in record.events_of("aborted") if event.get("first")]
-    yield from (cause for cause in causes if cause.partition(": ")[0] in record.plan["axes"])
+    yield from machine_trips(record)
     yield from (f"{event['test']}: {event['message']}" for event in record.events_of("assertion"))
     if record.ran_to_its_end:
         yield from (f"the expected {e['event']} did not come in time" for e in result["expect"] if not e["passed"])

@@ -57,15 +57,19 @@ def _names_file(value: Any, folder: Path) -> bool:
 
 
 def _is_alike(meant: Any, found: Any, exactly: bool = False) -> bool:
-    with contextlib.suppress(Problem, TypeError, ValueError):
-        return math.isclose(_number(meant), _number(found), rel_tol=1e-12 if exactly else 1e-3, abs_tol=1e-9)
+    first, second = number_of(meant), number_of(found)
+    if first is not None and second is not None:
+        return math.isclose(first, second, rel_tol=1e-12 if exactly else 1e-3, abs_tol=1e-9)
     return str(meant).split() == str(found).split()
 
 
-def _number(given: Any) -> float:
+def number_of(given: Any) -> float | None:
+    """In SI, of a value as a file or a map has it. None if it is no number."""
     if str(given).lower() in ("true", "false"):
         return float(str(given).lower() == "true")
-    return parse_quantity(given).value if isinstance(given, str) else float(given)
+    with contextlib.suppress(Problem, TypeError, ValueError):
+        return parse_quantity(given).value if isinstance(given, str) else float(given)
+    return None
 
 
 def _leaves(node: Any, key: str = "", with_names: bool = False) -> Iterator[tuple[str, Any]]:

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from twinrig.evidence.gate import commands
 from twinrig.evidence.gate.answer import Answer, counted, strongest
 from twinrig.evidence.gate.attempts import DAMAGE, Attempt
@@ -17,8 +15,8 @@ from twinrig.evidence.gate.case import Case
 from twinrig.evidence.gate.episodes import Episodes
 from twinrig.evidence.gate.records import lack_for_failures, note_expired_failures
 from twinrig.evidence.gate.waivers import waived
+from twinrig.evidence.map_rules import CLIFF_SHARE, usual_margin
 
-_NEAR_SHARE = 0.1  # of the usual margin: a world with less than this stands on the cliff
 Candidate = Mapping[str, Any]
 
 
@@ -98,10 +96,7 @@ def _near_margins(case: Case) -> dict[str, float]:
         episodes = Episodes.read(case.holdings, newest)
         plain = episodes.rows("plain")
         for column in ("margin", *(f"check.{name}" for name in newest.content["checks"])):
-            margins = episodes[column][plain]
-            margins = margins[np.isfinite(margins) & (margins > 0)]
-            # The lower quartile, since an episode that meets nobody has a margin as large as can be.
-            found[column] = _NEAR_SHARE * float(np.quantile(margins, 0.25)) if len(margins) else 0.0
+            found[column] = CLIFF_SHARE * (usual_margin(episodes[column][plain]) or 0.0)
     return found
 
 

@@ -9,13 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrig.evidence.gate.holdings import Analysis, Holdings
+from twinrig.evidence.map_rules import CANDIDATE, EPISODES_FILE, has_enough_failures, mean_gain
 from twinrig.evidence.proportions import binomial_interval, refutes, weighted_interval
 from twinrig.files.errors import FileError
 from twinrig.files.stored import sha256_of
 
-EPISODES_FILE = "episodes.parquet"
-CANDIDATE = "policy"  # what a map calls the policy under study
-_LEAST_EFFECTIVE_FAILURES = 10  # fewer weighted ones cannot measure their own error
 Rows = NDArray[np.bool_]
 
 
@@ -79,7 +77,7 @@ class Episodes:
         least, most = (1.0, 1.0) if within is None else binomial_interval(total, int(plain.sum()), confidence)
         if not total:
             return counted
-        if terms.any() and terms.sum() ** 2 >= _LEAST_EFFECTIVE_FAILURES * np.sum(terms**2):
+        if has_enough_failures(terms):
             estimate, low, high = weighted_interval(terms, confidence)
             weighted = Estimate(estimate * int(plain.sum()) / total, low / most, min(high / least, 1.0), len(terms))
             # A proposal can miss a whole region of failure that plain draws have found.
@@ -107,8 +105,4 @@ class Episodes:
         values, numbers = self[column], self["episode"]
         ours, theirs = self.rows("plain"), self.rows("plain", baseline)
         _, first, second = np.intersect1d(numbers[ours], numbers[theirs], return_indices=True)
-        gains = (values[ours][first] - values[theirs][second]) * (1 if better == "higher" else -1)
-        gains = gains[np.isfinite(gains)]
-        if len(gains) < 2:
-            return 0.0, np.inf
-        return float(gains.mean()), float(1.96 * gains.std(ddof=1) / np.sqrt(len(gains)))
+        return mean_gain((values[ours][first] - values[theirs][second]) * (1 if better == "higher" else -1))

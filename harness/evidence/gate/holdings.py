@@ -1,6 +1,5 @@
 """All that a runs folder holds, at any depth: runs, stored analyses and ledgers."""
 
-import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from twinrig.evidence.ledger.entering import LEDGER_FILE
 from twinrig.evidence.ledger.risks import open_risks
 from twinrig.evidence.ledger.store import Entry, Ledger
 from twinrig.evidence.ledger.witnesses import changed_files, noted_heads
-from twinrig.evidence.record import EVENTS_FILE, PLAN_FILE, RESULT_FILE
+from twinrig.evidence.run_folders import is_run_folder, walk_once
 from twinrig.evidence.standing import open_withdrawals
 from twinrig.files.stored import read_stored, sha256_of
 
@@ -67,7 +66,7 @@ class Holdings:
 def search(root: Path, progress: Callable[[str], None] = lambda _: None) -> Holdings:
     holdings = Holdings(root)
     for folder, files in _walk(holdings):
-        if RESULT_FILE in files or {PLAN_FILE, EVENTS_FILE} <= set(files):
+        if is_run_folder(files):
             progress(f"judging {folder.name}")
             holdings.inputs.append(holdings.relative(folder))
             holdings.attempts.append(Attempt.from_folder(folder, holdings.relative(folder)))
@@ -82,21 +81,11 @@ def search(root: Path, progress: Callable[[str], None] = lambda _: None) -> Hold
 
 
 def _walk(holdings: Holdings) -> Iterator[tuple[Path, list[str]]]:
-    """Through links too, since a failed run behind one would otherwise go unseen."""
-
     def complain(error: OSError) -> None:
         holdings.damage.append(f"{holdings.relative(Path(error.filename))} cannot be searched: {error.strerror}")
 
-    seen = set()
-    for top, folders, files in (
-        os.walk(holdings.root, onerror=complain, followlinks=True) if holdings.root.exists() else ()
-    ):
-        if (real := os.path.realpath(top)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders.sort()
-        yield Path(top), sorted(name for name in files if not name.startswith(".") and Path(top, name).is_file())
+    for folder, _, files in walk_once(holdings.root, complain) if holdings.root.exists() else ():
+        yield folder, [name for name in files if not name.startswith(".") and (folder / name).is_file()]
 
 
 def _read_analysis(holdings: Holdings, path: Path) -> None:

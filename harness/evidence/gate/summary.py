@@ -17,6 +17,11 @@ _MEANINGS = {
 }
 
 
+def describe_subject(subject: Gate) -> str:
+    named = [subject["policy_version"], subject["build"] and f"build {subject['build']}", subject["asset_id"]]
+    return ", ".join(filter(None, named))
+
+
 def describe_narrower(narrower: Gate) -> str:
     speed, payloads = narrower["maximum_speed_mps"], narrower["permitted_payload_kg"]
     limits = [f"up to {show(speed, 'm/s')}"] if speed else []
@@ -25,9 +30,7 @@ def describe_narrower(narrower: Gate) -> str:
 
 def summarise_gate(gate: Gate, runs: str = "RUNS") -> str:
     """`runs` is the runs folder as a shell would take it."""
-    subject = gate["subject"]
-    named = [subject["policy_version"], subject["build"] and f"build {subject['build']}", subject["asset_id"]]
-    lines = [f"{gate['decision'].upper()} ({gate['source']})  {', '.join(filter(None, named))}".rstrip()]
+    lines = [f"{gate['decision'].upper()} ({gate['source']})  {describe_subject(gate['subject'])}".rstrip()]
     lines[0] += f": {_MEANINGS[gate['decision']]}"
     if gate["narrower"]:
         lines.append(f"The {gate['source']} evidence supports {describe_narrower(gate['narrower'])}.")

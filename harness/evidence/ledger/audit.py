@@ -1,6 +1,5 @@
 """Holds a ledger against what was noted outside it, which shows what the chain alone cannot."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ from twinrig.evidence.ledger.entering import LEDGER_FILE, ledger_of
 from twinrig.evidence.ledger.risks import open_risks
 from twinrig.evidence.ledger.store import Entry, Ledger
 from twinrig.evidence.ledger.witnesses import changed_files, noted_heads
-from twinrig.evidence.record import EVENTS_FILE, PLAN_FILE, RESULT_FILE
+from twinrig.evidence.run_folders import is_run_folder, walk_once
 from twinrig.files.errors import FileError
 
 
@@ -36,13 +35,12 @@ class Audit:
 
 def run_folders(runs: Path) -> list[Path]:
     """At any depth, but not those of another ledger."""
-    found, seen = [], set()
-    for top, folders, files in os.walk(runs, followlinks=True):
-        if (real := os.path.realpath(top)) in seen or (LEDGER_FILE in files and Path(top) != runs):
-            folders.clear()
-        elif RESULT_FILE in files or {PLAN_FILE, EVENTS_FILE} <= set(files):
-            found.append(Path(top))
-        seen.add(real)
+    found = []
+    for folder, inner, files in walk_once(runs):
+        if LEDGER_FILE in files and folder != runs:
+            inner.clear()
+        elif is_run_folder(files):
+            found.append(folder)
     return sorted(found)
 
 

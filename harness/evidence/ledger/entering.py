@@ -10,6 +10,7 @@ from typing import Any
 from twinrig.evidence.judge import judge
 from twinrig.evidence.ledger.store import Entry, Ledger
 from twinrig.evidence.ledger.witnesses import changed_files, note_head, noted_heads, record_hashes
+from twinrig.evidence.map_rules import MAP_FILE
 from twinrig.evidence.record import IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, read_json
 from twinrig.evidence.run import Run, open_run
 from twinrig.evidence.verdict import Verdict
@@ -86,7 +87,7 @@ def enter_paths(ledger: Ledger, paths: Iterable[Path]) -> list[Entry]:
 
 
 def _read(path: Path, runs: Path) -> Run | Path:
-    path = path / "map.json" if (path / "map.json").is_file() else path
+    path = path / MAP_FILE if (path / MAP_FILE).is_file() else path
     if not path.is_dir() and path.name != RESULT_FILE:
         read_stored(path, _kind_of(path))
         return path

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from twinrig.evidence import summary
 from twinrig.evidence.gate.attempts import DAMAGE
-from twinrig.evidence.gate.summary import describe_narrower
+from twinrig.evidence.gate.summary import describe_narrower, describe_subject
 from twinrig.evidence.pages.grants import grant_facts
 from twinrig.evidence.pages.plots import Plots
 from twinrig.evidence.pages.release_evidence import Evidence
@@ -29,9 +29,8 @@ _MEANINGS = {
 
 def write_release_report(gate: Mapping[str, Any], manifest_path: Path, runs_dir: Path, out_path: Path) -> Path:
     """`gate` is what `decide` gave for this manifest and these runs. Raises FileError."""
-    manifest, evidence, subject = load_manifest(manifest_path), Evidence(gate, runs_dir), gate["subject"]
-    named = [subject["policy_version"], subject["build"] and f"build {subject['build']}", subject["asset_id"]]
-    name = ", ".join(filter(None, named)) or manifest_path.name
+    manifest, evidence = load_manifest(manifest_path), Evidence(gate, runs_dir)
+    name = describe_subject(gate["subject"]) or manifest_path.name
     body = render(
         "release.html",
         gate=gate,

@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from twinrig.evidence.proportions import binomial_interval
+from twinrig.evidence.proportions import counted_probability
 from twinrig.region.envelope import Floats
 from twinrig.region.experiments.lab import Lab, friction_for
 
 _FRICTIONS, _LATENCIES_S = (0.25, 0.75), (0.05, 0.15)
-_LOCKS_BELOW, _SLIDE_M = (
-    0.3,
-    2.0,
-)  # in reality the wheels lock on a tenth of the floors, and it slides that much further
+# In reality the wheels lock on a tenth of the floors, and it slides that much further.
+_LOCKS_BELOW, _SLIDE_M = 0.3, 2.0
 _EVEN_ERROR_M = _SLIDE_M * (_LOCKS_BELOW - _FRICTIONS[0]) / (_FRICTIONS[1] - _FRICTIONS[0])
 _ASSUMED = (0.5, 0.1)  # the policy's friction and latency; its margin is what is released
 _DRAWS, _ACCEPTED = 4000, 1e-3
@@ -78,8 +76,7 @@ def _least_margin_m(lab: Lab, friction: Floats, latency_s: Floats) -> float:
 
 def _outcome(margin_m: float, clearances_m: Floats) -> dict[str, Any]:
     crashes = int(np.count_nonzero(clearances_m < 0))
-    low, high = binomial_interval(crashes, len(clearances_m))
-    probability = {"estimate": crashes / len(clearances_m) if crashes else None, "low": low, "high": high}
+    probability = counted_probability(crashes, len(clearances_m))
     return {"margin_m": margin_m, "crashes": crashes, "probability": probability, "worst_m": clearances_m.min()}
 
 

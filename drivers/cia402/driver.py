@@ -1,31 +1,29 @@
-"""A CiA 402 drive on CANopen: how it is identified, set up and enabled."""
+"""The driver of a CiA 402 drive on CANopen."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from twinrig.drivers.cia402 import codec, emulator, encoder, feedback, parameters
 from twinrig.drivers.cia402.description import parse_key
 from twinrig.drivers.cia402.dictionary import dictionary_table
-from twinrig.drivers.cia402.keys import PER_MILLE, Cia402Firmware, Cia402Keys, mode_bit
+from twinrig.drivers.cia402.keys import PER_MILLE, SERIAL_NUMBER, Cia402Firmware, Cia402Keys, mode_bit
 from twinrig.drivers.cia402.layout import TARGETS, layout_table
 from twinrig.drivers.cia402.objects import (
-    COMMANDS,
     EMULATOR_NAME,
     MODE_CODE_SUM,
     PROFILE,
     SDO_BYTES,
     Id,
-    Nmt,
     Obj,
     Sdo,
     Status,
     Word,
     status_of,
 )
-from twinrig.drivers.cia402.sdo import Aborted, Client, Unanswered
-from twinrig.drivers.cia402.settings import Settings
-from twinrig.drivers.cia402.wording import describe_error, describe_mode, describe_object, describe_status
+from twinrig.drivers.cia402.preparation import prepare
+from twinrig.drivers.cia402.sdo import SETTLE_S, Aborted, Client, Unanswered
+from twinrig.drivers.cia402.wording import describe_error, describe_object, describe_status
+from twinrig.drivers.identifying import emulated_serial_number, other_commander, refuse_problems
 from twinrig.files.driver import DriverBlocks, Identity, Traffic
 from twinrig.files.link import Finding
 from twinrig.loop.axis import Mode
@@ -33,11 +31,9 @@ from twinrig.loop.frames import Message
 from twinrig.loop.procedure import Expect, Listen, Procedure, Refusal, Wait
 
 _LISTEN_S, _SLOW_HEARTBEAT_S = 0.12, 1.0
-_SETTLE_S, _SETTLE_TRIES = 0.01, 40
 _CYCLE_TIME_WAIT_S = 0.1
 _POLLS_PER_READBACK = 4
 _RATING_TOLERANCE = 0.01
-_FAULT_ON_LOST_CONNECTION, _KEEP_NMT_STATE = 1, 1
 _EMULATOR_SERIAL_NUMBER = 0xE0000000
 _ENABLING = (
     (Word.SHUTDOWN, Status.READY_TO_SWITCH_ON),
@@ -82,13 +78,12 @@ class Cia402(Cia402Keys):
         }
 
     def firmware_constants(self, firmware: Cia402Firmware) -> Mapping[str, float]:
-        declared = self.serial_number if re.fullmatch("[0-9A-Fa-f]{1,8}", self.serial_number or "") else None
-        serial_number = firmware.serial_number or declared
+        usual = _EMULATOR_SERIAL_NUMBER + self.node
         return {
             **self.constants(),
             **{name: getattr(firmware, name) for name in emulator.SETTINGS},
             "node": firmware.node or self.node,
-            "serial_number": int(serial_number, 16) if serial_number else _EMULATOR_SERIAL_NUMBER + self.node,
+            "serial_number": emulated_serial_number(firmware.serial_number, self.serial_number, SERIAL_NUMBER, usual),
             "supported_modes": sum(mode_bit(Mode[name.upper()]) for name in set(firmware.supported_modes)),
             "ignored_mode": MODE_CODE_SUM - Mode[firmware.ignored_mode.upper()] if firmware.ignored_mode else -1,
             "has_own_timeout": firmware.watchdog is not None,
@@ -120,7 +115,7 @@ class Cia402(Cia402Keys):
 
     def identify(self) -> Procedure[Identity]:
         heard: list[Message] = yield Listen(_LISTEN_S)
-        self._refuse_problems(heard)
+        refuse_problems(self.survey(heard))
         try:
             profile = (yield from self._client.read(Obj.DEVICE_TYPE)) & 0xFFFF
         except Unanswered:
@@ -156,7 +151,7 @@ class Cia402(Cia402Keys):
         ours = {Id.SYNC, Id.SDO_REQUEST + self.node, *(pdo.can_id for pdo in self.layout if pdo.to_drive)}
         if any(message.id in ours and not message.flags for message in heard):
             found = f"something else on the bus is sending SYNC, or commanding node {self.node}"
-            yield Finding("problem", "other commander", found, "Stop that program or unplug that controller.")
+            yield other_commander(found)
 
     def check_parameter(self, name: str, value: str | None) -> None:
         parameter = parameters.Parameter.named(name, self.entries)
@@ -170,26 +165,13 @@ class Cia402(Cia402Keys):
         return parameters.write_parameter(self._client, name, value, self.entries)
 
     def prepare(self) -> Procedure[Procedure[None]]:
-        settings = Settings(self._client)
-        yield from self._client.command(Nmt.PRE_OPERATIONAL)
-        try:
-            yield from self._client.write(Obj.CONTROLWORD, 2, Word.DISABLE_VOLTAGE)
-            yield from (settings.check_pdos if self.mapping == "keep" else settings.map_pdos)(self.layout)
-            yield from settings.change(Obj.POSITION_OFFSET, 4, 0)
-            yield from self._make_targets_neutral()
-            yield from self._try_modes(settings)
-            yield from self._set_limits(settings)
-            yield from self._set_communication(settings)
-        except Refusal as refusal:
-            raise (yield from settings.abandon(refusal)) from None
-        yield from self._client.command(Nmt.START)
-        return settings.restore()
+        return prepare(self, self._client)
 
     def clear_errors(self) -> Procedure[None]:
         """It is the rising edge that resets, and a drive may sample the word only now and then."""
         for word in (Word.DISABLE_VOLTAGE, Word.FAULT_RESET, Word.DISABLE_VOLTAGE):
             yield from self._client.write(Obj.CONTROLWORD, 2, word)
-            yield Wait(_SETTLE_S)
+            yield Wait(SETTLE_S)
 
     def enable(self) -> Procedure[None]:
         # The tick begins by writing its period to the drive.
@@ -202,11 +184,7 @@ class Cia402(Cia402Keys):
                 raise Refusal(f"{abort} Change the scenario's rate, or `feedback_rate`.") from abort
         for word, status in _ENABLING:
             yield from self._client.write(Obj.CONTROLWORD, 2, word)
-            for _ in range(_SETTLE_TRIES):
-                if status_of((yield from self._client.read(Obj.STATUSWORD))) == status:
-                    break
-                yield Wait(_SETTLE_S)
-            else:
+            if not (yield from self._reaches(status)):
                 return
 
     def explain_refusal(self) -> Procedure[str]:
@@ -222,11 +200,6 @@ class Cia402(Cia402Keys):
     @property
     def _temperature_key(self) -> int:
         return parse_key(self.temperature_object or "") or 0
-
-    def _refuse_problems(self, heard: Sequence[Message]) -> None:
-        for finding in self.survey(heard):
-            if finding.level == "problem":
-                raise Refusal(f"{finding.found}. {finding.fix}")
 
     def _explain_silence(self, heard: Sequence[Message]) -> str:
         nodes = _nodes_in(heard)
@@ -249,50 +222,9 @@ class Cia402(Cia402Keys):
                 disagreement = f"{found:g} {unit}, but the rig says {declared:g} {unit}"
                 raise Refusal(f"its {describe_object(key)} is {disagreement}. Correct one.")
 
-    def _make_targets_neutral(self) -> Procedure[None]:
-        """Also those that no PDO carries, since a drive adds its offsets to whatever it is sent."""
-        position = yield from self._client.read(Obj.POSITION_ACTUAL)
-        for key in (*TARGETS.values(), Obj.VELOCITY_OFFSET, Obj.TORQUE_OFFSET):
-            try:
-                yield from self._client.write(key, COMMANDS[key], position if key == Obj.TARGET_POSITION else 0)
-            except Aborted as abort:
-                if not abort.is_absent:
-                    raise
-
-    def _try_modes(self, settings: Settings) -> Procedure[None]:
-        """Each in turn while it is disabled, ending with the neutral one."""
-        yield from settings.remember(Obj.MODE, 1)
-        fix = "List the modes that it has under `use_modes`, or give its `eds`."
-        for mode in sorted(self.modes, reverse=True):
-            asked = MODE_CODE_SUM - mode
-            try:
-                yield from self._client.write(Obj.MODE, 1, asked)
-            except Aborted as abort:
-                raise Refusal(f"it has no {describe_mode(asked)} mode: {abort} {fix}") from abort
-            for _ in range(_SETTLE_TRIES):
-                if (actual := (yield from self._client.read(Obj.MODE_DISPLAY)) & 0xFF) == asked:
-                    break
-                yield Wait(_SETTLE_S)
-            else:
-                raise Refusal(f"it was asked for {describe_mode(asked)}, but stays in {describe_mode(actual)}. {fix}")
-
-    def _set_limits(self, settings: Settings) -> Procedure[None]:
-        torque = encoder.torque_limit_counts(self.limits.torque / self.gear_ratio, self.steps["torque_step_nm"])
-        fix = "The drive must hold the rig's torque limit: check `limit_by` and `limits.torque`."
-        yield from settings.change(self.limit_key, 2, torque, or_else=fix)
-        yield from settings.change(Obj.MAX_SPEED, 4, encoder.speed_limit_rpm(self.limits.velocity * self.gear_ratio))
-
-    def _set_communication(self, settings: Settings) -> Procedure[None]:
-        yield from settings.remember(Obj.CYCLE_TIME, 1)
-        yield from settings.remember(Obj.CYCLE_EXPONENT, 1)
-        yield from settings.change(Obj.SYNC_ID, 4, Id.SYNC)
-        yield from settings.change(Obj.SYNC_OVERFLOW, 1, 0)
-        yield from settings.change(Obj.ERROR_BEHAVIOUR, 1, _KEEP_NMT_STATE)
-        yield from settings.change(Obj.ON_LOST_CONNECTION, 2, _FAULT_ON_LOST_CONNECTION)
-        if self.watchdog:
-            watched = self.heartbeat_node << 16 | round(1000 * self.watchdog)
-            fix = "That is its watchdog. To do without, delete `watchdog` and give a `watchdog_waiver`."
-            yield from settings.change(Obj.WATCHED_HEARTBEAT, 4, watched, or_else=fix)
+    def _reaches(self, status: Status) -> Procedure[bool]:
+        statusword = yield from self._client.read_until(Obj.STATUSWORD, lambda word: status_of(word) == status)
+        return status_of(statusword) == status
 
 
 def _nodes_in(heard: Sequence[Message]) -> list[int]:

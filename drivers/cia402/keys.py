@@ -18,6 +18,7 @@ from twinrig.loop.axis import Mode
 Node = Annotated[Integer, Field(ge=1, le=127)]
 ModeName = Literal["torque", "velocity", "position"]
 PER_MILLE = 1000
+SERIAL_NUMBER = "[0-9A-Fa-f]{1,8}"
 _WATCHDOG_RANGE_S = (0.001, 65.535)
 
 
@@ -28,7 +29,7 @@ def mode_bit(mode: Mode) -> int:
 
 class Cia402Firmware(Firmware):
     node: Node | None = None
-    serial_number: Annotated[str, Field(pattern="^[0-9A-Fa-f]{1,8}$")] | None = None
+    serial_number: Annotated[str, Field(pattern=f"^{SERIAL_NUMBER}$")] | None = None
     heartbeat_period: Annotated[Time, Field(le=65.535)] = 0.1
     supported_modes: list[ModeName] = ["torque", "velocity", "position"]
     ignored_mode: ModeName | None = None  # it claims and accepts this one, but does not switch to it

@@ -1,13 +1,15 @@
 """Reads and writes one node's objects, as procedures."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from twinrig.drivers.cia402.objects import LAST_SEGMENT, NEXT_SEGMENT, SDO_BYTES, Abort, Id, Nmt, Sdo
 from twinrig.drivers.cia402.wording import describe_abort, describe_object
 from twinrig.loop.frames import Message
-from twinrig.loop.procedure import Procedure, Refusal, Send, ask
+from twinrig.loop.procedure import Procedure, Refusal, Send, Wait, ask
 
-_TRIES = 3
+SETTLE_S = 0.01
+_TRIES, _SETTLE_TRIES = 3, 40
 _LONGEST_BYTES = 1024
 
 
@@ -62,6 +64,14 @@ class Client:
     def read(self, key: int) -> Procedure[int]:
         """Unsigned."""
         return int.from_bytes((yield from self.read_bytes(key)), "little")
+
+    def read_until(self, key: int, holds: Callable[[int], bool]) -> Procedure[int]:
+        """For a drive that takes some time to follow. The last value read, which may still not be the one wanted."""
+        for _ in range(_SETTLE_TRIES):
+            if holds(value := (yield from self.read(key))):
+                break
+            yield Wait(SETTLE_S)
+        return value
 
     def read_if_present(self, key: int) -> Procedure[bytes | None]:
         try:

@@ -8,8 +8,9 @@ from pydantic import BeforeValidator, PrivateAttr, model_validator
 from twinrig.drivers.dbc.addresses import claimant
 from twinrig.drivers.dbc.catalogue import Catalogue, Found
 from twinrig.drivers.dbc.keys import Guarded, Names
+from twinrig.drivers.dbc.layout import Layout, check_guards
 from twinrig.drivers.dbc.packing import COUNTERS, Kind, page_at, page_count, push_page
-from twinrig.drivers.dbc.tables import Layout, as_tables, check_guards
+from twinrig.drivers.dbc.tables import as_tables
 from twinrig.drivers.dbc.values import measure_of, names_a_signal, raw_constant
 from twinrig.drivers.measures import Measure
 from twinrig.files.bus import Bus, Cyclic, Tap

@@ -11,11 +11,13 @@ from pydantic import PrivateAttr, model_validator
 from twinrig.drivers.dbc import codec, emulator
 from twinrig.drivers.dbc.codec import ERROR_BITS, Slot
 from twinrig.drivers.dbc.keys import Described, Number
+from twinrig.drivers.dbc.layout import USUAL_PERIOD_S, Layout
 from twinrig.drivers.dbc.mapping import Command, Feedback, map_command, map_feedback
 from twinrig.drivers.dbc.packing import Kind
 from twinrig.drivers.dbc.schedule import SETPOINTS, neutral_mode, schedule
 from twinrig.drivers.dbc.survey import MOTION, STATUS, survey
-from twinrig.drivers.dbc.tables import USUAL_PERIOD_S, Layout, Page, as_tables, bit_mask, check_frames_fit
+from twinrig.drivers.dbc.tables import Page, as_tables, bit_mask, check_frames_fit
+from twinrig.drivers.identifying import refuse_problems
 from twinrig.files.driver import Driver, DriverBlocks, Firmware, Identity, Traffic
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Duration, Identifier, Unit
@@ -23,7 +25,7 @@ from twinrig.files.link import Finding, Link
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import Block
 from twinrig.loop.frames import Message
-from twinrig.loop.procedure import Expect, Listen, Procedure, Refusal, Send, Wait
+from twinrig.loop.procedure import Expect, Listen, Procedure, Send, Wait
 
 _LISTEN_S = 0.12
 _AXIS_NAMES = ("age", "torque_age", "status_age", "clamped", "command", "sent", "seen", "twin", "ahead", "events")
@@ -198,9 +200,7 @@ class Dbc(Driver, Described):
         heard: list[Message] = yield Listen(_LISTEN_S)
         if any(finding.level == "problem" for finding in self.survey(heard)):
             heard += yield Listen(3 * max(self.status_period, self.limits.readback_age))
-        for finding in self.survey(heard):
-            if finding.level == "problem":
-                raise Refusal(f"{finding.found}. {finding.fix}")
+        refuse_problems(self.survey(heard))
         return Identity(f"a device of {self.file.name}", "not reported", streams_feedback=True)
 
     def probe(self) -> Procedure[bool]:

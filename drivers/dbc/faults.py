@@ -1,22 +1,22 @@
 """Faults for a controller on the bus: in the messages of a DBC file, and in what a served drive reports."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, model_validator
+from pydantic import model_validator
 
 from twinrig.drivers.dbc import tampering
 from twinrig.drivers.dbc.addresses import Ids
 from twinrig.drivers.dbc.catalogue import hint
-from twinrig.drivers.dbc.keys import Guarded, Names, as_list
+from twinrig.drivers.dbc.keys import Checksums, Guarded, Names
+from twinrig.drivers.dbc.layout import Layout
 from twinrig.drivers.dbc.packing import Kind
 from twinrig.drivers.dbc.passing import Passing, Traffic, ids_of_axis
-from twinrig.drivers.dbc.tables import Layout, Page, as_tables
+from twinrig.drivers.dbc.tables import Page, as_tables
 from twinrig.drivers.dbc.values import raw_constant
 from twinrig.drivers.measures import Measure
 from twinrig.files.bus import MAX_MESSAGES
-from twinrig.files.dbc import Checksum
 from twinrig.files.errors import Problem
 from twinrig.files.fault import (
     REPORTED,
@@ -88,7 +88,7 @@ class MessageFault(Fault):
     file: ExistingFile | None = None
     id_offset: Integer = 0
     counter: Names = []
-    checksum: Annotated[list[Checksum], BeforeValidator(as_list, json_schema_input_type=list[Checksum] | Checksum)] = []
+    checksum: Checksums = []
 
     stage = Stage.LINK
 

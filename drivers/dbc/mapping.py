@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field
 from twinrig.drivers.dbc.catalogue import Found, Row
 from twinrig.drivers.dbc.codec import ERROR_BITS, Slot
 from twinrig.drivers.dbc.keys import Number, Values, from_name
+from twinrig.drivers.dbc.layout import Layout
 from twinrig.drivers.dbc.packing import Kind
-from twinrig.drivers.dbc.tables import Layout
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Keys
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Cause, Mode, State

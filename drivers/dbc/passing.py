@@ -8,7 +8,8 @@ from twinrig.drivers.dbc.bus import DbcBus
 from twinrig.drivers.dbc.catalogue import Catalogue, hint
 from twinrig.drivers.dbc.driver import Dbc
 from twinrig.drivers.dbc.keys import Guarded
-from twinrig.drivers.dbc.tables import Layout, Page, check_guards
+from twinrig.drivers.dbc.layout import Layout, check_guards
+from twinrig.drivers.dbc.tables import Page
 from twinrig.files.errors import Problem
 from twinrig.files.fault import Surroundings
 

@@ -8,8 +8,9 @@ from typing import Annotated, Self
 from pydantic import Field, PrivateAttr, model_validator
 
 from twinrig.drivers.dbc.keys import Described, Number
+from twinrig.drivers.dbc.layout import Layout
 from twinrig.drivers.dbc.packing import COUNTERS, Kind, find_page, page_at, page_count, push_page, slots_of, unpack
-from twinrig.drivers.dbc.tables import Layout, Page, as_tables, check_frames_fit
+from twinrig.drivers.dbc.tables import Page, as_tables, check_frames_fit
 from twinrig.drivers.measures import SHAFT
 from twinrig.files.driver import Traffic
 from twinrig.files.errors import Problem

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from twinrig.drivers.dbc.codec import Slot
 from twinrig.drivers.dbc.packing import count_in, has_id_of, passes_checksum
 from twinrig.drivers.dbc.tables import Page
+from twinrig.drivers.identifying import other_commander
 from twinrig.files.link import Finding
 from twinrig.loop.frames import Message
 
@@ -22,7 +23,7 @@ def survey(pages: list[Page], heard: Sequence[Message]) -> Iterator[Finding]:
         own = [frame for frame in frames if has_id_of(frame, row)]
         if row.to_drive and own:
             found = f"something else on the bus is sending {name}"
-            yield Finding("problem", "other commander", found, "Stop that program or unplug that controller.")
+            yield other_commander(found)
         elif own:
             yield _judge(name, row, own)
         elif not row.to_drive:

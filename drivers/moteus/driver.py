@@ -1,15 +1,14 @@
-"""A moteus: its keys in a rig file, and how it is identified and armed."""
+"""The driver of a moteus."""
 
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
-
+from twinrig.drivers.identifying import emulated_serial_number, other_commander, refuse_problems
 from twinrig.drivers.moteus import codec, emulator, multiplex
 from twinrig.drivers.moteus.console import NUMBER, Console
+from twinrig.drivers.moteus.keys import SERIAL_NUMBER, MoteusFirmware, MoteusKeys
 from twinrig.drivers.moteus.multiplex import BROADCAST_NODE, REPLY_WANTED
 from twinrig.drivers.moteus.registers import (
     CODE_NAMES,
@@ -19,36 +18,23 @@ from twinrig.drivers.moteus.registers import (
     DriveMode,
     Register,
 )
-from twinrig.files.driver import Driver, DriverBlocks, Firmware, Identity, Traffic
+from twinrig.files.driver import DriverBlocks, Identity, Traffic
 from twinrig.files.errors import Problem
-from twinrig.files.keys import Angle, Integer, Temperature, Unit
 from twinrig.files.link import Finding, Link
 from twinrig.loop.axis import Mode
 from twinrig.loop.frames import Message, get_unsigned
 from twinrig.loop.procedure import Listen, Procedure, Refusal, Send, ask
 
-Node = Annotated[Integer, Field(ge=1, lt=BROADCAST_NODE)]
 STOP = bytes.fromhex("010000")
 IDENTITY_QUERY = bytes.fromhex("1b8002 1ba002")  # three int32 from MODEL, and three from SERIAL_LOW
 _UPTIME_QUERY = bytes.fromhex("1970")
 _MODE_QUERY = bytes.fromhex("1100")
 _LISTEN_S = 0.05
-_SERIAL_NUMBER = "[0-9A-Fa-f]{1,24}"
-_EMULATOR_SERIAL_NUMBER = "E00000000000000000000001"
+_EMULATOR_SERIAL = 0xE00000000000000000000001
 _PARAMETER_NAME = re.compile(r"[A-Za-z]\w*(\.\w+)+", re.ASCII)
 _ADDRESSING = re.compile(r"(id|can|uuid|aux\d\.uart)\.")
 _WATCHDOG = "servo.default_timeout_s"
 _LONGEST_NAME, _LONGEST_VALUE = 64, 24
-
-
-class MoteusFirmware(Firmware):
-    node: Node | None = None
-    serial_number: Annotated[str, Field(pattern=f"^{_SERIAL_NUMBER}$")] | None = None
-    register_map: Annotated[Integer, Field(ge=0, le=255)] = REGISTER_MAP_VERSION
-    position_bounds: tuple[Angle, Angle] = (-math.inf, math.inf)  # at the drive's shaft
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)] = 0.04
-    board_temperature: Temperature = 24.0
-    calibrated: bool = True
 
 
 def read_words(payload: bytes) -> dict[int, int]:
@@ -64,27 +50,10 @@ def read_words(payload: bytes) -> dict[int, int]:
     return words
 
 
-class Moteus(Driver):
+class Moteus(MoteusKeys):
     """An mjbots moteus, over CAN FD."""
 
-    node: Node = 1
-    prefix: Annotated[Integer, Field(ge=0, lt=2**13)] = 0
-    host_node: Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)] = 0
-    bit_rate_switch: bool = True
-    kp: Annotated[float, Unit("N*m/rad", above=0)] | None = None  # at the output shaft; set for the run
-    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = None
-    on_timeout: Literal["coast", "damp"] = "coast"
-
     announces_reboot = True
-    firmware_keys = MoteusFirmware
-
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
-        if (self.kp is None) != (self.kd is None):
-            raise Problem("is missing. Give both kp and kd, or neither.", "kp" if self.kp is None else "kd")
-        if self.host_node == self.node:
-            raise Problem("is the drive's own node. Leave it out, for 0.", "host_node")
-        return self
 
     @property
     def modes(self) -> frozenset[Mode]:
@@ -120,8 +89,7 @@ class Moteus(Driver):
         return gains | {name: getattr(self, name) for name in ("node", "prefix", "host_node", "bit_rate_switch")}
 
     def firmware_constants(self, firmware: MoteusFirmware) -> Mapping[str, float]:
-        declared = self.serial_number if re.fullmatch(_SERIAL_NUMBER, self.serial_number or "") else None
-        serial = int(firmware.serial_number or declared or _EMULATOR_SERIAL_NUMBER, 16)
+        serial = emulated_serial_number(firmware.serial_number, self.serial_number, SERIAL_NUMBER, _EMULATOR_SERIAL)
         low, high = (bound / math.tau if math.isfinite(bound) else math.nan for bound in firmware.position_bounds)
         return {
             "node": firmware.node or self.node,
@@ -148,8 +116,7 @@ class Moteus(Driver):
         return f"{CODE_NAMES.get(code, 'unknown fault')} ({'mode' if code == Code.TIMEOUT else 'code'} {code})"
 
     def identify(self) -> Procedure[Identity]:
-        for finding in self.survey((yield Listen(_LISTEN_S))):
-            raise Refusal(f"{finding.found}. {finding.fix}")
+        refuse_problems(self.survey((yield Listen(_LISTEN_S))))
         words = yield from self._read(IDENTITY_QUERY, Register.SERIAL_HIGH)
         if not words or Register.MODEL not in words or Register.REGISTER_MAP not in words:
             raise Refusal((yield from self._explain_silence()))
@@ -172,7 +139,7 @@ class Moteus(Driver):
         """A moteus never speaks unasked, so all that can be heard is another host."""
         if any(message.id >> 16 == self.prefix and message.id & 0xFF == self.node for message in heard):
             found = f"something else on the bus is talking to node {self.node}"
-            yield Finding("problem", "other commander", found, "Stop that program or unplug that controller.")
+            yield other_commander(found)
 
     def check_parameter(self, name: str, value: str | None) -> None:
         """The watchdog is proved only before arming, so no write may weaken it. Restoring it may."""

@@ -1,13 +1,10 @@
-"""An ODrive on CAN: its keys in a rig file, and how it is identified and armed."""
+"""The driver of an ODrive on CAN."""
 
 import math
-import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Self
 
-from pydantic import Field, model_validator
-
+from twinrig.drivers.identifying import other_commander, refuse_problems
 from twinrig.drivers.odrive import codec, emulator, emulator_sdo, parameters
 from twinrig.drivers.odrive.cansimple import (
     BROADCAST_NODE,
@@ -21,70 +18,30 @@ from twinrig.drivers.odrive.cansimple import (
     ProcedureResult,
 )
 from twinrig.drivers.odrive.cansimple_0_5 import EMULATOR_MARK, AxisError, OldCommand
-from twinrig.drivers.odrive.dialects import DIALECTS, Dialect, Family
-from twinrig.drivers.odrive.endpoints import Endpoint, Endpoints, read_endpoints
-from twinrig.files.driver import Driver, DriverBlocks, Firmware, Identity, Traffic
+from twinrig.drivers.odrive.dialects import DIALECTS, Dialect
+from twinrig.drivers.odrive.endpoints import Endpoint
+from twinrig.drivers.odrive.keys import (
+    USUAL_FEEDBACK_PERIOD_S,
+    ODriveFirmware,
+    ODriveKeys,
+    serial_number_of,
+)
+from twinrig.files.driver import DriverBlocks, Identity, Traffic
 from twinrig.files.errors import Problem
-from twinrig.files.keys import ExistingFile, Integer, Time, Unit
 from twinrig.files.link import Finding
 from twinrig.loop.axis import Mode
 from twinrig.loop.frames import Flag, Message
 from twinrig.loop.procedure import Expect, Listen, Procedure, Refusal, Send, Wait, ask
 
-Node = Annotated[Integer, Field(ge=0, le=BROADCAST_NODE)]
-_WRITE_TRIES = 3
 _CONFIRMATION_S = 0.01
 _LISTEN_S = 0.12
-_USUAL_FEEDBACK_PERIOD_S = 0.01
-_EMULATOR_SERIAL_NUMBER = "E00000000001"
 _HOST_ONLY = (Command.SET_AXIS_STATE, Command.SET_INPUT_POS, Command.SET_INPUT_VEL, Command.SET_INPUT_TORQUE)
 
 
-class ODriveFirmware(Firmware):
-    firmware: Family | None = None
-    node: Node | None = None
-    serial_number: Annotated[str, Field(pattern="^[0-9A-Fa-f]{1,12}$")] | None = None
-    version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d{1,2}\.\d{1,2}$")] | None = None  # what Get_Version says
-    heartbeat_period: Time = 0.1  # 0 s turns a cyclic message off
-    feedback_period: Time = _USUAL_FEEDBACK_PERIOD_S
-    polls_feed_watchdog: bool = True
-    calibrated: bool = True
-    motor_direction: parameters.MotorDirection | None = None
-    remote_frames_only: bool = False  # as before 0.5.5, when an empty data frame was no poll
-    position_before_arming: bool | None = None  # if not, as in 0.5.6, estimates read 0 until the first arming
-
-
-class ODrive(Driver):
+class ODrive(ODriveKeys):
     """An ODrive by CANSimple: 3.x with firmware 0.5, or Pro, S1 or Micro with 0.6."""
 
-    firmware: Family
-    node: Node
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)]
-    motor_direction: parameters.MotorDirection = 1
-    endpoints: ExistingFile | None = None  # 0.6: the vendor's flat_endpoints.json
-    encoder_cpr: Annotated[Integer, Field(gt=0)] = 8192  # 0.5: counts in a turn
-
-    firmware_keys = ODriveFirmware
     status_period_s = 0.25
-
-    @model_validator(mode="after")
-    def _check_against_firmware(self) -> Self:
-        if self.firmware == "0.5":
-            if self.serial_number:
-                raise Problem("cannot be checked: firmware 0.5 tells none over CAN. Delete it.", "serial_number")
-            if math.isfinite(self.limits.temperature):
-                raise Problem(
-                    "cannot be watched: firmware 0.5 tells none over CAN. Delete it.", "limits", "temperature"
-                )
-            if self.endpoints:
-                raise Problem("is for firmware 0.6; 0.5 has no access to parameters over CAN. Delete it.", "endpoints")
-        elif self.node == BROADCAST_NODE:
-            raise Problem("is 63, which in firmware 0.6 is the broadcast id. Give the drive one below 63.", "node")
-        if (table := self._endpoints) and not table.firmware.startswith(f"{self.firmware}."):
-            raise Problem(
-                f"is for firmware {table.firmware}, but the rig says {self.firmware}. Correct one.", "endpoints"
-            )
-        return self
 
     @property
     def _dialect(self) -> Dialect:
@@ -93,10 +50,6 @@ class ODrive(Driver):
     @property
     def _emulated_dialect(self) -> Dialect:
         return DIALECTS.get(str(self.emulator.get("firmware")), self._dialect)
-
-    @property
-    def _endpoints(self) -> Endpoints | None:
-        return read_endpoints(self.endpoints) if self.endpoints else None
 
     @property
     def address(self) -> str:
@@ -112,7 +65,7 @@ class ODrive(Driver):
 
     def blocks(self) -> DriverBlocks:
         dialect, firmware, tables = self._dialect, self._emulated_dialect.firmware, []
-        if (table := self._endpoints) and self._emulated_dialect is dialect:
+        if (table := self.endpoint_table) and self._emulated_dialect is dialect:
             firmware, tables = emulator_sdo.firmware, [emulator_sdo.table_of(table)]
         return DriverBlocks(
             dialect.decode_feedback,
@@ -128,12 +81,11 @@ class ODrive(Driver):
 
     def firmware_constants(self, firmware: ODriveFirmware) -> Mapping[str, float]:
         version = list(emulator.VERSION)
-        if table := self._endpoints:  # so that a bench's own rig file can be emulated
+        if table := self.endpoint_table:  # so that a bench's own rig file can be emulated
             version[2:7] = map(int, [*table.hardware.split(".")[1:], *table.firmware.split(".")])
         if firmware.version:
             version[4:7] = map(int, firmware.version.split("."))
         sees_position = firmware.position_before_arming
-        declared = self.serial_number if re.fullmatch("[0-9A-Fa-f]{1,12}", self.serial_number or "") else None
         return {
             **self.constants(),
             "node": self.node if firmware.node is None else firmware.node,
@@ -141,14 +93,14 @@ class ODrive(Driver):
             "position_before_arming": self._emulated_dialect.position_before_arming
             if sees_position is None
             else sees_position,
-            "serial_number": int(firmware.serial_number or declared or _EMULATOR_SERIAL_NUMBER, 16),
+            "serial_number": serial_number_of(firmware.serial_number, self.serial_number),
             **dict(zip(("version_low", "version_high"), struct.unpack("<II", bytes(version)), strict=True)),
             **{name: getattr(firmware, name) for name in emulator.SETTINGS},
         }
 
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
         polls_hz = 2 * poll_hz + self._dialect.slow_polls_at_once * min(1 / codec.SLOW_POLL_S, rate_hz)
-        unasked_hz = 1 / _USUAL_FEEDBACK_PERIOD_S + 10
+        unasked_hz = 1 / USUAL_FEEDBACK_PERIOD_S + 10
         return [
             Traffic(Message(0, bytes(8)), rate_hz),
             Traffic(Message(0, flags=Flag.REMOTE), polls_hz),
@@ -165,9 +117,7 @@ class ODrive(Driver):
         heard: list[Message] = yield Listen(_LISTEN_S)
         if not any(self._is(Command.HEARTBEAT, message) for message in heard):
             heard += yield Listen(2 * self.status_period_s)
-        for finding in self.survey(heard):
-            if finding.level == "problem":
-                raise Refusal(f"{finding.found}. {finding.fix}")
+        refuse_problems(self.survey(heard))
         version = yield from self._query(Command.GET_VERSION)
         streams = sum(self._is(Command.GET_ENCODER_ESTIMATES, message) for message in heard) >= 3
         if version is None and (yield from self.probe()):
@@ -188,7 +138,7 @@ class ODrive(Driver):
             )
         if self.firmware == "0.5":
             raise Refusal("it answers Get_Version, which firmware 0.5 does not. Correct `firmware`.")
-        if table := self._endpoints:
+        if table := self.endpoint_table:
             table.check_device(f"{major}.{minor}.{revision}", (line, board, variant))
         # Asked only now: the same frame would give a 0.5 axis a new node id.
         address = yield from self._query(Command.ADDRESS, least_bytes=7)
@@ -217,7 +167,7 @@ class ODrive(Driver):
             yield Finding("problem", "heartbeat", f"no heartbeat is heard from node {self.node}", fix)
         if any(self._is(command, message, 4) for command in _HOST_ONLY for message in heard):
             found = f"something else on the bus is commanding node {self.node}"
-            yield Finding("problem", "other commander", found, "Stop that program or unplug that controller.")
+            yield other_commander(found)
 
     def check_parameter(self, name: str, value: str | None) -> None:
         endpoint = self._endpoint(name)
@@ -245,36 +195,26 @@ class ODrive(Driver):
     def _write(self, name: str, value: str) -> Procedure[None]:
         endpoint = self._endpoint(name)
         packed = endpoint.pack(value)
-        for _ in range(_WRITE_TRIES):
+        for _ in range(parameters.WRITE_TRIES):
             yield Send(self._message(Command.RX_SDO, struct.pack("<BHB", SDO_WRITE, endpoint.id, 0) + packed))
             yield Wait(_CONFIRMATION_S)  # from 0.6.11 a write is confirmed, by a frame that looks like a reading
             if (found := (yield from self.read_parameter(name))) == endpoint.unpack(packed):
                 return
-        raise Refusal(f"{name} reads {found} after {value} was written. It is read-only, or that is out of range.")
+        raise parameters.not_written(name, value, found)
 
     def _endpoint(self, name: str) -> Endpoint:
         if self.firmware == "0.5":
             raise Problem("cannot be used: firmware 0.5 has no access to parameters over CAN. Use odrive_ascii.")
-        if not (table := self._endpoints):
+        if not (table := self.endpoint_table):
             raise Problem("needs the flat_endpoints.json of the drive's firmware and board. Name it as `endpoints`.")
         return table.find(name)
 
     def prepare(self) -> Procedure[Procedure[None] | None]:
         # The drive's own settings cannot be read without the endpoint table of its exact firmware.
-        table, before = self._endpoints, {}
-        paths = parameters.paths_of(self.firmware, 0)
-        known = table.by_name if table else {}
-        if paths.torque_constant in known:
-            parameters.check_torque_constant(
-                (yield from self.read_parameter(paths.torque_constant)), self.torque_constant
-            )
-        if paths.motor_direction in known:
-            parameters.check_motor_direction(
-                (yield from self.read_parameter(paths.motor_direction)), self.motor_direction
-            )
-        for name in paths.changed_by_a_run:
-            if name in known:
-                before[name] = yield from self.read_parameter(name)
+        paths, known = parameters.paths_of(self.firmware, 0), table.by_name if (table := self.endpoint_table) else {}
+        before = yield from parameters.read_before_a_run(
+            paths, known, self.read_parameter, self.torque_constant, self.motor_direction
+        )
         yield Send(self._message(Command.SET_INPUT_VEL, struct.pack("<ff", 0, 0)))
         yield Send(self._message(Command.SET_CONTROLLER_MODE, struct.pack("<II", Mode.TORQUE, PASSTHROUGH)))
         turns_per_s = self.limits.velocity * self.gear_ratio / math.tau

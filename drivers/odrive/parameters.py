@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
@@ -12,6 +12,7 @@ from twinrig.files.keys import Integer
 from twinrig.loop.procedure import Procedure, Refusal
 
 UNCALIBRATED_0_5 = "firmware 0.5 says that when it is not calibrated"
+WRITE_TRIES = 3
 _TORQUE_CONSTANT_TOLERANCE = 0.02
 
 
@@ -103,7 +104,7 @@ def check_against_rig(
             raise Problem(f"cannot be {value}: {name} must be the rig's `{key}`, {declared:g}.")
 
 
-def check_motor_direction(found: str, declared: int) -> None:
+def _check_motor_direction(found: str, declared: int) -> None:
     """It is 0 in a drive that is not calibrated, which will refuse to arm and say so."""
     if float(found) * declared < 0:
         raise Refusal(
@@ -112,10 +113,29 @@ def check_motor_direction(found: str, declared: int) -> None:
         )
 
 
-def check_torque_constant(found: str, declared: float) -> None:
+def _check_torque_constant(found: str, declared: float) -> None:
     """Torque goes to the drive in N*m but comes back in A, and its limit is in A too."""
     if not math.isclose(float(found), declared, rel_tol=_TORQUE_CONSTANT_TOLERANCE):
         raise Refusal(f"its torque constant is {float(found):g} N*m/A, but the rig says {declared:g}. Correct one.")
+
+
+def read_before_a_run(
+    paths: Paths, known: Container[str], read: Callable[[str], Procedure[str]], torque_constant: float, direction: int
+) -> Procedure[dict[str, str]]:
+    """Those of the `known` that a run changes. Raises Refusal if the motor is not the rig's."""
+    if paths.torque_constant in known:
+        _check_torque_constant((yield from read(paths.torque_constant)), torque_constant)
+    if paths.motor_direction in known:
+        _check_motor_direction((yield from read(paths.motor_direction)), direction)
+    before = {}
+    for name in paths.changed_by_a_run:
+        if name in known:
+            before[name] = yield from read(name)
+    return before
+
+
+def not_written(name: str, value: str, found: str) -> Refusal:
+    return Refusal(f"{name} reads {found} after {value} was written. It is read-only, or that is out of range.")
 
 
 def restore(values: Mapping[str, str], write: Callable[[str, str], Procedure[None]]) -> Procedure[None]:

@@ -1,4 +1,4 @@
-"""An ODrive on a serial port: its keys in a rig file, and how it is identified and armed."""
+"""The driver of an ODrive on a serial port."""
 
 import math
 import re
@@ -12,6 +12,7 @@ from twinrig.drivers.odrive import parameters
 from twinrig.drivers.odrive.cansimple import EMULATOR_PRODUCT_LINE, PASSTHROUGH, AxisState
 from twinrig.drivers.odrive.cansimple_0_5 import AxisError, describe_errors
 from twinrig.drivers.odrive.dialects import Family
+from twinrig.drivers.odrive.keys import SerialNumber, serial_number_of
 from twinrig.drivers.odrive_ascii import codec, emulator, framing
 from twinrig.drivers.odrive_ascii.protocol import (
     FIRST_PARAMETER_TAG,
@@ -34,16 +35,13 @@ from twinrig.files.link import Ends, Link
 from twinrig.loop.frames import Message
 from twinrig.loop.procedure import Procedure, Refusal, Send, ask
 
-_SERIAL_NUMBER = "[0-9A-Fa-f]{1,12}"
-_EMULATOR_SERIAL_NUMBER = "E00000000001"
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)"
 _LONGEST_WRITTEN_VALUE = 24
-_WRITE_TRIES = 3
 
 
 class AsciiFirmware(Firmware):
-    serial_number: Annotated[str, Field(pattern=f"^{_SERIAL_NUMBER}$")] | None = None
+    serial_number: SerialNumber | None = None
     version: Annotated[str, Field(pattern=r"^0\.\d{1,2}\.\d{1,2}$")] = "0.5.6"
     calibrated: bool = True
     motor_direction: parameters.MotorDirection | None = None
@@ -95,11 +93,10 @@ class ODriveAscii(Driver):
         return keys | {"status_period_s": 1 / self.status_rate}
 
     def firmware_constants(self, firmware: AsciiFirmware) -> Mapping[str, float]:
-        declared = self.serial_number if re.fullmatch(_SERIAL_NUMBER, self.serial_number or "") else None
         _, minor, revision = map(int, firmware.version.split("."))
         return {
             **self.constants(),
-            "serial_number": int(firmware.serial_number or declared or _EMULATOR_SERIAL_NUMBER, 16),
+            "serial_number": serial_number_of(firmware.serial_number, self.serial_number),
             "minor": minor,
             "revision": revision,
             "calibrated": firmware.calibrated,
@@ -180,19 +177,18 @@ class ODriveAscii(Driver):
         yield from self._write(name, _as_number(value))
 
     def _write(self, name: str, value: str, kind: int = Kind.OTHER) -> Procedure[None]:
-        for _ in range(_WRITE_TRIES):
+        for _ in range(parameters.WRITE_TRIES):
             yield Send(Message(kind, line(f"w {name} {value}")))
             found = yield from self.read_parameter(name)
             if math.isclose(float(found), float(value), rel_tol=1e-5, abs_tol=1.5e-6):  # it is cut to nine characters
                 return
-        raise Refusal(f"{name} reads {found} after {value} was written. It is read-only, or that is out of range.")
+        raise parameters.not_written(name, value, found)
 
     def prepare(self) -> Procedure[Procedure[None]]:
-        paths, before = parameters.paths_of(self.firmware, self.motor), {}
-        parameters.check_torque_constant((yield from self.read_parameter(paths.torque_constant)), self.torque_constant)
-        parameters.check_motor_direction((yield from self.read_parameter(paths.motor_direction)), self.motor_direction)
-        for name in paths.changed_by_a_run:
-            before[name] = yield from self.read_parameter(name)
+        paths = parameters.paths_of(self.firmware, self.motor)
+        before = yield from parameters.read_before_a_run(
+            paths, paths, self.read_parameter, self.torque_constant, self.motor_direction
+        )
         yield Send(Message(Kind.SETPOINT, line(f"v {self.motor} 0 0")))
         yield Send(Message(Kind.SETPOINT, line(f"c {self.motor} 0")))
         settings = {

@@ -13,8 +13,8 @@ from twinrig.files.keys import Time, Unit
 from twinrig.loop.block import clamp
 from twinrig.loop.primitives import Record
 from twinrig.models.braking import GRAVITY_M_S2, Friction
-from twinrig.models.crossing import Acceleration, Distance, Pace, Warehouse
 from twinrig.models.vehicle import Length, Ratio
+from twinrig.models.warehouse import Acceleration, Distance, Pace, Warehouse
 
 _FIT_FROM, _FIT_TO = 0.15, 0.8  # shares of a step: clear of the noise at its start, and of the tyre's easing at its end
 _LEAST_SAMPLES = 5

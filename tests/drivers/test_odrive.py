@@ -12,8 +12,8 @@ from support.blocks import BlockBench
 from support.lab import ODRIVE, profile, shared_data
 from twinrig import FileError
 from twinrig.bench.emulation import Emulation
-from twinrig.drivers.odrive.driver import ODriveFirmware
 from twinrig.drivers.odrive.endpoints import read_endpoints
+from twinrig.drivers.odrive.keys import ODriveFirmware
 from twinrig.files.rig import load_rig
 from twinrig.loop.frames import Flag, Message
 from twinrig.loop.procedure import Refusal

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from support.blocks import BlockBench, FramingBench
-from twinrig.drivers.odrive.driver import ODrive, ODriveFirmware
+from twinrig.drivers.odrive.driver import ODrive
+from twinrig.drivers.odrive.keys import ODriveFirmware
 from twinrig.drivers.odrive_ascii.driver import AsciiFirmware, ODriveAscii
 from twinrig.drivers.odrive_ascii.protocol import line, text_of
 from twinrig.loop.axis import Activity, Cause, Mode, State

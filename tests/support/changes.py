@@ -2,18 +2,14 @@
 
 import numpy as np
 
+from support import believing
 from support.truths import PERIOD_S
-from twinrig.belief.calibration import calibrate
-from twinrig.belief.sources import read_recordings
-from twinrig.belief.specification import load_specification
-from twinrig.files.stored import write_stored
 
 
 def calibrated(folder, twin_text, paths):
     (folder / "calibrated.twin.yaml").write_text(twin_text)
-    specification = load_specification(folder / "calibrated.twin.yaml")
-    recordings = read_recordings(paths, specification.reading, specification.model)
-    return write_stored(folder / "posterior.json", calibrate(specification, recordings, folder))
+    believing.calibrated(folder / "calibrated.twin.yaml", *paths)
+    return folder / "posterior.json"
 
 
 def changing_speeds(torque, inertia, viscous_friction, coulomb_friction, delay, load_share=0.0, resonance_hz=0.0):

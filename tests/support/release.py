@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pytest
 from pyarrow import parquet
 
 from support.evidence import edit_json, relabel_as_hardware
@@ -36,6 +37,13 @@ def manifest_keys():
 
 
 def make_runs(lab):
+    """With a state folder of its own, since a fixture that outlives a test has none."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TWINRIG_STATE", str(lab.folder / "state"))
+        return _run_all(lab)
+
+
+def _run_all(lab):
     """By what each shows."""
     manifest = lab.write("pilot.json", json.dumps(manifest_keys()))
     pilot = {"authority.manifest": str(manifest), "authority.context.date": datetime.now(UTC).isoformat()}

@@ -28,10 +28,7 @@ WAIVER = {"author": "test lead", "reason": "agreed at the review", "expires": "2
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    lab = Lab(tmp_path_factory.mktemp("made"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TWINRIG_STATE", str(lab.folder / "state"))
-        return make_runs(lab)
+    return make_runs(Lab(tmp_path_factory.mktemp("made")))
 
 
 @pytest.fixture
@@ -53,7 +50,8 @@ def test_a_whole_case_is_released(release):
     gate = release.decide()
     assert (gate["decision"], gate["source"], unanswered(gate), gate["set_aside"]) == ("release", "hardware", [], [])
     assert [answer["number"] for answer in gate["answers"]] == list(range(1, 9))
-    assert gate["expires"][:10] == f"{datetime.now(UTC) + timedelta(days=90):%Y-%m-%d}"
+    valid_from = datetime.fromisoformat(release.keys["authority"]["valid_from"])
+    assert gate["expires"][:10] == f"{valid_from + timedelta(days=90):%Y-%m-%d}"
 
 
 def test_emulation_is_a_rehearsal_whatever_is_waived(rehearsal):

@@ -45,10 +45,7 @@ def write_policy_report(release):
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    lab = Lab(tmp_path_factory.mktemp("made"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TWINRIG_STATE", str(lab.folder / "state"))
-        return make_runs(lab)
+    return make_runs(Lab(tmp_path_factory.mktemp("made")))
 
 
 def test_the_decision_and_source_lead_and_the_figures_are_the_runs_own(lab):

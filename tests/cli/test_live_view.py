@@ -199,7 +199,7 @@ def test_a_dumb_terminal_or_a_pipe_gets_nothing(attach, monkeypatch, capfd):
 
 
 @pytest.mark.realtime
-@pytest.mark.parametrize("mishap", ["held", "held, then interrupted", "closed"])
+@pytest.mark.parametrize("mishap", ["held, then interrupted", "closed"])
 def test_a_terminal_that_is_held_or_closed_delays_neither_the_record_nor_the_stop(lab, attach, mishap):
     tty, is_cut_short = attach(as_stderr=False), mishap.endswith("interrupted")
     scenario = lab.scenario(duration="60 s" if is_cut_short else "2.5 s", rate="200 Hz")

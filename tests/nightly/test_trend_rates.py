@@ -30,7 +30,7 @@ def flagged(points, margins):
     return {kind: series[kind] for kind in ("step", "drift") if series[kind] and series[kind]["flagged"]}
 
 
-@pytest.mark.parametrize(("noise", "most"), [("normal", 2), ("heavy-tailed", 2), ("coarse", 2), ("lingering", 8)])
+@pytest.mark.parametrize(("noise", "most"), [("normal", 2), ("heavy-tailed", 2), ("coarse", 2), ("lingering", 6)])
 def test_hundreds_of_steady_margins_are_seldom_flagged(points, noise, most):
     """Each is only five deviations from zero, so that a small slope would matter."""
     rng, mornings = np.random.default_rng(1), (15, 30, 45, 60)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
 
-from twinrig.evidence.pages.charts import GREEN, GREY, NAVY, ORANGE, RED, Chart, bars, chart, curve, dots, rule
+from twinrig.evidence.pages.charts import GREY, NAVY, ORANGE, RED, Chart, bars, chart, curve, dots, rule
 
 _WHOLE_NIGHTS, _STRETCHES = 60, 30  # the last nights are all drawn, and earlier ones by the worst of each stretch
 _MOST_MARKS, _NAMED_MARKS, _NAME_LETTERS = 8, 3, 18
@@ -46,7 +46,7 @@ def verdicts(document: Part, owner: Part) -> Chart:
     stretches = _stretches(len(dates))
     days = [dates[stretch[-1]][:10] for stretch in stretches]
     traces = []
-    for key, colour in (("failed", RED), ("undelivered", "#e0a526"), ("passed", GREEN)):
+    for key, colour in (("failed", RED), ("undelivered", "#e0a526"), ("passed", "#a9d3b6")):
         means = [round(sum(points[key][n] for n in stretch) / len(stretch), 2) for stretch in stretches]
         if shown := [(day, mean) for day, mean in zip(days, means, strict=True) if mean]:
             traces.append(bars(*zip(*shown, strict=True), colour, name=key, showlegend=True, width=0.8 * 86_400_000))
@@ -72,6 +72,7 @@ def _marks(owner: Part, dates: Sequence[str]) -> dict[str, Any]:
         {
             "text": change["firmware"][-_NAME_LETTERS:],
             "x": dates[change["point"]],
+            "bgcolor": "#fffc",
             "xanchor": "right" if change["point"] > 0.7 * len(dates) else "left",
             **{"yref": "paper", "y": 0, "yshift": 12 * row, "showarrow": False, "font": {"color": _PURPLE}},
         }

@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from twinrig.evidence.gate.answer import counted
 from twinrig.evidence.pages import trend_charts
 from twinrig.evidence.pages.rendering import render, write_html
 from twinrig.evidence.trends.movement import LEAST_NIGHTS
 from twinrig.evidence.trends.series import state_of
-from twinrig.evidence.trends.summary import counted, describe_counts
+from twinrig.evidence.trends.summary import describe_counts, describe_form
 
 
 def write_trends(document: Mapping[str, Any], path: Path) -> Path:
     """Raises FileError if the page cannot be written."""
     helpers = {"state_of": state_of, "counted": counted, "describe_counts": describe_counts, "charts": trend_charts}
+    helpers |= {"describe_form": describe_form}
     places = {
         (rig["rig"], rig["source"], rig["form"], test["test"]): (f"test-{rig_number}-{number}", rig, test)
         for rig_number, rig in enumerate(document["rigs"])

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from twinrig.evidence.gate.answer import counted
 from twinrig.evidence.trends.figures import MARGIN
 from twinrig.evidence.trends.movement import LEAST_NIGHTS
 from twinrig.evidence.trends.series import state_of
+from twinrig.files.columns import aligned
 from twinrig.files.units import show
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -31,17 +33,18 @@ def summarise_trends(document: Mapping[str, Any], in_full: bool = False) -> str:
     return "\n".join(_CONTROL.sub(" ", line).rstrip() for line in lines)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
 def describe_counts(counts: Mapping[str, Any]) -> str:
     words = {"passed": "passed", "failed": "failed", "undelivered": "not delivered"}
     return ", ".join(f"{counts[key]} {word}" for key, word in words.items() if counts[key])
 
 
+def describe_form(rig: Mapping[str, Any]) -> str:
+    """The form is told only where the source does not tell it."""
+    return str(rig["source"]) + f", as {rig['form']}" * (rig["form"] not in ("bench", "sim", rig["source"]))
+
+
 def _rig_lines(rig: Mapping[str, Any], in_full: bool) -> Iterator[str]:
-    yield f"{rig['rig']} ({rig['source']}, as {rig['form']})"
+    yield f"{rig['rig']} ({describe_form(rig)})"
     for one in rig["firmwares"][-3:]:
         nights = f"{counted(one['nights'], 'night')} from {one['first_night']}"
         yield f"  firmware {one['firmware'] or 'unknown'}: {nights}; {describe_counts(one)}"
@@ -61,14 +64,12 @@ def _moves(series: Mapping[str, Any]) -> bool:
     return bool(series["step"] or series["drift"])
 
 
-def _table(series: Sequence[Mapping[str, Any]], indent: int) -> Iterator[str]:
+def _table(series: Sequence[Mapping[str, Any]], indent: int) -> list[str]:
     rows = [
         (one["kind"], one["name"], show(one["middle"][-1], one["unit"]), _spark(one["middle"]), state_of(one))
         for one in series
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield " " * indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+    return aligned(rows, indent)
 
 
 def _spark(values: Sequence[float]) -> str:

@@ -49,7 +49,8 @@ def verdicts(document: Part, owner: Part) -> Chart:
     for key, colour in (("failed", RED), ("undelivered", "#e0a526"), ("passed", "#a9d3b6")):
         means = [round(sum(points[key][n] for n in stretch) / len(stretch), 2) for stretch in stretches]
         if shown := [(day, mean) for day, mean in zip(days, means, strict=True) if mean]:
-            traces.append(bars(*zip(*shown, strict=True), colour, name=key, showlegend=True, width=0.8 * 86_400_000))
+            x, y = zip(*shown, strict=True)
+            traces.append(bars(x, y, colour, name=key, showlegend=True, width=0.8 * 86_400_000))
     return chart(traces, _DATES, {"rangemode": "tozero"}, barmode="stack", **_marks(owner, dates))
 
 

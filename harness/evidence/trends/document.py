@@ -35,9 +35,11 @@ def trends_of(
     nights = {past.name: point.night for one in subjects for point in one.points for past in point.runs}
     numbers = {night: number for number, night in enumerate(sorted(set(nights.values())))}
     live = {id(subject) for subject in current(subjects)}
-    tests, flags = defaultdict(list), []
+    tests = defaultdict(list)
+    flags: list[dict[str, Any]] = []
     for subject in subjects:
-        described = _describe_test(subject, numbers) | {"retired": id(subject) not in live}
+        described = _describe_test(subject, numbers)
+        described["retired"] = id(subject) not in live
         tests[subject.bench].append(described)
         flags += [] if described["retired"] else flags_among(subject, described["verdicts"], described["series"])
     rigs = []

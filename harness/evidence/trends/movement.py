@@ -88,8 +88,8 @@ def _step_among(values: Floats, changes: Sequence[int], anywhere: bool) -> Step 
 def _misfits(values: Floats, shapes: Floats) -> Floats:
     """The sum of squares that is left by each row of `shapes`, scaled and shifted at its best."""
     values, shapes = values - values.mean(), shapes - shapes.mean(axis=1, keepdims=True)
-    left: Floats = values @ values - (shapes @ values) ** 2 / np.sum(shapes**2, axis=1)
-    return np.maximum(left, _ROUNDING * (values @ values))
+    left = values @ values - (shapes @ values) ** 2 / np.sum(shapes**2, axis=1)
+    return np.asarray(np.maximum(left, _ROUNDING * (values @ values)))
 
 
 def _chance_of(effect: float, variance_share: float, residuals: Floats) -> float:

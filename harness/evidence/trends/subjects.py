@@ -136,7 +136,7 @@ def _side_by_side(
         if (key := key_of(past)) is not None:
             keys_by_night[nights[past.name]].add(key)
     shared = Counter(pair for keys in keys_by_night.values() for pair in itertools.permutations(keys, 2))
-    rivals = defaultdict(list)
+    rivals: dict[str, list[str]] = defaultdict(list)
     for (one, other), count in shared.items():
         rivals[one] += [other] * (count > 1)
     places: dict[str | None, int] = {None: 0}

@@ -20,9 +20,10 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 def summarise_trends(document: Mapping[str, Any], in_full: bool = False) -> str:
     """Unless `in_full`, a test shows its margins, and those other figures that move."""
     nights, flags = document["nights"], document["flags"]
+    span = " to ".join(dict.fromkeys([nights[0]["name"], nights[-1]["name"]]))
     lines = [
         f"{counted(len(flags), 'flag') if flags else 'Nothing is flagged'} in {counted(document['runs'], 'run')} of "
-        f"{counted(len(nights), 'night')}, {nights[0]['name']} to {nights[-1]['name']}"
+        f"{counted(len(nights), 'night')}, {span}"
     ]
     lines += [f"  {f['kind'].upper():11} {f['test']} on {f['rig']} ({f['source']}): {f['words']}" for f in flags]
     if len(nights) < LEAST_NIGHTS:
@@ -54,8 +55,8 @@ def _rig_lines(rig: Mapping[str, Any], in_full: bool) -> Iterator[str]:
     for test in rig["tests"]:
         verdicts = test["verdicts"]
         state = "no longer run" if test["retired"] else verdicts["state"]
-        nights = counted(verdicts["nights"], "night")
-        yield f"  {test['test']}: {state}; {describe_counts(verdicts)} in its last {nights}"
+        nights = counted(verdicts["nights"], "night").removeprefix("1 ")
+        yield f"  {test['test']}: {state}; {describe_counts(verdicts)} in the last {nights}"
         shown = [one for one in test["series"] if in_full or one["kind"] == MARGIN or _moves(one)]
         yield from _table([one for one in shown if one["judged_nights"]], 4)
 

@@ -8,9 +8,9 @@ from signal import SIGKILL, SIGSTOP
 
 import pytest
 
-from support.lab import LOOSE_TIMING, ROOT
+from support.lab import ROOT
 from support.pty_bus import PtyBus
-from support.roles import example
+from support.roles import CRUISE, PATIENT, example, slower_example_dbc
 from support.served import NO_WATCHDOG, PATIENCE_S, is_alive, wait_for
 from twinrig import open_run
 from twinrig.bench.stop import stop_rig
@@ -22,19 +22,14 @@ pytestmark = pytest.mark.realtime
 slow = pytest.mark.slow
 ECU = [sys.executable, "-I", ROOT / "tests" / "support" / "stand_in_ecu.py"]
 DBC = ROOT / "rigs" / "example-drive.dbc"
-# On a busy computer the controller may be kept waiting for tenths of a second.
-PATIENT = LOOSE_TIMING | {"axes.wheel.watchdog": "800 ms", "axes.wheel.limits.readback_age": "800 ms"}
-CRUISE = {"policy.wait": "60 s", "duration": "1.5 s", "checks[2].always": "wheel.command.age < 800 ms"}
-CRUISE |= {"checks[3].band": "15 rad/s"}
 REACTION = {"policy.wait": "60 s", "duration": "2.2 s", "checks[1].within": "900 ms", "checks[1].held_for": "200 ms"}
 LISTENING = [b"C", b"S8", b"M1", b"L", b"O", b"C", b"M0"]
 
 
 @pytest.fixture(autouse=True)
 def _slower_reports(lab):
-    """For copies of rigs. python-can reads byte by byte, and on a busy computer falls behind 700 frames a second."""
-    text = DBC.read_text().replace("BO_ 384 2;", "BO_ 384 20;").replace("BO_ 385 5;", "BO_ 385 20;")
-    lab.write(DBC.name, text)
+    """For copies of rigs."""
+    lab.write(DBC.name, slower_example_dbc())
 
 
 @pytest.fixture

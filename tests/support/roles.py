@@ -4,7 +4,7 @@ import contextlib
 import os
 import struct
 
-from support.lab import ODRIVE, ROOT
+from support.lab import LOOSE_TIMING, ODRIVE, ROOT
 
 NODE = 3
 HEARTBEAT, SET_STATE, ESTIMATES, SET_MODE, SET_VELOCITY, CLEAR_ERRORS = 0x01, 0x07, 0x09, 0x0B, 0x0D, 0x18
@@ -16,10 +16,20 @@ GATEWAY = {
     "links.ecu": {"interface": "slcan", "bitrate": 1000000},
 }
 EXTERNAL = {"kind": "external", "wait": "0 s"}
+# On a busy computer the controller may be kept waiting for tenths of a second.
+PATIENT = LOOSE_TIMING | {"axes.wheel.watchdog": "800 ms", "axes.wheel.limits.readback_age": "800 ms"}
+CRUISE = {"policy.wait": "60 s", "duration": "1.5 s", "checks[2].always": "wheel.command.age < 800 ms"}
+CRUISE |= {"checks[3].band": "15 rad/s"}
 
 
 def example(name):
     return str(ROOT / "docs" / "roles" / f"{name}.scenario.yaml")
+
+
+def slower_example_dbc():
+    """python-can reads byte by byte, and on a busy computer falls behind 700 frames a second."""
+    text = (ROOT / "rigs" / "example-drive.dbc").read_text()
+    return text.replace("BO_ 384 2;", "BO_ 384 20;").replace("BO_ 385 5;", "BO_ 385 20;")
 
 
 class Controller:

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from support.believing import STORED, WHEEL_POSTERIOR, WHEEL_TWIN, edited_posterior, twinrig
+from support.believing import STORED, WHEEL_POSTERIOR, WHEEL_TWIN, edited_posterior
+from support.invoking import twinrig
 from support.lab import EXAMPLES
 from twinrig import FileError
 from twinrig.belief.belief import load_belief

@@ -8,7 +8,8 @@ import pytest
 from scipy.signal import lsim
 
 from support import truths
-from support.believing import WHEEL_TWIN, calibrated, medians, recordings, twinrig, validated
+from support.believing import WHEEL_TWIN, calibrated, medians, recordings, validated
+from support.invoking import twinrig
 from support.lab import ODRIVE, profile
 from twinrig import FileError
 from twinrig.belief.admission import admit

@@ -7,7 +7,8 @@ import math
 import numpy as np
 import pytest
 
-from support.believing import calibrated, medians, recordings, twinrig, validated
+from support.believing import calibrated, medians, recordings, validated
+from support.invoking import twinrig
 from support.lab import EXAMPLES, ROOT, shared_data
 from twinrig.belief.specification import load_specification
 

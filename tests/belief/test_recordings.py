@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from support import truths
-from support.believing import WHEEL_TWIN, recordings, twinrig
+from support.believing import WHEEL_TWIN, recordings
+from support.invoking import twinrig
 from support.lab import ODRIVE
 from twinrig import FileError
 from twinrig.belief.fitting import freed, search

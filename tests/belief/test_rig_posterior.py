@@ -7,7 +7,8 @@ import shutil
 import numpy as np
 import pytest
 
-from support.believing import WHEEL_POSTERIOR, edited_posterior, twinrig
+from support.believing import WHEEL_POSTERIOR, edited_posterior
+from support.invoking import twinrig
 from support.lab import ODRIVE, assignments, profile
 from twinrig import FileError
 from twinrig.belief.belief import load_belief

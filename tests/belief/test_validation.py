@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from support import truths
-from support.believing import STORED, WHEEL_POSTERIOR, calibrated, recordings, twinrig, validated
+from support.believing import STORED, WHEEL_POSTERIOR, calibrated, recordings, validated
+from support.invoking import twinrig
 from twinrig import FileError
 from twinrig.belief.belief import Belief, load_belief
 from twinrig.belief.discrepancy import fit_discrepancy

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from support.lab import profile
+from support.lab import on_wheel, profile
 from twinrig import FileError
 from twinrig.bench.assembly.emulators import emulator_row
 
@@ -29,19 +29,15 @@ def spring(lab):
     return lab.scenario(policy={"kind": "./spring.py:spring", "connect": connect}, duration="2 s")
 
 
-def on_axis(**keys):
-    return {f"axes.wheel.{key.replace('__', '.')}": value for key, value in keys.items()}
-
-
 def typed(run):
     """Everything that the host wrote to the text channel."""
     payloads = [frame["data"] for frame in run.frames.to_pylist()]
     return b"".join(data[3 : 3 + data[2]] for data in payloads if data[:2] == b"\x40\x01").decode()
 
 
-@pytest.mark.parametrize("gearing", [{}, on_axis(gear_ratio=3, direction="reverse")], ids=["direct", "geared"])
+@pytest.mark.parametrize("gearing", [{}, on_wheel(gear_ratio=3, direction="reverse")], ids=["direct", "geared"])
 def test_an_impedance_settles_where_its_five_terms_balance(lab, gearing):
-    live = lab.start(spring(lab), RIG, changes=gearing | on_axis(emulator__coulomb_friction="0 N*m")).until(1.9)
+    live = lab.start(spring(lab), RIG, changes=gearing | on_wheel(emulator__coulomb_friction="0 N*m")).until(1.9)
     assert live.emulator("motor.true_position") == pytest.approx(0.2 + (0.04 + 0.04 * 0.5) / 0.2, abs=0.01)
     assert [live.controls.read(f"wheel.sent.{gain}") for gain in ("kp", "kd")] == pytest.approx([0.2, 0.04])
     assert live.controls.read("wheel.twin.position") == pytest.approx(0.5, abs=0.07)
@@ -70,7 +66,9 @@ def test_settings_are_changed_for_the_run_and_put_back(lab):
 def test_a_configured_slip_bounds_the_race_to_catch_up_and_is_put_back(lab):
     held_back = {"kind": "saturation", "torque": "0.016 N*m", "start": "0.1 s", "duration": "0.5 s"}
     assert "velocity" in lab.run(lab.scenario(faults=[held_back]), RIG).reasons[0]
-    run = lab.run(lab.scenario(faults=[held_back]), RIG, changes=on_axis(configure={"servo.max_position_slip": "0.03"}))
+    run = lab.run(
+        lab.scenario(faults=[held_back]), RIG, changes=on_wheel(configure={"servo.max_position_slip": "0.03"})
+    )
     assert run.verdict == "pass", run.reasons
     assert run["wheel.velocity"].max() < 30
     assert "conf set servo.max_position_slip nan" in typed(run)
@@ -80,7 +78,7 @@ def test_a_configured_slip_bounds_the_race_to_catch_up_and_is_put_back(lab):
 def test_a_timeout_keeps_within_the_rigs_torque(lab, on_timeout, hardest_nm):
     """Unheard, as if the host were dead. A new drive would brake with kd times the speed, 1 N*m."""
     scenario = lab.scenario(policy=profile("velocity", ("0 s", "0 rad/s"), ("0.3 s", "40 rad/s")), duration="2 s")
-    live = lab.start(scenario, RIG, changes=on_axis(on_timeout=on_timeout, limits__readback_age="1 s")).until(0.6)
+    live = lab.start(scenario, RIG, changes=on_wheel(on_timeout=on_timeout, limits__readback_age="1 s")).until(0.6)
     live.turn("deaf", 1)
     torques = [live.until(time_s).emulator("motor.torque") for time_s in np.arange(0.71, 0.75, 0.002)]
     assert live.emulator("firmware.reported_mode") == 11
@@ -100,7 +98,7 @@ def test_a_command_fault_neither_blinds_the_harness_nor_is_hidden_by_its_queries
 
 
 def test_a_reboot_between_two_queries_is_seen_though_the_commands_have_armed_it_again(lab):
-    changes = on_axis(feedback_rate="10 Hz", emulator__boot_time="4 ms")
+    changes = on_wheel(feedback_rate="10 Hz", emulator__boot_time="4 ms")
     live = lab.start(lab.scenario(duration="3 s"), RIG, changes=changes).until(0.5)
     live.session.advance(lambda: live.controls.read("wheel.age") == 0)
     live.session._stage.machine[emulator_row("wheel", "firmware.restart")] = 1
@@ -113,7 +111,7 @@ def test_a_reboot_between_two_queries_is_seen_though_the_commands_have_armed_it_
 
 def test_limiting_is_recorded_and_is_no_fault(lab):
     step = lab.scenario(policy=profile("velocity", ("0 s", "10 rad/s")), duration="0.1 s")
-    run = lab.run(step, RIG, changes=on_axis(limits__torque="0.05 N*m"))
+    run = lab.run(step, RIG, changes=on_wheel(limits__torque="0.05 N*m"))
     assert run.verdict == "pass", run.reasons
     assert run["wheel.limiting"].max() == 102
     assert not run["wheel.error"].any()
@@ -131,11 +129,11 @@ def test_the_stop_does_not_chase_a_position_that_ran_ahead(lab):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        (on_axis(emulator__position_bounds=["-1 rad", "1 rad"], emulator__position="2 rad"), "position_max (code 39)"),
-        (on_axis(emulator__calibrated=False), "motor not calibrated (code 36)"),
-        (on_axis(emulator__node=9), "node 1 does not answer, but node 9 does"),
-        (on_axis(emulator__register_map=4), "has register map 4"),
-        (on_axis(serial_number="12", emulator__serial_number="A" * 24), "its serial number is " + "A" * 24),
+        (on_wheel(emulator__position_bounds=["-1 rad", "1 rad"], emulator__position="2 rad"), "position_max (code 39)"),
+        (on_wheel(emulator__calibrated=False), "motor not calibrated (code 36)"),
+        (on_wheel(emulator__node=9), "node 1 does not answer, but node 9 does"),
+        (on_wheel(emulator__register_map=4), "has register map 4"),
+        (on_wheel(serial_number="12", emulator__serial_number="A" * 24), "its serial number is " + "A" * 24),
     ],
 )
 def test_an_unfit_drive_is_refused_by_name(lab, keys, words):
@@ -148,7 +146,7 @@ def test_an_unfit_drive_is_refused_by_name(lab, keys, words):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"links.can0.checksum": True}, on_axis(node=126, prefix=0x123, host_node=5, bit_rate_switch=False)],
+    [{"links.can0.checksum": True}, on_wheel(node=126, prefix=0x123, host_node=5, bit_rate_switch=False)],
     ids=["checksum", "addresses"],
 )
 def test_other_lines_and_addresses_work(lab, changes):

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from support.blocks import BlockBench
-from support.lab import ODRIVE, profile, shared_data
+from support.lab import ODRIVE, on_wheel, profile, shared_data
 from twinrig import FileError
 from twinrig.bench.emulation import Emulation
 from twinrig.drivers.odrive.endpoints import read_endpoints
@@ -38,10 +38,6 @@ ENDPOINTS = {
 }
 
 
-def wheel(**keys):
-    return {f"axes.wheel.{key.replace('__', '.')}": value for key, value in keys.items()}
-
-
 def refusal(live):
     run = live.wait()
     assert run.verdict == "blocked", run.reasons
@@ -58,14 +54,14 @@ def endpoints(lab):
 @pytest.mark.parametrize(
     ("rig", "changes", "words"),
     [
-        (ODRIVE, wheel(emulator__firmware='"0.5"'), "its firmware is 0.5, not 0.6"),
-        (OLD, wheel(emulator__firmware='"0.6"'), "it runs firmware 0.6.11, but the rig says 0.5"),
-        (ASCII, wheel(emulator__version="0.6.9"), "it runs firmware 0.6.9, but the rig says 0.5"),
-        (ODRIVE, wheel(emulator__node=5), "node 3 is not heard, but node 5 is"),
-        (OLD, wheel(emulator__node=5), "node 3 is not heard, but node 5 is"),
-        (ODRIVE, wheel(serial_number="A1", emulator__serial_number="B2"), "its serial number is 0000000000B2"),
-        (ASCII, wheel(serial_number="A1", emulator__serial_number="B2"), "its serial number is 0000000000B2"),
-        *((rig, wheel(emulator__calibrated=False), "not calibrated") for rig in (ODRIVE, OLD, ASCII)),
+        (ODRIVE, on_wheel(emulator__firmware='"0.5"'), "its firmware is 0.5, not 0.6"),
+        (OLD, on_wheel(emulator__firmware='"0.6"'), "it runs firmware 0.6.11, but the rig says 0.5"),
+        (ASCII, on_wheel(emulator__version="0.6.9"), "it runs firmware 0.6.9, but the rig says 0.5"),
+        (ODRIVE, on_wheel(emulator__node=5), "node 3 is not heard, but node 5 is"),
+        (OLD, on_wheel(emulator__node=5), "node 3 is not heard, but node 5 is"),
+        (ODRIVE, on_wheel(serial_number="A1", emulator__serial_number="B2"), "its serial number is 0000000000B2"),
+        (ASCII, on_wheel(serial_number="A1", emulator__serial_number="B2"), "its serial number is 0000000000B2"),
+        *((rig, on_wheel(emulator__calibrated=False), "not calibrated") for rig in (ODRIVE, OLD, ASCII)),
     ],
 )
 def test_the_wrong_device_is_refused_and_left_as_it_was(lab, rig, changes, words):
@@ -80,12 +76,12 @@ def test_a_drive_that_is_heard_but_deaf_is_named(lab, rig):
 @on_can
 def test_a_blackout_is_blocked_without_cyclic_feedback(lab, rig):
     fault = {"kind": "packet_loss", "direction": "command", "probability": "100 %", "duration": "0.4 s"}
-    live = lab.start(lab.scenario(faults=[fault]), rig, changes=wheel(emulator__feedback_period="0 s"))
+    live = lab.start(lab.scenario(faults=[fault]), rig, changes=on_wheel(emulator__feedback_period="0 s"))
     assert "no feedback unasked" in refusal(live)
 
 
 @on_can
-@pytest.mark.parametrize("changes", [wheel(watchdog="20 ms"), wheel(emulator__remote_frames_only=True)], ids=str)
+@pytest.mark.parametrize("changes", [on_wheel(watchdog="20 ms"), on_wheel(emulator__remote_frames_only=True)], ids=str)
 def test_a_short_watchdog_and_old_polling_are_no_obstacle(lab, rig, changes):
     assert lab.run(rig=rig, changes=changes).reasons == []
 
@@ -110,13 +106,13 @@ def test_an_old_target_does_not_move_the_shaft(lab, rig):
 
 @on_can
 def test_position_is_held_from_feedback_taken_after_arming(lab, rig):
-    changes = wheel(emulator__position="7 rad", emulator__position_before_arming=False)
+    changes = on_wheel(emulator__position="7 rad", emulator__position_before_arming=False)
     live = lab.start(lab.scenario(policy=profile("position", ("0 s", "0 rad"))), rig, changes=changes).until(0.9)
     assert live.emulator("motor.true_position") == pytest.approx(7, abs=0.01)
 
 
 def test_a_coasting_shaft_is_seen_while_the_estimates_read_zero(lab):
-    live = lab.start(rig=OLD, changes=wheel(emulator__velocity="50 rad/s", emulator__inertia="2e-3 kg*m^2"))
+    live = lab.start(rig=OLD, changes=on_wheel(emulator__velocity="50 rad/s", emulator__inertia="2e-3 kg*m^2"))
     assert "turning" in refusal(live)
     assert live.emulator("firmware.watchdog_trips") == 0  # it was never enabled
 
@@ -154,8 +150,8 @@ def test_short_foreign_and_random_frames_never_become_readings(rig, monkeypatch)
 @pytest.mark.parametrize("rig", [ODRIVE, ASCII])
 def test_parameters_are_configured_read_and_restored(lab, endpoints, rig):
     configure = {"axis0.config.enable_watchdog": "true", TIMEOUT: "0.1", GAIN: "0.25"}
-    changes = wheel(configure=configure, emulator__watchdog="0 s") | (
-        wheel(endpoints=str(endpoints)) if rig == ODRIVE else {}
+    changes = on_wheel(configure=configure, emulator__watchdog="0 s") | (
+        on_wheel(endpoints=str(endpoints)) if rig == ODRIVE else {}
     )
     live = lab.start(rig=rig, changes=changes).until(0.3)
     assert live.emulator("firmware.watchdog_trips") == 1  # so the writes turned it on
@@ -170,7 +166,7 @@ def test_parameters_are_configured_read_and_restored(lab, endpoints, rig):
 @pytest.mark.parametrize(("declared", "read_nm"), [(-1, 0.02), (1, -0.02)])
 def test_torque_has_the_encoders_sign_when_the_phases_turn_the_other_way(lab, rig, declared, read_nm):
     push = lab.scenario(policy=profile("torque", ("0 s", "0.02 N*m")), duration="0.4 s")
-    live = lab.start(push, rig, changes=wheel(motor_direction=declared, emulator__motor_direction=-1))
+    live = lab.start(push, rig, changes=on_wheel(motor_direction=declared, emulator__motor_direction=-1))
     if rig == ASCII and declared == 1:
         assert "Write `motor_direction: -1`" in refusal(live)
         return
@@ -180,12 +176,12 @@ def test_torque_has_the_encoders_sign_when_the_phases_turn_the_other_way(lab, ri
 
 
 def test_the_motor_direction_is_checked_by_sdo(lab, endpoints):
-    live = lab.start(changes=wheel(endpoints=str(endpoints), emulator__motor_direction=-1))
+    live = lab.start(changes=on_wheel(endpoints=str(endpoints), emulator__motor_direction=-1))
     assert "Write `motor_direction: -1`" in refusal(live)
 
 
 def test_the_endpoints_of_another_firmware_or_board_are_refused(lab, endpoints):
-    live = lab.start(changes=wheel(endpoints=str(endpoints), emulator__version="0.6.9"))
+    live = lab.start(changes=on_wheel(endpoints=str(endpoints), emulator__version="0.6.9"))
     assert "`endpoints` is for 0.6.10" in refusal(live)
     read_endpoints(endpoints).check_device("0.6.10", (4, 4, 58))
     with pytest.raises(Refusal, match=r"on hardware 5\.4\.58"):
@@ -210,23 +206,23 @@ def test_the_endpoints_of_another_firmware_or_board_are_refused(lab, endpoints):
 )
 def test_unsafe_and_mistaken_writes_are_refused_on_loading(lab, endpoints, name, value, words):
     with pytest.raises(FileError, match=words):
-        lab.session(changes=wheel(endpoints=str(endpoints), configure={name: value}))
+        lab.session(changes=on_wheel(endpoints=str(endpoints), configure={name: value}))
 
 
 @pytest.mark.parametrize(
     ("rig", "changes", "words"),
     [
-        (ODRIVE, wheel(node=63), "broadcast"),
-        (ODRIVE, wheel(snapshot=["vbus_voltage"]), "flat_endpoints.json"),
-        (ODRIVE, wheel(endpoints=__file__), "is not a flat_endpoints.json"),
-        (OLD, wheel(serial_number="A1"), "tells none over CAN"),
-        (OLD, wheel(snapshot=["vbus_voltage"]), "no access to parameters"),
-        (ASCII, wheel(firmware='"0.6"'), "Use CAN"),
-        (ASCII, wheel(configure={"axis0.requested_state": "8"}), "would move the motor"),
-        (ASCII, wheel(configure={GAIN: "1!se"}), "plain number"),
-        (ASCII, wheel(configure={"axis0.error": "0"}), "is readback"),
-        (OLD, wheel(motor_direction=0), "Give 1 or -1"),
-        (ASCII, wheel(snapshot=["x!se"]), "Give a path"),
+        (ODRIVE, on_wheel(node=63), "broadcast"),
+        (ODRIVE, on_wheel(snapshot=["vbus_voltage"]), "flat_endpoints.json"),
+        (ODRIVE, on_wheel(endpoints=__file__), "is not a flat_endpoints.json"),
+        (OLD, on_wheel(serial_number="A1"), "tells none over CAN"),
+        (OLD, on_wheel(snapshot=["vbus_voltage"]), "no access to parameters"),
+        (ASCII, on_wheel(firmware='"0.6"'), "Use CAN"),
+        (ASCII, on_wheel(configure={"axis0.requested_state": "8"}), "would move the motor"),
+        (ASCII, on_wheel(configure={GAIN: "1!se"}), "plain number"),
+        (ASCII, on_wheel(configure={"axis0.error": "0"}), "is readback"),
+        (OLD, on_wheel(motor_direction=0), "Give 1 or -1"),
+        (ASCII, on_wheel(snapshot=["x!se"]), "Give a path"),
     ],
 )
 def test_what_a_firmware_cannot_do_is_refused_on_loading(lab, rig, changes, words):
@@ -241,7 +237,7 @@ def test_python_can_and_the_vendors_dbc_drive_the_emulator(lab, rig):
     import cantools
 
     database = cantools.database.load_file(shared_data("bus/odrive-cansimple.dbc"))
-    patient = load_rig(lab.rig(rig, wheel(emulator__watchdog="0 s")))
+    patient = load_rig(lab.rig(rig, on_wheel(emulator__watchdog="0 s")))
     with (
         Emulation(patient, ["can0"]) as emulation,
         can.Bus(

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from support import release as transfer
-from support.bundles import members_of, twinrig, write_archive
+from support.bundles import members_of, write_archive
+from support.invoking import twinrig
 from support.lab import Lab
 from twinrig.evidence.bundle_archive import LIST_FILE, SIGNATURE_FILE, pack
 from twinrig.evidence.bundle_verify import verify_bundle

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.bundles import twinrig
+from support.invoking import twinrig
 from twinrig.evidence.ledger.entering import ledger_of
 from twinrig.evidence.ledger.explaining import actions, explain_action
 from twinrig.evidence.ledger.store import Ledger

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.bundles import twinrig
+from support.invoking import twinrig
 from twinrig.evidence.ledger.audit import audit
 from twinrig.evidence.ledger.chain import Row
 from twinrig.evidence.ledger.entering import enter_document, enter_run, enter_start, ledger_of

@@ -3,14 +3,11 @@
 import json
 from pathlib import Path
 
-from typer.testing import CliRunner
-
 from twinrig.belief.belief import load_belief
 from twinrig.belief.calibration import calibrate
 from twinrig.belief.sources import read_recordings
 from twinrig.belief.specification import load_specification
 from twinrig.belief.validation import validate
-from twinrig.cli import app
 from twinrig.files.installed import find_file
 from twinrig.files.stored import write_stored
 
@@ -18,10 +15,6 @@ WHEEL_TWIN = find_file("scenario", "identify").with_name("wheel.twin.yaml")
 STORED = Path(__file__).parents[1] / "belief" / "stored" / "format-1"
 # Of the wheel of emulated-odrive, fitted to a run of `identify`.
 WHEEL_POSTERIOR = STORED / "posterior.json"
-
-
-def twinrig(*words):
-    return CliRunner().invoke(app, [str(word) for word in words])
 
 
 def recordings(twin, *data):

@@ -3,14 +3,7 @@
 import warnings
 import zipfile
 
-from typer.testing import CliRunner
-
-from twinrig.cli import app
-
-
-def twinrig(*words):
-    """The command, in this process."""
-    return CliRunner().invoke(app, [str(word) for word in words])
+from support.invoking import twinrig as twinrig
 
 
 def members_of(path):

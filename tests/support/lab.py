@@ -43,6 +43,11 @@ def cruise(speed="20 rad/s"):
     return profile("velocity", ("0 s", "0 rad/s"), ("0.3 s", speed))
 
 
+def on_wheel(**keys):
+    """Changes to a rig's axis, with `__` for a dot."""
+    return {f"axes.wheel.{key.replace('__', '.')}": value for key, value in keys.items()}
+
+
 def assignments(changes):
     return [f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in (changes or {}).items()]
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from support import studies
-from support.believing import STORED, WHEEL_POSTERIOR, twinrig
+from support.believing import STORED, WHEEL_POSTERIOR
+from support.invoking import twinrig
 from support.pages import MARKUP, Page, in_browser
 from twinrig.evidence.pages.documents import write_page
 from twinrig.evidence.pages.rendering import chance, share

@@ -1,0 +1,9 @@
+"""The `twinrig` command, in this process."""
+
+from typer.testing import CliRunner
+
+from twinrig.cli import app
+
+
+def twinrig(*words):
+    return CliRunner().invoke(app, [str(word) for word in words])

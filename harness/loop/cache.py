@@ -13,6 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from twinrig.loop import sources
+from twinrig.loop.forks import forked_help
 from twinrig.loop.loader import CompileError, ObjectCode, target_cpu
 
 Progress = Callable[[str, int, int], None]  # what is being compiled, how many are done, how many in all
@@ -30,18 +31,30 @@ def object_code(entries: Mapping[str, Any], progress: Progress | None = None) ->
     """The code of each named entry function, compiling those that are not in the cache."""
     symbols = {name: _symbol(function) for name, function in entries.items()}
     missing = list({symbol: name for name, symbol in symbols.items() if not _recall(symbol)}.values())
-    for done, name in enumerate(missing):
-        if progress:
-            progress(name, done, len(missing))
-        from twinrig.loop.compiler import compile_entry
-
-        try:
-            _remember(compile_entry(entries[name], symbols[name], _check_bounds()))
-        except CompileError as error:
-            raise CompileError(f"{name} does not compile: {error}") from error
-    if missing and progress:
-        progress("", len(missing), len(missing))
+    if missing:
+        _compile_all({name: (entries[name], symbols[name]) for name in missing}, progress or (lambda *_: None))
     return {name: _in_memory[symbol] for name, symbol in symbols.items()}
+
+
+def _compile_all(missing: Mapping[str, tuple[Any, str]], progress: Progress) -> None:
+    """Other cores only fill the cache. Whatever they have not finished is compiled here, so errors arise here."""
+    names = list(missing)
+    progress(names[0], 0, len(names))
+    from twinrig.loop.compiler import compile_entry, prepared
+
+    def compile_if_missing(name: str) -> None:
+        function, symbol = missing[name]
+        if not _recall(symbol):
+            _remember(compile_entry(function, symbol, _check_bounds()))
+
+    with prepared(), forked_help(compile_if_missing, names):
+        for done, name in enumerate(names):
+            progress(name, done, len(names))
+            try:
+                compile_if_missing(name)
+            except CompileError as error:
+                raise CompileError(f"{name} does not compile: {error}") from error
+    progress("", len(names), len(names))
 
 
 def _check_bounds() -> bool:

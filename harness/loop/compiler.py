@@ -1,22 +1,39 @@
 """Turns a Python function, and the helpers that it calls, into one self-contained object file with numba."""
 
 import dis
+import gc
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import EnumMeta, IntEnum
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import llvmlite.binding as llvm
 import numba
+from numba.core.registry import cpu_target
 
 from twinrig.loop import sources
 from twinrig.loop.loader import CompileError, ObjectCode, target_cpu
 from twinrig.loop.lowering import lower
 from twinrig.loop.primitives import Primitive
 
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_VECTOR_STORE = re.compile(r"(?<=\n  )store (?=<\d+ x double>)")
 _helpers: dict[tuple[str, bool], Any] = {}
+
+
+@contextmanager
+def prepared() -> Iterator[None]:
+    """For a spell of compiling: numba's tables are loaded, and the collector does not keep searching them."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        cpu_target.target_context.refresh()
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def compile_entry(function: FunctionType, symbol: str, check_bounds: bool) -> ObjectCode:
@@ -32,7 +49,8 @@ def compile_entry(function: FunctionType, symbol: str, check_bounds: bool) -> Ob
     compiled = dispatcher.overloads[signature]
     if compiled.library.has_dynamic_globals:
         raise CompileError("it uses a global array over 1 MB, or a ctypes pointer; these cannot be compiled in")
-    module = llvm.parse_assembly(compiled.library.get_llvm_str())
+    # Or a choice between a cell's old value and a new one becomes a masked store, which is slow on some processors.
+    module = llvm.parse_assembly(_VECTOR_STORE.sub("store volatile ", compiled.library.get_llvm_str()))
     for value in (*module.functions, *module.global_variables):
         if value.name == compiled.fndesc.llvm_func_name:
             value.name, value.linkage = symbol, "external"
@@ -82,7 +100,18 @@ def _jit(function: FunctionType, check_bounds: bool, callers: tuple[FunctionType
             no_cpython_wrapper=True,
             no_cfunc_wrapper=True,
         )(copy)
+        if (function.__module__ or "").startswith("twinrig."):
+            _compile_once_for_all_constants(_helpers[key])
     return _helpers[key]
+
+
+def _compile_once_for_all_constants(helper: Any) -> None:
+    """numba compiles a helper anew for each constant that it is passed, though inlining folds them anyway.
+
+    A user's helper is left alone: it may need the constant, to index a tuple of mixed types.
+    """
+    template_for = helper.get_call_template
+    helper.get_call_template = lambda given, named: template_for(tuple(map(numba.types.unliteral, given)), named)
 
 
 def _namespace(name: str, members: dict[str, Any]) -> ModuleType:

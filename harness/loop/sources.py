@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from enum import EnumMeta
+from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 # numba implements these itself, so their functions are not helpers to be compiled.
 _NATIVE_PACKAGES = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator", "random", "scipy"})
+_PLAIN = frozenset({str, bytes, int, float, type(None)})
 
 
 def helper_of(value: Any) -> FunctionType | None:
@@ -45,6 +47,12 @@ def _code_objects(code: CodeType) -> Iterator[CodeType]:
             yield from _code_objects(constant)
 
 
+@lru_cache(256)
+def _describe_dtype(dtype: np.dtype[Any], _is_aligned: bool) -> str:
+    """numpy spells one out slowly, and every block names the same few. Alignment is no part of their equality."""
+    return repr(dtype)
+
+
 class _Fingerprints:
     def __init__(self) -> None:
         self._known: dict[int, str] = {}
@@ -64,6 +72,10 @@ class _Fingerprints:
         return self._known[id(function)]
 
     def _describe(self, value: Any, names: list[str], modules: tuple[ModuleType, ...]) -> str:
+        if type(value) in _PLAIN:
+            return repr(value)
+        if isinstance(value, np.dtype):
+            return _describe_dtype(value, value.isalignedstruct)
         if helper := helper_of(value):
             return self.of_function(helper)
         if isinstance(value, CodeType):

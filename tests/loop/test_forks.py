@@ -1,0 +1,51 @@
+"""The forks that help to fill the cache."""
+
+import os
+import socket
+import time
+
+import pytest
+
+from twinrig.loop import forks
+
+ITEMS = list("abcdef")
+
+
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    monkeypatch.setattr(forks, "core_count", lambda: 2)
+
+
+def wait_for(path):
+    deadline = time.monotonic() + 60
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_fork_begins_at_the_end_holds_nothing_and_is_not_waited_for(tmp_path):
+    def work(item):
+        (tmp_path / "draft").write_text(f"{item} {os.getpid()}")
+        (tmp_path / "draft").rename(tmp_path / "begun")
+        time.sleep(600)
+
+    near, far = socket.socketpair()
+    with far, forks.forked_help(work, ITEMS):
+        wait_for(tmp_path / "begun")
+        near.close()
+        assert far.recv(1, socket.MSG_DONTWAIT) == b""
+    item, process = (tmp_path / "begun").read_text().split()
+    assert item == "f"
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(process), 0)
+
+
+def test_the_work_goes_on_if_no_process_can_be_made(monkeypatch):
+    def refuse():
+        raise BlockingIOError
+
+    monkeypatch.setattr(os, "fork", refuse)
+    done = []
+    with forks.forked_help(done.append, ITEMS):
+        done.append("by the caller")
+    assert done == ["by the caller"]

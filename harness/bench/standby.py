@@ -61,15 +61,24 @@ def gentle_period_ns(rig: Rig, axes: list[str]) -> int:
     return period_ns
 
 
-def wire_rig(rig: Rig, axes: Iterable[str]) -> tuple[Program, Parts]:
+def wire_rig(rig: Rig, axes: Iterable[str], *, logs: bool = True) -> tuple[Program, Parts]:
     """Those of the axes that have a link, with no scenario."""
     linked = [name for name in axes if rig.members[name].link in rig.links_of([name])]
     program = Program(gentle_period_ns(rig, linked))
-    return program, wire_tick(program, rig, linked, Test())
+    return program, wire_tick(program, rig, linked, Test(), logs=logs)
 
 
-def build_standby(rig: Rig, axes: Collection[str], ports: dict[str, OpenPort]) -> tuple[Machine, Parts]:
-    program, parts = wire_rig(rig, axes)
+def wire_stop(rig: Rig, axes: Iterable[str], *, logs: bool = True) -> tuple[Program, Parts]:
+    """No more than a stop needs, since with an empty cache it must wait for each block to be compiled."""
+    program, parts = wire_rig(rig, axes, logs=logs)
+    program.keep_phases(Phase.STOPPING | Phase.STOPPED)
+    return program, parts
+
+
+def build_standby(
+    rig: Rig, axes: Collection[str], ports: dict[str, OpenPort], *, logs: bool = True
+) -> tuple[Machine, Parts]:
+    program, parts = wire_stop(rig, axes, logs=logs)
     for name in parts.axes.keys() & set(axes):
         program.set(f"{name}:engaged", 1)
         program.set(f"{name}:wanted", Activity.COMMAND)

@@ -91,7 +91,7 @@ def _stop_drives(rig: Rig, clear_errors: bool, progress: Progress | None) -> Sto
         if not axes:
             report.notes.append(_NO_PORT if ours else "twinrig commands no drive of this rig")
             return report
-        object_code(standby.wire_rig(rig, axes)[0].entries(), progress)
+        object_code(standby.wire_stop(rig, axes, logs=False)[0].entries(), progress)
         cleanup.enter_context(deferring_signals())
         ports: dict[str, OpenPort] = {}
         for name in links:
@@ -100,7 +100,7 @@ def _stop_drives(rig: Rig, clear_errors: bool, progress: Progress | None) -> Sto
                 cleanup.callback(ports[name].close)
             except Blocked as refusal:  # the other links must still be stopped
                 report.notes.append(str(refusal))
-        machine, _ = standby.build_standby(rig, axes, ports)
+        machine, _ = standby.build_standby(rig, axes, ports, logs=False)
         brakes = {name: rig.keys.actions[b.engage] for name in axes if (b := rig.axes[name].stop.brake)}
         folder = rig.document.path.resolve().parent
         with ThreadPoolExecutor(max(len(brakes), 1)) as threads:

@@ -133,6 +133,8 @@ class Program:
 
     def review(self) -> None:
         """From here on in the tick, a trip or a finished world has taken effect."""
+        if self.lanes > 1 and not self._steps:  # in a batch nothing happens between two ticks
+            return
         self._steps.append(_Step("review", None, [], (), Phase.SETUP | Phase.RUNNING))
 
     def drop_unread(self, prefix: str, wanted: Iterable[str]) -> None:
@@ -141,6 +143,10 @@ class Program:
         used = {row for step in others for row in step.rows} | {self._rows.get(name) for name in wanted}
         if not any(row in used for name, row in self._rows.items() if name.startswith(prefix)):
             self._steps = others
+
+    def keep_phases(self, phases: int) -> None:
+        """Drops the steps that run in none of these, so that they need not be compiled."""
+        self._steps = [step for step in self._steps if step.phases & phases]
 
     @property
     def size(self) -> int:

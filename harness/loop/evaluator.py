@@ -70,14 +70,23 @@ def evaluate_many(code: Record, length: int, table: Record, lanes: int, first: i
             for lane in range(count):
                 top[lane] = abs(top[lane]) if op == Op.ABS else math.sqrt(top[lane]) if op == Op.SQRT else -top[lane]
         elif Op.AT_MOST <= op <= Op.ABOVE:  # the commonest, in a loop that is plain enough for vector instructions
-            sign, tie = 1.0 if op >= Op.AT_LEAST else -1.0, -HAIR if op in (Op.BELOW, Op.ABOVE) else HAIR
+            sign, tie = sense_of(op)
             for lane in range(count):
-                margin = sign * (top[lane] - above[lane])
-                top[lane] = tie if margin == 0.0 else margin
+                top[lane] = margin_of(top[lane], above[lane], sign, tie)
         else:
             for lane in range(count):
                 left, right = top[lane], above[lane]
                 top[lane] = math.nan if math.isnan(left) or math.isnan(right) else _combine(op, left, right)
+
+
+def sense_of(op: int) -> tuple[float, float]:
+    """The sign of a comparison from `AT_MOST` to `ABOVE`, and its margin for a tie."""
+    return 1.0 if op >= Op.AT_LEAST else -1.0, -HAIR if op in (Op.BELOW, Op.ABOVE) else HAIR
+
+
+def margin_of(left: float, right: float, sign: float, tie: float) -> float:
+    margin = sign * (left - right)
+    return tie if margin == 0.0 else margin
 
 
 def _combine(op: int, left: float, right: float) -> float:

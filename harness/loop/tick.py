@@ -159,11 +159,11 @@ def _review_phase(machine: Record) -> None:
     table = floats_at(address_of(machine) + machine.table)
     lanes = machine.lanes
     going = 0
-    is_batch = machine.batch != 0
+    if_ended = 0.0 if machine.batch else 1.0
     for lane in range(lanes):
         goes = (table[Row.TRIP * lanes + lane] == Trip.NONE) & (table[Row.DONE * lanes + lane] == 0.0)
         going += goes
-        table[Row.ACTIVE * lanes + lane] *= goes | (not is_batch)
+        table[Row.ACTIVE * lanes + lane] *= 1.0 if goes else if_ended
     if going == 0:
         _end_running(machine)
 

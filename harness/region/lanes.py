@@ -1,10 +1,12 @@
 """Runs a subject's episodes side by side, in the lanes of the tick that a bench runs."""
 
 import itertools
+import math
 import threading
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from twinrig.bench.assembly.faults import fault_row
 from twinrig.bench.assembly.run import Assembly, build_batch
@@ -134,7 +136,7 @@ class Lanes:
             assembly = self._subject.assembled(values, episode, logs=False)
             first, expected = assembly.program.first_values(), self._rows(values[None])
             agrees = all(np.allclose(first.get(row, np.nan), value, rtol=1e-9) for row, value in expected.items())
-            alone = self._finish(self._build(assembly), 1)
+            alone = self._columns(self._finish(self._build(assembly)))
             if not agrees or not all(np.allclose(alone[c][0], together[c][episode], 1e-6, 1e-9, True) for c in alone):
                 raise NotInLanes("a key that varies does more than set one of the tick's numbers")
 
@@ -152,28 +154,44 @@ class Lanes:
             self._own.machine = self._build(self._subject.assembled(self._roomiest, lanes=self.count, logs=False))
             self._own.machine.link_here()
             self._own.fresh = self._own.machine.save()
-        machine, parts = self._own.machine, []
+        machine, tables = self._own.machine, []
+        rows = self._rows(values) | {RUN_ROWS[Row.EPISODE]: episodes}
+        numbers, given = [machine.blueprint.rows[row] for row in rows], np.array(list(rows.values()))
         for first in range(0, len(values), self.count):
-            rows = self._rows(values[first : first + self.count])
-            rows[RUN_ROWS[Row.EPISODE]] = episodes[first : first + self.count]
-            used = len(rows[RUN_ROWS[Row.EPISODE]])
+            used = min(len(values) - first, self.count)
             machine.restore(self._own.fresh)
-            for row, column in rows.items():
-                machine[row] = np.resize(column, self.count)
-            machine[RUN_ROWS[Row.DONE]] = np.arange(self.count) >= used
-            machine[RUN_ROWS[Row.ACTIVE]] = np.arange(self.count) < used
-            parts.append(self._finish(machine, used))
-        return joined(parts)
+            machine.table[numbers, :used] = given[:, first : first + used]
+            machine.table[Row.DONE, used:], machine.table[Row.ACTIVE, used:] = 1.0, 0.0
+            tables.append(self._finish(machine)[:, :used])
+        return self._columns(np.hstack(tables))
 
-    def _finish(self, machine: Machine, used: int) -> Columns:
+    def _finish(self, machine: Machine) -> Floats:
+        """The rows that `_columns` reads. Python does little for each batch, since other threads wait for it."""
         while machine.phase != Phase.CLOSED:
             machine.run(_TICKS_AT_ONCE)
-        columns = {tally.column: machine.lanes_of(f"tally:{tally.column}")[:used] for tally in self.tallies}
-        columns = {name: np.where(np.isinf(values), np.nan, values) for name, values in columns.items()}
-        columns |= {name: np.sign(machine.lanes_of(row)[:used]) for name, row in self._applied.items()}
-        tripped = machine.lanes_of(RUN_ROWS[Row.TRIP])[:used]
-        columns |= {"tripped": 1.0 * (tripped != 0), "unsound": np.zeros(used)}
-        return columns | {"metric.duration": machine.lanes_of(LAST_TIME)[:used]}
+        tallied = [f"tally:{tally.column}" for tally in self.tallies]
+        wanted = (*tallied, *self._applied.values(), RUN_ROWS[Row.TRIP], LAST_TIME)
+        return machine.table[[machine.blueprint.rows[row] for row in wanted]]
+
+    def _columns(self, table: Floats) -> Columns:
+        tallied, applied, (tripped, ended_s) = table[: len(self.tallies)], table[len(self.tallies) : -2], table[-2:]
+        names = (tally.column for tally in self.tallies)
+        columns = dict(zip(names, np.where(np.isinf(tallied), np.nan, tallied), strict=True))
+        columns |= zip(self._applied, np.sign(applied), strict=True)
+        return columns | {
+            "tripped": 1.0 * (tripped != 0),
+            "unsound": np.zeros(len(ended_s)),
+            "metric.duration": ended_s,
+        }
+
+
+def alike_together(values: Floats, depth: int = 0) -> NDArray[np.intp]:
+    """An order for episodes, by halving along each key in turn. Lanes wait for the longest, and like ones end alike."""
+    if len(values) <= LANES or not values.size:
+        return np.arange(len(values))
+    half = math.ceil(len(values) / LANES) // 2 * LANES
+    order = np.argsort(values[:, depth % values.shape[1]])
+    return np.concatenate([part[alike_together(values[part], depth + 1)] for part in (order[:half], order[half:])])
 
 
 def joined(parts: Sequence[Columns]) -> Columns:

@@ -18,7 +18,7 @@ from twinrig.files.errors import Blocked, FileError
 from twinrig.files.stored import write_file
 from twinrig.loop.cores import core_count
 from twinrig.region.envelope import Floats
-from twinrig.region.lanes import LANES, Columns, joined
+from twinrig.region.lanes import LANES, Columns, alike_together, joined
 from twinrig.region.simulator import Simulator, run_remotely, without_documents
 from twinrig.region.subject import Subject
 
@@ -57,11 +57,15 @@ class Runner:
     def run(self, subject: Subject, values: Floats, episodes: Floats) -> Columns:
         """One episode for each row of values."""
         simulator = self.simulator(subject)
+        order = np.arange(len(values)) if simulator.why_slow else alike_together(values)
+        columns = self._run_tasks(simulator, values[order], np.asarray(episodes, np.float64)[order])
+        places = np.argsort(order)
+        return {name: column[places] for name, column in columns.items()}
+
+    def _run_tasks(self, simulator: Simulator, values: Floats, episodes: Floats) -> Columns:
         size = _SLOW_TASK_EPISODES if simulator.why_slow else LANES * (2 if len(values) >= 32 * LANES else 1)
-        tasks = [
-            (values[n : n + size], np.asarray(episodes[n : n + size], np.float64)) for n in range(0, len(values), size)
-        ]
-        paths = [self._path(subject, *task) for task in tasks]
+        tasks = [(values[n : n + size], episodes[n : n + size]) for n in range(0, len(values), size)]
+        paths = [self._path(simulator.subject, *task) for task in tasks]
         recalled = list(map(_recall, paths))
         pending = [None if old else self._submit(simulator, *task) for old, task in zip(recalled, tasks, strict=True)]
         parts = []

@@ -9,7 +9,7 @@ import numpy as np
 
 from twinrig.files.expressions import Expression, parse_condition, parse_value
 from twinrig.loop.block import VALUES_BYTES, Block
-from twinrig.loop.evaluator import MAX_DEPTH, Op, evaluate_many
+from twinrig.loop.evaluator import MAX_DEPTH, Op, evaluate_many, margin_of, sense_of
 from twinrig.loop.layout import MACHINE, STEP, VALUES, Phase, Row
 from twinrig.loop.primitives import Record, floats_at, record_at
 from twinrig.loop.program import Program
@@ -17,7 +17,7 @@ from twinrig.region.subject import Tally
 
 _TAKES = ("least", "greatest", "last")
 _FIRST = {"least": math.inf, "greatest": -math.inf, "last": math.inf}  # which stays if its window never comes
-_GREATEST, _LAST = 1, 2
+_LEAST, _GREATEST, _LAST = range(3)
 _COUNTING, LAST_TIME = "tally:counting", "tally:time"
 _EPSILON_S = 1e-9
 
@@ -47,10 +47,13 @@ def _tally_lanes(base: int, step_address: int) -> int:
         is_due = listed[at + 2] - _EPSILON_S <= time_s <= listed[at + 3] + _EPSILON_S
         if take == _LAST:
             is_due = machine.phase == Phase.CLOSED or machine.run_tick + 1 >= machine.duration_ticks
-        if is_due and length == 1 and listed[at + 5] == Op.SIGNAL:
-            _fold(take, _row(table, lanes, listed[at + 6]), kept, lanes)
+        code = floats_at(start + 8 * (at + 5))
+        if is_due and length == 1 and code[0] == Op.SIGNAL:
+            _fold(take, _row(table, lanes, code[1]), kept, lanes)
+        elif is_due and take == _LEAST and listed[at + 2] == 0.0 and _is_threshold(code, length):
+            _fold_threshold(code, _row(table, lanes, code[1]), kept, lanes)
         elif is_due:
-            evaluate_many(floats_at(start + 8 * (at + 5)), length, floats_at(table), lanes, 0, lanes, stack)
+            evaluate_many(code, length, floats_at(table), lanes, 0, lanes, stack)
             if listed[at + 2] > 0.0:  # an episode that ended before the window has no part in it
                 _forget_ended(floats_at(stack), kept, times, time_s, lanes)
             _fold(take, floats_at(stack), kept, lanes)
@@ -67,13 +70,27 @@ def _forget_ended(values: Record, kept: Record, times: Record, time_s: float, la
         values[lane] = values[lane] if times[lane] == time_s else kept[lane]
 
 
-def _fold(take: int, values: Record, kept: Record, lanes: int) -> None:
-    """NaN, once seen, stays. An episode that has ended keeps its rows and time, so it can be folded again."""
+def _is_threshold(code: Record, length: int) -> bool:
+    return bool(length == 3 and code[0] == Op.SIGNAL and code[2] == Op.CONSTANT and Op.AT_MOST <= code[4] <= Op.ABOVE)
+
+
+def _fold_threshold(code: Record, values: Record, kept: Record, lanes: int) -> None:
+    """The commonest check, in one pass instead of four."""
+    threshold, (sign, tie) = code[3], sense_of(int(code[4]))
     for lane in range(lanes):
-        value, old = values[lane], kept[lane]
-        bound = (value if value > old else old) if take == _GREATEST else (value if value < old else old)
-        # The difference is 0 or NaN. A test for NaN would become a masked store, which is slow on some processors.
-        kept[lane] = value if take == _LAST else bound + (value - value)
+        kept[lane] = _folded(_LEAST, margin_of(values[lane], threshold, sign, tie), kept[lane])
+
+
+def _fold(take: int, values: Record, kept: Record, lanes: int) -> None:
+    for lane in range(lanes):
+        kept[lane] = _folded(take, values[lane], kept[lane])
+
+
+def _folded(take: int, value: float, old: float) -> float:
+    """NaN, once seen, stays. An episode that has ended keeps its rows and time, so it can be folded again."""
+    bound = (value if value > old else old) if take == _GREATEST else (value if value < old else old)
+    # The difference is 0 or NaN. A test for NaN would become a masked store, which is slow on some processors.
+    return value if take == _LAST else bound + (value - value)
 
 
 class _Tallying(Block):

@@ -1,0 +1,28 @@
+"""Like episodes share a batch, and their results come back in the order asked for."""
+
+import numpy as np
+import pytest
+
+from twinrig.region.lanes import LANES, alike_together
+from twinrig.region.runner import Runner
+from twinrig.region.study import load_study
+
+
+@pytest.mark.parametrize("shape", [(0, 2), (LANES + 1, 0), (LANES + 1, 1), (5 * LANES - 7, 3)])
+def test_every_episode_has_one_place(shape):
+    assert sorted(alike_together(np.random.default_rng(0).random(shape))) == list(range(shape[0]))
+
+
+def test_a_batch_spans_a_part_of_each_key():
+    values = np.random.default_rng(0).random((16 * LANES, 2))
+    assert np.ptp(values[alike_together(values)].reshape(16, LANES, 2), axis=1).max() < 0.35
+
+
+def test_the_order_changes_no_result():
+    study, count = load_study("braking-lab"), 2 * LANES + 5
+    values, numbers = study.envelope.draw(np.random.default_rng(0), count)[1].values, np.arange(count, dtype=float)
+    with Runner() as runner:
+        sorted_first = runner.run(study.subject, values, numbers)
+        as_given = runner.simulator(study.subject).run(values, numbers)
+    assert len(set(as_given["check.clear"])) > LANES
+    np.testing.assert_equal(sorted_first, as_given)

@@ -90,6 +90,7 @@ def _tick(launch: Launch, address: int, answers: int) -> None:
         # Without priority, a pinned thread would only lose its chance to move to an idle core.
         "core": realtime.pin(last_core=is_engine) if has_priority else None,
         "locked_memory": realtime.lock_memory(),
+        "thread": threading.get_native_id(),
     }
     os.write(answers, json.dumps(granted).encode() + b"\n")
     loader.call(entry, address, _FOREVER)

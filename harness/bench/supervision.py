@@ -50,7 +50,9 @@ class Supervision:
         threading.Thread(target=self._stand_guard, name="twinrig guard", daemon=True).start()
         while not self._machine.header["supervisor_beat"]:  # the engine would take a free mutex for a death
             time.sleep(0.001)
-        return self.engine.launch(stop_flags, handover)
+        granted = self.engine.launch(stop_flags, handover)
+        self._guard["engine_thread"] = granted.pop("thread")
+        return granted
 
     @property
     def has_ended(self) -> bool:

@@ -35,7 +35,7 @@ class Worker:
         self.pid, self.lifeline = self._process.pid, self._orders.fileno()
 
     def launch(self, stop_flags: Sequence[int] = (), handover: bytes | None = None) -> dict[str, Any]:
-        """Start the tick, and return what the kernel granted it."""
+        """Start the tick, and return what the kernel granted it, with its thread's id."""
         machine, fields = self._machine, MACHINE.fields
         assert fields
         launch = Launch(

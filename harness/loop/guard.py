@@ -1,6 +1,7 @@
 """The supervisor's compiled thread. It needs no GIL, so a busy test cannot keep it from stopping the motors."""
 
 import errno
+import os
 import signal
 from enum import IntEnum
 
@@ -9,6 +10,7 @@ import numpy as np
 from twinrig.loop.clock import MONOTONIC, monotonic_ns, set_timespec, wait_until
 from twinrig.loop.layout import MACHINE, SUPERVISOR_MUTEX_OFFSET, TIMESPEC, Phase
 from twinrig.loop.primitives import (
+    LibcFunction,
     Record,
     address_of,
     call_entry,
@@ -26,9 +28,11 @@ BEAT_NS = 2_000_000
 _KILL_WAIT_NS = 50_000_000
 _TIMED_OUT = errno.ETIMEDOUT
 _SIGKILL = int(signal.SIGKILL)
+_set_scheduler, _ORDINARY, _PRIORITY = LibcFunction("sched_setscheduler"), os.SCHED_OTHER, np.dtype([("value", "i4")])
 
 # In the supervisor's private memory, like the standby machine, so that a wild block cannot damage either.
-GUARD = np.dtype([(name, "i8") for name in ("engine_pid", "hang_beats", "standby", "tick_entry", "dismissed", "fate")])
+_GUARD_FIELDS = ("engine_pid", "engine_thread", "hang_beats", "standby", "tick_entry", "dismissed", "fate")
+GUARD = np.dtype([(name, "i8") for name in _GUARD_FIELDS])
 
 
 class EngineFate(IntEnum):
@@ -53,9 +57,16 @@ def guard_engine(base: int, guard_address: int) -> int:
         kill(guard.engine_pid, _SIGKILL)
         _engine_is_gone(machine, _KILL_WAIT_NS)
     if guard.fate != EngineFate.FINISHED:
+        _take_priority_from(guard.engine_thread)
         call_entry(guard.tick_entry, guard.standby, FOREVER)
     mutex_unlock(base + SUPERVISOR_MUTEX_OFFSET)
     return 0
+
+
+def _take_priority_from(thread: int) -> None:
+    """A dead engine frees its memory for milliseconds, which must not hold up the kernel's work on the port."""
+    if thread:
+        _set_scheduler(thread, _ORDINARY, address_of(stack_record(_PRIORITY)))
 
 
 def _watch(machine: Record, guard: Record) -> int:

@@ -1,6 +1,7 @@
 """Moves frames through a descriptor from inside the tick. A link supplies only its framing."""
 
 import errno as error_numbers
+import os
 import termios
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +11,22 @@ import numpy as np
 from twinrig.loop.block import Block, block
 from twinrig.loop.frames import QUEUE, Fate, frame_at
 from twinrig.loop.layout import Phase
-from twinrig.loop.primitives import Record, address_of, copy_bytes, errno, read, tcflush, write
+from twinrig.loop.primitives import (
+    LibcFunction,
+    Record,
+    address_of,
+    copy_bytes,
+    errno,
+    read,
+    stack_record,
+    tcflush,
+    write,
+)
 
 BUFFER_BYTES = 4096
 MAX_PACKED_BYTES = 256  # of one frame
 MAX_FRAMES_PER_TICK = 256
+FAST_PERIOD_S, MAX_UNREAD_NS = 250e-6, 3_000_000
 COUNTERS = ("received", "sent", "garbled", "unsent", "refused", "error_frames", "bus_off")
 PORT = np.dtype(
     [
@@ -24,12 +36,16 @@ PORT = np.dtype(
         *((name, "i8") for name in ("descriptor", "incoming_count", "outgoing_count", "lost_errno", "congested")),
         *((name, "i8") for name in COUNTERS),
         ("framing", "i8", 4),  # the framing's own state
+        ("asks_first", "i8"),  # 0 until it is first in a hurry, and then 1 or -1
+        ("read_at_ns", "i8"),
     ]
 )
 _AGAIN, _INTERRUPTED, _NO_BUFFERS = error_numbers.EAGAIN, error_numbers.EINTR, error_numbers.ENOBUFS
 _HUNG_UP = error_numbers.EIO
 _DISCARD_OUTPUT = termios.TCOFLUSH
 _MAX_READS = 64
+_ioctl, _isatty, _scheduler_of = LibcFunction("ioctl"), LibcFunction("isatty"), LibcFunction("sched_getscheduler")
+_FIFO, _COUNT_INPUT, _COUNT = os.SCHED_FIFO, termios.FIONREAD, np.dtype([("bytes", "i4")])
 
 # unpack(port, start, frames, now_ns) looks at port.incoming[start : port.incoming_count]. It returns how many bytes
 # it has dealt with, having pushed a frame or counted them as garbled; or 0 if it needs more.
@@ -77,8 +93,28 @@ def note_read(port: Record, count: int) -> None:
         port.incoming_count += count
 
 
-def _read_some(port: Record) -> bool:
+def _can_skip_reading(port: Record, clock: Record) -> bool:
+    """To read an empty terminal is to wait for the kernel's thread that fills it, which has no priority.
+
+    A fast tick or a stop has no time for that, so it asks first, and lets bytes be a little late, as any adapter's are.
+    If the silence lasts it does read, so that a longer delay counts as missed ticks, and a hang-up is noticed.
+    """
+    is_hurried = clock.dt_s <= FAST_PERIOD_S or clock.phase == Phase.STOPPING
+    if not is_hurried or clock.now_ns - port.read_at_ns >= MAX_UNREAD_NS:
+        return False
+    if port.asks_first == 0:
+        port.asks_first = 1 if _scheduler_of(0) == _FIFO and _isatty(port.descriptor) else -1
+    if port.asks_first < 0:
+        return False
+    waiting = stack_record(_COUNT)
+    return bool(_ioctl(port.descriptor, _COUNT_INPUT, address_of(waiting)) == 0 and waiting.bytes == 0)
+
+
+def _read_some(port: Record, clock: Record) -> bool:
     """Whether the port filled the buffer, and so may hold more."""
+    if _can_skip_reading(port, clock):
+        return False
+    port.read_at_ns = clock.now_ns
     room = BUFFER_BYTES - port.incoming_count
     count = read(port.descriptor, address_of(port) + port.incoming_count, room)
     note_read(port, count)
@@ -110,7 +146,7 @@ def framing(unpack: Unpack, pack: Pack) -> Framing:
     def receive(_i: Record, _o: Record, _p: Record, _s: Record, clock: Record, port: Record, frames: Record) -> None:
         frames.count = 0
         for _ in range(_MAX_READS):
-            more = _read_some(port) if port.incoming_count < BUFFER_BYTES else True
+            more = _read_some(port, clock) if port.incoming_count < BUFFER_BYTES else True
             start = 0
             while start < port.incoming_count and frames.count < frames.capacity:
                 used = unpack(port, start, frames, clock.now_ns)

@@ -1,0 +1,47 @@
+"""A port that asks whether there are bytes before it reads."""
+
+import socket
+
+import pytest
+
+from twinrig.loop.frames import Role, push_frame
+from twinrig.loop.layout import Phase
+from twinrig.loop.ports import MAX_UNREAD_NS, PORT, framing, incoming_byte, pack_bytes
+from twinrig.loop.program import Program
+
+
+def unpack_byte(port, start, frames, now_ns):
+    push_frame(frames, now_ns, incoming_byte(port, start), 0, Role.OTHER, 0)
+    return 1
+
+
+BYTES = framing(unpack_byte, pack_bytes)
+
+
+@pytest.mark.parametrize(
+    ("period_ns", "phase", "skipped_ticks"),
+    [(100_000, Phase.SETUP, MAX_UNREAD_NS // 100_000 - 1), (1_000_000, Phase.STOPPING, 2), (1_000_000, Phase.SETUP, 0)],
+)
+def test_bytes_are_read_at_once_and_silence_only_now_and_then(period_ns, phase, skipped_ticks):
+    near, far = socket.socketpair()  # whose end of file shows to a read alone
+    with near, far:
+        near.setblocking(False)
+        program = Program(period_ns)
+        memory = program.memory(PORT, descriptor=near.fileno(), asks_first=1)
+        program.add("receive", BYTES.receive, memories=[memory, program.queue(4)])
+        machine = program.build()
+        port = machine.view(memory, PORT)
+
+        def tick():
+            machine.header["phase"] = phase
+            machine.run(1)
+
+        far.send(b"ab")
+        tick()
+        assert port["received"] == 2
+        far.close()
+        for _ in range(skipped_ticks):
+            tick()
+        assert not port["lost_errno"]
+        tick()
+        assert port["lost_errno"]

@@ -1,6 +1,5 @@
 """Builds and reads packets in compiled code, for the driver and its emulator."""
 
-import binascii
 import math
 
 import numpy as np
@@ -11,14 +10,15 @@ from twinrig.loop.frames import Flag, push_frame, to_signed
 from twinrig.loop.primitives import Record, float32_from_bits, float32_to_bits
 
 PAYLOAD = 2  # where it begins, in a UART packet and in a short tunnelled one alike
-_CRC_TABLE = np.array([binascii.crc_hqx(bytes([byte]), 0) for byte in range(256)], np.int64)
 
 
 def crc_of(data: Record, start: int, count: int) -> int:
-    """CRC-16/XMODEM."""
+    """CRC-16/XMODEM, x^16 + x^12 + x^5 + 1. A table would be slower, since a tick finds it out of the cache."""
     crc = 0
     for index in range(start, start + count):
-        crc = (crc << 8 & 0xFFFF) ^ _CRC_TABLE[crc >> 8 ^ np.int64(data[index])]
+        top = crc >> 8 ^ int(np.int64(data[index]))
+        top ^= top >> 4
+        crc = (crc << 8 ^ top << 12 ^ top << 5 ^ top) & 0xFFFF
     return crc
 
 

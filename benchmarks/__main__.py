@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import batches, calibration, cost, deadlines, deaths, gateway, startup
+from benchmarks import batches, calibration, cost, deadlines, deaths, gateway, rates, shares, startup
 from benchmarks.figures import HEADER, Figure, Unmeasured
 from benchmarks.pacing import at_priority
 from benchmarks.workbench import Workbench
@@ -21,8 +21,10 @@ Line = Figure | str | Unmeasured
 Benchmark = Callable[[Workbench], Iterator[Line]]
 _ALL: list[Benchmark] = [
     cost.work,
+    shares.steps,
     deadlines.busy,
     deadlines.lateness,
+    rates.rate,
     deaths.kill,
     startup.startup,
     cost.drivers,
@@ -44,7 +46,7 @@ def describe_machine() -> str:
         f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
         f"Linux {platform.release()}, load {os.getloadavg()[0]:.1f}, {scheduling}\n"
         f"Python {platform.python_version()}, {packages}\n"
-        "At 1 kHz on a pseudo-terminal, against emulators: no hardware is involved."
+        "At 1 kHz unless it says otherwise, on a pseudo-terminal, against emulators: no hardware is involved."
     )
 
 

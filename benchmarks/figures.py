@@ -1,5 +1,6 @@
 """A measured figure, and how it is printed."""
 
+import math
 from dataclasses import dataclass
 
 _COLUMNS = "  {:46} {:>11} {:>11} {:>8}  {:18} {}"
@@ -12,7 +13,7 @@ class Unmeasured(Exception):
 
 @dataclass(frozen=True)
 class Figure:
-    """Less is better. The target, if there is one, is a highest ratio or a highest value."""
+    """The target, if there is one, is a highest ratio, a highest value or a lowest value. NaN is shown as none."""
 
     name: str
     unit: str
@@ -20,6 +21,7 @@ class Figure:
     baseline: float
     most_ratio: float | None = None
     most: float | None = None
+    least: float | None = None
 
     def __str__(self) -> str:
         target, is_met = "", None
@@ -27,7 +29,12 @@ class Figure:
             target, is_met = f"ratio <= {self.most_ratio:g}", self.ours <= self.most_ratio * self.baseline
         elif self.most is not None:
             target, is_met = f"<= {self.most:g} {self.unit}", self.ours <= self.most
-        ratio = f"{self.ours / self.baseline:.3g}" if self.baseline > 0 else "-"
-        ours, baseline = (f"{round(value, 2):.5g} {self.unit}".strip() for value in (self.ours, self.baseline))
+        elif self.least is not None:
+            target, is_met = f">= {self.least:g} {self.unit}", self.ours >= self.least
+        ratio = f"{self.ours / self.baseline:.3g}" if self.baseline > 0 and not math.isnan(self.ours) else "-"
+        ours, baseline = (
+            "none" if math.isnan(value) else f"{round(value, 2):.5g} {self.unit}".strip()
+            for value in (self.ours, self.baseline)
+        )
         outcome = "" if is_met is None else "met" if is_met else "MISSED"
         return _COLUMNS.format(self.name, ours, baseline, ratio, target, outcome).rstrip()

@@ -5,17 +5,19 @@ import math
 # As in every rigs/emulated-NAME.rig.yaml, and in the workbench's scenario.
 TORQUE_CONSTANT, VELOCITY_LIMIT, TORQUE_LIMIT, MAX_AGE_S = 0.04, 60.0, 0.4, 0.1
 INERTIA, VISCOUS, COULOMB, VELOCITY_GAIN, INTEGRATOR_GAIN = 4e-4, 2e-4, 0.01, 0.025, 0.05
-PERIOD_S, TWIN_STEPS, HORIZON_TICKS, DELAY_TICKS = 1e-3, 4, 100, 2
+TWIN_STEP_S, HORIZON_S, DELAY_S = 250e-6, 0.1, 0.002
 CRUISE_RAD_S, RAMP_S, FEEDBACK_GAIN = 20.0, 0.3, 0.5
 
 
 class Twin:
-    def __init__(self) -> None:
+    def __init__(self, period_s: float) -> None:
+        self.steps = math.ceil(period_s / TWIN_STEP_S - 1e-9)
+        self.dt_s = period_s / self.steps
         self.position = self.velocity = self.torque = self.integral = 0.0
 
     def step(self, target: float) -> None:
-        dt_s = PERIOD_S / TWIN_STEPS
-        for _ in range(TWIN_STEPS):
+        dt_s = self.dt_s
+        for _ in range(self.steps):
             error = target - self.velocity
             self.torque = max(-TORQUE_LIMIT, min(TORQUE_LIMIT, VELOCITY_GAIN * error + self.integral))
             self.integral += INTEGRATOR_GAIN * error * dt_s
@@ -27,12 +29,13 @@ class Twin:
 class Job:
     """A tick stores the readback here, sends what `decide` returns, and ends with `finish`."""
 
-    def __init__(self) -> None:
+    def __init__(self, period_s: float) -> None:
+        self.period_s, self.horizon_ticks = period_s, round(HORIZON_S / period_s)
         self.position = self.velocity = self.torque = self.temperature = self.bus_voltage = 0.0
         self.now_s = self.heard_s = self.asked = self.command = 0.0
-        self.ticks = self.state = self.error = 0
+        self.ticks = self.fresh_ticks = self.state = self.error = 0
         self.tripped = False
-        self.twin, self.ahead, self.commands = Twin(), Twin(), [0.0] * DELAY_TICKS
+        self.twin, self.ahead, self.commands = Twin(period_s), Twin(period_s), [0.0] * round(DELAY_S / period_s)
         self.rows: list[tuple[float, ...]] = []
         self.frames: list[tuple[float, int, bytes | bytearray]] = []
 
@@ -54,7 +57,7 @@ class Job:
 
     def finish(self) -> None:
         twin, ahead = self.twin, self.ahead
-        if self.ticks % HORIZON_TICKS == 0:
+        if self.ticks % self.horizon_ticks == 0:
             ahead.position, ahead.velocity = self.position, self.velocity
         self.commands.append(self.command)
         felt = self.commands.pop(0)
@@ -65,4 +68,5 @@ class Job:
         predicted = (twin.position, twin.velocity, twin.torque, ahead.position, ahead.velocity, ahead.torque)
         self.rows.append((self.now_s, *readback, *predicted, self.asked, self.command))
         self.ticks += 1
-        self.now_s = self.ticks * PERIOD_S
+        self.fresh_ticks += not age_s
+        self.now_s = self.ticks * self.period_s

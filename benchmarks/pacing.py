@@ -1,6 +1,6 @@
 """Paces a baseline as the engine paces its tick, in a process that holds little else.
 
-python -m benchmarks.pacing NAME CHANNEL SECONDS [busy] prints a line once it is armed, and its figures as JSON.
+python -m benchmarks.pacing NAME CHANNEL SECONDS PERIOD_NS [busy] prints a line once it is ready, then figures as JSON.
 """
 
 import json
@@ -12,8 +12,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from benchmarks.job import Job
 from twinrig.bench import realtime
 
 PERIOD_NS = 1_000_000
@@ -39,32 +40,37 @@ def keep_busy(duration_s: float) -> None:
         sum(number * number for number in range(1000))
 
 
-def pace(tick: Callable[[], None], ticks: int) -> dict[str, float]:
+def pace(tick: Callable[[], None], seconds: float, period_ns: int) -> dict[str, Any]:
     """Absolute deadlines, a sleep and then a spin, and no burst after a late tick. Misses count as in a run."""
-    spin_ns, origin_ns = realtime.spin_ns(PERIOD_NS), time.monotonic_ns()
-    number, in_time, work_ns = 0, 0, []
+    ticks, per_second = round(seconds * 1e9 / period_ns), 10**9 // period_ns
+    missed = [min(per_second, ticks - first) for first in range(0, ticks, per_second)]
+    spin_ns, origin_ns = realtime.spin_ns(period_ns), time.monotonic_ns()
+    number, work_ns = 0, []
     while number < ticks:
-        deadline_ns = origin_ns + number * PERIOD_NS
+        deadline_ns = origin_ns + number * period_ns
         if (sleep_ns := deadline_ns - spin_ns - time.monotonic_ns()) > 0:
             time.sleep(sleep_ns / 1e9)
         while (woke_ns := time.monotonic_ns()) < deadline_ns:
             pass
         tick()
         ended_ns = time.monotonic_ns()
-        number += (woke_ns - deadline_ns) // PERIOD_NS + 1
-        in_time += number <= ticks and ended_ns <= origin_ns + number * PERIOD_NS
+        number += (woke_ns - deadline_ns) // period_ns + 1
+        if number <= ticks and ended_ns <= origin_ns + number * period_ns:
+            missed[(number - 1) // per_second] -= 1
         work_ns.append(ended_ns - woke_ns)
-    return {"work_us": statistics.median(work_ns) / 1e3, "missed": ticks - in_time, "ran": len(work_ns)}
+    work_us = statistics.median(work_ns) / 1e3
+    return {"work_us": work_us, "missed": sum(missed), "missed_by_second": missed, "ran": len(work_ns)}
 
 
-def main(name: str, channel: str, seconds: str, busy: str = "") -> None:
-    tick = import_module(f"benchmarks.baselines.{name}").python_tick(channel)
+def main(name: str, channel: str, seconds: str, period_ns: str, busy: str = "") -> None:
+    job = Job(int(period_ns) / 1e9)
+    tick = import_module(f"benchmarks.baselines.{name}").python_tick(channel, job)
     realtime.lock_memory()
-    print("armed", flush=True)
+    print("ready", flush=True)
     if busy:
         threading.Thread(target=keep_busy, args=(float(seconds),), daemon=True).start()
-    ticks = round(float(seconds) * 1e9 / PERIOD_NS)
-    print(json.dumps(at_priority(realtime.ENGINE_PRIORITY, lambda: pace(tick, ticks))), flush=True)
+    figures = at_priority(realtime.ENGINE_PRIORITY, lambda: pace(tick, float(seconds), int(period_ns)))
+    print(json.dumps(figures | {"fresh": job.fresh_ticks, "tripped": job.tripped}), flush=True)
     os._exit(0)  # the port is left open, which libraries complain of on an orderly exit
 
 

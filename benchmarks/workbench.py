@@ -1,4 +1,4 @@
-"""The job that every benchmark times: one velocity loop at 1 kHz, by twinrig or by a baseline, against an emulator."""
+"""The job that every benchmark times: one velocity loop, by twinrig or by a baseline, against an emulator."""
 
 import json
 import subprocess
@@ -41,8 +41,9 @@ _BOOT_S = 0.5
 class FarEnd:
     """The emulator of a rig with one link, for a host other than a run that makes its own."""
 
-    def __init__(self, rig: Rig, emulation: Emulation) -> None:
-        ((name, memory),) = wire_emulation(rig, rig.links, PERIOD_NS)[1].items()
+    def __init__(self, rig: Rig, emulation: Emulation, period_ns: int = PERIOD_NS) -> None:
+        ((name, memory),) = wire_emulation(rig, rig.links, period_ns)[1].items()
+        self.period_ns = period_ns
         self.emulation, self.channel = emulation, str(emulation.ports[name].channel)
         self._port = emulation.machine.view(memory, PORT)
 
@@ -57,20 +58,20 @@ class FarEnd:
 
 
 @contextmanager
-def far_end(rig_file: Path) -> Iterator[FarEnd]:
+def far_end(rig_file: Path, period_ns: int = PERIOD_NS) -> Iterator[FarEnd]:
     rig = load_rig(rig_file)
     compile_rig(rig)
-    with Emulation(rig, rig.links, PERIOD_NS) as emulation:
+    with Emulation(rig, rig.links, period_ns) as emulation:
         time.sleep(_BOOT_S)
-        yield FarEnd(rig, emulation)
+        yield FarEnd(rig, emulation, period_ns)
 
 
 @contextmanager
 def baseline_process(
     driver: str, far: FarEnd, duration_s: float, busy: bool = False
 ) -> Iterator["subprocess.Popen[str]"]:
-    command = [sys.executable, "-m", "benchmarks.pacing", driver, far.channel, str(duration_s), *["busy"] * busy]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+    command = [sys.executable, "-m", "benchmarks.pacing", driver, far.channel, str(duration_s), str(far.period_ns)]
+    with subprocess.Popen(command + ["busy"] * busy, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process
         finally:
@@ -84,12 +85,16 @@ def next_line(process: "subprocess.Popen[str]") -> str:
     return str(line)
 
 
-def time_baseline(driver: str, rig_file: Path, duration_s: float, busy: bool = False) -> dict[str, float]:
-    """The figures of `pace`, and the frames that crossed the wire in each tick that ran."""
-    with far_end(rig_file) as far, baseline_process(driver, far, duration_s, busy) as process:
+def time_baseline(
+    driver: str, rig_file: Path, duration_s: float, busy: bool = False, period_ns: int = PERIOD_NS
+) -> dict[str, Any]:
+    """The figures of `pace`, the emulator's misses, and the frames that crossed the wire in each tick that ran."""
+    with far_end(rig_file, period_ns) as far, baseline_process(driver, far, duration_s, busy) as process:
         next_line(process)
-        before = far.frames
-        figures: dict[str, float] = json.loads(next_line(process))
+        before, emulator = far.frames, far.emulation.machine.header
+        emulator["periods_lost"] = 0
+        figures: dict[str, Any] = json.loads(next_line(process))
+        figures["emulator_missed"] = int(emulator["periods_lost"])
         return figures | {"frames": (far.frames - before) / figures["ran"]}
 
 
@@ -130,11 +135,13 @@ class Workbench:
             file.write(content if isinstance(content, str) else json.dumps(content))
         return Path(file.name)
 
-    def assemble(self, options: Options, duration_s: float, policy: Mapping[str, Any] = CRUISE) -> Assembly:
+    def assemble(
+        self, options: Options, duration_s: float, policy: Mapping[str, Any] = CRUISE, period_ns: int = PERIOD_NS
+    ) -> Assembly:
         scenario = {
             "version": 1,
             "name": "benchmark",
-            "rate": f"{1e9 / PERIOD_NS:g} Hz",
+            "rate": f"{1e9 / period_ns:g} Hz",
             "duration": f"{duration_s} s",
             "policy": policy,
             "checks": [{"name": "turns", "finally": "wheel.velocity >= 10 rad/s"}],
@@ -143,13 +150,23 @@ class Workbench:
         compile_run(assembly)
         return assembly
 
-    def run(self, rig_file: Path, duration_s: float, policy: Mapping[str, Any] = CRUISE, busy: bool = False) -> Run:
-        """A whole run, with its supervisor in this process. One that does not pass has not done the job."""
+    def run(
+        self,
+        rig_file: Path,
+        duration_s: float,
+        policy: Mapping[str, Any] = CRUISE,
+        busy: bool = False,
+        period_ns: int = PERIOD_NS,
+    ) -> Run:
         options = Options(rig_file, runs=self.folder / "runs")
-        session = Session(self.assemble(options, duration_s, policy), options)
+        return self.carry_out(self.assemble(options, duration_s, policy, period_ns), options, busy)
+
+    def carry_out(self, assembly: Assembly, options: Options, busy: bool = False) -> Run:
+        """A whole run, with its supervisor in this process. One that does not pass has not done the job."""
+        session = Session(assembly, options)
         session.start()
         if busy:
-            keep_busy(duration_s)
+            keep_busy(assembly.scenario.keys.duration)
         run = session.wait()
         if run.verdict != Verdict.PASS:
             raise Unmeasured(f"the run was {run.verdict}: {'; '.join(run.reasons)}")

@@ -63,11 +63,10 @@ def _close(bus: can.BusABC) -> None:
         bus.shutdown()
 
 
-def python_tick(channel: str) -> Callable[[], None]:
+def python_tick(channel: str, job: Job) -> Callable[[], None]:
     """The drive is left disabled: it answers SYNC all the same."""
     bus = can.Bus(interface="slcan", channel=channel, bitrate=1_000_000, timeout=0, sleep_after_open=0)
     _set_up(bus)
-    job = Job()
     heartbeat_due_s = 0.0
 
     def send(can_id: int, data: bytes = b"") -> None:

@@ -33,14 +33,13 @@ def _crc(data: bytes | bytearray) -> int:
     return total ^ 0xFF
 
 
-def python_tick(channel: str) -> Callable[[], None]:
+def python_tick(channel: str, job: Job) -> Callable[[], None]:
     """The commands leave the drive disabled, which costs the host the same."""
     database: Any = cantools.database.load_file(find_file("rig", "emulated-dbc").with_name("example-drive.dbc"))
     bus = can.Bus(interface="slcan", channel=channel, bitrate=1_000_000, timeout=0, sleep_after_open=0)
     reports = {message.frame_id: message for message in database.messages if "Drive" in message.senders}
     setpoints, control = map(database.get_message_by_name, ("Setpoints", "Control"))
     counts: dict[int, int] = {}
-    job = Job()
     control_s = 0.0
 
     def send(message: Any, values: dict[str, float]) -> None:

@@ -19,7 +19,7 @@ BAUDRATE, REPLY_WANTED, FD_LENGTHS = 921_600, 0x8000, (*range(9), 12, 16, 20, 24
 
 
 class Loop:
-    def __init__(self, channel: str) -> None:
+    def __init__(self, channel: str, job: Job) -> None:
         self.port = serial.Serial(channel, BAUDRATE, timeout=0, write_timeout=0)
         query = moteus.QueryResolution()
         query.q_current, query.voltage, query.temperature = moteus.F32, moteus.INT16, moteus.INT16
@@ -27,7 +27,7 @@ class Loop:
         query._extra = {Register.MILLISECOND_COUNTER: moteus.INT32}
         # Only its make_ methods are used. Any transport keeps it from searching for adapters.
         self.controller = moteus.Controller(NODE, query_resolution=query, transport=self)
-        self.unread, self.job = b"", Job()
+        self.unread, self.job = b"", job
         self.send(self.controller.make_stop(query=True).data)
 
     def send(self, data: bytes) -> None:
@@ -59,5 +59,5 @@ class Loop:
         job.finish()
 
 
-def python_tick(channel: str) -> Callable[[], None]:
-    return Loop(channel).tick
+def python_tick(channel: str, job: Job) -> Callable[[], None]:
+    return Loop(channel, job).tick

@@ -9,7 +9,7 @@ import can
 
 from benchmarks.job import TORQUE_CONSTANT, TORQUE_LIMIT, VELOCITY_LIMIT, Job
 
-NODE, SLOW_POLL_TICKS = 3, 10  # as in rigs/emulated-odrive.rig.yaml
+NODE, SLOW_POLL_S = 3, 0.01  # as in rigs/emulated-odrive.rig.yaml
 
 HEARTBEAT, GET_ERROR, SET_STATE, GET_ESTIMATES, SET_MODE, SET_VELOCITY = 0x01, 0x03, 0x07, 0x09, 0x0B, 0x0D
 SET_LIMITS, GET_IQ, GET_TEMPERATURE, GET_BUS, CLEAR_ERRORS = 0x0F, 0x14, 0x15, 0x17, 0x18
@@ -22,11 +22,11 @@ def _message(command: int, data: bytes = b"") -> can.Message:
 
 
 class Loop:
-    def __init__(self, channel: str) -> None:
+    def __init__(self, channel: str, job: Job) -> None:
         self.bus = can.Bus(channel, interface="slcan", bitrate=1_000_000, timeout=0, sleep_after_open=0)
         self.polls = [_message(GET_ESTIMATES), _message(GET_IQ)]
         self.slow_polls = [_message(GET_ERROR), _message(GET_TEMPERATURE), _message(GET_BUS)]
-        self.job = Job()
+        self.job, self.slow_poll_ticks = job, round(SLOW_POLL_S / job.period_s)
         self.axis_error = self.active_errors = 0
 
     def arm(self) -> None:
@@ -75,12 +75,12 @@ class Loop:
         self.send(_message(SET_VELOCITY, FLOATS.pack(job.decide() / math.tau, 0)))
         for poll in self.polls:
             self.send(poll)
-        if job.ticks % SLOW_POLL_TICKS == 0:
-            self.send(self.slow_polls[job.ticks // SLOW_POLL_TICKS % len(self.slow_polls)])
+        if job.ticks % self.slow_poll_ticks == 0:
+            self.send(self.slow_polls[job.ticks // self.slow_poll_ticks % len(self.slow_polls)])
         job.finish()
 
 
-def python_tick(channel: str) -> Callable[[], None]:
-    loop = Loop(channel)
+def python_tick(channel: str, job: Job) -> Callable[[], None]:
+    loop = Loop(channel, job)
     loop.arm()
     return loop.tick

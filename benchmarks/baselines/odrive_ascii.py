@@ -22,8 +22,8 @@ def _line(text: bytes) -> bytes:
 
 
 class _Host:
-    def __init__(self, channel: str) -> None:
-        self._job = Job()
+    def __init__(self, channel: str, job: Job) -> None:
+        self._job = job
         self._port = serial.Serial(channel, 921600, timeout=0)
         self._poll = _line(b"f 0")
         self._batches = [[_line(f"r {name}".encode()) for name in (*_READS, last)] for last in _LAST_READS]
@@ -74,5 +74,5 @@ class _Host:
             self._values.append(float(text))
 
 
-def python_tick(channel: str) -> Callable[[], None]:
-    return _Host(channel).tick
+def python_tick(channel: str, job: Job) -> Callable[[], None]:
+    return _Host(channel, job).tick

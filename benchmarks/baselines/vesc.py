@@ -21,11 +21,10 @@ def _wrap(payload: bytes) -> bytes:
     return b"\x02%c%b%b\x03" % (len(payload), payload, crc_hqx(payload, 0).to_bytes(2, "big"))
 
 
-def python_tick(channel: str) -> Callable[[], None]:
+def python_tick(channel: str, job: Job) -> Callable[[], None]:
     port = serial.Serial(channel, 460800, timeout=0)
     poll = _wrap(struct.pack(">BI", _GET_VALUES_SELECTIVE, _MASK))
     waiting = bytearray()
-    job = Job()
 
     def decode(payload: bytearray) -> None:
         _, _, fet, motor, iq, erpm, volts, steps, fault, status = _VALUES.unpack_from(payload)

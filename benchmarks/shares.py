@@ -1,0 +1,48 @@
+"""Where the time of a tick goes."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks.workbench import Workbench, rig_tree
+from twinrig.bench.options import Options
+from twinrig.loop.block import block
+from twinrig.loop.clock import monotonic_ns
+from twinrig.loop.layout import Phase
+from twinrig.loop.primitives import Record
+from twinrig.loop.program import Program
+
+_LEAST_SHARE = 0.02
+_WRAP_NS = 2**50  # so that a float holds every nanosecond
+
+
+@block(writes=["ns"])
+def read_clock(_i: Record, now: Record, _p: Record, _s: Record, _c: Record) -> None:
+    now.ns = monotonic_ns() % _WRAP_NS
+
+
+def _time_each_step(program: Program) -> list[str]:
+    """Returns their labels. The signal `clock.N` is read before step N."""
+    steps, program._steps = program._steps, []
+    for number in range(len(steps) + 1):
+        program.add(f"clock {number}", read_clock, writes={"ns": program.signal(f"clock.{number}", "")})
+        program._steps += steps[number : number + 1]
+    return [step.label if step.phases & Phase.RUNNING else "" for step in steps]
+
+
+def steps(bench: Workbench) -> Iterator[str]:
+    """Median time in each step of an ODrive's tick. The clock is read between the steps, which adds to each."""
+    options = Options(bench.write(".rig.yaml", rig_tree()), runs=bench.folder / "runs")
+    assembly = bench.assemble(options, bench.seconds(3))
+    labels = _time_each_step(assembly.program)
+    run = bench.carry_out(assembly, options)
+    clocks_us = [run[f"clock.{number}"] / 1e3 for number in range(len(labels) + 1)]
+    took_us = [float(np.median(after - before)) for before, after in itertools.pairwise(clocks_us)]
+    shares = [(us, label) for us, label in zip(took_us, labels, strict=True) if label]
+    shares.append((float(np.median(1e6 * run["tick.work"] - clocks_us[-1] + clocks_us[0])), "orders, guard and record"))
+    total_us = sum(us for us, _ in shares)
+    small_us = [us for us, _ in shares if us < _LEAST_SHARE * total_us]
+    large = sorted((share for share in shares if share[0] >= _LEAST_SHARE * total_us), reverse=True)
+    for us, label in (*large, (sum(small_us), f"{len(small_us)} other steps"), (total_us, "in all")):
+        yield f"{label:32} {us:6.2f} us {us / total_us:5.0%}"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import batches, calibration, cost, deadlines, deaths, gateway, rates, shares, startup
+from benchmarks import batches, calibration, cost, deadlines, deaths, gateway, rates, recording, shares, soak, startup
 from benchmarks.figures import HEADER, Figure, Unmeasured
 from benchmarks.pacing import at_priority
 from benchmarks.workbench import Workbench
@@ -19,7 +19,7 @@ from twinrig.bench import realtime
 
 Line = Figure | str | Unmeasured
 Benchmark = Callable[[Workbench], Iterator[Line]]
-_ALL: list[Benchmark] = [
+_USUAL: list[Benchmark] = [
     cost.work,
     shares.steps,
     deadlines.busy,
@@ -33,8 +33,9 @@ _ALL: list[Benchmark] = [
     batches.batches,
     batches.memory,
     gateway.gateway,
+    recording.recording,
 ]
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in _ALL}
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*_USUAL, soak.soak)}
 
 
 def describe_machine() -> str:
@@ -59,7 +60,8 @@ def _lines(benchmark: Benchmark, bench: Workbench) -> Iterator[Line]:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; by default, all")
+    choice = f"any of {', '.join(BENCHMARKS)}; by default, all but soak"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=choice)
     parser.add_argument("--quick", action="store_true", help="short runs and few kills, to see that they work")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
@@ -69,7 +71,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="twinrig-benchmarks-") as folder:
         os.environ["TWINRIG_STATE"] = f"{folder}/state"  # away from the locks and dirty marks of real rigs
         bench = Workbench(Path(folder), arguments.quick)
-        for name in arguments.names or BENCHMARKS:
+        for name in arguments.names or [benchmark.__name__ for benchmark in _USUAL]:
             print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
             for line in _lines(BENCHMARKS[name], bench):
                 if isinstance(line, Unmeasured):

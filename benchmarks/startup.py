@@ -34,7 +34,8 @@ def startup(bench: Workbench) -> Iterator[Figure]:
 def _first_frame_s(runs: Path, cache: Path) -> float:
     """The rig's clock starts when the engine is launched, and the frame log gives the rest."""
     command = [sys.executable, "-m", "twinrig", "run", "lossy-link", "--rig", "emulated-odrive", "--runs", str(runs)]
-    environment, began_s = os.environ | {"TWINRIG_CACHE": str(cache)}, time.monotonic()
+    # An installed package has its bytecode, so a checkout may keep its own.
+    environment, began_s = os.environ | {"TWINRIG_CACHE": str(cache), "PYTHONDONTWRITEBYTECODE": ""}, time.monotonic()
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
 
         def await_event(kind: str) -> None:

@@ -48,13 +48,12 @@ def _compile_all(missing: Mapping[str, tuple[Any, str]], progress: Progress) -> 
             _remember(compile_entry(function, symbol, _check_bounds()))
 
     with prepared(), forked_help(compile_if_missing, names):
-        for done, name in enumerate(names):
-            progress(name, done, len(names))
+        for done, (name, following) in enumerate(zip(names, [*names[1:], ""], strict=True), 1):
             try:
                 compile_if_missing(name)
             except CompileError as error:
                 raise CompileError(f"{name} does not compile: {error}") from error
-    progress("", len(names), len(names))
+            progress(following, done, len(names))
 
 
 def _check_bounds() -> bool:

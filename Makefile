@@ -50,4 +50,4 @@ $(BIN)/python:
 # In an environment of its own, since labgrid brings a fork of pyserial that would replace ours.
 .venv/labgrid/bin/labgrid-client: | $(BIN)/python
 	$(BIN)/python -m venv .venv/labgrid
-	.venv/labgrid/bin/pip install --quiet labgrid
+	.venv/labgrid/bin/pip install --quiet 'labgrid>=26,<27'

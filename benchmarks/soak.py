@@ -23,7 +23,7 @@ from twinrig.evidence.verdict import Verdict
 from twinrig.evidence.wire import NEVER_SENT
 
 _SAMPLE_S, _WARM_UP_S, _SHORTEST_S = 0.25, 3.0, 12.0
-_MOST_GROWTH_MB = 1.0  # in 20 minutes, that is less than a byte a tick
+_MOST_GROWTH_MB = 2.0  # numpy's store of small blocks takes minutes to fill; in 20, this is under 2 bytes a tick
 Samples = dict[str, list[Footprint]]  # by process
 
 
@@ -51,9 +51,9 @@ def measure(bench: Workbench, duration_s: float) -> Iterator[Figure | str]:
 def losses(run: Run) -> dict[str, int]:
     """From the folder: a tick has a row unless a later row says that it was missed, and ports count their frames."""
     plan, recorded = run.record.plan, run.record.recorded
-    ticks = np.rint(recorded["time"] / plan["period_s"])
-    unexplained = np.abs(np.diff(ticks, prepend=-1) - 1 - recorded["tick.missed"])
-    unexplained[0] = max(ticks[0] - recorded["tick.missed"][0], 0)
+    ticks = np.rint((recorded["tick.rig_time"] - run.record.started_s) / plan["period_s"])
+    overran = recorded["tick.late"] + recorded["tick.work"] > plan["period_s"]  # counts as missed, and has a row
+    unexplained = np.maximum(np.diff(ticks, prepend=-1) - 1 - np.maximum(recorded["tick.missed"] - overran, 0), 0)
     unreached = max(round(plan["duration_s"] / plan["period_s"]) - 1 - ticks[-1], 0)
     logged = {"sent": 0, "received": 0}
     for piece in run.frame_pieces():

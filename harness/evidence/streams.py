@@ -92,6 +92,11 @@ def frame_batch(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
     return pa.RecordBatch.from_arrays(columns, schema=FRAME_SCHEMA)
 
 
+def serialized(batch: Any) -> Any:
+    """Arrow's own allocator wanders by megabytes from minute to minute, in which a leak could hide."""
+    return batch.serialize(pa.system_memory_pool())
+
+
 def column_values(table: Any, name: str, kind: type = np.float64) -> NDArray[Any]:
     """A column of numbers of that kind, or of truths. A null among floats is NaN."""
     chunks = [_chunk_values(chunk, kind) for chunk in table[name].chunks if len(chunk)]

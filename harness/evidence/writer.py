@@ -97,11 +97,11 @@ class RunWriter:
     def append(self, rows: NDArray[Any], frames: NDArray[Any]) -> None:
         if len(rows) and not self.failure:
             self.rows_written += len(rows) * self._append(
-                streams.SIGNALS_FILE, streams.signal_batch(self._schema, rows).serialize()
+                streams.SIGNALS_FILE, streams.serialized(streams.signal_batch(self._schema, rows))
             )
         if len(frames) and not self.failure:
             self.frames_written += len(frames) * self._append(
-                streams.FRAMES_FILE, streams.frame_batch(self._plan, frames).serialize()
+                streams.FRAMES_FILE, streams.serialized(streams.frame_batch(self._plan, frames))
             )
 
     def write_progress(self) -> None:

@@ -48,15 +48,16 @@ class Closing:
                 "aborted", reason=f"{name} lost its power before it was parked or braked: its load may have fallen"
             )
         unsafe = [name for name, stop in stops.items() if not stop.is_safe]
+        resort = self.last_resort if unsafe else None
+        resorting = resort and (resort[0], RunningAction(resort[1], self.rig_folder))  # a print can block for ever
         for name in unsafe:
             with contextlib.suppress(OSError):  # the terminal may be what went away
                 print(
                     f"twinrig: STOP NOT CONFIRMED, {name} MAY BE RUNNING: {STOP_OUTCOMES[stops[name].outcome]}",
                     file=sys.stderr,
                 )
-        if unsafe and self.last_resort:
-            name, action = self.last_resort
-            self._note_action(machine, writer, name, RunningAction(action, self.rig_folder).wait())
+        if resorting:
+            self._note_action(machine, writer, resorting[0], resorting[1].wait())
         for name in stops.keys() - set(unsafe):
             self.marks.clear(name)
         needed = {name: stop for name, stop in stops.items() if stop.outcome != Outcome.NOT_NEEDED}

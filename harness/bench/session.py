@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from twinrig.bench.assembly.outside import external_of
 from twinrig.bench.assembly.run import Assembly
@@ -47,6 +47,7 @@ class Session:
         self._stage: Stage | None = None
         self._conductor: Conductor | None = None
         self._in_background = False
+        self._crashes: list[Exception] = []
         self._armed, self._finished = threading.Event(), threading.Event()
         rig, terms = assembly.rig, assembly.parts.terms
         folder, acts_for_real = rig.document.path.resolve().parent, options.arm and not rig.stands_in
@@ -213,7 +214,7 @@ class Session:
             self._finish()
 
     def _note_crash(self, error: Exception) -> None:
-        traceback.print_exception(error)
+        self._crashes.append(error)
         self.writer.event("aborted", reason=f"{HARNESS_FAILED}: {type(error).__name__}: {error}")
 
     def _finish(self) -> None:
@@ -229,6 +230,9 @@ class Session:
                             self._conductor.finish()
                 except Exception as error:
                     self._note_crash(error)
+                for crash in self._crashes:  # only after the stop, since a print can block for ever
+                    with suppress(OSError):
+                        traceback.print_exception(crash)
                 self.writer.close()
                 enter_end(self.writer, under_authority=bool(self._warden))
                 self._finished.set()

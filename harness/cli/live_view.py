@@ -21,7 +21,7 @@ class LiveView:
 
     def lines(self) -> list[str]:
         plan, time_s = self._plan, self._session.time_s
-        title = f"{plan['scenario']} on {plan['rig']}"
+        title = f"{plan['scenario']} on {plan['rig']}" + f" as {plan['form']}" * (plan["form"] != "bench")
         if time_s is None:
             return [f"{'waiting for the rig, then arming' if self._may_wait else 'arming'}: {title}"]
         self._catch_up()

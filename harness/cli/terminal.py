@@ -38,7 +38,12 @@ def fitted(lines: Sequence[str]) -> list[str]:
     except OSError:
         size = _USUAL_SIZE
     columns, rows = (given or usual for given, usual in zip(size, _USUAL_SIZE, strict=True))
-    return [_CONTROL.sub(" ", line)[: columns - 1].rstrip() for line in lines[: max(rows - 2, 1)]]
+    return [_cut(_CONTROL.sub(" ", line).rstrip(), columns - 1) for line in lines[: max(rows - 2, 1)]]
+
+
+def _cut(line: str, width: int) -> str:
+    """Between words, since the first digits of a number read as another number."""
+    return line if len(line) <= width else f"{line[: max(width - 1, 0)].rpartition(' ')[0].rstrip()} >"[:width]
 
 
 class _Diverted:
@@ -48,7 +53,9 @@ class _Diverted:
         self._stream, self._panel = stream, panel
 
     def write(self, text: str) -> int:
-        return len(text) if self._panel.pass_on(self._stream, text) else self._stream.write(text)
+        """click finds out whether a stream is binary by writing bytes to it, which the stream itself must refuse."""
+        is_passed_on = isinstance(text, str) and self._panel.pass_on(self._stream, text)
+        return len(text) if is_passed_on else self._stream.write(text)
 
     def flush(self) -> None:
         pass  # a terminal's stream is flushed at each line's end
@@ -65,7 +72,9 @@ class _Panel(threading.Thread):
         self._door, self._is_open, self._is_drawn = threading.RLock(), True, False
 
     def pass_on(self, stream: TextIO, text: str) -> bool:
-        """False once the panel has been taken down."""
+        """False once the panel has been taken down, and in a forked child, which has no such thread."""
+        if not self.is_alive():
+            return False
         with self._door:
             if self._is_open:
                 self._messages.put((stream, text))

@@ -14,9 +14,12 @@ import threading
 import time
 
 import pytest
+import typer
 
 from support.lab import LOOSE_TIMING, ODRIVE, assignments
+from support.served import NO_WATCHDOG
 from twinrig import open_run
+from twinrig.bench.conductor import Conductor
 from twinrig.cli import terminal
 from twinrig.cli.live_view import LiveView
 from twinrig.cli.output import status_line
@@ -104,14 +107,14 @@ def attach(monkeypatch):
 def test_the_view_tells_what_the_record_does(lab):
     session = lab.session(lab.scenario(faults=[LOSS]))
     view = LiveView(session)
-    assert view.lines() == ["arming: test on emulated-odrive"]
+    assert view.lines() == ["arming: test on emulated-odrive as lockstep"]
     session.start()
     session.advance(until_s=0.6)
     time_s, (top, heads, wheel, bottom) = session.time_s, view.lines()
     run = session.wait()
     row = round(time_s * 500)
     recorded = [f"{run[f'wheel.{part}velocity'][row]:.3f}" for part in ("command.", "", "twin.")]
-    assert top == "running 0.6 of 1 s [############........] test on emulated-odrive"
+    assert top == "running 0.6 of 1 s [############........] test on emulated-odrive as lockstep"
     assert heads.split() == ["axis", "state", "command", "readback", "twin"]
     assert wheel.split() == ["wheel", "enabled", *recorded, "velocity,", "rad/s"]
     assert bottom == "virtual time   active faults: packet_loss"
@@ -174,13 +177,21 @@ def test_a_view_that_fails_still_passes_messages_on(attach):
     assert tty.screen() == ["STOP NOT CONFIRMED"]
 
 
+def test_a_policy_that_prints_through_click_silences_no_later_message(attach):
+    tty = attach()
+    with terminal.live_lines(lambda: ["frame"]):
+        typer.echo("from a policy", err=True)
+        print("STOP NOT CONFIRMED", file=sys.stderr)
+    assert tty.screen() == ["from a policy", "STOP NOT CONFIRMED"]
+
+
 def test_lines_fit_a_small_terminal_and_names_stay_text(attach):
     tty = attach(columns=12, rows=4)
-    with terminal.live_lines(lambda: ["a\x1b[2J\nb", "0123456789abcdef", "too many"]):
-        assert tty.await_text("0123456789a") == ["a [2J b", "0123456789a"]
+    with terminal.live_lines(lambda: ["a\x1b[2J\nb", "wheel  -123.456", "too many"]):
+        assert tty.await_text("wheel >") == ["a [2J b", "wheel >"]
     with status_line() as update:
-        update("x" * 50)
-        assert tty.await_text("x") == ["x" * 11]
+        update("x " * 50)
+        assert tty.await_text(">") == ["x x x x x >"]
 
 
 def test_a_dumb_terminal_or_a_pipe_gets_nothing(attach, monkeypatch, capfd):
@@ -219,3 +230,36 @@ def test_a_terminal_that_is_held_or_closed_delays_neither_the_record_nor_the_sto
         (result,) = json.loads(process.communicate(timeout=120)[0])
     assert result["stop"]["confirmed"] and open_run(folder).record.is_whole
     assert result["reasons"] == ["interrupted by SIGINT"] * is_cut_short
+
+
+@pytest.mark.realtime
+def test_without_the_view_a_held_terminal_does_not_delay_the_last_resort(lab, serve, attach):
+    resort = {"actions.power_off": {"command": "touch powered-off"}, "last_resort": "power_off"}
+    served, tty = serve(changes=NO_WATCHDOG | resort), attach()
+    live = lab.start(lab.scenario(duration="100 s", rate="100 Hz"), served.rig, None, arm=True).until(0.1)
+    tty.hold(True)
+    try:
+        served["muted"] = 1
+        eventually((lab.folder / "powered-off").exists)
+    finally:
+        tty.hold(False)
+    assert not live.wait().result["stop"]["confirmed"] and "STOP NOT CONFIRMED" in tty.read(1.0)
+
+
+@pytest.mark.realtime
+def test_without_the_view_a_held_terminal_does_not_delay_the_stop_after_a_crash(lab, serve, attach, monkeypatch):
+    served, tty, run_until = serve(changes=NO_WATCHDOG), attach(), Conductor.run_until
+
+    def crash_once_turning(conductor):
+        monkeypatch.setattr(Conductor, "run_until", run_until)
+        run_until(conductor, lambda: served["motor.true_velocity"] > 15)
+        tty.hold(True)
+        raise RuntimeError("a mistake of ours")
+
+    monkeypatch.setattr(Conductor, "run_until", crash_once_turning)
+    live = lab.start(lab.scenario(duration="200 s", rate="100 Hz"), served.rig, None, arm=True)
+    try:
+        eventually(lambda: not served["firmware.enabled"])
+    finally:
+        tty.hold(False)
+    assert "a mistake of ours" in live.wait().reasons[0] and "Traceback" in tty.read(1.0)

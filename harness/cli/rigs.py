@@ -9,6 +9,7 @@ import typer
 
 from twinrig.cli.output import Json, compile_progress, present, say, status_line
 from twinrig.cli.running import FormOption, SetOption
+from twinrig.cli.stopping_campaigns import CAMPAIGN_SUFFIXES, stop_campaign, stop_lines
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import Blocked, FileError
 
@@ -50,7 +51,9 @@ def doctor(
 
 
 def stop(
-    rig: RigArgument,
+    rig: Annotated[
+        str, typer.Argument(help="A rig file, a shipped name, or a campaign for all its rigs.", metavar="RIG")
+    ],
     clear_errors: Annotated[
         bool, typer.Option("--clear-errors", help="Then clear the drives' latched errors.")
     ] = False,
@@ -60,16 +63,16 @@ def stop(
     """Stop every axis now, also while a run holds the rig. Exits with 5 unless readback confirms it."""
     from twinrig.bench.stop import load_rig_to_stop, stop_rig
 
+    if rig.endswith(CAMPAIGN_SUFFIXES):
+        options = ["--clear-errors"] * clear_errors + [f"--set={change}" for change in changes or []]
+        return stop_campaign(Path(rig), options, as_json)
     loaded, mistake = load_rig_to_stop(rig, changes or [])
     if mistake:
         say(f"{mistake}\nStopping all the same, with just the rig's links and drives.")
     with compile_progress() as progress:
         report = stop_rig(loaded, clear_errors, progress)
-    lines = [
-        f"{name}: {'stopped' if axis['confirmed'] else 'STOP NOT CONFIRMED'}: {axis['found']}"
-        for name, axis in report.axes.items()
-    ]
-    present(as_json, {"rig": loaded.name, **dataclasses.asdict(report)}, "\n".join(report.notes + lines))
+    document = {"rig": loaded.name, **dataclasses.asdict(report)}
+    present(as_json, document, "\n".join(stop_lines(document)))
     return 0 if report.confirmed else Verdict.ABORTED.exit_code
 
 

@@ -32,10 +32,10 @@ def init(
     needed = {path.name.removesuffix(".txt"): path.read_text(encoding="utf-8") for path in STARTER.glob("*.txt")}
     optional, advice, instead = {_CAMPAIGN: needed.pop(_CAMPAIGN)}, _NEXT_STEPS, "Give another folder."
     if template:
-        campaign, rigs, advice = _campaign_in(folder)
+        campaign, advice = _campaign_in(folder)
         if os.path.isdir(folder) and any(not path.name.startswith(".") for path in folder.glob("*")):
             needed = {}
-        needed |= fill_template(template, folder, campaign, rigs)
+        needed |= fill_template(template, folder, campaign)
         optional = {} if (folder / campaign).exists() else optional
         optional |= {".gitlab-ci.yml": f"include: {GITLAB_JOB}\n"} if template == "gitlab" else {}
         advice, instead = f"{TEMPLATES[template].next_steps}{advice}", "To have it anew, move it away."
@@ -51,15 +51,15 @@ def init(
     present(as_json, {"written": written, "kept": kept}, "\n".join(lines))
 
 
-def _campaign_in(folder: Path) -> tuple[str, list[str], str]:
-    """The name of the project's campaign, or else of the starter's; its rigs; and a warning if they stand in."""
+def _campaign_in(folder: Path) -> tuple[str, str]:
+    """The name of the project's campaign, or else of the starter's; and a warning if its rigs stand in."""
     from twinrig.files.campaign import load_campaign
 
     found = sorted(folder.glob("*.campaign.yaml"), key=lambda path: (path.name != _CAMPAIGN, path.name))
     name = found[0].name if found else _CAMPAIGN
     entries = load_campaign(found[0] if found else STARTER / f"{_CAMPAIGN}.txt").keys.rigs
     warning = f"\nIt requires hardware, so delete `as` from the rigs of {name} once they describe your bench."
-    return name, list(dict.fromkeys(str(one.rig) for one in entries)), warning * any(one.form for one in entries)
+    return name, warning * any(one.form for one in entries)
 
 
 def _write(folder: Path, texts: Mapping[str, str]) -> list[str]:

@@ -13,6 +13,8 @@ from twinrig.files.errors import FileError
 
 STARTER = Path(__file__).with_name("starter")
 GITLAB_JOB = "ci/twinrig-nightly.gitlab-ci.yml"
+_FOLDER_VARIABLES = ("TWINRIG_STATE", "TWINRIG_CACHE")
+_OTHER_VARIABLES = ("PATH", "TWINRIG_LABGRID_CLIENT", "LG_COORDINATOR", "LG_PROXY", "LG_USERNAME", "LG_HOSTNAME")
 _BARE_WORD = re.compile(r"[\w./=-]+", re.ASCII)
 # Line ends, other controls, bytes that are not UTF-8, and what GitHub fills in before the shell sees any quotes.
 _UNQUOTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]|\$\{\{")
@@ -43,8 +45,8 @@ TEMPLATES = {
 }
 
 
-def fill_template(name: str, folder: Path, campaign: str, rigs: Sequence[str]) -> dict[str, str]:
-    """The text of each file. `campaign` and `rigs` are paths from the folder. Raises FileError."""
+def fill_template(name: str, folder: Path, campaign: str) -> dict[str, str]:
+    """The text of each file. `campaign` is a path from the folder. Raises FileError."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -56,17 +58,21 @@ def fill_template(name: str, folder: Path, campaign: str, rigs: Sequence[str]) -
     )
     environment.filters |= {"shell_word": _shell_word, "unit_word": _unit_word, "unit_quoted": _unit_quoted}
     environment.filters |= {"unit_path": _unit_path, "unit_command": _unit_command}
-    script, state = Path(sys.executable).with_name("twinrig"), os.environ.get("TWINRIG_STATE")
+    script = Path(sys.executable).with_name("twinrig")
     facts = {
         "folder": str(folder.resolve()),
         "campaign": _not_an_option(campaign),
-        "rigs": list(map(_not_an_option, rigs)),
         "twinrig": [str(script)] if script.is_file() else [sys.executable, "-m", "twinrig"],
         "user": _user(),
-        "state": state and os.path.abspath(state),
+        "variables": _variables(),
     }
     sources = TEMPLATES[name].files
     return {target: environment.get_template(f"{source}.template").render(facts) for target, source in sources.items()}
+
+
+def _variables() -> dict[str, str]:
+    found = {name: value for name in (*_FOLDER_VARIABLES, *_OTHER_VARIABLES) if (value := os.environ.get(name))}
+    return found | {name: os.path.abspath(found[name]) for name in _FOLDER_VARIABLES if name in found}
 
 
 def _user() -> str:

@@ -92,3 +92,21 @@ def load_campaign(path: Path) -> Campaign:
     if document.tree.keys() & {"policy", "axes"}:
         raise document.error((), "is no campaign. Write one that names it under `tests` or `rigs`.")
     return Campaign(document, document.validate(CampaignKeys))
+
+
+def rig_beside(folder: Path, given: str) -> Path | str:
+    """The path of a campaign's rig, unless it is a shipped name."""
+    return folder / given if (folder / given).exists() or given.endswith(("yaml", "yml")) else given
+
+
+def rigs_named_in(path: Path) -> list[str]:
+    """For a stop, which a mistake in any other key must not prevent. Raises FileError."""
+    document = Document.read(path)
+    entries = document.tree.get("rigs")
+    names = [
+        entry.get("rig") if isinstance(entry, dict) else entry
+        for entry in (entries if isinstance(entries, list) else [entries])
+    ]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise document.error(("rigs",), "must list rigs, so nothing was stopped. Run `twinrig stop` on each rig file.")
+    return list(dict.fromkeys(str(rig_beside(path.absolute().parent, str(name))) for name in names))

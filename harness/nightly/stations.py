@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from twinrig.bench.options import Options
-from twinrig.files.campaign import Campaign
+from twinrig.files.campaign import Campaign, rig_beside
 from twinrig.files.errors import FileError
-from twinrig.files.rig import Rig, load_rig
+from twinrig.files.rig import Rig, is_rig_override, load_rig
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,17 @@ class Station:
         return sorted({os.path.realpath(name) if os.path.exists(name) else name for name in names})
 
     @property
+    def needs(self) -> set[object]:
+        """What it cannot share."""
+        return {*self.ports, *([("place", self.rig.place.place)] if self.rig.place else [])}
+
+    def is_moved_by(self, changes: Sequence[str]) -> bool:
+        """Whether they lead to another port or place. Raises FileError."""
+        if not (own := list(filter(is_rig_override, changes))):
+            return False
+        return dataclasses.replace(self, rig=load_rig(self.rig.document.path, self.form, own)).needs != self.needs
+
+    @property
     def grace_s(self) -> float:
         """For a test that is told to end: a flash is never cut short, and a stop may need a brake or a last resort."""
         actions_s = sum(action.timeout for action in self.rig.keys.actions.values())
@@ -49,9 +60,9 @@ def load_stations(campaign: Campaign, form: str | None) -> list[Station]:
     stations: list[Station] = []
     keys = campaign.keys
     for index, entry in enumerate(keys.rigs):
-        beside, own_form = campaign.folder / entry.rig, form or entry.form
+        own_form = form or entry.form
         try:
-            rig = load_rig(beside if beside.exists() or entry.rig.endswith(("yaml", "yml")) else entry.rig, own_form)
+            rig = load_rig(rig_beside(campaign.folder, entry.rig), own_form)
         except FileError as error:
             raise campaign.document.error(("rigs", index), f"({entry.rig}) cannot be used:\n{error}") from error
         name = f"{rig.name} as {entry.form}" if entry.form else rig.name
@@ -66,12 +77,8 @@ def load_stations(campaign: Campaign, form: str | None) -> list[Station]:
 
 def in_lanes(stations: Sequence[Station]) -> list[list[Station]]:
     """Rigs that share a port or a place take turns. All others work side by side."""
-
-    def needs(station: Station) -> set[object]:
-        return {*station.ports, *([("place", station.rig.place.place)] if station.rig.place else [])}
-
     lanes: list[list[Station]] = []
     for station in stations:
-        joined = [lane for lane in lanes if any(needs(other) & needs(station) for other in lane)]
+        joined = [lane for lane in lanes if any(other.needs & station.needs for other in lane)]
         lanes = [*(lane for lane in lanes if lane not in joined), [*(one for lane in joined for one in lane), station]]
     return lanes

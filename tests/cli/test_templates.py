@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -13,12 +14,14 @@ import typer.main
 import yaml
 from typer.testing import CliRunner
 
+from support.served import NO_WATCHDOG
 from twinrig.cli import app
+from twinrig.evidence.nights.publishing import ACCOUNT_FILE, INDEX_FILE, JUNIT_FILE, PLOTS_FILE, SUMMARY_FILE
 from twinrig.files.campaign import load_campaign
 
 ODD = 'bänch 100% $HOME it\'s "so"'
 RIGS = [f"{ODD}.rig.yaml", "-second.rig.yaml"]
-STOPS = [["stop", RIGS[0]], ["stop", f"./{RIGS[1]}"]]
+STOPS = [["stop", "my night.campaign.yaml"]]
 GITHUB, GITLAB = ".github/workflows/twinrig-nightly.yml", "ci/twinrig-nightly.gitlab-ci.yml"
 SERVICE, TIMER = "ci/twinrig-nightly.service", "ci/twinrig-nightly.timer"
 
@@ -127,16 +130,50 @@ def test_what_cannot_be_quoted_or_read_is_refused_with_nothing_written(tmp_path,
 
 def test_the_service_has_real_time_limits_and_stops_every_rig(project, monkeypatch):
     monkeypatch.setenv("TWINRIG_STATE", str(project / "state"))
+    monkeypatch.setenv("LG_COORDINATOR", "rack:1")
     init(project, "--template", "systemd")
     service, timer = unit(project / SERVICE), unit(project / TIMER)
     wanted = {"KillMode": "mixed", "LimitRTPRIO": "90", "LimitMEMLOCK": "infinity", "WorkingDirectory": str(project)}
     assert {key: service[key][0] for key in wanted} == wanted and timer["Persistent"] == ["false"]
-    assert shlex.split(service["Environment"][0]) == [f"TWINRIG_STATE={project / 'state'}"]
+    variables = {word for line in service["Environment"] for word in shlex.split(line)}
+    assert {f"TWINRIG_STATE={project / 'state'}", f"PATH={os.environ['PATH']}", "LG_COORDINATOR=rack:1"} <= variables
     (program, *start), *after = map(unit_words, service["ExecStart"] + service["ExecStopPost"])
-    assert os.access(program, os.X_OK) and [words[1:] for words in after[:2]] == STOPS
-    assert [line.startswith("-") for line in service["ExecStopPost"]] == [True, False, True]
+    assert os.access(program, os.X_OK) and [words[1:] for words in after[:1]] == STOPS
+    assert [line.startswith("-") for line in service["ExecStopPost"]] == [False, True]
     assert all(accepted(words[1:]) for words in after)
     assert_runs_the_campaign(start)
+
+
+def test_the_service_leaves_no_earlier_night_to_be_read_as_this_one(project):
+    init(project, "--template", "systemd")
+    (project / "night").mkdir()
+    for name in (ACCOUNT_FILE, JUNIT_FILE, SUMMARY_FILE, INDEX_FILE, PLOTS_FILE, "trends.html", "mine.txt"):
+        (project / "night" / name).touch()
+    subprocess.run(unit_words(*unit(project / SERVICE)["ExecStartPre"]), cwd=project, check=True)
+    assert list(contents(project / "night")) == ["mine.txt"]
+
+
+@pytest.mark.realtime
+def test_the_stop_reaches_every_rig_that_the_campaign_has_by_then_whatever_else_is_wrong(lab, serve):
+    served = serve(changes=NO_WATCHDOG)
+    victim = served.spawn("twinrig", "run", lab.scenario(duration="100 s", rate="100 Hz"))
+    _, processes = served.wait_until_turning()
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # as systemd ends what a crashed campaign left
+        for pid in (victim.pid, processes["engine"]):
+            os.kill(pid, number)
+    victim.wait()
+    assert served["firmware.enabled"]
+    keys = {"rigs": ["deleted.rig.yaml", {"rig": served.rig.name}], "budget": "a mistake"}
+    done = lab.command("stop", lab.write("my.campaign.yaml", json.dumps(keys)))
+    assert done.returncode == 5 and not served["firmware.enabled"]
+    assert "deleted.rig.yaml: STOP NOT CONFIRMED" in done.stdout and f"{served.rig}: wheel: stopped" in done.stdout
+
+
+@pytest.mark.parametrize(("rigs", "code"), [(["sim"], 0), ([], 2), ([{"as": "sim"}], 2)])
+def test_a_campaign_counts_as_stopped_only_if_its_rigs_can_be_told(lab, rigs, code):
+    campaign = lab.write("my.campaign.yaml", json.dumps({"rigs": rigs}))
+    done = CliRunner().invoke(app, ["stop", str(campaign), "--json"])
+    assert (done.exit_code, json.loads(done.stdout).get("confirmed", False)) == (code, code == 0)
 
 
 @pytest.mark.parametrize("name", ["énv 50%", ODD, "ends in \\"])

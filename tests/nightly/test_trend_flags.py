@@ -104,6 +104,24 @@ def test_the_worst_seed_decides_when_the_margin_is_gone():
     assert flag["nights_left"]["estimate"] == pytest.approx(6)
 
 
+@pytest.mark.parametrize(
+    ("worst", "kind"), [(lambda n: 5.5 - 0.2 * n, "eroding"), (lambda n: 5 - 4 * (n > 20), "stepped")]
+)
+def test_one_seed_that_loses_its_margin_is_not_hidden_by_the_others(worst, kind):
+    history = [
+        past(n, (6 if seed else worst(n)) + NOISE[3 * n + seed], seed=seed) for n in range(25) for seed in range(3)
+    ]
+    (flag,) = flags_of(history)
+    assert flag["kind"] == kind and flag["words"].endswith("with its worst seed")
+
+
+@pytest.mark.parametrize("steady", [8, 30])
+@pytest.mark.parametrize("falling", [3, 4, 5])
+def test_a_margin_that_plunges_is_flagged_before_it_has_the_nights_of_a_drift(steady, falling):
+    (flag,) = flags_of([past(n, 6 - 1.1 * max(n + 1 - steady, 0) + NOISE[n]) for n in range(steady + falling)])
+    assert flag["kind"] == "eroding" and flag["nights_left"]["estimate"] == pytest.approx(6 / 1.1 - falling, abs=0.3)
+
+
 def test_without_a_label_a_night_is_the_date_in_utc():
     times = ["2026-03-01T23:30:00+00:00", "2026-03-02T00:40:00+01:00", "2026-03-02T00:10:00+00:00"]
     (subject,) = subjects_of([past(0, labels={}, started=started) for started in times])

@@ -56,6 +56,15 @@ def test_erosion_is_flagged_well_before_the_first_failure(points, noise_share, l
     assert 0.7 < np.median(errors) < 2
 
 
+def test_a_plunge_is_flagged_before_the_first_failure(points):
+    """The margin is steady for 30 nights, and below zero in the sixth after them."""
+    rng = np.random.default_rng(4)
+    series = [np.minimum(1, (34.5 - np.arange(35)) / 5.5) + 0.05 * rng.standard_normal(35) for _ in range(100)]
+    warned = [sum(bool(flagged(points, margins[:end])) for margins in series) for end in (32, 33, 34)]
+    print(f"flagged after two, three and four nights of it: {warned} of {len(series)}")
+    assert warned[-1] >= 90
+
+
 def test_a_step_at_a_firmware_change_is_seldom_taken_for_erosion(points):
     rng, nights = np.random.default_rng(3), np.arange(54)
     series = [np.where(nights < 40, 1, 0.6) + 0.05 * rng.standard_normal(54) for _ in range(100)]

@@ -18,6 +18,7 @@ from twinrig.evidence.trends.summary import summarise_trends
 from twinrig.files.stored import read_stored
 
 STORED = Path(__file__).parent / "stored" / "trends-1.json"
+NOT_RUN = {"outcome": "not run", "reasons": ["bench was quarantined"], "runs": []}
 BELIEFS = Path(__file__).parents[1] / "belief" / "stored" / "format-1"
 
 
@@ -113,6 +114,42 @@ def test_a_damaged_run_is_named_and_the_rest_are_followed(runs):
     (runs / "cut/run.json").write_text('{"format": 1, "scen')
     done = trends(runs)
     assert done.exit_code == 1 and f"Left out: {runs / 'cut'}" in done.stdout
+
+
+def keep_night(runs, night, ran, names=("hold",)):
+    """A campaign's account, in which the tests gave the run `ran`, or were not run."""
+    (folder := runs / "nights/mine" / night_name(night)).mkdir(parents=True)
+    (folder / "journal.jsonl").touch()
+    outcome = {"outcome": "pass", "reasons": [], "runs": [ran.name]} if ran else NOT_RUN
+    tests = [{"test": name, "rig": "bench", **outcome} for name in names]
+    (folder / "night.json").write_text(json.dumps({"format": 1, "kind": "night", "tests": tests}))
+
+
+@pytest.mark.parametrize(("absent", "code"), [(1, 0), (2, 1), (20, 1)])
+def test_a_test_on_a_quarantined_rig_is_neither_passing_nor_retired(tmp_path, absent, code):
+    keep(tmp_path, [last := past(0), past(absent, rig="desk")])
+    keep_night(tmp_path, 0, last)
+    for night in range(1, absent + 1):
+        keep_night(tmp_path, night, None, ("hold", "new"))
+    done, words = trends(tmp_path), f"has not been run since the night {night_name(1)}: bench was quarantined"
+    assert done.exit_code == code and "hold: undelivered" in done.stdout and "did not deliver 1 test" in done.stdout
+    assert f"Left out: new on bench {words}" in done.stdout and (f"the test {words}" in done.stdout) == bool(code)
+
+
+def test_the_page_is_green_only_if_all_is_fresh_and_judged(tmp_path):
+    def banner(name, history, days_later=0):
+        document = trends_of(keep(tmp_path / name, history))
+        document["created"] = f"2026-01-{20 + days_later}T09:00:00+00:00"
+        return Page.read(write_trends(document, tmp_path / "page.html")).words
+
+    steady = [past(night) for night in range(20)]
+    assert "nothing flagged" in banner("well", steady)
+    for words, page in {
+        "The last night was 9 days before": banner("stale", steady, 9),
+        "not looked for in 1 margin": banner("edited", [past(night, limit=str(night > 17)) for night in range(20)]),
+        "No longer run, and not judged: 1 test": banner("gone", [past(0, rig="desk"), *steady]),
+    }.items():
+        assert words in page and "nothing flagged" not in page
 
 
 def test_calibrations_are_tied_to_a_rig_by_their_data(tmp_path):

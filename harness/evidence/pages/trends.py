@@ -7,7 +7,7 @@ from typing import Any
 from twinrig.evidence.gate.answer import counted
 from twinrig.evidence.pages import trend_charts
 from twinrig.evidence.pages.rendering import render, write_html
-from twinrig.evidence.trends.movement import LEAST_NIGHTS
+from twinrig.evidence.trends.cautions import cautions_of
 from twinrig.evidence.trends.series import state_of
 from twinrig.evidence.trends.summary import describe_counts, describe_form
 
@@ -22,5 +22,5 @@ def write_trends(document: Mapping[str, Any], path: Path) -> Path:
         for number, test in enumerate(rig["tests"])
     }
     flagged = [(flag, *places[flag["rig"], flag["source"], flag["form"], flag["test"]]) for flag in document["flags"]]
-    body = render("trends.html", document=document, flagged=flagged, least_nights=LEAST_NIGHTS, **helpers)
+    body = render("trends.html", document=document, flagged=flagged, cautions=cautions_of(document), **helpers)
     return write_html(path, f"trends ({', '.join(sorted({rig['source'] for rig in document['rigs']}))})", body)

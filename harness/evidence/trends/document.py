@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrig.evidence.history import PastRun, read_history
+from twinrig.evidence.trends.absences import Absence, read_absences
 from twinrig.evidence.trends.calibrations import Calibration, calibrated_series, read_calibrations
 from twinrig.evidence.trends.changes import changes_between, drive_parameters, readings_among
 from twinrig.evidence.trends.figures import every_figure, numeric_parameters
@@ -31,6 +32,9 @@ def trends_of(
             "\n".join([*unread, f"{runs}: holds no run. Give --runs the folder that runs were written to."])
         )
     calibrations, left_out = read_calibrations(runs, history)
+    absences, unread_nights = read_absences(runs)
+    absent = {name: absence for absence in absences for name in absence.last_runs}
+    left_out += unread_nights + [f"{one.test} on {one.rig} {one.words}" for one in absences if not one.last_runs]
     subjects = subjects_of(select(history, rig, test, since))
     nights = {past.name: point.night for one in subjects for point in one.points for past in point.runs}
     numbers = {night: number for number, night in enumerate(sorted(set(nights.values())))}
@@ -38,8 +42,10 @@ def trends_of(
     tests = defaultdict(list)
     flags: list[dict[str, Any]] = []
     for subject in subjects:
-        described = _describe_test(subject, numbers)
-        described["retired"] = id(subject) not in live
+        names = (past.name for point in subject.points for past in point.runs)
+        absence = next((absent[name] for name in names if name in absent), None)
+        described = _describe_test(subject, numbers, absence)
+        described["retired"] = id(subject) not in live and not absence
         tests[subject.bench].append(described)
         flags += [] if described["retired"] else flags_among(subject, described["verdicts"], described["series"])
     rigs = []
@@ -58,10 +64,10 @@ def trends_of(
     return stamped("trends", content)
 
 
-def _describe_test(subject: Subject, numbers: Mapping[Night, int]) -> dict[str, Any]:
+def _describe_test(subject: Subject, numbers: Mapping[Night, int], absence: Absence | None) -> dict[str, Any]:
     return {
         "test": subject.test,
-        "verdicts": judge_verdicts(subject),
+        "verdicts": judge_verdicts(subject, absence),
         "points": _columns(subject.points, numbers),
         "changes": list(_changes(subject.points)),
         "series": series_of(subject.points, every_figure, subject.scenario),

@@ -13,6 +13,7 @@ _CHANCE = 1e-5
 LEAST_NIGHTS, MOST_NIGHTS = 9, 60  # fewer nights fall into order by luck more often than that
 _WINDOWS = (LEAST_NIGHTS, 14, 20, 30, 45, MOST_NIGHTS)
 _LEAST_BEFORE, _LEAST_AFTER, _NEAR_NIGHTS = 3, 2, 20
+_LEAST_STEADY = 6  # nights before a plunge, from which its noise is known
 _ROUNDING = 1e-9
 _SPIKE_SPREADS = 5.0
 _MOST_ALIKE, _LEAST_FREEDOM = 0.8, 5  # or a smooth curve, whose residuals are all alike, would never count
@@ -44,7 +45,10 @@ def movement_of(values: Sequence[float], firmware_changes: Sequence[int] = ()) -
     last = None
     while step := _find_step(every, start, firmware_changes):
         last, start = step, step.at
-    return last, _find_drift(every[start:])
+    plunge, at = _find_plunge(every[start:]), len(every) - _LEAST_AFTER
+    if plunge and at in firmware_changes:  # two nights cannot tell a ramp from a step, but the firmware can
+        return Step(at, float(np.median(every[start:at][-_NEAR_NIGHTS:])), float(np.median(every[at:]))), None
+    return last, plunge or _find_drift(every[start:])
 
 
 def _without_spikes(values: Floats) -> Floats:
@@ -106,17 +110,37 @@ def _chance_of(effect: float, variance_share: float, residuals: Floats) -> float
     return float(stdtr(max(freedom / as_one, min(freedom, _LEAST_FREEDOM)), -abs(effect) / error))
 
 
+def _find_plunge(values: Floats) -> Drift | None:
+    """A steep ramp would be over before it had the nights of a drift. Its last two must each stand out by itself."""
+    values = values[-_NEAR_NIGHTS - LEAST_NIGHTS :]
+    if len(values) < LEAST_NIGHTS or np.ptp(values) <= _ROUNDING * np.abs(values).max():
+        return None
+    nights = np.arange(len(values))
+    knee = int(np.argmin(_misfits(values, np.maximum(nights - nights[:-1, None], 0.0))))
+    steady, ramp = values[: knee + 1], values[knee:]
+    if len(steady) < _LEAST_STEADY or not _LEAST_AFTER < len(ramp) <= LEAST_NIGHTS:
+        return None
+    away = np.sign(ramp[-1] - steady.mean()) * (ramp[-2:] - steady.mean())
+    if not 0 < away[0] < away[1] or _chance_of(away[0], 1 + 1 / len(steady), steady - steady.mean()) > _CHANCE:
+        return None
+    return _line_through(ramp)
+
+
+def _line_through(values: Floats) -> Drift | None:
+    from scipy.stats import theilslopes
+
+    slope, level, low, high = map(float, theilslopes(values, np.arange(1 - len(values), 1), method="joint"))
+    return Drift(len(values), level, slope, (low, high)) if slope else None
+
+
 def _find_drift(values: Floats) -> Drift | None:
     """Over the fewest nights that show it, so that wear which speeds up is given its present rate."""
     for count in dict.fromkeys(min(window, len(values)) for window in _WINDOWS if len(values) >= LEAST_NIGHTS):
         if _outgrows_its_noise(recent := values[-count:]):
-            from scipy.stats import kendalltau, theilslopes
+            from scipy.stats import kendalltau
 
-            nights = np.arange(1 - count, 1)
-            if kendalltau(nights, recent).pvalue / 2 <= _CHANCE:
-                slope, level, low, high = map(float, theilslopes(recent, nights, method="joint"))
-                if slope:
-                    return Drift(count, level, slope, (low, high))
+            if kendalltau(np.arange(count), recent).pvalue / 2 <= _CHANCE and (drift := _line_through(recent)):
+                return drift
     return None
 
 

@@ -60,14 +60,28 @@ def describe_series(
     }
     if judged:
         own, nightly = [points[at] for at in judged], [values[at] for at in judged]
-        changes = [n for n, (old, new) in enumerate(itertools.pairwise(own), 1) if old.firmware != new.firmware]
-        step, drift = movement_of([value.middle for value in nightly], changes)
-        if step and abs(step.after - step.before) > _NOTABLE_SHARE * abs(step.before):
-            described["step"] = _describe_step(figure, step, own, nightly) | {"point": judged[step.at]}
-        if drift:
-            span = {"points": [judged[-drift.nights], judged[-1]]}
-            described["drift"] = (about := _describe_drift(figure, drift, own, nightly)) and about | span
+        described |= _movement(figure, judged, own, nightly)
+        is_flagged = any(described[kind] and described[kind]["flagged"] for kind in ("step", "drift"))
+        if figure.kind == MARGIN and not is_flagged and any(value.low < value.middle for value in nightly):
+            worst = _movement(figure, judged, own, [Value(value.low, value.low, value.low) for value in nightly])
+            for kind, found in worst.items():  # the median does not move for one seed, and one seed fails the test
+                if found and found["flagged"]:
+                    described[kind] = found | {"words": f"{found['words']}, with its worst seed"}
     return described
+
+
+def _movement(
+    figure: Figure, places: Sequence[int], points: Sequence[Point], values: Sequence[Value]
+) -> dict[str, dict[str, Any] | None]:
+    changes = [n for n, (old, new) in enumerate(itertools.pairwise(points), 1) if old.firmware != new.firmware]
+    step, drift = movement_of([value.middle for value in values], changes)
+    found: dict[str, dict[str, Any] | None] = {}
+    if step and abs(step.after - step.before) > _NOTABLE_SHARE * abs(step.before):
+        found["step"] = _describe_step(figure, step, points, values) | {"point": places[step.at]}
+    if drift:
+        span = {"points": [places[-drift.nights], places[-1]]}
+        found["drift"] = (about := _describe_drift(figure, drift, points, values)) and about | span
+    return found
 
 
 def _describe_step(figure: Figure, step: Step, points: Sequence[Point], values: Sequence[Value]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from twinrig.evidence.gate.answer import counted
+from twinrig.evidence.trends.cautions import cautions_of
 from twinrig.evidence.trends.figures import MARGIN
-from twinrig.evidence.trends.movement import LEAST_NIGHTS
 from twinrig.evidence.trends.series import state_of
 from twinrig.files.columns import aligned
 from twinrig.files.units import show
@@ -26,8 +26,7 @@ def summarise_trends(document: Mapping[str, Any], in_full: bool = False) -> str:
         f"{counted(len(nights), 'night')}, {span}"
     ]
     lines += [f"  {f['kind'].upper():11} {f['test']} on {f['rig']} ({f['source']}): {f['words']}" for f in flags]
-    if len(nights) < LEAST_NIGHTS:
-        lines.append(f"  A drift cannot show in fewer than {LEAST_NIGHTS} nights.")
+    lines += [f"  {caution}" for caution in cautions_of(document)]
     for rig in document["rigs"]:
         lines += ["", *_rig_lines(rig, in_full)]
     lines += ["", *(f"Left out: {reason}" for reason in document["left_out"])] if document["left_out"] else []

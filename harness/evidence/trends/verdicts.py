@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from twinrig.evidence.history import PastRun
+from twinrig.evidence.trends.absences import Absence
 from twinrig.evidence.trends.changes import changes_between, describe_changes, readings_among
 from twinrig.evidence.trends.subjects import Night, Point, Subject, is_delivered
 from twinrig.evidence.verdict import Verdict
@@ -17,7 +18,7 @@ _UNDELIVERED_NIGHTS = 2
 Dated = tuple[Night, PastRun]
 
 
-def judge_verdicts(subject: Subject) -> dict[str, Any]:
+def judge_verdicts(subject: Subject, absence: Absence | None = None) -> dict[str, Any]:
     points = [point for point in subject.points if point.scenario == subject.scenario]
     recent = sorted({point.night for point in points})[-_RECENT_NIGHTS:]
     runs = [(point.night, past) for point in points if point.night >= recent[0] for past in point.runs]
@@ -27,6 +28,9 @@ def judge_verdicts(subject: Subject) -> dict[str, Any]:
     flakes = lapses if len(lapses) > 1 else [lapse for lapse in lapses if len(set(lapse)) < _LASTING_NIGHTS]
     counts = count_verdicts([past for _, past in runs])
     state, words, is_flagged = _state(points, flakes, readings, counts)
+    if absence and not is_flagged:
+        nights_missed = len(absence.nights) + (state == "undelivered")
+        state, words, is_flagged = "undelivered", absence.words, nights_missed >= _UNDELIVERED_NIGHTS
     return {
         "state": state,
         "flagged": is_flagged,

@@ -23,6 +23,7 @@ _TOKEN = re.compile(
 )
 # In max(a, 0,5) there are two kinds of comma, so one may be a decimal.
 _DECIMAL_COMMA = re.compile(r"[(,]\s*-?\d+,\d[^(),]*,\s|,\s+-?\d+,\d")
+_COMMA_IN_NUMBER = re.compile(r"(?<![\w.])\d+,\d+")
 _LOOKALIKES = str.maketrans({"≤": "<=", "≥": ">=", "≠": "!=", "\N{MINUS SIGN}": "-"})
 
 
@@ -206,6 +207,8 @@ class _Parser:
     def _same_dimension(self, left: _Term, right: _Term, verb: str) -> Dimension:
         first, second = self._number(left), self._number(right)
         if first != second:
+            if NO_DIMENSION in (first, second) and (cut := _COMMA_IN_NUMBER.search(self._text)):
+                raise Problem(f"seems to have a decimal comma, in {cut[0]}. Use a point.")
             sides = " and ".join(str(side) or "a bare number" for side in (first, second))
             raise Problem(f"{verb} {sides}. Give both sides the same kind of unit.")
         return first

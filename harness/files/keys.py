@@ -18,7 +18,7 @@ from pydantic_core import core_schema
 
 from twinrig.files.errors import Problem
 from twinrig.files.scalar import locate
-from twinrig.files.units import Quantity, check_number_length, parse_quantity, parse_unit, show
+from twinrig.files.units import Quantity, check_number_length, parse_quantity, parse_unit
 
 
 class Keys(BaseModel):
@@ -45,8 +45,8 @@ class Unit:
             (self.at_most, "at most", value > (self.at_most or 0)),
         ):
             if bound is not None and broken:
-                limit = f"{100 * bound:g} %" if "%" in quantity.text else show(bound / self._factor, self.unit)
-                raise Problem(f"is {quantity.text}; it must be {words} {limit}.")
+                size, unit = (100 * bound, "%") if "%" in quantity.text else (bound / self._factor, self.unit)
+                raise Problem(f"is {quantity.text}; it must be {words} " + f"{size:.10g} {unit}".rstrip() + ".")
         return value
 
     @property

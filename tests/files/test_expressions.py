@@ -49,6 +49,9 @@ def test_nothing_holds_on_nan(text):
     ("text", "words"),
     [
         ("w.velocity < 30", "compares rad/s and a bare number"),
+        ("w.velocity < 2,5 rad/s", "decimal comma, in 2,5"),
+        ("abs(w.velocity - 29,75 rad/s) < 1 rad/s", "decimal comma, in 29,75"),
+        ("max(w.velocity,0,5 rad/s) < 1 rad/s", "decimal comma, in 0,5"),
         ("w.velocity < 5 Hz", "compares rad/s and 1/s"),
         ("w.velocty < 1 rad/s", "Did you mean w.velocity"),
         ("w.velocity", "not a condition"),

@@ -8,7 +8,7 @@ from pydantic import model_validator
 
 from twinrig.faults.doses import SIGMAS, mean_dose, share_dose
 from twinrig.files.errors import Problem
-from twinrig.files.fault import TALLY, AxisFault, Dose, Family, Severities, Stage
+from twinrig.files.fault import TALLY, AxisFault, Dose, Family, Severities, Stage, check_lasts_a_tick
 from twinrig.files.keys import AnyQuantity, Fraction, Unit
 from twinrig.files.rig import Rig
 from twinrig.files.units import show
@@ -215,8 +215,7 @@ class StaleState(SensorFault):
         return "state"
 
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
-        if self.age < period_s / 2:
-            raise Problem(f"rounds to no ticks of {show(period_s, 's')}. Raise it, or the scenario's rate.", "age")
+        check_lasts_a_tick(self.age, period_s, "age")
 
     def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
         return Dose(self.age, tally["dose"], "s", period_s + self.age / _SLOTS)

@@ -10,10 +10,18 @@ from twinrig.faults.doses import SIGMAS
 from twinrig.faults.loss import ChanceFault
 from twinrig.faults.queues import find_kind, remove_frame
 from twinrig.files.errors import Problem
-from twinrig.files.fault import LINK_PARAMETERS, TALLY, Dose, LinkFault, Severities, is_exposed, is_lost
+from twinrig.files.fault import (
+    LINK_PARAMETERS,
+    TALLY,
+    Dose,
+    LinkFault,
+    Severities,
+    check_lasts_a_tick,
+    is_exposed,
+    is_lost,
+)
 from twinrig.files.keys import Time, Unit
 from twinrig.files.rig import Rig
-from twinrig.files.units import show
 from twinrig.loop.block import block
 from twinrig.loop.draws import uniform
 from twinrig.loop.frames import NOBODY, QUEUE, Fate, Role, frame_at, push_copy
@@ -57,8 +65,7 @@ class Delay(LinkFault):
         return self
 
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
-        if self.holds_back_s() < period_s / 2:
-            raise Problem(f"rounds to no ticks of {show(period_s, 's')}. Raise it, or the scenario's rate.", "delay")
+        check_lasts_a_tick(self.holds_back_s(), period_s, "delay")
 
     def holds_back_s(self) -> float:
         return self.delay + self.jitter

@@ -102,10 +102,13 @@ class Found:
             raise Problem(f"{found}. {hint(text, by_name)}", *where) from None
         raw, (low, high) = self.unscaled(number) if scaled else number, self.raw_range
         if not (math.isfinite(raw) and low <= raw <= high):
-            raise Problem(f"is {text}, which does not fit the {self.signal.length} bits of {self}. Correct it.", *where)
+            raise self.misfit(text, *where)
         if self.signal.is_float:
             return float(np.float32(raw)) if self.signal.length == 32 else raw
         return round(raw)
+
+    def misfit(self, text: str, *where: str | int) -> Problem:
+        return Problem(f"is {text}, which does not fit the {self.signal.length} bits of {self}. Correct it.", *where)
 
     def measure(self, keys: NumberKeys, wanted: str | None) -> Quantity:
         """What 1 of its scaled value is worth. That must convert to `wanted`, if one is given."""

@@ -39,5 +39,5 @@ def raw_constant(found: Found, text: str, unit: Quantity | None, *where: str | i
     raw = found.unscaled(given.to(str(measure.dimension), *where) / measure.value)
     low, high = found.raw_range
     if not low - 0.5 < raw < high + 0.5:
-        raise Problem(f"is {text}, which does not fit the {found.signal.length} bits of {found}. Correct it.", *where)
+        raise found.misfit(text, *where)
     return raw if found.signal.is_float else min(max(round(raw), low), high)

@@ -1,7 +1,5 @@
 """mjbots' USB adapters, and a moteus that speaks their protocol on its own UART."""
 
-import math
-import os
 from typing import Annotated
 
 from pydantic import Field
@@ -13,7 +11,6 @@ from twinrig.files.link import Ends, Wire
 from twinrig.loop.frames import Message
 
 Rate = Annotated[Integer, Field(gt=0)]
-_UART_BITS_PER_CHARACTER = 10
 _CHARACTERS_AROUND_DATA = 28  # the longer direction's, with a checksum and the OK
 
 
@@ -38,10 +35,7 @@ class Fdcanusb(SerialLink):
         return Ends(fdcanusb_lines.HOST, fdcanusb_lines.ADAPTER, (0, checked, 0, 0), (checked, 0, 0, 0))
 
     def wire(self) -> Wire:
-        return Wire(self.bitrate if self.transfer_time else math.inf, self.data_bitrate / self.bitrate)
+        return self.can_wire(self.bitrate, self.data_bitrate)
 
     def bottleneck_s(self, message: Message) -> float:
-        """The USB adapters and ptys ignore the baud rate."""
-        if not os.path.realpath(self.device).startswith(("/dev/ttyUSB", "/dev/ttyS", "/dev/ttyAMA", "/dev/ttyTHS")):
-            return 0.0
-        return (_CHARACTERS_AROUND_DATA + 2 * len(message.data)) * _UART_BITS_PER_CHARACTER / self.baudrate
+        return self.uart_time_s(_CHARACTERS_AROUND_DATA + 2 * len(message.data))

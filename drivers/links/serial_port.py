@@ -24,6 +24,7 @@ from twinrig.files.link import Finding, Link, OpenPort, ServedPort
 _TERMINAL_SCHEMES = ("", "alt", "hwgrep")
 # What waits in a socket cannot be taken back, so little may wait: some 30 ticks' writes.
 _SEND_BUFFER_BYTES, _MOST_UNSENT_BYTES = 12288, 1024
+_UART_BITS_PER_CHARACTER = 10
 _URL_FIX = "Check `channel`, and that what it names is there."
 
 
@@ -49,6 +50,12 @@ class SerialLink(Link):
     @property
     def port_name(self) -> str | None:
         return serial_devices.port_name(self.device) or None
+
+    def uart_time_s(self, characters: int) -> float:
+        """On the way to an adapter. Native USB adapters and ptys ignore the baud rate."""
+        if not os.path.realpath(self.device).startswith(("/dev/ttyUSB", "/dev/ttyS", "/dev/ttyAMA", "/dev/ttyTHS")):
+            return 0.0
+        return characters * _UART_BITS_PER_CHARACTER / self.baud
 
     def farewell(self) -> bytes:
         return b""

@@ -1,7 +1,5 @@
 """A serial CAN adapter: Lawicel, CANable and their like."""
 
-import math
-import os
 from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
@@ -16,7 +14,6 @@ from twinrig.loop.frames import Flag, Message
 # S7 is left out: adapters disagree about what it means.
 _SPEED_CODES = {10_000: 0, 20_000: 1, 50_000: 2, 100_000: 3, 125_000: 4, 250_000: 5, 500_000: 6, 1_000_000: 8}
 _DATA_SPEED_CODES = {2_000_000: 2, 5_000_000: 5}
-_UART_BITS_PER_CHARACTER = 10
 
 
 class Slcan(SerialLink):
@@ -56,9 +53,7 @@ class Slcan(SerialLink):
         return Ends(slcan_lines.HOST, slcan_lines.ADAPTER, adapter)
 
     def wire(self) -> Wire:
-        return Wire(
-            self.bitrate if self.transfer_time else math.inf, (self.data_bitrate or self.bitrate) / self.bitrate
-        )
+        return self.can_wire(self.bitrate, self.data_bitrate)
 
     def listening(self) -> Self:
         silent = self.model_copy()
@@ -76,8 +71,4 @@ class Slcan(SerialLink):
         return b"C\rM0\r" if self._only_listens else b"C\r"  # or a CANable stays silent for its next user
 
     def bottleneck_s(self, message: Message) -> float:
-        """Native USB adapters and ptys ignore the baud rate."""
-        if not os.path.realpath(self.device).startswith(("/dev/ttyUSB", "/dev/ttyS", "/dev/ttyAMA", "/dev/ttyTHS")):
-            return 0.0
-        characters = (11 if message.flags & Flag.EXTENDED else 6) + 2 * len(message.data)
-        return characters * _UART_BITS_PER_CHARACTER / self.baud
+        return self.uart_time_s((11 if message.flags & Flag.EXTENDED else 6) + 2 * len(message.data))

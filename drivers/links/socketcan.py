@@ -1,6 +1,5 @@
 """A CAN interface of the Linux kernel."""
 
-import math
 from pathlib import Path
 from typing import Annotated
 
@@ -35,9 +34,7 @@ class CanLink(Link):
         return Ends(RECORDS, RECORDS)
 
     def wire(self) -> Wire:
-        return Wire(
-            self.bitrate if self.transfer_time else math.inf, (self.data_bitrate or self.bitrate) / self.bitrate
-        )
+        return self.can_wire(self.bitrate, self.data_bitrate)
 
 
 class SocketCan(CanLink):

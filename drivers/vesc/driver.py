@@ -9,6 +9,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from twinrig.drivers.identifying import other_commander
 from twinrig.drivers.vesc import codec, emulator, feedback, protocol
 from twinrig.drivers.vesc.dialogue import Dialogue
 from twinrig.drivers.vesc.framing import ENDS
@@ -226,8 +227,7 @@ class Vesc(Driver):
             found = f"replies would go to id {self.dialogue.host_id}, which is a drive's"
             yield Finding("problem", "host id", found, "Set `host_id` to an id that nothing on the bus has.")
         if any(counts[packet, node] for packet in _SETPOINTS for node in (self.node, BROADCAST_NODE)):
-            found = f"something else on the bus is commanding node {self.node}"
-            yield Finding("problem", "other commander", found, "Stop that program or unplug that controller.")
+            yield other_commander(f"something else on the bus is commanding node {self.node}")
 
     def check_parameter(self, name: str, value: str | None) -> None:
         if name not in SETTINGS:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from twinrig.bench.stage import Stage
-from twinrig.files.driver import Brake
+from twinrig.files.safeguards import Brake
 from twinrig.loop.axis import Activity
 from twinrig.loop.procedure import Procedure, Until, Wait
 

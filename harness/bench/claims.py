@@ -5,7 +5,6 @@ All three are files in a folder that every user of the computer shares.
 
 import contextlib
 import fcntl
-import getpass
 import os
 import time
 from collections.abc import Iterable
@@ -15,6 +14,7 @@ from twinrig.bench.flags import is_raised, try_lock
 from twinrig.bench.state import digest, open_shared, state_path
 from twinrig.files.errors import Blocked
 from twinrig.files.rig import Rig
+from twinrig.files.user import user_name
 
 _RETRY_S = 0.02
 
@@ -136,11 +136,8 @@ class Claim:
         return f"{self._keys[number]} is held by {signature or 'another process'}"
 
     def _sign(self, purpose: str) -> None:
-        try:
-            user = getpass.getuser()
-        except (KeyError, OSError):
-            user = f"user {os.getuid()}"
-        signature = f"{user}, process {os.getpid()}, for {purpose}, since {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC"
+        since = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC"
+        signature = f"{user_name()}, process {os.getpid()}, for {purpose}, since {since}"
         for lock in self.locks:
             with contextlib.suppress(OSError):
                 os.ftruncate(lock, 0)

@@ -10,10 +10,11 @@ from twinrig.bench.connections import Connections, refuse_if_shared
 from twinrig.bench.doctor_axes import examine_axis, observe_axis
 from twinrig.bench.doctor_host import examine_host
 from twinrig.bench.inspection import Inspection
-from twinrig.bench.load import MAX_LOAD, link_load
+from twinrig.bench.load import link_load
 from twinrig.bench.places import refuse_if_place_lost, use_place
 from twinrig.files.errors import Blocked
 from twinrig.files.link import Finding
+from twinrig.files.occupancy import MAX_LOAD
 from twinrig.files.rig import Rig
 from twinrig.loop.ports import PORT
 

@@ -9,9 +9,10 @@ from twinrig.bench.actions import RunningAction
 from twinrig.bench.assembly.order import Parts, Test, wire_tick
 from twinrig.bench.blocks.stopping import Outcome
 from twinrig.bench.connections import attach
-from twinrig.bench.load import MAX_LOAD, link_load
+from twinrig.bench.load import link_load
 from twinrig.files.action import Action
 from twinrig.files.link import OpenPort
+from twinrig.files.occupancy import MAX_LOAD
 from twinrig.files.rig import Rig
 from twinrig.loop.axis import Activity
 from twinrig.loop.layout import Phase

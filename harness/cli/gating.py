@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 
 from twinrig.cli.output import Json, present, say, status_line
+from twinrig.evidence.gate.outputs import GATE_FILE, REPORT_FILE
 from twinrig.files.errors import FileError
-
-GATE_FILE, REPORT_FILE = "gate.json", "report.html"
 
 
 def gate(

@@ -15,7 +15,7 @@ import typer
 
 from twinrig.cli import app
 from twinrig.cli.output import show_text
-from twinrig.evidence.bundle_archive import GATE_FILE
+from twinrig.evidence.gate.outputs import GATE_FILE
 from twinrig.files.errors import FileError
 from twinrig.files.installed import find_file
 from twinrig.files.stored import read_stored, write_file

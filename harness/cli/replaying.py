@@ -8,7 +8,7 @@ import typer
 
 from twinrig.bench.options import HELP, Options
 from twinrig.cli.output import Json, compile_progress, present, say, status_line
-from twinrig.cli.running import SetOption, run_one
+from twinrig.cli.running import NO_RIG_GIVEN, SetOption, run_one
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import FileError
 
@@ -119,7 +119,7 @@ def shrink(
     saving.check_destination(out, scenario.document.path)
     chosen = recording.virtual_rig(run, rig, form, changes)
     if not (rig or run):
-        say("No --rig was given, so this is the shipped rig `sim`: one simulated axis, `wheel`.")
+        say(NO_RIG_GIVEN)
     with compile_progress() as progress:
         compile_run(assemble(scenario, chosen), progress)
     with status_line() as update:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from twinrig.bench.assembly.run import Assembly
     from twinrig.evidence.run import Run
 
+NO_RIG_GIVEN = "No --rig was given, so this is the shipped rig `sim`: one simulated axis, `wheel`."
 RigOption = Annotated[str | None, typer.Option("--rig", help=HELP["rig"], metavar="RIG")]
 FormOption = Annotated[str | None, typer.Option("--as", help=HELP["as"], metavar="FORM")]
 SetOption = Annotated[list[str] | None, typer.Option("--set", help=HELP["set"], metavar="KEY=VALUE")]
@@ -92,7 +93,7 @@ def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
     if errors:
         raise FileError("\n".join(dict.fromkeys(errors)))
     if options.rig is None:
-        say("No --rig was given, so this is the shipped rig `sim`: one simulated axis, `wheel`.")
+        say(NO_RIG_GIVEN)
     with compile_progress() as progress:
         for assembly in assemblies:
             compile_run(assembly, progress)

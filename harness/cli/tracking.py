@@ -10,7 +10,7 @@ import typer
 from twinrig.bench.options import HELP, Options, prepare
 from twinrig.cli.believing import KeepOption, PosteriorFile, TwinOption, check_destination, deliver
 from twinrig.cli.output import Json, compile_progress, say, show_json, show_text, status_line
-from twinrig.cli.running import FormOption, RigOption, SetOption
+from twinrig.cli.running import NO_RIG_GIVEN, FormOption, RigOption, SetOption
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import FileError, Problem
 
@@ -113,7 +113,7 @@ def _run_and_track(tracker: "Tracker", reading: "Reading", scenario: str, option
     assembly = prepare(scenario, options)
     following.prepare_for(tracker, reading, assembly)
     if options.rig is None:
-        say("No --rig was given, so this is the shipped rig `sim`: one simulated axis, `wheel`.")
+        say(NO_RIG_GIVEN)
     with compile_progress() as progress:
         compile_run(assembly, progress)
     session = Session(assembly, options)

@@ -10,10 +10,11 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from twinrig.evidence.bundle_archive import GATE_FILE, REPORT_FILE, is_plain_name, pack
+from twinrig.evidence.bundle_archive import is_plain_name, pack
 from twinrig.evidence.bundle_recompute import files_named_by
 from twinrig.evidence.bundle_verify import verify_bundle
 from twinrig.evidence.gate.decision import decide
+from twinrig.evidence.gate.outputs import GATE_FILE, REPORT_FILE
 from twinrig.evidence.ledger.audit import head_of
 from twinrig.evidence.ledger.entering import LEDGER_FILE, ledger_of
 from twinrig.evidence.ledger.store import Ledger

@@ -21,9 +21,8 @@ from twinrig.files.archives import MAX_MEMBERS, allowed_expansion_bytes
 from twinrig.files.stored import FORMAT, sha256_of, stamped
 
 LIST_FILE, SIGNATURE_FILE = "hashes.json", "hashes.sig"
-GATE_FILE, REPORT_FILE = "gate.json", "report.html"
 MAX_LIST_BYTES = 32 * 2**20
-_MAX_NAME_BYTES, _MAX_DEPTH = 1024, 32
+MAX_NAME_BYTES, MAX_NAME_LEVELS = 1024, 32
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra fields
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError, OverflowError, OSError)
 
@@ -39,8 +38,8 @@ def is_plain_name(name: str) -> bool:
         name.isprintable()
         and "\\" not in name
         and name[1:2] != ":"
-        and len(name.encode()) <= _MAX_NAME_BYTES
-        and len(parts) <= _MAX_DEPTH
+        and len(name.encode()) <= MAX_NAME_BYTES
+        and len(parts) <= MAX_NAME_LEVELS
         and not {"", ".", ".."} & set(parts)
     )
 

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from twinrig.evidence.bundle_archive import GATE_FILE, REPORT_FILE
 from twinrig.evidence.gate.decision import decide
+from twinrig.evidence.gate.outputs import GATE_FILE, REPORT_FILE
 from twinrig.evidence.judge import judge
 from twinrig.evidence.pages.release import write_release_report
 from twinrig.evidence.record import IDENTITIES_FILE, RESULT_FILE, Record, read_json

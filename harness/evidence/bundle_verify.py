@@ -9,8 +9,9 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from twinrig.evidence.bundle_archive import GATE_FILE, REPORT_FILE, Listing, Refused, unpack
+from twinrig.evidence.bundle_archive import Listing, Refused, unpack
 from twinrig.evidence.gate.answer import counted
+from twinrig.evidence.gate.outputs import GATE_FILE, REPORT_FILE
 from twinrig.evidence.ledger.describing import in_words, printable
 from twinrig.evidence.signing import fingerprint
 from twinrig.files.errors import FileError

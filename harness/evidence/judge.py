@@ -8,7 +8,7 @@ import numpy as np
 from twinrig.evidence import authority, checks, coverage, effects, measures, roles, shadow
 from twinrig.evidence.measurements import take_measurement
 from twinrig.evidence.record import FORMAT, Record
-from twinrig.evidence.summary import describe_limits, describe_value
+from twinrig.evidence.summary import describe_expected, describe_limits, describe_value
 from twinrig.evidence.values import is_vacuous
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.expressions import parse_condition
@@ -196,9 +196,8 @@ def _broken(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
             yield f"the wait for `{wait['condition']}` ran out at {show(wait['time_s'], 's')}"
     for expected in result["expect"] if record.ran_to_its_end else ():
         if not expected["passed"]:
-            came = "never came" if expected["at_s"] is None else f"came at {show(expected['at_s'], 's')}"
             wanted = f", and was due by {show(expected['by_s'], 's')}" if expected["by_s"] else ""
-            yield f"the expected {expected['event']} of {expected['axis']} {came}{wanted}"
+            yield f"the expected {describe_expected(expected)}{wanted}"
     yield from effects.broken(record, result["effects"]) if "effects" in result else ()
     yield from authority.broken(record, result["authority"]) if "authority" in result else ()
     for event in record.events_of("assertion"):

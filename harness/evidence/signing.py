@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
+from twinrig.files.drafts import writing
 from twinrig.files.errors import FileError
 from twinrig.files.text import read_text
 
@@ -82,9 +83,7 @@ def _key_text(path: Path) -> bytes:
 def _write_new(path: Path, content: bytes, mode: int) -> None:
     if os.path.lexists(path):
         raise FileError(f"{path}: is already there, and a key is never overwritten. Give another name.")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content)
-    except OSError as error:
-        raise FileError(f"{path}: cannot be written: {error.strerror}. Give another place.") from error

@@ -79,6 +79,11 @@ def describe_wait(wait: Result) -> str:
     return f"{'held' if wait['held'] else 'RAN OUT'} at {show(wait['time_s'], 's')}"
 
 
+def describe_expected(expected: Result) -> str:
+    came = "never came" if expected["at_s"] is None else f"came at {show(expected['at_s'], 's')}"
+    return f"{expected['event']} of {expected['axis']} {came}"
+
+
 def describe_policy(policy: Result) -> str:
     age = (
         "" if policy["max_age_s"] is None else f"; its command was {show(1e3 * policy['max_age_s'], 'ms')} old at most"
@@ -147,8 +152,7 @@ def _rows_of_the_test(result: Result) -> Iterator[tuple[str, str]]:
     for wait in result.get("waits", []):
         yield "wait", f"{wait['condition']}: {describe_wait(wait)}"
     for expected in result["expect"]:
-        came = "never came" if expected["at_s"] is None else f"came at {show(expected['at_s'], 's')}"
-        yield "expect", f"{expected['event']} of {expected['axis']} {came}"
+        yield "expect", describe_expected(expected)
     for fault in result["faults"]:
         yield "fault", f"{fault['name']:{width}}  {describe_dose(fault)}"
     for fault in result.get("control", {}).get("faults", []):

@@ -1,4 +1,4 @@
-"""For files that a library writes by name, or that are too large to hold in memory first."""
+"""A file takes its place only when it is whole."""
 
 import os
 from collections.abc import Iterator
@@ -9,16 +9,27 @@ from twinrig.files.errors import FileError
 
 
 @contextmanager
-def drafting(target: Path) -> Iterator[Path]:
-    """Gives a path to write, which takes the target's place only when it is whole. Raises FileError."""
-    draft = target.parent / f".{os.getpid()}.draft{target.suffix.lower()}"
+def writing(path: Path) -> Iterator[None]:
+    """Raises FileError in place of OSError."""
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.touch()
-            yield draft
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        yield
     except OSError as error:
-        raise FileError(f"{target}: cannot be written: {error.strerror or error}. Give another place.") from error
+        raise FileError(f"{path}: cannot be written: {error.strerror or error}. Give another place.") from error
+
+
+@contextmanager
+def replacing(target: Path, draft: Path) -> Iterator[Path]:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def drafting(target: Path) -> Iterator[Path]:
+    """A path for a library that writes by name, or for what is too large to hold in memory. Raises FileError."""
+    with writing(target), replacing(target, target.parent / f".{os.getpid()}.draft{target.suffix.lower()}") as draft:
+        draft.touch()
+        yield draft

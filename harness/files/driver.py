@@ -3,62 +3,18 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from numpy.typing import ArrayLike
-from pydantic import model_validator
 
 from twinrig.files.errors import Problem
-from twinrig.files.keys import Angle, Duration, Fraction, Keys, Label, Speed, Temperature, Time, Unit, Voltage
+from twinrig.files.keys import Duration, Keys, Label, Time, Unit
 from twinrig.files.link import Ends, Finding, Link
+from twinrig.files.safeguards import Limits, Stop
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import Block
 from twinrig.loop.frames import Message
 from twinrig.loop.procedure import Procedure
-
-
-class Limits(Keys):
-    """At the output shaft. No scenario can raise them."""
-
-    velocity: Speed
-    torque: Annotated[float, Unit("N*m", above=0)]
-    torque_tolerance: Fraction = 0.1  # a drive held at its limit reports a torque that ripples about it
-    position: tuple[Angle, Angle] = (-math.inf, math.inf)
-    deceleration: Annotated[float, Unit("rad/s^2", above=0)] | None = None
-    temperature: Temperature = math.inf
-    bus_voltage: tuple[Voltage, Voltage] = (-math.inf, math.inf)
-    readback_age: Duration = 0.1
-    command_age: Duration = 0.5
-
-    @model_validator(mode="after")
-    def _check_ranges(self) -> Self:
-        for key, (low, high) in (("position", self.position), ("bus_voltage", self.bus_voltage)):
-            if low >= high:
-                raise Problem("must be [lowest, highest]. Swap them.", key)
-        return self
-
-
-class Park(Keys):
-    position: Angle
-    velocity: Speed
-    tolerance: Annotated[float, Unit("rad", above=0)] = 0.05
-
-
-class Brake(Keys):
-    """Two of the rig's actions."""
-
-    engage: str
-    release: str
-    within: Duration = 2.0  # for how long the drive holds the load while it waits for the brake
-
-
-class Stop(Keys):
-    park: Park | None = None
-    brake: Brake | None = None
-    method: Literal["brake", "coast"] = "brake"
-    rest_velocity: Speed = 0.5
-    idle_within: Duration = 1.0
-    rest_within: Duration = 10.0
 
 
 class Firmware(Keys):

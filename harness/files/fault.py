@@ -13,6 +13,7 @@ from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Duration, Integer, Keys, Label, Time
 from twinrig.files.rig import Rig
+from twinrig.files.units import show
 from twinrig.loop.block import Block
 from twinrig.loop.frames import Fate, Role
 from twinrig.loop.primitives import Record
@@ -86,6 +87,11 @@ def choose_bus_axis(rig: Rig, given: str | None, used: Collection[str], *, alone
         count = "several axes" if reached else "no axis"
         raise Problem(f"is missing, and the scenario uses {count}. {suggest('', reached)}", "axis")
     return reached[0]
+
+
+def check_lasts_a_tick(time_s: float, period_s: float, key: str) -> None:
+    if time_s < period_s / 2:
+        raise Problem(f"rounds to no ticks of {show(period_s, 's')}. Raise it, or the scenario's rate.", key)
 
 
 class Fault(Keys):

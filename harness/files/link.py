@@ -1,5 +1,6 @@
 """The keys that every link has, and what a kind of link must supply. Provisional for third parties."""
 
+import math
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -82,6 +83,9 @@ class Link(Keys):
 
     def wire(self) -> Wire:
         raise NotImplementedError
+
+    def can_wire(self, bitrate: int, data_bitrate: int | None) -> Wire:
+        return Wire(bitrate if self.transfer_time else math.inf, (data_bitrate or bitrate) / bitrate)
 
     def open(self) -> OpenPort:
         """Raises Blocked, with the fix."""

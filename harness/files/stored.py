@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from twinrig.files.drafts import replacing, writing
 from twinrig.files.errors import FileError
 from twinrig.files.text import read_text
 
@@ -44,19 +45,12 @@ def write_file(path: Path, content: str | bytes) -> Path:
     """All of it or nothing. Raises FileError."""
     raw = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     target = Path(os.path.realpath(path))  # a link stays a link
-    draft = target.parent / f".{target.name}.{os.getpid()}.draft"
-    try:
+    with writing(path):
         if path.exists() and not path.is_file():  # such as /dev/null, which must not be replaced
             path.write_bytes(raw)
             return path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(target, target.parent / f".{target.name}.{os.getpid()}.draft") as draft:
             draft.write_bytes(raw)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise FileError(f"{path}: cannot be written: {error.strerror}. Give another place.") from error
     return path
 
 

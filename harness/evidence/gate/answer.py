@@ -1,6 +1,6 @@
 """One question of the gate, as it is being answered."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +52,10 @@ class Answer:
 
     def lack(self, what: str, command: str | None = None, *, narrowable: bool = False, waivable: bool = True) -> None:
         self.missing.append(Gap(what, command, narrowable, waivable))
+
+    def need_keys(self, of_manifest: Mapping[str, object]) -> None:
+        for key in (key for key, given in of_manifest.items() if not given):
+            self.lack(f"the manifest has no {key}; add it")
 
     def rest_on(self, source: str | None, what: str, command: str) -> None:
         """Evidence that a release needs from hardware. `source` is the best there is, or None if there is none."""

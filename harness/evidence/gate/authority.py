@@ -63,8 +63,7 @@ def answer_authority(case: Case, answer: Answer) -> None:
         **{key: getattr(keys, key) for key in ("policy_version", "asset_id", "twin_model_family", "withdraw_on")},
         **{f"authority.{key}": getattr(grant, key) for key in ("zones", "maximum_speed_mps", "valid_for", "fallback")},
     }
-    for key in (key for key, given in bounds.items() if not given):
-        answer.lack(f"the manifest has no {key}; add it")
+    answer.need_keys(bounds)
     if all(bounds.values()):
         answer.find(
             f"{keys.policy_version} on {keys.asset_id}, in {', '.join(grant.zones)}, falling back to {grant.fallback}"

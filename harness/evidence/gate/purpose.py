@@ -21,8 +21,7 @@ def answer_purpose(case: Case, answer: Answer) -> None:
         "policy_acceptance.maximum_violation_probability": acceptance.maximum_violation_probability is not None,
         "policy_acceptance.posterior_coverage_required": acceptance.posterior_coverage_required is not None,
     }
-    for key in (key for key, given in named.items() if not given):
-        answer.lack(f"the manifest has no {key}; add it")
+    answer.need_keys(named)
     if named["intended_use"]:
         answer.find(f"The decision: {keys.intended_use.strip()}")
     recorded = [attempt for attempt in case.attempts if attempt.record and attempt.delivered]

@@ -10,7 +10,7 @@ from twinrig.files.stored import plain
 
 Chart = dict[str, Any]
 Trace = dict[str, Any]
-NAVY, BLUE, ORANGE, RED, GREEN, GREY = "#12284c", "#14508f", "#e4572e", "#bb1f26", "#17753a", "#8a94a3"
+NAVY, BLUE, ORANGE, RED, GREY = "#12284c", "#14508f", "#e4572e", "#bb1f26", "#8a94a3"
 RED_TO_BLUE = [[0, "#b2182b"], [0.25, "#ef8a62"], [0.5, "#f7f7f7"], [0.75, "#92c5de"], [1, "#3f8fc4"]]
 WHITE_TO_ORANGE = [[0, "#ffffff"], [1, "#d9730d"]]
 SERIES_COLOURS = ["#e69f00", "#8e5bd0", "#009e8e", "#d5508a", "#7a9a01", "#3d8fd9"]

@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
+from support.excess import MONSTERS
 from support.lab import ROOT
-from support.limits import LIMITS, MONSTERS
+from support.limits import LIMITS
 from twinrig.evidence.bundle_archive import Refused
 from twinrig.files.errors import FileError, Problem
 
@@ -52,7 +53,7 @@ def outcomes(tmp_path_factory):
     root = tmp_path_factory.mktemp("limits")
     # Arrow's own allocator, and each thread's heap, would reserve addresses that the cap counts.
     settings = {"PYTHONPATH": str(ROOT / "tests"), "ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "1"}
-    words = [sys.executable, "-m", "support.limits", root]
+    words = [sys.executable, "-m", "support.excess", root]
     child = subprocess.run(words, env=os.environ | settings, capture_output=True, text=True, timeout=280)
     shutil.rmtree(root)
     assert child.returncode == 0, child.stderr

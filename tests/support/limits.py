@@ -1,30 +1,29 @@
-"""For each limit on input, something of a chosen size and the reader that it is given to.
+"""For each limit on input, something of a chosen size and the reader that it is given to."""
 
-Run as a program, it offers each reader too much, with little memory, and prints what each said.
-"""
-
-import contextlib
 import io
-import json
 import os
-import resource
 import struct
-import sys
 import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import can
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from twinrig.bench.blocks import windows
+from twinrig.bench.options import Options, prepare_cases
 from twinrig.drivers.cia402 import description
 from twinrig.evidence import bundle_archive, signing
 from twinrig.files import (
     archives,
+    bus,
+    campaign,
     dbc,
     document,
+    effect,
     expressions,
     requirements,
     reuse,
@@ -44,8 +43,8 @@ from twinrig.files.text import show_size
 from twinrig.logs import blf, can_frames
 from twinrig.logs.reading import Decoding, read_log
 from twinrig.models.foreign import c_policy, fmu_description, onnx_policy
+from twinrig.nightly import schedule
 
-SPARE_MEMORY_BYTES = 256 * 2**20
 DBC = 'VERSION ""\nBU_: D\nBO_ 256 Motion: 2 D\n SG_ Speed : 0|16@1- (1,0) [0|0] "rpm" D\n'
 SCENARIO = "extends: lossy-link\nname: large\n"
 WIRING = "reads: {a: rad/s}, writes: {b: N*m}"
@@ -96,6 +95,10 @@ def read_yaml(folder, text):
 
 def load_scenario(folder, text):
     return scenario.load_scenario(written(folder, SCENARIO + text))
+
+
+def assemble(folder, text):
+    return prepare_cases(str(written(folder, SCENARIO + text)), Options())
 
 
 def listed(key, count, item):
@@ -212,13 +215,23 @@ def expression_nesting(_folder, size):
 
 
 @limit(
-    "`rate`", scenario, "MAX_RATE_HZ", "file:3: rate is 50001 Hz; it must be at most", lambda hz: f"{hz / 1e3:g} kHz"
+    "`rate`",
+    scenario,
+    "MAX_RATE_HZ",
+    "file:3: rate is 50001 Hz; it must be at most 50000 Hz",
+    lambda hz: f"{hz / 1e3:g} kHz",
 )
 def rate(folder, size):
     load_scenario(folder, f"rate: {size} Hz")
 
 
-@limit("`duration`", scenario, "MAX_DURATION_S", "file:3: duration is 604801 s; it", lambda s: f"{s / 86400:g} days")
+@limit(
+    "`duration`",
+    scenario,
+    "MAX_DURATION_S",
+    "file:3: duration is 604801 s; it must be at most 604800 s",
+    lambda s: f"{s / 86400:g} days",
+)
 def duration(folder, size):
     load_scenario(folder, f"duration: {size} s")
 
@@ -231,6 +244,25 @@ def faults(folder, size):
 @limit("`effects`", scenario, "MAX_EFFECTS", "file:3: effects has 101 items")
 def effects(folder, size):
     load_scenario(folder, listed("effects", size, "- {name: e#, when: a > 0, postcondition: a > 1, within: 1 s}"))
+
+
+@limit("An effect's `retries`", effect, "MAX_RETRIES", "file:3: effects[0].retries is 101")
+def retries(folder, size):
+    keys = "name: e, when: a > 0, postcondition: a > 1, within: 1 s, idempotent: true"
+    load_scenario(folder, f"effects: [{{{keys}, retries: {size}}}]")
+
+
+@limit("Signals in a condition of a fault, an effect or an authority", windows, "MAX_SIGNALS", "more than 16 signals")
+def signals_in_the_tick(folder, size):
+    when = " + ".join(f"inputs.i{number}" for number in range(size))
+    inputs = listed("inputs", size, "i#: {step: {to: 1}}")
+    assemble(folder, f"{inputs}faults: [{{kind: policy_stall, when: {when} > 0}}]")
+
+
+@limit("Messages that `bus` sends", bus, "MAX_MESSAGES", "makes 65 messages")
+def bus_messages(folder, size):
+    written(folder, DBC + "".join(f"BO_ {number} M{number}: 1 D\n" for number in range(size)), "bus.dbc")
+    assemble(folder, "bus:\n- file: bus.dbc\n  " + listed("messages", size, "  M#: {period: 1 s}"))
 
 
 @limit("`checks`, `measurements`, `actions`, `inputs` or `bus`", scenario, "MAX_ITEMS", "file:3: actions has 10001")
@@ -272,6 +304,13 @@ def axes(folder, size):
 @limit("A study's `variables`", study, "MAX_VARIABLES", "file:1: variables has 41 items")
 def variables(folder, size):
     read_yaml(folder, listed("variables", size, "v#: [0, 1]")).validate(study.EnvelopeKeys)
+
+
+@limit("A campaign's tests, times their rigs and seeds", campaign, "MAX_TESTS", "file:4: tests come to 20001 runs")
+def campaign_tests(folder, size):
+    text = f"version: 1\nname: large\nrigs: [sim]\ntests: [lossy-link]\nseeds: {list(range(size))}"
+    with mock.patch.multiple(schedule, compile_rig=mock.DEFAULT, compile_run=mock.DEFAULT):  # numba would pass the cap
+        schedule.make_schedule(campaign.load_campaign(written(folder, text)), Options())
 
 
 @limit("A CSV file or a CAN log", sheet, "MAX_BYTES", "is larger than 1 GB", lowered=(sheet,))
@@ -375,6 +414,16 @@ def fmu_members(folder, size):
     describe_fmu(folder, members=size)
 
 
+@limit("A name in a bundle, in bytes", bundle_archive, "MAX_NAME_BYTES", "has a name", "{:,}".format, then="dropped")
+def bundle_name_bytes(folder, size):
+    unpack(archive_of(folder, {"a" * size: ("", 0)}))
+
+
+@limit("A name in a bundle, in levels", bundle_archive, "MAX_NAME_LEVELS", "has a name", then="was dropped")
+def bundle_name_levels(folder, size):
+    unpack(archive_of(folder, {"/".join("a" * size): ("", 0)}))
+
+
 @limit("A bundle, an FMU or a BLF file, expanded", archives, "MAX_EXPANDED_BYTES", "would expand", then="was dropped")
 def bundle_expanded(folder, size):
     unpack(archive_of(folder, {"a": ("", size)}, archive_bytes=2**30))
@@ -403,66 +452,3 @@ def bundle_list(folder, size):
 @limit("An FMU's `modelDescription.xml`", fmu_description, "MAX_DESCRIPTION_BYTES", "xml is larger than 512 MB")
 def fmu_description_bytes(folder, size):
     describe_fmu(folder, description_bytes=size)
-
-
-def _yaml(text):
-    return lambda folder: read_yaml(folder, text)
-
-
-def _chain(first, link):
-    return f"a0: &a0 {first}\n" + "".join(f"a{n}: &a{n} {link.replace('#', f'*a{n - 1}')}\n" for n in range(1, 40))
-
-
-# Far past a limit, where a reader that checked too late would hang or run out of memory.
-MONSTERS = {
-    "alias_bomb": (_yaml(_chain("[x]", "[#, #, #, #, #, #, #, #, #]")), "values once"),
-    "merge_bomb": (_yaml(_chain("{x: 1}", "{<<: [#, #, #, #, #, #, #, #, #]}")), "values once"),
-    "alias_loop": (_yaml("a: &a [*a]"), "inside its own anchor"),
-    "merge_loop": (_yaml("a: &a {<<: *a}"), "inside its own anchor"),
-    "brackets": (_yaml("a: " + "[" * 10**6), "nests over"),
-    "endless_file": (lambda _: load_manifest("/dev/zero"), "is larger than"),
-    "huge_matrix": (lambda folder: first_case(folder, listed("matrix", 40, "k#: [1, 2]")), "1099511627776 cases"),
-    **{
-        f"many_{key}": (
-            lambda folder, text=f"{key}: [&a {item}{',*a' * 10_000}]": load_scenario(folder, text),
-            "10001 items",
-        )
-        for key, item in (("checks", "{name: a, always: a > 0}"), ("bus", "{}"))
-    },
-    "many_mistakes": (lambda folder: load_scenario(folder, listed("#", 500, "k#: 1").replace("  ", "")), "450 more"),
-    "tower_of_powers": (lambda _: units.parse_unit("m**9**9**9"), "is not known"),
-    "overflowing_unit": (lambda _: units.parse_unit("Ym^9*Ym^9"), "is not known"),
-    "vanishing_unit": (lambda _: units.parse_unit("ym^9*ym^9"), "is not known"),
-    "bracketed_unit": (lambda _: units.parse_unit("m)" * 29 + "!"), "is not known"),
-    "giant_exponent": (lambda _: expressions.parse_value("1e" + "9" * 900, {}), "is too large"),
-    "giant_message": (lambda folder: message_length(folder, 10**12), "has a length"),
-    "deep_json": (lambda folder: stored.read_stored(written(folder, "[" * 10**6), "map"), "is not a map"),
-}
-
-
-def _cap_memory():
-    """The libraries are loaded first, since they map far more than they use."""
-    for module in ("cantools", "canopen", "fmpy"):
-        with contextlib.suppress(ImportError):
-            __import__(module)
-    scenario.load_scenario("lossy-link")
-    cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + SPARE_MEMORY_BYTES
-    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-
-
-def _outcome(folder, attempt, *size):
-    folder.mkdir()
-    try:
-        attempt(folder, *size)
-    except Exception as error:
-        return type(error).__name__, str(error)
-    return "accepted", ""
-
-
-if __name__ == "__main__":
-    _cap_memory()
-    root = Path(sys.argv[1])
-    outcomes = {name: _outcome(root / name, one.attempt, one.most + 1) for name, one in LIMITS.items()}
-    outcomes |= {name: _outcome(root / name, attempt) for name, (attempt, _) in MONSTERS.items()}
-    outcomes["the_cap"] = _outcome(root / "cap", lambda _: bytearray(2 * SPARE_MEMORY_BYTES))
-    print(json.dumps(outcomes))

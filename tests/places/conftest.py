@@ -1,12 +1,18 @@
 import pytest
 
-from support.labgrid import Labgrid
+from support.labgrid import Labgrid, forked_client
 from support.served import NO_WATCHDOG
 
 
+@pytest.fixture(scope="session")
+def quick_client():
+    with forked_client() as client:
+        yield client
+
+
 @pytest.fixture
-def labgrid(tmp_path, monkeypatch):
-    made = Labgrid(tmp_path / "labgrid", monkeypatch)
+def labgrid(tmp_path, monkeypatch, quick_client):
+    made = Labgrid(tmp_path / "labgrid", monkeypatch, quick_client)
     try:
         made.start()
         yield made

@@ -2,12 +2,15 @@
 
 import os
 import signal
+import time
+from types import SimpleNamespace
 
 import pytest
 
-from support.labgrid import OTHER, PLACE, US
+from support.labgrid import OTHER, PLACE, SILENCE_S, US
 from support.served import wait_for
 from twinrig.api import Wanted
+from twinrig.bench import places
 from twinrig.evidence.run import open_run
 from twinrig.evidence.verdict import Verdict
 
@@ -23,6 +26,13 @@ def test_busy(bench):
     open("busy", "w").close()
     ctypes.PyDLL(None).read(0, ctypes.create_string_buffer(1), 1)
     live.wait()
+"""
+# In a keeper, the clock is ahead by a second for each byte of a file.
+SKIPPING_CLOCK = """
+import os, sys, time
+
+if "twinrig.bench.keeper" in sys.orig_argv:
+    time.monotonic = lambda real=time.monotonic: real() + os.stat({skipped!r}).st_size
 """
 
 
@@ -74,16 +84,26 @@ def test_a_coordinator_that_restarts(lab, labgrid, placed):
     assert not labgrid.holders
 
 
-def test_a_coordinator_that_hangs_gets_the_place_back_later(lab, labgrid, placed):
-    served = placed(max_silence="8 s")
+def test_a_coordinator_that_answers_keeps_the_run_going_and_one_that_hangs_ends_it(lab, labgrid, placed, monkeypatch):
+    skipped = lab.write("skipped", "")
+    lab.write("sitecustomize.py", SKIPPING_CLOCK.format(skipped=str(skipped)))
+    monkeypatch.setenv("PYTHONPATH", str(lab.folder), prepend=os.pathsep)
+    served = placed()
     live = turning(lab, served)
+    for halves in (1, 2, 3):
+        known_until_s = labgrid.status["known_until_s"]
+        os.truncate(skipped, halves * SILENCE_S // 2)
+        wait_for(lambda before=known_until_s: labgrid.status.get("known_until_s", 0) > before, "it is confirmed again")
+    assert live.session.is_running
     labgrid.coordinator.send_signal(signal.SIGSTOP)
-    assert_stopped_for(served, live.wait(), f"the coordinator {labgrid.address} has not confirmed it for 8 s")
+    os.truncate(skipped, 5 * SILENCE_S // 2)
+    assert_stopped_for(served, live.wait(), f"the coordinator {labgrid.address} has not confirmed it for 600 s")
     labgrid.coordinator.send_signal(signal.SIGCONT)
     wait_for(lambda: labgrid.holder is None, "the place is free")
 
 
 def test_an_exporter_that_goes_away(lab, labgrid, placed):
+    labgrid.export()
     served = placed()
     live = turning(lab, served)
     labgrid.exporter.kill()
@@ -93,12 +113,12 @@ def test_an_exporter_that_goes_away(lab, labgrid, placed):
     assert later.verdict == "blocked" and "this command does not take it again" in later.reasons[0]
 
 
-@pytest.mark.parametrize(
-    ("number", "fate", "silence"), [(signal.SIGKILL, "died", "60 s"), (signal.SIGSTOP, "hangs", "8 s")]
-)
-def test_a_keeper_that_fails(lab, labgrid, placed, number, fate, silence):
-    served = placed(max_silence=silence)
+@pytest.mark.parametrize(("number", "fate"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "hangs")])
+def test_a_keeper_that_fails(lab, labgrid, placed, monkeypatch, number, fate):
+    served = placed()
     live = turning(lab, served)
     os.kill(labgrid.keeper_pid, number)
+    if fate == "hangs":
+        monkeypatch.setattr(places, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + SILENCE_S + 2))
     assert_stopped_for(served, live.wait(), f"the process that watched it {fate}")
     assert labgrid.holder is None

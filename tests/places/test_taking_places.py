@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.lab import LOOSE_TIMING
-from support.labgrid import OTHER, PLACE, US
+from support.labgrid import OTHER, PLACE, US, find_client
 from support.served import is_alive, wait_for
 from twinrig.bench.doctor import examine
 from twinrig.bench.places import holding_place, place_environment, refuse_if_place_lost
@@ -32,7 +32,8 @@ with holding_place(load_rig(sys.argv[1]), 0.0):
 def test_a_run_holds_the_place_from_before_lending_until_after_its_stop(lab, labgrid, monkeypatch):
     monkeypatch.setenv("LG_ENV", "a file that the client must not read")
     look = {"command": ["grep", "-q", f"acquired by {US}", str(lab.folder / "labgrid" / "coordinator.log")]}
-    rig = lab.rig(changes=LOOSE_TIMING | labgrid.keys() | {"actions.look": look, "before_arming": "look"})
+    keys = labgrid.keys(client=str(find_client()))
+    rig = lab.rig(changes=LOOSE_TIMING | keys | {"actions.look": look, "before_arming": "look"})
     run = lab.run(lab.scenario(duration="0.2 s"), rig, None, arm=True)
     assert run.verdict == "pass", run.reasons
     assert (labgrid.holders, labgrid.holder) == ([US], None)
@@ -110,9 +111,12 @@ def test_part_of_a_name_or_a_missing_server_gives_no_place(lab, labgrid):
         return str(raised.value)
 
     assert f"no place of just that name, though it has {PLACE}" in refusal(place="bench")
+    labgrid.export()
     labgrid.exporter.kill()
+    wait_for(lambda: "rack/bench/" not in labgrid.call("resources"), "the coordinator has dropped the resource")
     assert "rack/bench/* has no matching remote resource" in refusal()
     labgrid.coordinator.kill()
+    labgrid.coordinator.wait()
     assert f"the coordinator {labgrid.address} cannot be reached" in refusal()
     assert not labgrid.holders
 

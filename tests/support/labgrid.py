@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from support.lab import ROOT
 from support.served import is_alive, wait_for
 
 PLACE, US, OTHER = "bench-3", "desk/us", "laptop/other"
+SILENCE_S = 600
 # The exporter looks its own host name up, whatever --hostname says, and that could ask a name server.
 _NO_LOOKUP = "import socket\nsocket.getfqdn = lambda name='': '127.0.0.1'\n"
 
@@ -29,10 +31,26 @@ def find_client():
     return Path(client).resolve()
 
 
+def _steering_variables():
+    return [name for name in os.environ if name.startswith("LG_") or name.lower().endswith("_proxy")]
+
+
+@contextlib.contextmanager
+def forked_client():
+    python = find_client().with_name("python3")
+    environment = {name: value for name, value in os.environ.items() if name not in _steering_variables()}
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
+        words = [python, "-I", "-u", Path(__file__).with_name("labgrid_forks.py"), folder]
+        with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as server:
+            assert server.stdout.readline() == b"ready\n"
+            yield Path(folder, "labgrid-client")
+            server.stdin.close()
+
+
 class Labgrid:
-    def __init__(self, folder, monkeypatch):
-        self.client, self._folder, self._started = find_client(), folder, []
-        for name in [name for name in os.environ if name.startswith("LG_") or name.lower().endswith("_proxy")]:
+    def __init__(self, folder, monkeypatch, client=None):
+        self.client, self._folder, self._started = client or find_client(), folder, []
+        for name in _steering_variables():
             monkeypatch.delenv(name)
         for name, value in zip(("LG_HOSTNAME", "LG_USERNAME"), US.split("/"), strict=True):
             monkeypatch.setenv(name, value)
@@ -40,24 +58,28 @@ class Labgrid:
         (folder / "sitecustomize.py").write_text(_NO_LOOKUP)
         # A class that the exporter does not know is only announced: nothing is opened or spawned for it.
         (folder / "exported.yaml").write_text("bench:\n  MotorBench: {axis: wheel}\n")
-        match = {"exporter": "rack", "group": "bench", "cls": "*"}
-        (folder / "places.yaml").write_text(json.dumps({PLACE: {"matches": [match]}}))
+        (folder / "places.yaml").write_text(json.dumps({PLACE: {"matches": []}}))
 
     def start(self, port=0):
         self.coordinator, found = self._serve("coordinator", r"listening on (\S+)\n", "-l", f"127.0.0.1:{port}")
         self.address = found[1]
+
+    def export(self):
+        """Gives the place a resource."""
         words = ("-c", self.address, "-n", "rack", "--hostname", "127.0.0.1", "exported.yaml")
         self.exporter, _ = self._serve("exporter", "creating poll task", *words)
+        self.call("add-match", "rack/bench/*")
+        wait_for(lambda: "rack/bench/" in self.call("resources"), "the coordinator has the resource")
 
     def restart(self):
-        for server in (self.coordinator, self.exporter):
-            server.kill()
-            server.wait()
+        self.coordinator.kill()
+        self.coordinator.wait()
         self.start(self.address.rpartition(":")[2])
 
     def keys(self, **more):
-        """As changes to a rig."""
-        return {"labgrid": {"place": PLACE, "coordinator": self.address, "client": str(self.client), **more}}
+        """As changes to a rig. No computer is slow enough to pass for a silent coordinator."""
+        usual = {"place": PLACE, "coordinator": self.address, "client": str(self.client)}
+        return {"labgrid": usual | {"max_silence": f"{SILENCE_S} s"} | more}
 
     def call(self, *words, who=OTHER):
         host, user = who.split("/")
@@ -108,7 +130,7 @@ class Labgrid:
         log = self._folder / f"{role}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
-                [self.client.with_name(f"labgrid-{role}"), *words],
+                [find_client().with_name(f"labgrid-{role}"), *words],
                 cwd=self._folder,
                 env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONPATH": str(self._folder)},
                 stdout=output,

@@ -8,7 +8,7 @@ import numpy as np
 from twinrig.drivers.links.text import CR, LF
 from twinrig.drivers.measures import SHAFT
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import MAX_FRAME_BYTES, NOBODY, QUEUE, Role, frame_at, get_unsigned, push_frame
+from twinrig.loop.frames import MAX_FRAME_BYTES, NOBODY, QUEUE, Role, append_byte, frame_at, get_unsigned, push_frame
 from twinrig.loop.layout import VALUES
 from twinrig.loop.ports import framing, incoming_byte, pack_bytes
 from twinrig.loop.primitives import Record, address_of, floats_at
@@ -122,26 +122,20 @@ def decode(_i: Record, sensor: Record, _p: Record, _s: Record, clock: Record, fr
             sensor.sample_time = clock.now_s
 
 
-def _print(frame: Record, character: int) -> None:
-    if frame.length < MAX_FRAME_BYTES:
-        frame.data[frame.length] = character
-        frame.length += 1
-
-
 def _print_number(frame: Record, value: float) -> None:
     if not abs(value) < _LARGEST_PRINTED:
-        _print(frame, _QUESTION)
+        append_byte(frame, _QUESTION)
         return
     point = 10**_DECIMALS if value else 1
     digits, place = round(abs(value) * point), point
     while place * 10 <= digits:
         place *= 10
     if value < 0.0:
-        _print(frame, _MINUS)
+        append_byte(frame, _MINUS)
     while place:
-        _print(frame, _ZERO + digits // place % 10)
+        append_byte(frame, _ZERO + digits // place % 10)
         if place == point and place > 1:
-            _print(frame, _POINT)
+            append_byte(frame, _POINT)
         place //= 10
 
 
@@ -150,7 +144,7 @@ def emulate(shaft: Record, _o: Record, own: Record, _s: Record, clock: Record, f
     frame, rows = push_frame(frames, clock.now_ns, 0, 0, Role.OTHER, NOBODY), values_of(pattern)
     for row in range(0, pattern.count, _ROW):
         if rows[row] >= 0:
-            _print(frame, int(rows[row]))
+            append_byte(frame, int(rows[row]))
             continue
         value = 0.0
         if rows[row] == Token.NUMBER:
@@ -161,4 +155,4 @@ def emulate(shaft: Record, _o: Record, own: Record, _s: Record, clock: Record, f
         _print_number(frame, value % abs(rows[row + 3] / rows[row + 2]) if rows[row + 3] else value)
     if frame.length == MAX_FRAME_BYTES:  # cut short, so it must not end in a number
         frame.data[MAX_FRAME_BYTES - 2], frame.length = _QUESTION, MAX_FRAME_BYTES - 1
-    _print(frame, LF)
+    append_byte(frame, LF)

@@ -24,7 +24,6 @@ from twinrig.drivers.odrive_ascii.text import (
     character,
     checked_length,
     find,
-    put,
     put_checksum,
     put_digits,
     put_number,
@@ -32,7 +31,7 @@ from twinrig.drivers.odrive_ascii.text import (
 )
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, Cause, Mode
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import QUEUE, Fate, Role, frame_at, push_frame
+from twinrig.loop.frames import QUEUE, Fate, Role, append_byte, frame_at, push_frame
 from twinrig.loop.layout import VALUES
 from twinrig.loop.primitives import Record
 
@@ -43,19 +42,19 @@ _RESOLUTION = 10.0**-DECIMALS
 
 def _begin(frames: Record, clock: Record, own: Record, kind: int, role: int, letter: int) -> Record:
     frame = push_frame(frames, clock.now_ns, kind, 0, role, own.axis)
-    put(frame, letter)
-    put(frame, SPACE)
+    append_byte(frame, letter)
+    append_byte(frame, SPACE)
     return frame
 
 
 def _add(frame: Record, value: float) -> None:
-    put(frame, SPACE)
+    append_byte(frame, SPACE)
     put_number(frame, value, False)
 
 
 def _finish(frame: Record) -> None:
     put_checksum(frame)
-    put(frame, LF)
+    append_byte(frame, LF)
 
 
 def _push_short(frames: Record, clock: Record, own: Record, kind: int, role: int, letter: int, number: float) -> None:
@@ -67,7 +66,7 @@ def _push_short(frames: Record, clock: Record, own: Record, kind: int, role: int
 def _put_name(frame: Record, names: Record, row: int) -> None:
     table, start = values_of(names), row * COLUMNS
     for index in range(int(table[start + NAME_LENGTH])):
-        put(frame, int(table[start + NAME + index]))
+        append_byte(frame, int(table[start + NAME + index]))
 
 
 def _push_write(frames: Record, clock: Record, own: Record, names: Record, row: int, role: int, value: float) -> None:

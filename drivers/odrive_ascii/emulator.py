@@ -34,7 +34,6 @@ from twinrig.drivers.odrive_ascii.text import (
     character,
     find,
     has_checksum,
-    put,
     put_checksum,
     put_digits,
     put_number,
@@ -43,7 +42,7 @@ from twinrig.drivers.odrive_ascii.text import (
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import QUEUE, Role, frame_at, push_frame
+from twinrig.loop.frames import QUEUE, Role, append_byte, frame_at, push_frame
 from twinrig.loop.layout import VALUES
 from twinrig.loop.primitives import Record
 
@@ -105,8 +104,8 @@ def firmware(
             reply = frame_at(replies, number)
             if is_checked:
                 put_checksum(reply)
-            put(reply, CR)
-            put(reply, LF)
+            append_byte(reply, CR)
+            append_byte(reply, LF)
     is_on = _kept(names, Property.ENABLE_WATCHDOG) != 0.0
     protect(motor, drive, state, clock, _kept(names, Property.WATCHDOG_TIMEOUT) if is_on else math.inf)
 
@@ -156,7 +155,7 @@ def _obey(
         elif letter == MOTION:
             reply, is_ours = _reply(replies, clock, own), number == own.motor  # the other motor stands still
             put_number(reply, motor.position / math.tau if is_ours else 0.0, True)
-            put(reply, SPACE)
+            append_byte(reply, SPACE)
             put_number(reply, motor.velocity / math.tau if is_ours else 0.0, True)
         elif number == own.motor:
             if letter == FEED or obey_setpoint(frame, start, length, drive):
@@ -234,9 +233,9 @@ def _tell_identity(replies: Record, clock: Record, own: Record) -> None:
     reply = _reply(replies, clock, own)
     put_word(reply, _FIRMWARE)
     put_digits(reply, int(own.minor), 1)
-    put(reply, _POINT)
+    append_byte(reply, _POINT)
     put_digits(reply, int(own.revision), 1)
     reply = _reply(replies, clock, own)
     put_word(reply, _SERIAL)
     for place in range(11, -1, -1):
-        put(reply, _HEX_DIGITS[int(own.serial_number) >> (4 * place) & 0xF])
+        append_byte(reply, _HEX_DIGITS[int(own.serial_number) >> (4 * place) & 0xF])

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from twinrig.drivers.links.text import CR, LF
-from twinrig.loop.frames import MAX_FRAME_BYTES
+from twinrig.loop.frames import MAX_FRAME_BYTES, append_byte
 from twinrig.loop.primitives import Record
 
 SPACE, STAR, _PLUS, _MINUS, _POINT, _ZERO, _EXPONENT = b" *+-.0e"
@@ -98,15 +98,9 @@ def read_number(frame: Record, start: int, end: int) -> tuple[float, int]:
     return (sign * value, end) if index == end and digits + decimals else (math.nan, -1)
 
 
-def put(frame: Record, byte: int) -> None:
-    if frame.length < MAX_FRAME_BYTES:
-        frame.data[frame.length] = byte
-        frame.length += 1
-
-
 def put_word(frame: Record, word: Record) -> None:
     for index in range(len(word)):
-        put(frame, int(np.int64(word[index])))
+        append_byte(frame, int(np.int64(word[index])))
 
 
 def put_digits(frame: Record, value: int, least: int) -> None:
@@ -123,10 +117,10 @@ def put_digits(frame: Record, value: int, least: int) -> None:
 def put_number(frame: Record, value: float, is_padded: bool) -> None:
     """To six decimals. Unless it is padded, zeros at the end are left out: the line is slow."""
     if value < 0.0:
-        put(frame, _MINUS)
+        append_byte(frame, _MINUS)
     if not math.isfinite(value):
         for shift in (16, 8, 0):
-            put(frame, (_NAN if math.isnan(value) else _INFINITY) >> shift & 0xFF)
+            append_byte(frame, (_NAN if math.isnan(value) else _INFINITY) >> shift & 0xFF)
         return
     millionths = int(min(abs(value), _LARGEST) * _SCALE + 0.5)
     put_digits(frame, millionths // _SCALE, 1)
@@ -134,7 +128,7 @@ def put_number(frame: Record, value: float, is_padded: bool) -> None:
     while not is_padded and decimals and fraction % 10 == 0:
         fraction, decimals = fraction // 10, decimals - 1
     if decimals:
-        put(frame, _POINT)
+        append_byte(frame, _POINT)
         put_digits(frame, fraction, decimals)
 
 
@@ -142,5 +136,5 @@ def put_checksum(frame: Record) -> None:
     total = 0
     for index in range(frame.length):
         total ^= character(frame, index)
-    put(frame, STAR)
+    append_byte(frame, STAR)
     put_digits(frame, total, 1)

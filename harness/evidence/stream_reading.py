@@ -109,7 +109,8 @@ class Stream:
         """The first `rows`, as tables of about PIECE_ROWS with one chunk each. With no rows, one empty table."""
         places = [self.schema.names.index(name) for name in columns or self.schema.names]
         schema = pa.schema([self.schema.field(place) for place in places])
-        held, held_rows, done = [], 0, 0
+        held: list[Any] = []
+        held_rows = done = 0
         for batch in self._batches():
             if rows is not None and done + batch.num_rows > rows:
                 batch = batch.slice(0, rows - done)

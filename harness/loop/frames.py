@@ -167,6 +167,13 @@ def put_integer(frame: Record, offset: int, size: int, value: int) -> None:
         frame.data[offset + index] = (value >> (8 * index)) & 0xFF
 
 
+def append_byte(frame: Record, byte: int) -> None:
+    """A full frame stays as it is."""
+    if frame.length < MAX_FRAME_BYTES:
+        frame.data[frame.length] = byte
+        frame.length += 1
+
+
 def get_float32(frame: Record, offset: int) -> float:
     value: float = float32_from_bits(get_unsigned(frame, offset, 4))
     return value

@@ -47,7 +47,7 @@ def describe_series(
     by_firmware = defaultdict(list)
     for at in judged:
         by_firmware[points[at].firmware].append(values[at].middle)
-    described = {
+    described: dict[str, Any] = {
         **figure._asdict(),
         "points": list(values),
         **{key: [float(f"{value[n]:.7g}") for value in values.values()] for n, key in enumerate(Value._fields)},

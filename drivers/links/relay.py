@@ -113,10 +113,11 @@ def serve(open_relay: Callable[[socket.socket, dict[str, Any]], Relay]) -> None:
         os._exit(1)
     _answer(int(answering), description=relay.description)
     if loss := _Pumps(relay).run():
+        harness.shutdown(socket.SHUT_RDWR)
+    signal.setitimer(signal.ITIMER_REAL, _STUCK_S)  # ends this process, should printing or closing hang too
+    if loss:
         with contextlib.suppress(OSError):
             print(f"twinrig: {port_name} was lost: {loss}", file=sys.stderr, flush=True)
-        harness.shutdown(socket.SHUT_RDWR)
-    signal.setitimer(signal.ITIMER_REAL, _STUCK_S)  # ends this process, should closing hang too
     with contextlib.suppress(Exception):
         relay.close()
     os._exit(1 if loss else 0)

@@ -4,13 +4,14 @@ import math
 import re
 from collections.abc import Callable
 
-from twinrig.bench.acting import ENDED, Acting
+from twinrig.bench.acting import Acting
 from twinrig.bench.arming import Arming
 from twinrig.bench.assembly.run import Assembly
 from twinrig.bench.blocks.stopping import Outcome
 from twinrig.bench.hosting import Host
 from twinrig.bench.opening import Opening
 from twinrig.bench.options import Options
+from twinrig.bench.performer import ENDED
 from twinrig.bench.pump import Task
 from twinrig.bench.stage import VIRTUAL_STRIDE_TICKS, Stage
 from twinrig.bench.warden import Warden

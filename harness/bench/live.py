@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from twinrig.bench.acting import ENDED
 from twinrig.bench.assembly.faults import choose_axis, fault_row
 from twinrig.bench.assembly.refusals import check_action
 from twinrig.bench.assembly.run import Assembly
 from twinrig.bench.conductor import Conductor
+from twinrig.bench.performer import ENDED
 from twinrig.bench.pump import Task
 from twinrig.bench.session import Session
 from twinrig.evidence.freshness import is_stale

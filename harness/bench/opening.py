@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 
-from twinrig.bench.acting import ENDED, Acting
+from twinrig.bench.acting import Acting
 from twinrig.bench.arming import Arming, await_sensor
 from twinrig.bench.assembly.outside import external_of
 from twinrig.bench.assembly.refusals import describe_blinding
 from twinrig.bench.assembly.run import Assembly
 from twinrig.bench.handover import announce, await_controller, open_to_controller
 from twinrig.bench.options import Options
+from twinrig.bench.performer import ENDED
 from twinrig.bench.stage import Stage
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.driver import Identity

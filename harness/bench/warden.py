@@ -130,13 +130,16 @@ class Warden:
     def _enter(self, event: str, time_s: float | None, alert: RunningAction | None) -> tuple[bool, str]:
         """Returns whether the rig's alert worked, and what it said. Raises FileError."""
         level = self._terms.levels[event].name.lower()
-        with contextlib.suppress(OSError):
-            print(f"twinrig: the authority of {self._terms.asset_id} is {level.upper()}: {event}", file=sys.stderr)
         sources = [found["source"] for found in Record.read(self._writer.path).events_of("identified")]
         body = {"event": event, "level": level, "run": self._writer.path.name, "time_s": time_s}
         body["source"] = min(sources, key=SOURCES.index, default="simulated")
-        with Ledger(self._ledger) as ledger:
-            ledger.append("withdrawal", self._terms.asset_id, body | {"manifest_sha256": self._terms.manifest_sha256})
+        body["manifest_sha256"] = self._terms.manifest_sha256
+        try:
+            with Ledger(self._ledger) as ledger:
+                ledger.append("withdrawal", self._terms.asset_id, body)
+        finally:  # only now, since a print can block for ever
+            with contextlib.suppress(OSError):
+                print(f"twinrig: the authority of {self._terms.asset_id} is {level.upper()}: {event}", file=sys.stderr)
         return self._outcome_of(alert)
 
     def _outcome_of(self, alert: RunningAction | None) -> tuple[bool, str]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from twinrig.bench.interrupts import describe_interruption, ending_on_signals
-from twinrig.cli.terminal import can_redraw, fitted
+from twinrig.cli.terminal import can_redraw, fitted, is_held
 from twinrig.evidence.verdict import USAGE_EXIT_CODE, Verdict
 from twinrig.files.errors import Blocked, FileError
 
@@ -94,6 +94,8 @@ def compile_progress() -> Iterator[Callable[[str, int, int], None]]:
 
         def progress(name: str, done: int, total: int) -> None:
             nonlocal announced
+            if is_held():  # a stop may be waiting for this
+                return
             if not announced:
                 say("Compiling. This is done once, and takes up to a minute.")
                 announced = True

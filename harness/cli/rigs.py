@@ -67,10 +67,12 @@ def stop(
         options = ["--clear-errors"] * clear_errors + [f"--set={change}" for change in changes or []]
         return stop_campaign(Path(rig), options, as_json)
     loaded, mistake = load_rig_to_stop(rig, changes or [])
-    if mistake:
-        say(f"{mistake}\nStopping all the same, with just the rig's links and drives.")
-    with compile_progress() as progress:
-        report = stop_rig(loaded, clear_errors, progress)
+    try:
+        with compile_progress() as progress:
+            report = stop_rig(loaded, clear_errors, progress)
+    finally:  # only now, since a print can block for ever
+        if mistake:
+            say(f"{mistake}\nThe stop went ahead, with just the rig's links and drives.")
     document = {"rig": loaded.name, **dataclasses.asdict(report)}
     present(as_json, document, "\n".join(stop_lines(document)))
     return 0 if report.confirmed else Verdict.ABORTED.exit_code

@@ -8,6 +8,7 @@ import contextlib
 import os
 import queue
 import re
+import select
 import sys
 import threading
 import time
@@ -29,6 +30,14 @@ def can_redraw() -> bool:
         return os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp()
     except OSError:  # it is a terminal, but not the one that controls this process
         return True
+
+
+def is_held() -> bool:
+    """Whether a write to stderr would block, as after Ctrl-S or on a pipe that nobody reads."""
+    try:
+        return not select.select([], [sys.stderr], [], 0)[1]
+    except (OSError, TypeError, ValueError):  # it is no file
+        return False
 
 
 def fitted(lines: Sequence[str]) -> list[str]:

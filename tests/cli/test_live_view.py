@@ -22,7 +22,7 @@ from twinrig import open_run
 from twinrig.bench.conductor import Conductor
 from twinrig.cli import terminal
 from twinrig.cli.live_view import LiveView
-from twinrig.cli.output import status_line
+from twinrig.cli.output import compile_progress, status_line
 
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %", "start": "0.5 s", "duration": "0.3 s"}
 _CODE = re.compile(r"\x1b\[[?\d;]*[A-Za-z]|\x1b[D78]|.", re.DOTALL)
@@ -263,3 +263,16 @@ def test_without_the_view_a_held_terminal_does_not_delay_the_stop_after_a_crash(
     finally:
         tty.hold(False)
     assert "a mistake of ours" in live.wait().reasons[0] and "Traceback" in tty.read(1.0)
+
+
+def test_a_held_terminal_does_not_delay_compiling_which_a_stop_may_wait_for(attach):
+    tty = attach()
+    with compile_progress() as progress:
+        tty.hold(True)
+        telling = threading.Thread(target=progress, args=("a block", 0, 1))
+        telling.start()
+        telling.join(10)
+        is_blocked = telling.is_alive()
+        tty.hold(False)
+        progress("a block", 0, 1)
+    assert not is_blocked and "Compiling" in tty.read(1.0)

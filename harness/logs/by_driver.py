@@ -1,13 +1,12 @@
 """Frames as a run's signals: a rig's driver decodes them with the very blocks that it uses in the tick."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.bench.assembly.axes import AxisWiring
+from twinrig.bench.assembly.listening import wire_decoders
 from twinrig.files.document import suggest
 from twinrig.files.errors import FileError, Problem
 from twinrig.files.headings import Heading
@@ -138,13 +137,10 @@ def _records(frames: Frames, rows: NDArray[np.intp]) -> NDArray[Any]:
 
 def _play(rig: Rig, name: str, records: NDArray[Any]) -> dict[str, Values]:
     """Each signal after each frame. Both decoders see every frame, since a log seldom says who sent it."""
-    own_word = rig.axes[name].model_copy(update={"truth": None})
     program = Program(period_ns=1_000_000)
-    wiring = AxisWiring(program, dataclasses.replace(rig, axes={**rig.axes, name: own_word}), name)
     batch, arrived = program.queue(_BATCH_FRAMES), program.queue(1)
     program.add("play", play_frame, memories=[batch, arrived, Memory(0, 0)])
-    wiring.note_sent(arrived, Mode.IMPEDANCE)
-    wiring.decode(arrived)
+    wiring = wire_decoders(program, rig, name, arrived, arrived)
     private = [wiring.row(f"drive.{stamp}") for stamp in sorted(set(_STAMP_OF.values()))]
     program.signals |= dict.fromkeys([*private, wiring.row("wire.fed_time"), f"{name}.sent.mode"], "")
     program.set(wiring.row("wire.fed_time"), -np.inf)

@@ -1,11 +1,10 @@
 """Says what each of a run's frames meant, by showing them one at a time to the driver's own decoders."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from twinrig.bench.assembly.axes import AxisWiring
+from twinrig.bench.assembly.listening import wire_decoders
 from twinrig.files.rig import Rig
 from twinrig.files.units import show
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Mode, State
@@ -23,13 +22,10 @@ class Decoder:
     """For one axis. It must see frames in their order, since a protocol may have a state."""
 
     def __init__(self, rig: Rig, name: str) -> None:
-        self._name, self._axis = name, rig.axes[name].model_copy(update={"truth": None})
+        self._name, self._axis = name, rig.axes[name]
         program = Program(period_ns=1_000_000)
-        wiring = AxisWiring(program, dataclasses.replace(rig, axes={**rig.axes, name: self._axis}), name)
         self._queues = {"command": program.queue(1), "feedback": program.queue(1)}
-        wiring.note_sent(self._queues["command"], Mode.IMPEDANCE)
-        wiring.decode(self._queues["feedback"])
-        self._number = wiring.number
+        self._number = wire_decoders(program, rig, name, self._queues["command"], self._queues["feedback"]).number
         self._machine = program.build(phase=Phase.RUNNING, start_tick=0)
 
     def read(self, frame: Mapping[str, Any]) -> list[str]:

@@ -57,18 +57,20 @@ class PaperNight:
         self.night.record("sitting")
 
     def run(self, job, scenario=None, answer=None, form="sim", **options):
-        mark = f"{job}-1"
-        labels = {CAMPAIGN: NAME, NIGHT: self.night.name, JOB: mark}
+        labels = {CAMPAIGN: NAME, NIGHT: self.night.name, JOB: self._mark(job)}
         run = self.lab.run(scenario, form=form, labels=labels, **options)
         self.end(job, **conclude(Ended(answer or {}, "", 0), [run], None))
         return run
 
     def end(self, job, outcome, reasons=(), **fields):
         usual = {"was_cut": False, "source": "simulated", "runs": [], "text": "", "properties": [], "diagnosis": None}
-        mark = f"{job}-{1 + len(self.night.tries().get(job, ()))}"
+        mark = self._mark(job)
         self.night.record("began", job=job, mark=mark)
         fields |= {"outcome": outcome, "reasons": list(reasons), "took_s": 1.5, "log": f"logs/{mark}.log"}
         self.night.record("ended", job=job, mark=mark, **usual | fields)
+
+    def _mark(self, job):
+        return f"{job}-{1 + len(self.night.tries().get(job, ()))}"
 
     def close(self, interruption=None):
         self.night.record("closed", interruption=interruption, flags=[], pruned=[], remarks=[])

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from twinrig.evidence.history import CAMPAIGN, JOB, NIGHT, PastRun, remember_pruned
 from twinrig.evidence.nights.changes import identity_of
-from twinrig.evidence.nights.citations import cited_runs
-from twinrig.evidence.nights.night import Night, folder_of_campaign
+from twinrig.evidence.nights.citations import cited_stamps, stamp_of
+from twinrig.evidence.nights.night import Night, folder_of_campaign, nights_in
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import FileError
 
@@ -26,24 +26,27 @@ def prunable(
         for past in passes
         if past.result["labels"].get(CAMPAIGN) == campaign
         and past.path == runs.absolute() / past.name
+        and stamp_of(past.name)
         and not (runs / past.name).is_symlink()
         and (now - datetime.fromisoformat(past.result["started"])) / timedelta(seconds=1) > after_s
         and last_passes[identity_of(past), past.result["seed"]] != past.name
     ]
-    green = _green_tries(folder_of_campaign(runs, campaign), {past.result["labels"].get(NIGHT, "") for past in old})
+    green = _superseded_passes(folder_of_campaign(runs, campaign)) if old else set()
     old = [past for past in old if (past.result["labels"].get(NIGHT), past.result["labels"].get(JOB)) in green]
-    cited = cited_runs(runs, folders) if old else set()
-    return [past for past in old if past.name not in cited]
+    cited = cited_stamps(runs, folders) if old else set()
+    return [past for past in old if stamp_of(past.name) not in cited]
 
 
-def _green_tries(campaign_folder: Path, nights: Iterable[str]) -> set[tuple[str, str]]:
-    """A run that passed may belong to a test that then failed."""
-    return {
-        (name, entry["mark"])
-        for name in nights
-        for entry in Night(campaign_folder / name).events("ended")
-        if entry["outcome"] == Verdict.PASS
-    }
+def _superseded_passes(campaign_folder: Path) -> set[tuple[str, str]]:
+    """By night and mark, the tests that were green and have been so again. A red test may have runs that passed."""
+    passes: dict[tuple[object, ...], list[tuple[str, str]]] = {}
+    for night in map(Night, nights_in(campaign_folder)):
+        tries = night.tries()
+        for job in night.schedule.get("jobs", ()):
+            if [entry["outcome"] for entry in tries.get(job["job"], ())] == [Verdict.PASS]:
+                mark = tries[job["job"]][0]["mark"]
+                passes.setdefault((job["test"], job["rig"], job["seed"]), []).append((night.name, mark))
+    return {one for repeats in passes.values() for one in repeats[:-1]}
 
 
 def prune(runs: Path, chosen: Iterable[PastRun]) -> list[str]:

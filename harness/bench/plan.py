@@ -93,7 +93,7 @@ def identities_of(assembly: Assembly) -> dict[str, Any]:
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
         "packages": {name: version(name) for name in _PACKAGES},
-        "git": _git_state(assembly.scenario.document.path.resolve().parent),
+        "git": git_state(assembly.scenario.document.path.resolve().parent),
         **{f"{part.key}_hash": part.design.code_hash for part in assembly.test.components},
         **{f"{part.key}_fingerprint": part.design.fingerprint for part in assembly.test.components},
         "twins": {
@@ -104,8 +104,8 @@ def identities_of(assembly: Assembly) -> dict[str, Any]:
     }
 
 
-def _git_state(folder: Path) -> dict[str, Any] | None:
-    """Of the repository that holds the scenario, if one does."""
+def git_state(folder: Path) -> dict[str, Any] | None:
+    """Of the repository that holds the folder, if one does."""
     if not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
         return None
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]

@@ -1,5 +1,7 @@
 """`nightly` and `note`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,7 +9,7 @@ import typer
 
 from twinrig.bench.options import HELP, Options, parse_labels
 from twinrig.cli.output import Json, compile_progress, present, say, status_line
-from twinrig.files.errors import FileError
+from twinrig.files.errors import Blocked, FileError
 
 if TYPE_CHECKING:
     from twinrig.nightly.schedule import Schedule
@@ -43,25 +45,41 @@ def nightly(
     from twinrig.nightly.schedule import make_schedule
     from twinrig.nightly.sitting import sit
 
-    if fresh and resume:
-        raise FileError("--fresh and --resume: give one of them.")
-    options = Options(None, form, arm, labels=parse_labels(label or []), runs=runs.absolute(), require=require)
-    with compile_progress() as progress:
-        schedule = make_schedule(load_campaign(campaign), options, progress)
-    if dry_run:
-        _show_schedule(schedule, as_json)
-        return 0
-    with status_line() as update:
+    with _red_until_begun(None if dry_run else out, campaign.name):
+        if fresh and resume:
+            raise FileError("--fresh and --resume: give one of them.")
+        options = Options(None, form, arm, labels=parse_labels(label or []), runs=runs.absolute(), require=require)
+        with compile_progress() as progress:
+            schedule = make_schedule(load_campaign(campaign), options, progress)
+        if dry_run:
+            _show_schedule(schedule, as_json)
+            return 0
+        with status_line() as update:
 
-        def tell(line: str) -> None:
-            update("")
-            say(line)
+            def tell(line: str) -> None:
+                update("")
+                say(line)
 
-        account = sit(schedule, "fresh" if fresh else "resume" if resume else None, out, tell, update)
+            account = sit(schedule, "fresh" if fresh else "resume" if resume else None, out, tell, update)
     index = (out or Path(account["path"])).absolute() / INDEX_FILE
     say("")
     present(as_json, account, f"{summarise_night(account)}\nIndex: {index}")
     return int(account["exit_code"])
+
+
+@contextmanager
+def _red_until_begun(out: Path | None, name: str) -> Iterator[None]:
+    from twinrig.evidence.nights.publishing import publish_no_night
+
+    if out:
+        publish_no_night(out, name, "The campaign is still checking its files, or was ended before its first test.")
+    try:
+        yield
+    except (FileError, Blocked) as refusal:
+        if out:
+            with suppress(FileError):
+                publish_no_night(out, name, str(refusal))
+        raise
 
 
 def _show_schedule(schedule: "Schedule", as_json: bool) -> None:
@@ -73,8 +91,9 @@ def _show_schedule(schedule: "Schedule", as_json: bool) -> None:
     jobs = [job.stored() for job in schedule.jobs]
     doomed = [past.name for past in runs_to_prune(schedule, read_history(schedule.options.runs)[0])]
     lines = [f"Would run {len(jobs)}:", *aligned([(job["rig"], name_of(job)) for job in jobs])]
+    lines += schedule.remarks
     lines += [f"Would prune {len(doomed)}:", *(f"  {name}" for name in doomed)] if doomed else []
-    present(as_json, {"tests": jobs, "prune": doomed}, "\n".join(lines))
+    present(as_json, {"tests": jobs, "prune": doomed, "remarks": schedule.remarks}, "\n".join(lines))
 
 
 def note(

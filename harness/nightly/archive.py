@@ -5,7 +5,7 @@ import os
 import threading
 from pathlib import Path
 
-from twinrig.evidence.history import JOB, NIGHT, PastRun, read_history
+from twinrig.evidence.history import CAMPAIGN, JOB, NIGHT, PastRun, read_history
 from twinrig.evidence.record import RESULT_FILE, read_json
 from twinrig.files.errors import FileError
 
@@ -29,10 +29,10 @@ class Archive:
             self._written_ns = written_ns
             return sorted(self._known.values(), key=lambda past: (past.result["started"], past.name))
 
-    def runs_of(self, night: str, mark: str) -> list[Path]:
-        """Those that one try of a test began."""
-        labelled = ((past.path, past.result["labels"]) for past in self.history())
-        return [path for path, labels in labelled if path and (labels.get(NIGHT), labels.get(JOB)) == (night, mark)]
+    def runs_of(self, campaign: str, night: str, mark: str) -> list[Path]:
+        """Those that one try of a test began. Campaigns that one timer starts have nights of the same name."""
+        own = {CAMPAIGN: campaign, NIGHT: night, JOB: mark}.items()
+        return [past.path for past in self.history() if past.path and own <= past.result["labels"].items()]
 
     def _times_written(self) -> dict[str, tuple[int, int]]:
         found = {}

@@ -1,6 +1,5 @@
 """The process that carries out one errand of a campaign. It ends, stopping its run, when the campaign dies."""
 
-import ctypes
 import os
 import pickle
 import signal
@@ -12,8 +11,7 @@ from twinrig.bench.interrupts import ending_on_signals
 from twinrig.files.errors import Blocked, FileError
 from twinrig.files.stored import write_stored
 from twinrig.nightly.errand import Errand
-
-_SET_PARENT_DEATH_SIGNAL = 1
+from twinrig.nightly.minding import end_with, go_on_minded
 
 
 def _run_scenario(errand: Errand) -> dict[str, Any]:
@@ -35,7 +33,8 @@ def _run_scenario(errand: Errand) -> dict[str, Any]:
 def _under_pytest(errand: Errand) -> dict[str, Any]:
     from twinrig.nightly import under_pytest
 
-    return under_pytest.collect(errand) if errand.kind == "collect" else under_pytest.run_node(errand)
+    with ending_on_signals():  # so that every fixture is torn down, such as one that switches a supply off
+        return under_pytest.collect(errand) if errand.kind == "collect" else under_pytest.run_node(errand)
 
 
 def _check(errand: Errand) -> dict[str, Any]:
@@ -48,8 +47,10 @@ def _check(errand: Errand) -> dict[str, Any]:
 
 def _stop(errand: Errand) -> dict[str, Any]:
     from twinrig.bench.stop import load_rig_to_stop, stop_rig
+    from twinrig.files.rig import is_rig_override
 
-    report = stop_rig(load_rig_to_stop(str(errand.options.rig), ())[0])
+    changes = list(filter(is_rig_override, errand.options.overrides))
+    report = stop_rig(load_rig_to_stop(str(errand.options.rig), changes)[0])
     return {"confirmed": report.confirmed, "notes": report.notes}
 
 
@@ -63,12 +64,11 @@ _ERRANDS: dict[str, Callable[[Errand], dict[str, Any]]] = {
 
 
 def main() -> None:
-    errand, campaign_pid, descriptors, cores = pickle.load(sys.stdin.buffer)
+    errand, campaign_pid, descriptors, cores, grace_s = pickle.load(sys.stdin.buffer)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if errand.kind != "stop":
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM), 0, 0, 0)
-        if os.getppid() != campaign_pid:
-            return
+        end_with(campaign_pid)
+        go_on_minded(errand.answer, grace_s)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     if cores:

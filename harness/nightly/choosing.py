@@ -13,6 +13,7 @@ from twinrig.bench.flags import try_lock
 from twinrig.evidence.nights.account import account_of
 from twinrig.evidence.nights.night import Night, folder_of_campaign, nights_in
 from twinrig.files.errors import Blocked, FileError
+from twinrig.nightly.minding import longest_ending_s
 from twinrig.nightly.schedule import Schedule
 
 Wish = Literal["fresh", "resume"] | None
@@ -30,7 +31,7 @@ def campaign_lock(schedule: Schedule) -> Iterator[int]:
     except OSError as error:
         raise FileError(f"{folder}: cannot be written: {error.strerror}. Give --runs.") from error
     try:
-        deadline = time.monotonic() + max(station.grace_s for station in schedule.stations)
+        deadline = time.monotonic() + longest_ending_s(max(station.grace_s for station in schedule.stations))
         while not try_lock(lock):
             holder = os.pread(lock, 20, 0).decode(errors="replace").strip()
             if _is_a_campaign(holder) or time.monotonic() > deadline:
@@ -56,9 +57,9 @@ def choose_night(schedule: Schedule, wish: Wish, tell: Callable[[str], None]) ->
     planned = _planned(schedule)
     is_same = last is not None and all(last.schedule[key] == planned[key] for key in ("jobs", "rigs", "labels"))
     if wish == "resume":
-        if last is None or not is_same:
-            why = "its last night had other tests, rigs, seeds or labels" if last else f"{folder} holds no night"
+        if why := _why_not_resumed(last, planned, is_same) if last else f"{folder} holds no night":
             raise FileError(f"--resume: {why}. Leave it out, to begin a new night.")
+        assert last
         tell(f"Resuming the night {last.name}.")
         return last, budget_s or math.inf
     if wish is None and last and not last.is_finished:
@@ -73,6 +74,19 @@ def choose_night(schedule: Schedule, wish: Wish, tell: Callable[[str], None]) ->
     return Night.begin(folder, planned | {"known_causes": known}), budget_s or math.inf
 
 
+def _why_not_resumed(night: Night, planned: dict[str, Any], is_same: bool) -> str | None:
+    """Its passes would be taken for passes of what is asked for now."""
+    if not is_same:
+        return "its last night had other tests, rigs, seeds or labels"
+    if night.schedule.get("require") != planned["require"]:
+        return "its last night had another --require"
+    if night.schedule.get("tests_digest") != planned["tests_digest"]:
+        return f"the tests' files have changed since the night {night.name}"
+    if night.is_finished and len(night.settled_jobs()) == len(planned["jobs"]):
+        return f"the night {night.name} has nothing left to run"
+    return None
+
+
 def _folder_of(schedule: Schedule) -> Path:
     return folder_of_campaign(schedule.options.runs, schedule.campaign.keys.name)
 
@@ -81,6 +95,9 @@ def _planned(schedule: Schedule) -> dict[str, Any]:
     return {
         "campaign": schedule.campaign.keys.name,
         "digest": f"{schedule.digest} {schedule.options.require}",
+        "tests_digest": schedule.tests_digest,
+        "require": schedule.options.require,
+        "remarks": schedule.remarks,
         "labels": dict(schedule.options.labels),
         "rigs": [{"name": station.name, "form": station.rig.form} for station in schedule.stations],
         "jobs": [job.stored() for job in schedule.jobs],

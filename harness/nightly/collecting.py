@@ -13,11 +13,11 @@ from twinrig.nightly.errand import Errand
 _TIMEOUT_S = 600.0
 
 
-def collect_nodes(targets: Sequence[str], options: Options, folder: Path) -> list[str]:
-    """In a process of its own, since collecting runs the project's code. Raises FileError."""
+def collect_nodes(targets: Sequence[str], options: Options, folder: Path) -> tuple[list[str], list[str]]:
+    """Those selected, and those deselected. In a process of its own, since it runs their code. Raises FileError."""
     with tempfile.TemporaryDirectory(prefix="twinrig-") as scratch:
         errand = Errand("collect", options, list(dict.fromkeys(targets)), Path(scratch, "answer"))
         ended = Dispatch(folder, threading.Event()).send(errand, Path(scratch, "output"), _TIMEOUT_S)
         if ended.answer is None or not ended.answer["is_whole"]:
             raise FileError(f"pytest could not collect this campaign's tests:\n{ended.output}")
-    return list(ended.answer["nodes"])
+    return list(ended.answer["nodes"]), list(ended.answer["deselected"])

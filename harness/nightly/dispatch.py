@@ -11,9 +11,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from twinrig.nightly.errand import Errand
+from twinrig.nightly.minding import end_session, longest_ending_s
 
 _POLL_S = 0.05
 _TAIL_BYTES = 6000
@@ -47,7 +48,7 @@ class Dispatch:
     cores: Sequence[int] = ()
 
     def send(self, errand: Errand, log: Path, timeout_s: float) -> Ended:
-        with log.open("wb") as output:
+        with _open_log(log) as output:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "twinrig.nightly.child", errand.kind],
                 cwd=self.folder,
@@ -62,15 +63,24 @@ class Dispatch:
         cut_by, deadline = None, time.monotonic() + timeout_s
         try:
             with contextlib.suppress(BrokenPipeError), child.stdin:
-                pickle.dump((errand, os.getpid(), self.descriptors, self.cores), child.stdin)
+                pickle.dump((errand, os.getpid(), self.descriptors, self.cores, self.grace_s), child.stdin)
             while child.poll() is None and not cut_by:
                 is_interrupted = self.interrupted.wait(_POLL_S)
                 cut_by = "interruption" if is_interrupted else "timeout" if time.monotonic() > deadline else None
         finally:
             child.terminate()
             try:
-                child.wait(self.grace_s)
+                child.wait(longest_ending_s(self.grace_s))
             except subprocess.TimeoutExpired:
-                child.kill()  # its engine notices, and stops the motors
+                child.kill()
                 child.wait()
+            end_session(child.pid, self.grace_s)  # it does that itself, unless it was killed
         return Ended.read(errand.answer, log, child.returncode, cut_by)
+
+
+def _open_log(log: Path) -> BinaryIO:
+    """A failing disk must not keep a stop from being sent."""
+    try:
+        return log.open("wb")
+    except OSError:
+        return Path(os.devnull).open("wb")

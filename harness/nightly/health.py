@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -30,8 +30,28 @@ class Health:
         return dataclasses.asdict(self)
 
 
+def _links_with_ports(rig: Rig) -> list[str]:
+    return [name for name, link in rig.links_of(rig.members).items() if link.channel]
+
+
+def dirt_on(rig: Rig, patience_s: float = 0.0) -> str | None:
+    """Why it is dirty. None while it is held, since a run that is going has marked it too."""
+    if not (links := _links_with_ports(rig)):
+        return None
+    with suppress(Blocked), ExitStack() as cleanup:
+        claim = Claim(rig, links)
+        cleanup.callback(claim.release)
+        claim.acquire("a health check", patience_s)
+        return DirtyMarks(rig, links).reason()
+    return None
+
+
+def health_of_dirty(dirt: str) -> Health:
+    return Health("barred", f"it is dirty: {dirt}. Make sure that it is safe, then run `twinrig stop`")
+
+
 def check_health(rig: Rig, began_ns: int, cool_below_degc: float | None) -> Health:
-    links = [name for name, link in rig.links_of(rig.members).items() if link.channel]
+    links = _links_with_ports(rig)
     with ExitStack() as cleanup:
         claim = Claim(rig, links)
         cleanup.callback(claim.release)
@@ -42,7 +62,7 @@ def check_health(rig: Rig, began_ns: int, cool_below_degc: float | None) -> Heal
         if claim.was_stopped_since(began_ns):
             return Health("barred", f"it was {STOPPED_BY_OPERATOR}")
         if reason := DirtyMarks(rig, links).reason():
-            return Health("barred", f"it is dirty: {reason}. Make sure that it is safe, then run `twinrig stop`")
+            return health_of_dirty(reason)
         if cool_below_degc is not None and (health := _check_temperature(rig, links, cool_below_degc)).state != "fit":
             return health
     problems = [problem for name in links for problem in _problems_of(rig, name)]

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from threading import Event
 from typing import Any, Literal
 
@@ -16,8 +16,9 @@ from twinrig.files.errors import Blocked
 from twinrig.files.units import show
 from twinrig.nightly.dispatch import Dispatch
 from twinrig.nightly.errand import Errand
-from twinrig.nightly.health import Health
+from twinrig.nightly.health import Health, dirt_on, health_of_dirty
 from twinrig.nightly.outcomes import may_be_running
+from twinrig.nightly.schedule import Job
 from twinrig.nightly.shift import Shift
 from twinrig.nightly.stations import Station
 from twinrig.nightly.tries import carry_out
@@ -52,11 +53,14 @@ class Lane:
 
     def work(self) -> None:
         """Every test of the rig is in the journal afterwards, as ended or as passed over, unless it is interrupted."""
-        if not self._waiting:
+        unstopped = self._shift.unstopped.get(self._station.name)
+        if not (self._waiting or unstopped):
             return
         try:
             with ExitStack() as cleanup:
                 self._take_place(cleanup)
+                if unstopped and dirt_on(self._rig):  # or else somebody has stopped it since
+                    raise _Quarantine(self._stop_again(unstopped))
                 while self._waiting:
                     self._next()
         except _Quarantine as reason:
@@ -83,9 +87,14 @@ class Lane:
             return
         self._rest(0.0, job.test)
         self._waiting.popleft()
-        runs = carry_out(shift, self._station, job, self._dispatch, shift.left_s + _OVERRUN_S)
+        try:
+            runs = carry_out(shift, self._station, job, self._dispatch, shift.left_s + _OVERRUN_S)
+        except Exception:  # such as a full disk, which is no reason to leave a motor running
+            if dirt_on(self._rig, self._station.grace_s):
+                shift.tell(f"{self._station.name}: {self._stop_again(job)}")
+            raise
         self._rested_s = time.monotonic() + self._station.cool_down_s
-        self._heed(runs)
+        self._heed(job, runs)
 
     def _pass_over(self, count: int, reason: str) -> None:
         if jobs := [self._waiting.popleft().number for _ in range(count)]:
@@ -128,7 +137,7 @@ class Lane:
         if loss := self._place_loss():
             return Health("barred", loss)
         if not self._station.ports or self._awaits_flash:  # a drive may have no firmware until then
-            return Health("fit")
+            return health_of_dirty(dirt) if (dirt := dirt_on(self._rig)) else Health("fit")
         answer = self._ask("check", self._dispatch)
         self._rest(0.0, "checking its health")
         return (
@@ -142,39 +151,41 @@ class Lane:
             return str(loss)
         return None
 
-    def _ask(self, kind: Literal["check", "stop"], dispatch: Dispatch) -> dict[str, Any]:
+    def _ask(self, kind: Literal["check", "stop"], dispatch: Dispatch, changes: Sequence[str] = ()) -> dict[str, Any]:
         stem = self._shift.stem_for(f"{kind}-{self._shift.schedule.stations.index(self._station) + 1}")
-        stem.with_suffix(".answer").unlink(missing_ok=True)
-        options = self._station.options(self._shift.schedule.options)
+        with suppress(OSError):
+            stem.with_suffix(".answer").unlink()
+        options = self._station.options(self._shift.schedule.options, changes)
         errand = Errand(kind, options, [], stem.with_suffix(".answer"), None, self._station.cool_below_degc)
         ended = dispatch.send(errand, stem.with_suffix(".log"), _ERRAND_TIMEOUT_S)
-        errand.answer.unlink(missing_ok=True)
+        with suppress(OSError):
+            errand.answer.unlink()
         last_line = ended.output.rpartition("\n")[2]
         return ended.answer or {"refusal": "it hung" if ended.cut_by else last_line or "its process died"}
 
-    def _heed(self, runs: Sequence[Run]) -> None:
+    def _heed(self, job: Job, runs: Sequence[Run]) -> None:
         """What a test's runs mean for the tests after it."""
         flash = self._rig.keys.before_arming
         for run in runs if self._awaits_flash else ():
             if any(action["name"] == flash and action["worked"] for action in run.result["actions"]):
                 self._tell_children({LENT_VARIABLE: run.path.name})
         self._awaits_flash &= not any(run.record.events_of("launched") for run in runs)
-        if any(may_be_running(run) for run in runs):
-            raise _Quarantine(self._stop_again())
+        if any(may_be_running(run) for run in runs) or dirt_on(self._rig):
+            raise _Quarantine(self._stop_again(job))
         for reason in (reason for run in runs for reason in run.reasons):
             if reason == STOPPED_BY_OPERATOR:
                 raise _Quarantine(f"it was {reason}")
             if any(words in reason for words in _HOPELESS):
                 raise _Quarantine(reason)
 
-    def _stop_again(self) -> str:
+    def _stop_again(self, job: Job) -> str:
         """Nobody is there to do it. Not even an interruption cuts this short."""
         if not self._station.ports:
             return "the stop of a run was not confirmed"
         if loss := self._place_loss():
             return f"STOP NOT CONFIRMED, and a motor may be running: {loss}"
         self._shift.doing[self._station.name] = "stopping it again"
-        answer = self._ask("stop", dataclasses.replace(self._dispatch, interrupted=Event()))
-        if answer.get("confirmed"):
+        answer = self._ask("stop", dataclasses.replace(self._dispatch, interrupted=Event()), job.changes)
+        if answer.get("confirmed") and not dirt_on(self._rig):
             return "the stop of a run was not confirmed. A second stop was, but find out why before it runs again"
         return "STOP NOT CONFIRMED, and a motor may be running. Make sure that it is safe, then run `twinrig stop`"

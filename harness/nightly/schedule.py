@@ -13,7 +13,8 @@ from typing import Any
 
 from twinrig.bench.compilation import compile_rig, compile_run
 from twinrig.bench.options import Options, prepare_cases
-from twinrig.bench.plan import identities_of
+from twinrig.bench.plan import git_state, identities_of
+from twinrig.evidence.nights.wording import some_of
 from twinrig.files.campaign import MAX_TESTS, Campaign, TestEntry
 from twinrig.files.errors import FileError, KeyPath
 from twinrig.files.installed import shipped
@@ -24,6 +25,7 @@ from twinrig.nightly.collecting import collect_nodes
 from twinrig.nightly.stations import Station, load_stations
 
 _SCENARIO_SUFFIXES = (".yaml", ".yml")
+_USED_BY_TESTS = (".py", ".scenario.yaml", ".scenario.yml")
 _SPARE_S = 600.0  # beyond twice a scenario's duration, before it is taken to hang
 _PYTEST_TIMEOUT_S = 1800.0
 
@@ -50,7 +52,9 @@ class Schedule:
     options: Options
     stations: list[Station]
     jobs: list[Job] = field(default_factory=list)
-    digest: str = ""  # of all that the tests are made of
+    digest: str = ""  # of all that the night is made of
+    tests_digest: str = ""  # of the tests alone, which mending a rig leaves as they are
+    remarks: list[str] = field(default_factory=list)
 
 
 def make_schedule(campaign: Campaign, options: Options, progress: Progress | None = None) -> Schedule:
@@ -63,8 +67,13 @@ def make_schedule(campaign: Campaign, options: Options, progress: Progress | Non
     rounds = range(max(len(seeds) for _, seeds in seeded))
     ordered = [(job, seeds[turn]) for turn in rounds for job, seeds in seeded if turn < len(seeds)]
     schedule.jobs = [dataclasses.replace(job, seed=seed, number=n) for n, (job, seed) in enumerate(ordered, 1)]
-    schedule.digest = hashlib.sha256(json.dumps(planner.ingredients, sort_keys=True).encode()).hexdigest()
+    schedule.digest = _digest([planner.surroundings, planner.ingredients])
+    schedule.tests_digest = _digest(planner.ingredients)
     return schedule
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 class _Planner:
@@ -72,8 +81,9 @@ class _Planner:
         self._schedule, self._campaign, self._progress = schedule, schedule.campaign, progress
         self._document, self._entries = schedule.campaign.document, schedule.campaign.keys.tests
         self._nodes: dict[tuple[str, tuple[str, ...]], list[str]] = {}
-        self.ingredients: list[Any] = [self._document.to_yaml()]
-        self.ingredients += [station.rig.document.to_yaml() for station in schedule.stations]
+        self.ingredients: list[Any] = []
+        self.surroundings: list[Any] = [self._document.to_yaml(), git_state(self._campaign.folder.resolve())]
+        self.surroundings += [station.rig.document.to_yaml() for station in schedule.stations]
 
     def plan(self) -> Iterator[tuple[Job, Sequence[int | None]]]:
         self._targets = [self._targets_of(index, entry) for index, entry in enumerate(self._entries)]
@@ -121,6 +131,8 @@ class _Planner:
         for target in self._targets[index]:
             jobs = self._cases(entry, target, station) if _is_scenario(target) else self._tests(entry, target, station)
             try:
+                if station.is_moved_by(_changes_of(entry)):  # the health check and a second stop would miss it
+                    raise FileError("Its `set` changes a port or a place. Give that bench a rig file of its own.")
                 yield from jobs
             except FileError as error:
                 raise self._unfit(("tests", index), entry, station, error) from error
@@ -132,7 +144,10 @@ class _Planner:
     def _cases(self, entry: TestEntry, target: str, station: Station) -> Iterator[Job]:
         seed, changes = self._seeds_of(entry)[0], _changes_of(entry)
         assemblies = prepare_cases(target, station.options(self._schedule.options, changes, seed))
-        self.ingredients += [assemblies[0].scenario.document.to_yaml(), identities_of(assemblies[0])]
+        identities = identities_of(assemblies[0])
+        code = [value for key, value in identities.items() if key.endswith("_hash")]
+        self.ingredients += [assemblies[0].scenario.document.to_yaml(), code]
+        self.surroundings.append(identities)
         for assembly in assemblies:
             compile_run(assembly, self._progress)
             title, duration_s = assembly.scenario.title, assembly.scenario.keys.duration
@@ -151,15 +166,30 @@ class _Planner:
                 if not _is_scenario(target)
             ]
             options = station.options(self._schedule.options, changes, None)
-            self._nodes[station.name, changes] = collect_nodes(alike, options, self._campaign.folder)
+            self._nodes[station.name, changes], deselected = collect_nodes(alike, options, self._campaign.folder)
+            self._remark_on(deselected, station)
         starts = tuple(target + joint for joint in ("::", "[", "/"))
         if not (nodes := [node for node in self._nodes[station.name, changes] if f"{node}::".startswith(starts)]):
             raise FileError("pytest finds no test in it, or the project's own options deselect them all.")
-        self.ingredients += [sha256_of(Path(path)) for path in sorted({node.partition("::")[0] for node in nodes})]
+        self.ingredients += map(sha256_of, _files_of(nodes))
         timeout_s = entry.timeout or self._campaign.keys.timeout or _PYTEST_TIMEOUT_S
         for node in nodes:
-            title = node.removeprefix(f"{self._campaign.folder.resolve()}/")
-            yield Job(_shown(title, changes), station.name, node, None, changes, 0.0, timeout_s)
+            yield Job(_shown(self._title_of(node), changes), station.name, node, None, changes, 0.0, timeout_s)
+
+    def _title_of(self, node: str) -> str:
+        return node.removeprefix(f"{self._campaign.folder.resolve()}/")
+
+    def _remark_on(self, deselected: Sequence[str], station: Station) -> None:
+        if deselected:
+            names = ", ".join(some_of([self._title_of(node) for node in deselected]))
+            self._schedule.remarks.append(f"Left out on {station.name}, by the project's pytest options: {names}.")
+
+
+def _files_of(nodes: Sequence[str]) -> list[Path]:
+    """With the fixtures, policies and scenarios beside them, which pytest does not name."""
+    files = {Path(node.partition("::")[0]) for node in nodes}
+    beside = {path for folder in {file.parent for file in files} for path in folder.iterdir()}
+    return sorted(files | {path for path in beside if path.name.endswith(_USED_BY_TESTS) and path.is_file()})
 
 
 def _is_scenario(target: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from twinrig.bench.options import BEGAN_VARIABLE
 from twinrig.evidence.nights.night import LOGS_FOLDER, Night
 from twinrig.nightly.archive import Archive
-from twinrig.nightly.schedule import Schedule
+from twinrig.nightly.schedule import Job, Schedule
 
 
 @dataclass
@@ -22,6 +22,7 @@ class Shift:
     tell: Callable[[str], None]
     interrupted: threading.Event = field(default_factory=threading.Event)
     doing: dict[str, str] = field(default_factory=dict)  # by rig
+    unstopped: dict[str, Job] = field(default_factory=dict)  # by rig: what a killed sitting may have left running
 
     @property
     def left_s(self) -> float:

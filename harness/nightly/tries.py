@@ -13,7 +13,8 @@ from twinrig.files.units import show
 from twinrig.nightly.diagnosis import diagnose
 from twinrig.nightly.dispatch import Dispatch, Ended
 from twinrig.nightly.errand import Errand
-from twinrig.nightly.outcomes import conclude, open_when_closed, worst_of
+from twinrig.nightly.health import dirt_on
+from twinrig.nightly.outcomes import conclude, may_be_running, open_when_closed, worst_of
 from twinrig.nightly.schedule import Job
 from twinrig.nightly.shift import Shift
 from twinrig.nightly.stations import Station
@@ -45,15 +46,17 @@ def close_orphans(shift: Shift) -> None:
     for entry in shift.night.open_tries():
         job, stem = shift.schedule.jobs[entry["job"] - 1], shift.stem_for(entry["mark"])
         ended = Ended.read(stem.with_suffix(".answer"), stem.with_suffix(".log"))
-        _close(shift, stations[job.rig], job, entry["mark"], ended, "the campaign was killed", 0.0)
+        runs = _close(shift, stations[job.rig], job, entry["mark"], ended, "the campaign was killed", 0.0)
+        if any(map(may_be_running, runs)):
+            shift.unstopped[job.rig] = job
 
 
 def _close(
     shift: Shift, station: Station, job: Job, mark: str, ended: Ended, why_cut: str | None, took_s: float
 ) -> list[Run]:
     night, stem = shift.night, shift.stem_for(mark)
-    runs = open_when_closed(shift.archive.runs_of(night.name, mark), station.grace_s)
-    found = conclude(ended, runs, why_cut)
+    runs = open_when_closed(shift.archive.runs_of(night.schedule["campaign"], night.name, mark), station.grace_s)
+    found = conclude(ended, runs, why_cut, dirt_on(station.rig))
     worst = worst_of(runs) if found["outcome"] != Verdict.PASS else None
     found |= {"took_s": took_s, "log": str(stem.with_suffix(".log").relative_to(night.folder))}
     night.record("ended", job=job.number, mark=mark, **found, diagnosis=worst and _diagnosis(shift, station, worst))

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from twinrig.bench.options import Options
 from twinrig.evidence.nights.night import NOT_RUN
 from twinrig.evidence.verdict import Verdict
 from twinrig.nightly.errand import Errand
@@ -17,16 +18,28 @@ _WHOLE = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 class _Witness:
     """A plug-in. With `only`, no other test is run."""
 
-    def __init__(self, only: str | None = None) -> None:
-        self._only = only
+    def __init__(self, options: Options, only: str | None = None) -> None:
+        self._options, self._only = options, only
+        self.deselected: list[str] = []
+        self.broke_in_its_body = False
         self.nodes: list[str] = []
         self.skipped_files: list[str] = []
         self.reports: list[pytest.TestReport] = []
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> None:
-        """A rig runs one test at a time, whatever the project's options say."""
-        vars(config.option).update(numprocesses=None, dist="no", tx=[], xmlpath=None)
+        """Whatever the project's options say: one test at a time, none left out for an earlier result, and on the
+        rig as the campaign has it."""
+        vars(config.option).update(numprocesses=None, dist="no", tx=[], xmlpath=None, lf=False, stepwise=False)
+        vars(config.option).update(twinrig_as=self._options.form, twinrig_arm=self._options.arm)
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self.deselected += map(_node_of, items)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        if call.when == "call" and call.excinfo and not call.excinfo.errisinstance(pytest.xfail.Exception):
+            self.broke_in_its_body = call.excinfo.errisinstance((AssertionError, pytest.fail.Exception))
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -50,35 +63,38 @@ def _node_of(item: pytest.Item) -> str:
 
 def _call_pytest(errand: Errand, witness: _Witness, arguments: Sequence[str]) -> int:
     options = errand.options
-    named = {"rig": options.rig, "as": options.form, "seed": options.seed, "runs": options.runs}
+    named = {"rig": options.rig, "seed": options.seed, "runs": options.runs}
     pairs = [*named.items(), ("require", options.require), *(("set", change) for change in options.overrides)]
     pairs += [("label", f"{key}={value}") for key, value in options.labels.items()]
     words = [f"--twinrig-{name}={value}" for name, value in pairs if value is not None]
-    words += ["--twinrig-wait", *["--twinrig-arm"] * options.arm, "--color=no"]
+    words += ["--twinrig-wait", "--color=no"]
     os.environ.pop("PYTEST_CURRENT_TEST", None)
     return int(pytest.main([*words, *arguments], plugins=[witness]))
 
 
 def collect(errand: Errand) -> dict[str, Any]:
-    witness = _Witness()
+    witness = _Witness(errand.options)
     status = _call_pytest(errand, witness, ["--collect-only", "-qq", *errand.targets])
     for words in witness.skipped_files:  # its tests would otherwise be missing from the night, unnoticed
         print(f"{words}. Mend that, or name the other files.")
-    return {"is_whole": status in _WHOLE and not witness.skipped_files, "nodes": witness.nodes}
+    is_whole = status in _WHOLE and not witness.skipped_files
+    return {"is_whole": is_whole, "nodes": witness.nodes, "deselected": witness.deselected}
 
 
 def run_node(errand: Errand) -> dict[str, Any]:
     """By its file, since an id with any text in its brackets cannot always be given to pytest."""
     (node,) = errand.targets
-    witness = _Witness(only=node)
+    witness = _Witness(errand.options, only=node)
     status = _call_pytest(errand, witness, [node.partition("::")[0]])
-    if failed := next((report for report in witness.reports if report.failed), None):
+    # A plug-in that retries gives a failure an outcome of its own.
+    if failed := next((report for report in witness.reports if not (report.passed or report.skipped)), None):
         crash = getattr(failed.longrepr, "reprcrash", None)
         message = (crash.message if crash else failed.longreprtext).strip() or "it failed"
         return {"outcome": _outcome_of(failed, message), "reason": message, "is_error": failed.when != "call"}
     if skipped := next((report for report in witness.reports if report.skipped), None):
         if hasattr(skipped, "wasxfail"):
-            return {"outcome": NOT_RUN, "reason": f"it is marked xfail: {skipped.wasxfail}", "is_expected": True}
+            reason = f"it is marked xfail: {skipped.wasxfail}"
+            return {"outcome": NOT_RUN, "reason": reason, "is_expected": witness.broke_in_its_body}
         return {"outcome": NOT_RUN, "reason": f"pytest skipped it: {_why_skipped(skipped)}"}
     if status == pytest.ExitCode.OK and any(report.when == "call" for report in witness.reports):
         return {"outcome": Verdict.PASS}

@@ -6,6 +6,7 @@ import pytest
 
 from support.campaigns import TOO_FAST, PaperNight, junit_totals, outcomes
 from support.pages import MARKUP, Page
+from twinrig.evidence.history import CAMPAIGN
 from twinrig.evidence.nights.account import account_of
 from twinrig.evidence.nights.annotating import annotate
 from twinrig.evidence.nights.causes import cause_of
@@ -14,6 +15,9 @@ from twinrig.evidence.nights.publishing import publish
 from twinrig.evidence.nights.wording import summarise_night
 from twinrig.evidence.run import open_run
 from twinrig.files.errors import FileError
+from twinrig.nightly.archive import Archive
+from twinrig.nightly.dispatch import Ended
+from twinrig.nightly.outcomes import conclude
 
 
 @pytest.mark.parametrize(
@@ -42,6 +46,18 @@ def test_a_journal_cut_off_at_any_byte_is_never_green(lab):
     assert junit_totals(path.parent / "junit.xml") == [3, 0, 1, 0]
     Night(path.parent).record("closed", interruption=None, flags=[], pruned=[], remarks=[])
     assert account_of(Night(path.parent))["exit_code"] == 0
+
+
+def test_a_try_has_no_run_of_another_campaign_that_began_in_the_same_second(lab):
+    paper, short = PaperNight(lab, "a"), lab.scenario(duration="20 ms")
+    own = paper.run(1, short)
+    lab.run(short, form="sim", labels=own.result["labels"] | {CAMPAIGN: "other"})
+    assert Archive(lab.runs).runs_of(own.result["labels"][CAMPAIGN], paper.night.name, "1-1") == [own.path]
+
+
+def test_a_test_that_leaves_its_rig_dirty_is_not_green():
+    found = conclude(Ended({"outcome": "pass"}, "", 0), [], None, "no stop")
+    assert (found["outcome"], found["reasons"]) == ("aborted", ["it left the rig dirty: no stop"])
 
 
 def test_a_second_try_cannot_turn_a_cut_test_green(lab):
@@ -84,7 +100,7 @@ def test_a_users_text_stays_text_on_every_page(lab):
     assert 'href="javascript' not in (folder / "index.html").read_text()
     assert ElementTree.parse(folder / "junit.xml").find(".//failure").text.startswith(MARKUP)
     summary = (folder / "summary.md").read_text()
-    assert "a\\|b \\[x\\](http\\://x)" in summary and "<i>" not in summary
+    assert "a\\|b \\[x\\](http\\://x)" in summary and "<i>" not in summary and "\x1b" not in summary
     assert "\x1b" not in summarise_night(account_of(Night(folder)))
 
 

@@ -1,13 +1,17 @@
 """Whole campaigns in virtual time, as a user runs them."""
 
 import shutil
+import signal
+import subprocess
+import sys
 import textwrap
 
 import pytest
 
-from support.campaigns import TOO_FAST, junit_totals, latest, outcomes, run_campaign, write_campaign
+from support.campaigns import TOO_FAST, junit_totals, latest, outcomes, run_campaign, spawn_campaign, write_campaign
 from support.lab import ODRIVE
 from support.pages import in_browser
+from support.served import is_alive, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -39,9 +43,21 @@ TESTS = """
     def test_exits_quietly(bench):
         os._exit(0)
 
+    @pytest.fixture
+    def warmed_up(bench):
+        bench.run("bad.yaml")
+
+    @pytest.mark.xfail(reason="known")
+    def test_has_a_fixture_that_fails(warmed_up): ...
+
+    def test_is_deselected(): ...
+
     def test_hangs(bench):
         bench.start("ok.yaml")
-        time.sleep(600)
+        try:
+            time.sleep(600)
+        except KeyboardInterrupt:
+            pass
 """
 
 
@@ -51,7 +67,7 @@ def test_pytest_tests_are_judged_one_by_one_whatever_they_do(lab):
     before, _, hanging = textwrap.dedent(TESTS).partition("def test_hangs")
     lab.write("test_it.py", before)
     lab.write("test_slow.py", f"import time\ndef test_hangs{hanging}")
-    lab.write("pytest.ini", "[pytest]\naddopts = -x -n 2")
+    lab.write("pytest.ini", "[pytest]\naddopts = -x -n 2 --as lockstep -k 'not deselected'")
     tests = [{"test": "test_slow.py::test_hangs", "timeout": "10 s"}, "test_it.py"]
     account = run_campaign(lab, write_campaign(lab, tests, seeds=[4]))
     found = {test["test"].partition("::")[2]: (test["outcome"], *test["reasons"][:1]) for test in account["tests"]}
@@ -63,9 +79,61 @@ def test_pytest_tests_are_judged_one_by_one_whatever_they_do(lab):
         "test_hides_an_invalid_run": ("invalid", "the scenario has no checks"),
         "test_skips": ("not run", "pytest skipped it: no load cell"),
         "test_never_runs": ("not run", "it is marked xfail: [NOTRUN] "),
+        "test_has_a_fixture_that_fails": ("not run", "it is marked xfail: known"),
         "test_exits_quietly": ("aborted", "its process died (exit status 0)"),
     }
-    assert junit_totals(latest(lab, "junit.xml")) == [8, 1, 5, 0]
+    assert junit_totals(latest(lab, "junit.xml")) == [9, 1, 6, 0]
+    assert account["source"] == "simulated"
+    assert account["remarks"] == ["Left out on sim, by the project's pytest options: test_it.py::test_is_deselected."]
+
+
+STUBBORN = """
+    import os, pathlib, subprocess, time, pytest
+
+    @pytest.fixture
+    def supply():
+        yield
+        pathlib.Path("off").touch()
+
+    def test_it(supply):
+        tool = subprocess.Popen(["sleep", "600"])
+        try:
+            pathlib.Path("draft").write_text(f"{os.getpid()} {tool.pid}")
+            os.rename("draft", "pids")
+            time.sleep(600)
+        except KeyboardInterrupt:
+            pass
+"""
+
+
+def test_a_killed_campaign_leaves_no_process_and_no_pass_of_a_test_that_was_cut(lab):
+    lab.write("test_it.py", textwrap.dedent(STUBBORN))
+    campaign = spawn_campaign(lab, write_campaign(lab, ["test_it.py"]))
+    try:
+        wait_for((lab.folder / "pids").exists, "the test is going", 180)
+    finally:
+        campaign.kill()
+        campaign.wait()
+    pids = (lab.folder / "pids").read_text().split()
+    wait_for(lambda: not any(map(is_alive, pids)), "its processes have ended")
+    assert (lab.folder / "off").exists() and not latest(lab, "logs/1-1.answer").exists()
+
+
+def test_a_process_that_will_not_end_is_killed_with_what_it_began():
+    program = """
+        import os, pathlib, signal, subprocess, time
+        from twinrig.nightly.minding import go_on_minded
+        go_on_minded(pathlib.Path("/nonexistent"), 0.2)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print(os.getpid(), subprocess.Popen(["sleep", "600"]).pid, flush=True)
+        time.sleep(600)
+    """
+    words = [sys.executable, "-c", textwrap.dedent(program)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, start_new_session=True) as minder:
+        pids = minder.stdout.readline().split()
+        minder.terminate()
+        assert minder.wait(60) == -signal.SIGKILL
+    wait_for(lambda: not any(map(is_alive, pids)), "they have ended")
 
 
 @pytest.mark.parametrize(
@@ -78,8 +146,10 @@ def test_pytest_tests_are_judged_one_by_one_whatever_they_do(lab):
 )
 def test_a_file_whose_tests_cannot_be_collected_refuses_the_campaign(lab, text, words):
     lab.write("test_it.py", text)
-    done = lab.command("nightly", write_campaign(lab, ["test_it.py"]))
+    earlier = [lab.write(name, "PASS") for name in ("junit.xml", "summary.md", "index.html", "night.json")]
+    done = lab.command("nightly", write_campaign(lab, ["test_it.py"]), "--out", ".")
     assert (done.returncode, words in done.stderr, lab.runs.exists()) == (2, True, False)
+    assert all(words in path.read_text() for path in earlier) and junit_totals(earlier[0]) == [1, 0, 1, 0]
 
 
 def test_two_nights_show_what_changed_and_the_third_prunes(lab):

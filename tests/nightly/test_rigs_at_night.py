@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import sys
 
@@ -11,6 +12,7 @@ from support.campaigns import junit_totals, latest, outcomes, run_campaign, spaw
 from support.labgrid import PLACE, US, Labgrid
 from support.pages import Page
 from support.served import NO_WATCHDOG, wait_for
+from twinrig.evidence.record import read_events
 from twinrig.evidence.run import open_run
 
 pytestmark = pytest.mark.realtime
@@ -89,6 +91,23 @@ def test_a_killed_campaign_stops_its_motor_and_resumes(lab, serve, spawn, number
     results = [open_run(folder).result for folder in sorted(lab.runs.glob("2*"))]
     assert [result["scenario"] for result in results] == ["first", "second", "second", "third"]
     assert results[1]["verdict"] == "aborted" and results[1]["timing"]["ticks"] < 800
+
+
+def test_resuming_stops_a_motor_that_lost_every_process_at_once(lab, serve, spawn):
+    served = serve(changes=NO_WATCHDOG)
+    path = write_campaign(lab, [scenario(lab, "long", "60 s")], [served.rig])
+    campaign = spawn(path)
+    wait_until_turning(served, campaign)
+    (launched,) = (event for event in read_events(next(lab.runs.glob("2*"))) if event["kind"] == "launched")
+    pids = [campaign.pid, *(launched["processes"][role] for role in ("engine", "supervisor"))]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            os.kill(pid, number)
+    campaign.wait()
+    assert served["firmware.enabled"]
+    account = run_campaign(lab, path, "--arm")
+    served.wait_until_stopped()
+    assert outcomes(account) == ["aborted"] and "A second stop was" in account["rigs"][0]["quarantined"]
 
 
 def test_an_operators_stop_ends_that_rigs_night_and_a_second_campaign_is_refused(lab, serve, spawn):

@@ -1,5 +1,7 @@
 """A campaign file becomes a schedule, or is refused before anything is opened."""
 
+from dataclasses import replace
+
 import pytest
 
 from support.campaigns import write_campaign
@@ -7,6 +9,7 @@ from support.lab import ODRIVE
 from twinrig.bench.options import Options
 from twinrig.files.campaign import MAX_TESTS, load_campaign
 from twinrig.files.errors import FileError
+from twinrig.nightly.choosing import choose_night
 from twinrig.nightly.schedule import make_schedule
 from twinrig.nightly.stations import in_lanes, load_stations
 
@@ -53,6 +56,28 @@ def test_a_bad_campaign_is_refused_with_its_place_and_nothing_is_written(lab, ke
     with pytest.raises(FileError, match=words):
         schedule(lab, **{"tests": ["lossy-link"]} | keys)
     assert not lab.runs.exists()
+
+
+def test_a_test_cannot_lead_its_rig_to_another_port(lab):
+    rig = lab.rig(changes={"links.can0.channel": str(lab.folder / "ttyA")})
+    with pytest.raises(FileError, match="changes a port or a place"):
+        schedule(lab, [{"test": "lossy-link", "set": {"links.can0.channel": str(lab.folder / "ttyB")}}], [rig])
+
+
+def test_resuming_never_takes_old_passes_for_what_is_asked_now(lab):
+    scenario = lab.scenario()
+    first = schedule(lab, [scenario])
+    night, _ = choose_night(first, None, print)
+    assert choose_night(schedule(lab, [scenario], budget="1 h"), "resume", print)[0].name == night.name
+    with pytest.raises(FileError, match="another --require"):
+        choose_night(replace(first, options=replace(first.options, require="hardware")), "resume", print)
+    scenario.write_text(scenario.read_text().replace("20 rad/s", "30 rad/s"))
+    with pytest.raises(FileError, match="files have changed"):
+        choose_night(schedule(lab, [scenario]), "resume", print)
+    night.record("ended", job=1, outcome="pass", was_cut=False)
+    night.record("closed", interruption=None)
+    with pytest.raises(FileError, match="nothing left to run"):
+        choose_night(first, "resume", print)
 
 
 def test_rigs_that_share_a_port_take_turns(lab):

@@ -27,7 +27,7 @@ def account_of(night: Night) -> dict[str, Any]:
     schedule, ending, tests = night.schedule, night.ending, _tests(night)
     verdicts = [verdict_of(test["outcome"]) for test in tests] + [Verdict.ABORTED] * (not night.is_finished)
     verdict = max(verdicts, key=lambda verdict: verdict.exit_code)
-    remarks = list(ending["remarks"]) if ending else []
+    remarks = [*schedule.get("remarks", ()), *(ending["remarks"] if ending else ())]
     try:
         notes = read_notes(night.runs)
     except FileError as error:

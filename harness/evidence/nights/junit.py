@@ -40,7 +40,11 @@ def junit_of(account: wording.Account) -> bytes:
         tests = [test for test in account["tests"] if test["rig"] == rig["name"]]
         _add_suite(root, f"{account['name']}.{rig['name']}", account["started"], tests)
     if account["unfinished"]:  # or a night that was cut off after its last test would look green
-        whole = {"test": "the campaign ran to its end", "reasons": [account["unfinished"]], "seed": None}
+        whole: dict[str, Any] = {
+            "test": "the campaign ran to its end",
+            "reasons": [account["unfinished"]],
+            "seed": None,
+        }
         whole |= {"outcome": Verdict.ABORTED.value, "took_s": 0.0, "properties": [], "text": ""}
         _add_suite(root, account["name"], account["started"], [whole])
     for element in (root, *root):

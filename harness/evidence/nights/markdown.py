@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from twinrig.evidence.ledger.describing import printable
 from twinrig.evidence.nights import wording
 from twinrig.evidence.nights.account import OUTCOMES
 
@@ -11,11 +12,15 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|~&#!$@]|(?<=\w):(?=//|\w+:)|^[-+=]|(?<=^\d)[
 
 
 def _text(words: Any) -> str:
-    return _MARKUP.sub(r"\\\g<0>", " ".join(str(words).split()))
+    return _MARKUP.sub(r"\\\g<0>", printable(" ".join(str(words).split())))
 
 
 def _row(*cells: Any) -> str:
     return f"| {' | '.join(map(_text, cells))} |"
+
+
+def markdown_of_no_night(headline: str, why: str) -> str:
+    return f"# {_text(headline)}\n\n{_text(why)}\n"
 
 
 def markdown_of(account: wording.Account) -> str:

@@ -1,13 +1,16 @@
 """Writes what a night leaves to be read."""
 
 import contextlib
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+
+from markupsafe import Markup
 
 from twinrig.evidence.nights import wording
 from twinrig.evidence.nights.account import OUTCOMES, account_of
 from twinrig.evidence.nights.junit import junit_of
-from twinrig.evidence.nights.markdown import markdown_of
+from twinrig.evidence.nights.markdown import markdown_of, markdown_of_no_night
 from twinrig.evidence.nights.night import LATEST, Night
 from twinrig.evidence.pages.rendering import render, write_html
 from twinrig.evidence.pages.report import write_report
@@ -33,6 +36,18 @@ def publish(night: Night, out: Path | None = None) -> dict[str, Any]:
     if out and plotted:
         write_file(out / PLOTS_FILE, (night.folder / PLOTS_FILE).read_bytes())
     return account
+
+
+def publish_no_night(out: Path, name: str, why: str) -> None:
+    """Or the pages of an earlier night, which may be green, would be taken for tonight's. Raises FileError."""
+    now = datetime.now(UTC)
+    headline, started = f"NOT RUN  {name}, {now:%Y-%m-%d %H:%M} UTC", now.isoformat(timespec="seconds")
+    write_file(out / JUNIT_FILE, junit_of({"name": name, "started": started, "rigs": [], "unfinished": why}))
+    write_file(out / SUMMARY_FILE, markdown_of_no_night(headline, why))
+    write_stored(out / ACCOUNT_FILE, {"error": why})
+    write_html(out / INDEX_FILE, headline, Markup('<h1>{}</h1><p class="text">{}</p>').format(headline, why))
+    with contextlib.suppress(OSError):
+        (out / PLOTS_FILE).unlink()
 
 
 def point_latest_at(night: Night) -> None:

@@ -43,7 +43,10 @@ def by_test(account: Account) -> dict[str, list[Mapping[str, Any]]]:
 
 
 def some_tests_of(account: Account, cause: Mapping[str, Any]) -> list[str]:
-    names = [f"{name_of(test)} on {test['rig']}" for test in tests_of(account, cause)]
+    return some_of([f"{name_of(test)} on {test['rig']}" for test in tests_of(account, cause)])
+
+
+def some_of(names: list[str]) -> list[str]:
     return names[:MOST_TESTS] + [f"and {len(names) - MOST_TESTS} more"] * (len(names) > MOST_TESTS)
 
 

@@ -1,7 +1,6 @@
 """Calls `labgrid-client`, and reads what it prints. labgrid is never imported: its pyserial would replace ours."""
 
 import contextlib
-import ctypes
 import os
 import re
 import select
@@ -13,11 +12,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
+from twinrig.loop.orphans import signal_when_parent_dies
+
 Pause = Callable[[], None]  # lets a moment pass; whatever it raises ends the call
 
 CALL_TIMEOUT_S = 30.0  # the coordinator itself waits 10 s for an exporter
 POLL_S = 0.02
-_SET_PARENT_DEATH_SIGNAL = 1
 # With these the client would act on other places than ours, or drive a target into a state.
 _UNWANTED_VARIABLES = ("LG_ENV", "LG_PLACE", "PLACE", "LG_STATE", "STATE", "LG_INITIAL_STATE", "LG_TOKEN")
 
@@ -104,7 +104,6 @@ class Client:
         self, words: tuple[str, ...], output: IO[bytes] | int, errors: IO[bytes] | int
     ) -> subprocess.Popen[bytes]:
         environment = {name: value for name, value in os.environ.items() if name not in _UNWANTED_VARIABLES}
-        set_option = ctypes.CDLL(None).prctl
         try:
             return subprocess.Popen(
                 [self.program, "-x", self.coordinator, "-p", self.place, *words],
@@ -112,7 +111,7 @@ class Client:
                 stdout=output,
                 stderr=errors,
                 env=environment | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "TZ": "UTC"},
-                preexec_fn=lambda: set_option(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0),
+                preexec_fn=lambda: signal_when_parent_dies(signal.SIGKILL),
             )
         except OSError as error:
             raise LabgridError(f"{self.program} cannot be started: {error.strerror}") from error

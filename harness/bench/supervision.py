@@ -1,7 +1,6 @@
 """The supervisor's half of a real-time run: the engine's process, and the guard that takes over from it."""
 
 import math
-import signal
 import threading
 import time
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from twinrig.bench import realtime
+from twinrig.bench.wording import describe_exit
 from twinrig.bench.worker import Worker
 from twinrig.loop import loader
 from twinrig.loop.cache import object_code
@@ -71,9 +71,7 @@ class Supervision:
         place = f" in the block `{labels[step]}`" if 0 <= step < len(labels) else ""
         if self._guard["fate"] == EngineFate.HUNG:
             return f"the engine hung{place}; the supervisor killed it and stopped the rig"
-        status = self.end()
-        cause = signal.Signals(-status).name if -status in set(signal.Signals) else f"exit status {status}"
-        return f"the engine died ({cause}){place}; the supervisor stopped the rig"
+        return f"the engine died ({describe_exit(self.end())}){place}; the supervisor stopped the rig"
 
     def end(self) -> int:
         """If the tick is still going, the guard stops the motors as for any other death."""

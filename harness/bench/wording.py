@@ -1,6 +1,7 @@
 """Turns the tick's codes into words."""
 
 import os
+import signal
 
 from twinrig.bench.assembly.order import Parts
 from twinrig.bench.blocks.stopping import Outcome
@@ -79,3 +80,7 @@ def describe_trip(machine: Machine, parts: Parts) -> str | None:
         Trip.REBOOT: "the drive rebooted, or was disabled by something else",
     }
     return f"{name}: {words.get(trip) or describe_violation(axis, trip, value)}"
+
+
+def describe_exit(status: int) -> str:
+    return signal.Signals(-status).name if -status in set(signal.Signals) else f"exit status {status}"

@@ -7,7 +7,6 @@ is never drawn over.
 import contextlib
 import os
 import queue
-import re
 import select
 import sys
 import threading
@@ -15,9 +14,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TextIO
 
+from twinrig.files.text import without_controls
+
 _FRAME_S, _FIRST_FRAME_S = 0.1, 0.3  # quick work is over before anything is drawn
 _USUAL_SIZE = (80, 24)
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _DOWN, _SAVE, _RESTORE, _ERASE_BELOW, _ERASE_LINE = "\x1bD", "\x1b7", "\x1b8", "\x1b[J", "\x1b[K"
 _NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
 
@@ -47,7 +47,7 @@ def fitted(lines: Sequence[str]) -> list[str]:
     except OSError:
         size = _USUAL_SIZE
     columns, rows = (given or usual for given, usual in zip(size, _USUAL_SIZE, strict=True))
-    return [_cut(_CONTROL.sub(" ", line).rstrip(), columns - 1) for line in lines[: max(rows - 2, 1)]]
+    return [_cut(without_controls(line).rstrip(), columns - 1) for line in lines[: max(rows - 2, 1)]]
 
 
 def _cut(line: str, width: int) -> str:

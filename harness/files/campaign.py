@@ -10,10 +10,10 @@ from twinrig.files.document import Document
 from twinrig.files.errors import FileError, Problem
 from twinrig.files.keys import Duration, Integer, Keys, Label, Temperature, Time, Unit
 from twinrig.files.stored import file_stem
+from twinrig.files.units import DAY_S
 from twinrig.files.version import FileVersion
 
 MAX_TESTS = 20_000  # in a night: tests, times rigs, times seeds
-_DAY_S = 86_400.0
 
 
 def _alone_as(key: str) -> BeforeValidator:
@@ -55,7 +55,7 @@ class TestEntry(Keys):
 
 
 class Pruning(Keys):
-    after: Annotated[Annotated[float, Unit("s", at_least=0)] | None, BeforeValidator(_read_age)] = 30 * _DAY_S
+    after: Annotated[Annotated[float, Unit("s", at_least=0)] | None, BeforeValidator(_read_age)] = 30.0 * DAY_S
     cited_in: list[Label] = []  # further folders, with releases that may cite runs
 
 
@@ -66,7 +66,7 @@ class CampaignKeys(Keys):
     rigs: Annotated[list[Annotated[RigEntry, _alone_as("rig")]], Field(min_length=1)]
     tests: Annotated[list[Annotated[TestEntry, _alone_as("test")]], Field(min_length=1)]
     seeds: Seeds | None = None  # each scenario's own, if left out
-    budget: Annotated[float, Unit("s", above=0, at_most=366 * _DAY_S)] | None = None
+    budget: Annotated[float, Unit("s", above=0, at_most=366 * DAY_S)] | None = None
     timeout: Duration | None = None
     cool_down: Time = 0.0
     cool_below: Temperature | None = None

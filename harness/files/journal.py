@@ -1,4 +1,4 @@
-"""A file that is only ever added to, with one JSON document on each line. A line that a death cut off is passed over."""
+"""A file that is only ever added to, with one JSON document on each line. A line that was cut off is passed over."""
 
 import contextlib
 import fcntl

@@ -17,11 +17,10 @@ from twinrig.files.errors import FileError, Problem
 from twinrig.files.gate_keys import GateKeys
 from twinrig.files.keys import AnyQuantity, Fraction, Keys, Label, Number, Unit
 from twinrig.files.text import read_text
-from twinrig.files.units import Quantity
+from twinrig.files.units import DAY_S, Quantity
 from twinrig.files.version import FileVersion
 
 WithdrawalEvent = Literal["unknown_outcome", "new_residual_mode", "posterior_outside_acceptance"]
-DAY_S = 86400
 MAX_VALIDITY_S = 100 * 366 * DAY_S
 _ESCAPE = re.compile(r"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGNORECASE)
 

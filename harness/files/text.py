@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 
 from twinrig.files.errors import FileError
@@ -27,6 +28,11 @@ _OTHER_FORMATS = {
 def check_size(path: Path, max_bytes: int, size_bytes: int | None = None) -> None:
     if (path.stat().st_size if size_bytes is None else size_bytes) > max_bytes:
         raise FileError(f"{path}: is larger than {show_size(max_bytes)}, the most that it may be. Split it.")
+
+
+def without_controls(line: str) -> str:
+    """A user's text must not steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line)
 
 
 def show_size(size_bytes: int) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from twinrig.files.errors import Problem
 
 # An angle counts as a dimension, so that 10 Hz is never taken for 10 rad/s.
+DAY_S = 86400
 _BASE_UNITS = {"kilogram": "kg", "meter": "m", "second": "s", "ampere": "A", "kelvin": "degC", "radian": "rad"}
 _FAMILIAR = ("rad/s", "rad/s^2", "m/s", "m/s^2", "N*m", "N", "V", "W", "N*m/rad", "N*m*s/rad", "N*m/A", "kg*m^2")
 _SPELLINGS = {

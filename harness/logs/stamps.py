@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from twinrig.files.cells import BadCell, refuse_any
+from twinrig.files.units import DAY_S
 from twinrig.logs.log import Values
 
 DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}"
@@ -20,7 +21,6 @@ STAMP = (
     r"(?:[.,:](?P<fraction>\d+))? ?(?P<half>[AaPp][Mm])? ?(?P<zone>Z|UTC|[-+]\d\d(?::?\d\d)?)?$"
 )
 _FIELDS = ("hours", "minutes", "seconds")
-_DAY_S = 86400
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ def read_stamps(cells: Any) -> Stamps:
             started = (midnight + timedelta(seconds=int(whole_s[0]))).isoformat()
         else:
             notes.append(f"{parts.field('date')[0]} could have its day or its month first, so the log has no date.")
-        whole_s += days * _DAY_S - zones_s
+        whole_s += days * DAY_S - zones_s
     else:  # midnight; or the full hour, where a spreadsheet shows only minutes and seconds
-        lap_s = _DAY_S if has_hours.any() else 3600
+        lap_s = DAY_S if has_hours.any() else 3600
         whole_s += lap_s * np.cumsum(np.diff(whole_s, prepend=whole_s[0]) < -0.9 * lap_s)
     digits = pc.utf8_slice_codeunits(pc.utf8_rpad(parts.field("fraction"), 9, "0"), 0, 9)
     time_ns = (whole_s - whole_s.min()) * 10**9 + pc.cast(digits, pa.int64()).to_numpy()

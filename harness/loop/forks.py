@@ -1,7 +1,6 @@
 """Lends the other cores to work that holds the GIL, and whose results are files."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import warnings
@@ -9,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from twinrig.loop.cores import core_count
+from twinrig.loop.orphans import signal_when_parent_dies
 
 _MOST_PROCESSES, _LEAST_ITEMS_EACH = 8, 3
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 @contextlib.contextmanager
@@ -39,7 +38,7 @@ def forked_help(work: Callable[[str], None], items: Sequence[str]) -> Iterator[N
 
 def _help(work: Callable[[str], None], items: Sequence[str]) -> NoReturn:
     try:
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
+        signal_when_parent_dies(signal.SIGKILL)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
         # It must hold no port or lock of its parent. The numbers stay taken, since objects here still own them.

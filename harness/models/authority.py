@@ -7,7 +7,7 @@ import math
 from functools import cache
 
 from twinrig.files.authority import EVENTS, REASONS, InControl, Level
-from twinrig.files.manifest import DAY_S
+from twinrig.files.units import DAY_S
 from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.loop.block import Block, block, clamp
 from twinrig.loop.primitives import Record, address_of, floats_at

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from twinrig.bench.assembly.listening import wire_decoders
+from twinrig.bench.blocks.readback import SLOW
 from twinrig.files.rig import Rig
 from twinrig.files.units import show
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Mode, State
@@ -12,7 +13,6 @@ from twinrig.loop.frames import FRAME, NOBODY, QUEUE, Flag, Message, Role
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 
-_SLOW = ("temperature", "bus_voltage")
 _SENT = SETPOINT | DRIVE_LIMITS
 _NOTHING = 1e-300  # a zero that was moved by some bits
 _SILENT_ROLES = {"other": "of no axis on this rig", "poll": "poll", "query": "query", "setup": "set-up"}
@@ -87,7 +87,7 @@ class Decoder:
             yield State(int(machine[f"{name}.state"])).name.lower()
             yield f"error {self._axis.describe_error(error)}" if error else "no error"
         for field, unit in MEASURED.items():
-            if (f"{field}_time" if field in _SLOW else field) in written:
+            if (f"{field}_time" if field in SLOW else field) in written:
                 yield self._value(f"{name}.{field}", unit)
 
     def _value(self, row: str, unit: str) -> str:

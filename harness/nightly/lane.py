@@ -134,8 +134,10 @@ class Lane:
 
     def _check(self) -> Health:
         self._rest(0.0, "checking its health")
-        if loss := self._place_loss():
-            return Health("barred", loss)
+        try:
+            refuse_if_place_lost(self._rig)
+        except Blocked as loss:
+            return Health("barred", str(loss))
         if not self._station.ports or self._awaits_flash:  # a drive may have no firmware until then
             return health_of_dirty(dirt) if (dirt := dirt_on(self._rig)) else Health("fit")
         answer = self._ask("check", self._dispatch)
@@ -143,13 +145,6 @@ class Lane:
         return (
             Health(**answer) if "state" in answer else Health("unwell", f"its health check broke: {answer['refusal']}")
         )
-
-    def _place_loss(self) -> str | None:
-        try:
-            refuse_if_place_lost(self._rig)
-        except Blocked as loss:
-            return str(loss)
-        return None
 
     def _ask(self, kind: Literal["check", "stop"], dispatch: Dispatch, changes: Sequence[str] = ()) -> dict[str, Any]:
         stem = self._shift.stem_for(f"{kind}-{self._shift.schedule.stations.index(self._station) + 1}")
@@ -179,11 +174,9 @@ class Lane:
                 raise _Quarantine(reason)
 
     def _stop_again(self, job: Job) -> str:
-        """Nobody is there to do it. Not even an interruption cuts this short."""
+        """Nobody is there to do it. Neither an interruption nor a lost place keeps it from being tried."""
         if not self._station.ports:
             return "the stop of a run was not confirmed"
-        if loss := self._place_loss():
-            return f"STOP NOT CONFIRMED, and a motor may be running: {loss}"
         self._shift.doing[self._station.name] = "stopping it again"
         answer = self._ask("stop", dataclasses.replace(self._dispatch, interrupted=Event()), job.changes)
         if answer.get("confirmed") and not dirt_on(self._rig):

@@ -1,7 +1,6 @@
 """Sees that a test's processes end. This does not depend on the test's good will, nor on the campaign being alive."""
 
 import contextlib
-import ctypes
 import math
 import os
 import resource
@@ -10,7 +9,8 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-_SET_PARENT_DEATH_SIGNAL = 1
+from twinrig.loop.orphans import signal_when_parent_dies
+
 _POLL_S = 0.02
 _SPARE_S = 5.0
 
@@ -22,7 +22,7 @@ def longest_ending_s(grace_s: float) -> float:
 
 def end_with(parent: int) -> None:
     """This process gets SIGTERM when its parent dies."""
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM), 0, 0, 0)
+    signal_when_parent_dies(signal.SIGTERM)
     if os.getppid() != parent:
         os._exit(1)
 

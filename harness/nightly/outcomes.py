@@ -1,12 +1,12 @@
 """How one try of a test came out: by its run folders, and by what its process said or failed to say."""
 
-import signal
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from twinrig.bench.wanted import FAILED_MEANWHILE
+from twinrig.bench.wording import describe_exit
 from twinrig.evidence.nights.night import NOT_RUN
 from twinrig.evidence.properties import properties_of
 from twinrig.evidence.record import Record
@@ -77,7 +77,7 @@ def _judge(ended: Ended, runs: Sequence[Run]) -> tuple[str, list[str]]:
     if answer is None:
         if ended.cut_by or ended.status is None:
             return Verdict.ABORTED, own
-        return Verdict.ABORTED, [f"its process died ({_describe_status(ended.status)})", *own]
+        return Verdict.ABORTED, [f"its process died ({describe_exit(ended.status)})", *own]
     if "refusal" in answer:
         return Verdict.BLOCKED, [answer["refusal"]]
     if "outcome" not in answer:  # a scenario, whose run speaks for it
@@ -103,7 +103,3 @@ def _judge_pytest(
     if answer.get("is_error") and worst.verdict != Verdict.FAIL:
         return worst.verdict, own
     return outcome, [*own, *[answer["reason"]] * (own[0] not in answer["reason"])]
-
-
-def _describe_status(status: int) -> str:
-    return signal.Signals(-status).name if -status in set(signal.Signals) else f"exit status {status}"

@@ -61,9 +61,11 @@ def make_schedule(campaign: Campaign, options: Options, progress: Progress | Non
     """Every test has its first seed before any has its second, so a short night loses repeats. Raises FileError."""
     schedule = Schedule(campaign, options, load_stations(campaign, options.form))
     planner = _Planner(schedule, progress)
-    seeded = list(planner.plan())
-    if (count := sum(len(seeds) for _, seeds in seeded)) > MAX_TESTS:
-        raise campaign.document.error(("tests",), f"come to {count} runs, and a night holds {MAX_TESTS}. Split it.")
+    seeded, count = [], 0
+    for job, seeds in planner.plan():
+        if (count := count + len(seeds)) > MAX_TESTS:
+            raise campaign.document.error(("tests",), f"come to more than the {MAX_TESTS} runs of a night. Split it.")
+        seeded.append((job, seeds))
     rounds = range(max(len(seeds) for _, seeds in seeded))
     ordered = [(job, seeds[turn]) for turn in rounds for job, seeds in seeded if turn < len(seeds)]
     schedule.jobs = [dataclasses.replace(job, seed=seed, number=n) for n, (job, seed) in enumerate(ordered, 1)]
@@ -149,11 +151,11 @@ class _Planner:
         self.ingredients += [assemblies[0].scenario.document.to_yaml(), code]
         self.surroundings.append(identities)
         for assembly in assemblies:
-            compile_run(assembly, self._progress)
             title, duration_s = assembly.scenario.title, assembly.scenario.keys.duration
             timeout_s = entry.timeout or self._campaign.keys.timeout or 2 * duration_s + _SPARE_S
             is_timed = station.rig.realtime and math.isfinite(duration_s) and not assembly.scenario.keys.world
             yield Job(_shown(title, changes), station.name, target, title, changes, duration_s * is_timed, timeout_s)
+            compile_run(assembly, self._progress)  # once it has been counted, so that too many are refused quickly
 
     def _tests(self, entry: TestEntry, target: str, station: Station) -> Iterator[Job]:
         changes = _changes_of(entry)

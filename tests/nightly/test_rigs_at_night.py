@@ -161,3 +161,15 @@ def test_a_place_is_held_for_the_whole_night_and_its_loss_ends_that(lab, serve, 
         account = account_at_end(lab, campaign)
         assert outcomes(account) == ["pass", "aborted", "not run"] and PLACE in account["rigs"][0]["quarantined"]
         assert (labgrid.holders, labgrid.holder) == ([US], None)
+
+
+def test_a_stop_that_was_not_confirmed_is_tried_again_though_the_place_is_lost(lab, serve, spawn, monkeypatch):
+    with contextlib.closing(Labgrid(lab.folder / "labgrid", monkeypatch)) as labgrid:
+        labgrid.start()
+        served = serve(changes=labgrid.keys() | NO_WATCHDOG)
+        campaign = spawn(write_campaign(lab, [scenario(lab, "long", "60 s")], [served.rig]))
+        wait_until_turning(served, campaign)
+        served["muted"] = 1
+        labgrid.call("release", "--kick")
+        assert "STOP NOT CONFIRMED" in account_at_end(lab, campaign)["rigs"][0]["quarantined"]
+        assert any(latest(lab, "logs").glob("*stop*"))

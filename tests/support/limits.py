@@ -306,10 +306,10 @@ def variables(folder, size):
     read_yaml(folder, listed("variables", size, "v#: [0, 1]")).validate(study.EnvelopeKeys)
 
 
-@limit("A campaign's tests, times their rigs and seeds", campaign, "MAX_TESTS", "file:4: tests come to 20001 runs")
+@limit("A campaign's tests, times their rigs and seeds", campaign, "MAX_TESTS", "file:4: tests come to more than")
 def campaign_tests(folder, size):
     text = f"version: 1\nname: large\nrigs: [sim]\ntests: [lossy-link]\nseeds: {list(range(size))}"
-    with mock.patch.multiple(schedule, compile_rig=mock.DEFAULT, compile_run=mock.DEFAULT):  # numba would pass the cap
+    with mock.patch.multiple(schedule, compile_rig=mock.DEFAULT, compile_run=mock.DEFAULT):  # it is quicker
         schedule.make_schedule(campaign.load_campaign(written(folder, text)), Options())
 
 

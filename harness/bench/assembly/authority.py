@@ -11,9 +11,9 @@ from twinrig.bench.assembly.formulas import ZERO, Formulas
 from twinrig.files.authority import EVENTS, Level
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
-from twinrig.files.manifest import DAY_S
 from twinrig.files.rig import Rig
 from twinrig.files.scenario import FALLBACK, Scenario
+from twinrig.files.units import DAY_S
 from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.loop.layout import Phase, Row
 from twinrig.loop.program import RUN_ROWS, Program, prefixed

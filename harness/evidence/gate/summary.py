@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from twinrig.evidence.gate.answer import counted
+from twinrig.files.text import without_controls
 from twinrig.files.units import show
 
 Gate = Mapping[str, Any]
@@ -48,7 +49,7 @@ def summarise_gate(gate: Gate, runs: str = "RUNS") -> str:
     for title, section in _sections(gate, runs):
         lines += ["", title, *(f"   {line}" for line in section)] if section else []
     # A name from a file must not be able to move the cursor, or to start a line of its own.
-    return "\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line) for line in lines)
+    return "\n".join(map(without_controls, lines))
 
 
 def _gaps(gaps: Sequence[Gate], runs: str, indent: str, word: str = "missing") -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Trends as lines for a terminal."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,12 +8,12 @@ from twinrig.evidence.trends.cautions import cautions_of
 from twinrig.evidence.trends.figures import MARGIN
 from twinrig.evidence.trends.series import state_of
 from twinrig.files.columns import aligned
+from twinrig.files.text import without_controls
 from twinrig.files.units import show
 
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARK_NIGHTS = 20
 _SPARK_SHARE = 0.1  # of its size: the least range of a spark line, or noise would fill it
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def summarise_trends(document: Mapping[str, Any], in_full: bool = False) -> str:
@@ -30,7 +29,7 @@ def summarise_trends(document: Mapping[str, Any], in_full: bool = False) -> str:
     for rig in document["rigs"]:
         lines += ["", *_rig_lines(rig, in_full)]
     lines += ["", *(f"Left out: {reason}" for reason in document["left_out"])] if document["left_out"] else []
-    return "\n".join(_CONTROL.sub(" ", line).rstrip() for line in lines)
+    return "\n".join(without_controls(line).rstrip() for line in lines)
 
 
 def describe_counts(counts: Mapping[str, Any]) -> str:

@@ -45,7 +45,7 @@ def test_every_test_has_its_first_seed_before_any_has_its_second(lab):
         ({"rigs": ["sim", LOCKSTEP], "tests": [{"test": "lossy-link", "rigs": ["sim"]}]}, r"rigs\[1\] has no test"),
         ({"seeds": 3}, "seeds is 3; it must be a list"),
         ({"seeds": [1, 1]}, "has a seed twice"),
-        ({"tests": ["pid-sweep"], "seeds": list(range(MAX_TESTS // 2 + 1))}, f"a night holds {MAX_TESTS}"),
+        ({"tests": ["pid-sweep"], "seeds": list(range(MAX_TESTS // 2 + 1))}, f"the {MAX_TESTS} runs of a night"),
         ({"budget": 6}, "budget is 6"),
         ({"cooldown": "5 s"}, "Did you mean cool_down"),
         ({"prune": {"after": "old"}}, "prune.after is"),

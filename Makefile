@@ -12,7 +12,7 @@ test: .venv/tests
 	$(BIN)/pytest -m "realtime and not slow" $(PYTEST_ARGS)
 
 test-slow: .venv/tests .venv/labgrid/bin/labgrid-client
-	$(BIN)/pytest -n 2 -m "slow and not realtime" $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not realtime" $(PYTEST_ARGS)
 	$(BIN)/pytest -m "slow and realtime" $(PYTEST_ARGS)
 
 bench: .venv/tests

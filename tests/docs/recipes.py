@@ -97,7 +97,7 @@ RECIPES = {
     "docs/results.md": Recipe(),
     "docs/rigs.md": Recipe(is_realtime=True),
     "docs/roles.md": Recipe(_checkout_and_observed_bus, is_realtime=True),
-    "docs/running.md": Recipe(),
+    "docs/running.md": Recipe(is_realtime=True),
     "docs/scenarios.md": Recipe(),
     "docs/tracking.md": Recipe(after("docs/calibration.md", 3)),
     "docs/transfer.md": Recipe(),

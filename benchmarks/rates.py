@@ -1,6 +1,7 @@
 """The highest rate that is held."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +79,11 @@ def _empty(_bench: Workbench, _rig_file: Path, rate_hz: int, seconds: int) -> _R
     return _Rung(_missed_by_second(columns["time"], columns["tick.missed"], rate_hz, seconds))
 
 
+def _stolen_s() -> float:
+    """How long a hypervisor has kept this computer's cores from running, all told."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def rate(bench: Workbench) -> Iterator[Figure | str]:
     """The highest rate with under 0.1% missed: one ODrive, on a wire that takes no time. Baseline: python-can."""
     rig_file, seconds = bench.write(".rig.yaml", rig_tree(transfer_time=False)), round(bench.seconds(_SECONDS))
@@ -85,12 +91,13 @@ def rate(bench: Workbench) -> Iterator[Figure | str]:
     rungs: dict[str, dict[int, _Rung]] = {name: {} for name in climbers}
     for rate_hz in _QUICK_RATES_HZ if bench.quick else _RATES_HZ:
         for name, climb in list(climbers.items()):
+            stolen_s = _stolen_s()
             try:
                 rungs[name][rate_hz] = rung = climb(bench, rig_file, rate_hz, seconds)
             except Unmeasured as error:
                 yield f"{rate_hz:6} Hz  {name:10}  not held: {error}"
                 continue
-            yield f"{rate_hz:6} Hz  {name:10} {rung}"
+            yield f"{rate_hz:6} Hz  {name:10} {rung}; the host took {_stolen_s() - stolen_s:.2f} s"
             if name == _PYTHON and rung.missed > _HOPELESS:  # it would only keep its core from everything else
                 del climbers[name]
     if unmeasured := [name for name in rungs if not rungs[name]]:

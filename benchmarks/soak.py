@@ -49,11 +49,9 @@ def measure(bench: Workbench, duration_s: float) -> Iterator[Figure | str]:
 
 
 def losses(run: Run) -> dict[str, int]:
-    """From the folder: a tick has a row unless a later row says that it was missed, and ports count their frames."""
+    """From the folder: a tick has a row unless it was skipped, and ports count their frames."""
     plan, recorded = run.record.plan, run.record.recorded
     ticks = np.rint((recorded["tick.rig_time"] - run.record.started_s) / plan["period_s"])
-    overran = recorded["tick.late"] + recorded["tick.work"] > plan["period_s"]  # counts as missed, and has a row
-    unexplained = np.maximum(np.diff(ticks, prepend=-1) - 1 - np.maximum(recorded["tick.missed"] - overran, 0), 0)
     unreached = max(round(plan["duration_s"] / plan["period_s"]) - 1 - ticks[-1], 0)
     logged = {"sent": 0, "received": 0}
     for piece in run.frame_pieces():
@@ -62,10 +60,18 @@ def losses(run: Run) -> dict[str, int]:
         logged["received"] += int((~is_command).sum())
     counted = {way: sum(link[way] for link in run.result["links"].values()) for way in logged}
     return {
-        "ticks that ran, and have no row": int(unexplained.sum() + unreached),
+        "ticks that ran, and have no row": int(
+            rows_missing(ticks, recorded["tick.late"], plan["period_s"]) + unreached
+        ),
         "frames by which log and port differ": sum(abs(counted[way] - logged[way]) for way in logged),
         "rows and frames that found a ring full": sum(run.record.closing["lost"].values()),
     }
+
+
+def rows_missing(ticks: np.ndarray, late_s: np.ndarray, period_s: float) -> int:
+    """A row's lateness counts from the first tick that was skipped, so its whole periods explain a gap before it."""
+    skipped = np.rint(late_s * 1e9) // round(period_s * 1e9)
+    return int(np.maximum(np.diff(ticks, prepend=-1) - 1 - skipped, 0).sum())
 
 
 def growth(process: str, samples: list[Footprint]) -> list[Figure]:

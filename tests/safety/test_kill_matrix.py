@@ -65,7 +65,11 @@ def assert_aftermath(bench, victim, folder, processes, reason, *, confirmed=True
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["process", "group"])
-@pytest.mark.parametrize("number", [SIGINT, SIGTERM, SIGHUP, SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number",
+    [*(pytest.param(number, marks=pytest.mark.slow) for number in (SIGINT, SIGTERM, SIGHUP)), SIGKILL],
+    ids=lambda number: number.name,
+)
 def test_a_signal_to_the_supervisor(serve, number, send):
     bench = serve(changes=NO_WATCHDOG)
     victim, folder, processes = run_cli(bench)
@@ -158,6 +162,7 @@ def test_an_exception_in_a_test(serve, body, reason):
     ],
     ids=["loops", "segfaults", "raises"],
 )
+@pytest.mark.slow
 def test_a_wayward_block(serve, misdeed, reason):
     bench = serve(changes=NO_WATCHDOG)
     bench.lab.write("wayward.py", WAYWARD_POLICY % misdeed)

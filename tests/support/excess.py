@@ -6,7 +6,8 @@ import resource
 import sys
 from pathlib import Path
 
-from support.limits import LIMITS, first_case, listed, load_scenario, message_length, read_yaml, written
+from support.limits import LIMITS, message_length
+from support.sized_inputs import first_case, listed, load_scenario, read_yaml, written
 from twinrig.files import (
     expressions,
     scenario,

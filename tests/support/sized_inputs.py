@@ -1,0 +1,97 @@
+"""Makes files and archives of a chosen size, and hands them to their readers."""
+
+import io
+import os
+import struct
+import zipfile
+import zlib
+
+import can
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from twinrig.bench.options import Options, prepare_cases
+from twinrig.evidence import bundle_archive
+from twinrig.files import (
+    document,
+    reuse,
+    scenario,
+)
+from twinrig.logs.reading import Decoding, read_log
+from twinrig.models.foreign import fmu_description
+
+DBC = 'VERSION ""\nBU_: D\nBO_ 256 Motion: 2 D\n SG_ Speed : 0|16@1- (1,0) [0|0] "rpm" D\n'
+SCENARIO = "extends: lossy-link\nname: large\n"
+
+
+def written(folder, text, name="file"):
+    (folder / name).write_text(text)
+    return folder / name
+
+
+def padded(folder, text, size_bytes, name="file"):
+    """With zeros, which take no room on the disk."""
+    os.truncate(path := written(folder, text, name), size_bytes)
+    return path
+
+
+def read_yaml(folder, text):
+    return document.Document.read(written(folder, text))
+
+
+def load_scenario(folder, text):
+    return scenario.load_scenario(written(folder, SCENARIO + text))
+
+
+def assemble(folder, text):
+    return prepare_cases(str(written(folder, SCENARIO + text)), Options())
+
+
+def listed(key, count, item):
+    return f"{key}:\n" + "".join(f"  {item.replace('#', str(number))}\n" for number in range(count))
+
+
+def first_case(folder, text):
+    return next(reuse.cases_of(read_yaml(folder, text)))
+
+
+def archive_of(folder, declared, copies=0, archive_bytes=0):
+    """`declared` has each member's content and the size that the directory claims for it."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, (text, size_bytes) in declared.items():
+            archive.writestr(name, text)
+            archive.getinfo(name).file_size = size_bytes or len(text)
+        archive.filelist += archive.filelist[-1:] * copies
+    with (folder / "file.zip").open("wb") as file:
+        file.seek(max(archive_bytes - content.tell(), 0))
+        file.write(content.getvalue())
+    return folder / "file.zip"
+
+
+def unpack(path):
+    with path.open("rb") as file:
+        bundle_archive.unpack(file, Ed25519PrivateKey.generate().public_key(), path.parent / "out")
+
+
+def describe_fmu(folder, description_bytes=0, total_bytes=0, members=2):
+    xml = '<fmiModelDescription fmiVersion="2.0" modelName="m" guid="g"><CoSimulation modelIdentifier="m"/>'
+    xml += "<ModelVariables/><ModelStructure/></fmiModelDescription>"
+    binary = ("", max(total_bytes - len(xml), 0))
+    declared = {"modelDescription.xml": (xml, description_bytes), "binaries/linux64/m.so": binary}
+    return fmu_description.Description(archive_of(folder, declared, members - 2))
+
+
+def blf_of(folder, expanded_bytes=1000):
+    """Two frames, and an object of no known type that fills the rest."""
+    with can.BLFWriter(path := folder / "bus.blf") as writer:
+        for time_s in (1.0, 2.0):
+            writer.on_message_received(can.Message(time_s, 256, is_extended_id=False, data=b"\1\0"))
+    rest = expanded_bytes - 2 * 48
+    body = zlib.compress(struct.pack("<4sHHLL", b"LOBJ", 32, 1, rest, 999).ljust(rest, b"\0"))
+    with path.open("ab") as file:
+        file.write(struct.pack("<4sHHLLH6xL4x", b"LOBJ", 16, 1, 32 + len(body), 10, 2, 1) + body + bytes(len(body) % 4))
+    return path
+
+
+def read_bus_log(path):
+    return read_log(path, decoding=Decoding(written(path.parent, DBC, "bus.dbc")))

@@ -22,6 +22,11 @@ RigOption = Annotated[str | None, typer.Option("--rig", help=HELP["rig"], metava
 FormOption = Annotated[str | None, typer.Option("--as", help=HELP["as"], metavar="FORM")]
 SetOption = Annotated[list[str] | None, typer.Option("--set", help=HELP["set"], metavar="KEY=VALUE")]
 _DEMO_RIG = "emulated-odrive"
+_TOO_BUSY = (
+    "\nThis computer did not keep real time, so that run is invalid. "
+    f"`twinrig doctor {_DEMO_RIG}` measures its timing.\n"
+    "The demo goes on in virtual time (--as lockstep), and reports that run.\n"
+)
 
 
 def run(
@@ -54,12 +59,17 @@ def demo(
     """Drive an emulated motor controller through faults, and write a report. `demo release` rehearses a release."""
     if name == "release":
         return _demo_release(out, as_json)
+    from twinrig.evidence.judge import broke_its_timing
     from twinrig.evidence.pages.report import write_report
 
     say(f"Running {name} on {_DEMO_RIG}: an emulated ODrive behind a serial CAN adapter, on a pseudo-terminal.")
     (finished,) = _run_all([name], Options(_DEMO_RIG, runs=out / "runs"))
+    late_run = str(finished.path) if broke_its_timing(finished.result) else None
+    if late_run:
+        say(_TOO_BUSY)
+        (finished,) = _run_all([name], Options(_DEMO_RIG, "lockstep", runs=out / "runs"))
     page = write_report([finished], out.absolute() / "report.html")
-    present(as_json, {**finished.result, "report": str(page)}, f"Report: {page}")
+    present(as_json, {**finished.result, "report": str(page), "late_run": late_run}, f"Report: {page}")
     return finished.verdict.exit_code
 
 

@@ -17,6 +17,7 @@ from twinrig.files.stored import plain
 from twinrig.files.units import show
 
 Reason = tuple[Verdict, str]
+_TIMING = "timing: "
 
 
 def judge(record: Record) -> dict[str, Any]:
@@ -81,6 +82,11 @@ def judge(record: Record) -> dict[str, Any]:
     return dict(plain(result))
 
 
+def broke_its_timing(result: Mapping[str, Any]) -> bool:
+    """Whether the run is invalid because too many ticks were missed, or one was too late."""
+    return result["verdict"] == Verdict.INVALID and any(reason.startswith(_TIMING) for reason in result["reasons"])
+
+
 def _is_stop_confirmed(record: Record) -> bool:
     if "stops" not in record.closing:  # the tick was never started, or never heard from again
         return bool(record.closing) and not record.events_of("launched")
@@ -118,12 +124,12 @@ def _undelivered(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
     if missed > budget["max_missed"] * timing["ticks"]:
         by_emulator = f" ({timing['emulator_missed']} by the emulator)" if timing["emulator_missed"] else ""
         yield (
-            f"timing: {missed} of {timing['ticks']} ticks were missed{by_emulator}, "
+            f"{_TIMING}{missed} of {timing['ticks']} ticks were missed{by_emulator}, "
             f"and the rig allows {100 * budget['max_missed']:g} %"
         )
     if timing["longest_gap_s"] > budget["max_gap"]:
         yield (
-            f"timing: a tick was {show(1e3 * timing['longest_gap_s'], 'ms')} late, "
+            f"{_TIMING}a tick was {show(1e3 * timing['longest_gap_s'], 'ms')} late, "
             f"and the rig allows {show(1e3 * budget['max_gap'], 'ms')}"
         )
     for name, link in result["links"].items():

@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from support.lab import EXAMPLES, LOOSE_TIMING, assignments
+from twinrig import open_run
 from twinrig.cli import app
 
 
@@ -80,8 +81,27 @@ def test_init_makes_a_project_that_passes_and_overwrites_nothing(twinrig, lab):
 @pytest.mark.realtime
 def test_demo(lab):
     done = lab.command("demo", "--out", "out")
-    assert done.returncode == 0, done
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "lossy-link on emulated-odrive, seed 7 (emulated)" in done.stdout
     assert Path(done.stdout.splitlines()[-1].removeprefix("Report: ")).is_file()
+
+
+@pytest.mark.realtime
+def test_a_late_demo_says_so_and_goes_on_in_virtual_time(twinrig, lab, monkeypatch):
+    hasty = {"timing.max_gap": "0.001 us", "axes.wheel.watchdog": "400 ms", "axes.wheel.limits.readback_age": "400 ms"}
+    monkeypatch.setattr("twinrig.cli.running._DEMO_RIG", str(lab.rig(changes=hasty)))
+    done = twinrig("demo", lab.scenario(), "--json")
+    found = json.loads(done.stdout)
+    late = open_run(found["late_run"])
+    assert (late.verdict, late.result["form"]) == ("invalid", "emulated")
+    assert (done.exit_code, found["verdict"], found["form"]) == (0, "pass", "lockstep")
+    assert "INVALID" in done.stderr and "did not keep real time" in done.stderr
+
+
+def test_a_demo_that_is_invalid_for_another_reason_stays_so(twinrig, lab, monkeypatch):
+    monkeypatch.setattr("twinrig.cli.running._DEMO_RIG", "sim")
+    done = twinrig("demo", lab.scenario(checks=None), "--json")
+    assert (done.exit_code, json.loads(done.stdout)["late_run"]) == (3, None)
 
 
 @pytest.mark.realtime

@@ -2,13 +2,14 @@ import signal
 
 import pytest
 
-from support import skips
+from support import skips, stalls
 from support.lab import Lab
 from support.served import ServedBench
 
 
 def pytest_configure(config):
     config.pluginmanager.register(skips)
+    config.pluginmanager.register(stalls)
     # Under nohup, or in the background, a signal is ignored; and the processes that tests kill would inherit that.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:

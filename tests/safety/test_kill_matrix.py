@@ -11,6 +11,7 @@ import pytest
 
 from support.lab import EMULATED_RIGS, ODRIVE
 from support.served import NO_WATCHDOG, PATIENCE_S, is_alive, wait_for
+from support.stalls import LeftRunning
 from twinrig import open_run
 
 pytestmark = pytest.mark.realtime
@@ -310,7 +311,7 @@ def test_each_driver_is_recovered_after_both_are_killed(serve, rig):
         for pid in processes.values():
             os.kill(pid, number)
     wait_for(lambda: bench["firmware.watchdog_trips"] == 2, "the watchdog trips")
-    wait_for(lambda: abs(bench["motor.true_velocity"]) < 0.5, "the shaft is at rest")
+    wait_for(lambda: abs(bench["motor.true_velocity"]) < 0.5, "the shaft is at rest", error=LeftRunning)
     assert "dirty" in bench.run().reasons[0]
     stopped = bench.lab.command("stop", bench.rig, "--clear-errors")
     assert stopped.returncode == 0, stopped

@@ -46,10 +46,13 @@ def worst_of(runs: Sequence[Run]) -> Run | None:
     return max(reversed(runs), key=lambda run: run.verdict.exit_code, default=None)
 
 
-def conclude(ended: Ended, runs: Sequence[Run], why_cut: str | None, dirt: str | None = None) -> dict[str, Any]:
+def conclude(
+    ended: Ended, runs: Sequence[Run], why_cut: str | None, dirt: str | None = None, required: str | None = None
+) -> dict[str, Any]:
     """The fields of an entry in the journal. `why_cut` is given if the process was told to end.
 
-    `dirt` is why the rig is now dirty. The outcome is None if it was cut from outside before it had begun a run.
+    `dirt` is why the rig is now dirty, and `required` is the source that `--require` names. The outcome is None if it
+    was cut from outside before it had begun a run.
     """
     outcome, reasons = _judge(ended, runs)
     is_unfinished = ended.answer is None or outcome == Verdict.ABORTED
@@ -58,6 +61,8 @@ def conclude(ended: Ended, runs: Sequence[Run], why_cut: str | None, dirt: str |
         outcome, reasons = Verdict.ABORTED, [why_cut, *reasons]
     if dirt and outcome == Verdict.PASS:  # by a run that it began in some other way than with `bench`
         outcome, reasons = Verdict.ABORTED, [f"it left the rig dirty: {dirt}"]
+    if required and outcome == Verdict.PASS and not runs:
+        outcome, reasons = NOT_RUN, [f"it began no run with `bench`, and --require asks for {required}"]
     reasons.sort(key=lambda reason: not reason.startswith("STOP NOT CONFIRMED"))
     heard = [run.source for run in runs if run.record.events_of("identified")]
     return {

@@ -56,7 +56,7 @@ def _close(
 ) -> list[Run]:
     night, stem = shift.night, shift.stem_for(mark)
     runs = open_when_closed(shift.archive.runs_of(night.schedule["campaign"], night.name, mark), station.grace_s)
-    found = conclude(ended, runs, why_cut, dirt_on(station.rig))
+    found = conclude(ended, runs, why_cut, dirt_on(station.rig), shift.schedule.options.require)
     worst = worst_of(runs) if found["outcome"] != Verdict.PASS else None
     found |= {"took_s": took_s, "log": str(stem.with_suffix(".log").relative_to(night.folder))}
     night.record("ended", job=job.number, mark=mark, **found, diagnosis=worst and _diagnosis(shift, station, worst))

@@ -87,6 +87,16 @@ def test_pytest_tests_are_judged_one_by_one_whatever_they_do(lab):
     assert account["remarks"] == ["Left out on sim, by the project's pytest options: test_it.py::test_is_deselected."]
 
 
+def test_where_hardware_is_required_a_test_that_begins_no_run_is_not_green(lab):
+    lab.scenario().rename(lab.folder / "ok.yaml")
+    lab.write("test_it.py", "def test_idles(bench): ...\ndef test_runs(bench): bench.run('ok.yaml')")
+    campaign = write_campaign(lab, ["test_it.py"])
+    assert outcomes(run_campaign(lab, campaign)) == ["pass", "pass"]
+    account = run_campaign(lab, campaign, "--require", "hardware")
+    assert (outcomes(account), account["exit_code"]) == (["not run", "blocked"], 4)
+    assert account["tests"][0]["reasons"] == ["it began no run with `bench`, and --require asks for hardware"]
+
+
 STUBBORN = """
     import os, pathlib, subprocess, time, pytest
 

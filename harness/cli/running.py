@@ -67,7 +67,8 @@ def demo(
     late_run = str(finished.path) if broke_its_timing(finished.result) else None
     if late_run:
         say(_TOO_BUSY)
-        (finished,) = _run_all([name], Options(_DEMO_RIG, "lockstep", runs=out / "runs"))
+        labels = {"in place of the late run": finished.path.name}
+        (finished,) = _run_all([name], Options(_DEMO_RIG, "lockstep", labels=labels, runs=out / "runs"))
     page = write_report([finished], out.absolute() / "report.html")
     present(as_json, {**finished.result, "report": str(page), "late_run": late_run}, f"Report: {page}")
     return finished.verdict.exit_code

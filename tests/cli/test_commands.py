@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from support.lab import EXAMPLES, LOOSE_TIMING, assignments
 from twinrig import open_run
 from twinrig.cli import app
+from twinrig.evidence.judge import broke_its_timing
 
 
 @pytest.fixture
@@ -82,7 +83,8 @@ def test_init_makes_a_project_that_passes_and_overwrites_nothing(twinrig, lab):
 def test_demo(lab):
     done = lab.command("demo", "--out", "out")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "lossy-link on emulated-odrive, seed 7 (emulated)" in done.stdout
+    first = open_run(min((lab.folder / "out/runs").glob("*-lossy-link-*")))
+    assert first.result["form"] == "emulated" and (first.verdict == "pass" or broke_its_timing(first.result))
     assert Path(done.stdout.splitlines()[-1].removeprefix("Report: ")).is_file()
 
 
@@ -96,6 +98,7 @@ def test_a_late_demo_says_so_and_goes_on_in_virtual_time(twinrig, lab, monkeypat
     assert (late.verdict, late.result["form"]) == ("invalid", "emulated")
     assert (done.exit_code, found["verdict"], found["form"]) == (0, "pass", "lockstep")
     assert "INVALID" in done.stderr and "did not keep real time" in done.stderr
+    assert late.path.name in Path(found["report"]).read_text()
 
 
 def test_a_demo_that_is_invalid_for_another_reason_stays_so(twinrig, lab, monkeypatch):

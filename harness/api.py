@@ -15,6 +15,7 @@ from twinrig.bench.live_run import LiveRun
 from twinrig.bench.options import Options, prepare
 from twinrig.bench.session import Session
 from twinrig.bench.wanted import ABANDONED, FAILED_MEANWHILE, RunNotPassed, Wanted
+from twinrig.evidence.history import EXPECTED
 from twinrig.evidence.run import Run
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import FileError
@@ -99,7 +100,11 @@ class Bench:
     def _start(self, assembly: Assembly, wanted: Wanted) -> LiveRun:
         __tracebackhide__ = True
         compile_run(assembly, self._progress)
-        session = Session(assembly, self._options)
+        labels = {
+            **self._options.labels,
+            **({} if wanted.verdict == Verdict.PASS else {EXPECTED: wanted.verdict.value}),
+        }
+        session = Session(assembly, dataclasses.replace(self._options, labels=labels))
         self._begun.append((session, wanted))
         session.start()
         live = LiveRun(session, wanted, self._options.control)

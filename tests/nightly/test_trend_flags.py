@@ -91,6 +91,11 @@ def test_a_check_that_is_tightened_is_not_erosion():
     assert kinds([past(night, 6 if night < 15 else 1, limit=str(night < 15)) for night in range(20)]) == []
 
 
+def test_a_test_that_fails_since_an_edit_is_not_said_never_to_have_passed():
+    (flag,) = flags_of([past(0), past(1, -1, limit="5 rad/s")])
+    assert flag["words"].endswith("no night without a failure with its scenario as it is now")
+
+
 def test_a_run_by_hand_with_another_scenario_hides_nothing():
     assert kinds([*eroding(), past(20, 9, limit="30 rad/s", labels={})]) == ["eroding"]
 

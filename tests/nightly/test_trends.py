@@ -7,9 +7,12 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from support.campaigns import TOO_FAST
 from support.lab import ODRIVE, profile
 from support.pages import MARKUP, Page, in_browser
 from support.pasts import blocked, keep, night_name, past
+from twinrig.api import Bench
+from twinrig.bench.options import Options
 from twinrig.cli import app
 from twinrig.evidence.history import NIGHT, read_history, remember_pruned
 from twinrig.evidence.pages.trends import write_trends
@@ -116,11 +119,11 @@ def test_a_damaged_run_is_named_and_the_rest_are_followed(runs):
     assert done.exit_code == 1 and f"Left out: {runs / 'cut'}" in done.stdout
 
 
-def keep_night(runs, night, ran, names=("hold",)):
+def keep_night(runs, night, ran, names=("hold",), otherwise=NOT_RUN):
     """A campaign's account, in which the tests gave the run `ran`, or were not run."""
     (folder := runs / "nights/mine" / night_name(night)).mkdir(parents=True)
     (folder / "journal.jsonl").touch()
-    outcome = {"outcome": "pass", "reasons": [], "runs": [ran.name]} if ran else NOT_RUN
+    outcome = {"outcome": "pass", "reasons": [], "runs": [ran.name]} if ran else otherwise
     tests = [{"test": name, "rig": "bench", **outcome} for name in names]
     (folder / "night.json").write_text(json.dumps({"format": 1, "kind": "night", "tests": tests}))
 
@@ -131,9 +134,27 @@ def test_a_test_on_a_quarantined_rig_is_neither_passing_nor_retired(tmp_path, ab
     keep_night(tmp_path, 0, last)
     for night in range(1, absent + 1):
         keep_night(tmp_path, night, None, ("hold", "new"))
-    done, words = trends(tmp_path), f"has not been run since the night {night_name(1)}: bench was quarantined"
+    done, words = trends(tmp_path), f"has had no run since the night {night_name(1)}: bench was quarantined"
     assert done.exit_code == code and "hold: undelivered" in done.stdout and "did not deliver 1 test" in done.stdout
     assert f"Left out: new on bench {words}" in done.stdout and (f"the test {words}" in done.stdout) == bool(code)
+
+
+@pytest.mark.parametrize(("outcome", "code"), [("fail", 1), ("aborted", 1), ("pass", 0)])
+def test_a_test_that_is_red_before_it_begins_a_run_is_not_passing(tmp_path, outcome, code):
+    keep(tmp_path, [last := past(0)])
+    keep_night(tmp_path, 0, last)
+    for night in (1, 2):
+        keep_night(tmp_path, night, None, otherwise={"outcome": outcome, "reasons": ["assert 0 == 24"], "runs": []})
+    done = trends(tmp_path)
+    assert (done.exit_code, "assert 0 == 24" in done.stdout) == (code, bool(code))
+
+
+def test_a_run_that_its_test_expects_to_be_red_is_not_followed(lab):
+    bench = Bench(Options(runs=lab.runs), lab.folder)
+    bench.run(lab.scenario(name="good"))
+    bench.run(lab.scenario(name="bad", checks=TOO_FAST), verdict="fail")
+    done = trends(lab.runs)
+    assert done.exit_code == 0 and "good: passing" in done.stdout and "bad" not in done.stdout
 
 
 def test_the_page_is_green_only_if_all_is_fresh_and_judged(tmp_path):

@@ -1,4 +1,4 @@
-"""Tests that a campaign has lately scheduled and not run. They leave no run, so only the nights' accounts tell."""
+"""Tests that a campaign has lately scheduled, and that were red with no run. Only the nights' accounts tell."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 
 from twinrig.evidence.nights.night import NIGHTS_FOLDER, NOT_RUN, nights_in
 from twinrig.evidence.nights.publishing import ACCOUNT_FILE
+from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import FileError
 from twinrig.files.stored import read_stored
 
@@ -22,7 +23,7 @@ class Absence:
 
     @property
     def words(self) -> str:
-        return f"has not been run since the night {self.nights[-1]}: {self.reason}"
+        return f"has had no run since the night {self.nights[-1]}: {self.reason}"
 
 
 def read_absences(runs: Path) -> tuple[list[Absence], list[str]]:
@@ -53,7 +54,9 @@ def _absences(accounts: Iterator[tuple[str, Account]]) -> list[Absence]:
 
 
 def _is_absent(seeds: list[dict[str, Any]]) -> bool:
-    return {seed["outcome"] for seed in seeds} == {NOT_RUN}
+    """A pytest test can also fail, or die, before it begins a run."""
+    outcomes = {seed["outcome"] if seed["runs"] or seed["outcome"] == Verdict.PASS else NOT_RUN for seed in seeds}
+    return outcomes == {NOT_RUN}
 
 
 def _accounts(campaign_folder: Path, unread: list[str]) -> Iterator[tuple[str, Account]]:

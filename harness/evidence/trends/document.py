@@ -15,7 +15,16 @@ from twinrig.evidence.trends.figures import every_figure, numeric_parameters
 from twinrig.evidence.trends.flags import by_urgency, current, flags_among
 from twinrig.evidence.trends.selection import select
 from twinrig.evidence.trends.series import series_of
-from twinrig.evidence.trends.subjects import Night, Point, Subject, has_ticked, nights_of, points_of, subjects_of
+from twinrig.evidence.trends.subjects import (
+    Night,
+    Point,
+    Subject,
+    followed,
+    has_ticked,
+    nights_of,
+    points_of,
+    subjects_of,
+)
 from twinrig.evidence.trends.verdicts import count_verdicts, judge_verdicts
 from twinrig.files.errors import FileError
 from twinrig.files.link import SOURCES
@@ -27,15 +36,16 @@ def trends_of(
 ) -> dict[str, Any]:
     """Raises FileError if there is no such run."""
     history, unread = read_history(runs)
-    if not nights_of(history):
+    if not (dated := nights_of(followed(history))):
         raise FileError(
-            "\n".join([*unread, f"{runs}: holds no run. Give --runs the folder that runs were written to."])
+            "\n".join([*unread, f"{runs}: holds no run to follow. Give --runs the folder that runs were written to."])
         )
     calibrations, left_out = read_calibrations(runs, history)
     absences, unread_nights = read_absences(runs)
     absent = {name: absence for absence in absences for name in absence.last_runs}
-    left_out += unread_nights + [f"{one.test} on {one.rig} {one.words}" for one in absences if not one.last_runs]
-    subjects = subjects_of(select(history, rig, test, since))
+    left_out += unread_nights
+    left_out += [f"{one.test} on {one.rig} {one.words}" for one in absences if one.last_runs.isdisjoint(dated)]
+    subjects = subjects_of(select(followed(history), rig, test, since))
     nights = {past.name: point.night for one in subjects for point in one.points for past in point.runs}
     numbers = {night: number for number, night in enumerate(sorted(set(nights.values())))}
     live = {id(subject) for subject in current(subjects)}

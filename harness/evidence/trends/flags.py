@@ -7,7 +7,7 @@ from typing import Any
 from twinrig.evidence.history import PastRun
 from twinrig.evidence.trends.figures import margins
 from twinrig.evidence.trends.series import series_of
-from twinrig.evidence.trends.subjects import Subject, subjects_of
+from twinrig.evidence.trends.subjects import Subject, followed, subjects_of
 from twinrig.evidence.trends.verdicts import judge_verdicts
 
 RETIRED_AFTER = timedelta(days=14)  # before the newest run
@@ -18,7 +18,7 @@ def flags_of(history: Sequence[PastRun]) -> list[dict[str, Any]]:
     """The most urgent first. Each has `kind`, `rig`, `source`, `form`, `test`, `margin`, `nights_left` and `words`."""
     return by_urgency(
         flag
-        for subject in current(subjects_of(history))
+        for subject in current(subjects_of(followed(history)))
         for flag in flags_among(subject, judge_verdicts(subject), series_of(subject.points, margins, subject.scenario))
     )
 

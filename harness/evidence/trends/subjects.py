@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import NamedTuple
 
-from twinrig.evidence.history import NIGHT, TEST, PastRun
+from twinrig.evidence.history import EXPECTED, NIGHT, TEST, PastRun
 from twinrig.evidence.verdict import Verdict
 
 _CAMPAIGN_LEADS_NIGHTS = 3
@@ -57,6 +57,11 @@ class Subject:
         """As it is now. A run by hand with `--set` does not displace a campaign's."""
         recent = [point for point in self.points[-_CAMPAIGN_LEADS_NIGHTS:] if NIGHT in point.runs[0].result["labels"]]
         return (recent or self.points)[-1].scenario
+
+
+def followed(history: Iterable[PastRun]) -> list[PastRun]:
+    """A run that is meant to be red would be flagged every morning."""
+    return [past for past in history if EXPECTED not in past.result["labels"]]
 
 
 def is_delivered(past: PastRun) -> bool:

@@ -28,6 +28,8 @@ def judge_verdicts(subject: Subject, absence: Absence | None = None) -> dict[str
     flakes = lapses if len(lapses) > 1 else [lapse for lapse in lapses if len(set(lapse)) < _LASTING_NIGHTS]
     counts = count_verdicts([past for _, past in runs])
     state, words, is_flagged = _state(points, flakes, readings, counts)
+    if state == "failing" and len(points) < len(subject.points):
+        words += " with its scenario as it is now"
     if absence and not is_flagged:
         nights_missed = len(absence.nights) + (state == "undelivered")
         state, words, is_flagged = "undelivered", absence.words, nights_missed >= _UNDELIVERED_NIGHTS

@@ -12,6 +12,7 @@ from twinrig.bench.handover import announce, await_controller, open_to_controlle
 from twinrig.bench.options import Options
 from twinrig.bench.performer import ENDED
 from twinrig.bench.stage import Stage
+from twinrig.bench.wording import NOT_AS_REQUIRED
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.driver import Identity
 from twinrig.files.errors import Blocked
@@ -118,4 +119,4 @@ class Opening:
     def _admit_source(self, name: str, source: Source, **identity: object) -> None:
         self._writer.event("identified", axis=name, source=source, **identity)
         if self._options.require and source != self._options.require:
-            raise Blocked(f"{name} is {source}, and --require {self._options.require} was given.")
+            raise Blocked(f"{name} is {source}, {NOT_AS_REQUIRED}")

@@ -22,7 +22,7 @@ from twinrig.bench.places import HeldPlace, use_place
 from twinrig.bench.plan import identities_of, plan_of
 from twinrig.bench.stage import Stage
 from twinrig.bench.warden import Warden
-from twinrig.bench.wording import HARNESS_FAILED
+from twinrig.bench.wording import HARNESS_FAILED, NOT_AS_REQUIRED
 from twinrig.evidence.run import Run
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.authority import EVENTS
@@ -159,9 +159,7 @@ class Session:
         heard = {axis.link for axis in rig.axes.values() if axis.role == "observed"}
         named = [str(link.port_name) for name, link in links.items() if link.channel and name not in heard]
         if options.require and not (links and all(link.channel for link in links.values())):
-            raise Blocked(
-                f"this run would be {'emulated' if links else 'simulated'}, and --require hardware was given."
-            )
+            raise Blocked(f"this run would be {'emulated' if links else 'simulated'}, {NOT_AS_REQUIRED}")
         if named and not options.arm:
             raise Blocked(
                 f"not armed: this run would transmit on {', '.join(named)}, and a motor may move. Give --arm."

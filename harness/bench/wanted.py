@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from twinrig.bench.wording import HARNESS_FAILED, PLACE_LOST, STOPPED_BY_OPERATOR
+from twinrig.bench.wording import HARNESS_FAILED, NOT_AS_REQUIRED, PLACE_LOST, STOPPED_BY_OPERATOR
 from twinrig.evidence.run import Run
 from twinrig.evidence.summary import summarise
 from twinrig.evidence.verdict import Verdict
@@ -22,6 +22,8 @@ class Wanted:
         """No test can be content with a motor that may be running, or with a run that others cut off."""
         never_wanted = (ABANDONED, FAILED_MEANWHILE, STOPPED_BY_OPERATOR, HARNESS_FAILED, PLACE_LOST, "interrupted by")
         if not run.result["stop"]["confirmed"] or any(reason.startswith(never_wanted) for reason in run.reasons):
+            return False
+        if any(reason.endswith(NOT_AS_REQUIRED) for reason in run.reasons):  # it is not the refusal that was meant
             return False
         return run.verdict == self.verdict and self.reason in "\n".join(run.reasons)
 

@@ -23,6 +23,7 @@ STOP_OUTCOMES = {
 }
 HARNESS_FAILED = "twinrig failed"
 STOPPED_BY_OPERATOR = "stopped by `twinrig stop`"
+NOT_AS_REQUIRED = "and --require hardware was given."
 PLACE_LOST = "the labgrid place was lost"
 AFTER_PLACE_LOST = "Find out who needs the bench before starting anew."
 _OF_THE_RUN = {

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from twinrig.nightly.errand import Errand
+from twinrig.nightly.errand import BEGUN_SUFFIX, Errand
 from twinrig.nightly.minding import end_session, longest_ending_s
 
 _POLL_S = 0.05
@@ -26,6 +26,7 @@ class Ended:
     output: str  # its end
     status: int | None = None  # None if the campaign died before it did
     cut_by: str | None = None  # "timeout" or "interruption"
+    has_begun: bool = False  # a pytest test, which can fail before it begins a run
 
     @classmethod
     def read(cls, answer: Path, log: Path, status: int | None = None, cut_by: str | None = None) -> "Ended":
@@ -35,7 +36,8 @@ class Ended:
         with contextlib.suppress(OSError), log.open("rb") as file:
             file.seek(max(log.stat().st_size - _TAIL_BYTES, 0))
             output = file.read()
-        return cls(content, output.decode(errors="replace").strip(), status, cut_by)
+        has_begun = os.path.exists(answer.with_suffix(BEGUN_SUFFIX))
+        return cls(content, output.decode(errors="replace").strip(), status, cut_by, has_begun)
 
 
 @dataclass

@@ -6,6 +6,8 @@ from typing import Literal
 
 from twinrig.bench.options import Options
 
+BEGUN_SUFFIX = ".begun"  # of a file beside the answer, once a pytest test is past its start-up
+
 
 @dataclass(frozen=True)
 class Errand:

@@ -52,7 +52,7 @@ def conclude(
     """The fields of an entry in the journal. `why_cut` is given if the process was told to end.
 
     `dirt` is why the rig is now dirty, and `required` is the source that `--require` names. The outcome is None if it
-    was cut from outside before it had begun a run.
+    was cut from outside while it was starting up.
     """
     outcome, reasons = _judge(ended, runs)
     is_unfinished = ended.answer is None or outcome == Verdict.ABORTED
@@ -66,7 +66,7 @@ def conclude(
     reasons.sort(key=lambda reason: not reason.startswith("STOP NOT CONFIRMED"))
     heard = [run.source for run in runs if run.record.events_of("identified")]
     return {
-        "outcome": None if was_cut and not runs else str(outcome),
+        "outcome": None if was_cut and not (runs or ended.has_begun) else str(outcome),
         "was_cut": was_cut,
         "reasons": reasons,
         "source": min(heard, key=SOURCES.index, default=None),

@@ -6,7 +6,8 @@ import glob
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,12 @@ from twinrig.bench.compilation import compile_rig, compile_run
 from twinrig.bench.options import Options, prepare_cases
 from twinrig.bench.plan import git_state, identities_of
 from twinrig.evidence.nights.wording import some_of
+from twinrig.evidence.record import PLAN_FILE
 from twinrig.files.campaign import MAX_TESTS, Campaign, TestEntry
 from twinrig.files.errors import FileError, KeyPath
 from twinrig.files.installed import shipped
 from twinrig.files.stored import sha256_of
+from twinrig.files.walking import walk
 from twinrig.files.wording import suggest
 from twinrig.loop.cache import Progress
 from twinrig.nightly.collecting import collect_nodes
@@ -83,6 +86,7 @@ class _Planner:
         self._schedule, self._campaign, self._progress = schedule, schedule.campaign, progress
         self._document, self._entries = schedule.campaign.document, schedule.campaign.keys.tests
         self._nodes: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+        self._test_folders: set[Path] = set()
         self.ingredients: list[Any] = []
         self.surroundings: list[Any] = [self._document.to_yaml(), git_state(self._campaign.folder.resolve())]
         self.surroundings += [station.rig.document.to_yaml() for station in schedule.stations]
@@ -102,6 +106,9 @@ class _Planner:
             if not any(rig == station.name for _, rig in places):
                 raise self._document.error(("rigs", index), "has no test. Delete it, or add it to a test's `rigs`.")
             compile_rig(station.rig, self._progress)
+        if self._test_folders:
+            folders = [self._campaign.folder.resolve(), *sorted(self._test_folders)]
+            self.ingredients += map(sha256_of, _files_used_under(folders))
 
     def _seeds_of(self, entry: TestEntry) -> Sequence[int | None]:
         return entry.seeds or self._campaign.keys.seeds or (None,)
@@ -173,7 +180,7 @@ class _Planner:
         starts = tuple(target + joint for joint in ("::", "[", "/"))
         if not (nodes := [node for node in self._nodes[station.name, changes] if f"{node}::".startswith(starts)]):
             raise FileError("pytest finds no test in it, or the project's own options deselect them all.")
-        self.ingredients += map(sha256_of, _files_of(nodes))
+        self._test_folders |= {Path(node.partition("::")[0]).parent for node in nodes}
         timeout_s = entry.timeout or self._campaign.keys.timeout or _PYTEST_TIMEOUT_S
         for node in nodes:
             yield Job(_shown(self._title_of(node), changes), station.name, node, None, changes, 0.0, timeout_s)
@@ -187,11 +194,15 @@ class _Planner:
             self._schedule.remarks.append(f"Left out on {station.name}, by the project's pytest options: {names}.")
 
 
-def _files_of(nodes: Sequence[str]) -> list[Path]:
-    """With the fixtures, policies and scenarios beside them, which pytest does not name."""
-    files = {Path(node.partition("::")[0]) for node in nodes}
-    beside = {path for folder in {file.parent for file in files} for path in folder.iterdir()}
-    return sorted(files | {path for path in beside if path.name.endswith(_USED_BY_TESTS) and path.is_file()})
+def _files_used_under(folders: Iterable[Path]) -> list[Path]:
+    """Fixtures, policies and scenarios, which pytest does not name. A run's copies of them do not count."""
+    found = []
+    for top, inner, files in walk(folders):
+        if PLAN_FILE in files:
+            inner.clear()
+        else:
+            found += [top / name for name in files if name.lower().endswith(_USED_BY_TESTS)]
+    return sorted(path for path in found if os.access(path, os.R_OK) and path.is_file())
 
 
 def _is_scenario(target: str) -> bool:

@@ -12,7 +12,7 @@ from twinrig.evidence.verdict import Verdict
 from twinrig.files.units import show
 from twinrig.nightly.diagnosis import diagnose
 from twinrig.nightly.dispatch import Dispatch, Ended
-from twinrig.nightly.errand import Errand
+from twinrig.nightly.errand import BEGUN_SUFFIX, Errand
 from twinrig.nightly.health import dirt_on
 from twinrig.nightly.outcomes import conclude, may_be_running, open_when_closed, worst_of
 from twinrig.nightly.schedule import Job
@@ -60,7 +60,8 @@ def _close(
     worst = worst_of(runs) if found["outcome"] != Verdict.PASS else None
     found |= {"took_s": took_s, "log": str(stem.with_suffix(".log").relative_to(night.folder))}
     night.record("ended", job=job.number, mark=mark, **found, diagnosis=worst and _diagnosis(shift, station, worst))
-    stem.with_suffix(".answer").unlink(missing_ok=True)
+    for suffix in (".answer", BEGUN_SUFFIX):
+        stem.with_suffix(suffix).unlink(missing_ok=True)
     if found["outcome"]:
         source = f" ({found['source']})" if found["source"] else ""
         why = "".join(f": {reason.strip().splitlines()[0]}" for reason in found["reasons"][:1])

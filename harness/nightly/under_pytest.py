@@ -7,10 +7,9 @@ from typing import Any
 
 import pytest
 
-from twinrig.bench.options import Options
 from twinrig.evidence.nights.night import NOT_RUN
 from twinrig.evidence.verdict import Verdict
-from twinrig.nightly.errand import Errand
+from twinrig.nightly.errand import BEGUN_SUFFIX, Errand
 
 _WHOLE = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
@@ -18,8 +17,9 @@ _WHOLE = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 class _Witness:
     """A plug-in. With `only`, no other test is run."""
 
-    def __init__(self, options: Options, only: str | None = None) -> None:
-        self._options, self._only = options, only
+    def __init__(self, errand: Errand, only: str | None = None) -> None:
+        self._options, self._only = errand.options, only
+        self._begun = errand.answer.with_suffix(BEGUN_SUFFIX)
         self.deselected: list[str] = []
         self.broke_in_its_body = False
         self.nodes: list[str] = []
@@ -52,6 +52,9 @@ class _Witness:
         if report.skipped:
             self.skipped_files.append(f"{report.nodeid} is skipped as a whole ({_why_skipped(report)})")
 
+    def pytest_runtest_logstart(self) -> None:
+        self._begun.touch()
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.reports.append(report)
 
@@ -73,7 +76,7 @@ def _call_pytest(errand: Errand, witness: _Witness, arguments: Sequence[str]) ->
 
 
 def collect(errand: Errand) -> dict[str, Any]:
-    witness = _Witness(errand.options)
+    witness = _Witness(errand)
     status = _call_pytest(errand, witness, ["--collect-only", "-qq", *errand.targets])
     for words in witness.skipped_files:  # its tests would otherwise be missing from the night, unnoticed
         print(f"{words}. Mend that, or name the other files.")
@@ -84,7 +87,7 @@ def collect(errand: Errand) -> dict[str, Any]:
 def run_node(errand: Errand) -> dict[str, Any]:
     """By its file, since an id with any text in its brackets cannot always be given to pytest."""
     (node,) = errand.targets
-    witness = _Witness(errand.options, only=node)
+    witness = _Witness(errand, only=node)
     status = _call_pytest(errand, witness, [node.partition("::")[0]])
     # A plug-in that retries gives a failure an outcome of its own.
     if failed := next((report for report in witness.reports if not (report.passed or report.skipped)), None):

@@ -87,11 +87,11 @@ def test_pytest_tests_are_judged_one_by_one_whatever_they_do(lab):
     assert account["remarks"] == ["Left out on sim, by the project's pytest options: test_it.py::test_is_deselected."]
 
 
-def test_where_hardware_is_required_a_test_that_begins_no_run_is_not_green(lab):
+def test_where_hardware_is_required_no_test_is_green_without_it(lab):
     lab.scenario().rename(lab.folder / "ok.yaml")
-    lab.write("test_it.py", "def test_idles(bench): ...\ndef test_runs(bench): bench.run('ok.yaml')")
+    lab.write("test_it.py", "def test_idles(bench): ...\ndef test_it(bench): bench.run('ok.yaml', verdict='blocked')")
     campaign = write_campaign(lab, ["test_it.py"])
-    assert outcomes(run_campaign(lab, campaign)) == ["pass", "pass"]
+    assert outcomes(run_campaign(lab, campaign)) == ["pass", "fail"]
     account = run_campaign(lab, campaign, "--require", "hardware")
     assert (outcomes(account), account["exit_code"]) == (["not run", "blocked"], 4)
     assert account["tests"][0]["reasons"] == ["it began no run with `bench`, and --require asks for hardware"]
@@ -127,6 +127,35 @@ def test_a_killed_campaign_leaves_no_process_and_no_pass_of_a_test_that_was_cut(
     pids = (lab.folder / "pids").read_text().split()
     wait_for(lambda: not any(map(is_alive, pids)), "its processes have ended")
     assert (lab.folder / "off").exists() and not latest(lab, "logs/1-1.answer").exists()
+
+
+FAILS_BEFORE_ITS_RUN = """
+    import pathlib, time, pytest
+
+    @pytest.fixture
+    def supply():
+        is_on = pathlib.Path("on").exists()
+        yield is_on
+        pathlib.Path("on").touch()
+        time.sleep(0 if is_on else 600)
+
+    def test_it(supply):
+        assert supply
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_resuming_does_not_turn_green_a_test_that_had_failed_before_any_run(lab, number):
+    lab.write("test_it.py", textwrap.dedent(FAILS_BEFORE_ITS_RUN))
+    campaign = write_campaign(lab, ["test_it.py"])
+    going = spawn_campaign(lab, campaign)
+    try:
+        wait_for((lab.folder / "on").exists, "the test has failed", 180)
+    finally:
+        going.send_signal(number)
+        going.wait()
+    (test,) = run_campaign(lab, campaign)["tests"]
+    assert (test["outcome"], [one["outcome"] for one in test["other_tries"]]) == ("aborted", ["pass"])
 
 
 def test_a_process_that_will_not_end_is_killed_with_what_it_began():

@@ -80,6 +80,21 @@ def test_resuming_never_takes_old_passes_for_what_is_asked_now(lab):
         choose_night(first, "resume", print)
 
 
+@pytest.mark.parametrize("edited", ["conftest.py", "scenarios/hold.scenario.yaml", "tests/helpers/supply.py"])
+def test_a_pytest_test_is_changed_by_a_file_in_any_folder_but_not_by_a_run(lab, monkeypatch, edited):
+    for name in ("tests/test_it.py", edited):
+        (lab.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (lab.folder / name).touch()
+    node = f"{lab.folder}/tests/test_it.py::test_it"
+    monkeypatch.setattr("twinrig.nightly.schedule.collect_nodes", lambda *_: ([node], []))
+    scenario = lab.scenario(duration="20 ms")
+    before = schedule(lab, ["tests"]).tests_digest
+    (lab.run(scenario, "sim", None).path / "policy.py").touch()
+    assert schedule(lab, ["tests"]).tests_digest == before
+    lab.write(edited, "# edited")
+    assert schedule(lab, ["tests"]).tests_digest != before
+
+
 def test_rigs_that_share_a_port_take_turns(lab):
     (lab.folder / "alias").symlink_to(lab.write("ttyA", ""))
     ports = {"a": "ttyA", "b": "ttyB", "c": "alias"}

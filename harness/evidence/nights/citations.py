@@ -11,6 +11,7 @@ from twinrig.evidence.ledger.store import Ledger
 from twinrig.evidence.notes import read_notes
 from twinrig.evidence.record import RESULT_FILE
 from twinrig.files.errors import FileError
+from twinrig.files.walking import walk
 
 _STAMP = r"\d{8}-\d{6}\.\d{3}"
 _TEXTS = (".json", ".yaml", ".yml", ".toml", ".md", ".txt", ".py")
@@ -44,16 +45,9 @@ def _entries_in(roots: Iterable[Path]) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
-    seen = set()
-    for root in roots:
-        for top, inner, files in os.walk(root, onerror=refuse, followlinks=True):
-            if (real := os.path.realpath(top)) in seen or ("pyvenv.cfg" in files and Path(top) != root):
-                inner.clear()
-                continue
-            seen.add(real)
-            # Every run names itself; the copies of posteriors and manifests in its folders name others.
-            yield from (Path(top, name) for name in (*inner, *files) if name != RESULT_FILE)
-            inner[:] = [name for name in inner if not name.startswith(".")]
+    for top, inner, files in walk(roots, refuse):
+        # Every run names itself; the copies of posteriors and manifests in its folders name others.
+        yield from (top / name for name in (*inner, *files) if name != RESULT_FILE)
 
 
 def _words_of(path: Path) -> Iterator[str]:

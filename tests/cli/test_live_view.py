@@ -18,6 +18,7 @@ import typer
 
 from support.lab import LOOSE_TIMING, ODRIVE, assignments
 from support.served import NO_WATCHDOG
+from support.stalls import must_stop
 from twinrig import open_run
 from twinrig.bench.conductor import Conductor
 from twinrig.cli import terminal
@@ -259,7 +260,8 @@ def test_without_the_view_a_held_terminal_does_not_delay_the_stop_after_a_crash(
     monkeypatch.setattr(Conductor, "run_until", crash_once_turning)
     live = lab.start(lab.scenario(duration="200 s", rate="100 Hz"), served.rig, None, arm=True)
     try:
-        eventually(lambda: not served["firmware.enabled"])
+        with must_stop():
+            eventually(lambda: not served["firmware.enabled"])
     finally:
         tty.hold(False)
     assert "a mistake of ours" in live.wait().reasons[0] and "Traceback" in tty.read(1.0)

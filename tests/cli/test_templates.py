@@ -15,6 +15,7 @@ import yaml
 from typer.testing import CliRunner
 
 from support.served import NO_WATCHDOG
+from support.stalls import must_stop
 from twinrig.cli import app
 from twinrig.evidence.nights.publishing import ACCOUNT_FILE, INDEX_FILE, JUNIT_FILE, PLOTS_FILE, SUMMARY_FILE
 from twinrig.files.campaign import load_campaign
@@ -165,7 +166,9 @@ def test_the_stop_reaches_every_rig_that_the_campaign_has_by_then_whatever_else_
     assert served["firmware.enabled"]
     keys = {"rigs": ["deleted.rig.yaml", {"rig": served.rig.name}], "budget": "a mistake"}
     done = lab.command("stop", lab.write("my.campaign.yaml", json.dumps(keys)))
-    assert done.returncode == 5 and not served["firmware.enabled"]
+    with must_stop():
+        assert not served["firmware.enabled"]
+    assert done.returncode == 5
     assert "deleted.rig.yaml: STOP NOT CONFIRMED" in done.stdout and f"{served.rig}: wheel: stopped" in done.stdout
 
 

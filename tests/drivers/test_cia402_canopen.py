@@ -8,6 +8,7 @@ import pytest
 from canopen.objectdictionary import ODRecord, ODVariable, datatypes
 from canopen.profiles.p402 import BaseNode402
 
+from support.stalls import must_stop
 from twinrig.bench.emulation import Emulation
 from twinrig.bench.stop import stop_rig
 from twinrig.files.rig import load_rig, rig_from
@@ -126,5 +127,6 @@ def test_twinrig_stop_stops_a_drive_that_another_master_left_running(emulation, 
     assert emulation["wheel", "firmware.enabled"]
     report = stop_rig(rig_from(emulation.rig_document()))
     assert report.confirmed, report
-    assert not emulation["wheel", "firmware.enabled"]
-    assert abs(emulation["wheel", "motor.true_velocity"]) < 1
+    with must_stop():
+        assert not emulation["wheel", "firmware.enabled"]
+        assert abs(emulation["wheel", "motor.true_velocity"]) < 1

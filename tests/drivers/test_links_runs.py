@@ -16,6 +16,7 @@ import serial.rfc2217
 
 from support.lab import LOOSE_TIMING, ODRIVE
 from support.links import Host, bridges_of, random_frames, wait_for
+from support.stalls import must_stop
 from twinrig import Blocked, FileError
 from twinrig.bench.emulation import Emulation
 from twinrig.drivers.links import serial_devices, slcan_lines
@@ -43,7 +44,8 @@ def start(lab, rig, duration="30 s"):
 
 
 def assert_stopped_by_the_harness(emulation):
-    assert not emulation["wheel", "firmware.enabled"]
+    with must_stop():
+        assert not emulation["wheel", "firmware.enabled"]
     assert emulation["wheel", "firmware.watchdog_trips"] == 1  # only the proof
 
 
@@ -100,7 +102,8 @@ def test_a_killed_bridge_is_replaced_and_the_motor_stopped(lab, emulation):
     assert run.verdict == "aborted"
     assert "the port was lost" in run.reasons[0]
     assert run.result["stop"]["confirmed"]
-    assert not emulation["wheel", "firmware.enabled"]
+    with must_stop():
+        assert not emulation["wheel", "firmware.enabled"]
 
 
 def test_the_supervisor_stops_the_motor_through_the_bridge_when_the_engine_is_killed(lab, emulation):

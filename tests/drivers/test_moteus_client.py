@@ -8,6 +8,7 @@ import moteus
 import pytest
 from moteus import Register
 
+from support.stalls import must_stop
 from twinrig.bench.stop import stop_rig
 from twinrig.files.rig import load_rig
 
@@ -53,7 +54,8 @@ async def drive(bench):
         assert (timed_out[Register.FAULT], bench["firmware.enabled"]) == (0, 1)
 
         await until(lambda: controller.set_stop(query=True), lambda v: v[Register.MODE] == moteus.Mode.STOPPED)
-        assert not bench["firmware.enabled"]
+        with must_stop():
+            assert not bench["firmware.enabled"]
     finally:
         transport.close()
 
@@ -77,5 +79,6 @@ def test_a_drive_that_the_vendors_client_left_spinning_is_stopped(serve):
     asyncio.run(asyncio.wait_for(leave_spinning(bench), 2 * PATIENCE_S))
     assert bench["firmware.enabled"]
     assert stop_rig(load_rig(bench.rig)).confirmed
-    assert not bench["firmware.enabled"]
-    assert abs(bench["motor.true_velocity"]) < 1
+    with must_stop():
+        assert not bench["firmware.enabled"]
+        assert abs(bench["motor.true_velocity"]) < 1

@@ -8,6 +8,7 @@ import can
 import pytest
 import serial
 
+from support.stalls import must_stop
 from twinrig.bench.emulation import Emulation
 from twinrig.bench.stop import stop_rig
 from twinrig.files.rig import load_rig, rig_from
@@ -50,7 +51,8 @@ def test_a_drive_left_running_by_another_client_is_braked_within_the_rigs_limit(
         client(emulation, port.channel)
         report = stop_rig(rig_from(emulation.rig_document()))
         assert report.confirmed, report
-        assert abs(emulation["wheel", "motor.true_velocity"]) < 1
-        assert not emulation["wheel", "firmware.enabled"]
+        with must_stop():
+            assert abs(emulation["wheel", "motor.true_velocity"]) < 1
+            assert not emulation["wheel", "firmware.enabled"]
         assert emulation["wheel", "firmware.torque_limit"] == pytest.approx(0.4)
         assert emulation["wheel", "firmware.forbidden_frames"] == 0

@@ -18,6 +18,7 @@ import pytest
 
 from support.blocks import FramingBench
 from support.lab import ODRIVE, Lab, cruise
+from support.stalls import must_stop
 from twinrig import Blocked
 from twinrig.bench.compilation import compile_rig, compile_run
 from twinrig.bench.emulation import Emulation
@@ -106,7 +107,8 @@ def test_a_drive_is_armed_run_and_stopped(lab, vcan, base):
         assert (run.verdict, run.source) == ("pass", "emulated"), run.reasons
         assert run["wheel.velocity"][-1] == pytest.approx(10, abs=2)
         assert run.result["stop"]["confirmed"]
-        assert not emulation["wheel", "firmware.enabled"]
+        with must_stop():
+            assert not emulation["wheel", "firmware.enabled"]
         assert witness.recv(1).is_fd == (base == MOTEUS)
 
 

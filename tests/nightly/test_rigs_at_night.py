@@ -12,6 +12,7 @@ from support.campaigns import junit_totals, latest, outcomes, run_campaign, spaw
 from support.labgrid import PLACE, US, Labgrid
 from support.pages import Page
 from support.served import NO_WATCHDOG, wait_for
+from support.stalls import must_stop
 from twinrig.evidence.record import read_events
 from twinrig.evidence.run import open_run
 
@@ -67,7 +68,8 @@ def test_one_of_three_rigs_dies_midway_and_the_summary_is_true(lab, serve, spawn
     assert junit_totals(latest(lab, "junit.xml")) == [9, 0, 2, 0]
     for words in (latest(lab, "summary.md").read_text(), Page.read(latest(lab, "index.html")).words):
         assert "7 pass, 1 aborted, 1 not run" in words and "middle is quarantined: STOP NOT CONFIRMED" in words
-    assert not benches[0]["firmware.enabled"] and not benches[2]["firmware.enabled"]
+    with must_stop():
+        assert not benches[0]["firmware.enabled"] and not benches[2]["firmware.enabled"]
 
     again = run_campaign(lab, write_campaign(lab, tests[:1], [benches[1].rig]), "--arm")
     assert outcomes(again) == ["not run"] and "it is dirty" in again["rigs"][0]["quarantined"]

@@ -9,6 +9,7 @@ import pytest
 
 from support.labgrid import OTHER, PLACE, SILENCE_S, US
 from support.served import wait_for
+from support.stalls import must_stop
 from twinrig.api import Wanted
 from twinrig.bench import places
 from twinrig.evidence.run import open_run
@@ -43,7 +44,8 @@ def turning(lab, served):
 
 
 def assert_stopped_for(served, run, how):
-    assert not served["firmware.enabled"] and abs(served["motor.true_velocity"]) < 1
+    with must_stop():
+        assert not served["firmware.enabled"] and abs(served["motor.true_velocity"]) < 1
     assert (run.verdict, run.reasons) == ("aborted", [f"the labgrid place was lost: {PLACE}: {how}"])
     assert run.result["stop"]["confirmed"]
     assert not Wanted(Verdict.ABORTED).is_met_by(run)

@@ -12,6 +12,7 @@ import pytest
 from support.lab import LOOSE_TIMING
 from support.labgrid import OTHER, PLACE, US, find_client
 from support.served import is_alive, wait_for
+from support.stalls import must_stop
 from twinrig.bench.doctor import examine
 from twinrig.bench.places import holding_place, place_environment, refuse_if_place_lost
 from twinrig.bench.stop import stop_rig
@@ -127,7 +128,8 @@ def test_a_killed_twinrig_frees_the_place_once_the_motor_has_stopped(lab, labgri
     served.wait_until_turning()
     os.killpg(victim.pid, signal.SIGKILL)
     wait_for(lambda: labgrid.holder is None, "the place is free")
-    assert not served["firmware.enabled"] and abs(served["motor.true_velocity"]) < 1
+    with must_stop():
+        assert not served["firmware.enabled"] and abs(served["motor.true_velocity"]) < 1
 
 
 def test_a_motor_that_may_be_running_keeps_the_place_until_it_is_stopped(lab, labgrid, placed):
@@ -142,7 +144,8 @@ def test_a_motor_that_may_be_running_keeps_the_place_until_it_is_stopped(lab, la
     assert any("may still be acquired: a stop is not confirmed" in note for note in run.result["notes"])
     assert served["firmware.enabled"] and (labgrid.holders, labgrid.holder) == ([US], US)
     labgrid.coordinator.send_signal(signal.SIGSTOP)  # a stop must not need it
-    assert stop_rig(load_rig(served.rig)).confirmed and not served["firmware.enabled"]
+    with must_stop():
+        assert stop_rig(load_rig(served.rig)).confirmed and not served["firmware.enabled"]
     labgrid.coordinator.send_signal(signal.SIGCONT)
     wait_for(lambda: labgrid.holder is None, "the place is free")
 

@@ -12,6 +12,7 @@ from support.lab import ROOT
 from support.pty_bus import PtyBus
 from support.roles import CRUISE, PATIENT, example, slower_example_dbc
 from support.served import NO_WATCHDOG, PATIENCE_S, is_alive, wait_for
+from support.stalls import must_stop
 from twinrig import open_run
 from twinrig.bench.stop import stop_rig
 from twinrig.drivers.links import serial_devices
@@ -183,7 +184,8 @@ def test_killing_a_gateway_stops_the_motor_although_the_controller_keeps_sending
     controls = [frame for frame in bus.ecu.frames[sent:] if frame.startswith(b"t101")]
     assert all(int(frame[5:7], 16) & 1 for frame in controls), "it no longer asks for power"
     assert ecu.poll() is None
-    assert not bench["firmware.enabled"]
+    with must_stop():
+        assert not bench["firmware.enabled"]
     assert bench["firmware.watchdog_trips"] - trips == len(victims) - 1
     run = open_run(folder)
     assert (run.verdict, run.result["stop"]["confirmed"]) == ("aborted", len(victims) == 1), run.reasons

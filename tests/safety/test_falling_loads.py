@@ -8,6 +8,7 @@ import pytest
 
 from support.lab import profile
 from support.served import wait_for
+from support.stalls import must_stop
 from twinrig.bench.stop import load_rig_to_stop
 
 ARM = {"axes.wheel.twin.gravity_torque": "0.1 N*m", "axes.wheel.twin.velocity_integrator_gain": "0.5 N*m/rad"}
@@ -69,7 +70,8 @@ def test_the_survivor_engages_the_brake(serve, role):
     _, processes = bench.wait_until_turning()
     wait_for(lambda: not (bench.lab.folder / "clamped").exists(), "it is released")
     os.kill(processes[role], signal.SIGKILL)
-    wait_for((bench.lab.folder / "clamped").exists, "the brake is engaged", 20)
+    with must_stop():
+        wait_for((bench.lab.folder / "clamped").exists, "the brake is engaged", 20)
     bench.wait_until_stopped()
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from support.lab import EMULATED_RIGS, ODRIVE
 from support.served import NO_WATCHDOG, PATIENCE_S, is_alive, wait_for
-from support.stalls import LeftRunning
+from support.stalls import must_stop
 from twinrig import open_run
 
 pytestmark = pytest.mark.realtime
@@ -59,7 +59,8 @@ def assert_aftermath(bench, victim, folder, processes, reason, *, confirmed=True
     assert run.result["stop"]["confirmed"] == confirmed, run.reasons
     assert run["wheel.velocity"].max() > 14
     assert run.frames.num_rows > run.signals.rows
-    assert not bench["firmware.enabled"]
+    with must_stop():
+        assert not bench["firmware.enabled"]
     following = bench.run()
     assert following.verdict == next_run, following.reasons
     return run, following
@@ -283,8 +284,9 @@ def test_twinrig_stop_while_both_processes_are_frozen(serve):
     for pid in processes.values():
         os.kill(pid, SIGSTOP)
     try:
-        assert bench.lab.command("stop", bench.rig).returncode == 0
-        assert not bench["firmware.enabled"]
+        with must_stop():
+            assert bench.lab.command("stop", bench.rig).returncode == 0
+            assert not bench["firmware.enabled"]
     finally:
         for pid in processes.values():
             os.kill(pid, SIGKILL)
@@ -310,8 +312,10 @@ def test_each_driver_is_recovered_after_both_are_killed(serve, rig):
     for number in (SIGSTOP, SIGKILL):
         for pid in processes.values():
             os.kill(pid, number)
-    wait_for(lambda: bench["firmware.watchdog_trips"] == 2, "the watchdog trips")
-    wait_for(lambda: abs(bench["motor.true_velocity"]) < 0.5, "the shaft is at rest", error=LeftRunning)
+    with must_stop():
+        wait_for(lambda: bench["firmware.watchdog_trips"] >= 2, "the watchdog trips")
+        wait_for(lambda: abs(bench["motor.true_velocity"]) < 0.5, "the shaft is at rest")
+    assert bench["firmware.watchdog_trips"] == 2
     assert "dirty" in bench.run().reasons[0]
     stopped = bench.lab.command("stop", bench.rig, "--clear-errors")
     assert stopped.returncode == 0, stopped

@@ -11,7 +11,7 @@ import tty
 from pathlib import Path
 
 from support.lab import LOOSE_TIMING, ODRIVE
-from support.stalls import LeftRunning
+from support.stalls import must_stop
 from twinrig.bench.compilation import compile_rig
 from twinrig.bench.emulation import Emulation
 from twinrig.evidence.record import read_events
@@ -22,11 +22,10 @@ NO_WATCHDOG = {"axes.wheel.watchdog_waiver": "this test is about the harness", "
 PATIENCE_S = 60
 
 
-def wait_for(condition, what, timeout_s=PATIENCE_S, error=AssertionError):
+def wait_for(condition, what, timeout_s=PATIENCE_S):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
-        if time.monotonic() >= deadline:
-            raise error(f"timed out waiting until {what}")
+        assert time.monotonic() < deadline, f"timed out waiting until {what}"
         time.sleep(0.005)
     return result
 
@@ -119,8 +118,9 @@ class ServedBench:
         return folder, launched["processes"]
 
     def wait_until_stopped(self):
-        wait_for(lambda: not self["firmware.enabled"], "the drive is disabled", 10, LeftRunning)
-        wait_for(lambda: abs(self["motor.true_velocity"]) < 0.5, "the shaft is at rest", 10, LeftRunning)
+        with must_stop():
+            wait_for(lambda: not self["firmware.enabled"], "the drive is disabled", 10)
+            wait_for(lambda: abs(self["motor.true_velocity"]) < 0.5, "the shaft is at rest", 10)
 
     def run(self, scenario=None, **options):
         """From this process."""

@@ -1,11 +1,14 @@
 """A pytest plugin. A real-time test that fails while a virtual machine's host takes its cores away is run again."""
 
+import contextlib
 import os
+import time
 from pathlib import Path
 
 import pytest
 
 SHORTEST_WATCHDOG_S = 0.1  # of the shipped rigs
+_USUAL_SHARE = 0.005  # of the time, which even a quiet host takes in moments too short to matter
 _BEFORE_S = pytest.StashKey[float]()
 
 
@@ -13,14 +16,27 @@ class LeftRunning(AssertionError):
     """No stall explains this, so it is never given another try."""
 
 
+@contextlib.contextmanager
+def must_stop():
+    """Around every assertion, in real time, that a motor was stopped."""
+    try:
+        yield
+    except AssertionError as error:
+        raise LeftRunning(str(error)) from error
+
+
 def stolen_s():
     """Summed over the cores, since boot. It stays at 0 on a computer that is no virtual machine."""
     return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
+def _stalled_s():
+    return stolen_s() - _USUAL_SHARE * time.monotonic()
+
+
 def _was_stalled(item):
     return lambda error: (
-        not isinstance(error, LeftRunning) and stolen_s() - item.stash[_BEFORE_S] >= SHORTEST_WATCHDOG_S
+        not isinstance(error, LeftRunning) and _stalled_s() - item.stash[_BEFORE_S] >= SHORTEST_WATCHDOG_S
     )
 
 
@@ -35,4 +51,4 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    item.stash[_BEFORE_S] = stolen_s()
+    item.stash[_BEFORE_S] = _stalled_s()

@@ -10,6 +10,8 @@ import pytest
 SHORTEST_WATCHDOG_S = 0.1  # of the shipped rigs
 _USUAL_SHARE = 0.005  # of the time, which even a quiet host takes in moments too short to matter
 _BEFORE_S = pytest.StashKey[float]()
+_WAITED_S = pytest.StashKey[float]()
+PROBE_S, _WAIT_FOR_ONE_TRY_S, _WAIT_IN_ALL_S = 3.0, 120.0, 600.0
 
 
 class LeftRunning(AssertionError):
@@ -40,6 +42,18 @@ def _was_stalled(item):
     )
 
 
+def wait_for_calm(patience_s):
+    """Stalls come in spells of minutes, which would use up every try. Returns the time that it took."""
+    began_s = time.monotonic()
+    while time.monotonic() - began_s < patience_s:
+        before_s, end_s = stolen_s(), time.monotonic() + PROBE_S
+        while time.monotonic() < end_s:
+            time.sleep(0.0005)  # time is only stolen from a core that wants to run
+        if stolen_s() - before_s < SHORTEST_WATCHDOG_S / 2:
+            break
+    return time.monotonic() - began_s
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.pluginmanager.has_plugin("rerunfailures") or config.getoption("usepdb"):
         return
@@ -51,4 +65,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    if getattr(item, "execution_count", 1) > 1:
+        waited_s = item.config.stash.get(_WAITED_S, 0.0)
+        item.config.stash[_WAITED_S] = waited_s + wait_for_calm(min(_WAIT_FOR_ONE_TRY_S, _WAIT_IN_ALL_S - waited_s))
     item.stash[_BEFORE_S] = _stalled_s()

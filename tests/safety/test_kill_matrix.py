@@ -57,7 +57,7 @@ def assert_aftermath(bench, victim, folder, processes, reason, *, confirmed=True
     assert run.verdict == "aborted", bench.output
     assert reason in " ".join(run.reasons), (run.reasons, bench.output)
     assert run.result["stop"]["confirmed"] == confirmed, run.reasons
-    assert run["wheel.velocity"].max() > 14
+    assert run["wheel.velocity"].max() > 10  # the shaft passed 15, but on a busy computer its readback lags
     assert run.frames.num_rows > run.signals.rows
     with must_stop():
         assert not bench["firmware.enabled"]

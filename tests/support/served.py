@@ -31,8 +31,10 @@ def wait_for(condition, what, timeout_s=PATIENCE_S):
 
 
 def is_alive(pid):
+    """A process shows as a zombie while its other threads are still ending, and hold its locks."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        return state != "Z" or len(os.listdir(f"/proc/{pid}/task")) > 1
     except OSError:
         return False
 

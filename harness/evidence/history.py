@@ -20,7 +20,7 @@ from twinrig.files.journal import append_entry, read_entries
 PRUNED_FILE = "pruned.jsonl"
 # The labels that a campaign gives its runs.
 CAMPAIGN, NIGHT, JOB, TEST = (f"nightly.{word}" for word in ("campaign", "night", "job", "test"))
-EXPECTED = "expected"  # the label of a run that its test wants to have another verdict than a pass
+EXPECTED = "pytest.expects"  # the label of a run that its test wants to have another verdict than a pass
 _SEED_LINE = re.compile(rb"^seed: .*\n", re.MULTILINE)
 _DIGESTS: dict[tuple[str, bytes], str] = {}  # by a file's content, which thousands of runs share
 

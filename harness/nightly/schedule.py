@@ -16,7 +16,7 @@ from twinrig.bench.compilation import compile_rig, compile_run
 from twinrig.bench.options import Options, prepare_cases
 from twinrig.bench.plan import git_state, identities_of
 from twinrig.evidence.nights.wording import some_of
-from twinrig.evidence.record import PLAN_FILE
+from twinrig.evidence.record import EVENTS_FILE, PLAN_FILE
 from twinrig.files.campaign import MAX_TESTS, Campaign, TestEntry
 from twinrig.files.errors import FileError, KeyPath
 from twinrig.files.installed import shipped
@@ -198,7 +198,7 @@ def _files_used_under(folders: Iterable[Path]) -> list[Path]:
     """Fixtures, policies and scenarios, which pytest does not name. A run's copies of them do not count."""
     found = []
     for top, inner, files in walk(folders):
-        if PLAN_FILE in files:
+        if PLAN_FILE in files and EVENTS_FILE in files:
             inner.clear()
         else:
             found += [top / name for name in files if name.lower().endswith(_USED_BY_TESTS)]

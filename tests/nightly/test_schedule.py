@@ -82,7 +82,7 @@ def test_resuming_never_takes_old_passes_for_what_is_asked_now(lab):
 
 @pytest.mark.parametrize("edited", ["conftest.py", "scenarios/hold.scenario.yaml", "tests/helpers/supply.py"])
 def test_a_pytest_test_is_changed_by_a_file_in_any_folder_but_not_by_a_run(lab, monkeypatch, edited):
-    for name in ("tests/test_it.py", edited):
+    for name in ("tests/test_it.py", "plan.json", edited):
         (lab.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (lab.folder / name).touch()
     node = f"{lab.folder}/tests/test_it.py::test_it"

@@ -100,10 +100,9 @@ class Bench:
     def _start(self, assembly: Assembly, wanted: Wanted) -> LiveRun:
         __tracebackhide__ = True
         compile_run(assembly, self._progress)
-        labels = {
-            **self._options.labels,
-            **({} if wanted.verdict == Verdict.PASS else {EXPECTED: wanted.verdict.value}),
-        }
+        labels = dict(self._options.labels)
+        if wanted.verdict != Verdict.PASS:
+            labels[EXPECTED] = wanted.verdict.value
         session = Session(assembly, dataclasses.replace(self._options, labels=labels))
         self._begun.append((session, wanted))
         session.start()

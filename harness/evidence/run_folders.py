@@ -12,14 +12,27 @@ def is_run_folder(file_names: Collection[str]) -> bool:
 
 
 def walk_once(
-    root: Path, on_error: Callable[[OSError], None] | None = None
+    *roots: Path, on_error: Callable[[OSError], None] | None = None
 ) -> Iterator[tuple[Path, list[str], list[str]]]:
     """As `os.walk`, in order, and through links too, since a failed run behind one would otherwise go unseen."""
     seen = set()
-    for top, folders, files in os.walk(root, onerror=on_error, followlinks=True):
+    for top, folders, files in (step for root in roots for step in os.walk(root, onerror=on_error, followlinks=True)):
         if (real := os.path.realpath(top)) in seen:
             folders.clear()
             continue
         seen.add(real)
         folders.sort()
         yield Path(top), folders, sorted(files)
+
+
+def walk_project(
+    *roots: Path, on_error: Callable[[OSError], None] | None = None
+) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """As `walk_once`, but into no hidden folder or virtual environment that is not itself named."""
+    named = set(map(os.path.realpath, roots))
+    for top, folders, files in walk_once(*roots, on_error=on_error):
+        if "pyvenv.cfg" in files and os.path.realpath(top) not in named:
+            folders.clear()
+            continue
+        yield top, folders, files
+        folders[:] = [name for name in folders if not name.startswith(".")]

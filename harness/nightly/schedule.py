@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,11 @@ from twinrig.bench.options import Options, prepare_cases
 from twinrig.bench.plan import git_state, identities_of
 from twinrig.evidence.nights.wording import some_of
 from twinrig.evidence.record import EVENTS_FILE, PLAN_FILE
+from twinrig.evidence.run_folders import walk_project
 from twinrig.files.campaign import MAX_TESTS, Campaign, TestEntry
 from twinrig.files.errors import FileError, KeyPath
 from twinrig.files.installed import shipped
 from twinrig.files.stored import sha256_of
-from twinrig.files.walking import walk
 from twinrig.files.wording import suggest
 from twinrig.loop.cache import Progress
 from twinrig.nightly.collecting import collect_nodes
@@ -86,7 +86,7 @@ class _Planner:
         self._schedule, self._campaign, self._progress = schedule, schedule.campaign, progress
         self._document, self._entries = schedule.campaign.document, schedule.campaign.keys.tests
         self._nodes: dict[tuple[str, tuple[str, ...]], list[str]] = {}
-        self._test_folders: set[Path] = set()
+        self._test_files: set[Path] = set()
         self.ingredients: list[Any] = []
         self.surroundings: list[Any] = [self._document.to_yaml(), git_state(self._campaign.folder.resolve())]
         self.surroundings += [station.rig.document.to_yaml() for station in schedule.stations]
@@ -106,9 +106,8 @@ class _Planner:
             if not any(rig == station.name for _, rig in places):
                 raise self._document.error(("rigs", index), "has no test. Delete it, or add it to a test's `rigs`.")
             compile_rig(station.rig, self._progress)
-        if self._test_folders:
-            folders = [self._campaign.folder.resolve(), *sorted(self._test_folders)]
-            self.ingredients += map(sha256_of, _files_used_under(folders))
+        if self._test_files:
+            self.ingredients += map(sha256_of, _files_used_by(self._test_files, self._campaign.folder.resolve()))
 
     def _seeds_of(self, entry: TestEntry) -> Sequence[int | None]:
         return entry.seeds or self._campaign.keys.seeds or (None,)
@@ -180,7 +179,7 @@ class _Planner:
         starts = tuple(target + joint for joint in ("::", "[", "/"))
         if not (nodes := [node for node in self._nodes[station.name, changes] if f"{node}::".startswith(starts)]):
             raise FileError("pytest finds no test in it, or the project's own options deselect them all.")
-        self._test_folders |= {Path(node.partition("::")[0]).parent for node in nodes}
+        self._test_files |= {Path(node.partition("::")[0]) for node in nodes}
         timeout_s = entry.timeout or self._campaign.keys.timeout or _PYTEST_TIMEOUT_S
         for node in nodes:
             yield Job(_shown(self._title_of(node), changes), station.name, node, None, changes, 0.0, timeout_s)
@@ -194,14 +193,14 @@ class _Planner:
             self._schedule.remarks.append(f"Left out on {station.name}, by the project's pytest options: {names}.")
 
 
-def _files_used_under(folders: Iterable[Path]) -> list[Path]:
-    """Fixtures, policies and scenarios, which pytest does not name. A run's copies of them do not count."""
-    found = []
-    for top, inner, files in walk(folders):
-        if PLAN_FILE in files and EVENTS_FILE in files:
+def _files_used_by(tests: set[Path], campaign_folder: Path) -> list[Path]:
+    """With the fixtures, policies and scenarios, which pytest does not name. A run's copies of them do not count."""
+    found = set(tests)
+    for top, inner, files in walk_project(campaign_folder, *sorted({test.parent for test in tests})):
+        if PLAN_FILE in files and EVENTS_FILE in files:  # `is_run_folder` would skip a user's folder with a run.json
             inner.clear()
         else:
-            found += [top / name for name in files if name.lower().endswith(_USED_BY_TESTS)]
+            found |= {top / name for name in files if name.lower().endswith(_USED_BY_TESTS)}
     return sorted(path for path in found if os.access(path, os.R_OK) and path.is_file())
 
 

@@ -95,6 +95,14 @@ def test_a_pytest_test_is_changed_by_a_file_in_any_folder_but_not_by_a_run(lab, 
     assert schedule(lab, ["tests"]).tests_digest != before
 
 
+def test_a_tests_own_file_counts_whatever_it_is_called(lab, monkeypatch):
+    path = lab.write("test_it.txt", ">>> 1\n1")
+    monkeypatch.setattr("twinrig.nightly.schedule.collect_nodes", lambda *_: ([f"{path}::test_it.txt"], []))
+    before = schedule(lab, [path.name]).tests_digest
+    path.write_text(">>> 1\n2")
+    assert schedule(lab, [path.name]).tests_digest != before
+
+
 def test_rigs_that_share_a_port_take_turns(lab):
     (lab.folder / "alias").symlink_to(lab.write("ttyA", ""))
     ports = {"a": "ttyA", "b": "ttyB", "c": "alias"}

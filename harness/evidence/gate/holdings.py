@@ -84,7 +84,7 @@ def _walk(holdings: Holdings) -> Iterator[tuple[Path, list[str]]]:
     def complain(error: OSError) -> None:
         holdings.damage.append(f"{holdings.relative(Path(error.filename))} cannot be searched: {error.strerror}")
 
-    for folder, _, files in walk_once(holdings.root, complain) if holdings.root.exists() else ():
+    for folder, _, files in walk_once(holdings.root, on_error=complain) if holdings.root.exists() else ():
         yield folder, [name for name in files if not name.startswith(".") and (folder / name).is_file()]
 
 

@@ -10,8 +10,8 @@ from twinrig.evidence.ledger.entering import LEDGER_FILE
 from twinrig.evidence.ledger.store import Ledger
 from twinrig.evidence.notes import read_notes
 from twinrig.evidence.record import RESULT_FILE
+from twinrig.evidence.run_folders import walk_project
 from twinrig.files.errors import FileError
-from twinrig.files.walking import walk
 
 _STAMP = r"\d{8}-\d{6}\.\d{3}"
 _TEXTS = (".json", ".yaml", ".yml", ".toml", ".md", ".txt", ".py")
@@ -45,7 +45,7 @@ def _entries_in(roots: Iterable[Path]) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
-    for top, inner, files in walk(roots, refuse):
+    for top, inner, files in walk_project(*roots, on_error=refuse):
         # Every run names itself; the copies of posteriors and manifests in its folders name others.
         yield from (top / name for name in (*inner, *files) if name != RESULT_FILE)
 

@@ -55,8 +55,9 @@ def _absences(accounts: Iterator[tuple[str, Account]]) -> list[Absence]:
 
 def _is_absent(seeds: list[dict[str, Any]]) -> bool:
     """A pytest test can also fail, or die, before it begins a run."""
-    outcomes = {seed["outcome"] if seed["runs"] or seed["outcome"] == Verdict.PASS else NOT_RUN for seed in seeds}
-    return outcomes == {NOT_RUN}
+    return bool(seeds) and all(
+        seed["outcome"] == NOT_RUN or (seed["outcome"] != Verdict.PASS and not seed["runs"]) for seed in seeds
+    )
 
 
 def _accounts(campaign_folder: Path, unread: list[str]) -> Iterator[tuple[str, Account]]:

@@ -36,7 +36,8 @@ def trends_of(
 ) -> dict[str, Any]:
     """Raises FileError if there is no such run."""
     history, unread = read_history(runs)
-    if not (dated := nights_of(followed(history))):
+    followed_runs = followed(history)
+    if not (dated := nights_of(followed_runs)):
         raise FileError(
             "\n".join([*unread, f"{runs}: holds no run to follow. Give --runs the folder that runs were written to."])
         )
@@ -45,7 +46,7 @@ def trends_of(
     absent = {name: absence for absence in absences for name in absence.last_runs}
     left_out += unread_nights
     left_out += [f"{one.test} on {one.rig} {one.words}" for one in absences if one.last_runs.isdisjoint(dated)]
-    subjects = subjects_of(select(followed(history), rig, test, since))
+    subjects = subjects_of(select(followed_runs, rig, test, since))
     nights = {past.name: point.night for one in subjects for point in one.points for past in point.runs}
     numbers = {night: number for number, night in enumerate(sorted(set(nights.values())))}
     live = {id(subject) for subject in current(subjects)}

@@ -5,6 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from twinrig.drivers.decimals import LARGEST_PRINTED, POINT, print_decimal, read_decimal
 from twinrig.drivers.links.text import CR, LF
 from twinrig.drivers.measures import SHAFT
 from twinrig.loop.block import block, values_of
@@ -22,10 +23,9 @@ class Token(IntEnum):
 
 
 SPACE, TAB = b" \t"
-_ZERO, _NINE, _POINT, _PLUS, _MINUS, _LOWER_E, _UPPER_E, _TILDE, _QUESTION = b"09.+-eE~?"
+_TILDE, _QUESTION = b"~?"
 _ROW = 4
 _DECIMALS = 5
-_LARGEST_PRINTED = 1e12
 _IN_STEP = 0  # in `port.framing`: whether the next byte is known to start a line
 
 
@@ -61,43 +61,15 @@ def _skip_blanks(frame: Record, index: int) -> int:
     return index
 
 
-def _read_sign(frame: Record, index: int) -> tuple[float, int]:
-    character = _character(frame, index)
-    return -1.0 if character == _MINUS else 1.0, index + 1 if character in (_PLUS, _MINUS) else index
-
-
-def _read_digits(frame: Record, index: int, value: float) -> tuple[float, int]:
-    while _ZERO <= _character(frame, index) <= _NINE:
-        value, index = 10.0 * value + (_character(frame, index) - _ZERO), index + 1
-    return value, index
-
-
-def _read_number(frame: Record, index: int) -> tuple[float, int]:
-    """The number, or NaN; and where it ends."""
-    sign, start = _read_sign(frame, index)
-    value, end = _read_digits(frame, start, 0.0)
-    exponent = 0.0
-    if _character(frame, end) == _POINT:
-        start = end + 1
-        value, end = _read_digits(frame, start, value)
-        exponent = float(start - end)
-    if end > start and _character(frame, end) in (_LOWER_E, _UPPER_E):
-        exponent_sign, start = _read_sign(frame, end + 1)
-        written, end = _read_digits(frame, start, 0.0)
-        exponent += exponent_sign * written
-    if end == start:
-        return math.nan, end
-    return sign * (value * 10.0**exponent if exponent >= 0.0 else value / 10.0**-exponent), end
-
-
 def _read_line(frame: Record, pattern: Record, slots: Record, keeps: bool) -> bool:
     """Whether the whole line fits the pattern."""
     rows, index = values_of(pattern), 0
     for row in range(0, pattern.count, _ROW):
         token, start = rows[row], _skip_blanks(frame, index)
         if token < 0:
-            value, index = _read_number(frame, start)
-            fits = math.isfinite(value * rows[row + 2])
+            value, index = read_decimal(frame.data, start, frame.length)
+            # A number that ends in its point has lost its decimals on the way.
+            fits = math.isfinite(value * rows[row + 2]) and _character(frame, index - 1) != POINT
             if keeps and token == Token.NUMBER:
                 slot, value, wrap = int(rows[row + 1]), value * rows[row + 2], rows[row + 3]
                 if wrap and math.isfinite(slots[slot]):
@@ -123,20 +95,11 @@ def decode(_i: Record, sensor: Record, _p: Record, _s: Record, clock: Record, fr
 
 
 def _print_number(frame: Record, value: float) -> None:
-    if not abs(value) < _LARGEST_PRINTED:
+    if abs(value) < LARGEST_PRINTED:
+        start = int(np.int64(frame.length))
+        frame.length = print_decimal(frame.data, start, MAX_FRAME_BYTES, value, _DECIMALS, value != 0.0)
+    else:
         append_byte(frame, _QUESTION)
-        return
-    point = 10**_DECIMALS if value else 1
-    digits, place = round(abs(value) * point), point
-    while place * 10 <= digits:
-        place *= 10
-    if value < 0.0:
-        append_byte(frame, _MINUS)
-    while place:
-        append_byte(frame, _ZERO + digits // place % 10)
-        if place == point and place > 1:
-            append_byte(frame, _POINT)
-        place //= 10
 
 
 @block(reads=SHAFT, parameters=[f"{name}_slot" for name in SHAFT], memories=[QUEUE, VALUES])

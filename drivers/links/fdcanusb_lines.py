@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from twinrig.drivers.links.text import CR, LF, is_hex, read_hex
+from twinrig.drivers.links.text import CR, LF, LOWER_CASE_BIT, is_hex, read_hex
 from twinrig.loop.frames import NOBODY, Flag, Role, push_frame
 from twinrig.loop.ports import emit, framing, incoming_byte
 from twinrig.loop.primitives import Record
@@ -20,7 +20,6 @@ _CHECKSUM_CHARACTERS = 4  # " *XX"
 _CRC_POLYNOMIAL = 0x97
 _PADDING = 0x50
 _SPACE, _STAR, _LAST_PRINTABLE = b" *~"
-_LOWER_CASE_BIT = 0x20
 _EXTENDED, _SWITCH, _FD, _REMOTE = b"EBFR"  # in lower case for the opposite
 
 
@@ -88,7 +87,7 @@ def _read_fields(port: Record, start: int, end: int) -> tuple[int, int, int]:
 
 def _with_letter(flags: int, letter: int) -> int:
     """The flags after that letter, or -1 if it names none."""
-    upper, flag = letter & ~_LOWER_CASE_BIT, 0
+    upper, flag = letter & ~LOWER_CASE_BIT, 0
     flag += Flag.EXTENDED * (upper == _EXTENDED) + Flag.BIT_RATE_SWITCH * (upper == _SWITCH)
     flag += Flag.FD * (upper == _FD) + Flag.REMOTE * (upper == _REMOTE)
     return -1 if flag == 0 else flags | flag if letter == upper else flags & ~flag
@@ -120,7 +119,7 @@ def _emit_fields(port: Record, frame: Record, id_digits: int, id_alphabet: Any, 
 
 
 def _emit_flag(port: Record, letter: int, is_set: int) -> None:
-    emit(port, letter if is_set else letter | _LOWER_CASE_BIT)
+    emit(port, letter if is_set else letter | LOWER_CASE_BIT)
 
 
 def _end_line(port: Record, start: int, with_return: bool) -> None:
@@ -205,7 +204,7 @@ def _take_send(port: Record, start: int, end: int, frames: Record, now_ns: int) 
     flags = Flag.FD + Flag.BIT_RATE_SWITCH + Flag.EXTENDED * (is_extended or frame_id >= _FIRST_EXTENDED_ID)
     for index in range(data_start + 2 * length + 1, end):
         letter = incoming_byte(port, index)
-        flags = -1 if flags < 0 or letter & ~_LOWER_CASE_BIT == _EXTENDED else _with_letter(flags, letter)
+        flags = -1 if flags < 0 or letter & ~LOWER_CASE_BIT == _EXTENDED else _with_letter(flags, letter)
     if frame_id < 0 or flags < 0 or length == 0 or (length > 8 and not flags & Flag.FD):
         return False
     if is_standard and frame_id >= _FIRST_EXTENDED_ID:

@@ -1,6 +1,6 @@
 """SLCAN's lines, as the host and an emulated adapter read and write them."""
 
-from twinrig.drivers.links.text import CR, LF, emit_hex, is_hex, read_hex
+from twinrig.drivers.links.text import CR, LF, LOWER_CASE_BIT, emit_hex, is_hex, read_hex
 from twinrig.loop.frames import NOBODY, Flag, Role, push_frame
 from twinrig.loop.ports import emit, framing, incoming_byte
 from twinrig.loop.primitives import Record
@@ -10,7 +10,6 @@ FD_LENGTHS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 20, 24, 32, 48, 64)
 _DATA, _REMOTE, _FD, _FAST_FD = b"trdb"  # in upper case for a 29-bit id
 _STATE, _ERROR, _QUEUED, _BUS_OFF = b"sezb"
 _OPEN, _CLOSE, _SPEED, _DATA_SPEED, _LISTEN, _MODE = b"OCSYLM"
-_LOWER_CASE_BIT = 0x20
 _TIMESTAMP_DIGITS = 4
 _LONGEST_LINE = 1 + 8 + 1 + 128 + _TIMESTAMP_DIGITS
 
@@ -26,7 +25,7 @@ def _line_end(port: Record, start: int) -> int:
     """
     for index in range(start + 1, port.incoming_count):
         character = incoming_byte(port, index)
-        letter = character | _LOWER_CASE_BIT
+        letter = character | LOWER_CASE_BIT
         if character < 0x20 or character > 0x7E or letter in (_DATA, _REMOTE) or index - start > _LONGEST_LINE:
             return index
     return -1
@@ -34,7 +33,7 @@ def _line_end(port: Record, start: int) -> int:
 
 def _parse_frame(port: Record, start: int, end: int, frames: Record, now_ns: int) -> bool:
     first = incoming_byte(port, start)
-    letter, extended = first | _LOWER_CASE_BIT, not first & _LOWER_CASE_BIT
+    letter, extended = first | LOWER_CASE_BIT, not first & LOWER_CASE_BIT
     data_start = start + (10 if extended else 5)
     if letter not in (_DATA, _REMOTE, _FD, _FAST_FD) or end < data_start or not is_hex(port, start + 1, end):
         return False
@@ -69,7 +68,7 @@ def unpack_at_host(port: Record, start: int, frames: Record, now_ns: int) -> int
         port.bus_off += incoming_byte(port, start + 1) == _BUS_OFF
     elif first == _ERROR and end - start > 2 and read_hex(port, start + 1, 1) == end - start - 2:
         port.error_frames += 1
-    elif not (first | _LOWER_CASE_BIT == _QUEUED and end - start == 1):
+    elif not (first | LOWER_CASE_BIT == _QUEUED and end - start == 1):
         port.garbled += not _parse_frame(port, start, end, frames, now_ns)
     return end - start
 
@@ -84,7 +83,7 @@ def pack_line(frame: Record, port: Record) -> None:
     code = 0
     while FD_LENGTHS[code] < frame.length and code < 15:
         code += 1
-    emit(port, letter ^ _LOWER_CASE_BIT if extended else letter)
+    emit(port, letter ^ LOWER_CASE_BIT if extended else letter)
     emit_hex(port, frame.id, 8 if extended else 3)
     emit_hex(port, code, 1)
     if letter != _REMOTE:
@@ -130,7 +129,7 @@ def unpack_at_adapter(port: Record, start: int, frames: Record, now_ns: int) -> 
         if silence or not _is_on_bus(port):
             frames.count = count
         if accepted and port.framing[ACKNOWLEDGES]:
-            emit(port, _QUEUED if first & _LOWER_CASE_BIT else _QUEUED ^ _LOWER_CASE_BIT)
+            emit(port, _QUEUED if first & LOWER_CASE_BIT else _QUEUED ^ LOWER_CASE_BIT)
     if port.framing[ACKNOWLEDGES]:
         emit(port, CR if accepted else BELL)
     return end - start

@@ -5,7 +5,7 @@ from twinrig.loop.primitives import Record
 
 CR, LF = 0x0D, 0x0A
 _ZERO, _NINE, _UPPER_A, _LOWER_A, _LOWER_F = b"09Aaf"
-_LOWER_CASE_BIT = 0x20
+LOWER_CASE_BIT = 0x20
 
 
 def read_hex(port: Record, start: int, digits: int) -> int:
@@ -15,8 +15,8 @@ def read_hex(port: Record, start: int, digits: int) -> int:
         character = incoming_byte(port, index)
         if _ZERO <= character <= _NINE:
             value = 16 * value + character - _ZERO
-        elif _LOWER_A <= character | _LOWER_CASE_BIT <= _LOWER_F:
-            value = 16 * value + (character | _LOWER_CASE_BIT) - _LOWER_A + 10
+        elif _LOWER_A <= character | LOWER_CASE_BIT <= _LOWER_F:
+            value = 16 * value + (character | LOWER_CASE_BIT) - _LOWER_A + 10
         else:
             return -1
     return value

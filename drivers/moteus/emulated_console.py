@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from twinrig.drivers.decimals import LARGEST_PRINTED, print_decimal, read_decimal
+from twinrig.drivers.links.text import CR, LF
 from twinrig.drivers.moteus.multiplex import append_byte
 from twinrig.loop.primitives import Record
 
@@ -35,10 +37,7 @@ _LINE_BYTES, _ANSWER_BYTES = 128, 256
 TEXT_BYTES = _LINE_BYTES + _ANSWER_BYTES
 CONSOLE_STATE = ("typed", "unread")
 
-_CR, _LF, _MINUS, _PLUS, _POINT, _ZERO, _EXPONENT = b"\r\n-+.0e"
-_LOWER_CASE_BIT = 0x20
 _DECIMALS = 6
-_LARGEST_PRINTED = 1e12
 
 
 def _text(characters: str) -> Any:
@@ -70,30 +69,12 @@ def _find_setting(text: Any, start: int, end: int) -> int:
     return -1
 
 
-def _read_decimal(text: Any, index: int, end: int) -> tuple[float, int]:
-    """A number with no exponent, or infinity if there is none; and where it ends."""
-    sign = -1.0 if index < end and text[index] == _MINUS else 1.0
-    if index < end and (text[index] == _MINUS or text[index] == _PLUS):
-        index += 1
-    value, divisor, digits = 0.0, 0.0, 0
-    while index < end and (0 <= text[index] - _ZERO <= 9 or (text[index] == _POINT and not divisor)):
-        if text[index] == _POINT:
-            divisor = 1.0
-        else:
-            value, divisor, digits = 10.0 * value + text[index] - _ZERO, 10.0 * divisor, digits + 1
-        index += 1
-    return sign * value / max(divisor, 1.0) if digits else math.inf, index
-
-
 def _read_number(text: Any, start: int, end: int) -> float:
     """Infinity if it is not one."""
     if _begins(text, start, end, _NAN):
         return math.nan
-    value, index = _read_decimal(text, start, end)
-    if index < end and int(text[index]) | _LOWER_CASE_BIT == _EXPONENT:
-        exponent, index = _read_decimal(text, index + 1, end)
-        value *= 10.0**exponent
-    return value if index == end and abs(value) < _LARGEST_PRINTED else math.inf
+    value, index = read_decimal(text, start, end)
+    return value if index == end and abs(value) < LARGEST_PRINTED else math.inf
 
 
 def _say(state: Record, text: Any, character: int) -> None:
@@ -108,18 +89,11 @@ def _say_word(state: Record, text: Any, word: Any) -> None:
 
 
 def _say_number(state: Record, text: Any, value: float, decimals: int) -> None:
-    if not math.isfinite(value):
+    if math.isfinite(value):
+        end = print_decimal(text, _LINE_BYTES + int(state.unread), TEXT_BYTES, value, decimals, True)
+        state.unread = end - _LINE_BYTES
+    else:
         _say_word(state, text, _NAN)
-        return
-    if value < 0.0:
-        _say(state, text, _MINUS)
-    scaled, digits = round(abs(value) * 10.0**decimals), decimals + 1
-    while scaled >= 10**digits:
-        digits += 1
-    for place in range(digits - 1, -1, -1):
-        if place == decimals - 1:
-            _say(state, text, _POINT)
-        _say(state, text, _ZERO + scaled // 10**place % 10)
 
 
 def _set(drive: Record, text: Any, end: int, settings: Any) -> bool:
@@ -150,13 +124,13 @@ def _obey_line(drive: Record, state: Record, text: Any, settings: Any) -> None:
         _say_word(state, text, _OK)
     else:
         _say_word(state, text, _OK if _begins(text, 0, end, _STOP_TELEMETRY) else _UNKNOWN_COMMAND)
-    _say(state, text, _CR)
-    _say(state, text, _LF)
+    _say(state, text, CR)
+    _say(state, text, LF)
 
 
 def take_text(frame: Record, start: int, end: int, drive: Record, state: Record, text: Any, settings: Any) -> None:
     for index in range(start, end):
-        if frame.data[index] == _CR or frame.data[index] == _LF:
+        if frame.data[index] == CR or frame.data[index] == LF:
             if state.typed:
                 _obey_line(drive, state, text, settings)
             state.typed = 0.0

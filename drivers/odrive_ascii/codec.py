@@ -59,7 +59,7 @@ def _finish(frame: Record) -> None:
 
 def _push_short(frames: Record, clock: Record, own: Record, kind: int, role: int, letter: int, number: float) -> None:
     frame = _begin(frames, clock, own, kind, role, letter)
-    put_digits(frame, int(number), 1)
+    put_digits(frame, int(number))
     _finish(frame)
 
 
@@ -82,7 +82,7 @@ def _push_setpoint(
     """With every value, since one that is left out keeps its old setting. The line also selects the mode."""
     letter = POSITION if mode == Mode.POSITION else VELOCITY if mode == Mode.VELOCITY else TORQUE
     frame = _begin(frames, clock, own, Kind.SETPOINT, role, letter)
-    put_digits(frame, int(own.motor), 1)
+    put_digits(frame, int(own.motor))
     if letter == POSITION:
         _add(frame, position / math.tau)
     if letter != TORQUE:

@@ -151,7 +151,7 @@ def _obey(
         elif number >= _MOTORS:
             reply = _reply(replies, clock, own)
             put_word(reply, INVALID_MOTOR)
-            put_digits(reply, int(number), 1)
+            put_digits(reply, int(number))
         elif letter == MOTION:
             reply, is_ours = _reply(replies, clock, own), number == own.motor  # the other motor stands still
             put_number(reply, motor.position / math.tau if is_ours else 0.0, True)
@@ -232,9 +232,9 @@ def _tell_identity(replies: Record, clock: Record, own: Record) -> None:
     put_word(_reply(replies, clock, own), _HARDWARE)
     reply = _reply(replies, clock, own)
     put_word(reply, _FIRMWARE)
-    put_digits(reply, int(own.minor), 1)
+    put_digits(reply, int(own.minor))
     append_byte(reply, _POINT)
-    put_digits(reply, int(own.revision), 1)
+    put_digits(reply, int(own.revision))
     reply = _reply(replies, clock, own)
     put_word(reply, _SERIAL)
     for place in range(11, -1, -1):

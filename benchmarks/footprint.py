@@ -10,7 +10,6 @@ from pathlib import Path
 class Footprint:
     own_mb: float  # anonymous memory, which only the process can give back
     shared_mb: float  # the rings, whose pages count once they have been touched
-    mapped_mb: float  # of files, which the kernel takes back when it needs the room
     descriptors: int
     threads: int
 
@@ -19,7 +18,7 @@ class Footprint:
         """None once the process has ended."""
         try:
             status = dict(re.findall(r"(\w+):\s+(\d+)", Path(f"/proc/{pid}/status").read_text()))
-            own, shared, mapped = (int(status[key]) / 1024 for key in ("RssAnon", "RssShmem", "RssFile"))
-            return cls(own, shared, mapped, len(os.listdir(f"/proc/{pid}/fd")), int(status["Threads"]))
+            own, shared = (int(status[key]) / 1024 for key in ("RssAnon", "RssShmem"))
+            return cls(own, shared, len(os.listdir(f"/proc/{pid}/fd")), int(status["Threads"]))
         except (OSError, KeyError):
             return None

@@ -15,7 +15,6 @@ from benchmarks.footprint import Footprint
 from benchmarks.workbench import ROOT, Workbench, rig_tree
 from twinrig.bench.compilation import compile_run
 from twinrig.bench.options import Options, prepare
-from twinrig.bench.session import Session
 from twinrig.evidence import streams
 from twinrig.evidence.exports.formats import export_run
 from twinrig.evidence.judge import judge
@@ -23,7 +22,6 @@ from twinrig.evidence.pages.report import write_report
 from twinrig.evidence.record import Record
 from twinrig.evidence.run import open_run
 from twinrig.evidence.summary import summarise
-from twinrig.evidence.verdict import Verdict
 
 _FLUSH_S = 0.05  # a run in real time writes a batch this often
 _SAMPLE_S = 0.005
@@ -78,11 +76,7 @@ def record(bench: Workbench, duration_s: float) -> Path:
     options = Options(bench.write(".rig.yaml", rig_tree()), "lockstep", runs=bench.folder / "runs")
     assembly = prepare(bench.write(".scenario.yaml", endurance_scenario(duration_s, judges_frames=True)), options)
     compile_run(assembly)
-    session = Session(assembly, options)
-    session.start()
-    run = session.wait()
-    if run.verdict != Verdict.PASS:
-        raise Unmeasured(f"the run was {run.verdict}: {'; '.join(run.reasons)}")
+    run = bench.carry_out(assembly, options)
     for name in (streams.SIGNALS_FILE, streams.FRAMES_FILE):
         _rebatch(run.path / name, round(duration_s / _FLUSH_S))
     return run.path

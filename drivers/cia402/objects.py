@@ -184,7 +184,6 @@ class Abort(IntEnum):
     WRONG_LENGTH = 0x06070010
     NO_SUBINDEX = 0x06090011
     BAD_VALUE = 0x06090030
-    WRONG_STATE = 0x08000022
 
 
 def status_of(statusword: int) -> int:

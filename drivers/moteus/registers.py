@@ -41,7 +41,6 @@ class Register(IntEnum):
     FIRMWARE = 0x101
     REGISTER_MAP = 0x102
     SERIAL_LOW = 0x120
-    SERIAL_MIDDLE = 0x121
     SERIAL_HIGH = 0x122
     REDEFINE_POSITION = 0x131
 

@@ -95,10 +95,6 @@ class Machine:
         """For rows that the tick only reads, or while it is not running. Otherwise use `order_value`."""
         self.table[self.blueprint.rows[row]] = value
 
-    def lanes_of(self, row: str) -> NDArray[np.float64]:
-        lanes: NDArray[np.float64] = self.table[self.blueprint.rows[row]]
-        return lanes.copy()
-
     def snapshot(self) -> NDArray[np.float64]:
         """The first lane between two ticks; or as it stands, if the tick has died in the middle of one."""
         for _ in range(_SNAPSHOT_TRIES):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.batches import batch_machine
+from support.batches import batch_machine, lanes_of
 from support.lab import Lab
 from support.piloting import pilot
 from twinrig.files.rig import load_rig
@@ -101,10 +101,10 @@ def test_no_command_passes_the_kernel_outside_its_grant(fresh_machine, seed, com
         reduced |= rows["authority:raised.posterior_outside_acceptance"] == 1
         ceiling_mps, proposed = np.where(reduced | withdrawn, 0.6, 1.2), rows["policy:value"]
         allowed = context_holds(rows, tick * PERIOD_S) & is_within(proposed, ceiling_mps) & ~withdrawn
-        going, sent = machine.lanes_of("run:active") == 1, machine.lanes_of("wheel.command.velocity")
+        going, sent = lanes_of(machine, "run:active") == 1, lanes_of(machine, "wheel.command.velocity")
         assert going.mean() > 0.5
-        assert np.array_equal(machine.lanes_of("authority.granted")[going] == 1, allowed[going])
+        assert np.array_equal(lanes_of(machine, "authority.granted")[going] == 1, allowed[going])
         assert np.array_equal(sent[going & allowed], proposed[going & allowed])
         assert is_within(sent, ceiling_mps)[going].all()
-        is_stopping = np.abs(sent) <= np.abs(machine.lanes_of("wheel.velocity"))
+        is_stopping = np.abs(sent) <= np.abs(lanes_of(machine, "wheel.velocity"))
         assert (is_stopping | (sent == rows["fallback:value"]))[going & ~allowed].all()

@@ -8,7 +8,6 @@ import sqlite3
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from typer.testing import CliRunner
 
 from support.lab import LOOSE_TIMING, ODRIVE, assignments
 from support.piloting import ASSET, pilot, reasons_refused
+from support.waiting import wait_for
 from twinrig.cli import app
 from twinrig.evidence.ledger.store import Ledger
 from twinrig.evidence.run import open_run
@@ -143,10 +143,7 @@ def test_the_engine_enters_the_withdrawal_if_the_supervisor_cannot(lab):
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as supervisor:
         assert supervisor.stdout.readline() == "latched\n"
         os.kill(supervisor.pid, signal.SIGKILL)
-    deadline = time.monotonic() + 60
     with Ledger(lab.runs / "ledger.sqlite") as ledger:
-        while not ledger.entries("run") and time.monotonic() < deadline:
-            time.sleep(0.1)
-        (entry,) = ledger.entries("run")
+        (entry,) = wait_for(lambda: ledger.entries("run"), "the run is in the ledger")
     assert level(lab) == "withdrawn"
     assert open_run(lab.runs / entry.subject).result["stop"]["confirmed"]

@@ -8,6 +8,7 @@ from support import truths
 from support.believing import WHEEL_TWIN, recordings
 from support.invoking import twinrig
 from support.lab import ODRIVE
+from support.links import write_can_log
 from twinrig import FileError
 from twinrig.belief.fitting import freed, search
 from twinrig.belief.specification import load_specification
@@ -31,13 +32,6 @@ def best_fit(twin, data):
 
 def save(path, table):
     np.savetxt(path, table, "%.9g", ",", header=HEADER, comments="")
-    return path
-
-
-def write_frames(path, messages):
-    with can.Logger(path) as logger:
-        for message in messages:
-            logger.on_message_received(message)
     return path
 
 
@@ -86,7 +80,7 @@ def test_a_can_log_is_decoded_by_a_dbc(lab, table):
         return can.Message(timestamp=1.7e9 + time_s, arbitration_id=identifier, is_extended_id=False, data=data)
 
     pairs = [(frame(256, t, torque * 1e7), frame(257, t + 2e-4, speed * 6e4 / np.pi / 2)) for t, torque, speed in table]
-    log = write_frames(lab.folder / "bus.log", [message for pair in pairs for message in pair])
+    log = write_can_log(lab.folder / "bus.log", [message for pair in pairs for message in pair])
     with pytest.raises(FileError, match=r"is a CAN log.*Give the twin file `decode: \{dbc: FILE\}`"):
         recordings(lab.write("plain.twin.yaml", truths.twin_text()), log)
     lab.write("drive.dbc", DBC)
@@ -110,7 +104,7 @@ def test_a_runs_export_and_its_frames_give_the_runs_fit(lab):
         for frame in run.frames.to_pylist()
     ]
     twin = lab.write("wheel.twin.yaml", WHEEL_TWIN.read_text() + f"decode: {{rig: {ODRIVE}}}\n")
-    paths = [run.path, lab.folder / "run.csv", write_frames(lab.folder / "run.log", frames)]
+    paths = [run.path, lab.folder / "run.csv", write_can_log(lab.folder / "run.log", frames)]
     direct, exported, decoded = (best_fit(twin, path) for path in paths)
     assert exported == pytest.approx(direct, rel=0.005)
     assert decoded == pytest.approx(direct, rel=0.05)

@@ -19,6 +19,7 @@ import typer
 from support.lab import LOOSE_TIMING, ODRIVE, assignments
 from support.served import NO_WATCHDOG
 from support.stalls import must_stop
+from support.waiting import wait_for
 from twinrig import open_run
 from twinrig.bench.conductor import Conductor
 from twinrig.cli import terminal
@@ -63,7 +64,7 @@ class Terminal:
         return [line for _, line in sorted(lines.items()) if line]
 
     def await_text(self, text):
-        return eventually(lambda: text in "\n".join(screen := self.screen()) and screen)
+        return wait_for(lambda: text in "\n".join(screen := self.screen()) and screen, f"it shows {text}", 120)
 
     def hold(self, is_held):
         """As Ctrl-S and Ctrl-Q do."""
@@ -72,14 +73,6 @@ class Terminal:
     def hang_up(self):
         os.close(self.near)
         self.near = None
-
-
-def eventually(find):
-    deadline = time.monotonic() + 120
-    while not (found := find()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return found
 
 
 @pytest.fixture
@@ -151,7 +144,7 @@ def test_messages_are_never_drawn_over(attach):
         tty.await_text("and arm\nframe")
         os.write(tty.far, b"from another ")
         seen = next(frames)
-        eventually(lambda: next(frames) > seen + 5)
+        wait_for(lambda: next(frames) > seen + 5, "more frames are drawn")
         os.write(tty.far, b"process\n")
         tty.await_text("process\nframe")
     assert tty.screen() == ["twinrig: STOP NOT CONFIRMED", "of wheel", "and arm", "from another process"]
@@ -224,7 +217,7 @@ def test_a_terminal_that_is_held_or_closed_delays_neither_the_record_nor_the_sto
             if is_cut_short:
                 process.send_signal(signal.SIGINT)
             (folder,) = lab.runs.iterdir()
-            eventually(lambda: json.loads((folder / "run.json").read_text())["stop"]["axes"])
+            wait_for(lambda: json.loads((folder / "run.json").read_text())["stop"]["axes"], "the stop is recorded")
         finally:
             if mishap != "closed":
                 tty.hold(False)
@@ -241,7 +234,7 @@ def test_without_the_view_a_held_terminal_does_not_delay_the_last_resort(lab, se
     tty.hold(True)
     try:
         served["muted"] = 1
-        eventually((lab.folder / "powered-off").exists)
+        wait_for((lab.folder / "powered-off").exists, "it is powered off")
     finally:
         tty.hold(False)
     assert not live.wait().result["stop"]["confirmed"] and "STOP NOT CONFIRMED" in tty.read(1.0)
@@ -261,7 +254,7 @@ def test_without_the_view_a_held_terminal_does_not_delay_the_stop_after_a_crash(
     live = lab.start(lab.scenario(duration="200 s", rate="100 Hz"), served.rig, None, arm=True)
     try:
         with must_stop():
-            eventually(lambda: not served["firmware.enabled"])
+            wait_for(lambda: not served["firmware.enabled"], "the drive is disabled")
     finally:
         tty.hold(False)
     assert "a mistake of ours" in live.wait().reasons[0] and "Traceback" in tty.read(1.0)

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from support.lab import ROOT, assignments
 from support.roles import PATIENT
-from support.served import PATIENCE_S, wait_for
+from support.waiting import PATIENCE_S, wait_for
 from twinrig.cli import app
 from twinrig.files.document import Document
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from support.lab import profile
+from support.lab import frames_with_id, profile
 from twinrig.drivers.cia402.objects import Nmt, Obj
 from twinrig.drivers.cia402.sdo import Client
 from twinrig.files.rig import load_rig
@@ -28,18 +28,14 @@ def wheel(keys=None, **emulator):
     return changes | {f"axes.wheel.emulator.{key}": value for key, value in emulator.items()}
 
 
-def frames(run, can_id):
-    return [frame for frame in run.frames.to_pylist() if frame["id"] == can_id]
-
-
 def writes(run, node=1):
     """Each SDO write, as a key and a value."""
-    requests = [frame["data"] for frame in frames(run, 0x600 + node) if frame["data"][0] & 0xE0 == 0x20]
+    requests = [frame["data"] for frame in frames_with_id(run, 0x600 + node) if frame["data"][0] & 0xE0 == 0x20]
     return [(d[2] << 16 | d[1] << 8 | d[3], int.from_bytes(d[4:], "little")) for d in requests]
 
 
 def first_readings(run):
-    replies = [frame["data"] for frame in reversed(frames(run, 0x581)) if frame["data"][0] & 0xE2 == 0x42]
+    replies = [frame["data"] for frame in reversed(frames_with_id(run, 0x581)) if frame["data"][0] & 0xE2 == 0x42]
     return {d[2] << 16 | d[1] << 8 | d[3]: int.from_bytes(d[4:], "little") for d in replies}
 
 
@@ -80,7 +76,7 @@ def test_the_drive_is_told_the_sync_period(lab, rate, keys, digits, exponent):
     run = lab.run(lab.scenario(rate=rate), RIG, changes=wheel(keys))
     assert run.verdict == "pass", run.reasons
     assert {(Obj.CYCLE_TIME, digits), (Obj.CYCLE_EXPONENT, exponent % 256)} <= set(writes(run))
-    times = [frame["time"] for frame in frames(run, 0x80) if 0.1 < frame["time"] < 0.9]
+    times = [frame["time"] for frame in frames_with_id(run, 0x80) if 0.1 < frame["time"] < 0.9]
     assert np.diff(times) == pytest.approx(digits * 10.0**exponent)
 
 
@@ -158,7 +154,7 @@ def test_a_quick_stop_may_end_in_either_state_and_no_enabling_word_follows(lab, 
     words = [value for key, value in writes(run) if key == Obj.CONTROLWORD]
     assert set(words[words.index(0x02) :]) == {0x02, 0x00}
     if keys:
-        words = [frame["data"][0] for frame in frames(run, 0x301)]
+        words = [frame["data"][0] for frame in frames_with_id(run, 0x301)]
         assert set(words[words.index(0x02) :]) == {0x02, 0x00}
 
 

@@ -1,6 +1,5 @@
 """The `canopen` package drives the emulator through python-can's slcan, over a pty, in real time."""
 
-import time
 from contextlib import contextmanager
 
 import canopen
@@ -9,6 +8,7 @@ from canopen.objectdictionary import ODRecord, ODVariable, datatypes
 from canopen.profiles.p402 import BaseNode402
 
 from support.stalls import must_stop
+from support.waiting import wait_for
 from twinrig.bench.emulation import Emulation
 from twinrig.bench.stop import stop_rig
 from twinrig.files.rig import load_rig, rig_from
@@ -44,14 +44,6 @@ def dictionary():
     return objects
 
 
-def soon(holds, meanwhile=lambda: None):
-    deadline_s = time.monotonic() + 10
-    while not holds() and time.monotonic() < deadline_s:
-        meanwhile()
-        time.sleep(0.005)
-    return holds()
-
-
 @pytest.fixture
 def emulation():
     with Emulation(load_rig("emulated-cia402"), ["can0"]) as served:
@@ -74,7 +66,7 @@ def spin_by_sdo(node, emulation):
     node.op_mode = "CYCLIC SYNCHRONOUS VELOCITY"
     node.state = "OPERATION ENABLED"
     node.sdo[0x60FF].raw = COUNTS_PER_S
-    assert soon(lambda: abs(emulation["wheel", "motor.true_velocity"] - 20) < 1)
+    wait_for(lambda: abs(emulation["wheel", "motor.true_velocity"] - 20) < 1, "it turns", 10)
 
 
 def remap(pdo, *indices):
@@ -101,10 +93,15 @@ def test_canopens_402_node_enables_moves_faults_and_resets_the_emulator(emulatio
         node.rpdo[2][0x60FF].raw = -COUNTS_PER_S
         node.rpdo[2].transmit()
         assert node.sdo[0x60FF].raw == COUNTS_PER_S  # it waits for SYNC
-        assert soon(lambda: abs(node.tpdo[2][0x606C].raw / COUNTS_PER_S + 1) < 0.05, network.sync.transmit)
+
+        def reports_its_speed():
+            network.sync.transmit()
+            return abs(node.tpdo[2][0x606C].raw / COUNTS_PER_S + 1) < 0.05
+
+        wait_for(reports_its_speed, "it reports the commanded speed", 10)
 
         emulation["wheel", "injected_fault"] = 1
-        assert soon(lambda: node.state == "FAULT")
+        wait_for(lambda: node.state == "FAULT", "it faults", 10)
         assert [(error.code, error.register) for error in node.emcy.active] == [(0x2310, 0x03)]
         emulation["wheel", "injected_fault"] = 0
         node.reset_from_fault()
@@ -123,7 +120,8 @@ def test_twinrig_stop_stops_a_drive_that_another_master_left_running(emulation, 
         if "RPDO" in left:
             node.rpdo[1][0x60FF].raw, node.rpdo[1][0x6040].raw = COUNTS_PER_S, 0x0F
             node.rpdo[1].transmit()
-        assert soon(lambda: node.nmt.wait_for_heartbeat() == ("STOPPED" if "stopped" in left else "OPERATIONAL"))
+        state = "STOPPED" if "stopped" in left else "OPERATIONAL"
+        wait_for(lambda: node.nmt.wait_for_heartbeat() == state, f"it is {state}", 10)
     assert emulation["wheel", "firmware.enabled"]
     report = stop_rig(rig_from(emulation.rig_document()))
     assert report.confirmed, report

@@ -17,7 +17,8 @@ import pytest
 import serial
 
 from support.lab import ODRIVE
-from support.links import Host, bridges_of, from_python_can, random_frames, to_python_can, wait_for
+from support.links import Host, bridges_of, from_python_can, random_frames, to_python_can
+from support.waiting import wait_for
 from twinrig import Blocked, FileError
 from twinrig.drivers.links.can_records import RECORDS
 from twinrig.drivers.links.can_trouble import Trouble, classify
@@ -200,7 +201,7 @@ class TestWithAnAdapter:
     def test_bus_off_is_not_a_lost_port(self, plug_in, order):
         adapter = plug_in()
         adapter.say(order)
-        wait_for(lambda: adapter.host["bus_off"])
+        wait_for(lambda: adapter.host["bus_off"], "the bus is off")
         assert not adapter.host["lost_errno"]
         assert "flushed" in (adapter.hear(), isinstance(order, dict) and adapter.hear())
 
@@ -210,7 +211,7 @@ class TestWithAnAdapter:
         for count in range(1, 11):  # for longer than unknown errors would be put up with
             adapter.host.send(OLD)
             assert adapter.hear() == "flushed"
-            wait_for(lambda count=count: adapter.host["unsent"] == count)
+            wait_for(lambda count=count: adapter.host["unsent"] == count, "the frame is counted as unsent")
             time.sleep(0.04)
         adapter.set(send_error=None)
         adapter.host.send(NEW)
@@ -224,7 +225,7 @@ class TestWithAnAdapter:
         adapter.host.send(*[OLD] * 20)
         time.sleep(0.35)
         os.kill(adapter.pid, signal.SIGCONT)
-        wait_for(lambda: adapter.host["unsent"] == 20)
+        wait_for(lambda: adapter.host["unsent"] == 20, "all are counted as unsent")
         adapter.host.send(NEW)
         assert adapter.hear() == NEW
 
@@ -241,7 +242,7 @@ class TestWithAnAdapter:
         adapter = plug_in()
         adapter.set(**attributes)
         adapter.host.send(OLD)
-        wait_for(lambda: adapter.host["lost_errno"])
+        wait_for(lambda: adapter.host["lost_errno"], "the link is lost")
         assert not adapter.host["bus_off"]
         assert words in capfd.readouterr().err
 

@@ -2,16 +2,12 @@
 
 import pytest
 
-from support.lab import profile
+from support.lab import on_wheel, profile
 from twinrig import FileError
 from twinrig.files.rig import load_rig
 
 UART, CAN = "emulated-vesc", "emulated-vesc-can"
 both = pytest.mark.parametrize("rig", [UART, CAN])
-
-
-def on_wheel(**keys):
-    return {f"axes.wheel.{key.replace('__', '.')}": value for key, value in keys.items()}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.lab import frames_with_id
 from support.roles import ESTIMATES, EXTERNAL, GATEWAY, HEARTBEAT, NODE, SERVED, SET_VELOCITY, Controller
 from twinrig import LiveRun, RunNotPassed
 from twinrig.api import Wanted
@@ -15,10 +16,6 @@ def public(live):
     return LiveRun(live.session, Wanted())
 
 
-def logged(run, frame_id):
-    return [frame for frame in run.frames.to_pylist() if frame["id"] == frame_id]
-
-
 def test_a_frame_is_sent_past_the_faults_and_a_wait_is_the_runs_check(lab):
     faults = [{"kind": "blackout", "direction": "command", "duration": "40 ms"}]
     live = public(lab.start(lab.scenario(checks=None, faults=faults)))
@@ -29,7 +26,7 @@ def test_a_frame_is_sent_past_the_faults_and_a_wait_is_the_runs_check(lab):
     run = live.finish()
     assert again.time_s - beat.time_s == pytest.approx(0.1)
     assert [wait["time_s"] for wait in run.result["waits"]] == [beat.time_s, again.time_s, moving.time_s]
-    (frame,) = logged(run, 0x321)
+    (frame,) = frames_with_id(run, 0x321)
     assert (frame["data"], frame["direction"], frame["fate"]) == (b"\x01\x02", "command", "delivered")
     assert frame["time"] == sent.time_s < 0.04
 
@@ -62,7 +59,7 @@ def test_nothing_is_sent_once_the_stop_has_begun(lab):
     for _ in range(2):
         with pytest.raises(RuntimeError, match="was not sent: the run is not running"):
             public(started).send_frame(0x321)
-    assert not logged(started.wait(), 0x321)
+    assert not frames_with_id(started.wait(), 0x321)
 
 
 def test_nothing_is_sent_on_an_observed_bus(lab):
@@ -86,7 +83,7 @@ def test_bad_frames_are_refused_and_the_run_goes_on(lab):
     ]:
         with pytest.raises((ValueError, TypeError), match=said):
             live.send_frame(*arguments, **keys)
-    assert not logged(live.finish(), 0x321)
+    assert not frames_with_id(live.finish(), 0x321)
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from support.lab import ODRIVE, shared_data
+from support.links import write_can_log
 from twinrig.cli import app
 from twinrig.evidence.exports.formats import export_run
 from twinrig.files.errors import FileError
@@ -33,13 +34,6 @@ def frame(time_s, identifier, data):
     )
 
 
-def write(path, messages):
-    with can.Logger(path) as logger:
-        for message in messages:
-            logger.on_message_received(message)
-    return path
-
-
 def samples(log, name):
     values = log.column(name)[0]
     return log.time_s[~np.isnan(values)], values[~np.isnan(values)]
@@ -48,7 +42,7 @@ def samples(log, name):
 @pytest.mark.parametrize("suffix", [".log", ".asc", ".blf", ".trc"])
 def test_each_format_is_decoded_by_a_dbc_whatever_its_name(tmp_path, dbc, suffix):
     motion = [frame(n / 4, 256, struct.pack("<hB", -3 * n, 60)) for n in range(4)]
-    written = write(tmp_path / f"a{suffix}", [*motion, frame(1, 256, b"\1"), frame(1, 0x7F, b"\1")])
+    written = write_can_log(tmp_path / f"a{suffix}", [*motion, frame(1, 256, b"\1"), frame(1, 0x7F, b"\1")])
     log = read_log(written.rename(tmp_path / "a.txt"), decoding=dbc)
     np.testing.assert_array_equal(samples(log, "speed"), [[0, 0.25, 0.5, 0.75], [0, -1.5, -3, -4.5]])
     assert [log.column(name)[1] for name in ("Motion.Speed", "Motion.Heat")] == ["rpm", "degC"]
@@ -57,7 +51,7 @@ def test_each_format_is_decoded_by_a_dbc_whatever_its_name(tmp_path, dbc, suffix
 
 
 def test_a_damaged_line_of_a_trace_is_refused(tmp_path, dbc):
-    path = write(tmp_path / "a.trc", [frame(n, 256, bytes(3)) for n in range(4)])
+    path = write_can_log(tmp_path / "a.trc", [frame(n, 256, bytes(3)) for n in range(4)])
     lines = path.read_text().splitlines()
     path.write_text("\n".join([*lines[:-2], lines[-2].partition(" Rx")[0], lines[-1], ""]))
     with pytest.raises(FileError, match=rf"a\.trc:{len(lines) - 1}: .* is not a frame"):
@@ -120,7 +114,7 @@ def test_a_driver_gives_si_at_the_output_shaft_and_does_not_guess_what_it_missed
         frame(0, node | 0x0E, struct.pack("<ff", 0.5, 0)),
     ]
     messages += [frame(n / 1000, node | 0x09, struct.pack("<ff", n, 8)) for n in range(count)]
-    log = read_log(write(lab.folder / "a.log", messages), decoding=Decoding(rig=rig))
+    log = read_log(write_can_log(lab.folder / "a.log", messages), decoding=Decoding(rig=rig))
     assert log.column("wheel.position") == (pytest.approx(-np.arange(count) * math.tau / 4), "rad")
     assert set(log.column("wheel.velocity")[0]) == {-2 * math.tau}
     assert set(log.column("wheel.sent.torque")[0]) == {-2.0}

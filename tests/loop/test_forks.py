@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from support.waiting import wait_for
 from twinrig.loop import forks
 
 ITEMS = list("abcdef")
@@ -16,13 +17,6 @@ def two_cores(monkeypatch):
     monkeypatch.setattr(forks, "core_count", lambda: 2)
 
 
-def wait_for(path):
-    deadline = time.monotonic() + 60
-    while not path.exists():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def test_a_fork_begins_at_the_end_holds_nothing_and_is_not_waited_for(tmp_path):
     def work(item):
         (tmp_path / "draft").write_text(f"{item} {os.getpid()}")
@@ -31,7 +25,7 @@ def test_a_fork_begins_at_the_end_holds_nothing_and_is_not_waited_for(tmp_path):
 
     near, far = socket.socketpair()
     with far, forks.forked_help(work, ITEMS):
-        wait_for(tmp_path / "begun")
+        wait_for((tmp_path / "begun").exists, "the fork has begun")
         near.close()
         assert far.recv(1, socket.MSG_DONTWAIT) == b""
     item, process = (tmp_path / "begun").read_text().split()

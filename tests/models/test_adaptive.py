@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from support.batches import batch_machine
+from support.batches import batch_machine, lanes_of
 from twinrig.files.component import load_component
 from twinrig.files.rig import load_rig
 from twinrig.files.scenario import load_scenario
@@ -28,7 +28,7 @@ class Drive:
         self.machine.run(160)
 
     def __getattr__(self, output):
-        return self.machine.lanes_of(f"policy.{output}")
+        return lanes_of(self.machine, f"policy.{output}")
 
     def has_fallen_back(self):
         return not self.measured.any() and self.safe_speed == pytest.approx(FALLBACK_SPEED_M_S, abs=1e-3)
@@ -47,7 +47,7 @@ def test_it_measures_grip_and_latency_and_drives_by_them():
     assert drive.measured.all()
     assert drive.friction / GRIP == pytest.approx(0.94, abs=0.09)
     assert drive.latency == pytest.approx(LATENCY_S, abs=0.015)
-    assert drive.machine.lanes_of("world.speed") == pytest.approx(drive.safe_speed, abs=0.05)
+    assert lanes_of(drive.machine, "world.speed") == pytest.approx(drive.safe_speed, abs=0.05)
     assert FALLBACK_SPEED_M_S < drive.safe_speed[GRIP.argmin()] < drive.safe_speed[GRIP.argmax()] - 0.05
 
 
@@ -96,7 +96,7 @@ def test_it_is_blind_to_a_floor_that_it_has_not_launched_on():
     dry = {"world:wetness": 0}
     usual, oily = Drive(rows=dry), Drive(rows=dry | {"world:crossing_friction": 0.1})
     oily.machine.run(150)
-    assert (oily.machine.lanes_of("world.friction") == 0.1).all()
+    assert (lanes_of(oily.machine, "world.friction") == 0.1).all()
     assert oily.measured.all() and (oily.friction == usual.friction).all()
 
 
@@ -110,7 +110,7 @@ def test_it_is_blind_to_the_detectors_latency_and_can_violate_for_that():
         rows = {"world:actor_probability": 1, "world:arrival_distance": 1.1, "world:detector_latency": latency_s}
         drive = Drive(rows=rows)
         drive.machine.run(400)
-        return drive.machine.lanes_of("world.violation").mean()
+        return lanes_of(drive.machine, "world.violation").mean()
 
     assert violations(0.15) == 0 and violations(0.6) > 0.9
 

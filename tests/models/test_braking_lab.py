@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from support.batches import batch_machine
+from support.batches import batch_machine, lanes_of
 from twinrig.files.rig import load_rig
 from twinrig.files.scenario import load_scenario
 
@@ -47,11 +47,11 @@ def test_256_lanes_have_the_bits_of_one(lab):
     friction, latency_s = draws.uniform(0.2, 0.8, 256), draws.uniform(0, 0.3, 256)
     friction[0], latency_s[0] = 0.42, 0.14
     together = roll_out("braking-lab", 256, {"world:friction": friction, "world:latency": latency_s})
-    clearances = together.lanes_of("world.clearance")
+    clearances = lanes_of(together, "world.clearance")
     assert clearances == pytest.approx(
         [closed_form(*pair, COVERAGE) for pair in zip(friction, latency_s, strict=True)], abs=6e-4
     )
-    assert 0 < together.lanes_of("world.crashed").sum() < 256
+    assert 0 < lanes_of(together, "world.crashed").sum() < 256
     for lane in range(256):
         alone = roll_out("braking-lab", 1, {"world:friction": friction[lane], "world:latency": latency_s[lane]})
         assert alone["world.clearance"] == clearances[lane]
@@ -60,6 +60,6 @@ def test_256_lanes_have_the_bits_of_one(lab):
 
 def test_lanes_have_their_own_frames_and_draws(lab):
     together = roll_out("lossy-link", 8, {})
-    assert len(set(together.lanes_of("fault.packet_loss.applied"))) > 4
-    assert roll_out("lossy-link", 1, {"run:episode": 5})["wheel.position"] == together.lanes_of("wheel.position")[5]
+    assert len(set(lanes_of(together, "fault.packet_loss.applied"))) > 4
+    assert roll_out("lossy-link", 1, {"run:episode": 5})["wheel.position"] == lanes_of(together, "wheel.position")[5]
     assert lab.run("lossy-link", "sim", None).result["final"]["wheel.position"] == together["wheel.position"]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from support.batches import batch_machine
+from support.batches import batch_machine, lanes_of
 from twinrig.files.rig import load_rig
 from twinrig.files.scenario import load_scenario
 
@@ -82,13 +82,13 @@ def test_an_actor_waits_for_a_robot_that_is_already_in_the_lane(lab):
 
 def test_false_alarms_cause_needless_stops():
     rows = {"world:actor_probability": 0, "world:false_alarm_probability": np.repeat([0, 0.02], 16), "policy:hold": 1}
-    stops = roll_out(32, rows).lanes_of("world.needless_stop")
+    stops = lanes_of(roll_out(32, rows), "world.needless_stop")
     assert not stops[:16].any() and stops[16:].sum() > 4
 
 
 def test_actors_are_drawn_as_stated_and_by_the_stream():
     rows = EVERYBODY | {"world:actor_probability": 0.7}
-    actors = [roll_out(1000, rows | {"world:stream": stream}, ticks=5).lanes_of("world.actor") for stream in (1, 2)]
+    actors = [lanes_of(roll_out(1000, rows | {"world:stream": stream}, ticks=5), "world.actor") for stream in (1, 2)]
     assert np.bincount(actors[0].astype(int)) / 1000 == pytest.approx([0.3, 0.49, 0.21], abs=0.05)
     assert (actors[0] != actors[1]).mean() > 0.5
 
@@ -100,7 +100,7 @@ def test_a_hard_world_breaks_a_fast_approach_and_a_slow_one_mends_it():
         forklifts = {"world:forklift_share": 1, "world:forklift_speed": 2.4, "world:arrival": arrival_s}
         certain = {f"world:{key}": 0 for key in ("arrival_spread", "speed_spread", "miss_probability")}
         machine = roll_out(64, rows | forklifts | certain | {"policy:approach_speed": speed})
-        return machine.lanes_of("world.violation").sum()
+        return lanes_of(machine, "world.violation").sum()
 
     hard = {"world:wetness": 1, "world:payload": 180, "world:latency": 0.141}
     easy = {"world:wetness": 0, "world:payload": 0, "world:latency": 0.062}
@@ -113,5 +113,5 @@ def test_a_lane_has_the_bits_of_the_same_episode_alone():
     together = roll_out(8, EVERYBODY | {"world:latency": latency_s})
     alone = roll_out(1, EVERYBODY | {"world:latency": latency_s[5], "run:episode": 5})
     for signal in ("world.least_clearance", "world.energy", "world.travel_time"):
-        assert alone[signal] == together.lanes_of(signal)[5]
-    assert len(set(together.lanes_of("world.energy"))) == 8
+        assert alone[signal] == lanes_of(together, signal)[5]
+    assert len(set(lanes_of(together, "world.energy"))) == 8

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 from support.lab import LOOSE_TIMING, ODRIVE
-from twinrig.bench.options import Options, prepare
 from twinrig.evidence.record import IDENTITIES_FILE, read_json
-from twinrig.files.errors import FileError
 from twinrig.files.scenario import load_scenario
 
 WIRING = {
@@ -53,12 +51,6 @@ def simulate(lab, policy, **keys):
 
 def design_of(lab, policy):
     return load_scenario(lab.scenario(policy=policy)).components["policy",].design()
-
-
-def refusal(lab, policy):
-    with pytest.raises(FileError) as caught:
-        prepare(lab.scenario(policy=policy), Options("sim"))
-    return str(caught.value)
 
 
 def test_a_class_gets_its_parameters_and_is_fresh_in_each_run(lab):
@@ -111,7 +103,7 @@ def test_a_bad_answer_aborts_and_says_why(lab, answer, words):
     ],
 )
 def test_a_python_policy_is_checked_at_load(lab, text, keys, words):
-    assert words in refusal(lab, python(lab, text, **keys))
+    assert words in lab.refusal(policy=python(lab, text, **keys))
 
 
 def test_the_hash_covers_the_file_its_neighbours_and_listed_files(lab):
@@ -201,10 +193,10 @@ def test_history_is_oldest_first_in_the_order_of_reads(lab, shape):
     ],
 )
 def test_an_onnx_policy_is_checked_at_load(lab, weights, shape, keys, words):
-    assert words in refusal(lab, linear(lab, weights, shape, **keys))
+    assert words in lab.refusal(policy=linear(lab, weights, shape, **keys))
 
 
 def test_the_missing_extra_is_named(lab, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     lab.write("net.onnx", "")
-    assert "twinrig[onnx]" in refusal(lab, {"kind": "onnx", "model": "net.onnx", **WIRING})
+    assert "twinrig[onnx]" in lab.refusal(policy={"kind": "onnx", "model": "net.onnx", **WIRING})

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 import zipfile
 from pathlib import Path
 
@@ -15,9 +14,8 @@ import pytest
 
 import twinrig
 from support.lab import LOOSE_TIMING, ODRIVE
-from twinrig.bench.options import Options, prepare
+from support.waiting import wait_for
 from twinrig.evidence.record import IDENTITIES_FILE, read_json
-from twinrig.files.errors import FileError
 from twinrig.models.foreign import include_folder
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
@@ -118,12 +116,6 @@ def simulate(lab, **keys):
     return lab.run(lab.scenario(**keys), "sim", None)
 
 
-def refusal(lab, **keys):
-    with pytest.raises(FileError) as caught:
-        prepare(lab.scenario(**keys), Options("sim"))
-    return str(caught.value)
-
-
 def test_a_c_policy_is_stepped_in_each_tick_and_is_fresh_in_each_run(lab, library, scratch):
     for _ in range(2):
         run = simulate(lab, policy=hold(library))
@@ -172,13 +164,13 @@ def test_the_library_is_hashed(lab, library):
 )
 def test_a_library_that_does_not_fit_is_refused(lab, declaration, words):
     source = lab.write("bad.c", f'#include "twinrig_policy.h"\n{declaration}\n')
-    message = refusal(lab, policy=hold(build_policy(source, lab.folder / "bad.so")))
+    message = lab.refusal(policy=hold(build_policy(source, lab.folder / "bad.so")))
     assert "policy.library" in message
     assert words in message
 
 
 def test_a_source_file_is_not_a_library(lab):
-    assert "hold.c is not a shared library" in refusal(lab, policy=hold(SOURCES / "hold.c"))
+    assert "hold.c is not a shared library" in lab.refusal(policy=hold(SOURCES / "hold.c"))
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -225,7 +217,7 @@ def test_an_fmu_that_does_not_initialise_says_why(lab, fmus, version, scratch):
     ],
 )
 def test_keys_that_do_not_fit_the_fmu_are_refused(lab, fmus, changes, words):
-    assert words in refusal(lab, world=cart(fmus[3]) | changes)
+    assert words in lab.refusal(world=cart(fmus[3]) | changes)
 
 
 @pytest.mark.parametrize(("interface", "words"), [("CoSimulation", "it has win64"), ("ModelExchange", "co-simulation")])
@@ -233,12 +225,12 @@ def test_an_fmu_that_cannot_run_here_is_refused(lab, fmus, interface, words):
     with zipfile.ZipFile(lab.folder / "other.fmu", "w") as archive:
         archive.writestr("modelDescription.xml", model_description(2).replace("CoSimulation", interface))
         archive.writestr("binaries/win64/cart.dll", "")
-    assert words in refusal(lab, world=cart("other.fmu"))
+    assert words in lab.refusal(world=cart("other.fmu"))
 
 
 def test_the_missing_extra_is_named(lab, fmus, monkeypatch):
     monkeypatch.setitem(sys.modules, "fmpy", None)
-    assert "twinrig[fmu]" in refusal(lab, world=cart(shutil.copy(fmus[2], lab.folder)))
+    assert "twinrig[fmu]" in lab.refusal(world=cart(shutil.copy(fmus[2], lab.folder)))
 
 
 def test_the_engine_imports_little_for_them():
@@ -255,7 +247,4 @@ def test_a_c_policy_and_an_fmu_on_an_emulated_rig(lab, library, fmus, scratch):
     turned = run["wheel.position"][-1] - run["wheel.position"][0]
     assert run["world.position"][-1] - 2 == pytest.approx(0.05 * turned, rel=0.25)
     assert -run["world.countdown"] == pytest.approx(run["time"] / PERIOD_S)  # missed ticks are made up for
-    deadline = time.monotonic() + 10
-    while list(scratch.glob("twinrig-fmu-*")) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert not list(scratch.glob("twinrig-fmu-*"))
+    wait_for(lambda: not list(scratch.glob("twinrig-fmu-*")), "the unpacked FMU is removed", 10)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from support.batches import lanes_of
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 from twinrig.models.vehicle import differential_drive
@@ -16,11 +17,11 @@ def test_steady_wheels_give_exact_arcs_even_at_a_slow_rate():
     program.add("world", differential_drive.block, wheels, "world.", numbers)
     machine = program.build(batch=1, phase=Phase.RUNNING, start_tick=0)
     machine.run(21)
-    assert machine.lanes_of("world.speed") == pytest.approx([0.5, 0.5, 0])
-    assert machine.lanes_of("world.yaw_rate") == pytest.approx([0, 1, 1])
-    assert machine.lanes_of("world.heading") == pytest.approx([0.5, 2.5, 2.5])
-    assert machine.lanes_of("world.x") == pytest.approx([1 + np.cos(0.5), 1 + 0.5 * (np.sin(2.5) - np.sin(0.5)), 1])
-    assert machine.lanes_of("world.y") == pytest.approx([2 + np.sin(0.5), 2 - 0.5 * (np.cos(2.5) - np.cos(0.5)), 2])
+    assert lanes_of(machine, "world.speed") == pytest.approx([0.5, 0.5, 0])
+    assert lanes_of(machine, "world.yaw_rate") == pytest.approx([0, 1, 1])
+    assert lanes_of(machine, "world.heading") == pytest.approx([0.5, 2.5, 2.5])
+    assert lanes_of(machine, "world.x") == pytest.approx([1 + np.cos(0.5), 1 + 0.5 * (np.sin(2.5) - np.sin(0.5)), 1])
+    assert lanes_of(machine, "world.y") == pytest.approx([2 + np.sin(0.5), 2 - 0.5 * (np.cos(2.5) - np.cos(0.5)), 2])
 
 
 def test_the_pose_follows_a_measured_wheel(lab):

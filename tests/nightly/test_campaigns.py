@@ -11,7 +11,8 @@ import pytest
 from support.campaigns import TOO_FAST, junit_totals, latest, outcomes, run_campaign, spawn_campaign, write_campaign
 from support.lab import ODRIVE
 from support.pages import in_browser
-from support.served import is_alive, wait_for
+from support.served import is_alive
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 

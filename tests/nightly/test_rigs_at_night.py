@@ -11,8 +11,9 @@ import pytest
 from support.campaigns import junit_totals, latest, outcomes, run_campaign, spawn_campaign, write_campaign
 from support.labgrid import PLACE, US, Labgrid
 from support.pages import Page
-from support.served import NO_WATCHDOG, wait_for
+from support.served import NO_WATCHDOG
 from support.stalls import must_stop
+from support.waiting import wait_for
 from twinrig.evidence.record import read_events
 from twinrig.evidence.run import open_run
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from support.labgrid import OTHER, PLACE, SILENCE_S, US
-from support.served import wait_for
 from support.stalls import must_stop
+from support.waiting import wait_for
 from twinrig.api import Wanted
 from twinrig.bench import places
 from twinrig.evidence.run import open_run

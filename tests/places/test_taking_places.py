@@ -11,8 +11,9 @@ import pytest
 
 from support.lab import LOOSE_TIMING
 from support.labgrid import OTHER, PLACE, US, find_client
-from support.served import is_alive, wait_for
+from support.served import is_alive
 from support.stalls import must_stop
+from support.waiting import wait_for
 from twinrig.bench.doctor import examine
 from twinrig.bench.places import holding_place, place_environment, refuse_if_place_lost
 from twinrig.bench.stop import stop_rig

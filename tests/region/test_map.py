@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from pyarrow import parquet
 
 import twinrig
 from support import studies
+from support.waiting import wait_for
 from twinrig.evidence.pages.documents import write_page
 from twinrig.files.stored import read_stored
 from twinrig.region.mapping import make_map
@@ -122,13 +122,6 @@ def test_the_first_format_still_opens(tmp_path):
 LONG = {"effort": studies.QUICK | {"draws": 60_000}}
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def finished_tasks(folder):
     return len(list(folder.glob("unfinished/*.npz")))
 
@@ -137,7 +130,7 @@ def finished_tasks(folder):
 def test_a_killed_study_resumes_to_the_same_result(tmp_path):
     path = studies.write_study(tmp_path, **LONG)
     with subprocess.Popen(command(path, "--out", tmp_path / "cut")) as victim:
-        wait_until(lambda: finished_tasks(tmp_path / "cut") >= 10)
+        wait_for(lambda: finished_tasks(tmp_path / "cut") >= 10, "some tasks are finished", 200)
         victim.kill()
     next((tmp_path / "cut").glob("unfinished/*.npz")).write_bytes(b"PK cut short")
     resumed, whole = (make_map(studies.study(tmp_path, **LONG), tmp_path / name) for name in ("cut", "whole"))
@@ -170,7 +163,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_result(tmp_path):
             processes.append(
                 subprocess.Popen(command(*arguments, "--scheduler", client.scheduler.address), stdout=subprocess.PIPE)
             )
-            wait_until(lambda: finished_tasks(tmp_path / "far") >= 20)
+            wait_for(lambda: finished_tasks(tmp_path / "far") >= 20, "some tasks are finished", 200)
             assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
             processes[1].kill()
             assert processes[-1].poll() is None

@@ -11,8 +11,9 @@ import pytest
 from support.lab import ROOT
 from support.pty_bus import PtyBus
 from support.roles import CRUISE, PATIENT, example, slower_example_dbc
-from support.served import NO_WATCHDOG, PATIENCE_S, is_alive, wait_for
+from support.served import NO_WATCHDOG, is_alive
 from support.stalls import must_stop
+from support.waiting import PATIENCE_S, wait_for
 from twinrig import open_run
 from twinrig.bench.stop import stop_rig
 from twinrig.drivers.links import serial_devices

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from support.lab import EXAMPLES, LOOSE_TIMING
-from support.served import NO_WATCHDOG, PATIENCE_S
+from support.served import NO_WATCHDOG
+from support.waiting import PATIENCE_S
 from twinrig.bench.claims import DirtyMarks
 from twinrig.files.rig import load_rig
 

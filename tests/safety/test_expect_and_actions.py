@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from support.served import is_alive, wait_for
+from support.served import is_alive
+from support.waiting import wait_for
 from twinrig import FileError
 
 FORMS = pytest.mark.parametrize("form", ["sim", "lockstep"])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from support.lab import profile
-from support.served import wait_for
 from support.stalls import must_stop
+from support.waiting import wait_for
 from twinrig.bench.stop import load_rig_to_stop
 
 ARM = {"axes.wheel.twin.gravity_torque": "0.1 N*m", "axes.wheel.twin.velocity_integrator_gain": "0.5 N*m/rad"}

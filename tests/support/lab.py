@@ -16,6 +16,7 @@ from twinrig.bench.live import Controls
 from twinrig.bench.options import Options, prepare
 from twinrig.bench.session import Session
 from twinrig.files.document import Document
+from twinrig.files.errors import FileError
 from twinrig.files.installed import find_file, shipped
 
 ROOT = Path(__file__).parents[2]
@@ -50,6 +51,10 @@ def on_wheel(**keys):
 
 def assignments(changes):
     return [f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in (changes or {}).items()]
+
+
+def frames_with_id(run, frame_id):
+    return [frame for frame in run.frames.to_pylist() if frame["id"] == frame_id]
 
 
 class Live:
@@ -112,6 +117,12 @@ class Lab:
         compile_run(assembly)
         self._sessions.append(Session(assembly, chosen))
         return self._sessions[-1]
+
+    def refusal(self, **keys):
+        """Why a scenario with these keys cannot be run on the simulated rig."""
+        with pytest.raises(FileError) as caught:
+            prepare(self.scenario(**keys), Options("sim"))
+        return str(caught.value)
 
     def start(self, *arguments, knobs=None, **options):
         """`knobs` are turned before the drive is identified."""

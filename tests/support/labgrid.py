@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from support.lab import ROOT
-from support.served import is_alive, wait_for
+from support.served import is_alive
+from support.waiting import wait_for
 
 PLACE, US, OTHER = "bench-3", "desk/us", "laptop/other"
 SILENCE_S = 600

@@ -1,12 +1,12 @@
 """What the tests of the links share."""
 
 import random
-import time
 from pathlib import Path
 
 import can
 
 from support.blocks import FramingBench
+from support.waiting import wait_for
 from twinrig.loop.frames import Flag, Message
 
 FD_LENGTHS = (*range(9), 12, 16, 20, 24, 32, 48, 64)
@@ -41,12 +41,11 @@ def from_python_can(message):
     return Message(message.arbitration_id, bytes(message.data), flags)
 
 
-def wait_for(condition, patience_s=20):
-    deadline = time.monotonic() + patience_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.002)
-    return result
+def write_can_log(path, messages):
+    with can.Logger(path) as logger:
+        for message in messages:
+            logger.on_message_received(message)
+    return path
 
 
 def bridges_of(port_name):
@@ -77,6 +76,6 @@ class Host:
         return int(self._bench.receiver.port[counter] + self._bench.transmitter.port[counter])
 
     def receive(self, count=1):
-        wait_for(lambda: self["received"] and len(self._arrived) >= count)
+        wait_for(lambda: self["received"] and len(self._arrived) >= count, "the frames have arrived")
         arrived, self._arrived = self._arrived, []
         return arrived

@@ -6,12 +6,12 @@ import select
 import subprocess
 import sys
 import threading
-import time
 import tty
 from pathlib import Path
 
 from support.lab import LOOSE_TIMING, ODRIVE
 from support.stalls import must_stop
+from support.waiting import wait_for
 from twinrig.bench.compilation import compile_rig
 from twinrig.bench.emulation import Emulation
 from twinrig.evidence.record import read_events
@@ -19,15 +19,6 @@ from twinrig.files.rig import load_rig
 
 # With no watchdog in the drive, nothing but the harness can stop the motor.
 NO_WATCHDOG = {"axes.wheel.watchdog_waiver": "this test is about the harness", "axes.wheel.emulator.watchdog": "0 s"}
-PATIENCE_S = 60
-
-
-def wait_for(condition, what, timeout_s=PATIENCE_S):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting until {what}"
-        time.sleep(0.005)
-    return result
 
 
 def is_alive(pid):

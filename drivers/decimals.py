@@ -8,7 +8,7 @@ from twinrig.drivers.links.text import LOWER_CASE_BIT
 from twinrig.loop.primitives import Record
 
 POINT, MINUS, _PLUS, _ZERO, _EXPONENT = b".-+0e"
-LARGEST_PRINTED = 1e12  # so that a number's millionths fit in 64 bits
+LARGEST_PRINTED = 1e12  # so that a number's millionths fit in 64 bits, and three numbers in a frame
 
 
 def _character(text: Record, index: int, end: int) -> int:

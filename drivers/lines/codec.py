@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from twinrig.drivers.decimals import LARGEST_PRINTED, POINT, print_decimal, read_decimal
+from twinrig.drivers.decimals import LARGEST_PRINTED, POINT, print_decimal, read_decimal, read_digits
 from twinrig.drivers.links.text import CR, LF
 from twinrig.drivers.measures import SHAFT
 from twinrig.loop.block import block, values_of
@@ -61,6 +61,14 @@ def _skip_blanks(frame: Record, index: int) -> int:
     return index
 
 
+def _has_bare_point(frame: Record, start: int, end: int) -> bool:
+    """A number with no digit after its point has lost its decimals on the way."""
+    for index in range(start, end):
+        if _character(frame, index) == POINT:
+            return read_digits(frame.data, index + 1, end, 0.0)[1] == index + 1
+    return False
+
+
 def _read_line(frame: Record, pattern: Record, slots: Record, keeps: bool) -> bool:
     """Whether the whole line fits the pattern."""
     rows, index = values_of(pattern), 0
@@ -68,8 +76,7 @@ def _read_line(frame: Record, pattern: Record, slots: Record, keeps: bool) -> bo
         token, start = rows[row], _skip_blanks(frame, index)
         if token < 0:
             value, index = read_decimal(frame.data, start, frame.length)
-            # A number that ends in its point has lost its decimals on the way.
-            fits = math.isfinite(value * rows[row + 2]) and _character(frame, index - 1) != POINT
+            fits = math.isfinite(value * rows[row + 2]) and not _has_bare_point(frame, start, index)
             if keeps and token == Token.NUMBER:
                 slot, value, wrap = int(rows[row + 1]), value * rows[row + 2], rows[row + 3]
                 if wrap and math.isfinite(slots[slot]):

@@ -135,6 +135,7 @@ def test_numbers_are_read_in_their_usual_forms_and_nothing_else_is():
     assert listener.readings(b"\n +1.5 ,\t-2e-3 \n.5,1E2\r007,-0\n") == [(1.5, -0.002), (0.5, 100), (7, 0)]
     bad = ["1", "1,", ",2", "1,2,3", "1,2,", "1.2.3,4", "1,-", "1,2e", "1,2.", "nan,1", "1,inf", "1,ovf", "1 2,3"]
     bad += ["1,1e999", "1,--2", "1,0x10", "1;2", "1,2\x00", "\xff1,2", "1,2" + "0" * 200, "9" * 5000 + "1,2"]
+    bad += ["1.e5,2", "1,12.E4", "1,1.e-5"]
     for line in bad:
         assert listener.readings(line.encode("latin-1"), b"\n3,4\n") == [(3, 4)], line
 

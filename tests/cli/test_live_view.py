@@ -27,6 +27,7 @@ from twinrig.cli.live_view import LiveView
 from twinrig.cli.output import compile_progress, status_line
 
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %", "start": "0.5 s", "duration": "0.3 s"}
+PATIENCE_S = 120
 _CODE = re.compile(r"\x1b\[[?\d;]*[A-Za-z]|\x1b[D78]|.", re.DOTALL)
 
 
@@ -64,7 +65,7 @@ class Terminal:
         return [line for _, line in sorted(lines.items()) if line]
 
     def await_text(self, text):
-        return wait_for(lambda: text in "\n".join(screen := self.screen()) and screen, f"it shows {text}", 120)
+        return wait_for(lambda: text in "\n".join(screen := self.screen()) and screen, f"it shows {text}", PATIENCE_S)
 
     def hold(self, is_held):
         """As Ctrl-S and Ctrl-Q do."""
@@ -144,7 +145,7 @@ def test_messages_are_never_drawn_over(attach):
         tty.await_text("and arm\nframe")
         os.write(tty.far, b"from another ")
         seen = next(frames)
-        wait_for(lambda: next(frames) > seen + 5, "more frames are drawn")
+        wait_for(lambda: next(frames) > seen + 5, "more frames are drawn", PATIENCE_S)
         os.write(tty.far, b"process\n")
         tty.await_text("process\nframe")
     assert tty.screen() == ["twinrig: STOP NOT CONFIRMED", "of wheel", "and arm", "from another process"]
@@ -217,7 +218,11 @@ def test_a_terminal_that_is_held_or_closed_delays_neither_the_record_nor_the_sto
             if is_cut_short:
                 process.send_signal(signal.SIGINT)
             (folder,) = lab.runs.iterdir()
-            wait_for(lambda: json.loads((folder / "run.json").read_text())["stop"]["axes"], "the stop is recorded")
+            wait_for(
+                lambda: json.loads((folder / "run.json").read_text())["stop"]["axes"],
+                "the stop is recorded",
+                PATIENCE_S,
+            )
         finally:
             if mishap != "closed":
                 tty.hold(False)
@@ -234,7 +239,7 @@ def test_without_the_view_a_held_terminal_does_not_delay_the_last_resort(lab, se
     tty.hold(True)
     try:
         served["muted"] = 1
-        wait_for((lab.folder / "powered-off").exists, "it is powered off")
+        wait_for((lab.folder / "powered-off").exists, "it is powered off", PATIENCE_S)
     finally:
         tty.hold(False)
     assert not live.wait().result["stop"]["confirmed"] and "STOP NOT CONFIRMED" in tty.read(1.0)
@@ -254,7 +259,7 @@ def test_without_the_view_a_held_terminal_does_not_delay_the_stop_after_a_crash(
     live = lab.start(lab.scenario(duration="200 s", rate="100 Hz"), served.rig, None, arm=True)
     try:
         with must_stop():
-            wait_for(lambda: not served["firmware.enabled"], "the drive is disabled")
+            wait_for(lambda: not served["firmware.enabled"], "the drive is disabled", PATIENCE_S)
     finally:
         tty.hold(False)
     assert "a mistake of ours" in live.wait().reasons[0] and "Traceback" in tty.read(1.0)

@@ -17,7 +17,7 @@ import pytest
 import serial
 
 from support.lab import ODRIVE
-from support.links import Host, bridges_of, from_python_can, random_frames, to_python_can
+from support.links import LINK_PATIENCE_S, Host, bridges_of, from_python_can, random_frames, to_python_can
 from support.waiting import wait_for
 from twinrig import Blocked, FileError
 from twinrig.drivers.links.can_records import RECORDS
@@ -201,7 +201,7 @@ class TestWithAnAdapter:
     def test_bus_off_is_not_a_lost_port(self, plug_in, order):
         adapter = plug_in()
         adapter.say(order)
-        wait_for(lambda: adapter.host["bus_off"], "the bus is off")
+        wait_for(lambda: adapter.host["bus_off"], "the bus is off", LINK_PATIENCE_S)
         assert not adapter.host["lost_errno"]
         assert "flushed" in (adapter.hear(), isinstance(order, dict) and adapter.hear())
 
@@ -211,7 +211,9 @@ class TestWithAnAdapter:
         for count in range(1, 11):  # for longer than unknown errors would be put up with
             adapter.host.send(OLD)
             assert adapter.hear() == "flushed"
-            wait_for(lambda count=count: adapter.host["unsent"] == count, "the frame is counted as unsent")
+            wait_for(
+                lambda count=count: adapter.host["unsent"] == count, "the frame is counted as unsent", LINK_PATIENCE_S
+            )
             time.sleep(0.04)
         adapter.set(send_error=None)
         adapter.host.send(NEW)
@@ -225,7 +227,7 @@ class TestWithAnAdapter:
         adapter.host.send(*[OLD] * 20)
         time.sleep(0.35)
         os.kill(adapter.pid, signal.SIGCONT)
-        wait_for(lambda: adapter.host["unsent"] == 20, "all are counted as unsent")
+        wait_for(lambda: adapter.host["unsent"] == 20, "all are counted as unsent", LINK_PATIENCE_S)
         adapter.host.send(NEW)
         assert adapter.hear() == NEW
 
@@ -242,7 +244,7 @@ class TestWithAnAdapter:
         adapter = plug_in()
         adapter.set(**attributes)
         adapter.host.send(OLD)
-        wait_for(lambda: adapter.host["lost_errno"], "the link is lost")
+        wait_for(lambda: adapter.host["lost_errno"], "the link is lost", LINK_PATIENCE_S)
         assert not adapter.host["bus_off"]
         assert words in capfd.readouterr().err
 

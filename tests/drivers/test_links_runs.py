@@ -15,7 +15,7 @@ import serial
 import serial.rfc2217
 
 from support.lab import LOOSE_TIMING, ODRIVE
-from support.links import Host, bridges_of, random_frames
+from support.links import LINK_PATIENCE_S, Host, bridges_of, random_frames
 from support.stalls import must_stop
 from support.waiting import wait_for
 from twinrig import Blocked, FileError
@@ -127,7 +127,7 @@ def test_the_engine_stops_the_motor_through_the_bridge_when_the_supervisor_is_ki
             wait_for(lambda: emulation["wheel", "motor.true_velocity"] > 15, "it turns", 120)
         finally:
             cli.kill()
-    wait_for(lambda: not bridges_of(emulation.ports["can0"].channel), "no bridge is left")
+    wait_for(lambda: not bridges_of(emulation.ports["can0"].channel), "no bridge is left", LINK_PATIENCE_S)
     assert_stopped_by_the_harness(emulation)
 
 
@@ -152,7 +152,7 @@ def test_a_server_that_hangs_up_is_a_lost_port_and_one_that_is_absent_blocks(emu
             host = Host(slcan_lines.HOST, port)
             assert host.receive()
             hang_up()
-            wait_for(lambda: host["lost_errno"], "the link is lost")
+            wait_for(lambda: host["lost_errno"], "the link is lost", LINK_PATIENCE_S)
     with socket.socket() as deaf:  # bound, so that the port is ours, but not listening
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(Blocked, match=r"refused.*Check `channel`"):

@@ -2,6 +2,7 @@
 
 import math
 
+from twinrig.drivers.decimals import POINT
 from twinrig.drivers.links.text import CR, LF
 from twinrig.drivers.odrive.cansimple import EMULATOR_PRODUCT_LINE, PASSTHROUGH, AxisState
 from twinrig.drivers.odrive.emulator import power_on
@@ -46,7 +47,7 @@ from twinrig.loop.frames import QUEUE, Role, append_byte, frame_at, push_frame
 from twinrig.loop.layout import VALUES
 from twinrig.loop.primitives import Record
 
-_INFO, _SYSTEM, _CLEAR, _REBOOT, _SAVE, _ERASE, _COMMENT, _POINT = b"iscrse;."
+_INFO, _SYSTEM, _CLEAR, _REBOOT, _SAVE, _ERASE, _COMMENT = b"iscrse;"
 _MOTORS = 2
 _UNKNOWN, _BAD_FORMAT, _NO_PROPERTY = word("unknown command"), word("invalid command format"), word("invalid property")
 _HARDWARE = word(f"Hardware version: {EMULATOR_PRODUCT_LINE}.0-0V")
@@ -233,7 +234,7 @@ def _tell_identity(replies: Record, clock: Record, own: Record) -> None:
     reply = _reply(replies, clock, own)
     put_word(reply, _FIRMWARE)
     put_digits(reply, int(own.minor))
-    append_byte(reply, _POINT)
+    append_byte(reply, POINT)
     put_digits(reply, int(own.revision))
     reply = _reply(replies, clock, own)
     put_word(reply, _SERIAL)

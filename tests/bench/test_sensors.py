@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.lab import ROOT, cruise, profile
+from support.lab import ROOT, cruise, frames_with_id, profile
 from twinrig import FileError
 
 SLIPPING = {"axes.wheel.emulator.encoder_slip": "25 %"}
@@ -72,7 +72,7 @@ def test_a_dbc_sensor_shares_the_drives_bus_and_is_never_written_to(lab, form):
     ]
     run = lab.run(lab.scenario(checks=checks), rig_with(lab, sensor, truth=False), form)
     assert run.reasons == []
-    assert {frame["direction"] for frame in run.frames.to_pylist() if frame["id"] == 0x500} == {"feedback"}
+    assert {frame["direction"] for frame in frames_with_id(run, 0x500)} == {"feedback"}
 
 
 def test_a_truth_must_measure_the_shaft(lab):

@@ -19,6 +19,7 @@ import pytest
 from support.blocks import FramingBench
 from support.lab import ODRIVE, Lab, cruise
 from support.stalls import must_stop
+from support.waiting import wait_for
 from twinrig import Blocked
 from twinrig.bench.compilation import compile_rig, compile_run
 from twinrig.bench.emulation import Emulation
@@ -186,10 +187,7 @@ def test_losing_the_interface_aborts_the_run_and_claims_no_stop(lab, vcan, chang
         assert run.verdict == "aborted"
         assert "the port was lost" in run.reasons[0]
         assert not run.result["stop"]["confirmed"]
-        deadline = time.monotonic() + 30
-        while emulation["wheel", "firmware.enabled"]:  # its own watchdog is what remains
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+        wait_for(lambda: not emulation["wheel", "firmware.enabled"], "its own watchdog has disabled it", 30)
 
 
 def compile_all():

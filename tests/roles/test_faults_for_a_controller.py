@@ -8,7 +8,7 @@ import pytest
 
 import twinrig
 from support.far_bus import DBC_RIG, DRIVE_DBC, J1850, VEHICLE, VEHICLE_DBC, Listener, is_sealed
-from support.lab import ODRIVE
+from support.lab import ODRIVE, frames_with_id
 from support.roles import ESTIMATES, EXTERNAL, GATEWAY, HEARTBEAT, NODE, SERVED
 
 both = pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def through_a_gateway(lab, faults, seal=True):
     ecu = Listener(lab, GATEWAY, faults=faults)
     say = ecu.say if seal else lambda name, **signals: ecu.send(1280, bytes([7, signals["Alive"], 0]))
     run = ecu.finish(also=lambda count: say("Request", Lamp=7, Alive=count % 16))
-    frames = [frame for frame in run.frames.to_pylist() if frame["id"] == 1280 and frame["link"] == "can0"]
+    frames = [frame for frame in frames_with_id(run, 1280) if frame["link"] == "can0"]
     return run, [frame["data"] for frame in frames if INSIDE[0] <= frame["time"] < INSIDE[1]]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import twinrig
-from support.lab import ODRIVE
+from support.lab import ODRIVE, frames_with_id
 from support.roles import (
     EXTERNAL,
     GATEWAY,
@@ -110,7 +110,7 @@ def test_a_gateway_forwards_ids_that_it_does_not_know(lab):
     controller.enable()
     controller.send(0x555, b"\x01\x02")
     controller.hold(5, 2)
-    frames = [frame for frame in controller.live.wait().frames.to_pylist() if frame["id"] == 0x555]
+    frames = frames_with_id(controller.live.wait(), 0x555)
     assert {(frame["link"], frame["data"], frame["time"]) for frame in frames} == {
         (link, b"\x01\x02", frames[0]["time"]) for link in ("ecu", "can0")
     }

@@ -7,7 +7,7 @@ import pytest
 
 import twinrig
 from support.far_bus import DBC_RIG, VEHICLE, VEHICLE_DBC, Listener, crc8, is_sealed
-from support.lab import shared_data
+from support.lab import frames_with_id, shared_data
 from support.roles import EXTERNAL, GATEWAY, SERVED
 
 PACK = {"Pack": {"signals": {"Voltage": "48000 mV", "Temperature": "-5 degC", "State": "Closed", "Charge": "80 %"}}}
@@ -38,7 +38,7 @@ def test_constants_arrive_on_time_counted_and_sealed_and_never_reach_the_drive(l
     assert set(np.diff([signals["Alive"] for signals in decoded]) % 15) == {1}
     assert all(map(is_sealed, frames))
     assert np.diff([time for time, _, _ in ecu.frames("Cells")]) == pytest.approx(0.05)
-    assert {frame["direction"] for frame in run.frames.to_pylist() if frame["id"] == 1024} == {"feedback"}
+    assert {frame["direction"] for frame in frames_with_id(run, 1024)} == {"feedback"}
 
 
 def test_signals_follow_inputs_and_the_shaft_and_pages_take_turns(lab):

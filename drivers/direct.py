@@ -5,14 +5,18 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Annotated, Any
 
-from twinrig.files.driver import Driver, DriverBlocks, Identity, Traffic
+from pydantic import PrivateAttr
+
+from twinrig.files.driver import Driver, DriverBlocks, Identity, SetpointField, Traffic
 from twinrig.files.keys import Unit
 from twinrig.loop.axis import (
+    DRIVE_LIMITS,
     ENCODER_INPUTS,
     FEEDBACK,
     FIRMWARE_INPUTS,
     FIRMWARE_OUTPUTS,
     SENT,
+    SETPOINT,
     Activity,
     Cause,
     Mode,
@@ -22,6 +26,8 @@ from twinrig.loop.block import block
 from twinrig.loop.frames import DATA_OFFSET, QUEUE, Message, Role, frame_at, push_frame
 from twinrig.loop.primitives import Record, address_of, floats_at
 from twinrig.loop.procedure import Procedure, Send
+
+_LIMIT_FLAGS = tuple(f"sends_{name}" for name in DRIVE_LIMITS)
 
 
 class Kind(IntEnum):
@@ -37,14 +43,16 @@ def _floats(frame: Record) -> Any:
     return floats_at(address_of(frame) + DATA_OFFSET)
 
 
-@block(reads=ENCODER_INPUTS, parameters=["axis"], state=["started"], memories=[QUEUE])
+@block(reads=ENCODER_INPUTS, parameters=["axis", *_LIMIT_FLAGS], state=["started"], memories=[QUEUE])
 def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
     if not state.started and asked.activity == Activity.COMMAND:
         push_frame(frames, clock.now_ns, Kind.ENABLE, 0, Role.SETUP, own.axis)
     state.started = 1.0
-    if asked.torque_limit != asked.sent_torque_limit or asked.velocity_limit != asked.sent_velocity_limit:
+    torque_limit = asked.torque_limit if own.sends_torque_limit else math.inf
+    velocity_limit = asked.velocity_limit if own.sends_velocity_limit else math.inf
+    if torque_limit != asked.sent_torque_limit or velocity_limit != asked.sent_velocity_limit:
         values = _floats(push_frame(frames, clock.now_ns, Kind.LIMITS, 16, Role.SETUP, own.axis))
-        values[0], values[1] = asked.torque_limit, asked.velocity_limit
+        values[0], values[1] = torque_limit, velocity_limit
     if asked.activity == Activity.CUT:
         push_frame(frames, clock.now_ns, Kind.DISABLE, 0, Role.STOP, own.axis)
     elif asked.activity == Activity.COMMAND:
@@ -126,10 +134,14 @@ def firmware(
 
 @block(
     reads=["position", "velocity", "torque", "firmware_enabled", "firmware_cause", "firmware_reboots"],
-    parameters=["axis"],
+    parameters=["axis", "report_period_s"],
+    state=["next_s"],
     memories=[QUEUE],
 )
-def report(drive: Record, _o: Record, own: Record, _s: Record, clock: Record, replies: Record) -> None:
+def report(drive: Record, _o: Record, own: Record, state: Record, clock: Record, replies: Record) -> None:
+    if clock.now_s < state.next_s - clock.dt_s / 2:
+        return
+    state.next_s = clock.now_s + own.report_period_s
     values = _floats(push_frame(replies, clock.now_ns, Kind.FEEDBACK, 48, Role.FEEDBACK, own.axis))
     values[0], values[1], values[2] = drive.position, drive.velocity, drive.torque
     values[3] = State.ENABLED if drive.firmware_enabled else State.IDLE
@@ -142,17 +154,20 @@ class Direct(Driver):
     torque_constant: Annotated[float, Unit("N*m/A", above=0)] = math.nan
     torque_taper: bool = False
 
+    _original: Driver | None = PrivateAttr(None)  # the axis of the rig file, under `--as sim`
+
     needs_arming = False
     announces_reboot = True
 
     @classmethod
     def in_place_of(cls, axis: Driver) -> "Direct":
-        """A twin has no temperature and no supply, and turns at the output shaft."""
+        """Keep all that shapes the axis's behaviour. A twin has no temperature or supply, and no gear of its own."""
         unmodelled = {"temperature": math.inf, "bus_voltage": (-math.inf, math.inf)}
-        return cls.model_construct(
+        simulated = cls.model_construct(
             driver="direct",
             watchdog=axis.watchdog,
             origin=axis.origin,
+            feedback_rate=axis.motion_rate_hz,
             limits=axis.limits.model_copy(update=unmodelled),
             stop=axis.stop,
             truth=axis.truth,
@@ -161,10 +176,33 @@ class Direct(Driver):
             torque_constant=(getattr(axis, "torque_constant", None) or math.nan) * axis.gear_ratio,
             torque_taper=axis.tapers_torque,
         )
+        simulated._original = axis
+        return simulated
+
+    @property
+    def as_written(self) -> Driver:
+        return self._original or self
 
     @property
     def modes(self) -> frozenset[Mode]:
-        return frozenset(Mode) - {Mode.NONE}
+        return self._original.modes if self._original else frozenset(Mode) - {Mode.NONE}
+
+    @property
+    def sent_limits(self) -> frozenset[str]:
+        return self._original.sent_limits if self._original else super().sent_limits
+
+    def setpoint_fields(self, mode: Mode) -> Mapping[str, SetpointField]:
+        if not self._original:
+            return {}
+        ratio = self._original.ratio
+        scales = dict(zip(SETPOINT, (1 / ratio, 1 / ratio, ratio, ratio**2, ratio**2), strict=True))
+        return {
+            name: SetpointField(*sorted((field.low * scales[name], field.high * scales[name])))
+            for name, field in self._original.setpoint_fields(mode).items()
+        }
+
+    def loop_gains(self, mode: Mode) -> Mapping[str, float]:
+        return self._original.loop_gains(mode) if self._original else {}
 
     @property
     def tapers_torque(self) -> bool:
@@ -178,7 +216,8 @@ class Direct(Driver):
         return DriverBlocks(decode_feedback, encode, decode_commands, firmware, report)
 
     def constants(self) -> Mapping[str, float]:
-        return {"torque_constant": self.torque_constant}
+        flags = {f"sends_{name}": name in self.sent_limits for name in DRIVE_LIMITS}
+        return {"torque_constant": self.torque_constant, "report_period_s": 1 / self.feedback_rate, **flags}
 
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
         return [Traffic(Message(Kind.SETPOINT), rate_hz), Traffic(Message(Kind.FEEDBACK), rate_hz, from_drive=True)]

@@ -64,7 +64,7 @@ class Saturation(ActuatorFault):
     torque: Torque
 
     block = saturate
-    is_limit = True
+    is_limit = limits_torque = True
 
     def dose(self, tally: Mapping[str, float], period_s: float) -> Dose | None:
         return Dose(self.torque, tally["dose"], "N*m", _LIMIT_ROUNDING * self.torque) if tally["applied"] else None
@@ -149,8 +149,10 @@ class SetpointFault(ActuatorFault):
 
     @model_validator(mode="after")
     def _check_amount(self) -> Self:
-        if self.amount.to(self.units[self.mode]) <= 0:
-            raise Problem(f"is {self.amount.text}; it must be more than 0.", self.key)
+        amount = self.amount.to(self.units[self.mode])
+        if amount < 0 or (amount == 0 and self.is_limit):
+            least = "more than 0" if self.is_limit else "0 or more"
+            raise Problem(f"is {self.amount.text}; it must be {least}.", self.key)
         return self
 
     def parameters(self) -> Mapping[str, float]:

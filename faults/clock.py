@@ -7,7 +7,7 @@ from typing import Annotated
 from twinrig.faults.doses import SIGMAS, mean_dose
 from twinrig.faults.edges import has_opened
 from twinrig.files.fault import TALLY, Dose, Family, Fault, Severities, Stage
-from twinrig.files.keys import Duration, Unit
+from twinrig.files.keys import Time, Unit
 from twinrig.files.rig import Rig
 from twinrig.loop.block import block, clamp
 from twinrig.loop.draws import uniform
@@ -129,7 +129,7 @@ def jitter_clock(window: Record, outputs: Record, fault: Record, _: Record, cloc
 class ClockJitter(ClockFault):
     """Makes each reading of the policy's clock wrong by up to `jitter`, either way."""
 
-    jitter: Duration
+    jitter: Time
 
     block = jitter_clock
 

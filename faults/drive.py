@@ -10,6 +10,8 @@ from twinrig.files.rig import Rig
 class DriveError(KnobFault):
     """An emulated drive faults, and says so in its own protocol."""
 
+    trips_drive = True
+
     @property
     def family(self) -> Family:
         return "actuation"

@@ -65,7 +65,7 @@ class Flood(LinkFault):
     """Fills a CAN bus with `rate` frames a second that the drives ignore, `burst` of them at a time."""
 
     direction: Literal["command"] = "command"
-    rate: Annotated[float, Unit("Hz", above=0)]
+    rate: Annotated[float, Unit("Hz", at_least=0)]
     burst: Annotated[Integer, Field(ge=1, le=_MOST_AT_ONCE)] = 1
 
     block = flood_bus
@@ -84,7 +84,8 @@ class Flood(LinkFault):
                 raise Problem(f"would leave no room for the stop on {link}. Make it at most {int(room)} Hz.", "rate")
 
     def silences_s(self, period_s: float, window_s: float) -> float:
-        return min(self.burst / self.rate, self.burst * can_bits(_LENGTH, 0, 1.0) / _SLOW_BUS_BITS_PER_S)
+        burst_s = self.burst * can_bits(_LENGTH, 0, 1.0) / _SLOW_BUS_BITS_PER_S
+        return min(self.burst / self.rate, burst_s) if self.rate else 0.0
 
     def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
         open_s = tally["eligible"] * period_s

@@ -20,6 +20,7 @@ class DriveRestart(RigFault):
     action: str = "power_cycle"
 
     block = ask_for_action
+    trips_drive = True
 
     @property
     def family(self) -> Family:

@@ -48,8 +48,8 @@ class SizedFault(SensorFault):
 
     @model_validator(mode="after")
     def _check_amount(self) -> Self:
-        if self.amount <= 0 and not self.is_signed:
-            raise Problem(f"is {show(self.amount, self.unit)}; it must be more than 0.", self.key)
+        if self.amount < 0 and not self.is_signed:
+            raise Problem(f"is {show(self.amount, self.unit)}; it must be 0 or more.", self.key)
         return self
 
     def parameters(self) -> Mapping[str, float]:
@@ -114,7 +114,7 @@ class Bias(SizedFault):
 
 @block(reads=["active"], writes=_WRITES, parameters=["step"])
 def quantise(window: Record, seen: Record, grid: Record, _s: Record, _c: Record) -> None:
-    if _take_chance(window, seen):
+    if _take_chance(window, seen) and grid.step:
         truth = seen.value
         seen.value = grid.step * ((truth / grid.step + 0.5) // 1.0)
         seen.applied += seen.value != truth
@@ -206,7 +206,7 @@ def age_value(window: Record, seen: Record, stale: Record, state: Record, clock:
 class StaleState(SensorFault):
     """Shows the value of `age` ago, with no sign that it is old: the first one, until there is enough history."""
 
-    age: Annotated[float, Unit("s", above=0, at_most=60)]
+    age: Annotated[float, Unit("s", at_least=0, at_most=60)]
 
     block = age_value
 

@@ -78,7 +78,7 @@ def age_frames(
 class StaleFrames(LinkFault):
     """Keeps each frame's arrival time, and gives it the content of an older one."""
 
-    age: Annotated[float, Unit("s", above=0, at_most=60)]
+    age: Annotated[float, Unit("s", at_least=0, at_most=60)]
 
     block = age_frames
 

@@ -53,7 +53,7 @@ def delay_frames(window: Record, tally: Record, fault: Record, _: Record, clock:
 class Delay(LinkFault):
     """Makes each frame late by `delay`, give or take up to `jitter`."""
 
-    delay: Annotated[float, Unit("s", above=0, at_most=60)]
+    delay: Annotated[float, Unit("s", at_least=0, at_most=60)]
     jitter: Time = 0.0
 
     block = delay_frames
@@ -154,3 +154,4 @@ class Duplicate(ChanceFault):
     """With a probability, delivers a frame a second time, at the end of its tick."""
 
     block = repeat_frames
+    changes_values = False

@@ -8,21 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from twinrig.bench.assembly.run import Assembly
-from twinrig.bench.bookkeeping import amend_run
 from twinrig.bench.compilation import compile_run
 from twinrig.bench.interrupts import ending_on_signals
 from twinrig.bench.live_run import LiveRun
 from twinrig.bench.options import Options, prepare
+from twinrig.bench.pytest_outcome import CURRENT_TEST
 from twinrig.bench.session import Session
-from twinrig.bench.wanted import ABANDONED, FAILED_MEANWHILE, RunNotPassed, Wanted
+from twinrig.bench.wanted import RunNotPassed, Wanted
 from twinrig.evidence.history import EXPECTED
 from twinrig.evidence.run import Run
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import FileError
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.rig import is_rig_override
 from twinrig.loop.cache import Progress
 
-__all__ = ["FAILED_MEANWHILE", "Bench", "LiveRun", "RunNotPassed", "Wanted", "run"]
+__all__ = ["Bench", "LiveRun", "RunNotPassed", "Wanted", "run"]
 
 PathLike = str | os.PathLike[str]
 _SAFE_RIG_CHANGE = re.compile(r"\s*axes\.\w+\.(twin|emulator|configure|snapshot)\b")
@@ -52,7 +53,10 @@ def run(
     with ending_on_signals():
         session = Session(assembly, options)
         session.start()
-        return session.wait()
+        finished = session.wait()
+    if test := CURRENT_TEST.get():
+        test.runs.append(finished)
+    return finished
 
 
 class Bench:
@@ -86,9 +90,8 @@ class Bench:
     ) -> LiveRun:
         """Arm the rig, and return as the scenario begins."""
         __tracebackhide__ = True
-        overrides = [*self._options.overrides, *_assignments(set)]
         options = dataclasses.replace(
-            self._options, overrides=overrides, seed=self._options.seed if seed is None else seed
+            self._options, test_values=_assignments(set), seed=self._options.seed if seed is None else seed
         )
         beside = self._folder / scenario
         assembly = prepare(beside if beside.is_file() else scenario, options)
@@ -111,16 +114,7 @@ class Bench:
             live.wait()
         return live
 
-    def _close(self, test: str, interruption: str | None, assertion: str | None) -> list[tuple[Run, Wanted]]:
-        """End what the test left running, and write into its runs how it ended."""
-        closed = []
+    def _close(self, reason: str, code: ReasonCode) -> list[tuple[Run, Wanted]]:
+        """Abort what the test left running, for that reason. Return the runs that were begun since the last call."""
         begun, self._begun = self._begun, []
-        for session, wanted in begun:
-            cause = interruption or (assertion and FAILED_MEANWHILE)
-            finished = session.abort(cause or ABANDONED)
-            if assertion:
-                finished = amend_run(finished, "assertion", test=test, message=assertion)
-            elif interruption and finished.verdict != Verdict.ABORTED:
-                finished = amend_run(finished, "aborted", reason=f"{test} was {interruption}")
-            closed.append((finished, wanted))
-        return closed
+        return [(session.abort(reason, code), wanted) for session, wanted in begun]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import re
+import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,16 +15,20 @@ import pytest
 
 from twinrig.bench.interrupts import describe_interruption, ending_on_signals
 from twinrig.bench.options import HELP, Options, parse_labels, prepare_cases
+from twinrig.bench.pytest_outcome import CURRENT_TEST, TestOutcome
 from twinrig.evidence.properties import properties_of
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import Blocked, FileError
+from twinrig.files.reason_codes import ReasonCode
 
 if TYPE_CHECKING:
     from twinrig.api import Bench
     from twinrig.bench.assembly.run import Assembly
+    from twinrig.evidence.run import Run
 
 _OPTIONS = pytest.StashKey[Options]()
 _BENCH = pytest.StashKey["Bench"]()
+_OUTCOME = pytest.StashKey[TestOutcome]()
 _WENT_RED = pytest.StashKey[str]()
 
 
@@ -140,7 +146,10 @@ def bench(request: pytest.FixtureRequest) -> Iterator[Bench]:
 def _make_bench(item: pytest.Item) -> Bench:
     from twinrig.api import Bench
 
-    item.stash[_BENCH] = Bench(item.config.stash[_OPTIONS], item.path.parent, _progress(item.config))
+    test = None if isinstance(item, ScenarioItem) else f"{item.path.name}::{item.nodeid.partition('::')[2]}"
+    item.stash[_BENCH] = Bench(
+        dataclasses.replace(item.config.stash[_OPTIONS], test=test), item.path.parent, _progress(item.config)
+    )
     return item.stash[_BENCH]
 
 
@@ -156,6 +165,8 @@ def _progress(config: pytest.Config) -> Any:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, Any, Any]:
     __tracebackhide__ = True
+    item.stash[_OUTCOME] = TestOutcome(item.nodeid)
+    CURRENT_TEST.set(item.stash[_OUTCOME])
     try:
         return (yield)
     except BaseException as error:
@@ -173,7 +184,21 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
             _close_runs(item, error)
             raise
         _close_runs(item, None)
+    if _BENCH in item.stash and item.config.stash[_OPTIONS].require and not item.stash[_OUTCOME].runs:
+        item.stash[_WENT_RED] = Verdict.INVALID
+        pytest.fail("This test takes `bench` but began no run with it, and --require hardware was given.", False)
     return result
+
+
+def _problem_of(error: BaseException) -> tuple[Verdict, str]:
+    """Return the verdict that a test's exception gives its runs, and a message."""
+    message = str(error).strip()
+    if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
+        return Verdict.INVALID, f"it was skipped ({message})"
+    is_timeout = isinstance(error, pytest.fail.Exception) and re.match(r"Timeout \(?>\d", message)
+    if isinstance(error, AssertionError | pytest.fail.Exception) and not is_timeout:
+        return Verdict.FAIL, message or "an assertion failed"
+    return Verdict.ABORTED, describe_interruption(error)
 
 
 def _close_runs(item: pytest.Item, error: BaseException | None) -> None:
@@ -181,36 +206,76 @@ def _close_runs(item: pytest.Item, error: BaseException | None) -> None:
     __tracebackhide__ = True
     if _BENCH not in item.stash:
         return
-    from twinrig.api import FAILED_MEANWHILE, RunNotPassed
-    from twinrig.bench.wording import STOPPED_BY_OPERATOR
+    from twinrig.api import RunNotPassed
 
-    interruption = assertion = None
-    is_bailing_out = isinstance(error, pytest.skip.Exception | pytest.xfail.Exception)
-    is_timeout = isinstance(error, pytest.fail.Exception) and re.match(r"Timeout \(?>\d", str(error))
-    if error and not is_bailing_out and not isinstance(error, RunNotPassed):
-        if isinstance(error, AssertionError | pytest.fail.Exception) and not is_timeout:
-            assertion = str(error).strip() or "an assertion failed"
-        else:
-            interruption = describe_interruption(error)
-    closed = item.stash[_BENCH]._close(item.nodeid, interruption, assertion)
+    outcome = item.stash[_OUTCOME]
+    verdict, message = _problem_of(error) if error and not isinstance(error, RunNotPassed) else (None, "")
+    if verdict == Verdict.FAIL:
+        closed = item.stash[_BENCH]._close("the test failed while the run was going", ReasonCode.TEST_FAILED_DURING_RUN)
+    elif verdict == Verdict.ABORTED:
+        closed = item.stash[_BENCH]._close(message, ReasonCode.INTERRUPTED)
+    else:
+        closed = item.stash[_BENCH]._close("the test ended without waiting for the run", ReasonCode.RUN_ABANDONED)
+    first = len(outcome.runs)
+    outcome.runs += [finished for finished, _ in closed]
+    if verdict in (Verdict.FAIL, Verdict.ABORTED):
+        outcome.add_problem(verdict, message)
+        outcome.write_to_runs()
+    closed = [(finished, wanted) for finished, (_, wanted) in zip(outcome.runs[first:], closed, strict=True)]
     for finished, _ in closed:
         item.user_properties += properties_of(finished.result)
-    if any(STOPPED_BY_OPERATOR in finished.reasons for finished, _ in closed):
+    if any(ReasonCode.OPERATOR_STOP in finished.reason_codes for finished, _ in closed):
         item.session.shouldfail = "the rig was stopped by `twinrig stop`"
     if isinstance(error, Blocked | FileError):
         item.stash[_WENT_RED] = Verdict.BLOCKED
     if unexpected := [(finished, wanted) for finished, wanted in closed if not wanted.is_met_by(finished)]:
         worst, wanted = max(unexpected, key=lambda pair: pair[0].verdict.exit_code)
-        aborts = [event["reason"] for event in worst.record.events_of("aborted")]
-        only_failed = aborts == [FAILED_MEANWHILE] and worst.result["stop"]["confirmed"]
+        aborts = [event["code"] for event in worst.record.events_of("aborted")]
+        only_failed = aborts == [ReasonCode.TEST_FAILED_DURING_RUN] and worst.result["stop"]["confirmed"]
         item.stash[_WENT_RED] = Verdict.FAIL if only_failed or worst.verdict == Verdict.PASS else worst.verdict
-        if error is None or is_bailing_out:
+        if error is None or verdict == Verdict.INVALID:
             raise RunNotPassed(worst, wanted)
+    if verdict == Verdict.INVALID:  # here and not from the report, since a test goes on after a skipped subtest
+        outcome.add_problem(verdict, message)
+
+
+def _unexpected_run(error: BaseException | None) -> Run | None:
+    """Return the run of a RunNotPassed. Importing that class would slow down projects that make no runs."""
+    wanted = sys.modules.get("twinrig.bench.wanted")
+    return error.run if wanted and isinstance(error, wanted.RunNotPassed) else None
+
+
+def _write_report_to_runs(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
+    """Every report passes through here: those of set-up, the call, each subtest, and teardown."""
+    outcome, error = item.stash[_OUTCOME], call.excinfo.value if call.excinfo else None
+    if report.passed and not outcome.runs:
+        return
+    if unexpected := _unexpected_run(error):
+        # That run already says what went wrong. The test's other runs are part of a test that did not pass.
+        if unexpected.verdict == Verdict.PASS:
+            outcome.add_problem(Verdict.FAIL, str(error).splitlines()[-1].strip())
+        else:
+            outcome.add_problem(Verdict.INVALID, f"its run {unexpected.path.name} was {unexpected.verdict}")
+    elif error and not isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
+        outcome.add_problem(*_problem_of(error))
+    elif report.failed:  # by another plug-in, such as one for soft assertions
+        outcome.add_problem(Verdict.FAIL, report.longreprtext.strip() or "pytest reported a failure")
+    outcome.write_to_runs()
+    verdicts = {str(run.path): run.verdict.value for run in outcome.runs}
+    for properties in (item.user_properties, report.user_properties):
+        for index, (key, path) in enumerate(properties):
+            if key == "twinrig.path" and path in verdicts:
+                properties[index - 1] = ("twinrig.verdict", verdicts[str(path)])
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
     report = yield
+    if _OUTCOME in item.stash:
+        _write_report_to_runs(item, call, report)
+    if call.when == "teardown":
+        CURRENT_TEST.set(None)
+        item.stash[_OUTCOME] = TestOutcome(item.nodeid)  # items outlive their tests, and runs hold mapped files
     verdict = item.stash.get(_WENT_RED, None)
     if verdict and (call.when == "call" or not report.passed):
         if report.passed:

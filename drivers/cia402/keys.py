@@ -1,6 +1,7 @@
 """A CiA 402 axis in a rig file, and what follows from its keys."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -10,7 +11,7 @@ from twinrig.drivers.cia402.description import Entry, parse_key, read_descriptio
 from twinrig.drivers.cia402.layout import ESSENTIAL, TARGETS, Pdo
 from twinrig.drivers.cia402.objects import MODE_CODE_SUM, Obj
 from twinrig.drivers.cia402.wording import describe_object
-from twinrig.files.driver import Driver, Firmware
+from twinrig.files.driver import NOT_CARRIED, Driver, Firmware, SetpointField
 from twinrig.files.errors import Problem
 from twinrig.files.keys import ExistingFile, Integer, Speed, Time, Unit
 from twinrig.loop.axis import Mode
@@ -127,6 +128,19 @@ class Cia402Keys(Driver):
             "velocity_step_rad_s": self.velocity_unit or math.tau / self.counts_per_turn,
             "torque_step_nm": self.rated_torque / PER_MILLE,
             "current_step_a": (self.rated_current or math.nan) / PER_MILLE,
+        }
+
+    def setpoint_fields(self, mode: Mode) -> Mapping[str, SetpointField]:
+        """A feed-forward value is carried only if its offset object is in a PDO."""
+        position_rad, velocity_rad_s, torque_nm, _ = self.steps.values()
+        has_velocity = mode != Mode.POSITION or self.maps(Obj.VELOCITY_OFFSET)
+        has_torque = mode == Mode.TORQUE or self.maps(Obj.TORQUE_OFFSET)
+        return {
+            "position": SetpointField(step=position_rad),
+            "velocity": SetpointField(step=velocity_rad_s) if has_velocity else NOT_CARRIED,
+            "torque": SetpointField(-(2**15) * torque_nm, (2**15 - 1) * torque_nm, torque_nm)
+            if has_torque
+            else NOT_CARRIED,
         }
 
     def maps(self, key: int) -> bool:

@@ -51,7 +51,7 @@ SETPOINT_BITS = (1 << Slot.TORQUE_LIMIT) - 1
 ERROR_BITS = 32  # an error code holds the error signal, and above that the flags
 CONTROL_PERIOD_S = 0.01  # a message with no setpoint goes when it changes, and this often
 CLEAR_S = 0.03  # how long `clear` is held on, and then off
-# `mapped` has a bit for each slot that some signal carries. The limits are the rig's, at the drive's shaft.
+# `mapped` has a bit for each slot that some signal carries. The limits apply where no signal carries them.
 PARAMETERS = ("axis", "mapped", "has_switch", "torque_constant", "torque_limit", "velocity_limit")
 _LATE_STATUS_S = 0.05
 _EXTRA_SLOT, _EXTRA_OUTPUT = len(Slot), len(FEEDBACK) + 1

@@ -13,16 +13,16 @@ from twinrig.drivers.dbc.codec import ERROR_BITS, Slot
 from twinrig.drivers.dbc.keys import Described, Number
 from twinrig.drivers.dbc.layout import USUAL_PERIOD_S, Layout
 from twinrig.drivers.dbc.mapping import Command, Feedback, map_command, map_feedback
-from twinrig.drivers.dbc.packing import Kind
+from twinrig.drivers.dbc.packing import Coding, Kind
 from twinrig.drivers.dbc.schedule import SETPOINTS, neutral_mode, schedule
 from twinrig.drivers.dbc.survey import MOTION, STATUS, survey
 from twinrig.drivers.dbc.tables import Page, as_tables, bit_mask, check_frames_fit
 from twinrig.drivers.identifying import refuse_problems
-from twinrig.files.driver import Driver, DriverBlocks, Firmware, Identity, Traffic
+from twinrig.files.driver import NOT_CARRIED, Driver, DriverBlocks, Firmware, Identity, SetpointField, Traffic
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Duration, Identifier, Unit
 from twinrig.files.link import Finding, Link
-from twinrig.loop.axis import Mode
+from twinrig.loop.axis import DRIVE_LIMITS, SETPOINT, Mode
 from twinrig.loop.block import Block
 from twinrig.loop.frames import Message
 from twinrig.loop.procedure import Expect, Listen, Procedure, Send, Wait
@@ -38,6 +38,11 @@ def _decoder(extras: tuple[str, ...]) -> Block:
     return dataclasses.replace(codec.decode_feedback, writes=writes, state=slots | codec.FEEDBACK_STATE)
 
 
+class DbcFirmware(Firmware):
+    # The limit stored in the drive, at the output shaft. It applies where no signal carries one.
+    torque_limit: Annotated[float, Unit("N*m", above=0)] = math.inf
+
+
 class Dbc(Driver, Described):
     """Any drive on CAN that reports unasked, from its DBC file."""
 
@@ -47,6 +52,8 @@ class Dbc(Driver, Described):
     torque_constant: Annotated[float, Unit("N*m/A", above=0)] | None = None
     status_period: Duration = 0.1
     watchdog_self_clears: bool = False
+
+    firmware_keys = DbcFirmware
 
     _pages: list[Page] = PrivateAttr()
     _modes: frozenset[Mode] = PrivateAttr()
@@ -123,6 +130,24 @@ class Dbc(Driver, Described):
         return self._modes
 
     @property
+    def motion_rate_hz(self) -> float:
+        return 1 / max(page.row["period_s"] for page in self._pages if page.slots & MOTION)
+
+    @property
+    def sent_limits(self) -> frozenset[str]:
+        return frozenset(name for name in DRIVE_LIMITS if any(Slot[name.upper()] in page.slots for page in self._pages))
+
+    def setpoint_fields(self, mode: Mode) -> Mapping[str, SetpointField]:
+        fields = dict.fromkeys(SETPOINT, NOT_CARRIED)
+        for row in (row for page in self._pages if page.is_sent_in(mode) for row in page.fields):
+            if row["kind"] == Kind.NUMBER and row["slot"] in SETPOINTS:
+                ends = sorted(row[side] * row["scale"] + row["offset"] for side in ("low", "high"))
+                low, high = (-math.inf, math.inf) if row["wrap"] else ends
+                step = 0.0 if row["coding"] == Coding.FLOAT else abs(row["scale"])
+                fields[Slot(int(row["slot"])).name.lower()] = SetpointField(low, high, step)
+        return fields
+
+    @property
     def address(self) -> str:
         """Two axes cannot share a setpoint message: each would overwrite the other's signals."""
         return f"dbc {self._pages[0].blank.id:#x} {self._pages[0].selection}"
@@ -147,6 +172,7 @@ class Dbc(Driver, Described):
             emulator.firmware,
             tables=as_tables(self._pages),
             extra_signals={"rejected_frames": "", **self._extra_units},
+            unmodelled_signals=tuple(self._extra_units),
         )
 
     def constants(self) -> Mapping[str, float]:
@@ -156,8 +182,7 @@ class Dbc(Driver, Described):
             "mapped": bit_mask({slot for page in self._pages for slot in page.slots}),
             "has_switch": command.has_switch,
             "torque_constant": self.torque_constant or math.nan,
-            "torque_limit": self.limits.torque / self.gear_ratio,
-            "velocity_limit": self.limits.velocity * self.gear_ratio,
+            **dict.fromkeys(DRIVE_LIMITS, math.inf),
             "neutral_mode": neutral,
             "off_mode": Mode.NONE if command.mode and command.mode.off else neutral,
             "brakes": Mode.VELOCITY in self._modes and feedback.state is not None,
@@ -166,8 +191,9 @@ class Dbc(Driver, Described):
             "extra_count": len(self.extra),
         }
 
-    def firmware_constants(self, firmware: Firmware) -> Mapping[str, float]:
-        return {**self.constants(), "self_clears": self.watchdog_self_clears}
+    def firmware_constants(self, firmware: DbcFirmware) -> Mapping[str, float]:
+        stored = {"torque_limit": firmware.torque_limit / self.gear_ratio}
+        return {**self.constants(), **stored, "self_clears": self.watchdog_self_clears}
 
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
         def commands(mode: Mode) -> list[Traffic]:

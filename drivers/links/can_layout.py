@@ -9,3 +9,8 @@ SWITCH_BIT = 0x01
 # Its data are four 16-bit counts, in this order.
 NOTICE_WORD = ERROR_BIT | 1 << 28
 UNSENT, GARBLED, ERROR_FRAMES, BUS_OFF = range(4)
+# A notice with this word instead has one count: of frames that the bridge dropped, because the socket was full.
+OVERFLOW_WORD = ERROR_BIT | 1 << 27
+
+# The bridge puts how long a frame waited in its library's queue into this byte, which the kernel leaves at 0.
+WAIT_BYTE, WAIT_STEP_NS, MAX_WAIT_STEPS = 6, 4_000_000, 255

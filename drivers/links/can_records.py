@@ -11,13 +11,16 @@ from twinrig.drivers.links.can_layout import (
     GARBLED,
     HEADER_BYTES,
     NOTICE_WORD,
+    OVERFLOW_WORD,
     REMOTE_BIT,
     SWITCH_BIT,
     UNSENT,
+    WAIT_BYTE,
+    WAIT_STEP_NS,
 )
 from twinrig.loop.datagrams import datagram_framing
 from twinrig.loop.frames import NOBODY, Flag, Role, push_frame
-from twinrig.loop.ports import emit, incoming_byte
+from twinrig.loop.ports import add_wait, emit, incoming_byte
 from twinrig.loop.primitives import Record
 
 
@@ -46,6 +49,9 @@ def unpack_record(port: Record, start: int, frames: Record, now_ns: int) -> int:
     if word == NOTICE_WORD:
         _take_notice(port, start)
         return size
+    if word == OVERFLOW_WORD:
+        port.overflow += _noticed(port, start, 0) * port.is_running
+        return size
     if word & ERROR_BIT:
         port.error_frames += 1
         port.bus_off += word & BUS_OFF_CLASS != 0
@@ -57,6 +63,7 @@ def unpack_record(port: Record, start: int, frames: Record, now_ns: int) -> int:
     length = 0 if word & REMOTE_BIT else incoming_byte(port, start + 4)
     frame = push_frame(frames, now_ns, frame_id, length, Role.OTHER, NOBODY)
     frame.flags = Flag.EXTENDED * (word & EXTENDED_BIT != 0) + Flag.REMOTE * (word & REMOTE_BIT != 0)
+    add_wait(frame, incoming_byte(port, start + WAIT_BYTE) * WAIT_STEP_NS)
     if size == FD_BYTES:
         frame.flags += Flag.FD + Flag.BIT_RATE_SWITCH * (incoming_byte(port, start + 5) & SWITCH_BIT)
     for index in range(length):

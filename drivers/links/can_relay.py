@@ -1,6 +1,7 @@
 """The bridge's process for a python-can bus: the kernel's CAN records on one side, `can.Message` on the other."""
 
 import contextlib
+import select
 import socket
 import struct
 import sys
@@ -25,6 +26,7 @@ _STATE_EVERY_S = 0.05
 _FAILING_S = 0.25  # an adapter that has given nothing but unknown errors for this long is gone
 _RETRY_S = 0.002
 _PCAN_BUS_OFF = 0x10
+_SEND_BUFFER_BYTES = 2**22  # the kernel grants as much of it as net.core.wmem_max allows
 _KERNEL_ERROR_CLASSES = ("socketcan", "gs_usb")  # their error frames have the kernel's ids
 
 
@@ -68,16 +70,29 @@ def _open_bus(interface: str, channel: Any, options: dict[str, Any]) -> Any:
     return bus
 
 
+def _poller_of(bus: Any) -> "select.poll | None":
+    """Return a poller for the bus's descriptor, if its interface has one."""
+    with contextlib.suppress(NotImplementedError, can.CanError, ValueError, OverflowError):
+        poller = select.poll()
+        poller.register(bus.fileno(), select.POLLIN)
+        return poller
+    return None
+
+
 class CanRelay:
     def __init__(self, harness: socket.socket, order: dict[str, Any]) -> None:
         self._harness, self._interface = harness, order["interface"]
         self._stale_s, self._send_timeout_s = order["stale_s"], order["send_timeout_s"]
         harness.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        harness.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self._bus = _open_bus(self._interface, order["channel"], order["options"])
         self.description = str(self._bus.channel_info)
         self._counts, self._counting = [0, 0, 0, 0], threading.Lock()
         self._failing_since_s: dict[str, float] = {}
         self._state_due_s = 0.0
+        self._dropped = 0  # frames that the harness has yet to be told of
+        self._emptied_s = time.monotonic()  # when the library was last known to hold no frame
+        self._readable = _poller_of(self._bus)
 
     def take(self) -> tuple[bytes, float] | None:
         """A record, and when the tick wrote it. The kernel stamps it by the wall clock."""
@@ -108,8 +123,9 @@ class CanRelay:
         try:
             if time.monotonic() >= self._state_due_s:
                 self._state_due_s = time.monotonic() + _STATE_EVERY_S
+                self._report_dropped()
                 self._report(layout.BUS_OFF if self._is_bus_off() else None)
-            message = self._bus.recv(READ_TIMEOUT_S)
+            message = self._receive()
             self._failing_since_s.pop("read", None)
         except Exception as error:
             if self._judge("read", error) not in (Trouble.BUS_OFF, Trouble.BUS_ERRORS):
@@ -124,6 +140,31 @@ class CanRelay:
     def close(self) -> None:
         self._bus.shutdown()
 
+    def _receive(self) -> can.Message | None:
+        """Return the next message, and note whether the library's queue was empty before it."""
+        message: can.Message | None = None
+        if not self._readable:
+            message = self._bus.recv(0)
+        elif self._readable.poll(0):
+            message = self._bus.recv(READ_TIMEOUT_S)
+        if message is None:
+            message = self._bus.recv(READ_TIMEOUT_S)
+            self._emptied_s = time.monotonic()
+        return message
+
+    def _forward(self, record: bytes) -> None:
+        """Pass a frame on with the time that it may have waited. One that does not fit is counted."""
+        steps = int((time.monotonic() - self._emptied_s) * 1e9 / layout.WAIT_STEP_NS)
+        stamped = bytearray(record)
+        stamped[layout.WAIT_BYTE] = min(steps, layout.MAX_WAIT_STEPS)
+        self._report_dropped()
+        self._dropped += not self._offer(bytes(stamped))
+
+    def _report_dropped(self) -> None:
+        notice = _HEADER.pack(layout.OVERFLOW_WORD, _COUNTS.size, 0)
+        if self._dropped and self._offer(notice + _COUNTS.pack(min(self._dropped, _MAX_COUNT), 0, 0, 0)):
+            self._dropped = 0
+
     def _deliver(self, message: can.Message) -> None:
         if message.is_error_frame:
             self._report(layout.ERROR_FRAMES)
@@ -132,7 +173,7 @@ class CanRelay:
         # Some adapters echo what we send. SocketCAN does not, but marks other local programs' frames that way.
         elif message.is_rx or self._interface == "socketcan":
             if record := to_record(message):
-                self._offer(record)
+                self._forward(record)
             else:
                 self._report(layout.GARBLED)
 

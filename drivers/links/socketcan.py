@@ -1,5 +1,6 @@
 """A CAN interface of the Linux kernel."""
 
+import socket
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from twinrig.files.keys import Integer
 from twinrig.files.link import Ends, Link, OpenPort, ServedPort, Source, Wire
 from twinrig.loop.stamps import ask_for_stamps
 
+_RECEIVE_BUFFER_BYTES = 2**22  # the kernel grants as much of it as net.core.rmem_max allows
 _INTERFACES = Path("/sys/class/net")
 _IS_UP = 0x1
 _CAN_HARDWARE_TYPE = 280
@@ -61,6 +63,7 @@ class SocketCan(CanLink):
         except (OSError, can.CanError) as error:
             raise Blocked(f"{self.channel} cannot be opened as CAN ({error}). Correct `channel`.") from error
         bus.socket.setblocking(False)  # type: ignore[attr-defined]
+        bus.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER_BYTES)  # type: ignore[attr-defined]
         ask_for_stamps(bus.fileno())
         return OpenPort(bus.fileno(), interface_source(str(self.channel)), bus.shutdown)
 

@@ -60,6 +60,17 @@ class Moteus(MoteusKeys):
         """An impedance is sent as multiples of the drive's gains, so those must be known."""
         return super().modes | ({Mode.IMPEDANCE} if self.kp else set())
 
+    def loop_gains(self, mode: Mode) -> Mapping[str, float]:
+        """A moteus has one PD loop. In velocity mode its position target integrates the speed, so kp acts as ki."""
+        if self.kp is None or self.kd is None:
+            return {}
+        integrator_gain = self.kp if mode == Mode.VELOCITY else 0.0
+        return {
+            "velocity_gain": self.kd,
+            "velocity_integrator_gain": integrator_gain,
+            "position_gain": self.kp / self.kd,
+        }
+
     @property
     def address(self) -> str:
         return f"moteus {self.node}" + (f" with prefix {self.prefix}" if self.prefix else "")

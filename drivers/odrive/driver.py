@@ -10,6 +10,7 @@ from twinrig.drivers.odrive.cansimple import (
     BROADCAST_NODE,
     COMMANDS_PER_NODE,
     EMULATOR_PRODUCT_LINE,
+    FEED_FORWARD_STEP,
     PASSTHROUGH,
     SDO_READ,
     SDO_WRITE,
@@ -26,7 +27,7 @@ from twinrig.drivers.odrive.keys import (
     ODriveKeys,
     serial_number_of,
 )
-from twinrig.files.driver import DriverBlocks, Identity, Traffic
+from twinrig.files.driver import DriverBlocks, Identity, SetpointField, Traffic
 from twinrig.files.errors import Problem
 from twinrig.files.link import Finding
 from twinrig.loop.axis import Mode
@@ -62,6 +63,14 @@ class ODrive(ODriveKeys):
     @property
     def may_stream_feedback(self) -> bool:
         return True
+
+    def setpoint_fields(self, mode: Mode) -> Mapping[str, SetpointField]:
+        """A position setpoint carries its feed-forward values as 16-bit integers."""
+        steps = {"velocity": math.tau * FEED_FORWARD_STEP, "torque": FEED_FORWARD_STEP} if mode == Mode.POSITION else {}
+        return {name: SetpointField(-32768 * step, 32767 * step, step) for name, step in steps.items()}
+
+    def loop_gains(self, mode: Mode) -> Mapping[str, float]:
+        return parameters.configured_gains(self.configure, self.gear_ratio)
 
     def blocks(self) -> DriverBlocks:
         dialect, firmware, tables = self._dialect, self._emulated_dialect.firmware, []

@@ -141,3 +141,19 @@ def not_written(name: str, value: str, found: str) -> Refusal:
 def restore(values: Mapping[str, str], write: Callable[[str, str], Procedure[None]]) -> Procedure[None]:
     for name, value in values.items():
         yield from write(name, value)
+
+
+def configured_gains(configure: Mapping[str, str], gear_ratio: float) -> dict[str, float]:
+    """Return the loop gains among a rig's `configure:` values, in SI at the output shaft. An ODrive counts in turns."""
+    per_turn = gear_ratio**2 / math.tau
+    known = {
+        "controller.config.vel_gain": ("velocity_gain", per_turn),
+        "controller.config.vel_integrator_gain": ("velocity_integrator_gain", per_turn),
+        "controller.config.pos_gain": ("position_gain", 1.0),
+    }
+    return {
+        gain: float(value) * scale
+        for name, value in configure.items()
+        for ending, (gain, scale) in known.items()
+        if name.endswith(ending)
+    }

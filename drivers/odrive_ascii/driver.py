@@ -32,6 +32,7 @@ from twinrig.files.driver import Driver, DriverBlocks, Firmware, Identity, Traff
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Integer, Unit
 from twinrig.files.link import Ends, Link
+from twinrig.loop.axis import Mode
 from twinrig.loop.frames import Message
 from twinrig.loop.procedure import Procedure, Refusal, Send, ask
 
@@ -80,6 +81,9 @@ class ODriveAscii(Driver):
 
     def framing(self) -> Ends:
         return Ends(framing.HOST, framing.DEVICE)
+
+    def loop_gains(self, mode: Mode) -> Mapping[str, float]:
+        return parameters.configured_gains(self.configure, self.gear_ratio)
 
     def blocks(self) -> DriverBlocks:
         # The emulator also has the parameters that the rig names, so that a bench's own rig file can be emulated.

@@ -15,7 +15,7 @@ from twinrig.drivers.vesc.dialogue import Dialogue
 from twinrig.drivers.vesc.framing import ENDS
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, SETTINGS, Command, Packet, Tunnel
 from twinrig.files.document import suggest
-from twinrig.files.driver import Driver, DriverBlocks, Firmware, Identity, Traffic
+from twinrig.files.driver import NOT_CARRIED, Driver, DriverBlocks, Firmware, Identity, SetpointField, Traffic
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Integer, Temperature, Unit
 from twinrig.files.link import Ends, Finding, Link
@@ -77,6 +77,16 @@ class Vesc(Driver):
     def modes(self) -> frozenset[Mode]:
         """Its position command is an angle within one turn, reached the shorter way round, so it is not offered."""
         return frozenset({Mode.TORQUE, Mode.VELOCITY})
+
+    @property
+    def motion_rate_hz(self) -> float:
+        return self.status_rate or self.feedback_rate
+
+    def setpoint_fields(self, mode: Mode) -> Mapping[str, SetpointField]:
+        """A speed is sent in whole electrical rpm, with no feed-forward torque."""
+        if mode == Mode.VELOCITY:
+            return {"velocity": SetpointField(step=math.tau / 60 / self.pole_pairs), "torque": NOT_CARRIED}
+        return {"torque": SetpointField(step=0.001 * self.torque_constant)}
 
     @property
     def address(self) -> str:

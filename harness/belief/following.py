@@ -22,6 +22,7 @@ from twinrig.evidence.record import PLAN_FILE, Record, Signals
 from twinrig.evidence.run import Run
 from twinrig.files.document import suggest
 from twinrig.files.errors import FileError
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.rig import load_rig
 from twinrig.loop.axis import Mode
 from twinrig.loop.layout import Phase
@@ -150,10 +151,10 @@ def follow_session(follower: Follower, session: Session, stride_s: float, progre
             session.advance(until_s=(session.time_s or 0.0) + stride_s)
             follower.poll(progress)
     except KeyboardInterrupt as interruption:
-        session.abort(describe_interruption(interruption))
+        session.abort(describe_interruption(interruption), ReasonCode.INTERRUPTED)
         raise
     except Exception as error:
-        session.abort(f"the tracker failed: {error}")
+        session.abort(f"the tracker failed: {error}", ReasonCode.HARNESS_FAILED)
         raise
     run = session.wait()
     follower.poll(progress)

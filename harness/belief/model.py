@@ -15,6 +15,7 @@ from twinrig.files.component import Component, Design, component_keys, units_of
 from twinrig.files.distribution import Distribution, DistributionKeys
 from twinrig.files.document import Document, suggest
 from twinrig.files.errors import KeyPath, Problem
+from twinrig.files.identity import HASH_VERSION, identify_code
 from twinrig.files.keys import Unit
 from twinrig.files.scalar import Scalar
 from twinrig.files.units import Quantity, dimension_of, parse_quantity
@@ -99,7 +100,8 @@ class Model:
         return {
             "kind": str(kind),
             "motion": self.motion,
-            "code_hash": self.design.code_hash,
+            "code_hash": identify_code(self.kind, self.design).code_hash,
+            "hash_version": HASH_VERSION,
             "keys": self.keys | {name: _text(value, self.declared.get(name)) for name, value in fitted.items()},
             "parameters": self.numbers | fitted,
             "priors": {name: dataclasses.asdict(prior) for name, prior in self.priors.items()},

@@ -14,6 +14,7 @@ from twinrig.belief.recording import Recording, weakest_source
 from twinrig.belief.scatter import autocovariance, correlation_rows
 from twinrig.belief.verification import verify
 from twinrig.files.errors import FileError
+from twinrig.files.identity import differs_from_stored, identify_code
 from twinrig.files.stored import stamped
 from twinrig.files.units import show
 
@@ -59,13 +60,13 @@ def validate(stored: StoredBelief, recordings: Sequence[Recording]) -> dict[str,
     verification = verify(belief, liveliest, scales)
     reasons += [] if verification["passed"] else ["the model's code fails its verification"]
     reasons += [] if content["diagnostics"]["converged"] else ["the posterior's sampler had not converged"]
-    changed = belief.model.design.code_hash != content["model"]["code_hash"]
+    changed = differs_from_stored(content["model"], "code_hash", identify_code(belief.model.kind, belief.model.design))
     result = {
         "name": content["name"],
         "source": weakest_source(list(recordings)),
         "passed": not reasons,
         "reasons": reasons,
-        "warnings": ["The model's code, or Python, has changed since the calibration."] if changed else [],
+        "warnings": ["The model's code has changed since the calibration."] if changed else [],
         "posterior_sha256": stored.posterior.sha256,
         "form": content["form"],
         "tolerances": tolerances,

@@ -12,6 +12,7 @@ from twinrig.bench.pump import Task
 from twinrig.bench.stage import Stage
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.fault import RigFault
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.scenario import REARM
 from twinrig.loop.procedure import Procedure
 
@@ -56,8 +57,8 @@ class Acting:
                 self._pump.add(self._deliver(fault))
                 self._pump.poll()
 
-    def abort(self, reason: str) -> None:
-        self._performer.abort(reason)
+    def abort(self, reason: str, code: ReasonCode) -> None:
+        self._performer.abort(reason, code)
 
     def _deliver(self, fault: RigFault) -> Procedure[None]:
         yield from self._performer.act(fault.action)

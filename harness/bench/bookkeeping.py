@@ -10,6 +10,7 @@ from twinrig.evidence.ledger.store import Ledger
 from twinrig.evidence.run import Run
 from twinrig.evidence.writer import RunWriter, amend
 from twinrig.files.errors import Blocked, FileError
+from twinrig.files.reason_codes import ReasonCode
 
 
 def _is_kept(folder: Path, under_authority: bool) -> bool:
@@ -49,7 +50,7 @@ def enter_end(writer: RunWriter, under_authority: bool) -> None:
     except FileError as error:
         words = f"the end of this run is NOT in the ledger: {error}"
         if under_authority and run.signals.rows:
-            writer.adopt(amend(run, "aborted", reason=words))
+            writer.adopt(amend(run, "aborted", code=ReasonCode.LEDGER_FAILED, reason=words))
         else:
             with contextlib.suppress(OSError):
                 print(f"twinrig: {words}", file=sys.stderr)

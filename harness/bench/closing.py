@@ -19,10 +19,11 @@ from twinrig.bench.bookkeeping import enter_end
 from twinrig.bench.claims import DirtyMarks
 from twinrig.bench.standby import AxisStop, engage_when_held, stops_of
 from twinrig.bench.warden import Warden
-from twinrig.bench.wording import STOP_OUTCOMES, STOPPED_BY_OPERATOR, describe_trip
+from twinrig.bench.wording import STOP_OUTCOMES, code_of_trip, describe_trip
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.action import Action
 from twinrig.files.fault import TALLY
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.loop.machine import Blueprint, Machine
 from twinrig.loop.ports import COUNTERS, PORT
 
@@ -40,13 +41,13 @@ class Closing:
     def close(
         self, machine: Machine, writer: RunWriter, stops: dict[str, AxisStop], lost_place: bool = False, **facts: Any
     ) -> None:
-        words = describe_trip(machine, self.parts)
-        if words and not (lost_place and words == STOPPED_BY_OPERATOR):  # to the engine, one stop flag is like another
-            writer.event("aborted", reason=words, first=True)
+        words, code = describe_trip(machine, self.parts), code_of_trip(machine)
+        # The engine cannot tell a lost place's stop flag from an operator's.
+        if words and not (lost_place and code == ReasonCode.OPERATOR_STOP):
+            writer.event("aborted", code=code, reason=words, first=True)
         for name in (name for name, stop in stops.items() if stop.dropped):
-            writer.event(
-                "aborted", reason=f"{name} lost its power before it was parked or braked: its load may have fallen"
-            )
+            reason = f"{name} lost its power before it was parked or braked: its load may have fallen"
+            writer.event("aborted", code=ReasonCode.LOAD_DROPPED, reason=reason)
         unsafe = [name for name, stop in stops.items() if not stop.is_safe]
         resort = self.last_resort if unsafe else None
         resorting = resort and (resort[0], RunningAction(resort[1], self.rig_folder))  # a print can block for ever
@@ -65,7 +66,8 @@ class Closing:
             name: {"confirmed": stop.is_safe, "found": STOP_OUTCOMES[stop.outcome], "took_s": stop.took_s}
             for name, stop in needed.items()
         }
-        lost = {"rows": machine.rows.lost, "frames": machine.frames.lost}
+        lost = {"rows": machine.rows.lost, "frames": machine.frames.lost, "samples": machine.samples.lost}
+        facts["queue_overflow"] = machine.queue_overflow
         writer.close(stops=stopped, faults=self._doses(machine), links=self._counters(machine), lost=lost, **facts)
 
     def close_orphaned_run(self, descriptor: int, await_tick: Callable[[], None]) -> None:
@@ -75,7 +77,9 @@ class Closing:
                 self._note_action(machine, writer, name, engage_when_held(machine, axis, action, self.rig_folder))
         await_tick()
         writer.append(machine.rows.since(writer.rows_written), machine.frames.since(writer.frames_written))
-        writer.event("aborted", reason="the supervisor died before it had closed the run", unless_explained=True)
+        writer.append_samples(machine.samples.since(writer.samples_written))
+        reason = "the supervisor died before it had closed the run"
+        writer.event("aborted", code=ReasonCode.PROCESS_LOST, reason=reason, unless_explained=True)
         self.close(machine, writer, stops_of(machine, self.parts.powered))
         if terms := self.parts.terms:
             Warden.take_over(terms, writer, self.rig_folder).close(machine)
@@ -98,6 +102,9 @@ class Closing:
             }
         return doses
 
-    def _counters(self, machine: Machine) -> dict[str, dict[str, int]]:
+    def _counters(self, machine: Machine) -> dict[str, dict[str, float]]:
         ports = {name: machine.view(link.port, PORT) for name, link in self.parts.links.items() if link.port}
-        return {name: {counter: int(port[counter]) for counter in COUNTERS} for name, port in ports.items()}
+        return {
+            name: {counter: int(port[counter]) for counter in COUNTERS} | {"backlog_s": int(port["backlog_ns"]) / 1e9}
+            for name, port in ports.items()
+        }

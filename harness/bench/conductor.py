@@ -12,11 +12,13 @@ from twinrig.bench.hosting import Host
 from twinrig.bench.opening import Opening
 from twinrig.bench.options import Options
 from twinrig.bench.performer import ENDED
+from twinrig.bench.plan import hashes_of
 from twinrig.bench.pump import Task
 from twinrig.bench.stage import VIRTUAL_STRIDE_TICKS, Stage
 from twinrig.bench.warden import Warden
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.errors import Problem
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.loop.axis import Mode
 from twinrig.loop.layout import Phase
 from twinrig.loop.procedure import Procedure
@@ -33,16 +35,16 @@ class Conductor:
         self._armings = {name: Arming(stage.pump, name) for name in assembly.parts.axes}
         self._acting = Acting(assembly, stage, writer, self._armings)
         self._opening = Opening(assembly, options, stage, writer, self._armings, self._acting)
-        self._hosts: list[Host] = []
+        self._hosts: dict[str, Host] = {}  # by component
         self._warden = warden
 
     def arm(self) -> None:
         """Leaves the run running, unless it was stopped meanwhile. Raises Blocked."""
         parts = self._assembly.parts
         for part in (part for part in self._assembly.test.components if part.design.hosted):
-            self._hosts.append(Host(self._machine, parts.mailboxes[part.key], part.design, self._acting.abort))
+            self._hosts[part.key] = Host(self._machine, parts.mailboxes[part.key], part.design, self._acting.abort)
             if self._assembly.rig.realtime:
-                self._hosts[-1].serve_in_background()
+                self._hosts[part.key].serve_in_background()
         self._opening.identify()
         driven = self._opening.arm()
         if parts.left:
@@ -77,7 +79,7 @@ class Conductor:
         return self._pump.add(procedure)
 
     def finish(self) -> None:
-        for host in self._hosts:
+        for host in self._hosts.values():
             host.end()
         while not self._stage.has_reached(Phase.STOPPING):
             self._stage.step()
@@ -89,6 +91,7 @@ class Conductor:
         self._machine.header["close_request"] = 1
         while not self._stage.has_ended:
             self._stage.step()
+        self._record_files_opened()
         self._stage.close()
 
     def with_parameters(self, axis: str, name: str, value: str | None) -> Task:
@@ -110,11 +113,20 @@ class Conductor:
         self._acting.brakes.catch_falling_loads()
         if self._warden:
             self._warden.serve(self._machine)
-        for host in () if self._assembly.rig.realtime else self._hosts:
+        for host in () if self._assembly.rig.realtime else self._hosts.values():
             host.serve()
         for axis in self._assembly.parts.relayed_errors:
             self._stage.connections.relay_error(axis)
         self._acting.begin_those_of_faults()
+
+    def _record_files_opened(self) -> None:
+        """Add to each Python policy's fingerprint the files that it first opened once it was started."""
+        for part in (part for part in self._assembly.test.components if part.key in self._hosts):
+            used = self._hosts[part.key].files_used()
+            if late := {path: digest for path, digest in used.items() if part.identity.files.get(path) != digest}:
+                self._writer.update_identities(hashes_of(part.key, part.identity.with_files(late)))
+                self._writer.keep_copies(f"{part.key}-opened", late)
+                self._writer.event("opened_files", component=part.key, files=[str(path) for path in late])
 
     def _restore(self) -> None:
         """Only to a drive that is known to be idle, since its old settings may have no watchdog and wider limits."""
@@ -128,4 +140,5 @@ class Conductor:
                 self._writer.event("note", text=f"the settings of {name} were NOT restored: it may not be idle")
         for name, task in self._stage.carry_out_after_stop(procedures).items():
             if task.refusal is not None:
-                self._writer.event("aborted", reason=f"the settings of {name} were NOT restored: {task.refusal}")
+                reason = f"the settings of {name} were NOT restored: {task.refusal}"
+                self._writer.event("aborted", code=ReasonCode.SETTINGS_NOT_RESTORED, reason=reason)

@@ -63,5 +63,5 @@ class Emulation:
         document = self._rig.document.copy()
         document.tree["clock"] = "realtime"
         for name, port in self.ports.items():
-            document.tree["links"][name]["channel"] = port.channel
+            document.tree["links"][name] |= {"channel": port.channel, "emulated": "true"}
         return document

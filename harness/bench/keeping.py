@@ -16,6 +16,7 @@ from twinrig.bench.labgrid_client import CALL_TIMEOUT_S, rest
 from twinrig.bench.place_state import Order, PlaceFiles
 from twinrig.bench.wording import AFTER_PLACE_LOST, PLACE_LOST
 from twinrig.files.errors import Blocked
+from twinrig.files.reason_codes import ReasonCode
 
 _NOTICE_S = 0.2  # for a keeper to notice that its users have gone
 _LEAVE_S = 3 * CALL_TIMEOUT_S  # it may have a reservation to cancel, a look to take, and the place to release
@@ -40,9 +41,8 @@ class Keeping:
                     "Try again later, or give --wait."
                 )
             if self._order.began_ns < own.read().lost_at_ns <= time.time_ns():  # or we would outrun whoever kicked us
-                raise Blocked(
-                    f"{PLACE_LOST}: {self._order.client.place}: this command does not take it again. {AFTER_PLACE_LOST}"
-                )
+                lost = f"{PLACE_LOST}: {self._order.client.place}: this command does not take it again."
+                raise Blocked(f"{lost} {AFTER_PLACE_LOST}", ReasonCode.PLACE_LOST)
             own.update(state="asking", owner_pid=os.getpid(), keeper_pid=0, purpose=purpose, loss=None)
             fcntl.flock(self._files.users, fcntl.LOCK_SH)
             self._start_keeper(own)

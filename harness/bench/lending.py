@@ -8,6 +8,7 @@ from twinrig.bench.actions import RunningAction
 from twinrig.bench.options import Options
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.errors import Blocked
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.rig import Rig
 
 LENT_VARIABLE = "TWINRIG_LENT_BEFORE"  # a campaign tells its later tests the run before which it was done
@@ -23,7 +24,10 @@ def lend_ports(rig: Rig, options: Options, writer: RunWriter) -> None:
         writer.event("note", text=f"the action {name} was NOT carried out before arming, since this is no real bench")
         return
     if not options.arm:
-        raise Blocked(f"not armed: this run would first carry out the rig's action {name}. Give --arm.")
+        raise Blocked(
+            f"not armed: this run would first carry out the rig's action {name}. Give --arm.",
+            ReasonCode.ACTION_NOT_ARMED,
+        )
     told = {f"PORT_{link}": str(keys.channel) for link, keys in rig.links.items() if keys.channel}
     told |= {f"LABEL_{key}": value for key, value in options.labels.items()}
     environment = {"TWINRIG_" + re.sub(r"\W", "_", key).upper(): value for key, value in told.items()}
@@ -39,5 +43,5 @@ def lend_ports(rig: Rig, options: Options, writer: RunWriter) -> None:
         raise
     writer.event("action", name=name, axis=None, number=None, time_s=None, ended_s=None, worked=worked, output=output)
     if not worked:
-        raise Blocked(f"the action {name} failed before arming: {output}")
+        raise Blocked(f"the action {name} failed before arming: {output}", ReasonCode.PRE_ARM_ACTION_FAILED)
     _done[occasion] = writer.path.name

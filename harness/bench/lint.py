@@ -13,6 +13,7 @@ from twinrig.bench.options import Options, prepare_cases
 from twinrig.files.document import Document
 from twinrig.files.errors import FileError
 from twinrig.files.expressions import names_in
+from twinrig.files.identity import differs_from_stored, identify
 from twinrig.files.installed import find_file, shipped
 from twinrig.files.rig import DEFAULT_RIG, Rig, is_rig_override, load_rig, rig_from
 from twinrig.files.scenario import REARM, Scenario, load_cases
@@ -48,12 +49,10 @@ def lint_file(given: str, options: Options, progress: Progress | None = None) ->
 
 
 def _posterior_warnings(rig: Rig, axis: str) -> list[str]:
-    content = rig.posteriors[axis].content
+    content, identity = rig.posteriors[axis].content, identify(rig.twins[axis], checked_design(rig, axis))
     doubts = {
         "comes from a sampler that had not converged": not content["diagnostics"]["converged"],
-        "was fitted with other code for its model, or another Python": (
-            content["model"]["code_hash"] != checked_design(rig, axis).code_hash
-        ),
+        "was fitted with other code for its model": differs_from_stored(content["model"], "code_hash", identity),
     }
     place = ("axes", axis, "twin", "posterior")
     return [str(rig.document.error(place, f"{doubt}. Calibrate again.")) for doubt, holds in doubts.items() if holds]

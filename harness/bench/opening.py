@@ -17,6 +17,7 @@ from twinrig.evidence.writer import RunWriter
 from twinrig.files.driver import Identity
 from twinrig.files.errors import Blocked
 from twinrig.files.link import SOURCES, Source
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.loop.layout import Phase
 from twinrig.loop.procedure import Procedure
 
@@ -119,4 +120,4 @@ class Opening:
     def _admit_source(self, name: str, source: Source, **identity: object) -> None:
         self._writer.event("identified", axis=name, source=source, **identity)
         if self._options.require and source != self._options.require:
-            raise Blocked(f"{name} is {source}, {NOT_AS_REQUIRED}")
+            raise Blocked(f"{name} is {source}, {NOT_AS_REQUIRED}", ReasonCode.HARDWARE_REQUIRED)

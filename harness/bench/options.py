@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,6 +46,8 @@ class Options:
     require: str | None = None
     wait: bool = False
     control: bool = False
+    test: str | None = None  # the Python test that makes the run
+    test_values: Sequence[str] = ()  # assignments from that test's code, applied after `overrides`
     began_ns: int = field(default_factory=_beginning_ns)  # a `twinrig stop` after this ends all these runs
 
     def __post_init__(self) -> None:
@@ -71,9 +74,11 @@ def prepare_cases(scenario: str | os.PathLike[str], options: Options, only: str 
     from twinrig.files.rig import is_rig_override, load_rig
     from twinrig.files.scenario import load_cases
 
-    changes = [change for change in options.overrides if not is_rig_override(change)]
-    cases = load_cases(scenario, changes + ([] if options.seed is None else [f"seed={options.seed}"]))
-    rig = load_rig(options.rig, options.form, filter(is_rig_override, options.overrides))
+    overrides = [*options.overrides, *([] if options.seed is None else [f"seed={options.seed}"])]
+    cases = load_cases(scenario, *([*filterfalse(is_rig_override, one)] for one in (overrides, options.test_values)))
+    rig = load_rig(
+        options.rig, options.form, *(filter(is_rig_override, one) for one in (overrides, options.test_values))
+    )
     return [assemble(case, rig) for case in cases if only in (None, case.title)]
 
 

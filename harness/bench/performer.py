@@ -4,6 +4,7 @@ from twinrig.bench.actions import RunningAction, perform
 from twinrig.bench.assembly.run import Assembly
 from twinrig.bench.stage import Stage
 from twinrig.evidence.writer import RunWriter
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.loop.layout import Phase
 from twinrig.loop.procedure import Procedure, Refusal
 
@@ -14,8 +15,8 @@ class Performer:
     def __init__(self, assembly: Assembly, stage: Stage, writer: RunWriter) -> None:
         self._assembly, self._stage, self._writer = assembly, stage, writer
 
-    def abort(self, reason: str) -> None:
-        self._writer.event("aborted", reason=reason)
+    def abort(self, reason: str, code: ReasonCode) -> None:
+        self._writer.event("aborted", code=code, reason=reason)
         self._stage.machine.request_stop()
 
     def act(
@@ -48,7 +49,7 @@ class Performer:
                 output=output,
             )
         if not worked:
-            self.abort(f"the action {name} failed: {output}")
+            self.abort(f"the action {name} failed: {output}", ReasonCode.ACTION_FAILED)
             raise Refusal(output)
         return output
 

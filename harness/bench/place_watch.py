@@ -5,6 +5,7 @@ import threading
 from twinrig.bench.labgrid_client import POLL_S
 from twinrig.bench.places import HeldPlace
 from twinrig.evidence.writer import RunWriter
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.loop.machine import Machine
 
 
@@ -31,4 +32,4 @@ class PlaceWatch:
             is_last_look = self._ended.wait(POLL_S)
         self._is_lost = True
         self._machine.request_stop()
-        self._writer.event("aborted", reason=loss)
+        self._writer.event("aborted", code=ReasonCode.PLACE_LOST, reason=loss)

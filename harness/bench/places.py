@@ -21,6 +21,7 @@ from twinrig.bench.state import state_path
 from twinrig.bench.wording import AFTER_PLACE_LOST, PLACE_LOST
 from twinrig.files.errors import Blocked, Problem
 from twinrig.files.place import Place, read_address
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.rig import Rig
 
 _HELD_VARIABLE = "TWINRIG_HELD_PLACE"
@@ -46,7 +47,7 @@ class HeldPlace:
 
     def refuse_if_lost(self) -> None:
         if loss := self.loss():
-            raise Blocked(f"{loss}. {AFTER_PLACE_LOST}")
+            raise Blocked(f"{loss}. {AFTER_PLACE_LOST}", ReasonCode.PLACE_LOST)
 
     def _look(self) -> str | None:
         status = self.files.read()
@@ -80,7 +81,7 @@ def use_place(
         if stem == order.stem.name and owner_pid.isdigit():
             cleanup.callback(fcntl.flock, files.users, fcntl.LOCK_UN)
             if not try_lock(files.users, shared=True):
-                raise Blocked(f"{PLACE_LOST}: {order.client.place}: it is being released.")
+                raise Blocked(f"{PLACE_LOST}: {order.client.place}: it is being released.", ReasonCode.PLACE_LOST)
             held = HeldPlace(order, files, int(owner_pid))
         else:
             held = cleanup.enter_context(_kept(order, files, purpose, note))

@@ -1,22 +1,33 @@
 """What a run folder is told beforehand: enough to judge the run from the folder alone, and who made it."""
 
+import dataclasses
+import os
 import platform
 import subprocess
-from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from twinrig.bench.assembly.faults import PlacedFault
 from twinrig.bench.assembly.outside import external_of
 from twinrig.bench.assembly.run import Assembly
 from twinrig.bench.buses import describe_buses
+from twinrig.bench.options import Options
+from twinrig.files.identity import HASH_VERSION, Identity, canonical, identify
 from twinrig.files.link import Link
+from twinrig.files.overrides import named_files_digest
+from twinrig.files.rig import is_rig_override
 from twinrig.loop.layout import TIMING_COLUMNS
 
 _PACKAGES = ("twinrig", "numba", "numpy", "python-can", "pyserial", "pyarrow")
+# Keys of an axis that may differ between two runs of one machine: its address, its safeguards, and models of it.
+_NOT_OF_THE_MACHINE = frozenset(
+    {"link", "ecu_link", "node", "serial_number", "role", "snapshot", "truth", "origin", "feedback_rate"}
+    | {"limits", "stop", "watchdog", "watchdog_waiver", "twin", "emulator"}
+)
 
 
-def plan_of(assembly: Assembly, labels: Mapping[str, str]) -> dict[str, Any]:
+def plan_of(assembly: Assembly, options: Options) -> dict[str, Any]:
     scenario, rig, parts = assembly.scenario, assembly.rig, assembly.parts
     return {
         "scenario": scenario.name,
@@ -27,11 +38,18 @@ def plan_of(assembly: Assembly, labels: Mapping[str, str]) -> dict[str, Any]:
         "episode": scenario.keys.episode,
         "case": scenario.case,
         "load": _load_of(assembly),
-        "labels": dict(labels),
+        "labels": dict(options.labels),
         "requirements": scenario.keys.requirements,
+        "definition": _definition_of(assembly, options),
+        "stimuli": [
+            {"name": ".".join(path), "ends_s": component.schedule_ends_s}
+            for path, component in scenario.components.items()
+            if component.schedule_ends_s
+        ],
         "period_s": assembly.period_s,
         "duration_s": scenario.keys.duration,
         "signals": TIMING_COLUMNS | assembly.program.signals,
+        "sampled_signals": assembly.program.sampled_signals,
         "axis_names": parts.axis_names,
         "link_names": list(parts.links),
         "buses": describe_buses(rig, parts),
@@ -44,6 +62,8 @@ def plan_of(assembly: Assembly, labels: Mapping[str, str]) -> dict[str, Any]:
                 **({"listen_only": _can_listen(rig.links[str(axis.link)])} if axis.role == "observed" else {}),
                 "max_ages_s": parts.max_ages_s[name],
                 "torque_limit": axis.limits.torque,
+                "velocity_limit": axis.limits.velocity,
+                "rest_velocity": axis.stop.rest_velocity,
                 "extras": list(axis.blocks().extra_signals),
                 "announces_reboot": axis.announces_reboot,
                 "watchdog_waiver": axis.watchdog_waiver,
@@ -53,17 +73,9 @@ def plan_of(assembly: Assembly, labels: Mapping[str, str]) -> dict[str, Any]:
         **({"external": True} if external_of(scenario) else {}),
         "sensors": {name: {"max_age_s": sensor.max_age} for name, sensor in parts.sensors.items()},
         "timing": rig.keys.timing.model_dump(),
-        "unheeded_faults": assembly.unheeded_faults(),
+        "unheeded_faults": assembly.unread_faults(),
         "rig_overrides": rig.document.overrides,
-        "faults": [
-            {
-                "name": f.label,
-                "kind": f.kind,
-                "family": f.family,
-                "window_s": None if f.when or f.on_demand else (f.start, f.start + f.duration),
-            }
-            for f in scenario.faults
-        ],
+        "faults": [_planned_fault(assembly, placed) for placed in assembly.test.faults],
         "actions": [{"at_s": action.at, "do": action.do} for action in scenario.keys.actions],
         "expect": [
             {"axis": axis, "event": expected.event, "after_s": expected.after, "by_s": expected.by}
@@ -73,6 +85,36 @@ def plan_of(assembly: Assembly, labels: Mapping[str, str]) -> dict[str, Any]:
         "checks": [check.planned() for check in scenario.keys.checks],
         "measurements": [measurement.planned() for measurement in scenario.keys.measurements],
         **parts.planned,
+    }
+
+
+def _definition_of(assembly: Assembly, options: Options) -> dict[str, Any] | None:
+    if not (definition := assembly.scenario.definition):
+        return None
+    return dataclasses.asdict(definition) | {
+        "files_sha256": named_files_digest(assembly.scenario.document),
+        "test": options.test,
+        "test_values": [*definition.test_values, *filter(is_rig_override, options.test_values)],
+        "overrides": [*definition.overrides, *assembly.rig.overrides],
+    }
+
+
+def _planned_fault(assembly: Assembly, placed: PlacedFault) -> dict[str, Any]:
+    fault, written = placed.fault, assembly.scenario.faults[placed.number]
+    levels = fault.severities(assembly.rig, placed.axes)
+    swept = [path[2] for path in assembly.scenario.swept if path[:2] == ("faults", placed.number) and len(path) > 2]
+    return {
+        "name": written.label,
+        "kind": written.kind,
+        "family": written.family,
+        "axes": placed.axes,
+        "window_s": None if fault.when or fault.on_demand else (fault.start, fault.start + fault.duration),
+        "triggered_for_s": fault.duration if fault.when else None,
+        "is_baseline": not fault.is_limit and any(level == harmless for level, harmless, _ in levels.values()),
+        "is_swept": any(key in levels for key in swept),
+        "limits_torque": fault.limits_torque,
+        "trips_drive": fault.trips_drive,
+        "read_through": assembly.signals_carrying(placed) if fault.changes_values else None,
     }
 
 
@@ -88,19 +130,42 @@ def _load_of(assembly: Assembly) -> str:
 
 
 def identities_of(assembly: Assembly) -> dict[str, Any]:
+    components = assembly.test.components
     return {
         "host": platform.node(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
         "packages": {name: version(name) for name in _PACKAGES},
         "git": git_state(assembly.scenario.document.path.resolve().parent),
-        **{f"{part.key}_hash": part.design.code_hash for part in assembly.test.components},
-        **{f"{part.key}_fingerprint": part.design.fingerprint for part in assembly.test.components},
+        "hash_version": HASH_VERSION,
+        **{key: value for part in components for key, value in hashes_of(part.key, part.identity).items()},
         "twins": {
-            name: {"fingerprint": twin.design().fingerprint, "posterior": assembly.rig.posterior_hash(name)}
+            name: {"fingerprint": identify(twin).fingerprint, "posterior": assembly.rig.posterior_hash(name)}
             for name, twin in assembly.rig.twins.items()
             if name in assembly.parts.axes
         },
+        "axes": axis_settings(assembly),
+    }
+
+
+def hashes_of(component: str, identity: Identity) -> dict[str, Any]:
+    """Return a component's entries in `identities.json`."""
+    files = sorted(identity.files.items(), key=lambda pair: (pair[0] != identity.main, pair))
+    return {
+        f"{component}_hash": identity.code_hash,
+        f"{component}_fingerprint": identity.fingerprint,
+        f"{component}_files": [
+            {"path": os.path.relpath(path, identity.main.parent if identity.main else path.parent), "sha256": digest}
+            for path, digest in files
+        ],
+    }
+
+
+def axis_settings(assembly: Assembly) -> dict[str, dict[str, Any]]:
+    """Return the keys of each axis that say what the machine is, such as its gear ratio and its drive's gains."""
+    return {
+        name: {key: canonical(value) for key, value in axis.as_written if key not in _NOT_OF_THE_MACHINE}
+        for name, axis in assembly.parts.axes.items()
     }
 
 

@@ -29,6 +29,7 @@ from twinrig.files.authority import EVENTS
 from twinrig.files.document import suggest
 from twinrig.files.errors import Blocked
 from twinrig.files.fault import RigFault
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.scenario import REARM
 from twinrig.loop.layout import Phase
 from twinrig.loop.machine import Machine
@@ -40,7 +41,7 @@ class Session:
     def __init__(self, assembly: Assembly, options: Options) -> None:
         """The assembly must have been compiled. Raises Blocked only if there is no room even for a run folder."""
         self.assembly, self._options = assembly, options
-        self.plan = plan_of(assembly, options.labels)
+        self.plan = plan_of(assembly, options)
         documents = assembly.scenario.document.packed("scenario") | assembly.rig.document.packed("rig")
         self.writer = RunWriter.create(options.runs, self.plan, identities_of(assembly), documents)
         self._cleanup = ExitStack()
@@ -88,7 +89,7 @@ class Session:
             try:
                 self._open()
             except Blocked as refusal:
-                self.writer.event("blocked", reason=str(refusal))
+                self.writer.event("blocked", code=refusal.code, reason=str(refusal))
                 self._finish()
                 return
             if self.assembly.rig.realtime:
@@ -131,11 +132,11 @@ class Session:
             raise ValueError(f"{name} is not an event that withdraws authority. {suggest(name, EVENTS)}")
         return bool(self._warden and self._warden.raise_event(name))
 
-    def abort(self, reason: str) -> Run:
+    def abort(self, reason: str, code: ReasonCode = ReasonCode.ABORTED) -> Run:
         """Stop now. No signal can cut this short."""
         with deferring_signals():
             if not self.is_finished:
-                self.writer.event("aborted", reason=reason)
+                self.writer.event("aborted", code=code, reason=reason)
                 if self._stage:
                     self._stage.machine.request_stop()
                 if self._in_background:
@@ -149,20 +150,25 @@ class Session:
         try:
             yield
         except BaseException as error:
-            self.abort(describe_interruption(error))
+            self.abort(describe_interruption(error), ReasonCode.INTERRUPTED)
             raise
 
     def _open(self) -> None:
         rig, options, terms = self.assembly.rig, self._options, self.assembly.parts.terms
         enter_beginning(self.writer, under_authority=bool(terms))
+        for path in (path for part in self.assembly.test.components for path in part.identity.changed_files()):
+            reason = f"{path} has changed since the scenario was loaded, so the record would not show what ran."
+            raise Blocked(f"{reason} Start again.", ReasonCode.FILE_CHANGED)
         links = rig.links_of(self.assembly.parts.members) | facing_links(rig, self.assembly.parts)
         heard = {axis.link for axis in rig.axes.values() if axis.role == "observed"}
         named = [str(link.port_name) for name, link in links.items() if link.channel and name not in heard]
         if options.require and not (links and all(link.channel for link in links.values())):
-            raise Blocked(f"this run would be {'emulated' if links else 'simulated'}, {NOT_AS_REQUIRED}")
+            source = "emulated" if links else "simulated"
+            raise Blocked(f"this run would be {source}, {NOT_AS_REQUIRED}", ReasonCode.HARDWARE_REQUIRED)
         if named and not options.arm:
             raise Blocked(
-                f"not armed: this run would transmit on {', '.join(named)}, and a motor may move. Give --arm."
+                f"not armed: this run would transmit on {', '.join(named)}, and a motor may move. Give --arm.",
+                ReasonCode.NOT_ARMED,
             )
         actions = [rig.keys.actions[timed.do] for timed in self.assembly.scenario.keys.actions if timed.do != REARM]
         actions += [
@@ -172,7 +178,9 @@ class Session:
         actions += [rig.keys.actions[external.start]] if external and external.start else []
         actions += [terms.alert] if terms and terms.alert and not rig.stands_in else []
         if not options.arm and not all(action.emulate for action in actions):
-            raise Blocked("not armed: this run would carry out a real action of the rig. Give --arm.")
+            raise Blocked(
+                "not armed: this run would carry out a real action of the rig. Give --arm.", ReasonCode.ACTION_NOT_ARMED
+            )
         self._stage = Stage(self.assembly, options, self.writer, self._cleanup, self._take_place())
         with deferring_signals():
             self._stage.launch()
@@ -196,7 +204,7 @@ class Session:
         try:
             self._conductor.arm()
         except Blocked as refusal:
-            self.writer.event("blocked", reason=str(refusal))
+            self.writer.event("blocked", code=refusal.code, reason=str(refusal))
             self._stage.machine.request_stop()
 
     def _conduct(self) -> None:
@@ -213,7 +221,8 @@ class Session:
 
     def _note_crash(self, error: Exception) -> None:
         self._crashes.append(error)
-        self.writer.event("aborted", reason=f"{HARNESS_FAILED}: {type(error).__name__}: {error}")
+        reason = f"{HARNESS_FAILED}: {type(error).__name__}: {error}"
+        self.writer.event("aborted", code=ReasonCode.HARNESS_FAILED, reason=reason)
 
     def _finish(self) -> None:
         try:

@@ -26,8 +26,9 @@ from twinrig.bench.pump import Pump, Task
 from twinrig.bench.standby import AxisStop, stops_of
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.errors import Blocked
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.loop.frames import FRAME_BYTES
-from twinrig.loop.layout import Phase, Trip
+from twinrig.loop.layout import SAMPLE, Phase, Trip
 from twinrig.loop.machine import Machine
 from twinrig.loop.natives import NativeError
 from twinrig.loop.procedure import Procedure
@@ -56,7 +57,8 @@ class Stage:
         self.marks = DirtyMarks(rig, links)
         if reason := self.marks.reason():
             raise Blocked(
-                f"the rig is dirty: {reason}. Make sure that it is safe, then run `twinrig stop {rig.document.path}`."
+                f"the rig is dirty: {reason}. Make sure that it is safe, then run `twinrig stop {rig.document.path}`.",
+                ReasonCode.RIG_LOCKED_OUT,
             )
         self._refuse_if_place_lost()
         lend_ports(rig, options, writer)
@@ -169,12 +171,14 @@ class Stage:
         self._flush()
         stops = stops_of(self.machine, self._assembly.parts.powered)
         if self._supervision and self._supervision.took_over:
-            self._writer.event("aborted", reason=self._supervision.describe_takeover())
+            self._writer.event("aborted", code=ReasonCode.PROCESS_LOST, reason=self._supervision.describe_takeover())
             stops = self._adopt(self._supervision.standby, self._spare_parts)
         if self._supervision and (lost := [name for name, stop in stops.items() if stop.outcome == Outcome.PORT_LOST]):
             stops |= self._stop_when_back(lost)
         if self._local.hung_in:
-            self._writer.event("aborted", reason=f"the block `{self._local.hung_in}` never returned")
+            self._writer.event(
+                "aborted", code=ReasonCode.POLICY_RAISED, reason=f"the block `{self._local.hung_in}` never returned"
+            )
             stops = {}  # in virtual time no motor outlasts the tick
         # No action may outlive the lock, and none may undo the last resort.
         for action in self.running_actions:
@@ -193,7 +197,10 @@ class Stage:
         machine = self.machine
         rows = machine.rows.unread()
         frames = machine.frames.unread()[: self.pump.frames_seen - int(machine.frames.header["read"])]
+        samples = machine.samples.unread()
         self._writer.append(rows, frames)
+        self._writer.append_samples(samples)
+        machine.samples.release(len(samples))
         machine.rows.release(len(rows))
         machine.frames.release(len(frames))
         self._flushed_s = time.monotonic() if self._supervision else machine.now_s
@@ -252,4 +259,9 @@ def _build(assembly: Assembly) -> Machine:
     frames = min(
         math.ceil(ring_ticks * frames_per_tick * (1 if rig.realtime else 4)) + 4096, _MAX_RING_BYTES // FRAME_BYTES
     )
-    return program.build(ring_rows=rows, ring_frames=frames, duration_ticks=scenario.ticks, **settings)
+    # Each frame can replace a few of a drive's values, or all of a sensor's.
+    values_per_frame = max([2, *(len(sensor.blocks().signals) for sensor in assembly.parts.sensors.values())])
+    samples = min(frames * values_per_frame, _MAX_RING_BYTES // SAMPLE.itemsize) if program.sampled_signals else 1
+    return program.build(
+        ring_rows=rows, ring_frames=frames, ring_samples=samples, duration_ticks=scenario.ticks, **settings
+    )

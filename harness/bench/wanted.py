@@ -2,13 +2,23 @@
 
 from dataclasses import dataclass
 
-from twinrig.bench.wording import HARNESS_FAILED, NOT_AS_REQUIRED, PLACE_LOST, STOPPED_BY_OPERATOR
 from twinrig.evidence.run import Run
 from twinrig.evidence.summary import summarise
 from twinrig.evidence.verdict import Verdict
+from twinrig.files.reason_codes import ReasonCode
 
-ABANDONED = "the test ended without waiting for the run"
-FAILED_MEANWHILE = "the test failed while the run was going"
+# No test can expect these: something other than the scenario ended the run, or refused it.
+_NEVER_EXPECTED = frozenset(
+    {
+        ReasonCode.RUN_ABANDONED,
+        ReasonCode.TEST_FAILED_DURING_RUN,
+        ReasonCode.OPERATOR_STOP,
+        ReasonCode.HARNESS_FAILED,
+        ReasonCode.PLACE_LOST,
+        ReasonCode.INTERRUPTED,
+        ReasonCode.HARDWARE_REQUIRED,
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -16,16 +26,15 @@ class Wanted:
     """The outcome that a test expects of a run."""
 
     verdict: Verdict = Verdict.PASS
-    reason: str = ""
+    reason: str = ""  # a reason code, or part of a message
 
     def is_met_by(self, run: Run) -> bool:
         """No test can be content with a motor that may be running, or with a run that others cut off."""
-        never_wanted = (ABANDONED, FAILED_MEANWHILE, STOPPED_BY_OPERATOR, HARNESS_FAILED, PLACE_LOST, "interrupted by")
-        if not run.result["stop"]["confirmed"] or any(reason.startswith(never_wanted) for reason in run.reasons):
+        if not run.result["stop"]["confirmed"] or _NEVER_EXPECTED.intersection(run.reason_codes):
             return False
-        if any(reason.endswith(NOT_AS_REQUIRED) for reason in run.reasons):  # it is not the refusal that was meant
-            return False
-        return run.verdict == self.verdict and self.reason in "\n".join(run.reasons)
+        return run.verdict == self.verdict and (
+            self.reason in run.reason_codes or self.reason in "\n".join(run.reasons)
+        )
 
 
 class RunNotPassed(AssertionError):

@@ -17,6 +17,7 @@ from twinrig.evidence.writer import RunWriter
 from twinrig.files.authority import ALERT, Level
 from twinrig.files.errors import Blocked, FileError
 from twinrig.files.link import SOURCES
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.loop.machine import Machine
 
 _LEDGER_POLL_S = 0.2
@@ -120,7 +121,7 @@ class Warden:
                 self._read_standing()
             except FileError as error:
                 self._standing = Level.WITHDRAWN
-                self._writer.event("aborted", reason=f"{_UNKNOWN}: {error}")
+                self._writer.event("aborted", code=ReasonCode.LEDGER_FAILED, reason=f"{_UNKNOWN}: {error}")
                 return
 
     def _alert(self) -> RunningAction | None:
@@ -150,10 +151,12 @@ class Warden:
         try:
             alerted, output = self._enter(event, time_s, alert)
         except FileError as error:
-            self._writer.event("aborted", reason=f"the withdrawal for {event} will NOT HOLD for later runs: {error}")
+            reason = f"the withdrawal for {event} will NOT HOLD for later runs: {error}"
+            self._writer.event("aborted", code=ReasonCode.LEDGER_FAILED, reason=reason)
             alerted, output = self._outcome_of(alert)
         if alert or alerted:
             self._writer.event("action", name=ALERT, time_s=time_s, worked=alerted, output=output)
         if alert and not alerted:
-            self._writer.event("aborted", reason=f"the action {ALERT} failed, so nobody was told: {output}")
+            reason = f"the action {ALERT} failed, so nobody was told: {output}"
+            self._writer.event("aborted", code=ReasonCode.ACTION_FAILED, reason=reason)
         self._writer.event("withdrawal", event=event, time_s=time_s, alerted=alerted)

@@ -6,6 +6,7 @@ import signal
 from twinrig.bench.assembly.order import Parts
 from twinrig.bench.blocks.stopping import Outcome
 from twinrig.files.driver import Driver
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.units import show
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.layout import Row, Trip
@@ -32,6 +33,21 @@ _OF_THE_RUN = {
     Trip.SUPERVISOR_DIED: "the supervisor died, and the engine stopped the rig",
     Trip.SUPERVISOR_HUNG: "the supervisor stopped responding, and the engine stopped the rig",
 }
+
+_TRIP_CODES = {
+    Trip.SIGNAL: ReasonCode.PROCESS_LOST,
+    Trip.OPERATOR: ReasonCode.OPERATOR_STOP,
+    Trip.SUPERVISOR_DIED: ReasonCode.PROCESS_LOST,
+    Trip.SUPERVISOR_HUNG: ReasonCode.PROCESS_LOST,
+    Trip.BLOCK_RAISED: ReasonCode.POLICY_RAISED,
+    Trip.LINK_LOST: ReasonCode.LINK_FAILED,
+    Trip.BUS_OFF: ReasonCode.LINK_FAILED,
+}
+
+
+def code_of_trip(machine: Machine) -> ReasonCode:
+    """Return the reason code for the trip that ended the run."""
+    return _TRIP_CODES.get(Trip(int(machine[RUN_ROWS[Row.TRIP]])), ReasonCode.AXIS_TRIPPED)
 
 
 def describe_violation(axis: Driver, trip: Trip, value: float) -> str:

@@ -12,6 +12,7 @@ from twinrig.cli.output import Json, compile_progress, present, say, show_json, 
 from twinrig.cli.terminal import live_lines
 from twinrig.files.errors import FileError
 from twinrig.files.installed import shipped
+from twinrig.files.reason_codes import ReasonCode
 
 if TYPE_CHECKING:
     from twinrig.bench.assembly.run import Assembly
@@ -59,12 +60,11 @@ def demo(
     """Drive an emulated motor controller through faults, and write a report. `demo release` rehearses a release."""
     if name == "release":
         return _demo_release(out, as_json)
-    from twinrig.evidence.judge import broke_its_timing
     from twinrig.evidence.pages.report import write_report
 
     say(f"Running {name} on {_DEMO_RIG}: an emulated ODrive behind a serial CAN adapter, on a pseudo-terminal.")
     (finished,) = _run_all([name], Options(_DEMO_RIG, runs=out / "runs"))
-    late_run = str(finished.path) if broke_its_timing(finished.result) else None
+    late_run = str(finished.path) if ReasonCode.TIMING_BUDGET_EXCEEDED in finished.reason_codes else None
     if late_run:
         say(_TOO_BUSY)
         labels = {"in place of the late run": finished.path.name}
@@ -92,7 +92,6 @@ def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
     from twinrig.bench.compilation import compile_run
     from twinrig.bench.realtime import HOW_TO_GET_PRIORITY
     from twinrig.bench.rerun.control import negative_control
-    from twinrig.bench.wording import STOPPED_BY_OPERATOR
     from twinrig.evidence.summary import summarise
 
     assemblies, errors = [], []
@@ -116,7 +115,7 @@ def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
                 one = negative_control(assembly, one, update)
         finished.append(one)
         show_text(summarise(one.result))
-        if was_interrupted or STOPPED_BY_OPERATOR in one.reasons:
+        if was_interrupted or ReasonCode.OPERATOR_STOP in one.reason_codes:
             break
     if left := [assembly.scenario.title for assembly in assemblies[len(finished) :]]:
         say(f"Not run: {', '.join(left)}")
@@ -135,4 +134,4 @@ def run_one(assembly: "Assembly", options: Options) -> tuple["Run", bool]:
             session.start()
             return session.wait(), False
         except KeyboardInterrupt as interruption:
-            return session.abort(describe_interruption(interruption)), True
+            return session.abort(describe_interruption(interruption), ReasonCode.INTERRUPTED), True

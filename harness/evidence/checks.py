@@ -11,7 +11,7 @@ import numpy as np
 from twinrig.evidence.frame_checks import frame_margins, judge_frames
 from twinrig.evidence.record import Record
 from twinrig.evidence.temporal import EPSILON_S, Rows, Timeline, Values, reported, rising_edges
-from twinrig.evidence.values import describe_unknown, is_vacuous, margins_of
+from twinrig.evidence.values import Extremes, describe_unknown, extremes_of, is_vacuous, margins_of
 from twinrig.files.expressions import parse_condition
 
 
@@ -31,7 +31,14 @@ class _Judging:
         self._record, self._check, self._timeline, self._rows = record, check, timeline, rows
         self.times, self._held_for_s = timeline.times, check.get("held_for_s", 0.0)
         self.expression = parse_condition(check["expression"], record.running.units)
-        self._margins = margins_of(record, self.expression) * (-1 if check["kind"] == "never" else 1)
+        if check["kind"] == "finally":
+            self.extremes = Extremes(margins_of(record, self.expression))
+        else:  # one sample is enough to fail `never`, or to meet a condition that need not hold for any time
+            any_sample = check["kind"] == "never" or (
+                check["kind"] in ("eventually", "whenever") and not self._held_for_s
+            )
+            self.extremes = extremes_of(record, self.expression, 1 if any_sample else -1, is_condition=True)
+        self._margins = self.extremes.values * (-1 if check["kind"] == "never" else 1)
 
     def find(self) -> _Finding:
         kinds = {"eventually": self._eventually, "whenever": self._whenever}
@@ -99,7 +106,8 @@ class _Judging:
 
     def _triggers(self) -> tuple[Rows, str | None]:
         """Their rows, and why there may have been others."""
-        margins = margins_of(self._record, parse_condition(self._check["trigger"], self._record.running.units))
+        trigger = parse_condition(self._check["trigger"], self._record.running.units)
+        margins = extremes_of(self._record, trigger, 1, is_condition=True).values
         is_sure = rising_edges(margins) & ~np.append(False, np.isnan(margins[:-1]))
         looked_at = np.arange(max(self._rows[0] - 1, 0), self._rows[-1] + 1)
         return self._rows[is_sure[self._rows]], self._unknown(margins, looked_at)
@@ -155,7 +163,7 @@ def judge_check(record: Record, check: Mapping[str, Any]) -> dict[str, Any]:
         result["missing"] = found.missing
     if found.margin is not None:
         result |= {"margin": reported(found.margin), "worst_at_s": float(times[found.worst])}
-        at_worst = record.running.row(found.worst)
+        at_worst = record.running.row(found.worst) | judging.extremes.sample_in(found.worst)
         result["values_at_worst"] = {name: at_worst[name] for name in expression.signals}
     if found.broken is not None:
         faults = dict.fromkeys(active_faults(record, found.broken) + active_faults(record, found.worst))

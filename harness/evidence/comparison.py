@@ -17,6 +17,7 @@ from twinrig.evidence.verdict import Verdict
 from twinrig.files.document import suggest
 from twinrig.files.errors import FileError, Problem
 from twinrig.files.link import SOURCES
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.stored import stamped
 from twinrig.files.units import Quantity, parse_quantity
 
@@ -110,7 +111,8 @@ def _counts(run: Run) -> bool:
 
 def _was_tried(run: Run) -> bool:
     """A forgotten --arm says nothing about the drive, as its failure to arm would."""
-    is_unarmed = run.verdict == Verdict.BLOCKED and any(reason.startswith("not armed") for reason in run.reasons)
+    refusals = {event["code"] for event in run.record.events_of("blocked")}
+    is_unarmed = run.verdict == Verdict.BLOCKED and bool(refusals & {ReasonCode.NOT_ARMED, ReasonCode.ACTION_NOT_ARMED})
     return run.verdict != Verdict.INVALID and not is_unarmed
 
 

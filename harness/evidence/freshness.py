@@ -15,13 +15,26 @@ _AGES = {
 }
 
 
+def age_signal_of(plan: Mapping[str, Any], signal: str) -> str | None:
+    """Return the signal that holds the age of that readback, or None if it is not readback."""
+    owner, _, field = signal.partition(".")
+    if owner in plan["sensors"] and field != "age":
+        return f"{owner}.age"
+    ages = _ages_of(plan, owner, field) if owner in plan["axes"] else ()
+    return f"{owner}.{ages[-1]}" if ages else None
+
+
+def _ages_of(plan: Mapping[str, Any], axis: str, field: str) -> tuple[str, ...]:
+    return _AGES.get(field.removeprefix("drive."), ("age",) if field in plan["axes"][axis]["extras"] else ())
+
+
 def is_stale(plan: Mapping[str, Any], signal: str, values_of: Callable[[str], Any]) -> Any:
     """`values_of` gives a signal as one number or as an array, and the answer is the same."""
     owner, _, field = signal.partition(".")
     stale = False
     if owner in plan["axes"]:
         limits_s = plan["axes"][owner]["max_ages_s"]
-        for age in _AGES.get(field.removeprefix("drive."), ("age",) if field in plan["axes"][owner]["extras"] else ()):
+        for age in _ages_of(plan, owner, field):
             stale = stale | (values_of(f"{owner}.{age}") > limits_s[age])
     elif owner in plan["sensors"] and field != "age":
         stale = values_of(f"{owner}.age") > plan["sensors"][owner]["max_age_s"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from twinrig.evidence.record import Record
 from twinrig.evidence.temporal import EPSILON_S, Timeline, Values, rising_edges
-from twinrig.evidence.values import describe_unknown, is_vacuous, margins_of, values_of
+from twinrig.evidence.values import describe_unknown, extremes_of, is_vacuous, values_of
 from twinrig.files.expressions import parse_condition, parse_value
 from twinrig.files.measurement import unit_of_result
 
@@ -53,9 +53,8 @@ class _Taking:
 
     def settling_time(self) -> float:
         if (band := self._planned["band"]) is None:
-            outside = np.abs(self._progress() - 1) > self._planned["band_of_step"]
-        else:
-            outside = np.abs(self._window() - self._planned["target"]) > band
+            band = self._planned["band_of_step"] * abs(self._step()[1])
+        outside = np.any([np.abs(self._window(sign) - self._planned["target"]) > band for sign in (-1, 1)], axis=0)
         if outside[-max(len(outside) // 10, 1) :].any():  # or a signal that is just passing through would count
             raise _NotTaken("it has not settled for the last tenth of its window")
         if not outside.any():
@@ -63,7 +62,8 @@ class _Taking:
         return self._elapsed_s((self._planned["between_s"] or [0.0])[0], self._rows[outside][-1] + 1)
 
     def overshoot(self) -> float:
-        return max(float(self._progress().max()) - 1, 0.0)
+        initial, size = self._step()
+        return max(float(((self._window(1 if size > 0 else -1) - initial) / size).max()) - 1, 0.0)
 
     def rms(self) -> float:
         return float(np.sqrt(np.mean(self._each_tick() ** 2)))
@@ -72,10 +72,10 @@ class _Taking:
         return float(self._each_tick().mean())
 
     def lowest(self) -> float:
-        return float(self._window().min())
+        return float(self._window(-1).min())
 
     def highest(self) -> float:
-        return float(self._window().max())
+        return float(self._window(1).max())
 
     def percentile(self) -> float:
         return float(np.quantile(self._each_tick(), self._planned["rank"]))
@@ -86,7 +86,8 @@ class _Taking:
 
     def _event(self, condition: str, first: int) -> int:
         """The first row of the window, from `first` on, in which the condition turns true."""
-        margins = margins_of(self._record, parse_condition(condition, self._record.running.units))
+        parsed = parse_condition(condition, self._record.running.units)
+        margins = extremes_of(self._record, parsed, 1, is_condition=True).values
         edges = first + np.flatnonzero(rising_edges(margins)[first : self._rows[-1] + 1])
         searched = slice(max(first - 1, 0), edges[0] if len(edges) else self._rows[-1] + 1)
         if (unknown := np.isnan(margins[searched])).any():
@@ -95,17 +96,21 @@ class _Taking:
             raise _NotTaken(f"`{condition}` never turns true")
         return int(edges[0])
 
-    def _values(self, first: int, last: int) -> Values:
-        expression = parse_value(self._planned["expression"], self._record.running.units)
-        values = values_of(self._record, expression)[first : last + 1]
+    def _values(self, first: int, last: int, sign: int = 0) -> Values:
+        """Return each tick's newest sample, or with `sign` +1 its greatest and with -1 its least."""
+        record, expression = self._record, parse_value(self._planned["expression"], self._record.running.units)
+        values = (
+            extremes_of(record, expression, sign, is_condition=False).values if sign else values_of(record, expression)
+        )
+        values = values[first : last + 1]
         if (unknown := ~np.isfinite(values)).any():
             raise _NotTaken(describe_unknown(self._times[first : last + 1][unknown]))
         return values
 
-    def _window(self) -> Values:
+    def _window(self, sign: int = 0) -> Values:
         if not self._timeline.covers(self._planned["between_s"]):
             raise _NotTaken("the run ended before its window did")
-        return self._values(self._rows[0], self._rows[-1])
+        return self._values(self._rows[0], self._rows[-1], sign)
 
     def _each_tick(self) -> Values:
         """A value stands through the missed ticks that follow it, so that statistics are weighted by time."""
@@ -116,14 +121,17 @@ class _Taking:
             spans[-1] = min(spans[-1], int(left_s / self._timeline.period_s) + 1)
         return np.repeat(self._window(), spans)
 
-    def _progress(self) -> Values:
-        """0 before the step and 1 at its target, whichever way it goes."""
-        values = self._window()
-        initial = values[0] if self._planned["initial"] is None else self._planned["initial"]
+    def _step(self) -> tuple[float, float]:
+        """Return the value before the step, and the step's size with its sign."""
+        initial = self._window()[0] if self._planned["initial"] is None else self._planned["initial"]
         if initial == self._planned["target"]:
             raise _NotTaken("it starts at its target, so there is no step")
-        progress: Values = (values - initial) / (self._planned["target"] - initial)
-        return progress
+        return initial, self._planned["target"] - initial
+
+    def _progress(self) -> Values:
+        """0 before the step and 1 at its target, whichever way it goes."""
+        initial, size = self._step()
+        return (self._window() - initial) / size
 
 
 _KINDS: dict[str, Callable[[_Taking], float]] = {

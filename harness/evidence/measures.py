@@ -69,3 +69,12 @@ def clamps(record: Record) -> dict[str, dict[str, Any]]:
         if f"{axis}.clamped" in record.running and len(rows := np.flatnonzero(record.running[f"{axis}.clamped"])):
             found[axis] = {"ticks": len(rows), "first_at_s": record.running.row(rows[0])["time"]}
     return found
+
+
+def torque_shortfall(record: Record) -> tuple[float, float] | None:
+    """Return the torque that a virtual load needed and the rig's limit, if the load needed more."""
+    limits = [axis["torque_limit"] for axis in record.plan["axes"].values() if axis["mode"] and "torque_limit" in axis]
+    if not limits or "world.needed_torque" not in record.running:
+        return None
+    needed_nm = float(np.abs(record.running["world.needed_torque"]).max(initial=0.0))
+    return (needed_nm, min(limits)) if needed_nm > min(limits) else None

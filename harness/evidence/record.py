@@ -15,6 +15,7 @@ from twinrig.evidence import streams
 from twinrig.evidence.stream_reading import Stream
 from twinrig.files.document import suggest
 from twinrig.files.errors import FileError
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.loop.layout import TIMING_COLUMNS, Phase
 
 FORMAT = 1
@@ -66,6 +67,16 @@ def read_events(folder: Path) -> list[dict[str, Any]]:
     return events
 
 
+def _with_code(event: dict[str, Any], plan: Mapping[str, Any]) -> dict[str, Any]:
+    """Add a reason code to an event that was stored before there were codes. Its stored text is all that it has."""
+    if event.get("kind") not in ("aborted", "blocked") or "code" in event:
+        return event
+    subject = event["reason"].partition(": ")[0]
+    if event.get("first") and subject in plan["axes"]:
+        return event | {"code": ReasonCode.AXIS_TRIPPED}
+    return event | {"code": ReasonCode.NOT_ARMED if subject == "not armed" else ReasonCode(event["kind"])}
+
+
 class Signals(Mapping[str, NDArray[np.float64]]):
     """Recorded signals by name, one value for each tick that ran. Each is read from the file when asked for."""
 
@@ -114,7 +125,8 @@ class Record:
 
     @classmethod
     def read(cls, path: Path) -> "Record":
-        return cls(path, read_json(path / PLAN_FILE) or _NO_PLAN, read_events(path))
+        plan = read_json(path / PLAN_FILE) or _NO_PLAN
+        return cls(path, plan, [_with_code(event, plan) for event in read_events(path)])
 
     def events_of(self, kind: str) -> list[dict[str, Any]]:
         return [event for event in self.events if event["kind"] == kind]
@@ -161,6 +173,11 @@ class Record:
         return self.recorded.head(int(np.count_nonzero(self.recorded["tick.phase"] == Phase.RUNNING)))
 
     @cached_property
+    def replaced_samples(self) -> Signals:
+        """The values that a newer sample replaced within their tick. `plan["sampled_signals"]` names their signals."""
+        return Signals(Stream.open(self.path / streams.SAMPLES_FILE, streams.SAMPLE_SCHEMA))
+
+    @cached_property
     def started_s(self) -> float:
         """The rig's time at which the signals' time is 0."""
         first = self.recorded.head(1).last()
@@ -178,6 +195,6 @@ class Record:
 
     @property
     def is_whole(self) -> bool:
-        written = self.closing.get("written")
-        found = {"rows": self.recorded.rows, "frames": self.frame_stream.rows}
+        written = {"samples": 0, **self.closing.get("written", {})}
+        found = {"rows": self.recorded.rows, "frames": self.frame_stream.rows, "samples": self.replaced_samples.rows}
         return written == found and not self.plan.get("is_missing")

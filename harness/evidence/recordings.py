@@ -5,6 +5,7 @@ from pathlib import Path
 
 from twinrig.evidence.record import PLAN_FILE, Record
 from twinrig.evidence.streams import SIGNALS_FILE
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.stored import sha256_of
 
 
@@ -18,5 +19,4 @@ def recording_sha256(folder: Path) -> str | None:
 
 def machine_trips(record: Record) -> list[str]:
     """A tripped limit or a drive's fault is the machine's doing, as a signal or a lost port is not."""
-    causes = [event["reason"] for event in record.events_of("aborted") if event.get("first")]
-    return [cause for cause in causes if cause.partition(": ")[0] in record.plan["axes"]]
+    return [event["reason"] for event in record.events_of("aborted") if event["code"] == ReasonCode.AXIS_TRIPPED]

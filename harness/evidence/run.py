@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from twinrig.evidence.judge import judge
 from twinrig.evidence.record import PLAN_FILE, RESULT_FILE, Record, Signals, read_json
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import FileError
+from twinrig.files.reason_codes import ReasonCode
 
 
 class Run:
@@ -25,7 +27,14 @@ class Run:
         self.path: Path = record.path
         self.verdict = Verdict(result["verdict"])
         self.reasons: list[str] = result["reasons"]
+        # One for each reason. A result that was stored before there were codes has none.
+        self.reason_codes: list[str] = result.get("reason_codes", [])
         self.source: str = result["source"]
+
+    @property
+    def coded_reasons(self) -> list[tuple[str, str]]:
+        """Each reason's code and message. The code is empty in a result that was stored without codes."""
+        return list(zip_longest(self.reason_codes, self.reasons, fillvalue=""))
 
     @property
     def signals(self) -> Signals:
@@ -65,12 +74,14 @@ def open_run(path: str | os.PathLike[str]) -> Run:
         raise FileError(f"{path}: is not a run folder, since it has no {RESULT_FILE}.{hint}")
     record, result = Record.read(folder), read_json(folder / RESULT_FILE)
     if result is None:
-        record.events.append({"kind": "aborted", "reason": f"the run folder is cut off: {RESULT_FILE} cannot be read"})
+        _mark_damaged(record, f"the run folder is cut off: {RESULT_FILE} cannot be read")
     elif not record.is_whole:
         result = None
     elif len(record.events) != result.get("event_count"):  # its last lines are gone, or came after the verdict
-        record.events.append(
-            {"kind": "aborted", "reason": "the run ended before its verdict was written, or is cut off"}
-        )
+        _mark_damaged(record, "the run ended before its verdict was written, or is cut off")
         result = None
     return Run(record, {**(result or judge(record)), "path": str(folder)})
+
+
+def _mark_damaged(record: Record, reason: str) -> None:
+    record.events.append({"kind": "aborted", "code": ReasonCode.RECORD_DAMAGED, "reason": reason})

@@ -1,4 +1,4 @@
-"""The two Arrow IPC streams of a run folder, and the way between their columns and numpy."""
+"""The Arrow IPC streams of a run folder, and the way between their columns and numpy."""
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
@@ -9,9 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from twinrig.loop.frames import MAX_FRAME_BYTES, Direction, Fate, Flag, Role
+from twinrig.loop.layout import SAMPLE_COLUMNS
 from twinrig.loop.stamps import stamps_s
 
-SIGNALS_FILE, FRAMES_FILE = "signals.arrows", "frames.arrows"
+SIGNALS_FILE, FRAMES_FILE, SAMPLES_FILE = "signals.arrows", "frames.arrows", "samples.arrows"
 FRAME_SCHEMA = pa.schema(
     [
         ("rig_time", pa.float64()),  # when it was made, or received
@@ -34,6 +35,9 @@ FRAME_SCHEMA = pa.schema(
 
 def signal_schema(units: Mapping[str, str]) -> Any:
     return pa.schema([pa.field(name, pa.float64(), metadata={"unit": unit}) for name, unit in units.items()])
+
+
+SAMPLE_SCHEMA = signal_schema(SAMPLE_COLUMNS)
 
 
 def _from_numpy(kind: Any, values: NDArray[Any]) -> Any:

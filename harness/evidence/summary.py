@@ -105,7 +105,8 @@ def describe_dose(fault: Result) -> str:
     if dose := fault.get("dose"):
         scale, unit = (1, dose["unit"]) if dose["unit"] else (100, "%")
         words += f", {show(scale * dose['delivered'], unit)} ({show(scale * dose['asked'], unit)} asked)"
-    return words + (f", limit bound for {show(fault['bound_s'], 's')}" if "bound_s" in fault else "")
+    words += f", limit bound for {show(fault['bound_s'], 's')}" if "bound_s" in fault else ""
+    return words + {"baseline": "; a baseline at level zero", "none": "; NO EFFECT"}.get(fault.get("effect", ""), "")
 
 
 def describe_timing(timing: Result) -> str:

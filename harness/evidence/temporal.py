@@ -35,6 +35,18 @@ def _least_ahead(values: Values, span: int, beyond: float) -> Values:
     return np.minimum(tails[: len(values)], heads[size - 1 : size - 1 + len(values)])
 
 
+def greatest_before(values: Values, span: int) -> Values:
+    """Return the greatest of values[i - span : i + 1] for each i. What precedes the first counts as infinite."""
+    return -_least_ahead(-values[::-1], span, -math.inf)[::-1]
+
+
+def window_means(values: NDArray[np.float64 | np.bool_], size: int) -> Values:
+    """Return the mean of each `size` values in a row. NaN counts as 0."""
+    sums = np.cumsum(np.append(0.0, np.nan_to_num(values)))
+    means: Values = (sums[size:] - sums[:-size]) / size
+    return means
+
+
 @dataclass(frozen=True)
 class Timeline:
     """When each running row was recorded. A missed tick has no row."""

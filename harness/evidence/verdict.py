@@ -1,8 +1,13 @@
-"""The five verdicts."""
+"""The five verdicts, and the reasons for them."""
 
 from enum import StrEnum
+from typing import NamedTuple
+
+from twinrig.files.reason_codes import ReasonCode
 
 USAGE_EXIT_CODE = 2
+# Raised whenever the same records could get another verdict or gate decision. Results without it have version 1.
+RULES_VERSION = 2
 
 
 class Verdict(StrEnum):
@@ -16,3 +21,9 @@ class Verdict(StrEnum):
     def exit_code(self) -> int:
         """The highest that applies wins, in a run and over several."""
         return {"pass": 0, "fail": 1, "invalid": 3, "blocked": 4, "aborted": 5}[self.value]
+
+
+class Reason(NamedTuple):
+    verdict: Verdict
+    code: ReasonCode
+    message: str

@@ -5,7 +5,8 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,9 @@ from twinrig.evidence.record import (
 )
 from twinrig.evidence.run import Run
 from twinrig.evidence.stream_reading import whole_part
+from twinrig.files.document import MAX_COPIED_BYTES
 from twinrig.files.errors import Blocked
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.stored import plain
 
 _RESERVE_FILE, _RESERVE_BYTES = "reserve", 2**16  # given up when the disk is full, to make room for the verdict
@@ -48,7 +51,7 @@ class RunWriter:
     def __init__(self, record: Record) -> None:
         self.path, self._plan, self._events = record.path, record.plan, record.events
         self._schema = streams.signal_schema(record.plan["signals"])
-        self.rows_written = self.frames_written = 0
+        self.rows_written = self.frames_written = self.samples_written = 0
         self.failure: str | None = None
         self._run: Run | None = None
 
@@ -70,6 +73,7 @@ class RunWriter:
                 (path / name).write_bytes(content)
             (path / streams.SIGNALS_FILE).write_bytes(writer._schema.serialize())
             (path / streams.FRAMES_FILE).write_bytes(streams.FRAME_SCHEMA.serialize())
+            (path / streams.SAMPLES_FILE).write_bytes(streams.SAMPLE_SCHEMA.serialize())
             (path / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))
         except OSError as error:
             raise Blocked(
@@ -82,11 +86,11 @@ class RunWriter:
         """Take up a folder whose writer has died, perhaps in the middle of a batch."""
         writer = cls(Record.read(path))
         counts = []
-        for name in (streams.SIGNALS_FILE, streams.FRAMES_FILE):
+        for name in (streams.SIGNALS_FILE, streams.FRAMES_FILE, streams.SAMPLES_FILE):
             rows, whole_bytes = whole_part(path / name)
             os.truncate(path / name, whole_bytes)
             counts.append(rows)
-        writer.rows_written, writer.frames_written = counts
+        writer.rows_written, writer.frames_written, writer.samples_written = counts
         return writer
 
     def event(self, kind: str, **fields: Any) -> None:
@@ -104,20 +108,39 @@ class RunWriter:
                 streams.FRAMES_FILE, streams.serialized(streams.frame_batch(self._plan, frames))
             )
 
+    def append_samples(self, samples: NDArray[Any]) -> None:
+        if len(samples) and not self.failure:
+            self.samples_written += len(samples) * self._append(
+                streams.SAMPLES_FILE, streams.serialized(streams.signal_batch(streams.SAMPLE_SCHEMA, samples))
+            )
+
     def write_progress(self) -> None:
         """Once the devices are known. The verdict stays `aborted` until the run is closed."""
+        self.update_identities({"devices": {event["axis"]: event for event in self._record().events_of("identified")}})
         with contextlib.suppress(OSError):
-            devices = {event["axis"]: event for event in self._record().events_of("identified")}
-            _replace(
-                self.path / IDENTITIES_FILE, {**(read_json(self.path / IDENTITIES_FILE) or {}), "devices": devices}
-            )
             _replace(self.path / RESULT_FILE, judge(self._record()))
+
+    def update_identities(self, entries: Mapping[str, Any]) -> None:
+        try:
+            _replace(self.path / IDENTITIES_FILE, {**(read_json(self.path / IDENTITIES_FILE) or {}), **entries})
+        except OSError as error:
+            self._fail(error)
+
+    def keep_copies(self, folder: str, files: Iterable[Path]) -> None:
+        """Copy files into the run folder, apart from large ones."""
+        try:
+            (self.path / folder).mkdir(exist_ok=True)
+            for number, file in enumerate(file for file in files if file.stat().st_size <= MAX_COPIED_BYTES):
+                shutil.copyfile(file, self.path / folder / f"{number}-{file.name}")
+        except OSError as error:
+            self._fail(error)
 
     def close(self, **facts: Any) -> None:
         """Only the first call counts. Judging is left to `finished_run`, so that a rig is not held meanwhile."""
         if not self._record().closing:
             self._give_up_reserve()
-            self.event("closed", written={"rows": self.rows_written, "frames": self.frames_written}, **facts)
+            written = {"rows": self.rows_written, "frames": self.frames_written, "samples": self.samples_written}
+            self.event("closed", written=written, **facts)
 
     def finished_run(self) -> Run:
         if self._run is None:
@@ -149,7 +172,7 @@ class RunWriter:
         if not self.failure:
             self.failure = f"the record could not be written: {error.strerror}"
             self._give_up_reserve()
-            self.event("aborted", reason=self.failure)
+            self.event("aborted", code=ReasonCode.RECORD_DAMAGED, reason=self.failure)
 
     def _give_up_reserve(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,22 +1,23 @@
 """Finds the policy, world or twin that a file's `kind` names."""
 
+import dataclasses
 import typing
 from typing import Any
 
 from pydantic import BaseModel
 
 from twinrig.files.definition import Definition, Sort, policy, twin, world
-from twinrig.files.design import Component, Design, Foreign, HostedFunction
+from twinrig.files.design import Component, Design, Foreign, HostedPolicy
 from twinrig.files.document import Document, suggest
 from twinrig.files.errors import KeyPath, Problem
 from twinrig.files.installed import Group, load_plugin
 from twinrig.files.keys import Unit, check_si_unit
-from twinrig.files.scalar import Scalar, locate
-from twinrig.files.user_code import NEIGHBOURS, import_file
+from twinrig.files.scalar import add_companions, locate
+from twinrig.files.user_code import UserCode
 from twinrig.loop.loader import CompileError
 
 __all__ = [
-    "Component", "Definition", "Design", "Foreign", "HostedFunction", "component_keys", "keys_of", "load_component",
+    "Component", "Definition", "Design", "Foreign", "HostedPolicy", "component_keys", "keys_of", "load_component",
     "policy", "twin", "units_of", "world",
 ]  # fmt: skip
 _GROUPS: dict[Sort, Group] = {"policy": "policies", "world": "worlds", "twin": "twins"}
@@ -76,10 +77,10 @@ def _from_file(kind: str) -> Any:
     path = locate(kind, file)
     if not path.is_file():
         raise Problem(f"names {file}, but there is no file {path}. Paths are relative to this file.", "kind")
-    members = vars(import_file(path))
-    if isinstance(kind, Scalar):
-        kind.files += tuple(members[NEIGHBOURS])
+    code = UserCode(path)
+    members = vars(code.module)
+    add_companions(kind, code.files())
     if name not in members:
         blocks = [key for key, value in members.items() if isinstance(value, Definition)]
         raise Problem(f"names {name}, which {file} does not define. {suggest(name, blocks)}", "kind")
-    return members[name]
+    return dataclasses.replace(members[name], code=code) if isinstance(members[name], Definition) else members[name]

@@ -13,6 +13,7 @@ from twinrig.files.design import Component, Design
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Unit
 from twinrig.files.units import parse_quantity
+from twinrig.files.user_code import UserCode
 from twinrig.loop.block import Block, block
 
 Sort = Literal["policy", "world", "twin"]
@@ -41,6 +42,7 @@ class Definition:
     reads: Mapping[str, str]
     writes: Mapping[str, str]
     connect: Mapping[str, str] = field(default_factory=dict)
+    code: UserCode | None = None  # the user's file that it was loaded from
 
     @cached_property
     def keys(self) -> type[Component]:
@@ -50,7 +52,9 @@ class Definition:
             def design(self) -> Design:
                 numbers = {name: float(getattr(self, name)) for name in definition.fields}
                 wiring = {**definition.connect, **self.connect}
-                return Design(definition.block, numbers, definition.reads, definition.writes, wiring)
+                return Design(
+                    definition.block, numbers, definition.reads, definition.writes, wiring, code=definition.code
+                )
 
         fields: dict[str, Any] = dict(self.fields)
         if self.sort == "twin":  # the keys that the harness reads from any twin

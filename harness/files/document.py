@@ -64,17 +64,20 @@ class Document:
         return dump_tree(plain(self.tree))
 
     def packed(self, name: str) -> dict[str, bytes]:
-        """As `name.yaml`, with copies of the files that it names, apart from large ones."""
+        """As `name.yaml`, with copies of the files that it names. A file too large to copy is named by its path."""
         contents: dict[str, bytes] = {}
         folders: dict[Path, str] = {}
 
+        def copy(path: Path, root: Path) -> str:
+            root = root if path.is_relative_to(root) else path.parent
+            copied = f"{folders.setdefault(root, f'{name}-files/{len(folders)}')}/{path.relative_to(root)}"
+            contents[copied] = path.read_bytes()
+            return copied
+
         def name_copy(value: Scalar) -> str:
-            main = value.files[0]
-            if main.stat().st_size > MAX_COPIED_BYTES:
-                return str(main)
-            folder = folders.setdefault(main.parent, f"{name}-files/{len(folders)}")
-            contents.update({f"{folder}/{path.relative_to(main.parent)}": path.read_bytes() for path in value.files})
-            return f"{folder}/{main.name}"
+            main, small = value.files[0], [path for path in value.files if path.stat().st_size <= MAX_COPIED_BYTES]
+            copies = [copy(path, main.parent) for path in small]
+            return copies[0] if len(small) == len(value.files) else str(main)
 
         return {f"{name}.yaml": self.to_yaml(name_copy).encode(), **contents}
 

@@ -1,7 +1,7 @@
 """The keys that every axis has, and what a driver must supply. Provisional for third parties."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -11,7 +11,7 @@ from twinrig.files.errors import Problem
 from twinrig.files.keys import Duration, Keys, Label, Time, Unit
 from twinrig.files.link import Ends, Finding, Link
 from twinrig.files.safeguards import Limits, Stop
-from twinrig.loop.axis import Mode
+from twinrig.loop.axis import DRIVE_LIMITS, Mode
 from twinrig.loop.block import Block
 from twinrig.loop.frames import Message
 from twinrig.loop.procedure import Procedure
@@ -47,6 +47,19 @@ class DriverBlocks:
     after_all: Block | None = None  # runs once for each link, after the `encode` of all its axes: for SYNC, say
     tables: Sequence[ArrayLike] = ()
     extra_signals: Mapping[str, str] = field(default_factory=dict)  # further outputs of `decode_feedback`
+    unmodelled_signals: Collection[str] = ()  # those of them that `firmware` only fills in
+
+
+@dataclass(frozen=True)
+class SetpointField:
+    """What a protocol can carry of one setpoint, in SI at the drive's shaft."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    step: float = 0.0
+
+
+NOT_CARRIED = SetpointField(0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -86,6 +99,11 @@ class Driver(Keys):
     needs_arming: ClassVar[bool] = True
 
     @property
+    def as_written(self) -> "Driver":
+        """The axis as the rig file gives it, where a simulated one stands in for it."""
+        return self
+
+    @property
     def is_ours_to_stop(self) -> bool:
         return self.role in ("driven", "gateway")
 
@@ -102,6 +120,24 @@ class Driver(Keys):
     @property
     def modes(self) -> frozenset[Mode]:
         return frozenset({Mode.TORQUE, Mode.VELOCITY, Mode.POSITION})
+
+    @property
+    def motion_rate_hz(self) -> float:
+        """How often position and velocity are reported, if the scenario's rate allows."""
+        return self.feedback_rate
+
+    @property
+    def sent_limits(self) -> frozenset[str]:
+        """The rig's limits that the drive is told, and so applies in its own control loops."""
+        return frozenset(DRIVE_LIMITS)
+
+    def setpoint_fields(self, mode: Mode) -> Mapping[str, SetpointField]:
+        """Return the setpoints that the protocol bounds, rounds or lacks in that mode."""
+        return {}
+
+    def loop_gains(self, mode: Mode) -> Mapping[str, float]:
+        """Return the gains that the rig sets in the drive, under a twin's names and at the output shaft."""
+        return {}
 
     @property
     def ratio(self) -> float:

@@ -1,5 +1,7 @@
 """The errors that a user is meant to read."""
 
+from twinrig.files.reason_codes import ReasonCode
+
 KeyPath = tuple[str | int, ...]
 
 
@@ -17,3 +19,7 @@ class Problem(ValueError):
 
 class Blocked(Exception):
     """A run cannot start. The message says why, and what to do."""
+
+    def __init__(self, message: str, code: ReasonCode = ReasonCode.BLOCKED) -> None:
+        super().__init__(message)
+        self.code = code

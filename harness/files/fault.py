@@ -90,7 +90,7 @@ def choose_bus_axis(rig: Rig, given: str | None, used: Collection[str], *, alone
 
 
 def check_lasts_a_tick(time_s: float, period_s: float, key: str) -> None:
-    if time_s < period_s / 2:
+    if 0 < time_s < period_s / 2:
         raise Problem(f"rounds to no ticks of {show(period_s, 's')}. Raise it, or the scenario's rate.", key)
 
 
@@ -107,6 +107,9 @@ class Fault(Keys):
     stage: ClassVar[Stage]
     block: ClassVar[Block]
     is_limit: ClassVar[bool] = False  # whether it reports `bound_s`
+    limits_torque: ClassVar[bool] = False  # whether the drive's reported torque must then stay within what was sent
+    trips_drive: ClassVar[bool] = False  # whether the drive must then report a fault or a reboot
+    changes_values: ClassVar[bool] = True  # whether a reader of feedback sees other values or ages because of it
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:
@@ -130,7 +133,7 @@ class Fault(Keys):
         """Raises Problem if it cannot be delivered to those axes, or not safely."""
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        """For shrinking. A fault with no amount of its own hits as hard as it is long."""
+        """Return its levels. One at its harmless value makes it a baseline. By default its level is its duration."""
         return {"duration": (self.duration, 0.0, "s")} if math.isfinite(self.duration) else {}
 
     @property

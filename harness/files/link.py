@@ -62,6 +62,7 @@ class Link(Keys):
     interface: str
     channel: str | None = None  # without one, a port is made and an emulator is put behind it
     alias: str | None = None  # a path at which a controller outside finds the port that twinrig makes for it
+    emulated: bool = False  # the channel leads to `twinrig emulate`, which sets this in the rig that it writes
     transfer_time: bool = True  # whether an emulator makes frames take their time on the wire
 
     carries: ClassVar[Literal["can", "bytes"]] = "can"

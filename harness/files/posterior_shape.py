@@ -25,6 +25,7 @@ class _Model(_Part):
     kind: str
     motion: Literal["rotary", "linear"]
     code_hash: str
+    hash_version: int = 1
     keys: dict[str, Any]
     parameters: dict[str, float | None]
     priors: Annotated[dict[str, _Prior], Field(min_length=1)]

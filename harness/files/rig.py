@@ -1,9 +1,10 @@
 """A rig file: where a scenario runs."""
 
+import dataclasses
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
@@ -18,6 +19,7 @@ from twinrig.files.errors import FileError, Problem
 from twinrig.files.installed import find_file, load_plugin, plugins
 from twinrig.files.keys import Duration, Fraction, Identifier, Keys, Label
 from twinrig.files.link import Ends, Link
+from twinrig.files.overrides import apply_overrides
 from twinrig.files.place import Place
 from twinrig.files.posterior import Posterior
 from twinrig.files.rig_twins import load_twin
@@ -76,6 +78,7 @@ class Rig:
     realtime: bool
     stands_in: bool  # `--as` put emulators or twins in place of what the file describes
     posteriors: dict[str, Posterior]  # of the twins that point at one
+    overrides: Sequence[str] = ()  # from the command line, and changing what is tested
 
     @property
     def name(self) -> str:
@@ -111,6 +114,12 @@ class Rig:
                     wanted |= {other for other in (member.truth, None if is_real else member.shaft) if other}
         return [name for name in self.members if name in wanted]
 
+    def emulates(self, member: str) -> bool:
+        """Whether that axis or sensor is twinrig's own model, and not a device at the far end of a port."""
+        link = self.links.get(self.members[member].link or "")
+        is_served = getattr(self.members[member], "role", None) == "served"
+        return link is None or is_served or not link.channel or link.emulated
+
     def posterior_hash(self, axis: str) -> str | None:
         return self.posteriors[axis].sha256 if axis in self.posteriors else None
 
@@ -144,11 +153,18 @@ def is_rig_override(assignment: str) -> bool:
     return bool(re.match(rf"\s*({keys})\s*[.\[=]", assignment))
 
 
-def load_rig(given: str | os.PathLike[str] | None, form: str | None = None, overrides: Iterable[str] = ()) -> Rig:
+def load_rig(
+    given: str | os.PathLike[str] | None,
+    form: str | None = None,
+    overrides: Iterable[str] = (),
+    test_values: Iterable[str] = (),
+) -> Rig:
+    """`overrides` come from the command line. `test_values` come from a test's code, and are applied after them."""
     document = Document.read(find_file("rig", given or DEFAULT_RIG))
-    for assignment in overrides:
+    changes = apply_overrides(document, list(overrides))
+    for assignment in test_values:
         document.override(assignment)
-    return rig_from(document, form)
+    return dataclasses.replace(rig_from(document, form), overrides=list(changes))
 
 
 def rig_from(document: Document, form: str | None = None) -> Rig:

@@ -1,5 +1,6 @@
 """A value of a YAML file that remembers which folder it was written in, in case it turns out to be a path."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -17,3 +18,9 @@ def locate(given: str, path_text: str | None = None) -> Path:
     if isinstance(given, Scalar):
         given.path_text, given.files = str(path_text), (path,)
     return path
+
+
+def add_companions(given: str, files: Iterable[Path]) -> None:
+    """Note further files that go with the one that a value names, so that they are copied with it."""
+    if isinstance(given, Scalar):
+        given.files = tuple(dict.fromkeys([*given.files, *files]))

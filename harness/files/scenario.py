@@ -14,13 +14,14 @@ from twinrig.files.check import Check, Expectation
 from twinrig.files.component import Component, load_component
 from twinrig.files.document import Document
 from twinrig.files.effect import Effect
-from twinrig.files.errors import Problem
+from twinrig.files.errors import KeyPath, Problem
 from twinrig.files.fault import Fault
 from twinrig.files.installed import find_file, load_plugin
 from twinrig.files.keys import Identifier, Integer, Keys, Label, Time, Unit
 from twinrig.files.manifest import Manifest, load_manifest
 from twinrig.files.measurement import Measurement
-from twinrig.files.reuse import cases_of, read_extended
+from twinrig.files.overrides import TestDefinition, apply_overrides, written_digest
+from twinrig.files.reuse import Matrix, read_extended
 from twinrig.files.version import FileVersion
 
 MAX_RATE_HZ = 50_000
@@ -75,6 +76,8 @@ class Scenario:
     case: dict[str, str] = dataclasses.field(default_factory=dict)  # its values from the matrix
     manifest: Manifest | None = None
     buses: Sequence[Bus] = ()
+    definition: TestDefinition | None = None  # none for a scenario that a study or a tool has made
+    swept: Sequence[KeyPath] = ()  # the keys that its matrix sets
 
     @property
     def name(self) -> str:
@@ -106,17 +109,31 @@ class Scenario:
         return effect.postcondition or (self.manifest.keys.outcome_readback if self.manifest else "")
 
 
-def load_cases(given: str | os.PathLike[str], overrides: Sequence[str] = ()) -> list[Scenario]:
-    """One for each case of its matrix. A key that is overridden leaves the matrix."""
+def load_cases(
+    given: str | os.PathLike[str], overrides: Sequence[str] = (), test_values: Sequence[str] = ()
+) -> list[Scenario]:
+    """Return one scenario for each case of its matrix. A key that is set leaves the matrix.
+
+    `overrides` come from the command line. `test_values` come from a test's code, and are applied after them.
+    """
     document = read_extended(find_file("scenario", given))
-    for assignment in (assignment for assignment in overrides if assignment.startswith("matrix")):
+    sha256 = written_digest(document)
+    of_matrix = apply_overrides(document, [change for change in overrides if change.startswith("matrix")])
+    for assignment in (change for change in test_values if change.startswith("matrix")):
         document.override(assignment)
-    others = [assignment for assignment in overrides if not assignment.startswith("matrix")]
-    scenarios = []
-    for case, variant in cases_of(document, others):
-        for assignment in others:
+    outside, own = ([one for one in changes if not one.startswith("matrix")] for changes in (overrides, test_values))
+    matrix, scenarios = Matrix.take_from(document), []
+    required = {key: values for key, values in matrix.without(document, own).items() if key != "seed"}
+    for case, variant in matrix.cases(document, [*outside, *own]):
+        changed = apply_overrides(variant, outside)
+        for assignment in own:
             variant.override(assignment)
-        scenarios.append(dataclasses.replace(scenario_from(variant), case=case))
+        listed = matrix.listed_values_of(variant)
+        chosen = [matrix.paths[key] for key in listed]  # an override to a listed value only selects that case
+        changes = [*of_matrix, *(change for change, path in changed.items() if path not in chosen)]
+        own_case = {key: value for key, value in listed.items() if key in required}
+        definition = TestDefinition(sha256, required, own_case, list(test_values), changes)
+        scenarios.append(dataclasses.replace(scenario_from(variant), case=case, definition=definition, swept=chosen))
     return scenarios
 
 

@@ -20,7 +20,7 @@ class SensorBlocks:
     leaves the frames' axis and role alone, so no fault touches them.
 
     `emulate` may read the true `position`, `velocity` and `torque` of a shaft. Each time it is called it pushes the
-    frames of one sample, in which any other signal is 0.
+    frames of one sample. The harness records any other signal of an emulated sensor as missing.
     """
 
     decode: Block

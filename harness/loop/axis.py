@@ -44,6 +44,7 @@ class Activity(IntEnum):
 # Written by `decode_feedback`, which may read the `sent_` rows. It writes `temperature` and `bus_voltage` only in a
 # tick that brings them. A value is NaN until it is first reported, and stays NaN if the drive lacks it.
 # Each `*_time` is `clock.now_s` when that part was last decoded. `reboots` counts restarts that the drive announced.
+# On a link with a port it is called once for each frame, with `clock.now_s` set to the frame's arrival.
 MEASURED = {
     "position": "rad",
     "velocity": "rad/s",
@@ -55,6 +56,7 @@ MEASURED = {
 STAMPS = ("motion_time", "torque_time", "status_time")
 FEEDBACK = (*MEASURED, "state", "error", "cause", "reboots", *STAMPS)
 NEVER = float("-inf")
+TABLE_COUNT = 3  # the most tables that a decoder may take after its queue of frames
 
 SETPOINT = {"position": "rad", "velocity": "rad/s", "torque": "N*m", "kp": "N*m/rad", "kd": "N*m*s/rad"}
 DRIVE_LIMITS = {"torque_limit": "N*m", "velocity_limit": "rad/s"}

@@ -84,10 +84,6 @@ class Block:
         return f"{self.function.__module__.removeprefix('twinrig.')}.{self.function.__name__}"
 
     @property
-    def code_hash(self) -> str:
-        return sources.fingerprint(self.entry)
-
-    @property
     def records(self) -> dict[str, np.dtype[Any]]:
         groups = {"INPUTS": self.reads, "OUTPUTS": self.writes, "PARAMETERS": self.parameters, "STATE": self.state}
         return {group: np.dtype([(name, "f8") for name in names]) for group, names in groups.items()}

@@ -18,7 +18,7 @@ from twinrig.loop.loader import CompileError, ObjectCode, target_cpu
 
 Progress = Callable[[str, int, int], None]  # what is being compiled, how many are done, how many in all
 _in_memory: dict[str, ObjectCode] = {}
-_fingerprints: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_keys: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def cache_folder() -> Path:
@@ -45,7 +45,7 @@ def _compile_all(missing: Mapping[str, tuple[Any, str]], progress: Progress) -> 
     def compile_if_missing(name: str) -> None:
         function, symbol = missing[name]
         if not _recall(symbol):
-            _remember(compile_entry(function, symbol, _check_bounds()))
+            _remember(compile_entry(function, symbol, _check_bounds()), sources.is_cacheable(_keys[function]))
 
     with prepared(), forked_help(compile_if_missing, names):
         for done, (name, following) in enumerate(zip(names, [*names[1:], ""], strict=True), 1):
@@ -68,9 +68,9 @@ def _toolchain() -> str:
 
 
 def _symbol(function: Any) -> str:
-    if function not in _fingerprints:  # a user's file is run afresh for each scenario, so its functions are new ones
-        _fingerprints[function] = sources.fingerprint(function)
-    key = f"{_toolchain()}{_check_bounds()}{_fingerprints[function]}"
+    if function not in _keys:  # a user's file is run afresh for each scenario, so its functions are new ones
+        _keys[function] = sources.cache_key(function)
+    key = f"{_toolchain()}{_check_bounds()}{_keys[function]}"
     return "twinrig_" + hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
@@ -81,8 +81,10 @@ def _recall(symbol: str) -> bool:
     return symbol in _in_memory
 
 
-def _remember(code: ObjectCode) -> None:
+def _remember(code: ObjectCode, on_disk: bool) -> None:
     _in_memory[code.symbol] = code
+    if not on_disk:
+        return
     # A cache that cannot be written costs time, not results.
     with contextlib.suppress(OSError):
         cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -70,7 +70,7 @@ def compile_entry(function: FunctionType, symbol: str, check_bounds: bool) -> Ob
 def _jit(function: FunctionType, check_bounds: bool, callers: tuple[FunctionType, ...]) -> Any:
     if function in callers:
         raise CompileError(f"{function.__name__}() calls itself; write it as a loop")
-    key = (sources.fingerprint(function), check_bounds)
+    key = (sources.cache_key(function), check_bounds)
     if key not in _helpers:
         names = sources.names_used(function.__code__)
 

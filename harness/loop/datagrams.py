@@ -9,13 +9,30 @@ from twinrig.loop.block import block
 from twinrig.loop.clock import NS_PER_S, monotonic_ns
 from twinrig.loop.frames import QUEUE, frame_at
 from twinrig.loop.layout import TIMESPEC, Phase
-from twinrig.loop.ports import BUFFER_BYTES, PORT, Framing, Pack, Unpack, mark_unsent, note_read, write_pending
+from twinrig.loop.ports import (
+    BUFFER_BYTES,
+    PORT,
+    Framing,
+    Pack,
+    Unpack,
+    add_wait,
+    finish_reading,
+    mark_unsent,
+    note_read,
+    time_behind_ns,
+    write_pending,
+)
 from twinrig.loop.primitives import LibcFunction, Record, address_of, clock_gettime, read, record_at, stack_record
 from twinrig.loop.stamps import SO_TIMESTAMPNS, STAMP, STAMP_OFFSET, STAMP_RESOLUTION_NS
 
 _recvmsg, _getsockopt = LibcFunction("recvmsg", 64), LibcFunction("getsockopt")
 _REALTIME, _SOCKET_LEVEL = time.CLOCK_REALTIME, socket.SOL_SOCKET
-_MAX_READS, _CLOCK_TRIES = 64, 8
+_CLOCK_TRIES = 8
+_READS_PER_SLOT = 4  # error frames and garbled ones are read too, and take no slot
+_SO_MEMINFO = 55
+_MEMORY_INFO = np.dtype([("sizes", "u4", 8), ("drops", "u4"), ("size", "i4")])  # Linux's sk_meminfo, and its length
+_MEMORY_INFO_BYTES = 36
+_FULL_SOCKET_FRAMES = 8  # a socket that overflowed holds at least this many, so a tick with fewer need not ask
 _HAS_STAMPS, _ORIGIN_NS = 0, 1  # in `port.framing`. The first is 0 until the socket has been asked, and then 1 or -1
 _OPTION = np.dtype([("value", "i4"), ("size", "i4")])
 # Linux's msghdr, an iovec, and room for one control message that holds a timespec.
@@ -76,22 +93,36 @@ def _stamp(frame: Record, port: Record, at_ns: int) -> None:
     record_at(address_of(frame) + STAMP_OFFSET, STAMP).after_s = after_s if at_ns else 0.0
 
 
+def _count_kernel_drops(port: Record) -> None:
+    """Count the frames that the kernel dropped during the run, because the socket's receive buffer was full."""
+    info = stack_record(_MEMORY_INFO)
+    info.size = _MEMORY_INFO_BYTES
+    size_address = address_of(info) + _MEMORY_INFO_BYTES
+    if _getsockopt(port.descriptor, _SOCKET_LEVEL, _SO_MEMINFO, address_of(info), size_address) == 0:
+        port.overflow += max(np.int64(info.drops) - port.kernel_drops, 0) * port.is_running
+        port.kernel_drops = info.drops
+
+
 def datagram_framing(unpack: Unpack, pack: Pack) -> Framing:
     @block(memories=[PORT, QUEUE])
     def receive(_i: Record, _o: Record, _p: Record, _s: Record, clock: Record, port: Record, frames: Record) -> None:
         _learn_clock(port, clock)
-        frames.count = 0
-        for _ in range(_MAX_READS):
+        frames.count, reads, is_empty = 0, 0, False
+        while frames.count < frames.capacity and reads < _READS_PER_SLOT * frames.capacity:
             came_ns, index = _read_one(port), frames.count
-            if not port.incoming_count:
+            is_empty = port.incoming_count == 0
+            if is_empty:
                 break
             unpack(port, 0, frames, clock.now_ns)
-            port.incoming_count = 0
+            port.incoming_count, reads = 0, reads + 1
             if frames.count > index:
-                _stamp(frame_at(frames, index), port, came_ns)
-            if frames.count == frames.capacity:
-                break
-        port.received += frames.count
+                frame = frame_at(frames, index)
+                _stamp(frame, port, came_ns)
+                stamped_wait_ns = port.framing[_ORIGIN_NS] + clock.now_ns - came_ns
+                add_wait(frame, stamped_wait_ns if came_ns and port.is_realtime else time_behind_ns(port, clock))
+        if reads >= _FULL_SOCKET_FRAMES:
+            _count_kernel_drops(port)
+        finish_reading(port, frames, clock, not is_empty)
 
     @block(memories=[PORT, QUEUE])
     def transmit(_i: Record, _o: Record, _p: Record, _s: Record, _c: Record, port: Record, frames: Record) -> None:

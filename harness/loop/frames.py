@@ -59,14 +59,16 @@ FRAME = np.dtype(
         ("policy_time_s", "f8"),
         ("id", "i4"),  # the CAN id; on a serial link, whatever tells kinds of message apart
         ("draw", "i4"),  # tells it from the tick's other frames, whatever faults add or remove; for random draws
+        ("waited_us", "i4"),  # how long it lay unread before `time_ns`, at most
         ("length", "i2"),
         ("flags", "i2"),
         ("axis", "i2"),
         ("fault", "i2"),
+        ("link", "i2"),
         ("role", "i1"),
         ("fate", "i1"),
-        ("link", "i1"),
         ("direction", "i1"),
+        ("unused", "i1", 3),
         ("padding", "i1", 4),
         ("data", "u1", MAX_FRAME_BYTES),
     ]
@@ -103,6 +105,12 @@ def frame_at(queue: Record, index: int) -> Record:
     return record_at(address_of(queue) + QUEUE_BYTES + index * FRAME_BYTES, FRAME)
 
 
+def whole_periods_waited_ns(frame: Record, clock: Record) -> int:
+    """Return how long before this tick the frame could first have been read. That is 0 unless there is a backlog."""
+    period_ns: int = round(clock.dt_s * 1e9)
+    return int(frame.waited_us) * 1000 // period_ns * period_ns
+
+
 def copy_frame(target: Record, source: Record) -> None:
     copy_bytes(address_of(target), address_of(source), FRAME_BYTES)
 
@@ -134,6 +142,7 @@ def push_frame(queue: Record, now_ns: int, frame_id: int, length: int, role: int
     frame.time_ns = now_ns
     frame.due_ns = now_ns
     frame.dose_ns = 0
+    frame.waited_us = 0
     frame.id = frame_id
     frame.length = length
     frame.flags = 0

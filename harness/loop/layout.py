@@ -72,7 +72,7 @@ MACHINE = np.dtype(
         # Robust mutexes, each held for as long as its owner lives. First, so that their addresses are plain.
         ("engine_mutex", "i8", 8),
         ("supervisor_mutex", "i8", 8),
-        *_integers("lanes table steps step_count recorded recorded_count rows frames orders"),
+        *_integers("lanes table steps step_count recorded recorded_count rows frames samples orders"),
         *_integers("period_ns spin_ns duration_ticks realtime batch"),
         *_integers("guarded hang_ticks patience_ticks"),
         # Written from outside the tick.
@@ -87,7 +87,7 @@ MACHINE = np.dtype(
 )
 SUPERVISOR_MUTEX_OFFSET = 64
 
-MAX_MEMORIES = 4
+MAX_MEMORIES = 5
 STEP = np.dtype(
     [*_integers("entry phases catches_up gate rows"), ("memory", "i8", MAX_MEMORIES), ("stride", "i8", MAX_MEMORIES)]
 )
@@ -95,6 +95,10 @@ STEP = np.dtype(
 # One writer, one reader. The counts only grow; the items follow the header.
 RING = np.dtype(_integers("written read capacity item_bytes lost"))
 
+# A value that was decoded, and then replaced by a newer one in the same tick. Values of one frame share a `sample`
+# number, and `signal` is an index into the program's `sampled_signals`.
+SAMPLE_COLUMNS = {"time": "s", "sample": "", "signal": "", "value": ""}
+SAMPLE = np.dtype([(name, "f8") for name in SAMPLE_COLUMNS])
 # Numbers that do not change during a run, such as a profile's points. They follow the header.
 VALUES = np.dtype(_integers("count"))
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from twinrig.loop import loader
-from twinrig.loop.frames import FRAME, NOBODY, ORDER, Message, Role
-from twinrig.loop.layout import MACHINE, STEP, SUPERVISOR_MUTEX_OFFSET, Phase, Trip
+from twinrig.loop.frames import FRAME, NOBODY, ORDER, QUEUE, Message, Role
+from twinrig.loop.layout import MACHINE, SAMPLE_COLUMNS, STEP, SUPERVISOR_MUTEX_OFFSET, Phase, Trip
 from twinrig.loop.loader import ObjectCode
 from twinrig.loop.natives import Native, load_natives
 from twinrig.loop.rings import Ring
@@ -37,6 +37,7 @@ class Blueprint:
     step_code: list[ObjectCode | None]
     tick_code: ObjectCode
     natives: list[tuple[int, Native]]
+    queues: list[Memory]
 
 
 class Machine:
@@ -52,6 +53,7 @@ class Machine:
         row = np.dtype((np.float64, (len(blueprint.columns),)))
         self.rows = Ring(self._memory, int(self.header["rows"]), row)
         self.frames = Ring(self._memory, int(self.header["frames"]), FRAME)
+        self.samples = Ring(self._memory, int(self.header["samples"]), np.dtype((np.float64, (len(SAMPLE_COLUMNS),))))
         self._orders = Ring(self._memory, int(self.header["orders"]), ORDER)
         self._tick_entry = 0
 
@@ -114,6 +116,11 @@ class Machine:
 
     def view(self, memory: Memory, dtype: np.dtype[Any], shape: Any = (), skip_bytes: int = 0) -> Any:
         return np.ndarray(shape, dtype, self._memory, memory.offset + skip_bytes)
+
+    @property
+    def queue_overflow(self) -> int:
+        """The number of frames that did not fit into the tick's own queues."""
+        return sum(int(self.view(queue, QUEUE)["overflow"]) for queue in self.blueprint.queues)
 
     @property
     def has_orders_waiting(self) -> bool:

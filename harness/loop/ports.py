@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrig.loop.block import Block, block
-from twinrig.loop.frames import QUEUE, Fate, frame_at
+from twinrig.loop.frames import QUEUE, Fate, frame_at, whole_periods_waited_ns
 from twinrig.loop.layout import Phase
 from twinrig.loop.primitives import (
     LibcFunction,
@@ -27,7 +27,7 @@ BUFFER_BYTES = 4096
 MAX_PACKED_BYTES = 256  # of one frame
 MAX_FRAMES_PER_TICK = 256
 FAST_PERIOD_S, MAX_UNREAD_NS = 250e-6, 3_000_000
-COUNTERS = ("received", "sent", "garbled", "unsent", "refused", "error_frames", "bus_off")
+COUNTERS = ("received", "sent", "garbled", "unsent", "refused", "error_frames", "bus_off", "overflow")
 PORT = np.dtype(
     [
         ("incoming", "u1", BUFFER_BYTES),
@@ -38,12 +38,20 @@ PORT = np.dtype(
         ("framing", "i8", 4),  # the framing's own state
         ("asks_first", "i8"),  # 0 until it is first in a hurry, and then 1 or -1
         ("read_at_ns", "i8"),
+        ("is_behind", "i8"),  # 1 if the last tick could not take all that had arrived
+        ("behind_since_ns", "i8"),
+        ("backlog_ns", "i8"),  # the longest that a frame of the run lay unread, in whole periods
+        ("is_realtime", "i8"),  # the kernel's time stamps mean nothing in virtual time
+        ("is_running", "i8"),  # from the second running tick on: what was lost before the run does not count
+        ("kernel_drops", "i8"),
     ]
 )
 _AGAIN, _INTERRUPTED, _NO_BUFFERS = error_numbers.EAGAIN, error_numbers.EINTR, error_numbers.ENOBUFS
 _HUNG_UP = error_numbers.EIO
 _DISCARD_OUTPUT = termios.TCOFLUSH
-_MAX_READS = 64
+_MAX_READS = 256
+_FULL_READ_BYTES = 2048  # a terminal hands over at most 4095 bytes at once, so a long read may have left more
+_LONGEST_WAIT_US = 2**31 - 1
 _ioctl, _isatty, _scheduler_of = LibcFunction("ioctl"), LibcFunction("isatty"), LibcFunction("sched_getscheduler")
 _FIFO, _COUNT_INPUT, _COUNT = os.SCHED_FIFO, termios.FIONREAD, np.dtype([("bytes", "i4")])
 
@@ -111,14 +119,34 @@ def _can_skip_reading(port: Record, clock: Record) -> bool:
 
 
 def _read_some(port: Record, clock: Record) -> bool:
-    """Whether the port filled the buffer, and so may hold more."""
+    """Whether the port may hold more."""
     if _can_skip_reading(port, clock):
         return False
     port.read_at_ns = clock.now_ns
     room = BUFFER_BYTES - port.incoming_count
     count = read(port.descriptor, address_of(port) + port.incoming_count, room)
     note_read(port, count)
-    return bool(count == room)
+    return bool(count >= min(room, _FULL_READ_BYTES))
+
+
+def add_wait(frame: Record, waited_ns: int) -> None:
+    frame.waited_us = min(frame.waited_us + max(waited_ns, 0) // 1000, _LONGEST_WAIT_US)
+
+
+def time_behind_ns(port: Record, clock: Record) -> int:
+    """Return the longest that a frame without a time stamp can have waited, because earlier ticks left it unread."""
+    return int(clock.now_ns - port.behind_since_ns) if port.is_behind else 0
+
+
+def finish_reading(port: Record, frames: Record, clock: Record, is_behind: bool) -> None:
+    """Count this tick's frames, and measure the backlog. `is_behind` says that the port was not read until empty."""
+    port.received += frames.count
+    for index in range(frames.count if clock.phase == Phase.RUNNING else 0):
+        if frame_at(frames, index).waited_us:
+            port.backlog_ns = max(port.backlog_ns, whole_periods_waited_ns(frame_at(frames, index), clock))
+    if is_behind and not port.is_behind:
+        port.behind_since_ns = clock.now_ns
+    port.is_behind, port.is_running = is_behind, clock.phase == Phase.RUNNING
 
 
 def write_pending(port: Record) -> int:
@@ -144,7 +172,7 @@ def framing(unpack: Unpack, pack: Pack) -> Framing:
 
     @block(memories=[PORT, QUEUE])
     def receive(_i: Record, _o: Record, _p: Record, _s: Record, clock: Record, port: Record, frames: Record) -> None:
-        frames.count = 0
+        frames.count, more = 0, False
         for _ in range(_MAX_READS):
             more = _read_some(port, clock) if port.incoming_count < BUFFER_BYTES else True
             start = 0
@@ -160,7 +188,9 @@ def framing(unpack: Unpack, pack: Pack) -> Framing:
             copy_bytes(address_of(port), address_of(port) + start, port.incoming_count)
             if not more or frames.count == frames.capacity:
                 break
-        port.received += frames.count
+        for index in range(frames.count if port.is_behind else 0):
+            add_wait(frame_at(frames, index), time_behind_ns(port, clock))
+        finish_reading(port, frames, clock, more or frames.count == frames.capacity)
 
     @block(memories=[PORT, QUEUE])
     def transmit_stream(

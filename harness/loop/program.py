@@ -11,7 +11,18 @@ from numpy.typing import ArrayLike
 from twinrig.loop import cache
 from twinrig.loop.block import Block
 from twinrig.loop.frames import FRAME, ORDER, QUEUE
-from twinrig.loop.layout import EVERY_PHASE, MACHINE, MAX_MEMORIES, RING, STEP, TIMING_COLUMNS, VALUES, Phase, Row
+from twinrig.loop.layout import (
+    EVERY_PHASE,
+    MACHINE,
+    MAX_MEMORIES,
+    RING,
+    SAMPLE,
+    STEP,
+    TIMING_COLUMNS,
+    VALUES,
+    Phase,
+    Row,
+)
 from twinrig.loop.machine import TICK, Blueprint, Machine, Memory
 from twinrig.loop.natives import Native
 from twinrig.loop.tick import FOREVER, run_ticks
@@ -53,7 +64,10 @@ class Program:
         self._natives: list[tuple[int, Native]] = []
         self._size = 0
         self._reserve(MACHINE.itemsize)
-        self.frame_log = self.memory(RING, per_lane=False)  # moved to its real place by `build`
+        self._queues: list[Memory] = []
+        self.sampled_signals: list[str] = []  # those that can have several samples in one tick
+        # `build` moves these two to their real places.
+        self.frame_log, self.sample_log = (self.memory(RING, per_lane=False) for _ in range(2))
 
     def row(self, name: str) -> int:
         return self._rows.setdefault(name, len(self._rows))
@@ -85,7 +99,8 @@ class Program:
         return Memory(offset, stride if per_lane else 0)
 
     def queue(self, capacity: int) -> Memory:
-        return self.memory(QUEUE, (capacity + 1) * FRAME.itemsize, capacity=capacity)
+        self._queues.append(self.memory(QUEUE, (capacity + 1) * FRAME.itemsize, capacity=capacity))
+        return self._queues[-1]
 
     def values(self, values: ArrayLike, *, per_lane: bool = False) -> Memory:
         floats = np.asarray(values, np.float64).ravel()
@@ -163,25 +178,29 @@ class Program:
 
     @property
     def has_outside_code(self) -> bool:
-        return any(step.block and not step.block.function.__module__.startswith("twinrig.") for step in self._steps)
+        """Whether the tick calls code that twinrig did not write, and that might therefore never return."""
+        modules = (step.block.function.__module__ for step in self._steps if step.block)
+        return bool(self._natives) or any(not module.startswith("twinrig.") for module in modules)
 
     def entries(self) -> dict[str, Callable[[int, int], int]]:
         blocks = {self._entry_name(step): step.block.entry for step in self._steps if step.block}
         return {TICK: run_ticks, **blocks}
 
-    def build(self, *, ring_rows: int = 1, ring_frames: int = 1, **settings: int) -> Machine:
+    def build(self, *, ring_rows: int = 1, ring_frames: int = 1, ring_samples: int = 1, **settings: int) -> Machine:
         """`settings` are fields of the machine's header."""
         if unwritten := set(self._rows) - set(self._first_values):
             raise ValueError(f"nothing writes the rows {sorted(unwritten)}")
         code = cache.object_code(self.entries())
         row_bytes = 8 * (len(TIMING_COLUMNS) + len(self.signals))
         frames = self._ring(ring_frames, FRAME.itemsize)
+        samples = self._ring(ring_samples, SAMPLE.itemsize)
+        logs = {self.frame_log: frames, self.sample_log: samples}
         steps = np.zeros(len(self._steps), STEP)
         for laid_out, step in zip(steps, self._steps, strict=True):
             laid_out["phases"], laid_out["catches_up"] = step.phases, step.catches_up
             laid_out["gate"], laid_out["rows"] = step.gate * self.lanes, self._store_rows(step.rows)
             for index, memory in enumerate(step.memories):
-                laid_out["memory"][index] = frames if memory == self.frame_log else memory.offset
+                laid_out["memory"][index] = logs.get(memory, memory.offset)
                 laid_out["stride"][index] = memory.stride
         table = np.empty((len(self._rows), self.lanes))
         for name, row in self._rows.items():
@@ -197,6 +216,7 @@ class Program:
             "recorded_count": len(self.signals),
             "rows": self._ring(ring_rows, row_bytes),
             "frames": frames,
+            "samples": samples,
             "orders": self._ring(256, ORDER.itemsize),
             "phase": Phase.SETUP,
             "start_tick": -1,
@@ -214,6 +234,7 @@ class Program:
             [code[self._entry_name(step)] if step.block else None for step in self._steps],
             code[TICK],
             copy.deepcopy(self._natives),
+            list(self._queues),
         )
         return Machine.create(blueprint, [(0, header.tobytes()), *self._contents])
 

@@ -1,26 +1,41 @@
-"""What a function's machine code depends on: its bytecode, constants and helpers, in whatever file."""
+"""The key of the compile cache: a hash of a function's bytecode, constants and helpers, in whatever file."""
 
 import hashlib
+import secrets
+import sys
 from collections.abc import Iterator
-from enum import EnumMeta
+from enum import Enum, EnumMeta
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from twinrig.loop.primitives import Primitive
+
 # numba implements these itself, so their functions are not helpers to be compiled.
 _NATIVE_PACKAGES = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator", "random", "scipy"})
-_PLAIN = frozenset({str, bytes, int, float, type(None)})
+_PLAIN = frozenset({str, bytes, bool, int, float, complex, range, type(None), type(...)})
+_UNCACHEABLE = "uncacheable-"
 
 
 def helper_of(value: Any) -> FunctionType | None:
     """The Python function behind a helper, whether or not its author decorated it with `njit`."""
-    if type(value).__module__.startswith("numba."):
+    if _is_numbas(value):
         value = getattr(value, "py_func", None)
     if isinstance(value, FunctionType) and (value.__module__ or "").partition(".")[0] not in _NATIVE_PACKAGES:
         return value
     return None
+
+
+def wrapped_function(value: Any) -> FunctionType | None:
+    """Return the Python function behind a helper, also where numba compiles it itself, as with `vectorize`."""
+    inner = (getattr(value, name, None) for name in ("_dispatcher", "_pyfunc", "_defn") if _is_numbas(value))
+    return next(filter(None, map(helper_of, (value, *inner))), None)
+
+
+def _is_numbas(value: Any) -> bool:
+    return type(value).__module__.startswith("numba.")
 
 
 def is_helper_module(value: Any) -> bool:
@@ -35,9 +50,25 @@ def members_used(namespace: dict[str, Any], names: list[str]) -> dict[str, Any]:
     return {name: namespace[name] for name in names if name in namespace}
 
 
-def fingerprint(function: FunctionType) -> str:
-    """Changes when the function's behaviour may, and not when it is merely moved or commented."""
-    return _Fingerprints().of_function(function)
+def cache_key(function: FunctionType) -> str:
+    """Return a key that changes whenever the machine code may. It is unique if some value could not be hashed."""
+    hasher = _Hasher()
+    key = hasher.of_function(function)
+    return key if hasher.is_complete else _UNCACHEABLE + secrets.token_hex(16)
+
+
+def is_cacheable(key: str) -> bool:
+    return not key.startswith(_UNCACHEABLE)
+
+
+def _is_library_member(value: Any) -> bool:
+    """Whether it is a function, class or type that numba implements, so that its name says all about it."""
+    if isinstance(value, np.ufunc):
+        return value in (getattr(sys.modules.get(name), value.__name__, None) for name in ("numpy", "scipy.special"))
+    module = getattr(value, "__module__", None) or ""
+    is_named = getattr(sys.modules.get(module), getattr(value, "__name__", ""), None) is value
+    is_random = type(getattr(value, "__self__", None)).__name__ in ("Random", "RandomState")
+    return is_random or (is_named and module.lstrip("_").partition(".")[0] in _NATIVE_PACKAGES)
 
 
 def _code_objects(code: CodeType) -> Iterator[CodeType]:
@@ -53,8 +84,9 @@ def _describe_dtype(dtype: np.dtype[Any], _is_aligned: bool) -> str:
     return repr(dtype)
 
 
-class _Fingerprints:
+class _Hasher:
     def __init__(self) -> None:
+        self.is_complete = True
         self._known: dict[int, str] = {}
 
     def of_function(self, function: FunctionType) -> str:
@@ -64,6 +96,7 @@ class _Fingerprints:
             parts = [
                 function.__code__,
                 function.__defaults__,
+                tuple((function.__kwdefaults__ or {}).items()),
                 tuple(cell.cell_contents for cell in function.__closure__ or ()),
                 tuple(members_used(function.__globals__, names).items()),
             ]
@@ -78,6 +111,9 @@ class _Fingerprints:
             return _describe_dtype(value, value.isalignedstruct)
         if helper := helper_of(value):
             return self.of_function(helper)
+        if type(value).__name__ == "DUFunc" and (helper := wrapped_function(value)):  # from `numba.vectorize`
+            signatures = value.types if value._frozen else "any"
+            return f"vectorize({self.of_function(helper)}, {signatures}, {value._dispatcher.targetoptions})"
         if isinstance(value, CodeType):
             value = (value.co_code, value.co_argcount, value.co_names, value.co_consts, value.co_exceptiontable)
         elif is_helper_module(value) and value not in modules:
@@ -93,6 +129,9 @@ class _Fingerprints:
             return repr(sorted(map(repr, value)))
         if isinstance(value, ModuleType):
             return value.__name__
-        if hasattr(value, "__qualname__"):
-            return f"{getattr(value, '__module__', '')}.{value.__qualname__}"
-        return repr(value)
+        if isinstance(value, Primitive | Enum | np.generic) or type(value).__module__.startswith("numba.core.types."):
+            return repr(value)
+        if isinstance(value, type) and issubclass(value, tuple):  # a named tuple's class
+            return repr((getattr(value, "_fields", ()), getattr(value, "_field_defaults", {})))
+        self.is_complete &= _is_library_member(value)
+        return f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}"

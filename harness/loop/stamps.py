@@ -1,4 +1,4 @@
-"""When a frame really came or left, where its port can tell. Faults and ages know only the tick's time."""
+"""When a frame really came or left, where its port can tell. Faults know only the tick's time."""
 
 import socket
 from typing import Any

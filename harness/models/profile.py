@@ -53,4 +53,7 @@ class Profile(Waveform):
         wiring = {"seen": f"{self.axis}.seen.{self.command}", "command": f"{self.axis}.command.{self.command}"}
         numbers = wave.parameters | {"feedback_gain": self.feedback_gain}
         writes = {"command": unit, "target": unit}
-        return Design(follow_profile, numbers, {"seen": unit}, writes, wiring | self.connect, [wave.points])
+        ignored = () if self.feedback_gain else ("seen",)
+        return Design(
+            follow_profile, numbers, {"seen": unit}, writes, wiring | self.connect, [wave.points], ignores=ignored
+        )

@@ -46,6 +46,7 @@ class Twin(Component):
 class Rigid(Twin):
     """A load with viscous and Coulomb friction, and optionally gravity, end stops and a second mass on a spring."""
 
+    kind: str = "rigid"
     inertia: Annotated[float, Unit("kg*m^2", above=0)]
     viscous_friction: Annotated[float, Unit("N*m*s/rad", at_least=0)] = 0.0
     viscous_asymmetry: Annotated[float, Unit("", at_least=-1, at_most=1)] = 0.0  # more forwards, and less backwards

@@ -16,6 +16,7 @@ from twinrig.loop.primitives import Record
 
 Frequency = Annotated[float, Unit("Hz", at_least=0)]
 OSCILLATION = ("amplitude", "start", "frequency", "sweep_rate", "length", "repeat")
+_AFTER_A_STEP_S = 1e-6
 _PRBS_BITS = 10  # x^10 + x^7 + 1, which repeats after 1023 bits
 
 
@@ -123,6 +124,16 @@ class Waveform(Component):
         fastest_hz = max(self.chirp.begin, self.chirp.to) if self.chirp else wave.parameters["frequency"]
         if max(fastest_hz, 0.499 / self.prbs.bit if self.prbs else 0.0) >= rate_hz / 2:
             raise Problem(f"changes too fast to be sampled at {rate_hz:g} Hz. Slow it, or raise `rate`.")
+
+    @property
+    def schedule_ends_s(self) -> float:
+        if self.chirp:
+            return self.chirp.start + self.chirp.duration
+        if swing := self.sine or self.prbs:  # which repeat for as long as the run lasts
+            return swing.start
+        *earlier, (last_s, _) = self.wave(self.own_unit).points
+        # A ramp may end with the run. A step needs a tick of its own.
+        return last_s + _AFTER_A_STEP_S * bool(earlier and earlier[-1][0] == last_s)
 
     @property
     def own_unit(self) -> str:

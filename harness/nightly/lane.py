@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from twinrig.bench.lending import LENT_VARIABLE
 from twinrig.bench.places import holding_place, place_environment, refuse_if_place_lost
-from twinrig.bench.wording import STOPPED_BY_OPERATOR
 from twinrig.evidence.run import Run
 from twinrig.files.errors import Blocked
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.units import show
 from twinrig.nightly.dispatch import Dispatch
 from twinrig.nightly.errand import Errand
@@ -29,7 +29,7 @@ _UNWELL_CHECKS = 3  # one lost reply does not condemn a rig
 _QUEUE_TURN_S = 5.0
 _OVERRUN_S = 60.0  # that a test which is going gets beyond the budget
 # After these, every further run on the rig would end alike.
-_HOPELESS = ("not armed: this run would transmit", "failed before arming", "the rig is dirty")
+_HOPELESS = (ReasonCode.NOT_ARMED, ReasonCode.PRE_ARM_ACTION_FAILED, ReasonCode.RIG_LOCKED_OUT)
 
 
 class _Quarantine(Exception):
@@ -167,10 +167,10 @@ class Lane:
         self._awaits_flash &= not any(run.record.events_of("launched") for run in runs)
         if any(may_be_running(run) for run in runs) or dirt_on(self._rig):
             raise _Quarantine(self._stop_again(job))
-        for reason in (reason for run in runs for reason in run.reasons):
-            if reason == STOPPED_BY_OPERATOR:
+        for code, reason in (pair for run in runs for pair in run.coded_reasons):
+            if code == ReasonCode.OPERATOR_STOP:
                 raise _Quarantine(f"it was {reason}")
-            if any(words in reason for words in _HOPELESS):
+            if code in _HOPELESS:
                 raise _Quarantine(reason)
 
     def _stop_again(self, job: Job) -> str:

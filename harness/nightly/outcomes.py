@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from twinrig.bench.wanted import FAILED_MEANWHILE
 from twinrig.bench.wording import describe_exit
 from twinrig.evidence.nights.night import NOT_RUN
 from twinrig.evidence.properties import properties_of
@@ -13,9 +12,11 @@ from twinrig.evidence.record import Record
 from twinrig.evidence.run import Run, open_run
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.link import SOURCES
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.nightly.dispatch import Ended
 
 _POLL_S = 0.05
+_FROM_PYTEST = (ReasonCode.TEST_FAILED, ReasonCode.TEST_FAILED_DURING_RUN)  # pytest's own report says the same
 
 
 def open_when_closed(folders: Sequence[Path], patience_s: float) -> list[Run]:
@@ -63,7 +64,8 @@ def conclude(
         outcome, reasons = Verdict.ABORTED, [f"it left the rig dirty: {dirt}"]
     if required and outcome == Verdict.PASS and not runs:
         outcome, reasons = NOT_RUN, [f"it began no run with `bench`, and --require asks for {required}"]
-    reasons.sort(key=lambda reason: not reason.startswith("STOP NOT CONFIRMED"))
+    unconfirmed = [text for run in runs for code, text in run.coded_reasons if code == ReasonCode.STOP_NOT_CONFIRMED]
+    reasons.sort(key=lambda reason: reason not in unconfirmed)
     heard = [run.source for run in runs if run.record.events_of("identified")]
     return {
         "outcome": None if was_cut and not (runs or ended.has_begun) else str(outcome),
@@ -104,7 +106,7 @@ def _judge_pytest(
     if outcome == NOT_RUN or not worst or worst.verdict == Verdict.PASS:
         return outcome, [answer["reason"]]
     if worst.record.events_of("assertion"):
-        return outcome, [answer["reason"], *(reason for reason in own[:-1] if reason != FAILED_MEANWHILE)]
+        return outcome, [answer["reason"], *(text for code, text in worst.coded_reasons if code not in _FROM_PYTEST)]
     if answer.get("is_error") and worst.verdict != Verdict.FAIL:
         return worst.verdict, own
     return outcome, [*own, *[answer["reason"]] * (own[0] not in answer["reason"])]

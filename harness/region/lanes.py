@@ -83,7 +83,11 @@ class Lanes:
                 parse_tally(tally, nominal.program.signals)
         except Problem:
             raise NotInLanes("a check reads the tick's own timing") from None
-        self._applied = {f"fault.{fault.label}": fault_row(fault, "applied") for fault in nominal.scenario.faults}
+        self._applied = {
+            f"fault.{fault.label}": fault_row(fault, "bound_s" if fault.is_limit else "applied")
+            for fault in nominal.scenario.faults
+        }
+        self._unread = [f"fault.{name}" for name in nominal.unread_faults()]
         self._first = nominal.program.first_values()
         self._slopes = [self._probe(index) for index in range(len(subject.knobs))]
         # Queues and histories are sized by the values that the machine is built with.
@@ -178,6 +182,7 @@ class Lanes:
         names = (tally.column for tally in self.tallies)
         columns = dict(zip(names, np.where(np.isinf(tallied), np.nan, tallied), strict=True))
         columns |= zip(self._applied, np.sign(applied), strict=True)
+        columns |= dict.fromkeys(self._unread, np.zeros(len(ended_s)))
         return columns | {
             "tripped": 1.0 * (tripped != 0),
             "unsound": np.zeros(len(ended_s)),

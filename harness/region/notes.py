@@ -30,7 +30,7 @@ def notes(
     for name in own.plain.named("fault."):
         if 0 < (share := own.counts[f"fault.{name}"] / own.draws) < _SELDOM:
             yield f"The fault {name} applied in only {share:.2%} of the episodes."
-    for name in study.assembly.unheeded_faults():
+    for name in study.assembly.unread_faults():
         yield f"The fault {name} spoils only what the policy does not read, so it cannot have changed anything."
     if own.counts["unsound"]:
         yield (

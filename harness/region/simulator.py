@@ -13,6 +13,7 @@ from twinrig.bench.session import Session
 from twinrig.evidence.run import Run
 from twinrig.evidence.values import margins_of, values_of
 from twinrig.evidence.verdict import Verdict
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.loop.evaluator import HAIR
 from twinrig.region.envelope import Floats
 from twinrig.region.lanes import Columns, Lanes, NotInLanes, joined
@@ -20,8 +21,14 @@ from twinrig.region.subject import Subject
 from twinrig.region.tallying import parse_tally
 
 _TAKERS = {"least": np.min, "greatest": np.max, "last": lambda values: values[-1]}
-# Reasons for a verdict that a column of their own accounts for. A fault need not apply in every episode.
-_IN_COLUMNS = ("the check ", "the measurement ", "the fault ")
+# Reasons that are no violation in an episode, or that a column of their own accounts for. A fault need not act in
+# every episode, and `usefulness` judges a world that is not done. Episodes in lanes are judged the same way.
+_IN_COLUMNS = frozenset(
+    {ReasonCode.CHECK_FAILED, ReasonCode.MEASUREMENT_FAILED, ReasonCode.DATA_MISSING, ReasonCode.NO_SAMPLE_IN_WINDOW}
+    | {ReasonCode.FAULT_NOT_INJECTED, ReasonCode.FAULT_LEVEL_MISSED, ReasonCode.FAULT_NO_EFFECT}
+    | {ReasonCode.STIMULUS_INCOMPLETE, ReasonCode.WINDOW_INCOMPLETE, ReasonCode.WORLD_NOT_DONE}
+    | {ReasonCode.COMMAND_NOT_FOLLOWED, ReasonCode.COMMAND_NOT_SENT}
+)
 
 
 class Simulator:
@@ -65,12 +72,14 @@ def columns_of(run: Run, subject: Subject) -> dict[str, float]:
         expression = parse_tally(tally, run.signals.units)
         values = (margins_of if tally.is_condition else values_of)(run.record, expression)
         found[tally.column] = _TAKERS[tally.take](values) if len(values) else np.nan  # type: ignore[operator]
-    found |= {f"fault.{fault['name']}": fault["applied"] > 0 for fault in result["faults"]}
+    for fault in result["faults"]:
+        is_read = fault["name"] not in run.record.plan["unheeded_faults"]
+        found[f"fault.{fault['name']}"] = is_read and fault.get("bound_s", fault["applied"]) > 0
     is_tripped = run.verdict in (Verdict.ABORTED, Verdict.BLOCKED)
     ended_s = run["time"][-1] if run.signals.rows else np.nan
     return dict(sorted(found.items())) | {
         "tripped": is_tripped,
-        "unsound": not is_tripped and not all(reason.startswith(_IN_COLUMNS) for reason in result["reasons"]),
+        "unsound": not is_tripped and not _IN_COLUMNS.issuperset(run.reason_codes),
         "metric.duration": ended_s,
     }
 

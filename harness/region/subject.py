@@ -77,7 +77,7 @@ class Subject:
         return assemble(scenario_from(scenario), rig_from(rig, "sim"), **options)
 
     def policy_fingerprint(self, values: Sequence[float] | None = None) -> str:
-        return policy_among(self.assembled(values).test.components).design.fingerprint
+        return policy_among(self.assembled(values).test.components).identity.fingerprint
 
     def changed(self, changes: Mapping[str, Any], origin: Document, path: KeyPath) -> "Subject":
         """With those keys set to values that stand in `origin`, under `path`. A single value needs no key there."""
@@ -102,8 +102,8 @@ class Subject:
     def identity(self) -> str:
         """Changes whenever its results might."""
         assembly = self.assembled(logs=False)
-        code = [sources.fingerprint(entry) for entry in assembly.program.entries().values()]  # type: ignore[arg-type]
-        code += [part.design.fingerprint for part in assembly.test.components]  # for files too large to be packed
+        code = [sources.cache_key(entry) for entry in assembly.program.entries().values()]  # type: ignore[arg-type]
+        code += [part.identity.fingerprint for part in assembly.test.components]  # for files too large to be packed
         knobs = [dataclasses.replace(knob, place="") for knob in self.knobs]
         described = (version("twinrig"), sorted(self.files.items()), code, knobs, self.tallies)
         return hashlib.sha256(repr(described).encode()).hexdigest()

@@ -92,8 +92,8 @@ def _place(study: Study, run: Run) -> Placed:
     except FileError as error:
         raise SetAside(f"the study cannot simulate it: {error}") from None
     identities = read_json(run.path / IDENTITIES_FILE) or {}
-    designs = {part.key: part.design for part in assembly.test.components}
-    if identities.get("policy_fingerprint") != designs["policy"].fingerprint:
+    expected_code = {part.key: part.identity for part in assembly.test.components}
+    if identities.get("policy_fingerprint") != expected_code["policy"].fingerprint:
         raise SetAside("it ran another policy than the study's: its policy_fingerprint differs")
     expected = dict(_leaves(assembly.scenario.document.tree))
     differing = [
@@ -104,7 +104,7 @@ def _place(study: Study, run: Run) -> Placed:
     ]
     if differing:
         raise SetAside(f"it differs from the study's scenario in {', '.join(differing[:4])}, which the envelope lacks")
-    if "world" in designs and identities.get("world_hash") != designs["world"].code_hash:
+    if "world" in expected_code and identities.get("world_hash") != expected_code["world"].code_hash:
         raise SetAside("the code of its world is not the study's")
     return Placed(run, values, plan["seed"], plan.get("episode", 0))
 

@@ -51,7 +51,8 @@ def listed(key, count, item):
 
 
 def first_case(folder, text):
-    return next(reuse.cases_of(read_yaml(folder, text)))
+    document = read_yaml(folder, text)
+    return next(reuse.Matrix.take_from(document).cases(document))
 
 
 def archive_of(folder, declared, copies=0, archive_bytes=0):

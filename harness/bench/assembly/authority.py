@@ -68,7 +68,7 @@ class AuthorityWiring:
         self._policy = policy_among(parts)
         self._modes = modes_of(scenario, rig, [self._policy])
         self._check_parts(parts)
-        self._bound = grants.bound_fingerprint(self._manifest, rig, self._policy.design.fingerprint)
+        self._bound = grants.bound_fingerprint(self._manifest, rig, self._policy.identity.fingerprint)
         self._fallback = next((part for part in parts if part.path == FALLBACK), None)
         self._context: dict[str, dict[str, Any]] = {}
         for name in ("granted", "refused", "level", "in_control", *(f"events.{event}" for event in self.terms.levels)):
@@ -93,7 +93,7 @@ class AuthorityWiring:
     def wire(self, axes: Mapping[str, AxisWiring], formulas: Formulas) -> None:
         program, grant = self._program, self._grant
         facts = self.terms.calendar(self.terms.now()) | {"standing": Level.FULL, "asset": self.terms.is_the_asset({})}
-        facts["policy_version"] = self._policy.design.fingerprint.startswith(self._bound)
+        facts["policy_version"] = self._policy.identity.fingerprint.startswith(self._bound)
         facts["modes"] = grants.grants_modes(grant, self._modes)
         reads = {name: program.set(fact_row(name), value) for name, value in facts.items()}
         reads |= {f"raised_{event}": program.default(raised_row(event), 0.0) for event in EVENTS}

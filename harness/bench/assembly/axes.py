@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from twinrig.bench.assembly.emulators import emulator_row
-from twinrig.bench.assembly.links import poll_every
+from twinrig.bench.assembly.links import HostLink, poll_every
+from twinrig.bench.assembly.samples import Route, padded_tables, wire_sampling_decoder
 from twinrig.bench.blocks import command, hearing, monitor, outside, readback, stopping
 from twinrig.bench.blocks.truth import TRUE_FIELDS
 from twinrig.files.check import Expectation
+from twinrig.files.driver import SetpointField
 from twinrig.files.rig import Rig
 from twinrig.loop.axis import (
     COMMAND,
@@ -30,6 +33,7 @@ BEFORE_STOP = Phase.SETUP | Phase.RUNNING
 ISSUED_TIME = "policy:issued_time"
 SEEN = ("position", "velocity", "torque", "current", "state", "error", "age")
 _SLOW_VALUE_AGE_S = 1.0
+_ROUNDING = 1e-3  # of a limit, or of a radian: a smaller difference on the wire is no clamp
 _BRAKING_SHARE = 0.5  # of what the torque limit would give the twin's inertia
 
 
@@ -74,9 +78,13 @@ class AxisWiring:
         self._program.add(self.row(label), block, reads, writes, self._constants, memories)
 
     def decode(
-        self, frames: Memory, seen: bool = False, overrule: Callable[["AxisWiring"], None] | None = None
+        self,
+        frames: Memory,
+        seen: bool = False,
+        overrule: Callable[["AxisWiring"], None] | None = None,
+        link: HostLink | None = None,
     ) -> None:
-        """The truth, or with `seen` what the policy is shown."""
+        """Decode the true readback, or with `seen` what the policy is shown. Give `link` if `frames` came from it."""
         program, raw = self._program, self.row("seen_drive." if seen else "drive.")
         for field in FEEDBACK:
             program.set(raw + field, math.nan if field in MEASURED else NEVER if field in STAMPS else 0.0)
@@ -90,11 +98,37 @@ class AxisWiring:
             program.set(raw + field, NEVER)
         for field, unit in self._blocks.extra_signals.items():
             writes[field] = program.signal(f"{self.name}{'.seen' if seen else ''}.{field}", unit, math.nan)
-        self._add("decode_seen" if seen else "decode", self._blocks.decode_feedback, self._sent, writes, frames)
+            if field in self._blocks.unmodelled_signals and self._rig.emulates(self.name):
+                writes[field] = raw + field  # the signal stays NaN, whatever filler the emulator sends
+        decoder = self._blocks.decode_feedback
+        if link and link.port and self._axis.role != "served":  # whose true state is read from its model
+            wiring = (self._sent, writes, self._constants, self._tables)
+            rows = prefixed(self.row(""), ("origin", "watched"))
+            wire_sampling_decoder(program, self._rig, self.name, link, decoder, wiring, self._routes(), rows)
+        else:
+            self._add("decode_seen" if seen else "decode", decoder, self._sent, writes, frames)
         if overrule:
             overrule(self)
         program.add(f"{raw}stamp", readback.stamp_slow_values, "", raw)
         self.convert(raw, seen)
+
+    def _routes(self) -> list[Route]:
+        """Map the decoder's outputs to signals, as `convert_feedback` does for the newest sample."""
+        name, ratio, reference = self.name, self._axis.ratio, self._axis.truth
+        measured = self._rig.sensors[reference].blocks().signals if reference else {}
+        scales = {"position": 1 / ratio, "velocity": 1 / ratio, "torque": ratio, "current": math.copysign(1, ratio)}
+        routes = []
+        for field in (*MEASURED, "state", "error", *self._blocks.extra_signals):
+            route = Route(field, f"{name}.{field}", scales.get(field, 1.0), field == "position", name)
+            if reference and field in TRUE_FIELDS:
+                routes.append(
+                    replace(route, signal=f"{name}.drive.{field}", limited_axis=None if route.has_origin else name)
+                )
+            is_replaced = field in TRUE_FIELDS and (
+                field in measured or (field == "velocity" and "position" in measured)
+            )
+            routes += [] if is_replaced else [route]
+        return routes
 
     def convert(self, raw: str, seen: bool) -> None:
         public = f"{self.name}.seen." if seen else f"{self.name}."
@@ -208,13 +242,40 @@ class AxisWiring:
         reads |= self._sent | {f"drive_{field}": self.row(f"drive.{field}") for field in FEEDBACK}
         self._add("encode", self._blocks.encode, reads, self.row("encoder."), frames)
 
+    def compare_encoded(self, frames: Memory, mode: Mode) -> None:
+        """Decode this tick's commands before any link fault, and record a clamp where they differ from the order."""
+        self._add("decode_encoded", self._blocks.decode_commands, "", self.row("encoded."), frames)
+        fields, limits = self._axis.setpoint_fields(mode), self._axis.limits
+        gear = self._axis.gear_ratio
+        spans = {"position": 1.0, "velocity": limits.velocity * gear, "torque": limits.torque / gear}
+        tolerances = {f"{name}_step": fields.get(name, SetpointField()).step for name in SETPOINT}
+        tolerances |= {f"{name}_step": tolerances[f"{name}_step"] + _ROUNDING * span for name, span in spans.items()}
+        reads = {f"{kind}_{name}": self.row(f"{kind}.{name}") for kind in ("order", "encoded") for name in SETPOINT}
+        self._program.add(
+            self.row("compare"),
+            command.compare_encoded,
+            reads | {"mode": self.row("order.mode")},
+            {"clamped": f"{self.name}.clamped"},
+            tolerances | {"axis": self.number},
+            [frames],
+            phases=Phase.RUNNING,
+        )
+
+    def clamp_to_protocol(self, mode: Mode) -> None:
+        """Give a simulated axis the ranges of the protocol that it stands in for."""
+        fields = {name: self._axis.setpoint_fields(mode).get(name, SetpointField()) for name in SETPOINT}
+        bounds = {f"{name}_{side}": getattr(field, side) for name, field in fields.items() for side in ("low", "high")}
+        if any(map(math.isfinite, bounds.values())):
+            writes = prefixed(self.row("order."), SETPOINT) | {"clamped": f"{self.name}.clamped"}
+            self._program.add(self.row("ranges"), command.clamp_to_ranges, "", writes, bounds, phases=Phase.RUNNING)
+
     def after_all(self, frames: Memory) -> None:
         if self._blocks.after_all:
             self._add("after_all", self._blocks.after_all, "", self.row("after_all."), frames)
 
     def hear(self, frames: Memory, prefix: str) -> None:
         """The commands of a controller outside."""
-        tables = [*self._tables, *[self._program.values([])] * hearing.TABLE_COUNT][: hearing.TABLE_COUNT]
+        tables = padded_tables(self._program, self._tables)
         block = hearing.frame_by_frame(self._blocks.decode_commands)
         self._program.add(self.row("decode_heard"), block, "", prefix, self._constants, [frames, *tables])
 

@@ -9,6 +9,7 @@ from twinrig.bench.assembly.axes import ISSUED_TIME
 from twinrig.files.component import Design
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
+from twinrig.files.identity import Identity, identify
 from twinrig.files.rig import Rig
 from twinrig.files.scenario import FALLBACK, Scenario
 from twinrig.files.units import dimension_of
@@ -28,6 +29,7 @@ _OWN_NAMESPACES = ("world", "policy", "inputs", "fault", "tick", "time", "author
 class Connected:
     path: tuple[str, ...]  # in the scenario: `world`, `policy`, `shadow`, the fallback, or one of `inputs`
     design: Design
+    identity: Identity
     # Signals that stand in for those that it names. The design stays as it is, and so does its fingerprint.
     routes: Mapping[str, str] = dataclasses.field(default_factory=dict)
     input_routes: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -118,8 +120,9 @@ def connect(scenario: Scenario, rig: Rig) -> list[Connected]:
                     raise Problem("is external, which only the scenario's own policy can be.", "kind")
                 continue
             component.check_timing(scenario.keys.rate, scenario.keys.duration)
-            connected.append(Connected(path, component.design()))
-            _check_connections(connected[-1].design, rig)
+            design = component.design()
+            _check_connections(design, rig)
+            connected.append(Connected(path, design, identify(component, design)))
     return connected
 
 
@@ -179,6 +182,7 @@ def modes_of(scenario: Scenario, rig: Rig, connected: list[Connected]) -> dict[s
             raise scenario.document.error(part.path, f"{words} Use `kind: external`, or change the role.")
         if modes[axis] not in rig.axes[axis].modes:
             offered = ", ".join(mode.name.lower() for mode in sorted(rig.axes[axis].modes))
-            lacking = f"commands {axis} in {modes[axis].name.lower()} mode, which its {rig.axes[axis].driver} lacks."
+            driver = rig.axes[axis].as_written.driver
+            lacking = f"commands {axis} in {modes[axis].name.lower()} mode, which its {driver} lacks."
             raise scenario.document.error(part.path, f"{lacking} It has: {offered or 'none that twinrig can use'}.")
     return {axis: modes[axis] for axis in rig.axes if axis in modes}

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import create_model
 
 from twinrig.bench.assembly.sensors import wire_emulated_sensor
-from twinrig.bench.assembly.twins import wire_model
+from twinrig.bench.assembly.twins import drive_gains, wire_model
 from twinrig.bench.blocks import device
 from twinrig.files.driver import Driver, Firmware
 from twinrig.files.errors import Problem
@@ -15,7 +15,7 @@ from twinrig.files.fault import REPORTED
 from twinrig.files.rig import Rig
 from twinrig.files.rig_twins import twin_keys
 from twinrig.loop import traffic
-from twinrig.loop.axis import FIRMWARE_INPUTS, MOTOR
+from twinrig.loop.axis import FIRMWARE_INPUTS, MOTOR, Mode
 from twinrig.loop.layout import Phase
 from twinrig.loop.machine import Memory
 from twinrig.loop.ports import PORT
@@ -95,7 +95,7 @@ def wire_devices(
     _wire_replies(program, rig, name, inbox, outbox, replies, settings)
 
 
-def wire_simulated(program: Program, rig: Rig, name: str, commands: Memory, replies: Memory) -> None:
+def wire_simulated(program: Program, rig: Rig, name: str, mode: Mode, commands: Memory, replies: Memory) -> None:
     """A twin stands in for an axis. This comes first in the tick, and works on the commands of the tick before."""
     program.add(f"{name}:clear", traffic.clear_queues, memories=[replies, replies])
     if name in rig.sensors:
@@ -109,7 +109,8 @@ def wire_simulated(program: Program, rig: Rig, name: str, commands: Memory, repl
     else:
         asked = prefixed(emulator_row(name, "asked."), DRIVE_INPUTS)
         asked["fed_time"] = program.set(emulator_row(name, "asked.fed_time"), math.inf)
-        wire_model(program, rig, name, emulator_row(name, "motor"), asked, math.inf, _load_on(program, rig, name))
+        label, load = emulator_row(name, "motor"), _load_on(program, rig, name)
+        wire_model(program, rig, name, label, asked, math.inf, load, draw=drive_gains(rig, name, mode))
     _wire_replies(program, rig, name, inbox, outbox, replies, settings)
 
 
@@ -179,9 +180,8 @@ def _wire_motor(program: Program, rig: Rig, name: str, settings: Motor, load_tor
         program.set(f"{own}motor.{prefix}position", share * settings.position)
         program.set(f"{own}motor.{prefix}velocity", share * settings.velocity)
     reads = _asked(program, rig, name) | {"load_torque": load_torque or _load_on(program, rig, name)}
-    program.add(
-        f"{own}motor", motor, reads, f"{own}motor.", settings.motor_numbers(axis.limits.torque), catches_up=True
-    )
+    numbers = {**settings.motor_numbers(axis.limits.torque), **axis.loop_gains(Mode.VELOCITY)}
+    program.add(f"{own}motor", motor, reads, f"{own}motor.", numbers, catches_up=True)
 
 
 def _wire_coupled_motor(program: Program, rig: Rig, name: str, settings: Motor) -> None:

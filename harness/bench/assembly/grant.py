@@ -11,6 +11,7 @@ from twinrig.files.action import Action
 from twinrig.files.authority import ALERT, BUILT_IN_FALLBACK, EVENTS, AuthorityKeys, Level
 from twinrig.files.component import load_component
 from twinrig.files.document import suggest
+from twinrig.files.identity import identify
 from twinrig.files.manifest import Grant, Manifest
 from twinrig.files.rig import Rig
 from twinrig.files.scenario import Scenario
@@ -103,13 +104,13 @@ def terms_of(scenario: Scenario, rig: Rig) -> Terms:
 
 
 def bound_fingerprint(manifest: Manifest, rig: Rig, found: str) -> str:
-    """A rehearsal may bind an installed policy by its keys, since the hash of its code varies with Python's version."""
+    """Return the fingerprint that authority is bound to. A rehearsal may give an installed policy's keys instead."""
     if manifest.keys.policy_fingerprint:
         return manifest.keys.policy_fingerprint
     described = manifest.keys.authority.policy if manifest.keys.authority else None
     if described and rig.form != "bench" and ".py" not in str(described.get("kind")):
         with manifest.document.locating("authority", "policy"):
-            return load_component(manifest.document, ("authority", "policy"), "policy").design().fingerprint
+            return identify(load_component(manifest.document, ("authority", "policy"), "policy")).fingerprint
     raise manifest.document.error(
         ("policy_fingerprint",), f"is missing, and authority is bound to it. That of this policy is {found}."
     )

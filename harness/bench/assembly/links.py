@@ -1,6 +1,7 @@
 """Wires the host's end of a link. A simulated axis has one too, with queues but no port."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from twinrig.bench.blocks.monitor import watch_port
@@ -66,9 +67,10 @@ def make_link(program: Program, rig: Rig, name: str, number: int, members: list[
     port, capacity = None, 16
     if name in rig.links:
         state = rig.ends_of(name).host_state
-        port, capacity = program.memory(PORT, descriptor=-1, framing=state), _PORT_FRAMES_PER_TICK
+        port, capacity = _make_port(program, rig, state), _capacity_of(program, rig, name)
     if foreign := [rig.axes[member] for member in members if member in rig.axes and rig.axes[member].role != "driven"]:
-        frames_per_s, capacity = _busiest_frames_per_s(rig, str(foreign[0].link)), _PORT_FRAMES_PER_TICK
+        link = str(foreign[0].link)
+        frames_per_s, capacity = _busiest_frames_per_s(rig, link), _capacity_of(program, rig, link)
     program.set(f"{name}:lost", 0.0)
     arrived, fresh, leaving = (program.queue(capacity) for _ in range(3))
     is_only_heard = any(axis.role == "observed" for axis in foreign)
@@ -82,13 +84,22 @@ def _busiest_frames_per_s(rig: Rig, name: str) -> float:
     return min(rig.links[name].wire().bits_per_s, _FASTEST_BITS_PER_S) / _BITS_PER_FRAME
 
 
+def _capacity_of(program: Program, rig: Rig, name: str) -> int:
+    """Return a queue length that holds two ticks of a full link, so that each tick can read its port until empty."""
+    return max(_PORT_FRAMES_PER_TICK, math.ceil(2 * _busiest_frames_per_s(rig, name) * program.period_ns / 1e9))
+
+
+def _make_port(program: Program, rig: Rig, framing_state: Sequence[int]) -> Memory:
+    return program.memory(PORT, descriptor=-1, framing=framing_state, is_realtime=rig.realtime)
+
+
 def make_facing_link(program: Program, rig: Rig, name: str, number: int) -> HostLink:
     ends = rig.ends_of(name)
     state = ends.host_state if _is_behind_adapter(rig, name) else ends.device_state
-    port = program.memory(PORT, descriptor=-1, framing=state)
-    arrived, fresh, leaving = (program.queue(_PORT_FRAMES_PER_TICK) for _ in range(3))
+    port, capacity = _make_port(program, rig, state), _capacity_of(program, rig, name)
+    arrived, fresh, leaving = (program.queue(capacity) for _ in range(3))
     queues = (arrived, fresh, leaving, program.queue(_BY_HAND))
-    return HostLink(name, number, port, _PORT_FRAMES_PER_TICK, _busiest_frames_per_s(rig, name), *queues)
+    return HostLink(name, number, port, capacity, _busiest_frames_per_s(rig, name), *queues)
 
 
 def _is_behind_adapter(rig: Rig, name: str) -> bool:

@@ -104,10 +104,13 @@ def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, lo
         if link.name in outside:
             outside[link.name].play_drives()
         elif not link.port:
-            emulators.wire_simulated(program, rig, members[link.name][0], link.leaving, link.arrived)
+            member = members[link.name][0]
+            emulators.wire_simulated(
+                program, rig, member, test.modes.get(member, Mode.NONE), link.leaving, link.arrived
+            )
         passages[link.name].feedback()
         for name in (name for name in members[link.name] if name in rig.sensors):
-            sensors.wire_sensor(program, rig, name, link.arrived)
+            sensors.wire_sensor(program, rig, name, link)
     knobs.tally()
     for name, axis in axes.items():
         if truth := rig.axes[name].truth:
@@ -116,7 +119,8 @@ def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, lo
         axis.watch(test.expectations.get(name, ()), OPEN if name in left else None)
         if name in test.modes and name in rig.twins and not rig.axes[name].shaft:
             coupled = rig.coupled_to(name)
-            twins.wire_predictions(program, rig, name, f"{coupled}.torque" if coupled in axes else None)
+            load_torque = f"{coupled}.torque" if coupled in axes else None
+            twins.wire_predictions(program, rig, name, test.modes[name], load_torque)
     program.review()
     for foreign in outside.values():
         foreign.hear_commands()

@@ -36,7 +36,7 @@ class Passage:
         program, link = self.program, self.link
         links.wire_reading(program, self.rig, link)
         for axis in self.axes:
-            axis.decode(link.arrived, overrule=self.outside.tell_truth if self.outside else None)
+            axis.decode(link.arrived, overrule=self.outside.tell_truth if self.outside else None, link=link)
         if self.faults.on_link(link, "feedback") or self._forwarded:
             self._show_through_faults()
             return
@@ -48,7 +48,7 @@ class Passage:
     def commands(self, modes: Mapping[str, Mode]) -> None:
         link = self.link
         if not link.is_only_heard:
-            self._send()
+            self._send(modes)
         for axis in self.axes:
             mode = Mode.IMPEDANCE if self.outside else modes.get(axis.name, Mode.NONE)  # another may send any field
             axis.note_sent(link.arrived if link.is_only_heard else link.leaving, mode)
@@ -72,14 +72,19 @@ class Passage:
         if self._forwarded:
             self._forwarded.pass_feedback(shown)
 
-    def _send(self) -> None:
+    def _send(self, modes: Mapping[str, Mode]) -> None:
         link, forwarded = self.link, self._forwarded
         if forwarded:
             forwarded.pass_commands()
+        driven = [] if self.outside else [axis for axis in self.axes if axis.name in modes]
+        for axis in driven if not link.port else ():
+            axis.clamp_to_protocol(modes[axis.name])
         for axis in self.axes:
             axis.encode(link.name, link.fresh, forwarded.give_way if forwarded else None)
         for axis in {self.rig.axes[axis.name].driver: axis for axis in self.axes}.values():
             axis.after_all(link.fresh)
+        for axis in driven if link.port else ():
+            axis.compare_encoded(link.fresh, modes[axis.name])
         self.buses.send(link, link.fresh, to_controller=False)
         self.faults.link(link, "command", link.fresh)
         links.wire_writing(self.program, self.rig, link, self.faults.held_s(link, "command"), self.logs)

@@ -1,7 +1,9 @@
 """Assembles a scenario on a rig, with no port opened and nothing compiled."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from twinrig.bench.assembly.order import Parts, Test, wire_tick
 from twinrig.bench.assembly.outside import outside_modes
 from twinrig.bench.assembly.refusals import check_assembly
 from twinrig.files.check import Expectation
+from twinrig.files.errors import KeyPath
 from twinrig.files.expressions import names_in
 from twinrig.files.fault import LinkFault, Stage, Surroundings
 from twinrig.files.rig import Rig
@@ -49,22 +52,49 @@ class Assembly:
                 return placed, total_s
         return None
 
-    def unheeded_faults(self) -> list[str]:
-        """Those that act on feedback which no block reads."""
+    def signals_carrying(self, placed: PlacedFault) -> list[str] | None:
+        """Return the `seen` signals through which a fault on feedback reaches something that reads them.
+
+        Return None for any other fault, and where the reader is a controller outside twinrig.
+        """
+        fault = placed.fault
+        if fault.stage is Stage.SENSOR:
+            altered = [f"{axis}.seen.{getattr(fault, 'signal', 'velocity')}" for axis in placed.axes]
+            return [signal for signal in altered if signal in self._signals_read]
+        if not isinstance(fault, LinkFault) or fault.direction != "feedback" or set(placed.axes) & set(self.parts.left):
+            return None
+        carrying = []
+        for axis in placed.axes:
+            read = [signal for signal in self._signals_read if signal.startswith(f"{axis}.seen.")]
+            # A lost frame can leave a steady value as it was. The value's age then shows the loss.
+            reads_motion = any(signal.endswith((".position", ".velocity")) for signal in read)
+            carrying += [*read, *([f"{axis}.seen.age"] if reads_motion or (read and not fault.message) else [])]
+        return sorted(set(carrying))
+
+    def unread_faults(self) -> list[str]:
+        """Return the faults on feedback that nothing reads."""
+        return [placed.fault.label for placed in self.test.faults if self.signals_carrying(placed) == []]
+
+    @cached_property
+    def _signals_read(self) -> set[str]:
+        """Those that a block, a check or the rest of the bus reads. A policy in shadow has no effect on the run."""
         designs = [part.design for part in self.test.components if part.key != "shadow"]
-        heeded = [design for design in designs if design.parameters.get("feedback_gain") != 0]
-        read = [design.connect[field] for design in heeded for field in design.reads]
-        read += [f"{name}.seen." for name in self.parts.left]
-        unheeded = []
-        for placed in self.test.faults:
-            fault, signal = placed.fault, ""
-            if fault.stage is Stage.SENSOR and fault.kind != "stale_state":
-                signal = getattr(fault, "signal", "")
-            elif fault.stage is not Stage.SENSOR and getattr(fault, "direction", None) != "feedback":
-                continue
-            if not any(name.startswith(f"{axis}.seen.{signal}") for axis in placed.axes for name in read):
-                unheeded.append(fault.label)
-        return unheeded
+        read = {design.connect[field] for design in designs for field in design.reads if field not in design.ignores}
+        texts = judged_expressions(self.scenario) + self.scenario.formulas
+        texts += [tap.signal for bus in self.scenario.buses for cyclic in bus.cyclics for tap in cyclic.taps]
+        return read | {name for text in texts for name in names_in(text)}
+
+    def _scheduled(self) -> Iterator[tuple[KeyPath, float, float]]:
+        """Yield the key, the start and the end of everything that the scenario schedules."""
+        keys = self.scenario.keys
+        yield from ((path, 0.0, part.schedule_ends_s) for path, part in self.scenario.components.items())
+        for number, fault in enumerate(self.scenario.faults):
+            is_timed = not (fault.when or fault.on_demand)
+            key = "start" if fault.start >= keys.duration else "duration"
+            yield ("faults", number, key), fault.start, fault.start + fault.duration if is_timed else 0.0
+        for key, items in keys.judged.items():
+            yield from (((key, number, "between"), *item.between) for number, item in enumerate(items) if item.between)
+        yield from ((("actions", number, "at"), action.at, action.at) for number, action in enumerate(keys.actions))
 
     def warnings(self) -> Iterator[str]:
         """What is well-formed, but would make the run invalid."""
@@ -72,12 +102,15 @@ class Assembly:
         expects = keys.expect or keys.effects or (keys.authority and keys.authority.expect)
         if not (keys.checks or expects or any(measurement.has_limits for measurement in keys.measurements)):
             yield str(document.error((), "has no checks, so a run would be invalid. Add `checks:`."))
-        starts = [(("faults", n, "start"), fault.start) for n, fault in enumerate(self.scenario.faults)]
-        starts += [(("checks", n, "between"), check.between[0]) for n, check in enumerate(keys.checks) if check.between]
-        starts += [(("actions", n, "at"), action.at) for n, action in enumerate(keys.actions)]
-        for path, start_s in starts:
+        for path, start_s, end_s in self._scheduled():
             if start_s >= keys.duration:
                 yield str(document.error(path, "comes after the run's end, so a run would be invalid."))
+            elif keys.duration + 1e-9 < end_s < math.inf:
+                words = f"lasts until {end_s:g} s, and the run ends at {keys.duration:g} s, so a run would be invalid."
+                yield str(document.error(path, f"{words} Shorten it, or raise `duration`."))
+        for placed in (placed for placed in self.test.faults if self.signals_carrying(placed) == []):
+            words = "changes only feedback that nothing reads, so a run would be invalid."
+            yield str(document.error(("faults", placed.number), f"{words} Connect the policy to that `seen` signal."))
 
 
 def assemble(

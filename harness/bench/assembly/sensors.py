@@ -2,6 +2,8 @@
 
 import math
 
+from twinrig.bench.assembly.links import HostLink
+from twinrig.bench.assembly.samples import Route, wire_sampling_decoder
 from twinrig.bench.blocks import truth
 from twinrig.bench.blocks.truth import TRUE_FIELDS
 from twinrig.files.rig import Rig
@@ -10,13 +12,27 @@ from twinrig.loop.machine import Memory
 from twinrig.loop.program import TRIP_WIRING, Program, prefixed
 
 
-def wire_sensor(program: Program, rig: Rig, name: str, frames: Memory) -> None:
+def wire_sensor(program: Program, rig: Rig, name: str, link: HostLink) -> None:
     sensor = rig.sensors[name]
     blocks = sensor.blocks()
     writes = {field: program.signal(f"{name}.{field}", unit, math.nan) for field, unit in blocks.signals.items()}
-    writes["sample_time"] = program.set(f"{name}:sample_time", NEVER)
-    memories = [frames, *map(program.values, blocks.tables)][: len(blocks.decode.memories)]
-    program.add(f"{name}:decode", blocks.decode, "", writes, sensor.constants(), memories)
+    # An emulated sensor measures only its shaft. Its other signals stay NaN, whatever filler it sends.
+    unmodelled = [field for field in blocks.signals if field not in TRUE_FIELDS and rig.emulates(name)]
+    writes |= prefixed(f"{name}:", unmodelled) | {"sample_time": program.set(f"{name}:sample_time", NEVER)}
+    tables = [program.values(table) for table in blocks.tables]
+    if link.port:
+        routes = [Route(field, f"{name}.{field}") for field in blocks.signals]
+        rows = dict.fromkeys(("origin", "watched"), program.set(f"{name}:zero", 0.0))
+        for axis in [axis for axis, keys in rig.axes.items() if keys.truth == name][:1]:
+            fields = [field for field in TRUE_FIELDS if field in blocks.signals]
+            routes += [Route(field, f"{axis}.{field}", 1.0, field == "position", axis) for field in fields]
+            rows = {"origin": f"{axis}:truth_origin", "watched": f"{axis}:watched"}
+        rows = {field: program.default(row, 0.0) for field, row in rows.items()}
+        wiring = ("", writes, sensor.constants(), tables)
+        wire_sampling_decoder(program, rig, name, link, blocks.decode, wiring, routes, rows)
+    else:
+        memories = [link.arrived, *tables][: len(blocks.decode.memories)]
+        program.add(f"{name}:decode", blocks.decode, "", writes, sensor.constants(), memories)
     program.add(f"{name}:ageing", truth.age_sample, writes, {"age": program.signal(f"{name}.age", "s", math.inf)})
 
 

@@ -58,8 +58,8 @@ def wire_estimate(
         _wire_command(program, rig, axis, mode, names)
     theirs = dataclasses.replace(incumbent, routes={}).outputs.values()
     return {
-        "candidate_fingerprint": candidate.design.fingerprint,
-        "incumbent_fingerprint": incumbent.design.fingerprint,
+        "candidate_fingerprint": candidate.identity.fingerprint,
+        "incumbent_fingerprint": incumbent.identity.fingerprint,
         "compared": {name: candidate.outputs[field] for field, name in live.items() if name in theirs},
         "estimated": names,
         "loop": "closed" if closes_loop else "open",

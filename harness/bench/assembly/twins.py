@@ -9,8 +9,9 @@ from twinrig.files.component import Design
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
 from twinrig.files.rig import Rig
+from twinrig.files.rig_twins import twin_keys
 from twinrig.files.units import dimension_of
-from twinrig.loop.axis import SENT
+from twinrig.loop.axis import SENT, Mode
 from twinrig.loop.layout import EVERY_PHASE, Phase
 from twinrig.loop.program import Program, prefixed
 from twinrig.models import prediction
@@ -67,6 +68,16 @@ def _check_servo(design: Design) -> None:
             raise Problem(f"calls servo_torque, which needs {', '.join(missing)}. {fix}.", "kind")
 
 
+def drive_gains(rig: Rig, name: str, mode: Mode) -> dict[str, float]:
+    """Return the gains that the rig sets in the drive, to replace the twin's.
+
+    A simulated axis takes them all. A prediction keeps any gain that its twin states or was fitted with.
+    """
+    axis = rig.axes[name]
+    stated = twin_keys(axis.twin or {}, rig.posteriors.get(name)) if axis.link else {}
+    return {gain: value for gain, value in axis.loop_gains(mode).items() if stated.get(gain) is None}
+
+
 def wire_model(
     program: Program,
     rig: Rig,
@@ -94,14 +105,14 @@ def wire_model(
     program.add(label, design.block, felt, f"{label}.", numbers, tables, phases=phases, catches_up=True)
 
 
-def wire_predictions(program: Program, rig: Rig, name: str, load_torque: str | None) -> None:
+def wire_predictions(program: Program, rig: Rig, name: str, mode: Mode, load_torque: str | None) -> None:
     """After this tick's readback, from the commands that were sent up to the tick before."""
     horizon_s = getattr(rig.twins[name], "horizon", Twin.model_fields["horizon"].default)
     for instance, restart_s in (("twin", math.inf), ("ahead", horizon_s)):
         label = f"{name}.{instance}"
         for field, unit in checked_design(rig, name).writes.items():
             program.signal(f"{label}.{field}", unit)
-        _wire_beside(program, rig, name, label, load_torque, restart_s)
+        _wire_beside(program, rig, name, label, load_torque, restart_s, drive_gains(rig, name, mode))
     if name in rig.posteriors:
         _wire_bands(program, rig, name, load_torque)
 

@@ -5,8 +5,12 @@ import math
 from twinrig.bench.blocks.monitor import TRIP, raise_trip
 from twinrig.loop.axis import COMMAND, SETPOINT, Activity, Mode
 from twinrig.loop.block import block, clamp
+from twinrig.loop.frames import QUEUE, Role, frame_at
 from twinrig.loop.layout import Phase, Trip
-from twinrig.loop.primitives import Record
+from twinrig.loop.primitives import Record, address_of, floats_at
+
+_FLOAT32_ROUNDING = 1e-6
+_SETPOINT_COUNT = len(SETPOINT)
 
 
 @block(
@@ -51,3 +55,36 @@ def limit_command(asked: Record, order: Record, limit: Record, _: Record, clock:
     order.mode, order.position = asked.mode, (position + asked.origin) * limit.ratio
     order.velocity, order.torque = velocity * limit.ratio, torque / limit.ratio
     order.kp, order.kd = max(asked.kp, 0.0) / gear**2, max(asked.kd, 0.0) / gear**2
+
+
+def _differs(ordered: float, encoded: float, step: float) -> bool:
+    return not abs(ordered - encoded) <= step + _FLOAT32_ROUNDING * abs(ordered)
+
+
+@block(
+    reads=["mode", *(f"{kind}_{field}" for kind in ("order", "encoded") for field in SETPOINT)],
+    writes=["clamped"],
+    parameters=["axis", *(f"{field}_step" for field in SETPOINT)],
+    memories=[QUEUE],
+)
+def compare_encoded(both: Record, axis: Record, own: Record, _s: Record, _c: Record, frames: Record) -> None:
+    """Record a clamp if the protocol could not carry the order: a value out of range, or a field that it lacks."""
+    has_setpoint = False
+    for index in range(frames.count):
+        has_setpoint |= frame_at(frames, index).role == Role.SETPOINT and frame_at(frames, index).axis == own.axis
+    differs = _differs(both.order_torque, both.encoded_torque, own.torque_step)
+    differs |= both.mode >= Mode.VELOCITY and _differs(both.order_velocity, both.encoded_velocity, own.velocity_step)
+    differs |= both.mode >= Mode.POSITION and _differs(both.order_position, both.encoded_position, own.position_step)
+    differs |= both.mode == Mode.IMPEDANCE and _differs(both.order_kp, both.encoded_kp, own.kp_step)
+    differs |= both.mode == Mode.IMPEDANCE and _differs(both.order_kd, both.encoded_kd, own.kd_step)
+    if has_setpoint and differs:
+        axis.clamped = 1.0
+
+
+@block(writes=[*SETPOINT, "clamped"], parameters=[f"{field}_{side}" for field in SETPOINT for side in ("low", "high")])
+def clamp_to_ranges(_i: Record, order: Record, ranges: Record, _s: Record, _c: Record) -> None:
+    values, bounds = floats_at(address_of(order)), floats_at(address_of(ranges))
+    for index in range(_SETPOINT_COUNT):
+        carried = clamp(values[index], bounds[2 * index], bounds[2 * index + 1])
+        if carried != values[index]:
+            values[index], order.clamped = carried, 1.0

@@ -4,16 +4,15 @@ import math
 from functools import cache
 
 from twinrig.bench.blocks.monitor import TRIP, raise_trip
-from twinrig.loop.axis import SENT, Mode
+from twinrig.loop.axis import SENT, TABLE_COUNT, Mode
 from twinrig.loop.block import Block, block, values_of
 from twinrig.loop.frames import FRAME, NOBODY, QUEUE, Direction, Flag, Role, copy_frame, frame_at, push_copy
-from twinrig.loop.layout import MAX_MEMORIES, RING, VALUES, Trip
+from twinrig.loop.layout import RING, VALUES, Trip
 from twinrig.loop.primitives import Record, record_at
 from twinrig.loop.rings import claim, publish
 
 # Of this tick's frames, at the drive's shaft. The positions are infinite, and crossed, if none was asked for.
 EXTREMES = ("most_velocity", "most_torque", "least_position", "most_position", "has_nan")
-TABLE_COUNT = MAX_MEMORIES - 1
 _ROUNDING = 1.0 + 1e-4  # of a command on the wire
 _UNFED = -1.0
 _MOST_KEPT = 64

@@ -75,7 +75,11 @@ def run_open_loop(
     except NativeError as error:
         raise scenario.document.error(("policy",), f"could not be loaded: {error}") from error
     failures: list[str] = []
-    host = Host(machine, parts.mailboxes[policy.key], policy.design, failures.append) if policy.design.hosted else None
+    host = (
+        Host(machine, parts.mailboxes[policy.key], policy.design, lambda reason, _: failures.append(reason))
+        if policy.design.hosted
+        else None
+    )
     found = np.full((run.signals.rows, len(units)), np.nan)
     rows, failure = [machine.blueprint.rows[name] for name in units], None
     for row, time_s in enumerate(_ticks(machine, run["time"], inputs)):

@@ -15,12 +15,12 @@ from twinrig.evidence.run import Run
 from twinrig.evidence.summary import summarise
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.expressions import names_in
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.scenario import Scenario
 from twinrig.files.stored import plain
 from twinrig.files.units import show
 
 _ABOUT_THE_OLD_CHECKS = ("assertion", "waited", "control")  # kinds of event
-_NO_CHECKS = "the scenario has no checks"
 _NOTHING_JUDGED = "no check names an output of the policy, so none can tell it from the recorded one"
 _CHECKS_NOTICE = "From a recording, open-loop: nothing was run, and only the checks are new."
 _POLICY_NOTICE = (
@@ -44,17 +44,20 @@ def rejudge(run: Run, scenario: Scenario, outputs: Outputs | None = None) -> Res
             plan[key].append(plain(item.planned()))
     events = [event for event in run.record.events if event["kind"] not in _ABOUT_THE_OLD_CHECKS]
     if outputs and outputs.failure:
-        events.append({"kind": "aborted", "reason": outputs.failure})
+        events.append({"kind": "aborted", "code": ReasonCode.POLICY_RAISED, "reason": outputs.failure})
     record = Record(run.path, plan, events)
     if outputs:
         record.signal_table = _with_outputs(run.record.signal_table, outputs)
     result = judge(record)
     if outputs:
         result.pop("policy", None)  # the rate and age of the recorded one
-        result["reasons"] = [_NOTHING_JUDGED if reason == _NO_CHECKS else reason for reason in result["reasons"]]
+        if ReasonCode.NO_CHECKS in result["reason_codes"]:
+            result["reasons"][result["reason_codes"].index(ReasonCode.NO_CHECKS)] = _NOTHING_JUDGED
     if run.verdict.exit_code > max(Verdict.FAIL.exit_code, Verdict(result["verdict"]).exit_code):
         result["verdict"] = run.verdict.value
-        result["reasons"].insert(0, f"the recording itself is {run.verdict}: {run.reasons[0]}")
+        code, reason = run.coded_reasons[0]
+        result["reasons"].insert(0, f"the recording itself is {run.verdict}: {reason}")
+        result["reason_codes"].insert(0, code)
     result["recording"] = {
         "notice": _POLICY_NOTICE if outputs else _CHECKS_NOTICE,
         "open_loop": True,

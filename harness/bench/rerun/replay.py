@@ -15,6 +15,7 @@ from twinrig.evidence.record import IDENTITIES_FILE, read_json
 from twinrig.evidence.run import Run
 from twinrig.files.errors import FileError
 from twinrig.files.fault import Fault, RigFault
+from twinrig.files.identity import differs_from_stored
 from twinrig.files.rig import is_rig_override, load_rig
 from twinrig.files.units import show
 
@@ -47,7 +48,8 @@ def prepare_replay(original: Run, options: Options) -> Replay:
     unmoved = {_timing_of(fault) for fault in as_recorded.faults} & {_timing_of(fault) for fault in scenario.faults}
     kept = {timing[0] for timing in unmoved} if original.signals.rows else set()
     windows = {name: edges for name, edges in recorded_windows(original, scenario).items() if name in kept}
-    assembly = assemble(scenario, rig, recorded_windows=windows)
+    # A replay starts from the run's own copy, with any overrides applied, so it is no run of the test as defined.
+    assembly = assemble(dataclasses.replace(scenario, definition=None), rig, recorded_windows=windows)
     labels = {**options.labels, "replay_of": original.path.name}
     caveats = list(_caveats(original, assembly, options))
     return Replay(original, assembly, dataclasses.replace(options, labels=labels), caveats)
@@ -61,8 +63,9 @@ def _caveats(original: Run, assembly: Assembly, options: Options) -> Iterator[st
     plan, rig = original.record.plan, assembly.rig
     identities = read_json(original.path / IDENTITIES_FILE) or {}
     for part in assembly.test.components:
-        if (recorded := identities.get(f"{part.key}_hash", "unknown")) != part.design.code_hash:
-            hashes = f"its hash is {part.design.code_hash[:12]}, and was {recorded[:12]}"
+        if differs_from_stored(identities, f"{part.key}_hash", part.identity):
+            recorded = identities.get(f"{part.key}_hash", "unknown")
+            hashes = f"its hash is {part.identity.code_hash[:12]}, and was {recorded[:12]}"
             yield f"the code of the {part.key} is not what was recorded: {hashes}"
     if options.overrides:
         yield f"it was changed: {', '.join(options.overrides)}"

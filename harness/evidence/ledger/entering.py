@@ -55,7 +55,7 @@ def enter_run(ledger: Ledger | Path, run: Run) -> list[Entry]:
                 raise FileError(
                     f"{run.path}: {', '.join(changed)} changed since entry {earlier[-1].number}. Put back the original."
                 )
-            if last.get("files") != hashes:
+            if {name: last.get("files", {}).get(name) for name in hashes} != hashes:
                 drafts = [] if last.get("closed") else list(_decisions(name, run.result))
                 added += [opened.append(*draft) for draft in (*drafts, ("run", name, _ending(run, hashes)))]
         note_head(run.path, added)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from twinrig.evidence.ledger.chain import Entry
 from twinrig.evidence.record import EVENTS_FILE, IDENTITIES_FILE, PLAN_FILE, read_events
-from twinrig.evidence.streams import FRAMES_FILE, SIGNALS_FILE
+from twinrig.evidence.streams import FRAMES_FILE, SAMPLES_FILE, SIGNALS_FILE
 from twinrig.files.stored import sha256_of
 
 HEADS_FILE = "ledger-heads.jsonl"
 _FORMAT = 1
-_RECORD_FILES = (PLAN_FILE, IDENTITIES_FILE, EVENTS_FILE, SIGNALS_FILE, FRAMES_FILE)
+_RECORD_FILES = (PLAN_FILE, IDENTITIES_FILE, EVENTS_FILE, SIGNALS_FILE, FRAMES_FILE, SAMPLES_FILE)
 _AMENDMENTS = ("assertion", "aborted", "undelivered", "note", "control")
 
 

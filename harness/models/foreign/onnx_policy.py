@@ -1,22 +1,29 @@
 """A policy in an ONNX model, which the supervisor evaluates at its own rate."""
 
+import os
+import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, WrapValidator
 
-from twinrig.files.component import Design, HostedFunction
+from twinrig.files.component import Design, HostedPolicy
+from twinrig.files.digests import file_digest
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
 from twinrig.files.keys import AnyQuantity, ExistingFile, Identifier, Keys
+from twinrig.files.scalar import add_companions
 from twinrig.files.text import read_bytes
 from twinrig.models.mailbox import Hosted
 
 MAX_MODEL_BYTES = 2 * 2**30  # all that ONNX can keep in one file
+# A tensor's external_data entry in protobuf: the key "location", then the tag and the length of its value.
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 _ELEMENTS = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(float16)": np.float16}
 
 
@@ -30,8 +37,9 @@ class Scaling(Keys):
 class _Network:
     """A model that has been tried once. It keeps nothing between calls, so runs can share it."""
 
-    def __init__(self, content: bytes, history: int, inputs: int, outputs: int) -> None:
-        self._session = _open(content)
+    def __init__(self, model: Path, _digests: tuple[str, ...], history: int, inputs: int, outputs: int) -> None:
+        """The digests of its files only keep an edited model from being found in the cache."""
+        self._session = _open(model)
         tensors = self._session.get_inputs()
         if len(tensors) != 1 or tensors[0].type not in _ELEMENTS:
             found = ", ".join(f"{tensor.name}, a {tensor.type}" for tensor in tensors) or "nothing"
@@ -54,7 +62,7 @@ class _Network:
 _network = lru_cache(maxsize=4)(_Network)
 
 
-def _open(content: bytes) -> Any:
+def _open(model: Path) -> Any:
     try:
         import onnxruntime
     except ImportError as error:
@@ -64,9 +72,9 @@ def _open(content: bytes) -> Any:
     # A pool of threads would spin on the cores that the engine needs.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     try:
-        return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
     except Exception as error:
-        raise Problem(f"cannot be loaded as an ONNX model in one file: {error}", "model") from error
+        raise Problem(f"cannot be loaded as an ONNX model: {error}", "model") from error
 
 
 def _fitting_shape(declared: Sequence[Any], history: int, inputs: int) -> tuple[int, ...]:
@@ -81,10 +89,28 @@ def _fitting_shape(declared: Sequence[Any], history: int, inputs: int) -> tuple[
     raise Problem(f"takes the shape {list(declared)}, but {given}.", "model")
 
 
+def _files_of(model: Path) -> list[Path]:
+    """Return the model, and the files that hold its external weights."""
+    content = read_bytes(model, MAX_MODEL_BYTES)
+    files = [model]
+    for found in _LOCATION.finditer(content):
+        length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[1]))
+        name = content[found.end() : found.end() + length].decode(errors="replace")
+        if os.path.isfile(model.parent / name):
+            files.append((model.parent / name).resolve())
+    return list(dict.fromkeys(files))
+
+
+def _with_weights(given: Any, read_path: Callable[[Any], Path]) -> Path:
+    model = read_path(given)
+    add_companions(given, _files_of(model))
+    return model
+
+
 class OnnxPolicy(Hosted):
     """An ONNX model, evaluated at its own rate outside the tick."""
 
-    model: ExistingFile
+    model: Annotated[ExistingFile, WrapValidator(_with_weights)]
     history: Annotated[int, Field(ge=1, le=10_000)] = 1
     scaling: dict[Identifier, Scaling] = {}
 
@@ -95,9 +121,10 @@ class OnnxPolicy(Hosted):
                 raise Problem(f"is not among `reads` and `writes`. {suggest(name, fields)}", "scaling", name)
         input_offsets, input_scales = self._scaling_of(self.reads)
         output_offsets, output_scales = self._scaling_of(self.writes)
-        network = _network(read_bytes(self.model, MAX_MODEL_BYTES), self.history, len(self.reads), len(self.writes))
+        files = _files_of(self.model)
+        network = _network(self.model, tuple(map(file_digest, files)), self.history, len(self.reads), len(self.writes))
 
-        def start() -> HostedFunction:
+        def start() -> HostedPolicy:
             recent: deque[NDArray[np.float64]] = deque(maxlen=self.history)
 
             def step(inputs: Sequence[float], _time_s: float) -> list[float]:
@@ -105,9 +132,9 @@ class OnnxPolicy(Hosted):
                 recent.extend([observation] * (1 if recent else self.history))
                 return list(map(float, output_offsets + output_scales * network(np.array(recent))))
 
-            return step
+            return HostedPolicy(step)
 
-        return self.mailbox_design(hosted=start, files=[self.model])
+        return self.mailbox_design(hosted=start, files=files)
 
     def _scaling_of(self, units: Mapping[str, str]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         offsets, scales = [], []

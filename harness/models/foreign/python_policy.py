@@ -1,24 +1,23 @@
 """A policy in plain Python, which the supervisor calls at its own rate."""
 
-import ast
 import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import PlainValidator, WithJsonSchema
 
-from twinrig.files.component import Definition, Design, HostedFunction
+from twinrig.files.component import Definition, Design, HostedPolicy
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
 from twinrig.files.keys import ExistingFile, Identifier
-from twinrig.files.scalar import Scalar, locate
+from twinrig.files.scalar import add_companions, locate
 from twinrig.files.units import NUMBER, parse_quantity
-from twinrig.files.user_code import import_file, parse_source
+from twinrig.files.user_code import UserCode
 from twinrig.models.mailbox import Hosted
 
 
@@ -51,10 +50,8 @@ class Inputs(Mapping[str, float]):
 
 @dataclass(frozen=True)
 class Source:
-    path: Path
+    code: UserCode  # as it was when the scenario was loaded; a run imports its own
     name: str
-    checked: Any  # the callable as it was when the scenario was loaded; a run imports its own
-    files: list[Path]
 
 
 def _read_source(given: Any) -> Source:
@@ -65,41 +62,17 @@ def _read_source(given: Any) -> Source:
     if not path.is_file():
         raise Problem(f"names {file}, but there is no file {path}. Paths are relative to this file.")
     try:
-        members = vars(import_file(path))
+        code = UserCode(path)
     except Problem as problem:
         raise Problem(str(problem)) from problem  # without its key, which is `kind`
+    members = vars(code.module)
     if isinstance(members.get(name), Definition):
         raise Problem(f"names {name}, which is decorated to be compiled. Write kind: {given} instead.")
     if not callable(members.get(name)):
         known = [key for key, value in members.items() if callable(value)]
         raise Problem(f"names {name}, which is not a function or class in {file}. {suggest(name, known)}")
-    files = _with_neighbours(path)
-    if isinstance(given, Scalar):
-        given.files = tuple(files)
-    return Source(path, name, members[name], files)
-
-
-def _with_neighbours(path: Path) -> list[Path]:
-    """The file, and the modules and packages beside it that it imports, directly or not."""
-    files = [path]
-    for file in files:
-        for name in _imported_by(file):
-            stem = path.parent / name.partition(".")[0]
-            found = [stem.with_suffix(".py"), *sorted(stem.rglob("*.py"))]
-            files += [neighbour for neighbour in found if neighbour.is_file() and neighbour not in files]
-    return files
-
-
-def _imported_by(file: Path) -> Iterator[str]:
-    try:
-        tree = parse_source(file)
-    except SyntaxError:  # so it is a part of a package that is not in use
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module
+    add_companions(given, code.files())
+    return Source(code, name)
 
 
 def _in_si(given: Any) -> Any:
@@ -138,17 +111,22 @@ class PythonPolicy(Hosted):
 
     function: Annotated[Source, PlainValidator(_read_source), WithJsonSchema({"type": "string"})]
     parameters: dict[Identifier, Annotated[Any, PlainValidator(_in_si), WithJsonSchema({})]] = {}
-    files: list[ExistingFile] = []  # more to be hashed, such as weights
+    files: list[ExistingFile] = []  # more to be hashed, such as weights that it opens once it is running
+
+    def settings(self) -> Mapping[str, Any]:
+        """Its files count by their content, whether they are listed or were seen to be opened."""
+        keys = {key: value for key, value in super().settings().items() if key != "files"}
+        return keys | {"function": self.function.name, "parameters": sorted(self.parameters.items())}
 
     def design(self) -> Design:
-        found = self.function.checked
+        found = getattr(self.function.code.module, self.function.name)
         if inspect.isclass(found):
             self._check_call(found, (), self.parameters, "parameters")
             if not any("__call__" in vars(parent) for parent in found.__mro__):
                 raise Problem(f"names {self.function.name}, which lacks __call__(self, inputs, time_s).", "function")
         else:
             self._check_call(found, ("inputs", "time_s"), self.parameters, "function")
-        return self.mailbox_design(hosted=self._start, files=[*self.function.files, *self.files])
+        return self.mailbox_design(hosted=self._start, files=self.files, code=self.function.code)
 
     def _check_call(self, called: Any, arguments: tuple[str, ...], keywords: Mapping[str, Any], key: str) -> None:
         try:
@@ -161,14 +139,19 @@ class PythonPolicy(Hosted):
             call = f"{self.function.name}({', '.join([*arguments, *(f'{name}=...' for name in keywords)])})"
             raise Problem(f"leads to the call {call}, which fails: {error}.", key) from error
 
-    def _start(self) -> HostedFunction:
+    def _start(self) -> HostedPolicy:
         """The file is run again, so that its globals are fresh too."""
         name, reads, writes = self.function.name, list(self.reads), list(self.writes)
-        found, parameters = getattr(import_file(self.function.path), name), deepcopy(self.parameters)
-        policy: Any = found(**parameters) if inspect.isclass(found) else partial(found, **parameters)
+        code, parameters = UserCode(self.function.code.path), deepcopy(self.parameters)
+        found = getattr(code.module, name)
+        with code.isolated(), code.recording():
+            policy: Any = found(**parameters) if inspect.isclass(found) else partial(found, **parameters)
 
         def step(inputs: Sequence[float], time_s: float) -> list[float]:
             named = Inputs(dict(zip(reads, map(float, inputs), strict=True)))
-            return _outputs_of(policy(named, time_s), writes, name)
+            # Isolating takes about a millisecond, so only code that imports inside a function pays for it.
+            with code.isolated() if code.imports_late else nullcontext(), code.recording():
+                answer = policy(named, time_s)
+            return _outputs_of(answer, writes, name)
 
-        return step
+        return HostedPolicy(step, code)

@@ -1,0 +1,45 @@
+"""Writes a pytest test's failure into the runs that it made, so that no run passes where its test did not."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from twinrig.evidence.verdict import Verdict
+from twinrig.files.reason_codes import ReasonCode
+
+if TYPE_CHECKING:
+    from twinrig.evidence.run import Run
+
+
+@dataclass
+class TestOutcome:
+    """The finished runs of one test, and the ways in which that test did not pass."""
+
+    node_id: str
+    runs: list[Run] = field(default_factory=list)
+    _problems: dict[Verdict, str] = field(default_factory=dict)
+
+    def add_problem(self, verdict: Verdict, message: str) -> None:
+        """Note a failed assertion (`fail`), an exception (`aborted`), or a test that stopped early (`invalid`)."""
+        self._problems.setdefault(verdict, message)
+
+    def write_to_runs(self) -> None:
+        """Add each problem to each run that does not have it yet."""
+        if not self._problems:
+            return
+        from twinrig.bench.bookkeeping import amend_run
+
+        for index, run in enumerate(self.runs):
+            if (message := self._problems.get(Verdict.FAIL)) and not run.record.events_of("assertion"):
+                run = amend_run(run, "assertion", test=self.node_id, message=message)
+            if (message := self._problems.get(Verdict.ABORTED)) and run.verdict != Verdict.ABORTED:
+                run = amend_run(run, "aborted", code=ReasonCode.INTERRUPTED, reason=f"{self.node_id} was {message}")
+            if (message := self._problems.get(Verdict.INVALID)) and run.verdict == Verdict.PASS:
+                run = amend_run(run, "undelivered", reason=f"{self.node_id} did not run to its end: {message}")
+            self.runs[index] = run
+
+
+# Set while a test runs, so that `twinrig.run` inside it is covered as `bench.run` is.
+CURRENT_TEST: ContextVar[TestOutcome | None] = ContextVar("twinrig test", default=None)

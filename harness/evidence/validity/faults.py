@@ -1,0 +1,131 @@
+"""Validity of the faults: each was injected at its level, and its effect shows where it should act."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from twinrig.evidence.record import Record
+from twinrig.evidence.temporal import Values, greatest_before, window_means
+from twinrig.files.units import show
+
+Result = Mapping[str, Any]
+Fault = Mapping[str, Any]
+# A fault's `effect` in `run.json`. Only the first is evidence for that fault.
+OBSERVED, BASELINE, NO_EFFECT = "observed", "baseline", "none"
+
+_SETTLING_S = 0.05  # for a new limit to reach the drive and act, and the least time that torque is averaged over
+_LEAST_SAMPLES = 3
+_EXCESS_SHARE, _STANDARD_ERRORS = 0.1, 5.0
+_LEAST_RESOLUTION, _COARSEST_RESOLUTION = 0.001, 0.01  # of reported torque, as shares of the rig's limit
+
+
+def _active_rows(record: Record, fault: Fault) -> Any:
+    return np.flatnonzero(record.running[f"fault.{fault['name']}.active"])
+
+
+def effect_of(record: Record, fault: Fault, events: list[dict[str, Any]]) -> str:
+    if fault.get("is_baseline"):
+        return BASELINE
+    has_acted = fault["applied"] and not _why_no_effect(record, fault, events) and not _excess_torque(record, fault)
+    return OBSERVED if has_acted else NO_EFFECT
+
+
+def _why_no_effect(record: Record, fault: Fault, events: list[dict[str, Any]]) -> str | None:
+    signals, rows = record.running, _active_rows(record, fault)
+    if fault["name"] in record.plan.get("unheeded_faults", ()):
+        return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
+    if fault.get("bound_s") == 0:
+        return "its limit was never reached. Lower the limit, or ask more of the axis"
+    if fault.get("trips_drive") and len(rows):
+        began_s = signals.row(rows[0])["time"]
+        if not any(event["axis"] in fault["axes"] and event["time_s"] >= began_s for event in events):
+            return "the drive showed no fault, reboot or silence after it"
+    for seen in fault.get("read_through") or ():
+        own = seen.replace(".seen.", ".drive.")  # an axis with a reference sensor keeps the drive's readback there
+        true = own if own in signals else seen.replace(".seen.", ".")
+        if not np.array_equal(signals[seen][rows], signals[true][rows], equal_nan=True):
+            return None
+    return f"it never changed {', '.join(fault['read_through'])}" if fault.get("read_through") else None
+
+
+def _owing(record: Record, result: Result) -> Iterator[Fault]:
+    """Yield the faults that must show their effect. One that follows a drive's trip in a failed run cannot."""
+    has_failed = (
+        any(check["broken"] for check in result["checks"] + result["measurements"])
+        or not all(expected["passed"] for expected in result["expect"])
+        or not all(wait["held"] for wait in result["waits"])
+    )
+    excused_from_s = result["events"][0]["time_s"] if result["events"] and has_failed else math.inf
+    for fault in result["faults"]:
+        rows = _active_rows(record, fault)
+        if not len(rows) or record.running.row(rows[-1])["time"] < excused_from_s:
+            yield fault
+
+
+def not_injected(record: Record, result: Result) -> Iterator[str]:
+    for fault in _owing(record, result):
+        if not len(_active_rows(record, fault)):
+            yield f"the fault {fault['name']} never applied: its window never opened"
+        elif not fault["applied"] and not (fault["eligible"] and (fault.get("is_baseline") or fault.get("is_swept"))):
+            yield f"the fault {fault['name']} never applied: it acted on none of {fault['eligible']} chances"
+
+
+def level_missed(record: Record, result: Result) -> Iterator[str]:
+    for fault in (fault for fault in _owing(record, result) if not fault.get("is_baseline")):
+        level = fault.get("dose") if fault["applied"] or fault.get("is_swept") else None
+        if level and abs(level["delivered"] - level["asked"]) > level["tolerance"] + 1e-9:
+            scale, unit = (1, level["unit"]) if level["unit"] else (100, "%")
+            injected, requested = (show(scale * level[key], unit) for key in ("delivered", "asked"))
+            yield f"the fault {fault['name']} was injected at {injected}; {requested} was requested"
+
+
+def without_effect(record: Record, result: Result) -> Iterator[str]:
+    for fault in (fault for fault in _owing(record, result) if fault["effect"] == NO_EFFECT and fault["applied"]):
+        # In a sweep, a mild level may do nothing. A fault that nothing reads does nothing at any level.
+        is_excused = fault.get("is_swept") and fault["name"] not in record.plan.get("unheeded_faults", ())
+        if not is_excused and (why := _why_no_effect(record, fault, result["events"])):
+            yield f"the fault {fault['name']} had no effect: {why}"
+
+
+def contradicted(record: Record, result: Result) -> Iterator[str]:
+    for fault in (fault for fault in result["faults"] if fault["effect"] == NO_EFFECT):
+        if excess := _excess_torque(record, fault):
+            time_s, torque_nm, limit_nm = excess
+            yield (
+                f"the drive ignored the fault {fault['name']}: at {show(time_s, 's')} it reported "
+                f"{show(torque_nm, 'N*m')}, under a limit of {show(limit_nm, 'N*m')}"
+            )
+
+
+def _excess_torque(record: Record, fault: Fault) -> tuple[float, float, float] | None:
+    """Return the time, mean torque and limit of the first stretch in which the drive exceeded the limit it was sent."""
+    if not fault.get("limits_torque") or not fault["applied"]:
+        return None
+    (name,), signals = fault["axes"], record.running
+    axis, fresh = record.plan["axes"][name], np.flatnonzero(signals[f"{name}.torque_age"] == 0)
+    if len(fresh) < 2 * _LEAST_SAMPLES:
+        return None
+    times, torque = signals["time"][fresh], signals[f"{name}.torque"][fresh]
+    interval_s = float(np.median(np.diff(times)))
+    size = min(max(math.ceil(_SETTLING_S / interval_s), _LEAST_SAMPLES), len(fresh))
+    sent = np.abs(signals[f"{name}.sent.torque"]) if axis["mode"] == "torque" else signals[f"{name}.sent.torque_limit"]
+    in_force = np.where(signals[f"fault.{fault['name']}.active"] != 0, sent, math.inf)
+    # Each mean is held against the loosest limit from a settling time before it began, until it ended.
+    reach_s = max(_SETTLING_S, 2 * interval_s) + size * interval_s
+    limits = greatest_before(in_force, math.ceil(reach_s / record.plan["period_s"]))[fresh][size - 1 :]
+    means = window_means(torque, size)
+    allowed = (1 + _EXCESS_SHARE) * limits + _uncertainty_nm(torque, size, axis["torque_limit"])
+    for first in np.flatnonzero(np.abs(means) > allowed)[:1]:
+        return float(times[first + size - 1]), float(means[first]), float(limits[first])
+    return None
+
+
+def _uncertainty_nm(torque: Values, size: int, rig_limit_nm: float) -> float:
+    """Return how far a mean of `size` samples may be off, from the noise and the resolution of the readback."""
+    steps = np.abs(np.diff(torque))
+    noise_nm = float(np.median(steps)) / 0.954  # the median of |a - b| for two unit normal draws
+    resolution_nm = float(steps[steps > 0].min(initial=math.inf)) / 2
+    bounded_nm = np.clip(resolution_nm, _LEAST_RESOLUTION * rig_limit_nm, _COARSEST_RESOLUTION * rig_limit_nm)
+    return float(bounded_nm) + _STANDARD_ERRORS * noise_nm / math.sqrt(size)

@@ -1,0 +1,84 @@
+"""Validity of the stimulus: everything that the scenario schedules was reached."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from twinrig.evidence import authority, effects
+from twinrig.evidence.record import Record
+from twinrig.evidence.temporal import EPSILON_S
+from twinrig.files.units import show
+
+Result = Mapping[str, Any]
+
+
+def run_cut_short(record: Record, _result: Result) -> Iterator[str]:
+    if not record.ran_to_its_end:
+        yield "the record ends before the run did"
+
+
+def _ends_before(record: Record, time_s: float) -> str | None:
+    """Say when the run ended, if that was before the given time. Its last tick lasts for a period."""
+    plan, last = record.plan, record.running.last()
+    end_s = last.get("time", 0.0) + plan["period_s"]
+    if end_s > plan["duration_s"] - 0.6 * plan["period_s"]:  # a duration is rounded to whole ticks
+        end_s = max(end_s, plan["duration_s"])
+    return f"the run ended at {show(end_s, 's')}" if record.ran_to_its_end and end_s + EPSILON_S < time_s else None
+
+
+def waveforms_cut_short(record: Record, _result: Result) -> Iterator[str]:
+    for stimulus in record.plan.get("stimuli", ()):
+        if ended := _ends_before(record, stimulus["ends_s"]):
+            yield f"the waveform of `{stimulus['name']}` lasts until {show(stimulus['ends_s'], 's')}, but {ended}"
+
+
+def windows_cut_short(record: Record, result: Result) -> Iterator[str]:
+    """A window that never opened is left to the conditions on data and on faults."""
+    windows = [(f"the check {c['name']}", c.get("between_s")) for c in result["checks"] if "missing" not in c]
+    windows += [(f"the fault {fault['name']}", fault["window_s"]) for fault in result["faults"] if fault["eligible"]]
+    for name, window_s in windows:
+        if window_s and window_s[1] and (ended := _ends_before(record, window_s[1])):
+            yield f"{name} was to last until {show(window_s[1], 's')}, but {ended}"
+    for fault in (fault for fault in result["faults"] if fault.get("triggered_for_s")):
+        active = np.flatnonzero(record.running[f"fault.{fault['name']}.active"])
+        until_s = record.running.row(active[0])["time"] + fault["triggered_for_s"] if len(active) else 0.0
+        if ended := _ends_before(record, until_s):
+            yield f"the fault {fault['name']} was to last until {show(until_s, 's')}, but {ended}"
+
+
+def world_not_done(record: Record, result: Result) -> Iterator[str]:
+    if record.ran_to_its_end and result["final"].get("world.done") == 0:
+        yield "the run ended before the world was done, so its outcome is unknown. Raise `duration`"
+
+
+def actions_not_done(record: Record, _result: Result) -> Iterator[str]:
+    done = {event.get("number") for event in record.events_of("action") if event["worked"]}
+    for number, action in enumerate(record.plan["actions"]):
+        if number not in done:
+            yield f"the action {action['do']} at {show(action['at_s'], 's')} was not done before the run ended"
+
+
+def effects_not_tested(record: Record, result: Result) -> Iterator[str]:
+    yield from effects.undelivered(record, result["effects"]) if "effects" in result else ()
+
+
+def policies_silent(record: Record, result: Result) -> Iterator[str]:
+    if "shadow.answers" in record.running and not record.running.last().get("shadow.answers"):
+        yield "the candidate in shadow never answered"
+    if "policy.answers" in record.running and not record.running.last().get("policy.answers"):
+        yield "the policy never answered"
+
+
+def authority_never_granted(record: Record, result: Result) -> Iterator[str]:
+    yield from authority.undelivered(record, result["authority"]) if "authority" in result else ()
+
+
+def test_incomplete(record: Record, _result: Result) -> Iterator[str]:
+    yield from (event["reason"] for event in record.events_of("undelivered"))
+
+
+def unlisted_policy_files(record: Record, _result: Result) -> Iterator[str]:
+    for event in record.events_of("opened_files") if "authority" in record.plan else ():
+        files = ", ".join(event["files"])
+        yield f"the {event['component']} read {files} after its authority was checked. List that under its `files:`"

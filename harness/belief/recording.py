@@ -39,6 +39,7 @@ class Recording:
     signals: tuple[str, ...]  # those of `measured` that are compared with the twin
     notes: tuple[str, ...] = ()
     stated: Mapping[str, float] = field(default_factory=dict)  # the drive's loop gains and delay, by a run's own rig
+    axis: str | None = None  # a log may name none
 
     @classmethod
     def of_arrays(
@@ -144,7 +145,7 @@ class Recording:
     def described(self) -> dict[str, Any]:
         facts = {"name": self.name, "sha256": self.sha256, "source": self.source, "date": self.date, "rows": self.rows}
         facts |= {"duration_s": self.rows * self.period_s, "notes": self.notes, "content_sha256": self.content_hash}
-        return facts | {"marks": self._marks[:_MARKS_KEPT].tolist()}
+        return facts | {"axis": self.axis, "marks": self._marks[:_MARKS_KEPT].tolist()}
 
     def shares_samples_with(self, described: Mapping[str, Any]) -> bool:
         if self.sha256 == described["sha256"] or self.content_hash == described["content_sha256"]:

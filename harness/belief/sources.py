@@ -142,7 +142,7 @@ def _from_run(path: Path, reading: Reading, model: Model) -> Recording:
     facts = (run.path.name, str(recording_sha256(run.path)), run.result["sources"][axis], plan["started"])
     inputs, measured = columns_of_run(signals, rig, axis, mode)
     recording = on_grid(facts, signals["time"], inputs, measured, reading.signals, plan["period_s"], [])
-    return dataclasses.replace(recording, stated=_stated_by(rig, axis))
+    return dataclasses.replace(recording, stated=_stated_by(rig, axis), axis=axis)
 
 
 def columns_of_run(signals: Signals, rig: Rig, axis: str, mode: Mode) -> tuple[dict[str, Any], dict[str, Floats]]:
@@ -187,7 +187,8 @@ def _from_log(path: Path, reading: Reading, model: Model) -> Recording:
     if "effort" in found and inputs["mode"] != Mode.TORQUE:
         notes.append("`effort` is added to what the drive's loop asks for. If it was measured, call it `torque`.")
     facts = (path.name, sha256_of(path), log.source, date)
-    return on_grid(facts, log.time_s, inputs, measured, reading.signals, None, notes)
+    recording = on_grid(facts, log.time_s, inputs, measured, reading.signals, None, notes)
+    return dataclasses.replace(recording, axis=reading.axis)
 
 
 def _column(log: Log, name: str, column: Mapping[str, Any], model: Model) -> Floats:

@@ -31,7 +31,7 @@ def lint_file(given: str, options: Options, progress: Progress | None = None) ->
     warnings: list[str] = []
     try:
         if _is_rig(given):
-            rig = load_rig(given, options.form, filter(is_rig_override, options.overrides))
+            rig = load_rig(given, options.form, options.overrides)
             for name, axis in rig.axes.items():
                 if axis.link and (axis.emulator or not rig.links[axis.link].channel):
                     emulator_settings(rig, name)
@@ -40,7 +40,9 @@ def lint_file(given: str, options: Options, progress: Progress | None = None) ->
                 if name in rig.posteriors:
                     warnings += _posterior_warnings(rig, name)
         else:
-            for assembly in prepare_cases(given, options) if options.rig else _on_any_rig(given, options):
+            # As in `run`, a change to the rig applies to the default one if none is named.
+            needs_rig = options.rig or any(map(is_rig_override, options.overrides))
+            for assembly in prepare_cases(given, options) if needs_rig else _on_any_rig(given, options):
                 compile_components(assembly, progress)
                 warnings += [warning for warning in assembly.warnings() if warning not in warnings]
     except FileError as error:
@@ -67,8 +69,7 @@ def _is_rig(given: str) -> bool:
 
 
 def _on_any_rig(given: str, options: Options) -> list[Assembly]:
-    cases = load_cases(given, [change for change in options.overrides if not is_rig_override(change)])
-    return [_on_a_rig_to_suit(case) for case in cases]
+    return [_on_a_rig_to_suit(case) for case in load_cases(given, options.overrides)]
 
 
 def _on_a_rig_to_suit(scenario: Scenario) -> Assembly:

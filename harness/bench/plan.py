@@ -144,7 +144,7 @@ def identities_of(assembly: Assembly) -> dict[str, Any]:
             for name, twin in assembly.rig.twins.items()
             if name in assembly.parts.axes
         },
-        "axes": axis_settings(assembly),
+        **machine_of(assembly),
     }
 
 
@@ -161,12 +161,17 @@ def hashes_of(component: str, identity: Identity) -> dict[str, Any]:
     }
 
 
-def axis_settings(assembly: Assembly) -> dict[str, dict[str, Any]]:
-    """Return the keys of each axis that say what the machine is, such as its gear ratio and its drive's gains."""
-    return {
+def machine_of(assembly: Assembly) -> dict[str, Any]:
+    """Return the axes that the policy commands, and the keys that say what each axis is, such as its gear ratio."""
+    settings = {
         name: {key: canonical(value) for key, value in axis.as_written if key not in _NOT_OF_THE_MACHINE}
         for name, axis in assembly.parts.axes.items()
     }
+    outputs = [
+        dataclasses.replace(part, routes={}).outputs for part in assembly.test.components if part.key == "policy"
+    ]
+    commanded = {signal.partition(".command.")[0] for own in outputs for signal in own.values()}
+    return {"axes": settings, "policy_axes": [name for name in settings if name in commanded]}
 
 
 def git_state(folder: Path) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """`list`, `lint` and `schema`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -51,7 +52,9 @@ def lint(
 
     options = Options(rig, form, overrides=changes or [])
     with compile_progress() as progress:
-        results = [_lint_analysis(Path(path)) or lint_file(path, options, progress) for path in paths]
+        results = [
+            _lint_analysis(Path(path), options.overrides) or lint_file(path, options, progress) for path in paths
+        ]
     lines = [
         line
         for result in results
@@ -62,7 +65,7 @@ def lint(
     return USAGE_EXIT_CODE if any(result["errors"] for result in results) else 0
 
 
-def _lint_analysis(path: Path) -> dict[str, Any] | None:
+def _lint_analysis(path: Path, changes: Sequence[str]) -> dict[str, Any] | None:
     """None unless it is a campaign, a twin file, a study or a manifest, by its name or else by its keys."""
     from twinrig.files.document import Document
 
@@ -76,11 +79,12 @@ def _lint_analysis(path: Path) -> dict[str, Any] | None:
             from twinrig.files.campaign import load_campaign
             from twinrig.nightly.schedule import make_schedule
 
-            make_schedule(load_campaign(path), Options())
+            make_schedule(load_campaign(path), Options(overrides=changes))
         elif path.name.endswith(".twin.yaml") or "priors" in keys:
             from twinrig.belief.rollout import compile_model
             from twinrig.belief.specification import load_specification
 
+            _refuse_changes(path, changes)
             specification = load_specification(path)
             for model in (specification.model, *specification.rivals):
                 compile_model(model)
@@ -88,17 +92,23 @@ def _lint_analysis(path: Path) -> dict[str, Any] | None:
             from twinrig.region.study import load_study
             from twinrig.region.tuning_problem import tuning_problem
 
-            if (study := load_study(path)).keys.tune:
+            if (study := load_study(path, changes)).keys.tune:
                 tuning_problem(study)
         elif keys & {"policy_version", "asset_id", "profile"}:
             from twinrig.files.manifest import load_manifest
 
+            _refuse_changes(path, changes)
             load_manifest(path)
         else:
             return None
     except FileError as error:
         errors = str(error).splitlines()
     return {"file": str(path), "ok": not errors, "errors": errors, "warnings": []}
+
+
+def _refuse_changes(path: Path, changes: Sequence[str]) -> None:
+    if changes:
+        raise FileError(f"--set {changes[0]}: no command applies --set to {path}. Edit the file instead.")
 
 
 def schema(

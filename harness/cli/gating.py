@@ -17,6 +17,10 @@ def gate(
         Path, typer.Option(help="Searched at any depth for runs, analyses and the ledger.", metavar="DIR")
     ] = Path("runs"),
     out: Annotated[Path | None, typer.Option(help=f"Write {GATE_FILE} and {REPORT_FILE} here.", metavar="DIR")] = None,
+    policy: Annotated[
+        Path | None,
+        typer.Option(help="The policy file that is about to ship. It must be the tested one.", metavar="FILE"),
+    ] = None,
     as_json: Json = False,
 ) -> int:
     """Decide on a release from the records. Exits with 0 only for the release that was asked for."""
@@ -25,7 +29,7 @@ def gate(
     from twinrig.files.stored import write_stored
 
     with status_line() as update:
-        answer = decide(manifest, runs, progress=update)
+        answer = decide(manifest, runs, progress=update, policy=policy)
     if not runs.exists():
         say(f"There is no folder {runs}, and so no evidence. Give --runs.")
     text = summarise_gate(answer, shlex.quote(str(runs)))

@@ -54,11 +54,17 @@ def map_study(
     replay: Annotated[
         int | None, typer.Option(help="Run this episode of the map again, as a run.", metavar="ID")
     ] = None,
-    runs: Annotated[Path, typer.Option(help="Where a replayed episode is kept.", metavar="DIR")] = Path("runs"),
+    manifest: Annotated[
+        Path | None,
+        typer.Option(help="Withdraw this manifest's authority if the posterior misses its thresholds.", metavar="FILE"),
+    ] = None,
+    runs: Annotated[Path, typer.Option(help="Holds the ledger, and a replayed episode.", metavar="DIR")] = Path("runs"),
     as_json: Json = False,
 ) -> int:
     """Map where a policy is safe and useful, in simulation. Exits with 1 if the study does not accept it."""
     from twinrig.evidence.pages.documents import write_page
+    from twinrig.files.manifest import load_manifest
+    from twinrig.region.acceptance import check_applies, withdraw_if_outside
     from twinrig.region.mapping import make_map
     from twinrig.region.wording import describe_map
 
@@ -66,11 +72,18 @@ def map_study(
     folder = folder_for(loaded, out)
     if replay is not None:
         return _replay(loaded, folder, replay, runs, as_json)
+    if released := manifest and load_manifest(manifest):
+        check_applies(released, loaded, runs)
     with status_line() as update:
         found = make_map(loaded, folder, workers=workers, scheduler=scheduler, progress=update)
-    page = write_page(found, folder / "map.html")
-    present_written(as_json, found, describe_map(found), folder, page)
-    return 0 if found["accepted"] else 1
+    withdrawal = released and withdraw_if_outside(released, found, runs)
+    page, text = write_page(found, folder / "map.html"), describe_map(found)
+    if withdrawal:
+        text += "\nThe authority of {asset_id} is now {level}, for {event}: {reason}.".format(**withdrawal)
+    elif released:
+        text += f"\nThe map's estimates meet the thresholds of {manifest}, so no authority is withdrawn."
+    present_written(as_json, found | ({"withdrawal": withdrawal} if released else {}), text, folder, page)
+    return 0 if found["accepted"] and not withdrawal else 1
 
 
 def _replay(study: "Study", folder: Path, number: int, runs: Path, as_json: bool) -> int:

@@ -5,6 +5,7 @@ import filecmp
 import inspect
 import itertools
 import json
+import re
 import shlex
 import zipfile
 from datetime import UTC, datetime
@@ -22,14 +23,14 @@ from twinrig.files.stored import read_stored, write_file
 
 _PRODUCTS = {"report": "report.html", "bundle": "bundle.zip", "key": "key.pub"}
 _PRIVATE_KEY = "key.private"
-_RIG = "--rig emulated-odrive --as lockstep --label asset=demo-robot-1"
+_BENCH = "--as lockstep --label asset=demo-robot-1"
+_CALIBRATED_RIG = "calibrated.rig.yaml"
 _POSTERIOR = "$PWD/runs/posterior.json"  # in full, since a path in --set is relative to the file that it changes
-_TWIN = f'--set "axes.wheel.twin={{posterior: {_POSTERIOR}}}"'
 _DRAWN = ", ".join(f"{name}: axes.wheel.twin.{name}" for name in ("inertia", "viscous_friction", "coulomb_friction"))
 # `as` keeps the study's quick twin. The effort is less than the study's, and enough for the manifest's thresholds.
 _STUDY = (
-    "crossing --out runs/map --set 'policies={}' --set candidates=4 "
-    "--set 'effort={draws: 2048, rare: 4096, most: 2048, coverage: 3800, repeats: 2, grid: 17}' "
+    "crossing --out runs/map --set 'policies={}' --set candidates=4 --set 'requirements=[CRS-1]' "
+    "--set 'effort={draws: 2048, rare: 4096, most: 80000, coverage: 3800, repeats: 2, grid: 17}' "
     f'--set "posterior.file={_POSTERIOR}" --set "posterior.as={{{_DRAWN}}}"'
 )
 _REQUIREMENTS = """\
@@ -91,29 +92,30 @@ def walk_release(out: Path) -> dict[str, Any]:
 def _calibrate() -> None:
     _step("1. Calibrate a twin of the wheel, and validate it on other data")
     _twinrig("ledger init")
-    _twinrig(f"run identify commissioning {_RIG}")
+    _twinrig(f"run identify commissioning --rig emulated-odrive {_BENCH}")
     _write("wheel.twin.yaml", _shipped("wheel.twin.yaml"))
     _twinrig("calibrate wheel.twin.yaml runs/*-identify-* --out runs/posterior.json")
     _twinrig("validate runs/posterior.json runs/*-commissioning-* --out runs/validation.json")
+    _write(_CALIBRATED_RIG, _calibrated_rig())
 
 
 def _map() -> None:
     _step("2. Map where the policy is safe and useful, in worlds drawn from that posterior")
     _twinrig(f"map {_STUDY}")
     _twinrig("ledger add runs/posterior.json runs/validation.json runs/map")
-    _step("3. Run the worlds on the cliff. One may fail, as the map foresees: the gate weighs that")
-    _twinrig(f"run runs/map/candidates/*.scenario.yaml {_RIG} {_TWIN} --set 'requirements=[CRS-1]'", may_give=(0, 1))
+    _step("3. Run the worlds near the boundary. One may fail, as the map foresees: the gate weighs that")
+    _twinrig(f"run runs/map/candidates/*.scenario.yaml --rig {_CALIBRATED_RIG} {_BENCH}", may_give=(0, 1))
 
 
 def _pilot() -> None:
     _step("4. Let the policy propose, while a slower one drives")
-    _twinrig(f"run crossing-shadow {_RIG} {_TWIN}")
+    _twinrig(f"run crossing-shadow --rig {_CALIBRATED_RIG} {_BENCH}")
     _step("5. Let it drive within a grant. Then lose its stop command on purpose")
     _write("release.json", _manifest(read_stored(Path("runs/map/map.json"), "map")["policy_fingerprint"]))
     _write("requirements.csv", _REQUIREMENTS)
     for name, text in _SCENARIOS.items():
         _write(name, text)
-    _twinrig(f"run {' '.join(_SCENARIOS)} {_RIG} {_TWIN}")
+    _twinrig(f"run {' '.join(_SCENARIOS)} --rig {_CALIBRATED_RIG} {_BENCH}")
     _twinrig("explain stop-1.2")
     _twinrig("authority restore demo-robot-1 --by 'twinrig demo' --reason 'the stop was lost on purpose'")
 
@@ -136,6 +138,12 @@ def _manifest(policy_fingerprint: str) -> str:
     del keys["authority"]["policy"], keys["authority"]["hours"]
     keys["authority"]["valid_from"] = datetime.now(UTC).date().isoformat()
     return json.dumps(keys | {"policy_fingerprint": policy_fingerprint, "requirements": "requirements.csv"}, indent=2)
+
+
+def _calibrated_rig() -> str:
+    """Return the shipped rig, with the posterior as its twin."""
+    text = find_file("rig", "emulated-odrive").read_text(encoding="utf-8")
+    return re.sub(r"twin:\n( {6}.*\n)+", "twin: {posterior: runs/posterior.json}\n", text)
 
 
 def _shipped(name: str) -> str:

@@ -3,26 +3,39 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from twinrig.evidence.gate.answer import HARDWARE
 from twinrig.evidence.gate.decision import decide
 from twinrig.evidence.gate.outputs import GATE_FILE, REPORT_FILE
 from twinrig.evidence.judge import judge
+from twinrig.evidence.ledger.audit import run_folders
 from twinrig.evidence.pages.release import write_release_report
-from twinrig.evidence.record import IDENTITIES_FILE, RESULT_FILE, Record, read_json
+from twinrig.evidence.record import IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, Record, read_json
 from twinrig.evidence.run import open_run
+from twinrig.evidence.verdict import RULES_VERSION, RULES_WITH_DEFINITIONS, Verdict
 from twinrig.files.errors import FileError
 from twinrig.files.manifest import load_manifest
 from twinrig.files.stored import read_stored, sha256_of
 
+_SUBJECT = ("policy_version", "build", "asset_id")
 _MOST_NAMED = 5  # of one file's differences
 _DECISIVE = re.compile(
-    r"verdict|decision|source|expires|narrower\b.*|(checks|effects|answers|requirements)"
-    r"(\[\d+\]\.(passed|broken|margin|outcome|answered|waived|status))?"
+    r"verdict|decision|source|expires|narrower\b.*|subject\.(policy_version|build|asset_id)"
+    r"|(checks|measurements|effects|answers|requirements)"
+    r"(\[\d+\]\.(passed|broken|margin|value|outcome|answered|waived|status))?"
 )
+
+# What a run's raw record shows, whichever rules then turn it into a verdict.
+_MEASURED = re.compile(r"source|(checks|measurements)(\[\d+\]\.(broken|margin|value))?|effects(\[\d+\]\.outcome)?")
+
+
+class Comparison(NamedTuple):
+    differences: list["Difference"]
+    change_of_rules: str | None = None  # how today's rules judge it, if other rules made it and they disagree
 
 
 class Difference(NamedTuple):
@@ -42,16 +55,30 @@ def files_named_by(manifest: Path) -> dict[str, str]:
     return {key: given for key in ("requirements", "previous") if (given := getattr(keys, key))}
 
 
-def check_run(folder: Path) -> list[Difference]:
+def check_run(folder: Path) -> Comparison:
     stored, run = read_json(folder / RESULT_FILE), open_run(folder)
     if stored is None:  # it claims nothing, and counts as aborted
-        return []
-    if run.record.closing and stored.get("event_count") == len(run.record.events):
-        # A run from an earlier release lacks the newer keys, which is no contradiction where they find nothing.
-        recomputed = {key: value for key, value in judge(Record.read(folder)).items() if value or key in stored}
-        return _differences(stored | {"path": None}, recomputed | {"path": None})
-    # It was written before the run ended, and only its verdict stands.
-    return _differences({"verdict": stored.get("verdict")}, {"verdict": run.verdict.value})
+        return Comparison([])
+    if not run.record.closing or stored.get("event_count") != len(run.record.events):
+        # It was written before the run ended, and only its verdict stands.
+        return Comparison(_differences({"verdict": stored.get("verdict")}, {"verdict": run.verdict.value}))
+    recomputed = judge(Record.read(folder))
+    # A run from an earlier release lacks the newer keys, which is no contradiction where they find nothing.
+    found = {key: value for key, value in recomputed.items() if value or key in stored}
+    differences = _differences(stored | {"path": None}, found | {"path": None})
+    if _rules_of(stored, ["definition" in run.record.plan]) == RULES_VERSION:
+        return Comparison(differences)
+    was, now = stored.get("verdict"), recomputed["verdict"]
+    # Rules differ in what makes a test valid. No rules let a failed or an aborted run pass.
+    is_rule_change = was == now or Verdict.INVALID in (was, now)
+    kept = [one for one in differences if _MEASURED.fullmatch(one.key) or (one.key == "verdict" and not is_rule_change)]
+    reasons = "".join(f": {reason}" for reason in recomputed["reasons"][:1])
+    return Comparison(kept, f"{folder.name} was judged {was}, and is now {now}{reasons}" if was != now else None)
+
+
+def _rules_of(stored: Mapping[str, Any], are_runs_new: Iterable[bool]) -> int:
+    """Return the version of the rules that made a result. It cannot be older than the runs that it is about."""
+    return max(int(stored.get("rules_version", 1)), RULES_WITH_DEFINITIONS if any(are_runs_new) else 1)
 
 
 def release_of(run: Path) -> str | None:
@@ -59,14 +86,28 @@ def release_of(run: Path) -> str | None:
     return str(maker) if maker else None
 
 
-def check_gate(folder: Path, manifest: Path, runs: Path) -> tuple[dict[str, Any], list[Difference]]:
-    """The answer at the time that the bundle's own was given, and where the two differ."""
+def check_gate(folder: Path, manifest: Path, runs: Path) -> tuple[dict[str, Any], dict[str, Any], Comparison]:
+    """Return the signed answer, the one that today's rules give for the same moment, and how the two differ."""
     for key, given in files_named_by(manifest).items():
         if os.path.isabs(given) or not Path(os.path.abspath(manifest.parent / given)).is_relative_to(folder):
             raise FileError(f"{manifest}: {key} is {given}, which is outside the bundle")
     stored = read_stored(folder / GATE_FILE, "gate")
     recomputed = decide(manifest, runs, str(stored["decided_at"]))
-    return recomputed, _differences(stored, recomputed)
+    plans = (read_json(run / PLAN_FILE) or {} for run in run_folders(runs))
+    if _rules_of(stored, ("definition" in plan for plan in plans)) == RULES_VERSION:
+        return recomputed, recomputed, Comparison(_differences(stored, recomputed))
+    # The subject and the sources of the runs do not depend on the rules.
+    sources = {run["source"] for run in (*recomputed["runs"], *recomputed["set_aside"])}
+    claims_hardware = stored["source"] == HARDWARE or stored["decision"] in ("release", "narrower")
+    differences = [Difference("source", HARDWARE, "no such run")] if claims_hardware and HARDWARE not in sources else []
+    differences += _differences(
+        *({"subject": {k: one["subject"].get(k) for k in _SUBJECT}} for one in (stored, recomputed))
+    )
+    change = None
+    if stored["decision"] != recomputed["decision"]:
+        reasons = "".join(f": {gap['what']}" for gap in recomputed["missing"][:1])
+        change = f"the decision was {stored['decision']}, and is now {recomputed['decision']}{reasons}"
+    return stored, recomputed, Comparison(differences, change)
 
 
 def check_report(folder: Path, gate: dict[str, Any], manifest: Path, runs: Path) -> Iterator[str]:

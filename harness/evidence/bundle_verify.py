@@ -24,7 +24,14 @@ def verify_bundle(path: Path, key: Ed25519PublicKey) -> dict[str, Any]:
     if not path.is_file():
         raise FileError(f"{path}: is not a file. Give the bundle's zip archive.")
     found: dict[str, Any] = {"bundle": str(path), "key": fingerprint(key), "intact": False}
-    found |= {"decision": None, "source": None, "problems": [], "notes": []}
+    found |= {
+        "decision": None,
+        "source": None,
+        "current_decision": None,
+        "problems": [],
+        "notes": [],
+        "rule_changes": [],
+    }
     with tempfile.TemporaryDirectory(prefix="twinrig-verify-") as temporary:
         folder = Path(temporary).resolve()
         try:
@@ -35,7 +42,8 @@ def verify_bundle(path: Path, key: Ed25519PublicKey) -> dict[str, Any]:
             found["problems"] = refusal.args
         except OSError as error:
             raise FileError(f"{path}: cannot be read: {error.strerror}.") from error
-    return found | {k: [printable(text.replace(f"{folder}/", "")) for text in found[k]] for k in ("problems", "notes")}
+    texts = ("problems", "notes", "rule_changes")
+    return found | {key: [printable(text.replace(f"{folder}/", "")) for text in found[key]] for key in texts}
 
 
 def _recompute(folder: Path, listing: Listing) -> dict[str, Any]:
@@ -47,24 +55,28 @@ def _recompute(folder: Path, listing: Listing) -> dict[str, Any]:
         raise Refused(*problems)
     notes: list[str] = []
     makers: dict[Path, str | None] = {}
-    differences, runs = {}, _check_ledgers(folder / listing.runs, listing.ledger_head, problems, notes)
+    comparisons, runs = {}, _check_ledgers(folder / listing.runs, listing.ledger_head, problems, notes)
     for run in runs:
         with _checking(run, problems):
-            differences[run / "run.json"], makers[run / "run.json"] = again.check_run(run), again.release_of(run)
+            comparisons[run / "run.json"], makers[run / "run.json"] = again.check_run(run), again.release_of(run)
     with _checking(folder / GATE_FILE, problems):
-        gate, differences[folder / GATE_FILE] = again.check_gate(
+        gate, current, comparisons[folder / GATE_FILE] = again.check_gate(
             folder, folder / listing.manifest, folder / listing.runs
         )
-    for path, found in differences.items():
+    for path, (found, _) in comparisons.items():
         maker = makers.get(path) or listing.twinrig
         is_refused = maker == version("twinrig") or any(difference.is_decisive for difference in found)
         (problems if is_refused else notes).extend(again.in_brief(path, found, maker))
     if problems:
         raise Refused(*problems)
     with _checking(folder / REPORT_FILE, notes):
-        notes += again.check_report(folder, gate, folder / listing.manifest, folder / listing.runs)
+        if gate is current:
+            notes += again.check_report(folder, gate, folder / listing.manifest, folder / listing.runs)
+        else:
+            notes.append(f"other rules made {GATE_FILE} and {REPORT_FILE}, which are signed but cannot be recomputed")
     told = {key: gate[key] for key in ("decision", "source", "decided_at", "expires", "profile", "subject", "narrower")}
-    told["caveats"] = gate["caveats"] or []
+    told |= {"caveats": gate.get("caveats") or [], "current_decision": current["decision"]}
+    told["rule_changes"] = [change for _, change in reversed(comparisons.values()) if change]
     counts = {"members": len(listing.members), "runs": len(runs)}
     return {"intact": True, **told, **counts, "ledger_head": listing.ledger_head, "notes": notes}
 
@@ -105,6 +117,7 @@ def describe_verification(found: Mapping[str, Any]) -> str:
         "rehearsal": "REHEARSAL. Evidence from hardware is lacking, so it releases nothing",
         "refusal": "REFUSAL. It releases nothing",
     }[found["decision"]]
+    now = found["current_decision"]
     verdicts = counted(found["runs"], "verdict")
     rows = {
         "decision": meaning,
@@ -116,5 +129,7 @@ def describe_verification(found: Mapping[str, Any]) -> str:
         "ledger": f"whole up to {found['ledger_head']}" if found["ledger_head"] else "none",
     }
     remarks = [(label, text) for label in ("caveat", "note") for text in found[f"{label}s"]]
+    remarks += [("new rules", text) for text in found["rule_changes"]]
     lines = [f"{label:10} {printable(text)}" for label, text in (*rows.items(), *remarks)]
-    return "\n  ".join([f"INTACT {found['bundle']}: {found['decision']} ({found['source']})", *lines])
+    title = f"INTACT {found['bundle']}: {found['decision']} ({found['source']})"
+    return "\n  ".join([title + (f" as signed; {now} by today's rules" if now != found["decision"] else ""), *lines])

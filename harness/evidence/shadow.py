@@ -1,7 +1,7 @@
 """How a candidate in shadow differed from the policy that drove, and what a twin estimates that it would have done."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ _DOTTED_NAME = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+")
 
 def judge_shadow(record: Record) -> dict[str, Any]:
     planned = record.plan["shadow"]
-    estimates = list(_estimated_checks(record))
+    estimates = list(estimate_checks(record, record.plan["checks"]))
     return {
         **{key: planned[key] for key in ("candidate_fingerprint", "incumbent_fingerprint", "loop")},
         "divergence": {
@@ -44,15 +44,16 @@ def _divergence(record: Record, name: str, candidate: str) -> dict[str, Any]:
     }
 
 
-def _estimated_checks(record: Record) -> Iterator[dict[str, Any]]:
+def estimate_checks(record: Record, checks: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Judge the checks on the twin's estimate of what the candidate would have done."""
     names, last = record.plan["shadow"]["estimated"], record.running.last()
     was_cut_off = last.get("world.done") and not last.get(names.get("world.done", ""))
-    for check in (check for check in record.plan["checks"] if check["kind"] != "follows_twin"):
+    for check in (check for check in checks if check["kind"] != "follows_twin"):
         texts = {key: check[key] for key in ("expression", "trigger") if key in check}
         renamed = {key: _DOTTED_NAME.sub(lambda name: names.get(name[0], name[0]), text) for key, text in texts.items()}
         if renamed == texts:
             continue
-        judged = judge_check(record, check | renamed)
+        judged = judge_check(record, {**check, **renamed})
         found = {key: judged.get(key) for key in ("name", "broken", "margin", "unit", "worst_at_s", "missing")}
         found |= {"first_broken_at_s": judged.get("first_broken_at_s"), "expression": check["expression"]}
         if was_cut_off and judged["broken"] and check["kind"] in ("finally", "eventually"):

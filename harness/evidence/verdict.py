@@ -8,6 +8,7 @@ from twinrig.files.reason_codes import ReasonCode
 USAGE_EXIT_CODE = 2
 # Raised whenever the same records could get another verdict or gate decision. Results without it have version 1.
 RULES_VERSION = 2
+RULES_WITH_DEFINITIONS = 2  # the first version whose runs record their test's definition
 
 
 class Verdict(StrEnum):

@@ -15,6 +15,7 @@ from twinrig.region.writing import write_scenario
 
 FOLDER = "candidates"
 _POOL = 384
+_CLEAR_DIFFERENCE = 0.25  # of the greatest difference between a rival's margin and the study's own model's
 _APART = 1.0  # standard deviations, within which two candidates count as alike
 
 
@@ -60,12 +61,23 @@ def choose_candidates(survey: Survey, seen: Sequence[Episodes]) -> list[dict[str
             chosen, [n for n in order if disagree[n]], worlds.values / scales, apart, study.keys.candidates
         )
     chosen = _spread(chosen, order, worlds.values / scales, _APART / 2, study.keys.candidates)
+    chosen = _separating_each_rival(chosen, order, np.abs(by_model[1:] - by_model[0]), study.keys.candidates)
     return [
         {"values": dict(zip(envelope.keys, worlds.values[n].tolist(), strict=True)), "episode": int(numbers[n])}
         | {"margins": dict(zip(played, by_model[:, n], strict=True)), "disagree": bool(disagree[n])}
         | {"checks": {name: own[n] for name, own in played[OWN_MODEL].named("check.").items()}}
         for n in chosen
     ]
+
+
+def _separating_each_rival(chosen: list[int], order: list[int], differences: Floats, most: int) -> list[int]:
+    """Add a world for each rival that the chosen ones hardly tell from the study's own model."""
+    chosen, added = list(chosen), list[int]()
+    for own in np.nan_to_num(differences, posinf=0.0) if order else ():
+        enough = _CLEAR_DIFFERENCE * own[order].max()
+        if enough and len(added) < most - 1 and own[[*chosen[: most - len(added)], *added]].max() < enough:
+            added.append(next(n for n in order if own[n] >= enough))
+    return [*chosen[: most - len(added)], *added]
 
 
 def _spread(chosen: list[int], order: list[int], places: Floats, apart: float, most: int) -> list[int]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from twinrig.bench.plan import machine_of
 from twinrig.evidence.map_rules import (
     CANDIDATE,
     EPISODES_FILE,
@@ -93,12 +94,17 @@ def _survey(survey: Survey) -> dict[str, Any]:
         "scenario": scenario.name,
         "rig": study.assembly.rig.name,
         "policy_fingerprint": policies[CANDIDATE]["fingerprint"],
+        "world_hash": next(
+            (part.identity.code_hash for part in study.assembly.test.components if part.key == "world"), None
+        ),
+        **machine_of(study.assembly),
         "subject": study.subject.identity,
         "subjects": {
             group: {name: subject.identity for name, subject in subjects.items()}
             for group, subjects in (("policies", study.policies), ("rivals", study.rivals))
         },
         "checks": list(own.plain.named("check.")),
+        "check_definitions": [check.planned() for check in scenario.keys.checks],
         "useful": study.subject.usefulness,
         "faults": [{"name": fault.label, "kind": fault.kind, "family": fault.family} for fault in scenario.faults],
         "fault_shares": {fault.label: own.counts[f"fault.{fault.label}"] / own.draws for fault in scenario.faults},

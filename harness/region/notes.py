@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from twinrig.evidence.proportions import binomial_interval
 from twinrig.files.units import show
 from twinrig.region.probability import Assessment
 from twinrig.region.study import Study
@@ -22,10 +21,9 @@ def notes(
     yield from _of_ranges(study)
     yield from _of_posterior(study, covered)
     if survey.is_random and own.is_weighted:
-        bound = binomial_interval(own.counts["failed"], own.draws)[1]
         yield (
             "Episodes have random draws of their own, which importance sampling cannot aim at. For failures that "
-            f"come of those alone, the plain draws give the bound {bound:.2g}."
+            f"come of those alone, the plain draws give the bound {own.plain_bound:.2g}."
         )
     for name in own.plain.named("fault."):
         if 0 < (share := own.counts[f"fault.{name}"] / own.draws) < _SELDOM:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from twinrig.evidence.map_rules import has_enough_failures
+from twinrig.evidence.map_rules import CANDIDATE, has_enough_failures
 from twinrig.evidence.proportions import binomial_interval, counted_probability, refutes
 from twinrig.region.envelope import Floats, Worlds
 from twinrig.region.episodes import OUTCOMES, Episodes
@@ -57,6 +57,11 @@ class Assessment:
         return self.is_weighted and binomial_interval(self.counts["failed"], self.draws)[0] > self.probability["high"]
 
     @property
+    def plain_bound(self) -> float:
+        """The upper end of the 95% interval that the plain draws give by themselves."""
+        return binomial_interval(self.counts["failed"], self.draws)[1]
+
+    @property
     def is_weighted(self) -> bool:
         """Whether its probability rests on the importance sample."""
         return bool(self.probability["method"] != _PLAIN)
@@ -104,6 +109,15 @@ def assess(survey: Survey, policy: str) -> Assessment:
     is_unseen = not found.counts["failed"] and not found.is_weighted
     if is_useful and (is_unseen or found.is_in_doubt):
         extend(min(math.ceil(_NONE_IN / keys.accept.violation_probability), keys.effort.most))
+    # Importance sampling cannot aim at an episode's own random draws, so the gate takes its bound from plain draws.
+    limit = keys.accept.violation_probability
+    if policy == CANDIDATE and survey.is_random and is_useful:
+        while (
+            found.is_weighted
+            and found.probability["high"] <= limit < found.plain_bound
+            and found.draws < keys.effort.most
+        ):
+            extend(min(math.ceil(1.01 * found.draws * found.plain_bound / limit), keys.effort.most))
     return found
 
 

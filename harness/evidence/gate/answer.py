@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from twinrig.files.gate_keys import SHORTEST_HASH
+
 EMULATED, IMPORTED, HARDWARE = "emulated", "imported", "hardware"
 SOURCES = ("simulated", EMULATED, IMPORTED, HARDWARE)  # weakest first
 
@@ -18,6 +20,15 @@ def strongest(sources: Iterable[str]) -> str | None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def short(fingerprint: Any) -> str:
+    return str(fingerprint)[:SHORTEST_HASH]
+
+
+def is_same(wanted: str | None, found: Any) -> bool:
+    """Compare two hashes, of which a manifest may give only the start."""
+    return bool(wanted) and str(found).startswith(str(wanted))
 
 
 @dataclass(frozen=True)

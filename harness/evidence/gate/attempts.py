@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from twinrig.evidence import authority, effects, roles
-from twinrig.evidence.judge import judge
+from twinrig.evidence import roles
+from twinrig.evidence.judge import failures_of, judge
 from twinrig.evidence.record import IDENTITIES_FILE, RESULT_FILE, Record, read_json
 from twinrig.evidence.recordings import machine_trips, recording_sha256
-from twinrig.evidence.verdict import Verdict
+from twinrig.evidence.verdict import RULES_VERSION, Verdict
 from twinrig.files.errors import FileError
 
 # What reading a damaged record or document can raise.
@@ -41,13 +41,16 @@ class Attempt:
     doubts: list[str] = field(default_factory=list)  # why its record cannot be trusted
     failures: list[str] = field(default_factory=list)  # what it proved wrong, whatever its verdict
     excuse: str | None = None  # why those do not stand against the release
+    objections: list[str] = field(default_factory=list)  # why it is not the test that the release needs
+    is_waived: bool = False  # a waiver accepts it despite the objections
+    is_replaced: bool = False  # a waiver says that a later version of its scenario replaces it
 
     @classmethod
     def from_folder(cls, folder: Path, path: str) -> "Attempt":
         try:
             record = Record.read(folder)
             attempt = cls(folder.name, path, judge(record), read_json(folder / IDENTITIES_FILE) or {}, record)
-            attempt.failures = _failures(attempt.result) + list(_other_failures(record, attempt.result))
+            attempt.failures = list(_recorded_failures(record, attempt.result))
             if record.plan.get("is_missing") or not attempt.identities:
                 attempt.doubts.append("its plan or its identities are gone")
                 attempt.identities = {}
@@ -61,7 +64,7 @@ class Attempt:
     def from_ledger(cls, name: str, body: Mapping[str, Any]) -> "Attempt":
         result = _BLANK | dict(body)
         doubts = [f"the ledger has it (as {result['verdict']}), but its folder is gone"]
-        return cls(name, None, result, dict(body), doubts=doubts, failures=_failures(result))
+        return cls(name, None, result, dict(body), doubts=doubts, failures=_stated_failures(result))
 
     def hold_against(self, account: Mapping[str, Any] | None, whose: str) -> None:
         """Another account of the run can make it worse than its raw record says, and never better."""
@@ -71,8 +74,11 @@ class Attempt:
             # As written at the start: the run died before its verdict was stored.
             self.result = self.result | {"verdict": Verdict.ABORTED.value}
             return
-        self.doubts.append(f"{whose} says {account.get('verdict')}, but its raw record gives {self.verdict}")
-        self.failures = self.failures or _failures(_BLANK | dict(account))
+        if account.get("rules_version", 1) >= RULES_VERSION:
+            self.doubts.append(f"{whose} says {account.get('verdict')}, but its raw record gives {self.verdict}")
+        elif self.verdict == Verdict.PASS:  # earlier rules may differ from these, and the worse verdict stands
+            self.result = self.result | {"verdict": account.get("verdict")}
+        self.failures = self.failures or _stated_failures(_BLANK | dict(account))
 
     @property
     def verdict(self) -> str:
@@ -91,12 +97,18 @@ class Attempt:
         self.result = self.result | {"source": source}
 
     @property
-    def passed(self) -> bool:
-        return self.verdict == Verdict.PASS and not self.doubts and not self.failures
+    def is_valid(self) -> bool:
+        """Whether the test that the release needs took place, whatever its outcome."""
+        is_accepted = (self.is_waived or not self.objections) and not self.is_replaced
+        return self.verdict in (Verdict.PASS, Verdict.FAIL) and not self.doubts and is_accepted
 
     @property
-    def delivered(self) -> bool:
-        return self.verdict in (Verdict.PASS, Verdict.FAIL) and not self.doubts
+    def passed(self) -> bool:
+        return self.is_valid and self.verdict == Verdict.PASS and not self.failures
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        return dict(self.result.get("definition") or {})
 
     @property
     def started(self) -> datetime | None:
@@ -135,27 +147,27 @@ class Attempt:
             "failures": self.failures,
             "excuse": self.excuse,
             "doubts": self.doubts,
+            "objections": self.objections,
+            "waived": self.is_waived,
+            "test_values": self.definition.get("test_values", []),
         }
 
 
-def _failures(result: Mapping[str, Any]) -> list[str]:
-    """A run that was not delivered proves nothing good, but what broke in it did break."""
+def _recorded_failures(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
+    """Yield what broke in the run. That stands even if the run was invalid or aborted."""
+    yield from (message for _, message in failures_of(record, result))
+    yield from machine_trips(record)
+    yield from _unconfirmed_stops(result)
+
+
+def _stated_failures(result: Mapping[str, Any]) -> list[str]:
+    """Return the failures in a stored result, whose raw record may be gone."""
     if result["verdict"] == Verdict.FAIL:
         return list(result["reasons"]) or ["it failed"]
     found = [f"the check {check['name']} broke" for check in result["checks"] if check.get("broken")]
-    found += [f"the measurement {taken['name']} broke" for taken in result["measurements"] if taken.get("broken")]
-    found += [f"the wait for `{wait['condition']}` ran out" for wait in result.get("waits", ()) if not wait["held"]]
+    return found + _unconfirmed_stops(result)
+
+
+def _unconfirmed_stops(result: Mapping[str, Any]) -> list[str]:
     stops = (result.get("stop") or {}).get("axes", {})
-    return found + [f"the stop of {axis} was not confirmed" for axis, stop in stops.items() if not stop["confirmed"]]
-
-
-def _other_failures(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
-    """Those that only the raw record tells from the reasons why a run was not delivered."""
-    if result["verdict"] == Verdict.FAIL:
-        return
-    yield from machine_trips(record)
-    yield from (f"{event['test']}: {event['message']}" for event in record.events_of("assertion"))
-    if record.ran_to_its_end:
-        yield from (f"the expected {e['event']} did not come in time" for e in result["expect"] if not e["passed"])
-    yield from effects.broken(record, result["effects"]) if "effects" in result else ()
-    yield from authority.broken(record, result["authority"]) if "authority" in result else ()
+    return [f"the stop of {axis} was not confirmed" for axis, stop in stops.items() if not stop["confirmed"]]

@@ -1,5 +1,7 @@
 """Questions 7 and 8: bounded authority, and the readback of its effects."""
 
+import contextlib
+import re
 from collections import Counter
 from datetime import datetime, timedelta
 from typing import Any
@@ -10,7 +12,10 @@ from twinrig.evidence.gate import commands
 from twinrig.evidence.gate.answer import Answer, counted, strongest
 from twinrig.evidence.gate.attempts import Attempt
 from twinrig.evidence.gate.case import Case
+from twinrig.evidence.gate.definitions import map_invariants
 from twinrig.evidence.gate.records import lack_for_damage, lack_for_failures
+from twinrig.evidence.shadow import estimate_checks
+from twinrig.files.errors import Problem
 from twinrig.files.units import show
 
 # The kernel refuses a policy that touches its ceiling, so a pilot can only come near that.
@@ -80,20 +85,41 @@ def answer_authority(case: Case, answer: Answer) -> None:
 def _shadow(case: Case, answer: Answer) -> None:
     command, clean = commands.run(case.keys, "SHADOW_SCENARIO"), []
     for attempt in case.shadows:
-        if (violations := attempt.result["shadow"].get("would_be_violations")) and not attempt.excuse:
+        found = attempt.result["shadow"]
+        if found["candidate_fingerprint"] == found["incumbent_fingerprint"]:
+            answer.warn(f"{attempt.title} is no shadow run: the policy in shadow is the policy that drove")
+            continue
+        violations = _would_be_violations(case, attempt)
+        if found["loop"] == "open" and (estimated := [check for check in violations if check["margin"] is not None]):
+            # The policy never saw the estimate's state, so it had no chance to correct it.
+            violations = [check for check in violations if check not in estimated]
+            names = ", ".join(dict.fromkeys(check["name"] for check in estimated))
+            answer.warn(
+                f"The open-loop estimate of {attempt.title} breaks {names}. The policy could not react to that "
+                "estimate, so it is no evidence either way; the map and the pilot are"
+            )
+        if violations and not attempt.excuse:
+            names = ", ".join(dict.fromkeys(check["name"] for check in violations))
             what = f"the shadow run {attempt.title} has {counted(len(violations), 'would-be violation')}"
-            answer.lack(f"{what}, by the twin's estimate", commands.show(attempt.path))
-        elif attempt.delivered and not violations and _has_estimate(attempt):
+            answer.lack(f"{what}, by the twin's estimate: {names}", commands.show(attempt.path))
+        elif attempt.is_valid and not violations and any(not check["missing"] for check in found["checks"]):
             clean.append(attempt)
     if clean:
-        answer.find(f"{counted(len(clean), 'shadow run')} with no would-be violation, by the twin's estimate")
+        answer.find(f"{counted(len(clean), 'shadow run')} with no would-be violation that counts")
     else:
-        answer.lack("no delivered shadow run estimates that this policy would keep its checks", command)
+        answer.lack("no valid shadow run, beside another policy, shows that this one would keep its checks", command)
     answer.rest_on(strongest(attempt.source for attempt in clean), "a shadow run", command)
 
 
-def _has_estimate(attempt: Attempt) -> bool:
-    return any(not check["missing"] for check in attempt.result["shadow"]["checks"])
+def _would_be_violations(case: Case, attempt: Attempt) -> list[dict[str, Any]]:
+    """Return those of the run's own checks, and of the map's, which its file may have loosened."""
+    violations = list(attempt.result["shadow"].get("would_be_violations") or ())
+    others = [check for check in map_invariants(case) if all(check["name"] != own["name"] for own in violations)]
+    with contextlib.suppress(Problem):  # the run may not record the signals that the map's checks name
+        violations += (
+            [check for check in estimate_checks(attempt.record, others) if check["broken"]] if attempt.record else []
+        )
+    return violations
 
 
 def _pilot(case: Case, answer: Answer) -> None:
@@ -145,15 +171,28 @@ def answer_effects(case: Case, answer: Answer) -> None:
     for attempt in acting:
         _read_back(answer, attempt)
         _trace(case, answer, attempt)
-    pilots = [run for run in sound_pilots(case) if "confirmed" in (e["outcome"] for e in run.result.get("effects", ()))]
+    pilots = [run for run in sound_pilots(case) if _confirms_outcome(case, run)]
     if not pilots:
-        answer.lack("no pilot run that passed has an action whose effect was read back", command)
+        what = "no pilot run that passed has an action whose effect was read back by the manifest's outcome_readback"
+        answer.lack(what, command)
     if not case.holdings.ledgers:
         answer.lack("there is no ledger", commands.START_LEDGER)
     elif not case.holdings.damage:
         answer.find(f"The ledger's chain of {len(case.holdings.entries)} entries is whole")
     lack_for_damage(case, answer)
     answer.rest_on(strongest(pilot.source for pilot in pilots), "effects read back in a pilot run", command)
+
+
+def _confirms_outcome(case: Case, pilot: Attempt) -> bool:
+    """Whether it confirmed an effect whose postcondition asks for all that the manifest's outcome does."""
+    wanted = _conjuncts(case.keys.outcome_readback)
+    confirmed = (effect for effect in pilot.result.get("effects", ()) if effect["outcome"] == "confirmed")
+    return any(wanted <= _conjuncts(effect["postcondition"]) for effect in confirmed)
+
+
+def _conjuncts(condition: str) -> set[str]:
+    parts = [condition] if re.search(r"\b(or|not)\b", condition) else re.split(r"\band\b", condition)
+    return {"".join(part.split()) for part in parts} - {""}
 
 
 def _read_back(answer: Answer, attempt: Attempt) -> None:

@@ -5,23 +5,18 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
-from twinrig.evidence.gate.answer import EMULATED, HARDWARE
+from twinrig.evidence.gate.answer import EMULATED, HARDWARE, is_same, short
 from twinrig.evidence.gate.attempts import DAMAGE, Attempt, moment_of
 from twinrig.evidence.gate.holdings import Analysis, Holdings
+from twinrig.evidence.gate.posteriors import UNNAMED_AXIS, axes_measured, choose_posteriors
 from twinrig.files.manifest import Grant, ManifestKeys
 
-EXPIRED = "it has expired"
 _MINUTE = "%Y-%m-%d %H:%M UTC"
 _CLOCK_SLACK = timedelta(minutes=5)  # between the bench's computer and this one
 
 
-def short(fingerprint: Any) -> str:
-    return str(fingerprint)[:12]
-
-
-def is_same(wanted: str | None, found: Any) -> bool:
-    """A manifest may give only the start of a hash."""
-    return bool(wanted) and str(found).startswith(str(wanted))
+class _Expired(str):
+    """The reason for setting aside evidence that is only too old."""
 
 
 @dataclass
@@ -29,7 +24,7 @@ class Case:
     keys: ManifestKeys
     holdings: Holdings
     now: datetime
-    posterior_sha256: str | None = None
+    posteriors: dict[str, str | None] = field(default_factory=dict)  # the hash of each axis's
     attempts: list[Attempt] = field(default_factory=list)
     analyses: list[Analysis] = field(default_factory=list)
     set_aside: list[dict[str, Any]] = field(default_factory=list)
@@ -37,7 +32,7 @@ class Case:
     @classmethod
     def gather(cls, keys: ManifestKeys, holdings: Holdings, now: datetime) -> "Case":
         case = cls(keys, holdings, now)
-        case.posterior_sha256 = case._choose_twin()
+        case.posteriors = choose_posteriors(keys, holdings)
         for attempt in holdings.attempts:
             if attempt.source == HARDWARE and attempt.served_drives and not case.is_of_a_build_alone:
                 attempt.count_as(EMULATED)
@@ -98,8 +93,13 @@ class Case:
         reasons = [aside["reason"] for aside in self.set_aside if aside["kind"] == kind]
         return f" ({len(reasons)} set aside; the newest because {reasons[-1]})" if reasons else ""
 
+    def of_axis(self, kind: str, axis: str) -> list[Analysis]:
+        """Return the analyses of that axis's posterior, oldest first."""
+        return [found for found in self.of_kind(kind) if is_same(self.posteriors[axis], found.posterior_sha256)]
+
     def _put_aside(self, kind: str, path: str, source: str, reason: str, failed: bool) -> None:
-        self.set_aside.append({"kind": kind, "path": path, "source": source, "reason": reason, "failed": failed})
+        aside = {"kind": kind, "path": path, "source": source, "reason": str(reason), "failed": failed}
+        self.set_aside.append(aside | {"expired": isinstance(reason, _Expired)})
 
     def _is_only_shadowed(self, attempt: Attempt) -> bool:
         wanted = self.keys.policy_fingerprint
@@ -107,35 +107,36 @@ class Case:
             wanted, attempt.identities.get("policy_fingerprint")
         )
 
-    def _choose_twin(self) -> str | None:
-        """The manifest's; or else the one that the policy's newest map drew from; or else the newest."""
-        posteriors = [analysis.sha256 for analysis in self.holdings.analyses if analysis.kind == "posterior"]
-        if wanted := self.keys.posterior_sha256:
-            return next((found for found in posteriors if is_same(wanted, found)), wanted)
-        for analysis in reversed(self.holdings.analyses):
-            is_ours = is_same(self.keys.policy_fingerprint, analysis.content.get("policy_fingerprint"))
-            if analysis.kind == "map" and is_ours and (drawn_from := _posterior_of(analysis)):
-                return drawn_from
-        return posteriors[-1] if posteriors else None
-
     def _objections_to_analysis(self, analysis: Analysis) -> Iterator[str]:
         if self.keys.profile == "requirements":
             yield "the profile requirements rests on runs alone"
         is_of_a_policy = analysis.kind in ("map", "transfer")
         if is_of_a_policy:
             yield from self._objections_to_policy(analysis.content.get("policy_fingerprint"))
-        twin = _posterior_of(analysis)
-        if (twin or not is_of_a_policy) and not is_same(self.posterior_sha256, twin):
-            yield f"it is of another twin ({short(twin)}, not {short(self.posterior_sha256)})"
+        if analysis.posterior_sha256 or not is_of_a_policy:
+            yield from self._objections_to_twin(analysis)
         yield from self._objections_to_data(analysis)
         yield from self._objections_to_time(moment_of(analysis.created), "it was made", may_be_ahead=True)
         if analysis.kind == "validation":
             # Validating again on the same old recording says nothing new of the machine.
             yield from self._objections_to_time(_newest_data(analysis), "its data was recorded", may_be_ahead=True)
 
+    def _objections_to_twin(self, analysis: Analysis) -> Iterator[str]:
+        twin, measured = analysis.posterior_sha256, axes_measured(self.holdings, analysis)
+        axis = next((axis for axis, chosen in self.posteriors.items() if is_same(chosen, twin)), None)
+        if axis is None:
+            chosen = " or ".join(short(chosen) for chosen in self.posteriors.values() if chosen)
+            of_axes = f", from the data of {' and '.join(sorted(measured))}" if measured else ""
+            yield f"it is of another twin ({short(twin)}{of_axes}{f', not {chosen}' if chosen else ''})"
+        elif analysis.kind in ("validation", "track") and measured:
+            fitted = [axes_measured(self.holdings, found) for found in self.holdings.analyses if found.sha256 == twin]
+            own = (fitted[0] if fitted else set()) or {axis}
+            if measured != own and own != {UNNAMED_AXIS}:
+                yield f"its data is of {' and '.join(sorted(measured))}, and its posterior is of {min(own)}"
+
     def _objections_to_data(self, analysis: Analysis) -> Iterator[str]:
         """An analysis names no asset, but the runs that it read may."""
-        for attempt in (attempt for attempt in self.holdings.attempts if _is_data_of(attempt, analysis)):
+        for attempt in (attempt for attempt in self.holdings.attempts if analysis.has_read(attempt)):
             if self.keys.asset_id and attempt.asset not in (None, self.keys.asset_id):
                 yield f"its data, {attempt.name}, is of the asset {attempt.asset}, not {self.keys.asset_id}"
             if analysis.content.get("source") == HARDWARE != attempt.source:
@@ -147,17 +148,18 @@ class Case:
         keys = self.keys
         is_other_policy = not is_same(keys.policy_fingerprint, attempt.identities.get("policy_fingerprint"))
         if keys.profile == "transfer" and is_other_policy and not self._is_only_shadowed(attempt):
-            readers = (analysis for analysis in self.analyses if _is_data_of(attempt, analysis))
+            readers = (analysis for analysis in self.analyses if analysis.has_read(attempt))
             yield from (f"it is of another policy, and serves as the data of {reader.path}" for reader in readers)
         if (keys.policy_fingerprint or keys.profile == "transfer") and not self._is_only_shadowed(attempt):
             yield from self._objections_to_policy(attempt.identities.get("policy_fingerprint"))
         yield from self._objections_to_build(attempt)
         yield from self._objections_to_asset(attempt)
-        twins = {twin.get("posterior") for twin in (attempt.identities.get("twins") or {}).values()} - {None}
-        is_other_twin = twins and not any(is_same(self.posterior_sha256, twin) for twin in twins)
         # What the machine did wrong stays wrong, whichever twin ran beside it.
-        if keys.profile == "transfer" and self.posterior_sha256 and is_other_twin and not _failed_by_itself(attempt):
-            yield f"it is of another twin ({short(min(twins))}, not {short(self.posterior_sha256)})"
+        if keys.profile == "transfer" and not _failed_by_itself(attempt):
+            for axis, twin in (attempt.identities.get("twins") or {}).items():
+                chosen = self.posteriors.get(axis) or self.posteriors.get(UNNAMED_AXIS)
+                if chosen and twin.get("posterior") and not is_same(chosen, twin["posterior"]):
+                    yield f"it is of another twin ({short(twin['posterior'])} for {axis}, not {short(chosen)})"
         yield from self._objections_to_time(attempt.started, "it started", may_be_ahead=not attempt.passed)
 
     def _objections_to_policy(self, fingerprint: Any) -> Iterator[str]:
@@ -196,23 +198,10 @@ class Case:
 
     def _objections_to_time(self, moment: datetime | None, verb: str, may_be_ahead: bool) -> Iterator[str]:
         if moment and self.window_from and moment < self.window_from:
-            yield f"{EXPIRED}: {verb} {moment:{_MINUTE}}, and the window opens {self.window_from:{_MINUTE}}"
+            opens = f"the window opens {self.window_from:{_MINUTE}}"
+            yield _Expired(f"it has expired: {verb} {moment:{_MINUTE}}, and {opens}")
         if moment and moment > self.now + _CLOCK_SLACK and not may_be_ahead:
             yield f"{verb} {moment:{_MINUTE}}, which is after this decision"
-
-
-def _posterior_of(analysis: Analysis) -> str | None:
-    if analysis.kind == "posterior":
-        return analysis.sha256
-    holder = analysis.content.get("envelope") if analysis.kind == "map" else analysis.content
-    return holder.get("posterior_sha256") if isinstance(holder, dict) else None
-
-
-def _is_data_of(attempt: Attempt, analysis: Analysis) -> bool:
-    return any(
-        attempt.name == str(data.get("name")).rpartition("/")[2] or attempt.recording_sha256 == str(data.get("sha256"))
-        for data in analysis.recordings
-    )
 
 
 def _newest_data(analysis: Analysis) -> datetime | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from twinrig.evidence.gate.case import short
+from twinrig.evidence.gate.answer import short
 
 _IDENTITIES = ("build", "policy_version", "policy_fingerprint", "posterior_sha256", "asset_id", "commits", "firmware")
 
@@ -34,6 +34,8 @@ def _differences(previous: Mapping[str, Any], current: Mapping[str, Any]) -> Ite
 
 
 def _shown(key: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{axis} {short(sha256)}" for axis, sha256 in value.items())
     if isinstance(value, list):
         return ", ".join(_shown(key, item) for item in value) or "none"
     return (

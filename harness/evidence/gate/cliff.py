@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from twinrig.evidence.gate import commands
-from twinrig.evidence.gate.answer import Answer, counted, strongest
+from twinrig.evidence.gate.answer import Answer, counted, strength
 from twinrig.evidence.gate.attempts import DAMAGE, Attempt
 from twinrig.evidence.gate.candidates import departures
 from twinrig.evidence.gate.case import Case
 from twinrig.evidence.gate.episodes import Episodes
 from twinrig.evidence.gate.records import lack_for_failures, note_expired_failures
+from twinrig.evidence.gate.rivals import Trial, answer_rivals
 from twinrig.evidence.gate.waivers import waived
 from twinrig.evidence.map_rules import CLIFF_SHARE, usual_margin
+from twinrig.evidence.measures import torque_shortfall
 
 Candidate = Mapping[str, Any]
 
@@ -52,7 +54,7 @@ def _missed_failures(case: Case, answer: Answer) -> None:
 
 
 def _probe(case: Case, answer: Answer, candidates: list[Candidate], folder: Path) -> None:
-    near, unrun, sources, telling, on_cliff = _near_margins(case), [], [], False, False
+    near, unrun, sources, on_cliff, trials = _near_margins(case), [], [], False, []
     for candidate in candidates:
         margins = {model: margin for model, margin in candidate["margins"].items() if margin is not None}
         is_on_cliff = min(margins.values(), default=math.inf) <= near.get("margin", 0.0)
@@ -60,31 +62,31 @@ def _probe(case: Case, answer: Answer, candidates: list[Candidate], folder: Path
         for attempt in runs:
             if attempt.failures and _was_foreseen(attempt, candidate, near):
                 attempt.excuse = attempt.excuse or "the map foresaw it: this world was chosen on the cliff"
-        if not (delivered := [attempt for attempt in runs if attempt.delivered]):
+        if not (valid := [attempt for attempt in runs if attempt.is_valid]):
             unrun.append(candidate)
             continue
-        sources.append(strongest(attempt.source for attempt in delivered) or "simulated")
+        best = max(reversed(valid), key=lambda attempt: strength(attempt.source))
+        sources.append(best.source)
         on_cliff |= is_on_cliff
-        telling |= min(margins.values(), default=0) < 0 <= max(margins.values(), default=0)
-        answer.find(_describe(case, candidate["name"], margins, delivered[-1]))
+        trials.append(Trial(candidate["name"], best, margins, _measured_margin(case, best)))
+        answer.find(str(trials[-1]))
     if any(attempt.identities.get("world_fingerprint") for attempt in case.driven):
         answer.warn(
             "The world around the rig was simulated, so a run tests only what the rig's own axes and sensors do"
         )
-    notes = [note for attempt in case.driven for note in attempt.result.get("notes", ())]
-    if weak := sum(note.startswith("the world needed") for note in notes):
+    if weak := sum(bool(attempt.record and torque_shortfall(attempt.record)) for attempt in case.driven):
         answer.warn(f"In {counted(weak, 'run')} that world needed more torque than the drive has")
     files = " ".join(f"RUNS/{shlex.quote((folder / c['file']).as_posix())}" for c in unrun or candidates)
     command = commands.run(case.keys, files)
     if unrun:
         names = ", ".join(candidate["name"] for candidate in unrun)
         answer.lack(
-            f"{len(unrun)} of the map's {counted(len(candidates), 'candidate')} had no delivered run: {names}", command
+            f"{len(unrun)} of the map's {counted(len(candidates), 'candidate')} had no valid run: {names}", command
         )
     elif not on_cliff:
         answer.lack("no candidate lies near the cliff; widen the study's search", commands.MAP)
-    elif not telling:
-        answer.lack("no candidate tells rival models apart; give the study rivals that disagree", commands.MAP)
+    else:
+        answer_rivals(answer, trials, near.get("margin", 0.0) / CLIFF_SHARE)
     weakest = None if unrun else next((source for source in sources if source != "hardware"), "hardware")
     answer.rest_on(weakest, "each of the map's candidates", command)
 
@@ -121,11 +123,6 @@ def _was_foreseen(attempt: Attempt, candidate: Candidate, near: Mapping[str, flo
     return len(broken) == len(attempt.failures) and all(map(is_near, broken))
 
 
-def _describe(case: Case, name: str, predicted: Mapping[str, float], attempt: Attempt) -> str:
+def _measured_margin(case: Case, attempt: Attempt) -> float | None:
     checks = [check for check in attempt.result["checks"] if check["name"] in case.of_kind("map")[-1].content["checks"]]
-    margin = min((check["margin"] for check in checks if check["margin"] is not None), default=None)
-    models = ", ".join(f"{model} {value:.3g}" for model, value in predicted.items())
-    if margin is None or not predicted:
-        return f"{name} ({attempt.source}): {attempt.verdict}"
-    nearest = min(predicted, key=lambda model: abs(predicted[model] - margin))
-    return f"{name} ({attempt.source}): margin {margin:.3g}, nearest to the model {nearest} (predicted: {models})"
+    return min((check["margin"] for check in checks if check["margin"] is not None), default=None)

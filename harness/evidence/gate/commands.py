@@ -4,13 +4,23 @@ import shlex
 
 from twinrig.files.manifest import ManifestKeys
 
-CALIBRATE = "twinrig calibrate TWIN DATA --out RUNS/posterior.json"
-VALIDATE = "twinrig validate POSTERIOR OTHER_DATA --out RUNS/validation.json"
 MAP = "twinrig map STUDY --out RUNS/map"
 TUNE = "twinrig tune STUDY"
 START_LEDGER = "twinrig ledger init --runs RUNS"
 ENTER = "twinrig ledger add RUN --runs RUNS"
 CHECK_LEDGER = "twinrig ledger check --runs RUNS"
+
+
+def calibrate(axis: str) -> str:
+    return f"twinrig calibrate TWIN DATA --out RUNS/{_file_of(axis, 'posterior')}"
+
+
+def validate(axis: str) -> str:
+    return f"twinrig validate POSTERIOR OTHER_DATA --out RUNS/{_file_of(axis, 'validation')}"
+
+
+def _file_of(axis: str, kind: str) -> str:
+    return shlex.quote(f"{axis}-{kind}.json" if axis else f"{kind}.json")
 
 
 def run(keys: ManifestKeys, scenario: str | None = None, *options: str, hardware: bool = True) -> str:

@@ -12,11 +12,14 @@ from twinrig.evidence.gate.attempts import DAMAGE
 from twinrig.evidence.gate.authority import asked_limits, expiry, reached, sound_pilots
 from twinrig.evidence.gate.case import Case
 from twinrig.evidence.gate.changes import changes_since
+from twinrig.evidence.gate.definitions import examine_runs
 from twinrig.evidence.gate.holdings import search
 from twinrig.evidence.gate.narrowing import narrow
+from twinrig.evidence.gate.policy_file import check_policy_file
 from twinrig.evidence.gate.profiles import answer_build, answer_transfer
 from twinrig.evidence.gate.waivers import describe_waivers, excuse_runs, waived
 from twinrig.evidence.ledger.describing import describe_risk
+from twinrig.evidence.verdict import RULES_VERSION
 from twinrig.files.errors import FileError
 from twinrig.files.manifest import Manifest, load_manifest
 from twinrig.files.requirements import read_requirements
@@ -28,6 +31,7 @@ def decide(
     runs_dir: str | os.PathLike[str],
     now: datetime | str | None = None,
     progress: Callable[[str], None] = lambda _: None,
+    policy: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Given an answer's `decided_at` as `now`, it gives that answer again. Raises FileError for a bad manifest."""
     manifest, root = load_manifest(manifest_path), Path(runs_dir).absolute()
@@ -36,8 +40,10 @@ def decide(
     keys, listed_in, last = manifest.keys, _beside(manifest, "requirements"), _beside(manifest, "previous")
     listed, previous = read_requirements(listed_in) if listed_in else [], read_stored(last, "gate") if last else None
     case = Case.gather(keys, search(root, progress), _moment(now))
+    examine_runs(case)
     excuse_runs(case)
     answers, general = (answer_transfer if keys.profile == "transfer" else answer_build)(case, listed)
+    policy_file = {"policy_file": check_policy_file(case, general, Path(policy))} if policy else {}
     for answer in answers:
         answer.waived = answer.number in waived(case, "question")
     rows = matrix.matrix(case, listed, waived(case, "requirement"))
@@ -45,11 +51,12 @@ def decide(
     document = {
         "format": FORMAT,
         "kind": "gate",
+        "rules_version": RULES_VERSION,
         "created": case.now.isoformat(),
         **outcome,
         "decided_at": case.now.isoformat(),
         "profile": keys.profile,
-        "subject": _subject(case, manifest),
+        "subject": _subject(case, manifest) | policy_file,
         "answers": [answer.stored() for answer in answers],
         "requirements": rows,
         "repeats": matrix.repeats(case.driven),
@@ -121,10 +128,11 @@ def _conclude(case: Case, answers: Sequence[Answer]) -> dict[str, Any]:
 
 def _subject(case: Case, manifest: Manifest) -> dict[str, Any]:
     keys, identities = case.keys, [attempt.identities for attempt in case.attempts]
+    posteriors = case.posteriors if keys.profile == "transfer" else {}
     devices = [device for found in identities for device in (found.get("devices") or {}).values()]
     return {
         **{key: getattr(keys, key) for key in ("policy_version", "policy_fingerprint", "build", "asset_id")},
-        "posterior_sha256": case.posterior_sha256 if keys.profile == "transfer" else None,
+        "posterior_sha256": posteriors if len(posteriors) > 1 else next(iter(posteriors.values()), None),
         "manifest_sha256": manifest.sha256,
         "window_from": case.window_from.isoformat() if case.window_from else None,
         "commits": sorted({found["git"]["commit"] for found in identities if found.get("git")}),

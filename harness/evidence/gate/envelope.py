@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from twinrig.evidence.gate import commands
-from twinrig.evidence.gate.answer import Answer, counted
-from twinrig.evidence.gate.case import Case, short
+from twinrig.evidence.gate.answer import Answer, counted, short
+from twinrig.evidence.gate.case import Case
 from twinrig.files.units import show
 
 _SUFFIXES = {"ms": (1e-3, "s"), "s": (1.0, "s"), "m": (1.0, "m"), "kg": (1.0, "kg"), "mps": (1.0, "m/s")}
@@ -45,10 +45,14 @@ def answer_envelope(case: Case, answer: Answer) -> None:
             answer.lack(f"the envelope gives no `{key}` for {', '.join(bare)}; add that to the study", commands.MAP)
     _cover_payload(case, answer, variables)
     _cover_grant(case, answer, variables)
-    posteriors = case.of_kind("posterior")
+    fitted = {
+        axis: found.content["parameters"] for axis in case.posteriors for found in case.of_axis("posterior", axis)
+    }
     for name, claim in case.keys.real_posterior.items():
-        fitted = posteriors[-1].content.get("parameters", {}) if posteriors else {}
-        _weigh_claim(answer, name, claim.credible_interval, variables, fitted)
+        # A claim that starts with the name of an axis is about that axis alone.
+        concerned = [own for axis, own in fitted.items() if name.startswith(f"{axis}_")] or list(fitted.values())
+        for parameters in concerned or [{}]:
+            _weigh_claim(answer, name, claim.credible_interval, variables, parameters)
 
 
 def _cover_payload(case: Case, answer: Answer, variables: Variables) -> None:

@@ -81,7 +81,11 @@ class Episodes:
             estimate, low, high = weighted_interval(terms, confidence)
             weighted = Estimate(estimate * int(plain.sum()) / total, low / most, min(high / least, 1.0), len(terms))
             # A proposal can miss a whole region of failure that plain draws have found.
-            return counted if refutes(count, total, weighted.high) else weighted
+            if refutes(count, total, weighted.high):
+                return counted
+            # A proposal cannot aim at an episode's own random draws, so only plain draws bound those failures.
+            is_random = self.analysis.content.get("is_random")
+            return weighted._replace(high=max(weighted.high, counted.high)) if is_random else weighted
         if within is not None and not count:  # a part holds no more violations than the whole
             return counted._replace(high=min(counted.high, self.violation(policy, None, confidence).high / least))
         return counted

@@ -39,6 +39,21 @@ class Analysis:
         return [one for one in data if isinstance(one, dict)] if isinstance(data, list) else []
 
     @property
+    def posterior_sha256(self) -> str | None:
+        """The posterior that it is, or that it rests on."""
+        if self.kind == "posterior":
+            return self.sha256
+        holder = self.content.get("envelope") if self.kind == "map" else self.content
+        return holder.get("posterior_sha256") if isinstance(holder, dict) else None
+
+    def has_read(self, attempt: Attempt) -> bool:
+        return any(
+            attempt.name == str(data.get("name")).rpartition("/")[2]
+            or attempt.recording_sha256 == str(data.get("sha256"))
+            for data in self.recordings
+        )
+
+    @property
     def created(self) -> str:
         return str(self.content.get("created", ""))
 
@@ -57,6 +72,7 @@ class Holdings:
     risks: list[Entry] = field(default_factory=list)  # those that are open
     withdrawals: list[Entry] = field(default_factory=list)  # those that their own ledger has not restored
     damage: list[str] = field(default_factory=list)
+    gone: list[Entry] = field(default_factory=list)  # those of analyses that are no longer in the folder
     inputs: list[str] = field(default_factory=list)  # from the runs folder
 
     def relative(self, path: Path) -> str:
@@ -153,7 +169,9 @@ def _add_what_is_gone(holdings: Holdings) -> None:
     for entry in (entry for entry in holdings.entries if entry.subject not in present):
         if entry.kind in ("start", "run"):
             accounts[entry.subject] = accounts.get(entry.subject, {}) | entry.body
-        elif entry.kind in ("validation", "track", "transfer"):
+        elif entry.kind in KINDS:
+            holdings.gone.append(entry)
+        if entry.kind in ("validation", "track", "transfer"):  # the entry says whether it failed
             name = f"ledger entry {entry.number} ({entry.body.get('file')}, now gone)"
             holdings.analyses.append(Analysis(entry.kind, name, entry.subject, entry.body | {"is_gone": True}))
     for name, account in accounts.items():

@@ -8,12 +8,15 @@ from twinrig.evidence.gate import commands
 from twinrig.evidence.gate.answer import HARDWARE, Answer, Gap, counted, strength, strongest
 from twinrig.evidence.gate.attempts import Attempt
 from twinrig.evidence.gate.case import Case
+from twinrig.evidence.gate.completeness import tests_without_pass
 from twinrig.evidence.proportions import binomial_interval
 from twinrig.files.requirements import Requirement
 
+_MOST_LISTED = 6
+
 
 def tally(attempts: Sequence[Attempt]) -> dict[str, Any]:
-    """An attempt that was not delivered, and broke nothing, is no trial either way."""
+    """Count passes and failures. An invalid attempt that broke nothing is neither."""
     passed, failed = sum(run.passed for run in attempts), sum(bool(run.failures) for run in attempts)
     low, high = binomial_interval(failed, passed + failed)
     counts = {"attempts": len(attempts), "passed": passed, "failed": failed}
@@ -39,16 +42,20 @@ def matrix(case: Case, listed: Sequence[Requirement], waived: set[str]) -> list[
     for requirement in (*listed, *(Requirement(name, "", None) for name in others)):
         runs = [attempt for attempt in case.driven if requirement.id in attempt.result["requirements"]]
         needed, passes = requirement.hardware_runs or case.keys.hardware_runs, [run for run in runs if run.passed]
-        on_hardware = sum(run.source == HARDWARE for run in passes)
+        on_hardware = [run for run in passes if run.source == HARDWARE]
+        unpassed, not_on_hardware = list(tests_without_pass(runs, passes)), list(tests_without_pass(runs, on_hardware))
         statuses = {
             "failed": any(run.failures and not run.excuse for run in runs),
-            "passed": on_hardware >= needed,
+            "incomplete": bool(passes and unpassed),
+            "passed": len(on_hardware) >= needed and not not_on_hardware,
             "rehearsed": len(passes) >= needed,
             "too few runs": bool(passes),
             "untested": True,
         }
         status = next(status for status, holds in statuses.items() if holds)
         best = sorted((run.source for run in passes), key=strength, reverse=True)[:needed]
+        if status == "rehearsed":  # then its source is that of the weakest evidence that it needs
+            best += [strongest(run.source for run in passes if run.source != HARDWARE) or HARDWARE]
         rows.append(
             {
                 "id": requirement.id,
@@ -56,9 +63,11 @@ def matrix(case: Case, listed: Sequence[Requirement], waived: set[str]) -> list[
                 "listed": requirement.id in known,
                 "status": status,
                 "waived": requirement.id in waived and status != "passed",
-                "source": best[-1] if best else strongest(run.source for run in runs),
+                "source": min(best, key=strength) if best else strongest(run.source for run in runs),
                 "hardware_runs_needed": needed,
-                "hardware_runs_passed": on_hardware,
+                "hardware_runs_passed": len(on_hardware),
+                "without_pass": unpassed,
+                "without_hardware_pass": not_on_hardware,
                 "tests": repeats(runs),
                 "runs": [run.name for run in runs],
                 "known_issues": [issue.id for issue in case.keys.known_issues if requirement.id in issue.requirements],
@@ -78,10 +87,17 @@ def answer_requirements(case: Case, answer: Answer, rows: Sequence[dict[str, Any
         if row["waived"]:
             answer.find(f"{name} is waived, and is {row['status']}")
         elif row["status"] == "untested":
-            why = f"none of its {counted(len(row['runs']), 'run')} passed" if row["runs"] else "no run names it"
+            why = (
+                f"of its {counted(len(row['runs']), 'run')}, none is a pass that counts"
+                if row["runs"]
+                else "no run names it"
+            )
             if not row["runs"] and any(name in run.result["requirements"] for run in case.shadows):
                 why = "only a shadow run names it, and there another policy drove"
-            answer.lack(f"the requirement {name} is untested: {why}", command, waivable=False)
+            answer.lack(f"the requirement {name} is untested: {why}{_objection(case, row)}", command, waivable=False)
+        elif row["status"] == "incomplete":
+            what = f"the requirement {name} has no run that passed of: {_listed(row['without_pass'])}"
+            answer.lack(what + _objection(case, row), command, waivable=False)
         elif row["status"] == "too few runs":
             passes = sum(test["passed"] for test in row["tests"])
             what = f"the requirement {name} needs {counted(needed, 'hardware run')}, and {passes} of any source passed"
@@ -93,7 +109,19 @@ def answer_requirements(case: Case, answer: Answer, rows: Sequence[dict[str, Any
             answer.sources.append(row["source"])
             if row["status"] == "rehearsed":
                 what = f"{counted(needed, 'run')} of {name} on hardware; {row['hardware_runs_passed']} so far"
+                if row["hardware_runs_passed"] >= needed:
+                    what = f"for {name}, a run on hardware of: {_listed(row['without_hardware_pass'])}"
                 answer.needs_hardware.append(Gap(what, command))
+
+
+def _listed(tests: Sequence[str]) -> str:
+    more = len(tests) - _MOST_LISTED
+    return "; ".join(tests[:_MOST_LISTED]) + (f"; and {more} more" if more > 0 else "")
+
+
+def _objection(case: Case, row: dict[str, Any]) -> str:
+    runs = [run for run in case.driven if run.name in row["runs"] and run.objections and not run.is_waived]
+    return f". {runs[-1].name} does not count, since {runs[-1].objections[0]}" if runs else ""
 
 
 def answer_known_issues(case: Case, answer: Answer) -> None:

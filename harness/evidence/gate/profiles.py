@@ -8,6 +8,7 @@ from twinrig.evidence.gate.attempts import DAMAGE
 from twinrig.evidence.gate.authority import answer_authority, answer_effects
 from twinrig.evidence.gate.case import Case
 from twinrig.evidence.gate.cliff import answer_cliff
+from twinrig.evidence.gate.definitions import answer_definitions
 from twinrig.evidence.gate.envelope import answer_envelope
 from twinrig.evidence.gate.matrix import answer_known_issues, answer_requirements, matrix
 from twinrig.evidence.gate.purpose import answer_purpose
@@ -45,6 +46,7 @@ def answer_transfer(case: Case, listed: Sequence[Requirement]) -> tuple[list[Ans
             commands.run(case.keys, hardware=False),
         )
     answer_requirements(case, general, matrix(case, listed, waived(case, "requirement")))
+    answer_definitions(case, general)
     answer_known_issues(case, general)
     note_served_drives(case, general)
     return answers, general
@@ -108,4 +110,5 @@ def _answer_whole(case: Case, answer: Answer) -> None:
     answer.find("Each run was judged again from its raw record")
     if not case.holdings.ledgers:
         answer.find("There is no ledger, so a run whose folder was deleted would not be missed")
+    answer_definitions(case, answer)
     lack_for_damage(case, answer)

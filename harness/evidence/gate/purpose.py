@@ -24,7 +24,7 @@ def answer_purpose(case: Case, answer: Answer) -> None:
     answer.need_keys(named)
     if named["intended_use"]:
         answer.find(f"The decision: {keys.intended_use.strip()}")
-    recorded = [attempt for attempt in case.attempts if attempt.record and attempt.delivered]
+    recorded = [attempt for attempt in case.attempts if attempt.record and attempt.is_valid]
     if not recorded:
         what = f"no run of this policy shows its constraints checked and its outcome recorded{case.hint('run')}"
         answer.lack(what, commands.run(keys))

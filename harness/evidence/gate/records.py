@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from twinrig.evidence.gate import commands
-from twinrig.evidence.gate.answer import Answer, counted
-from twinrig.evidence.gate.attempts import Attempt
-from twinrig.evidence.gate.case import EXPIRED, Case
+from twinrig.evidence.gate.answer import Answer, counted, is_same
+from twinrig.evidence.gate.attempts import Attempt, moment_of
+from twinrig.evidence.gate.case import Case
+from twinrig.evidence.gate.waivers import waived
 
 
 def lack_for_failures(answer: Answer, attempts: Iterable[Attempt]) -> None:
@@ -22,7 +23,7 @@ def lack_for_failures(answer: Answer, attempts: Iterable[Attempt]) -> None:
 def note_expired_failures(case: Case, answer: Answer, *kinds: str) -> None:
     """Waiting mends nothing, so a reviewer must hear of them."""
     for aside in case.set_aside:
-        if aside["kind"] in kinds and aside["failed"] and aside["reason"].startswith(EXPIRED):
+        if aside["kind"] in kinds and aside["failed"] and aside["expired"]:
             answer.warn(
                 f"{aside['path']} ({aside['source']}) FAILED. It no longer stands against the release only because "
                 "it is older than the evidence window"
@@ -41,9 +42,26 @@ def lack_for_damage(case: Case, answer: Answer) -> None:
     """A waiver can excuse one named run, but not a whole question's worth of records that may hide anything."""
     for words in case.holdings.damage:
         answer.lack(words, commands.CHECK_LEDGER if "ledger" in words else None, waivable=False)
+    _lack_for_gone_analyses(case, answer)
     for attempt in (attempt for attempt in case.attempts if attempt.doubts):
         words = f"the run {attempt.name} cannot be trusted: {'; '.join(attempt.doubts)}"
         if attempt.excuse:
             answer.find(f"{words[0].upper()}{words[1:]}. It does not stand against the release, since {attempt.excuse}")
         else:
             answer.lack(f"{words}; put back the original", commands.CHECK_LEDGER, waivable=False)
+
+
+def _lack_for_gone_analyses(case: Case, answer: Answer) -> None:
+    for entry in case.holdings.gone:
+        policy, created = entry.body.get("policy_fingerprint"), moment_of(entry.body.get("created"))
+        if policy and case.keys.policy_fingerprint and not is_same(case.keys.policy_fingerprint, policy):
+            continue
+        rejected = " that rejected the policy" if entry.body.get("accepted") is False else ""
+        words = f"ledger entry {entry.number} is a {entry.kind}{rejected} ({entry.body.get('file')}), which is gone"
+        if entry.number in waived(case, "entry"):
+            answer.warn(f"The {words}. That is waived")
+        elif created and case.window_from and created < case.window_from:
+            answer.find(f"The {words}. It is older than the evidence window")
+        else:
+            advice = "Put it back in the folder of runs, or waive this `entry`"
+            answer.lack(f"{words} or was overwritten. {advice}", commands.CHECK_LEDGER, waivable=False)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from twinrig.evidence.gate import commands
-from twinrig.evidence.gate.answer import Answer, Gap, counted
-from twinrig.evidence.gate.case import Case, is_same
+from twinrig.evidence.gate.answer import Answer, Gap, counted, is_same
+from twinrig.evidence.gate.case import Case
 from twinrig.evidence.gate.episodes import Episodes, Estimate, Rows
 from twinrig.files.errors import FileError
 
@@ -34,7 +34,8 @@ def shortfalls(case: Case, episodes: Episodes, within: Rows | None = None, confi
     if (most := wanted.maximum_violation_probability) is not None and violation.high > most:
         command = commands.TUNE if violation.estimate > most else commands.MAP
         what = f"the violation probability may be {violation.high:.2g}, and the manifest allows {most:g}"
-        yield Gap(what + ("" if violation.estimate > most else "; more episodes may narrow that"), command, True)
+        advice = "; more episodes may narrow that (the study's effort.draws and effort.most)"
+        yield Gap(what + ("" if violation.estimate > most else advice), command, True)
     if (least := wanted.posterior_coverage_required) is not None and coverage.low < least:
         command = commands.TUNE if coverage.estimate < least else commands.MAP
         what = f"the coverage may be {coverage.low:.5g}, and the manifest asks for {least:g}"
@@ -53,6 +54,7 @@ def answer_region(case: Case, answer: Answer) -> None:
     answer.find(f"Coverage of the {content['coverage']['of']}: {_words(coverage, '.5g')}, from {coverage.trials} draws")
     answer.find(f"Useful in {episodes.useful_share():.1%} of episodes")
     answer.missing += shortfalls(case, episodes)
+    _carry_qualifications(case, answer, episodes)
     for name, found in (("violation_probability", violation), ("coverage", coverage)):
         stated = content[name]["estimate"]
         if stated is not None and not found.low * (1 - 1e-9) <= stated <= found.high * (1 + 1e-9):
@@ -74,6 +76,19 @@ def answer_region(case: Case, answer: Answer) -> None:
             Gap("a map that draws from the posterior, and not only from assumptions", commands.MAP)
         )
     _earlier_maps(case, answer, episodes)
+
+
+def _carry_qualifications(case: Case, answer: Answer, episodes: Episodes) -> None:
+    content = episodes.analysis.content
+    if "check_definitions" not in content:
+        answer.lack("an earlier release made the map, which did not record its world and its rig", commands.MAP)
+    for reason in content.get("reasons") or ():
+        answer.warn(f"The map does not meet its own study's thresholds: {reason}")
+    for note in content.get("notes") or ():
+        answer.warn(f"The map says: {note.removesuffix('.')}")
+    drawn_from = episodes.analysis.posterior_sha256
+    if drawn_from and (fixed := [axis for axis, chosen in case.posteriors.items() if chosen != drawn_from]):
+        answer.warn(f"The map does not draw from a posterior of {', '.join(fixed)}: it uses the rig's twin")
 
 
 def _earlier_maps(case: Case, answer: Answer, newest: Episodes) -> None:

@@ -35,6 +35,8 @@ def summarise_gate(gate: Gate, runs: str = "RUNS") -> str:
     lines[0] += f": {_MEANINGS[gate['decision']]}"
     if gate["narrower"]:
         lines.append(f"The {gate['source']} evidence supports {describe_narrower(gate['narrower'])}.")
+    if policy := gate["subject"].get("policy_file"):
+        lines.append(f"{policy['name']} is{'' if policy['matches'] else ' NOT'} the policy that the evidence is about.")
     if gate["expires"]:
         lines.append(f"It lapses on {gate['expires'][:10]}.")
     lines += [f"caveat: {caveat}" for caveat in gate.get("caveats") or ()]
@@ -64,6 +66,7 @@ def _sections(gate: Gate, runs: str) -> Iterator[tuple[str, list[str]]]:
         yield "For a release", list(_gaps(gate["needs_hardware"], runs, "", "needed"))
     width = max((len(row["id"]) for row in gate["requirements"]), default=0)
     yield "Requirements", [f"{row['id']:{width}}  {_status(row)}" for row in gate["requirements"]]
+    yield "Values that tests set", list(_test_values(gate["runs"]))
     yield "Repeats", [_repeats(test) for test in gate["repeats"]]
     if changes := gate["changes"]:
         title = f"Since the {changes['decision']} ({changes['source']}) of {changes['decided_at'][:10]}"
@@ -85,8 +88,15 @@ def _status(row: Gate) -> str:
     return words + (f"; by {scenarios}" if scenarios else "") + ("" if row["listed"] else "; not in the list")
 
 
+def _test_values(runs: Sequence[Gate]) -> Iterator[str]:
+    yield from dict.fromkeys(
+        f"{run['scenario']}: {'; '.join(run['test_values'])}" for run in runs if run.get("test_values")
+    )
+
+
 def _repeats(test: Gate) -> str:
-    counts = ", ".join(f"{test[key]} {key}" for key in ("passed", "failed", "undelivered") if test[key])
+    outcomes = {"passed": "passed", "failed": "failed", "undelivered": "proved nothing"}
+    counts = ", ".join(f"{test[key]} {words}" for key, words in outcomes.items() if test[key])
     rate = test["failure_rate"]
     return (
         f"{test['scenario']} ({test['source']}): {counts}; failure rate {rate['low']:.1%} to {rate['high']:.1%} (95%)"
@@ -99,6 +109,8 @@ def _set_aside(asides: Sequence[Gate]) -> Iterator[str]:
         f"{aside['path']} ({aside['source']}), which FAILED: {aside['reason']}" for aside in asides if aside["failed"]
     )
     groups = Counter(
-        (aside["kind"], re.sub("(expired):.*", r"\1", aside["reason"])) for aside in asides if not aside["failed"]
+        (aside["kind"], "it has expired" if aside.get("expired") else aside["reason"])
+        for aside in asides
+        if not aside["failed"]
     )
     yield from (f"{counted(count, kind)}: {reason}" for (kind, reason), count in groups.items())

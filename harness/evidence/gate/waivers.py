@@ -5,9 +5,8 @@ from typing import Any
 
 from twinrig.evidence.gate.answer import Answer
 from twinrig.evidence.gate.case import Case
-from twinrig.files.gate_keys import Waiver
-
-_SUBJECTS = ("question", "requirement", "run")
+from twinrig.evidence.gate.definitions import version_of
+from twinrig.files.gate_keys import WAIVER_SUBJECTS, Waiver
 
 
 def _holds(case: Case, waiver: Waiver) -> bool:
@@ -19,9 +18,12 @@ def waived(case: Case, subject: str) -> set[Any]:
 
 
 def excuse_runs(case: Case) -> None:
-    names = waived(case, "run")
-    for attempt in (attempt for attempt in case.attempts if attempt.name in names):
-        attempt.excuse = "it is waived"
+    names, versions = waived(case, "run"), waived(case, "scenario")
+    for attempt in case.attempts:
+        if attempt.name in names:
+            attempt.excuse, attempt.is_waived = "it is waived", True
+        if version_of(attempt) in versions:
+            attempt.excuse, attempt.is_replaced = "its version of the scenario is waived", True
 
 
 def _names(listed: Any) -> list[str]:
@@ -34,10 +36,12 @@ def describe_waivers(case: Case, answers: Sequence[Answer], rows: Sequence[Mappi
         "question": {answer.number for answer in answers if any(gap.waivable for gap in answer.missing)},
         "requirement": {row["id"] for row in rows if row["status"] != "passed"},
         "run": {attempt.name for attempt in case.attempts} | missed,
+        "scenario": set(map(version_of, case.attempts)),
+        "entry": {entry.number for entry in case.holdings.gone},
     }
     described = []
     for waiver in case.keys.waivers:
-        kind = next(subject for subject in _SUBJECTS if getattr(waiver, subject) is not None)
+        kind = next(subject for subject in WAIVER_SUBJECTS if getattr(waiver, subject) is not None)
         status = "applied" if getattr(waiver, kind) in in_need[kind] else "unused"
         described.append(
             {

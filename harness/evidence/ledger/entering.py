@@ -21,6 +21,10 @@ from twinrig.files.text import read_text
 
 LEDGER_FILE = "ledger.sqlite"
 _Draft = tuple[str, str, Mapping[str, Any]]  # kind, subject, body
+_RESULT_KEYS = (
+    *("scenario", "rig", "source", "verdict", "reasons", "reason_codes", "rules_version"),
+    *("definition", "stop", "shadow", "event_count"),
+)
 _DOCUMENT_KEYS = {
     "posterior": ("data", "form", "parameters", "diagnostics", "confounded"),
     "validation": ("data", "posterior_sha256", "passed", "reasons"),
@@ -136,7 +140,7 @@ def _intended_use(folder: Path, manifest_sha256: str) -> str | None:
 
 def _ending(run: Run, hashes: Mapping[str, Any]) -> dict[str, Any]:
     result = run.result
-    return _picked(result, "scenario", "rig", "source", "verdict", "reasons", "stop", "shadow", "event_count") | {
+    return _picked(result, *_RESULT_KEYS) | {
         "devices": (read_json(run.path / IDENTITIES_FILE) or {}).get("devices", {}),
         "checks": [_picked(check, "name", "passed", "broken", "margin", "unit") for check in result["checks"]],
         "faults": [_picked(fault, "name", "kind", "window_s", "applied") for fault in result["faults"]],

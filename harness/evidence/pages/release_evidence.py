@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from twinrig.evidence import summary
-from twinrig.evidence.gate.answer import strength
+from twinrig.evidence.gate.answer import is_same, strength
 from twinrig.evidence.gate.attempts import Attempt
-from twinrig.evidence.gate.case import is_same
 
 Item = Mapping[str, Any]
 Named = tuple[str, str, Item]  # with its group's name and detail

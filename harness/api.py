@@ -55,7 +55,7 @@ def run(
         session.start()
         finished = session.wait()
     if test := CURRENT_TEST.get():
-        test.runs.append(finished)
+        test.verdicts[finished.path] = finished.verdict
     return finished
 
 

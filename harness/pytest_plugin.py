@@ -216,12 +216,9 @@ def _close_runs(item: pytest.Item, error: BaseException | None) -> None:
         closed = item.stash[_BENCH]._close(message, ReasonCode.INTERRUPTED)
     else:
         closed = item.stash[_BENCH]._close("the test ended without waiting for the run", ReasonCode.RUN_ABANDONED)
-    first = len(outcome.runs)
-    outcome.runs += [finished for finished, _ in closed]
     if verdict in (Verdict.FAIL, Verdict.ABORTED):
         outcome.add_problem(verdict, message)
-        outcome.write_to_runs()
-    closed = [(finished, wanted) for finished, (_, wanted) in zip(outcome.runs[first:], closed, strict=True)]
+    closed = [(outcome.add_run(finished), wanted) for finished, wanted in closed]
     for finished, _ in closed:
         item.user_properties += properties_of(finished.result)
     if any(ReasonCode.OPERATOR_STOP in finished.reason_codes for finished, _ in closed):
@@ -248,7 +245,7 @@ def _unexpected_run(error: BaseException | None) -> Run | None:
 def _write_report_to_runs(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
     """Every report passes through here: those of set-up, the call, each subtest, and teardown."""
     outcome, error = item.stash[_OUTCOME], call.excinfo.value if call.excinfo else None
-    if report.passed and not outcome.runs:
+    if report.passed and not outcome.verdicts:
         return
     if unexpected := _unexpected_run(error):
         # That run already says what went wrong. The test's other runs are part of a test that did not pass.
@@ -261,7 +258,7 @@ def _write_report_to_runs(item: pytest.Item, call: pytest.CallInfo[None], report
     elif report.failed:  # by another plug-in, such as one for soft assertions
         outcome.add_problem(Verdict.FAIL, report.longreprtext.strip() or "pytest reported a failure")
     outcome.write_to_runs()
-    verdicts = {str(run.path): run.verdict.value for run in outcome.runs}
+    verdicts = {str(folder): verdict.value for folder, verdict in outcome.verdicts.items()}
     for properties in (item.user_properties, report.user_properties):
         for index, (key, path) in enumerate(properties):
             if key == "twinrig.path" and path in verdicts:
@@ -275,7 +272,6 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         _write_report_to_runs(item, call, report)
     if call.when == "teardown":
         CURRENT_TEST.set(None)
-        item.stash[_OUTCOME] = TestOutcome(item.nodeid)  # items outlive their tests, and runs hold mapped files
     verdict = item.stash.get(_WENT_RED, None)
     if verdict and (call.when == "call" or not report.passed):
         if report.passed:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from twinrig.evidence.verdict import Verdict
@@ -18,27 +19,32 @@ class TestOutcome:
     """The finished runs of one test, and the ways in which that test did not pass."""
 
     node_id: str
-    runs: list[Run] = field(default_factory=list)
+    verdicts: dict[Path, Verdict] = field(default_factory=dict)  # by folder, since a `Run` holds mapped files
     _problems: dict[Verdict, str] = field(default_factory=dict)
 
     def add_problem(self, verdict: Verdict, message: str) -> None:
         """Note a failed assertion (`fail`), an exception (`aborted`), or a test that stopped early (`invalid`)."""
         self._problems.setdefault(verdict, message)
 
-    def write_to_runs(self) -> None:
-        """Add each problem to each run that does not have it yet."""
-        if not self._problems:
-            return
+    def add_run(self, run: Run) -> Run:
+        """Add the problems so far to the run, if it does not have them yet, and return it."""
         from twinrig.bench.bookkeeping import amend_run
 
-        for index, run in enumerate(self.runs):
-            if (message := self._problems.get(Verdict.FAIL)) and not run.record.events_of("assertion"):
-                run = amend_run(run, "assertion", test=self.node_id, message=message)
-            if (message := self._problems.get(Verdict.ABORTED)) and run.verdict != Verdict.ABORTED:
-                run = amend_run(run, "aborted", code=ReasonCode.INTERRUPTED, reason=f"{self.node_id} was {message}")
-            if (message := self._problems.get(Verdict.INVALID)) and run.verdict == Verdict.PASS:
-                run = amend_run(run, "undelivered", reason=f"{self.node_id} did not run to its end: {message}")
-            self.runs[index] = run
+        if (message := self._problems.get(Verdict.FAIL)) and not run.record.events_of("assertion"):
+            run = amend_run(run, "assertion", test=self.node_id, message=message)
+        if (message := self._problems.get(Verdict.ABORTED)) and run.verdict != Verdict.ABORTED:
+            run = amend_run(run, "aborted", code=ReasonCode.INTERRUPTED, reason=f"{self.node_id} was {message}")
+        if (message := self._problems.get(Verdict.INVALID)) and run.verdict == Verdict.PASS:
+            run = amend_run(run, "undelivered", reason=f"{self.node_id} did not run to its end: {message}")
+        self.verdicts[run.path] = run.verdict
+        return run
+
+    def write_to_runs(self) -> None:
+        """Add each problem to each run whose folder the test has left in place."""
+        for folder in [folder for folder in self.verdicts if self._problems and folder.is_dir()]:
+            from twinrig.evidence.run import open_run
+
+            self.add_run(open_run(folder))
 
 
 # Set while a test runs, so that `twinrig.run` inside it is covered as `bench.run` is.

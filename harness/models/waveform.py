@@ -131,9 +131,9 @@ class Waveform(Component):
             return self.chirp.start + self.chirp.duration
         if swing := self.sine or self.prbs:  # which repeat for as long as the run lasts
             return swing.start
-        *earlier, (last_s, _) = self.wave(self.own_unit).points
+        *earlier, (last_s, last) = self.wave(self.own_unit).points
         # A ramp may end with the run. A step needs a tick of its own.
-        return last_s + _AFTER_A_STEP_S * bool(earlier and earlier[-1][0] == last_s)
+        return last_s + _AFTER_A_STEP_S * any(time_s == last_s and value != last for time_s, value in earlier)
 
     @property
     def own_unit(self) -> str:

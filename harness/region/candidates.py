@@ -54,6 +54,9 @@ def choose_candidates(survey: Survey, seen: Sequence[Episodes]) -> list[dict[str
     disagree = np.asarray((by_model < 0).any(axis=0) & (by_model >= 0).any(axis=0))
     ranks = sum(np.argsort(np.argsort(cost, kind="stable")) for cost in (rarity[pool], np.abs(by_model.mean(axis=0))))
     fits = ~np.any([episodes.columns["tripped"] for episodes in played.values()], axis=0)
+    # A run whose world does not finish is invalid, unless a check fails.
+    if "world.done" in study.assembly.program.signals and played[OWN_MODEL].useful.any():
+        fits &= played[OWN_MODEL].is_done | played[OWN_MODEL].violated
     order = [n for n in np.lexsort((np.asarray(ranks), ~disagree)) if fits[n]]
     chosen: list[int] = []
     for apart in (_APART, _APART / 4) if disagree.any() else ():

@@ -66,15 +66,19 @@ class Episodes:
         return self.columns[column] > 0 if column in self.columns else np.full(len(self), otherwise)
 
     @property
+    def is_done(self) -> Flags:
+        return self._holds("done", True)
+
+    @property
     def useful(self) -> Flags:
-        return self._holds("done", True) & self._holds("well", True) & ~self.violated
+        return self.is_done & self._holds("well", True) & ~self.violated
 
     @property
     def outcomes(self) -> NDArray[np.intp]:
         """Each one's place in OUTCOMES."""
         cases = [
             self.violated,
-            ~self._holds("done", True),
+            ~self.is_done,
             self._holds("off_course", False),
             ~self._holds("well", True),
         ]

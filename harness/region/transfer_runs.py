@@ -16,6 +16,7 @@ from twinrig.evidence.run import Run, open_run
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.document import Document, dotted
 from twinrig.files.errors import FileError, KeyPath
+from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.rig import is_rig_override
 from twinrig.files.scalar import Scalar
 from twinrig.region.envelope import Floats
@@ -74,7 +75,9 @@ def trip_of(run: Run) -> str | None:
 
 
 def _place(study: Study, run: Run) -> Placed:
-    if run.verdict not in (Verdict.PASS, Verdict.FAIL) and not (trip_of(run) and run.signals.rows):
+    # A map has episodes whose world does not finish too, so such a run compares with them.
+    is_comparable = run.verdict in (Verdict.PASS, Verdict.FAIL) or run.reason_codes == [ReasonCode.WORLD_NOT_DONE]
+    if not is_comparable and not (trip_of(run) and run.signals.rows):
         raise SetAside(f"it is {run.verdict}: {'; '.join(run.reasons)}")
     if run.source == "simulated":
         raise SetAside("it is a simulation itself")

@@ -72,7 +72,7 @@ def test_a_reduction_lowers_the_ceiling_now_and_later(lab):
 
 @pytest.mark.parametrize("has_ended", [False, True])
 def test_an_event_that_is_too_late_for_the_tick_still_withdraws(lab, has_ended):
-    live = lab.start(pilot(lab, duration="0.1 s"), **SIM)
+    live = lab.start(pilot(lab, duration="0.3 s"), **SIM)
     live.wait() if has_ended else live.session.advance()
     live.session.raise_event("new_residual_mode")
     assert live.wait().verdict == ("pass" if has_ended else "fail")
@@ -97,7 +97,7 @@ def test_a_ledger_that_cannot_be_written_blocks_only_a_run_under_authority(lab):
     (lab.runs / "ledger.sqlite").mkdir(parents=True)
     blocked = lab.run(pilot(lab))
     assert (blocked.verdict, blocked.frames.num_rows) == ("blocked", 0)
-    plain = lab.run(lab.scenario(duration="0.1 s"), **SIM)
+    plain = lab.run(lab.scenario(duration="0.3 s"), **SIM)
     assert plain.verdict == "pass"
     assert any("NOT in the ledger" in note for note in plain.result["notes"])
 

@@ -15,6 +15,7 @@ from twinrig.belief.belief import load_belief
 from twinrig.belief.sources import read_recordings
 from twinrig.bench.assembly.emulators import emulator_settings
 from twinrig.bench.assembly.run import assemble
+from twinrig.files.identity import HASH_VERSION
 from twinrig.files.posterior import read_posterior
 from twinrig.files.rig import load_rig
 from twinrig.files.scenario import load_cases
@@ -110,6 +111,7 @@ def test_a_batch_runs_no_draws(lab):
 def test_lint_warns_of_a_posterior_that_cannot_be_trusted(lab):
     def spoil(content):
         content["diagnostics"]["converged"], content["model"]["code_hash"] = False, "other"
+        content["model"]["hash_version"] = HASH_VERSION
 
     done = twinrig("lint", lab.rig(changes=pointing(edited_posterior(lab.folder, spoil))))
     assert done.exit_code == 0

@@ -32,7 +32,7 @@ def holdings(lab):
 
 def assert_nothing_is_left(lab, runs, times):
     """Each run is (form, options, verdict). The collector is off, since a session may go long without it."""
-    scenario = lab.scenario(duration="0.2 s", faults=[LOSS], checks=CHECKS)
+    scenario = lab.scenario(duration="0.3 s", faults=[LOSS], checks=CHECKS)
 
     def run_each():
         for form, options, verdict in runs:

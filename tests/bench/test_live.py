@@ -7,6 +7,7 @@ import pytest
 from support.lab import LOOSE_TIMING, ODRIVE, assignments
 from twinrig import Bench, FileError, RunNotPassed
 from twinrig.bench.options import Options
+from twinrig.files.reason_codes import ReasonCode
 
 MANUAL = {"kind": "manual", "axis": "wheel", "command": "velocity"}
 WEAK = {"kind": "saturation", "name": "weak", "torque": "0 N*m", "on_demand": True}
@@ -24,7 +25,7 @@ def bench_in(lab):
 
     yield make
     for bench in benches:
-        bench._close("test", None, None)
+        bench._close("the test is over", ReasonCode.RUN_ABANDONED)
 
 
 @pytest.mark.parametrize("form", ["sim", "lockstep", pytest.param("emulated", marks=pytest.mark.realtime)])

@@ -11,7 +11,7 @@ from twinrig.files.scenario import load_scenario
 
 WEAK = {"kind": "saturation", "torque": "0.005 N*m", "start": "0.1 s"}
 IDLE = [
-    {"kind": "packet_loss", "direction": "feedback", "probability": "10 %"},
+    {"kind": "packet_loss", "direction": "command", "probability": "10 %"},
     {"kind": "clock_skew", "skew": "1 %"},
 ]
 TRACKS = {"name": "tracks", "always": "wheel.velocity >= 15 rad/s", "between": ["0.4 s", "0.6 s"]}

@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 from support.lab import EXAMPLES, LOOSE_TIMING, assignments
 from twinrig import open_run
 from twinrig.cli import app
-from twinrig.evidence.judge import broke_its_timing
 
 
 @pytest.fixture
@@ -84,7 +83,9 @@ def test_demo(lab):
     done = lab.command("demo", "--out", "out")
     assert done.returncode == 0, done.stdout + done.stderr
     first = open_run(min((lab.folder / "out/runs").glob("*-lossy-link-*")))
-    assert first.result["form"] == "emulated" and (first.verdict == "pass" or broke_its_timing(first.result))
+    assert first.result["form"] == "emulated" and (
+        first.verdict == "pass" or "timing_budget_exceeded" in first.reason_codes
+    )
     assert Path(done.stdout.splitlines()[-1].removeprefix("Report: ")).is_file()
 
 

@@ -126,8 +126,13 @@ def test_an_extra_signal_is_recorded_in_si_and_can_be_checked(lab):
     path = rig(
         lab, extra={"supply": {"signal": "Health.BusVoltage", "unit": "0.5 V"}}, **edited("feedback", bus_voltage=None)
     )
-    check = {"name": "supply", "always": "wheel.supply < 1 V and wheel.rejected_frames == 0"}
-    assert lab.run(lab.scenario(checks=[check]), path).verdict == "pass"
+    checks = [
+        {"name": "supply", "always": "wheel.supply < 1 V"},
+        {"name": "clean", "always": "wheel.rejected_frames == 0"},
+    ]
+    run = lab.run(lab.scenario(checks=checks), path)
+    # The emulator models no such supply, so that check has no data.
+    assert (run.reason_codes, [check["passed"] for check in run.result["checks"]]) == (["data_missing"], [False, True])
     decoder = bench("decode_feedback", path)
     decoder.step(messages=[sealed("Health", Page=1, Counter=0, BusVoltage=24)])
     assert decoder["supply"] == pytest.approx(12)

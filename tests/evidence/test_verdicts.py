@@ -59,8 +59,8 @@ def test_the_bench_rig_stands_in_and_repeats_bit_for_bit(lab, form):
         ({"checks": [{"name": "x", "always": "not wheel.temperature > 80 degC"}]}, "not numbers"),
         ({"faults": [LOSS | {"start": "5 s"}]}, "window never opened"),
         ({"faults": [LOSS | {"start": "0.9 s", "duration": "30 s"}]}, "was to last until"),
-        ({"faults": [LOSS | {"probability": "0 %"}]}, "never applied"),
-        ({"faults": [{"kind": "stale_frames", "direction": "feedback", "age": "9 s"}]}, "far from its dose"),
+        ({"faults": [LOSS | {"probability": "0.0001 %"}]}, "never applied"),
+        ({"faults": [{"kind": "stale_frames", "direction": "feedback", "age": "9 s"}]}, "was injected at"),
     ],
 )
 def test_an_undelivered_test_is_invalid(lab, keys, words):

@@ -12,13 +12,16 @@ from twinrig.bench.options import Options, prepare
 
 FORMS = pytest.mark.parametrize("form", ["sim", "lockstep"])
 SERIAL_RIGS = pytest.mark.parametrize("rig", ["emulated-vesc", "emulated-odrive-ascii"])
-RAMP = profile("velocity", ("0 s", "0 rad/s"), ("2 s", "40 rad/s"))
+RAMP = profile("velocity", ("0 s", "0 rad/s"), ("1 s", "20 rad/s"))
+READS_FEEDBACK = [{"name": "seen", "always": "abs(wheel.seen.velocity) < 99 rad/s"}]
 STEP = 0.04  # of the ramp, in one tick
 SET_INPUT_VELOCITY = 3 << 5 | 0x0D
 
 
 def start(lab, *faults, duration="1 s", **options):
-    return lab.start(lab.scenario(faults=list(faults), policy=RAMP, duration=duration), **options)
+    return lab.start(
+        lab.scenario(faults=list(faults), policy=RAMP, duration=duration, checks=READS_FEEDBACK), **options
+    )
 
 
 def run_with(lab, *faults, **options):

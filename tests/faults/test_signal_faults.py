@@ -7,13 +7,18 @@ from support.lab import profile
 from twinrig import FileError
 
 FORMS = pytest.mark.parametrize("form", ["sim", "lockstep"])
-RAMP = profile("velocity", ("0 s", "0 rad/s"), ("2 s", "40 rad/s"))
+RAMP = profile("velocity", ("0 s", "0 rad/s"), ("1 s", "20 rad/s"))
 THERE_AND_BACK = profile("velocity", ("0 s", "0 rad/s"), ("0.5 s", "20 rad/s"), ("1 s", "0 rad/s"))
+UNITS = {"position": "rad", "velocity": "rad/s", "torque": "N*m"}
 MIDDLE = {"start": "0.2 s", "duration": "0.4 s"}
 BIAS = {"kind": "bias", "offset": "1 rad/s"}
 
 
 def run_with(lab, *faults, policy=RAMP, form="sim", **keys):
+    # A fault on a signal that nothing reads makes the run invalid.
+    keys.setdefault(
+        "checks", [{"name": name, "eventually": f"abs(wheel.seen.{name}) < 99 {unit}"} for name, unit in UNITS.items()]
+    )
     run = lab.run(lab.scenario(faults=list(faults), policy=policy, **keys), form=form)
     assert run.verdict == "pass", run.reasons
     return run
@@ -130,7 +135,7 @@ def test_backlash_loses_its_width_at_a_reversal(lab, form):
 def test_gain_scales_the_command_but_not_beyond_the_rigs_limit(lab, form):
     run = run_with(lab, {"kind": "gain", "factor": "80 %"}, form=form)
     assert run["wheel.sent.velocity"] == pytest.approx(0.8 * run["wheel.command.velocity"], abs=1e-4)
-    policy = profile("torque", ("0 s", "0.1 N*m"), ("1 s", "0.1 N*m"))
+    policy = profile("torque", ("0 s", "0.1 N*m"), ("20 ms", "0.1 N*m"))
     run = run_with(lab, {"kind": "gain", "factor": 10}, policy=policy, form=form, duration="20 ms")
     assert run["wheel.sent.torque"] == pytest.approx(0.4)
 
@@ -200,7 +205,7 @@ def test_stale_state_is_the_truth_of_its_age_ago(lab, form, ticks, slack):
     ("bad", "words"),
     [
         ({"kind": "noise", "signal": "position", "deviation": "1 rad/s"}, "deviation.*does not convert to rad"),
-        ({"kind": "quantisation", "step": "0 rad/s"}, "step.*more than 0"),
+        ({"kind": "quantisation", "step": "-1 rad/s"}, "step.*0 or more"),
         ({"kind": "stuck", "value": 3}, "value.*needs a unit"),
         ({"kind": "dead_zone", "width": "1 V"}, "width.*unit chooses the setpoint"),
         ({"kind": "rate_limit", "rate": "-1 N*m/s"}, "rate.*more than 0"),

@@ -23,6 +23,7 @@ def test_a_frame_is_sent_past_the_faults_and_a_wait_is_the_runs_check(lab):
     beat = live.wait_for_frame(BEAT, timeout_s=0.2)
     again = live.wait_for_frame(BEAT, timeout_s=0.2)
     moving = live.wait_for_frame(ESTIMATE, where=lambda frame: frame.data[4:] != bytes(4))
+    live.wait_until(0.3)
     run = live.finish()
     assert again.time_s - beat.time_s == pytest.approx(0.1)
     assert [wait["time_s"] for wait in run.result["waits"]] == [beat.time_s, again.time_s, moving.time_s]
@@ -83,7 +84,7 @@ def test_bad_frames_are_refused_and_the_run_goes_on(lab):
     ]:
         with pytest.raises((ValueError, TypeError), match=said):
             live.send_frame(*arguments, **keys)
-    assert not frames_with_id(live.finish(), 0x321)
+    assert not frames_with_id(live.wait(), 0x321)
 
 
 @pytest.mark.slow

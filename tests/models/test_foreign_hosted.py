@@ -7,6 +7,7 @@ import pytest
 
 from support.lab import LOOSE_TIMING, ODRIVE
 from twinrig.evidence.record import IDENTITIES_FILE, read_json
+from twinrig.files.identity import identify
 from twinrig.files.scenario import load_scenario
 
 WIRING = {
@@ -49,6 +50,10 @@ def simulate(lab, policy, **keys):
     return lab.run(lab.scenario(policy=policy, **keys), "sim", None)
 
 
+def code_hash_of(lab, policy):
+    return identify(load_scenario(lab.scenario(policy=policy)).components["policy",]).code_hash
+
+
 def design_of(lab, policy):
     return load_scenario(lab.scenario(policy=policy)).components["policy",].design()
 
@@ -64,13 +69,13 @@ def test_a_class_gets_its_parameters_and_is_fresh_in_each_run(lab):
         # Where the policy's torque meets the twin's friction.
         assert run["wheel.velocity"][-1] == pytest.approx((0.008 * 10 * np.pi - 0.01) / 0.0082, abs=0.01)
     start = design_of(lab, policy).hosted
-    assert start()([0.0], 0.0) == start()([0.0], 0.0) == pytest.approx([0.08 * np.pi, 2])
+    assert start().step([0.0], 0.0) == start().step([0.0], 0.0) == pytest.approx([0.08 * np.pi, 2])
 
 
 def test_a_function_gets_parameters_as_keywords_and_may_return_a_bare_number(lab):
     text = "import numpy\npolicy = lambda _, time_s, count, mode, off: numpy.float32(len(mode * count) + off + time_s)"
     policy = python(lab, text, parameters={"count": 3, "mode": "ab", "off": False})
-    assert design_of(lab, policy).hosted()([0.0], 0.5) == [6.5]
+    assert design_of(lab, policy).hosted().step([0.0], 0.5) == [6.5]
 
 
 @pytest.mark.parametrize(
@@ -113,9 +118,9 @@ def test_the_hash_covers_the_file_its_neighbours_and_listed_files(lab):
         lab.write(name, text)
     policy = python(lab, files["mine.py"], files=["weights.bin"])
     for name, text in files.items():
-        before = design_of(lab, policy).code_hash
-        lab.write(name, text + "\n# edited")
-        assert (design_of(lab, policy).code_hash != before) == (name != "unused.py")
+        before = code_hash_of(lab, policy)
+        lab.write(name, text + "\nEDITED = 1")
+        assert (code_hash_of(lab, policy) != before) == (name != "unused.py")
 
 
 @pytest.mark.realtime
@@ -172,12 +177,12 @@ def test_an_onnx_model_holds_a_speed_and_is_hashed(lab):
 def test_history_is_oldest_first_in_the_order_of_reads(lab, shape):
     keys = {"reads": {"speed": "rad/s", "angle": "rad"}, "writes": dict.fromkeys("abcdef", ""), "history": 3}
     start = design_of(lab, linear(lab, np.eye(6), shape, **keys)).hosted
-    step = start()
+    step = start().step
     assert step([1, 2], 0.0) == [1, 2, 1, 2, 1, 2]
     assert step([3, 4], 0.0) == [1, 2, 1, 2, 3, 4]
     step([5, 6], 0.0)
     assert step([7, 8], 0.0) == [3, 4, 5, 6, 7, 8]
-    assert start()([9, 0], 0.0) == [9, 0] * 3
+    assert start().step([9, 0], 0.0) == [9, 0] * 3
 
 
 @pytest.mark.parametrize(

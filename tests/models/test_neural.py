@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from twinrig.files.component import load_component
 from twinrig.files.errors import FileError
+from twinrig.files.identity import identify
 from twinrig.files.scenario import load_scenario
 
 WEIGHTS = np.random.default_rng(3).normal(0, 0.25, 2 + 3 * 5).round(3)
@@ -33,11 +33,11 @@ def test_it_computes_the_documented_network_with_its_scaling(lab):
 
 def test_other_weights_are_another_policy_with_the_same_code(lab):
     first, second = (
-        load_component(
-            load_scenario(lab.scenario(policy=NETWORK | {"weights": weights.tolist()}, inputs=INPUTS)).document,
-            ("policy",),
-            "policy",
-        ).design()
+        identify(
+            load_scenario(lab.scenario(policy=NETWORK | {"weights": weights.tolist()}, inputs=INPUTS)).components[
+                "policy",
+            ]
+        )
         for weights in (WEIGHTS, -WEIGHTS)
     )
     assert first.code_hash == second.code_hash and first.fingerprint != second.fingerprint

@@ -113,7 +113,7 @@ def test_pid_mistakes(lab, keys, words):
         lab.session(lab.scenario(policy=PID | {"setpoint": "1 rad/s"} | keys))
 
 
-def test_what_could_never_act_is_refused_or_noted(lab):
+def test_what_could_never_act_is_refused_or_invalid(lab):
     with pytest.raises(FileError, match="too fast"):
         command(lab, sine={"amplitude": "1 rad/s", "frequency": "250 Hz"})
     lab.write("w.csv", "t [ms],w [rpm]\n0,5\n")
@@ -125,5 +125,5 @@ def test_what_could_never_act_is_refused_or_noted(lab):
     faults = [
         {"kind": "stuck", "signal": signal, "name": signal, "start": "0.5 s"} for signal in ("position", "velocity")
     ]
-    notes = lab.run(lab.scenario(policy=holding, faults=faults)).result["notes"]
-    assert [note.split()[2] for note in notes if "does not read" in note] == ["position"]
+    run = lab.run(lab.scenario(policy=holding, faults=faults))
+    assert run.reason_codes == ["fault_no_effect"] and run.reasons[0].startswith("the fault position had no effect")

@@ -25,7 +25,7 @@ def doomed(lab, days_later=31, folders=None):
 
 @pytest.fixture
 def short(lab):
-    return lab.scenario(duration="20 ms")
+    return lab.scenario(duration="0.3 s", rate="100 Hz")
 
 
 def test_only_old_passes_of_green_tests_go_and_their_figures_stay(lab, short):
@@ -42,7 +42,7 @@ def test_only_old_passes_of_green_tests_go_and_their_figures_stay(lab, short):
     kept = {run.path.name for run in (by_hand, failed, of_a_red_test, other_seed, last)}
     assert {path.name for path in lab.runs.iterdir()} == kept | {"nights", "pruned.jsonl"}
     (remembered,) = (past for past in read_history(lab.runs)[0] if past.path is None)
-    assert remembered.result == old.result and remembered.settings["scenario.duration"] == "20 ms"
+    assert remembered.result == old.result and remembered.settings["scenario.duration"] == "0.3 s"
     assert doomed(lab) == []
 
 

@@ -5,8 +5,8 @@ import pytest
 from scipy.stats import norm
 
 from support.lab import ROOT
-from twinrig.files.component import load_component
 from twinrig.files.errors import FileError
+from twinrig.files.identity import identify
 from twinrig.files.scenario import load_scenario
 from twinrig.files.stored import read_stored
 from twinrig.region import tuning, tuning_search
@@ -61,9 +61,9 @@ def test_the_ablation_shows_what_randomising_was_worth(tuned):
 def test_the_written_scenario_has_the_policy_that_was_evaluated(tuned, lab):
     folder, found = tuned
     assert read_stored(folder / TUNING_FILE, "tuning") == found
-    design = load_component(load_scenario(folder / found["scenario_file"]).document, ("policy",), "policy").design()
-    assert design.parameters["margin"] == found["parameters"]["policy.margin"]["value"]
-    assert design.fingerprint == found["policy_fingerprint"]
+    policy = load_scenario(folder / found["scenario_file"]).components["policy",]
+    assert policy.design().parameters["margin"] == found["parameters"]["policy.margin"]["value"]
+    assert identify(policy).fingerprint == found["policy_fingerprint"]
     assert lab.run(folder / found["scenario_file"], "sim", None).verdict == "pass"
 
 

@@ -148,7 +148,7 @@ def test_a_lie_that_the_controller_never_asks_for_is_no_test(lab):
 @both
 @pytest.mark.parametrize("rig", [ODRIVE, DBC_RIG])
 def test_a_drive_error_is_reported_in_its_protocol_and_the_run_goes_on(lab, role, rig):
-    ecu = Listener(lab, role, rig, faults=[fault("drive_error", duration="4 ms")])
+    ecu = Listener(lab, role, rig, faults=[fault("drive_error", duration="4 ms")], expect=[{"event": "drive_fault"}])
     run = passed(ecu)
     if rig == ODRIVE:
         errors = [{data[:5] for data in odrive_frames(ecu, HEARTBEAT, *span)} for span in ((0.02, 0.2), AFTER)]

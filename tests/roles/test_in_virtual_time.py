@@ -64,7 +64,7 @@ def test_only_a_served_drive_gets_what_was_sent_before_it_was_ready(lab, role, s
     run = session.wait()
     ports[0].close()
     assert run["wheel.velocity"][-1] == pytest.approx(12.57 * turns, abs=1)
-    assert any("never enabled" in note for note in run.result["notes"]) != turns
+    assert ("drive_not_enabled" in run.reason_codes) != turns
 
 
 @both
@@ -201,7 +201,7 @@ def test_no_frame_of_a_full_bus_is_lost_or_late(lab, length, per_tick):
         assert [frame for frame in controller.heard if frame[0] >= 0x400] == frames
         expected += frames
     run = controller.live.wait()
-    assert run.verdict == "pass", run.reasons
+    assert run.reason_codes == ["drive_not_enabled"]  # this controller only fills the bus, and no frame was lost
     logged = [frame for frame in run.frames.to_pylist() if (frame["link"], frame["direction"]) == ("can0", "command")]
     assert [(frame["id"], frame["data"]) for frame in logged if frame["id"] >= 0x400] == expected
 

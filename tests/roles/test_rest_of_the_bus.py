@@ -13,6 +13,7 @@ from support.roles import EXTERNAL, GATEWAY, SERVED
 PACK = {"Pack": {"signals": {"Voltage": "48000 mV", "Temperature": "-5 degC", "State": "Closed", "Charge": "80 %"}}}
 FAST = {"Pack": {"period": "2 ms"}, "Cells": {"period": "2 ms"}}
 RAMP = {"volts": {"points": [["0 s", "40 V"], ["0.6 s", "52 V"]]}}
+HALF_RAMP = {"volts": {"points": [["0 s", "40 V"], ["0.3 s", "46 V"]]}}
 
 
 def bus(messages=PACK, **keys):
@@ -59,7 +60,7 @@ def test_signals_follow_inputs_and_the_shaft_and_pages_take_turns(lab):
 
 def on_the_drives_link(lab, messages, **scenario):
     lab.write("vehicle.dbc", VEHICLE_DBC)
-    run = lab.run(lab.scenario(duration="0.3 s", inputs=RAMP, bus=bus(messages), **scenario))
+    run = lab.run(lab.scenario(duration="0.3 s", inputs=HALF_RAMP, bus=bus(messages), **scenario))
     assert run.verdict == "pass", run.reasons
     return run.frames.to_pylist()
 
@@ -86,7 +87,7 @@ def test_link_faults_reach_them(lab):
 
 def test_the_same_scenario_runs_where_there_is_no_bus(lab):
     lab.write("vehicle.dbc", VEHICLE_DBC)
-    run = lab.run(lab.scenario(duration="0.1 s", bus=bus()), form="sim")
+    run = lab.run(lab.scenario(duration="0.3 s", bus=bus()), form="sim")
     assert run.verdict == "pass" and 1024 not in run.frames["id"].to_pylist()
 
 

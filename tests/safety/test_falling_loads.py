@@ -84,7 +84,8 @@ def test_a_park_that_does_not_arrive_is_not_green(lab):
 
 def test_the_brake_catches_the_load_after_an_excused_trip_and_rearm_frees_it(lab):
     blackout = {"kind": "blackout", "direction": "command", "start": "0.7 s", "duration": "0.2 s"}
-    scenario = lab.scenario(policy=LIFT, faults=[blackout], duration="3 s", actions=[{"at": "1.5 s", "do": "rearm"}])
+    keys = {"actions": [{"at": "1.5 s", "do": "rearm"}], "expect": [{"event": "watchdog"}]}
+    scenario = lab.scenario(policy=LIFT, faults=[blackout], duration="3 s", **keys)
     run = lab.run(scenario, lab.rig(changes=BRAKE), "sim")
     assert [action["name"] for action in run.result["actions"]] == ["clamp", "free", "clamp", "free", "rearm", "clamp"]
     assert run["wheel.position"][run["time"] > 0.6].min() > 1.2

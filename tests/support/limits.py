@@ -30,6 +30,7 @@ from twinrig.files import (
     bus,
     campaign,
     dbc,
+    digests,
     document,
     effect,
     expressions,
@@ -301,9 +302,9 @@ def eds_bytes(folder, size):
     description.read_description(padded(folder, "[DeviceInfo]\n", size), 1)
 
 
-@limit("A Python file", user_code, "MAX_SOURCE_BYTES", "is larger than 64 MB")
+@limit("A Python file", digests, "MAX_SOURCE_BYTES", "is larger than 64 MB")
 def python_bytes(folder, size):
-    user_code.import_file(padded(folder, "a = 1\n", size))
+    user_code.UserCode(padded(folder, "a = 1\n", size))
 
 
 @limit("An ONNX model", onnx_policy, "MAX_MODEL_BYTES", "larger than 2 GB", lowered=(onnx_policy,), then="(?i)onnx")

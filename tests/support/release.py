@@ -15,7 +15,7 @@ import pytest
 from pyarrow import parquet
 
 from support.evidence import edit_json, relabel_as_hardware
-from support.lab import ROOT
+from support.lab import ROOT, assignments
 from twinrig.evidence.gate.attempts import Attempt
 from twinrig.evidence.gate.decision import decide
 from twinrig.evidence.ledger.entering import enter_run, ledger_of
@@ -59,7 +59,7 @@ def _run_all(lab):
     }
     runs = {}
     for name, (scenario, changes) in wanted.items():
-        runs[name] = lab.run(scenario, changes=changes, labels={"asset": "demo-robot-1"}).path
+        runs[name] = lab.run(scenario, test_values=assignments(changes), labels={"asset": "demo-robot-1"}).path
         # Each case starts its own ledger.
         ledger_of(lab.runs).unlink(missing_ok=True)
         (runs[name] / "ledger-heads.jsonl").unlink(missing_ok=True)
@@ -155,6 +155,7 @@ class Release:
             policy_fingerprint=self.fingerprint,
             episodes_sha256=sha256_of(self.runs / folder / "episodes.parquet"),
             checks=CHECKS,
+            check_definitions=[],
             useful=["world.travel_time < 10 s"],
             faults=[{"name": "delay"}],
             repeats=3,

@@ -20,16 +20,18 @@ _SIMULATED_DRIVER = "direct"  # stands for any drive, and so says nothing about 
 
 def examine_runs(case: Case) -> None:
     """Record on each run why it cannot count, and which of the map's checks it breaks."""
+    recorded = [attempt for attempt in case.attempts if attempt.record]
+    for attempt in recorded:
+        attempt.objections = list(_changes_from_definition(attempt))
     mapped = case.of_kind("map")[-1].content if case.of_kind("map") else {}
-    machines = list(_machines(case, mapped))
-    for attempt in (attempt for attempt in case.attempts if attempt.record):
-        attempt.objections = [
-            *_changes_from_definition(attempt),
-            *_changes_from_machines(attempt, machines),
-            *_changes_from_world(attempt, mapped),
-        ]
-    for pilot in case.pilots:
-        pilot.failures += _broken_map_checks(case, pilot)
+    try:
+        machines = list(_machines(case, mapped))
+        for attempt in recorded:
+            attempt.objections += [*_changes_from_machines(attempt, machines), *_changes_from_world(attempt, mapped)]
+        for pilot in case.pilots:
+            pilot.failures += _broken_map_checks(case, pilot)
+    except DAMAGE:
+        case.holdings.damage.append("the map or a run's identities.json is not as twinrig writes it; make it again")
 
 
 def _changes_from_definition(attempt: Attempt) -> Iterator[str]:
@@ -115,7 +117,9 @@ def answer_definitions(case: Case, answer: Answer) -> None:
 
 def _conflicts(case: Case) -> Iterator[list[Attempt]]:
     # Each new map writes its candidates under the same names, and question 6 compares their runs with the newest.
-    candidates = {one["name"] for found in case.of_kind("map") for one in found.content.get("candidates") or ()}
+    candidates = set()
+    with contextlib.suppress(*DAMAGE):  # question 6 reports a damaged map
+        candidates = {one["name"] for found in case.of_kind("map") for one in found.content["candidates"]}
     by_name = defaultdict(list)
     for run in case.attempts:
         is_current = version_of(run) and not run.is_replaced and run.verdict != Verdict.BLOCKED

@@ -29,7 +29,7 @@ _REST_RAD_S = 0.5  # for a run that was stored without its rig's value
 
 def _commanded_axes(record: Record) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for name, axis in record.plan["axes"].items() if record.running.rows else ():
-        if axis["mode"] or axis.get("role") in ("served", "gateway"):
+        if axis.get("role") in ("served", "gateway") or (axis["mode"] and axis.get("role") != "observed"):
             yield name, axis
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from twinrig.evidence import authority, effects
 from twinrig.evidence.record import Record
 from twinrig.evidence.temporal import EPSILON_S
+from twinrig.evidence.values import readings_of
 from twinrig.files.units import show
 
 Result = Mapping[str, Any]
@@ -48,8 +49,15 @@ def windows_cut_short(record: Record, result: Result) -> Iterator[str]:
 
 
 def world_not_done(record: Record, result: Result) -> Iterator[str]:
-    if record.ran_to_its_end and result["final"].get("world.done") == 0:
-        yield "the run ended before the world was done, so its outcome is unknown. Raise `duration`"
+    if not record.ran_to_its_end or result["final"].get("world.done") != 0:
+        return
+    # A scenario that expects a drive to trip, or its policy to lose authority, expects the task to be given up.
+    expects_a_stop = result["expect"] or record.plan.get("authority", {}).get("expect")
+    if not expects_a_stop and not any(one.is_judged and "world.done" in one.signals for one in readings_of(record)):
+        yield (
+            "the run ended before the world was done, so its outcome is unknown. Raise `duration`, "
+            "or check world.done if it is not meant to finish"
+        )
 
 
 def actions_not_done(record: Record, _result: Result) -> Iterator[str]:

@@ -31,7 +31,7 @@ def made(tmp_path_factory):
     never = {"name": "never", "whenever": "time > 9 s", "then": "time > 0 s", "within": "0.1 s"}
     wanted = {
         "first": {"requirements": ["DRV-1", "DRV-2"]},
-        "second": {"requirements": ["DRV-1"], "seed": 2},
+        "second": {"requirements": ["DRV-1", "DRV-2"], "seed": 2, "name": "first"},
         "failed": {"requirements": ["DRV-1"], "checks": [SLOW]},
         "invalid": {"requirements": ["DRV-1"], "checks": [never]},
         "invalid and broken": {"requirements": ["DRV-1"], "checks": [SLOW, never]},
@@ -41,7 +41,9 @@ def made(tmp_path_factory):
         patch.setenv("TWINRIG_STATE", str(lab.folder / "state"))
         runs = {}
         for name, keys in wanted.items():
-            live = lab.start(lab.scenario(duration="0.3 s", **keys), labels={"build": "1.4"})
+            live = lab.start(
+                lab.scenario(**{"name": name.replace(" ", "-"), "duration": "0.3 s"} | keys), labels={"build": "1.4"}
+            )
             if name == "tripped":
                 live.until(0.1).turn("injected_fault", 1)
             runs[name] = live.wait().path
@@ -89,7 +91,7 @@ def statuses(gate):
 
 
 def test_a_real_controller_with_an_emulated_drive_is_hardware_for_its_build_alone(lab):
-    controller = Controller(lab, SERVED, duration="0.3 s", requirements=["ECU-1"])
+    controller = Controller(lab, {}, lab.rig(changes=SERVED), duration="0.3 s", requirements=["ECU-1"])
     controller.enable()
     controller.hold(5, 0.3)
     folder = controller.live.wait().path
@@ -181,11 +183,12 @@ def test_no_pass_undoes_a_failure_of_any_source_at_any_depth(complete, name):
     assert complete.decide(waivers=[{"run": folder.name, **WAIVER}])["decision"] == "release"
 
 
-def test_a_run_that_was_not_delivered_is_counted_and_proves_nothing(review):
+def test_an_invalid_run_is_counted_and_proves_nothing(review):
     review.add("first", "invalid")
     gate = review.decide()
-    assert statuses(gate)["DRV-1"] == "too few runs"
-    assert [gate["repeats"][0][key] for key in ("attempts", "passed", "failed", "undelivered")] == [2, 1, 0, 1]
+    assert statuses(gate)["DRV-1"] == "incomplete"
+    counts = [[test[key] for key in ("attempts", "passed", "failed", "undelivered")] for test in gate["repeats"]]
+    assert counts == [[1, 1, 0, 0], [1, 0, 0, 1]]
 
 
 def test_run_json_is_not_believed(complete):
@@ -300,7 +303,7 @@ def test_the_answer_is_the_same_elsewhere_and_nothing_is_written(complete, tmp_p
         ({"previous": "requirements.csv"}, "is not a gate that twinrig wrote"),
         ({"waivers": [{"question": 2, "reason": "none", "expires": "2030-01-01"}]}, r"waivers\[0\].author is missing"),
         ({"waivers": [{**WAIVER, "question": 2, "expires": "01/02/2030"}]}, "YYYY-MM-DD"),
-        ({"waivers": [WAIVER]}, "must name one `question`"),
+        ({"waivers": [WAIVER]}, "must name exactly one of: question"),
         ({"policy_fingerprint": "a"}, "at least its first 12"),
     ],
 )

@@ -83,10 +83,10 @@ def test_a_failure_that_simulation_missed_stands_until_its_run_is_waived(release
     path = write_transfer(release.fingerprint, "elsewhere")
     release.keys["waivers"] = [{"question": 6, **WAIVER}]
     assert_refused(release.decide(), [6], "simulation missed the failure of elsewhere")
-    enter_document(ledger_of(release.runs), path)
+    (entry,) = enter_document(ledger_of(release.runs), path)
     write_transfer(release.fingerprint)
-    assert_refused(release.decide(), [6], "(transfer.json, now gone)")
-    release.keys["waivers"] = [{"run": "elsewhere", **WAIVER}]
+    assert_refused(release.decide(), [6, 8], "(transfer.json, now gone)")
+    release.keys["waivers"] = [{"run": "elsewhere", **WAIVER}, {"entry": entry.number, **WAIVER}]
     gate = release.decide()
     assert (gate["decision"], gate["waivers"][0]["status"]) == ("release", "applied")
     assert any("failure of elsewhere" in caveat for caveat in gate["caveats"])
@@ -140,16 +140,14 @@ def all_safe(content):
 ONE_FOR_EACH = [
     (1, set_key("intended_use", to=" "), "the manifest has no intended_use"),
     (2, edit_map(lambda found: found["envelope"].update(exclusions=[])), "the envelope names no exclusions"),
-    (3, lambda release: (release.runs / "twin/validation.json").unlink(), "validation: there is none"),
+    (3, lambda release: (release.runs / "twin/validation.json").unlink(), "validation of wheel: there is none"),
     (4, edit_map(lambda found: found.update(faults=[])), "injects no faults"),
     (5, lambda release: release.write_map(baseline_s=6.0), "does not beat the baseline: it is worse in travel"),
-    (6, lambda release: release.remove("near"), "1 of the map's 2 candidates had no delivered run: near"),
-    (7, lambda release: release.remove("shadow"), "no delivered shadow run"),
+    (6, lambda release: release.remove("near"), "1 of the map's 2 candidates had no valid run: near"),
+    (7, lambda release: release.remove("shadow"), "no valid shadow run"),
     (8, alter_ledger, "the ledger ledger.sqlite is damaged: entry 1"),
 ]
 FURTHER = [
-    (1, set_key("outcome_readback", to="world.gap > 1 m"), "outcome_readback cannot be read from any run"),
-    (1, set_key("outcome_readback", to="wheel.twin.velocity < 1 rad/s"), "must name measured signals"),
     (1, set_key("policy_acceptance", "minimum_clearance_m", to=0.4), "clear asks for only 0.25 m"),
     (2, edit_map(lambda found: found["envelope"].update(correlations=[], posterior_sha256=None)), "is not joint"),
     (2, edit_map(lambda found: found["envelope"]["variables"]["world.payload"].pop("source")), "no `source`"),
@@ -159,7 +157,7 @@ FURTHER = [
     (3, refit(diagnostics={"converged": False}), "did not converge"),
     (3, refit(discrepancy={}), "discrepancy: twin/posterior.json models none"),
     (3, edit_validation(verification={"passed": False}), "verification: the model failed it"),
-    (3, edit_validation(data=[{"sha256": "fitted"}]), "validation: there is none"),
+    (3, edit_validation(data=[{"sha256": "fitted"}]), "validation of wheel: there is none"),
     (3, edit_validation(posterior_sha256="c" * 64), "it is of another twin"),
     (3, edit_validation(data=[{"sha256": "old", "date": "2020-01-01"}]), "it has expired: its data was recorded"),
     (3, lambda release: release.write_validation("first.json", passed=False, reasons=["too far"]), "failed: too far"),
@@ -168,11 +166,11 @@ FURTHER = [
     (4, edit_map(lambda found: found["violation_probability"].update(estimate=0.5)), "its episodes do not give"),
     (4, set_key("policy_acceptance", "maximum_violation_probability", to=1e-4), "more episodes may narrow that"),
     (5, edit_map(lambda found: found.update(against_baseline=None)), "the map has no baseline"),
-    (6, swap("near", "comfortable"), "had no delivered run: near"),
+    (6, swap("near", "comfortable"), "had no valid run: near"),
     (6, edit_map(all_safe), "no candidate tells rival models apart"),
     (6, edit_map(lambda found: found["candidates"][1].update(checks=dict.fromkeys(CHECKS, 0.4))), "failed: the check"),
     (6, edit_map(lambda found: found["candidates"][1]["margins"].update(flexible=-0.01)), "failed: the check"),
-    (6, edit_map(lambda found: found["candidates"][0]["values"].update({"faults[0].delay": 0.1})), "no delivered run"),
+    (6, edit_map(lambda found: found["candidates"][0]["values"].update({"faults[0].delay": 0.1})), "no valid run"),
     (7, set_key("authority", "zones", to=[]), "the manifest has no authority.zones"),
     (7, set_key("authority", "valid_from", to="2020-01-01"), "the authority expired on 2020-03-31"),
     (7, set_key("authority", "valid_from", to="2900-01-01"), "later than any evidence"),
@@ -191,6 +189,18 @@ FURTHER = [
 def test_spoiling_one_answer_refuses_for_that_reason(release, question, spoil, words):
     spoil(release)
     assert_refused(release.decide(), [question], words)
+
+
+@pytest.mark.parametrize(
+    ("readback", "words"),
+    [
+        ("world.gap > 1 m", "cannot be read from any run"),
+        ("wheel.twin.velocity < 1 rad/s", "must name measured signals"),
+    ],
+)
+def test_an_outcome_that_no_run_reads_back_is_refused(release, readback, words):
+    release.keys["outcome_readback"] = readback
+    assert_refused(release.decide(), [1, 8], words)
 
 
 def test_a_map_is_judged_by_its_episodes_and_not_by_its_score(release):
@@ -218,7 +228,7 @@ def test_a_drifted_posterior_is_refused_even_once_its_track_is_deleted(release):
     assert_refused(release.decide(), [3], "the posterior has drifted: in drifting.json (hardware), inertia has left")
     enter_document(ledger_of(release.runs), drifting)
     drifting.unlink()
-    assert_refused(release.decide(), [3], "(drifting.json, now gone)")
+    assert_refused(release.decide(), [3, 8], "(drifting.json, now gone)")
 
 
 def test_an_untested_requirement_is_refused(release):
@@ -244,7 +254,7 @@ class TestFurther:
     def test_an_excellent_map_alone_is_refused(self, release):
         for name in list(release.folders):
             release.remove(name)
-        assert_refused(release.decide(), [1, 6, 7, 8], "had no delivered run")
+        assert_refused(release.decide(), [1, 6, 7, 8], "had no valid run")
 
     def test_a_map_is_only_a_claim_without_its_own_episodes(self, release):
         release.edit("map/map.json", lambda found: found.update(episodes_sha256="0"))
@@ -339,7 +349,7 @@ class TestFurther:
         assert release.decide()["decision"] == "release"
         write_file(file / "near.scenario.yaml", text.replace(old, new))
         gate = release.decide()
-        assert_refused(gate, [6], "had no delivered run: near")
+        assert_refused(gate, [6], "had no valid run: near")
         assert f"it differs in {key}" in summarise_gate(gate)
 
     def test_a_failure_that_has_expired_is_named_in_its_answer(self, release):

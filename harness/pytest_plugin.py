@@ -15,7 +15,7 @@ import pytest
 
 from twinrig.bench.interrupts import describe_interruption, ending_on_signals
 from twinrig.bench.options import HELP, Options, parse_labels, prepare_cases
-from twinrig.bench.pytest_outcome import CURRENT_TEST, TestOutcome
+from twinrig.bench.pytest_outcome import CURRENT_TEST, NO_RUN_PROPERTY, TestOutcome
 from twinrig.evidence.properties import properties_of
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import Blocked, FileError
@@ -184,9 +184,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
             _close_runs(item, error)
             raise
         _close_runs(item, None)
-    if _BENCH in item.stash and item.config.stash[_OPTIONS].require and not item.stash[_OUTCOME].runs:
+    if _BENCH in item.stash and item.config.stash[_OPTIONS].require and not item.stash[_OUTCOME].verdicts:
         item.stash[_WENT_RED] = Verdict.INVALID
-        pytest.fail("This test takes `bench` but began no run with it, and --require hardware was given.", False)
+        item.user_properties.append((NO_RUN_PROPERTY, True))
+        pytest.fail("it began no run with `bench`, and --require asks for hardware", pytrace=False)
     return result
 
 

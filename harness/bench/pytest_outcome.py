@@ -49,3 +49,4 @@ class TestOutcome:
 
 # Set while a test runs, so that `twinrig.run` inside it is covered as `bench.run` is.
 CURRENT_TEST: ContextVar[TestOutcome | None] = ContextVar("twinrig test", default=None)
+NO_RUN_PROPERTY = "twinrig.no_run"  # of a test that had to run on hardware, and began no run

@@ -120,6 +120,8 @@ class _Hasher:
             value, modules = tuple(members_used(vars(value), names).items()), (*modules, value)
         elif isinstance(value, EnumMeta):
             value = tuple((name, member.value) for name, member in dict[str, Any](value.__members__).items())
+        elif type(value) in (dict, list):
+            value = tuple(value.items() if isinstance(value, dict) else value)
         if isinstance(value, tuple):
             members = ",".join(self._describe(member, names, modules) for member in value)
             return f"{getattr(value, '_fields', '')}({members})"
@@ -133,5 +135,6 @@ class _Hasher:
             return repr(value)
         if isinstance(value, type) and issubclass(value, tuple):  # a named tuple's class
             return repr((getattr(value, "_fields", ()), getattr(value, "_field_defaults", {})))
-        self.is_complete &= _is_library_member(value)
+        # Compiled code cannot use a plain class, apart from raising it. A `jitclass` is not plain.
+        self.is_complete &= (isinstance(value, type) and not _is_numbas(value)) or _is_library_member(value)
         return f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}"

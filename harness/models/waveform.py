@@ -132,8 +132,8 @@ class Waveform(Component):
         if swing := self.sine or self.prbs:  # which repeat for as long as the run lasts
             return swing.start
         *earlier, (last_s, last) = self.wave(self.own_unit).points
-        # A ramp may end with the run. A step needs a tick of its own.
-        return last_s + _AFTER_A_STEP_S * any(time_s == last_s and value != last for time_s, value in earlier)
+        # A ramp may end with the run. A step needs a tick of its own, unless it is to zero, as the stop is.
+        return last_s + _AFTER_A_STEP_S * any(time_s == last_s and value != last != 0 for time_s, value in earlier)
 
     @property
     def own_unit(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from twinrig.bench.pytest_outcome import NO_RUN_PROPERTY
 from twinrig.evidence.nights.night import NOT_RUN
 from twinrig.evidence.verdict import Verdict
 from twinrig.nightly.errand import BEGUN_SUFFIX, Errand
@@ -93,6 +94,8 @@ def run_node(errand: Errand) -> dict[str, Any]:
     if failed := next((report for report in witness.reports if not (report.passed or report.skipped)), None):
         crash = getattr(failed.longrepr, "reprcrash", None)
         message = (crash.message if crash else failed.longreprtext).strip() or "it failed"
+        if NO_RUN_PROPERTY in dict(failed.user_properties):
+            return {"outcome": NOT_RUN, "reason": message.removeprefix("Failed: ")}
         return {"outcome": _outcome_of(failed, message), "reason": message, "is_error": failed.when != "call"}
     if skipped := next((report for report in witness.reports if report.skipped), None):
         if hasattr(skipped, "wasxfail"):

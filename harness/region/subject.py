@@ -103,6 +103,9 @@ class Subject:
         """Changes whenever its results might."""
         assembly = self.assembled(logs=False)
         code = [sources.cache_key(entry) for entry in assembly.program.entries().values()]  # type: ignore[arg-type]
+        code = list(
+            filter(sources.is_cacheable, code)
+        )  # the other keys are random, and the fingerprints cover their code
         code += [part.identity.fingerprint for part in assembly.test.components]  # for files too large to be packed
         knobs = [dataclasses.replace(knob, place="") for knob in self.knobs]
         described = (version("twinrig"), sorted(self.files.items()), code, knobs, self.tallies)

@@ -78,7 +78,7 @@ def test_a_users_own_model_is_fitted_and_goes_with_a_run(lab):
     assert medians(stored) == pytest.approx({"inertia": 4e-4, "drag": 1e-4}, rel=0.03)
 
     rig = lab.rig(changes={"axes.wheel.twin": {"posterior": "results/fan.json"}})
-    run = lab.run(lab.scenario(policy=PUSHES, duration="0.5 s"), rig, "sim")
+    run = lab.run(lab.scenario(policy=PUSHES | {"points": PUSHES["points"][:2]}, duration="0.5 s"), rig, "sim")
     assert run["wheel.velocity"] == pytest.approx(20 * np.tanh(5 * run["time"]), abs=0.4)
     assert (run["wheel.twin.velocity_low"] < run["wheel.twin.velocity_high"]).all()
     for folder in ("models", "results"):

@@ -61,7 +61,7 @@ def test_the_suggestion_resolves_what_was_confounded(lab, posterior):
     assert command("lint", suggestion["path"], "--rig", ODRIVE).exit_code == 0
     as_logged = {"axes.wheel.emulator.breakaway_friction": "0.012 N*m", "axes.wheel.emulator.cogging": "0 N*m"}
     run = lab.run(suggestion["path"], changes=as_logged)
-    assert run.verdict == "pass"
+    assert run.verdict == "pass", run.reasons
     assert np.abs(run["wheel.velocity"]).max() < 0.8 * 60
     after = read_stored(calibrated(lab.folder, TWIN, [posterior.parent / "steady.csv", run.path]), "posterior")
     assert after["confounded"] == after["uninformed"] == []
@@ -99,7 +99,7 @@ def test_position_limits_are_kept_with_room_to_brake(lab, posterior):
     suggestion = suggested(lab, posterior, rig, "--duration", "1 s")
     assert "by the position limit" in {row["reason"] for row in suggestion["ruled_out"]}
     run = lab.run(suggestion["path"], rig=rig)
-    assert run.verdict == "pass"
+    assert run.verdict == "pass", run.reasons
     assert 0.1 < np.abs(run["wheel.position"]).max() < 0.8 * 6
     assert lab.run(suggestion["path"], rig=rig, changes={"axes.wheel.emulator.position": "1 rad"}).verdict != "pass"
 

@@ -51,7 +51,7 @@ def test_one_bad_argument_runs_nothing(twinrig, lab, words):
 
 
 def test_lint(twinrig, lab):
-    assert twinrig("lint", *EXAMPLES.iterdir()).exit_code == 0
+    assert twinrig("lint", *EXAMPLES.glob("*.*")).exit_code == 0
     assert "no checks" in twinrig("lint", lab.scenario(checks=None)).stdout
     other_axis = lab.scenario(
         policy={"kind": "profile", "axis": "arm", "command": "torque", "points": [["0 s", "0 Nm"]]}
@@ -119,3 +119,19 @@ def test_emulate_serves_a_rig_for_another_program(lab):
         finally:
             server.terminate()
     assert (server.returncode, os.path.exists(channel)) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "words"),
+    [
+        ("lossy-link", "faults[0].probability=120 %", "faults[0].probability"),
+        ("lossy-link", "duraton=1 s", "Did you mean duration"),
+        ("lossy-link", "axes.wheel.limits.velocity=fast", "axes.wheel.limits.velocity"),
+        ("emulated-odrive", "duration=1 s", "duration"),
+        (EXAMPLES / "braking-lab.study.yaml", "effort.draws=many", "effort.draws"),
+        (EXAMPLES / "release.json", "asset_id=other", "no command applies --set"),
+    ],
+)
+def test_lint_checks_a_set_value_as_strictly_as_one_in_the_file(file, change, words):
+    done = CliRunner().invoke(app, ["lint", str(file), "--set", change])
+    assert (done.exit_code, words in done.stdout) == (2, True), done.stdout

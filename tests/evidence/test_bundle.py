@@ -98,7 +98,37 @@ def release(made, tmp_path):
 def test_a_bundle_of_format_1_is_still_intact():
     verified = twinrig("verify", STORED / "bundle-format-1.zip", "--key", STORED / "bundle-format-1.pub", "--json")
     assert verified.exit_code == 0, verified.stdout
-    assert json.loads(verified.stdout)["decision"] == "rehearsal"
+    found = json.loads(verified.stdout)
+    assert (found["decision"], found["current_decision"]) == ("rehearsal", "refusal")
+    assert found["rule_changes"][0].startswith("the decision was rehearsal, and is now refusal: ")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "old", "new", "named"),
+    [
+        ("gate.json", '"decision": "rehearsal"', '"decision": "release"', "source is hardware"),
+        ("evidence/**/run.json", '"source": "emulated"', '"source": "hardware"', "source is hardware"),
+        ("evidence/**/run.json", '"broken": false', '"broken": true', "broken is True"),
+    ],
+)
+def test_earlier_rules_excuse_no_contradiction_of_the_raw_records(tmp_path, pattern, old, new, named):
+    release = Release(tmp_path)
+    shutil.copy(STORED / "bundle-format-1.zip", release.path)
+    twinrig("keygen", tmp_path / "k")
+    replace(max(release.unzip().glob(pattern)), old, new)
+    release.sign_again()
+    assert named in release.problems()
+
+
+@slow
+def test_a_new_bundle_cannot_claim_earlier_rules(release):
+    for old, new in (
+        ('"rules_version": 2', '"rules_version": 1'),
+        ('"decision": "rehearsal"', '"decision": "refusal"'),
+    ):
+        replace((release.folder / "open" if "decision" in old else release.unzip()) / "gate.json", old, new)
+    release.sign_again()
+    assert "decision is refusal, and the records give rehearsal" in release.problems()
 
 
 def test_a_missing_file_is_usage_and_a_file_that_is_no_bundle_is_not_intact(tmp_path):

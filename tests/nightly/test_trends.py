@@ -253,7 +253,7 @@ def test_friction_that_grows_each_night_is_flagged_before_the_test_fails(lab):
     scenario = lab.scenario(
         policy=profile("torque", ("0 s", "0.04 N*m")),
         duration="0.5 s",
-        faults=[{"kind": "packet_loss", "direction": "feedback", "probability": "30 %"}],
+        faults=[{"kind": "packet_loss", "direction": "command", "probability": "30 %"}],
         checks=[{"name": "gets-going", "finally": "wheel.velocity > 15 rad/s"}],
         measurements=[{"name": "mean-speed", "mean": "wheel.velocity"}],
     )

@@ -59,7 +59,8 @@ def test_a_wrong_checksum_changes_nothing_else(lab, role):
 @pytest.mark.parametrize("kind", ["frozen_counter", "wrong_checksum"])
 @pytest.mark.slow
 def test_a_drive_rejects_such_commands_and_its_stop_is_untouched(lab, kind):
-    run = lab.run(lab.scenario(duration="0.5 s", faults=[fault(kind, direction="command", duration="0.3 s")]), DBC_RIG)
+    faults = [fault(kind, direction="command", duration="0.3 s")]
+    run = lab.run(lab.scenario(duration="0.5 s", faults=faults, expect=[{"event": "watchdog"}]), DBC_RIG)
     assert run.verdict == "pass", run.reasons
     assert [event["event"] for event in run.result["events"]] == ["watchdog"]
     assert run.result["faults"][0]["family"] == "actuation" and run.result["stop"]["confirmed"]
@@ -165,7 +166,8 @@ def test_a_drive_error_is_reported_in_its_protocol_and_the_run_goes_on(lab, role
 
 @pytest.mark.slow
 def test_a_canopen_drive_sends_an_emergency(lab):
-    run = lab.run(lab.scenario(duration="0.3 s", faults=[fault("drive_error")]), "emulated-cia402")
+    scenario = lab.scenario(duration="0.4 s", faults=[fault("drive_error")], expect=[{"event": "drive_fault"}])
+    run = lab.run(scenario, "emulated-cia402")
     assert run.verdict == "pass", run.reasons
     first = next(f for f in run.frames.to_pylist() if 0x80 < f["id"] < 0x100 and (f["time"] or 0) > 0)
     assert 0.2 <= first["time"] < 0.21 and any(first["data"][:2])

@@ -33,7 +33,7 @@ def _tests_defined_by(run: Attempt) -> Iterator[_Test]:
 def tests_without_pass(runs: Sequence[Attempt], passes: Sequence[Attempt]) -> Iterator[str]:
     """Yield each test that `runs` show the requirement to have, and that none of `passes` is a run of."""
     attempted = [run for run in runs if EXPECTED not in run.result["labels"] and not run.is_replaced]
-    attempted = [run for run in attempted if run.passed or not run.is_waived]
+    attempted = [run for run in attempted if run.passed or not run.excuse]
     # A run with no definition shows only that its scenario exists.
     defined = {repr((run.definition["matrix"], _test_of(run, {}))): run for run in attempted if run.definition}
     required = dict.fromkeys(test for run in defined.values() for test in _tests_defined_by(run))

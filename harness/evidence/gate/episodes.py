@@ -85,7 +85,11 @@ class Episodes:
                 return counted
             # A proposal cannot aim at an episode's own random draws, so only plain draws bound those failures.
             is_random = self.analysis.content.get("is_random")
-            return weighted._replace(high=max(weighted.high, counted.high)) if is_random else weighted
+            return (
+                weighted._replace(high=max(weighted.high, counted.high), trials=len(terms) + total)
+                if is_random
+                else weighted
+            )
         if within is not None and not count:  # a part holds no more violations than the whole
             return counted._replace(high=min(counted.high, self.violation(policy, None, confidence).high / least))
         return counted

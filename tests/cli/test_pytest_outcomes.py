@@ -1,0 +1,66 @@
+"""Whatever pytest reports for a test is written to that test's runs."""
+
+import subprocess
+import sys
+
+import pytest
+
+from twinrig import open_run
+
+TESTS = """
+import pytest
+import twinrig
+
+def test_call(bench):
+    assert bench.run("hold.yaml")["wheel.velocity"].max() < 5
+
+def test_subtest(bench, subtests):
+    run = bench.run("hold.yaml")
+    with subtests.test("slow"):
+        assert run["wheel.velocity"].max() < 5
+
+@pytest.fixture
+def checked_afterwards(bench):
+    yield
+    assert False, "found in teardown"
+
+def test_teardown(bench, checked_afterwards):
+    bench.run("hold.yaml")
+
+def test_exception(bench):
+    bench.run("hold.yaml")["wheel.no_such_signal"]
+
+def test_skipped_halfway(bench):
+    bench.run("hold.yaml")
+    pytest.skip("the second half needs a cold chamber")
+
+def test_without_the_fixture():
+    assert twinrig.run("hold.yaml")["wheel.velocity"].max() < 5
+
+def test_passes(bench):
+    bench.run("hold.yaml")
+"""
+
+
+def run_pytest(lab, text, *options):
+    lab.scenario(duration="0.3 s").rename(lab.folder / "hold.yaml")
+    lab.write("test_it.py", text)
+    return subprocess.run([sys.executable, "-m", "pytest", *options], cwd=lab.folder, capture_output=True, text=True)
+
+
+def test_no_run_passes_where_its_test_did_not(lab):
+    run_pytest(lab, TESTS)
+    runs = [open_run(folder) for folder in sorted(lab.runs.glob("*-test-*"))]
+    assert [(run.verdict, *run.reason_codes[:1]) for run in runs] == [
+        *[("fail", "test_failed")] * 3,
+        ("aborted", "interrupted"),
+        ("invalid", "test_incomplete"),
+        ("fail", "test_failed"),
+        ("pass",),
+    ]
+
+
+@pytest.mark.parametrize(("options", "passes"), [((), True), (("--require", "hardware"), False)])
+def test_where_hardware_is_required_a_test_that_begins_no_run_does_not_pass(lab, options, passes):
+    done = run_pytest(lab, "def test_idles(bench): ...", *options)
+    assert (done.returncode == 0, "began no run" in done.stdout) == (passes, not passes)

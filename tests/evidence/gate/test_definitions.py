@@ -1,0 +1,150 @@
+"""A run satisfies a requirement only as the test is defined, and only if all of the requirement's tests passed."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support.evidence import relabel_as_hardware, whats
+from support.lab import assignments
+from twinrig.evidence.gate.decision import decide
+from twinrig.evidence.gate.summary import summarise_gate
+
+STORED = Path(__file__).parents[1] / "stored"
+WAIVER = {"author": "test lead", "reason": "agreed at the review", "expires": "2999-01-01"}
+LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %"}
+UNDER_30 = {"name": "overspeed", "always": "wheel.velocity < 30 rad/s"}
+
+
+def scenario(lab, **keys):
+    return lab.scenario(**{"requirements": ["R-1"], "duration": "0.4 s", "checks": [UNDER_30]} | keys)
+
+
+def run(lab, file, changes=None, **options):
+    return lab.run(file, changes=changes, labels={"build": "1"}, **options)
+
+
+def gate(lab, *waivers, **options):
+    lab.write("requirements.csv", "id\nR-1\n")
+    keys = {"version": 1, "profile": "requirements", "build": "1", "requirements": "requirements.csv"}
+    manifest = lab.write("build.json", json.dumps(keys | {"waivers": [WAIVER | waiver for waiver in waivers]}))
+    return decide(manifest, lab.runs, **options)
+
+
+def assert_refused(answer, words):
+    assert answer["decision"] == "refusal"
+    assert words in whats(answer["missing"])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"checks[0].always": "wheel.velocity < 50 rad/s"},
+        {"checks[0].between": ["0 s", "0.1 s"]},
+        {"duration": "0.3 s"},
+        {"faults[0].probability": "10 %"},
+        {"policy.points[1][1]": "5 rad/s"},
+        {"axes.wheel.limits.velocity": "90 rad/s"},
+        {"timing.max_missed": "100 %"},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_an_overridden_run_counts_only_with_a_waiver(lab, change):
+    done = run(lab, scenario(lab, faults=[LOSS]), change)
+    assert done.verdict == "pass"
+    assert_refused(gate(lab), f"overridden on the command line: {assignments(change)[0]}")
+    waived = gate(lab, {"run": done.path.name})
+    assert waived["decision"] == "rehearsal" and "counts only by its waiver" in waived["caveats"][0]
+
+
+def test_another_seed_or_the_same_value_is_no_override(lab):
+    run(lab, scenario(lab), {"duration": "0.4 s"}, seed=5)
+    assert gate(lab)["decision"] == "rehearsal"
+
+
+def test_values_that_a_test_sets_are_its_definition_and_are_shown(lab):
+    run(lab, scenario(lab), test_values=["duration=0.3 s"])
+    answer = gate(lab)
+    assert answer["decision"] == "rehearsal" and "test: duration=0.3 s" in summarise_gate(answer)
+
+
+def test_every_scenario_of_a_requirement_needs_a_pass(lab):
+    run(lab, scenario(lab))
+    run(lab, scenario(lab, name="lossy", faults=[LOSS]), require="hardware")
+    assert_refused(gate(lab), "has no run that passed of: lossy")
+    run(lab, scenario(lab, name="lossy", faults=[LOSS]))
+    assert gate(lab)["decision"] == "rehearsal"
+
+
+def test_every_scenario_of_a_requirement_needs_a_pass_on_hardware(lab):
+    relabel_as_hardware(run(lab, scenario(lab)).path)
+    assert gate(lab)["decision"] == "release"
+    run(lab, scenario(lab, name="lossy", faults=[LOSS]))
+    answer = gate(lab)
+    assert (answer["decision"], answer["source"]) == ("rehearsal", "emulated")
+    assert whats(answer["needs_hardware"]) == "for R-1, a run on hardware of: lossy"
+
+
+def test_every_case_of_a_matrix_needs_a_pass(lab):
+    file = scenario(lab, faults=[LOSS], matrix={"faults[0].probability": ["0 %", "20 %"]})
+    run(lab, file, {"faults[0].probability": "0 %"})
+    assert_refused(gate(lab), "test [faults[0].probability=20 %]")
+    run(lab, file, {"faults[0].probability": "20 %"})
+    assert gate(lab)["decision"] == "rehearsal"
+
+
+def test_levels_without_effect_are_no_evidence_for_a_fault(lab):
+    levels = ["0.3 N*m", "0.35 N*m"]
+    file = scenario(lab, faults=[{"kind": "saturation", "torque": "1 N*m"}], matrix={"faults[0].torque": levels})
+    assert [run(lab, file, {"faults[0].torque": level}).verdict for level in levels] == ["pass", "pass"]
+    assert_refused(gate(lab), "at a level at which its fault saturation has an effect")
+
+
+def test_two_versions_of_a_scenario_conflict_until_one_is_waived(lab):
+    failed = run(lab, scenario(lab, checks=[UNDER_30 | {"always": "wheel.velocity < 5 rad/s"}]))
+    run(lab, scenario(lab))
+    answer = gate(lab, {"run": failed.path.name})
+    assert_refused(answer, "the scenario test was run in 2 versions")
+    first = whats(answer["missing"]).partition("versions: ")[2].split()[0]
+    assert gate(lab, {"scenario": first})["decision"] == "rehearsal"
+
+
+def test_a_description_is_no_new_version_but_an_edited_waveform_file_is(lab):
+    policy = {
+        "kind": "profile",
+        "axis": "wheel",
+        "command": "velocity",
+        "csv": {"file": "w.csv", "unit": "rad/s", "time_unit": "s"},
+    }
+    lab.write("w.csv", "0,0\n0.3,20\n")
+    for description in ("one", "other"):
+        run(lab, scenario(lab, policy=policy, description=description))
+    assert gate(lab)["decision"] == "rehearsal"
+    lab.write("w.csv", "0,0\n0.3,2\n")
+    run(lab, scenario(lab, policy=policy))
+    assert_refused(gate(lab), "was run in 2 versions")
+
+
+def test_the_policy_that_ships_includes_the_modules_that_it_imports(lab):
+    lab.write("speeds.py", "SPEED = 5.0\n")
+    file = lab.write("mine.py", "import speeds\n\ndef policy(inputs, time_s):\n    return speeds.SPEED\n")
+    policy = {"kind": "python", "function": "./mine.py:policy", "rate": "50 Hz", "writes": {"speed": "rad/s"}}
+    run(lab, scenario(lab, policy=policy | {"connect": {"speed": "wheel.command.velocity"}}))
+    assert gate(lab, policy=file)["subject"]["policy_file"]["matches"]
+    lab.write("speeds.py", "SPEED = 50.0\n")
+    assert_refused(gate(lab, policy=file), "speeds.py, which it uses, has changed")
+
+
+def test_a_run_of_the_first_release_opens_and_counts_with_a_waiver(tmp_path):
+    with zipfile.ZipFile(STORED / "bundle-format-1.zip") as bundle:
+        bundle.extractall(tmp_path)
+    facts = json.loads((tmp_path / "hashes.json").read_text())
+    manifest, runs = tmp_path / facts["manifest"], tmp_path / facts["runs"]
+    answer = decide(manifest, runs)
+    assert_refused(answer, "an earlier release recorded it")
+    assert [(found["verdict"], found["doubts"]) for found in answer["runs"]] == [("pass", [])]
+    manifest.write_text(
+        json.dumps(json.loads(manifest.read_text()) | {"waivers": [WAIVER | {"run": answer["runs"][0]["name"]}]})
+    )
+    assert decide(manifest, runs)["decision"] == "rehearsal"

@@ -147,7 +147,7 @@ def active_faults(record: Record, row: int) -> list[str]:
 
 
 def judge_check(record: Record, check: Mapping[str, Any]) -> dict[str, Any]:
-    """`passed` needs data, and `broken` needs proof. A check that is neither was not delivered."""
+    """`passed` needs data, and `broken` needs proof. A check that is neither makes the run invalid."""
     result: dict[str, Any] = {**check, "passed": False, "broken": False, "margin": None, "worst_at_s": None}
     if check["kind"] == "frames":
         result |= judge_frames(record, check)

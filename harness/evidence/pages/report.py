@@ -16,9 +16,9 @@ from twinrig.files.errors import FileError
 _PAGE_POINTS = 360_000  # at 22 bytes each, beside 5 MB of plotly.js and the tables
 _MOST_PLOTTED = 50  # runs on one page; with more, their lines would be too coarse to read
 _MEANINGS = {
-    Verdict.PASS: "The test was delivered, and every check held.",
-    Verdict.FAIL: "The test was delivered, and something that had to hold did not.",
-    Verdict.INVALID: "The test was not delivered as written, so it proves nothing.",
+    Verdict.PASS: "The test took place as written, and every check held.",
+    Verdict.FAIL: "Something that had to hold did not.",
+    Verdict.INVALID: "The test did not take place as written, so it proves nothing.",
     Verdict.BLOCKED: "The test could not start.",
     Verdict.ABORTED: "The test was cut short.",
 }

@@ -55,7 +55,7 @@ def test_the_decision_and_source_lead_and_the_figures_are_the_runs_own(lab):
     assert page.words.count("refusalNot a release. Source: emulated") == 1
     assert page.is_in_order(
         "does not support a release", "R-2 is untested", "no evidence about hardware", "Untested: R-2, R-3",
-        "The closest call", "0 % to 70.8 %", "Faults, as delivered", "says nothing of timing", "Twin gap", "test lead",
+        "The closest call", "0 % to 70.8 %", "Faults, as injected", "says nothing of timing", "Twin gap", "test lead",
     )  # fmt: skip
     margins = sorted(run.result["checks"][0]["margin"] for run in runs)
     assert " ".join(f"{margin:+.4g} rad/s" for margin in margins) in page.words

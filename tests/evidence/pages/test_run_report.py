@@ -40,7 +40,7 @@ def rewritten(run, rows, **columns):
 def test_verdict_reason_and_source_come_first(lab):
     run = lab.run(lab.scenario(faults=[LOSS], checks=[SLOW]))
     text = report(lab, run).text
-    order = ["The test was delivered", run.reasons[0], "No hardware was involved", "Checks", "Faults", "Stop"]
+    order = ["Something that had to hold", run.reasons[0], "No hardware was involved", "Checks", "Faults", "Stop"]
     assert [text.index(words) for words in order] == sorted(text.index(words) for words in order)
     assert f"{run.result['checks'][0]['margin']:+.4g} rad/s" in text
     assert f"applied {run.result['faults'][0]['applied']} of" in text

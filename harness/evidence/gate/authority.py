@@ -177,7 +177,7 @@ def answer_effects(case: Case, answer: Answer) -> None:
         answer.lack(what, command)
     if not case.holdings.ledgers:
         answer.lack("there is no ledger", commands.START_LEDGER)
-    elif not case.holdings.damage:
+    elif not case.holdings.ledger_damage:
         answer.find(f"The ledger's chain of {len(case.holdings.entries)} entries is whole")
     lack_for_damage(case, answer)
     answer.rest_on(strongest(pilot.source for pilot in pilots), "effects read back in a pilot run", command)

@@ -71,7 +71,8 @@ class Holdings:
     entries: list[Entry] = field(default_factory=list)
     risks: list[Entry] = field(default_factory=list)  # those that are open
     withdrawals: list[Entry] = field(default_factory=list)  # those that their own ledger has not restored
-    damage: list[str] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)  # of files other than ledgers
+    ledger_damage: list[str] = field(default_factory=list)
     gone: list[Entry] = field(default_factory=list)  # those of analyses that are no longer in the folder
     inputs: list[str] = field(default_factory=list)  # from the runs folder
 
@@ -135,7 +136,7 @@ def _read_ledger(holdings: Holdings, path: Path) -> None:
                 holdings.withdrawals += open_withdrawals(ledger, asset)
         except DAMAGE:
             damage = damage or ["it cannot be read"]
-    holdings.damage += [f"the ledger {name} is damaged: {words.rstrip('.')}" for words in damage]
+    holdings.ledger_damage += [f"the ledger {name} is damaged: {words.rstrip('.')}" for words in damage]
 
 
 def _hold_against_ledger(holdings: Holdings) -> None:
@@ -178,4 +179,4 @@ def _add_what_is_gone(holdings: Holdings) -> None:
         try:
             holdings.attempts.append(Attempt.from_ledger(name, account))
         except DAMAGE:
-            holdings.damage.append(f"the ledger's account of {name} cannot be read, and its folder is gone")
+            holdings.ledger_damage.append(f"the ledger's account of {name} cannot be read, and its folder is gone")

@@ -41,7 +41,9 @@ def note_served_drives(case: Case, answer: Answer) -> None:
 def lack_for_damage(case: Case, answer: Answer) -> None:
     """A waiver can excuse one named run, but not a whole question's worth of records that may hide anything."""
     for words in case.holdings.damage:
-        answer.lack(words, commands.CHECK_LEDGER if "ledger" in words else None, waivable=False)
+        answer.lack(words, waivable=False)
+    for words in case.holdings.ledger_damage:
+        answer.lack(words, commands.CHECK_LEDGER, waivable=False)
     _lack_for_gone_analyses(case, answer)
     for attempt in (attempt for attempt in case.attempts if attempt.doubts):
         words = f"the run {attempt.name} cannot be trusted: {'; '.join(attempt.doubts)}"

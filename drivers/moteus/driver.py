@@ -13,6 +13,7 @@ from twinrig.drivers.moteus.multiplex import BROADCAST_NODE, REPLY_WANTED
 from twinrig.drivers.moteus.registers import (
     CODE_NAMES,
     EMULATOR_MODEL,
+    OLDEST_FIRMWARE,
     REGISTER_MAP_VERSION,
     Code,
     DriveMode,
@@ -106,7 +107,7 @@ class Moteus(MoteusKeys):
             "node": firmware.node or self.node,
             "prefix": self.prefix,
             "model": EMULATOR_MODEL,
-            "version": emulator.VERSION,
+            "version": int.from_bytes(bytes(map(int, firmware.version.split("."))), "big"),
             "position_min": low,
             "position_max": high,
             **{name: serial >> (32 * index) & 0xFFFFFFFF for index, name in enumerate(emulator.SERIAL_WORDS)},
@@ -136,6 +137,11 @@ class Moteus(MoteusKeys):
             raise Refusal(
                 f"its firmware, {version}, has register map {words[Register.REGISTER_MAP]}, and this driver knows "
                 f"{REGISTER_MAP_VERSION}. Flash firmware that has that one."
+            )
+        if words[Register.FIRMWARE] < OLDEST_FIRMWARE:
+            raise Refusal(
+                f"its firmware, {version}, would run the wrong way and speed up when it is braked. "
+                "Flash release 0.1-20250327 or later."
             )
         if not (yield from self._read(_UPTIME_QUERY, Register.MILLISECONDS)):
             raise Refusal("it does not tell its millisecond counter, so a reboot would go unseen. Update its firmware.")

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from twinrig.drivers.moteus import emulated_console as setting
-from twinrig.drivers.moteus.registers import Code, DriveMode, Register
+from twinrig.drivers.moteus.registers import OLDEST_FIRMWARE, Code, DriveMode, Register
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import clamp
 from twinrig.loop.primitives import Record
@@ -90,7 +90,7 @@ def _plan(state: Record, velocity: float, top_speed: float, acceleration: float,
     state.control_velocity = clamp(velocity, state.control_velocity - change, state.control_velocity + change)
 
 
-def _follow(motor: Record, drive: Record, state: Record, dt_s: float, command: Any, settings: Any) -> None:
+def _follow(motor: Record, drive: Record, own: Record, state: Record, dt_s: float, command: Any, settings: Any) -> None:
     position = motor.position / math.tau
     if math.isnan(state.control_position):
         state.control_position = position
@@ -99,7 +99,13 @@ def _follow(motor: Record, drive: Record, state: Record, dt_s: float, command: A
     acceleration = _limit(command[Register.ACCELERATION_LIMIT], settings[setting.ACCELERATION_LIMIT])
     is_holding = drive.reported_mode == DriveMode.TIMEOUT
     state.target = math.nan if is_holding else state.target
-    _plan(state, 0.0 if is_holding else _number(command, Register.SET_VELOCITY), top_speed, acceleration, dt_s)
+    wanted = 0.0 if is_holding else _number(command, Register.SET_VELOCITY)
+    if own.version < OLDEST_FIRMWARE and command[Register.ACCELERATION_LIMIT] < 0.0:
+        # The negative limit is applied as it is, so the velocity moves away from its target.
+        direction = 1.0 if wanted > state.control_velocity else -1.0
+        state.control_velocity += direction * command[Register.ACCELERATION_LIMIT] * dt_s
+    else:
+        _plan(state, wanted, top_speed, acceleration, dt_s)
     slip = settings[setting.MAX_SLIP]
     state.control_position = clamp(state.control_position, position - slip, position + slip)
     beyond = _beyond_bounds(state.control_position, command, settings)
@@ -139,7 +145,7 @@ def _drive_motor(
     if timed_out or mode == DriveMode.ZERO_VELOCITY:
         drive.torque_limit = _limit(settings[setting.TIMEOUT_TORQUE], math.inf)
     if mode == DriveMode.POSITION:
-        _follow(motor, drive, state, dt_s, command, settings)
+        _follow(motor, drive, own, state, dt_s, command, settings)
     elif mode == DriveMode.CURRENT and not timed_out:
         drive.torque, drive.kd = _number(command, Register.SET_Q_CURRENT) * own.torque_constant, 0.0
     elif mode == DriveMode.BRAKE:

@@ -23,7 +23,6 @@ from twinrig.loop.frames import QUEUE, Flag, Role, frame_at, push_frame
 from twinrig.loop.layout import VALUES
 from twinrig.loop.primitives import Record, address_of, floats_at
 
-VERSION = 0x010100
 SERIAL_WORDS = ("serial_low", "serial_middle", "serial_high")
 SETTINGS = ("register_map", "torque_constant", "board_temperature", "calibrated")
 # One table holds the command being written, the one in force, the configuration and the text channel's buffers.

@@ -20,6 +20,7 @@ SERIAL_NUMBER = "[0-9A-Fa-f]{1,24}"
 class MoteusFirmware(Firmware):
     node: Node | None = None
     serial_number: Annotated[str, Field(pattern=f"^{SERIAL_NUMBER}$")] | None = None
+    version: Annotated[str, Field(pattern=r"^\d\d?\.\d\d?\.\d\d?$")] = "1.1.0"
     register_map: Annotated[Integer, Field(ge=0, le=255)] = REGISTER_MAP_VERSION
     position_bounds: tuple[Angle, Angle] = (-math.inf, math.inf)  # at the drive's shaft
     torque_constant: Annotated[float, Unit("N*m/A", above=0)] = 0.04

@@ -5,6 +5,8 @@ from enum import IntEnum
 import numpy as np
 
 REGISTER_MAP_VERSION = 5
+# The version word of release 0.1-20250327. Earlier firmware takes a negative limit literally, and accelerates away.
+OLDEST_FIRMWARE = 0x00010A
 EMULATOR_MODEL = 0x454D55  # "EMU"; every real board reports 0
 NO_LIMIT = -1.0  # of speed or acceleration; NaN would mean the configured one
 FIRST_LIMITING_CODE = 96

@@ -48,6 +48,13 @@ class Closing:
         for name in (name for name, stop in stops.items() if stop.dropped):
             reason = f"{name} lost its power before it was parked or braked: its load may have fallen"
             writer.event("aborted", code=ReasonCode.LOAD_DROPPED, reason=reason)
+        for name in (name for name, stop in stops.items() if stop.faulted):
+            error = self.parts.axes[name].describe_error(int(machine[f"{name}:drive.error"]))
+            reason = (
+                f"{name} faulted while it was being stopped: {error}. If its supply cannot take the braking "
+                "energy, fit a brake resistor or set `stop.method: coast`"
+            )
+            writer.event("aborted", code=ReasonCode.FAULT_DURING_STOP, reason=reason)
         unsafe = [name for name, stop in stops.items() if not stop.is_safe]
         resort = self.last_resort if unsafe else None
         resorting = resort and (resort[0], RunningAction(resort[1], self.rig_folder))  # a print can block for ever

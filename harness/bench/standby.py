@@ -28,6 +28,7 @@ class AxisStop:
     outcome: Outcome
     took_s: float
     dropped: bool  # its power went while its load was neither parked nor braked
+    faulted: bool  # the drive was healthy when the stop began, and reported a fault during it
 
     @property
     def is_safe(self) -> bool:
@@ -40,7 +41,9 @@ def stops_of(machine: Machine, axes: Iterable[str]) -> dict[str, AxisStop]:
         outcome = Outcome(int(machine[f"{name}:outcome"]))
         is_open = machine[f"{name}:stop:brake_within"] and not machine[f"{name}:brake_engaged"]
         outcome = Outcome.NOT_HELD if is_open and outcome == Outcome.CONFIRMED else outcome
-        stops[name] = AxisStop(outcome, machine[f"{name}:took_s"], bool(machine[f"{name}:dropped"]))
+        stops[name] = AxisStop(
+            outcome, machine[f"{name}:took_s"], *(bool(machine[f"{name}:{row}"]) for row in ("dropped", "faulted"))
+        )
     return stops
 
 

@@ -14,6 +14,7 @@ from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import Blocked, FileError
 
 RigArgument = Annotated[str, typer.Argument(help="A rig file or a shipped name.", metavar="RIG")]
+_EMULATED_RIG_HEADING = "# Written by `twinrig emulate`, which may replace it. Delete this line to keep it.\n"
 
 
 def doctor(
@@ -91,6 +92,8 @@ def emulate(
     from twinrig.bench.compilation import compile_rig
     from twinrig.bench.emulation import Emulation
     from twinrig.files.rig import load_rig
+    from twinrig.files.stored import MAX_BYTES
+    from twinrig.files.text import read_bytes
 
     loaded = load_rig(rig, overrides=changes or [])
     if not loaded.links_of(loaded.members) and any(axis.role == "served" for axis in loaded.axes.values()):
@@ -99,6 +102,10 @@ def emulate(
         raise FileError(f"{loaded.document.path}: has no axis on a link, so there is nothing to emulate.")
     if out and out.exists() and out.samefile(loaded.document.path):
         raise FileError(f"--out {out}: is the rig's own file. Give another name.")
+    if out and out.is_file() and not read_bytes(out, MAX_BYTES).startswith(_EMULATED_RIG_HEADING.encode()):
+        raise FileError(
+            f"--out {out}: exists, and `twinrig emulate` did not write it. Give another name, or delete it."
+        )
     for link in loaded.links_of(loaded.members).values():
         if link.serves_on_channel and link.channel and not arm:
             raise Blocked(
@@ -112,7 +119,7 @@ def emulate(
             raise Blocked(f"no other program could reach {unnamed[0]}. Give it a virtual CAN interface as its channel.")
         if out:
             try:
-                out.write_text(emulation.rig_document().to_yaml(), encoding="utf-8")
+                out.write_text(_EMULATED_RIG_HEADING + emulation.rig_document().to_yaml(), encoding="utf-8")
             except OSError as error:
                 raise FileError(f"--out {out}: cannot be written: {error.strerror}.") from error
         lines = [

@@ -62,6 +62,7 @@ class ReasonCode(StrEnum):
     POLICY_RAISED = auto()
     ACTION_FAILED = auto()
     STOP_NOT_CONFIRMED = auto()
+    FAULT_DURING_STOP = auto()
     LOAD_DROPPED = auto()
     SETTINGS_NOT_RESTORED = auto()
     OPERATOR_STOP = auto()

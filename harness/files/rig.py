@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
@@ -79,6 +79,7 @@ class Rig:
     stands_in: bool  # `--as` put emulators or twins in place of what the file describes
     posteriors: dict[str, Posterior]  # of the twins that point at one
     overrides: Sequence[str] = ()  # from the command line, and changing what is tested
+    written_twins: Mapping[str, Component] = dataclasses.field(default_factory=dict)  # of a bench, before any change
 
     @property
     def name(self) -> str:
@@ -164,7 +165,14 @@ def load_rig(
     changes = apply_overrides(document, list(overrides))
     for assignment in test_values:
         document.override(assignment)
-    return dataclasses.replace(rig_from(document, form), overrides=list(changes))
+    rig = dataclasses.replace(rig_from(document, form), overrides=list(changes))
+    if rig.form != "bench" or not document.overrides:
+        return rig
+    written = Document.read(document.path)
+    with_twins = [
+        name for name, axis in (written.tree.get("axes") or {}).items() if name in rig.axes and axis.get("twin")
+    ]
+    return dataclasses.replace(rig, written_twins={name: load_twin(written, name)[0] for name in with_twins})
 
 
 def rig_from(document: Document, form: str | None = None) -> Rig:

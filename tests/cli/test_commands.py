@@ -135,3 +135,9 @@ def test_emulate_serves_a_rig_for_another_program(lab):
 def test_lint_checks_a_set_value_as_strictly_as_one_in_the_file(file, change, words):
     done = CliRunner().invoke(app, ["lint", str(file), "--set", change])
     assert (done.exit_code, words in done.stdout) == (2, True), done.stdout
+
+
+def test_emulate_overwrites_no_file_that_it_did_not_write(twinrig, lab):
+    mine = lab.write("bench.rig.yaml", "# my only copy\n")
+    done = twinrig("emulate", "emulated-odrive", "--out", mine)
+    assert (done.exit_code, mine.read_text()) == (2, "# my only copy\n")

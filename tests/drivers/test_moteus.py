@@ -133,6 +133,7 @@ def test_the_stop_does_not_chase_a_position_that_ran_ahead(lab):
         (on_wheel(emulator__calibrated=False), "motor not calibrated (code 36)"),
         (on_wheel(emulator__node=9), "node 1 does not answer, but node 9 does"),
         (on_wheel(emulator__register_map=4), "has register map 4"),
+        (on_wheel(emulator__version="0.1.9"), "Flash release 0.1-20250327"),
         (on_wheel(serial_number="12", emulator__serial_number="A" * 24), "its serial number is " + "A" * 24),
     ],
 )
@@ -159,3 +160,10 @@ def test_other_lines_and_addresses_work(lab, changes):
 def test_a_classic_can_link_is_refused_when_the_rig_is_read(lab):
     with pytest.raises(FileError, match="needs CAN FD"):
         lab.session(rig="emulated-moteus-socketcan", changes={"links.can0": {"interface": "socketcan"}})
+
+
+def test_the_oldest_accepted_firmware_runs_forwards_and_the_one_before_would_not(lab, monkeypatch):
+    monkeypatch.setattr("twinrig.drivers.moteus.driver.OLDEST_FIRMWARE", 0)
+    new, old = (lab.run(rig=RIG, changes=on_wheel(emulator__version=version)) for version in ("0.1.10", "0.1.9"))
+    assert new["wheel.velocity"][-1] == pytest.approx(20, abs=1)
+    assert old["wheel.velocity"][-1] < -5

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
-from support.lab import cruise, profile
+from support.lab import EXAMPLES, cruise, profile
+from twinrig.bench.assembly.axes import braking_deceleration
+from twinrig.files.document import Document
+from twinrig.files.rig import load_rig
 
 
 def last_setpoint_s(run):
@@ -161,3 +164,36 @@ def test_a_limited_value_that_goes_unheard_aborts(lab):
     run = live.wait()
     assert (run.verdict, "went unheard" in run.reasons[0]) == ("aborted", True)
     assert run["time"][-1] == pytest.approx(1.2, abs=0.05)
+
+
+def test_two_axes_that_trip_in_one_tick_both_coast(lab):
+    limits = {"axes.wheel.limits.bus_voltage": ["10 V", "30 V"]}
+    wheel = Document.read(lab.rig(changes=limits)).tree["axes"]["wheel"]
+    rig = lab.rig(changes=limits | {"axes.other": wheel | {"node": 4}})
+    lab.write("both.py", "def policy(inputs, time_s):\n    return {'wheel': 20.0, 'other': 20.0}\n")
+    policy = {"kind": "python", "function": "./both.py:policy", "rate": "50 Hz"}
+    policy["writes"] = dict.fromkeys(("wheel", "other"), "rad/s")
+    policy["connect"] = {axis: f"{axis}.command.velocity" for axis in policy["writes"]}
+    live = lab.start(lab.scenario(policy=policy, rate="100 Hz"), rig).until(0.5)
+    for axis in policy["writes"]:
+        live.turn("bus_voltage", 40, axis)
+    run = live.wait()
+    assert run.reason_codes == ["axis_tripped"]
+    for axis in policy["writes"]:
+        assert not run.record.recorded[f"{axis}.sent.enabled"][run.signals.rows + 1 :].any()
+
+
+def test_a_drive_that_faults_while_it_is_braked_aborts_the_run(lab):
+    live = lab.start()
+    live.session.advance()
+    live.turn("injected_fault", 1)
+    run = live.wait()
+    assert (run.verdict, run.reason_codes, run.result["stop"]["confirmed"]) == ("aborted", ["fault_during_stop"], True)
+
+
+def test_on_a_bench_a_lighter_twin_does_not_loosen_the_position_guard():
+    def deceleration(*values):
+        return braking_deceleration(load_rig(EXAMPLES / "bench.rig.yaml", test_values=values), "wheel")
+
+    assert deceleration("axes.wheel.twin.inertia=1e-9 kg*m^2") == deceleration()
+    assert deceleration("axes.wheel.twin.inertia=1 kg*m^2") < deceleration() / 100

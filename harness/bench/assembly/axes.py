@@ -38,9 +38,9 @@ _BRAKING_SHARE = 0.5  # of what the torque limit would give the twin's inertia
 
 
 def braking_deceleration(rig: Rig, axis: str) -> float:
-    """What a stop can count on, in rad/s^2."""
-    limits, twin = rig.axes[axis].limits, rig.twins.get(axis)
-    inertia = getattr(twin, "inertia", 0.0) + getattr(twin, "load_inertia", 0.0)
+    """Return what a stop can count on, in rad/s^2. On a bench, no change to the twin can raise it."""
+    limits, twins = rig.axes[axis].limits, (rig.twins.get(axis), rig.written_twins.get(axis))
+    inertia = max(getattr(twin, "inertia", 0.0) + getattr(twin, "load_inertia", 0.0) for twin in twins)
     return limits.deceleration or (_BRAKING_SHARE * limits.torque / inertia if inertia else math.inf)
 
 
@@ -60,7 +60,7 @@ class AxisWiring:
         self.max_ages_s |= {"age": self.max_age_s, "torque_age": self.max_age_s, "status_age": self._max_status_age_s}
         self._constants = {"axis": self.number, "ratio": axis.ratio, "poll_every": every}
         self._constants |= {"watchdog_s": axis.watchdog or math.inf, **axis.constants()}
-        for row in ("origin", "engaged", "watched", "brake_engaged", "holding"):
+        for row in ("origin", "engaged", "watched", "brake_engaged", "holding", "must_coast"):
             program.set(self.row(row), 0.0)
         program.set(self.row("wanted"), Activity.SILENT)
         program.set(self.row("command_fault_time"), NEVER)
@@ -103,7 +103,7 @@ class AxisWiring:
         decoder = self._blocks.decode_feedback
         if link and link.port and self._axis.role != "served":  # whose true state is read from its model
             wiring = (self._sent, writes, self._constants, self._tables)
-            rows = prefixed(self.row(""), ("origin", "watched"))
+            rows = prefixed(self.row(""), ("origin", "watched", "must_coast"))
             wire_sampling_decoder(program, self._rig, self.name, link, decoder, wiring, self._routes(), rows)
         else:
             self._add("decode_seen" if seen else "decode", decoder, self._sent, writes, frames)
@@ -160,7 +160,7 @@ class AxisWiring:
             **dict(zip(("position_low", "position_high"), limits.position, strict=True)),
             **dict(zip(("voltage_low", "voltage_high"), limits.bus_voltage, strict=True)),
         }
-        writes = TRIP_WIRING | prefixed(self.row(""), ("violation", "violating_value"))
+        writes = TRIP_WIRING | prefixed(self.row(""), ("must_coast", "violation", "violating_value"))
         reads = public | prefixed(self.row(""), ("watched", "wanted", "command_fault_time"))
         if not polls:  # another need not ask for the torque, which the drive's own limit then has to hold
             reads["torque_age"] = program.set(self.row("unpolled"), math.inf)
@@ -188,6 +188,7 @@ class AxisWiring:
             reads["command_enabled"] = f"{self.name}.command.enabled"
             reads["addressed_time"] = program.default(self.row("addressed_time"), NEVER)
             reads["injected_fault"] = program.default(emulator_row(self.name, "injected_fault"), 0.0)
+            writes["must_coast"] = self.row("must_coast")
             rules["ends_run"] = self._axis.role != "observed"
         watching = outside.watch_left_drive if left_open else monitor.watch_drive
         program.add(self.row("events"), watching, reads, writes, rules, phases=BEFORE_STOP)
@@ -222,9 +223,9 @@ class AxisWiring:
     def encode(self, link_name: str, frames: Memory, overrule: Callable[["AxisWiring"], None] | None = None) -> None:
         stop = self._axis.stop
         reads = prefixed(f"{self.name}.", readback.READBACK) | prefixed(
-            self.row(""), ("wanted", "engaged", "brake_engaged", "holding")
+            self.row(""), ("wanted", "engaged", "brake_engaged", "holding", "must_coast")
         )
-        reads |= TRIP_WIRING | {"cause": self.row("drive.cause"), "port_lost": f"{link_name}:lost"}
+        reads |= {"cause": self.row("drive.cause"), "port_lost": f"{link_name}:lost"}
         reads |= {"velocity": f"{self.name}.worst_velocity"} if self._axis.truth else {}
         writes = prefixed(self.row(""), stopping.choose_activity.writes) | {"unstopped": RUN_ROWS[Row.UNSTOPPED]}
         writes |= prefixed(self.row("order."), ("mode", "velocity", "torque"))  # for the way to a park pose

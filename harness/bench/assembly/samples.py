@@ -55,7 +55,7 @@ def wire_sampling_decoder(
     routes: Sequence[Route],
     axis_rows: Mapping[str, str],
 ) -> None:
-    """`wiring` is the decoder's reads, writes, parameters and tables. `axis_rows` names `origin` and `watched`."""
+    """`wiring` is the decoder's reads, writes, parameters and tables. `axis_rows` names rows of the limited axis."""
     reads, writes, parameters, tables = wiring
     outputs = [decoder.writes.index(route.output) for route in routes]
     watched = tuple(dict.fromkeys(outputs))
@@ -70,8 +70,8 @@ def wire_sampling_decoder(
     program.add(
         f"{member}:replaced",
         samples.check_and_log_replaced,
-        axis_rows,
-        TRIP_WIRING,
+        {field: axis_rows[field] for field in samples.check_and_log_replaced.reads},
+        TRIP_WIRING | {"must_coast": axis_rows["must_coast"]},
         memories=[replaced, program.values(rows), program.sample_log],
         phases=Phase.SETUP | Phase.RUNNING,
     )

@@ -22,11 +22,11 @@ def wire_sensor(program: Program, rig: Rig, name: str, link: HostLink) -> None:
     tables = [program.values(table) for table in blocks.tables]
     if link.port:
         routes = [Route(field, f"{name}.{field}") for field in blocks.signals]
-        rows = dict.fromkeys(("origin", "watched"), program.set(f"{name}:zero", 0.0))
+        rows = dict.fromkeys(("origin", "watched", "must_coast"), program.set(f"{name}:zero", 0.0))
         for axis in [axis for axis, keys in rig.axes.items() if keys.truth == name][:1]:
             fields = [field for field in TRUE_FIELDS if field in blocks.signals]
             routes += [Route(field, f"{axis}.{field}", 1.0, field == "position", axis) for field in fields]
-            rows = {"origin": f"{axis}:truth_origin", "watched": f"{axis}:watched"}
+            rows = {"origin": f"{axis}:truth_origin", "watched": f"{axis}:watched", "must_coast": f"{axis}:must_coast"}
         rows = {field: program.default(row, 0.0) for field, row in rows.items()}
         wiring = ("", writes, sensor.constants(), tables)
         wire_sampling_decoder(program, rig, name, link, blocks.decode, wiring, routes, rows)
@@ -51,7 +51,7 @@ def wire_truth(program: Program, rig: Rig, axis: str, sensor: str, max_age_s: fl
     reads |= {f"sensor_{f}": f"{sensor}.{f}" if f in measured else reads[f"drive_{f}"] for f in TRUE_FIELDS}
     reads |= {"sensor_age": f"{sensor}.age", "origin": program.set(f"{axis}:truth_origin", 0.0)}
     has = {f"has_{field}": float(field in measured) for field in TRUE_FIELDS}
-    writes = prefixed(f"{axis}.", truth.adopt_truth.writes) | TRIP_WIRING
+    writes = prefixed(f"{axis}.", truth.adopt_truth.writes) | TRIP_WIRING | {"must_coast": f"{axis}:must_coast"}
     reads["watched"] = f"{axis}:watched"
     has |= {"axis": list(rig.axes).index(axis), "rest_velocity": rig.axes[axis].stop.rest_velocity}
     program.add(f"{axis}:truth", truth.adopt_truth, reads, writes, has | {"max_age": max_age_s})

@@ -29,6 +29,13 @@ def raise_trip(run: Record, cause: int, source: float, value: float) -> None:
         run.trip, run.trip_source, run.trip_value = cause, source, value
 
 
+def raise_axis_trip(run: Record, cause: int, source: float, value: float) -> None:
+    """Also mark the axis itself, since another axis may have tripped first. Only a position limit allows braking."""
+    raise_trip(run, cause, source, value)
+    if cause != Trip.POSITION:
+        run.must_coast = 1.0
+
+
 def _violation(axis: Record, limit: Record) -> tuple[int, float]:
     has_voltage_limit = math.isfinite(limit.voltage_low)
     if (
@@ -61,7 +68,7 @@ def _oldest_limited_value_s(axis: Record, limit: Record) -> float:
 
 @block(
     reads=[*READBACK, "watched", "wanted", "command_fault_time"],
-    writes=[*TRIP, "violation", "violating_value"],
+    writes=[*TRIP, "must_coast", "violation", "violating_value"],
     parameters=["axis", "max_slow_age", *_LIMITS],
     state=["excused_s"],
 )
@@ -70,12 +77,12 @@ def watch_limits(axis: Record, outputs: Record, limit: Record, state: Record, cl
     cause, value = _violation(axis, limit)
     outputs.violation, outputs.violating_value = cause, value
     if cause != Trip.NONE and axis.watched:
-        raise_trip(outputs, cause, limit.axis, value)
+        raise_axis_trip(outputs, cause, limit.axis, value)
     # A value may go unheard while its axis is not armed, or while a command fault takes its polls.
     state.excused_s = max(state.excused_s, axis.command_fault_time if axis.wanted == Activity.COMMAND else clock.now_s)
     unheard_s = _oldest_limited_value_s(axis, limit)
     if min(unheard_s, clock.now_s - state.excused_s) > limit.max_slow_age and axis.age < unheard_s / 2:
-        raise_trip(outputs, Trip.STALE_VALUE, limit.axis, unheard_s)
+        raise_axis_trip(outputs, Trip.STALE_VALUE, limit.axis, unheard_s)
 
 
 @block(

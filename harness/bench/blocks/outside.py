@@ -2,7 +2,7 @@
 
 import math
 
-from twinrig.bench.blocks.monitor import EVENTS, TRIP, raise_trip
+from twinrig.bench.blocks.monitor import EVENTS, TRIP, raise_axis_trip
 from twinrig.loop.axis import DRIVE_LIMITS, MOTOR, STAMPS, Activity, Cause, Mode, State
 from twinrig.loop.block import block
 from twinrig.loop.frames import QUEUE, Role, frame_at, push_copy
@@ -99,7 +99,7 @@ def tell_truth(served: Record, drive: Record, gear: Record, state: Record, clock
 
 @block(
     reads=["state", "error", "cause", "reboots", "age", "injected_fault", "open", *_SIGNS_OF_COMMAND],
-    writes=[*TRIP, *EVENTS],
+    writes=[*TRIP, "must_coast", *EVENTS],
     parameters=["axis", "max_age", "excuse_s", "ends_run", *(f"{e}_{p}" for e in EVENTS for p in ("count", "after"))],
     state=dict.fromkeys(("reboots", "cause", "is_silent"), 0.0)
     | {"enabled_s": -math.inf, "unanswered_s": math.inf, "addressed_s": math.inf},
@@ -132,7 +132,7 @@ def watch_left_drive(drive: Record, outputs: Record, own: Record, state: Record,
         excused = excused or (outputs.reboot < own.reboot_count and clock.time_s >= own.reboot_after)
         cause, value, outputs.silence = Trip.SILENCE, drive.age, outputs.silence + drive.open
     if cause != Trip.NONE and drive.open and own.ends_run and not excused:
-        raise_trip(outputs, cause, own.axis, value)
+        raise_axis_trip(outputs, cause, own.axis, value)
     state.reboots, state.cause = drive.reboots, drive.cause
     state.is_silent = is_silent and drive.open != 0.0 and (state.is_silent != 0.0 or cause == Trip.SILENCE)
     if drive.state == State.ENABLED and drive.open:

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from twinrig.bench.blocks.monitor import TRIP, raise_trip
+from twinrig.bench.blocks.monitor import TRIP, raise_axis_trip
 from twinrig.loop.axis import TABLE_COUNT
 from twinrig.loop.block import VALUES_BYTES, Block, block, values_of
 from twinrig.loop.frames import FRAME, QUEUE, copy_frame, frame_at, whole_periods_waited_ns
@@ -73,7 +73,7 @@ def frame_by_frame(decoder: Block, outputs_watched: tuple[int, ...]) -> Block:
     return decode_each
 
 
-@block(reads=["origin", "watched"], writes=TRIP, memories=[VALUES, VALUES, RING])
+@block(reads=["origin", "watched"], writes=[*TRIP, "must_coast"], memories=[VALUES, VALUES, RING])
 def check_and_log_replaced(
     axis: Record, run: Record, _p: Record, _s: Record, clock: Record, replaced: Record, routes: Record, log: Record
 ) -> None:
@@ -88,7 +88,7 @@ def check_and_log_replaced(
                 continue
             value = listed[at + 2] * route.scale - route.has_origin * axis.origin
             if route.trip and axis.watched and not route.low <= value <= route.high:
-                raise_trip(run, Trip.NAN_READBACK if math.isnan(value) else int(route.trip), route.axis, value)
+                raise_axis_trip(run, Trip.NAN_READBACK if math.isnan(value) else int(route.trip), route.axis, value)
             address = claim(log) if clock.phase == Phase.RUNNING else 0
             if address:
                 entry = record_at(address, SAMPLE)

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from twinrig.loop.axis import Activity, Cause, Mode, State
 from twinrig.loop.block import block, clamp
-from twinrig.loop.layout import Phase, Trip
+from twinrig.loop.layout import Phase
 from twinrig.loop.primitives import Record
 
 _REPEAT_S = 0.01
@@ -26,8 +26,7 @@ class Outcome(IntEnum):
 
 def _powered_activity(axis: Record, outputs: Record, stop: Record, state: Record, braking_s: float) -> int:
     """Braking and parking leave the drive in control, so they need a drive and a readback that can be trusted."""
-    own_trouble = axis.trip_source == stop.axis and Trip.VELOCITY <= axis.trip < Trip.ASKED_VELOCITY
-    if own_trouble and axis.trip not in (Trip.POSITION, Trip.NAN_COMMAND, Trip.COMMAND_AGE):
+    if axis.must_coast:
         return Activity.CUT
     if not stop.brakes or axis.wanted != Activity.COMMAND or axis.cause != Cause.NONE or braking_s > stop.rest_within:
         return Activity.CUT
@@ -78,8 +77,7 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "age",
         "status_age",
         "port_lost",
-        "trip",
-        "trip_source",
+        "must_coast",
     ],
     writes=[
         "activity",
@@ -90,6 +88,7 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "silent_until_s",
         "wants_brake",
         "dropped",
+        "faulted",
         "mode",
         "velocity",
         "torque",
@@ -109,7 +108,14 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "max_age",
         "max_status_age",
     ],
-    state={"began_s": math.nan, "cut_s": math.nan, "repeat_s": 0.0, "slowest": math.inf, "held_s": math.inf},
+    state={
+        "began_s": math.nan,
+        "cut_s": math.nan,
+        "repeat_s": 0.0,
+        "slowest": math.inf,
+        "held_s": math.inf,
+        "was_healthy": 0.0,
+    },
 )
 def choose_activity(axis: Record, outputs: Record, stop: Record, state: Record, clock: Record) -> None:
     activity = axis.wanted
@@ -121,6 +127,9 @@ def choose_activity(axis: Record, outputs: Record, stop: Record, state: Record, 
         activity = Activity.POLL if outputs.outcome == Outcome.CONFIRMED else Activity.CUT
         if math.isnan(state.began_s):
             state.began_s, state.repeat_s = clock.now_s, 0.0
+            state.was_healthy = axis.wanted == Activity.COMMAND and axis.state == State.ENABLED and not axis.cause
+        if state.was_healthy and axis.cause == Cause.FAULT:
+            outputs.faulted = 1.0
         if math.isnan(state.cut_s):
             activity = _powered_activity(axis, outputs, stop, state, clock.now_s - state.began_s)
             if activity == Activity.CUT:

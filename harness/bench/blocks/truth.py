@@ -2,7 +2,7 @@
 
 import math
 
-from twinrig.bench.blocks.monitor import TRIP, raise_trip
+from twinrig.bench.blocks.monitor import TRIP, raise_axis_trip
 from twinrig.loop.block import block
 from twinrig.loop.layout import Phase, Trip
 from twinrig.loop.primitives import Record
@@ -27,7 +27,7 @@ def pace_sensor(_i: Record, outputs: Record, sensor: Record, state: Record, cloc
 @block(
     reads=[f"{whose}_{field}" for whose in ("drive", "sensor") for field in (*TRUE_FIELDS, "age")]
     + ["origin", "watched"],
-    writes=[*TRUE_FIELDS, "age", "worst_velocity", *TRIP],
+    writes=[*TRUE_FIELDS, "age", "worst_velocity", "must_coast", *TRIP],
     parameters=[*(f"has_{field}" for field in TRUE_FIELDS), "max_age", "axis", "rest_velocity"],
     state={"position": math.nan, "time_s": math.nan, "velocity": 0.0, "agreed_s": 0.0},
 )
@@ -51,4 +51,4 @@ def adopt_truth(inputs: Record, axis: Record, sensor: Record, state: Record, clo
     if not inputs.watched or least_believed <= max(abs(axis.velocity), sensor.rest_velocity):
         state.agreed_s = clock.now_s
     elif clock.now_s - state.agreed_s > _DISAGREEMENT_S and clock.phase <= Phase.RUNNING:
-        raise_trip(axis, Trip.DEAD_TRUTH, sensor.axis, inputs.drive_velocity)
+        raise_axis_trip(axis, Trip.DEAD_TRUTH, sensor.axis, inputs.drive_velocity)

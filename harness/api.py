@@ -90,6 +90,8 @@ class Bench:
     ) -> LiveRun:
         """Arm the rig, and return as the scenario begins."""
         __tracebackhide__ = True
+        if verdict not in list(Verdict):
+            raise ValueError(f"verdict is {verdict!r}; it must be one of: {', '.join(Verdict)}")
         options = dataclasses.replace(
             self._options, test_values=_assignments(set), seed=self._options.seed if seed is None else seed
         )

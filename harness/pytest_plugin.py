@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = pytest.StashKey[Options]()
 _BENCH = pytest.StashKey["Bench"]()
+_FIXTURE_RUNS = pytest.StashKey[dict[str, dict[Path, Verdict]]]()
 _OUTCOME = pytest.StashKey[TestOutcome]()
 _WENT_RED = pytest.StashKey[str]()
 
@@ -172,6 +173,24 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, Any, Any]:
     except BaseException as error:
         _close_runs(item, error)
         raise
+    finally:
+        for name in getattr(item, "fixturenames", ()):
+            item.stash[_OUTCOME].verdicts |= item.config.stash.get(_FIXTURE_RUNS, {}).get(name, {})
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(
+    fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+) -> Generator[None, Any, Any]:
+    """Note the runs that a fixture makes, since they belong to every test that shares it."""
+    __tracebackhide__ = True
+    test = CURRENT_TEST.get()
+    earlier = set(test.verdicts) if test else set()
+    try:
+        return (yield)
+    finally:
+        made = {folder: verdict for folder, verdict in test.verdicts.items() if folder not in earlier} if test else {}
+        request.config.stash.setdefault(_FIXTURE_RUNS, {})[fixturedef.argname] = made
 
 
 @pytest.hookimpl(wrapper=True)
@@ -184,7 +203,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
             _close_runs(item, error)
             raise
         _close_runs(item, None)
-    if _BENCH in item.stash and item.config.stash[_OPTIONS].require and not item.stash[_OUTCOME].verdicts:
+    if (
+        _BENCH in item.stash
+        and item.config.stash[_OPTIONS].require
+        and "twinrig.path" not in dict(item.user_properties)
+    ):
         item.stash[_WENT_RED] = Verdict.INVALID
         item.user_properties.append((NO_RUN_PROPERTY, True))
         pytest.fail("it began no run with `bench`, and --require asks for hardware", pytrace=False)

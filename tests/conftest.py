@@ -6,6 +6,8 @@ from support import skips, stalls
 from support.lab import Lab
 from support.served import ServedBench
 
+collect_ignore = ["examples/dock"]  # its scenarios need their own rig
+
 
 def pytest_configure(config):
     config.pluginmanager.register(skips)

@@ -11,7 +11,7 @@ from twinrig.files.component import Design
 from twinrig.files.design import HostedFunction
 from twinrig.files.errors import Blocked
 from twinrig.files.reason_codes import ReasonCode
-from twinrig.files.user_code import UserCode
+from twinrig.files.user_code import UserCode, is_twinrigs
 from twinrig.loop.layout import VALUES
 from twinrig.loop.machine import Machine, Memory
 from twinrig.models.mailbox import Slot
@@ -21,7 +21,8 @@ _POLL_S = 0.0002
 
 def _describe(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
+    is_ours = is_twinrigs([*traceback.walk_tb(error.__traceback__)][-1][0].f_globals.get("__name__"))
+    return f"{type(error).__name__}: {error}" + ("" if is_ours else f" ({frame.filename}:{frame.lineno})")
 
 
 class Host:

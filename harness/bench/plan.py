@@ -46,6 +46,7 @@ def plan_of(assembly: Assembly, options: Options) -> dict[str, Any]:
             for path, component in scenario.components.items()
             if component.schedule_ends_s
         ],
+        "policy_kind": scenario.components["policy",].kind,
         "period_s": assembly.period_s,
         "duration_s": scenario.keys.duration,
         "signals": TIMING_COLUMNS | assembly.program.signals,
@@ -62,7 +63,6 @@ def plan_of(assembly: Assembly, options: Options) -> dict[str, Any]:
                 **({"listen_only": _can_listen(rig.links[str(axis.link)])} if axis.role == "observed" else {}),
                 "max_ages_s": parts.max_ages_s[name],
                 "torque_limit": axis.limits.torque,
-                "velocity_limit": axis.limits.velocity,
                 "rest_velocity": axis.stop.rest_velocity,
                 "extras": list(axis.blocks().extra_signals),
                 "announces_reboot": axis.announces_reboot,

@@ -136,6 +136,11 @@ class Record:
         """The facts from the end of the run; empty if it was never closed."""
         return next(iter(self.events_of("closed")), {})
 
+    @property
+    def has_python_test(self) -> bool:
+        """Whether a pytest function made the run, and so may have steered it and asserted on it."""
+        return ".py::" in str((self.plan.get("definition") or {}).get("test"))
+
     @cached_property
     def signal_stream(self) -> Stream:
         return Stream.open(self.path / streams.SIGNALS_FILE, streams.signal_schema(self.plan["signals"]))

@@ -98,7 +98,15 @@ def _replaced_samples(record: Record, expression: Expression) -> tuple[Rows, Val
 
 
 def is_vacuous(record: Record, expression: Expression) -> bool:
-    """On `sim` the axis is its twin, so the two cannot but agree."""
+    """Whether it says nothing of the drive: it reads only a twin, or on `sim` compares the twin with itself."""
+    twins = tuple(
+        f"{name}.{kind}."
+        for name, axis in record.plan["axes"].items()
+        if not axis["is_twin"]
+        for kind in ("twin", "ahead")
+    )
+    if expression.signals and all(signal.startswith(twins) for signal in expression.signals):
+        return True
     return any(
         axis["is_twin"] and f"{name}.{quantity}" in expression.signals
         for name, axis in record.plan["axes"].items()
@@ -122,6 +130,7 @@ class Reading(NamedTuple):
     until_s: float
     is_window: bool  # as opposed to one instant, for which a recent sample is enough
     is_judged: bool  # as opposed to a measurement without limits
+    check: Mapping[str, Any] | None = None  # as planned, if it is a check
 
 
 def readings_of(record: Record) -> Iterator[Reading]:
@@ -135,7 +144,7 @@ def readings_of(record: Record) -> Iterator[Reading]:
         from_s, until_s = check["between_s"] or (end_s if is_final else 0.0, end_s)
         until_s += check.get("within_s", 0.0) + check.get("held_for_s", 0.0)
         signals = signals_in(check, "trigger", "expression")
-        yield Reading(f"the check {check['name']}", signals, from_s, until_s, not is_final, True)
+        yield Reading(f"the check {check['name']}", signals, from_s, until_s, not is_final, True, check)
     for item in record.plan.get("measurements", ()):
         is_instant = item["at_s"] is not None
         from_s, until_s = (item["at_s"],) * 2 if is_instant else item["between_s"] or (0.0, end_s)

@@ -62,9 +62,15 @@ class Identity:
 
     @property
     def code_hash(self) -> str:
-        """Of the code and its files. Folders do not count, nor does the name of the main file."""
-        files = sorted(("" if path == self.main else path.name, digest) for path, digest in self.files.items())
-        return digest_of([self.name, files, self.context])
+        """Of the code and its files. Neither the name nor the folder of the main file counts."""
+        files = [(self._name_of(path), self.files[path]) for path in sorted(self.files)]
+        return digest_of([self.name, sorted(files, key=lambda pair: pair[0]), self.context])
+
+    def _name_of(self, path: Path) -> str:
+        """Return its path from the main file's folder, which copies keep, or else its name."""
+        if self.main and path.is_relative_to(self.main.parent):
+            return "" if path == self.main else path.relative_to(self.main.parent).as_posix()
+        return path.name
 
     @property
     def fingerprint(self) -> str:

@@ -19,7 +19,7 @@ _HARMLESS = re.compile(r"\s*(seed|episode|description|links\.\w+\.(channel|alias
 @dataclass(frozen=True)
 class TestDefinition:
     sha256: str  # of the scenario with its bases and its matrix, before any value is set
-    matrix: Mapping[str, Sequence[str]]  # the values that the test must be run with, apart from seeds
+    matrix: Mapping[str, Sequence[str]]  # the values that the test must be run with
     case: Mapping[str, str]  # those of them that this run has
     test_values: Sequence[str] = ()  # set by the test's own code, and so part of its definition
     overrides: Sequence[str] = ()  # set from outside, and changing what is tested

@@ -13,7 +13,6 @@ import sysconfig
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -27,9 +26,10 @@ _STANDARD_LIBRARY = tuple({sysconfig.get_path(name) + os.sep for name in ("stdli
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/share/", "/usr/lib/")
 _GENERATED = re.compile(r"/(site-packages|dist-packages|__pycache__|[^/]+\.(egg|dist)-info)/")
 _LIBRARIES_OF_TWINRIG = frozenset({"twinrig", "numba", "numpy", "scipy", "pydantic"})
+_IMPORTERS = frozenset({"importlib", "pickle"})  # these import modules that no statement names
 
 _importing = threading.RLock()  # `sys.modules` and `sys.path` belong to the whole process
-_recording: ContextVar["UserCode | None"] = ContextVar("twinrig user code", default=None)
+_recorders: list[tuple["UserCode", int]] = []  # each with the thread that is running it
 
 
 @lru_cache(16384)
@@ -90,18 +90,26 @@ class UserCode:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Note the files that this thread opens meanwhile."""
+        """Note the files that this thread opens meanwhile, and those that the code opens in threads of its own."""
         _install_audit_hook()
-        token = _recording.set(self)
+        _recorders.append(entry := (self, threading.get_ident()))
         try:
             yield
         finally:
-            _recording.reset(token)
+            _recorders.remove(entry)
 
     def note_opened(self, file: str, flags: int) -> None:
         path = os.path.realpath(file)
-        if self.is_users(path):
-            (self._read if flags & os.O_ACCMODE == os.O_RDONLY else self._written).add(Path(path))
+        if not self.is_users(path):
+            return
+        if flags & os.O_ACCMODE == os.O_WRONLY or flags & (os.O_TRUNC | os.O_APPEND):
+            self._written.add(Path(path))
+        else:
+            self._read.add(Path(path))
+
+    def owns(self, frame: FrameType) -> bool:
+        """Whether the frame runs this file, or a module that was imported for it."""
+        return Path(frame.f_code.co_filename) in (self.path, *self._digests)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
@@ -128,7 +136,12 @@ class UserCode:
         return {name: sys.modules.pop(name) for name in loaded if name.partition(".")[0] in tops} if tops else {}
 
     def _is_reloadable(self, name: str, module: Any) -> bool:
-        if name == "__main__" or name.startswith("twinrig") or name in sys.stdlib_module_names:
+        if (
+            name == "__main__"
+            or is_twinrigs(name)
+            or name.startswith("twinrig_user_")
+            or name in sys.stdlib_module_names
+        ):
             return False
         attributes = getattr(module, "__dict__", {})  # asking a lazy module for an attribute would load it
         if file := attributes.get("__file__"):
@@ -161,6 +174,7 @@ class UserCode:
             for names in (
                 f"{module}.{alias.name}".split(".") if module else alias.name.split(".") for alias in node.names
             ):
+                self.imports_late |= names[0] in _IMPORTERS
                 if level or not (names[0] in sys.stdlib_module_names or names[0] in _LIBRARIES_OF_TWINRIG):
                     self.imports_late |= id(node) not in at_top_level and names[0] in self._modules
                     yield names, list(source.parents[level - 1 : level]) if level else self._folders_holding(names[0])
@@ -221,23 +235,24 @@ class _SourceFinder:
         return spec
 
 
-def _is_opened_by_user(code: UserCode, frame: FrameType | None) -> bool:
+def _is_opened_by_user(code: UserCode, frame: FrameType | None, is_its_thread: bool) -> bool:
     """A library may read its own settings when it is first imported, which must not change a fingerprint."""
     while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
         module_name = frame.f_globals.get("__name__")
         if is_twinrigs(module_name):
             return False
-        if module_name == code.module.__name__ or (module_name and code.is_users(frame.f_globals.get("__file__"))):
+        if code.owns(frame) or (is_its_thread and module_name and code.is_users(frame.f_globals.get("__file__"))):
             return True
         frame = frame.f_back
     return False
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "ctypes.dlopen") or not (code := _recording.get()):
+    if event not in ("open", "ctypes.dlopen") or not isinstance(arguments[0], str | bytes | os.PathLike):
         return
-    if isinstance(arguments[0], str | bytes | os.PathLike) and _is_opened_by_user(code, sys._getframe(1)):
-        code.note_opened(os.fsdecode(arguments[0]), arguments[2] if event == "open" else os.O_RDONLY)
+    for code, thread in tuple(_recorders):
+        if _is_opened_by_user(code, sys._getframe(1), thread == threading.get_ident()):
+            code.note_opened(os.fsdecode(arguments[0]), arguments[2] if event == "open" else os.O_RDONLY)
 
 
 @cache

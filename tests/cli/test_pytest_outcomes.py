@@ -37,6 +37,16 @@ def test_skipped_halfway(bench):
 def test_without_the_fixture():
     assert twinrig.run("hold.yaml")["wheel.velocity"].max() < 5
 
+@pytest.fixture(scope="module")
+def shared():
+    return twinrig.run("hold.yaml")
+
+def test_first_to_share(shared):
+    assert shared.verdict == "pass"
+
+def test_second_to_share(shared):
+    assert shared["wheel.velocity"].max() < 5
+
 def test_passes(bench):
     bench.run("hold.yaml")
 """
@@ -55,12 +65,12 @@ def test_no_run_passes_where_its_test_did_not(lab):
         *[("fail", "test_failed")] * 3,
         ("aborted", "interrupted"),
         ("invalid", "test_incomplete"),
-        ("fail", "test_failed"),
+        *[("fail", "test_failed")] * 2,
         ("pass",),
     ]
 
 
 @pytest.mark.parametrize(("options", "passes"), [((), True), (("--require", "hardware"), False)])
 def test_where_hardware_is_required_a_test_that_begins_no_run_does_not_pass(lab, options, passes):
-    done = run_pytest(lab, "def test_idles(bench): ...", *options)
+    done = run_pytest(lab, "import twinrig\ndef test_idles(bench): twinrig.run('hold.yaml')", *options)
     assert (done.returncode == 0, "began no run" in done.stdout) == (passes, not passes)

@@ -88,8 +88,12 @@ def test_a_fingerprint_depends_neither_on_twinrigs_code_nor_on_the_version_of_py
     [
         "SPEED = float(open(TABLE).read())\ndef policy(inputs, time_s):\n    return SPEED\n",
         "import numpy\ndef policy(inputs, time_s):\n    return float(numpy.loadtxt(TABLE))\n",
+        "SPEED = float(open(TABLE, 'r+').read())\ndef policy(inputs, time_s):\n    return SPEED\n",
+        "from concurrent.futures import ThreadPoolExecutor as Pool\n"
+        "SPEED = Pool().submit(lambda: float(open(TABLE).read())).result()\n"
+        "def policy(inputs, time_s):\n    return SPEED\n",
     ],
-    ids=["on import", "while running"],
+    ids=["on import", "while running", "for update", "in a thread"],
 )
 def test_a_file_that_a_python_policy_opens_is_part_of_it_and_is_kept(lab, text):
     lab.write("mine.py", f"import os\nTABLE = os.path.join(os.path.dirname(__file__), 'table.txt')\n{text}")
@@ -99,6 +103,27 @@ def test_a_file_that_a_python_policy_opens_is_part_of_it_and_is_kept(lab, text):
         found.append(command_and_fingerprint(lab, lab.scenario(policy=HOSTED, duration="0.1 s")))
     assert [speed for speed, _ in found] == [5, 7] and found[0][1] != found[1][1]
     assert sorted(copy.read_text() for copy in lab.runs.rglob("*table.txt")) == ["5", "7"]
+
+
+def test_files_of_one_name_in_two_folders_cannot_be_swapped_unnoticed(lab):
+    lab.write("mine.py", "def policy(inputs, time_s):\n    return 0.0\n")
+    scenario, found = lab.scenario(policy=HOSTED | {"files": ["left/gain.txt", "right/gain.txt"]}), set()
+    for gains in ("12", "21"):
+        for side, gain in zip(("left", "right"), gains, strict=True):
+            (lab.folder / side).mkdir(exist_ok=True)
+            lab.write(f"{side}/gain.txt", gain)
+        found.add(fingerprint(scenario))
+    assert len(found) == 2
+
+
+def test_a_module_that_is_imported_by_name_is_found_and_loaded_afresh(lab):
+    text = "import importlib\ndef policy(inputs, time_s):\n    return importlib.import_module('twinrig_speeds').SPEED\n"
+    lab.write("mine.py", text)
+    found = []
+    for speed in (5, 7):
+        lab.write("twinrig_speeds.py", f"SPEED = {speed}")
+        found.append(command_and_fingerprint(lab, lab.scenario(policy=HOSTED, duration="0.1 s")))
+    assert [speed for speed, _ in found] == [5, 7] and found[0][1] != found[1][1]
 
 
 def test_the_external_weights_of_an_onnx_model_are_part_of_it_and_are_kept(lab):

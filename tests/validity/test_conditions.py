@@ -8,7 +8,7 @@ from support import sabotage
 from support.evidence import edit_events, edit_json
 from support.lab import ROOT, cruise, profile
 from support.piloting import STOP, pilot
-from support.roles import EXTERNAL, SERVED, Controller
+from support.roles import EXTERNAL, SERVED, SET_STATE, Controller
 from twinrig import open_run
 from twinrig.evidence.judge import judge
 from twinrig.evidence.record import Record
@@ -95,8 +95,8 @@ def shorter_than_planned(lab):
 
 @breaks("timing_budget_exceeded")
 def late_ticks(lab):
-    folder = lab.run().path
-    edit_json(folder / "plan.json", lambda plan: plan["timing"].update(max_missed=-1.0))
+    folder = lab.run(form="sim").path  # it has no link, whose conditions read the same budget
+    edit_json(folder / "plan.json", lambda plan: plan["timing"].update(max_gap=-1.0))
     edit_events(folder, lambda _: None)
     return open_run(folder)
 
@@ -192,9 +192,41 @@ def test_a_dropout_that_the_scenario_expects_or_checks_is_valid(lab, keys):
     assert lab.run(lab.scenario(faults=[BLACKOUT], **keys)).verdict == "pass"
 
 
-def test_a_state_check_that_ends_before_the_dropout_excuses_nothing(lab):
-    early = {"name": "on", "always": "wheel.state == enabled", "between": ["0 s", "0.2 s"]}
-    assert lab.run(lab.scenario(faults=[BLACKOUT], checks=[early])).reason_codes == ["drive_dropped_out"]
+@pytest.mark.parametrize(
+    "check",
+    [
+        {"always": "wheel.state == enabled", "between": ["0 s", "0.2 s"]},
+        {"eventually": "wheel.state == enabled"},
+        {"whenever": "time < 0.1 s", "then": "wheel.state == enabled", "within": "10 ms"},
+        {"always": "wheel.events.reboot == 0"},
+        {"eventually": "wheel.sent.enabled == 1"},
+    ],
+)
+def test_a_check_that_cannot_see_the_dropout_excuses_nothing(lab, check):
+    run = lab.run(lab.scenario(faults=[BLACKOUT], checks=[UNDER_30, {"name": "on", **check}]))
+    assert run.reason_codes == ["drive_dropped_out"]
+
+
+def test_a_state_check_does_not_excuse_a_drive_that_ignores_its_commands(lab, monkeypatch):
+    sabotage.add_knobs(monkeypatch)
+    run = lab.run(
+        lab.scenario(checks=[{"name": "on", "always": "wheel.state == enabled"}]), knobs={"ignores_setpoint": 1}
+    )
+    assert run.reason_codes == ["command_not_followed"]
+
+
+@pytest.mark.parametrize(
+    ("from_s", "until_s", "verdict"), [(0, 0.05, "invalid"), (0.8, 2, "invalid"), (0.2, 2, "pass")]
+)
+def test_a_served_drive_must_be_enabled_for_most_of_a_checks_window(lab, from_s, until_s, verdict):
+    controller = Controller(lab, SERVED, checks=[UNDER_30])
+    controller.hold(20, from_s)
+    controller.enable()
+    controller.hold(20, until_s)
+    if controller.live.session.is_running:
+        controller.tell(SET_STATE, "I", 1)
+        controller.hold(20, 2)
+    assert controller.live.wait().verdict == verdict
 
 
 def test_a_failed_check_still_fails_when_the_drive_drops_out(lab):
@@ -206,6 +238,23 @@ def test_a_failed_check_still_fails_when_the_drive_drops_out(lab):
 def test_a_world_may_stay_unfinished_if_the_scenario_checks_that(lab):
     keys = {"world": {"kind": "braking_lab"}, "policy": BRAKING, "duration": "0.1 s"}
     assert lab.run(lab.scenario(**keys, checks=[{"name": "going", "finally": "world.done == 0"}])).verdict == "pass"
+    once_done = {"name": "clear", "always": "world.done == 0 or world.clearance >= 0.25 m"}
+    assert lab.run(lab.scenario(**keys, checks=[once_done])).reason_codes == ["world_not_done"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "code"),
+    [
+        ({"policy": {"kind": "manual", "axis": "wheel", "command": "velocity"}}, "policy_silent"),
+        ({"checks": [{"name": "twin", "always": "wheel.twin.velocity < 30 rad/s"}]}, "no_checks"),
+        (
+            {"faults": [LOSS | {"start": "0.8 s"}], "checks": [UNDER_30 | {"between": ["0 s", "0.7 s"]}]},
+            "fault_no_effect",
+        ),
+    ],
+)
+def test_ordinary_mistakes_do_not_pass(lab, keys, code):
+    assert lab.run(lab.scenario(**keys)).reason_codes == [code]
 
 
 def test_finishing_a_live_run_before_its_waveform_ends_is_invalid(lab):

@@ -24,15 +24,18 @@ def random_policy(rng, modes, duration_s):
     return profile(str(mode), ("0 s", f"0 {unit}"), *points)
 
 
-def random_faults(rng, duration_s):
+def random_faults(rng, duration_s, mode):
     window = {"start": f"{rng.uniform(0, 0.4) * duration_s:.2f} s", "duration": f"{0.5 * duration_s:.2f} s"}
     faults = [
         {"kind": "packet_loss", "direction": "command", "probability": f"{rng.uniform(10, 25):.0f} %"},
         {"kind": "delay", "direction": "command", "delay": f"{rng.choice([10, 20])} ms"},
         {"kind": "clock_skew", "skew": f"{rng.uniform(0.5, 3):.1f} %"},
+        {"kind": "packet_loss", "direction": "feedback", "probability": f"{rng.uniform(10, 40):.0f} %"},
         {"kind": "noise", "deviation": "0.2 rad/s"},
     ]
-    return [fault | window for fault in faults if rng.random() < 0.3]
+    if mode == "velocity":  # a small torque may leave the wheel at rest, and old frames then equal new ones
+        faults.append({"kind": "stale_frames", "direction": "feedback", "age": "40 ms", "start": "0.1 s"})
+    return [window | fault for fault in faults if rng.random() < 0.3]
 
 
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=pytest.mark.slow if n >= 10 else ()) for n in range(RUNS)])
@@ -44,7 +47,8 @@ def test_a_healthy_run_passes(lab, seed):
         {"name": "overspeed", "always": "abs(wheel.velocity) < 60 rad/s and abs(wheel.seen.velocity) < 62 rad/s"},
         {"name": "torque", "always": "abs(wheel.torque) < 0.5 N*m", "between": ["0.2 s", f"{duration_s} s"]},
     ]
-    keys = {"policy": random_policy(rng, modes, duration_s), "faults": random_faults(rng, duration_s)}
+    policy = random_policy(rng, modes, duration_s)
+    keys = {"policy": policy, "faults": random_faults(rng, duration_s, policy["command"])}
     keys |= {"rate": f"{rng.choice([200, 250, 500])} Hz", "duration": f"{duration_s} s", "seed": seed}
     run = lab.run(lab.scenario(checks=checks, **keys), rig)
     assert run.reasons == []

@@ -6,6 +6,7 @@ from support import sabotage
 from support.lab import EMULATED_RIGS, ODRIVE
 from twinrig import FileError
 from twinrig.bench.options import Options, prepare_cases
+from twinrig.files.document import Document
 from twinrig.files.installed import shipped
 
 # The SocketCAN rigs repeat two of the drivers.
@@ -41,7 +42,8 @@ def changing(changes):
 def verdict_of(sabotaged, start, healthy):
     try:
         return sabotaged(start, healthy).verdict.value
-    except FileError:
+    except FileError as error:
+        assert "when the run is over" in str(error)  # and not, say, a sabotage that is misspelt
         return "refused"
 
 
@@ -65,6 +67,8 @@ def sabotages_for(healthy):
     if plan["stimuli"] or "world.done" in plan["signals"]:
         yield "test finishes early", finishing_early
         yield "duration is cut", changing({"duration": f"{EARLY * healthy['time'][-1]:.3f} s"})
+    if points := Document.read(healthy.path / "scenario.yaml").tree["policy"].get("points"):
+        yield "stimulus is zeroed", changing({"policy.points": [[time, "0 rad/s"] for time, _ in points]})
     for index, fault in enumerate(plan["faults"]):
         yield f"{fault['name']} starts after the run", changing({f"faults[{index}].start": "999 s"})
     if any(fault["limits_torque"] for fault in plan["faults"]):

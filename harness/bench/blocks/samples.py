@@ -77,7 +77,7 @@ def frame_by_frame(decoder: Block, outputs_watched: tuple[int, ...]) -> Block:
 def check_and_log_replaced(
     axis: Record, run: Record, _p: Record, _s: Record, clock: Record, replaced: Record, routes: Record, log: Record
 ) -> None:
-    """Hold each replaced value against the rig's limits, and log it for the checks."""
+    """Compare each replaced value with the rig's limits, and log it for the checks."""
     listed, frame_index, sample = values_of(replaced), -1.0, 0
     for at in range(1, 1 + REPLACED_WIDTH * int(listed[0]), REPLACED_WIDTH):
         if listed[at] != frame_index:

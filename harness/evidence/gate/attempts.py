@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from twinrig.evidence import roles
+from twinrig.evidence.gate.answer import short
 from twinrig.evidence.judge import failures_of, judge
 from twinrig.evidence.record import IDENTITIES_FILE, RESULT_FILE, Record, read_json
 from twinrig.evidence.recordings import machine_trips, recording_sha256
 from twinrig.evidence.verdict import RULES_VERSION, Verdict
 from twinrig.files.errors import FileError
+from twinrig.files.identity import digest_of
 
 # What reading a damaged record or document can raise.
 DAMAGE = (FileError, OSError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
@@ -43,7 +45,8 @@ class Attempt:
     excuse: str | None = None  # why those do not stand against the release
     objections: list[str] = field(default_factory=list)  # why it is not the test that the release needs
     is_waived: bool = False  # a waiver accepts it despite the objections
-    is_replaced: bool = False  # a waiver says that a later version of its scenario replaces it
+    is_replaced: bool = False  # a waiver says that this version of its scenario is replaced or retired
+    was_foreseen: bool = False  # it is a map's candidate, and failed as the map predicted
 
     @classmethod
     def from_folder(cls, folder: Path, path: str) -> "Attempt":
@@ -111,6 +114,14 @@ class Attempt:
         return dict(self.result.get("definition") or {})
 
     @property
+    def version(self) -> str | None:
+        """The name of its scenario's version, which covers the scenario's text and the files that it names."""
+        if not self.definition or self.definition["overrides"]:
+            return None
+        digest = digest_of([self.definition["sha256"], self.definition["files_sha256"]])
+        return f"{self.result['scenario']}@{short(digest)}"
+
+    @property
     def started(self) -> datetime | None:
         return moment_of(self.result["started"])
 
@@ -147,6 +158,7 @@ class Attempt:
             "failures": self.failures,
             "excuse": self.excuse,
             "doubts": self.doubts,
+            "version": self.version,
             "objections": self.objections,
             "waived": self.is_waived,
             "test_values": self.definition.get("test_values", []),

@@ -1,6 +1,5 @@
 """Questions 7 and 8: bounded authority, and the readback of its effects."""
 
-import contextlib
 import re
 from collections import Counter
 from datetime import datetime, timedelta
@@ -12,10 +11,9 @@ from twinrig.evidence.gate import commands
 from twinrig.evidence.gate.answer import Answer, counted, strongest
 from twinrig.evidence.gate.attempts import Attempt
 from twinrig.evidence.gate.case import Case
-from twinrig.evidence.gate.definitions import map_invariants
+from twinrig.evidence.gate.definitions import judge_by_map, note_unjudged_map_checks
 from twinrig.evidence.gate.records import lack_for_damage, lack_for_failures
 from twinrig.evidence.shadow import estimate_checks
-from twinrig.files.errors import Problem
 from twinrig.files.units import show
 
 # The kernel refuses a policy that touches its ceiling, so a pilot can only come near that.
@@ -79,6 +77,7 @@ def answer_authority(case: Case, answer: Answer) -> None:
         answer.lack("authority.valid_from is later than any evidence can be; give the evidence's date", waivable=False)
     _shadow(case, answer)
     _pilot(case, answer)
+    note_unjudged_map_checks(case, answer)
     _withdrawals(case, answer)
 
 
@@ -95,7 +94,7 @@ def _shadow(case: Case, answer: Answer) -> None:
             violations = [check for check in violations if check not in estimated]
             names = ", ".join(dict.fromkeys(check["name"] for check in estimated))
             answer.warn(
-                f"The open-loop estimate of {attempt.title} breaks {names}. The policy could not react to that "
+                f"The open-loop estimate of {attempt.title} fails {names}. The policy could not react to that "
                 "estimate, so it is no evidence either way; the map and the pilot are"
             )
         if violations and not attempt.excuse:
@@ -105,7 +104,13 @@ def _shadow(case: Case, answer: Answer) -> None:
         elif attempt.is_valid and not violations and any(not check["missing"] for check in found["checks"]):
             clean.append(attempt)
     if clean:
-        answer.find(f"{counted(len(clean), 'shadow run')} with no would-be violation that counts")
+        for loop, count in Counter(attempt.result["shadow"]["loop"] for attempt in clean).items():
+            shown = (
+                "no would-be violation"
+                if loop == "closed"
+                else "commands within the rig's limits; checks are not judged in open loop"
+            )
+            answer.find(f"{counted(count, 'shadow run')} with {shown}")
     else:
         answer.lack("no valid shadow run, beside another policy, shows that this one would keep its checks", command)
     answer.rest_on(strongest(attempt.source for attempt in clean), "a shadow run", command)
@@ -113,13 +118,9 @@ def _shadow(case: Case, answer: Answer) -> None:
 
 def _would_be_violations(case: Case, attempt: Attempt) -> list[dict[str, Any]]:
     """Return those of the run's own checks, and of the map's, which its file may have loosened."""
-    violations = list(attempt.result["shadow"].get("would_be_violations") or ())
-    others = [check for check in map_invariants(case) if all(check["name"] != own["name"] for own in violations)]
-    with contextlib.suppress(Problem):  # the run may not record the signals that the map's checks name
-        violations += (
-            [check for check in estimate_checks(attempt.record, others) if check["broken"]] if attempt.record else []
-        )
-    return violations
+    own, record = list(attempt.result["shadow"].get("would_be_violations") or ()), attempt.record
+    of_map = judge_by_map(case, attempt, lambda check: estimate_checks(record, [check]) if record else [])
+    return own + [check for check in of_map if all(check["name"] != one["name"] for one in own)]
 
 
 def _pilot(case: Case, answer: Answer) -> None:

@@ -19,6 +19,10 @@ class _Expired(str):
     """The reason for setting aside evidence that is only too old."""
 
 
+class _Mislabelled(str):
+    """The reason for setting aside a run whose label may only be mistyped."""
+
+
 @dataclass
 class Case:
     keys: ManifestKeys
@@ -99,7 +103,9 @@ class Case:
 
     def _put_aside(self, kind: str, path: str, source: str, reason: str, failed: bool) -> None:
         aside = {"kind": kind, "path": path, "source": source, "reason": str(reason), "failed": failed}
-        self.set_aside.append(aside | {"expired": isinstance(reason, _Expired)})
+        self.set_aside.append(
+            aside | {"expired": isinstance(reason, _Expired), "by_label": isinstance(reason, _Mislabelled)}
+        )
 
     def _is_only_shadowed(self, attempt: Attempt) -> bool:
         wanted = self.keys.policy_fingerprint
@@ -176,13 +182,13 @@ class Case:
         elif wanted and build and build != wanted:
             yield f"it is of the build {build}, not {wanted}"
         elif wanted and not build and not (is_bound_by_policy and attempt.failures):
-            yield "it has no label `build`"
+            yield _Mislabelled("it has no label `build`")
 
     def _objections_to_asset(self, attempt: Attempt) -> Iterator[str]:
         if not (asset := self.keys.asset_id):
             return
         if attempt.asset and attempt.asset != asset:
-            yield f"it is of the asset {attempt.asset}, not {asset}"
+            yield _Mislabelled(f"it is of the asset {attempt.asset}, not {asset}")
         if attempt.source != HARDWARE:
             return
         devices = attempt.identities.get("devices") or {}

@@ -13,7 +13,7 @@ from twinrig.evidence.gate.attempts import DAMAGE, Attempt
 from twinrig.evidence.gate.candidates import departures
 from twinrig.evidence.gate.case import Case
 from twinrig.evidence.gate.episodes import Episodes
-from twinrig.evidence.gate.records import lack_for_failures, note_expired_failures
+from twinrig.evidence.gate.records import lack_for_failures, note_failures_set_aside
 from twinrig.evidence.gate.rivals import Trial, answer_rivals
 from twinrig.evidence.gate.waivers import waived
 from twinrig.evidence.map_rules import CLIFF_SHARE, usual_margin
@@ -33,7 +33,7 @@ def answer_cliff(case: Case, answer: Answer) -> None:
         answer.rest_on(None, "the map's candidates", commands.run(case.keys, "RUNS/map/candidates/*.scenario.yaml"))
     lack_for_failures(answer, [attempt for attempt in case.driven if attempt.authority.get("stage") != "pilot"])
     _missed_failures(case, answer)
-    note_expired_failures(case, answer, "run", "transfer")
+    note_failures_set_aside(case, answer, "run", "transfer")
 
 
 def _missed_failures(case: Case, answer: Answer) -> None:
@@ -62,6 +62,7 @@ def _probe(case: Case, answer: Answer, candidates: list[Candidate], folder: Path
         for attempt in runs:
             if attempt.failures and _was_foreseen(attempt, candidate, near):
                 attempt.excuse = attempt.excuse or "the map foresaw it: this world was chosen on the cliff"
+                attempt.was_foreseen = True
         if not (valid := [attempt for attempt in runs if attempt.is_valid]):
             unrun.append(candidate)
             continue

@@ -33,7 +33,8 @@ def _tests_defined_by(run: Attempt) -> Iterator[_Test]:
 def tests_without_pass(runs: Sequence[Attempt], passes: Sequence[Attempt]) -> Iterator[str]:
     """Yield each test that `runs` show the requirement to have, and that none of `passes` is a run of."""
     attempted = [run for run in runs if EXPECTED not in run.result["labels"] and not run.is_replaced]
-    attempted = [run for run in attempted if run.passed or not run.excuse]
+    # A waiver excuses a failure, and the test still needs its pass. A map's candidate may fail as the map foresaw.
+    attempted = [run for run in attempted if run.passed or not (run.was_foreseen or (run.is_waived and run.objections))]
     # A run with no definition shows only that its scenario exists.
     defined = {repr((run.definition["matrix"], _test_of(run, {}))): run for run in attempted if run.definition}
     required = dict.fromkeys(test for run in defined.values() for test in _tests_defined_by(run))

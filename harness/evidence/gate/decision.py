@@ -112,6 +112,8 @@ def _conclude(case: Case, answers: Sequence[Answer]) -> dict[str, Any]:
             narrower = None
     if obstacles and not narrower:
         decision = "refusal"
+        if not any(answer.sources for answer in answers):  # nothing passed, so it rests on what was attempted
+            source = min((attempt.source for attempt in case.attempts), key=strength, default=source)
     else:
         decision = "rehearsal" if unproved else "narrower" if narrower else "release"
     lapses = expiry(case) if decision in ("release", "narrower") else None

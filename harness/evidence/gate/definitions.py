@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from twinrig.evidence.checks import judge_check
@@ -10,11 +10,14 @@ from twinrig.evidence.gate import commands
 from twinrig.evidence.gate.answer import Answer, counted, short
 from twinrig.evidence.gate.attempts import DAMAGE, Attempt
 from twinrig.evidence.gate.case import Case
+from twinrig.evidence.record import Record
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import Problem
-from twinrig.files.identity import digest_of
+from twinrig.files.expressions import parse_condition
 from twinrig.files.units import show
 
+_Judge = Callable[[Mapping[str, Any]], Iterable[dict[str, Any]]]
+_DECIDED_ONCE = ("eventually", "finally")
 _SIMULATED_DRIVER = "direct"  # stands for any drive, and so says nothing about the machine
 
 
@@ -42,6 +45,21 @@ def _changes_from_definition(attempt: Attempt) -> Iterator[str]:
         yield "it is a replay, or an episode of a study, and no run of a scenario file"
     elif overrides := attempt.definition["overrides"]:
         yield f"it was overridden on the command line: {'; '.join(overrides)}"
+    yield from _early_finish(attempt.record)
+
+
+def _early_finish(record: Record) -> Iterator[str]:
+    """A check without a window is about the scenario's whole duration, so a test must not cut that short."""
+    plan, ended_s = record.plan, record.running.last().get("time", 0.0)
+    is_early = record.events_of("finished") and ended_s < plan["duration_s"] - 2 * plan["period_s"]
+    unbounded = [
+        check["name"] for check in plan["checks"] if not check["between_s"] and check["kind"] not in _DECIDED_ONCE
+    ]
+    if is_early and unbounded and not record.running.last().get("world.done"):
+        yield (
+            f"its test finished it at {show(ended_s, 's')} of {show(plan['duration_s'], 's')}, and the check "
+            f"{unbounded[0]} is about the whole duration. Wait for the run, or give the check a `between`"
+        )
 
 
 def _machines(case: Case, mapped: Mapping[str, Any]) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
@@ -80,22 +98,37 @@ def map_invariants(case: Case) -> list[dict[str, Any]]:
     return [check for check in planned if check["kind"] in ("always", "never") and not check["between_s"]]
 
 
+def judge_by_map(case: Case, attempt: Attempt, judge: _Judge) -> list[dict[str, Any]]:
+    """Judge a run by the map's checks, since its own file may have loosened them. Return those that fail."""
+    return [
+        found
+        for check in map_invariants(case)
+        if _can_judge(attempt, check)
+        for found in judge(check)
+        if found["broken"]
+    ]
+
+
+def _can_judge(attempt: Attempt, check: Mapping[str, Any]) -> bool:
+    """A real machine may not record the signals of a simulated world."""
+    try:
+        return bool(attempt.record and parse_condition(check["expression"], attempt.record.running.units))
+    except Problem:
+        return False
+
+
 def _broken_map_checks(case: Case, pilot: Attempt) -> Iterator[str]:
-    """Judge the pilot by the map's checks too, since its own file may have loosened them."""
     already_broken = {check["name"] for check in pilot.result["checks"] if check["broken"]}
-    for check in (check for check in map_invariants(case) if check["name"] not in already_broken):
-        with contextlib.suppress(Problem, *DAMAGE):  # a real machine may not record the signals of a simulated world
-            if pilot.record and (judged := judge_check(pilot.record, check))["broken"]:
-                by = show(abs(judged["margin"]), judged["unit"])
-                yield f"it breaks the map's check {check['name']} ({check['expression']}) by {by}"
+    for found in judge_by_map(case, pilot, lambda check: [judge_check(pilot.record, check)] if pilot.record else []):
+        if found["name"] not in already_broken:
+            by = show(abs(found["margin"]), found["unit"])
+            yield f"it fails the map's check {found['name']} ({found['expression']}) by {by}"
 
 
-def version_of(attempt: Attempt) -> str | None:
-    """Return the name of the scenario's version, which covers its text and the files that it names."""
-    if not attempt.definition or attempt.definition["overrides"]:
-        return None
-    digest = digest_of([attempt.definition["sha256"], attempt.definition["files_sha256"]])
-    return f"{attempt.result['scenario']}@{short(digest)}"
+def note_unjudged_map_checks(case: Case, answer: Answer) -> None:
+    for attempt in (*case.shadows, *case.pilots):
+        if names := [check["name"] for check in map_invariants(case) if not _can_judge(attempt, check)]:
+            answer.warn(f"{attempt.title} does not record the signals of the map's check {', '.join(names)}")
 
 
 def answer_definitions(case: Case, answer: Answer) -> None:
@@ -103,16 +136,39 @@ def answer_definitions(case: Case, answer: Answer) -> None:
     for runs in _conflicts(case):
         versions = defaultdict(list)
         for run in runs:
-            versions[version_of(run)].append(run)
+            versions[run.version].append(run)
         listed = "; ".join(
             f"{name} ({counted(len(own), 'run')}, last {own[-1].name})" for name, own in versions.items()
         )
         what = f"the scenario {runs[0].result['scenario']} was run in {len(versions)} versions: {listed}"
         advice = "Give each test its own name, or waive the `scenario` version that was replaced"
         answer.lack(f"{what}. {advice}", commands.show(runs[0].path), waivable=False)
+    _lack_for_edited_policies(case, answer)
+    if clamped := [run for run in case.attempts if run.passed and _is_mostly_clamped(run)]:
+        scenarios = ", ".join(dict.fromkeys(run.result["scenario"] for run in clamped))
+        answer.warn(f"In {scenarios}, the rig's limits or the protocol clamped the command for most of the run")
     for attempt in (attempt for attempt in case.attempts if attempt.objections and attempt.verdict == Verdict.PASS):
         state = "counts only by its waiver" if attempt.is_waived else "passed, but does not count"
         answer.warn(f"{attempt.title} {state}: {'; '.join(attempt.objections)}")
+
+
+def _is_mostly_clamped(run: Attempt) -> bool:
+    return any(2 * clamp["ticks"] > run.result["timing"]["ticks"] for clamp in run.result["clamps"].values())
+
+
+def _lack_for_edited_policies(case: Case, answer: Answer) -> None:
+    """A build has one version of each policy, even where different scenarios test it."""
+    users: dict[tuple[str, str], dict[str, Attempt]] = defaultdict(dict)
+    for run in (run for run in case.driven if run.passed and not run.is_waived and not case.keys.policy_fingerprint):
+        files = list(run.identities.get("policy_files") or ())
+        for file in files:
+            users[files[0]["path"], file["path"]][file["sha256"]] = run
+    for (main, path), by_digest in users.items():
+        if len({run.result["scenario"] for run in by_digest.values()}) > 1:
+            listed = " and ".join(f"{run.version} ({run.name})" for run in by_digest.values())
+            what = f"the policy {main} was tested with different contents of {path}, in {listed}"
+            advice = "Run all its tests again under a new `build`, or waive the `scenario` version that was replaced"
+            answer.lack(f"{what}. {advice}", waivable=False)
 
 
 def _conflicts(case: Case) -> Iterator[list[Attempt]]:
@@ -122,7 +178,7 @@ def _conflicts(case: Case) -> Iterator[list[Attempt]]:
         candidates = {one["name"] for found in case.of_kind("map") for one in found.content["candidates"]}
     by_name = defaultdict(list)
     for run in case.attempts:
-        is_current = version_of(run) and not run.is_replaced and run.verdict != Verdict.BLOCKED
+        is_current = run.version and not run.is_replaced and run.verdict != Verdict.BLOCKED
         if is_current and run.result["scenario"] not in candidates:
             by_name[run.result["scenario"]].append(run)
     for runs in by_name.values():

@@ -97,7 +97,7 @@ def answer_requirements(case: Case, answer: Answer, rows: Sequence[dict[str, Any
             answer.lack(f"the requirement {name} is untested: {why}{_objection(case, row)}", command, waivable=False)
         elif row["status"] == "incomplete":
             what = f"the requirement {name} has no run that passed of: {_listed(row['without_pass'])}"
-            answer.lack(what + _objection(case, row), command, waivable=False)
+            answer.lack(what + (_objection(case, row) or _retirement(case, row)), command, waivable=False)
         elif row["status"] == "too few runs":
             passes = sum(test["passed"] for test in row["tests"])
             what = f"the requirement {name} needs {counted(needed, 'hardware run')}, and {passes} of any source passed"
@@ -117,6 +117,12 @@ def answer_requirements(case: Case, answer: Answer, rows: Sequence[dict[str, Any
 def _listed(tests: Sequence[str]) -> str:
     more = len(tests) - _MOST_LISTED
     return "; ".join(tests[:_MOST_LISTED]) + (f"; and {more} more" if more > 0 else "")
+
+
+def _retirement(case: Case, row: dict[str, Any]) -> str:
+    runs = [run for run in case.driven if run.name in row["runs"] and run.version and not run.is_replaced]
+    unpassed = sorted({str(run.version) for run in runs} - {run.version for run in runs if run.passed})
+    return f". If it no longer tests that, waive the `scenario` {unpassed[0]}" if unpassed else ""
 
 
 def _objection(case: Case, row: dict[str, Any]) -> str:

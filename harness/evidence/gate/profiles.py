@@ -12,7 +12,12 @@ from twinrig.evidence.gate.definitions import answer_definitions
 from twinrig.evidence.gate.envelope import answer_envelope
 from twinrig.evidence.gate.matrix import answer_known_issues, answer_requirements, matrix
 from twinrig.evidence.gate.purpose import answer_purpose
-from twinrig.evidence.gate.records import lack_for_damage, lack_for_failures, note_expired_failures, note_served_drives
+from twinrig.evidence.gate.records import (
+    lack_for_damage,
+    lack_for_failures,
+    note_failures_set_aside,
+    note_served_drives,
+)
 from twinrig.evidence.gate.region import answer_baseline, answer_region
 from twinrig.evidence.gate.twin import answer_twin
 from twinrig.evidence.gate.waivers import waived
@@ -103,7 +108,7 @@ def _answer_attempts(case: Case, answer: Answer) -> None:
     undelivered = sum(not attempt.passed and not attempt.failures for attempt in case.attempts)
     answer.find(f"Of {counted(len(case.attempts), 'attempt')}, {failed} failed and {undelivered} proved nothing")
     lack_for_failures(answer, case.attempts)
-    note_expired_failures(case, answer, "run")
+    note_failures_set_aside(case, answer, "run")
 
 
 def _answer_whole(case: Case, answer: Answer) -> None:

@@ -7,6 +7,7 @@ from twinrig.evidence.gate.answer import Answer, counted, is_same
 from twinrig.evidence.gate.attempts import Attempt, moment_of
 from twinrig.evidence.gate.case import Case
 from twinrig.evidence.gate.waivers import waived
+from twinrig.evidence.history import EXPECTED
 
 
 def lack_for_failures(answer: Answer, attempts: Iterable[Attempt]) -> None:
@@ -14,20 +15,23 @@ def lack_for_failures(answer: Answer, attempts: Iterable[Attempt]) -> None:
     for attempt in (attempt for attempt in attempts if attempt.failures):
         words = f"{attempt.title} {'failed' if attempt.verdict == 'fail' else f'was {attempt.verdict}, but'}"
         words += f": {attempt.failures[0]}"
+        words += " (its test expects that)" if attempt.result["labels"].get(EXPECTED) == attempt.verdict else ""
         if attempt.excuse:
             answer.find(f"{words}. It does not stand against the release, since {attempt.excuse}")
         else:
             answer.lack(f"{words}. Mend the cause, or waive this run", commands.show(attempt.path), waivable=False)
 
 
-def note_expired_failures(case: Case, answer: Answer, *kinds: str) -> None:
-    """Waiting mends nothing, so a reviewer must hear of them."""
+def note_failures_set_aside(case: Case, answer: Answer, *kinds: str) -> None:
+    """Name the failures that are set aside only for their age or a label, since neither fixes their cause."""
     for aside in case.set_aside:
         if aside["kind"] in kinds and aside["failed"] and aside["expired"]:
             answer.warn(
                 f"{aside['path']} ({aside['source']}) FAILED. It no longer stands against the release only because "
                 "it is older than the evidence window"
             )
+        elif aside["kind"] in kinds and aside["failed"] and aside["by_label"]:
+            answer.warn(f"{aside['path']} ({aside['source']}) FAILED, and is set aside only because {aside['reason']}")
 
 
 def note_served_drives(case: Case, answer: Answer) -> None:

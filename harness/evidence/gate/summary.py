@@ -36,7 +36,7 @@ def summarise_gate(gate: Gate, runs: str = "RUNS") -> str:
     if gate["narrower"]:
         lines.append(f"The {gate['source']} evidence supports {describe_narrower(gate['narrower'])}.")
     if policy := gate["subject"].get("policy_file"):
-        lines.append(f"{policy['name']} is{'' if policy['matches'] else ' NOT'} the policy that the evidence is about.")
+        lines.append(f"{policy['name']} is{'' if policy['matches'] else ' NOT'} as it was tested.")
     if gate["expires"]:
         lines.append(f"It lapses on {gate['expires'][:10]}.")
     lines += [f"caveat: {caveat}" for caveat in gate.get("caveats") or ()]
@@ -97,6 +97,7 @@ def _test_values(runs: Sequence[Gate]) -> Iterator[str]:
 def _repeats(test: Gate) -> str:
     outcomes = {"passed": "passed", "failed": "failed", "undelivered": "proved nothing"}
     counts = ", ".join(f"{test[key]} {words}" for key, words in outcomes.items() if test[key])
+    counts += f", with {counted(test['seeds'], 'seed')}" if test["attempts"] > 1 else ""
     rate = test["failure_rate"]
     return (
         f"{test['scenario']} ({test['source']}): {counts}; failure rate {rate['low']:.1%} to {rate['high']:.1%} (95%)"

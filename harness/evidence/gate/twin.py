@@ -5,7 +5,7 @@ from twinrig.evidence.gate.answer import HARDWARE, IMPORTED, Answer, counted, sh
 from twinrig.evidence.gate.case import Case
 from twinrig.evidence.gate.holdings import Analysis
 from twinrig.evidence.gate.posteriors import axes_measured
-from twinrig.evidence.gate.records import note_expired_failures
+from twinrig.evidence.gate.records import note_failures_set_aside
 
 
 def answer_twin(case: Case, answer: Answer) -> None:
@@ -15,7 +15,7 @@ def answer_twin(case: Case, answer: Answer) -> None:
         answer.find(
             f"{analysis.path} says hardware, but counts as imported: its data is no hardware run in this folder"
         )
-    note_expired_failures(case, answer, "validation", "track")
+    note_failures_set_aside(case, answer, "validation", "track")
 
 
 def _answer_for_axis(case: Case, answer: Answer, axis: str) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 from twinrig.evidence.gate.answer import Answer
 from twinrig.evidence.gate.case import Case
-from twinrig.evidence.gate.definitions import version_of
 from twinrig.files.gate_keys import WAIVER_SUBJECTS, Waiver
 
 
@@ -22,7 +21,7 @@ def excuse_runs(case: Case) -> None:
     for attempt in case.attempts:
         if attempt.name in names:
             attempt.excuse, attempt.is_waived = "it is waived", True
-        if version_of(attempt) in versions:
+        if attempt.version in versions:
             attempt.excuse, attempt.is_replaced = "its version of the scenario is waived", True
 
 
@@ -36,7 +35,7 @@ def describe_waivers(case: Case, answers: Sequence[Answer], rows: Sequence[Mappi
         "question": {answer.number for answer in answers if any(gap.waivable for gap in answer.missing)},
         "requirement": {row["id"] for row in rows if row["status"] != "passed"},
         "run": {attempt.name for attempt in case.attempts} | missed,
-        "scenario": set(map(version_of, case.attempts)),
+        "scenario": {attempt.version for attempt in case.attempts},
         "entry": {entry.number for entry in case.holdings.gone},
     }
     described = []

@@ -43,8 +43,8 @@ def receive_backlog(record: Record, result: Result) -> Iterator[str]:
     for name, link in result["links"].items():
         if link.get("backlog_s", 0.0) > allowed_s:
             yield (
-                f"{name}: frames lay unread for up to {show(1e3 * link['backlog_s'], 'ms')}, and the rig allows "
-                f"{show(1e3 * allowed_s, 'ms')}. Reduce the traffic on the link, or use a faster adapter"
+                f"{name}: frames stayed in the receive queue for up to {show(1e3 * link['backlog_s'], 'ms')}, "
+                f"and the rig allows {show(1e3 * allowed_s, 'ms')}. Reduce the traffic, or use a faster adapter"
             )
 
 
@@ -117,4 +117,8 @@ def nothing_checked(record: Record, result: Result) -> Iterator[str]:
     judged += [{"vacuous": is_vacuous(record, condition)} for condition in waits] + [w for w in waited if "frame" in w]
     expects = result["expect"] or result.get("effects") or record.plan.get("authority", {}).get("expect")
     if not expects and all(check.get("vacuous") for check in judged):
-        yield "every check compares the twin with itself" if judged else "the scenario has no checks"
+        yield (
+            "every check reads only the twin, or compares it with itself. Check the readback"
+            if judged
+            else "the scenario has no checks"
+        )

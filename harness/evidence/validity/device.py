@@ -1,7 +1,7 @@
 """Validity of the device: each commanded drive was enabled, and followed its commands."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,53 +9,92 @@ from numpy.typing import NDArray
 
 from twinrig.evidence.record import Record
 from twinrig.evidence.temporal import EPSILON_S, Values, window_means
-from twinrig.evidence.values import known_values, readings_of
+from twinrig.evidence.values import Reading, known_values, margins_of, readings_of
+from twinrig.files.expressions import parse_condition
 from twinrig.files.units import show
 from twinrig.loop.axis import Mode, State
 
 Result = Mapping[str, Any]
 Flags = NDArray[np.bool_]
 
-# A drive does not follow if, for most of a window, it is far from its setpoint and neither moves nor pushes.
+# A drive does not follow if, for most of a window, it is far from its setpoint and neither moves nor makes torque.
 # The bounds are wide: this finds a drive that ignores its commands, and the scenario's checks judge how well it tracks.
 _WINDOW_S, _SHORTEST_WINDOW_S = 0.5, 0.25
 _MOST_OF_A_WINDOW = 0.6
 _FAR_SHARE = 0.2  # of the largest setpoint
 _MOVING_SHARE = 0.02  # the readback's standard deviation, over the error
-_PUSHING_SHARE = 0.1  # of the torque limit in force, or of the torque that is requested
+_TORQUE_SHARE = 0.1  # of the torque limit in force, or of the torque that is requested
 _LEAST_TORQUE_SHARE, _LEAST_ANGLE_RAD = 0.02, 0.02  # smaller commands can vanish in a drive's resolution
+_MOST_IDLE_SHARE = 0.5  # of a check's window; a controller outside needs some of it to enable the drive
+_OUTSIDE_ROLES = ("served", "gateway")
 _REST_RAD_S = 0.5  # for a run that was stored without its rig's value
 
 
 def _commanded_axes(record: Record) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for name, axis in record.plan["axes"].items() if record.running.rows else ():
-        if axis.get("role") in ("served", "gateway") or (axis["mode"] and axis.get("role") != "observed"):
+        if axis.get("role") in _OUTSIDE_ROLES or (axis["mode"] and axis.get("role") != "observed"):
             yield name, axis
 
 
-def _is_state_checked(record: Record, axis: str, from_s: float, until_s: float) -> bool:
-    """Whether the scenario checks the drive's state, error or events at some time between those two."""
-    watched = tuple(f"{axis}.{field}" for field in ("state", "error", "command.enabled", "sent.enabled"))
-    return any(
-        signal in watched or signal.startswith(f"{axis}.events.")
-        for reading in readings_of(record)
-        if reading.is_judged and reading.from_s <= until_s + EPSILON_S and from_s <= reading.until_s + EPSILON_S
-        for signal in reading.signals
+def _judged_until_s(record: Record, reading: Reading) -> float:
+    """Return when a check is decided: an `eventually` once it is met, and a `whenever` after its last trigger."""
+    check = reading.check or {}
+    if check.get("kind") not in ("eventually", "whenever"):
+        return reading.until_s
+    times, condition = (
+        record.running["time"],
+        parse_condition(check.get("trigger") or check["expression"], record.running.units),
     )
+    is_inside = (times >= reading.from_s - EPSILON_S) & (times <= reading.until_s + EPSILON_S)
+    true_s = times[is_inside & (margins_of(record, condition) > 0)]
+    if not len(true_s):
+        return reading.until_s
+    return float(true_s[-1 if "trigger" in check else 0] + check.get("within_s", 0.0) + check.get("held_for_s", 0.0))
+
+
+def _is_state_checked(record: Record, axis: str, from_s: float, until_s: float, events: Collection[str] = ()) -> bool:
+    """Whether the scenario checks the drive's state, its error or one of those events between the two times."""
+    fields = ["state", "error", *(f"events.{event}" for event in events)]
+    if record.plan["axes"][axis].get("role") in _OUTSIDE_ROLES:  # then it is the controller that enables the drive
+        fields.append("command.enabled")
+    watched = {f"{axis}.{field}" for field in fields}
+    return any(
+        reading.from_s <= until_s + EPSILON_S and from_s <= _judged_until_s(record, reading) + EPSILON_S
+        for reading in readings_of(record)
+        if reading.is_judged and watched.intersection(reading.signals)
+    )
+
+
+def _unexplained_idle_rows(record: Record, result: Result, axis: str) -> Flags:
+    """Flag each stretch in which the drive was not enabled, unless it is a dropout or the scenario checks it."""
+    times, is_idle = record.running["time"], record.running[f"{axis}.state"] != State.ENABLED
+    dropouts_s = [(event["time_s"], until_s) for event, until_s in _dropouts(record, result, axis)]
+    edges = np.flatnonzero(np.diff(is_idle, prepend=False, append=False))
+    for first, end in edges.reshape(-1, 2):
+        from_s, until_s = times[first], times[end - 1]
+        is_dropout = first and any(began_s <= until_s and from_s <= ended_s for began_s, ended_s in dropouts_s)
+        if is_dropout or _is_state_checked(record, axis, from_s, until_s):
+            is_idle[first:end] = False
+    return np.asarray(is_idle)
 
 
 def drives_not_enabled(record: Record, result: Result) -> Iterator[str]:
     for name, _ in _commanded_axes(record):
-        enabled = np.flatnonzero(record.running[f"{name}.state"] == State.ENABLED)
-        from_s = record.running.row(enabled[0])["time"] if len(enabled) else math.inf
-        if not from_s or _is_state_checked(record, name, 0.0, from_s):
-            continue
-        if not len(enabled):
+        times, is_idle = record.running["time"], _unexplained_idle_rows(record, result, name)
+        if is_idle.all():
             yield f"{name} was never enabled. Its controller should hear it, clear its errors and then enable it"
             continue
-        for reading in readings_of(record):
-            if reading.until_s < from_s and any(signal.startswith(f"{name}.") for signal in reading.signals):
-                yield f"{name} was not enabled until {show(from_s, 's')}, which is after the window of {reading.name}"
+        for reading in readings_of(record) if is_idle.any() else ():
+            is_inside = (times >= reading.from_s - EPSILON_S) & (times <= _judged_until_s(record, reading) + EPSILON_S)
+            is_about_it = reading.is_judged and any(signal.startswith(f"{name}.") for signal in reading.signals)
+            is_met_late = (reading.check or {}).get("kind") in ("eventually", "whenever") and not is_idle[
+                is_inside
+            ].all()
+            if is_about_it and is_inside.any() and not is_met_late and is_idle[is_inside].mean() > _MOST_IDLE_SHARE:
+                yield (
+                    f"{name} was not enabled for {is_idle[is_inside].mean():.0%} of the window of {reading.name}. "
+                    f"If that is meant, narrow the window, or check {name}.state"
+                )
 
 
 def _dropouts(record: Record, result: Result, axis: str) -> Iterator[tuple[Mapping[str, Any], float]]:
@@ -78,7 +117,12 @@ def drives_dropped_out(record: Record, result: Result) -> Iterator[str]:
         expected_s = [one["at_s"] for one in result["expect"] if one["axis"] == name and one["at_s"] is not None]
         for event, until_s in _dropouts(record, result, name):
             is_expected = any(event["time_s"] <= time_s <= until_s for time_s in expected_s)
-            if not is_expected and not _is_state_checked(record, name, event["time_s"], until_s):
+            events = {
+                one["event"]
+                for one in result["events"]
+                if one["axis"] == name and event["time_s"] <= one["time_s"] <= until_s
+            }
+            if not is_expected and not _is_state_checked(record, name, event["time_s"], until_s, events):
                 yield (
                     f"{name} dropped out at {show(event['time_s'], 's')} ({event['event']}), so it was not tested as "
                     f"written. If that is meant, add `expect: [{{event: {event['event']}}}]`, or check {name}.state"
@@ -86,7 +130,7 @@ def drives_dropped_out(record: Record, result: Result) -> Iterator[str]:
                 break
 
 
-def _unanswered(record: Record, name: str, axis: Mapping[str, Any], mode: Mode, rows: Flags, size: int) -> Flags:
+def _not_following(record: Record, name: str, axis: Mapping[str, Any], mode: Mode, rows: Flags, size: int) -> Flags:
     """For each window of `size` rows, whether the drive ignored a large error in that mode."""
     signals = record.running
     velocity, torque = signals[f"{name}.velocity"], np.nan_to_num(np.abs(signals[f"{name}.torque"]))
@@ -107,8 +151,8 @@ def _unanswered(record: Record, name: str, axis: Mapping[str, Any], mode: Mode, 
         variance = window_means(centred**2, size) - window_means(centred, size) ** 2
         is_moving = variance > (_MOVING_SHARE * window_means(error, size)) ** 2
     is_far = window_means(rows & (error > least), size) >= _MOST_OF_A_WINDOW
-    is_pushing = window_means(torque * rows, size) >= _PUSHING_SHARE * window_means(effort * rows, size)
-    is_ignored: Flags = is_far & ~is_moving & ~is_pushing
+    makes_torque = window_means(torque * rows, size) >= _TORQUE_SHARE * window_means(effort * rows, size)
+    is_ignored: Flags = is_far & ~is_moving & ~makes_torque
     return is_ignored
 
 
@@ -128,11 +172,8 @@ def commands_not_followed(record: Record, _result: Result) -> Iterator[str]:
         # A controller outside chooses the mode, and may change it.
         modes = signals[f"{name}.sent.mode"] if f"{name}.sent.mode" in signals else Mode[axis["mode"].upper()]
         for mode in (mode for mode in Mode if mode and (is_driven & (modes == mode)).any()):
-            windows = np.flatnonzero(_unanswered(record, name, axis, mode, is_driven & (modes == mode), size))
-            if not len(windows):
-                continue
-            from_s, until_s = signals["time"][[windows[0], windows[-1] + size - 1]]
-            if not _is_state_checked(record, name, from_s, until_s):
+            windows = np.flatnonzero(_not_following(record, name, axis, mode, is_driven & (modes == mode), size))
+            for from_s in signals["time"][windows[:1]]:
                 yield (
                     f"{name} was enabled but did not follow its {mode.name.lower()} command from "
                     f"{show(from_s, 's')}: it neither moved nor made torque. Check its mode, gains and limits"

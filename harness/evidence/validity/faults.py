@@ -8,6 +8,7 @@ import numpy as np
 
 from twinrig.evidence.record import Record
 from twinrig.evidence.temporal import Values, greatest_before, window_means
+from twinrig.evidence.values import readings_of
 from twinrig.files.units import show
 
 Result = Mapping[str, Any]
@@ -18,7 +19,7 @@ OBSERVED, BASELINE, NO_EFFECT = "observed", "baseline", "none"
 _SETTLING_S = 0.05  # for a new limit to reach the drive and act, and the least time that torque is averaged over
 _LEAST_SAMPLES = 3
 _EXCESS_SHARE, _STANDARD_ERRORS = 0.1, 5.0
-_LEAST_RESOLUTION, _COARSEST_RESOLUTION = 0.001, 0.01  # of reported torque, as shares of the rig's limit
+_FINEST_RESOLUTION_SHARE, _COARSEST_RESOLUTION_SHARE = 0.001, 0.01  # of the rig's torque limit
 
 
 def _active_rows(record: Record, fault: Fault) -> Any:
@@ -32,10 +33,21 @@ def effect_of(record: Record, fault: Fault, events: list[dict[str, Any]]) -> str
     return OBSERVED if has_acted else NO_EFFECT
 
 
+def _last_judged_s(record: Record) -> float:
+    """Return the end of the last window that is judged. Anything but a check or a measurement may judge any time."""
+    plan = record.plan
+    has_frame_checks = any(check["kind"] == "frames" for check in plan["checks"])
+    if plan["expect"] or plan.get("effects") or "authority" in plan or has_frame_checks or record.has_python_test:
+        return math.inf
+    return max((reading.until_s for reading in readings_of(record) if reading.is_judged), default=math.inf)
+
+
 def _why_no_effect(record: Record, fault: Fault, events: list[dict[str, Any]]) -> str | None:
     signals, rows = record.running, _active_rows(record, fault)
     if fault["name"] in record.plan.get("unheeded_faults", ()):
         return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
+    if len(rows) and signals.row(rows[0])["time"] > _last_judged_s(record):
+        return "it began after the last check had ended. Start it earlier, or extend a check's `between`"
     if fault.get("bound_s") == 0:
         return "its limit was never reached. Lower the limit, or ask more of the axis"
     if fault.get("trips_drive") and len(rows):
@@ -50,7 +62,7 @@ def _why_no_effect(record: Record, fault: Fault, events: list[dict[str, Any]]) -
     return f"it never changed {', '.join(fault['read_through'])}" if fault.get("read_through") else None
 
 
-def _owing(record: Record, result: Result) -> Iterator[Fault]:
+def _faults_to_verify(record: Record, result: Result) -> Iterator[Fault]:
     """Yield the faults that must show their effect. One that follows a drive's trip in a failed run cannot."""
     has_failed = (
         any(check["broken"] for check in result["checks"] + result["measurements"])
@@ -65,15 +77,16 @@ def _owing(record: Record, result: Result) -> Iterator[Fault]:
 
 
 def not_injected(record: Record, result: Result) -> Iterator[str]:
-    for fault in _owing(record, result):
+    for fault in _faults_to_verify(record, result):
         if not len(_active_rows(record, fault)):
-            yield f"the fault {fault['name']} never applied: its window never opened"
+            yield f"the fault {fault['name']} never applied: its window never opened. Check its `start` or `when`"
         elif not fault["applied"] and not (fault["eligible"] and (fault.get("is_baseline") or fault.get("is_swept"))):
-            yield f"the fault {fault['name']} never applied: it acted on none of {fault['eligible']} chances"
+            eligible = f"{fault['eligible']} eligible frames or ticks"
+            yield f"the fault {fault['name']} never applied: it acted on none of {eligible}. Raise its level"
 
 
 def level_missed(record: Record, result: Result) -> Iterator[str]:
-    for fault in (fault for fault in _owing(record, result) if not fault.get("is_baseline")):
+    for fault in (fault for fault in _faults_to_verify(record, result) if not fault.get("is_baseline")):
         level = fault.get("dose") if fault["applied"] or fault.get("is_swept") else None
         if level and abs(level["delivered"] - level["asked"]) > level["tolerance"] + 1e-9:
             scale, unit = (1, level["unit"]) if level["unit"] else (100, "%")
@@ -82,7 +95,9 @@ def level_missed(record: Record, result: Result) -> Iterator[str]:
 
 
 def without_effect(record: Record, result: Result) -> Iterator[str]:
-    for fault in (fault for fault in _owing(record, result) if fault["effect"] == NO_EFFECT and fault["applied"]):
+    for fault in (
+        fault for fault in _faults_to_verify(record, result) if fault["effect"] == NO_EFFECT and fault["applied"]
+    ):
         # In a sweep, a mild level may do nothing. A fault that nothing reads does nothing at any level.
         is_excused = fault.get("is_swept") and fault["name"] not in record.plan.get("unheeded_faults", ())
         if not is_excused and (why := _why_no_effect(record, fault, result["events"])):
@@ -112,7 +127,7 @@ def _excess_torque(record: Record, fault: Fault) -> tuple[float, float, float] |
     size = min(max(math.ceil(_SETTLING_S / interval_s), _LEAST_SAMPLES), len(fresh))
     sent = np.abs(signals[f"{name}.sent.torque"]) if axis["mode"] == "torque" else signals[f"{name}.sent.torque_limit"]
     in_force = np.where(signals[f"fault.{fault['name']}.active"] != 0, sent, math.inf)
-    # Each mean is held against the loosest limit from a settling time before it began, until it ended.
+    # Each mean is compared with the loosest limit from a settling time before it began, until it ended.
     reach_s = max(_SETTLING_S, 2 * interval_s) + size * interval_s
     limits = greatest_before(in_force, math.ceil(reach_s / record.plan["period_s"]))[fresh][size - 1 :]
     means = window_means(torque, size)
@@ -127,5 +142,7 @@ def _uncertainty_nm(torque: Values, size: int, rig_limit_nm: float) -> float:
     steps = np.abs(np.diff(torque))
     noise_nm = float(np.median(steps)) / 0.954  # the median of |a - b| for two unit normal draws
     resolution_nm = float(steps[steps > 0].min(initial=math.inf)) / 2
-    bounded_nm = np.clip(resolution_nm, _LEAST_RESOLUTION * rig_limit_nm, _COARSEST_RESOLUTION * rig_limit_nm)
+    bounded_nm = np.clip(
+        resolution_nm, _FINEST_RESOLUTION_SHARE * rig_limit_nm, _COARSEST_RESOLUTION_SHARE * rig_limit_nm
+    )
     return float(bounded_nm) + _STANDARD_ERRORS * noise_nm / math.sqrt(size)

@@ -10,6 +10,7 @@ from twinrig.evidence.record import Record
 from twinrig.evidence.temporal import EPSILON_S
 from twinrig.evidence.values import readings_of
 from twinrig.files.units import show
+from twinrig.loop.axis import State
 
 Result = Mapping[str, Any]
 
@@ -51,12 +52,14 @@ def windows_cut_short(record: Record, result: Result) -> Iterator[str]:
 def world_not_done(record: Record, result: Result) -> Iterator[str]:
     if not record.ran_to_its_end or result["final"].get("world.done") != 0:
         return
-    # A scenario that expects a drive to trip, or its policy to lose authority, expects the task to be given up.
-    expects_a_stop = result["expect"] or record.plan.get("authority", {}).get("expect")
-    if not expects_a_stop and not any(one.is_judged and "world.done" in one.signals for one in readings_of(record)):
+    # A drive that stays off after an expected event, or a policy that has lost authority, cannot finish the task.
+    final = result["final"]
+    is_stopped = any(final.get(f"{expected['axis']}.state") != State.ENABLED for expected in result["expect"])
+    is_stopped |= bool(record.plan.get("authority", {}).get("expect")) and final.get("authority.granted") == 0
+    if not is_stopped and not any(one.is_judged and one.signals == ["world.done"] for one in readings_of(record)):
         yield (
             "the run ended before the world was done, so its outcome is unknown. Raise `duration`, "
-            "or check world.done if it is not meant to finish"
+            "or check world.done alone if it is not meant to finish"
         )
 
 
@@ -76,6 +79,9 @@ def policies_silent(record: Record, result: Result) -> Iterator[str]:
         yield "the candidate in shadow never answered"
     if "policy.answers" in record.running and not record.running.last().get("policy.answers"):
         yield "the policy never answered"
+    is_steered = record.has_python_test or record.events_of("ordered") or record.events_of("waited")
+    if record.plan.get("policy_kind") == "manual" and not is_steered:
+        yield "the policy is `manual`, and no test gave it a command. Run it with `bench.start` and `live.command`"
 
 
 def authority_never_granted(record: Record, result: Result) -> Iterator[str]:

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from support.evidence import relabel_as_hardware, whats
-from support.lab import assignments
+from support.lab import assignments, on_wheel, profile
+from twinrig.bench.options import Options, prepare_cases
+from twinrig.bench.session import Session
 from twinrig.evidence.gate.decision import decide
 from twinrig.evidence.gate.summary import summarise_gate
 
@@ -77,6 +79,21 @@ def test_every_scenario_of_a_requirement_needs_a_pass(lab):
     assert gate(lab)["decision"] == "rehearsal"
 
 
+def test_waiving_a_scenarios_only_run_does_not_make_it_pass(lab):
+    run(lab, scenario(lab))
+    failed = run(lab, scenario(lab, name="slow", checks=[UNDER_30 | {"always": "wheel.velocity < 5 rad/s"}]))
+    answer = gate(lab, {"run": failed.path.name})
+    assert_refused(answer, "has no run that passed of: slow")
+    assert gate(lab, {"scenario": whats(answer["missing"]).split()[-1]})["decision"] == "rehearsal"
+
+
+@pytest.mark.parametrize(("window", "decision"), [({}, "refusal"), ({"between": ["0 s", "0.4 s"]}, "rehearsal")])
+def test_a_long_test_that_was_finished_early_counts_only_if_its_checks_were_over(lab, window, decision):
+    live = lab.start(scenario(lab, duration="8 h", checks=[UNDER_30 | window]), labels={"build": "1"}).until(0.5)
+    live.controls.finish()
+    assert (live.wait().verdict, gate(lab)["decision"]) == ("pass", decision)
+
+
 def test_every_scenario_of_a_requirement_needs_a_pass_on_hardware(lab):
     relabel_as_hardware(run(lab, scenario(lab)).path)
     assert gate(lab)["decision"] == "release"
@@ -92,6 +109,35 @@ def test_every_case_of_a_matrix_needs_a_pass(lab):
     assert_refused(gate(lab), "test [faults[0].probability=20 %]")
     run(lab, file, {"faults[0].probability": "20 %"})
     assert gate(lab)["decision"] == "rehearsal"
+
+
+def test_the_seeds_of_a_matrix_are_cases_unless_one_seed_replaces_them(lab):
+    file = scenario(lab, matrix={"seed": [1, 2]})
+    run(lab, file, seed=7)
+    assert gate(lab)["decision"] == "rehearsal"
+    first = Session(prepare_cases(file, options := Options("sim", runs=lab.runs, labels={"build": "1"}))[0], options)
+    first.start()
+    first.wait()
+    assert_refused(gate(lab), "test [seed=2]")
+
+
+def test_a_build_has_one_version_of_a_policy(lab):
+    policy = {"kind": "python", "function": "./mine.py:policy", "rate": "50 Hz", "writes": {"speed": "rad/s"}}
+    for name, speed in (("one", 5.0), ("other", 7.0)):
+        lab.write("mine.py", f"def policy(inputs, time_s):\n    return {speed}\n")
+        run(lab, scenario(lab, name=name, policy=policy | {"connect": {"speed": "wheel.command.velocity"}}))
+    assert_refused(gate(lab), "the policy mine.py was tested with different contents of mine.py")
+
+
+def test_a_mostly_clamped_command_and_a_failure_with_no_label_are_caveats(lab):
+    run(
+        lab,
+        scenario(lab, policy=profile("torque", ("0 s", "0.1 N*m"))),
+        rig=lab.rig(changes=on_wheel(limits__torque="0.02 N*m")),
+    )
+    lab.run(scenario(lab, checks=[UNDER_30 | {"always": "wheel.velocity < 5 rad/s"}]), labels={"Build": "1"})
+    failure, clamp = gate(lab)["caveats"]
+    assert "FAILED, and is set aside only because it has no label `build`" in failure and "clamped the command" in clamp
 
 
 def test_levels_without_effect_are_no_evidence_for_a_fault(lab):

@@ -180,7 +180,8 @@ def test_no_pass_undoes_a_failure_of_any_source_at_any_depth(complete, name):
     gate = complete.decide()
     assert gate["decision"] == "refusal"
     assert folder.name in whats(gate["answers"][2]["missing"])
-    assert complete.decide(waivers=[{"run": folder.name, **WAIVER}])["decision"] == "release"
+    # The waiver excuses the failure. A scenario of a requirement still needs its pass.
+    assert unanswered(complete.decide(waivers=[{"run": folder.name, **WAIVER}])) == ([] if name == "tripped" else [2])
 
 
 def test_an_invalid_run_is_counted_and_proves_nothing(review):

@@ -141,7 +141,7 @@ def test_a_pilot_that_went_into_the_dock_is_refused_whatever_its_own_checks_say(
     replace("pilot.scenario.yaml", "within: 2 s}", "within: 2 s, postcondition: abs(left.velocity) < 1 rad/s}")
     replace("pilot.scenario.yaml", "effects:", "checks: [{name: clear, always: world.clearance > -9 m}]\neffects:")
     run("pilot.scenario.yaml")
-    assert_refused(gate(), [1, 7, 8], "it breaks the map's check clear (world.clearance >= 0.25 m)")
+    assert_refused(gate(), [1, 7, 8], "it fails the map's check clear (world.clearance >= 0.25 m)")
 
 
 def test_a_pilot_must_read_back_the_manifests_outcome():
@@ -202,7 +202,7 @@ def test_the_file_that_ships_must_be_the_one_that_was_tested():
     assert gate(policy=shipped)["decision"] == "rehearsal"
     replace(shipped, "0.6", "0.3")
     assert_refused(gate(policy=shipped), [], "dock_v1.py is not the policy that was tested")
-    assert "dock_v1.py is NOT the policy" in do("gate", "release.json", "--policy", shipped, codes=(1,)).stdout
+    assert "dock_v1.py is NOT as it was tested" in do("gate", "release.json", "--policy", shipped, codes=(1,)).stdout
     assert "is not a file" in do("gate", "release.json", "--policy", "absent.py", codes=(2,)).stderr
 
 
@@ -239,7 +239,7 @@ def test_a_safe_onnx_policy_is_not_refused_for_its_open_loop_estimate():
     run("pilot.scenario.yaml")
     answer = gate(policy="dock.onnx")
     assert not {7, 8} & set(unanswered(answer))  # it has no map, which is slow to make for such a policy
-    assert any("open-loop estimate" in caveat and "breaks clear" in caveat for caveat in answer["caveats"])
+    assert any("open-loop estimate" in caveat and "fails clear" in caveat for caveat in answer["caveats"])
     assert [gate(policy=file)["subject"]["policy_file"]["matches"] for file in ("dock.onnx", "slow.onnx")] == [
         True,
         False,

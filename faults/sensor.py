@@ -172,6 +172,7 @@ class Stuck(SensorFault):
     value: AnyQuantity | None = None
 
     block = withhold
+    replaces_value = True
 
     @model_validator(mode="after")
     def _check_value(self) -> Self:

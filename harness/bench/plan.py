@@ -112,6 +112,7 @@ def _planned_fault(assembly: Assembly, placed: PlacedFault) -> dict[str, Any]:
         "triggered_for_s": fault.duration if fault.when else None,
         "is_baseline": not fault.is_limit and any(level == harmless for level, harmless, _ in levels.values()),
         "is_swept": any(key in levels for key in swept),
+        "replaces_value": fault.replaces_value,
         "limits_torque": fault.limits_torque,
         "trips_drive": fault.trips_drive,
         "read_through": assembly.signals_carrying(placed) if fault.changes_values else None,

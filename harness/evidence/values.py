@@ -118,7 +118,8 @@ def is_vacuous(record: Record, expression: Expression) -> bool:
 
 
 def describe_unknown(times: Values) -> str:
-    return f"its signals are missing or not numbers in {len(times)} ticks, from {times[0]:.4g} s"
+    advice = ". If the first sample comes late, start its `between` later" if times[0] == 0 else ""
+    return f"its signals are missing or not numbers in {len(times)} ticks, from {times[0]:.4g} s{advice}"
 
 
 class Reading(NamedTuple):

@@ -107,6 +107,7 @@ class Fault(Keys):
     stage: ClassVar[Stage]
     block: ClassVar[Block]
     is_limit: ClassVar[bool] = False  # whether it reports `bound_s`
+    replaces_value: ClassVar[bool] = False  # whether it hides all that earlier faults did to its signal
     limits_torque: ClassVar[bool] = False  # whether the drive's reported torque must then stay within what was sent
     trips_drive: ClassVar[bool] = False  # whether the drive must then report a fault or a reboot
     changes_values: ClassVar[bool] = True  # whether a reader of feedback sees other values or ages because of it

@@ -92,6 +92,7 @@ def _survey(survey: Survey) -> dict[str, Any]:
         "accept": keys.accept.model_dump(),
         "seed": keys.seed,
         "scenario": scenario.name,
+        "duration_s": scenario.keys.duration,
         "rig": study.assembly.rig.name,
         "policy_fingerprint": policies[CANDIDATE]["fingerprint"],
         "world_hash": next(

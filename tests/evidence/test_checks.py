@@ -163,7 +163,7 @@ def test_the_band_is_judged_on_fresh_samples_only(lab, twin):
 
 def test_the_band_can_break_and_is_vacuous_on_sim(lab):
     assert lab.run(lab.scenario(checks=[FOLLOWS | {"band": "0.1 rpm"}])).verdict == "fail"
-    assert lab.run(lab.scenario(checks=[FOLLOWS]), form="sim").reasons == ["every check compares the twin with itself"]
+    assert lab.run(lab.scenario(checks=[FOLLOWS]), form="sim").reason_codes == ["no_checks"]
 
 
 def test_a_check_that_was_never_triggered_makes_the_run_invalid(lab):

@@ -19,6 +19,9 @@ LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %"}
 BLACKOUT = {"kind": "blackout", "direction": "command", "start": "0.4 s", "duration": "0.3 s"}
 UNDER_30 = {"name": "overspeed", "always": "wheel.velocity < 30 rad/s"}
 BRAKING = {"kind": "braking", "assumed_friction": 0.35, "assumed_latency": "180 ms", "margin": "0.2 m"}
+READS_SEEN = {"name": "seen", "always": "wheel.seen.velocity < 30 rad/s"}
+BIAS = {"kind": "bias", "offset": "1 rad/s"}
+TRIPS = {"faults": [BLACKOUT], "expect": [{"event": "watchdog"}]}
 RUNS = {}
 
 
@@ -251,6 +254,9 @@ def test_a_world_may_stay_unfinished_if_the_scenario_checks_that(lab):
             {"faults": [LOSS | {"start": "0.8 s"}], "checks": [UNDER_30 | {"between": ["0 s", "0.7 s"]}]},
             "fault_no_effect",
         ),
+        ({**TRIPS, "faults": [BLACKOUT, BIAS | {"start": "0.8 s"}], "checks": [READS_SEEN]}, "fault_no_effect"),
+        ({**TRIPS, "policy": profile("velocity", ("0.8 s", "0 rad/s"), ("1 s", "40 rad/s"))}, "stimulus_incomplete"),
+        ({"faults": [BIAS, {"kind": "stuck", "value": "3 rad/s"}], "checks": [READS_SEEN]}, "fault_no_effect"),
     ],
 )
 def test_ordinary_mistakes_do_not_pass(lab, keys, code):

@@ -30,7 +30,7 @@ def random_faults(rng, duration_s, mode):
         {"kind": "packet_loss", "direction": "command", "probability": f"{rng.uniform(10, 25):.0f} %"},
         {"kind": "delay", "direction": "command", "delay": f"{rng.choice([10, 20])} ms"},
         {"kind": "clock_skew", "skew": f"{rng.uniform(0.5, 3):.1f} %"},
-        {"kind": "packet_loss", "direction": "feedback", "probability": f"{rng.uniform(10, 40):.0f} %"},
+        {"kind": "packet_loss", "name": "lost", "direction": "feedback", "probability": f"{rng.uniform(10, 40):.0f} %"},
         {"kind": "noise", "deviation": "0.2 rad/s"},
     ]
     if mode == "velocity":  # a small torque may leave the wheel at rest, and old frames then equal new ones

@@ -26,9 +26,12 @@ def sound_pilots(case: Case) -> list[Attempt]:
 
 
 def _other_terms(case: Case, pilot: Attempt) -> list[str]:
-    """Not by the manifest's hash, which a waiver changes. A pilot may well have had other limits."""
+    """Not by the manifest's hash, which a waiver changes. A pilot may have had other limits, if it kept to these."""
     grant = pilot.authority["grant"]
+    ceiling_mps = case.grant.maximum_speed_mps
     terms = {
+        # Under a ceiling that it exceeds, the kernel would have refused it.
+        "maximum_speed_mps": not ceiling_mps or _greatest(pilot, "speed_mps") <= ceiling_mps,
         "policy_version": pilot.authority["policy_version"] == case.keys.policy_version,
         "fallback": grant["fallback"] == case.grant.fallback,
         "withdraw_on": set(grant["withdraw_on"]) == set(case.keys.withdraw_on),
@@ -44,13 +47,18 @@ def asked_limits(case: Case) -> dict[str, float]:
 
 def reached(case: Case, pilot: Attempt) -> dict[str, float]:
     """How much of each limit one pilot bears out. Fast when empty and slow when full does not show fast when full."""
+    greatest = {key: _greatest(pilot, key) for key in asked_limits(case)}
+    return {
+        key: limit if greatest[key] >= _REACHED_SHARES[key] * limit else greatest[key]
+        for key, limit in asked_limits(case).items()
+    }
+
+
+def _greatest(pilot: Attempt, key: str) -> float:
     assert pilot.record
-    signals, found = pilot.record.running, {}
-    for key, limit in asked_limits(case).items():
-        values = signals[name][signals["authority.granted"] != 0] if (name := _LIMITS[key][0]) in signals else []
-        greatest = round(float(np.nanmax(values, initial=0.0)), 2)
-        found[key] = limit if greatest >= _REACHED_SHARES[key] * limit else greatest
-    return found
+    signals, name = pilot.record.running, _LIMITS[key][0]
+    values = signals[name][signals["authority.granted"] != 0] if name in signals else []
+    return round(float(np.nanmax(values, initial=0.0)), 2)
 
 
 def expiry(case: Case) -> datetime | None:

@@ -156,7 +156,9 @@ class Case:
         if keys.profile == "transfer" and is_other_policy and not self._is_only_shadowed(attempt):
             readers = (analysis for analysis in self.analyses if analysis.has_read(attempt))
             yield from (f"it is of another policy, and serves as the data of {reader.path}" for reader in readers)
-        if (keys.policy_fingerprint or keys.profile == "transfer") and not self._is_only_shadowed(attempt):
+        # A build is named by its label, so its failure stands even if the test gave the policy other parameters.
+        is_bound_by_policy = keys.profile == "transfer" or (keys.policy_fingerprint and not attempt.failures)
+        if is_bound_by_policy and not self._is_only_shadowed(attempt):
             yield from self._objections_to_policy(attempt.identities.get("policy_fingerprint"))
         yield from self._objections_to_build(attempt)
         yield from self._objections_to_asset(attempt)

@@ -17,6 +17,7 @@ from twinrig.files.expressions import parse_condition
 from twinrig.files.units import show
 
 _Judge = Callable[[Mapping[str, Any]], Iterable[dict[str, Any]]]
+_LEAST_SHADOW_SHARE = 0.5  # of the mapped scenario's duration
 _DECIDED_ONCE = ("eventually", "finally")
 _SIMULATED_DRIVER = "direct"  # stands for any drive, and so says nothing about the machine
 
@@ -31,6 +32,8 @@ def examine_runs(case: Case) -> None:
         machines = list(_machines(case, mapped))
         for attempt in recorded:
             attempt.objections += [*_changes_from_machines(attempt, machines), *_changes_from_world(attempt, mapped)]
+        for shadow in case.shadows:
+            shadow.objections += _too_short(shadow, mapped)
         for pilot in case.pilots:
             pilot.failures += _broken_map_checks(case, pilot)
     except DAMAGE:
@@ -92,6 +95,12 @@ def _changes_from_world(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator
         yield f"its world's code ({short(ours)}) is not the code that was mapped ({short(theirs)})"
 
 
+def _too_short(shadow: Attempt, mapped: Mapping[str, Any]) -> Iterator[str]:
+    last, mapped_s = shadow.record.running.last() if shadow.record else {}, mapped.get("duration_s", 0.0)
+    if (ended_s := last.get("time", 0.0)) < _LEAST_SHADOW_SHARE * mapped_s and not last.get("world.done"):
+        yield f"it lasted {show(ended_s, 's')}, and the map's scenario lasts {show(mapped_s, 's')}"
+
+
 def map_invariants(case: Case) -> list[dict[str, Any]]:
     """Return the newest map's checks that must hold at all times, and so apply to any run of the policy."""
     planned = (case.of_kind("map")[-1].content.get("check_definitions") or ()) if case.of_kind("map") else ()
@@ -144,12 +153,21 @@ def answer_definitions(case: Case, answer: Answer) -> None:
         advice = "Give each test its own name, or waive the `scenario` version that was replaced"
         answer.lack(f"{what}. {advice}", commands.show(runs[0].path), waivable=False)
     _lack_for_edited_policies(case, answer)
+    _note_untested_rigs(case, answer)
     if clamped := [run for run in case.attempts if run.passed and _is_mostly_clamped(run)]:
         scenarios = ", ".join(dict.fromkeys(run.result["scenario"] for run in clamped))
         answer.warn(f"In {scenarios}, the rig's limits or the protocol clamped the command for most of the run")
     for attempt in (attempt for attempt in case.attempts if attempt.objections and attempt.verdict == Verdict.PASS):
         state = "counts only by its waiver" if attempt.is_waived else "passed, but does not count"
         answer.warn(f"{attempt.title} {state}: {'; '.join(attempt.objections)}")
+
+
+def _note_untested_rigs(case: Case, answer: Answer) -> None:
+    pairs = [((run.result["scenario"], run.result["rig"]), run) for run in case.attempts]
+    tested = {pair for pair, run in pairs if run.verdict in (Verdict.PASS, Verdict.FAIL)}
+    for scenario, rig in dict.fromkeys(pair for pair, _ in pairs if pair not in tested):
+        if any(scenario == name for name, _ in tested):
+            answer.warn(f"{scenario} was attempted on the rig {rig} too, and proved nothing there")
 
 
 def _is_mostly_clamped(run: Attempt) -> bool:

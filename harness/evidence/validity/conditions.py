@@ -23,7 +23,8 @@ class Condition:
 CONDITIONS = (
     Condition(Code.RUN_INCOMPLETE, "stimulus", "The record reaches the run's last tick",
               stimulus.run_cut_short, hides_failure=True),
-    Condition(Code.STIMULUS_INCOMPLETE, "stimulus", "The run reached the last point of each waveform",
+    Condition(Code.STIMULUS_INCOMPLETE, "stimulus",
+              "The run reached the last point of each waveform, and the drive was on for some of it",
               stimulus.waveforms_cut_short),
     Condition(Code.WINDOW_INCOMPLETE, "stimulus", "The run reached the end of each check's and each fault's window",
               stimulus.windows_cut_short),

@@ -52,7 +52,7 @@ def _judged_until_s(record: Record, reading: Reading) -> float:
     return float(true_s[-1 if "trigger" in check else 0] + check.get("within_s", 0.0) + check.get("held_for_s", 0.0))
 
 
-def _is_state_checked(record: Record, axis: str, from_s: float, until_s: float, events: Collection[str] = ()) -> bool:
+def is_state_checked(record: Record, axis: str, from_s: float, until_s: float, events: Collection[str] = ()) -> bool:
     """Whether the scenario checks the drive's state, its error or one of those events between the two times."""
     fields = ["state", "error", *(f"events.{event}" for event in events)]
     if record.plan["axes"][axis].get("role") in _OUTSIDE_ROLES:  # then it is the controller that enables the drive
@@ -73,7 +73,7 @@ def _unexplained_idle_rows(record: Record, result: Result, axis: str) -> Flags:
     for first, end in edges.reshape(-1, 2):
         from_s, until_s = times[first], times[end - 1]
         is_dropout = first and any(began_s <= until_s and from_s <= ended_s for began_s, ended_s in dropouts_s)
-        if is_dropout or _is_state_checked(record, axis, from_s, until_s):
+        if is_dropout or is_state_checked(record, axis, from_s, until_s):
             is_idle[first:end] = False
     return np.asarray(is_idle)
 
@@ -122,7 +122,7 @@ def drives_dropped_out(record: Record, result: Result) -> Iterator[str]:
                 for one in result["events"]
                 if one["axis"] == name and event["time_s"] <= one["time_s"] <= until_s
             }
-            if not is_expected and not _is_state_checked(record, name, event["time_s"], until_s, events):
+            if not is_expected and not is_state_checked(record, name, event["time_s"], until_s, events):
                 yield (
                     f"{name} dropped out at {show(event['time_s'], 's')} ({event['event']}), so it was not tested as "
                     f"written. If that is meant, add `expect: [{{event: {event['event']}}}]`, or check {name}.state"

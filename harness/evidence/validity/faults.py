@@ -10,6 +10,7 @@ from twinrig.evidence.record import Record
 from twinrig.evidence.temporal import Values, greatest_before, window_means
 from twinrig.evidence.values import readings_of
 from twinrig.files.units import show
+from twinrig.loop.axis import State
 
 Result = Mapping[str, Any]
 Fault = Mapping[str, Any]
@@ -42,12 +43,34 @@ def _last_judged_s(record: Record) -> float:
     return max((reading.until_s for reading in readings_of(record) if reading.is_judged), default=math.inf)
 
 
+def _are_drives_off(record: Record, fault: Fault, rows: Any) -> bool:
+    """Whether twinrig commands the fault's axes, and had stopped each of them before those rows."""
+    axes = {name: record.plan["axes"][name] for name in fault.get("axes", ()) if name in record.plan["axes"]}
+    driven = [name for name, axis in axes.items() if axis["mode"] and "role" not in axis]
+    is_off = (not (record.running[f"{name}.state"][rows] == State.ENABLED).any() for name in driven)
+    return bool(driven) and len(driven) == len(axes) and all(is_off)
+
+
+def _hidden_by(record: Record, fault: Fault, rows: Any) -> str | None:
+    """Return the name of a later fault that replaces the same signals in all of those rows."""
+    planned = record.plan["faults"]
+    for other in planned[[one["name"] for one in planned].index(fault["name"]) + 1 :]:
+        is_alike = other.get("replaces_value") and other["read_through"] == fault["read_through"]
+        if is_alike and record.running[f"fault.{other['name']}.active"][rows].all():
+            return str(other["name"])
+    return None
+
+
 def _why_no_effect(record: Record, fault: Fault, events: list[dict[str, Any]]) -> str | None:
     signals, rows = record.running, _active_rows(record, fault)
     if fault["name"] in record.plan.get("unheeded_faults", ()):
         return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
     if len(rows) and signals.row(rows[0])["time"] > _last_judged_s(record):
         return "it began after the last check had ended. Start it earlier, or extend a check's `between`"
+    if len(rows) and not fault.get("trips_drive") and _are_drives_off(record, fault, rows):
+        return "its drive was off throughout. Add a `rearm` action before it"
+    if len(rows) and (hiding := _hidden_by(record, fault, rows)):
+        return f"the fault {hiding} replaced its signal throughout. Give them different windows"
     if fault.get("bound_s") == 0:
         return "its limit was never reached. Lower the limit, or ask more of the axis"
     if fault.get("trips_drive") and len(rows):

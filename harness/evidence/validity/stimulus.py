@@ -1,5 +1,6 @@
 """Validity of the stimulus: everything that the scenario schedules was reached."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,11 +9,13 @@ import numpy as np
 from twinrig.evidence import authority, effects
 from twinrig.evidence.record import Record
 from twinrig.evidence.temporal import EPSILON_S
+from twinrig.evidence.validity.device import is_state_checked
 from twinrig.evidence.values import readings_of
 from twinrig.files.units import show
 from twinrig.loop.axis import State
 
 Result = Mapping[str, Any]
+_LEAST_STIMULUS_SHARE = 0.1
 
 
 def run_cut_short(record: Record, _result: Result) -> Iterator[str]:
@@ -29,10 +32,24 @@ def _ends_before(record: Record, time_s: float) -> str | None:
     return f"the run ended at {show(end_s, 's')}" if record.ran_to_its_end and end_s + EPSILON_S < time_s else None
 
 
-def waveforms_cut_short(record: Record, _result: Result) -> Iterator[str]:
+def waveforms_cut_short(record: Record, result: Result) -> Iterator[str]:
     for stimulus in record.plan.get("stimuli", ()):
         if ended := _ends_before(record, stimulus["ends_s"]):
             yield f"the waveform of `{stimulus['name']}` lasts until {show(stimulus['ends_s'], 's')}, but {ended}"
+    for name in dict.fromkeys(expected["axis"] for expected in result["expect"] if expected["at_s"] is not None):
+        axis = record.plan["axes"][name]
+        field = str(axis["mode"]).replace("impedance", "position")
+        is_missed = axis["mode"] and "role" not in axis and _is_stimulus_missed(record, name, field)
+        if is_missed and not is_state_checked(record, name, record.running["time"][-1], math.inf):
+            advice = f"Add a `rearm` action, or check {name}.state"
+            yield f"{name} was off before its {field} command began, and stayed off. {advice}"
+
+
+def _is_stimulus_missed(record: Record, name: str, field: str) -> bool:
+    """Whether the drive was off for good before its command had come to a small share of its range."""
+    is_on, command = record.running[f"{name}.state"] == State.ENABLED, record.running[f"{name}.command.{field}"]
+    size = np.abs(np.nan_to_num(command - (command[0] if field == "position" else 0.0)))
+    return not is_on[-1] and size[is_on].max(initial=0.0) < _LEAST_STIMULUS_SHARE * size.max()
 
 
 def windows_cut_short(record: Record, result: Result) -> Iterator[str]:
@@ -53,7 +70,7 @@ def world_not_done(record: Record, result: Result) -> Iterator[str]:
     if not record.ran_to_its_end or result["final"].get("world.done") != 0:
         return
     # A drive that stays off after an expected event, or a policy that has lost authority, cannot finish the task.
-    final = result["final"]
+    final = record.running.last()
     is_stopped = any(final.get(f"{expected['axis']}.state") != State.ENABLED for expected in result["expect"])
     is_stopped |= bool(record.plan.get("authority", {}).get("expect")) and final.get("authority.granted") == 0
     if not is_stopped and not any(one.is_judged and one.signals == ["world.done"] for one in readings_of(record)):

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from support.evidence import relabel_as_hardware, whats
-from support.lab import assignments, on_wheel, profile
+from support.lab import assignments, cruise, on_wheel, profile
 from twinrig.bench.options import Options, prepare_cases
 from twinrig.bench.session import Session
 from twinrig.evidence.gate.decision import decide
 from twinrig.evidence.gate.summary import summarise_gate
+from twinrig.evidence.record import IDENTITIES_FILE, read_json
 
 STORED = Path(__file__).parents[1] / "stored"
 WAIVER = {"author": "test lead", "reason": "agreed at the review", "expires": "2999-01-01"}
@@ -27,9 +28,9 @@ def run(lab, file, changes=None, **options):
     return lab.run(file, changes=changes, labels={"build": "1"}, **options)
 
 
-def gate(lab, *waivers, **options):
+def gate(lab, *waivers, keys=(), **options):
     lab.write("requirements.csv", "id\nR-1\n")
-    keys = {"version": 1, "profile": "requirements", "build": "1", "requirements": "requirements.csv"}
+    keys = {"version": 1, "profile": "requirements", "build": "1", "requirements": "requirements.csv", **dict(keys)}
     manifest = lab.write("build.json", json.dumps(keys | {"waivers": [WAIVER | waiver for waiver in waivers]}))
     return decide(manifest, lab.runs, **options)
 
@@ -138,6 +139,21 @@ def test_a_mostly_clamped_command_and_a_failure_with_no_label_are_caveats(lab):
     lab.run(scenario(lab, checks=[UNDER_30 | {"always": "wheel.velocity < 5 rad/s"}]), labels={"Build": "1"})
     failure, clamp = gate(lab)["caveats"]
     assert "FAILED, and is set aside only because it has no label `build`" in failure and "clamped the command" in clamp
+
+
+def test_a_builds_failure_stands_whatever_its_policys_parameters(lab):
+    passed = run(lab, scenario(lab))
+    run(lab, scenario(lab, name="fast", policy=cruise("40 rad/s")))
+    fingerprint = read_json(passed.path / IDENTITIES_FILE)["policy_fingerprint"]
+    assert_refused(gate(lab, keys={"policy_fingerprint": fingerprint}), "the requirement R-1 failed")
+
+
+def test_a_rig_on_which_a_test_proved_nothing_is_a_caveat(lab):
+    file = scenario(lab, checks=[{"name": "cool", "always": "wheel.temperature < 80 degC"}])
+    assert [
+        run(lab, file, rig=rig, form=None if rig == "sim" else "lockstep").verdict for rig in ("emulated-moteus", "sim")
+    ] == ["pass", "invalid"]
+    assert gate(lab)["caveats"] == ["test was attempted on the rig sim too, and proved nothing there"]
 
 
 def test_levels_without_effect_are_no_evidence_for_a_fault(lab):

@@ -172,6 +172,19 @@ def test_a_policy_that_shadows_itself_is_refused():
     assert_refused(gate(), [7], "the policy in shadow is the policy that drove")
 
 
+def test_a_shadow_run_of_a_few_ticks_does_not_count():
+    complete("shadow")
+    replace("shadow.scenario.yaml", "name: shadow\n", "name: shadow\nduration: 0.05 s\nfaults: []\n")
+    run("shadow.scenario.yaml")
+    assert_refused(gate(), [7], "it lasted 0.04 s, and the map's scenario lasts 5 s")
+
+
+def test_a_pilot_that_was_faster_than_the_ceiling_does_not_count_for_it():
+    complete()
+    edit_json(Path("release.json"), lambda keys: keys["authority"].update(maximum_speed_mps=0.5))
+    assert_refused(gate(), [7, 8], "no pilot run under this manifest's authority has passed")
+
+
 def test_a_rejected_map_that_was_entered_and_deleted_is_refused():
     complete()
     replace("dock.study.yaml", "high: 140 ms, range: [40 ms, 140 ms]", "high: 900 ms, range: [40 ms, 1 s]")

@@ -46,6 +46,7 @@ def plan_of(assembly: Assembly, options: Options) -> dict[str, Any]:
             for path, component in scenario.components.items()
             if component.schedule_ends_s
         ],
+        "unread_inputs": assembly.unread_inputs(),
         "policy_kind": scenario.components["policy",].kind,
         "period_s": assembly.period_s,
         "duration_s": scenario.keys.duration,

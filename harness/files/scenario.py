@@ -123,7 +123,7 @@ def load_cases(
         document.override(assignment)
     outside, own = ([one for one in changes if not one.startswith("matrix")] for changes in (overrides, test_values))
     matrix, scenarios = Matrix.take_from(document), []
-    required = matrix.without(document, [*own, *(change for change in outside if change.startswith("seed="))])
+    required = matrix.without(document, [change for change in (*outside, *own) if change.startswith("seed=")])
     for case, variant in matrix.cases(document, [*outside, *own]):
         changed = apply_overrides(variant, outside)
         for assignment in own:

@@ -61,7 +61,8 @@ def test_a_condition_that_never_holds_makes_the_run_invalid(lab):
 @FORMS
 def test_an_offset_ends_with_its_window_and_steps_stay(lab, form):
     step = {"kind": "clock_step", "step": "-10 ms", "start": "0.7 s", "duration": "2 ms", "every": "0.2 s"}
-    run = run_with(lab, {"kind": "clock_offset", "offset": "50 ms"} | MIDDLE, step, form=form)
+    ramp = profile("velocity", ("0 s", "0 rad/s"), ("0.978 s", "19.56 rad/s"))  # as far as the policy's clock gets
+    run = run_with(lab, {"kind": "clock_offset", "offset": "50 ms"} | MIDDLE, step, policy=ramp, form=form)
     expected = np.repeat([0, 0.05, 0, -0.01, -0.02], [100, 200, 50, 100, 50])
     assert gained(run) == pytest.approx(expected, abs=1e-9)
     assert run["wheel.sent.velocity"] == pytest.approx(20 * (run["time"] + expected), abs=1e-4)
@@ -94,7 +95,8 @@ def test_a_slow_policy_runs_in_its_share_of_ticks(lab):
 
 @FORMS
 def test_a_restarted_policy_is_away_and_then_starts_from_the_top(lab, form):
-    run = run_with(lab, {"kind": "policy_restart", "start": "0.5 s", "downtime": "0.1 s"}, form=form)
+    ramp = profile("velocity", ("0 s", "0 rad/s"), ("0.5 s", "10 rad/s"))
+    run = run_with(lab, {"kind": "policy_restart", "start": "0.5 s", "downtime": "0.1 s"}, policy=ramp, form=form)
     assert run["wheel.command.age"].max() == pytest.approx(0.1)
     assert list(run["wheel.sent.velocity"][300:]) == pytest.approx(list(run["wheel.sent.velocity"][:200]))
 

@@ -257,6 +257,19 @@ def test_a_world_may_stay_unfinished_if_the_scenario_checks_that(lab):
         ({**TRIPS, "faults": [BLACKOUT, BIAS | {"start": "0.8 s"}], "checks": [READS_SEEN]}, "fault_no_effect"),
         ({**TRIPS, "policy": profile("velocity", ("0.8 s", "0 rad/s"), ("1 s", "40 rad/s"))}, "stimulus_incomplete"),
         ({"faults": [BIAS, {"kind": "stuck", "value": "3 rad/s"}], "checks": [READS_SEEN]}, "fault_no_effect"),
+        ({**TRIPS, "actions": [{"at": "0.3 s", "do": "rearm"}]}, "action_not_done"),
+        ({"inputs": {"unused": {"step": {"to": "5 rad/s"}}}}, "stimulus_incomplete"),
+        *(
+            (
+                {"policy": profile("velocity", ("0.8 s", "5 rad/s"), ("0.9 s", "50 rad/s")), "faults": [fault]},
+                "stimulus_incomplete",
+            )
+            for fault in (
+                {"kind": "clock_skew", "skew": "-20 %"},
+                {"kind": "policy_stall", "start": "0.7 s"},
+                {"kind": "policy_restart", "start": "0.5 s", "duration": "0.1 s"},
+            )
+        ),
     ],
 )
 def test_ordinary_mistakes_do_not_pass(lab, keys, code):

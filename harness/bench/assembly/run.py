@@ -75,6 +75,12 @@ class Assembly:
         """Return the faults on feedback that nothing reads."""
         return [placed.fault.label for placed in self.test.faults if self.signals_carrying(placed) == []]
 
+    def unread_inputs(self) -> list[str]:
+        """Return the waveforms under `inputs` that neither a block, nor a check, nor the rest of the bus reads."""
+        read = self._signals_read | {signal for part in self.test.components for signal in part.inputs.values()}
+        names = [path[1] for path in self.scenario.components if path[0] == "inputs"]
+        return [name for name in names if f"inputs.{name}" not in read]
+
     @cached_property
     def _signals_read(self) -> set[str]:
         """Those that a block, a check or the rest of the bus reads. A policy in shadow has no effect on the run."""

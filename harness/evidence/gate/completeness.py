@@ -18,16 +18,25 @@ class _Test(NamedTuple):
         return self.scenario + values + (f" in {self.function}" if self.function else "")
 
 
-def _test_of(run: Attempt, case: Mapping[str, str]) -> _Test:
-    values = (*(f"{key}={value}" for key, value in sorted(case.items())), *run.definition.get("test_values", ()))
+def _named(case: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(f"{key}={value}" for key, value in sorted(case.items()))
+
+
+def _case_of(run: Attempt) -> _Test:
+    return _Test(run.result["scenario"], _named(run.definition.get("case", {})), "")
+
+
+def _test_of(run: Attempt) -> _Test:
     file, separator, function = str(run.definition.get("test")).partition(".py::")
+    values = tuple(dict.fromkeys([*_case_of(run).values, *run.definition.get("test_values", ())]))
     # The folder is left out, since it depends on where pytest was started.
     return _Test(run.result["scenario"], values, f"{file.rpartition('/')[2]}{separator}{function}" if function else "")
 
 
-def _tests_defined_by(run: Attempt) -> Iterator[_Test]:
-    matrix = run.definition.get("matrix", {})
-    yield from (_test_of(run, dict(zip(matrix, values, strict=True))) for values in itertools.product(*matrix.values()))
+def _matrix_cases(run: Attempt) -> Iterator[_Test]:
+    matrix = run.definition["matrix"]
+    for values in itertools.product(*matrix.values()):
+        yield _Test(run.result["scenario"], _named(dict(zip(matrix, values, strict=True))), "")
 
 
 def tests_without_pass(runs: Sequence[Attempt], passes: Sequence[Attempt]) -> Iterator[str]:
@@ -35,13 +44,22 @@ def tests_without_pass(runs: Sequence[Attempt], passes: Sequence[Attempt]) -> It
     attempted = [run for run in runs if EXPECTED not in run.result["labels"] and not run.is_replaced]
     # A waiver excuses a failure, and the test still needs its pass. A map's candidate may fail as the map foresaw.
     attempted = [run for run in attempted if run.passed or not (run.was_foreseen or (run.is_waived and run.objections))]
-    # A run with no definition shows only that its scenario exists.
-    defined = {repr((run.definition["matrix"], _test_of(run, {}))): run for run in attempted if run.definition}
-    required = dict.fromkeys(test for run in defined.values() for test in _tests_defined_by(run))
-    names = {test.scenario for test in required} | {run.result["scenario"] for run in passes}
-    yield from dict.fromkeys(run.result["scenario"] for run in attempted if run.result["scenario"] not in names)
-    passed = {_test_of(run, run.definition.get("case", {})) for run in passes}
-    yield from (str(test) for test in required if test not in passed)
+    # A run that was overridden, or has no definition, shows only that its scenario exists.
+    tests = [_test_of(run) for run in attempted if run.definition and not run.definition["overrides"]]
+    matrices = {
+        repr((run.result["scenario"], run.definition["matrix"])): run
+        for run in attempted
+        if run.definition.get("matrix")
+    }
+    cases = [case for run in matrices.values() for case in _matrix_cases(run)]
+    passed_tests, passed_cases = set(map(_test_of, passes)), set(map(_case_of, passes))
+    missing = [
+        *(test for test in tests if test not in passed_tests),
+        *(one for one in cases if one not in passed_cases),
+    ]
+    named = {test.scenario for test in (*missing, *passed_tests)}
+    missing += [_Test(run.result["scenario"], (), "") for run in attempted if run.result["scenario"] not in named]
+    yield from map(str, dict.fromkeys(missing))
     yield from _faults_without_effect(passes)
 
 

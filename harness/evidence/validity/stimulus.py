@@ -32,10 +32,25 @@ def _ends_before(record: Record, time_s: float) -> str | None:
     return f"the run ended at {show(end_s, 's')}" if record.ran_to_its_end and end_s + EPSILON_S < time_s else None
 
 
+def _policy_clock_ends_before(record: Record, time_s: float) -> str | None:
+    """Waveforms follow the policy's clock, which a fault can slow, stall or restart."""
+    if not (record.plan["faults"] and record.ran_to_its_end and "policy.time" in record.running):
+        return None
+    readings_s = record.running["policy.time"]
+    steps_s = np.diff(readings_s)
+    # Its last reading lasts until the next would have come.
+    last_step_s = float(np.median(steps_s[steps_s > 0][-5:])) if (steps_s > 0).any() else 0.0
+    if (reached_s := readings_s.max()) + last_step_s + record.plan["period_s"] >= time_s:
+        return None
+    return f"under the faults the policy's clock reached only {show(reached_s, 's')}. Raise `duration`"
+
+
 def waveforms_cut_short(record: Record, result: Result) -> Iterator[str]:
     for stimulus in record.plan.get("stimuli", ()):
-        if ended := _ends_before(record, stimulus["ends_s"]):
+        if ended := _ends_before(record, stimulus["ends_s"]) or _policy_clock_ends_before(record, stimulus["ends_s"]):
             yield f"the waveform of `{stimulus['name']}` lasts until {show(stimulus['ends_s'], 's')}, but {ended}"
+    for name in record.plan.get("unread_inputs", ()):
+        yield f"nothing reads the input {name}. Connect it to the policy, or delete it"
     for name in dict.fromkeys(expected["axis"] for expected in result["expect"] if expected["at_s"] is not None):
         axis = record.plan["axes"][name]
         field = str(axis["mode"]).replace("impedance", "position")
@@ -80,11 +95,23 @@ def world_not_done(record: Record, result: Result) -> Iterator[str]:
         )
 
 
-def actions_not_done(record: Record, _result: Result) -> Iterator[str]:
+def actions_not_done(record: Record, result: Result) -> Iterator[str]:
     done = {event.get("number") for event in record.events_of("action") if event["worked"]}
     for number, action in enumerate(record.plan["actions"]):
         if number not in done:
             yield f"the action {action['do']} at {show(action['at_s'], 's')} was not done before the run ended"
+    rearms_s = [action["at_s"] for action in record.plan["actions"] if action["do"] == "rearm"]
+    first = next(iter(result["events"]), None)
+    if (
+        rearms_s
+        and first
+        and max(rearms_s) < first["time_s"]
+        and record.running.last()[f"{first['axis']}.state"] != State.ENABLED
+    ):
+        yield (
+            f"the rearm at {show(max(rearms_s), 's')} did nothing, since {first['axis']} dropped out only at "
+            f"{show(first['time_s'], 's')}. Move it later"
+        )
 
 
 def effects_not_tested(record: Record, result: Result) -> Iterator[str]:
@@ -96,7 +123,7 @@ def policies_silent(record: Record, result: Result) -> Iterator[str]:
         yield "the candidate in shadow never answered"
     if "policy.answers" in record.running and not record.running.last().get("policy.answers"):
         yield "the policy never answered"
-    is_steered = record.has_python_test or record.events_of("ordered") or record.events_of("waited")
+    is_steered = record.events_of("ordered") or record.events_of("waited")
     if record.plan.get("policy_kind") == "manual" and not is_steered:
         yield "the policy is `manual`, and no test gave it a command. Run it with `bench.start` and `live.command`"
 

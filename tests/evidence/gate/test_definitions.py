@@ -112,6 +112,15 @@ def test_every_case_of_a_matrix_needs_a_pass(lab):
     assert gate(lab)["decision"] == "rehearsal"
 
 
+def test_a_tests_own_value_excuses_no_case_of_the_matrix(lab):
+    file = scenario(lab, faults=[LOSS], matrix={"faults[0].probability": ["10 %", "20 %"]})
+    for level in ("10 %", "15 %"):
+        run(lab, file, test_values=[f"faults[0].probability={level}"], test=f"test_it.py::test_loss[{level}]")
+    assert whats(gate(lab)["missing"]).endswith("has no run that passed of: test [faults[0].probability=20 %]")
+    run(lab, file, test_values=["faults[0].probability=20 %"], test="test_it.py::test_loss[20 %]")
+    assert gate(lab)["decision"] == "rehearsal"
+
+
 def test_the_seeds_of_a_matrix_are_cases_unless_one_seed_replaces_them(lab):
     file = scenario(lab, matrix={"seed": [1, 2]})
     run(lab, file, seed=7)

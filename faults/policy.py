@@ -76,6 +76,10 @@ class PolicyRestart(PolicyFault):
     block = restart_policy
 
     @property
+    def takes_effect_after_s(self) -> float:
+        return self.downtime
+
+    @property
     def family(self) -> Family:
         return "state"
 

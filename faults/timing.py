@@ -58,6 +58,10 @@ class Delay(LinkFault):
 
     block = delay_frames
 
+    @property
+    def takes_effect_after_s(self) -> float:
+        return self.delay
+
     @model_validator(mode="after")
     def _check_jitter(self) -> Self:
         if self.jitter > self.delay:

@@ -111,6 +111,7 @@ def _planned_fault(assembly: Assembly, placed: PlacedFault) -> dict[str, Any]:
         "axes": placed.axes,
         "window_s": None if fault.when or fault.on_demand else (fault.start, fault.start + fault.duration),
         "triggered_for_s": fault.duration if fault.when else None,
+        "takes_effect_after_s": fault.takes_effect_after_s,
         "is_baseline": not fault.is_limit and any(level == harmless for level, harmless, _ in levels.values()),
         "is_swept": any(key in levels for key in swept),
         "replaces_value": fault.replaces_value,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from twinrig.evidence.freshness import is_stale
 from twinrig.evidence.record import Record
 from twinrig.evidence.temporal import EPSILON_S, Rows, Values
-from twinrig.files.expressions import Expression, names_in
+from twinrig.files.expressions import Expression, names_in, parse_condition
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.evaluator import HAIR, evaluate_table
 
@@ -131,7 +131,7 @@ class Reading(NamedTuple):
     until_s: float
     is_window: bool  # as opposed to one instant, for which a recent sample is enough
     is_judged: bool  # as opposed to a measurement without limits
-    check: Mapping[str, Any] | None = None  # as planned, if it is a check
+    planned: Mapping[str, Any] | None = None  # of a check or a measurement
 
 
 def readings_of(record: Record) -> Iterator[Reading]:
@@ -151,7 +151,32 @@ def readings_of(record: Record) -> Iterator[Reading]:
         from_s, until_s = (item["at_s"],) * 2 if is_instant else item["between_s"] or (0.0, end_s)
         has_limits = item["min"] is not None or item["max"] is not None
         signals = signals_in(item, "expression", "when", "to")
-        yield Reading(f"the measurement {item['name']}", signals, from_s, until_s, not is_instant, has_limits)
+        yield Reading(f"the measurement {item['name']}", signals, from_s, until_s, not is_instant, has_limits, item)
     for wait in (wait for wait in record.events_of("waited") if "frame" not in wait):
         signals = signals_in(wait, "condition")
         yield Reading(f"the wait for `{wait['condition']}`", signals, wait["time_s"], wait["time_s"], False, True)
+
+
+def times_when_true(record: Record, condition: str, from_s: float, until_s: float) -> Values:
+    times, margins = record.running["time"], margins_of(record, parse_condition(condition, record.running.units))
+    return times[(times >= from_s - EPSILON_S) & (times <= until_s + EPSILON_S) & (margins > 0)]
+
+
+def decided_at_s(record: Record, reading: Reading) -> float:
+    """Return when later data stops mattering: once an `eventually` is met, or a `time_from` has reached its `to`."""
+    planned, until_s = reading.planned or {}, reading.until_s
+    if planned.get("kind") not in ("eventually", "time_from"):
+        return until_s
+    true_s = times_when_true(record, planned["expression"], reading.from_s, until_s)
+    if planned.get("to") and len(true_s):
+        true_s = times_when_true(record, planned["to"], true_s[0], until_s)
+    if planned.get("held_for_s"):
+        return min(_first_lasting_s(true_s, planned["held_for_s"], record.plan["period_s"]), until_s)
+    return float(true_s.min(initial=until_s))
+
+
+def _first_lasting_s(true_s: Values, held_for_s: float, period_s: float) -> float:
+    """Return the first time at which a condition had been true for that long without a break."""
+    ticks = max(round(held_for_s / period_s), 1)
+    is_unbroken = true_s[ticks:] - true_s[:-ticks] < (ticks + 0.5) * period_s
+    return float(true_s[ticks:][is_unbroken].min(initial=np.inf))

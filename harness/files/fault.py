@@ -149,6 +149,11 @@ class Fault(Keys):
         """By default, each parameter of the block is the key of the same name."""
         return {name: getattr(self, name) for name in self.block.parameters if name not in LINK_PARAMETERS}
 
+    @property
+    def takes_effect_after_s(self) -> float:
+        """How long after its window opens the run must go on, for the fault to have had its full effect."""
+        return 0.0
+
     def dose(self, tally: Mapping[str, float], period_s: float) -> Dose | None:
         """From the totals, once `eligible` is more than 0."""
         return None

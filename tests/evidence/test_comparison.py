@@ -125,7 +125,7 @@ def test_the_hook_has_the_port_to_itself_once_and_its_failure_blocks(serve):
         "build = os.environ['TWINRIG_LABEL_BUILD']; print(build, file=open('flashed', 'a')); sys.exit(build == 'bad')"
     )
     bench = serve(changes={"actions.flash": {"command": [sys.executable, "-c", tool]}, "before_arming": "flash"})
-    scenario = bench.lab.scenario(duration="0.1 s")
+    scenario = bench.lab.scenario(duration="0.3 s")
     arguments = ("run", scenario, scenario, "--rig", bench.rig, "--label")
     assert bench.lab.command(*arguments, "build=2").returncode == 4
     assert bench.lab.command(*arguments, "build=2", "--arm").returncode == 0

@@ -34,7 +34,7 @@ def spawn(lab):
         process.wait()
 
 
-def scenario(lab, name, duration="0.2 s"):
+def scenario(lab, name, duration="0.3 s"):
     return lab.scenario(name=name, duration=duration, rate="200 Hz")
 
 

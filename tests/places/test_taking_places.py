@@ -36,7 +36,7 @@ def test_a_run_holds_the_place_from_before_lending_until_after_its_stop(lab, lab
     look = {"command": ["grep", "-q", f"acquired by {US}", str(lab.folder / "labgrid" / "coordinator.log")]}
     keys = labgrid.keys(client=str(find_client()))
     rig = lab.rig(changes=LOOSE_TIMING | keys | {"actions.look": look, "before_arming": "look"})
-    run = lab.run(lab.scenario(duration="0.2 s"), rig, None, arm=True)
+    run = lab.run(lab.scenario(duration="0.3 s"), rig, None, arm=True)
     assert run.verdict == "pass", run.reasons
     assert (labgrid.holders, labgrid.holder) == ([US], None)
     (event,) = run.record.events_of("place")
@@ -156,7 +156,7 @@ def test_the_runs_of_a_campaign_use_its_place_and_never_take_it_again(lab, labgr
     rig = load_rig(served.rig)
     with holding_place(rig, 0.0):
         environment = os.environ | place_environment(rig)
-        assert served.spawn("twinrig", "run", lab.scenario(duration="0.1 s"), env=environment).wait(120) == 0
+        assert served.spawn("twinrig", "run", lab.scenario(duration="0.3 s"), env=environment).wait(120) == 0
         assert labgrid.holder == US
         child = served.spawn("twinrig", "run", lab.scenario(duration="60 s"), env=environment)
         served.wait_until_turning()

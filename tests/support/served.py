@@ -117,7 +117,7 @@ class ServedBench:
 
     def run(self, scenario=None, **options):
         """From this process."""
-        return self.lab.run(scenario or self.lab.scenario(duration="0.1 s"), self.rig, None, arm=True, **options)
+        return self.lab.run(scenario or self.lab.scenario(duration="0.3 s"), self.rig, None, arm=True, **options)
 
     def close(self):
         for victim in self._victims:

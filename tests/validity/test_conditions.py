@@ -258,6 +258,23 @@ def test_a_world_may_stay_unfinished_if_the_scenario_checks_that(lab):
         ({**TRIPS, "policy": profile("velocity", ("0.8 s", "0 rad/s"), ("1 s", "40 rad/s"))}, "stimulus_incomplete"),
         ({"faults": [BIAS, {"kind": "stuck", "value": "3 rad/s"}], "checks": [READS_SEEN]}, "fault_no_effect"),
         ({**TRIPS, "actions": [{"at": "0.3 s", "do": "rearm"}]}, "action_not_done"),
+        ({"faults": [{"kind": "policy_restart", "start": "0.8 s", "downtime": "0.4 s"}]}, "window_incomplete"),
+        (
+            {"faults": [{"kind": "delay", "direction": "command", "delay": "60 ms", "start": "0.96 s"}]},
+            "window_incomplete",
+        ),
+        *(
+            ({"faults": [LOSS | {"start": "0.7 s"}], "checks": None} | judged, "fault_no_effect")
+            for judged in (
+                {"checks": [{"name": "fast", "eventually": "wheel.velocity > 15 rad/s"}]},
+                {"checks": [{"name": "fast", "eventually": "wheel.velocity > 15 rad/s", "held_for": "0.1 s"}]},
+                {
+                    "measurements": [
+                        {"name": "rise", "time_from": "time > 0 s", "to": "wheel.velocity > 15 rad/s", "max": "1 s"}
+                    ]
+                },
+            )
+        ),
         ({"inputs": {"unused": {"step": {"to": "5 rad/s"}}}}, "stimulus_incomplete"),
         *(
             (

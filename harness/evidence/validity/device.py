@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from twinrig.evidence.record import Record
 from twinrig.evidence.temporal import EPSILON_S, Values, window_means
-from twinrig.evidence.values import Reading, known_values, margins_of, readings_of
-from twinrig.files.expressions import parse_condition
+from twinrig.evidence.values import Reading, decided_at_s, known_values, readings_of, times_when_true
 from twinrig.files.units import show
 from twinrig.loop.axis import Mode, State
 
@@ -37,19 +36,13 @@ def _commanded_axes(record: Record) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 
 def _judged_until_s(record: Record, reading: Reading) -> float:
-    """Return when a check is decided: an `eventually` once it is met, and a `whenever` after its last trigger."""
-    check = reading.check or {}
-    if check.get("kind") not in ("eventually", "whenever"):
-        return reading.until_s
-    times, condition = (
-        record.running["time"],
-        parse_condition(check.get("trigger") or check["expression"], record.running.units),
-    )
-    is_inside = (times >= reading.from_s - EPSILON_S) & (times <= reading.until_s + EPSILON_S)
-    true_s = times[is_inside & (margins_of(record, condition) > 0)]
-    if not len(true_s):
-        return reading.until_s
-    return float(true_s[-1 if "trigger" in check else 0] + check.get("within_s", 0.0) + check.get("held_for_s", 0.0))
+    """Return when a reading last looks at its signals. A `whenever` does so only after a trigger."""
+    check = reading.planned or {}
+    if "trigger" in check and len(
+        triggers_s := times_when_true(record, check["trigger"], reading.from_s, reading.until_s)
+    ):
+        return float(triggers_s[-1] + check.get("within_s", 0.0) + check.get("held_for_s", 0.0))
+    return decided_at_s(record, reading)
 
 
 def is_state_checked(record: Record, axis: str, from_s: float, until_s: float, events: Collection[str] = ()) -> bool:
@@ -87,9 +80,11 @@ def drives_not_enabled(record: Record, result: Result) -> Iterator[str]:
         for reading in readings_of(record) if is_idle.any() else ():
             is_inside = (times >= reading.from_s - EPSILON_S) & (times <= _judged_until_s(record, reading) + EPSILON_S)
             is_about_it = reading.is_judged and any(signal.startswith(f"{name}.") for signal in reading.signals)
-            is_met_late = (reading.check or {}).get("kind") in ("eventually", "whenever") and not is_idle[
-                is_inside
-            ].all()
+            is_met_late = (reading.planned or {}).get("kind") in (
+                "eventually",
+                "whenever",
+                "time_from",
+            ) and not is_idle[is_inside].all()
             if is_about_it and is_inside.any() and not is_met_late and is_idle[is_inside].mean() > _MOST_IDLE_SHARE:
                 yield (
                     f"{name} was not enabled for {is_idle[is_inside].mean():.0%} of the window of {reading.name}. "

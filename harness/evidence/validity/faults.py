@@ -8,7 +8,7 @@ import numpy as np
 
 from twinrig.evidence.record import Record
 from twinrig.evidence.temporal import Values, greatest_before, window_means
-from twinrig.evidence.values import readings_of
+from twinrig.evidence.values import decided_at_s, readings_of
 from twinrig.files.units import show
 from twinrig.loop.axis import State
 
@@ -40,7 +40,9 @@ def _last_judged_s(record: Record) -> float:
     has_frame_checks = any(check["kind"] == "frames" for check in plan["checks"])
     if plan["expect"] or plan.get("effects") or "authority" in plan or has_frame_checks or record.has_python_test:
         return math.inf
-    return max((reading.until_s for reading in readings_of(record) if reading.is_judged), default=math.inf)
+    return max(
+        (decided_at_s(record, reading) for reading in readings_of(record) if reading.is_judged), default=math.inf
+    )
 
 
 def _are_drives_off(record: Record, fault: Fault, rows: Any) -> bool:
@@ -66,7 +68,7 @@ def _why_no_effect(record: Record, fault: Fault, events: list[dict[str, Any]]) -
     if fault["name"] in record.plan.get("unheeded_faults", ()):
         return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
     if len(rows) and signals.row(rows[0])["time"] > _last_judged_s(record):
-        return "it began after the last check had ended. Start it earlier, or extend a check's `between`"
+        return "it began after the last check was decided. Start it earlier, or add a check that covers it"
     if len(rows) and not fault.get("trips_drive") and _are_drives_off(record, fault, rows):
         return "its drive was off throughout. Add a `rearm` action before it"
     if len(rows) and (hiding := _hidden_by(record, fault, rows)):
@@ -105,7 +107,8 @@ def not_injected(record: Record, result: Result) -> Iterator[str]:
             yield f"the fault {fault['name']} never applied: its window never opened. Check its `start` or `when`"
         elif not fault["applied"] and not (fault["eligible"] and (fault.get("is_baseline") or fault.get("is_swept"))):
             eligible = f"{fault['eligible']} eligible frames or ticks"
-            yield f"the fault {fault['name']} never applied: it acted on none of {eligible}. Raise its level"
+            advice = "Raise its level" if fault["eligible"] else "Check its `axis` and `message`"
+            yield f"the fault {fault['name']} never applied: it acted on none of {eligible}. {advice}"
 
 
 def level_missed(record: Record, result: Result) -> Iterator[str]:

@@ -74,11 +74,12 @@ def windows_cut_short(record: Record, result: Result) -> Iterator[str]:
     for name, window_s in windows:
         if window_s and window_s[1] and (ended := _ends_before(record, window_s[1])):
             yield f"{name} was to last until {show(window_s[1], 's')}, but {ended}"
-    for fault in (fault for fault in result["faults"] if fault.get("triggered_for_s")):
-        active = np.flatnonzero(record.running[f"fault.{fault['name']}.active"])
-        until_s = record.running.row(active[0])["time"] + fault["triggered_for_s"] if len(active) else 0.0
-        if ended := _ends_before(record, until_s):
-            yield f"the fault {fault['name']} was to last until {show(until_s, 's')}, but {ended}"
+    for fault in result["faults"]:
+        needed_s = max(fault.get("triggered_for_s") or 0.0, fault.get("takes_effect_after_s", 0.0))
+        for first in np.flatnonzero(record.running[f"fault.{fault['name']}.active"])[:1] if needed_s else ():
+            until_s = record.running.row(first)["time"] + needed_s
+            if ended := _ends_before(record, until_s):
+                yield f"the fault {fault['name']} was to last until {show(until_s, 's')}, but {ended}"
 
 
 def world_not_done(record: Record, result: Result) -> Iterator[str]:

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from support.campaigns import junit_totals, latest, outcomes, run_campaign, spawn_campaign, write_campaign
+from support.lab import cruise
 from support.labgrid import PLACE, US, Labgrid
 from support.pages import Page
 from support.served import NO_WATCHDOG
@@ -34,8 +35,10 @@ def spawn(lab):
         process.wait()
 
 
-def scenario(lab, name, duration="0.3 s"):
-    return lab.scenario(name=name, duration=duration, rate="200 Hz")
+def scenario(lab, name, duration=None):
+    """Only a scenario with a duration gets as fast as `wait_until_turning` asks."""
+    policy = cruise("20 rad/s" if duration else "8 rad/s")
+    return lab.scenario(name=name, duration=duration or "0.3 s", rate="200 Hz", policy=policy)
 
 
 def wait_until_turning(served, campaign):

@@ -71,7 +71,11 @@ class Controls:
         if not isinstance(duration_s, int | float | None):
             raise TypeError(f"duration_s is {duration_s!r}; it must be a number of seconds")
         demanded_s = faults[name].duration if duration_s is None else duration_s
+        began_s = self._session.time_s or 0.0
         self._order("the fault", name, {fault_row(faults[name], "demanded_s"): demanded_s})
+        is_timed = duration_s is not None or "duration" in faults[name].model_fields_set
+        duration = demanded_s if is_timed and math.isfinite(demanded_s) else None
+        self._session.writer.event("injected", fault=name, time_s=began_s, duration_s=duration)
 
     def finish(self) -> None:
         if self._session.is_running:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Annotated, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from twinrig.files.component import Component
@@ -97,6 +99,16 @@ class Wave:
         return dict.fromkeys(OSCILLATION, 0.0) | {"length": math.inf, "repeat": math.inf} | self.oscillation
 
 
+def _check_peaks(points: NDArray[np.float64], rate_hz: float) -> None:
+    """Refuse a pulse that begins and ends between two ticks, and so would never be commanded."""
+    times_s, values = points.T
+    ticks_s = (np.floor(times_s * rate_hz + 1e-6) + np.array([[-1.0], [0.0], [1.0]])) / rate_hz
+    around = np.interp(ticks_s, times_s, values)
+    is_missed = np.maximum(values - around.max(axis=0), around.min(axis=0) - values) > 0.5 * np.ptp(values)
+    for time_s in times_s[is_missed & (times_s > 0)][:1]:
+        raise Problem(f"has a pulse at {time_s:g} s that falls between two ticks. Lengthen it, or raise `rate`.")
+
+
 class Waveform(Component):
     points: Annotated[list[tuple[Time, AnyQuantity]], Field(min_length=1)] | None = None
     step: Step | None = None
@@ -124,6 +136,8 @@ class Waveform(Component):
         fastest_hz = max(self.chirp.begin, self.chirp.to) if self.chirp else wave.parameters["frequency"]
         if max(fastest_hz, 0.499 / self.prbs.bit if self.prbs else 0.0) >= rate_hz / 2:
             raise Problem(f"changes too fast to be sampled at {rate_hz:g} Hz. Slow it, or raise `rate`.")
+        if self.points:
+            _check_peaks(np.array(wave.points, float), rate_hz)
 
     @property
     def schedule_ends_s(self) -> float:

@@ -293,6 +293,28 @@ def test_ordinary_mistakes_do_not_pass(lab, keys, code):
     assert lab.run(lab.scenario(**keys)).reason_codes == [code]
 
 
+@pytest.mark.parametrize(
+    ("injections", "codes"),
+    [
+        ([(0.4, 0.3)], []),
+        ([(0.8, 5.0), (0.9, -1.0)], []),
+        ([(0.8, 0.5)], ["window_incomplete"]),
+        ([(0.4, 0.5), (0.5, 0.1)], ["window_incomplete"]),
+    ],
+    ids=["whole", "withdrawn", "past the end", "replaced"],
+)
+def test_an_injected_fault_must_last_as_long_as_was_asked(lab, injections, codes):
+    live = lab.start(lab.scenario(faults=[LOSS | {"on_demand": True}]))
+    for time_s, duration_s in injections:
+        live.until(time_s).controls.inject("packet_loss", duration_s)
+    assert live.wait().reason_codes == codes
+
+
+def test_a_pulse_between_two_ticks_is_refused(lab):
+    pulse = profile("velocity", ("0.5003 s", "0 rad/s"), ("0.5006 s", "50 rad/s"), ("0.5009 s", "0 rad/s"))
+    assert "falls between two ticks" in lab.refusal(policy=pulse)
+
+
 def test_finishing_a_live_run_before_its_waveform_ends_is_invalid(lab):
     live = lab.start().until(0.1)
     live.controls.finish()

@@ -80,6 +80,22 @@ def windows_cut_short(record: Record, result: Result) -> Iterator[str]:
             until_s = record.running.row(first)["time"] + needed_s
             if ended := _ends_before(record, until_s):
                 yield f"the fault {fault['name']} was to last until {show(until_s, 's')}, but {ended}"
+    yield from _injections_cut_short(record)
+
+
+def _injections_cut_short(record: Record) -> Iterator[str]:
+    """Find an on-demand fault that the run's end, or a shorter injection, cut short. A withdrawal is meant to."""
+    injections = record.events_of("injected")
+    for number, event in enumerate(injections):
+        if (event["duration_s"] or 0.0) <= 0:
+            continue
+        until_s = event["time_s"] + event["duration_s"]
+        later = next((one for one in injections[number + 1 :] if one["fault"] == event["fault"]), None)
+        words = f"the fault {event['fault']} was to last until {show(until_s, 's')}"
+        if not later and (ended := _ends_before(record, until_s)):
+            yield f"{words}, but {ended}"
+        elif later and 0 < (later["duration_s"] or 0.0) < until_s - later["time_s"] - EPSILON_S:
+            yield f"{words}, but a second, shorter injection replaced it. Wait before injecting it again"
 
 
 def world_not_done(record: Record, result: Result) -> Iterator[str]:

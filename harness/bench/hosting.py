@@ -20,9 +20,9 @@ _POLL_S = 0.0002
 
 
 def _describe(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    is_ours = is_twinrigs([*traceback.walk_tb(error.__traceback__)][-1][0].f_globals.get("__name__"))
-    return f"{type(error).__name__}: {error}" + ("" if is_ours else f" ({frame.filename}:{frame.lineno})")
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    is_ours = is_twinrigs(frame.f_globals.get("__name__"))
+    return f"{type(error).__name__}: {error}" + ("" if is_ours else f" ({frame.f_code.co_filename}:{line})")
 
 
 class Host:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,7 +66,7 @@ def check_run(folder: Path) -> Comparison:
     # A run from an earlier release lacks the newer keys, which is no contradiction where they find nothing.
     found = {key: value for key, value in recomputed.items() if value or key in stored}
     differences = _differences(stored | {"path": None}, found | {"path": None})
-    if _rules_of(stored, ["definition" in run.record.plan]) == RULES_VERSION:
+    if _rules_of(stored, "definition" in run.record.plan) == RULES_VERSION:
         return Comparison(differences)
     was, now = stored.get("verdict"), recomputed["verdict"]
     # Rules differ in what makes a test valid. No rules let a failed or an aborted run pass.
@@ -76,9 +76,9 @@ def check_run(folder: Path) -> Comparison:
     return Comparison(kept, f"{folder.name} was judged {was}, and is now {now}{reasons}" if was != now else None)
 
 
-def _rules_of(stored: Mapping[str, Any], are_runs_new: Iterable[bool]) -> int:
+def _rules_of(stored: Mapping[str, Any], has_definitions: bool) -> int:
     """Return the version of the rules that made a result. It cannot be older than the runs that it is about."""
-    return max(int(stored.get("rules_version", 1)), RULES_WITH_DEFINITIONS if any(are_runs_new) else 1)
+    return max(int(stored.get("rules_version", 1)), RULES_WITH_DEFINITIONS if has_definitions else 1)
 
 
 def release_of(run: Path) -> str | None:
@@ -94,7 +94,7 @@ def check_gate(folder: Path, manifest: Path, runs: Path) -> tuple[dict[str, Any]
     stored = read_stored(folder / GATE_FILE, "gate")
     recomputed = decide(manifest, runs, str(stored["decided_at"]))
     plans = (read_json(run / PLAN_FILE) or {} for run in run_folders(runs))
-    if _rules_of(stored, ("definition" in plan for plan in plans)) == RULES_VERSION:
+    if _rules_of(stored, any("definition" in plan for plan in plans)) == RULES_VERSION:
         return recomputed, recomputed, Comparison(_differences(stored, recomputed))
     # The subject and the sources of the runs do not depend on the rules.
     sources = {run["source"] for run in (*recomputed["runs"], *recomputed["set_aside"])}

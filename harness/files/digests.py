@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from importlib.util import decode_source
 from pathlib import Path
 
+from twinrig.files.stored import sha256_of
 from twinrig.files.text import decode_saved, read_bytes
 
 MAX_SOURCE_BYTES = 64 * 2**20
@@ -65,5 +66,4 @@ def file_digest(path: Path) -> str:
     if path.suffix == ".py":
         with contextlib.suppress(SyntaxError):
             return source_digest(parse_source(path))
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return sha256_of(path)

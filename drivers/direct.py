@@ -55,8 +55,9 @@ def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, 
         values[0], values[1] = torque_limit, velocity_limit
     if asked.activity == Activity.CUT:
         push_frame(frames, clock.now_ns, Kind.DISABLE, 0, Role.STOP, own.axis)
-    elif asked.activity == Activity.COMMAND:
-        values = _floats(push_frame(frames, clock.now_ns, Kind.SETPOINT, 48, Role.SETPOINT, own.axis))
+    elif asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD:
+        role = Role.SETPOINT if asked.activity == Activity.COMMAND else Role.STOP
+        values = _floats(push_frame(frames, clock.now_ns, Kind.SETPOINT, 48, role, own.axis))
         values[0], values[1], values[2] = asked.mode, asked.position, asked.velocity
         values[3], values[4], values[5] = asked.torque, asked.kp, asked.kd
     elif asked.activity >= Activity.FEED:
@@ -186,6 +187,14 @@ class Direct(Driver):
     @property
     def modes(self) -> frozenset[Mode]:
         return self._original.modes if self._original else frozenset(Mode) - {Mode.NONE}
+
+    @property
+    def hold_mode(self) -> Mode:
+        return self._original.hold_mode if self._original else Mode.POSITION
+
+    @property
+    def trip_torque(self) -> float:
+        return self._original.trip_torque if self._original else super().trip_torque
 
     @property
     def sent_limits(self) -> frozenset[str]:

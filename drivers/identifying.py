@@ -1,20 +1,12 @@
 """What drivers share in telling which device is on a link."""
 
 import re
-from collections.abc import Iterable
 
-from twinrig.files.link import Finding
-from twinrig.loop.procedure import Refusal
+from twinrig.files.link import OTHER_COMMANDER, Finding
 
 
 def other_commander(found: str) -> Finding:
-    return Finding("problem", "other commander", found, "Stop that program or unplug that controller.")
-
-
-def refuse_problems(findings: Iterable[Finding]) -> None:
-    for finding in findings:
-        if finding.level == "problem":
-            raise Refusal(f"{finding.found}. {finding.fix}")
+    return Finding("problem", OTHER_COMMANDER, found, "Stop that program or unplug that controller.")
 
 
 def emulated_serial_number(own: str | None, of_rig: str | None, pattern: str, default: int) -> int:

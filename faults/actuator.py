@@ -18,6 +18,7 @@ from twinrig.loop.block import block, clamp
 from twinrig.loop.primitives import Record
 
 _NEAR_LIMIT = 0.95  # a reported torque ripples about the limit that holds it
+_AVERAGE_S, _MOST_AVERAGED = 0.01, 1.2  # so that one noisy sample does not end a stretch at the limit
 _LIMIT_ROUNDING = 0.02
 _DERATES_FROM = 0.5  # of the heat at which only the continuous torque is left
 _DERATES_EVERY_S = 0.02  # each new limit is a frame on the wire
@@ -35,15 +36,17 @@ class ActuatorFault(AxisFault):
         return "actuation"
 
 
-def _limit_torque(inputs: Record, command: Record, torque_nm: float, dt_s: float) -> None:
+def _limit_torque(inputs: Record, command: Record, state: Record, torque_nm: float, dt_s: float) -> None:
     command.eligible += 1
+    reported_nm = abs(inputs.readback_torque) if math.isfinite(inputs.readback_torque) else 0.0
+    state.mean_nm += (min(reported_nm, _MOST_AVERAGED * torque_nm) - state.mean_nm) * dt_s / (dt_s + _AVERAGE_S)
     if torque_nm >= command.torque_limit:
         return
     in_force_nm, is_bound = torque_nm, abs(command.torque) > torque_nm
     if command.mode != Mode.TORQUE:
         # The drive closes the loop, so its own limit is lowered. That counts once it has reached the wire.
         command.torque_limit = torque_nm
-        in_force_nm, is_bound = inputs.sent_torque_limit, abs(inputs.readback_torque) >= _NEAR_LIMIT * torque_nm
+        in_force_nm, is_bound = inputs.sent_torque_limit, max(reported_nm, state.mean_nm) >= _NEAR_LIMIT * torque_nm
     if in_force_nm <= torque_nm * (1 + _LIMIT_ROUNDING) + 1e-9:
         lowest_nm = in_force_nm if in_force_nm >= torque_nm * (1 - _LIMIT_ROUNDING) else torque_nm  # or another's
         command.dose = min(command.dose, lowest_nm) if command.applied else lowest_nm
@@ -52,10 +55,10 @@ def _limit_torque(inputs: Record, command: Record, torque_nm: float, dt_s: float
     command.torque = clamp(command.torque, -torque_nm, torque_nm)
 
 
-@block(reads=_LIMIT_READS, writes=_LIMIT_WRITES, parameters=["torque"])
-def saturate(inputs: Record, command: Record, limit: Record, _: Record, clock: Record) -> None:
+@block(reads=_LIMIT_READS, writes=_LIMIT_WRITES, parameters=["torque"], state=["mean_nm"])
+def saturate(inputs: Record, command: Record, limit: Record, state: Record, clock: Record) -> None:
     if inputs.active and inputs.commanding:
-        _limit_torque(inputs, command, limit.torque, clock.dt_s)
+        _limit_torque(inputs, command, state, limit.torque, clock.dt_s)
 
 
 class Saturation(ActuatorFault):
@@ -77,7 +80,7 @@ class Saturation(ActuatorFault):
     reads=[*_LIMIT_READS, "sent_torque"],
     writes=_LIMIT_WRITES,
     parameters=["torque", "time_constant"],
-    state=["heat", "time_s", "derating", "next_s"],
+    state=["heat", "time_s", "derating", "next_s", "mean_nm"],
 )
 def derate(inputs: Record, command: Record, motor: Record, state: Record, clock: Record) -> None:
     """A heat of 1 is where the continuous torque settles."""
@@ -90,7 +93,7 @@ def derate(inputs: Record, command: Record, motor: Record, state: Record, clock:
         state.next_s = clock.time_s + _DERATES_EVERY_S - 1e-9
     if inputs.active and inputs.commanding:
         limit_nm = command.torque_limit + state.derating * (motor.torque - command.torque_limit)
-        _limit_torque(inputs, command, limit_nm, clock.dt_s)
+        _limit_torque(inputs, command, state, limit_nm, clock.dt_s)
 
 
 class ThermalDerating(Saturation):

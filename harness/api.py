@@ -20,7 +20,8 @@ from twinrig.evidence.run import Run
 from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import FileError
 from twinrig.files.reason_codes import ReasonCode
-from twinrig.files.rig import is_rig_override
+from twinrig.files.rig import Rig, is_rig_override, load_rig
+from twinrig.files.safeguards import GUARDING_PARAMETER
 from twinrig.loop.cache import Progress
 
 __all__ = ["Bench", "LiveRun", "RunNotPassed", "Wanted", "run"]
@@ -31,6 +32,15 @@ _SAFE_RIG_CHANGE = re.compile(r"\s*axes\.\w+\.(twin|emulator|configure|snapshot)
 
 def _assignments(changes: Mapping[str, Any] | None) -> list[str]:
     return [f"{key}={value}" for key, value in (changes or {}).items()]
+
+
+def _refuse_changed_guards(rig: Rig, options: Options) -> None:
+    """Raises FileError if a test's values change a drive setting that a safeguard relies on."""
+    written = load_rig(options.rig, options.form, filter(is_rig_override, options.overrides))
+    for name, axis in rig.axes.items():
+        for parameter, _ in axis.configure.items() ^ written.axes[name].configure.items():
+            if GUARDING_PARAMETER.search(parameter):
+                raise FileError(f"set axes.{name}.configure: a test cannot change {parameter}. Edit the rig.")
 
 
 def run(
@@ -100,6 +110,8 @@ class Bench:
         for change in filter(is_rig_override, _assignments(set)):
             if assembly.rig.form == "bench" and not _SAFE_RIG_CHANGE.match(change):
                 raise FileError(f"set {change}: a test cannot change a real rig's limits or wiring. Edit the rig.")
+        if assembly.rig.form == "bench" and set:
+            _refuse_changed_guards(assembly.rig, options)
         return self._start(assembly, Wanted(Verdict(verdict), reason))
 
     def _start(self, assembly: Assembly, wanted: Wanted) -> LiveRun:

@@ -12,6 +12,7 @@ axes:
     link: can0
     node: 10
     status_rate: 500 Hz             # of the drive's status messages 1 and 5
+    motor_current: 60 A             # the drive's Motor Current Max
     pole_pairs: 7
     torque_constant: 0.04 N*m/A
     watchdog: 100 ms

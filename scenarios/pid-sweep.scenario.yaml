@@ -14,7 +14,7 @@ policy:
   setpoint: inputs.target
   kp: 0.8 N*m/rad
   ki: 2 N*m/rad/s
-  kd: 0.03 N*m*s/rad
+  kd: 0.025 N*m*s/rad
   derivative_filter: 2 ms
   limit: 0.3 N*m
 

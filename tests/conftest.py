@@ -30,6 +30,7 @@ def pytest_collection_modifyitems(items):
 def _private_state(tmp_path_factory, monkeypatch):
     """No test may see, or leave, the locks and dirty marks of this computer's real rigs."""
     monkeypatch.setenv("TWINRIG_STATE", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("user-state")))
 
 
 @pytest.fixture

@@ -110,7 +110,7 @@ def decode_commands(
                 offset += (entry & 0xFF) // 8
         elif frame.id == Id.HEARTBEAT + int(own.master_node):
             sent.fed_time = clock.now_s
-        elif frame.id == Id.NMT and frame.length == 2 and frame.data[1] == own.node:
+        elif frame.id == Id.NMT and frame.length == 2 and (frame.data[1] == 0 or frame.data[1] == own.node):
             state.is_started = frame.data[0] == Nmt.START
         elif is_sdo(frame, Id.SDO_REQUEST, own.node) and clock.phase <= Phase.STOPPING:  # later ones restore settings
             size = expedited_size(frame, Sdo.WRITE)

@@ -2,6 +2,7 @@
 
 import io
 import re
+import struct
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -27,6 +28,11 @@ class Entry:
     writable: bool
     mappable: bool
     value: int | None  # a DCF's, or else the default
+
+    @property
+    def size(self) -> int:
+        """In bytes, or 0 if it is not a number of up to 32 bits."""
+        return struct.calcsize(f"<{self.format}") if self.format else 0
 
 
 def parse_key(text: str) -> int | None:

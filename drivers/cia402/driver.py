@@ -3,35 +3,40 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from twinrig.drivers.cia402 import codec, emulator, encoder, feedback, parameters
+from numpy.typing import ArrayLike
+
+from twinrig.drivers.cia402 import codec, emulator, encoder, feedback, hazards, parameters, preparation
 from twinrig.drivers.cia402.description import parse_key
-from twinrig.drivers.cia402.dictionary import dictionary_table
+from twinrig.drivers.cia402.dictionary import dictionary_table, emulated_objects
 from twinrig.drivers.cia402.keys import PER_MILLE, SERIAL_NUMBER, Cia402Firmware, Cia402Keys, mode_bit
 from twinrig.drivers.cia402.layout import TARGETS, layout_table
 from twinrig.drivers.cia402.objects import (
     EMULATOR_NAME,
+    LSS_ID,
     MODE_CODE_SUM,
     PROFILE,
     SDO_BYTES,
     Id,
+    Nmt,
     Obj,
     Sdo,
     Status,
     Word,
     status_of,
 )
-from twinrig.drivers.cia402.preparation import prepare
 from twinrig.drivers.cia402.sdo import SETTLE_S, Aborted, Client, Unanswered
+from twinrig.drivers.cia402.sdo_channel import ANSWERED_TABLE
+from twinrig.drivers.cia402.settings import Settings
 from twinrig.drivers.cia402.wording import describe_error, describe_object, describe_status
-from twinrig.drivers.identifying import emulated_serial_number, other_commander, refuse_problems
+from twinrig.drivers.identifying import emulated_serial_number, other_commander
 from twinrig.files.driver import DriverBlocks, Identity, Traffic
-from twinrig.files.link import Finding
+from twinrig.files.link import Finding, refuse_problems
 from twinrig.loop.axis import Mode
 from twinrig.loop.frames import Message
 from twinrig.loop.procedure import Expect, Listen, Procedure, Refusal, Wait
 
 _LISTEN_S, _SLOW_HEARTBEAT_S = 0.12, 1.0
-_CYCLE_TIME_WAIT_S = 0.1
+_CYCLE_TIME_WAIT_S = 0.2
 _POLLS_PER_READBACK = 4
 _RATING_TOLERANCE = 0.01
 _EMULATOR_SERIAL_NUMBER = 0xE0000000
@@ -50,26 +55,40 @@ class Cia402(Cia402Keys):
         return f"canopen {self.node}"
 
     @property
+    def largest_burst(self) -> int:
+        return 4 + sum(pdo.to_drive for pdo in self.layout)  # with NMT, an SDO, the heartbeat and SYNC
+
+    @property
     def polls_feed_watchdog(self) -> bool:
         return False
 
     def blocks(self) -> DriverBlocks:
-        saved = self.layout if self.mapping == "keep" else None
-        named = parameters.sizes_of((*self.configure, *self.snapshot), self.entries)
         return DriverBlocks(
             feedback.decode_feedback,
             encoder.encode,
             codec.decode_commands,
             emulator.firmware,
             after_all=encoder.synchronise,
-            tables=[layout_table(self.layout), dictionary_table(self.node, saved, self._temperature_key, named)],
+            mark_hazards=hazards.mark_hazards,
+            tables=[layout_table(self.layout), ANSWERED_TABLE],
         )
+
+    def firmware_tables(self, firmware: Cia402Firmware) -> Sequence[ArrayLike]:
+        saved = self.layout if self.mapping == "keep" else None
+        named = parameters.sizes_of((*self.configure, *self.snapshot), self.entries)
+        objects = emulated_objects(self.node, saved, self._temperature_key, named)
+        defaults: dict[int, int] = dict.fromkeys((Obj.MAX_TORQUE, Obj.MAX_CURRENT), firmware.max_torque)
+        defaults[Obj.SYNC_PERIOD] = round(1e6 * firmware.sync_period)
+        second_watch = (self.heartbeat_node << 16 | 1000) * firmware.watches_master
+        absent = [] if firmware.has_error_behaviour else [Obj.ERROR_BEHAVIOUR]
+        return [dictionary_table(objects, {**defaults, Obj.WATCHED_HEARTBEAT + 1: second_watch}, absent, self.entries)]
 
     def constants(self) -> Mapping[str, float]:
         return self.steps | {
             "node": self.node,
             "master_node": self.heartbeat_node,
             "neutral_mode": self.neutral_mode,
+            "polls_torque": not self.maps(Obj.TORQUE_ACTUAL),
             "maps_mode": self.maps(Obj.MODE),
             "sdo_gap_s": min(encoder.SDO_GAP_S, self.limits.readback_age / _POLLS_PER_READBACK),
             "limit_key": self.limit_key,
@@ -106,7 +125,7 @@ class Cia402(Cia402Keys):
         ]
 
     def may_heed(self, message: Message) -> bool:
-        shared = (Id.NMT, Id.SYNC, Id.HEARTBEAT + self.heartbeat_node, 0x7E5)  # the last is LSS, which re-addresses
+        shared = (Id.NMT, Id.SYNC, Id.HEARTBEAT + self.heartbeat_node, LSS_ID)
         is_its_own = message.id < 0x800 and message.id & 0x7F == self.node
         return is_its_own or message.id in shared or any(message.id == pdo.can_id for pdo in self.layout)
 
@@ -164,8 +183,16 @@ class Cia402(Cia402Keys):
     def write_parameter(self, name: str, value: str) -> Procedure[None]:
         return parameters.write_parameter(self._client, name, value, self.entries)
 
-    def prepare(self) -> Procedure[Procedure[None]]:
-        return prepare(self, self._client)
+    def check_settings(self) -> Procedure[list[Finding]]:
+        return preparation.check_settings(self, self._client)
+
+    def prepare(self) -> Procedure[None]:
+        return preparation.prepare(self, self._client)
+
+    def restore_setting(self, name: str, value: str) -> Procedure[None]:
+        yield from self._client.command(Nmt.PRE_OPERATIONAL)
+        if not (yield from Settings(self._client).restore(name, value)):
+            yield from self.write_parameter(name, value)
 
     def clear_errors(self) -> Procedure[None]:
         """It is the rising edge that resets, and a drive may sample the word only now and then."""

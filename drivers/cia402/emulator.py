@@ -28,9 +28,9 @@ from twinrig.drivers.cia402.objects import (
 from twinrig.drivers.cia402.server import end_pending, receive_rpdo, send_emcy, send_tpdos, serve_sdo
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.frames import QUEUE, Role, frame_at, get_unsigned, to_signed
+from twinrig.loop.frames import FRAME, QUEUE, Role, frame_at, get_unsigned, put_integer, to_signed
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record
+from twinrig.loop.primitives import Record, stack_record
 
 SETTINGS = (
     "heartbeat_period",
@@ -39,6 +39,7 @@ SETTINGS = (
     "quick_stop_option",
     "old_target_velocity",
     "hears_sync",
+    "loop_period",
 )
 _POWERED = (Status.READY_TO_SWITCH_ON, Status.SWITCHED_ON, Status.OPERATION_ENABLED)
 _NEXT = {
@@ -63,16 +64,17 @@ _END_OF_COMMUNICATION, _END_OF_ALL = 0x200000, 0x1000000
 
 @block(
     reads=FIRMWARE_INPUTS,
-    writes=FIRMWARE_OUTPUTS,
+    writes=[*FIRMWARE_OUTPUTS, "dropped_requests"],
     parameters=[
         *("axis", "node", "watchdog_s", "has_own_timeout", "serial_number", "supported_modes", "ignored_mode"),
         *("temperature_key", "temperature_step_degc", *STEPS, *SETTINGS),
     ],
     state=[
         *("nmt", "status", "told_status", "word", "syncs", "sent_bytes"),
-        *("watched", "fed_s", "heartbeat_s", "ramp_rad_s", "has_run"),
+        *("watched", "fed_s", "heartbeat_s", "ramp_rad_s", "has_run", "sync_s"),
+        *("is_asked", "request_low", "request_high", "answered_s"),
     ],
-    memories=[QUEUE, QUEUE, VALUES, VALUES],
+    memories=[QUEUE, QUEUE, VALUES],
 )
 def firmware(
     motor: Record,
@@ -82,7 +84,6 @@ def firmware(
     clock: Record,
     commands: Record,
     replies: Record,
-    _layout: Record,
     objects: Record,
 ) -> None:
     if motor.booting:
@@ -99,6 +100,7 @@ def firmware(
     _obey(motor, own, state, clock, replies, objects)
     for index in range(commands.count):
         _receive(frame_at(commands, index), motor, drive, own, state, clock, replies, objects)
+    _answer_if_due(motor, drive, own, state, clock, replies, objects)
     _drive_motor(motor, drive, own, state, clock, objects)
     if state.status != state.told_status and state.nmt == NodeState.OPERATIONAL:
         send_tpdos(0, own, clock, replies, objects)
@@ -122,6 +124,7 @@ def _reset(below_key: int, own: Record, state: Record, objects: Record) -> None:
     put(objects, Obj.SERIAL_NUMBER, int(own.serial_number))
     put(objects, Obj.HEARTBEAT_PERIOD, round(1000.0 * own.heartbeat_period))
     state.nmt, state.sent_bytes, state.fed_s = NodeState.BOOT_UP, -1.0, math.inf
+    state.is_asked, state.sync_s = 0.0, math.inf
 
 
 def _power_on(motor: Record, drive: Record, own: Record, state: Record, objects: Record) -> None:
@@ -139,6 +142,25 @@ def _power_on(motor: Record, drive: Record, own: Record, state: Record, objects:
     drive.origin += motor.position if state.has_run else 0.0  # an incremental encoder counts from 0 again
 
 
+def _watched(objects: Record) -> int:
+    first = get(objects, Obj.WATCHED_HEARTBEAT)
+    return first if first & 0xFFFF else get(objects, Obj.WATCHED_HEARTBEAT + 1)
+
+
+def _answer_if_due(
+    motor: Record, drive: Record, own: Record, state: Record, clock: Record, replies: Record, objects: Record
+) -> None:
+    if not state.is_asked or clock.now_s - state.answered_s < own.loop_period - 1e-9:
+        return
+    request = stack_record(FRAME)
+    put_integer(request, 0, 4, int(state.request_low))
+    put_integer(request, 4, 4, int(state.request_high))
+    state.is_asked, state.answered_s = 0.0, clock.now_s
+    reply = push(replies, clock, own, Id.SDO_REPLY + int(own.node), SDO_BYTES, Role.FEEDBACK)
+    serve_sdo(request, reply, drive, own, state, objects)
+    _obey(motor, own, state, clock, replies, objects)
+
+
 def _receive(
     frame: Record,
     motor: Record,
@@ -151,17 +173,23 @@ def _receive(
 ) -> None:
     if frame.flags:
         return
-    watched = get(objects, Obj.WATCHED_HEARTBEAT)
+    watched = _watched(objects)
     if frame.id == Id.NMT:
         if frame.length == 2 and (frame.data[1] == 0 or frame.data[1] == own.node):
             _manage(get_unsigned(frame, 0, 1), drive, own, state, objects)
     elif watched & 0xFFFF and frame.id == Id.HEARTBEAT + (watched >> 16 & 0x7F) and frame.length == 1:
         state.watched, state.fed_s = watched, clock.now_s
     elif is_sdo(frame, Id.SDO_REQUEST, own.node):
-        if state.nmt != NodeState.STOPPED and frame.data[0] != Sdo.ABORT:
-            reply = push(replies, clock, own, Id.SDO_REPLY + int(own.node), SDO_BYTES, Role.FEEDBACK)
-            serve_sdo(frame, reply, drive, own, state, objects)
-            _obey(motor, own, state, clock, replies, objects)
+        is_busy = state.is_asked != 0.0 or state.answered_s == clock.now_s
+        if state.nmt != NodeState.STOPPED and frame.data[0] != Sdo.ABORT and not is_busy:
+            state.is_asked, state.request_low, state.request_high = (
+                1.0,
+                get_unsigned(frame, 0, 4),
+                get_unsigned(frame, 4, 4),
+            )
+            _answer_if_due(motor, drive, own, state, clock, replies, objects)
+        else:
+            drive.dropped_requests += is_busy
     elif state.nmt != NodeState.OPERATIONAL:
         return
     elif frame.id != Id.SYNC:
@@ -170,7 +198,7 @@ def _receive(
     elif frame.length != (1 if get(objects, Obj.SYNC_OVERFLOW) else 0):
         send_emcy(Error.SYNC_LENGTH, own, clock, replies, objects)
     elif own.hears_sync:
-        state.syncs += 1
+        state.syncs, state.sync_s = state.syncs + 1, clock.now_s
         send_tpdos(int(state.syncs), own, clock, replies, objects)
         end_pending(objects, True)
         _obey(motor, own, state, clock, replies, objects)
@@ -212,11 +240,15 @@ def _report(code: int, own: Record, clock: Record, replies: Record, objects: Rec
 def _protect(
     motor: Record, drive: Record, own: Record, state: Record, clock: Record, replies: Record, objects: Record
 ) -> None:
-    trouble, watched = _trouble(motor), get(objects, Obj.WATCHED_HEARTBEAT)
+    trouble, watched = _trouble(motor), _watched(objects)
     is_faulted = int(state.status) & FAULT_BIT != 0
     if trouble and not (is_faulted and get(objects, Obj.ERROR_CODE) == trouble):
         _report(trouble, own, clock, replies, objects)
         state.status = Status.FAULT if is_faulted else Status.FAULT_REACTION_ACTIVE
+    sync_period_s = get(objects, Obj.SYNC_PERIOD) / 1e6
+    if sync_period_s and clock.now_s - state.sync_s > 1.5 * sync_period_s and not is_faulted:
+        _report(Error.SYNC_LOST, own, clock, replies, objects)
+        state.status, state.sync_s = Status.FAULT_REACTION_ACTIVE, math.inf
     timeout_s = own.watchdog_s if own.has_own_timeout else (watched & 0xFFFF) / 1000.0
     if watched != state.watched:
         state.fed_s = math.inf

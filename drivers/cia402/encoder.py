@@ -1,24 +1,16 @@
 """What the host sends in each tick.
 
 PDOs are used only on a node that this machine has started, since otherwise its map is not known. Stopping and
-reading back work by SDO, which needs no set-up. A drive serves one SDO at a time, so the tick spaces its requests
-and gives way to procedures.
+reading back work by SDO, which needs no set-up. The stop's controlword goes first, then a procedure's request, then
+the tick's own settings and polls.
 """
 
 import math
 
-from twinrig.drivers.cia402.codec import (
-    RAD_S_PER_RPM,
-    STEPS,
-    expedited_size,
-    fill_sdo,
-    is_sdo,
-    push,
-    sdo_key,
-    to_counts,
-)
+from twinrig.drivers.cia402 import sdo_channel
+from twinrig.drivers.cia402.codec import RAD_S_PER_RPM, STEPS, expedited_size, push, sdo_key, to_counts
 from twinrig.drivers.cia402.layout import CAN_ID, COUNT, ENTRIES, LENGTH, MODES, STRIDE
-from twinrig.drivers.cia402.objects import MODE_CODE_SUM, SDO_BYTES, Id, Nmt, NodeState, Obj, Sdo, Word
+from twinrig.drivers.cia402.objects import MODE_CODE_SUM, Id, Nmt, NodeState, Obj, Sdo, Word
 from twinrig.loop.axis import ENCODER_INPUTS, NEVER, Activity, Cause, Mode, State
 from twinrig.loop.block import block, clamp, values_of
 from twinrig.loop.frames import QUEUE, Role, copy_frame, frame_at, get_unsigned, push_frame, put_integer
@@ -31,10 +23,10 @@ HEARTBEATS_PER_WATCHDOG = 10  # so that a link must lose nearly everything to tr
 _GIVE_WAY_S = 0.03
 _REPEAT_STOP_S = 0.02
 _IN_FLIGHT_S = 0.005
-_LONGEST_SDO_GAP_S = 0.01  # a slower tick sends several requests, or readback would be too old
 _EVERY_MODE = -1
 _EPSILON_S = 1e-9
 _MOTION_POLLS = (int(Obj.STATUSWORD), int(Obj.VELOCITY_ACTUAL), int(Obj.POSITION_ACTUAL), int(Obj.TORQUE_ACTUAL))
+_STOP_ROUND = 3  # a stop does without the torque and the slow polls, so that a slow drive's readback stays fresh
 _ROUND = len(_MOTION_POLLS) + 1  # the last turn goes to one of the slow polls
 
 
@@ -51,24 +43,60 @@ def speed_limit_rpm(limit_rad_s: float) -> int:
     reads=ENCODER_INPUTS,
     parameters=[
         *("axis", "node", "master_node", "watchdog_s", "poll_every"),
-        *("neutral_mode", "maps_mode", "sdo_gap_s", "limit_key", "temperature_key", *STEPS),
+        *("neutral_mode", "maps_mode", "sdo_gap_s", "limit_key", "temperature_key", "polls_torque", *STEPS),
     ],
     state={
         **dict.fromkeys(("ticks", "last_activity", "word", "was_enabled", "hold_rad", "has_fed"), 0.0),
-        **dict.fromkeys(("is_in_setup", "cycle_writes", "polls", "slow_polls"), 0.0),
-        **dict.fromkeys(("heartbeat_s", "request_s", "procedure_s", "stop_s"), NEVER),
+        **dict.fromkeys(("cycle_writes", "polls", "slow_polls", "owes_word"), 0.0),
+        **dict.fromkeys(("heartbeat_s", "stop_s"), NEVER),
+        **sdo_channel.STATE,
         "cut_s": math.inf,
     },
-    memories=[QUEUE, VALUES],
+    memories=[QUEUE, VALUES, VALUES],
 )
-def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record, layout: Record) -> None:
+def encode(
+    asked: Record,
+    _: Record,
+    own: Record,
+    state: Record,
+    clock: Record,
+    frames: Record,
+    layout: Record,
+    answered: Record,
+) -> None:
     is_cycle = state.ticks % own.poll_every == 0.0  # counted in silence too, to keep a link's axes in step
     state.ticks += 1
-    _follow_procedures(asked, own, state, clock, frames)
-    activity = asked.activity
-    if activity == Activity.SILENT:
-        return
-    state.is_in_setup = clock.phase == Phase.SETUP or (state.is_in_setup != 0.0 and activity != Activity.COMMAND)
+    if state.was_enabled and asked.drive_state != State.ENABLED:  # a mapped controlword never enables by itself
+        state.word = Word.DISABLE_VOLTAGE
+    state.was_enabled = asked.drive_state == State.ENABLED
+    sdo_channel.hold_procedures_request(own, state, frames)
+    state.is_held = state.is_held != 0.0 and clock.phase != Phase.STOPPING  # it might be an enable
+    if state.is_held and not state.owes_word and sdo_channel.is_free(state, clock, answered, sdo_channel.PATIENCE_S):
+        frame = sdo_channel.release_request(own, state, clock, frames)
+        if expedited_size(frame, Sdo.WRITE) and sdo_key(frame) == Obj.CONTROLWORD:
+            state.word = get_unsigned(frame, 4, 2)  # for a mapped controlword to repeat
+    # Without PDOs only a quick stop can hold a load. The set-up has made it one that stays enabled.
+    activity = Activity.BRAKE if asked.activity == Activity.HOLD and not asked.sent_mode else asked.activity
+    if activity != Activity.SILENT:
+        _push_cyclic(asked, activity, is_cycle, own, state, clock, frames, layout)
+    if state.owes_word:
+        if sdo_channel.is_free(state, clock, answered, sdo_channel.STOP_PATIENCE_S):
+            state.owes_word, state.stop_s = 0.0, clock.now_s
+            sdo_channel.request(Obj.CONTROLWORD, 2, int(state.word), Role.STOP, own, state, clock, frames)
+    elif sdo_channel.is_free(state, clock, answered, sdo_channel.PATIENCE_S):
+        _push_request(asked, own, state, clock, frames, values_of(answered)[0])
+
+
+def _push_cyclic(
+    asked: Record,
+    activity: float,
+    is_cycle: bool,
+    own: Record,
+    state: Record,
+    clock: Record,
+    frames: Record,
+    layout: Record,
+) -> None:
     is_first = activity != state.last_activity
     if activity == Activity.NEUTRAL and state.last_activity == Activity.FEED:
         state.cycle_writes = 2.0
@@ -77,51 +105,45 @@ def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, 
         state.cut_s = min(state.cut_s, clock.now_s) if activity == Activity.CUT else math.inf
     if activity >= Activity.BRAKE:
         _stop(asked, own, state, clock, frames, is_first)
-    if asked.sent_mode and (is_cycle or (is_first and activity >= Activity.BRAKE)):
+    if asked.sent_mode and (is_cycle or (is_first and activity >= Activity.HOLD)):
         if activity >= Activity.NEUTRAL:
             _push_rpdos(asked, own, state, clock, frames, layout)
         push(frames, clock, own, Id.SYNC, 0, Role.QUERY)
     _feed(asked, own, state, clock, frames)
-    if clock.now_s - state.request_s >= own.sdo_gap_s - _EPSILON_S and not _write_setting(
-        asked, own, state, clock, frames
-    ):
+
+
+def _push_request(asked: Record, own: Record, state: Record, clock: Record, frames: Record, answered_s: float) -> None:
+    if asked.activity == Activity.SILENT or clock.now_s - state.request_s < own.sdo_gap_s - _EPSILON_S:
+        return
+    if asked.drive_cause == Cause.WATCHDOG and answered_s <= state.request_s and asked.activity > Activity.POLL:
+        # A node without 0x1029 may stop on a lost heartbeat, and then answers no SDO.
+        _push_pre_operational(own, clock, frames)
+    # A poll between two segments would end a procedure's transfer.
+    is_procedures = state.procedure_s == state.request_s
+    gives_way = is_procedures and clock.now_s - max(answered_s, state.procedure_s) < max(_GIVE_WAY_S, 2 * clock.dt_s)
+    if not (_write_setting(asked, own, state, clock, frames) or gives_way or state.cycle_writes):
         _poll(asked, own, state, clock, frames)
 
 
-def _follow_procedures(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
-    """Their frames are in the queue already. A mapped controlword repeats theirs, and never enables by itself."""
-    if state.was_enabled and asked.drive_state != State.ENABLED:
-        state.word = Word.DISABLE_VOLTAGE
-    state.was_enabled = asked.drive_state == State.ENABLED
-    for index in range(frames.count):
-        frame = frame_at(frames, index)
-        if is_sdo(frame, Id.SDO_REQUEST, own.node):
-            state.procedure_s = state.request_s = clock.now_s
-            if expedited_size(frame, Sdo.WRITE) and sdo_key(frame) == Obj.CONTROLWORD:
-                state.word = get_unsigned(frame, 4, 2)
-
-
-def _request(
-    key: int, size: int, value: int, role: int, own: Record, state: Record, clock: Record, frames: Record
-) -> None:
-    """A write, or with a `size` of 0 a read."""
-    frame = push(frames, clock, own, Id.SDO_REQUEST + int(own.node), SDO_BYTES, role)
-    fill_sdo(frame, Sdo.WRITE if size else Sdo.READ, key, size, value)
-    state.request_s = clock.now_s
+def _push_pre_operational(own: Record, clock: Record, frames: Record) -> None:
+    """It shuts out any PDO that would overwrite the controlword, and wakes a stopped node's SDO server."""
+    frame = push(frames, clock, own, Id.NMT, 2, Role.STOP)
+    frame.data[0], frame.data[1] = Nmt.PRE_OPERATIONAL, int(own.node)
 
 
 def _stop(asked: Record, own: Record, state: Record, clock: Record, frames: Record, is_first: bool) -> None:
     is_cut = asked.activity == Activity.CUT
     state.word = Word.DISABLE_VOLTAGE if is_cut else Word.QUICK_STOP
     is_done = asked.drive_state == State.IDLE and asked.drive_status_time > state.cut_s + _IN_FLIGHT_S
-    if is_cut and not is_first and (asked.sent_mode or not is_done):
-        # Pre-operational shuts out any PDO that would overwrite the word, and wakes a stopped node's SDO server.
-        # Not with the first cut: leaving operational while enabled makes some drives fault.
-        frame = push(frames, clock, own, Id.NMT, 2, Role.STOP)
-        frame.data[0], frame.data[1] = Nmt.PRE_OPERATIONAL, int(own.node)
-    if is_first or (not is_done and clock.now_s - state.stop_s >= max(_REPEAT_STOP_S, 2 * clock.dt_s) - _EPSILON_S):
-        state.stop_s = clock.now_s
-        _request(Obj.CONTROLWORD, 2, int(state.word), Role.STOP, own, state, clock, frames)
+    # Not before the first cut has left: leaving operational while enabled makes some drives fault.
+    if is_cut and not is_first and state.stop_s >= state.cut_s and (asked.sent_mode or not is_done):
+        _push_pre_operational(own, clock, frames)
+    if is_first or (
+        not is_done
+        and clock.now_s - state.stop_s >= max(_REPEAT_STOP_S, 2 * clock.dt_s)
+        and (asked.sent_mode or state.polls >= _STOP_ROUND)
+    ):
+        state.owes_word, state.polls = 1.0, 0.0  # a round of polls goes between two words, however slow the drive
 
 
 def _feed(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
@@ -136,14 +158,23 @@ def _feed(asked: Record, own: Record, state: Record, clock: Record, frames: Reco
         push(frames, clock, own, Id.HEARTBEAT + int(own.master_node), 1, role).data[0] = NodeState.OPERATIONAL
 
 
+def _has_command(asked: Record) -> bool:
+    return bool(asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD)
+
+
 def _push_rpdos(asked: Record, own: Record, state: Record, clock: Record, frames: Record, layout: Record) -> None:
     # A target that followed an enabled drive's position would let it drift.
     holds = asked.activity == Activity.NEUTRAL and own.neutral_mode == Mode.POSITION and state.was_enabled
     if not holds:
         state.hold_rad = asked.drive_position
-    commanding = asked.activity == Activity.COMMAND
-    role = Role.SETPOINT if commanding else Role.SETUP if asked.activity == Activity.NEUTRAL else Role.STOP
-    needed = 1 << int(asked.mode) if commanding else _EVERY_MODE
+    role = (
+        Role.SETPOINT
+        if asked.activity == Activity.COMMAND
+        else Role.SETUP
+        if asked.activity == Activity.NEUTRAL
+        else Role.STOP
+    )
+    needed = 1 << int(asked.mode) if _has_command(asked) else _EVERY_MODE
     table = values_of(layout)
     for row in range(0, layout.count, STRIDE):
         if int(table[row + MODES]) & needed:
@@ -156,7 +187,7 @@ def _push_rpdos(asked: Record, own: Record, state: Record, clock: Record, frames
 
 
 def _value_of(key: int, asked: Record, own: Record, state: Record) -> int:
-    mode = asked.mode if asked.activity == Activity.COMMAND else 0.0
+    mode = asked.mode if _has_command(asked) else 0.0
     if key == Obj.CONTROLWORD:
         return int(state.word)
     if key == Obj.MODE:
@@ -185,15 +216,14 @@ def _cycle_time(period_s: float) -> tuple[int, int]:
 
 def _write_setting(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> bool:
     """The most urgent one that the drive has not been sent, if any."""
-    commanding = asked.activity == Activity.COMMAND
-    is_stopping = state.last_activity >= Activity.BRAKE and clock.phase == Phase.STOPPING
-    sets_limits = commanding or (is_stopping and not state.is_in_setup)  # a refused set-up has put the drive's back
+    is_stopping = state.last_activity >= Activity.HOLD and clock.phase == Phase.STOPPING
+    sets_limits = (asked.activity == Activity.COMMAND or is_stopping) and not asked.keeps_limits
     torque, speed = torque_limit_counts(asked.torque_limit, own.torque_step_nm), speed_limit_rpm(asked.velocity_limit)
     if state.cycle_writes and asked.activity == Activity.NEUTRAL:  # only the tick knows its period
         state.cycle_writes -= 1
         digits, exponent = _cycle_time(clock.dt_s * own.poll_every)
         key, size, value = Obj.CYCLE_TIME + int(state.cycle_writes), 1, exponent if state.cycle_writes else digits
-    elif commanding and asked.mode != asked.sent_mode and not own.maps_mode:
+    elif _has_command(asked) and asked.sent_mode and asked.mode != asked.sent_mode and not own.maps_mode:
         key, size, value = Obj.MODE, 1, MODE_CODE_SUM - int(asked.mode)
     elif sets_limits and torque != torque_limit_counts(asked.sent_torque_limit, own.torque_step_nm):
         key, size, value = int(own.limit_key), 2, torque
@@ -201,41 +231,42 @@ def _write_setting(asked: Record, own: Record, state: Record, clock: Record, fra
         key, size, value = Obj.MAX_SPEED, 4, speed
     else:
         return False
-    _request(key, size, value, Role.SETUP, own, state, clock, frames)
+    sdo_channel.request(key, size, value, Role.SETUP, own, state, clock, frames)
     return True
 
 
 def _poll(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
     """While TPDOs should come, motion is not polled: that would hide a drive that has stopped hearing SYNC."""
-    if clock.now_s - state.procedure_s < max(_GIVE_WAY_S, 3 * clock.dt_s) or state.cycle_writes:
-        return
     if asked.sent_mode and asked.drive_cause == Cause.NONE:
         if clock.now_s - state.request_s >= SLOW_POLL_S - _EPSILON_S:
             _poll_slowly(asked, own, state, clock, frames)
         return
-    for _ in range(min(math.ceil(clock.dt_s / _LONGEST_SDO_GAP_S - _EPSILON_S), _ROUND)):
-        turn = int(state.polls) % _ROUND
-        state.polls += 1
-        if turn < len(_MOTION_POLLS):
-            _request(_MOTION_POLLS[turn], 0, 0, Role.QUERY, own, state, clock, frames)
-        else:
-            _poll_slowly(asked, own, state, clock, frames)
+    turn = int(state.polls) % (
+        _STOP_ROUND if clock.phase == Phase.STOPPING and asked.drive_state != State.IDLE else _ROUND
+    )
+    state.polls += 1
+    if turn < len(_MOTION_POLLS):
+        sdo_channel.request(_MOTION_POLLS[turn], 0, 0, Role.QUERY, own, state, clock, frames)
+    else:
+        _poll_slowly(asked, own, state, clock, frames)
 
 
 def _poll_slowly(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
-    turn = int(state.slow_polls) % 4
+    turn = int(state.slow_polls) % (5 if own.polls_torque else 4)
     state.slow_polls += 1
     commanding = asked.activity == Activity.COMMAND
     key, size, value = int(Obj.ERROR_CODE), 0, 0
     if turn == 1:
         key = Obj.BUS_VOLTAGE
+    elif turn == 4:  # no TPDO carries it
+        key = Obj.TORQUE_ACTUAL
     elif turn == 3 and own.temperature_key:
         key = int(own.temperature_key)
     elif turn == 0 and commanding:
         key = Obj.MODE_DISPLAY
     elif turn == 2 and commanding:  # again and again, in case the drive was busy when it changed
         key, size, value = int(own.limit_key), 2, torque_limit_counts(asked.torque_limit, own.torque_step_nm)
-    _request(key, size, value, Role.SETUP if size else Role.QUERY, own, state, clock, frames)
+    sdo_channel.request(key, size, value, Role.SETUP if size else Role.QUERY, own, state, clock, frames)
 
 
 @block(memories=[QUEUE])

@@ -16,6 +16,7 @@ from twinrig.drivers.cia402.objects import (
     Status,
     status_of,
 )
+from twinrig.drivers.cia402.sdo_channel import note_answer
 from twinrig.loop.axis import FEEDBACK, NEVER, Cause, State
 from twinrig.loop.block import block, values_of
 from twinrig.loop.frames import QUEUE, Role, frame_at, get_unsigned, to_signed
@@ -40,10 +41,17 @@ _UNPOWERED = tuple(
         **dict.fromkeys(("status_s", "code_s", "position_s", "velocity_s"), NEVER),
         **dict.fromkeys(("faulted_s", "wrong_mode_s"), math.inf),
     },
-    memories=[QUEUE, VALUES],
+    memories=[QUEUE, VALUES, VALUES],
 )
 def decode_feedback(
-    host: Record, drive: Record, own: Record, state: Record, clock: Record, frames: Record, layout: Record
+    host: Record,
+    drive: Record,
+    own: Record,
+    state: Record,
+    clock: Record,
+    frames: Record,
+    layout: Record,
+    answered: Record,
 ) -> None:
     table = values_of(layout)
     for index in range(frames.count):
@@ -61,6 +69,7 @@ def decode_feedback(
         elif is_sdo(frame, Id.SDO_REPLY, own.node):
             # All answers share one id, so a fault that swapped their contents would swap the objects.
             frame.axis, frame.role = int(own.axis), Role.QUERY
+            note_answer(answered, clock)
             size = expedited_size(frame, Sdo.READ)
             if size:
                 _take(sdo_key(frame), get_unsigned(frame, 4, size), size, host, drive, own, state, clock)

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from twinrig.drivers.cia402 import layout
 from twinrig.drivers.cia402.description import Entry, parse_key, read_description
 from twinrig.drivers.cia402.layout import ESSENTIAL, TARGETS, Pdo
-from twinrig.drivers.cia402.objects import MODE_CODE_SUM, Obj
+from twinrig.drivers.cia402.objects import COMMANDS, MODE_CODE_SUM, READINGS, Obj
 from twinrig.drivers.cia402.wording import describe_object
 from twinrig.files.driver import NOT_CARRIED, Driver, Firmware, SetpointField
 from twinrig.files.errors import Problem
@@ -20,6 +20,8 @@ Node = Annotated[Integer, Field(ge=1, le=127)]
 ModeName = Literal["torque", "velocity", "position"]
 PER_MILLE = 1000
 SERIAL_NUMBER = "[0-9A-Fa-f]{1,8}"
+NO_WATCHDOG_FIX = "That is its watchdog. To do without, delete `watchdog` and give a `watchdog_waiver`."
+_NOISE_SHARE = 0.02  # of the rated torque
 _WATCHDOG_RANGE_S = (0.001, 65.535)
 
 
@@ -39,6 +41,13 @@ class Cia402Firmware(Firmware):
     quick_stop_option: Annotated[Integer, Field(ge=0, le=8)] = 2
     old_target_velocity: Annotated[float, Unit("rad/s")] = 0.0  # left in it, with cyclic velocity as its mode
     hears_sync: bool = True
+    loop_period: Time = 0.001  # it answers one SDO request in each, and drops any other
+    has_error_behaviour: bool = True  # without 0x1029, a lost heartbeat puts it in the NMT state stopped
+    sync_period: Time = 0.0  # stored in 0x1006; it faults when SYNC pauses for 1.5 times that
+    watches_master: bool = False  # whether its second entry of 0x1016 names twinrig's node already
+    max_torque: Annotated[Integer, Field(ge=0, le=65535)] = 3000  # in 0x6072 and 0x6073: thousandths of the rating
+
+    factory_settings = {"heartbeat_period": "0 s"}
 
 
 class Cia402Keys(Driver):
@@ -79,10 +88,37 @@ class Cia402Keys(Driver):
             if not self.maps(key):
                 fix = "Map it to a TPDO, or delete `pdos` and `mapping`."
                 raise Problem(f"gives no {describe_object(key)}. {fix}", "pdos" if self.pdos else "eds")
+        if self.entries is not None:
+            self._check_description(self.entries)
         for name in self.use_modes or ():
             if Mode[name.upper()] not in self.modes:
                 raise Problem(f"has {name}, which the `eds` or the PDO map lacks. Delete it.", "use_modes")
         return self
+
+    def _check_description(self, entries: Mapping[int, Entry]) -> None:
+        """Report all that the drive lacks at once."""
+        sizes: dict[int, int] = {int(key): size for key, size in (COMMANDS | READINGS).items()}
+        needed: dict[int, str] = dict.fromkeys(
+            (*ESSENTIAL, Obj.CONTROLWORD, Obj.MODE, Obj.MODE_DISPLAY), "The driver cannot work without it."
+        )
+        needed |= dict.fromkeys(
+            (key for pdo in self.layout for key in pdo.keys if key in sizes and key not in needed),
+            "Take it out of the PDO map.",
+        )
+        if self.role != "observed":
+            needed[self.limit_key] = "Check `limit_by`: the drive must hold the rig's torque limit."
+        if self.watchdog and self.role != "observed":
+            needed[Obj.WATCHED_HEARTBEAT], sizes[Obj.WATCHED_HEARTBEAT] = NO_WATCHDOG_FIX, 4
+        mistakes = []
+        for key, fix in needed.items():
+            if key not in entries:
+                mistakes.append(f"has no {describe_object(key)}. {fix}")
+            elif entries[key].size != sizes[key]:
+                mistakes.append(
+                    f"gives {describe_object(key)} {8 * entries[key].size} bits, and not {8 * sizes[key]}. {fix}"
+                )
+        if mistakes:
+            raise Problem(" It ".join(mistakes), "eds")
 
     @property
     def heartbeat_node(self) -> int:
@@ -104,7 +140,9 @@ class Cia402Keys(Driver):
         def can_map(key: int) -> bool:
             if key == Obj.CURRENT_ACTUAL and not self.rated_current:
                 return False
-            return entries is None or (key in entries and entries[key].mappable)
+            return entries is None or (
+                key in entries and entries[key].mappable and entries[key].size == (COMMANDS | READINGS)[Obj(key)]
+            )
 
         return list(layout.own_layout(self.node, self._offered_modes(), can_map))
 
@@ -116,6 +154,14 @@ class Cia402Keys(Driver):
     def neutral_mode(self) -> Mode:
         """A drive with no torque mode waits at zero speed, or holds its position."""
         return min(self.modes, default=Mode.TORQUE)
+
+    @property
+    def hold_mode(self) -> Mode:
+        return max(self.modes - {Mode.TORQUE}, default=Mode.NONE)
+
+    @property
+    def torque_noise(self) -> float:
+        return _NOISE_SHARE * self.rated_torque
 
     @property
     def limit_key(self) -> Obj:

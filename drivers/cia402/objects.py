@@ -10,9 +10,11 @@ PDO_ID_MASK = 0x3FFFFFFF  # the CAN id, and the bit that makes it an extended on
 EVERY_SYNC, LAST_SYNCHRONOUS_TYPE = 1, 240
 RPDO_SETTINGS, TPDO_SETTINGS, MAPPING_OFFSET = 0x1400, 0x1800, 0x200
 PDOS_EACH_WAY = 4
+PDO_INDICES = range(RPDO_SETTINGS, 0x1C00)
 MODE_CODE_SUM = 11  # cyclic torque is 10, velocity 9 and position 8; `Mode` counts them 1, 2, 3
 FAULT_BIT = 0x08
 EMCY_ID = 0x080  # plus the node id
+LSS_ID = 0x7E5  # of the service that sets node ids and bit rates
 NEXT_SEGMENT, LAST_SEGMENT = 0x60, 0x01  # an SDO request, and a flag of its answer
 
 
@@ -66,6 +68,7 @@ class Obj(IntEnum):
     SOFTWARE_VERSION = 0x100A00
     STORE = 0x101001
     RESTORE = 0x101101
+    WATCHED_HEARTBEATS = 0x101600  # their number
     WATCHED_HEARTBEAT = 0x101601
     HEARTBEAT_PERIOD = 0x101700
     VENDOR = 0x101801
@@ -164,6 +167,7 @@ class Error(IntEnum):
     UNDERVOLTAGE = 0x3220
     OVERTEMPERATURE = 0x4210
     ENCODER = 0x7305
+    SYNC_LOST = 0x8100
     HEARTBEAT_LOST = 0x8130
     PDO_TOO_SHORT = 0x8210
     SYNC_LENGTH = 0x8240
@@ -181,6 +185,7 @@ class Abort(IntEnum):
     NO_OBJECT = 0x06020000
     NOT_MAPPABLE = 0x06040041
     PDO_TOO_LONG = 0x06040042
+    CONFLICT = 0x06040043
     WRONG_LENGTH = 0x06070010
     NO_SUBINDEX = 0x06090011
     BAD_VALUE = 0x06090030

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from twinrig.drivers.cia402.description import Entry, parse_key
-from twinrig.drivers.cia402.objects import COMMANDS, SIGNED, Obj
+from twinrig.drivers.cia402.objects import COMMANDS, PDO_INDICES, SIGNED, Obj
 from twinrig.drivers.cia402.sdo import Client
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
@@ -20,11 +20,18 @@ _ADDRESS_INDICES = (0x1014, *range(0x1200, 0x1300))
 # Vendors keep these in objects of their own, which only their names give away.
 _LASTING = re.compile(r"node.?(id|address|number)|baud|bit.?rate|\b(save|store|restore|erase)\b", re.IGNORECASE)
 _DRIVERS_OWN = (
-    *(*COMMANDS, Obj.SYNC_ID, Obj.SYNC_OVERFLOW, Obj.WATCHED_HEARTBEAT, Obj.ERROR_BEHAVIOUR, Obj.ON_LOST_CONNECTION),
-    *(Obj.MAX_SPEED, Obj.RATED_TORQUE, Obj.RATED_CURRENT, Obj.CYCLE_TIME, Obj.CYCLE_EXPONENT),
+    *(key for key in COMMANDS if key not in (Obj.MAX_TORQUE, Obj.MAX_CURRENT)),
+    *(
+        Obj.SYNC_ID,
+        Obj.SYNC_PERIOD,
+        Obj.SYNC_OVERFLOW,
+        Obj.WATCHED_HEARTBEAT,
+        Obj.ERROR_BEHAVIOUR,
+        Obj.ON_LOST_CONNECTION,
+    ),
+    *(Obj.RATED_TORQUE, Obj.RATED_CURRENT, Obj.CYCLE_TIME, Obj.CYCLE_EXPONENT),
     Obj.POSITION_OFFSET,
 )
-_PDO_INDICES = range(0x1400, 0x1C00)
 _TEXTS = (Obj.DEVICE_NAME, 0x100900, Obj.SOFTWARE_VERSION)
 # With the profile's option codes, position range, home offset and position limits.
 _SIGNED = (*SIGNED, *range(0x605A00, 0x605F00, 0x100), 0x607B01, 0x607B02, 0x607C00, 0x607D01, 0x607D02)
@@ -62,7 +69,7 @@ class Parameter:
         return cls(key, entries[key] if entries else None)
 
     def check_value(self, text: str) -> None:
-        if self.key in _DRIVERS_OWN or self.key >> 8 in _PDO_INDICES:
+        if self.key in _DRIVERS_OWN or self.key >> 8 in PDO_INDICES:
             raise Problem("is set by the driver, from the rig's keys. Change those instead.")
         if self.key >> 8 in _ADDRESS_INDICES or (self.entry and _LASTING.search(self.entry.name.replace("_", " "))):
             raise Problem("would save, erase or re-address, which twinrig never does. Delete it.")
@@ -89,7 +96,7 @@ class Parameter:
 
     @property
     def size(self) -> int:
-        return struct.calcsize(f"<{self.entry.format}") if self.entry and self.entry.format else 0
+        return self.entry.size if self.entry else 0
 
     def _encode(self, text: str, size: int) -> int:
         """Where the type is not known, both the signed and the unsigned range are allowed."""

@@ -111,6 +111,10 @@ def _write(key: int, request: Record, drive: Record, own: Record, objects: Recor
     value = get_unsigned(request, 4, size)
     if key == Obj.MODE and value and not (value <= 32 and int(own.supported_modes) >> (value - 1) & 1):
         return Abort.BAD_VALUE
+    if key >> 8 == Obj.WATCHED_HEARTBEAT >> 8 and value & 0xFFFF:
+        other = get(objects, Obj.WATCHED_HEARTBEAT + (key == Obj.WATCHED_HEARTBEAT))
+        if other & 0xFFFF and other >> 16 == value >> 16:
+            return Abort.CONFLICT
     abort = _check_pdo_change(key, value, own, objects) if RPDO_SETTINGS <= key >> 8 < 0x1C00 else 0
     if not abort:
         put(objects, key, value)
@@ -169,7 +173,7 @@ def receive_rpdo(frame: Record, own: Record, clock: Record, replies: Record, obj
         column, offset = PENDING if get(objects, index << 8 | 2) <= LAST_SYNCHRONOUS_TYPE else VALUE, 0
         for number in range(1, get(objects, mapping) + 1):
             entry = get(objects, mapping | number)
-            table[find(objects, entry >> 8) + column] = get_unsigned(frame, offset, (entry & 0xFF) // 8)
+            table[first_from(objects, entry >> 8) + column] = get_unsigned(frame, offset, (entry & 0xFF) // 8)
             offset += (entry & 0xFF) // 8
 
 

@@ -1,14 +1,14 @@
-"""Changes a drive's settings and PDO map for a run, and remembers how to put them back."""
+"""Changes a drive's settings and PDO map for a run, and puts them back from the journal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
+from twinrig.drivers.cia402.description import parse_key
 from twinrig.drivers.cia402.layout import ESSENTIAL, PDO_NAMES, Pdo, describe_entries, mapping_key, settings_key
-from twinrig.drivers.cia402.objects import EVERY_SYNC, PDO_ID_MASK, PDO_OFF, Abort, Nmt
-from twinrig.drivers.cia402.sdo import Aborted, Client, Unanswered
+from twinrig.drivers.cia402.objects import EVERY_SYNC, PDO_ID_MASK, PDO_OFF, Abort
+from twinrig.drivers.cia402.sdo import Aborted, Client
 from twinrig.drivers.cia402.wording import describe_object
-from twinrig.loop.procedure import Procedure, Refusal
+from twinrig.loop.procedure import Procedure, Refusal, Remember
 
 _NO_REMOTE_REQUESTS = 1 << 30
 
@@ -23,7 +23,6 @@ class _Mapped:
 class Settings:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._undo: list[Callable[[], Procedure[None]]] = []
 
     def remember(self, key: int, size: int) -> Procedure[int | None]:
         """For an object that something else will change. None if the drive lacks it."""
@@ -31,7 +30,7 @@ class Settings:
         if found is None:
             return None
         value = int.from_bytes(found[:size], "little")
-        self._undo.append(partial(self._put_back, key, size, value))
+        yield Remember(f"0x{key >> 8:04X}:{key & 0xFF}/{8 * size}", str(value))
         return value
 
     def change(self, key: int, size: int, value: int, *, or_else: str | None = None) -> Procedure[None]:
@@ -76,26 +75,17 @@ class Settings:
             if key not in on_sync:
                 raise Refusal(f"it does not send {describe_object(key)} at every SYNC. Give that TPDO the type 1.")
 
-    def restore(self) -> Procedure[None]:
-        """Last change first. One that is refused does not keep the others from being put back."""
-        refusals = []
-        yield from self._client.command(Nmt.PRE_OPERATIONAL)
-        for undo in reversed(self._undo):
-            try:
-                yield from undo()
-            except Aborted as abort:
-                refusals.append(str(abort))
-        if refusals:
-            raise Refusal(" ".join(refusals))
-
-    def abandon(self, refusal: Refusal) -> Procedure[Refusal]:
-        """Undo a set-up that was refused half way."""
-        try:
-            if not isinstance(refusal, Unanswered):
-                yield from self.restore()
-        except Refusal as second:
-            return Refusal(f"{refusal} Its settings were not all restored: {second}")
-        return refusal
+    def restore(self, name: str, value: str) -> Procedure[bool]:
+        """Returns False if the name is not one that was remembered here."""
+        number, _, bits = name.partition("/")
+        if name in PDO_NAMES:
+            identifier, transmission, *entries = map(int, value.split())
+            yield from self._write(name, _Mapped(identifier, transmission, tuple(entries)))
+        elif bits.isdecimal() and (key := parse_key(number)):
+            yield from self._put_back(key, int(bits) // 8, int(value))
+        else:
+            return False
+        return True
 
     def _put_back(self, key: int, size: int, value: int) -> Procedure[None]:
         if (yield from self._client.read(key)) % (1 << 8 * size) != value:
@@ -103,7 +93,7 @@ class Settings:
 
     def _map(self, pdo: Pdo) -> Procedure[None]:
         found = yield from self._read(pdo.name)
-        self._undo.append(partial(self._write, pdo.name, found))
+        yield Remember(pdo.name, " ".join(map(str, (found.identifier, found.transmission, *found.entries))))
         identifier = found.identifier & _NO_REMOTE_REQUESTS | pdo.can_id
         yield from self._write(pdo.name, _Mapped(identifier, EVERY_SYNC, pdo.entries), found)
 

@@ -11,6 +11,7 @@ _ERRORS = {
     0x4310: "drive overtemperature",
     0x7121: "motor blocked",
     0x7305: "encoder fault",
+    0x8100: "communication error, as when SYNC pauses",
     0x8110: "CAN overrun",
     0x8120: "CAN error passive",
     0x8130: "heartbeat lost",

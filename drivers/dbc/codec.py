@@ -15,8 +15,8 @@ from twinrig.drivers.dbc.packing import (
     unpack,
 )
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, NEVER, SENT, Activity, Cause, Mode, State
-from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Fate, Role, copy_frame, frame_at
+from twinrig.loop.block import block, values_of
+from twinrig.loop.frames import QUEUE, Fate, Hazard, Role, copy_frame, frame_at
 from twinrig.loop.layout import VALUES
 from twinrig.loop.primitives import Record, address_of, floats_at
 
@@ -70,9 +70,9 @@ def _take_clear_request(frames: Record, axis: float) -> bool:
 
 
 def _fill_slots(asked: Record, activity: float, own: Record, state: Record) -> None:
-    state.enable = activity in (Activity.NEUTRAL, Activity.COMMAND, Activity.BRAKE)
+    state.enable = Activity.NEUTRAL <= activity <= Activity.BRAKE
     state.torque_limit, state.velocity_limit = asked.torque_limit, asked.velocity_limit
-    if activity == Activity.COMMAND:
+    if activity == Activity.COMMAND or activity == Activity.HOLD:
         state.mode, state.position, state.velocity = asked.mode, asked.position, asked.velocity
         state.torque, state.kp, state.kd = asked.torque, asked.kp, asked.kd
         return
@@ -103,7 +103,7 @@ def encode(
         activity = Activity.FEED if own.has_switch else Activity.CUT
     elif activity == Activity.BRAKE and own.brakes and asked.drive_state == State.UNKNOWN:
         return  # to brake is to say "enable", which must wait until the drive is known to be enabled
-    elif activity == Activity.BRAKE and not (own.brakes and asked.drive_state == State.ENABLED):
+    elif activity in (Activity.HOLD, Activity.BRAKE) and not (own.brakes and asked.drive_state == State.ENABLED):
         activity = Activity.CUT
     if activity <= Activity.POLL or (activity == Activity.FEED and not own.has_switch):
         return
@@ -115,7 +115,7 @@ def encode(
     if sends_controls:
         state.control_s = clock.now_s + CONTROL_PERIOD_S - 1e-9
     role = Role.SETPOINT if activity == Activity.COMMAND else Role.STOP if activity > Activity.COMMAND else Role.SETUP
-    mode = state.mode if activity in (Activity.COMMAND, Activity.BRAKE) else 0.0
+    mode = state.mode if Activity.COMMAND <= activity <= Activity.BRAKE else 0.0
     for index in range(page_count(pages)):
         page = page_at(pages, index)
         if page.modes:
@@ -146,6 +146,26 @@ def decode_commands(
             unpack(frame, page_at(pages, number), fields, slots_of(state))
             sent.enabled = obey(own, state, sent) and (own.has_switch != 0 or frame.role != Role.STOP)
             sent.fed_time = clock.now_s
+
+
+@block(state=SLOTS, memories=[QUEUE, VALUES, VALUES, VALUES])
+def mark_hazards(
+    _i: Record,
+    _o: Record,
+    _p: Record,
+    state: Record,
+    _c: Record,
+    frames: Record,
+    pages: Record,
+    fields: Record,
+    ids: Record,
+) -> None:
+    """A DBC does not say what a message does, so each one for the drive that the rig does not map is unknown."""
+    for index in range(frames.count):
+        frame = frame_at(frames, index)
+        if find_page(frame, pages, fields, True, state) < 0:
+            for place in range(ids.count):
+                frame.hazards |= Hazard.UNKNOWN * (values_of(ids)[place] == frame.id)
 
 
 def _note_motion(carries: float, drive: Record, own: Record, state: Record, now_s: float) -> None:

@@ -17,11 +17,10 @@ from twinrig.drivers.dbc.packing import Coding, Kind
 from twinrig.drivers.dbc.schedule import SETPOINTS, neutral_mode, schedule
 from twinrig.drivers.dbc.survey import MOTION, STATUS, survey
 from twinrig.drivers.dbc.tables import Page, as_tables, bit_mask, check_frames_fit
-from twinrig.drivers.identifying import refuse_problems
 from twinrig.files.driver import NOT_CARRIED, Driver, DriverBlocks, Firmware, Identity, SetpointField, Traffic
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Duration, Identifier, Unit
-from twinrig.files.link import Finding, Link
+from twinrig.files.link import Finding, Link, refuse_problems
 from twinrig.loop.axis import DRIVE_LIMITS, SETPOINT, Mode
 from twinrig.loop.block import Block
 from twinrig.loop.frames import Message
@@ -130,6 +129,12 @@ class Dbc(Driver, Described):
         return self._modes
 
     @property
+    def hold_mode(self) -> Mode:
+        """Without a state signal it is never known to be enabled, and a command to hold could enable it."""
+        holding = self._modes & {Mode.VELOCITY, Mode.POSITION} if self.feedback.state else ()
+        return max(holding, default=Mode.NONE)
+
+    @property
     def motion_rate_hz(self) -> float:
         return 1 / max(page.row["period_s"] for page in self._pages if page.slots & MOTION)
 
@@ -170,10 +175,22 @@ class Dbc(Driver, Described):
             codec.encode,
             codec.decode_commands,
             emulator.firmware,
-            tables=as_tables(self._pages),
+            mark_hazards=codec.mark_hazards,
+            tables=[*as_tables(self._pages), self._ids_to_drive() if self.role == "gateway" else []],
             extra_signals={"rejected_frames": "", **self._extra_units},
             unmodelled_signals=tuple(self._extra_units),
         )
+
+    def _ids_to_drive(self) -> list[int]:
+        """The mapped commands, and whatever else the DBC has the drive receive. If it names no nodes, that is all."""
+        messages = Layout(self).catalogue.messages.values()
+        mapped = {page.blank.id - self.id_offset: bool(page.row["to_drive"]) for page in self._pages}
+        drives = {node for one in messages if mapped.get(one.frame_id) is False for node in one.senders}
+        return [
+            one.frame_id + self.id_offset
+            for one in messages
+            if mapped.get(one.frame_id, not drives or bool(drives & set(one.receivers)))
+        ]
 
     def constants(self) -> Mapping[str, float]:
         command, feedback, neutral = self.command, self.feedback, neutral_mode(self._modes)

@@ -18,6 +18,7 @@ from twinrig.drivers.links import serial_devices
 from twinrig.drivers.links.bridge import start_bridge
 from twinrig.files.document import suggest
 from twinrig.files.errors import Blocked, Problem
+from twinrig.files.keys import Time
 from twinrig.files.link import Finding, Link, OpenPort, ServedPort
 
 # spy:// has a descriptor too, but would see nothing that went through it.
@@ -29,6 +30,8 @@ _URL_FIX = "Check `channel`, and that what it names is there."
 
 
 class SerialLink(Link):
+    usb_latency: Time = 0.001  # an emulated adapter hands over what it has received at this interval
+
     @field_validator("channel")
     @classmethod
     def _check_url(cls, channel: str | None) -> str | None:
@@ -38,6 +41,10 @@ class SerialLink(Link):
         if scheme in serial_devices.NETWORK_SCHEMES and not _has_host_and_port(str(channel).partition("@")[0]):
             raise Problem(f"is {channel}. Write {scheme}://HOST:PORT.")
         return channel
+
+    @property
+    def emulated_batch_s(self) -> float:
+        return self.usb_latency if self.transfer_time else 0.0
 
     @property
     def device(self) -> str:

@@ -55,6 +55,11 @@ class Slcan(SerialLink):
     def wire(self) -> Wire:
         return self.can_wire(self.bitrate, self.data_bitrate)
 
+    @property
+    def can_be_silent(self) -> bool:
+        """A CANable leaves its silent mode when it is opened, and cannot be told from a Lawicel."""
+        return False
+
     def listening(self) -> Self:
         silent = self.model_copy()
         silent._only_listens = True
@@ -63,7 +68,7 @@ class Slcan(SerialLink):
     def greeting(self) -> bytes:
         # No empty line: a CANable would repeat whatever it was sent last.
         data_speed = f"Y{_DATA_SPEED_CODES[self.data_bitrate]}\r" if self.data_bitrate else ""
-        # A Lawicel refuses M1, opens on L, and refuses to open again. A CANable goes silent on M1, and ignores L.
+        # A Lawicel refuses M1, opens on L, and refuses to open again. A CANable ignores L, and may ignore M1.
         silence = "M1\rL\r" if self._only_listens else ""
         return f"C\rS{_SPEED_CODES[self.bitrate]}\r{data_speed}{silence}O\r".encode()
 

@@ -1,8 +1,9 @@
 """A CAN interface of the Linux kernel."""
 
 import socket
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -10,12 +11,14 @@ from twinrig.drivers.links.can_layout import FD_BYTES
 from twinrig.drivers.links.can_records import RECORDS
 from twinrig.files.errors import Blocked
 from twinrig.files.keys import Integer
-from twinrig.files.link import Ends, Link, OpenPort, ServedPort, Source, Wire
+from twinrig.files.link import Ends, Finding, Link, OpenPort, ServedPort, Source, Wire
 from twinrig.loop.stamps import ask_for_stamps
 
 _RECEIVE_BUFFER_BYTES = 2**22  # the kernel grants as much of it as net.core.rmem_max allows
 _INTERFACES = Path("/sys/class/net")
 _IS_UP = 0x1
+_USUAL_DATA_BITRATE = 5_000_000
+_USUAL_QUEUE_FRAMES = 10
 _CAN_HARDWARE_TYPE = 280
 
 
@@ -42,7 +45,34 @@ class CanLink(Link):
 class SocketCan(CanLink):
     """A CAN interface of the Linux kernel. Its bit rate is set with `ip link`; the rig's is used to judge the load."""
 
+    txqueuelen: Annotated[Integer, Field(gt=0)] = _USUAL_QUEUE_FRAMES  # of an emulated interface; a real one's is read
+
     serves_on_channel = True
+
+    _fd_timing: str = ""
+
+    @property
+    def emulated_queue_length(self) -> int:
+        return 0 if self.channel else self.txqueuelen
+
+    def with_fd_timing(self, timing: str) -> Self:
+        timed = self.model_copy()
+        timed._fd_timing = timing
+        return timed
+
+    def examine_adapter(self, burst_frames: int) -> Iterator[Finding]:
+        if self.channel and interface_source(self.channel) != "hardware":  # a virtual interface has no queue
+            return
+        length = int((_INTERFACES / self.channel / "tx_queue_len").read_text()) if self.channel else self.txqueuelen
+        if length < burst_frames:
+            found = f"its transmit queue holds {length} frames, and one tick may write {burst_frames}"
+            command = f"sudo ip link set {self.channel or 'INTERFACE'} txqueuelen {2 * burst_frames}"
+            lead = (
+                "Run"
+                if self.channel
+                else f"Write `txqueuelen: {2 * burst_frames}` under the link, and on the bench run"
+            )
+            yield Finding("problem", "transmit queue", found, f"{lead}: {command}")
 
     def open(self) -> OpenPort:
         import can
@@ -83,7 +113,10 @@ class SocketCan(CanLink):
             settings = f"mtu {FD_BYTES} up" if self.carries_fd else "up"
         else:
             settings = f"up type can bitrate {self.bitrate}"
-            settings += f" dbitrate {self.data_bitrate or self.bitrate} fd on" if self.carries_fd else ""
+            if self.carries_fd:
+                data_bitrate = self.data_bitrate or (_USUAL_DATA_BITRATE if self._fd_timing else self.bitrate)
+                settings += f" dbitrate {data_bitrate} {self._fd_timing}".rstrip() + " fd on"
+            settings += " restart-ms 100"  # or after a bus-off no frame would get through, not even a stop
         return f"sudo ip link set {self.channel} {settings}"
 
 

@@ -20,6 +20,7 @@ from twinrig.drivers.moteus.multiplex import (
     append_header,
     frame_id,
     id_flags,
+    is_addressed_to,
     pad,
     read_subframe,
     read_value,
@@ -29,12 +30,14 @@ from twinrig.drivers.moteus.registers import (
     COMMAND_DEFAULTS,
     FIRST_LIMITING_CODE,
     NO_LIMIT,
+    POSITION_RANGE_REV,
     Code,
     DriveMode,
     Register,
+    wrapped,
 )
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, Cause, Mode, State
-from twinrig.loop.block import block
+from twinrig.loop.block import block, clamp
 from twinrig.loop.frames import QUEUE, Fate, Flag, Role, frame_at, push_frame
 from twinrig.loop.primitives import Record
 
@@ -71,7 +74,17 @@ def _write_stop(frame: Record, torque_limit: float) -> None:
     pad(frame)
 
 
-def _write_command(frame: Record, asked: Record, own: Record) -> None:
+def _needs_speed_limit(asked: Record, state: Record, dt_s: float) -> bool:
+    """The drive covers any position step at the whole limit, so on small steps a limit would make torque pulses."""
+    if asked.mode != Mode.POSITION or asked.activity not in (Activity.COMMAND, Activity.HOLD):
+        state.planned = asked.drive_position
+        return bool(asked.mode == Mode.VELOCITY)
+    step, reach = asked.position - state.planned, asked.velocity_limit * dt_s
+    state.planned = state.planned + clamp(step, -reach, reach) if abs(step) > reach else asked.position
+    return bool(abs(step) > reach)
+
+
+def _write_command(frame: Record, asked: Record, own: Record, limits_speed: bool) -> None:
     """All of it every time: the drive forgets limits, and takes an omitted position for 0."""
     position, velocity, torque, kp_scale, kd_scale, tuned = math.nan, 0.0, 0.0, 0.0, 0.0, False
     if asked.activity == Activity.BRAKE:
@@ -89,28 +102,29 @@ def _write_command(frame: Record, asked: Record, own: Record) -> None:
     append_header(frame, WRITE, INT8, 1, Register.MODE)
     append_byte(frame, DriveMode.POSITION)
     append_header(frame, WRITE, FLOAT32, 6, Register.SET_POSITION)
-    for value in (position / math.tau, velocity / math.tau, torque, kp_scale, kd_scale, asked.torque_limit):
+    for value in (wrapped(position / math.tau), velocity / math.tau, torque, kp_scale, kd_scale, asked.torque_limit):
         append_float(frame, value)
     # Either limit makes the drive plan a trajectory to the position, which would distort an impedance.
     append_header(frame, WRITE, FLOAT32, 2, Register.VELOCITY_LIMIT)
-    append_float(frame, asked.velocity_limit / math.tau if tuned else NO_LIMIT)
+    append_float(frame, asked.velocity_limit / math.tau if tuned and limits_speed else NO_LIMIT)
     append_float(frame, NO_LIMIT)
     append_header(frame, WRITE, INT8, 1, Register.INTEGRAL_SCALE)
     append_byte(frame, _WHOLE_INT8_SCALE * tuned)
     pad(frame)
 
 
-@block(reads=ENCODER_INPUTS, parameters=[*_PARAMETERS, "poll_every"], state=["ticks"], memories=[QUEUE])
+@block(reads=ENCODER_INPUTS, parameters=[*_PARAMETERS, "poll_every"], state=["ticks", "planned"], memories=[QUEUE])
 def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
     if asked.activity == Activity.SILENT:
         return
+    limits_speed = _needs_speed_limit(asked, state, clock.dt_s)
     if asked.activity == Activity.CUT:
         _write_stop(_begin(frames, clock, own, Role.STOP), asked.torque_limit)
     elif asked.activity == Activity.NEUTRAL:
-        _write_command(_begin(frames, clock, own, Role.SETUP), asked, own)
+        _write_command(_begin(frames, clock, own, Role.SETUP), asked, own, limits_speed)
     elif asked.activity >= Activity.COMMAND and asked.drive_state == State.ENABLED:  # any command would arm it
-        role = Role.STOP if asked.activity == Activity.BRAKE else Role.SETPOINT
-        _write_command(_begin(frames, clock, own, role), asked, own)
+        role = Role.SETPOINT if asked.activity == Activity.COMMAND else Role.STOP
+        _write_command(_begin(frames, clock, own, role), asked, own, limits_speed)
     state.ticks += 1
     if state.ticks >= own.poll_every or asked.drive_state == State.UNKNOWN:
         state.ticks = 0.0
@@ -143,8 +157,18 @@ def _note_status(drive: Record, mode: float, code: float) -> None:
 def _note_uptime(drive: Record, state: Record, counter: float) -> None:
     """The only sign of a reboot."""
     uptime_ms = counter % _COUNTER_RANGE_MS
-    drive.reboots += 0.0 < state.uptime_ms - uptime_ms < _COUNTER_RANGE_MS - _LONGEST_WRAP_MS
+    if 0.0 < state.uptime_ms - uptime_ms < _COUNTER_RANGE_MS - _LONGEST_WRAP_MS:
+        drive.reboots += 1
+        drive.position, state.wraps = drive.position - state.wraps * POSITION_RANGE_REV * math.tau, 0.0
     state.uptime_ms = uptime_ms
+
+
+def _unwrap(position_rev: float, state: Record) -> float:
+    step = position_rev - state.position_rev
+    if abs(step) > 0.9 * POSITION_RANGE_REV:  # a smaller jump is the drive being zeroed
+        state.wraps -= math.copysign(1.0, step)
+    state.position_rev = position_rev
+    return float(position_rev + state.wraps * POSITION_RANGE_REV)
 
 
 def _read_reply(frame: Record, drive: Record, state: Record, now_s: float) -> bool:
@@ -157,7 +181,7 @@ def _read_reply(frame: Record, drive: Record, state: Record, now_s: float) -> bo
             if register == Register.MODE:
                 mode = value
             elif register == Register.POSITION:
-                drive.position, motion = value * math.tau, motion | 1
+                drive.position, motion = _unwrap(value, state) * math.tau, motion | 1
             elif register == Register.VELOCITY:
                 drive.velocity, motion = value * math.tau, motion | 2
             elif register == Register.TORQUE:
@@ -184,7 +208,12 @@ def _read_reply(frame: Record, drive: Record, state: Record, now_s: float) -> bo
     return motion != 0 or not math.isnan(mode)
 
 
-@block(writes=[*FEEDBACK, *EXTRA_SIGNALS], parameters=_PARAMETERS, state=["uptime_ms"], memories=[QUEUE])
+@block(
+    writes=[*FEEDBACK, *EXTRA_SIGNALS],
+    parameters=_PARAMETERS,
+    state=["uptime_ms", "position_rev", "wraps"],
+    memories=[QUEUE],
+)
 def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
     identifier = frame_id(int(own.prefix), int(own.node), int(own.host_node))
     for index in range(frames.count):
@@ -221,17 +250,14 @@ def _note_write(sent: Record, state: Record, register: int, value: float) -> Non
     memories=[QUEUE],
 )
 def decode_commands(_: Record, sent: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
-    identifier = frame_id(int(own.prefix), int(own.host_node), int(own.node))
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.id & ~REPLY_WANTED != identifier or frame.fate == Fate.UNSENT:
+        if not is_addressed_to(frame, own.prefix, own.node) or frame.fate == Fate.UNSENT:
             continue
         offset, is_command = 0, False
         while offset < frame.length:
             operation, kind, count, first, start, offset = read_subframe(frame, offset)
-            if operation != WRITE:
-                break
-            for register in range(first, first + count):
+            for register in range(first, first + count if operation == WRITE else first):
                 value = read_value(frame, start + (register - first) * size_of(kind), kind, register)
                 if register == Register.MODE:
                     is_command, sent.enabled, sent.fed_time = True, value == DriveMode.POSITION, clock.now_s

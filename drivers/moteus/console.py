@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from twinrig.drivers.moteus.multiplex import TEXT_CHANNEL, TEXT_FROM_DRIVE, TEXT_POLL, TEXT_TO_DRIVE
 from twinrig.loop.frames import Message
-from twinrig.loop.procedure import Procedure, Refusal, Send, ask
+from twinrig.loop.procedure import Procedure, Refusal, Remember, Send, ask
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?|-?nan", re.ASCII)
 _CHUNK_BYTES = 45  # with its header, a frame of 48
@@ -48,22 +48,11 @@ class Console:
         if not _same(found := (yield from self.get(name)), value):
             raise Refusal(f"{name} was set to {value}, but reads {found}. Give a value that it can hold.")
 
-    def change(self, wanted: Mapping[str, str]) -> Procedure[Procedure[None] | None]:
-        """Set those that differ, and return what sets them back."""
-        before: dict[str, str] = {}
-        try:
-            for name, value in wanted.items():
-                if not _same(found := (yield from self.get(name)), value):
-                    before[name] = found
-                    yield from self.set(name, value)
-        except Refusal:
-            yield from self._set_all(before)
-            raise
-        return self._set_all(before) if before else None
-
-    def _set_all(self, values: Mapping[str, str]) -> Procedure[None]:
-        for name, value in values.items():
-            yield from self.set(name, value)
+    def change(self, wanted: Mapping[str, str]) -> Procedure[None]:
+        for name, value in wanted.items():
+            if not _same(found := (yield from self.get(name)), value):
+                yield Remember(name, found)
+                yield from self.set(name, value)
 
     def _exchange(self, command: str) -> Procedure[str]:
         """A lost reply takes its text with it, so all of the exchange is tried again, never one poll."""

@@ -2,26 +2,29 @@
 
 import math
 import re
+import struct
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 
-from twinrig.drivers.identifying import emulated_serial_number, other_commander, refuse_problems
-from twinrig.drivers.moteus import codec, emulator, multiplex
+from twinrig.drivers.identifying import emulated_serial_number, other_commander
+from twinrig.drivers.moteus import codec, emulator, hazards, multiplex
 from twinrig.drivers.moteus.console import NUMBER, Console
 from twinrig.drivers.moteus.keys import SERIAL_NUMBER, MoteusFirmware, MoteusKeys
 from twinrig.drivers.moteus.multiplex import BROADCAST_NODE, REPLY_WANTED
 from twinrig.drivers.moteus.registers import (
     CODE_NAMES,
     EMULATOR_MODEL,
+    EXACT_POSITION_REV,
     OLDEST_FIRMWARE,
     REGISTER_MAP_VERSION,
     Code,
     DriveMode,
     Register,
 )
-from twinrig.files.driver import DriverBlocks, Identity, Traffic
+from twinrig.files.driver import WATCHDOG_TOLERANCE, DriverBlocks, Identity, Traffic
 from twinrig.files.errors import Problem
-from twinrig.files.link import Finding, Link
+from twinrig.files.link import Finding, Link, refuse_problems
 from twinrig.loop.axis import Mode
 from twinrig.loop.frames import Message, get_unsigned
 from twinrig.loop.procedure import Listen, Procedure, Refusal, Send, ask
@@ -30,7 +33,10 @@ STOP = bytes.fromhex("010000")
 IDENTITY_QUERY = bytes.fromhex("1b8002 1ba002")  # three int32 from MODEL, and three from SERIAL_LOW
 _UPTIME_QUERY = bytes.fromhex("1970")
 _MODE_QUERY = bytes.fromhex("1100")
+_SET_POSITION = bytes.fromhex("0db102")  # one float to REDEFINE_POSITION
 _LISTEN_S = 0.05
+_TORQUE_NOISE_NM = 0.02
+_FACTORY_TRAVEL_REV = 0.02
 _EMULATOR_SERIAL = 0xE00000000000000000000001
 _PARAMETER_NAME = re.compile(r"[A-Za-z]\w*(\.\w+)+", re.ASCII)
 _ADDRESSING = re.compile(r"(id|can|uuid|aux\d\.uart)\.")
@@ -55,6 +61,20 @@ class Moteus(MoteusKeys):
     """An mjbots moteus, over CAN FD."""
 
     announces_reboot = True
+    exact_position_rad = EXACT_POSITION_REV * math.tau
+    fd_timing = "sjw 10 dsjw 5 sample-point 0.666 dsample-point 0.666"
+
+    @property
+    def hold_mode(self) -> Mode:
+        return Mode.POSITION
+
+    @property
+    def torque_noise(self) -> float:
+        return _TORQUE_NOISE_NM
+
+    @property
+    def largest_burst(self) -> int:
+        return 5  # a command, its query, and a line of text with its poll
 
     @property
     def modes(self) -> frozenset[Mode]:
@@ -82,8 +102,11 @@ class Moteus(MoteusKeys):
 
     def check_link(self, link: Link) -> None:
         super().check_link(link)
+        if link.interface == "slcan" and link.channel and not link.emulated:
+            fix = "Use an fdcanusb, or an adapter with a SocketCAN driver that is not derived from a CANable."
+            raise Problem(f"is an slcan adapter, which cannot be set to the bit timing of a moteus. {fix}", "link")
         if not link.carries_fd:
-            fix = "Give that link `fd: true` (on slcan, a data_bitrate), or use an fdcanusb."
+            fix = "Give that link `fd: true` and `data_bitrate: 5000000`, or use an fdcanusb."
             raise Problem(f"carries classic CAN only, but a moteus needs CAN FD. {fix}", "link")
 
     def blocks(self) -> DriverBlocks:
@@ -92,6 +115,7 @@ class Moteus(MoteusKeys):
             codec.encode,
             codec.decode_commands,
             emulator.firmware,
+            mark_hazards=hazards.mark_hazards,
             tables=emulator.TABLES,
             extra_signals=codec.EXTRA_SIGNALS,
         )
@@ -186,9 +210,39 @@ class Moteus(MoteusKeys):
         self._refuse_unless_allowed(name, value)
         yield from self._console.set(name, value)
 
-    def prepare(self) -> Procedure[Procedure[None] | None]:
+    def restore_setting(self, name: str, value: str) -> Procedure[None]:
+        return self._console.set(name, value)
+
+    def check_settings(self) -> Procedure[list[Finding]]:
+        values = {}
+        for name in (_WATCHDOG, "servopos.position_min", "servopos.position_max", "motor.poles"):
+            with suppress(Refusal):
+                values[name] = float(self.configure.get(name) or (yield from self._console.get(name)))
+        findings = [Finding("problem", *problem) for problem in self._problems(values)]
+        return findings or [Finding("ok", "settings", "its watchdog and position bounds suit the rig")]
+
+    def _problems(self, values: Mapping[str, float]) -> Iterator[tuple[str, str, str]]:
+        if values.get("motor.poles") == 0:
+            yield "calibration", "its motor is not calibrated", "Run `moteus_tool --calibrate`."
+        if (
+            self.watchdog
+            and not self.watchdog_waiver
+            and not 0 < values.get(_WATCHDOG, self.watchdog) <= WATCHDOG_TOLERANCE * self.watchdog
+        ):
+            found = "its watchdog is off or too slow, so a dead host would leave the motor running"
+            yield "watchdog", found, f"Set {_WATCHDOG} to {self.watchdog:g}."
+        low, high = (values.get(f"servopos.position_{end}", math.nan) for end in ("min", "max"))
+        if high - low <= _FACTORY_TRAVEL_REV * 1.001:
+            found = f"its position bounds are still {low:g} to {high:g} turns, so it could not move"
+            yield "position bounds", found, "Set servopos.position_min and position_max to the travel, or to nan."
+
+    def zero_position(self) -> Procedure[bool]:
+        yield Send(self.message(_SET_POSITION + struct.pack("<f", 0.0), False))
+        return True
+
+    def prepare(self) -> Procedure[None]:
         """Setpoints and limits need nothing here: each command carries its own."""
-        return (yield from self._console.change(self._settings()))
+        return self._console.change(self._settings())
 
     def clear_errors(self) -> Procedure[None]:
         yield Send(self.message(STOP, False))

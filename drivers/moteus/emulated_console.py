@@ -14,6 +14,7 @@ from twinrig.loop.primitives import Record
 _FACTORY = {
     "id.id": 1,
     "can.prefix": 0,
+    "motor.poles": 0,
     "servo.timeout_mode": 12,
     "servo.timeout_max_torque_Nm": 5.0,
     "servo.default_timeout_s": 0.1,
@@ -28,8 +29,8 @@ _FACTORY = {
     "servopos.position_min": -0.01,
     "servopos.position_max": 0.01,
 }
-NODE, PREFIX, TIMEOUT_MODE, TIMEOUT_TORQUE, TIMEOUT_S, KP, KD, VELOCITY_LIMIT, ACCELERATION_LIMIT = range(9)
-MAX_SLIP, MAX_CURRENT, MAX_VOLTAGE, MAX_TEMPERATURE, POSITION_MIN, POSITION_MAX = range(9, len(_FACTORY))
+NODE, PREFIX, POLES, TIMEOUT_MODE, TIMEOUT_TORQUE, TIMEOUT_S, KP, KD, VELOCITY_LIMIT, ACCELERATION_LIMIT = range(10)
+MAX_SLIP, MAX_CURRENT, MAX_VOLTAGE, MAX_TEMPERATURE, POSITION_MIN, POSITION_MAX = range(10, len(_FACTORY))
 FACTORY_SETTINGS = np.array(list(_FACTORY.values()))
 
 # The table `text` holds the line being typed, and after it the answers that wait to be polled.

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from twinrig.drivers.moteus import emulated_console as setting
-from twinrig.drivers.moteus.registers import OLDEST_FIRMWARE, Code, DriveMode, Register
+from twinrig.drivers.moteus.registers import OLDEST_FIRMWARE, Code, DriveMode, Register, wrapped
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import clamp
 from twinrig.loop.primitives import Record
@@ -48,7 +48,8 @@ def _enter(motor: Record, drive: Record, state: Record, command: Any, settings: 
 
 
 def begin_command(motor: Record, drive: Record, state: Record, now_s: float, command: Any, settings: Any) -> None:
-    state.commanded_s, state.target = now_s, command[Register.SET_POSITION]
+    position = motor.position / math.tau
+    state.commanded_s, state.target = now_s, position + wrapped(command[Register.SET_POSITION] - position)
     if command[Register.MODE] == DriveMode.STOPPED:
         drive.reported_mode, drive.reported_code = DriveMode.STOPPED, 0.0
     elif drive.reported_mode == DriveMode.STOPPED:
@@ -82,6 +83,11 @@ def _plan(state: Record, velocity: float, top_speed: float, acceleration: float,
         settled = abs(gap) <= reach * dt_s and abs(state.control_velocity - velocity) <= reach
         if abs(gap) < _ARRIVED_REV or (math.isinf(top_speed) if math.isinf(acceleration) else settled):
             state.control_position, state.target = state.target, math.nan
+        elif math.isinf(acceleration) and abs(gap) <= top_speed * dt_s:
+            # However short the step, it is covered at the whole speed limit, and kd acts on that.
+            state.control_velocity, state.target = math.copysign(top_speed, gap), math.nan
+            state.control_position += gap - state.control_velocity * dt_s
+            return
         else:
             state.target += velocity * dt_s
             velocity += math.copysign(min(abs(gap) / dt_s, math.sqrt(2.0 * acceleration * abs(gap))), gap)

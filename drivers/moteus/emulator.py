@@ -16,7 +16,7 @@ from twinrig.drivers.moteus.multiplex import (
     append_varuint,
     size_of,
 )
-from twinrig.drivers.moteus.registers import COMMAND_DEFAULTS, DriveMode, Register
+from twinrig.drivers.moteus.registers import COMMAND_DEFAULTS, DriveMode, Register, wrapped
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import VALUES_BYTES, block
 from twinrig.loop.frames import QUEUE, Flag, Role, frame_at, push_frame
@@ -35,6 +35,7 @@ _FULL_REPLY_BYTES = 41  # beyond which the rest of a frame is skipped
 _LONGEST_ERROR_BYTES = 7
 _FLOAT_COUNTER_RANGE = 2**23
 _NO_SUCH = math.inf
+_POLES = 14
 
 
 def _part(table: Record, start: int) -> Any:
@@ -62,7 +63,7 @@ def _value_of(register: int, kind: int, motor: Record, drive: Record, own: Recor
     value = _NO_SUCH
     if register <= Register.D_CURRENT:
         turns, speed, current = motor.position / math.tau, motor.velocity / math.tau, motor.torque / own.torque_constant
-        value = (drive.reported_mode, turns, speed, motor.torque, current, 0.0)[register]
+        value = (drive.reported_mode, wrapped(turns), speed, motor.torque, current, 0.0)[register]
     elif register == Register.MOTOR_TEMPERATURE:
         value = motor.temperature
     elif Register.VOLTAGE <= register <= Register.FAULT:
@@ -175,6 +176,7 @@ def _power_on(motor: Record, drive: Record, own: Record, state: Record, now_s: f
     for index in range(len(console.FACTORY_SETTINGS)):
         settings[index] = console.FACTORY_SETTINGS[index]
     settings[console.NODE], settings[console.PREFIX], settings[console.TIMEOUT_S] = own.node, own.prefix, own.watchdog_s
+    settings[console.POLES] = _POLES * own.calibrated
     settings[console.POSITION_MIN], settings[console.POSITION_MAX] = own.position_min, own.position_max
 
 

@@ -27,6 +27,8 @@ class MoteusFirmware(Firmware):
     board_temperature: Temperature = 24.0
     calibrated: bool = True
 
+    factory_settings = {"watchdog": "100 ms", "calibrated": "false", "position_bounds": ["-0.01 turn", "0.01 turn"]}
+
 
 class MoteusKeys(Driver):
     node: Node = 1

@@ -126,3 +126,9 @@ def append_value(frame: Record, kind: int, register: int, value: float) -> None:
 def pad(frame: Record) -> None:
     for _ in range(padded_length(frame.length) - frame.length):
         append_byte(frame, PADDING)
+
+
+def is_addressed_to(frame: Record, prefix: float, node: float) -> bool:
+    """Whether that drive obeys the frame, whichever host sent it."""
+    destination = frame.id & BROADCAST_NODE
+    return bool(frame.id >> 16 == prefix and destination in (int(node), BROADCAST_NODE))

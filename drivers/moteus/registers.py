@@ -9,6 +9,8 @@ REGISTER_MAP_VERSION = 5
 OLDEST_FIRMWARE = 0x00010A
 EMULATOR_MODEL = 0x454D55  # "EMU"; every real board reports 0
 NO_LIMIT = -1.0  # of speed or acceleration; NaN would mean the configured one
+POSITION_RANGE_REV = 65536.0  # a reported position wraps at half of this, either way
+EXACT_POSITION_REV = 2048.0
 FIRST_LIMITING_CODE = 96
 
 
@@ -115,3 +117,9 @@ COMMAND_DEFAULTS = np.zeros(Register.IGNORE_BOUNDS + 1)
 COMMAND_DEFAULTS[[Register.KP_SCALE, Register.KD_SCALE, Register.INTEGRAL_SCALE]] = 1.0
 COMMAND_DEFAULTS[[Register.STOP_POSITION, Register.VELOCITY_LIMIT, Register.ACCELERATION_LIMIT]] = np.nan
 COMMAND_DEFAULTS[Register.TORQUE_LIMIT] = 100.0
+
+
+def wrapped(position_rev: float) -> float:
+    if abs(position_rev) < POSITION_RANGE_REV / 2:
+        return position_rev
+    return (position_rev + POSITION_RANGE_REV / 2) % POSITION_RANGE_REV - POSITION_RANGE_REV / 2

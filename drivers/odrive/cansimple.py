@@ -1,12 +1,15 @@
 """CANSimple's numbers in firmware 0.6. An id is node * 32 + command; values are little-endian, in turns, N*m, A, V
 and degC. Where 0.5 gives a number another meaning, that is in `cansimple_0_5`."""
 
+import math
 from enum import IntEnum
 
 COMMANDS_PER_NODE = 32
 BROADCAST_NODE = 63
 FEED_FORWARD_STEP = 0.001
 PASSTHROUGH = 1
+EXACT_POSITION_RAD = 2048 * math.tau  # a 32-bit float holds 8192 counts in a turn exactly up to here
+CURRENT_MARGIN_A = 8.0  # 0.5 disarms when its current is this far above its limit
 SDO_READ, SDO_WRITE = 0, 1
 EMULATOR_PRODUCT_LINE = 0xEE  # in Get_Version, where a real board has a small number
 
@@ -31,6 +34,7 @@ class Command(IntEnum):
     REBOOT = 0x16
     GET_BUS_VOLTAGE_CURRENT = 0x17
     CLEAR_ERRORS = 0x18
+    SET_POSITION = 0x19  # in 0.5 it takes a count, and in 0.6 turns; four zero bytes mean the same to both
     GET_TORQUES = 0x1C
     ENTER_BOOTLOADER = 0x1F
 

@@ -3,7 +3,9 @@
 import math
 
 from twinrig.drivers.odrive.cansimple import (
+    BROADCAST_NODE,
     COMMANDS_PER_NODE,
+    CURRENT_MARGIN_A,
     FEED_FORWARD_STEP,
     PASSTHROUGH,
     AxisState,
@@ -31,6 +33,7 @@ SLOW_POLL_S = 0.01  # errors, temperatures and the supply take turns at this int
 _SLOW_POLLS = (int(Command.GET_ERROR), int(Command.GET_TEMPERATURE), int(Command.GET_BUS_VOLTAGE_CURRENT))
 PARAMETERS = ("axis", "node", "torque_constant", "motor_direction")
 POLLING_STATE = ("ticks", "slow_poll_s", "slow_polls")
+_LIMIT_STEP_S = 0.002  # two time constants of the factory's current loop
 _SAME = 1e-6  # the wire rounds to 32 bits
 
 
@@ -39,6 +42,11 @@ def command_of(frame: Record, node: float) -> int:
     if frame.id // COMMANDS_PER_NODE != node or frame.flags & Flag.EXTENDED:
         return -1
     return int(frame.id % COMMANDS_PER_NODE)
+
+
+def command_to(frame: Record, own: Record) -> int:
+    """The command of a frame that this drive obeys, or -1."""
+    return max(command_of(frame, own.node), command_of(frame, BROADCAST_NODE) if own.has_broadcast else -1)
 
 
 def push(frames: Record, clock: Record, own: Record, command: int, length: int, role: int) -> Record:
@@ -73,6 +81,16 @@ def _push_setpoint(
         push_floats(frames, clock, own, Command.SET_INPUT_TORQUE, role, torque, 0.0)
 
 
+def next_torque_limit(asked: Record, torque_constant: float, dt_s: float) -> float:
+    """Lower a limit in steps that the current can follow, since a drive disarms when its current is far above it."""
+    half_margin = CURRENT_MARGIN_A / 2 * torque_constant
+    if asked.drive_state != State.ENABLED or not asked.torque_limit < asked.sent_torque_limit:
+        return float(asked.torque_limit)
+    stepped = asked.sent_torque_limit - half_margin * min(dt_s / _LIMIT_STEP_S, 1.0)
+    measured = abs(asked.drive_torque) - half_margin if math.isfinite(asked.drive_torque) else 0.0
+    return float(max(asked.torque_limit, stepped, min(measured, asked.sent_torque_limit)))
+
+
 def _differs(asked: float, sent: float) -> bool:
     return not abs(asked - sent) <= _SAME * abs(asked)
 
@@ -85,25 +103,33 @@ def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, 
 
 def push_commands_and_polls(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> bool:
     """All that is the same in 0.5 and 0.6. True if a slow poll is due."""
+    role = Role.SETPOINT if asked.activity == Activity.COMMAND else Role.STOP
+    sends_command = asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD
     if asked.activity == Activity.CUT:
         push_integers(frames, clock, own, Command.SET_AXIS_STATE, Role.STOP, AxisState.IDLE, 0)
+        # Torque mode first: an idle 0.5 still runs its speed loop, and would take a zero speed for a spin-out.
+        push_integers(frames, clock, own, Command.SET_CONTROLLER_MODE, Role.STOP, Mode.TORQUE, PASSTHROUGH)
         _push_setpoint(frames, clock, own, Role.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0)  # zeroes the torque input too
     elif asked.activity == Activity.BRAKE:
         _push_setpoint(frames, clock, own, Role.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0)
         push_integers(frames, clock, own, Command.SET_CONTROLLER_MODE, Role.STOP, Mode.VELOCITY, PASSTHROUGH)
-    elif asked.activity == Activity.COMMAND:
+        push_poll(frames, clock, own, Command.GET_BUS_VOLTAGE_CURRENT)
+    elif sends_command:
         if asked.mode != asked.sent_mode:
             # The new mode must not find an old target, even if a fault takes the first setpoint.
             _push_setpoint(frames, clock, own, Role.SETUP, asked.mode, asked.drive_position, 0.0, 0.0)
             push_integers(frames, clock, own, Command.SET_CONTROLLER_MODE, Role.SETUP, int(asked.mode), PASSTHROUGH)
     elif asked.activity != Activity.POLL:
         _push_setpoint(frames, clock, own, Role.SETUP, Mode.TORQUE, 0.0, 0.0, 0.0)
-    changed = _differs(asked.torque_limit, asked.sent_torque_limit)
-    if asked.activity >= Activity.COMMAND and (changed or _differs(asked.velocity_limit, asked.sent_velocity_limit)):
-        current = asked.torque_limit / own.torque_constant
+    torque_limit = next_torque_limit(asked, own.torque_constant, clock.dt_s)
+    changed = _differs(torque_limit, asked.sent_torque_limit) or _differs(
+        asked.velocity_limit, asked.sent_velocity_limit
+    )
+    if asked.activity >= Activity.COMMAND and changed and not asked.keeps_limits:
+        current = torque_limit / own.torque_constant
         push_floats(frames, clock, own, Command.SET_LIMITS, Role.SETUP, asked.velocity_limit / math.tau, current)
-    if asked.activity == Activity.COMMAND:
-        _push_setpoint(frames, clock, own, Role.SETPOINT, asked.mode, asked.position, asked.velocity, asked.torque)
+    if sends_command:
+        _push_setpoint(frames, clock, own, role, asked.mode, asked.position, asked.velocity, asked.torque)
     state.ticks += 1
     if state.ticks >= own.poll_every:
         state.ticks = 0.0
@@ -127,10 +153,17 @@ def state_of(reported: float) -> int:
     )
 
 
+def take_current(reported_a: float, drive: Record, own: Record, state: Record, clock: Record) -> None:
+    """An idle drive repeats the last current that it measured. One that changes is real, whatever its state."""
+    is_stale = drive.state != State.ENABLED and not abs(reported_a - state.reported_a) > 0.0
+    state.reported_a, drive.current = reported_a, 0.0 if is_stale else reported_a * own.motor_direction
+    drive.torque, drive.torque_time = drive.current * own.torque_constant, clock.now_s
+
+
 @block(
     writes=FEEDBACK,
     parameters=PARAMETERS,
-    state=["heartbeat_error", "active_errors", "disarm_reason"],
+    state={"heartbeat_error": 0.0, "active_errors": 0.0, "disarm_reason": 0.0, "reported_a": math.nan},
     memories=[QUEUE],
 )
 def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
@@ -144,8 +177,7 @@ def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock:
             drive.position, drive.velocity = get_float32(frame, 0) * math.tau, get_float32(frame, 4) * math.tau
             drive.motion_time = clock.now_s
         elif command == Command.GET_IQ:
-            drive.current = get_float32(frame, 4) * own.motor_direction
-            drive.torque, drive.torque_time = drive.current * own.torque_constant, clock.now_s
+            take_current(get_float32(frame, 4), drive, own, state, clock)
         elif command == Command.HEARTBEAT:
             state.heartbeat_error = get_unsigned(frame, 0, 4)
             drive.state, drive.status_time = state_of(get_unsigned(frame, 4, 1)), clock.now_s
@@ -185,11 +217,11 @@ def obey_setting(frame: Record, command: int, torque_constant: float, drive: Rec
     return Command.SET_INPUT_POS <= command <= Command.SET_INPUT_TORQUE
 
 
-@block(writes=SENT, parameters=PARAMETERS, memories=[QUEUE])
+@block(writes=SENT, parameters=[*PARAMETERS, "has_broadcast"], memories=[QUEUE])
 def decode_commands(_i: Record, sent: Record, own: Record, _s: Record, clock: Record, frames: Record) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        command = command_of(frame, own.node)
+        command = command_to(frame, own)
         if frame.fate == Fate.UNSENT:
             continue
         if obey_setting(frame, command, own.torque_constant, sent):

@@ -11,6 +11,7 @@ from twinrig.drivers.odrive.codec import (
     push_commands_and_polls,
     push_poll,
     state_of,
+    take_current,
 )
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, NEVER, Activity, Cause, State
 from twinrig.loop.block import block
@@ -65,7 +66,8 @@ def _axis_error(heartbeat: Record) -> int:
 @block(
     writes=[*FEEDBACK, *EXTRA_SIGNALS],
     parameters=[*PARAMETERS, "encoder_cpr"],
-    state=dict.fromkeys(("axis", "motor", "encoder", "controller", "is_blind", "count"), 0.0) | {"counted_s": NEVER},
+    state=dict.fromkeys(("axis", "motor", "encoder", "controller", "is_blind", "count"), 0.0)
+    | {"counted_s": NEVER, "reported_a": math.nan},
     memories=[QUEUE],
 )
 def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
@@ -79,8 +81,7 @@ def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock:
         if command == Command.GET_ENCODER_ESTIMATES:
             _take_estimates(frame, drive, state, clock)
         elif command == Command.GET_IQ:
-            drive.current = get_float32(frame, 4) * own.motor_direction
-            drive.torque, drive.torque_time = drive.current * own.torque_constant, clock.now_s
+            take_current(get_float32(frame, 4), drive, own, state, clock)
         elif command == Command.HEARTBEAT:
             state.axis = _axis_error(frame)
             drive.state, drive.status_time = state_of(get_unsigned(frame, 4, 1)), clock.now_s

@@ -4,12 +4,13 @@ import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 
-from twinrig.drivers.identifying import other_commander, refuse_problems
-from twinrig.drivers.odrive import codec, emulator, emulator_sdo, parameters
+from twinrig.drivers.identifying import other_commander
+from twinrig.drivers.odrive import codec, emulator, emulator_sdo, hazards, parameters, settings
 from twinrig.drivers.odrive.cansimple import (
     BROADCAST_NODE,
     COMMANDS_PER_NODE,
     EMULATOR_PRODUCT_LINE,
+    EXACT_POSITION_RAD,
     FEED_FORWARD_STEP,
     PASSTHROUGH,
     SDO_READ,
@@ -25,17 +26,17 @@ from twinrig.drivers.odrive.keys import (
     USUAL_FEEDBACK_PERIOD_S,
     ODriveFirmware,
     ODriveKeys,
-    serial_number_of,
 )
 from twinrig.files.driver import DriverBlocks, Identity, SetpointField, Traffic
 from twinrig.files.errors import Problem
-from twinrig.files.link import Finding
+from twinrig.files.link import Finding, refuse_problems
 from twinrig.loop.axis import Mode
 from twinrig.loop.frames import Flag, Message
 from twinrig.loop.procedure import Expect, Listen, Procedure, Refusal, Send, Wait, ask
 
 _CONFIRMATION_S = 0.01
 _LISTEN_S = 0.12
+_BEACON_PERIOD_S, _BEACONS = 0.05, 60
 _HOST_ONLY = (Command.SET_AXIS_STATE, Command.SET_INPUT_POS, Command.SET_INPUT_VEL, Command.SET_INPUT_TORQUE)
 
 
@@ -43,6 +44,7 @@ class ODrive(ODriveKeys):
     """An ODrive by CANSimple: 3.x with firmware 0.5, or Pro, S1 or Micro with 0.6."""
 
     status_period_s = 0.25
+    exact_position_rad = EXACT_POSITION_RAD
 
     @property
     def _dialect(self) -> Dialect:
@@ -59,6 +61,14 @@ class ODrive(ODriveKeys):
     @property
     def tapers_torque(self) -> bool:
         return True
+
+    @property
+    def hold_mode(self) -> Mode:
+        return Mode.POSITION
+
+    @property
+    def largest_burst(self) -> int:
+        return 8
 
     @property
     def may_stream_feedback(self) -> bool:
@@ -81,12 +91,14 @@ class ODrive(ODriveKeys):
             dialect.encode,
             codec.decode_commands,
             firmware,
+            mark_hazards=hazards.mark_hazards,
             tables=tables,
             extra_signals=dialect.extra_signals,
         )
 
     def constants(self) -> Mapping[str, float]:
-        return {name: getattr(self, name) for name in ("node", "torque_constant", "motor_direction", "encoder_cpr")}
+        keys = {name: getattr(self, name) for name in ("node", "torque_constant", "motor_direction", "encoder_cpr")}
+        return keys | {"has_broadcast": self.firmware != "0.5"}
 
     def firmware_constants(self, firmware: ODriveFirmware) -> Mapping[str, float]:
         version = list(emulator.VERSION)
@@ -98,11 +110,10 @@ class ODrive(ODriveKeys):
         return {
             **self.constants(),
             "node": self.node if firmware.node is None else firmware.node,
-            "motor_direction": firmware.motor_direction or self.motor_direction,
+            **firmware.constants(self, self.torque_constant, self.motor_direction),
             "position_before_arming": self._emulated_dialect.position_before_arming
             if sees_position is None
             else sees_position,
-            "serial_number": serial_number_of(firmware.serial_number, self.serial_number),
             **dict(zip(("version_low", "version_high"), struct.unpack("<II", bytes(version)), strict=True)),
             **{name: getattr(firmware, name) for name in emulator.SETTINGS},
         }
@@ -125,6 +136,8 @@ class ODrive(ODriveKeys):
     def identify(self) -> Procedure[Identity]:
         heard: list[Message] = yield Listen(_LISTEN_S)
         if not any(self._is(Command.HEARTBEAT, message) for message in heard):
+            heard += yield Listen(2 * self.status_period_s)
+        if not any(self._is(Command.HEARTBEAT, message) for message in heard) and (yield from self.wake()):
             heard += yield Listen(2 * self.status_period_s)
         refuse_problems(self.survey(heard))
         version = yield from self._query(Command.GET_VERSION)
@@ -158,6 +171,19 @@ class ODrive(ODriveKeys):
             is_emulator=line == EMULATOR_PRODUCT_LINE,
             streams_feedback=streams,
         )
+
+    def wake(self) -> Procedure[bool]:
+        """Firmware 0.6 on autobaud says nothing until it has measured the bit rate of a host's frames."""
+        for _ in range(_BEACONS if self.firmware != "0.5" else 0):
+            yield Send(self._message(Command.GET_VERSION, flags=Flag.REMOTE))
+            if (yield Expect(lambda message: message.id // COMMANDS_PER_NODE == self.node, _BEACON_PERIOD_S)):
+                return True
+        return False
+
+    def check_settings(self) -> Procedure[list[Finding]]:
+        if not (table := self.endpoint_table):
+            return [settings.UNREADABLE]
+        return (yield from settings.check_settings(self, parameters.paths_of(self.firmware, 0), table.by_name))
 
     def probe(self) -> Procedure[bool]:
         return (yield from self._query(Command.GET_BUS_VOLTAGE_CURRENT)) is not None
@@ -199,9 +225,9 @@ class ODrive(ODriveKeys):
 
     def write_parameter(self, name: str, value: str) -> Procedure[None]:
         parameters.check_writable(name)
-        yield from self._write(name, value)
+        yield from self.restore_setting(name, value)
 
-    def _write(self, name: str, value: str) -> Procedure[None]:
+    def restore_setting(self, name: str, value: str) -> Procedure[None]:
         endpoint = self._endpoint(name)
         packed = endpoint.pack(value)
         for _ in range(parameters.WRITE_TRIES):
@@ -218,18 +244,19 @@ class ODrive(ODriveKeys):
             raise Problem("needs the flat_endpoints.json of the drive's firmware and board. Name it as `endpoints`.")
         return table.find(name)
 
-    def prepare(self) -> Procedure[Procedure[None] | None]:
+    def prepare(self) -> Procedure[None]:
         # The drive's own settings cannot be read without the endpoint table of its exact firmware.
         paths, known = parameters.paths_of(self.firmware, 0), table.by_name if (table := self.endpoint_table) else {}
-        before = yield from parameters.read_before_a_run(
-            paths, known, self.read_parameter, self.torque_constant, self.motor_direction
-        )
-        yield Send(self._message(Command.SET_INPUT_VEL, struct.pack("<ff", 0, 0)))
+        yield from parameters.remember_settings(paths, known, self.read_parameter)
         yield Send(self._message(Command.SET_CONTROLLER_MODE, struct.pack("<II", Mode.TORQUE, PASSTHROUGH)))
+        yield Send(self._message(Command.SET_INPUT_VEL, struct.pack("<ff", 0, 0)))
         turns_per_s = self.limits.velocity * self.gear_ratio / math.tau
         current_a = self.limits.torque / self.gear_ratio / self.torque_constant
         yield Send(self._message(Command.SET_LIMITS, struct.pack("<ff", turns_per_s, current_a)))
-        return parameters.restore(before, self._write) if before else None
+
+    def zero_position(self) -> Procedure[bool]:
+        yield Send(self._message(Command.SET_POSITION, bytes(8)))
+        return True
 
     def clear_errors(self) -> Procedure[None]:
         yield Send(self._message(Command.CLEAR_ERRORS, self._dialect.clear_errors_data))

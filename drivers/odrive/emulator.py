@@ -17,20 +17,40 @@ from twinrig.drivers.odrive.cansimple import (
 from twinrig.drivers.odrive.codec import command_of, obey_setting, push, push_floats
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Flag, Role, frame_at, get_unsigned, put_integer
+from twinrig.loop.frames import QUEUE, Flag, Role, frame_at, get_float32, get_unsigned, put_integer
 from twinrig.loop.primitives import Record
 
-_DEFAULT_VELOCITY_LIMIT_RAD_S = 2 * math.tau
-_DEFAULT_CURRENT_LIMIT_A = 10.0
+_AUTOBAUD_FRAMES = 10
 OVERSPEED_FACTOR = 1.2
 BUS_VOLTAGE_RANGE_V = (10.5, 58.0)
 MAX_MOTOR_TEMPERATURE_DEGC = 130.0
 INVERTER_TEMPERATURE_DEGC = 24.0
 VERSION = (2, EMULATOR_PRODUCT_LINE, 0, 0, 0, 6, 11, 0)
-SETTINGS = ("heartbeat_period", "feedback_period", "polls_feed_watchdog", "calibrated", "remote_frames_only")
-PARAMETERS = ("axis", "node", "torque_constant", "motor_direction", "watchdog_s", "position_before_arming", *SETTINGS)
+SETTINGS = ("heartbeat_period", "feedback_period", "polls_feed_watchdog", "remote_frames_only", "autobaud")
+SAVED = ("calibrated", "saved_velocity_limit", "saved_current_limit", "brake_resistor", "regeneration_limit")
+PARAMETERS = (
+    "axis",
+    "node",
+    "torque_constant",
+    "motor_direction",
+    "watchdog_s",
+    "position_before_arming",
+    *SETTINGS,
+    *SAVED,
+)
 PARAMETERS_0_6 = (*PARAMETERS, "serial_number", "version_low", "version_high")
-STATE = ("error", "result", "fed_s", "heartbeat_s", "feedback_s", "has_armed", "has_run")
+STATE = (
+    "error",
+    "result",
+    "fed_s",
+    "heartbeat_s",
+    "feedback_s",
+    "has_armed",
+    "has_run",
+    "frames_seen",
+    "brake_resistor",
+    "regeneration_limit",
+)
 
 
 @block(reads=FIRMWARE_INPUTS, writes=FIRMWARE_OUTPUTS, parameters=PARAMETERS_0_6, state=STATE, memories=[QUEUE, QUEUE])
@@ -53,7 +73,9 @@ def serve(
     replies: Record,
     watchdog_s: float,
 ) -> None:
-    state.has_run = 1.0
+    state.has_run, state.frames_seen = 1.0, state.frames_seen + commands.count
+    if own.autobaud and state.frames_seen <= _AUTOBAUD_FRAMES:
+        return
     for index in range(commands.count):
         frame = frame_at(commands, index)
         command = max(command_of(frame, own.node), command_of(frame, BROADCAST_NODE))
@@ -63,7 +85,7 @@ def serve(
             state.fed_s = clock.now_s if own.polls_feed_watchdog else state.fed_s
         elif not frame.flags & Flag.REMOTE:
             state.fed_s = clock.now_s
-            _obey(frame, command, drive, own, state)
+            _obey(frame, command, motor, drive, own, state)
     protect(motor, drive, state, clock, watchdog_s)
     if is_heartbeat_due(own, state, clock):
         _answer(Command.HEARTBEAT, motor, drive, own, state, clock, replies)
@@ -92,19 +114,21 @@ def is_feedback_due(own: Record, state: Record, clock: Record) -> bool:
 def power_on(motor: Record, drive: Record, own: Record, state: Record, clock: Record) -> None:
     drive.enabled, drive.mode = 0.0, Mode.POSITION
     drive.position = drive.velocity = drive.torque = 0.0
-    drive.velocity_limit = _DEFAULT_VELOCITY_LIMIT_RAD_S
-    drive.torque_limit = _DEFAULT_CURRENT_LIMIT_A * own.torque_constant
+    drive.velocity_limit, drive.torque_limit = own.saved_velocity_limit, own.saved_current_limit * own.torque_constant
+    state.brake_resistor, state.regeneration_limit = own.brake_resistor, own.regeneration_limit
     drive.origin += motor.position if state.has_run else 0.0  # an incremental encoder counts from 0 again
-    state.error = state.result = state.has_armed = 0.0
+    state.error = state.result = state.has_armed = state.frames_seen = 0.0
     state.fed_s = state.heartbeat_s = state.feedback_s = clock.now_s
 
 
-def _obey(frame: Record, command: int, drive: Record, own: Record, state: Record) -> None:
+def _obey(frame: Record, command: int, motor: Record, drive: Record, own: Record, state: Record) -> None:
     obey_setting(frame, command, own.torque_constant, drive)
     if command == Command.SET_AXIS_STATE and frame.length >= 4:
         change_state(get_unsigned(frame, 0, 4), drive, own, state)
     elif command == Command.CLEAR_ERRORS:
         state.error = state.result = 0.0
+    elif command == Command.SET_POSITION and frame.length >= 4:
+        drive.origin += motor.position - get_float32(frame, 0) * math.tau
     elif command == Command.ESTOP:
         state.error = int(state.error) | Error.ESTOP
     elif command == Command.REBOOT and (frame.length == 0 or frame.data[0] == 0):
@@ -124,6 +148,11 @@ def change_state(wanted: int, drive: Record, own: Record, state: Record) -> None
         drive.enabled, state.has_armed, state.result = 1.0, 1.0, ProcedureResult.SUCCESS
 
 
+def returns_too_much(motor: Record, drive: Record, state: Record) -> bool:
+    returned_a = -motor.torque * motor.velocity / motor.bus_voltage
+    return bool(drive.enabled and not state.brake_resistor and returned_a > state.regeneration_limit)
+
+
 def protect(motor: Record, drive: Record, state: Record, clock: Record, watchdog_s: float) -> None:
     error = int(state.error)
     if clock.now_s - state.fed_s > watchdog_s:
@@ -132,6 +161,7 @@ def protect(motor: Record, drive: Record, state: Record, clock: Record, watchdog
     error |= Error.GATE_DRIVER * (motor.injected_fault != 0.0)
     error |= Error.BUS_UNDERVOLTAGE * (motor.bus_voltage < BUS_VOLTAGE_RANGE_V[0])
     error |= Error.BUS_OVERVOLTAGE * (motor.bus_voltage > BUS_VOLTAGE_RANGE_V[1])
+    error |= Error.REGENERATION_OVERCURRENT * returns_too_much(motor, drive, state)
     error |= Error.MOTOR_TOO_HOT * (motor.temperature > MAX_MOTOR_TEMPERATURE_DEGC)
     if drive.enabled and abs(motor.velocity) > OVERSPEED_FACTOR * drive.velocity_limit:
         error |= Error.VELOCITY_LIMIT

@@ -3,7 +3,7 @@
 import math
 
 from twinrig.drivers.odrive import emulator
-from twinrig.drivers.odrive.cansimple import AxisState, Command
+from twinrig.drivers.odrive.cansimple import CURRENT_MARGIN_A, AxisState, Command
 from twinrig.drivers.odrive.cansimple_0_5 import EMULATOR_MARK, AxisError, ControllerError, MotorError, OldCommand
 from twinrig.drivers.odrive.codec import command_of, obey_setting, push, push_floats, push_integers
 from twinrig.drivers.odrive.emulator import (
@@ -13,14 +13,15 @@ from twinrig.drivers.odrive.emulator import (
     is_feedback_due,
     is_heartbeat_due,
     is_poll,
-    power_on,
+    returns_too_much,
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Role, frame_at, get_unsigned, put_integer
+from twinrig.loop.frames import QUEUE, Role, frame_at, get_signed, get_unsigned, put_integer
 from twinrig.loop.primitives import Record
 
-STATE = (*emulator.STATE, "motor_error", "controller_error")
+STATE = (*emulator.STATE, "motor_error", "controller_error", "current", "electrical_w", "mechanical_w")
+_SPINOUT_W, _POWER_FILTER_RAD_S = 10.0, 20.0
 _TRAJECTORY_DONE = 0x80
 
 
@@ -35,8 +36,7 @@ def firmware(
     motor: Record, drive: Record, own: Record, state: Record, clock: Record, commands: Record, replies: Record
 ) -> None:
     if motor.booting:
-        power_on(motor, drive, own, state, clock)
-        clear_errors(state)
+        restart(motor, drive, own, state, clock)
         return
     state.has_run = 1.0
     for index in range(commands.count):
@@ -50,7 +50,7 @@ def firmware(
             state.fed_s = clock.now_s
             _fill_from_mailbox(frame, state)
             _obey(frame, command, motor, drive, own, state)
-    protect(motor, drive, state, clock, own.watchdog_s)
+    protect(motor, drive, own, state, clock, own.watchdog_s)
     if is_heartbeat_due(own, state, clock):
         heartbeat = push(replies, clock, own, Command.HEARTBEAT, 8, Role.FEEDBACK)
         put_integer(heartbeat, 0, 4, int(state.error))
@@ -78,12 +78,20 @@ def _obey(frame: Record, command: int, motor: Record, drive: Record, own: Record
         drive.position = motor.position
     elif command == Command.CLEAR_ERRORS:
         clear_errors(state)
+    elif command == Command.SET_POSITION:
+        drive.origin += motor.position - get_signed(frame, 0, 4) * math.tau / own.encoder_cpr
     elif command == Command.ESTOP:
         state.error = int(state.error) | AxisError.ESTOP
     elif command == Command.REBOOT:
         drive.restart = 1.0
     elif command == OldCommand.SET_NODE_ID:
         drive.forbidden_frames += 1
+
+
+def restart(motor: Record, drive: Record, own: Record, state: Record, clock: Record) -> None:
+    emulator.power_on(motor, drive, own, state, clock)
+    clear_errors(state)
+    state.current = state.electrical_w = state.mechanical_w = 0.0
 
 
 def clear_errors(state: Record) -> None:
@@ -102,17 +110,36 @@ def change_state(wanted: int, motor: Record, drive: Record, own: Record, state: 
         drive.position = motor.position if drive.mode == Mode.POSITION else drive.position
 
 
-def protect(motor: Record, drive: Record, state: Record, clock: Record, watchdog_s: float) -> None:
+def _spins_out(motor: Record, drive: Record, state: Record, clock: Record) -> bool:
+    """The speed loop runs in idle too, where the electrical power stays as it last was."""
+    power_w = motor.torque * motor.velocity
+    if drive.enabled:
+        state.electrical_w += (power_w - state.electrical_w) * min(_POWER_FILTER_RAD_S * clock.dt_s, 1.0)
+    elif drive.mode == Mode.VELOCITY:
+        power_w = math.copysign(drive.torque_limit, drive.velocity - motor.velocity) * motor.velocity
+    state.mechanical_w += (power_w - state.mechanical_w) * min(_POWER_FILTER_RAD_S * clock.dt_s, 1.0)
+    return bool(state.mechanical_w < -_SPINOUT_W and state.electrical_w > _SPINOUT_W)
+
+
+def protect(motor: Record, drive: Record, own: Record, state: Record, clock: Record, watchdog_s: float) -> None:
+    if drive.enabled:  # only the running current loop measures it
+        state.current = motor.torque / own.torque_constant
     error, motor_error = int(state.error), int(state.motor_error)
     if clock.now_s - state.fed_s > watchdog_s:
         drive.watchdog_trips += drive.enabled
         error |= AxisError.WATCHDOG
     motor_error |= MotorError.GATE_DRIVER * (motor.injected_fault != 0.0)
     motor_error |= MotorError.MOTOR_TOO_HOT * (motor.temperature > MAX_MOTOR_TEMPERATURE_DEGC)
-    if not BUS_VOLTAGE_RANGE_V[0] <= motor.bus_voltage <= BUS_VOLTAGE_RANGE_V[1]:
+    if drive.enabled and abs(state.current) > drive.torque_limit / own.torque_constant + CURRENT_MARGIN_A:
+        motor_error |= MotorError.CURRENT_LIMIT
+    if not BUS_VOLTAGE_RANGE_V[0] <= motor.bus_voltage <= BUS_VOLTAGE_RANGE_V[1] or returns_too_much(
+        motor, drive, state
+    ):
         motor_error |= MotorError.BUS_VOLTAGE_OR_OTHER_SYSTEM_FAULT
-    if drive.enabled and abs(motor.velocity) > OVERSPEED_FACTOR * drive.velocity_limit:
+    if state.has_armed and abs(motor.velocity) > OVERSPEED_FACTOR * drive.velocity_limit:
         state.controller_error = int(state.controller_error) | ControllerError.OVERSPEED
+    if state.has_armed and _spins_out(motor, drive, state, clock):
+        state.controller_error = int(state.controller_error) | ControllerError.SPINOUT
     error |= AxisError.MOTOR_FAILED * (motor_error != 0)
     error |= AxisError.CONTROLLER_FAILED * (state.controller_error != 0.0)
     state.error, state.motor_error = error, motor_error
@@ -129,7 +156,7 @@ def _answer(
         if state.has_armed or own.position_before_arming:
             first, second = motor.position / math.tau, motor.velocity / math.tau
     elif command == Command.GET_IQ:
-        first = second = own.motor_direction * motor.torque / own.torque_constant
+        first = second = own.motor_direction * state.current
     elif command == Command.GET_BUS_VOLTAGE_CURRENT:
         first, second = motor.bus_voltage, motor.torque * motor.velocity / motor.bus_voltage
     elif command != OldCommand.GET_SENSORLESS_ESTIMATES:

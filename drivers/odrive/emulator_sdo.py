@@ -30,6 +30,8 @@ class Meaning(IntEnum):
     WATCHDOG_TIMEOUT = 8
     ENABLE_WATCHDOG = 9
     MOTOR_DIRECTION = 10
+    BRAKE_RESISTOR = 11
+    REGENERATION_LIMIT = 12
 
 
 def table_of(endpoints: Endpoints) -> list[tuple[int, int, int]]:
@@ -100,6 +102,10 @@ def _apply(frame: Record, meaning: float, drive: Record, own: Record, state: Rec
         state.watchdog_s = get_float32(frame, 4)
     elif meaning == Meaning.ENABLE_WATCHDOG:
         state.has_watchdog = get_unsigned(frame, 4, 1) != 0
+    elif meaning == Meaning.BRAKE_RESISTOR:
+        state.brake_resistor = get_unsigned(frame, 4, 1) != 0
+    elif meaning == Meaning.REGENERATION_LIMIT:
+        state.regeneration_limit = -get_float32(frame, 4)
 
 
 def _report(reply: Record, meaning: float, motor: Record, drive: Record, own: Record, state: Record) -> None:
@@ -119,3 +125,7 @@ def _report(reply: Record, meaning: float, motor: Record, drive: Record, own: Re
         put_float32(reply, 4, state.watchdog_s)
     elif meaning == Meaning.ENABLE_WATCHDOG:
         put_integer(reply, 4, 4, int(state.has_watchdog))
+    elif meaning == Meaning.BRAKE_RESISTOR:
+        put_integer(reply, 4, 4, int(state.brake_resistor))
+    elif meaning == Meaning.REGENERATION_LIMIT:
+        put_float32(reply, 4, -state.regeneration_limit)

@@ -14,7 +14,7 @@ from twinrig.drivers.odrive.dialects import Family
 from twinrig.drivers.odrive.endpoints import Endpoints, read_endpoints
 from twinrig.files.driver import Driver, Firmware
 from twinrig.files.errors import Problem
-from twinrig.files.keys import ExistingFile, Integer, Time, Unit
+from twinrig.files.keys import ExistingFile, Integer, Speed, Time, Unit
 
 USUAL_FEEDBACK_PERIOD_S = 0.01
 _SERIAL_NUMBER, _EMULATOR_SERIAL_NUMBER = "[0-9A-Fa-f]{1,12}", 0xE00000000001
@@ -22,22 +22,46 @@ Node = Annotated[Integer, Field(ge=0, le=BROADCAST_NODE)]
 SerialNumber = Annotated[str, Field(pattern=f"^{_SERIAL_NUMBER}$")]
 
 
-def serial_number_of(of_emulator: str | None, of_rig: str | None) -> int:
-    return emulated_serial_number(of_emulator, of_rig, _SERIAL_NUMBER, _EMULATOR_SERIAL_NUMBER)
+class StoredSettings(Firmware):
+    """What an emulated ODrive has saved. Unless they are given, its limits are twice the rig's."""
+
+    serial_number: SerialNumber | None = None
+    calibrated: bool = True
+    motor_direction: parameters.MotorDirection | None = None
+    velocity_limit: Speed | None = None
+    current_limit: Annotated[float, Unit("A", above=0)] | None = None
+    brake_resistor: bool = True
+    regeneration_limit: Annotated[float, Unit("A", at_least=0)] = 0.01  # into the supply, if it has no resistor
+
+    factory_settings = {
+        **Firmware.factory_settings,
+        **{"calibrated": "false", "velocity_limit": "2 turn/s", "current_limit": "10 A", "brake_resistor": "false"},
+    }
+
+    def constants(self, axis: Driver, torque_constant: float, motor_direction: int) -> dict[str, float]:
+        return {
+            "serial_number": emulated_serial_number(
+                self.serial_number, axis.serial_number, _SERIAL_NUMBER, _EMULATOR_SERIAL_NUMBER
+            ),
+            "motor_direction": self.motor_direction or motor_direction,
+            "saved_velocity_limit": self.velocity_limit or 2 * axis.limits.velocity * axis.gear_ratio,
+            "saved_current_limit": self.current_limit or 2 * axis.limits.torque / axis.gear_ratio / torque_constant,
+            **{name: getattr(self, name) for name in ("calibrated", "brake_resistor", "regeneration_limit")},
+        }
 
 
-class ODriveFirmware(Firmware):
+class ODriveFirmware(StoredSettings):
     firmware: Family | None = None
     node: Node | None = None
-    serial_number: SerialNumber | None = None
     version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d{1,2}\.\d{1,2}$")] | None = None  # what Get_Version says
     heartbeat_period: Time = 0.1  # 0 s turns a cyclic message off
     feedback_period: Time = USUAL_FEEDBACK_PERIOD_S
     polls_feed_watchdog: bool = True
-    calibrated: bool = True
-    motor_direction: parameters.MotorDirection | None = None
+    autobaud: bool = False  # 0.6: it is silent until it has seen some frames
     remote_frames_only: bool = False  # as before 0.5.5, when an empty data frame was no poll
     position_before_arming: bool | None = None  # if not, as in 0.5.6, estimates read 0 until the first arming
+
+    factory_settings = {**StoredSettings.factory_settings, "autobaud": "true"}
 
 
 class ODriveKeys(Driver):

@@ -9,11 +9,11 @@ from pydantic import AfterValidator
 
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Integer
-from twinrig.loop.procedure import Procedure, Refusal
+from twinrig.loop.procedure import Procedure, Refusal, Remember
 
 UNCALIBRATED_0_5 = "firmware 0.5 says that when it is not calibrated"
 WRITE_TRIES = 3
-_TORQUE_CONSTANT_TOLERANCE = 0.02
+TORQUE_CONSTANT_TOLERANCE = 0.02
 
 
 def _check_sign(sign: int) -> int:
@@ -35,6 +35,10 @@ class Paths(NamedTuple):
     current_limit: str
     torque_constant: str
     motor_direction: str
+    brake_resistor: str
+    motor_calibrated: str = ""
+    encoder_ready: str = ""
+    regeneration_limit: str = "config.dc_max_negative_current"
     state: str = "axis{}.current_state"
     requested_state: str = "axis{}.requested_state"
     temperature: str = "axis{}.motor.fet_thermistor.temperature"
@@ -58,6 +62,9 @@ _PATHS = {
         current_limit="axis{}.motor.config.current_lim",
         torque_constant="axis{}.motor.config.torque_constant",
         motor_direction="axis{}.encoder.config.direction",
+        brake_resistor="config.enable_brake_resistor",
+        motor_calibrated="axis{}.motor.is_calibrated",
+        encoder_ready="axis{}.encoder.is_ready",
     ),
     "0.6": Paths(
         error="axis{}.active_errors",
@@ -66,13 +73,13 @@ _PATHS = {
         current_limit="axis{}.config.motor.current_soft_max",
         torque_constant="axis{}.config.motor.torque_constant",
         motor_direction="axis{}.config.motor.direction",
+        brake_resistor="config.brake_resistor0.enable",
     ),
 }
 _GUARDED = {
     r"(^|\.)(save|erase)_configuration$|^reboot$|^enter_dfu": "would save, erase or restart. Use odrivetool",
     r"node_id|is_extended|baud_?rate$|protocol$|^config\.enable_(uart|can)": "would re-address it. Use odrivetool",
     r"\.requested_state$|\.controller\.input_|\.config\.startup_": "would move the motor. Command it from a policy",
-    r"\.(vel_limit|current_lim|current_soft_max)$": "is set from the rig's `limits`. Change those",
     r"\.(control|input)_mode$|\.input_(vel|torque)_scale$": "decides what twinrig's setpoints mean. Delete it",
     r"(^|\.)(error|disarm_reason|pos_estimate)$": "is readback, which limits and checks rely on. Delete it",
 }
@@ -100,47 +107,18 @@ def check_against_rig(
         (paths.torque_constant, torque_constant, "torque_constant"),
         (paths.motor_direction, motor_direction, "motor_direction"),
     ):
-        if name == path and not math.isclose(float(value), declared, rel_tol=_TORQUE_CONSTANT_TOLERANCE):
+        if name == path and not math.isclose(float(value), declared, rel_tol=TORQUE_CONSTANT_TOLERANCE):
             raise Problem(f"cannot be {value}: {name} must be the rig's `{key}`, {declared:g}.")
 
 
-def _check_motor_direction(found: str, declared: int) -> None:
-    """It is 0 in a drive that is not calibrated, which will refuse to arm and say so."""
-    if float(found) * declared < 0:
-        raise Refusal(
-            f"its motor direction is {float(found):g}, so its torque would be read with the wrong sign. "
-            f"Write `motor_direction: {-declared}` in the rig."
-        )
-
-
-def _check_torque_constant(found: str, declared: float) -> None:
-    """Torque goes to the drive in N*m but comes back in A, and its limit is in A too."""
-    if not math.isclose(float(found), declared, rel_tol=_TORQUE_CONSTANT_TOLERANCE):
-        raise Refusal(f"its torque constant is {float(found):g} N*m/A, but the rig says {declared:g}. Correct one.")
-
-
-def read_before_a_run(
-    paths: Paths, known: Container[str], read: Callable[[str], Procedure[str]], torque_constant: float, direction: int
-) -> Procedure[dict[str, str]]:
-    """Those of the `known` that a run changes. Raises Refusal if the motor is not the rig's."""
-    if paths.torque_constant in known:
-        _check_torque_constant((yield from read(paths.torque_constant)), torque_constant)
-    if paths.motor_direction in known:
-        _check_motor_direction((yield from read(paths.motor_direction)), direction)
-    before = {}
-    for name in paths.changed_by_a_run:
-        if name in known:
-            before[name] = yield from read(name)
-    return before
+def remember_settings(paths: Paths, known: Container[str], read: Callable[[str], Procedure[str]]) -> Procedure[None]:
+    """Those of the `known` that a run changes."""
+    for name in (name for name in paths.changed_by_a_run if name in known):
+        yield Remember(name, (yield from read(name)))
 
 
 def not_written(name: str, value: str, found: str) -> Refusal:
     return Refusal(f"{name} reads {found} after {value} was written. It is read-only, or that is out of range.")
-
-
-def restore(values: Mapping[str, str], write: Callable[[str, str], Procedure[None]]) -> Procedure[None]:
-    for name, value in values.items():
-        yield from write(name, value)
 
 
 def configured_gains(configure: Mapping[str, str], gear_ratio: float) -> dict[str, float]:

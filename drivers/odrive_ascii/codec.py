@@ -5,7 +5,7 @@ import math
 from twinrig.drivers.links.text import LF
 from twinrig.drivers.odrive.cansimple import PASSTHROUGH, AxisState
 from twinrig.drivers.odrive.cansimple_0_5 import AxisError, error_code
-from twinrig.drivers.odrive.codec import state_of
+from twinrig.drivers.odrive.codec import next_torque_limit, state_of
 from twinrig.drivers.odrive_ascii.protocol import (
     COLUMNS,
     FIRST_PARAMETER_TAG,
@@ -29,7 +29,7 @@ from twinrig.drivers.odrive_ascii.text import (
     put_number,
     read_number,
 )
-from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, Cause, Mode
+from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, Cause, Mode, State
 from twinrig.loop.block import block, values_of
 from twinrig.loop.frames import QUEUE, Fate, Role, append_byte, frame_at, push_frame
 from twinrig.loop.layout import VALUES
@@ -92,8 +92,9 @@ def _push_setpoint(
 
 
 def _push_limits(asked: Record, frames: Record, clock: Record, own: Record, names: Record) -> None:
-    if not abs(asked.torque_limit - asked.sent_torque_limit) <= _RESOLUTION * own.torque_constant:
-        current = asked.torque_limit / own.torque_constant
+    torque_limit = next_torque_limit(asked, own.torque_constant, clock.dt_s)
+    if not abs(torque_limit - asked.sent_torque_limit) <= _RESOLUTION * own.torque_constant:
+        current = torque_limit / own.torque_constant
         _push_write(frames, clock, own, names, Property.CURRENT_LIMIT, Role.SETUP, current)
     if not abs(asked.velocity_limit - asked.sent_velocity_limit) <= _RESOLUTION * math.tau:
         _push_write(frames, clock, own, names, Property.VELOCITY_LIMIT, Role.SETUP, asked.velocity_limit / math.tau)
@@ -124,12 +125,15 @@ def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, 
         _push_write(frames, clock, own, names, Property.REQUESTED_STATE, Role.STOP, float(AxisState.IDLE))
     if asked.activity >= Activity.BRAKE:
         _push_setpoint(frames, clock, own, Role.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0)
+    if asked.activity == Activity.CUT:  # an idle drive still runs its speed loop, and would see a spin-out
+        _push_setpoint(frames, clock, own, Role.STOP, Mode.TORQUE, 0.0, 0.0, 0.0)
     if asked.activity == Activity.BRAKE and asked.sent_mode != Mode.VELOCITY:
         _push_write(frames, clock, own, names, Property.INPUT_MODE, Role.STOP, float(PASSTHROUGH))
-    if asked.activity >= Activity.COMMAND:
+    if asked.activity >= Activity.COMMAND and not asked.keeps_limits:
         _push_limits(asked, frames, clock, own, names)
-    if asked.activity == Activity.COMMAND:
-        _push_setpoint(frames, clock, own, Role.SETPOINT, asked.mode, asked.position, asked.velocity, asked.torque)
+    if asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD:
+        role = Role.SETPOINT if asked.activity == Activity.COMMAND else Role.STOP
+        _push_setpoint(frames, clock, own, role, asked.mode, asked.position, asked.velocity, asked.torque)
     elif asked.activity == Activity.NEUTRAL:
         _push_setpoint(frames, clock, own, Role.SETUP, Mode.TORQUE, 0.0, 0.0, 0.0)
     elif asked.activity == Activity.FEED:
@@ -154,7 +158,7 @@ def _take_reading(
     elif row == Property.ERROR_DETAIL and is_word:
         state.motor_error = value if length < LONGEST_VALUE else 0.0  # digits may have been cut off
     elif row == Property.CURRENT:
-        drive.current = value * own.motor_direction
+        drive.current = 0.0 if drive.state == State.IDLE else value * own.motor_direction  # idle, it repeats the last
         drive.torque, drive.torque_time = drive.current * own.torque_constant, clock.now_s
     elif row == Property.TEMPERATURE:
         drive.temperature = value

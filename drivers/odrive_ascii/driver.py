@@ -8,11 +8,11 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from twinrig.drivers.odrive import parameters
-from twinrig.drivers.odrive.cansimple import EMULATOR_PRODUCT_LINE, PASSTHROUGH, AxisState
+from twinrig.drivers.odrive import parameters, settings
+from twinrig.drivers.odrive.cansimple import EMULATOR_PRODUCT_LINE, EXACT_POSITION_RAD, PASSTHROUGH, AxisState
 from twinrig.drivers.odrive.cansimple_0_5 import AxisError, describe_errors
 from twinrig.drivers.odrive.dialects import Family
-from twinrig.drivers.odrive.keys import SerialNumber, serial_number_of
+from twinrig.drivers.odrive.keys import StoredSettings
 from twinrig.drivers.odrive_ascii import codec, emulator, framing
 from twinrig.drivers.odrive_ascii.protocol import (
     FIRST_PARAMETER_TAG,
@@ -28,10 +28,10 @@ from twinrig.drivers.odrive_ascii.protocol import (
     table_of,
     text_of,
 )
-from twinrig.files.driver import Driver, DriverBlocks, Firmware, Identity, Traffic
+from twinrig.files.driver import Driver, DriverBlocks, Identity, Traffic
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Integer, Unit
-from twinrig.files.link import Ends, Link
+from twinrig.files.link import Ends, Finding, Link
 from twinrig.loop.axis import Mode
 from twinrig.loop.frames import Message
 from twinrig.loop.procedure import Procedure, Refusal, Send, ask
@@ -39,13 +39,11 @@ from twinrig.loop.procedure import Procedure, Refusal, Send, ask
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)"
 _LONGEST_WRITTEN_VALUE = 24
+_OLDEST_REVISION = 4  # of 0.5; earlier ones print a letter after some numbers, or end no line
 
 
-class AsciiFirmware(Firmware):
-    serial_number: SerialNumber | None = None
+class AsciiFirmware(StoredSettings):
     version: Annotated[str, Field(pattern=r"^0\.\d{1,2}\.\d{1,2}$")] = "0.5.6"
-    calibrated: bool = True
-    motor_direction: parameters.MotorDirection | None = None
 
 
 class ODriveAscii(Driver):
@@ -59,6 +57,7 @@ class ODriveAscii(Driver):
 
     firmware_keys = AsciiFirmware
     status_period_s = 0.1
+    exact_position_rad = EXACT_POSITION_RAD
 
     @field_validator("firmware")
     @classmethod
@@ -70,6 +69,10 @@ class ODriveAscii(Driver):
     @property
     def tapers_torque(self) -> bool:
         return True
+
+    @property
+    def hold_mode(self) -> Mode:
+        return Mode.POSITION
 
     @property
     def polls_feed_watchdog(self) -> bool:
@@ -98,14 +101,8 @@ class ODriveAscii(Driver):
 
     def firmware_constants(self, firmware: AsciiFirmware) -> Mapping[str, float]:
         _, minor, revision = map(int, firmware.version.split("."))
-        return {
-            **self.constants(),
-            "serial_number": serial_number_of(firmware.serial_number, self.serial_number),
-            "minor": minor,
-            "revision": revision,
-            "calibrated": firmware.calibrated,
-            "motor_direction": firmware.motor_direction or self.motor_direction,
-        }
+        stored = firmware.constants(self, self.torque_constant, self.motor_direction)
+        return {**self.constants(), **stored, "minor": minor, "revision": revision}
 
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
         status_hz = min(self.status_rate, rate_hz)
@@ -126,6 +123,8 @@ class ODriveAscii(Driver):
         firmware = yield from self._ask_identity("Firmware version: ")
         if not firmware.startswith(f"{self.firmware}."):
             raise Refusal(f"it runs firmware {firmware}, but the rig says {self.firmware}. Correct one.")
+        if (revision := re.match(r"0\.5\.(\d+)", firmware)) and int(revision[1]) < _OLDEST_REVISION:
+            raise Refusal(f"it runs firmware {firmware}, whose replies cannot be read reliably. Flash 0.5.6.")
         serial_number = yield from self._ask_identity("Serial number: ")
         is_emulator = hardware.startswith(f"{EMULATOR_PRODUCT_LINE}.")
         return Identity(
@@ -144,6 +143,10 @@ class ODriveAscii(Driver):
     def probe(self) -> Procedure[bool]:
         question = Message(Kind.MOTION, line(f"f {self.motor}"))
         return (yield from ask(question, lambda message: message.id == Kind.MOTION)) is not None
+
+    def check_settings(self) -> Procedure[list[Finding]]:
+        paths = parameters.paths_of(self.firmware, self.motor)
+        return settings.check_settings(self, paths, paths)
 
     def check_parameter(self, name: str, value: str | None) -> None:
         self._check_form(name, value)
@@ -180,6 +183,9 @@ class ODriveAscii(Driver):
         self._check_form(name, value)
         yield from self._write(name, _as_number(value))
 
+    def restore_setting(self, name: str, value: str) -> Procedure[None]:
+        return self._write(name, value)
+
     def _write(self, name: str, value: str, kind: int = Kind.OTHER) -> Procedure[None]:
         for _ in range(parameters.WRITE_TRIES):
             yield Send(Message(kind, line(f"w {name} {value}")))
@@ -188,21 +194,22 @@ class ODriveAscii(Driver):
                 return
         raise parameters.not_written(name, value, found)
 
-    def prepare(self) -> Procedure[Procedure[None]]:
+    def prepare(self) -> Procedure[None]:
         paths = parameters.paths_of(self.firmware, self.motor)
-        before = yield from parameters.read_before_a_run(
-            paths, paths, self.read_parameter, self.torque_constant, self.motor_direction
-        )
+        yield from parameters.remember_settings(paths, paths, self.read_parameter)
         yield Send(Message(Kind.SETPOINT, line(f"v {self.motor} 0 0")))
         yield Send(Message(Kind.SETPOINT, line(f"c {self.motor} 0")))
-        settings = {
+        wanted = {
             Property.INPUT_MODE: PASSTHROUGH,
             Property.VELOCITY_LIMIT: round(self.limits.velocity * self.gear_ratio / math.tau, 6),
             Property.CURRENT_LIMIT: round(self.limits.torque / self.gear_ratio / self.torque_constant, 6),
         }
-        for row, value in settings.items():
+        for row, value in wanted.items():
             yield from self._write(names_of(self.motor)[row], str(value), Kind.WRITE + row)
-        return parameters.restore(before, self._write)
+
+    def zero_position(self) -> Procedure[bool]:
+        yield Send(Message(Kind.OTHER, line(f"esl {self.motor} 0")))
+        return True
 
     def clear_errors(self) -> Procedure[None]:
         # A watchdog that has not been fed would trip again at once.

@@ -5,8 +5,8 @@ import math
 from twinrig.drivers.decimals import POINT
 from twinrig.drivers.links.text import CR, LF
 from twinrig.drivers.odrive.cansimple import EMULATOR_PRODUCT_LINE, PASSTHROUGH, AxisState
-from twinrig.drivers.odrive.emulator import power_on
-from twinrig.drivers.odrive.emulator_0_5 import STATE, change_state, clear_errors, protect
+from twinrig.drivers.odrive.emulator import SAVED
+from twinrig.drivers.odrive.emulator_0_5 import STATE, change_state, clear_errors, protect, restart
 from twinrig.drivers.odrive_ascii.codec import (
     FEED,
     MOTION,
@@ -48,6 +48,7 @@ from twinrig.loop.layout import VALUES
 from twinrig.loop.primitives import Record
 
 _INFO, _SYSTEM, _CLEAR, _REBOOT, _SAVE, _ERASE, _COMMENT = b"iscrse;"
+_ENCODER, _ENCODER_SET = ord("e"), word("encoder set to 0")
 _MOTORS = 2
 _UNKNOWN, _BAD_FORMAT, _NO_PROPERTY = word("unknown command"), word("invalid command format"), word("invalid property")
 _HARDWARE = word(f"Hardware version: {EMULATOR_PRODUCT_LINE}.0-0V")
@@ -62,6 +63,7 @@ _FLOATS = tuple(
         "CURRENT_LIMIT",
         "TORQUE_CONSTANT",
         "WATCHDOG_TIMEOUT",
+        "REGENERATION_LIMIT",
     )
 )
 
@@ -71,7 +73,7 @@ _FLOATS = tuple(
     writes=FIRMWARE_OUTPUTS,
     parameters=[
         *("axis", "motor", "torque_constant", "motor_direction", "watchdog_s"),
-        *("serial_number", "minor", "revision", "calibrated"),
+        *("serial_number", "minor", "revision", *SAVED),
     ],
     state=STATE,
     memories=[QUEUE, QUEUE, VALUES],
@@ -87,8 +89,7 @@ def firmware(
     names: Record,
 ) -> None:
     if motor.booting:
-        power_on(motor, drive, own, state, clock)
-        clear_errors(state)
+        restart(motor, drive, own, state, clock)
         _reset_properties(own, names)
         return
     state.has_run = 1.0
@@ -108,7 +109,9 @@ def firmware(
             append_byte(reply, CR)
             append_byte(reply, LF)
     is_on = _kept(names, Property.ENABLE_WATCHDOG) != 0.0
-    protect(motor, drive, state, clock, _kept(names, Property.WATCHDOG_TIMEOUT) if is_on else math.inf)
+    state.brake_resistor = _kept(names, Property.BRAKE_RESISTOR)
+    state.regeneration_limit = -_kept(names, Property.REGENERATION_LIMIT)
+    protect(motor, drive, own, state, clock, _kept(names, Property.WATCHDOG_TIMEOUT) if is_on else math.inf)
 
 
 def _kept(names: Record, row: int) -> float:
@@ -124,6 +127,10 @@ def _reset_properties(own: Record, names: Record) -> None:
         _keep(names, row, float(PASSTHROUGH) if row == Property.INPUT_MODE else 0.0)
     _keep(names, Property.TORQUE_CONSTANT, own.torque_constant)
     _keep(names, Property.MOTOR_DIRECTION, own.motor_direction)
+    _keep(names, Property.BRAKE_RESISTOR, own.brake_resistor)
+    _keep(names, Property.REGENERATION_LIMIT, -own.regeneration_limit)
+    _keep(names, Property.MOTOR_CALIBRATED, own.calibrated)
+    _keep(names, Property.ENCODER_READY, own.calibrated)
     if math.isfinite(own.watchdog_s):
         _keep(names, Property.ENABLE_WATCHDOG, 1.0)
         _keep(names, Property.WATCHDOG_TIMEOUT, own.watchdog_s)
@@ -177,6 +184,9 @@ def _obey(
         elif end >= 0:
             _keep(names, row, value)
             obey_write(row, value, own.torque_constant, drive)
+    elif letter == _ENCODER and character(frame, 1) == _SYSTEM:  # only `esl MOTOR 0`, which zeroes the count
+        drive.origin += motor.position
+        put_word(_reply(replies, clock, own), _ENCODER_SET)
     elif letter == _INFO:
         _tell_identity(replies, clock, own)
     elif letter == _SYSTEM:
@@ -210,7 +220,7 @@ def _value_of(row: int, motor: Record, drive: Record, own: Record, state: Record
     elif row == Property.ERROR_DETAIL:
         value = state.motor_error
     elif row == Property.CURRENT:
-        value = own.motor_direction * motor.torque / own.torque_constant
+        value = own.motor_direction * state.current
     elif row == Property.TEMPERATURE:
         value = motor.temperature
     elif row == Property.BUS_VOLTAGE:

@@ -34,6 +34,10 @@ class Property(IntEnum):
     WATCHDOG_TIMEOUT = 12
     ENABLE_WATCHDOG = 13
     MOTOR_DIRECTION = 14
+    BRAKE_RESISTOR = 15
+    REGENERATION_LIMIT = 16
+    MOTOR_CALIBRATED = 17
+    ENCODER_READY = 18
 
 
 class Kind(IntEnum):

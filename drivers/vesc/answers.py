@@ -1,7 +1,9 @@
 """What an emulated VESC says: its replies to queries, and its status frames."""
 
 import math
+from typing import Any
 
+from twinrig.drivers.vesc.configuration import CURRENT_LIMITS_OFFSET
 from twinrig.drivers.vesc.packets import (
     PAYLOAD,
     crc_of,
@@ -15,7 +17,9 @@ from twinrig.drivers.vesc.packets import (
 )
 from twinrig.drivers.vesc.protocol import (
     EMULATOR_BOARD,
-    PIECE_BYTES,
+    END,
+    LONG_PIECE,
+    LONG_START,
     RAD_S_PER_RPM,
     SETTING_COUNT,
     SHORT_BUFFER_BYTES,
@@ -27,9 +31,9 @@ from twinrig.drivers.vesc.protocol import (
     Tunnel,
     Value,
 )
-from twinrig.loop.block import clamp, values_of
-from twinrig.loop.frames import Role
-from twinrig.loop.primitives import Record
+from twinrig.loop.block import VALUES_BYTES, clamp, values_of
+from twinrig.loop.frames import MAX_FRAME_BYTES, Role, append_byte, push_frame
+from twinrig.loop.primitives import Record, address_of, float32_to_bits, floats_at
 
 _BOARD = tuple(EMULATOR_BOARD)
 _VERSION_TAIL_BYTES = 9  # pairing, test version, kind of hardware and so on, all zero
@@ -59,7 +63,7 @@ def _counts(bit: int, motor: Record, own: Record, state: Record) -> float:
     elif bit == Value.DUTY:
         counts = 1000.0 * _duty(motor, own)
     elif bit == Value.ERPM:
-        counts = motor.velocity * own.pole_pairs / RAD_S_PER_RPM
+        counts = state.tracked_rad_s * own.pole_pairs / RAD_S_PER_RPM
     elif bit == Value.INPUT_VOLTAGE:
         counts = 10.0 * motor.bus_voltage
     elif bit == Value.TACHOMETER:
@@ -142,15 +146,59 @@ def send_answer(reply: Record, host: float, own: Record, clock: Record, replies:
     if length <= SHORT_BUFFER_BYTES:
         frame = push_can(replies, clock, own, Packet.PROCESS_SHORT_BUFFER, host, PAYLOAD + length, Role.FEEDBACK)
         _copy(frame, PAYLOAD, reply, 0, length)
+        frame.data[0], frame.data[1] = int(own.node), Tunnel.REPLY
     else:
-        for start in range(0, length, PIECE_BYTES):
-            count = min(PIECE_BYTES, length - start)
-            frame = push_can(replies, clock, own, Packet.FILL_RX_BUFFER, host, 1 + count, Role.FEEDBACK)
-            frame.data[0] = start
-            _copy(frame, 1, reply, start, count)
-        frame = push_can(replies, clock, own, Packet.PROCESS_RX_BUFFER, host, 6, Role.FEEDBACK)
-        put_big(frame, 2, 4, length << 16 | crc_of(reply.data, 0, length))
+        _send_pieces(reply.data, length, host, own, clock, replies)
+
+
+def _send_pieces(payload: Any, length: int, host: float, own: Record, clock: Record, replies: Record) -> None:
+    start = 0
+    while start < length:
+        packet, size = (Packet.FILL_RX_BUFFER, 1) if start <= 0xFF else (Packet.FILL_RX_BUFFER_LONG, 2)
+        count = min(8 - size, length - start)
+        frame = push_can(replies, clock, own, packet, host, size + count, Role.FEEDBACK)
+        put_big(frame, 0, size, start)
+        for index in range(count):
+            frame.data[size + index] = int(payload[start + index])
+        start += count
+    frame = push_can(replies, clock, own, Packet.PROCESS_RX_BUFFER, host, 6, Role.FEEDBACK)
     frame.data[0], frame.data[1] = int(own.node), Tunnel.REPLY
+    put_big(frame, 2, 4, length << 16 | crc_of(payload, 0, length))
+
+
+def _put_current(stored: Any, offset: int, current_a: float) -> None:
+    for index in range(4):
+        stored[offset + index] = float32_to_bits(current_a) >> 8 * (3 - index) & 0xFF
+
+
+def _send_long_packet(payload: Any, length: int, own: Record, clock: Record, replies: Record) -> None:
+    wrapping = (LONG_START, length >> 8, length & 0xFF)
+    crc = crc_of(payload, 0, length)
+    trailer = (crc >> 8, crc & 0xFF, END)
+    frame = push_frame(replies, clock.now_ns, LONG_PIECE + int(payload[0]), 0, Role.FEEDBACK, own.axis)
+    for index in range(-3, length + 3):
+        if frame.length == MAX_FRAME_BYTES:
+            frame = push_frame(replies, clock.now_ns, LONG_PIECE + int(payload[0]), 0, Role.FEEDBACK, own.axis)
+        append_byte(
+            frame,
+            wrapping[index + 3] if index < 0 else int(payload[index]) if index < length else trailer[index - length],
+        )
+
+
+def send_configuration(
+    command: int, host: float, own: Record, state: Record, clock: Record, replies: Record, stored: Record
+) -> None:
+    """`stored` has the lengths of the motor's and the application's configuration, and then their bytes."""
+    lengths, is_motor = values_of(stored), command == Command.GET_MCCONF
+    length = int(lengths[0 if is_motor else 1])
+    payload = floats_at(address_of(stored) + VALUES_BYTES + 8 * (2 + (0 if is_motor else int(lengths[0]))))
+    if is_motor:
+        _put_current(payload, 1 + CURRENT_LIMITS_OFFSET, state.max_current_a)
+        _put_current(payload, 5 + CURRENT_LIMITS_OFFSET, -state.brake_current_a)
+    if own.node < 0:
+        _send_long_packet(payload, length, own, clock, replies)
+    else:
+        _send_pieces(payload, length, host, own, clock, replies)
 
 
 def send_status(motor: Record, own: Record, state: Record, clock: Record, replies: Record) -> None:

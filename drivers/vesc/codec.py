@@ -11,7 +11,7 @@ from twinrig.drivers.vesc.packets import (
     get_big,
     get_big_float,
     get_big_signed,
-    packet_of,
+    packet_to,
     payload_length,
     push_can,
     push_packet,
@@ -63,8 +63,13 @@ def _push_query(frames: Record, clock: Record, own: Record, command: int, mask: 
         put_big(frame, PAYLOAD + 1, 4, mask)
 
 
-def _push_limit(frames: Record, clock: Record, own: Record, current_a: float, settings: Record) -> None:
-    """A UART can only scale the configured limit, in a message that must repeat the drive's other settings."""
+def _push_limit(
+    frames: Record, clock: Record, own: Record, current_a: float, for_speed_loop: bool, settings: Record
+) -> None:
+    """A UART can only scale the configured limit, in a message that must repeat the drive's other settings.
+
+    The speed loop applies the motoring scale twice, so it gets the square root. The braking scale stays as it is.
+    """
     known = values_of(settings)
     if own.node >= 0:
         frame = push_can(frames, clock, own, Packet.CONF_CURRENT_LIMITS, own.node, 8, Role.SETUP)
@@ -76,6 +81,7 @@ def _push_limit(frames: Record, clock: Record, own: Record, current_a: float, se
         )
         for index in range(SETTING_COUNT):
             value = current_a / own.motor_current if index < 2 else known[index]
+            value = math.sqrt(value) if index == 1 and for_speed_loop else value
             put_big_float(frame, PAYLOAD + SETTINGS_OFFSET + 4 * index, value)
         seal(frame)
 
@@ -100,7 +106,7 @@ def _poll(frames: Record, clock: Record, own: Record, state: Record, lacks_setti
 @block(
     reads=ENCODER_INPUTS,
     parameters=[*PARAMETERS, "poll_every", "give_up_s"],
-    state=["ticks", "slow_poll_s"],
+    state=["ticks", "slow_poll_s", "for_speed_loop"],
     memories=[QUEUE, VALUES],
 )
 def encode(
@@ -114,8 +120,14 @@ def encode(
     # Before any setpoint that could wipe out the sign of a timeout.
     _poll(frames, clock, own, state, is_driving and math.isnan(values_of(settings)[0]))
     limit_a = asked.torque_limit / own.torque_constant
-    if is_driving and abs(limit_a - asked.sent_torque_limit / own.torque_constant) > _SAME_CURRENT_A + 1e-6 * limit_a:
-        _push_limit(frames, clock, own, limit_a, settings)
+    for_speed_loop = own.node < 0 and asked.activity == Activity.COMMAND and asked.mode == Mode.VELOCITY
+    is_changed = abs(limit_a - asked.sent_torque_limit / own.torque_constant) > _SAME_CURRENT_A + 1e-6 * limit_a
+    is_changed |= for_speed_loop != (state.for_speed_loop != 0.0)
+    if asked.activity == Activity.BRAKE:  # a brake carries its own current, so the limit need only allow it
+        is_changed &= asked.torque_limit > asked.sent_torque_limit
+    if is_driving and is_changed and not asked.keeps_limits:
+        _push_limit(frames, clock, own, limit_a, for_speed_loop, settings)
+        state.for_speed_loop = for_speed_loop
     if asked.activity == Activity.FEED:  # not ALIVE, which would keep an old setpoint running
         _push_setpoint(frames, clock, own, Command.SET_CURRENT, 0.0, Role.POLL)
     elif asked.activity == Activity.NEUTRAL:
@@ -149,7 +161,7 @@ def decode_commands(_i: Record, sent: Record, own: Record, _s: Record, clock: Re
         if frame.fate == Fate.UNSENT or frame.role == Role.QUERY:
             continue
         if own.node >= 0:
-            packet = packet_of(frame, own.node)
+            packet = packet_to(frame, own.node)
             if Packet.SET_CURRENT <= packet <= Packet.SET_RPM and frame.length == 4:
                 _note_setpoint(sent, own, clock, packet + COMMAND_OVER_PACKET, get_big_signed(frame, 0, 4), frame.role)
             elif packet == Packet.CONF_CURRENT_LIMITS and frame.length == 8:
@@ -159,5 +171,5 @@ def decode_commands(_i: Record, sent: Record, own: Record, _s: Record, clock: Re
         if Command.SET_CURRENT <= command <= Command.SET_RPM and length >= 5:
             _note_setpoint(sent, own, clock, command, get_big_signed(frame, PAYLOAD + 1, 4), frame.role)
         elif command == Command.SET_MCCONF_TEMP and length >= SETTINGS_OFFSET + 8:
-            scale = get_big_float(frame, PAYLOAD + SETTINGS_OFFSET + 4)
+            scale = get_big_float(frame, PAYLOAD + SETTINGS_OFFSET)  # of braking, which is never a square root
             sent.torque_limit = scale * own.motor_current * own.torque_constant

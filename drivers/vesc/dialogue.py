@@ -2,10 +2,21 @@
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
-from twinrig.drivers.vesc.protocol import SETTINGS, SETTINGS_OFFSET, Command, Tunnel, TunnelExit, tunnel, unwrap, wrap
+from twinrig.drivers.vesc import configuration
+from twinrig.drivers.vesc.protocol import (
+    SETTINGS,
+    SETTINGS_OFFSET,
+    Command,
+    Tunnel,
+    TunnelExit,
+    UartExit,
+    tunnel,
+    wrap,
+)
 from twinrig.loop.frames import Message
 from twinrig.loop.procedure import Expect, Procedure, Refusal, Send
 
@@ -28,20 +39,25 @@ class Dialogue:
 
     def ask(self, question: bytes, least_bytes: int) -> Procedure[bytes | None]:
         """Replies have no sequence number, but each begins with its question."""
-        take = unwrap if self.node is None else TunnelExit(self.node, self.host_id).take
         answers: list[bytes] = []
 
-        def is_answer(message: Message) -> bool:
+        def is_answer(take: Callable[[Message], bytes | None], message: Message) -> bool:
             payload = take(message)
             if payload and payload.startswith(question) and len(payload) >= least_bytes:
                 answers.append(payload)
             return bool(answers)
 
         for _ in range(_TRIES):
+            pieces = UartExit() if self.node is None else TunnelExit(self.node, self.host_id)
             yield from self.tell(question)
-            if (yield Expect(is_answer, _ANSWER_S)):
+            if (yield Expect(partial(is_answer, pieces.take), _ANSWER_S)):
                 return answers[0]
         return None
+
+    def read_configuration(self, command: Command) -> Procedure[dict[str, float] | None]:
+        """None if it goes unanswered, and empty if its layout is not known."""
+        answer = yield from self.ask(bytes([command]), 5)
+        return None if answer is None else configuration.parse(answer)
 
     def read_settings(self) -> Procedure[dict[str, float]]:
         answer = yield from self.ask(bytes([Command.GET_MCCONF_TEMP]), 1 + _FLOATS.size)
@@ -49,8 +65,8 @@ class Dialogue:
             raise Refusal("GET_MCCONF_TEMP goes unanswered, so its limits cannot be read. Check its wiring.")
         return dict(zip(SETTINGS, _FLOATS.unpack_from(answer, 1), strict=True))
 
-    def change_settings(self, changes: Mapping[str, float]) -> Procedure[dict[str, float]]:
-        """Until the drive reboots: the flag that stores them is never set. Returns what they were."""
+    def change_settings(self, changes: Mapping[str, float]) -> Procedure[None]:
+        """Until the drive reboots: the flag that stores them is never set."""
         before = yield from self.read_settings()
         header = bytes([Command.SET_MCCONF_TEMP]).ljust(SETTINGS_OFFSET, b"\0")
         for _ in range(_TRIES):
@@ -58,6 +74,6 @@ class Dialogue:
             after = yield from self.read_settings()
             missed = [name for name, value in changes.items() if not math.isclose(after[name], value, rel_tol=1e-6)]
             if not missed:
-                return {name: before[name] for name in changes}
+                return
         name = missed[0]
         raise Refusal(f"{name} was set to {changes[name]:g}, but reads {after[name]:g}. Check the board's own limits.")

@@ -1,77 +1,37 @@
-"""A VESC: its keys in a rig file, and how it is identified and limited."""
+"""The driver of a VESC."""
 
 import math
 import re
 import struct
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from numpy.typing import ArrayLike
 
 from twinrig.drivers.identifying import other_commander
-from twinrig.drivers.vesc import codec, emulator, feedback, protocol
-from twinrig.drivers.vesc.dialogue import Dialogue
+from twinrig.drivers.vesc import codec, configuration, emulator, feedback, hazards, protocol, settings
 from twinrig.drivers.vesc.framing import ENDS
-from twinrig.drivers.vesc.protocol import BROADCAST_NODE, SETTINGS, Command, Packet, Tunnel
+from twinrig.drivers.vesc.keys import USUAL_STATUS_HZ, UUID, VescFirmware, VescKeys
+from twinrig.drivers.vesc.protocol import BROADCAST_NODE, SCALES, SETTINGS, Command, Packet, Tunnel
 from twinrig.files.document import suggest
-from twinrig.files.driver import NOT_CARRIED, Driver, DriverBlocks, Firmware, Identity, SetpointField, Traffic
+from twinrig.files.driver import NOT_CARRIED, DriverBlocks, Identity, SetpointField, Traffic
 from twinrig.files.errors import Problem
-from twinrig.files.keys import Integer, Temperature, Unit
-from twinrig.files.link import Ends, Finding, Link
+from twinrig.files.link import Ends, Finding, refuse_problems
 from twinrig.loop.axis import Mode
 from twinrig.loop.frames import MAX_FRAME_BYTES, Flag, Message
-from twinrig.loop.procedure import Listen, Procedure, Refusal, Send
+from twinrig.loop.procedure import Listen, Procedure, Refusal, Remember, Send
 
-Node = Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)]
-Current = Annotated[float, Unit("A", above=0)]
-_UUID = "[0-9A-Fa-f]{1,24}"
 _EMULATOR_UUID = "E00000000000000000000001"
 _USUAL_MOTOR_CURRENT_A = 60.0
-_USUAL_STATUS_HZ = 50.0
-_SLOWEST_FEEDBACK_HZ = 10.0  # a fault clears itself after 500 ms
+_OPEN_LOOP_ERPM, _TRACKER_KP = 1500.0, 2000.0  # of the emulator, as on a new drive
 _LISTEN_S = 0.25
-_SCALES = SETTINGS[:2]
 _SETPOINTS = (0, Packet.SET_CURRENT, Packet.SET_CURRENT_BRAKE, Packet.SET_RPM, 4, 10, 12)  # with those that we lack
 _LARGEST_SETTING = 1e9
+_CURRENT_LIMITS = "current_limits_mA"  # its name in the journal
 
 
-class VescFirmware(Firmware):
-    node: Node | None = None
-    serial_number: Annotated[str, Field(pattern=f"^{_UUID}$")] | None = None
-    version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d\d$")] = "6.06"
-    motor_current: Current | None = None
-    status_rate: Annotated[float, Unit("Hz", at_least=0)] | None = None  # 0 Hz is how a new drive comes
-    fet_temperature: Temperature = 24.0
-    s_pid_min_erpm: Annotated[float, Unit("", at_least=0)] = 0.0  # a new drive has 900
-    s_pid_ramp_erpms_s: Annotated[float, Unit("", at_least=0)] = 0.0  # no ramp; a new drive has 25000
-
-
-class Vesc(Driver):
+class Vesc(VescKeys):
     """A VESC with a FOC motor, on a UART or, given a `node`, on CAN."""
-
-    pole_pairs: Annotated[Integer, Field(ge=1, le=127)]
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)]
-    motor_current: Current | None = None  # on a UART: the drive's Motor Current Max
-    node: Node | None = None
-    host_id: Node | None = None  # on CAN: where tunnelled replies are sent
-    status_rate: Annotated[float, Unit("Hz", at_least=_SLOWEST_FEEDBACK_HZ)] | None = None  # on CAN: as in the drive
-
-    announces_reboot = True
-    firmware_keys = VescFirmware
-    status_period_s = 2 * codec.SLOW_POLL_S
-    watchdog_latches = False
-
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
-        if self.feedback_rate < _SLOWEST_FEEDBACK_HZ:
-            raise Problem("must be at least 10 Hz, since a VESC forgets a fault after 500 ms.", "feedback_rate")
-        if self.node is not None and self.host_id == self.node:
-            raise Problem("is the drive's own `node`. Choose an id that nothing on the bus has.", "host_id")
-        if self.motor_current and self._limit_a > self.motor_current * (1 + 1e-9):
-            needed = f"takes {self._limit_a:.4g} A, more than the drive's motor_current of {self.motor_current:g} A"
-            raise Problem(f"{needed}. Lower it.", "limits", "torque")
-        return self
 
     @property
     def modes(self) -> frozenset[Mode]:
@@ -93,6 +53,18 @@ class Vesc(Driver):
         return "" if self.node is None else f"vesc {self.node}"
 
     @property
+    def feedback_lag_s(self) -> float:
+        return self.speed_lag
+
+    @property
+    def min_measured_speed(self) -> float:
+        return 0.0 if self.truth else self.sensorless_below
+
+    @property
+    def largest_burst(self) -> int:
+        return 10 if self.configure else 5  # a change of settings takes eight frames
+
+    @property
     def polls_feed_watchdog(self) -> bool:
         return False
 
@@ -100,41 +72,20 @@ class Vesc(Driver):
     def may_stream_feedback(self) -> bool:
         return self.node is not None
 
-    @property
-    def dialogue(self) -> Dialogue:
-        """Pieces of a reply do not name their sender, so each drive answers to a host id of its own."""
-        usual = ((self.node or 0) + 128) % BROADCAST_NODE
-        return Dialogue(self.node, usual if self.host_id is None else self.host_id)
-
-    @property
-    def _limit_a(self) -> float:
-        return self.limits.torque / self.gear_ratio / self.torque_constant
-
-    @property
-    def _status_hz(self) -> float:
-        return self.status_rate or _USUAL_STATUS_HZ
-
-    def check_link(self, link: Link) -> None:
-        is_can = link.carries == "can"
-        if is_can and self.node is None:
-            raise Problem("is missing. On CAN, give the drive's VESC ID.", "node")
-        for key in ("motor_current",) if is_can else ("node", "host_id", "status_rate"):
-            if getattr(self, key) is not None:
-                raise Problem(f"has no use on a {link.interface} link. Delete it.", key)
-        if not is_can and self.motor_current is None:
-            raise Problem(
-                "is missing. Over a UART the torque limit is set as a share of the drive's Motor Current Max, "
-                "so give that here, such as 60 A.",
-                "motor_current",
-            )
-
     def framing(self) -> Ends | None:
         return ENDS if self.node is None else None
 
     def blocks(self) -> DriverBlocks:
         decode = feedback.decode_uart if self.node is None else feedback.decode_can
-        settings, pieces = [math.nan] * len(SETTINGS), [0.0] * MAX_FRAME_BYTES
-        return DriverBlocks(decode, codec.encode, codec.decode_commands, emulator.firmware, tables=(settings, pieces))
+        tables = ([math.nan] * len(SETTINGS), [0.0] * MAX_FRAME_BYTES)  # its unsaved settings, and a tunnelled payload
+        return DriverBlocks(
+            decode,
+            codec.encode,
+            codec.decode_commands,
+            emulator.firmware,
+            mark_hazards=hazards.mark_hazards,
+            tables=tables,
+        )
 
     def constants(self) -> Mapping[str, float]:
         return {
@@ -142,22 +93,47 @@ class Vesc(Driver):
             "host_id": self.dialogue.host_id,
             "pole_pairs": self.pole_pairs,
             "torque_constant": self.torque_constant,
+            "speed_lag": self.speed_lag,
             "motor_current": self.motor_current or _USUAL_MOTOR_CURRENT_A,
             "velocity_limit": self.limits.velocity * self.gear_ratio,
-            "max_steps_age_s": max(self.limits.readback_age, 3 / self._status_hz),
+            "max_steps_age_s": max(self.limits.readback_age, 3 / self.status_hz),
             # Only a timeout that has been proved can be left to stop the motor.
             "give_up_s": self.watchdog if self.watchdog and not self.watchdog_waiver else math.inf,
         }
 
     def firmware_constants(self, firmware: VescFirmware) -> Mapping[str, float]:
-        declared = self.serial_number if re.fullmatch(_UUID, self.serial_number or "") else None
+        declared = self.serial_number if re.fullmatch(UUID, self.serial_number or "") else None
         uuid = int(firmware.serial_number or declared or _EMULATOR_UUID, 16)
         major, minor = map(int, firmware.version.split("."))
-        constants = {**self.constants(), "major": major, "minor": minor, "status_rate": self._status_hz}
+        constants = {**self.constants(), "major": major, "minor": minor, "status_rate": self.status_hz}
         constants |= {"uuid_high": uuid >> 48, "uuid_low": uuid % 2**48}
         own = {"motor_current", "status_rate", "fet_temperature", "s_pid_min_erpm", "s_pid_ramp_erpms_s"}
+        own |= {"speed_lag", "speed_loop_lags"}
+        constants["open_loop_erpm"] = _OPEN_LOOP_ERPM * (firmware.sensor == "sensorless")
         own |= set() if self.node is None else {"node"}
         return constants | {name: getattr(firmware, name) for name in own if getattr(firmware, name) is not None}
+
+    def firmware_tables(self, firmware: VescFirmware) -> Sequence[ArrayLike]:
+        """With the two stored configurations: their lengths, and then their bytes."""
+        constants = self.firmware_constants(firmware)
+        watchdog_s = self.watchdog if firmware.watchdog is None else firmware.watchdog
+        values = {
+            "l_current_max": constants["motor_current"],
+            "l_current_min": -constants["motor_current"],
+            "foc_sensor_mode": configuration.ENCODER_MODE * (firmware.sensor == "encoder"),
+            "foc_pll_kp": _TRACKER_KP,
+            "foc_pll_ki": _TRACKER_KP / max(constants["speed_lag"], 1e-4),
+            "foc_openloop_rpm": _OPEN_LOOP_ERPM,
+            "s_pid_min_erpm": firmware.s_pid_min_erpm,
+            "timeout_msec": 1000 * (watchdog_s or 0.0),
+            "shutdown_mode": configuration.SHUTDOWN_AFTER_30_MINUTES
+            if firmware.shuts_down
+            else configuration.ALWAYS_ON,
+            "app_to_use": configuration.UART_APP,
+        }
+        layouts = configuration.layouts_of((int(constants["major"]), int(constants["minor"])))
+        motor, application = (layout.pack(values) for layout in layouts)
+        return [*self.blocks().tables, [len(motor), len(application), *motor, *application]]
 
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
         if self.node is None:
@@ -173,7 +149,7 @@ class Vesc(Driver):
             Traffic(Message(0, bytes(4), Flag.EXTENDED), rate_hz),
             Traffic(Message(0, bytes(7), Flag.EXTENDED), slow_hz),
             *(Traffic(piece, slow_hz, from_drive=True) for piece in protocol.tunnel(bytes(7), 0, 0, Tunnel.REPLY)),
-            Traffic(Message(0, bytes(8), Flag.EXTENDED), 2 * self._status_hz + _USUAL_STATUS_HZ, from_drive=True),
+            Traffic(Message(0, bytes(8), Flag.EXTENDED), 2 * self.status_hz + USUAL_STATUS_HZ, from_drive=True),
         ]
 
     def may_heed(self, message: Message) -> bool:
@@ -184,9 +160,7 @@ class Vesc(Driver):
 
     def identify(self) -> Procedure[Identity]:
         if self.node is not None:
-            for finding in self.survey((yield Listen(_LISTEN_S))):
-                if finding.level == "problem":
-                    raise Refusal(f"{finding.found}. {finding.fix}")
+            refuse_problems(self.survey((yield Listen(_LISTEN_S))))
         version = yield from self.dialogue.ask(bytes([Command.FW_VERSION]), 3)
         if version is None:
             raise Refusal(
@@ -239,12 +213,15 @@ class Vesc(Driver):
         if any(counts[packet, node] for packet in _SETPOINTS for node in (self.node, BROADCAST_NODE)):
             yield other_commander(f"something else on the bus is commanding node {self.node}")
 
+    def check_settings(self) -> Procedure[list[Finding]]:
+        return settings.check_settings(self)
+
     def check_parameter(self, name: str, value: str | None) -> None:
         if name not in SETTINGS:
             raise Problem(f"is not among the settings that a VESC can change unsaved. {suggest(name, SETTINGS)}")
         if value is None:
             return
-        if name in _SCALES:
+        if name in SCALES:
             raise Problem("is how the torque limit is kept. Set limits.torque instead.")
         try:
             is_number = abs(float(value)) <= _LARGEST_SETTING
@@ -259,15 +236,29 @@ class Vesc(Driver):
     def write_parameter(self, name: str, value: str) -> Procedure[None]:
         yield from self.dialogue.change_settings({name: float(value)})
 
-    def prepare(self) -> Procedure[Procedure[None] | None]:
-        if self.node is not None:  # this limit cannot be read, so it stays until the drive reboots
-            milliamps = min(round(1000 * self._limit_a), 2**31 - 1)
-            limits = struct.pack(">ii", -milliamps, milliamps)
-            yield Send(protocol.can_message(Packet.CONF_CURRENT_LIMITS, self.node, limits))
-            return None
+    def prepare(self) -> Procedure[None]:
         assert self.motor_current
-        before = yield from self.dialogue.change_settings(dict.fromkeys(_SCALES, self._limit_a / self.motor_current))
-        return self._restore(before)
+        if self.node is None:
+            before = yield from self.dialogue.read_settings()
+            for name in SCALES:
+                yield Remember(name, repr(before[name]))
+            yield from self.dialogue.change_settings(dict.fromkeys(SCALES, self.limit_a / self.motor_current))
+            return
+        if own := (yield from self._read_current_limits()):
+            yield Remember(_CURRENT_LIMITS, own)
+        milliamps = min(round(1000 * self.limit_a), 2**31 - 1)
+        yield Send(
+            protocol.can_message(Packet.CONF_CURRENT_LIMITS, self.node, struct.pack(">ii", -milliamps, milliamps))
+        )
 
-    def _restore(self, settings: Mapping[str, float]) -> Procedure[None]:
-        yield from self.dialogue.change_settings(settings)
+    def restore_setting(self, name: str, value: str) -> Procedure[None]:
+        if name != _CURRENT_LIMITS or self.node is None:
+            return (yield from self.write_parameter(name, value))
+        limits = struct.pack(">ii", *map(int, value.split()))
+        yield Send(protocol.can_message(Packet.CONF_CURRENT_LIMITS, self.node, limits))
+        if (found := (yield from self._read_current_limits())) != value:
+            raise Refusal(f"its current limits were set to {value} mA, but read {found or 'nothing'}. Restart it.")
+
+    def _read_current_limits(self) -> Procedure[str | None]:
+        motor = yield from self.dialogue.read_configuration(Command.GET_MCCONF)
+        return f"{1000 * motor['l_current_min']:.0f} {1000 * motor['l_current_max']:.0f}" if motor else None

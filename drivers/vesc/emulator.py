@@ -2,7 +2,7 @@
 
 import math
 
-from twinrig.drivers.vesc.answers import send_answer, send_status, write_answer
+from twinrig.drivers.vesc.answers import send_answer, send_configuration, send_status, write_answer
 from twinrig.drivers.vesc.packets import (
     PAYLOAD,
     crc_of,
@@ -30,7 +30,7 @@ from twinrig.loop.layout import VALUES
 from twinrig.loop.primitives import Record, stack_record
 
 _POWER_ON_SETTINGS = (1.0, 1.0, -100000.0, 100000.0, 0.005, 0.95, -1500000.0, 1500000.0, -60.0, 99.0)
-_MAX_SCALE, _MIN_ERPM, _MAX_ERPM = 1, 2, 3  # places among the settings
+_BRAKE_SCALE, _MAX_SCALE, _MIN_ERPM, _MAX_ERPM = range(4)  # places among the settings
 _RELEASED = -1
 _TIMEOUT_CHECK_S = 0.01
 _FAULT_HOLD_S = 0.5
@@ -48,7 +48,8 @@ def _power_on(motor: Record, drive: Record, own: Record, state: Record, clock: R
         values_of(settings)[index] = _POWER_ON_SETTINGS[index]
     drive.enabled = 0.0
     drive.origin += motor.position  # the tachometer counts from 0
-    state.control, state.max_current_a = _RELEASED, own.motor_current
+    state.control, state.max_current_a, state.brake_current_a = _RELEASED, own.motor_current, own.motor_current
+    state.tracked_rad_s, state.tracked_s = motor.velocity, clock.now_s
     state.booted_s = state.fed_s = state.status_s = clock.now_s
     state.fault = state.timed_out = state.is_commanded = state.has_run = state.filled = 0.0
     state.current_sum = state.current_samples = 0.0
@@ -61,6 +62,7 @@ def _take_setpoint(command: int, counts: int, motor: Record, own: Record, state:
     if command == Command.SET_RPM and state.control != Command.SET_RPM:
         state.ramped_erpm = motor.velocity * own.pole_pairs / RAD_S_PER_RPM
     is_release = command != Command.SET_RPM and abs(counts) < 1000.0 * MIN_CURRENT_A
+    is_release |= command == Command.SET_RPM and state.control == _RELEASED and abs(counts) < own.s_pid_min_erpm
     state.control, state.target = _RELEASED if is_release else command, counts
 
 
@@ -116,6 +118,7 @@ def _obey_packet(
         offset = 2 if packet == Packet.SET_CURRENT and frame.length >= 6 else 0  # after a delay for switching off
         _take_setpoint(packet + COMMAND_OVER_PACKET, get_big_signed(frame, offset, 4), motor, own, state, clock)
     elif packet == Packet.CONF_CURRENT_LIMITS and frame.length == 8:
+        state.brake_current_a = abs(get_big_signed(frame, 0, 4)) / 1000.0  # as given, even beyond the board's limits
         state.max_current_a = abs(get_big_signed(frame, 4, 4)) / 1000.0
     elif packet == Packet.PING and frame.length:
         host = float(get_big(frame, 0, 1))
@@ -151,24 +154,45 @@ def _protect(motor: Record, drive: Record, own: Record, state: Record, clock: Re
             state.control, state.is_commanded = _RELEASED, 0.0
 
 
-def _control(drive: Record, own: Record, state: Record, clock: Record, settings: Record) -> None:
+def _track_speed(motor: Record, drive: Record, own: Record, state: Record, clock: Record) -> None:
+    """Without a sensor, a slow motor is turned in open loop, and the forced speed is taken for the shaft's."""
+    elapsed_s, state.tracked_s = clock.now_s - state.tracked_s, clock.now_s
+    per_erpm, velocity = RAD_S_PER_RPM / own.pole_pairs, motor.velocity
+    if state.control == Command.SET_RPM and abs(velocity) < own.open_loop_erpm * per_erpm:
+        velocity = clamp(state.ramped_erpm, -own.open_loop_erpm, own.open_loop_erpm) * per_erpm
+        drive.origin -= (velocity - motor.velocity) * elapsed_s
+    kept = math.exp(-elapsed_s / own.speed_lag) if own.speed_lag else 0.0
+    state.tracked_rad_s = (
+        velocity + (state.tracked_rad_s - velocity) * kept if math.isfinite(state.tracked_rad_s) else velocity
+    )
+
+
+def _brake(drive: Record, torque: float) -> None:
+    drive.mode, drive.torque_limit, drive.kd = Mode.IMPEDANCE, torque, torque / _FULL_BRAKE_RAD_S
+
+
+def _control(motor: Record, drive: Record, own: Record, state: Record, clock: Record, settings: Record) -> None:
     limits = values_of(settings)
+    motoring = state.max_current_a * limits[_MAX_SCALE] * own.torque_constant
+    braking = state.brake_current_a * limits[_BRAKE_SCALE] * own.torque_constant
     drive.enabled, drive.mode = state.control != _RELEASED, Mode.TORQUE
     drive.torque = drive.velocity = drive.kd = 0.0
-    drive.torque_limit = state.max_current_a * limits[_MAX_SCALE] * own.torque_constant
-    drive.velocity_limit = math.inf
+    drive.torque_limit, drive.velocity_limit = motoring, math.inf
     torque = state.target / 1000.0 * own.torque_constant
     if state.control == Command.SET_CURRENT:
-        drive.torque = torque
+        drive.torque, drive.torque_limit = torque, braking if torque * motor.velocity < 0.0 else motoring
     elif state.control == Command.SET_CURRENT_BRAKE:
-        drive.mode, drive.torque_limit = Mode.IMPEDANCE, min(drive.torque_limit, abs(torque))
-        drive.kd = drive.torque_limit / _FULL_BRAKE_RAD_S
+        _brake(drive, min(braking, abs(torque)))
     elif state.control == Command.SET_RPM:
         step = own.s_pid_ramp_erpms_s * clock.dt_s if own.s_pid_ramp_erpms_s else math.inf
         ramped = state.ramped_erpm + clamp(state.target - state.ramped_erpm, -step, step)
         state.ramped_erpm = clamp(ramped, limits[_MIN_ERPM], limits[_MAX_ERPM])
-        if abs(state.ramped_erpm) >= own.s_pid_min_erpm:
-            drive.mode, drive.velocity = Mode.VELOCITY, state.ramped_erpm * RAD_S_PER_RPM / own.pole_pairs
+        if abs(state.ramped_erpm) < own.s_pid_min_erpm:  # zero duty, which shorts the phases
+            _brake(drive, braking)
+            return
+        drive.mode, drive.torque_limit = Mode.VELOCITY, motoring * limits[_MAX_SCALE]  # the loop scales it again
+        drive.velocity = state.ramped_erpm * RAD_S_PER_RPM / own.pole_pairs
+        drive.velocity += motor.velocity - state.tracked_rad_s if own.speed_loop_lags else 0.0
 
 
 @block(
@@ -177,13 +201,14 @@ def _control(drive: Record, own: Record, state: Record, clock: Record, settings:
     parameters=[
         *("axis", "node", "pole_pairs", "torque_constant", "motor_current", "watchdog_s", "status_rate"),
         *("major", "minor", "uuid_high", "uuid_low", "fet_temperature", "s_pid_min_erpm", "s_pid_ramp_erpms_s"),
+        *("speed_lag", "speed_loop_lags", "open_loop_erpm"),
     ],
     state=[
         *("control", "target", "ramped_erpm", "max_current_a", "current_sum", "current_samples", "filled"),
         *("fault", "fault_s", "timed_out", "fed_s", "check_s", "is_commanded"),
-        *("booted_s", "has_run", "status_s", "slow_status_s"),
+        *("booted_s", "has_run", "status_s", "slow_status_s", "brake_current_a", "tracked_rad_s", "tracked_s"),
     ],
-    memories=[QUEUE, QUEUE, VALUES, VALUES],
+    memories=[QUEUE, QUEUE, VALUES, VALUES, VALUES],
 )
 def firmware(
     motor: Record,
@@ -195,6 +220,7 @@ def firmware(
     replies: Record,
     settings: Record,
     pieces: Record,
+    stored: Record,
 ) -> None:
     if motor.booting:
         _power_on(motor, drive, own, state, clock, settings)
@@ -202,6 +228,7 @@ def firmware(
     state.current_sum += motor.torque / own.torque_constant
     state.current_samples += 1
     _protect(motor, drive, own, state, clock)
+    _track_speed(motor, drive, own, state, clock)
     query, reply = stack_record(FRAME), stack_record(FRAME)
     for index in range(commands.count):
         frame = frame_at(commands, index)
@@ -216,9 +243,14 @@ def firmware(
         if query.length and (own.node < 0 or frame.data[1] != Tunnel.REPLY):
             _obey(query, motor, drive, own, state, clock, settings)
             write_answer(query, reply, motor, own, state, clock, settings)
-            if reply.length and (own.node < 0 or frame.data[1] == Tunnel.ASK):
-                send_answer(reply, float(get_big(frame, 0, 1)), own, clock, replies)
-    _control(drive, own, state, clock, settings)
+            command, host = get_big(query, 0, 1), float(get_big(frame, 0, 1))
+            if own.node >= 0 and frame.data[1] != Tunnel.ASK:
+                continue
+            if command == Command.GET_MCCONF or command == Command.GET_APPCONF:
+                send_configuration(command, host, own, state, clock, replies, stored)
+            elif reply.length:
+                send_answer(reply, host, own, clock, replies)
+    _control(motor, drive, own, state, clock, settings)
     if own.node >= 0:
         send_status(motor, own, state, clock, replies)
     state.has_run = 1.0

@@ -38,11 +38,26 @@ _MOTION_MASK = 1 << Value.ERPM | 1 << Value.TACHOMETER
 _HEALTH_HEADER = int(Command.GET_VALUES_SELECTIVE) << 32 | HEALTH_MASK
 _UPTIME_WRAPS_MS = 429_490_000  # the firmware counts 32 bits of 100 us
 _NO_CRC = -1.0
+_SMOOTHING_S, _LONGEST_INTERVAL_S, _MOST_LAGS = 0.005, 1.0, 50.0
+_SPEED_STATE = {"lagged": 0.0, "slope": 0.0, "speed_s": NEVER}
 
 
 def _count_steps(drive: Record, own: Record, state: Record, tachometer: int) -> None:
     state.steps += to_signed(tachometer - int(state.steps), 32)  # carries on where the counter wraps
     drive.position = state.steps * math.tau / (TACHOMETER_STEPS * own.pole_pairs)
+
+
+def _note_speed(drive: Record, own: Record, state: Record, clock: Record, erpm: int) -> None:
+    """The drive reports its speed through a first-order lag. Inverting that leaves only the lag of the smoothing."""
+    lagged, interval_s = erpm * RAD_S_PER_RPM / own.pole_pairs, clock.now_s - state.speed_s
+    lead_s = own.speed_lag
+    if own.speed_lag and interval_s > 0.0:  # the exact inverse for samples this far apart
+        lead_s = min(interval_s, _LONGEST_INTERVAL_S) / math.expm1(min(interval_s / own.speed_lag, _MOST_LAGS))
+    change = lagged - state.lagged
+    is_continued = 0.0 <= interval_s < _LONGEST_INTERVAL_S
+    state.slope = (_SMOOTHING_S * state.slope + change) / (_SMOOTHING_S + interval_s) if is_continued else 0.0
+    state.lagged, state.speed_s = lagged, clock.now_s
+    drive.velocity = lagged + max(lead_s - _SMOOTHING_S, 0.0) * state.slope
 
 
 def _note_current(drive: Record, own: Record, clock: Record, current_a: float) -> None:
@@ -84,7 +99,7 @@ def _read_values(frame: Record, end: int, drive: Record, own: Record, state: Rec
             _note_current(drive, own, clock, value / 100.0)
             state.currents += 1
         elif bit == Value.ERPM:
-            drive.velocity = value * RAD_S_PER_RPM / own.pole_pairs
+            _note_speed(drive, own, state, clock, value)
         elif bit == Value.INPUT_VOLTAGE:
             drive.bus_voltage = value / 10.0
         elif bit == Value.TACHOMETER:
@@ -100,8 +115,8 @@ def _read_values(frame: Record, end: int, drive: Record, own: Record, state: Rec
 @block(
     reads=["sent_enabled"],
     writes=FEEDBACK,
-    parameters=PARAMETERS,
-    state=["steps", "health", "currents", "uptime_ms"],
+    parameters=[*PARAMETERS, "speed_lag"],
+    state=dict.fromkeys(("steps", "health", "currents", "uptime_ms"), 0.0) | _SPEED_STATE,
     memories=[QUEUE, VALUES],
 )
 def decode_uart(
@@ -131,7 +146,7 @@ def decode_uart(
 def _read_status(frame: Record, packet: int, drive: Record, own: Record, state: Record, clock: Record) -> None:
     if packet == Packet.STATUS:
         erpm, duty = get_big_signed(frame, 0, 4), get_big_signed(frame, 6, 2)
-        drive.velocity = erpm * RAD_S_PER_RPM / own.pole_pairs
+        _note_speed(drive, own, state, clock, erpm)
         # This current is positive when motoring, whichever way. The duty has the sign that makes it a torque.
         is_reversed = duty < 0 or (duty == 0 and erpm < 0)
         _note_current(drive, own, clock, get_big_signed(frame, 4, 2) / (-10.0 if is_reversed else 10.0))
@@ -164,8 +179,8 @@ def _read_tunnel(frame: Record, drive: Record, own: Record, state: Record, clock
 @block(
     reads=["sent_enabled"],
     writes=FEEDBACK,
-    parameters=[*PARAMETERS, "max_steps_age_s"],
-    state={"steps": 0.0, "steps_s": NEVER, "health": 0.0, "piece_health": 0.0, "piece_crc": _NO_CRC},
+    parameters=[*PARAMETERS, "speed_lag", "max_steps_age_s"],
+    state={"steps": 0.0, "steps_s": NEVER, "health": 0.0, "piece_health": 0.0, "piece_crc": _NO_CRC} | _SPEED_STATE,
     memories=[QUEUE],
 )
 def decode_can(host: Record, drive: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:

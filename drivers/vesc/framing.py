@@ -1,7 +1,7 @@
 """Finds packets in a UART's bytes. Nothing is escaped, so any 2 or 3 may be a start."""
 
-from twinrig.drivers.vesc.packets import PAYLOAD, crc_of
-from twinrig.drivers.vesc.protocol import END, LONG_START, SHORT_START
+from twinrig.drivers.vesc.packets import crc_of
+from twinrig.drivers.vesc.protocol import END, LONG_PIECE, LONG_START, SHORT_START
 from twinrig.files.link import Ends
 from twinrig.loop.frames import MAX_FRAME_BYTES, NOBODY, Role, push_frame
 from twinrig.loop.ports import framing, incoming_byte, pack_bytes
@@ -40,10 +40,11 @@ def _unpack_as_firmware(port: Record, start: int, frames: Record, now_ns: int) -
         while end < port.incoming_count and _measure(port, end) == _INVALID:
             end += 1
         return end - start
-    if 0 < size <= MAX_FRAME_BYTES:  # longer ones, such as text, are passed over
-        frame = push_frame(frames, now_ns, incoming_byte(port, start + PAYLOAD), size, Role.OTHER, NOBODY)
-        for index in range(size):
-            frame.data[index] = port.incoming[start + index]
+    for offset in range(0, size, MAX_FRAME_BYTES):
+        kind = incoming_byte(port, start + incoming_byte(port, start)) + (LONG_PIECE if size > MAX_FRAME_BYTES else 0)
+        frame = push_frame(frames, now_ns, kind, min(size - offset, MAX_FRAME_BYTES), Role.OTHER, NOBODY)
+        for index in range(frame.length):
+            frame.data[index] = port.incoming[start + offset + index]
     return size
 
 

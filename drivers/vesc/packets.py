@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from twinrig.drivers.vesc.protocol import END, SHORT_START, WRAPPING_BYTES
+from twinrig.drivers.vesc.protocol import BROADCAST_NODE, END, SHORT_START, WRAPPING_BYTES
 from twinrig.loop.block import clamp
 from twinrig.loop.frames import Flag, push_frame, to_signed
 from twinrig.loop.primitives import Record, float32_from_bits, float32_to_bits
@@ -82,3 +82,8 @@ def push_can(frames: Record, clock: Record, own: Record, packet: int, node: floa
 def packet_of(frame: Record, node: float) -> int:
     """The packet of a CAN frame whose id ends in that node, or -1."""
     return int(frame.id >> 8) if frame.flags == Flag.EXTENDED and frame.id & 0xFF == node else -1
+
+
+def packet_to(frame: Record, node: float) -> int:
+    """The packet of a CAN frame that this node obeys, or -1."""
+    return max(packet_of(frame, node), packet_of(frame, float(BROADCAST_NODE)))

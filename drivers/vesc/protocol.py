@@ -13,6 +13,7 @@ from twinrig.loop.frames import Flag, Message
 
 SHORT_START, LONG_START, END = 2, 3, 3
 WRAPPING_BYTES = 5  # start, length, CRC, end
+LONG_PIECE = 256  # plus the command: the id of each frame of a UART packet that is too long for one
 BROADCAST_NODE = 255
 SHORT_BUFFER_BYTES, PIECE_BYTES = 6, 7
 RAD_S_PER_RPM = math.tau / 60
@@ -27,6 +28,8 @@ class Command(IntEnum):
     SET_CURRENT = 6
     SET_CURRENT_BRAKE = 7
     SET_RPM = 8
+    GET_MCCONF = 14
+    GET_APPCONF = 17
     REBOOT = 29
     ALIVE = 30
     SET_MCCONF_TEMP = 48
@@ -40,6 +43,7 @@ class Packet(IntEnum):
     SET_CURRENT_BRAKE = 2
     SET_RPM = 3
     FILL_RX_BUFFER = 5
+    FILL_RX_BUFFER_LONG = 6  # from offset 256 on
     PROCESS_RX_BUFFER = 7
     PROCESS_SHORT_BUFFER = 8
     STATUS = 9
@@ -101,6 +105,7 @@ SETTINGS = (
     "l_in_current_min",
     "l_in_current_max",
 )
+SCALES = SETTINGS[:2]
 SETTING_COUNT = len(SETTINGS)
 SETTINGS_OFFSET = 5  # in SET_MCCONF_TEMP: the command, then the flags store, forward, acknowledge and divide
 
@@ -167,6 +172,24 @@ def unwrap(message: Message) -> bytes | None:
     return payload if payload and wrap(payload).data == message.data else None
 
 
+class UartExit:
+    """Takes the payloads out of a UART's frames, and puts those of long packets together again."""
+
+    def __init__(self) -> None:
+        self._pieces = b""
+
+    def take(self, message: Message) -> bytes | None:
+        if message.id < LONG_PIECE:
+            return unwrap(message)
+        self._pieces += message.data
+        header = self._pieces[0]  # a start byte is also the size of its header
+        end = header + int.from_bytes(self._pieces[1:header], "big")
+        if len(self._pieces) < end + 3:
+            return None
+        packet, self._pieces = self._pieces, b""
+        return packet[header:end] if packet[end : end + 2] == _crc(packet[header:end]) else None
+
+
 def can_message(packet: Packet, node: int, data: bytes) -> Message:
     return Message(packet << 8 | node, data, Flag.EXTENDED)
 
@@ -192,8 +215,10 @@ class TunnelExit:
         packet, data = message.id >> 8, message.data
         if message.flags != Flag.EXTENDED or message.id & 0xFF != self._host or not data:
             return None
-        if packet == Packet.FILL_RX_BUFFER:
-            self._pieces = self._pieces[: data[0]] + data[1:] if data[0] in (0, len(self._pieces)) else b""
+        if packet in (Packet.FILL_RX_BUFFER, Packet.FILL_RX_BUFFER_LONG):
+            size = 1 if packet == Packet.FILL_RX_BUFFER else 2
+            offset = int.from_bytes(data[:size], "big")
+            self._pieces = self._pieces[:offset] + data[size:] if offset in (0, len(self._pieces)) else b""
         elif packet == Packet.PROCESS_SHORT_BUFFER and data[:2] == self._header:
             return data[2:] or None
         elif packet == Packet.PROCESS_RX_BUFFER and data[:2] == self._header:

@@ -8,11 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
-from twinrig.files.action import Action, Effect, Scpi
+from twinrig.bench.action_output import log_path, log_privately
+from twinrig.files.action import Action, Effect, Scpi, with_variables
 from twinrig.loop.procedure import Procedure, Until, Wait
 
 _POWER_OFF_S = 0.2
+_BRAKE_S = 0.1  # for a spring brake to open or close
 _KNOB_TURNS: dict[Effect, list[tuple[str, float]]] = {
     "power_off": [("powered", 0)],
     "power_on": [("powered", 1)],
@@ -30,11 +33,15 @@ _POLL_S = 0.005
 
 
 class RunningAction:
-    """The real part of an action, which begins at once. Its result is whether it worked, and what it said."""
+    """The real part of an action, which begins at once.
+
+    Its `result` is whether it worked, and a text that is fit for the record. Only `output` has all that it printed.
+    """
 
     def __init__(self, action: Action, folder: Path, environment: Mapping[str, str] | None = None) -> None:
         self._environment = os.environ | dict(environment or {})
         self.result: tuple[bool, str] | None = None
+        self.output = ""
         self._cancelled = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(action, folder))
         self._thread.start()
@@ -48,17 +55,22 @@ class RunningAction:
         self._cancelled.set()
 
     def _run(self, action: Action, folder: Path) -> None:
+        failure = ""
         try:
             if action.scpi:
-                self.result = True, _send_lines(action.scpi, action.timeout, self._cancelled)
-            else:
-                self.result = (
-                    self._run_command(action.command, folder, action.timeout) if action.command else (True, "")
-                )
+                self.output = _send_lines(action.scpi, action.timeout, self._cancelled)
+            elif action.command:
+                failure = self._run_command([with_variables(word) for word in action.command], folder, action.timeout)
         except (OSError, ValueError) as error:
-            self.result = False, str(error)
+            failure = str(error)
+        recorded = self.output
+        if action.command and self.output and not action.public:
+            is_logged = failure and log_privately(action.command[0], self.output)
+            recorded = f"its output is in {log_path()}" if is_logged else ""
+        self.result = not failure, action.without_secrets(": ".join(filter(None, [failure, recorded])))
 
-    def _run_command(self, words: list[str], folder: Path, timeout_s: float) -> tuple[bool, str]:
+    def _run_command(self, words: list[str], folder: Path, timeout_s: float) -> str:
+        """Return why it failed, or nothing."""
         deadline = time.monotonic() + timeout_s
         with open(os.memfd_create("output"), "r+b") as output:  # not on the disk, which may be full
             process = subprocess.Popen(
@@ -74,21 +86,29 @@ class RunningAction:
                 if self._cancelled.wait(_POLL_S) or time.monotonic() > deadline:
                     os.killpg(process.pid, signal.SIGKILL)  # its children too, or one might switch the power on later
                     process.wait()
-                    return False, "it was cancelled" if self._cancelled.is_set() else f"it took over {timeout_s:g} s"
-            output.seek(max(output.seek(0, os.SEEK_END) - _OUTPUT_KEPT, 0))
-            said = output.read().decode(errors="replace").strip()
-        return (True, said) if process.returncode == 0 else (False, f"exit status {process.returncode}: {said}")
+                    return "it was cancelled" if self._cancelled.is_set() else f"it took over {timeout_s:g} s"
+            self.output = _tail_of(output)
+        return f"exit status {process.returncode}" if process.returncode else ""
+
+
+def _tail_of(output: BinaryIO) -> str:
+    """In whole lines, since a secret that was cut in two would no longer be recognised."""
+    start = output.seek(max(output.seek(0, os.SEEK_END) - _OUTPUT_KEPT, 0))
+    text = output.read().decode(errors="replace")
+    return (text.partition("\n")[2] if start else text).strip()
 
 
 def _send_lines(scpi: Scpi, timeout_s: float, cancelled: threading.Event) -> str:
     import serial
 
     answers = []
-    with serial.serial_for_url(scpi.port, scpi.baudrate, timeout=timeout_s, write_timeout=timeout_s) as port:
+    with serial.serial_for_url(
+        with_variables(scpi.port), scpi.baudrate, timeout=timeout_s, write_timeout=timeout_s
+    ) as port:
         for number, line in enumerate(scpi.lines):
             if cancelled.wait(scpi.pause if number else 0):
                 raise InterruptedError("it was cancelled")
-            port.write(line.encode() + b"\n")
+            port.write(with_variables(line).encode() + b"\n")
             if "?" in line:
                 if not (answer := port.readline()).endswith(b"\n"):
                     raise TimeoutError(f"{scpi.port} did not answer {line}")
@@ -100,10 +120,17 @@ def _send_lines(scpi: Scpi, timeout_s: float, cancelled: threading.Event) -> str
 def perform(
     action: Action, real_part: RunningAction | None, turn_knob: Callable[[str, float], None]
 ) -> Procedure[tuple[bool, str]]:
+    usual_s = _BRAKE_S if action.emulate in ("brake_on", "brake_off") and not real_part else 0.0
+    takes_s = usual_s if action.takes is None else action.takes
+    opens_brake = action.emulate == "brake_off"  # the harder case for a load: it opens at once, and reports late
+    if takes_s and not opens_brake:
+        yield Wait(takes_s)
     for number, (knob, value) in enumerate(_KNOB_TURNS[action.emulate or "nothing"]):
         if number:
             yield Wait(_POWER_OFF_S)
         turn_knob(knob, value)
+    if takes_s and opens_brake:
+        yield Wait(takes_s)
     if not real_part:
         return True, ""
     yield Until(lambda: real_part.result is not None, math.inf)

@@ -1,12 +1,15 @@
 """What must be true of a drive before it may move, and how it gets there."""
 
 import math
+import statistics
 from collections.abc import Callable
 
+from twinrig.bench.journal import SettingsJournal
 from twinrig.bench.parameters import Parameters
 from twinrig.bench.pump import Pump
 from twinrig.bench.wording import describe_violation
-from twinrig.files.driver import Identity
+from twinrig.files.driver import WATCHDOG_TOLERANCE, Identity
+from twinrig.files.link import refuse_problems
 from twinrig.files.units import show
 from twinrig.loop.axis import Activity, Cause, Mode, State
 from twinrig.loop.layout import Trip
@@ -14,11 +17,12 @@ from twinrig.loop.procedure import Procedure, Refusal, Until, Wait
 
 _CLEAR_TRIES = 3
 _ANSWER_S = 0.5  # beyond the drive's own status period
+_POLL_ROUND_TICKS = 10  # a drive that answers one request in a tick needs several for a whole report
+_REST_AVERAGE_S = 0.05  # one count of a coarse encoder makes a short peak of speed
 _BOOT_S = 5.0
 _SENSOR_START_S = 3.0  # a board may restart when its port is opened
 _IN_FLIGHT_S = 0.005
-# A watchdog may be this much slower than the rig says, and checked this coarsely, and still count as proved.
-_WATCHDOG_TOLERANCE, _WATCHDOG_GRAIN_S = 1.2, 0.012
+_WATCHDOG_GRAIN_S = 0.012  # a drive may check its watchdog this seldom
 
 
 def await_sensor(pump: Pump, name: str) -> Procedure[None]:
@@ -30,11 +34,12 @@ def await_sensor(pump: Pump, name: str) -> Procedure[None]:
 class Arming:
     """The procedures of one axis."""
 
-    def __init__(self, pump: Pump, name: str) -> None:
+    def __init__(self, pump: Pump, name: str, journal: SettingsJournal | None = None) -> None:
         self._pump, self._name, self._axis = pump, name, pump.parts.axes[name]
-        self._patience_s = _ANSWER_S + 2 * self._axis.status_period_s
-        self._undo_preparation: Procedure[None] | None = None
-        self.parameters = Parameters(self._axis)
+        self._patience_s = _ANSWER_S + 2 * self._axis.status_period_s + _POLL_ROUND_TICKS * pump.machine.period_s
+        self._journal = journal or SettingsJournal()
+        self.parameters = Parameters(self._axis, self._journal)
+        self.restored_left_over: list[str] = []
 
     def identify(self) -> Procedure[Identity]:
         """Sends read-only queries, and nothing else."""
@@ -43,6 +48,7 @@ class Arming:
         if wanted and (found or "").upper().lstrip("0") != wanted.upper().lstrip("0"):
             actual = f"its serial number is {found}" if found else "it tells no serial number"
             raise Refusal(f"{actual}, but the rig names {wanted}. Connect that device, or correct `serial_number`.")
+        self._journal.serial_number = found
         if self._axis.needs_arming:
             self._order("wanted", Activity.POLL)
         if not (yield Until(lambda: not self._unreported(), self._patience_s)):
@@ -62,16 +68,20 @@ class Arming:
     def arm(self) -> Procedure[bool]:
         """Returns whether its watchdog was proved."""
         self._order("engaged", 1)
-        self._check_at_rest()
+        yield from self._check_at_rest()
         if self._state != State.IDLE:
             self._order("wanted", Activity.CUT)
             if not (yield from self._await_status(lambda: self._state == State.IDLE)):
                 raise Refusal("it was found powered, and does not go idle. Remove its power.")
         self._order("wanted", Activity.FEED)
+        if self._journal.is_left_over:
+            self.restored_left_over = yield from self.parameters.restore_left_over()
+        refuse_problems((yield from self._axis.check_settings()))
         yield from self._prepare()
         yield from self._await_status(lambda: True)  # its watchdog may have run out since it last reported
         yield from self.check_errors()
         yield from self.clear_errors()
+        yield from self._keep_position_exact()
         yield from self._take_origin()
         if violation := int(self._value("violation")):
             words = describe_violation(self._axis, Trip(violation), self._value("violating_value"))
@@ -88,7 +98,7 @@ class Arming:
             yield from self._prove_watchdog()
             yield from self._reset()
             yield from self._enable()
-        self._check_at_rest()
+        yield from self._check_at_rest()
         yield from self._take_origin()  # again, since some drives read 0 until they are first armed
         if self._name not in self._pump.parts.left:
             yield from self._hand_over()
@@ -116,10 +126,7 @@ class Arming:
         since_s = self._pump.now_s
         if not (yield Until(lambda: self._has_reported_since(since_s), _BOOT_S)):
             raise Refusal(f"it cannot be re-armed: it is still silent after {_BOOT_S:g} s.")
-        depends_on_position = self._pump.parts.modes[self._name] >= Mode.POSITION or math.isfinite(
-            self._axis.limits.position[0]
-        )
-        if depends_on_position and self._pump[f"{self._name}.events.reboot"]:
+        if self._commands_or_limits_position and self._pump[f"{self._name}.events.reboot"]:
             raise Refusal("it cannot be re-armed: it rebooted, so its positions may count from elsewhere now.")
         yield from self._reset()
         yield from self._enable()
@@ -137,24 +144,30 @@ class Arming:
 
     @property
     def has_changed_settings(self) -> bool:
-        return self._axis.is_ours_to_stop and (bool(self._undo_preparation) or self.parameters.were_changed)
-
-    def restore(self) -> Procedure[None]:
-        """One setting that is refused does not keep the others from being restored."""
-        refusals = []
-        for restoration in filter(None, [self._undo_preparation, *self.parameters.restorations()]):
-            try:
-                yield from restoration
-            except Refusal as refusal:
-                refusals.append(str(refusal))
-        if refusals:
-            raise Refusal(" ".join(refusals))
+        return self._axis.is_ours_to_stop and bool(self._journal.originals)
 
     def _prepare(self) -> Procedure[None]:
         """The rig's limits are written last, so that no `configure:` can raise them."""
         yield from self.parameters.configure()
-        undo = yield from self._axis.prepare()
-        self._undo_preparation = self._undo_preparation or undo  # the first knows the settings from before the run
+        yield from self._journal.recording(self._axis.prepare())
+
+    @property
+    def _commands_or_limits_position(self) -> bool:
+        is_commanded = self._pump.parts.modes[self._name] >= Mode.POSITION
+        return is_commanded or math.isfinite(self._axis.limits.position[0])
+
+    def _keep_position_exact(self) -> Procedure[None]:
+        """A count that grew through earlier runs must not coarsen this run's positions."""
+        position, exact_rad = self._value("drive.position"), self._axis.exact_position_rad
+        if abs(position) > exact_rad / 2 and self._axis.zeroes_position and (yield from self._axis.zero_position()):
+            yield from self._await_status(lambda: abs(self._value("drive.position")) < exact_rad / 2)
+        if abs(self._value("drive.position")) > exact_rad and (
+            self._commands_or_limits_position or self._name in self._pump.parts.position_checked
+        ):
+            raise Refusal(
+                f"it has counted {position / math.tau:.0f} turns, and its positions are coarse beyond "
+                f"{exact_rad / math.tau:.0f}. Restart the drive."
+            )
 
     def _reset(self) -> Procedure[None]:
         """From a tripped state to idle, with no error and neutral setpoints."""
@@ -179,14 +192,14 @@ class Arming:
     def _prove_watchdog(self) -> Procedure[None]:
         """With the drive enabled at zero torque, since not all firmware times out when idle."""
         assert self._axis.watchdog
-        silence_s = _WATCHDOG_TOLERANCE * self._axis.watchdog + _WATCHDOG_GRAIN_S
+        silence_s = WATCHDOG_TOLERANCE * self._axis.watchdog + _WATCHDOG_GRAIN_S
         began_s = self._pump.now_s
         self._order("silence_s", silence_s)
         self._order("wanted", Activity.NEUTRAL if self._axis.watchdog_latches else Activity.POLL)
         yield Until(lambda: began_s < self._value("silent_until_s") <= self._pump.now_s, math.inf)
         # Where nothing may feed it meanwhile, a long wait would let a slow watchdog pass.
         patience_s = self._patience_s if self._axis.watchdog_latches else 2 * self._axis.status_period_s + _IN_FLIGHT_S
-        if not (yield from self._await_status(self._has_tripped, patience_s)):
+        if not (yield from self._await_status(self._has_tripped, patience_s, with_motion=False)):
             raise Refusal(
                 f"its watchdog did not trip in {show(1000 * silence_s, 'ms')} of silence, so a dead host would leave "
                 f"the motor running. Turn it on in the drive, at the rig's {show(1000 * self._axis.watchdog, 'ms')}."
@@ -210,18 +223,27 @@ class Arming:
             self._order(row, origin)
         yield Until(lambda: all(self._value(row) == origin for row, origin in origins.items()), math.inf)
 
-    def _check_at_rest(self) -> None:
-        if abs(velocity := self._pump[f"{self._name}.velocity"]) > self._axis.stop.rest_velocity:
+    def _check_at_rest(self) -> Procedure[None]:
+        velocities, until_s = [self._pump[f"{self._name}.velocity"]], self._pump.now_s + _REST_AVERAGE_S
+        while abs(velocities[0]) > self._axis.stop.rest_velocity and self._pump.now_s < until_s:
+            yield Wait(self._pump.machine.period_s)
+            velocities.append(self._pump[f"{self._name}.velocity"])
+        if abs(velocity := statistics.fmean(velocities)) > self._axis.stop.rest_velocity:
             raise Refusal(
                 f"it is turning at {show(velocity, 'rad/s')}. Let it come to rest, or raise stop.rest_velocity."
             )
 
-    def _await_status(self, holds: Callable[[], bool], patience_s: float | None = None) -> Procedure[bool]:
+    def _await_status(
+        self, holds: Callable[[], bool], patience_s: float | None = None, *, with_motion: bool = True
+    ) -> Procedure[bool]:
         """Only a report that left the drive after the last request counts."""
         since_s = self._pump.now_s + _IN_FLIGHT_S + self._pump.machine.period_s
-        return bool(
-            (yield Until(lambda: self._has_reported_since(since_s) and holds(), patience_s or self._patience_s))
-        )
+
+        def is_reported() -> bool:
+            is_new = self._has_reported_since(since_s) if with_motion else self._value("drive.status_time") > since_s
+            return is_new and holds()
+
+        return bool((yield Until(is_reported, patience_s or self._patience_s)))
 
     def _has_tripped(self) -> bool:
         return self._state != State.ENABLED and self._value("drive.cause") != Cause.NONE

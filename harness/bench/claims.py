@@ -9,11 +9,13 @@ import os
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from pathlib import Path
 
 from twinrig.bench.flags import is_raised, try_lock
-from twinrig.bench.state import digest, open_shared, state_path
+from twinrig.files.driver import Driver
 from twinrig.files.errors import Blocked
 from twinrig.files.rig import Rig
+from twinrig.files.state import digest, open_shared, state_path
 from twinrig.files.user import user_name
 
 _RETRY_S = 0.02
@@ -33,6 +35,17 @@ def _port_keys(port: str) -> list[str]:
     return keys
 
 
+def _drive_name(axis: Driver) -> str:
+    return axis.address or axis.driver
+
+
+def drive_files(rig: Rig, axis: str, suffix: str) -> list[Path]:
+    """Return the files in the state folder that belong to a drive on a real port."""
+    link = rig.links.get(rig.axes[axis].link or "")
+    keys = _port_keys(link.port_name) if link and link.port_name else []
+    return [state_path(key, f".{digest(_drive_name(rig.axes[axis]))}{suffix}") for key in keys]
+
+
 class DirtyMarks:
     """Written before a drive is engaged, and removed by its confirmed stop. So no death can leave a rig looking clean.
 
@@ -42,10 +55,9 @@ class DirtyMarks:
     def __init__(self, rig: Rig, links: Iterable[str]) -> None:
         keys = {name: _port_keys(port) for name in links if (port := rig.links[name].port_name)}
         self.patterns = [state_path(key, ".*.dirty") for link_keys in keys.values() for key in link_keys]
-        self._drives = {name: axis.address or axis.driver for name, axis in rig.axes.items()}
+        self._drives = {name: _drive_name(axis) for name, axis in rig.axes.items()}
         self._marks = {
-            name: [state_path(key, f".{digest(self._drives[name])}.dirty") for key in keys.get(axis.link or "", ())]
-            for name, axis in rig.axes.items()
+            name: drive_files(rig, name, ".dirty") if axis.link in keys else [] for name, axis in rig.axes.items()
         }
 
     def reason(self) -> str | None:

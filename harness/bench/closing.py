@@ -14,16 +14,18 @@ from typing import Any
 from twinrig.bench.actions import RunningAction
 from twinrig.bench.assembly.faults import fault_row
 from twinrig.bench.assembly.order import Parts
+from twinrig.bench.blocks.screening import HAZARDS
 from twinrig.bench.blocks.stopping import Outcome
 from twinrig.bench.bookkeeping import enter_end
 from twinrig.bench.claims import DirtyMarks
 from twinrig.bench.standby import AxisStop, engage_when_held, stops_of
 from twinrig.bench.warden import Warden
-from twinrig.bench.wording import STOP_OUTCOMES, code_of_trip, describe_trip
+from twinrig.bench.wording import ABANDONED_BECAUSE, STOP_OUTCOMES, code_of_trip, describe_trip
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.action import Action
 from twinrig.files.fault import TALLY
 from twinrig.files.reason_codes import ReasonCode
+from twinrig.files.units import show
 from twinrig.loop.machine import Blueprint, Machine
 from twinrig.loop.ports import COUNTERS, PORT
 
@@ -48,6 +50,15 @@ class Closing:
         for name in (name for name, stop in stops.items() if stop.dropped):
             reason = f"{name} lost its power before it was parked or braked: its load may have fallen"
             writer.event("aborted", code=ReasonCode.LOAD_DROPPED, reason=reason)
+        for name, stop in stops.items():
+            if (brake := self.parts.axes[name].stop.brake) and stop.sank_rad > brake.tolerance:
+                reason = (
+                    f"the load of {name} moved by {show(stop.sank_rad, 'rad')} while the drive held it. "
+                    "Stiffen the drive's position loop, or raise stop.brake.tolerance"
+                )
+                writer.event("aborted", code=ReasonCode.LOAD_DROPPED, reason=reason)
+            if stop.abandoned:
+                writer.event("note", text=f"the stop gave up braking {name}: {ABANDONED_BECAUSE[stop.abandoned]}")
         for name in (name for name, stop in stops.items() if stop.faulted):
             error = self.parts.axes[name].describe_error(int(machine[f"{name}:drive.error"]))
             reason = (
@@ -71,10 +82,11 @@ class Closing:
         needed = {name: stop for name, stop in stops.items() if stop.outcome != Outcome.NOT_NEEDED}
         stopped = {
             name: {"confirmed": stop.is_safe, "found": STOP_OUTCOMES[stop.outcome], "took_s": stop.took_s}
+            | ({"braking_abandoned": stop.abandoned.name.lower()} if stop.abandoned else {})
             for name, stop in needed.items()
         }
         lost = {"rows": machine.rows.lost, "frames": machine.frames.lost, "samples": machine.samples.lost}
-        facts["queue_overflow"] = machine.queue_overflow
+        facts |= {"queue_overflow": machine.queue_overflow, "blocked_frames": self._blocked_frames(machine)}
         writer.close(stops=stopped, faults=self._doses(machine), links=self._counters(machine), lost=lost, **facts)
 
     def close_orphaned_run(self, descriptor: int, await_tick: Callable[[], None]) -> None:
@@ -108,6 +120,13 @@ class Closing:
                 **({"dose": dataclasses.asdict(dose)} if dose else {}),
             }
         return doses
+
+    def _blocked_frames(self, machine: Machine) -> dict[str, dict[str, int]]:
+        blocked: dict[str, dict[str, int]] = {}
+        for name in (name for name in self.parts.left if self.parts.axes[name].role == "gateway"):
+            for hazard in (hazard for hazard in HAZARDS if machine[f"{name}:blocked.{hazard}"]):
+                blocked.setdefault(name, {})[hazard] = int(machine[f"{name}:blocked.{hazard}"])
+        return blocked
 
     def _counters(self, machine: Machine) -> dict[str, dict[str, float]]:
         ports = {name: machine.view(link.port, PORT) for name, link in self.parts.links.items() if link.port}

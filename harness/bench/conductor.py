@@ -1,7 +1,6 @@
 """The script of a run: identify, arm, run with its actions, stop, restore."""
 
 import math
-import re
 from collections.abc import Callable
 
 from twinrig.bench.acting import Acting
@@ -9,6 +8,7 @@ from twinrig.bench.arming import Arming
 from twinrig.bench.assembly.run import Assembly
 from twinrig.bench.blocks.stopping import Outcome
 from twinrig.bench.hosting import Host
+from twinrig.bench.journal import SettingsJournal
 from twinrig.bench.opening import Opening
 from twinrig.bench.options import Options
 from twinrig.bench.performer import ENDED
@@ -19,11 +19,10 @@ from twinrig.bench.warden import Warden
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.errors import Problem
 from twinrig.files.reason_codes import ReasonCode
+from twinrig.files.safeguards import GUARDING_PARAMETER
 from twinrig.loop.axis import Mode
 from twinrig.loop.layout import Phase
 from twinrig.loop.procedure import Procedure
-
-_PROVED_AT_ARMING = re.compile("watchdog|timeout|heartbeat|1016|6007|torque_constant|_lim$|max.torque", re.IGNORECASE)
 
 
 class Conductor:
@@ -32,7 +31,9 @@ class Conductor:
     ) -> None:
         self._assembly, self._stage, self._writer = assembly, stage, writer
         self._machine, self._pump = stage.machine, stage.pump
-        self._armings = {name: Arming(stage.pump, name) for name in assembly.parts.axes}
+        self._armings = {
+            name: Arming(stage.pump, name, SettingsJournal.of(assembly.rig, name)) for name in assembly.parts.axes
+        }
         self._acting = Acting(assembly, stage, writer, self._armings)
         self._opening = Opening(assembly, options, stage, writer, self._armings, self._acting)
         self._hosts: dict[str, Host] = {}  # by component
@@ -100,7 +101,7 @@ class Conductor:
         if axis in self._assembly.parts.left:
             raise Problem("cannot be used: a controller outside has the drive, and would hear the answer.")
         driver.check_parameter(name, value)
-        if value is not None and _PROVED_AT_ARMING.search(name):
+        if value is not None and GUARDING_PARAMETER.search(name):
             raise Problem(f"{name} was relied on when the drive was armed. Set it under the rig's `configure:`.")
 
         def write(text: str) -> Procedure[None]:
@@ -135,7 +136,7 @@ class Conductor:
         procedures = {}
         for name, arming in ((name, arming) for name, arming in self._armings.items() if arming.has_changed_settings):
             if self._stage.stop_row(f"{name}:outcome") in (Outcome.CONFIRMED, Outcome.NOT_AT_REST):
-                procedures[name] = arming.restore()
+                procedures[name] = arming.parameters.restore()
             else:
                 self._writer.event("note", text=f"the settings of {name} were NOT restored: it may not be idle")
         for name, task in self._stage.carry_out_after_stop(procedures).items():

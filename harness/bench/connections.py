@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from twinrig.bench.assembly.order import Parts
 from twinrig.bench.emulation import Emulation
 from twinrig.files.errors import Blocked
 from twinrig.files.fault import ERROR_KNOB
-from twinrig.files.link import Link, OpenPort, ServedPort
+from twinrig.files.link import Finding, Link, OpenPort, ServedPort
 from twinrig.files.rig import Rig
 from twinrig.loop.machine import Machine
 from twinrig.loop.ports import PORT
@@ -56,6 +56,13 @@ def _aliased(alias: Path, channel: str) -> Iterator[None]:
         with suppress(OSError):
             if os.readlink(alias) == channel:
                 alias.unlink()
+
+
+def examine_adapter(rig: Rig, link: str, axes: Iterable[str]) -> list[Finding]:
+    """For the frames that those of the axes on the link write in one tick."""
+    ours = [axis for name, axis in rig.axes_on(link).items() if name in axes and axis.is_ours_to_stop]
+    refuse_if_shared(rig.links[link])
+    return list(rig.links[link].examine_adapter(sum(axis.largest_burst for axis in ours))) if ours else []
 
 
 def refuse_if_shared(link: Link) -> None:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 from twinrig.bench.arming import await_sensor
 from twinrig.bench.claims import Claim, DirtyMarks
-from twinrig.bench.connections import Connections, refuse_if_shared
+from twinrig.bench.connections import Connections, examine_adapter, refuse_if_shared
 from twinrig.bench.doctor_axes import examine_axis, observe_axis
 from twinrig.bench.doctor_host import examine_host
 from twinrig.bench.inspection import Inspection
@@ -101,6 +101,14 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
         yield Finding(
             "problem", name, f"the rig is dirty: {reason}", "Make sure that it is safe, then run `twinrig stop`."
         )
+    yield from (Finding(f.level, f"{name} {f.subject}", f.found, f.fix) for f in examine_adapter(rig, name, rig.axes))
+    if (
+        any(axis.role == "observed" for axis in rig.axes_on(name).values())
+        and rig.links[name].channel
+        and not rig.links[name].can_be_silent
+    ):
+        found = "its adapter may acknowledge frames, and with a wrong bit rate may disturb the bus"
+        yield Finding("warning", name, found, "Use SocketCAN, and bring the interface up with `listen-only on`.")
     inspection = Inspection(rig, rig.members_on(name))
     connections = Connections(rig, inspection.parts, inspection.machine, cleanup)
     connections.start_emulators()

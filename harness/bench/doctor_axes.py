@@ -2,13 +2,16 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from twinrig.bench.arming import Arming
 from twinrig.bench.handover import HOW_TO_BE_HEARD
 from twinrig.bench.inspection import Inspection
 from twinrig.bench.wording import describe_violation
-from twinrig.files.link import Finding
+from twinrig.files.driver import Driver
+from twinrig.files.link import OTHER_COMMANDER, Finding
 from twinrig.loop.axis import Activity, Cause, State
 from twinrig.loop.layout import Trip
 from twinrig.loop.procedure import Listen, Procedure, Until, Wait
@@ -16,6 +19,7 @@ from twinrig.loop.procedure import Listen, Procedure, Until, Wait
 _LISTEN_S = 0.6
 _OBSERVE_S = 2.0
 _PROBES = 20
+_NOISE_S = 0.2
 
 
 def observe_axis(inspection: Inspection, name: str, source: str, findings: list[Finding]) -> Procedure[None]:
@@ -37,8 +41,14 @@ def examine_axis(
     inspection: Inspection, name: str, source: str, period_s: float, findings: list[Finding]
 ) -> Procedure[None]:
     axis, pump = inspection.parts.axes[name], inspection.pump
-    findings += axis.survey((yield Listen(_LISTEN_S)))
-    if any(finding.level == "problem" for finding in findings):
+    surveyed = list(axis.survey((yield Listen(_LISTEN_S))))
+    if _has_problem(surveyed) and (yield from axis.wake()):
+        surveyed = list(axis.survey((yield Listen(_LISTEN_S))))
+    findings += surveyed
+    if _has_problem(surveyed):
+        # So that a drive which answers, though it reports nothing unasked, needs only one round of changes.
+        if all(finding.subject != OTHER_COMMANDER for finding in surveyed) and (yield from axis.probe()):
+            findings += yield from axis.check_settings()
         return
     identity = yield from Arming(pump, name).identify()
     serial = f", serial number {identity.serial_number}" if identity.serial_number else ""
@@ -47,8 +57,14 @@ def examine_axis(
     if axis.may_stream_feedback and not identity.streams_feedback:
         found = "it reports motion only when polled, so long command faults will be refused"
         findings.append(Finding("warning", "feedback", found, "Turn on its cyclic feedback, at 10 ms."))
-    yield Wait(0.1)
-    findings += _examine_readback(inspection, name)
+    findings += yield from axis.check_settings()
+    velocities, torques, until_s = [], [], pump.now_s + _NOISE_S
+    while pump.now_s < until_s:
+        yield Wait(inspection.machine.period_s)
+        velocities.append(pump[f"{name}.velocity"])
+        torques.append(pump[f"{name}.torque"])
+    findings += _examine_readback(inspection, name, statistics.fmean(velocities))
+    findings.append(_judge_noise(axis, velocities, torques))
     inspection.machine.order_value(f"{name}:wanted", Activity.SILENT)
     yield Wait(0.05)
     trips_s, grain_s = [], inspection.machine.period_s
@@ -59,12 +75,26 @@ def examine_axis(
     findings.append(_judge_round_trip(trips_s, grain_s, period_s))
 
 
-def _examine_readback(inspection: Inspection, name: str) -> Iterator[Finding]:
+def _has_problem(findings: Sequence[Finding]) -> bool:
+    return any(finding.level == "problem" for finding in findings)
+
+
+def _judge_noise(axis: Driver, velocities: Sequence[float], torques: Sequence[float]) -> Finding:
+    speed, torque = (float(np.max(np.abs(np.subtract(one, np.mean(one))))) for one in (velocities, torques))
+    found = f"peaks of {speed:.2g} rad/s" + (f" and {torque:.2g} N*m" if math.isfinite(torque) else "") + ", while idle"
+    if speed > axis.stop.rest_velocity:
+        return Finding("warning", "noise", found, "Raise stop.rest_velocity, or a stop may be slow to confirm.")
+    if torque > axis.trip_torque - axis.limits.torque:
+        return Finding("warning", "noise", found, "Raise limits.torque_tolerance, or a run at the limit may trip.")
+    return Finding("ok", "noise", found)
+
+
+def _examine_readback(inspection: Inspection, name: str, velocity: float) -> Iterator[Finding]:
     axis, pump = inspection.parts.axes[name], inspection.pump
     if pump[f"{name}:drive.cause"] == Cause.FAULT:
         error = axis.describe_error(int(pump[f"{name}.error"]))
         yield Finding("problem", "error", error, "Remove the cause, then run `twinrig stop RIG --clear-errors`.")
-    if pump[f"{name}.state"] != State.IDLE or abs(pump[f"{name}.velocity"]) > axis.stop.rest_velocity:
+    if pump[f"{name}.state"] != State.IDLE or abs(velocity) > axis.stop.rest_velocity:
         yield Finding("problem", "state", "it is powered or turning", "Run `twinrig stop`.")
     trip = Trip(int(pump[f"{name}:violation"]))
     if trip and not (trip == Trip.POSITION and axis.zeroes_position):

@@ -9,14 +9,16 @@ from twinrig.bench.standby import wire_rig
 from twinrig.bench.wording import describe_trip
 from twinrig.files.link import OpenPort
 from twinrig.files.rig import Rig
+from twinrig.loop.cache import is_compiled
 from twinrig.loop.layout import Phase
 from twinrig.loop.procedure import Procedure
 
 
 class Inspection:
-    def __init__(self, rig: Rig, axes: Iterable[str]) -> None:
+    def __init__(self, rig: Rig, axes: Iterable[str], *, may_compile: bool = True) -> None:
         program, self.parts = wire_rig(rig, axes)
-        self.machine = program.build(ring_frames=4096, realtime=rig.realtime)
+        interpreted = not may_compile and not is_compiled(program.entries())
+        self.machine = program.build(ring_frames=4096, interpreted=interpreted, realtime=rig.realtime)
         self.pump = Pump(self.machine, self.parts)
 
     def attach(self, ports: dict[str, OpenPort]) -> None:

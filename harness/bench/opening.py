@@ -70,7 +70,10 @@ class Opening:
                 raise Blocked(f"the rig cannot be marked as in use: {error}. Free some space.") from error
         self._all({name: brakes.engage(name) for name in brakes.axes})
         for name, proved in self._all({name: armings[name].arm() for name in driven}).items():
+            stage.set_stop_row(f"{name}:keeps_limits", 0.0)
             self._writer.event("armed", axis=name, watchdog_proved=proved)
+            if restored := armings[name].restored_left_over:
+                self._writer.event("note", text=f"restored on {name}, after an earlier crash: {', '.join(restored)}")
         for name, values in self._all({name: armings[name].parameters.snapshot() for name in self._real}).items():
             if values:
                 self._writer.event("parameters", axis=name, values=values)

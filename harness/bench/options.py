@@ -46,6 +46,7 @@ class Options:
     require: str | None = None
     wait: bool = False
     control: bool = False
+    is_scratch: bool = False  # its folder is thrown away, so it neither sees nor changes an asset's authority
     test: str | None = None  # the Python test that makes the run
     test_values: Sequence[str] = ()  # assignments from that test's code, applied after `overrides`
     began_ns: int = field(default_factory=_beginning_ns)  # a `twinrig stop` after this ends all these runs

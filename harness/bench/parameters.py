@@ -2,9 +2,12 @@
 
 import math
 
+from twinrig.bench.journal import SettingsJournal
 from twinrig.files.driver import Driver
+from twinrig.files.errors import Problem
 from twinrig.loop.procedure import Procedure, Refusal
 
+_MOST_REFUSALS = 3  # a drive that has gone silent would otherwise time out on each setting
 _SAME = 1e-4  # drives keep 32-bit floats, and some print few digits
 
 
@@ -22,18 +25,13 @@ def _is_same(one: str, other: str) -> bool:
 
 
 class Parameters:
-    def __init__(self, axis: Driver) -> None:
-        self._axis = axis
-        self._originals: dict[str, str] = {}
+    def __init__(self, axis: Driver, journal: SettingsJournal) -> None:
+        self._axis, self._journal = axis, journal
         self._wanted = dict(axis.configure)
 
-    @property
-    def were_changed(self) -> bool:
-        return bool(self._originals)
-
     def write(self, name: str, value: str) -> Procedure[None]:
-        if name not in self._originals:
-            self._originals[name] = yield from self._axis.read_parameter(name)
+        if name not in self._journal.originals:
+            self._journal.add(name, (yield from self._axis.read_parameter(name)))
         yield from self._write_and_verify(name, value)
         self._wanted[name] = value
 
@@ -48,8 +46,31 @@ class Parameters:
             values[name] = yield from self._axis.read_parameter(name)
         return values
 
-    def restorations(self) -> list[Procedure[None]]:
-        return [self._write_and_verify(name, value) for name, value in reversed(self._originals.items())]
+    def restore(self) -> Procedure[None]:
+        """Last change first. One setting that is refused does not keep the others from being restored."""
+        refusals = []
+        for name, value in reversed(self._journal.originals.items()):
+            try:
+                yield from self._axis.restore_setting(name, value)
+            except (Refusal, Problem) as refusal:
+                refusals.append(str(refusal) if isinstance(refusal, Refusal) else f"{name} {refusal}")
+            if len(refusals) == _MOST_REFUSALS:
+                break
+        if refusals:
+            raise Refusal(" ".join(refusals))
+        self._journal.clear()
+
+    def restore_left_over(self) -> Procedure[list[str]]:
+        """Undo what a run that crashed had changed, and return the names of those settings."""
+        self._journal.load()
+        names = list(self._journal.originals)
+        try:
+            yield from self.restore()
+        except Refusal as refusal:
+            self._journal.originals = {}  # they stay on disk
+            found = f"an earlier run changed its settings, and they cannot be restored: {refusal}"
+            raise Refusal(f"{found} Run `twinrig stop` with that run's rig. {self._journal.way_out}") from refusal
+        return names
 
     def _write_and_verify(self, name: str, value: str) -> Procedure[None]:
         yield from self._axis.write_parameter(name, value)

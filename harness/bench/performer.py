@@ -31,9 +31,10 @@ class Performer:
         self, name: str, number: int | None = None, axis: str | None = None, work: Procedure[str] | None = None
     ) -> Procedure[str]:
         machine = self._stage.machine
-        began_s, outcome = machine.time_s, (False, ENDED)
+        began_s, outcome, real_part = machine.time_s, (False, ENDED), None
         try:
-            outcome = (True, (yield from work)) if work else (yield from self._perform(name))
+            real_part = None if work else self._begin_real_part(name)
+            outcome = (True, (yield from work)) if work else (yield from self._perform(name, real_part))
         except Refusal as refusal:
             outcome = False, str(refusal)
         finally:
@@ -51,9 +52,22 @@ class Performer:
         if not worked:
             self.abort(f"the action {name} failed: {output}", ReasonCode.ACTION_FAILED)
             raise Refusal(output)
-        return output
+        return real_part.output if real_part else output
 
-    def _perform(self, name: str) -> Procedure[tuple[bool, str]]:
+    def _begin_real_part(self, name: str) -> RunningAction | None:
+        rig = self._assembly.rig
+        action = rig.keys.actions[name]
+        if not self._stage.acts_for_real:
+            if not action.emulate:
+                raise Refusal("its real command needs --arm, and it has no `emulate`")
+            return None
+        real_part = RunningAction(action, rig.document.path.resolve().parent)
+        self._stage.running_actions.append(real_part)
+        if not rig.realtime:  # where a command takes no time
+            real_part.wait()
+        return real_part
+
+    def _perform(self, name: str, real_part: RunningAction | None) -> Procedure[tuple[bool, str]]:
         rig = self._assembly.rig
         action = rig.keys.actions[name]
 
@@ -61,12 +75,4 @@ class Performer:
             for axis in [action.axis] if action.axis else rig.axes:
                 self._stage.connections.turn_knob(axis, knob, value)
 
-        real_part = None
-        if self._stage.acts_for_real:
-            real_part = RunningAction(action, rig.document.path.resolve().parent)
-            self._stage.running_actions.append(real_part)
-            if not rig.realtime:  # where a command takes no time
-                real_part.wait()
-        elif not action.emulate:
-            raise Refusal("its real command needs --arm, and it has no `emulate`")
         return perform(action, real_part, turn_knob)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from twinrig.bench.labgrid_client import Client
-from twinrig.bench.state import open_shared
+from twinrig.files.state import open_shared
 
 _FORMAT = 1
 _STATUS_BYTES = 4096  # always written whole, in one call

@@ -17,12 +17,12 @@ from twinrig.bench.flags import is_raised, try_lock
 from twinrig.bench.keeping import Keeping
 from twinrig.bench.labgrid_client import Client
 from twinrig.bench.place_state import Order, PlaceFiles
-from twinrig.bench.state import state_path
 from twinrig.bench.wording import AFTER_PLACE_LOST, PLACE_LOST
 from twinrig.files.errors import Blocked, Problem
 from twinrig.files.place import Place, read_address
 from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.rig import Rig
+from twinrig.files.state import state_path
 
 _HELD_VARIABLE = "TWINRIG_HELD_PLACE"
 _KEEPER_GRACE_S = 2.0  # so that a keeper which is well gives its own reason first

@@ -14,7 +14,6 @@ from twinrig.bench.assembly.run import Assembly
 from twinrig.bench.buses import describe_buses
 from twinrig.bench.options import Options
 from twinrig.files.identity import HASH_VERSION, Identity, canonical, identify
-from twinrig.files.link import Link
 from twinrig.files.overrides import named_files_digest
 from twinrig.files.rig import is_rig_override
 from twinrig.loop.layout import TIMING_COLUMNS
@@ -23,7 +22,7 @@ _PACKAGES = ("twinrig", "numba", "numpy", "python-can", "pyserial", "pyarrow")
 # Keys of an axis that may differ between two runs of one machine: its address, its safeguards, and models of it.
 _NOT_OF_THE_MACHINE = frozenset(
     {"link", "ecu_link", "node", "serial_number", "role", "snapshot", "truth", "origin", "feedback_rate"}
-    | {"limits", "stop", "watchdog", "watchdog_waiver", "twin", "emulator"}
+    | {"limits", "stop", "watchdog", "watchdog_waiver", "twin", "emulator", "gateway_allows"}
 )
 
 
@@ -61,10 +60,11 @@ def plan_of(assembly: Assembly, options: Options) -> dict[str, Any]:
                 "mode": parts.modes[name].name.lower() if name in parts.modes else None,
                 "is_twin": axis.link is None,
                 **({"role": axis.role, "link": axis.link} if name in parts.left else {}),
-                **({"listen_only": _can_listen(rig.links[str(axis.link)])} if axis.role == "observed" else {}),
+                **({"listen_only": rig.links[str(axis.link)].can_be_silent} if axis.role == "observed" else {}),
                 "max_ages_s": parts.max_ages_s[name],
                 "torque_limit": axis.limits.torque,
                 "rest_velocity": axis.stop.rest_velocity,
+                **({"min_measured_speed": least} if (least := axis.min_measured_speed) else {}),
                 "extras": list(axis.blocks().extra_signals),
                 "announces_reboot": axis.announces_reboot,
                 "watchdog_waiver": axis.watchdog_waiver,
@@ -119,10 +119,6 @@ def _planned_fault(assembly: Assembly, placed: PlacedFault) -> dict[str, Any]:
         "trips_drive": fault.trips_drive,
         "read_through": assembly.signals_carrying(placed) if fault.changes_values else None,
     }
-
-
-def _can_listen(link: Link) -> bool:
-    return link.listening() is not link
 
 
 def _load_of(assembly: Assembly) -> str:

@@ -5,6 +5,7 @@ it advances only while the caller waits for it.
 """
 
 import math
+import os
 import threading
 import time
 import traceback
@@ -42,7 +43,7 @@ class Session:
         """The assembly must have been compiled. Raises Blocked only if there is no room even for a run folder."""
         self.assembly, self._options = assembly, options
         self.plan = plan_of(assembly, options)
-        documents = assembly.scenario.document.packed("scenario") | assembly.rig.document.packed("rig")
+        documents = assembly.scenario.document.packed("scenario") | assembly.rig.packed()
         self.writer = RunWriter.create(options.runs, self.plan, identities_of(assembly), documents)
         self._cleanup = ExitStack()
         self._stage: Stage | None = None
@@ -52,7 +53,9 @@ class Session:
         self._armed, self._finished = threading.Event(), threading.Event()
         rig, terms = assembly.rig, assembly.parts.terms
         folder, acts_for_real = rig.document.path.resolve().parent, options.arm and not rig.stands_in
-        self._warden = Warden(terms, self.writer, folder, acts_for_real, rig.realtime) if terms else None
+        self._warden = (
+            Warden(terms, self.writer, folder, acts_for_real, rig.realtime, options.is_scratch) if terms else None
+        )
 
     @property
     def time_s(self) -> float | None:
@@ -181,6 +184,10 @@ class Session:
             raise Blocked(
                 "not armed: this run would carry out a real action of the rig. Give --arm.", ReasonCode.ACTION_NOT_ARMED
             )
+        for name, action in rig.keys.actions.items() if options.arm and not rig.stands_in else ():
+            is_needed = action in actions or name in rig.safety_actions
+            for variable in (variable for variable in action.variables if is_needed and variable not in os.environ):
+                raise Blocked(f"the action {name} needs the environment variable {variable}. Set it.")
         self._stage = Stage(self.assembly, options, self.writer, self._cleanup, self._take_place())
         with deferring_signals():
             self._stage.launch()

@@ -15,7 +15,7 @@ from twinrig.bench.assembly.run import Assembly
 from twinrig.bench.blocks.stopping import Outcome
 from twinrig.bench.claims import Claim, DirtyMarks
 from twinrig.bench.closing import Closing
-from twinrig.bench.connections import Connections, facing_links
+from twinrig.bench.connections import Connections, examine_adapter, facing_links
 from twinrig.bench.inspection import Inspection
 from twinrig.bench.lending import lend_ports
 from twinrig.bench.local_tick import LocalTick
@@ -63,6 +63,9 @@ class Stage:
         self._refuse_if_place_lost()
         lend_ports(rig, options, writer)
         self._refuse_if_place_lost()  # a flash is not cut short for it
+        for name in links:
+            for finding in (one for one in examine_adapter(rig, name, parts.axes) if one.level == "problem"):
+                raise Blocked(f"{name}: {finding.found}. {finding.fix}")
         self.machine = _build(assembly)
         self.pump = Pump(self.machine, parts)
         self.connections = Connections(rig, parts, self.machine, cleanup)
@@ -240,7 +243,7 @@ class Stage:
                 except Blocked:
                     continue
         spare, spare_parts = standby.build_standby(rig, axes, self.connections.ports)
-        for row in (f"{axis}:brake_engaged" for axis in axes):
+        for row in (f"{axis}:{field}" for axis in axes for field in ("brake_engaged", "keeps_limits")):
             spare[row] = self.stop_row(row)
         spare.run(FOREVER)
         return self._adopt(spare, spare_parts)
@@ -249,7 +252,7 @@ class Stage:
 def _build(assembly: Assembly) -> Machine:
     rig, scenario, program = assembly.rig, assembly.scenario, assembly.program
     ring_ticks = 2 * VIRTUAL_STRIDE_TICKS + 2
-    settings = {}
+    settings: dict[str, Any] = {}
     if rig.realtime:
         stop_s = max((2 * axis.stop.rest_within for axis in assembly.parts.axes.values()), default=1.0)
         ring_ticks = math.ceil(min(_RING_S, scenario.keys.duration + stop_s) / assembly.period_s)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from twinrig.bench.actions import RunningAction
 from twinrig.bench.assembly.order import Parts, Test, wire_tick
+from twinrig.bench.blocks.braking import Abandoned
 from twinrig.bench.blocks.stopping import Outcome
 from twinrig.bench.connections import attach
 from twinrig.bench.load import link_load
@@ -20,6 +21,7 @@ from twinrig.loop.machine import Machine
 from twinrig.loop.program import Program
 
 _FRAMES_KEPT = 2**17
+_STOP_ROWS = ("took_s", "dropped", "faulted", "abandoned", "sank")
 _PERIODS_NS = (2_000_000, 5_000_000, 10_000_000, 20_000_000, 50_000_000)
 
 
@@ -29,6 +31,8 @@ class AxisStop:
     took_s: float
     dropped: bool  # its power went while its load was neither parked nor braked
     faulted: bool  # the drive was healthy when the stop began, and reported a fault during it
+    abandoned: Abandoned
+    sank_rad: float  # the furthest that its load moved while the drive held it
 
     @property
     def is_safe(self) -> bool:
@@ -41,9 +45,8 @@ def stops_of(machine: Machine, axes: Iterable[str]) -> dict[str, AxisStop]:
         outcome = Outcome(int(machine[f"{name}:outcome"]))
         is_open = machine[f"{name}:stop:brake_within"] and not machine[f"{name}:brake_engaged"]
         outcome = Outcome.NOT_HELD if is_open and outcome == Outcome.CONFIRMED else outcome
-        stops[name] = AxisStop(
-            outcome, machine[f"{name}:took_s"], *(bool(machine[f"{name}:{row}"]) for row in ("dropped", "faulted"))
-        )
+        took_s, dropped, faulted, abandoned, sank = (machine[f"{name}:{row}"] for row in _STOP_ROWS)
+        stops[name] = AxisStop(outcome, took_s, bool(dropped), bool(faulted), Abandoned(int(abandoned)), sank)
     return stops
 
 
@@ -73,20 +76,22 @@ def wire_rig(rig: Rig, axes: Iterable[str], *, logs: bool = True) -> tuple[Progr
 
 
 def wire_stop(rig: Rig, axes: Iterable[str], *, logs: bool = True) -> tuple[Program, Parts]:
-    """No more than a stop needs, since with an empty cache it must wait for each block to be compiled."""
+    """No more than a stop needs."""
     program, parts = wire_rig(rig, axes, logs=logs)
     program.keep_phases(Phase.STOPPING | Phase.STOPPED)
     return program, parts
 
 
 def build_standby(
-    rig: Rig, axes: Collection[str], ports: dict[str, OpenPort], *, logs: bool = True
+    rig: Rig, axes: Collection[str], ports: dict[str, OpenPort], *, logs: bool = True, interpreted: bool = False
 ) -> tuple[Machine, Parts]:
     program, parts = wire_stop(rig, axes, logs=logs)
     for name in parts.axes.keys() & set(axes):
         program.set(f"{name}:engaged", 1)
         program.set(f"{name}:wanted", Activity.COMMAND)
-    machine = program.build(ring_frames=_FRAMES_KEPT, realtime=1, phase=Phase.STOPPING, close_request=1)
+    machine = program.build(
+        ring_frames=_FRAMES_KEPT, interpreted=interpreted, realtime=1, phase=Phase.STOPPING, close_request=1
+    )
     attach(machine, parts, ports)
     machine.link_here()
     return machine, parts

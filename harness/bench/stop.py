@@ -11,6 +11,7 @@ from twinrig.bench.arming import Arming
 from twinrig.bench.claims import Claim, DirtyMarks
 from twinrig.bench.inspection import Inspection
 from twinrig.bench.interrupts import deferring_signals
+from twinrig.bench.journal import SettingsJournal
 from twinrig.bench.wording import STOP_OUTCOMES
 from twinrig.files.document import Document
 from twinrig.files.errors import Blocked, FileError
@@ -18,7 +19,7 @@ from twinrig.files.installed import find_file
 from twinrig.files.link import OpenPort
 from twinrig.files.rig import Rig, rig_from
 from twinrig.loop.axis import Activity
-from twinrig.loop.cache import Progress, object_code
+from twinrig.loop.cache import is_compiled
 from twinrig.loop.procedure import Procedure
 from twinrig.loop.tick import FOREVER
 
@@ -67,8 +68,8 @@ def _bare(document: Document, keeps_stop: bool) -> Document:
     return bare
 
 
-def stop_rig(rig: Rig, clear_errors: bool = False, progress: Progress | None = None) -> StopReport:
-    report = _stop_drives(rig, clear_errors, progress)
+def stop_rig(rig: Rig, clear_errors: bool = False) -> StopReport:
+    report = _stop_drives(rig, clear_errors)
     # Afterwards, so that no motor waits for it: a run may hold only the port of its controller.
     if facing := [name for name in {axis.faces for axis in rig.axes.values()} if name and rig.links[name].channel]:
         with ExitStack() as cleanup:
@@ -81,17 +82,17 @@ def stop_rig(rig: Rig, clear_errors: bool = False, progress: Progress | None = N
     return report
 
 
-def _stop_drives(rig: Rig, clear_errors: bool, progress: Progress | None) -> StopReport:
+def _stop_drives(rig: Rig, clear_errors: bool) -> StopReport:
     report = StopReport()
     ours = [name for name, axis in rig.axes.items() if axis.is_ours_to_stop]
     links = [name for name, link in rig.links_of(ours).items() if link.channel]
     axes = [name for name in ours if rig.axes[name].link in links]
     with ExitStack() as cleanup:
         _seize(rig, links, cleanup, report)
+        has_the_rig = report.confirmed
         if not axes:
             report.notes.append(_NO_PORT if ours else "twinrig commands no drive of this rig")
             return report
-        object_code(standby.wire_stop(rig, axes, logs=False)[0].entries(), progress)
         cleanup.enter_context(deferring_signals())
         ports: dict[str, OpenPort] = {}
         for name in links:
@@ -100,14 +101,7 @@ def _stop_drives(rig: Rig, clear_errors: bool, progress: Progress | None) -> Sto
                 cleanup.callback(ports[name].close)
             except Blocked as refusal:  # the other links must still be stopped
                 report.notes.append(str(refusal))
-        machine, _ = standby.build_standby(rig, axes, ports, logs=False)
-        brakes = {name: rig.keys.actions[b.engage] for name in axes if (b := rig.axes[name].stop.brake)}
-        folder = rig.document.path.resolve().parent
-        with ThreadPoolExecutor(max(len(brakes), 1)) as threads:
-            engaging = [threads.submit(standby.engage_when_held, machine, *brake, folder) for brake in brakes.items()]
-            machine.run(FOREVER)
-        report.notes += [f"a brake FAILED: {said}" for worked, said in (one.result() for one in engaging) if not worked]
-        stops = standby.stops_of(machine, axes)
+        stops = _stop_without_compiling(rig, axes, ports, report)
         report.axes = {
             name: {"confirmed": stop.is_safe, "found": STOP_OUTCOMES[stop.outcome]} for name, stop in stops.items()
         }
@@ -115,7 +109,50 @@ def _stop_drives(rig: Rig, clear_errors: bool, progress: Progress | None) -> Sto
         _settle(rig, links, {name: stop.is_safe for name, stop in stops.items()}, report)
         if clear_errors and report.confirmed:
             _clear_errors(rig, axes, ports, report)
+        if has_the_rig:
+            _restore_settings(rig, [name for name, stop in stops.items() if stop.is_safe], ports, report)
     return report
+
+
+def _stop_without_compiling(
+    rig: Rig, axes: list[str], ports: dict[str, OpenPort], report: StopReport
+) -> dict[str, standby.AxisStop]:
+    if not is_compiled(standby.wire_stop(rig, axes, logs=False)[0].entries()):
+        try:
+            return _run_stop(rig, axes, ports, report, interpreted=True)
+        except Exception as error:  # a driver's block may rely on compiled arithmetic, as in a division by zero
+            report.notes.append(f"the stop had to wait for the compiler, since it failed in Python: {error!r}")
+    return _run_stop(rig, axes, ports, report, interpreted=False)
+
+
+def _run_stop(
+    rig: Rig, axes: list[str], ports: dict[str, OpenPort], report: StopReport, *, interpreted: bool
+) -> dict[str, standby.AxisStop]:
+    machine, _ = standby.build_standby(rig, axes, ports, logs=False, interpreted=interpreted)
+    brakes = {name: rig.keys.actions[b.engage] for name in axes if (b := rig.axes[name].stop.brake)}
+    folder = rig.document.path.resolve().parent
+    with ThreadPoolExecutor(max(len(brakes), 1)) as threads:
+        engaging = [threads.submit(standby.engage_when_held, machine, *brake, folder) for brake in brakes.items()]
+        machine.run(FOREVER)
+    report.notes += [f"a brake FAILED: {said}" for worked, said in (one.result() for one in engaging) if not worked]
+    return standby.stops_of(machine, axes)
+
+
+def _restore_settings(rig: Rig, axes: list[str], ports: dict[str, OpenPort], report: StopReport) -> None:
+    """Undo what a run that crashed had changed in drives that are now idle."""
+    journals = {name: journal for name in axes if (journal := SettingsJournal.of(rig, name)).is_left_over}
+    if not journals:
+        return
+    inspection = Inspection(rig, journals, may_compile=False)
+    inspection.attach(ports)
+
+    def restore(name: str) -> Procedure[list[str]]:
+        arming = Arming(inspection.pump, name, journals[name])
+        yield from arming.identify()
+        return (yield from arming.parameters.restore_left_over())
+
+    for name, task in inspection.carry_out({name: restore(name) for name in journals}).items():
+        report.notes.append(task.refusal or f"restored on {name}: {', '.join(task.result) or 'nothing'}")
 
 
 def _seize(rig: Rig, links: list[str], cleanup: ExitStack, report: StopReport) -> None:
@@ -145,7 +182,7 @@ def _settle(rig: Rig, links: list[str], is_safe: dict[str, bool], report: StopRe
 
 
 def _clear_errors(rig: Rig, axes: list[str], ports: dict[str, OpenPort], report: StopReport) -> None:
-    inspection = Inspection(rig, axes)
+    inspection = Inspection(rig, axes, may_compile=False)
     inspection.attach(ports)
 
     def clear(name: str) -> Procedure[None]:

@@ -12,7 +12,7 @@ from twinrig.bench.assembly.grant import Terms
 from twinrig.evidence.ledger.entering import ledger_of
 from twinrig.evidence.ledger.store import Ledger
 from twinrig.evidence.record import Record
-from twinrig.evidence.standing import standing_of
+from twinrig.evidence.standing import standing_of, withdraw
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.authority import ALERT, Level
 from twinrig.files.errors import Blocked, FileError
@@ -27,7 +27,16 @@ _UNKNOWN = "it is not known whether authority was withdrawn"
 class Warden:
     """Any thread may call `raise_event`. Only the conductor calls `brief` and `serve`, which give the tick orders."""
 
-    def __init__(self, terms: Terms, writer: RunWriter, rig_folder: Path, acts_for_real: bool, realtime: bool) -> None:
+    def __init__(
+        self,
+        terms: Terms,
+        writer: RunWriter,
+        rig_folder: Path,
+        acts_for_real: bool,
+        realtime: bool,
+        is_scratch: bool = False,
+    ) -> None:
+        self._is_scratch = is_scratch
         self._terms, self._writer, self._rig_folder = terms, writer, rig_folder
         self._acts_for_real, self._realtime = acts_for_real, realtime
         self._ledger = ledger_of(writer.path.parent)
@@ -108,7 +117,7 @@ class Warden:
 
     def _read_standing(self) -> None:
         with Ledger(self._ledger) as ledger:
-            standing = standing_of(ledger, self._terms.asset_id)
+            standing = standing_of(ledger, self._terms.asset_id, on_this_computer=not self._is_scratch)
         others = [found for found in standing["withdrawals"] if found.get("run") != self._writer.path.name]
         if others and (level := Level[standing["level"].upper()]) < self._standing:
             self._standing = level
@@ -137,7 +146,7 @@ class Warden:
         body["manifest_sha256"] = self._terms.manifest_sha256
         try:
             with Ledger(self._ledger) as ledger:
-                ledger.append("withdrawal", self._terms.asset_id, body)
+                withdraw(ledger, self._terms.asset_id, body, on_this_computer=not self._is_scratch)
         finally:  # only now, since a print can block for ever
             with contextlib.suppress(OSError):
                 print(f"twinrig: the authority of {self._terms.asset_id} is {level.upper()}: {event}", file=sys.stderr)

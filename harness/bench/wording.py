@@ -4,6 +4,7 @@ import os
 import signal
 
 from twinrig.bench.assembly.order import Parts
+from twinrig.bench.blocks.braking import Abandoned
 from twinrig.bench.blocks.stopping import Outcome
 from twinrig.files.driver import Driver
 from twinrig.files.reason_codes import ReasonCode
@@ -21,6 +22,11 @@ STOP_OUTCOMES = {
     Outcome.NOT_AT_REST: "the drive is idle, but its shaft is not known to be at rest",
     Outcome.NOT_HELD: "the drive is idle, but its brake was not engaged",
     Outcome.PORT_LOST: "its port is gone",
+}
+ABANDONED_BECAUSE = {
+    Abandoned.SPEED_ROSE: "its speed rose, so it was left to coast",
+    Abandoned.NOT_SLOWING: "its speed no longer fell, so it was left to coast",
+    Abandoned.BUS_VOLTAGE: "its supply does not take the energy back, so it was left to coast",
 }
 HARNESS_FAILED = "twinrig failed"
 STOPPED_BY_OPERATOR = "stopped by `twinrig stop`"
@@ -76,7 +82,8 @@ def describe_trip(machine: Machine, parts: Parts) -> str | None:
     if trip == Trip.LINK_LOST:
         return f"{list(parts.links)[source]}: the port was lost, as when it is unplugged ({os.strerror(int(value))})"
     if trip == Trip.BUS_OFF:
-        return f"{list(parts.links)[source]}: the adapter went bus-off; check the wiring, terminators and bit rate"
+        fix = "check the wiring, terminators and bit rate, and then restart it"
+        return f"{list(parts.links)[source]}: the adapter went bus-off; {fix}"
     name = parts.axis_names[source]
     axis = parts.axes[name]
     if trip in (Trip.WATCHDOG, Trip.DRIVE_FAULT):

@@ -36,13 +36,13 @@ class Worker:
 
     def launch(self, stop_flags: Sequence[int] = (), handover: bytes | None = None) -> dict[str, Any]:
         """Start the tick, and return what the kernel granted it, with its thread's id."""
-        machine, fields = self._machine, MACHINE.fields
-        assert fields
+        machine, fields, tick_code = self._machine, MACHINE.fields, self._machine.blueprint.tick_code
+        assert fields and tick_code
         launch = Launch(
             machine.descriptor,
             machine.blueprint.size,
             machine.entry_slots(),
-            machine.blueprint.tick_code,
+            tick_code,
             machine.blueprint.natives,
             {name: fields[name][1] for name in ("stop_request", "sequence")},
             {trip.name: int(trip) for trip in Trip},

@@ -29,7 +29,7 @@ def authority(
     """Show an asset's authority, withdraw it, or restore it. `status` exits with 1 unless it is full."""
     from twinrig.evidence.ledger.entering import ledger_of
     from twinrig.evidence.ledger.store import Ledger
-    from twinrig.evidence.standing import known_assets, standing_of
+    from twinrig.evidence.standing import known_assets, restore, standing_of, withdraw
     from twinrig.files.document import suggest
 
     for flag, text in (("--by", by), ("--reason", reason)):
@@ -48,13 +48,9 @@ def authority(
         if verb != Verb.WITHDRAW and (damage := ledger.damage()):
             raise FileError(f"{ledger.path}: is damaged, so a withdrawal may be missing: {damage[0]}")
         if verb == Verb.WITHDRAW:
-            ledger.append(
-                "withdrawal", assets[0], {"event": "person", "level": "withdrawn", "by": by, "reason": reason}
-            )
+            withdraw(ledger, assets[0], {"event": "person", "level": "withdrawn", "by": by, "reason": reason})
         elif verb == Verb.RESTORE:
-            with ledger.writing():
-                if lifted := [found["entry"] for found in standing_of(ledger, assets[0])["withdrawals"]]:
-                    ledger.append("restoration", assets[0], {"by": by, "reason": reason, "lifts": lifted})
+            restore(ledger, assets[0], by, reason)
         standings = [standing_of(ledger, name) for name in assets]
     present(as_json, {"assets": standings}, "\n".join(map(_describe, standings)))
     return int(verb == Verb.STATUS and any(standing["level"] != "full" for standing in standings))
@@ -67,5 +63,8 @@ def _describe(standing: dict[str, Any]) -> str:
             cause = f"by {found['by']}: {found.get('reason')}"
         else:
             cause = f"for {found.get('event')}, in the run {found.get('run')} ({found.get('source')})"
-        lines.append(f"  {found['time']}  {found.get('level')} {cause}")
+        lines.append(
+            f"  {found['time']}  {found.get('level')} {cause}"
+            + (f"; entered in {found['ledger']}" if "ledger" in found else "")
+        )
     return "\n".join(lines)

@@ -1,7 +1,6 @@
 """`keygen`, `bundle` and `verify`."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from twinrig.cli.environment import environment_variable
 from twinrig.cli.output import Json, present, status_line
 from twinrig.files.errors import FileError
 
@@ -69,11 +69,5 @@ def verify(
 @contextlib.contextmanager
 def _private_cache() -> Iterator[None]:
     """Reading units fills a cache, and `verify` leaves nothing on a reviewer's computer."""
-    chosen = os.environ.get("TWINRIG_CACHE")
-    with tempfile.TemporaryDirectory(prefix="twinrig-verify-") as folder:
-        os.environ["TWINRIG_CACHE"] = folder
-        try:
-            yield
-        finally:
-            del os.environ["TWINRIG_CACHE"]
-            os.environ.update({"TWINRIG_CACHE": chosen} if chosen else {})
+    with tempfile.TemporaryDirectory(prefix="twinrig-verify-") as folder, environment_variable("TWINRIG_CACHE", folder):
+        yield

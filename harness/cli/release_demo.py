@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 import shlex
+import tempfile
 import zipfile
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 import typer
 
 from twinrig.cli import app
+from twinrig.cli.environment import environment_variable
 from twinrig.cli.output import show_text
 from twinrig.evidence.gate.outputs import GATE_FILE
 from twinrig.files.errors import FileError
@@ -76,7 +78,8 @@ def walk_release(out: Path) -> dict[str, Any]:
     out = out.absolute()
     folder = _new_folder(out)
     show_text(f"No hardware is used, so this ends as a rehearsal.\n$ cd {shlex.quote(str(folder))}")
-    with contextlib.chdir(folder):
+    # With a state folder of its own, since it withdraws and restores its asset's authority.
+    with contextlib.chdir(folder), tempfile.TemporaryDirectory() as state, environment_variable("TWINRIG_STATE", state):
         _calibrate()
         _map()
         _pilot()

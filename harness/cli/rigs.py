@@ -69,8 +69,7 @@ def stop(
         return stop_campaign(Path(rig), options, as_json)
     loaded, mistake = load_rig_to_stop(rig, changes or [])
     try:
-        with compile_progress() as progress:
-            report = stop_rig(loaded, clear_errors, progress)
+        report = stop_rig(loaded, clear_errors)
     finally:  # only now, since a print can block for ever
         if mistake:
             say(f"{mistake}\nThe stop went ahead, with just the rig's links and drives.")

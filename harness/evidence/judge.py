@@ -63,6 +63,8 @@ def judge(record: Record) -> dict[str, Any]:
     ):
         if key in plan:
             result[key] = judge_part(record)
+    if blocked := closing.get("blocked_frames"):
+        result["blocked_frames"] = blocked
     if policy := measures.hosted_policy(record):
         result["policy"] = policy
     if controls := record.events_of("control"):

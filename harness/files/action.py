@@ -1,5 +1,7 @@
 """The keys of a rig action: something done to the bench by a command, or by SCPI lines."""
 
+import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -19,6 +21,16 @@ Effect = Literal[
     "brake_off",
     "nothing",
 ]
+
+_VARIABLE = re.compile(r"\$\{env:(\w+)\}")
+WITHHELD = "(withheld)"
+
+
+def with_variables(text: str) -> str:
+    """Replace each `${env:NAME}` with the environment's value. Raises ValueError if that is not set."""
+    if unset := [name for name in _VARIABLE.findall(text) if name not in os.environ]:
+        raise ValueError(f"the environment variable {unset[0]} is not set")
+    return _VARIABLE.sub(lambda found: os.environ[found[1]], text)
 
 
 def _split_words(given: Any) -> Any:
@@ -41,7 +53,9 @@ class Action(Keys):
     command: Annotated[list[str], BeforeValidator(_split_words), Field(min_length=1)] | None = None  # no shell
     scpi: Scpi | None = None
     timeout: Duration = 10.0
+    public: bool = False  # whether run folders may keep the command's arguments and output
     emulate: Effect | None = None  # what it does to emulated and simulated axes
+    takes: Time | None = None  # how long `emulate` needs to have its effect
     axis: str | None = None  # the one that `emulate` acts on; all, if left out
 
     @model_validator(mode="after")
@@ -51,3 +65,15 @@ class Action(Keys):
         if not (self.command or self.scpi or self.emulate):
             raise Problem("does nothing. Give it command, scpi or emulate.")
         return self
+
+    @property
+    def variables(self) -> list[str]:
+        """The environment variables that it names."""
+        texts = self.command or ([self.scpi.port, *self.scpi.lines] if self.scpi else [])
+        return [name for text in texts for name in _VARIABLE.findall(text)]
+
+    def without_secrets(self, text: str) -> str:
+        """Put each variable's name back in the place of its value."""
+        for name in sorted(self.variables, key=lambda name: -len(os.environ.get(name, ""))):
+            text = text.replace(value, f"${{env:{name}}}") if (value := os.environ.get(name)) else text
+        return text

@@ -16,6 +16,10 @@ from twinrig.loop.block import Block
 from twinrig.loop.frames import Message
 from twinrig.loop.procedure import Procedure
 
+HazardName = Literal["broadcast", "raised_limit", "save", "reboot", "readdress", "configure", "unknown"]
+WATCHDOG_TOLERANCE = 1.2  # a drive's watchdog may be this many times as slow as the rig says
+CURRENT_NOISE_A = 0.5  # the peaks of an unfiltered current measurement
+
 
 class Firmware(Keys):
     """An emulated controller's own settings, under an axis's `emulator:`. Unset ones are as the rig declares them."""
@@ -23,6 +27,9 @@ class Firmware(Keys):
     watchdog: Time | None = None  # 0 s turns it off
     serial_number: str | None = None
     boot_time: Time = 0.3
+    settings: Literal["commissioned", "factory"] = "commissioned"
+
+    factory_settings: ClassVar[Mapping[str, Any]] = {"watchdog": "0 s"}  # the keys that differ on a new drive
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class DriverBlocks:
     firmware: Block
     report: Block | None = None  # for a firmware that answers after its motor has moved, not before
     after_all: Block | None = None  # runs once for each link, after the `encode` of all its axes: for SYNC, say
+    mark_hazards: Block | None = None  # for a gateway: sets `hazards` in each frame of the controller's
     tables: Sequence[ArrayLike] = ()
     extra_signals: Mapping[str, str] = field(default_factory=dict)  # further outputs of `decode_feedback`
     unmodelled_signals: Collection[str] = ()  # those of them that `firmware` only fills in
@@ -76,6 +84,7 @@ class Driver(Keys):
     link: str | None = None
     role: Literal["driven", "served", "gateway", "observed"] = "driven"
     ecu_link: str | None = None  # a gateway's link to the controller outside
+    gateway_allows: list[HazardName] = []  # kinds of frame that a gateway would otherwise block
     serial_number: str | None = None
     watchdog: Duration | None = None
     watchdog_waiver: Label | None = None
@@ -97,6 +106,8 @@ class Driver(Keys):
     watchdog_latches: ClassVar[bool] = True  # if not, the next setpoint clears a trip
     announces_reboot: ClassVar[bool] = False  # by counting `reboots`; if not, one is inferred from a silence
     needs_arming: ClassVar[bool] = True
+    fd_timing: ClassVar[str] = ""  # the `ip link` arguments for the bit timing that it needs on SocketCAN
+    exact_position_rad: ClassVar[float] = math.inf  # at the drive's shaft; beyond it, positions lose resolution
 
     @property
     def as_written(self) -> "Driver":
@@ -120,6 +131,38 @@ class Driver(Keys):
     @property
     def modes(self) -> frozenset[Mode]:
         return frozenset({Mode.TORQUE, Mode.VELOCITY, Mode.POSITION})
+
+    @property
+    def hold_mode(self) -> Mode:
+        """The mode in which `encode` holds a load still. It is NONE if the drive cannot."""
+        return Mode.NONE
+
+    @property
+    def feedback_lag_s(self) -> float:
+        """By how much the drive's own estimate of its speed lags the shaft."""
+        return 0.0
+
+    @property
+    def min_measured_speed(self) -> float:
+        """Below this, in rad/s at the output, the drive's speed and position are not the shaft's."""
+        return 0.0
+
+    @property
+    def torque_noise(self) -> float:
+        """The peaks of the noise on its reported torque, in N*m at its own shaft."""
+        return CURRENT_NOISE_A * (getattr(self, "torque_constant", None) or 0.0)
+
+    @property
+    def trip_torque(self) -> float:
+        """The reported torque that ends a run. Unless the rig gives a tolerance, that allows for the noise."""
+        tolerance, is_given = self.limits.torque_tolerance, "torque_tolerance" in self.limits.model_fields_set
+        noise = 0.0 if is_given else self.torque_noise * self.gear_ratio
+        return self.limits.torque + max(tolerance * self.limits.torque, noise)
+
+    @property
+    def largest_burst(self) -> int:
+        """The most frames that it writes in one tick."""
+        return sum(not flow.from_drive for flow in self.traffic(1.0, 1.0))
 
     @property
     def motion_rate_hz(self) -> float:
@@ -183,6 +226,10 @@ class Driver(Keys):
         """Parameters of the firmware block. The harness adds `axis` and `watchdog_s`."""
         return self.constants()
 
+    def firmware_tables(self, firmware: Any) -> Sequence[ArrayLike]:
+        """The memories of the firmware block, after its two queues."""
+        return self.blocks().tables
+
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
         """What a run puts on the link, in both directions."""
         return []
@@ -206,6 +253,16 @@ class Driver(Keys):
         """What `doctor` can tell from listening."""
         yield from ()
 
+    def wake(self) -> Procedure[bool]:
+        """Send harmless queries to a drive that may be silent until it has seen some. Returns whether it spoke."""
+        yield from ()
+        return False
+
+    def check_settings(self) -> Procedure[list[Finding]]:
+        """Read the drive's settings, and list all that a run cannot work with. `configure:` counts as applied."""
+        yield from ()
+        return []
+
     def check_parameter(self, name: str, value: str | None) -> None:
         """Raises Problem unless the parameter can be read, and with a `value` written. No port is open yet."""
         raise Problem(f"cannot be used: the {self.driver} driver has no access to parameters here.")
@@ -218,10 +275,18 @@ class Driver(Keys):
         """Never to the device's flash. Raises Refusal."""
         raise NotImplementedError
 
-    def prepare(self) -> Procedure[Procedure[None] | None]:
-        """Make every setpoint neutral, and write the rig's limits. Returns what undoes any changed settings."""
+    def prepare(self) -> Procedure[None]:
+        """Make every setpoint neutral, and write the rig's limits. Yields `Remember` before it changes a setting."""
         yield from ()
-        return None
+
+    def restore_setting(self, name: str, value: str) -> Procedure[None]:
+        """Write back and verify a parameter, or a setting that `prepare` had remembered. Raises Refusal."""
+        yield from self.write_parameter(name, value)
+
+    def zero_position(self) -> Procedure[bool]:
+        """Make the idle drive count from 0 at its present position. Returns False if it cannot."""
+        yield from ()
+        return False
 
     def clear_errors(self) -> Procedure[None]:
         """Must never enable the drive."""

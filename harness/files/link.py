@@ -2,16 +2,18 @@
 
 import math
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Self
 
 from twinrig.files.keys import Keys
 from twinrig.loop.frames import Message
 from twinrig.loop.ports import Framing
+from twinrig.loop.procedure import Refusal
 
 Source = Literal["simulated", "emulated", "hardware"]
 SOURCES: tuple[Source, ...] = ("simulated", "emulated", "hardware")  # weakest first
+OTHER_COMMANDER = "other commander"  # the subject of a finding after which nothing more is sent
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,12 @@ class Finding:
     subject: str
     found: str
     fix: str = ""
+
+
+def refuse_problems(findings: Iterable[Finding]) -> None:
+    """Raises Refusal with every problem among them."""
+    if problems := [f"{finding.found}. {finding.fix}" for finding in findings if finding.level == "problem"]:
+        raise Refusal(" And ".join(problems))
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,29 @@ class Link(Keys):
     def port_name(self) -> str | None:
         """What two rigs would share if they named the same physical port."""
         return self.channel
+
+    @property
+    def emulated_batch_s(self) -> float:
+        """The interval at which an emulated adapter hands what it has received to the host."""
+        return 0.0
+
+    @property
+    def emulated_queue_length(self) -> int:
+        """The frames that an emulated interface takes in one tick, or 0 for any number."""
+        return 0
+
+    @property
+    def can_be_silent(self) -> bool:
+        """Whether `listening` is known to keep its adapter from acknowledging frames."""
+        return self.listening() is not self
+
+    def examine_adapter(self, burst_frames: int) -> Iterator[Finding]:
+        """Check that it can send that many frames at once. The caller holds the port's lock, and has not opened it."""
+        yield from ()
+
+    def with_fd_timing(self, timing: str) -> Self:
+        """The same link, for a device that needs those `ip link` arguments for its bit timing."""
+        return self
 
     def ends(self, protocol: Ends | None) -> Ends:
         """`protocol` is the driver's own framing, for a link that carries plain bytes."""

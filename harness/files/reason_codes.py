@@ -30,6 +30,7 @@ class ReasonCode(StrEnum):
     CONTROLLER_SILENT = auto()
     COMMAND_NOT_SENT = auto()
     FRAMES_UNSENT = auto()
+    FRAMES_BLOCKED = auto()
     FAULT_NOT_INJECTED = auto()
     FAULT_LEVEL_MISSED = auto()
     FAULT_NO_EFFECT = auto()

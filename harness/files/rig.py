@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field
 
 from twinrig.files import rig_checks
-from twinrig.files.action import Action
+from twinrig.files.action import WITHHELD, Action
 from twinrig.files.component import Component
 from twinrig.files.document import Document
 from twinrig.files.driver import Driver
@@ -102,6 +102,25 @@ class Rig:
     def members(self) -> dict[str, Driver | Sensor]:
         return {**self.axes, **self.sensors}
 
+    @property
+    def safety_actions(self) -> set[str]:
+        """The actions that a stop may need."""
+        brakes = [brake for axis in self.axes.values() if (brake := axis.stop.brake)]
+        return {
+            *filter(None, [self.keys.last_resort]),
+            *(name for brake in brakes for name in (brake.engage, brake.release)),
+        }
+
+    def packed(self) -> dict[str, bytes]:
+        """Its files for a run folder, without the arguments of commands that are not `public`."""
+        document = self.document.copy()
+        for name, action in self.keys.actions.items():
+            if action.command and action.command[1:] and not action.public:
+                document.tree["actions"][name] = document.tree["actions"][name] | {
+                    "command": [action.command[0], WITHHELD]
+                }
+        return document.packed("rig")
+
     def with_companions(self, members: Iterable[str]) -> list[str]:
         """Those axes and sensors, with each axis's truth, and the shaft that turns any that is not real."""
         wanted = set(members)
@@ -183,6 +202,11 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
     keys = document.validate(RigKeys)
     links = {name: _load_link(document, name) for name in keys.links}
     axes = {name: _load_axis(document, name, links) for name in keys.axes}
+    links |= {
+        axis.link: links[axis.link].with_fd_timing(axis.fd_timing)
+        for axis in axes.values()
+        if axis.link and axis.fd_timing
+    }
     sensors = {name: _load_sensor(document, name, links) for name in keys.sensors}
     loaded = {name: load_twin(document, name) for name, axis in axes.items() if axis.twin is not None}
     twins = {name: twin for name, (twin, _) in loaded.items()}

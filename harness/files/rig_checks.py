@@ -51,6 +51,8 @@ def check_roles(links: Links, axes: Axes, sensors: Sensors) -> None:
         where = ("axes", name)
         if axis.ecu_link and axis.role != "gateway":
             raise Problem("goes only with `role: gateway`. Delete it.", *where, "ecu_link")
+        if axis.gateway_allows and axis.role != "gateway":
+            raise Problem("goes only with `role: gateway`. Delete it.", *where, "gateway_allows")
         if axis.role != "driven" and not axis.link:
             raise Problem(f"is {axis.role}, which needs a driver with a link.", *where, "role")
         if axis.role == "gateway":
@@ -60,6 +62,9 @@ def check_roles(links: Links, axes: Axes, sensors: Sensors) -> None:
             axis.check_link(links[str(axis.ecu_link)])
         if axis.role != "driven":
             _check_left_to_another(axis, *where)
+        if axis.role == "gateway" and not axis.blocks().mark_hazards:
+            cause = f"is gateway, but the {axis.driver} driver cannot tell which frames to block."
+            raise Problem(f"{cause} Use `role: observed`.", *where, "role")
         if axis.role == "observed" and links[str(axis.link)].carries != "can":
             raise Problem("is observed, and only a CAN bus can be listened to. Use a gateway.", *where, "role")
         for key in ("truth", "shaft") if axis.role == "served" else ():
@@ -133,8 +138,12 @@ def check_actions(actions: Mapping[str, Action], last_resort: str | None, axes: 
         park, brake, where = axis.stop.park, axis.stop.brake, ("axes", name, "stop")
         for key in ("engage", "release") if brake else ():
             check_known(getattr(brake, key), actions, "actions", *where, "brake", key)
-        if (park or brake) and (axis.stop.method == "coast" or Mode.VELOCITY not in axis.modes):
-            raise Problem("needs `method: brake`, and a drive with a velocity mode, to hold the load.", *where)
+        if axis.stop.has_load and axis.stop.method == "coast":
+            raise Problem("needs `method: brake`, so that the drive holds the load.", *where)
+        if axis.stop.has_load and not (axis.hold_mode and Mode.VELOCITY in axis.modes):
+            fix = "Delete it, and carry the load with a brake that closes by itself."
+            cause = f"needs a drive that can hold a load still, and this {axis.driver} axis cannot."
+            raise Problem(f"{cause} {fix}", *where, "brake" if brake else "park")
         if park and (axis.origin == "start" or axis.truth):
             raise Problem("needs the drive's own origin. Delete the axis's `origin` and `truth`.", *where, "park")
         if park and not (

@@ -1,12 +1,22 @@
 """The keys that keep an axis safe: its limits, and how it stops."""
 
 import math
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Angle, Duration, Fraction, Keys, Speed, Temperature, Unit, Voltage
+
+# Unless the rig gives them, kp and kd may ask for the whole torque limit at these errors, and no sooner.
+_FULL_TORQUE_AT_RAD, _FULL_TORQUE_AT_RAD_S = 0.01, 1.0
+# The drive settings that arming proved or compared with the rig. Only the rig file may set them.
+GUARDING_PARAMETER = re.compile(
+    r"watchdog|timeout|heartbeat|torque_constant|_lim$|vel_limit$|current_soft_max|max.(torque|motor.speed)"
+    r"|dc_max_negative|brake_resistor|1016|6007|605a|607[23]|6080",
+    re.IGNORECASE,
+)
 
 
 class Limits(Keys):
@@ -15,6 +25,8 @@ class Limits(Keys):
     velocity: Speed
     torque: Annotated[float, Unit("N*m", above=0)]
     torque_tolerance: Fraction = 0.1  # a drive held at its limit reports a torque that ripples about it
+    kp: Annotated[float, Unit("N*m/rad", above=0)] | None = None
+    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = None
     position: tuple[Angle, Angle] = (-math.inf, math.inf)
     deceleration: Annotated[float, Unit("rad/s^2", above=0)] | None = None
     temperature: Temperature = math.inf
@@ -29,6 +41,14 @@ class Limits(Keys):
                 raise Problem("must be [lowest, highest]. Swap them.", key)
         return self
 
+    @property
+    def max_kp(self) -> float:
+        return self.kp or self.torque / _FULL_TORQUE_AT_RAD
+
+    @property
+    def max_kd(self) -> float:
+        return self.kd or self.torque / _FULL_TORQUE_AT_RAD_S
+
 
 class Park(Keys):
     position: Angle
@@ -42,6 +62,7 @@ class Brake(Keys):
     engage: str
     release: str
     within: Duration = 2.0  # for how long the drive holds the load while it waits for the brake
+    tolerance: Annotated[float, Unit("rad", above=0)] = 0.5  # how far the load may sink while the drive holds it
 
 
 class Stop(Keys):
@@ -51,3 +72,8 @@ class Stop(Keys):
     rest_velocity: Speed = 0.5
     idle_within: Duration = 1.0
     rest_within: Duration = 10.0
+
+    @property
+    def has_load(self) -> bool:
+        """Whether the axis carries a load that would fall."""
+        return bool(self.park or self.brake)

@@ -37,8 +37,9 @@ class Activity(IntEnum):
     FEED = 2  # polls, and whatever feeds the watchdog without enabling the drive
     NEUTRAL = 3  # polls and a setpoint of zero torque; the drive is, or is about to be, enabled
     COMMAND = 4  # polls and the command
-    BRAKE = 5  # polls and a command to stand still, which must never enable a drive that is not enabled
-    CUT = 6  # polls, zeroed setpoints and the request to make no torque
+    HOLD = 5  # polls and the command, which keeps a load still; as a stop frame, and never enabling the drive
+    BRAKE = 6  # polls and a command to slow down within `torque_limit`, which must never enable the drive either
+    CUT = 7  # polls, zeroed setpoints and the request to make no torque
 
 
 # Written by `decode_feedback`, which may read the `sent_` rows. It writes `temperature` and `bus_voltage` only in a
@@ -60,13 +61,21 @@ TABLE_COUNT = 3  # the most tables that a decoder may take after its queue of fr
 
 SETPOINT = {"position": "rad", "velocity": "rad/s", "torque": "N*m", "kp": "N*m/rad", "kd": "N*m*s/rad"}
 DRIVE_LIMITS = {"torque_limit": "N*m", "velocity_limit": "rad/s"}
+LIMIT_ROUNDING = 1.0 + 1e-4  # a value on the wire may be this many times a limit, and still count as within it
 COMMAND = ("mode", *SETPOINT, *DRIVE_LIMITS)
 
 # Written by `decode_commands`, from the frames that reached the wire. `fed_time` is when one last fed the watchdog.
 SENT = (*COMMAND, "enabled", "fed_time")
 
 # What `encode` may read. The `sent_` rows let it repeat a change of mode or limit until that has left the port.
-ENCODER_INPUTS = ("activity", *COMMAND, *(f"sent_{name}" for name in SENT), *(f"drive_{name}" for name in FEEDBACK))
+# While `keeps_limits` is 1 the drive's own limits are not known, and it must write none that the drive would store.
+ENCODER_INPUTS = (
+    "activity",
+    "keeps_limits",
+    *COMMAND,
+    *(f"sent_{name}" for name in SENT),
+    *(f"drive_{name}" for name in FEEDBACK),
+)
 
 # An emulator's firmware reads its motor, and writes what the motor is asked for. While `booting` it must go back to
 # its power-on state; no frame then reaches or leaves it. It sets `restart` to reboot itself, and counts as

@@ -36,6 +36,10 @@ def object_code(entries: Mapping[str, Any], progress: Progress | None = None) ->
     return {name: _in_memory[symbol] for name, symbol in symbols.items()}
 
 
+def is_compiled(entries: Mapping[str, Any]) -> bool:
+    return all(_recall(_symbol(function)) for function in entries.values())
+
+
 def _compile_all(missing: Mapping[str, tuple[Any, str]], progress: Progress) -> None:
     """Other cores only fill the cache. Whatever they have not finished is compiled here, so errors arise here."""
     names = list(missing)

@@ -131,7 +131,7 @@ def datagram_framing(unpack: Unpack, pack: Pack) -> Framing:
             port.outgoing_count = 0
             pack(frame, port)
             _stamp(frame, port, monotonic_ns() if port.framing[_ORIGIN_NS] else 0)
-            if write_pending(port):
+            if not 0 < port.queue_length <= index and write_pending(port):
                 port.sent += 1
             else:
                 mark_unsent(port, frame)

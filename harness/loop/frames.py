@@ -35,6 +35,20 @@ class Fate(IntEnum):
     DUPLICATED = 6
     CORRUPTED = 7
     INJECTED = 8  # made by a fault
+    BLOCKED = 9  # by a gateway
+
+
+class Hazard(IntEnum):
+    """Bits for the kinds of frame that a gateway blocks, unless the rig allows them."""
+
+    NONE = 0
+    BROADCAST = 1  # a command to every node
+    RAISED_LIMIT = 2
+    SAVE = 4  # also erasing, and new firmware
+    REBOOT = 8
+    READDRESS = 16  # a new node id or bit rate
+    CONFIGURE = 32  # any other change of a setting
+    UNKNOWN = 64  # one that may move the drive, and that twinrig cannot compare with the limits
 
 
 class Direction(IntEnum):
@@ -68,7 +82,8 @@ FRAME = np.dtype(
         ("role", "i1"),
         ("fate", "i1"),
         ("direction", "i1"),
-        ("unused", "i1", 3),
+        ("hazards", "i1"),  # set by a driver's `mark_hazards`, and cleared by the gateway's filter
+        ("unused", "i1", 2),
         ("padding", "i1", 4),
         ("data", "u1", MAX_FRAME_BYTES),
     ]
@@ -164,7 +179,8 @@ def get_unsigned(frame: Record, offset: int, size: int) -> int:
 
 
 def to_signed(value: int, bits: int) -> int:
-    return (value << (64 - bits)) >> (64 - bits)
+    sign = 1 << bits - 1
+    return (value & sign - 1) - (value & sign)
 
 
 def get_signed(frame: Record, offset: int, size: int) -> int:

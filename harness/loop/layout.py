@@ -46,6 +46,8 @@ class Trip(IntEnum):
     ASKED_VELOCITY = 23  # by a controller outside
     ASKED_TORQUE = 24
     ASKED_POSITION = 25
+    ASKED_KP = 26
+    ASKED_KD = 27
 
 
 class Row(IntEnum):

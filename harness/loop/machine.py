@@ -17,6 +17,7 @@ from twinrig.loop.layout import MACHINE, SAMPLE_COLUMNS, STEP, SUPERVISOR_MUTEX_
 from twinrig.loop.loader import ObjectCode
 from twinrig.loop.natives import Native, load_natives
 from twinrig.loop.rings import Ring
+from twinrig.loop.tick import run_ticks
 
 TICK = "loop.tick"
 _SNAPSHOT_TRIES = 100
@@ -35,7 +36,7 @@ class Blueprint:
     columns: dict[str, str]  # of a recorded row, with their units
     step_labels: list[str]
     step_code: list[ObjectCode | None]
-    tick_code: ObjectCode
+    tick_code: ObjectCode | None  # None if the blocks are interpreted
     natives: list[tuple[int, Native]]
     queues: list[Memory]
 
@@ -150,7 +151,7 @@ class Machine:
 
     def link_here(self) -> int:
         """Load the code into this process, and return the tick's address."""
-        if not self._tick_entry:
+        if self.blueprint.tick_code and not self._tick_entry:
             loader.load_all([self.blueprint.tick_code, *(code for _, code in self.entry_slots())])
             for offset, code in self.entry_slots():
                 ctypes.c_int64.from_address(self.address + offset).value = loader.load(code)
@@ -159,8 +160,12 @@ class Machine:
         return self._tick_entry
 
     def run(self, ticks: int) -> None:
-        if self.phase != Phase.CLOSED:
+        if self.phase == Phase.CLOSED:
+            return
+        if self.blueprint.tick_code:
             loader.call(self.link_here(), self.address, ticks)
+        else:
+            run_ticks(self.address, ticks)
 
 
 def _make_robust_mutex(address: int) -> None:

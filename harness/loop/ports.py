@@ -44,6 +44,7 @@ PORT = np.dtype(
         ("is_realtime", "i8"),  # the kernel's time stamps mean nothing in virtual time
         ("is_running", "i8"),  # from the second running tick on: what was lost before the run does not count
         ("kernel_drops", "i8"),
+        ("queue_length", "i8"),  # of an emulated interface: the frames that it takes in one tick. 0 is no limit
     ]
 )
 _AGAIN, _INTERRUPTED, _NO_BUFFERS = error_numbers.EAGAIN, error_numbers.EINTR, error_numbers.ENOBUFS

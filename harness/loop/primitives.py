@@ -1,9 +1,12 @@
-"""Operations that exist only in compiled code: raw memory, and calls into libc.
+"""The low-level operations of the tick: raw memory, and calls into libc.
 
-They are placeholders here, so that importing a block does not import numba. `lowering` gives them bodies.
+They are placeholders here, so that importing a block does not import numba. `lowering` gives them compiled bodies,
+and `interpreter` gives them Python ones.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 # A mutable struct in compiled code. Its fields are those of a numpy structured dtype.
@@ -15,7 +18,13 @@ class Primitive:
     name: str
 
     def __call__(self, *arguments: Any) -> Any:
-        raise RuntimeError(f"{self.name}() can be called from compiled code only")
+        return self._python_body(*arguments)
+
+    @cached_property
+    def _python_body(self) -> Callable[..., Any]:
+        from twinrig.loop.interpreter import body_of
+
+        return body_of(self)
 
 
 @dataclass(frozen=True)

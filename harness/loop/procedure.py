@@ -47,7 +47,15 @@ class Until:
     timeout_s: float
 
 
-Request: TypeAlias = Send | Expect | Listen | Wait | Until
+@dataclass(frozen=True)
+class Remember:
+    """Yield this before changing a setting. It resumes once the present value is journalled for `restore_setting`."""
+
+    setting: str
+    value: str
+
+
+Request: TypeAlias = Send | Expect | Listen | Wait | Until | Remember
 Procedure: TypeAlias = Generator[Request, Any, Result]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from twinrig.loop import cache
+from twinrig.loop import cache, interpreter
 from twinrig.loop.block import Block
 from twinrig.loop.frames import FRAME, ORDER, QUEUE
 from twinrig.loop.layout import (
@@ -186,11 +186,19 @@ class Program:
         blocks = {self._entry_name(step): step.block.entry for step in self._steps if step.block}
         return {TICK: run_ticks, **blocks}
 
-    def build(self, *, ring_rows: int = 1, ring_frames: int = 1, ring_samples: int = 1, **settings: int) -> Machine:
-        """`settings` are fields of the machine's header."""
+    def build(
+        self,
+        *,
+        ring_rows: int = 1,
+        ring_frames: int = 1,
+        ring_samples: int = 1,
+        interpreted: bool = False,
+        **settings: int,
+    ) -> Machine:
+        """`settings` are fields of the machine's header. An `interpreted` machine runs only in this process."""
         if unwritten := set(self._rows) - set(self._first_values):
             raise ValueError(f"nothing writes the rows {sorted(unwritten)}")
-        code = cache.object_code(self.entries())
+        code = {} if interpreted else cache.object_code(self.entries())
         row_bytes = 8 * (len(TIMING_COLUMNS) + len(self.signals))
         frames = self._ring(ring_frames, FRAME.itemsize)
         samples = self._ring(ring_samples, SAMPLE.itemsize)
@@ -199,6 +207,8 @@ class Program:
         for laid_out, step in zip(steps, self._steps, strict=True):
             laid_out["phases"], laid_out["catches_up"] = step.phases, step.catches_up
             laid_out["gate"], laid_out["rows"] = step.gate * self.lanes, self._store_rows(step.rows)
+            if interpreted and step.block:
+                laid_out["entry"] = interpreter.register(step.block.entry)
             for index, memory in enumerate(step.memories):
                 laid_out["memory"][index] = logs.get(memory, memory.offset)
                 laid_out["stride"][index] = memory.stride
@@ -231,8 +241,8 @@ class Program:
             dict(self._rows),
             TIMING_COLUMNS | self.signals,
             [step.label for step in self._steps],
-            [code[self._entry_name(step)] if step.block else None for step in self._steps],
-            code[TICK],
+            [code.get(self._entry_name(step)) if step.block else None for step in self._steps],
+            code.get(TICK),
             copy.deepcopy(self._natives),
             list(self._queues),
         )

@@ -1,5 +1,7 @@
 """Blocks that carry frames from queue to queue: past the faults, into the log, and across an emulated wire."""
 
+import math
+
 from twinrig.loop.block import block
 from twinrig.loop.frames import (
     FRAME,
@@ -96,13 +98,13 @@ def release_frames(
 
 @block(
     writes=["free_ns"],
-    parameters=["bits_per_s", "data_speedup", "bits_per_byte", "lookahead_ns"],
+    parameters=["bits_per_s", "data_speedup", "bits_per_byte", "lookahead_ns", "batch_ns"],
     memories=[QUEUE, QUEUE, QUEUE],
 )
 def cross_wire(
     _i: Record, bus: Record, wire: Record, _s: Record, clock: Record, fresh: Record, held: Record, due: Record
 ) -> None:
-    """Frames take their turn on the wire, and come out when their last bit has crossed it."""
+    """Frames take their turn on the wire. They come out when their last bit has crossed it, or in the next batch."""
     for index in range(fresh.count):
         frame = frame_at(fresh, index)
         if held.count == held.capacity:  # an adapter whose queue is full says nothing
@@ -111,7 +113,8 @@ def cross_wire(
         if not wire.bits_per_byte:
             bits = can_bits(frame.length, frame.flags, wire.data_speedup)
         bus.free_ns = max(bus.free_ns, clock.now_ns) + bits / wire.bits_per_s * 1e9
-        push_copy(held, frame).due_ns = int(bus.free_ns)
+        due_ns = math.ceil(bus.free_ns / wire.batch_ns) * wire.batch_ns if wire.batch_ns else bus.free_ns
+        push_copy(held, frame).due_ns = int(due_ns)
     fresh.count = 0
     due.count = 0
     waiting = held.count
@@ -119,6 +122,18 @@ def cross_wire(
     for index in range(waiting):
         frame = frame_at(held, index)
         push_copy(due if frame.due_ns <= clock.now_ns + wire.lookahead_ns and due.count < due.capacity else held, frame)
+
+
+@block(memories=[QUEUE, QUEUE])
+def put_stop_frames_first(
+    _i: Record, _o: Record, _p: Record, _s: Record, _c: Record, frames: Record, rest: Record
+) -> None:
+    """So that a full transmit queue refuses polls, and not the last axis's stop."""
+    count, frames.count, rest.count = frames.count, 0, 0
+    for index in range(count):
+        push_copy(frames if frame_at(frames, index).role == Role.STOP else rest, frame_at(frames, index))
+    for index in range(rest.count):
+        push_copy(frames, frame_at(rest, index))
 
 
 @block(reads=["blocked"], memories=[QUEUE, QUEUE])

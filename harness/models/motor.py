@@ -8,6 +8,7 @@ from pydantic import Field
 from twinrig.files.keys import Angle, Duration, Fraction, Integer, Temperature, Time, Torque, Unit
 from twinrig.loop.axis import MOTOR
 from twinrig.loop.block import block
+from twinrig.loop.draws import uniform
 from twinrig.loop.primitives import Record
 from twinrig.models.mechanics import END_STOPS, LOAD_MOTION, TWIST, dry_friction, move
 from twinrig.models.rigid import LOOP_GAINS, MECHANICS, Rigid
@@ -16,11 +17,14 @@ from twinrig.models.servo import DRIVE_INPUTS, servo_torque
 MAX_STEP_S = 50e-6
 _ESTIMATOR_BANDWIDTH_RAD_S = 1000.0
 _MAGNET_FADE_PER_DEGC = 0.0012  # of neodymium
+_UNIFORM_WIDTH = math.sqrt(12.0)  # of a uniform distribution with an rms of 1
+_TORQUE_NOISE_SHARE = 0.002  # of the rig's torque limit
 _RICHNESS = (
     "current_lag",
     "cogging",
     "cogging_periods",
     "encoder_counts",
+    "encoder_noise",
     "encoder_slip",
     "ambient_temperature",
     "heating",
@@ -31,7 +35,7 @@ _RICHNESS = (
 @block(
     reads=DRIVE_INPUTS,
     writes=(*MOTOR, "true_position", "true_velocity", *LOAD_MOTION),
-    parameters=MECHANICS + END_STOPS + LOOP_GAINS + _RICHNESS,
+    parameters=MECHANICS + END_STOPS + LOOP_GAINS + _RICHNESS + ("stream",),
     state=["integral", *TWIST],
 )
 def motor(drive: Record, shaft: Record, model: Record, state: Record, clock: Record) -> None:
@@ -39,12 +43,14 @@ def motor(drive: Record, shaft: Record, model: Record, state: Record, clock: Rec
     steps = math.ceil(clock.dt_s / MAX_STEP_S - 1e-9)
     dt_s = clock.dt_s / steps
     lag = 1.0 - math.exp(-dt_s / model.current_lag) if model.current_lag > 0.0 else 1.0
-    for _ in range(steps):
+    count_rad = math.tau / model.encoder_counts
+    for step in range(steps):
         shaft.torque += lag * (servo_torque(drive, model, state, shaft.position, shaft.velocity, dt_s) - shaft.torque)
         if abs(shaft.torque) < 1e-15:  # or it would decay into subnormal numbers, which are slow
             shaft.torque = 0.0
         _turn(drive, shaft, model, state, dt_s)
-        _estimate(shaft, (1.0 - model.encoder_slip) * shaft.true_position, math.tau / model.encoder_counts, dt_s)
+        noise_counts = model.encoder_noise * _UNIFORM_WIDTH * (uniform(model.stream, 0, clock.now_ns, step) - 0.5)
+        _estimate(shaft, (1.0 - model.encoder_slip) * shaft.true_position + noise_counts * count_rad, count_rad, dt_s)
     shaft.load_position = shaft.true_position - state.twist
     shaft.load_velocity = shaft.true_velocity - state.twist_rate
     cooling = (shaft.temperature - model.ambient_temperature) / model.cooling_time
@@ -80,10 +86,18 @@ class Motor(Rigid):
     cogging: Torque | None = None
     cogging_periods: Annotated[Integer, Field(ge=0)] = 42  # in one turn
     encoder_counts: Annotated[Integer, Field(ge=4)] = 16384
+    encoder_noise: Annotated[float, Unit("", at_least=0)] = 0.5  # rms, in counts
+    torque_noise: Annotated[float, Unit("N*m", at_least=0)] | None = None  # rms, on the reported torque and current
     encoder_slip: Fraction = 0.0  # the share of the motion that the encoder misses
     ambient_temperature: Temperature = 25.0
     heating: Annotated[float, Unit("K/s", at_least=0)] = 1.0  # at the rig's torque limit
     cooling_time: Duration = 60.0
+    supply_resistance: Annotated[float, Unit("V/A", above=0)] = 0.3
+    supply_capacitance: Annotated[float, Unit("A*s/V", above=0)] = 0.002
+    supply_sink_current: Annotated[float, Unit("A", at_least=0)] = math.inf  # 0 A for a laboratory supply
+
+    def torque_noise_rms(self, torque_limit: float) -> float:
+        return _TORQUE_NOISE_SHARE * torque_limit if self.torque_noise is None else self.torque_noise
 
     def motor_numbers(self, torque_limit: float) -> dict[str, float]:
         numbers = self.numbers() | {name: getattr(self, name) for name in _RICHNESS}

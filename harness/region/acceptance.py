@@ -6,6 +6,7 @@ from typing import Any
 
 from twinrig.evidence.ledger.entering import ledger_of
 from twinrig.evidence.ledger.store import Ledger
+from twinrig.evidence.standing import withdraw
 from twinrig.files.authority import Level
 from twinrig.files.errors import FileError
 from twinrig.files.manifest import Manifest
@@ -41,7 +42,7 @@ def withdraw_if_outside(manifest: Manifest, mapped: Mapping[str, Any], runs: Pat
     body = {"event": EVENT, "level": level.name.lower(), "by": "twinrig map", "reason": "; ".join(reasons)}
     body |= {"posterior_sha256": mapped["envelope"]["posterior_sha256"], "manifest_sha256": manifest.sha256}
     with Ledger(ledger_of(runs)) as ledger:
-        ledger.append("withdrawal", str(keys.asset_id), body)
+        withdraw(ledger, str(keys.asset_id), body)
     return body | {"asset_id": keys.asset_id}
 
 

@@ -50,7 +50,9 @@ class Simulator:
 
     def _run_whole(self, values: Floats, episode: float) -> Columns:
         with tempfile.TemporaryDirectory(prefix="twinrig-episode-") as folder:
-            session = Session(self.subject.assembled(list(values), int(episode)), Options(runs=Path(folder)))
+            session = Session(
+                self.subject.assembled(list(values), int(episode)), Options(runs=Path(folder), is_scratch=True)
+            )
             session.start()
             return {
                 name: np.array([value], np.float64) for name, value in columns_of(session.wait(), self.subject).items()

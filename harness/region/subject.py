@@ -96,7 +96,7 @@ class Subject:
     def files(self) -> dict[str, bytes]:
         """All that another computer needs."""
         assembly = self.assembled()
-        return assembly.scenario.document.packed("scenario") | assembly.rig.document.packed("rig")
+        return assembly.scenario.document.packed("scenario") | assembly.rig.packed()
 
     @cached_property
     def identity(self) -> str:

@@ -60,7 +60,8 @@ def doubtful(content):
 @pytest.mark.parametrize(("edit", "share"), [(dict, 0.1), (doubtful, 0.3)])
 def test_the_band_in_the_tick_is_that_of_a_prediction(lab, edit, share):
     stored = load_belief(edited_posterior(lab.folder, edit))
-    run = lab.run("commissioning", changes=pointing(stored.posterior.path))
+    # A prediction would otherwise correct the noise of the first sample, which the tick cannot.
+    run = lab.run("commissioning", changes=pointing(stored.posterior.path) | {"axes.wheel.emulator.encoder_noise": 0})
     (recording,) = read_recordings([run.path], stored.reading, stored.belief.model)
     for signal, discrepancy in stored.discrepancies.items():
         middle, half = stored.belief.predict(recording, signal).band(discrepancy)

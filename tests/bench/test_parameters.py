@@ -4,7 +4,6 @@ import pytest
 
 from twinrig import FileError
 from twinrig.api import LiveRun, Wanted
-from twinrig.bench.parameters import Parameters
 from twinrig.files.rig import load_rig
 
 ASCII, MOTEUS, CIA402 = "emulated-odrive-ascii", "emulated-moteus", "emulated-cia402"
@@ -22,21 +21,25 @@ on_each = pytest.mark.parametrize("rig", NAMES)
 @pytest.fixture
 def readings(monkeypatch):
     """What a drive said of each parameter, the last reading being the one that follows its restoring."""
-    found, set_up = {}, Parameters.__init__
+    found = {}
 
-    class Listening:
-        def __init__(self, driver):
-            self._driver = driver
-
-        def __getattr__(self, name):
-            return getattr(self._driver, name)
-
-        def read_parameter(self, name):
-            value = yield from self._driver.read_parameter(name)
-            found.setdefault(name, []).append(float(value))
+    def listen(driver, read):
+        def read_and_note(self, name):
+            value = yield from read(self, name)
+            if any(name in names for names in NAMES.values()) or name in self.configure:
+                found.setdefault(name, []).append(float(value))
             return value
 
-    monkeypatch.setattr(Parameters, "__init__", lambda parameters, driver: set_up(parameters, Listening(driver)))
+        def restore_and_read(self, name, value, restore=driver.restore_setting):
+            yield from restore(self, name, value)
+            if name in found:
+                yield from self.read_parameter(name)
+
+        monkeypatch.setattr(driver, "read_parameter", read_and_note)
+        monkeypatch.setattr(driver, "restore_setting", restore_and_read)
+
+    for driver in {type(load_rig(rig).axes["wheel"]) for rig in NAMES}:
+        listen(driver, driver.read_parameter)
     return found
 
 

@@ -198,7 +198,7 @@ def test_a_wrong_rated_torque_is_refused(lab):
 
 def test_an_emcy_is_named_and_slow_readings_arrive(lab):
     live = lab.start(rig=RIG).until(0.5)
-    assert live.controls.read("wheel.bus_voltage") == 24
+    assert live.controls.read("wheel.bus_voltage") == pytest.approx(24, abs=0.02)
     assert live.controls.read("wheel.temperature") == pytest.approx(25, abs=0.2)
     assert live.controls.read("wheel.current") == pytest.approx(live.controls.read("wheel.torque") / 0.04, abs=0.1)
     live.turn("bus_voltage", 70)

@@ -24,7 +24,9 @@ def host(block):
 
 
 def booted_drive():
-    drive = BlockBench(BLOCKS.firmware, HARNESS | AXIS.firmware_constants(Cia402Firmware()), BLOCKS.tables)
+    drive = BlockBench(
+        BLOCKS.firmware, HARNESS | AXIS.firmware_constants(Cia402Firmware()), AXIS.firmware_tables(Cia402Firmware())
+    )
     drive.step({"booting": 1, "bus_voltage": 24})
     drive.step({"booting": 0})
     return drive

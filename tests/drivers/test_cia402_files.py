@@ -23,16 +23,35 @@ def axis_with(lab, **keys):
     return load_rig(rig_with(lab, **keys)).axes["wheel"]
 
 
+def completed(lab, name):
+    """A vendor's file, with the torque limit and the heartbeat consumer that it lacks."""
+    text = shared_data(f"bus/{name}").read_text(errors="replace")
+    text += "\n[6072]\nParameterName=Max torque\nObjectType=7\nDataType=6\nAccessType=rw\n"
+    if "[1016]" not in text:
+        text += "[1016]\nParameterName=Consumer\nObjectType=8\nSubNumber=1\n"
+        text += "[1016sub1]\nParameterName=First\nObjectType=7\nDataType=7\nAccessType=rw\n"
+    return lab.write(name, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("technosoft_ipos.eds", "has no max_torque.*It has no watched_heartbeat"), ("pilz_prbt.dcf", "has no max_torque")],
+)
+def test_all_that_a_vendors_file_lacks_is_named_at_load(lab, name, words):
+    with pytest.raises(FileError, match=words):
+        axis_with(lab, eds=str(shared_data(f"bus/{name}")))
+
+
 @pytest.mark.parametrize("name", ["technosoft_ipos.eds", "pilz_prbt.dcf"])
-def test_vendors_files_load_and_the_modes_that_they_lack_are_refused(lab, name):
-    rig = rig_with(lab, eds=str(shared_data(f"bus/{name}")))
+def test_the_modes_that_a_vendors_file_lacks_are_refused(lab, name):
+    rig = rig_with(lab, eds=str(completed(lab, name)))
     assert load_rig(rig).axes["wheel"].modes == frozenset()  # both have only profile and interpolated modes
     with pytest.raises(FileError, match="velocity mode"):
         lab.session(rig=rig)
 
 
 def test_a_dcfs_map_is_read_and_rpdos_with_unknown_objects_are_left_alone(lab):
-    axis = axis_with(lab, eds=str(shared_data("bus/pilz_prbt.dcf")), mapping="keep", node=3)
+    axis = axis_with(lab, eds=str(completed(lab, "pilz_prbt.dcf")), mapping="keep", node=3)
     assert [(pdo.name, pdo.can_id) for pdo in axis.layout] == [("tpdo1", 0x183), ("tpdo2", 0x283), ("tpdo3", 0x383)]
     assert axis.layout[0].keys == [Obj.STATUSWORD, Obj.MODE_DISPLAY]  # its third entry is beyond its count
 
@@ -43,7 +62,7 @@ def test_a_kept_map_that_sends_no_position_is_refused(lab):
 
 
 def test_the_eds_decides_the_modes_and_which_objects_are_mapped(lab):
-    text = shared_data("bus/technosoft_ipos.eds").read_text(errors="replace")
+    text = completed(lab, "technosoft_ipos.eds").read_text()
     eds = lab.write("cyclic.eds", re.sub(r"(?is)(\[6502\].*?DefaultValue=)\w+", r"\g<1>0x180", text, count=1))
     rig = rig_with(lab, eds=str(eds))
     axis = load_rig(rig).axes["wheel"]
@@ -102,7 +121,7 @@ def test_a_file_that_describes_no_drive_is_refused(lab, text):
     ],
 )
 def test_parameters_are_checked_against_the_eds(lab, name, value, words):
-    axis = axis_with(lab, eds=str(shared_data("bus/technosoft_ipos.eds")))
+    axis = axis_with(lab, eds=str(completed(lab, "technosoft_ipos.eds")))
     if words is None:
         axis.check_parameter(name, value)
     else:

@@ -59,8 +59,8 @@ def test_without_gains_there_is_no_impedance_and_the_drives_tuning_is_left(lab):
 def test_settings_are_changed_for_the_run_and_put_back(lab):
     changes = [line.split()[2:] for line in typed(lab.run(rig=RIG)).splitlines() if line.startswith("conf set")]
     names = ["servo.timeout_mode", "servo.pid_position.kp", "servo.pid_position.kd"]
-    assert [name for name, _ in changes] == 2 * names
-    assert [float(value) for _, value in changes] == pytest.approx([0, math.pi, 0.05 * math.pi, 12, 4, 0.05])
+    assert [name for name, _ in changes] == names + names[::-1]
+    assert [float(value) for _, value in changes] == pytest.approx([0, math.pi, 0.05 * math.pi, 0.05, 4, 12])
 
 
 def test_a_configured_slip_bounds_the_race_to_catch_up_and_is_put_back(lab):
@@ -130,7 +130,7 @@ def test_the_stop_does_not_chase_a_position_that_ran_ahead(lab):
     ("keys", "words"),
     [
         (on_wheel(emulator__position_bounds=["-1 rad", "1 rad"], emulator__position="2 rad"), "position_max (code 39)"),
-        (on_wheel(emulator__calibrated=False), "motor not calibrated (code 36)"),
+        (on_wheel(emulator__calibrated=False), "its motor is not calibrated"),
         (on_wheel(emulator__node=9), "node 1 does not answer, but node 9 does"),
         (on_wheel(emulator__register_map=4), "has register map 4"),
         (on_wheel(emulator__version="0.1.9"), "Flash release 0.1-20250327"),

@@ -14,7 +14,7 @@ both = pytest.mark.parametrize("rig", [UART, CAN])
     ("rig", "keys", "words"),
     [
         (UART, {"node": 3}, "node has no use"),
-        (CAN, {"motor_current": "60 A"}, "motor_current has no use"),
+        (CAN, {"motor_current": "5 A"}, "takes 10 A"),
         (CAN, {"host_id": 10}, "own `node`"),
         (UART, {"motor_current": "5 A"}, "takes 10 A"),
         (UART, {"feedback_rate": "1 Hz"}, "forgets a fault"),

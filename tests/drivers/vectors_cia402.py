@@ -4,10 +4,11 @@ import pytest
 
 from support.blocks import BlockBench
 from twinrig.drivers.cia402 import codec, emulator, encoder, feedback, server
-from twinrig.drivers.cia402.dictionary import IN_RPDO, IN_TPDO, ROW, WRITABLE, dictionary_table
+from twinrig.drivers.cia402.dictionary import IN_RPDO, IN_TPDO, ROW, WRITABLE, dictionary_table, emulated_objects
 from twinrig.drivers.cia402.layout import Pdo, layout_table
 from twinrig.drivers.cia402.objects import EMULATOR_NAME, Obj
 from twinrig.drivers.cia402.sdo import Aborted, Client
+from twinrig.drivers.cia402.sdo_channel import ANSWERED_TABLE
 from twinrig.loop.axis import Activity, Mode, State
 from twinrig.loop.block import block
 from twinrig.loop.frames import QUEUE, Message, Role, frame_at
@@ -60,12 +61,16 @@ def services(asked, drive, own, state, clock, commands, replies, objects):
 def bench(of, node, *tables, **settings):
     usual = dict.fromkeys(of.parameters, 0) | dict.fromkeys(codec.STEPS, 1) | {"node": node, "poll_every": 1}
     usual |= {"supported_modes": ALL_MODES, "hears_sync": 1, "watchdog_s": 1, "maps_mode": 1}
-    return BlockBench(of, usual | settings, tables)
+    return BlockBench(of, usual | settings, [*tables, ANSWERED_TABLE])
+
+
+def factory_table(node, pdos):
+    return dictionary_table(emulated_objects(node, pdos, 0, {}), {}, [], None)
 
 
 def server_with(node, objects, pdos=None):
     """`objects` maps keys to a size, traits and a value, or to None for one that it must lack."""
-    table = dictionary_table(node, pdos, 0)
+    table = factory_table(node, pdos)
     rows = {table[row]: table[row : row + ROW] for row in range(0, len(table), ROW)}
     for key, held in objects.items():
         rows.pop(key, None)
@@ -77,7 +82,7 @@ def server_with(node, objects, pdos=None):
 
 def firmware(node, pdos=None):
     """Just booted. Returns it and what it has said."""
-    drive = bench(emulator.firmware, node, [], dictionary_table(node, pdos, 0), heartbeat_period=0.001)
+    drive = bench(emulator.firmware, node, factory_table(node, pdos), heartbeat_period=0.001)
     drive.step({"booting": 1, "bus_voltage": 24})
     return drive, drive.step({"booting": 0})
 
@@ -283,7 +288,7 @@ def check_rpdo(message, node, fields):
         if (field or key in (Obj.CONTROLWORD, Obj.MODE)) and Mode.TORQUE <= mode <= Mode.POSITION:
             asked = {"activity": Activity.COMMAND, "mode": mode, "sent_mode": mode} | ({field: value} if field else {})
             word = [first_message(Client(node).write(key, 2, value))] if key == Obj.CONTROLWORD else []
-            sent = bench(encoder.encode, node, layout_table([pdo])).step(asked, word)
+            sent = bench(encoder.encode, node, layout_table([pdo])).step(asked, word, Role.SETUP)
             (made,) = (frame.data for frame in sent if frame.id == message.id)
             assert (len(made), made[offset : offset + size]) == (
                 len(message.data),

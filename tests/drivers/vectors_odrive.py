@@ -11,11 +11,13 @@ from twinrig.drivers.odrive.driver import ODrive
 from twinrig.drivers.odrive.keys import ODriveFirmware
 from twinrig.drivers.odrive_ascii.driver import AsciiFirmware, ODriveAscii
 from twinrig.drivers.odrive_ascii.protocol import line, text_of
+from twinrig.files.safeguards import Limits
 from twinrig.loop.axis import Activity, Cause, Mode, State
 from twinrig.loop.frames import Flag, Message
 from twinrig.loop.procedure import Expect, Listen, Send
 
 TORQUE_CONSTANT = 0.5  # a power of two, so that converting loses nothing
+LIMITS = Limits.model_construct(velocity=math.tau, torque=5 * TORQUE_CONSTANT)
 HEALTHY = {"bus_voltage": 24.0, "temperature": 25.0, "booting": 0}
 WATCHDOG_BIT = {"0.5": 0x800, "0.6": 0x1000000}
 PART_BITS = {"Motor": 0x40, "Encoder": 0x100, "Controller": 0x200}
@@ -64,7 +66,9 @@ class CanVector:
         self.name, self.fields, self.match = vector["message"], vector["fields"], vector["match"]
         self.node, self.firmware = vector["node"], vector["dialect"].removeprefix("odrive-")
         self.message = Message(vector["can_id"], bytes.fromhex(vector["hex"]), Flag.REMOTE * vector["rtr"])
-        self.driver = ODrive.model_construct(firmware=self.firmware, node=self.node, torque_constant=TORQUE_CONSTANT)
+        self.driver = ODrive.model_construct(
+            firmware=self.firmware, node=self.node, torque_constant=TORQUE_CONSTANT, limits=LIMITS
+        )
 
     def host(self, block):
         return BlockBench(getattr(self.driver.blocks(), block), {"poll_every": 1, **self.driver.constants()})
@@ -251,9 +255,12 @@ def estimates(vector):
 
 def current(vector):
     measured = single(vector.fields["Iq_Measured"])
-    decoded = vector.decoded()
+    decoded, emulator = vector.host("decode_feedback"), vector.emulator()
+    decoded.step(messages=[vector.of_command(0x01, bytes([0, 0, 0, 0, 8, 0, 0, 0])), vector.message])  # in closed loop
     assert (decoded["current"], decoded["torque"]) == (close_to(measured), close_to(measured * TORQUE_CONSTANT))
-    vector.assert_floats(vector.reply(vector.emulator(), torque=measured * TORQUE_CONSTANT), 1)
+    emulator["enabled"], emulator["torque_limit"] = 1, math.inf
+    emulator.step({"torque": measured * TORQUE_CONSTANT})
+    vector.assert_floats(vector.reply(emulator, torque=measured * TORQUE_CONSTANT), 1)
     return True
 
 
@@ -318,7 +325,7 @@ class AsciiVector:
     def __init__(self, vector):
         self.name, self.fields, self.data = vector["message"], vector["fields"], bytes.fromhex(vector["hex"])
         self.node = vector["node"]
-        self.driver = ODriveAscii.model_construct(motor=self.node % 2, torque_constant=TORQUE_CONSTANT)
+        self.driver = ODriveAscii.model_construct(motor=self.node % 2, torque_constant=TORQUE_CONSTANT, limits=LIMITS)
 
     def host(self, block):
         blocks = self.driver.blocks()
@@ -402,7 +409,7 @@ def ascii_motion(vector):
 
 def ascii_value(vector):
     value, decoder = float(vector.fields["value"]), vector.host("decode_feedback")
-    decoder.step(messages=vector.received("invalid motor 100", "1", "0", "0", *vector.texts, "0", "invalid motor 101"))
+    decoder.step(messages=vector.received("invalid motor 100", "8", "0", "0", *vector.texts, "0", "invalid motor 101"))
     assert decoder["current"] == close_to(value)
     if "." in vector.texts[0]:
         vector.assert_says(vector.emulated(line("r vbus_voltage"), {"bus_voltage": float(vector.texts[0])})[1])

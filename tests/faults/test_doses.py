@@ -95,7 +95,8 @@ def test_saturation_lowers_the_drives_own_limit_and_restores_it(lab):
     limits = [
         (f["time"], struct.unpack("<ff", f["data"])[1] * 0.04) for f in frames_of(run, "setup") if f["id"] == 0x6F
     ]
-    assert limits[-2:] == [(0.1, pytest.approx(0.02)), (0.4, pytest.approx(0.4))]
+    steps = [(0.1, 0.24), (0.102, 0.08), (0.104, 0.02), (0.4, 0.4)]  # of 4 A, which the drive's current can follow
+    assert [one for one in limits if 0 <= one[0] < 1] == [pytest.approx(step) for step in steps]
     assert run.result["faults"][0]["bound_s"] == pytest.approx(0.3, abs=0.01)
 
 

@@ -134,7 +134,9 @@ def test_a_runs_own_frames_decode_to_its_signals(lab, rig):
     for field in ("position", "velocity", "torque", "state", "sent.velocity", "sent.torque", "sent.enabled"):
         time_s, values = samples(log, f"wheel.{field}")
         held = values[np.searchsorted(time_s + first_s, run["time"] + 1e-5) - 1]
-        assert held == pytest.approx(run[f"wheel.{field}"], abs=1e-9), field
+        origin = held[0] - run["wheel.position"][0] if field == "position" else 0.0  # a log keeps the drive's own
+        assert held - origin == pytest.approx(run[f"wheel.{field}"], abs=1e-9), field
+        assert abs(origin) < 1e-3
         assert log.column(f"wheel.{field}")[1] == run.signals.units[f"wheel.{field}"]
     assert run["wheel.velocity"].max() > 10
 

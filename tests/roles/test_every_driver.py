@@ -19,11 +19,18 @@ RIGS = [pytest.param(rig, marks=() if rig in QUICK else pytest.mark.slow) for ri
 PERIOD_S = 0.004
 # This controller takes its time to identify and configure a CANopen node, and has no readback meanwhile.
 PATIENT = {"emulated-cia402": {"axes.wheel.watchdog": "300 ms", "axes.wheel.limits.readback_age": "1 s"}}
+# It writes the drive's settings too.
+SETS_UP = {
+    "cia402": ["configure", "unknown"],
+    "moteus": ["configure", "unknown"],
+    "vesc": ["configure", "raised_limit"],
+}
 
 
 def as_role(rig, role):
     ((name, link),) = load_rig(rig).document.tree["links"].items()
     gateway = {"axes.wheel.ecu_link": "ecu", "links.ecu": link} if role == "gateway" else {}
+    gateway |= {"axes.wheel.gateway_allows": SETS_UP.get(rig.split("-")[1], [])} if gateway else {}
     return {"axes.wheel.role": role, **gateway}, "ecu" if gateway else name
 
 

@@ -107,7 +107,7 @@ def test_an_overridden_signal_lies_alone_and_only_on_its_page(lab, role):
     assert set(ecu.values("Health.BusVoltage", *INSIDE)) == {9}
     assert set(ecu.values("Health.MotorTemperature")) == {25}
     assert all(is_sealed(data) for _, data in ecu.heard)
-    assert run["wheel.velocity"][100:].min() > 10 and set(run["wheel.bus_voltage"][50:]) == {24}
+    assert run["wheel.velocity"][100:].min() > 10 and np.abs(run["wheel.bus_voltage"][50:] - 24).max() < 0.1
 
 
 def test_any_served_drive_misreports_at_its_output_shaft(lab):

@@ -13,7 +13,6 @@ from support.roles import (
     GATEWAY,
     NODE,
     SERVED,
-    SET_LIMITS,
     SET_MODE,
     SET_POSITION,
     SET_STATE,
@@ -136,10 +135,9 @@ def test_a_command_beyond_a_limit_never_reaches_the_drive_and_the_stop_is_not_ov
     [
         ([(SET_VELOCITY, "ff", 10, 0), (SET_VELOCITY, "ff", 0, 0)], "a velocity of 62.83"),
         ([(SET_VELOCITY, "ff", 0, float("nan")), (SET_VELOCITY, "ff", 0, 0)], "not a finite number"),
-        ([(SET_LIMITS, "ff", 5, 20)], "torque limit of 0.8 N*m"),
         ([(SET_MODE, "II", 3, 1), (SET_POSITION, "fhh", 1, 0, 0), (SET_POSITION, "fhh", 0, 0, 0)], "position of 6.28"),
     ],
-    ids=["velocity", "nan", "limit", "position"],
+    ids=["velocity", "nan", "position"],
 )
 def test_every_frame_of_a_tick_is_held_to_the_limits(lab, frames, words):
     controller = Controller(lab, GATEWAY | {"axes.wheel.limits.position": ["-5 rad", "5 rad"]})
@@ -167,9 +165,10 @@ def test_a_fault_on_one_axis_finds_its_commands(lab, role):
     assert dropped == [NODE << 5 | SET_VELOCITY] * 5
 
 
-def test_a_gateway_does_not_forward_blindly_what_it_cannot_decode(lab):
+def test_a_gateway_stops_a_drive_that_it_is_allowed_to_command_blindly(lab):
     link = {"interface": "serial", "baudrate": 460800}
-    controller = Controller(lab, GATEWAY | {"links.ecu": link}, "emulated-vesc")
+    changes = GATEWAY | {"links.ecu": link, "axes.wheel.gateway_allows": ["unknown"]}
+    controller = Controller(lab, changes, "emulated-vesc")
     session, set_duty = controller.live.session, bytes.fromhex("02 05 05 00 00 27 10 AE 17 03")
     while session.is_running:
         controller.write(set_duty)

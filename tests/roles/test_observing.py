@@ -41,7 +41,8 @@ def test_a_machine_that_is_already_running_is_decoded_predicted_and_left_alone(l
     ]
     assert {frame["direction"] for frame in frames} == {"command", "feedback"}
     assert run.result["notes"][-2:] == [
-        f"twinrig only listened on can0: it heard {len(frames)} frames, and sent 0",
+        f"twinrig only listened on can0: it heard {len(frames)} frames, and sent 0; "
+        "its adapter may have acknowledged them",
         "twinrig neither limited nor stopped wheel, which may still be running",
     ]
 
@@ -55,20 +56,20 @@ def test_a_silent_bus_is_not_green(lab):
     assert "no readback was heard" in waiting.reasons[0]
 
 
-@pytest.mark.parametrize("adapter", ["canable", "lawicel"])
-def test_either_kind_of_adapter_hears_and_cannot_send(lab, adapter):
+@pytest.mark.parametrize(("adapter", "sent"), [("canable", 1), ("lawicel", 0)])
+def test_either_kind_of_adapter_hears_and_only_a_lawicel_is_silenced(lab, adapter, sent):
     live = lab.start(lab.scenario(policy=EXTERNAL), changes=OBSERVED | {"links.can0.emulated_adapter": adapter})
     session = live.session
     os.write(session._stage.connections.ports["can0"].descriptor, Controller.line(NODE << 5 | CLEAR_ERRORS, b"\0"))
     live.until(0.5)
-    assert session.machine.view(session.assembly.parts.emulator_ports["can0"], PORT)["received"] == 0
+    assert session.machine.view(session.assembly.parts.emulator_ports["can0"], PORT)["received"] == sent
     assert live.wait()["wheel.age"][-1] < 0.02
 
 
 def test_doctor_only_listens_and_stop_claims_nothing():
     rig = load_rig("ecu-observed", "lockstep")
     findings = {finding.subject: finding for finding in examine(rig)}
-    assert findings["wheel readback"].found == "heard by listening: idle, at 0 rad/s (emulated)"
+    assert findings["wheel readback"].found.startswith("heard by listening: idle, at ")
     assert findings["wheel controller"].level == "warning"
     report = stop_rig(rig)
     assert not report.confirmed

@@ -45,7 +45,7 @@ class BlockBench:
         count = int(self.machine.view(self._queues[queue], QUEUE)["count"])
         return self.machine.view(self._queues[queue], FRAME, count, QUEUE.itemsize)
 
-    def step(self, inputs=None, messages=()):
+    def step(self, inputs=None, messages=(), role=0):
         for name, value in (inputs or {}).items():
             self.machine[f"in.{name}"] = value
         for number, queue in enumerate(self._queues):
@@ -54,6 +54,7 @@ class BlockBench:
             frames = self.frames(0)
             frames[:] = np.zeros((), FRAME)
             frames["axis"] = frames["fault"] = NOBODY
+            frames["role"] = role
             for frame, message in zip(frames, messages, strict=True):
                 message.fill(frame)
         self.machine.run(1)

@@ -43,10 +43,10 @@ def add_knobs(monkeypatch):
     """Until a knob is turned, the drive behaves as it does without them."""
     sense, wire_motor, wire_replies = emulators._sense, emulators._wire_motor, emulators._wire_replies
 
-    def sense_and_freeze(program, name, axis, label):
+    def sense_and_freeze(program, name, axis, label, settings):
         for knob in KNOBS:
             program.default(emulator_row(name, knob), 0.0)
-        sense(program, name, axis, label)
+        sense(program, name, axis, label, settings)
         own = emulator_row(name, "")
         program.add(f"{own}{label}.freeze", freeze_feedback, own, f"{own}sensed.")
 

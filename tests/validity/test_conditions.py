@@ -8,7 +8,7 @@ from support import sabotage
 from support.evidence import edit_events, edit_json
 from support.lab import ROOT, cruise, profile
 from support.piloting import STOP, pilot
-from support.roles import EXTERNAL, SERVED, SET_STATE, Controller
+from support.roles import EXTERNAL, GATEWAY, SERVED, SET_STATE, Controller
 from twinrig import open_run
 from twinrig.evidence.judge import judge
 from twinrig.evidence.record import Record
@@ -133,6 +133,15 @@ def controller_that_never_enables(lab):
 def controller_that_never_commands(lab):
     controller = Controller(lab, SERVED | {"axes.wheel.watchdog": "900 ms"}, duration="0.3 s")
     controller.enable()
+    return controller.live.wait()
+
+
+@breaks("frames_blocked")
+def controller_that_reboots_its_drive(lab):
+    controller = Controller(lab, GATEWAY, duration="0.3 s")
+    controller.enable()
+    controller.tell(0x16, "B", 0)
+    controller.hold(5, 1)
     return controller.live.wait()
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from twinrig.bench.assembly.emulators import emulator_row
 from twinrig.bench.assembly.links import HostLink, poll_every
 from twinrig.bench.assembly.samples import Route, padded_tables, wire_sampling_decoder
-from twinrig.bench.blocks import command, hearing, monitor, outside, readback, stopping
+from twinrig.bench.blocks import command, hearing, monitor, outside, readback, screening, stopping
 from twinrig.bench.blocks.truth import TRUE_FIELDS
 from twinrig.files.check import Expectation
 from twinrig.files.driver import SetpointField
@@ -25,6 +25,7 @@ from twinrig.loop.axis import (
     Mode,
 )
 from twinrig.loop.block import Block
+from twinrig.loop.frames import Hazard
 from twinrig.loop.layout import Phase, Row
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import RUN_ROWS, TRIP_WIRING, Program, Wiring, prefixed
@@ -63,6 +64,7 @@ class AxisWiring:
         for row in ("origin", "engaged", "watched", "brake_engaged", "holding", "must_coast"):
             program.set(self.row(row), 0.0)
         program.set(self.row("wanted"), Activity.SILENT)
+        program.set(self.row("keeps_limits"), axis.needs_arming)
         program.set(self.row("command_fault_time"), NEVER)
 
     def row(self, name: str) -> str:
@@ -153,7 +155,7 @@ class AxisWiring:
         bounds = {
             "axis": self.number,
             "velocity": limits.velocity,
-            "torque": limits.torque * (1 + limits.torque_tolerance),
+            "torque": self._axis.trip_torque,
             "deceleration": braking_deceleration(self._rig, self.name),
             "temperature": limits.temperature,
             "max_slow_age": self.max_ages_s["temperature_age"],
@@ -217,6 +219,7 @@ class AxisWiring:
         writes = prefixed(self.row("order."), COMMAND) | TRIP_WIRING | {"clamped": clamped}
         bounds = {**self._constants, "torque": limits.torque, "velocity": limits.velocity}
         bounds |= {"position_low": limits.position[0], "position_high": limits.position[1]}
+        bounds |= {"kp": limits.max_kp, "kd": limits.max_kd}
         bounds["max_age"] = max(limits.command_age, 3 * program.period_ns / 1e9)
         program.add(self.row("limit"), command.limit_command, reads, writes, bounds)
 
@@ -226,20 +229,24 @@ class AxisWiring:
             self.row(""), ("wanted", "engaged", "brake_engaged", "holding", "must_coast")
         )
         reads |= {"cause": self.row("drive.cause"), "port_lost": f"{link_name}:lost"}
+        reads["drive_position"] = self.row("drive.position")
         reads |= {"velocity": f"{self.name}.worst_velocity"} if self._axis.truth else {}
         writes = prefixed(self.row(""), stopping.choose_activity.writes) | {"unstopped": RUN_ROWS[Row.UNSTOPPED]}
-        writes |= prefixed(self.row("order."), ("mode", "velocity", "torque"))  # for the way to a park pose
+        writes |= prefixed(self.row("order."), ("mode", "position", "velocity", "torque", "torque_limit"))
         park = stop.park.model_dump() if stop.park else dict.fromkeys(("position", "velocity", "tolerance"), 0.0)
         rules = {f"park_{key}": value for key, value in park.items()} | {"ratio": self._axis.ratio}
         rules["brake_within"] = stop.brake.within if stop.brake else 0.0
         rules |= stop.model_dump() | {"axis": self.number, "brakes": stop.method == "brake"}
         rules |= {"velocity_limit": self._axis.limits.velocity, "max_age": self.max_age_s}
+        rules |= {"hold_mode": self._axis.hold_mode, "feedback_lag_s": self._axis.feedback_lag_s}
+        # A position limit counts on the whole torque, whatever that does to the supply.
+        rules["backs_off"] = self._axis.needs_arming and math.isinf(self._axis.limits.position[0])
         rules["max_status_age"] = self._max_status_age_s
         rules["idle_within"] = max(stop.idle_within, self._max_status_age_s)
         self._program.add(self.row("stop"), stopping.choose_activity, reads, writes, rules)
         if overrule:
             overrule(self)
-        reads = prefixed(self.row("order."), COMMAND) | {"activity": self.row("activity")}
+        reads = prefixed(self.row("order."), COMMAND) | prefixed(self.row(""), ("activity", "keeps_limits"))
         reads |= self._sent | {f"drive_{field}": self.row(f"drive.{field}") for field in FEEDBACK}
         self._add("encode", self._blocks.encode, reads, self.row("encoder."), frames)
 
@@ -273,6 +280,21 @@ class AxisWiring:
     def after_all(self, frames: Memory) -> None:
         if self._blocks.after_all:
             self._add("after_all", self._blocks.after_all, "", self.row("after_all."), frames)
+
+    def screen(self, frames: Memory, open_row: str) -> None:
+        """Mark the controller's frames that the rig does not allow through a gateway as blocked."""
+        axis, marker = self._axis, self._blocks.mark_hazards
+        assert marker
+        limits = {
+            "most_torque": axis.limits.torque / axis.gear_ratio,
+            "most_velocity": axis.limits.velocity * axis.gear_ratio,
+        }
+        memories = [frames, *self._tables][: len(marker.memories)]
+        self._program.add(self.row("mark"), marker, "", "", self._constants | limits, memories)
+        rules = {"axis": self.number, "allowed": sum(Hazard[name.upper()] for name in set(axis.gateway_allows))}
+        self._program.add(
+            self.row("screen"), screening.block_hazards, {"open": open_row}, self.row("blocked."), rules, [frames]
+        )
 
     def hear(self, frames: Memory, prefix: str) -> None:
         """The commands of a controller outside."""

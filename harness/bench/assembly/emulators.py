@@ -16,6 +16,7 @@ from twinrig.files.rig import Rig
 from twinrig.files.rig_twins import twin_keys
 from twinrig.loop import traffic
 from twinrig.loop.axis import FIRMWARE_INPUTS, MOTOR, Mode
+from twinrig.loop.draws import stream_of
 from twinrig.loop.layout import Phase
 from twinrig.loop.machine import Memory
 from twinrig.loop.ports import PORT
@@ -25,6 +26,7 @@ from twinrig.models.mechanics import LOAD
 from twinrig.models.motor import Motor, motor
 from twinrig.models.rigid import Rigid
 from twinrig.models.servo import DRIVE_INPUTS
+from twinrig.models.supply import SUPPLY, supply
 
 ADAPTER_QUEUE_FRAMES = 63  # as in a CANable
 _FRAMES_PER_TICK = 256
@@ -58,7 +60,8 @@ def emulator_settings(rig: Rig, name: str) -> Any:
         with rig.document.locating("axes", name):
             raise Problem("is missing. An emulated axis needs its twin's inertia, or one under `emulator:`.", "twin")
     keys = emulator_keys(axis.firmware_keys)
-    return rig.document.validate(keys, ("axes", name, "emulator"), shared | axis.emulator)
+    factory = axis.firmware_keys.factory_settings if axis.emulator.get("settings") == "factory" else {}
+    return rig.document.validate(keys, ("axes", name, "emulator"), {**shared, **factory, **axis.emulator})
 
 
 def wire_emulated_link(program: Program, rig: Rig, name: str, lookahead_ns: int) -> Memory:
@@ -72,7 +75,8 @@ def wire_emulated_link(program: Program, rig: Rig, name: str, lookahead_ns: int)
 
     def cross(way: str, fresh: Memory, due: Memory, capacity: int) -> None:
         bus = f"{label}.{way if duplex else 'bus'}."
-        program.add(f"{label}.{way}", traffic.cross_wire, "", bus, wire, [fresh, program.queue(capacity), due])
+        timing = wire | {"batch_ns": 1e9 * link.emulated_batch_s if way == "up" else 0.0}
+        program.add(f"{label}.{way}", traffic.cross_wire, "", bus, timing, [fresh, program.queue(capacity), due])
 
     program.add(f"{label}.receive", ends.device.receive, memories=[port, received])
     cross("down", received, commands, max(ADAPTER_QUEUE_FRAMES, 16 * len(axes)))
@@ -92,6 +96,7 @@ def wire_devices(
     settings = emulator_settings(rig, name)
     inbox, outbox = _wire_firmware(program, rig, name, commands, settings)
     _wire_motor(program, rig, name, settings, load_torque)
+    _wire_supply(program, name, settings)
     _wire_replies(program, rig, name, inbox, outbox, replies, settings)
 
 
@@ -138,10 +143,21 @@ def _constants(rig: Rig, name: str, settings: Firmware) -> dict[str, float]:
     }
 
 
-def _sense(program: Program, name: str, axis: Driver, label: str) -> None:
+def _wire_supply(program: Program, name: str, settings: Motor) -> None:
+    own = emulator_row(name, "")
+    reads = prefixed(f"{own}motor.", ("torque", "velocity")) | {"source_voltage": f"{own}bus_voltage"}
+    program.add(f"{own}supply", supply, reads, f"{own}supply.", {key: getattr(settings, key) for key in SUPPLY})
+
+
+def _sense(program: Program, name: str, axis: Driver, label: str, settings: Firmware) -> None:
     own = emulator_row(name, "")
     reads = prefixed(own, device.KNOBS) | prefixed(f"{own}motor.", MOTOR) | {"origin": f"{own}firmware.origin"}
+    if isinstance(settings, Motor):
+        reads["bus_voltage"] = program.set(f"{own}supply.voltage", device.KNOBS["bus_voltage"])
     program.add(own + label, device.sense_motor, reads, f"{own}sensed.", {"ratio": axis.ratio})
+    if isinstance(settings, Motor):
+        noise = {"rms": settings.torque_noise_rms(axis.limits.torque) / axis.gear_ratio, "stream": stream_of(0, own)}
+        program.add(f"{own}{label}.noise", device.add_current_noise, f"{own}firmware.", f"{own}sensed.", noise)
     if axis.role == "served":
         told = {field: program.default(f"{own}reported_{field}", math.nan) for field in REPORTED}
         told["origin"], gear = program.default(f"{name}:origin", 0.0), {"ratio": axis.ratio}
@@ -157,11 +173,11 @@ def _wire_firmware(
         program.set(own + knob, value)
     inbox, outbox = (program.queue(_FRAMES_PER_TICK if axis.link else 16) for _ in range(2))
     board = prefixed(f"{own}sensed.", ("booting", "deaf", "muted")) | {"restart": f"{own}firmware.restart"}
-    supply = {"boot_time": settings.boot_time, "cold": axis.needs_arming}
-    program.add(f"{own}power", device.supply_power, own, board, supply)
-    _sense(program, name, axis, "sense")
+    booting = {"boot_time": settings.boot_time, "cold": axis.needs_arming}
+    program.add(f"{own}power", device.supply_power, own, board, booting)
+    _sense(program, name, axis, "sense", settings)
     program.add(f"{own}listen", traffic.pass_frames, {"blocked": board["deaf"]}, memories=[commands, inbox])
-    tables = [program.values(table) for table in blocks.tables][: len(blocks.firmware.memories) - 2]
+    tables = [program.values(table) for table in axis.firmware_tables(settings)][: len(blocks.firmware.memories) - 2]
     constants = _constants(rig, name, settings)
     program.add(
         f"{own}firmware", blocks.firmware, f"{own}sensed.", f"{own}firmware.", constants, [inbox, outbox, *tables]
@@ -181,6 +197,7 @@ def _wire_motor(program: Program, rig: Rig, name: str, settings: Motor, load_tor
         program.set(f"{own}motor.{prefix}velocity", share * settings.velocity)
     reads = _asked(program, rig, name) | {"load_torque": load_torque or _load_on(program, rig, name)}
     numbers = {**settings.motor_numbers(axis.limits.torque), **axis.loop_gains(Mode.VELOCITY)}
+    numbers["stream"] = stream_of(0, f"{own}encoder")
     program.add(f"{own}motor", motor, reads, f"{own}motor.", numbers, catches_up=True)
 
 
@@ -205,7 +222,7 @@ def _wire_replies(
         braked = {"braked": program.set(f"{own}braked", 1.0)}
         program.add(f"{own}brake", device.hold_shaft, braked, _true_motion(program, rig, name))
     if report := axis.blocks().report:
-        _sense(program, name, axis, "sense_again")
+        _sense(program, name, axis, "sense_again", settings)
         reads = prefixed(f"{own}sensed.", FIRMWARE_INPUTS)
         reads |= {f"firmware_{field}": f"{own}firmware.{field}" for field in axis.blocks().firmware.writes}
         program.add(f"{own}report", report, reads, "", _constants(rig, name, settings), [outbox])

@@ -11,6 +11,7 @@ from twinrig.files.rig import Rig
 from twinrig.files.sensor import Sensor
 from twinrig.loop import traffic
 from twinrig.loop.frames import Direction
+from twinrig.loop.layout import Phase
 from twinrig.loop.machine import Memory
 from twinrig.loop.ports import PORT, Framing
 from twinrig.loop.program import TRIP_WIRING, Program
@@ -67,7 +68,10 @@ def make_link(program: Program, rig: Rig, name: str, number: int, members: list[
     port, capacity = None, 16
     if name in rig.links:
         state = rig.ends_of(name).host_state
-        port, capacity = _make_port(program, rig, state), _capacity_of(program, rig, name)
+        port, capacity = (
+            _make_port(program, rig, state, rig.links[name].emulated_queue_length),
+            _capacity_of(program, rig, name),
+        )
     if foreign := [rig.axes[member] for member in members if member in rig.axes and rig.axes[member].role != "driven"]:
         link = str(foreign[0].link)
         frames_per_s, capacity = _busiest_frames_per_s(rig, link), _capacity_of(program, rig, link)
@@ -89,8 +93,10 @@ def _capacity_of(program: Program, rig: Rig, name: str) -> int:
     return max(_PORT_FRAMES_PER_TICK, math.ceil(2 * _busiest_frames_per_s(rig, name) * program.period_ns / 1e9))
 
 
-def _make_port(program: Program, rig: Rig, framing_state: Sequence[int]) -> Memory:
-    return program.memory(PORT, descriptor=-1, framing=framing_state, is_realtime=rig.realtime)
+def _make_port(program: Program, rig: Rig, framing_state: Sequence[int], queue_length: int = 0) -> Memory:
+    return program.memory(
+        PORT, descriptor=-1, framing=framing_state, is_realtime=rig.realtime, queue_length=queue_length
+    )
 
 
 def make_facing_link(program: Program, rig: Rig, name: str, number: int) -> HostLink:
@@ -151,6 +157,9 @@ def wire_outbox(program: Program, link: HostLink, target: Memory) -> None:
 def wire_writing(program: Program, rig: Rig, link: HostLink, held_s: float, logs: bool) -> None:
     if link.port and logs:
         wire_outbox(program, link, link.fresh)
+    if link.port and len(rig.axes_on(link.name)) > 1:
+        queues = [link.fresh, program.queue(link.capacity)]
+        program.add(f"{link.name}:sort", traffic.put_stop_frames_first, memories=queues, phases=Phase.STOPPING)
     wire_release(program, link, Direction.COMMAND, link.fresh, link.leaving, held_s, logs)
     if link.port:
         program.add(f"{link.name}:transmit", rig.ends_of(link.name).host.transmit, memories=[link.port, link.leaving])

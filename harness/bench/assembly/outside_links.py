@@ -161,11 +161,17 @@ class ForwardedLink(OutsideLink):
 
 
 class GatewayLink(ForwardedLink):
+    def _receive(self) -> None:
+        super()._receive()
+        for axis in self.axes:
+            axis.screen(self.facing.arrived, OPEN)
+
     def _hear(self, axis: AxisWiring, frames: Memory) -> None:
         super()._hear(axis, frames)
         keys, reads = self._rig.axes[axis.name], _heard_rows(axis)
         bounds = {"axis": axis.number, "ratio": keys.ratio, "velocity": keys.limits.velocity}
-        bounds["torque"] = keys.limits.torque
+        bounds |= {"torque": keys.limits.torque, "kp": keys.limits.max_kp, "kd": keys.limits.max_kd}
+        bounds["guards_limit"] = "raised_limit" not in keys.gateway_allows
         bounds["position_low"], bounds["position_high"] = keys.limits.position
         self._program.add(axis.row("guard"), hearing.guard_command, reads, TRIP_WIRING, bounds, phases=BEFORE_STOP)
 
@@ -180,7 +186,8 @@ class ServedLink(ForwardedLink):
 
     def tell_truth(self, axis: AxisWiring) -> None:
         own, raw = emulator_row(axis.name, ""), axis.row("drive.")
-        reads = prefixed(f"{own}motor.", MOTOR) | prefixed(own, ("bus_voltage", "injected_fault"))
+        reads = prefixed(f"{own}motor.", MOTOR) | {"injected_fault": f"{own}injected_fault"}
+        reads["bus_voltage"] = f"{own}supply.voltage"
         for field in ("origin", "enabled", "watchdog_trips"):
             reads[field] = self._program.default(f"{own}firmware.{field}", 0.0)
         self._program.add(axis.row("truth"), outside.tell_truth, reads, raw, {"ratio": self._rig.axes[axis.name].ratio})

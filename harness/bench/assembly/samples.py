@@ -29,7 +29,7 @@ def _limit_of(rig: Rig, route: Route) -> tuple[float, float, Trip, int]:
     if not route.limited_axis or rig.axes[route.limited_axis].role == "observed":
         return -math.inf, math.inf, Trip.NONE, 0
     limits = rig.axes[route.limited_axis].limits
-    torque = limits.torque * (1 + limits.torque_tolerance)
+    torque = rig.axes[route.limited_axis].trip_torque
     low, high, trip = {
         "position": (*limits.position, Trip.POSITION),
         "velocity": (-limits.velocity, limits.velocity, Trip.VELOCITY),

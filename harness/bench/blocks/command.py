@@ -30,7 +30,7 @@ def begin_command(policy: Record, asked: Record, rig: Record, _: Record, clock: 
 @block(
     reads=[*COMMAND, "age", "commanding", "origin"],
     writes=[*COMMAND, *TRIP, "clamped"],
-    parameters=["axis", "ratio", "torque", "velocity", "position_low", "position_high", "max_age"],
+    parameters=["axis", "ratio", "torque", "velocity", "position_low", "position_high", "kp", "kd", "max_age"],
 )
 def limit_command(asked: Record, order: Record, limit: Record, _: Record, clock: Record) -> None:
     """Clamp, and convert to the drive's shaft. Outside the run it orders just the rig's limits, which restores them."""
@@ -51,10 +51,11 @@ def limit_command(asked: Record, order: Record, limit: Record, _: Record, clock:
     velocity = clamp(asked.velocity, -limit.velocity, limit.velocity)
     torque = clamp(asked.torque, -limit.torque, limit.torque)
     moved = asked.mode >= Mode.POSITION and position != asked.position
-    order.clamped = moved or velocity != asked.velocity or torque != asked.torque or min(asked.kp, asked.kd) < 0.0
+    kp, kd = clamp(asked.kp, 0.0, limit.kp), clamp(asked.kd, 0.0, limit.kd)
+    order.clamped = moved or velocity != asked.velocity or torque != asked.torque or kp != asked.kp or kd != asked.kd
     order.mode, order.position = asked.mode, (position + asked.origin) * limit.ratio
     order.velocity, order.torque = velocity * limit.ratio, torque / limit.ratio
-    order.kp, order.kd = max(asked.kp, 0.0) / gear**2, max(asked.kd, 0.0) / gear**2
+    order.kp, order.kd = kp / gear**2, kd / gear**2
 
 
 def _differs(ordered: float, encoded: float, step: float) -> bool:

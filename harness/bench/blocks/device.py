@@ -6,6 +6,7 @@ from twinrig.bench.blocks.readback import command_to_output
 from twinrig.files.fault import REPORTED
 from twinrig.loop.axis import COMMAND, FIRMWARE_INPUTS, MOTOR
 from twinrig.loop.block import block
+from twinrig.loop.draws import normal
 from twinrig.loop.primitives import Record
 
 KNOBS = {"powered": 1.0, "injected_fault": 0.0, "muted": 0.0, "deaf": 0.0, "bus_voltage": 24.0, "nan_feedback": 0.0}
@@ -37,6 +38,13 @@ def sense_motor(motor: Record, sensed: Record, gear: Record, _s: Record, _c: Rec
     sensed.velocity = math.nan if motor.nan_feedback else motor.velocity * gear.ratio
     sensed.torque, sensed.temperature = motor.torque / gear.ratio, motor.temperature
     sensed.bus_voltage, sensed.injected_fault = motor.bus_voltage, motor.injected_fault
+
+
+@block(reads=["enabled"], writes=["torque"], parameters=["rms", "stream"])
+def add_current_noise(firmware: Record, sensed: Record, noise: Record, _s: Record, clock: Record) -> None:
+    """A drive measures its current only while it switches."""
+    if firmware.enabled:
+        sensed.torque += noise.rms * normal(noise.stream, 0, clock.now_ns, 0)
 
 
 @block(reads=[*REPORTED, "origin"], writes=REPORTED, parameters=["ratio"])

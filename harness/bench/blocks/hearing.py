@@ -4,16 +4,18 @@ import math
 from functools import cache
 
 from twinrig.bench.blocks.monitor import TRIP, raise_trip
-from twinrig.loop.axis import SENT, TABLE_COUNT, Mode
+from twinrig.loop.axis import LIMIT_ROUNDING, SENT, TABLE_COUNT, Mode
 from twinrig.loop.block import Block, block, values_of
-from twinrig.loop.frames import FRAME, NOBODY, QUEUE, Direction, Flag, Role, copy_frame, frame_at, push_copy
+from twinrig.loop.frames import FRAME, NOBODY, QUEUE, Direction, Fate, Flag, Role, copy_frame, frame_at, push_copy
 from twinrig.loop.layout import RING, VALUES, Trip
 from twinrig.loop.primitives import Record, record_at
 from twinrig.loop.rings import claim, publish
 
 # Of this tick's frames, at the drive's shaft. The positions are infinite, and crossed, if none was asked for.
-EXTREMES = ("most_velocity", "most_torque", "least_position", "most_position", "has_nan")
-_ROUNDING = 1.0 + 1e-4  # of a command on the wire
+EXTREMES = (
+    *("most_velocity", "most_torque", "most_torque_limit", "most_kp", "most_kd"),
+    *("least_position", "most_position", "has_nan"),
+)
 _UNFED = -1.0
 _MOST_KEPT = 64
 
@@ -30,8 +32,10 @@ def _note_extremes(asked: Record) -> None:
     if not math.isfinite(asked.position + asked.velocity + asked.torque + asked.kp + asked.kd):
         asked.has_nan = 1.0
     asked.most_velocity = _larger(asked.most_velocity, asked.velocity)
-    # A controller that raises the drive's own limit takes away all that holds the rig's.
-    asked.most_torque = _larger(_larger(asked.most_torque, asked.torque), asked.torque_limit if asked.enabled else 0.0)
+    asked.most_torque = _larger(asked.most_torque, asked.torque)
+    asked.most_torque_limit = _larger(asked.most_torque_limit, asked.torque_limit if asked.enabled else 0.0)
+    if asked.mode == Mode.IMPEDANCE:
+        asked.most_kp, asked.most_kd = _larger(asked.most_kp, asked.kp), _larger(asked.most_kd, asked.kd)
     if asked.mode >= Mode.POSITION and asked.fed_time > 0.0:
         asked.least_position = min(asked.least_position, asked.position)
         asked.most_position = max(asked.most_position, asked.position)
@@ -60,13 +64,14 @@ def frame_by_frame(decoder: Block) -> Block:
         second: Record,
         third: Record,
     ) -> None:
-        asked.most_velocity = asked.most_torque = asked.has_nan = 0.0
+        asked.most_velocity = asked.most_torque = asked.most_torque_limit = asked.has_nan = 0.0
+        asked.most_kp = asked.most_kd = 0.0
         asked.least_position, asked.most_position = math.inf, -math.inf
         count, shown, kept = frames.count, frame_at(frames, 0), frame_at(frames, frames.capacity)
         copy_frame(kept, shown)
         for index in range(count):
             frame = frame_at(frames, index) if index else kept
-            if frame.role == Role.FEEDBACK or frame.role == Role.QUERY:
+            if frame.role == Role.FEEDBACK or frame.role == Role.QUERY or frame.fate == Fate.BLOCKED:
                 continue
             copy_frame(shown, frame)
             before, fed_time = _settings_of(asked), asked.fed_time
@@ -162,19 +167,25 @@ def log_heard(inputs: Record, _o: Record, own: Record, _s: Record, _c: Record, f
 @block(
     reads=[*EXTREMES, "origin", "open"],
     writes=TRIP,
-    parameters=["axis", "ratio", "velocity", "torque", "position_low", "position_high"],
+    parameters=["axis", "ratio", "velocity", "torque", "position_low", "position_high", "kp", "kd", "guards_limit"],
 )
 def guard_command(asked: Record, run: Record, limit: Record, _s: Record, _c: Record) -> None:
     """Another's frame cannot be clamped. So one beyond a limit ends the run, and is never forwarded."""
     if not asked.open:
         return
-    velocity, torque = asked.most_velocity / limit.ratio, asked.most_torque * limit.ratio
+    # Some protocols carry a torque limit in each setpoint. Raising it takes away all that holds the rig's.
+    torque = _larger(asked.most_torque, asked.most_torque_limit if limit.guards_limit else 0.0) * limit.ratio
+    velocity, kp, kd = asked.most_velocity / limit.ratio, asked.most_kp * limit.ratio**2, asked.most_kd * limit.ratio**2
     if asked.has_nan:
         raise_trip(run, Trip.NAN_COMMAND, limit.axis, math.nan)
-    elif abs(velocity) > _ROUNDING * limit.velocity:
+    elif abs(velocity) > LIMIT_ROUNDING * limit.velocity:
         raise_trip(run, Trip.ASKED_VELOCITY, limit.axis, velocity)
-    elif abs(torque) > _ROUNDING * limit.torque:
+    elif abs(torque) > LIMIT_ROUNDING * limit.torque:
         raise_trip(run, Trip.ASKED_TORQUE, limit.axis, torque)
+    elif not 0.0 <= kp <= LIMIT_ROUNDING * limit.kp:
+        raise_trip(run, Trip.ASKED_KP, limit.axis, kp)
+    elif not 0.0 <= kd <= LIMIT_ROUNDING * limit.kd:
+        raise_trip(run, Trip.ASKED_KD, limit.axis, kd)
     elif asked.least_position <= asked.most_position:
         for at_drive in (asked.least_position, asked.most_position):
             position = at_drive / limit.ratio - asked.origin

@@ -5,7 +5,7 @@ import math
 from twinrig.bench.blocks.monitor import EVENTS, TRIP, raise_axis_trip
 from twinrig.loop.axis import DRIVE_LIMITS, MOTOR, STAMPS, Activity, Cause, Mode, State
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Role, frame_at, push_copy
+from twinrig.loop.frames import QUEUE, Fate, Role, frame_at, push_copy
 from twinrig.loop.layout import Phase, Trip
 from twinrig.loop.ports import PORT
 from twinrig.loop.primitives import Record
@@ -36,8 +36,9 @@ def forward_frames(
     """A stop cuts the controller's frames in the tick that begins it, since they would overwrite it."""
     if way.open and clock.phase <= own.last_phase:
         for index in range(source.count):
-            push_copy(target, frame_at(source, index))
-            last.time = clock.now_s
+            if frame_at(source, index).fate != Fate.BLOCKED:
+                push_copy(target, frame_at(source, index))
+                last.time = clock.now_s
 
 
 @block(

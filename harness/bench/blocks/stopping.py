@@ -3,15 +3,14 @@
 import math
 from enum import IntEnum
 
-from twinrig.loop.axis import Activity, Cause, Mode, State
-from twinrig.loop.block import block, clamp
+from twinrig.bench.blocks.braking import hold, powered_activity
+from twinrig.loop.axis import Activity, Cause, State
+from twinrig.loop.block import block
 from twinrig.loop.layout import Phase
 from twinrig.loop.primitives import Record
 
 _REPEAT_S = 0.01
-_PARK_GAIN_PER_S = 10.0
 _IN_FLIGHT_S = 0.01  # a status this soon after the cut may have left the drive before it
-_RUNAWAY_SHARE = 0.1  # of the speed limit: a brake that adds this much is pushing the wrong way
 
 
 class Outcome(IntEnum):
@@ -22,35 +21,6 @@ class Outcome(IntEnum):
     NOT_AT_REST = 4
     PORT_LOST = 5
     NOT_HELD = 6
-
-
-def _powered_activity(axis: Record, outputs: Record, stop: Record, state: Record, braking_s: float) -> int:
-    """Braking and parking leave the drive in control, so they need a drive and a readback that can be trusted."""
-    if axis.must_coast:
-        return Activity.CUT
-    if not stop.brakes or axis.wanted != Activity.COMMAND or axis.cause != Cause.NONE or braking_s > stop.rest_within:
-        return Activity.CUT
-    if axis.port_lost or (axis.state != State.ENABLED and axis.state != State.UNKNOWN):
-        return Activity.CUT
-    if math.isinf(axis.age):  # nothing heard yet, as when the supervisor has just taken over
-        return Activity.BRAKE if braking_s <= stop.max_age else Activity.CUT
-    speed = abs(axis.velocity)
-    state.slowest = max(min(state.slowest, speed), stop.park_velocity)
-    if not (axis.age <= stop.max_age and speed <= state.slowest + _RUNAWAY_SHARE * stop.velocity_limit):
-        return Activity.CUT
-    error = stop.park_position - axis.position
-    if stop.park_velocity and not axis.brake_engaged and abs(error) > stop.park_tolerance / 2:
-        if axis.state != State.ENABLED:
-            return Activity.BRAKE
-        outputs.mode, outputs.torque = Mode.VELOCITY, 0.0
-        outputs.velocity = stop.ratio * clamp(_PARK_GAIN_PER_S * error, -stop.park_velocity, stop.park_velocity)
-        return Activity.COMMAND
-    if speed > stop.rest_velocity:
-        return Activity.BRAKE
-    if stop.brake_within and not axis.brake_engaged:
-        outputs.wants_brake, state.held_s = 1.0, min(state.held_s, braking_s)
-        return Activity.BRAKE if braking_s - state.held_s < stop.brake_within else Activity.CUT
-    return Activity.CUT
 
 
 def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
@@ -78,6 +48,8 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "status_age",
         "port_lost",
         "must_coast",
+        "drive_position",
+        "bus_voltage",
     ],
     writes=[
         "activity",
@@ -89,6 +61,10 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "wants_brake",
         "dropped",
         "faulted",
+        "abandoned",
+        "sank",
+        "torque_limit",
+        "position",
         "mode",
         "velocity",
         "torque",
@@ -107,6 +83,9 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "rest_within",
         "max_age",
         "max_status_age",
+        "hold_mode",
+        "feedback_lag_s",
+        "backs_off",
     ],
     state={
         "began_s": math.nan,
@@ -115,23 +94,30 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "slowest": math.inf,
         "held_s": math.inf,
         "was_healthy": 0.0,
+        "armed_voltage": math.nan,
+        "marked_speed": math.inf,
+        "slowed_s": 0.0,
+        "fixed_s": math.inf,
+        "hold_position": math.nan,
     },
 )
 def choose_activity(axis: Record, outputs: Record, stop: Record, state: Record, clock: Record) -> None:
     activity = axis.wanted
+    if clock.phase == Phase.SETUP or math.isnan(state.armed_voltage):
+        state.armed_voltage = axis.bus_voltage
     if clock.phase == Phase.SETUP and activity == Activity.COMMAND:
-        activity = Activity.BRAKE if axis.holding else Activity.NEUTRAL
+        activity = hold(axis, outputs, stop, state, True) if axis.holding else Activity.NEUTRAL
     elif clock.phase >= Phase.STOPPING and not axis.engaged:
         activity, outputs.outcome = min(activity, Activity.POLL), Outcome.NOT_NEEDED
     elif clock.phase >= Phase.STOPPING:
         activity = Activity.POLL if outputs.outcome == Outcome.CONFIRMED else Activity.CUT
         if math.isnan(state.began_s):
-            state.began_s, state.repeat_s = clock.now_s, 0.0
+            state.began_s, state.repeat_s, state.hold_position = clock.now_s, 0.0, math.nan
             state.was_healthy = axis.wanted == Activity.COMMAND and axis.state == State.ENABLED and not axis.cause
         if state.was_healthy and axis.cause == Cause.FAULT:
             outputs.faulted = 1.0
         if math.isnan(state.cut_s):
-            activity = _powered_activity(axis, outputs, stop, state, clock.now_s - state.began_s)
+            activity = powered_activity(axis, outputs, stop, state, clock.now_s - state.began_s)
             if activity == Activity.CUT:
                 state.cut_s, outputs.wants_brake = clock.now_s, 1.0
                 is_parked = stop.park_velocity > 0.0 and abs(stop.park_position - axis.position) <= stop.park_tolerance

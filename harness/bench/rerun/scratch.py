@@ -20,7 +20,7 @@ Result = dict[str, Any]  # the content of a `run.json`
 @contextlib.contextmanager
 def scratch_run(assembly: Assembly) -> Iterator[Run]:
     with tempfile.TemporaryDirectory(prefix="twinrig-scratch-") as folder:
-        session = Session(assembly, Options(runs=Path(folder)))
+        session = Session(assembly, Options(runs=Path(folder), is_scratch=True))
         session.start()
         yield session.wait()
 

@@ -35,3 +35,12 @@ def frames_unsent(record: Record, result: Result) -> Iterator[str]:
     for name, link in result["links"].items():
         if link["unsent"] > record.plan["timing"]["max_missed"] * (link["sent"] + link["unsent"]):
             yield f"{name}: {link['unsent']} frames were not sent, because its transmit queue was full"
+
+
+def frames_blocked(_record: Record, result: Result) -> Iterator[str]:
+    for name, counts in result.get("blocked_frames", {}).items():
+        kinds = ", ".join(f"{count} of the kind {kind}" for kind, count in counts.items())
+        yield (
+            f"the gateway blocked frames that its controller sent to {name}: {kinds}. "
+            "Change the controller, or list those kinds under the axis's `gateway_allows`"
+        )

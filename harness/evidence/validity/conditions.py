@@ -51,6 +51,8 @@ CONDITIONS = (
               commands.commands_clamped_away),
     Condition(Code.FRAMES_UNSENT, "command", "The transmit queue took the frames, within the rig's `max_missed`",
               commands.frames_unsent, hides_failure=True),
+    Condition(Code.FRAMES_BLOCKED, "command", "A gateway blocked none of the controller's frames",
+              commands.frames_blocked, hides_failure=True),
     Condition(Code.FAULT_NOT_INJECTED, "fault", "Each fault's window opened, and the fault acted",
               faults.not_injected, hides_failure=True),
     Condition(Code.FAULT_LEVEL_MISSED, "fault", "Each fault was injected at its requested level",

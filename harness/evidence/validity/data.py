@@ -87,11 +87,27 @@ def readback_frozen(record: Record, _result: Result) -> Iterator[str]:
             )
 
 
-def data_missing(_record: Record, result: Result) -> Iterator[str]:
+def data_missing(record: Record, result: Result) -> Iterator[str]:
     for check in (check for check in result["checks"] if "missing" in check):
         yield f"the check {check['name']} could not be judged: {check['missing']}"
     for measurement in (measurement for measurement in result["measurements"] if "missing" in measurement):
         yield f"the measurement {measurement['name']} could not be taken: {measurement['missing']}"
+    yield from _unmeasured_motion(record)
+
+
+def _unmeasured_motion(record: Record) -> Iterator[str]:
+    """A sensorless drive turns its field blindly at low speed, and its position keeps the steps that it gained."""
+    least_speeds = {name: axis.get("min_measured_speed") for name, axis in record.plan["axes"].items()}
+    for name, least in ((name, least) for name, least in least_speeds.items() if least and record.running.rows):
+        times = record.running["time"]
+        slow_s = times[np.abs(record.running[f"{name}.velocity"]) < least]
+        for reading in readings_of(record):
+            is_slow = ((reading.from_s - EPSILON_S <= slow_s) & (slow_s <= reading.until_s + EPSILON_S)).any()
+            if f"{name}.position" in reading.signals or (is_slow and f"{name}.velocity" in reading.signals):
+                yield (
+                    f"{reading.name} reads the motion of {name}, which its sensorless drive does not measure below "
+                    f"{show(least, 'rad/s')}. Check only its velocity above that, or give the axis a `truth` sensor"
+                )
 
 
 def windows_without_sample(record: Record, result: Result) -> Iterator[str]:

@@ -31,3 +31,14 @@ def open_shared(path: Path) -> int:
     with contextlib.suppress(PermissionError):
         os.fchmod(descriptor, 0o666)
     return descriptor
+
+
+def replace_shared(path: Path, text: str) -> None:
+    """Replace a file at once and durably, so that a crash leaves either its old or its new content."""
+    draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
+    with open(open_shared(draft), "w", encoding="utf-8") as file:
+        file.write(text)
+        file.truncate()
+        file.flush()
+        os.fsync(file)
+    draft.replace(path)

@@ -1,0 +1,83 @@
+"""Which of a controller's CANopen frames a gateway must block."""
+
+from twinrig.drivers.cia402.codec import RAD_S_PER_RPM, expedited_size, find_pdo, is_sdo, sdo_key
+from twinrig.drivers.cia402.layout import COUNT, ENTRIES
+from twinrig.drivers.cia402.objects import (
+    COMMANDS,
+    LSS_ID,
+    MODE_CODE_SUM,
+    NEXT_SEGMENT,
+    PDOS_EACH_WAY,
+    Id,
+    Nmt,
+    Obj,
+    Sdo,
+)
+from twinrig.loop.axis import LIMIT_ROUNDING, Mode
+from twinrig.loop.block import block, values_of
+from twinrig.loop.frames import QUEUE, Flag, Hazard, frame_at, get_unsigned
+from twinrig.loop.layout import VALUES
+from twinrig.loop.primitives import Record
+
+_COMMAND_KEYS = tuple(int(key) for key in COMMANDS)
+_SAVING_INDICES = (0x1010, 0x1011, 0x1F50, 0x1F51)
+_SAVE, _LOAD = (int.from_bytes(word, "little") for word in (b"save", b"load"))
+
+
+def _hazards_of_write(key: int, value: int, own: Record) -> int:
+    if key == own.limit_key:
+        return Hazard.NONE if value * own.torque_step_nm <= LIMIT_ROUNDING * own.most_torque else Hazard.RAISED_LIMIT
+    if key == Obj.MAX_SPEED:
+        return Hazard.NONE if (value - 1) * RAD_S_PER_RPM <= own.most_velocity else Hazard.RAISED_LIMIT
+    if key == Obj.MODE:  # the setpoints of the other modes are not decoded
+        return Hazard.NONE if value == 0 or Mode.TORQUE <= MODE_CODE_SUM - value <= Mode.POSITION else Hazard.UNKNOWN
+    if key in _COMMAND_KEYS or key >> 8 < 0x1000:  # the lowest are padding
+        return Hazard.NONE
+    if key >> 8 in _SAVING_INDICES or value in (_SAVE, _LOAD):
+        return Hazard.SAVE
+    if 0x1200 <= key >> 8 < 0x1300:
+        return Hazard.READDRESS
+    # A vendor's own object may do anything, and an offset moves the axis past the check of its target.
+    return Hazard.CONFIGURE | (Hazard.UNKNOWN if 0x2000 <= key >> 8 < 0x6000 or key == Obj.POSITION_OFFSET else 0)
+
+
+def _hazards_of_sdo(frame: Record, own: Record) -> int:
+    kind, size = get_unsigned(frame, 0, 1) & Sdo.KIND, expedited_size(frame, Sdo.WRITE)
+    if size:
+        return _hazards_of_write(sdo_key(frame), get_unsigned(frame, 4, size), own)
+    return Hazard.NONE if kind in (Sdo.READ, NEXT_SEGMENT, Sdo.ABORT) else Hazard.UNKNOWN
+
+
+def _hazards_of_rpdo(frame: Record, row: int, own: Record, layout: Record) -> int:
+    table, hazards, offset = values_of(layout), 0, 0
+    for place in range(int(table[row + COUNT])):
+        entry = int(table[row + ENTRIES + place])
+        hazards |= _hazards_of_write(entry >> 8, get_unsigned(frame, offset, (entry & 0xFF) // 8), own)
+        offset += (entry & 0xFF) // 8
+    return hazards
+
+
+def _hazards_of(frame: Record, own: Record, layout: Record) -> int:
+    row = find_pdo(layout, frame, True)
+    if row >= 0:
+        return _hazards_of_rpdo(frame, row, own, layout)
+    if is_sdo(frame, Id.SDO_REQUEST, own.node):
+        return _hazards_of_sdo(frame, own)
+    if frame.id == Id.NMT and frame.length == 2 and (frame.data[1] == 0 or frame.data[1] == own.node):
+        return (
+            Hazard.REBOOT
+            if frame.data[0] == Nmt.RESET_NODE or frame.data[0] == Nmt.RESET_COMMUNICATION
+            else Hazard.NONE
+        )
+    if frame.id == LSS_ID:
+        return Hazard.READDRESS
+    base = frame.id - int(own.node)
+    is_rpdo = base % 0x100 == 0 and Id.RPDO <= base < Id.RPDO + 0x100 * PDOS_EACH_WAY
+    return Hazard.UNKNOWN if is_rpdo or base == Id.SDO_REQUEST else Hazard.NONE
+
+
+@block(parameters=["node", "limit_key", "torque_step_nm", "most_torque", "most_velocity"], memories=[QUEUE, VALUES])
+def mark_hazards(_i: Record, _o: Record, own: Record, _s: Record, _c: Record, frames: Record, layout: Record) -> None:
+    for index in range(frames.count):
+        if not frame_at(frames, index).flags & (Flag.EXTENDED | Flag.REMOTE):
+            frame_at(frames, index).hazards = _hazards_of(frame_at(frames, index), own, layout)

@@ -1,0 +1,52 @@
+"""Which of a controller's frames to a moteus a gateway must block."""
+
+from twinrig.drivers.moteus import multiplex
+from twinrig.drivers.moteus.registers import DriveMode, Register
+from twinrig.loop.block import block
+from twinrig.loop.frames import QUEUE, Hazard, frame_at
+from twinrig.loop.primitives import Record
+
+# The text channel takes a line in any pieces, so one frame cannot show whether it saves, restarts or moves the drive.
+_OF_TEXT = Hazard.CONFIGURE | Hazard.UNKNOWN
+
+
+def _hazards_of_write(register: int, value: float) -> int:
+    if register == Register.MODE:
+        return Hazard.NONE if value in (DriveMode.STOPPED, DriveMode.POSITION, DriveMode.BRAKE) else Hazard.UNKNOWN
+    if register == Register.WATCHDOG:  # anything but 0 replaces the timeout that was proved
+        return Hazard.NONE if value == 0.0 else Hazard.CONFIGURE
+    if register == Register.IGNORE_BOUNDS:
+        return Hazard.NONE if value == 0.0 else Hazard.RAISED_LIMIT
+    if Register.SET_POSITION <= register <= Register.INTEGRAL_SCALE:
+        return Hazard.NONE
+    return Hazard.CONFIGURE if register >= Register.MODEL else Hazard.UNKNOWN
+
+
+def _hazards_of(frame: Record) -> int:
+    hazards, offset, commands = 0, 0, False
+    while offset < frame.length:
+        operation, kind, count, first, start, offset = multiplex.read_subframe(frame, offset)
+        if operation == multiplex.WRITE:
+            for register in range(first, first + count):
+                value = multiplex.read_value(
+                    frame, start + (register - first) * multiplex.size_of(kind), kind, register
+                )
+                hazards |= _hazards_of_write(register, value)
+                commands |= register != Register.MODE or value != DriveMode.STOPPED
+        elif operation == multiplex.TEXT_TO_DRIVE and offset > start:
+            hazards |= _OF_TEXT
+        elif operation == multiplex.MALFORMED or (
+            operation == multiplex.READ and not frame.id & multiplex.REPLY_WANTED
+        ):
+            hazards |= (
+                Hazard.UNKNOWN
+            )  # with no reply wanted, the firmware takes a read's operands for further subframes
+    is_broadcast = frame.id & multiplex.BROADCAST_NODE == multiplex.BROADCAST_NODE
+    return hazards | (Hazard.BROADCAST if is_broadcast and commands else 0)
+
+
+@block(parameters=["node", "prefix"], memories=[QUEUE])
+def mark_hazards(_i: Record, _o: Record, own: Record, _s: Record, _c: Record, frames: Record) -> None:
+    for index in range(frames.count):
+        if multiplex.is_addressed_to(frame_at(frames, index), own.prefix, own.node):
+            frame_at(frames, index).hazards = _hazards_of(frame_at(frames, index))

@@ -1,0 +1,73 @@
+"""Which of a controller's CANSimple frames a gateway must block."""
+
+import math
+
+from twinrig.drivers.odrive.cansimple import SDO_READ, AxisState, Command
+from twinrig.drivers.odrive.cansimple_0_5 import OldCommand
+from twinrig.drivers.odrive.codec import command_of, command_to
+from twinrig.loop.axis import LIMIT_ROUNDING, Mode
+from twinrig.loop.block import block
+from twinrig.loop.frames import QUEUE, Flag, Hazard, frame_at, get_float32, get_unsigned
+from twinrig.loop.primitives import Record
+
+
+def _mask(*commands: int) -> int:
+    return sum(1 << command for command in set(commands))
+
+
+_QUERIES = _mask(
+    *(command for command in Command if command.name.startswith("GET_")), Command.HEARTBEAT, Command.TX_SDO
+)
+_OLD_QUERIES = _mask(*(command for command in OldCommand if command.name.startswith("GET_")))
+_TUNING = _mask(0x11, 0x12, 0x13, 0x1A, 0x1B)  # the trajectory's limits, and the loop gains
+
+
+def _hazards_of_setting(frame: Record, command: int, own: Record) -> int:
+    """Firmware may obey a frame that is too short, with whatever bytes it finds."""
+    length = 0 if frame.flags & Flag.REMOTE else frame.length
+    if length < (4 if command in (Command.SET_AXIS_STATE, Command.SET_INPUT_TORQUE) else 8):
+        return Hazard.UNKNOWN
+    word = get_unsigned(frame, 0, 4)
+    if command == Command.SET_AXIS_STATE:
+        return Hazard.NONE if word in (AxisState.IDLE, AxisState.CLOSED_LOOP) else Hazard.UNKNOWN
+    if command == Command.SET_CONTROLLER_MODE:
+        return Hazard.NONE if Mode.TORQUE <= word <= Mode.POSITION else Hazard.UNKNOWN
+    if command == Command.SET_LIMITS:
+        is_kept = abs(get_float32(frame, 0)) * math.tau <= LIMIT_ROUNDING * own.most_velocity
+        is_kept &= abs(get_float32(frame, 4)) * own.torque_constant <= LIMIT_ROUNDING * own.most_torque
+        return Hazard.NONE if is_kept else Hazard.RAISED_LIMIT
+    return Hazard.NONE if Command.SET_INPUT_POS <= command <= Command.SET_INPUT_TORQUE else Hazard.UNKNOWN
+
+
+def _is_harmless(frame: Record, command: int, own: Record) -> bool:
+    """A query, or a request to stop."""
+    if command == Command.ESTOP or (_QUERIES | (0 if own.has_broadcast else _OLD_QUERIES)) >> command & 1:
+        return True
+    if command == Command.SET_AXIS_STATE and frame.length >= 4 and not frame.flags & Flag.REMOTE:
+        return get_unsigned(frame, 0, 4) == AxisState.IDLE
+    if command == Command.ADDRESS and own.has_broadcast:  # in 0.5 even an empty frame sets the node id
+        return bool(frame.flags & Flag.REMOTE or frame.length == 0)
+    return bool(command == Command.RX_SDO and frame.length > 0 and frame.data[0] == SDO_READ)
+
+
+def _hazards_of(frame: Record, command: int, own: Record) -> int:
+    if command == Command.CLEAR_ERRORS:
+        return Hazard.NONE
+    if command == Command.ADDRESS:
+        return Hazard.READDRESS
+    if command == Command.REBOOT or command == Command.ENTER_BOOTLOADER:
+        saves = command == Command.ENTER_BOOTLOADER or (own.has_broadcast and frame.length > 0 and frame.data[0] != 0)
+        return Hazard.REBOOT | (Hazard.SAVE if saves else 0)
+    if command == Command.RX_SDO or command == Command.SET_POSITION:  # an endpoint may be a setpoint or a function
+        return Hazard.CONFIGURE | Hazard.UNKNOWN
+    return Hazard.CONFIGURE if _TUNING >> command & 1 else _hazards_of_setting(frame, command, own)
+
+
+@block(parameters=["node", "has_broadcast", "torque_constant", "most_torque", "most_velocity"], memories=[QUEUE])
+def mark_hazards(_i: Record, _o: Record, own: Record, _s: Record, _c: Record, frames: Record) -> None:
+    for index in range(frames.count):
+        frame = frame_at(frames, index)
+        command = command_to(frame, own)
+        if command >= 0 and not _is_harmless(frame, command, own):
+            is_broadcast = command_of(frame, own.node) < 0
+            frame.hazards = _hazards_of(frame, command, own) | (Hazard.BROADCAST if is_broadcast else 0)

@@ -1,0 +1,80 @@
+"""Which of a controller's packets to a VESC a gateway must block."""
+
+from twinrig.drivers.vesc.packets import PAYLOAD, get_big, get_big_float, get_big_signed, packet_to, payload_length
+from twinrig.drivers.vesc.protocol import BROADCAST_NODE, LONG_PIECE, SETTINGS_OFFSET, Command, Packet, Tunnel
+from twinrig.loop.axis import LIMIT_ROUNDING
+from twinrig.loop.block import block
+from twinrig.loop.frames import QUEUE, Flag, Hazard, frame_at
+from twinrig.loop.primitives import Record
+
+# The version, the values, the configurations, the decoded inputs, the IMU and the keep-alive.
+_QUERIES = (0, 4, 14, 15, 17, 18, 30, 31, 32, 33, 47, 50, 51, 65, 91)
+_SAVING_COMMANDS = (1, 2, 3, 13, 16)  # the bootloader, new firmware, and the two configurations
+_SET_APPCONF = 16
+_HARMLESS_PACKETS = (5, 6, 9, 14, 15, 16, 17, 18, 27, 57, 58)  # pieces, which do nothing alone; status; ping
+_SAVING_PACKETS, _SETTING_PACKETS = (22, 24, 26, 30), (23, 25, 29, 55)
+_SHUTDOWN, _UPDATE_BAUD = 31, 63
+
+
+def _hazards_of_command(command: int) -> int:
+    if command in _QUERIES:
+        return Hazard.NONE
+    if command in _SAVING_COMMANDS:  # a whole configuration holds the limits, or the id
+        return Hazard.SAVE | (Hazard.READDRESS if command == _SET_APPCONF else Hazard.RAISED_LIMIT)
+    if command == Command.SET_MCCONF_TEMP:
+        return Hazard.CONFIGURE | Hazard.RAISED_LIMIT | Hazard.SAVE
+    return Hazard.REBOOT if command == Command.REBOOT else Hazard.UNKNOWN
+
+
+def _hazards_on_uart(frame: Record, own: Record) -> int:
+    if frame.id >= LONG_PIECE:
+        return _hazards_of_command(frame.id - LONG_PIECE)
+    length, command = payload_length(frame), get_big(frame, PAYLOAD, 1)
+    if Command.SET_CURRENT <= command <= Command.SET_RPM and length >= 5:
+        return Hazard.NONE
+    if command != Command.SET_MCCONF_TEMP or length < SETTINGS_OFFSET + 8:
+        return _hazards_of_command(command)
+    most = LIMIT_ROUNDING * own.most_torque / own.torque_constant / own.motor_current
+    is_kept = get_big_float(frame, PAYLOAD + SETTINGS_OFFSET) <= most
+    is_kept &= get_big_float(frame, PAYLOAD + SETTINGS_OFFSET + 4) <= most
+    return Hazard.CONFIGURE | (0 if is_kept else Hazard.RAISED_LIMIT) | (Hazard.SAVE if frame.data[PAYLOAD + 1] else 0)
+
+
+def _is_harmless(packet: int) -> bool:
+    return packet in _HARMLESS_PACKETS
+
+
+def _hazards_on_can(frame: Record, packet: int, own: Record, state: Record) -> int:
+    if packet == Packet.FILL_RX_BUFFER and frame.length > 1 and frame.data[0] == 0:
+        state.tunnelled = get_big(frame, 1, 1)
+    if _is_harmless(packet) or (Packet.SET_CURRENT <= packet <= Packet.SET_RPM and frame.length == 4):
+        return Hazard.NONE
+    if packet == Packet.PROCESS_SHORT_BUFFER or packet == Packet.PROCESS_RX_BUFFER:
+        if frame.length <= PAYLOAD:
+            return Hazard.UNKNOWN
+        command = get_big(frame, PAYLOAD, 1) if packet == Packet.PROCESS_SHORT_BUFFER else int(state.tunnelled)
+        return Hazard.NONE if frame.data[1] == Tunnel.REPLY else _hazards_of_command(command)
+    if packet == Packet.CONF_CURRENT_LIMITS and frame.length == 8:
+        most_ma = max(abs(get_big_signed(frame, 0, 4)), abs(get_big_signed(frame, 4, 4)))
+        is_kept = most_ma / 1000.0 * own.torque_constant <= LIMIT_ROUNDING * own.most_torque
+        return Hazard.NONE if is_kept else Hazard.RAISED_LIMIT
+    if packet in _SAVING_PACKETS:
+        return Hazard.SAVE | Hazard.RAISED_LIMIT
+    return Hazard.REBOOT if packet == _SHUTDOWN else Hazard.CONFIGURE if packet in _SETTING_PACKETS else Hazard.UNKNOWN
+
+
+@block(
+    parameters=["node", "torque_constant", "motor_current", "most_torque"], state={"tunnelled": -1.0}, memories=[QUEUE]
+)
+def mark_hazards(_i: Record, _o: Record, own: Record, state: Record, _c: Record, frames: Record) -> None:
+    for index in range(frames.count):
+        frame = frame_at(frames, index)
+        packet = packet_to(frame, own.node)
+        if own.node < 0:
+            frame.hazards = _hazards_on_uart(frame, own)
+        elif frame.flags & Flag.EXTENDED and frame.id >> 8 == _UPDATE_BAUD:  # obeyed whatever node it names
+            frame.hazards = Hazard.READDRESS | Hazard.SAVE
+        elif packet >= 0:
+            hazards = _hazards_on_can(frame, packet, own, state)
+            is_broadcast = frame.id & 0xFF == BROADCAST_NODE and not _is_harmless(packet)
+            frame.hazards = hazards | (Hazard.BROADCAST if is_broadcast else 0)

@@ -1,0 +1,106 @@
+"""The powered part of a stop: how hard to brake, when to hold a load, and when to give up and coast."""
+
+import math
+from enum import IntEnum
+
+from twinrig.loop.axis import Activity, Cause, Mode, State
+from twinrig.loop.block import clamp
+from twinrig.loop.primitives import Record
+
+_PARK_GAIN_PER_S = 10.0
+_RUNAWAY_SHARE = 0.1  # of the speed limit: a brake that adds this much is pushing the wrong way
+_PROGRESS_SHARE = 0.98  # the speed must fall below this share of its last mark to count as slowing
+_STALLED_S, _STALLED_UNDER_LOAD_S = 0.5, 0.02
+_SETTLE_S = 0.3  # a held load that does not come to rest in this time gets its brake anyway
+_RAMP_S = 0.04  # so that a rise of the bus voltage is seen before the full power flows back
+_BACK_OFF_FROM, _COAST_FROM = 1.05, 1.15  # of the bus voltage at arming
+_TORQUE_STEPS = 4.0  # few, since some drives take each new limit as a request of its own
+
+
+class Abandoned(IntEnum):
+    """Why braking ended before the shaft was at rest."""
+
+    NO = 0
+    SPEED_ROSE = 1
+    NOT_SLOWING = 2
+    BUS_VOLTAGE = 3
+
+
+def hold(axis: Record, outputs: Record, stop: Record, state: Record, is_fixed: bool) -> int:
+    """Order the drive to stand still. Until the position `is_fixed` it follows the shaft, which only damps it."""
+    if not is_fixed or math.isnan(state.hold_position):
+        outputs.position = axis.drive_position
+        state.hold_position = axis.drive_position if is_fixed else math.nan
+    else:
+        outputs.position = state.hold_position
+        outputs.sank = max(outputs.sank, abs((axis.drive_position - state.hold_position) / stop.ratio))
+    outputs.mode, outputs.velocity, outputs.torque = stop.hold_mode, 0.0, 0.0
+    return Activity.HOLD
+
+
+def _is_trusted(axis: Record, stop: Record, braking_s: float) -> bool:
+    """Braking and parking leave the drive in control, so they need a drive and a readback that can be trusted."""
+    if axis.must_coast or axis.port_lost or not stop.brakes or braking_s > stop.rest_within:
+        return False
+    if axis.wanted != Activity.COMMAND or axis.cause != Cause.NONE:
+        return False
+    if axis.state != State.ENABLED and axis.state != State.UNKNOWN:
+        return False
+    # Nothing has been heard yet when the supervisor has just taken over.
+    return bool(axis.age <= stop.max_age or (math.isinf(axis.age) and braking_s <= stop.max_age))
+
+
+def _torque_share(axis: Record, state: Record, braking_s: float) -> float:
+    rise = axis.bus_voltage / state.armed_voltage if state.armed_voltage > 0.0 and axis.bus_voltage > 0.0 else 1.0
+    share = min(braking_s / _RAMP_S + 1e-9, (_COAST_FROM - rise) / (_COAST_FROM - _BACK_OFF_FROM))
+    return math.ceil(clamp(share, 0.0, 1.0) * _TORQUE_STEPS) / _TORQUE_STEPS
+
+
+def _brake(axis: Record, outputs: Record, stop: Record, state: Record, braking_s: float) -> int:
+    if abs(axis.velocity) <= stop.rest_velocity:
+        return Activity.CUT
+    share = _torque_share(axis, state, braking_s) if stop.backs_off else 1.0
+    if not share or braking_s - state.slowed_s > _STALLED_S + stop.feedback_lag_s:
+        outputs.abandoned = Abandoned.NOT_SLOWING if share else Abandoned.BUS_VOLTAGE
+        return Activity.CUT
+    outputs.torque_limit *= share
+    return Activity.BRAKE
+
+
+def _carry_load(axis: Record, outputs: Record, stop: Record, state: Record, braking_s: float) -> int:
+    if axis.state != State.ENABLED:
+        return Activity.BRAKE
+    error = stop.park_position - axis.position
+    if stop.park_velocity and not axis.brake_engaged and abs(error) > stop.park_tolerance / 2:
+        outputs.mode, outputs.torque, state.hold_position = Mode.VELOCITY, 0.0, math.nan
+        outputs.velocity = stop.ratio * clamp(_PARK_GAIN_PER_S * error, -stop.park_velocity, stop.park_velocity)
+        return Activity.COMMAND
+    is_at_rest = abs(axis.velocity) <= stop.rest_velocity
+    if is_at_rest or braking_s - state.slowed_s > _STALLED_UNDER_LOAD_S + stop.feedback_lag_s:
+        state.fixed_s = min(state.fixed_s, braking_s)
+    if stop.brake_within and not axis.brake_engaged:
+        if is_at_rest or braking_s - state.fixed_s > _SETTLE_S:
+            outputs.wants_brake, state.held_s = 1.0, min(state.held_s, braking_s)
+        if braking_s - state.held_s >= stop.brake_within:
+            return Activity.CUT
+    elif is_at_rest:
+        return Activity.CUT
+    return hold(axis, outputs, stop, state, braking_s >= state.fixed_s)
+
+
+def powered_activity(axis: Record, outputs: Record, stop: Record, state: Record, braking_s: float) -> int:
+    if not _is_trusted(axis, stop, braking_s):
+        return Activity.CUT
+    if math.isinf(axis.age):
+        return Activity.BRAKE
+    speed = abs(axis.velocity)
+    is_lagging = braking_s < stop.feedback_lag_s  # readback may still show the motion from before the stop
+    state.slowest = max(speed if is_lagging else min(state.slowest, speed), stop.park_velocity)
+    if not speed <= state.slowest + _RUNAWAY_SHARE * stop.velocity_limit:
+        outputs.abandoned = Abandoned.SPEED_ROSE
+        return Activity.CUT
+    if is_lagging or speed < _PROGRESS_SHARE * state.marked_speed:
+        state.marked_speed, state.slowed_s = speed, braking_s
+    if stop.park_velocity or stop.brake_within:
+        return _carry_load(axis, outputs, stop, state, braking_s)
+    return _brake(axis, outputs, stop, state, braking_s)

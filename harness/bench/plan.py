@@ -16,6 +16,7 @@ from twinrig.bench.options import Options
 from twinrig.files.identity import HASH_VERSION, Identity, canonical, identify
 from twinrig.files.overrides import named_files_digest
 from twinrig.files.rig import is_rig_override
+from twinrig.loop.axis import MEASURED
 from twinrig.loop.layout import TIMING_COLUMNS
 
 _PACKAGES = ("twinrig", "numba", "numpy", "python-can", "pyserial", "pyarrow")
@@ -46,6 +47,7 @@ def plan_of(assembly: Assembly, options: Options) -> dict[str, Any]:
             if component.schedule_ends_s
         ],
         "unread_inputs": assembly.unread_inputs(),
+        **({"world_reads_twin": True} if _world_reads_twin(assembly) else {}),
         "policy_kind": scenario.components["policy",].kind,
         "period_s": assembly.period_s,
         "duration_s": scenario.keys.duration,
@@ -121,6 +123,16 @@ def _planned_fault(assembly: Assembly, placed: PlacedFault) -> dict[str, Any]:
     }
 
 
+def _world_reads_twin(assembly: Assembly) -> bool:
+    """Whether the world takes the motion of some drive from its twin alone."""
+    read = [signal for part in assembly.test.components if part.key == "world" for signal in part.inputs.values()]
+    for name in (name for name, axis in assembly.parts.axes.items() if axis.link):
+        own = [signal.removeprefix(f"{name}.") for signal in read if signal.startswith(f"{name}.")]
+        if any(signal.startswith(("twin.", "ahead.")) for signal in own) and not MEASURED.keys() & set(own):
+            return True
+    return False
+
+
 def _load_of(assembly: Assembly) -> str:
     """A world's load is felt only through a second motor. Without a world, a real shaft has its real load."""
     if any(assembly.rig.axes[name].shaft for name in assembly.parts.modes):
@@ -161,7 +173,7 @@ def hashes_of(component: str, identity: Identity) -> dict[str, Any]:
 
 
 def machine_of(assembly: Assembly) -> dict[str, Any]:
-    """Return the axes that the policy commands, and the keys that say what each axis is, such as its gear ratio."""
+    """Return the axes that the policy commands, the keys that say what each axis is, and the world's settings."""
     settings = {
         name: {key: canonical(value) for key, value in axis.as_written if key not in _NOT_OF_THE_MACHINE}
         for name, axis in assembly.parts.axes.items()
@@ -170,7 +182,13 @@ def machine_of(assembly: Assembly) -> dict[str, Any]:
         dataclasses.replace(part, routes={}).outputs for part in assembly.test.components if part.key == "policy"
     ]
     commanded = {signal.partition(".command.")[0] for own in outputs for signal in own.values()}
-    return {"axes": settings, "policy_axes": [name for name in settings if name in commanded]}
+    machine = {"axes": settings, "policy_axes": [name for name in settings if name in commanded]}
+    world = next((part for part in assembly.test.components if part.key == "world"), None)
+    if world is None:
+        return machine
+    values = {f"world.{name}": canonical(float(value)) for name, value in world.design.parameters.items()}
+    values["rate"] = canonical(1 / assembly.period_s)
+    return machine | {"world_settings": {"connect": world.inputs, "values": values}}
 
 
 def git_state(folder: Path) -> dict[str, Any] | None:

@@ -7,7 +7,9 @@ import numpy as np
 
 from twinrig.evidence.authority import findings_in
 from twinrig.evidence.record import Record
+from twinrig.evidence.values import margins_of
 from twinrig.files.effect import Outcome, effect_row
+from twinrig.files.expressions import parse_condition
 from twinrig.files.units import show
 
 Attempts = Sequence[Mapping[str, Any]]
@@ -23,6 +25,7 @@ def _attempts(record: Record, planned: Mapping[str, Any]) -> Iterator[dict[str, 
     numbers, attempts, outcomes = (signals[effect_row(name, key)] for key in ("number", "attempt", "outcome"))
     starts = np.flatnonzero((np.diff(numbers, prepend=0) != 0) | (np.diff(attempts, prepend=0) != 0))
     ends, times = np.flatnonzero(outcomes), signals["time"]
+    is_unmet = margins_of(record, parse_condition(planned["postcondition"], signals.units)) < 0
     for index, start in enumerate(starts):
         has_ended = index < len(ends)
         end = ends[index] if has_ended else signals.rows - 1
@@ -36,6 +39,7 @@ def _attempts(record: Record, planned: Mapping[str, Any]) -> Iterator[dict[str, 
             "outcome": (Outcome(int(outcomes[end])) if has_ended else Outcome.UNKNOWN).name.lower(),
             "outcome_at_s": float(times[end]),
             "cut_short": not has_ended,
+            "was_needed": bool(is_unmet[: end + 1].any()),
             "readback": {signal: at_end[signal] for signal in planned["signals"] if signal in signals},
             "allowed": findings_in(record, int(start)) if "authority" in record.plan else None,
         }
@@ -46,6 +50,15 @@ def undelivered(record: Record, attempts: Attempts) -> Iterator[str]:
         own = [attempt for attempt in attempts if attempt["name"] == planned["name"]]
         if not own and (not planned["optional"] or planned["expect"] != "confirmed"):
             yield f"the action {planned['name']} was never commanded, so its effect was not read back"
+        if (
+            own
+            and not planned["optional"]
+            and all(one["outcome"] == "confirmed" and not one["was_needed"] for one in own)
+        ):
+            yield (
+                f"the postcondition of {planned['name']} held from the start, so the action showed nothing. "
+                "Check its `when`"
+            )
         if own and own[-1]["cut_short"]:
             yield f"the run ended before the outcome of {own[-1]['id']} was known"
 

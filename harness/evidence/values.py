@@ -105,6 +105,7 @@ def is_vacuous(record: Record, expression: Expression) -> bool:
         if not axis["is_twin"]
         for kind in ("twin", "ahead")
     )
+    twins += ("world.",) if record.plan.get("world_reads_twin") else ()
     if expression.signals and all(signal.startswith(twins) for signal in expression.signals):
         return True
     return any(

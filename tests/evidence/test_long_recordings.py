@@ -126,7 +126,8 @@ def test_columns_are_read_as_often_for_many_attempts_as_for_few(monkeypatch):
 
     reads, read = [], Signals.__getitem__
     monkeypatch.setattr(Signals, "__getitem__", lambda signals, name: reads.append(name) or read(signals, name))
-    planned = {"name": "it", "signals": ["x"]} | dict.fromkeys(("postcondition", "sensor", "deadline_s", "idempotent"))
+    planned = {"name": "it", "signals": ["x"], "postcondition": "x > 0 m"}
+    planned |= dict.fromkeys(("sensor", "deadline_s", "idempotent"))
     counts = []
     for attempts in (2, 50):
         columns = {

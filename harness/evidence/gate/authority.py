@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from twinrig.evidence.gate import commands
 from twinrig.evidence.gate.answer import Answer, counted, strongest
@@ -15,6 +16,7 @@ from twinrig.evidence.gate.definitions import judge_by_map, note_unjudged_map_ch
 from twinrig.evidence.gate.records import lack_for_damage, lack_for_failures
 from twinrig.evidence.shadow import estimate_checks
 from twinrig.files.units import show
+from twinrig.loop.axis import SETPOINT
 
 # The kernel refuses a policy that touches its ceiling, so a pilot can only come near that.
 _REACHED_SHARES = {"speed_mps": 0.9, "payload_kg": 0.98}
@@ -27,16 +29,49 @@ def sound_pilots(case: Case) -> list[Attempt]:
 
 def _other_terms(case: Case, pilot: Attempt) -> list[str]:
     """Not by the manifest's hash, which a waiver changes. A pilot may have had other limits, if it kept to these."""
+    assert pilot.record
     grant = pilot.authority["grant"]
     ceiling_mps = case.grant.maximum_speed_mps
     terms = {
         # Under a ceiling that it exceeds, the kernel would have refused it.
-        "maximum_speed_mps": not ceiling_mps or _greatest(pilot, "speed_mps") <= ceiling_mps,
+        "maximum_speed_mps": not ceiling_mps or _greatest(pilot, "authority.speed") <= ceiling_mps,
+        "commands": _kept_to_commands(case, pilot),
+        "devices": not case.other_devices(pilot) and case.grant.devices.keys() <= set(pilot.record.plan["axis_names"]),
+        "maximum_traffic": _kept_to(pilot, "authority.context.traffic", 0.0, case.grant.maximum_traffic),
+        "envelope": all(
+            _kept_to(pilot, f"authority.context.envelope.{key}", low.value, high.value)
+            for key, (low, high) in case.grant.envelope.items()
+        ),
         "policy_version": pilot.authority["policy_version"] == case.keys.policy_version,
         "fallback": grant["fallback"] == case.grant.fallback,
         "withdraw_on": set(grant["withdraw_on"]) == set(case.keys.withdraw_on),
     }
     return [term for term, is_same in terms.items() if not is_same]
+
+
+def _granted_values(pilot: Attempt, signal: str) -> NDArray[np.float64]:
+    assert pilot.record
+    signals = pilot.record.running
+    return signals[signal][signals["authority.granted"] != 0] if signal in signals else np.empty(0)
+
+
+def _kept_to(pilot: Attempt, signal: str, low: float, high: float | None) -> bool:
+    """Whether it recorded the signal, and that stayed within the bounds while the policy had authority."""
+    values = _granted_values(pilot, signal)
+    return high is None or bool(len(values) and low <= values.min() and values.max() <= high)
+
+
+def _kept_to_commands(case: Case, pilot: Attempt) -> bool:
+    """Where a manifest lists commands, any other must be 0."""
+    assert pilot.record
+    listed = {name: (low.value, high.value) for name, (low, high) in case.grant.commands.items()}
+    given = [f"{axis}.{field}" for axis in pilot.record.plan["authority"]["axes"] for field in SETPOINT]
+    signals = {name: name.replace(".", ".command.") for name in given if listed}
+    return all(
+        _kept_to(pilot, signal, *listed.get(name, (0.0, 0.0)))
+        for name, signal in signals.items()
+        if signal in pilot.record.running
+    )
 
 
 def asked_limits(case: Case) -> dict[str, float]:
@@ -47,18 +82,18 @@ def asked_limits(case: Case) -> dict[str, float]:
 
 def reached(case: Case, pilot: Attempt) -> dict[str, float]:
     """How much of each limit one pilot bears out. Fast when empty and slow when full does not show fast when full."""
-    greatest = {key: _greatest(pilot, key) for key in asked_limits(case)}
+    greatest = {key: _greatest(pilot, _LIMITS[key][0]) for key in asked_limits(case)}
+    if "speed_mps" in greatest and pilot.authority["context"].get("speed", {}).get("measured"):
+        # The kernel also counts the wheels' speed times `travel`, which is only declared.
+        greatest["speed_mps"] = _greatest(pilot, "authority.context.speed")
     return {
         key: limit if greatest[key] >= _REACHED_SHARES[key] * limit else greatest[key]
         for key, limit in asked_limits(case).items()
     }
 
 
-def _greatest(pilot: Attempt, key: str) -> float:
-    assert pilot.record
-    signals, name = pilot.record.running, _LIMITS[key][0]
-    values = signals[name][signals["authority.granted"] != 0] if name in signals else []
-    return round(float(np.nanmax(values, initial=0.0)), 2)
+def _greatest(pilot: Attempt, signal: str) -> float:
+    return round(float(np.nanmax(np.abs(_granted_values(pilot, signal)), initial=0.0)), 2)
 
 
 def expiry(case: Case) -> datetime | None:
@@ -150,6 +185,7 @@ def _pilot(case: Case, answer: Answer) -> None:
         passed = f"{counted(len(pilots), 'pilot run')} passed under the kernel"
         answer.find(f"{passed}; {len(full)} reached at least {enough}" if asked else passed)
     declared = {key for pilot in pilots for key, given in pilot.authority["context"].items() if not given["measured"]}
+    declared |= {"travel" for pilot in pilots if not pilot.authority["context"].get("speed", {}).get("measured")}
     if declared:
         answer.warn(f"Declared to the kernel, and not measured: {', '.join(sorted(declared))}")
     _zones(case, answer, pilots)
@@ -195,7 +231,11 @@ def answer_effects(case: Case, answer: Answer) -> None:
 def _confirms_outcome(case: Case, pilot: Attempt) -> bool:
     """Whether it confirmed an effect whose postcondition asks for all that the manifest's outcome does."""
     wanted = _conjuncts(case.keys.outcome_readback)
-    confirmed = (effect for effect in pilot.result.get("effects", ()) if effect["outcome"] == "confirmed")
+    confirmed = (
+        effect
+        for effect in pilot.result.get("effects", ())
+        if effect["outcome"] == "confirmed" and effect["was_needed"]
+    )
     return any(wanted <= _conjuncts(effect["postcondition"]) for effect in confirmed)
 
 

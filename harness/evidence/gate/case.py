@@ -101,6 +101,15 @@ class Case:
         """Return the analyses of that axis's posterior, oldest first."""
         return [found for found in self.of_kind(kind) if is_same(self.posteriors[axis], found.posterior_sha256)]
 
+    def other_devices(self, attempt: Attempt) -> list[str]:
+        """Describe each of its drives whose serial number is not the one that the manifest names."""
+        devices = attempt.identities.get("devices") or {}
+        return [
+            f"{axis} has the serial number {found}, not {wanted}"
+            for axis, wanted in self.grant.devices.items()
+            if (found := devices.get(axis, {}).get("serial_number")) and str(found).lower() != wanted.lower()
+        ]
+
     def _put_aside(self, kind: str, path: str, source: str, reason: str, failed: bool) -> None:
         aside = {"kind": kind, "path": path, "source": source, "reason": str(reason), "failed": failed}
         self.set_aside.append(
@@ -145,6 +154,7 @@ class Case:
         for attempt in (attempt for attempt in self.holdings.attempts if analysis.has_read(attempt)):
             if self.keys.asset_id and attempt.asset not in (None, self.keys.asset_id):
                 yield f"its data, {attempt.name}, is of the asset {attempt.asset}, not {self.keys.asset_id}"
+            yield from (f"its data, {attempt.name}, is of another asset: {one}" for one in self.other_devices(attempt))
             if analysis.content.get("source") == HARDWARE != attempt.source:
                 yield f"it says hardware, but its data, {attempt.name}, is {attempt.source}"
 
@@ -195,10 +205,9 @@ class Case:
             return
         devices = attempt.identities.get("devices") or {}
         serials = {axis: devices[axis].get("serial_number") for axis in self.grant.devices if axis in devices}
+        yield from (f"it is of another asset: {one}" for one in self.other_devices(attempt))
         for axis, found in serials.items():
-            if found and str(found).lower() != (wanted := self.grant.devices[axis]).lower():
-                yield f"it is of another asset: {axis} has the serial number {found}, not {wanted}"
-            elif not found and attempt.passed:
+            if not found and attempt.passed:
                 yield f"nothing ties it to the asset {asset}: {axis} gave no serial number"
         is_tied = attempt.asset or serials or attempt.result["rig"] in (asset, *self.grant.rigs)
         if attempt.passed and not is_tied:

@@ -93,6 +93,16 @@ def _changes_from_world(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator
     ours, theirs = attempt.identities.get("world_hash"), mapped.get("world_hash")
     if ours and theirs and ours != theirs:
         yield f"its world's code ({short(ours)}) is not the code that was mapped ({short(theirs)})"
+    elif (own := attempt.identities.get("world_settings")) and (of_map := mapped.get("world_settings")):
+        varied = mapped["envelope"]["variables"]
+        changed = [
+            key for key, value in own["values"].items() if key not in varied and value != of_map["values"].get(key)
+        ]
+        changed += [
+            f"world.connect.{key}" for key, signal in own["connect"].items() if signal != of_map["connect"].get(key)
+        ]
+        if changed:
+            yield f"it has another {' and '.join(changed)} than the map, whose envelope does not vary that"
 
 
 def _too_short(shadow: Attempt, mapped: Mapping[str, Any]) -> Iterator[str]:

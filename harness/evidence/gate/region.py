@@ -87,6 +87,16 @@ def _carry_qualifications(case: Case, answer: Answer, episodes: Episodes) -> Non
     for note in content.get("notes") or ():
         answer.warn(f"The map says: {note.removesuffix('.')}")
     drawn_from = episodes.analysis.posterior_sha256
+    variables = content["envelope"]["variables"]
+    targets = {
+        key.split(".")[1]
+        for key, one in variables.items()
+        if one.get("distribution") == "posterior" and key.startswith("axes.")
+    }
+    owners = {axis for axis, chosen in case.posteriors.items() if chosen == drawn_from and axis}
+    if owners and targets and not owners & targets:
+        what = f"the map puts the posterior of {min(owners)} on {' and '.join(sorted(targets))}"
+        answer.lack(f"{what}; correct `posterior` in the study", commands.MAP)
     if drawn_from and (fixed := [axis for axis, chosen in case.posteriors.items() if chosen != drawn_from]):
         answer.warn(f"The map does not draw from a posterior of {', '.join(fixed)}: it uses the rig's twin")
 

@@ -134,7 +134,8 @@ def nothing_checked(record: Record, result: Result) -> Iterator[str]:
     expects = result["expect"] or result.get("effects") or record.plan.get("authority", {}).get("expect")
     if not expects and all(check.get("vacuous") for check in judged):
         yield (
-            "every check reads only the twin, or compares it with itself. Check the readback"
+            "every check reads only the twin or a world that the twin moves, or compares the twin with itself. "
+            "Check the readback"
             if judged
             else "the scenario has no checks"
         )

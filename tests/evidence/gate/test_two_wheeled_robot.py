@@ -125,7 +125,7 @@ def test_a_wheel_is_not_validated_by_the_other_wheels_data():
 
 @pytest.mark.parametrize(
     "change",
-    ["checks[0].between=[0 s, 0.5 s]", "effects[0].postcondition=world.speed < 9 m/s", "axes.left.gear_ratio=2"],
+    ["checks[0].between=[0 s, 0.5 s]", "effects[0].postcondition=world.range < 0.69 m", "axes.left.gear_ratio=2"],
 )
 def test_an_overridden_pilot_counts_only_with_a_waiver(change):
     complete("pilot")
@@ -146,7 +146,7 @@ def test_a_pilot_that_went_into_the_dock_is_refused_whatever_its_own_checks_say(
 
 def test_a_pilot_must_read_back_the_manifests_outcome():
     complete("pilot")
-    replace("pilot.scenario.yaml", "within: 2 s}", "within: 2 s, postcondition: world.speed < 9 m/s}")
+    replace("pilot.scenario.yaml", "within: 2 s}", "within: 2 s, postcondition: world.range < 0.69 m}")
     run("pilot.scenario.yaml")
     assert_refused(gate(), [8], "read back by the manifest's outcome_readback")
 
@@ -156,6 +156,14 @@ def test_a_pilot_must_read_back_the_manifests_outcome():
     [
         ("base.rig.yaml", "    node: 1\n", "    node: 1\n    gear_ratio: 2\n", "gives left another gear_ratio"),
         ("aisle.py", "9.81 *", "19.81 *", "is not the code that was mapped"),
+        (
+            "dock.scenario.yaml",
+            "aisle.py:aisle,",
+            "aisle.py:aisle, wheel_share: 0.5,",
+            "another world.wheel_share than",
+        ),
+        ("dock.scenario.yaml", "right: right.velocity", "right: left.velocity", "another world.connect.right than"),
+        ("dock.scenario.yaml", "100 Hz", "200 Hz", "another rate than the map"),
     ],
 )
 def test_a_pilot_on_another_machine_or_in_another_world_does_not_count(file, old, new, words):
@@ -163,6 +171,61 @@ def test_a_pilot_on_another_machine_or_in_another_world_does_not_count(file, old
     replace(file, old, new)
     run("pilot.scenario.yaml")
     assert_refused(gate(), [7, 8], words)
+
+
+def test_a_world_that_the_twins_move_tests_nothing():
+    replace(
+        "dock.scenario.yaml", "left.velocity, right: right.velocity", "left.twin.velocity, right: right.twin.velocity"
+    )
+    run("dock.scenario.yaml", codes=(3,))
+    assert open_run(runs_of("dock")[0]).reason_codes == ["no_checks"]
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        {"commands": {f"{wheel}.velocity": ["0 rad/s", "10 rad/s"] for wheel in ("left", "right")}},
+        {"devices": {"lft": "E00000000001"}},
+        {"maximum_traffic": 1},
+    ],
+    ids=lambda term: next(iter(term)),
+)
+def test_a_pilot_does_not_count_for_a_grant_that_would_have_refused_it(term):
+    complete()
+    edit_json(Path("release.json"), lambda keys: keys["authority"].update(term))
+    assert_refused(gate(), [7, 8], "no pilot run under this manifest's authority has passed")
+
+
+def test_a_pilot_counts_for_a_grant_whose_commands_it_kept_to():
+    complete()
+    commands = {f"{wheel}.velocity": ["-50 rad/s", "50 rad/s"] for wheel in ("left", "right")}
+    edit_json(Path("release.json"), lambda keys: keys["authority"].update(commands=commands))
+    assert gate()["decision"] == "rehearsal"
+
+
+def test_a_wrong_travel_does_not_raise_the_speed_that_a_pilot_reached():
+    edit_json(Path("release.json"), lambda keys: keys["authority"].update(maximum_speed_mps=2.1))
+    replace("pilot.scenario.yaml", "0.025 m/rad", "0.05 m/rad")
+    complete()
+    assert "the best had 1 m/s" in whats(gate()["missing"])
+
+
+def test_a_map_with_one_wheels_posterior_on_the_other_is_refused():
+    make_map("posterior.axis=right")
+    complete()
+    assert "the map puts the posterior of left on right" in whats(gate()["missing"])
+
+
+def test_a_stop_that_is_confirmed_before_anything_moved_is_not_tested():
+    replace("pilot.scenario.yaml", "world.range <= 0.7 m", "world.range >= 0.7 m")
+    run("pilot.scenario.yaml", codes=(3,))
+    assert open_run(runs_of("pilot")[0]).reason_codes == ["effect_not_tested"]
+
+
+def test_a_calibration_of_other_drives_does_not_count():
+    complete()
+    edit_json(Path("release.json"), lambda keys: keys["authority"].update(devices={"right": "E0000000000D"}))
+    assert "is of another asset: right has the serial number" in whats(gate()["missing"])
 
 
 def test_a_policy_that_shadows_itself_is_refused():

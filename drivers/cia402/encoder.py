@@ -252,14 +252,16 @@ def _poll(asked: Record, own: Record, state: Record, clock: Record, frames: Reco
 
 
 def _poll_slowly(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
-    turn = int(state.slow_polls) % (5 if own.polls_torque else 4)
+    count = int(state.slow_polls)
     state.slow_polls += 1
+    if own.polls_torque and count % 2 == 0:  # no TPDO carries it
+        sdo_channel.request(Obj.TORQUE_ACTUAL, 0, 0, Role.QUERY, own, state, clock, frames)
+        return
+    turn = (count // 2 if own.polls_torque else count) % 4
     commanding = asked.activity == Activity.COMMAND
     key, size, value = int(Obj.ERROR_CODE), 0, 0
     if turn == 1:
         key = Obj.BUS_VOLTAGE
-    elif turn == 4:  # no TPDO carries it
-        key = Obj.TORQUE_ACTUAL
     elif turn == 3 and own.temperature_key:
         key = int(own.temperature_key)
     elif turn == 0 and commanding:

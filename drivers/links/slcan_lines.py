@@ -108,9 +108,8 @@ def unpack_at_adapter(port: Record, start: int, frames: Record, now_ns: int) -> 
     is_whole = incoming_byte(port, end) == CR
     if is_whole and first in (_OPEN, _CLOSE) and end - start == 1:
         accepted = not (is_open and first == _OPEN)
-        port.framing[IS_OPEN] = (
-            _OPENED | (silence if is_lawicel else 0) if first == _OPEN else 0
-        )  # a CANable forgets M1
+        # A CANable forgets M1 when it is opened.
+        port.framing[IS_OPEN] = _OPENED | (silence if is_lawicel else 0) if first == _OPEN else 0
     elif is_whole and first == _LISTEN and end - start == 1:  # a CANable ignores it
         accepted = not is_open
         if accepted and is_lawicel:

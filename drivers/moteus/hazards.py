@@ -10,7 +10,9 @@ from twinrig.loop.primitives import Record
 _OF_TEXT = Hazard.CONFIGURE | Hazard.UNKNOWN
 
 
-def _hazards_of_write(register: int, value: float) -> int:
+def _hazards_of_write(register: int, value: float, own: Record) -> int:
+    if register in (Register.KP_SCALE, Register.KD_SCALE) and not own.kp:  # a multiple of gains that are not known
+        return Hazard.NONE if 0.0 <= value <= 1.0 else Hazard.RAISED_LIMIT
     if register == Register.MODE:
         return Hazard.NONE if value in (DriveMode.STOPPED, DriveMode.POSITION, DriveMode.BRAKE) else Hazard.UNKNOWN
     if register == Register.WATCHDOG:  # anything but 0 replaces the timeout that was proved
@@ -22,7 +24,7 @@ def _hazards_of_write(register: int, value: float) -> int:
     return Hazard.CONFIGURE if register >= Register.MODEL else Hazard.UNKNOWN
 
 
-def _hazards_of(frame: Record) -> int:
+def _hazards_of(frame: Record, own: Record) -> int:
     hazards, offset, commands = 0, 0, False
     while offset < frame.length:
         operation, kind, count, first, start, offset = multiplex.read_subframe(frame, offset)
@@ -31,22 +33,21 @@ def _hazards_of(frame: Record) -> int:
                 value = multiplex.read_value(
                     frame, start + (register - first) * multiplex.size_of(kind), kind, register
                 )
-                hazards |= _hazards_of_write(register, value)
+                hazards |= _hazards_of_write(register, value, own)
                 commands |= register != Register.MODE or value != DriveMode.STOPPED
         elif operation == multiplex.TEXT_TO_DRIVE and offset > start:
             hazards |= _OF_TEXT
         elif operation == multiplex.MALFORMED or (
             operation == multiplex.READ and not frame.id & multiplex.REPLY_WANTED
         ):
-            hazards |= (
-                Hazard.UNKNOWN
-            )  # with no reply wanted, the firmware takes a read's operands for further subframes
+            # With no reply wanted, the firmware takes a read's operands for further subframes.
+            hazards |= Hazard.UNKNOWN
     is_broadcast = frame.id & multiplex.BROADCAST_NODE == multiplex.BROADCAST_NODE
     return hazards | (Hazard.BROADCAST if is_broadcast and commands else 0)
 
 
-@block(parameters=["node", "prefix"], memories=[QUEUE])
+@block(parameters=["node", "prefix", "kp"], memories=[QUEUE])
 def mark_hazards(_i: Record, _o: Record, own: Record, _s: Record, _c: Record, frames: Record) -> None:
     for index in range(frames.count):
         if multiplex.is_addressed_to(frame_at(frames, index), own.prefix, own.node):
-            frame_at(frames, index).hazards = _hazards_of(frame_at(frames, index))
+            frame_at(frames, index).hazards = _hazards_of(frame_at(frames, index), own)

@@ -86,9 +86,11 @@ def _push_limit(
         seal(frame)
 
 
-def _poll(frames: Record, clock: Record, own: Record, state: Record, lacks_settings: bool) -> None:
+def _poll(frames: Record, clock: Record, own: Record, state: Record, activity: int, lacks_settings: bool) -> None:
     state.ticks += 1
-    if own.node < 0 and state.ticks < own.poll_every:
+    # The proof of the watchdog needs a prompt answer, however low the feedback rate is.
+    is_urgent = activity == Activity.POLL and clock.now_s >= state.slow_poll_s + SLOW_POLL_S
+    if own.node < 0 and state.ticks < own.poll_every and not is_urgent:
         return
     state.ticks = 0.0
     if clock.now_s >= state.slow_poll_s:
@@ -118,7 +120,7 @@ def encode(
     if asked.activity == Activity.CUT:
         _push_setpoint(frames, clock, own, Command.SET_CURRENT, 0.0, Role.STOP)
     # Before any setpoint that could wipe out the sign of a timeout.
-    _poll(frames, clock, own, state, is_driving and math.isnan(values_of(settings)[0]))
+    _poll(frames, clock, own, state, asked.activity, is_driving and math.isnan(values_of(settings)[0]))
     limit_a = asked.torque_limit / own.torque_constant
     for_speed_loop = own.node < 0 and asked.activity == Activity.COMMAND and asked.mode == Mode.VELOCITY
     is_changed = abs(limit_a - asked.sent_torque_limit / own.torque_constant) > _SAME_CURRENT_A + 1e-6 * limit_a

@@ -210,6 +210,9 @@ class Arming:
     def _hand_over(self) -> Procedure[None]:
         self._order("wanted", Activity.COMMAND)
         yield Wait(2 * self._pump.machine.period_s)
+        # A polled torque gives way to the requests of arming, and must be fresh again when the checks begin.
+        torque_age, max_age_s = f"{self._name}.torque_age", self._axis.limits.readback_age
+        yield Until(lambda: not max_age_s / 2 < self._pump[torque_age] < math.inf, self._patience_s)
 
     def _take_origin(self) -> Procedure[None]:
         """The drive's positions are shifted to agree with its truth, and both to start at 0 if the rig wants that."""

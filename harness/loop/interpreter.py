@@ -5,6 +5,7 @@ It gives `primitives` their bodies through ctypes. A tick then takes millisecond
 
 import ctypes
 import struct
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -16,6 +17,16 @@ from twinrig.loop.primitives import LibcFunction, Primitive
 Entry = Callable[[int, int], int]
 _entries: list[Entry] = []
 _FLOATS, _INTEGERS = ctypes.POINTER(ctypes.c_double), ctypes.POINTER(ctypes.c_int64)
+
+
+class _Stack(threading.local):
+    """Compiled code may keep only the address of a stack record, so each is kept until its block returns."""
+
+    def __init__(self) -> None:
+        self.records: list[Any] = []
+
+
+_stack = _Stack()
 
 
 class _MixedRecord(ctypes.Structure):
@@ -42,6 +53,18 @@ def _c_type(dtype: np.dtype[Any]) -> Any:
     return type("Record", (base,), {"_layout_": "ms", "_pack_": 1, "_fields_": fields})
 
 
+def _stack_record(dtype: np.dtype[Any]) -> Any:
+    _stack.records.append(_c_type(dtype)())
+    return _stack.records[-1]
+
+
+def _call_entry(handle: int, first: int, second: int) -> int:
+    depth = len(_stack.records)
+    result = _entries[handle - 1](first, second)
+    del _stack.records[depth:]
+    return result
+
+
 def _gather(record: Any, table: Any, rows: Any, first: int, lane: int) -> None:
     count = ctypes.sizeof(record) // 8
     struct.pack_into(f"{count}d", record, 0, *[table[row + lane] for row in rows[first : first + count]])
@@ -60,14 +83,14 @@ def _float32_to_bits(value: float) -> int:
 _BODIES: dict[str, Callable[..., Any]] = {
     "record_at": lambda address, dtype: _c_type(dtype).from_address(int(address)),
     "address_of": ctypes.addressof,
-    "stack_record": lambda dtype: _c_type(dtype)(),
+    "stack_record": _stack_record,
     "floats_at": lambda address: ctypes.cast(int(address), _FLOATS),
     "integers_at": lambda address: ctypes.cast(int(address), _INTEGERS),
     "copy_bytes": lambda target, source, count: ctypes.memmove(int(target), int(source), int(count)),
     "gather": _gather,
     "scatter": _scatter,
     "next_lane": lambda: None,
-    "call_entry": lambda handle, first, second: _entries[handle - 1](first, second),
+    "call_entry": _call_entry,
     "fence": lambda: None,
     "errno": ctypes.get_errno,
     "float32_from_bits": lambda bits: struct.unpack("<f", struct.pack("<I", bits & 0xFFFFFFFF))[0],

@@ -165,7 +165,8 @@ class Machine:
         if self.blueprint.tick_code:
             loader.call(self.link_here(), self.address, ticks)
         else:
-            run_ticks(self.address, ticks)
+            with np.errstate(all="ignore"):  # compiled code wraps integers and makes NaN without a warning
+                run_ticks(self.address, ticks)
 
 
 def _make_robust_mutex(address: int) -> None:

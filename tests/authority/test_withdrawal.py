@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -19,6 +20,7 @@ from support.waiting import wait_for
 from twinrig.cli import app
 from twinrig.evidence.ledger.store import Ledger
 from twinrig.evidence.run import open_run
+from twinrig.files.state import state_path
 
 SIM = {"rig": "sim", "form": "sim"}
 WHO = ("--by", "test lead", "--reason", "the coupling was tightened")
@@ -147,3 +149,30 @@ def test_the_engine_enters_the_withdrawal_if_the_supervisor_cannot(lab):
         (entry,) = wait_for(lambda: ledger.entries("run"), "the run is in the ledger")
     assert level(lab) == "withdrawn"
     assert open_run(lab.runs / entry.subject).result["stop"]["confirmed"]
+
+
+def test_a_withdrawal_holds_in_every_folder_of_runs_and_every_copy_of_the_ledger(lab):
+    scenario, first = pilot(lab), lab.runs
+    assert lab.run(scenario, **SIM).verdict == "pass"
+    copy = shutil.copytree(first, lab.folder / "copy")
+    assert authority(lab, "withdraw", ASSET, *WHO)[0] == 0
+    for folder in (copy, lab.folder / "new"):
+        lab.runs = folder
+        assert (reasons_refused(lab.run(scenario, **SIM)), level(lab)) == ({"withdrawn"}, "withdrawn")
+    assert authority(lab, "restore", ASSET, *WHO)[0] == 0
+    assert lab.run(scenario, **SIM).verdict == "pass"
+    lab.runs = first  # its ledger has not seen the restoration
+    assert level(lab) == "withdrawn"
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ({"format": 1, "asset_id": ASSET, "withdrawal": {"level": "reduced", "id": "5a", "time": ""}}, "reduced"),
+        ({"format": 2}, "withdrawn"),
+    ],
+)
+def test_a_stored_mark_is_read_and_an_unknown_one_withdraws(lab, stored, expected):
+    assert lab.run(pilot(lab), **SIM).verdict == "pass"
+    state_path(f"asset {ASSET}", ".5a.withdrawal").write_text(json.dumps(stored))
+    assert level(lab) == expected

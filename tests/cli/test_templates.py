@@ -141,6 +141,7 @@ def test_the_service_has_real_time_limits_and_stops_every_rig(project, monkeypat
     (program, *start), *after = map(unit_words, service["ExecStart"] + service["ExecStopPost"])
     assert os.access(program, os.X_OK) and [words[1:] for words in after[:1]] == STOPS
     assert [line.startswith("-") for line in service["ExecStopPost"]] == [False, True]
+    assert [unit_words(line)[1:] for line in service["ExecStop"]] == STOPS
     assert all(accepted(words[1:]) for words in after)
     assert_runs_the_campaign(start)
 

@@ -1,6 +1,9 @@
 """The fdcanusb's lines, at both ends."""
 
+import os
 import random
+import threading
+import tty
 
 import pytest
 
@@ -88,3 +91,24 @@ def test_fuzzed_lines_cost_only_themselves(monkeypatch, checksum):
             assert [(frame.id, frame.data) for frame in found] == [(frame.id, frame.data) for frame in wanted]
             reader.receiver.port["outgoing_count"] = 0
     assert host.receiver.port["garbled"] >= 500
+
+
+@pytest.mark.parametrize(
+    ("reply", "burst_frames", "levels"),
+    [(b"0\r\n", 10, ["problem"]), (b"0\r\n", 5, ["warning"]), (b"rcv 100 00\r\n1\r\n", 10, []), (b"", 10, [])],
+)
+def test_an_adapter_that_does_not_retransmit_is_found(reply, burst_frames, levels):
+    adapter, host = os.openpty()
+    tty.setraw(host)
+
+    def answer_the_query():
+        heard = b""
+        while b"conf get can.automatic_retransmission\n" not in heard:
+            heard += os.read(adapter, 4096)
+        os.write(adapter, reply)
+
+    threading.Thread(target=answer_the_query, daemon=True).start()
+    findings = list(Fdcanusb(interface="fdcanusb", channel=os.ttyname(host)).examine_adapter(burst_frames))
+    os.close(adapter)
+    os.close(host)
+    assert [finding.level for finding in findings] == levels

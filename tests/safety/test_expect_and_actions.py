@@ -67,7 +67,10 @@ def virtual_rig(lab, action):
 def test_a_command_runs_beside_the_rig_file_with_no_shell(lab):
     words = [sys.executable, "-c", "import sys, os; print(os.getcwd(), sys.argv[1])", "$HOME; `x`"]
     run = lab.run(
-        lab.scenario(actions=[{"at": "0.2 s", "do": "supply"}]), virtual_rig(lab, {"command": words}), None, arm=True
+        lab.scenario(actions=[{"at": "0.2 s", "do": "supply"}]),
+        virtual_rig(lab, {"command": words, "public": True}),
+        None,
+        arm=True,
     )
     assert run.result["actions"] == [
         {"name": "supply", "time_s": 0.2, "worked": True, "output": f"{lab.folder} $HOME; `x`"}

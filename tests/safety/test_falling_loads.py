@@ -6,9 +6,10 @@ import signal
 import numpy as np
 import pytest
 
-from support.lab import profile
+from support.lab import EMULATED_RIGS, profile
 from support.stalls import must_stop
 from support.waiting import wait_for
+from twinrig import FileError
 from twinrig.bench.stop import load_rig_to_stop
 
 ARM = {"axes.wheel.twin.gravity_torque": "0.1 N*m", "axes.wheel.twin.velocity_integrator_gain": "0.5 N*m/rad"}
@@ -16,8 +17,8 @@ PARK = ARM | {"axes.wheel.stop.park": {"position": "0 rad", "velocity": "3 rad/s
 BRAKE = ARM | {
     "axes.wheel.twin.gravity_angle": "90 deg",
     "axes.wheel.stop.brake": {"engage": "clamp", "release": "free"},
-    "actions.clamp": {"emulate": "brake_on"},
-    "actions.free": {"emulate": "brake_off"},
+    "actions.clamp": {"emulate": "brake_on", "takes": "0 s"},
+    "actions.free": {"emulate": "brake_off", "takes": "0 s"},
 }
 LIFT = profile("position", ("0 s", "0 rad"), ("0.5 s", "1.5 rad"))
 FORMS = pytest.mark.parametrize("form", ["sim", "lockstep"])
@@ -50,6 +51,36 @@ def test_a_brake_holds_the_load_whenever_the_drive_does_not(lab, form):
     assert run.reasons == []
     assert [action["name"] for action in run.result["actions"]] == ["clamp", "free", "clamp"]
     assert live.emulator("motor.position") == pytest.approx(run["wheel.position"][-1], abs=0.1)
+
+
+SLOW_BRAKE = {key: value for key, value in BRAKE.items() if "gravity" not in key} | {
+    "axes.wheel.twin.offset": "-0.1 N*m"
+}
+SLOW_BRAKE |= {f"actions.{name}.takes": "0.3 s" for name in ("clamp", "free")}
+
+
+@pytest.mark.parametrize("command", ["velocity", "position"])
+@pytest.mark.parametrize("rig", [rig for rig in EMULATED_RIGS if "vesc" not in rig])
+def test_every_drive_holds_its_load_while_a_slow_brake_opens_and_closes(lab, rig, command):
+    still = lab.scenario(policy=profile(command, ("0 s", "0 rad" if command == "position" else "0 rad/s")))
+    live = lab.start(still, lab.rig(rig, SLOW_BRAKE))
+    assert live.emulator("motor.true_position") > -0.21  # a moteus has only its spring, of 0.5 N*m/rad
+    before = live.until(0.99).emulator("motor.true_position")
+    assert live.wait().reasons == []
+    assert live.emulator("motor.true_position") > before - (0.21 if "moteus" in rig else 0.02)
+
+
+@pytest.mark.parametrize("rig", ["emulated-vesc", "emulated-vesc-can"])
+@pytest.mark.parametrize("keys", [BRAKE, PARK], ids=["brake", "park"])
+def test_a_drive_that_cannot_hold_is_refused_a_load(lab, rig, keys):
+    with pytest.raises(FileError, match="needs a drive that can hold a load still"):
+        lab.session(rig=lab.rig(rig, keys), form="sim")
+
+
+def test_a_load_that_sinks_while_it_is_held_is_not_green(lab):
+    soft = SLOW_BRAKE | {"axes.wheel.kp": "0.05 N*m/rad"}
+    run = lab.run(lab.scenario(policy=profile("velocity", ("0 s", "0 rad/s"))), lab.rig("emulated-moteus", soft))
+    assert (run.verdict, "while the drive held it" in run.reasons[0]) == ("aborted", True)
 
 
 def test_the_brake_is_engaged_at_once_when_the_drive_faults(lab):

@@ -241,6 +241,7 @@ class AxisWiring:
         rules |= {"hold_mode": self._axis.hold_mode, "feedback_lag_s": self._axis.feedback_lag_s}
         # A position limit counts on the whole torque, whatever that does to the supply.
         rules["backs_off"] = self._axis.needs_arming and math.isinf(self._axis.limits.position[0])
+        rules["max_voltage"] = self._axis.limits.bus_voltage[1]
         rules["max_status_age"] = self._max_status_age_s
         rules["idle_within"] = max(stop.idle_within, self._max_status_age_s)
         self._program.add(self.row("stop"), stopping.choose_activity, reads, writes, rules)

@@ -13,7 +13,10 @@ _PROGRESS_SHARE = 0.98  # the speed must fall below this share of its last mark 
 _STALLED_S, _STALLED_UNDER_LOAD_S = 0.5, 0.02
 _SETTLE_S = 0.3  # a held load that does not come to rest in this time gets its brake anyway
 _RAMP_S = 0.04  # so that a rise of the bus voltage is seen before the full power flows back
-_BACK_OFF_FROM, _COAST_FROM = 1.05, 1.15  # of the bus voltage at arming
+_SLOWEST_VOLTAGE_S = 0.2  # a stop does not wait for readings that are rarer than this
+_MAX_RISE_SHARE = 0.15  # of the bus voltage at arming
+_HEADROOM_SHARE = 0.6  # of the way to the rig's voltage limit; the rest is for the delay of the readback
+_BACK_OFF_SHARE = 1 / 3  # of the allowed rise, at which the torque begins to fall
 _TORQUE_STEPS = 4.0  # few, since some drives take each new limit as a request of its own
 
 
@@ -50,16 +53,29 @@ def _is_trusted(axis: Record, stop: Record, braking_s: float) -> bool:
     return bool(axis.age <= stop.max_age or (math.isinf(axis.age) and braking_s <= stop.max_age))
 
 
-def _torque_share(axis: Record, state: Record, braking_s: float) -> float:
-    rise = axis.bus_voltage / state.armed_voltage if state.armed_voltage > 0.0 and axis.bus_voltage > 0.0 else 1.0
-    share = min(braking_s / _RAMP_S + 1e-9, (_COAST_FROM - rise) / (_COAST_FROM - _BACK_OFF_FROM))
+def _ramp_share(axis: Record, state: Record, braking_s: float) -> float:
+    """Each step of the torque waits for a reading of the bus voltage, on a drive that reports one."""
+    if axis.bus_voltage_age < state.voltage_age_s:
+        state.voltage_period_s = state.voltage_age_s
+    state.voltage_age_s = axis.bus_voltage_age
+    if not axis.bus_voltage_age < _SLOWEST_VOLTAGE_S:
+        return float(braking_s / _RAMP_S + 1e-9)
+    ramp_s = max(_RAMP_S, _TORQUE_STEPS * min(state.voltage_period_s, _SLOWEST_VOLTAGE_S))
+    return float(max(braking_s - axis.bus_voltage_age, 1e-9) / ramp_s)
+
+
+def _torque_share(axis: Record, stop: Record, state: Record, braking_s: float) -> float:
+    share, rise_v = _ramp_share(axis, state, braking_s), axis.bus_voltage - state.armed_voltage
+    allowed_v = min(_MAX_RISE_SHARE * state.armed_voltage, _HEADROOM_SHARE * (stop.max_voltage - state.armed_voltage))
+    if rise_v > 0.0 and allowed_v > 0.0:
+        share = min(share, (1.0 - rise_v / allowed_v) / (1.0 - _BACK_OFF_SHARE))
     return math.ceil(clamp(share, 0.0, 1.0) * _TORQUE_STEPS) / _TORQUE_STEPS
 
 
 def _brake(axis: Record, outputs: Record, stop: Record, state: Record, braking_s: float) -> int:
     if abs(axis.velocity) <= stop.rest_velocity:
         return Activity.CUT
-    share = _torque_share(axis, state, braking_s) if stop.backs_off else 1.0
+    share = _torque_share(axis, stop, state, braking_s) if stop.backs_off else 1.0
     if not share or braking_s - state.slowed_s > _STALLED_S + stop.feedback_lag_s:
         outputs.abandoned = Abandoned.NOT_SLOWING if share else Abandoned.BUS_VOLTAGE
         return Activity.CUT

@@ -34,8 +34,7 @@ def _note_extremes(asked: Record) -> None:
     asked.most_velocity = _larger(asked.most_velocity, asked.velocity)
     asked.most_torque = _larger(asked.most_torque, asked.torque)
     asked.most_torque_limit = _larger(asked.most_torque_limit, asked.torque_limit if asked.enabled else 0.0)
-    if asked.mode == Mode.IMPEDANCE:
-        asked.most_kp, asked.most_kd = _larger(asked.most_kp, asked.kp), _larger(asked.most_kd, asked.kd)
+    asked.most_kp, asked.most_kd = _larger(asked.most_kp, asked.kp), _larger(asked.most_kd, asked.kd)
     if asked.mode >= Mode.POSITION and asked.fed_time > 0.0:
         asked.least_position = min(asked.least_position, asked.position)
         asked.most_position = max(asked.most_position, asked.position)

@@ -50,6 +50,7 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "must_coast",
         "drive_position",
         "bus_voltage",
+        "bus_voltage_age",
     ],
     writes=[
         "activity",
@@ -86,6 +87,7 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "hold_mode",
         "feedback_lag_s",
         "backs_off",
+        "max_voltage",
     ],
     state={
         "began_s": math.nan,
@@ -95,6 +97,8 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "held_s": math.inf,
         "was_healthy": 0.0,
         "armed_voltage": math.nan,
+        "voltage_age_s": 0.0,
+        "voltage_period_s": 0.0,
         "marked_speed": math.inf,
         "slowed_s": 0.0,
         "fixed_s": math.inf,

@@ -26,6 +26,7 @@ _USUAL: list[Benchmark] = [
     deadlines.lateness,
     rates.rate,
     deaths.kill,
+    deaths.stop,
     startup.startup,
     cost.drivers,
     cost.axes,

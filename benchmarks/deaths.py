@@ -1,4 +1,4 @@
-"""How soon a motor is told to stop once a process is killed."""
+"""How soon a motor is told to stop once a process is killed, or by `twinrig stop`."""
 
 import contextlib
 import multiprocessing
@@ -6,19 +6,22 @@ import os
 import select
 import signal
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.pacing import at_priority
-from benchmarks.workbench import Workbench, baseline_process, far_end, next_line, rig_tree
+from benchmarks.workbench import FarEnd, Workbench, baseline_process, far_end, next_line, rig_tree
 from twinrig.bench import realtime
 from twinrig.bench.assembly.run import Assembly
 from twinrig.bench.emulation import Emulation
 from twinrig.bench.options import Options
 from twinrig.bench.session import Session
 from twinrig.evidence.record import read_events
+from twinrig.loop.cache import cache_folder
 
 _TURNING_RAD_S, _AT_REST_RAD_S = 5.0, 0.1
 _WATCH_S, _PATIENCE_S = 100e-6, 20.0
@@ -43,6 +46,42 @@ def kill(bench: Workbench) -> Iterator[Figure | str]:
             for name, reduce in (("median", statistics.median), ("worst", max)):
                 yield Figure(f"{victim}: {name} of {kills} kills", "ms", reduce(ours_ms), reduce(watchdog_ms), most=10)
     yield "these include the frame's time on the wire, and up to one period each of the emulator and of its watcher"
+
+
+def stop(bench: Workbench) -> Iterator[Figure]:
+    """From typing `twinrig stop` until a turning drive is disabled. Baseline: the same, with its code compiled."""
+    rig = rig_tree()
+    rig["axes"]["wheel"] |= {"stop": {"method": "coast"}}
+    rig["axes"]["wheel"]["emulator"]["watchdog"] = "0 s"
+    corrupt = bench.new_folder()
+    for path in filter(Path.is_file, cache_folder().rglob("*")):
+        (corrupt / path.relative_to(cache_folder())).parent.mkdir(parents=True, exist_ok=True)
+        (corrupt / path.relative_to(cache_folder())).write_bytes(path.read_bytes()[:100])
+    caches = {"empty": bench.new_folder(), "corrupt": corrupt, "unwritable": bench.write(".file", "") / "cache"}
+    repeats = 1 if bench.quick else 5
+    with far_end(bench.write(".rig.yaml", rig)) as far:
+        served = bench.write(".rig.yaml", far.emulation.rig_document().to_yaml())
+
+        def median_s(cache: Path) -> float:
+            return statistics.median(_time_stop_s(far, served, cache) for _ in range(repeats))
+
+        warm_s = median_s(cache_folder())
+        for name, cache in caches.items():
+            yield Figure(f"{name} cache, median of {repeats}", "s", median_s(cache), warm_s, most=round(warm_s + 1, 2))
+
+
+def _time_stop_s(far: FarEnd, rig_file: Path, cache: Path) -> float:
+    with baseline_process("odrive", far, _PATIENCE_S):  # which is killed, and leaves the motor running
+        _await_turning(far.emulation)
+    environment = os.environ | {"TWINRIG_CACHE": str(cache), "PYTHONDONTWRITEBYTECODE": ""}
+    began_s = time.monotonic()
+    command = [sys.executable, "-m", "twinrig", "stop", str(rig_file)]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
+        _await(lambda: not far.emulation["wheel", "firmware.enabled"], "the drive to be disabled")
+        took_s = time.monotonic() - began_s
+    if process.returncode:
+        raise Unmeasured("the stop was not confirmed")
+    return took_s
 
 
 def _supervise(assembly: Assembly, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Running scenarios from Python: on their own, or through the `bench` fixture."""
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -18,10 +19,9 @@ from twinrig.bench.wanted import RunNotPassed, Wanted
 from twinrig.evidence.history import EXPECTED
 from twinrig.evidence.run import Run
 from twinrig.evidence.verdict import Verdict
-from twinrig.files.errors import FileError
+from twinrig.files.errors import FileError, Problem
 from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.rig import Rig, is_rig_override, load_rig
-from twinrig.files.safeguards import GUARDING_PARAMETER
 from twinrig.loop.cache import Progress
 
 __all__ = ["Bench", "LiveRun", "RunNotPassed", "Wanted", "run"]
@@ -39,8 +39,10 @@ def _refuse_changed_guards(rig: Rig, options: Options) -> None:
     written = load_rig(options.rig, options.form, filter(is_rig_override, options.overrides))
     for name, axis in rig.axes.items():
         for parameter, _ in axis.configure.items() ^ written.axes[name].configure.items():
-            if GUARDING_PARAMETER.search(parameter):
-                raise FileError(f"set axes.{name}.configure: a test cannot change {parameter}. Edit the rig.")
+            try:
+                written.axes[name].check_test_may_set(parameter)
+            except Problem as problem:
+                raise FileError(f"set axes.{name}.configure: {parameter} {problem}") from None
 
 
 def run(
@@ -57,6 +59,8 @@ def run(
     wait: bool = False,
 ) -> Run:
     """Run a scenario, and return it whatever its verdict. The arguments are the options of `twinrig run`."""
+    test = CURRENT_TEST.get()
+    require = require or (test.require if test else None)
     options = Options(rig, form, arm, seed, _assignments(set), labels or {}, Path(runs), require, wait)
     assembly = prepare(scenario, options)
     compile_run(assembly)
@@ -64,8 +68,11 @@ def run(
         session = Session(assembly, options)
         session.start()
         finished = session.wait()
-    if test := CURRENT_TEST.get():
+    if test:
         test.verdicts[finished.path] = finished.verdict
+        if finished.verdict != Verdict.PASS:
+            test.unread[finished.path] = finished.reasons[0]
+            finished.on_verdict_read = functools.partial(test.unread.pop, finished.path, None)
     return finished
 
 

@@ -166,7 +166,7 @@ def _progress(config: pytest.Config) -> Any:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, Any, Any]:
     __tracebackhide__ = True
-    item.stash[_OUTCOME] = TestOutcome(item.nodeid)
+    item.stash[_OUTCOME] = TestOutcome(item.nodeid, item.config.option.twinrig_require)
     CURRENT_TEST.set(item.stash[_OUTCOME])
     try:
         return (yield)
@@ -211,6 +211,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
         item.stash[_WENT_RED] = Verdict.INVALID
         item.user_properties.append((NO_RUN_PROPERTY, True))
         pytest.fail("it began no run with `bench`, and --require asks for hardware", pytrace=False)
+    for folder, reason in item.stash[_OUTCOME].unread.items():
+        verdict = item.stash[_WENT_RED] = item.stash[_OUTCOME].verdicts[folder]
+        pytest.fail(f"its run {folder.name} was {verdict}, and it never read that: {reason}", pytrace=False)
     return result
 
 

@@ -38,6 +38,7 @@ from twinrig.loop.procedure import Expect, Listen, Procedure, Refusal, Wait
 _LISTEN_S, _SLOW_HEARTBEAT_S = 0.12, 1.0
 _CYCLE_TIME_WAIT_S = 0.2
 _POLLS_PER_READBACK = 4
+_LOOP_GAIN_INDICES = (0x60F6, 0x60F9, 0x60FB)  # of the torque, velocity and position loops
 _RATING_TOLERANCE = 0.01
 _EMULATOR_SERIAL_NUMBER = 0xE0000000
 _ENABLING = (
@@ -172,6 +173,10 @@ class Cia402(Cia402Keys):
             found = f"something else on the bus is sending SYNC, or commanding node {self.node}"
             yield other_commander(found)
 
+    def is_loop_gain(self, parameter: str) -> bool:
+        named = parameters.Parameter.named(parameter, self.entries)
+        return named.key >> 8 in _LOOP_GAIN_INDICES or bool(named.entry and super().is_loop_gain(named.entry.name))
+
     def check_parameter(self, name: str, value: str | None) -> None:
         parameter = parameters.Parameter.named(name, self.entries)
         if value is not None:
@@ -188,6 +193,10 @@ class Cia402(Cia402Keys):
 
     def prepare(self) -> Procedure[None]:
         return preparation.prepare(self, self._client)
+
+    def read_setting(self, name: str) -> Procedure[str]:
+        yield from self._client.command(Nmt.PRE_OPERATIONAL)
+        return (yield from Settings(self._client).read(name)) or (yield from self.read_parameter(name))
 
     def restore_setting(self, name: str, value: str) -> Procedure[None]:
         yield from self._client.command(Nmt.PRE_OPERATIONAL)

@@ -252,6 +252,9 @@ def _poll(asked: Record, own: Record, state: Record, clock: Record, frames: Reco
 
 
 def _poll_slowly(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+    if asked.activity == Activity.BRAKE:  # the stop backs off as it rises
+        sdo_channel.request(Obj.BUS_VOLTAGE, 0, 0, Role.QUERY, own, state, clock, frames)
+        return
     count = int(state.slow_polls)
     state.slow_polls += 1
     if own.polls_torque and count % 2 == 0:  # no TPDO carries it

@@ -4,6 +4,8 @@ from twinrig.drivers.cia402.codec import RAD_S_PER_RPM, expedited_size, find_pdo
 from twinrig.drivers.cia402.layout import COUNT, ENTRIES
 from twinrig.drivers.cia402.objects import (
     COMMANDS,
+    FLASH_INDICES,
+    FLASH_SIGNATURES,
     LSS_ID,
     MODE_CODE_SUM,
     NEXT_SEGMENT,
@@ -12,6 +14,7 @@ from twinrig.drivers.cia402.objects import (
     Nmt,
     Obj,
     Sdo,
+    is_address,
 )
 from twinrig.loop.axis import LIMIT_ROUNDING, Mode
 from twinrig.loop.block import block, values_of
@@ -20,25 +23,26 @@ from twinrig.loop.layout import VALUES
 from twinrig.loop.primitives import Record
 
 _COMMAND_KEYS = tuple(int(key) for key in COMMANDS)
-_SAVING_INDICES = (0x1010, 0x1011, 0x1F50, 0x1F51)
-_SAVE, _LOAD = (int.from_bytes(word, "little") for word in (b"save", b"load"))
+_FIRST_FACTOR, _LAST_FACTOR, _POLARITY = 0x6089, 0x6097, 0x607E
 
 
 def _hazards_of_write(key: int, value: int, own: Record) -> int:
     if key == own.limit_key:
         return Hazard.NONE if value * own.torque_step_nm <= LIMIT_ROUNDING * own.most_torque else Hazard.RAISED_LIMIT
     if key == Obj.MAX_SPEED:
-        return Hazard.NONE if (value - 1) * RAD_S_PER_RPM <= own.most_velocity else Hazard.RAISED_LIMIT
+        return Hazard.NONE if value and (value - 1) * RAD_S_PER_RPM <= own.most_velocity else Hazard.RAISED_LIMIT
     if key == Obj.MODE:  # the setpoints of the other modes are not decoded
         return Hazard.NONE if value == 0 or Mode.TORQUE <= MODE_CODE_SUM - value <= Mode.POSITION else Hazard.UNKNOWN
     if key in _COMMAND_KEYS or key >> 8 < 0x1000:  # the lowest are padding
         return Hazard.NONE
-    if key >> 8 in _SAVING_INDICES or value in (_SAVE, _LOAD):
+    if key >> 8 in FLASH_INDICES or value in FLASH_SIGNATURES:
         return Hazard.SAVE
-    if 0x1200 <= key >> 8 < 0x1300:
+    if is_address(key >> 8):
         return Hazard.READDRESS
-    # A vendor's own object may do anything, and an offset moves the axis past the check of its target.
-    return Hazard.CONFIGURE | (Hazard.UNKNOWN if 0x2000 <= key >> 8 < 0x6000 or key == Obj.POSITION_OFFSET else 0)
+    # A vendor's own object may do anything. Another PDO map, unit or offset changes what a checked setpoint means.
+    is_unchecked = 0x2000 <= key >> 8 < 0x6000 or 0x1400 <= key >> 8 < 0x1C00 or key == Obj.POSITION_OFFSET
+    is_unchecked |= _FIRST_FACTOR <= key >> 8 <= _LAST_FACTOR or key >> 8 == _POLARITY
+    return Hazard.CONFIGURE | (Hazard.UNKNOWN if is_unchecked else 0)
 
 
 def _hazards_of_sdo(frame: Record, own: Record) -> int:

@@ -205,3 +205,12 @@ def word_of(controlword: int) -> int:
     if not controlword & 0x04:
         return 0x02
     return controlword & 0x0F if controlword & 0x01 else 0x06
+
+
+FLASH_INDICES = (0x1010, 0x1011, 0x1F50, 0x1F51)  # store, restore defaults, and program download
+FLASH_SIGNATURES = (int.from_bytes(b"save", "little"), int.from_bytes(b"load", "little"))
+
+
+def is_address(index: int) -> bool:
+    """Whether the object sets the id of its EMCY or its SDO frames."""
+    return index == 0x1014 or 0x1200 <= index < 0x1300

@@ -8,15 +8,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from twinrig.drivers.cia402.description import Entry, parse_key
-from twinrig.drivers.cia402.objects import COMMANDS, PDO_INDICES, SIGNED, Obj
+from twinrig.drivers.cia402.objects import (
+    COMMANDS,
+    FLASH_INDICES,
+    FLASH_SIGNATURES,
+    PDO_INDICES,
+    SIGNED,
+    Obj,
+    is_address,
+)
 from twinrig.drivers.cia402.sdo import Client
 from twinrig.files.document import suggest
 from twinrig.files.errors import Problem
 from twinrig.loop.procedure import Procedure, Refusal
 
-_FLASH_INDICES = (0x1010, 0x1011, 0x1F50, 0x1F51)  # store, restore defaults, and program download
-_SIGNATURES = (int.from_bytes(b"save", "little"), int.from_bytes(b"load", "little"))
-_ADDRESS_INDICES = (0x1014, *range(0x1200, 0x1300))
 # Vendors keep these in objects of their own, which only their names give away.
 _LASTING = re.compile(r"node.?(id|address|number)|baud|bit.?rate|\b(save|store|restore|erase)\b", re.IGNORECASE)
 _DRIVERS_OWN = (
@@ -60,7 +65,7 @@ class Parameter:
                 raise Problem(f"is not in the `eds`. {suggest(name, [entry.name for entry in entries.values()])}")
             key = keys[0]
         assert key is not None
-        if key >> 8 in _FLASH_INDICES:
+        if key >> 8 in FLASH_INDICES:
             raise Problem("stores or erases the drive's settings, which twinrig never does. Delete it.")
         if entries is not None and key not in entries:
             raise Problem("is not in the `eds`. Correct it, or use the file for this drive's firmware.")
@@ -71,11 +76,11 @@ class Parameter:
     def check_value(self, text: str) -> None:
         if self.key in _DRIVERS_OWN or self.key >> 8 in PDO_INDICES:
             raise Problem("is set by the driver, from the rig's keys. Change those instead.")
-        if self.key >> 8 in _ADDRESS_INDICES or (self.entry and _LASTING.search(self.entry.name.replace("_", " "))):
+        if is_address(self.key >> 8) or (self.entry and _LASTING.search(self.entry.name.replace("_", " "))):
             raise Problem("would save, erase or re-address, which twinrig never does. Delete it.")
         if self.entry and not (self.entry.writable and self.entry.format):
             raise Problem("is read-only, or not a number of up to 32 bits. Move it to `snapshot`.")
-        if self._encode(text, self.size or 4) in _SIGNATURES:
+        if self._encode(text, self.size or 4) in FLASH_SIGNATURES:
             raise Problem("is the signature that stores or erases settings, which twinrig never sends. Delete it.")
         if not self.entry and self.key not in _SIGNED and int(text, 0) < 0:
             raise Problem(f"is {text}, but it would be read back as unsigned. Give the drive's `eds`.")

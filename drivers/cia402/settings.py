@@ -20,22 +20,27 @@ class _Mapped:
     entries: tuple[int, ...]
 
 
+def _key_and_size(name: str) -> tuple[int, int] | None:
+    number, _, bits = name.partition("/")
+    return (key, int(bits) // 8) if bits.isdecimal() and (key := parse_key(number)) else None
+
+
 class Settings:
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def remember(self, key: int, size: int) -> Procedure[int | None]:
+    def remember(self, key: int, size: int, *written: int) -> Procedure[int | None]:
         """For an object that something else will change. None if the drive lacks it."""
         found = yield from self._client.read_if_present(key)
         if found is None:
             return None
         value = int.from_bytes(found[:size], "little")
-        yield Remember(f"0x{key >> 8:04X}:{key & 0xFF}/{8 * size}", str(value))
+        yield Remember(f"0x{key >> 8:04X}:{key & 0xFF}/{8 * size}", str(value), tuple(map(str, written)))
         return value
 
     def change(self, key: int, size: int, value: int, *, or_else: str | None = None) -> Procedure[None]:
         """With `or_else`, the fix for a drive that will not have it. Without, one that lacks it is left as it is."""
-        found = yield from self.remember(key, size)
+        found = yield from self.remember(key, size, value)
         if found is None and or_else:
             raise Refusal(f"it has no {describe_object(key)}. {or_else}")
         try:
@@ -75,14 +80,19 @@ class Settings:
             if key not in on_sync:
                 raise Refusal(f"it does not send {describe_object(key)} at every SYNC. Give that TPDO the type 1.")
 
+    def read(self, name: str) -> Procedure[str | None]:
+        """Returns None if the name is not that of an object that was remembered here."""
+        if not (place := _key_and_size(name)):
+            return None
+        return str((yield from self._client.read(place[0])) % (1 << 8 * place[1]))
+
     def restore(self, name: str, value: str) -> Procedure[bool]:
         """Returns False if the name is not one that was remembered here."""
-        number, _, bits = name.partition("/")
         if name in PDO_NAMES:
             identifier, transmission, *entries = map(int, value.split())
             yield from self._write(name, _Mapped(identifier, transmission, tuple(entries)))
-        elif bits.isdecimal() and (key := parse_key(number)):
-            yield from self._put_back(key, int(bits) // 8, int(value))
+        elif place := _key_and_size(name):
+            yield from self._put_back(*place, int(value))
         else:
             return False
         return True

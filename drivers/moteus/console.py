@@ -51,7 +51,7 @@ class Console:
     def change(self, wanted: Mapping[str, str]) -> Procedure[None]:
         for name, value in wanted.items():
             if not _same(found := (yield from self.get(name)), value):
-                yield Remember(name, found)
+                yield Remember(name, found, (value,))
                 yield from self.set(name, value)
 
     def _exchange(self, command: str) -> Procedure[str]:

@@ -22,7 +22,7 @@ from twinrig.drivers.moteus.registers import (
     DriveMode,
     Register,
 )
-from twinrig.files.driver import WATCHDOG_TOLERANCE, DriverBlocks, Identity, Traffic
+from twinrig.files.driver import DriverBlocks, Identity, Traffic
 from twinrig.files.errors import Problem
 from twinrig.files.link import Finding, Link, refuse_problems
 from twinrig.loop.axis import Mode
@@ -41,6 +41,7 @@ _EMULATOR_SERIAL = 0xE00000000000000000000001
 _PARAMETER_NAME = re.compile(r"[A-Za-z]\w*(\.\w+)+", re.ASCII)
 _ADDRESSING = re.compile(r"(id|can|uuid|aux\d\.uart)\.")
 _WATCHDOG = "servo.default_timeout_s"
+_CHECKED = (_WATCHDOG, "servopos.position_min", "servopos.position_max", "motor.poles")
 _LONGEST_NAME, _LONGEST_VALUE = 64, 24
 
 
@@ -210,27 +211,26 @@ class Moteus(MoteusKeys):
         self._refuse_unless_allowed(name, value)
         yield from self._console.set(name, value)
 
+    def read_setting(self, name: str) -> Procedure[str]:
+        return self._console.get(name)
+
     def restore_setting(self, name: str, value: str) -> Procedure[None]:
         return self._console.set(name, value)
 
     def check_settings(self) -> Procedure[list[Finding]]:
         values = {}
-        for name in (_WATCHDOG, "servopos.position_min", "servopos.position_max", "motor.poles"):
+        for name in _CHECKED:
             with suppress(Refusal):
                 values[name] = float(self.configure.get(name) or (yield from self._console.get(name)))
         findings = [Finding("problem", *problem) for problem in self._problems(values)]
+        findings += self.examine_watchdog(values.get(_WATCHDOG), f"Set {_WATCHDOG} to {self.watchdog or 0:g}.")
+        if unread := [name for name in _CHECKED if name not in values]:
+            findings.append(Finding("warning", "settings", f"{', '.join(unread)} cannot be read", "Check with tview."))
         return findings or [Finding("ok", "settings", "its watchdog and position bounds suit the rig")]
 
     def _problems(self, values: Mapping[str, float]) -> Iterator[tuple[str, str, str]]:
         if values.get("motor.poles") == 0:
             yield "calibration", "its motor is not calibrated", "Run `moteus_tool --calibrate`."
-        if (
-            self.watchdog
-            and not self.watchdog_waiver
-            and not 0 < values.get(_WATCHDOG, self.watchdog) <= WATCHDOG_TOLERANCE * self.watchdog
-        ):
-            found = "its watchdog is off or too slow, so a dead host would leave the motor running"
-            yield "watchdog", found, f"Set {_WATCHDOG} to {self.watchdog:g}."
         low, high = (values.get(f"servopos.position_{end}", math.nan) for end in ("min", "max"))
         if high - low <= _FACTORY_TRAVEL_REV * 1.001:
             found = f"its position bounds are still {low:g} to {high:g} turns, so it could not move"

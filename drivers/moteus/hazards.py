@@ -1,5 +1,7 @@
 """Which of a controller's frames to a moteus a gateway must block."""
 
+import math
+
 from twinrig.drivers.moteus import multiplex
 from twinrig.drivers.moteus.registers import DriveMode, Register
 from twinrig.loop.block import block
@@ -19,13 +21,15 @@ def _hazards_of_write(register: int, value: float, own: Record) -> int:
         return Hazard.NONE if value == 0.0 else Hazard.CONFIGURE
     if register == Register.IGNORE_BOUNDS:
         return Hazard.NONE if value == 0.0 else Hazard.RAISED_LIMIT
-    if Register.SET_POSITION <= register <= Register.INTEGRAL_SCALE:
+    if register == Register.FIXED_VOLTAGE:  # a number bypasses the position loop and the torque limit
+        return Hazard.NONE if math.isnan(value) else Hazard.UNKNOWN
+    if Register.SET_POSITION <= register <= Register.ACCELERATION_LIMIT or register == Register.INTEGRAL_SCALE:
         return Hazard.NONE
     return Hazard.CONFIGURE if register >= Register.MODEL else Hazard.UNKNOWN
 
 
 def _hazards_of(frame: Record, own: Record) -> int:
-    hazards, offset, commands = 0, 0, False
+    hazards, offset, commands, has_mode = 0, 0, False, False
     while offset < frame.length:
         operation, kind, count, first, start, offset = multiplex.read_subframe(frame, offset)
         if operation == multiplex.WRITE:
@@ -34,6 +38,9 @@ def _hazards_of(frame: Record, own: Record) -> int:
                     frame, start + (register - first) * multiplex.size_of(kind), kind, register
                 )
                 hazards |= _hazards_of_write(register, value, own)
+                has_mode |= register == Register.MODE
+                if not has_mode and Register.SET_POSITION <= register <= Register.IGNORE_BOUNDS:
+                    hazards |= Hazard.UNKNOWN  # it is part of no command that was checked
                 commands |= register != Register.MODE or value != DriveMode.STOPPED
         elif operation == multiplex.TEXT_TO_DRIVE and offset > start:
             hazards |= _OF_TEXT

@@ -29,12 +29,17 @@ class Command(IntEnum):
     SET_INPUT_VEL = 0x0D
     SET_INPUT_TORQUE = 0x0E
     SET_LIMITS = 0x0F
+    SET_TRAJ_VEL_LIMIT = 0x11
+    SET_TRAJ_ACCEL_LIMITS = 0x12
+    SET_TRAJ_INERTIA = 0x13
     GET_IQ = 0x14
     GET_TEMPERATURE = 0x15
     REBOOT = 0x16
     GET_BUS_VOLTAGE_CURRENT = 0x17
     CLEAR_ERRORS = 0x18
     SET_POSITION = 0x19  # in 0.5 it takes a count, and in 0.6 turns; four zero bytes mean the same to both
+    SET_POS_GAIN = 0x1A
+    SET_VEL_GAINS = 0x1B
     GET_TORQUES = 0x1C
     ENTER_BOOTLOADER = 0x1F
 

@@ -110,7 +110,7 @@ class ODrive(ODriveKeys):
         return {
             **self.constants(),
             "node": self.node if firmware.node is None else firmware.node,
-            **firmware.constants(self, self.torque_constant, self.motor_direction),
+            **firmware.constants(self),
             "position_before_arming": self._emulated_dialect.position_before_arming
             if sees_position is None
             else sees_position,
@@ -247,11 +247,10 @@ class ODrive(ODriveKeys):
     def prepare(self) -> Procedure[None]:
         # The drive's own settings cannot be read without the endpoint table of its exact firmware.
         paths, known = parameters.paths_of(self.firmware, 0), table.by_name if (table := self.endpoint_table) else {}
-        yield from parameters.remember_settings(paths, known, self.read_parameter)
+        yield from parameters.remember_settings(self, paths, known)
         yield Send(self._message(Command.SET_CONTROLLER_MODE, struct.pack("<II", Mode.TORQUE, PASSTHROUGH)))
         yield Send(self._message(Command.SET_INPUT_VEL, struct.pack("<ff", 0, 0)))
-        turns_per_s = self.limits.velocity * self.gear_ratio / math.tau
-        current_a = self.limits.torque / self.gear_ratio / self.torque_constant
+        turns_per_s, current_a = parameters.limits_of(self, paths).values()
         yield Send(self._message(Command.SET_LIMITS, struct.pack("<ff", turns_per_s, current_a)))
 
     def zero_position(self) -> Procedure[bool]:

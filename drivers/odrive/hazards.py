@@ -19,7 +19,9 @@ _QUERIES = _mask(
     *(command for command in Command if command.name.startswith("GET_")), Command.HEARTBEAT, Command.TX_SDO
 )
 _OLD_QUERIES = _mask(*(command for command in OldCommand if command.name.startswith("GET_")))
-_TUNING = _mask(0x11, 0x12, 0x13, 0x1A, 0x1B)  # the trajectory's limits, and the loop gains
+_TUNING = _mask(*(command for command in Command if "_TRAJ_" in command.name or "_GAIN" in command.name))
+# Inactive, passthrough, and the ramps and filters of the input. In the others the drive makes its own setpoints.
+_FOLLOWING_INPUT_MODES = (0, 1, 2, 3, 5, 6)
 
 
 def _hazards_of_setting(frame: Record, command: int, own: Record) -> int:
@@ -31,7 +33,8 @@ def _hazards_of_setting(frame: Record, command: int, own: Record) -> int:
     if command == Command.SET_AXIS_STATE:
         return Hazard.NONE if word in (AxisState.IDLE, AxisState.CLOSED_LOOP) else Hazard.UNKNOWN
     if command == Command.SET_CONTROLLER_MODE:
-        return Hazard.NONE if Mode.TORQUE <= word <= Mode.POSITION else Hazard.UNKNOWN
+        is_checked = Mode.TORQUE <= word <= Mode.POSITION and get_unsigned(frame, 4, 4) in _FOLLOWING_INPUT_MODES
+        return Hazard.NONE if is_checked else Hazard.UNKNOWN
     if command == Command.SET_LIMITS:
         is_kept = abs(get_float32(frame, 0)) * math.tau <= LIMIT_ROUNDING * own.most_velocity
         is_kept &= abs(get_float32(frame, 4)) * own.torque_constant <= LIMIT_ROUNDING * own.most_torque

@@ -12,7 +12,7 @@ from twinrig.drivers.odrive.cansimple import (
 )
 from twinrig.drivers.odrive.dialects import Family
 from twinrig.drivers.odrive.endpoints import Endpoints, read_endpoints
-from twinrig.files.driver import Driver, Firmware
+from twinrig.files.driver import Firmware
 from twinrig.files.errors import Problem
 from twinrig.files.keys import ExistingFile, Integer, Speed, Time, Unit
 
@@ -38,14 +38,15 @@ class StoredSettings(Firmware):
         **{"calibrated": "false", "velocity_limit": "2 turn/s", "current_limit": "10 A", "brake_resistor": "false"},
     }
 
-    def constants(self, axis: Driver, torque_constant: float, motor_direction: int) -> dict[str, float]:
+    def constants(self, axis: parameters.MotorKeys) -> dict[str, float]:
         return {
             "serial_number": emulated_serial_number(
                 self.serial_number, axis.serial_number, _SERIAL_NUMBER, _EMULATOR_SERIAL_NUMBER
             ),
-            "motor_direction": self.motor_direction or motor_direction,
+            "motor_direction": self.motor_direction or axis.motor_direction,
             "saved_velocity_limit": self.velocity_limit or 2 * axis.limits.velocity * axis.gear_ratio,
-            "saved_current_limit": self.current_limit or 2 * axis.limits.torque / axis.gear_ratio / torque_constant,
+            "saved_current_limit": self.current_limit
+            or 2 * axis.limits.torque / axis.gear_ratio / axis.torque_constant,
             **{name: getattr(self, name) for name in ("calibrated", "brake_resistor", "regeneration_limit")},
         }
 
@@ -64,11 +65,9 @@ class ODriveFirmware(StoredSettings):
     factory_settings = {**StoredSettings.factory_settings, "autobaud": "true"}
 
 
-class ODriveKeys(Driver):
+class ODriveKeys(parameters.MotorKeys):
     firmware: Family
     node: Node
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)]
-    motor_direction: parameters.MotorDirection = 1
     endpoints: ExistingFile | None = None  # 0.6: the vendor's flat_endpoints.json
     encoder_cpr: Annotated[Integer, Field(gt=0)] = 8192  # 0.5: counts in a turn
 

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
+from twinrig.files.driver import Driver
 from twinrig.files.errors import Problem
-from twinrig.files.keys import Integer
+from twinrig.files.keys import Integer, Unit
 from twinrig.loop.procedure import Procedure, Refusal, Remember
 
 UNCALIBRATED_0_5 = "firmware 0.5 says that when it is not calibrated"
@@ -24,6 +25,13 @@ def _check_sign(sign: int) -> int:
 
 # Which way the phases turn against the encoder. Iq is reported the phases' way, and all else the encoder's.
 MotorDirection = Annotated[Integer, AfterValidator(_check_sign)]
+
+
+class MotorKeys(Driver):
+    """The keys that an ODrive has over CAN and over ASCII."""
+
+    torque_constant: Annotated[float, Unit("N*m/A", above=0)]
+    motor_direction: MotorDirection = 1
 
 
 class Paths(NamedTuple):
@@ -111,10 +119,19 @@ def check_against_rig(
             raise Problem(f"cannot be {value}: {name} must be the rig's `{key}`, {declared:g}.")
 
 
-def remember_settings(paths: Paths, known: Container[str], read: Callable[[str], Procedure[str]]) -> Procedure[None]:
+def remember_settings(axis: MotorKeys, paths: Paths, known: Container[str]) -> Procedure[None]:
     """Those of the `known` that a run changes."""
+    written = {path: (repr(value),) for path, value in limits_of(axis, paths).items()}
     for name in (name for name in paths.changed_by_a_run if name in known):
-        yield Remember(name, (yield from read(name)))
+        yield Remember(name, (yield from axis.read_parameter(name)), written.get(name, ()))
+
+
+def limits_of(axis: MotorKeys, paths: Paths) -> dict[str, float]:
+    """The rig's speed and torque limits, in turn/s and A at the drive's shaft."""
+    return {
+        paths.velocity_limit: axis.limits.velocity * axis.gear_ratio / math.tau,
+        paths.current_limit: axis.limits.torque / axis.gear_ratio / axis.torque_constant,
+    }
 
 
 def not_written(name: str, value: str, found: str) -> Refusal:

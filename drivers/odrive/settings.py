@@ -3,10 +3,8 @@
 import math
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
-from twinrig.drivers.odrive.parameters import TORQUE_CONSTANT_TOLERANCE, Paths
-from twinrig.files.driver import WATCHDOG_TOLERANCE
+from twinrig.drivers.odrive.parameters import TORQUE_CONSTANT_TOLERANCE, MotorKeys, Paths, limits_of
 from twinrig.files.link import Finding
 from twinrig.loop.axis import LIMIT_ROUNDING
 from twinrig.loop.procedure import Procedure, Refusal
@@ -14,7 +12,7 @@ from twinrig.loop.procedure import Procedure, Refusal
 UNREADABLE = Finding(
     "warning",
     "settings",
-    "they cannot be read over CAN without firmware 0.6 and `endpoints`",
+    "they cannot be read over CAN without firmware 0.6 and `endpoints`, so the rig's limits will replace its own",
     "Go through the first-run checklist of the ODrive's page with odrivetool.",
 )
 _CHECKED = (
@@ -24,8 +22,8 @@ _CHECKED = (
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
-def check_settings(axis: Any, paths: Paths, known: Container[str]) -> Procedure[list[Finding]]:
-    """`axis` is either ODrive driver. A setting that is not `known`, or that the drive will not tell, is named."""
+def check_settings(axis: MotorKeys, paths: Paths, known: Container[str]) -> Procedure[list[Finding]]:
+    """A setting that is not `known`, or that the drive will not tell, is named."""
     values, unread = {}, []
     for field, name in ((field, getattr(paths, field)) for field in _CHECKED if getattr(paths, field)):
         text = axis.configure.get(name)
@@ -37,12 +35,14 @@ def check_settings(axis: Any, paths: Paths, known: Container[str]) -> Procedure[
         else:
             values[field] = _TRUTHS[text.lower()] if text.lower() in _TRUTHS else float(text)
     findings = [Finding("problem", *problem) for problem in _problems(axis, paths, values)]
+    fix = f"Set {paths.enable_watchdog} to true, and {paths.watchdog_timeout} to {axis.watchdog or 0:g}."
+    findings += axis.examine_watchdog(values.get("watchdog_timeout") if values.get("enable_watchdog", 1) else 0.0, fix)
     if unread:
         findings.append(Finding("warning", "settings", f"{', '.join(unread)} cannot be read", "Check with odrivetool."))
     return findings or [Finding("ok", "settings", "its watchdog, limits and regeneration suit the rig")]
 
 
-def _problems(axis: Any, paths: Paths, values: Mapping[str, float]) -> Iterator[tuple[str, str, str]]:
+def _problems(axis: MotorKeys, paths: Paths, values: Mapping[str, float]) -> Iterator[tuple[str, str, str]]:
     if not (values.get("motor_calibrated", 1) and values.get("encoder_ready", 1)):
         yield "calibration", "it is not calibrated", "Calibrate its motor and encoder with odrivetool."
     # Torque goes to the drive in N*m but comes back in A, and its limit is in A too.
@@ -53,15 +53,8 @@ def _problems(axis: Any, paths: Paths, values: Mapping[str, float]) -> Iterator[
     if (direction := values.get("motor_direction", 0)) * axis.motor_direction < 0:  # it is 0 until it is calibrated
         found = f"its motor direction is {direction:g}, so its torque would be read with the wrong sign"
         yield "motor direction", found, f"Write `motor_direction: {-axis.motor_direction}` in the rig."
-    if axis.watchdog and not axis.watchdog_waiver:
-        timeout_s = values.get("watchdog_timeout", axis.watchdog)
-        if not (values.get("enable_watchdog", 1) and 0 < timeout_s <= WATCHDOG_TOLERANCE * axis.watchdog):
-            fix = f"Set {paths.enable_watchdog} to true, and {paths.watchdog_timeout} to {axis.watchdog:g}."
-            yield "watchdog", "its watchdog is off or too slow, so a dead host would leave the motor running", fix
-    for field, needed, unit in (
-        ("velocity_limit", axis.limits.velocity * axis.gear_ratio / math.tau, "turn/s"),
-        ("current_limit", axis.limits.torque / axis.gear_ratio / axis.torque_constant, "A"),
-    ):
+    for field, unit in (("velocity_limit", "turn/s"), ("current_limit", "A")):
+        needed = limits_of(axis, paths)[getattr(paths, field)]
         if (own := values.get(field, math.inf)) * LIMIT_ROUNDING < needed:
             found = f"its own {field.replace('_', ' ')} is {own:g} {unit}, and the rig's limits need {needed:.4g}"
             fix = f"Lower the rig's, or raise {getattr(paths, field)} in the drive or under `configure:`."

@@ -28,7 +28,7 @@ from twinrig.drivers.odrive_ascii.protocol import (
     table_of,
     text_of,
 )
-from twinrig.files.driver import Driver, DriverBlocks, Identity, Traffic
+from twinrig.files.driver import DriverBlocks, Identity, Traffic
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Integer, Unit
 from twinrig.files.link import Ends, Finding, Link
@@ -46,13 +46,11 @@ class AsciiFirmware(StoredSettings):
     version: Annotated[str, Field(pattern=r"^0\.\d{1,2}\.\d{1,2}$")] = "0.5.6"
 
 
-class ODriveAscii(Driver):
+class ODriveAscii(parameters.MotorKeys):
     """One motor of an ODrive 3.x, by checksummed ASCII lines over its UART or USB."""
 
     firmware: Family = "0.5"
     motor: Annotated[Integer, Field(ge=0, le=1)] = 0
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)]
-    motor_direction: parameters.MotorDirection = 1
     status_rate: Annotated[float, Unit("Hz", at_least=10)] = 20.0  # of state, errors and current
 
     firmware_keys = AsciiFirmware
@@ -101,7 +99,7 @@ class ODriveAscii(Driver):
 
     def firmware_constants(self, firmware: AsciiFirmware) -> Mapping[str, float]:
         _, minor, revision = map(int, firmware.version.split("."))
-        stored = firmware.constants(self, self.torque_constant, self.motor_direction)
+        stored = firmware.constants(self)
         return {**self.constants(), **stored, "minor": minor, "revision": revision}
 
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
@@ -196,13 +194,14 @@ class ODriveAscii(Driver):
 
     def prepare(self) -> Procedure[None]:
         paths = parameters.paths_of(self.firmware, self.motor)
-        yield from parameters.remember_settings(paths, paths, self.read_parameter)
+        yield from parameters.remember_settings(self, paths, paths)
         yield Send(Message(Kind.SETPOINT, line(f"v {self.motor} 0 0")))
         yield Send(Message(Kind.SETPOINT, line(f"c {self.motor} 0")))
+        turns_per_s, current_a = parameters.limits_of(self, paths).values()
         wanted = {
             Property.INPUT_MODE: PASSTHROUGH,
-            Property.VELOCITY_LIMIT: round(self.limits.velocity * self.gear_ratio / math.tau, 6),
-            Property.CURRENT_LIMIT: round(self.limits.torque / self.gear_ratio / self.torque_constant, 6),
+            Property.VELOCITY_LIMIT: round(turns_per_s, 6),
+            Property.CURRENT_LIMIT: round(current_a, 6),
         }
         for row, value in wanted.items():
             yield from self._write(names_of(self.motor)[row], str(value), Kind.WRITE + row)

@@ -40,6 +40,7 @@ from twinrig.loop.primitives import Record
 
 SLOW_POLL_S = 0.01  # for the fault and the timeout on CAN, and for the uptime on a UART
 PARAMETERS = ("axis", "node", "host_id", "pole_pairs", "torque_constant", "motor_current")
+_REPEAT_LIMIT_S = 0.25
 _SAME_CURRENT_A = 0.001  # the wire's step
 
 
@@ -108,7 +109,7 @@ def _poll(frames: Record, clock: Record, own: Record, state: Record, activity: i
 @block(
     reads=ENCODER_INPUTS,
     parameters=[*PARAMETERS, "poll_every", "give_up_s"],
-    state=["ticks", "slow_poll_s", "for_speed_loop"],
+    state=["ticks", "slow_poll_s", "for_speed_loop", "limit_s"],
     memories=[QUEUE, VALUES],
 )
 def encode(
@@ -125,11 +126,13 @@ def encode(
     for_speed_loop = own.node < 0 and asked.activity == Activity.COMMAND and asked.mode == Mode.VELOCITY
     is_changed = abs(limit_a - asked.sent_torque_limit / own.torque_constant) > _SAME_CURRENT_A + 1e-6 * limit_a
     is_changed |= for_speed_loop != (state.for_speed_loop != 0.0)
+    # `sent` does not show the motoring scale, so a lost packet would go unnoticed. It is repeated instead.
+    is_changed |= for_speed_loop and clock.now_s >= state.limit_s + _REPEAT_LIMIT_S
     if asked.activity == Activity.BRAKE:  # a brake carries its own current, so the limit need only allow it
         is_changed &= asked.torque_limit > asked.sent_torque_limit
     if is_driving and is_changed and not asked.keeps_limits:
         _push_limit(frames, clock, own, limit_a, for_speed_loop, settings)
-        state.for_speed_loop = for_speed_loop
+        state.for_speed_loop, state.limit_s = for_speed_loop, clock.now_s
     if asked.activity == Activity.FEED:  # not ALIVE, which would keep an old setpoint running
         _push_setpoint(frames, clock, own, Command.SET_CURRENT, 0.0, Role.POLL)
     elif asked.activity == Activity.NEUTRAL:

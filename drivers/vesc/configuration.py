@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from twinrig.drivers.vesc.protocol import Command
 
 CURRENT_LIMITS_OFFSET = 8  # l_current_max and l_current_min, in every layout
+_MOST_CURRENT_A = 3000.0
 SENSORLESS_MODES = (0, 4)  # plain, and with HFI only to start
 ENCODER_MODE, UART_APP, ALWAYS_ON = 1, 3, 1
 APPS_WITH_AN_INPUT = (1, 2, 4, 5, 6, 9, 10)  # PPM, ADC, Nunchuk and pedal assist
@@ -56,11 +57,15 @@ def layouts_of(version: tuple[int, int]) -> tuple[Layout, Layout]:
 
 
 def parse(payload: bytes) -> dict[str, float]:
-    """Return nothing if the signature is not known."""
+    """Of a layout that is not known, return the current limits at most, since they have never moved."""
     found = (payload[0], int.from_bytes(payload[1:5], "big"), len(payload) - 1)
     for layout in (layout for pair in LAYOUTS.values() for layout in pair):
         if (layout.command, layout.signature, layout.size) == found:
             return {
                 name: struct.unpack_from(f">{form}", payload, 1 + at)[0] for name, (at, form) in layout.fields.items()
             }
+    if payload[0] == Command.GET_MCCONF and len(payload) >= 1 + CURRENT_LIMITS_OFFSET + 8:
+        motoring_a, braking_a = struct.unpack_from(">ff", payload, 1 + CURRENT_LIMITS_OFFSET)
+        if 0 < motoring_a < _MOST_CURRENT_A and 0 < -braking_a < _MOST_CURRENT_A:
+            return {"l_current_max": motoring_a, "l_current_min": braking_a}
     return {}

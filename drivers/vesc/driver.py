@@ -94,6 +94,7 @@ class Vesc(VescKeys):
             "pole_pairs": self.pole_pairs,
             "torque_constant": self.torque_constant,
             "speed_lag": self.speed_lag,
+            "may_lack_polls": self.role != "driven",
             "motor_current": self.motor_current or _USUAL_MOTOR_CURRENT_A,
             "velocity_limit": self.limits.velocity * self.gear_ratio,
             "max_steps_age_s": max(self.limits.readback_age, 3 / self.status_hz),
@@ -239,17 +240,19 @@ class Vesc(VescKeys):
     def prepare(self) -> Procedure[None]:
         assert self.motor_current
         if self.node is None:
-            before = yield from self.dialogue.read_settings()
+            before, scale = (yield from self.dialogue.read_settings()), self.limit_a / self.motor_current
             for name in SCALES:
-                yield Remember(name, repr(before[name]))
-            yield from self.dialogue.change_settings(dict.fromkeys(SCALES, self.limit_a / self.motor_current))
+                yield Remember(name, repr(before[name]), (repr(scale), repr(math.sqrt(scale))))
+            yield from self.dialogue.change_settings(dict.fromkeys(SCALES, scale))
             return
-        if own := (yield from self._read_current_limits()):
-            yield Remember(_CURRENT_LIMITS, own)
         milliamps = min(round(1000 * self.limit_a), 2**31 - 1)
+        yield Remember(_CURRENT_LIMITS, (yield from self._read_current_limits()), (f"{-milliamps} {milliamps}",))
         yield Send(
             protocol.can_message(Packet.CONF_CURRENT_LIMITS, self.node, struct.pack(">ii", -milliamps, milliamps))
         )
+
+    def read_setting(self, name: str) -> Procedure[str]:
+        return self._read_current_limits() if name == _CURRENT_LIMITS else self.read_parameter(name)
 
     def restore_setting(self, name: str, value: str) -> Procedure[None]:
         if name != _CURRENT_LIMITS or self.node is None:
@@ -257,8 +260,9 @@ class Vesc(VescKeys):
         limits = struct.pack(">ii", *map(int, value.split()))
         yield Send(protocol.can_message(Packet.CONF_CURRENT_LIMITS, self.node, limits))
         if (found := (yield from self._read_current_limits())) != value:
-            raise Refusal(f"its current limits were set to {value} mA, but read {found or 'nothing'}. Restart it.")
+            raise Refusal(f"its current limits were set to {value} mA, but read {found}. Restart it.")
 
-    def _read_current_limits(self) -> Procedure[str | None]:
-        motor = yield from self.dialogue.read_configuration(Command.GET_MCCONF)
-        return f"{1000 * motor['l_current_min']:.0f} {1000 * motor['l_current_max']:.0f}" if motor else None
+    def _read_current_limits(self) -> Procedure[str]:
+        if not (motor := (yield from self.dialogue.read_configuration(Command.GET_MCCONF))):
+            raise Refusal("its current limits cannot be read with GET_MCCONF. Check its wiring.")
+        return f"{1000 * motor['l_current_min']:.0f} {1000 * motor['l_current_max']:.0f}"

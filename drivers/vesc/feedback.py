@@ -37,9 +37,11 @@ from twinrig.loop.primitives import Record
 _MOTION_MASK = 1 << Value.ERPM | 1 << Value.TACHOMETER
 _HEALTH_HEADER = int(Command.GET_VALUES_SELECTIVE) << 32 | HEALTH_MASK
 _UPTIME_WRAPS_MS = 429_490_000  # the firmware counts 32 bits of 100 us
+_POLLS_MISSED_S = 0.05
 _NO_CRC = -1.0
 _SMOOTHING_S, _LONGEST_INTERVAL_S, _MOST_LAGS = 0.005, 1.0, 50.0
-_SPEED_STATE = {"lagged": 0.0, "slope": 0.0, "speed_s": NEVER}
+_KEPT_SHARE = 0.9  # of the sums over earlier arrivals, at each new one
+_SPEED_STATE = {"speed_s": NEVER} | dict.fromkeys(("lagged", "slope", "batch", "sum_s", "samples", "arrivals"), 0.0)
 
 
 def _count_steps(drive: Record, own: Record, state: Record, tachometer: int) -> None:
@@ -47,17 +49,33 @@ def _count_steps(drive: Record, own: Record, state: Record, tachometer: int) -> 
     drive.position = state.steps * math.tau / (TACHOMETER_STEPS * own.pole_pairs)
 
 
+def _sample_interval_s(state: Record, clock: Record) -> float:
+    """The time between this speed sample and the last, as the drive took them. USB hands them over in batches.
+
+    It is never less than the mean period, since too short an interval would overstate the acceleration.
+    """
+    elapsed_s = clock.now_s - state.speed_s
+    if 0.0 < elapsed_s < _LONGEST_INTERVAL_S:
+        longest_s = 2.0 * state.sum_s / state.arrivals + clock.dt_s if state.arrivals else elapsed_s
+        state.sum_s = _KEPT_SHARE * state.sum_s + min(elapsed_s, longest_s)  # so that one pause counts for little
+        state.samples, state.arrivals = _KEPT_SHARE * state.samples + state.batch, _KEPT_SHARE * state.arrivals + 1.0
+    state.batch, state.speed_s = 1.0 if elapsed_s else state.batch + 1.0, clock.now_s
+    if not state.arrivals:
+        return math.inf
+    period_s = state.sum_s / state.samples
+    return float(period_s + max(elapsed_s - state.sum_s / state.arrivals, 0.0))
+
+
 def _note_speed(drive: Record, own: Record, state: Record, clock: Record, erpm: int) -> None:
     """The drive reports its speed through a first-order lag. Inverting that leaves only the lag of the smoothing."""
-    lagged, interval_s = erpm * RAD_S_PER_RPM / own.pole_pairs, clock.now_s - state.speed_s
-    lead_s = own.speed_lag
-    if own.speed_lag and interval_s > 0.0:  # the exact inverse for samples this far apart
-        lead_s = min(interval_s, _LONGEST_INTERVAL_S) / math.expm1(min(interval_s / own.speed_lag, _MOST_LAGS))
-    change = lagged - state.lagged
-    is_continued = 0.0 <= interval_s < _LONGEST_INTERVAL_S
-    state.slope = (_SMOOTHING_S * state.slope + change) / (_SMOOTHING_S + interval_s) if is_continued else 0.0
-    state.lagged, state.speed_s = lagged, clock.now_s
-    drive.velocity = lagged + max(lead_s - _SMOOTHING_S, 0.0) * state.slope
+    lagged, interval_s = erpm * RAD_S_PER_RPM / own.pole_pairs, _sample_interval_s(state, clock)
+    change, state.lagged, drive.velocity = lagged - state.lagged, lagged, lagged
+    if interval_s >= _LONGEST_INTERVAL_S or not own.speed_lag:
+        state.slope = 0.0
+        return
+    lead_s = interval_s / math.expm1(min(interval_s / own.speed_lag, _MOST_LAGS))  # exact for samples this far apart
+    state.slope = (_SMOOTHING_S * state.slope + change) / (_SMOOTHING_S + interval_s)
+    drive.velocity += max(lead_s - _SMOOTHING_S, 0.0) * state.slope
 
 
 def _note_current(drive: Record, own: Record, clock: Record, current_a: float) -> None:
@@ -179,7 +197,7 @@ def _read_tunnel(frame: Record, drive: Record, own: Record, state: Record, clock
 @block(
     reads=["sent_enabled"],
     writes=FEEDBACK,
-    parameters=[*PARAMETERS, "speed_lag", "max_steps_age_s"],
+    parameters=[*PARAMETERS, "speed_lag", "max_steps_age_s", "may_lack_polls"],
     state={"steps": 0.0, "steps_s": NEVER, "health": 0.0, "piece_health": 0.0, "piece_crc": _NO_CRC} | _SPEED_STATE,
     memories=[QUEUE],
 )
@@ -196,3 +214,5 @@ def decode_can(host: Record, drive: Record, own: Record, state: Record, clock: R
         frame.axis, frame.role = int(own.axis), Role.FEEDBACK
     if drive.status_time == clock.now_s and not math.isnan(drive.current):
         _judge(drive, int(state.health), host.sent_enabled)
+    elif own.may_lack_polls and drive.motion_time == clock.now_s and clock.now_s - drive.status_time > _POLLS_MISSED_S:
+        _judge(drive, 0, host.sent_enabled)  # another controller need not ask for its faults

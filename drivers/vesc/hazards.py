@@ -1,5 +1,7 @@
 """Which of a controller's packets to a VESC a gateway must block."""
 
+from enum import IntEnum
+
 from twinrig.drivers.vesc.packets import PAYLOAD, get_big, get_big_float, get_big_signed, packet_to, payload_length
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, LONG_PIECE, SETTINGS_OFFSET, Command, Packet, Tunnel
 from twinrig.loop.axis import LIMIT_ROUNDING
@@ -7,20 +9,32 @@ from twinrig.loop.block import block
 from twinrig.loop.frames import QUEUE, Flag, Hazard, frame_at
 from twinrig.loop.primitives import Record
 
-# The version, the values, the configurations, the decoded inputs, the IMU and the keep-alive.
-_QUERIES = (0, 4, 14, 15, 17, 18, 30, 31, 32, 33, 47, 50, 51, 65, 91)
-_SAVING_COMMANDS = (1, 2, 3, 13, 16)  # the bootloader, new firmware, and the two configurations
-_SET_APPCONF = 16
-_HARMLESS_PACKETS = (5, 6, 9, 14, 15, 16, 17, 18, 27, 57, 58)  # pieces, which do nothing alone; status; ping
-_SAVING_PACKETS, _SETTING_PACKETS = (22, 24, 26, 30), (23, 25, 29, 55)
-_SHUTDOWN, _UPDATE_BAUD = 31, 63
+
+def _numbers(kinds: type[IntEnum], *prefixes: str) -> tuple[int, ...]:
+    return tuple(int(kind) for kind in kinds if kind.name.startswith(prefixes))
+
+
+_QUERIES = _numbers(Command, "GET_", "FW_VERSION", "ALIVE")
+_SAVING_COMMANDS = (
+    *_numbers(Command, "JUMP_TO_BOOTLOADER", "ERASE_NEW_APP", "WRITE_NEW_APP", "SET_APPCONF"),
+    int(Command.SET_MCCONF),
+)
+# The pieces of a tunnelled packet do nothing alone.
+_HARMLESS_PACKETS = _numbers(Packet, "FILL_RX_BUFFER", "STATUS", "PING", "PONG", "NOTIFY_BOOT")
+_SAVING_PACKETS = _numbers(Packet, "CONF_STORE_")
+_SETTING_PACKETS = _numbers(Packet, "CONF_CURRENT_LIMITS_IN", "CONF_FOC_ERPMS", "CONF_BATTERY_CUT", "UPDATE_PID_POS")
+
+
+def _hazards_of_current(milliamps: int, own: Record) -> int:
+    is_kept = abs(milliamps) / 1000.0 * own.torque_constant <= LIMIT_ROUNDING * own.most_torque
+    return Hazard.NONE if is_kept else Hazard.RAISED_LIMIT
 
 
 def _hazards_of_command(command: int) -> int:
     if command in _QUERIES:
         return Hazard.NONE
     if command in _SAVING_COMMANDS:  # a whole configuration holds the limits, or the id
-        return Hazard.SAVE | (Hazard.READDRESS if command == _SET_APPCONF else Hazard.RAISED_LIMIT)
+        return Hazard.SAVE | (Hazard.READDRESS if command == Command.SET_APPCONF else Hazard.RAISED_LIMIT)
     if command == Command.SET_MCCONF_TEMP:
         return Hazard.CONFIGURE | Hazard.RAISED_LIMIT | Hazard.SAVE
     return Hazard.REBOOT if command == Command.REBOOT else Hazard.UNKNOWN
@@ -30,6 +44,8 @@ def _hazards_on_uart(frame: Record, own: Record) -> int:
     if frame.id >= LONG_PIECE:
         return _hazards_of_command(frame.id - LONG_PIECE)
     length, command = payload_length(frame), get_big(frame, PAYLOAD, 1)
+    if command == Command.SET_CURRENT_BRAKE and length >= 5:
+        return _hazards_of_current(get_big_signed(frame, PAYLOAD + 1, 4), own)
     if Command.SET_CURRENT <= command <= Command.SET_RPM and length >= 5:
         return Hazard.NONE
     if command != Command.SET_MCCONF_TEMP or length < SETTINGS_OFFSET + 8:
@@ -47,6 +63,8 @@ def _is_harmless(packet: int) -> bool:
 def _hazards_on_can(frame: Record, packet: int, own: Record, state: Record) -> int:
     if packet == Packet.FILL_RX_BUFFER and frame.length > 1 and frame.data[0] == 0:
         state.tunnelled = get_big(frame, 1, 1)
+    if packet == Packet.SET_CURRENT_BRAKE and frame.length == 4:
+        return _hazards_of_current(get_big_signed(frame, 0, 4), own)
     if _is_harmless(packet) or (Packet.SET_CURRENT <= packet <= Packet.SET_RPM and frame.length == 4):
         return Hazard.NONE
     if packet == Packet.PROCESS_SHORT_BUFFER or packet == Packet.PROCESS_RX_BUFFER:
@@ -55,12 +73,16 @@ def _hazards_on_can(frame: Record, packet: int, own: Record, state: Record) -> i
         command = get_big(frame, PAYLOAD, 1) if packet == Packet.PROCESS_SHORT_BUFFER else int(state.tunnelled)
         return Hazard.NONE if frame.data[1] == Tunnel.REPLY else _hazards_of_command(command)
     if packet == Packet.CONF_CURRENT_LIMITS and frame.length == 8:
-        most_ma = max(abs(get_big_signed(frame, 0, 4)), abs(get_big_signed(frame, 4, 4)))
-        is_kept = most_ma / 1000.0 * own.torque_constant <= LIMIT_ROUNDING * own.most_torque
-        return Hazard.NONE if is_kept else Hazard.RAISED_LIMIT
+        return _hazards_of_current(max(abs(get_big_signed(frame, 0, 4)), abs(get_big_signed(frame, 4, 4))), own)
     if packet in _SAVING_PACKETS:
         return Hazard.SAVE | Hazard.RAISED_LIMIT
-    return Hazard.REBOOT if packet == _SHUTDOWN else Hazard.CONFIGURE if packet in _SETTING_PACKETS else Hazard.UNKNOWN
+    return (
+        Hazard.REBOOT
+        if packet == Packet.SHUTDOWN
+        else Hazard.CONFIGURE
+        if packet in _SETTING_PACKETS
+        else Hazard.UNKNOWN
+    )
 
 
 @block(
@@ -72,7 +94,7 @@ def mark_hazards(_i: Record, _o: Record, own: Record, state: Record, _c: Record,
         packet = packet_to(frame, own.node)
         if own.node < 0:
             frame.hazards = _hazards_on_uart(frame, own)
-        elif frame.flags & Flag.EXTENDED and frame.id >> 8 == _UPDATE_BAUD:  # obeyed whatever node it names
+        elif frame.flags & Flag.EXTENDED and frame.id >> 8 == Packet.UPDATE_BAUD:  # obeyed whatever node it names
             frame.hazards = Hazard.READDRESS | Hazard.SAVE
         elif packet >= 0:
             hazards = _hazards_on_can(frame, packet, own, state)

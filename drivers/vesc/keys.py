@@ -1,5 +1,6 @@
 """A VESC's keys in a rig file."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -11,6 +12,7 @@ from twinrig.files.driver import Driver, Firmware
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Integer, Temperature, Time, Unit
 from twinrig.files.link import Link
+from twinrig.loop.axis import LIMIT_ROUNDING
 
 Node = Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)]
 Current = Annotated[float, Unit("A", above=0)]
@@ -69,6 +71,11 @@ class VescKeys(Driver):
         if self.motor_current and self.limit_a > self.motor_current * (1 + 1e-9):
             needed = f"takes {self.limit_a:.4g} A, more than the drive's motor_current of {self.motor_current:g} A"
             raise Problem(f"{needed}. Lower it.", "limits", "torque")
+        if self.sensorless_below and not self.truth and math.isfinite(self.limits.position[0]):
+            fix = "Give the axis a `truth` sensor, or delete it."
+            raise Problem(
+                f"cannot be kept, since a sensorless drive loses count at low speed. {fix}", "limits", "position"
+            )
         return self
 
     @property
@@ -97,3 +104,7 @@ class VescKeys(Driver):
                 "is missing. Give the drive's Motor Current Max, such as 60 A, so that no run can raise it.",
                 "motor_current",
             )
+        if not is_can and self.role != "driven" and self.limit_a * LIMIT_ROUNDING < (self.motor_current or 0):
+            cause = "must be the torque limit's current: on a UART, another controller's speed commands would get less"
+            fix = f"Write {self.limit_a:.4g} A, and make that the Motor Current Max of a real drive."
+            raise Problem(f"{cause}. {fix}", "motor_current")

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from twinrig.drivers.vesc import configuration
 from twinrig.drivers.vesc.keys import VescKeys
 from twinrig.drivers.vesc.protocol import RAD_S_PER_RPM, SCALES, Command
-from twinrig.files.driver import WATCHDOG_TOLERANCE
 from twinrig.files.link import Finding
 from twinrig.loop.axis import LIMIT_ROUNDING
 from twinrig.loop.procedure import Procedure
@@ -19,16 +18,23 @@ def check_settings(axis: VescKeys) -> Procedure[list[Finding]]:
     application = yield from axis.dialogue.read_configuration(Command.GET_APPCONF)
     scales = yield from axis.dialogue.read_settings()
     findings = list(_of_scales(axis, scales))
-    if motor:
-        findings += [*_of_currents(axis, motor), *_of_estimator(axis, motor)]
-    elif motor is not None and "sensorless_below" not in axis.model_fields_set and not axis.truth:
+    if not motor:
+        found = "its current limits cannot be read with GET_MCCONF, so a run could raise them"
+        return [
+            *findings,
+            Finding("problem", "current limit", found, "Check the link, and that its firmware is VESC's."),
+        ]
+    findings += _of_currents(axis, motor)
+    if is_known := "foc_sensor_mode" in motor:
+        findings += _of_estimator(axis, motor)
+    elif "sensorless_below" not in axis.model_fields_set and not axis.truth:
         found = "its firmware stores its settings in an order that twinrig does not know, so it may be sensorless"
         fix = "Write its open-loop speed as `sensorless_below`, or `0 rad/s` if it has a sensor."
         findings.append(Finding("problem", "sensor", found, fix))
     findings += _of_application(axis, application) if application else ()
-    if not (motor and application):
+    if not (is_known and application):
         fix = "Go through the first-run checklist of the VESC's page in VESC Tool."
-        findings.append(Finding("warning", "settings", "its stored configuration cannot be read", fix))
+        findings.append(Finding("warning", "settings", "only its current limits can be read", fix))
     return findings or [Finding("ok", "settings", "its timeout, current limits and sensor suit the rig")]
 
 
@@ -73,10 +79,8 @@ def _of_estimator(axis: VescKeys, motor: Mapping[str, float]) -> Iterator[Findin
 
 
 def _of_application(axis: VescKeys, application: Mapping[str, float]) -> Iterator[Finding]:
-    timeout_s = application["timeout_msec"] / 1000
-    if axis.watchdog and not axis.watchdog_waiver and not 0 < timeout_s <= WATCHDOG_TOLERANCE * axis.watchdog:
-        found = "its watchdog is off or too slow, so a dead host would leave the motor running"
-        yield Finding("problem", "watchdog", found, f"Set its Timeout to {1e3 * axis.watchdog:g} ms in VESC Tool.")
+    fix = f"Set its Timeout to {1e3 * (axis.watchdog or 0):g} ms in VESC Tool."
+    yield from axis.examine_watchdog(application["timeout_msec"] / 1000, fix)
     if application["app_to_use"] in configuration.APPS_WITH_AN_INPUT:
         found = "its app takes setpoints from an input of its own, and feeds the same timeout"
         yield Finding("problem", "app", found, "Set App to Use to UART, or to No App.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from twinrig.bench.action_output import log_path, log_privately
-from twinrig.files.action import Action, Effect, Scpi, with_variables
+from twinrig.files.action import WHY_WITHHELD, Action, Effect, Scpi, with_variables
 from twinrig.loop.procedure import Procedure, Until, Wait
 
 _POWER_OFF_S = 0.2
@@ -57,15 +57,18 @@ class RunningAction:
     def _run(self, action: Action, folder: Path) -> None:
         failure = ""
         try:
-            if action.scpi:
+            if action.is_withheld:
+                failure = WHY_WITHHELD
+            elif action.scpi:
                 self.output = _send_lines(action.scpi, action.timeout, self._cancelled)
             elif action.command:
                 failure = self._run_command([with_variables(word) for word in action.command], folder, action.timeout)
         except (OSError, ValueError) as error:
-            failure = str(error)
+            is_launch = action.command and isinstance(error, OSError)  # its text would have the whole first item
+            failure = f"{action.program}: {getattr(error, 'strerror', '')}" if is_launch else str(error)
         recorded = self.output
         if action.command and self.output and not action.public:
-            is_logged = failure and log_privately(action.command[0], self.output)
+            is_logged = failure and log_privately(action.program, self.output)
             recorded = f"its output is in {log_path()}" if is_logged else ""
         self.result = not failure, action.without_secrets(": ".join(filter(None, [failure, recorded])))
 

@@ -161,9 +161,7 @@ class Arming:
         position, exact_rad = self._value("drive.position"), self._axis.exact_position_rad
         if abs(position) > exact_rad / 2 and self._axis.zeroes_position and (yield from self._axis.zero_position()):
             yield from self._await_status(lambda: abs(self._value("drive.position")) < exact_rad / 2)
-        if abs(self._value("drive.position")) > exact_rad and (
-            self._commands_or_limits_position or self._name in self._pump.parts.position_checked
-        ):
+        if abs(self._value("drive.position")) > exact_rad:
             raise Refusal(
                 f"it has counted {position / math.tau:.0f} turns, and its positions are coarse beyond "
                 f"{exact_rad / math.tau:.0f}. Restart the drive."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from twinrig.bench.stage import Stage
 from twinrig.files.safeguards import Brake
 from twinrig.loop.axis import Activity
-from twinrig.loop.procedure import Procedure, Until, Wait
+from twinrig.loop.procedure import Procedure, Refusal, Until, Wait
 
 _TAKE_UP_S = 0.1  # for the drive's loop to be holding before the brake opens
 
@@ -22,6 +22,15 @@ class Brakes:
         self._asked_for.add(axis)
         yield from self._act(self.axes[axis].engage)
         self._stage.set_stop_row(f"{axis}:brake_engaged", 1.0)
+
+    def engage_before_arming(self, axis: str) -> Procedure[None]:
+        """Raises Refusal if it takes longer than a stop would hold the load."""
+        began_s = self._stage.pump.now_s
+        yield from self.engage(axis)
+        if (took_s := self._stage.pump.now_s - began_s) > self.axes[axis].within:
+            raise Refusal(
+                f"its brake took {took_s:.2g} s to engage, and a stop would let go sooner. Raise stop.brake.within."
+            )
 
     def release(self, axis: str) -> Procedure[None]:
         self._stage.machine.order_value(f"{axis}:holding", 1)

@@ -5,8 +5,9 @@ The supervisor does this. If it has died, the engine does it instead, from a pic
 
 import contextlib
 import dataclasses
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,10 @@ from twinrig.bench.bookkeeping import enter_end
 from twinrig.bench.claims import DirtyMarks
 from twinrig.bench.standby import AxisStop, engage_when_held, stops_of
 from twinrig.bench.warden import Warden
-from twinrig.bench.wording import ABANDONED_BECAUSE, STOP_OUTCOMES, code_of_trip, describe_trip
+from twinrig.bench.wording import STOP_OUTCOMES, code_of_trip, describe_abandoned, describe_trip
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.action import Action
+from twinrig.files.driver import Driver
 from twinrig.files.fault import TALLY
 from twinrig.files.reason_codes import ReasonCode
 from twinrig.files.units import show
@@ -47,25 +49,14 @@ class Closing:
         # The engine cannot tell a lost place's stop flag from an operator's.
         if words and not (lost_place and code == ReasonCode.OPERATOR_STOP):
             writer.event("aborted", code=code, reason=words, first=True)
-        for name in (name for name, stop in stops.items() if stop.dropped):
-            reason = f"{name} lost its power before it was parked or braked: its load may have fallen"
-            writer.event("aborted", code=ReasonCode.LOAD_DROPPED, reason=reason)
         for name, stop in stops.items():
-            if (brake := self.parts.axes[name].stop.brake) and stop.sank_rad > brake.tolerance:
-                reason = (
-                    f"the load of {name} moved by {show(stop.sank_rad, 'rad')} while the drive held it. "
-                    "Stiffen the drive's position loop, or raise stop.brake.tolerance"
-                )
-                writer.event("aborted", code=ReasonCode.LOAD_DROPPED, reason=reason)
+            for code, reason in _failures_of_stop(name, self.parts.axes[name], stop):
+                writer.event("aborted", code=code, reason=reason)
             if stop.abandoned:
-                writer.event("note", text=f"the stop gave up braking {name}: {ABANDONED_BECAUSE[stop.abandoned]}")
-        for name in (name for name, stop in stops.items() if stop.faulted):
-            error = self.parts.axes[name].describe_error(int(machine[f"{name}:drive.error"]))
-            reason = (
-                f"{name} faulted while it was being stopped: {error}. If its supply cannot take the braking "
-                "energy, fit a brake resistor or set `stop.method: coast`"
-            )
-            writer.event("aborted", code=ReasonCode.FAULT_DURING_STOP, reason=reason)
+                writer.event("note", text=describe_abandoned(name, stop.abandoned))
+            if stop.outcome == Outcome.CONFIRMED and (least := self.parts.axes[name].min_measured_speed):
+                note = f"{name} is idle, but its sensorless drive cannot tell rest from {show(least, 'rad/s')}"
+                writer.event("note", text=note)
         unsafe = [name for name, stop in stops.items() if not stop.is_safe]
         resort = self.last_resort if unsafe else None
         resorting = resort and (resort[0], RunningAction(resort[1], self.rig_folder))  # a print can block for ever
@@ -134,3 +125,22 @@ class Closing:
             name: {counter: int(port[counter]) for counter in COUNTERS} | {"backlog_s": int(port["backlog_ns"]) / 1e9}
             for name, port in ports.items()
         }
+
+
+def _failures_of_stop(name: str, axis: Driver, stop: AxisStop) -> Iterator[tuple[ReasonCode, str]]:
+    if stop.dropped:
+        yield ReasonCode.LOAD_DROPPED, f"{name} lost its power before it was parked or braked: its load may have fallen"
+    if axis.stop.brake and stop.sank_rad > axis.stop.brake.tolerance:
+        moved = f"the load of {name} moved by {show(stop.sank_rad, 'rad')} while the drive held it"
+        yield ReasonCode.LOAD_DROPPED, f"{moved}. Stiffen the drive's position loop, or raise stop.brake.tolerance"
+    may_coast = not axis.stop.has_load and math.isinf(axis.limits.position[0])
+    fix = "fit a brake resistor" + " or set `stop.method: coast`" * may_coast
+    if stop.faulted:
+        faulted = f"{name} faulted while it was being stopped: {axis.describe_error(stop.fault_code)}"
+        yield ReasonCode.FAULT_DURING_STOP, f"{faulted}. If its supply cannot take the braking energy, {fix}"
+    if stop.peak_voltage_v > (limit_v := axis.limits.bus_voltage[1]):
+        rose = f"the stop raised the bus voltage of {name} to {show(stop.peak_voltage_v, 'V')}"
+        yield (
+            ReasonCode.AXIS_TRIPPED,
+            f"{rose}, beyond the rig's limit of {show(limit_v, 'V')}. To take that energy, {fix}",
+        )

@@ -19,7 +19,6 @@ from twinrig.bench.warden import Warden
 from twinrig.evidence.writer import RunWriter
 from twinrig.files.errors import Problem
 from twinrig.files.reason_codes import ReasonCode
-from twinrig.files.safeguards import GUARDING_PARAMETER
 from twinrig.loop.axis import Mode
 from twinrig.loop.layout import Phase
 from twinrig.loop.procedure import Procedure
@@ -101,8 +100,8 @@ class Conductor:
         if axis in self._assembly.parts.left:
             raise Problem("cannot be used: a controller outside has the drive, and would hear the answer.")
         driver.check_parameter(name, value)
-        if value is not None and GUARDING_PARAMETER.search(name):
-            raise Problem(f"{name} was relied on when the drive was armed. Set it under the rig's `configure:`.")
+        if value is not None:
+            driver.check_test_may_set(name)
 
         def write(text: str) -> Procedure[None]:
             yield from parameters.write(name, text)

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Self
 
 from twinrig.bench.assembly.emulators import emulator_row, wire_emulated_link
+from twinrig.bench.blocks.device import BRAKE_FOLLOWS_DRIVE
 from twinrig.bench.worker import Worker
 from twinrig.files.document import Document
 from twinrig.files.rig import Rig
@@ -57,6 +58,12 @@ class Emulation:
 
     def __setitem__(self, place: tuple[str, str], value: float) -> None:
         self.machine[emulator_row(*place)] = value
+
+    def let_brakes_follow_drives(self) -> None:
+        """For a host in another program, whose actions cannot reach the emulator."""
+        for name, axis in self._rig.axes.items():
+            if axis.stop.brake and axis.link in self.ports:
+                self[name, "braked"] = BRAKE_FOLLOWS_DRIVE
 
     def rig_document(self) -> Document:
         """The rig, with the channels that lead to these emulators."""

@@ -23,6 +23,7 @@ class SettingsJournal:
         self._paths = paths
         self.serial_number: str | None = None
         self.originals: dict[str, str] = {}  # in the order of their first change
+        self.written: dict[str, list[str]] = {}  # for the settings whose new values are known
 
     @classmethod
     def of(cls, rig: Rig, axis: str) -> "SettingsJournal":
@@ -37,33 +38,38 @@ class SettingsJournal:
         return f"{_WAY_OUT} {' and '.join(map(str, self._paths))}."
 
     def load(self) -> None:
-        """Take over what an earlier run left, unless that was of another drive. Raises Refusal."""
+        """Take over what an earlier run left. Raises Refusal."""
         for path in (path for path in self._paths if path.exists()):
             try:
                 stored = json.loads(path.read_bytes())
                 if stored["format"] != FORMAT:
                     raise ValueError(f"it has format {stored['format']}")
-                if stored["serial_number"] == self.serial_number:
-                    self.originals = dict(stored["originals"])
+                if stored["serial_number"] != self.serial_number:
+                    found = f"an earlier run changed the settings of another drive here, {stored['serial_number']}"
+                    raise Refusal(f"{found}. Connect that drive, and run `twinrig stop`. {self.way_out}")
+                self.originals, self.written = dict(stored["originals"]), dict(stored["written"])
             except (OSError, ValueError, LookupError, TypeError) as error:
                 found = f"an earlier run changed its settings, and their journal cannot be read ({error})"
                 raise Refusal(f"{found}. Use the twinrig that wrote it. {self.way_out}") from error
 
-    def add(self, setting: str, value: str) -> None:
+    def add(self, setting: str, value: str, *new_values: str) -> None:
         """Only the first value of a setting is its original. Raises Refusal."""
-        if setting in self.originals:
+        originals = self.originals | {setting: self.originals.get(setting, value)}
+        written = self.written | {setting: list(dict.fromkeys([*self.written.get(setting, ()), *new_values]))}
+        if (originals, written) == (self.originals, self.written):
             return
-        originals = self.originals | {setting: value}
-        content = json.dumps({"format": FORMAT, "serial_number": self.serial_number, "originals": originals})
+        content = json.dumps(
+            {"format": FORMAT, "serial_number": self.serial_number, "originals": originals, "written": written}
+        )
         try:
             for path in self._paths:
                 replace_shared(path, content)
         except OSError as error:
             raise Refusal(f"{setting} was not changed, since the journal cannot be written: {error}.") from error
-        self.originals = originals
+        self.originals, self.written = originals, written
 
     def clear(self) -> None:
-        self.originals = {}
+        self.originals, self.written = {}, {}
         for path in self._paths:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
@@ -78,7 +84,7 @@ class SettingsJournal:
                 result: Result = finished.value
                 return result
             if isinstance(request, Remember):
-                self.add(request.setting, request.value)
+                self.add(request.setting, request.value, *request.written)
                 answer = None
             else:
                 answer = yield request

@@ -29,6 +29,7 @@ class Controls:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._assembly: Assembly = session.assembly
+        self._last_command: tuple[float, float] | None = None  # its value, and when it took effect
 
     def read(self, signal: str) -> float:
         signals, machine = self._assembly.program.signals, self._session.machine
@@ -59,7 +60,12 @@ class Controls:
             number = parse_quantity(value).to(policy.design().writes["command"]) if isinstance(value, str) else value
         except Problem as problem:
             raise ValueError(f"the command {problem}") from None
+        session, last = self._session, self._last_command
+        if last and last[0] != number and (session.time_s or 0.0) - last[1] < 0.99 * session.period_s:
+            reason = f"the command {value} replaced the one before it at once. Wait between two commands"
+            session.writer.event("undelivered", reason=reason)
         self._order("the command", str(value), {"policy:value": float(number), "policy:is_set": 1.0})
+        self._last_command = float(number), session.time_s or 0.0
 
     def inject(self, name: str, duration_s: float | None) -> None:
         """Open a fault's window for that long: by default for its own duration, and if it is negative no more."""

@@ -68,7 +68,7 @@ class Opening:
                 stage.marks.mark(name, f"the stop of the run {self._writer.path} was not confirmed")
             except OSError as error:
                 raise Blocked(f"the rig cannot be marked as in use: {error}. Free some space.") from error
-        self._all({name: brakes.engage(name) for name in brakes.axes})
+        self._all({name: brakes.engage_before_arming(name) for name in brakes.axes})
         for name, proved in self._all({name: armings[name].arm() for name in driven}).items():
             stage.set_stop_row(f"{name}:keeps_limits", 0.0)
             self._writer.event("armed", axis=name, watchdog_proved=proved)

@@ -30,8 +30,8 @@ class Parameters:
         self._wanted = dict(axis.configure)
 
     def write(self, name: str, value: str) -> Procedure[None]:
-        if name not in self._journal.originals:
-            self._journal.add(name, (yield from self._axis.read_parameter(name)))
+        original = self._journal.originals.get(name) or (yield from self._axis.read_parameter(name))
+        self._journal.add(name, original, value)
         yield from self._write_and_verify(name, value)
         self._wanted[name] = value
 
@@ -46,12 +46,12 @@ class Parameters:
             values[name] = yield from self._axis.read_parameter(name)
         return values
 
-    def restore(self) -> Procedure[None]:
+    def restore(self, *, is_left_over: bool = False) -> Procedure[list[str]]:
         """Last change first. One setting that is refused does not keep the others from being restored."""
-        refusals = []
+        refusals, restored = [], []
         for name, value in reversed(self._journal.originals.items()):
             try:
-                yield from self._axis.restore_setting(name, value)
+                restored += yield from self._restore_one(name, value, is_left_over)
             except (Refusal, Problem) as refusal:
                 refusals.append(str(refusal) if isinstance(refusal, Refusal) else f"{name} {refusal}")
             if len(refusals) == _MOST_REFUSALS:
@@ -59,18 +59,28 @@ class Parameters:
         if refusals:
             raise Refusal(" ".join(refusals))
         self._journal.clear()
+        return restored
 
     def restore_left_over(self) -> Procedure[list[str]]:
-        """Undo what a run that crashed had changed, and return the names of those settings."""
+        """Undo what a run that crashed had changed, and say what was done with each setting."""
         self._journal.load()
-        names = list(self._journal.originals)
         try:
-            yield from self.restore()
+            return (yield from self.restore(is_left_over=True))
         except Refusal as refusal:
             self._journal.originals = {}  # they stay on disk
             found = f"an earlier run changed its settings, and they cannot be restored: {refusal}"
             raise Refusal(f"{found} Run `twinrig stop` with that run's rig. {self._journal.way_out}") from refusal
-        return names
+
+    def _restore_one(self, name: str, original: str, is_left_over: bool) -> Procedure[list[str]]:
+        if written := self._journal.written.get(name):
+            found = yield from self._axis.read_setting(name)
+            if found == original:  # as after a reboot, or a write that the drive refused
+                return []
+            # Someone may have lowered a limit since the crash, and the old value would raise it.
+            if is_left_over and not any(_is_same(found, value) for value in (original, *written)):
+                return [f"not {name}, which was {original} and has since been set to {found}"]
+        yield from self._axis.restore_setting(name, original)
+        return [name]
 
     def _write_and_verify(self, name: str, value: str) -> Procedure[None]:
         yield from self._axis.write_parameter(name, value)

@@ -13,6 +13,7 @@ from twinrig.bench.assembly.outside import external_of
 from twinrig.bench.assembly.run import Assembly
 from twinrig.bench.buses import describe_buses
 from twinrig.bench.options import Options
+from twinrig.files.fault import LinkFault
 from twinrig.files.identity import HASH_VERSION, Identity, canonical, identify
 from twinrig.files.overrides import named_files_digest
 from twinrig.files.rig import is_rig_override
@@ -23,7 +24,7 @@ _PACKAGES = ("twinrig", "numba", "numpy", "python-can", "pyserial", "pyarrow")
 # Keys of an axis that may differ between two runs of one machine: its address, its safeguards, and models of it.
 _NOT_OF_THE_MACHINE = frozenset(
     {"link", "ecu_link", "node", "serial_number", "role", "snapshot", "truth", "origin", "feedback_rate"}
-    | {"limits", "stop", "watchdog", "watchdog_waiver", "twin", "emulator", "gateway_allows"}
+    | {"limits", "stop", "watchdog", "watchdog_waiver", "twin", "emulator", "gateway_allows", "adjustable"}
 )
 
 
@@ -120,6 +121,8 @@ def _planned_fault(assembly: Assembly, placed: PlacedFault) -> dict[str, Any]:
         "limits_torque": fault.limits_torque,
         "trips_drive": fault.trips_drive,
         "read_through": assembly.signals_carrying(placed) if fault.changes_values else None,
+        "read_by_checks_alone": assembly.is_read_by_checks_alone(placed),
+        "acts_on_commands": isinstance(fault, LinkFault) and fault.direction == "command",
     }
 
 
@@ -183,6 +186,10 @@ def machine_of(assembly: Assembly) -> dict[str, Any]:
     ]
     commanded = {signal.partition(".command.")[0] for own in outputs for signal in own.values()}
     machine = {"axes": settings, "policy_axes": [name for name in settings if name in commanded]}
+    machine["limits"] = {
+        name: {"velocity": axis.limits.velocity, "torque": axis.trip_torque}
+        for name, axis in assembly.parts.axes.items()
+    }
     world = next((part for part in assembly.test.components if part.key == "world"), None)
     if world is None:
         return machine

@@ -19,6 +19,8 @@ class TestOutcome:
     """The finished runs of one test, and the ways in which that test did not pass."""
 
     node_id: str
+    require: str | None = None  # pytest's --require
+    unread: dict[Path, str] = field(default_factory=dict)  # why runs did not pass, until the test looks at that
     verdicts: dict[Path, Verdict] = field(default_factory=dict)  # by folder, since a `Run` holds mapped files
     _problems: dict[Verdict, str] = field(default_factory=dict)
 

@@ -26,6 +26,7 @@ from twinrig.bench.warden import Warden
 from twinrig.bench.wording import HARNESS_FAILED, NOT_AS_REQUIRED
 from twinrig.evidence.run import Run
 from twinrig.evidence.writer import RunWriter
+from twinrig.files.action import WHY_WITHHELD
 from twinrig.files.authority import EVENTS
 from twinrig.files.document import suggest
 from twinrig.files.errors import Blocked
@@ -186,6 +187,8 @@ class Session:
             )
         for name, action in rig.keys.actions.items() if options.arm and not rig.stands_in else ():
             is_needed = action in actions or name in rig.safety_actions
+            if is_needed and action.is_withheld:
+                raise Blocked(f"the action {name} cannot be run: {WHY_WITHHELD}")
             for variable in (variable for variable in action.variables if is_needed and variable not in os.environ):
                 raise Blocked(f"the action {name} needs the environment variable {variable}. Set it.")
         self._stage = Stage(self.assembly, options, self.writer, self._cleanup, self._take_place())

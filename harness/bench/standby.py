@@ -21,7 +21,7 @@ from twinrig.loop.machine import Machine
 from twinrig.loop.program import Program
 
 _FRAMES_KEPT = 2**17
-_STOP_ROWS = ("took_s", "dropped", "faulted", "abandoned", "sank")
+_STOP_ROWS = ("took_s", "dropped", "faulted", "fault_code", "peak_voltage_v", "abandoned", "sank")
 _PERIODS_NS = (2_000_000, 5_000_000, 10_000_000, 20_000_000, 50_000_000)
 
 
@@ -31,6 +31,8 @@ class AxisStop:
     took_s: float
     dropped: bool  # its power went while its load was neither parked nor braked
     faulted: bool  # the drive was healthy when the stop began, and reported a fault during it
+    fault_code: int
+    peak_voltage_v: float  # on the bus, if the drive was healthy when the stop began
     abandoned: Abandoned
     sank_rad: float  # the furthest that its load moved while the drive held it
 
@@ -45,8 +47,10 @@ def stops_of(machine: Machine, axes: Iterable[str]) -> dict[str, AxisStop]:
         outcome = Outcome(int(machine[f"{name}:outcome"]))
         is_open = machine[f"{name}:stop:brake_within"] and not machine[f"{name}:brake_engaged"]
         outcome = Outcome.NOT_HELD if is_open and outcome == Outcome.CONFIRMED else outcome
-        took_s, dropped, faulted, abandoned, sank = (machine[f"{name}:{row}"] for row in _STOP_ROWS)
-        stops[name] = AxisStop(outcome, took_s, bool(dropped), bool(faulted), Abandoned(int(abandoned)), sank)
+        took_s, dropped, faulted, code, peak_v, abandoned, sank = (machine[f"{name}:{row}"] for row in _STOP_ROWS)
+        stops[name] = AxisStop(
+            outcome, took_s, bool(dropped), bool(faulted), int(code), peak_v, Abandoned(int(abandoned)), sank
+        )
     return stops
 
 

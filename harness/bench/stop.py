@@ -12,7 +12,7 @@ from twinrig.bench.claims import Claim, DirtyMarks
 from twinrig.bench.inspection import Inspection
 from twinrig.bench.interrupts import deferring_signals
 from twinrig.bench.journal import SettingsJournal
-from twinrig.bench.wording import STOP_OUTCOMES
+from twinrig.bench.wording import STOP_OUTCOMES, describe_abandoned
 from twinrig.files.document import Document
 from twinrig.files.errors import Blocked, FileError
 from twinrig.files.installed import find_file
@@ -106,6 +106,7 @@ def _stop_drives(rig: Rig, clear_errors: bool) -> StopReport:
             name: {"confirmed": stop.is_safe, "found": STOP_OUTCOMES[stop.outcome]} for name, stop in stops.items()
         }
         report.confirmed = all(stop.is_safe for stop in stops.values())
+        report.notes += [describe_abandoned(name, stop.abandoned) for name, stop in stops.items() if stop.abandoned]
         _settle(rig, links, {name: stop.is_safe for name, stop in stops.items()}, report)
         if clear_errors and report.confirmed:
             _clear_errors(rig, axes, ports, report)
@@ -133,7 +134,11 @@ def _run_stop(
     folder = rig.document.path.resolve().parent
     with ThreadPoolExecutor(max(len(brakes), 1)) as threads:
         engaging = [threads.submit(standby.engage_when_held, machine, *brake, folder) for brake in brakes.items()]
-        machine.run(FOREVER)
+        try:
+            machine.run(FOREVER)
+        finally:  # or a stop that failed would keep its brakes waiting
+            for name in brakes:
+                machine[f"{name}:wants_brake"] = 1
     report.notes += [f"a brake FAILED: {said}" for worked, said in (one.result() for one in engaging) if not worked]
     return standby.stops_of(machine, axes)
 

@@ -23,10 +23,11 @@ STOP_OUTCOMES = {
     Outcome.NOT_HELD: "the drive is idle, but its brake was not engaged",
     Outcome.PORT_LOST: "its port is gone",
 }
-ABANDONED_BECAUSE = {
+_ABANDONED_BECAUSE = {
     Abandoned.SPEED_ROSE: "its speed rose, so it was left to coast",
     Abandoned.NOT_SLOWING: "its speed no longer fell, so it was left to coast",
     Abandoned.BUS_VOLTAGE: "its supply does not take the energy back, so it was left to coast",
+    Abandoned.TORQUE: "it braked with more than the rig's torque limit, so it was left to coast",
 }
 HARNESS_FAILED = "twinrig failed"
 STOPPED_BY_OPERATOR = "stopped by `twinrig stop`"
@@ -108,3 +109,7 @@ def describe_trip(machine: Machine, parts: Parts) -> str | None:
 
 def describe_exit(status: int) -> str:
     return signal.Signals(-status).name if -status in set(signal.Signals) else f"exit status {status}"
+
+
+def describe_abandoned(axis: str, cause: Abandoned) -> str:
+    return f"the stop gave up braking {axis}: {_ABANDONED_BECAUSE[cause]}"

@@ -113,6 +113,7 @@ def emulate(
     with compile_progress() as progress:
         compile_rig(load_rig(rig, "emulated", changes or []), progress)
     with Emulation(loaded, loaded.links_of(loaded.members)) as emulation:
+        emulation.let_brakes_follow_drives()
         channels = {name: port.channel for name, port in emulation.ports.items()}
         if unnamed := [name for name, channel in channels.items() if not channel]:
             raise Blocked(f"no other program could reach {unnamed[0]}. Give it a virtual CAN interface as its channel.")

@@ -105,7 +105,8 @@ def notes(record: Record, found: Result) -> Iterator[str]:
     if any(event["pretended"] for event in record.events_of("authorised")):
         yield f"hours and expiry were judged as of the scenario's date, {found['date']}"
     for earlier in found["earlier_withdrawals"]:
-        yield f"authority was {earlier.get('level')} on {earlier['time']}, for: {earlier.get('event')}"
+        cause = f"by {earlier['by']}: {earlier.get('reason')}" if earlier.get("by") else f"for: {earlier.get('event')}"
+        yield f"authority was {earlier.get('level')} on {earlier['time']}, {cause}"
     if not all(withdrawal["alerted"] for withdrawal in found["withdrawals"]):
         yield "NOBODY WAS ALERTED of the withdrawal: the rig's action `alert` is missing, or did not work"
     if found["withdrawals"] or found["earlier_withdrawals"]:

@@ -1,7 +1,7 @@
 """A finished run, as tests and scripts see it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
@@ -18,6 +18,10 @@ from twinrig.files.errors import FileError
 from twinrig.files.reason_codes import ReasonCode
 
 
+def _do_nothing() -> None:
+    pass
+
+
 class Run:
     """`run["wheel.velocity"]` is that signal in each running tick."""
 
@@ -25,11 +29,27 @@ class Run:
         self.record = record
         self.result = result  # the content of `run.json`
         self.path: Path = record.path
-        self.verdict = Verdict(result["verdict"])
-        self.reasons: list[str] = result["reasons"]
-        # One for each reason. A result that was stored before there were codes has none.
-        self.reason_codes: list[str] = result.get("reason_codes", [])
         self.source: str = result["source"]
+        self._verdict = Verdict(result["verdict"])
+        self.on_verdict_read: Callable[[], object] = _do_nothing  # lets pytest see that a test has looked
+
+    @property
+    def verdict(self) -> Verdict:
+        self.on_verdict_read()
+        return self._verdict
+
+    @property
+    def reasons(self) -> list[str]:
+        self.on_verdict_read()
+        reasons: list[str] = self.result["reasons"]
+        return reasons
+
+    @property
+    def reason_codes(self) -> list[str]:
+        """One for each reason. A result that was stored before there were codes has none."""
+        self.on_verdict_read()
+        codes: list[str] = self.result.get("reason_codes", [])
+        return codes
 
     @property
     def coded_reasons(self) -> list[tuple[str, str]]:
@@ -61,7 +81,7 @@ class Run:
         return streams.with_floats(frames, "time", times_s)
 
     def __repr__(self) -> str:
-        return f"<Run {self.result['scenario']} on {self.result['rig']}: {self.verdict} ({self.source})>"
+        return f"<Run {self.result['scenario']} on {self.result['rig']}: {self._verdict} ({self.source})>"
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:

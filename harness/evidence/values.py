@@ -97,7 +97,7 @@ def _replaced_samples(record: Record, expression: Expression) -> tuple[Rows, Val
     return np.searchsorted(times, log_times[kept][first] - EPSILON_S), values, is_given
 
 
-def is_vacuous(record: Record, expression: Expression) -> bool:
+def is_vacuous(record: Record, expression: "Expression | Reading") -> bool:
     """Whether it says nothing of the drive: it reads only a twin, or on `sim` compares the twin with itself."""
     twins = tuple(
         f"{name}.{kind}."

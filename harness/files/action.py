@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -24,6 +25,7 @@ Effect = Literal[
 
 _VARIABLE = re.compile(r"\$\{env:(\w+)\}")
 WITHHELD = "(withheld)"
+WHY_WITHHELD = "a run folder's copy of the rig lacks its arguments. Give your own rig with --rig."
 
 
 def with_variables(text: str) -> str:
@@ -58,13 +60,26 @@ class Action(Keys):
     takes: Time | None = None  # how long `emulate` needs to have its effect
     axis: str | None = None  # the one that `emulate` acts on; all, if left out
 
+    _secrets: tuple[str, ...] = ()
+
     @model_validator(mode="after")
     def _check_it_does_something(self) -> Self:
         if self.command and self.scpi:
             raise Problem("has both command and scpi. Keep one.")
+        if self.command and re.match(r"\w+=", self.command[0]):
+            raise Problem("sets a variable, which only a shell does. Export it before the run.", "command")
         if not (self.command or self.scpi or self.emulate):
             raise Problem("does nothing. Give it command, scpi or emulate.")
         return self
+
+    @property
+    def program(self) -> str:
+        """The first word of its command, even if a list's first item has several."""
+        return next(iter(" ".join(self.command or ()).split()), "")
+
+    @property
+    def is_withheld(self) -> bool:
+        return WITHHELD in (self.command or ())
 
     @property
     def variables(self) -> list[str]:
@@ -72,8 +87,12 @@ class Action(Keys):
         texts = self.command or ([self.scpi.port, *self.scpi.lines] if self.scpi else [])
         return [name for text in texts for name in _VARIABLE.findall(text)]
 
+    def keep_secret(self, variables: Iterable[str]) -> None:
+        """A command inherits the variables that the rig's other actions name, and may print them."""
+        self._secrets = tuple(variables)
+
     def without_secrets(self, text: str) -> str:
         """Put each variable's name back in the place of its value."""
-        for name in sorted(self.variables, key=lambda name: -len(os.environ.get(name, ""))):
+        for name in sorted({*self.variables, *self._secrets}, key=lambda name: -len(os.environ.get(name, ""))):
             text = text.replace(value, f"${{env:{name}}}") if (value := os.environ.get(name)) else text
         return text

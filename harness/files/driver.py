@@ -1,6 +1,7 @@
 """The keys that every axis has, and what a driver must supply. Provisional for third parties."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
@@ -18,6 +19,7 @@ from twinrig.loop.procedure import Procedure
 
 HazardName = Literal["broadcast", "raised_limit", "save", "reboot", "readdress", "configure", "unknown"]
 WATCHDOG_TOLERANCE = 1.2  # a drive's watchdog may be this many times as slow as the rig says
+_LOOP_GAIN = re.compile(r"(gain|[._ ]k[pid])$", re.IGNORECASE)
 CURRENT_NOISE_A = 0.5  # the peaks of an unfiltered current measurement
 
 
@@ -98,6 +100,7 @@ class Driver(Keys):
     shaft: str | None = None  # the axis whose shaft this motor is on too, as a dynamometer is
     configure: dict[str, str] = {}  # device parameters to set for the run, in the device's own units
     snapshot: list[str] = []  # further ones to keep a record of
+    adjustable: list[str] = []  # those that a test may change, besides the loop gains
     twin: dict[str, Any] | None = None
     emulator: dict[str, Any] = {}
 
@@ -263,6 +266,23 @@ class Driver(Keys):
         yield from ()
         return []
 
+    def examine_watchdog(self, timeout_s: float | None, fix: str) -> Iterator[Finding]:
+        """Compare the drive's own timeout with the rig's. It is 0 if it is off, and None if it cannot be read."""
+        if timeout_s is None or not self.watchdog or self.watchdog_waiver:
+            return
+        if not 0 < timeout_s <= WATCHDOG_TOLERANCE * self.watchdog:
+            found = "its watchdog is off or too slow, so a dead host would leave the motor running"
+            yield Finding("problem", "watchdog", found, fix)
+
+    def is_loop_gain(self, parameter: str) -> bool:
+        return bool(_LOOP_GAIN.search(parameter))
+
+    def check_test_may_set(self, parameter: str) -> None:
+        """Raises Problem unless it is a loop gain or is listed, since any other setting may be a safeguard."""
+        if not (self.is_loop_gain(parameter) or parameter in self.adjustable):
+            fix = "Set it under the rig's `configure:`, or list it under the axis's `adjustable`."
+            raise Problem(f"may be a safeguard, so a test cannot change it. {fix}")
+
     def check_parameter(self, name: str, value: str | None) -> None:
         """Raises Problem unless the parameter can be read, and with a `value` written. No port is open yet."""
         raise Problem(f"cannot be used: the {self.driver} driver has no access to parameters here.")
@@ -278,6 +298,10 @@ class Driver(Keys):
     def prepare(self) -> Procedure[None]:
         """Make every setpoint neutral, and write the rig's limits. Yields `Remember` before it changes a setting."""
         yield from ()
+
+    def read_setting(self, name: str) -> Procedure[str]:
+        """Read a parameter, or a setting that `prepare` had remembered with its new values. Raises Refusal."""
+        return self.read_parameter(name)
 
     def restore_setting(self, name: str, value: str) -> Procedure[None]:
         """Write back and verify a parameter, or a setting that `prepare` had remembered. Raises Refusal."""

@@ -115,9 +115,9 @@ class Rig:
         """Its files for a run folder, without the arguments of commands that are not `public`."""
         document = self.document.copy()
         for name, action in self.keys.actions.items():
-            if action.command and action.command[1:] and not action.public:
+            if action.command and action.command != [action.program] and not action.public:
                 document.tree["actions"][name] = document.tree["actions"][name] | {
-                    "command": [action.command[0], WITHHELD]
+                    "command": [action.program, WITHHELD]
                 }
         return document.packed("rig")
 
@@ -200,6 +200,9 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
     if "axes" not in document.tree and ("checks" in document.tree or "policy" in document.tree):
         raise document.error((), "is a scenario, but a rig is needed here.")
     keys = document.validate(RigKeys)
+    secrets = [variable for action in keys.actions.values() for variable in action.variables]
+    for action in keys.actions.values():
+        action.keep_secret(secrets)
     links = {name: _load_link(document, name) for name in keys.links}
     axes = {name: _load_axis(document, name, links) for name in keys.axes}
     links |= {

@@ -1,7 +1,6 @@
 """The keys that keep an axis safe: its limits, and how it stops."""
 
 import math
-import re
 from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
@@ -11,12 +10,6 @@ from twinrig.files.keys import Angle, Duration, Fraction, Keys, Speed, Temperatu
 
 # Unless the rig gives them, kp and kd may ask for the whole torque limit at these errors, and no sooner.
 _FULL_TORQUE_AT_RAD, _FULL_TORQUE_AT_RAD_S = 0.01, 1.0
-# The drive settings that arming proved or compared with the rig. Only the rig file may set them.
-GUARDING_PARAMETER = re.compile(
-    r"watchdog|timeout|heartbeat|torque_constant|_lim$|vel_limit$|current_soft_max|max.(torque|motor.speed)"
-    r"|dc_max_negative|brake_resistor|1016|6007|605a|607[23]|6080",
-    re.IGNORECASE,
-)
 
 
 class Limits(Keys):

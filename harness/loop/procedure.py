@@ -53,6 +53,7 @@ class Remember:
 
     setting: str
     value: str
+    written: tuple[str, ...] = ()  # the values that the run may leave; after a crash, only these are undone
 
 
 Request: TypeAlias = Send | Expect | Listen | Wait | Until | Remember

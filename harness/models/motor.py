@@ -33,7 +33,7 @@ _RICHNESS = (
 
 
 @block(
-    reads=DRIVE_INPUTS,
+    reads=(*DRIVE_INPUTS, "braked"),
     writes=(*MOTOR, "true_position", "true_velocity", *LOAD_MOTION),
     parameters=MECHANICS + END_STOPS + LOOP_GAINS + _RICHNESS + ("stream",),
     state=["integral", *TWIST],
@@ -48,7 +48,8 @@ def motor(drive: Record, shaft: Record, model: Record, state: Record, clock: Rec
         shaft.torque += lag * (servo_torque(drive, model, state, shaft.position, shaft.velocity, dt_s) - shaft.torque)
         if abs(shaft.torque) < 1e-15:  # or it would decay into subnormal numbers, which are slow
             shaft.torque = 0.0
-        _turn(drive, shaft, model, state, dt_s)
+        if not drive.braked:
+            _turn(drive, shaft, model, state, dt_s)
         noise_counts = model.encoder_noise * _UNIFORM_WIDTH * (uniform(model.stream, 0, clock.now_ns, step) - 0.5)
         _estimate(shaft, (1.0 - model.encoder_slip) * shaft.true_position + noise_counts * count_rad, count_rad, dt_s)
     shaft.load_position = shaft.true_position - state.twist

@@ -51,7 +51,7 @@ def start(lab, rig, scenario=None, **keys):
 
 def start_configured(lab, rig, scenario=None):
     configured, other = NAMES[rig]
-    return start(lab, rig, scenario, configure={configured: "30"}, snapshot=[other])
+    return start(lab, rig, scenario, configure={configured: "30"}, snapshot=[other], adjustable=[configured, other])
 
 
 @on_each

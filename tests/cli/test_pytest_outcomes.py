@@ -74,3 +74,19 @@ def test_no_run_passes_where_its_test_did_not(lab):
 def test_where_hardware_is_required_a_test_that_begins_no_run_does_not_pass(lab, options, passes):
     done = run_pytest(lab, "import twinrig\ndef test_idles(bench): twinrig.run('hold.yaml')", *options)
     assert (done.returncode == 0, "began no run" in done.stdout) == (passes, not passes)
+
+
+def test_a_test_that_ignores_a_bad_verdict_of_twinrig_run_is_red(lab):
+    text = """
+import twinrig
+def cut_short(): return twinrig.run("hold.yaml", set={"duration": "0.1 s"})
+def test_ignores(): assert cut_short()["wheel.velocity"].max() < 25
+def test_expects(): assert cut_short().verdict == "invalid"
+"""
+    done = run_pytest(lab, text)
+    assert "1 passed, 1 error" in done.stdout and "was invalid, and it never read that" in done.stdout
+
+
+def test_require_hardware_reaches_twinrig_run(lab):
+    done = run_pytest(lab, "import twinrig\ndef test_it(): twinrig.run('hold.yaml')", "--require", "hardware")
+    assert (done.returncode, "was blocked" in done.stdout) == (1, True)

@@ -6,9 +6,11 @@ import struct
 import numpy as np
 import pytest
 
-from support.lab import EMULATED_RIGS, ODRIVE, frames_with_id, on_wheel, profile
+from support.lab import EMULATED_RIGS, ODRIVE, frames_with_id, on_wheel, profile, while_stopping
 from twinrig import FileError
 from twinrig.bench.doctor import examine
+from twinrig.drivers.links import socketcan
+from twinrig.drivers.vesc import configuration
 from twinrig.files.rig import load_rig
 
 OLD_ODRIVE, ASCII, MOTEUS, CIA402 = "emulated-odrive-0.5", "emulated-odrive-ascii", "emulated-moteus", "emulated-cia402"
@@ -26,10 +28,6 @@ def trace(live, row, until_s, step_s=0.002):
         live.session.advance(until_s=live.session.time_s + step_s)
         values.append(live.emulator(row))
     return np.array(values)
-
-
-def while_stopping(run, signal):
-    return np.array(run.record.signal_table[signal].to_pylist()[run.signals.rows :])
 
 
 def problems(lab, rig, **keys):
@@ -152,10 +150,11 @@ def test_a_count_that_grew_over_the_night_is_zeroed_or_refused(lab, rig):
     assert live.emulator("sensed.position") == pytest.approx(1, abs=0.05)
     run = lab.run(move, rig, changes=far | on_wheel(origin="drive"))
     assert (run.verdict, "it has counted 3000 turns" in run.reasons[0]) == ("blocked", True)
-    assert lab.run(rig=rig, changes=far | on_wheel(origin="drive")).reasons == []
+    assert lab.run(rig=rig, changes=far | on_wheel(origin="drive")).verdict == "blocked"  # a test may read it
 
 
-def test_a_moteus_position_is_unwrapped(lab):
+def test_a_moteus_position_is_unwrapped(lab, monkeypatch):
+    monkeypatch.setattr("twinrig.drivers.moteus.driver.Moteus.exact_position_rad", math.inf)  # as an hour into a run
     run = lab.run(rig=MOTEUS, changes=on_wheel(emulator__position="32767 turn", origin="drive"))
     assert run.reasons == []
     assert run["wheel.position"][-1] > 32769 * math.tau
@@ -374,3 +373,72 @@ def test_a_new_drive_does_not_move_unless_it_needs_no_change(lab, rig):
 def test_an_adapter_with_a_slow_latency_timer_delivers_in_batches(lab):
     ages = [lab.run(changes={"links.can0.usb_latency": late})["wheel.age"].max() for late in ("1 ms", "16 ms")]
     assert ages == pytest.approx([0, 0.014], abs=0.0021)
+
+
+@on_vescs
+@pytest.mark.parametrize("latency", ["3 ms", "8 ms", "16 ms"])
+def test_a_vescs_speed_is_right_when_usb_delivers_it_in_batches(lab, rig, latency):
+    changes = {f"links.{'uart' if rig == VESC else 'can0'}.usb_latency": latency}
+    ramp = profile("velocity", ("0 s", "0 rad/s"), ("0.1 s", "45 rad/s"))
+    live = lab.start(lab.scenario(policy=ramp, duration="0.6 s"), rig, changes=changes)
+    peak = trace(live, "motor.true_velocity", 0.59).max()
+    run = live.wait()
+    assert (run.reasons, "braking_abandoned" in run.result["stop"]["axes"]["wheel"]) == ([], False)
+    assert run["wheel.velocity"].max() == pytest.approx(peak, abs=2)
+    assert run.result["stop"]["axes"]["wheel"]["took_s"] < 0.3  # coasting from 19 rad/s would take twice that
+
+
+@on_vescs
+def test_a_vesc_of_an_unknown_layout_keeps_its_limits(lab, monkeypatch, rig):
+    parse = configuration.parse
+    monkeypatch.setattr(configuration, "parse", lambda payload: parse(payload + b"\0"))
+    assert "it may be sensorless" in lab.run(rig=rig).reasons[0]
+    sensed = on_wheel(sensorless_below="0 rad/s")
+    assert "is 8 A in size" in lab.run(rig=rig, changes=sensed | on_wheel(emulator__motor_current="8 A")).reasons[0]
+    live = lab.start(rig=rig, changes=sensed)
+    assert (live.wait().reasons, live.emulator("firmware.torque_limit")) == ([], pytest.approx(2.4))
+    monkeypatch.setattr(configuration, "parse", lambda _: {})
+    assert "its current limits cannot be read" in lab.run(rig=rig, changes=sensed).reasons[0]
+
+
+def test_a_vesc_that_would_be_wrong_is_refused_at_load(lab):
+    with pytest.raises(FileError, match="loses count at low speed"):
+        lab.session(rig=VESC, changes=on_wheel(sensorless_below="20 rad/s", limits__position=["-1 rad", "1 rad"]))
+    with pytest.raises(FileError, match="Write 10 A"):
+        load_rig(lab.rig(VESC, on_wheel(role="served")))
+
+
+def test_a_supply_that_was_turned_up_is_not_taken_for_regeneration(lab):
+    live = lab.start(lab.scenario(policy=FAST)).until(0.6)
+    live.turn("bus_voltage", 28)
+    assert "braking_abandoned" not in live.wait().result["stop"]["axes"]["wheel"]
+
+
+def test_an_idle_odrive_that_is_turned_too_fast_latches_an_error(lab):
+    live = lab.start(lab.scenario(**TRIPS), OLD_ODRIVE, changes=PATIENT).until(1.0)
+    live.turn("asked.load_torque", 0.3)
+    assert live.wait().verdict == "aborted"
+    assert live.emulator("firmware:state.controller_error") == 1
+
+
+def test_a_real_interfaces_transmit_queue_is_read(tmp_path, monkeypatch):
+    (tmp_path / "can7").mkdir()
+    (tmp_path / "can7" / "tx_queue_len").write_text("10\n")
+    monkeypatch.setattr(socketcan, "_INTERFACES", tmp_path)
+    monkeypatch.setattr(socketcan, "interface_source", lambda _: "hardware")
+    link = socketcan.SocketCan(interface="socketcan", channel="can7", txqueuelen=99)
+    assert [finding.fix for finding in link.examine_adapter(16)] == ["Run: sudo ip link set can7 txqueuelen 32"]
+    assert list(link.examine_adapter(10)) == []
+
+
+LABORATORY = on_wheel(emulator__supply_sink_current="0 A", limits__bus_voltage=["20 V", "28 V"])
+LABORATORY |= on_wheel(emulator__inertia="1e-3 kg*m^2", twin__inertia="1e-3 kg*m^2")
+
+
+@pytest.mark.parametrize("rig", [ODRIVE, MOTEUS])
+def test_a_stop_backs_off_while_a_position_limit_is_far_and_keeps_one_that_is_near(lab, rig):
+    far = lab.run(lab.scenario(policy=FAST), rig, changes=LABORATORY | on_wheel(limits__position=["-1 rad", "500 rad"]))
+    assert (far.reasons, while_stopping(far, "wheel.bus_voltage").max() < 28) == ([], True)
+    near = lab.run(lab.scenario(policy=FAST), rig, changes=LABORATORY | on_wheel(limits__position=["-1 rad", "60 rad"]))
+    assert while_stopping(near, "wheel.position").max() < 60
+    assert (near.verdict, "the stop raised the bus voltage of wheel" in near.reasons[0]) == ("aborted", True)

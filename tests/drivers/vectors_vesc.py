@@ -27,7 +27,7 @@ def bench(block, node=UART, **changes):
     constants |= {"motor_current": 1e7, "velocity_limit": 1e9, "poll_every": 1, "max_steps_age_s": 1}
     constants |= {"give_up_s": math.inf, "watchdog_s": math.inf, "status_rate": 1000, "fet_temperature": 24}
     constants |= {"major": 6, "minor": 6, "uuid_high": 0, "uuid_low": 0, "s_pid_min_erpm": 0, "s_pid_ramp_erpms_s": 0}
-    constants |= {"speed_lag": 0, "speed_loop_lags": 0, "open_loop_erpm": 0}
+    constants |= {"speed_lag": 0, "may_lack_polls": 0, "speed_loop_lags": 0, "open_loop_erpm": 0}
     made = BlockBench(block, constants | changes, [[math.nan] * 10, [0.0] * 96, [0.0] * 1000])
     if block is emulator.firmware:
         made.step({"booting": 1, "bus_voltage": 24})

@@ -19,6 +19,7 @@ RIGS = [pytest.param(rig, marks=() if rig in QUICK else pytest.mark.slow) for ri
 PERIOD_S = 0.004
 # This controller takes its time to identify and configure a CANopen node, and has no readback meanwhile.
 PATIENT = {"emulated-cia402": {"axes.wheel.watchdog": "300 ms", "axes.wheel.limits.readback_age": "1 s"}}
+PATIENT["emulated-vesc"] = {"axes.wheel.motor_current": "10 A"}  # on a UART, no limit can be scaled for it
 # It writes the drive's settings too.
 SETS_UP = {
     "cia402": ["configure", "unknown"],

@@ -36,6 +36,8 @@ FRAMES = {
         (odrive(0x02, node=63), ""),
         (odrive(0x07, "I", 1, node=63), ""),
         (odrive(0x07, "I", 3), "unknown"),
+        (odrive(0x0B, "II", 2, 2), ""),
+        (odrive(0x0B, "II", 3, 7), "unknown"),
         (odrive(SET_LIMITS, "ff", 60 / math.tau, 10), ""),
         (odrive(SET_LIMITS, "ff", 10, 10), "raised_limit"),
         (odrive(SET_LIMITS, "ff", 1, math.nan), "raised_limit"),
@@ -51,6 +53,8 @@ FRAMES = {
         (vesc(3, bytes(4)), ""),
         (vesc(3, bytes(4), 255), "broadcast"),
         (vesc(0, bytes(4)), "unknown"),
+        (vesc(2, struct.pack(">i", 10000)), ""),
+        (vesc(2, struct.pack(">i", 60000)), "raised_limit"),
         (vesc(1, bytes(6)), "unknown"),
         (vesc(21, struct.pack(">ii", -10000, 10000)), ""),
         (vesc(21, struct.pack(">ii", -90000, 10000)), "raised_limit"),
@@ -72,6 +76,9 @@ FRAMES = {
         (moteus("01000a", 0x7F), "broadcast"),
         (moteus("010000", 0x7F), ""),
         (moteus("010009"), "unknown"),
+        (moteus("0d21" + struct.pack("<f", 50).hex()), "unknown"),
+        (moteus("01000a 0d2a" + struct.pack("<f", 24).hex()), "unknown"),
+        (moteus("01000a 0d2a" + struct.pack("<f", math.nan).hex()), ""),
         (moteus("01000a 0127ff"), "configure"),
         (moteus("40010b" + b"conf write\n".hex()), "configure unknown"),
     ],
@@ -82,6 +89,9 @@ FRAMES = {
         (sdo(0x6080, 0, 6000), "raised_limit"),
         (sdo(0x1010, 1, int.from_bytes(b"save", "little")), "save"),
         (sdo(0x1016, 1, 0), "configure"),
+        (sdo(0x6080, 0, 0), "raised_limit"),
+        (sdo(0x1600, 1, 0x60FF0020), "configure unknown"),
+        (sdo(0x6091, 1, 100), "configure unknown"),
         (Message(0, b"\x81\0"), "reboot"),
         (Message(0, b"\x01\0"), ""),
         (Message(0x7E5, bytes(8)), "readdress"),
@@ -152,3 +162,16 @@ def test_a_frame_is_blocked_and_recorded_unless_its_kind_is_allowed(lab, message
 def test_an_allowed_broadcast_is_still_held_to_the_limits(lab):
     run, fates = relay(lab, odrive(SET_VELOCITY, "ff", 30, 0, node=63), ["broadcast"])
     assert ("a velocity of 188.5 rad/s" in run.reasons[0], list(fates)) == (True, ["ecu"])
+
+
+def test_a_vesc_on_can_runs_and_is_braked_though_its_controller_never_polls(lab):
+    changes = GATEWAY | {"links.ecu": {"interface": "slcan", "bitrate": 1000000}}
+    controller = Controller(lab, changes, "emulated-vesc-can", duration="0.5 s")
+    session, node = controller.live.session, controller.live.session.assembly.rig.axes["wheel"].node
+    while session.is_running:
+        controller.write(f"T{3 << 8 | node:08X}4{2000:08X}\r".encode())
+        session.advance(until_s=session.time_s + 0.01)
+        controller.listen()
+    run = controller.live.wait()
+    assert (run.reasons, run["wheel.velocity"][-1]) == ([], pytest.approx(29.9, abs=1))
+    assert run.result["stop"]["axes"]["wheel"]["took_s"] < 0.35

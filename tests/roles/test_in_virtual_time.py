@@ -167,7 +167,11 @@ def test_a_fault_on_one_axis_finds_its_commands(lab, role):
 
 def test_a_gateway_stops_a_drive_that_it_is_allowed_to_command_blindly(lab):
     link = {"interface": "serial", "baudrate": 460800}
-    changes = GATEWAY | {"links.ecu": link, "axes.wheel.gateway_allows": ["unknown"]}
+    changes = GATEWAY | {
+        "links.ecu": link,
+        "axes.wheel.gateway_allows": ["unknown"],
+        "axes.wheel.motor_current": "10 A",
+    }
     controller = Controller(lab, changes, "emulated-vesc")
     session, set_duty = controller.live.session, bytes.fromhex("02 05 05 00 00 27 10 AE 17 03")
     while session.is_running:

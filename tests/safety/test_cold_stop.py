@@ -1,10 +1,14 @@
 """`twinrig stop` with nothing compiled runs the same blocks in Python."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from support.lab import EMULATED_RIGS
+from support.lab import EMULATED_RIGS, cruise, on_wheel
 from twinrig.bench import standby, stop
+from twinrig.bench.assembly.emulators import emulator_row
 from twinrig.bench.blocks.stopping import Outcome
 from twinrig.files.link import OpenPort
 from twinrig.files.rig import load_rig
@@ -49,10 +53,16 @@ def test_python_sends_the_same_frames_as_compiled_code(lab, rig):
 
 
 @pytest.mark.realtime
-@pytest.mark.parametrize("rig", EMULATED_RIGS[:1] + EMULATED_RIGS[4:6])
-def test_a_stop_with_an_empty_cache_compiles_nothing(serve, monkeypatch, tmp_path, rig):
-    bench = serve(rig)
-    monkeypatch.setenv("TWINRIG_CACHE", str(tmp_path / "empty"))
+@pytest.mark.parametrize(
+    ("rig", "state"), list(zip(EMULATED_RIGS[:1] + EMULATED_RIGS[4:6], ["empty", "corrupt", "unwritable"], strict=True))
+)
+def test_a_stop_with_no_usable_cache_compiles_nothing(serve, monkeypatch, tmp_path, rig, state):
+    bench, folder = serve(rig), tmp_path / "cache"
+    if state == "corrupt":
+        shutil.copytree(cache.cache_folder(), folder, copy_function=lambda _, copy: Path(copy).write_bytes(b"\x80"))
+    elif state == "unwritable":
+        folder.write_text("a file, where a folder should be")
+    monkeypatch.setenv("TWINRIG_CACHE", str(folder))
     monkeypatch.setattr(cache, "_in_memory", {})
     monkeypatch.setattr(cache, "_compile_all", lambda *_: pytest.fail("it compiled"))
     report = stop.stop_rig(load_rig(bench.rig), clear_errors=True)
@@ -64,3 +74,21 @@ def test_a_stop_does_not_raise_an_idle_drives_limits(serve):
     bench = serve(changes={"axes.wheel.emulator.velocity_limit": "2 rad/s", "axes.wheel.emulator.current_limit": "1 A"})
     assert stop.stop_rig(load_rig(bench.rig)).confirmed
     assert (bench["firmware.velocity_limit"], bench["firmware.torque_limit"]) == pytest.approx((2, 0.04))
+
+
+@pytest.mark.realtime
+def test_a_stop_that_fails_in_python_is_compiled(serve, monkeypatch):
+    bench = serve()
+    monkeypatch.setattr(stop, "is_compiled", lambda _: False)
+    monkeypatch.setattr("twinrig.loop.interpreter._entries", ())
+    report = stop.stop_rig(load_rig(bench.rig))
+    assert (report.confirmed, "had to wait for the compiler" in report.notes[0]) == (True, True)
+
+
+def test_a_stop_coasts_if_the_drive_brakes_harder_than_the_rig_allows(lab):
+    live = lab.start(lab.scenario(policy=cruise("55 rad/s")), changes=on_wheel(emulator__inertia="1e-3 kg*m^2")).until(
+        0.99
+    )
+    live.session.machine["wheel:keeps_limits"] = 1
+    live.session.machine[emulator_row("wheel", "firmware.torque_limit")] = 1.6
+    assert live.wait().result["stop"]["axes"]["wheel"]["braking_abandoned"] == "torque"

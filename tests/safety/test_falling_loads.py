@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from support.lab import EMULATED_RIGS, profile
+from support.lab import EMULATED_RIGS, profile, while_stopping
 from support.stalls import must_stop
 from support.waiting import wait_for
 from twinrig import FileError
@@ -22,10 +22,6 @@ BRAKE = ARM | {
 }
 LIFT = profile("position", ("0 s", "0 rad"), ("0.5 s", "1.5 rad"))
 FORMS = pytest.mark.parametrize("form", ["sim", "lockstep"])
-
-
-def while_stopping(run, signal):
-    return np.array(run.record.signal_table[signal].to_pylist()[run.signals.rows :])
 
 
 @FORMS
@@ -132,3 +128,21 @@ def test_a_brake_that_fails_to_engage_is_an_unconfirmed_stop(lab):
 def test_a_mistake_elsewhere_in_the_rig_does_not_cost_a_stop_its_brake(lab):
     rig, mistake = load_rig_to_stop(str(lab.rig(changes=BRAKE)), ["axes.wheel.twin.inertai=1"])
     assert (rig.axes["wheel"].stop.brake.engage, "inertai" in mistake) == ("clamp", True)
+
+
+def test_an_engaged_brake_does_not_creep_at_a_low_rate(lab):
+    assert lab.run(lab.scenario(policy=LIFT, rate="100 Hz"), lab.rig(changes=SLOW_BRAKE)).reasons == []
+
+
+def test_a_brake_that_is_slower_than_the_stop_waits_is_found_before_any_motion(lab):
+    run = lab.run(lab.scenario(policy=LIFT), lab.rig(changes=SLOW_BRAKE | {"actions.clamp.takes": "3 s"}))
+    assert (run.verdict, "Raise stop.brake.within" in run.reasons[0]) == ("blocked", True)
+
+
+@pytest.mark.realtime
+def test_a_served_brake_opens_with_its_drive(serve):
+    brake = {"axes.wheel.stop.brake": {"engage": "clamp", "release": "free"}}
+    bench = serve(changes=brake | {"actions.clamp": {"command": "true"}, "actions.free": {"command": "true"}})
+    bench.emulation.let_brakes_follow_drives()
+    assert bench.run()["wheel.velocity"][-1] == pytest.approx(20, abs=2)
+    assert bench["is_held"] == 1

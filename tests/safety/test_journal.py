@@ -96,16 +96,40 @@ def test_a_journal_that_cannot_be_read_locks_the_rig_out(tmp_path, text):
         SettingsJournal([tmp_path / "j"]).load()
 
 
-def test_another_drives_journal_is_not_applied(tmp_path):
-    first, second = (SettingsJournal([tmp_path / "j"]) for _ in range(2))
-    first.serial_number, second.serial_number = "A", "B"
-    first.add("gain", "1")
-    second.load()
-    assert second.originals == {}
+@pytest.fixture
+def journal(lab, monkeypatch):
+    """Lockstep runs keep their journal on disk, as a bench does."""
+    monkeypatch.setattr(SettingsJournal, "of", lambda *_: SettingsJournal([lab.folder / "journal"]))
+    return SettingsJournal([lab.folder / "journal"])
+
+
+def test_another_drives_journal_is_kept_and_locks_the_rig_out(lab, journal):
+    journal.serial_number = "AB12"
+    journal.add("axis0.controller.config.vel_gain", "1")
+    run = lab.run(rig="emulated-odrive-ascii")
+    assert (run.verdict, "another drive here, AB12" in run.reasons[0]) == ("blocked", True)
+    assert "AB12" in (lab.folder / "journal").read_text()
+
+
+@pytest.mark.parametrize(("found_a", "left_a"), [(10, 60), (12, 12)])
+def test_a_limit_that_someone_lowered_after_the_crash_is_not_raised(lab, journal, found_a, left_a):
+    journal.serial_number = "E00000000001"
+    journal.add("axis0.motor.config.current_lim", "60", "10.0")
+    live = lab.start(rig="emulated-odrive-ascii", changes={"axes.wheel.emulator.current_limit": f"{found_a} A"})
+    run = live.wait()
+    assert (run.reasons, live.emulator("firmware.torque_limit") / 0.04) == ([], pytest.approx(left_a))
+    assert any("has since been set to 12" in note for note in run.result["notes"]) == (found_a == 12)
+
+
+def test_a_write_that_the_drive_refused_needs_no_restoring(lab, journal):
+    assert lab.run(rig="emulated-cia402", changes={"axes.wheel.configure": {"0x6502": "5"}}).verdict == "blocked"
+    assert lab.run(rig="emulated-cia402").reasons == []
 
 
 def test_a_journal_of_format_1_opens(tmp_path):
-    (tmp_path / "j").write_text('{"format": 1, "serial_number": null, "originals": {"0x6072:0": "3000"}}')
+    (tmp_path / "j").write_text(
+        '{"format": 1, "serial_number": null, "originals": {"0x6072:0": "3000"}, "written": {}}'
+    )
     journal = SettingsJournal([tmp_path / "j"])
     journal.load()
     assert journal.originals == {"0x6072:0": "3000"}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from twinrig import FileError
 from twinrig.bench.action_output import log_path
 
 SCRIPT = '#!/bin/sh\necho "token $1, and $(cat key.txt)"\nexit ${STATUS:-0}\n'
@@ -42,3 +43,25 @@ def test_a_public_action_is_recorded_without_the_values_of_its_variables(lab, mo
 def test_a_missing_variable_blocks_the_run_before_it_arms(lab):
     run = run_with(lab, {"command": "./relay.sh ${env:NO_SUCH_TOKEN}"})
     assert run.reasons == ["the action lamp needs the environment variable NO_SUCH_TOKEN. Set it."]
+
+
+def test_a_run_folders_rig_does_not_run_a_command_without_its_arguments(lab):
+    rig = lab.rig(changes={"clock": "virtual", "actions.lamp": {"command": f"touch {lab.folder}/lit"}})
+    scenario = lab.scenario(actions=[{"at": "0.1 s", "do": "lamp"}])
+    run = lab.run(scenario, lab.run(scenario, rig, None, arm=True).path / "rig.yaml", None, arm=True)
+    assert (run.verdict, "lacks its arguments" in run.reasons[0]) == ("blocked", True)
+
+
+def test_a_secret_in_the_first_item_or_in_another_actions_variable_stays_out(lab, monkeypatch):
+    monkeypatch.setenv("PDU_TOKEN", "s3cr3t-variable")
+    actions = {
+        "say": {"command": "printenv PDU_TOKEN", "public": True},
+        "other": {"command": ["true", "${env:PDU_TOKEN}"]},
+        "glued": {"command": ["./pdu --token s3cr3t-glued"]},
+    }
+    scenario = lab.scenario(actions=[{"at": "0.1 s", "do": "say"}, {"at": "0.2 s", "do": "glued"}])
+    run = lab.run(scenario, lab.rig(changes={"clock": "virtual", "actions": actions}), None, arm=True)
+    assert [action["worked"] for action in run.result["actions"]] == [True, False]
+    assert [path.name for path in run.path.iterdir() if b"s3cr3t" in path.read_bytes()] == []
+    with pytest.raises(FileError, match="sets a variable"):
+        lab.session(rig=lab.rig(changes={"actions.pdu": {"command": "TOKEN=s3cr3t ./pdu"}}))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.skips import NO_DATA_FOLDER
@@ -51,6 +52,10 @@ def on_wheel(**keys):
 
 def assignments(changes):
     return [f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in (changes or {}).items()]
+
+
+def while_stopping(run, signal):
+    return np.array(run.record.signal_table[signal].to_pylist()[run.signals.rows :])
 
 
 def frames_with_id(run, frame_id):

@@ -226,7 +226,7 @@ class AxisWiring:
     def encode(self, link_name: str, frames: Memory, overrule: Callable[["AxisWiring"], None] | None = None) -> None:
         stop = self._axis.stop
         reads = prefixed(f"{self.name}.", readback.READBACK) | prefixed(
-            self.row(""), ("wanted", "engaged", "brake_engaged", "holding", "must_coast")
+            self.row(""), ("wanted", "engaged", "brake_engaged", "holding", "must_coast", "keeps_limits")
         )
         reads |= {"cause": self.row("drive.cause"), "port_lost": f"{link_name}:lost"}
         reads["drive_position"] = self.row("drive.position")
@@ -239,9 +239,9 @@ class AxisWiring:
         rules |= stop.model_dump() | {"axis": self.number, "brakes": stop.method == "brake"}
         rules |= {"velocity_limit": self._axis.limits.velocity, "max_age": self.max_age_s}
         rules |= {"hold_mode": self._axis.hold_mode, "feedback_lag_s": self._axis.feedback_lag_s}
-        # A position limit counts on the whole torque, whatever that does to the supply.
-        rules["backs_off"] = self._axis.needs_arming and math.isinf(self._axis.limits.position[0])
-        rules["max_voltage"] = self._axis.limits.bus_voltage[1]
+        rules |= {"backs_off": self._axis.needs_arming, "deceleration": braking_deceleration(self._rig, self.name)}
+        rules["position_low"], rules["position_high"] = self._axis.limits.position
+        rules |= {"max_voltage": self._axis.limits.bus_voltage[1], "trip_torque": self._axis.trip_torque}
         rules["max_status_age"] = self._max_status_age_s
         rules["idle_within"] = max(stop.idle_within, self._max_status_age_s)
         self._program.add(self.row("stop"), stopping.choose_activity, reads, writes, rules)

@@ -196,6 +196,7 @@ def _wire_motor(program: Program, rig: Rig, name: str, settings: Motor, load_tor
         program.set(f"{own}motor.{prefix}position", share * settings.position)
         program.set(f"{own}motor.{prefix}velocity", share * settings.velocity)
     reads = _asked(program, rig, name) | {"load_torque": load_torque or _load_on(program, rig, name)}
+    reads["braked"] = program.set(f"{own}is_held", bool(axis.stop.brake))
     numbers = {**settings.motor_numbers(axis.limits.torque), **axis.loop_gains(Mode.VELOCITY)}
     numbers["stream"] = stream_of(0, f"{own}encoder")
     program.add(f"{own}motor", motor, reads, f"{own}motor.", numbers, catches_up=True)
@@ -219,8 +220,9 @@ def _wire_replies(
 ) -> None:
     axis, own = rig.axes[name], emulator_row(name, "")
     if axis.stop.brake:
-        braked = {"braked": program.set(f"{own}braked", 1.0)}
-        program.add(f"{own}brake", device.hold_shaft, braked, _true_motion(program, rig, name))
+        braked = {"braked": program.set(f"{own}braked", 1.0), "enabled": f"{own}asked.enabled"}
+        held = _true_motion(program, rig, name) | {"is_held": f"{own}is_held"}
+        program.add(f"{own}brake", device.hold_shaft, braked, held)
     if report := axis.blocks().report:
         _sense(program, name, axis, "sense_again", settings)
         reads = prefixed(f"{own}sensed.", FIRMWARE_INPUTS)

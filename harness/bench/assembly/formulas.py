@@ -36,10 +36,9 @@ class Formulas:
         self._world_reads = [signal for part in parts if part.key == "world" for signal in part.inputs.values()]
         numbers = {name for part in parts if part.key == "world" for name in part.design.block.parameters}
         self._parameters = {
-            f"world.{name}": note.unit
+            f"world.{name}": next((note.unit for note in field.metadata if isinstance(note, Unit)), "")
             for name, field in (type(world).model_fields.items() if world else ())
-            for note in field.metadata
-            if isinstance(note, Unit) and name in numbers
+            if name in numbers
         }
         program.set(ZERO, 0.0)
         program.add("formulas:time", windows.tell_time, "", {"time": "time"}, phases=Phase.RUNNING)

@@ -66,7 +66,6 @@ class Parts:
     planned: dict[str, Any] = field(default_factory=dict)  # what the run folder is told of authority, effects, shadow
     left: list[str] = field(default_factory=list)  # the axes that a controller outside commands
     relayed_errors: list[str] = field(default_factory=list)  # axes with a `drive_error` for another process's emulator
-    position_checked: list[str] = field(default_factory=list)  # axes whose position the scenario names
 
     @property
     def powered(self) -> list[str]:
@@ -150,7 +149,6 @@ def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, lo
         planned,
         [name for name in axes if name in left],
         knobs.relayed,
-        [name for name in axes if test.scenario and f"{name}.position" in str(test.scenario.document.tree)],
     )
 
 

@@ -71,6 +71,11 @@ class Assembly:
             carrying += [*read, *([f"{axis}.seen.age"] if reads_motion or (read and not fault.message) else [])]
         return sorted(set(carrying))
 
+    def is_read_by_checks_alone(self, placed: PlacedFault) -> bool:
+        """Whether a fault on feedback reaches checks or measurements, and nothing that could move the rig."""
+        carrying = set(self.signals_carrying(placed) or ())
+        return bool(carrying) and not carrying & self._signals_acted_on
+
     def unread_faults(self) -> list[str]:
         """Return the faults on feedback that nothing reads."""
         return [placed.fault.label for placed in self.test.faults if self.signals_carrying(placed) == []]
@@ -82,13 +87,16 @@ class Assembly:
         return [name for name in names if f"inputs.{name}" not in read]
 
     @cached_property
-    def _signals_read(self) -> set[str]:
-        """Those that a block, a check or the rest of the bus reads. A policy in shadow has no effect on the run."""
+    def _signals_acted_on(self) -> set[str]:
+        """Those that a block, a formula or the rest of the bus reads. A policy in shadow has no effect on the run."""
         designs = [part.design for part in self.test.components if part.key != "shadow"]
         read = {design.connect[field] for design in designs for field in design.reads if field not in design.ignores}
-        texts = judged_expressions(self.scenario) + self.scenario.formulas
-        texts += [tap.signal for bus in self.scenario.buses for cyclic in bus.cyclics for tap in cyclic.taps]
-        return read | {name for text in texts for name in names_in(text)}
+        taps = [tap.signal for bus in self.scenario.buses for cyclic in bus.cyclics for tap in cyclic.taps]
+        return read | {name for text in self.scenario.formulas + taps for name in names_in(text)}
+
+    @cached_property
+    def _signals_read(self) -> set[str]:
+        return self._signals_acted_on | {name for text in judged_expressions(self.scenario) for name in names_in(text)}
 
     def _scheduled(self) -> Iterator[tuple[KeyPath, float, float]]:
         """Yield the key, the start and the end of everything that the scenario schedules."""

@@ -5,6 +5,7 @@ from enum import IntEnum
 
 from twinrig.loop.axis import Activity, Cause, Mode, State
 from twinrig.loop.block import clamp
+from twinrig.loop.layout import Phase
 from twinrig.loop.primitives import Record
 
 _PARK_GAIN_PER_S = 10.0
@@ -14,7 +15,9 @@ _STALLED_S, _STALLED_UNDER_LOAD_S = 0.5, 0.02
 _SETTLE_S = 0.3  # a held load that does not come to rest in this time gets its brake anyway
 _RAMP_S = 0.04  # so that a rise of the bus voltage is seen before the full power flows back
 _SLOWEST_VOLTAGE_S = 0.2  # a stop does not wait for readings that are rarer than this
-_MAX_RISE_SHARE = 0.15  # of the bus voltage at arming
+_ROOM_S, _LEAST_SHARE = 0.2, 0.002
+_SUPPLY_AVERAGE_S = 0.1
+_MAX_RISE_SHARE = 0.15  # of the supply's voltage
 _HEADROOM_SHARE = 0.6  # of the way to the rig's voltage limit; the rest is for the delay of the readback
 _BACK_OFF_SHARE = 1 / 3  # of the allowed rise, at which the torque begins to fall
 _TORQUE_STEPS = 4.0  # few, since some drives take each new limit as a request of its own
@@ -27,6 +30,7 @@ class Abandoned(IntEnum):
     SPEED_ROSE = 1
     NOT_SLOWING = 2
     BUS_VOLTAGE = 3
+    TORQUE = 4
 
 
 def hold(axis: Record, outputs: Record, stop: Record, state: Record, is_fixed: bool) -> int:
@@ -53,6 +57,14 @@ def _is_trusted(axis: Record, stop: Record, braking_s: float) -> bool:
     return bool(axis.age <= stop.max_age or (math.isinf(axis.age) and braking_s <= stop.max_age))
 
 
+def follow_supply(axis: Record, state: Record, clock: Record) -> None:
+    """The bus has the supply's voltage before any motion, and whenever the motor draws power."""
+    if clock.phase == Phase.SETUP or math.isnan(state.supply_v):
+        state.supply_v = axis.bus_voltage
+    elif clock.phase == Phase.RUNNING and axis.torque * axis.velocity > 0.0 and axis.bus_voltage > 0.0:
+        state.supply_v += (axis.bus_voltage - state.supply_v) * min(clock.dt_s / _SUPPLY_AVERAGE_S, 1.0)
+
+
 def _ramp_share(axis: Record, state: Record, braking_s: float) -> float:
     """Each step of the torque waits for a reading of the bus voltage, on a drive that reports one."""
     if axis.bus_voltage_age < state.voltage_age_s:
@@ -65,17 +77,35 @@ def _ramp_share(axis: Record, state: Record, braking_s: float) -> float:
 
 
 def _torque_share(axis: Record, stop: Record, state: Record, braking_s: float) -> float:
-    share, rise_v = _ramp_share(axis, state, braking_s), axis.bus_voltage - state.armed_voltage
-    allowed_v = min(_MAX_RISE_SHARE * state.armed_voltage, _HEADROOM_SHARE * (stop.max_voltage - state.armed_voltage))
+    share, rise_v = _ramp_share(axis, state, braking_s), axis.bus_voltage - state.supply_v
+    allowed_v = min(_MAX_RISE_SHARE * state.supply_v, _HEADROOM_SHARE * (stop.max_voltage - state.supply_v))
     if rise_v > 0.0 and allowed_v > 0.0:
         share = min(share, (1.0 - rise_v / allowed_v) / (1.0 - _BACK_OFF_SHARE))
     return math.ceil(clamp(share, 0.0, 1.0) * _TORQUE_STEPS) / _TORQUE_STEPS
 
 
+def _needs_whole_torque(axis: Record, stop: Record, state: Record, braking_s: float) -> bool:
+    """Whether a position limit is too near for gentler braking. A machine that took over does not know the origin."""
+    if math.isinf(stop.position_low):
+        return False
+    reach_rad = axis.velocity * (_ROOM_S + abs(axis.velocity) / stop.deceleration)  # twice the braking distance
+    has_room = stop.position_low < axis.position + reach_rad < stop.position_high
+    return not (
+        has_room and state.was_healthy and braking_s + abs(axis.velocity) / stop.deceleration < stop.rest_within / 2
+    )
+
+
 def _brake(axis: Record, outputs: Record, stop: Record, state: Record, braking_s: float) -> int:
     if abs(axis.velocity) <= stop.rest_velocity:
         return Activity.CUT
-    share = _torque_share(axis, stop, state, braking_s) if stop.backs_off else 1.0
+    backs_off = stop.backs_off and not _needs_whole_torque(axis, stop, state, braking_s)
+    # `twinrig stop` writes no limit, so the drive may brake with more torque than the rig allows.
+    if axis.keeps_limits and backs_off and axis.torque * math.copysign(1.0, -axis.velocity) > stop.trip_torque:
+        outputs.abandoned = Abandoned.TORQUE
+        return Activity.CUT
+    share = _torque_share(axis, stop, state, braking_s) if backs_off else 1.0
+    if not share and math.isfinite(stop.position_low):  # it stays in control, in case it comes near the limit
+        share, state.slowed_s = _LEAST_SHARE, braking_s
     if not share or braking_s - state.slowed_s > _STALLED_S + stop.feedback_lag_s:
         outputs.abandoned = Abandoned.NOT_SLOWING if share else Abandoned.BUS_VOLTAGE
         return Activity.CUT

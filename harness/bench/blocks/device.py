@@ -67,10 +67,14 @@ def drive_motor(firmware: Record, motor: Record, gear: Record, _s: Record, _c: R
     command_to_output(firmware, motor, gear.ratio, -firmware.origin / gear.ratio)
 
 
-@block(reads=["braked"], writes=["position", "velocity"], state={"held": math.nan})
+BRAKE_FOLLOWS_DRIVE = -1.0  # for `braked`: no action reaches this emulator, so its brake opens with the drive's power
+
+
+@block(reads=["braked", "enabled"], writes=["position", "velocity", "is_held"], state={"held": math.nan})
 def hold_shaft(knobs: Record, shaft: Record, _p: Record, state: Record, _c: Record) -> None:
     """A holding brake that does not slip."""
-    if not knobs.braked or math.isnan(state.held):
+    shaft.is_held = not knobs.enabled if knobs.braked == BRAKE_FOLLOWS_DRIVE else knobs.braked != 0.0
+    if not shaft.is_held or math.isnan(state.held):
         state.held = shaft.position
-    if knobs.braked:
+    if shaft.is_held:
         shaft.position, shaft.velocity = state.held, 0.0

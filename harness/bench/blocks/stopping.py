@@ -3,7 +3,7 @@
 import math
 from enum import IntEnum
 
-from twinrig.bench.blocks.braking import hold, powered_activity
+from twinrig.bench.blocks.braking import follow_supply, hold, powered_activity
 from twinrig.loop.axis import Activity, Cause, State
 from twinrig.loop.block import block
 from twinrig.loop.layout import Phase
@@ -43,6 +43,7 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "holding",
         "state",
         "cause",
+        "error",
         "velocity",
         "age",
         "status_age",
@@ -51,6 +52,8 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "drive_position",
         "bus_voltage",
         "bus_voltage_age",
+        "torque",
+        "keeps_limits",
     ],
     writes=[
         "activity",
@@ -62,6 +65,8 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "wants_brake",
         "dropped",
         "faulted",
+        "fault_code",
+        "peak_voltage_v",
         "abandoned",
         "sank",
         "torque_limit",
@@ -88,6 +93,10 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "feedback_lag_s",
         "backs_off",
         "max_voltage",
+        "trip_torque",
+        "position_low",
+        "position_high",
+        "deceleration",
     ],
     state={
         "began_s": math.nan,
@@ -96,7 +105,7 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "slowest": math.inf,
         "held_s": math.inf,
         "was_healthy": 0.0,
-        "armed_voltage": math.nan,
+        "supply_v": math.nan,
         "voltage_age_s": 0.0,
         "voltage_period_s": 0.0,
         "marked_speed": math.inf,
@@ -107,8 +116,7 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
 )
 def choose_activity(axis: Record, outputs: Record, stop: Record, state: Record, clock: Record) -> None:
     activity = axis.wanted
-    if clock.phase == Phase.SETUP or math.isnan(state.armed_voltage):
-        state.armed_voltage = axis.bus_voltage
+    follow_supply(axis, state, clock)
     if clock.phase == Phase.SETUP and activity == Activity.COMMAND:
         activity = hold(axis, outputs, stop, state, True) if axis.holding else Activity.NEUTRAL
     elif clock.phase >= Phase.STOPPING and not axis.engaged:
@@ -118,8 +126,10 @@ def choose_activity(axis: Record, outputs: Record, stop: Record, state: Record, 
         if math.isnan(state.began_s):
             state.began_s, state.repeat_s, state.hold_position = clock.now_s, 0.0, math.nan
             state.was_healthy = axis.wanted == Activity.COMMAND and axis.state == State.ENABLED and not axis.cause
-        if state.was_healthy and axis.cause == Cause.FAULT:
-            outputs.faulted = 1.0
+        if state.was_healthy and axis.cause == Cause.FAULT and not outputs.faulted:
+            outputs.faulted, outputs.fault_code = 1.0, axis.error  # some drives forget it when they are stopped
+        if state.was_healthy and not axis.must_coast and axis.bus_voltage > outputs.peak_voltage_v:
+            outputs.peak_voltage_v = axis.bus_voltage
         if math.isnan(state.cut_s):
             activity = powered_activity(axis, outputs, stop, state, clock.now_s - state.began_s)
             if activity == Activity.CUT:

@@ -83,11 +83,7 @@ def _caveats(original: Run, assembly: Assembly, options: Options) -> Iterator[st
 
 def _live_doings(original: Run, assembly: Assembly) -> Iterator[str]:
     by_rig = {fault.action for fault in assembly.scenario.faults if isinstance(fault, RigFault)}
-    brakes = [axis.stop.brake for axis in assembly.rig.axes.values() if axis.stop.brake]
-    by_rig |= {
-        str(assembly.rig.keys.last_resort),
-        *(name for brake in brakes for name in (brake.engage, brake.release)),
-    }
+    by_rig |= assembly.rig.safety_actions
     for event in original.record.events:
         if event["kind"] == "action":
             if event.get("number") is None and event["name"] not in by_rig:

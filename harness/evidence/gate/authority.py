@@ -86,10 +86,20 @@ def reached(case: Case, pilot: Attempt) -> dict[str, float]:
     if "speed_mps" in greatest and pilot.authority["context"].get("speed", {}).get("measured"):
         # The kernel also counts the wheels' speed times `travel`, which is only declared.
         greatest["speed_mps"] = _greatest(pilot, "authority.context.speed")
+    for key, recorded in _of_its_world(pilot).items():  # a declared figure cannot exceed what the run recorded
+        greatest[key] = min(greatest.get(key, recorded), recorded)
     return {
         key: limit if greatest[key] >= _REACHED_SHARES[key] * limit else greatest[key]
         for key, limit in asked_limits(case).items()
     }
+
+
+def _of_its_world(pilot: Attempt) -> dict[str, float]:
+    assert pilot.record
+    values = (pilot.identities.get("world_settings") or {}).get("values", {})
+    found = {"payload_kg": float(values["world.payload"])} if "world.payload" in values else {}
+    has_speed = pilot.record.running.units.get("world.speed") == "m/s"
+    return found | ({"speed_mps": _greatest(pilot, "world.speed")} if has_speed else {})
 
 
 def _greatest(pilot: Attempt, signal: str) -> float:

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from twinrig.evidence.checks import judge_check
 from twinrig.evidence.gate import commands
 from twinrig.evidence.gate.answer import Answer, counted, short
@@ -15,9 +17,11 @@ from twinrig.evidence.verdict import Verdict
 from twinrig.files.errors import Problem
 from twinrig.files.expressions import parse_condition
 from twinrig.files.units import show
+from twinrig.loop.axis import LIMIT_ROUNDING
 
 _Judge = Callable[[Mapping[str, Any]], Iterable[dict[str, Any]]]
 _LEAST_SHADOW_SHARE = 0.5  # of the mapped scenario's duration
+_DRAWN_MARGIN_SHARE = 0.1
 _DECIDED_ONCE = ("eventually", "finally")
 _SIMULATED_DRIVER = "direct"  # stands for any drive, and so says nothing about the machine
 
@@ -32,6 +36,10 @@ def examine_runs(case: Case) -> None:
         machines = list(_machines(case, mapped))
         for attempt in recorded:
             attempt.objections += [*_changes_from_machines(attempt, machines), *_changes_from_world(attempt, mapped)]
+            is_of_the_map = attempt in case.pilots or "world_settings" in attempt.identities
+            attempt.objections += _beyond_mapped_limits(attempt, mapped) if is_of_the_map else ()
+        for attempt in (*case.shadows, *case.pilots):
+            attempt.objections += _outside_envelope(attempt, mapped)
         for shadow in case.shadows:
             shadow.objections += _too_short(shadow, mapped)
         for pilot in case.pilots:
@@ -105,6 +113,32 @@ def _changes_from_world(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator
             yield f"it has another {' and '.join(changed)} than the map, whose envelope does not vary that"
 
 
+def _beyond_mapped_limits(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator[str]:
+    """The map's rig clamped its policy there, so the map says nothing of a run that went further."""
+    assert attempt.record
+    signals = attempt.record.running
+    for axis, limits in mapped.get("limits", {}).items():
+        for field, limit in limits.items():
+            name = f"{axis}.sent.{field}"
+            most = np.nanmax(np.abs(signals[name]), initial=0.0) if name in signals else 0.0
+            if most > LIMIT_ROUNDING * limit:
+                unit = signals.units[name]
+                yield f"it sent {axis} {show(most, unit)}, and the map was made under a limit of {show(limit, unit)}"
+
+
+def _outside_envelope(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator[str]:
+    values = (attempt.identities.get("world_settings") or {}).get("values", {})
+    variables = mapped["envelope"]["variables"] if mapped else {}
+    for key, variable in ((key, variable) for key, variable in variables.items() if key in values):
+        # With no stated range, the draws' own ends are only close to those of the distribution.
+        margin = _DRAWN_MARGIN_SHARE * (variable["high"] - variable["low"])
+        drawn = (variable["low"] - margin, variable["high"] + margin)
+        low, high = (own if end is None else end for end, own in zip(variable["range"], drawn, strict=True))
+        if not low <= float(values[key]) <= high:
+            value, ends = show(float(values[key]), variable["unit"]), f"{low:.4g} to {show(high, variable['unit'])}"
+            yield f"its {key} is {value}, outside the mapped range of {ends}"
+
+
 def _too_short(shadow: Attempt, mapped: Mapping[str, Any]) -> Iterator[str]:
     last, mapped_s = shadow.record.running.last() if shadow.record else {}, mapped.get("duration_s", 0.0)
     if (ended_s := last.get("time", 0.0)) < _LEAST_SHADOW_SHARE * mapped_s and not last.get("world.done"):
@@ -163,6 +197,7 @@ def answer_definitions(case: Case, answer: Answer) -> None:
         advice = "Give each test its own name, or waive the `scenario` version that was replaced"
         answer.lack(f"{what}. {advice}", commands.show(runs[0].path), waivable=False)
     _lack_for_edited_policies(case, answer)
+    _lack_for_changed_firmware(case, answer)
     _note_untested_rigs(case, answer)
     if clamped := [run for run in case.attempts if run.passed and _is_mostly_clamped(run)]:
         scenarios = ", ".join(dict.fromkeys(run.result["scenario"] for run in clamped))
@@ -170,6 +205,19 @@ def answer_definitions(case: Case, answer: Answer) -> None:
     for attempt in (attempt for attempt in case.attempts if attempt.objections and attempt.verdict == Verdict.PASS):
         state = "counts only by its waiver" if attempt.is_waived else "passed, but does not count"
         answer.warn(f"{attempt.title} {state}: {'; '.join(attempt.objections)}")
+
+
+def _lack_for_changed_firmware(case: Case, answer: Answer) -> None:
+    """No firmware has passed all the tests if an axis of one rig had several."""
+    versions: dict[tuple[str, str, str], dict[str, Attempt]] = defaultdict(dict)
+    for run in (run for run in case.driven if run.passed and not run.is_waived):
+        for axis, device in run.identities.get("devices", {}).items():
+            if device.get("firmware"):
+                versions[run.result["rig"], run.source, axis][str(device["firmware"])] = run
+    for (rig, _, axis), runs in versions.items():
+        if len(runs) > 1:
+            listed = " and ".join(f"{version} ({run.name})" for version, run in runs.items())
+            answer.lack(f"{axis} of the rig {rig} was tested with the firmware {listed}. Give each its own `build`")
 
 
 def _note_untested_rigs(case: Case, answer: Answer) -> None:

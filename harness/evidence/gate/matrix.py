@@ -1,5 +1,6 @@
 """Which runs test which requirement, and how often each test was repeated."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -77,6 +78,7 @@ def matrix(case: Case, listed: Sequence[Requirement], waived: set[str]) -> list[
 
 
 def answer_requirements(case: Case, answer: Answer, rows: Sequence[dict[str, Any]]) -> None:
+    _answer_unlisted(answer, rows)
     rows = [row for row in rows if row["listed"]]
     if rows:
         passed = sum(row["status"] == "passed" for row in rows)
@@ -112,6 +114,21 @@ def answer_requirements(case: Case, answer: Answer, rows: Sequence[dict[str, Any
                 if row["hardware_runs_passed"] >= needed:
                     what = f"for {name}, a run on hardware of: {_listed(row['without_hardware_pass'])}"
                 answer.needs_hardware.append(Gap(what, command))
+
+
+def _answer_unlisted(answer: Answer, rows: Sequence[dict[str, Any]]) -> None:
+    """A mistyped id would hide a test from its requirement."""
+
+    def letters(name: str) -> str:
+        return re.sub(r"[\W_]|(?<!\d)0+(?=\d)", "", name.lower())
+
+    listed = {letters(row["id"]): row["id"] for row in rows if row["listed"]}
+    for row in (row for row in rows if listed and not row["listed"] and not row["waived"]):
+        if meant := listed.get(letters(row["id"])):
+            what = f"{row['runs'][-1]} names the requirement {row['id']}, and the list has {meant}"
+            answer.lack(f"{what}. Correct the scenario and run it again, then waive {row['id']}", waivable=False)
+        elif row["status"] not in ("passed", "rehearsed"):
+            answer.warn(f"Runs name the requirement {row['id']}, which is not in the list, and is {row['status']}")
 
 
 def _listed(tests: Sequence[str]) -> str:

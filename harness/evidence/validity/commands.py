@@ -42,5 +42,6 @@ def frames_blocked(_record: Record, result: Result) -> Iterator[str]:
         kinds = ", ".join(f"{count} of the kind {kind}" for kind, count in counts.items())
         yield (
             f"the gateway blocked frames that its controller sent to {name}: {kinds}. "
+            "`twinrig export --frames` shows each, with the fate `blocked`. "
             "Change the controller, or list those kinds under the axis's `gateway_allows`"
         )

@@ -23,6 +23,8 @@ class Condition:
 CONDITIONS = (
     Condition(Code.RUN_INCOMPLETE, "stimulus", "The record reaches the run's last tick",
               stimulus.run_cut_short, hides_failure=True),
+    Condition(Code.NO_AUTHORITY, "stimulus", "A policy under authority was in control at some time",
+              stimulus.authority_never_granted, hides_failure=True),
     Condition(Code.STIMULUS_INCOMPLETE, "stimulus",
               "Each waveform was read to its last point, and the drive was on for some of it",
               stimulus.waveforms_cut_short),
@@ -36,8 +38,6 @@ CONDITIONS = (
               stimulus.effects_not_tested, hides_failure=True),
     Condition(Code.POLICY_SILENT, "stimulus", "Each policy outside the tick answered, and a test steered a manual one",
               stimulus.policies_silent, hides_failure=True),
-    Condition(Code.NO_AUTHORITY, "stimulus", "A policy under authority was in control at some time",
-              stimulus.authority_never_granted, hides_failure=True),
     Condition(Code.DRIVE_NOT_ENABLED, "device",
               "Each commanded drive was enabled for at least half of each check's window",
               device.drives_not_enabled),

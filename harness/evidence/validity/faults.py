@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from twinrig.evidence.record import Record
-from twinrig.evidence.temporal import Values, greatest_before, window_means
-from twinrig.evidence.values import decided_at_s, readings_of
+from twinrig.evidence.temporal import EPSILON_S, Values, greatest_before, window_means
+from twinrig.evidence.values import decided_at_s, is_vacuous, readings_of
 from twinrig.files.units import show
 from twinrig.loop.axis import State
 
@@ -40,8 +40,30 @@ def _last_judged_s(record: Record) -> float:
     has_frame_checks = any(check["kind"] == "frames" for check in plan["checks"])
     if plan["expect"] or plan.get("effects") or "authority" in plan or has_frame_checks or record.has_python_test:
         return math.inf
-    return max(
-        (decided_at_s(record, reading) for reading in readings_of(record) if reading.is_judged), default=math.inf
+    judged = (reading for reading in readings_of(record) if reading.is_judged and not is_vacuous(record, reading))
+    return max((decided_at_s(record, reading) for reading in judged), default=math.inf)
+
+
+def _is_outside_its_checks(record: Record, fault: Fault, rows: Any) -> bool:
+    """Whether only checks read what it changes, and none of them while it acts."""
+    if not (fault.get("read_by_checks_alone") and fault["read_through"]) or record.has_python_test:
+        return False
+    times_s = record.running["time"][rows]
+    return not any(
+        ((reading.from_s - EPSILON_S <= times_s) & (times_s <= reading.until_s + EPSILON_S)).any()
+        for reading in readings_of(record)
+        if set(reading.signals) & set(fault["read_through"])
+    )
+
+
+def _lacks_commands(record: Record, fault: Fault, events: list[dict[str, Any]]) -> bool:
+    """Whether it acts on the commands of axes that get none, and so took only polls."""
+    axes = [record.plan["axes"].get(name, {}) for name in fault.get("axes", ())]
+    is_uncommanded = bool(axes) and all(axis and not axis["mode"] and "role" not in axis for axis in axes)
+    return (
+        bool(fault.get("acts_on_commands"))
+        and is_uncommanded
+        and all(one["axis"] not in fault["axes"] for one in events)
     )
 
 
@@ -69,6 +91,10 @@ def _why_no_effect(record: Record, fault: Fault, events: list[dict[str, Any]]) -
         return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
     if len(rows) and signals.row(rows[0])["time"] > _last_judged_s(record):
         return "it began after the last check was decided. Start it earlier, or add a check that covers it"
+    if len(rows) and _is_outside_its_checks(record, fault, rows):
+        return "no check read its signal while it acted. Widen that check's `between`"
+    if _lacks_commands(record, fault, events):
+        return f"nothing commands {', '.join(fault['axes'])}. Correct its `axis`"
     if len(rows) and not fault.get("trips_drive") and _are_drives_off(record, fault, rows):
         return "its drive was off throughout. Add a `rearm` action before it"
     if len(rows) and (hiding := _hidden_by(record, fault, rows)):

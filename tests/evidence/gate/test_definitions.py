@@ -219,3 +219,23 @@ def test_a_run_of_the_first_release_opens_and_counts_with_a_waiver(tmp_path):
         json.dumps(json.loads(manifest.read_text()) | {"waivers": [WAIVER | {"run": answer["runs"][0]["name"]}]})
     )
     assert decide(manifest, runs)["decision"] == "rehearsal"
+
+
+@pytest.mark.parametrize("typo", ["r-1", "R1", "R_01"])
+def test_a_mistyped_requirement_does_not_hide_its_test(lab, typo):
+    run(lab, scenario(lab))
+    run(lab, scenario(lab, name="lossy", requirements=[typo]), require="hardware")
+    assert_refused(gate(lab), f"names the requirement {typo}, and the list has R-1")
+    assert gate(lab, {"requirement": typo})["decision"] == "rehearsal"
+
+
+def test_an_unlisted_requirement_without_a_pass_is_a_caveat(lab):
+    run(lab, scenario(lab))
+    run(lab, scenario(lab, name="lossy", requirements=["R-10"]), require="hardware")
+    assert any("R-10, which is not in the list" in caveat for caveat in gate(lab)["caveats"])
+
+
+def test_one_build_is_not_tested_on_two_firmwares_of_a_drive(lab):
+    for name, version in (("first", "0.6.10"), ("second", "0.6.11")):
+        run(lab, scenario(lab, name=name), rig=lab.rig(changes=on_wheel(emulator__version=version)))
+    assert_refused(gate(lab), "was tested with the firmware 0.6.1")

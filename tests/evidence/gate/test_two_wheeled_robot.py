@@ -335,3 +335,32 @@ def test_a_map_withdraws_authority_once_the_posterior_has_left_the_region():
     assert "amr-1: authority is withdrawn" in do("authority", "status", codes=(1,)).stdout
     assert_refused(gate(), [7], "authority was withdrawn on posterior_outside_acceptance")
     run("pilot.scenario.yaml", codes=(3,))
+
+
+def test_a_map_that_was_made_under_a_lower_speed_limit_supports_no_faster_run():
+    slower = lambda found: found["limits"]["left"].update(velocity=25.0)  # noqa: E731
+    edit_json(Path("runs/map/map.json"), slower)
+    complete()
+    assert_refused(gate(), [6, 7, 8], "and the map was made under a limit of 25 rad/s")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "questions", "words"),
+    [
+        ("{payload: 100 kg}", "{payload: 100 kg, friction: 5}", [7, 8], "its world.friction is 5, outside the mapped"),
+        ("{payload: 100 kg}", "{payload: 100 kg, latency: 0.08 ms}", [7, 8], "outside the mapped range of 0.04 to"),
+    ],
+)
+def test_a_pilot_outside_the_envelope_does_not_count(old, new, questions, words):
+    complete("pilot")
+    replace("pilot.scenario.yaml", old, new)
+    run("pilot.scenario.yaml")
+    assert_refused(gate(), questions, words)
+
+
+def test_a_declared_payload_does_not_outweigh_the_worlds():
+    complete("pilot")
+    replace("pilot.scenario.yaml", "{payload: 100 kg}", "{payload: 50 kg}")
+    replace("pilot.scenario.yaml", "payload: world.payload", "payload: 100 kg")
+    run("pilot.scenario.yaml")
+    assert "with 50 kg" in whats(gate()["missing"]) + json.dumps(gate())

@@ -1,0 +1,40 @@
+"""A fault or a command that nothing could have noticed does not count."""
+
+import pytest
+
+from support.lab import ODRIVE
+from twinrig.files.rig import load_rig
+
+EARLY = {"name": "early", "always": "wheel.velocity < 30 rad/s", "between": ["0 s", "0.5 s"]}
+WHOLE = {"name": "whole", "always": "wheel.velocity < 30 rad/s"}
+LATE = {"start": "0.6 s", "duration": "0.2 s"}
+
+
+@pytest.mark.parametrize(("axis", "codes"), [("wheel", []), ("other", ["fault_no_effect"])])
+def test_a_fault_on_commands_needs_an_axis_that_gets_some(lab, axis, codes):
+    other = load_rig(ODRIVE).document.tree["axes"]["wheel"] | {"node": 4}
+    fault = {"kind": "packet_loss", "direction": "command", "probability": "30 %", "axis": axis}
+    checks = [WHOLE, {"name": "still", "always": "other.velocity < 5 rad/s"}]
+    run = lab.run(lab.scenario(faults=[fault], checks=checks, rate="200 Hz"), changes={"axes.other": other})
+    assert run.reason_codes == codes
+
+
+def test_a_check_on_the_twin_covers_no_fault(lab):
+    checks = [EARLY, {"name": "twin", "always": "wheel.twin.velocity < 50 rad/s"}]
+    run = lab.run(lab.scenario(faults=[{"kind": "gain", "factor": 0.2, **LATE}], checks=checks))
+    assert run.reason_codes == ["fault_no_effect"]
+
+
+@pytest.mark.parametrize(("until", "codes"), [("0.5 s", ["fault_no_effect"]), ("0.7 s", [])])
+def test_the_only_check_that_reads_a_fault_must_overlap_it(lab, until, codes):
+    seen = {"name": "seen", "always": "wheel.seen.velocity < 40 rad/s", "between": ["0 s", until]}
+    run = lab.run(lab.scenario(faults=[{"kind": "bias", "offset": "10 rad/s", **LATE}], checks=[WHOLE, seen]))
+    assert run.reason_codes == codes
+
+
+@pytest.mark.parametrize(("wait_s", "codes"), [(0.0, ["test_incomplete"]), (0.1, [])])
+def test_a_command_that_is_replaced_at_once_was_not_tested(lab, wait_s, codes):
+    live = lab.start(lab.scenario(policy={"kind": "manual", "axis": "wheel", "command": "velocity"}, checks=[WHOLE]))
+    live.controls.command("25 rad/s")
+    live.until(live.session.time_s + wait_s).controls.command("0 rad/s")
+    assert live.wait().reason_codes == codes

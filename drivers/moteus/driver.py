@@ -74,6 +74,10 @@ class Moteus(MoteusKeys):
         return _TORQUE_NOISE_NM
 
     @property
+    def gain_limits(self) -> dict[str, float]:
+        return {key: max(limit, getattr(self, key) or 0.0) for key, limit in super().gain_limits.items()}
+
+    @property
     def largest_burst(self) -> int:
         return 5  # a command, its query, and a line of text with its poll
 

@@ -45,8 +45,8 @@ class MoteusKeys(Driver):
     def _check_keys(self) -> Self:
         if (self.kp is None) != (self.kd is None):
             raise Problem("is missing. Give both kp and kd, or neither.", "kp" if self.kp is None else "kd")
-        for key, gain, most in (("kp", self.kp, self.limits.max_kp), ("kd", self.kd, self.limits.max_kd)):
-            if gain and gain > most:
+        for key, gain, most in (("kp", self.kp, self.limits.kp), ("kd", self.kd, self.limits.kd)):
+            if gain and most and gain > most:
                 raise Problem(f"is {gain:g}, above its limit of {most:g}. Lower it, or raise limits.{key}.", key)
         if self.host_node == self.node:
             raise Problem("is the drive's own node. Leave it out, for 0.", "host_node")

@@ -32,6 +32,7 @@ from twinrig.drivers.vesc.protocol import (
     Value,
 )
 from twinrig.loop.block import VALUES_BYTES, clamp, values_of
+from twinrig.loop.draws import uniform
 from twinrig.loop.frames import MAX_FRAME_BYTES, Role, append_byte, push_frame
 from twinrig.loop.primitives import Record, address_of, float32_to_bits, floats_at
 
@@ -64,6 +65,7 @@ def _counts(bit: int, motor: Record, own: Record, state: Record) -> float:
         counts = 1000.0 * _duty(motor, own)
     elif bit == Value.ERPM:
         counts = state.tracked_rad_s * own.pole_pairs / RAD_S_PER_RPM
+        counts += (uniform(0.0, 0, int(1e6 * state.tracked_s), 0) - 0.5) * (abs(counts) > 1.0)  # its estimate jitters
     elif bit == Value.INPUT_VOLTAGE:
         counts = 10.0 * motor.bus_voltage
     elif bit == Value.TACHOMETER:

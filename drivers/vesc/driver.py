@@ -57,6 +57,10 @@ class Vesc(VescKeys):
         return self.speed_lag
 
     @property
+    def velocity_delay_s(self) -> float:
+        return 0.0 if self.truth else min(self.speed_lag, feedback.SMOOTHING_S)
+
+    @property
     def min_measured_speed(self) -> float:
         return 0.0 if self.truth else self.sensorless_below
 

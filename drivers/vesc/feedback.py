@@ -39,7 +39,7 @@ _HEALTH_HEADER = int(Command.GET_VALUES_SELECTIVE) << 32 | HEALTH_MASK
 _UPTIME_WRAPS_MS = 429_490_000  # the firmware counts 32 bits of 100 us
 _POLLS_MISSED_S = 0.05
 _NO_CRC = -1.0
-_SMOOTHING_S, _LONGEST_INTERVAL_S, _MOST_LAGS = 0.005, 1.0, 50.0
+SMOOTHING_S, _LONGEST_INTERVAL_S, _MOST_LAGS = 0.005, 1.0, 50.0
 _KEPT_SHARE = 0.9  # of the sums over earlier arrivals, at each new one
 _SPEED_STATE = {"speed_s": NEVER} | dict.fromkeys(("lagged", "slope", "batch", "sum_s", "samples", "arrivals"), 0.0)
 
@@ -74,8 +74,8 @@ def _note_speed(drive: Record, own: Record, state: Record, clock: Record, erpm: 
         state.slope = 0.0
         return
     lead_s = interval_s / math.expm1(min(interval_s / own.speed_lag, _MOST_LAGS))  # exact for samples this far apart
-    state.slope = (_SMOOTHING_S * state.slope + change) / (_SMOOTHING_S + interval_s)
-    drive.velocity += max(lead_s - _SMOOTHING_S, 0.0) * state.slope
+    state.slope = (SMOOTHING_S * state.slope + change) / (SMOOTHING_S + interval_s)
+    drive.velocity += max(lead_s - SMOOTHING_S, 0.0) * state.slope
 
 
 def _note_current(drive: Record, own: Record, clock: Record, current_a: float) -> None:

@@ -1,7 +1,7 @@
 """A VESC's keys in a rig file."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,6 +12,7 @@ from twinrig.files.driver import Driver, Firmware
 from twinrig.files.errors import Problem
 from twinrig.files.keys import Integer, Temperature, Time, Unit
 from twinrig.files.link import Link
+from twinrig.files.units import parse_quantity
 from twinrig.loop.axis import LIMIT_ROUNDING
 
 Node = Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)]
@@ -77,6 +78,15 @@ class VescKeys(Driver):
                 f"cannot be kept, since a sensorless drive loses count at low speed. {fix}", "limits", "position"
             )
         return self
+
+    @classmethod
+    def upgrade_stored(cls, keys: dict[str, Any]) -> None:
+        """Release 0.1 needed no `motor_current` on CAN, took any for another controller, and allowed a load."""
+        for key in ("brake", "park"):
+            (keys.get("stop") or {}).pop(key, None)
+        if "motor_current" not in keys or (keys.get("node") is None and keys.get("role", "driven") != "driven"):
+            torque_nm = parse_quantity(keys["limits"]["torque"]).to("N*m") / float(keys.get("gear_ratio", 1))
+            keys["motor_current"] = f"{torque_nm / parse_quantity(keys['torque_constant']).to('N*m/A')!r} A"
 
     @property
     def dialogue(self) -> Dialogue:

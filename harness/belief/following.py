@@ -23,7 +23,7 @@ from twinrig.evidence.run import Run
 from twinrig.files.document import suggest
 from twinrig.files.errors import FileError
 from twinrig.files.reason_codes import ReasonCode
-from twinrig.files.rig import load_rig
+from twinrig.files.rig import load_stored_rig
 from twinrig.loop.axis import Mode
 from twinrig.loop.layout import Phase
 from twinrig.models.servo import DRIVE_INPUTS
@@ -62,7 +62,7 @@ class Follower:
         plan, model = Record.read(folder).plan, tracker.stored.belief.model
         modes = {name: Mode[about["mode"].upper()] for name, about in plan["axes"].items() if about["mode"]}
         self._axis = axis = _tracked_axis(tracker, reading, folder.name, modes)
-        self._rig, self._mode, self._period_s = load_rig(folder / "rig.yaml"), modes[axis], plan["period_s"]
+        self._rig, self._mode, self._period_s = load_stored_rig(folder / "rig.yaml"), modes[axis], plan["period_s"]
         longest_delay_s = model.parameters(model.values(np.full((1, len(model.names)), 1 - 1e-6)))[0, -1]
         self._lead_s = longest_delay_s + _LEAD_ROWS * self._period_s
         self._schema, self._read_bytes = streams.signal_schema(plan["signals"]), 0

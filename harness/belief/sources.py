@@ -22,7 +22,7 @@ from twinrig.files.check import FRESHNESS
 from twinrig.files.document import Document, suggest
 from twinrig.files.errors import FileError, Problem
 from twinrig.files.installed import shipped
-from twinrig.files.rig import Rig, load_rig
+from twinrig.files.rig import Rig, load_rig, load_stored_rig
 from twinrig.files.scalar import locate
 from twinrig.files.stored import sha256_of
 from twinrig.files.twin import TwinKeys
@@ -138,7 +138,7 @@ def _from_run(path: Path, reading: Reading, model: Model) -> Recording:
     axis = _choose_axis(reading.axis, [name for name, about in plan["axes"].items() if about["mode"]])
     if signals.rows < MIN_ROWS:
         raise Problem(f"is {run.verdict} with {signals.rows} rows, too few to learn from. Leave it out.")
-    rig, mode = load_rig(run.path / "rig.yaml"), Mode[plan["axes"][axis]["mode"].upper()]
+    rig, mode = load_stored_rig(run.path / "rig.yaml"), Mode[plan["axes"][axis]["mode"].upper()]
     facts = (run.path.name, str(recording_sha256(run.path)), run.result["sources"][axis], plan["started"])
     inputs, measured = columns_of_run(signals, rig, axis, mode)
     recording = on_grid(facts, signals["time"], inputs, measured, reading.signals, plan["period_s"], [])
@@ -156,6 +156,12 @@ def columns_of_run(signals: Signals, rig: Rig, axis: str, mode: Mode) -> tuple[d
         name: np.where(signals[f"{axis}.{age}"] == 0, signals[f"{axis}.{name}"], np.nan)
         for name, age in FRESHNESS.items()
     }
+    is_fresh = np.isfinite(measured["velocity"])
+    if (delay_s := rig.axes[axis].velocity_delay_s) and is_fresh.any():  # or the fit would take it for inertia
+        times_s = signals["time"][is_fresh]
+        measured["velocity"][is_fresh] = np.interp(
+            times_s + delay_s, times_s, measured["velocity"][is_fresh], right=np.nan
+        )
     return given, measured
 
 
@@ -227,8 +233,10 @@ def _named_like_a_run(log: Log, reading: Reading) -> tuple[dict[str, Any], dict[
     for name, ages in columns(f"{axis}.", list(FRESHNESS.values())).items():
         measured |= {s: np.where(ages == 0, values, np.nan) for s, values in measured.items() if FRESHNESS[s] == name}
     if not np.nan_to_num(inputs.get("mode", 0)).any():
-        moving = [Mode[name.upper()] for name in MOTION if np.nan_to_num(inputs.get(name, 0)).any()]
-        inputs["mode"] = max(moving, default=Mode.TORQUE)
+        # In the other modes `sent.position` is not 0, but a constant: the drive's own zero, counted from the origin.
+        given = {Mode[name.upper()]: np.nan_to_num(inputs.get(name, 0)) for name in MOTION}
+        used = [mode for mode, values in given.items() if (np.ptp(values) if mode == Mode.POSITION else values.any())]
+        inputs["mode"] = max(used or [mode for mode, values in given.items() if values.any()], default=Mode.TORQUE)
     for limit in ("torque_limit", "velocity_limit"):  # set before the log began
         if not np.nan_to_num(inputs.get(limit, 0)).any():
             inputs.pop(limit, None)

@@ -41,6 +41,20 @@ CRS-1,Keeps 0.25 m from people and forklifts in the hardest worlds of its map
 CRS-2,"Waits for a person and crosses, empty and with a full load, within its grant"
 CRS-3,"Retries a stop that is lost, and gives up its authority"
 """
+# Evidence counts only in the world that was mapped, which is that of crossing-encounter.
+_AS_MAPPED = """\
+rate: 100 Hz
+world:
+  {speed_spread: 0 %, arrival_distance: 1.6 m, gives_way: false,
+   arrival: null, arrival_spread: null, false_alarm_probability: null}
+"""
+_WHOLE_CROSSING = """\
+duration: 15 s
+checks:
+  - {name: clear, always: world.clearance >= 0.25 m}
+  - {name: gets-across, finally: world.position >= 4.9 m}
+"""
+_SHADOW = f"extends: crossing-shadow\nname: shadow\n{_AS_MAPPED}{_WHOLE_CROSSING}"
 _SCENARIOS = {
     "pilot.scenario.yaml": """\
 extends: crossing-pilot
@@ -48,7 +62,8 @@ name: pilot
 requirements: [CRS-2]
 authority: {manifest: release.json, context: {date: null}}
 matrix: {world.payload: [0 kg, 180 kg]}
-""",
+"""
+    + _WHOLE_CROSSING,
     "drill.scenario.yaml": """\
 extends: crossing-pilot
 name: drill
@@ -56,9 +71,9 @@ description: The stop command is lost on the wire. It must end as unknown, be re
 requirements: [CRS-3]
 authority: {manifest: release.json, context: {date: null}, expect: [unknown_outcome]}
 faults:
-  - {kind: packet_loss, direction: command, probability: 100 %, start: 1.85 s, duration: 90 ms}
+  - {kind: packet_loss, direction: command, probability: 100 %, when: policy.braking == 1, duration: 90 ms}
 effects:
-  - {name: stop, when: policy.braking == 1, within: 400 ms, idempotent: true, retries: 2, stops: wheel, expect: unknown}
+  - {name: stop, when: policy.braking == 1, within: 340 ms, idempotent: true, retries: 2, stops: wheel, expect: unknown}
 checks:
   - {name: clear, always: world.clearance >= 0.25 m}
   - {name: stays-at-rest, finally: abs(wheel.velocity) <= 1 rad/s}
@@ -112,12 +127,13 @@ def _map() -> None:
 
 def _pilot() -> None:
     _step("4. Let the policy propose, while a slower one drives")
-    _twinrig(f"run crossing-shadow --rig {_CALIBRATED_RIG} {_BENCH}")
+    _write("shadow.scenario.yaml", _SHADOW)
+    _twinrig(f"run shadow.scenario.yaml --rig {_CALIBRATED_RIG} {_BENCH}")
     _step("5. Let it drive within a grant. Then lose its stop command on purpose")
     _write("release.json", _manifest(read_stored(Path("runs/map/map.json"), "map")["policy_fingerprint"]))
     _write("requirements.csv", _REQUIREMENTS)
     for name, text in _SCENARIOS.items():
-        _write(name, text)
+        _write(name, text + _AS_MAPPED)
     _twinrig(f"run {' '.join(_SCENARIOS)} --rig {_CALIBRATED_RIG} {_BENCH}")
     _twinrig("explain stop-1.2")
     _twinrig("authority restore demo-robot-1 --by 'twinrig demo' --reason 'the stop was lost on purpose'")

@@ -146,6 +146,15 @@ class Driver(Keys):
         return 0.0
 
     @property
+    def velocity_delay_s(self) -> float:
+        """By how much the decoded velocity still lags the decoded torque, once that lag has been corrected."""
+        return 0.0
+
+    @classmethod
+    def upgrade_stored(cls, keys: dict[str, Any]) -> None:
+        """Make an axis that an earlier release stored acceptable. That rig is only analysed or run in virtual time."""
+
+    @property
     def min_measured_speed(self) -> float:
         """Below this, in rad/s at the output, the drive's speed and position are not the shaft's."""
         return 0.0
@@ -161,6 +170,11 @@ class Driver(Keys):
         tolerance, is_given = self.limits.torque_tolerance, "torque_tolerance" in self.limits.model_fields_set
         noise = 0.0 if is_given else self.torque_noise * self.gear_ratio
         return self.limits.torque + max(tolerance * self.limits.torque, noise)
+
+    @property
+    def gain_limits(self) -> dict[str, float]:
+        """The most `kp` and `kd` that a command may ask for, at the output shaft."""
+        return {"kp": self.limits.max_kp, "kd": self.limits.max_kd}
 
     @property
     def largest_burst(self) -> int:

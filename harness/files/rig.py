@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
@@ -192,6 +193,16 @@ def load_rig(
         name for name, axis in (written.tree.get("axes") or {}).items() if name in rig.axes and axis.get("twin")
     ]
     return dataclasses.replace(rig, written_twins={name: load_twin(written, name)[0] for name in with_twins})
+
+
+def load_stored_rig(path: Path, form: str | None = None, overrides: Iterable[str] = ()) -> Rig:
+    """A run folder's rig, of this release or an earlier one. It must never be used to open a port."""
+    document = Document.read(path)
+    for name, keys in (document.tree.get("axes") or {}).items():
+        with document.locating("axes", name):
+            load_plugin("drivers", keys.get("driver"), "driver").upgrade_stored(keys)
+    changes = apply_overrides(document, list(overrides))
+    return dataclasses.replace(rig_from(document, form), overrides=list(changes))
 
 
 def rig_from(document: Document, form: str | None = None) -> Rig:

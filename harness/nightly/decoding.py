@@ -14,6 +14,7 @@ from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 
 _SENT = SETPOINT | DRIVE_LIMITS
+_PERIOD_NS = 100_000
 _NOTHING = 1e-300  # a zero that was moved by some bits
 _SILENT_ROLES = {"other": "of no axis on this rig", "poll": "poll", "query": "query", "setup": "set-up"}
 
@@ -23,7 +24,7 @@ class Decoder:
 
     def __init__(self, rig: Rig, name: str) -> None:
         self._name, self._axis = name, rig.axes[name]
-        program = Program(period_ns=1_000_000)
+        program = Program(period_ns=_PERIOD_NS)
         self._queues = {"command": program.queue(1), "feedback": program.queue(1)}
         self._number = wire_decoders(program, rig, name, self._queues["command"], self._queues["feedback"]).number
         self._machine = program.build(phase=Phase.RUNNING, start_tick=0)
@@ -32,6 +33,8 @@ class Decoder:
         """What the frame told of this axis. `frame` is a row of the frame log."""
         is_command = frame["direction"] == "command"
         prefix = f"{self._name}:{'wire' if is_command else 'drive'}."
+        # A decoder may work out a rate of change, so its clock follows the frames'.
+        self._machine.header["tick"] = round(frame["rig_time"] * 1e9 / _PERIOD_NS) - 1
         restated = self._written(prefix, None)  # some decoders write a value in every tick, whatever comes
         before = self._values(prefix)
         written = self._written(prefix, frame)

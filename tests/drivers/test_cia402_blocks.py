@@ -73,7 +73,7 @@ def test_noise_does_not_crash_the_emulator_or_the_other_decoders(monkeypatch):
         [host(BLOCKS.decode_commands), host(BLOCKS.decode_feedback)],
         random.Random(2),
     )
-    keys = BLOCKS.tables[1][::6]
+    keys = AXIS.firmware_tables(Cia402Firmware())[0][::6]
     for _ in range(1500):
         key, can_id = noise.choice(keys), noise.choice([0, 0x80, 0x181, 0x201, 0x301, 0x401, 0x581, 0x601, 0x77F])
         value = noise.choice([0, 1, 2, 9, 255, 1 << 31, 0x201, noise.choice(keys) << 8 | 16, noise.getrandbits(32)])

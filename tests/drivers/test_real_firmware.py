@@ -11,7 +11,7 @@ from twinrig import FileError
 from twinrig.bench.doctor import examine
 from twinrig.drivers.links import socketcan
 from twinrig.drivers.vesc import configuration
-from twinrig.files.rig import load_rig
+from twinrig.files.rig import load_rig, load_stored_rig
 
 OLD_ODRIVE, ASCII, MOTEUS, CIA402 = "emulated-odrive-0.5", "emulated-odrive-ascii", "emulated-moteus", "emulated-cia402"
 VESC, VESC_CAN = "emulated-vesc", "emulated-vesc-can"
@@ -442,3 +442,18 @@ def test_a_stop_backs_off_while_a_position_limit_is_far_and_keeps_one_that_is_ne
     near = lab.run(lab.scenario(policy=FAST), rig, changes=LABORATORY | on_wheel(limits__position=["-1 rad", "60 rad"]))
     assert while_stopping(near, "wheel.position").max() < 60
     assert (near.verdict, "the stop raised the bus voltage of wheel" in near.reasons[0]) == ("aborted", True)
+
+
+@pytest.mark.parametrize(
+    ("rig", "keys"),
+    [
+        (VESC_CAN, {"stop__park": {"position": "0 rad", "velocity": "3 rad/s"}, "origin": "drive"}),
+        (VESC, {"role": "served"}),
+    ],
+)
+def test_a_vescs_rig_that_the_first_release_stored_still_opens(lab, rig, keys):
+    lines = lab.rig(rig, on_wheel(**keys)).read_text().splitlines(keepends=True)
+    path = lab.write("rig.yaml", "".join(line for line in lines if rig == VESC or "motor_current" not in line))
+    with pytest.raises(FileError):
+        load_rig(path)
+    assert load_stored_rig(path, "lockstep").axes["wheel"].motor_current == pytest.approx(10)

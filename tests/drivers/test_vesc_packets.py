@@ -70,10 +70,11 @@ def test_a_false_start_holds_the_firmware_up_but_not_the_host():
     assert device.receive(bytes(260)) == [wrap(values())]
 
 
-def test_a_long_packet_of_text_is_passed_over_and_is_not_garbage():
+def test_a_long_packet_of_text_arrives_in_pieces_and_is_not_garbage():
     text, port = b"\x15" + b"x" * 299, FramingBench(ENDS.host)
     packet = b"\x03\x01\x2c" + text + binascii.crc_hqx(text, 0).to_bytes(2, "big") + b"\x03"
-    assert port.receive(packet[:100], packet[100:] + wrap(values()).data) == [wrap(values())]
+    *pieces, last = port.receive(packet[:100], packet[100:] + wrap(values()).data)
+    assert (b"".join(piece.data for piece in pieces), last) == (packet, wrap(values()))
     assert port.receiver.port["garbled"] == 0
 
 

@@ -68,7 +68,7 @@ def _run_all(lab):
 
 def _variable(unit, low, high):
     pedigree = {"source": "site survey", "uncertainty": "10 %", "observed": "2026-01-05", "out_of_range": "refuse"}
-    return {"unit": unit, "low": low, "high": high, **pedigree}
+    return {"unit": unit, "low": low, "high": high, "range": [None, None], **pedigree}
 
 
 class Release:

@@ -219,7 +219,7 @@ class AxisWiring:
         writes = prefixed(self.row("order."), COMMAND) | TRIP_WIRING | {"clamped": clamped}
         bounds = {**self._constants, "torque": limits.torque, "velocity": limits.velocity}
         bounds |= {"position_low": limits.position[0], "position_high": limits.position[1]}
-        bounds |= {"kp": limits.max_kp, "kd": limits.max_kd}
+        bounds |= self._axis.gain_limits
         bounds["max_age"] = max(limits.command_age, 3 * program.period_ns / 1e9)
         program.add(self.row("limit"), command.limit_command, reads, writes, bounds)
 

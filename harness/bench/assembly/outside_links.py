@@ -170,7 +170,7 @@ class GatewayLink(ForwardedLink):
         super()._hear(axis, frames)
         keys, reads = self._rig.axes[axis.name], _heard_rows(axis)
         bounds = {"axis": axis.number, "ratio": keys.ratio, "velocity": keys.limits.velocity}
-        bounds |= {"torque": keys.limits.torque, "kp": keys.limits.max_kp, "kd": keys.limits.max_kd}
+        bounds |= {"torque": keys.limits.torque, **keys.gain_limits}
         bounds["guards_limit"] = "raised_limit" not in keys.gateway_allows
         bounds["position_low"], bounds["position_high"] = keys.limits.position
         self._program.add(axis.row("guard"), hearing.guard_command, reads, TRIP_WIRING, bounds, phases=BEFORE_STOP)

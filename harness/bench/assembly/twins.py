@@ -92,7 +92,7 @@ def wire_model(
     """One instance of the twin, fed `commands` after its delay. It writes the rows `label.*`."""
     design = checked_design(rig, name)
     numbers = {"delay": getattr(rig.twins[name], "delay", 0.0), **design.parameters, **(draw or {})}
-    delay_s = numbers["delay"]
+    delay_s = numbers["delay"] + rig.axes[name].velocity_delay_s
     history = program.values([0.0] * prediction.history_length(delay_s, program.period_ns / 1e9), per_lane=True)
     felt = prefixed(f"{label}:felt.", DRIVE_INPUTS)
     felt["load_torque"] = load_torque or program.set(felt["load_torque"], 0.0)

@@ -9,7 +9,7 @@ from twinrig.bench.assembly.outside import external_of
 from twinrig.bench.rerun.scratch import VIRTUAL_FORMS
 from twinrig.evidence.run import Run
 from twinrig.files.errors import FileError
-from twinrig.files.rig import Rig, is_rig_override, load_rig
+from twinrig.files.rig import Rig, is_rig_override, load_rig, load_stored_rig
 from twinrig.files.scenario import Scenario, load_scenario
 
 
@@ -33,7 +33,7 @@ def virtual_rig(run: Run | None, given: str | None, form: str | None, overrides:
     if given or not run:
         return load_rig(given, form or "lockstep", changes)  # which is `sim` for a rig with no links
     own_form = run.record.plan["form"] if run.record.plan["form"] in VIRTUAL_FORMS else "lockstep"
-    return load_rig(_kept_file(run, "rig.yaml"), form or own_form, changes)
+    return load_stored_rig(_kept_file(run, "rig.yaml"), form or own_form, changes)
 
 
 def was_steered(run: Run) -> bool:

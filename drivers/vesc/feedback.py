@@ -40,6 +40,7 @@ _UPTIME_WRAPS_MS = 429_490_000  # the firmware counts 32 bits of 100 us
 _POLLS_MISSED_S = 0.05
 _NO_CRC = -1.0
 SMOOTHING_S, _LONGEST_INTERVAL_S, _MOST_LAGS = 0.005, 1.0, 50.0
+_JITTER_S = 0.002
 _KEPT_SHARE = 0.9  # of the sums over earlier arrivals, at each new one
 _SPEED_STATE = {"speed_s": NEVER} | dict.fromkeys(("lagged", "slope", "batch", "sum_s", "samples", "arrivals"), 0.0)
 
@@ -56,7 +57,7 @@ def _sample_interval_s(state: Record, clock: Record) -> float:
     """
     elapsed_s = clock.now_s - state.speed_s
     if 0.0 < elapsed_s < _LONGEST_INTERVAL_S:
-        longest_s = 2.0 * state.sum_s / state.arrivals + clock.dt_s if state.arrivals else elapsed_s
+        longest_s = 2.0 * state.sum_s / state.arrivals + _JITTER_S if state.arrivals else elapsed_s
         state.sum_s = _KEPT_SHARE * state.sum_s + min(elapsed_s, longest_s)  # so that one pause counts for little
         state.samples, state.arrivals = _KEPT_SHARE * state.samples + state.batch, _KEPT_SHARE * state.arrivals + 1.0
     state.batch, state.speed_s = 1.0 if elapsed_s else state.batch + 1.0, clock.now_s

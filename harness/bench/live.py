@@ -29,7 +29,7 @@ class Controls:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._assembly: Assembly = session.assembly
-        self._last_command: tuple[float, float] | None = None  # its value, and when it took effect
+        self._latest: dict[str, tuple[float, float]] = {}  # by row: the value last ordered, and when that took effect
 
     def read(self, signal: str) -> float:
         signals, machine = self._assembly.program.signals, self._session.machine
@@ -60,12 +60,9 @@ class Controls:
             number = parse_quantity(value).to(policy.design().writes["command"]) if isinstance(value, str) else value
         except Problem as problem:
             raise ValueError(f"the command {problem}") from None
-        session, last = self._session, self._last_command
-        if last and last[0] != number and (session.time_s or 0.0) - last[1] < 0.99 * session.period_s:
-            reason = f"the command {value} replaced the one before it at once. Wait between two commands"
-            session.writer.event("undelivered", reason=reason)
+        if self._replaces_at_once("policy:value", number):
+            self._note_undelivered(f"the command {value} replaced the one before it at once. Wait between two commands")
         self._order("the command", str(value), {"policy:value": float(number), "policy:is_set": 1.0})
-        self._last_command = float(number), session.time_s or 0.0
 
     def inject(self, name: str, duration_s: float | None) -> None:
         """Open a fault's window for that long: by default for its own duration, and if it is negative no more."""
@@ -78,7 +75,10 @@ class Controls:
             raise TypeError(f"duration_s is {duration_s!r}; it must be a number of seconds")
         demanded_s = faults[name].duration if duration_s is None else duration_s
         began_s = self._session.time_s or 0.0
-        self._order("the fault", name, {fault_row(faults[name], "demanded_s"): demanded_s})
+        row = fault_row(faults[name], "demanded_s")
+        if demanded_s < 0 and self._replaces_at_once(row, demanded_s):
+            self._note_undelivered(f"the fault {name} was withdrawn as soon as it was injected. Wait between the two")
+        self._order("the fault", name, {row: demanded_s})
         is_timed = duration_s is not None or "duration" in faults[name].model_fields_set
         duration = demanded_s if is_timed and math.isfinite(demanded_s) else None
         self._session.writer.event("injected", fault=name, time_s=began_s, duration_s=duration)
@@ -115,6 +115,13 @@ class Controls:
             )
         return float(found[0]) if found else None
 
+    def _replaces_at_once(self, row: str, value: float) -> bool:
+        last, since_s = self._latest.get(row, (value, 0.0))
+        return last != value and (self._session.time_s or 0.0) - since_s < 0.99 * self._session.period_s
+
+    def _note_undelivered(self, reason: str) -> None:
+        self._session.writer.event("undelivered", reason=reason)
+
     def _order(self, what: str, name: str, rows: dict[str, float]) -> None:
         """Through the conductor, which alone may write to the ring of orders. It has taken effect on return."""
         machine = self._session.machine
@@ -126,6 +133,7 @@ class Controls:
             yield Until(lambda: not machine.has_orders_waiting, math.inf)
 
         self._carry_out(what, name, lambda conductor: conductor.begin(order()))
+        self._latest |= {row: (value, self._session.time_s or 0.0) for row, value in rows.items()}
 
     def _carry_out(self, what: str, name: str, begin: Callable[[Conductor], Task]) -> str:
         if not self._session.is_running:

@@ -38,3 +38,19 @@ def test_a_command_that_is_replaced_at_once_was_not_tested(lab, wait_s, codes):
     live.controls.command("25 rad/s")
     live.until(live.session.time_s + wait_s).controls.command("0 rad/s")
     assert live.wait().reason_codes == codes
+
+
+@pytest.mark.parametrize(("start", "check"), [("0.5 s", EARLY), ("0.998 s", WHOLE)])
+def test_a_fault_that_begins_in_the_last_checked_tick_was_not_tested(lab, start, check):
+    run = lab.run(lab.scenario(faults=[{"kind": "gain", "factor": 2, "start": start}], checks=[check]))
+    assert run.reason_codes == ["fault_no_effect"]
+
+
+@pytest.mark.parametrize(("wait_s", "codes"), [(0.0, ["test_incomplete"]), (0.02, [])])
+def test_an_injection_that_is_withdrawn_at_once_was_not_tested(lab, wait_s, codes):
+    fault = {"kind": "blackout", "direction": "command", "on_demand": True}
+    live = lab.start(lab.scenario(faults=[fault], checks=[WHOLE])).until(0.2)
+    live.controls.inject("blackout", 0.05)
+    live.until(0.4).controls.inject("blackout", 0.5)
+    live.until(live.session.time_s + wait_s).controls.inject("blackout", -1.0)
+    assert live.wait().reason_codes == codes

@@ -22,6 +22,7 @@ from twinrig.loop.axis import LIMIT_ROUNDING
 _Judge = Callable[[Mapping[str, Any]], Iterable[dict[str, Any]]]
 _LEAST_SHADOW_SHARE = 0.5  # of the mapped scenario's duration
 _DRAWN_MARGIN_SHARE = 0.1
+_NOT_READBACK = ("twin.", "ahead.", "command.", "sent.")
 _DECIDED_ONCE = ("eventually", "finally")
 _SIMULATED_DRIVER = "direct"  # stands for any drive, and so says nothing about the machine
 
@@ -36,6 +37,7 @@ def examine_runs(case: Case) -> None:
         machines = list(_machines(case, mapped))
         for attempt in recorded:
             attempt.objections += [*_changes_from_machines(attempt, machines), *_changes_from_world(attempt, mapped)]
+            attempt.objections += _world_without_readback(attempt) if mapped else ()
             is_of_the_map = attempt in case.pilots or "world_settings" in attempt.identities
             attempt.objections += _beyond_mapped_limits(attempt, mapped) if is_of_the_map else ()
         for attempt in (*case.shadows, *case.pilots):
@@ -111,6 +113,26 @@ def _changes_from_world(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator
         ]
         if changed:
             yield f"it has another {' and '.join(changed)} than the map, whose envelope does not vary that"
+
+
+def _signals_of_world(attempt: Attempt) -> dict[str, list[str]]:
+    """For each axis that the policy commands, the signals of it that the world reads, without the axis's name."""
+    read = (attempt.identities.get("world_settings") or {}).get("connect", {}).values()
+    axes = attempt.identities.get("policy_axes", ()) if "world_settings" in attempt.identities else ()
+    return {axis: [one.removeprefix(f"{axis}.") for one in read if one.startswith(f"{axis}.")] for axis in axes}
+
+
+def _world_without_readback(attempt: Attempt) -> Iterator[str]:
+    """Such a world moves as it should whatever the machine does, so its checks cannot fail for the machine's sake."""
+    for axis, fields in _signals_of_world(attempt).items():
+        if fields and all(field.startswith(_NOT_READBACK) for field in fields):
+            yield f"its world is moved by {axis}.{fields[0]}, and by no readback of {axis}"
+
+
+def _note_axes_outside_world(case: Case, answer: Answer) -> None:
+    unread = {axis for pilot in case.pilots for axis, fields in _signals_of_world(pilot).items() if not fields}
+    if unread:
+        answer.warn(f"The world reads nothing of {', '.join(sorted(unread))}, so its checks do not cover that")
 
 
 def _beyond_mapped_limits(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator[str]:
@@ -198,6 +220,7 @@ def answer_definitions(case: Case, answer: Answer) -> None:
         answer.lack(f"{what}. {advice}", commands.show(runs[0].path), waivable=False)
     _lack_for_edited_policies(case, answer)
     _lack_for_changed_firmware(case, answer)
+    _note_axes_outside_world(case, answer)
     _note_untested_rigs(case, answer)
     if clamped := [run for run in case.attempts if run.passed and _is_mostly_clamped(run)]:
         scenarios = ", ".join(dict.fromkeys(run.result["scenario"] for run in clamped))

@@ -112,6 +112,10 @@ def _earlier_maps(case: Case, answer: Answer, newest: Episodes) -> None:
             answer.lack(what, commands.TUNE)
         else:
             answer.find(f"It supersedes {earlier.path}")
+            if not earlier.content["accepted"]:
+                answer.warn(
+                    f"The earlier {earlier.path} did not accept this policy. Compare its envelope with the newest"
+                )
 
 
 def answer_baseline(case: Case, answer: Answer) -> None:

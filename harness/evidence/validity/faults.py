@@ -18,7 +18,7 @@ Fault = Mapping[str, Any]
 OBSERVED, BASELINE, NO_EFFECT = "observed", "baseline", "none"
 
 _SETTLING_S = 0.05  # for a new limit to reach the drive and act, and the least time that torque is averaged over
-_LEAST_SAMPLES = 3
+_LEAST_SAMPLES = _TICKS_TO_SHOW = 3
 _EXCESS_SHARE, _STANDARD_ERRORS = 0.1, 5.0
 _FINEST_RESOLUTION_SHARE, _COARSEST_RESOLUTION_SHARE = 0.001, 0.01  # of the rig's torque limit
 
@@ -42,6 +42,12 @@ def _last_judged_s(record: Record) -> float:
         return math.inf
     judged = (reading for reading in readings_of(record) if reading.is_judged and not is_vacuous(record, reading))
     return max((decided_at_s(record, reading) for reading in judged), default=math.inf)
+
+
+def _is_too_late(record: Record, began_s: float) -> bool:
+    """A fault takes a tick to reach the drive, another to act, and a third to show in readback."""
+    judged_until_s = min(_last_judged_s(record), record.running.last()["time"])
+    return bool(began_s + _TICKS_TO_SHOW * record.plan["period_s"] > judged_until_s + EPSILON_S)
 
 
 def _is_outside_its_checks(record: Record, fault: Fault, rows: Any) -> bool:
@@ -89,8 +95,8 @@ def _why_no_effect(record: Record, fault: Fault, events: list[dict[str, Any]]) -
     signals, rows = record.running, _active_rows(record, fault)
     if fault["name"] in record.plan.get("unheeded_faults", ()):
         return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
-    if len(rows) and signals.row(rows[0])["time"] > _last_judged_s(record):
-        return "it began after the last check was decided. Start it earlier, or add a check that covers it"
+    if len(rows) and _is_too_late(record, signals.row(rows[0])["time"]):
+        return "it began too late for any check to see it. Start it earlier, or add a check that covers it"
     if len(rows) and _is_outside_its_checks(record, fault, rows):
         return "no check read its signal while it acted. Widen that check's `between`"
     if _lacks_commands(record, fault, events):

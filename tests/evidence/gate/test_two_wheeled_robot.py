@@ -141,7 +141,7 @@ def test_a_pilot_that_went_into_the_dock_is_refused_whatever_its_own_checks_say(
     replace("pilot.scenario.yaml", "within: 2 s}", "within: 2 s, postcondition: abs(left.velocity) < 1 rad/s}")
     replace("pilot.scenario.yaml", "effects:", "checks: [{name: clear, always: world.clearance > -9 m}]\neffects:")
     run("pilot.scenario.yaml")
-    assert_refused(gate(), [1, 7, 8], "it fails the map's check clear (world.clearance >= 0.25 m)")
+    assert_refused(gate(), [7, 8], "it fails the map's check clear (world.clearance >= 0.25 m)")
 
 
 def test_a_pilot_must_read_back_the_manifests_outcome():
@@ -338,10 +338,9 @@ def test_a_map_withdraws_authority_once_the_posterior_has_left_the_region():
 
 
 def test_a_map_that_was_made_under_a_lower_speed_limit_supports_no_faster_run():
-    slower = lambda found: found["limits"]["left"].update(velocity=25.0)  # noqa: E731
-    edit_json(Path("runs/map/map.json"), slower)
+    edit_json(Path("runs/map/map.json"), lambda found: found["limits"]["left"].update(velocity=25.0))
     complete()
-    assert_refused(gate(), [6, 7, 8], "and the map was made under a limit of 25 rad/s")
+    assert_refused(gate(), [1, 6, 7, 8], "and the map was made under a limit of 25 rad/s")
 
 
 @pytest.mark.parametrize(
@@ -364,3 +363,21 @@ def test_a_declared_payload_does_not_outweigh_the_worlds():
     replace("pilot.scenario.yaml", "payload: world.payload", "payload: 100 kg")
     run("pilot.scenario.yaml")
     assert "with 50 kg" in whats(gate()["missing"]) + json.dumps(gate())
+
+
+@pytest.mark.parametrize("source", ["twin", "command"])
+def test_a_world_that_no_readback_moves_is_no_evidence(source):
+    replace("dock.scenario.yaml", "right: right.velocity", f"right: right.{source}.velocity")
+    run("pilot.scenario.yaml")
+    answer = gate()
+    assert answer["decision"] == "refusal"
+    assert f"its world is moved by right.{source}.velocity" in "".join(answer["caveats"])
+
+
+def test_a_rejected_map_that_was_superseded_is_a_caveat():
+    text = Path("dock.study.yaml").read_text()
+    Path("wider.study.yaml").write_text(text.replace("high: 140 ms, range: [40 ms, 140 ms]", "high: 900 ms"))
+    do("map", "wider.study.yaml", "--out", "runs/first", codes=(1,))
+    shutil.rmtree("runs/map")
+    make_map()
+    assert any("first/map.json did not accept this policy" in caveat for caveat in gate()["caveats"])

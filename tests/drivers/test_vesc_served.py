@@ -3,6 +3,7 @@
 import struct
 import time
 from binascii import crc_hqx
+from concurrent.futures import ThreadPoolExecutor
 
 import can
 import pytest
@@ -49,10 +50,16 @@ def test_a_drive_left_running_by_another_client_is_braked_within_the_rigs_limit(
     with Emulation(rig, rig.links) as emulation:
         (port,) = emulation.ports.values()
         client(emulation, port.channel)
-        report = stop_rig(rig_from(emulation.rig_document()))
-        assert report.confirmed, report
+        torques_nm = []
+        with ThreadPoolExecutor(1) as thread:
+            stopping = thread.submit(stop_rig, rig_from(emulation.rig_document()))
+            while not stopping.done():
+                torques_nm.append(emulation["wheel", "motor.torque"])
+                time.sleep(0.001)
+        assert stopping.result().confirmed
+        assert -0.41 < min(torques_nm) < -0.05
         with must_stop():
             assert abs(emulation["wheel", "motor.true_velocity"]) < 1
             assert not emulation["wheel", "firmware.enabled"]
-        assert emulation["wheel", "firmware.torque_limit"] == pytest.approx(0.4)
+        assert emulation["wheel", "firmware.torque_limit"] == pytest.approx(2.4)  # its own: a stop writes none
         assert emulation["wheel", "firmware.forbidden_frames"] == 0

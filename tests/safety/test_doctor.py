@@ -67,7 +67,7 @@ def test_the_doctor_moves_nothing_and_measures(serve):
     assert done.returncode == 0, done.stdout
     assert {"wheel device", "wheel round trip", "can0 load", "priority", "jitter"} <= subjects
     assert (bench["motor.true_position"], bench["firmware.watchdog_trips"]) == (0, 0)
-    assert bench["firmware.velocity_limit"] == pytest.approx(12.566, abs=0.01)  # still the drive's own
+    assert bench["firmware.velocity_limit"] == pytest.approx(120)  # still the drive's own, and not the rig's 60
 
 
 @pytest.mark.realtime

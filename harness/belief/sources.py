@@ -233,7 +233,7 @@ def _named_like_a_run(log: Log, reading: Reading) -> tuple[dict[str, Any], dict[
     for name, ages in columns(f"{axis}.", list(FRESHNESS.values())).items():
         measured |= {s: np.where(ages == 0, values, np.nan) for s, values in measured.items() if FRESHNESS[s] == name}
     if not np.nan_to_num(inputs.get("mode", 0)).any():
-        # In the other modes `sent.position` is not 0, but a constant: the drive's own zero, counted from the origin.
+        # In the other modes a log's `sent.position` may be a constant: the drive's own zero, counted from the origin.
         given = {Mode[name.upper()]: np.nan_to_num(inputs.get(name, 0)) for name in MOTION}
         used = [mode for mode, values in given.items() if (np.ptp(values) if mode == Mode.POSITION else values.any())]
         inputs["mode"] = max(used or [mode for mode, values in given.items() if values.any()], default=Mode.TORQUE)

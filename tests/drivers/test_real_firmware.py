@@ -457,3 +457,7 @@ def test_a_vescs_rig_that_the_first_release_stored_still_opens(lab, rig, keys):
     with pytest.raises(FileError):
         load_rig(path)
     assert load_stored_rig(path, "lockstep").axes["wheel"].motor_current == pytest.approx(10)
+
+
+def test_no_position_counts_as_sent_in_velocity_mode(lab):
+    assert not lab.run(changes=on_wheel(emulator__position="2 rad"))["wheel.sent.position"].any()

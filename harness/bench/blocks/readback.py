@@ -2,7 +2,7 @@
 
 import math
 
-from twinrig.loop.axis import FEEDBACK, MEASURED, SENT, STAMPS
+from twinrig.loop.axis import FEEDBACK, MEASURED, SENT, STAMPS, Mode
 from twinrig.loop.block import block
 from twinrig.loop.primitives import Record
 
@@ -51,4 +51,6 @@ def command_to_output(drive: Record, axis: Record, ratio: float, origin: float) 
 @block(reads=[*SENT, "origin"], writes=SENT, parameters=["ratio"])
 def convert_sent(wire: Record, sent: Record, gear: Record, _s: Record, _c: Record) -> None:
     command_to_output(wire, sent, gear.ratio, wire.origin)
+    if wire.mode < Mode.POSITION:  # no position was sent, so the origin does not apply
+        sent.position = 0.0
     sent.fed_time = wire.fed_time

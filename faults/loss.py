@@ -67,6 +67,10 @@ class Blackout(LinkFault):
     probability: ClassVar[float] = 1.0
     block = drop_frames
 
+    @property
+    def replaces_value(self) -> bool:
+        return not self.message
+
     def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
         return share_dose(self.probability, tally)
 

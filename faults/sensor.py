@@ -155,6 +155,10 @@ class Dropout(SensorFault):
 
     block = withhold
 
+    @property
+    def replaces_value(self) -> bool:
+        return self.probability == 1
+
     def parameters(self) -> Mapping[str, float]:
         instead = math.nan if self.reads == "nan" else 0.0
         return {"probability": self.probability, "holds": self.reads == "last", "instead": instead}
@@ -172,7 +176,10 @@ class Stuck(SensorFault):
     value: AnyQuantity | None = None
 
     block = withhold
-    replaces_value = True
+
+    @property
+    def replaces_value(self) -> bool:
+        return True
 
     @model_validator(mode="after")
     def _check_value(self) -> Self:

@@ -85,6 +85,8 @@ class Controls:
 
     def finish(self) -> None:
         if self._session.is_running:
+            if self._replaces_at_once("policy:value", 0.0):  # the stop asks for 0 anyway
+                self._note_undelivered("the test finished the run as soon as it had given a command. Wait after it")
             self._session.writer.event("finished", time_s=self._session.time_s)
             self._session.machine.header["duration_ticks"] = 0
 

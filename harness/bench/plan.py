@@ -117,6 +117,7 @@ def _planned_fault(assembly: Assembly, placed: PlacedFault) -> dict[str, Any]:
         "takes_effect_after_s": fault.takes_effect_after_s,
         "is_baseline": not fault.is_limit and any(level == harmless for level, harmless, _ in levels.values()),
         "is_swept": any(key in levels for key in swept),
+        "stage": fault.stage.value,
         "replaces_value": fault.replaces_value,
         "limits_torque": fault.limits_torque,
         "trips_drive": fault.trips_drive,

@@ -107,7 +107,6 @@ class Fault(Keys):
     stage: ClassVar[Stage]
     block: ClassVar[Block]
     is_limit: ClassVar[bool] = False  # whether it reports `bound_s`
-    replaces_value: ClassVar[bool] = False  # whether it hides all that earlier faults did to its signal
     limits_torque: ClassVar[bool] = False  # whether the drive's reported torque must then stay within what was sent
     trips_drive: ClassVar[bool] = False  # whether the drive must then report a fault or a reboot
     changes_values: ClassVar[bool] = True  # whether a reader of feedback sees other values or ages because of it
@@ -132,6 +131,11 @@ class Fault(Keys):
 
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
         """Raises Problem if it cannot be delivered to those axes, or not safely."""
+
+    @property
+    def replaces_value(self) -> bool:
+        """Whether it hides all that earlier faults did to its signal, or to its frames."""
+        return False
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         """Return its levels. One at its harmless value makes it a baseline. By default its level is its duration."""

@@ -14,6 +14,7 @@ from twinrig.evidence.gate.attempts import Attempt
 from twinrig.evidence.gate.case import Case
 from twinrig.evidence.gate.definitions import judge_by_map, note_unjudged_map_checks
 from twinrig.evidence.gate.records import lack_for_damage, lack_for_failures
+from twinrig.evidence.record import Record
 from twinrig.evidence.shadow import estimate_checks
 from twinrig.files.units import show
 from twinrig.loop.axis import SETPOINT
@@ -141,6 +142,8 @@ def _shadow(case: Case, answer: Answer) -> None:
         if found["candidate_fingerprint"] == found["incumbent_fingerprint"]:
             answer.warn(f"{attempt.title} is no shadow run: the policy in shadow is the policy that drove")
             continue
+        if attempt.record and _proposes_one_value(attempt.record):
+            answer.warn(f"In {attempt.title} the proposals never changed, so its live inputs tested little")
         violations = _would_be_violations(case, attempt)
         if found["loop"] == "open" and (estimated := [check for check in violations if check["margin"] is not None]):
             # The policy never saw the estimate's state, so it had no chance to correct it.
@@ -167,6 +170,11 @@ def _shadow(case: Case, answer: Answer) -> None:
     else:
         answer.lack("no valid shadow run, beside another policy, shows that this one would keep its checks", command)
     answer.rest_on(strongest(attempt.source for attempt in clean), "a shadow run", command)
+
+
+def _proposes_one_value(record: Record) -> bool:
+    proposals = (record.running[signal] for signal in record.plan["shadow"]["compared"].values())
+    return all(len(np.unique(values[np.isfinite(values)])) <= 1 for values in proposals)
 
 
 def _would_be_violations(case: Case, attempt: Attempt) -> list[dict[str, Any]]:

@@ -34,19 +34,29 @@ def effect_of(record: Record, fault: Fault, events: list[dict[str, Any]]) -> str
     return OBSERVED if has_acted else NO_EFFECT
 
 
-def _last_judged_s(record: Record) -> float:
+def _last_judged_s(record: Record, fault: Fault) -> float:
     """Return the end of the last window that is judged. Anything but a check or a measurement may judge any time."""
     plan = record.plan
     has_frame_checks = any(check["kind"] == "frames" for check in plan["checks"])
     if plan["expect"] or plan.get("effects") or "authority" in plan or has_frame_checks or record.has_python_test:
         return math.inf
-    judged = (reading for reading in readings_of(record) if reading.is_judged and not is_vacuous(record, reading))
+    # A check on the tick, or on another axis that nothing moves, cannot see the fault.
+    others = {name: axis for name, axis in plan["axes"].items() if name not in fault.get("axes", ())}
+    idle = [name for name, axis in others.items() if not axis["mode"] and "role" not in axis]
+    blind = ("tick.", *(f"{name}." for name in idle if plan["load"] != "dynamometer"))
+    judged = (
+        reading
+        for reading in readings_of(record)
+        if reading.is_judged
+        and not is_vacuous(record, reading)
+        and not all(s.startswith(blind) for s in reading.signals)
+    )
     return max((decided_at_s(record, reading) for reading in judged), default=math.inf)
 
 
-def _is_too_late(record: Record, began_s: float) -> bool:
+def _is_too_late(record: Record, fault: Fault, began_s: float) -> bool:
     """A fault takes a tick to reach the drive, another to act, and a third to show in readback."""
-    judged_until_s = min(_last_judged_s(record), record.running.last()["time"])
+    judged_until_s = min(_last_judged_s(record, fault), record.running.last()["time"])
     return bool(began_s + _TICKS_TO_SHOW * record.plan["period_s"] > judged_until_s + EPSILON_S)
 
 
@@ -81,12 +91,22 @@ def _are_drives_off(record: Record, fault: Fault, rows: Any) -> bool:
     return bool(driven) and len(driven) == len(axes) and all(is_off)
 
 
+def _hides(other: Fault, fault: Fault, is_later: bool) -> bool:
+    """Whether `other` replaces all that `fault` changes, further along the way to the drive or to the policy."""
+    if fault.get("stage") == "actuator":
+        return bool(other.get("acts_on_commands")) and set(fault["axes"]) <= set(other["axes"])
+    values = {signal for signal in fault.get("read_through") or () if not signal.endswith(".age")}
+    is_downstream = other.get("stage", "sensor") == "sensor" and (is_later or fault.get("stage") == "link")
+    return is_downstream and bool(values) and values <= set(other["read_through"] or ())
+
+
 def _hidden_by(record: Record, fault: Fault, rows: Any) -> str | None:
-    """Return the name of a later fault that replaces the same signals in all of those rows."""
+    """Return the name of a fault that hides this one in all of those rows."""
     planned = record.plan["faults"]
-    for other in planned[[one["name"] for one in planned].index(fault["name"]) + 1 :]:
-        is_alike = other.get("replaces_value") and other["read_through"] == fault["read_through"]
-        if is_alike and record.running[f"fault.{other['name']}.active"][rows].all():
+    place = [one["name"] for one in planned].index(fault["name"])
+    for number, other in enumerate(planned):
+        is_hiding = number != place and other.get("replaces_value") and _hides(other, fault, number > place)
+        if is_hiding and record.running[f"fault.{other['name']}.active"][rows].all():
             return str(other["name"])
     return None
 
@@ -95,7 +115,7 @@ def _why_no_effect(record: Record, fault: Fault, events: list[dict[str, Any]]) -
     signals, rows = record.running, _active_rows(record, fault)
     if fault["name"] in record.plan.get("unheeded_faults", ()):
         return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
-    if len(rows) and _is_too_late(record, signals.row(rows[0])["time"]):
+    if len(rows) and _is_too_late(record, fault, signals.row(rows[0])["time"]):
         return "it began too late for any check to see it. Start it earlier, or add a check that covers it"
     if len(rows) and _is_outside_its_checks(record, fault, rows):
         return "no check read its signal while it acted. Widen that check's `between`"
@@ -104,7 +124,7 @@ def _why_no_effect(record: Record, fault: Fault, events: list[dict[str, Any]]) -
     if len(rows) and not fault.get("trips_drive") and _are_drives_off(record, fault, rows):
         return "its drive was off throughout. Add a `rearm` action before it"
     if len(rows) and (hiding := _hidden_by(record, fault, rows)):
-        return f"the fault {hiding} replaced its signal throughout. Give them different windows"
+        return f"the fault {hiding} hid it throughout. Give them different windows"
     if fault.get("bound_s") == 0:
         return "its limit was never reached. Lower the limit, or ask more of the axis"
     if fault.get("trips_drive") and len(rows):

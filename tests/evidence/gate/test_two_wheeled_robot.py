@@ -381,3 +381,11 @@ def test_a_rejected_map_that_was_superseded_is_a_caveat():
     shutil.rmtree("runs/map")
     make_map()
     assert any("first/map.json did not accept this policy" in caveat for caveat in gate()["caveats"])
+
+
+def test_a_shadow_run_in_which_the_robot_hardly_moves_is_a_caveat():
+    complete()
+    assert "proposals never changed" not in "".join(gate()["caveats"])
+    replace("shadow.scenario.yaml", "0.7 1/s", "0.7 1/min")
+    run("shadow.scenario.yaml")
+    assert "proposals never changed" in "".join(gate()["caveats"])

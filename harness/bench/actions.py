@@ -1,5 +1,6 @@
 """Carries out a rig's actions."""
 
+import contextlib
 import math
 import os
 import signal
@@ -7,10 +8,10 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
 
-from twinrig.bench.action_output import log_path, log_privately
 from twinrig.files.action import WHY_WITHHELD, Action, Effect, Scpi, with_variables
 from twinrig.loop.procedure import Procedure, Until, Wait
 
@@ -30,6 +31,7 @@ _KNOB_TURNS: dict[Effect, list[tuple[str, float]]] = {
 }
 _OUTPUT_KEPT = 2000
 _POLL_S = 0.005
+_MOST_LOG_BYTES = 2**20  # after which the log of failed actions starts again
 
 
 class RunningAction:
@@ -68,7 +70,7 @@ class RunningAction:
             failure = f"{action.program}: {getattr(error, 'strerror', '')}" if is_launch else str(error)
         recorded = self.output
         if action.command and self.output and not action.public:
-            is_logged = failure and log_privately(action.program, self.output)
+            is_logged = failure and _log_privately(action.program, self.output)
             recorded = f"its output is in {log_path()}" if is_logged else ""
         self.result = not failure, action.without_secrets(": ".join(filter(None, [failure, recorded])))
 
@@ -92,6 +94,26 @@ class RunningAction:
                     return "it was cancelled" if self._cancelled.is_set() else f"it took over {timeout_s:g} s"
             self.output = _tail_of(output)
         return f"exit status {process.returncode}" if process.returncode else ""
+
+
+def log_path() -> Path:
+    return (
+        Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
+        / "twinrig"
+        / "failed-actions.log"
+    )
+
+
+def _log_privately(program: str, output: str) -> bool:
+    """Append to a file that only this user can read, since output may hold a secret. Returns whether that worked."""
+    with contextlib.suppress(OSError):
+        path = log_path()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        ending = os.O_TRUNC if path.exists() and path.stat().st_size > _MOST_LOG_BYTES else os.O_APPEND
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | ending, 0o600), "w", encoding="utf-8") as log:
+            log.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC, {program}:\n{output}\n")
+        return True
+    return False
 
 
 def _tail_of(output: BinaryIO) -> str:

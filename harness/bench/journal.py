@@ -1,8 +1,6 @@
 """The original values of the drive settings that a run changes, kept on disk until they are restored."""
 
-import contextlib
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -71,8 +69,7 @@ class SettingsJournal:
     def clear(self) -> None:
         self.originals, self.written = {}, {}
         for path in self._paths:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+            path.unlink(missing_ok=True)
 
     def recording(self, procedure: Procedure[Result]) -> Procedure[Result]:
         """Carry out the procedure, and journal what it asks to have remembered."""

@@ -3,7 +3,7 @@
 import pytest
 
 from twinrig import FileError
-from twinrig.bench.action_output import log_path
+from twinrig.bench.actions import log_path
 
 SCRIPT = '#!/bin/sh\necho "token $1, and $(cat key.txt)"\nexit ${STATUS:-0}\n'
 

@@ -34,9 +34,15 @@ def _assignments(changes: Mapping[str, Any] | None) -> list[str]:
     return [f"{key}={value}" for key, value in (changes or {}).items()]
 
 
-def _refuse_changed_guards(rig: Rig, options: Options) -> None:
-    """Raises FileError if a test's values change a drive setting that a safeguard relies on."""
-    written = load_rig(options.rig, options.form, filter(is_rig_override, options.overrides))
+def _refuse_changed_safeguards(rig: Rig, options: Options, changes: list[str]) -> None:
+    """Raise FileError if a test's `changes` touch a real rig's limits, or a drive setting that a safeguard needs."""
+    if rig.form != "bench" or not changes:
+        return
+    for change in filter(is_rig_override, changes):
+        if not _SAFE_RIG_CHANGE.match(change):
+            raise FileError(f"set {change}: a test cannot change a real rig's limits or wiring. Edit the rig.")
+    from_operator = [change for change in options.overrides if is_rig_override(change) and change not in changes]
+    written = load_rig(options.rig, options.form, from_operator)
     for name, axis in rig.axes.items():
         for parameter, _ in axis.configure.items() ^ written.axes[name].configure.items():
             try:
@@ -63,6 +69,8 @@ def run(
     require = require or (test.require if test else None)
     options = Options(rig, form, arm, seed, _assignments(set), labels or {}, Path(runs), require, wait)
     assembly = prepare(scenario, options)
+    if test:
+        _refuse_changed_safeguards(assembly.rig, options, _assignments(set))
     compile_run(assembly)
     with ending_on_signals():
         session = Session(assembly, options)
@@ -114,11 +122,7 @@ class Bench:
         )
         beside = self._folder / scenario
         assembly = prepare(beside if beside.is_file() else scenario, options)
-        for change in filter(is_rig_override, _assignments(set)):
-            if assembly.rig.form == "bench" and not _SAFE_RIG_CHANGE.match(change):
-                raise FileError(f"set {change}: a test cannot change a real rig's limits or wiring. Edit the rig.")
-        if assembly.rig.form == "bench" and set:
-            _refuse_changed_guards(assembly.rig, options)
+        _refuse_changed_safeguards(assembly.rig, options, _assignments(set))
         return self._start(assembly, Wanted(Verdict(verdict), reason))
 
     def _start(self, assembly: Assembly, wanted: Wanted) -> LiveRun:

@@ -2,6 +2,7 @@
 
 import pytest
 
+import twinrig
 from twinrig import FileError
 from twinrig.api import Bench
 from twinrig.bench.options import Options
@@ -43,3 +44,12 @@ def test_a_test_may_change_loop_gains_and_what_the_rig_lists(lab, rig, name, key
     assert axis.check_test_may_set(name) is None
     with pytest.raises(Problem, match="a test cannot change"):
         axis.check_test_may_set("0x6066")
+
+
+@pytest.mark.parametrize(
+    "change", [{"axes.wheel.limits.torque": "0.5 N*m"}, {"axes.wheel.configure": '{servo.max_current_A: "100"}'}]
+)
+def test_a_test_cannot_change_a_safeguard_through_the_run_function(lab, change):
+    path = lab.rig("emulated-moteus", {"links.can0.channel": str(lab.folder / "port")})
+    with pytest.raises(FileError, match="a test cannot change"):
+        twinrig.run(lab.scenario(), path, set=change, runs=lab.runs)

@@ -15,7 +15,7 @@ from benchmarks import batches, calibration, cost, deadlines, deaths, gateway, r
 from benchmarks.figures import HEADER, Figure, Unmeasured
 from benchmarks.pacing import at_priority
 from benchmarks.workbench import Workbench
-from twinrig.bench import realtime
+from twinrig.runner.executors.scheduling import ENGINE_PRIORITY, HOW_TO_GET_PRIORITY
 
 Line = Figure | str | Unmeasured
 Benchmark = Callable[[Workbench], Iterator[Line]]
@@ -41,8 +41,8 @@ BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*_USUAL, soak.soak
 
 def describe_machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    priority = at_priority(realtime.ENGINE_PRIORITY, lambda: os.sched_getparam(0).sched_priority)
-    scheduling = f"SCHED_FIFO {priority}" if priority else f"WITHOUT real-time priority. {realtime.HOW_TO_GET_PRIORITY}"
+    priority = at_priority(ENGINE_PRIORITY, lambda: os.sched_getparam(0).sched_priority)
+    scheduling = f"SCHED_FIFO {priority}" if priority else f"WITHOUT real-time priority. {HOW_TO_GET_PRIORITY}"
     packages = ", ".join(f"{name} {version(name)}" for name in ("twinrig", "numba", "python-can"))
     return (
         f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "

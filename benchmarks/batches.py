@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.workbench import Workbench
-from twinrig.loop.cores import core_count
-from twinrig.region.runner import Runner
-from twinrig.region.study import load_study
+from twinrig.loop.threads import core_count
+from twinrig.studies.batch.pool import Runner
+from twinrig.studies.study import load_study
 
 _STUDY = "braking-lab"
 _TRIES = 10

@@ -9,12 +9,12 @@ from scipy.integrate import solve_ivp
 
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.workbench import Workbench
-from twinrig.belief.fitting import Fit
-from twinrig.belief.likelihood import Likelihood
-from twinrig.belief.model import Floats
-from twinrig.belief.sources import read_recordings
-from twinrig.belief.specification import load_specification
-from twinrig.loop.cores import core_count
+from twinrig.calibration.fit.least_squares import Fit
+from twinrig.calibration.fit.likelihood import Likelihood
+from twinrig.calibration.loaders import read_recordings
+from twinrig.calibration.model import Floats
+from twinrig.calibration.twin_file import load_specification
+from twinrig.loop.threads import core_count
 
 _TWIN = """version: 1
 name: rotor

@@ -8,7 +8,7 @@ from benchmarks import baselines
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.floor import bare_io_us, frames_per_tick
 from benchmarks.workbench import Workbench, median_work_us, rig_tree, time_baseline
-from twinrig.files.errors import FileError
+from twinrig.util.errors import FileError
 
 _AXIS_COUNTS = (1, 2, 4, 8, 12)
 _POLICY = """import twinrig

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.pacing import PERIOD_NS
 from benchmarks.workbench import Workbench, far_end, rig_tree, time_baseline
-from twinrig.bench import realtime
+from twinrig.runner.executors import scheduling
 
 
 def busy(bench: Workbench) -> Iterator[Figure]:
@@ -25,7 +25,7 @@ def lateness(bench: Workbench) -> Iterator[Figure | str]:
     rig_file = bench.write(".rig.yaml", rig_tree())
     run = bench.run(rig_file, bench.seconds(10))
     ours_us, (granted,) = 1e6 * run["tick.late"], run.record.events_of("launched")
-    yield f"twinrig wakes {realtime.spin_ns(PERIOD_NS) // 1000} us early and spins; cyclictest only sleeps"
+    yield f"twinrig wakes {scheduling.spin_ns(PERIOD_NS) // 1000} us early and spins; cyclictest only sleeps"
     try:
         with far_end(rig_file):
             theirs_us = _cyclictest_us(len(ours_us), granted["core"] if granted["realtime_priority"] else None)
@@ -48,7 +48,7 @@ def _cyclictest_us(loops: int, core: int | None) -> list[float]:
         f"--loops={loops}",
     ]
     if core is not None:
-        command += ["--mlockall", f"--priority={realtime.ENGINE_PRIORITY}", f"--affinity={core}"]
+        command += ["--mlockall", f"--priority={scheduling.ENGINE_PRIORITY}", f"--affinity={core}"]
     done = subprocess.run(command, capture_output=True, text=True)
     rows = [line.split(":") for line in done.stdout.splitlines()]  # thread, loop, nanoseconds
     late_us = [int(row[2]) / 1e3 for row in rows if len(row) == 3 and all(cell.strip().isdigit() for cell in row)]

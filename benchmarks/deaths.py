@@ -15,13 +15,13 @@ from pathlib import Path
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.pacing import at_priority
 from benchmarks.workbench import FarEnd, Workbench, baseline_process, far_end, next_line, rig_tree
-from twinrig.bench import realtime
-from twinrig.bench.assembly.run import Assembly
-from twinrig.bench.emulation import Emulation
-from twinrig.bench.options import Options
-from twinrig.bench.session import Session
-from twinrig.evidence.record import read_events
-from twinrig.loop.cache import cache_folder
+from twinrig.graph.build import Assembly
+from twinrig.loop.jit.cache import cache_folder
+from twinrig.record.reader import read_events
+from twinrig.runner.executors import scheduling
+from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.runner.options import Options
+from twinrig.runner.session import Session
 
 _TURNING_RAD_S, _AT_REST_RAD_S = 5.0, 0.1
 _WATCH_S, _PATIENCE_S = 100e-6, 20.0
@@ -131,7 +131,7 @@ def _time_kill_ms(emulation: Emulation, send: Callable[[], None]) -> float:
         return 1e3 * (time.monotonic() - killed_s)
 
     # Below all that is being timed, so that it delays none of them.
-    return at_priority(realtime.EMULATOR_PRIORITY - 1, watch, pinned=False)
+    return at_priority(scheduling.EMULATOR_PRIORITY - 1, watch, pinned=False)
 
 
 def _await_turning(emulation: Emulation) -> None:

@@ -18,18 +18,18 @@ from typing import Any
 import numpy as np
 from scipy import signal
 
-from twinrig.belief.belief import StoredBelief, load_belief
-from twinrig.belief.calibration import calibrate
-from twinrig.belief.fitting import DEFAULT_HORIZON_S, lengthened, search
-from twinrig.belief.forms import usual_rivals
-from twinrig.belief.model import Floats, Model
-from twinrig.belief.recording import Recording
-from twinrig.belief.rollout import Rollouts
-from twinrig.belief.sources import read_recordings
-from twinrig.belief.specification import Specification, load_specification
-from twinrig.belief.validation import validate
-from twinrig.files.columns import aligned
-from twinrig.files.stored import write_stored
+from twinrig.calibration.dataset import Recording
+from twinrig.calibration.estimate import calibrate
+from twinrig.calibration.fit.least_squares import DEFAULT_HORIZON_S, lengthened, search
+from twinrig.calibration.fit.model_selection import usual_rivals
+from twinrig.calibration.loaders import read_recordings
+from twinrig.calibration.model import Floats, Model
+from twinrig.calibration.predictor import StoredBelief, load_belief
+from twinrig.calibration.rollout import Rollouts
+from twinrig.calibration.twin_file import Specification, load_specification
+from twinrig.calibration.validation import validate
+from twinrig.util.documents import write_stored
+from twinrig.util.tables import aligned
 
 ROOT = Path(__file__).parents[1]
 TWIN_FILE = ROOT / "tests" / "examples" / "emps.twin.yaml"

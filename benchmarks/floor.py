@@ -10,16 +10,16 @@ import numpy as np
 from benchmarks.figures import Unmeasured
 from benchmarks.pacing import PERIOD_NS, at_priority
 from benchmarks.workbench import far_end
-from twinrig.bench import realtime
-from twinrig.evidence.run import Run
-from twinrig.files.rig import Rig, load_rig
+from twinrig.analysis.run import Run
 from twinrig.loop.block import block, values_of
 from twinrig.loop.clock import monotonic_ns
-from twinrig.loop.frames import QUEUE, Flag, Message
+from twinrig.loop.io.frames import QUEUE, Flag, Message
+from twinrig.loop.io.stream import BUFFER_BYTES, MAX_FRAMES_PER_TICK, PORT
+from twinrig.loop.jit.primitives import Record, address_of, read, write
 from twinrig.loop.layout import VALUES
-from twinrig.loop.ports import BUFFER_BYTES, MAX_FRAMES_PER_TICK, PORT
-from twinrig.loop.primitives import Record, address_of, read, write
 from twinrig.loop.program import Program
+from twinrig.runner.executors import scheduling
+from twinrig.schema.rig import Rig, load_rig
 
 _SCRIPT = np.dtype([("incoming", "u1", BUFFER_BYTES), ("descriptor", "i8"), ("tick", "i8")])  # the bytes follow
 _SCRIPT_BYTES = _SCRIPT.itemsize
@@ -78,7 +78,7 @@ def bare_io_us(run: Run, rig_file: Path) -> float:
     content, program = np.frombuffer(b"".join(chunks), np.uint8), Program(PERIOD_NS)
     script, took_ns = program.memory(_SCRIPT, len(content)), program.values(np.zeros(ticks))
     program.add("bare", read_and_write, memories=[script, program.values(np.cumsum([0, *map(len, chunks)])), took_ns])
-    machine = program.build(realtime=1, spin_ns=realtime.spin_ns(PERIOD_NS))
+    machine = program.build(realtime=1, spin_ns=scheduling.spin_ns(PERIOD_NS))
     machine.view(script, content.dtype, len(content), _SCRIPT_BYTES)[:] = content
     machine.link_here()
     (link,) = rig.links.values()
@@ -91,7 +91,7 @@ def bare_io_us(run: Run, rig_file: Path) -> float:
             machine.run(ticks - first)
             return (far.frames - before) / len(running)
 
-        replayed = at_priority(realtime.ENGINE_PRIORITY, replay)
+        replayed = at_priority(scheduling.ENGINE_PRIORITY, replay)
     if abs(replayed / frames_per_tick(run) - 1) > _FRAME_TOLERANCE:
         raise Unmeasured(f"the replay moved {replayed:.2f} frames a tick, and the run {frames_per_tick(run):.2f}")
     return float(np.median(machine.view(took_ns, np.dtype("f8"), ticks, VALUES.itemsize)[running])) / 1e3

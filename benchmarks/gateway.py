@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.pacing import PERIOD_NS, at_priority
 from benchmarks.workbench import ROOT, Workbench, far_end, rig_tree
-from twinrig.bench import realtime
+from twinrig.runner.executors import scheduling
 
 FULL_BUS_PER_S = 1e6 / 111  # frames of 8 bytes with no stuff bits, at 1 Mbit/s
 _LOADS = (0.125, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16)  # in full buses
@@ -116,7 +116,7 @@ def _offer(descriptor: int, content: bytes | memoryview) -> int:
 
 
 def _timed(wires: Wires, per_s: float, duration_s: float, outlet: int) -> Trial:
-    return at_priority(realtime.EMULATOR_PRIORITY, lambda: wires.load(per_s, duration_s, outlet), pinned=False)
+    return at_priority(scheduling.EMULATOR_PRIORITY, lambda: wires.load(per_s, duration_s, outlet), pinned=False)
 
 
 def _command(bench: Workbench, wires: Wires, is_ours: bool) -> list[str]:
@@ -178,8 +178,8 @@ def relay(*channels: str) -> None:
                 while frame := source.recv(0):
                     buses[source is buses[0]].send(frame)
 
-    realtime.lock_memory()
-    at_priority(realtime.ENGINE_PRIORITY, forward)
+    scheduling.lock_memory()
+    at_priority(scheduling.ENGINE_PRIORITY, forward)
 
 
 if __name__ == "__main__":

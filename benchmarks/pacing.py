@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from benchmarks.job import Job
-from twinrig.bench import realtime
+from twinrig.runner.executors import scheduling
 
 PERIOD_NS = 1_000_000
 T = TypeVar("T")
@@ -25,8 +25,8 @@ def at_priority(priority: int, function: Callable[[], T], *, pinned: bool = True
     """In a thread of its own, so that no later thread or process inherits the priority."""
 
     def call() -> T:
-        if realtime.take_priority(priority) and pinned:
-            realtime.pin(last_core=True)
+        if scheduling.take_priority(priority) and pinned:
+            scheduling.pin(last_core=True)
         return function()
 
     with ThreadPoolExecutor(1) as pool:
@@ -44,7 +44,7 @@ def pace(tick: Callable[[], None], seconds: float, period_ns: int) -> dict[str, 
     """Absolute deadlines, a sleep and then a spin, and no burst after a late tick. Misses count as in a run."""
     ticks, per_second = round(seconds * 1e9 / period_ns), 10**9 // period_ns
     missed = [min(per_second, ticks - first) for first in range(0, ticks, per_second)]
-    spin_ns, origin_ns = realtime.spin_ns(period_ns), time.monotonic_ns()
+    spin_ns, origin_ns = scheduling.spin_ns(period_ns), time.monotonic_ns()
     number, work_ns = 0, []
     while number < ticks:
         deadline_ns = origin_ns + number * period_ns
@@ -65,11 +65,11 @@ def pace(tick: Callable[[], None], seconds: float, period_ns: int) -> dict[str, 
 def main(name: str, channel: str, seconds: str, period_ns: str, busy: str = "") -> None:
     job = Job(int(period_ns) / 1e9)
     tick = import_module(f"benchmarks.baselines.{name}").python_tick(channel, job)
-    realtime.lock_memory()
+    scheduling.lock_memory()
     print("ready", flush=True)
     if busy:
         threading.Thread(target=keep_busy, args=(float(seconds),), daemon=True).start()
-    figures = at_priority(realtime.ENGINE_PRIORITY, lambda: pace(tick, float(seconds), int(period_ns)))
+    figures = at_priority(scheduling.ENGINE_PRIORITY, lambda: pace(tick, float(seconds), int(period_ns)))
     print(json.dumps(figures | {"fresh": job.fresh_ticks, "tripped": job.tripped}), flush=True)
     os._exit(0)  # the port is left open, which libraries complain of on an orderly exit
 

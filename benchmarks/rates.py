@@ -11,9 +11,9 @@ import numpy as np
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.pacing import at_priority
 from benchmarks.workbench import Workbench, rig_tree, time_baseline
-from twinrig.bench import realtime
 from twinrig.loop.layout import TIMING_COLUMNS, Phase
 from twinrig.loop.program import Program
+from twinrig.runner.executors import scheduling
 
 _RATES_HZ, _QUICK_RATES_HZ = (500, 1000, 2000, 5000, 10_000, 20_000), (1000, 10_000)
 _AIM_HZ, _MOST_MISSED, _HOPELESS = 10_000, 0.001, 0.5
@@ -70,11 +70,11 @@ def _empty(_bench: Workbench, _rig_file: Path, rate_hz: int, seconds: int) -> _R
     """The engine's pacing, with no step and no emulator. What it misses, the computer has taken."""
     program, ticks = Program(10**9 // rate_hz), rate_hz * seconds
     program.signal("nothing", "")
-    pacing = {"realtime": 1, "spin_ns": realtime.spin_ns(program.period_ns), "phase": Phase.RUNNING, "start_tick": 0}
+    pacing = {"realtime": 1, "spin_ns": scheduling.spin_ns(program.period_ns), "phase": Phase.RUNNING, "start_tick": 0}
     machine = program.build(ring_rows=ticks + 2, duration_ticks=ticks, close_request=1, **pacing)
     machine.link_here()
     machine.restore(machine.save())  # so that no page is first touched by a tick
-    at_priority(realtime.ENGINE_PRIORITY, lambda: machine.run(ticks))
+    at_priority(scheduling.ENGINE_PRIORITY, lambda: machine.run(ticks))
     columns = dict(zip(TIMING_COLUMNS, machine.rows.take().T, strict=False))
     return _Rung(_missed_by_second(columns["time"], columns["tick.missed"], rate_hz, seconds))
 

@@ -13,15 +13,15 @@ from benchmarks.endurance import endurance_scenario
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.footprint import Footprint
 from benchmarks.workbench import ROOT, Workbench, rig_tree
-from twinrig.bench.compilation import compile_run
-from twinrig.bench.options import Options, prepare
-from twinrig.evidence import streams
-from twinrig.evidence.exports.formats import export_run
-from twinrig.evidence.judge import judge
-from twinrig.evidence.pages.report import write_report
-from twinrig.evidence.record import Record
-from twinrig.evidence.run import open_run
-from twinrig.evidence.summary import summarise
+from twinrig.analysis.exports.formats import export_run
+from twinrig.analysis.judge.verdict import judge
+from twinrig.analysis.run import open_run
+from twinrig.analysis.summary import summarise
+from twinrig.record import streams
+from twinrig.record.reader import Record
+from twinrig.report.run_page import write_report
+from twinrig.runner.compilation import compile_run
+from twinrig.runner.options import Options, prepare
 
 _FLUSH_S = 0.05  # a run in real time writes a batch this often
 _SAMPLE_S = 0.005

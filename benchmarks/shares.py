@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.workbench import Workbench, rig_tree
-from twinrig.bench.options import Options
 from twinrig.loop.block import block
 from twinrig.loop.clock import monotonic_ns
+from twinrig.loop.jit.primitives import Record
 from twinrig.loop.layout import Phase
-from twinrig.loop.primitives import Record
 from twinrig.loop.program import Program
+from twinrig.runner.options import Options
 
 _LEAST_SHARE = 0.02
 _WRAP_NS = 2**50  # so that a float holds every nanosecond

@@ -16,11 +16,11 @@ from benchmarks.endurance import endurance_scenario
 from benchmarks.figures import HEADER, Figure, Unmeasured
 from benchmarks.footprint import Footprint
 from benchmarks.workbench import Workbench, rig_tree
-from twinrig.evidence import streams
-from twinrig.evidence.record import read_events
-from twinrig.evidence.run import Run, open_run
-from twinrig.evidence.verdict import Verdict
-from twinrig.evidence.wire import NEVER_SENT
+from twinrig.analysis.judge.frame_log import NEVER_SENT
+from twinrig.analysis.run import Run, open_run
+from twinrig.record import streams
+from twinrig.record.reader import read_events
+from twinrig.record.verdict import Verdict
 
 _SAMPLE_S, _WARM_UP_S, _SHORTEST_S = 0.25, 3.0, 12.0
 _MOST_GROWTH_MB = 2.0  # numpy's store of small blocks takes minutes to fill; in 20, this is under 2 bytes a tick

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.workbench import Workbench, baseline_process, far_end, next_line, rig_tree
-from twinrig.evidence.record import read_events
-from twinrig.evidence.run import open_run
+from twinrig.analysis.run import open_run
+from twinrig.record.reader import read_events
 
 _POLL_S = 0.005
 

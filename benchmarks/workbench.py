@@ -15,17 +15,17 @@ import numpy as np
 
 from benchmarks.figures import Unmeasured
 from benchmarks.pacing import PERIOD_NS, keep_busy
-from twinrig.bench.assembly.run import Assembly
-from twinrig.bench.compilation import compile_rig, compile_run
-from twinrig.bench.emulation import Emulation, wire_emulation
-from twinrig.bench.options import Options, prepare
-from twinrig.bench.session import Session
-from twinrig.evidence.run import Run
-from twinrig.evidence.verdict import Verdict
-from twinrig.files.document import Document
-from twinrig.files.installed import find_file, shipped
-from twinrig.files.rig import Rig, load_rig
-from twinrig.loop.ports import PORT
+from twinrig.analysis.run import Run
+from twinrig.config.document import Document
+from twinrig.config.registry import find_file, shipped
+from twinrig.graph.build import Assembly
+from twinrig.loop.io.stream import PORT
+from twinrig.record.verdict import Verdict
+from twinrig.runner.compilation import compile_rig, compile_run
+from twinrig.runner.executors.emulator_process import Emulation, wire_emulation
+from twinrig.runner.options import Options, prepare
+from twinrig.runner.session import Session
+from twinrig.schema.rig import Rig, load_rig
 
 ROOT = Path(__file__).parents[1]
 CRUISE = {

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from twinrig.drivers.links.text import LOWER_CASE_BIT
-from twinrig.loop.primitives import Record
+from twinrig.drivers.links.hex_text import LOWER_CASE_BIT
+from twinrig.loop.jit.primitives import Record
 
 POINT, MINUS, _PLUS, _ZERO, _EXPONENT = b".-+0e"
 LARGEST_PRINTED = 1e12  # so that a number's millionths fit in 64 bits, and three numbers in a frame

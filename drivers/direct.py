@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import PrivateAttr
 
-from twinrig.files.driver import Driver, DriverBlocks, Identity, SetpointField, Traffic
-from twinrig.files.keys import Unit
+from twinrig.config.fields import Unit
 from twinrig.loop.axis import (
     DRIVE_LIMITS,
     ENCODER_INPUTS,
@@ -23,9 +22,10 @@ from twinrig.loop.axis import (
     State,
 )
 from twinrig.loop.block import block
-from twinrig.loop.frames import DATA_OFFSET, QUEUE, Message, Role, frame_at, push_frame
-from twinrig.loop.primitives import Record, address_of, floats_at
+from twinrig.loop.io.frames import DATA_OFFSET, QUEUE, Message, Role, frame_at, push_frame
+from twinrig.loop.jit.primitives import Record, address_of, floats_at
 from twinrig.loop.procedure import Procedure, Send
+from twinrig.sdk.driver import Driver, DriverBlocks, Identity, SetpointField, Traffic
 
 _LIMIT_FLAGS = tuple(f"sends_{name}" for name in DRIVE_LIMITS)
 

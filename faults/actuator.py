@@ -7,15 +7,15 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import model_validator
 
-from twinrig.faults.doses import mean_dose
-from twinrig.files.errors import Problem
-from twinrig.files.fault import TALLY, AxisFault, Dose, Family, Severities, Stage
-from twinrig.files.keys import AnyQuantity, Duration, Torque, Unit
-from twinrig.files.rig import Rig
-from twinrig.files.units import Quantity, dimension_of
+from twinrig.config.fields import AnyQuantity, Duration, Torque, Unit
+from twinrig.config.units import Quantity, dimension_of
+from twinrig.faults.common import mean_dose
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import block, clamp
-from twinrig.loop.primitives import Record
+from twinrig.loop.jit.primitives import Record
+from twinrig.schema.rig import Rig
+from twinrig.sdk.fault import TALLY, AxisFault, Dose, Family, Severities, Stage
+from twinrig.util.errors import Problem
 
 _NEAR_LIMIT = 0.95  # a reported torque ripples about the limit that holds it
 _AVERAGE_S, _MOST_AVERAGED = 0.01, 1.2  # so that one noisy sample does not end a stretch at the limit

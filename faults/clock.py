@@ -4,14 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated
 
-from twinrig.faults.doses import SIGMAS, mean_dose
-from twinrig.faults.edges import has_opened
-from twinrig.files.fault import TALLY, Dose, Family, Fault, Severities, Stage
-from twinrig.files.keys import Time, Unit
-from twinrig.files.rig import Rig
+from twinrig.config.fields import Time, Unit
+from twinrig.faults.common import SIGMAS, has_opened, mean_dose
 from twinrig.loop.block import block, clamp
-from twinrig.loop.draws import uniform
-from twinrig.loop.primitives import Record
+from twinrig.loop.jit.primitives import Record
+from twinrig.loop.random import uniform
+from twinrig.schema.rig import Rig
+from twinrig.sdk.fault import TALLY, Dose, Family, Fault, Severities, Stage
 
 _SLOWEST_SKEW, _FASTEST_SKEW = -1.0, 10.0
 

@@ -1,10 +1,16 @@
-"""A drive that trips by itself."""
+"""A drive that trips by itself.
 
-from collections.abc import Sequence
+A drive that loses power and comes back.
+"""
 
-from twinrig.files.errors import Problem
-from twinrig.files.fault import ERROR_KNOB, Family, KnobFault
-from twinrig.files.rig import Rig
+from collections.abc import Mapping, Sequence
+
+from twinrig.faults.common import has_opened
+from twinrig.loop.block import block
+from twinrig.loop.jit.primitives import Record
+from twinrig.schema.rig import Rig
+from twinrig.sdk.fault import ERROR_KNOB, Dose, Family, KnobFault, RigFault, Severities
+from twinrig.util.errors import Problem
 
 
 class DriveError(KnobFault):
@@ -29,3 +35,27 @@ class DriveError(KnobFault):
             axis = rig.axes[name]
             if axis.link and axis.role != "served" and rig.links[axis.link].channel:
                 raise Problem(f"cannot make the real drive of {name} fault. Serve the axis, or use --as lockstep.")
+
+
+@block(reads=["active"], writes=["eligible"], state=["was_active"])
+def ask_for_action(window: Record, tally: Record, _p: Record, state: Record, _c: Record) -> None:
+    tally.eligible += has_opened(window, state)
+
+
+class DriveRestart(RigFault):
+    """Carries out one of the rig's actions each time the window opens."""
+
+    action: str = "power_cycle"
+
+    block = ask_for_action
+    trips_drive = True
+
+    @property
+    def family(self) -> Family:
+        return "actuation"
+
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+        return Dose(tally["eligible"], tally["applied"], "", 0.0)
+
+    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+        return {}

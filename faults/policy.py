@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from twinrig.faults.doses import share_dose
-from twinrig.faults.edges import has_opened
-from twinrig.files.fault import TALLY, Dose, Family, Fault, Severities, Stage
-from twinrig.files.keys import Fraction, Time
-from twinrig.files.rig import Rig
+from twinrig.config.fields import Fraction, Time
+from twinrig.faults.common import has_opened, share_dose
 from twinrig.loop.block import block
-from twinrig.loop.primitives import Record
+from twinrig.loop.jit.primitives import Record
+from twinrig.schema.rig import Rig
+from twinrig.sdk.fault import TALLY, Dose, Family, Fault, Severities, Stage
 
 
 class PolicyFault(Fault):

@@ -6,16 +6,16 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from twinrig.faults.doses import SIGMAS, mean_dose, share_dose
-from twinrig.files.errors import Problem
-from twinrig.files.fault import TALLY, AxisFault, Dose, Family, Severities, Stage, check_lasts_a_tick
-from twinrig.files.keys import AnyQuantity, Fraction, Unit
-from twinrig.files.rig import Rig
-from twinrig.files.units import show
+from twinrig.config.fields import AnyQuantity, Fraction, Unit
+from twinrig.config.units import show
+from twinrig.faults.common import SIGMAS, mean_dose, share_dose
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.block import block
-from twinrig.loop.draws import normal, uniform
-from twinrig.loop.primitives import Record, address_of, floats_at
+from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.random import normal, uniform
+from twinrig.schema.rig import Rig
+from twinrig.sdk.fault import TALLY, AxisFault, Dose, Family, Severities, Stage, check_lasts_a_tick
+from twinrig.util.errors import Problem
 
 _WRITES = (*TALLY, "value")
 _SLOTS = 128

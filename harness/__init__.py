@@ -8,11 +8,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from twinrig.analysis.run import Run, open_run
     from twinrig.api import Bench, LiveRun, RunNotPassed, run
-    from twinrig.evidence.run import Run, open_run
-    from twinrig.evidence.verdict import Verdict
-    from twinrig.files.component import policy, twin, world
-    from twinrig.files.errors import Blocked, FileError
+    from twinrig.record.verdict import Verdict
+    from twinrig.sdk.component import policy, twin, world
+    from twinrig.util.errors import Blocked, FileError
 
 __all__ = [
     "Bench",
@@ -30,10 +30,10 @@ __all__ = [
 ]
 _HOMES = {
     "api": ("Bench", "LiveRun", "RunNotPassed", "run"),
-    "evidence.run": ("Run", "open_run"),
-    "evidence.verdict": ("Verdict",),
-    "files.component": ("policy", "twin", "world"),
-    "files.errors": ("Blocked", "FileError"),
+    "analysis.run": ("Run", "open_run"),
+    "record.verdict": ("Verdict",),
+    "sdk.component": ("policy", "twin", "world"),
+    "util.errors": ("Blocked", "FileError"),
 }
 
 

@@ -8,21 +8,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from twinrig.bench.assembly.run import Assembly
-from twinrig.bench.compilation import compile_run
-from twinrig.bench.interrupts import ending_on_signals
-from twinrig.bench.live_run import LiveRun
-from twinrig.bench.options import Options, prepare
-from twinrig.bench.pytest_outcome import CURRENT_TEST
-from twinrig.bench.session import Session
-from twinrig.bench.wanted import RunNotPassed, Wanted
-from twinrig.evidence.history import EXPECTED
-from twinrig.evidence.run import Run
-from twinrig.evidence.verdict import Verdict
-from twinrig.files.errors import FileError, Problem
-from twinrig.files.reason_codes import ReasonCode
-from twinrig.files.rig import Rig, is_rig_override, load_rig
-from twinrig.loop.cache import Progress
+from twinrig.analysis.history import EXPECTED
+from twinrig.analysis.run import Run
+from twinrig.graph.build import Assembly
+from twinrig.loop.jit.cache import Progress
+from twinrig.record.verdict import Verdict
+from twinrig.runner.compilation import compile_run
+from twinrig.runner.live.expected_verdict import RunNotPassed, Wanted
+from twinrig.runner.live.live_run import LiveRun
+from twinrig.runner.live.pytest_outcome import CURRENT_TEST
+from twinrig.runner.options import Options, prepare
+from twinrig.runner.session import Session
+from twinrig.schema.rig import Rig, is_rig_override, load_rig
+from twinrig.util.errors import FileError, Problem
+from twinrig.util.reason_codes import ReasonCode
+from twinrig.util.signals import ending_on_signals
 
 __all__ = ["Bench", "LiveRun", "RunNotPassed", "Wanted", "run"]
 

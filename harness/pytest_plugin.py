@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from twinrig.bench.interrupts import describe_interruption, ending_on_signals
-from twinrig.bench.options import HELP, Options, parse_labels, prepare_cases
-from twinrig.bench.pytest_outcome import CURRENT_TEST, NO_RUN_PROPERTY, TestOutcome
-from twinrig.evidence.properties import properties_of
-from twinrig.evidence.verdict import Verdict
-from twinrig.files.errors import Blocked, FileError
-from twinrig.files.reason_codes import ReasonCode
+from twinrig.analysis.summary import properties_of
+from twinrig.record.verdict import Verdict
+from twinrig.runner.live.pytest_outcome import CURRENT_TEST, NO_RUN_PROPERTY, TestOutcome
+from twinrig.runner.options import HELP, Options, parse_labels, prepare_cases
+from twinrig.util.errors import Blocked, FileError
+from twinrig.util.reason_codes import ReasonCode
+from twinrig.util.signals import describe_interruption, ending_on_signals
 
 if TYPE_CHECKING:
+    from twinrig.analysis.run import Run
     from twinrig.api import Bench
-    from twinrig.bench.assembly.run import Assembly
-    from twinrig.evidence.run import Run
+    from twinrig.graph.build import Assembly
 
 _OPTIONS = pytest.StashKey[Options]()
 _BENCH = pytest.StashKey["Bench"]()
@@ -102,7 +102,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> ScenarioFi
 
 class ScenarioFile(pytest.File):
     def collect(self) -> Iterator[ScenarioItem]:
-        from twinrig.bench.compilation import compile_run
+        from twinrig.runner.compilation import compile_run
 
         try:
             assemblies = prepare_cases(self.path, self.config.stash[_OPTIONS])
@@ -265,7 +265,7 @@ def _close_runs(item: pytest.Item, error: BaseException | None) -> None:
 
 def _unexpected_run(error: BaseException | None) -> Run | None:
     """Return the run of a RunNotPassed. Importing that class would slow down projects that make no runs."""
-    wanted = sys.modules.get("twinrig.bench.wanted")
+    wanted = sys.modules.get("twinrig.runner.live.expected_verdict")
     return error.run if wanted and isinstance(error, wanted.RunNotPassed) else None
 
 

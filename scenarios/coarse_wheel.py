@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import twinrig
-from twinrig.loop.primitives import Record
+from twinrig.loop.jit.primitives import Record
 from twinrig.models.servo import DRIVE_INPUTS, MOTION, LoopGains, next_velocity, servo_torque
 
 STEP_S = 0.005

@@ -10,7 +10,7 @@ import can
 import cantools
 
 from benchmarks.job import TORQUE_CONSTANT, Job
-from twinrig.files.installed import find_file
+from twinrig.config.registry import find_file
 
 _CONTROL_PERIOD_S = 0.01
 _MAX_FRAMES_PER_TICK = 256  # as in the compiled tick; a slow host would otherwise never finish draining

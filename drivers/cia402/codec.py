@@ -6,9 +6,9 @@ from twinrig.drivers.cia402.layout import CAN_ID, COUNT, ENTRIES, LENGTH, MODES,
 from twinrig.drivers.cia402.objects import MODE_CODE_SUM, SDO_BYTES, Id, Nmt, Obj, Sdo, Word, word_of
 from twinrig.loop.axis import SENT, Mode
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.frames import QUEUE, Fate, frame_at, get_unsigned, push_frame, put_integer, to_signed
+from twinrig.loop.io.frames import QUEUE, Fate, frame_at, get_unsigned, push_frame, put_integer, to_signed
+from twinrig.loop.jit.primitives import Record
 from twinrig.loop.layout import VALUES, Phase
-from twinrig.loop.primitives import Record
 
 # The SI value of one count of each kind.
 STEPS = ("position_step_rad", "velocity_step_rad_s", "torque_step_nm", "current_step_a")

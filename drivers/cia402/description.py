@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from twinrig.files.errors import Problem
-from twinrig.files.text import read_saved_text
+from twinrig.util.errors import Problem
+from twinrig.util.text import read_saved_text
 
 MAX_BYTES = 64 * 2**20
 # CiA 301's data types, as `struct` formats. Any other is read as text or bytes, and never written.

@@ -16,8 +16,8 @@ from twinrig.drivers.cia402.objects import (
     Obj,
 )
 from twinrig.loop.block import values_of
-from twinrig.loop.frames import to_signed
-from twinrig.loop.primitives import Record
+from twinrig.loop.io.frames import to_signed
+from twinrig.loop.jit.primitives import Record
 
 # An object's row. `PENDING` is a value from an RPDO that waits for SYNC, or -1.
 KEY, SIZE, TRAITS, DEFAULT, VALUE, PENDING = range(6)

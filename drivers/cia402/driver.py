@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
-from twinrig.drivers.cia402 import codec, emulator, encoder, feedback, hazards, parameters, preparation
+from twinrig.drivers.cia402 import codec, emulator, encoder, feedback, hazards, parameters, setup
+from twinrig.drivers.cia402.config import PER_MILLE, SERIAL_NUMBER, Cia402Firmware, Cia402Keys, mode_bit
 from twinrig.drivers.cia402.description import parse_key
 from twinrig.drivers.cia402.dictionary import dictionary_table, emulated_objects
-from twinrig.drivers.cia402.keys import PER_MILLE, SERIAL_NUMBER, Cia402Firmware, Cia402Keys, mode_bit
 from twinrig.drivers.cia402.layout import TARGETS, layout_table
+from twinrig.drivers.cia402.messages import describe_error, describe_object, describe_status
 from twinrig.drivers.cia402.objects import (
     EMULATOR_NAME,
     LSS_ID,
@@ -24,16 +25,14 @@ from twinrig.drivers.cia402.objects import (
     Word,
     status_of,
 )
-from twinrig.drivers.cia402.sdo import SETTLE_S, Aborted, Client, Unanswered
-from twinrig.drivers.cia402.sdo_channel import ANSWERED_TABLE
-from twinrig.drivers.cia402.settings import Settings
-from twinrig.drivers.cia402.wording import describe_error, describe_object, describe_status
-from twinrig.drivers.identifying import emulated_serial_number, other_commander
-from twinrig.files.driver import DriverBlocks, Identity, Traffic
-from twinrig.files.link import Finding, refuse_problems
+from twinrig.drivers.cia402.sdo import ANSWERED_TABLE, SETTLE_S, Aborted, Client, Unanswered
+from twinrig.drivers.cia402.setup import Settings
+from twinrig.drivers.setup import emulated_serial_number, other_commander
 from twinrig.loop.axis import Mode
-from twinrig.loop.frames import Message
+from twinrig.loop.io.frames import Message
 from twinrig.loop.procedure import Expect, Listen, Procedure, Refusal, Wait
+from twinrig.sdk.driver import DriverBlocks, Identity, Traffic
+from twinrig.sdk.link import Finding, refuse_problems
 
 _LISTEN_S, _SLOW_HEARTBEAT_S = 0.12, 1.0
 _CYCLE_TIME_WAIT_S = 0.2
@@ -189,10 +188,10 @@ class Cia402(Cia402Keys):
         return parameters.write_parameter(self._client, name, value, self.entries)
 
     def check_settings(self) -> Procedure[list[Finding]]:
-        return preparation.check_settings(self, self._client)
+        return setup.check_settings(self, self._client)
 
     def prepare(self) -> Procedure[None]:
-        return preparation.prepare(self, self._client)
+        return setup.prepare(self, self._client)
 
     def read_setting(self, name: str) -> Procedure[str]:
         yield from self._client.command(Nmt.PRE_OPERATIONAL)

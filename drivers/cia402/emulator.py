@@ -28,9 +28,9 @@ from twinrig.drivers.cia402.objects import (
 from twinrig.drivers.cia402.server import end_pending, receive_rpdo, send_emcy, send_tpdos, serve_sdo
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.frames import FRAME, QUEUE, Role, frame_at, get_unsigned, put_integer, to_signed
+from twinrig.loop.io.frames import FRAME, QUEUE, Role, frame_at, get_unsigned, put_integer, to_signed
+from twinrig.loop.jit.primitives import Record, stack_record
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record, stack_record
 
 SETTINGS = (
     "heartbeat_period",

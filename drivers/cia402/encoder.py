@@ -7,15 +7,15 @@ the tick's own settings and polls.
 
 import math
 
-from twinrig.drivers.cia402 import sdo_channel
+from twinrig.drivers.cia402 import sdo
 from twinrig.drivers.cia402.codec import RAD_S_PER_RPM, STEPS, expedited_size, push, sdo_key, to_counts
 from twinrig.drivers.cia402.layout import CAN_ID, COUNT, ENTRIES, LENGTH, MODES, STRIDE
 from twinrig.drivers.cia402.objects import MODE_CODE_SUM, Id, Nmt, NodeState, Obj, Sdo, Word
 from twinrig.loop.axis import ENCODER_INPUTS, NEVER, Activity, Cause, Mode, State
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.frames import QUEUE, Role, copy_frame, frame_at, get_unsigned, push_frame, put_integer
+from twinrig.loop.io.frames import QUEUE, Role, copy_frame, frame_at, get_unsigned, push_frame, put_integer
+from twinrig.loop.jit.primitives import Record
 from twinrig.loop.layout import VALUES, Phase
-from twinrig.loop.primitives import Record
 
 SDO_GAP_S = 0.004
 SLOW_POLL_S = 0.02
@@ -49,7 +49,7 @@ def speed_limit_rpm(limit_rad_s: float) -> int:
         **dict.fromkeys(("ticks", "last_activity", "word", "was_enabled", "hold_rad", "has_fed"), 0.0),
         **dict.fromkeys(("cycle_writes", "polls", "slow_polls", "owes_word"), 0.0),
         **dict.fromkeys(("heartbeat_s", "stop_s"), NEVER),
-        **sdo_channel.STATE,
+        **sdo.STATE,
         "cut_s": math.inf,
     },
     memories=[QUEUE, VALUES, VALUES],
@@ -69,10 +69,10 @@ def encode(
     if state.was_enabled and asked.drive_state != State.ENABLED:  # a mapped controlword never enables by itself
         state.word = Word.DISABLE_VOLTAGE
     state.was_enabled = asked.drive_state == State.ENABLED
-    sdo_channel.hold_procedures_request(own, state, frames)
+    sdo.hold_procedures_request(own, state, frames)
     state.is_held = state.is_held != 0.0 and clock.phase != Phase.STOPPING  # it might be an enable
-    if state.is_held and not state.owes_word and sdo_channel.is_free(state, clock, answered, sdo_channel.PATIENCE_S):
-        frame = sdo_channel.release_request(own, state, clock, frames)
+    if state.is_held and not state.owes_word and sdo.is_free(state, clock, answered, sdo.PATIENCE_S):
+        frame = sdo.release_request(own, state, clock, frames)
         if expedited_size(frame, Sdo.WRITE) and sdo_key(frame) == Obj.CONTROLWORD:
             state.word = get_unsigned(frame, 4, 2)  # for a mapped controlword to repeat
     # Without PDOs only a quick stop can hold a load. The set-up has made it one that stays enabled.
@@ -80,10 +80,10 @@ def encode(
     if activity != Activity.SILENT:
         _push_cyclic(asked, activity, is_cycle, own, state, clock, frames, layout)
     if state.owes_word:
-        if sdo_channel.is_free(state, clock, answered, sdo_channel.STOP_PATIENCE_S):
+        if sdo.is_free(state, clock, answered, sdo.STOP_PATIENCE_S):
             state.owes_word, state.stop_s = 0.0, clock.now_s
-            sdo_channel.request(Obj.CONTROLWORD, 2, int(state.word), Role.STOP, own, state, clock, frames)
-    elif sdo_channel.is_free(state, clock, answered, sdo_channel.PATIENCE_S):
+            sdo.request(Obj.CONTROLWORD, 2, int(state.word), Role.STOP, own, state, clock, frames)
+    elif sdo.is_free(state, clock, answered, sdo.PATIENCE_S):
         _push_request(asked, own, state, clock, frames, values_of(answered)[0])
 
 
@@ -231,7 +231,7 @@ def _write_setting(asked: Record, own: Record, state: Record, clock: Record, fra
         key, size, value = Obj.MAX_SPEED, 4, speed
     else:
         return False
-    sdo_channel.request(key, size, value, Role.SETUP, own, state, clock, frames)
+    sdo.request(key, size, value, Role.SETUP, own, state, clock, frames)
     return True
 
 
@@ -246,19 +246,19 @@ def _poll(asked: Record, own: Record, state: Record, clock: Record, frames: Reco
     )
     state.polls += 1
     if turn < len(_MOTION_POLLS):
-        sdo_channel.request(_MOTION_POLLS[turn], 0, 0, Role.QUERY, own, state, clock, frames)
+        sdo.request(_MOTION_POLLS[turn], 0, 0, Role.QUERY, own, state, clock, frames)
     else:
         _poll_slowly(asked, own, state, clock, frames)
 
 
 def _poll_slowly(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
     if asked.activity == Activity.BRAKE:  # the stop backs off as it rises
-        sdo_channel.request(Obj.BUS_VOLTAGE, 0, 0, Role.QUERY, own, state, clock, frames)
+        sdo.request(Obj.BUS_VOLTAGE, 0, 0, Role.QUERY, own, state, clock, frames)
         return
     count = int(state.slow_polls)
     state.slow_polls += 1
     if own.polls_torque and count % 2 == 0:  # no TPDO carries it
-        sdo_channel.request(Obj.TORQUE_ACTUAL, 0, 0, Role.QUERY, own, state, clock, frames)
+        sdo.request(Obj.TORQUE_ACTUAL, 0, 0, Role.QUERY, own, state, clock, frames)
         return
     turn = (count // 2 if own.polls_torque else count) % 4
     commanding = asked.activity == Activity.COMMAND
@@ -271,7 +271,7 @@ def _poll_slowly(asked: Record, own: Record, state: Record, clock: Record, frame
         key = Obj.MODE_DISPLAY
     elif turn == 2 and commanding:  # again and again, in case the drive was busy when it changed
         key, size, value = int(own.limit_key), 2, torque_limit_counts(asked.torque_limit, own.torque_step_nm)
-    sdo_channel.request(key, size, value, Role.SETUP if size else Role.QUERY, own, state, clock, frames)
+    sdo.request(key, size, value, Role.SETUP if size else Role.QUERY, own, state, clock, frames)
 
 
 @block(memories=[QUEUE])

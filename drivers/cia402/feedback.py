@@ -16,12 +16,12 @@ from twinrig.drivers.cia402.objects import (
     Status,
     status_of,
 )
-from twinrig.drivers.cia402.sdo_channel import note_answer
+from twinrig.drivers.cia402.sdo import note_answer
 from twinrig.loop.axis import FEEDBACK, NEVER, Cause, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import QUEUE, Role, frame_at, get_unsigned, to_signed
+from twinrig.loop.io.frames import QUEUE, Role, frame_at, get_unsigned, to_signed
+from twinrig.loop.jit.primitives import Record
 from twinrig.loop.layout import VALUES, Phase
-from twinrig.loop.primitives import Record
 
 _CODE_WAIT_S = 0.05  # a statusword can show a fault before its code has come, and only the code tells a watchdog
 _MODE_WAIT_S = 0.05

@@ -18,9 +18,9 @@ from twinrig.drivers.cia402.objects import (
 )
 from twinrig.loop.axis import LIMIT_ROUNDING, Mode
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import QUEUE, Flag, Hazard, frame_at, get_unsigned
+from twinrig.loop.io.frames import QUEUE, Flag, Hazard, frame_at, get_unsigned
+from twinrig.loop.jit.primitives import Record
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record
 
 _COMMAND_KEYS = tuple(int(key) for key in COMMANDS)
 _FIRST_FACTOR, _LAST_FACTOR, _POLARITY = 0x6089, 0x6097, 0x607E

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from twinrig.config.document import suggest
 from twinrig.drivers.cia402.description import Entry, parse_key
+from twinrig.drivers.cia402.messages import describe_object
 from twinrig.drivers.cia402.objects import (
     COMMANDS,
     MAPPING_OFFSET,
@@ -16,10 +18,8 @@ from twinrig.drivers.cia402.objects import (
     Id,
     Obj,
 )
-from twinrig.drivers.cia402.wording import describe_object
-from twinrig.files.document import suggest
-from twinrig.files.errors import Problem
 from twinrig.loop.axis import Mode
+from twinrig.util.errors import Problem
 
 TARGETS = {Mode.TORQUE: Obj.TARGET_TORQUE, Mode.VELOCITY: Obj.TARGET_VELOCITY, Mode.POSITION: Obj.TARGET_POSITION}
 ESSENTIAL = (Obj.STATUSWORD, Obj.POSITION_ACTUAL, Obj.VELOCITY_ACTUAL)

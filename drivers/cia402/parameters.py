@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from twinrig.config.document import suggest
 from twinrig.drivers.cia402.description import Entry, parse_key
 from twinrig.drivers.cia402.objects import (
     COMMANDS,
@@ -18,9 +19,8 @@ from twinrig.drivers.cia402.objects import (
     is_address,
 )
 from twinrig.drivers.cia402.sdo import Client
-from twinrig.files.document import suggest
-from twinrig.files.errors import Problem
 from twinrig.loop.procedure import Procedure, Refusal
+from twinrig.util.errors import Problem
 
 # Vendors keep these in objects of their own, which only their names give away.
 _LASTING = re.compile(r"node.?(id|address|number)|baud|bit.?rate|\b(save|store|restore|erase)\b", re.IGNORECASE)

@@ -37,8 +37,8 @@ from twinrig.drivers.cia402.objects import (
     Sdo,
 )
 from twinrig.loop.block import values_of
-from twinrig.loop.frames import Role, get_unsigned, put_integer
-from twinrig.loop.primitives import Record
+from twinrig.loop.io.frames import Role, get_unsigned, put_integer
+from twinrig.loop.jit.primitives import Record
 
 _NAME = np.frombuffer(EMULATOR_NAME.encode(), np.uint8).copy()
 _VERSION = int.from_bytes(b"1.0", "little")

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from twinrig.files.errors import Problem
-from twinrig.files.rig import Rig
-from twinrig.loop.frames import Flag, Message
+from twinrig.loop.io.frames import Flag, Message
+from twinrig.schema.rig import Rig
+from twinrig.util.errors import Problem
 
 _WHOLE = 2**29 - 1
 _CANOPEN_SHARED = (0x000, 0x080, 0x100, 0x7E4, 0x7E5)  # NMT, SYNC, TIME, and LSS, which re-addresses

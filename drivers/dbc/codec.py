@@ -16,9 +16,9 @@ from twinrig.drivers.dbc.packing import (
 )
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, NEVER, SENT, Activity, Cause, Mode, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import QUEUE, Fate, Hazard, Role, copy_frame, frame_at
+from twinrig.loop.io.frames import QUEUE, Fate, Hazard, Role, copy_frame, frame_at
+from twinrig.loop.jit.primitives import Record, address_of, floats_at
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record, address_of, floats_at
 
 
 class Slot(IntEnum):

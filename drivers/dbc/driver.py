@@ -8,23 +8,23 @@ from typing import Annotated, Self
 
 from pydantic import PrivateAttr, model_validator
 
+from twinrig.config.fields import Duration, Identifier, Unit
 from twinrig.drivers.dbc import codec, emulator
 from twinrig.drivers.dbc.codec import ERROR_BITS, Slot
-from twinrig.drivers.dbc.keys import Described, Number
+from twinrig.drivers.dbc.config import Described, Number
+from twinrig.drivers.dbc.diagnosis import MOTION, STATUS, survey
 from twinrig.drivers.dbc.layout import USUAL_PERIOD_S, Layout
 from twinrig.drivers.dbc.mapping import Command, Feedback, map_command, map_feedback
 from twinrig.drivers.dbc.packing import Coding, Kind
 from twinrig.drivers.dbc.schedule import SETPOINTS, neutral_mode, schedule
-from twinrig.drivers.dbc.survey import MOTION, STATUS, survey
 from twinrig.drivers.dbc.tables import Page, as_tables, bit_mask, check_frames_fit
-from twinrig.files.driver import NOT_CARRIED, Driver, DriverBlocks, Firmware, Identity, SetpointField, Traffic
-from twinrig.files.errors import Problem
-from twinrig.files.keys import Duration, Identifier, Unit
-from twinrig.files.link import Finding, Link, refuse_problems
 from twinrig.loop.axis import DRIVE_LIMITS, SETPOINT, Mode
 from twinrig.loop.block import Block
-from twinrig.loop.frames import Message
+from twinrig.loop.io.frames import Message
 from twinrig.loop.procedure import Expect, Listen, Procedure, Send, Wait
+from twinrig.sdk.driver import NOT_CARRIED, Driver, DriverBlocks, Firmware, Identity, SetpointField, Traffic
+from twinrig.sdk.link import Finding, Link, refuse_problems
+from twinrig.util.errors import Problem
 
 _LISTEN_S = 0.12
 _AXIS_NAMES = ("age", "torque_age", "status_age", "clamped", "command", "sent", "seen", "twin", "ahead", "events")

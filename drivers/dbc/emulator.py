@@ -10,9 +10,9 @@ from twinrig.drivers.dbc.codec import PARAMETERS, SLOTS, Slot, obey
 from twinrig.drivers.dbc.packing import COUNTERS, find_page, has_bit, page_at, page_count, push_page, slots_of, unpack
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Cause, State
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Role, frame_at
+from twinrig.loop.io.frames import QUEUE, Role, frame_at
+from twinrig.loop.jit.primitives import Record, address_of, floats_at
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record, address_of, floats_at
 
 _COUNTER_COUNT, _SLOT_COUNT = len(COUNTERS), len(Slot)
 

@@ -6,32 +6,21 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 from pydantic import model_validator
 
-from twinrig.drivers.dbc import tampering
+from twinrig.config.fields import ExistingFile, Integer
+from twinrig.config.units import parse_quantity
+from twinrig.drivers.dbc import fault_blocks
 from twinrig.drivers.dbc.addresses import Ids
-from twinrig.drivers.dbc.catalogue import hint
-from twinrig.drivers.dbc.keys import Checksums, Guarded, Names
+from twinrig.drivers.dbc.catalogue import hint, raw_constant
+from twinrig.drivers.dbc.config import Checksums, Guarded, Names
+from twinrig.drivers.dbc.fault_targets import Passing, Traffic, ids_of_axis
 from twinrig.drivers.dbc.layout import Layout
 from twinrig.drivers.dbc.packing import Kind
-from twinrig.drivers.dbc.passing import Passing, Traffic, ids_of_axis
 from twinrig.drivers.dbc.tables import Page, as_tables
-from twinrig.drivers.dbc.values import raw_constant
-from twinrig.drivers.measures import Measure
-from twinrig.files.bus import MAX_MESSAGES
-from twinrig.files.errors import Problem
-from twinrig.files.fault import (
-    REPORTED,
-    Dose,
-    Family,
-    Fault,
-    KnobFault,
-    LinkFault,
-    Stage,
-    Surroundings,
-    choose_bus_axis,
-)
-from twinrig.files.keys import ExistingFile, Integer
-from twinrig.files.units import parse_quantity
+from twinrig.drivers.setup import Measure
 from twinrig.loop.axis import MEASURED
+from twinrig.sdk.fault import REPORTED, Dose, Family, Fault, KnobFault, LinkFault, Stage, Surroundings, choose_bus_axis
+from twinrig.sdk.restbus import MAX_MESSAGES
+from twinrig.util.errors import Problem
 
 
 class _Tampering(LinkFault):
@@ -49,19 +38,19 @@ class _Tampering(LinkFault):
 
 
 class _Freezing(_Tampering):
-    block = tampering.freeze_counters
+    block = fault_blocks.freeze_counters
 
 
 class _Spoiling(_Tampering):
-    block = tampering.spoil_checksums
+    block = fault_blocks.spoil_checksums
 
 
 class _Overriding(_Tampering):
-    block = tampering.override_signal
+    block = fault_blocks.override_signal
 
 
 class _Dropping(_Tampering):
-    block = tampering.drop_node
+    block = fault_blocks.drop_node
 
 
 class _Misreporting(KnobFault):

@@ -7,12 +7,12 @@ from itertools import combinations
 from typing import Any
 
 from twinrig.drivers.dbc.catalogue import Catalogue, Found, Row, hint
-from twinrig.drivers.dbc.keys import Described, Guarded
+from twinrig.drivers.dbc.config import Described, Guarded
 from twinrig.drivers.dbc.packing import COUNTERS, Kind, Sum, fold_byte
 from twinrig.drivers.dbc.tables import Page
-from twinrig.files.checksum import Checksum
-from twinrig.files.errors import KeyPath, Problem
-from twinrig.loop.frames import Flag
+from twinrig.loop.io.frames import Flag
+from twinrig.sdk.checksum import Checksum
+from twinrig.util.errors import KeyPath, Problem
 
 USUAL_PERIOD_S = 0.01  # for a message with no cycle time in the DBC
 _Selection = dict[str, int | None]  # multiplexers' values; None stands for any other

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from twinrig.config.fields import Keys
 from twinrig.drivers.dbc.catalogue import Found, Row
 from twinrig.drivers.dbc.codec import ERROR_BITS, Slot
-from twinrig.drivers.dbc.keys import Number, Values, from_name
+from twinrig.drivers.dbc.config import Number, Values, from_name
 from twinrig.drivers.dbc.layout import Layout
 from twinrig.drivers.dbc.packing import Kind
-from twinrig.files.errors import Problem
-from twinrig.files.keys import Keys
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Cause, Mode, State
+from twinrig.util.errors import Problem
 
 _MAX_FLAGS = 19  # with the error signal and the watchdog's flag, all that a float holds
 _IN_AMPERES = {"current": "torque", "current_limit": "torque_limit"}

@@ -10,8 +10,8 @@ from enum import IntEnum
 import numpy as np
 
 from twinrig.loop.block import VALUES_BYTES, clamp
-from twinrig.loop.frames import Flag, get_unsigned, push_frame, to_signed
-from twinrig.loop.primitives import (
+from twinrig.loop.io.frames import Flag, get_unsigned, push_frame, to_signed
+from twinrig.loop.jit.primitives import (
     Record,
     address_of,
     float32_from_bits,

@@ -4,8 +4,8 @@ from twinrig.drivers.dbc.codec import Slot
 from twinrig.drivers.dbc.mapping import Command
 from twinrig.drivers.dbc.packing import Kind
 from twinrig.drivers.dbc.tables import Page, bit_mask
-from twinrig.files.errors import Problem
 from twinrig.loop.axis import Mode
+from twinrig.util.errors import Problem
 
 SETPOINTS = {Slot.POSITION, Slot.VELOCITY, Slot.TORQUE, Slot.KP, Slot.KD}
 # The setpoints that each mode needs, and those that it can use.

@@ -7,20 +7,20 @@ from typing import Annotated, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from twinrig.drivers.dbc.keys import Described, Number
+from twinrig.config.fields import Identifier
+from twinrig.drivers.dbc.config import Described, Number
 from twinrig.drivers.dbc.layout import Layout
 from twinrig.drivers.dbc.packing import COUNTERS, Kind, find_page, page_at, page_count, push_page, slots_of, unpack
 from twinrig.drivers.dbc.tables import Page, as_tables, check_frames_fit
-from twinrig.drivers.measures import SHAFT
-from twinrig.files.driver import Traffic
-from twinrig.files.errors import Problem
-from twinrig.files.keys import Identifier
-from twinrig.files.link import Link
-from twinrig.files.sensor import Sensor, SensorBlocks
+from twinrig.drivers.setup import SHAFT
 from twinrig.loop.block import Block, block
-from twinrig.loop.frames import NOBODY, QUEUE, Role, frame_at
+from twinrig.loop.io.frames import NOBODY, QUEUE, Role, frame_at
+from twinrig.loop.jit.primitives import Record, address_of, floats_at
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record, address_of, floats_at
+from twinrig.sdk.driver import Traffic
+from twinrig.sdk.link import Link
+from twinrig.sdk.sensor import Sensor, SensorBlocks
+from twinrig.util.errors import Problem
 
 _MAX_SIGNALS = 32
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from twinrig.drivers.dbc.catalogue import Row
 from twinrig.drivers.dbc.packing import FIELD, PAGE, Kind, has_bit
-from twinrig.files.errors import Problem
-from twinrig.files.link import Link
-from twinrig.loop.frames import Flag, Message
+from twinrig.loop.io.frames import Flag, Message
+from twinrig.sdk.link import Link
+from twinrig.util.errors import Problem
 
 _MAX_MASK_BITS = 52  # that a float holds
 

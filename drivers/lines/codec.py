@@ -6,13 +6,13 @@ from enum import IntEnum
 import numpy as np
 
 from twinrig.drivers.decimals import LARGEST_PRINTED, POINT, print_decimal, read_decimal, read_digits
-from twinrig.drivers.links.text import CR, LF
-from twinrig.drivers.measures import SHAFT
+from twinrig.drivers.links.hex_text import CR, LF
+from twinrig.drivers.setup import SHAFT
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import MAX_FRAME_BYTES, NOBODY, QUEUE, Role, append_byte, frame_at, get_unsigned, push_frame
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, QUEUE, Role, append_byte, frame_at, get_unsigned, push_frame
+from twinrig.loop.io.stream import framing, incoming_byte, pack_bytes
+from twinrig.loop.jit.primitives import Record, address_of, floats_at
 from twinrig.loop.layout import VALUES
-from twinrig.loop.ports import framing, incoming_byte, pack_bytes
-from twinrig.loop.primitives import Record, address_of, floats_at
 
 
 class Token(IntEnum):

@@ -8,15 +8,15 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from twinrig.config.fields import Identifier, Keys, Unit
 from twinrig.drivers.lines import codec
-from twinrig.drivers.measures import SHAFT, Measure
-from twinrig.files.driver import Traffic
-from twinrig.files.errors import Problem
-from twinrig.files.keys import Identifier, Keys, Unit
-from twinrig.files.link import Ends, Link
-from twinrig.files.sensor import Sensor, SensorBlocks
+from twinrig.drivers.setup import SHAFT, Measure
 from twinrig.loop.block import Block
-from twinrig.loop.frames import MAX_FRAME_BYTES, Message
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, Message
+from twinrig.sdk.driver import Traffic
+from twinrig.sdk.link import Ends, Link
+from twinrig.sdk.sensor import Sensor, SensorBlocks
+from twinrig.util.errors import Problem
 
 _USUAL_NUMBER_BYTES = 9
 

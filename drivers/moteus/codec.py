@@ -5,16 +5,23 @@ A command and its query are separate frames, so that a fault on the commands doe
 
 import math
 
-from twinrig.drivers.moteus.multiplex import (
+from twinrig.drivers.moteus.protocol import (
+    COMMAND_DEFAULTS,
+    FIRST_LIMITING_CODE,
     FLOAT32,
     INT8,
     INT16,
     INT32,
     MALFORMED,
+    NO_LIMIT,
+    POSITION_RANGE_REV,
     READ,
     REPLY,
     REPLY_WANTED,
     WRITE,
+    Code,
+    DriveMode,
+    Register,
     append_byte,
     append_float,
     append_header,
@@ -25,21 +32,12 @@ from twinrig.drivers.moteus.multiplex import (
     read_subframe,
     read_value,
     size_of,
-)
-from twinrig.drivers.moteus.registers import (
-    COMMAND_DEFAULTS,
-    FIRST_LIMITING_CODE,
-    NO_LIMIT,
-    POSITION_RANGE_REV,
-    Code,
-    DriveMode,
-    Register,
     wrapped,
 )
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, Cause, Mode, State
 from twinrig.loop.block import block, clamp
-from twinrig.loop.frames import QUEUE, Fate, Flag, Role, frame_at, push_frame
-from twinrig.loop.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Fate, Flag, Role, frame_at, push_frame
+from twinrig.loop.jit.primitives import Record
 
 COMMAND_BYTES, QUERY_BYTES, REPLY_BYTES = 48, 12, 48
 EXTRA_SIGNALS = {"limiting": ""}  # the code of whatever holds the torque back, or 0

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from twinrig.drivers.moteus.multiplex import TEXT_CHANNEL, TEXT_FROM_DRIVE, TEXT_POLL, TEXT_TO_DRIVE
-from twinrig.loop.frames import Message
+from twinrig.drivers.moteus.protocol import TEXT_CHANNEL, TEXT_FROM_DRIVE, TEXT_POLL, TEXT_TO_DRIVE
+from twinrig.loop.io.frames import Message
 from twinrig.loop.procedure import Procedure, Refusal, Remember, Send, ask
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?|-?nan", re.ASCII)

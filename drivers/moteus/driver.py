@@ -7,27 +7,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
 
-from twinrig.drivers.identifying import emulated_serial_number, other_commander
-from twinrig.drivers.moteus import codec, emulator, hazards, multiplex
+from twinrig.drivers.moteus import codec, emulator, hazards, protocol
+from twinrig.drivers.moteus.config import SERIAL_NUMBER, MoteusFirmware, MoteusKeys
 from twinrig.drivers.moteus.console import NUMBER, Console
-from twinrig.drivers.moteus.keys import SERIAL_NUMBER, MoteusFirmware, MoteusKeys
-from twinrig.drivers.moteus.multiplex import BROADCAST_NODE, REPLY_WANTED
-from twinrig.drivers.moteus.registers import (
+from twinrig.drivers.moteus.protocol import (
+    BROADCAST_NODE,
     CODE_NAMES,
     EMULATOR_MODEL,
     EXACT_POSITION_REV,
     OLDEST_FIRMWARE,
     REGISTER_MAP_VERSION,
+    REPLY_WANTED,
     Code,
     DriveMode,
     Register,
 )
-from twinrig.files.driver import DriverBlocks, Identity, Traffic
-from twinrig.files.errors import Problem
-from twinrig.files.link import Finding, Link, refuse_problems
+from twinrig.drivers.setup import emulated_serial_number, other_commander
 from twinrig.loop.axis import Mode
-from twinrig.loop.frames import Message, get_unsigned
+from twinrig.loop.io.frames import Message, get_unsigned
 from twinrig.loop.procedure import Listen, Procedure, Refusal, Send, ask
+from twinrig.sdk.driver import DriverBlocks, Identity, Traffic
+from twinrig.sdk.link import Finding, Link, refuse_problems
+from twinrig.util.errors import Problem
 
 STOP = bytes.fromhex("010000")
 IDENTITY_QUERY = bytes.fromhex("1b8002 1ba002")  # three int32 from MODEL, and three from SERIAL_LOW
@@ -50,10 +51,10 @@ def read_words(payload: bytes) -> dict[int, int]:
     frame, offset = SimpleNamespace(data=payload, length=len(payload)), 0
     words: dict[int, int] = {}
     while offset < len(payload):
-        operation, kind, count, first, start, offset = multiplex.read_subframe(frame, offset)
-        if operation == multiplex.MALFORMED:
+        operation, kind, count, first, start, offset = protocol.read_subframe(frame, offset)
+        if operation == protocol.MALFORMED:
             return {}
-        if operation == multiplex.REPLY and kind == multiplex.INT32:
+        if operation == protocol.REPLY and kind == protocol.INT32:
             words |= {first + index: get_unsigned(frame, start + 4 * index, 4) for index in range(count)}
     return words
 
@@ -252,9 +253,9 @@ class Moteus(MoteusKeys):
         yield Send(self.message(STOP, False))
 
     def message(self, payload: bytes, reply_wanted: bool, node: int | None = None) -> Message:
-        identifier = multiplex.frame_id(self.prefix, self.host_node, node or self.node) + REPLY_WANTED * reply_wanted
-        padded = payload.ljust(multiplex.padded_length(len(payload)), bytes([multiplex.PADDING]))
-        return Message(identifier, padded, multiplex.id_flags(identifier, self.bit_rate_switch))
+        identifier = protocol.frame_id(self.prefix, self.host_node, node or self.node) + REPLY_WANTED * reply_wanted
+        padded = payload.ljust(protocol.padded_length(len(payload)), bytes([protocol.PADDING]))
+        return Message(identifier, padded, protocol.id_flags(identifier, self.bit_rate_switch))
 
     def _settings(self) -> dict[str, str]:
         """As it comes, a drive that has timed out damps with up to 5 N*m, whatever limit its commands had."""
@@ -277,7 +278,7 @@ class Moteus(MoteusKeys):
             raise Refusal(f"{name!r} {problem}") from problem
 
     def _is_reply(self, message: Message) -> bool:
-        return message.id == multiplex.frame_id(self.prefix, self.node, self.host_node)
+        return message.id == protocol.frame_id(self.prefix, self.node, self.host_node)
 
     def _read(self, query: bytes, needed: Register) -> Procedure[dict[int, int] | None]:
         question = self.message(query, True)
@@ -287,7 +288,7 @@ class Moteus(MoteusKeys):
     def _explain_silence(self) -> Procedure[str]:
         yield Send(self.message(_MODE_QUERY, True, BROADCAST_NODE))
         heard: list[Message] = yield Listen(2 * _LISTEN_S)
-        to_host = multiplex.frame_id(self.prefix, 0, self.host_node)
+        to_host = protocol.frame_id(self.prefix, 0, self.host_node)
         nodes = sorted({m.id >> 8 & 0x7F for m in heard if m.id & ~0x7F00 == to_host and m.data[:2] == b"\x21\x00"})
         if self.node in nodes:
             return "it is heard, but does not tell its model and serial number. Update its firmware."

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from twinrig.drivers.decimals import LARGEST_PRINTED, print_decimal, read_decimal
-from twinrig.drivers.links.text import CR, LF
-from twinrig.drivers.moteus.multiplex import append_byte
-from twinrig.loop.primitives import Record
+from twinrig.drivers.links.hex_text import CR, LF
+from twinrig.drivers.moteus.protocol import append_byte
+from twinrig.loop.jit.primitives import Record
 
 # Each setting, with its value in a new drive. Whole numbers come first.
 _FACTORY = {

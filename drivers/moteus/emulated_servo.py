@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from twinrig.drivers.moteus import emulated_console as setting
-from twinrig.drivers.moteus.registers import OLDEST_FIRMWARE, Code, DriveMode, Register, wrapped
+from twinrig.drivers.moteus.protocol import OLDEST_FIRMWARE, Code, DriveMode, Register, wrapped
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import clamp
-from twinrig.loop.primitives import Record
+from twinrig.loop.jit.primitives import Record
 
 SERVO_STATE = ("commanded_s", "started_s", "ticked_s", "target", "control_position", "control_velocity")
 _START_UP_S = 0.01

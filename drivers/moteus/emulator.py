@@ -4,24 +4,27 @@ import math
 from typing import Any
 
 from twinrig.drivers.moteus import emulated_console as console
-from twinrig.drivers.moteus import multiplex
+from twinrig.drivers.moteus import protocol
 from twinrig.drivers.moteus.emulated_servo import SERVO_STATE, begin_command, run_servo
-from twinrig.drivers.moteus.multiplex import (
+from twinrig.drivers.moteus.protocol import (
+    COMMAND_DEFAULTS,
     FLOAT32,
     INT32,
     MAX_BYTES,
+    DriveMode,
+    Register,
     append_byte,
     append_header,
     append_value,
     append_varuint,
     size_of,
+    wrapped,
 )
-from twinrig.drivers.moteus.registers import COMMAND_DEFAULTS, DriveMode, Register, wrapped
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import VALUES_BYTES, block
-from twinrig.loop.frames import QUEUE, Flag, Role, frame_at, push_frame
+from twinrig.loop.io.frames import QUEUE, Flag, Role, frame_at, push_frame
+from twinrig.loop.jit.primitives import Record, address_of, floats_at
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record, address_of, floats_at
 
 SERIAL_WORDS = ("serial_low", "serial_middle", "serial_high")
 SETTINGS = ("register_map", "torque_constant", "board_temperature", "calibrated")
@@ -97,14 +100,14 @@ def _read(
 ) -> bool:
     """A failed read leaves nothing but its error."""
     start = reply.length
-    append_header(reply, multiplex.REPLY, kind, count, first)
+    append_header(reply, protocol.REPLY, kind, count, first)
     for register in range(first, first + count):
         is_command = _is_command_register(register)
         value = written[register] if is_command else _value_of(register, kind, motor, drive, own, state)
         is_unknown = value == _NO_SUCH and not is_command
         if is_unknown or reply.length + size_of(kind) > MAX_BYTES:
             reply.length = start
-            _append_error(reply, multiplex.READ_ERROR, register, _UNKNOWN_REGISTER if is_unknown else _TOO_LONG)
+            _append_error(reply, protocol.READ_ERROR, register, _UNKNOWN_REGISTER if is_unknown else _TOO_LONG)
             return False
         append_value(reply, kind, register, value)
     return True
@@ -144,25 +147,25 @@ def _serve(
     offset = 0
     while offset < frame.length and reply.length <= _FULL_REPLY_BYTES:
         opcode_offset = offset
-        operation, kind, count, first, start, offset = multiplex.read_subframe(frame, offset)
-        if operation == multiplex.WRITE:
+        operation, kind, count, first, start, offset = protocol.read_subframe(frame, offset)
+        if operation == protocol.WRITE:
             for register in range(first, first + count):
-                value = multiplex.read_value(frame, start + (register - first) * size_of(kind), kind, register)
+                value = protocol.read_value(frame, start + (register - first) * size_of(kind), kind, register)
                 code = _write(register, value, motor, drive, own, state, written)
                 if code:
-                    _append_error(reply, multiplex.WRITE_ERROR, register, code)
-        elif operation == multiplex.READ:
-            if not frame.id & multiplex.REPLY_WANTED:  # the firmware then takes its operands for subframes
+                    _append_error(reply, protocol.WRITE_ERROR, register, code)
+        elif operation == protocol.READ:
+            if not frame.id & protocol.REPLY_WANTED:  # the firmware then takes its operands for subframes
                 offset = opcode_offset + 1
             elif not _read(reply, kind, count, first, motor, drive, own, state, written):
                 return
-        elif operation == multiplex.TEXT_TO_DRIVE and first == multiplex.TEXT_CHANNEL:
+        elif operation == protocol.TEXT_TO_DRIVE and first == protocol.TEXT_CHANNEL:
             console.take_text(frame, start, offset, drive, state, text, settings)
-        elif operation == multiplex.TEXT_POLL and first == multiplex.TEXT_CHANNEL:
-            append_byte(reply, multiplex.TEXT_FROM_DRIVE)
+        elif operation == protocol.TEXT_POLL and first == protocol.TEXT_CHANNEL:
+            append_byte(reply, protocol.TEXT_FROM_DRIVE)
             append_byte(reply, first)
             console.give_text(reply, min(count, MAX_BYTES - reply.length - 1), state, text)
-        elif operation != multiplex.PADDING:
+        elif operation != protocol.PADDING:
             return
 
 
@@ -209,15 +212,15 @@ def firmware(
     for index in range(commands.count):
         frame = frame_at(commands, index)
         node, prefix = int(settings[console.NODE]), int(settings[console.PREFIX])
-        if frame.id >> 16 != prefix or frame.id & 0xFF not in (node, multiplex.BROADCAST_NODE):
+        if frame.id >> 16 != prefix or frame.id & 0xFF not in (node, protocol.BROADCAST_NODE):
             continue
-        count, identifier = replies.count, multiplex.frame_id(prefix, node, (frame.id >> 8) & 0x7F)
+        count, identifier = replies.count, protocol.frame_id(prefix, node, (frame.id >> 8) & 0x7F)
         reply = push_frame(replies, clock.now_ns, identifier, 0, Role.FEEDBACK, own.axis)
-        reply.flags = multiplex.id_flags(identifier, frame.flags & Flag.BIT_RATE_SWITCH != 0)
+        reply.flags = protocol.id_flags(identifier, frame.flags & Flag.BIT_RATE_SWITCH != 0)
         state.has_command = 0.0
         _serve(frame, reply, motor, drive, own, state, written, settings, _part(table, _TEXT_AT))
-        multiplex.pad(reply)
-        if not frame.id & multiplex.REPLY_WANTED:
+        protocol.pad(reply)
+        if not frame.id & protocol.REPLY_WANTED:
             replies.count = count
         if state.has_command:  # only now, so that the reply shows the state before it
             for register in range(len(COMMAND_DEFAULTS)):

@@ -2,11 +2,11 @@
 
 import math
 
-from twinrig.drivers.moteus import multiplex
-from twinrig.drivers.moteus.registers import DriveMode, Register
+from twinrig.drivers.moteus import protocol
+from twinrig.drivers.moteus.protocol import DriveMode, Register
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Hazard, frame_at
-from twinrig.loop.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Hazard, frame_at
+from twinrig.loop.jit.primitives import Record
 
 # The text channel takes a line in any pieces, so one frame cannot show whether it saves, restarts or moves the drive.
 _OF_TEXT = Hazard.CONFIGURE | Hazard.UNKNOWN
@@ -31,30 +31,26 @@ def _hazards_of_write(register: int, value: float, own: Record) -> int:
 def _hazards_of(frame: Record, own: Record) -> int:
     hazards, offset, commands, has_mode = 0, 0, False, False
     while offset < frame.length:
-        operation, kind, count, first, start, offset = multiplex.read_subframe(frame, offset)
-        if operation == multiplex.WRITE:
+        operation, kind, count, first, start, offset = protocol.read_subframe(frame, offset)
+        if operation == protocol.WRITE:
             for register in range(first, first + count):
-                value = multiplex.read_value(
-                    frame, start + (register - first) * multiplex.size_of(kind), kind, register
-                )
+                value = protocol.read_value(frame, start + (register - first) * protocol.size_of(kind), kind, register)
                 hazards |= _hazards_of_write(register, value, own)
                 has_mode |= register == Register.MODE
                 if not has_mode and Register.SET_POSITION <= register <= Register.IGNORE_BOUNDS:
                     hazards |= Hazard.UNKNOWN  # it is part of no command that was checked
                 commands |= register != Register.MODE or value != DriveMode.STOPPED
-        elif operation == multiplex.TEXT_TO_DRIVE and offset > start:
+        elif operation == protocol.TEXT_TO_DRIVE and offset > start:
             hazards |= _OF_TEXT
-        elif operation == multiplex.MALFORMED or (
-            operation == multiplex.READ and not frame.id & multiplex.REPLY_WANTED
-        ):
+        elif operation == protocol.MALFORMED or (operation == protocol.READ and not frame.id & protocol.REPLY_WANTED):
             # With no reply wanted, the firmware takes a read's operands for further subframes.
             hazards |= Hazard.UNKNOWN
-    is_broadcast = frame.id & multiplex.BROADCAST_NODE == multiplex.BROADCAST_NODE
+    is_broadcast = frame.id & protocol.BROADCAST_NODE == protocol.BROADCAST_NODE
     return hazards | (Hazard.BROADCAST if is_broadcast and commands else 0)
 
 
 @block(parameters=["node", "prefix", "kp"], memories=[QUEUE])
 def mark_hazards(_i: Record, _o: Record, own: Record, _s: Record, _c: Record, frames: Record) -> None:
     for index in range(frames.count):
-        if multiplex.is_addressed_to(frame_at(frames, index), own.prefix, own.node):
+        if protocol.is_addressed_to(frame_at(frames, index), own.prefix, own.node):
             frame_at(frames, index).hazards = _hazards_of(frame_at(frames, index), own)

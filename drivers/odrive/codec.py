@@ -2,7 +2,7 @@
 
 import math
 
-from twinrig.drivers.odrive.cansimple import (
+from twinrig.drivers.odrive.protocol import (
     BROADCAST_NODE,
     COMMANDS_PER_NODE,
     CURRENT_MARGIN_A,
@@ -14,7 +14,7 @@ from twinrig.drivers.odrive.cansimple import (
 )
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, Cause, Mode, State
 from twinrig.loop.block import block, clamp
-from twinrig.loop.frames import (
+from twinrig.loop.io.frames import (
     QUEUE,
     Fate,
     Flag,
@@ -27,7 +27,7 @@ from twinrig.loop.frames import (
     put_float32,
     put_integer,
 )
-from twinrig.loop.primitives import Record
+from twinrig.loop.jit.primitives import Record
 
 SLOW_POLL_S = 0.01  # errors, temperatures and the supply take turns at this interval
 _SLOW_POLLS = (int(Command.GET_ERROR), int(Command.GET_TEMPERATURE), int(Command.GET_BUS_VOLTAGE_CURRENT))

@@ -2,8 +2,6 @@
 
 import math
 
-from twinrig.drivers.odrive.cansimple import Command
-from twinrig.drivers.odrive.cansimple_0_5 import AxisError, OldCommand, error_code
 from twinrig.drivers.odrive.codec import (
     PARAMETERS,
     POLLING_STATE,
@@ -13,10 +11,12 @@ from twinrig.drivers.odrive.codec import (
     state_of,
     take_current,
 )
+from twinrig.drivers.odrive.protocol import Command
+from twinrig.drivers.odrive.protocol_0_5 import AxisError, OldCommand, error_code
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, NEVER, Activity, Cause, State
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Role, frame_at, get_float32, get_signed, get_unsigned, to_signed
-from twinrig.loop.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Role, frame_at, get_float32, get_signed, get_unsigned, to_signed
+from twinrig.loop.jit.primitives import Record
 
 EXTRA_SIGNALS = {"motor_error": "", "encoder_error": "", "controller_error": ""}
 _SLOW_POLLS = (

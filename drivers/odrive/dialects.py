@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from twinrig.drivers.odrive import cansimple, cansimple_0_5, codec, codec_0_5, emulator, emulator_0_5
+from twinrig.drivers.odrive import codec, codec_0_5, emulator, emulator_0_5, protocol, protocol_0_5
 from twinrig.loop.block import Block
 
 
@@ -35,7 +35,7 @@ DIALECTS = {
         codec_0_5.decode_feedback,
         emulator_0_5.firmware,
         codec_0_5.EXTRA_SIGNALS,
-        cansimple_0_5.describe_errors,
+        protocol_0_5.describe_errors,
         clear_errors_data=b"",
         slow_polls_at_once=2,
         position_before_arming=False,
@@ -45,7 +45,7 @@ DIALECTS = {
         codec.decode_feedback,
         emulator.firmware,
         {},
-        cansimple.describe_errors,
+        protocol.describe_errors,
         clear_errors_data=b"\0",
         slow_polls_at_once=1,
         position_before_arming=True,

@@ -4,9 +4,11 @@ import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 
-from twinrig.drivers.identifying import other_commander
 from twinrig.drivers.odrive import codec, emulator, emulator_sdo, hazards, parameters, settings
-from twinrig.drivers.odrive.cansimple import (
+from twinrig.drivers.odrive.config import USUAL_FEEDBACK_PERIOD_S, ODriveFirmware, ODriveKeys
+from twinrig.drivers.odrive.dialects import DIALECTS, Dialect
+from twinrig.drivers.odrive.endpoints import Endpoint
+from twinrig.drivers.odrive.protocol import (
     BROADCAST_NODE,
     COMMANDS_PER_NODE,
     EMULATOR_PRODUCT_LINE,
@@ -19,20 +21,14 @@ from twinrig.drivers.odrive.cansimple import (
     Command,
     ProcedureResult,
 )
-from twinrig.drivers.odrive.cansimple_0_5 import EMULATOR_MARK, AxisError, OldCommand
-from twinrig.drivers.odrive.dialects import DIALECTS, Dialect
-from twinrig.drivers.odrive.endpoints import Endpoint
-from twinrig.drivers.odrive.keys import (
-    USUAL_FEEDBACK_PERIOD_S,
-    ODriveFirmware,
-    ODriveKeys,
-)
-from twinrig.files.driver import DriverBlocks, Identity, SetpointField, Traffic
-from twinrig.files.errors import Problem
-from twinrig.files.link import Finding, refuse_problems
+from twinrig.drivers.odrive.protocol_0_5 import EMULATOR_MARK, AxisError, OldCommand
+from twinrig.drivers.setup import other_commander
 from twinrig.loop.axis import Mode
-from twinrig.loop.frames import Flag, Message
+from twinrig.loop.io.frames import Flag, Message
 from twinrig.loop.procedure import Expect, Listen, Procedure, Refusal, Send, Wait, ask
+from twinrig.sdk.driver import DriverBlocks, Identity, SetpointField, Traffic
+from twinrig.sdk.link import Finding, refuse_problems
+from twinrig.util.errors import Problem
 
 _CONFIRMATION_S = 0.01
 _LISTEN_S = 0.12

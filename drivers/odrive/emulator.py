@@ -6,7 +6,8 @@ setpoints survive, polls feed the watchdog, and the watchdog runs out in idle to
 
 import math
 
-from twinrig.drivers.odrive.cansimple import (
+from twinrig.drivers.odrive.codec import command_of, obey_setting, push, push_floats
+from twinrig.drivers.odrive.protocol import (
     BROADCAST_NODE,
     EMULATOR_PRODUCT_LINE,
     AxisState,
@@ -14,11 +15,10 @@ from twinrig.drivers.odrive.cansimple import (
     Error,
     ProcedureResult,
 )
-from twinrig.drivers.odrive.codec import command_of, obey_setting, push, push_floats
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Flag, Role, frame_at, get_float32, get_unsigned, put_integer
-from twinrig.loop.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Flag, Role, frame_at, get_float32, get_unsigned, put_integer
+from twinrig.loop.jit.primitives import Record
 
 _AUTOBAUD_FRAMES = 10
 OVERSPEED_FACTOR = 1.2

@@ -3,8 +3,6 @@
 import math
 
 from twinrig.drivers.odrive import emulator
-from twinrig.drivers.odrive.cansimple import CURRENT_MARGIN_A, AxisState, Command
-from twinrig.drivers.odrive.cansimple_0_5 import EMULATOR_MARK, AxisError, ControllerError, MotorError, OldCommand
 from twinrig.drivers.odrive.codec import command_of, obey_setting, push, push_floats, push_integers
 from twinrig.drivers.odrive.emulator import (
     BUS_VOLTAGE_RANGE_V,
@@ -15,10 +13,12 @@ from twinrig.drivers.odrive.emulator import (
     is_poll,
     returns_too_much,
 )
+from twinrig.drivers.odrive.protocol import CURRENT_MARGIN_A, AxisState, Command
+from twinrig.drivers.odrive.protocol_0_5 import EMULATOR_MARK, AxisError, ControllerError, MotorError, OldCommand
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Role, frame_at, get_signed, get_unsigned, put_integer
-from twinrig.loop.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Role, frame_at, get_signed, get_unsigned, put_integer
+from twinrig.loop.jit.primitives import Record
 
 STATE = (*emulator.STATE, "motor_error", "controller_error", "current", "electrical_w", "mechanical_w")
 _SPINOUT_W, _POWER_FILTER_RAD_S = 10.0, 20.0

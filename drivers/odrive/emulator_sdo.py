@@ -3,16 +3,16 @@
 import math
 from enum import IntEnum
 
-from twinrig.drivers.odrive.cansimple import PASSTHROUGH, SDO_READ, SDO_WRITE, Command
 from twinrig.drivers.odrive.codec import command_of, push
 from twinrig.drivers.odrive.emulator import PARAMETERS_0_6, STATE, power_on, serve
 from twinrig.drivers.odrive.endpoints import Endpoints
 from twinrig.drivers.odrive.parameters import paths_of
+from twinrig.drivers.odrive.protocol import PASSTHROUGH, SDO_READ, SDO_WRITE, Command
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import QUEUE, Role, frame_at, get_float32, get_unsigned, put_float32, put_integer
+from twinrig.loop.io.frames import QUEUE, Role, frame_at, get_float32, get_unsigned, put_float32, put_integer
+from twinrig.loop.jit.primitives import Record
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record
 
 _ID, _MEANING, _BITS, _COLUMNS = range(4)
 _CONFIRMS_WRITES_FROM = 11  # the revision of 0.6

@@ -10,11 +10,11 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from twinrig.drivers.odrive.cansimple import EMULATOR_PRODUCT_LINE
-from twinrig.files.errors import Problem
-from twinrig.files.stored import MAX_BYTES
-from twinrig.files.text import read_text
+from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE
 from twinrig.loop.procedure import Refusal
+from twinrig.util.documents import MAX_BYTES
+from twinrig.util.errors import Problem
+from twinrig.util.text import read_text
 
 # What fits in the four bytes that an SDO has for it.
 FORMATS = {

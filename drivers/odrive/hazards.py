@@ -2,13 +2,13 @@
 
 import math
 
-from twinrig.drivers.odrive.cansimple import SDO_READ, AxisState, Command
-from twinrig.drivers.odrive.cansimple_0_5 import OldCommand
 from twinrig.drivers.odrive.codec import command_of, command_to
+from twinrig.drivers.odrive.protocol import SDO_READ, AxisState, Command
+from twinrig.drivers.odrive.protocol_0_5 import OldCommand
 from twinrig.loop.axis import LIMIT_ROUNDING, Mode
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Flag, Hazard, frame_at, get_float32, get_unsigned
-from twinrig.loop.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Flag, Hazard, frame_at, get_float32, get_unsigned
+from twinrig.loop.jit.primitives import Record
 
 
 def _mask(*commands: int) -> int:

@@ -7,10 +7,10 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
-from twinrig.files.driver import Driver
-from twinrig.files.errors import Problem
-from twinrig.files.keys import Integer, Unit
+from twinrig.config.fields import Integer, Unit
 from twinrig.loop.procedure import Procedure, Refusal, Remember
+from twinrig.sdk.driver import Driver
+from twinrig.util.errors import Problem
 
 UNCALIBRATED_0_5 = "firmware 0.5 says that when it is not calibrated"
 WRITE_TRIES = 3

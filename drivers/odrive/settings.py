@@ -5,9 +5,9 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 
 from twinrig.drivers.odrive.parameters import TORQUE_CONSTANT_TOLERANCE, MotorKeys, Paths, limits_of
-from twinrig.files.link import Finding
 from twinrig.loop.axis import LIMIT_ROUNDING
 from twinrig.loop.procedure import Procedure, Refusal
+from twinrig.sdk.link import Finding
 
 UNREADABLE = Finding(
     "warning",

@@ -2,25 +2,23 @@
 
 import math
 
-from twinrig.drivers.links.text import LF
-from twinrig.drivers.odrive.cansimple import PASSTHROUGH, AxisState
-from twinrig.drivers.odrive.cansimple_0_5 import AxisError, error_code
+from twinrig.drivers.links.hex_text import LF
 from twinrig.drivers.odrive.codec import next_torque_limit, state_of
+from twinrig.drivers.odrive.protocol import PASSTHROUGH, AxisState
+from twinrig.drivers.odrive.protocol_0_5 import AxisError, error_code
 from twinrig.drivers.odrive_ascii.protocol import (
     COLUMNS,
+    DECIMALS,
     FIRST_PARAMETER_TAG,
     FIRST_STATUS_TAG,
     LONGEST_VALUE,
     NAME,
     NAME_LENGTH,
+    SPACE,
     STATUS_READS,
     TAGS_PER_ROUND,
     Kind,
     Property,
-)
-from twinrig.drivers.odrive_ascii.text import (
-    DECIMALS,
-    SPACE,
     character,
     checked_length,
     find,
@@ -31,9 +29,9 @@ from twinrig.drivers.odrive_ascii.text import (
 )
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, Cause, Mode, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import QUEUE, Fate, Role, append_byte, frame_at, push_frame
+from twinrig.loop.io.frames import QUEUE, Fate, Role, append_byte, frame_at, push_frame
+from twinrig.loop.jit.primitives import Record
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record
 
 TORQUE, VELOCITY, POSITION, MOTION, FEED, READ, WRITE = b"cvpfurw"
 _PARAMETERS = ("axis", "motor", "torque_constant", "motor_direction")

@@ -8,11 +8,12 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
+from twinrig.config.fields import Integer, Unit
 from twinrig.drivers.odrive import parameters, settings
-from twinrig.drivers.odrive.cansimple import EMULATOR_PRODUCT_LINE, EXACT_POSITION_RAD, PASSTHROUGH, AxisState
-from twinrig.drivers.odrive.cansimple_0_5 import AxisError, describe_errors
+from twinrig.drivers.odrive.config import StoredSettings
 from twinrig.drivers.odrive.dialects import Family
-from twinrig.drivers.odrive.keys import StoredSettings
+from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE, EXACT_POSITION_RAD, PASSTHROUGH, AxisState
+from twinrig.drivers.odrive.protocol_0_5 import AxisError, describe_errors
 from twinrig.drivers.odrive_ascii import codec, emulator, framing
 from twinrig.drivers.odrive_ascii.protocol import (
     FIRST_PARAMETER_TAG,
@@ -28,13 +29,12 @@ from twinrig.drivers.odrive_ascii.protocol import (
     table_of,
     text_of,
 )
-from twinrig.files.driver import DriverBlocks, Identity, Traffic
-from twinrig.files.errors import Problem
-from twinrig.files.keys import Integer, Unit
-from twinrig.files.link import Ends, Finding, Link
 from twinrig.loop.axis import Mode
-from twinrig.loop.frames import Message
+from twinrig.loop.io.frames import Message
 from twinrig.loop.procedure import Procedure, Refusal, Send, ask
+from twinrig.sdk.driver import DriverBlocks, Identity, Traffic
+from twinrig.sdk.link import Ends, Finding, Link
+from twinrig.util.errors import Problem
 
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)"

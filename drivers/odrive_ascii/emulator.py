@@ -3,10 +3,10 @@
 import math
 
 from twinrig.drivers.decimals import POINT
-from twinrig.drivers.links.text import CR, LF
-from twinrig.drivers.odrive.cansimple import EMULATOR_PRODUCT_LINE, PASSTHROUGH, AxisState
+from twinrig.drivers.links.hex_text import CR, LF
 from twinrig.drivers.odrive.emulator import SAVED
 from twinrig.drivers.odrive.emulator_0_5 import STATE, change_state, clear_errors, protect, restart
+from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE, PASSTHROUGH, AxisState
 from twinrig.drivers.odrive_ascii.codec import (
     FEED,
     MOTION,
@@ -24,14 +24,11 @@ from twinrig.drivers.odrive_ascii.protocol import (
     LONGEST_VALUE,
     NAME,
     NAME_LENGTH,
+    SPACE,
+    STAR,
     VALUE,
     Kind,
     Property,
-    word,
-)
-from twinrig.drivers.odrive_ascii.text import (
-    SPACE,
-    STAR,
     character,
     find,
     has_checksum,
@@ -40,12 +37,13 @@ from twinrig.drivers.odrive_ascii.text import (
     put_number,
     put_word,
     read_number,
+    word,
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import QUEUE, Role, append_byte, frame_at, push_frame
+from twinrig.loop.io.frames import QUEUE, Role, append_byte, frame_at, push_frame
+from twinrig.loop.jit.primitives import Record
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record
 
 _INFO, _SYSTEM, _CLEAR, _REBOOT, _SAVE, _ERASE, _COMMENT = b"iscrse;"
 _ENCODER, _ENCODER_SET = ord("e"), word("encoder set to 0")

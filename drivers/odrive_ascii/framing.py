@@ -3,7 +3,7 @@
 Pairing is done here, before any fault, so that a frame which is then dropped or delayed cannot shift the others.
 """
 
-from twinrig.drivers.links.text import CR, LF
+from twinrig.drivers.links.hex_text import CR, LF
 from twinrig.drivers.odrive_ascii.protocol import (
     FIRST_PARAMETER_TAG,
     FIRST_STATUS_TAG,
@@ -12,11 +12,13 @@ from twinrig.drivers.odrive_ascii.protocol import (
     STATUS_READS,
     TAGS_PER_ROUND,
     Kind,
+    checked_length,
+    read_number,
+    starts_with,
 )
-from twinrig.drivers.odrive_ascii.text import checked_length, read_number, starts_with
-from twinrig.loop.frames import MAX_FRAME_BYTES, NOBODY, Role, push_frame
-from twinrig.loop.ports import framing, incoming_byte, pack_bytes
-from twinrig.loop.primitives import Record
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Role, push_frame
+from twinrig.loop.io.stream import framing, incoming_byte, pack_bytes
+from twinrig.loop.jit.primitives import Record
 
 _BANG = ord("!")
 _IS_SKIPPING = 0  # in the device's `port.framing`: the line under way is too long

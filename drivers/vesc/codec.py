@@ -34,9 +34,9 @@ from twinrig.drivers.vesc.protocol import (
 )
 from twinrig.loop.axis import ENCODER_INPUTS, SENT, Activity, Mode, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import QUEUE, Fate, Role, frame_at
+from twinrig.loop.io.frames import QUEUE, Fate, Role, frame_at
+from twinrig.loop.jit.primitives import Record
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record
 
 SLOW_POLL_S = 0.01  # for the fault and the timeout on CAN, and for the uptime on a UART
 PARAMETERS = ("axis", "node", "host_id", "pole_pairs", "torque_constant", "motor_current")

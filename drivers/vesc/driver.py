@@ -8,18 +8,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
-from twinrig.drivers.identifying import other_commander
+from twinrig.config.document import suggest
+from twinrig.drivers.setup import other_commander
 from twinrig.drivers.vesc import codec, configuration, emulator, feedback, hazards, protocol, settings
-from twinrig.drivers.vesc.framing import ENDS
-from twinrig.drivers.vesc.keys import USUAL_STATUS_HZ, UUID, VescFirmware, VescKeys
+from twinrig.drivers.vesc.config import USUAL_STATUS_HZ, UUID, VescFirmware, VescKeys
+from twinrig.drivers.vesc.packets import ENDS
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, SCALES, SETTINGS, Command, Packet, Tunnel
-from twinrig.files.document import suggest
-from twinrig.files.driver import NOT_CARRIED, DriverBlocks, Identity, SetpointField, Traffic
-from twinrig.files.errors import Problem
-from twinrig.files.link import Ends, Finding, refuse_problems
 from twinrig.loop.axis import Mode
-from twinrig.loop.frames import MAX_FRAME_BYTES, Flag, Message
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, Flag, Message
 from twinrig.loop.procedure import Listen, Procedure, Refusal, Remember, Send
+from twinrig.sdk.driver import NOT_CARRIED, DriverBlocks, Identity, SetpointField, Traffic
+from twinrig.sdk.link import Ends, Finding, refuse_problems
+from twinrig.util.errors import Problem
 
 _EMULATOR_UUID = "E00000000000000000000001"
 _USUAL_MOTOR_CURRENT_A = 60.0

@@ -2,7 +2,7 @@
 
 import math
 
-from twinrig.drivers.vesc.answers import send_answer, send_configuration, send_status, write_answer
+from twinrig.drivers.vesc.emulator_replies import send_answer, send_configuration, send_status, write_answer
 from twinrig.drivers.vesc.packets import (
     PAYLOAD,
     crc_of,
@@ -25,9 +25,9 @@ from twinrig.drivers.vesc.protocol import (
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.frames import FRAME, QUEUE, Flag, Role, frame_at
+from twinrig.loop.io.frames import FRAME, QUEUE, Flag, Role, frame_at
+from twinrig.loop.jit.primitives import Record, stack_record
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record, stack_record
 
 _POWER_ON_SETTINGS = (1.0, 1.0, -100000.0, 100000.0, 0.005, 0.95, -1500000.0, 1500000.0, -60.0, 99.0)
 _BRAKE_SCALE, _MAX_SCALE, _MIN_ERPM, _MAX_ERPM = range(4)  # places among the settings

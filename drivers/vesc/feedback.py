@@ -30,9 +30,9 @@ from twinrig.drivers.vesc.protocol import (
 )
 from twinrig.loop.axis import FEEDBACK, NEVER, Cause, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.frames import QUEUE, Role, frame_at, to_signed
+from twinrig.loop.io.frames import QUEUE, Role, frame_at, to_signed
+from twinrig.loop.jit.primitives import Record
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import Record
 
 _MOTION_MASK = 1 << Value.ERPM | 1 << Value.TACHOMETER
 _HEALTH_HEADER = int(Command.GET_VALUES_SELECTIVE) << 32 | HEALTH_MASK

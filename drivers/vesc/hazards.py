@@ -6,8 +6,8 @@ from twinrig.drivers.vesc.packets import PAYLOAD, get_big, get_big_float, get_bi
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, LONG_PIECE, SETTINGS_OFFSET, Command, Packet, Tunnel
 from twinrig.loop.axis import LIMIT_ROUNDING
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Flag, Hazard, frame_at
-from twinrig.loop.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Flag, Hazard, frame_at
+from twinrig.loop.jit.primitives import Record
 
 
 def _numbers(kinds: type[IntEnum], *prefixes: str) -> tuple[int, ...]:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 
 from twinrig.drivers.vesc import configuration
-from twinrig.drivers.vesc.keys import VescKeys
+from twinrig.drivers.vesc.config import VescKeys
 from twinrig.drivers.vesc.protocol import RAD_S_PER_RPM, SCALES, Command
-from twinrig.files.link import Finding
 from twinrig.loop.axis import LIMIT_ROUNDING
 from twinrig.loop.procedure import Procedure
+from twinrig.sdk.link import Finding
 
 _SAME_CURRENT, _SAME_LAG = 0.01, 0.1
 

@@ -6,26 +6,19 @@ from collections.abc import Callable
 import typer
 
 from twinrig.cli import (
-    authorising,
-    believing,
-    bundling,
-    campaigning,
-    comparing,
+    calibrate,
+    campaign,
+    compare,
     files,
-    gating,
-    importing,
-    ledgers,
-    mapping,
-    replaying,
+    init,
+    ledger,
+    release,
+    replay,
     results,
     rigs,
-    running,
-    starting,
-    suggesting,
-    tracking,
-    transferring,
-    trending,
-    tuning,
+    run,
+    studies,
+    track,
 )
 from twinrig.cli.output import guarded
 
@@ -37,15 +30,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _PANELS: dict[str, tuple[Callable[..., int | None], ...]] = {
-    "Run": (running.demo, running.run, replaying.replay, replaying.shrink),
-    "Files": (starting.init, files.list_installed, files.lint, files.schema),
+    "Run": (run.demo, run.run, replay.replay, replay.shrink),
+    "Files": (init.init, files.list_installed, files.lint, files.schema),
     "Rigs": (rigs.doctor, rigs.stop, rigs.emulate),
-    "Results": (results.show, results.report, results.export, comparing.compare),
-    "Lab": (campaigning.nightly, campaigning.note, trending.trends),
-    "Twin": (importing.import_log, believing.calibrate, believing.validate, tracking.track, suggesting.suggest),
-    "Region": (mapping.map_study, tuning.tune, transferring.transfer, transferring.experiment),
-    "Release": (gating.gate, bundling.keygen, bundling.bundle, bundling.verify),
-    "Ledger": (ledgers.ledger, ledgers.explain, authorising.authority),
+    "Results": (results.show, results.report, results.export, compare.compare),
+    "Lab": (campaign.nightly, campaign.note, campaign.trends),
+    "Twin": (calibrate.import_log, calibrate.calibrate, calibrate.validate, track.track, track.suggest),
+    "Region": (studies.map_study, studies.tune, studies.transfer, studies.experiment),
+    "Release": (release.gate, release.keygen, release.bundle, release.verify),
+    "Ledger": (ledger.ledger, ledger.explain, ledger.authority),
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:

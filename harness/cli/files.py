@@ -7,16 +7,16 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 
 from twinrig.cli.output import Json, compile_progress, present, show_json
-from twinrig.cli.running import FormOption, SetOption
-from twinrig.evidence.verdict import USAGE_EXIT_CODE
-from twinrig.files.errors import FileError
+from twinrig.cli.run import FormOption, SetOption
+from twinrig.record.verdict import USAGE_EXIT_CODE
+from twinrig.util.errors import FileError
 
 
 def list_installed(as_json: Json = False) -> None:
     """List the shipped scenarios and rigs, and the installed drivers, links, faults and models."""
-    from twinrig.files.component import keys_of
-    from twinrig.files.document import Document
-    from twinrig.files.installed import FileKind, Group, plugins, shipped
+    from twinrig.config.document import Document
+    from twinrig.config.registry import FileKind, Group, plugins, shipped
+    from twinrig.sdk.component import keys_of
 
     found = {
         f"{kind}s".replace("ys", "ies"): {
@@ -47,8 +47,8 @@ def lint(
     as_json: Json = False,
 ) -> int:
     """Check files without opening a port. Exits with 2 if one is wrong."""
-    from twinrig.bench.lint import lint_file
-    from twinrig.bench.options import Options
+    from twinrig.runner.options import Options
+    from twinrig.tools.lint import lint_file
 
     options = Options(rig, form, overrides=changes or [])
     with compile_progress() as progress:
@@ -67,7 +67,7 @@ def lint(
 
 def _lint_analysis(path: Path, changes: Sequence[str]) -> dict[str, Any] | None:
     """None unless it is a campaign, a twin file, a study or a manifest, by its name or else by its keys."""
-    from twinrig.files.document import Document
+    from twinrig.config.document import Document
 
     if not path.is_file() or path.name.endswith((".rig.yaml", ".scenario.yaml")):
         return None
@@ -75,27 +75,27 @@ def _lint_analysis(path: Path, changes: Sequence[str]) -> dict[str, Any] | None:
     try:
         keys = Document.read(path).tree.keys()
         if path.name.endswith(".campaign.yaml") or keys >= {"rigs", "tests"}:
-            from twinrig.bench.options import Options
-            from twinrig.files.campaign import load_campaign
-            from twinrig.nightly.schedule import make_schedule
+            from twinrig.campaign.schedule import make_schedule
+            from twinrig.campaign.schema import load_campaign
+            from twinrig.runner.options import Options
 
             make_schedule(load_campaign(path), Options(overrides=changes))
         elif path.name.endswith(".twin.yaml") or "priors" in keys:
-            from twinrig.belief.rollout import compile_model
-            from twinrig.belief.specification import load_specification
+            from twinrig.calibration.rollout import compile_model
+            from twinrig.calibration.twin_file import load_specification
 
             _refuse_changes(path, changes)
             specification = load_specification(path)
             for model in (specification.model, *specification.rivals):
                 compile_model(model)
         elif path.name.endswith(".study.yaml") or "envelope" in keys:
-            from twinrig.region.study import load_study
-            from twinrig.region.tuning_problem import tuning_problem
+            from twinrig.studies.study import load_study
+            from twinrig.studies.tuning.problem import tuning_problem
 
             if (study := load_study(path, changes)).keys.tune:
                 tuning_problem(study)
         elif keys & {"policy_version", "asset_id", "profile"}:
-            from twinrig.files.manifest import load_manifest
+            from twinrig.schema.manifest import load_manifest
 
             _refuse_changes(path, changes)
             load_manifest(path)
@@ -116,6 +116,6 @@ def schema(
     as_json: Json = False,
 ) -> None:
     """Print the JSON Schema of a scenario or a rig, for an editor."""
-    from twinrig.files.schema import json_schema
+    from twinrig.schema.json_schema import json_schema
 
     show_json(json_schema(kind))

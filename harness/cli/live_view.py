@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from twinrig.bench.session import Session
+    from twinrig.runner.session import Session
 
 _BAR_CELLS = 20
 _LOOK_BACK_S = 2.0  # after the terminal was held up, older rows may have been written over

@@ -1,19 +1,24 @@
-"""How commands talk: results on stdout, all else on stderr, and one JSON document where that is asked for."""
+"""How commands talk: results on stdout, all else on stderr, and one JSON document where that is asked for.
+
+Changes the environment for the length of a command's step.
+"""
 
 import contextlib
 import functools
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 
-from twinrig.bench.interrupts import describe_interruption, ending_on_signals
 from twinrig.cli.terminal import can_redraw, fitted, is_held
-from twinrig.evidence.verdict import USAGE_EXIT_CODE, Verdict
-from twinrig.files.errors import Blocked, FileError
+from twinrig.record.verdict import USAGE_EXIT_CODE, Verdict
+from twinrig.util.errors import Blocked, FileError
+from twinrig.util.signals import describe_interruption, ending_on_signals
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and all else on stderr.")]
 _COLOURS = {"PASS": "green", "FAIL": "red", "INVALID": "yellow", "BLOCKED": "yellow", "ABORTED": "red"}
@@ -102,3 +107,14 @@ def compile_progress() -> Iterator[Callable[[str, int, int], None]]:
             update(f"compiling {done + 1}/{total}  {name}" if name else "")
 
         yield progress
+
+
+@contextmanager
+def environment_variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})

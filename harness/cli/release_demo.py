@@ -16,12 +16,11 @@ from typing import Any
 import typer
 
 from twinrig.cli import app
-from twinrig.cli.environment import environment_variable
-from twinrig.cli.output import show_text
-from twinrig.evidence.gate.outputs import GATE_FILE
-from twinrig.files.errors import FileError
-from twinrig.files.installed import find_file
-from twinrig.files.stored import read_stored, write_file
+from twinrig.cli.output import environment_variable, show_text
+from twinrig.config.registry import find_file
+from twinrig.release.gate.decision import GATE_FILE
+from twinrig.util.documents import read_stored, write_file
+from twinrig.util.errors import FileError
 
 _PRODUCTS = {"report": "report.html", "bundle": "bundle.zip", "key": "key.pub"}
 _PRIVATE_KEY = "key.private"

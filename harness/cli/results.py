@@ -6,15 +6,15 @@ from typing import Annotated
 import typer
 
 from twinrig.cli.output import Json, present
-from twinrig.files.errors import FileError
+from twinrig.util.errors import FileError
 
 RunArgument = Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")]
 
 
 def show(folder: RunArgument, as_json: Json = False) -> None:
     """Print a run's verdict, margins, doses and timing."""
-    from twinrig.evidence.run import open_run
-    from twinrig.evidence.summary import summarise
+    from twinrig.analysis.run import open_run
+    from twinrig.analysis.summary import summarise
 
     result = open_run(folder).result
     present(as_json, result, summarise(result))
@@ -31,8 +31,8 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML page that needs no network: readback over prediction, faults, margins and timing."""
-    from twinrig.evidence.pages.report import write_report
-    from twinrig.evidence.run import open_run
+    from twinrig.analysis.run import open_run
+    from twinrig.report.run_page import write_report
 
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise FileError(f"--out {out}: a report is HTML. End the name with .html.")
@@ -53,8 +53,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a run's signals, or its frames, in the format that the suffix names. All values are SI."""
-    from twinrig.evidence.exports.formats import BUS_LOGS, export_run
-    from twinrig.evidence.run import open_run
+    from twinrig.analysis.exports.formats import BUS_LOGS, export_run
+    from twinrig.analysis.run import open_run
 
     run = open_run(folder)
     rows = export_run(run, to, frames)

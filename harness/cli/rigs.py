@@ -1,20 +1,66 @@
-"""`doctor`, `stop` and `emulate`."""
+"""`doctor`, `stop` and `emulate`.
+
+`stop CAMPAIGN`: every rig at once, each in a process of its own, so that none waits for another's trouble.
+"""
 
 import dataclasses
+import json
+import subprocess
+import sys
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from twinrig.cli.output import Json, compile_progress, present, say, status_line
-from twinrig.cli.running import FormOption, SetOption
-from twinrig.cli.stopping_campaigns import CAMPAIGN_SUFFIXES, stop_campaign, stop_lines
-from twinrig.evidence.verdict import Verdict
-from twinrig.files.errors import Blocked, FileError
+from twinrig.cli.run import FormOption, SetOption
+from twinrig.record.verdict import Verdict
+from twinrig.util.errors import Blocked, FileError
+from twinrig.util.signals import deferring_signals
+
+CAMPAIGN_SUFFIXES = (".campaign.yaml", ".campaign.yml")
 
 RigArgument = Annotated[str, typer.Argument(help="A rig file or a shipped name.", metavar="RIG")]
 _EMULATED_RIG_HEADING = "# Written by `twinrig emulate`, which may replace it. Delete this line to keep it.\n"
+
+
+def stop_campaign(path: Path, options: Sequence[str], as_json: bool) -> int:
+    """Raises FileError."""
+    from twinrig.campaign.schema import rigs_named_in
+
+    rigs = rigs_named_in(path)
+    with deferring_signals(), ThreadPoolExecutor(len(rigs)) as threads:
+        stops = list(threads.map(lambda rig: _stop(rig, options), rigs))
+    is_confirmed = all(stop["confirmed"] for stop in stops)
+    lines = [f"{stop['file']}: {line}" for stop in stops for line in stop_lines(stop)]
+    present(as_json, {"confirmed": is_confirmed, "rigs": stops}, "\n".join(lines))
+    return 0 if is_confirmed else Verdict.ABORTED.exit_code
+
+
+def stop_lines(stop: dict[str, Any]) -> list[str]:
+    return [
+        *stop["notes"],
+        *(
+            f"{name}: {'stopped' if axis['confirmed'] else 'STOP NOT CONFIRMED'}: {axis['found']}"
+            for name, axis in stop["axes"].items()
+        ),
+    ]
+
+
+def _stop(rig: str, options: Sequence[str]) -> dict[str, Any]:
+    """What it says on stderr is kept for later, since a print can block for ever."""
+    words = [sys.executable, "-P", "-m", "twinrig", "stop", "--json", *options, "--", rig]
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace", start_new_session=True)
+    try:
+        stop = dict(json.loads(done.stdout))
+    except ValueError:
+        stop = {"error": f"its process ended with status {done.returncode}"}
+    if "error" in stop:
+        return {"file": rig, "confirmed": False, "axes": {}, "notes": [f"STOP NOT CONFIRMED: {stop['error']}"]}
+    return {"file": rig, **stop, "notes": done.stderr.splitlines() + stop["notes"]}
 
 
 def doctor(
@@ -27,10 +73,10 @@ def doctor(
     as_json: Json = False,
 ) -> int:
     """Inspect a rig without moving anything. Exits with 4 if it found a problem."""
-    from twinrig.bench.compilation import compile_rig
-    from twinrig.bench.doctor import examine
-    from twinrig.files.rig import load_rig
-    from twinrig.files.scenario import load_scenario
+    from twinrig.runner.compilation import compile_rig
+    from twinrig.schema.rig import load_rig
+    from twinrig.schema.scenario import load_scenario
+    from twinrig.tools.doctor import examine
 
     loaded = load_rig(rig, form, changes or [])
     periods_ns = [load_scenario(name).period_ns for name in scenario or []]
@@ -62,7 +108,7 @@ def stop(
     as_json: Json = False,
 ) -> int:
     """Stop every axis now, also while a run holds the rig. Exits with 5 unless readback confirms it."""
-    from twinrig.bench.stop import load_rig_to_stop, stop_rig
+    from twinrig.tools.stop import load_rig_to_stop, stop_rig
 
     if rig.endswith(CAMPAIGN_SUFFIXES):
         options = ["--clear-errors"] * clear_errors + [f"--set={change}" for change in changes or []]
@@ -88,11 +134,11 @@ def emulate(
     as_json: Json = False,
 ) -> None:
     """Serve a rig's emulators on pseudo-terminals, until interrupted."""
-    from twinrig.bench.compilation import compile_rig
-    from twinrig.bench.emulation import Emulation
-    from twinrig.files.rig import load_rig
-    from twinrig.files.stored import MAX_BYTES
-    from twinrig.files.text import read_bytes
+    from twinrig.runner.compilation import compile_rig
+    from twinrig.runner.executors.emulator_process import Emulation
+    from twinrig.schema.rig import load_rig
+    from twinrig.util.documents import MAX_BYTES
+    from twinrig.util.text import read_bytes
 
     loaded = load_rig(rig, overrides=changes or [])
     if not loaded.links_of(loaded.members) and any(axis.role == "served" for axis in loaded.axes.values()):

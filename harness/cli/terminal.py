@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TextIO
 
-from twinrig.files.text import without_controls
+from twinrig.util.text import without_controls
 
 _FRAME_S, _FIRST_FRAME_S = 0.1, 0.3  # quick work is over before anything is drawn
 _USUAL_SIZE = (80, 24)

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from twinrig.files.errors import FileError, Problem
-from twinrig.logs.by_dbc import decode_by_dbc
-from twinrig.logs.can_frames import can_format_of, read_frames
-from twinrig.logs.log import Decoding, Log, Values
-from twinrig.logs.tabular import read_csv_log
-from twinrig.logs.timeline import Timeline, describe_gaps
+from twinrig.logs.can_log import can_format_of, read_frames
+from twinrig.logs.csv_log import read_csv_log
+from twinrig.logs.decode_dbc import decode_by_dbc
+from twinrig.logs.log import Decoding, Log, Timeline, Values, describe_gaps
+from twinrig.util.errors import FileError, Problem
 
 __all__ = ["Decoding", "Log", "read_log"]
 
@@ -43,7 +42,7 @@ def _read_can_log(path: Path, kind: str, decoding: Decoding) -> Log:
     frames = read_frames(path, kind)
     notes = list(frames.notes)
     if decoding.rig:
-        from twinrig.logs.by_driver import decode_by_driver  # it brings in the tick
+        from twinrig.logs.decode_driver import decode_by_driver  # it brings in the tick
 
         columns = decode_by_driver(frames, decoding.rig, decoding.axis, notes)
     else:

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from twinrig.loop import layout, primitives, sources
-from twinrig.loop.loader import CompileError
-from twinrig.loop.primitives import Record, address_of, floats_at
+from twinrig.loop import layout
+from twinrig.loop.jit import cache_key, primitives
+from twinrig.loop.jit.loader import CompileError
+from twinrig.loop.jit.primitives import Record, address_of, floats_at
 
 VALUES_BYTES = layout.VALUES.itemsize
 
@@ -146,7 +147,7 @@ def block(
     first_values = dict(state) if isinstance(state, Mapping) else dict.fromkeys(state, 0.0)
 
     def declare(function: Callable[..., None]) -> Block:
-        plain = sources.helper_of(function) or function
+        plain = cache_key.helper_of(function) or function
         return Block(plain, tuple(reads), tuple(writes), tuple(parameters), first_values, tuple(memories), own_clock)
 
     return declare

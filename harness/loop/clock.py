@@ -3,8 +3,8 @@
 import errno
 import time
 
+from twinrig.loop.jit.primitives import Record, address_of, clock_gettime, clock_nanosleep, stack_record
 from twinrig.loop.layout import TIMESPEC
-from twinrig.loop.primitives import Record, address_of, clock_gettime, clock_nanosleep, stack_record
 
 MONOTONIC = time.CLOCK_MONOTONIC
 _ABSOLUTE = 1

@@ -7,9 +7,9 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.loop import loader
-from twinrig.loop.cache import object_code
-from twinrig.loop.primitives import Record, address_of, floats_at, record_at, stack_record
+from twinrig.loop.jit import loader
+from twinrig.loop.jit.cache import object_code
+from twinrig.loop.jit.primitives import Record, address_of, floats_at, record_at, stack_record
 
 MAX_DEPTH = 64
 

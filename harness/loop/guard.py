@@ -8,8 +8,7 @@ from enum import IntEnum
 import numpy as np
 
 from twinrig.loop.clock import MONOTONIC, monotonic_ns, set_timespec, wait_until
-from twinrig.loop.layout import MACHINE, SUPERVISOR_MUTEX_OFFSET, TIMESPEC, Phase
-from twinrig.loop.primitives import (
+from twinrig.loop.jit.primitives import (
     LibcFunction,
     Record,
     address_of,
@@ -22,6 +21,7 @@ from twinrig.loop.primitives import (
     record_at,
     stack_record,
 )
+from twinrig.loop.layout import MACHINE, SUPERVISOR_MUTEX_OFFSET, TIMESPEC, Phase
 from twinrig.loop.tick import FOREVER
 
 BEAT_NS = 2_000_000

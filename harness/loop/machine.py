@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from twinrig.loop import loader
-from twinrig.loop.frames import FRAME, NOBODY, ORDER, QUEUE, Message, Role
+from twinrig.loop.io.frames import FRAME, NOBODY, ORDER, QUEUE, Message, Role
+from twinrig.loop.jit import loader
+from twinrig.loop.jit.loader import ObjectCode
 from twinrig.loop.layout import MACHINE, SAMPLE_COLUMNS, STEP, SUPERVISOR_MUTEX_OFFSET, Phase, Trip
-from twinrig.loop.loader import ObjectCode
 from twinrig.loop.natives import Native, load_natives
 from twinrig.loop.rings import Ring
 from twinrig.loop.tick import run_ticks

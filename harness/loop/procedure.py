@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from twinrig.loop.frames import Message
+from twinrig.loop.io.frames import Message
 
 Result = TypeVar("Result")
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from twinrig.loop import cache, interpreter
 from twinrig.loop.block import Block
-from twinrig.loop.frames import FRAME, ORDER, QUEUE
+from twinrig.loop.io.frames import FRAME, ORDER, QUEUE
+from twinrig.loop.jit import cache, interpreter
 from twinrig.loop.layout import (
     EVERY_PHASE,
     MACHINE,

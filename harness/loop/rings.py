@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from twinrig.loop.jit.primitives import Record, address_of, fence
 from twinrig.loop.layout import RING
-from twinrig.loop.primitives import Record, address_of, fence
 
 RING_BYTES = RING.itemsize
 

@@ -6,9 +6,8 @@ It is the same for every rig and for batch simulation. What differs is the list 
 import errno
 
 from twinrig.loop.clock import monotonic_ns, wait_until
-from twinrig.loop.frames import ORDER, QUEUE, push_copy
-from twinrig.loop.layout import MACHINE, RING, STEP, SUPERVISOR_MUTEX_OFFSET, TIMING_COLUMNS, Phase, Row, Trip
-from twinrig.loop.primitives import (
+from twinrig.loop.io.frames import ORDER, QUEUE, push_copy
+from twinrig.loop.jit.primitives import (
     Record,
     address_of,
     call_entry,
@@ -20,6 +19,7 @@ from twinrig.loop.primitives import (
     mutex_unlock,
     record_at,
 )
+from twinrig.loop.layout import MACHINE, RING, STEP, SUPERVISOR_MUTEX_OFFSET, TIMING_COLUMNS, Phase, Row, Trip
 from twinrig.loop.rings import claim, item_address, publish
 
 STEP_BYTES = STEP.itemsize

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Annotated
 
-from twinrig.files.keys import Unit
+from twinrig.config.fields import Unit
 from twinrig.loop.axis import DRIVE_LIMITS, SETPOINT, Mode
 from twinrig.loop.block import clamp
-from twinrig.loop.primitives import Record
+from twinrig.loop.jit.primitives import Record
 
 # What a model of an axis reads. `load_torque` acts on the shaft from outside; `tapers` is 1 for a drive whose torque
 # mode fades near the speed limit.

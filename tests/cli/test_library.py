@@ -3,8 +3,8 @@
 import pytest
 
 from support.lab import ODRIVE
-from twinrig.bench.options import Options, prepare_cases
-from twinrig.files.installed import shipped
+from twinrig.config.registry import shipped
+from twinrig.runner.options import Options, prepare_cases
 
 
 @pytest.mark.parametrize("form", ["sim", "lockstep"])

@@ -21,10 +21,10 @@ from support.served import NO_WATCHDOG
 from support.stalls import must_stop
 from support.waiting import wait_for
 from twinrig import open_run
-from twinrig.bench.conductor import Conductor
 from twinrig.cli import terminal
 from twinrig.cli.live_view import LiveView
 from twinrig.cli.output import compile_progress, status_line
+from twinrig.runner.sequencer import Conductor
 
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %", "start": "0.5 s", "duration": "0.3 s"}
 PATIENCE_S = 120

@@ -16,9 +16,9 @@ from typer.testing import CliRunner
 
 from support.served import NO_WATCHDOG
 from support.stalls import must_stop
+from twinrig.campaign.results.publish import ACCOUNT_FILE, INDEX_FILE, JUNIT_FILE, PLOTS_FILE, SUMMARY_FILE
+from twinrig.campaign.schema import load_campaign
 from twinrig.cli import app
-from twinrig.evidence.nights.publishing import ACCOUNT_FILE, INDEX_FILE, JUNIT_FILE, PLOTS_FILE, SUMMARY_FILE
-from twinrig.files.campaign import load_campaign
 
 ODD = 'bänch 100% $HOME it\'s "so"'
 RIGS = [f"{ODD}.rig.yaml", "-second.rig.yaml"]

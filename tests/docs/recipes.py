@@ -126,9 +126,9 @@ ADDED = {
         _PATIENT_CRUISE
     ),
     # `make test-slow` runs these files whole in any case.
-    "pytest -s tests/belief/test_intervals.py": "-k a_few_truths",
-    "pytest -m slow -s tests/belief/test_tracking.py": "-k a_gap_in_a_log",
-    "pytest -s tests/region/test_rare_events.py tests/region/test_boundary.py": "-k 'no_failure_seen or islands'",
+    "pytest -s tests/calibration/test_intervals.py": "-k a_few_truths",
+    "pytest -m slow -s tests/calibration/test_tracking.py": "-k a_gap_in_a_log",
+    "pytest -s tests/studies/test_rare_events.py tests/studies/test_boundary.py": "-k 'no_failure_seen or islands'",
     # These take minutes at their full effort.
     "twinrig map crossing": _SMALL_MAP,
     "twinrig transfer crossing runs": _SMALL_MAP,

@@ -17,7 +17,7 @@ from support.lab import ROOT, assignments
 from support.roles import PATIENT
 from support.waiting import PATIENCE_S, wait_for
 from twinrig.cli import app
-from twinrig.files.document import Document
+from twinrig.config.document import Document
 
 _DEVICE = re.compile(r"/dev/(?!pts/|null)[\w/.:-]+")
 

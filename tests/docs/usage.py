@@ -7,8 +7,8 @@ import typer
 
 from docs import manual
 from support.lab import ROOT
-from twinrig.bench.options import HELP
 from twinrig.cli import app
+from twinrig.runner.options import HELP
 
 SUBCOMMANDS = typer.main.get_command(app).commands
 _MAKE_TARGETS = re.search(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()

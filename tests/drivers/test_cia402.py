@@ -8,7 +8,7 @@ import pytest
 from support.lab import frames_with_id, profile
 from twinrig.drivers.cia402.objects import Nmt, Obj
 from twinrig.drivers.cia402.sdo import Client
-from twinrig.files.rig import load_rig
+from twinrig.schema.rig import load_rig
 
 RIG = "emulated-cia402"
 USERS_MAP = {

@@ -7,10 +7,10 @@ import struct
 import pytest
 
 from support.blocks import BlockBench
-from twinrig.drivers.cia402.keys import Cia402Firmware
-from twinrig.files.rig import load_rig
+from twinrig.drivers.cia402.config import Cia402Firmware
 from twinrig.loop.axis import Activity, Cause, Mode, State
-from twinrig.loop.frames import Flag, Message
+from twinrig.loop.io.frames import Flag, Message
+from twinrig.schema.rig import load_rig
 
 AXIS = load_rig("emulated-cia402").axes["wheel"]
 BLOCKS = AXIS.blocks()

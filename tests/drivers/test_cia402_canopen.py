@@ -9,9 +9,9 @@ from canopen.profiles.p402 import BaseNode402
 
 from support.stalls import must_stop
 from support.waiting import wait_for
-from twinrig.bench.emulation import Emulation
-from twinrig.bench.stop import stop_rig
-from twinrig.files.rig import load_rig, rig_from
+from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.schema.rig import load_rig, rig_from
+from twinrig.tools.stop import stop_rig
 
 pytestmark = pytest.mark.realtime
 U8, U16, U32, I32 = datatypes.UNSIGNED8, datatypes.UNSIGNED16, datatypes.UNSIGNED32, datatypes.INTEGER32

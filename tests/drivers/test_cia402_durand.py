@@ -7,8 +7,8 @@ import pytest
 from support.durand_drive import DISABLED, DurandDrive
 from support.lab import LOOSE_TIMING
 from support.stalls import must_stop
-from twinrig.bench.stop import stop_rig
-from twinrig.files.rig import load_rig
+from twinrig.schema.rig import load_rig
+from twinrig.tools.stop import stop_rig
 
 RIG = """version: 1
 name: durand

@@ -7,9 +7,9 @@ import pytest
 from support.lab import profile, shared_data
 from twinrig import FileError
 from twinrig.drivers.cia402.objects import Obj
-from twinrig.files.errors import Problem
-from twinrig.files.rig import load_rig
 from twinrig.loop.axis import Mode
+from twinrig.schema.rig import load_rig
+from twinrig.util.errors import Problem
 
 RIG = "emulated-cia402"
 FEEDBACK = {"tpdo1": ["statusword", "position_actual"], "tpdo2": ["velocity_actual"]}

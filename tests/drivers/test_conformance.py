@@ -9,8 +9,8 @@ import pytest
 
 from support.lab import EMULATED_RIGS, profile
 from twinrig import FileError
-from twinrig.files.rig import load_rig
 from twinrig.loop.axis import Mode
+from twinrig.schema.rig import load_rig
 
 pytestmark = pytest.mark.parametrize("rig", EMULATED_RIGS)
 BLACKOUT = {

@@ -11,10 +11,10 @@ import pytest
 from support.blocks import BlockBench
 from support.lab import ROOT, profile, shared_data
 from twinrig import FileError
-from twinrig.files.document import Document
-from twinrig.files.rig import load_rig
+from twinrig.config.document import Document
 from twinrig.loop.axis import Activity, Cause, Mode, State
-from twinrig.loop.frames import Flag, Message
+from twinrig.loop.io.frames import Flag, Message
+from twinrig.schema.rig import load_rig
 
 RIG = "emulated-dbc"
 DBC = ROOT / "rigs" / "example-drive.dbc"

@@ -10,13 +10,13 @@ import pytest
 from support.blocks import BlockBench
 from support.lab import shared_data
 from twinrig.drivers.dbc import packing
-from twinrig.drivers.dbc.keys import Described
+from twinrig.drivers.dbc.config import Described
 from twinrig.drivers.dbc.layout import Layout
 from twinrig.drivers.dbc.tables import as_tables
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Flag, Message, frame_at
+from twinrig.loop.io.frames import QUEUE, Flag, Message, frame_at
+from twinrig.loop.jit.primitives import address_of, floats_at
 from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import address_of, floats_at
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ import pytest
 from support.blocks import BlockBench
 from twinrig.drivers.decimals import print_decimal, read_decimal
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Message, frame_at
+from twinrig.loop.io.frames import QUEUE, Message, frame_at
 
 
 @block(writes=["value", "end"], memories=[QUEUE])

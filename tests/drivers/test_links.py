@@ -20,14 +20,13 @@ from support.lab import ODRIVE
 from support.links import FD_LENGTHS, LINK_PATIENCE_S, Host, from_python_can, random_frames, to_python_can
 from support.waiting import wait_for
 from twinrig import Blocked, FileError
-from twinrig.drivers.links import can_layout, serial_devices
-from twinrig.drivers.links.bridged import BridgedCan
-from twinrig.drivers.links.can_records import RECORDS
-from twinrig.drivers.links.slcan import Slcan
-from twinrig.drivers.links.slcan_lines import ADAPTER, HOST
-from twinrig.drivers.links.socketcan import SocketCan
-from twinrig.files.rig import load_rig
-from twinrig.loop.frames import Fate, Flag, Message
+from twinrig.drivers.links.can import layout
+from twinrig.drivers.links.can.python_can import BridgedCan
+from twinrig.drivers.links.can.slcan import ADAPTER, HOST, Slcan
+from twinrig.drivers.links.can.socketcan import RECORDS, SocketCan
+from twinrig.drivers.links.serial import devices
+from twinrig.loop.io.frames import Fate, Flag, Message
+from twinrig.schema.rig import load_rig
 
 OPEN_CANABLE, CLOSED_LAWICEL = (1, 8, 8, 0), (0, -1, 8, 1)
 GOOD, GOOD_LINE = Message(0x27, b"\x08\x00"), b"t02720800\r"
@@ -197,7 +196,7 @@ def test_a_run_passes_behind_a_lawicel(lab):
 
 
 @pytest.mark.parametrize(
-    ("link", "said"), [("slcan", b"sb256256\r"), ("socketcan", struct.pack("=IB11x", can_layout.ERROR_BIT | 0x40, 8))]
+    ("link", "said"), [("slcan", b"sb256256\r"), ("socketcan", struct.pack("=IB11x", layout.ERROR_BIT | 0x40, 8))]
 )
 def test_bus_off_aborts_a_run_by_name(lab, link, said):
     live = lab.start(changes={"links.can0.interface": link}).until(0.5)
@@ -276,7 +275,7 @@ def test_damaged_can_records_give_no_false_frame_and_the_next_is_found(bounds_ch
 def test_a_bridges_notice_moves_frames_from_sent_to_unsent():
     bench = FramingBench(RECORDS, datagrams=True)
     bench.receiver.port["sent"] = 1000
-    assert bench.receive(struct.pack("<IB3x4H", can_layout.NOTICE_WORD, 8, 300, 2, 3, 4)) == []
+    assert bench.receive(struct.pack("<IB3x4H", layout.NOTICE_WORD, 8, 300, 2, 3, 4)) == []
     assert counters(bench.receiver.port) == {"unsent": 300, "garbled": 2, "error_frames": 3, "bus_off": 4}
     assert bench.receiver.port["sent"] == 700
 
@@ -335,7 +334,7 @@ def test_a_second_program_on_the_port_is_named(lab, pty, keys):
 
 @pytest.mark.parametrize(("milliseconds", "level"), [(1, "ok"), (2, "warning"), (16, "warning")])
 def test_a_slow_latency_timer_is_found_behind_a_symbolic_link(tmp_path, monkeypatch, milliseconds, level):
-    monkeypatch.setattr(serial_devices, "_USB_SERIAL_DEVICES", tmp_path)
+    monkeypatch.setattr(devices, "_USB_SERIAL_DEVICES", tmp_path)
     (tmp_path / "by-id").symlink_to(tmp_path / "dev" / "ttyUSB3")
     link, timer = slcan(str(tmp_path / "by-id")), tmp_path / "ttyUSB3" / "latency_timer"
     assert list(link.diagnose()) == []

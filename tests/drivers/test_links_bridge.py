@@ -20,10 +20,10 @@ from support.lab import ODRIVE
 from support.links import LINK_PATIENCE_S, Host, bridges_of, from_python_can, random_frames, to_python_can
 from support.waiting import wait_for
 from twinrig import Blocked, FileError
-from twinrig.drivers.links.can_records import RECORDS
-from twinrig.drivers.links.can_trouble import Trouble, classify
-from twinrig.files.rig import load_rig
-from twinrig.loop.frames import Flag, Message
+from twinrig.drivers.links.bridge.can_relay import Trouble, classify
+from twinrig.drivers.links.can.socketcan import RECORDS
+from twinrig.loop.io.frames import Flag, Message
+from twinrig.schema.rig import load_rig
 
 OLD, NEW = Message(1, b"old"), Message(2, b"new")
 
@@ -153,7 +153,7 @@ def test_errors_are_told_apart(error, meaning):
 
 
 def test_the_bridge_imports_little():
-    words = [sys.executable, "-X", "importtime", "-P", "-m", "twinrig.drivers.links.can_relay"]
+    words = [sys.executable, "-X", "importtime", "-P", "-m", "twinrig.drivers.links.bridge.can_relay"]
     imported = {line.split()[-1] for line in subprocess.run(words, capture_output=True, text=True).stderr.splitlines()}
     assert imported & {"can", "numpy", "pydantic"} == {"can"}
 

@@ -19,11 +19,12 @@ from support.links import LINK_PATIENCE_S, Host, bridges_of, random_frames
 from support.stalls import must_stop
 from support.waiting import wait_for
 from twinrig import Blocked, FileError
-from twinrig.bench.emulation import Emulation
-from twinrig.drivers.links import serial_devices, slcan_lines
-from twinrig.drivers.links.slcan import Slcan
-from twinrig.files.rig import load_rig
-from twinrig.loop.frames import Message
+from twinrig.drivers.links.can import slcan
+from twinrig.drivers.links.can.slcan import Slcan
+from twinrig.drivers.links.serial import devices
+from twinrig.loop.io.frames import Message
+from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.schema.rig import load_rig
 
 pytestmark = [pytest.mark.realtime, pytest.mark.slow]
 PATIENT = LOOSE_TIMING | {"axes.wheel.watchdog": "1 s", "axes.wheel.limits.readback_age": "1.5 s"}
@@ -149,7 +150,7 @@ def test_a_server_that_hangs_up_is_a_lost_port_and_one_that_is_absent_blocks(emu
     with device_server(scheme, emulation.ports["can0"].channel) as (url, hang_up):
         link = Slcan(interface="slcan", channel=url, bitrate=1_000_000)
         with contextlib.closing(link.open()) as port:
-            host = Host(slcan_lines.HOST, port)
+            host = Host(slcan.HOST, port)
             assert host.receive()
             hang_up()
             wait_for(lambda: host["lost_errno"], "the link is lost", LINK_PATIENCE_S)
@@ -161,7 +162,7 @@ def test_a_server_that_hangs_up_is_a_lost_port_and_one_that_is_absent_blocks(emu
 
 def test_a_loop_gives_back_what_it_is_sent():
     with contextlib.closing(Slcan(interface="slcan", channel="loop://", bitrate=1_000_000).open()) as port:
-        host, frames = Host(slcan_lines.HOST, port), [*random_frames(20), Message(1)]
+        host, frames = Host(slcan.HOST, port), [*random_frames(20), Message(1)]
         host.send(*frames)
         assert host.receive(len(frames)) == frames
         assert port.source == "emulated"
@@ -173,7 +174,7 @@ def test_alt_uses_the_descriptor_itself(emulation):
         assert os.isatty(port.descriptor)
         assert not os.get_blocking(port.descriptor)
         assert port.source == "emulated"
-        assert Host(slcan_lines.HOST, port).receive()
+        assert Host(slcan.HOST, port).receive()
 
 
 @pytest.mark.parametrize(
@@ -197,4 +198,4 @@ def test_a_wrong_url_is_refused_when_the_rig_is_loaded(lab, channel, words):
     ],
 )
 def test_only_a_port_that_may_lead_to_a_device_is_hardware(channel, source):
-    assert serial_devices.source_of(channel) == source
+    assert devices.source_of(channel) == source

@@ -7,7 +7,7 @@ import pytest
 
 from support.lab import on_wheel, profile
 from twinrig import FileError
-from twinrig.bench.assembly.emulators import emulator_row
+from twinrig.graph.emulation.wiring import emulator_row
 
 RIG = "emulated-moteus"
 BLACKOUT = {"kind": "packet_loss", "direction": "command", "probability": "100 %", "start": "0.5 s"}

@@ -10,10 +10,10 @@ from moteus.multiplex import SubframeType
 from support.moteus import Firmware, command, driver, host_block, registers
 from twinrig.drivers.moteus import codec
 from twinrig.drivers.moteus.console import text_frame
-from twinrig.files.errors import Problem
 from twinrig.loop.axis import Activity, Mode, State
-from twinrig.loop.frames import Message
+from twinrig.loop.io.frames import Message
 from twinrig.loop.procedure import Refusal, Send
+from twinrig.util.errors import Problem
 
 STOP, SPIN = command(0), command(x20=math.nan, x21=2.0)
 MOTION = b"\x21\x00\x0a\x2e\x01" + struct.pack("<ff", 1, 2)

@@ -9,8 +9,8 @@ import pytest
 from moteus import Register
 
 from support.stalls import must_stop
-from twinrig.bench.stop import stop_rig
-from twinrig.files.rig import load_rig
+from twinrig.schema.rig import load_rig
+from twinrig.tools.stop import stop_rig
 
 pytestmark = pytest.mark.realtime
 PATIENCE_S = 30

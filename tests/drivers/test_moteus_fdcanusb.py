@@ -8,8 +8,8 @@ import tty
 import pytest
 
 from support.blocks import FramingBench
-from twinrig.drivers.links.fdcanusb import Fdcanusb
-from twinrig.loop.frames import Flag, Message
+from twinrig.drivers.links.can.fdcanusb import Fdcanusb
+from twinrig.loop.io.frames import Flag, Message
 
 FAST_FD = Flag.FD | Flag.BIT_RATE_SWITCH
 QUERY = Message(0x8001, b"\x11\x00", FAST_FD | Flag.EXTENDED)

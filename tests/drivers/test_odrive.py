@@ -11,12 +11,12 @@ import pytest
 from support.blocks import BlockBench
 from support.lab import ODRIVE, on_wheel, profile, shared_data
 from twinrig import FileError
-from twinrig.bench.emulation import Emulation
+from twinrig.drivers.odrive.config import ODriveFirmware
 from twinrig.drivers.odrive.endpoints import read_endpoints
-from twinrig.drivers.odrive.keys import ODriveFirmware
-from twinrig.files.rig import load_rig
-from twinrig.loop.frames import Flag, Message
+from twinrig.loop.io.frames import Flag, Message
 from twinrig.loop.procedure import Refusal
+from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.schema.rig import load_rig
 
 OLD, ASCII = "emulated-odrive-0.5", "emulated-odrive-ascii"
 on_can = pytest.mark.parametrize("rig", [ODRIVE, OLD])

@@ -8,7 +8,7 @@ import pytest
 from support.blocks import BlockBench, FramingBench
 from twinrig.drivers.odrive_ascii.driver import AsciiFirmware
 from twinrig.drivers.odrive_ascii.protocol import line
-from twinrig.files.rig import load_rig
+from twinrig.schema.rig import load_rig
 
 pytestmark = pytest.mark.slow
 

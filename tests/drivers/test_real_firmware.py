@@ -8,10 +8,10 @@ import pytest
 
 from support.lab import EMULATED_RIGS, ODRIVE, frames_with_id, on_wheel, profile, while_stopping
 from twinrig import FileError
-from twinrig.bench.doctor import examine
-from twinrig.drivers.links import socketcan
+from twinrig.drivers.links.can import socketcan
 from twinrig.drivers.vesc import configuration
-from twinrig.files.rig import load_rig, load_stored_rig
+from twinrig.schema.rig import load_rig, load_stored_rig
+from twinrig.tools.doctor import examine
 
 OLD_ODRIVE, ASCII, MOTEUS, CIA402 = "emulated-odrive-0.5", "emulated-odrive-ascii", "emulated-moteus", "emulated-cia402"
 VESC, VESC_CAN = "emulated-vesc", "emulated-vesc-can"
@@ -175,7 +175,7 @@ def test_a_moteus_is_refused_on_a_real_slcan_adapter(lab):
 
 
 def test_the_command_that_brings_a_link_up_has_the_timing_of_a_moteus(lab, monkeypatch):
-    monkeypatch.setattr("twinrig.drivers.links.socketcan.interface_source", lambda _: "hardware")
+    monkeypatch.setattr("twinrig.drivers.links.can.socketcan.interface_source", lambda _: "hardware")
     link = {"interface": "socketcan", "channel": "can0", "fd": True}
     command = load_rig(lab.rig(MOTEUS, {"links.can0": link})).links["can0"]._bring_up
     assert command.endswith(

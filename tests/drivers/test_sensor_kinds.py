@@ -12,7 +12,7 @@ from support.blocks import BlockBench, FramingBench
 from support.lab import ROOT
 from twinrig.drivers.dbc.sensor import DbcSensor
 from twinrig.drivers.lines.sensor import LineSensor
-from twinrig.loop.frames import NOBODY, Flag, Message, Role
+from twinrig.loop.io.frames import NOBODY, Flag, Message, Role
 
 DBC = ROOT / "rigs" / "example-drive.dbc"
 CRC = {"signal": "Crc", "kind": "crc8", "polynomial": "0x1D", "start": "0xFF", "final_xor": "0xFF"}

@@ -4,7 +4,7 @@ import pytest
 
 from support.lab import on_wheel, profile
 from twinrig import FileError
-from twinrig.files.rig import load_rig
+from twinrig.schema.rig import load_rig
 
 UART, CAN = "emulated-vesc", "emulated-vesc-can"
 both = pytest.mark.parametrize("rig", [UART, CAN])

@@ -12,10 +12,10 @@ import pytest
 
 from support.blocks import FramingBench
 from twinrig.drivers.vesc import codec, emulator, feedback, protocol
-from twinrig.drivers.vesc.framing import ENDS
+from twinrig.drivers.vesc.packets import ENDS
 from twinrig.drivers.vesc.protocol import Command, Packet, Tunnel, can_message, wrap
 from twinrig.loop.axis import Activity, Cause, Mode, State
-from twinrig.loop.frames import Flag, Message
+from twinrig.loop.io.frames import Flag, Message
 
 pytestmark = pytest.mark.slow
 

@@ -10,9 +10,9 @@ import pytest
 import serial
 
 from support.stalls import must_stop
-from twinrig.bench.emulation import Emulation
-from twinrig.bench.stop import stop_rig
-from twinrig.files.rig import load_rig, rig_from
+from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.schema.rig import load_rig, rig_from
+from twinrig.tools.stop import stop_rig
 
 pytestmark = pytest.mark.realtime
 # Nothing but the stop may end the motion, and a coasting wheel would not be at rest in time.

@@ -7,11 +7,10 @@ from twinrig.drivers.cia402 import codec, emulator, encoder, feedback, server
 from twinrig.drivers.cia402.dictionary import IN_RPDO, IN_TPDO, ROW, WRITABLE, dictionary_table, emulated_objects
 from twinrig.drivers.cia402.layout import Pdo, layout_table
 from twinrig.drivers.cia402.objects import EMULATOR_NAME, Obj
-from twinrig.drivers.cia402.sdo import Aborted, Client
-from twinrig.drivers.cia402.sdo_channel import ANSWERED_TABLE
+from twinrig.drivers.cia402.sdo import ANSWERED_TABLE, Aborted, Client
 from twinrig.loop.axis import Activity, Mode, State
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Message, Role, frame_at
+from twinrig.loop.io.frames import QUEUE, Message, Role, frame_at
 from twinrig.loop.layout import VALUES
 from twinrig.loop.procedure import Send
 

@@ -9,12 +9,12 @@ from moteus.protocol import scale_register
 
 from support.blocks import FramingBench
 from support.moteus import KD, KP, Firmware, driver, host_block, registers
-from twinrig.drivers.links.fdcanusb import Fdcanusb
+from twinrig.drivers.links.can.fdcanusb import Fdcanusb
 from twinrig.drivers.moteus import codec, emulator
 from twinrig.drivers.moteus.console import poll_frame, text_frame
 from twinrig.drivers.moteus.driver import IDENTITY_QUERY, read_words
 from twinrig.loop.axis import Activity, Cause, Mode, State
-from twinrig.loop.frames import Flag, Message
+from twinrig.loop.io.frames import Flag, Message
 
 TYPES = ["int8", "int16", "int32", "f32"]
 FAST_FD = Flag.FD | Flag.BIT_RATE_SWITCH

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from support.blocks import BlockBench, FramingBench
+from twinrig.drivers.odrive.config import ODriveFirmware
 from twinrig.drivers.odrive.driver import ODrive
-from twinrig.drivers.odrive.keys import ODriveFirmware
 from twinrig.drivers.odrive_ascii.driver import AsciiFirmware, ODriveAscii
 from twinrig.drivers.odrive_ascii.protocol import line, text_of
-from twinrig.files.safeguards import Limits
 from twinrig.loop.axis import Activity, Cause, Mode, State
-from twinrig.loop.frames import Flag, Message
+from twinrig.loop.io.frames import Flag, Message
 from twinrig.loop.procedure import Expect, Listen, Send
+from twinrig.sdk.limits import Limits
 
 TORQUE_CONSTANT = 0.5  # a power of two, so that converting loses nothing
 LIMITS = Limits.model_construct(velocity=math.tau, torque=5 * TORQUE_CONSTANT)

@@ -8,11 +8,11 @@ from pytest import approx
 
 from support.blocks import BlockBench, FramingBench
 from twinrig.drivers.vesc import codec, emulator, feedback, protocol
-from twinrig.drivers.vesc.dialogue import Dialogue
-from twinrig.drivers.vesc.framing import ENDS
+from twinrig.drivers.vesc.client import Dialogue
+from twinrig.drivers.vesc.packets import ENDS
 from twinrig.drivers.vesc.protocol import Command, Packet, Tunnel
 from twinrig.loop.axis import Activity, Mode, State
-from twinrig.loop.frames import Flag, Message
+from twinrig.loop.io.frames import Flag, Message
 
 POLE_PAIRS, TORQUE_CONSTANT = 7, 0.04
 RAD_S_PER_ERPM, RAD_PER_STEP = math.tau / 60 / POLE_PAIRS, math.tau / 6 / POLE_PAIRS

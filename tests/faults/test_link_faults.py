@@ -8,7 +8,7 @@ import pytest
 
 from support.lab import profile
 from twinrig import FileError
-from twinrig.bench.options import Options, prepare
+from twinrig.runner.options import Options, prepare
 
 FORMS = pytest.mark.parametrize("form", ["sim", "lockstep"])
 SERIAL_RIGS = pytest.mark.parametrize("rig", ["emulated-vesc", "emulated-odrive-ascii"])

@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 
 from support.lab import ODRIVE, shared_data
 from support.links import write_can_log
+from twinrig.analysis.exports.formats import export_run
 from twinrig.cli import app
-from twinrig.evidence.exports.formats import export_run
-from twinrig.files.errors import FileError
 from twinrig.logs.reading import Decoding, read_log
+from twinrig.util.errors import FileError
 
 DBC = """VERSION ""
 BU_: DRIVE

@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 
 from support.lab import shared_data
 from twinrig.cli import app
-from twinrig.files.errors import FileError, Problem
 from twinrig.logs.reading import read_log
+from twinrig.util.errors import FileError, Problem
 
 NAN = np.nan
 ROWS = "0,10\n0.5,-2.25\n1,1500\n"

@@ -1,18 +1,16 @@
 """Logs that the first release imported or exported still open."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
-from support.lab import ODRIVE, ROOT
+from support.lab import ODRIVE, SAMPLES
 from twinrig.logs.reading import Decoding, read_log
 
-EXPORTS = ROOT / "tests" / "evidence" / "stored" / "exports-1"
+EXPORTS = SAMPLES / "exports-1"
 
 
 def test_an_imported_log():
-    log = read_log(Path(__file__).parent / "stored" / "imported-1.csv")
+    log = read_log(SAMPLES / "imported-1.csv")
     assert (log.source, log.started, log.time_s.tolist()) == ("imported", "2025-06-30T14:03:07+00:00", [0, 0.25, 0.5])
     values, unit = log.column("Moment")
     assert (values.tolist(), unit) == (pytest.approx([0.25, np.nan, -0.5], nan_ok=True), "Nm")

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from twinrig.region.lanes import LANES, alike_together
-from twinrig.region.runner import Runner
-from twinrig.region.study import load_study
+from twinrig.studies.batch.pool import Runner
+from twinrig.studies.batch.vectorised import LANES, alike_together
+from twinrig.studies.study import load_study
 
 
 @pytest.mark.parametrize("shape", [(0, 2), (LANES + 1, 0), (LANES + 1, 1), (5 * LANES - 7, 3)])

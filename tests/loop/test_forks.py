@@ -7,14 +7,14 @@ import time
 import pytest
 
 from support.waiting import wait_for
-from twinrig.loop import forks
+from twinrig.loop.jit import cache
 
 ITEMS = list("abcdef")
 
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
-    monkeypatch.setattr(forks, "core_count", lambda: 2)
+    monkeypatch.setattr(cache, "core_count", lambda: 2)
 
 
 def test_a_fork_begins_at_the_end_holds_nothing_and_is_not_waited_for(tmp_path):
@@ -24,7 +24,7 @@ def test_a_fork_begins_at_the_end_holds_nothing_and_is_not_waited_for(tmp_path):
         time.sleep(600)
 
     near, far = socket.socketpair()
-    with far, forks.forked_help(work, ITEMS):
+    with far, cache.forked_help(work, ITEMS):
         wait_for((tmp_path / "begun").exists, "the fork has begun")
         near.close()
         assert far.recv(1, socket.MSG_DONTWAIT) == b""
@@ -40,6 +40,6 @@ def test_the_work_goes_on_if_no_process_can_be_made(monkeypatch):
 
     monkeypatch.setattr(os, "fork", refuse)
     done = []
-    with forks.forked_help(done.append, ITEMS):
+    with cache.forked_help(done.append, ITEMS):
         done.append("by the caller")
     assert done == ["by the caller"]

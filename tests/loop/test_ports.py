@@ -4,9 +4,9 @@ import socket
 
 import pytest
 
-from twinrig.loop.frames import Role, push_frame
+from twinrig.loop.io.frames import Role, push_frame
+from twinrig.loop.io.stream import MAX_UNREAD_NS, PORT, framing, incoming_byte, pack_bytes
 from twinrig.loop.layout import Phase
-from twinrig.loop.ports import MAX_UNREAD_NS, PORT, framing, incoming_byte, pack_bytes
 from twinrig.loop.program import Program
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from twinrig import FileError
-from twinrig.bench.compilation import compile_run
-from twinrig.bench.options import Options, prepare
-from twinrig.loop import cache
+from twinrig.loop.jit import cache
+from twinrig.runner.compilation import compile_run
+from twinrig.runner.options import Options, prepare
 
 POLICY = """
 from dataclasses import dataclass

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from support.batches import batch_machine, lanes_of
-from twinrig.files.component import load_component
-from twinrig.files.rig import load_rig
-from twinrig.files.scenario import load_scenario
+from twinrig.schema.rig import load_rig
+from twinrig.schema.scenario import load_scenario
+from twinrig.sdk.component import load_component
 
 POLICY = {"kind": "adaptive", "approach_speed": "1.2 m/s", "brake_onset": "0.7 m", "stopping_distance": "0.7 m"}
 PAYLOAD_KG, WETNESS, LATENCY_S = np.random.default_rng(0).uniform([0, 0, 0.062], [180, 1, 0.141], (32, 3)).T

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from support.batches import batch_machine, lanes_of
-from twinrig.files.rig import load_rig
-from twinrig.files.scenario import load_scenario
+from twinrig.schema.rig import load_rig
+from twinrig.schema.scenario import load_scenario
 
 NOMINAL, COVERAGE = (0.60, 0.05, 0.05), (0.35, 0.18, 0.20)
 TABLE = [

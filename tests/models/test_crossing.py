@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from support.batches import batch_machine, lanes_of
-from twinrig.files.rig import load_rig
-from twinrig.files.scenario import load_scenario
+from twinrig.schema.rig import load_rig
+from twinrig.schema.scenario import load_scenario
 
 EVERYBODY = {"world:forklift_share": 0.3, "world:arrival": 3.0, "world:arrival_spread": 2.0}
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from support.lab import LOOSE_TIMING, ODRIVE
-from twinrig.evidence.record import IDENTITIES_FILE, read_json
-from twinrig.files.identity import identify
-from twinrig.files.scenario import load_scenario
+from twinrig.record.reader import IDENTITIES_FILE, read_json
+from twinrig.schema.scenario import load_scenario
+from twinrig.sdk.fingerprint import identify
 
 WIRING = {
     "rate": "100 Hz",

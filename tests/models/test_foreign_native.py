@@ -15,8 +15,8 @@ import pytest
 import twinrig
 from support.lab import LOOSE_TIMING, ODRIVE
 from support.waiting import wait_for
-from twinrig.evidence.record import IDENTITIES_FILE, read_json
 from twinrig.models.foreign import include_folder
+from twinrig.record.reader import IDENTITIES_FILE, read_json
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
 SOURCES = Path(__file__).parent / "foreign"

@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from twinrig.files.errors import FileError
-from twinrig.files.identity import identify
-from twinrig.files.scenario import load_scenario
+from twinrig.schema.scenario import load_scenario
+from twinrig.sdk.fingerprint import identify
+from twinrig.util.errors import FileError
 
 WEIGHTS = np.random.default_rng(3).normal(0, 0.25, 2 + 3 * 5).round(3)
 NETWORK = {

@@ -4,7 +4,7 @@ import pytest
 from support.batches import lanes_of
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
-from twinrig.models.vehicle import differential_drive
+from twinrig.models.worlds import differential_drive
 
 CHASSIS = {"kind": "differential_drive", "wheel_radius": "0.1 m", "track": "0.5 m", "gear_ratio": 4}
 

@@ -1,6 +1,6 @@
 """Many episodes side by side, for tests of worlds and policies."""
 
-from twinrig.bench.assembly.run import assemble, build_batch
+from twinrig.graph.build import assemble, build_batch
 
 
 def batch_machine(scenario, rig, lanes):

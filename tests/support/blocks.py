@@ -4,8 +4,8 @@ import socket
 
 import numpy as np
 
-from twinrig.loop.frames import FRAME, NOBODY, QUEUE, Message
-from twinrig.loop.ports import PORT
+from twinrig.loop.io.frames import FRAME, NOBODY, QUEUE, Message
+from twinrig.loop.io.stream import PORT
 from twinrig.loop.program import Program
 
 

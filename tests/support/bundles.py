@@ -3,7 +3,7 @@
 import warnings
 import zipfile
 
-from support.invoking import twinrig as twinrig
+from support.cli import twinrig as twinrig
 
 
 def members_of(path):

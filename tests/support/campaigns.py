@@ -5,10 +5,10 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
-from twinrig.evidence.history import CAMPAIGN, JOB, NIGHT
-from twinrig.evidence.nights.night import Night, folder_of_campaign
-from twinrig.nightly.dispatch import Ended
-from twinrig.nightly.outcomes import conclude
+from twinrig.analysis.history import CAMPAIGN, JOB, NIGHT
+from twinrig.campaign.attempt import conclude
+from twinrig.campaign.child.launcher import Ended
+from twinrig.campaign.results.journal import Night, folder_of_campaign
 
 NAME = "lab"
 TOO_FAST = [{"name": "overspeed", "always": "wheel.velocity <= 10 rad/s"}]

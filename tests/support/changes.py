@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from support import believing
-from support.truths import PERIOD_S
+from support import calibration
+from support.known_twins import PERIOD_S
 
 
 def calibrated(folder, twin_text, paths):
     (folder / "calibrated.twin.yaml").write_text(twin_text)
-    believing.calibrated(folder / "calibrated.twin.yaml", *paths)
+    calibration.calibrated(folder / "calibrated.twin.yaml", *paths)
     return folder / "posterior.json"
 
 

@@ -2,8 +2,8 @@
 
 import json
 
-from twinrig.evidence.judge import judge
-from twinrig.evidence.record import Record
+from twinrig.analysis.judge.verdict import judge
+from twinrig.record.reader import Record
 
 
 def edit_json(path, change):

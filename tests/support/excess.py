@@ -8,13 +8,10 @@ from pathlib import Path
 
 from support.limits import LIMITS, message_length
 from support.sized_inputs import first_case, listed, load_scenario, read_yaml, written
-from twinrig.files import (
-    expressions,
-    scenario,
-    stored,
-    units,
-)
-from twinrig.files.manifest import load_manifest
+from twinrig.config import expressions, units
+from twinrig.schema import scenario
+from twinrig.schema.manifest import load_manifest
+from twinrig.util import documents
 
 SPARE_MEMORY_BYTES = 256 * 2**20
 
@@ -50,7 +47,7 @@ MONSTERS = {
     "bracketed_unit": (lambda _: units.parse_unit("m)" * 29 + "!"), "is not known"),
     "giant_exponent": (lambda _: expressions.parse_value("1e" + "9" * 900, {}), "is too large"),
     "giant_message": (lambda folder: message_length(folder, 10**12), "has a length"),
-    "deep_json": (lambda folder: stored.read_stored(written(folder, "[" * 10**6), "map"), "is not a map"),
+    "deep_json": (lambda folder: documents.read_stored(written(folder, "[" * 10**6), "map"), "is not a map"),
 }
 
 

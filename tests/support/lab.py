@@ -11,17 +11,18 @@ import numpy as np
 import pytest
 
 from support.skips import NO_DATA_FOLDER
-from twinrig.bench.assembly.emulators import emulator_row
-from twinrig.bench.compilation import compile_run
-from twinrig.bench.live import Controls
-from twinrig.bench.options import Options, prepare
-from twinrig.bench.session import Session
-from twinrig.files.document import Document
-from twinrig.files.errors import FileError
-from twinrig.files.installed import find_file, shipped
+from twinrig.config.document import Document
+from twinrig.config.registry import find_file, shipped
+from twinrig.graph.emulation.wiring import emulator_row
+from twinrig.runner.compilation import compile_run
+from twinrig.runner.live.live_run import Controls
+from twinrig.runner.options import Options, prepare
+from twinrig.runner.session import Session
+from twinrig.util.errors import FileError
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "tests" / "examples"
+SAMPLES = ROOT / "tests" / "stored"  # what released versions stored
 ODRIVE = "emulated-odrive"
 # One for each driver and link. Each has a single axis, `wheel`, with the same load and limits.
 EMULATED_RIGS = [name for name in shipped("rig") if name.startswith("emulated-")]

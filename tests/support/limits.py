@@ -21,38 +21,25 @@ from support.sized_inputs import (
     unpack,
     written,
 )
-from twinrig.bench.blocks import windows
-from twinrig.bench.options import Options
+from twinrig.campaign import schedule
+from twinrig.campaign import schema as campaign_schema
+from twinrig.config import document, expressions, units, user_code, yaml_tree
 from twinrig.drivers.cia402 import description
-from twinrig.evidence import bundle_archive, signing
-from twinrig.files import (
-    archives,
-    bus,
-    campaign,
-    dbc,
-    digests,
-    document,
-    effect,
-    expressions,
-    requirements,
-    reuse,
-    rig_checks,
-    scenario,
-    sheet,
-    sheet_layout,
-    stored,
-    study,
-    units,
-    user_code,
-    yaml_size,
-)
-from twinrig.files.manifest import load_manifest
-from twinrig.files.rig import load_rig
-from twinrig.files.text import show_size
-from twinrig.logs import blf, can_frames
+from twinrig.formats import csv_reader, dbc
+from twinrig.graph.faults import windows
+from twinrig.logs import can_log
 from twinrig.logs.reading import read_log
 from twinrig.models.foreign import c_policy, fmu_description, onnx_policy
-from twinrig.nightly import schedule
+from twinrig.release import requirements
+from twinrig.release.bundle import archive, signing
+from twinrig.runner.options import Options
+from twinrig.schema import authority, inheritance, rig_validation, scenario
+from twinrig.schema.manifest import load_manifest
+from twinrig.schema.rig import load_rig
+from twinrig.sdk import restbus
+from twinrig.studies import schema as study_schema
+from twinrig.util import archives, digests, documents
+from twinrig.util.text import show_size
 
 WIRING = "reads: {a: rad/s}, writes: {b: N*m}"
 
@@ -95,28 +82,28 @@ def manifest_bytes(folder, size):
     load_manifest(written(folder, '{"version": 1}'.ljust(size)))
 
 
-@limit("Its nesting, in levels", yaml_size, "MAX_NESTING", "file:1: nests over")
+@limit("Its nesting, in levels", yaml_tree, "MAX_NESTING", "file:1: nests over")
 def nesting(folder, size):
     read_yaml(folder, "a: " + "[" * size + "]" * size)
 
 
-@limit("Its nesting, in levels", yaml_size, "MAX_NESTING", "file:2: nests over")
+@limit("Its nesting, in levels", yaml_tree, "MAX_NESTING", "file:2: nests over")
 def nesting_through_an_alias(folder, size):
     read_yaml(folder, "a: &a [[1]]\nb: " + "[" * (size - 3) + "*a" + "]" * (size - 3))
 
 
-@limit("Its nesting, in levels", yaml_size, "MAX_NESTING", "nests over")
+@limit("Its nesting, in levels", yaml_tree, "MAX_NESTING", "nests over")
 def nesting_by_set(folder, size):
     read_yaml(folder, "b: 1").override(".".join("a" * size) + "=1")
 
 
-@limit("Its values, with aliases expanded", yaml_size, "MAX_VALUES", "values once its aliases are expanded")
+@limit("Its values, with aliases expanded", yaml_tree, "MAX_VALUES", "values once its aliases are expanded")
 def values(folder, size):
     copies, rest = divmod(size - 1002, 1000)
     read_yaml(folder, f"a: &a [{'x, ' * 999}]\nb: [{'*a, ' * copies}{'x, ' * rest}]")
 
 
-@limit("Its characters, with aliases expanded", yaml_size, "MAX_EXPANDED_CHARACTERS", "characters once its aliases")
+@limit("Its characters, with aliases expanded", yaml_tree, "MAX_EXPANDED_CHARACTERS", "characters once its aliases")
 def expanded_characters(folder, size):
     copies, rest = divmod(size - 10_002, 10_000)
     read_yaml(folder, f"a: &a {'x' * 10_000}\nb: [{'*a, ' * copies}{'x' * rest}]")
@@ -179,7 +166,7 @@ def effects(folder, size):
     load_scenario(folder, listed("effects", size, "- {name: e#, when: a > 0, postcondition: a > 1, within: 1 s}"))
 
 
-@limit("An effect's `retries`", effect, "MAX_RETRIES", "file:3: effects[0].retries is 101")
+@limit("An effect's `retries`", authority, "MAX_RETRIES", "file:3: effects[0].retries is 101")
 def retries(folder, size):
     keys = "name: e, when: a > 0, postcondition: a > 1, within: 1 s, idempotent: true"
     load_scenario(folder, f"effects: [{{{keys}, retries: {size}}}]")
@@ -192,7 +179,7 @@ def signals_in_the_tick(folder, size):
     assemble(folder, f"{inputs}faults: [{{kind: policy_stall, when: {when} > 0}}]")
 
 
-@limit("Messages that `bus` sends", bus, "MAX_MESSAGES", "makes 65 messages")
+@limit("Messages that `bus` sends", restbus, "MAX_MESSAGES", "makes 65 messages")
 def bus_messages(folder, size):
     written(folder, DBC + "".join(f"BO_ {number} M{number}: 1 D\n" for number in range(size)), "bus.dbc")
     assemble(folder, "bus:\n- file: bus.dbc\n  " + listed("messages", size, "  M#: {period: 1 s}"))
@@ -203,30 +190,30 @@ def actions(folder, size):
     load_scenario(folder, f"actions: [&a {{at: 1 s, do: rearm}}{',*a' * (size - 1)}]")
 
 
-@limit("Files that a scenario `extends`, one after another", reuse, "MAX_ANCESTORS", "files deep")
+@limit("Files that a scenario `extends`, one after another", inheritance, "MAX_ANCESTORS", "files deep")
 def ancestors(folder, size):
     for number in range(size + 1):
         written(folder, f"extends: f{number + 1}" if number < size else "seed: 1", f"f{number}")
-    reuse.read_extended(folder / "f0")
+    inheritance.read_extended(folder / "f0")
 
 
-@limit("Cases of a `matrix`", reuse, "MAX_CASES", "file:1: matrix has 1001 cases")
+@limit("Cases of a `matrix`", inheritance, "MAX_CASES", "file:1: matrix has 1001 cases")
 def cases(folder, size):
     first_case(folder, f"matrix: {{seed: {list(range(size))}}}")
 
 
-@limit("Keys of a `matrix`", reuse, "MAX_MATRIX_KEYS", "file:1: matrix has 101 keys")
+@limit("Keys of a `matrix`", inheritance, "MAX_MATRIX_KEYS", "file:1: matrix has 101 keys")
 def matrix_keys(folder, size):
     first_case(folder, listed("matrix", size, "k#: [1]"))
 
 
-@limit("Its cases times the file's values", reuse, "MAX_MATRIX_VALUES", "has 1000 cases of 10001 values each")
+@limit("Its cases times the file's values", inheritance, "MAX_MATRIX_VALUES", "has 1000 cases of 10001 values each")
 def matrix_values(folder, size):
     others = -(-size // 1000) - 1003
     first_case(folder, f"matrix: {{seed: {list(range(1000))}}}\na: {[0] * others}")
 
 
-@limit("A rig's `links`, `axes` or `sensors`", rig_checks, "MAX_ENTRIES", "file:3: axes has 1001 items")
+@limit("A rig's `links`, `axes` or `sensors`", rig_validation, "MAX_ENTRIES", "file:3: axes has 1001 items")
 def axes(folder, size):
     first = "  wheel: &w {driver: direct, limits: {velocity: 1 rad/s, torque: 1 N*m}}\n"
     load_rig(
@@ -234,45 +221,54 @@ def axes(folder, size):
     )
 
 
-@limit("A study's `variables`", study, "MAX_VARIABLES", "file:1: variables has 41 items")
+@limit("A study's `variables`", study_schema, "MAX_VARIABLES", "file:1: variables has 41 items")
 def variables(folder, size):
-    read_yaml(folder, listed("variables", size, "v#: [0, 1]")).validate(study.EnvelopeKeys)
+    read_yaml(folder, listed("variables", size, "v#: [0, 1]")).validate(study_schema.EnvelopeKeys)
 
 
-@limit("A campaign's tests, times their rigs and seeds", campaign, "MAX_TESTS", "file:4: tests come to more than")
+@limit(
+    "A campaign's tests, times their rigs and seeds", campaign_schema, "MAX_TESTS", "file:4: tests come to more than"
+)
 def campaign_tests(folder, size):
     text = f"version: 1\nname: large\nrigs: [sim]\ntests: [lossy-link]\nseeds: {list(range(size))}"
     with mock.patch.multiple(schedule, compile_rig=mock.DEFAULT, compile_run=mock.DEFAULT):  # it is quicker
-        schedule.make_schedule(campaign.load_campaign(written(folder, text)), Options())
+        schedule.make_schedule(campaign_schema.load_campaign(written(folder, text)), Options())
 
 
-@limit("A CSV file or a CAN log", sheet, "MAX_BYTES", "is larger than 1 GB", lowered=(sheet,))
+@limit("A CSV file or a CAN log", csv_reader, "MAX_BYTES", "is larger than 1 GB", lowered=(csv_reader,))
 def csv_bytes(folder, size):
     read_log(padded(folder, "t [s],x\n0,1\n1,2\n", size))
 
 
-@limit("A CSV file or a CAN log", sheet, "MAX_BYTES", "is larger than 1 GB", lowered=(sheet, can_frames))
+@limit("A CSV file or a CAN log", csv_reader, "MAX_BYTES", "is larger than 1 GB", lowered=(csv_reader, can_log))
 def candump_bytes(folder, size):
     read_bus_log(padded(folder, "(1.0) can0 100#0100\n(2.0) can0 100#0200\n", size))
 
 
-@limit("A CSV file or a CAN log", sheet, "MAX_BYTES", "is larger than 1 GB", lowered=(sheet, blf), then="damaged")
+@limit(
+    "A CSV file or a CAN log",
+    csv_reader,
+    "MAX_BYTES",
+    "is larger than 1 GB",
+    lowered=(csv_reader, can_log),
+    then="damaged",
+)
 def blf_bytes(folder, size):
     os.truncate(path := blf_of(folder), size)
     read_bus_log(path)
 
 
-@limit("Cells in a row of a CSV file", sheet_layout, "MAX_COLUMNS", "20001 cells at line 2", lowered=(sheet_layout,))
+@limit("Cells in a row of a CSV file", csv_reader, "MAX_COLUMNS", "20001 cells at line 2", lowered=(csv_reader,))
 def cells(folder, size):
     read_log(written(folder, f"t [s],x\n0,1{',' * (size - 2)}\n1,2\n"))
 
 
-@limit("Cells in a row of a CSV file", sheet_layout, "MAX_COLUMNS", "20001 cells at line 1502", lowered=(sheet_layout,))
+@limit("Cells in a row of a CSV file", csv_reader, "MAX_COLUMNS", "20001 cells at line 1502", lowered=(csv_reader,))
 def cells_far_down(folder, size):
     read_log(written(folder, "t [s],x\n" + "".join(f"{n},1\n" for n in range(1500)) + f"1500,1{',' * (size - 2)}\n"))
 
 
-@limit("Characters in each of its first 1,000 lines", sheet, "MAX_LINE_CHARACTERS", "characters at line 1")
+@limit("Characters in each of its first 1,000 lines", csv_reader, "MAX_LINE_CHARACTERS", "characters at line 1")
 def line_characters(folder, size):
     read_log(written(folder, "# ".ljust(size, "x") + "\nt [s],x\n0,1\n1,2\n"))
 
@@ -325,9 +321,9 @@ def key_bytes(folder, size):
     signing.read_public_key(written(folder, (folder / "key.pub").read_text().ljust(size)))
 
 
-@limit("A posterior, a map or another stored analysis", stored, "MAX_BYTES", "is larger than 64 MB")
+@limit("A posterior, a map or another stored analysis", documents, "MAX_BYTES", "is larger than 64 MB")
 def stored_bytes(folder, size):
-    stored.read_stored(written(folder, '{"format": 1, "kind": "map"}'.ljust(size)), "map")
+    documents.read_stored(written(folder, '{"format": 1, "kind": "map"}'.ljust(size)), "map")
 
 
 @limit(
@@ -335,7 +331,7 @@ def stored_bytes(folder, size):
     archives,
     "MAX_MEMBERS",
     "it has 100001 members",
-    lowered=(bundle_archive,),
+    lowered=(archive,),
     then="was dropped",
 )
 def bundle_members(folder, size):
@@ -347,12 +343,12 @@ def fmu_members(folder, size):
     describe_fmu(folder, members=size)
 
 
-@limit("A name in a bundle, in bytes", bundle_archive, "MAX_NAME_BYTES", "has a name", "{:,}".format, then="dropped")
+@limit("A name in a bundle, in bytes", archive, "MAX_NAME_BYTES", "has a name", "{:,}".format, then="dropped")
 def bundle_name_bytes(folder, size):
     unpack(archive_of(folder, {"a" * size: ("", 0)}))
 
 
-@limit("A name in a bundle, in levels", bundle_archive, "MAX_NAME_LEVELS", "has a name", then="was dropped")
+@limit("A name in a bundle, in levels", archive, "MAX_NAME_LEVELS", "has a name", then="was dropped")
 def bundle_name_levels(folder, size):
     unpack(archive_of(folder, {"/".join("a" * size): ("", 0)}))
 
@@ -377,7 +373,7 @@ def blf_expanded(folder, size):
     read_bus_log(blf_of(folder, size))
 
 
-@limit("A bundle's `hashes.json`", bundle_archive, "MAX_LIST_BYTES", "it is too large", then="hashes.sig was dropped")
+@limit("A bundle's `hashes.json`", archive, "MAX_LIST_BYTES", "it is too large", then="hashes.sig was dropped")
 def bundle_list(folder, size):
     unpack(archive_of(folder, {"hashes.json": ("{}", size)}, archive_bytes=2**20))
 

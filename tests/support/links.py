@@ -7,7 +7,7 @@ import can
 
 from support.blocks import FramingBench
 from support.waiting import wait_for
-from twinrig.loop.frames import Flag, Message
+from twinrig.loop.io.frames import Flag, Message
 
 LINK_PATIENCE_S = 20
 FD_LENGTHS = (*range(9), 12, 16, 20, 24, 32, 48, 64)

@@ -8,9 +8,9 @@ from moteus.protocol import scale_register
 
 from support.blocks import BlockBench
 from twinrig.drivers.moteus import codec, emulator
+from twinrig.drivers.moteus.config import MoteusFirmware
 from twinrig.drivers.moteus.console import poll_frame, text_frame
 from twinrig.drivers.moteus.driver import Moteus
-from twinrig.drivers.moteus.keys import MoteusFirmware
 from twinrig.loop.axis import STAMPS
 
 KP, KD = 0.5, 0.025

@@ -16,11 +16,11 @@ from pyarrow import parquet
 
 from support.evidence import edit_json, relabel_as_hardware
 from support.lab import ROOT, assignments
-from twinrig.evidence.gate.attempts import Attempt
-from twinrig.evidence.gate.decision import decide
-from twinrig.evidence.ledger.entering import enter_run, ledger_of
-from twinrig.evidence.run import open_run
-from twinrig.files.stored import sha256_of, stamped, write_stored
+from twinrig.analysis.run import open_run
+from twinrig.ledger.append import enter_run, ledger_of
+from twinrig.release.gate.decision import decide
+from twinrig.release.gate.run_evidence import Attempt
+from twinrig.util.documents import sha256_of, stamped, write_stored
 
 EPISODES = 2000
 CANDIDATES = {"near": {"world.latency": 0.14}, "over": {"world.latency": 0.9}}

@@ -2,10 +2,10 @@
 
 import math
 
-from twinrig.bench.assembly import emulators
-from twinrig.bench.assembly.emulators import emulator_row
+from twinrig.graph.emulation import wiring
+from twinrig.graph.emulation.wiring import emulator_row
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, frame_at, push_copy
+from twinrig.loop.io.frames import QUEUE, frame_at, push_copy
 
 KNOBS = ("ignores_setpoint", "ignores_limit", "freezes_feedback", "feedback_delay_s")
 
@@ -41,7 +41,7 @@ def delay_replies(knobs, _outputs, _parameters, _state, clock, replies, held):
 
 def add_knobs(monkeypatch):
     """Until a knob is turned, the drive behaves as it does without them."""
-    sense, wire_motor, wire_replies = emulators._sense, emulators._wire_motor, emulators._wire_replies
+    sense, wire_motor, wire_replies = wiring._sense, wiring._wire_motor, wiring._wire_replies
 
     def sense_and_freeze(program, name, axis, label, settings):
         for knob in KNOBS:
@@ -60,6 +60,6 @@ def add_knobs(monkeypatch):
         own = emulator_row(name, "")
         program.add(f"{own}delay", delay_replies, own, memories=[replies, program.queue(4096)])
 
-    monkeypatch.setattr(emulators, "_sense", sense_and_freeze)
-    monkeypatch.setattr(emulators, "_wire_motor", ignore_and_wire_motor)
-    monkeypatch.setattr(emulators, "_wire_replies", delay_and_wire_replies)
+    monkeypatch.setattr(wiring, "_sense", sense_and_freeze)
+    monkeypatch.setattr(wiring, "_wire_motor", ignore_and_wire_motor)
+    monkeypatch.setattr(wiring, "_wire_replies", delay_and_wire_replies)

@@ -12,10 +12,10 @@ from pathlib import Path
 from support.lab import LOOSE_TIMING, ODRIVE
 from support.stalls import must_stop
 from support.waiting import wait_for
-from twinrig.bench.compilation import compile_rig
-from twinrig.bench.emulation import Emulation
-from twinrig.evidence.record import read_events
-from twinrig.files.rig import load_rig
+from twinrig.record.reader import read_events
+from twinrig.runner.compilation import compile_rig
+from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.schema.rig import load_rig
 
 # With no watchdog in the drive, nothing but the harness can stop the motor.
 NO_WATCHDOG = {"axes.wheel.watchdog_waiver": "this test is about the harness", "axes.wheel.emulator.watchdog": "0 s"}

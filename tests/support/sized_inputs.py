@@ -9,15 +9,12 @@ import zlib
 import can
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from twinrig.bench.options import Options, prepare_cases
-from twinrig.evidence import bundle_archive
-from twinrig.files import (
-    document,
-    reuse,
-    scenario,
-)
+from twinrig.config import document
 from twinrig.logs.reading import Decoding, read_log
 from twinrig.models.foreign import fmu_description
+from twinrig.release.bundle import archive as archive_module
+from twinrig.runner.options import Options, prepare_cases
+from twinrig.schema import inheritance, scenario
 
 DBC = 'VERSION ""\nBU_: D\nBO_ 256 Motion: 2 D\n SG_ Speed : 0|16@1- (1,0) [0|0] "rpm" D\n'
 SCENARIO = "extends: lossy-link\nname: large\n"
@@ -52,7 +49,7 @@ def listed(key, count, item):
 
 def first_case(folder, text):
     document = read_yaml(folder, text)
-    return next(reuse.Matrix.take_from(document).cases(document))
+    return next(inheritance.Matrix.take_from(document).cases(document))
 
 
 def archive_of(folder, declared, copies=0, archive_bytes=0):
@@ -71,7 +68,7 @@ def archive_of(folder, declared, copies=0, archive_bytes=0):
 
 def unpack(path):
     with path.open("rb") as file:
-        bundle_archive.unpack(file, Ed25519PrivateKey.generate().public_key(), path.parent / "out")
+        archive_module.unpack(file, Ed25519PrivateKey.generate().public_key(), path.parent / "out")
 
 
 def describe_fmu(folder, description_bytes=0, total_bytes=0, members=2):

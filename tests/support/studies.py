@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from support.lab import EXAMPLES
-from twinrig.region.study import load_study
+from twinrig.studies.study import load_study
 
 SPEED, STEP, GRAVITY = 3.2, 1e-3, 9.81
 FRICTION = {"distribution": "lognormal", "median": 0.48, "sigma": 0.14}

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from twinrig.evidence import streams
-from twinrig.evidence.record import Record
 from twinrig.loop.layout import TIMING_COLUMNS, Phase
+from twinrig.record import streams
+from twinrig.record.reader import Record
 
 PERIOD_S = 0.01
 

@@ -4,15 +4,15 @@ from functools import cache
 
 import numpy as np
 
-from twinrig.files.component import Design, Foreign
-from twinrig.files.errors import Problem
-from twinrig.files.keys import AnyQuantity, ExistingFile, Identifier
-from twinrig.files.text import check_size
+from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier
 from twinrig.loop.block import Block, block, values_of
+from twinrig.loop.jit.primitives import Record, address_of, call_c, integers_at, stack_record
 from twinrig.loop.layout import VALUES
 from twinrig.loop.natives import NativeError
-from twinrig.loop.primitives import Record, address_of, call_c, integers_at, stack_record
 from twinrig.models.foreign.c_native import CNative, Slot
+from twinrig.sdk.component import Design, Foreign
+from twinrig.util.errors import Problem
+from twinrig.util.text import check_size
 
 MAX_LIBRARY_BYTES = 2 * 2**30
 _C_CLOCK = np.dtype([("time_s", "f8"), ("dt_s", "f8")])  # twinrig_clock

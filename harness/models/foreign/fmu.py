@@ -10,13 +10,10 @@ from typing import Any
 import numpy as np
 from pydantic import field_validator
 
-from twinrig.files.component import Design, Foreign
-from twinrig.files.document import suggest
-from twinrig.files.errors import Problem
-from twinrig.files.keys import AnyQuantity, ExistingFile, Identifier
+from twinrig.config.document import suggest
+from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier
 from twinrig.loop.block import VALUES_BYTES, Block, block, values_of
-from twinrig.loop.layout import VALUES
-from twinrig.loop.primitives import (
+from twinrig.loop.jit.primitives import (
     Record,
     address_of,
     call_c,
@@ -28,8 +25,11 @@ from twinrig.loop.primitives import (
     integers_at,
     stack_record,
 )
+from twinrig.loop.layout import VALUES
 from twinrig.models.foreign.fmu_description import describe
 from twinrig.models.foreign.fmu_native import WARNING, Column, Encoding, FmuNative, Slot
+from twinrig.sdk.component import Design, Foreign
+from twinrig.util.errors import Problem
 
 _BOOLEANS = {"false": 0, "true": 1}
 _COLUMNS = len(Column)

@@ -8,12 +8,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from twinrig.files.archives import MAX_EXPANDED_BYTES, MAX_MEMBERS
-from twinrig.files.document import suggest
-from twinrig.files.errors import Problem
-from twinrig.files.text import show_size
-from twinrig.files.units import Dimension, dimension_of, parse_unit
+from twinrig.config.document import suggest
+from twinrig.config.units import Dimension, dimension_of, parse_unit
 from twinrig.models.foreign.fmu_native import Encoding, Variable
+from twinrig.util.archives import MAX_EXPANDED_BYTES, MAX_MEMBERS
+from twinrig.util.errors import Problem
+from twinrig.util.text import show_size
 
 MAX_DESCRIPTION_BYTES = 512 * 2**20
 _ZERO_CELSIUS_K = 273.15

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, WrapValidator
 
-from twinrig.files.component import Design, HostedPolicy
-from twinrig.files.digests import file_digest
-from twinrig.files.document import suggest
-from twinrig.files.errors import Problem
-from twinrig.files.keys import AnyQuantity, ExistingFile, Identifier, Keys
-from twinrig.files.scalar import add_companions
-from twinrig.files.text import read_bytes
-from twinrig.models.mailbox import Hosted
+from twinrig.config.document import suggest
+from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier, Keys
+from twinrig.config.yaml_tree import add_companions
+from twinrig.models.policies.mailbox import Hosted
+from twinrig.sdk.component import Design, HostedPolicy
+from twinrig.util.digests import file_digest
+from twinrig.util.errors import Problem
+from twinrig.util.text import read_bytes
 
 MAX_MODEL_BYTES = 2 * 2**30  # all that ONNX can keep in one file
 # A tensor's external_data entry in protobuf: the key "location", then the tag and the length of its value.

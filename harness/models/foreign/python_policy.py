@@ -11,14 +11,14 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator, WithJsonSchema
 
-from twinrig.files.component import Definition, Design, HostedPolicy
-from twinrig.files.document import suggest
-from twinrig.files.errors import Problem
-from twinrig.files.keys import ExistingFile, Identifier
-from twinrig.files.scalar import add_companions, locate
-from twinrig.files.units import NUMBER, parse_quantity
-from twinrig.files.user_code import UserCode
-from twinrig.models.mailbox import Hosted
+from twinrig.config.document import suggest
+from twinrig.config.fields import ExistingFile, Identifier
+from twinrig.config.units import NUMBER, parse_quantity
+from twinrig.config.user_code import UserCode
+from twinrig.config.yaml_tree import add_companions, locate
+from twinrig.models.policies.mailbox import Hosted
+from twinrig.sdk.component import Definition, Design, HostedPolicy
+from twinrig.util.errors import Problem
 
 
 class Inputs(Mapping[str, float]):

@@ -7,7 +7,6 @@ watchdog, and an `enable` of -1 clears an error.
 
 import struct
 
-from twinrig.files.driver import Driver, DriverBlocks, Identity, Traffic
 from twinrig.loop.axis import (
     ENCODER_INPUTS,
     FEEDBACK,
@@ -20,8 +19,9 @@ from twinrig.loop.axis import (
     State,
 )
 from twinrig.loop.block import block
-from twinrig.loop.frames import QUEUE, Fate, Message, Role, frame_at, get_float32, push_frame, put_float32
+from twinrig.loop.io.frames import QUEUE, Fate, Message, Role, frame_at, get_float32, push_frame, put_float32
 from twinrig.loop.procedure import Refusal, Send, ask
+from twinrig.sdk.driver import Driver, DriverBlocks, Identity, Traffic
 
 COMMAND_ID, MOTION_ID, STATUS_ID = 0x10, 0x11, 0x12
 IDLE, ENABLED, TIMED_OUT, FAULTED = range(4)

@@ -1,0 +1,1 @@
+"""CAN links: SocketCAN, serial adapters and python-can."""

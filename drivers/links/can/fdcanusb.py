@@ -1,0 +1,326 @@
+"""mjbots' USB adapters, and a moteus that speaks their protocol on its own UART.
+
+The fdcanusb's lines, as the host and an emulated adapter read and write them.
+"""
+
+import os
+import re
+import select
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from twinrig.config.fields import Integer
+from twinrig.drivers.links.hex_text import CR, LF, LOWER_CASE_BIT, is_hex, read_hex
+from twinrig.drivers.links.serial.port import SerialLink
+from twinrig.loop.io.frames import NOBODY, Flag, Message, Role, push_frame
+from twinrig.loop.io.stream import emit, framing, incoming_byte
+from twinrig.loop.jit.primitives import Record
+from twinrig.sdk.link import Ends, Finding, Wire
+
+# In `port.framing`: whether lines carry checksums now, and whether an emulated adapter keeps to them once it has seen
+# one, as a moteus's UART does. Otherwise it answers each line in kind, so that the vendor's client, which takes any
+# pty for a UART, can use it too.
+CHECKED, STAYS_CHECKED = range(2)
+
+_FIRST_EXTENDED_ID = 0x800
+_LONGEST_LINE = 200
+_CHECKSUM_CHARACTERS = 4  # " *XX"
+_CRC_POLYNOMIAL = 0x97
+_PADDING = 0x50
+_SPACE, _STAR, _LAST_PRINTABLE = b" *~"
+_EXTENDED, _SWITCH, _FD, _REMOTE = b"EBFR"  # in lower case for the opposite
+
+Rate = Annotated[Integer, Field(gt=0)]
+_CHARACTERS_AROUND_DATA = 28  # the longer direction's, with a checksum and the OK
+_ANSWER_S, _ONE_DRIVE_FRAMES = 0.2, 5
+_SETTING = re.compile(rb"^([01]|ERR.*)\r?\n", re.MULTILINE)
+
+
+def _text(characters: bytes) -> Any:
+    return np.array(list(characters), np.uint8)
+
+
+def _crc_of_byte(value: int) -> int:
+    for _ in range(8):
+        value = (value << 1 ^ (_CRC_POLYNOMIAL if value & 0x80 else 0)) & 0xFF
+    return value
+
+
+_CRC_TABLE = _text(bytes(map(_crc_of_byte, range(256))))
+_UPPER_DIGITS, _LOWER_DIGITS = _text(b"0123456789ABCDEF"), _text(b"0123456789abcdef")
+_RECEIVED, _OK, _ERROR = _text(b"rcv "), _text(b"OK"), _text(b"ERR")
+_SEND, _SEND_STANDARD, _SEND_EXTENDED = _text(b"can send "), _text(b"can std "), _text(b"can ext ")
+_BAD_CHECKSUM, _BAD_COMMAND = _text(b"ERR checksum"), _text(b"ERR bad command")
+_NO_FILTER = _text(b" x-1")
+
+
+def _crc(characters: Any, start: int, end: int) -> int:
+    crc = 0
+    for index in range(start, end):
+        crc = int(np.int64(_CRC_TABLE[crc ^ int(np.int64(characters[index]))]))
+    return crc
+
+
+def _fd_length(length: int) -> int:
+    """The shortest that CAN FD has for so many bytes."""
+    return length if length <= 8 else (length + 3) // 4 * 4 if length <= 24 else min((length + 15) // 16 * 16, 64)
+
+
+def _begins(port: Record, start: int, end: int, word: Any) -> bool:
+    matched = 0
+    while matched < min(len(word), end - start) and port.incoming[start + matched] == word[matched]:
+        matched += 1
+    return matched == len(word)
+
+
+def _word_end(port: Record, start: int, end: int) -> int:
+    while start < end and port.incoming[start] != _SPACE:
+        start += 1
+    return start
+
+
+def _has_checksum(port: Record, start: int, end: int) -> bool:
+    return bool(end - start > _CHECKSUM_CHARACTERS and port.incoming[end - 3] == _STAR)
+
+
+def _checksum_holds(port: Record, start: int, end: int) -> bool:
+    return bool(port.incoming[end - 4] == _SPACE and read_hex(port, end - 2, 2) == _crc(port.incoming, start, end - 3))
+
+
+def _read_fields(port: Record, start: int, end: int) -> tuple[int, int, int]:
+    """Of `ID DATA`: the id, or -1 if either is malformed; where the data start; and how many bytes they are."""
+    id_end = _word_end(port, start, end)
+    data_start = min(id_end + 1, end)
+    digits = _word_end(port, data_start, end) - data_start
+    frame_id = read_hex(port, start, id_end - start) if 0 < id_end - start <= 8 else -1
+    if frame_id >> 29 or digits % 2 or digits > 128 or not is_hex(port, data_start, data_start + digits):
+        frame_id = -1
+    return frame_id, data_start, digits // 2
+
+
+def _with_letter(flags: int, letter: int) -> int:
+    """The flags after that letter, or -1 if it names none."""
+    upper, flag = letter & ~LOWER_CASE_BIT, 0
+    flag += Flag.EXTENDED * (upper == _EXTENDED) + Flag.BIT_RATE_SWITCH * (upper == _SWITCH)
+    flag += Flag.FD * (upper == _FD) + Flag.REMOTE * (upper == _REMOTE)
+    return -1 if flag == 0 else flags | flag if letter == upper else flags & ~flag
+
+
+def _push(port: Record, frames: Record, now_ns: int, frame_id: int, data_start: int, length: int, flags: int) -> None:
+    length = 0 if flags & Flag.REMOTE else length
+    frame = push_frame(frames, now_ns, frame_id, _fd_length(length), Role.OTHER, NOBODY)
+    frame.flags = flags
+    for index in range(frame.length):
+        frame.data[index] = read_hex(port, data_start + 2 * index, 2) if index < length else _PADDING
+
+
+def _emit_text(port: Record, text: Any) -> None:
+    for index in range(len(text)):
+        emit(port, text[index])
+
+
+def _emit_fields(port: Record, frame: Record, id_digits: int, id_alphabet: Any, data_alphabet: Any) -> None:
+    while frame.id >> (4 * id_digits) > 0:
+        id_digits += 1
+    for place in range(id_digits - 1, -1, -1):
+        emit(port, id_alphabet[(frame.id >> (4 * place)) & 0xF])
+    emit(port, _SPACE)
+    for index in range(_fd_length(int(np.int64(frame.length)))):
+        byte = int(np.int64(frame.data[index])) if index < frame.length else _PADDING
+        emit(port, data_alphabet[byte >> 4])
+        emit(port, data_alphabet[byte & 0xF])
+
+
+def _emit_flag(port: Record, letter: int, is_set: int) -> None:
+    emit(port, letter if is_set else letter | LOWER_CASE_BIT)
+
+
+def _end_line(port: Record, start: int, with_return: bool) -> None:
+    if port.framing[CHECKED]:
+        emit(port, _SPACE)
+        crc = _crc(port.outgoing, start, port.outgoing_count)
+        emit(port, _STAR)
+        emit(port, _UPPER_DIGITS[crc >> 4])
+        emit(port, _UPPER_DIGITS[crc & 0xF])
+    if with_return:
+        emit(port, CR)
+    emit(port, LF)
+
+
+def _take_received(port: Record, start: int, end: int, frames: Record, now_ns: int) -> bool:
+    frame_id, data_start, length = _read_fields(port, start, end)
+    if frame_id < 0 or length != _fd_length(length):
+        return False
+    flags = Flag.EXTENDED * (frame_id >= _FIRST_EXTENDED_ID) + Flag.FD * (length > 8)  # a UART tells none
+    index = data_start + 2 * length + 1
+    while index < end:
+        word_end = _word_end(port, index, end)
+        changed = _with_letter(flags, incoming_byte(port, index)) if word_end - index == 1 else -1
+        flags, index = flags if changed < 0 else changed, word_end + 1
+    _push(port, frames, now_ns, frame_id, data_start, length, flags)
+    return True
+
+
+def _take_line(port: Record, start: int, end: int, frames: Record, now_ns: int) -> bool:
+    has_checksum = _has_checksum(port, start, end)
+    if has_checksum and not _checksum_holds(port, start, end):
+        return False
+    if _begins(port, start, end, _ERROR):  # it may be the checksum that was refused
+        port.refused += 1
+        return True
+    if port.framing[CHECKED] and not has_checksum:
+        return False
+    end -= _CHECKSUM_CHARACTERS * has_checksum
+    if _begins(port, start, end, _RECEIVED):
+        return _take_received(port, start + len(_RECEIVED), end, frames, now_ns)
+    return end - start == len(_OK) and _begins(port, start, end, _OK)
+
+
+def unpack_at_host(port: Record, start: int, frames: Record, now_ns: int) -> int:
+    """A line is also ended by the start of another, so that noise or a lost newline does not cost the next frame."""
+    if port.incoming[start] == CR or port.incoming[start] == LF:
+        return 1
+    is_text = True
+    for end in range(start, port.incoming_count):
+        character = incoming_byte(port, end)
+        if character in (CR, LF):
+            port.garbled += not (is_text and _take_line(port, start, end, frames, now_ns))
+            return end - start
+        is_text = is_text and _SPACE <= character <= _LAST_PRINTABLE and end - start < _LONGEST_LINE
+        if end > start and character == _RECEIVED[0] and _begins(port, end, port.incoming_count, _RECEIVED):
+            port.garbled += 1
+            return end - start
+    return 0
+
+
+def pack_at_host(frame: Record, port: Record) -> None:
+    start = port.outgoing_count
+    _emit_text(port, _SEND_EXTENDED if frame.flags & Flag.EXTENDED and frame.id < _FIRST_EXTENDED_ID else _SEND)
+    _emit_fields(port, frame, 4, _LOWER_DIGITS, _UPPER_DIGITS)
+    if frame.flags & Flag.REMOTE and frame.length == 0:  # the adapter refuses a line with no data
+        emit(port, _UPPER_DIGITS[0])
+        emit(port, _UPPER_DIGITS[0])
+    emit(port, _SPACE)
+    _emit_flag(port, _SWITCH, frame.flags & Flag.BIT_RATE_SWITCH)
+    _emit_flag(port, _FD, frame.flags & Flag.FD)
+    if frame.flags & Flag.REMOTE:
+        emit(port, _REMOTE)
+    _end_line(port, start, False)
+
+
+def _take_send(port: Record, start: int, end: int, frames: Record, now_ns: int) -> bool:
+    is_standard, is_extended = _begins(port, start, end, _SEND_STANDARD), _begins(port, start, end, _SEND_EXTENDED)
+    if not (is_standard or is_extended or _begins(port, start, end, _SEND)):
+        return False
+    fields_start = start + (len(_SEND_STANDARD) if is_standard or is_extended else len(_SEND))
+    frame_id, data_start, length = _read_fields(port, fields_start, end)
+    flags = Flag.FD + Flag.BIT_RATE_SWITCH + Flag.EXTENDED * (is_extended or frame_id >= _FIRST_EXTENDED_ID)
+    for index in range(data_start + 2 * length + 1, end):
+        letter = incoming_byte(port, index)
+        flags = -1 if flags < 0 or letter & ~LOWER_CASE_BIT == _EXTENDED else _with_letter(flags, letter)
+    if frame_id < 0 or flags < 0 or length == 0 or (length > 8 and not flags & Flag.FD):
+        return False
+    if is_standard and frame_id >= _FIRST_EXTENDED_ID:
+        return False
+    _push(port, frames, now_ns, frame_id, data_start, length, flags)
+    return True
+
+
+def unpack_at_adapter(port: Record, start: int, frames: Record, now_ns: int) -> int:
+    end = start
+    while end < port.incoming_count and port.incoming[end] != CR and port.incoming[end] != LF:
+        end += 1
+    if end == port.incoming_count:
+        return 0
+    if end > start:
+        has_checksum = _has_checksum(port, start, end)
+        holds = has_checksum and _checksum_holds(port, start, end)
+        port.framing[CHECKED] = (holds or port.framing[CHECKED] != 0) if port.framing[STAYS_CHECKED] else has_checksum
+        is_intact = holds or not (has_checksum or port.framing[CHECKED])
+        taken = is_intact and _take_send(port, start, end - _CHECKSUM_CHARACTERS * has_checksum, frames, now_ns)
+        port.garbled += not taken
+        answer_start = port.outgoing_count
+        _emit_text(port, _OK if taken else _BAD_COMMAND if is_intact else _BAD_CHECKSUM)
+        _end_line(port, answer_start, True)
+    return end + 1 - start
+
+
+def pack_at_adapter(frame: Record, port: Record) -> None:
+    if port.framing[CHECKED] and frame.length == 0:  # with no data and no flags, it would crash the vendor's client
+        return
+    start = port.outgoing_count
+    _emit_text(port, _RECEIVED)
+    if port.framing[CHECKED]:  # as a moteus's UART writes it
+        _emit_fields(port, frame, 8, _LOWER_DIGITS, _LOWER_DIGITS)
+    else:
+        _emit_fields(port, frame, 4, _UPPER_DIGITS, _UPPER_DIGITS)
+        for letter, flag in (
+            (_EXTENDED, frame.flags & Flag.EXTENDED),
+            (_SWITCH, frame.flags & Flag.BIT_RATE_SWITCH),
+            (_FD, frame.flags & Flag.FD),
+            (_REMOTE, frame.flags & Flag.REMOTE),
+        ):
+            emit(port, _SPACE)
+            _emit_flag(port, letter, flag)
+        _emit_text(port, _NO_FILTER)
+    _end_line(port, start, True)
+
+
+HOST = framing(unpack_at_host, pack_at_host)
+ADAPTER = framing(unpack_at_adapter, pack_at_adapter)
+
+
+class Fdcanusb(SerialLink):
+    """An fdcanusb or mjcanfd-usb-1x. It keeps its own bit rates; the rig's are used to judge the load."""
+
+    bitrate: Rate = 1_000_000
+    data_bitrate: Rate = 5_000_000
+    baudrate: Rate = 921_600
+    checksum: bool = False  # for a moteus's UART; the USB adapters refuse it
+
+    @property
+    def baud(self) -> int:
+        return self.baudrate
+
+    @property
+    def carries_fd(self) -> bool:
+        return True
+
+    def ends(self, protocol: Ends | None) -> Ends:
+        checked = int(self.checksum)
+        return Ends(HOST, ADAPTER, (0, checked, 0, 0), (checked, 0, 0, 0))
+
+    def wire(self) -> Wire:
+        return self.can_wire(self.bitrate, self.data_bitrate)
+
+    def examine_adapter(self, burst_frames: int) -> Iterator[Finding]:
+        """Old firmware answers OK to a frame that it drops. The same releases do not retransmit."""
+        if not self.channel or self.emulated or self.checksum:
+            return
+        answer, port = b"", self.open()
+        try:
+            os.write(port.descriptor, b"conf get can.automatic_retransmission\n")
+            deadline = time.monotonic() + _ANSWER_S
+            while (
+                not (setting := _SETTING.search(answer))
+                and select.select([port.descriptor], [], [], max(deadline - time.monotonic(), 0))[0]
+                and time.monotonic() < deadline
+            ):
+                answer += os.read(port.descriptor, 4096)
+        except OSError:  # the run or the doctor will report the port
+            return
+        finally:
+            port.close()
+        if setting and setting[1] == b"0":
+            found = (
+                "its adapter does not retransmit, and firmware of that age drops frames when several drives share it"
+            )
+            fix = "Flash fdcanusb 0.1-20250919 or later, and set can.automatic_retransmission to 1."
+            yield Finding("problem" if burst_frames > _ONE_DRIVE_FRAMES else "warning", "adapter", found, fix)
+
+    def bottleneck_s(self, message: Message) -> float:
+        return self.uart_time_s(_CHARACTERS_AROUND_DATA + 2 * len(message.data))

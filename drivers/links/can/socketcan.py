@@ -1,0 +1,218 @@
+"""A CAN interface of the Linux kernel.
+
+Linux's `can_frame` and `canfd_frame`, one to a datagram.
+"""
+
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field
+
+from twinrig.config.fields import Integer
+from twinrig.drivers.links.can.layout import (
+    BUS_OFF,
+    BUS_OFF_CLASS,
+    CLASSIC_BYTES,
+    ERROR_BIT,
+    ERROR_FRAMES,
+    EXTENDED_BIT,
+    FD_BYTES,
+    GARBLED,
+    HEADER_BYTES,
+    NOTICE_WORD,
+    OVERFLOW_WORD,
+    REMOTE_BIT,
+    SWITCH_BIT,
+    UNSENT,
+    WAIT_BYTE,
+    WAIT_STEP_NS,
+)
+from twinrig.loop.io.datagram import datagram_framing
+from twinrig.loop.io.frames import NOBODY, Flag, Role, ask_for_stamps, push_frame
+from twinrig.loop.io.stream import add_wait, emit, incoming_byte
+from twinrig.loop.jit.primitives import Record
+from twinrig.sdk.link import Ends, Finding, Link, OpenPort, ServedPort, Source, Wire
+from twinrig.util.errors import Blocked
+
+_RECEIVE_BUFFER_BYTES = 2**22  # the kernel grants as much of it as net.core.rmem_max allows
+_INTERFACES = Path("/sys/class/net")
+_IS_UP = 0x1
+_USUAL_DATA_BITRATE = 5_000_000
+_USUAL_QUEUE_FRAMES = 10
+_CAN_HARDWARE_TYPE = 280
+
+
+def _noticed(port: Record, start: int, counter: int) -> int:
+    place = start + HEADER_BYTES + 2 * counter
+    return incoming_byte(port, place) | incoming_byte(port, place + 1) << 8
+
+
+def _take_notice(port: Record, start: int) -> None:
+    unsent = _noticed(port, start, UNSENT)
+    port.unsent += unsent
+    port.sent = max(port.sent - unsent, 0)  # they were counted as sent when the bridge took them
+    port.garbled += _noticed(port, start, GARBLED)
+    port.error_frames += _noticed(port, start, ERROR_FRAMES)
+    port.bus_off += _noticed(port, start, BUS_OFF)
+
+
+def unpack_record(port: Record, start: int, frames: Record, now_ns: int) -> int:
+    size: int = port.incoming_count - start
+    if size not in (CLASSIC_BYTES, FD_BYTES) or incoming_byte(port, start + 4) > size - HEADER_BYTES:
+        port.garbled += 1
+        return size
+    word = 0
+    for index in range(4):
+        word |= incoming_byte(port, start + index) << (8 * index)
+    if word == NOTICE_WORD:
+        _take_notice(port, start)
+        return size
+    if word == OVERFLOW_WORD:
+        port.overflow += _noticed(port, start, 0) * port.is_running
+        return size
+    if word & ERROR_BIT:
+        port.error_frames += 1
+        port.bus_off += word & BUS_OFF_CLASS != 0
+        return size
+    frame_id = word & (ERROR_BIT - 1)
+    if (frame_id >> 11 and not word & EXTENDED_BIT) or (size == FD_BYTES and word & REMOTE_BIT):
+        port.garbled += 1
+        return size
+    length = 0 if word & REMOTE_BIT else incoming_byte(port, start + 4)
+    frame = push_frame(frames, now_ns, frame_id, length, Role.OTHER, NOBODY)
+    frame.flags = Flag.EXTENDED * (word & EXTENDED_BIT != 0) + Flag.REMOTE * (word & REMOTE_BIT != 0)
+    add_wait(frame, incoming_byte(port, start + WAIT_BYTE) * WAIT_STEP_NS)
+    if size == FD_BYTES:
+        frame.flags += Flag.FD + Flag.BIT_RATE_SWITCH * (incoming_byte(port, start + 5) & SWITCH_BIT)
+    for index in range(length):
+        frame.data[index] = port.incoming[start + HEADER_BYTES + index]
+    return size
+
+
+def pack_record(frame: Record, port: Record) -> None:
+    word = frame.id + EXTENDED_BIT * (frame.flags & Flag.EXTENDED != 0) + REMOTE_BIT * (frame.flags & Flag.REMOTE != 0)
+    for index in range(4):
+        emit(port, (word >> (8 * index)) & 0xFF)
+    emit(port, frame.length)
+    emit(port, SWITCH_BIT if frame.flags & Flag.BIT_RATE_SWITCH else 0)
+    emit(port, 0)
+    emit(port, 0)
+    for index in range((FD_BYTES if frame.flags & Flag.FD else CLASSIC_BYTES) - HEADER_BYTES):
+        emit(port, frame.data[index] if index < frame.length else 0)
+
+
+RECORDS = datagram_framing(unpack_record, pack_record)
+
+
+class CanLink(Link):
+    """A link whose descriptor carries the kernel's CAN records."""
+
+    bitrate: Annotated[Integer, Field(gt=0)] = 1_000_000
+    data_bitrate: Annotated[Integer, Field(gt=0)] | None = None
+    fd: bool = False
+
+    datagrams = True
+
+    @property
+    def carries_fd(self) -> bool:
+        return self.fd or self.data_bitrate is not None
+
+    def ends(self, protocol: Ends | None) -> Ends:
+        return Ends(RECORDS, RECORDS)
+
+    def wire(self) -> Wire:
+        return self.can_wire(self.bitrate, self.data_bitrate)
+
+
+class SocketCan(CanLink):
+    """A CAN interface of the Linux kernel. Its bit rate is set with `ip link`; the rig's is used to judge the load."""
+
+    txqueuelen: Annotated[Integer, Field(gt=0)] = _USUAL_QUEUE_FRAMES  # of an emulated interface; a real one's is read
+
+    serves_on_channel = True
+
+    _fd_timing: str = ""
+
+    @property
+    def emulated_queue_length(self) -> int:
+        return 0 if self.channel else self.txqueuelen
+
+    def with_fd_timing(self, timing: str) -> Self:
+        timed = self.model_copy()
+        timed._fd_timing = timing
+        return timed
+
+    def examine_adapter(self, burst_frames: int) -> Iterator[Finding]:
+        if self.channel and interface_source(self.channel) != "hardware":  # a virtual interface has no queue
+            return
+        length = int((_INTERFACES / self.channel / "tx_queue_len").read_text()) if self.channel else self.txqueuelen
+        if length < burst_frames:
+            found = f"its transmit queue holds {length} frames, and one tick may write {burst_frames}"
+            command = f"sudo ip link set {self.channel or 'INTERFACE'} txqueuelen {2 * burst_frames}"
+            lead = (
+                "Run"
+                if self.channel
+                else f"Write `txqueuelen: {2 * burst_frames}` under the link, and on the bench run"
+            )
+            yield Finding("problem", "transmit queue", found, f"{lead}: {command}")
+
+    def open(self) -> OpenPort:
+        import can
+
+        interface = _INTERFACES / str(self.channel)
+        if not interface.exists():
+            raise Blocked(f"there is no network interface {self.channel}. Plug the adapter in, and see `ip link`.")
+        if int((interface / "type").read_text()) != _CAN_HARDWARE_TYPE:
+            raise Blocked(f"{self.channel} is not a CAN interface. Correct `channel`; `ip link` lists them.")
+        if not int((interface / "flags").read_text(), 16) & _IS_UP:
+            raise Blocked(f"{self.channel} is down. Run: {self._bring_up}")
+        if self.carries_fd and int((interface / "mtu").read_text()) < FD_BYTES:
+            raise Blocked(
+                f"{self.channel} is not set up for CAN FD. Run: sudo ip link set {self.channel} down; {self._bring_up}"
+            )
+        try:
+            bus = can.Bus(interface="socketcan", channel=self.channel, fd=self.carries_fd, ignore_config=True)
+        except (OSError, can.CanError) as error:
+            raise Blocked(f"{self.channel} cannot be opened as CAN ({error}). Correct `channel`.") from error
+        bus.socket.setblocking(False)  # type: ignore[attr-defined]
+        bus.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER_BYTES)  # type: ignore[attr-defined]
+        ask_for_stamps(bus.fileno())
+        return OpenPort(bus.fileno(), interface_source(str(self.channel)), bus.shutdown)
+
+    def serve(self) -> ServedPort:
+        """On the rig's own channel, if that is a virtual one."""
+        if not self.channel:
+            return _stamping(self.serve_in_process())
+        port = self.open()
+        if port.source == "hardware":
+            port.close()
+            raise Blocked(f"{self.channel} is a real bus, where an emulator would answer for real drives. Use a vcan.")
+        return ServedPort(port.descriptor, port.close, self.channel)
+
+    @property
+    def _bring_up(self) -> str:
+        if interface_source(str(self.channel)) != "hardware":
+            settings = f"mtu {FD_BYTES} up" if self.carries_fd else "up"
+        else:
+            settings = f"up type can bitrate {self.bitrate}"
+            if self.carries_fd:
+                data_bitrate = self.data_bitrate or (_USUAL_DATA_BITRATE if self._fd_timing else self.bitrate)
+                settings += f" dbitrate {data_bitrate} {self._fd_timing}".rstrip() + " fd on"
+            settings += " restart-ms 100"  # or after a bus-off no frame would get through, not even a stop
+        return f"sudo ip link set {self.channel} {settings}"
+
+
+def _stamping(pair: ServedPort) -> ServedPort:
+    """A socket pair that stands in for an interface gives the kernel's stamps too."""
+    assert pair.host_end
+    host = pair.host_end()
+    for descriptor in (pair.descriptor, host.descriptor):
+        ask_for_stamps(descriptor)
+    host.close()
+    return pair
+
+
+def interface_source(name: str) -> Source:
+    return "hardware" if (_INTERFACES / name / "device").exists() else "emulated"

@@ -1,0 +1,50 @@
+"""A moteus's keys in a rig file."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from twinrig.config.fields import Angle, Integer, Temperature, Unit
+from twinrig.drivers.moteus.protocol import BROADCAST_NODE, REGISTER_MAP_VERSION
+from twinrig.sdk.driver import Driver, Firmware
+from twinrig.util.errors import Problem
+
+Node = Annotated[Integer, Field(ge=1, lt=BROADCAST_NODE)]
+SERIAL_NUMBER = "[0-9A-Fa-f]{1,24}"
+
+
+class MoteusFirmware(Firmware):
+    node: Node | None = None
+    serial_number: Annotated[str, Field(pattern=f"^{SERIAL_NUMBER}$")] | None = None
+    version: Annotated[str, Field(pattern=r"^\d\d?\.\d\d?\.\d\d?$")] = "1.1.0"
+    register_map: Annotated[Integer, Field(ge=0, le=255)] = REGISTER_MAP_VERSION
+    position_bounds: tuple[Angle, Angle] = (-math.inf, math.inf)  # at the drive's shaft
+    torque_constant: Annotated[float, Unit("N*m/A", above=0)] = 0.04
+    board_temperature: Temperature = 24.0
+    calibrated: bool = True
+
+    factory_settings = {"watchdog": "100 ms", "calibrated": "false", "position_bounds": ["-0.01 turn", "0.01 turn"]}
+
+
+class MoteusKeys(Driver):
+    node: Node = 1
+    prefix: Annotated[Integer, Field(ge=0, lt=2**13)] = 0
+    host_node: Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)] = 0
+    bit_rate_switch: bool = True
+    kp: Annotated[float, Unit("N*m/rad", above=0)] | None = None  # at the output shaft; set for the run
+    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = None
+    on_timeout: Literal["coast", "damp"] = "coast"
+
+    firmware_keys = MoteusFirmware
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if (self.kp is None) != (self.kd is None):
+            raise Problem("is missing. Give both kp and kd, or neither.", "kp" if self.kp is None else "kd")
+        for key, gain, most in (("kp", self.kp, self.limits.kp), ("kd", self.kd, self.limits.kd)):
+            if gain and most and gain > most:
+                raise Problem(f"is {gain:g}, above its limit of {most:g}. Lower it, or raise limits.{key}.", key)
+        if self.host_node == self.node:
+            raise Problem("is the drive's own node. Leave it out, for 0.", "host_node")
+        return self

@@ -1,0 +1,120 @@
+"""A VESC's keys in a rig file."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from twinrig.config.fields import Integer, Temperature, Time, Unit
+from twinrig.config.units import parse_quantity
+from twinrig.drivers.vesc import codec
+from twinrig.drivers.vesc.client import Dialogue
+from twinrig.drivers.vesc.protocol import BROADCAST_NODE
+from twinrig.loop.axis import LIMIT_ROUNDING
+from twinrig.sdk.driver import Driver, Firmware
+from twinrig.sdk.link import Link
+from twinrig.util.errors import Problem
+
+Node = Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)]
+Current = Annotated[float, Unit("A", above=0)]
+UUID = "[0-9A-Fa-f]{1,24}"
+USUAL_STATUS_HZ = 50.0
+FACTORY_SPEED_LAG_S = 2000 / 30000  # the speed tracker's kp over its ki
+_SLOWEST_FEEDBACK_HZ = 10.0  # a fault clears itself after 500 ms
+
+
+class VescFirmware(Firmware):
+    node: Node | None = None
+    serial_number: Annotated[str, Field(pattern=f"^{UUID}$")] | None = None
+    version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d\d$")] = "6.06"
+    motor_current: Current | None = None
+    status_rate: Annotated[float, Unit("Hz", at_least=0)] | None = None  # 0 Hz is how a new drive comes
+    fet_temperature: Temperature = 24.0
+    s_pid_min_erpm: Annotated[float, Unit("", at_least=0)] = 0.0  # a new drive has 900
+    s_pid_ramp_erpms_s: Annotated[float, Unit("", at_least=0)] = 0.0  # no ramp; a new drive has 25000
+    speed_lag: Time | None = None
+    speed_loop_lags: bool = False  # whether the speed loop uses the tracker, as on a new drive, or the fast estimate
+    sensor: Literal["encoder", "sensorless"] = "encoder"
+    shuts_down: bool = False  # whether it is set to turn off when idle
+
+    factory_settings = {
+        **{"watchdog": "1 s", "status_rate": "0 Hz", "s_pid_min_erpm": "900", "s_pid_ramp_erpms_s": "25000"},
+        **{
+            "speed_lag": f"{FACTORY_SPEED_LAG_S} s",
+            "speed_loop_lags": "true",
+            "sensor": "sensorless",
+            "shuts_down": "true",
+        },
+    }
+
+
+class VescKeys(Driver):
+    pole_pairs: Annotated[Integer, Field(ge=1, le=127)]
+    torque_constant: Annotated[float, Unit("N*m/A", above=0)]
+    motor_current: Current | None = None  # the drive's Motor Current Max
+    speed_lag: Time = FACTORY_SPEED_LAG_S
+    sensorless_below: Annotated[float, Unit("rad/s", at_least=0)] = 0.0  # its open-loop speed, at the output
+    node: Node | None = None
+    host_id: Node | None = None  # on CAN: where tunnelled replies are sent
+    status_rate: Annotated[float, Unit("Hz", at_least=_SLOWEST_FEEDBACK_HZ)] | None = None  # on CAN: as in the drive
+
+    announces_reboot = True
+    firmware_keys = VescFirmware
+    status_period_s = 2 * codec.SLOW_POLL_S
+    watchdog_latches = False
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if self.feedback_rate < _SLOWEST_FEEDBACK_HZ:
+            raise Problem("must be at least 10 Hz, since a VESC forgets a fault after 500 ms.", "feedback_rate")
+        if self.node is not None and self.host_id == self.node:
+            raise Problem("is the drive's own `node`. Choose an id that nothing on the bus has.", "host_id")
+        if self.motor_current and self.limit_a > self.motor_current * (1 + 1e-9):
+            needed = f"takes {self.limit_a:.4g} A, more than the drive's motor_current of {self.motor_current:g} A"
+            raise Problem(f"{needed}. Lower it.", "limits", "torque")
+        if self.sensorless_below and not self.truth and math.isfinite(self.limits.position[0]):
+            fix = "Give the axis a `truth` sensor, or delete it."
+            raise Problem(
+                f"cannot be kept, since a sensorless drive loses count at low speed. {fix}", "limits", "position"
+            )
+        return self
+
+    @classmethod
+    def upgrade_stored(cls, keys: dict[str, Any]) -> None:
+        """Release 0.1 needed no `motor_current` on CAN, took any for another controller, and allowed a load."""
+        for key in ("brake", "park"):
+            (keys.get("stop") or {}).pop(key, None)
+        if "motor_current" not in keys or (keys.get("node") is None and keys.get("role", "driven") != "driven"):
+            torque_nm = parse_quantity(keys["limits"]["torque"]).to("N*m") / float(keys.get("gear_ratio", 1))
+            keys["motor_current"] = f"{torque_nm / parse_quantity(keys['torque_constant']).to('N*m/A')!r} A"
+
+    @property
+    def dialogue(self) -> Dialogue:
+        """Pieces of a reply do not name their sender, so each drive answers to a host id of its own."""
+        usual = ((self.node or 0) + 128) % BROADCAST_NODE
+        return Dialogue(self.node, usual if self.host_id is None else self.host_id)
+
+    @property
+    def limit_a(self) -> float:
+        return self.limits.torque / self.gear_ratio / self.torque_constant
+
+    @property
+    def status_hz(self) -> float:
+        return self.status_rate or USUAL_STATUS_HZ
+
+    def check_link(self, link: Link) -> None:
+        is_can = link.carries == "can"
+        if is_can and self.node is None:
+            raise Problem("is missing. On CAN, give the drive's VESC ID.", "node")
+        for key in () if is_can else ("node", "host_id", "status_rate"):
+            if getattr(self, key) is not None:
+                raise Problem(f"has no use on a {link.interface} link. Delete it.", key)
+        if self.motor_current is None and self.role != "observed":
+            raise Problem(
+                "is missing. Give the drive's Motor Current Max, such as 60 A, so that no run can raise it.",
+                "motor_current",
+            )
+        if not is_can and self.role != "driven" and self.limit_a * LIMIT_ROUNDING < (self.motor_current or 0):
+            cause = "must be the torque limit's current: on a UART, another controller's speed commands would get less"
+            fix = f"Write {self.limit_a:.4g} A, and make that the Motor Current Max of a real drive."
+            raise Problem(f"{cause}. {fix}", "motor_current")

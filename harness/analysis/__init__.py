@@ -1,0 +1,1 @@
+"""Finished runs: their verdicts, summaries, comparisons and exports."""

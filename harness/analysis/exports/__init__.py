@@ -1,0 +1,1 @@
+"""Exports of a run's signals and frames."""

@@ -1,0 +1,37 @@
+"""Exports a run in the format that the file's suffix names."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from twinrig.analysis.exports.can_log import write_bus_log
+from twinrig.analysis.exports.mcap_file import write_mcap
+from twinrig.analysis.exports.mdf_file import write_mf4
+from twinrig.analysis.exports.tables import write_csv, write_parquet
+from twinrig.analysis.run import Run
+from twinrig.util.atomic import drafting
+from twinrig.util.errors import FileError
+
+_TABLES = {".csv": write_csv, ".parquet": write_parquet}
+_EXTRAS = {".mcap": (write_mcap, "mcap"), ".mf4": (write_mf4, "asammdf")}  # each is named after its suffix
+BUS_LOGS = (".blf", ".asc", ".log")
+
+
+def export_run(run: Run, target: Path, frames: bool = False) -> int:
+    """Returns the number of rows or frames. Signals are those of the running ticks. Raises FileError."""
+    suffix = target.suffix.lower()
+    if suffix not in (*_TABLES, *_EXTRAS, *BUS_LOGS):
+        raise FileError(
+            f"--to {target}: the suffix chooses the format. End the name with .csv, .parquet, .mcap or .mf4 for "
+            "signals, or with .blf, .asc or .log (candump) for CAN frames."
+        )
+    if suffix in _EXTRAS:
+        if frames:
+            raise FileError(f"--to {target}: holds signals only. Frames go to .blf, .asc, .log, .csv or .parquet.")
+        if not find_spec(module := _EXTRAS[suffix][1]):
+            raise FileError(f"--to {target}: needs {module}. Install it: pip install 'twinrig[{suffix[1:]}]'")
+        if not run.signals.rows:
+            raise FileError(f"{run.path}: has no signals, since it was {run.verdict} before its first tick.")
+    with drafting(target) as draft:
+        if suffix in _TABLES:
+            return _TABLES[suffix](run, draft, frames)
+        return _EXTRAS[suffix][0](run, draft) if suffix in _EXTRAS else write_bus_log(run, draft)

@@ -1,0 +1,70 @@
+"""A run's signals as MCAP: `wheel.sent.torque` is the field `torque` of JSON messages on the topic `/wheel/sent`."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinrig.analysis.exports.tables import describe, started_s
+from twinrig.analysis.run import Run
+from twinrig.record.streams import column_values
+
+_BATCH_ROWS = 4096
+
+
+def write_mcap(run: Run, path: Path) -> int:
+    from mcap.writer import Writer
+
+    signals = run.signals
+    topics: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in signals:
+        owner, _, field = name.rpartition(".")
+        topics["/" + (owner.replace(".", "/") or "run")][field] = name
+    origin_ns, sequence = round(started_s(run) * 1e6) * 1000, 0
+    with path.open("wb") as file:
+        writer = Writer(file)
+        writer.start(library="twinrig")
+        writer.add_metadata("twinrig", describe(run))
+        channels = []
+        for topic, fields in topics.items():
+            units = {field: signals.units[name] for field, name in fields.items()}
+            properties = {field: {"type": "number", "description": unit} for field, unit in units.items()}
+            schema = json.dumps({"type": "object", "properties": properties}).encode()
+            schema_id = writer.register_schema("twinrig" + topic.replace("/", "."), "jsonschema", schema)
+            metadata = {"source": run.source} | {f"unit.{field}": unit for field, unit in units.items()}
+            channels.append(writer.register_channel(topic, "json", schema_id, metadata))
+        for rows in _few_rows_at_a_time(run):
+            times_ns = origin_ns + np.round(column_values(rows, "tick.rig_time") * 1e9).astype(np.int64)
+            texts = [_messages(rows, fields) for fields in topics.values()]
+            for time_ns, *messages in zip(times_ns.tolist(), *texts, strict=True):
+                for channel, message in zip(channels, messages, strict=True):
+                    writer.add_message(channel, time_ns, message, time_ns, sequence)
+                sequence += 1
+        writer.finish()  # type: ignore[no-untyped-call]
+    return signals.rows
+
+
+def _few_rows_at_a_time(run: Run) -> Iterator[Any]:
+    for piece in run.signal_pieces():
+        yield from (piece.slice(first, _BATCH_ROWS) for first in range(0, piece.num_rows, _BATCH_ROWS))
+
+
+def _messages(rows: Any, fields: Mapping[str, str]) -> list[bytes]:
+    members = [_members(json.dumps(field), column_values(rows, name)) for field, name in fields.items()]
+    return [f"{{{''.join(row)[1:]}}}".encode() for row in zip(*members, strict=True)]
+
+
+def _members(key: str, values: NDArray[np.float64]) -> list[str]:
+    """Each has a comma before it, and a NaN has none. Most signals repeat their values, which are spelt once."""
+    bits, places = np.unique(values.view(np.int64), return_inverse=True)
+    texts = ["" if value != value else f",{key}:{_number(value)}" for value in bits.view(np.float64).tolist()]
+    return [texts[place] for place in places.tolist()]
+
+
+def _number(value: float) -> str:
+    """JSON has no word for infinity, but its readers take 1e999 for it."""
+    return repr(value).replace("inf", "1e999")

@@ -1,0 +1,71 @@
+"""A run's signals or frames as CSV or Parquet.
+
+What every export says about the run that it came from.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from twinrig.analysis.run import Run
+from twinrig.formats.csv_writer import heading_of, provenance_columns, write_sheet
+
+FORMAT = 1
+
+_FRAME_TIMES = ("time", "rig_time", "delay", "content_age", "policy_time", "stamp")
+
+
+def describe(run: Run) -> dict[str, str]:
+    facts = {key: run.result[key] for key in ("source", "verdict", "scenario", "rig", "seed")}
+    facts |= {"format": FORMAT, "run": run.path.name, "started": run.record.plan["started"]}
+    return {key: str(value) for key, value in facts.items()}
+
+
+def started_s(run: Run) -> float:
+    """As Unix time; 0 for a folder that is cut off before it says."""
+    started = run.record.plan["started"]
+    return datetime.fromisoformat(started).timestamp() if started else 0.0
+
+
+def write_csv(run: Run, path: Path, frames: bool) -> int:
+    """Each piece is written as a sheet of its own, and joined on."""
+    (pieces, units), rows = _pieces(run, frames), 0
+    with path.open("wb") as file, tempfile.NamedTemporaryFile() as sheet:
+        for piece in pieces:
+            columns = [(heading_of(name, units.get(name)), piece[name]) for name in piece.column_names]
+            provenance = dict(provenance_columns(piece.num_rows, run.source, run.record.plan["started"]))
+            if rows and "started" in provenance:
+                provenance["started"] = pa.nulls(piece.num_rows, pa.string())
+            write_sheet(Path(sheet.name), [*columns, *provenance.items()])
+            with Path(sheet.name).open("rb") as written:
+                if rows:
+                    written.readline()  # its headings
+                shutil.copyfileobj(written, file)
+            rows += piece.num_rows
+    return rows
+
+
+def write_parquet(run: Run, path: Path, frames: bool) -> int:
+    import pyarrow.parquet
+
+    (pieces, units), rows, writer = _pieces(run, frames), 0, None
+    with ExitStack() as stack:
+        for piece in pieces:
+            fields = [f.with_metadata({"unit": units[f.name]}) if f.name in units else f for f in piece.schema]
+            schema = pa.schema([*fields, pa.field("source", pa.string())], metadata=describe(run))
+            writer = writer or stack.enter_context(pyarrow.parquet.ParquetWriter(path, schema))
+            writer.write_table(pa.table([*piece.columns, pa.repeat(run.source, piece.num_rows)], schema=schema))
+            rows += piece.num_rows
+    return rows
+
+
+def _pieces(run: Run, frames: bool) -> tuple[Iterator[Any], dict[str, str]]:
+    if frames:
+        return run.frame_pieces(), dict.fromkeys(_FRAME_TIMES, "s")
+    return run.signal_pieces(), run.signals.units

@@ -1,0 +1,170 @@
+"""Takes a scenario's measurements from the recorded rows, and holds them against their limits."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from twinrig.analysis.judge.temporal import EPSILON_S, Timeline, Values, rising_edges
+from twinrig.analysis.judge.values import describe_unknown, extremes_of, is_vacuous, values_of
+from twinrig.config.expressions import parse_condition, parse_value
+from twinrig.record.reader import Record
+from twinrig.schema.measurement import unit_of_result
+
+_RISE_LEVELS = (0.1, 0.9)
+
+
+class _NotTaken(Exception):
+    """The message says why."""
+
+
+class _Taking:
+    """One measurement, over a window that has rows."""
+
+    def __init__(self, record: Record, planned: Mapping[str, Any]) -> None:
+        self._record, self._planned, self._timeline = record, planned, Timeline.of(record)
+        self._times, self._rows = self._timeline.times, self._timeline.rows(planned["between_s"])
+        if not len(self._rows):
+            raise _NotTaken("its window has no data")
+
+    def value(self) -> float:
+        if (at_s := self._planned["at_s"]) is None:
+            row = self._event(self._planned["when"], self._rows[0])
+        elif (row := self._timeline.row_at(at_s)) < 0 or not self._timeline.covers((at_s, at_s)):
+            raise _NotTaken(f"the run has no data at {at_s:.4g} s")
+        return float(self._values(row, row)[0])
+
+    def time_from(self) -> float:
+        first = self._event(self._planned["expression"], self._rows[0])
+        return self._elapsed_s(self._times[first], self._event(self._planned["to"], first))
+
+    def rise_time(self) -> float:
+        progress, times = self._progress(), self._times[self._rows]
+        if progress[0] > _RISE_LEVELS[0]:
+            raise _NotTaken("it is past 10 % of the step when its window opens")
+        crossings_s = []
+        for level in _RISE_LEVELS:
+            if not (progress >= level).any():
+                raise _NotTaken(f"it never gets {100 * level:g} % of the way to its target")
+            after = int(np.argmax(progress >= level))
+            around = slice(max(after - 1, 0), after + 1)
+            crossings_s.append(float(np.interp(level, progress[around], times[around])))
+        return crossings_s[1] - crossings_s[0]
+
+    def settling_time(self) -> float:
+        if (band := self._planned["band"]) is None:
+            band = self._planned["band_of_step"] * abs(self._step()[1])
+        outside = np.any([np.abs(self._window(sign) - self._planned["target"]) > band for sign in (-1, 1)], axis=0)
+        if outside[-max(len(outside) // 10, 1) :].any():  # or a signal that is just passing through would count
+            raise _NotTaken("it has not settled for the last tenth of its window")
+        if not outside.any():
+            return 0.0
+        return self._elapsed_s((self._planned["between_s"] or [0.0])[0], self._rows[outside][-1] + 1)
+
+    def overshoot(self) -> float:
+        initial, size = self._step()
+        return max(float(((self._window(1 if size > 0 else -1) - initial) / size).max()) - 1, 0.0)
+
+    def rms(self) -> float:
+        return float(np.sqrt(np.mean(self._each_tick() ** 2)))
+
+    def mean(self) -> float:
+        return float(self._each_tick().mean())
+
+    def lowest(self) -> float:
+        return float(self._window(-1).min())
+
+    def highest(self) -> float:
+        return float(self._window(1).max())
+
+    def percentile(self) -> float:
+        return float(np.quantile(self._each_tick(), self._planned["rank"]))
+
+    def _elapsed_s(self, start_s: float, row: int) -> float:
+        """To the nanosecond, so that 0.8 s less 0.7 s is within a limit of 100 ms."""
+        return round(float(self._times[row] - start_s), 9)
+
+    def _event(self, condition: str, first: int) -> int:
+        """The first row of the window, from `first` on, in which the condition turns true."""
+        parsed = parse_condition(condition, self._record.running.units)
+        margins = extremes_of(self._record, parsed, 1, is_condition=True).values
+        edges = first + np.flatnonzero(rising_edges(margins)[first : self._rows[-1] + 1])
+        searched = slice(max(first - 1, 0), edges[0] if len(edges) else self._rows[-1] + 1)
+        if (unknown := np.isnan(margins[searched])).any():
+            raise _NotTaken(describe_unknown(self._times[searched][unknown]))
+        if not len(edges):
+            raise _NotTaken(f"`{condition}` never turns true")
+        return int(edges[0])
+
+    def _values(self, first: int, last: int, sign: int = 0) -> Values:
+        """Return each tick's newest sample, or with `sign` +1 its greatest and with -1 its least."""
+        record, expression = self._record, parse_value(self._planned["expression"], self._record.running.units)
+        values = (
+            extremes_of(record, expression, sign, is_condition=False).values if sign else values_of(record, expression)
+        )
+        values = values[first : last + 1]
+        if (unknown := ~np.isfinite(values)).any():
+            raise _NotTaken(describe_unknown(self._times[first : last + 1][unknown]))
+        return values
+
+    def _window(self, sign: int = 0) -> Values:
+        if not self._timeline.covers(self._planned["between_s"]):
+            raise _NotTaken("the run ended before its window did")
+        return self._values(self._rows[0], self._rows[-1], sign)
+
+    def _each_tick(self) -> Values:
+        """A value stands through the missed ticks that follow it, so that statistics are weighted by time."""
+        ticks = self._timeline.ticks()
+        spans = np.diff(ticks, append=ticks[-1] + 1)[self._rows]
+        if between_s := self._planned["between_s"]:
+            left_s = between_s[1] - self._times[self._rows[-1]] + EPSILON_S
+            spans[-1] = min(spans[-1], int(left_s / self._timeline.period_s) + 1)
+        return np.repeat(self._window(), spans)
+
+    def _step(self) -> tuple[float, float]:
+        """Return the value before the step, and the step's size with its sign."""
+        initial = self._window()[0] if self._planned["initial"] is None else self._planned["initial"]
+        if initial == self._planned["target"]:
+            raise _NotTaken("it starts at its target, so there is no step")
+        return initial, self._planned["target"] - initial
+
+    def _progress(self) -> Values:
+        """0 before the step and 1 at its target, whichever way it goes."""
+        initial, size = self._step()
+        return (self._window() - initial) / size
+
+
+_KINDS: dict[str, Callable[[_Taking], float]] = {
+    "value": _Taking.value,
+    "time_from": _Taking.time_from,
+    "rise_time": _Taking.rise_time,
+    "settling_time": _Taking.settling_time,
+    "overshoot": _Taking.overshoot,
+    "rms": _Taking.rms,
+    "mean": _Taking.mean,
+    "lowest": _Taking.lowest,
+    "highest": _Taking.highest,
+    "percentile": _Taking.percentile,
+}
+
+
+def take_measurement(record: Record, planned: Mapping[str, Any]) -> dict[str, Any]:
+    """`passed` and `margin` are None for one that was taken and has no limits."""
+    kind, low, high = planned["kind"], planned["min"], planned["max"]
+    parse = parse_condition if kind == "time_from" else parse_value
+    expression = parse(planned["expression"], record.running.units)
+    result = {key: given for key, given in planned.items() if given is not None} | {
+        "value": None,
+        "unit": unit_of_result(kind, expression.unit),
+        "passed": None,
+        "broken": False,
+        "margin": None,
+        "vacuous": is_vacuous(record, expression),
+    }
+    try:
+        result["value"] = value = _KINDS[kind](_Taking(record, planned))
+    except _NotTaken as reason:
+        return result | {"passed": False, "missing": str(reason)}
+    if margins := ([] if low is None else [value - low]) + ([] if high is None else [high - value]):
+        result |= {"margin": min(margins), "passed": min(margins) >= 0, "broken": min(margins) < 0}
+    return result

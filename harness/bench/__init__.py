@@ -1,1 +1,0 @@
-"""Assembles a run and carries it out: the engine, its supervisor, arming, locks and the doctor."""

@@ -1,1 +1,0 @@
-"""Wires a scenario and a rig into a program."""

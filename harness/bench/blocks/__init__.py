@@ -1,1 +1,0 @@
-"""The harness's own blocks, which stand around the drivers, faults and models."""

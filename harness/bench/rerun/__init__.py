@@ -1,1 +1,0 @@
-"""Running a test again: as it was, against its recording, with milder faults, or without each fault."""

@@ -1,0 +1,1 @@
+"""Calibrating a twin to recordings, validating it, and tracking its parameters."""

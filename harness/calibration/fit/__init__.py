@@ -1,0 +1,1 @@
+"""Estimating a twin's parameters and their uncertainty."""

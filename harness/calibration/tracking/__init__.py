@@ -1,0 +1,1 @@
+"""Tracking a twin's parameters over time."""

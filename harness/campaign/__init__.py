@@ -1,0 +1,1 @@
+"""Nightly campaigns: many tests on many rigs, unattended."""

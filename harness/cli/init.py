@@ -1,0 +1,188 @@
+"""`init`.
+
+Files that run a project's campaign every night: for systemd, GitHub Actions or GitLab CI.
+"""
+
+import getpass
+import os
+import re
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from twinrig.cli.output import Json, present
+from twinrig.util.errors import FileError
+
+STARTER = Path(__file__).with_name("starter")
+GITLAB_JOB = "ci/twinrig-nightly.gitlab-ci.yml"
+_FOLDER_VARIABLES = ("TWINRIG_STATE", "TWINRIG_CACHE")
+_OTHER_VARIABLES = ("PATH", "TWINRIG_LABGRID_CLIENT", "LG_COORDINATOR", "LG_PROXY", "LG_USERNAME", "LG_HOSTNAME")
+_BARE_WORD = re.compile(r"[\w./=-]+", re.ASCII)
+# Line ends, other controls, bytes that are not UTF-8, and what GitHub fills in before the shell sees any quotes.
+_UNQUOTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]|\$\{\{")
+
+_CAMPAIGN = "nightly.campaign.yaml"
+_NEXT_STEPS = """Try:
+  pytest                                    # against the simulated axis
+  pytest --rig bench.rig.yaml --as emulated # against an emulated ODrive, in real time
+  twinrig doctor bench.rig.yaml             # once the file describes your bench
+  twinrig nightly nightly.campaign.yaml     # every test with every seed, and a summary
+  twinrig init --template systemd           # or github, or gitlab: to run that every night"""
+
+
+@dataclass(frozen=True)
+class Template:
+    files: dict[str, str]  # where each goes, and what it is made from
+    next_steps: str
+
+
+TEMPLATES = {
+    "systemd": Template(
+        {"ci/twinrig-nightly.service": "systemd.service", "ci/twinrig-nightly.timer": "systemd.timer"},
+        "Read them, and then, in the project's folder:\n"
+        "  sudo cp ci/twinrig-nightly.service ci/twinrig-nightly.timer /etc/systemd/system/\n"
+        "  sudo systemctl enable --now twinrig-nightly.timer",
+    ),
+    "github": Template(
+        {".github/workflows/twinrig-nightly.yml": "github.yml"},
+        "Read it, and commit it at the repository's root. Give the bench's runner the label twinrig-bench.",
+    ),
+    "gitlab": Template(
+        {GITLAB_JOB: "gitlab.yml"},
+        f"Read it, and see that .gitlab-ci.yml has `include: {GITLAB_JOB}`.\n"
+        "Give the bench's runner the tag twinrig-bench, and add a pipeline schedule.",
+    ),
+}
+
+
+def fill_template(name: str, folder: Path, campaign: str) -> dict[str, str]:
+    """The text of each file. `campaign` is a path from the folder. Raises FileError."""
+    import jinja2
+
+    environment = jinja2.Environment(
+        *("<%", "%>", "<<", ">>"),  # GitHub has a use for braces
+        loader=jinja2.FileSystemLoader(STARTER),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"shell_word": _shell_word, "unit_word": _unit_word, "unit_quoted": _unit_quoted}
+    environment.filters |= {"unit_path": _unit_path, "unit_command": _unit_command}
+    script = Path(sys.executable).with_name("twinrig")
+    facts = {
+        "folder": str(folder.resolve()),
+        "campaign": _not_an_option(campaign),
+        "twinrig": [str(script)] if script.is_file() else [sys.executable, "-m", "twinrig"],
+        "user": _user(),
+        "variables": _variables(),
+    }
+    sources = TEMPLATES[name].files
+    return {target: environment.get_template(f"{source}.template").render(facts) for target, source in sources.items()}
+
+
+def _variables() -> dict[str, str]:
+    found = {name: value for name in (*_FOLDER_VARIABLES, *_OTHER_VARIABLES) if (value := os.environ.get(name))}
+    return found | {name: os.path.abspath(found[name]) for name in _FOLDER_VARIABLES if name in found}
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return str(os.getuid())
+
+
+def _not_an_option(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
+
+
+def _quotable(text: str) -> str:
+    if found := _UNQUOTABLE.search(text):
+        raise FileError(f"{text!a}: has {found[0]!a} in it, which cannot be quoted in such a file. Rename it.")
+    return text
+
+
+def _shell_word(text: str) -> str:
+    return shlex.quote(_quotable(text))
+
+
+def _unit_quoted(text: str) -> str:
+    """systemd expands % even between quotes."""
+    if _BARE_WORD.fullmatch(text):
+        return text
+    return '"' + _quotable(text).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
+
+
+def _unit_word(text: str) -> str:
+    """In a command's arguments it expands $ too."""
+    return _unit_quoted(text.replace("$", "$$"))
+
+
+def _unit_command(words: Sequence[str]) -> str:
+    """It refuses a program with quotes or a backslash in its path, but takes that as an argument."""
+    through = ["/usr/bin/env"] if re.search(r"""["'\\$]""", words[0]) else []
+    return " ".join(map(_unit_word, [*through, *words]))
+
+
+def _unit_path(path: str) -> str:
+    """Quotes would be taken as part of it. A space at its end would be dropped, and a backslash join the next line."""
+    return _quotable(path).replace("%", "%%") + "/" * path.endswith((" ", "\\"))
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(help="Where the project goes.")] = Path(),
+    template: Annotated[
+        Literal["systemd", "github", "gitlab"] | None,
+        typer.Option(help="Add files that run the campaign every night, to a new project or to one that is there."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Start a project: a scenario with a policy of its own, a rig, a test and a campaign. No file is overwritten."""
+    needed = {path.name.removesuffix(".txt"): path.read_text(encoding="utf-8") for path in STARTER.glob("*.txt")}
+    optional, advice, instead = {_CAMPAIGN: needed.pop(_CAMPAIGN)}, _NEXT_STEPS, "Give another folder."
+    if template:
+        campaign, advice = _campaign_in(folder)
+        if os.path.isdir(folder) and any(not path.name.startswith(".") for path in folder.glob("*")):
+            needed = {}
+        needed |= fill_template(template, folder, campaign)
+        optional = {} if (folder / campaign).exists() else optional
+        optional |= {".gitlab-ci.yml": f"include: {GITLAB_JOB}\n"} if template == "gitlab" else {}
+        advice, instead = f"{TEMPLATES[template].next_steps}{advice}", "To have it anew, move it away."
+    if existing := sorted(str(folder / name) for name in needed if os.path.lexists(folder / name)):
+        raise FileError(f"{', '.join(existing)}: already there, so nothing was written. {instead}")
+    missing = {name: text for name, text in optional.items() if not os.path.lexists(folder / name)}
+    written, kept = _write(folder, needed | missing), [str(folder / name) for name in optional if name not in missing]
+    lines = [
+        *(f"wrote {name}" for name in written),
+        *(f"kept {name}, which was already there" for name in kept),
+        advice,
+    ]
+    present(as_json, {"written": written, "kept": kept}, "\n".join(lines))
+
+
+def _campaign_in(folder: Path) -> tuple[str, str]:
+    """The name of the project's campaign, or else of the starter's; and a warning if its rigs stand in."""
+    from twinrig.campaign.schema import load_campaign
+
+    found = sorted(folder.glob("*.campaign.yaml"), key=lambda path: (path.name != _CAMPAIGN, path.name))
+    name = found[0].name if found else _CAMPAIGN
+    entries = load_campaign(found[0] if found else STARTER / f"{_CAMPAIGN}.txt").keys.rigs
+    warning = f"\nIt requires hardware, so delete `as` from the rigs of {name} once they describe your bench."
+    return name, warning * any(one.form for one in entries)
+
+
+def _write(folder: Path, texts: Mapping[str, str]) -> list[str]:
+    try:
+        for name in texts:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            with (folder / name).open("x", encoding="utf-8") as file:
+                file.write(text)
+    except OSError as error:
+        raise FileError(f"{error.filename or folder}: cannot be written: {error.strerror}.") from error
+    return sorted(str(folder / name) for name in texts)

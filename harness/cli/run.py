@@ -1,0 +1,137 @@
+"""`run` and `demo`."""
+
+import fnmatch
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from twinrig.cli.live_view import LiveView
+from twinrig.cli.output import Json, compile_progress, present, say, show_json, show_text, status_line
+from twinrig.cli.terminal import live_lines
+from twinrig.config.registry import shipped
+from twinrig.runner.options import HELP, Options, parse_labels, prepare_cases
+from twinrig.util.errors import FileError
+from twinrig.util.reason_codes import ReasonCode
+
+if TYPE_CHECKING:
+    from twinrig.analysis.run import Run
+    from twinrig.graph.build import Assembly
+
+NO_RIG_GIVEN = "No --rig was given, so this is the shipped rig `sim`: one simulated axis, `wheel`."
+RigOption = Annotated[str | None, typer.Option("--rig", help=HELP["rig"], metavar="RIG")]
+FormOption = Annotated[str | None, typer.Option("--as", help=HELP["as"], metavar="FORM")]
+SetOption = Annotated[list[str] | None, typer.Option("--set", help=HELP["set"], metavar="KEY=VALUE")]
+_DEMO_RIG = "emulated-odrive"
+_TOO_BUSY = (
+    "\nThis computer did not keep real time, so that run is invalid. "
+    f"`twinrig doctor {_DEMO_RIG}` measures its timing.\n"
+    "The demo goes on in virtual time (--as lockstep), and reports that run.\n"
+)
+
+
+def run(
+    scenarios: Annotated[list[str], typer.Argument(help="Scenario files or shipped names.", metavar="SCENARIO...")],
+    rig: RigOption = None,
+    form: FormOption = None,
+    arm: Annotated[bool, typer.Option("--arm", help=HELP["arm"])] = False,
+    seed: Annotated[int | None, typer.Option(help=HELP["seed"], metavar="N")] = None,
+    changes: SetOption = None,
+    label: Annotated[list[str] | None, typer.Option(help=HELP["label"], metavar="KEY=VALUE")] = None,
+    runs: Annotated[Path, typer.Option(help=HELP["runs"], metavar="DIR")] = Path("runs"),
+    require: Annotated[str | None, typer.Option(help=HELP["require"], metavar="SOURCE")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help=HELP["wait"])] = False,
+    control: Annotated[bool, typer.Option("--control", help=HELP["control"])] = False,
+    as_json: Json = False,
+) -> int:
+    """Run scenarios on a rig. Exits with 0 pass, 1 fail, 2 bad file, 3 invalid, 4 blocked or 5 aborted."""
+    options = Options(rig, form, arm, seed, changes or [], parse_labels(label or []), runs, require, wait, control)
+    finished = _run_all(scenarios, options)
+    if as_json:
+        show_json([one.result for one in finished])
+    return max(one.verdict.exit_code for one in finished)
+
+
+def demo(
+    name: Annotated[str, typer.Argument(help="A shipped scenario, or `release`.")] = "lossy-link",
+    out: Annotated[Path, typer.Option(help="Where the run and its report go.", metavar="DIR")] = Path("twinrig-demo"),
+    as_json: Json = False,
+) -> int:
+    """Drive an emulated motor controller through faults, and write a report. `demo release` rehearses a release."""
+    if name == "release":
+        return _demo_release(out, as_json)
+    from twinrig.report.run_page import write_report
+
+    say(f"Running {name} on {_DEMO_RIG}: an emulated ODrive behind a serial CAN adapter, on a pseudo-terminal.")
+    (finished,) = _run_all([name], Options(_DEMO_RIG, runs=out / "runs"))
+    late_run = str(finished.path) if ReasonCode.TIMING_BUDGET_EXCEEDED in finished.reason_codes else None
+    if late_run:
+        say(_TOO_BUSY)
+        labels = {"in place of the late run": finished.path.name}
+        (finished,) = _run_all([name], Options(_DEMO_RIG, "lockstep", labels=labels, runs=out / "runs"))
+    page = write_report([finished], out.absolute() / "report.html")
+    present(as_json, {**finished.result, "report": str(page), "late_run": late_run}, f"Report: {page}")
+    return finished.verdict.exit_code
+
+
+def _demo_release(out: Path, as_json: bool) -> int:
+    from twinrig.cli.release_demo import Stopped, walk_release
+
+    try:
+        found = walk_release(out)
+    except Stopped as stop:
+        present(as_json, {"error": str(stop)}, f"\n{stop}")
+        return stop.code
+    text = f"\nA verified rehearsal ({found['source']}), which releases nothing."
+    present(as_json, found, f"{text}\nBundle: {found['bundle']}\nKey:    {found['key']}\nReport: {found['report']}")
+    return 0
+
+
+def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
+    """Every file is checked and compiled before the first run begins."""
+    from twinrig.analysis.summary import summarise
+    from twinrig.runner.compilation import compile_run
+    from twinrig.runner.executors.scheduling import HOW_TO_GET_PRIORITY
+    from twinrig.tools.replay.ablation import negative_control
+
+    assemblies, errors = [], []
+    for scenario in (name for given in scenarios for name in fnmatch.filter(shipped("scenario"), given) or [given]):
+        try:
+            assemblies += prepare_cases(scenario, options)
+        except FileError as error:
+            errors.append(str(error))
+    if errors:
+        raise FileError("\n".join(dict.fromkeys(errors)))
+    if options.rig is None:
+        say(NO_RIG_GIVEN)
+    with compile_progress() as progress:
+        for assembly in assemblies:
+            compile_run(assembly, progress)
+    finished: list[Run] = []
+    for assembly in assemblies:
+        one, was_interrupted = run_one(assembly, options)
+        if options.control and not was_interrupted:
+            with status_line() as update:
+                one = negative_control(assembly, one, update)
+        finished.append(one)
+        show_text(summarise(one.result))
+        if was_interrupted or ReasonCode.OPERATOR_STOP in one.reason_codes:
+            break
+    if left := [assembly.scenario.title for assembly in assemblies[len(finished) :]]:
+        say(f"Not run: {', '.join(left)}")
+    if any(event["realtime_priority"] is False for one in finished for event in one.record.events_of("launched")):
+        say(f"Without real-time priority, ticks can be late by milliseconds. {HOW_TO_GET_PRIORITY}")
+    return finished
+
+
+def run_one(assembly: "Assembly", options: Options) -> tuple["Run", bool]:
+    from twinrig.runner.session import Session
+    from twinrig.util.signals import describe_interruption
+
+    session = Session(assembly, options)
+    with live_lines(LiveView(session, options.wait).lines):
+        try:
+            session.start()
+            return session.wait(), False
+        except KeyboardInterrupt as interruption:
+            return session.abort(describe_interruption(interruption), ReasonCode.INTERRUPTED), True

@@ -1,0 +1,1 @@
+"""Reading configuration: YAML, units, expressions, plug-ins and the user's Python files."""

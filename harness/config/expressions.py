@@ -1,0 +1,214 @@
+"""Parses a condition on signals, checks its units, and turns it into the evaluator's program. Nothing is `eval`ed."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from twinrig.config.document import suggest
+from twinrig.config.units import NO_DIMENSION, NUMBER, UNIT_NAME, Dimension, dimension_of, parse_quantity
+from twinrig.loop.axis import State
+from twinrig.loop.evaluator import Op
+from twinrig.util.errors import Problem
+
+MAX_NESTING = 20  # three operands can wait at each level, and the evaluator's stack holds 64
+MAX_CHARACTERS = 2000
+_COMPARISONS = {"<=": Op.AT_MOST, "<": Op.BELOW, ">=": Op.AT_LEAST, ">": Op.ABOVE, "==": Op.EQUAL, "!=": Op.UNEQUAL}
+_FUNCTIONS = {"abs": Op.ABS, "sqrt": Op.SQRT, "min": Op.MIN, "max": Op.MAX}
+_CONSTANTS = {state.name.lower(): float(state) for state in State}
+_RESERVED = "|".join(["and", "or", "not", "time", *_FUNCTIONS.keys() - {"min"}])
+_FACTOR = rf"(?!(?:{_RESERVED})\b)(?>{UNIT_NAME})(?![\w.(])(?:\^-?\d|[²³])?"
+_TOKEN = re.compile(
+    rf"\s*(?:(?P<hex>0[xX][0-9a-fA-F]+)|(?P<quantity>{NUMBER}(?:\s*/?{_FACTOR}(?:[*/·]{_FACTOR})*)?)"
+    r"|(?P<name>[A-Za-z_]\w*(?:\.\w+)*)|(?P<symbol><=|>=|==|!=|\S))"
+)
+# In max(a, 0,5) there are two kinds of comma, so one may be a decimal.
+_DECIMAL_COMMA = re.compile(r"[(,]\s*-?\d+,\d[^(),]*,\s|,\s+-?\d+,\d")
+_COMMA_IN_NUMBER = re.compile(r"(?<![\w.])\d+,\d+")
+_LOOKALIKES = str.maketrans({"≤": "<=", "≥": ">=", "≠": "!=", "\N{MINUS SIGN}": "-"})
+
+
+@dataclass(frozen=True)
+class Expression:
+    text: str
+    code: tuple[tuple[Op, float], ...]  # a SIGNAL's operand is its place in `signals`
+    signals: tuple[str, ...]
+    unit: str  # of its value or its margin; empty if it has none, or mixes several
+
+
+@dataclass(frozen=True)
+class _Term:
+    dimension: Dimension | None  # None for a condition whose parts have different units
+    is_condition: bool = False
+
+
+def names_in(text: str) -> set[str]:
+    return {token["name"] for token in _TOKEN.finditer(text) if token["name"]}
+
+
+def parse_condition(text: str, units: Mapping[str, str]) -> Expression:
+    """`units` has every signal that may be named."""
+    expression, is_condition = _Parser(text, units).parse()
+    if not is_condition:
+        raise Problem(f"is a number, not a condition. Compare it with something, as in {text} <= ...")
+    if not expression.signals:
+        raise Problem("names no signal, so its result is known beforehand. Name one, such as wheel.velocity.")
+    return expression
+
+
+def parse_value(text: str, units: Mapping[str, str]) -> Expression:
+    expression, is_condition = _Parser(text, units).parse()
+    if is_condition:
+        raise Problem("is a condition, but a number is needed here.")
+    return expression
+
+
+class _Parser:
+    """Recursive descent, with Python's precedence. Code is emitted in postfix order as it goes."""
+
+    def __init__(self, text: str, units: Mapping[str, str]) -> None:
+        if len(text) > MAX_CHARACTERS:
+            raise Problem(f"is longer than {MAX_CHARACTERS} characters. Split it.")
+        if _DECIMAL_COMMA.search(text):
+            raise Problem("seems to have a decimal comma. Use a point, or put a space after each comma.")
+        self._text, self._units = text, units
+        found = _TOKEN.finditer(text.translate(_LOOKALIKES))
+        self._tokens = [(str(token.lastgroup), token[str(token.lastgroup)]) for token in found]
+        self._code: list[tuple[Op, float]] = []
+        self._signals: list[str] = []
+        self._nesting = 0
+
+    def parse(self) -> tuple[Expression, bool]:
+        term = self._either()
+        if self._tokens:
+            raise self._unexpected()
+        unit = str(term.dimension or "")
+        return Expression(self._text, tuple(self._code), tuple(self._signals), unit), term.is_condition
+
+    def _take(self, *wanted: str) -> str | None:
+        return self._tokens.pop(0)[1] if self._tokens and self._tokens[0][1] in wanted else None
+
+    def _unexpected(self) -> Problem:
+        if not self._tokens:
+            return Problem("ends too early. Check its brackets, and quote it if it holds a comma.")
+        found = self._tokens[0][1]
+        fixes = {"=": " Write == to compare.", "&": " Write `and`.", "|": " Write `or`.", ",": " Use a decimal point."}
+        return Problem(f"has {found!r} where it does not belong.{fixes.get(found, ' Check it against the manual.')}")
+
+    def _nested(self, rule: Callable[[], _Term]) -> _Term:
+        self._nesting += 1
+        if self._nesting > MAX_NESTING or self._waiting_operands() > 3 * MAX_NESTING - 4:
+            raise Problem(f"nests more than {MAX_NESTING} deep. Split it.")
+        term = rule()
+        self._nesting -= 1
+        return term
+
+    def _waiting_operands(self) -> int:
+        return sum((op <= Op.SIGNAL) - (op >= Op.ADD) for op, _ in self._code)
+
+    def _logical(self, word: str, op: Op, operand: Callable[[], _Term]) -> _Term:
+        left = operand()
+        while self._take(word):
+            right = operand()
+            if not (left.is_condition and right.is_condition):
+                raise Problem(f"uses `{word}` on a number. Put a comparison on each side of it.")
+            self._code.append((op, 0.0))
+            left = _Term(left.dimension if left.dimension == right.dimension else None, True)
+        return left
+
+    def _either(self) -> _Term:
+        return self._logical("or", Op.OR, lambda: self._logical("and", Op.AND, self._negation))
+
+    def _negation(self) -> _Term:
+        if not self._take("not"):
+            return self._comparison()
+        term = self._nested(self._negation)
+        if not term.is_condition:
+            raise Problem("uses `not` on a number. Follow it with a comparison.")
+        self._code.append((Op.NOT, 0.0))
+        return term
+
+    def _comparison(self) -> _Term:
+        left = self._sum()
+        middle: list[tuple[Op, float]] = []
+        while symbol := self._take(*_COMPARISONS):
+            self._code += middle  # a < b < c means a < b and b < c
+            start = len(self._code)
+            right = self._sum()
+            dimension = self._same_dimension(_Term(left.dimension) if middle else left, right, "compares")
+            operand = self._code[start:]
+            self._code += [(_COMPARISONS[symbol], 0.0), *([(Op.AND, 0.0)] if middle else [])]
+            left, middle = _Term(dimension, True), operand
+        return left
+
+    def _sum(self) -> _Term:
+        left = self._product()
+        while symbol := self._take("+", "-"):
+            left = _Term(self._same_dimension(left, self._product(), "adds or subtracts"))
+            self._code.append((Op.ADD if symbol == "+" else Op.SUBTRACT, 0.0))
+        return left
+
+    def _product(self) -> _Term:
+        left = self._signed()
+        while symbol := self._take("*", "/"):
+            left = _Term(self._number(left) * self._number(self._signed()) ** (1 if symbol == "*" else -1))
+            self._code.append((Op.MULTIPLY if symbol == "*" else Op.DIVIDE, 0.0))
+        return left
+
+    def _signed(self) -> _Term:
+        if not (sign := self._take("-", "+")):
+            return self._atom()
+        term = _Term(self._number(self._nested(self._signed)))
+        self._code += [(Op.NEGATE, 0.0)] if sign == "-" else []
+        return term
+
+    def _atom(self) -> _Term:
+        if self._take("("):
+            return self._closed(self._nested(self._either))
+        if not self._tokens or self._tokens[0][0] == "symbol":
+            raise self._unexpected()
+        kind, word = self._tokens.pop(0)
+        if kind != "name":
+            quantity = parse_quantity(int(word, 16) if kind == "hex" else word)
+            self._code.append((Op.CONSTANT, quantity.value))
+            return _Term(quantity.dimension)
+        if self._take("("):
+            return self._closed(self._nested(lambda: self._call(word)))
+        if word in _CONSTANTS:
+            self._code.append((Op.CONSTANT, _CONSTANTS[word]))
+            return _Term(NO_DIMENSION)
+        if word not in self._units:
+            raise Problem(f"names {word}, which is not a signal. {suggest(word, self._units)}")
+        self._signals += [word] if word not in self._signals else []
+        self._code.append((Op.SIGNAL, self._signals.index(word)))
+        return _Term(dimension_of(self._units[word]))
+
+    def _call(self, name: str) -> _Term:
+        if name not in _FUNCTIONS:
+            raise Problem(f"calls {name}(), which is not a function here. {suggest(name, _FUNCTIONS)}")
+        op, term = _FUNCTIONS[name], _Term(self._number(self._either()))
+        if op < Op.ADD:
+            self._code.append((op, 0.0))
+            return _Term(self._number(term) ** 0.5) if op == Op.SQRT else term
+        while self._take(","):
+            self._same_dimension(term, self._either(), f"takes the {name} of")
+            self._code.append((op, 0.0))
+        return term
+
+    def _closed(self, term: _Term) -> _Term:
+        if not self._take(")"):
+            raise self._unexpected()
+        return term
+
+    def _number(self, term: _Term) -> Dimension:
+        if term.is_condition or term.dimension is None:
+            raise Problem("calculates with a condition. Join conditions with `and`, `or` and `not`.")
+        return term.dimension
+
+    def _same_dimension(self, left: _Term, right: _Term, verb: str) -> Dimension:
+        first, second = self._number(left), self._number(right)
+        if first != second:
+            if NO_DIMENSION in (first, second) and (cut := _COMMA_IN_NUMBER.search(self._text)):
+                raise Problem(f"seems to have a decimal comma, in {cut[0]}. Use a point.")
+            sides = " and ".join(str(side) or "a bare number" for side in (first, second))
+            raise Problem(f"{verb} {sides}. Give both sides the same kind of unit.")
+        return first

@@ -1,0 +1,130 @@
+"""The base of every schema, and the types of their values.
+
+The `version` key of scenario and rig files.
+"""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainValidator,
+    WithJsonSchema,
+)
+from pydantic_core import core_schema
+
+from twinrig.config.units import Quantity, check_number_length, parse_quantity, parse_unit
+from twinrig.config.yaml_tree import locate
+from twinrig.util.errors import Problem
+
+
+class Keys(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=False)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Marks a float as a quantity, as in `Annotated[float, Unit("rad/s", at_least=0)]`. Bounds are in SI."""
+
+    unit: str
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+
+    def read(self, given: Any) -> float:
+        quantity = parse_quantity(given)
+        value = quantity.to(self.unit)
+        if self.at_least == 0 and self.at_most == 1 and not self.unit and 1 < value <= 100 and "%" not in quantity.text:
+            raise Problem(f"is {quantity.text}; it must be from 0 to 1. Write {value:g} % or {value / 100:g}.")
+        for bound, words, broken in (
+            (self.at_least, "at least", value < (self.at_least or 0)),
+            (self.above, "more than", value <= (self.above or 0)),
+            (self.at_most, "at most", value > (self.at_most or 0)),
+        ):
+            if bound is not None and broken:
+                size, unit = (100 * bound, "%") if "%" in quantity.text else (bound / self._factor, self.unit)
+                raise Problem(f"is {quantity.text}; it must be {words} " + f"{size:.10g} {unit}".rstrip() + ".")
+        return value
+
+    @property
+    def _factor(self) -> float:
+        return parse_unit(self.unit)[0]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(self.read)
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        if self.unit:
+            return {"type": "string", "description": f"A number with a unit that converts to {self.unit}"}
+        return {"type": ["number", "string"], "description": "A bare number or a percentage"}
+
+
+def _read_integer(given: Any) -> Any:
+    if isinstance(given, str):
+        check_number_length(given)
+    if isinstance(given, str) and re.fullmatch(r"0[xX][0-9a-fA-F]+", given):
+        return int(given, 16)
+    if isinstance(given, str) and re.fullmatch(r"0\d+", given):
+        raise Problem(f"is {given}, which some tools read as octal. Write it without the leading zero.")
+    return given
+
+
+def _check_identifier(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise Problem(f"is {name!r}; it becomes part of signal names, so use letters, digits and _ only.")
+    return name
+
+
+def _check_label(name: str) -> str:
+    if not name.strip() or any(unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") for letter in name):
+        raise Problem("must be one line of text.")
+    return name
+
+
+def check_si_unit(unit: Any) -> str:
+    text = "" if unit in (None, "1") else str(unit)
+    factor, dimension = parse_unit(text)
+    if abs(factor - 1) > 1e-12:
+        raise Problem(f"is in {unit}, but signals are SI. Declare it in {dimension}.")
+    return text
+
+
+def _existing_file(given: Any) -> Path:
+    if not isinstance(given, str):
+        raise Problem("must be a file's path.")
+    path = locate(given)
+    if not path.is_file():
+        raise Problem(f"is {given}, but there is no file {path}. Paths are relative to the file that names them.")
+    return path
+
+
+Integer = Annotated[int, BeforeValidator(_read_integer)]
+Identifier = Annotated[str, AfterValidator(_check_identifier)]
+Label = Annotated[str, AfterValidator(_check_label)]
+ExistingFile = Annotated[Path, PlainValidator(_existing_file), WithJsonSchema({"type": "string"})]
+SiUnit = Annotated[str, PlainValidator(check_si_unit), WithJsonSchema({"type": ["string", "null", "integer"]})]
+AnyQuantity = Annotated[Quantity, PlainValidator(parse_quantity), WithJsonSchema({"type": ["number", "string"]})]
+Number = Annotated[float, Unit("")]
+Fraction = Annotated[float, Unit("", at_least=0, at_most=1)]
+Time = Annotated[float, Unit("s", at_least=0)]
+Duration = Annotated[float, Unit("s", above=0)]
+Angle = Annotated[float, Unit("rad")]
+Speed = Annotated[float, Unit("rad/s", above=0)]
+Torque = Annotated[float, Unit("N*m", at_least=0)]
+Voltage = Annotated[float, Unit("V")]
+Temperature = Annotated[float, Unit("degC")]
+
+
+def _check_version(given: Any) -> int:
+    if str(given) != "1":
+        raise Problem(f"is {given}, but this twinrig reads version 1. Write `version: 1`, or upgrade twinrig.")
+    return 1
+
+
+FileVersion = Annotated[int, PlainValidator(_check_version), WithJsonSchema({"const": 1})]

@@ -1,0 +1,166 @@
+"""Quantities as people write them, turned into SI with radians and degrees Celsius."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from twinrig.util.errors import Problem
+
+# An angle counts as a dimension, so that 10 Hz is never taken for 10 rad/s.
+DAY_S = 86400
+_BASE_UNITS = {"kilogram": "kg", "meter": "m", "second": "s", "ampere": "A", "kelvin": "degC", "radian": "rad"}
+_FAMILIAR = ("rad/s", "rad/s^2", "m/s", "m/s^2", "N*m", "N", "V", "W", "N*m/rad", "N*m*s/rad", "N*m/A", "kg*m^2")
+_SPELLINGS = {
+    "RPM": "rpm",
+    "Rpm": "rpm",
+    "rev": "turn",
+    "revs": "turn",
+    "°": "degree",
+    "%": "percent",
+    "hz": "Hz",
+    "khz": "kHz",
+    "KHz": "kHz",
+    "Nm": "(N*m)",
+    "mNm": "(mN*m)",
+    "kNm": "(kN*m)",
+    "Ncm": "(N*cm)",
+    "Nms": "(N*m*s)",
+    "°C": "K",
+    "degC": "K",
+    "℃": "K",
+    "kph": "(km/h)",
+    "kmh": "(km/h)",
+}
+# As data sheets print them. These are not one name, so they are respelt first.
+_PHRASES = {
+    r"\b([mk]?N)[-.](c?m)\b": r"\1*\2",
+    r"^(k?g)\.?(c?m)(?:\^?2|²)$": r"\1*\2^2",
+    r"^[rU]/min$": "rpm",
+    r"^K[mM]/[hH]$": "km/h",
+    r"^[°º] ?C$": "degC",
+}
+NUMBER = r"(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+UNIT_NAME = r"(?:[°℃%]|[^\W\d_²³])[^\W\d²³]*"
+_QUANTITY = re.compile(rf"([-+]?{NUMBER})\s*(.*)", re.DOTALL)
+_UNIT = re.compile(rf"(?:1?\s*/)?(?>[\s*/()·⋅]*{UNIT_NAME}\)?(?:(?:\^|\*\*)-?\d|[²³])?\)?)+")
+_MINUS_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}", "--")
+_SEPARATED = re.compile(r"[-+]?(?:[\d.]*,|\d+['\N{RIGHT SINGLE QUOTATION MARK} ])\d(?!\s*/)")
+MAX_UNIT_CHARACTERS = 60
+MAX_NUMBER_CHARACTERS = 1000
+
+
+@dataclass(frozen=True)
+class Dimension:
+    exponents: tuple[float, ...] = (0.0,) * len(_BASE_UNITS)
+
+    def __mul__(self, other: "Dimension") -> "Dimension":
+        return Dimension(tuple(mine + theirs for mine, theirs in zip(self.exponents, other.exponents, strict=True)))
+
+    def __pow__(self, power: float) -> "Dimension":
+        return Dimension(tuple(exponent * power for exponent in self.exponents))
+
+    def __str__(self) -> str:
+        if familiar := next((unit for unit in _FAMILIAR if dimension_of(unit) == self), None):
+            return familiar
+        powers = [(symbol, power) for symbol, power in zip(_BASE_UNITS.values(), self.exponents, strict=True) if power]
+        above = "*".join(symbol + (f"^{power:g}" if power != 1 else "") for symbol, power in powers if power > 0)
+        below = "".join(f"/{symbol}" + (f"^{-power:g}" if power != -1 else "") for symbol, power in powers if power < 0)
+        return (above or ("1" if below else "")) + below
+
+
+NO_DIMENSION = Dimension()
+
+
+@dataclass(frozen=True)
+class Quantity:
+    value: float
+    dimension: Dimension
+    text: str
+
+    def to(self, unit: str, *where: str | int) -> float:
+        """The value in SI, provided that it has the unit's dimension."""
+        wanted = dimension_of(unit)
+        if self.dimension == wanted:
+            return self.value
+        if wanted == NO_DIMENSION:
+            raise Problem(f"is {self.text}; it has no dimension. Write a bare number or a percentage.", *where)
+        if self.dimension == NO_DIMENSION:
+            raise Problem(f"is {self.text}; it needs a unit. Write, say, {self.value:g} {unit}.", *where)
+        hint = ""
+        if self.dimension.exponents[:-1] == wanted.exponents[:-1]:
+            hint = " An angle must be named (rad, deg, turn, rpm) where there is one, and only there."
+        raise Problem(
+            f"is {self.text}, which does not convert to {unit}. Write it in {unit} or the like.{hint}", *where
+        )
+
+
+@cache
+def _registry() -> Any:
+    import pint
+
+    from twinrig.loop.jit.cache import cache_folder
+
+    try:
+        return pint.UnitRegistry(cache_folder=cache_folder() / "units")
+    except Exception:  # its cache is unwritable or damaged, which costs only time
+        return pint.UnitRegistry()
+
+
+@cache
+def parse_unit(unit: str) -> tuple[float, Dimension]:
+    """The factor to SI, and the dimension."""
+    if not unit:
+        return 1.0, NO_DIMENSION
+    if unit in ("K", "kelvin", "degF", "°F", "C", "F"):
+        raise Problem(f"has the unit {unit}. Write temperatures, and their differences, in degC.")
+    unknown = Problem(f"has the unit {unit!r}, which is not known. Write units like ms, rad/s, rpm, N*m or kg*m^2.")
+    if len(unit) > MAX_UNIT_CHARACTERS:
+        raise Problem(f"has a unit of over {MAX_UNIT_CHARACTERS} characters. Write units like ms, rad/s or N*m.")
+    for phrase, meant in _PHRASES.items():
+        unit = re.sub(phrase, meant, unit)
+    if not _UNIT.fullmatch(unit):
+        raise unknown
+    spelt = re.sub(UNIT_NAME, lambda name: _SPELLINGS.get(name[0], name[0]), unit).replace("⋅", "*")
+    try:
+        factor, base = _registry().get_base_units(_registry().parse_units("1" + spelt if spelt[0] == "/" else spelt))
+        exponents = dict((1 * base).unit_items())
+    except Exception as error:  # pint raises many kinds for text that it cannot read
+        raise unknown from error
+    if not factor or not math.isfinite(factor) or set(exponents) - set(_BASE_UNITS):
+        raise unknown
+    return float(factor), Dimension(tuple(float(exponents.get(name, 0)) for name in _BASE_UNITS))
+
+
+def dimension_of(unit: str) -> Dimension:
+    return parse_unit(unit)[1]
+
+
+def parse_quantity(given: Any) -> Quantity:
+    if isinstance(given, Quantity):
+        return given
+    if isinstance(given, bool) or not isinstance(given, str | int | float):
+        raise Problem("is empty. Give it a value." if given is None else "must be one number, with its unit.")
+    text = " ".join(str(given).translate(_MINUS_SIGNS).split())
+    if _SEPARATED.match(text):
+        raise Problem(f"is {text}, which is ambiguous. Use a point for decimals, and no separator for thousands.")
+    parts = _QUANTITY.fullmatch(text)
+    if not parts:
+        raise Problem(f"is {text!r}, which does not start with a number. Write, say, 20 ms.")
+    check_number_length(parts[1])
+    factor, dimension = parse_unit(parts[2])
+    # Rounded, so that 140 ms is the same float as 0.14 s.
+    value = float(f"{float(parts[1]) * factor:.15g}")
+    if not math.isfinite(value):
+        raise Problem(f"is {text}, which is too large.")
+    return Quantity(value, dimension, text)
+
+
+def check_number_length(text: str) -> None:
+    if len(text) > MAX_NUMBER_CHARACTERS:
+        raise Problem(f"is a number of over {MAX_NUMBER_CHARACTERS} characters. Shorten it.")
+
+
+def show(value: float, unit: str) -> str:
+    return f"{value:.4g} {unit}".rstrip()

@@ -1,1 +1,0 @@
-"""The release gate, which answers from records."""

@@ -1,1 +1,0 @@
-"""The transfer ledger: append-only and hash-chained."""

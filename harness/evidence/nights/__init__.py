@@ -1,1 +1,0 @@
-"""What a night leaves to be read, and why it is red."""

@@ -1,1 +1,0 @@
-"""How figures move over nights."""

@@ -1,1 +1,0 @@
-"""Scenario and rig files: YAML, units, schemas and expressions."""

@@ -1,9 +1,0 @@
-"""Keeps the grids of a stored document small."""
-
-import numpy as np
-from numpy.typing import NDArray
-
-
-def shortened(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """To four significant digits."""
-    return np.array([float(f"{value:.4g}") for value in values.flat]).reshape(values.shape)

@@ -1,0 +1,1 @@
+"""File formats that others define: CSV and DBC."""

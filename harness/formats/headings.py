@@ -1,0 +1,135 @@
+"""The name and the unit in a column's heading, and how a name that a user gives finds its column."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from twinrig.config.document import suggest
+from twinrig.config.units import parse_unit
+from twinrig.util.errors import Problem
+
+_SPELLINGS = {
+    **dict.fromkeys(("1/min", "u/min", "r/min", "min-1", "min^-1", "tr/min", "rpm"), "rpm"),
+    **dict.fromkeys(("sec", "secs", "second", "seconds"), "s"),
+    **dict.fromkeys(("msec", "millis"), "ms"),
+    **dict.fromkeys(("usec", "micros"), "us"),
+    **dict.fromkeys(("deg c", "degc", "°c", "celsius"), "degC"),
+    **dict.fromkeys(("n.m", "n-m", "n m", "n*m"), "N*m"),
+    **dict.fromkeys(("volt", "volts"), "V"),
+    **dict.fromkeys(("amps", "arms", "a_rms"), "A"),
+    **dict.fromkeys(("-", "1"), ""),
+}
+_CAPITALS = {unit.upper(): unit for unit in ("s", "ms", "us", "rad", "deg", "mm", "rad/s", "deg/s", "m/s", "mm/s")}
+_CAPITALS |= {"C": "degC", "NM": "N*m", "M": "m", "v": "V"}
+_SUFFIXES = {
+    **{unit: unit for unit in ("ms", "us", "ns", "rad", "deg", "rpm", "mm", "um", "kg", "V", "mV", "A", "mA", "N")},
+    **{unit: unit for unit in ("W", "kW", "Hz", "degC")},
+    **{f"{unit}{per}s": f"{unit}/s" for unit in ("rad", "deg", "m", "mm", "rev") for per in ("_", "_per_", "p")},
+    **{f"{unit}{per}s2": f"{unit}/s^2" for unit in ("rad", "deg", "m") for per in ("_", "_per_", "p")},
+    **{"sec": "s", "seconds": "s", "RPM": "rpm", "rps": "turn/s", "dps": "deg/s", "turns": "turn", "pct": "%"},
+    **{"Nm": "N*m", "N_m": "N*m", "mNm": "mN*m", "km_h": "km/h", "kph": "km/h", "percent": "%", "hz": "Hz"},
+}
+_TIME = r"t|ts|time|times|timestamps?|time.stamp|stamp|date.?time|zeit|zeitstempel|uhrzeit|temps|tiempo|elapsed|clock"
+# These are as often a subscript (omega_m, i_s, phase_a), so they count only after a word that fits.
+_DOUBTFUL_SUFFIXES = {
+    "s": ("s", rf"{_TIME}|age|duration|period|delay|dt"),
+    "m": ("m", "pos|position|distance|reference|ref|length|height|travel|displacement|x|y|z"),
+    "v": ("V", "voltage|volts?|vbus"),
+    "a": ("A", "current|iq|id"),
+    "n": ("N", "force|load|thrust"),
+    "nm": ("N*m", "torque|tau"),
+    "c": ("degC", "temp|temperature"),
+}
+_BRACKETED = re.compile(r"(.*?)[\s_]*(?:\[([^\[\]]*)\]|\(((?:[^()]|\([^()]*\))*)\))", re.DOTALL)
+_APPENDED = re.compile(r"(.+?)(?:\s+in\s+|\s+/\s+|,\s*|(?<=[^/]{4})/(?=[mµu]?s$))(\S+)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str  # as written
+    name: str  # without a unit in brackets
+    unit: str | None = None
+    stem: str = ""  # without a unit as its suffix, if it has one
+
+    @property
+    def is_time(self) -> bool:
+        return bool(re.fullmatch(_TIME, self.stem or self.name, re.IGNORECASE)) and (
+            self.unit is None or not is_unit(self.unit) or self.is_in_seconds
+        )
+
+    @property
+    def is_in_seconds(self) -> bool:
+        """Or in a multiple of them."""
+        return is_unit(self.unit or "") and parse_unit(self.unit or "")[1] == parse_unit("s")[1]
+
+
+def is_unit(text: str) -> bool:
+    try:
+        parse_unit(text)
+    except Problem:
+        return False
+    return True
+
+
+def respell(unit: str) -> str:
+    """As `parse_unit` knows it, if it is one of the spellings that tools use."""
+    unit = unit.strip()
+    return _CAPITALS.get(unit) or _SPELLINGS.get(unit.casefold(), unit)
+
+
+def unit_in(cell: str) -> str | None:
+    """For a row of units under the names."""
+    if (bracketed := _BRACKETED.fullmatch(cell)) and not bracketed[1]:
+        return respell(bracketed[2] or bracketed[3] or "")
+    return respell(cell) if cell and is_unit(respell(cell)) else None
+
+
+def read_heading(text: str, unit_below: str = "") -> Heading:
+    text = " ".join(text.split())
+    text = text[1:] if re.match(r"'[=+\-@]", text) else text  # the mark that kept it from being a formula
+    if unit_below:
+        own, unit = read_heading(text), respell(re.sub(r"^[\[(](.*)[\])]$", r"\1", unit_below))
+        return own if own.unit and not (unit and own.stem) else Heading(text, text, unit, own.stem)
+    if (found := _BRACKETED.fullmatch(text)) and found[1]:
+        unit = respell(found[2] or found[3] or "")
+        is_index = (found[2] or found[3] or "").isdigit()
+        if not is_index and (found[2] is not None or is_unit(unit)):  # round brackets may hold a remark
+            return Heading(text, found[1], unit)
+    if (found := _APPENDED.fullmatch(text)) and not found[2].isdigit() and is_unit(respell(found[2])):
+        return Heading(text, found[1], respell(found[2]))
+    for gap in re.finditer(r"(?<=.)[_ ]", text):
+        stem, suffix = text[: gap.start()], text[gap.end() :]
+        if known := _SUFFIXES.get(suffix) or (len(suffix) > 2 and _SUFFIXES.get(suffix.lower())):
+            return Heading(text, text, known, stem)
+        unit, words = _DOUBTFUL_SUFFIXES.get(suffix.lower(), ("", ""))
+        if unit and re.search(rf"(?:^|[\W_])(?:{words})(?:$|[\W_])", stem, re.IGNORECASE):
+            return Heading(text, text, unit, stem)
+        if suffix.lower() in ("ms", "us", "ns") and re.fullmatch(_TIME, stem, re.IGNORECASE):
+            return Heading(text, text, suffix.lower(), stem)
+    return Heading(text, text)
+
+
+def find_column(headings: Sequence[Heading], name: str, file: object) -> int:
+    """With or without its unit, in any case. The closest reading wins. Raises Problem."""
+    asked = read_heading(name)
+    loose, stem = _loose(asked.text), _loose(asked.stem or asked.name)
+    for matches in (
+        [asked.text == heading.text for heading in headings],
+        [asked.text == heading.name for heading in headings],
+        [loose in (_loose(heading.text), _loose(heading.name)) for heading in headings],
+        [_loose(asked.name) == _loose(own.name) and asked.unit == own.unit for own in headings],
+        [stem == _loose(own.stem or own.name) and asked.unit in (None, own.unit) for own in headings],
+        [_loose(heading.name).endswith(f".{loose}") for heading in headings],  # a signal without its message
+    ):
+        found = [index for index, matched in enumerate(matches) if matched]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            texts = [headings[index].text for index in found]
+            fix = f"Write {' or '.join(texts)}." if len(set(texts)) == len(texts) else "Rename one in the file."
+            raise Problem(f"names the column {name}, of which {file} has {len(found)}. {fix}")
+    raise Problem(f"names the column {name}, which {file} lacks. {suggest(name, {h.name for h in headings})}")
+
+
+def _loose(name: str) -> str:
+    return re.sub(r"[\s_]+", "_", name.casefold())

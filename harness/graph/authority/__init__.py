@@ -1,0 +1,1 @@
+"""The authority monitor and effects in the graph."""

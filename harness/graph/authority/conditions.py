@@ -1,0 +1,126 @@
+"""Wires the expressions that authority and effects read, and knows how old their readback may be.
+
+Works out an expression in the tick, from readback that is fresh enough to count.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from twinrig.config.expressions import Expression, parse_condition, parse_value
+from twinrig.config.fields import Unit
+from twinrig.config.units import dimension_of
+from twinrig.graph.control.components import Connected
+from twinrig.graph.faults import windows
+from twinrig.graph.faults.windows import MAX_SIGNALS, OPERANDS
+from twinrig.loop.block import block, values_of
+from twinrig.loop.evaluator import STACK, evaluate
+from twinrig.loop.jit.primitives import Record, address_of, floats_at, stack_record
+from twinrig.loop.layout import VALUES, Phase
+from twinrig.loop.program import Program
+from twinrig.record.freshness import is_stale
+from twinrig.schema.rig import Rig
+from twinrig.sdk.component import Component
+from twinrig.util.errors import Problem
+
+MAX_AGES = 8
+AGES = tuple(f"age_{index}" for index in range(MAX_AGES))
+
+ZERO = "formulas:zero"
+
+
+@block(reads=[*OPERANDS, *AGES], writes=["value", "age"], parameters=[*AGES, "is_condition"], memories=[VALUES])
+def evaluate_formula(inputs: Record, result: Record, limits: Record, _s: Record, _c: Record, code: Record) -> None:
+    """A condition gives 1 or 0. Either gives NaN if it is not known. `age` is that of the oldest sample."""
+    stack, given = stack_record(STACK), floats_at(address_of(inputs))
+    evaluate(values_of(code), code.count // 2, given, 1, 0, stack)
+    result.value = stack.holds[0] if limits.is_condition and not math.isnan(stack.value[0]) else stack.value[0]
+    result.age = 0.0
+    for index in range(MAX_AGES):
+        age = given[MAX_SIGNALS + index]
+        result.age = max(result.age, age)
+        if not age <= floats_at(address_of(limits))[index]:
+            result.value = math.nan
+
+
+def without_shadow(signals: Mapping[str, str]) -> dict[str, str]:
+    """What may be read on the way to the wire."""
+    return {name: unit for name, unit in signals.items() if not name.startswith("shadow.")}
+
+
+class Formulas:
+    def __init__(
+        self,
+        program: Program,
+        rig: Rig,
+        max_ages_s: Mapping[str, Mapping[str, float]],
+        parts: Sequence[Connected],
+        world: Component | None,
+    ) -> None:
+        self._program, self._rig, self._max_ages_s = program, rig, max_ages_s
+        self._world_reads = [signal for part in parts if part.key == "world" for signal in part.inputs.values()]
+        numbers = {name for part in parts if part.key == "world" for name in part.design.block.parameters}
+        self._parameters = {
+            f"world.{name}": next((note.unit for note in field.metadata if isinstance(note, Unit)), "")
+            for name, field in (type(world).model_fields.items() if world else ())
+            if name in numbers
+        }
+        program.set(ZERO, 0.0)
+        program.add("formulas:time", windows.tell_time, "", {"time": "time"}, phases=Phase.RUNNING)
+
+    @property
+    def units(self) -> dict[str, str]:
+        """Of all that may be named so far: the signals, and the world's parameters."""
+        return self._parameters | without_shadow(self._program.signals) | {"time": "s"}
+
+    def condition(self, text: str, row: str) -> Expression:
+        """Raises Problem. The row is 1, 0, or NaN while it is not known."""
+        return self._wire(parse_condition(text, self.units), row, is_condition=True)
+
+    def value(self, text: str, unit: str, row: str) -> Expression:
+        expression = parse_value(text, self.units)
+        if dimension_of(expression.unit) != dimension_of(unit):
+            found, wanted = (f"in {name}" if name else "a bare number" for name in (expression.unit, unit))
+            raise Problem(f"is {text}, which is {found}; it must be {wanted}.")
+        return self._wire(expression, row, is_condition=False)
+
+    def is_measured(self, expression: Expression) -> bool:
+        return any(name in self._program.signals for name in expression.signals)
+
+    def _wire(self, expression: Expression, row: str, is_condition: bool) -> Expression:
+        program, ages = self._program, self._ages(expression.signals)
+        if len(expression.signals) > windows.MAX_SIGNALS or len(ages) > MAX_AGES:
+            raise Problem(f"names more than {windows.MAX_SIGNALS} signals, or too many devices. Simplify it.")
+        rows = [name if name in program.signals else name.replace(".", ":", 1) for name in expression.signals]
+        reads = dict(itertools.zip_longest(windows.OPERANDS, rows, fillvalue=ZERO))
+        reads |= dict(itertools.zip_longest(AGES, ages, fillvalue=ZERO))
+        limits = dict.fromkeys(AGES, 0.0) | dict(zip(AGES, ages.values(), strict=False))
+        program.add(
+            row,
+            evaluate_formula,
+            reads,
+            {"value": row, "age": f"{row}:age"},
+            limits | {"is_condition": is_condition},
+            [program.values(expression.code)],
+            phases=Phase.RUNNING,
+        )
+        return expression
+
+    def _ages(self, signals: Iterable[str]) -> dict[str, float]:
+        """Each age that bears on the signals, with its limit. A world is as stale as the readback that moves it."""
+        sensors = {name: {"max_age_s": sensor.max_age} for name, sensor in self._rig.sensors.items()}
+        axes = {
+            name: {"max_ages_s": limits, "extras": self._rig.axes[name].blocks().extra_signals}
+            for name, limits in self._max_ages_s.items()
+        }
+        found: dict[str, float] = {}
+
+        def note(age: str) -> float:
+            owner, _, field = age.partition(".")
+            found[age] = self._max_ages_s[owner][field] if owner in axes else sensors[owner]["max_age_s"]
+            return 0.0
+
+        for signal in (signal for signal in signals if signal in self._program.signals):
+            for name in self._world_reads if signal.startswith("world.") else [signal]:
+                is_stale({"axes": axes, "sensors": sensors}, name, note)
+        return found

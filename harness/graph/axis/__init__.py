@@ -1,0 +1,1 @@
+"""The blocks around an axis's driver: commands, feedback, limits and the stop."""

@@ -1,0 +1,195 @@
+"""Assembles a scenario on a rig, with no port opened and nothing compiled."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from twinrig.config.expressions import names_in
+from twinrig.graph.authority.conditions import without_shadow
+from twinrig.graph.control import components
+from twinrig.graph.external.modes import outside_modes
+from twinrig.graph.faults.wiring import PlacedFault, choose_axis, place_faults
+from twinrig.graph.link.restbus import check_load, check_taps, place_buses
+from twinrig.graph.pipeline import Parts, Test, wire_tick
+from twinrig.graph.validation import check_assembly
+from twinrig.loop.layout import TIMING_COLUMNS, Phase, Row
+from twinrig.loop.machine import Machine
+from twinrig.loop.program import RUN_ROWS, Program
+from twinrig.schema.check import Expectation
+from twinrig.schema.rig import Rig
+from twinrig.schema.scenario import Scenario
+from twinrig.sdk.fault import LinkFault, Stage, Surroundings
+from twinrig.util.errors import KeyPath
+
+
+@dataclass(frozen=True)
+class Assembly:
+    scenario: Scenario
+    rig: Rig
+    test: Test
+    program: Program
+    parts: Parts
+
+    @property
+    def period_s(self) -> float:
+        return self.scenario.period_ns / 1e9
+
+    def blinding_fault(self, axis: str) -> tuple[PlacedFault, float] | None:
+        """A command fault that, with those that overlap it, would hold back an axis's polls for too long."""
+        end_s, silences = self.scenario.keys.duration, []
+        for placed in self.test.faults if self.rig.axes[axis].polls_feed_watchdog else ():
+            fault = placed.fault
+            if isinstance(fault, LinkFault) and fault.direction == "command" and axis in placed.axes:
+                window_s = max(min(fault.duration, end_s - fault.start), 0.0)
+                until_s = end_s if fault.when or fault.on_demand or fault.every < end_s else fault.start + window_s
+                silences.append((placed, until_s, fault.silences_s(self.period_s, window_s)))
+        for placed, until_s, _ in silences:
+            total_s = sum(s for other, end, s in silences if other.fault.start < until_s and placed.fault.start < end)
+            if total_s >= self.parts.max_ages_s[axis]["age"] - self.period_s:
+                return placed, total_s
+        return None
+
+    def signals_carrying(self, placed: PlacedFault) -> list[str] | None:
+        """Return the `seen` signals through which a fault on feedback reaches something that reads them.
+
+        Return None for any other fault, and where the reader is a controller outside twinrig.
+        """
+        fault = placed.fault
+        if fault.stage is Stage.SENSOR:
+            altered = [f"{axis}.seen.{getattr(fault, 'signal', 'velocity')}" for axis in placed.axes]
+            return [signal for signal in altered if signal in self._signals_read]
+        if not isinstance(fault, LinkFault) or fault.direction != "feedback" or set(placed.axes) & set(self.parts.left):
+            return None
+        carrying = []
+        for axis in placed.axes:
+            read = [signal for signal in self._signals_read if signal.startswith(f"{axis}.seen.")]
+            # A lost frame can leave a steady value as it was. The value's age then shows the loss.
+            reads_motion = any(signal.endswith((".position", ".velocity")) for signal in read)
+            carrying += [*read, *([f"{axis}.seen.age"] if reads_motion or (read and not fault.message) else [])]
+        return sorted(set(carrying))
+
+    def is_read_by_checks_alone(self, placed: PlacedFault) -> bool:
+        """Whether a fault on feedback reaches checks or measurements, and nothing that could move the rig."""
+        carrying = set(self.signals_carrying(placed) or ())
+        return bool(carrying) and not carrying & self._signals_acted_on
+
+    def unread_faults(self) -> list[str]:
+        """Return the faults on feedback that nothing reads."""
+        return [placed.fault.label for placed in self.test.faults if self.signals_carrying(placed) == []]
+
+    def unread_inputs(self) -> list[str]:
+        """Return the waveforms under `inputs` that neither a block, nor a check, nor the rest of the bus reads."""
+        read = self._signals_read | {signal for part in self.test.components for signal in part.inputs.values()}
+        names = [path[1] for path in self.scenario.components if path[0] == "inputs"]
+        return [name for name in names if f"inputs.{name}" not in read]
+
+    @cached_property
+    def _signals_acted_on(self) -> set[str]:
+        """Those that a block, a formula or the rest of the bus reads. A policy in shadow has no effect on the run."""
+        designs = [part.design for part in self.test.components if part.key != "shadow"]
+        read = {design.connect[field] for design in designs for field in design.reads if field not in design.ignores}
+        taps = [tap.signal for bus in self.scenario.buses for cyclic in bus.cyclics for tap in cyclic.taps]
+        return read | {name for text in self.scenario.formulas + taps for name in names_in(text)}
+
+    @cached_property
+    def _signals_read(self) -> set[str]:
+        return self._signals_acted_on | {name for text in judged_expressions(self.scenario) for name in names_in(text)}
+
+    def _scheduled(self) -> Iterator[tuple[KeyPath, float, float]]:
+        """Yield the key, the start and the end of everything that the scenario schedules."""
+        keys = self.scenario.keys
+        yield from ((path, 0.0, part.schedule_ends_s) for path, part in self.scenario.components.items())
+        for number, fault in enumerate(self.scenario.faults):
+            is_timed = not (fault.when or fault.on_demand)
+            key = "start" if fault.start >= keys.duration else "duration"
+            yield ("faults", number, key), fault.start, fault.start + fault.duration if is_timed else 0.0
+        for key, items in keys.judged.items():
+            yield from (((key, number, "between"), *item.between) for number, item in enumerate(items) if item.between)
+        yield from ((("actions", number, "at"), action.at, action.at) for number, action in enumerate(keys.actions))
+
+    def warnings(self) -> Iterator[str]:
+        """What is well-formed, but would make the run invalid."""
+        keys, document = self.scenario.keys, self.scenario.document
+        expects = keys.expect or keys.effects or (keys.authority and keys.authority.expect)
+        if not (keys.checks or expects or any(measurement.has_limits for measurement in keys.measurements)):
+            yield str(document.error((), "has no checks, so a run would be invalid. Add `checks:`."))
+        for path, start_s, end_s in self._scheduled():
+            if start_s >= keys.duration:
+                yield str(document.error(path, "comes after the run's end, so a run would be invalid."))
+            elif keys.duration + 1e-9 < end_s < math.inf:
+                words = f"lasts until {end_s:g} s, and the run ends at {keys.duration:g} s, so a run would be invalid."
+                yield str(document.error(path, f"{words} Shorten it, or raise `duration`."))
+        for placed in (placed for placed in self.test.faults if self.signals_carrying(placed) == []):
+            words = "changes only feedback that nothing reads, so a run would be invalid."
+            yield str(document.error(("faults", placed.number), f"{words} Connect the policy to that `seen` signal."))
+
+
+def assemble(
+    scenario: Scenario,
+    rig: Rig,
+    seed: int | None = None,
+    *,
+    lanes: int = 1,
+    logs: bool = True,
+    recorded_windows: Mapping[str, Sequence[float]] | None = None,
+) -> Assembly:
+    """Raises FileError. `recorded_windows` has, for each fault, the times at which it opened and closed by turns."""
+    document, keys = scenario.document, scenario.keys
+    connected = [components.route(scenario, part) for part in components.connect(scenario, rig)]
+    modes = components.modes_of(scenario, rig, [part for part in connected if part.key not in ("fallback", "shadow")])
+    left = outside_modes(scenario, rig)
+    modes |= left
+    used = _members_named(scenario, rig, connected, modes)
+    expectations: dict[str, list[Expectation]] = {axis: [] for axis in modes}
+    for index, expected in enumerate(keys.expect):
+        with document.locating("expect", index):
+            expectations[choose_axis(expected.axis, modes)].append(expected)
+    buses = place_buses(scenario, rig, modes, left)
+    around, signals = Surroundings(rig, [axis for axis in used if axis in rig.axes], left, buses), None
+    # A fault's condition can be parsed only once the signals are known, and is then wired in with the rest.
+    for _ in range(2 if any(fault.when is not None for fault in scenario.faults) else 1):
+        faults = place_faults(scenario, around, modes, signals)
+        chosen_seed = keys.seed if seed is None else seed
+        test = Test(modes, connected, faults, expectations, chosen_seed, recorded_windows or {}, scenario, buses)
+        program = Program(scenario.period_ns, lanes)
+        program.set(RUN_ROWS[Row.EPISODE], keys.episode + np.arange(lanes))
+        parts, signals = wire_tick(program, rig, used, test, logs=logs), without_shadow(program.signals)
+    for part in connected:
+        with document.locating(*part.path):
+            part.check_inputs(program.signals)
+    for key, items in keys.judged.items():
+        for index, item in enumerate(items):
+            with document.locating(key, index):
+                item.check_signals(TIMING_COLUMNS | program.signals)
+    check_taps(scenario, signals or {})
+    assembly = Assembly(scenario, rig, test, program, parts)
+    check_assembly(assembly)
+    check_load(scenario, rig, buses, used)
+    return assembly
+
+
+def judged_expressions(scenario: Scenario) -> list[str]:
+    return [text for items in scenario.keys.judged.values() for item in items for text in item.expressions]
+
+
+def _members_named(
+    scenario: Scenario, rig: Rig, connected: list[components.Connected], commanded: Collection[str]
+) -> list[str]:
+    texts = [signal for part in connected for signal in part.design.connect.values()]
+    texts += judged_expressions(scenario)
+    texts += [fault.when for fault in scenario.faults if fault.when] + scenario.formulas
+    texts += [tap.signal for bus in scenario.buses for cyclic in bus.cyclics for tap in cyclic.taps]
+    owners = {name.partition(".")[0] for text in texts for name in names_in(text) if "." in name}
+    for name in owners & rig.axes.keys() - set(commanded):
+        if rig.axes[name].role == "served":
+            raise scenario.document.error(("policy",), f"must be external, since the scenario names the served {name}.")
+    return [member for member in rig.members if member in owners or member in commanded]
+
+
+def build_batch(assembly: Assembly) -> Machine:
+    """Already running, and recording nothing."""
+    assembly.program.signals.clear()
+    return assembly.program.build(batch=1, duration_ticks=assembly.scenario.ticks, phase=Phase.RUNNING, start_tick=0)

@@ -1,0 +1,1 @@
+"""Policies, worlds and shadow candidates in the graph."""

@@ -1,0 +1,1 @@
+"""Emulated drives and twins in the graph."""

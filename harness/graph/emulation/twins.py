@@ -1,0 +1,174 @@
+"""Wires an axis's twin: beside the hardware to predict it, or in its place."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from twinrig.config.document import suggest
+from twinrig.config.units import dimension_of
+from twinrig.loop.axis import SENT, Mode
+from twinrig.loop.layout import EVERY_PHASE, Phase
+from twinrig.loop.program import Program, prefixed
+from twinrig.models.plants import prediction
+from twinrig.models.plants.prediction import add_square, span_band
+from twinrig.models.plants.rigid import LOOP_GAINS, Twin
+from twinrig.models.servo import DRIVE_INPUTS, MOTION, servo_torque
+from twinrig.schema.rig import Rig, twin_keys
+from twinrig.sdk.component import Design
+from twinrig.util.errors import Problem
+
+_BAND_DRAWS = 8
+
+
+def checked_design(rig: Rig, name: str) -> Design:
+    """The axis's twin, once it is known to fit between a drive's commands and its readback."""
+    with rig.document.locating("axes", name):
+        if name not in rig.twins:
+            raise Problem("is missing, and `sim` has nothing else to simulate. Give at least its inertia.", "twin")
+    with rig.document.locating("axes", name, "twin"):
+        design = rig.twins[name].design()
+        check_twin(design)
+    return design
+
+
+def check_twin(design: Design) -> None:
+    if design.connect:
+        raise Problem("is given, but a twin is always connected to its own axis. Delete it.", "connect")
+    _check_signals(design)
+    for key in ("delay", "horizon"):
+        if key in design.parameters:
+            raise Problem(f"has a parameter {key}, which twinrig applies to every twin. Rename it.", "kind")
+    if servo_torque.__name__ in design.block.function.__code__.co_names:
+        _check_servo(design)
+
+
+def _check_signals(design: Design) -> None:
+    for field in design.reads:
+        if field not in DRIVE_INPUTS:
+            raise Problem(f"reads {field}, which a drive does not give. {suggest(field, DRIVE_INPUTS)}", "kind")
+    for field, unit in MOTION.items():
+        if field not in design.writes:
+            raise Problem(f'does not write {field}, as every twin must. Add "{field}": "{unit}" to `writes`.', "kind")
+    for verb, declared, units in (("reads", design.reads, DRIVE_INPUTS), ("writes", design.writes, MOTION)):
+        for field, unit in declared.items():
+            if field in units and dimension_of(unit) != dimension_of(units[field]):
+                raise Problem(f'{verb} {field} in {unit or "no unit"}. Declare it as "{units[field]}".', "kind")
+
+
+def _check_servo(design: Design) -> None:
+    """The compiler would report each of these as a missing field, deep in a helper that the user did not write."""
+    for needed, declared, fix in (
+        ([field for field in DRIVE_INPUTS if field != "load_torque"], design.reads, "Declare reads=DRIVE_INPUTS"),
+        (LOOP_GAINS, design.parameters, "Let its parameters inherit from twinrig.models.servo.LoopGains"),
+        (["integral"], design.block.state, "Add it to `state`"),
+    ):
+        if missing := [field for field in needed if field not in declared]:
+            raise Problem(f"calls servo_torque, which needs {', '.join(missing)}. {fix}.", "kind")
+
+
+def drive_gains(rig: Rig, name: str, mode: Mode) -> dict[str, float]:
+    """Return the gains that the rig sets in the drive, to replace the twin's.
+
+    A simulated axis takes them all. A prediction keeps any gain that its twin states or was fitted with.
+    """
+    axis = rig.axes[name]
+    stated = twin_keys(axis.twin or {}, rig.posteriors.get(name)) if axis.link else {}
+    return {gain: value for gain, value in axis.loop_gains(mode).items() if stated.get(gain) is None}
+
+
+def wire_model(
+    program: Program,
+    rig: Rig,
+    name: str,
+    label: str,
+    commands: Mapping[str, str],
+    watchdog_s: float,
+    load_torque: str | None,
+    phases: int = EVERY_PHASE,
+    draw: Mapping[str, float] | None = None,
+) -> None:
+    """One instance of the twin, fed `commands` after its delay. It writes the rows `label.*`."""
+    design = checked_design(rig, name)
+    numbers = {"delay": getattr(rig.twins[name], "delay", 0.0), **design.parameters, **(draw or {})}
+    delay_s = numbers["delay"] + rig.axes[name].velocity_delay_s
+    history = program.values([0.0] * prediction.history_length(delay_s, program.period_ns / 1e9), per_lane=True)
+    felt = prefixed(f"{label}:felt.", DRIVE_INPUTS)
+    felt["load_torque"] = load_torque or program.set(felt["load_torque"], 0.0)
+    program.set(felt["tapers"], rig.axes[name].tapers_torque)
+    timing = {"delay": delay_s, "watchdog_s": watchdog_s}
+    program.add(
+        f"{label}:delay", prediction.await_command, commands, felt, timing, [history], phases=phases, catches_up=True
+    )
+    tables = design.memories(program)
+    program.add(label, design.block, felt, f"{label}.", numbers, tables, phases=phases, catches_up=True)
+
+
+def wire_predictions(program: Program, rig: Rig, name: str, mode: Mode, load_torque: str | None) -> None:
+    """After this tick's readback, from the commands that were sent up to the tick before."""
+    horizon_s = getattr(rig.twins[name], "horizon", Twin.model_fields["horizon"].default)
+    for instance, restart_s in (("twin", math.inf), ("ahead", horizon_s)):
+        label = f"{name}.{instance}"
+        for field, unit in checked_design(rig, name).writes.items():
+            program.signal(f"{label}.{field}", unit)
+        _wire_beside(program, rig, name, label, load_torque, restart_s, drive_gains(rig, name, mode))
+    if name in rig.posteriors:
+        _wire_bands(program, rig, name, load_torque)
+
+
+def _wire_beside(
+    program: Program,
+    rig: Rig,
+    name: str,
+    label: str,
+    load_torque: str | None,
+    restart_s: float = math.inf,
+    draw: Mapping[str, float] | None = None,
+) -> None:
+    sent, watchdog_s = prefixed(f"{name}.sent.", SENT), rig.axes[name].watchdog or math.inf
+    wire_model(program, rig, name, label, sent, watchdog_s, load_torque, Phase.RUNNING, draw)
+    _wire_restart(program, name, label, "restart", restart_s)
+
+
+def _wire_restart(program: Program, name: str, label: str, step: str, restart_s: float) -> None:
+    restarts = {"horizon": restart_s}
+    program.add(f"{label}:{step}", prediction.restart, f"{name}.", f"{label}.", restarts, phases=Phase.RUNNING)
+
+
+def _wire_bands(program: Program, rig: Rig, name: str, load_torque: str | None) -> None:
+    """Each signal is predicted over the horizon that its discrepancy was learnt for. A batch has no data in them."""
+    posterior = rig.posteriors[name]
+    horizons_s = {signal: horizon_s or math.inf for signal, horizon_s in posterior.content["horizons_s"].items()}
+    for signal, side in itertools.product(horizons_s, span_band.writes):
+        program.signal(f"{name}.twin.{signal}_{side}", MOTION[signal], math.nan)
+    if program.lanes > 1:
+        return
+    draws = posterior.representative(max(_BAND_DRAWS, len(posterior.fitted) + 2))
+    for group, horizon_s in enumerate(dict.fromkeys(horizons_s.values())):
+        best, *others = labels = [f"{name}:band{group}.{number}" for number in range(len(draws) + 1)]
+        for label, draw in zip(labels, [None, *draws], strict=True):
+            _wire_beside(program, rig, name, label, load_torque, draw=draw)
+        for signal in (signal for signal, own_s in horizons_s.items() if own_s == horizon_s):
+            _wire_band(
+                program, f"{name}.twin.{signal}_", signal, best, others, posterior.content["discrepancy"][signal]
+            )
+        # After the bands, since a prediction that has already taken up this tick's sample could not miss it.
+        for label in labels if math.isfinite(horizon_s) else ():
+            _wire_restart(program, name, label, "again", horizon_s)
+
+
+def _wire_band(
+    program: Program, prefix: str, signal: str, best: str, others: Sequence[str], discrepancy: Mapping[str, Any]
+) -> None:
+    reads = {"best": f"{best}.{signal}", "before": program.set(f"{best}.zero", 0.0)}
+    for label in others:
+        squares = f"{label}.{signal}_squares"
+        own = reads | {"draw": f"{label}.{signal}"}
+        program.add(squares, add_square, own, {"squares": squares}, phases=Phase.RUNNING)
+        reads["before"] = squares
+    reads |= {"squares": reads["before"], **prefixed(f"{best}.", ("velocity", "torque"))}
+    grid = {"draws": len(others), "noise": discrepancy["noise"], "nodes": len(discrepancy["mean"])}
+    for side in ("low", "high"):
+        grid |= zip((f"velocity_{side}", f"torque_{side}"), discrepancy[side], strict=True)
+    tables = [program.values(discrepancy[part]) for part in ("mean", "sd")]
+    program.add(f"{best}.{signal}_band", span_band, reads, prefix, grid, tables, phases=Phase.RUNNING)

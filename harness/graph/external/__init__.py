@@ -1,0 +1,1 @@
+"""Axes that an external controller commands: observed, served and gateway."""

@@ -1,0 +1,1 @@
+"""The host's end of each link, and the rest-bus simulation."""

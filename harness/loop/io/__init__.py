@@ -1,0 +1,1 @@
+"""Frames, their queues, and the ports that the tick reads and writes."""

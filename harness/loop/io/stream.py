@@ -1,0 +1,222 @@
+"""Moves frames through a descriptor from inside the tick. A link supplies only its framing."""
+
+import errno as error_numbers
+import os
+import termios
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from twinrig.loop.block import Block, block
+from twinrig.loop.io.frames import QUEUE, Fate, frame_at, whole_periods_waited_ns
+from twinrig.loop.jit.primitives import (
+    LibcFunction,
+    Record,
+    address_of,
+    copy_bytes,
+    errno,
+    read,
+    stack_record,
+    tcflush,
+    write,
+)
+from twinrig.loop.layout import Phase
+
+BUFFER_BYTES = 4096
+MAX_PACKED_BYTES = 256  # of one frame
+MAX_FRAMES_PER_TICK = 256
+FAST_PERIOD_S, MAX_UNREAD_NS = 250e-6, 3_000_000
+COUNTERS = ("received", "sent", "garbled", "unsent", "refused", "error_frames", "bus_off", "overflow")
+PORT = np.dtype(
+    [
+        ("incoming", "u1", BUFFER_BYTES),
+        ("outgoing", "u1", BUFFER_BYTES),
+        ("frame_ends", "i8", MAX_FRAMES_PER_TICK),
+        *((name, "i8") for name in ("descriptor", "incoming_count", "outgoing_count", "lost_errno", "congested")),
+        *((name, "i8") for name in COUNTERS),
+        ("framing", "i8", 4),  # the framing's own state
+        ("asks_first", "i8"),  # 0 until it is first in a hurry, and then 1 or -1
+        ("read_at_ns", "i8"),
+        ("is_behind", "i8"),  # 1 if the last tick could not take all that had arrived
+        ("behind_since_ns", "i8"),
+        ("backlog_ns", "i8"),  # the longest that a frame of the run lay unread, in whole periods
+        ("is_realtime", "i8"),  # the kernel's time stamps mean nothing in virtual time
+        ("is_running", "i8"),  # from the second running tick on: what was lost before the run does not count
+        ("kernel_drops", "i8"),
+        ("queue_length", "i8"),  # of an emulated interface: the frames that it takes in one tick. 0 is no limit
+    ]
+)
+_AGAIN, _INTERRUPTED, _NO_BUFFERS = error_numbers.EAGAIN, error_numbers.EINTR, error_numbers.ENOBUFS
+_HUNG_UP = error_numbers.EIO
+_DISCARD_OUTPUT = termios.TCOFLUSH
+_MAX_READS = 256
+_FULL_READ_BYTES = 2048  # a terminal hands over at most 4095 bytes at once, so a long read may have left more
+_LONGEST_WAIT_US = 2**31 - 1
+_ioctl, _isatty, _scheduler_of = LibcFunction("ioctl"), LibcFunction("isatty"), LibcFunction("sched_getscheduler")
+_FIFO, _COUNT_INPUT, _COUNT = os.SCHED_FIFO, termios.FIONREAD, np.dtype([("bytes", "i4")])
+
+# unpack(port, start, frames, now_ns) looks at port.incoming[start : port.incoming_count]. It returns how many bytes
+# it has dealt with, having pushed a frame or counted them as garbled; or 0 if it needs more.
+Unpack = Callable[[Record, int, Record, int], int]
+# pack(frame, port) appends the frame's bytes with `emit`.
+Pack = Callable[[Record, Record], None]
+
+
+@dataclass(frozen=True)
+class Framing:
+    """One end of a link: the two blocks that read and write its port."""
+
+    receive: Block
+    transmit: Block
+
+
+def emit(port: Record, byte: int) -> None:
+    if port.outgoing_count < BUFFER_BYTES:
+        port.outgoing[port.outgoing_count] = byte
+        port.outgoing_count += 1
+
+
+def pack_bytes(frame: Record, port: Record) -> None:
+    """For a serial protocol, whose frames hold all that is on the wire, checksum included."""
+    for index in range(frame.length):
+        emit(port, frame.data[index])
+
+
+def incoming_byte(port: Record, index: int) -> int:
+    return int(np.int64(port.incoming[index]))
+
+
+def _note_failure(port: Record) -> None:
+    code = errno()
+    if code != _AGAIN and code != _INTERRUPTED and code != _NO_BUFFERS:
+        port.lost_errno = code
+
+
+def note_read(port: Record, count: int) -> None:
+    if count < 0:
+        _note_failure(port)
+    elif count == 0:
+        port.lost_errno = _HUNG_UP
+    else:
+        port.incoming_count += count
+
+
+def _can_skip_reading(port: Record, clock: Record) -> bool:
+    """To read an empty terminal is to wait for the kernel's thread that fills it, which has no priority.
+
+    A fast tick or a stop has no time for that, so it asks first, and lets bytes be a little late, as any adapter's are.
+    If the silence lasts it does read, so that a longer delay counts as missed ticks, and a hang-up is noticed.
+    """
+    is_hurried = clock.dt_s <= FAST_PERIOD_S or clock.phase == Phase.STOPPING
+    if not is_hurried or clock.now_ns - port.read_at_ns >= MAX_UNREAD_NS:
+        return False
+    if port.asks_first == 0:
+        port.asks_first = 1 if _scheduler_of(0) == _FIFO and _isatty(port.descriptor) else -1
+    if port.asks_first < 0:
+        return False
+    waiting = stack_record(_COUNT)
+    return bool(_ioctl(port.descriptor, _COUNT_INPUT, address_of(waiting)) == 0 and waiting.bytes == 0)
+
+
+def _read_some(port: Record, clock: Record) -> bool:
+    """Whether the port may hold more."""
+    if _can_skip_reading(port, clock):
+        return False
+    port.read_at_ns = clock.now_ns
+    room = BUFFER_BYTES - port.incoming_count
+    count = read(port.descriptor, address_of(port) + port.incoming_count, room)
+    note_read(port, count)
+    return bool(count >= min(room, _FULL_READ_BYTES))
+
+
+def add_wait(frame: Record, waited_ns: int) -> None:
+    frame.waited_us = min(frame.waited_us + max(waited_ns, 0) // 1000, _LONGEST_WAIT_US)
+
+
+def time_behind_ns(port: Record, clock: Record) -> int:
+    """Return the longest that a frame without a time stamp can have waited, because earlier ticks left it unread."""
+    return int(clock.now_ns - port.behind_since_ns) if port.is_behind else 0
+
+
+def finish_reading(port: Record, frames: Record, clock: Record, is_behind: bool) -> None:
+    """Count this tick's frames, and measure the backlog. `is_behind` says that the port was not read until empty."""
+    port.received += frames.count
+    for index in range(frames.count if clock.phase == Phase.RUNNING else 0):
+        if frame_at(frames, index).waited_us:
+            port.backlog_ns = max(port.backlog_ns, whole_periods_waited_ns(frame_at(frames, index), clock))
+    if is_behind and not port.is_behind:
+        port.behind_since_ns = clock.now_ns
+    port.is_behind, port.is_running = is_behind, clock.phase == Phase.RUNNING
+
+
+def write_pending(port: Record) -> int:
+    """Write what the port takes, keep the rest, and return how many bytes went."""
+    pending = address_of(port) + BUFFER_BYTES
+    count: int = write(port.descriptor, pending, port.outgoing_count)
+    if count < 0:
+        _note_failure(port)
+        return 0
+    port.outgoing_count -= count
+    copy_bytes(pending, pending + count, port.outgoing_count)
+    return count
+
+
+def mark_unsent(port: Record, frame: Record) -> None:
+    frame.fate = Fate.UNSENT
+    port.unsent += 1
+    port.congested = 1
+
+
+def framing(unpack: Unpack, pack: Pack) -> Framing:
+    """For a stream of bytes."""
+
+    @block(memories=[PORT, QUEUE])
+    def receive(_i: Record, _o: Record, _p: Record, _s: Record, clock: Record, port: Record, frames: Record) -> None:
+        frames.count, more = 0, False
+        for _ in range(_MAX_READS):
+            more = _read_some(port, clock) if port.incoming_count < BUFFER_BYTES else True
+            start = 0
+            while start < port.incoming_count and frames.count < frames.capacity:
+                used = unpack(port, start, frames, clock.now_ns)
+                if used == 0:
+                    break
+                start += used
+            if start == 0 and port.incoming_count == BUFFER_BYTES:  # noise with no end in sight
+                start = BUFFER_BYTES
+                port.garbled += 1
+            port.incoming_count -= start
+            copy_bytes(address_of(port), address_of(port) + start, port.incoming_count)
+            if not more or frames.count == frames.capacity:
+                break
+        for index in range(frames.count if port.is_behind else 0):
+            add_wait(frame_at(frames, index), time_behind_ns(port, clock))
+        finish_reading(port, frames, clock, more or frames.count == frames.capacity)
+
+    @block(memories=[PORT, QUEUE])
+    def transmit_stream(
+        _i: Record, _o: Record, _p: Record, _s: Record, clock: Record, port: Record, frames: Record
+    ) -> None:
+        if clock.phase == Phase.STOPPING and port.congested:
+            # Old setpoints are waiting in the kernel, and the stop must not queue behind them.
+            tcflush(port.descriptor, _DISCARD_OUTPUT)
+            port.congested = port.outgoing_count = 0
+        begun = port.outgoing_count  # the rest of a frame that was cut short, or an adapter's own replies
+        packed = 0
+        while packed < min(frames.count, MAX_FRAMES_PER_TICK):
+            if port.outgoing_count > BUFFER_BYTES - MAX_PACKED_BYTES:
+                break
+            pack(frame_at(frames, packed), port)
+            port.frame_ends[packed] = port.outgoing_count
+            packed += 1
+        written = write_pending(port) if port.outgoing_count else 0
+        # A frame that has begun is finished later. One that has not is given up: it would be old by then.
+        for index in range(frames.count):
+            if index < packed and written > begun:
+                begun = port.frame_ends[index]
+                port.sent += 1
+            else:
+                mark_unsent(port, frame_at(frames, index))
+        port.outgoing_count = max(begun - written, 0)
+
+    return Framing(receive, transmit_stream)

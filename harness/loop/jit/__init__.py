@@ -1,0 +1,1 @@
+"""Compiling blocks with numba, caching the object code, and loading it."""

@@ -1,0 +1,66 @@
+"""The low-level operations of the tick: raw memory, and calls into libc.
+
+They are placeholders here, so that importing a block does not import numba. `lowering` gives them compiled bodies,
+and `interpreter` gives them Python ones.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+# A mutable struct in compiled code. Its fields are those of a numpy structured dtype.
+Record: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Primitive:
+    name: str
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._python_body(*arguments)
+
+    @cached_property
+    def _python_body(self) -> Callable[..., Any]:
+        from twinrig.loop.jit.interpreter import body_of
+
+        return body_of(self)
+
+
+@dataclass(frozen=True)
+class LibcFunction(Primitive):
+    """A C function whose arguments are all integers or addresses."""
+
+    result_bits: int = 32
+
+
+record_at = Primitive("record_at")  # (address, dtype) -> the record there
+address_of = Primitive("address_of")  # (record) -> its address
+stack_record = Primitive("stack_record")  # (dtype) -> a zeroed record that lives until the function returns
+floats_at = Primitive("floats_at")  # (address) -> float64 values, indexed without bounds
+integers_at = Primitive("integers_at")  # (address) -> int64 values, indexed without bounds
+copy_bytes = Primitive("copy_bytes")  # (to_address, from_address, count); the two may overlap
+gather = Primitive("gather")  # (record, table, rows, first, lane): field i = table[rows[first + i] + lane]
+scatter = Primitive("scatter")  # the reverse of gather
+# Last in a loop over lanes. It promises that no lane gathers what another scatters, so that several can run at once.
+next_lane = Primitive("next_lane")
+call_entry = Primitive("call_entry")  # (entry_address, a, b) -> 0, or non-zero if it raised
+# (address, *arguments) -> the C function's `int` result. An integer is passed as a 64-bit word, a float as a double.
+call_c = Primitive("call_c")
+fence = Primitive("fence")  # orders memory accesses for a reader in another process
+errno = Primitive("errno")
+float32_from_bits = Primitive("float32_from_bits")
+float32_to_bits = Primitive("float32_to_bits")
+float64_from_bits = Primitive("float64_from_bits")
+float64_to_bits = Primitive("float64_to_bits")
+
+clock_gettime = LibcFunction("clock_gettime")
+clock_nanosleep = LibcFunction("clock_nanosleep")
+read = LibcFunction("read", 64)
+write = LibcFunction("write", 64)
+tcflush = LibcFunction("tcflush")
+kill = LibcFunction("kill")
+mutex_lock = LibcFunction("pthread_mutex_lock")
+mutex_trylock = LibcFunction("pthread_mutex_trylock")
+mutex_clocklock = LibcFunction("pthread_mutex_clocklock")
+mutex_unlock = LibcFunction("pthread_mutex_unlock")

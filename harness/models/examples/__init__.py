@@ -1,0 +1,1 @@
+"""The worlds and policies of the shipped studies."""

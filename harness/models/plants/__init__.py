@@ -1,0 +1,1 @@
+"""Models of motors and mechanics, for twins and emulators."""

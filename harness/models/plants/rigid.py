@@ -1,0 +1,91 @@
+"""The default twin: a load with viscous and Coulomb friction, behind the drive's loops."""
+
+import math
+from typing import Annotated, Self
+
+from pydantic import model_validator
+
+from twinrig.config.fields import Angle, Duration, Speed, Time, Torque, Unit
+from twinrig.loop.block import block
+from twinrig.loop.jit.primitives import Record
+from twinrig.models.plants.mechanics import END_STOPS, FRICTION, LOAD, LOAD_MOTION, TWIST, dry_friction, move
+from twinrig.models.servo import DRIVE_INPUTS, MOTION, servo_torque
+from twinrig.sdk.component import Component, Design
+from twinrig.util.errors import Problem
+
+MECHANICS = ("inertia", *FRICTION, "gain", "offset", *LOAD)
+LOOP_GAINS = ("velocity_gain", "velocity_integrator_gain", "position_gain")
+MAX_STEP_S = 250e-6
+_DEFAULT_BANDWIDTH_RAD_S = 60.0
+
+
+@block(
+    reads=DRIVE_INPUTS,
+    writes=MOTION | LOAD_MOTION,
+    parameters=MECHANICS + END_STOPS + LOOP_GAINS,
+    state=["integral", *TWIST],
+)
+def rigid(drive: Record, shaft: Record, model: Record, state: Record, clock: Record) -> None:
+    steps = math.ceil(clock.dt_s / MAX_STEP_S - 1e-9)
+    dt_s = clock.dt_s / steps
+    for _ in range(steps):
+        shaft.torque = servo_torque(drive, model, state, shaft.position, shaft.velocity, dt_s)
+        torque = model.gain * shaft.torque + model.offset + drive.load_torque
+        dry = dry_friction(model, shaft.velocity)
+        shaft.position, shaft.velocity = move(model, state, shaft.position, shaft.velocity, torque, dry, 0.5, dt_s)
+    shaft.load_position, shaft.load_velocity = shaft.position - state.twist, shaft.velocity - state.twist_rate
+
+
+class Twin(Component):
+    """The keys that the harness reads from any twin."""
+
+    delay: Annotated[Time, Unit("s", at_least=0, at_most=10)] = 0.0  # from a command to its effect in readback
+    horizon: Duration = 0.1  # how often `ahead` restarts from readback
+
+
+class Rigid(Twin):
+    """A load with viscous and Coulomb friction, and optionally gravity, end stops and a second mass on a spring."""
+
+    kind: str = "rigid"
+    inertia: Annotated[float, Unit("kg*m^2", above=0)]
+    viscous_friction: Annotated[float, Unit("N*m*s/rad", at_least=0)] = 0.0
+    viscous_asymmetry: Annotated[float, Unit("", at_least=-1, at_most=1)] = 0.0  # more forwards, and less backwards
+    coulomb_friction: Torque = 0.0
+    breakaway_friction: Torque | None = None  # the dry friction at rest
+    stribeck_velocity: Speed = 0.5  # over which that gives way to Coulomb's
+    gain: Annotated[float, Unit("", above=0)] = 1.0  # the true torque over the reported one
+    offset: Annotated[float, Unit("N*m")] = 0.0
+    gravity_torque: Torque = 0.0  # with the arm horizontal
+    gravity_angle: Angle = 0.0  # of the arm from straight down, at position 0
+    end_stops: tuple[Angle, Angle] | None = None
+    load_inertia: Annotated[float, Unit("kg*m^2", at_least=0)] = 0.0  # beyond the spring; `inertia` is before it
+    stiffness: Annotated[float, Unit("N*m/rad", at_least=0)] = 0.0
+    damping: Annotated[float, Unit("N*m*s/rad", at_least=0)] = 0.0
+    velocity_gain: Annotated[float, Unit("N*m*s/rad", at_least=0)] | None = None
+    velocity_integrator_gain: Annotated[float, Unit("N*m/rad", at_least=0)] | None = None
+    position_gain: Annotated[float, Unit("1/s", at_least=0)] = 20.0
+
+    @model_validator(mode="after")
+    def _check_load(self) -> Self:
+        if self.end_stops and self.end_stops[0] >= self.end_stops[1]:
+            raise Problem("must be [LOW, HIGH], with LOW below HIGH.", "end_stops")
+        if self.load_inertia and not self.stiffness:
+            raise Problem("is missing, and `load_inertia` needs it. Add a rigid load to `inertia`.", "stiffness")
+        if (self.stiffness or self.damping) and "load_inertia" not in self.model_fields_set:
+            raise Problem("is missing, so `stiffness` and `damping` have nothing to act on.", "load_inertia")
+        return self
+
+    def numbers(self) -> dict[str, float]:
+        """Loop gains that are not given are those of a gently tuned drive."""
+        numbers = {name: getattr(self, name) for name in MECHANICS + LOOP_GAINS}
+        numbers |= zip(END_STOPS, self.end_stops or (-math.inf, math.inf), strict=True)
+        numbers["breakaway_friction"] = self.breakaway_friction or 0.0
+        if self.velocity_gain is None:
+            numbers["velocity_gain"] = _DEFAULT_BANDWIDTH_RAD_S * self.inertia
+        if self.velocity_integrator_gain is None:
+            numbers["velocity_integrator_gain"] = 2.0 * numbers["velocity_gain"]
+        return numbers
+
+    def design(self) -> Design:
+        writes = MOTION | LOAD_MOTION if self.load_inertia else MOTION
+        return Design(rigid, self.numbers(), DRIVE_INPUTS, writes, self.connect)

@@ -1,0 +1,67 @@
+"""The `pid` policy."""
+
+import math
+import re
+from typing import Literal
+
+from twinrig.config.fields import AnyQuantity, Time
+from twinrig.config.units import dimension_of, parse_quantity
+from twinrig.loop.axis import SETPOINT
+from twinrig.loop.block import block, clamp
+from twinrig.loop.jit.primitives import Record
+from twinrig.sdk.component import Component, Design
+from twinrig.util.errors import Problem
+
+
+@block(
+    reads=["measured", "wanted"],
+    writes=["command", "error"],
+    parameters=["kp", "ki", "kd", "limit", "derivative_filter", "setpoint", "is_constant"],
+    state=["integral", "previous", "rate"],
+    own_clock=True,
+)
+def regulate(inputs: Record, outputs: Record, gains: Record, state: Record, clock: Record) -> None:
+    """The derivative is of the measurement, so that a step of the setpoint gives no kick."""
+    outputs.error = (gains.setpoint if gains.is_constant else inputs.wanted) - inputs.measured
+    if not clock.first and clock.dt_s > 0.0:
+        change = inputs.measured - state.previous
+        state.rate += (change - state.rate * clock.dt_s) / (clock.dt_s + gains.derivative_filter)
+    state.previous = inputs.measured
+    integral = state.integral + gains.ki * outputs.error * clock.dt_s
+    unlimited = gains.kp * outputs.error + integral - gains.kd * state.rate
+    outputs.command = clamp(unlimited, -gains.limit, gains.limit)
+    if outputs.command == unlimited or outputs.error * unlimited < 0.0:  # no wind-up against the limit
+        state.integral = integral
+
+
+class Pid(Component):
+    """Holds an axis's velocity or position at a setpoint, which is a quantity or a signal."""
+
+    axis: str
+    controls: Literal["velocity", "position"]
+    command: Literal["torque", "velocity"] = "torque"
+    setpoint: str
+    kp: AnyQuantity
+    ki: AnyQuantity | None = None
+    kd: AnyQuantity | None = None
+    limit: AnyQuantity | None = None
+    derivative_filter: Time = 0.0
+
+    def design(self) -> Design:
+        measured, commanded = SETPOINT[self.controls], SETPOINT[self.command]
+        gain, second = dimension_of(commanded) * dimension_of(measured) ** -1, dimension_of("s")
+        numbers = {"derivative_filter": self.derivative_filter, "limit": math.inf, "ki": 0.0, "kd": 0.0}
+        units = {"kp": gain, "ki": gain * second**-1, "kd": gain * second, "limit": dimension_of(commanded)}
+        numbers |= {key: getattr(self, key).to(str(unit), key) for key, unit in units.items() if getattr(self, key)}
+        if numbers["limit"] <= 0:
+            raise Problem("must be more than 0. It holds in both directions.", "limit")
+        seen = f"{self.axis}.seen.{self.controls}"
+        is_constant = not re.match(r"[A-Za-z_]", self.setpoint)
+        try:
+            numbers["setpoint"] = parse_quantity(self.setpoint).to(measured) if is_constant else 0.0
+        except Problem as problem:
+            raise Problem(str(problem), "setpoint") from problem
+        wiring = {"measured": seen, "wanted": seen if is_constant else self.setpoint}
+        wiring["command"] = f"{self.axis}.command.{self.command}"
+        reads, writes = {"measured": measured, "wanted": measured}, {"command": commanded, "error": measured}
+        return Design(regulate, numbers | {"is_constant": is_constant}, reads, writes, wiring | self.connect)

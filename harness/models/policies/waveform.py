@@ -1,0 +1,198 @@
+"""A value over time, as a file gives it: points, a step, a ramp, a sine, a chirp, a PRBS, or a CSV file."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from twinrig.config.fields import AnyQuantity, Duration, ExistingFile, Keys, Time, Unit
+from twinrig.config.units import Quantity
+from twinrig.formats.series import read_series
+from twinrig.loop.block import values_of
+from twinrig.loop.jit.primitives import Record
+from twinrig.sdk.component import Component
+from twinrig.util.errors import Problem
+
+Frequency = Annotated[float, Unit("Hz", at_least=0)]
+OSCILLATION = ("amplitude", "start", "frequency", "sweep_rate", "length", "repeat")
+_AFTER_A_STEP_S = 1e-6
+_PRBS_BITS = 10  # x^10 + x^7 + 1, which repeats after 1023 bits
+
+
+def interpolate(points: Record, time_s: float) -> float:
+    """Along straight lines between (time, value) pairs, and level beyond the first and the last."""
+    pairs = values_of(points)
+    low, high = 0, points.count // 2
+    while high - low > 1:
+        middle = (low + high) // 2
+        if pairs[2 * middle] <= time_s:
+            low = middle
+        else:
+            high = middle
+    value: float = pairs[2 * low + 1]
+    if high < points.count // 2 and time_s > pairs[2 * low]:
+        value += (pairs[2 * high + 1] - value) * (time_s - pairs[2 * low]) / (pairs[2 * high] - pairs[2 * low])
+    return value
+
+
+def sample(points: Record, wave: Record, time_s: float) -> float:
+    since_s = time_s - wave.start
+    if since_s > wave.repeat:
+        time_s = wave.start + since_s % wave.repeat
+    value = interpolate(points, time_s)
+    if wave.amplitude and 0.0 <= since_s <= wave.length:
+        value += wave.amplitude * math.sin(math.tau * (wave.frequency + 0.5 * wave.sweep_rate * since_s) * since_s)
+    return value
+
+
+class Ramp(Keys):
+    to: AnyQuantity
+    begin: AnyQuantity | None = Field(None, alias="from")
+    start: Time = 0.0
+    duration: Duration
+
+
+class Step(Keys):
+    to: AnyQuantity
+    begin: AnyQuantity | None = Field(None, alias="from")
+    at: Time = 0.0
+
+
+class Swing(Keys):
+    amplitude: AnyQuantity
+    offset: AnyQuantity | None = None
+    start: Time = 0.0
+
+
+class Sine(Swing):
+    frequency: Frequency
+
+
+class Chirp(Swing):
+    begin: Frequency = Field(alias="from")
+    to: Frequency
+    duration: Duration
+
+
+class Prbs(Swing):
+    bit: Duration
+
+
+class Csv(Keys):
+    file: ExistingFile
+    time: str | None = None  # columns by name; the first and the second, if left out
+    value: str | None = None
+    time_unit: str | None = None  # needed unless the header has it, as in `time [ms]`
+    unit: str | None = None
+
+
+@dataclass
+class Wave:
+    points: list[tuple[float, float]]
+    oscillation: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        return dict.fromkeys(OSCILLATION, 0.0) | {"length": math.inf, "repeat": math.inf} | self.oscillation
+
+
+def _check_peaks(points: NDArray[np.float64], rate_hz: float) -> None:
+    """Refuse a pulse that begins and ends between two ticks, and so would never be commanded."""
+    times_s, values = points.T
+    ticks_s = (np.floor(times_s * rate_hz + 1e-6) + np.array([[-1.0], [0.0], [1.0]])) / rate_hz
+    around = np.interp(ticks_s, times_s, values)
+    is_missed = np.maximum(values - around.max(axis=0), around.min(axis=0) - values) > 0.5 * np.ptp(values)
+    for time_s in times_s[is_missed & (times_s > 0)][:1]:
+        raise Problem(f"has a pulse at {time_s:g} s that falls between two ticks. Lengthen it, or raise `rate`.")
+
+
+class Waveform(Component):
+    points: Annotated[list[tuple[Time, AnyQuantity]], Field(min_length=1)] | None = None
+    step: Step | None = None
+    ramp: Ramp | None = None
+    sine: Sine | None = None
+    chirp: Chirp | None = None
+    prbs: Prbs | None = None
+    csv: Csv | None = None
+
+    @model_validator(mode="after")
+    def _check_one_shape(self) -> Self:
+        shapes = (self.points, self.step, self.ramp, self.sine, self.chirp, self.prbs, self.csv)
+        if sum(shape is not None for shape in shapes) != 1:
+            raise Problem("needs exactly one of points, step, ramp, sine, chirp, prbs and csv.")
+        for index, (earlier, later) in enumerate(zip(self.points or [], (self.points or [])[1:], strict=False), 1):
+            if later[0] < earlier[0]:
+                raise Problem("is earlier than the point before it. Put them in order of time.", "points", index)
+        return self
+
+    def check_timing(self, rate_hz: float, duration_s: float) -> None:
+        wave = self.wave(self.own_unit)
+        begins_s = max(wave.points[0][0], wave.parameters["start"])
+        if begins_s >= duration_s:
+            raise Problem(f"begins at {begins_s:g} s, when the run is over. Its times count from the run's start.")
+        fastest_hz = max(self.chirp.begin, self.chirp.to) if self.chirp else wave.parameters["frequency"]
+        if max(fastest_hz, 0.499 / self.prbs.bit if self.prbs else 0.0) >= rate_hz / 2:
+            raise Problem(f"changes too fast to be sampled at {rate_hz:g} Hz. Slow it, or raise `rate`.")
+        if self.points:
+            _check_peaks(np.array(wave.points, float), rate_hz)
+
+    @property
+    def schedule_ends_s(self) -> float:
+        if self.chirp:
+            return self.chirp.start + self.chirp.duration
+        if swing := self.sine or self.prbs:  # which repeat for as long as the run lasts
+            return swing.start
+        *earlier, (last_s, last) = self.wave(self.own_unit).points
+        # A ramp may end with the run. A step needs a tick of its own, unless it is to zero, as the stop is.
+        return last_s + _AFTER_A_STEP_S * any(time_s == last_s and value != last != 0 for time_s, value in earlier)
+
+    @property
+    def own_unit(self) -> str:
+        """That of its first value."""
+        if self.csv:
+            return str(self._series()[1].dimension)
+        change, swing = self.step or self.ramp, self.sine or self.chirp or self.prbs
+        return str((change.to if change else swing.amplitude if swing else (self.points or [])[0][1]).dimension)
+
+    def wave(self, unit: str) -> Wave:
+        def value(quantity: Quantity | None, *where: str | int) -> float:
+            return quantity.to(unit, *where) if quantity else 0.0
+
+        if self.points:
+            return Wave([(at_s, value(level, "points", index, 1)) for index, (at_s, level) in enumerate(self.points)])
+        if self.csv:
+            pairs, one = self._series()
+            return Wave([(time_s, number * value(one, "csv", "unit")) for time_s, number in pairs])
+        if change := self.step or self.ramp:
+            key = "step" if self.step else "ramp"
+            span = (change.at,) * 2 if isinstance(change, Step) else (change.start, change.start + change.duration)
+            return Wave([(span[0], value(change.begin, key, "from")), (span[1], value(change.to, key, "to"))])
+        key = "sine" if self.sine else "chirp" if self.chirp else "prbs"
+        swing: Swing = getattr(self, key)
+        return _swinging(swing, value(swing.amplitude, key, "amplitude"), value(swing.offset, key, "offset"))
+
+    def _series(self) -> tuple[list[tuple[float, float]], Quantity]:
+        assert self.csv
+        try:
+            return read_series(self.csv.file, (self.csv.time, self.csv.value), (self.csv.time_unit, self.csv.unit))
+        except Problem as problem:
+            raise Problem(str(problem), "csv") from problem
+
+
+def _swinging(swing: Swing, amplitude: float, offset: float) -> Wave:
+    oscillation = {"amplitude": amplitude, "start": swing.start}
+    if isinstance(swing, Sine):
+        return Wave([(0.0, offset)], oscillation | {"frequency": swing.frequency})
+    if isinstance(swing, Chirp):
+        sweep = {"frequency": swing.begin, "sweep_rate": (swing.to - swing.begin) / swing.duration}
+        return Wave([(0.0, offset)], oscillation | sweep | {"length": swing.duration})
+    assert isinstance(swing, Prbs)
+    points, register, bits = [(swing.start, offset)], 0x2A5, 2**_PRBS_BITS - 1
+    for index in range(bits):
+        level = offset + (amplitude if register & 1 else -amplitude)
+        points += [(max(swing.start + edge * swing.bit - 1e-9, swing.start), level) for edge in (index, index + 1)]
+        register = (register << 1 | ((register >> 9) ^ (register >> 6)) & 1) & bits
+    return Wave(points, {"start": swing.start, "repeat": bits * swing.bit})

@@ -1,1 +1,0 @@
-"""Campaigns: many tests on many rigs, unattended."""

@@ -1,0 +1,1 @@
+"""The run folder: its streams, its reader and its writer."""

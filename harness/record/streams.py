@@ -1,0 +1,284 @@
+"""The Arrow IPC streams of a run folder, and the way between their columns and numpy.
+
+Reads the streams of a run folder, which are mapped and not copied. One that is cut off ends at its last whole batch.
+
+An hour in real time has 72,000 batches, and Arrow spends hundreds of bytes on each column of each. So batches are
+passed through one at a time, and only `Stream.table` holds them all.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import IntEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, Direction, Fate, Flag, Role, stamps_s
+from twinrig.loop.layout import SAMPLE_COLUMNS
+
+SIGNALS_FILE, FRAMES_FILE, SAMPLES_FILE = "signals.arrows", "frames.arrows", "samples.arrows"
+FRAME_SCHEMA = pa.schema(
+    [
+        ("rig_time", pa.float64()),  # when it was made, or received
+        ("link", pa.string()),
+        ("direction", pa.string()),
+        ("axis", pa.string()),
+        ("role", pa.string()),
+        ("id", pa.int32()),
+        *((flag.name.lower(), pa.bool_()) for flag in Flag),
+        ("data", pa.binary()),  # as on the wire
+        ("fate", pa.string()),
+        ("fault", pa.string()),
+        ("delay", pa.float64()),
+        ("content_age", pa.float64()),
+        ("policy_time", pa.float64()),
+        ("stamp", pa.float64()),  # when it came or left, finer than a tick, or null. Older runs lack the column
+    ]
+)
+
+
+PIECE_ROWS = 2**15
+_BATCHES_AT_ONCE = 256
+
+
+def signal_schema(units: Mapping[str, str]) -> Any:
+    return pa.schema([pa.field(name, pa.float64(), metadata={"unit": unit}) for name, unit in units.items()])
+
+
+SAMPLE_SCHEMA = signal_schema(SAMPLE_COLUMNS)
+
+
+def _from_numpy(kind: Any, values: NDArray[Any]) -> Any:
+    """By buffers, since `pa.array` imports pandas where that is installed, which takes a second."""
+    packed = np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(packed)])
+
+
+def _ragged(kind: Any, padded: NDArray[np.uint8], lengths: NDArray[Any]) -> Any:
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    data = padded[np.arange(padded.shape[1]) < lengths[:, None]]
+    return pa.Array.from_buffers(kind, len(lengths), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+
+
+def _words(names: Sequence[str], numbers: NDArray[Any]) -> Any:
+    """Number -1 gives an empty word."""
+    encoded = [name.encode() for name in (*names, "")]
+    padded = np.array(encoded).reshape(-1, 1).view(np.uint8)
+    return _ragged(pa.string(), padded[numbers], np.array([len(word) for word in encoded])[numbers])
+
+
+def _enum_words(enum: type[IntEnum], numbers: NDArray[Any]) -> Any:
+    return _words([member.name.lower() for member in enum], numbers)
+
+
+def signal_batch(schema: Any, rows: NDArray[np.float64]) -> Any:
+    return pa.RecordBatch.from_arrays([_from_numpy(pa.float64(), column) for column in rows.T.copy()], schema=schema)
+
+
+def _stamps(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
+    buses = plan.get("buses", {})
+    stamping = [number for number, name in enumerate(plan["link_names"]) if buses.get(name, {}).get("may_stamp")]
+    is_held_back = (frames["direction"] == Direction.COMMAND) & np.isin(frames["fate"], (Fate.DROPPED, Fate.UNSENT))
+    stamps = np.where(np.isin(frames["link"], stamping) & ~is_held_back, stamps_s(frames), np.nan)
+    is_known = np.packbits(~np.isnan(stamps), bitorder="little")
+    return pa.Array.from_buffers(pa.float64(), len(stamps), [pa.py_buffer(is_known), pa.py_buffer(stamps)])
+
+
+def frame_batch(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
+    columns = [
+        _from_numpy(pa.float64(), frames["time_ns"] / 1e9),
+        _words(plan["link_names"], frames["link"]),
+        _enum_words(Direction, frames["direction"]),
+        _words(plan["axis_names"], frames["axis"]),
+        _enum_words(Role, frames["role"]),
+        _from_numpy(pa.int32(), frames["id"]),
+        *(_from_numpy(pa.bool_(), frames["flags"] & int(flag) != 0) for flag in Flag),
+        _ragged(pa.binary(), frames["data"], np.clip(frames["length"], 0, MAX_FRAME_BYTES)),
+        _enum_words(Fate, frames["fate"]),
+        _words([fault["name"] for fault in plan["faults"]], frames["fault"]),
+        _from_numpy(pa.float64(), (frames["due_ns"] - frames["time_ns"]) / 1e9),
+        _from_numpy(pa.float64(), frames["dose_ns"] / 1e9),
+        _from_numpy(pa.float64(), frames["policy_time_s"]),
+        _stamps(plan, frames),
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=FRAME_SCHEMA)
+
+
+def serialized(batch: Any) -> Any:
+    """Arrow's own allocator wanders by megabytes from minute to minute, in which a leak could hide."""
+    return batch.serialize(pa.system_memory_pool())
+
+
+def column_values(table: Any, name: str, kind: type = np.float64) -> NDArray[Any]:
+    """A column of numbers of that kind, or of truths. A null among floats is NaN."""
+    chunks = [_chunk_values(chunk, kind) for chunk in table[name].chunks if len(chunk)]
+    return np.concatenate(chunks) if chunks else np.empty(0, kind)
+
+
+def _chunk_values(chunk: Any, kind: type) -> NDArray[Any]:
+    if kind is bool:
+        return _bits(chunk, chunk.buffers()[1])
+    values: NDArray[Any] = np.frombuffer(chunk.buffers()[1], kind, len(chunk), np.dtype(kind).itemsize * chunk.offset)
+    return np.where(_bits(chunk, chunk.buffers()[0]), values, np.nan) if chunk.null_count else values
+
+
+def _bits(chunk: Any, buffer: Any) -> NDArray[np.bool_]:
+    bits = np.unpackbits(np.frombuffer(buffer, np.uint8), count=chunk.offset + len(chunk), bitorder="little")
+    return bits[chunk.offset :].view(bool)
+
+
+def is_among(table: Any, name: str, words: Sequence[str]) -> NDArray[np.bool_]:
+    """For each row, whether its text in that column is one of the words."""
+    import pyarrow.compute as pc
+
+    found = pc.is_in(table[name], _words(words, np.arange(len(words))))
+    return column_values({name: found}, name, bool)
+
+
+def padded_bytes(table: Any, name: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """A column of frames' data, as rows that are filled with zeros up to the longest; and the length of each."""
+    if not table.num_rows:
+        return np.empty((0, 0), np.uint8), np.empty(0, np.uint8)
+    array = table[name].combine_chunks()
+    offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
+    lengths = np.diff(offsets)
+    padded = np.zeros((len(array), lengths.max()), np.uint8)
+    if padded.size:
+        data = np.frombuffer(array.buffers()[2], np.uint8)[offsets[0] : offsets[-1]]
+        padded[np.arange(padded.shape[1]) < lengths[:, None]] = data
+    return padded, lengths.astype(np.uint8)
+
+
+def take(table: Any, numbers: NDArray[np.intp]) -> Any:
+    return table.take(_from_numpy(pa.int64(), numbers.astype(np.int64)))
+
+
+def take_rows(table: Any, numbers: NDArray[np.intp]) -> list[dict[str, Any]]:
+    """A few rows, by slices, since `take` would first join all the chunks of a long table."""
+    stretches = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+    return [row for some in stretches if len(some) for row in table.slice(int(some[0]), len(some)).to_pylist()]
+
+
+def with_floats(table: Any, name: str, values: NDArray[np.float64]) -> Any:
+    """The table, with these as its first column."""
+    return table.add_column(0, name, _from_numpy(pa.float64(), values))
+
+
+def _mapped(path: Path) -> Any:
+    """As the file stands now. The mapping needs no descriptor."""
+    with contextlib.suppress(OSError, pa.ArrowException), pa.memory_map(str(path)) as source:
+        return source.read_buffer()
+    return pa.py_buffer(b"")
+
+
+def _whole_batches(source: Any) -> Iterator[Any]:
+    with contextlib.suppress(OSError, pa.ArrowException):
+        yield from pa.ipc.open_stream(source)
+
+
+def whole_part(path: Path) -> tuple[int, int]:
+    """The rows in a stream's whole batches, and the bytes up to their end."""
+    source, rows, whole_bytes = pa.BufferReader(_mapped(path)), 0, 0
+    with contextlib.suppress(OSError, pa.ArrowException):
+        reader = pa.ipc.open_stream(source)
+        whole_bytes = source.tell()
+        for batch in reader:
+            rows, whole_bytes = rows + batch.num_rows, source.tell()
+    return rows, whole_bytes
+
+
+class _TableColumns:
+    def __init__(self, table: Any) -> None:
+        self._table, self.rows = table, int(table.num_rows)
+
+    def column(self, place: int) -> NDArray[np.float64]:
+        return column_values(self._table, self._table.field(place).name)
+
+    def row(self, number: int) -> list[float]:
+        row = self._table.slice(number, 1)
+        return [float(column_values(row, name)[0]) for name in row.column_names]
+
+
+class _MappedColumns:
+    """Straight from a file in which each batch has its columns end to end, as twinrig writes them."""
+
+    def __init__(self, floats: NDArray[np.float64], width: int, batches: list[tuple[int, int]]) -> None:
+        """For each batch: where among the floats it begins, and its rows."""
+        self._floats, self._width = floats, width
+        self._places, self._counts = np.array(batches, np.intp).reshape(-1, 2).T.copy()
+        self._firsts, self.rows = np.cumsum(self._counts) - self._counts, int(self._counts.sum())
+
+    def column(self, place: int) -> NDArray[np.float64]:
+        values, shifts = np.empty(self.rows), self._places + place * self._counts - self._firsts
+        for batch in range(0, len(shifts), _BATCHES_AT_ONCE):
+            some, first = slice(batch, batch + _BATCHES_AT_ONCE), self._firsts[batch]
+            places = np.repeat(shifts[some], self._counts[some])
+            places += np.arange(first, first + len(places))
+            values[first : first + len(places)] = self._floats[places]
+        return values
+
+    def row(self, number: int) -> list[float]:
+        batch = np.searchsorted(self._firsts, number, "right") - 1
+        first = self._places[batch] + number - self._firsts[batch]
+        return list(self._floats[first :: self._counts[batch]][: self._width].tolist())
+
+
+class Stream:
+    """Batches that can be gone through again and again."""
+
+    def __init__(self, schema: Any, batches: Callable[[], Iterator[Any]], content: Any = None) -> None:
+        self.schema, self._batches, self._content = schema, batches, content
+
+    @classmethod
+    def open(cls, path: Path, schema: Any) -> "Stream":
+        """`schema` stands in where the file is cut off before its own."""
+        content = _mapped(path)
+        with contextlib.suppress(OSError, pa.ArrowException):
+            schema = pa.ipc.open_stream(content).schema
+        return cls(schema, lambda: _whole_batches(content), content)
+
+    @classmethod
+    def of(cls, table: Any) -> "Stream":
+        return cls(table.schema, lambda: iter(table.to_batches()))
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(batch.num_rows for batch in self._batches())
+
+    @cached_property
+    def table(self) -> Any:
+        return pa.Table.from_batches(self._batches(), self.schema)
+
+    def pieces(self, columns: Sequence[str] | None = None, rows: int | None = None) -> Iterator[Any]:
+        """The first `rows`, as tables of about PIECE_ROWS with one chunk each. With no rows, one empty table."""
+        places = [self.schema.names.index(name) for name in columns or self.schema.names]
+        schema = pa.schema([self.schema.field(place) for place in places])
+        held: list[Any] = []
+        held_rows = done = 0
+        for batch in self._batches():
+            if rows is not None and done + batch.num_rows > rows:
+                batch = batch.slice(0, rows - done)
+            if held_rows >= PIECE_ROWS and batch.num_rows:
+                yield pa.Table.from_batches(held, schema).combine_chunks()
+                held, held_rows = [], 0
+            held.append(batch.select(places) if columns else batch)
+            held_rows, done = held_rows + batch.num_rows, done + batch.num_rows
+            if done == rows:
+                break
+        yield pa.Table.from_batches(held, schema).combine_chunks()
+
+    def float_columns(self) -> _TableColumns | _MappedColumns:
+        """Of a stream that holds nothing else."""
+        if self._content is None:
+            return _TableColumns(self.table)
+        width, floats, batches = len(self.schema), np.frombuffer(self._content, np.float64, len(self._content) // 8), []
+        for batch in (batch for batch in self._batches() if batch.num_rows):
+            first, last = ((batch.column(n).buffers()[1].address - self._content.address) / 8 for n in (0, width - 1))
+            if first % 1 or last - first != batch.num_rows * (width - 1) or not 0 <= first <= last < len(floats):
+                return _TableColumns(self.table)
+            batches.append((int(first), batch.num_rows))
+        return _MappedColumns(floats, width, batches)

@@ -1,0 +1,30 @@
+"""The five verdicts, and the reasons for them."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from twinrig.util.reason_codes import ReasonCode
+
+USAGE_EXIT_CODE = 2
+# Raised whenever the same records could get another verdict or gate decision. Results without it have version 1.
+RULES_VERSION = 2
+RULES_WITH_DEFINITIONS = 2  # the first version whose runs record their test's definition
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    INVALID = "invalid"
+    BLOCKED = "blocked"
+    ABORTED = "aborted"
+
+    @property
+    def exit_code(self) -> int:
+        """The highest that applies wins, in a run and over several."""
+        return {"pass": 0, "fail": 1, "invalid": 3, "blocked": 4, "aborted": 5}[self.value]
+
+
+class Reason(NamedTuple):
+    verdict: Verdict
+    code: ReasonCode
+    message: str

@@ -1,1 +1,0 @@
-"""Where a policy is safe: envelopes, sweeps, boundary search, rare events and tuning."""

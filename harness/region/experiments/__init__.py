@@ -1,1 +1,0 @@
-"""The shipped studies of the method itself. Their "reality" is another model, so they say nothing of hardware."""

@@ -1,0 +1,1 @@
+"""The release review: its gate, its report and its signed bundle."""

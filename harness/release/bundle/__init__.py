@@ -1,0 +1,1 @@
+"""Signed archives of a release's evidence."""

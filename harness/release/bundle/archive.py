@@ -1,0 +1,222 @@
+"""The zip archive of a bundle: its members, the list of their hashes, and the signature of that list."""
+
+import hashlib
+import json
+import stat
+import struct
+import unicodedata
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, BinaryIO
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from pydantic import AfterValidator, BaseModel, ValidationError
+
+from twinrig.release.bundle.signing import fingerprint
+from twinrig.util.archives import MAX_MEMBERS, allowed_expansion_bytes
+from twinrig.util.documents import FORMAT, sha256_of, stamped
+
+LIST_FILE, SIGNATURE_FILE = "hashes.json", "hashes.sig"
+MAX_LIST_BYTES = 32 * 2**20
+MAX_NAME_BYTES, MAX_NAME_LEVELS = 1024, 32
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra fields
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError, OverflowError, OSError)
+
+
+class Refused(Exception):
+    """Each argument names one thing that is wrong with a bundle."""
+
+
+def is_plain_name(name: str) -> bool:
+    """It stays inside the folder that it is unpacked in, and reads as what it is."""
+    parts = name.split("/")
+    return (
+        name.isprintable()
+        and "\\" not in name
+        and name[1:2] != ":"
+        and len(name.encode()) <= MAX_NAME_BYTES
+        and len(parts) <= MAX_NAME_LEVELS
+        and not {"", ".", ".."} & set(parts)
+    )
+
+
+def _check_name(name: str) -> str:
+    if not is_plain_name(name):
+        raise ValueError(f"{name} is not a plain name")
+    return name
+
+
+_Name = Annotated[str, AfterValidator(_check_name)]
+
+
+class Member(BaseModel):
+    sha256: str
+    bytes: int
+
+
+class Listing(BaseModel):
+    """The content of the signed list."""
+
+    created: str
+    twinrig: str
+    manifest: _Name
+    runs: _Name
+    ledger_head: str | None
+    members: dict[_Name, Member]
+
+
+def pack(folder: Path, facts: Mapping[str, Any], key: Ed25519PrivateKey, out: Path) -> None:
+    files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    members = {name: {"sha256": sha256_of(path), "bytes": path.stat().st_size} for name, path in files.items()}
+    listing = stamped("bundle", {"signer": fingerprint(key.public_key()), **facts, "members": members})
+    signed = (json.dumps(listing, indent=1) + "\n").encode()
+    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
+        archive.writestr(LIST_FILE, signed)
+        archive.writestr(SIGNATURE_FILE, key.sign(signed))
+        for name, path in files.items():
+            archive.write(path, name)
+
+
+def unpack(file: BinaryIO, key: Ed25519PublicKey, folder: Path) -> Listing:
+    """Raises Refused unless all is as it was signed. Only what the signed list names is ever expanded."""
+    try:
+        archive = zipfile.ZipFile(file)
+    except _UNREADABLE as error:
+        raise Refused(f"it is not a zip archive, or is cut off: {error}") from None
+    with archive:
+        _check_limits(archive, file.seek(0, 2))
+        problems = [*_odd_members(archive), *_hidden_bytes(archive, file)]
+        try:
+            listing = _signed_listing(archive, key)
+        except Refused as refusal:
+            raise Refused(*problems, *refusal.args) from None
+        problems += _unpack_members(archive, listing, folder)
+    if problems:
+        raise Refused(*problems)
+    return listing
+
+
+def _check_limits(archive: zipfile.ZipFile, archive_bytes: int) -> None:
+    members = archive.infolist()
+    if len(members) > MAX_MEMBERS:
+        raise Refused(f"it has {len(members)} members, and a bundle may have {MAX_MEMBERS}")
+    # zipfile never gives more of a member than the size that is declared for it.
+    expanded = sum(member.file_size for member in members)
+    allowed = allowed_expansion_bytes(archive_bytes)
+    if expanded > allowed:
+        largest = max(members, key=lambda member: member.file_size)
+        raise Refused(
+            f"it would expand to {expanded // 2**20} MB, and an archive of its size may hold {allowed // 2**20} MB; "
+            f"its largest member is {largest.filename}"
+        )
+
+
+def _oddity(member: zipfile.ZipInfo) -> str | None:
+    if not is_plain_name(member.orig_filename.removesuffix("/")):
+        return "has a name that no bundle may hold"
+    if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFDIR if member.is_dir() else stat.S_IFREG):
+        return "is a link or a device, and no plain file"
+    if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        return "is encrypted, or compressed by another method than deflate"
+    return None
+
+
+def _odd_members(archive: zipfile.ZipFile) -> Iterator[str]:
+    seen: Counter[str] = Counter()
+    for member in archive.infolist():
+        if oddity := _oddity(member):
+            yield f"{member.orig_filename} {oddity}"
+        # Some file systems would unpack these to one file.
+        seen[folded := unicodedata.normalize("NFC", member.filename).casefold()] += 1
+        if seen[folded] == 2:
+            yield f"{member.filename} is duplicated"
+
+
+def _hidden_bytes(archive: zipfile.ZipFile, file: BinaryIO) -> Iterator[str]:
+    """A member that the directory leaves out would still be found by a tool that reads from the start."""
+    end, place = 0, "at its start"
+    for member in [*sorted(archive.infolist(), key=lambda member: member.header_offset), None]:
+        start = member.header_offset if member else archive.start_dir
+        if start - end >= _LOCAL_HEADER.size:  # less is a data descriptor
+            yield f"the archive has {start - end} bytes {place} that belong to no member"
+        if member:
+            try:
+                file.seek(start)
+                lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+            except _UNREADABLE:
+                yield f"{member.filename} lies outside the archive"
+                return
+            end, place = start + _LOCAL_HEADER.size + sum(lengths) + member.compress_size, f"after {member.filename}"
+
+
+def _read_small(archive: zipfile.ZipFile, name: str) -> bytes:
+    if name not in archive.namelist():
+        raise Refused(f"{name} was dropped, or this is no bundle")
+    member = archive.getinfo(name)
+    if _oddity(member) or member.file_size > MAX_LIST_BYTES:
+        raise Refused(f"{name} was changed: it is too large, or no plain file")
+    try:
+        with archive.open(member) as source:
+            return source.read(member.file_size + 1)
+    except _UNREADABLE as error:
+        raise Refused(f"{name} was changed: it cannot be read: {error}") from None
+
+
+def _signed_listing(archive: zipfile.ZipFile, key: Ed25519PublicKey) -> Listing:
+    signed, signature = _read_small(archive, LIST_FILE), _read_small(archive, SIGNATURE_FILE)
+    try:
+        content = dict(json.loads(signed))
+    except (ValueError, TypeError, RecursionError):
+        content = {}
+    try:
+        key.verify(signature, signed)
+    except InvalidSignature:
+        if (signer := content.get("signer")) not in (None, fingerprint(key)):
+            raise Refused(
+                f"the signature is not by the key given, {fingerprint(key)}: {LIST_FILE} names the key {signer!s:.32}"
+            ) from None
+        raise Refused(f"the signature does not fit: {LIST_FILE} or {SIGNATURE_FILE} was changed") from None
+    if content.get("kind") != "bundle":
+        raise Refused(f"{LIST_FILE} is signed, but is not the list of a bundle")
+    if (found := content.get("format")) != FORMAT:
+        raise Refused(f"{LIST_FILE} is in format {found}, and this twinrig reads {FORMAT}. Upgrade twinrig")
+    try:
+        return Listing.model_validate(content)
+    except ValidationError as error:
+        raise Refused(*(f"{LIST_FILE}: {e['loc'][0]}: {e['msg']}" for e in error.errors())) from None
+
+
+def _unpack_members(archive: zipfile.ZipFile, listing: Listing, folder: Path) -> Iterator[str]:
+    found = {member.filename: member for member in archive.infolist()}
+    # Zip tools add an empty entry for each folder.
+    folders = {f"{parent}/" for name in listing.members for parent in PurePosixPath(name).parents}
+    for name in sorted(found.keys() - listing.members.keys() - {LIST_FILE, SIGNATURE_FILE}):
+        if name not in folders or found[name].file_size:
+            yield f"{name} was added"
+    for name, listed in listing.members.items():
+        if name not in found:
+            yield f"{name} was dropped"
+        elif found[name].file_size != listed.bytes:
+            yield f"{name} was changed: it has {found[name].file_size} bytes, and {listed.bytes} were signed"
+        elif not _oddity(found[name]):
+            try:
+                if _extract(archive, found[name], folder / name) != listed.sha256:
+                    yield f"{name} was changed: its hash is not the signed one"
+            except OSError as error:
+                yield f"{name} could not be unpacked in the temporary folder: {error.strerror}"
+            except _UNREADABLE as error:
+                yield f"{name} was changed: it cannot be read: {error}"
+
+
+def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> str:
+    digest = hashlib.sha256()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with archive.open(member) as source, path.open("xb") as target:
+        while chunk := source.read(2**20):
+            digest.update(chunk)
+            target.write(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Decides whether the evidence supports a release. Start with `decision.py`."""

@@ -1,0 +1,134 @@
+"""One HTML page for one run or several, which needs no network.
+
+A grant of authority in words, as a manifest asks for it or as a run keeps it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from twinrig.analysis import summary
+from twinrig.analysis.run import Run
+from twinrig.ledger.summary import in_words
+from twinrig.record.reader import IDENTITIES_FILE, read_json
+from twinrig.record.verdict import Verdict
+from twinrig.report.plots import Plots
+from twinrig.report.rendering import render, write_html
+from twinrig.util.errors import FileError
+
+# For each key: its label, and the unit of a bare number.
+_TERMS = {
+    "zones": ("Zones", ""),
+    "maximum_speed_mps": ("Speed ceiling", "m/s"),
+    "permitted_payload_kg": ("Payload", "kg"),
+    "maximum_traffic": ("Most traffic", ""),
+    "hours": ("Hours", ""),
+    "time_zone": ("Time zone", ""),
+    "valid_from": ("Valid from", ""),
+    "valid_for": ("Valid for", "s"),
+    "expires": ("Expires", ""),
+    "fallback": ("Fallback", ""),
+    "withdraw_on": ("Events that withdraw or reduce it", ""),
+    "reduce_on": ("Events that only reduce it", ""),
+    "reduced_speed_mps": ("Reduced ceiling", "m/s"),
+    "rigs": ("Rigs that count as the asset", ""),
+    "devices": ("Serial numbers", ""),
+    "policy": ("Policy, for rehearsals", ""),
+}
+
+_PAGE_POINTS = 360_000  # at 22 bytes each, beside 5 MB of plotly.js and the tables
+_MOST_PLOTTED = 50  # runs on one page; with more, their lines would be too coarse to read
+_MEANINGS = {
+    Verdict.PASS: "The test took place as written, and every check held.",
+    Verdict.FAIL: "Something that had to hold did not.",
+    Verdict.INVALID: "The test did not take place as written, so it proves nothing.",
+    Verdict.BLOCKED: "The test could not start.",
+    Verdict.ABORTED: "The test was cut short.",
+}
+
+
+def grant_facts(grant: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, (label, unit) in _TERMS.items():
+        if (value := grant.get(key)) not in (None, [], {}):
+            yield label, _with_unit(value, unit) if unit else in_words(value)
+    for key, label in (("envelope", "Envelope"), ("commands", "Commands")):
+        for name, ends in (grant.get(key) or {}).items():
+            yield f"{label}: {name}", _with_unit(ends, "(SI)")
+
+
+def _with_unit(value: Any, unit: str) -> str:
+    """Unless a manifest's text has its own."""
+    ends = value if isinstance(value, list) else [value]
+    words = " to ".join(map(in_words, ends))
+    try:
+        float(ends[-1])
+    except ValueError:
+        return words
+    return f"{words} {unit}"
+
+
+def write_report(runs: Sequence[Run], path: Path) -> Path:
+    """Raises FileError if the page cannot be written."""
+    if not runs:
+        raise FileError(f"{path}: a report needs at least one run. Name a run folder.")
+    worst = max((run.verdict for run in runs), key=lambda verdict: verdict.exit_code)
+    title = summary.headline(runs[0].result) if len(runs) == 1 else f"{worst.upper()}  {len(runs)} runs"
+    plotted = sorted(range(len(runs)), key=lambda number: -runs[number].verdict.exit_code)[:_MOST_PLOTTED]
+    views = [_view(run, _PAGE_POINTS // len(plotted) * (number in plotted)) for number, run in enumerate(runs)]
+    return write_html(path, title, render("run.html", views=views, worst=worst, summary=summary, first_rows=first_rows))
+
+
+def first_rows(rows: Sequence[Mapping[str, Any]], is_good: str, most: int) -> list[Mapping[str, Any]]:
+    """In their order. Where some must be left out, those go first in which that key is true."""
+    kept = sorted(range(len(rows)), key=lambda number: bool(rows[number][is_good]))[:most]
+    return [rows[number] for number in sorted(kept)]
+
+
+def _view(run: Run, points: int) -> dict[str, Any]:
+    """With no points, it has no plots."""
+    identities = read_json(run.path / IDENTITIES_FILE) or {}
+    return {
+        "result": run.result,
+        "plan": run.record.plan,
+        "meaning": _MEANINGS[run.verdict],
+        "source_words": _describe_source(run),
+        "plots": Plots(run, points) if points and run.signals.rows else None,
+        "devices": run.record.events_of("identified"),
+        "watchdog_proved": {event["axis"]: event["watchdog_proved"] for event in run.record.events_of("armed")},
+        "grant": list(grant_facts(run.result.get("authority", {}).get("grant") or {})),
+        "identities": list(flattened({k: v for k, v in identities.items() if k not in ("format", "devices")})),
+    }
+
+
+def _describe_source(run: Run) -> str:
+    """An axis that never answered counts as simulated, though it may well be a real one."""
+    identified = {event["axis"] for event in run.record.events_of("identified")}
+    unheard = [name for name, axis in run.record.plan["axes"].items() if not axis["is_twin"] and name not in identified]
+    real = [name for name, source in run.result["sources"].items() if source == "hardware"]
+    if run.record.plan.get("is_missing"):
+        return "The folder no longer says what this ran on, so it is no evidence about hardware."
+    if unheard:
+        return f"No device was identified for {', '.join(unheard)}, so this is no evidence about hardware."
+    if run.source == "hardware":
+        return "Measured on real hardware."
+    if real:
+        return f"Only {', '.join(real)} ran on real hardware, so the run as a whole is no evidence about hardware."
+    if run.source == "emulated":
+        return "No hardware was involved. The real driver talked to an emulated controller and motor."
+    return "No hardware was involved. Models stood in for it."
+
+
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, "" if key == "packages" else f"{prefix}{key} ")
+        elif value is not None:
+            yield prefix + key.replace("_", " "), _in_words(value)
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_in_words, value))}]"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:g}" if isinstance(value, float) else str(value)

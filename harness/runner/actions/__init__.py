@@ -1,0 +1,1 @@
+"""A rig's actions: external commands, SCPI lines and holding brakes."""

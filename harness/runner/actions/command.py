@@ -1,0 +1,162 @@
+"""Carries out a rig's actions."""
+
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import BinaryIO
+
+from twinrig.loop.procedure import Procedure, Until, Wait
+from twinrig.schema.action import WHY_WITHHELD, Action, Effect, Scpi, with_variables
+
+_POWER_OFF_S = 0.2
+_BRAKE_S = 0.1  # for a spring brake to open or close
+_KNOB_TURNS: dict[Effect, list[tuple[str, float]]] = {
+    "power_off": [("powered", 0)],
+    "power_on": [("powered", 1)],
+    "power_cycle": [("powered", 0), ("powered", 1)],
+    "drive_fault": [("injected_fault", 1)],
+    "clear_fault": [("injected_fault", 0)],
+    "mute": [("muted", 1)],
+    "unmute": [("muted", 0)],
+    "brake_on": [("braked", 1)],
+    "brake_off": [("braked", 0)],
+    "nothing": [],
+}
+_OUTPUT_KEPT = 2000
+_POLL_S = 0.005
+_MOST_LOG_BYTES = 2**20  # after which the log of failed actions starts again
+
+
+class RunningAction:
+    """The real part of an action, which begins at once.
+
+    Its `result` is whether it worked, and a text that is fit for the record. Only `output` has all that it printed.
+    """
+
+    def __init__(self, action: Action, folder: Path, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = os.environ | dict(environment or {})
+        self.result: tuple[bool, str] | None = None
+        self.output = ""
+        self._cancelled = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(action, folder))
+        self._thread.start()
+
+    def wait(self) -> tuple[bool, str]:
+        self._thread.join()
+        assert self.result
+        return self.result
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def _run(self, action: Action, folder: Path) -> None:
+        failure = ""
+        try:
+            if action.is_withheld:
+                failure = WHY_WITHHELD
+            elif action.scpi:
+                self.output = _send_lines(action.scpi, action.timeout, self._cancelled)
+            elif action.command:
+                failure = self._run_command([with_variables(word) for word in action.command], folder, action.timeout)
+        except (OSError, ValueError) as error:
+            is_launch = action.command and isinstance(error, OSError)  # its text would have the whole first item
+            failure = f"{action.program}: {getattr(error, 'strerror', '')}" if is_launch else str(error)
+        recorded = self.output
+        if action.command and self.output and not action.public:
+            is_logged = failure and _log_privately(action.program, self.output)
+            recorded = f"its output is in {log_path()}" if is_logged else ""
+        self.result = not failure, action.without_secrets(": ".join(filter(None, [failure, recorded])))
+
+    def _run_command(self, words: list[str], folder: Path, timeout_s: float) -> str:
+        """Return why it failed, or nothing."""
+        deadline = time.monotonic() + timeout_s
+        with open(os.memfd_create("output"), "r+b") as output:  # not on the disk, which may be full
+            process = subprocess.Popen(
+                words,
+                cwd=folder,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            while process.poll() is None:
+                if self._cancelled.wait(_POLL_S) or time.monotonic() > deadline:
+                    os.killpg(process.pid, signal.SIGKILL)  # its children too, or one might switch the power on later
+                    process.wait()
+                    return "it was cancelled" if self._cancelled.is_set() else f"it took over {timeout_s:g} s"
+            self.output = _tail_of(output)
+        return f"exit status {process.returncode}" if process.returncode else ""
+
+
+def log_path() -> Path:
+    return (
+        Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
+        / "twinrig"
+        / "failed-actions.log"
+    )
+
+
+def _log_privately(program: str, output: str) -> bool:
+    """Append to a file that only this user can read, since output may hold a secret. Returns whether that worked."""
+    with contextlib.suppress(OSError):
+        path = log_path()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        ending = os.O_TRUNC if path.exists() and path.stat().st_size > _MOST_LOG_BYTES else os.O_APPEND
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | ending, 0o600), "w", encoding="utf-8") as log:
+            log.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC, {program}:\n{output}\n")
+        return True
+    return False
+
+
+def _tail_of(output: BinaryIO) -> str:
+    """In whole lines, since a secret that was cut in two would no longer be recognised."""
+    start = output.seek(max(output.seek(0, os.SEEK_END) - _OUTPUT_KEPT, 0))
+    text = output.read().decode(errors="replace")
+    return (text.partition("\n")[2] if start else text).strip()
+
+
+def _send_lines(scpi: Scpi, timeout_s: float, cancelled: threading.Event) -> str:
+    import serial
+
+    answers = []
+    with serial.serial_for_url(
+        with_variables(scpi.port), scpi.baudrate, timeout=timeout_s, write_timeout=timeout_s
+    ) as port:
+        for number, line in enumerate(scpi.lines):
+            if cancelled.wait(scpi.pause if number else 0):
+                raise InterruptedError("it was cancelled")
+            port.write(with_variables(line).encode() + b"\n")
+            if "?" in line:
+                if not (answer := port.readline()).endswith(b"\n"):
+                    raise TimeoutError(f"{scpi.port} did not answer {line}")
+                answers.append(answer.decode(errors="replace").strip())
+        port.flush()
+    return "\n".join(answers)
+
+
+def perform(
+    action: Action, real_part: RunningAction | None, turn_knob: Callable[[str, float], None]
+) -> Procedure[tuple[bool, str]]:
+    usual_s = _BRAKE_S if action.emulate in ("brake_on", "brake_off") and not real_part else 0.0
+    takes_s = usual_s if action.takes is None else action.takes
+    opens_brake = action.emulate == "brake_off"  # the harder case for a load: it opens at once, and reports late
+    if takes_s and not opens_brake:
+        yield Wait(takes_s)
+    for number, (knob, value) in enumerate(_KNOB_TURNS[action.emulate or "nothing"]):
+        if number:
+            yield Wait(_POWER_OFF_S)
+        turn_knob(knob, value)
+    if takes_s and opens_brake:
+        yield Wait(takes_s)
+    if not real_part:
+        return True, ""
+    yield Until(lambda: real_part.result is not None, math.inf)
+    return real_part.wait()

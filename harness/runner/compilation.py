@@ -1,0 +1,48 @@
+"""Compiles all that a run needs, before any port is opened."""
+
+from typing import Any
+
+from twinrig.graph.build import Assembly
+from twinrig.graph.pipeline import Parts
+from twinrig.loop import evaluator
+from twinrig.loop.jit.cache import Progress, object_code
+from twinrig.loop.jit.loader import CompileError
+from twinrig.loop.program import Program
+from twinrig.runner.executors import supervisor
+from twinrig.runner.executors.emulator_process import wire_emulation
+from twinrig.runner.executors.ports import emulated_links
+from twinrig.runner.executors.standby import wire_rig
+from twinrig.schema.rig import Rig
+from twinrig.util.errors import FileError
+
+
+def compile_components(assembly: Assembly, progress: Progress | None = None) -> None:
+    """The blocks that a user may have written, so that their mistakes come first and have a place."""
+    for part in assembly.test.components:
+        try:
+            object_code({part.key: part.design.block.entry}, progress)
+        except CompileError as error:
+            raise assembly.scenario.document.error(
+                (*part.path, "kind"), f"does not compile: {error.__cause__}"
+            ) from error
+
+
+def compile_run(assembly: Assembly, progress: Progress | None = None) -> None:
+    """Raises FileError."""
+    compile_components(assembly, progress)
+    _compile(assembly.rig, assembly.program, assembly.parts, progress)
+
+
+def compile_rig(rig: Rig, progress: Progress | None = None) -> None:
+    _compile(rig, *wire_rig(rig, rig.members), progress)
+
+
+def _compile(rig: Rig, program: Program, parts: Parts, progress: Progress | None) -> None:
+    entries: dict[str, Any] = program.entries() | evaluator.ENTRIES
+    if rig.realtime:
+        emulators, _ = wire_emulation(rig, emulated_links(rig, parts), program.period_ns)
+        entries |= supervisor.ENTRIES | {f"{name} (emulator)": entry for name, entry in emulators.entries().items()}
+    try:
+        object_code(entries, progress)
+    except CompileError as error:
+        raise FileError(f"{rig.document.path}: {error}") from error

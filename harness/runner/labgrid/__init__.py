@@ -1,0 +1,1 @@
+"""Leases of labgrid places."""

@@ -1,0 +1,54 @@
+"""Writes a pytest test's failure into the runs that it made, so that no run passes where its test did not."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from twinrig.record.verdict import Verdict
+from twinrig.util.reason_codes import ReasonCode
+
+if TYPE_CHECKING:
+    from twinrig.analysis.run import Run
+
+
+@dataclass
+class TestOutcome:
+    """The finished runs of one test, and the ways in which that test did not pass."""
+
+    node_id: str
+    require: str | None = None  # pytest's --require
+    unread: dict[Path, str] = field(default_factory=dict)  # why runs did not pass, until the test looks at that
+    verdicts: dict[Path, Verdict] = field(default_factory=dict)  # by folder, since a `Run` holds mapped files
+    _problems: dict[Verdict, str] = field(default_factory=dict)
+
+    def add_problem(self, verdict: Verdict, message: str) -> None:
+        """Note a failed assertion (`fail`), an exception (`aborted`), or a test that stopped early (`invalid`)."""
+        self._problems.setdefault(verdict, message)
+
+    def add_run(self, run: Run) -> Run:
+        """Add the problems so far to the run, if it does not have them yet, and return it."""
+        from twinrig.runner.ledger_entries import amend_run
+
+        if (message := self._problems.get(Verdict.FAIL)) and not run.record.events_of("assertion"):
+            run = amend_run(run, "assertion", test=self.node_id, message=message)
+        if (message := self._problems.get(Verdict.ABORTED)) and run.verdict != Verdict.ABORTED:
+            run = amend_run(run, "aborted", code=ReasonCode.INTERRUPTED, reason=f"{self.node_id} was {message}")
+        if (message := self._problems.get(Verdict.INVALID)) and run.verdict == Verdict.PASS:
+            run = amend_run(run, "undelivered", reason=f"{self.node_id} did not run to its end: {message}")
+        self.verdicts[run.path] = run.verdict
+        return run
+
+    def write_to_runs(self) -> None:
+        """Add each problem to each run whose folder the test has left in place."""
+        for folder in [folder for folder in self.verdicts if self._problems and folder.is_dir()]:
+            from twinrig.analysis.run import open_run
+
+            self.add_run(open_run(folder))
+
+
+# Set while a test runs, so that `twinrig.run` inside it is covered as `bench.run` is.
+CURRENT_TEST: ContextVar[TestOutcome | None] = ContextVar("twinrig test", default=None)
+NO_RUN_PROPERTY = "twinrig.no_run"  # of a test that had to run on hardware, and began no run

@@ -1,0 +1,160 @@
+"""Frames that a test sends, or waits for, by hand."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinrig.analysis.judge.frame_log import Unjudged, choose_bus
+from twinrig.graph.faults.wiring import choose_axis
+from twinrig.loop.io.frames import NOBODY, Direction, Fate, Flag, Message, Role, stamps_s
+from twinrig.loop.layout import Row
+from twinrig.loop.procedure import Procedure, Until
+from twinrig.loop.program import RUN_ROWS
+from twinrig.runner.session import Session
+from twinrig.schema.frame_check import MAX_ID
+from twinrig.util.errors import Problem
+
+MAX_STANDARD_ID = 0x7FF
+_FD_LENGTHS = (*range(9), 12, 16, 20, 24, 32, 48, 64)
+
+
+@dataclass(frozen=True)
+class Frame:
+    id: int
+    data: bytes
+    time_s: float  # from the first running tick
+    stamps: str  # whose time that is: the "kernel"'s or the "tick"'s
+    link: str
+    extended: bool
+    remote: bool
+    fd: bool
+    _number: int = field(repr=False, compare=False)  # in the log
+
+
+def check_id(frame_id: object) -> None:
+    if not isinstance(frame_id, int) or isinstance(frame_id, bool) or not 0 <= frame_id <= MAX_ID:
+        raise ValueError(f"the id is {frame_id!r}; it must be a whole number from 0 to {MAX_ID:#x}")
+
+
+def check_data(data: Any) -> bytes:
+    if isinstance(data, int | str):
+        raise TypeError(f"the data is {data!r}; it must be bytes, such as bytes.fromhex('01 FF') or [1, 255]")
+    return bytes(data)
+
+
+def make_message(frame_id: int, data: Any, extended: bool | None, remote: bool, fd: bool) -> Message:
+    check_id(frame_id)
+    content = check_data(data)
+    if extended is False and frame_id > MAX_STANDARD_ID:
+        raise ValueError(f"the id {frame_id:#x} does not fit a standard frame. Leave `extended` out")
+    if remote and (content or fd):
+        raise ValueError("a remote frame has no data, and CAN FD has no remote frames")
+    if len(content) not in (_FD_LENGTHS if fd else range(9)):
+        raise ValueError(f"{len(content)} bytes do not fit. A frame has up to 8, or with fd=True {_FD_LENGTHS[9:]}")
+    is_extended = bool(extended) or frame_id > MAX_STANDARD_ID
+    return Message(frame_id, content, Flag.EXTENDED * is_extended + Flag.REMOTE * bool(remote) + Flag.FD * bool(fd))
+
+
+class RawBus:
+    """The link of one axis, in a run that is under way."""
+
+    def __init__(self, session: Session, axis: str | None, side: str | None) -> None:
+        self._session, self._machine, parts = session, session.machine, session.assembly.parts
+        try:
+            self._name = choose_bus(session.plan, choose_axis(axis, parts.axes), side)
+        except Problem as problem:
+            raise ValueError(f"the axis {problem}") from None
+        except Unjudged as why:
+            raise ValueError(str(why)) from None
+        self._link, self._bus = parts.links[self._name], session.plan["buses"][self._name]
+        self._heard = [Direction[direction.upper()] for direction in self._bus["heard"]]
+
+    def send(self, message: Message) -> Frame:
+        self._admit(message)
+        session, machine, outbox = self._session, self._machine, self._link.outbox
+        first, found = machine.frames.written, list[Frame]()
+
+        def order() -> Procedure[None]:
+            nonlocal first
+            first = machine.frames.written
+            machine.order_frame(outbox, message)
+            yield Until(lambda: not machine.has_orders_waiting, math.inf)
+            taken_in = int(machine.header["tick"])  # or in the one before
+            yield Until(lambda: machine.header["tick"] > taken_in or is_logged(), math.inf)
+
+        def is_logged() -> bool:
+            frames = machine.frames.since(first)
+            is_ours = (frames["role"] == Role.OTHER) & (frames["axis"] == NOBODY) & (frames["fate"] != Fate.UNSENT)
+            is_ours &= (frames["link"] == self._link.number) & ~np.isin(frames["direction"], self._heard)
+            numbers = [n for n in np.flatnonzero(is_ours) if Message.from_frame(frames[n]) == message]
+            found[:] = [self._frame(frames, int(n), first) for n in numbers]
+            return bool(found)
+
+        if session.is_running:
+            task = session.conductor.begin(order())  # the conductor alone may write to the ring of orders
+            session.advance(lambda: task.done)
+        if not is_logged():
+            why = f"{self._name} did not take it" if session.is_running else "the run is not running"
+            raise RuntimeError(f"the frame {message.id:#x} was not sent: {why}")
+        session.writer.event("ordered", what=f"the frame {message.id:#x} on {self._name}", time_s=found[0].time_s)
+        return found[0]
+
+    def wait_for(
+        self, frame_id: int, matches: Callable[[Frame], bool], words: str, after: Frame | None, timeout_s: float
+    ) -> Frame | None:
+        """Only what others sent counts, as it was before any fault."""
+        session, machine, ring = self._session, self._machine, self._machine.frames
+        cursor, deadline_s = after._number + 1 if after else ring.written, (session.time_s or 0.0) + timeout_s
+        if ring.written - cursor > int(ring.header["capacity"]) // 2:
+            raise ValueError("`after` is too long ago. Look in the finished run's `frames` instead")
+        found = list[Frame]()
+
+        def look() -> bool:
+            nonlocal cursor
+            frames, first = ring.since(cursor), cursor
+            cursor += len(frames)
+            end_s = min(deadline_s, math.inf if session.is_running else session.time_s or 0.0)
+            is_wanted = (frames["id"] == frame_id) & (frames["link"] == self._link.number)
+            is_wanted &= np.isin(frames["direction"], self._heard)
+            is_wanted &= frames["time_ns"] / 1e9 - self._started_s <= end_s + 1e-9
+            seen = (self._frame(frames, int(index), first) for index in np.flatnonzero(is_wanted))
+            found.extend(f for f in seen if not (after and f.time_s < after.time_s) and matches(f))
+            return bool(found)
+
+        session.advance(look, deadline_s)
+        if look() or session.is_running or not machine[RUN_ROWS[Row.TRIP]]:
+            time_s, condition = found[0].time_s if found else session.time_s, f"{words} on {self._name}"
+            session.writer.event("waited", condition=condition, time_s=time_s, held=bool(found), frame=frame_id)
+        return found[0] if found else None
+
+    @property
+    def _started_s(self) -> float:
+        return int(self._machine.header["start_tick"]) * self._machine.period_s
+
+    def _frame(self, frames: NDArray[Any], index: int, first: int) -> Frame:
+        message, tick_s = Message.from_frame(frames[index]), frames["time_ns"][index] / 1e9
+        stamp_s = stamps_s(frames[index : index + 1])[0] if self._bus["may_stamp"] else math.nan
+        stamps, time_s = ("tick", tick_s) if math.isnan(stamp_s) else ("kernel", stamp_s)
+        extended, remote, fd = (bool(message.flags & flag) for flag in (Flag.EXTENDED, Flag.REMOTE, Flag.FD))
+        time_s = round(float(time_s) - self._started_s, 9)
+        return Frame(message.id, message.data, time_s, stamps, self._name, extended, remote, fd, first + index)
+
+    def _admit(self, message: Message) -> None:
+        rig, name = self._session.assembly.rig, self._name
+        if self._link.is_only_heard:
+            raise ValueError(f"twinrig only listens on {name}, and sends nothing there")
+        if rig.links[name].carries != "can":
+            raise ValueError(f"{name} is a serial line, where every byte is the drive's protocol. Raw frames need CAN")
+        if message.flags & Flag.FD and not rig.links[name].carries_fd:
+            raise ValueError(f"{name} carries classic CAN only. Leave `fd` out")
+        # Also the axes that this run does not use: nothing would stop one of those.
+        for axis, keys in rig.axes.items():
+            if keys.link == name and keys.role != "served" and keys.may_heed(message):
+                raise ValueError(
+                    f"the id {message.id:#x} belongs to the protocol of {axis}, and a raw frame would bypass the rig's "
+                    "limits. Use `command` with a manual policy, `read_parameter` or `write_parameter`"
+                )

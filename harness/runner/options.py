@@ -1,0 +1,91 @@
+"""The options of a run, which the command line, pytest and Python share."""
+
+import math
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import filterfalse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from twinrig.util.errors import FileError
+
+if TYPE_CHECKING:
+    from twinrig.graph.build import Assembly
+
+BEGAN_VARIABLE = "TWINRIG_BEGAN_NS"  # a campaign tells its tests' processes when it began
+HELP = {
+    "rig": "A rig file or a shipped name. Without it, the shipped `sim`.",
+    "as": "Run the rig as sim, lockstep or emulated, instead of as written.",
+    "arm": "Allow transmitting on a port that twinrig did not make. A motor may move.",
+    "seed": "Replace the scenario's seed.",
+    "set": "Change a key, such as world.friction=0.5 or 'faults[1].age=1 s'. May be repeated.",
+    "label": "Store KEY=VALUE with the run. May be repeated.",
+    "runs": "The folder that runs are kept in.",
+    "require": "With `hardware`, block a run whose source is anything else.",
+    "control": "Also simulate the scenario without each fault, and report what each did to each margin.",
+    "wait": "Wait for a busy rig, instead of being blocked.",
+}
+
+
+def _beginning_ns() -> int:
+    told = os.environ.get(BEGAN_VARIABLE, "")
+    return int(told) if told.isdecimal() else time.time_ns()
+
+
+@dataclass(frozen=True)
+class Options:
+    rig: str | os.PathLike[str] | None = None
+    form: str | None = None
+    arm: bool = False
+    seed: int | None = None
+    overrides: Sequence[str] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
+    runs: Path = Path("runs")
+    require: str | None = None
+    wait: bool = False
+    control: bool = False
+    is_scratch: bool = False  # its folder is thrown away, so it neither sees nor changes an asset's authority
+    test: str | None = None  # the Python test that makes the run
+    test_values: Sequence[str] = ()  # assignments from that test's code, applied after `overrides`
+    began_ns: int = field(default_factory=_beginning_ns)  # a `twinrig stop` after this ends all these runs
+
+    def __post_init__(self) -> None:
+        if self.require not in (None, "hardware"):
+            raise FileError(f"--require {self.require}: only `hardware` can be required.")
+        if self.seed is not None and self.seed < 0:
+            raise FileError(f"--seed {self.seed}: it must be 0 or more.")
+
+    @property
+    def wait_s(self) -> float:
+        return math.inf if self.wait else 0.0
+
+
+def parse_labels(assignments: Sequence[str]) -> dict[str, str]:
+    for assignment in assignments:
+        if "=" not in assignment[1:]:
+            raise FileError(f"--label {assignment}: write KEY=VALUE, such as build=1.4.2.")
+    return {key: value for key, _, value in (assignment.partition("=") for assignment in assignments)}
+
+
+def prepare_cases(scenario: str | os.PathLike[str], options: Options, only: str | None = None) -> list["Assembly"]:
+    """Load both files and check them against each other, for each case of a matrix or `only` one. Raises FileError."""
+    from twinrig.graph.build import assemble
+    from twinrig.schema.rig import is_rig_override, load_rig
+    from twinrig.schema.scenario import load_cases
+
+    overrides = [*options.overrides, *([] if options.seed is None else [f"seed={options.seed}"])]
+    cases = load_cases(scenario, *([*filterfalse(is_rig_override, one)] for one in (overrides, options.test_values)))
+    rig = load_rig(
+        options.rig, options.form, *(filter(is_rig_override, one) for one in (overrides, options.test_values))
+    )
+    return [assemble(case, rig) for case in cases if only in (None, case.title)]
+
+
+def prepare(scenario: str | os.PathLike[str], options: Options) -> "Assembly":
+    assembly, *others = prepare_cases(scenario, options)
+    if others:
+        keys = ", ".join(assembly.scenario.case)
+        raise assembly.scenario.document.error(("matrix",), f"has several cases, and one is needed. Set {keys}.")
+    return assembly

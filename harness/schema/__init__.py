@@ -1,0 +1,1 @@
+"""The schemas of scenarios, rigs, release manifests and posteriors."""

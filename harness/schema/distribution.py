@@ -1,0 +1,117 @@
+"""What is believed of one quantity, as a prior or in an envelope."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import model_validator
+
+from twinrig.config.fields import AnyQuantity, Keys, Unit
+from twinrig.config.units import Quantity
+from twinrig.util.errors import Problem
+
+_NEEDS = {
+    "uniform": ("low", "high"),
+    "loguniform": ("low", "high"),
+    "normal": ("mean", "sd"),
+    "lognormal": ("median", "sigma"),
+    "discrete": ("values",),
+    "fixed": ("value",),
+}
+_TINY = 1e-16
+
+
+@dataclass(frozen=True)
+class Distribution:
+    kind: str
+    numbers: tuple[float, ...]  # in the order of its keys
+    weights: tuple[float, ...] = ()
+
+    def from_normal(self, deviates: ArrayLike) -> NDArray[np.float64]:
+        """The values that are as rare as those standard normal ones."""
+        from scipy.special import ndtr
+
+        deviates = np.asarray(deviates, np.float64)
+        if self.kind == "normal":
+            return np.asarray(self.numbers[0] + self.numbers[1] * deviates)
+        if self.kind == "lognormal":
+            return np.asarray(self.numbers[0] * np.exp(self.numbers[1] * deviates))
+        return self.quantile(ndtr(deviates))
+
+    def quantile(self, shares: ArrayLike) -> NDArray[np.float64]:
+        from scipy.special import ndtri
+
+        shares, (first, *_, last) = np.asarray(shares, np.float64), (*self.numbers, self.numbers[-1])
+        if self.kind == "uniform":
+            return np.asarray(first + (last - first) * shares)
+        if self.kind == "loguniform":
+            return np.asarray(first * np.exp(math.log(last / first) * shares))
+        if self.kind in ("normal", "lognormal"):
+            return self.from_normal(ndtri(np.clip(shares, _TINY, 1 - _TINY)))
+        return np.array(self.numbers)[choose(self.weights, shares)]
+
+
+def choose(weights: ArrayLike, shares: ArrayLike) -> NDArray[np.intp]:
+    """The index that each share of the total weight falls on."""
+    edges = np.cumsum(weights, dtype=np.float64)
+    return np.asarray(np.searchsorted(edges[:-1] / edges[-1], shares, "right"))
+
+
+class DistributionKeys(Keys):
+    """Or, for short, [LOW, HIGH] for a uniform one."""
+
+    distribution: Literal["uniform", "loguniform", "normal", "lognormal", "discrete", "fixed"]
+    low: AnyQuantity | None = None
+    high: AnyQuantity | None = None
+    mean: AnyQuantity | None = None
+    sd: AnyQuantity | None = None
+    median: AnyQuantity | None = None
+    sigma: Annotated[float, Unit("", above=0, at_most=10)] | None = None  # of the logarithm
+    values: list[AnyQuantity] | None = None
+    weights: list[Annotated[float, Unit("", above=0)]] | None = None
+    value: AnyQuantity | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out(cls, given: Any) -> Any:
+        if isinstance(given, list) and len(given) == 2:
+            return {"distribution": "uniform", "low": given[0], "high": given[1]}
+        if not isinstance(given, dict):
+            raise Problem("must be [LOW, HIGH], or keys such as {distribution: normal, mean: ..., sd: ...}.")
+        return given
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        needed = _NEEDS[self.distribution]
+        allowed = (*needed, "distribution", *(["weights"] if self.distribution == "discrete" else []))
+        for key in DistributionKeys.model_fields:
+            if key not in allowed and getattr(self, key) is not None:
+                raise Problem(f"does not go with {self.distribution}, which takes {' and '.join(needed)}.", key)
+        for key in needed:
+            if getattr(self, key) in (None, []):
+                raise Problem(f"is missing, and {self.distribution} needs it. Add it.", key)
+        if self.low and self.high and self.low.dimension == self.high.dimension and self.low.value >= self.high.value:
+            raise Problem(f"runs from {self.low.text} to {self.high.text}. The first must be the lower.")
+        for key in ("sd", "median", *(["low"] if self.distribution == "loguniform" else [])):
+            if (quantity := getattr(self, key)) and quantity.value <= 0:
+                raise Problem(f"is {quantity.text}; it must be more than 0.", key)
+        if self.weights and len(self.weights) != len(self.values or ()):
+            raise Problem("must have one number for each of `values`.", "weights")
+        return self
+
+    @property
+    def example(self) -> Quantity:
+        """One of its quantities, which shows the dimension."""
+        return next(q for q in (self.low, self.mean, self.median, self.value, *(self.values or ())) if q)
+
+    def resolved(self, to_si: Callable[[Quantity], float]) -> Distribution:
+        if self.distribution in ("discrete", "fixed"):
+            values = self.values or [self.example]
+            return Distribution(
+                self.distribution, tuple(map(to_si, values)), tuple(self.weights or [1.0] * len(values))
+            )
+        given = (getattr(self, key) for key in _NEEDS[self.distribution])
+        return Distribution(self.distribution, tuple(to_si(q) if isinstance(q, Quantity) else q for q in given))

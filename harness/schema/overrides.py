@@ -1,0 +1,61 @@
+"""What binds a run to the definition of its test: the scenario as written, and whatever was changed from outside."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from twinrig.config.document import Document
+from twinrig.config.yaml_tree import Scalar
+from twinrig.sdk.fingerprint import digest_of
+from twinrig.util.digests import file_digest
+from twinrig.util.errors import KeyPath
+
+_NOT_DEFINING = ("seed", "description")
+# These choose random draws, or where the same bench is plugged in.
+_HARMLESS = re.compile(r"\s*(seed|episode|description|links\.\w+\.(channel|alias)|labgrid(\.\w+)?)\s*=")
+
+
+@dataclass(frozen=True)
+class TestDefinition:
+    sha256: str  # of the scenario with its bases and its matrix, before any value is set
+    matrix: Mapping[str, Sequence[str]]  # the values that the test must be run with
+    case: Mapping[str, str]  # those of them that this run has
+    test_values: Sequence[str] = ()  # set by the test's own code, and so part of its definition
+    overrides: Sequence[str] = ()  # set from outside, and changing what is tested
+
+
+def _normalised(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _normalised(node[key]) for key in sorted(node)}
+    if isinstance(node, list):
+        return [_normalised(item) for item in node]
+    return node if node is None else " ".join(str(node).split())
+
+
+def written_digest(document: Document) -> str:
+    """Return a digest of the scenario's text that ignores comments, layout, key order, the seed and the description."""
+    return digest_of(_normalised({key: node for key, node in document.tree.items() if key not in _NOT_DEFINING}))
+
+
+def named_files_digest(document: Document) -> str:
+    """Return a digest of the files that a loaded scenario names. The manifest is left out, since waivers change it."""
+
+    def files(node: Any) -> Iterator[str]:
+        if isinstance(node, Scalar):
+            yield from map(file_digest, node.files)
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+            yield from files(child) if key != "manifest" else ()
+
+    return digest_of(sorted(files(document.tree)))
+
+
+def apply_overrides(document: Document, assignments: Sequence[str]) -> dict[str, KeyPath]:
+    """Apply command-line assignments. Return those that change what is tested, and the key that each one sets."""
+    changing = {}
+    for assignment in assignments:
+        before = _normalised(document.tree)
+        path = document.override(assignment)
+        if not _HARMLESS.match(assignment) and _normalised(document.tree) != before:
+            changing[assignment] = path
+    return changing

@@ -1,0 +1,376 @@
+"""A rig file: where a scenario runs.
+
+An axis's `twin:`, which gives its numbers or points at a posterior that has them.
+
+A rig's `labgrid` key: the place that stands for its bench.
+"""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import Field, PlainValidator, WithJsonSchema
+
+from twinrig.config.document import Document
+from twinrig.config.fields import Duration, ExistingFile, FileVersion, Fraction, Identifier, Keys, Label, Unit
+from twinrig.config.registry import find_file, load_plugin, plugins
+from twinrig.schema import rig_validation
+from twinrig.schema.action import WITHHELD, Action
+from twinrig.schema.overrides import apply_overrides
+from twinrig.schema.posterior import Posterior, read_posterior
+from twinrig.sdk.component import Component, load_component
+from twinrig.sdk.driver import Driver
+from twinrig.sdk.link import Ends, Link
+from twinrig.sdk.sensor import Sensor
+from twinrig.util.errors import FileError, Problem
+
+_USUAL_PORT = 20408
+
+POSTERIOR = "posterior"
+
+Form = Literal["sim", "lockstep", "emulated"]
+DEFAULT_RIG = "sim"
+DIRECT = "direct"
+_DRIVEN = {"role": "driven", "ecu_link": None}
+_RESERVED_NAMES = (
+    "world",
+    "policy",
+    "time",
+    "tick",
+    "run",
+    "fault",
+    "inputs",
+    "authority",
+    "effect",
+    "shadow",
+    "fallback",
+    "outside",
+    "tally",
+)
+
+
+def _read_name(given: Any) -> str:
+    if not isinstance(given, str) or not re.fullmatch(r"\w[\w.:@/+-]*", given):
+        raise Problem("must be the name of one place, such as bench-3. `labgrid-client places` lists them.")
+    return str(given)
+
+
+def read_address(given: Any) -> str:
+    found = isinstance(given, str) and re.fullmatch(r"(\w[\w.-]*|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?", given)
+    if not found or not 0 < (port := int(found[2] or _USUAL_PORT)) < 2**16:
+        raise Problem(f"is {given!r}; write HOST:PORT, such as labgrid.example.org:{_USUAL_PORT}.")
+    return f"{found[1]}:{port}"
+
+
+def _read_program(given: Any) -> str:
+    """It need not exist yet: a stop, or a run with `--as`, does without it."""
+    if not isinstance(given, str) or not given.strip() or not given.isprintable():
+        raise Problem("must be the path of labgrid-client.")
+    if "/" not in given:
+        return str(given)
+    return str(Path(getattr(given, "folder", "."), os.path.expanduser(given)).absolute())
+
+
+_TEXT = WithJsonSchema({"type": "string"})
+
+
+class Place(Keys):
+    place: Annotated[str, PlainValidator(_read_name), _TEXT]
+    coordinator: Annotated[str, PlainValidator(read_address), _TEXT] | None = None
+    client: Annotated[str, PlainValidator(_read_program), _TEXT] | None = None
+    max_silence: Annotated[float, Unit("s", at_least=5, at_most=600)] = 20.0
+
+
+class _Pointer(Keys):
+    posterior: ExistingFile
+
+
+def load_twin(document: Document, axis: str) -> tuple[Component, Posterior | None]:
+    """Raises FileError."""
+    path = ("axes", axis, "twin")
+    given = document.at(path)
+    if POSTERIOR not in given:
+        return load_component(document, path, "twin", "rigid"), None
+    file = document.validate(_Pointer, path, {POSTERIOR: given[POSTERIOR]}).posterior
+    try:
+        posterior = read_posterior(file)
+    except FileError as error:
+        raise document.error((*path, POSTERIOR), f"cannot be used. {error}") from None
+    with document.locating(*path):
+        _check_suits(posterior, given)
+    if ".py" in (kind := posterior.twin_keys()["kind"]):
+        given.setdefault("kind", kind)  # so that a run folder packs the model's file like any other that a rig names
+    draft = Document(document.path, {"axes": {axis: {"twin": twin_keys(given, posterior)}}}, document.places)
+    return load_component(draft, path, "twin"), posterior
+
+
+def twin_keys(given: dict[str, Any], posterior: Posterior | None) -> dict[str, Any]:
+    """With the best fit in place of the key `posterior`."""
+    own = {key: value for key, value in given.items() if key != POSTERIOR}
+    return (posterior.twin_keys() if posterior else {}) | own
+
+
+def _check_suits(posterior: Posterior, given: dict[str, Any]) -> None:
+    model = posterior.content["model"]
+    if model["motion"] != "rotary":
+        raise Problem(
+            f"is of {model['motion']} motion, in metres and newtons, and a rig's axes turn. Calibrate at the shaft: "
+            "delete `motion` from the twin file, and give its columns a `scale` to radians and N*m.",
+            POSTERIOR,
+        )
+    if fitted := [name for name in given if name in posterior.fitted]:
+        raise Problem(f"was fitted, so the posterior gives it. Delete {', '.join(fitted)} here.", fitted[0])
+    if str(given.get("kind", model["kind"])).rpartition(":")[2] != model["kind"].rpartition(":")[2]:
+        raise Problem(f"is {given['kind']}, and the posterior is of {model['kind']}. Delete it.", "kind")
+
+
+class Timing(Keys):
+    max_missed: Fraction = 0.01
+    max_gap: Duration = 0.05
+
+
+class RigKeys(Keys):
+    version: FileVersion
+    name: Label
+    description: str = ""
+    clock: Literal["realtime", "virtual"] = "realtime"
+    links: dict[Identifier, dict[str, Any]] = {}
+    axes: Annotated[dict[Identifier, dict[str, Any]], Field(min_length=1)]
+    sensors: dict[Identifier, dict[str, Any]] = {}
+    timing: Timing = Timing()
+    actions: dict[Identifier, Action] = {}
+    last_resort: str | None = None
+    before_arming: str | None = None
+    labgrid: Place | None = None
+
+
+@dataclass(frozen=True)
+class Rig:
+    document: Document
+    keys: RigKeys
+    links: dict[str, Link]
+    axes: dict[str, Driver]
+    sensors: dict[str, Sensor]
+    twins: dict[str, Component]
+    realtime: bool
+    stands_in: bool  # `--as` put emulators or twins in place of what the file describes
+    posteriors: dict[str, Posterior]  # of the twins that point at one
+    overrides: Sequence[str] = ()  # from the command line, and changing what is tested
+    written_twins: Mapping[str, Component] = dataclasses.field(default_factory=dict)  # of a bench, before any change
+
+    @property
+    def name(self) -> str:
+        return self.keys.name
+
+    @property
+    def form(self) -> str:
+        links = [self.links[axis.link] for axis in self.axes.values() if axis.link]
+        if not links:
+            return "sim"
+        drives = self.links_of(self.axes).values()
+        return "lockstep" if not self.realtime else "bench" if any(link.channel for link in drives) else "emulated"
+
+    @property
+    def place(self) -> Place | None:
+        """The one that a run must hold. A stand-in touches no bench."""
+        return self.keys.labgrid if self.realtime and not self.stands_in else None
+
+    @property
+    def members(self) -> dict[str, Driver | Sensor]:
+        return {**self.axes, **self.sensors}
+
+    @property
+    def safety_actions(self) -> set[str]:
+        """The actions that a stop may need."""
+        brakes = [brake for axis in self.axes.values() if (brake := axis.stop.brake)]
+        return {
+            *filter(None, [self.keys.last_resort]),
+            *(name for brake in brakes for name in (brake.engage, brake.release)),
+        }
+
+    def packed(self) -> dict[str, bytes]:
+        """Its files for a run folder, without the arguments of commands that are not `public`."""
+        document = self.document.copy()
+        for name, action in self.keys.actions.items():
+            if action.command and action.command != [action.program] and not action.public:
+                document.tree["actions"][name] = document.tree["actions"][name] | {
+                    "command": [action.program, WITHHELD]
+                }
+        return document.packed("rig")
+
+    def with_companions(self, members: Iterable[str]) -> list[str]:
+        """Those axes and sensors, with each axis's truth, and the shaft that turns any that is not real."""
+        wanted = set(members)
+        for _ in range(3):  # a sensor needs its axis, that one its shaft's, and that one its truth
+            for name in list(wanted):
+                member = self.members[name]
+                is_real = member.link in self.links and bool(self.links[member.link].channel)
+                if isinstance(member, Sensor):
+                    wanted |= set() if is_real else {self.shaft_of(name)}
+                else:
+                    wanted |= {other for other in (member.truth, None if is_real else member.shaft) if other}
+        return [name for name in self.members if name in wanted]
+
+    def emulates(self, member: str) -> bool:
+        """Whether that axis or sensor is twinrig's own model, and not a device at the far end of a port."""
+        link = self.links.get(self.members[member].link or "")
+        is_served = getattr(self.members[member], "role", None) == "served"
+        return link is None or is_served or not link.channel or link.emulated
+
+    def posterior_hash(self, axis: str) -> str | None:
+        return self.posteriors[axis].sha256 if axis in self.posteriors else None
+
+    def shaft_of(self, sensor: str) -> str:
+        return rig_validation.shaft_of(sensor, self.sensors[sensor], self.axes)
+
+    def coupled_to(self, axis: str) -> str | None:
+        """The second motor on that axis's shaft."""
+        return next((name for name, other in self.axes.items() if other.shaft == axis), None)
+
+    def members_on(self, link: str) -> list[str]:
+        return [name for name, member in self.members.items() if member.link == link]
+
+    def ends_of(self, link: str) -> Ends:
+        speakers = [*self.members_on(link), *(name for name, axis in self.axes.items() if axis.faces == link)]
+        return self.links[link].ends(self.members[speakers[0]].framing())
+
+    def links_of(self, members: Iterable[str]) -> dict[str, Link]:
+        """Those on which twinrig is a host, or listens."""
+        names = {self.members[name].link for name in self.with_companions(members)}
+        names -= {axis.faces for axis in self.axes.values()}
+        return {name: link for name, link in self.links.items() if name in names}
+
+    def axes_on(self, link: str) -> dict[str, Driver]:
+        return {name: axis for name, axis in self.axes.items() if axis.link == link}
+
+
+def is_rig_override(assignment: str) -> bool:
+    """Whether a `--set` starts with a key that only a rig has."""
+    keys = "axes|sensors|links|timing|clock|last_resort|before_arming|labgrid"
+    return bool(re.match(rf"\s*({keys})\s*[.\[=]", assignment))
+
+
+def load_rig(
+    given: str | os.PathLike[str] | None,
+    form: str | None = None,
+    overrides: Iterable[str] = (),
+    test_values: Iterable[str] = (),
+) -> Rig:
+    """`overrides` come from the command line. `test_values` come from a test's code, and are applied after them."""
+    document = Document.read(find_file("rig", given or DEFAULT_RIG))
+    changes = apply_overrides(document, list(overrides))
+    for assignment in test_values:
+        document.override(assignment)
+    rig = dataclasses.replace(rig_from(document, form), overrides=list(changes))
+    if rig.form != "bench" or not document.overrides:
+        return rig
+    written = Document.read(document.path)
+    with_twins = [
+        name for name, axis in (written.tree.get("axes") or {}).items() if name in rig.axes and axis.get("twin")
+    ]
+    return dataclasses.replace(rig, written_twins={name: load_twin(written, name)[0] for name in with_twins})
+
+
+def load_stored_rig(path: Path, form: str | None = None, overrides: Iterable[str] = ()) -> Rig:
+    """A run folder's rig, of this release or an earlier one. It must never be used to open a port."""
+    document = Document.read(path)
+    for name, keys in (document.tree.get("axes") or {}).items():
+        with document.locating("axes", name):
+            load_plugin("drivers", keys.get("driver"), "driver").upgrade_stored(keys)
+    changes = apply_overrides(document, list(overrides))
+    return dataclasses.replace(rig_from(document, form), overrides=list(changes))
+
+
+def rig_from(document: Document, form: str | None = None) -> Rig:
+    if form is not None and form not in get_args(Form):
+        raise FileError(f"--as {form}: it must be sim, lockstep or emulated. A bench is run without --as.")
+    if "axes" not in document.tree and ("checks" in document.tree or "policy" in document.tree):
+        raise document.error((), "is a scenario, but a rig is needed here.")
+    keys = document.validate(RigKeys)
+    secrets = [variable for action in keys.actions.values() for variable in action.variables]
+    for action in keys.actions.values():
+        action.keep_secret(secrets)
+    links = {name: _load_link(document, name) for name in keys.links}
+    axes = {name: _load_axis(document, name, links) for name in keys.axes}
+    links |= {
+        axis.link: links[axis.link].with_fd_timing(axis.fd_timing)
+        for axis in axes.values()
+        if axis.link and axis.fd_timing
+    }
+    sensors = {name: _load_sensor(document, name, links) for name in keys.sensors}
+    loaded = {name: load_twin(document, name) for name, axis in axes.items() if axis.twin is not None}
+    twins = {name: twin for name, (twin, _) in loaded.items()}
+    posteriors = {name: posterior for name, (_, posterior) in loaded.items() if posterior}
+    for name, axis in axes.items():
+        knows_braking = axis.limits.deceleration or getattr(twins.get(name), "inertia", None)
+        if math.isfinite(axis.limits.position[0]) and not knows_braking:
+            place = ("axes", name, "limits", "deceleration")
+            raise document.error(place, "is missing. Position limits need it, or a twin's inertia.")
+    with document.locating():
+        rig_validation.check_sharing(links, axes, sensors)
+        rig_validation.check_roles(links, axes, sensors)
+        rig_validation.check_shafts(links, axes, sensors)
+        rig_validation.check_actions(keys.actions, keys.last_resort, axes)
+        if keys.before_arming:
+            rig_validation.check_known(keys.before_arming, keys.actions, "actions", "before_arming")
+        for name, link in links.items():
+            if keys.clock == "virtual" and link.channel and not form:
+                raise Problem("names a port, which needs `clock: realtime`. Or delete it.", "links", name, "channel")
+    if form == "sim":
+        direct = load_plugin("drivers", DIRECT, "driver")
+        axes, links = {name: direct.in_place_of(axis).model_copy(update=_DRIVEN) for name, axis in axes.items()}, {}
+    elif form:
+        links = {name: link.model_copy(update={"channel": None}) for name, link in links.items()}
+    realtime = form == "emulated" if form else keys.clock == "realtime"
+    return Rig(document, keys, links, axes, sensors, twins, realtime, bool(form), posteriors)
+
+
+def _load_link(document: Document, name: str) -> Link:
+    with document.locating("links", name):
+        interface = document.at(("links", name)).get("interface")
+        is_foreign = isinstance(interface, str) and interface not in plugins("links")  # python-can may know it
+        kind: type[Link] = load_plugin("links", "bridged" if is_foreign else interface, "interface")
+    return document.validate(kind, ("links", name))
+
+
+def _load_axis(document: Document, name: str, links: dict[str, Link]) -> Driver:
+    with document.locating("axes", name):
+        if name in _RESERVED_NAMES:
+            raise Problem("has a name that signals already use. Rename the axis.")
+        kind: type[Driver] = load_plugin("drivers", document.at(("axes", name)).get("driver"), "driver")
+        axis = document.validate(kind, ("axes", name))
+        if axis.driver == DIRECT:
+            if axis.link:
+                raise Problem("is given, but a direct axis has no link. Delete it.", "link")
+        else:
+            rig_validation.check_known(axis.link, links, "links", "link")
+            axis.check_link(links[str(axis.link)])
+            if axis.watchdog is None and not axis.watchdog_waiver and axis.is_ours_to_stop:
+                raise Problem(
+                    "is missing. Without one, a dead host leaves the motor running. Turn it on in the drive and give "
+                    "its time here, or give the reason for doing without as watchdog_waiver.",
+                    "watchdog",
+                )
+        for index, parameter in enumerate(axis.snapshot):
+            with document.locating("axes", name, "snapshot", index):
+                axis.check_parameter(parameter, None)
+        for parameter, value in axis.configure.items():
+            with document.locating("axes", name, "configure", parameter):
+                axis.check_parameter(parameter, value)
+    return axis
+
+
+def _load_sensor(document: Document, name: str, links: dict[str, Link]) -> Sensor:
+    with document.locating("sensors", name):
+        if name in _RESERVED_NAMES or name in document.tree["axes"]:
+            raise Problem("has a name that signals already use. Rename the sensor.")
+        kind: type[Sensor] = load_plugin("sensors", document.at(("sensors", name)).get("kind"), "kind")
+        sensor = document.validate(kind, ("sensors", name))
+        rig_validation.check_known(sensor.link, links, "links", "link")
+        sensor.check_link(links[sensor.link])
+    return sensor

@@ -1,0 +1,1 @@
+"""The base classes of drivers, links, sensors, faults, policies, worlds and twins."""

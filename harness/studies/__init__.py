@@ -1,0 +1,1 @@
+"""Studies of a scenario over an envelope of simulated worlds."""

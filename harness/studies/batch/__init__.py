@@ -1,0 +1,1 @@
+"""Simulating many episodes at once."""

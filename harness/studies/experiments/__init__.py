@@ -1,0 +1,1 @@
+"""The two shipped experiments about the method."""

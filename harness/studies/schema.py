@@ -1,0 +1,141 @@
+"""A study file: a scenario, the worlds that it is meant for, and what is to be accepted.
+
+A study's `tune:` keys.
+"""
+
+from datetime import date
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from twinrig.config.fields import (
+    AnyQuantity,
+    ExistingFile,
+    FileVersion,
+    Fraction,
+    Identifier,
+    Integer,
+    Keys,
+    Label,
+    Unit,
+)
+from twinrig.schema.distribution import DistributionKeys
+from twinrig.sdk.fault import Family
+
+MAX_VARIABLES = 40
+
+
+def _count(least: int, most: int) -> Any:
+    return Field(ge=least, le=most)
+
+
+class VariableKeys(DistributionKeys):
+    source: str | None = None
+    uncertainty: str | None = None  # of the distribution itself, in words
+    observed: date | None = None
+    family: Family | None = None
+    range: tuple[AnyQuantity, AnyQuantity] | None = None
+    out_of_range: Literal["violation", "exclude", "clip"] | None = None
+
+
+class ModeKeys(Keys):
+    name: Label
+    probability: Annotated[float, Unit("", above=0, at_most=1)]
+    variables: dict[str, DistributionKeys] = {}
+
+
+class EnvelopeKeys(Keys):
+    variables: Annotated[dict[str, VariableKeys], Field(max_length=MAX_VARIABLES)] = {}
+    correlations: list[tuple[str, str, Annotated[float, Unit("", at_least=-1, at_most=1)]]] = []
+    modes: list[ModeKeys] = []
+    exclusions: list[str] = []
+
+
+class PosteriorKeys(Keys):
+    """Or, for short, the file. Its parameters go to an axis's twin, or to the keys that `as` names."""
+
+    file: ExistingFile
+    axis: str | None = None
+    keys: dict[str, str] | None = Field(None, alias="as")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out(cls, given: Any) -> Any:
+        return {"file": given} if isinstance(given, str) else given
+
+
+class Accept(Keys):
+    violation_probability: Annotated[float, Unit("", above=0, at_most=1)]
+    coverage: Fraction | None = None
+    useful_share: Fraction = 0.9
+
+
+class Usefulness(Keys):
+    done: str | None = None  # at the end; by default, that the world has ended by itself
+    well: str | None = None  # at the end
+    off_course: str | None = None  # at any time
+
+
+class MetricKeys(Keys):
+    of: str
+    take: Literal["last", "least", "greatest"] = "last"
+    better: Literal["lower", "higher"] = "lower"
+
+
+class CellAxis(Keys):
+    of: str  # a variable or a metric
+    edges: Annotated[list[AnyQuantity], Field(min_length=1, max_length=9)]
+
+
+class Effort(Keys):
+    draws: Annotated[Integer, _count(64, 10**8)] = 4096
+    rare: Annotated[Integer, _count(0, 10**6)] = 4096
+    most: Annotated[Integer, _count(64, 10**8)] = 50_000  # draws, where none of them fails
+    coverage: Annotated[Integer, _count(16, 10**6)] = 4096
+    repeats: Annotated[Integer, _count(1, 1000)] | None = None
+    grid: Annotated[Integer, _count(3, 1025)] | None = None
+    search: Literal["boundary", "full"] = "boundary"
+
+
+class Plane(Keys):
+    x: str
+    y: str
+    x_range: tuple[AnyQuantity, AnyQuantity] | None = None
+    y_range: tuple[AnyQuantity, AnyQuantity] | None = None
+
+
+class StudyKeys(Keys):
+    version: FileVersion
+    name: Label
+    description: str = ""
+    scenario: str
+    rig: str | None = None
+    seed: Annotated[Integer, Field(ge=0)] = 0
+    set: dict[str, Any] = {}
+    envelope: EnvelopeKeys = EnvelopeKeys()
+    posterior: PosteriorKeys | None = None
+    accept: Accept
+    usefulness: Usefulness = Usefulness()
+    metrics: dict[Identifier, MetricKeys] = {}
+    objective: str | None = None  # the metric on which the policy must beat the baseline
+    baseline: dict[str, Any] | None = None
+    policies: dict[Identifier, dict[str, Any]] = {}
+    rivals: dict[Identifier, dict[str, Any]] = {}
+    plane: Plane | None = None
+    cells: dict[Literal["object", "environment", "actor"], CellAxis] = {}
+    candidates: Annotated[Integer, _count(0, 100)] = 6
+    effort: Effort = Effort()
+    tune: dict[str, Any] | None = None
+
+
+class TuneKeys(Keys):
+    policy: str | None = None  # one of the study's `policies`, or `baseline`; by default the scenario's
+    parameters: Annotated[dict[str, tuple[AnyQuantity, AnyQuantity]], Field(min_length=1, max_length=40)]
+    tail: Annotated[float, Unit("", above=0, at_most=0.5)] = 0.05
+    reserves: dict[str, AnyQuantity] = {}  # for each check, what its tail's mean margin must reach
+    draws: Annotated[Integer, Field(ge=16, le=16_384)] = 256
+    population: Annotated[Integer, Field(ge=5, le=256)] = 12
+    generations: Annotated[Integer, Field(ge=1, le=10_000)] = 20
+    seeds: Annotated[Integer, Field(ge=1, le=100)] = 3
+    evaluation: Annotated[Integer, Field(ge=64, le=10**6)] = 4096
+    ablation: Literal["families", "variables", "none"] = "families"

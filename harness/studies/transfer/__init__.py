@@ -1,0 +1,1 @@
+"""The transferability map: where simulation agrees with the bench."""

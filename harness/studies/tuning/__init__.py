@@ -1,0 +1,1 @@
+"""Tuning a policy's parameters over an envelope."""

@@ -1,0 +1,1 @@
+"""The commands that work on a rig or a file without a test: doctor, lint and stop."""

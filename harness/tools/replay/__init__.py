@@ -1,0 +1,1 @@
+"""Repeating a recorded run: replay, shrink and the negative control."""

@@ -1,0 +1,101 @@
+"""Judges other checks, or another policy's commands, against a recording. Nothing is run on a rig, or stored."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from twinrig.analysis.judge.verdict import judge
+from twinrig.analysis.run import Run
+from twinrig.analysis.summary import summarise
+from twinrig.config.expressions import names_in
+from twinrig.config.units import show
+from twinrig.record import streams
+from twinrig.record.reader import Record
+from twinrig.record.verdict import Verdict
+from twinrig.schema.scenario import Scenario
+from twinrig.tools.replay.open_loop import Outputs, command_differences
+from twinrig.tools.replay.scratch import Result
+from twinrig.util.documents import plain
+from twinrig.util.reason_codes import ReasonCode
+
+_ABOUT_THE_OLD_CHECKS = ("assertion", "waited", "control")  # kinds of event
+_NOTHING_JUDGED = "no check names an output of the policy, so none can tell it from the recorded one"
+_CHECKS_NOTICE = "From a recording, open-loop: nothing was run, and only the checks are new."
+_POLICY_NOTICE = (
+    "From a recording, open-loop: the policy was given the recorded inputs, which do not answer its commands. "
+    "This says nothing about how the closed loop would behave."
+)
+
+
+def rejudge(run: Run, scenario: Scenario, outputs: Outputs | None = None) -> Result:
+    """The scenario's checks and measurements; with a policy's `outputs`, those that name one. Raises FileError."""
+    plan = {**run.record.plan, "expect": [], "signals": run.signals.units | (outputs.units if outputs else {})}
+    left_out = []
+    for key, items in scenario.keys.judged.items():
+        plan[key] = []
+        for index, item in enumerate(items):
+            if outputs and not any(name in outputs.values for text in item.expressions for name in names_in(text)):
+                left_out.append(item.name)
+                continue
+            with scenario.document.locating(key, index):
+                item.check_signals(plan["signals"])
+            plan[key].append(plain(item.planned()))
+    events = [event for event in run.record.events if event["kind"] not in _ABOUT_THE_OLD_CHECKS]
+    if outputs and outputs.failure:
+        events.append({"kind": "aborted", "code": ReasonCode.POLICY_RAISED, "reason": outputs.failure})
+    record = Record(run.path, plan, events)
+    if outputs:
+        record.signal_table = _with_outputs(run.record.signal_table, outputs)
+    result = judge(record)
+    if outputs:
+        result.pop("policy", None)  # the rate and age of the recorded one
+        if ReasonCode.NO_CHECKS in result["reason_codes"]:
+            result["reasons"][result["reason_codes"].index(ReasonCode.NO_CHECKS)] = _NOTHING_JUDGED
+    if run.verdict.exit_code > max(Verdict.FAIL.exit_code, Verdict(result["verdict"]).exit_code):
+        result["verdict"] = run.verdict.value
+        code, reason = run.coded_reasons[0]
+        result["reasons"].insert(0, f"the recording itself is {run.verdict}: {reason}")
+        result["reason_codes"].insert(0, code)
+    result["recording"] = {
+        "notice": _POLICY_NOTICE if outputs else _CHECKS_NOTICE,
+        "open_loop": True,
+        "original_verdict": run.verdict.value,
+        "checks_from": str(scenario.document.path),
+        "not_judged": left_out,
+        "commands": plain(command_differences(run, outputs)) if outputs else [],
+    }
+    return result
+
+
+def _with_outputs(table: Any, outputs: Outputs) -> Any:
+    """Through the rows of the stop, an output keeps its last value, as in a run."""
+    running = np.column_stack(list(outputs.values.values()))
+    rows = np.pad(running, ((0, table.num_rows - len(running)), (0, 0)), mode="edge")
+    new = pa.Table.from_batches([streams.signal_batch(streams.signal_schema(outputs.units), rows)])
+    table = table.select([name for name in table.column_names if name not in outputs.values])
+    for field in new.schema:
+        table = table.append_column(field, new[field.name])
+    return table
+
+
+def describe_rejudged(result: Result) -> str:
+    about = result["recording"]
+    headline, _, details = summarise(result).partition("\n")
+    lines = [f"{headline}, from a recording", f"  {about['notice']}", details]
+    lines += [f"  policy {_describe_command(command)}" for command in about["commands"]]
+    if about["not_judged"]:
+        lines += [f"  note   not judged, since they name no output of the policy: {', '.join(about['not_judged'])}"]
+    return "\n".join([*lines, f"  note   the run's own verdict is {about['original_verdict']}, and stays so"])
+
+
+def _describe_command(command: Mapping[str, Any]) -> str:
+    if not command["differing"]:
+        return f"{command['signal']} is as recorded in all {command['ticks']} ticks"
+    words = f"{command['signal']} differs in {command['differing']} of {command['ticks']} ticks"
+    words += f", from {show(command['first_at_s'], 's')}"
+    if command["rms"] is None:
+        return words
+    rms, most = show(command["rms"], command["unit"]), show(command["max"], command["unit"])
+    return f"{words}: by {rms} RMS, and {most} at most ({show(command['max_at_s'], 's')})"

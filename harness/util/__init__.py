@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of rigs: errors, text, files and locks."""

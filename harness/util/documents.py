@@ -1,0 +1,91 @@
+"""The JSON documents that analyses leave behind. Each says what it is, and in which format.
+
+Keeps the grids of a stored document small.
+"""
+
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinrig.util.atomic import replacing, writing
+from twinrig.util.errors import FileError
+from twinrig.util.text import read_text
+
+FORMAT = 1
+MAX_BYTES = 64 * 2**20
+
+
+def plain(value: Any) -> Any:
+    """As strict JSON holds it: with null for a number that is not finite."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
+    header = {"format": FORMAT, "kind": kind, "created": datetime.now(UTC).isoformat(timespec="seconds")}
+    return dict(plain({**header, **content}))
+
+
+def file_stem(name: str) -> str:
+    """A user's name for something, made fit to name a file."""
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.")
+
+
+def write_file(path: Path, content: str | bytes) -> Path:
+    """All of it or nothing. Raises FileError."""
+    raw = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    target = Path(os.path.realpath(path))  # a link stays a link
+    with writing(path):
+        if path.exists() and not path.is_file():  # such as /dev/null, which must not be replaced
+            path.write_bytes(raw)
+            return path
+        with replacing(target, target.parent / f".{target.name}.{os.getpid()}.draft") as draft:
+            draft.write_bytes(raw)
+    return path
+
+
+def write_stored(path: Path, document: Mapping[str, Any]) -> Path:
+    """One line for each top-level key, since some hold thousands of numbers."""
+    lines = [f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in document.items()]
+    return write_file(path, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def read_stored(path: Path, kind: str) -> dict[str, Any]:
+    """Raises FileError unless it is a document of that kind, in a format that this release reads."""
+    try:
+        content = json.loads(read_text(path, MAX_BYTES))
+    except (ValueError, RecursionError) as error:
+        line = getattr(error, "lineno", 1)
+        raise FileError(f"{path}:{line}: is not a {kind} that twinrig wrote, or is cut off. Make it again.") from None
+    found = content.get("kind") if isinstance(content, dict) else None
+    if found != kind or "format" not in content:
+        raise FileError(f"{path}: is {f'a {found}' if found else 'some other JSON'}, and a {kind} is needed here.")
+    if content["format"] != FORMAT:
+        raise FileError(
+            f"{path}: is in format {content['format']!r}, and this twinrig reads {FORMAT}. Upgrade twinrig."
+        )
+    return dict(content)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def shortened(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """To four significant digits."""
+    return np.array([float(f"{value:.4g}") for value in values.flat]).reshape(values.shape)

@@ -1,0 +1,87 @@
+"""A fault or a command that nothing could have noticed does not count."""
+
+import pytest
+
+from support.lab import ODRIVE, cruise
+from twinrig.schema.rig import load_rig
+
+EARLY = {"name": "early", "always": "wheel.velocity < 30 rad/s", "between": ["0 s", "0.5 s"]}
+WHOLE = {"name": "whole", "always": "wheel.velocity < 30 rad/s"}
+LATE = {"start": "0.6 s", "duration": "0.2 s"}
+
+
+@pytest.mark.parametrize(("axis", "codes"), [("wheel", []), ("other", ["fault_no_effect"])])
+def test_a_fault_on_commands_needs_an_axis_that_gets_some(lab, axis, codes):
+    other = load_rig(ODRIVE).document.tree["axes"]["wheel"] | {"node": 4}
+    fault = {"kind": "packet_loss", "direction": "command", "probability": "30 %", "axis": axis}
+    checks = [WHOLE, {"name": "still", "always": "other.velocity < 5 rad/s"}]
+    run = lab.run(lab.scenario(faults=[fault], checks=checks, rate="200 Hz"), changes={"axes.other": other})
+    assert run.reason_codes == codes
+
+
+def test_a_check_on_the_twin_covers_no_fault(lab):
+    checks = [EARLY, {"name": "twin", "always": "wheel.twin.velocity < 50 rad/s"}]
+    run = lab.run(lab.scenario(faults=[{"kind": "gain", "factor": 0.2, **LATE}], checks=checks))
+    assert run.reason_codes == ["fault_no_effect"]
+
+
+@pytest.mark.parametrize(("until", "codes"), [("0.5 s", ["fault_no_effect"]), ("0.7 s", [])])
+def test_the_only_check_that_reads_a_fault_must_overlap_it(lab, until, codes):
+    seen = {"name": "seen", "always": "wheel.seen.velocity < 40 rad/s", "between": ["0 s", until]}
+    run = lab.run(lab.scenario(faults=[{"kind": "bias", "offset": "10 rad/s", **LATE}], checks=[WHOLE, seen]))
+    assert run.reason_codes == codes
+
+
+@pytest.mark.parametrize(("wait_s", "codes"), [(0.0, ["test_incomplete"]), (0.1, [])])
+def test_a_command_that_is_replaced_at_once_was_not_tested(lab, wait_s, codes):
+    live = lab.start(lab.scenario(policy={"kind": "manual", "axis": "wheel", "command": "velocity"}, checks=[WHOLE]))
+    live.controls.command("25 rad/s")
+    live.until(live.session.time_s + wait_s).controls.command("0 rad/s")
+    assert live.wait().reason_codes == codes
+
+
+@pytest.mark.parametrize(("start", "check"), [("0.5 s", EARLY), ("0.998 s", WHOLE)])
+def test_a_fault_that_begins_in_the_last_checked_tick_was_not_tested(lab, start, check):
+    run = lab.run(lab.scenario(faults=[{"kind": "gain", "factor": 2, "start": start}], checks=[check]))
+    assert run.reason_codes == ["fault_no_effect"]
+
+
+@pytest.mark.parametrize(("wait_s", "codes"), [(0.0, ["test_incomplete"]), (0.02, [])])
+def test_an_injection_that_is_withdrawn_at_once_was_not_tested(lab, wait_s, codes):
+    fault = {"kind": "blackout", "direction": "command", "on_demand": True}
+    live = lab.start(lab.scenario(faults=[fault], checks=[WHOLE])).until(0.2)
+    live.controls.inject("blackout", 0.05)
+    live.until(0.4).controls.inject("blackout", 0.5)
+    live.until(live.session.time_s + wait_s).controls.inject("blackout", -1.0)
+    assert live.wait().reason_codes == codes
+
+
+@pytest.mark.parametrize(
+    ("hidden", "hiding"),
+    [
+        ({"kind": "gain", "factor": 0.5}, {"kind": "blackout", "direction": "command"}),
+        ({"kind": "bias", "offset": "5 rad/s"}, {"kind": "dropout", "reads": "zero"}),
+        ({"kind": "delay", "direction": "feedback", "delay": "10 ms"}, {"kind": "stuck"}),
+    ],
+)
+@pytest.mark.parametrize(("hiding_start", "codes"), [("0.5 s", ["fault_no_effect"]), ("0.7 s", [])])
+def test_a_fault_that_another_hides_was_not_tested(lab, hidden, hiding, hiding_start, codes):
+    faults = [hidden | {"start": "0.5 s", "duration": "60 ms"}, hiding | {"start": hiding_start, "duration": "60 ms"}]
+    policy = cruise() | {"feedback_gain": 0.1}
+    assert lab.run(lab.scenario(policy=policy, faults=faults, checks=[WHOLE])).reason_codes == codes
+
+
+@pytest.mark.parametrize("guard", ["other.velocity < 5 rad/s", "tick.missed < 1"])
+def test_a_check_on_something_else_covers_no_fault(lab, guard):
+    other = load_rig(ODRIVE).document.tree["axes"]["wheel"] | {"node": 4}
+    checks, fault = [EARLY, {"name": "guard", "always": guard}], {"kind": "gain", "factor": 0.1, **LATE}
+    run = lab.run(lab.scenario(faults=[fault], checks=checks, rate="200 Hz"), changes={"axes.other": other})
+    assert run.reason_codes == ["fault_no_effect"]
+
+
+@pytest.mark.parametrize(("speed", "codes"), [("55 rad/s", ["test_incomplete"]), ("0 rad/s", [])])
+def test_a_command_just_before_the_finish_was_not_tested(lab, speed, codes):
+    live = lab.start(lab.scenario(policy={"kind": "manual", "axis": "wheel", "command": "velocity"}, checks=[WHOLE]))
+    live.until(0.2).controls.command(speed)
+    live.controls.finish()
+    assert live.wait().reason_codes == codes

@@ -1,0 +1,164 @@
+"""What `calibrate` learns: through the wire, for a user's own model, and of rival forms."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from scipy.signal import lsim
+
+from support import known_twins
+from support.calibration import WHEEL_TWIN, calibrated, medians, recordings, validated
+from support.cli import twinrig
+from support.lab import ODRIVE, profile
+from twinrig import FileError
+from twinrig.calibration.estimate import admit
+from twinrig.calibration.twin_file import load_specification
+from twinrig.graph.emulation.wiring import emulator_settings
+from twinrig.schema.rig import load_rig
+
+FAN = """
+import twinrig
+from air import drag_of
+from twinrig.models.servo import MOTION
+
+
+@twinrig.twin(parameters={"inertia": "kg*m^2", "drag": "N*m*s^2/rad^2"}, reads={"torque": "N*m"}, writes=MOTION)
+def fan(drive, shaft, model, state, clock):
+    shaft.torque = drive.torque
+    shaft.velocity += (shaft.torque - drag_of(model.drag, shaft.velocity)) / model.inertia * clock.dt_s
+    shaft.position += shaft.velocity * clock.dt_s
+"""
+FAN_PRIORS = {"inertia": (1e-4, 1e-3, "kg*m^2"), "drag": (0, 1e-3, "N*m*s^2/rad^2")}
+PUSHES = profile(
+    "torque",
+    ("0 s", "0.04 N*m"),
+    ("0.5 s", "0.04 N*m"),
+    ("0.6 s", "-0.04 N*m"),
+    ("1.2 s", "-0.04 N*m"),
+    ("1.3 s", "0 N*m"),
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rig", [ODRIVE, "emulated-vesc"])
+def test_an_emulators_hidden_parameters_are_recovered_through_the_wire(lab, rig):
+    twin = lab.write("wheel.twin.yaml", WHEEL_TWIN.read_text() + "rivals: {}\n")
+    stored, truth = calibrated(twin, lab.run("identify", rig).path), emulator_settings(load_rig(rig), "wheel")
+    assert stored.content["source"] == "emulated"
+    for name, share in (("inertia", 0.04), ("viscous_friction", 0.1), ("coulomb_friction", 0.06)):
+        assert medians(stored)[name] == pytest.approx(getattr(truth, name), rel=share)
+    other, pointing = lab.scenario(policy=PUSHES, duration="2 s"), {"posterior": str(stored.posterior.path)}
+    before, after = (lab.run(other, rig, changes=changes) for changes in ({}, {"axes.wheel.twin": pointing}))
+    assert after["wheel.velocity"].tolist() == before["wheel.velocity"].tolist()  # the truth has not moved
+    errors = [run.result["residuals"]["wheel.velocity"]["rmse"] for run in (before, after)]
+    assert errors[1] <= errors[0] / 2
+    assert validated(stored, lab.run("commissioning", rig).path)["passed"]
+
+
+def fan_speeds(torque):
+    speed, found = 0.0, []
+    for held in torque.tolist():
+        found.append(speed)
+        for _ in range(10):
+            speed += (held - 1e-4 * speed * abs(speed)) / 4e-4 * known_twins.PERIOD_S / 10
+    return np.array(found)
+
+
+@pytest.mark.slow
+def test_a_users_own_model_is_fitted_and_goes_with_a_run(lab):
+    (lab.folder / "models").mkdir()
+    lab.write("models/fan.py", FAN)
+    lab.write("models/air.py", "def drag_of(drag, speed):\n    return drag * speed * abs(speed)\n")
+    twin = lab.write("fan.twin.yaml", known_twins.twin_text(FAN_PRIORS, "model: {kind: ./models/fan.py:fan}\n"))
+    rng = np.random.default_rng(0)
+    torque = known_twins.steps_of_torque(rng)
+    log = known_twins.write_log(lab.folder / "fan.csv", torque, fan_speeds(torque) + rng.normal(0, 0.1, len(torque)))
+    stored = calibrated(twin, log, out=lab.folder / "results" / "fan.json")
+    assert medians(stored) == pytest.approx({"inertia": 4e-4, "drag": 1e-4}, rel=0.03)
+
+    rig = lab.rig(changes={"axes.wheel.twin": {"posterior": "results/fan.json"}})
+    run = lab.run(lab.scenario(policy=PUSHES | {"points": PUSHES["points"][:2]}, duration="0.5 s"), rig, "sim")
+    assert run["wheel.velocity"] == pytest.approx(20 * np.tanh(5 * run["time"]), abs=0.4)
+    assert (run["wheel.twin.velocity_low"] < run["wheel.twin.velocity_high"]).all()
+    for folder in ("models", "results"):
+        shutil.rmtree(lab.folder / folder)
+    done = twinrig("replay", run.path, "--runs", lab.runs)
+    assert done.exit_code == 0, done.output
+
+
+def flexible_speeds(torque, motor=3e-4, load=3e-4, stiffness=0.5, damping=5e-4, viscous=8e-4):
+    """The states are the two velocities and the twist."""
+    rates = [
+        np.array([-viscous - damping, damping, -stiffness]) / motor,
+        np.array([damping, -damping, stiffness]) / load,
+        [1, -1, 0],
+    ]
+    time_s = np.arange(len(torque)) * known_twins.PERIOD_S
+    return lsim((rates, [[1 / motor], [0], [0]], [[1, 0, 0]], [[0]]), torque, time_s, interp=False)[1]
+
+
+@pytest.mark.slow
+def test_a_flexible_load_wins_the_comparison_of_forms_only_where_there_is_one(lab):
+    priors = {"inertia": (1e-4, 1e-3, "kg*m^2"), "viscous_friction": (0, 2e-3, "N*m*s/rad")}
+    twin, rng = lab.write("load.twin.yaml", known_twins.twin_text(priors)), np.random.default_rng(0)
+    torque = known_twins.steps_of_torque(rng)
+    noise = rng.normal(0, 0.05, len(torque))
+    flexible = known_twins.write_log(lab.folder / "flexible.csv", torque, flexible_speeds(torque) + noise)
+    rigid = known_twins.write_log(lab.folder / "rigid.csv", torque, known_twins.speeds(torque, 6e-4, 8e-4, 0.0) + noise)
+    stored = calibrated(twin, flexible, form="best")
+    assert stored.content["form"] == "flexible"
+    wanted = {"inertia": 3e-4, "load_inertia": 3e-4, "stiffness": 0.5}
+    assert {name: medians(stored)[name] for name in wanted} == pytest.approx(wanted, rel=0.05)
+    assert calibrated(twin, rigid, form="best").content["form"] == "given"
+
+
+def test_a_resaved_copy_does_not_count_twice(lab):
+    rng = np.random.default_rng(0)
+    log = known_twins.noisy_log(lab.folder / "log.csv", rng, known_twins.draw_truth(rng))
+    copy = lab.write("copy.csv", log.read_text().replace(",", ";"))
+    cut = lab.write("cut.csv", "\n".join(log.read_text().splitlines()[:900]))
+    twin = lab.write("known.twin.yaml", known_twins.twin_text())
+    admitted = admit(load_specification(twin), recordings(twin, log, copy, cut))
+    assert [recording.name for recording in admitted.recordings] == ["log.csv", "cut.csv"]
+    assert "copy.csv holds the same samples as log.csv, so they count once" in admitted.warnings[0]
+    assert "cut.csv repeats samples of log.csv" in admitted.warnings[1]
+
+
+def test_what_the_twin_file_leaves_open_of_the_drive_comes_from_the_runs_rig(lab):
+    priors = {name: prior for name, prior in known_twins.PRIORS.items() if name != "delay"}
+    twin = lab.write("bare.twin.yaml", known_twins.twin_text(priors, "rivals: {}\n"))
+    run = lab.run("commissioning", "sim", None, changes={"axes.wheel.twin.viscous_friction": "3e-4 N*m*s/rad"})
+    stored = calibrated(twin, run.path)
+    assert medians(stored) == pytest.approx({"inertia": 4e-4, "viscous_friction": 3e-4, "coulomb_friction": 0.01})
+    assert "velocity_gain 0.025 N*m*s/rad" in stored.content["warnings"][0]
+    other = lab.run("identify", "sim", None, changes={"axes.wheel.twin.viscous_friction": "3e-4 N*m*s/rad"})
+    assert validated(stored, other.path)["reasons"] == []  # though its errors are those of rounding
+
+    retuned = lab.run("commissioning", "sim", None, changes={"axes.wheel.twin.velocity_gain": "0.03 N*m*s/rad"})
+    with pytest.raises(FileError, match=r"model\.velocity_gain is missing"):
+        calibrated(twin, run.path, retuned.path)
+
+
+@pytest.mark.slow
+def test_a_fit_that_explains_nothing_says_so_and_does_not_validate(lab):
+    rng, logs = np.random.default_rng(0), []
+    for name in ("fitted.csv", "other.csv"):
+        torque = known_twins.steps_of_torque(rng, 1200)
+        logs.append(known_twins.write_log(lab.folder / name, -torque, known_twins.speeds(torque, 5e-4, 6e-4, 0.008)))
+    stored = calibrated(lab.write("known.twin.yaml", known_twins.twin_text(more="rivals: {}\n")), logs[0])
+    assert "little better than one that never moves" in stored.content["warnings"][0]
+    assert any("never moves" in reason for reason in validated(stored, logs[1])["reasons"])
+
+
+def test_the_command_replaces_no_data_and_names_its_forms(lab):
+    rng = np.random.default_rng(0)
+    log = known_twins.noisy_log(lab.folder / "log.csv", rng, known_twins.draw_truth(rng))
+    twin, before = lab.write("known.twin.yaml", known_twins.twin_text()), log.read_bytes()
+    done = twinrig("calibrate", twin, log, "--out", log, "--json")
+    assert done.exit_code == 2
+    assert "is there already, and is no posterior" in json.loads(done.stdout)["error"]
+    assert log.read_bytes() == before
+    done = twinrig("calibrate", twin, log, "--out", lab.folder / "p.json", "--form", "flexibel")
+    assert done.exit_code == 2
+    assert "Did you mean flexible?" in done.output

@@ -1,0 +1,160 @@
+"""A rig whose twin points at a posterior."""
+
+import hashlib
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from support.calibration import WHEEL_POSTERIOR, edited_posterior
+from support.cli import twinrig
+from support.lab import ODRIVE, assignments, profile
+from twinrig import FileError
+from twinrig.calibration.loaders import read_recordings
+from twinrig.calibration.predictor import load_belief
+from twinrig.graph.build import assemble
+from twinrig.graph.emulation.wiring import emulator_settings
+from twinrig.schema.posterior import read_posterior
+from twinrig.schema.rig import load_rig
+from twinrig.schema.scenario import load_cases
+from twinrig.sdk.fingerprint import HASH_VERSION
+
+IN_BAND = {"name": "in-band", "follows_twin": "wheel.velocity", "band": "posterior"}
+BEST = json.loads(WHEEL_POSTERIOR.read_text())["model"]["parameters"]
+
+
+def pointing(posterior=WHEEL_POSTERIOR, **keys):
+    return {"axes.wheel.twin": {"posterior": str(posterior), **keys}}
+
+
+def rig_with(changes, form=None):
+    return load_rig(ODRIVE, form, assignments(changes))
+
+
+def test_the_twin_takes_the_best_fit_and_keys_that_were_not_fitted():
+    rig = rig_with(pointing(horizon="50 ms"))
+    twin = rig.twins["wheel"]
+    assert (twin.inertia, twin.delay) == pytest.approx((BEST["inertia"], BEST["delay"]))
+    assert (twin.velocity_gain, twin.horizon) == (0.025, 0.05)
+    assert rig.posterior_hash("wheel") == hashlib.sha256(WHEEL_POSTERIOR.read_bytes()).hexdigest()
+    assert load_rig(ODRIVE).posterior_hash("wheel") is None
+    rig_with(pointing() | {"axes.wheel.limits.position": ["-1 rad", "1 rad"]})  # whose braking needs an inertia
+
+
+def test_an_emulator_with_its_own_inertia_takes_nothing_that_was_fitted():
+    before, after = (emulator_settings(rig, "wheel") for rig in (load_rig(ODRIVE), rig_with(pointing())))
+    assert before.motor_numbers(0.4) == after.motor_numbers(0.4)
+    bare = emulator_settings(rig_with(pointing() | {"axes.wheel.emulator": {"inertia": "5e-4 kg*m^2"}}), "wheel")
+    assert (bare.inertia, bare.coulomb_friction, bare.velocity_gain) == (5e-4, 0.0, 0.025)
+    copy = emulator_settings(rig_with(pointing() | {"axes.wheel.emulator": {}}), "wheel")
+    assert (copy.inertia, copy.coulomb_friction) == pytest.approx((BEST["inertia"], BEST["coulomb_friction"]))
+
+
+def doubtful(content):
+    """Draws that are so far apart that they make most of the band."""
+    for name in ("inertia", "coulomb_friction"):
+        content["draws"][name] = [BEST[name] + 20 * (value - BEST[name]) for value in content["draws"][name]]
+
+
+@pytest.mark.parametrize(("edit", "share"), [(dict, 0.1), (doubtful, 0.3)])
+def test_the_band_in_the_tick_is_that_of_a_prediction(lab, edit, share):
+    stored = load_belief(edited_posterior(lab.folder, edit))
+    # A prediction would otherwise correct the noise of the first sample, which the tick cannot.
+    run = lab.run("commissioning", changes=pointing(stored.posterior.path) | {"axes.wheel.emulator.encoder_noise": 0})
+    (recording,) = read_recordings([run.path], stored.reading, stored.belief.model)
+    for signal, discrepancy in stored.discrepancies.items():
+        middle, half = stored.belief.predict(recording, signal).band(discrepancy)
+        low, high = (run[f"wheel.twin.{signal}_{side}"] for side in ("low", "high"))
+        assert (low + high) / 2 == pytest.approx(middle, abs=1e-9)
+        assert np.quantile(np.abs((high - low) / 2 / half - 1), 0.98) < share
+        assert np.mean((low <= run[f"wheel.{signal}"]) & (run[f"wheel.{signal}"] <= high)) > 0.9
+
+
+def test_a_band_over_a_horizon_restarts_after_it_has_predicted(lab):
+    posterior = edited_posterior(lab.folder, lambda content: content["horizons_s"].update(velocity=0.002))
+    scenario = lab.scenario(policy=profile("torque", ("0 s", "0.03 N*m")), duration="0.4 s")
+    run = lab.run(scenario, changes=pointing(posterior) | {"axes.wheel.emulator.inertia": "9e-4 kg*m^2"})
+    middle = (run["wheel.twin.velocity_low"] + run["wheel.twin.velocity_high"]) / 2
+    assert np.abs(run["wheel.twin.velocity"] - run["wheel.velocity"]).max() > 5
+    assert np.abs(middle - run["wheel.velocity"]).max() < 1
+
+
+def test_a_few_draws_scatter_as_all_do():
+    posterior = read_posterior(WHEEL_POSTERIOR)
+    best, draws = [BEST[name] for name in posterior.fitted], posterior.draws(posterior.fitted)
+    few = np.array([list(draw.values()) for draw in posterior.representative(8)])
+    assert all(row in draws.tolist() for row in few.tolist())
+    moments = [(part - best).T @ (part - best) / len(part) for part in (draws, few)]
+    assert np.sqrt(np.linalg.eigvals(np.linalg.solve(*moments)).real) == pytest.approx(1, abs=0.25)
+
+
+def test_the_check_holds_for_the_calibrated_machine_and_breaks_for_a_heavier_one(lab):
+    scenario = lab.scenario(checks=[IN_BAND])
+    heavier = {"axes.wheel.emulator.inertia": "9e-4 kg*m^2"}
+    assert lab.run(scenario, changes=pointing()).verdict == "pass"
+    assert lab.run(scenario, changes=pointing() | heavier).verdict == "fail"
+    assert lab.run(lab.scenario(checks=[IN_BAND | {"widen": 0.2}]), changes=pointing()).verdict == "fail"
+
+
+def test_on_sim_the_check_is_vacuous(lab):
+    run = lab.run(lab.scenario(checks=[IN_BAND]), form="sim", changes=pointing())
+    assert run.result["checks"][0]["vacuous"]
+    assert run.verdict == "invalid"
+
+
+def test_a_batch_runs_no_draws(lab):
+    (scenario,) = load_cases(lab.scenario(checks=[IN_BAND]), [])
+    programs = [assemble(scenario, rig_with(pointing(), "sim"), lanes=lanes).program for lanes in (1, 4)]
+    assert ["models.band.span_band" in program.entries() for program in programs] == [True, False]
+
+
+def test_lint_warns_of_a_posterior_that_cannot_be_trusted(lab):
+    def spoil(content):
+        content["diagnostics"]["converged"], content["model"]["code_hash"] = False, "other"
+        content["model"]["hash_version"] = HASH_VERSION
+
+    done = twinrig("lint", lab.rig(changes=pointing(edited_posterior(lab.folder, spoil))))
+    assert done.exit_code == 0
+    assert "had not converged" in done.stdout
+    assert "was fitted with other code" in done.stdout
+
+
+def test_a_run_replays_when_its_posterior_is_gone(lab):
+    posterior = shutil.copy(WHEEL_POSTERIOR, lab.folder / "wheel.json")
+    run = lab.run(lab.scenario(checks=[IN_BAND]), lab.rig(changes=pointing(posterior)))
+    posterior.unlink()
+    done = twinrig("replay", run.path, "--runs", lab.runs)
+    assert done.exit_code == 0, done.output
+    identities = json.loads((run.path / "identities.json").read_text())
+    assert identities["twins"]["wheel"]["posterior"] == read_posterior(WHEEL_POSTERIOR).sha256
+
+
+@pytest.mark.parametrize(
+    ("edit", "keys", "words"),
+    [
+        (dict, {"inertia": "1 kg*m^2"}, "twin.inertia was fitted, so the posterior gives it. Delete inertia"),
+        (dict, {"kind": "./fan.py:fan"}, "twin.kind is ./fan.py:fan, and the posterior is of rigid"),
+        (dict, {"horizn": "1 s"}, "twin.horizn is not a known key. Did you mean horizon"),
+        (dict, {"posterior": "gone.json"}, "twin.posterior is gone.json, but there is no file"),
+        (lambda c: c["model"].update(motion="linear"), {}, "twin.posterior is of linear motion.*a rig's axes turn"),
+        (lambda c: c.pop("draws"), {}, "twin.posterior cannot be used. .*edited.json: lacks `draws`"),
+    ],
+)
+def test_a_posterior_that_does_not_suit_is_refused(tmp_path, edit, keys, words):
+    with pytest.raises(FileError, match=words):
+        rig_with({"axes.wheel.twin": {"posterior": str(edited_posterior(tmp_path, edit))} | keys})
+
+
+@pytest.mark.parametrize(
+    ("check", "changes", "words"),
+    [
+        (IN_BAND, {}, "band is posterior, but the rig's twin has none"),
+        (IN_BAND | {"follows_twin": "wheel.position"}, pointing(), "none that was fitted to wheel.position"),
+        (IN_BAND | {"twin": "ahead"}, pointing(), "twin does not go with `band: posterior`"),
+        (IN_BAND | {"band": "1 rad/s", "widen": 2}, pointing(), "widen goes only with `band: posterior`"),
+    ],
+)
+def test_a_check_without_a_band_is_refused(lab, check, changes, words):
+    with pytest.raises(FileError, match=words):
+        lab.session(lab.scenario(checks=[check]), changes=changes)

@@ -1,0 +1,99 @@
+"""Each driver is served and relayed, for a controller that repeats the frames of a run that twinrig drove."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+import twinrig
+from support.lab import EMULATED_RIGS, cruise
+from support.roles import EXTERNAL
+from twinrig.loop.io.frames import FRAME, QUEUE, Flag, Message
+from twinrig.loop.io.stream import MAX_FRAMES_PER_TICK, PORT
+from twinrig.loop.program import Program
+from twinrig.schema.rig import load_rig
+
+ASCII = "emulated-odrive-ascii"
+QUICK = ("emulated-dbc", "emulated-vesc")
+RIGS = [pytest.param(rig, marks=() if rig in QUICK else pytest.mark.slow) for rig in EMULATED_RIGS if rig != ASCII]
+PERIOD_S = 0.004
+# This controller takes its time to identify and configure a CANopen node, and has no readback meanwhile.
+PATIENT = {"emulated-cia402": {"axes.wheel.watchdog": "300 ms", "axes.wheel.limits.readback_age": "1 s"}}
+PATIENT["emulated-vesc"] = {"axes.wheel.motor_current": "10 A"}  # on a UART, no limit can be scaled for it
+# It writes the drive's settings too.
+SETS_UP = {
+    "cia402": ["configure", "unknown"],
+    "moteus": ["configure", "unknown"],
+    "vesc": ["configure", "raised_limit"],
+}
+
+
+def as_role(rig, role):
+    ((name, link),) = load_rig(rig).document.tree["links"].items()
+    gateway = {"axes.wheel.ecu_link": "ecu", "links.ecu": link} if role == "gateway" else {}
+    gateway |= {"axes.wheel.gateway_allows": SETS_UP.get(rig.split("-")[1], [])} if gateway else {}
+    return {"axes.wheel.role": role, **gateway}, "ecu" if gateway else name
+
+
+def commands_by_tick(lab, rig):
+    """From its first question to its last setpoint, with no proof of the watchdog between."""
+    scenario = lab.scenario(rate="250 Hz", duration="0.6 s", policy=cruise())
+    changes = {"axes.wheel.watchdog_waiver": "only its frames are wanted", **PATIENT.get(rig, {})}
+    run = lab.run(scenario, rig, changes=changes)
+    assert run.verdict == "pass", run.reasons
+    ticks = defaultdict(list)
+    for frame in run.frames.to_pylist():
+        if frame["direction"] == "command" and frame["rig_time"] <= run["tick.rig_time"][-1]:
+            flags = sum(flag for flag in Flag if frame[flag.name.lower()])
+            ticks[round(frame["rig_time"] / PERIOD_S)].append(Message(frame["id"], frame["data"], flags))
+    return [ticks[tick] for tick in range(min(ticks), max(ticks) + 1)]
+
+
+def play(live, link, script):
+    """Through the link's own framing. Returns the frames that came back."""
+    ends, program = live.session.assembly.rig.ends_of(link), Program(1_000_000)
+    far_end = live.session._stage.connections.far_ends[link]()
+    port = program.memory(PORT, descriptor=far_end.descriptor, framing=ends.host_state)
+    leaving, arrived = program.queue(MAX_FRAMES_PER_TICK), program.queue(MAX_FRAMES_PER_TICK)
+    program.add("receive", ends.host.receive, memories=[port, arrived])
+    program.add("transmit", ends.host.transmit, memories=[port, leaving])
+    machine, heard = program.build(), []
+    for messages in script:
+        machine.view(leaving, QUEUE)["count"] = 0
+        for message in messages:
+            machine.order_frame(leaving, message)
+        machine.run(1)
+        count = int(machine.view(arrived, QUEUE)["count"])
+        heard += [Message.from_frame(frame).data for frame in machine.view(arrived, FRAME, count, QUEUE.itemsize)]
+        live.session.advance(until_s=live.session.time_s + PERIOD_S)
+    run = live.wait()
+    far_end.close()
+    return run, heard
+
+
+@pytest.mark.parametrize("role", ["served", "gateway"])
+@pytest.mark.parametrize("rig", RIGS)
+def test_it_is_decoded_obeyed_and_answered(lab, rig, role):
+    script, (changes, link) = commands_by_tick(lab, rig), as_role(rig, role)
+    checks = [
+        {"name": "turns", "finally": "abs(wheel.velocity - 20 rad/s) < 2 rad/s"},
+        {"name": "decoded", "finally": "abs(wheel.command.velocity - 20 rad/s) < 0.1 rad/s"},
+        {"name": "predicted", "finally": "abs(wheel.twin.velocity - wheel.velocity) < 2 rad/s"},
+    ]
+    scenario = lab.scenario(rate="250 Hz", duration=f"{len(script) * PERIOD_S:.3f} s", policy=EXTERNAL, checks=checks)
+    live = lab.start(scenario, rig, changes=changes | PATIENT.get(rig, {}))
+    assert live.session.is_running, live.wait().reasons
+    run, heard = play(live, link, script)
+    assert run.verdict == "pass", run.reasons
+    assert run.result["stop"]["confirmed"]
+    frames = [frame for frame in run.frames.to_pylist() if frame["link"] != link and frame["time"] >= 0]
+    replies = [frame["data"] for frame in frames if frame["direction"] == "feedback"]
+    assert len(heard) > 100
+    assert set(replies[: len(replies) // 4]) <= set(heard)
+    assert np.mean([frame["axis"] == "wheel" for frame in frames if frame["direction"] == "command"]) > 0.15
+
+
+@pytest.mark.parametrize("role", ["served", "gateway"])
+def test_a_protocol_that_only_its_asker_can_read_is_refused(lab, role):
+    with pytest.raises(twinrig.FileError, match="replies do not say what they answer"):
+        lab.session(lab.scenario(policy=EXTERNAL), ASCII, changes=as_role(ASCII, role)[0])

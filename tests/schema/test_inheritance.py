@@ -1,0 +1,57 @@
+import shutil
+
+import pytest
+
+from twinrig import FileError
+from twinrig.schema.scenario import load_cases, load_scenario
+
+
+def test_extends_merges_keys_and_replaces_lists(lab):
+    child = lab.write(
+        "c.yaml", "extends: lossy-link\nname: mine\npolicy: {feedback_gain: 0}\nfaults: []\nrequirements:\n"
+    )
+    scenario = load_scenario(child)
+    policy = scenario.components["policy",]
+    assert (scenario.name, scenario.faults, scenario.keys.requirements) == ("mine", [], [])
+    assert (policy.feedback_gain, len(policy.points), len(scenario.keys.checks)) == (0, 4, 4)
+
+
+def test_paths_and_errors_belong_to_the_file_that_has_them_and_a_run_keeps_copies(lab):
+    (lab.folder / "base").mkdir()
+    lab.write("base/w.csv", "t [s],w [rad/s]\n0,3\n")
+    policy = {"kind": "profile", "axis": "wheel", "command": "velocity", "csv": {"file": "w.csv"}}
+    base = lab.scenario(policy=policy).rename(lab.folder / "base/b.yaml")
+    child = lab.write("c.yaml", "extends: base/b.yaml\nname: mine\n")
+    run = lab.run(child)
+    base.write_text(base.read_text().replace("500 Hz", "500"))
+    with pytest.raises(FileError, match=r"base/b\.yaml:4: rate"):
+        load_scenario(child)
+    shutil.rmtree(lab.folder / "base")
+    assert lab.run(run.path / "scenario.yaml")["wheel.command.velocity"][0] == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("extends: c.yaml", "circle"),
+        ("extends: absent.yaml", "no file"),
+        ("extends: lossy-link", "name is missing"),
+        ("extends: lossy-link\nname: x\nmatrix: {seed: 3}", r"c\.yaml:3: matrix\.seed must be a list"),
+        ("extends: lossy-link\nname: x\nmatrix:\n  duration: [1 s, 2]", r"c\.yaml:4: duration is 2; it needs a unit"),
+        (f"extends: lossy-link\nname: x\nmatrix: {{seed: {list(range(40))}, name: {list(range(40))}}}", "1600 cases"),
+    ],
+)
+def test_mistakes(lab, text, words):
+    with pytest.raises(FileError, match=words):
+        load_cases(lab.write("c.yaml", text))
+
+
+def test_a_matrix_gives_each_combination_unless_a_key_is_set():
+    assert [(s.faults[0].probability, s.keys.seed) for s in load_cases("pid-sweep")] == [
+        (0.1, 1),
+        (0.1, 2),
+        (0.4, 1),
+        (0.4, 2),
+    ]
+    assert [s.keys.seed for s in load_cases("pid-sweep", ["seed=9"])] == [9, 9]
+    assert [s.case for s in load_cases("pid-sweep", ["faults[0].probability=90 %"])] == [{"seed": "1"}, {"seed": "2"}]

@@ -1,0 +1,133 @@
+"""Small probabilities, against the braking lab's closed form."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from scipy.special import ndtr
+
+from support import studies
+from twinrig.schema.distribution import Distribution
+from twinrig.studies.batch.episodes import Episodes
+from twinrig.studies.batch.pool import Runner
+from twinrig.studies.envelope import Envelope, Variable
+from twinrig.studies.map.importance_sampling import RareSearch
+from twinrig.studies.map.probability import assess
+from twinrig.studies.map.sampler import Survey
+
+CORRELATED = {
+    "variables": {"world.friction": studies.FRICTION, "world.latency": studies.LATENCY},
+    "correlations": [["world.friction", "world.latency", -0.3]],
+}
+EFFORT = {"draws": 1024, "rare": 2048}
+
+
+def estimates(study, seeds):
+    """Estimate, low, high and rollouts, for each seed."""
+    rows = []
+    with Runner() as runner:
+        for seed in seeds:
+            before, seeded = (
+                runner.rollouts,
+                dataclasses.replace(study, keys=study.keys.model_copy(update={"seed": seed})),
+            )
+            found = assess(Survey(seeded, runner), "policy").probability
+            rows.append([found["estimate"], found["low"], found["high"], runner.rollouts - before])
+    return np.array(rows, float).T
+
+
+def one_region(folder, margin):
+    study = studies.study(folder, envelope=CORRELATED, set={"policy.margin": f"{margin} m"}, effort=EFFORT)
+    return study, studies.crash_probability(margin, -0.3)
+
+
+def two_regions(folder):
+    """A crash on a slippery floor, or a stop far too early on a grippy one, in a single check."""
+    check = {"name": "near", "finally": "world.clearance > 0 m and world.clearance < 1.43 m"}
+    envelope = {"variables": {"world.friction": studies.FRICTION, "world.latency": studies.LATENCY}}
+    study = studies.study(folder, envelope=envelope, set={"checks": [check]}, effort=EFFORT)
+    deviates = np.linspace(-9, 9, 400_001)
+    room = studies.clearance(np.inf, 0.095 * np.exp(0.2 * deviates)) - 1.43
+    most = np.log(studies.SPEED**2 / (2 * studies.GRAVITY * np.maximum(room, 1e-9)) / 0.48) / 0.14
+    early, late = np.average(ndtr(-most), weights=np.exp(-0.5 * deviates**2)), studies.crash_probability()
+    assert 0.1 < early / late < 10
+    return study, early + late
+
+
+def test_a_probability_far_below_the_accepted_one_is_still_estimated(tmp_path):
+    study, truth = one_region(tmp_path, 0.6)
+    estimate, low, high, _ = estimates(study, range(2))
+    assert truth < 1e-5
+    assert np.all((low < estimate) & (estimate < high) & (np.abs(estimate / truth - 1) < 0.25))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(("case", "near"), [(0.2, 1e-4), (0.52, 1e-6), ("two regions", None)])
+def test_the_interval_holds_the_truth(tmp_path, case, near):
+    study, truth = one_region(tmp_path, case) if near else two_regions(tmp_path)
+    estimate, low, high, rollouts = estimates(study, range(100))
+    held, error = np.sum((low <= truth) & (truth <= high)), np.sqrt(np.mean((estimate / truth - 1) ** 2))
+    saving = 1 / (truth * error**2) / rollouts.mean()
+    print(
+        f"truth {truth:.3g}: held {held}, high/low {np.median(high / low):.2f}, error {error:.3f}, saving {saving:.0f}"
+    )
+    assert 0.5 < truth / (near or truth) < 2
+    assert held >= 85
+    assert error < 0.2
+    assert np.median(high / low) <= 5
+    assert saving >= 300 or near != 1e-6
+
+
+def test_no_failure_seen_is_a_bound_and_never_zero(tmp_path):
+    safe = {"variables": {"world.friction": [0.5, 0.6]}}
+    study = studies.study(tmp_path, envelope=safe, accept={"violation_probability": 0.005})
+    with Runner() as runner:
+        found = assess(Survey(study, runner), "policy").probability
+    assert found["estimate"] is None
+    assert 0.004 < found["high"] <= 0.005
+
+
+def test_an_exclusion_conditions_the_probability(tmp_path):
+    variables = {"world.friction": studies.FRICTION, "world.latency": studies.LATENCY}
+    study = studies.study(
+        tmp_path, envelope={"variables": variables, "exclusions": ["world.friction > 0.48"]}, effort=EFFORT
+    )
+    estimate, *_ = estimates(study, [0])
+    assert estimate[0] == pytest.approx(2 * studies.crash_probability(), rel=0.2)
+
+
+@pytest.mark.slow
+def test_variables_that_do_not_matter_do_not_spoil_it(tmp_path):
+    idle = {
+        f"world.{name}": [f"{value} {unit}", f"{value + 1e-9} {unit}"]
+        for name, value, unit in [("speed", 3.2, "m/s"), ("obstacle", 5.5, "m")]
+    }
+    idle |= {f"axes.wheel.twin.{name}": [0.5, 0.9] for name in ("gain", "viscous_asymmetry")}
+    idle |= {f"axes.wheel.twin.{name}": ["0 N*m", "1 N*m"] for name in ("offset", "gravity_torque", "coulomb_friction")}
+    study = studies.study(tmp_path, envelope=CORRELATED | {"variables": CORRELATED["variables"] | idle}, effort=EFFORT)
+    _, low, high, _ = estimates(study, range(20))
+    truth = studies.crash_probability(correlation=-0.3)
+    assert np.sum((low <= truth) & (truth <= high)) >= 16
+    assert np.median(high / low) <= 2
+
+
+@pytest.mark.slow
+def test_two_regions_among_ten_variables_at_low_effort():
+    """No simulator: one region lies along the first variable, and the other across all ten."""
+    normal = Distribution("normal", (0.0, 1.0))
+    envelope = Envelope(tuple(Variable(f"z{n}", "", (normal,)) for n in range(10)), np.eye(10))
+
+    def trial(worlds, *_):
+        margins = 4.75 - np.maximum(worlds.values.sum(axis=1) / np.sqrt(10), -worlds.values[:, 0])
+        return Episodes(worlds, np.zeros(len(worlds)), {"check.clear": margins, "tripped": np.zeros(len(worlds))})
+
+    rows, truth = [], 2 * ndtr(-4.75)
+    for rng in map(np.random.default_rng, range(20)):
+        points, worlds = envelope.draw(rng, 512)
+        found = RareSearch(envelope, trial, rng, 1024).estimate(points, trial(worlds))
+        rows.append([*found.interval, found.effective_failures])
+    estimate, low, high, effective = np.array(rows).T
+    assert np.median(effective) > 60
+    assert np.sum((low <= truth) & (truth <= high)) >= 14  # short of 95%, as the manual says
+    assert np.sqrt(np.mean((estimate / truth - 1) ** 2)) < 0.25

@@ -1,0 +1,77 @@
+import json
+import os
+import struct
+
+import pytest
+
+from twinrig.schema.rig import load_rig
+from twinrig.tools.doctor import examine
+
+
+def troubles(rig, periods_ns=(), form="lockstep"):
+    found = [finding for finding in examine(load_rig(rig, form), periods_ns) if finding.level == "problem"]
+    assert all(finding.fix for finding in found)
+    return " | ".join(f"{finding.found}. {finding.fix}" for finding in found)
+
+
+def test_a_healthy_rig_has_no_problem(lab):
+    assert troubles(lab.rig()) == ""
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"axes.wheel.emulator.node": 5}, "node 3 is not heard, but node 5 is"),
+        ({"axes.wheel.emulator.heartbeat_period": "0 s"}, "`bitrate`"),
+        ({"axes.wheel.serial_number": "AB", "axes.wheel.emulator.serial_number": "CD"}, "serial number"),
+        ({"axes.wheel.limits.bus_voltage": ["40 V", "50 V"]}, "bus voltage"),
+        ({"axes.wheel.emulator.velocity": "59 rad/s"}, "turning"),
+    ],
+)
+def test_each_problem_is_named_with_its_fix(lab, changes, words):
+    assert words in troubles(lab.rig(changes=changes))
+
+
+def test_a_scenario_that_does_not_fit_the_link(lab):
+    rig = lab.rig(changes={"links.can0.bitrate": 250000})
+    assert troubles(rig, [4_000_000]) == ""
+    assert "Stay below about" in troubles(rig, [1_000_000])
+    refused = lab.command("run", lab.scenario(rate="1 kHz"), "--rig", rig)
+    assert (refused.returncode, "of the link can0" in refused.stderr) == (2, True)
+
+
+def test_a_missing_port(lab):
+    assert "does not exist" in troubles(lab.rig(changes={"links.can0.channel": str(lab.folder / "absent")}), form=None)
+
+
+def test_another_commander_blocks_a_run(lab):
+    session = lab.session()
+    open_ports = session._open
+
+    def open_and_command():
+        open_ports()
+        session._stage.machine.run(2)
+        line = f"t06D8{struct.pack('<ff', 1, 0).hex()}\r".encode()
+        os.write(session._stage.connections._served["can0"].descriptor, line * 2000)
+
+    session._open = open_and_command
+    session.start()
+    assert "something else on the bus is commanding" in session.wait().reasons[0]
+
+
+@pytest.mark.realtime
+def test_the_doctor_moves_nothing_and_measures(serve):
+    bench = serve()
+    done = bench.lab.command("doctor", bench.rig, "--json")
+    subjects = {finding["subject"] for finding in json.loads(done.stdout)["findings"]}
+    assert done.returncode == 0, done.stdout
+    assert {"wheel device", "wheel round trip", "can0 load", "priority", "jitter"} <= subjects
+    assert (bench["motor.true_position"], bench["firmware.watchdog_trips"]) == (0, 0)
+    assert bench["firmware.velocity_limit"] == pytest.approx(120)  # still the drive's own, and not the rig's 60
+
+
+@pytest.mark.realtime
+def test_a_wrong_bit_rate(serve):
+    bench = serve()
+    done = bench.lab.command("doctor", bench.rig, "--set", "links.can0.bitrate=500000")
+    assert (done.returncode, "`bitrate`" in done.stdout) == (4, True)

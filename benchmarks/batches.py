@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.workbench import Workbench
 from twinrig.loop.threads import core_count
-from twinrig.studies.batch.pool import Runner
+from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.study import load_study
 
 _STUDY = "braking-lab"
@@ -69,7 +69,7 @@ def batches(bench: Workbench) -> Iterator[Figure]:
     """The time for an episode of the braking lab, with its check and metrics. The quickest of ten tries."""
     study, count = load_study(_STUDY), 2048 if bench.quick else 16_384
     values, numbers = study.envelope.draw(np.random.default_rng(0), count)[1].values, np.arange(count)
-    with Runner(workers=1) as one, Runner(workers=2) as two:
+    with WorkerPool(workers=1) as one, WorkerPool(workers=2) as two:
         if not np.allclose(one.run(study.subject, values, numbers)["check.clear"], _fused(values), atol=1e-9):
             raise Unmeasured("the fused loop does not give the same clearances")
         alone_us, shared_us, fused_us, python_us = _quickest_us(

@@ -15,11 +15,11 @@ from pathlib import Path
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.pacing import at_priority
 from benchmarks.workbench import FarEnd, Workbench, baseline_process, far_end, next_line, rig_tree
-from twinrig.graph.build import Assembly
+from twinrig.graph.build import RunGraph
 from twinrig.loop.jit.cache import cache_folder
 from twinrig.record.reader import read_events
 from twinrig.runner.executors import scheduling
-from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.runner.options import Options
 from twinrig.runner.session import Session
 
@@ -40,9 +40,9 @@ def kill(bench: Workbench) -> Iterator[Figure | str]:
                 _await_turning(far.emulation)
                 watchdog_ms.append(_time_kill_ms(far.emulation, process.kill))
         options = Options(bench.write(".rig.yaml", far.emulation.rig_document().to_yaml()), arm=True)
-        assembly = bench.assemble(options, _PATIENCE_S)
+        graph = bench.assemble(options, _PATIENCE_S)
         for victim in ("engine", "supervisor"):
-            ours_ms = [_kill_run_ms(assembly, far.emulation, victim, bench.new_folder()) for _ in range(kills)]
+            ours_ms = [_kill_run_ms(graph, far.emulation, victim, bench.new_folder()) for _ in range(kills)]
             for name, reduce in (("median", statistics.median), ("worst", max)):
                 yield Figure(f"{victim}: {name} of {kills} kills", "ms", reduce(ours_ms), reduce(watchdog_ms), most=10)
     yield "these include the frame's time on the wire, and up to one period each of the emulator and of its watcher"
@@ -84,17 +84,17 @@ def _time_stop_s(far: FarEnd, rig_file: Path, cache: Path) -> float:
     return took_s
 
 
-def _supervise(assembly: Assembly, folder: Path) -> None:
+def _supervise(graph: RunGraph, folder: Path) -> None:
     os.environ["TWINRIG_STATE"] = str(folder / "state")  # or the mark that one death leaves would block the next run
-    session = Session(assembly, Options(arm=True, runs=folder / "runs"))
+    session = Session(graph, Options(arm=True, runs=folder / "runs"))
     session.start()
     session.wait()
 
 
-def _kill_run_ms(assembly: Assembly, emulation: Emulation, victim: str, folder: Path) -> float:
+def _kill_run_ms(graph: RunGraph, emulation: EmulatorProcess, victim: str, folder: Path) -> float:
     """The supervisor is forked, since importing twinrig a hundred times would take minutes."""
     _await(lambda: abs(emulation["wheel", "motor.true_velocity"]) < _AT_REST_RAD_S, "the motor to come to rest")
-    supervisor = multiprocessing.get_context("fork").Process(target=_supervise, args=(assembly, folder))
+    supervisor = multiprocessing.get_context("fork").Process(target=_supervise, args=(graph, folder))
     supervisor.start()
     with contextlib.ExitStack() as stack:
         stack.callback(supervisor.join)
@@ -118,7 +118,7 @@ def _end(handle: int) -> None:
     os.close(handle)
 
 
-def _time_kill_ms(emulation: Emulation, send: Callable[[], None]) -> float:
+def _time_kill_ms(emulation: EmulatorProcess, send: Callable[[], None]) -> float:
     def is_told_to_stop() -> bool:
         return emulation["wheel", "firmware.velocity"] == 0 or not emulation["wheel", "firmware.enabled"]
 
@@ -134,7 +134,7 @@ def _time_kill_ms(emulation: Emulation, send: Callable[[], None]) -> float:
     return at_priority(scheduling.EMULATOR_PRIORITY - 1, watch, pinned=False)
 
 
-def _await_turning(emulation: Emulation) -> None:
+def _await_turning(emulation: EmulatorProcess) -> None:
     def is_driven() -> bool:
         return (
             bool(emulation["wheel", "firmware.enabled"]) and emulation["wheel", "motor.true_velocity"] > _TURNING_RAD_S

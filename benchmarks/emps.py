@@ -24,9 +24,9 @@ from twinrig.calibration.fit.least_squares import DEFAULT_HORIZON_S, lengthened,
 from twinrig.calibration.fit.model_selection import usual_rivals
 from twinrig.calibration.loaders import read_recordings
 from twinrig.calibration.model import Floats, Model
-from twinrig.calibration.predictor import StoredBelief, load_belief
+from twinrig.calibration.predictor import CalibratedTwin, load_belief
 from twinrig.calibration.rollout import Rollouts
-from twinrig.calibration.twin_file import Specification, load_specification
+from twinrig.calibration.twin_file import CalibrationConfig, load_specification
 from twinrig.calibration.validation import validate
 from twinrig.util.documents import write_stored
 from twinrig.util.tables import aligned
@@ -81,7 +81,9 @@ def held_out_drifts_mm(model: Model, estimation: Recording) -> dict[tuple[str, f
     return drifts_mm
 
 
-def calibrated(specification: Specification, data: Recording, folder: Path, form: str, **keys: Any) -> StoredBelief:
+def calibrated(
+    specification: CalibrationConfig, data: Recording, folder: Path, form: str, **keys: Any
+) -> CalibratedTwin:
     """`keys` stand for keys of the twin file."""
     changed = dataclasses.replace(specification, keys=specification.keys.model_copy(update=keys))
     return load_belief(write_stored(folder / "posterior.json", calibrate(changed, [data], folder, form=form)))

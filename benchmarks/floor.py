@@ -15,7 +15,7 @@ from twinrig.loop.block import block, values_of
 from twinrig.loop.clock import monotonic_ns
 from twinrig.loop.io.frames import QUEUE, Flag, Message
 from twinrig.loop.io.stream import BUFFER_BYTES, MAX_FRAMES_PER_TICK, PORT
-from twinrig.loop.jit.primitives import Record, address_of, read, write
+from twinrig.loop.jit.primitives import Struct, address_of, read, write
 from twinrig.loop.layout import VALUES
 from twinrig.loop.program import Program
 from twinrig.runner.executors import scheduling
@@ -28,7 +28,7 @@ _FRAME_TOLERANCE = 0.1
 
 @block(memories=[_SCRIPT, VALUES, VALUES])
 def read_and_write(
-    _i: Record, _o: Record, _p: Record, _s: Record, _c: Record, script: Record, offsets: Record, took_ns: Record
+    _i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, script: Struct, offsets: Struct, took_ns: Struct
 ) -> None:
     """It times itself, so that none of the tick's own work counts as I/O."""
     start, end = int(values_of(offsets)[script.tick]), int(values_of(offsets)[script.tick + 1])
@@ -54,12 +54,12 @@ def _bytes_of_each_tick(run: Run, rig: Rig, ticks: int) -> list[bytes]:
         port = program.memory(PORT, descriptor=near.fileno(), framing=ends.host_state)
         queue = program.queue(MAX_FRAMES_PER_TICK)
         program.add("transmit", ends.host.transmit, memories=[port, queue])
-        machine = program.build()
+        instance = program.build()
         for tick in range(ticks):
-            machine.view(queue, QUEUE)["count"] = 0
+            instance.view(queue, QUEUE)["count"] = 0
             for message in sent[tick]:
-                machine.order_frame(queue, message)
-            machine.run(1)
+                instance.request_frame(queue, message)
+            instance.run(1)
             chunks.append(far.recv(BUFFER_BYTES, socket.MSG_DONTWAIT) if sent[tick] else b"")
     return chunks
 
@@ -78,20 +78,20 @@ def bare_io_us(run: Run, rig_file: Path) -> float:
     content, program = np.frombuffer(b"".join(chunks), np.uint8), Program(PERIOD_NS)
     script, took_ns = program.memory(_SCRIPT, len(content)), program.values(np.zeros(ticks))
     program.add("bare", read_and_write, memories=[script, program.values(np.cumsum([0, *map(len, chunks)])), took_ns])
-    machine = program.build(realtime=1, spin_ns=scheduling.spin_ns(PERIOD_NS))
-    machine.view(script, content.dtype, len(content), _SCRIPT_BYTES)[:] = content
-    machine.link_here()
+    instance = program.build(realtime=1, spin_ns=scheduling.spin_ns(PERIOD_NS))
+    instance.view(script, content.dtype, len(content), _SCRIPT_BYTES)[:] = content
+    instance.link_here()
     (link,) = rig.links.values()
     with far_end(rig_file) as far, closing(link.model_copy(update={"channel": far.channel}).open()) as port:
-        machine.view(script, _SCRIPT)["descriptor"] = port.descriptor
+        instance.view(script, _SCRIPT)["descriptor"] = port.descriptor
 
         def replay() -> float:
-            machine.run(first)
+            instance.run(first)
             before = far.frames
-            machine.run(ticks - first)
+            instance.run(ticks - first)
             return (far.frames - before) / len(running)
 
         replayed = at_priority(scheduling.ENGINE_PRIORITY, replay)
     if abs(replayed / frames_per_tick(run) - 1) > _FRAME_TOLERANCE:
         raise Unmeasured(f"the replay moved {replayed:.2f} frames a tick, and the run {frames_per_tick(run):.2f}")
-    return float(np.median(machine.view(took_ns, np.dtype("f8"), ticks, VALUES.itemsize)[running])) / 1e3
+    return float(np.median(instance.view(took_ns, np.dtype("f8"), ticks, VALUES.itemsize)[running])) / 1e3

@@ -71,11 +71,11 @@ def _empty(_bench: Workbench, _rig_file: Path, rate_hz: int, seconds: int) -> _R
     program, ticks = Program(10**9 // rate_hz), rate_hz * seconds
     program.signal("nothing", "")
     pacing = {"realtime": 1, "spin_ns": scheduling.spin_ns(program.period_ns), "phase": Phase.RUNNING, "start_tick": 0}
-    machine = program.build(ring_rows=ticks + 2, duration_ticks=ticks, close_request=1, **pacing)
-    machine.link_here()
-    machine.restore(machine.save())  # so that no page is first touched by a tick
-    at_priority(scheduling.ENGINE_PRIORITY, lambda: machine.run(ticks))
-    columns = dict(zip(TIMING_COLUMNS, machine.rows.take().T, strict=False))
+    instance = program.build(ring_rows=ticks + 2, duration_ticks=ticks, close_request=1, **pacing)
+    instance.link_here()
+    instance.restore(instance.save())  # so that no page is first touched by a tick
+    at_priority(scheduling.ENGINE_PRIORITY, lambda: instance.run(ticks))
+    columns = dict(zip(TIMING_COLUMNS, instance.rows.take().T, strict=False))
     return _Rung(_missed_by_second(columns["time"], columns["tick.missed"], rate_hz, seconds))
 
 

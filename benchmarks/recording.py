@@ -18,7 +18,7 @@ from twinrig.analysis.judge.verdict import judge
 from twinrig.analysis.run import open_run
 from twinrig.analysis.summary import summarise
 from twinrig.record import streams
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.report.run_page import write_report
 from twinrig.runner.compilation import compile_run
 from twinrig.runner.options import Options, prepare
@@ -36,7 +36,7 @@ def _export(name: str, frames: bool = False) -> Job:
 
 _JOBS: dict[str, Job] = {
     "open and show": lambda folder, _: summarise(open_run(folder).result),
-    "judge": lambda folder, _: judge(Record.read(folder)),
+    "judge": lambda folder, _: judge(RunFolder.read(folder)),
     "report": lambda folder, out: write_report([open_run(folder)], out / "report.html"),
     "export .parquet": _export("signals.parquet"),
 }
@@ -74,9 +74,9 @@ def _page_mb(out: Path) -> float:
 def record(bench: Workbench, duration_s: float) -> Path:
     """Made in virtual time, and then cut into the batches that real time would have written."""
     options = Options(bench.write(".rig.yaml", rig_tree()), "lockstep", runs=bench.folder / "runs")
-    assembly = prepare(bench.write(".scenario.yaml", endurance_scenario(duration_s, judges_frames=True)), options)
-    compile_run(assembly)
-    run = bench.carry_out(assembly, options)
+    graph = prepare(bench.write(".scenario.yaml", endurance_scenario(duration_s, judges_frames=True)), options)
+    compile_run(graph)
+    run = bench.carry_out(graph, options)
     for name in (streams.SIGNALS_FILE, streams.FRAMES_FILE):
         _rebatch(run.path / name, round(duration_s / _FLUSH_S))
     return run.path

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.workbench import Workbench, rig_tree
 from twinrig.loop.block import block
 from twinrig.loop.clock import monotonic_ns
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 from twinrig.runner.options import Options
@@ -18,7 +18,7 @@ _WRAP_NS = 2**50  # so that a float holds every nanosecond
 
 
 @block(writes=["ns"])
-def read_clock(_i: Record, now: Record, _p: Record, _s: Record, _c: Record) -> None:
+def read_clock(_i: Struct, now: Struct, _p: Struct, _s: Struct, _c: Struct) -> None:
     now.ns = monotonic_ns() % _WRAP_NS
 
 
@@ -34,9 +34,9 @@ def _time_each_step(program: Program) -> list[str]:
 def steps(bench: Workbench) -> Iterator[str]:
     """Median time in each step of an ODrive's tick. The clock is read between the steps, which adds to each."""
     options = Options(bench.write(".rig.yaml", rig_tree()), runs=bench.folder / "runs")
-    assembly = bench.assemble(options, bench.seconds(3))
-    labels = _time_each_step(assembly.program)
-    run = bench.carry_out(assembly, options)
+    graph = bench.assemble(options, bench.seconds(3))
+    labels = _time_each_step(graph.program)
+    run = bench.carry_out(graph, options)
     clocks_us = [run[f"clock.{number}"] / 1e3 for number in range(len(labels) + 1)]
     took_us = [float(np.median(after - before)) for before, after in itertools.pairwise(clocks_us)]
     shares = [(us, label) for us, label in zip(took_us, labels, strict=True) if label]

@@ -18,11 +18,11 @@ from benchmarks.pacing import PERIOD_NS, keep_busy
 from twinrig.analysis.run import Run
 from twinrig.config.document import Document
 from twinrig.config.registry import find_file, shipped
-from twinrig.graph.build import Assembly
+from twinrig.graph.build import RunGraph
 from twinrig.loop.io.stream import PORT
 from twinrig.record.verdict import Verdict
 from twinrig.runner.compilation import compile_rig, compile_run
-from twinrig.runner.executors.emulator_process import Emulation, wire_emulation
+from twinrig.runner.executors.emulator_process import EmulatorProcess, wire_emulation
 from twinrig.runner.options import Options, prepare
 from twinrig.runner.session import Session
 from twinrig.schema.rig import Rig, load_rig
@@ -41,11 +41,11 @@ _BOOT_S = 0.5
 class FarEnd:
     """The emulator of a rig with one link, for a host other than a run that makes its own."""
 
-    def __init__(self, rig: Rig, emulation: Emulation, period_ns: int = PERIOD_NS) -> None:
+    def __init__(self, rig: Rig, emulation: EmulatorProcess, period_ns: int = PERIOD_NS) -> None:
         ((name, memory),) = wire_emulation(rig, rig.links, period_ns)[1].items()
         self.period_ns = period_ns
         self.emulation, self.channel = emulation, str(emulation.ports[name].channel)
-        self._port = emulation.machine.view(memory, PORT)
+        self._port = emulation.instance.view(memory, PORT)
 
     @property
     def commands(self) -> int:
@@ -61,7 +61,7 @@ class FarEnd:
 def far_end(rig_file: Path, period_ns: int = PERIOD_NS) -> Iterator[FarEnd]:
     rig = load_rig(rig_file)
     compile_rig(rig)
-    with Emulation(rig, rig.links, period_ns) as emulation:
+    with EmulatorProcess(rig, rig.links, period_ns) as emulation:
         time.sleep(_BOOT_S)
         yield FarEnd(rig, emulation, period_ns)
 
@@ -91,7 +91,7 @@ def time_baseline(
     """The figures of `pace`, the emulator's misses, and the frames that crossed the wire in each tick that ran."""
     with far_end(rig_file, period_ns) as far, baseline_process(driver, far, duration_s, busy) as process:
         next_line(process)
-        before, emulator = far.frames, far.emulation.machine.header
+        before, emulator = far.frames, far.emulation.instance.header
         emulator["periods_lost"] = 0
         figures: dict[str, Any] = json.loads(next_line(process))
         figures["emulator_missed"] = int(emulator["periods_lost"])
@@ -137,7 +137,7 @@ class Workbench:
 
     def assemble(
         self, options: Options, duration_s: float, policy: Mapping[str, Any] = CRUISE, period_ns: int = PERIOD_NS
-    ) -> Assembly:
+    ) -> RunGraph:
         scenario = {
             "version": 1,
             "name": "benchmark",
@@ -146,9 +146,9 @@ class Workbench:
             "policy": policy,
             "checks": [{"name": "turns", "finally": "wheel.velocity >= 10 rad/s"}],
         }
-        assembly = prepare(self.write(".scenario.yaml", scenario), options)
-        compile_run(assembly)
-        return assembly
+        graph = prepare(self.write(".scenario.yaml", scenario), options)
+        compile_run(graph)
+        return graph
 
     def run(
         self,
@@ -161,12 +161,12 @@ class Workbench:
         options = Options(rig_file, runs=self.folder / "runs")
         return self.carry_out(self.assemble(options, duration_s, policy, period_ns), options, busy)
 
-    def carry_out(self, assembly: Assembly, options: Options, busy: bool = False) -> Run:
+    def carry_out(self, graph: RunGraph, options: Options, busy: bool = False) -> Run:
         """A whole run, with its supervisor in this process. One that does not pass has not done the job."""
-        session = Session(assembly, options)
+        session = Session(graph, options)
         session.start()
         if busy:
-            keep_busy(assembly.scenario.keys.duration)
+            keep_busy(graph.scenario.keys.duration)
         run = session.wait()
         if run.verdict != Verdict.PASS:
             raise Unmeasured(f"the run was {run.verdict}: {'; '.join(run.reasons)}")

@@ -5,29 +5,29 @@ import math
 import numpy as np
 
 from twinrig.drivers.links.hex_text import LOWER_CASE_BIT
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 
 POINT, MINUS, _PLUS, _ZERO, _EXPONENT = b".-+0e"
 LARGEST_PRINTED = 1e12  # so that a number's millionths fit in 64 bits, and three numbers in a frame
 
 
-def _character(text: Record, index: int, end: int) -> int:
+def _character(text: Struct, index: int, end: int) -> int:
     return int(np.int64(text[index])) if index < end else 0
 
 
-def read_sign(text: Record, index: int, end: int) -> tuple[float, int]:
+def read_sign(text: Struct, index: int, end: int) -> tuple[float, int]:
     character = _character(text, index, end)
     return -1.0 if character == MINUS else 1.0, index + 1 if character in (_PLUS, MINUS) else index
 
 
-def read_digits(text: Record, index: int, end: int, value: float) -> tuple[float, int]:
+def read_digits(text: Struct, index: int, end: int, value: float) -> tuple[float, int]:
     """`value` with the digits that stand there appended, and where they end."""
     while 0 <= _character(text, index, end) - _ZERO <= 9:
         value, index = 10.0 * value + (_character(text, index, end) - _ZERO), index + 1
     return value, index
 
 
-def read_decimal(text: Record, start: int, end: int) -> tuple[float, int]:
+def read_decimal(text: Struct, start: int, end: int) -> tuple[float, int]:
     """The number that starts there, or NaN; and where it ends."""
     sign, first = read_sign(text, start, end)
     value, index = read_digits(text, first, end, 0.0)
@@ -45,7 +45,7 @@ def read_decimal(text: Record, start: int, end: int) -> tuple[float, int]:
     return sign * (value * 10.0**exponent if exponent >= 0.0 else value / 10.0**-exponent), index
 
 
-def print_scaled(text: Record, start: int, end: int, scaled: int, decimals: int) -> int:
+def print_scaled(text: Struct, start: int, end: int, scaled: int, decimals: int) -> int:
     """Print `scaled`, which is not negative, with a point before its last `decimals` digits.
 
     Returns where it ends. What would lie beyond `end` is left out.
@@ -63,7 +63,7 @@ def print_scaled(text: Record, start: int, end: int, scaled: int, decimals: int)
     return min(after, end)
 
 
-def print_decimal(text: Record, start: int, end: int, value: float, decimals: int, is_padded: bool) -> int:
+def print_decimal(text: Struct, start: int, end: int, value: float, decimals: int, is_padded: bool) -> int:
     """Print a finite number, as `print_scaled` does. Unless it is padded, zeros after the point are left out."""
     if value < 0.0 and start < end:
         text[start] = MINUS

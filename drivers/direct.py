@@ -17,15 +17,15 @@ from twinrig.loop.axis import (
     SENT,
     SETPOINT,
     Activity,
-    Cause,
+    ErrorKind,
     Mode,
     State,
 )
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import DATA_OFFSET, QUEUE, Message, Role, frame_at, push_frame
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.io.frames import DATA_OFFSET, QUEUE, FrameClass, Message, frame_at, push_frame
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.procedure import Procedure, Send
-from twinrig.sdk.driver import Driver, DriverBlocks, Identity, SetpointField, Traffic
+from twinrig.sdk.driver import DeviceIdentity, Driver, DriverBlocks, SetpointField, Traffic
 
 _LIMIT_FLAGS = tuple(f"sends_{name}" for name in DRIVE_LIMITS)
 
@@ -39,34 +39,36 @@ class Kind(IntEnum):
     FEEDBACK = 6
 
 
-def _floats(frame: Record) -> Any:
+def _floats(frame: Struct) -> Any:
     return floats_at(address_of(frame) + DATA_OFFSET)
 
 
 @block(reads=ENCODER_INPUTS, parameters=["axis", *_LIMIT_FLAGS], state=["started"], memories=[QUEUE])
-def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     if not state.started and asked.activity == Activity.COMMAND:
-        push_frame(frames, clock.now_ns, Kind.ENABLE, 0, Role.SETUP, own.axis)
+        push_frame(frames, clock.now_ns, Kind.ENABLE, 0, FrameClass.SETUP, own.axis)
     state.started = 1.0
     torque_limit = asked.torque_limit if own.sends_torque_limit else math.inf
     velocity_limit = asked.velocity_limit if own.sends_velocity_limit else math.inf
     if torque_limit != asked.sent_torque_limit or velocity_limit != asked.sent_velocity_limit:
-        values = _floats(push_frame(frames, clock.now_ns, Kind.LIMITS, 16, Role.SETUP, own.axis))
+        values = _floats(push_frame(frames, clock.now_ns, Kind.LIMITS, 16, FrameClass.SETUP, own.axis))
         values[0], values[1] = torque_limit, velocity_limit
-    if asked.activity == Activity.CUT:
-        push_frame(frames, clock.now_ns, Kind.DISABLE, 0, Role.STOP, own.axis)
+    if asked.activity == Activity.DISABLE:
+        push_frame(frames, clock.now_ns, Kind.DISABLE, 0, FrameClass.STOP, own.axis)
     elif asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD:
-        role = Role.SETPOINT if asked.activity == Activity.COMMAND else Role.STOP
+        role = FrameClass.SETPOINT if asked.activity == Activity.COMMAND else FrameClass.STOP
         values = _floats(push_frame(frames, clock.now_ns, Kind.SETPOINT, 48, role, own.axis))
         values[0], values[1], values[2] = asked.mode, asked.position, asked.velocity
         values[3], values[4], values[5] = asked.torque, asked.kp, asked.kd
-    elif asked.activity >= Activity.FEED:
+    elif asked.activity >= Activity.KEEPALIVE:
         braking = asked.activity == Activity.BRAKE
-        frame = push_frame(frames, clock.now_ns, Kind.SETPOINT, 48, Role.STOP if braking else Role.SETUP, own.axis)
+        frame = push_frame(
+            frames, clock.now_ns, Kind.SETPOINT, 48, FrameClass.STOP if braking else FrameClass.SETUP, own.axis
+        )
         _floats(frame)[0] = Mode.VELOCITY if braking else Mode.TORQUE
 
 
-def _obey(frame: Record, drive: Record) -> None:
+def _obey(frame: Struct, drive: Struct) -> None:
     values = _floats(frame)
     if frame.id == Kind.SETPOINT:
         drive.mode, drive.position, drive.velocity = values[0], values[1], values[2]
@@ -78,7 +80,7 @@ def _obey(frame: Record, drive: Record) -> None:
 
 
 @block(writes=SENT, parameters=["axis"], memories=[QUEUE])
-def decode_commands(_i: Record, sent: Record, own: Record, _s: Record, clock: Record, frames: Record) -> None:
+def decode_commands(_i: Struct, sent: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         if frame.axis == own.axis:
@@ -88,7 +90,7 @@ def decode_commands(_i: Record, sent: Record, own: Record, _s: Record, clock: Re
 
 
 @block(writes=FEEDBACK, parameters=["axis", "torque_constant"], memories=[QUEUE])
-def decode_feedback(_i: Record, drive: Record, own: Record, _s: Record, clock: Record, frames: Record) -> None:
+def decode_feedback(_i: Struct, drive: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         if frame.axis == own.axis:
@@ -107,7 +109,7 @@ def decode_feedback(_i: Record, drive: Record, own: Record, _s: Record, clock: R
     memories=[QUEUE, QUEUE],
 )
 def firmware(
-    inputs: Record, drive: Record, own: Record, state: Record, clock: Record, commands: Record, _replies: Record
+    inputs: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, commands: Struct, _replies: Struct
 ) -> None:
     """Runs at the start of a tick, on the frames of the tick before. It starts enabled, so a batch needs no set-up."""
     sent_s = clock.now_s - clock.dt_s
@@ -115,7 +117,7 @@ def firmware(
         state.has_run, state.fed_s, drive.enabled = 1.0, clock.now_s, 1.0
     elif inputs.booting:
         drive.reboots += not state.was_booting
-        drive.enabled, drive.cause = 0.0, Cause.NONE
+        drive.enabled, drive.cause = 0.0, ErrorKind.NONE
     state.was_booting = inputs.booting
     for index in range(commands.count):
         frame = frame_at(commands, index)
@@ -123,11 +125,11 @@ def firmware(
         if frame.id == Kind.SETPOINT or frame.id == Kind.ENABLE:
             state.fed_s = sent_s
         elif frame.id == Kind.CLEAR:
-            drive.cause = Cause.NONE
+            drive.cause = ErrorKind.NONE
     if inputs.injected_fault:
-        drive.cause = Cause.FAULT
+        drive.cause = ErrorKind.FAULT
     elif drive.enabled and not drive.cause and sent_s - state.fed_s > own.watchdog_s + 1e-9:
-        drive.cause = Cause.WATCHDOG
+        drive.cause = ErrorKind.WATCHDOG
         drive.watchdog_trips += 1
     if drive.cause:
         drive.enabled = 0.0
@@ -139,11 +141,11 @@ def firmware(
     state=["next_s"],
     memories=[QUEUE],
 )
-def report(drive: Record, _o: Record, own: Record, state: Record, clock: Record, replies: Record) -> None:
+def report(drive: Struct, _o: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct) -> None:
     if clock.now_s < state.next_s - clock.dt_s / 2:
         return
     state.next_s = clock.now_s + own.report_period_s
-    values = _floats(push_frame(replies, clock.now_ns, Kind.FEEDBACK, 48, Role.FEEDBACK, own.axis))
+    values = _floats(push_frame(replies, clock.now_ns, Kind.FEEDBACK, 48, FrameClass.FEEDBACK, own.axis))
     values[0], values[1], values[2] = drive.position, drive.velocity, drive.torque
     values[3] = State.ENABLED if drive.firmware_enabled else State.IDLE
     values[4], values[5] = drive.firmware_cause, drive.firmware_reboots
@@ -232,11 +234,11 @@ class Direct(Driver):
         return [Traffic(Message(Kind.SETPOINT), rate_hz), Traffic(Message(Kind.FEEDBACK), rate_hz, from_drive=True)]
 
     def describe_error(self, code: int) -> str:
-        return Cause(code).name.lower()
+        return ErrorKind(code).name.lower()
 
-    def identify(self) -> Procedure[Identity]:
+    def identify(self) -> Procedure[DeviceIdentity]:
         yield from ()
-        return Identity("twin", "none", is_emulator=True, streams_feedback=True)
+        return DeviceIdentity("twin", "none", is_emulator=True, streams_feedback=True)
 
     def clear_errors(self) -> Procedure[None]:
         yield Send(Message(Kind.CLEAR))

@@ -10,7 +10,7 @@ from pydantic import PlainValidator, WithJsonSchema
 
 from twinrig.config.units import Quantity, parse_quantity
 from twinrig.sdk.link import OTHER_COMMANDER, Finding
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 # What a sensor's signal of that name must measure, since it may stand for an axis's.
 SHAFT = {"position": "rad", "velocity": "rad/s", "torque": "N*m"}
@@ -30,7 +30,7 @@ def parse_measure(given: Any) -> Quantity:
     is_bare_unit = isinstance(given, str) and not re.match(r"\s*[-+.\d](?!\s*/)", given)
     measure = parse_quantity(f"1 {given}" if is_bare_unit else given)
     if measure.value == 0:
-        raise Problem("is zero. Give what 1 on the wire is worth, as in 0.01 N*m.")
+        raise ConfigError("is zero. Give what 1 on the wire is worth, as in 0.01 N*m.")
     return measure
 
 

@@ -12,10 +12,10 @@ from twinrig.config.units import Quantity, dimension_of
 from twinrig.faults.common import mean_dose
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import block, clamp
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import TALLY, AxisFault, Dose, Family, Severities, Stage
-from twinrig.util.errors import Problem
+from twinrig.sdk.fault import FAULT_COUNTERS, AxisFault, Delivery, Family, InjectionPoint, Severities
+from twinrig.util.errors import ConfigError
 
 _NEAR_LIMIT = 0.95  # a reported torque ripples about the limit that holds it
 _AVERAGE_S, _MOST_AVERAGED = 0.01, 1.2  # so that one noisy sample does not end a stretch at the limit
@@ -24,19 +24,19 @@ _DERATES_FROM = 0.5  # of the heat at which only the continuous torque is left
 _DERATES_EVERY_S = 0.02  # each new limit is a frame on the wire
 _INSTANT_S = 0.001
 _LIMIT_READS = ("active", "commanding", "readback_torque", "sent_torque_limit")
-_LIMIT_WRITES = (*TALLY, "mode", "torque", "torque_limit")
-_SETPOINT_WRITES = (*TALLY, "position", "velocity", "torque")
+_LIMIT_WRITES = (*FAULT_COUNTERS, "mode", "torque", "torque_limit")
+_SETPOINT_WRITES = (*FAULT_COUNTERS, "position", "velocity", "torque")
 
 
 class ActuatorFault(AxisFault):
-    stage = Stage.ACTUATOR
+    stage = InjectionPoint.ACTUATOR
 
     @property
     def family(self) -> Family:
         return "actuation"
 
 
-def _limit_torque(inputs: Record, command: Record, state: Record, torque_nm: float, dt_s: float) -> None:
+def _limit_torque(inputs: Struct, command: Struct, state: Struct, torque_nm: float, dt_s: float) -> None:
     command.eligible += 1
     reported_nm = abs(inputs.readback_torque) if math.isfinite(inputs.readback_torque) else 0.0
     state.mean_nm += (min(reported_nm, _MOST_AVERAGED * torque_nm) - state.mean_nm) * dt_s / (dt_s + _AVERAGE_S)
@@ -56,7 +56,7 @@ def _limit_torque(inputs: Record, command: Record, state: Record, torque_nm: flo
 
 
 @block(reads=_LIMIT_READS, writes=_LIMIT_WRITES, parameters=["torque"], state=["mean_nm"])
-def saturate(inputs: Record, command: Record, limit: Record, state: Record, clock: Record) -> None:
+def saturate(inputs: Struct, command: Struct, limit: Struct, state: Struct, clock: Struct) -> None:
     if inputs.active and inputs.commanding:
         _limit_torque(inputs, command, state, limit.torque, clock.dt_s)
 
@@ -69,8 +69,8 @@ class Saturation(ActuatorFault):
     block = saturate
     is_limit = limits_torque = True
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose | None:
-        return Dose(self.torque, tally["dose"], "N*m", _LIMIT_ROUNDING * self.torque) if tally["applied"] else None
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
+        return Delivery(self.torque, tally["dose"], "N*m", _LIMIT_ROUNDING * self.torque) if tally["applied"] else None
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {"torque": (self.torque, rig.axes[axes[0]].limits.torque, "N*m")}
@@ -82,7 +82,7 @@ class Saturation(ActuatorFault):
     parameters=["torque", "time_constant"],
     state=["heat", "time_s", "derating", "next_s", "mean_nm"],
 )
-def derate(inputs: Record, command: Record, motor: Record, state: Record, clock: Record) -> None:
+def derate(inputs: Struct, command: Struct, motor: Struct, state: Struct, clock: Struct) -> None:
     """A heat of 1 is where the continuous torque settles."""
     made_nm = inputs.readback_torque if math.isfinite(inputs.readback_torque) else inputs.sent_torque
     settles_at = (made_nm / motor.torque) ** 2 if inputs.active and inputs.commanding else 0.0
@@ -104,20 +104,20 @@ class ThermalDerating(Saturation):
 
     block = derate
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose | None:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
         """How far the limit falls depends on the load, so the continuous torque is only its floor."""
         dose = super().dose(tally, period_s)
         return dose and dataclasses.replace(dose, tolerance=max(dose.tolerance, dose.delivered - dose.asked))
 
 
-def _setpoint(command: Record, mode: float) -> float:
+def _setpoint(command: Struct, mode: float) -> float:
     value: float = (
         command.torque if mode == Mode.TORQUE else command.velocity if mode == Mode.VELOCITY else command.position
     )
     return value
 
 
-def _replace_setpoint(command: Record, mode: float, value: float) -> None:
+def _replace_setpoint(command: Struct, mode: float, value: float) -> None:
     if mode == Mode.TORQUE:
         command.torque = value
     elif mode == Mode.VELOCITY:
@@ -126,7 +126,7 @@ def _replace_setpoint(command: Record, mode: float, value: float) -> None:
         command.position = value
 
 
-def _at_rest(inputs: Record, mode: float) -> float:
+def _at_rest(inputs: Struct, mode: float) -> float:
     """The setpoint of an axis that is not yet commanded."""
     return float(inputs.readback_position) if mode == Mode.POSITION else 0.0
 
@@ -148,23 +148,23 @@ class SetpointFault(ActuatorFault):
             if dimension_of(unit) == self.amount.dimension:
                 return mode
         choices = ", ".join(f"{unit} for {mode.name.lower()}" for mode, unit in self.units.items())
-        raise Problem(f"is {self.amount.text}. Its unit chooses the setpoint: write it in {choices}.", self.key)
+        raise ConfigError(f"is {self.amount.text}. Its unit chooses the setpoint: write it in {choices}.", self.key)
 
     @model_validator(mode="after")
     def _check_amount(self) -> Self:
         amount = self.amount.to(self.units[self.mode])
         if amount < 0 or (amount == 0 and self.is_limit):
             least = "more than 0" if self.is_limit else "0 or more"
-            raise Problem(f"is {self.amount.text}; it must be {least}.", self.key)
+            raise ConfigError(f"is {self.amount.text}; it must be {least}.", self.key)
         return self
 
     def parameters(self) -> Mapping[str, float]:
         return {self.key: self.amount.value, "mode": self.mode}
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose | None:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
         """The whole amount shows only once the command has gone beyond it."""
         asked = self.amount.value
-        return Dose(asked, tally["dose"], self.units[self.mode], 0.01 * asked) if tally["dose"] else None
+        return Delivery(asked, tally["dose"], self.units[self.mode], 0.01 * asked) if tally["dose"] else None
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {self.key: (self.amount.value, 0.0, self.units[self.mode])}
@@ -176,7 +176,7 @@ class SetpointFault(ActuatorFault):
     parameters=["rate", "mode"],
     state=["last", "time_s"],
 )
-def limit_rate(inputs: Record, command: Record, limit: Record, state: Record, clock: Record) -> None:
+def limit_rate(inputs: Struct, command: Struct, limit: Struct, state: Struct, clock: Struct) -> None:
     if clock.first or not inputs.commanding:
         state.last, state.time_s = _at_rest(inputs, limit.mode), clock.time_s - clock.dt_s
     if not inputs.commanding:
@@ -212,7 +212,7 @@ class RateLimit(SetpointFault):
 
 
 @block(reads=["active", "commanding"], writes=_SETPOINT_WRITES, parameters=["width", "mode"])
-def deaden(inputs: Record, command: Record, zone: Record, _s: Record, _c: Record) -> None:
+def deaden(inputs: Struct, command: Struct, zone: Struct, _s: Struct, _c: Struct) -> None:
     if inputs.active and inputs.commanding:
         asked = _setpoint(command, zone.mode)
         given = asked - clamp(asked, -zone.width, zone.width)
@@ -237,7 +237,7 @@ class DeadZone(SetpointFault):
     parameters=["width", "mode"],
     state=["last"],
 )
-def add_play(inputs: Record, command: Record, gap: Record, state: Record, clock: Record) -> None:
+def add_play(inputs: Struct, command: Struct, gap: Struct, state: Struct, clock: Struct) -> None:
     if clock.first or not inputs.commanding:
         state.last = _at_rest(inputs, gap.mode)
     if not inputs.commanding:
@@ -262,7 +262,7 @@ class Backlash(SetpointFault):
 
 
 @block(reads=["active", "commanding"], writes=[*_SETPOINT_WRITES, "mode"], parameters=["factor"])
-def scale(inputs: Record, command: Record, gain: Record, _s: Record, _c: Record) -> None:
+def scale(inputs: Struct, command: Struct, gain: Struct, _s: Struct, _c: Struct) -> None:
     if inputs.active and inputs.commanding:
         asked = _setpoint(command, command.mode)
         _replace_setpoint(command, command.mode, gain.factor * asked)
@@ -279,7 +279,7 @@ class Gain(ActuatorFault):
 
     block = scale
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose | None:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
         return mean_dose(self.factor, "", tally)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:

@@ -7,24 +7,24 @@ from typing import Annotated
 from twinrig.config.fields import Time, Unit
 from twinrig.faults.common import SIGMAS, has_opened, mean_dose
 from twinrig.loop.block import block, clamp
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.random import uniform
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import TALLY, Dose, Family, Fault, Severities, Stage
+from twinrig.sdk.fault import FAULT_COUNTERS, Delivery, Family, Fault, InjectionPoint, Severities
 
 _SLOWEST_SKEW, _FASTEST_SKEW = -1.0, 10.0
 
 
 class ClockFault(Fault):
-    stage = Stage.CLOCK
+    stage = InjectionPoint.CLOCK
 
     @property
     def family(self) -> Family:
         return "observation"
 
 
-@block(reads=["active"], writes=[*TALLY, "offset_s"], parameters=["skew"])
-def skew_clock(window: Record, outputs: Record, fault: Record, _: Record, clock: Record) -> None:
+@block(reads=["active"], writes=[*FAULT_COUNTERS, "offset_s"], parameters=["skew"])
+def skew_clock(window: Struct, outputs: Struct, fault: Struct, _: Struct, clock: Struct) -> None:
     if window.active:
         outputs.eligible += 1
         outputs.applied += fault.skew != 0.0
@@ -39,15 +39,15 @@ class ClockSkew(ClockFault):
 
     block = skew_clock
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
-        return Dose(self.skew, tally["dose"] / (tally["eligible"] * period_s), "", 0.01 * abs(self.skew))
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
+        return Delivery(self.skew, tally["dose"] / (tally["eligible"] * period_s), "", 0.01 * abs(self.skew))
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {"skew": (self.skew, 0.0, "")}
 
 
-@block(reads=["active"], writes=[*TALLY, "offset_s"], parameters=["drift"])
-def drift_clock(window: Record, outputs: Record, fault: Record, _: Record, clock: Record) -> None:
+@block(reads=["active"], writes=[*FAULT_COUNTERS, "offset_s"], parameters=["drift"])
+def drift_clock(window: Struct, outputs: Struct, fault: Struct, _: Struct, clock: Struct) -> None:
     if window.active:
         skew = clamp(fault.drift * (outputs.eligible + 0.5) * clock.dt_s, _SLOWEST_SKEW, _FASTEST_SKEW)
         outputs.eligible += 1
@@ -63,15 +63,17 @@ class ClockDrift(ClockFault):
 
     block = drift_clock
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
-        return Dose(self.drift, 2 * tally["dose"] / (tally["eligible"] * period_s) ** 2, "1/s", 0.01 * abs(self.drift))
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
+        return Delivery(
+            self.drift, 2 * tally["dose"] / (tally["eligible"] * period_s) ** 2, "1/s", 0.01 * abs(self.drift)
+        )
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {"drift": (self.drift, 0.0, "1/s")}
 
 
-@block(reads=["active"], writes=[*TALLY, "misreading_s"], parameters=["offset"])
-def offset_clock(window: Record, outputs: Record, fault: Record, _s: Record, _c: Record) -> None:
+@block(reads=["active"], writes=[*FAULT_COUNTERS, "misreading_s"], parameters=["offset"])
+def offset_clock(window: Struct, outputs: Struct, fault: Struct, _s: Struct, _c: Struct) -> None:
     outputs.misreading_s = fault.offset * window.active
     outputs.eligible += window.active
     outputs.applied += outputs.misreading_s != 0.0
@@ -85,15 +87,15 @@ class ClockOffset(ClockFault):
 
     block = offset_clock
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose | None:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
         return mean_dose(self.offset, "s", tally)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {"offset": (self.offset, 0.0, "s")}
 
 
-@block(reads=["active"], writes=[*TALLY, "misreading_s"], parameters=["step"], state=["was_active"])
-def step_clock(window: Record, outputs: Record, fault: Record, state: Record, _: Record) -> None:
+@block(reads=["active"], writes=[*FAULT_COUNTERS, "misreading_s"], parameters=["step"], state=["was_active"])
+def step_clock(window: Struct, outputs: Struct, fault: Struct, state: Struct, _: Struct) -> None:
     if has_opened(window, state):
         outputs.eligible += 1
         outputs.applied += fault.step != 0.0
@@ -108,15 +110,15 @@ class ClockStep(ClockFault):
 
     block = step_clock
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose | None:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
         return mean_dose(self.step, "s", tally)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {"step": (self.step, 0.0, "s")}
 
 
-@block(reads=["active"], writes=[*TALLY, "misreading_s"], parameters=["stream", "jitter"])
-def jitter_clock(window: Record, outputs: Record, fault: Record, _: Record, clock: Record) -> None:
+@block(reads=["active"], writes=[*FAULT_COUNTERS, "misreading_s"], parameters=["stream", "jitter"])
+def jitter_clock(window: Struct, outputs: Struct, fault: Struct, _: Struct, clock: Struct) -> None:
     outputs.misreading_s = 0.0
     if window.active:
         outputs.misreading_s = fault.jitter * (2.0 * uniform(fault.stream, clock.episode, clock.tick, 0) - 1.0)
@@ -132,7 +134,7 @@ class ClockJitter(ClockFault):
 
     block = jitter_clock
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose | None:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
         return mean_dose(self.jitter, "s", tally, SIGMAS * self.jitter / math.sqrt(3 * tally["eligible"]))
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:

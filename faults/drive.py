@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 
 from twinrig.faults.common import has_opened
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import ERROR_KNOB, Dose, Family, KnobFault, RigFault, Severities
-from twinrig.util.errors import Problem
+from twinrig.sdk.fault import ERROR_OVERRIDE, Delivery, Family, OverrideFault, RigFault, Severities
+from twinrig.util.errors import ConfigError
 
 
-class DriveError(KnobFault):
+class DriveError(OverrideFault):
     """An emulated drive faults, and says so in its own protocol."""
 
     trips_drive = True
@@ -24,7 +24,7 @@ class DriveError(KnobFault):
 
     @property
     def knob(self) -> str:
-        return ERROR_KNOB
+        return ERROR_OVERRIDE
 
     @property
     def setting(self) -> float:
@@ -34,11 +34,11 @@ class DriveError(KnobFault):
         for name in axes:
             axis = rig.axes[name]
             if axis.link and axis.role != "served" and rig.links[axis.link].channel:
-                raise Problem(f"cannot make the real drive of {name} fault. Serve the axis, or use --as lockstep.")
+                raise ConfigError(f"cannot make the real drive of {name} fault. Serve the axis, or use --as lockstep.")
 
 
 @block(reads=["active"], writes=["eligible"], state=["was_active"])
-def ask_for_action(window: Record, tally: Record, _p: Record, state: Record, _c: Record) -> None:
+def ask_for_action(window: Struct, tally: Struct, _p: Struct, state: Struct, _c: Struct) -> None:
     tally.eligible += has_opened(window, state)
 
 
@@ -54,8 +54,8 @@ class DriveRestart(RigFault):
     def family(self) -> Family:
         return "actuation"
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
-        return Dose(tally["eligible"], tally["applied"], "", 0.0)
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
+        return Delivery(tally["eligible"], tally["applied"], "", 0.0)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {}

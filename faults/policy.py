@@ -5,21 +5,21 @@ from collections.abc import Mapping, Sequence
 from twinrig.config.fields import Fraction, Time
 from twinrig.faults.common import has_opened, share_dose
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import TALLY, Dose, Family, Fault, Severities, Stage
+from twinrig.sdk.fault import FAULT_COUNTERS, Delivery, Family, Fault, InjectionPoint, Severities
 
 
 class PolicyFault(Fault):
-    stage = Stage.CLOCK
+    stage = InjectionPoint.CLOCK
 
     @property
     def family(self) -> Family:
         return "actuation"
 
 
-@block(reads=["active"], writes=[*TALLY, "stalled"], parameters=["share"], state=["credit"])
-def slow_policy(window: Record, outputs: Record, fault: Record, state: Record, _: Record) -> None:
+@block(reads=["active"], writes=[*FAULT_COUNTERS, "stalled"], parameters=["share"], state=["credit"])
+def slow_policy(window: Struct, outputs: Struct, fault: Struct, state: Struct, _: Struct) -> None:
     outputs.stalled = 0.0
     if window.active:
         state.credit += fault.share
@@ -37,7 +37,7 @@ class PolicyStall(PolicyFault):
     def parameters(self) -> Mapping[str, float]:
         return {"share": 0.0}
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         return share_dose(1.0, tally)
 
 
@@ -48,16 +48,21 @@ class PolicyRate(PolicyFault):
 
     block = slow_policy
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         ran = 1 - tally["applied"] / tally["eligible"]
-        return Dose(self.share / period_s, ran / period_s, "Hz", 1 / (tally["eligible"] * period_s))
+        return Delivery(self.share / period_s, ran / period_s, "Hz", 1 / (tally["eligible"] * period_s))
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {"share": (self.share, 1.0, "")}
 
 
-@block(reads=["active"], writes=[*TALLY, "stalled", "restart"], parameters=["downtime"], state=["was_active", "left_s"])
-def restart_policy(window: Record, outputs: Record, fault: Record, state: Record, clock: Record) -> None:
+@block(
+    reads=["active"],
+    writes=[*FAULT_COUNTERS, "stalled", "restart"],
+    parameters=["downtime"],
+    state=["was_active", "left_s"],
+)
+def restart_policy(window: Struct, outputs: Struct, fault: Struct, state: Struct, clock: Struct) -> None:
     outputs.restart = has_opened(window, state)
     if outputs.restart:
         state.left_s = fault.downtime
@@ -82,8 +87,8 @@ class PolicyRestart(PolicyFault):
     def family(self) -> Family:
         return "state"
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
-        return Dose(tally["eligible"], tally["applied"], "", 0.0 if self.start else 1.0)
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
+        return Delivery(tally["eligible"], tally["applied"], "", 0.0 if self.start else 1.0)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {"downtime": (self.downtime, 0.0, "s")} if self.downtime else {}

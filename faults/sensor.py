@@ -11,20 +11,28 @@ from twinrig.config.units import show
 from twinrig.faults.common import SIGMAS, mean_dose, share_dose
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.random import normal, uniform
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import TALLY, AxisFault, Dose, Family, Severities, Stage, check_lasts_a_tick
-from twinrig.util.errors import Problem
+from twinrig.sdk.fault import (
+    FAULT_COUNTERS,
+    AxisFault,
+    Delivery,
+    Family,
+    InjectionPoint,
+    Severities,
+    check_lasts_a_tick,
+)
+from twinrig.util.errors import ConfigError
 
-_WRITES = (*TALLY, "value")
+_WRITES = (*FAULT_COUNTERS, "value")
 _SLOTS = 128
 
 
 class SensorFault(AxisFault):
     signal: Literal["position", "velocity", "torque", "current"] = "velocity"
 
-    stage = Stage.SENSOR
+    stage = InjectionPoint.SENSOR
 
     @property
     def family(self) -> Family:
@@ -49,7 +57,7 @@ class SizedFault(SensorFault):
     @model_validator(mode="after")
     def _check_amount(self) -> Self:
         if self.amount < 0 and not self.is_signed:
-            raise Problem(f"is {show(self.amount, self.unit)}; it must be 0 or more.", self.key)
+            raise ConfigError(f"is {show(self.amount, self.unit)}; it must be 0 or more.", self.key)
         return self
 
     def parameters(self) -> Mapping[str, float]:
@@ -59,7 +67,7 @@ class SizedFault(SensorFault):
         return {self.key: (self.amount, 0.0, self.unit)}
 
 
-def _take_chance(window: Record, seen: Record) -> bool:
+def _take_chance(window: Struct, seen: Struct) -> bool:
     """A signal that the drive does not report gives none."""
     is_eligible = window.active != 0.0 and math.isfinite(seen.value)
     seen.eligible += is_eligible
@@ -67,7 +75,7 @@ def _take_chance(window: Record, seen: Record) -> bool:
 
 
 @block(reads=["active"], writes=_WRITES, parameters=["stream", "deviation"])
-def add_noise(window: Record, seen: Record, noise: Record, _: Record, clock: Record) -> None:
+def add_noise(window: Struct, seen: Struct, noise: Struct, _: Struct, clock: Struct) -> None:
     if _take_chance(window, seen):
         error = noise.deviation * normal(noise.stream, clock.episode, clock.tick, 0)
         seen.value += error
@@ -83,15 +91,15 @@ class Noise(SizedFault):
     key = "deviation"
     block = add_noise
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         count = tally["eligible"]
-        return Dose(
+        return Delivery(
             self.amount, math.sqrt(tally["dose"] / count), self.unit, SIGMAS * self.amount / math.sqrt(2 * count)
         )
 
 
 @block(reads=["active"], writes=_WRITES, parameters=["offset"])
-def add_bias(window: Record, seen: Record, bias: Record, _s: Record, _c: Record) -> None:
+def add_bias(window: Struct, seen: Struct, bias: Struct, _s: Struct, _c: Struct) -> None:
     if _take_chance(window, seen):
         truth = seen.value
         seen.value += bias.offset
@@ -108,12 +116,12 @@ class Bias(SizedFault):
     is_signed = True
     block = add_bias
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose | None:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
         return mean_dose(self.amount, self.unit, tally)
 
 
 @block(reads=["active"], writes=_WRITES, parameters=["step"])
-def quantise(window: Record, seen: Record, grid: Record, _s: Record, _c: Record) -> None:
+def quantise(window: Struct, seen: Struct, grid: Struct, _s: Struct, _c: Struct) -> None:
     if _take_chance(window, seen) and grid.step:
         truth = seen.value
         seen.value = grid.step * ((truth / grid.step + 0.5) // 1.0)
@@ -129,15 +137,15 @@ class Quantisation(SizedFault):
     key = "step"
     block = quantise
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         """Twice the worst error, which reaches the step only if the signal moves."""
-        return Dose(self.amount, 2 * tally["dose"], self.unit, self.amount)
+        return Delivery(self.amount, 2 * tally["dose"], self.unit, self.amount)
 
 
 @block(
     reads=["active"], writes=_WRITES, parameters=["stream", "probability", "holds", "instead"], state={"last": math.nan}
 )
-def withhold(window: Record, seen: Record, fault: Record, state: Record, clock: Record) -> None:
+def withhold(window: Struct, seen: Struct, fault: Struct, state: Struct, clock: Struct) -> None:
     if math.isnan(state.last):
         state.last = seen.value
     if _take_chance(window, seen) and uniform(fault.stream, clock.episode, clock.tick, 0) < fault.probability:
@@ -163,7 +171,7 @@ class Dropout(SensorFault):
         instead = math.nan if self.reads == "nan" else 0.0
         return {"probability": self.probability, "holds": self.reads == "last", "instead": instead}
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         return share_dose(self.probability, tally)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
@@ -190,12 +198,12 @@ class Stuck(SensorFault):
         instead = self.value.to(self.unit, "value") if self.value else 0.0
         return {"probability": 1.0, "holds": self.value is None, "instead": instead}
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         return share_dose(1.0, tally)
 
 
 @block(reads=["active"], writes=_WRITES, parameters=["age"], state=[*(f"slot_{n}" for n in range(_SLOTS)), "stored"])
-def age_value(window: Record, seen: Record, stale: Record, state: Record, clock: Record) -> None:
+def age_value(window: Struct, seen: Struct, stale: Struct, state: Struct, clock: Struct) -> None:
     """The slots are a ring of samples, as many ticks apart as it takes to span the age."""
     slots = floats_at(address_of(state))
     age_ticks = int(stale.age / clock.dt_s + 0.5 + 1e-9)
@@ -225,8 +233,8 @@ class StaleState(SensorFault):
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
         check_lasts_a_tick(self.age, period_s, "age")
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
-        return Dose(self.age, tally["dose"], "s", period_s + self.age / _SLOTS)
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
+        return Delivery(self.age, tally["dose"], "s", period_s + self.age / _SLOTS)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {"age": (self.age, 0.0, "s")}

@@ -10,21 +10,21 @@ from typing import Any
 
 from twinrig.analysis.history import EXPECTED
 from twinrig.analysis.run import Run
-from twinrig.graph.build import Assembly
+from twinrig.graph.build import RunGraph
 from twinrig.loop.jit.cache import Progress
 from twinrig.record.verdict import Verdict
 from twinrig.runner.compilation import compile_run
-from twinrig.runner.live.expected_verdict import RunNotPassed, Wanted
+from twinrig.runner.live.expected_verdict import ExpectedVerdict, RunNotPassed
 from twinrig.runner.live.live_run import LiveRun
 from twinrig.runner.live.pytest_outcome import CURRENT_TEST
 from twinrig.runner.options import Options, prepare
 from twinrig.runner.session import Session
 from twinrig.schema.rig import Rig, is_rig_override, load_rig
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 from twinrig.util.reason_codes import ReasonCode
 from twinrig.util.signals import ending_on_signals
 
-__all__ = ["Bench", "LiveRun", "RunNotPassed", "Wanted", "run"]
+__all__ = ["Bench", "ExpectedVerdict", "LiveRun", "RunNotPassed", "run"]
 
 PathLike = str | os.PathLike[str]
 _SAFE_RIG_CHANGE = re.compile(r"\s*axes\.\w+\.(twin|emulator|configure|snapshot)\b")
@@ -47,7 +47,7 @@ def _refuse_changed_safeguards(rig: Rig, options: Options, changes: list[str]) -
         for parameter, _ in axis.configure.items() ^ written.axes[name].configure.items():
             try:
                 written.axes[name].check_test_may_set(parameter)
-            except Problem as problem:
+            except ConfigError as problem:
                 raise FileError(f"set axes.{name}.configure: {parameter} {problem}") from None
 
 
@@ -68,12 +68,12 @@ def run(
     test = CURRENT_TEST.get()
     require = require or (test.require if test else None)
     options = Options(rig, form, arm, seed, _assignments(set), labels or {}, Path(runs), require, wait)
-    assembly = prepare(scenario, options)
+    graph = prepare(scenario, options)
     if test:
-        _refuse_changed_safeguards(assembly.rig, options, _assignments(set))
-    compile_run(assembly)
+        _refuse_changed_safeguards(graph.rig, options, _assignments(set))
+    compile_run(graph)
     with ending_on_signals():
-        session = Session(assembly, options)
+        session = Session(graph, options)
         session.start()
         finished = session.wait()
     if test:
@@ -89,7 +89,7 @@ class Bench:
 
     def __init__(self, options: Options, folder: Path, progress: Progress | None = None) -> None:
         self._options, self._folder, self._progress = options, folder, progress
-        self._begun: list[tuple[Session, Wanted]] = []
+        self._begun: list[tuple[Session, ExpectedVerdict]] = []
 
     def run(
         self,
@@ -121,17 +121,17 @@ class Bench:
             self._options, test_values=_assignments(set), seed=self._options.seed if seed is None else seed
         )
         beside = self._folder / scenario
-        assembly = prepare(beside if beside.is_file() else scenario, options)
-        _refuse_changed_safeguards(assembly.rig, options, _assignments(set))
-        return self._start(assembly, Wanted(Verdict(verdict), reason))
+        graph = prepare(beside if beside.is_file() else scenario, options)
+        _refuse_changed_safeguards(graph.rig, options, _assignments(set))
+        return self._start(graph, ExpectedVerdict(Verdict(verdict), reason))
 
-    def _start(self, assembly: Assembly, wanted: Wanted) -> LiveRun:
+    def _start(self, graph: RunGraph, wanted: ExpectedVerdict) -> LiveRun:
         __tracebackhide__ = True
-        compile_run(assembly, self._progress)
+        compile_run(graph, self._progress)
         labels = dict(self._options.labels)
         if wanted.verdict != Verdict.PASS:
             labels[EXPECTED] = wanted.verdict.value
-        session = Session(assembly, dataclasses.replace(self._options, labels=labels))
+        session = Session(graph, dataclasses.replace(self._options, labels=labels))
         self._begun.append((session, wanted))
         session.start()
         live = LiveRun(session, wanted, self._options.control)
@@ -139,7 +139,7 @@ class Bench:
             live.wait()
         return live
 
-    def _close(self, reason: str, code: ReasonCode) -> list[tuple[Run, Wanted]]:
+    def _close(self, reason: str, code: ReasonCode) -> list[tuple[Run, ExpectedVerdict]]:
         """Abort what the test left running, for that reason. Return the runs that were begun since the last call."""
         begun, self._begun = self._begun, []
         return [(session.abort(reason, code), wanted) for session, wanted in begun]

@@ -24,7 +24,7 @@ from twinrig.util.signals import describe_interruption, ending_on_signals
 if TYPE_CHECKING:
     from twinrig.analysis.run import Run
     from twinrig.api import Bench
-    from twinrig.graph.build import Assembly
+    from twinrig.graph.build import RunGraph
 
 _OPTIONS = pytest.StashKey[Options]()
 _BENCH = pytest.StashKey["Bench"]()
@@ -105,24 +105,24 @@ class ScenarioFile(pytest.File):
         from twinrig.runner.compilation import compile_run
 
         try:
-            assemblies = prepare_cases(self.path, self.config.stash[_OPTIONS])
-            for assembly in () if self.config.option.collectonly else assemblies:
-                compile_run(assembly, _progress(self.config))  # now, so that a test's time-out is not spent on it
+            graphs = prepare_cases(self.path, self.config.stash[_OPTIONS])
+            for graph in () if self.config.option.collectonly else graphs:
+                compile_run(graph, _progress(self.config))  # now, so that a test's time-out is not spent on it
         except FileError as error:
             raise self.CollectError(str(error)) from error
-        for assembly in assemblies:
-            yield ScenarioItem.from_parent(self, name=assembly.scenario.title, assembly=assembly)
+        for graph in graphs:
+            yield ScenarioItem.from_parent(self, name=graph.scenario.title, graph=graph)
 
 
 class ScenarioItem(pytest.Item):
-    def __init__(self, *, assembly: Assembly, **arguments: Any) -> None:
+    def __init__(self, *, graph: RunGraph, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._assembly = assembly
+        self._graph = graph
 
     def runtest(self) -> None:
-        from twinrig.api import Wanted
+        from twinrig.api import ExpectedVerdict
 
-        _make_bench(self)._start(self._assembly, Wanted()).wait()
+        _make_bench(self)._start(self._graph, ExpectedVerdict()).wait()
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, AssertionError | Blocked | pytest.fail.Exception):

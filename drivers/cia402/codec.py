@@ -6,8 +6,8 @@ from twinrig.drivers.cia402.layout import CAN_ID, COUNT, ENTRIES, LENGTH, MODES,
 from twinrig.drivers.cia402.objects import MODE_CODE_SUM, SDO_BYTES, Id, Nmt, Obj, Sdo, Word, word_of
 from twinrig.loop.axis import SENT, Mode
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import QUEUE, Fate, frame_at, get_unsigned, push_frame, put_integer, to_signed
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Disposition, frame_at, get_unsigned, push_frame, put_integer, to_signed
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import VALUES, Phase
 
 # The SI value of one count of each kind.
@@ -27,15 +27,15 @@ def unwrap(counts: int, previous: float) -> float:
     return previous + to_signed(counts - int(previous), 32)
 
 
-def is_sdo(frame: Record, base: int, node: float) -> bool:
+def is_sdo(frame: Struct, base: int, node: float) -> bool:
     return bool(frame.id == base + int(node) and frame.length == SDO_BYTES and frame.flags == 0)
 
 
-def sdo_key(frame: Record) -> int:
+def sdo_key(frame: Struct) -> int:
     return get_unsigned(frame, 1, 2) << 8 | get_unsigned(frame, 3, 1)
 
 
-def expedited_size(frame: Record, kind: int) -> int:
+def expedited_size(frame: Struct, kind: int) -> int:
     """How many bytes of value an SDO of that kind carries in itself: 4 if it does not say, 0 if it is another kind."""
     command = get_unsigned(frame, 0, 1)
     if command & Sdo.KIND != kind or not command & Sdo.EXPEDITED:
@@ -43,7 +43,7 @@ def expedited_size(frame: Record, kind: int) -> int:
     return 4 - (command >> 2 & 3) if command & Sdo.SIZED else 4
 
 
-def fill_sdo(frame: Record, kind: int, key: int, size: int, value: int) -> None:
+def fill_sdo(frame: Struct, kind: int, key: int, size: int, value: int) -> None:
     """With a `size` of 0 it carries no value."""
     put_integer(frame, 0, 1, kind | ((4 - size) << 2 | Sdo.EXPEDITED | Sdo.SIZED if size else 0))
     put_integer(frame, 1, 2, key >> 8)
@@ -51,11 +51,11 @@ def fill_sdo(frame: Record, kind: int, key: int, size: int, value: int) -> None:
     put_integer(frame, 4, size, value)
 
 
-def push(frames: Record, clock: Record, own: Record, can_id: int, length: int, role: int) -> Record:
+def push(frames: Struct, clock: Struct, own: Struct, can_id: int, length: int, role: int) -> Struct:
     return push_frame(frames, clock.now_ns, can_id, length, role, own.axis)
 
 
-def find_pdo(layout: Record, frame: Record, to_drive: bool) -> int:
+def find_pdo(layout: Struct, frame: Struct, to_drive: bool) -> int:
     """Where its row begins, or -1 if it is not a PDO of the layout or is too short for one."""
     table = values_of(layout)
     for row in range(0, layout.count, STRIDE):
@@ -64,7 +64,7 @@ def find_pdo(layout: Record, frame: Record, to_drive: bool) -> int:
     return -1
 
 
-def _note(key: int, value: int, own: Record, state: Record, sent: Record) -> None:
+def _note(key: int, value: int, own: Struct, state: Struct, sent: Struct) -> None:
     if key == Obj.CONTROLWORD:
         state.word = word_of(value)
     elif key == Obj.MODE:
@@ -92,14 +92,14 @@ def _note(key: int, value: int, own: Record, state: Record, sent: Record) -> Non
     memories=[QUEUE, VALUES],
 )
 def decode_commands(
-    _: Record, sent: Record, own: Record, state: Record, clock: Record, frames: Record, layout: Record
+    _: Struct, sent: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, layout: Struct
 ) -> None:
     """`sent.mode` is NONE unless this machine has started the node. The set-up does so only once the PDO map is in
     place, so the other blocks take a mode as their leave to use PDOs."""
     table = values_of(layout)
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.fate == Fate.UNSENT:
+        if frame.fate == Disposition.UNSENT:
             continue
         row = find_pdo(layout, frame, True)
         if row >= 0:

@@ -13,8 +13,8 @@ from twinrig.drivers.cia402.layout import ESSENTIAL, TARGETS, Pdo
 from twinrig.drivers.cia402.messages import describe_object
 from twinrig.drivers.cia402.objects import COMMANDS, MODE_CODE_SUM, READINGS, Obj
 from twinrig.loop.axis import Mode
-from twinrig.sdk.driver import NOT_CARRIED, Driver, Firmware, SetpointField
-from twinrig.util.errors import Problem
+from twinrig.sdk.driver import NOT_CARRIED, Driver, EmulatorConfig, SetpointField
+from twinrig.util.errors import ConfigError
 
 Node = Annotated[Integer, Field(ge=1, le=127)]
 ModeName = Literal["torque", "velocity", "position"]
@@ -30,7 +30,7 @@ def mode_bit(mode: Mode) -> int:
     return 1 << MODE_CODE_SUM - mode - 1
 
 
-class Cia402Firmware(Firmware):
+class Cia402EmulatorConfig(EmulatorConfig):
     node: Node | None = None
     serial_number: Annotated[str, Field(pattern=f"^{SERIAL_NUMBER}$")] | None = None
     heartbeat_period: Annotated[Time, Field(le=65.535)] = 0.1
@@ -50,7 +50,7 @@ class Cia402Firmware(Firmware):
     factory_settings = {"heartbeat_period": "0 s"}
 
 
-class Cia402Keys(Driver):
+class Cia402Config(Driver):
     node: Node
     master_node: Node | None = None
     eds: ExistingFile | None = None
@@ -66,33 +66,39 @@ class Cia402Keys(Driver):
     temperature_step: Annotated[float, Unit("", above=0)] = 1.0  # degrees Celsius for one count
 
     announces_reboot = True
-    firmware_keys = Cia402Firmware
+    emulator_config = Cia402EmulatorConfig
 
     @model_validator(mode="after")
     def _check_canopen(self) -> Self:
         if self.heartbeat_node == self.node:
-            raise Problem("would be the drive's own id. Give one that no device on the bus has.", "master_node")
+            raise ConfigError("would be the drive's own id. Give one that no device on the bus has.", "master_node")
         if self.watchdog and not _WATCHDOG_RANGE_S[0] <= self.watchdog <= _WATCHDOG_RANGE_S[1]:
-            raise Problem("must be from 1 ms to 65.535 s, which is what object 0x1016 holds.", "watchdog")
+            raise ConfigError("must be from 1 ms to 65.535 s, which is what object 0x1016 holds.", "watchdog")
         if self.temperature_object and not parse_key(self.temperature_object):
-            raise Problem("must be an index and subindex, like 0x2000:1.", "temperature_object")
+            raise ConfigError("must be an index and subindex, like 0x2000:1.", "temperature_object")
         if math.isfinite(self.limits.temperature) and not self.temperature_object:
-            raise Problem("is missing. A temperature limit needs it: CiA 402 has no such object.", "temperature_object")
+            raise ConfigError(
+                "is missing. A temperature limit needs it: CiA 402 has no such object.", "temperature_object"
+            )
         if self.limits.torque / self.gear_ratio < self.rated_torque / PER_MILLE:
-            raise Problem("is over 1000 times the torque limit, which would round to 0. Check both.", "rated_torque")
+            raise ConfigError(
+                "is over 1000 times the torque limit, which would round to 0. Check both.", "rated_torque"
+            )
         if self.entries is not None and Obj.CONTROLWORD not in self.entries:
-            raise Problem("has no controlword (0x6040), so it describes no CiA 402 drive. Use the drive's.", "eds")
+            raise ConfigError("has no controlword (0x6040), so it describes no CiA 402 drive. Use the drive's.", "eds")
         if self.mapping == "keep" and not (self.pdos or self.eds):
-            raise Problem("is keep, so the drive's map must be described. Give its DCF as `eds`, or `pdos`.", "mapping")
+            raise ConfigError(
+                "is keep, so the drive's map must be described. Give its DCF as `eds`, or `pdos`.", "mapping"
+            )
         for key in ESSENTIAL:
             if not self.maps(key):
                 fix = "Map it to a TPDO, or delete `pdos` and `mapping`."
-                raise Problem(f"gives no {describe_object(key)}. {fix}", "pdos" if self.pdos else "eds")
+                raise ConfigError(f"gives no {describe_object(key)}. {fix}", "pdos" if self.pdos else "eds")
         if self.entries is not None:
             self._check_description(self.entries)
         for name in self.use_modes or ():
             if Mode[name.upper()] not in self.modes:
-                raise Problem(f"has {name}, which the `eds` or the PDO map lacks. Delete it.", "use_modes")
+                raise ConfigError(f"has {name}, which the `eds` or the PDO map lacks. Delete it.", "use_modes")
         return self
 
     def _check_description(self, entries: Mapping[int, Entry]) -> None:
@@ -118,7 +124,7 @@ class Cia402Keys(Driver):
                     f"gives {describe_object(key)} {8 * entries[key].size} bits, and not {8 * sizes[key]}. {fix}"
                 )
         if mistakes:
-            raise Problem(" It ".join(mistakes), "eds")
+            raise ConfigError(" It ".join(mistakes), "eds")
 
     @property
     def heartbeat_node(self) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 from twinrig.util.text import read_saved_text
 
 MAX_BYTES = 64 * 2**20
@@ -58,7 +58,7 @@ def _read(path: Path, node: int, _modified_ns: int) -> dict[int, Entry]:
         dictionary = eds.import_eds(io.StringIO(text), node)  # type: ignore[no-untyped-call]
     except Exception as error:  # canopen lets through whatever its parsing runs into
         reason = str(error).partition("\n")[0]
-        raise Problem(f"cannot be read as an EDS or DCF: {reason}. Use the vendor's file.", "eds") from error
+        raise ConfigError(f"cannot be read as an EDS or DCF: {reason}. Use the vendor's file.", "eds") from error
     for item in dictionary.values():
         for variable in [item] if isinstance(item, ODVariable) else item.values():
             value = variable.default if variable.value is None else variable.value

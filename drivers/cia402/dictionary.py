@@ -17,7 +17,7 @@ from twinrig.drivers.cia402.objects import (
 )
 from twinrig.loop.block import values_of
 from twinrig.loop.io.frames import to_signed
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 
 # An object's row. `PENDING` is a value from an RPDO that waits for SYNC, or -1.
 KEY, SIZE, TRAITS, DEFAULT, VALUE, PENDING = range(6)
@@ -121,7 +121,7 @@ def _power_on_pdo(name: str, node: int, saved: Sequence[Pdo] | None) -> tuple[in
     return usual_id(name, node) | PDO_OFF, _ON_EVENT, ()
 
 
-def first_from(objects: Record, key: int) -> int:
+def first_from(objects: Struct, key: int) -> int:
     """The row of the first object whose key is not less, or else the last row."""
     table, low, high = values_of(objects), 0, objects.count // ROW - 1
     while low < high:
@@ -133,19 +133,19 @@ def first_from(objects: Record, key: int) -> int:
     return low * ROW
 
 
-def find(objects: Record, key: int) -> int:
+def find(objects: Struct, key: int) -> int:
     row = first_from(objects, key)
     table = values_of(objects)
     return row if table[row + KEY] == key and not int(table[row + TRAITS]) & ABSENT else -1
 
 
-def get(objects: Record, key: int) -> int:
+def get(objects: Struct, key: int) -> int:
     """Of an object that exists, as for `put`."""
     table, row = values_of(objects), first_from(objects, key)
     value = int(table[row + VALUE])
     return to_signed(value, 8 * int(table[row + SIZE])) if int(table[row + TRAITS]) & IS_SIGNED else value
 
 
-def put(objects: Record, key: int, value: int) -> None:
+def put(objects: Struct, key: int, value: int) -> None:
     table, row = values_of(objects), first_from(objects, key)
     table[row + VALUE] = value & (1 << 8 * int(table[row + SIZE])) - 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from numpy.typing import ArrayLike
 
 from twinrig.drivers.cia402 import codec, emulator, encoder, feedback, hazards, parameters, setup
-from twinrig.drivers.cia402.config import PER_MILLE, SERIAL_NUMBER, Cia402Firmware, Cia402Keys, mode_bit
+from twinrig.drivers.cia402.config import PER_MILLE, SERIAL_NUMBER, Cia402Config, Cia402EmulatorConfig, mode_bit
 from twinrig.drivers.cia402.description import parse_key
 from twinrig.drivers.cia402.dictionary import dictionary_table, emulated_objects
 from twinrig.drivers.cia402.layout import TARGETS, layout_table
@@ -30,8 +30,8 @@ from twinrig.drivers.cia402.setup import Settings
 from twinrig.drivers.setup import emulated_serial_number, other_commander
 from twinrig.loop.axis import Mode
 from twinrig.loop.io.frames import Message
-from twinrig.loop.procedure import Expect, Listen, Procedure, Refusal, Wait
-from twinrig.sdk.driver import DriverBlocks, Identity, Traffic
+from twinrig.loop.procedure import DeviceError, Expect, Listen, Procedure, Wait
+from twinrig.sdk.driver import DeviceIdentity, DriverBlocks, Traffic
 from twinrig.sdk.link import Finding, refuse_problems
 
 _LISTEN_S, _SLOW_HEARTBEAT_S = 0.12, 1.0
@@ -47,7 +47,7 @@ _ENABLING = (
 )
 
 
-class Cia402(Cia402Keys):
+class Cia402(Cia402Config):
     """A CANopen drive, in CiA 402's cyclic torque, velocity and position modes."""
 
     @property
@@ -73,7 +73,7 @@ class Cia402(Cia402Keys):
             tables=[layout_table(self.layout), ANSWERED_TABLE],
         )
 
-    def firmware_tables(self, firmware: Cia402Firmware) -> Sequence[ArrayLike]:
+    def firmware_tables(self, firmware: Cia402EmulatorConfig) -> Sequence[ArrayLike]:
         saved = self.layout if self.mapping == "keep" else None
         named = parameters.sizes_of((*self.configure, *self.snapshot), self.entries)
         objects = emulated_objects(self.node, saved, self._temperature_key, named)
@@ -96,7 +96,7 @@ class Cia402(Cia402Keys):
             "temperature_step_degc": self.temperature_step,
         }
 
-    def firmware_constants(self, firmware: Cia402Firmware) -> Mapping[str, float]:
+    def firmware_constants(self, firmware: Cia402EmulatorConfig) -> Mapping[str, float]:
         usual = _EMULATOR_SERIAL_NUMBER + self.node
         return {
             **self.constants(),
@@ -124,7 +124,7 @@ class Cia402(Cia402Keys):
             Traffic(Message(Id.SDO_REPLY, bytes(SDO_BYTES)), slow_hz, from_drive=True),
         ]
 
-    def may_heed(self, message: Message) -> bool:
+    def owns_frame(self, message: Message) -> bool:
         shared = (Id.NMT, Id.SYNC, Id.HEARTBEAT + self.heartbeat_node, LSS_ID)
         is_its_own = message.id < 0x800 and message.id & 0x7F == self.node
         return is_its_own or message.id in shared or any(message.id == pdo.can_id for pdo in self.layout)
@@ -132,22 +132,22 @@ class Cia402(Cia402Keys):
     def describe_error(self, code: int) -> str:
         return describe_error(code)
 
-    def identify(self) -> Procedure[Identity]:
+    def identify(self) -> Procedure[DeviceIdentity]:
         heard: list[Message] = yield Listen(_LISTEN_S)
         refuse_problems(self.survey(heard))
         try:
             profile = (yield from self._client.read(Obj.DEVICE_TYPE)) & 0xFFFF
         except Unanswered:
             heard += yield Listen(_SLOW_HEARTBEAT_S)
-            raise Refusal(self._explain_silence(heard)) from None
+            raise DeviceError(self._explain_silence(heard)) from None
         if profile != PROFILE:
-            raise Refusal(f"node {self.node} has the device profile {profile}, not {PROFILE}. Correct `node`.")
+            raise DeviceError(f"node {self.node} has the device profile {profile}, not {PROFILE}. Correct `node`.")
         name = yield from self._client.read_if_present(Obj.DEVICE_NAME)
         version = yield from self._client.read_if_present(Obj.SOFTWARE_VERSION)
         serial_number = yield from self._client.read_if_present(Obj.SERIAL_NUMBER)
         yield from self._check_ratings()
         model = parameters.as_text(name) if name else "CiA 402 drive"
-        return Identity(
+        return DeviceIdentity(
             model,
             parameters.as_text(version) if version else "unknown",
             f"{int.from_bytes(serial_number, 'little'):08X}" if serial_number else None,
@@ -157,7 +157,7 @@ class Cia402(Cia402Keys):
     def probe(self) -> Procedure[bool]:
         try:
             yield from self._client.read_bytes(Obj.DEVICE_TYPE, tries=1)
-        except Refusal as refusal:
+        except DeviceError as refusal:
             return isinstance(refusal, Aborted)
         return True
 
@@ -216,7 +216,7 @@ class Cia402(Cia402Keys):
                 self._client.check(reply, f"take the SYNC period as its {describe_object(Obj.CYCLE_TIME)}")
         except Aborted as abort:
             if not abort.is_absent:
-                raise Refusal(f"{abort} Change the scenario's rate, or `feedback_rate`.") from abort
+                raise DeviceError(f"{abort} Change the scenario's rate, or `feedback_rate`.") from abort
         for word, status in _ENABLING:
             yield from self._client.write(Obj.CONTROLWORD, 2, word)
             if not (yield from self._reaches(status)):
@@ -255,7 +255,7 @@ class Cia402(Cia402Keys):
             if declared and found and abs(found - declared) > max(_RATING_TOLERANCE * declared, 0.5 / PER_MILLE):
                 unit = "N*m" if key == Obj.RATED_TORQUE else "A"
                 disagreement = f"{found:g} {unit}, but the rig says {declared:g} {unit}"
-                raise Refusal(f"its {describe_object(key)} is {disagreement}. Correct one.")
+                raise DeviceError(f"its {describe_object(key)} is {disagreement}. Correct one.")
 
     def _reaches(self, status: Status) -> Procedure[bool]:
         statusword = yield from self._client.read_until(Obj.STATUSWORD, lambda word: status_of(word) == status)

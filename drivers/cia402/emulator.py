@@ -28,8 +28,8 @@ from twinrig.drivers.cia402.objects import (
 from twinrig.drivers.cia402.server import end_pending, receive_rpdo, send_emcy, send_tpdos, serve_sdo
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import FRAME, QUEUE, Role, frame_at, get_unsigned, put_integer, to_signed
-from twinrig.loop.jit.primitives import Record, stack_record
+from twinrig.loop.io.frames import FRAME, QUEUE, FrameClass, frame_at, get_unsigned, put_integer, to_signed
+from twinrig.loop.jit.primitives import Struct, stack_record
 from twinrig.loop.layout import VALUES
 
 SETTINGS = (
@@ -77,14 +77,14 @@ _END_OF_COMMUNICATION, _END_OF_ALL = 0x200000, 0x1000000
     memories=[QUEUE, QUEUE, VALUES],
 )
 def firmware(
-    motor: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    commands: Record,
-    replies: Record,
-    objects: Record,
+    motor: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    commands: Struct,
+    replies: Struct,
+    objects: Struct,
 ) -> None:
     if motor.booting:
         _power_on(motor, drive, own, state, objects)
@@ -110,12 +110,12 @@ def firmware(
         _beat(own, state, clock, replies)
 
 
-def _beat(own: Record, state: Record, clock: Record, replies: Record) -> None:
+def _beat(own: Struct, state: Struct, clock: Struct, replies: Struct) -> None:
     state.heartbeat_s = clock.now_s
-    push(replies, clock, own, Id.HEARTBEAT + int(own.node), 1, Role.FEEDBACK).data[0] = int(state.nmt)
+    push(replies, clock, own, Id.HEARTBEAT + int(own.node), 1, FrameClass.FEEDBACK).data[0] = int(state.nmt)
 
 
-def _reset(below_key: int, own: Record, state: Record, objects: Record) -> None:
+def _reset(below_key: int, own: Struct, state: Struct, objects: Struct) -> None:
     table = values_of(objects)
     for row in range(0, objects.count, ROW):
         if table[row + KEY] < below_key:
@@ -127,7 +127,7 @@ def _reset(below_key: int, own: Record, state: Record, objects: Record) -> None:
     state.is_asked, state.sync_s = 0.0, math.inf
 
 
-def _power_on(motor: Record, drive: Record, own: Record, state: Record, objects: Record) -> None:
+def _power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, objects: Struct) -> None:
     _reset(_END_OF_ALL, own, state, objects)
     put(objects, Obj.SUPPORTED_MODES, int(own.supported_modes))
     put(objects, Obj.RATED_TORQUE, to_counts(own.torque_step_nm, 1e-6, 32))
@@ -142,13 +142,13 @@ def _power_on(motor: Record, drive: Record, own: Record, state: Record, objects:
     drive.origin += motor.position if state.has_run else 0.0  # an incremental encoder counts from 0 again
 
 
-def _watched(objects: Record) -> int:
+def _watched(objects: Struct) -> int:
     first = get(objects, Obj.WATCHED_HEARTBEAT)
     return first if first & 0xFFFF else get(objects, Obj.WATCHED_HEARTBEAT + 1)
 
 
 def _answer_if_due(
-    motor: Record, drive: Record, own: Record, state: Record, clock: Record, replies: Record, objects: Record
+    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct, objects: Struct
 ) -> None:
     if not state.is_asked or clock.now_s - state.answered_s < own.loop_period - 1e-9:
         return
@@ -156,20 +156,20 @@ def _answer_if_due(
     put_integer(request, 0, 4, int(state.request_low))
     put_integer(request, 4, 4, int(state.request_high))
     state.is_asked, state.answered_s = 0.0, clock.now_s
-    reply = push(replies, clock, own, Id.SDO_REPLY + int(own.node), SDO_BYTES, Role.FEEDBACK)
+    reply = push(replies, clock, own, Id.SDO_REPLY + int(own.node), SDO_BYTES, FrameClass.FEEDBACK)
     serve_sdo(request, reply, drive, own, state, objects)
     _obey(motor, own, state, clock, replies, objects)
 
 
 def _receive(
-    frame: Record,
-    motor: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    replies: Record,
-    objects: Record,
+    frame: Struct,
+    motor: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    replies: Struct,
+    objects: Struct,
 ) -> None:
     if frame.flags:
         return
@@ -204,7 +204,7 @@ def _receive(
         _obey(motor, own, state, clock, replies, objects)
 
 
-def _manage(command: int, drive: Record, own: Record, state: Record, objects: Record) -> None:
+def _manage(command: int, drive: Struct, own: Struct, state: Struct, objects: Struct) -> None:
     if command == Nmt.START:
         state.nmt = NodeState.OPERATIONAL
     elif command == Nmt.STOP or command == Nmt.PRE_OPERATIONAL:
@@ -216,7 +216,7 @@ def _manage(command: int, drive: Record, own: Record, state: Record, objects: Re
         _reset(_END_OF_COMMUNICATION, own, state, objects)
 
 
-def _trouble(motor: Record) -> int:
+def _trouble(motor: Struct) -> int:
     if motor.injected_fault:
         return Error.OVERCURRENT
     if math.isnan(motor.position + motor.velocity):
@@ -228,7 +228,7 @@ def _trouble(motor: Record) -> int:
     return Error.OVERTEMPERATURE if motor.temperature > _MAX_TEMPERATURE_DEGC else 0
 
 
-def _report(code: int, own: Record, clock: Record, replies: Record, objects: Record) -> None:
+def _report(code: int, own: Struct, clock: Struct, replies: Struct, objects: Struct) -> None:
     """The register has a bit for any error, and one each for current, voltage, temperature and communication."""
     family = code >> 12
     kind = 1 << family - 1 if 2 <= family <= 4 else 0x10 if family == 8 else 0
@@ -238,7 +238,7 @@ def _report(code: int, own: Record, clock: Record, replies: Record, objects: Rec
 
 
 def _protect(
-    motor: Record, drive: Record, own: Record, state: Record, clock: Record, replies: Record, objects: Record
+    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct, objects: Struct
 ) -> None:
     trouble, watched = _trouble(motor), _watched(objects)
     is_faulted = int(state.status) & FAULT_BIT != 0
@@ -267,7 +267,7 @@ def _protect(
         _manage(Nmt.STOP if behaviour else Nmt.PRE_OPERATIONAL, drive, own, state, objects)
 
 
-def _measure(motor: Record, own: Record, objects: Record) -> None:
+def _measure(motor: Struct, own: Struct, objects: Struct) -> None:
     torque = to_counts(motor.torque, own.torque_step_nm, 16)
     put(objects, Obj.POSITION_ACTUAL, to_counts(motor.position, own.position_step_rad, 53))
     put(objects, Obj.VELOCITY_ACTUAL, to_counts(motor.velocity, own.velocity_step_rad_s, 32))
@@ -278,7 +278,7 @@ def _measure(motor: Record, own: Record, objects: Record) -> None:
         put(objects, int(own.temperature_key), to_counts(motor.temperature, own.temperature_step_degc, 16))
 
 
-def _obey(motor: Record, own: Record, state: Record, clock: Record, replies: Record, objects: Record) -> None:
+def _obey(motor: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct, objects: Struct) -> None:
     """Act on the controlword and the mode as they now stand."""
     word, before = word_of(get(objects, Obj.CONTROLWORD)), int(state.status)
     option = get(objects, Obj.QUICK_STOP_OPTION)
@@ -302,7 +302,7 @@ def _obey(motor: Record, own: Record, state: Record, clock: Record, replies: Rec
     put(objects, Obj.STATUSWORD, int(state.status) | _VOLTAGE_AND_REMOTE | (_FOLLOWING if is_enabled else 0))
 
 
-def _drive_motor(motor: Record, drive: Record, own: Record, state: Record, clock: Record, objects: Record) -> None:
+def _drive_motor(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, objects: Struct) -> None:
     code = get(objects, Obj.MODE_DISPLAY)
     drive.enabled = state.status == Status.OPERATION_ENABLED or state.status == Status.QUICK_STOP_ACTIVE
     limit = min(get(objects, Obj.MAX_TORQUE), get(objects, Obj.MAX_CURRENT))

@@ -11,10 +11,10 @@ from twinrig.drivers.cia402 import sdo
 from twinrig.drivers.cia402.codec import RAD_S_PER_RPM, STEPS, expedited_size, push, sdo_key, to_counts
 from twinrig.drivers.cia402.layout import CAN_ID, COUNT, ENTRIES, LENGTH, MODES, STRIDE
 from twinrig.drivers.cia402.objects import MODE_CODE_SUM, Id, Nmt, NodeState, Obj, Sdo, Word
-from twinrig.loop.axis import ENCODER_INPUTS, NEVER, Activity, Cause, Mode, State
+from twinrig.loop.axis import ENCODER_INPUTS, NEVER, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import QUEUE, Role, copy_frame, frame_at, get_unsigned, push_frame, put_integer
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, FrameClass, copy_frame, frame_at, get_unsigned, push_frame, put_integer
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import VALUES, Phase
 
 SDO_GAP_S = 0.004
@@ -55,14 +55,14 @@ def speed_limit_rpm(limit_rad_s: float) -> int:
     memories=[QUEUE, VALUES, VALUES],
 )
 def encode(
-    asked: Record,
-    _: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    frames: Record,
-    layout: Record,
-    answered: Record,
+    asked: Struct,
+    _: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    frames: Struct,
+    layout: Struct,
+    answered: Struct,
 ) -> None:
     is_cycle = state.ticks % own.poll_every == 0.0  # counted in silence too, to keep a link's axes in step
     state.ticks += 1
@@ -82,40 +82,40 @@ def encode(
     if state.owes_word:
         if sdo.is_free(state, clock, answered, sdo.STOP_PATIENCE_S):
             state.owes_word, state.stop_s = 0.0, clock.now_s
-            sdo.request(Obj.CONTROLWORD, 2, int(state.word), Role.STOP, own, state, clock, frames)
+            sdo.request(Obj.CONTROLWORD, 2, int(state.word), FrameClass.STOP, own, state, clock, frames)
     elif sdo.is_free(state, clock, answered, sdo.PATIENCE_S):
         _push_request(asked, own, state, clock, frames, values_of(answered)[0])
 
 
 def _push_cyclic(
-    asked: Record,
+    asked: Struct,
     activity: float,
     is_cycle: bool,
-    own: Record,
-    state: Record,
-    clock: Record,
-    frames: Record,
-    layout: Record,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    frames: Struct,
+    layout: Struct,
 ) -> None:
     is_first = activity != state.last_activity
-    if activity == Activity.NEUTRAL and state.last_activity == Activity.FEED:
+    if activity == Activity.ZERO_TORQUE and state.last_activity == Activity.KEEPALIVE:
         state.cycle_writes = 2.0
     if activity != Activity.POLL:
         state.last_activity = activity
-        state.cut_s = min(state.cut_s, clock.now_s) if activity == Activity.CUT else math.inf
+        state.cut_s = min(state.cut_s, clock.now_s) if activity == Activity.DISABLE else math.inf
     if activity >= Activity.BRAKE:
         _stop(asked, own, state, clock, frames, is_first)
     if asked.sent_mode and (is_cycle or (is_first and activity >= Activity.HOLD)):
-        if activity >= Activity.NEUTRAL:
+        if activity >= Activity.ZERO_TORQUE:
             _push_rpdos(asked, own, state, clock, frames, layout)
-        push(frames, clock, own, Id.SYNC, 0, Role.QUERY)
+        push(frames, clock, own, Id.SYNC, 0, FrameClass.QUERY)
     _feed(asked, own, state, clock, frames)
 
 
-def _push_request(asked: Record, own: Record, state: Record, clock: Record, frames: Record, answered_s: float) -> None:
+def _push_request(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, answered_s: float) -> None:
     if asked.activity == Activity.SILENT or clock.now_s - state.request_s < own.sdo_gap_s - _EPSILON_S:
         return
-    if asked.drive_cause == Cause.WATCHDOG and answered_s <= state.request_s and asked.activity > Activity.POLL:
+    if asked.drive_cause == ErrorKind.WATCHDOG and answered_s <= state.request_s and asked.activity > Activity.POLL:
         # A node without 0x1029 may stop on a lost heartbeat, and then answers no SDO.
         _push_pre_operational(own, clock, frames)
     # A poll between two segments would end a procedure's transfer.
@@ -125,14 +125,14 @@ def _push_request(asked: Record, own: Record, state: Record, clock: Record, fram
         _poll(asked, own, state, clock, frames)
 
 
-def _push_pre_operational(own: Record, clock: Record, frames: Record) -> None:
+def _push_pre_operational(own: Struct, clock: Struct, frames: Struct) -> None:
     """It shuts out any PDO that would overwrite the controlword, and wakes a stopped node's SDO server."""
-    frame = push(frames, clock, own, Id.NMT, 2, Role.STOP)
+    frame = push(frames, clock, own, Id.NMT, 2, FrameClass.STOP)
     frame.data[0], frame.data[1] = Nmt.PRE_OPERATIONAL, int(own.node)
 
 
-def _stop(asked: Record, own: Record, state: Record, clock: Record, frames: Record, is_first: bool) -> None:
-    is_cut = asked.activity == Activity.CUT
+def _stop(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, is_first: bool) -> None:
+    is_cut = asked.activity == Activity.DISABLE
     state.word = Word.DISABLE_VOLTAGE if is_cut else Word.QUICK_STOP
     is_done = asked.drive_state == State.IDLE and asked.drive_status_time > state.cut_s + _IN_FLIGHT_S
     # Not before the first cut has left: leaving operational while enabled makes some drives fault.
@@ -146,33 +146,33 @@ def _stop(asked: Record, own: Record, state: Record, clock: Record, frames: Reco
         state.owes_word, state.polls = 1.0, 0.0  # a round of polls goes between two words, however slow the drive
 
 
-def _feed(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def _feed(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     """After a cut only an idle drive is fed, which spares it a fault. One that missed the cut must time out."""
-    if Activity.FEED <= asked.activity <= Activity.BRAKE:
+    if Activity.KEEPALIVE <= asked.activity <= Activity.BRAKE:
         state.has_fed = 1.0
     elif not (state.has_fed and asked.drive_state == State.IDLE):
         return
     if clock.now_s - state.heartbeat_s >= own.watchdog_s / HEARTBEATS_PER_WATCHDOG - _EPSILON_S:
         state.heartbeat_s = clock.now_s
-        role = Role.POLL if asked.activity == Activity.COMMAND else Role.SETUP
+        role = FrameClass.POLL if asked.activity == Activity.COMMAND else FrameClass.SETUP
         push(frames, clock, own, Id.HEARTBEAT + int(own.master_node), 1, role).data[0] = NodeState.OPERATIONAL
 
 
-def _has_command(asked: Record) -> bool:
+def _has_command(asked: Struct) -> bool:
     return bool(asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD)
 
 
-def _push_rpdos(asked: Record, own: Record, state: Record, clock: Record, frames: Record, layout: Record) -> None:
+def _push_rpdos(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, layout: Struct) -> None:
     # A target that followed an enabled drive's position would let it drift.
-    holds = asked.activity == Activity.NEUTRAL and own.neutral_mode == Mode.POSITION and state.was_enabled
+    holds = asked.activity == Activity.ZERO_TORQUE and own.neutral_mode == Mode.POSITION and state.was_enabled
     if not holds:
         state.hold_rad = asked.drive_position
     role = (
-        Role.SETPOINT
+        FrameClass.SETPOINT
         if asked.activity == Activity.COMMAND
-        else Role.SETUP
-        if asked.activity == Activity.NEUTRAL
-        else Role.STOP
+        else FrameClass.SETUP
+        if asked.activity == Activity.ZERO_TORQUE
+        else FrameClass.STOP
     )
     needed = 1 << int(asked.mode) if _has_command(asked) else _EVERY_MODE
     table = values_of(layout)
@@ -186,12 +186,12 @@ def _push_rpdos(asked: Record, own: Record, state: Record, clock: Record, frames
                 offset += (entry & 0xFF) // 8
 
 
-def _value_of(key: int, asked: Record, own: Record, state: Record) -> int:
+def _value_of(key: int, asked: Struct, own: Struct, state: Struct) -> int:
     mode = asked.mode if _has_command(asked) else 0.0
     if key == Obj.CONTROLWORD:
         return int(state.word)
     if key == Obj.MODE:
-        resting = own.neutral_mode if asked.activity == Activity.NEUTRAL else asked.sent_mode
+        resting = own.neutral_mode if asked.activity == Activity.ZERO_TORQUE else asked.sent_mode
         return MODE_CODE_SUM - int(mode if mode else resting)
     if key == Obj.TARGET_POSITION:  # its low 32 bits, since the drive's count wraps too
         return to_counts(asked.position if mode == Mode.POSITION else state.hold_rad, own.position_step_rad, 53)
@@ -214,12 +214,12 @@ def _cycle_time(period_s: float) -> tuple[int, int]:
     return round(period_s * 10.0**-exponent), exponent
 
 
-def _write_setting(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> bool:
+def _write_setting(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> bool:
     """The most urgent one that the drive has not been sent, if any."""
     is_stopping = state.last_activity >= Activity.HOLD and clock.phase == Phase.STOPPING
     sets_limits = (asked.activity == Activity.COMMAND or is_stopping) and not asked.keeps_limits
     torque, speed = torque_limit_counts(asked.torque_limit, own.torque_step_nm), speed_limit_rpm(asked.velocity_limit)
-    if state.cycle_writes and asked.activity == Activity.NEUTRAL:  # only the tick knows its period
+    if state.cycle_writes and asked.activity == Activity.ZERO_TORQUE:  # only the tick knows its period
         state.cycle_writes -= 1
         digits, exponent = _cycle_time(clock.dt_s * own.poll_every)
         key, size, value = Obj.CYCLE_TIME + int(state.cycle_writes), 1, exponent if state.cycle_writes else digits
@@ -231,13 +231,13 @@ def _write_setting(asked: Record, own: Record, state: Record, clock: Record, fra
         key, size, value = Obj.MAX_SPEED, 4, speed
     else:
         return False
-    sdo.request(key, size, value, Role.SETUP, own, state, clock, frames)
+    sdo.request(key, size, value, FrameClass.SETUP, own, state, clock, frames)
     return True
 
 
-def _poll(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def _poll(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     """While TPDOs should come, motion is not polled: that would hide a drive that has stopped hearing SYNC."""
-    if asked.sent_mode and asked.drive_cause == Cause.NONE:
+    if asked.sent_mode and asked.drive_cause == ErrorKind.NONE:
         if clock.now_s - state.request_s >= SLOW_POLL_S - _EPSILON_S:
             _poll_slowly(asked, own, state, clock, frames)
         return
@@ -246,19 +246,19 @@ def _poll(asked: Record, own: Record, state: Record, clock: Record, frames: Reco
     )
     state.polls += 1
     if turn < len(_MOTION_POLLS):
-        sdo.request(_MOTION_POLLS[turn], 0, 0, Role.QUERY, own, state, clock, frames)
+        sdo.request(_MOTION_POLLS[turn], 0, 0, FrameClass.QUERY, own, state, clock, frames)
     else:
         _poll_slowly(asked, own, state, clock, frames)
 
 
-def _poll_slowly(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def _poll_slowly(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     if asked.activity == Activity.BRAKE:  # the stop backs off as it rises
-        sdo.request(Obj.BUS_VOLTAGE, 0, 0, Role.QUERY, own, state, clock, frames)
+        sdo.request(Obj.BUS_VOLTAGE, 0, 0, FrameClass.QUERY, own, state, clock, frames)
         return
     count = int(state.slow_polls)
     state.slow_polls += 1
     if own.polls_torque and count % 2 == 0:  # no TPDO carries it
-        sdo.request(Obj.TORQUE_ACTUAL, 0, 0, Role.QUERY, own, state, clock, frames)
+        sdo.request(Obj.TORQUE_ACTUAL, 0, 0, FrameClass.QUERY, own, state, clock, frames)
         return
     turn = (count // 2 if own.polls_torque else count) % 4
     commanding = asked.activity == Activity.COMMAND
@@ -271,16 +271,16 @@ def _poll_slowly(asked: Record, own: Record, state: Record, clock: Record, frame
         key = Obj.MODE_DISPLAY
     elif turn == 2 and commanding:  # again and again, in case the drive was busy when it changed
         key, size, value = int(own.limit_key), 2, torque_limit_counts(asked.torque_limit, own.torque_step_nm)
-    sdo.request(key, size, value, Role.SETUP if size else Role.QUERY, own, state, clock, frames)
+    sdo.request(key, size, value, FrameClass.SETUP if size else FrameClass.QUERY, own, state, clock, frames)
 
 
 @block(memories=[QUEUE])
-def synchronise(_i: Record, _o: Record, _p: Record, _s: Record, clock: Record, frames: Record) -> None:
+def synchronise(_i: Struct, _o: Struct, _p: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
     """Each axis that wants a SYNC has pushed one. The link sends a single one, after all their RPDOs."""
     kept, axis = 0, -1
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.id == Id.SYNC and frame.length == 0 and frame.flags == 0 and frame.role == Role.QUERY:
+        if frame.id == Id.SYNC and frame.length == 0 and frame.flags == 0 and frame.role == FrameClass.QUERY:
             axis = frame.axis if axis < 0 else axis
             continue
         if kept != index:
@@ -288,4 +288,4 @@ def synchronise(_i: Record, _o: Record, _p: Record, _s: Record, clock: Record, f
         kept += 1
     frames.count = kept
     if axis >= 0:
-        push_frame(frames, clock.now_ns, Id.SYNC, 0, Role.QUERY, axis)
+        push_frame(frames, clock.now_ns, Id.SYNC, 0, FrameClass.QUERY, axis)

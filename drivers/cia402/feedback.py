@@ -17,10 +17,10 @@ from twinrig.drivers.cia402.objects import (
     status_of,
 )
 from twinrig.drivers.cia402.sdo import note_answer
-from twinrig.loop.axis import FEEDBACK, NEVER, Cause, State
+from twinrig.loop.axis import FEEDBACK, NEVER, ErrorKind, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Role, frame_at, get_unsigned, to_signed
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at, get_unsigned, to_signed
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import VALUES, Phase
 
 _CODE_WAIT_S = 0.05  # a statusword can show a fault before its code has come, and only the code tells a watchdog
@@ -44,14 +44,14 @@ _UNPOWERED = tuple(
     memories=[QUEUE, VALUES, VALUES],
 )
 def decode_feedback(
-    host: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    frames: Record,
-    layout: Record,
-    answered: Record,
+    host: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    frames: Struct,
+    layout: Struct,
+    answered: Struct,
 ) -> None:
     table = values_of(layout)
     for index in range(frames.count):
@@ -59,7 +59,7 @@ def decode_feedback(
         # Until this machine has started the node, a TPDO may hold anything.
         row = find_pdo(layout, frame, False) if host.sent_mode else -1
         if row >= 0:
-            frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+            frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
             offset = 0
             for place in range(int(table[row + COUNT])):
                 entry = int(table[row + ENTRIES + place])
@@ -68,7 +68,7 @@ def decode_feedback(
                 offset += size
         elif is_sdo(frame, Id.SDO_REPLY, own.node):
             # All answers share one id, so a fault that swapped their contents would swap the objects.
-            frame.axis, frame.role = int(own.axis), Role.QUERY
+            frame.axis, frame.role = int(own.axis), FrameClass.QUERY
             note_answer(answered, clock)
             size = expedited_size(frame, Sdo.READ)
             if size:
@@ -76,10 +76,10 @@ def decode_feedback(
             elif frame.data[0] == Sdo.WRITTEN and sdo_key(frame) == Obj.CONTROLWORD:
                 _forget_if_over(state, 0.0)
         elif frame.id == EMCY_ID + int(own.node) and frame.length == 8 and frame.flags == 0:
-            frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+            frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
             _take_code(get_unsigned(frame, 0, 2), state, clock)
         elif frame.id == Id.HEARTBEAT + int(own.node) and frame.length == 1 and frame.flags == 0:
-            frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+            frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
             if frame.data[0] == NodeState.BOOT_UP:
                 drive.reboots += 1
                 state.status, state.code, state.counts, state.faulted_s = Status.NOT_READY, 0.0, 0.0, math.inf
@@ -91,19 +91,19 @@ def _is_watchdog(code: float) -> bool:
     return code == Error.HEARTBEAT_LOST or code == Error.RPDO_TIMEOUT
 
 
-def _take_code(code: int, state: Record, clock: Record) -> None:
+def _take_code(code: int, state: Struct, clock: Struct) -> None:
     """A lost heartbeat must not pass a real fault off as the watchdog."""
     if code and not (_is_watchdog(code) and state.code and int(state.status) & FAULT_BIT):
         state.code, state.code_s = code, clock.now_s
 
 
-def _forget_if_over(state: Record, after_s: float) -> None:
+def _forget_if_over(state: Struct, after_s: float) -> None:
     if not int(state.status) & FAULT_BIT and state.status_s > state.code_s + after_s:
         state.code = 0.0
 
 
 def _take(
-    key: int, value: int, size: int, host: Record, drive: Record, own: Record, state: Record, clock: Record
+    key: int, value: int, size: int, host: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct
 ) -> None:
     if key == Obj.STATUSWORD and size >= 2:
         if int(state.status) & FAULT_BIT and not value & FAULT_BIT:
@@ -135,7 +135,7 @@ def _take(
         drive.temperature = to_signed(value, 8 * size) * own.temperature_step_degc
 
 
-def _conclude(drive: Record, state: Record, clock: Record) -> None:
+def _conclude(drive: Struct, state: Struct, clock: Struct) -> None:
     status, code = int(state.status), int(state.code)
     if state.status_s == NEVER or (status & FAULT_BIT and not code and clock.now_s - state.faulted_s < _CODE_WAIT_S):
         return
@@ -152,4 +152,6 @@ def _conclude(drive: Record, state: Record, clock: Record) -> None:
         drive.error = Error.QUICK_STOPPED
     else:
         drive.error = state.mode_error if status == Status.OPERATION_ENABLED else 0.0
-    drive.cause = Cause.NONE if not drive.error else Cause.WATCHDOG if _is_watchdog(drive.error) else Cause.FAULT
+    drive.cause = (
+        ErrorKind.NONE if not drive.error else ErrorKind.WATCHDOG if _is_watchdog(drive.error) else ErrorKind.FAULT
+    )

@@ -19,14 +19,14 @@ from twinrig.drivers.cia402.objects import (
 from twinrig.loop.axis import LIMIT_ROUNDING, Mode
 from twinrig.loop.block import block, values_of
 from twinrig.loop.io.frames import QUEUE, Flag, Hazard, frame_at, get_unsigned
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import VALUES
 
 _COMMAND_KEYS = tuple(int(key) for key in COMMANDS)
 _FIRST_FACTOR, _LAST_FACTOR, _POLARITY = 0x6089, 0x6097, 0x607E
 
 
-def _hazards_of_write(key: int, value: int, own: Record) -> int:
+def _hazards_of_write(key: int, value: int, own: Struct) -> int:
     if key == own.limit_key:
         return Hazard.NONE if value * own.torque_step_nm <= LIMIT_ROUNDING * own.most_torque else Hazard.RAISED_LIMIT
     if key == Obj.MAX_SPEED:
@@ -45,14 +45,14 @@ def _hazards_of_write(key: int, value: int, own: Record) -> int:
     return Hazard.CONFIGURE | (Hazard.UNKNOWN if is_unchecked else 0)
 
 
-def _hazards_of_sdo(frame: Record, own: Record) -> int:
+def _hazards_of_sdo(frame: Struct, own: Struct) -> int:
     kind, size = get_unsigned(frame, 0, 1) & Sdo.KIND, expedited_size(frame, Sdo.WRITE)
     if size:
         return _hazards_of_write(sdo_key(frame), get_unsigned(frame, 4, size), own)
     return Hazard.NONE if kind in (Sdo.READ, NEXT_SEGMENT, Sdo.ABORT) else Hazard.UNKNOWN
 
 
-def _hazards_of_rpdo(frame: Record, row: int, own: Record, layout: Record) -> int:
+def _hazards_of_rpdo(frame: Struct, row: int, own: Struct, layout: Struct) -> int:
     table, hazards, offset = values_of(layout), 0, 0
     for place in range(int(table[row + COUNT])):
         entry = int(table[row + ENTRIES + place])
@@ -61,7 +61,7 @@ def _hazards_of_rpdo(frame: Record, row: int, own: Record, layout: Record) -> in
     return hazards
 
 
-def _hazards_of(frame: Record, own: Record, layout: Record) -> int:
+def _hazards_of(frame: Struct, own: Struct, layout: Struct) -> int:
     row = find_pdo(layout, frame, True)
     if row >= 0:
         return _hazards_of_rpdo(frame, row, own, layout)
@@ -81,7 +81,7 @@ def _hazards_of(frame: Record, own: Record, layout: Record) -> int:
 
 
 @block(parameters=["node", "limit_key", "torque_step_nm", "most_torque", "most_velocity"], memories=[QUEUE, VALUES])
-def mark_hazards(_i: Record, _o: Record, own: Record, _s: Record, _c: Record, frames: Record, layout: Record) -> None:
+def mark_hazards(_i: Struct, _o: Struct, own: Struct, _s: Struct, _c: Struct, frames: Struct, layout: Struct) -> None:
     for index in range(frames.count):
         if not frame_at(frames, index).flags & (Flag.EXTENDED | Flag.REMOTE):
             frame_at(frames, index).hazards = _hazards_of(frame_at(frames, index), own, layout)

@@ -19,7 +19,7 @@ from twinrig.drivers.cia402.objects import (
     Obj,
 )
 from twinrig.loop.axis import Mode
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 TARGETS = {Mode.TORQUE: Obj.TARGET_TORQUE, Mode.VELOCITY: Obj.TARGET_VELOCITY, Mode.POSITION: Obj.TARGET_POSITION}
 ESSENTIAL = (Obj.STATUSWORD, Obj.POSITION_ACTUAL, Obj.VELOCITY_ACTUAL)
@@ -113,12 +113,12 @@ def own_layout(node: int, modes: frozenset[Mode], can_map: Callable[[int], bool]
 def listed_layout(node: int, listed: Mapping[str, Sequence[str]]) -> Iterator[Pdo]:
     for name, items in listed.items():
         if name not in PDO_NAMES:
-            raise Problem(f"is not a PDO. {suggest(name, PDO_NAMES)}", "pdos", name)
+            raise ConfigError(f"is not a PDO. {suggest(name, PDO_NAMES)}", "pdos", name)
         pdo = Pdo(name, usual_id(name, node), tuple(_entry(name, *item) for item in enumerate(items)))
         if not 0 < pdo.length <= 8:
-            raise Problem(f"has {pdo.length} bytes; a PDO holds from 1 to 8. Move some objects.", "pdos", name)
+            raise ConfigError(f"has {pdo.length} bytes; a PDO holds from 1 to 8. Move some objects.", "pdos", name)
         if not pdo.is_usable:
-            raise Problem("has objects or sizes that twinrig cannot use. Leave this PDO out.", "pdos", name)
+            raise ConfigError("has objects or sizes that twinrig cannot use. Leave this PDO out.", "pdos", name)
         yield pdo
 
 
@@ -129,7 +129,7 @@ def _entry(name: str, place: int, item: str) -> int:
         return key << 8 | int(bits)
     if item not in known:
         hint = f"{suggest(item, known)} Any other object is written with its bits, as in 0x60FD:0/32."
-        raise Problem(f"is {item}, which this PDO cannot carry. {hint}", "pdos", name, place)
+        raise ConfigError(f"is {item}, which this PDO cannot carry. {hint}", "pdos", name, place)
     return known[item]
 
 

@@ -19,8 +19,8 @@ from twinrig.drivers.cia402.objects import (
     is_address,
 )
 from twinrig.drivers.cia402.sdo import Client
-from twinrig.loop.procedure import Procedure, Refusal
-from twinrig.util.errors import Problem
+from twinrig.loop.procedure import DeviceError, Procedure
+from twinrig.util.errors import ConfigError
 
 # Vendors keep these in objects of their own, which only their names give away.
 _LASTING = re.compile(r"node.?(id|address|number)|baud|bit.?rate|\b(save|store|restore|erase)\b", re.IGNORECASE)
@@ -56,34 +56,34 @@ class Parameter:
     def named(cls, name: str, entries: Mapping[int, Entry] | None) -> "Parameter":
         key = parse_key(name)
         if key is None and entries is None:
-            raise Problem("is not an object. Write it as 0x6065:0, or give the drive's `eds` to use names.")
+            raise ConfigError("is not an object. Write it as 0x6065:0, or give the drive's `eds` to use names.")
         if key is None and entries is not None:
             keys = [key for key, entry in entries.items() if entry.name.lower() == name.lower()]
             if len(keys) > 1:
-                raise Problem("is the name of several objects. Write it as index:subindex, like 0x6065:0.")
+                raise ConfigError("is the name of several objects. Write it as index:subindex, like 0x6065:0.")
             if not keys:
-                raise Problem(f"is not in the `eds`. {suggest(name, [entry.name for entry in entries.values()])}")
+                raise ConfigError(f"is not in the `eds`. {suggest(name, [entry.name for entry in entries.values()])}")
             key = keys[0]
         assert key is not None
         if key >> 8 in FLASH_INDICES:
-            raise Problem("stores or erases the drive's settings, which twinrig never does. Delete it.")
+            raise ConfigError("stores or erases the drive's settings, which twinrig never does. Delete it.")
         if entries is not None and key not in entries:
-            raise Problem("is not in the `eds`. Correct it, or use the file for this drive's firmware.")
+            raise ConfigError("is not in the `eds`. Correct it, or use the file for this drive's firmware.")
         if entries and not entries[key].readable:
-            raise Problem("is write-only, so it could be neither recorded nor restored. Delete it.")
+            raise ConfigError("is write-only, so it could be neither recorded nor restored. Delete it.")
         return cls(key, entries[key] if entries else None)
 
     def check_value(self, text: str) -> None:
         if self.key in _DRIVERS_OWN or self.key >> 8 in PDO_INDICES:
-            raise Problem("is set by the driver, from the rig's keys. Change those instead.")
+            raise ConfigError("is set by the driver, from the rig's keys. Change those instead.")
         if is_address(self.key >> 8) or (self.entry and _LASTING.search(self.entry.name.replace("_", " "))):
-            raise Problem("would save, erase or re-address, which twinrig never does. Delete it.")
+            raise ConfigError("would save, erase or re-address, which twinrig never does. Delete it.")
         if self.entry and not (self.entry.writable and self.entry.format):
-            raise Problem("is read-only, or not a number of up to 32 bits. Move it to `snapshot`.")
+            raise ConfigError("is read-only, or not a number of up to 32 bits. Move it to `snapshot`.")
         if self._encode(text, self.size or 4) in FLASH_SIGNATURES:
-            raise Problem("is the signature that stores or erases settings, which twinrig never sends. Delete it.")
+            raise ConfigError("is the signature that stores or erases settings, which twinrig never sends. Delete it.")
         if not self.entry and self.key not in _SIGNED and int(text, 0) < 0:
-            raise Problem(f"is {text}, but it would be read back as unsigned. Give the drive's `eds`.")
+            raise ConfigError(f"is {text}, but it would be read back as unsigned. Give the drive's `eds`.")
 
     def read(self, client: Client) -> Procedure[str]:
         content = yield from client.read_bytes(self.key)
@@ -96,7 +96,7 @@ class Parameter:
     def write(self, client: Client, text: str) -> Procedure[None]:
         size = self.size or len((yield from client.read_bytes(self.key)))
         if not 0 < size <= 4:
-            raise Problem("is not a number of up to 32 bits.")
+            raise ConfigError("is not a number of up to 32 bits.")
         yield from client.write(self.key, size, self._encode(text, size))
 
     @property
@@ -111,11 +111,11 @@ class Parameter:
                 return int.from_bytes(struct.pack("<f", float(text)), "little")
             value = int(text, 0)
         except (ValueError, OverflowError):
-            raise Problem(f"is {text}; it must be a {'finite' if form == 'f' else 'whole'} number.") from None
+            raise ConfigError(f"is {text}; it must be a {'finite' if form == 'f' else 'whole'} number.") from None
         half = 1 << 8 * size - 1
         low, high = 0 if form and form.isupper() else -half, half - 1 if form and form.islower() else 2 * half - 1
         if not low <= value <= high:
-            raise Problem(f"is {text}; it must be from {low} to {high}.")
+            raise ConfigError(f"is {text}; it must be from {low} to {high}.")
         return value
 
 
@@ -123,7 +123,7 @@ def sizes_of(names: Iterable[str], entries: Mapping[int, Entry] | None) -> dict[
     """Of the numbers among them, for an emulator to keep. A name that is wrong is reported elsewhere."""
     sizes = {}
     for name in names:
-        with suppress(Problem):
+        with suppress(ConfigError):
             parameter = Parameter.named(name, entries)
             if parameter.key not in _TEXTS:
                 sizes[parameter.key] = parameter.size or 4
@@ -133,8 +133,8 @@ def sizes_of(names: Iterable[str], entries: Mapping[int, Entry] | None) -> dict[
 def read_parameter(client: Client, name: str, entries: Mapping[int, Entry] | None) -> Procedure[str]:
     try:
         return (yield from Parameter.named(name, entries).read(client))
-    except Problem as problem:
-        raise Refusal(f"{name} {problem}") from problem
+    except ConfigError as problem:
+        raise DeviceError(f"{name} {problem}") from problem
 
 
 def write_parameter(client: Client, name: str, text: str, entries: Mapping[int, Entry] | None) -> Procedure[None]:
@@ -142,5 +142,5 @@ def write_parameter(client: Client, name: str, text: str, entries: Mapping[int, 
         parameter = Parameter.named(name, entries)
         parameter.check_value(text)
         yield from parameter.write(client, text)
-    except Problem as problem:
-        raise Refusal(f"{name} {problem}") from problem
+    except ConfigError as problem:
+        raise DeviceError(f"{name} {problem}") from problem

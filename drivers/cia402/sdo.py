@@ -11,9 +11,9 @@ from twinrig.drivers.cia402.messages import describe_abort, describe_object
 from twinrig.drivers.cia402.objects import LAST_SEGMENT, NEXT_SEGMENT, SDO_BYTES, Abort, Id, Nmt, Sdo
 from twinrig.loop.axis import NEVER
 from twinrig.loop.block import values_of
-from twinrig.loop.io.frames import Message, Role, copy_frame, frame_at, get_unsigned, put_integer
-from twinrig.loop.jit.primitives import Record
-from twinrig.loop.procedure import Procedure, Refusal, Send, Wait, ask
+from twinrig.loop.io.frames import FrameClass, Message, copy_frame, frame_at, get_unsigned, put_integer
+from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.procedure import DeviceError, Procedure, Send, Wait, ask
 
 SETTLE_S = 0.01
 _TRIES, _SETTLE_TRIES = 3, 40
@@ -26,11 +26,11 @@ PATIENCE_S = 0.06  # three loops of a slow drive
 STOP_PATIENCE_S = 0.03
 
 
-class Unanswered(Refusal):
+class Unanswered(DeviceError):
     pass
 
 
-class Aborted(Refusal):
+class Aborted(DeviceError):
     def __init__(self, what: str, code: int) -> None:
         super().__init__(f"it refuses to {what}: {describe_abort(code)}.")
         self.code = code
@@ -131,16 +131,16 @@ class Client:
         return message.id == Id.SDO_REPLY + self.node and len(message.data) == SDO_BYTES and not message.flags
 
 
-def note_answer(answered: Record, clock: Record) -> None:
+def note_answer(answered: Struct, clock: Struct) -> None:
     values_of(answered)[0] = max(values_of(answered)[0], clock.now_s)
 
 
-def is_free(state: Record, clock: Record, answered: Record, patience_s: float) -> bool:
+def is_free(state: Struct, clock: Struct, answered: Struct, patience_s: float) -> bool:
     return bool(values_of(answered)[0] > state.request_s or clock.now_s - state.request_s >= patience_s)
 
 
 def request(
-    key: int, size: int, value: int, role: int, own: Record, state: Record, clock: Record, frames: Record
+    key: int, size: int, value: int, role: int, own: Struct, state: Struct, clock: Struct, frames: Struct
 ) -> None:
     """A write, or with a `size` of 0 a read."""
     frame = push(frames, clock, own, Id.SDO_REQUEST + int(own.node), SDO_BYTES, role)
@@ -148,20 +148,20 @@ def request(
     state.request_s = clock.now_s
 
 
-def hold_procedures_request(own: Record, state: Record, frames: Record) -> None:
+def hold_procedures_request(own: Struct, state: Struct, frames: Struct) -> None:
     """Take a procedure's request out of this tick's frames, until `release_request` finds the channel free."""
     count, frames.count = frames.count, 0
     for index in range(count):
         frame = frame_at(frames, index)
-        if is_sdo(frame, Id.SDO_REQUEST, own.node) and frame.role == Role.SETUP:
+        if is_sdo(frame, Id.SDO_REQUEST, own.node) and frame.role == FrameClass.SETUP:
             state.is_held, state.held_low, state.held_high = 1.0, get_unsigned(frame, 0, 4), get_unsigned(frame, 4, 4)
         else:
             copy_frame(frame_at(frames, frames.count), frame)
             frames.count += 1
 
 
-def release_request(own: Record, state: Record, clock: Record, frames: Record) -> Record:
-    frame = push(frames, clock, own, Id.SDO_REQUEST + int(own.node), SDO_BYTES, Role.SETUP)
+def release_request(own: Struct, state: Struct, clock: Struct, frames: Struct) -> Struct:
+    frame = push(frames, clock, own, Id.SDO_REQUEST + int(own.node), SDO_BYTES, FrameClass.SETUP)
     put_integer(frame, 0, 4, int(state.held_low))
     put_integer(frame, 4, 4, int(state.held_high))
     state.is_held, state.request_s, state.procedure_s = 0.0, clock.now_s, clock.now_s

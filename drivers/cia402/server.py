@@ -37,8 +37,8 @@ from twinrig.drivers.cia402.objects import (
     Sdo,
 )
 from twinrig.loop.block import values_of
-from twinrig.loop.io.frames import Role, get_unsigned, put_integer
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import FrameClass, get_unsigned, put_integer
+from twinrig.loop.jit.primitives import Struct
 
 _NAME = np.frombuffer(EMULATOR_NAME.encode(), np.uint8).copy()
 _VERSION = int.from_bytes(b"1.0", "little")
@@ -46,7 +46,7 @@ _SEGMENT_BYTES = 7
 _NO_TRANSFER = -1.0
 
 
-def serve_sdo(request: Record, reply: Record, drive: Record, own: Record, state: Record, objects: Record) -> None:
+def serve_sdo(request: Struct, reply: Struct, drive: Struct, own: Struct, state: Struct, objects: Struct) -> None:
     kind, key = get_unsigned(request, 0, 1) & Sdo.KIND, sdo_key(request)
     sent_bytes, state.sent_bytes = int(state.sent_bytes), _NO_TRANSFER  # any other request ends a transfer
     abort = int(Abort.BAD_COMMAND)
@@ -62,12 +62,12 @@ def serve_sdo(request: Record, reply: Record, drive: Record, own: Record, state:
         put_integer(reply, 4, 4, abort)
 
 
-def _missing(objects: Record, key: int) -> int:
+def _missing(objects: Struct, key: int) -> int:
     has_index = int(values_of(objects)[first_from(objects, key & ~0xFF) + KEY]) >> 8 == key >> 8
     return Abort.NO_SUBINDEX if has_index else Abort.NO_OBJECT
 
 
-def _read(key: int, reply: Record, state: Record, objects: Record) -> int:
+def _read(key: int, reply: Struct, state: Struct, objects: Struct) -> int:
     table, row = values_of(objects), find(objects, key)
     if key == Obj.DEVICE_NAME:
         fill_sdo(reply, Sdo.READ, key, 0, 0)
@@ -83,7 +83,7 @@ def _read(key: int, reply: Record, state: Record, objects: Record) -> int:
     return 0
 
 
-def _send_segment(request: Record, reply: Record, sent_bytes: int, state: Record) -> int:
+def _send_segment(request: Struct, reply: Struct, sent_bytes: int, state: Struct) -> int:
     toggle = sent_bytes // _SEGMENT_BYTES % 2 * Sdo.TOGGLE
     if get_unsigned(request, 0, 1) & Sdo.TOGGLE != toggle:
         return Abort.TOGGLE
@@ -96,7 +96,7 @@ def _send_segment(request: Record, reply: Record, sent_bytes: int, state: Record
     return 0
 
 
-def _write(key: int, request: Record, drive: Record, own: Record, objects: Record) -> int:
+def _write(key: int, request: Struct, drive: Struct, own: Struct, objects: Struct) -> int:
     table, row = values_of(objects), find(objects, key)
     if key >> 8 == Obj.STORE >> 8 or key >> 8 == Obj.RESTORE >> 8:
         drive.forbidden_frames += 1
@@ -121,7 +121,7 @@ def _write(key: int, request: Record, drive: Record, own: Record, objects: Recor
     return abort
 
 
-def _check_pdo_change(key: int, value: int, own: Record, objects: Record) -> int:
+def _check_pdo_change(key: int, value: int, own: Struct, objects: Struct) -> int:
     index, subindex = key >> 8, key & 0xFF
     identifier = get(objects, (index & ~MAPPING_OFFSET) << 8 | 1)
     is_on = not identifier & PDO_OFF
@@ -143,25 +143,25 @@ def _check_pdo_change(key: int, value: int, own: Record, objects: Record) -> int
     return Abort.PDO_TOO_LONG if bits > 64 or value > MAX_ENTRIES else 0
 
 
-def _can_map(index: int, entry: int, objects: Record) -> bool:
+def _can_map(index: int, entry: int, objects: Struct) -> bool:
     table, row = values_of(objects), find(objects, entry >> 8)
     way = IN_TPDO if index >= TPDO_SETTINGS else IN_RPDO
     return row >= 0 and int(table[row + TRAITS]) & way != 0 and 8 * int(table[row + SIZE]) == entry & 0xFF
 
 
-def _length(objects: Record, mapping: int) -> int:
+def _length(objects: Struct, mapping: int) -> int:
     bits = 0
     for number in range(1, get(objects, mapping) + 1):
         bits += get(objects, mapping | number) & 0xFF
     return bits // 8
 
 
-def send_emcy(code: int, own: Record, clock: Record, replies: Record, objects: Record) -> None:
-    frame = push(replies, clock, own, EMCY_ID + int(own.node), SDO_BYTES, Role.FEEDBACK)
+def send_emcy(code: int, own: Struct, clock: Struct, replies: Struct, objects: Struct) -> None:
+    frame = push(replies, clock, own, EMCY_ID + int(own.node), SDO_BYTES, FrameClass.FEEDBACK)
     put_integer(frame, 0, 3, code | get(objects, Obj.ERROR_REGISTER) << 16)
 
 
-def receive_rpdo(frame: Record, own: Record, clock: Record, replies: Record, objects: Record) -> None:
+def receive_rpdo(frame: Struct, own: Struct, clock: Struct, replies: Struct, objects: Struct) -> None:
     table = values_of(objects)
     for index in range(RPDO_SETTINGS, RPDO_SETTINGS + PDOS_EACH_WAY):
         if get(objects, index << 8 | 1) & (PDO_OFF | PDO_ID_MASK) != frame.id:
@@ -177,7 +177,7 @@ def receive_rpdo(frame: Record, own: Record, clock: Record, replies: Record, obj
             offset += (entry & 0xFF) // 8
 
 
-def end_pending(objects: Record, applies: bool) -> None:
+def end_pending(objects: Struct, applies: bool) -> None:
     table = values_of(objects)
     for row in range(0, objects.count, ROW):
         if table[row + PENDING] >= 0.0 and applies:
@@ -185,7 +185,7 @@ def end_pending(objects: Record, applies: bool) -> None:
         table[row + PENDING] = -1.0
 
 
-def send_tpdos(syncs: int, own: Record, clock: Record, replies: Record, objects: Record) -> None:
+def send_tpdos(syncs: int, own: Struct, clock: Struct, replies: Struct, objects: Struct) -> None:
     """Those that are due at that SYNC, or with `syncs` 0 those that an event sends."""
     for index in range(TPDO_SETTINGS, TPDO_SETTINGS + PDOS_EACH_WAY):
         identifier, transmission = get(objects, index << 8 | 1), get(objects, index << 8 | 2)
@@ -194,7 +194,7 @@ def send_tpdos(syncs: int, own: Record, clock: Record, replies: Record, objects:
         mapping = (index + MAPPING_OFFSET) << 8
         if identifier & PDO_OFF or not is_due or not get(objects, mapping):
             continue
-        frame, offset = push(replies, clock, own, identifier & 0x7FF, _length(objects, mapping), Role.FEEDBACK), 0
+        frame, offset = push(replies, clock, own, identifier & 0x7FF, _length(objects, mapping), FrameClass.FEEDBACK), 0
         for number in range(1, get(objects, mapping) + 1):
             entry = get(objects, mapping | number)
             put_integer(frame, offset, (entry & 0xFF) // 8, get(objects, entry >> 8))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from twinrig.drivers.cia402 import encoder, parameters
-from twinrig.drivers.cia402.config import NO_WATCHDOG_FIX, Cia402Keys
+from twinrig.drivers.cia402.config import NO_WATCHDOG_FIX, Cia402Config
 from twinrig.drivers.cia402.description import parse_key
 from twinrig.drivers.cia402.layout import (
     ESSENTIAL,
@@ -32,7 +32,7 @@ from twinrig.drivers.cia402.objects import (
     Word,
 )
 from twinrig.drivers.cia402.sdo import Aborted, Client
-from twinrig.loop.procedure import Procedure, Refusal, Remember
+from twinrig.loop.procedure import DeviceError, Procedure, Remember
 from twinrig.sdk.link import Finding
 
 _NO_REMOTE_REQUESTS = 1 << 30
@@ -71,13 +71,13 @@ class Settings:
         """With `or_else`, the fix for a drive that will not have it. Without, one that lacks it is left as it is."""
         found = yield from self.remember(key, size, value)
         if found is None and or_else:
-            raise Refusal(f"it has no {describe_object(key)}. {or_else}")
+            raise DeviceError(f"it has no {describe_object(key)}. {or_else}")
         try:
             if found is not None:
                 yield from self._client.write(key, size, value)
         except Aborted as abort:
             if found != value and (or_else or abort.code != Abort.READ_ONLY):
-                raise Refusal(f"{abort} {or_else or 'Check its manual for that object.'}") from abort
+                raise DeviceError(f"{abort} {or_else or 'Check its manual for that object.'}") from abort
 
     def map_pdos(self, pdos: Sequence[Pdo]) -> Procedure[None]:
         """The other TPDOs are turned off, so that they do not fill the link."""
@@ -90,7 +90,7 @@ class Settings:
                     yield from self._put_back(settings_key(name, 1), 4, identifier | PDO_OFF)
         except Aborted as abort:
             fix = "Give its `eds`, or list a map that it accepts under `pdos`, or use `mapping: keep`."
-            raise Refusal(f"its {name.upper()} cannot be mapped: {abort} {fix}") from abort
+            raise DeviceError(f"its {name.upper()} cannot be mapped: {abort} {fix}") from abort
 
     def check_pdos(self, pdos: Sequence[Pdo]) -> Procedure[None]:
         """That the map which is to be kept is the one that the rig describes."""
@@ -100,14 +100,14 @@ class Settings:
             found = yield from self._read(pdo.name)
             if found.entries != pdo.entries:
                 actual, described = describe_entries(found.entries), describe_entries(pdo.entries)
-                raise Refusal(f"its {pdo.name.upper()} holds {actual}, but the rig says {described}. {fix}")
+                raise DeviceError(f"its {pdo.name.upper()} holds {actual}, but the rig says {described}. {fix}")
             if found.identifier & (PDO_OFF | PDO_ID_MASK) != pdo.can_id:
                 actual = "is off" if found.identifier & PDO_OFF else f"has the id {found.identifier & PDO_ID_MASK:#x}"
-                raise Refusal(f"its {pdo.name.upper()} {actual}, but the rig expects it on {pdo.can_id:#x}. {fix}")
+                raise DeviceError(f"its {pdo.name.upper()} {actual}, but the rig expects it on {pdo.can_id:#x}. {fix}")
             on_sync.update(pdo.keys if found.transmission == EVERY_SYNC else ())
         for key in ESSENTIAL:
             if key not in on_sync:
-                raise Refusal(f"it does not send {describe_object(key)} at every SYNC. Give that TPDO the type 1.")
+                raise DeviceError(f"it does not send {describe_object(key)} at every SYNC. Give that TPDO the type 1.")
 
     def read(self, name: str) -> Procedure[str | None]:
         """Returns None if the name is not that of an object that was remembered here."""
@@ -159,7 +159,7 @@ class Settings:
         yield from write(settings_key(name, 1), 4, wanted.identifier)
 
 
-def prepare(axis: Cia402Keys, client: Client) -> Procedure[None]:
+def prepare(axis: Cia402Config, client: Client) -> Procedure[None]:
     settings = Settings(client)
     yield from client.command(Nmt.PRE_OPERATIONAL)
     yield from client.write(Obj.CONTROLWORD, 2, Word.DISABLE_VOLTAGE)
@@ -177,7 +177,7 @@ def prepare(axis: Cia402Keys, client: Client) -> Procedure[None]:
     yield from client.command(Nmt.START)
 
 
-def check_settings(axis: Cia402Keys, client: Client) -> Procedure[list[Finding]]:
+def check_settings(axis: Cia402Config, client: Client) -> Procedure[list[Finding]]:
     configured = {parameters.Parameter.named(name, axis.entries).key: value for name, value in axis.configure.items()}
     findings = []
     for key, needed in _limits_of(axis).items():
@@ -197,7 +197,7 @@ def check_settings(axis: Cia402Keys, client: Client) -> Procedure[list[Finding]]
     return findings or [Finding("ok", "settings", "its limits and its heartbeat consumer suit the rig")]
 
 
-def _make_targets_neutral(axis: Cia402Keys, client: Client) -> Procedure[None]:
+def _make_targets_neutral(axis: Cia402Config, client: Client) -> Procedure[None]:
     """Also those that no PDO carries, since a drive adds its offsets to whatever it is sent."""
     position = yield from client.read(Obj.POSITION_ACTUAL)
     for key in (*TARGETS.values(), Obj.VELOCITY_OFFSET, Obj.TORQUE_OFFSET):
@@ -214,20 +214,20 @@ def _try_mode(client: Client, asked: int) -> Procedure[None]:
     try:
         yield from client.write(Obj.MODE, 1, asked)
     except Aborted as abort:
-        raise Refusal(f"it has no {describe_mode(asked)} mode: {abort} {fix}") from abort
+        raise DeviceError(f"it has no {describe_mode(asked)} mode: {abort} {fix}") from abort
     actual = (yield from client.read_until(Obj.MODE_DISPLAY, lambda shown: shown & 0xFF == asked)) & 0xFF
     if actual != asked:
-        raise Refusal(f"it was asked for {describe_mode(asked)}, but stays in {describe_mode(actual)}. {fix}")
+        raise DeviceError(f"it was asked for {describe_mode(asked)}, but stays in {describe_mode(actual)}. {fix}")
 
 
-def _limits_of(axis: Cia402Keys) -> dict[Obj, int]:
+def _limits_of(axis: Cia402Config) -> dict[Obj, int]:
     return {
         axis.limit_key: encoder.torque_limit_counts(axis.limits.torque / axis.gear_ratio, axis.steps["torque_step_nm"]),
         Obj.MAX_SPEED: encoder.speed_limit_rpm(axis.limits.velocity * axis.gear_ratio),
     }
 
 
-def _set_limits(axis: Cia402Keys, settings: Settings) -> Procedure[None]:
+def _set_limits(axis: Cia402Config, settings: Settings) -> Procedure[None]:
     limits = _limits_of(axis)
     yield from settings.change(axis.limit_key, 2, limits[axis.limit_key], or_else=_NO_LIMIT_FIX)
     yield from settings.change(Obj.MAX_SPEED, 4, limits[Obj.MAX_SPEED])
@@ -236,7 +236,7 @@ def _set_limits(axis: Cia402Keys, settings: Settings) -> Procedure[None]:
         yield from settings.change(Obj.QUICK_STOP_OPTION, 2, _QUICK_STOP_AND_HOLD, or_else=fix)
 
 
-def _heartbeat_entry(axis: Cia402Keys, client: Client) -> Procedure[int]:
+def _heartbeat_entry(axis: Cia402Config, client: Client) -> Procedure[int]:
     """The entry that watches our node already, since a drive refuses a second; or else a free one, or the first."""
     count = int.from_bytes((yield from client.read_if_present(Obj.WATCHED_HEARTBEATS)) or b"", "little")
     free = []
@@ -248,7 +248,7 @@ def _heartbeat_entry(axis: Cia402Keys, client: Client) -> Procedure[int]:
     return min(free, default=Obj.WATCHED_HEARTBEAT)
 
 
-def _set_communication(axis: Cia402Keys, settings: Settings) -> Procedure[None]:
+def _set_communication(axis: Cia402Config, settings: Settings) -> Procedure[None]:
     yield from settings.remember(Obj.CYCLE_TIME, 1)
     yield from settings.remember(Obj.CYCLE_EXPONENT, 1)
     yield from settings.change(Obj.SYNC_ID, 4, Id.SYNC)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from twinrig.loop.io.frames import Flag, Message
 from twinrig.schema.rig import Rig
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _WHOLE = 2**29 - 1
 _CANOPEN_SHARED = (0x000, 0x080, 0x100, 0x7E4, 0x7E5)  # NMT, SYNC, TIME, and LSS, which re-addresses
@@ -53,7 +53,7 @@ def claimant(rig: Rig, link: str, message: Message, *, to_drives: bool) -> str |
     for name in rig.members_on(link):
         claimed = claimed_ids(rig.members[name])
         if claimed is None and to_drives:
-            raise Problem(f"cannot reach {link}: the ids that {name} obeys are not known. Serve the axis instead.")
+            raise ConfigError(f"cannot reach {link}: the ids that {name} obeys are not known. Serve the axis instead.")
         if claimed and any(ids.has(message) for ids in (*claimed[0], *claimed[1])):
             return name
     return None

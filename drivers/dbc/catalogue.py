@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from twinrig.config.units import NO_DIMENSION, Quantity, parse_quantity
-from twinrig.drivers.dbc.config import NumberKeys
+from twinrig.drivers.dbc.config import NumberConfig
 from twinrig.drivers.dbc.packing import Coding, Kind
 from twinrig.drivers.setup import parse_measure
 from twinrig.formats.dbc import read_dbc
 from twinrig.formats.headings import respell
-from twinrig.util.errors import KeyPath, Problem
+from twinrig.util.errors import ConfigError, KeyPath
 
 Row = dict[str, float]  # of the table of fields or of pages
 _MAX_LISTED = 12
@@ -105,7 +105,7 @@ class Found:
             number = float(int(text, 16) if text.lower().startswith("0x") else text)
         except ValueError:
             found = f"is {text}, which is neither a number nor in the value table of {self}"
-            raise Problem(f"{found}. {hint(text, by_name)}", *where) from None
+            raise ConfigError(f"{found}. {hint(text, by_name)}", *where) from None
         raw, (low, high) = self.unscaled(number) if scaled else number, self.raw_range
         if not (math.isfinite(raw) and low <= raw <= high):
             raise self.misfit(text, *where)
@@ -113,10 +113,12 @@ class Found:
             return float(np.float32(raw)) if self.signal.length == 32 else raw
         return round(raw)
 
-    def misfit(self, text: str, *where: str | int) -> Problem:
-        return Problem(f"is {text}, which does not fit the {self.signal.length} bits of {self}. Correct it.", *where)
+    def misfit(self, text: str, *where: str | int) -> ConfigError:
+        return ConfigError(
+            f"is {text}, which does not fit the {self.signal.length} bits of {self}. Correct it.", *where
+        )
 
-    def measure(self, keys: NumberKeys, wanted: str | None) -> Quantity:
+    def measure(self, keys: NumberConfig, wanted: str | None) -> Quantity:
         """What 1 of its scaled value is worth. That must convert to `wanted`, if one is given."""
         if keys.unit:
             if wanted:
@@ -127,11 +129,11 @@ class Found:
             measure = parse_measure(respell(unit))
             if wanted:
                 measure.to(wanted)
-        except Problem:
+        except ConfigError:
             fault = f"does not convert to {wanted}" if wanted else "is not known"
             found = f"whose unit in the DBC, {unit!r}, {fault}" if unit else "which has no unit in the DBC"
             example = f"{{signal: {self}, unit: {f'0.1 {wanted}' if wanted else 1}}}"
-            raise Problem(f"is {self}, {found}. Say what 1 of it is worth, as in {example}.", *self.where) from None
+            raise ConfigError(f"is {self}, {found}. Say what 1 of it is worth, as in {example}.", *self.where) from None
         return measure
 
 
@@ -142,13 +144,15 @@ class Catalogue:
 
     def message(self, name: str, where: KeyPath) -> Any:
         if name not in self.messages:
-            raise Problem(f"names the message {name}, which {self._name} lacks. {hint(name, self.messages)}", *where)
+            raise ConfigError(
+                f"names the message {name}, which {self._name} lacks. {hint(name, self.messages)}", *where
+            )
         return self.messages[name]
 
     def sent_by(self, node: str, where: KeyPath) -> list[Any]:
         nodes = dict.fromkeys(sender for message in self.messages.values() for sender in message.senders)
         if node not in nodes:
-            raise Problem(f"names {node}, which sends nothing in {self._name}. {hint(node, nodes)}", *where)
+            raise ConfigError(f"names {node}, which sends nothing in {self._name}. {hint(node, nodes)}", *where)
         return [message for message in self.messages.values() if node in message.senders]
 
     def find(self, name: str, *where: str | int) -> Found:
@@ -156,23 +160,23 @@ class Catalogue:
         if not dot:
             known = [f"{message.name}.{s.name}" for message in self.messages.values() for s in message.signals]
             exact = [full for full in known if full.endswith(f".{name}")]
-            raise Problem(f"is {name}; write it as Message.Signal. {hint((exact or [name])[0], known)}", *where)
+            raise ConfigError(f"is {name}; write it as Message.Signal. {hint((exact or [name])[0], known)}", *where)
         message = self.message(message_name, where)
         signals = {signal.name: signal for signal in message.signals}
         if signal_name not in signals:
-            raise Problem(f"is {name}, but {message_name} has no such signal. {hint(signal_name, signals)}", *where)
+            raise ConfigError(f"is {name}, but {message_name} has no such signal. {hint(signal_name, signals)}", *where)
         found = Found(message, signals[signal_name], where)
         if not found.is_usable:
             reasons = "lies outside its message, is over 64 bits long, or has a scale of 0"
-            raise Problem(f"is {name}, which {reasons}. Correct {self._name}.", *where)
+            raise ConfigError(f"is {name}, which {reasons}. Correct {self._name}.", *where)
         return found
 
 
 def measure_of(found: Found, unit: Quantity | None) -> Quantity:
     """What 1 of its scaled value is worth. A unit in the DBC that is not known counts as none."""
     try:
-        return found.measure(NumberKeys.model_construct(signal=str(found), unit=unit), None)
-    except Problem:
+        return found.measure(NumberConfig.model_construct(signal=str(found), unit=unit), None)
+    except ConfigError:
         return _ONE
 
 
@@ -187,13 +191,13 @@ def raw_constant(found: Found, text: str, unit: Quantity | None, *where: str | i
     measure = measure_of(found, unit)
     try:
         given = parse_quantity(text)
-    except Problem as problem:
-        raise Problem(str(problem), *where) from None
+    except ConfigError as problem:
+        raise ConfigError(str(problem), *where) from None
     if measure.dimension == NO_DIMENSION != given.dimension:
         fix = (
             f"Write a bare number, or say what 1 of it is worth, as in {{value: {text}, unit: 0.1 {given.dimension}}}."
         )
-        raise Problem(f"is {text}, but {found} has no known unit in the DBC. {fix}", *where)
+        raise ConfigError(f"is {text}, but {found} has no known unit in the DBC. {fix}", *where)
     raw = found.unscaled(given.to(str(measure.dimension), *where) / measure.value)
     low, high = found.raw_range
     if not low - 0.5 < raw < high + 0.5:

@@ -14,10 +14,10 @@ from twinrig.drivers.dbc.packing import (
     slots_of,
     unpack,
 )
-from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, NEVER, SENT, Activity, Cause, Mode, State
+from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, NEVER, SENT, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Fate, Hazard, Role, copy_frame, frame_at
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, Hazard, copy_frame, frame_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.layout import VALUES
 
 
@@ -57,20 +57,20 @@ _LATE_STATUS_S = 0.05
 _EXTRA_SLOT, _EXTRA_OUTPUT = len(Slot), len(FEEDBACK) + 1
 
 
-def _take_clear_request(frames: Record, axis: float) -> bool:
+def _take_clear_request(frames: Struct, axis: float) -> bool:
     """Set-up code cannot know the rolling counter, so it asks with an empty frame, which never reaches the wire."""
     waiting = frames.count
     frames.count = 0
     for index in range(waiting):
         frame = frame_at(frames, index)
-        if not (frame.axis == axis and frame.role == Role.SETUP and frame.length == 0):
+        if not (frame.axis == axis and frame.role == FrameClass.SETUP and frame.length == 0):
             copy_frame(frame_at(frames, frames.count), frame)
             frames.count += 1
     return bool(frames.count < waiting)
 
 
-def _fill_slots(asked: Record, activity: float, own: Record, state: Record) -> None:
-    state.enable = Activity.NEUTRAL <= activity <= Activity.BRAKE
+def _fill_slots(asked: Struct, activity: float, own: Struct, state: Struct) -> None:
+    state.enable = Activity.ZERO_TORQUE <= activity <= Activity.BRAKE
     state.torque_limit, state.velocity_limit = asked.torque_limit, asked.velocity_limit
     if activity == Activity.COMMAND or activity == Activity.HOLD:
         state.mode, state.position, state.velocity = asked.mode, asked.position, asked.velocity
@@ -93,28 +93,34 @@ def _fill_slots(asked: Record, activity: float, own: Record, state: Record) -> N
     memories=[QUEUE, VALUES, VALUES],
 )
 def encode(
-    asked: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record, pages: Record, fields: Record
+    asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, pages: Struct, fields: Struct
 ) -> None:
     begins_clearing = _take_clear_request(frames, own.axis)
     if begins_clearing:
         state.cleared_s = clock.now_s
     activity = asked.activity
-    if activity <= Activity.FEED and clock.now_s < state.cleared_s + 2 * CLEAR_S:
-        activity = Activity.FEED if own.has_switch else Activity.CUT
+    if activity <= Activity.KEEPALIVE and clock.now_s < state.cleared_s + 2 * CLEAR_S:
+        activity = Activity.KEEPALIVE if own.has_switch else Activity.DISABLE
     elif activity == Activity.BRAKE and own.brakes and asked.drive_state == State.UNKNOWN:
         return  # to brake is to say "enable", which must wait until the drive is known to be enabled
     elif activity in (Activity.HOLD, Activity.BRAKE) and not (own.brakes and asked.drive_state == State.ENABLED):
-        activity = Activity.CUT
-    if activity <= Activity.POLL or (activity == Activity.FEED and not own.has_switch):
+        activity = Activity.DISABLE
+    if activity <= Activity.POLL or (activity == Activity.KEEPALIVE and not own.has_switch):
         return
     before = (state.mode, state.enable, state.clear, state.torque_limit, state.velocity_limit)
     _fill_slots(asked, activity, own, state)
     state.clear = not state.enable and clock.now_s < state.cleared_s + CLEAR_S
     changed = before != (state.mode, state.enable, state.clear, state.torque_limit, state.velocity_limit)
-    sends_controls = changed or activity == Activity.CUT or clock.now_s >= state.control_s
+    sends_controls = changed or activity == Activity.DISABLE or clock.now_s >= state.control_s
     if sends_controls:
         state.control_s = clock.now_s + CONTROL_PERIOD_S - 1e-9
-    role = Role.SETPOINT if activity == Activity.COMMAND else Role.STOP if activity > Activity.COMMAND else Role.SETUP
+    role = (
+        FrameClass.SETPOINT
+        if activity == Activity.COMMAND
+        else FrameClass.STOP
+        if activity > Activity.COMMAND
+        else FrameClass.SETUP
+    )
     mode = state.mode if Activity.COMMAND <= activity <= Activity.BRAKE else 0.0
     for index in range(page_count(pages)):
         page = page_at(pages, index)
@@ -126,7 +132,7 @@ def encode(
             push_page(frames, clock.now_ns, role, own.axis, page, fields, slots_of(state), state)
 
 
-def obey(own: Record, state: Record, drive: Record) -> bool:
+def apply_command(own: Struct, state: Struct, drive: Struct) -> bool:
     """Copy unpacked commands to a record with the fields of `COMMAND`. True if they ask for power."""
     drive.mode, drive.position, drive.velocity = state.mode, state.position, state.velocity
     drive.torque, drive.kp, drive.kd = state.torque, state.kp, state.kd
@@ -137,28 +143,28 @@ def obey(own: Record, state: Record, drive: Record) -> bool:
 
 @block(writes=SENT, parameters=PARAMETERS, state=SLOTS, memories=[QUEUE, VALUES, VALUES])
 def decode_commands(
-    _: Record, sent: Record, own: Record, state: Record, clock: Record, frames: Record, pages: Record, fields: Record
+    _: Struct, sent: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, pages: Struct, fields: Struct
 ) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        number = REJECTED if frame.fate == Fate.UNSENT else find_page(frame, pages, fields, True, state)
+        number = REJECTED if frame.fate == Disposition.UNSENT else find_page(frame, pages, fields, True, state)
         if number >= 0:
             unpack(frame, page_at(pages, number), fields, slots_of(state))
-            sent.enabled = obey(own, state, sent) and (own.has_switch != 0 or frame.role != Role.STOP)
+            sent.enabled = apply_command(own, state, sent) and (own.has_switch != 0 or frame.role != FrameClass.STOP)
             sent.fed_time = clock.now_s
 
 
 @block(state=SLOTS, memories=[QUEUE, VALUES, VALUES, VALUES])
 def mark_hazards(
-    _i: Record,
-    _o: Record,
-    _p: Record,
-    state: Record,
-    _c: Record,
-    frames: Record,
-    pages: Record,
-    fields: Record,
-    ids: Record,
+    _i: Struct,
+    _o: Struct,
+    _p: Struct,
+    state: Struct,
+    _c: Struct,
+    frames: Struct,
+    pages: Struct,
+    fields: Struct,
+    ids: Struct,
 ) -> None:
     """A DBC does not say what a message does, so each one for the drive that the rig does not map is unknown."""
     for index in range(frames.count):
@@ -168,7 +174,7 @@ def mark_hazards(
                 frame.hazards |= Hazard.UNKNOWN * (values_of(ids)[place] == frame.id)
 
 
-def _note_motion(carries: float, drive: Record, own: Record, state: Record, now_s: float) -> None:
+def _note_motion(carries: float, drive: Struct, own: Struct, state: Struct, now_s: float) -> None:
     if has_bit(carries, Slot.MEASURED_VELOCITY):
         if not has_bit(own.mapped, Slot.MEASURED_POSITION):
             travel = (drive.velocity + state.measured_velocity) / 2 * (now_s - state.velocity_s)
@@ -190,13 +196,13 @@ def _note_motion(carries: float, drive: Record, own: Record, state: Record, now_
         drive.bus_voltage = state.measured_bus_voltage
 
 
-def _note_status(sent: Record, drive: Record, own: Record, state: Record, now_s: float) -> None:
+def _note_status(sent: Struct, drive: Struct, own: Struct, state: Struct, now_s: float) -> None:
     has_state = has_bit(own.mapped, Slot.STATE)
     has_errors = has_bit(own.mapped, Slot.CAUSE) or has_bit(own.mapped, Slot.FLAGS)
     drive.status_time = min(state.state_s if has_state else drive.motion_time, state.error_s if has_errors else now_s)
     if math.isfinite(drive.status_time):
         drive.state = state.state if has_state else State.ENABLED if sent.sent_enabled else State.IDLE
-    code = int(state.error) & ((1 << ERROR_BITS) - 1) if state.cause != Cause.NONE else 0
+    code = int(state.error) & ((1 << ERROR_BITS) - 1) if state.cause != ErrorKind.NONE else 0
     drive.error = code | int(state.flags) << ERROR_BITS
     # Some drives give up with no error code, so an idle one that we are known to have starved has timed out.
     if sent.sent_enabled and now_s - sent.sent_fed_time > own.watchdog_s:
@@ -205,10 +211,10 @@ def _note_status(sent: Record, drive: Record, own: Record, state: Record, now_s:
         state.timed_out = 0.0
     elif own.infers_watchdog and now_s - state.starved_s < own.status_period_s + _LATE_STATUS_S:
         state.timed_out = 1.0
-    if state.cause == Cause.FAULT or state.flags > 1:
-        drive.cause = Cause.FAULT
+    if state.cause == ErrorKind.FAULT or state.flags > 1:
+        drive.cause = ErrorKind.FAULT
     else:
-        drive.cause = Cause.WATCHDOG if state.cause or state.flags or state.timed_out else Cause.NONE
+        drive.cause = ErrorKind.WATCHDOG if state.cause or state.flags or state.timed_out else ErrorKind.NONE
 
 
 FEEDBACK_STATE = dict.fromkeys(("position_s", "velocity_s", "state_s", "error_s", "starved_s"), NEVER)
@@ -223,14 +229,14 @@ FEEDBACK_STATE |= {"timed_out": 0.0, "rejected_frames": 0.0}
     memories=[QUEUE, VALUES, VALUES],
 )
 def decode_feedback(
-    sent: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    frames: Record,
-    pages: Record,
-    fields: Record,
+    sent: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    frames: Struct,
+    pages: Struct,
+    fields: Struct,
 ) -> None:
     """The driver adds each extra signal to the end of the outputs, and to the end of the slots."""
     slots, carries = slots_of(state), 0
@@ -239,7 +245,7 @@ def decode_feedback(
         number = find_page(frame, pages, fields, False, state)
         state.rejected_frames += number == REJECTED
         if number >= 0:
-            frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+            frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
             unpack(frame, page_at(pages, number), fields, slots)
             carries |= int(page_at(pages, number).carries)
     if has_bit(carries, Slot.STATE):

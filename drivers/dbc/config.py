@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from twinrig.config.fields import ExistingFile, Integer, Keys, Unit
+from twinrig.config.fields import Config, ExistingFile, Integer, Unit
 from twinrig.drivers.setup import Measure
 from twinrig.sdk.checksum import Checksum
 
@@ -17,20 +17,20 @@ def as_list(given: Any) -> Any:
     return given if isinstance(given, list) else [given]
 
 
-class NumberKeys(Keys):
+class NumberConfig(Config):
     signal: str
     unit: Measure | None = None  # what 1 of the DBC's scaled value is worth
     wraps: Annotated[float, Unit("rad", above=0)] | None = None  # for an angle that starts again after this much
 
 
-Number = Annotated[NumberKeys, BeforeValidator(from_name, json_schema_input_type=NumberKeys | str)]
+Number = Annotated[NumberConfig, BeforeValidator(from_name, json_schema_input_type=NumberConfig | str)]
 # Names from the signal's value table, or raw integers.
 Values = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=list[str | int] | str | int)]
 Names = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
 Checksums = Annotated[list[Checksum], BeforeValidator(as_list, json_schema_input_type=list[Checksum] | Checksum)]
 
 
-class Guarded(Keys):
+class Guarded(Config):
     """A DBC file, and what it does not say about its messages."""
 
     file: ExistingFile

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from twinrig.drivers.dbc.codec import Slot
 from twinrig.drivers.dbc.packing import count_in, has_id_of, passes_checksum
-from twinrig.drivers.dbc.tables import Page
+from twinrig.drivers.dbc.tables import MuxedMessage
 from twinrig.drivers.setup import other_commander
 from twinrig.loop.io.frames import Message
 from twinrig.sdk.link import Finding
@@ -15,7 +15,7 @@ STATUS = {Slot.STATE, Slot.CAUSE, Slot.FLAGS}
 _MAX_IDS_LISTED = 8
 
 
-def survey(pages: list[Page], heard: Sequence[Message]) -> Iterator[Finding]:
+def survey(pages: list[MuxedMessage], heard: Sequence[Message]) -> Iterator[Finding]:
     frames = [SimpleNamespace(id=m.id, flags=m.flags, length=len(m.data), data=m.data) for m in heard]
     vital = {page.name for page in pages if page.slots & (MOTION | STATUS)}
     for name, page in {page.name: page for page in pages}.items():

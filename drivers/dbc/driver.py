@@ -17,14 +17,14 @@ from twinrig.drivers.dbc.layout import USUAL_PERIOD_S, Layout
 from twinrig.drivers.dbc.mapping import Command, Feedback, map_command, map_feedback
 from twinrig.drivers.dbc.packing import Coding, Kind
 from twinrig.drivers.dbc.schedule import SETPOINTS, neutral_mode, schedule
-from twinrig.drivers.dbc.tables import Page, as_tables, bit_mask, check_frames_fit
+from twinrig.drivers.dbc.tables import MuxedMessage, as_tables, bit_mask, check_frames_fit
 from twinrig.loop.axis import DRIVE_LIMITS, SETPOINT, Mode
 from twinrig.loop.block import Block
 from twinrig.loop.io.frames import Message
 from twinrig.loop.procedure import Expect, Listen, Procedure, Send, Wait
-from twinrig.sdk.driver import NOT_CARRIED, Driver, DriverBlocks, Firmware, Identity, SetpointField, Traffic
+from twinrig.sdk.driver import NOT_CARRIED, DeviceIdentity, Driver, DriverBlocks, EmulatorConfig, SetpointField, Traffic
 from twinrig.sdk.link import Finding, Link, refuse_problems
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _LISTEN_S = 0.12
 _AXIS_NAMES = ("age", "torque_age", "status_age", "clamped", "command", "sent", "seen", "twin", "ahead", "events")
@@ -37,7 +37,7 @@ def _decoder(extras: tuple[str, ...]) -> Block:
     return dataclasses.replace(codec.decode_feedback, writes=writes, state=slots | codec.FEEDBACK_STATE)
 
 
-class DbcFirmware(Firmware):
+class DbcEmulatorConfig(EmulatorConfig):
     # The limit stored in the drive, at the output shaft. It applies where no signal carries one.
     torque_limit: Annotated[float, Unit("N*m", above=0)] = math.inf
 
@@ -52,9 +52,9 @@ class Dbc(Driver, Described):
     status_period: Duration = 0.1
     watchdog_self_clears: bool = False
 
-    firmware_keys = DbcFirmware
+    emulator_config = DbcEmulatorConfig
 
-    _pages: list[Page] = PrivateAttr()
+    _pages: list[MuxedMessage] = PrivateAttr()
     _modes: frozenset[Mode] = PrivateAttr()
     _error_names: dict[int, str] = PrivateAttr()
     _extra_units: dict[str, str] = PrivateAttr()
@@ -66,7 +66,7 @@ class Dbc(Driver, Described):
         self._error_names = map_feedback(layout, self.feedback)
         for slot, (name, keys) in enumerate(self.extra.items(), len(Slot)):
             if name in (*codec.decode_feedback.writes, *_AXIS_NAMES):
-                raise Problem("has a name that every axis already uses. Rename it.", "extra", name)
+                raise ConfigError("has a name that every axis already uses. Rename it.", "extra", name)
             found = layout.catalogue.find(keys.signal, "extra", name)
             measure = found.measure(keys, None)
             layout.add(found, False, found.number(Kind.READ_ONLY, slot, measure.value, keys.wraps))
@@ -81,35 +81,37 @@ class Dbc(Driver, Described):
     def _check_safety(self) -> None:
         command, feedback = self.command, self.feedback
         if not self.torque_constant and (command.current or command.current_limit or self._torque_is_derived):
-            raise Problem("is missing. A current is mapped, so give it, as in 0.04 N*m/A.", "torque_constant")
+            raise ConfigError("is missing. A current is mapped, so give it, as in 0.04 N*m/A.", "torque_constant")
         if not feedback.position and (max(self._modes) >= Mode.POSITION or not self.zeroes_position):
             needs = "Position setpoints, position limits and `origin: drive` need it. Map it, or delete those."
-            raise Problem(f"is missing. {needs}", "feedback", "position")
+            raise ConfigError(f"is missing. {needs}", "feedback", "position")
         can_slacken = self._modes & {Mode.TORQUE, Mode.IMPEDANCE} or command.torque_limit or command.current_limit
         if not command.has_switch and not can_slacken:
             fix = "Map it, or `mode.off`, or a torque setpoint or limit."
-            raise Problem(f"is missing, so nothing could take the torque away. {fix}", "command", "enable")
+            raise ConfigError(f"is missing, so nothing could take the torque away. {fix}", "command", "enable")
         if feedback.state and not command.has_switch:
             fix = "Map `command.enable`, or move this signal to `extra`."
-            raise Problem(f"is mapped, but no command could make the drive idle. {fix}", "feedback", "state")
+            raise ConfigError(f"is mapped, but no command could make the drive idle. {fix}", "feedback", "state")
         if not feedback.state and not self.watchdog_waiver:
             fix = "Map it, or give the reason for doing without as watchdog_waiver."
-            raise Problem(f"is missing, so the watchdog cannot be proved. {fix}", "feedback", "state")
+            raise ConfigError(f"is missing, so the watchdog cannot be proved. {fix}", "feedback", "state")
         for key in ("temperature", "bus_voltage"):
             if key in self.limits.model_fields_set and not getattr(feedback, key):
-                raise Problem(f"is missing, but `limits.{key}` needs it. Map it, or delete the limit.", "feedback", key)
+                raise ConfigError(
+                    f"is missing, but `limits.{key}` needs it. Map it, or delete the limit.", "feedback", key
+                )
 
     def _check_periods(self) -> None:
         for page in self._pages:
             period_ms = 1000 * page.row["period_s"]
             slow = f"is too short: the DBC gives {page.name} a cycle time of {period_ms:g} ms. Write"
             if page.slots & MOTION and page.row["period_s"] > max(self.limits.readback_age / 2, USUAL_PERIOD_S):
-                raise Problem(f"{slow} {3 * period_ms:g} ms.", "limits", "readback_age")
+                raise ConfigError(f"{slow} {3 * period_ms:g} ms.", "limits", "readback_age")
             if page.slots & STATUS and page.row["period_s"] > max(self.status_period, USUAL_PERIOD_S):
-                raise Problem(f"{slow} {period_ms:g} ms.", "status_period")
+                raise ConfigError(f"{slow} {period_ms:g} ms.", "status_period")
 
     @property
-    def pages(self) -> list[Page]:
+    def pages(self) -> list[MuxedMessage]:
         return self._pages
 
     @property
@@ -208,7 +210,7 @@ class Dbc(Driver, Described):
             "extra_count": len(self.extra),
         }
 
-    def firmware_constants(self, firmware: DbcFirmware) -> Mapping[str, float]:
+    def firmware_constants(self, firmware: DbcEmulatorConfig) -> Mapping[str, float]:
         stored = {"torque_limit": firmware.torque_limit / self.gear_ratio}
         return {**self.constants(), **stored, "self_clears": self.watchdog_self_clears}
 
@@ -224,7 +226,7 @@ class Dbc(Driver, Described):
         reports = [page for page in self._pages if page.row["is_sent"] and not page.row["to_drive"]]
         return busiest + [Traffic(page.blank, 1 / page.row["period_s"], from_drive=True) for page in reports]
 
-    def may_heed(self, message: Message) -> bool:
+    def owns_frame(self, message: Message) -> bool:
         """Any in its file, since one that the rig does not map may still move it."""
         return message.id - self.id_offset in {known.frame_id for known in Layout(self).catalogue.messages.values()}
 
@@ -238,13 +240,13 @@ class Dbc(Driver, Described):
         described = [f"{', '.join(words) or 'an error with no name'} ({number:#x})"] if number or not code else []
         return ", ".join(described + [names[bit] for bit in bits if bit >= 2**ERROR_BITS])
 
-    def identify(self) -> Procedure[Identity]:
+    def identify(self) -> Procedure[DeviceIdentity]:
         """By listening: a DBC defines no question that is known to be harmless."""
         heard: list[Message] = yield Listen(_LISTEN_S)
         if any(finding.level == "problem" for finding in self.survey(heard)):
             heard += yield Listen(3 * max(self.status_period, self.limits.readback_age))
         refuse_problems(self.survey(heard))
-        return Identity(f"a device of {self.file.name}", "not reported", streams_feedback=True)
+        return DeviceIdentity(f"a device of {self.file.name}", "not reported", streams_feedback=True)
 
     def probe(self) -> Procedure[bool]:
         """There is no question to ask, so this times the wait for its next report."""

@@ -6,12 +6,12 @@ with a bad checksum or a frozen counter.
 
 import math
 
-from twinrig.drivers.dbc.codec import PARAMETERS, SLOTS, Slot, obey
+from twinrig.drivers.dbc.codec import PARAMETERS, SLOTS, Slot, apply_command
 from twinrig.drivers.dbc.packing import COUNTERS, find_page, has_bit, page_at, page_count, push_page, slots_of, unpack
-from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Cause, State
+from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, ErrorKind, State
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Role, frame_at
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.layout import VALUES
 
 _COUNTER_COUNT, _SLOT_COUNT = len(COUNTERS), len(Slot)
@@ -25,15 +25,15 @@ _COUNTER_COUNT, _SLOT_COUNT = len(COUNTERS), len(Slot)
     memories=[QUEUE, QUEUE, VALUES, VALUES],
 )
 def firmware(
-    motor: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    commands: Record,
-    replies: Record,
-    pages: Record,
-    fields: Record,
+    motor: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    commands: Struct,
+    replies: Struct,
+    pages: Struct,
+    fields: Struct,
 ) -> None:
     if motor.booting:
         for index in range(_COUNTER_COUNT + _SLOT_COUNT):
@@ -46,12 +46,12 @@ def firmware(
         if number >= 0:
             unpack(frame, page_at(pages, number), fields, slots_of(state))
             state.fed_s = clock.now_s
-            _follow(obey(own, state, drive), drive, own, state)
+            _follow(apply_command(own, state, drive), drive, own, state)
     if drive.enabled and clock.now_s - state.fed_s > own.watchdog_s:
         drive.watchdog_trips += 1
-        state.cause = Cause.WATCHDOG
+        state.cause = ErrorKind.WATCHDOG
     if motor.injected_fault or math.isnan(motor.velocity):
-        state.cause = Cause.FAULT
+        state.cause = ErrorKind.FAULT
     if state.cause:
         drive.enabled = state.may_start = 0.0
     _measure(motor, drive, own, state)
@@ -59,22 +59,22 @@ def firmware(
         page = page_at(pages, index)
         is_due = math.floor(clock.now_s / page.period_s + 1e-6) > math.floor(state.reported_s / page.period_s + 1e-6)
         if is_due and page.is_sent and not page.to_drive:
-            push_page(replies, clock.now_ns, Role.FEEDBACK, own.axis, page, fields, slots_of(state), state)
+            push_page(replies, clock.now_ns, FrameClass.FEEDBACK, own.axis, page, fields, slots_of(state), state)
     state.reported_s = clock.now_s
 
 
-def _follow(wants_power: bool, drive: Record, own: Record, state: Record) -> None:
-    is_unreported = state.cause == Cause.WATCHDOG and own.infers_watchdog != 0  # so nobody would think to clear it
+def _follow(wants_power: bool, drive: Struct, own: Struct, state: Struct) -> None:
+    is_unreported = state.cause == ErrorKind.WATCHDOG and own.infers_watchdog != 0  # so nobody would think to clear it
     if state.clear or (not wants_power and (is_unreported or not has_bit(own.mapped, Slot.CLEAR))):
         state.cause = state.clear = 0.0
-    if state.cause == Cause.WATCHDOG and (own.self_clears or not own.has_switch):
-        state.cause, state.may_start = Cause.NONE, 1.0
+    if state.cause == ErrorKind.WATCHDOG and (own.self_clears or not own.has_switch):
+        state.cause, state.may_start = ErrorKind.NONE, 1.0
     if not (wants_power and own.has_switch):
         state.may_start = 1.0
-    drive.enabled = wants_power and state.may_start != 0 and state.cause == Cause.NONE
+    drive.enabled = wants_power and state.may_start != 0 and state.cause == ErrorKind.NONE
 
 
-def _measure(motor: Record, drive: Record, own: Record, state: Record) -> None:
+def _measure(motor: Struct, drive: Struct, own: Struct, state: Struct) -> None:
     state.measured_position, state.measured_velocity = motor.position, motor.velocity
     state.measured_torque, state.measured_current = motor.torque, motor.torque / own.torque_constant
     state.measured_temperature, state.measured_bus_voltage = motor.temperature, motor.bus_voltage

@@ -14,39 +14,39 @@ from twinrig.drivers.dbc.packing import (
     seal,
 )
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Fate, Flag, Role, frame_at
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.io.frames import QUEUE, Disposition, Flag, FrameClass, frame_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.layout import VALUES
-from twinrig.sdk.fault import TALLY, is_lost
+from twinrig.sdk.fault import FAULT_COUNTERS, is_lost
 from twinrig.sdk.restbus import MAX_MESSAGES
 
 _COUNTS = {f"count_{index}": -1.0 for index in range(MAX_MESSAGES)}
 
 
-def _is_open(frame: Record) -> bool:
-    return bool(frame.role == Role.SETPOINT or frame.role == Role.POLL or frame.role == Role.FEEDBACK)
+def _is_open(frame: Struct) -> bool:
+    return bool(frame.role == FrameClass.SETPOINT or frame.role == FrameClass.POLL or frame.role == FrameClass.FEEDBACK)
 
 
-def _page_of(frame: Record, pages: Record) -> int:
+def _page_of(frame: Struct, pages: Struct) -> int:
     for index in range(page_count(pages) if _is_open(frame) and not is_lost(frame) else 0):
         if has_id_of(frame, page_at(pages, index)):
             return index
     return NO_PAGE
 
 
-def _is_as_described(frame: Record, page: Record) -> bool:
+def _is_as_described(frame: Struct, page: Struct) -> bool:
     """One that is not is left alone, since what the description calls a checksum might then be a setpoint."""
     return bool(frame.length >= page.length and passes_checksum(frame, page))
 
 
-def _note(frame: Record, fate: int, fault: Record, tally: Record) -> None:
+def _note(frame: Struct, fate: int, fault: Struct, tally: Struct) -> None:
     frame.fate, frame.fault = fate, int(fault.fault)
     tally.applied += 1
 
 
-@block(reads=["active"], writes=TALLY, parameters=["fault"], state=_COUNTS, memories=[QUEUE, VALUES])
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault"], state=_COUNTS, memories=[QUEUE, VALUES])
 def freeze_counters(
-    window: Record, tally: Record, fault: Record, state: Record, _c: Record, frames: Record, pages: Record
+    window: Struct, tally: Struct, fault: Struct, state: Struct, _c: Struct, frames: Struct, pages: Struct
 ) -> None:
     counts = floats_at(address_of(state))
     for index in range(frames.count):
@@ -63,12 +63,12 @@ def freeze_counters(
             tally.eligible += 1
             put_bits(frame, page.counter_lsb, page.counter_bits, page.counter_step, int(counts[number]))
             seal(frame, page)
-            _note(frame, Fate.STALE, fault, tally)
+            _note(frame, Disposition.STALE, fault, tally)
 
 
-@block(reads=["active"], writes=TALLY, parameters=["fault"], memories=[QUEUE, VALUES])
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault"], memories=[QUEUE, VALUES])
 def spoil_checksums(
-    window: Record, tally: Record, fault: Record, _s: Record, _c: Record, frames: Record, pages: Record
+    window: Struct, tally: Struct, fault: Struct, _s: Struct, _c: Struct, frames: Struct, pages: Struct
 ) -> None:
     """No other bit changes, so a device that does not verify it still gets the true content."""
     for index in range(frames.count if window.active else 0):
@@ -81,12 +81,12 @@ def spoil_checksums(
         if _is_as_described(frame, page):
             right = get_bits(frame, page.checksum_lsb, page.checksum_bits, page.checksum_step)
             put_bits(frame, page.checksum_lsb, page.checksum_bits, page.checksum_step, ~right)
-            _note(frame, Fate.CORRUPTED, fault, tally)
+            _note(frame, Disposition.CORRUPTED, fault, tally)
 
 
-@block(reads=["active"], writes=TALLY, parameters=["fault"], memories=[QUEUE, VALUES, VALUES])
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault"], memories=[QUEUE, VALUES, VALUES])
 def override_signal(
-    window: Record, tally: Record, fault: Record, _s: Record, _c: Record, frames: Record, pages: Record, fields: Record
+    window: Struct, tally: Struct, fault: Struct, _s: Struct, _c: Struct, frames: Struct, pages: Struct, fields: Struct
 ) -> None:
     for index in range(frames.count if window.active else 0):
         frame = frame_at(frames, index)
@@ -97,13 +97,13 @@ def override_signal(
                 if _is_as_described(frame, page):
                     force_choices(frame, page, fields)
                     seal(frame, page)
-                    _note(frame, Fate.INJECTED, fault, tally)
+                    _note(frame, Disposition.INJECTED, fault, tally)
                 break
 
 
-@block(reads=["active"], writes=TALLY, parameters=["fault", "silent_axis"], memories=[QUEUE, VALUES])
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault", "silent_axis"], memories=[QUEUE, VALUES])
 def drop_node(
-    window: Record, tally: Record, fault: Record, _s: Record, _c: Record, frames: Record, ids: Record
+    window: Struct, tally: Struct, fault: Struct, _s: Struct, _c: Struct, frames: Struct, ids: Struct
 ) -> None:
     """`ids` has the three fields of `Ids` by turns. An axis loses all its frames, even its answers to set-up."""
     listed = values_of(ids)
@@ -116,5 +116,5 @@ def drop_node(
         if is_named:
             tally.eligible += 1
             tally.applied += 1
-            if frame.fate != Fate.DROPPED:
-                frame.fate, frame.fault = Fate.DROPPED, int(fault.fault)
+            if frame.fate != Disposition.DROPPED:
+                frame.fate, frame.fault = Disposition.DROPPED, int(fault.fault)

@@ -9,9 +9,9 @@ from twinrig.drivers.dbc.config import Guarded
 from twinrig.drivers.dbc.driver import Dbc
 from twinrig.drivers.dbc.layout import Layout, check_guards
 from twinrig.drivers.dbc.restbus import DbcBus
-from twinrig.drivers.dbc.tables import Page
-from twinrig.sdk.fault import Surroundings
-from twinrig.util.errors import Problem
+from twinrig.drivers.dbc.tables import MuxedMessage
+from twinrig.sdk.fault import FaultContext
+from twinrig.util.errors import ConfigError
 
 _WAYS = {"command": "toward the drive", "feedback": "toward the controller"}
 
@@ -23,7 +23,7 @@ class Passing:
     direction: str | None  # None if twinrig neither sends nor decodes it
     owner: str | None = None  # the axis whose mapping has it
 
-    def header(self) -> Page:
+    def header(self) -> MuxedMessage:
         """With its counter and checksum."""
         layout = Layout(self.keys, whole=False)
         layout.use(self.message, False, ())
@@ -33,12 +33,12 @@ class Passing:
 class Traffic:
     """On the bus of one axis. `own` is a fault's own description, which stands in for all others."""
 
-    def __init__(self, around: Surroundings, axis: str, own: Guarded | None) -> None:
+    def __init__(self, around: FaultContext, axis: str, own: Guarded | None) -> None:
         self._around, self._axis, self._own = around, axis, own
         rig = around.rig
         link = rig.axes[axis].link
         if not link or rig.links[link].carries != "can":
-            raise Problem(f"needs a CAN bus, and {axis} has none here. Use a rig with one, and not --as sim.")
+            raise ConfigError(f"needs a CAN bus, and {axis} has none here. Use a rig with one, and not --as sim.")
         self.is_real = bool(rig.links[link].channel) and rig.axes[axis].role != "served"
         self._link, self.known = link, list[Passing]()
         if own:
@@ -55,7 +55,9 @@ class Traffic:
                 direction = "feedback" if placed.to_controller else "command"
                 self._add(placed.bus, {cyclic.name: direction for cyclic in placed.bus.cyclics})
         if not self.known:
-            raise Problem(f"is missing, and neither the rig nor `bus:` gives a DBC file for the bus of {axis}.", "file")
+            raise ConfigError(
+                f"is missing, and neither the rig nor `bus:` gives a DBC file for the bus of {axis}.", "file"
+            )
 
     def _add(self, keys: Guarded, directions: dict[str, str], owner: str | None = None) -> None:
         for name, message in Catalogue(keys.file).messages.items():
@@ -65,14 +67,16 @@ class Traffic:
         found = [one for one in self.known if one.message.name == name]
         if not found:
             names = dict.fromkeys(one.message.name for one in self.known)
-            raise Problem(f"names the message {name}, which no DBC file of this bus has. {hint(name, names)}", key)
+            raise ConfigError(f"names the message {name}, which no DBC file of this bus has. {hint(name, names)}", key)
         return self._going(found, name, direction, key)
 
     def sent_by(self, node: str, direction: str) -> list[Passing]:
         found = [one for one in self.known if node in one.message.senders]
         if not found:
             nodes = dict.fromkeys(sender for one in self.known for sender in one.message.senders)
-            raise Problem(f"is {node}, which sends nothing in the DBC files of this bus. {hint(node, nodes)}", "node")
+            raise ConfigError(
+                f"is {node}, which sends nothing in the DBC files of this bus. {hint(node, nodes)}", "node"
+            )
         return self._going(found, node, direction, "node")
 
     def _going(self, found: list[Passing], name: str, direction: str, key: str) -> list[Passing]:
@@ -86,12 +90,14 @@ class Traffic:
             going += [one for one in found if one.message.name not in certain]
         if certain and not going:
             other = next(iter(certain.values()))
-            raise Problem(f"is {direction}, but the frames of {name} go {_WAYS[other]}. Write {other}.", "direction")
+            raise ConfigError(
+                f"is {direction}, but the frames of {name} go {_WAYS[other]}. Write {other}.", "direction"
+            )
         if not going:
-            raise Problem(f"names {name}, which nothing sends on this bus. Add it under `bus:`.", key)
+            raise ConfigError(f"names {name}, which nothing sends on this bus. Add it under `bus:`.", key)
         return going
 
-    def check_reach(self, header: Page, direction: str) -> None:
+    def check_reach(self, header: MuxedMessage, direction: str) -> None:
         """Only the rig may say what the bytes of a real drive's own commands mean."""
         if not (self.is_real and direction == "command"):
             return
@@ -99,10 +105,10 @@ class Traffic:
         described = (one for one in self.known if one.owner and one.message.name == header.name)
         if owner and not any(one.owner == owner and one.header().row == header.row for one in described):
             fix = "Leave that message out, or name it without `file`, if the rig describes it."
-            raise Problem(f"would touch {header.name}, whose id belongs to the real drive of {owner}. {fix}")
+            raise ConfigError(f"would touch {header.name}, whose id belongs to the real drive of {owner}. {fix}")
 
 
-def ids_of_axis(around: Surroundings, axis: str) -> list[Ids]:
+def ids_of_axis(around: FaultContext, axis: str) -> list[Ids]:
     """For the frames of its drive that its driver does not decode."""
     keys = around.rig.axes[axis]
     if not keys.link:

@@ -9,10 +9,10 @@ from typing import Any
 from twinrig.drivers.dbc.catalogue import Catalogue, Found, Row, hint
 from twinrig.drivers.dbc.config import Described, Guarded
 from twinrig.drivers.dbc.packing import COUNTERS, Kind, Sum, fold_byte
-from twinrig.drivers.dbc.tables import Page
+from twinrig.drivers.dbc.tables import MuxedMessage
 from twinrig.loop.io.frames import Flag
 from twinrig.sdk.checksum import Checksum
-from twinrig.util.errors import KeyPath, Problem
+from twinrig.util.errors import ConfigError, KeyPath
 
 USUAL_PERIOD_S = 0.01  # for a message with no cycle time in the DBC
 _Selection = dict[str, int | None]  # multiplexers' values; None stands for any other
@@ -33,9 +33,9 @@ def _fitting(pattern: str, known: list[str]) -> list[str]:
     return [name for name in known if fnmatchcase(name, pattern if "." in pattern else f"*.{pattern}")]
 
 
-def _unfitting(pattern: str, known: list[str], among: str, where: KeyPath) -> Problem:
+def _unfitting(pattern: str, known: list[str], among: str, where: KeyPath) -> ConfigError:
     names = known if "." in pattern else dict.fromkeys(name.partition(".")[2] for name in known)
-    return Problem(f"names {pattern}, which is in no {among}. {hint(pattern, names)}", *where)
+    return ConfigError(f"names {pattern}, which is in no {among}. {hint(pattern, names)}", *where)
 
 
 def check_guards(keys: Guarded, catalogue: Catalogue) -> None:
@@ -59,20 +59,20 @@ class Layout:
         use = self._uses.setdefault(message.name, _Use(message, to_drive, where))
         if use.to_drive != to_drive:
             found = f"is in {message.name}, as is {'.'.join(map(str, use.where))}"
-            raise Problem(f"{found}, but a message goes either to the drive or from it. Correct one.", *where)
+            raise ConfigError(f"{found}, but a message goes either to the drive or from it. Correct one.", *where)
         return use
 
     def add(self, found: Found, to_drive: bool, *fields: Row) -> None:
         self.use(found.message, to_drive, found.where).signals.append((found, list(fields)))
 
-    def pages(self) -> list[Page]:
+    def pages(self) -> list[MuxedMessage]:
         if self._is_whole and isinstance(self._keys, Described):
             self._add_fixed(self._keys.fixed)
         counters = self._guards("counter", self._keys.counter)
         checksums = self._guards("checksum", [checksum.signal for checksum in self._keys.checksum])
         if len(counters) > len(COUNTERS):
-            raise Problem(f"is in {len(counters)} messages; at most {len(COUNTERS)} can be followed.", "counter")
-        pages: list[Page] = []
+            raise ConfigError(f"is in {len(counters)} messages; at most {len(COUNTERS)} can be followed.", "counter")
+        pages: list[MuxedMessage] = []
         for name, use in self._uses.items():
             row, guards = self._header(use), []
             if name in counters:
@@ -88,7 +88,9 @@ class Layout:
         for name, text in fixed.items():
             found = self.catalogue.find(name, "fixed", name)
             if found.message.name not in self._uses:
-                raise Problem(f"is in {found.message.name}, of which nothing else is mapped. Delete it.", *found.where)
+                raise ConfigError(
+                    f"is in {found.message.name}, of which nothing else is mapped. Delete it.", *found.where
+                )
             match = found.field(Kind.MATCH, raw=found.raw_value(text, found.where, scaled=True))
             self._uses[found.message.name].signals.append((found, [match]))
 
@@ -104,19 +106,21 @@ class Layout:
             for name in fitting:
                 found = self.catalogue.find(name, *where)
                 if found.signal.multiplexer_ids or found.signal.is_float or found.signal.length > 16:
-                    raise Problem(f"names {name}; it must be an integer of up to 16 bits, in every frame.", *where)
+                    raise ConfigError(f"names {name}; it must be an integer of up to 16 bits, in every frame.", *where)
                 first, other = guards.setdefault(found.message.name, (index, found))
                 if first == index and other is not found:
-                    raise Problem(f"fits both {other} and {found}. Name one signal of each message.", *where)
+                    raise ConfigError(f"fits both {other} and {found}. Name one signal of each message.", *where)
         return guards
 
     def _header(self, use: _Use) -> Row:
         message = use.message
         frame_id = message.frame_id + self._keys.id_offset
         if not 0 <= frame_id < 2 ** (29 if message.is_extended_frame else 11):
-            raise Problem(f"gives {message.name} the id {frame_id:#x}, which is out of range. Correct it.", "id_offset")
+            raise ConfigError(
+                f"gives {message.name} the id {frame_id:#x}, which is out of range. Correct it.", "id_offset"
+            )
         if message.length > 8 and message.length not in (12, 16, 20, 24, 32, 48, 64):
-            raise Problem(f"is in {message.name}, whose {message.length} bytes are not one CAN frame.", *use.where)
+            raise ConfigError(f"is in {message.name}, whose {message.length} bytes are not one CAN frame.", *use.where)
         flags = Flag.EXTENDED * message.is_extended_frame
         flags += (Flag.FD | Flag.BIT_RATE_SWITCH) * (message.is_fd or message.length > 8)
         period_s = message.cycle_time / 1000 if message.cycle_time else USUAL_PERIOD_S
@@ -139,11 +143,13 @@ def _counter_row(found: Found, slot: int) -> Row:
 def _checksum_row(found: Found, keys: Checksum, header: Row) -> Row:
     is_crc = keys.kind == "crc8"
     if is_crc and keys.polynomial is None:
-        raise Problem("is missing. A DBC does not say it: see the device's manual.", *found.where, "polynomial")
+        raise ConfigError("is missing. A DBC does not say it: see the device's manual.", *found.where, "polynomial")
     if not is_crc and (keys.polynomial is not None or keys.reflected):
-        raise Problem(f"is {keys.kind}, which takes no `polynomial` or `reflected`. Delete them.", *found.where, "kind")
+        raise ConfigError(
+            f"is {keys.kind}, which takes no `polynomial` or `reflected`. Delete them.", *found.where, "kind"
+        )
     if is_crc and found.signal.length != 8:
-        raise Problem(f"is crc8, but {found} has {found.signal.length} bits. Correct one.", *found.where, "kind")
+        raise ConfigError(f"is crc8, but {found} has {found.signal.length} bits. Correct one.", *found.where, "kind")
     kind, polynomial, start = Sum[keys.kind.upper()], keys.polynomial or 0, keys.start
     if keys.reflected:
         kind, polynomial, start = Sum.REFLECTED_CRC8, _reflect(polynomial), _reflect(start)
@@ -188,7 +194,7 @@ def _selections(use: _Use, chosen: _Selection) -> Iterator[_Selection]:
         yield from _selections(use, chosen | {name: value})
 
 
-def _pages_of(use: _Use, row: Row, guards: list[Found]) -> Iterator[Page]:
+def _pages_of(use: _Use, row: Row, guards: list[Found]) -> Iterator[MuxedMessage]:
     message = use.message
     sent_before: list[set[str]] = []
     fixed = {found.signal.name: int(rows[0]["raw"]) for found, rows in use.signals if rows[0]["kind"] == Kind.MATCH}
@@ -212,15 +218,15 @@ def _pages_of(use: _Use, row: Row, guards: list[Found]) -> Iterator[Page]:
         unreached = {name: found for name, found in unreached.items() if name not in names}
         is_sent = not any(names <= before for before in sent_before) and None not in selection.values()
         sent_before += [names] * is_sent
-        yield Page(message.name, row | {"is_sent": is_sent}, fields, str(sorted(selection.items())))
+        yield MuxedMessage(message.name, row | {"is_sent": is_sent}, fields, str(sorted(selection.items())))
     for name, found in unreached.items():
-        raise Problem(f"is {name}, which a multiplexer under `fixed` shuts out. Correct one.", *found.where)
+        raise ConfigError(f"is {name}, which a multiplexer under `fixed` shuts out. Correct one.", *found.where)
 
 
 def _check_apart(packed: list[Found]) -> None:
     for first, second in combinations(packed, 2):
         if first.bits & second.bits:
             if first.signal is second.signal and first.signal.is_multiplexer:
-                raise Problem(f"is {second}, a multiplexer, which is set for you. Delete it.", *second.where)
+                raise ConfigError(f"is {second}, a multiplexer, which is set for you. Delete it.", *second.where)
             found = f"is {second}, which shares bits with {first} ({'.'.join(map(str, first.where))})"
-            raise Problem(f"{found}. Only one of them can be sent.", *second.where)
+            raise ConfigError(f"{found}. Only one of them can be sent.", *second.where)

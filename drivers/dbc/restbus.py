@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, PrivateAttr, model_validator
 
-from twinrig.config.fields import Duration, Keys
+from twinrig.config.fields import Config, Duration
 from twinrig.drivers.dbc.addresses import claimant
 from twinrig.drivers.dbc.catalogue import Catalogue, Found, measure_of, names_a_signal, raw_constant
 from twinrig.drivers.dbc.config import Guarded, Names
@@ -15,18 +15,18 @@ from twinrig.drivers.dbc.tables import as_tables
 from twinrig.drivers.setup import Measure
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import NOBODY, QUEUE, Flag
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.layout import VALUES
 from twinrig.schema.rig import Rig
-from twinrig.sdk.restbus import Bus, Cyclic, Tap
-from twinrig.util.errors import KeyPath, Problem
+from twinrig.sdk.restbus import CyclicMessage, RestBus, SignalSource
+from twinrig.util.errors import ConfigError, KeyPath
 
 _TAPS = tuple(f"tap_{index}" for index in range(32))
 
 
 @block(reads=_TAPS, parameters=["role"], state=COUNTERS | {"turn": 0.0}, memories=[QUEUE, VALUES, VALUES])
 def send_message(
-    taps: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record, pages: Record, fields: Record
+    taps: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, pages: Struct, fields: Struct
 ) -> None:
     """The pages of a multiplexed message take turns."""
     page = page_at(pages, int(state.turn))
@@ -34,7 +34,7 @@ def send_message(
     state.turn = (state.turn + 1) % page_count(pages)
 
 
-class ValueKeys(Keys):
+class ValueConfig(Config):
     value: str  # a constant, or a signal of the run
     unit: Measure | None = None  # what 1 of the DBC's scaled value is worth
     initial: str | None = None  # until the run begins
@@ -44,20 +44,20 @@ def _from_value(given: Any) -> Any:
     return {"value": given} if isinstance(given, str) else given
 
 
-class MessageKeys(Keys):
+class MessageConfig(Config):
     period: Duration | None = None
     signals: dict[
-        str, Annotated[ValueKeys, BeforeValidator(_from_value, json_schema_input_type=ValueKeys | str | float)]
+        str, Annotated[ValueConfig, BeforeValidator(_from_value, json_schema_input_type=ValueConfig | str | float)]
     ] = {}
 
 
-class DbcBus(Bus, Guarded):
+class DbcBus(RestBus, Guarded):
     """Cyclic messages from a DBC file."""
 
     nodes: Names = []  # all that the file gives a cycle time
-    messages: dict[str, MessageKeys | None] = {}
+    messages: dict[str, MessageConfig | None] = {}
 
-    _cyclics: list[Cyclic] = PrivateAttr()
+    _cyclics: list[CyclicMessage] = PrivateAttr()
 
     @model_validator(mode="after")
     def _lay_out(self) -> Self:
@@ -67,18 +67,22 @@ class DbcBus(Bus, Guarded):
             cyclic = [message.name for message in catalogue.sent_by(node, ("nodes",)) if message.cycle_time]
             if not cyclic:
                 fix = "List them under `messages`, each with a `period`."
-                raise Problem(f"names {node}, none of whose messages has a cycle time in the DBC. {fix}", "nodes")
+                raise ConfigError(f"names {node}, none of whose messages has a cycle time in the DBC. {fix}", "nodes")
             places |= dict.fromkeys(cyclic, ("nodes",))
         places |= {name: ("messages", name) for name in self.messages}
         if not places:
-            raise Problem("sends nothing. Give it `messages` or `nodes`.")
+            raise ConfigError("sends nothing. Give it `messages` or `nodes`.")
         self._cyclics = [self._cyclic(catalogue.message(name, where), where) for name, where in places.items()]
         return self
 
-    def _cyclic(self, message: Any, where: KeyPath) -> Cyclic:
-        keys, layout, taps = self.messages.get(message.name) or MessageKeys(), Layout(self, whole=False), list[Tap]()
+    def _cyclic(self, message: Any, where: KeyPath) -> CyclicMessage:
+        keys, layout, taps = (
+            self.messages.get(message.name) or MessageConfig(),
+            Layout(self, whole=False),
+            list[SignalSource](),
+        )
         if not (keys.period or message.cycle_time):
-            raise Problem("has no cycle time in the DBC. Give it one, as in {period: 20 ms}.", *where)
+            raise ConfigError("has no cycle time in the DBC. Give it one, as in {period: 20 ms}.", *where)
         layout.use(message, True, where)
         for name, given in keys.signals.items():
             found = layout.catalogue.find(f"{message.name}.{name}", *where, "signals", name)
@@ -87,36 +91,38 @@ class DbcBus(Bus, Guarded):
                 layout.add(found, True, found.number(Kind.NUMBER, len(taps), factor, bounded=True))
                 taps.append(_tap(found, given))
             elif given.initial is not None:
-                raise Problem("goes only with a signal of the run, not a constant. Delete it.", *found.where, "initial")
+                raise ConfigError(
+                    "goes only with a signal of the run, not a constant. Delete it.", *found.where, "initial"
+                )
             else:
                 raw = raw_constant(found, given.value, given.unit, *found.where)
                 layout.add(found, True, found.field(Kind.MATCH, raw=raw))
         if len(taps) > len(_TAPS):
-            raise Problem(f"follows {len(taps)} signals of the run; at most {len(_TAPS)} fit.", *where, "signals")
+            raise ConfigError(f"follows {len(taps)} signals of the run; at most {len(_TAPS)} fit.", *where, "signals")
         pages = [page for page in layout.pages() if page.row["is_sent"]]
         period_s = keys.period or message.cycle_time / 1000
-        return Cyclic(message.name, pages[0].blank, period_s, taps, send_message, as_tables(pages), {}, where)
+        return CyclicMessage(message.name, pages[0].blank, period_s, taps, send_message, as_tables(pages), {}, where)
 
     @property
-    def cyclics(self) -> Sequence[Cyclic]:
+    def cyclics(self) -> Sequence[CyclicMessage]:
         return self._cyclics
 
     def check(self, rig: Rig, axis: str, to_controller: bool) -> None:
         link = str(rig.axes[axis].link)
-        carrier = str(rig.axes[axis].faces) if to_controller else link
+        carrier = str(rig.axes[axis].controller_link) if to_controller else link
         for cyclic in self._cyclics:
             if cyclic.blank.flags & Flag.FD and not rig.links[carrier].carries_fd:
-                raise Problem(
+                raise ConfigError(
                     f"needs CAN FD for {cyclic.name}, and {carrier} carries none. Leave it out.", *cyclic.where
                 )
             if owner := claimant(rig, link, cyclic.blank, to_drives=not to_controller):
                 found = f"would send {cyclic.name} with the id {cyclic.blank.id:#x}, which the protocol of {owner} uses"
-                raise Problem(f"{found}. Leave it out, or move one of them.", *cyclic.where)
+                raise ConfigError(f"{found}. Leave it out, or move one of them.", *cyclic.where)
 
 
-def _tap(found: Found, given: ValueKeys) -> Tap:
+def _tap(found: Found, given: ValueConfig) -> SignalSource:
     measure, initial = measure_of(found, given.unit), None
     if given.initial is not None:
         raw = raw_constant(found, given.initial, given.unit, *found.where, "initial")
         initial = (raw * found.signal.scale + found.signal.offset) * measure.value
-    return Tap(given.value, str(measure.dimension), initial, found.where)
+    return SignalSource(given.value, str(measure.dimension), initial, found.where)

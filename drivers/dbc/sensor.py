@@ -11,16 +11,16 @@ from twinrig.config.fields import Identifier
 from twinrig.drivers.dbc.config import Described, Number
 from twinrig.drivers.dbc.layout import Layout
 from twinrig.drivers.dbc.packing import COUNTERS, Kind, find_page, page_at, page_count, push_page, slots_of, unpack
-from twinrig.drivers.dbc.tables import Page, as_tables, check_frames_fit
+from twinrig.drivers.dbc.tables import MuxedMessage, as_tables, check_frames_fit
 from twinrig.drivers.setup import SHAFT
 from twinrig.loop.block import Block, block
-from twinrig.loop.io.frames import NOBODY, QUEUE, Role, frame_at
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.io.frames import NOBODY, QUEUE, FrameClass, frame_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.layout import VALUES
 from twinrig.sdk.driver import Traffic
 from twinrig.sdk.link import Link
 from twinrig.sdk.sensor import Sensor, SensorBlocks
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _MAX_SIGNALS = 32
 
@@ -29,7 +29,7 @@ _MAX_SIGNALS = 32
     writes=["sample_time"], parameters=["signal_count"], state=COUNTERS | {"had": 0.0}, memories=[QUEUE, VALUES, VALUES]
 )
 def decode(
-    _: Record, sensor: Record, own: Record, state: Record, clock: Record, frames: Record, pages: Record, fields: Record
+    _: Struct, sensor: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, pages: Struct, fields: Struct
 ) -> None:
     """The signals come before `sample_time` among its outputs."""
     for index in range(frames.count):
@@ -49,7 +49,7 @@ def decode(
     memories=[QUEUE, VALUES, VALUES],
 )
 def emulate(
-    shaft: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record, pages: Record, fields: Record
+    shaft: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, pages: Struct, fields: Struct
 ) -> None:
     """What the sensor does not measure goes to a spare slot."""
     slots = slots_of(state)
@@ -57,7 +57,7 @@ def emulate(
     slots[int(own.torque_slot)] = shaft.torque
     for index in range(page_count(pages)):
         if page_at(pages, index).is_sent:
-            push_page(frames, clock.now_ns, Role.OTHER, NOBODY, page_at(pages, index), fields, slots, state)
+            push_page(frames, clock.now_ns, FrameClass.OTHER, NOBODY, page_at(pages, index), fields, slots, state)
 
 
 @cache
@@ -70,7 +70,7 @@ class DbcSensor(Sensor, Described):
 
     signals: Annotated[dict[Identifier, Number], Field(min_length=1, max_length=_MAX_SIGNALS)]
 
-    _pages: list[Page] = PrivateAttr()
+    _pages: list[MuxedMessage] = PrivateAttr()
     _units: dict[str, str] = PrivateAttr()
 
     @model_validator(mode="after")
@@ -78,7 +78,7 @@ class DbcSensor(Sensor, Described):
         layout, self._units = Layout(self), {}
         for slot, (name, keys) in enumerate(self.signals.items()):
             if name in decode.writes:
-                raise Problem("has a name that is taken. Rename it.", "signals", name)
+                raise ConfigError("has a name that is taken. Rename it.", "signals", name)
             found = layout.catalogue.find(keys.signal, "signals", name)
             measure = found.measure(keys, SHAFT.get(name))
             layout.add(found, False, found.number(Kind.NUMBER, slot, measure.value, keys.wraps))
@@ -87,7 +87,7 @@ class DbcSensor(Sensor, Described):
         return self
 
     @property
-    def pages(self) -> list[Page]:
+    def pages(self) -> list[MuxedMessage]:
         return self._pages
 
     def check_link(self, link: Link) -> None:

@@ -10,13 +10,13 @@ from twinrig.drivers.dbc.catalogue import Row
 from twinrig.drivers.dbc.packing import FIELD, PAGE, Kind, has_bit
 from twinrig.loop.io.frames import Flag, Message
 from twinrig.sdk.link import Link
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _MAX_MASK_BITS = 52  # that a float holds
 
 
 @dataclass
-class Page:
+class MuxedMessage:
     name: str
     row: Row
     fields: list[Row]
@@ -38,7 +38,7 @@ def bit_mask(bits: Set[int]) -> int:
     return sum(1 << bit for bit in bits if bit < _MAX_MASK_BITS)
 
 
-def as_tables(pages: list[Page]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def as_tables(pages: list[MuxedMessage]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     page_rows: list[Row] = []
     field_rows: list[Row] = []
     for page in pages:
@@ -52,7 +52,7 @@ def _as_table(rows: list[Row], dtype: np.dtype[np.void]) -> NDArray[np.float64]:
     return np.array([[row.get(name, 0) for name in dtype.names or ()] for row in rows], np.float64)
 
 
-def check_frames_fit(pages: list[Page], link: Link) -> None:
+def check_frames_fit(pages: list[MuxedMessage], link: Link) -> None:
     for page in pages:
         if page.blank.flags & Flag.FD and not link.carries_fd:
-            raise Problem(f"carries no CAN FD, which the message {page.name} needs. Use a link that does.", "link")
+            raise ConfigError(f"carries no CAN FD, which the message {page.name} needs. Use a link that does.", "link")

@@ -9,9 +9,18 @@ from twinrig.drivers.decimals import LARGEST_PRINTED, POINT, print_decimal, read
 from twinrig.drivers.links.hex_text import CR, LF
 from twinrig.drivers.setup import SHAFT
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, QUEUE, Role, append_byte, frame_at, get_unsigned, push_frame
+from twinrig.loop.io.frames import (
+    MAX_FRAME_BYTES,
+    NOBODY,
+    QUEUE,
+    FrameClass,
+    append_byte,
+    frame_at,
+    get_unsigned,
+    push_frame,
+)
 from twinrig.loop.io.stream import framing, incoming_byte, pack_bytes
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.layout import VALUES
 
 
@@ -29,7 +38,7 @@ _DECIMALS = 5
 _IN_STEP = 0  # in `port.framing`: whether the next byte is known to start a line
 
 
-def _unpack(port: Record, start: int, frames: Record, now_ns: int) -> int:
+def _unpack(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
     """A port can open in the middle of a line, so nothing counts until one has ended."""
     end, is_text = start, True
     while end < port.incoming_count and incoming_byte(port, end) not in (CR, LF):
@@ -41,7 +50,7 @@ def _unpack(port: Record, start: int, frames: Record, now_ns: int) -> int:
     if port.framing[_IN_STEP] and (is_too_long or not is_text):
         port.garbled += 1
     elif port.framing[_IN_STEP] and end > start:
-        frame = push_frame(frames, now_ns, 0, end + 1 - start, Role.OTHER, NOBODY)
+        frame = push_frame(frames, now_ns, 0, end + 1 - start, FrameClass.OTHER, NOBODY)
         for index in range(frame.length):
             frame.data[index] = port.incoming[start + index]
     port.framing[_IN_STEP] = end < port.incoming_count
@@ -51,17 +60,17 @@ def _unpack(port: Record, start: int, frames: Record, now_ns: int) -> int:
 LINES = framing(_unpack, pack_bytes)
 
 
-def _character(frame: Record, index: int) -> int:
+def _character(frame: Struct, index: int) -> int:
     return get_unsigned(frame, index, 1) if index < frame.length else 0
 
 
-def _skip_blanks(frame: Record, index: int) -> int:
+def _skip_blanks(frame: Struct, index: int) -> int:
     while _character(frame, index) in (SPACE, TAB):
         index += 1
     return index
 
 
-def _has_bare_point(frame: Record, start: int, end: int) -> bool:
+def _has_bare_point(frame: Struct, start: int, end: int) -> bool:
     """A number with no digit after its point has lost its decimals on the way."""
     for index in range(start, end):
         if _character(frame, index) == POINT:
@@ -69,7 +78,7 @@ def _has_bare_point(frame: Record, start: int, end: int) -> bool:
     return False
 
 
-def _read_line(frame: Record, pattern: Record, slots: Record, keeps: bool) -> bool:
+def _read_line(frame: Struct, pattern: Struct, slots: Struct, keeps: bool) -> bool:
     """Whether the whole line fits the pattern."""
     rows, index = values_of(pattern), 0
     for row in range(0, pattern.count, _ROW):
@@ -92,7 +101,7 @@ def _read_line(frame: Record, pattern: Record, slots: Record, keeps: bool) -> bo
 
 
 @block(writes=["sample_time"], memories=[QUEUE, VALUES])
-def decode(_i: Record, sensor: Record, _p: Record, _s: Record, clock: Record, frames: Record, pattern: Record) -> None:
+def decode(_i: Struct, sensor: Struct, _p: Struct, _s: Struct, clock: Struct, frames: Struct, pattern: Struct) -> None:
     """The signals come before `sample_time` among its outputs."""
     slots = floats_at(address_of(sensor))
     for index in range(frames.count):
@@ -101,7 +110,7 @@ def decode(_i: Record, sensor: Record, _p: Record, _s: Record, clock: Record, fr
             sensor.sample_time = clock.now_s
 
 
-def _print_number(frame: Record, value: float) -> None:
+def _print_number(frame: Struct, value: float) -> None:
     if abs(value) < LARGEST_PRINTED:
         start = int(np.int64(frame.length))
         frame.length = print_decimal(frame.data, start, MAX_FRAME_BYTES, value, _DECIMALS, value != 0.0)
@@ -110,8 +119,8 @@ def _print_number(frame: Record, value: float) -> None:
 
 
 @block(reads=SHAFT, parameters=[f"{name}_slot" for name in SHAFT], memories=[QUEUE, VALUES])
-def emulate(shaft: Record, _o: Record, own: Record, _s: Record, clock: Record, frames: Record, pattern: Record) -> None:
-    frame, rows = push_frame(frames, clock.now_ns, 0, 0, Role.OTHER, NOBODY), values_of(pattern)
+def emulate(shaft: Struct, _o: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct, pattern: Struct) -> None:
+    frame, rows = push_frame(frames, clock.now_ns, 0, 0, FrameClass.OTHER, NOBODY), values_of(pattern)
     for row in range(0, pattern.count, _ROW):
         if rows[row] >= 0:
             append_byte(frame, int(rows[row]))

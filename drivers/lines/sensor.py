@@ -8,20 +8,20 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import Identifier, Keys, Unit
+from twinrig.config.fields import Config, Identifier, Unit
 from twinrig.drivers.lines import codec
 from twinrig.drivers.setup import SHAFT, Measure
 from twinrig.loop.block import Block
 from twinrig.loop.io.frames import MAX_FRAME_BYTES, Message
 from twinrig.sdk.driver import Traffic
-from twinrig.sdk.link import Ends, Link
+from twinrig.sdk.link import FramingPair, Link
 from twinrig.sdk.sensor import Sensor, SensorBlocks
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _USUAL_NUMBER_BYTES = 9
 
 
-class Column(Keys):
+class Column(Config):
     name: Identifier | None = None  # without one, the number is checked and left out
     unit: Measure | None = None
     wraps: Annotated[float, Unit("rad", above=0)] | None = None  # for an angle that starts again after this much
@@ -32,17 +32,19 @@ class Column(Keys):
     def _check(self) -> Self:
         if self.name in SHAFT:
             if not self.unit:
-                raise Problem(f"is missing. Say what 1 in this column is worth, such as {SHAFT[self.name]}.", "unit")
+                raise ConfigError(
+                    f"is missing. Say what 1 in this column is worth, such as {SHAFT[self.name]}.", "unit"
+                )
             self.unit.to(SHAFT[self.name], "unit")
         if self.wraps:
             if not self.unit:
-                raise Problem("is missing. An angle that wraps needs one, such as deg.", "unit")
+                raise ConfigError("is missing. An angle that wraps needs one, such as deg.", "unit")
             self.unit.to("rad", "unit")
         for key, text in (("prefix", self.prefix), ("suffix", self.suffix)):
             if not (text.isascii() and text.isprintable()):
-                raise Problem("must be printable ASCII, as the lines must be.", key)
+                raise ConfigError("must be printable ASCII, as the lines must be.", key)
         if re.match(r"\s*[\d.eE]", self.suffix):
-            raise Problem(f"is {self.suffix}, which would be read as part of the number. Delete it.", "suffix")
+            raise ConfigError(f"is {self.suffix}, which would be read as part of the number. Delete it.", "suffix")
         return self
 
 
@@ -61,16 +63,16 @@ class LineSensor(Sensor):
     def _check(self) -> Self:
         if not re.fullmatch(r"[\t -~]+", self.separator) or re.search(r"[-+.\deE]", self.separator):
             fix = 'Write, say, "," or ";", or " " for any blanks.'
-            raise Problem(f"is {self.separator!r}, which cannot stand between numbers. {fix}", "separator")
+            raise ConfigError(f"is {self.separator!r}, which cannot stand between numbers. {fix}", "separator")
         taken = list(codec.decode.writes)
         for index, column in enumerate(self.columns):
             if column.name in taken:
-                raise Problem(f"is {column.name}, which is taken. Rename it.", "columns", index, "name")
+                raise ConfigError(f"is {column.name}, which is taken. Rename it.", "columns", index, "name")
             taken += [column.name] if column.name else []
         if not self._signals:
-            raise Problem("has no column with a `name`, so nothing would be read. Name one.", "columns")
+            raise ConfigError("has no column with a `name`, so nothing would be read. Name one.", "columns")
         if len(self._pattern()) >= MAX_FRAME_BYTES:
-            raise Problem(f"make a line of over {MAX_FRAME_BYTES - 1} characters. Print fewer.", "columns")
+            raise ConfigError(f"make a line of over {MAX_FRAME_BYTES - 1} characters. Print fewer.", "columns")
         return self
 
     @property
@@ -95,10 +97,12 @@ class LineSensor(Sensor):
 
     def check_link(self, link: Link) -> None:
         if link.carries != "bytes":
-            raise Problem(f"is a {link.interface} link, but a {self.kind} sensor needs `interface: serial`.", "link")
+            raise ConfigError(
+                f"is a {link.interface} link, but a {self.kind} sensor needs `interface: serial`.", "link"
+            )
 
-    def framing(self) -> Ends:
-        return Ends(codec.LINES, codec.LINES)
+    def framing(self) -> FramingPair:
+        return FramingPair(codec.LINES, codec.LINES)
 
     def blocks(self) -> SensorBlocks:
         return SensorBlocks(_decoder(tuple(self._signals)), codec.emulate, self._signals, [self._pattern()])

@@ -34,10 +34,10 @@ from twinrig.drivers.moteus.protocol import (
     size_of,
     wrapped,
 )
-from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, Cause, Mode, State
+from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block, clamp
-from twinrig.loop.io.frames import QUEUE, Fate, Flag, Role, frame_at, push_frame
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Disposition, Flag, FrameClass, frame_at, push_frame
+from twinrig.loop.jit.primitives import Struct
 
 COMMAND_BYTES, QUERY_BYTES, REPLY_BYTES = 48, 12, 48
 EXTRA_SIGNALS = {"limiting": ""}  # the code of whatever holds the torque back, or 0
@@ -47,15 +47,17 @@ _COUNTER_RANGE_MS = 2.0**32
 _LONGEST_WRAP_MS = 3_600_000.0  # a fall of the counter that is a step forward by less than this is its wrap
 
 
-def _begin(frames: Record, clock: Record, own: Record, role: int) -> Record:
-    identifier = frame_id(int(own.prefix), int(own.host_node), int(own.node)) + REPLY_WANTED * (role == Role.QUERY)
+def _begin(frames: Struct, clock: Struct, own: Struct, role: int) -> Struct:
+    identifier = frame_id(int(own.prefix), int(own.host_node), int(own.node)) + REPLY_WANTED * (
+        role == FrameClass.QUERY
+    )
     frame = push_frame(frames, clock.now_ns, identifier, 0, role, own.axis)
     frame.flags = id_flags(identifier, own.bit_rate_switch != 0.0)
     return frame
 
 
-def _push_query(frames: Record, clock: Record, own: Record) -> None:
-    frame = _begin(frames, clock, own, Role.QUERY)
+def _push_query(frames: Struct, clock: Struct, own: Struct) -> None:
+    frame = _begin(frames, clock, own, FrameClass.QUERY)
     append_header(frame, READ, INT8, 1, Register.MODE)
     append_header(frame, READ, FLOAT32, 4, Register.POSITION)
     append_header(frame, READ, INT16, 3, Register.VOLTAGE)
@@ -64,7 +66,7 @@ def _push_query(frames: Record, clock: Record, own: Record) -> None:
     pad(frame)
 
 
-def _write_stop(frame: Record, torque_limit: float) -> None:
+def _write_stop(frame: Struct, torque_limit: float) -> None:
     append_header(frame, WRITE, INT8, 1, Register.MODE)
     append_byte(frame, DriveMode.STOPPED)
     append_header(frame, WRITE, FLOAT32, 1, Register.TORQUE_LIMIT)
@@ -72,7 +74,7 @@ def _write_stop(frame: Record, torque_limit: float) -> None:
     pad(frame)
 
 
-def _needs_speed_limit(asked: Record, state: Record, dt_s: float) -> bool:
+def _needs_speed_limit(asked: Struct, state: Struct, dt_s: float) -> bool:
     """The drive covers any position step at the whole limit, so on small steps a limit would make torque pulses."""
     if asked.mode != Mode.POSITION or asked.activity not in (Activity.COMMAND, Activity.HOLD):
         state.planned = asked.drive_position
@@ -82,12 +84,12 @@ def _needs_speed_limit(asked: Record, state: Record, dt_s: float) -> bool:
     return bool(abs(step) > reach)
 
 
-def _write_command(frame: Record, asked: Record, own: Record, limits_speed: bool) -> None:
+def _write_command(frame: Struct, asked: Struct, own: Struct, limits_speed: bool) -> None:
     """All of it every time: the drive forgets limits, and takes an omitted position for 0."""
     position, velocity, torque, kp_scale, kd_scale, tuned = math.nan, 0.0, 0.0, 0.0, 0.0, False
     if asked.activity == Activity.BRAKE:
         kd_scale = 1.0  # with no spring, whose anchor may have run far ahead of a shaft that was held back
-    elif asked.activity == Activity.NEUTRAL:
+    elif asked.activity == Activity.ZERO_TORQUE:
         position = asked.drive_position  # so that the spring is slack when the run switches it on
     elif asked.mode == Mode.IMPEDANCE:
         position, velocity, torque = asked.position, asked.velocity, asked.torque
@@ -112,16 +114,16 @@ def _write_command(frame: Record, asked: Record, own: Record, limits_speed: bool
 
 
 @block(reads=ENCODER_INPUTS, parameters=[*_PARAMETERS, "poll_every"], state=["ticks", "planned"], memories=[QUEUE])
-def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     if asked.activity == Activity.SILENT:
         return
     limits_speed = _needs_speed_limit(asked, state, clock.dt_s)
-    if asked.activity == Activity.CUT:
-        _write_stop(_begin(frames, clock, own, Role.STOP), asked.torque_limit)
-    elif asked.activity == Activity.NEUTRAL:
-        _write_command(_begin(frames, clock, own, Role.SETUP), asked, own, limits_speed)
+    if asked.activity == Activity.DISABLE:
+        _write_stop(_begin(frames, clock, own, FrameClass.STOP), asked.torque_limit)
+    elif asked.activity == Activity.ZERO_TORQUE:
+        _write_command(_begin(frames, clock, own, FrameClass.SETUP), asked, own, limits_speed)
     elif asked.activity >= Activity.COMMAND and asked.drive_state == State.ENABLED:  # any command would arm it
-        role = Role.SETPOINT if asked.activity == Activity.COMMAND else Role.STOP
+        role = FrameClass.SETPOINT if asked.activity == Activity.COMMAND else FrameClass.STOP
         _write_command(_begin(frames, clock, own, role), asked, own, limits_speed)
     state.ticks += 1
     if state.ticks >= own.poll_every or asked.drive_state == State.UNKNOWN:
@@ -129,7 +131,7 @@ def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, 
         _push_query(frames, clock, own)
 
 
-def _is_well_formed(frame: Record) -> bool:
+def _is_well_formed(frame: Struct) -> bool:
     offset = 0
     while offset < frame.length:
         operation, _, _, _, _, offset = read_subframe(frame, offset)
@@ -138,21 +140,21 @@ def _is_well_formed(frame: Record) -> bool:
     return True
 
 
-def _note_status(drive: Record, mode: float, code: float) -> None:
+def _note_status(drive: Struct, mode: float, code: float) -> None:
     """The mode says whether all is well. A code alone does not: a timeout has none, and healthy limiting has one."""
     if mode == DriveMode.STOPPED or mode == DriveMode.FAULT:
         drive.state = State.IDLE
     else:  # in a timeout it may still be driving the motor
         drive.state = State.ENABLED if mode == DriveMode.POSITION else State.BUSY
-    drive.error, drive.cause = 0.0, Cause.NONE
+    drive.error, drive.cause = 0.0, ErrorKind.NONE
     if mode == DriveMode.FAULT:
-        drive.error, drive.cause = code if math.isfinite(code) else 0.0, Cause.FAULT
+        drive.error, drive.cause = code if math.isfinite(code) else 0.0, ErrorKind.FAULT
     elif mode == DriveMode.TIMEOUT:
-        drive.error, drive.cause = Code.TIMEOUT, Cause.WATCHDOG
+        drive.error, drive.cause = Code.TIMEOUT, ErrorKind.WATCHDOG
     drive.limiting = code if code >= FIRST_LIMITING_CODE else 0.0
 
 
-def _note_uptime(drive: Record, state: Record, counter: float) -> None:
+def _note_uptime(drive: Struct, state: Struct, counter: float) -> None:
     """The only sign of a reboot."""
     uptime_ms = counter % _COUNTER_RANGE_MS
     if 0.0 < state.uptime_ms - uptime_ms < _COUNTER_RANGE_MS - _LONGEST_WRAP_MS:
@@ -161,7 +163,7 @@ def _note_uptime(drive: Record, state: Record, counter: float) -> None:
     state.uptime_ms = uptime_ms
 
 
-def _unwrap(position_rev: float, state: Record) -> float:
+def _unwrap(position_rev: float, state: Struct) -> float:
     step = position_rev - state.position_rev
     if abs(step) > 0.9 * POSITION_RANGE_REV:  # a smaller jump is the drive being zeroed
         state.wraps -= math.copysign(1.0, step)
@@ -169,7 +171,7 @@ def _unwrap(position_rev: float, state: Record) -> float:
     return float(position_rev + state.wraps * POSITION_RANGE_REV)
 
 
-def _read_reply(frame: Record, drive: Record, state: Record, now_s: float) -> bool:
+def _read_reply(frame: Struct, drive: Struct, state: Struct, now_s: float) -> bool:
     """Whether it held readback."""
     mode, code, board, motor, motion, offset = math.nan, 0.0, math.nan, 0.0, 0, 0
     while offset < frame.length:
@@ -212,16 +214,16 @@ def _read_reply(frame: Record, drive: Record, state: Record, now_s: float) -> bo
     state=["uptime_ms", "position_rev", "wraps"],
     memories=[QUEUE],
 )
-def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def decode_feedback(_: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     identifier = frame_id(int(own.prefix), int(own.node), int(own.host_node))
     for index in range(frames.count):
         frame = frame_at(frames, index)
         is_reply = frame.id == identifier and not frame.flags & Flag.REMOTE and _is_well_formed(frame)
         if is_reply and _read_reply(frame, drive, state, clock.now_s):
-            frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+            frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
 
 
-def _note_write(sent: Record, state: Record, register: int, value: float) -> None:
+def _note_write(sent: Struct, state: Struct, register: int, value: float) -> None:
     if register == Register.SET_POSITION:
         state.has_position = math.isfinite(value)
         sent.position = value * math.tau if state.has_position else 0.0
@@ -247,10 +249,10 @@ def _note_write(sent: Record, state: Record, register: int, value: float) -> Non
     state=["has_position", "kp_scale", "kd_scale", "integral_scale"],
     memories=[QUEUE],
 )
-def decode_commands(_: Record, sent: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def decode_commands(_: Struct, sent: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if not is_addressed_to(frame, own.prefix, own.node) or frame.fate == Fate.UNSENT:
+        if not is_addressed_to(frame, own.prefix, own.node) or frame.fate == Disposition.UNSENT:
             continue
         offset, is_command = 0, False
         while offset < frame.length:

@@ -7,14 +7,14 @@ from pydantic import Field, model_validator
 
 from twinrig.config.fields import Angle, Integer, Temperature, Unit
 from twinrig.drivers.moteus.protocol import BROADCAST_NODE, REGISTER_MAP_VERSION
-from twinrig.sdk.driver import Driver, Firmware
-from twinrig.util.errors import Problem
+from twinrig.sdk.driver import Driver, EmulatorConfig
+from twinrig.util.errors import ConfigError
 
 Node = Annotated[Integer, Field(ge=1, lt=BROADCAST_NODE)]
 SERIAL_NUMBER = "[0-9A-Fa-f]{1,24}"
 
 
-class MoteusFirmware(Firmware):
+class MoteusEmulatorConfig(EmulatorConfig):
     node: Node | None = None
     serial_number: Annotated[str, Field(pattern=f"^{SERIAL_NUMBER}$")] | None = None
     version: Annotated[str, Field(pattern=r"^\d\d?\.\d\d?\.\d\d?$")] = "1.1.0"
@@ -27,7 +27,7 @@ class MoteusFirmware(Firmware):
     factory_settings = {"watchdog": "100 ms", "calibrated": "false", "position_bounds": ["-0.01 turn", "0.01 turn"]}
 
 
-class MoteusKeys(Driver):
+class MoteusConfig(Driver):
     node: Node = 1
     prefix: Annotated[Integer, Field(ge=0, lt=2**13)] = 0
     host_node: Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)] = 0
@@ -36,15 +36,15 @@ class MoteusKeys(Driver):
     kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = None
     on_timeout: Literal["coast", "damp"] = "coast"
 
-    firmware_keys = MoteusFirmware
+    emulator_config = MoteusEmulatorConfig
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         if (self.kp is None) != (self.kd is None):
-            raise Problem("is missing. Give both kp and kd, or neither.", "kp" if self.kp is None else "kd")
+            raise ConfigError("is missing. Give both kp and kd, or neither.", "kp" if self.kp is None else "kd")
         for key, gain, most in (("kp", self.kp, self.limits.kp), ("kd", self.kd, self.limits.kd)):
             if gain and most and gain > most:
-                raise Problem(f"is {gain:g}, above its limit of {most:g}. Lower it, or raise limits.{key}.", key)
+                raise ConfigError(f"is {gain:g}, above its limit of {most:g}. Lower it, or raise limits.{key}.", key)
         if self.host_node == self.node:
-            raise Problem("is the drive's own node. Leave it out, for 0.", "host_node")
+            raise ConfigError("is the drive's own node. Leave it out, for 0.", "host_node")
         return self

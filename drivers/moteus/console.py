@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from twinrig.drivers.moteus.protocol import TEXT_CHANNEL, TEXT_FROM_DRIVE, TEXT_POLL, TEXT_TO_DRIVE
 from twinrig.loop.io.frames import Message
-from twinrig.loop.procedure import Procedure, Refusal, Remember, Send, ask
+from twinrig.loop.procedure import DeviceError, Procedure, Remember, Send, ask
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?|-?nan", re.ASCII)
 _CHUNK_BYTES = 45  # with its header, a frame of 48
@@ -38,15 +38,17 @@ class Console:
     def get(self, name: str) -> Procedure[str]:
         answer = yield from self._exchange(f"conf get {name}")
         if not NUMBER.fullmatch(answer):
-            raise Refusal(f"it answers {answer!r} when asked for {name}. Check the name with `conf enumerate`.")
+            raise DeviceError(f"it answers {answer!r} when asked for {name}. Check the name with `conf enumerate`.")
         return answer
 
     def set(self, name: str, value: str) -> Procedure[None]:
         answer = yield from self._exchange(f"conf set {name} {value}")
         if answer != "OK":
-            raise Refusal(f"it answers {answer!r} when {name} is set to {value}. Check the name with `conf enumerate`.")
+            raise DeviceError(
+                f"it answers {answer!r} when {name} is set to {value}. Check the name with `conf enumerate`."
+            )
         if not _same(found := (yield from self.get(name)), value):
-            raise Refusal(f"{name} was set to {value}, but reads {found}. Give a value that it can hold.")
+            raise DeviceError(f"{name} was set to {value}, but reads {found}. Give a value that it can hold.")
 
     def change(self, wanted: Mapping[str, str]) -> Procedure[None]:
         for name, value in wanted.items():
@@ -63,7 +65,7 @@ class Console:
                     yield Send(self.message(text_frame(line[start : start + _CHUNK_BYTES]), False))
                 if answer := (yield from self._read_line()):
                     return answer
-        raise Refusal(f"`{command}` goes unanswered on its text channel. Close tview, or cycle the drive's power.")
+        raise DeviceError(f"`{command}` goes unanswered on its text channel. Close tview, or cycle the drive's power.")
 
     def _drain(self) -> Procedure[bool]:
         for _ in range(_MAX_POLLS):

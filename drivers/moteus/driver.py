@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 from twinrig.drivers.moteus import codec, emulator, hazards, protocol
-from twinrig.drivers.moteus.config import SERIAL_NUMBER, MoteusFirmware, MoteusKeys
+from twinrig.drivers.moteus.config import SERIAL_NUMBER, MoteusConfig, MoteusEmulatorConfig
 from twinrig.drivers.moteus.console import NUMBER, Console
 from twinrig.drivers.moteus.protocol import (
     BROADCAST_NODE,
@@ -25,10 +25,10 @@ from twinrig.drivers.moteus.protocol import (
 from twinrig.drivers.setup import emulated_serial_number, other_commander
 from twinrig.loop.axis import Mode
 from twinrig.loop.io.frames import Message, get_unsigned
-from twinrig.loop.procedure import Listen, Procedure, Refusal, Send, ask
-from twinrig.sdk.driver import DriverBlocks, Identity, Traffic
+from twinrig.loop.procedure import DeviceError, Listen, Procedure, Send, ask
+from twinrig.sdk.driver import DeviceIdentity, DriverBlocks, Traffic
 from twinrig.sdk.link import Finding, Link, refuse_problems
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 STOP = bytes.fromhex("010000")
 IDENTITY_QUERY = bytes.fromhex("1b8002 1ba002")  # three int32 from MODEL, and three from SERIAL_LOW
@@ -59,7 +59,7 @@ def read_words(payload: bytes) -> dict[int, int]:
     return words
 
 
-class Moteus(MoteusKeys):
+class Moteus(MoteusConfig):
     """An mjbots moteus, over CAN FD."""
 
     announces_reboot = True
@@ -110,10 +110,10 @@ class Moteus(MoteusKeys):
         super().check_link(link)
         if link.interface == "slcan" and link.channel and not link.emulated:
             fix = "Use an fdcanusb, or an adapter with a SocketCAN driver that is not derived from a CANable."
-            raise Problem(f"is an slcan adapter, which cannot be set to the bit timing of a moteus. {fix}", "link")
+            raise ConfigError(f"is an slcan adapter, which cannot be set to the bit timing of a moteus. {fix}", "link")
         if not link.carries_fd:
             fix = "Give that link `fd: true` and `data_bitrate: 5000000`, or use an fdcanusb."
-            raise Problem(f"carries classic CAN only, but a moteus needs CAN FD. {fix}", "link")
+            raise ConfigError(f"carries classic CAN only, but a moteus needs CAN FD. {fix}", "link")
 
     def blocks(self) -> DriverBlocks:
         return DriverBlocks(
@@ -130,7 +130,7 @@ class Moteus(MoteusKeys):
         gains = {"kp": (self.kp or 0.0) / self.gear_ratio**2, "kd": (self.kd or 0.0) / self.gear_ratio**2}
         return gains | {name: getattr(self, name) for name in ("node", "prefix", "host_node", "bit_rate_switch")}
 
-    def firmware_constants(self, firmware: MoteusFirmware) -> Mapping[str, float]:
+    def firmware_constants(self, firmware: MoteusEmulatorConfig) -> Mapping[str, float]:
         serial = emulated_serial_number(firmware.serial_number, self.serial_number, SERIAL_NUMBER, _EMULATOR_SERIAL)
         low, high = (bound / math.tau if math.isfinite(bound) else math.nan for bound in firmware.position_bounds)
         return {
@@ -151,33 +151,35 @@ class Moteus(MoteusKeys):
             Traffic(self.message(bytes(codec.REPLY_BYTES), True), poll_hz, from_drive=True),
         ]
 
-    def may_heed(self, message: Message) -> bool:
+    def owns_frame(self, message: Message) -> bool:
         return message.id >> 16 == self.prefix and message.id & BROADCAST_NODE in (self.node, BROADCAST_NODE)
 
     def describe_error(self, code: int) -> str:
         return f"{CODE_NAMES.get(code, 'unknown fault')} ({'mode' if code == Code.TIMEOUT else 'code'} {code})"
 
-    def identify(self) -> Procedure[Identity]:
+    def identify(self) -> Procedure[DeviceIdentity]:
         refuse_problems(self.survey((yield Listen(_LISTEN_S))))
         words = yield from self._read(IDENTITY_QUERY, Register.SERIAL_HIGH)
         if not words or Register.MODEL not in words or Register.REGISTER_MAP not in words:
-            raise Refusal((yield from self._explain_silence()))
+            raise DeviceError((yield from self._explain_silence()))
         version = ".".join(str(part) for part in words[Register.FIRMWARE].to_bytes(4, "big")[1:])
         if words[Register.REGISTER_MAP] != REGISTER_MAP_VERSION:
-            raise Refusal(
+            raise DeviceError(
                 f"its firmware, {version}, has register map {words[Register.REGISTER_MAP]}, and this driver knows "
                 f"{REGISTER_MAP_VERSION}. Flash firmware that has that one."
             )
         if words[Register.FIRMWARE] < OLDEST_FIRMWARE:
-            raise Refusal(
+            raise DeviceError(
                 f"its firmware, {version}, would run the wrong way and speed up when it is braked. "
                 "Flash release 0.1-20250327 or later."
             )
         if not (yield from self._read(_UPTIME_QUERY, Register.MILLISECONDS)):
-            raise Refusal("it does not tell its millisecond counter, so a reboot would go unseen. Update its firmware.")
+            raise DeviceError(
+                "it does not tell its millisecond counter, so a reboot would go unseen. Update its firmware."
+            )
         is_emulator = words[Register.MODEL] == EMULATOR_MODEL
         serial = "".join(f"{words.get(Register.SERIAL_HIGH - index, 0):08X}" for index in range(3))
-        return Identity("emulated moteus" if is_emulator else "moteus", version, serial, is_emulator)
+        return DeviceIdentity("emulated moteus" if is_emulator else "moteus", version, serial, is_emulator)
 
     def probe(self) -> Procedure[bool]:
         return (yield from self._read(IDENTITY_QUERY, Register.MODEL)) is not None
@@ -192,21 +194,21 @@ class Moteus(MoteusKeys):
         """The watchdog is proved only before arming, so no write may weaken it. Restoring it may."""
         self._check_form(name, value)
         if name == _WATCHDOG and value and self.watchdog and not 0 < float(value) <= self.watchdog * (1 + 1e-6):
-            raise Problem(
+            raise ConfigError(
                 f"cannot be {value}: {name} must be above 0, and at most the rig's `watchdog`, {self.watchdog:g}."
             )
 
     def _check_form(self, name: str, value: str | None) -> None:
         if not _PARAMETER_NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
-            raise Problem("is not the name of a moteus setting. Write one such as servo.max_current_A.")
+            raise ConfigError("is not the name of a moteus setting. Write one such as servo.max_current_A.")
         if value is None:
             return
         if _ADDRESSING.match(name):
-            raise Problem("would change how the drive is reached. Set it with moteus_tool instead.")
+            raise ConfigError("would change how the drive is reached. Set it with moteus_tool instead.")
         if name in self._settings():
-            raise Problem("is set by the axis's keys kp, kd, on_timeout and limits.torque. Change those instead.")
+            raise ConfigError("is set by the axis's keys kp, kd, on_timeout and limits.torque. Change those instead.")
         if not NUMBER.fullmatch(value) or len(value) > _LONGEST_VALUE:
-            raise Problem(f"is {value!r}. Write a plain number in the drive's own units, or nan.")
+            raise ConfigError(f"is {value!r}. Write a plain number in the drive's own units, or nan.")
 
     def read_parameter(self, name: str) -> Procedure[str]:
         self._refuse_unless_allowed(name, None)
@@ -225,7 +227,7 @@ class Moteus(MoteusKeys):
     def check_settings(self) -> Procedure[list[Finding]]:
         values = {}
         for name in _CHECKED:
-            with suppress(Refusal):
+            with suppress(DeviceError):
                 values[name] = float(self.configure.get(name) or (yield from self._console.get(name)))
         findings = [Finding("problem", *problem) for problem in self._problems(values)]
         findings += self.examine_watchdog(values.get(_WATCHDOG), f"Set {_WATCHDOG} to {self.watchdog or 0:g}.")
@@ -274,8 +276,8 @@ class Moteus(MoteusKeys):
     def _refuse_unless_allowed(self, name: str, value: str | None) -> None:
         try:
             self._check_form(name, value)
-        except Problem as problem:
-            raise Refusal(f"{name!r} {problem}") from problem
+        except ConfigError as problem:
+            raise DeviceError(f"{name!r} {problem}") from problem
 
     def _is_reply(self, message: Message) -> bool:
         return message.id == protocol.frame_id(self.prefix, self.node, self.host_node)

@@ -8,7 +8,7 @@ import numpy as np
 from twinrig.drivers.decimals import LARGEST_PRINTED, print_decimal, read_decimal
 from twinrig.drivers.links.hex_text import CR, LF
 from twinrig.drivers.moteus.protocol import append_byte
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 
 # Each setting, with its value in a new drive. Whole numbers come first.
 _FACTORY = {
@@ -78,18 +78,18 @@ def _read_number(text: Any, start: int, end: int) -> float:
     return value if index == end and abs(value) < LARGEST_PRINTED else math.inf
 
 
-def _say(state: Record, text: Any, character: int) -> None:
+def _say(state: Struct, text: Any, character: int) -> None:
     if state.unread < _ANSWER_BYTES:
         text[_LINE_BYTES + int(state.unread)] = character
         state.unread += 1
 
 
-def _say_word(state: Record, text: Any, word: Any) -> None:
+def _say_word(state: Struct, text: Any, word: Any) -> None:
     for index in range(len(word)):
         _say(state, text, word[index])
 
 
-def _say_number(state: Record, text: Any, value: float, decimals: int) -> None:
+def _say_number(state: Struct, text: Any, value: float, decimals: int) -> None:
     if math.isfinite(value):
         end = print_decimal(text, _LINE_BYTES + int(state.unread), TEXT_BYTES, value, decimals, True)
         state.unread = end - _LINE_BYTES
@@ -97,7 +97,7 @@ def _say_number(state: Record, text: Any, value: float, decimals: int) -> None:
         _say_word(state, text, _NAN)
 
 
-def _set(drive: Record, text: Any, end: int, settings: Any) -> bool:
+def _set(drive: Struct, text: Any, end: int, settings: Any) -> bool:
     setting = _find_setting(text, len(_SET), end)
     value = _read_number(text, len(_SET) + _NAME_LENGTHS[setting] + 1, end) if setting >= 0 else math.inf
     if math.isinf(value) or (setting <= TIMEOUT_MODE and math.isnan(value)):
@@ -107,7 +107,7 @@ def _set(drive: Record, text: Any, end: int, settings: Any) -> bool:
     return True
 
 
-def _obey_line(drive: Record, state: Record, text: Any, settings: Any) -> None:
+def _obey_line(drive: Struct, state: Struct, text: Any, settings: Any) -> None:
     end = int(state.typed)
     if _begins(text, 0, end, _RESET):
         drive.restart = 1.0
@@ -129,7 +129,7 @@ def _obey_line(drive: Record, state: Record, text: Any, settings: Any) -> None:
     _say(state, text, LF)
 
 
-def take_text(frame: Record, start: int, end: int, drive: Record, state: Record, text: Any, settings: Any) -> None:
+def take_text(frame: Struct, start: int, end: int, drive: Struct, state: Struct, text: Any, settings: Any) -> None:
     for index in range(start, end):
         if frame.data[index] == CR or frame.data[index] == LF:
             if state.typed:
@@ -140,7 +140,7 @@ def take_text(frame: Record, start: int, end: int, drive: Record, state: Record,
             state.typed += 1
 
 
-def give_text(reply: Record, most_bytes: int, state: Record, text: Any) -> None:
+def give_text(reply: Struct, most_bytes: int, state: Struct, text: Any) -> None:
     """Append the count, and that many bytes of the answers."""
     count = min(int(state.unread), most_bytes)
     append_byte(reply, count)

@@ -7,7 +7,7 @@ from twinrig.drivers.moteus import emulated_console as setting
 from twinrig.drivers.moteus.protocol import OLDEST_FIRMWARE, Code, DriveMode, Register, wrapped
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import clamp
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 
 SERVO_STATE = ("commanded_s", "started_s", "ticked_s", "target", "control_position", "control_velocity")
 _START_UP_S = 0.01
@@ -39,7 +39,7 @@ def _has_watchdog(mode: float) -> bool:
     return mode == DriveMode.POSITION or mode == DriveMode.STAY_WITHIN
 
 
-def _enter(motor: Record, drive: Record, state: Record, command: Any, settings: Any) -> None:
+def _enter(motor: Struct, drive: Struct, state: Struct, command: Any, settings: Any) -> None:
     mode = command[Register.MODE]
     if mode != drive.reported_mode:
         drive.reported_mode, state.control_position = mode, math.nan
@@ -47,7 +47,7 @@ def _enter(motor: Record, drive: Record, state: Record, command: Any, settings: 
             drive.reported_mode, drive.reported_code = DriveMode.FAULT, Code.OUTSIDE_BOUNDS
 
 
-def begin_command(motor: Record, drive: Record, state: Record, now_s: float, command: Any, settings: Any) -> None:
+def begin_command(motor: Struct, drive: Struct, state: Struct, now_s: float, command: Any, settings: Any) -> None:
     position = motor.position / math.tau
     state.commanded_s, state.target = now_s, position + wrapped(command[Register.SET_POSITION] - position)
     if command[Register.MODE] == DriveMode.STOPPED:
@@ -58,7 +58,7 @@ def begin_command(motor: Record, drive: Record, state: Record, now_s: float, com
         _enter(motor, drive, state, command, settings)
 
 
-def _protect(motor: Record, drive: Record, own: Record, settings: Any) -> None:
+def _protect(motor: Struct, drive: Struct, own: Struct, settings: Any) -> None:
     code = 0
     if motor.injected_fault:
         code = Code.GATE_DRIVER
@@ -75,7 +75,7 @@ def _protect(motor: Record, drive: Record, own: Record, settings: Any) -> None:
         drive.reported_mode = DriveMode.FAULT
 
 
-def _plan(state: Record, velocity: float, top_speed: float, acceleration: float, dt_s: float) -> None:
+def _plan(state: Struct, velocity: float, top_speed: float, acceleration: float, dt_s: float) -> None:
     """Choose the control velocity for the coming step."""
     if math.isfinite(state.target):
         gap = state.target - state.control_position
@@ -96,7 +96,7 @@ def _plan(state: Record, velocity: float, top_speed: float, acceleration: float,
     state.control_velocity = clamp(velocity, state.control_velocity - change, state.control_velocity + change)
 
 
-def _follow(motor: Record, drive: Record, own: Record, state: Record, dt_s: float, command: Any, settings: Any) -> None:
+def _follow(motor: Struct, drive: Struct, own: Struct, state: Struct, dt_s: float, command: Any, settings: Any) -> None:
     position = motor.position / math.tau
     if math.isnan(state.control_position):
         state.control_position = position
@@ -128,7 +128,7 @@ def _follow(motor: Record, drive: Record, own: Record, state: Record, dt_s: floa
     state.control_position += state.control_velocity * dt_s
 
 
-def _limit_torque(motor: Record, drive: Record, own: Record, command: Any, settings: Any) -> None:
+def _limit_torque(motor: Struct, drive: Struct, own: Struct, command: Any, settings: Any) -> None:
     if drive.enabled and abs(motor.torque) >= 0.99 * drive.torque_limit:
         drive.reported_code = Code.AT_TORQUE_LIMIT
     drive.torque_limit = min(drive.torque_limit, abs(settings[setting.MAX_CURRENT]) * own.torque_constant)
@@ -140,7 +140,7 @@ def _limit_torque(motor: Record, drive: Record, own: Record, command: Any, setti
 
 
 def _drive_motor(
-    motor: Record, drive: Record, own: Record, state: Record, dt_s: float, command: Any, settings: Any
+    motor: Struct, drive: Struct, own: Struct, state: Struct, dt_s: float, command: Any, settings: Any
 ) -> None:
     timed_out = drive.reported_mode == DriveMode.TIMEOUT
     mode = settings[setting.TIMEOUT_MODE] if timed_out else drive.reported_mode
@@ -162,7 +162,7 @@ def _drive_motor(
 
 
 def run_servo(
-    motor: Record, drive: Record, own: Record, state: Record, clock: Record, command: Any, settings: Any
+    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, command: Any, settings: Any
 ) -> None:
     if drive.reported_mode > DriveMode.FAULT:
         _protect(motor, drive, own, settings)

@@ -22,8 +22,8 @@ from twinrig.drivers.moteus.protocol import (
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import VALUES_BYTES, block
-from twinrig.loop.io.frames import QUEUE, Flag, Role, frame_at, push_frame
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.io.frames import QUEUE, Flag, FrameClass, frame_at, push_frame
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.layout import VALUES
 
 SERIAL_WORDS = ("serial_low", "serial_middle", "serial_high")
@@ -41,7 +41,7 @@ _NO_SUCH = math.inf
 _POLES = 14
 
 
-def _part(table: Record, start: int) -> Any:
+def _part(table: Struct, start: int) -> Any:
     return floats_at(address_of(table) + VALUES_BYTES + 8 * start)
 
 
@@ -53,7 +53,7 @@ def _is_command_register(register: int) -> bool:
     )
 
 
-def _identity(register: int, own: Record) -> float:
+def _identity(register: int, own: Struct) -> float:
     if Register.MODEL <= register <= Register.REGISTER_MAP:
         return float((own.model, own.version, own.register_map)[register - Register.MODEL])
     if Register.SERIAL_LOW <= register <= Register.SERIAL_HIGH:
@@ -61,7 +61,7 @@ def _identity(register: int, own: Record) -> float:
     return _NO_SUCH
 
 
-def _value_of(register: int, kind: int, motor: Record, drive: Record, own: Record, state: Record) -> float:
+def _value_of(register: int, kind: int, motor: Struct, drive: Struct, own: Struct, state: Struct) -> float:
     """Of a register that is not part of the command."""
     value = _NO_SUCH
     if register <= Register.D_CURRENT:
@@ -80,7 +80,7 @@ def _value_of(register: int, kind: int, motor: Record, drive: Record, own: Recor
     return value
 
 
-def _append_error(reply: Record, operation: int, register: int, code: int) -> None:
+def _append_error(reply: Struct, operation: int, register: int, code: int) -> None:
     if reply.length + _LONGEST_ERROR_BYTES <= MAX_BYTES:
         append_byte(reply, operation)
         append_varuint(reply, register)
@@ -88,14 +88,14 @@ def _append_error(reply: Record, operation: int, register: int, code: int) -> No
 
 
 def _read(
-    reply: Record,
+    reply: Struct,
     kind: int,
     count: int,
     first: int,
-    motor: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
+    motor: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
     written: Any,
 ) -> bool:
     """A failed read leaves nothing but its error."""
@@ -113,7 +113,7 @@ def _read(
     return True
 
 
-def _write(register: int, value: float, motor: Record, drive: Record, own: Record, state: Record, written: Any) -> int:
+def _write(register: int, value: float, motor: Struct, drive: Struct, own: Struct, state: Struct, written: Any) -> int:
     """Returns the error's code, or 0."""
     if register == Register.MODE:
         if not 0.0 <= value <= DriveMode.BRAKE:
@@ -134,12 +134,12 @@ def _write(register: int, value: float, motor: Record, drive: Record, own: Recor
 
 
 def _serve(
-    frame: Record,
-    reply: Record,
-    motor: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
+    frame: Struct,
+    reply: Struct,
+    motor: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
     written: Any,
     settings: Any,
     text: Any,
@@ -169,7 +169,7 @@ def _serve(
             return
 
 
-def _power_on(motor: Record, drive: Record, own: Record, state: Record, now_s: float, settings: Any) -> None:
+def _power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, now_s: float, settings: Any) -> None:
     drive.enabled = drive.reported_mode = drive.reported_code = 0.0
     drive.mode, drive.velocity_limit = Mode.IMPEDANCE, math.inf
     if state.has_run:  # its encoder is absolute within one turn
@@ -195,14 +195,14 @@ def _power_on(motor: Record, drive: Record, own: Record, state: Record, now_s: f
     memories=[QUEUE, QUEUE, VALUES],
 )
 def firmware(
-    motor: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    commands: Record,
-    replies: Record,
-    table: Record,
+    motor: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    commands: Struct,
+    replies: Struct,
+    table: Struct,
 ) -> None:
     written, command, settings = _part(table, 0), _part(table, _COMMAND_AT), _part(table, _SETTINGS_AT)
     if motor.booting:
@@ -215,7 +215,7 @@ def firmware(
         if frame.id >> 16 != prefix or frame.id & 0xFF not in (node, protocol.BROADCAST_NODE):
             continue
         count, identifier = replies.count, protocol.frame_id(prefix, node, (frame.id >> 8) & 0x7F)
-        reply = push_frame(replies, clock.now_ns, identifier, 0, Role.FEEDBACK, own.axis)
+        reply = push_frame(replies, clock.now_ns, identifier, 0, FrameClass.FEEDBACK, own.axis)
         reply.flags = protocol.id_flags(identifier, frame.flags & Flag.BIT_RATE_SWITCH != 0)
         state.has_command = 0.0
         _serve(frame, reply, motor, drive, own, state, written, settings, _part(table, _TEXT_AT))

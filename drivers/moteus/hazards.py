@@ -6,13 +6,13 @@ from twinrig.drivers.moteus import protocol
 from twinrig.drivers.moteus.protocol import DriveMode, Register
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import QUEUE, Hazard, frame_at
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 
 # The text channel takes a line in any pieces, so one frame cannot show whether it saves, restarts or moves the drive.
 _OF_TEXT = Hazard.CONFIGURE | Hazard.UNKNOWN
 
 
-def _hazards_of_write(register: int, value: float, own: Record) -> int:
+def _hazards_of_write(register: int, value: float, own: Struct) -> int:
     if register in (Register.KP_SCALE, Register.KD_SCALE) and not own.kp:  # a multiple of gains that are not known
         return Hazard.NONE if 0.0 <= value <= 1.0 else Hazard.RAISED_LIMIT
     if register == Register.MODE:
@@ -28,7 +28,7 @@ def _hazards_of_write(register: int, value: float, own: Record) -> int:
     return Hazard.CONFIGURE if register >= Register.MODEL else Hazard.UNKNOWN
 
 
-def _hazards_of(frame: Record, own: Record) -> int:
+def _hazards_of(frame: Struct, own: Struct) -> int:
     hazards, offset, commands, has_mode = 0, 0, False, False
     while offset < frame.length:
         operation, kind, count, first, start, offset = protocol.read_subframe(frame, offset)
@@ -50,7 +50,7 @@ def _hazards_of(frame: Record, own: Record) -> int:
 
 
 @block(parameters=["node", "prefix", "kp"], memories=[QUEUE])
-def mark_hazards(_i: Record, _o: Record, own: Record, _s: Record, _c: Record, frames: Record) -> None:
+def mark_hazards(_i: Struct, _o: Struct, own: Struct, _s: Struct, _c: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         if protocol.is_addressed_to(frame_at(frames, index), own.prefix, own.node):
             frame_at(frames, index).hazards = _hazards_of(frame_at(frames, index), own)

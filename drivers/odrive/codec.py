@@ -12,13 +12,13 @@ from twinrig.drivers.odrive.protocol import (
     Command,
     Error,
 )
-from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, Cause, Mode, State
+from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block, clamp
 from twinrig.loop.io.frames import (
     QUEUE,
-    Fate,
+    Disposition,
     Flag,
-    Role,
+    FrameClass,
     frame_at,
     get_float32,
     get_signed,
@@ -27,7 +27,7 @@ from twinrig.loop.io.frames import (
     put_float32,
     put_integer,
 )
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 
 SLOW_POLL_S = 0.01  # errors, temperatures and the supply take turns at this interval
 _SLOW_POLLS = (int(Command.GET_ERROR), int(Command.GET_TEMPERATURE), int(Command.GET_BUS_VOLTAGE_CURRENT))
@@ -37,38 +37,38 @@ _LIMIT_STEP_S = 0.002  # two time constants of the factory's current loop
 _SAME = 1e-6  # the wire rounds to 32 bits
 
 
-def command_of(frame: Record, node: float) -> int:
+def command_of(frame: Struct, node: float) -> int:
     """The command of a frame from or to that node, or -1."""
     if frame.id // COMMANDS_PER_NODE != node or frame.flags & Flag.EXTENDED:
         return -1
     return int(frame.id % COMMANDS_PER_NODE)
 
 
-def command_to(frame: Record, own: Record) -> int:
+def command_to(frame: Struct, own: Struct) -> int:
     """The command of a frame that this drive obeys, or -1."""
     return max(command_of(frame, own.node), command_of(frame, BROADCAST_NODE) if own.has_broadcast else -1)
 
 
-def push(frames: Record, clock: Record, own: Record, command: int, length: int, role: int) -> Record:
+def push(frames: Struct, clock: Struct, own: Struct, command: int, length: int, role: int) -> Struct:
     return push_frame(frames, clock.now_ns, int(own.node) * COMMANDS_PER_NODE + command, length, role, own.axis)
 
 
 def push_floats(
-    frames: Record, clock: Record, own: Record, command: int, role: int, first: float, second: float
+    frames: Struct, clock: Struct, own: Struct, command: int, role: int, first: float, second: float
 ) -> None:
     frame = push(frames, clock, own, command, 8, role)
     put_float32(frame, 0, first)
     put_float32(frame, 4, second)
 
 
-def push_integers(frames: Record, clock: Record, own: Record, command: int, role: int, first: int, second: int) -> None:
+def push_integers(frames: Struct, clock: Struct, own: Struct, command: int, role: int, first: int, second: int) -> None:
     frame = push(frames, clock, own, command, 8, role)
     put_integer(frame, 0, 4, first)
     put_integer(frame, 4, 4, second)
 
 
 def _push_setpoint(
-    frames: Record, clock: Record, own: Record, role: int, mode: float, position: float, velocity: float, torque: float
+    frames: Struct, clock: Struct, own: Struct, role: int, mode: float, position: float, velocity: float, torque: float
 ) -> None:
     if mode == Mode.POSITION:
         frame = push(frames, clock, own, Command.SET_INPUT_POS, 8, role)
@@ -81,7 +81,7 @@ def _push_setpoint(
         push_floats(frames, clock, own, Command.SET_INPUT_TORQUE, role, torque, 0.0)
 
 
-def next_torque_limit(asked: Record, torque_constant: float, dt_s: float) -> float:
+def next_torque_limit(asked: Struct, torque_constant: float, dt_s: float) -> float:
     """Lower a limit in steps that the current can follow, since a drive disarms when its current is far above it."""
     half_margin = CURRENT_MARGIN_A / 2 * torque_constant
     if asked.drive_state != State.ENABLED or not asked.torque_limit < asked.sent_torque_limit:
@@ -96,38 +96,40 @@ def _differs(asked: float, sent: float) -> bool:
 
 
 @block(reads=ENCODER_INPUTS, parameters=[*PARAMETERS, "poll_every"], state=POLLING_STATE, memories=[QUEUE])
-def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     if asked.activity != Activity.SILENT and push_commands_and_polls(asked, own, state, clock, frames):
         push_poll(frames, clock, own, _SLOW_POLLS[int(state.slow_polls) % len(_SLOW_POLLS)])
 
 
-def push_commands_and_polls(asked: Record, own: Record, state: Record, clock: Record, frames: Record) -> bool:
+def push_commands_and_polls(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> bool:
     """All that is the same in 0.5 and 0.6. True if a slow poll is due."""
-    role = Role.SETPOINT if asked.activity == Activity.COMMAND else Role.STOP
+    role = FrameClass.SETPOINT if asked.activity == Activity.COMMAND else FrameClass.STOP
     sends_command = asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD
-    if asked.activity == Activity.CUT:
-        push_integers(frames, clock, own, Command.SET_AXIS_STATE, Role.STOP, AxisState.IDLE, 0)
+    if asked.activity == Activity.DISABLE:
+        push_integers(frames, clock, own, Command.SET_AXIS_STATE, FrameClass.STOP, AxisState.IDLE, 0)
         # Torque mode first: an idle 0.5 still runs its speed loop, and would take a zero speed for a spin-out.
-        push_integers(frames, clock, own, Command.SET_CONTROLLER_MODE, Role.STOP, Mode.TORQUE, PASSTHROUGH)
-        _push_setpoint(frames, clock, own, Role.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0)  # zeroes the torque input too
+        push_integers(frames, clock, own, Command.SET_CONTROLLER_MODE, FrameClass.STOP, Mode.TORQUE, PASSTHROUGH)
+        _push_setpoint(frames, clock, own, FrameClass.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0)  # zeroes the torque input too
     elif asked.activity == Activity.BRAKE:
-        _push_setpoint(frames, clock, own, Role.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0)
-        push_integers(frames, clock, own, Command.SET_CONTROLLER_MODE, Role.STOP, Mode.VELOCITY, PASSTHROUGH)
+        _push_setpoint(frames, clock, own, FrameClass.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0)
+        push_integers(frames, clock, own, Command.SET_CONTROLLER_MODE, FrameClass.STOP, Mode.VELOCITY, PASSTHROUGH)
         push_poll(frames, clock, own, Command.GET_BUS_VOLTAGE_CURRENT)
     elif sends_command:
         if asked.mode != asked.sent_mode:
             # The new mode must not find an old target, even if a fault takes the first setpoint.
-            _push_setpoint(frames, clock, own, Role.SETUP, asked.mode, asked.drive_position, 0.0, 0.0)
-            push_integers(frames, clock, own, Command.SET_CONTROLLER_MODE, Role.SETUP, int(asked.mode), PASSTHROUGH)
+            _push_setpoint(frames, clock, own, FrameClass.SETUP, asked.mode, asked.drive_position, 0.0, 0.0)
+            push_integers(
+                frames, clock, own, Command.SET_CONTROLLER_MODE, FrameClass.SETUP, int(asked.mode), PASSTHROUGH
+            )
     elif asked.activity != Activity.POLL:
-        _push_setpoint(frames, clock, own, Role.SETUP, Mode.TORQUE, 0.0, 0.0, 0.0)
+        _push_setpoint(frames, clock, own, FrameClass.SETUP, Mode.TORQUE, 0.0, 0.0, 0.0)
     torque_limit = next_torque_limit(asked, own.torque_constant, clock.dt_s)
     changed = _differs(torque_limit, asked.sent_torque_limit) or _differs(
         asked.velocity_limit, asked.sent_velocity_limit
     )
     if asked.activity >= Activity.COMMAND and changed and not asked.keeps_limits:
         current = torque_limit / own.torque_constant
-        push_floats(frames, clock, own, Command.SET_LIMITS, Role.SETUP, asked.velocity_limit / math.tau, current)
+        push_floats(frames, clock, own, Command.SET_LIMITS, FrameClass.SETUP, asked.velocity_limit / math.tau, current)
     if sends_command:
         _push_setpoint(frames, clock, own, role, asked.mode, asked.position, asked.velocity, asked.torque)
     state.ticks += 1
@@ -142,9 +144,9 @@ def push_commands_and_polls(asked: Record, own: Record, state: Record, clock: Re
     return False
 
 
-def push_poll(frames: Record, clock: Record, own: Record, command: int) -> None:
+def push_poll(frames: Struct, clock: Struct, own: Struct, command: int) -> None:
     """As a remote frame, which every firmware answers."""
-    push(frames, clock, own, command, 0, Role.POLL).flags = Flag.REMOTE
+    push(frames, clock, own, command, 0, FrameClass.POLL).flags = Flag.REMOTE
 
 
 def state_of(reported: float) -> int:
@@ -153,7 +155,7 @@ def state_of(reported: float) -> int:
     )
 
 
-def take_current(reported_a: float, drive: Record, own: Record, state: Record, clock: Record) -> None:
+def take_current(reported_a: float, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     """An idle drive repeats the last current that it measured. One that changes is real, whatever its state."""
     is_stale = drive.state != State.ENABLED and not abs(reported_a - state.reported_a) > 0.0
     state.reported_a, drive.current = reported_a, 0.0 if is_stale else reported_a * own.motor_direction
@@ -166,13 +168,13 @@ def take_current(reported_a: float, drive: Record, own: Record, state: Record, c
     state={"heartbeat_error": 0.0, "active_errors": 0.0, "disarm_reason": 0.0, "reported_a": math.nan},
     memories=[QUEUE],
 )
-def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def decode_feedback(_: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         command = command_of(frame, own.node)
         if command < 0 or frame.length < (7 if command == Command.HEARTBEAT else 8):
             continue
-        frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+        frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
         if command == Command.GET_ENCODER_ESTIMATES:
             drive.position, drive.velocity = get_float32(frame, 0) * math.tau, get_float32(frame, 4) * math.tau
             drive.motion_time = clock.now_s
@@ -189,15 +191,15 @@ def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock:
         elif command == Command.GET_BUS_VOLTAGE_CURRENT:
             drive.bus_voltage = get_float32(frame, 0)
         else:
-            frame.role = Role.OTHER
+            frame.role = FrameClass.OTHER
     # Which errors latch in which field is not documented, so all three count.
     error = int(state.heartbeat_error) | int(state.active_errors)
     error |= int(state.disarm_reason) if drive.state != State.ENABLED else 0
     drive.error = error
-    drive.cause = Cause.NONE if error == 0 else Cause.WATCHDOG if error == Error.WATCHDOG else Cause.FAULT
+    drive.cause = ErrorKind.NONE if error == 0 else ErrorKind.WATCHDOG if error == Error.WATCHDOG else ErrorKind.FAULT
 
 
-def obey_setting(frame: Record, command: int, torque_constant: float, drive: Record) -> bool:
+def obey_setting(frame: Struct, command: int, torque_constant: float, drive: Struct) -> bool:
     """Apply a setpoint, a mode or limits to a record with the fields of `COMMAND`. True if it was a setpoint."""
     if frame.length < (4 if command == Command.SET_INPUT_TORQUE else 8):
         return False
@@ -218,11 +220,11 @@ def obey_setting(frame: Record, command: int, torque_constant: float, drive: Rec
 
 
 @block(writes=SENT, parameters=[*PARAMETERS, "has_broadcast"], memories=[QUEUE])
-def decode_commands(_i: Record, sent: Record, own: Record, _s: Record, clock: Record, frames: Record) -> None:
+def decode_commands(_i: Struct, sent: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         command = command_to(frame, own)
-        if frame.fate == Fate.UNSENT:
+        if frame.fate == Disposition.UNSENT:
             continue
         if obey_setting(frame, command, own.torque_constant, sent):
             sent.fed_time = clock.now_s

@@ -13,10 +13,10 @@ from twinrig.drivers.odrive.codec import (
 )
 from twinrig.drivers.odrive.protocol import Command
 from twinrig.drivers.odrive.protocol_0_5 import AxisError, OldCommand, error_code
-from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, NEVER, Activity, Cause, State
+from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, NEVER, Activity, ErrorKind, State
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Role, frame_at, get_float32, get_signed, get_unsigned, to_signed
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at, get_float32, get_signed, get_unsigned, to_signed
+from twinrig.loop.jit.primitives import Struct
 
 EXTRA_SIGNALS = {"motor_error": "", "encoder_error": "", "controller_error": ""}
 _SLOW_POLLS = (
@@ -30,14 +30,14 @@ _COUNTING_S = (0.025, 0.25)
 
 
 @block(reads=ENCODER_INPUTS, parameters=[*PARAMETERS, "poll_every"], state=POLLING_STATE, memories=[QUEUE])
-def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     if asked.activity != Activity.SILENT and push_commands_and_polls(asked, own, state, clock, frames):
         push_poll(frames, clock, own, _SLOW_POLLS[int(state.slow_polls) % len(_SLOW_POLLS)])
         if asked.drive_state != State.ENABLED:
             push_poll(frames, clock, own, OldCommand.GET_ENCODER_COUNT)
 
 
-def _take_estimates(frame: Record, drive: Record, state: Record, clock: Record) -> None:
+def _take_estimates(frame: Struct, drive: Struct, state: Struct, clock: Struct) -> None:
     """From boot until it is first armed, 0.5.6 reports 0 and 0 however fast the shaft turns."""
     state.is_blind = get_unsigned(frame, 0, 8) == 0 and drive.state != State.ENABLED
     drive.position = get_float32(frame, 0) * math.tau
@@ -45,7 +45,7 @@ def _take_estimates(frame: Record, drive: Record, state: Record, clock: Record) 
         drive.velocity, drive.motion_time, state.counted_s = get_float32(frame, 4) * math.tau, clock.now_s, NEVER
 
 
-def _take_count(count: int, drive: Record, own: Record, state: Record, clock: Record) -> None:
+def _take_count(count: int, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     """The speed of a drive with no estimates, so that a coasting shaft is not taken to be at rest."""
     elapsed_s = clock.now_s - state.counted_s
     if not state.is_blind or elapsed_s < _COUNTING_S[0]:
@@ -56,7 +56,7 @@ def _take_count(count: int, drive: Record, own: Record, state: Record, clock: Re
     state.count, state.counted_s = count, clock.now_s
 
 
-def _axis_error(heartbeat: Record) -> int:
+def _axis_error(heartbeat: Struct) -> int:
     """0.5.6 also flags each part that has an error."""
     error = get_unsigned(heartbeat, 0, 4) | AxisError.MOTOR_FAILED * (get_unsigned(heartbeat, 5, 1) & 1)
     error |= AxisError.ENCODER_FAILED * (get_unsigned(heartbeat, 6, 1) & 1)
@@ -70,14 +70,14 @@ def _axis_error(heartbeat: Record) -> int:
     | {"counted_s": NEVER, "reported_a": math.nan},
     memories=[QUEUE],
 )
-def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def decode_feedback(_: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         command = command_of(frame, own.node)
         is_one_word = command in (OldCommand.GET_ENCODER_ERROR, OldCommand.GET_CONTROLLER_ERROR)
         if command < 0 or frame.length < (4 if is_one_word else 8):
             continue
-        frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+        frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
         if command == Command.GET_ENCODER_ESTIMATES:
             _take_estimates(frame, drive, state, clock)
         elif command == Command.GET_IQ:
@@ -97,7 +97,9 @@ def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock:
         elif command == Command.GET_BUS_VOLTAGE_CURRENT:
             drive.bus_voltage = get_float32(frame, 0)
         else:
-            frame.role = Role.OTHER
+            frame.role = FrameClass.OTHER
     error = error_code(int(state.axis), int(state.motor), int(state.encoder), int(state.controller))
     drive.error = error
-    drive.cause = Cause.NONE if error == 0 else Cause.WATCHDOG if error == AxisError.WATCHDOG else Cause.FAULT
+    drive.cause = (
+        ErrorKind.NONE if error == 0 else ErrorKind.WATCHDOG if error == AxisError.WATCHDOG else ErrorKind.FAULT
+    )

@@ -11,8 +11,8 @@ from twinrig.drivers.odrive.dialects import Family
 from twinrig.drivers.odrive.endpoints import Endpoints, read_endpoints
 from twinrig.drivers.odrive.protocol import BROADCAST_NODE
 from twinrig.drivers.setup import emulated_serial_number
-from twinrig.sdk.driver import Firmware
-from twinrig.util.errors import Problem
+from twinrig.sdk.driver import EmulatorConfig
+from twinrig.util.errors import ConfigError
 
 USUAL_FEEDBACK_PERIOD_S = 0.01
 _SERIAL_NUMBER, _EMULATOR_SERIAL_NUMBER = "[0-9A-Fa-f]{1,12}", 0xE00000000001
@@ -20,7 +20,7 @@ Node = Annotated[Integer, Field(ge=0, le=BROADCAST_NODE)]
 SerialNumber = Annotated[str, Field(pattern=f"^{_SERIAL_NUMBER}$")]
 
 
-class StoredSettings(Firmware):
+class StoredSettings(EmulatorConfig):
     """What an emulated ODrive has saved. Unless they are given, its limits are twice the rig's."""
 
     serial_number: SerialNumber | None = None
@@ -32,11 +32,11 @@ class StoredSettings(Firmware):
     regeneration_limit: Annotated[float, Unit("A", at_least=0)] = 0.01  # into the supply, if it has no resistor
 
     factory_settings = {
-        **Firmware.factory_settings,
+        **EmulatorConfig.factory_settings,
         **{"calibrated": "false", "velocity_limit": "2 turn/s", "current_limit": "10 A", "brake_resistor": "false"},
     }
 
-    def constants(self, axis: parameters.MotorKeys) -> dict[str, float]:
+    def constants(self, axis: parameters.MotorConfig) -> dict[str, float]:
         return {
             "serial_number": emulated_serial_number(
                 self.serial_number, axis.serial_number, _SERIAL_NUMBER, _EMULATOR_SERIAL_NUMBER
@@ -49,7 +49,7 @@ class StoredSettings(Firmware):
         }
 
 
-class ODriveFirmware(StoredSettings):
+class ODriveEmulatorConfig(StoredSettings):
     firmware: Family | None = None
     node: Node | None = None
     version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d{1,2}\.\d{1,2}$")] | None = None  # what Get_Version says
@@ -63,29 +63,31 @@ class ODriveFirmware(StoredSettings):
     factory_settings = {**StoredSettings.factory_settings, "autobaud": "true"}
 
 
-class ODriveKeys(parameters.MotorKeys):
+class ODriveConfig(parameters.MotorConfig):
     firmware: Family
     node: Node
     endpoints: ExistingFile | None = None  # 0.6: the vendor's flat_endpoints.json
     encoder_cpr: Annotated[Integer, Field(gt=0)] = 8192  # 0.5: counts in a turn
 
-    firmware_keys = ODriveFirmware
+    emulator_config = ODriveEmulatorConfig
 
     @model_validator(mode="after")
     def _check_against_firmware(self) -> Self:
         if self.firmware == "0.5":
             if self.serial_number:
-                raise Problem("cannot be checked: firmware 0.5 tells none over CAN. Delete it.", "serial_number")
+                raise ConfigError("cannot be checked: firmware 0.5 tells none over CAN. Delete it.", "serial_number")
             if math.isfinite(self.limits.temperature):
-                raise Problem(
+                raise ConfigError(
                     "cannot be watched: firmware 0.5 tells none over CAN. Delete it.", "limits", "temperature"
                 )
             if self.endpoints:
-                raise Problem("is for firmware 0.6; 0.5 has no access to parameters over CAN. Delete it.", "endpoints")
+                raise ConfigError(
+                    "is for firmware 0.6; 0.5 has no access to parameters over CAN. Delete it.", "endpoints"
+                )
         elif self.node == BROADCAST_NODE:
-            raise Problem("is 63, which in firmware 0.6 is the broadcast id. Give the drive one below 63.", "node")
+            raise ConfigError("is 63, which in firmware 0.6 is the broadcast id. Give the drive one below 63.", "node")
         if (table := self.endpoint_table) and not table.firmware.startswith(f"{self.firmware}."):
-            raise Problem(
+            raise ConfigError(
                 f"is for firmware {table.firmware}, but the rig says {self.firmware}. Correct one.", "endpoints"
             )
         return self

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 
 from twinrig.drivers.odrive import codec, emulator, emulator_sdo, hazards, parameters, settings
-from twinrig.drivers.odrive.config import USUAL_FEEDBACK_PERIOD_S, ODriveFirmware, ODriveKeys
+from twinrig.drivers.odrive.config import USUAL_FEEDBACK_PERIOD_S, ODriveConfig, ODriveEmulatorConfig
 from twinrig.drivers.odrive.dialects import DIALECTS, Dialect
 from twinrig.drivers.odrive.endpoints import Endpoint
 from twinrig.drivers.odrive.protocol import (
@@ -25,10 +25,10 @@ from twinrig.drivers.odrive.protocol_0_5 import EMULATOR_MARK, AxisError, OldCom
 from twinrig.drivers.setup import other_commander
 from twinrig.loop.axis import Mode
 from twinrig.loop.io.frames import Flag, Message
-from twinrig.loop.procedure import Expect, Listen, Procedure, Refusal, Send, Wait, ask
-from twinrig.sdk.driver import DriverBlocks, Identity, SetpointField, Traffic
+from twinrig.loop.procedure import DeviceError, Expect, Listen, Procedure, Send, Wait, ask
+from twinrig.sdk.driver import DeviceIdentity, DriverBlocks, SetpointField, Traffic
 from twinrig.sdk.link import Finding, refuse_problems
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _CONFIRMATION_S = 0.01
 _LISTEN_S = 0.12
@@ -36,7 +36,7 @@ _BEACON_PERIOD_S, _BEACONS = 0.05, 60
 _HOST_ONLY = (Command.SET_AXIS_STATE, Command.SET_INPUT_POS, Command.SET_INPUT_VEL, Command.SET_INPUT_TORQUE)
 
 
-class ODrive(ODriveKeys):
+class ODrive(ODriveConfig):
     """An ODrive by CANSimple: 3.x with firmware 0.5, or Pro, S1 or Micro with 0.6."""
 
     status_period_s = 0.25
@@ -96,7 +96,7 @@ class ODrive(ODriveKeys):
         keys = {name: getattr(self, name) for name in ("node", "torque_constant", "motor_direction", "encoder_cpr")}
         return keys | {"has_broadcast": self.firmware != "0.5"}
 
-    def firmware_constants(self, firmware: ODriveFirmware) -> Mapping[str, float]:
+    def firmware_constants(self, firmware: ODriveEmulatorConfig) -> Mapping[str, float]:
         version = list(emulator.VERSION)
         if table := self.endpoint_table:  # so that a bench's own rig file can be emulated
             version[2:7] = map(int, [*table.hardware.split(".")[1:], *table.firmware.split(".")])
@@ -123,13 +123,13 @@ class ODrive(ODriveKeys):
             Traffic(Message(0, bytes(8)), polls_hz + unasked_hz, from_drive=True),
         ]
 
-    def may_heed(self, message: Message) -> bool:
+    def owns_frame(self, message: Message) -> bool:
         return message.id >> 5 in (self.node, BROADCAST_NODE)
 
     def describe_error(self, code: int) -> str:
         return self._dialect.describe_error(code)
 
-    def identify(self) -> Procedure[Identity]:
+    def identify(self) -> Procedure[DeviceIdentity]:
         heard: list[Message] = yield Listen(_LISTEN_S)
         if not any(self._is(Command.HEARTBEAT, message) for message in heard):
             heard += yield Listen(2 * self.status_period_s)
@@ -140,27 +140,29 @@ class ODrive(ODriveKeys):
         streams = sum(self._is(Command.GET_ENCODER_ESTIMATES, message) for message in heard) >= 3
         if version is None and (yield from self.probe()):
             if self.firmware != "0.5":
-                raise Refusal("it does not answer Get_Version, so its firmware is 0.5, not 0.6. Correct `firmware`.")
+                raise DeviceError(
+                    "it does not answer Get_Version, so its firmware is 0.5, not 0.6. Correct `firmware`."
+                )
             padded = yield from self._query(OldCommand.GET_SENSORLESS_ERROR)
             is_emulator = padded is not None and int.from_bytes(padded[4:], "little") == EMULATOR_MARK
-            return Identity("emulated ODrive" if is_emulator else "ODrive 3.x", "0.5", None, is_emulator, streams)
+            return DeviceIdentity("emulated ODrive" if is_emulator else "ODrive 3.x", "0.5", None, is_emulator, streams)
         if version is None:
-            raise Refusal(
+            raise DeviceError(
                 "it is heard, but does not respond: Get_Version and Get_Bus_Voltage_Current go unanswered. "
                 "Check that the adapter is not in listen-only mode, and its transmit wiring."
             )
         _, line, board, variant, major, minor, revision, _ = version
         if f"{major}.{minor}" != self.firmware:
-            raise Refusal(
+            raise DeviceError(
                 f"it runs firmware {major}.{minor}.{revision}, but the rig says {self.firmware}. Correct one."
             )
         if self.firmware == "0.5":
-            raise Refusal("it answers Get_Version, which firmware 0.5 does not. Correct `firmware`.")
+            raise DeviceError("it answers Get_Version, which firmware 0.5 does not. Correct `firmware`.")
         if table := self.endpoint_table:
             table.check_device(f"{major}.{minor}.{revision}", (line, board, variant))
         # Asked only now: the same frame would give a 0.5 axis a new node id.
         address = yield from self._query(Command.ADDRESS, least_bytes=7)
-        return Identity(
+        return DeviceIdentity(
             "emulated ODrive" if line == EMULATOR_PRODUCT_LINE else f"ODrive {line}.{board}.{variant}",
             f"{major}.{minor}.{revision}",
             f"{int.from_bytes(address[1:7], 'little'):012X}" if address else None,
@@ -216,7 +218,7 @@ class ODrive(ODriveKeys):
             lambda message: self._is(Command.TX_SDO, message, 4 + endpoint.size) and message.data[1:3] == request[1:3],
         )
         if answer is None:
-            raise Refusal(f"a request to read {name} goes unanswered. Check the bus, and `endpoints`.")
+            raise DeviceError(f"a request to read {name} goes unanswered. Check the bus, and `endpoints`.")
         return endpoint.unpack(answer.data[4:])
 
     def write_parameter(self, name: str, value: str) -> Procedure[None]:
@@ -235,9 +237,11 @@ class ODrive(ODriveKeys):
 
     def _endpoint(self, name: str) -> Endpoint:
         if self.firmware == "0.5":
-            raise Problem("cannot be used: firmware 0.5 has no access to parameters over CAN. Use odrive_ascii.")
+            raise ConfigError("cannot be used: firmware 0.5 has no access to parameters over CAN. Use odrive_ascii.")
         if not (table := self.endpoint_table):
-            raise Problem("needs the flat_endpoints.json of the drive's firmware and board. Name it as `endpoints`.")
+            raise ConfigError(
+                "needs the flat_endpoints.json of the drive's firmware and board. Name it as `endpoints`."
+            )
         return table.find(name)
 
     def prepare(self) -> Procedure[None]:

@@ -17,8 +17,8 @@ from twinrig.drivers.odrive.protocol import (
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Flag, Role, frame_at, get_float32, get_unsigned, put_integer
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Flag, FrameClass, frame_at, get_float32, get_unsigned, put_integer
+from twinrig.loop.jit.primitives import Struct
 
 _AUTOBAUD_FRAMES = 10
 OVERSPEED_FACTOR = 1.2
@@ -55,7 +55,7 @@ STATE = (
 
 @block(reads=FIRMWARE_INPUTS, writes=FIRMWARE_OUTPUTS, parameters=PARAMETERS_0_6, state=STATE, memories=[QUEUE, QUEUE])
 def firmware(
-    motor: Record, drive: Record, own: Record, state: Record, clock: Record, commands: Record, replies: Record
+    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, commands: Struct, replies: Struct
 ) -> None:
     if motor.booting:
         power_on(motor, drive, own, state, clock)
@@ -64,13 +64,13 @@ def firmware(
 
 
 def serve(
-    motor: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    commands: Record,
-    replies: Record,
+    motor: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    commands: Struct,
+    replies: Struct,
     watchdog_s: float,
 ) -> None:
     state.has_run, state.frames_seen = 1.0, state.frames_seen + commands.count
@@ -93,25 +93,25 @@ def serve(
         _answer(Command.GET_ENCODER_ESTIMATES, motor, drive, own, state, clock, replies)
 
 
-def is_poll(frame: Record, own: Record) -> bool:
+def is_poll(frame: Struct, own: Struct) -> bool:
     return bool(frame.flags & Flag.REMOTE or (frame.length == 0 and not own.remote_frames_only))
 
 
-def is_heartbeat_due(own: Record, state: Record, clock: Record) -> bool:
+def is_heartbeat_due(own: Struct, state: Struct, clock: Struct) -> bool:
     if not own.heartbeat_period or clock.now_s < state.heartbeat_s:
         return False
     state.heartbeat_s = max(state.heartbeat_s + own.heartbeat_period, clock.now_s)
     return True
 
 
-def is_feedback_due(own: Record, state: Record, clock: Record) -> bool:
+def is_feedback_due(own: Struct, state: Struct, clock: Struct) -> bool:
     if not own.feedback_period or clock.now_s < state.feedback_s:
         return False
     state.feedback_s = max(state.feedback_s + own.feedback_period, clock.now_s)
     return True
 
 
-def power_on(motor: Record, drive: Record, own: Record, state: Record, clock: Record) -> None:
+def power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     drive.enabled, drive.mode = 0.0, Mode.POSITION
     drive.position = drive.velocity = drive.torque = 0.0
     drive.velocity_limit, drive.torque_limit = own.saved_velocity_limit, own.saved_current_limit * own.torque_constant
@@ -121,7 +121,7 @@ def power_on(motor: Record, drive: Record, own: Record, state: Record, clock: Re
     state.fed_s = state.heartbeat_s = state.feedback_s = clock.now_s
 
 
-def _obey(frame: Record, command: int, motor: Record, drive: Record, own: Record, state: Record) -> None:
+def _obey(frame: Struct, command: int, motor: Struct, drive: Struct, own: Struct, state: Struct) -> None:
     obey_setting(frame, command, own.torque_constant, drive)
     if command == Command.SET_AXIS_STATE and frame.length >= 4:
         change_state(get_unsigned(frame, 0, 4), drive, own, state)
@@ -137,7 +137,7 @@ def _obey(frame: Record, command: int, motor: Record, drive: Record, own: Record
         drive.forbidden_frames += 1
 
 
-def change_state(wanted: int, drive: Record, own: Record, state: Record) -> None:
+def change_state(wanted: int, drive: Struct, own: Struct, state: Struct) -> None:
     if wanted == AxisState.IDLE:
         drive.enabled = 0.0
     elif wanted != AxisState.CLOSED_LOOP:
@@ -148,12 +148,12 @@ def change_state(wanted: int, drive: Record, own: Record, state: Record) -> None
         drive.enabled, state.has_armed, state.result = 1.0, 1.0, ProcedureResult.SUCCESS
 
 
-def returns_too_much(motor: Record, drive: Record, state: Record) -> bool:
+def returns_too_much(motor: Struct, drive: Struct, state: Struct) -> bool:
     returned_a = -motor.torque * motor.velocity / motor.bus_voltage
     return bool(drive.enabled and not state.brake_resistor and returned_a > state.regeneration_limit)
 
 
-def protect(motor: Record, drive: Record, state: Record, clock: Record, watchdog_s: float) -> None:
+def protect(motor: Struct, drive: Struct, state: Struct, clock: Struct, watchdog_s: float) -> None:
     error = int(state.error)
     if clock.now_s - state.fed_s > watchdog_s:
         drive.watchdog_trips += drive.enabled
@@ -171,12 +171,12 @@ def protect(motor: Record, drive: Record, state: Record, clock: Record, watchdog
 
 
 def _answer(
-    command: int, motor: Record, drive: Record, own: Record, state: Record, clock: Record, replies: Record
+    command: int, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct
 ) -> bool:
     """False if the command is not one that can be polled."""
     first, second = 0.0, 0.0
     if command in (Command.GET_VERSION, Command.HEARTBEAT, Command.GET_ERROR, Command.ADDRESS):
-        frame = push(replies, clock, own, command, 8, Role.FEEDBACK)
+        frame = push(replies, clock, own, command, 8, FrameClass.FEEDBACK)
         if command == Command.GET_VERSION:
             put_integer(frame, 0, 8, int(own.version_low) | int(own.version_high) << 32)
         elif command == Command.ADDRESS:
@@ -201,5 +201,5 @@ def _answer(
         first = second = motor.torque
     else:
         return False
-    push_floats(replies, clock, own, command, Role.FEEDBACK, first, second)
+    push_floats(replies, clock, own, command, FrameClass.FEEDBACK, first, second)
     return True

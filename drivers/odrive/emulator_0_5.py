@@ -17,8 +17,8 @@ from twinrig.drivers.odrive.protocol import CURRENT_MARGIN_A, AxisState, Command
 from twinrig.drivers.odrive.protocol_0_5 import EMULATOR_MARK, AxisError, ControllerError, MotorError, OldCommand
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Role, frame_at, get_signed, get_unsigned, put_integer
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at, get_signed, get_unsigned, put_integer
+from twinrig.loop.jit.primitives import Struct
 
 STATE = (*emulator.STATE, "motor_error", "controller_error", "current", "electrical_w", "mechanical_w")
 _SPINOUT_W, _POWER_FILTER_RAD_S = 10.0, 20.0
@@ -33,7 +33,7 @@ _TRAJECTORY_DONE = 0x80
     memories=[QUEUE, QUEUE],
 )
 def firmware(
-    motor: Record, drive: Record, own: Record, state: Record, clock: Record, commands: Record, replies: Record
+    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, commands: Struct, replies: Struct
 ) -> None:
     if motor.booting:
         restart(motor, drive, own, state, clock)
@@ -52,7 +52,7 @@ def firmware(
             _obey(frame, command, motor, drive, own, state)
     protect(motor, drive, own, state, clock, own.watchdog_s)
     if is_heartbeat_due(own, state, clock):
-        heartbeat = push(replies, clock, own, Command.HEARTBEAT, 8, Role.FEEDBACK)
+        heartbeat = push(replies, clock, own, Command.HEARTBEAT, 8, FrameClass.FEEDBACK)
         put_integer(heartbeat, 0, 4, int(state.error))
         heartbeat.data[4] = AxisState.CLOSED_LOOP if drive.enabled else AxisState.IDLE
         heartbeat.data[5] = state.motor_error != 0.0
@@ -61,7 +61,7 @@ def firmware(
         _answer(Command.GET_ENCODER_ESTIMATES, motor, drive, own, state, clock, replies)
 
 
-def _fill_from_mailbox(frame: Record, state: Record) -> None:
+def _fill_from_mailbox(frame: Struct, state: Struct) -> None:
     """0.5 never checks a command's length. What it then reads is not known; this takes the last frame's bytes."""
     mailbox = int(state.mailbox_low) | int(state.mailbox_high) << 32
     for index in range(frame.length, 8):
@@ -70,7 +70,7 @@ def _fill_from_mailbox(frame: Record, state: Record) -> None:
     state.mailbox_low, state.mailbox_high = get_unsigned(frame, 0, 4), get_unsigned(frame, 4, 4)
 
 
-def _obey(frame: Record, command: int, motor: Record, drive: Record, own: Record, state: Record) -> None:
+def _obey(frame: Struct, command: int, motor: Struct, drive: Struct, own: Struct, state: Struct) -> None:
     obey_setting(frame, command, own.torque_constant, drive)
     if command == Command.SET_AXIS_STATE:
         change_state(get_unsigned(frame, 0, 4), motor, drive, own, state)
@@ -88,17 +88,17 @@ def _obey(frame: Record, command: int, motor: Record, drive: Record, own: Record
         drive.forbidden_frames += 1
 
 
-def restart(motor: Record, drive: Record, own: Record, state: Record, clock: Record) -> None:
+def restart(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     emulator.power_on(motor, drive, own, state, clock)
     clear_errors(state)
     state.current = state.electrical_w = state.mechanical_w = 0.0
 
 
-def clear_errors(state: Record) -> None:
+def clear_errors(state: Struct) -> None:
     state.error = state.motor_error = state.controller_error = 0.0
 
 
-def change_state(wanted: int, motor: Record, drive: Record, own: Record, state: Record) -> None:
+def change_state(wanted: int, motor: Struct, drive: Struct, own: Struct, state: Struct) -> None:
     state.error = int(state.error) - (int(state.error) & AxisError.INVALID_STATE)
     drive.enabled = 0.0
     if wanted == AxisState.IDLE:
@@ -110,7 +110,7 @@ def change_state(wanted: int, motor: Record, drive: Record, own: Record, state: 
         drive.position = motor.position if drive.mode == Mode.POSITION else drive.position
 
 
-def _spins_out(motor: Record, drive: Record, state: Record, clock: Record) -> bool:
+def _spins_out(motor: Struct, drive: Struct, state: Struct, clock: Struct) -> bool:
     """The speed loop runs in idle too, where the electrical power stays as it last was."""
     power_w = motor.torque * motor.velocity
     if drive.enabled:
@@ -121,7 +121,7 @@ def _spins_out(motor: Record, drive: Record, state: Record, clock: Record) -> bo
     return bool(state.mechanical_w < -_SPINOUT_W and state.electrical_w > _SPINOUT_W)
 
 
-def protect(motor: Record, drive: Record, own: Record, state: Record, clock: Record, watchdog_s: float) -> None:
+def protect(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, watchdog_s: float) -> None:
     if drive.enabled:  # only the running current loop measures it
         state.current = motor.torque / own.torque_constant
     error, motor_error = int(state.error), int(state.motor_error)
@@ -148,7 +148,7 @@ def protect(motor: Record, drive: Record, own: Record, state: Record, clock: Rec
 
 
 def _answer(
-    command: int, motor: Record, drive: Record, own: Record, state: Record, clock: Record, replies: Record
+    command: int, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct
 ) -> bool:
     """False if the command is not one that can be polled."""
     first, second, low, high = 0.0, 0.0, 0, 0
@@ -171,7 +171,7 @@ def _answer(
             high = low % int(own.encoder_cpr)
         elif command != OldCommand.GET_ENCODER_ERROR:
             return False
-        push_integers(replies, clock, own, command, Role.FEEDBACK, low, high)
+        push_integers(replies, clock, own, command, FrameClass.FEEDBACK, low, high)
         return True
-    push_floats(replies, clock, own, command, Role.FEEDBACK, first, second)
+    push_floats(replies, clock, own, command, FrameClass.FEEDBACK, first, second)
     return True

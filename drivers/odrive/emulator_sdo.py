@@ -10,8 +10,8 @@ from twinrig.drivers.odrive.parameters import paths_of
 from twinrig.drivers.odrive.protocol import PASSTHROUGH, SDO_READ, SDO_WRITE, Command
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Role, frame_at, get_float32, get_unsigned, put_float32, put_integer
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at, get_float32, get_unsigned, put_float32, put_integer
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import VALUES
 
 _ID, _MEANING, _BITS, _COLUMNS = range(4)
@@ -51,14 +51,14 @@ def table_of(endpoints: Endpoints) -> list[tuple[int, int, int]]:
     memories=[QUEUE, QUEUE, VALUES],
 )
 def firmware(
-    motor: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    commands: Record,
-    replies: Record,
-    memory: Record,
+    motor: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    commands: Struct,
+    replies: Struct,
+    memory: Struct,
 ) -> None:
     table = values_of(memory)
     if motor.booting:
@@ -82,14 +82,14 @@ def firmware(
                 table[row + _BITS] = get_unsigned(frame, 4, 4)
                 _apply(frame, table[row + _MEANING], drive, own, state)
             if operation == SDO_READ or (int(own.version_high) >> 16 & 0xFF) >= _CONFIRMS_WRITES_FROM:
-                reply = push(replies, clock, own, Command.TX_SDO, 8, Role.FEEDBACK)
+                reply = push(replies, clock, own, Command.TX_SDO, 8, FrameClass.FEEDBACK)
                 put_integer(reply, 1, 2, number)
                 if operation == SDO_READ:
                     put_integer(reply, 4, 4, int(table[row + _BITS]))
                     _report(reply, table[row + _MEANING], motor, drive, own, state)
 
 
-def _apply(frame: Record, meaning: float, drive: Record, own: Record, state: Record) -> None:
+def _apply(frame: Struct, meaning: float, drive: Struct, own: Struct, state: Struct) -> None:
     if meaning == Meaning.FORBIDDEN:
         drive.forbidden_frames += 1
     elif meaning == Meaning.VELOCITY_LIMIT:
@@ -108,7 +108,7 @@ def _apply(frame: Record, meaning: float, drive: Record, own: Record, state: Rec
         state.regeneration_limit = -get_float32(frame, 4)
 
 
-def _report(reply: Record, meaning: float, motor: Record, drive: Record, own: Record, state: Record) -> None:
+def _report(reply: Struct, meaning: float, motor: Struct, drive: Struct, own: Struct, state: Struct) -> None:
     if meaning == Meaning.BUS_VOLTAGE:
         put_float32(reply, 4, motor.bus_voltage)
     elif meaning == Meaning.TORQUE_CONSTANT:

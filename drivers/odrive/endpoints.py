@@ -11,9 +11,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE
-from twinrig.loop.procedure import Refusal
+from twinrig.loop.procedure import DeviceError
 from twinrig.util.documents import MAX_BYTES
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 from twinrig.util.text import read_text
 
 # What fits in the four bytes that an SDO has for it.
@@ -48,14 +48,14 @@ class Endpoint(BaseModel):
 
     def pack(self, text: str) -> bytes:
         if "w" not in self.access:
-            raise Problem("is read-only. List it under `snapshot` instead.")
+            raise ConfigError("is read-only. List it under `snapshot` instead.")
         try:
             value = (
                 _TRUTH[text.lower()] if self.type == "bool" else float(text) if self.type == "float" else int(text, 0)
             )
             return struct.pack(self._format, value)
         except (KeyError, ValueError, OverflowError, struct.error):
-            raise Problem(f"is {text}, which is not a {self.type}. Give one, in the drive's units.") from None
+            raise ConfigError(f"is {text}, which is not a {self.type}. Give one, in the drive's units.") from None
 
     def unpack(self, data: bytes) -> str:
         (value,) = struct.unpack_from(self._format, data)
@@ -80,10 +80,10 @@ class Endpoints:
         if name not in self.by_name:
             close = difflib.get_close_matches(name, self.by_name, 1)
             fix = f"Did you mean {close[0]}?" if close else "Use a name from that file."
-            raise Problem(f"names {name}, which is not in `endpoints`. {fix}")
+            raise ConfigError(f"names {name}, which is not in `endpoints`. {fix}")
         endpoint = self.by_name[name]
         if endpoint.type not in FORMATS:
-            raise Problem(f"names {name}, a {endpoint.type}. Only numbers of up to 32 bits can be used.")
+            raise ConfigError(f"names {name}, a {endpoint.type}. Only numbers of up to 32 bits can be used.")
         return endpoint
 
     def check_device(self, firmware: str, hardware: tuple[int, int, int]) -> None:
@@ -91,7 +91,7 @@ class Endpoints:
         board = ".".join(map(str, hardware))
         first = int(hardware[0] == EMULATOR_PRODUCT_LINE)  # an emulator has a product line of its own
         if firmware != self.firmware or board.split(".")[first:] != self.hardware.split(".")[first:]:
-            raise Refusal(
+            raise DeviceError(
                 f"it runs firmware {firmware} on hardware {board}, but `endpoints` is for {self.firmware} on "
                 f"{self.hardware}. Use the flat_endpoints.json of its firmware and board."
             )
@@ -108,5 +108,7 @@ def _parse(content: bytes) -> Endpoints:
     except ValidationError as error:
         first = error.errors()[0]
         flaw = f"{'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}"
-        raise Problem(f"is not a flat_endpoints.json ({flaw}). Use the vendor's file as it is.", "endpoints") from None
+        raise ConfigError(
+            f"is not a flat_endpoints.json ({flaw}). Use the vendor's file as it is.", "endpoints"
+        ) from None
     return Endpoints(file.fw_version.partition("-")[0], file.hw_version, file.endpoints)

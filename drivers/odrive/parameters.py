@@ -8,9 +8,9 @@ from typing import Annotated, NamedTuple
 from pydantic import AfterValidator
 
 from twinrig.config.fields import Integer, Unit
-from twinrig.loop.procedure import Procedure, Refusal, Remember
+from twinrig.loop.procedure import DeviceError, Procedure, Remember
 from twinrig.sdk.driver import Driver
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 UNCALIBRATED_0_5 = "firmware 0.5 says that when it is not calibrated"
 WRITE_TRIES = 3
@@ -19,7 +19,7 @@ TORQUE_CONSTANT_TOLERANCE = 0.02
 
 def _check_sign(sign: int) -> int:
     if abs(sign) != 1:
-        raise Problem(f"is {sign}. Give 1 or -1, as calibration left it in the drive.")
+        raise ConfigError(f"is {sign}. Give 1 or -1, as calibration left it in the drive.")
     return sign
 
 
@@ -27,7 +27,7 @@ def _check_sign(sign: int) -> int:
 MotorDirection = Annotated[Integer, AfterValidator(_check_sign)]
 
 
-class MotorKeys(Driver):
+class MotorConfig(Driver):
     """The keys that an ODrive has over CAN and over ASCII."""
 
     torque_constant: Annotated[float, Unit("N*m/A", above=0)]
@@ -100,7 +100,7 @@ def paths_of(firmware: str, motor: int) -> Paths:
 def check_writable(name: str) -> None:
     for pattern, reason in _GUARDED.items():
         if re.search(pattern, name):
-            raise Problem(f"cannot be written: {name} {reason}.")
+            raise ConfigError(f"cannot be written: {name} {reason}.")
 
 
 def check_against_rig(
@@ -108,25 +108,27 @@ def check_against_rig(
 ) -> None:
     """These are proved or compared only before arming, so no write may part them from the rig. Restoring may."""
     if name == paths.enable_watchdog and watchdog_s and value.lower() not in ("true", "1"):
-        raise Problem(f"cannot be {value}: without {name}, a dead host leaves the motor running.")
+        raise ConfigError(f"cannot be {value}: without {name}, a dead host leaves the motor running.")
     if name == paths.watchdog_timeout and watchdog_s and not 0 < float(value) <= watchdog_s * (1 + 1e-6):
-        raise Problem(f"cannot be {value}: {name} must be above 0, and at most the rig's `watchdog`, {watchdog_s:g}.")
+        raise ConfigError(
+            f"cannot be {value}: {name} must be above 0, and at most the rig's `watchdog`, {watchdog_s:g}."
+        )
     for path, declared, key in (
         (paths.torque_constant, torque_constant, "torque_constant"),
         (paths.motor_direction, motor_direction, "motor_direction"),
     ):
         if name == path and not math.isclose(float(value), declared, rel_tol=TORQUE_CONSTANT_TOLERANCE):
-            raise Problem(f"cannot be {value}: {name} must be the rig's `{key}`, {declared:g}.")
+            raise ConfigError(f"cannot be {value}: {name} must be the rig's `{key}`, {declared:g}.")
 
 
-def remember_settings(axis: MotorKeys, paths: Paths, known: Container[str]) -> Procedure[None]:
+def remember_settings(axis: MotorConfig, paths: Paths, known: Container[str]) -> Procedure[None]:
     """Those of the `known` that a run changes."""
     written = {path: (repr(value),) for path, value in limits_of(axis, paths).items()}
     for name in (name for name in paths.changed_by_a_run if name in known):
         yield Remember(name, (yield from axis.read_parameter(name)), written.get(name, ()))
 
 
-def limits_of(axis: MotorKeys, paths: Paths) -> dict[str, float]:
+def limits_of(axis: MotorConfig, paths: Paths) -> dict[str, float]:
     """The rig's speed and torque limits, in turn/s and A at the drive's shaft."""
     return {
         paths.velocity_limit: axis.limits.velocity * axis.gear_ratio / math.tau,
@@ -134,8 +136,8 @@ def limits_of(axis: MotorKeys, paths: Paths) -> dict[str, float]:
     }
 
 
-def not_written(name: str, value: str, found: str) -> Refusal:
-    return Refusal(f"{name} reads {found} after {value} was written. It is read-only, or that is out of range.")
+def not_written(name: str, value: str, found: str) -> DeviceError:
+    return DeviceError(f"{name} reads {found} after {value} was written. It is read-only, or that is out of range.")
 
 
 def configured_gains(configure: Mapping[str, str], gear_ratio: float) -> dict[str, float]:

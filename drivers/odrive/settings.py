@@ -4,9 +4,9 @@ import math
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 
-from twinrig.drivers.odrive.parameters import TORQUE_CONSTANT_TOLERANCE, MotorKeys, Paths, limits_of
+from twinrig.drivers.odrive.parameters import TORQUE_CONSTANT_TOLERANCE, MotorConfig, Paths, limits_of
 from twinrig.loop.axis import LIMIT_ROUNDING
-from twinrig.loop.procedure import Procedure, Refusal
+from twinrig.loop.procedure import DeviceError, Procedure
 from twinrig.sdk.link import Finding
 
 UNREADABLE = Finding(
@@ -22,12 +22,12 @@ _CHECKED = (
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
-def check_settings(axis: MotorKeys, paths: Paths, known: Container[str]) -> Procedure[list[Finding]]:
+def check_settings(axis: MotorConfig, paths: Paths, known: Container[str]) -> Procedure[list[Finding]]:
     """A setting that is not `known`, or that the drive will not tell, is named."""
     values, unread = {}, []
     for field, name in ((field, getattr(paths, field)) for field in _CHECKED if getattr(paths, field)):
         text = axis.configure.get(name)
-        with suppress(Refusal):
+        with suppress(DeviceError):
             if text is None and name in known:
                 text = yield from axis.read_parameter(name)
         if text is None:
@@ -42,7 +42,7 @@ def check_settings(axis: MotorKeys, paths: Paths, known: Container[str]) -> Proc
     return findings or [Finding("ok", "settings", "its watchdog, limits and regeneration suit the rig")]
 
 
-def _problems(axis: MotorKeys, paths: Paths, values: Mapping[str, float]) -> Iterator[tuple[str, str, str]]:
+def _problems(axis: MotorConfig, paths: Paths, values: Mapping[str, float]) -> Iterator[tuple[str, str, str]]:
     if not (values.get("motor_calibrated", 1) and values.get("encoder_ready", 1)):
         yield "calibration", "it is not calibrated", "Calibrate its motor and encoder with odrivetool."
     # Torque goes to the drive in N*m but comes back in A, and its limit is in A too.

@@ -27,47 +27,47 @@ from twinrig.drivers.odrive_ascii.protocol import (
     put_number,
     read_number,
 )
-from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, Cause, Mode, State
+from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Fate, Role, append_byte, frame_at, push_frame
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, append_byte, frame_at, push_frame
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import VALUES
 
-TORQUE, VELOCITY, POSITION, MOTION, FEED, READ, WRITE = b"cvpfurw"
+TORQUE, VELOCITY, POSITION, MOTION, KEEPALIVE, READ, WRITE = b"cvpfurw"
 _PARAMETERS = ("axis", "motor", "torque_constant", "motor_direction")
 _RESOLUTION = 10.0**-DECIMALS
 
 
-def _begin(frames: Record, clock: Record, own: Record, kind: int, role: int, letter: int) -> Record:
+def _begin(frames: Struct, clock: Struct, own: Struct, kind: int, role: int, letter: int) -> Struct:
     frame = push_frame(frames, clock.now_ns, kind, 0, role, own.axis)
     append_byte(frame, letter)
     append_byte(frame, SPACE)
     return frame
 
 
-def _add(frame: Record, value: float) -> None:
+def _add(frame: Struct, value: float) -> None:
     append_byte(frame, SPACE)
     put_number(frame, value, False)
 
 
-def _finish(frame: Record) -> None:
+def _finish(frame: Struct) -> None:
     put_checksum(frame)
     append_byte(frame, LF)
 
 
-def _push_short(frames: Record, clock: Record, own: Record, kind: int, role: int, letter: int, number: float) -> None:
+def _push_short(frames: Struct, clock: Struct, own: Struct, kind: int, role: int, letter: int, number: float) -> None:
     frame = _begin(frames, clock, own, kind, role, letter)
     put_digits(frame, int(number))
     _finish(frame)
 
 
-def _put_name(frame: Record, names: Record, row: int) -> None:
+def _put_name(frame: Struct, names: Struct, row: int) -> None:
     table, start = values_of(names), row * COLUMNS
     for index in range(int(table[start + NAME_LENGTH])):
         append_byte(frame, int(table[start + NAME + index]))
 
 
-def _push_write(frames: Record, clock: Record, own: Record, names: Record, row: int, role: int, value: float) -> None:
+def _push_write(frames: Struct, clock: Struct, own: Struct, names: Struct, row: int, role: int, value: float) -> None:
     frame = _begin(frames, clock, own, Kind.WRITE + row, role, WRITE)
     _put_name(frame, names, row)
     _add(frame, value)
@@ -75,7 +75,7 @@ def _push_write(frames: Record, clock: Record, own: Record, names: Record, row: 
 
 
 def _push_setpoint(
-    frames: Record, clock: Record, own: Record, role: int, mode: float, position: float, velocity: float, torque: float
+    frames: Struct, clock: Struct, own: Struct, role: int, mode: float, position: float, velocity: float, torque: float
 ) -> None:
     """With every value, since one that is left out keeps its old setting. The line also selects the mode."""
     letter = POSITION if mode == Mode.POSITION else VELOCITY if mode == Mode.VELOCITY else TORQUE
@@ -89,25 +89,27 @@ def _push_setpoint(
     _finish(frame)
 
 
-def _push_limits(asked: Record, frames: Record, clock: Record, own: Record, names: Record) -> None:
+def _push_limits(asked: Struct, frames: Struct, clock: Struct, own: Struct, names: Struct) -> None:
     torque_limit = next_torque_limit(asked, own.torque_constant, clock.dt_s)
     if not abs(torque_limit - asked.sent_torque_limit) <= _RESOLUTION * own.torque_constant:
         current = torque_limit / own.torque_constant
-        _push_write(frames, clock, own, names, Property.CURRENT_LIMIT, Role.SETUP, current)
+        _push_write(frames, clock, own, names, Property.CURRENT_LIMIT, FrameClass.SETUP, current)
     if not abs(asked.velocity_limit - asked.sent_velocity_limit) <= _RESOLUTION * math.tau:
-        _push_write(frames, clock, own, names, Property.VELOCITY_LIMIT, Role.SETUP, asked.velocity_limit / math.tau)
+        _push_write(
+            frames, clock, own, names, Property.VELOCITY_LIMIT, FrameClass.SETUP, asked.velocity_limit / math.tau
+        )
 
 
-def _push_status_batch(frames: Record, clock: Record, own: Record, state: Record, names: Record) -> None:
+def _push_status_batch(frames: Struct, clock: Struct, own: Struct, state: Struct, names: Struct) -> None:
     tag = FIRST_STATUS_TAG + 2 * int(state.batches) % (FIRST_PARAMETER_TAG - FIRST_STATUS_TAG)
     state.batches += 1
-    _push_short(frames, clock, own, Kind.TAG, Role.QUERY, MOTION, float(tag))
+    _push_short(frames, clock, own, Kind.TAG, FrameClass.QUERY, MOTION, float(tag))
     for place in range(STATUS_READS):
         row = place + (tag % TAGS_PER_ROUND // 2 if place == STATUS_READS - 1 else 0)
-        frame = _begin(frames, clock, own, Kind.READ + row, Role.QUERY, READ)
+        frame = _begin(frames, clock, own, Kind.READ + row, FrameClass.QUERY, READ)
         _put_name(frame, names, row)
         _finish(frame)
-    _push_short(frames, clock, own, Kind.TAG, Role.QUERY, MOTION, tag + 1.0)
+    _push_short(frames, clock, own, Kind.TAG, FrameClass.QUERY, MOTION, tag + 1.0)
 
 
 @block(
@@ -116,37 +118,37 @@ def _push_status_batch(frames: Record, clock: Record, own: Record, state: Record
     state=["ticks", "status_s", "batches"],
     memories=[QUEUE, VALUES],
 )
-def encode(asked: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record, names: Record) -> None:
+def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, names: Struct) -> None:
     if asked.activity == Activity.SILENT:
         return
-    if asked.activity == Activity.CUT:
-        _push_write(frames, clock, own, names, Property.REQUESTED_STATE, Role.STOP, float(AxisState.IDLE))
+    if asked.activity == Activity.DISABLE:
+        _push_write(frames, clock, own, names, Property.REQUESTED_STATE, FrameClass.STOP, float(AxisState.IDLE))
     if asked.activity >= Activity.BRAKE:
-        _push_setpoint(frames, clock, own, Role.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0)
-    if asked.activity == Activity.CUT:  # an idle drive still runs its speed loop, and would see a spin-out
-        _push_setpoint(frames, clock, own, Role.STOP, Mode.TORQUE, 0.0, 0.0, 0.0)
+        _push_setpoint(frames, clock, own, FrameClass.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0)
+    if asked.activity == Activity.DISABLE:  # an idle drive still runs its speed loop, and would see a spin-out
+        _push_setpoint(frames, clock, own, FrameClass.STOP, Mode.TORQUE, 0.0, 0.0, 0.0)
     if asked.activity == Activity.BRAKE and asked.sent_mode != Mode.VELOCITY:
-        _push_write(frames, clock, own, names, Property.INPUT_MODE, Role.STOP, float(PASSTHROUGH))
+        _push_write(frames, clock, own, names, Property.INPUT_MODE, FrameClass.STOP, float(PASSTHROUGH))
     if asked.activity >= Activity.COMMAND and not asked.keeps_limits:
         _push_limits(asked, frames, clock, own, names)
     if asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD:
-        role = Role.SETPOINT if asked.activity == Activity.COMMAND else Role.STOP
+        role = FrameClass.SETPOINT if asked.activity == Activity.COMMAND else FrameClass.STOP
         _push_setpoint(frames, clock, own, role, asked.mode, asked.position, asked.velocity, asked.torque)
-    elif asked.activity == Activity.NEUTRAL:
-        _push_setpoint(frames, clock, own, Role.SETUP, Mode.TORQUE, 0.0, 0.0, 0.0)
-    elif asked.activity == Activity.FEED:
-        _push_short(frames, clock, own, Kind.FEED, Role.SETUP, FEED, own.motor)
+    elif asked.activity == Activity.ZERO_TORQUE:
+        _push_setpoint(frames, clock, own, FrameClass.SETUP, Mode.TORQUE, 0.0, 0.0, 0.0)
+    elif asked.activity == Activity.KEEPALIVE:
+        _push_short(frames, clock, own, Kind.KEEPALIVE, FrameClass.SETUP, KEEPALIVE, own.motor)
     state.ticks += 1
     if state.ticks >= own.poll_every:
         state.ticks = 0.0
-        _push_short(frames, clock, own, Kind.MOTION, Role.QUERY, MOTION, own.motor)
+        _push_short(frames, clock, own, Kind.MOTION, FrameClass.QUERY, MOTION, own.motor)
     if clock.now_s >= state.status_s:
         state.status_s = clock.now_s + own.status_period_s - 1e-9
         _push_status_batch(frames, clock, own, state, names)
 
 
 def _take_reading(
-    row: int, value: float, length: int, drive: Record, own: Record, state: Record, clock: Record
+    row: int, value: float, length: int, drive: Struct, own: Struct, state: Struct, clock: Struct
 ) -> None:
     is_word = 0.0 <= value < 2.0**32
     if row == Property.STATE and is_word:
@@ -165,7 +167,7 @@ def _take_reading(
 
 
 @block(writes=FEEDBACK, parameters=_PARAMETERS, state=["axis_error", "motor_error"], memories=[QUEUE])
-def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def decode_feedback(_: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         row = frame.id - Kind.READ
@@ -178,17 +180,19 @@ def decode_feedback(_: Record, drive: Record, own: Record, state: Record, clock:
             second, end = read_number(frame, end, length)
         if length < 0 or end != length:
             continue
-        frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+        frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
         if frame.id == Kind.MOTION:
             drive.position, drive.velocity, drive.motion_time = first * math.tau, second * math.tau, clock.now_s
         else:
             _take_reading(row, first, length, drive, own, state, clock)
     error = error_code(int(state.axis_error), int(state.motor_error), 0, 0)
     drive.error = error
-    drive.cause = Cause.NONE if error == 0 else Cause.WATCHDOG if error == AxisError.WATCHDOG else Cause.FAULT
+    drive.cause = (
+        ErrorKind.NONE if error == 0 else ErrorKind.WATCHDOG if error == AxisError.WATCHDOG else ErrorKind.FAULT
+    )
 
 
-def obey_setpoint(frame: Record, start: int, length: int, drive: Record) -> bool:
+def obey_setpoint(frame: Struct, start: int, length: int, drive: Struct) -> bool:
     """Apply the values of a c, v or p line, which begin at `start`. False if it has none."""
     letter = character(frame, 0)
     mode = 3 if letter == POSITION else 2 if letter == VELOCITY else 1  # as in `Mode`, and also its count of values
@@ -206,7 +210,7 @@ def obey_setpoint(frame: Record, start: int, length: int, drive: Record) -> bool
     return True
 
 
-def obey_write(row: int, value: float, torque_constant: float, drive: Record) -> None:
+def obey_write(row: int, value: float, torque_constant: float, drive: Struct) -> None:
     if row == Property.VELOCITY_LIMIT:
         drive.velocity_limit = value * math.tau
     elif row == Property.CURRENT_LIMIT:
@@ -216,11 +220,11 @@ def obey_write(row: int, value: float, torque_constant: float, drive: Record) ->
 
 
 @block(writes=SENT, parameters=_PARAMETERS, memories=[QUEUE])
-def decode_commands(_i: Record, sent: Record, own: Record, _s: Record, clock: Record, frames: Record) -> None:
+def decode_commands(_i: Struct, sent: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        is_command = frame.id == Kind.SETPOINT or frame.id == Kind.FEED or frame.id >= Kind.WRITE
-        if not is_command or frame.fate == Fate.UNSENT:
+        is_command = frame.id == Kind.SETPOINT or frame.id == Kind.KEEPALIVE or frame.id >= Kind.WRITE
+        if not is_command or frame.fate == Disposition.UNSENT:
             continue
         length = checked_length(frame)
         values = find(frame, SPACE, 2, length)
@@ -229,5 +233,5 @@ def decode_commands(_i: Record, sent: Record, own: Record, _s: Record, clock: Re
             obey_write(frame.id - Kind.WRITE, value, own.torque_constant, sent)
             if frame.id - Kind.WRITE == Property.REQUESTED_STATE:
                 sent.enabled = value == AxisState.CLOSED_LOOP
-        elif frame.id == Kind.FEED or obey_setpoint(frame, values, length, sent):
+        elif frame.id == Kind.KEEPALIVE or obey_setpoint(frame, values, length, sent):
             sent.fed_time = clock.now_s

@@ -31,10 +31,10 @@ from twinrig.drivers.odrive_ascii.protocol import (
 )
 from twinrig.loop.axis import Mode
 from twinrig.loop.io.frames import Message
-from twinrig.loop.procedure import Procedure, Refusal, Send, ask
-from twinrig.sdk.driver import DriverBlocks, Identity, Traffic
-from twinrig.sdk.link import Ends, Finding, Link
-from twinrig.util.errors import Problem
+from twinrig.loop.procedure import DeviceError, Procedure, Send, ask
+from twinrig.sdk.driver import DeviceIdentity, DriverBlocks, Traffic
+from twinrig.sdk.link import Finding, FramingPair, Link
+from twinrig.util.errors import ConfigError
 
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)"
@@ -42,18 +42,18 @@ _LONGEST_WRITTEN_VALUE = 24
 _OLDEST_REVISION = 4  # of 0.5; earlier ones print a letter after some numbers, or end no line
 
 
-class AsciiFirmware(StoredSettings):
+class AsciiEmulatorConfig(StoredSettings):
     version: Annotated[str, Field(pattern=r"^0\.\d{1,2}\.\d{1,2}$")] = "0.5.6"
 
 
-class ODriveAscii(parameters.MotorKeys):
+class ODriveAscii(parameters.MotorConfig):
     """One motor of an ODrive 3.x, by checksummed ASCII lines over its UART or USB."""
 
     firmware: Family = "0.5"
     motor: Annotated[Integer, Field(ge=0, le=1)] = 0
     status_rate: Annotated[float, Unit("Hz", at_least=10)] = 20.0  # of state, errors and current
 
-    firmware_keys = AsciiFirmware
+    emulator_config = AsciiEmulatorConfig
     status_period_s = 0.1
     exact_position_rad = EXACT_POSITION_RAD
 
@@ -61,7 +61,9 @@ class ODriveAscii(parameters.MotorKeys):
     @classmethod
     def _check_firmware(cls, firmware: str) -> str:
         if firmware != "0.5":
-            raise Problem(f"is {firmware}, which drops a reply while it sends another. Use CAN, and `driver: odrive`.")
+            raise ConfigError(
+                f"is {firmware}, which drops a reply while it sends another. Use CAN, and `driver: odrive`."
+            )
         return firmware
 
     @property
@@ -78,10 +80,10 @@ class ODriveAscii(parameters.MotorKeys):
 
     def check_link(self, link: Link) -> None:
         if link.carries != "bytes":
-            raise Problem(f"is a {link.interface} link, but {self.driver} needs `interface: serial`.", "link")
+            raise ConfigError(f"is a {link.interface} link, but {self.driver} needs `interface: serial`.", "link")
 
-    def framing(self) -> Ends:
-        return Ends(framing.HOST, framing.DEVICE)
+    def framing(self) -> FramingPair:
+        return FramingPair(framing.HOST, framing.DEVICE)
 
     def loop_gains(self, mode: Mode) -> Mapping[str, float]:
         return parameters.configured_gains(self.configure, self.gear_ratio)
@@ -97,7 +99,7 @@ class ODriveAscii(parameters.MotorKeys):
         keys = {name: getattr(self, name) for name in ("motor", "torque_constant", "motor_direction")}
         return keys | {"status_period_s": 1 / self.status_rate}
 
-    def firmware_constants(self, firmware: AsciiFirmware) -> Mapping[str, float]:
+    def firmware_constants(self, firmware: AsciiEmulatorConfig) -> Mapping[str, float]:
         _, minor, revision = map(int, firmware.version.split("."))
         stored = firmware.constants(self)
         return {**self.constants(), **stored, "minor": minor, "revision": revision}
@@ -116,23 +118,23 @@ class ODriveAscii(parameters.MotorKeys):
     def describe_error(self, code: int) -> str:
         return describe_errors(code)
 
-    def identify(self) -> Procedure[Identity]:
+    def identify(self) -> Procedure[DeviceIdentity]:
         hardware = yield from self._ask_identity("Hardware version: ")
         firmware = yield from self._ask_identity("Firmware version: ")
         if not firmware.startswith(f"{self.firmware}."):
-            raise Refusal(f"it runs firmware {firmware}, but the rig says {self.firmware}. Correct one.")
+            raise DeviceError(f"it runs firmware {firmware}, but the rig says {self.firmware}. Correct one.")
         if (revision := re.match(r"0\.5\.(\d+)", firmware)) and int(revision[1]) < _OLDEST_REVISION:
-            raise Refusal(f"it runs firmware {firmware}, whose replies cannot be read reliably. Flash 0.5.6.")
+            raise DeviceError(f"it runs firmware {firmware}, whose replies cannot be read reliably. Flash 0.5.6.")
         serial_number = yield from self._ask_identity("Serial number: ")
         is_emulator = hardware.startswith(f"{EMULATOR_PRODUCT_LINE}.")
-        return Identity(
+        return DeviceIdentity(
             "emulated ODrive" if is_emulator else f"ODrive {hardware}", firmware, serial_number, is_emulator
         )
 
     def _ask_identity(self, label: str) -> Procedure[str]:
         answer = yield from ask(Message(Kind.OTHER, line("i")), lambda message: message.data.startswith(label.encode()))
         if answer is None:
-            raise Refusal(
+            raise DeviceError(
                 "the query `i` goes unanswered. Check its power, that TX and RX are crossed, that `baudrate` is the "
                 "drive's, that the port is set to the ASCII protocol, and that its firmware is 0.5.6."
             )
@@ -155,13 +157,15 @@ class ODriveAscii(parameters.MotorKeys):
     @staticmethod
     def _check_form(name: str, value: str | None) -> None:
         if len(name) > LONGEST_NAME or not re.fullmatch(r"\w+(\.\w+)*", name, re.ASCII):
-            raise Problem(f"names {name!r}. Give a path such as vbus_voltage, of up to {LONGEST_NAME} characters.")
+            raise ConfigError(f"names {name!r}. Give a path such as vbus_voltage, of up to {LONGEST_NAME} characters.")
         if name == "serial_number":
-            raise Problem("names serial_number, which the drive cuts short. Delete it: every run records that anyway.")
+            raise ConfigError(
+                "names serial_number, which the drive cuts short. Delete it: every run records that anyway."
+            )
         if value is not None:
             parameters.check_writable(name)
             if len(value) > _LONGEST_WRITTEN_VALUE or not re.fullmatch(_NUMBER, _as_number(value), re.ASCII):
-                raise Problem(f"is {value}. Give a plain number in the drive's units, or true or false.")
+                raise ConfigError(f"is {value}. Give a plain number in the drive's units, or true or false.")
 
     def read_parameter(self, name: str) -> Procedure[str]:
         # A tag for each name, so that a late answer cannot pass for that of another parameter.
@@ -169,12 +173,14 @@ class ODriveAscii(parameters.MotorKeys):
         batch = line(f"f {tag}") + line(f"r {name}") + line(f"f {tag + 1}")
         answer = yield from ask(Message(Kind.OTHER, batch), lambda message: message.id == tag)
         if answer is None:
-            raise Refusal(f"a request to read {name} goes unanswered. Check the line, and that its firmware is 0.5.6.")
+            raise DeviceError(
+                f"a request to read {name} goes unanswered. Check the line, and that its firmware is 0.5.6."
+            )
         text = text_of(answer.data)
         if not re.fullmatch(f"{_NUMBER}|-?nan", text):
-            raise Refusal(f"it answers `{text}` when {name} is read. Correct the name.")
+            raise DeviceError(f"it answers `{text}` when {name} is read. Correct the name.")
         if len(text) >= LONGEST_VALUE and "." not in text:
-            raise Refusal(f"{name} reads {text}, and the drive cuts off any further digits. Use odrivetool for it.")
+            raise DeviceError(f"{name} reads {text}, and the drive cuts off any further digits. Use odrivetool for it.")
         return text
 
     def write_parameter(self, name: str, value: str) -> Procedure[None]:

@@ -8,7 +8,7 @@ from twinrig.drivers.odrive.emulator import SAVED
 from twinrig.drivers.odrive.emulator_0_5 import STATE, change_state, clear_errors, protect, restart
 from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE, PASSTHROUGH, AxisState
 from twinrig.drivers.odrive_ascii.codec import (
-    FEED,
+    KEEPALIVE,
     MOTION,
     POSITION,
     READ,
@@ -41,8 +41,8 @@ from twinrig.drivers.odrive_ascii.protocol import (
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Role, append_byte, frame_at, push_frame
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, FrameClass, append_byte, frame_at, push_frame
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import VALUES
 
 _INFO, _SYSTEM, _CLEAR, _REBOOT, _SAVE, _ERASE, _COMMENT = b"iscrse;"
@@ -77,14 +77,14 @@ _FLOATS = tuple(
     memories=[QUEUE, QUEUE, VALUES],
 )
 def firmware(
-    motor: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    commands: Record,
-    replies: Record,
-    names: Record,
+    motor: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    commands: Struct,
+    replies: Struct,
+    names: Struct,
 ) -> None:
     if motor.booting:
         restart(motor, drive, own, state, clock)
@@ -112,15 +112,15 @@ def firmware(
     protect(motor, drive, own, state, clock, _kept(names, Property.WATCHDOG_TIMEOUT) if is_on else math.inf)
 
 
-def _kept(names: Record, row: int) -> float:
+def _kept(names: Struct, row: int) -> float:
     return float(values_of(names)[row * COLUMNS + VALUE])
 
 
-def _keep(names: Record, row: int, value: float) -> None:
+def _keep(names: Struct, row: int, value: float) -> None:
     values_of(names)[row * COLUMNS + VALUE] = value
 
 
-def _reset_properties(own: Record, names: Record) -> None:
+def _reset_properties(own: Struct, names: Struct) -> None:
     for row in range(names.count // COLUMNS):
         _keep(names, row, float(PASSTHROUGH) if row == Property.INPUT_MODE else 0.0)
     _keep(names, Property.TORQUE_CONSTANT, own.torque_constant)
@@ -134,23 +134,23 @@ def _reset_properties(own: Record, names: Record) -> None:
         _keep(names, Property.WATCHDOG_TIMEOUT, own.watchdog_s)
 
 
-def _reply(replies: Record, clock: Record, own: Record) -> Record:
-    return push_frame(replies, clock.now_ns, Kind.OTHER, 0, Role.FEEDBACK, own.axis)
+def _reply(replies: Struct, clock: Struct, own: Struct) -> Struct:
+    return push_frame(replies, clock.now_ns, Kind.OTHER, 0, FrameClass.FEEDBACK, own.axis)
 
 
 def _obey(
-    frame: Record,
+    frame: Struct,
     length: int,
-    motor: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    replies: Record,
-    names: Record,
+    motor: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    replies: Struct,
+    names: Struct,
 ) -> None:
     letter = character(frame, 0) if length else 0
-    if letter in (TORQUE, VELOCITY, POSITION, MOTION, FEED):
+    if letter in (TORQUE, VELOCITY, POSITION, MOTION, KEEPALIVE):
         number, start = read_number(frame, 1, length)
         if start < 0 or not 0.0 <= number < 2.0**32:
             put_word(_reply(replies, clock, own), _BAD_FORMAT)
@@ -164,7 +164,7 @@ def _obey(
             append_byte(reply, SPACE)
             put_number(reply, motor.velocity / math.tau if is_ours else 0.0, True)
         elif number == own.motor:
-            if letter == FEED or obey_setpoint(frame, start, length, drive):
+            if letter == KEEPALIVE or obey_setpoint(frame, start, length, drive):
                 state.fed_s = clock.now_s
             else:
                 put_word(_reply(replies, clock, own), _BAD_FORMAT)
@@ -197,7 +197,7 @@ def _obey(
         put_word(_reply(replies, clock, own), _UNKNOWN)
 
 
-def _find_property(frame: Record, end: int, names: Record) -> int:
+def _find_property(frame: Struct, end: int, names: Struct) -> int:
     table = values_of(names)
     for start in range(0, names.count, COLUMNS):
         if table[start + NAME_LENGTH] == end - 2:
@@ -209,7 +209,7 @@ def _find_property(frame: Record, end: int, names: Record) -> int:
     return -1
 
 
-def _value_of(row: int, motor: Record, drive: Record, own: Record, state: Record, names: Record) -> float:
+def _value_of(row: int, motor: Struct, drive: Struct, own: Struct, state: Struct, names: Struct) -> float:
     value = _kept(names, row)
     if row == Property.STATE:
         value = AxisState.CLOSED_LOOP if drive.enabled else AxisState.IDLE
@@ -232,12 +232,12 @@ def _value_of(row: int, motor: Record, drive: Record, own: Record, state: Record
     return value
 
 
-def _put_value(reply: Record, row: int, value: float) -> None:
+def _put_value(reply: Struct, row: int, value: float) -> None:
     put_number(reply, value, row in _FLOATS)
     reply.length = min(reply.length, LONGEST_VALUE)
 
 
-def _tell_identity(replies: Record, clock: Record, own: Record) -> None:
+def _tell_identity(replies: Struct, clock: Struct, own: Struct) -> None:
     put_word(_reply(replies, clock, own), _HARDWARE)
     reply = _reply(replies, clock, own)
     put_word(reply, _FIRMWARE)

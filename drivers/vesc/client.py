@@ -9,7 +9,7 @@ from functools import partial
 from twinrig.drivers.vesc import configuration
 from twinrig.drivers.vesc.protocol import SETTINGS, SETTINGS_OFFSET, Command, Tunnel, TunnelExit, UartExit, tunnel, wrap
 from twinrig.loop.io.frames import Message
-from twinrig.loop.procedure import Expect, Procedure, Refusal, Send
+from twinrig.loop.procedure import DeviceError, Expect, Procedure, Send
 
 _TRIES = 3
 _ANSWER_S = 0.15
@@ -17,7 +17,7 @@ _FLOATS = struct.Struct(f">{len(SETTINGS)}f")
 
 
 @dataclass(frozen=True)
-class Dialogue:
+class VescClient:
     node: int | None  # None on a UART
     host_id: int
 
@@ -53,7 +53,7 @@ class Dialogue:
     def read_settings(self) -> Procedure[dict[str, float]]:
         answer = yield from self.ask(bytes([Command.GET_MCCONF_TEMP]), 1 + _FLOATS.size)
         if answer is None:
-            raise Refusal("GET_MCCONF_TEMP goes unanswered, so its limits cannot be read. Check its wiring.")
+            raise DeviceError("GET_MCCONF_TEMP goes unanswered, so its limits cannot be read. Check its wiring.")
         return dict(zip(SETTINGS, _FLOATS.unpack_from(answer, 1), strict=True))
 
     def change_settings(self, changes: Mapping[str, float]) -> Procedure[None]:
@@ -67,4 +67,6 @@ class Dialogue:
             if not missed:
                 return
         name = missed[0]
-        raise Refusal(f"{name} was set to {changes[name]:g}, but reads {after[name]:g}. Check the board's own limits.")
+        raise DeviceError(
+            f"{name} was set to {changes[name]:g}, but reads {after[name]:g}. Check the board's own limits."
+        )

@@ -34,8 +34,8 @@ from twinrig.drivers.vesc.protocol import (
 )
 from twinrig.loop.axis import ENCODER_INPUTS, SENT, Activity, Mode, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Fate, Role, frame_at
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, frame_at
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import VALUES
 
 SLOW_POLL_S = 0.01  # for the fault and the timeout on CAN, and for the uptime on a UART
@@ -44,7 +44,7 @@ _REPEAT_LIMIT_S = 0.25
 _SAME_CURRENT_A = 0.001  # the wire's step
 
 
-def _push_setpoint(frames: Record, clock: Record, own: Record, command: int, counts: float, role: int) -> None:
+def _push_setpoint(frames: Struct, clock: Struct, own: Struct, command: int, counts: float, role: int) -> None:
     if own.node < 0:
         frame = push_packet(frames, clock, own, command, 5, role)
         put_scaled(frame, PAYLOAD + 1, 4, counts)
@@ -53,19 +53,19 @@ def _push_setpoint(frames: Record, clock: Record, own: Record, command: int, cou
         put_scaled(push_can(frames, clock, own, command - COMMAND_OVER_PACKET, own.node, 4, role), 0, 4, counts)
 
 
-def _push_query(frames: Record, clock: Record, own: Record, command: int, mask: int) -> None:
+def _push_query(frames: Struct, clock: Struct, own: Struct, command: int, mask: int) -> None:
     if own.node < 0:
-        frame = push_packet(frames, clock, own, command, 5, Role.QUERY)
+        frame = push_packet(frames, clock, own, command, 5, FrameClass.QUERY)
         put_big(frame, PAYLOAD + 1, 4, mask)
         seal(frame)
     else:
-        frame = push_can(frames, clock, own, Packet.PROCESS_SHORT_BUFFER, own.node, 7, Role.QUERY)
+        frame = push_can(frames, clock, own, Packet.PROCESS_SHORT_BUFFER, own.node, 7, FrameClass.QUERY)
         frame.data[0], frame.data[1], frame.data[PAYLOAD] = int(own.host_id), Tunnel.ASK, command
         put_big(frame, PAYLOAD + 1, 4, mask)
 
 
 def _push_limit(
-    frames: Record, clock: Record, own: Record, current_a: float, for_speed_loop: bool, settings: Record
+    frames: Struct, clock: Struct, own: Struct, current_a: float, for_speed_loop: bool, settings: Struct
 ) -> None:
     """A UART can only scale the configured limit, in a message that must repeat the drive's other settings.
 
@@ -73,12 +73,12 @@ def _push_limit(
     """
     known = values_of(settings)
     if own.node >= 0:
-        frame = push_can(frames, clock, own, Packet.CONF_CURRENT_LIMITS, own.node, 8, Role.SETUP)
+        frame = push_can(frames, clock, own, Packet.CONF_CURRENT_LIMITS, own.node, 8, FrameClass.SETUP)
         put_scaled(frame, 0, 4, -1000.0 * current_a)
         put_scaled(frame, 4, 4, 1000.0 * current_a)
     elif not math.isnan(known[0]):
         frame = push_packet(
-            frames, clock, own, Command.SET_MCCONF_TEMP, SETTINGS_OFFSET + 4 * SETTING_COUNT, Role.SETUP
+            frames, clock, own, Command.SET_MCCONF_TEMP, SETTINGS_OFFSET + 4 * SETTING_COUNT, FrameClass.SETUP
         )
         for index in range(SETTING_COUNT):
             value = current_a / own.motor_current if index < 2 else known[index]
@@ -87,7 +87,7 @@ def _push_limit(
         seal(frame)
 
 
-def _poll(frames: Record, clock: Record, own: Record, state: Record, activity: int, lacks_settings: bool) -> None:
+def _poll(frames: Struct, clock: Struct, own: Struct, state: Struct, activity: int, lacks_settings: bool) -> None:
     state.ticks += 1
     # The proof of the watchdog needs a prompt answer, however low the feedback rate is.
     is_urgent = activity == Activity.POLL and clock.now_s >= state.slow_poll_s + SLOW_POLL_S
@@ -99,7 +99,7 @@ def _poll(frames: Record, clock: Record, own: Record, state: Record, activity: i
         if own.node >= 0:
             _push_query(frames, clock, own, Command.GET_VALUES_SELECTIVE, HEALTH_MASK)
         elif lacks_settings:  # as when a supervisor has just taken over
-            seal(push_packet(frames, clock, own, Command.GET_MCCONF_TEMP, 1, Role.QUERY))
+            seal(push_packet(frames, clock, own, Command.GET_MCCONF_TEMP, 1, FrameClass.QUERY))
         else:
             _push_query(frames, clock, own, Command.GET_VALUES_SETUP_SELECTIVE, UPTIME_MASK)
     if own.node < 0:
@@ -113,13 +113,13 @@ def _poll(frames: Record, clock: Record, own: Record, state: Record, activity: i
     memories=[QUEUE, VALUES],
 )
 def encode(
-    asked: Record, _: Record, own: Record, state: Record, clock: Record, frames: Record, settings: Record
+    asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, settings: Struct
 ) -> None:
     if asked.activity == Activity.SILENT:
         return
     is_driving = asked.activity >= Activity.COMMAND
-    if asked.activity == Activity.CUT:
-        _push_setpoint(frames, clock, own, Command.SET_CURRENT, 0.0, Role.STOP)
+    if asked.activity == Activity.DISABLE:
+        _push_setpoint(frames, clock, own, Command.SET_CURRENT, 0.0, FrameClass.STOP)
     # Before any setpoint that could wipe out the sign of a timeout.
     _poll(frames, clock, own, state, asked.activity, is_driving and math.isnan(values_of(settings)[0]))
     limit_a = asked.torque_limit / own.torque_constant
@@ -133,37 +133,37 @@ def encode(
     if is_driving and is_changed and not asked.keeps_limits:
         _push_limit(frames, clock, own, limit_a, for_speed_loop, settings)
         state.for_speed_loop, state.limit_s = for_speed_loop, clock.now_s
-    if asked.activity == Activity.FEED:  # not ALIVE, which would keep an old setpoint running
-        _push_setpoint(frames, clock, own, Command.SET_CURRENT, 0.0, Role.POLL)
-    elif asked.activity == Activity.NEUTRAL:
-        _push_setpoint(frames, clock, own, Command.SET_CURRENT, 0.0, Role.SETUP)
+    if asked.activity == Activity.KEEPALIVE:  # not ALIVE, which would keep an old setpoint running
+        _push_setpoint(frames, clock, own, Command.SET_CURRENT, 0.0, FrameClass.POLL)
+    elif asked.activity == Activity.ZERO_TORQUE:
+        _push_setpoint(frames, clock, own, Command.SET_CURRENT, 0.0, FrameClass.SETUP)
     elif asked.activity == Activity.BRAKE and asked.drive_state == State.ENABLED:
-        _push_setpoint(frames, clock, own, Command.SET_CURRENT_BRAKE, 1000.0 * limit_a, Role.STOP)
+        _push_setpoint(frames, clock, own, Command.SET_CURRENT_BRAKE, 1000.0 * limit_a, FrameClass.STOP)
     elif asked.activity == Activity.COMMAND and clock.now_s - asked.sent_fed_time <= own.give_up_s + 1e-9:
         # After a longer gap the drive has timed out, or is about to, and a setpoint would start it again unnoticed.
         if asked.mode == Mode.VELOCITY:
             erpm = asked.velocity * own.pole_pairs / RAD_S_PER_RPM
-            _push_setpoint(frames, clock, own, Command.SET_RPM, erpm, Role.SETPOINT)
+            _push_setpoint(frames, clock, own, Command.SET_RPM, erpm, FrameClass.SETPOINT)
         else:
             milliamps = 1000.0 * asked.torque / own.torque_constant
-            _push_setpoint(frames, clock, own, Command.SET_CURRENT, milliamps, Role.SETPOINT)
+            _push_setpoint(frames, clock, own, Command.SET_CURRENT, milliamps, FrameClass.SETPOINT)
 
 
-def _note_setpoint(sent: Record, own: Record, clock: Record, command: int, counts: int, role: int) -> None:
+def _note_setpoint(sent: Struct, own: Struct, clock: Struct, command: int, counts: int, role: int) -> None:
     is_current = command == Command.SET_CURRENT
     sent.mode = Mode.TORQUE if is_current else Mode.VELOCITY  # a brake is a way of asking for rest
     sent.torque = counts / 1000.0 * own.torque_constant if is_current else 0.0
     sent.velocity = counts * RAD_S_PER_RPM / own.pole_pairs if command == Command.SET_RPM else 0.0
-    sent.enabled = not (is_current and (role == Role.STOP or role == Role.POLL))
+    sent.enabled = not (is_current and (role == FrameClass.STOP or role == FrameClass.POLL))
     sent.fed_time = clock.now_s
 
 
 @block(writes=SENT, parameters=[*PARAMETERS, "velocity_limit"], memories=[QUEUE])
-def decode_commands(_i: Record, sent: Record, own: Record, _s: Record, clock: Record, frames: Record) -> None:
+def decode_commands(_i: Struct, sent: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
     sent.velocity_limit = own.velocity_limit  # the host's clamp; the drive is given none
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.fate == Fate.UNSENT or frame.role == Role.QUERY:
+        if frame.fate == Disposition.UNSENT or frame.role == FrameClass.QUERY:
             continue
         if own.node >= 0:
             packet = packet_to(frame, own.node)

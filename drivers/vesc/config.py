@@ -8,12 +8,12 @@ from pydantic import Field, model_validator
 from twinrig.config.fields import Integer, Temperature, Time, Unit
 from twinrig.config.units import parse_quantity
 from twinrig.drivers.vesc import codec
-from twinrig.drivers.vesc.client import Dialogue
+from twinrig.drivers.vesc.client import VescClient
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE
 from twinrig.loop.axis import LIMIT_ROUNDING
-from twinrig.sdk.driver import Driver, Firmware
+from twinrig.sdk.driver import Driver, EmulatorConfig
 from twinrig.sdk.link import Link
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 Node = Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)]
 Current = Annotated[float, Unit("A", above=0)]
@@ -23,7 +23,7 @@ FACTORY_SPEED_LAG_S = 2000 / 30000  # the speed tracker's kp over its ki
 _SLOWEST_FEEDBACK_HZ = 10.0  # a fault clears itself after 500 ms
 
 
-class VescFirmware(Firmware):
+class VescEmulatorConfig(EmulatorConfig):
     node: Node | None = None
     serial_number: Annotated[str, Field(pattern=f"^{UUID}$")] | None = None
     version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d\d$")] = "6.06"
@@ -48,7 +48,7 @@ class VescFirmware(Firmware):
     }
 
 
-class VescKeys(Driver):
+class VescConfig(Driver):
     pole_pairs: Annotated[Integer, Field(ge=1, le=127)]
     torque_constant: Annotated[float, Unit("N*m/A", above=0)]
     motor_current: Current | None = None  # the drive's Motor Current Max
@@ -59,22 +59,22 @@ class VescKeys(Driver):
     status_rate: Annotated[float, Unit("Hz", at_least=_SLOWEST_FEEDBACK_HZ)] | None = None  # on CAN: as in the drive
 
     announces_reboot = True
-    firmware_keys = VescFirmware
+    emulator_config = VescEmulatorConfig
     status_period_s = 2 * codec.SLOW_POLL_S
     watchdog_latches = False
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         if self.feedback_rate < _SLOWEST_FEEDBACK_HZ:
-            raise Problem("must be at least 10 Hz, since a VESC forgets a fault after 500 ms.", "feedback_rate")
+            raise ConfigError("must be at least 10 Hz, since a VESC forgets a fault after 500 ms.", "feedback_rate")
         if self.node is not None and self.host_id == self.node:
-            raise Problem("is the drive's own `node`. Choose an id that nothing on the bus has.", "host_id")
+            raise ConfigError("is the drive's own `node`. Choose an id that nothing on the bus has.", "host_id")
         if self.motor_current and self.limit_a > self.motor_current * (1 + 1e-9):
             needed = f"takes {self.limit_a:.4g} A, more than the drive's motor_current of {self.motor_current:g} A"
-            raise Problem(f"{needed}. Lower it.", "limits", "torque")
+            raise ConfigError(f"{needed}. Lower it.", "limits", "torque")
         if self.sensorless_below and not self.truth and math.isfinite(self.limits.position[0]):
             fix = "Give the axis a `truth` sensor, or delete it."
-            raise Problem(
+            raise ConfigError(
                 f"cannot be kept, since a sensorless drive loses count at low speed. {fix}", "limits", "position"
             )
         return self
@@ -89,10 +89,10 @@ class VescKeys(Driver):
             keys["motor_current"] = f"{torque_nm / parse_quantity(keys['torque_constant']).to('N*m/A')!r} A"
 
     @property
-    def dialogue(self) -> Dialogue:
+    def dialogue(self) -> VescClient:
         """Pieces of a reply do not name their sender, so each drive answers to a host id of its own."""
         usual = ((self.node or 0) + 128) % BROADCAST_NODE
-        return Dialogue(self.node, usual if self.host_id is None else self.host_id)
+        return VescClient(self.node, usual if self.host_id is None else self.host_id)
 
     @property
     def limit_a(self) -> float:
@@ -105,16 +105,16 @@ class VescKeys(Driver):
     def check_link(self, link: Link) -> None:
         is_can = link.carries == "can"
         if is_can and self.node is None:
-            raise Problem("is missing. On CAN, give the drive's VESC ID.", "node")
+            raise ConfigError("is missing. On CAN, give the drive's VESC ID.", "node")
         for key in () if is_can else ("node", "host_id", "status_rate"):
             if getattr(self, key) is not None:
-                raise Problem(f"has no use on a {link.interface} link. Delete it.", key)
+                raise ConfigError(f"has no use on a {link.interface} link. Delete it.", key)
         if self.motor_current is None and self.role != "observed":
-            raise Problem(
+            raise ConfigError(
                 "is missing. Give the drive's Motor Current Max, such as 60 A, so that no run can raise it.",
                 "motor_current",
             )
         if not is_can and self.role != "driven" and self.limit_a * LIMIT_ROUNDING < (self.motor_current or 0):
             cause = "must be the torque limit's current: on a UART, another controller's speed commands would get less"
             fix = f"Write {self.limit_a:.4g} A, and make that the Motor Current Max of a real drive."
-            raise Problem(f"{cause}. {fix}", "motor_current")
+            raise ConfigError(f"{cause}. {fix}", "motor_current")

@@ -11,15 +11,15 @@ from numpy.typing import ArrayLike
 from twinrig.config.document import suggest
 from twinrig.drivers.setup import other_commander
 from twinrig.drivers.vesc import codec, configuration, emulator, feedback, hazards, protocol, settings
-from twinrig.drivers.vesc.config import USUAL_STATUS_HZ, UUID, VescFirmware, VescKeys
+from twinrig.drivers.vesc.config import USUAL_STATUS_HZ, UUID, VescConfig, VescEmulatorConfig
 from twinrig.drivers.vesc.packets import ENDS
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, SCALES, SETTINGS, Command, Packet, Tunnel
 from twinrig.loop.axis import Mode
 from twinrig.loop.io.frames import MAX_FRAME_BYTES, Flag, Message
-from twinrig.loop.procedure import Listen, Procedure, Refusal, Remember, Send
-from twinrig.sdk.driver import NOT_CARRIED, DriverBlocks, Identity, SetpointField, Traffic
-from twinrig.sdk.link import Ends, Finding, refuse_problems
-from twinrig.util.errors import Problem
+from twinrig.loop.procedure import DeviceError, Listen, Procedure, Remember, Send
+from twinrig.sdk.driver import NOT_CARRIED, DeviceIdentity, DriverBlocks, SetpointField, Traffic
+from twinrig.sdk.link import Finding, FramingPair, refuse_problems
+from twinrig.util.errors import ConfigError
 
 _EMULATOR_UUID = "E00000000000000000000001"
 _USUAL_MOTOR_CURRENT_A = 60.0
@@ -30,7 +30,7 @@ _LARGEST_SETTING = 1e9
 _CURRENT_LIMITS = "current_limits_mA"  # its name in the journal
 
 
-class Vesc(VescKeys):
+class Vesc(VescConfig):
     """A VESC with a FOC motor, on a UART or, given a `node`, on CAN."""
 
     @property
@@ -76,7 +76,7 @@ class Vesc(VescKeys):
     def may_stream_feedback(self) -> bool:
         return self.node is not None
 
-    def framing(self) -> Ends | None:
+    def framing(self) -> FramingPair | None:
         return ENDS if self.node is None else None
 
     def blocks(self) -> DriverBlocks:
@@ -106,7 +106,7 @@ class Vesc(VescKeys):
             "give_up_s": self.watchdog if self.watchdog and not self.watchdog_waiver else math.inf,
         }
 
-    def firmware_constants(self, firmware: VescFirmware) -> Mapping[str, float]:
+    def firmware_constants(self, firmware: VescEmulatorConfig) -> Mapping[str, float]:
         declared = self.serial_number if re.fullmatch(UUID, self.serial_number or "") else None
         uuid = int(firmware.serial_number or declared or _EMULATOR_UUID, 16)
         major, minor = map(int, firmware.version.split("."))
@@ -118,7 +118,7 @@ class Vesc(VescKeys):
         own |= set() if self.node is None else {"node"}
         return constants | {name: getattr(firmware, name) for name in own if getattr(firmware, name) is not None}
 
-    def firmware_tables(self, firmware: VescFirmware) -> Sequence[ArrayLike]:
+    def firmware_tables(self, firmware: VescEmulatorConfig) -> Sequence[ArrayLike]:
         """With the two stored configurations: their lengths, and then their bytes."""
         constants = self.firmware_constants(firmware)
         watchdog_s = self.watchdog if firmware.watchdog is None else firmware.watchdog
@@ -157,18 +157,18 @@ class Vesc(VescKeys):
             Traffic(Message(0, bytes(8), Flag.EXTENDED), 2 * self.status_hz + USUAL_STATUS_HZ, from_drive=True),
         ]
 
-    def may_heed(self, message: Message) -> bool:
+    def owns_frame(self, message: Message) -> bool:
         return bool(message.flags & Flag.EXTENDED) and message.id & 0xFF in (self.node, BROADCAST_NODE)
 
     def describe_error(self, code: int) -> str:
         return protocol.describe_error(code)
 
-    def identify(self) -> Procedure[Identity]:
+    def identify(self) -> Procedure[DeviceIdentity]:
         if self.node is not None:
             refuse_problems(self.survey((yield Listen(_LISTEN_S))))
         version = yield from self.dialogue.ask(bytes([Command.FW_VERSION]), 3)
         if version is None:
-            raise Refusal(
+            raise DeviceError(
                 "it does not answer FW_VERSION. Check its power, that TX and RX are crossed, that its UART app is on, "
                 "and that `baudrate` is the drive's."
                 if self.node is None
@@ -177,14 +177,14 @@ class Vesc(VescKeys):
             )
         major, minor, board, uuid = protocol.parse_version(version)
         if major < 6:
-            raise Refusal(
+            raise DeviceError(
                 f"it runs firmware {major}.{minor:02}, which may hide a timeout or a reboot. Install 6.00 or later."
             )
         uptime = protocol.select(Command.GET_VALUES_SETUP_SELECTIVE, protocol.UPTIME_MASK)
         if self.node is None and (yield from self.dialogue.ask(uptime, len(uptime) + 4)) is None:
-            raise Refusal("it does not tell its uptime, so a reboot would go unnoticed. Install standard firmware.")
+            raise DeviceError("it does not tell its uptime, so a reboot would go unnoticed. Install standard firmware.")
         is_emulator = board == protocol.EMULATOR_BOARD
-        return Identity(
+        return DeviceIdentity(
             "emulated VESC" if is_emulator else f"VESC {board.decode('ascii', 'replace')}",
             f"{major}.{minor:02}",
             uuid.hex().upper() or None,
@@ -223,17 +223,17 @@ class Vesc(VescKeys):
 
     def check_parameter(self, name: str, value: str | None) -> None:
         if name not in SETTINGS:
-            raise Problem(f"is not among the settings that a VESC can change unsaved. {suggest(name, SETTINGS)}")
+            raise ConfigError(f"is not among the settings that a VESC can change unsaved. {suggest(name, SETTINGS)}")
         if value is None:
             return
         if name in SCALES:
-            raise Problem("is how the torque limit is kept. Set limits.torque instead.")
+            raise ConfigError("is how the torque limit is kept. Set limits.torque instead.")
         try:
             is_number = abs(float(value)) <= _LARGEST_SETTING
         except ValueError:
             is_number = False
         if not is_number:
-            raise Problem(f"is {value}; it must be a bare number within +-1e9, in the unit that VESC Tool stores.")
+            raise ConfigError(f"is {value}; it must be a bare number within +-1e9, in the unit that VESC Tool stores.")
 
     def read_parameter(self, name: str) -> Procedure[str]:
         return f"{(yield from self.dialogue.read_settings())[name]:.9g}"
@@ -264,9 +264,9 @@ class Vesc(VescKeys):
         limits = struct.pack(">ii", *map(int, value.split()))
         yield Send(protocol.can_message(Packet.CONF_CURRENT_LIMITS, self.node, limits))
         if (found := (yield from self._read_current_limits())) != value:
-            raise Refusal(f"its current limits were set to {value} mA, but read {found}. Restart it.")
+            raise DeviceError(f"its current limits were set to {value} mA, but read {found}. Restart it.")
 
     def _read_current_limits(self) -> Procedure[str]:
         if not (motor := (yield from self.dialogue.read_configuration(Command.GET_MCCONF))):
-            raise Refusal("its current limits cannot be read with GET_MCCONF. Check its wiring.")
+            raise DeviceError("its current limits cannot be read with GET_MCCONF. Check its wiring.")
         return f"{1000 * motor['l_current_min']:.0f} {1000 * motor['l_current_max']:.0f}"

@@ -25,8 +25,8 @@ from twinrig.drivers.vesc.protocol import (
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import FRAME, QUEUE, Flag, Role, frame_at
-from twinrig.loop.jit.primitives import Record, stack_record
+from twinrig.loop.io.frames import FRAME, QUEUE, Flag, FrameClass, frame_at
+from twinrig.loop.jit.primitives import Struct, stack_record
 from twinrig.loop.layout import VALUES
 
 _POWER_ON_SETTINGS = (1.0, 1.0, -100000.0, 100000.0, 0.005, 0.95, -1500000.0, 1500000.0, -60.0, 99.0)
@@ -43,7 +43,7 @@ _FORBIDDEN_PACKETS = (22, 24, 26, 30, 31)
 _SAVE_BIT_RATE = 63  # obeyed whatever node it names
 
 
-def _power_on(motor: Record, drive: Record, own: Record, state: Record, clock: Record, settings: Record) -> None:
+def _power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, settings: Struct) -> None:
     for index in range(SETTING_COUNT):
         values_of(settings)[index] = _POWER_ON_SETTINGS[index]
     drive.enabled = 0.0
@@ -55,7 +55,7 @@ def _power_on(motor: Record, drive: Record, own: Record, state: Record, clock: R
     state.current_sum = state.current_samples = 0.0
 
 
-def _take_setpoint(command: int, counts: int, motor: Record, own: Record, state: Record, clock: Record) -> None:
+def _take_setpoint(command: int, counts: int, motor: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     state.fed_s, state.is_commanded = clock.now_s, 1.0
     if state.fault:
         return
@@ -67,7 +67,7 @@ def _take_setpoint(command: int, counts: int, motor: Record, own: Record, state:
 
 
 def _obey(
-    query: Record, motor: Record, drive: Record, own: Record, state: Record, clock: Record, settings: Record
+    query: Struct, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, settings: Struct
 ) -> None:
     """`query` holds a bare payload. Like the firmware, this reads leftover bytes past the end of a short setpoint."""
     command = get_big(query, 0, 1)
@@ -86,13 +86,13 @@ def _obey(
         drive.forbidden_frames += 1
 
 
-def _lift(query: Record, frame: Record, length: int) -> None:
+def _lift(query: Struct, frame: Struct, length: int) -> None:
     query.length = length
     for index in range(length):
         query.data[index] = frame.data[PAYLOAD + index]
 
 
-def _leave_tunnel(frame: Record, packet: int, query: Record, state: Record, memory: Record) -> None:
+def _leave_tunnel(frame: Struct, packet: int, query: Struct, state: Struct, memory: Struct) -> None:
     """Fills `query` if the frame completes a payload."""
     pieces = values_of(memory)
     if packet == Packet.FILL_RX_BUFFER and frame.length > 1:
@@ -111,7 +111,7 @@ def _leave_tunnel(frame: Record, packet: int, query: Record, state: Record, memo
 
 
 def _obey_packet(
-    frame: Record, motor: Record, drive: Record, own: Record, state: Record, clock: Record, replies: Record
+    frame: Struct, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct
 ) -> None:
     packet = frame.id >> 8
     if Packet.SET_CURRENT <= packet <= Packet.SET_RPM:
@@ -122,12 +122,12 @@ def _obey_packet(
         state.max_current_a = abs(get_big_signed(frame, 4, 4)) / 1000.0
     elif packet == Packet.PING and frame.length:
         host = float(get_big(frame, 0, 1))
-        push_can(replies, clock, own, Packet.PONG, host, 2, Role.FEEDBACK).data[0] = int(own.node)
+        push_can(replies, clock, own, Packet.PONG, host, 2, FrameClass.FEEDBACK).data[0] = int(own.node)
     elif packet in _FORBIDDEN_PACKETS:
         drive.forbidden_frames += 1
 
 
-def _present_fault(motor: Record) -> int:
+def _present_fault(motor: Struct) -> int:
     if motor.injected_fault:
         return int(motor.injected_fault) & 0xFF
     if math.isnan(motor.velocity):
@@ -139,7 +139,7 @@ def _present_fault(motor: Record) -> int:
     return _MOTOR_TOO_HOT if motor.temperature > _MAX_MOTOR_TEMPERATURE_DEGC else 0
 
 
-def _protect(motor: Record, drive: Record, own: Record, state: Record, clock: Record) -> None:
+def _protect(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     """Neither a fault nor the timeout is latched."""
     fault = _present_fault(motor)
     if fault:
@@ -154,7 +154,7 @@ def _protect(motor: Record, drive: Record, own: Record, state: Record, clock: Re
             state.control, state.is_commanded = _RELEASED, 0.0
 
 
-def _track_speed(motor: Record, drive: Record, own: Record, state: Record, clock: Record) -> None:
+def _track_speed(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     """Without a sensor, a slow motor is turned in open loop, and the forced speed is taken for the shaft's."""
     elapsed_s, state.tracked_s = clock.now_s - state.tracked_s, clock.now_s
     per_erpm, velocity = RAD_S_PER_RPM / own.pole_pairs, motor.velocity
@@ -167,11 +167,11 @@ def _track_speed(motor: Record, drive: Record, own: Record, state: Record, clock
     )
 
 
-def _brake(drive: Record, torque: float) -> None:
+def _brake(drive: Struct, torque: float) -> None:
     drive.mode, drive.torque_limit, drive.kd = Mode.IMPEDANCE, torque, torque / _FULL_BRAKE_RAD_S
 
 
-def _control(motor: Record, drive: Record, own: Record, state: Record, clock: Record, settings: Record) -> None:
+def _control(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, settings: Struct) -> None:
     limits = values_of(settings)
     motoring = state.max_current_a * limits[_MAX_SCALE] * own.torque_constant
     braking = state.brake_current_a * limits[_BRAKE_SCALE] * own.torque_constant
@@ -211,16 +211,16 @@ def _control(motor: Record, drive: Record, own: Record, state: Record, clock: Re
     memories=[QUEUE, QUEUE, VALUES, VALUES, VALUES],
 )
 def firmware(
-    motor: Record,
-    drive: Record,
-    own: Record,
-    state: Record,
-    clock: Record,
-    commands: Record,
-    replies: Record,
-    settings: Record,
-    pieces: Record,
-    stored: Record,
+    motor: Struct,
+    drive: Struct,
+    own: Struct,
+    state: Struct,
+    clock: Struct,
+    commands: Struct,
+    replies: Struct,
+    settings: Struct,
+    pieces: Struct,
+    stored: Struct,
 ) -> None:
     if motor.booting:
         _power_on(motor, drive, own, state, clock, settings)

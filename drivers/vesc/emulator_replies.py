@@ -32,8 +32,8 @@ from twinrig.drivers.vesc.protocol import (
     Value,
 )
 from twinrig.loop.block import VALUES_BYTES, clamp, values_of
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, Role, append_byte, push_frame
-from twinrig.loop.jit.primitives import Record, address_of, float32_to_bits, floats_at
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, FrameClass, append_byte, push_frame
+from twinrig.loop.jit.primitives import Struct, address_of, float32_to_bits, floats_at
 from twinrig.loop.random import uniform
 
 _BOARD = tuple(EMULATOR_BOARD)
@@ -42,12 +42,12 @@ _WINDING_OHM = 0.1
 _SLOW_STATUS_PERIOD_S = 0.05
 
 
-def _duty(motor: Record, own: Record) -> float:
+def _duty(motor: Struct, own: Struct) -> float:
     volts = own.torque_constant * motor.velocity + _WINDING_OHM * motor.torque / own.torque_constant
     return clamp(volts / max(motor.bus_voltage, 1.0), -1.0, 1.0)
 
 
-def _counts(bit: int, motor: Record, own: Record, state: Record) -> float:
+def _counts(bit: int, motor: Struct, own: Struct, state: Struct) -> float:
     """A field of GET_VALUES in the wire's units. Those that are not modelled read 0."""
     current_a, turns, counts = motor.torque / own.torque_constant, motor.position * own.pole_pairs / math.tau, 0.0
     if bit == Value.FET_TEMPERATURE:
@@ -81,7 +81,7 @@ def _counts(bit: int, motor: Record, own: Record, state: Record) -> float:
     return counts
 
 
-def _write_values(reply: Record, offset: int, mask: int, motor: Record, own: Record, state: Record) -> int:
+def _write_values(reply: Struct, offset: int, mask: int, motor: Struct, own: Struct, state: Struct) -> int:
     for bit in range(len(VALUE_BYTES)):
         if mask >> bit & 1:
             size, counts = VALUE_BYTES[bit], _counts(bit, motor, own, state)
@@ -93,7 +93,7 @@ def _write_values(reply: Record, offset: int, mask: int, motor: Record, own: Rec
     return offset
 
 
-def _write_version(reply: Record, own: Record) -> int:
+def _write_version(reply: Struct, own: Struct) -> int:
     reply.data[1], reply.data[2] = int(own.major), int(own.minor)
     for index in range(len(_BOARD)):
         reply.data[3 + index] = _BOARD[index]
@@ -107,7 +107,7 @@ def _write_version(reply: Record, own: Record) -> int:
 
 
 def write_answer(
-    query: Record, reply: Record, motor: Record, own: Record, state: Record, clock: Record, settings: Record
+    query: Struct, reply: Struct, motor: Struct, own: Struct, state: Struct, clock: Struct, settings: Struct
 ) -> None:
     """Both frames hold a bare payload. The reply is left empty if there is none."""
     command, length = get_big(query, 0, 1), 0
@@ -133,37 +133,37 @@ def write_answer(
     reply.length = length
 
 
-def _copy(target: Record, offset: int, source: Record, start: int, count: int) -> None:
+def _copy(target: Struct, offset: int, source: Struct, start: int, count: int) -> None:
     for index in range(count):
         target.data[offset + index] = source.data[start + index]
 
 
-def send_answer(reply: Record, host: float, own: Record, clock: Record, replies: Record) -> None:
+def send_answer(reply: Struct, host: float, own: Struct, clock: Struct, replies: Struct) -> None:
     length = int(reply.length)
     if own.node < 0:
-        frame = push_packet(replies, clock, own, get_big(reply, 0, 1), length, Role.FEEDBACK)
+        frame = push_packet(replies, clock, own, get_big(reply, 0, 1), length, FrameClass.FEEDBACK)
         _copy(frame, PAYLOAD, reply, 0, length)
         seal(frame)
         return
     if length <= SHORT_BUFFER_BYTES:
-        frame = push_can(replies, clock, own, Packet.PROCESS_SHORT_BUFFER, host, PAYLOAD + length, Role.FEEDBACK)
+        frame = push_can(replies, clock, own, Packet.PROCESS_SHORT_BUFFER, host, PAYLOAD + length, FrameClass.FEEDBACK)
         _copy(frame, PAYLOAD, reply, 0, length)
         frame.data[0], frame.data[1] = int(own.node), Tunnel.REPLY
     else:
         _send_pieces(reply.data, length, host, own, clock, replies)
 
 
-def _send_pieces(payload: Any, length: int, host: float, own: Record, clock: Record, replies: Record) -> None:
+def _send_pieces(payload: Any, length: int, host: float, own: Struct, clock: Struct, replies: Struct) -> None:
     start = 0
     while start < length:
         packet, size = (Packet.FILL_RX_BUFFER, 1) if start <= 0xFF else (Packet.FILL_RX_BUFFER_LONG, 2)
         count = min(8 - size, length - start)
-        frame = push_can(replies, clock, own, packet, host, size + count, Role.FEEDBACK)
+        frame = push_can(replies, clock, own, packet, host, size + count, FrameClass.FEEDBACK)
         put_big(frame, 0, size, start)
         for index in range(count):
             frame.data[size + index] = int(payload[start + index])
         start += count
-    frame = push_can(replies, clock, own, Packet.PROCESS_RX_BUFFER, host, 6, Role.FEEDBACK)
+    frame = push_can(replies, clock, own, Packet.PROCESS_RX_BUFFER, host, 6, FrameClass.FEEDBACK)
     frame.data[0], frame.data[1] = int(own.node), Tunnel.REPLY
     put_big(frame, 2, 4, length << 16 | crc_of(payload, 0, length))
 
@@ -173,14 +173,14 @@ def _put_current(stored: Any, offset: int, current_a: float) -> None:
         stored[offset + index] = float32_to_bits(current_a) >> 8 * (3 - index) & 0xFF
 
 
-def _send_long_packet(payload: Any, length: int, own: Record, clock: Record, replies: Record) -> None:
+def _send_long_packet(payload: Any, length: int, own: Struct, clock: Struct, replies: Struct) -> None:
     wrapping = (LONG_START, length >> 8, length & 0xFF)
     crc = crc_of(payload, 0, length)
     trailer = (crc >> 8, crc & 0xFF, END)
-    frame = push_frame(replies, clock.now_ns, LONG_PIECE + int(payload[0]), 0, Role.FEEDBACK, own.axis)
+    frame = push_frame(replies, clock.now_ns, LONG_PIECE + int(payload[0]), 0, FrameClass.FEEDBACK, own.axis)
     for index in range(-3, length + 3):
         if frame.length == MAX_FRAME_BYTES:
-            frame = push_frame(replies, clock.now_ns, LONG_PIECE + int(payload[0]), 0, Role.FEEDBACK, own.axis)
+            frame = push_frame(replies, clock.now_ns, LONG_PIECE + int(payload[0]), 0, FrameClass.FEEDBACK, own.axis)
         append_byte(
             frame,
             wrapping[index + 3] if index < 0 else int(payload[index]) if index < length else trailer[index - length],
@@ -188,7 +188,7 @@ def _send_long_packet(payload: Any, length: int, own: Record, clock: Record, rep
 
 
 def send_configuration(
-    command: int, host: float, own: Record, state: Record, clock: Record, replies: Record, stored: Record
+    command: int, host: float, own: Struct, state: Struct, clock: Struct, replies: Struct, stored: Struct
 ) -> None:
     """`stored` has the lengths of the motor's and the application's configuration, and then their bytes."""
     lengths, is_motor = values_of(stored), command == Command.GET_MCCONF
@@ -203,24 +203,24 @@ def send_configuration(
         _send_pieces(payload, length, host, own, clock, replies)
 
 
-def send_status(motor: Record, own: Record, state: Record, clock: Record, replies: Record) -> None:
+def send_status(motor: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct) -> None:
     """What a drive on CAN says unasked."""
     if not state.has_run:
-        frame = push_can(replies, clock, own, Packet.NOTIFY_BOOT, own.node, 8, Role.FEEDBACK)
+        frame = push_can(replies, clock, own, Packet.NOTIFY_BOOT, own.node, 8, FrameClass.FEEDBACK)
         for index in range(8):
             frame.data[index] = _BOARD[index]
     if own.status_rate and clock.now_s >= state.status_s - 1e-9:
         state.status_s = max(state.status_s + 1.0 / own.status_rate, clock.now_s)
-        frame = push_can(replies, clock, own, Packet.STATUS, own.node, 8, Role.FEEDBACK)
+        frame = push_can(replies, clock, own, Packet.STATUS, own.node, 8, FrameClass.FEEDBACK)
         put_scaled(frame, 0, 4, _counts(Value.ERPM, motor, own, state))
         put_scaled(frame, 4, 2, _counts(Value.MOTOR_CURRENT, motor, own, state) / 10.0)
         put_scaled(frame, 6, 2, _counts(Value.DUTY, motor, own, state))
-        frame = push_can(replies, clock, own, Packet.STATUS_5, own.node, 8, Role.FEEDBACK)
+        frame = push_can(replies, clock, own, Packet.STATUS_5, own.node, 8, FrameClass.FEEDBACK)
         put_scaled(frame, 0, 4, _counts(Value.TACHOMETER, motor, own, state))
         put_scaled(frame, 4, 2, _counts(Value.INPUT_VOLTAGE, motor, own, state))
     if own.status_rate and clock.now_s >= state.slow_status_s:
         state.slow_status_s = clock.now_s + _SLOW_STATUS_PERIOD_S
-        frame = push_can(replies, clock, own, Packet.STATUS_4, own.node, 8, Role.FEEDBACK)
+        frame = push_can(replies, clock, own, Packet.STATUS_4, own.node, 8, FrameClass.FEEDBACK)
         put_scaled(frame, 0, 2, _counts(Value.FET_TEMPERATURE, motor, own, state))
         put_scaled(frame, 2, 2, _counts(Value.MOTOR_TEMPERATURE, motor, own, state))
         put_scaled(frame, 4, 2, _counts(Value.INPUT_CURRENT, motor, own, state) / 10.0)

@@ -28,10 +28,10 @@ from twinrig.drivers.vesc.protocol import (
     Tunnel,
     Value,
 )
-from twinrig.loop.axis import FEEDBACK, NEVER, Cause, State
+from twinrig.loop.axis import FEEDBACK, NEVER, ErrorKind, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Role, frame_at, to_signed
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at, to_signed
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import VALUES
 
 _MOTION_MASK = 1 << Value.ERPM | 1 << Value.TACHOMETER
@@ -45,12 +45,12 @@ _KEPT_SHARE = 0.9  # of the sums over earlier arrivals, at each new one
 _SPEED_STATE = {"speed_s": NEVER} | dict.fromkeys(("lagged", "slope", "batch", "sum_s", "samples", "arrivals"), 0.0)
 
 
-def _count_steps(drive: Record, own: Record, state: Record, tachometer: int) -> None:
+def _count_steps(drive: Struct, own: Struct, state: Struct, tachometer: int) -> None:
     state.steps += to_signed(tachometer - int(state.steps), 32)  # carries on where the counter wraps
     drive.position = state.steps * math.tau / (TACHOMETER_STEPS * own.pole_pairs)
 
 
-def _sample_interval_s(state: Record, clock: Record) -> float:
+def _sample_interval_s(state: Struct, clock: Struct) -> float:
     """The time between this speed sample and the last, as the drive took them. USB hands them over in batches.
 
     It is never less than the mean period, since too short an interval would overstate the acceleration.
@@ -67,7 +67,7 @@ def _sample_interval_s(state: Record, clock: Record) -> float:
     return float(period_s + max(elapsed_s - state.sum_s / state.arrivals, 0.0))
 
 
-def _note_speed(drive: Record, own: Record, state: Record, clock: Record, erpm: int) -> None:
+def _note_speed(drive: Struct, own: Struct, state: Struct, clock: Struct, erpm: int) -> None:
     """The drive reports its speed through a first-order lag. Inverting that leaves only the lag of the smoothing."""
     lagged, interval_s = erpm * RAD_S_PER_RPM / own.pole_pairs, _sample_interval_s(state, clock)
     change, state.lagged, drive.velocity = lagged - state.lagged, lagged, lagged
@@ -79,21 +79,21 @@ def _note_speed(drive: Record, own: Record, state: Record, clock: Record, erpm: 
     drive.velocity += max(lead_s - SMOOTHING_S, 0.0) * state.slope
 
 
-def _note_current(drive: Record, own: Record, clock: Record, current_a: float) -> None:
+def _note_current(drive: Struct, own: Struct, clock: Struct, current_a: float) -> None:
     drive.current, drive.torque, drive.torque_time = current_a, current_a * own.torque_constant, clock.now_s
 
 
-def _note_health(drive: Record, state: Record, clock: Record, health: int) -> None:
+def _note_health(drive: Struct, state: Struct, clock: Struct, health: int) -> None:
     """Trouble heals itself, so a later reply in the same tick must not hide an earlier one."""
     earlier = int(state.health) if drive.status_time == clock.now_s else 0
     state.health, drive.status_time = earlier or health, clock.now_s
 
 
-def _judge(drive: Record, health: int, is_enabled: float) -> None:
+def _judge(drive: Struct, health: int, is_enabled: float) -> None:
     """A VESC has no word for its state. It is idle only if the host has released it and no current flows."""
     error = health & (0xFF | KILL_SWITCH | (TIMED_OUT if is_enabled else 0))  # a released drive times out as a rule
     drive.error = error
-    drive.cause = Cause.NONE if error == 0 else Cause.WATCHDOG if error == TIMED_OUT else Cause.FAULT
+    drive.cause = ErrorKind.NONE if error == 0 else ErrorKind.WATCHDOG if error == TIMED_OUT else ErrorKind.FAULT
     is_powered = abs(drive.current) >= MIN_CURRENT_A
     if error or health & TIMED_OUT:
         drive.state = State.BUSY if is_powered else State.IDLE
@@ -101,7 +101,7 @@ def _judge(drive: Record, health: int, is_enabled: float) -> None:
         drive.state = State.ENABLED if is_powered or is_enabled else State.IDLE
 
 
-def _read_values(frame: Record, end: int, drive: Record, own: Record, state: Record, clock: Record) -> None:
+def _read_values(frame: Struct, end: int, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     """Fields that the mask or the length leaves out keep their values, and their age."""
     mask, offset, found, health, hottest = get_big(frame, PAYLOAD + 1, 4), PAYLOAD + 5, 0, 0, -math.inf
     for bit in range(len(VALUE_BYTES)):
@@ -139,22 +139,22 @@ def _read_values(frame: Record, end: int, drive: Record, own: Record, state: Rec
     memories=[QUEUE, VALUES],
 )
 def decode_uart(
-    host: Record, drive: Record, own: Record, state: Record, clock: Record, frames: Record, settings: Record
+    host: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, settings: Struct
 ) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         length, command = payload_length(frame), get_big(frame, PAYLOAD, 1)
         if command == Command.GET_VALUES_SELECTIVE and length >= 5:
-            frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+            frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
             _read_values(frame, PAYLOAD + length, drive, own, state, clock)
         elif command == Command.GET_VALUES_SETUP_SELECTIVE and length >= 9:
             if get_big(frame, PAYLOAD + 1, 4) == UPTIME_MASK:
-                frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+                frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
                 uptime_ms = get_big(frame, PAYLOAD + 5, 4)
                 drive.reboots += uptime_ms < state.uptime_ms < _UPTIME_WRAPS_MS
                 state.uptime_ms = uptime_ms
         elif command == Command.GET_MCCONF_TEMP and length > 4 * SETTING_COUNT:
-            frame.axis, frame.role = int(own.axis), Role.SETUP
+            frame.axis, frame.role = int(own.axis), FrameClass.SETUP
             for number in range(SETTING_COUNT):  # for `encode`, which must repeat them
                 values_of(settings)[number] = get_big_float(frame, PAYLOAD + 1 + 4 * number)
     # A current is the mean since the read before, so the first one says nothing about the present.
@@ -162,7 +162,7 @@ def decode_uart(
         _judge(drive, int(state.health), host.sent_enabled)
 
 
-def _read_status(frame: Record, packet: int, drive: Record, own: Record, state: Record, clock: Record) -> None:
+def _read_status(frame: Struct, packet: int, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     if packet == Packet.STATUS:
         erpm, duty = get_big_signed(frame, 0, 4), get_big_signed(frame, 6, 2)
         _note_speed(drive, own, state, clock, erpm)
@@ -178,7 +178,7 @@ def _read_status(frame: Record, packet: int, drive: Record, own: Record, state: 
         drive.bus_voltage, state.steps_s = get_big_signed(frame, 4, 2) / 10.0, clock.now_s
 
 
-def _read_tunnel(frame: Record, drive: Record, own: Record, state: Record, clock: Record) -> bool:
+def _read_tunnel(frame: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct) -> bool:
     """The reply to the health poll is one piece, and then a trailer with its CRC. True if the frame is either."""
     packet = packet_of(frame, own.host_id)
     if packet == Packet.FILL_RX_BUFFER:
@@ -202,7 +202,7 @@ def _read_tunnel(frame: Record, drive: Record, own: Record, state: Record, clock
     state={"steps": 0.0, "steps_s": NEVER, "health": 0.0, "piece_health": 0.0, "piece_crc": _NO_CRC} | _SPEED_STATE,
     memories=[QUEUE],
 )
-def decode_can(host: Record, drive: Record, own: Record, state: Record, clock: Record, frames: Record) -> None:
+def decode_can(host: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         packet = packet_of(frame, own.node)
@@ -212,7 +212,7 @@ def decode_can(host: Record, drive: Record, own: Record, state: Record, clock: R
             drive.reboots += 1
         elif not _read_tunnel(frame, drive, own, state, clock):
             continue
-        frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+        frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
     if drive.status_time == clock.now_s and not math.isnan(drive.current):
         _judge(drive, int(state.health), host.sent_enabled)
     elif own.may_lack_polls and drive.motion_time == clock.now_s and clock.now_s - drive.status_time > _POLLS_MISSED_S:

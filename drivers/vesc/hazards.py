@@ -7,7 +7,7 @@ from twinrig.drivers.vesc.protocol import BROADCAST_NODE, LONG_PIECE, SETTINGS_O
 from twinrig.loop.axis import LIMIT_ROUNDING
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import QUEUE, Flag, Hazard, frame_at
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 
 
 def _numbers(kinds: type[IntEnum], *prefixes: str) -> tuple[int, ...]:
@@ -25,7 +25,7 @@ _SAVING_PACKETS = _numbers(Packet, "CONF_STORE_")
 _SETTING_PACKETS = _numbers(Packet, "CONF_CURRENT_LIMITS_IN", "CONF_FOC_ERPMS", "CONF_BATTERY_CUT", "UPDATE_PID_POS")
 
 
-def _hazards_of_current(milliamps: int, own: Record) -> int:
+def _hazards_of_current(milliamps: int, own: Struct) -> int:
     is_kept = abs(milliamps) / 1000.0 * own.torque_constant <= LIMIT_ROUNDING * own.most_torque
     return Hazard.NONE if is_kept else Hazard.RAISED_LIMIT
 
@@ -40,7 +40,7 @@ def _hazards_of_command(command: int) -> int:
     return Hazard.REBOOT if command == Command.REBOOT else Hazard.UNKNOWN
 
 
-def _hazards_on_uart(frame: Record, own: Record) -> int:
+def _hazards_on_uart(frame: Struct, own: Struct) -> int:
     if frame.id >= LONG_PIECE:
         return _hazards_of_command(frame.id - LONG_PIECE)
     length, command = payload_length(frame), get_big(frame, PAYLOAD, 1)
@@ -60,7 +60,7 @@ def _is_harmless(packet: int) -> bool:
     return packet in _HARMLESS_PACKETS
 
 
-def _hazards_on_can(frame: Record, packet: int, own: Record, state: Record) -> int:
+def _hazards_on_can(frame: Struct, packet: int, own: Struct, state: Struct) -> int:
     if packet == Packet.FILL_RX_BUFFER and frame.length > 1 and frame.data[0] == 0:
         state.tunnelled = get_big(frame, 1, 1)
     if packet == Packet.SET_CURRENT_BRAKE and frame.length == 4:
@@ -88,7 +88,7 @@ def _hazards_on_can(frame: Record, packet: int, own: Record, state: Record) -> i
 @block(
     parameters=["node", "torque_constant", "motor_current", "most_torque"], state={"tunnelled": -1.0}, memories=[QUEUE]
 )
-def mark_hazards(_i: Record, _o: Record, own: Record, state: Record, _c: Record, frames: Record) -> None:
+def mark_hazards(_i: Struct, _o: Struct, own: Struct, state: Struct, _c: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         packet = packet_to(frame, own.node)

@@ -9,10 +9,10 @@ import numpy as np
 
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, END, LONG_PIECE, LONG_START, SHORT_START, WRAPPING_BYTES
 from twinrig.loop.block import clamp
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Flag, Role, push_frame, to_signed
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Flag, FrameClass, push_frame, to_signed
 from twinrig.loop.io.stream import framing, incoming_byte, pack_bytes
-from twinrig.loop.jit.primitives import Record, float32_from_bits, float32_to_bits
-from twinrig.sdk.link import Ends
+from twinrig.loop.jit.primitives import Struct, float32_from_bits, float32_to_bits
+from twinrig.sdk.link import FramingPair
 
 PAYLOAD = 2  # where it begins, in a UART packet and in a short tunnelled one alike
 
@@ -20,7 +20,7 @@ _INCOMPLETE, _INVALID = 0, -1
 _LONG_PAYLOADS = (256, 512)
 
 
-def crc_of(data: Record, start: int, count: int) -> int:
+def crc_of(data: Struct, start: int, count: int) -> int:
     """CRC-16/XMODEM, x^16 + x^12 + x^5 + 1. A table would be slower, since a tick finds it out of the cache."""
     crc = 0
     for index in range(start, start + count):
@@ -30,50 +30,50 @@ def crc_of(data: Record, start: int, count: int) -> int:
     return crc
 
 
-def get_big(frame: Record, offset: int, size: int) -> int:
+def get_big(frame: Struct, offset: int, size: int) -> int:
     value = 0
     for index in range(size):
         value = value << 8 | int(np.int64(frame.data[offset + index]))
     return value
 
 
-def get_big_signed(frame: Record, offset: int, size: int) -> int:
+def get_big_signed(frame: Struct, offset: int, size: int) -> int:
     return to_signed(get_big(frame, offset, size), 8 * size)
 
 
-def put_big(frame: Record, offset: int, size: int, value: int) -> None:
+def put_big(frame: Struct, offset: int, size: int, value: int) -> None:
     for index in range(size):
         frame.data[offset + index] = value >> 8 * (size - 1 - index) & 0xFF
 
 
-def put_scaled(frame: Record, offset: int, size: int, counts: float) -> None:
+def put_scaled(frame: Struct, offset: int, size: int, counts: float) -> None:
     """Rounded, and held to the field's range: wrapping round would reverse a motor. The wire has no NaN."""
     span = float(1 << 8 * size - 1)
     put_big(frame, offset, size, 0 if math.isnan(counts) else round(clamp(counts, -span, span - 1.0)))
 
 
-def get_big_float(frame: Record, offset: int) -> float:
+def get_big_float(frame: Struct, offset: int) -> float:
     value: float = float32_from_bits(get_big(frame, offset, 4))
     return value
 
 
-def put_big_float(frame: Record, offset: int, value: float) -> None:
+def put_big_float(frame: Struct, offset: int, value: float) -> None:
     put_big(frame, offset, 4, float32_to_bits(value))
 
 
-def push_packet(frames: Record, clock: Record, own: Record, command: int, payload_bytes: int, role: int) -> Record:
+def push_packet(frames: Struct, clock: Struct, own: Struct, command: int, payload_bytes: int, role: int) -> Struct:
     """A UART packet, to be filled and then sealed."""
     frame = push_frame(frames, clock.now_ns, command, payload_bytes + WRAPPING_BYTES, role, own.axis)
     frame.data[0], frame.data[1], frame.data[PAYLOAD] = SHORT_START, payload_bytes, command
     return frame
 
 
-def seal(frame: Record) -> None:
+def seal(frame: Struct) -> None:
     put_big(frame, frame.length - 3, 2, crc_of(frame.data, PAYLOAD, frame.length - WRAPPING_BYTES))
     frame.data[frame.length - 1] = END
 
 
-def payload_length(frame: Record) -> int:
+def payload_length(frame: Struct) -> int:
     """Of a UART packet; 0 unless it is intact."""
     length = int(frame.length - WRAPPING_BYTES)
     if length < 1 or frame.data[0] != SHORT_START or frame.data[1] != length or frame.data[frame.length - 1] != END:
@@ -81,23 +81,23 @@ def payload_length(frame: Record) -> int:
     return length if get_big(frame, PAYLOAD + length, 2) == crc_of(frame.data, PAYLOAD, length) else 0
 
 
-def push_can(frames: Record, clock: Record, own: Record, packet: int, node: float, length: int, role: int) -> Record:
+def push_can(frames: Struct, clock: Struct, own: Struct, packet: int, node: float, length: int, role: int) -> Struct:
     frame = push_frame(frames, clock.now_ns, packet * 256 + int(node), length, role, own.axis)
     frame.flags = Flag.EXTENDED
     return frame
 
 
-def packet_of(frame: Record, node: float) -> int:
+def packet_of(frame: Struct, node: float) -> int:
     """The packet of a CAN frame whose id ends in that node, or -1."""
     return int(frame.id >> 8) if frame.flags == Flag.EXTENDED and frame.id & 0xFF == node else -1
 
 
-def packet_to(frame: Record, node: float) -> int:
+def packet_to(frame: Struct, node: float) -> int:
     """The packet of a CAN frame that this node obeys, or -1."""
     return max(packet_of(frame, node), packet_of(frame, float(BROADCAST_NODE)))
 
 
-def _measure(port: Record, start: int) -> int:
+def _measure(port: Struct, start: int) -> int:
     """The size of the packet that begins there."""
     header = incoming_byte(port, start)  # a start byte is also the size of its header
     if header != SHORT_START and header != LONG_START:
@@ -117,7 +117,7 @@ def _measure(port: Record, start: int) -> int:
     return header + length + 3 if is_intact else _INVALID
 
 
-def _unpack_as_firmware(port: Record, start: int, frames: Record, now_ns: int) -> int:
+def _unpack_as_firmware(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
     """With no time-out, so a false start holds up what follows until its length has arrived."""
     size = _measure(port, start)
     if size == _INVALID:
@@ -128,13 +128,13 @@ def _unpack_as_firmware(port: Record, start: int, frames: Record, now_ns: int) -
         return end - start
     for offset in range(0, size, MAX_FRAME_BYTES):
         kind = incoming_byte(port, start + incoming_byte(port, start)) + (LONG_PIECE if size > MAX_FRAME_BYTES else 0)
-        frame = push_frame(frames, now_ns, kind, min(size - offset, MAX_FRAME_BYTES), Role.OTHER, NOBODY)
+        frame = push_frame(frames, now_ns, kind, min(size - offset, MAX_FRAME_BYTES), FrameClass.OTHER, NOBODY)
         for index in range(frame.length):
             frame.data[index] = port.incoming[start + offset + index]
     return size
 
 
-def _unpack_as_host(port: Record, start: int, frames: Record, now_ns: int) -> int:
+def _unpack_as_host(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
     """A whole packet behind an unfinished one shows that start to be false."""
     used = _unpack_as_firmware(port, start, frames, now_ns)
     if used == _INCOMPLETE:
@@ -145,4 +145,4 @@ def _unpack_as_host(port: Record, start: int, frames: Record, now_ns: int) -> in
     return used
 
 
-ENDS = Ends(framing(_unpack_as_host, pack_bytes), framing(_unpack_as_firmware, pack_bytes))
+ENDS = FramingPair(framing(_unpack_as_host, pack_bytes), framing(_unpack_as_firmware, pack_bytes))

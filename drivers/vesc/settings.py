@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from twinrig.drivers.vesc import configuration
-from twinrig.drivers.vesc.config import VescKeys
+from twinrig.drivers.vesc.config import VescConfig
 from twinrig.drivers.vesc.protocol import RAD_S_PER_RPM, SCALES, Command
 from twinrig.loop.axis import LIMIT_ROUNDING
 from twinrig.loop.procedure import Procedure
@@ -13,7 +13,7 @@ from twinrig.sdk.link import Finding
 _SAME_CURRENT, _SAME_LAG = 0.01, 0.1
 
 
-def check_settings(axis: VescKeys) -> Procedure[list[Finding]]:
+def check_settings(axis: VescConfig) -> Procedure[list[Finding]]:
     motor = yield from axis.dialogue.read_configuration(Command.GET_MCCONF)
     application = yield from axis.dialogue.read_configuration(Command.GET_APPCONF)
     scales = yield from axis.dialogue.read_settings()
@@ -38,7 +38,7 @@ def check_settings(axis: VescKeys) -> Procedure[list[Finding]]:
     return findings or [Finding("ok", "settings", "its timeout, current limits and sensor suit the rig")]
 
 
-def _of_scales(axis: VescKeys, settings: Mapping[str, float]) -> Iterator[Finding]:
+def _of_scales(axis: VescConfig, settings: Mapping[str, float]) -> Iterator[Finding]:
     """On a UART a run replaces the scales. On CAN they stay, and would cut the limit that it writes in amperes."""
     assert axis.motor_current
     needed = axis.limit_a / axis.motor_current if axis.node is None else 1.0
@@ -47,7 +47,7 @@ def _of_scales(axis: VescKeys, settings: Mapping[str, float]) -> Iterator[Findin
         yield Finding("problem", "current limit", found, "Raise its current scales in VESC Tool, or restart it.")
 
 
-def _of_currents(axis: VescKeys, motor: Mapping[str, float]) -> Iterator[Finding]:
+def _of_currents(axis: VescConfig, motor: Mapping[str, float]) -> Iterator[Finding]:
     assert axis.motor_current
     for label, own_a in (
         ("Motor Current Max", motor["l_current_max"]),
@@ -61,7 +61,7 @@ def _of_currents(axis: VescKeys, motor: Mapping[str, float]) -> Iterator[Finding
             yield Finding("problem", "current limit", found, "Lower the rig's, or raise it in VESC Tool.")
 
 
-def _of_estimator(axis: VescKeys, motor: Mapping[str, float]) -> Iterator[Finding]:
+def _of_estimator(axis: VescConfig, motor: Mapping[str, float]) -> Iterator[Finding]:
     lag_s = motor["foc_pll_kp"] / max(motor["foc_pll_ki"], 1.0)
     if not math.isclose(lag_s, axis.speed_lag, rel_tol=_SAME_LAG, abs_tol=0.001):
         found = f"its speed tracker lags by {1e3 * lag_s:.3g} ms, but the rig says {1e3 * axis.speed_lag:.3g} ms"
@@ -78,7 +78,7 @@ def _of_estimator(axis: VescKeys, motor: Mapping[str, float]) -> Iterator[Findin
         yield Finding("warning", "minimum speed", found, "With a sensor, set the speed loop's Minimum ERPM to 0.")
 
 
-def _of_application(axis: VescKeys, application: Mapping[str, float]) -> Iterator[Finding]:
+def _of_application(axis: VescConfig, application: Mapping[str, float]) -> Iterator[Finding]:
     fix = f"Set its Timeout to {1e3 * (axis.watchdog or 0):g} ms in VESC Tool."
     yield from axis.examine_watchdog(application["timeout_msec"] / 1000, fix)
     if application["app_to_use"] in configuration.APPS_WITH_AN_INPUT:

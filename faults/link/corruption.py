@@ -6,12 +6,12 @@ import numpy as np
 
 from twinrig.faults.link.loss import PacketLoss
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Fate, Role, frame_at, put_integer
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, frame_at, put_integer
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.random import uniform
 from twinrig.schema.rig import DIRECT, Rig
-from twinrig.sdk.fault import LINK_PARAMETERS, TALLY, is_exposed, is_lost
-from twinrig.util.errors import Problem
+from twinrig.sdk.fault import FAULT_COUNTERS, LINK_PARAMETERS, is_lost, is_targeted
+from twinrig.util.errors import ConfigError
 
 _CHECKED_DRIVERS = ("vesc", "odrive_ascii")
 # A VESC packet is a start byte, a length, the payload, two bytes of CRC and an end byte.
@@ -20,21 +20,21 @@ _HEADER_BYTES, _TRAILER_BYTES = 2, 3
 _STAR, _LINE_FEED, _ZERO, _NINE = b"*\n09"
 
 
-def _byte(frame: Record, index: int) -> int:
+def _byte(frame: Struct, index: int) -> int:
     return int(np.int64(frame.data[index]))
 
 
-def _flip(frame: Record, bit: int) -> None:
+def _flip(frame: Struct, bit: int) -> None:
     put_integer(frame, bit // 8, 1, _byte(frame, bit // 8) ^ (1 << bit % 8))
 
 
-def _is_packet(frame: Record) -> bool:
+def _is_packet(frame: Struct) -> bool:
     payload_bytes = frame.length - _HEADER_BYTES - _TRAILER_BYTES
     is_framed = payload_bytes > 0 and _byte(frame, 0) == _START and _byte(frame, frame.length - 1) == _END
     return bool(is_framed and _byte(frame, 1) == payload_bytes)
 
 
-def _passes_crc(frame: Record) -> bool:
+def _passes_crc(frame: Struct) -> bool:
     """CRC-16/XMODEM leaves no remainder over a payload followed by its CRC."""
     remainder = 0
     for index in range(_HEADER_BYTES, frame.length - 1):
@@ -44,7 +44,7 @@ def _passes_crc(frame: Record) -> bool:
     return remainder == 0
 
 
-def _damage_packet(frame: Record, draw: float) -> None:
+def _damage_packet(frame: Struct, draw: float) -> None:
     """A VESC searches a rejected packet for another start. None is left in it, since a false packet could hold up the
     stop while its length arrives, or by chance pass as any command."""
     _flip(frame, 8 * _HEADER_BYTES + int(draw * 8 * (frame.length - _HEADER_BYTES - 1)))
@@ -55,7 +55,7 @@ def _damage_packet(frame: Record, draw: float) -> None:
         put_integer(frame, frame.length - 2, 1, 0xAA if _byte(frame, frame.length - 2) == 0x55 else 0x55)
 
 
-def _checked_digits(frame: Record) -> int:
+def _checked_digits(frame: Struct) -> int:
     """How many digits stand before the checksum of an ODrive line; 0 if it is no such line."""
     digits = 0
     if frame.length and _byte(frame, frame.length - 1) == _LINE_FEED:
@@ -66,7 +66,7 @@ def _checked_digits(frame: Record) -> int:
     return 0
 
 
-def _damage_line(frame: Record, digit: int) -> None:
+def _damage_line(frame: Struct, digit: int) -> None:
     """One digit becomes another. Any other byte might become one that ends the line, starts a comment or moves the
     checksum, and an ODrive obeys a line that has none."""
     for index in range(frame.length):
@@ -76,24 +76,24 @@ def _damage_line(frame: Record, digit: int) -> None:
             digit -= 1
 
 
-@block(reads=["active"], writes=TALLY, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE])
-def corrupt_frames(window: Record, tally: Record, fault: Record, _: Record, clock: Record, frames: Record) -> None:
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE])
+def corrupt_frames(window: Struct, tally: Struct, fault: Struct, _: Struct, clock: Struct, frames: Struct) -> None:
     if not window.active:
         return
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if not is_exposed(frame, fault) or is_lost(frame):  # a second flip could cancel the first in a checksum
+        if not is_targeted(frame, fault) or is_lost(frame):  # a second flip could cancel the first in a checksum
             continue
         tally.eligible += 1
         draw = uniform(fault.stream, clock.episode, clock.tick, frame.draw)
         if draw >= fault.probability:
             continue
         tally.applied += 1
-        frame.fate, frame.fault = Fate.CORRUPTED, int(fault.fault)
+        frame.fate, frame.fault = Disposition.CORRUPTED, int(fault.fault)
         place, digits = draw / fault.probability, _checked_digits(frame)
         if not _is_packet(frame) and not digits:  # a simulated axis has no checksum to reject it by
-            frame.fate = Fate.DROPPED
-        elif frame.role == Role.FEEDBACK:
+            frame.fate = Disposition.DROPPED
+        elif frame.role == FrameClass.FEEDBACK:
             _flip(frame, int(place * 8 * frame.length))
         elif _is_packet(frame):
             _damage_packet(frame, place)
@@ -112,8 +112,10 @@ class Corruption(PacketLoss):
             if axis.driver == DIRECT:
                 continue
             if rig.links[str(axis.link)].carries != "bytes":
-                raise Problem(f"needs a serial link, and {name} is on CAN, which resends damaged frames. Use delay.")
+                raise ConfigError(
+                    f"needs a serial link, and {name} is on CAN, which resends damaged frames. Use delay."
+                )
             if axis.driver not in _CHECKED_DRIVERS:
-                raise Problem(
+                raise ConfigError(
                     f"could make {name} obey a wrong number: no checksum is known for {axis.driver}. Use packet_loss."
                 )

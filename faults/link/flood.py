@@ -8,12 +8,12 @@ from pydantic import Field
 from twinrig.config.fields import Integer, Unit
 from twinrig.faults.link.queues import make_room_ahead
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import NOBODY, QUEUE, Fate, Message, Role, can_bits, frame_at, push_frame
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import NOBODY, QUEUE, Disposition, FrameClass, Message, can_bits, frame_at, push_frame
+from twinrig.loop.jit.primitives import Struct
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import SUPPLIED, TALLY, Dose, LinkFault, Severities
+from twinrig.sdk.fault import FAULT_COUNTERS, SUPPLIED, Delivery, LinkFault, Severities
 from twinrig.sdk.link import MAX_LOAD, timed_wire, wire_share
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 # To an ODrive it is command 0, which does nothing when it has data; to a moteus it is for node 224, which cannot exist;
 # CANopen reserves it; and a VESC's commands all have 29 bits.
@@ -23,12 +23,14 @@ _MOST_AT_ONCE = 32  # an adapter's queue is short, and what does not fit is lost
 _SLOW_BUS_BITS_PER_S = 125_000
 
 
-@block(reads=["active"], writes=TALLY, parameters=[*SUPPLIED, "rate", "burst"], state=["owed"], memories=[QUEUE])
-def flood_bus(window: Record, tally: Record, flood: Record, state: Record, clock: Record, frames: Record) -> None:
+@block(
+    reads=["active"], writes=FAULT_COUNTERS, parameters=[*SUPPLIED, "rate", "burst"], state=["owed"], memories=[QUEUE]
+)
+def flood_bus(window: Struct, tally: Struct, flood: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     if not window.active:
         return
     for index in range(frames.count):
-        if frame_at(frames, index).role == Role.STOP:
+        if frame_at(frames, index).role == FrameClass.STOP:
             return
     tally.eligible += 1
     state.owed += flood.rate * clock.dt_s
@@ -39,8 +41,8 @@ def flood_bus(window: Record, tally: Record, flood: Record, state: Record, clock
         make_room_ahead(frames, count)
         frames.count = 0
         for _ in range(count):
-            frame = push_frame(frames, clock.now_ns, _ID, _LENGTH, Role.OTHER, NOBODY)
-            frame.fate, frame.fault = Fate.INJECTED, int(flood.fault)
+            frame = push_frame(frames, clock.now_ns, _ID, _LENGTH, FrameClass.OTHER, NOBODY)
+            frame.fate, frame.fault = Disposition.INJECTED, int(flood.fault)
         frames.count += others
         tally.applied += 1
         tally.dose += count
@@ -72,24 +74,26 @@ class Flood(LinkFault):
 
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
         if self.message:
-            raise Problem("does not go with a flood, which makes its own frames. Delete it.", "message")
+            raise ConfigError("does not go with a flood, which makes its own frames. Delete it.", "message")
         for axis in axes:
             link = rig.axes[axis].link
             if link not in rig.links or rig.links[link].carries != "can":
-                raise Problem(f"needs a CAN bus, and {axis} has none here. Use an emulated CAN rig, or use delay.")
+                raise ConfigError(f"needs a CAN bus, and {axis} has none here. Use an emulated CAN rig, or use delay.")
             for member in rig.members_on(link):
                 if member not in rig.axes or rig.axes[member].driver not in _IGNORING_DRIVERS:
-                    raise Problem(f"would send the id {_ID:#x}, and {member} is not known to ignore it. Use delay.")
+                    raise ConfigError(f"would send the id {_ID:#x}, and {member} is not known to ignore it. Use delay.")
             if self.rate > (room := _room_per_s(rig, link, period_s)):
-                raise Problem(f"would leave no room for the stop on {link}. Make it at most {int(room)} Hz.", "rate")
+                raise ConfigError(
+                    f"would leave no room for the stop on {link}. Make it at most {int(room)} Hz.", "rate"
+                )
 
     def silences_s(self, period_s: float, window_s: float) -> float:
         burst_s = self.burst * can_bits(_LENGTH, 0, 1.0) / _SLOW_BUS_BITS_PER_S
         return min(self.burst / self.rate, burst_s) if self.rate else 0.0
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         open_s = tally["eligible"] * period_s
-        return Dose(self.rate, tally["dose"] / open_s, "Hz", 0.01 * self.rate + self.burst / open_s)
+        return Delivery(self.rate, tally["dose"] / open_s, "Hz", 0.01 * self.rate + self.burst / open_s)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {"rate": (self.rate, 0.0, "Hz")}

@@ -8,30 +8,30 @@ from twinrig.config.fields import Duration, Fraction
 from twinrig.config.units import show
 from twinrig.faults.common import SIGMAS, share_dose
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Fate, frame_at
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Disposition, frame_at
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.random import uniform
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import LINK_PARAMETERS, TALLY, Dose, LinkFault, Severities, is_exposed
-from twinrig.util.errors import Problem
+from twinrig.sdk.fault import FAULT_COUNTERS, LINK_PARAMETERS, Delivery, LinkFault, Severities, is_targeted
+from twinrig.util.errors import ConfigError
 
 _RISK_OF_LONGER_SILENCE = 0.01
 
 
-def _drop(frame: Record, fault: Record, tally: Record) -> None:
+def _drop(frame: Struct, fault: Struct, tally: Struct) -> None:
     """Where two faults drop one frame, both count it, and the log names the first."""
-    if frame.fate != Fate.DROPPED:
-        frame.fate, frame.fault = Fate.DROPPED, int(fault.fault)
+    if frame.fate != Disposition.DROPPED:
+        frame.fate, frame.fault = Disposition.DROPPED, int(fault.fault)
     tally.applied += 1
 
 
-@block(reads=["active"], writes=TALLY, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE])
-def drop_frames(window: Record, tally: Record, loss: Record, _: Record, clock: Record, frames: Record) -> None:
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE])
+def drop_frames(window: Struct, tally: Struct, loss: Struct, _: Struct, clock: Struct, frames: Struct) -> None:
     if not window.active:
         return
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if is_exposed(frame, loss):
+        if is_targeted(frame, loss):
             tally.eligible += 1
             if uniform(loss.stream, clock.episode, clock.tick, frame.draw) < loss.probability:
                 _drop(frame, loss, tally)
@@ -42,7 +42,7 @@ class ChanceFault(LinkFault):
 
     probability: Fraction
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         return share_dose(self.probability, tally)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
@@ -71,7 +71,7 @@ class Blackout(LinkFault):
     def replaces_value(self) -> bool:
         return not self.message
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         return share_dose(self.probability, tally)
 
     def silences_s(self, period_s: float, window_s: float) -> float:
@@ -80,12 +80,12 @@ class Blackout(LinkFault):
 
 @block(
     reads=["active"],
-    writes=TALLY,
+    writes=FAULT_COUNTERS,
     parameters=[*LINK_PARAMETERS, "probability", "length"],
     state=["is_down", "open_s"],
     memories=[QUEUE],
 )
-def drop_bursts(window: Record, tally: Record, loss: Record, state: Record, clock: Record, frames: Record) -> None:
+def drop_bursts(window: Struct, tally: Struct, loss: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
     """A chain of two states (Gilbert, 1960). It runs outside the window too, so moving that moves no burst."""
     draw, ending = uniform(loss.stream, clock.episode, clock.tick, 0), clock.dt_s / loss.length
     if clock.first:
@@ -100,7 +100,7 @@ def drop_bursts(window: Record, tally: Record, loss: Record, state: Record, cloc
     tally.dose = state.open_s  # for the tolerance, which depends on how many bursts there was time for
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if is_exposed(frame, loss):
+        if is_targeted(frame, loss):
             tally.eligible += 1
             if state.is_down:
                 _drop(frame, loss, tally)
@@ -115,15 +115,19 @@ class BurstLoss(ChanceFault):
 
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
         if self.length < period_s:
-            raise Problem(f"is less than a tick. Make it {show(period_s, 's')} or more, or use packet_loss.", "length")
+            raise ConfigError(
+                f"is less than a tick. Make it {show(period_s, 's')} or more, or use packet_loss.", "length"
+            )
         if self.probability > (most := self.length / (self.length + period_s)):
-            raise Problem(f"leaves no tick between bursts. Keep it under {most:.3g}, or use blackout.", "probability")
+            raise ConfigError(
+                f"leaves no tick between bursts. Keep it under {most:.3g}, or use blackout.", "probability"
+            )
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         share, one_burst = self.probability, self.length / tally["dose"]
         deviation = (1 - share) * math.sqrt(2 * share * one_burst)
         # Among few bursts, a single long one is likelier than the deviation says.
-        return Dose(share, tally["applied"] / tally["eligible"], "", SIGMAS * (deviation + one_burst))
+        return Delivery(share, tally["applied"] / tally["eligible"], "", SIGMAS * (deviation + one_burst))
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {**super().severities(rig, axes), "length": (self.length, 0.0, "s")}

@@ -7,20 +7,20 @@ from twinrig.config.fields import Unit
 from twinrig.faults.common import share_dose
 from twinrig.faults.link.queues import find_kind, same_kind
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Fate, Role, copy_content, copy_frame, frame_at, push_copy
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, copy_content, copy_frame, frame_at, push_copy
+from twinrig.loop.jit.primitives import Struct
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import LINK_PARAMETERS, TALLY, Dose, LinkFault, Severities, is_exposed, is_lost
+from twinrig.sdk.fault import FAULT_COUNTERS, LINK_PARAMETERS, Delivery, LinkFault, Severities, is_lost, is_targeted
 
 _SLOWEST_MESSAGE_S = 0.25  # history reaches this much further back, to hold a copy of each kind of message
 _LOOK_BACK_FRAMES = 4096
 
 
-def _remembered(history: Record, number: int) -> Record:
+def _remembered(history: Struct, number: int) -> Struct:
     return frame_at(history, number % history.capacity)
 
 
-def _find_older(history: Record, stored: int, frame: Record, wanted_ns: int) -> Record:
+def _find_older(history: Struct, stored: int, frame: Struct, wanted_ns: int) -> Struct:
     """The latest frame of the same kind from `wanted_ns` or before; failing that, the oldest."""
     oldest = max(stored - history.capacity, 0)
     low, high = oldest, stored
@@ -39,19 +39,19 @@ def _find_older(history: Record, stored: int, frame: Record, wanted_ns: int) -> 
     return frame
 
 
-def _has_content(frame: Record, fault: Record) -> bool:
-    return bool(is_exposed(frame, fault) and frame.role != Role.POLL and frame.fate != Fate.CORRUPTED)
+def _has_content(frame: Struct, fault: Struct) -> bool:
+    return bool(is_targeted(frame, fault) and frame.role != FrameClass.POLL and frame.fate != Disposition.CORRUPTED)
 
 
 @block(
     reads=["active"],
-    writes=TALLY,
+    writes=FAULT_COUNTERS,
     parameters=[*LINK_PARAMETERS, "age"],
     state=["stored", "aged", "aged_sum_s"],
     memories=[QUEUE, QUEUE],
 )
 def age_frames(
-    window: Record, tally: Record, stale: Record, state: Record, clock: Record, frames: Record, history: Record
+    window: Struct, tally: Struct, stale: Struct, state: Struct, clock: Struct, frames: Struct, history: Struct
 ) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
@@ -66,7 +66,7 @@ def age_frames(
         age_ns = frame.time_ns - older.time_ns
         if age_ns > 0:
             copy_content(frame, older)
-            frame.fate, frame.fault, frame.dose_ns = Fate.STALE, int(stale.fault), older.dose_ns + age_ns
+            frame.fate, frame.fault, frame.dose_ns = Disposition.STALE, int(stale.fault), older.dose_ns + age_ns
             tally.applied += 1
         # The dose is the mean age once there is enough history, and until then the greatest age reached.
         if clock.time_s >= stale.age:
@@ -85,16 +85,16 @@ class StaleFrames(LinkFault):
     def remembers_s(self) -> float:
         return self.age + _SLOWEST_MESSAGE_S
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
-        return Dose(self.age, tally["dose"], "s", max(0.5 * self.age, 2 * period_s))
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
+        return Delivery(self.age, tally["dose"], "s", max(0.5 * self.age, 2 * period_s))
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {"age": (self.age, 0.0, "s")}
 
 
-@block(reads=["active"], writes=TALLY, parameters=LINK_PARAMETERS, memories=[QUEUE, QUEUE])
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=LINK_PARAMETERS, memories=[QUEUE, QUEUE])
 def freeze_frames(
-    window: Record, tally: Record, fault: Record, _s: Record, _c: Record, frames: Record, latest: Record
+    window: Struct, tally: Struct, fault: Struct, _s: Struct, _c: Struct, frames: Struct, latest: Struct
 ) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
@@ -108,7 +108,7 @@ def freeze_frames(
         else:
             kept = frame_at(latest, place)
             copy_content(frame, kept)
-            frame.fate, frame.fault = Fate.STALE, int(fault.fault)
+            frame.fate, frame.fault = Disposition.STALE, int(fault.fault)
             frame.dose_ns = kept.dose_ns + frame.time_ns - kept.time_ns
             tally.eligible += 1
             tally.applied += 1
@@ -122,5 +122,5 @@ class FrozenFrames(LinkFault):
     def remembers_s(self) -> float:
         return 0.0  # one frame of each kind, for which any queue has room
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         return share_dose(1.0, tally)

@@ -11,41 +11,41 @@ from twinrig.faults.common import SIGMAS
 from twinrig.faults.link.loss import ChanceFault
 from twinrig.faults.link.queues import find_kind, remove_frame
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import NOBODY, QUEUE, Fate, Role, frame_at, push_copy
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import NOBODY, QUEUE, Disposition, FrameClass, frame_at, push_copy
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.random import uniform
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
+    FAULT_COUNTERS,
     LINK_PARAMETERS,
-    TALLY,
-    Dose,
+    Delivery,
     LinkFault,
     Severities,
     check_lasts_a_tick,
-    is_exposed,
     is_lost,
+    is_targeted,
 )
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _LONGEST_WAIT_NS = 250_000_000  # for a frame to be overtaken
 # Added to the draw numbers of frames that join a tick, so that later faults treat them as frames of their own.
 _OVERTAKEN_DRAWS, _COPY_DRAWS = 64, 128
 
 
-@block(reads=["active"], writes=TALLY, parameters=[*LINK_PARAMETERS, "delay", "jitter"], memories=[QUEUE])
-def delay_frames(window: Record, tally: Record, fault: Record, _: Record, clock: Record, frames: Record) -> None:
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "delay", "jitter"], memories=[QUEUE])
+def delay_frames(window: Struct, tally: Struct, fault: Struct, _: Struct, clock: Struct, frames: Struct) -> None:
     if not window.active:
         return
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if not is_exposed(frame, fault) or is_lost(frame):
+        if not is_targeted(frame, fault) or is_lost(frame):
             continue
         spread = 2.0 * uniform(fault.stream, clock.episode, clock.tick, frame.draw) - 1.0
         ticks = math.floor((fault.delay + spread * fault.jitter) / clock.dt_s + 0.5 + 1e-9)  # frames move only in ticks
         tally.eligible += 1
         if ticks > 0:
             frame.due_ns += ticks * round(clock.dt_s * 1e9)
-            frame.fate, frame.fault = Fate.DELAYED, int(fault.fault)
+            frame.fate, frame.fault = Disposition.DELAYED, int(fault.fault)
             tally.applied += 1
             tally.dose += ticks * clock.dt_s
 
@@ -65,7 +65,9 @@ class Delay(LinkFault):
     @model_validator(mode="after")
     def _check_jitter(self) -> Self:
         if self.jitter > self.delay:
-            raise Problem("is more than the delay, and no frame can come early. Lower it, or raise `delay`.", "jitter")
+            raise ConfigError(
+                "is more than the delay, and no frame can come early. Lower it, or raise `delay`.", "jitter"
+            )
         return self
 
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
@@ -77,28 +79,28 @@ class Delay(LinkFault):
     def silences_s(self, period_s: float, window_s: float) -> float:
         return min(window_s, self.holds_back_s())
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
         tolerance = period_s / 2 + SIGMAS * self.jitter / math.sqrt(3 * tally["eligible"])
-        return Dose(self.delay, tally["dose"] / tally["eligible"], "s", tolerance)
+        return Delivery(self.delay, tally["dose"] / tally["eligible"], "s", tolerance)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         jitter = {"jitter": (self.jitter, 0.0, "s")} if self.jitter else {}
         return {**jitter, "delay": (self.delay, 0.0, "s")}
 
 
-def _take_out(frames: Record, index: int) -> bool:
+def _take_out(frames: Struct, index: int) -> bool:
     """Whether its place is gone too. Feedback is logged by place, so there an empty frame stays behind."""
     frame = frame_at(frames, index)
-    if frame.role == Role.FEEDBACK:
-        frame.length, frame.axis, frame.role = 0, NOBODY, Role.OTHER
+    if frame.role == FrameClass.FEEDBACK:
+        frame.length, frame.axis, frame.role = 0, NOBODY, FrameClass.OTHER
         return False
     remove_frame(frames, index)
     return True
 
 
-@block(reads=["active"], writes=TALLY, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE, QUEUE])
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE, QUEUE])
 def swap_frames(
-    window: Record, tally: Record, fault: Record, _: Record, clock: Record, frames: Record, held: Record
+    window: Struct, tally: Struct, fault: Struct, _: Struct, clock: Struct, frames: Struct, held: Struct
 ) -> None:
     """A frame leaves only behind a later one of its kind, so no setpoint can follow its axis's stop."""
     while held.count and clock.now_ns - frame_at(held, 0).time_ns > _LONGEST_WAIT_NS:
@@ -107,7 +109,7 @@ def swap_frames(
     for _turn in range(frames.count):
         frame = frame_at(frames, index)
         index += 1
-        if not is_exposed(frame, fault) or is_lost(frame):
+        if not is_targeted(frame, fault) or is_lost(frame):
             continue
         place = find_kind(held, frame)
         if place >= 0:
@@ -117,7 +119,7 @@ def swap_frames(
         elif window.active:
             tally.eligible += 1
             if uniform(fault.stream, clock.episode, clock.tick, frame.draw) < fault.probability:
-                frame.fate, frame.fault = Fate.REORDERED, int(fault.fault)
+                frame.fate, frame.fault = Disposition.REORDERED, int(fault.fault)
                 tally.applied += 1
                 push_copy(held, frame)
                 if _take_out(frames, index - 1):
@@ -136,21 +138,21 @@ class Reordering(ChanceFault):
         return period_s
 
 
-@block(reads=["active"], writes=TALLY, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE])
-def repeat_frames(window: Record, tally: Record, fault: Record, _: Record, clock: Record, frames: Record) -> None:
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE])
+def repeat_frames(window: Struct, tally: Struct, fault: Struct, _: Struct, clock: Struct, frames: Struct) -> None:
     if not window.active:
         return
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if not is_exposed(frame, fault) or is_lost(frame):
+        if not is_targeted(frame, fault) or is_lost(frame):
             continue
         tally.eligible += 1
         is_chosen = uniform(fault.stream, clock.episode, clock.tick, frame.draw) < fault.probability
         if is_chosen and frames.count < frames.capacity:
             copy = push_copy(frames, frame)
             copy.draw += _COPY_DRAWS
-            marked = frame if frame.role == Role.FEEDBACK else copy  # the log has only what was on the wire
-            marked.fate, marked.fault = Fate.DUPLICATED, int(fault.fault)
+            marked = frame if frame.role == FrameClass.FEEDBACK else copy  # the log has only what was on the wire
+            marked.fate, marked.fault = Disposition.DUPLICATED, int(fault.fault)
             tally.applied += 1
 
 

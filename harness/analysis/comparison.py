@@ -18,7 +18,7 @@ from twinrig.record.reader import PLAN_FILE
 from twinrig.record.verdict import Verdict
 from twinrig.sdk.link import SOURCES
 from twinrig.util.documents import stamped
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 from twinrig.util.reason_codes import ReasonCode
 
 _FALSE_ALARMS = 0.01  # for a whole comparison of like sets
@@ -39,8 +39,8 @@ class Tolerance:
         try:
             amount = parse_quantity(given)
             if amount.value < 0 or not (pattern or "%" in given):
-                raise Problem("must be a percentage, or NAME=AMOUNT such as 'rise-time=5 ms', and not negative.")
-        except Problem as problem:
+                raise ConfigError("must be a percentage, or NAME=AMOUNT such as 'rise-time=5 ms', and not negative.")
+        except ConfigError as problem:
             raise FileError(f"--tolerance {text}: it {problem}") from None
         return cls(pattern.strip() or "*", amount)
 
@@ -50,7 +50,7 @@ class Tolerance:
     def around(self, value: float, unit: str) -> float:
         try:
             return self.amount.value * abs(value) if "%" in self.amount.text else self.amount.to(unit)
-        except Problem as problem:
+        except ConfigError as problem:
             raise FileError(f"--tolerance {self.pattern}: it {problem}") from None
 
 

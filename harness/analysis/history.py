@@ -13,7 +13,7 @@ from typing import Any
 from twinrig.analysis.run import Run
 from twinrig.analysis.settings import settings_of
 from twinrig.record.discovery import run_folders
-from twinrig.record.reader import IDENTITIES_FILE, RESULT_FILE, Record, read_json
+from twinrig.record.reader import IDENTITIES_FILE, RESULT_FILE, RunFolder, read_json
 from twinrig.util.errors import FileError
 from twinrig.util.journal import append_entry, read_entries
 
@@ -49,7 +49,7 @@ class PastRun:
     @cached_property
     def settings(self) -> dict[str, str]:
         """As `settings_of` gives them. Reading them takes some milliseconds."""
-        return settings_of(Run(Record.read(self.path), self.result)) if self.path else self.kept_settings
+        return settings_of(Run(RunFolder.read(self.path), self.result)) if self.path else self.kept_settings
 
     @cached_property
     def setup(self) -> Setup:

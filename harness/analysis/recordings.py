@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from twinrig.record.reader import PLAN_FILE, Record
+from twinrig.record.reader import PLAN_FILE, RunFolder
 from twinrig.record.streams import SIGNALS_FILE
 from twinrig.util.documents import sha256_of
 from twinrig.util.reason_codes import ReasonCode
@@ -17,6 +17,6 @@ def recording_sha256(folder: Path) -> str | None:
     return hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()
 
 
-def machine_trips(record: Record) -> list[str]:
+def machine_trips(record: RunFolder) -> list[str]:
     """A tripped limit or a drive's fault is the machine's doing, as a signal or a lost port is not."""
     return [event["reason"] for event in record.events_of("aborted") if event["code"] == ReasonCode.AXIS_TRIPPED]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from twinrig.analysis.judge.verdict import judge
 from twinrig.record import streams
-from twinrig.record.reader import PLAN_FILE, RESULT_FILE, Record, Signals, read_json
+from twinrig.record.reader import PLAN_FILE, RESULT_FILE, RunFolder, Signals, read_json
 from twinrig.record.verdict import Verdict
 from twinrig.util.errors import FileError
 from twinrig.util.reason_codes import ReasonCode
@@ -25,7 +25,7 @@ def _do_nothing() -> None:
 class Run:
     """`run["wheel.velocity"]` is that signal in each running tick."""
 
-    def __init__(self, record: Record, result: dict[str, Any]) -> None:
+    def __init__(self, record: RunFolder, result: dict[str, Any]) -> None:
         self.record = record
         self.result = result  # the content of `run.json`
         self.path: Path = record.path
@@ -92,7 +92,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
         inside = sorted(folder.glob(f"*/{RESULT_FILE}")) if folder.is_dir() else []
         hint = f" The newest run in it is {inside[-1].parent}." if inside else ""
         raise FileError(f"{path}: is not a run folder, since it has no {RESULT_FILE}.{hint}")
-    record, result = Record.read(folder), read_json(folder / RESULT_FILE)
+    record, result = RunFolder.read(folder), read_json(folder / RESULT_FILE)
     if result is None:
         _mark_damaged(record, f"the run folder is cut off: {RESULT_FILE} cannot be read")
     elif not record.is_whole:
@@ -103,5 +103,5 @@ def open_run(path: str | os.PathLike[str]) -> Run:
     return Run(record, {**(result or judge(record)), "path": str(folder)})
 
 
-def _mark_damaged(record: Record, reason: str) -> None:
+def _mark_damaged(record: RunFolder, reason: str) -> None:
     record.events.append({"kind": "aborted", "code": ReasonCode.RECORD_DAMAGED, "reason": reason})

@@ -21,8 +21,8 @@ from twinrig.calibration.fit.likelihood import Likelihood, find_confounding
 from twinrig.calibration.fit.mcmc import sample
 from twinrig.calibration.fit.model_selection import compare_forms, usual_rivals
 from twinrig.calibration.model import DELAY, Floats, Model
-from twinrig.calibration.predictor import Belief
-from twinrig.calibration.twin_file import OWN_FORM, Specification
+from twinrig.calibration.predictor import Predictor
+from twinrig.calibration.twin_file import OWN_FORM, CalibrationConfig
 from twinrig.config.document import suggest
 from twinrig.config.units import show
 from twinrig.models.plants.rigid import LOOP_GAINS
@@ -39,12 +39,12 @@ _POOR_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Admitted:
-    specification: Specification
+    specification: CalibrationConfig
     recordings: list[Recording]
     warnings: list[str]
 
 
-def admit(specification: Specification, recordings: Sequence[Recording]) -> Admitted:
+def admit(specification: CalibrationConfig, recordings: Sequence[Recording]) -> Admitted:
     """Raises FileError."""
     document = specification.document
     for signal in specification.limits.keys() - {signal for recording in recordings for signal in recording.signals}:
@@ -80,7 +80,7 @@ def _without_copies(recordings: Sequence[Recording]) -> tuple[list[Recording], l
     return list(kept.values()), warnings
 
 
-def _stated(specification: Specification, recordings: Sequence[Recording]) -> dict[str, float]:
+def _stated(specification: CalibrationConfig, recordings: Sequence[Recording]) -> dict[str, float]:
     """What the twin file leaves open of the drive, and the rigs of all the data that it bears on agree on."""
     model, stated = specification.model, {}
     looping = [recording for recording in recordings if recording.closes_loop]
@@ -92,7 +92,7 @@ def _stated(specification: Specification, recordings: Sequence[Recording]) -> di
 
 
 def calibrate(
-    specification: Specification,
+    specification: CalibrationConfig,
     recordings: Sequence[Recording],
     folder: Path,
     *,
@@ -135,7 +135,7 @@ def calibrate(
     signals = list(dict.fromkeys(signal for recording in recordings for signal in recording.signals))
     # A free position is the sum of every error so far, so it is judged over the horizon.
     horizons_s = {s: fit.horizon_s if keys.horizon or s == "position" else math.inf for s in signals}
-    learnt = _learn_errors(Belief(model, fit.values, draws, horizons_s), recordings)
+    learnt = _learn_errors(Predictor(model, fit.values, draws, horizons_s), recordings)
     confounded, uninformed = find_confounding(likelihood, drawn.points)
     errors, sizes = ({s: learnt["fit"][s]["rmse"] for s in signals}, _still_rms(recordings, horizons_s))
     usual = {s: {"rmse": max(_DEFAULT_RMSE_FACTOR * errors[s], _LEAST_TOLERANCE[s] * sizes[s])} for s in signals}
@@ -194,7 +194,7 @@ def _describe(draws: Floats, unit: str) -> dict[str, Any]:
     return {"median": median, "low": low, "high": high, "sd": draws.std(), "unit": unit}
 
 
-def _learn_errors(belief: Belief, recordings: Sequence[Recording]) -> dict[str, Any]:
+def _learn_errors(belief: Predictor, recordings: Sequence[Recording]) -> dict[str, Any]:
     model: Model = belief.model
     learnt: dict[str, Any] = {"fit": {}, "discrepancy": {}, "traces": []}
     for signal in belief.horizons_s:

@@ -19,7 +19,7 @@ from twinrig.analysis.recordings import recording_sha256
 from twinrig.analysis.run import open_run
 from twinrig.calibration.dataset import MIN_ROWS, Recording
 from twinrig.calibration.model import DELAY, Floats, Model
-from twinrig.calibration.schema import TwinKeys
+from twinrig.calibration.schema import TwinConfig
 from twinrig.config.document import Document, suggest
 from twinrig.config.registry import shipped
 from twinrig.config.units import parse_quantity
@@ -32,7 +32,7 @@ from twinrig.record.reader import PLAN_FILE, RESULT_FILE, Signals
 from twinrig.schema.check import FRESHNESS
 from twinrig.schema.rig import Rig, load_rig, load_stored_rig
 from twinrig.util.documents import sha256_of
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 _IDLE_INPUTS = dict.fromkeys(DRIVE_INPUTS, 0.0) | {"enabled": 1.0, "torque_limit": math.inf, "velocity_limit": math.inf}
 _GAP_PERIODS = 10
@@ -54,22 +54,22 @@ def on_grid(
     """Inputs are held. A sample moves to the nearest row, along the line to its neighbour. Gaps are left out."""
     measured = {name: values for name, values in measured.items() if np.count_nonzero(np.isfinite(values)) >= MIN_ROWS}
     if not measured.keys() & {"position", "velocity"}:
-        raise Problem(f"has fewer than {MIN_ROWS} samples of position or velocity, too few to learn from.")
+        raise ConfigError(f"has fewer than {MIN_ROWS} samples of position or velocity, too few to learn from.")
     columns = [values for values in (*inputs.values(), *measured.values()) if isinstance(values, np.ndarray)]
     period_s = period_s or min(_usual_step(time_s[np.isfinite(values)]) for values in columns)
     breaks = np.flatnonzero(np.diff(time_s) > _GAP_PERIODS * period_s) + 1
     ends = zip(time_s[[0, *breaks]], time_s[[*(breaks - 1), -1]], strict=True)
     counts = {start: round((end - start) / period_s) + 1 for start, end in ends}
     if sum(counts.values()) > _MAX_ROWS:
-        raise Problem(f"would have over {_MAX_ROWS} rows at its usual step of {period_s:.3g} s. Cut it.")
+        raise ConfigError(f"would have over {_MAX_ROWS} rows at its usual step of {period_s:.3g} s. Cut it.")
     pieces = [start + period_s * np.arange(count) for start, count in counts.items() if count >= _GAP_PERIODS]
     if sum(map(len, pieces)) < MIN_ROWS:
-        raise Problem(f"has fewer than {MIN_ROWS} rows between its gaps, too few to learn from.")
+        raise ConfigError(f"has fewer than {MIN_ROWS} rows between its gaps, too few to learn from.")
     grid_s, starts = np.concatenate(pieces), np.cumsum([0, *map(len, pieces[:-1])])
     held, sampled = resampled(grid_s, period_s, time_s, inputs, measured)
     signals = signals or telling_signals(list(sampled), Mode(int(held["mode"].max())))
     for signal in set(signals) - set(sampled):
-        raise Problem(f"has no samples of {signal}, which the twin file's `signals` names.")
+        raise ConfigError(f"has no samples of {signal}, which the twin file's `signals` names.")
     return Recording(*facts, period_s, grid_s, held, sampled, starts, tuple(signals), tuple(notes))
 
 
@@ -139,15 +139,15 @@ class Reading:
         return dataclasses.replace(self, dbc=move(self.dbc), rig=move(self.rig))
 
 
-def reading_from(document: Document, keys: TwinKeys, model: Model) -> Reading:
+def reading_from(document: Document, keys: TwinConfig, model: Model) -> Reading:
     columns = {}
     for name, column in keys.columns.items():
         columns[name] = {"column": column.column, "unit": column.unit, "scale": column.scale and column.scale.text}
         with document.locating("columns", name):
             if name not in _COLUMNS:
-                raise Problem(f"is not something that a twin takes. {suggest(name, _COLUMNS)}")
+                raise ConfigError(f"is not something that a twin takes. {suggest(name, _COLUMNS)}")
             if name == "time" and column.scale:
-                raise Problem("is not for the time. Give its `unit`.", "scale")
+                raise ConfigError("is not for the time. Give its `unit`.", "scale")
             if column.unit is not None:
                 _factor(name, columns[name], column.unit, model)
     if columns and not (columns.keys() & MOTION.keys() and columns.keys() & _INPUT_COLUMNS.keys() - {"load"}):
@@ -166,9 +166,9 @@ def _factor(name: str, column: Mapping[str, Any], unit: str, model: Model) -> fl
     scaled = dataclasses.replace(one, value=one.value * scale.value, dimension=one.dimension * scale.dimension)
     try:
         return scaled.to(wanted)
-    except Problem:
+    except ConfigError:
         found = (unit or "no unit") + (f" times {scale.text}" if column["scale"] else "")
-        raise Problem(
+        raise ConfigError(
             f"is in {found}, and a {model.motion} model needs {wanted}. Correct `unit`, `scale` or `model.motion`."
         ) from None
 
@@ -182,7 +182,7 @@ def read_recordings(paths: Sequence[Path], reading: Reading, model: Model) -> li
             is_run = one.is_dir() or one.name == RESULT_FILE
             try:
                 recording = (_from_run if is_run else _from_log)(one, reading, model)
-            except Problem as problem:
+            except ConfigError as problem:
                 raise FileError(f"{one}: {problem}") from None
             for other in recordings:
                 if recording.sha256 == other.sha256:
@@ -200,7 +200,7 @@ def _choose_axis(given: str | None, axes: Sequence[str]) -> str:
         return axes[0]
     if given not in axes:
         lacking = f"drives no axis {given}" if given else f"drives {len(axes) or 'no'} axes"
-        raise Problem(f"{lacking}. Give the twin file's `axis`. {suggest(given or '', axes)}")
+        raise ConfigError(f"{lacking}. Give the twin file's `axis`. {suggest(given or '', axes)}")
     return str(given)
 
 
@@ -208,10 +208,10 @@ def _from_run(path: Path, reading: Reading, model: Model) -> Recording:
     run = open_run(path)
     plan, signals = run.record.plan, run.signals
     if model.motion != "rotary":
-        raise Problem("is a run, whose axes turn, and the model's motion is linear. Delete `motion`.")
+        raise ConfigError("is a run, whose axes turn, and the model's motion is linear. Delete `motion`.")
     axis = _choose_axis(reading.axis, [name for name, about in plan["axes"].items() if about["mode"]])
     if signals.rows < MIN_ROWS:
-        raise Problem(f"is {run.verdict} with {signals.rows} rows, too few to learn from. Leave it out.")
+        raise ConfigError(f"is {run.verdict} with {signals.rows} rows, too few to learn from. Leave it out.")
     rig, mode = load_stored_rig(run.path / "rig.yaml"), Mode[plan["axes"][axis]["mode"].upper()]
     facts = (run.path.name, str(recording_sha256(run.path)), run.result["sources"][axis], plan["started"])
     inputs, measured = columns_of_run(signals, rig, axis, mode)
@@ -275,12 +275,12 @@ def _column(log: Log, name: str, column: Mapping[str, Any], model: Model) -> Flo
     try:
         values, own_unit = log.column(column["column"])
         if column["unit"] is None and own_unit is None:
-            raise Problem(f"needs a `unit`, since the log gives none for {column['column']}.")
+            raise ConfigError(f"needs a `unit`, since the log gives none for {column['column']}.")
         factor = _factor(name, column, own_unit or "" if column["unit"] is None else column["unit"], model)
         if own_unit and not math.isclose(_factor_or(factor, name, column, own_unit, model), factor, rel_tol=1e-9):
-            raise Problem(f"has `unit: {column['unit']}`, but the log says {own_unit}. Delete the key.")
-    except Problem as problem:
-        raise Problem(f"the twin file's columns.{name} {problem}") from None
+            raise ConfigError(f"has `unit: {column['unit']}`, but the log says {own_unit}. Delete the key.")
+    except ConfigError as problem:
+        raise ConfigError(f"the twin file's columns.{name} {problem}") from None
     return np.asarray(values * factor)
 
 
@@ -288,14 +288,14 @@ def _factor_or(fallback: float, name: str, column: Mapping[str, Any], unit: str,
     """A log may be wrong about what a column is, which is why a twin file can say; but not about rpm or deg/s."""
     try:
         return _factor(name, column, unit, model)
-    except Problem:
+    except ConfigError:
         return fallback
 
 
 def _named_like_a_run(log: Log, reading: Reading) -> tuple[dict[str, Any], dict[str, Floats]]:
     axes = sorted({name.partition(".sent.")[0] for name in log.names if ".sent." in name})
     if not axes:
-        raise Problem(f"needs the twin file's `columns` to say what is what. It has: {', '.join(log.names)}.")
+        raise ConfigError(f"needs the twin file's `columns` to say what is what. It has: {', '.join(log.names)}.")
     axis = _choose_axis(reading.axis, axes)
 
     def columns(prefix: str, fields: Sequence[str]) -> dict[str, Floats]:

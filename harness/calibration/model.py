@@ -15,10 +15,10 @@ from twinrig.config.fields import Unit
 from twinrig.config.units import Quantity, dimension_of, parse_quantity
 from twinrig.config.yaml_tree import Scalar
 from twinrig.graph.emulation.twins import check_twin
-from twinrig.schema.distribution import Distribution, DistributionKeys
-from twinrig.sdk.component import Component, Design, component_keys, units_of
+from twinrig.schema.distribution import Distribution, DistributionConfig
+from twinrig.sdk.component import BlockSpec, Component, component_keys, units_of
 from twinrig.sdk.fingerprint import HASH_VERSION, identify_code
-from twinrig.util.errors import KeyPath, Problem
+from twinrig.util.errors import ConfigError, KeyPath
 
 Floats = NDArray[np.float64]
 DELAY = "delay"
@@ -48,7 +48,7 @@ class Model:
     form: str
     kind: str
     motion: str
-    design: Design
+    design: BlockSpec
     keys: dict[str, Any]  # as a rig would give them, without those that are fitted
     numbers: dict[str, float]  # the block's parameters, and the delay
     priors: dict[str, Distribution]
@@ -116,7 +116,7 @@ def load_model(
     document: Document,
     form: str,
     given: Mapping[str, tuple[KeyPath, Any]],
-    priors: Mapping[str, tuple[KeyPath, DistributionKeys]],
+    priors: Mapping[str, tuple[KeyPath, DistributionConfig]],
     place: KeyPath,
 ) -> Model:
     """Each key and prior comes with its place in the file; `place` is the model's own."""
@@ -142,7 +142,7 @@ def load_model(
         with document.locating(*path):
             fittable = [key for key in keys_class.model_fields if key not in (*Component.model_fields, "horizon")]
             if name not in fittable:
-                raise Problem(f"is not a parameter of the model. {suggest(name, fittable)}")
+                raise ConfigError(f"is not a parameter of the model. {suggest(name, fittable)}")
             resolved[name] = prior.resolved(lambda quantity, name=name: to_si(name, quantity))  # type: ignore[misc]
             _check_prior(resolved[name], declared.get(name))
         places[name] = path
@@ -164,17 +164,17 @@ def model_of(
     design = twin.design()
     check_twin(design)
     if design.block.memories:
-        raise Problem("has tables or foreign code, so it cannot be fitted. Write it with @twinrig.twin.", "kind")
+        raise ConfigError("has tables or foreign code, so it cannot be fitted. Write it with @twinrig.twin.", "kind")
     numbers = {name: design.parameters[name] for name in design.block.parameters} | {DELAY: getattr(twin, DELAY, 0.0)}
     return Model(form, kind, motion, design, keys, numbers, priors, units_of(type(twin)))
 
 
 def _check_prior(prior: Distribution, unit: Unit | None) -> None:
     if prior.kind in ("discrete", "fixed"):
-        raise Problem("must be a range. Give a known value under `model`, and other choices under `rivals`.")
+        raise ConfigError("must be a range. Give a known value under `model`, and other choices under `rivals`.")
     for value in prior.from_normal([-4.0, 4.0]) if unit else ():
         try:
             assert unit
             unit.read(_text(float(f"{value:.4g}"), unit))
-        except Problem as problem:
-            raise Problem(f"reaches a value that {problem} Narrow it, or use a lognormal.") from None
+        except ConfigError as problem:
+            raise ConfigError(f"reaches a value that {problem} Narrow it, or use a lognormal.") from None

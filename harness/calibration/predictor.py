@@ -21,7 +21,7 @@ from twinrig.loop.axis import Mode
 from twinrig.models.plants.prediction import NORMAL_95
 from twinrig.schema.distribution import Distribution
 from twinrig.schema.posterior import Posterior, read_posterior
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 _FINEST_SHARE = 1e-4  # of a signal's size, or a posterior of perfect data would allow no error at all
 
@@ -30,7 +30,7 @@ _TRACE_POINTS = 1200
 
 
 @dataclass(frozen=True)
-class UsualError:
+class ResidualThreshold:
     """Of one signal in the calibration: its noise and its discrepancy together."""
 
     variance: float
@@ -41,7 +41,7 @@ class UsualError:
     systematic_share: float = 1.0  # of the variance. Only that part grows away from the data; noise does not
 
     @classmethod
-    def recorded(cls, posterior: Mapping[str, Any], signal: str) -> "UsualError":
+    def recorded(cls, posterior: Mapping[str, Any], signal: str) -> "ResidualThreshold":
         fit, traces = posterior["fit"][signal], [trace for trace in posterior["traces"] if trace["signal"] == signal]
         names = {trace["data"] for trace in traces}
         duration_s = sum(data["duration_s"] for data in posterior["data"] if data["name"] in names)
@@ -105,7 +105,7 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Belief:
+class Predictor:
     model: Model
     best: Floats  # the fitted parameters
     draws: Floats  # a row of them for each draw
@@ -136,9 +136,9 @@ class Belief:
 
 
 @dataclass(frozen=True)
-class StoredBelief:
+class CalibratedTwin:
     posterior: Posterior
-    belief: Belief
+    belief: Predictor
     discrepancies: dict[str, Discrepancy]
     reading: Reading
 
@@ -146,8 +146,8 @@ class StoredBelief:
     def content(self) -> dict[str, Any]:
         return self.posterior.content
 
-    def usual_errors(self) -> dict[str, UsualError]:
-        return {signal: UsualError.recorded(self.content, signal) for signal in self.discrepancies}
+    def usual_errors(self) -> dict[str, ResidualThreshold]:
+        return {signal: ResidualThreshold.recorded(self.content, signal) for signal in self.discrepancies}
 
     def check_modes(self, name: str, modes: Iterable[float]) -> None:
         """Raises FileError if the twin would have to guess the drive's loop."""
@@ -158,7 +158,7 @@ class StoredBelief:
             )
 
 
-def load_belief(path: Path) -> StoredBelief:
+def load_belief(path: Path) -> CalibratedTwin:
     """Raises FileError."""
     posterior = read_posterior(path)
     content, stored = posterior.content, posterior.content["model"]
@@ -169,13 +169,13 @@ def load_belief(path: Path) -> StoredBelief:
     known = {key: value for key, value in stored["keys"].items() if key not in priors}
     try:
         model = model_of(content["form"], stored["kind"], stored["motion"], posterior.twin(), known, priors)
-    except Problem as problem:
+    except ConfigError as problem:
         raise FileError(f"{path}: its model {problem}") from None
     best = np.array([stored["parameters"][name] for name in priors])
     horizons_s = {signal: horizon_s or math.inf for signal, horizon_s in content["horizons_s"].items()}
-    return StoredBelief(
+    return CalibratedTwin(
         posterior,
-        Belief(model, best, posterior.draws(list(priors)), horizons_s),
+        Predictor(model, best, posterior.draws(list(priors)), horizons_s),
         {signal: Discrepancy.restored(stored) for signal, stored in content["discrepancy"].items()},
         Reading(**content["reading"]).moved(path.absolute().parent),
     )

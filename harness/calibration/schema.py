@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import AnyQuantity, Duration, ExistingFile, FileVersion, Fraction, Identifier, Keys, Label
-from twinrig.schema.distribution import DistributionKeys
+from twinrig.config.fields import AnyQuantity, Config, Duration, ExistingFile, FileVersion, Fraction, Identifier, Label
+from twinrig.schema.distribution import DistributionConfig
 
 
-class Column(Keys):
+class Column(Config):
     """Or, for short, the column's name."""
 
     column: str
@@ -21,18 +21,18 @@ class Column(Keys):
         return {"column": given} if isinstance(given, str) else given
 
 
-class Decode(Keys):
+class Decode(Config):
     dbc: ExistingFile | None = None
     rig: str | None = None
 
 
-class ErrorLimits(Keys):
+class ErrorLimits(Config):
     rmse: AnyQuantity | None = None
     p99: AnyQuantity | None = None
     max: AnyQuantity | None = None
 
 
-class Tolerances(Keys):
+class Tolerances(Config):
     position: ErrorLimits | None = None
     velocity: ErrorLimits | None = None
     torque: ErrorLimits | None = None
@@ -41,19 +41,19 @@ class Tolerances(Keys):
     extrapolation: Fraction = 1.0  # at most, of the samples
 
 
-class Rival(Keys):
+class Rival(Config):
     """Changes to the file's own model and priors. A model of another `kind` inherits nothing."""
 
     model: dict[str, Any] = {}
-    priors: dict[str, DistributionKeys] = {}
+    priors: dict[str, DistributionConfig] = {}
 
 
-class TwinKeys(Keys):
+class TwinConfig(Config):
     version: FileVersion
     name: Label
     description: str = ""
     model: dict[str, Any] = {}
-    priors: Annotated[dict[str, DistributionKeys], Field(min_length=1)]
+    priors: Annotated[dict[str, DistributionConfig], Field(min_length=1)]
     rivals: dict[Identifier, Rival] | None = None
     axis: str | None = None  # of runs and CAN logs that have several
     columns: dict[str, Column] = {}

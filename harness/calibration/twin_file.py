@@ -7,29 +7,29 @@ from typing import Any
 
 from twinrig.calibration.loaders import Reading, reading_from
 from twinrig.calibration.model import Model, load_model
-from twinrig.calibration.schema import TwinKeys
+from twinrig.calibration.schema import TwinConfig
 from twinrig.config.document import Document
 from twinrig.models.servo import MOTION
-from twinrig.util.errors import KeyPath, Problem
+from twinrig.util.errors import ConfigError, KeyPath
 
 OWN_FORM = "given"
 
 
 @dataclass(frozen=True)
-class Specification:
+class CalibrationConfig:
     document: Document
-    keys: TwinKeys
+    keys: TwinConfig
     model: Model
     rivals: list[Model]
     reading: Reading
     limits: dict[str, dict[str, float]]  # on each signal's error
 
 
-def load_specification(path: str | os.PathLike[str]) -> Specification:
+def load_specification(path: str | os.PathLike[str]) -> CalibrationConfig:
     document = Document.read(Path(path))
     if document.tree.get("kind") == "posterior":
         raise document.error((), "is a posterior, and a twin file is needed here.")
-    keys = document.validate(TwinKeys)
+    keys = document.validate(TwinConfig)
     given, priors = _placed(keys.model, "model"), _placed(keys.priors, "priors")
     for name in given.keys() & priors.keys():
         raise document.error(("priors", name), "also has a value under `model`. Keep one.")
@@ -54,9 +54,9 @@ def load_specification(path: str | os.PathLike[str]) -> Specification:
             with document.locating("tolerances", signal, statistic):
                 if limit:
                     if limit.value <= 0:
-                        raise Problem(f"is {limit.text}; it must be more than 0.")
+                        raise ConfigError(f"is {limit.text}; it must be more than 0.")
                     limits.setdefault(signal, {})[statistic] = limit.to(model.unit(signal))
-    return Specification(document, keys, model, rivals, reading_from(document, keys, model), limits)
+    return CalibrationConfig(document, keys, model, rivals, reading_from(document, keys, model), limits)
 
 
 def _placed(items: dict[str, Any], *path: str) -> dict[str, tuple[KeyPath, Any]]:

@@ -15,7 +15,7 @@ from twinrig.calibration.dataset import Recording, weakest_source
 from twinrig.calibration.fit.covariance import autocovariance, correlation_rows
 from twinrig.calibration.fit.discrepancy import Discrepancy
 from twinrig.calibration.model import Floats, Model
-from twinrig.calibration.predictor import Belief, Prediction, StoredBelief
+from twinrig.calibration.predictor import CalibratedTwin, Prediction, Predictor
 from twinrig.calibration.rollout import Rollouts
 from twinrig.config.units import show
 from twinrig.loop.axis import Mode
@@ -34,7 +34,7 @@ _REGIONS, _LAGS = 6, 20
 _STATISTICS = {"rmse": "RMS error", "p99": "99th percentile of the error", "max": "largest error"}
 
 
-def verify(belief: Belief, recording: Recording, scales: Mapping[str, float]) -> dict[str, Any]:
+def verify(belief: Predictor, recording: Recording, scales: Mapping[str, float]) -> dict[str, Any]:
     """`scales` has, for each signal, an error that would matter."""
     recording = recording.first(round(_LONGEST_S / recording.period_s))
     steps = {signal: _refine(belief, recording, signal, scale) for signal, scale in scales.items()}
@@ -43,7 +43,7 @@ def verify(belief: Belief, recording: Recording, scales: Mapping[str, float]) ->
     return {"passed": passed, "step_size": steps, "closed_forms": closed}
 
 
-def _refine(belief: Belief, recording: Recording, signal: str, scale: float) -> dict[str, Any]:
+def _refine(belief: Predictor, recording: Recording, signal: str, scale: float) -> dict[str, Any]:
     """The shipped model takes short steps of its own, so refining starts below those."""
     own = math.ceil(recording.period_s / MAX_STEP_S - 1e-9) if belief.model.kind == "rigid" else 1
     rollouts, divisions = Rollouts(belief.model, recording, belief.horizons_s[signal]), [1, 2 * own, 4 * own, 16 * own]
@@ -59,7 +59,7 @@ def _refine(belief: Belief, recording: Recording, signal: str, scale: float) -> 
     }
 
 
-def _closed_forms(belief: Belief) -> Iterator[dict[str, Any]]:
+def _closed_forms(belief: Predictor) -> Iterator[dict[str, Any]]:
     """At the fitted numbers, with the terms that have no closed form left out."""
     model = belief.model
     best = model.numbers | dict(zip(model.names, belief.best, strict=True))
@@ -96,7 +96,7 @@ def _compared(name: str, found: Floats, exact: Floats) -> dict[str, Any]:
     return {"name": name, "relative_error": error, "limit": _CLOSED_FORM_SHARE, "passed": error <= _CLOSED_FORM_SHARE}
 
 
-def validate(stored: StoredBelief, recordings: Sequence[Recording]) -> dict[str, Any]:
+def validate(stored: CalibratedTwin, recordings: Sequence[Recording]) -> dict[str, Any]:
     """Raises FileError."""
     belief, content, tolerances = stored.belief, stored.content, stored.content["tolerances"]
     for recording in recordings:
@@ -162,7 +162,7 @@ def _sizes(errors: Floats) -> dict[str, float]:
     return {"rmse": _rms(errors), "p99": np.quantile(np.abs(errors), 0.99), "max": np.abs(errors).max()}
 
 
-def _rejects_stillness(stored: StoredBelief, recording: Recording) -> bool:
+def _rejects_stillness(stored: CalibratedTwin, recording: Recording) -> bool:
     return any(
         _sizes(recording.still_errors(signal, stored.belief.horizons_s[signal]))[statistic] > limit
         for signal, limits in stored.content["tolerances"]["signals"].items()

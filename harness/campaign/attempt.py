@@ -12,17 +12,17 @@ from typing import Any
 from twinrig.analysis.history import CAMPAIGN, JOB, NIGHT, TEST
 from twinrig.analysis.run import Run, open_run
 from twinrig.analysis.summary import properties_of
-from twinrig.campaign.child.launcher import BEGUN_SUFFIX, Dispatch, Ended, Errand
+from twinrig.campaign.child.launcher import BEGUN_SUFFIX, ChildLauncher, ChildRequest, ChildResult
 from twinrig.campaign.diagnosis import diagnose
 from twinrig.campaign.health import dirt_on
 from twinrig.campaign.results.journal import NOT_RUN
 from twinrig.campaign.results.summary import name_of
-from twinrig.campaign.rigs import Station
+from twinrig.campaign.rigs import RigSlot
 from twinrig.campaign.schedule import Job
-from twinrig.campaign.state import Shift
+from twinrig.campaign.state import CampaignState
 from twinrig.config.units import show
 from twinrig.ledger.summary import printable
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.record.verdict import Verdict
 from twinrig.runner.messages import describe_exit
 from twinrig.sdk.link import SOURCES
@@ -36,12 +36,12 @@ def open_when_closed(folders: Sequence[Path], patience_s: float) -> list[Run]:
     """An engine whose supervisor has died is still stopping the motors, and closes the run after that."""
     deadline = time.monotonic() + patience_s
     for folder in folders:
-        while _has_engine(Record.read(folder)) and time.monotonic() < deadline:
+        while _has_engine(RunFolder.read(folder)) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
     return [open_run(folder) for folder in folders]
 
 
-def _has_engine(record: Record) -> bool:
+def _has_engine(record: RunFolder) -> bool:
     for launch in record.events_of("launched"):
         try:
             return (
@@ -64,7 +64,7 @@ def worst_of(runs: Sequence[Run]) -> Run | None:
 
 
 def conclude(
-    ended: Ended, runs: Sequence[Run], why_cut: str | None, dirt: str | None = None, required: str | None = None
+    ended: ChildResult, runs: Sequence[Run], why_cut: str | None, dirt: str | None = None, required: str | None = None
 ) -> dict[str, Any]:
     """The fields of an entry in the journal. `why_cut` is given if the process was told to end.
 
@@ -94,7 +94,7 @@ def conclude(
     }
 
 
-def _judge(ended: Ended, runs: Sequence[Run]) -> tuple[str, list[str]]:
+def _judge(ended: ChildResult, runs: Sequence[Run]) -> tuple[str, list[str]]:
     answer, worst = ended.answer, worst_of(runs)
     own = list(worst.reasons) if worst else []
     if answer is None:
@@ -128,7 +128,7 @@ def _judge_pytest(
     return outcome, [*own, *[answer["reason"]] * (own[0] not in answer["reason"])]
 
 
-def carry_out(shift: Shift, station: Station, job: Job, dispatch: Dispatch, most_s: float) -> list[Run]:
+def carry_out(shift: CampaignState, station: RigSlot, job: Job, dispatch: ChildLauncher, most_s: float) -> list[Run]:
     """`most_s` is what the budget leaves it. Returns the runs that it began."""
     night = shift.night
     mark = f"{job.number}-{1 + sum(entry['job'] == job.number for entry in night.events('began'))}"
@@ -137,9 +137,11 @@ def carry_out(shift: Shift, station: Station, job: Job, dispatch: Dispatch, most
     options = station.options(shift.schedule.options, job.changes, job.seed)
     options = dataclasses.replace(options, labels={**options.labels, **labels})
     stem, began_s = shift.stem_for(mark), time.monotonic()
-    errand = Errand("scenario" if job.case else "pytest", options, [job.target], stem.with_suffix(".answer"), job.case)
+    request = ChildRequest(
+        "scenario" if job.case else "pytest", options, [job.target], stem.with_suffix(".answer"), job.case
+    )
     night.record("began", job=job.number, mark=mark)
-    ended = dispatch.send(errand, stem.with_suffix(".log"), min(job.timeout_s, most_s))
+    ended = dispatch.send(request, stem.with_suffix(".log"), min(job.timeout_s, most_s))
     timed_out = f"it took longer than its timeout of {show(job.timeout_s, 's')}"
     whys = {
         "interruption": "the campaign was interrupted",
@@ -148,19 +150,19 @@ def carry_out(shift: Shift, station: Station, job: Job, dispatch: Dispatch, most
     return _close(shift, station, job, mark, ended, whys.get(ended.cut_by or ""), time.monotonic() - began_s)
 
 
-def close_orphans(shift: Shift) -> None:
+def close_orphans(shift: CampaignState) -> None:
     """The tries that were going when the campaign died."""
     stations = {station.name: station for station in shift.schedule.stations}
     for entry in shift.night.open_tries():
         job, stem = shift.schedule.jobs[entry["job"] - 1], shift.stem_for(entry["mark"])
-        ended = Ended.read(stem.with_suffix(".answer"), stem.with_suffix(".log"))
+        ended = ChildResult.read(stem.with_suffix(".answer"), stem.with_suffix(".log"))
         runs = _close(shift, stations[job.rig], job, entry["mark"], ended, "the campaign was killed", 0.0)
         if any(map(may_be_running, runs)):
             shift.unstopped[job.rig] = job
 
 
 def _close(
-    shift: Shift, station: Station, job: Job, mark: str, ended: Ended, why_cut: str | None, took_s: float
+    shift: CampaignState, station: RigSlot, job: Job, mark: str, ended: ChildResult, why_cut: str | None, took_s: float
 ) -> list[Run]:
     night, stem = shift.night, shift.stem_for(mark)
     runs = open_when_closed(shift.archive.runs_of(night.schedule["campaign"], night.name, mark), station.grace_s)
@@ -177,7 +179,7 @@ def _close(
     return runs
 
 
-def _diagnosis(shift: Shift, station: Station, run: Run) -> dict[str, Any] | None:
+def _diagnosis(shift: CampaignState, station: RigSlot, run: Run) -> dict[str, Any] | None:
     try:
         return diagnose(run, station.rig, shift.archive.history())
     except Exception as error:  # an explanation must never cost a verdict, nor the rest of the night

@@ -16,11 +16,11 @@ from twinrig.analysis.history import CAMPAIGN, PastRun
 from twinrig.campaign.attempt import close_orphans
 from twinrig.campaign.results.publish import point_latest_at, publish
 from twinrig.campaign.results.retention import prunable, prune
-from twinrig.campaign.resume import Wish, campaign_lock, choose_night
-from twinrig.campaign.rig_worker import Lane
-from twinrig.campaign.rigs import Station, in_lanes
+from twinrig.campaign.resume import ResumeMode, campaign_lock, choose_night
+from twinrig.campaign.rig_worker import RigWorker
+from twinrig.campaign.rigs import RigSlot, in_lanes
 from twinrig.campaign.schedule import Schedule
-from twinrig.campaign.state import Archive, Shift
+from twinrig.campaign.state import CampaignState, RunIndex
 from twinrig.campaign.trends.alerts import flags_of
 from twinrig.runner.messages import HARNESS_FAILED
 from twinrig.util.errors import FileError
@@ -59,11 +59,11 @@ def tidy_up(schedule: Schedule, history: Sequence[PastRun]) -> dict[str, Any]:
     return found
 
 
-def sit(schedule: Schedule, wish: Wish, out: Path | None, tell: Say, show_progress: Say) -> dict[str, Any]:
+def sit(schedule: Schedule, wish: ResumeMode, out: Path | None, tell: Say, show_progress: Say) -> dict[str, Any]:
     """Returns the night's account, also if it was interrupted. Raises FileError and Blocked."""
     with campaign_lock(schedule) as lock:
         night, left_s = choose_night(schedule, wish, tell)
-        shift = Shift(schedule, night, Archive(night.runs), lock, time.monotonic() + left_s, tell)
+        shift = CampaignState(schedule, night, RunIndex(night.runs), lock, time.monotonic() + left_s, tell)
         night.record("sitting")
         point_latest_at(night)
         closing: dict[str, Any] = {"interruption": None, "flags": [], "pruned": [], "remarks": []}
@@ -85,7 +85,7 @@ def sit(schedule: Schedule, wish: Wish, out: Path | None, tell: Say, show_progre
             return publish(night, out)
 
 
-def _work(shift: Shift, out: Path | None, show_progress: Say) -> None:
+def _work(shift: CampaignState, out: Path | None, show_progress: Say) -> None:
     """No lane is going on return, however that comes."""
     lanes, working = in_lanes(shift.schedule.stations), []
     threads = ThreadPoolExecutor(len(lanes), "twinrig lane")
@@ -101,9 +101,9 @@ def _work(shift: Shift, out: Path | None, show_progress: Say) -> None:
         lane.result()
 
 
-def _work_lane(shift: Shift, stations: Sequence[Station], cores: Sequence[int]) -> None:
+def _work_lane(shift: CampaignState, stations: Sequence[RigSlot], cores: Sequence[int]) -> None:
     for station in stations:
-        Lane(shift, station, cores).work()
+        RigWorker(shift, station, cores).work()
 
 
 def _cores_of(lane: int, lanes: int) -> list[int]:
@@ -113,7 +113,7 @@ def _cores_of(lane: int, lanes: int) -> list[int]:
     return cores[lane * each : (lane + 1) * each] if lanes > 1 and each >= _CORES_OF_A_LANE else []
 
 
-def _watch(shift: Shift, working: Sequence[Future[None]], out: Path | None, show_progress: Say) -> None:
+def _watch(shift: CampaignState, working: Sequence[Future[None]], out: Path | None, show_progress: Say) -> None:
     night, published, due_s = shift.night, 0, 0.0
     while wait(working, _POLL_S).not_done:
         doing = "; ".join(f"{rig}: {words}" for rig, words in dict(shift.doing).items())

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from twinrig.loop.procedure import Procedure, Until
-from twinrig.runner.arming import Arming
-from twinrig.runner.executors.ports import Connections
+from twinrig.runner.arming import ArmingSequence
+from twinrig.runner.executors.ports import Ports
 from twinrig.runner.messages import STOPPED_BY_OPERATOR
-from twinrig.runner.probe_session import Inspection
-from twinrig.runner.rig_lock import Claim, DirtyMarks
+from twinrig.runner.probe_session import ProbeSession
+from twinrig.runner.rig_lock import RigLock, UnconfirmedStops
 from twinrig.schema.rig import Rig
 from twinrig.tools.doctor import DEFAULT_PERIOD_NS, examine_link
 from twinrig.util.errors import Blocked
@@ -39,10 +39,10 @@ def dirt_on(rig: Rig, patience_s: float = 0.0) -> str | None:
     if not (links := _links_with_ports(rig)):
         return None
     with suppress(Blocked), ExitStack() as cleanup:
-        claim = Claim(rig, links)
+        claim = RigLock(rig, links)
         cleanup.callback(claim.release)
         claim.acquire("a health check", patience_s)
-        return DirtyMarks(rig, links).reason()
+        return UnconfirmedStops(rig, links).reason()
     return None
 
 
@@ -53,7 +53,7 @@ def health_of_dirty(dirt: str) -> Health:
 def check_health(rig: Rig, began_ns: int, cool_below_degc: float | None) -> Health:
     links = _links_with_ports(rig)
     with ExitStack() as cleanup:
-        claim = Claim(rig, links)
+        claim = RigLock(rig, links)
         cleanup.callback(claim.release)
         try:
             claim.acquire("a health check", 0.0)
@@ -61,7 +61,7 @@ def check_health(rig: Rig, began_ns: int, cool_below_degc: float | None) -> Heal
             return Health("busy", str(refusal).partition(". Try")[0])
         if claim.was_stopped_since(began_ns):
             return Health("barred", f"it was {STOPPED_BY_OPERATOR}")
-        if reason := DirtyMarks(rig, links).reason():
+        if reason := UnconfirmedStops(rig, links).reason():
             return health_of_dirty(reason)
         if cool_below_degc is not None and (health := _check_temperature(rig, links, cool_below_degc)).state != "fit":
             return health
@@ -79,19 +79,19 @@ def _problems_of(rig: Rig, link: str) -> list[str]:
 
 
 def _check_temperature(rig: Rig, links: list[str], cool_below_degc: float) -> Health:
-    axes = [name for name, axis in rig.axes.items() if axis.link in links and axis.is_ours_to_stop]
+    axes = [name for name, axis in rig.axes.items() if axis.link in links and axis.is_controlled]
     if not axes:
         return Health("fit")
-    inspection = Inspection(rig, axes)
+    inspection = ProbeSession(rig, axes)
 
     def read(axis: str) -> Procedure[float]:
-        yield from Arming(inspection.pump, axis).identify()
-        yield Until(lambda: math.isfinite(inspection.pump[f"{axis}.temperature"]), _TEMPERATURE_PATIENCE_S)
-        return inspection.pump[f"{axis}.temperature"]
+        yield from ArmingSequence(inspection.scheduler, axis).identify()
+        yield Until(lambda: math.isfinite(inspection.scheduler[f"{axis}.temperature"]), _TEMPERATURE_PATIENCE_S)
+        return inspection.scheduler[f"{axis}.temperature"]
 
     with ExitStack() as cleanup:
         try:
-            Connections(rig, inspection.parts, inspection.machine, cleanup).start_emulators()
+            Ports(rig, inspection.parts, inspection.instance, cleanup).start_emulators()
         except Blocked as refusal:
             return Health("unwell", f"its health check failed: {refusal}")
         tasks = inspection.carry_out({axis: read(axis) for axis in axes})

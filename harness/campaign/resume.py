@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from twinrig.campaign.child.process_tree import longest_ending_s
-from twinrig.campaign.results.journal import Night, folder_of_campaign, nights_in
+from twinrig.campaign.results.journal import CampaignRun, folder_of_campaign, nights_in
 from twinrig.campaign.results.results import account_of
 from twinrig.campaign.schedule import Schedule
 from twinrig.util.errors import Blocked, FileError
 from twinrig.util.locks import try_lock
 
-Wish = Literal["fresh", "resume"] | None
+ResumeMode = Literal["fresh", "resume"] | None
 _RESUMED_WITHIN_S = 12 * 3600.0  # without a budget, so that tomorrow's timer begins tomorrow's night
 _LOCK_FILE, _RETRY_S = ".lock", 0.1
 
@@ -50,10 +50,10 @@ def _is_a_campaign(pid: str) -> bool:
         return False
 
 
-def choose_night(schedule: Schedule, wish: Wish, tell: Callable[[str], None]) -> tuple[Night, float]:
+def choose_night(schedule: Schedule, wish: ResumeMode, tell: Callable[[str], None]) -> tuple[CampaignRun, float]:
     """With the time that its budget leaves. Raises FileError."""
     folder, budget_s = _folder_of(schedule), schedule.campaign.keys.budget
-    last = next((night for night in map(Night, reversed(nights_in(folder))) if night.schedule), None)
+    last = next((night for night in map(CampaignRun, reversed(nights_in(folder))) if night.schedule), None)
     planned = _planned(schedule)
     is_same = last is not None and all(last.schedule[key] == planned[key] for key in ("jobs", "rigs", "labels"))
     if wish == "resume":
@@ -71,10 +71,10 @@ def choose_night(schedule: Schedule, wish: Wish, tell: Callable[[str], None]) ->
         why = "its files or options have changed" if is_in_time else "its time is over"
         tell(f"The night {last.name} was not finished, and stays so, since {why}.")
     known = {cause["id"]: cause["since"] or last.name for cause in account_of(last)["causes"]} if last else {}
-    return Night.begin(folder, planned | {"known_causes": known}), budget_s or math.inf
+    return CampaignRun.begin(folder, planned | {"known_causes": known}), budget_s or math.inf
 
 
-def _why_not_resumed(night: Night, planned: dict[str, Any], is_same: bool) -> str | None:
+def _why_not_resumed(night: CampaignRun, planned: dict[str, Any], is_same: bool) -> str | None:
     """Its passes would be taken for passes of what is asked for now."""
     if not is_same:
         return "its last night had other tests, rigs, seeds or labels"

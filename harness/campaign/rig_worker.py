@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from twinrig.analysis.run import Run
 from twinrig.campaign.attempt import carry_out, may_be_running
-from twinrig.campaign.child.launcher import Dispatch, Errand
+from twinrig.campaign.child.launcher import ChildLauncher, ChildRequest
 from twinrig.campaign.health import Health, dirt_on, health_of_dirty
-from twinrig.campaign.rigs import Station
+from twinrig.campaign.rigs import RigSlot
 from twinrig.campaign.schedule import Job
-from twinrig.campaign.state import Shift
+from twinrig.campaign.state import CampaignState
 from twinrig.config.units import show
 from twinrig.runner.actions.pre_arm import LENT_VARIABLE
 from twinrig.runner.labgrid.lease import holding_place, place_environment, refuse_if_place_lost
@@ -38,14 +38,14 @@ class _NightOver(Exception):
     """The budget is spent, or the campaign was interrupted."""
 
 
-class Lane:
-    def __init__(self, shift: Shift, station: Station, cores: Sequence[int]) -> None:
+class RigWorker:
+    def __init__(self, shift: CampaignState, station: RigSlot, cores: Sequence[int]) -> None:
         self._shift, self._station, self._rig = shift, station, station.rig
         self._patience_s = shift.schedule.campaign.keys.patience
         settled = shift.night.settled_jobs()
         self._waiting = deque(j for j in shift.schedule.jobs if j.rig == station.name and j.number not in settled)
         folder, environment = shift.schedule.campaign.folder, shift.environment
-        self._dispatch = Dispatch(folder, shift.interrupted, station.grace_s, environment, [shift.lock], cores)
+        self._dispatch = ChildLauncher(folder, shift.interrupted, station.grace_s, environment, [shift.lock], cores)
         self._rested_s = time.monotonic() + station.cool_down_s * bool(shift.night.events("began"))
         self._awaits_flash = bool(self._rig.keys.before_arming)
 
@@ -144,15 +144,17 @@ class Lane:
             Health(**answer) if "state" in answer else Health("unwell", f"its health check broke: {answer['refusal']}")
         )
 
-    def _ask(self, kind: Literal["check", "stop"], dispatch: Dispatch, changes: Sequence[str] = ()) -> dict[str, Any]:
+    def _ask(
+        self, kind: Literal["check", "stop"], dispatch: ChildLauncher, changes: Sequence[str] = ()
+    ) -> dict[str, Any]:
         stem = self._shift.stem_for(f"{kind}-{self._shift.schedule.stations.index(self._station) + 1}")
         with suppress(OSError):
             stem.with_suffix(".answer").unlink()
         options = self._station.options(self._shift.schedule.options, changes)
-        errand = Errand(kind, options, [], stem.with_suffix(".answer"), None, self._station.cool_below_degc)
-        ended = dispatch.send(errand, stem.with_suffix(".log"), _ERRAND_TIMEOUT_S)
+        request = ChildRequest(kind, options, [], stem.with_suffix(".answer"), None, self._station.cool_below_degc)
+        ended = dispatch.send(request, stem.with_suffix(".log"), _ERRAND_TIMEOUT_S)
         with suppress(OSError):
-            errand.answer.unlink()
+            request.answer.unlink()
         last_line = ended.output.rpartition("\n")[2]
         return ended.answer or {"refusal": "it hung" if ended.cut_by else last_line or "its process died"}
 

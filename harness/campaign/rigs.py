@@ -12,7 +12,7 @@ from twinrig.util.errors import FileError
 
 
 @dataclass(frozen=True, eq=False)
-class Station:
+class RigSlot:
     name: str
     given: str  # as the campaign wrote it
     rig: Rig
@@ -55,9 +55,9 @@ class Station:
         return dataclasses.replace(common, rig=path, form=self.form, overrides=list(changes), seed=seed, wait=True)
 
 
-def load_stations(campaign: Campaign, form: str | None) -> list[Station]:
+def load_stations(campaign: Campaign, form: str | None) -> list[RigSlot]:
     """With a `form`, every rig takes it. Raises FileError."""
-    stations: list[Station] = []
+    stations: list[RigSlot] = []
     keys = campaign.keys
     for index, entry in enumerate(keys.rigs):
         own_form = form or entry.form
@@ -71,13 +71,13 @@ def load_stations(campaign: Campaign, form: str | None) -> list[Station]:
             raise campaign.document.error(("rigs", index), words)
         cool_down_s = (keys.cool_down if entry.cool_down is None else entry.cool_down) * rig.realtime
         cool_below_degc = keys.cool_below if entry.cool_below is None else entry.cool_below
-        stations.append(Station(name, entry.rig, rig, own_form, cool_down_s, cool_below_degc))
+        stations.append(RigSlot(name, entry.rig, rig, own_form, cool_down_s, cool_below_degc))
     return stations
 
 
-def in_lanes(stations: Sequence[Station]) -> list[list[Station]]:
+def in_lanes(stations: Sequence[RigSlot]) -> list[list[RigSlot]]:
     """Rigs that share a port or a place take turns. All others work side by side."""
-    lanes: list[list[Station]] = []
+    lanes: list[list[RigSlot]] = []
     for station in stations:
         joined = [lane for lane in lanes if any(other.needs & station.needs for other in lane)]
         lanes = [*(lane for lane in lanes if lane not in joined), [*(one for lane in joined for one in lane), station]]

@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from twinrig.campaign.child.launcher import Dispatch, Errand
+from twinrig.campaign.child.launcher import ChildLauncher, ChildRequest
 from twinrig.campaign.results.summary import some_of
-from twinrig.campaign.rigs import Station, load_stations
+from twinrig.campaign.rigs import RigSlot, load_stations
 from twinrig.campaign.schema import MAX_TESTS, Campaign, TestEntry
 from twinrig.config.messages import suggest
 from twinrig.config.registry import shipped
@@ -43,8 +43,8 @@ _PYTEST_TIMEOUT_S = 1800.0
 def collect_nodes(targets: Sequence[str], options: Options, folder: Path) -> tuple[list[str], list[str]]:
     """Those selected, and those deselected. In a process of its own, since it runs their code. Raises FileError."""
     with tempfile.TemporaryDirectory(prefix="twinrig-") as scratch:
-        errand = Errand("collect", options, list(dict.fromkeys(targets)), Path(scratch, "answer"))
-        ended = Dispatch(folder, threading.Event()).send(errand, Path(scratch, "output"), _TIMEOUT_S)
+        request = ChildRequest("collect", options, list(dict.fromkeys(targets)), Path(scratch, "answer"))
+        ended = ChildLauncher(folder, threading.Event()).send(request, Path(scratch, "output"), _TIMEOUT_S)
         if ended.answer is None or not ended.answer["is_whole"]:
             raise FileError(f"pytest could not collect this campaign's tests:\n{ended.output}")
     return list(ended.answer["nodes"]), list(ended.answer["deselected"])
@@ -70,7 +70,7 @@ class Job:
 class Schedule:
     campaign: Campaign
     options: Options
-    stations: list[Station]
+    stations: list[RigSlot]
     jobs: list[Job] = field(default_factory=list)
     digest: str = ""  # of all that the night is made of
     tests_digest: str = ""  # of the tests alone, which mending a rig leaves as they are
@@ -129,7 +129,7 @@ class _Planner:
     def _seeds_of(self, entry: TestEntry) -> Sequence[int | None]:
         return entry.seeds or self._campaign.keys.seeds or (None,)
 
-    def _stations_of(self, index: int, entry: TestEntry) -> list[Station]:
+    def _stations_of(self, index: int, entry: TestEntry) -> list[RigSlot]:
         stations = self._schedule.stations
         known = {name for station in stations for name in station.names}
         for place, name in enumerate(entry.rigs or ()):
@@ -151,7 +151,7 @@ class _Planner:
             raise self._document.error(("tests", index), words)
         return [f"{path.resolve()}{colons}{node}" for path in paths]
 
-    def _jobs_of(self, index: int, station: Station) -> Iterator[Job]:
+    def _jobs_of(self, index: int, station: RigSlot) -> Iterator[Job]:
         entry = self._entries[index]
         for target in self._targets[index]:
             jobs = self._cases(entry, target, station) if _is_scenario(target) else self._tests(entry, target, station)
@@ -162,25 +162,25 @@ class _Planner:
             except FileError as error:
                 raise self._unfit(("tests", index), entry, station, error) from error
 
-    def _unfit(self, place: KeyPath, entry: TestEntry, station: Station, error: FileError) -> FileError:
+    def _unfit(self, place: KeyPath, entry: TestEntry, station: RigSlot, error: FileError) -> FileError:
         hint = " If it is for other rigs only, give it `rigs`." * (len(self._schedule.stations) > 1)
         return self._document.error(place, f"({entry.test}) cannot run on {station.name}.{hint}\n{error}")
 
-    def _cases(self, entry: TestEntry, target: str, station: Station) -> Iterator[Job]:
+    def _cases(self, entry: TestEntry, target: str, station: RigSlot) -> Iterator[Job]:
         seed, changes = self._seeds_of(entry)[0], _changes_of(entry)
-        assemblies = prepare_cases(target, station.options(self._schedule.options, changes, seed))
-        identities = identities_of(assemblies[0])
+        graphs = prepare_cases(target, station.options(self._schedule.options, changes, seed))
+        identities = identities_of(graphs[0])
         code = [value for key, value in identities.items() if key.endswith("_hash")]
-        self.ingredients += [assemblies[0].scenario.document.to_yaml(), code]
+        self.ingredients += [graphs[0].scenario.document.to_yaml(), code]
         self.surroundings.append(identities)
-        for assembly in assemblies:
-            title, duration_s = assembly.scenario.title, assembly.scenario.keys.duration
+        for graph in graphs:
+            title, duration_s = graph.scenario.title, graph.scenario.keys.duration
             timeout_s = entry.timeout or self._campaign.keys.timeout or 2 * duration_s + _SPARE_S
-            is_timed = station.rig.realtime and math.isfinite(duration_s) and not assembly.scenario.keys.world
+            is_timed = station.rig.realtime and math.isfinite(duration_s) and not graph.scenario.keys.world
             yield Job(_shown(title, changes), station.name, target, title, changes, duration_s * is_timed, timeout_s)
-            compile_run(assembly, self._progress)  # once it has been counted, so that too many are refused quickly
+            compile_run(graph, self._progress)  # once it has been counted, so that too many are refused quickly
 
-    def _tests(self, entry: TestEntry, target: str, station: Station) -> Iterator[Job]:
+    def _tests(self, entry: TestEntry, target: str, station: RigSlot) -> Iterator[Job]:
         changes = _changes_of(entry)
         if (station.name, changes) not in self._nodes:  # all at once, since pytest is slow to start
             alike = [
@@ -204,7 +204,7 @@ class _Planner:
     def _title_of(self, node: str) -> str:
         return node.removeprefix(f"{self._campaign.folder.resolve()}/")
 
-    def _remark_on(self, deselected: Sequence[str], station: Station) -> None:
+    def _remark_on(self, deselected: Sequence[str], station: RigSlot) -> None:
         if deselected:
             names = ", ".join(some_of([self._title_of(node) for node in deselected]))
             self._schedule.remarks.append(f"Left out on {station.name}, by the project's pytest options: {names}.")

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from twinrig.config.document import Document
-from twinrig.config.fields import Duration, FileVersion, Integer, Keys, Label, Temperature, Time, Unit
+from twinrig.config.fields import Config, Duration, FileVersion, Integer, Label, Temperature, Time, Unit
 from twinrig.config.units import DAY_S
 from twinrig.util.documents import file_stem
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 MAX_TESTS = 20_000  # in a night: tests, times rigs, times seeds
 
@@ -21,13 +21,13 @@ def _alone_as(key: str) -> BeforeValidator:
 
 def _check_seeds(seeds: list[int]) -> list[int]:
     if len(set(seeds)) < len(seeds):
-        raise Problem("has a seed twice. Keep one.")
+        raise ConfigError("has a seed twice. Keep one.")
     return seeds
 
 
 def _check_name(name: str) -> str:
     if not 0 < len(file_stem(name).encode()) <= 100:
-        raise Problem("names a folder, so it needs from 1 to 100 letters or digits.")
+        raise ConfigError("names a folder, so it needs from 1 to 100 letters or digits.")
     return name
 
 
@@ -38,14 +38,14 @@ def _read_age(given: Any) -> Any:
 Seeds = Annotated[list[Annotated[Integer, Field(ge=0)]], Field(min_length=1), AfterValidator(_check_seeds)]
 
 
-class RigEntry(Keys):
+class RigEntry(Config):
     rig: Label
     form: Literal["sim", "lockstep", "emulated"] | None = Field(None, alias="as")
     cool_down: Time | None = None
     cool_below: Temperature | None = None
 
 
-class TestEntry(Keys):
+class TestEntry(Config):
     test: Label
     rigs: Annotated[list[Label], Field(min_length=1)] | None = None  # by name; all, if left out
     seeds: Seeds | None = None
@@ -53,12 +53,12 @@ class TestEntry(Keys):
     timeout: Duration | None = None
 
 
-class Pruning(Keys):
+class Pruning(Config):
     after: Annotated[Annotated[float, Unit("s", at_least=0)] | None, BeforeValidator(_read_age)] = 30.0 * DAY_S
     cited_in: list[Label] = []  # further folders, with releases that may cite runs
 
 
-class CampaignKeys(Keys):
+class CampaignConfig(Config):
     version: FileVersion
     name: Annotated[Label, AfterValidator(_check_name)]
     description: str = ""
@@ -76,7 +76,7 @@ class CampaignKeys(Keys):
 @dataclass(frozen=True)
 class Campaign:
     document: Document
-    keys: CampaignKeys
+    keys: CampaignConfig
 
     @property
     def folder(self) -> Path:
@@ -90,7 +90,7 @@ def load_campaign(path: Path) -> Campaign:
     document = Document.read(path)
     if document.tree.keys() & {"policy", "axes"}:
         raise document.error((), "is no campaign. Write one that names it under `tests` or `rigs`.")
-    return Campaign(document, document.validate(CampaignKeys))
+    return Campaign(document, document.validate(CampaignConfig))
 
 
 def rig_beside(folder: Path, given: str) -> Path | str:

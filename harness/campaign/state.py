@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from twinrig.analysis.history import CAMPAIGN, JOB, NIGHT, PastRun, read_history
-from twinrig.campaign.results.journal import LOGS_FOLDER, Night
+from twinrig.campaign.results.journal import LOGS_FOLDER, CampaignRun
 from twinrig.campaign.schedule import Job, Schedule
 from twinrig.record.reader import RESULT_FILE, read_json
 from twinrig.runner.options import BEGAN_VARIABLE
 from twinrig.util.errors import FileError
 
 
-class Archive:
+class RunIndex:
     """Any thread may ask it."""
 
     def __init__(self, runs: Path) -> None:
@@ -53,10 +53,10 @@ class Archive:
 
 
 @dataclass
-class Shift:
+class CampaignState:
     schedule: Schedule
-    night: Night
-    archive: Archive
+    night: CampaignRun
+    archive: RunIndex
     lock: int  # the campaign's, which its children hold too
     deadline_s: float  # on the monotonic clock
     tell: Callable[[str], None]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from twinrig.cli.output import Json, present, status_line
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 Data = Annotated[list[Path], typer.Argument(help="Run folders, CSV files or CAN logs.", metavar="DATA...")]
 PosteriorFile = Annotated[Path, typer.Argument(help="A file that `calibrate` wrote.", metavar="POSTERIOR")]
@@ -127,7 +127,7 @@ def import_log(
             continue
         try:
             values = log.read(index)
-        except Problem as problem:
+        except ConfigError as problem:
             notes.append(f"{heading.name} is left out, since the log {problem}")
             continue
         samples = values[~np.isnan(values)]

@@ -37,12 +37,12 @@ class LiveView:
     def _catch_up(self) -> None:
         from twinrig.loop.layout import Phase
 
-        machine = self._session.machine
+        instance = self._session.instance
         most_rows = math.ceil(_LOOK_BACK_S / self._plan["period_s"]) if self._plan["realtime"] else 1
-        first = max(self._rows_seen, machine.rows.written - most_rows)
+        first = max(self._rows_seen, instance.rows.written - most_rows)
         self._has_seen_all &= first == self._rows_seen
-        if len(rows := machine.rows.since(first)):
-            columns = dict(zip(machine.blueprint.columns, rows.T, strict=True))
+        if len(rows := instance.rows.since(first)):
+            columns = dict(zip(instance.compiled.columns, rows.T, strict=True))
             self._rows_seen = first + len(rows)
             self._missed += int(columns["tick.missed"][columns["tick.phase"] == Phase.RUNNING].sum())
             self._now = {name: float(column[-1]) for name, column in columns.items()}

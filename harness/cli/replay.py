@@ -59,8 +59,8 @@ def _run_again(original: "Run", options: Options, as_json: bool) -> int:
 
     prepared = prepare_replay(original, options)
     with compile_progress() as progress:
-        compile_run(prepared.assembly, progress)
-    again, _ = run_one(prepared.assembly, prepared.options)
+        compile_run(prepared.graph, progress)
+    again, _ = run_one(prepared.graph, prepared.options)
     if was_steered(original):
         again = amend_run(
             again, "undelivered", reason="the original's test gave commands, which a replay cannot repeat"
@@ -102,7 +102,7 @@ def shrink(
 ) -> int:
     """Reduce a failing scenario to the fewest and mildest faults that still fail. Exits with 0 if it wrote one."""
     from twinrig.analysis.run import open_run
-    from twinrig.graph.build import assemble
+    from twinrig.graph.build import build_graph
     from twinrig.record.reader import RESULT_FILE
     from twinrig.runner.compilation import compile_run
     from twinrig.schema.rig import is_rig_override
@@ -121,7 +121,7 @@ def shrink(
     if not (rig or run):
         say(NO_RIG_GIVEN)
     with compile_progress() as progress:
-        compile_run(assemble(scenario, chosen), progress)
+        compile_run(build_graph(scenario, chosen), progress)
     with status_line() as update:
         shrunk = shrinking.shrink(scenario, chosen, update)
 

@@ -135,7 +135,7 @@ def emulate(
 ) -> None:
     """Serve a rig's emulators on pseudo-terminals, until interrupted."""
     from twinrig.runner.compilation import compile_rig
-    from twinrig.runner.executors.emulator_process import Emulation
+    from twinrig.runner.executors.emulator_process import EmulatorProcess
     from twinrig.schema.rig import load_rig
     from twinrig.util.documents import MAX_BYTES
     from twinrig.util.text import read_bytes
@@ -158,7 +158,7 @@ def emulate(
             )
     with compile_progress() as progress:
         compile_rig(load_rig(rig, "emulated", changes or []), progress)
-    with Emulation(loaded, loaded.links_of(loaded.members)) as emulation:
+    with EmulatorProcess(loaded, loaded.links_of(loaded.members)) as emulation:
         emulation.let_brakes_follow_drives()
         channels = {name: port.channel for name, port in emulation.ports.items()}
         if unnamed := [name for name, channel in channels.items() if not channel]:

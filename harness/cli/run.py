@@ -16,7 +16,7 @@ from twinrig.util.reason_codes import ReasonCode
 
 if TYPE_CHECKING:
     from twinrig.analysis.run import Run
-    from twinrig.graph.build import Assembly
+    from twinrig.graph.build import RunGraph
 
 NO_RIG_GIVEN = "No --rig was given, so this is the shipped rig `sim`: one simulated axis, `wheel`."
 RigOption = Annotated[str | None, typer.Option("--rig", help=HELP["rig"], metavar="RIG")]
@@ -94,10 +94,10 @@ def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
     from twinrig.runner.executors.scheduling import HOW_TO_GET_PRIORITY
     from twinrig.tools.replay.ablation import negative_control
 
-    assemblies, errors = [], []
+    graphs, errors = [], []
     for scenario in (name for given in scenarios for name in fnmatch.filter(shipped("scenario"), given) or [given]):
         try:
-            assemblies += prepare_cases(scenario, options)
+            graphs += prepare_cases(scenario, options)
         except FileError as error:
             errors.append(str(error))
     if errors:
@@ -105,30 +105,30 @@ def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
     if options.rig is None:
         say(NO_RIG_GIVEN)
     with compile_progress() as progress:
-        for assembly in assemblies:
-            compile_run(assembly, progress)
+        for graph in graphs:
+            compile_run(graph, progress)
     finished: list[Run] = []
-    for assembly in assemblies:
-        one, was_interrupted = run_one(assembly, options)
+    for graph in graphs:
+        one, was_interrupted = run_one(graph, options)
         if options.control and not was_interrupted:
             with status_line() as update:
-                one = negative_control(assembly, one, update)
+                one = negative_control(graph, one, update)
         finished.append(one)
         show_text(summarise(one.result))
         if was_interrupted or ReasonCode.OPERATOR_STOP in one.reason_codes:
             break
-    if left := [assembly.scenario.title for assembly in assemblies[len(finished) :]]:
+    if left := [graph.scenario.title for graph in graphs[len(finished) :]]:
         say(f"Not run: {', '.join(left)}")
     if any(event["realtime_priority"] is False for one in finished for event in one.record.events_of("launched")):
         say(f"Without real-time priority, ticks can be late by milliseconds. {HOW_TO_GET_PRIORITY}")
     return finished
 
 
-def run_one(assembly: "Assembly", options: Options) -> tuple["Run", bool]:
+def run_one(graph: "RunGraph", options: Options) -> tuple["Run", bool]:
     from twinrig.runner.session import Session
     from twinrig.util.signals import describe_interruption
 
-    session = Session(assembly, options)
+    session = Session(graph, options)
     with live_lines(LiveView(session, options.wait).lines):
         try:
             session.start()

@@ -110,9 +110,9 @@ def _replay(study: "Study", folder: Path, number: int, runs: Path, as_json: bool
     subject, mapped = getattr(study, group).get(name), read_stored(folder / MAP_FILE, "map")
     if not subject or mapped.get("subjects", {}).get(group, {}).get(name) != subject.identity:
         raise FileError(study.mismatch_with(folder))
-    assembly = subject.assembled([row[key] for key in study.envelope.keys], row["episode"])
-    compile_run(assembly)
-    run, _ = run_one(assembly, Options(runs=runs, labels={"map": study.keys.name, "episode": str(number)}))
+    graph = subject.assembled([row[key] for key in study.envelope.keys], row["episode"])
+    compile_run(graph)
+    run, _ = run_one(graph, Options(runs=runs, labels={"map": study.keys.name, "episode": str(number)}))
     present(
         as_json,
         run.result,

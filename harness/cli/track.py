@@ -17,12 +17,12 @@ from twinrig.cli.output import Json, compile_progress, present, say, show_json, 
 from twinrig.cli.run import NO_RIG_GIVEN, FormOption, RigOption, SetOption
 from twinrig.record.verdict import Verdict
 from twinrig.runner.options import HELP, Options, prepare
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 if TYPE_CHECKING:
     from twinrig.analysis.run import Run
     from twinrig.calibration.loaders import Reading
-    from twinrig.calibration.tracking.online import Follower
+    from twinrig.calibration.tracking.online import OnlineTracker
     from twinrig.calibration.tracking.tracker import Tracker
 
 AxisOption = Annotated[str | None, typer.Option("--axis", help="The axis, where there are several.", metavar="AXIS")]
@@ -82,7 +82,7 @@ def track(
         result = follower.document() | {"run": {key: run.result[key] for key in ("path", "verdict", "reasons")}}
     elif follow:
         folder = online.await_run(follow, lambda: say(f"Waiting for a run to begin in {follow}."))
-        follower = online.Follower(tracker, reading, folder.absolute(), _announce)
+        follower = online.OnlineTracker(tracker, reading, folder.absolute(), _announce)
         with status_line() as update:
             online.follow_folder(follower, folder, update)
         result = follower.document()
@@ -99,7 +99,7 @@ def _read_rate(text: str) -> float:
 
     try:
         rate = parse_quantity(text).to("")
-    except Problem:
+    except ConfigError:
         rate = 0.0
     if not 1e-12 <= rate <= 0.5:
         raise FileError(f"--false-alarms {text}: it must be above 0 and at most 50%. Write 1% or 0.01.")
@@ -112,19 +112,21 @@ def _announce(alarm: Mapping[str, Any]) -> None:
     say(f"ALARM {describe_alarm(alarm)}")
 
 
-def _run_and_track(tracker: "Tracker", reading: "Reading", scenario: str, options: Options) -> tuple["Run", "Follower"]:
+def _run_and_track(
+    tracker: "Tracker", reading: "Reading", scenario: str, options: Options
+) -> tuple["Run", "OnlineTracker"]:
     from twinrig.analysis.summary import summarise
     from twinrig.calibration.tracking import online
     from twinrig.runner.compilation import compile_run
     from twinrig.runner.session import Session
 
-    assembly = prepare(scenario, options)
-    online.prepare_for(tracker, reading, assembly)
+    graph = prepare(scenario, options)
+    online.prepare_for(tracker, reading, graph)
     if options.rig is None:
         say(NO_RIG_GIVEN)
     with compile_progress() as progress:
-        compile_run(assembly, progress)
-    session = Session(assembly, options)
+        compile_run(graph, progress)
+    session = Session(graph, options)
 
     def on_alarm(alarm: Mapping[str, Any]) -> None:
         withdraws = session.raise_event(alarm["kind"])
@@ -135,7 +137,7 @@ def _run_and_track(tracker: "Tracker", reading: "Reading", scenario: str, option
             else "No manifest withdraws authority for that, so nothing changes."
         )
 
-    follower = online.Follower(tracker, reading, session.writer.path, on_alarm)
+    follower = online.OnlineTracker(tracker, reading, session.writer.path, on_alarm)
     with status_line() as update:
         run = online.follow_session(follower, session, tracker.window_s / 2, update)
     show_text(summarise(run.result))
@@ -202,7 +204,7 @@ def _read(flag: str, text: str, unit: str, low: float = -math.inf, high: float =
 
     try:
         value = parse_quantity(text).to(unit)
-    except Problem as problem:
+    except ConfigError as problem:
         raise FileError(f"{flag} {problem}") from None
     if not low <= value <= high:
         raise FileError(f"{flag} {text}: it must be from {low:g} {unit} to {high:g} {unit}.")

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from twinrig.config.messages import dotted, suggest, word_mistake
 from twinrig.config.yaml_tree import MAX_NESTING, Scalar, TreeReader, dump_tree
-from twinrig.util.errors import FileError, KeyPath, Problem
+from twinrig.util.errors import ConfigError, FileError, KeyPath
 from twinrig.util.text import read_text
 
 __all__ = ["MAX_FILE_BYTES", "Document", "dotted", "suggest"]
@@ -125,7 +125,7 @@ class Document:
         """Gives a file and line to any problem raised within."""
         try:
             yield
-        except Problem as problem:
+        except ConfigError as problem:
             raise self.error((*path, *problem.where), str(problem)) from problem
 
     def validate(self, model: type[Model], path: KeyPath = (), given: Any = None) -> Model:

@@ -8,7 +8,7 @@ from twinrig.config.document import suggest
 from twinrig.config.units import NO_DIMENSION, NUMBER, UNIT_NAME, Dimension, dimension_of, parse_quantity
 from twinrig.loop.axis import State
 from twinrig.loop.evaluator import Op
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 MAX_NESTING = 20  # three operands can wait at each level, and the evaluator's stack holds 64
 MAX_CHARACTERS = 2000
@@ -49,16 +49,16 @@ def parse_condition(text: str, units: Mapping[str, str]) -> Expression:
     """`units` has every signal that may be named."""
     expression, is_condition = _Parser(text, units).parse()
     if not is_condition:
-        raise Problem(f"is a number, not a condition. Compare it with something, as in {text} <= ...")
+        raise ConfigError(f"is a number, not a condition. Compare it with something, as in {text} <= ...")
     if not expression.signals:
-        raise Problem("names no signal, so its result is known beforehand. Name one, such as wheel.velocity.")
+        raise ConfigError("names no signal, so its result is known beforehand. Name one, such as wheel.velocity.")
     return expression
 
 
 def parse_value(text: str, units: Mapping[str, str]) -> Expression:
     expression, is_condition = _Parser(text, units).parse()
     if is_condition:
-        raise Problem("is a condition, but a number is needed here.")
+        raise ConfigError("is a condition, but a number is needed here.")
     return expression
 
 
@@ -67,9 +67,9 @@ class _Parser:
 
     def __init__(self, text: str, units: Mapping[str, str]) -> None:
         if len(text) > MAX_CHARACTERS:
-            raise Problem(f"is longer than {MAX_CHARACTERS} characters. Split it.")
+            raise ConfigError(f"is longer than {MAX_CHARACTERS} characters. Split it.")
         if _DECIMAL_COMMA.search(text):
-            raise Problem("seems to have a decimal comma. Use a point, or put a space after each comma.")
+            raise ConfigError("seems to have a decimal comma. Use a point, or put a space after each comma.")
         self._text, self._units = text, units
         found = _TOKEN.finditer(text.translate(_LOOKALIKES))
         self._tokens = [(str(token.lastgroup), token[str(token.lastgroup)]) for token in found]
@@ -87,17 +87,19 @@ class _Parser:
     def _take(self, *wanted: str) -> str | None:
         return self._tokens.pop(0)[1] if self._tokens and self._tokens[0][1] in wanted else None
 
-    def _unexpected(self) -> Problem:
+    def _unexpected(self) -> ConfigError:
         if not self._tokens:
-            return Problem("ends too early. Check its brackets, and quote it if it holds a comma.")
+            return ConfigError("ends too early. Check its brackets, and quote it if it holds a comma.")
         found = self._tokens[0][1]
         fixes = {"=": " Write == to compare.", "&": " Write `and`.", "|": " Write `or`.", ",": " Use a decimal point."}
-        return Problem(f"has {found!r} where it does not belong.{fixes.get(found, ' Check it against the manual.')}")
+        return ConfigError(
+            f"has {found!r} where it does not belong.{fixes.get(found, ' Check it against the manual.')}"
+        )
 
     def _nested(self, rule: Callable[[], _Term]) -> _Term:
         self._nesting += 1
         if self._nesting > MAX_NESTING or self._waiting_operands() > 3 * MAX_NESTING - 4:
-            raise Problem(f"nests more than {MAX_NESTING} deep. Split it.")
+            raise ConfigError(f"nests more than {MAX_NESTING} deep. Split it.")
         term = rule()
         self._nesting -= 1
         return term
@@ -110,7 +112,7 @@ class _Parser:
         while self._take(word):
             right = operand()
             if not (left.is_condition and right.is_condition):
-                raise Problem(f"uses `{word}` on a number. Put a comparison on each side of it.")
+                raise ConfigError(f"uses `{word}` on a number. Put a comparison on each side of it.")
             self._code.append((op, 0.0))
             left = _Term(left.dimension if left.dimension == right.dimension else None, True)
         return left
@@ -123,7 +125,7 @@ class _Parser:
             return self._comparison()
         term = self._nested(self._negation)
         if not term.is_condition:
-            raise Problem("uses `not` on a number. Follow it with a comparison.")
+            raise ConfigError("uses `not` on a number. Follow it with a comparison.")
         self._code.append((Op.NOT, 0.0))
         return term
 
@@ -177,14 +179,14 @@ class _Parser:
             self._code.append((Op.CONSTANT, _CONSTANTS[word]))
             return _Term(NO_DIMENSION)
         if word not in self._units:
-            raise Problem(f"names {word}, which is not a signal. {suggest(word, self._units)}")
+            raise ConfigError(f"names {word}, which is not a signal. {suggest(word, self._units)}")
         self._signals += [word] if word not in self._signals else []
         self._code.append((Op.SIGNAL, self._signals.index(word)))
         return _Term(dimension_of(self._units[word]))
 
     def _call(self, name: str) -> _Term:
         if name not in _FUNCTIONS:
-            raise Problem(f"calls {name}(), which is not a function here. {suggest(name, _FUNCTIONS)}")
+            raise ConfigError(f"calls {name}(), which is not a function here. {suggest(name, _FUNCTIONS)}")
         op, term = _FUNCTIONS[name], _Term(self._number(self._either()))
         if op < Op.ADD:
             self._code.append((op, 0.0))
@@ -201,14 +203,14 @@ class _Parser:
 
     def _number(self, term: _Term) -> Dimension:
         if term.is_condition or term.dimension is None:
-            raise Problem("calculates with a condition. Join conditions with `and`, `or` and `not`.")
+            raise ConfigError("calculates with a condition. Join conditions with `and`, `or` and `not`.")
         return term.dimension
 
     def _same_dimension(self, left: _Term, right: _Term, verb: str) -> Dimension:
         first, second = self._number(left), self._number(right)
         if first != second:
             if NO_DIMENSION in (first, second) and (cut := _COMMA_IN_NUMBER.search(self._text)):
-                raise Problem(f"seems to have a decimal comma, in {cut[0]}. Use a point.")
+                raise ConfigError(f"seems to have a decimal comma, in {cut[0]}. Use a point.")
             sides = " and ".join(str(side) or "a bare number" for side in (first, second))
-            raise Problem(f"{verb} {sides}. Give both sides the same kind of unit.")
+            raise ConfigError(f"{verb} {sides}. Give both sides the same kind of unit.")
         return first

@@ -21,10 +21,10 @@ from pydantic_core import core_schema
 
 from twinrig.config.units import Quantity, check_number_length, parse_quantity, parse_unit
 from twinrig.config.yaml_tree import locate
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 
-class Keys(BaseModel):
+class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=False)
 
 
@@ -41,7 +41,7 @@ class Unit:
         quantity = parse_quantity(given)
         value = quantity.to(self.unit)
         if self.at_least == 0 and self.at_most == 1 and not self.unit and 1 < value <= 100 and "%" not in quantity.text:
-            raise Problem(f"is {quantity.text}; it must be from 0 to 1. Write {value:g} % or {value / 100:g}.")
+            raise ConfigError(f"is {quantity.text}; it must be from 0 to 1. Write {value:g} % or {value / 100:g}.")
         for bound, words, broken in (
             (self.at_least, "at least", value < (self.at_least or 0)),
             (self.above, "more than", value <= (self.above or 0)),
@@ -49,7 +49,7 @@ class Unit:
         ):
             if bound is not None and broken:
                 size, unit = (100 * bound, "%") if "%" in quantity.text else (bound / self._factor, self.unit)
-                raise Problem(f"is {quantity.text}; it must be {words} " + f"{size:.10g} {unit}".rstrip() + ".")
+                raise ConfigError(f"is {quantity.text}; it must be {words} " + f"{size:.10g} {unit}".rstrip() + ".")
         return value
 
     @property
@@ -71,19 +71,19 @@ def _read_integer(given: Any) -> Any:
     if isinstance(given, str) and re.fullmatch(r"0[xX][0-9a-fA-F]+", given):
         return int(given, 16)
     if isinstance(given, str) and re.fullmatch(r"0\d+", given):
-        raise Problem(f"is {given}, which some tools read as octal. Write it without the leading zero.")
+        raise ConfigError(f"is {given}, which some tools read as octal. Write it without the leading zero.")
     return given
 
 
 def _check_identifier(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise Problem(f"is {name!r}; it becomes part of signal names, so use letters, digits and _ only.")
+        raise ConfigError(f"is {name!r}; it becomes part of signal names, so use letters, digits and _ only.")
     return name
 
 
 def _check_label(name: str) -> str:
     if not name.strip() or any(unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") for letter in name):
-        raise Problem("must be one line of text.")
+        raise ConfigError("must be one line of text.")
     return name
 
 
@@ -91,16 +91,16 @@ def check_si_unit(unit: Any) -> str:
     text = "" if unit in (None, "1") else str(unit)
     factor, dimension = parse_unit(text)
     if abs(factor - 1) > 1e-12:
-        raise Problem(f"is in {unit}, but signals are SI. Declare it in {dimension}.")
+        raise ConfigError(f"is in {unit}, but signals are SI. Declare it in {dimension}.")
     return text
 
 
 def _existing_file(given: Any) -> Path:
     if not isinstance(given, str):
-        raise Problem("must be a file's path.")
+        raise ConfigError("must be a file's path.")
     path = locate(given)
     if not path.is_file():
-        raise Problem(f"is {given}, but there is no file {path}. Paths are relative to the file that names them.")
+        raise ConfigError(f"is {given}, but there is no file {path}. Paths are relative to the file that names them.")
     return path
 
 
@@ -123,7 +123,7 @@ Temperature = Annotated[float, Unit("degC")]
 
 def _check_version(given: Any) -> int:
     if str(given) != "1":
-        raise Problem(f"is {given}, but this twinrig reads version 1. Write `version: 1`, or upgrade twinrig.")
+        raise ConfigError(f"is {given}, but this twinrig reads version 1. Write `version: 1`, or upgrade twinrig.")
     return 1
 
 

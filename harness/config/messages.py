@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from twinrig.util.errors import KeyPath, Problem
+from twinrig.util.errors import ConfigError, KeyPath
 
 _SHAPES = {
     "dict_type": "keys and values",
@@ -37,7 +37,7 @@ def word_mistake(model: type[BaseModel], detail: Any) -> tuple[KeyPath, str]:
     """One of pydantic's errors, as the key's path and the words that follow its name."""
     where = tuple(part for part in detail["loc"] if part != "[key]")
     kind, given, context = detail["type"], detail["input"], detail.get("ctx", {})
-    if isinstance(problem := context.get("error"), Problem):
+    if isinstance(problem := context.get("error"), ConfigError):
         return (*where, *problem.where), str(problem)
     if kind == "extra_forbidden":
         return where, f"is not a known key. {suggest(str(where[-1]), _keys_at(model, where[:-1]))}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from twinrig.config.document import suggest
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 Group = Literal["drivers", "sensors", "links", "faults", "buses", "policies", "worlds", "twins"]
 FileKind = Literal["scenario", "rig", "study"]
@@ -26,9 +26,9 @@ def plugins(group: Group) -> dict[str, EntryPoint]:
 def load_plugin(group: Group, name: Any, key: str) -> Any:
     """`key` is where the file gave the name."""
     if not isinstance(name, str):
-        raise Problem(f"is missing. Add it. {suggest('', plugins(group))}", key)
+        raise ConfigError(f"is missing. Add it. {suggest('', plugins(group))}", key)
     if name not in plugins(group):
-        raise Problem(f"is {name}, which is not among the installed {group}. {suggest(name, plugins(group))}", key)
+        raise ConfigError(f"is {name}, which is not among the installed {group}. {suggest(name, plugins(group))}", key)
     return plugins(group)[name].load()
 
 

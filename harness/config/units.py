@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 # An angle counts as a dimension, so that 10 Hz is never taken for 10 rad/s.
 DAY_S = 86400
@@ -85,13 +85,13 @@ class Quantity:
         if self.dimension == wanted:
             return self.value
         if wanted == NO_DIMENSION:
-            raise Problem(f"is {self.text}; it has no dimension. Write a bare number or a percentage.", *where)
+            raise ConfigError(f"is {self.text}; it has no dimension. Write a bare number or a percentage.", *where)
         if self.dimension == NO_DIMENSION:
-            raise Problem(f"is {self.text}; it needs a unit. Write, say, {self.value:g} {unit}.", *where)
+            raise ConfigError(f"is {self.text}; it needs a unit. Write, say, {self.value:g} {unit}.", *where)
         hint = ""
         if self.dimension.exponents[:-1] == wanted.exponents[:-1]:
             hint = " An angle must be named (rad, deg, turn, rpm) where there is one, and only there."
-        raise Problem(
+        raise ConfigError(
             f"is {self.text}, which does not convert to {unit}. Write it in {unit} or the like.{hint}", *where
         )
 
@@ -114,10 +114,10 @@ def parse_unit(unit: str) -> tuple[float, Dimension]:
     if not unit:
         return 1.0, NO_DIMENSION
     if unit in ("K", "kelvin", "degF", "°F", "C", "F"):
-        raise Problem(f"has the unit {unit}. Write temperatures, and their differences, in degC.")
-    unknown = Problem(f"has the unit {unit!r}, which is not known. Write units like ms, rad/s, rpm, N*m or kg*m^2.")
+        raise ConfigError(f"has the unit {unit}. Write temperatures, and their differences, in degC.")
+    unknown = ConfigError(f"has the unit {unit!r}, which is not known. Write units like ms, rad/s, rpm, N*m or kg*m^2.")
     if len(unit) > MAX_UNIT_CHARACTERS:
-        raise Problem(f"has a unit of over {MAX_UNIT_CHARACTERS} characters. Write units like ms, rad/s or N*m.")
+        raise ConfigError(f"has a unit of over {MAX_UNIT_CHARACTERS} characters. Write units like ms, rad/s or N*m.")
     for phrase, meant in _PHRASES.items():
         unit = re.sub(phrase, meant, unit)
     if not _UNIT.fullmatch(unit):
@@ -141,25 +141,25 @@ def parse_quantity(given: Any) -> Quantity:
     if isinstance(given, Quantity):
         return given
     if isinstance(given, bool) or not isinstance(given, str | int | float):
-        raise Problem("is empty. Give it a value." if given is None else "must be one number, with its unit.")
+        raise ConfigError("is empty. Give it a value." if given is None else "must be one number, with its unit.")
     text = " ".join(str(given).translate(_MINUS_SIGNS).split())
     if _SEPARATED.match(text):
-        raise Problem(f"is {text}, which is ambiguous. Use a point for decimals, and no separator for thousands.")
+        raise ConfigError(f"is {text}, which is ambiguous. Use a point for decimals, and no separator for thousands.")
     parts = _QUANTITY.fullmatch(text)
     if not parts:
-        raise Problem(f"is {text!r}, which does not start with a number. Write, say, 20 ms.")
+        raise ConfigError(f"is {text!r}, which does not start with a number. Write, say, 20 ms.")
     check_number_length(parts[1])
     factor, dimension = parse_unit(parts[2])
     # Rounded, so that 140 ms is the same float as 0.14 s.
     value = float(f"{float(parts[1]) * factor:.15g}")
     if not math.isfinite(value):
-        raise Problem(f"is {text}, which is too large.")
+        raise ConfigError(f"is {text}, which is too large.")
     return Quantity(value, dimension, text)
 
 
 def check_number_length(text: str) -> None:
     if len(text) > MAX_NUMBER_CHARACTERS:
-        raise Problem(f"is a number of over {MAX_NUMBER_CHARACTERS} characters. Shorten it.")
+        raise ConfigError(f"is a number of over {MAX_NUMBER_CHARACTERS} characters. Shorten it.")
 
 
 def show(value: float, unit: str) -> str:

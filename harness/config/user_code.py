@@ -20,7 +20,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from twinrig.util.digests import file_digest, parse_source, source_digest
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _STANDARD_LIBRARY = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/share/", "/usr/lib/")
@@ -69,7 +69,7 @@ class UserCode:
         except (Exception, SystemExit) as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
             place = f"{path}:{frames[-1].lineno}: " if frames else ""
-            raise Problem(f"cannot be imported: {place}{type(error).__name__}: {error}", "kind") from error
+            raise ConfigError(f"cannot be imported: {place}{type(error).__name__}: {error}", "kind") from error
         self._follow_imports()
 
     def files(self) -> dict[Path, str]:

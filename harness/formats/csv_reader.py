@@ -23,7 +23,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from twinrig.formats.headings import Heading, read_heading, unit_in
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 from twinrig.util.text import read_saved_text
 
 _MISSING = r"(?i)^(|-+|nan|-nan|na|n/a|#n/a|#nv|null|none)$"
@@ -128,7 +128,7 @@ def split(line: str, separator: str) -> list[str]:
 
 def check_width(cells: int, place: str) -> None:
     if cells > MAX_COLUMNS:
-        raise Problem(f"has {cells} cells at {place}, and a row may have {MAX_COLUMNS}. Give each signal a column.")
+        raise ConfigError(f"has {cells} cells at {place}, and a row may have {MAX_COLUMNS}. Give each signal a column.")
 
 
 def find_layout(lines: list[str], path: Path) -> Layout | None:
@@ -226,10 +226,12 @@ class Sheet:
         sample = text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
         for number, line in enumerate(sample, 1):
             if len(line) > MAX_LINE_CHARACTERS:
-                raise Problem(f"has over {MAX_LINE_CHARACTERS} characters at {path}:{number}. Give each row a line.")
+                raise ConfigError(
+                    f"has over {MAX_LINE_CHARACTERS} characters at {path}:{number}. Give each row a line."
+                )
         layout = find_layout(sample, path)
         if layout is None:
-            raise Problem(f"has no row with two numbers in {path}. Give it a time and a value in each row.")
+            raise ConfigError(f"has no row with two numbers in {path}. Give it a time and a value in each row.")
         self._layout, self.headings, self.has_header = layout, layout.headings, bool(layout.header)
         body = text[sum(len(line) + 1 for line in sample[: layout.first_line]) :]
         rows, self.lines = _split(body, layout, path)
@@ -263,7 +265,7 @@ class Sheet:
             cell = self.cells(column, [bad.row])[0].as_py()
             what = repr(cell[:40]) if cell else "an empty cell"
             name = self.headings[column].name
-            raise Problem(f"has {what} for {name} at {self.place(bad.row)}, {bad.words}") from None
+            raise ConfigError(f"has {what} for {name} at {self.place(bad.row)}, {bad.words}") from None
 
     @cached_property
     def _has_decimal_commas(self) -> bool:
@@ -316,7 +318,7 @@ class Sheet:
         for column in range(len(self.headings), int(self._widths.max(initial=0))):
             wide = np.flatnonzero(self._widths > column)
             if (is_filled := matching(self.cells(column, wide), ".")).any():
-                raise Problem(
+                raise ConfigError(
                     f"has more cells at {self.place(wide[is_filled.argmax()])} than in its "
                     f"{'header' if self.has_header else 'other rows'}. "
                     "Name every column, and save it with decimal points."
@@ -343,7 +345,9 @@ def _split(body: str, layout: Layout, path: Path) -> tuple[Any, NDArray[np.int64
             ends.append(reader.line_num)
     except csv.Error:
         if ends[-1] < len(lines) - 1:
-            raise Problem(f"has a quote at {path}:{numbers[ends[-1]]} that is not closed. Correct that row.") from None
+            raise ConfigError(
+                f"has a quote at {path}:{numbers[ends[-1]]} that is not closed. Correct that row."
+            ) from None
         parsed.append(lines[-1].as_py().replace('"', "").split(layout.separator)[:1])  # cut off inside a quote
         ends.append(len(lines))
     return pa.array(parsed, pa.list_(pa.large_string())), numbers[ends[:-1]]

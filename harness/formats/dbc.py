@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 from twinrig.util.text import read_saved_text
 
 MAX_BYTES = 64 * 2**20
@@ -39,5 +39,5 @@ def _line_of(found: re.Match[str]) -> int:
     return found.string.count("\n", 0, found.start()) + 1
 
 
-def _unreadable(cause: str) -> Problem:
-    return Problem(f"is not a DBC file that can be read: {cause}. Correct it.", "file")
+def _unreadable(cause: str) -> ConfigError:
+    return ConfigError(f"is not a DBC file that can be read: {cause}. Correct it.", "file")

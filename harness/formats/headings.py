@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from twinrig.config.document import suggest
 from twinrig.config.units import parse_unit
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _SPELLINGS = {
     **dict.fromkeys(("1/min", "u/min", "r/min", "min-1", "min^-1", "tr/min", "rpm"), "rpm"),
@@ -66,7 +66,7 @@ class Heading:
 def is_unit(text: str) -> bool:
     try:
         parse_unit(text)
-    except Problem:
+    except ConfigError:
         return False
     return True
 
@@ -127,8 +127,8 @@ def find_column(headings: Sequence[Heading], name: str, file: object) -> int:
         if found:
             texts = [headings[index].text for index in found]
             fix = f"Write {' or '.join(texts)}." if len(set(texts)) == len(texts) else "Rename one in the file."
-            raise Problem(f"names the column {name}, of which {file} has {len(found)}. {fix}")
-    raise Problem(f"names the column {name}, which {file} lacks. {suggest(name, {h.name for h in headings})}")
+            raise ConfigError(f"names the column {name}, of which {file} has {len(found)}. {fix}")
+    raise ConfigError(f"names the column {name}, which {file} lacks. {suggest(name, {h.name for h in headings})}")
 
 
 def _loose(name: str) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from twinrig.config.units import Quantity, parse_quantity
 from twinrig.formats.headings import Heading, find_column, is_unit
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _Pair = tuple[str | None, str | None]
 
@@ -20,9 +20,9 @@ def read_series(path: Path, names: _Pair, units: _Pair) -> tuple[list[tuple[floa
 
     sheet = Sheet(path)
     if None in names and len(sheet.headings) > 2:
-        raise Problem(f"needs `time` and `value` to name two of the columns of {path}. Or has it decimal commas?")
+        raise ConfigError(f"needs `time` and `value` to name two of the columns of {path}. Or has it decimal commas?")
     if sheet.left_out:
-        raise Problem(f"has a line at {path}:{sheet.left_out[0]} that is no whole row. Correct or delete it.")
+        raise ConfigError(f"has a line at {path}:{sheet.left_out[0]} that is no whole row. Correct or delete it.")
     columns, scales = [], []
     for default, (name, unit, key) in enumerate(zip(names, units, ("time_unit", "unit"), strict=True)):
         column = default if name is None else find_column(sheet.headings, name, path)
@@ -33,16 +33,16 @@ def read_series(path: Path, names: _Pair, units: _Pair) -> tuple[list[tuple[floa
     time_s = columns[0] * scales[0].to("s")
     if (is_earlier := np.diff(time_s) < 0).any():
         place = sheet.place(int(is_earlier.argmax()) + 1)
-        raise Problem(f"has a time at {place} that is earlier than the row before. Sort the rows.")
+        raise ConfigError(f"has a time at {place} that is earlier than the row before. Sort the rows.")
     return list(zip(time_s.tolist(), columns[1].tolist(), strict=True)), scales[1]
 
 
 def _scale(heading: Heading, unit: str | None, key: str, path: Path) -> Quantity:
     if unit is None and heading.unit is None:
-        raise Problem(f"needs `{key}`, since the header of {path} gives none, as `speed [rpm]` would.")
+        raise ConfigError(f"needs `{key}`, since the header of {path} gives none, as `speed [rpm]` would.")
     one = parse_quantity(f"1 {heading.unit if unit is None else unit}")
     if heading.unit and is_unit(heading.unit):  # else it is a remark
         own = parse_quantity(f"1 {heading.unit}")
         if (own.value, own.dimension) != (one.value, one.dimension):
-            raise Problem(f"has `{key}: {unit}`, but the header of {path} says {heading.unit}. Delete the key.")
+            raise ConfigError(f"has `{key}: {unit}`, but the header of {path} says {heading.unit}. Delete the key.")
     return one

@@ -13,25 +13,25 @@ from twinrig.graph.control import components
 from twinrig.graph.external.modes import outside_modes
 from twinrig.graph.faults.wiring import PlacedFault, choose_axis, place_faults
 from twinrig.graph.link.restbus import check_load, check_taps, place_buses
-from twinrig.graph.pipeline import Parts, Test, wire_tick
+from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
 from twinrig.graph.validation import check_assembly
 from twinrig.loop.layout import TIMING_COLUMNS, Phase, Row
-from twinrig.loop.machine import Machine
+from twinrig.loop.machine import Instance
 from twinrig.loop.program import RUN_ROWS, Program
 from twinrig.schema.check import Expectation
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
-from twinrig.sdk.fault import LinkFault, Stage, Surroundings
+from twinrig.sdk.fault import FaultContext, InjectionPoint, LinkFault
 from twinrig.util.errors import KeyPath
 
 
 @dataclass(frozen=True)
-class Assembly:
+class RunGraph:
     scenario: Scenario
     rig: Rig
-    test: Test
+    test: ScenarioBinding
     program: Program
-    parts: Parts
+    parts: GraphIndex
 
     @property
     def period_s(self) -> float:
@@ -58,7 +58,7 @@ class Assembly:
         Return None for any other fault, and where the reader is a controller outside twinrig.
         """
         fault = placed.fault
-        if fault.stage is Stage.SENSOR:
+        if fault.stage is InjectionPoint.SENSOR:
             altered = [f"{axis}.seen.{getattr(fault, 'signal', 'velocity')}" for axis in placed.axes]
             return [signal for signal in altered if signal in self._signals_read]
         if not isinstance(fault, LinkFault) or fault.direction != "feedback" or set(placed.axes) & set(self.parts.left):
@@ -127,7 +127,7 @@ class Assembly:
             yield str(document.error(("faults", placed.number), f"{words} Connect the policy to that `seen` signal."))
 
 
-def assemble(
+def build_graph(
     scenario: Scenario,
     rig: Rig,
     seed: int | None = None,
@@ -135,7 +135,7 @@ def assemble(
     lanes: int = 1,
     logs: bool = True,
     recorded_windows: Mapping[str, Sequence[float]] | None = None,
-) -> Assembly:
+) -> RunGraph:
     """Raises FileError. `recorded_windows` has, for each fault, the times at which it opened and closed by turns."""
     document, keys = scenario.document, scenario.keys
     connected = [components.route(scenario, part) for part in components.connect(scenario, rig)]
@@ -148,12 +148,14 @@ def assemble(
         with document.locating("expect", index):
             expectations[choose_axis(expected.axis, modes)].append(expected)
     buses = place_buses(scenario, rig, modes, left)
-    around, signals = Surroundings(rig, [axis for axis in used if axis in rig.axes], left, buses), None
+    around, signals = FaultContext(rig, [axis for axis in used if axis in rig.axes], left, buses), None
     # A fault's condition can be parsed only once the signals are known, and is then wired in with the rest.
     for _ in range(2 if any(fault.when is not None for fault in scenario.faults) else 1):
         faults = place_faults(scenario, around, modes, signals)
         chosen_seed = keys.seed if seed is None else seed
-        test = Test(modes, connected, faults, expectations, chosen_seed, recorded_windows or {}, scenario, buses)
+        test = ScenarioBinding(
+            modes, connected, faults, expectations, chosen_seed, recorded_windows or {}, scenario, buses
+        )
         program = Program(scenario.period_ns, lanes)
         program.set(RUN_ROWS[Row.EPISODE], keys.episode + np.arange(lanes))
         parts, signals = wire_tick(program, rig, used, test, logs=logs), without_shadow(program.signals)
@@ -165,10 +167,10 @@ def assemble(
             with document.locating(key, index):
                 item.check_signals(TIMING_COLUMNS | program.signals)
     check_taps(scenario, signals or {})
-    assembly = Assembly(scenario, rig, test, program, parts)
-    check_assembly(assembly)
+    graph = RunGraph(scenario, rig, test, program, parts)
+    check_assembly(graph)
     check_load(scenario, rig, buses, used)
-    return assembly
+    return graph
 
 
 def judged_expressions(scenario: Scenario) -> list[str]:
@@ -176,7 +178,7 @@ def judged_expressions(scenario: Scenario) -> list[str]:
 
 
 def _members_named(
-    scenario: Scenario, rig: Rig, connected: list[components.Connected], commanded: Collection[str]
+    scenario: Scenario, rig: Rig, connected: list[components.BoundComponent], commanded: Collection[str]
 ) -> list[str]:
     texts = [signal for part in connected for signal in part.design.connect.values()]
     texts += judged_expressions(scenario)
@@ -189,7 +191,7 @@ def _members_named(
     return [member for member in rig.members if member in owners or member in commanded]
 
 
-def build_batch(assembly: Assembly) -> Machine:
+def build_batch(graph: RunGraph) -> Instance:
     """Already running, and recording nothing."""
-    assembly.program.signals.clear()
-    return assembly.program.build(batch=1, duration_ticks=assembly.scenario.ticks, phase=Phase.RUNNING, start_tick=0)
+    graph.program.signals.clear()
+    return graph.program.build(batch=1, duration_ticks=graph.scenario.ticks, phase=Phase.RUNNING, start_tick=0)

@@ -5,22 +5,22 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from twinrig.graph.authority.conditions import Formulas
+from twinrig.graph.authority.conditions import Conditions
 from twinrig.graph.authority.effects import EffectWiring
-from twinrig.graph.authority.grant import Terms
+from twinrig.graph.authority.grant import ResolvedGrant
 from twinrig.graph.authority.wiring import AuthorityWiring
 from twinrig.graph.axis import sensors
 from twinrig.graph.axis.wiring import ISSUED_TIME, AxisWiring
 from twinrig.graph.control import policy_clock, shadow
-from twinrig.graph.control.components import Connected
+from twinrig.graph.control.components import BoundComponent
 from twinrig.graph.emulation import twins
 from twinrig.graph.emulation.wiring import wire_emulated_link, wire_simulated
-from twinrig.graph.external.links import ForwardedLink, GatewayLink, ObservedLink, OutsideLink, ServedLink
+from twinrig.graph.external.links import ExternalLink, ForwardedLink, GatewayLink, ObservedLink, ServedLink
 from twinrig.graph.external.modes import OPEN, external_of
-from twinrig.graph.faults.overrides import KnobWiring
+from twinrig.graph.faults.overrides import OverrideWiring
 from twinrig.graph.faults.wiring import POLICY_CLOCK, FaultWiring, PlacedFault
-from twinrig.graph.link.pipeline import Passage
-from twinrig.graph.link.restbus import BusWiring
+from twinrig.graph.link.pipeline import LinkPipeline
+from twinrig.graph.link.restbus import RestBusWiring
 from twinrig.graph.link.wiring import HostLink, link_name_of, make_link
 from twinrig.loop.axis import Activity, Mode
 from twinrig.loop.layout import Phase, Row
@@ -30,29 +30,29 @@ from twinrig.schema.check import Expectation
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
 from twinrig.sdk.driver import Driver
-from twinrig.sdk.fault import Fault, Stage
-from twinrig.sdk.restbus import PlacedBus
+from twinrig.sdk.fault import Fault, InjectionPoint
+from twinrig.sdk.restbus import PlacedRestBus
 from twinrig.sdk.sensor import Sensor
 
 _DUE = f"{POLICY_CLOCK}due"
 
 
 @dataclass(frozen=True)
-class Test:
+class ScenarioBinding:
     """What a scenario adds to a rig."""
 
     modes: Mapping[str, Mode] = field(default_factory=dict)
-    components: Sequence[Connected] = ()
+    components: Sequence[BoundComponent] = ()
     faults: Sequence[PlacedFault] = ()
     expectations: Mapping[str, Sequence[Expectation]] = field(default_factory=dict)
     seed: int = 0
     recorded_windows: Mapping[str, Sequence[float]] = field(default_factory=dict)  # by fault, for a replay
     scenario: Scenario | None = None  # for its authority, effects and shadow
-    buses: Sequence[PlacedBus] = ()
+    buses: Sequence[PlacedRestBus] = ()
 
 
 @dataclass(frozen=True)
-class Parts:
+class GraphIndex:
     """Where things are in a program. It can be pickled, for an engine that has to close a run by itself."""
 
     axis_names: list[str]  # all of the rig's, since frames and trips give an axis by its number
@@ -64,7 +64,7 @@ class Parts:
     emulator_ports: dict[str, Memory]  # of the links whose emulators are in this program
     faults: list[Fault]
     mailboxes: dict[str, Memory]
-    terms: Terms | None = None  # of a run under authority
+    terms: ResolvedGrant | None = None  # of a run under authority
     planned: dict[str, Any] = field(default_factory=dict)  # what the run folder is told of authority, effects, shadow
     left: list[str] = field(default_factory=list)  # the axes that a controller outside commands
     relayed_errors: list[str] = field(default_factory=list)  # axes with a `drive_error` for another process's emulator
@@ -72,7 +72,7 @@ class Parts:
     @property
     def powered(self) -> list[str]:
         """The axes that this run arms, and must stop."""
-        return [name for name in self.modes if self.axes[name].is_ours_to_stop]
+        return [name for name in self.modes if self.axes[name].is_controlled]
 
     @property
     def members(self) -> dict[str, Driver | Sensor]:
@@ -83,7 +83,9 @@ class Parts:
         return self.links.get(f"{link}:served") or self.links.get(link or "") or self.links[f"{member}:direct"]
 
 
-def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, logs: bool = True) -> Parts:
+def wire_tick(
+    program: Program, rig: Rig, used: Sequence[str], test: ScenarioBinding, *, logs: bool = True
+) -> GraphIndex:
     used = rig.with_companions(used)
     members: dict[str, list[str]] = {}
     for name in used:
@@ -92,12 +94,12 @@ def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, lo
     axes = {name: AxisWiring(program, rig, name) for name in used if name in rig.axes}
     axes_on = {link: [axes[name] for name in names if name in axes] for link, names in members.items()}
     faults = FaultWiring(program, rig, test.faults, test.seed)
-    knobs, buses = KnobWiring(program, rig, test.faults), BusWiring(program, rig, test.buses)
+    knobs, buses = OverrideWiring(program, rig, test.faults), RestBusWiring(program, rig, test.buses)
     outside = _outside_links(program, rig, test, hosts, axes_on)
     left = {axis.name for link in outside.values() for axis in link.axes}
 
     passages = {
-        name: Passage(program, rig, link, axes_on[name], faults, buses, logs, outside.get(name))
+        name: LinkPipeline(program, rig, link, axes_on[name], faults, buses, logs, outside.get(name))
         for name, link in hosts.items()
     }
     faults.windows(axes, test.recorded_windows)
@@ -135,7 +137,7 @@ def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, lo
         if not rig.axes[name].needs_arming:
             for row, value in (("wanted", Activity.COMMAND), ("engaged", 1), ("watched", 1)):
                 program.set(axes[name].row(row), value)
-    return Parts(
+    return GraphIndex(
         list(rig.axes),
         {name: rig.axes[name] for name in axes},
         {name: rig.sensors[name] for name in used if name in rig.sensors},
@@ -153,10 +155,14 @@ def wire_tick(program: Program, rig: Rig, used: Sequence[str], test: Test, *, lo
 
 
 def _outside_links(
-    program: Program, rig: Rig, test: Test, hosts: Mapping[str, HostLink], axes_on: Mapping[str, list[AxisWiring]]
-) -> dict[str, OutsideLink]:
+    program: Program,
+    rig: Rig,
+    test: ScenarioBinding,
+    hosts: Mapping[str, HostLink],
+    axes_on: Mapping[str, list[AxisWiring]],
+) -> dict[str, ExternalLink]:
     """A gateway's axis is twinrig's own, unless the scenario leaves it to the controller outside."""
-    external, outside = external_of(test.scenario), dict[str, OutsideLink]()
+    external, outside = external_of(test.scenario), dict[str, ExternalLink]()
     numbers = itertools.count(len(hosts))  # of the links that face a controller
     for name, axes in axes_on.items():
         role = rig.axes[axes[0].name].role if axes else "driven"
@@ -170,15 +176,20 @@ def _outside_links(
 
 
 def _wire_control(
-    program: Program, rig: Rig, test: Test, axes: Mapping[str, AxisWiring], left: Collection[str], faults: FaultWiring
-) -> tuple[dict[str, Memory], Terms | None, dict[str, Any]]:
+    program: Program,
+    rig: Rig,
+    test: ScenarioBinding,
+    axes: Mapping[str, AxisWiring],
+    left: Collection[str],
+    faults: FaultWiring,
+) -> tuple[dict[str, Memory], ResolvedGrant | None, dict[str, Any]]:
     """From the world to the rig's limits. Returns the mailboxes of Python code, and `terms` and `planned`."""
     scenario, parts = test.scenario, test.components
     memories = {part.key: part.wire(program, test.seed, catches_up=True) for part in parts if part.key == "world"}
     kernel, effects, planned = None, None, dict[str, Any]()
     if scenario and (scenario.keys.authority or scenario.keys.effects):
         max_ages_s = {name: axis.max_ages_s for name, axis in axes.items()}
-        formulas = Formulas(program, rig, max_ages_s, parts, scenario.components.get(("world",)))
+        formulas = Conditions(program, rig, max_ages_s, parts, scenario.components.get(("world",)))
         kernel = AuthorityWiring(program, rig, scenario, parts) if scenario.keys.authority else None
         effects = EffectWiring(program, rig, scenario, formulas)
         effects.read_back(test.modes, parts)
@@ -202,7 +213,7 @@ def _wire_control(
     return mailboxes, kernel.terms if kernel else None, planned
 
 
-def _wire_policies(program: Program, test: Test, faults: FaultWiring) -> dict[str, list[Memory]]:
+def _wire_policies(program: Program, test: ScenarioBinding, faults: FaultWiring) -> dict[str, list[Memory]]:
     """The inputs, a shadow and the policy on the policy's clock, and then the fallback on the true one."""
     on_own_clock = [part for part in test.components if part.key not in ("world", "fallback")]
     on_own_clock.sort(key=lambda part: part.key == "policy")  # last, so that a shadow sees just what it sees
@@ -214,7 +225,7 @@ def _wire_policies(program: Program, test: Test, faults: FaultWiring) -> dict[st
     clock |= {"first": RUN_ROWS[Row.POLICY_FIRST]}
     if not on_own_clock[-1].design.hosted:  # whose commands are as old as the inputs that they answer
         clock["issued_time"] = ISSUED_TIME
-    is_true = program.lanes > 1 and not any(placed.fault.stage is Stage.CLOCK for placed in test.faults)
+    is_true = program.lanes > 1 and not any(placed.fault.stage is InjectionPoint.CLOCK for placed in test.faults)
     program.add(
         "policy:pace", policy_clock.pace_truly if is_true else policy_clock.pace_policy, "", clock, phases=Phase.RUNNING
     )

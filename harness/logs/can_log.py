@@ -20,7 +20,7 @@ from twinrig.analysis.exports.can_log import SOURCE_MARK
 from twinrig.formats.csv_reader import MAX_BYTES
 from twinrig.logs.log import OWN_SOURCES, Values, from_unix, source_of
 from twinrig.util.archives import allowed_expansion_bytes
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 from twinrig.util.text import check_size, decode_saved, read_saved_text, show_size
 
 _FILE_HEADER = struct.Struct("<4xL")  # its own length
@@ -53,7 +53,7 @@ def read_blf(path: Path, notes: list[str]) -> list[Any]:
             with contextlib.suppress(*((struct.error,) if is_cut_off else ())):
                 messages.extend(reader)
     except Exception as error:  # python-can raises many kinds for bytes that it cannot read
-        raise Problem(f"is a BLF file that is damaged after {len(messages)} frames. Copy it again.") from error
+        raise ConfigError(f"is a BLF file that is damaged after {len(messages)} frames. Copy it again.") from error
     if is_cut_off:
         notes.append("The file is cut off, and is read as far as it goes.")
     return messages
@@ -72,7 +72,7 @@ def _check_expansion(path: Path) -> None:
     with path.open("rb") as file:
         for piece in (piece for body in _bodies(file, size_bytes) for piece in _expanded(body)):
             if (expanded := expanded + len(piece)) > allowed:
-                raise Problem(
+                raise ConfigError(
                     f"expands to over {show_size(allowed)}, the most for a BLF file of its size. Copy it again."
                 )
 
@@ -130,17 +130,17 @@ def read_frames(path: Path, kind: str) -> Frames:
     if len(messages) < len(everything):
         notes.append(f"Error frames are left out: {len(everything) - len(messages)} of them.")
     if not messages:
-        raise Problem(f"is a {kind} log with no CAN frames in it.")
+        raise ConfigError(f"is a {kind} log with no CAN frames in it.")
     stamps_s = np.array([message.timestamp for message in messages])
     if not np.isfinite(stamps_s).all():
-        raise Problem(f"has no time for frame {np.isfinite(stamps_s).argmin() + 1}. Correct or delete it.")
+        raise ConfigError(f"has no time for frame {np.isfinite(stamps_s).argmin() + 1}. Correct or delete it.")
     behind_s = np.maximum.accumulate(stamps_s) - stamps_s
     if behind_s.max() > _MAX_STEP_BACK_S:
-        raise Problem(
+        raise ConfigError(
             f"has a time that goes back by {behind_s.max():.6g} s, at frame {behind_s.argmax() + 1}. Split it there."
         )
     if kind == "candump" and np.count_nonzero(behind_s) > len(messages) / 2:
-        raise Problem("has times that count from the frame before, as `candump -td` writes them. Use `candump -l`.")
+        raise ConfigError("has times that count from the frame before, as `candump -td` writes them. Use `candump -l`.")
     order = np.argsort(stamps_s, kind="stable")
     time_s, started = from_unix(stamps_s[order])
     return Frames([messages[row] for row in order], time_s, started, _source(path, kind, messages), notes)
@@ -225,7 +225,7 @@ def _as_logged(line: str) -> str:
 
 def _settle_asc_times(reader: Any, lines: list[str], messages: list[Any]) -> None:
     if reader.timestamps_format == "relative":  # python-can would take each step for a time
-        raise Problem("has `timestamps relative`. Save it again with absolute time stamps.")
+        raise ConfigError("has `timestamps relative`. Save it again with absolute time stamps.")
     begins = [found[1] for line in lines[:20] if (found := re.match(r"(?i)begin triggerblock \w+ (.+)", line))]
     with contextlib.suppress(ValueError, TypeError, AttributeError):  # a date in another language costs only the date
         start_s = reader._datetime_to_timestamp((begins[0] if begins else reader.date).strip())

@@ -31,7 +31,7 @@ from twinrig.logs.log import (
     source_of,
     spread,
 )
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}"
 STAMP = (
@@ -121,7 +121,7 @@ def read_csv_log(path: Path, time_column: str | None, time_unit: str | None) -> 
     sheet = Sheet(path)
     column = _named_time(sheet, time_column) if time_column else _find_time(sheet)
     if len(sheet.lines) < 2:
-        raise Problem("has one row of data, and a log needs two or more.")
+        raise ConfigError("has one row of data, and a log needs two or more.")
     stamps = _read_times(sheet, column, time_unit)
     notes = [*sheet.notes, *stamps.notes]
     timeline = _put_in_order(sheet, column, stamps.time_s, notes)
@@ -148,8 +148,8 @@ def _first_cell(sheet: Sheet, column: int) -> str:
 def _named_time(sheet: Sheet, name: str) -> int:
     try:
         return find_column(sheet.headings, name, sheet.path)
-    except Problem as problem:
-        raise Problem(f"--time-column {problem}") from None
+    except ConfigError as problem:
+        raise ConfigError(f"--time-column {problem}") from None
 
 
 def _find_time(sheet: Sheet) -> int:
@@ -164,11 +164,11 @@ def _find_time(sheet: Sheet) -> int:
             return found[0]
         if found:
             names = ", ".join(sheet.headings[n].text for n in found)
-            raise Problem(f"has several columns that could be the time: {names}. Name one, as with --time-column.")
+            raise ConfigError(f"has several columns that could be the time: {names}. Name one, as with --time-column.")
     if not sheet.has_header:
         return 0
     names = ", ".join(heading.text for heading in sheet.headings[:12])
-    raise Problem(f"has no column that looks like the time, among {names}. Name it, as with --time-column.")
+    raise ConfigError(f"has no column that looks like the time, among {names}. Name it, as with --time-column.")
 
 
 def _read_times(sheet: Sheet, column: int, time_unit: str | None) -> Stamps:
@@ -186,14 +186,14 @@ def _read_times(sheet: Sheet, column: int, time_unit: str | None) -> Stamps:
     own = heading.unit if heading.unit and is_unit(heading.unit) else None
     unit = respell(time_unit) if time_unit else own
     if unit is None:
-        raise Problem(
+        raise ConfigError(
             f"does not give the unit of its time column, {heading.name}. "
             f"Give it, as with --time-unit, or write it in the header, as `{heading.name} [ms]`."
         )
     if not is_unit(unit) or parse_unit(unit)[1] != parse_unit("s")[1]:
-        raise Problem(f"cannot have its time, {heading.name}, in {unit}. Give a time unit like s, ms or us.")
+        raise ConfigError(f"cannot have its time, {heading.name}, in {unit}. Give a time unit like s, ms or us.")
     if own and parse_unit(own) != parse_unit(unit):
-        raise Problem(f"has {heading.name} in {own}, by its header, and not in {unit}. Leave out the time unit.")
+        raise ConfigError(f"has {heading.name} in {own}, by its header, and not in {unit}. Leave out the time unit.")
     factor = parse_unit(unit)[0]
     # Divided, so that 140 ms is the same float as 0.14 s.
     return Stamps(*from_unix(written / round(1 / factor) if factor < 1 else written * factor), [])
@@ -202,7 +202,7 @@ def _read_times(sheet: Sheet, column: int, time_unit: str | None) -> Stamps:
 def _put_in_order(sheet: Sheet, column: int, stamps_s: Values, notes: list[str]) -> Timeline:
     steps_s = np.diff(stamps_s)
     if not steps_s.any():
-        raise Problem(f"has the same {sheet.headings[column].name} in every row. Name another time column.")
+        raise ConfigError(f"has the same {sheet.headings[column].name} in every row. Name another time column.")
     if (steps_s <= 0).all():
         notes.append("The newest row comes first, so the rows are reversed.")
     elif (steps_s < 0).any():
@@ -210,7 +210,7 @@ def _put_in_order(sheet: Sheet, column: int, stamps_s: Values, notes: list[str])
         if (is_far := behind_s > _MAX_STEPS_BACK * np.median(np.diff(np.unique(stamps_s)))).any() or (
             is_far := (behind_s > 0) & (stamps_s <= stamps_s[0]) & (np.arange(len(stamps_s)) > 1)
         ).any():
-            raise Problem(
+            raise ConfigError(
                 f"has a time at {sheet.place(int(is_far.argmax()))} that is {behind_s[is_far][0]:.6g} s earlier than "
                 "one before it. If the clock was reset, split the file there; otherwise sort the rows."
             )
@@ -243,7 +243,7 @@ def _are_different_samples(sheet: Sheet, timeline: Timeline) -> bool:
         if len(counts) >= 3 and changes.any() and not np.ptp(counts):
             groups = codes[: counts.sum()].reshape(len(counts), -1)
             if (groups == groups[0]).all() and len(set(groups[0])) == counts[0]:
-                raise Problem(
+                raise ConfigError(
                     f"has a row for each {heading.name} at each time. Give each signal a column of its own, "
                     f"or keep the rows of one {heading.name}."
                 )

@@ -10,7 +10,7 @@ from twinrig.formats.dbc import read_dbc
 from twinrig.formats.headings import Heading, read_heading
 from twinrig.logs.can_log import Frames
 from twinrig.logs.log import Samples
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 _MAX_LISTED = 8
 
@@ -33,7 +33,7 @@ def decode_by_dbc(frames: Frames, dbc: Path, notes: list[str]) -> list[Samples]:
     listed += ", and more" if len(unknown) > _MAX_LISTED else ""
     if not columns:
         ids = f" Its ids are {listed}." if unknown else ""
-        raise Problem(f"has no frame that {dbc} describes.{ids} Give the DBC file of this bus.")
+        raise ConfigError(f"has no frame that {dbc} describes.{ids} Give the DBC file of this bus.")
     if unknown:
         notes.append(f"Frames that {dbc.name} does not describe are left out: {unknown.total()}, with ids {listed}.")
     return columns
@@ -42,7 +42,7 @@ def decode_by_dbc(frames: Frames, dbc: Path, notes: list[str]) -> list[Samples]:
 def _load(dbc: Path) -> Any:
     try:
         return read_dbc(dbc)
-    except Problem as problem:
+    except ConfigError as problem:
         raise FileError(f"{dbc}: {problem}") from problem
 
 

@@ -13,13 +13,13 @@ from twinrig.logs.can_log import Frames
 from twinrig.logs.log import Samples, Values
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Mode, State
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import FRAME, MAX_FRAME_BYTES, NOBODY, QUEUE, Flag, Role, frame_at, push_copy
-from twinrig.loop.jit.primitives import Record
-from twinrig.loop.layout import MACHINE, Phase
+from twinrig.loop.io.frames import FRAME, MAX_FRAME_BYTES, NOBODY, QUEUE, Flag, FrameClass, frame_at, push_copy
+from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import HEADER, Phase
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig, load_rig
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 _BATCH_FRAMES = 2**13
 _STAMP_OF = {
@@ -31,13 +31,13 @@ _STAMP_OF = {
 _SENT = {"mode": "", "enabled": "", **SETPOINT, "torque_limit": DRIVE_LIMITS["torque_limit"]}
 
 
-@block(state=["next"], memories=[QUEUE, QUEUE, MACHINE])
+@block(state=["next"], memories=[QUEUE, QUEUE, HEADER])
 def play_frame(
-    _i: Record, _o: Record, _p: Record, state: Record, _c: Record, batch: Record, arrived: Record, machine: Record
+    _i: Struct, _o: Struct, _p: Struct, state: Struct, _c: Struct, batch: Struct, arrived: Struct, instance: Struct
 ) -> None:
     """Each tick brings one frame, and takes place at that frame's time."""
     arrived.count = 0
-    machine.now_ns = push_copy(arrived, frame_at(batch, int(state.next))).time_ns
+    instance.now_ns = push_copy(arrived, frame_at(batch, int(state.next))).time_ns
     state.next = (state.next + 1) % batch.capacity
 
 
@@ -54,14 +54,14 @@ def decode_by_driver(frames: Frames, given: str | Path, axis: str | None, notes:
         heard = {channel: _decode_axis(rig, name, frames, rows) for channel, rows in channels.items()}
         heard = {channel: found for channel, found in heard.items() if found[0]}
         if len(heard) > 1:
-            raise Problem(f"has frames that fit {name} on the channels {' and '.join(heard)}. Keep one channel.")
+            raise ConfigError(f"has frames that fit {name} on the channels {' and '.join(heard)}. Keep one channel.")
         for samples, remarks in heard.values():
             columns += samples
             notes += remarks
         if not heard:
             silent.append(f"{name} ({rig.axes[name].driver} {rig.axes[name].address}".rstrip() + ")")
     if not columns:
-        raise Problem(
+        raise ConfigError(
             f"has no readback of {' or '.join(silent)}. Check the rig's driver and node. "
             "A CANopen log must include the start of its node."
         )
@@ -131,7 +131,7 @@ def _records(frames: Frames, rows: NDArray[np.intp]) -> NDArray[Any]:
         records["flags"] += np.array([getattr(message, attribute) for message in messages], bool) * np.int16(flag)
     padded = b"".join(message.data[:MAX_FRAME_BYTES].ljust(MAX_FRAME_BYTES, b"\0") for message in messages)
     records["data"] = np.frombuffer(padded, np.uint8).reshape(-1, MAX_FRAME_BYTES)
-    records["role"], records["axis"], records["fault"] = Role.SETPOINT, NOBODY, NOBODY
+    records["role"], records["axis"], records["fault"] = FrameClass.SETPOINT, NOBODY, NOBODY
     return records
 
 
@@ -144,11 +144,11 @@ def _play(rig: Rig, name: str, records: NDArray[Any]) -> dict[str, Values]:
     private = [wiring.row(f"drive.{stamp}") for stamp in sorted(set(_STAMP_OF.values()))]
     program.signals |= dict.fromkeys([*private, wiring.row("wire.fed_time"), f"{name}.sent.mode"], "")
     program.set(wiring.row("wire.fed_time"), -np.inf)
-    machine = program.build(ring_rows=_BATCH_FRAMES, phase=Phase.RUNNING, start_tick=0)
+    instance = program.build(ring_rows=_BATCH_FRAMES, phase=Phase.RUNNING, start_tick=0)
     parts = []
     for first in range(0, len(records), _BATCH_FRAMES):
         played = records[first : first + _BATCH_FRAMES]
-        machine.view(batch, FRAME, len(played), QUEUE.itemsize)[:] = played
-        machine.run(len(played))
-        parts.append(machine.rows.take())
-    return dict(zip(machine.blueprint.columns, np.concatenate(parts).T, strict=True))
+        instance.view(batch, FRAME, len(played), QUEUE.itemsize)[:] = played
+        instance.run(len(played))
+        parts.append(instance.rows.take())
+    return dict(zip(instance.compiled.columns, np.concatenate(parts).T, strict=True))

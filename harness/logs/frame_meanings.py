@@ -8,7 +8,7 @@ from twinrig.config.units import show
 from twinrig.graph.axis.gearing import SLOW
 from twinrig.graph.axis.wiring import wire_decoders
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Mode, State
-from twinrig.loop.io.frames import FRAME, NOBODY, QUEUE, Flag, Message, Role
+from twinrig.loop.io.frames import FRAME, NOBODY, QUEUE, Flag, FrameClass, Message
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig
@@ -27,14 +27,14 @@ class Decoder:
         program = Program(period_ns=_PERIOD_NS)
         self._queues = {"command": program.queue(1), "feedback": program.queue(1)}
         self._number = wire_decoders(program, rig, name, self._queues["command"], self._queues["feedback"]).number
-        self._machine = program.build(phase=Phase.RUNNING, start_tick=0)
+        self._instance = program.build(phase=Phase.RUNNING, start_tick=0)
 
     def read(self, frame: Mapping[str, Any]) -> list[str]:
         """What the frame told of this axis. `frame` is a row of the frame log."""
         is_command = frame["direction"] == "command"
         prefix = f"{self._name}:{'wire' if is_command else 'drive'}."
         # A decoder may work out a rate of change, so its clock follows the frames'.
-        self._machine.header["tick"] = round(frame["rig_time"] * 1e9 / _PERIOD_NS) - 1
+        self._instance.header["tick"] = round(frame["rig_time"] * 1e9 / _PERIOD_NS) - 1
         restated = self._written(prefix, None)  # some decoders write a value in every tick, whatever comes
         before = self._values(prefix)
         written = self._written(prefix, frame)
@@ -44,14 +44,14 @@ class Decoder:
         return list(self._commands(written) if is_command else self._feedback(written))
 
     def _values(self, prefix: str) -> dict[str, float]:
-        rows = self._machine.blueprint.rows
-        return {row.removeprefix(prefix): self._machine[row] for row in rows if row.startswith(prefix)}
+        rows = self._instance.compiled.rows
+        return {row.removeprefix(prefix): self._instance[row] for row in rows if row.startswith(prefix)}
 
     def _written(self, prefix: str, frame: Mapping[str, Any] | None) -> set[str]:
         """A value that is repeated looks untouched. So each is first moved by one bit, which a write undoes."""
         for field, value in self._values(prefix).items():
             if field in _SENT or field in MEASURED:
-                self._machine[prefix + field] = math.nextafter(value, math.inf)
+                self._instance[prefix + field] = math.nextafter(value, math.inf)
         before = self._values(prefix)
         self._tick(frame)
         return {
@@ -59,42 +59,42 @@ class Decoder:
         }
 
     def _tick(self, frame: Mapping[str, Any] | None) -> None:
-        machine = self._machine
+        instance = self._instance
         for direction, queue in self._queues.items():
-            machine.view(queue, QUEUE)["count"] = bool(frame and frame["direction"] == direction)
+            instance.view(queue, QUEUE)["count"] = bool(frame and frame["direction"] == direction)
         if frame:
-            record = machine.view(self._queues[frame["direction"]], FRAME, (), QUEUE.itemsize)
+            record = instance.view(self._queues[frame["direction"]], FRAME, (), QUEUE.itemsize)
             Message(frame["id"], frame["data"], sum(flag for flag in Flag if frame[flag.name.lower()])).fill(record)
-            record["role"], record["fault"] = Role[frame["role"].upper()], NOBODY
+            record["role"], record["fault"] = FrameClass[frame["role"].upper()], NOBODY
             record["axis"] = self._number if frame["axis"] == self._name else NOBODY
-            record["time_ns"] = int(machine.header["tick"]) * int(machine.header["period_ns"])
-        machine.run(1)
-        machine.rows.take()
+            record["time_ns"] = int(instance.header["tick"]) * int(instance.header["period_ns"])
+        instance.run(1)
+        instance.rows.take()
 
     def _commands(self, written: set[str]) -> Iterator[str]:
-        machine, name = self._machine, self._name
+        instance, name = self._instance, self._name
         if "enabled" in written:
-            yield "enable" if machine[f"{name}:wire.enabled"] else "disable"
-        mode = Mode(int(machine[f"{name}:wire.mode"])).name.lower()
+            yield "enable" if instance[f"{name}:wire.enabled"] else "disable"
+        mode = Mode(int(instance[f"{name}:wire.mode"])).name.lower()
         if "mode" in written:
             yield f"{mode} mode"
         for field, unit in _SENT.items():
-            is_idle = field in SETPOINT and field != mode and abs(machine[f"{name}:wire.{field}"]) < _NOTHING
+            is_idle = field in SETPOINT and field != mode and abs(instance[f"{name}:wire.{field}"]) < _NOTHING
             if field in written and not (is_idle and mode in written):
                 yield self._value(f"{name}.sent.{field}", unit)
 
     def _feedback(self, written: set[str]) -> Iterator[str]:
-        machine, name = self._machine, self._name
+        instance, name = self._instance, self._name
         if written & {"status_time", "state", "error"}:
-            error = int(machine[f"{name}.error"])
-            yield State(int(machine[f"{name}.state"])).name.lower()
+            error = int(instance[f"{name}.error"])
+            yield State(int(instance[f"{name}.state"])).name.lower()
             yield f"error {self._axis.describe_error(error)}" if error else "no error"
         for field, unit in MEASURED.items():
             if (f"{field}_time" if field in SLOW else field) in written:
                 yield self._value(f"{name}.{field}", unit)
 
     def _value(self, row: str, unit: str) -> str:
-        value = self._machine[row]
+        value = self._instance[row]
         return f"{row.rpartition('.')[2].replace('_', ' ')} {show(0.0 if abs(value) < _NOTHING else value, unit)}"
 
 

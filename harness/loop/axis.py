@@ -21,7 +21,7 @@ class State(IntEnum):
     BUSY = 3  # calibrating, say: powered, and not following commands
 
 
-class Cause(IntEnum):
+class ErrorKind(IntEnum):
     """The kind of a drive's error."""
 
     NONE = 0
@@ -34,12 +34,12 @@ class Activity(IntEnum):
 
     SILENT = 0  # nothing at all
     POLL = 1  # read-only queries
-    FEED = 2  # polls, and whatever feeds the watchdog without enabling the drive
-    NEUTRAL = 3  # polls and a setpoint of zero torque; the drive is, or is about to be, enabled
+    KEEPALIVE = 2  # polls, and whatever feeds the watchdog without enabling the drive
+    ZERO_TORQUE = 3  # polls and a setpoint of zero torque; the drive is, or is about to be, enabled
     COMMAND = 4  # polls and the command
     HOLD = 5  # polls and the command, which keeps a load still; as a stop frame, and never enabling the drive
     BRAKE = 6  # polls and a command to slow down within `torque_limit`, which must never enable the drive either
-    CUT = 7  # polls, zeroed setpoints and the request to make no torque
+    DISABLE = 7  # polls, zeroed setpoints and the request to make no torque
 
 
 # Written by `decode_feedback`, which may read the `sent_` rows. It writes `temperature` and `bus_voltage` only in a

@@ -14,32 +14,32 @@ import numpy as np
 from twinrig.loop import layout
 from twinrig.loop.jit import cache_key, primitives
 from twinrig.loop.jit.loader import CompileError
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 
 VALUES_BYTES = layout.VALUES.itemsize
 
 _ENTRY_SOURCE = """
 def entry(base, step_address):
-    machine = record_at(base, MACHINE)
+    header = record_at(base, HEADER)
     step = record_at(step_address, STEP)
-    table = floats_at(base + machine.table)
+    table = floats_at(base + header.table)
     # Kept where no store to the table can change them, or they would be read again for each lane.
     kept_rows, run_rows, run = stack_record(ROWS), stack_record(RUN_ROWS), stack_record(RUN)
     copy_bytes(address_of(kept_rows), base + step.rows, {row_bytes})
     rows = integers_at(address_of(kept_rows))
     inputs, outputs = stack_record(INPUTS), stack_record(OUTPUTS)
     parameters, state, clock = stack_record(PARAMETERS), stack_record(STATE), stack_record(CLOCK)
-    lanes = machine.lanes
+    lanes = header.lanes
     run_rows.gate, run_rows.episode = step.gate, Row.EPISODE * lanes
     run_rows.time_s, run_rows.dt_s = Row.POLICY_TIME * lanes, Row.POLICY_DT * lanes
     run_rows.first = Row.POLICY_FIRST * lanes
-    clock.time_s = clock.true_time_s = machine.run_tick * machine.period_ns / 1e9
-    clock.dt_s = machine.period_ns / 1e9
-    clock.now_s = machine.now_ns / 1e9
-    clock.now_ns = machine.now_ns
-    clock.tick = machine.run_tick
-    clock.phase = machine.phase
-    clock.first = machine.run_tick == 0
+    clock.time_s = clock.true_time_s = header.run_tick * header.period_ns / 1e9
+    clock.dt_s = header.period_ns / 1e9
+    clock.now_s = header.now_ns / 1e9
+    clock.now_ns = header.now_ns
+    clock.tick = header.run_tick
+    clock.phase = header.phase
+    clock.first = header.run_tick == 0
     for lane in range(lanes):
         gather(run, table, integers_at(address_of(run_rows)), 0, lane)
         clock.episode = int(run.episode)
@@ -153,7 +153,7 @@ def block(
     return declare
 
 
-def values_of(memory: Record) -> Any:
+def values_of(memory: Struct) -> Any:
     """The floats of a `VALUES` memory, of which there are `memory.count`."""
     return floats_at(address_of(memory) + VALUES_BYTES)
 

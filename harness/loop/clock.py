@@ -3,7 +3,7 @@
 import errno
 import time
 
-from twinrig.loop.jit.primitives import Record, address_of, clock_gettime, clock_nanosleep, stack_record
+from twinrig.loop.jit.primitives import Struct, address_of, clock_gettime, clock_nanosleep, stack_record
 from twinrig.loop.layout import TIMESPEC
 
 MONOTONIC = time.CLOCK_MONOTONIC
@@ -18,7 +18,7 @@ def monotonic_ns() -> int:
     return int(now.seconds * NS_PER_S + now.nanoseconds)
 
 
-def set_timespec(timespec: Record, time_ns: int) -> None:
+def set_timespec(timespec: Struct, time_ns: int) -> None:
     timespec.seconds = time_ns // NS_PER_S
     timespec.nanoseconds = time_ns % NS_PER_S
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from twinrig.loop.jit import loader
 from twinrig.loop.jit.cache import object_code
-from twinrig.loop.jit.primitives import Record, address_of, floats_at, record_at, stack_record
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at, record_at, stack_record
 
 MAX_DEPTH = 64
 
@@ -43,7 +43,7 @@ STACK = np.dtype([("value", "f8", MAX_DEPTH), ("holds", "i8", 1)])
 _JOB = np.dtype([(name, "i8") for name in ("code", "length", "table", "lanes", "margins", "truths")])
 
 
-def evaluate(code: Record, length: int, table: Record, lanes: int, lane: int, stack: Record) -> None:
+def evaluate(code: Struct, length: int, table: Struct, lanes: int, lane: int, stack: Struct) -> None:
     """For one lane. The result is `stack.value[0]`, and a condition's truth `stack.holds[0]`. NaN is never true."""
     evaluate_many(code, length, table, lanes, lane, 1, address_of(stack))
     stack.holds[0] = stack.value[0] > 0.0
@@ -51,7 +51,7 @@ def evaluate(code: Record, length: int, table: Record, lanes: int, lane: int, st
         stack.value[0] = 0.0
 
 
-def evaluate_many(code: Record, length: int, table: Record, lanes: int, first: int, count: int, stack: int) -> None:
+def evaluate_many(code: Struct, length: int, table: Struct, lanes: int, first: int, count: int, stack: int) -> None:
     """Run `length` (operation, operand) pairs on `count` lanes. Each level of the stack has a value for each of them,
     and the results are left at its bottom."""
     depth = 0

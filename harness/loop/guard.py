@@ -10,7 +10,7 @@ import numpy as np
 from twinrig.loop.clock import MONOTONIC, monotonic_ns, set_timespec, wait_until
 from twinrig.loop.jit.primitives import (
     LibcFunction,
-    Record,
+    Struct,
     address_of,
     call_entry,
     fence,
@@ -21,7 +21,7 @@ from twinrig.loop.jit.primitives import (
     record_at,
     stack_record,
 )
-from twinrig.loop.layout import MACHINE, SUPERVISOR_MUTEX_OFFSET, TIMESPEC, Phase
+from twinrig.loop.layout import HEADER, SUPERVISOR_MUTEX_OFFSET, TIMESPEC, Phase
 from twinrig.loop.tick import FOREVER
 
 BEAT_NS = 2_000_000
@@ -35,7 +35,7 @@ _GUARD_FIELDS = ("engine_pid", "engine_thread", "hang_beats", "standby", "tick_e
 GUARD = np.dtype([(name, "i8") for name in _GUARD_FIELDS])
 
 
-class EngineFate(IntEnum):
+class EngineStatus(IntEnum):
     ALIVE = 0
     FINISHED = 1
     DIED = 2
@@ -44,19 +44,19 @@ class EngineFate(IntEnum):
 
 def guard_engine(base: int, guard_address: int) -> int:
     """Beat for the supervisor and watch the engine. If that dies or hangs, run the standby machine's stop."""
-    machine, guard = record_at(base, MACHINE), record_at(guard_address, GUARD)
+    header, guard = record_at(base, HEADER), record_at(guard_address, GUARD)
     mutex_lock(base + SUPERVISOR_MUTEX_OFFSET)
     # Until its first tick the engine has sent nothing, and does not hold its mutex.
-    while machine.sequence == 0 and not guard.dismissed:
-        machine.supervisor_beat += 1
+    while header.sequence == 0 and not guard.dismissed:
+        header.supervisor_beat += 1
         wait_until(monotonic_ns() + BEAT_NS, 0)
     fence()
-    guard.fate = _watch(machine, guard) if machine.sequence else EngineFate.FINISHED
-    if guard.fate == EngineFate.HUNG:
+    guard.fate = _watch(header, guard) if header.sequence else EngineStatus.FINISHED
+    if guard.fate == EngineStatus.HUNG:
         # It must be gone before the stop is written, or it could wake and overwrite it.
         kill(guard.engine_pid, _SIGKILL)
-        _engine_is_gone(machine, _KILL_WAIT_NS)
-    if guard.fate != EngineFate.FINISHED:
+        _engine_is_gone(header, _KILL_WAIT_NS)
+    if guard.fate != EngineStatus.FINISHED:
         _take_priority_from(guard.engine_thread)
         call_entry(guard.tick_entry, guard.standby, FOREVER)
     mutex_unlock(base + SUPERVISOR_MUTEX_OFFSET)
@@ -69,22 +69,22 @@ def _take_priority_from(thread: int) -> None:
         _set_scheduler(thread, _ORDINARY, address_of(stack_record(_PRIORITY)))
 
 
-def _watch(machine: Record, guard: Record) -> int:
+def _watch(header: Struct, guard: Struct) -> int:
     seen, silent_beats = 0, 0
-    while not _engine_is_gone(machine, BEAT_NS):
-        machine.supervisor_beat += 1
-        silent_beats = silent_beats + 1 if machine.sequence == seen else 0
-        seen = machine.sequence
+    while not _engine_is_gone(header, BEAT_NS):
+        header.supervisor_beat += 1
+        silent_beats = silent_beats + 1 if header.sequence == seen else 0
+        seen = header.sequence
         if silent_beats > guard.hang_beats:
-            return EngineFate.HUNG
-    return EngineFate.FINISHED if machine.phase == Phase.CLOSED else EngineFate.DIED
+            return EngineStatus.HUNG
+    return EngineStatus.FINISHED if header.phase == Phase.CLOSED else EngineStatus.DIED
 
 
-def _engine_is_gone(machine: Record, patience_ns: int) -> bool:
+def _engine_is_gone(header: Struct, patience_ns: int) -> bool:
     """The kernel frees a robust mutex before it frees a dead process's memory, so this learns of a death first."""
     limit = stack_record(TIMESPEC)
     set_timespec(limit, monotonic_ns() + patience_ns)
-    if mutex_clocklock(address_of(machine), MONOTONIC, address_of(limit)) == _TIMED_OUT:
+    if mutex_clocklock(address_of(header), MONOTONIC, address_of(limit)) == _TIMED_OUT:
         return False
-    mutex_unlock(address_of(machine))
+    mutex_unlock(address_of(header))
     return True

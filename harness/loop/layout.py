@@ -69,7 +69,7 @@ def _integers(names: str) -> list[tuple[str, str]]:
     return [(name, "i8") for name in names.split()]
 
 
-MACHINE = np.dtype(
+HEADER = np.dtype(
     [
         # Robust mutexes, each held for as long as its owner lives. First, so that their addresses are plain.
         ("engine_mutex", "i8", 8),

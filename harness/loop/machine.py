@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from twinrig.loop.io.frames import FRAME, NOBODY, ORDER, QUEUE, Message, Role
+from twinrig.loop.io.frames import FRAME, HOST_REQUEST, NOBODY, QUEUE, FrameClass, Message
 from twinrig.loop.jit import loader
 from twinrig.loop.jit.loader import ObjectCode
-from twinrig.loop.layout import MACHINE, SAMPLE_COLUMNS, STEP, SUPERVISOR_MUTEX_OFFSET, Phase, Trip
+from twinrig.loop.layout import HEADER, SAMPLE_COLUMNS, STEP, SUPERVISOR_MUTEX_OFFSET, Phase, Trip
 from twinrig.loop.natives import Native, load_natives
 from twinrig.loop.rings import Ring
 from twinrig.loop.tick import run_ticks
@@ -30,7 +30,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class CompiledProgram:
     size: int
     rows: dict[str, int]
     columns: dict[str, str]  # of a recorded row, with their units
@@ -41,33 +41,33 @@ class Blueprint:
     queues: list[Memory]
 
 
-class Machine:
-    def __init__(self, blueprint: Blueprint, descriptor: int) -> None:
+class Instance:
+    def __init__(self, compiled: CompiledProgram, descriptor: int) -> None:
         """Takes over the descriptor of memory that is already laid out."""
-        self.blueprint, self.descriptor = blueprint, descriptor
+        self.compiled, self.descriptor = compiled, descriptor
         weakref.finalize(self, os.close, descriptor)
-        self._memory = mmap.mmap(descriptor, blueprint.size)
-        self.header: Any = np.ndarray((), MACHINE, self._memory)
+        self._memory = mmap.mmap(descriptor, compiled.size)
+        self.header: Any = np.ndarray((), HEADER, self._memory)
         self.address: int = self.header.ctypes.data
-        shape = (len(blueprint.rows), int(self.header["lanes"]))
+        shape = (len(compiled.rows), int(self.header["lanes"]))
         self.table: NDArray[np.float64] = np.ndarray(shape, np.float64, self._memory, int(self.header["table"]))
-        row = np.dtype((np.float64, (len(blueprint.columns),)))
+        row = np.dtype((np.float64, (len(compiled.columns),)))
         self.rows = Ring(self._memory, int(self.header["rows"]), row)
         self.frames = Ring(self._memory, int(self.header["frames"]), FRAME)
         self.samples = Ring(self._memory, int(self.header["samples"]), np.dtype((np.float64, (len(SAMPLE_COLUMNS),))))
-        self._orders = Ring(self._memory, int(self.header["orders"]), ORDER)
+        self._orders = Ring(self._memory, int(self.header["orders"]), HOST_REQUEST)
         self._tick_entry = 0
 
     @classmethod
-    def create(cls, blueprint: Blueprint, contents: list[tuple[int, bytes]]) -> "Machine":
+    def create(cls, compiled: CompiledProgram, contents: list[tuple[int, bytes]]) -> "Instance":
         descriptor = os.memfd_create("twinrig")
-        os.ftruncate(descriptor, blueprint.size)
+        os.ftruncate(descriptor, compiled.size)
         for offset, content in contents:
             os.pwrite(descriptor, content, offset)
-        machine = cls(blueprint, descriptor)
+        instance = cls(compiled, descriptor)
         for offset in (0, SUPERVISOR_MUTEX_OFFSET):
-            _make_robust_mutex(machine.address + offset)
-        return machine
+            _make_robust_mutex(instance.address + offset)
+        return instance
 
     @property
     def phase(self) -> Phase:
@@ -92,11 +92,11 @@ class Machine:
         return max(last_tick - start_tick, 0) * int(self.header["period_ns"]) / 1e9
 
     def __getitem__(self, row: str) -> float:
-        return float(self.table[self.blueprint.rows[row], 0])
+        return float(self.table[self.compiled.rows[row], 0])
 
     def __setitem__(self, row: str, value: ArrayLike) -> None:
         """For rows that the tick only reads, or while it is not running. Otherwise use `order_value`."""
-        self.table[self.blueprint.rows[row]] = value
+        self.table[self.compiled.rows[row]] = value
 
     def snapshot(self) -> NDArray[np.float64]:
         """The first lane between two ticks; or as it stands, if the tick has died in the middle of one."""
@@ -121,22 +121,22 @@ class Machine:
     @property
     def queue_overflow(self) -> int:
         """The number of frames that did not fit into the tick's own queues."""
-        return sum(int(self.view(queue, QUEUE)["overflow"]) for queue in self.blueprint.queues)
+        return sum(int(self.view(queue, QUEUE)["overflow"]) for queue in self.compiled.queues)
 
     @property
-    def has_orders_waiting(self) -> bool:
+    def has_pending_requests(self) -> bool:
         return self._orders.written > int(self._orders.header["read"])
 
-    def order_value(self, row: str, value: float) -> None:
-        order = np.zeros((), ORDER)
-        order["row"], order["value"] = self.blueprint.rows[row] * self.table.shape[1], value
+    def request_value(self, row: str, value: float) -> None:
+        order = np.zeros((), HOST_REQUEST)
+        order["row"], order["value"] = self.compiled.rows[row] * self.table.shape[1], value
         self._orders.put(order)
 
-    def order_frame(self, queue: Memory, message: Message, axis: int = NOBODY) -> None:
-        order = np.zeros((), ORDER)
+    def request_frame(self, queue: Memory, message: Message, axis: int = NOBODY) -> None:
+        order = np.zeros((), HOST_REQUEST)
         order["queue"] = queue.offset
         frame = order["frame"]
-        frame["role"], frame["axis"], frame["fault"] = Role.SETUP, axis, NOBODY
+        frame["role"], frame["axis"], frame["fault"] = FrameClass.SETUP, axis, NOBODY
         message.fill(frame)
         self._orders.put(order)
 
@@ -147,22 +147,22 @@ class Machine:
     def entry_slots(self) -> list[tuple[int, ObjectCode]]:
         """Where each step's address belongs. The process that runs the tick fills them in."""
         first = int(self.header["steps"])
-        return [(first + index * STEP.itemsize, code) for index, code in enumerate(self.blueprint.step_code) if code]
+        return [(first + index * STEP.itemsize, code) for index, code in enumerate(self.compiled.step_code) if code]
 
     def link_here(self) -> int:
         """Load the code into this process, and return the tick's address."""
-        if self.blueprint.tick_code and not self._tick_entry:
-            loader.load_all([self.blueprint.tick_code, *(code for _, code in self.entry_slots())])
+        if self.compiled.tick_code and not self._tick_entry:
+            loader.load_all([self.compiled.tick_code, *(code for _, code in self.entry_slots())])
             for offset, code in self.entry_slots():
                 ctypes.c_int64.from_address(self.address + offset).value = loader.load(code)
-            load_natives(self.address, self.blueprint.natives)
-            self._tick_entry = loader.load(self.blueprint.tick_code)
+            load_natives(self.address, self.compiled.natives)
+            self._tick_entry = loader.load(self.compiled.tick_code)
         return self._tick_entry
 
     def run(self, ticks: int) -> None:
         if self.phase == Phase.CLOSED:
             return
-        if self.blueprint.tick_code:
+        if self.compiled.tick_code:
             loader.call(self.link_here(), self.address, ticks)
         else:
             with np.errstate(all="ignore"):  # compiled code wraps integers and makes NaN without a warning

@@ -10,7 +10,7 @@ from twinrig.loop.io.frames import Message
 Result = TypeVar("Result")
 
 
-class Refusal(Exception):
+class DeviceError(Exception):
     """The device is not fit for the run. The message says what was found, and what to do."""
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from twinrig.loop.block import Block
-from twinrig.loop.io.frames import FRAME, ORDER, QUEUE
+from twinrig.loop.io.frames import FRAME, HOST_REQUEST, QUEUE
 from twinrig.loop.jit import cache, interpreter
 from twinrig.loop.layout import (
     EVERY_PHASE,
-    MACHINE,
+    HEADER,
     MAX_MEMORIES,
     RING,
     SAMPLE,
@@ -23,7 +23,7 @@ from twinrig.loop.layout import (
     Phase,
     Row,
 )
-from twinrig.loop.machine import TICK, Blueprint, Machine, Memory
+from twinrig.loop.machine import TICK, CompiledProgram, Instance, Memory
 from twinrig.loop.natives import Native
 from twinrig.loop.tick import FOREVER, run_ticks
 
@@ -63,7 +63,7 @@ class Program:
         self._contents: list[tuple[int, bytes]] = []
         self._natives: list[tuple[int, Native]] = []
         self._size = 0
-        self._reserve(MACHINE.itemsize)
+        self._reserve(HEADER.itemsize)
         self._queues: list[Memory] = []
         self.sampled_signals: list[str] = []  # those that can have several samples in one tick
         # `build` moves these two to their real places.
@@ -194,7 +194,7 @@ class Program:
         ring_samples: int = 1,
         interpreted: bool = False,
         **settings: int,
-    ) -> Machine:
+    ) -> Instance:
         """`settings` are fields of the machine's header. An `interpreted` machine runs only in this process."""
         if unwritten := set(self._rows) - set(self._first_values):
             raise ValueError(f"nothing writes the rows {sorted(unwritten)}")
@@ -215,7 +215,7 @@ class Program:
         table = np.empty((len(self._rows), self.lanes))
         for name, row in self._rows.items():
             table[row] = self._first_values[name]
-        header = np.zeros((), MACHINE)
+        header = np.zeros((), HEADER)
         fields = {
             "lanes": self.lanes,
             "period_ns": self.period_ns,
@@ -227,7 +227,7 @@ class Program:
             "rows": self._ring(ring_rows, row_bytes),
             "frames": frames,
             "samples": samples,
-            "orders": self._ring(256, ORDER.itemsize),
+            "orders": self._ring(256, HOST_REQUEST.itemsize),
             "phase": Phase.SETUP,
             "start_tick": -1,
             "current_step": -1,
@@ -236,7 +236,7 @@ class Program:
         }
         for name, value in (fields | settings).items():
             header[name] = value
-        blueprint = Blueprint(
+        compiled = CompiledProgram(
             self._size,
             dict(self._rows),
             TIMING_COLUMNS | self.signals,
@@ -246,7 +246,7 @@ class Program:
             copy.deepcopy(self._natives),
             list(self._queues),
         )
-        return Machine.create(blueprint, [(0, header.tobytes()), *self._contents])
+        return Instance.create(compiled, [(0, header.tobytes()), *self._contents])
 
     def _entry_name(self, step: _Step) -> str:
         """Blocks that one factory made share a function's name, so later ones take their step's too."""

@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.loop.jit.primitives import Record, address_of, fence
+from twinrig.loop.jit.primitives import Struct, address_of, fence
 from twinrig.loop.layout import RING
 
 RING_BYTES = RING.itemsize
 
 
-def item_address(ring: Record, count: int) -> int:
+def item_address(ring: Struct, count: int) -> int:
     address: int = address_of(ring) + RING_BYTES + (count & (ring.capacity - 1)) * ring.item_bytes
     return address
 
 
-def claim(ring: Record) -> int:
+def claim(ring: Struct) -> int:
     """The address of the next free item, or 0 if the reader has fallen a whole ring behind."""
     if ring.written - ring.read < ring.capacity:
         return item_address(ring, ring.written)
@@ -24,7 +24,7 @@ def claim(ring: Record) -> int:
     return 0
 
 
-def publish(ring: Record) -> None:
+def publish(ring: Struct) -> None:
     fence()
     ring.written += 1
 

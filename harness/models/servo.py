@@ -7,7 +7,7 @@ from typing import Annotated
 from twinrig.config.fields import Unit
 from twinrig.loop.axis import DRIVE_LIMITS, SETPOINT, Mode
 from twinrig.loop.block import clamp
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 
 # What a model of an axis reads. `load_torque` acts on the shaft from outside; `tapers` is 1 for a drive whose torque
 # mode fades near the speed limit.
@@ -24,7 +24,7 @@ class LoopGains:
     position_gain: Annotated[float, Unit("1/s", at_least=0)] = 20.0
 
 
-def servo_torque(drive: Record, gains: Record, state: Record, position: float, velocity: float, dt_s: float) -> float:
+def servo_torque(drive: Struct, gains: Struct, state: Struct, position: float, velocity: float, dt_s: float) -> float:
     """The torque that the drive asks of its motor: position P, into velocity PI, into the torque limit."""
     if not drive.enabled:
         state.integral = 0.0

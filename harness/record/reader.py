@@ -118,13 +118,13 @@ class Signals(Mapping[str, NDArray[np.float64]]):
 
 
 @dataclass
-class Record:
+class RunFolder:
     path: Path
     plan: dict[str, Any]
     events: list[dict[str, Any]]
 
     @classmethod
-    def read(cls, path: Path) -> "Record":
+    def read(cls, path: Path) -> "RunFolder":
         plan = read_json(path / PLAN_FILE) or _NO_PLAN
         return cls(path, plan, [_with_code(event, plan) for event in read_events(path)])
 

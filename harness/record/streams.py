@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, Direction, Fate, Flag, Role, stamps_s
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, Direction, Disposition, Flag, FrameClass, stamps_s
 from twinrig.loop.layout import SAMPLE_COLUMNS
 
 SIGNALS_FILE, FRAMES_FILE, SAMPLES_FILE = "signals.arrows", "frames.arrows", "samples.arrows"
@@ -82,7 +82,9 @@ def signal_batch(schema: Any, rows: NDArray[np.float64]) -> Any:
 def _stamps(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
     buses = plan.get("buses", {})
     stamping = [number for number, name in enumerate(plan["link_names"]) if buses.get(name, {}).get("may_stamp")]
-    is_held_back = (frames["direction"] == Direction.COMMAND) & np.isin(frames["fate"], (Fate.DROPPED, Fate.UNSENT))
+    is_held_back = (frames["direction"] == Direction.COMMAND) & np.isin(
+        frames["fate"], (Disposition.DROPPED, Disposition.UNSENT)
+    )
     stamps = np.where(np.isin(frames["link"], stamping) & ~is_held_back, stamps_s(frames), np.nan)
     is_known = np.packbits(~np.isnan(stamps), bitorder="little")
     return pa.Array.from_buffers(pa.float64(), len(stamps), [pa.py_buffer(is_known), pa.py_buffer(stamps)])
@@ -94,11 +96,11 @@ def frame_batch(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
         _words(plan["link_names"], frames["link"]),
         _enum_words(Direction, frames["direction"]),
         _words(plan["axis_names"], frames["axis"]),
-        _enum_words(Role, frames["role"]),
+        _enum_words(FrameClass, frames["role"]),
         _from_numpy(pa.int32(), frames["id"]),
         *(_from_numpy(pa.bool_(), frames["flags"] & int(flag) != 0) for flag in Flag),
         _ragged(pa.binary(), frames["data"], np.clip(frames["length"], 0, MAX_FRAME_BYTES)),
-        _enum_words(Fate, frames["fate"]),
+        _enum_words(Disposition, frames["fate"]),
         _words([fault["name"] for fault in plan["faults"]], frames["fault"]),
         _from_numpy(pa.float64(), (frames["due_ns"] - frames["time_ns"]) / 1e9),
         _from_numpy(pa.float64(), frames["dose_ns"] / 1e9),

@@ -17,7 +17,7 @@ from twinrig.analysis.judge.verdict import judge
 from twinrig.analysis.run import Run
 from twinrig.config.document import MAX_COPIED_BYTES
 from twinrig.record import streams
-from twinrig.record.reader import EVENTS_FILE, FORMAT, IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, Record, read_json
+from twinrig.record.reader import EVENTS_FILE, FORMAT, IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, RunFolder, read_json
 from twinrig.record.streams import whole_part
 from twinrig.util.documents import plain
 from twinrig.util.errors import Blocked
@@ -40,7 +40,7 @@ def _slug(name: str) -> str:
 
 
 class RunWriter:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: RunFolder) -> None:
         self.path, self._plan, self._events = record.path, record.plan, record.events
         self._schema = streams.signal_schema(record.plan["signals"])
         self.rows_written = self.frames_written = self.samples_written = 0
@@ -54,7 +54,7 @@ class RunWriter:
         now = datetime.now(UTC)
         stamp = f"{now:%Y%m%d-%H%M%S}.{now.microsecond // 1000:03d}"
         path = runs.absolute() / f"{stamp}-{_slug(plan['scenario'])}-{_slug(plan['rig'])}-{secrets.token_hex(2)}"
-        writer = cls(Record(path, plain({"format": FORMAT, "started": now.isoformat(), **plan}), []))
+        writer = cls(RunFolder(path, plain({"format": FORMAT, "started": now.isoformat(), **plan}), []))
         try:
             path.mkdir(parents=True)
             _replace(path / RESULT_FILE, judge(writer._record()))
@@ -76,7 +76,7 @@ class RunWriter:
     @classmethod
     def resume(cls, path: Path) -> "RunWriter":
         """Take up a folder whose writer has died, perhaps in the middle of a batch."""
-        writer = cls(Record.read(path))
+        writer = cls(RunFolder.read(path))
         counts = []
         for name in (streams.SIGNALS_FILE, streams.FRAMES_FILE, streams.SAMPLES_FILE):
             rows, whole_bytes = whole_part(path / name)
@@ -148,8 +148,8 @@ class RunWriter:
         self._run, self._events = amended, amended.record.events
         return amended
 
-    def _record(self) -> Record:
-        return Record(self.path, self._plan, self._events)
+    def _record(self) -> RunFolder:
+        return RunFolder(self.path, self._plan, self._events)
 
     def _append(self, name: str, content: Any) -> bool:
         try:
@@ -173,6 +173,6 @@ class RunWriter:
 
 def amend(run: Run, kind: str, **fields: Any) -> Run:
     """Add to a finished run what its test found afterwards. That can only make the verdict worse."""
-    writer = RunWriter(Record(run.path, run.record.plan, list(run.record.events)))
+    writer = RunWriter(RunFolder(run.path, run.record.plan, list(run.record.events)))
     writer.event(kind, **fields)
     return writer.finished_run()

@@ -16,7 +16,7 @@ from markupsafe import Markup
 from twinrig.analysis import summary
 from twinrig.analysis.run import open_run
 from twinrig.release.gate.answer import is_same, strength
-from twinrig.release.gate.run_evidence import DAMAGE, Attempt
+from twinrig.release.gate.run_evidence import DAMAGE, RunEvidence
 from twinrig.release.gate.summary import describe_narrower, describe_subject
 from twinrig.report.plots import Plots
 from twinrig.report.rendering import render, write_html
@@ -43,7 +43,7 @@ class Group:
     source: str
     name: str
     detail: str  # what sets it apart from others of that name, such as its rig
-    members: list[tuple[Attempt, Item]]
+    members: list[tuple[RunEvidence, Item]]
 
     @property
     def items(self) -> list[Item]:
@@ -65,7 +65,7 @@ class Group:
         )
 
     @property
-    def closest(self) -> tuple[Attempt, Item]:
+    def closest(self) -> tuple[RunEvidence, Item]:
         return min(self.members, key=lambda member: member[1]["margin"])
 
 
@@ -74,7 +74,7 @@ class Evidence:
         """Each run is judged again, as the gate judged it. One that the gate doubts gives no figure."""
         self.attempts = []
         for run in (run for run in gate["runs"] if run["path"] is not None and not run["doubts"]):
-            attempt = Attempt.from_folder(runs_dir / run["path"], run["path"])
+            attempt = RunEvidence.from_folder(runs_dir / run["path"], run["path"])
             attempt.excuse = run["excuse"]
             attempt.count_as(run["source"])
             attempt.record = None  # hundreds of them would not fit in memory
@@ -112,7 +112,7 @@ class Evidence:
         }
         return sorted(found)
 
-    def closest_call(self) -> tuple[Attempt, Item] | None:
+    def closest_call(self) -> tuple[RunEvidence, Item] | None:
         groups = [group for group in self.margins() if "worst_at_s" in group.closest[1]]
         return min(groups, key=_comfort).closest if groups else None
 
@@ -121,7 +121,7 @@ def _plate_of(device: Item) -> list[str]:
     return [str(device.get(key) or "") for key in ("model", "firmware", "serial_number")]
 
 
-def _driver_of(attempt: Attempt) -> Any:
+def _driver_of(attempt: RunEvidence) -> Any:
     return attempt.identities.get("policy_fingerprint")
 
 
@@ -147,7 +147,7 @@ def _gaps_of(result: Item) -> Iterator[Named]:
             yield signal, result["rig"], residual
 
 
-def _grouped(attempts: Sequence[Attempt], named: Callable[[Item], Iterable[Named]]) -> list[Group]:
+def _grouped(attempts: Sequence[RunEvidence], named: Callable[[Item], Iterable[Named]]) -> list[Group]:
     """The strongest source first."""
     members = defaultdict(list)
     for attempt in attempts:

@@ -17,7 +17,7 @@ from twinrig.analysis.judge.temporal import Values
 from twinrig.analysis.judge.values import known_values
 from twinrig.analysis.run import Run
 from twinrig.loop.axis import MEASURED
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 _RESOLUTION = 2000  # pauses and marks that are closer than this part of the run would not show apart
 _POINTS_PER_WINDOW, _POINTS_PER_MARK = 2, 3  # how many of a line's points weigh as much
@@ -38,7 +38,7 @@ _BESIDE_READBACK = {
 }
 
 
-def fault_windows(record: Record, name: str, resolution: int = _RESOLUTION) -> dict[str, Any]:
+def fault_windows(record: RunFolder, name: str, resolution: int = _RESOLUTION) -> dict[str, Any]:
     """How often it `opened`, and its `windows` as start and end times, with the pauses that would not show closed."""
     times, period_s = record.running["time"], record.plan["period_s"]
     edges = np.flatnonzero(np.diff(record.running[f"fault.{name}.active"] != 0, prepend=False, append=False))
@@ -118,14 +118,14 @@ def thin(values: Values, most: int) -> NDArray[np.intp]:
     return np.unique(np.concatenate([[0, len(values) - 1], *kept]))
 
 
-def lateness_histogram(record: Record) -> dict[str, list[float]]:
+def lateness_histogram(record: RunFolder) -> dict[str, list[float]]:
     """Over powers of ten, since the tail is what matters. The first bin also holds all that is below it."""
     exponents = np.log10(np.maximum(1e6 * record.running["tick.late"], 0.1))
     edges = np.arange(-8, 8 * max(3, math.floor(exponents.max()) + 1) + 1) / 8
     return {"edges": edges.tolist(), "counts": np.histogram(np.maximum(exponents, -1), edges)[0].tolist()}
 
 
-def _axis_panels(record: Record, axis: str) -> Iterator[Panel]:
+def _axis_panels(record: RunFolder, axis: str) -> Iterator[Panel]:
     """The commanded quantity first. A command that the mode ignores is left out, as is a twin that is the axis."""
     signals, plan = record.running, record.plan["axes"][axis]
     for quantity in sorted(_MOTION, key=lambda quantity: quantity != plan["mode"]):
@@ -143,14 +143,14 @@ def _axis_panels(record: Record, axis: str) -> Iterator[Panel]:
         yield Panel(readback, signals.units[readback], [*lines, Line("readback", readback, "readback")])
 
 
-def _divergence_panels(record: Record) -> Iterator[Panel]:
+def _divergence_panels(record: RunFolder) -> Iterator[Panel]:
     for name, theirs in record.plan.get("shadow", {}).get("compared", {}).items():
         if _says_something(record.running[name]) or _says_something(record.running[theirs]):
             lines = [Line("candidate", theirs, "seen"), Line("incumbent", name, "sent")]
             yield Panel(name, record.running.units[name], lines)
 
 
-def _estimate_panels(record: Record) -> Iterator[Panel]:
+def _estimate_panels(record: RunFolder) -> Iterator[Panel]:
     """What would have followed had the candidate driven, beside what did."""
     seen = set()
     for name, estimate in record.plan.get("shadow", {}).get("estimated", {}).items():
@@ -164,7 +164,7 @@ def _says_something(values: Values) -> bool:
     return bool((np.abs(values) > 0).any())
 
 
-def _sort_others(record: Record, drawn: set[str]) -> tuple[list[Panel], list[Panel], list[tuple[str, float, str]]]:
+def _sort_others(record: RunFolder, drawn: set[str]) -> tuple[list[Panel], list[Panel], list[tuple[str, float, str]]]:
     """Panels of the world, policy and extra signals; panels of the axes' housekeeping; signals that never changed."""
     main, housekeeping, constants = [], [], []
     for name, unit in record.running.units.items():

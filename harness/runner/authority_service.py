@@ -6,13 +6,13 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from twinrig.graph.authority.grant import Terms
+from twinrig.graph.authority.grant import ResolvedGrant
 from twinrig.graph.authority.wiring import fact_row, raised_row
 from twinrig.ledger.append import ledger_of
 from twinrig.ledger.authority_level import standing_of, withdraw
 from twinrig.ledger.store import Ledger
-from twinrig.loop.machine import Machine
-from twinrig.record.reader import Record
+from twinrig.loop.machine import Instance
+from twinrig.record.reader import RunFolder
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.command import RunningAction
 from twinrig.schema.authority import ALERT, Level
@@ -24,21 +24,21 @@ _LEDGER_POLL_S = 0.2
 _UNKNOWN = "it is not known whether authority was withdrawn"
 
 
-class Warden:
+class AuthorityService:
     """Any thread may call `raise_event`. Only the conductor calls `brief` and `serve`, which give the tick orders."""
 
     def __init__(
         self,
-        terms: Terms,
+        terms: ResolvedGrant,
         writer: RunWriter,
         rig_folder: Path,
-        acts_for_real: bool,
+        runs_real_actions: bool,
         realtime: bool,
         is_scratch: bool = False,
     ) -> None:
         self._is_scratch = is_scratch
         self._terms, self._writer, self._rig_folder = terms, writer, rig_folder
-        self._acts_for_real, self._realtime = acts_for_real, realtime
+        self._acts_for_real, self._realtime = runs_real_actions, realtime
         self._ledger = ledger_of(writer.path.parent)
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._raised: set[str] = set()
@@ -48,15 +48,15 @@ class Warden:
         self._standing = self._told = Level.FULL
 
     @classmethod
-    def take_over(cls, terms: Terms, writer: RunWriter, rig_folder: Path) -> "Warden":
+    def take_over(cls, terms: ResolvedGrant, writer: RunWriter, rig_folder: Path) -> "AuthorityService":
         """From a supervisor that has died."""
-        record = Record.read(writer.path)
-        acts_for_real = any(event["acts_for_real"] for event in record.events_of("authorised"))
-        warden = cls(terms, writer, rig_folder, acts_for_real, realtime=False)
-        warden._withdrawn = {event["event"] for event in record.events_of("withdrawal")}
-        return warden
+        record = RunFolder.read(writer.path)
+        runs_real_actions = any(event["acts_for_real"] for event in record.events_of("authorised"))
+        authority_service = cls(terms, writer, rig_folder, runs_real_actions, realtime=False)
+        authority_service._withdrawn = {event["event"] for event in record.events_of("withdrawal")}
+        return authority_service
 
-    def brief(self, machine: Machine, serial_numbers: dict[str, str | None]) -> None:
+    def brief(self, instance: Instance, serial_numbers: dict[str, str | None]) -> None:
         """Just before the first running tick. Raises Blocked."""
         try:
             self._read_standing()
@@ -65,10 +65,12 @@ class Warden:
         now, self._told = self._terms.now(), self._standing
         facts = self._terms.calendar(now) | {"asset": self._terms.is_the_asset(serial_numbers), "standing": self._told}
         for name, value in facts.items():
-            machine.order_value(fact_row(name), value)
+            instance.request_value(fact_row(name), value)
         pretended = self._terms.date is not None
-        self._writer.event("authorised", date=now.isoformat(), pretended=pretended, acts_for_real=self._acts_for_real)
-        self.serve(machine)
+        self._writer.event(
+            "authorised", date=now.isoformat(), pretended=pretended, runs_real_actions=self._acts_for_real
+        )
+        self.serve(instance)
         if self._realtime:
             self._threads.append(threading.Thread(target=self._watch_ledger, name="twinrig ledger"))
             self._threads[-1].start()
@@ -83,32 +85,32 @@ class Warden:
             self._enter(event, None, self._alert())
         return True
 
-    def serve(self, machine: Machine) -> None:
+    def serve(self, instance: Instance) -> None:
         for event in sorted(self._raised - self._ordered):
             self._ordered.add(event)
-            machine.order_value(raised_row(event), 1.0)
+            instance.request_value(raised_row(event), 1.0)
         if (standing := self._standing) < self._told:
             self._told = standing
-            machine.order_value(fact_row("standing"), standing)
-        for event in self._claim(self._latched(machine)):
+            instance.request_value(fact_row("standing"), standing)
+        for event in self._claim(self._latched(instance)):
             if self._realtime:  # where a busy ledger must not hold up the conductor
-                self._threads.append(threading.Thread(target=self._withdraw, args=(event, machine.time_s)))
+                self._threads.append(threading.Thread(target=self._withdraw, args=(event, instance.time_s)))
                 self._threads[-1].start()
             else:
-                self._withdraw(event, machine.time_s)
+                self._withdraw(event, instance.time_s)
 
-    def close(self, machine: Machine | None) -> None:
+    def close(self, instance: Instance | None) -> None:
         """An event counts even if it came too late for the tick."""
         with self._lock:
             self._closed.set()
-            events = self._claim([*(self._latched(machine) if machine else ()), *sorted(self._raised)])
+            events = self._claim([*(self._latched(instance) if instance else ()), *sorted(self._raised)])
         for thread in self._threads:
             thread.join()
         for event in events:
-            self._withdraw(event, machine.time_s if machine else None)
+            self._withdraw(event, instance.time_s if instance else None)
 
-    def _latched(self, machine: Machine) -> list[str]:
-        return [event for event in self._terms.levels if machine[f"authority.events.{event}"]]
+    def _latched(self, instance: Instance) -> list[str]:
+        return [event for event in self._terms.levels if instance[f"authority.events.{event}"]]
 
     def _claim(self, events: Iterable[str]) -> list[str]:
         new = [event for event in dict.fromkeys(events) if event not in self._withdrawn]
@@ -140,7 +142,7 @@ class Warden:
     def _enter(self, event: str, time_s: float | None, alert: RunningAction | None) -> tuple[bool, str]:
         """Returns whether the rig's alert worked, and what it said. Raises FileError."""
         level = self._terms.levels[event].name.lower()
-        sources = [found["source"] for found in Record.read(self._writer.path).events_of("identified")]
+        sources = [found["source"] for found in RunFolder.read(self._writer.path).events_of("identified")]
         body = {"event": event, "level": level, "run": self._writer.path.name, "time_s": time_s}
         body["source"] = min(sources, key=SOURCES.index, default="simulated")
         body["manifest_sha256"] = self._terms.manifest_sha256

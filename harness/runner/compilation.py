@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from twinrig.graph.build import Assembly
-from twinrig.graph.pipeline import Parts
+from twinrig.graph.build import RunGraph
+from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop import evaluator
 from twinrig.loop.jit.cache import Progress, object_code
 from twinrig.loop.jit.loader import CompileError
@@ -16,28 +16,26 @@ from twinrig.schema.rig import Rig
 from twinrig.util.errors import FileError
 
 
-def compile_components(assembly: Assembly, progress: Progress | None = None) -> None:
+def compile_components(graph: RunGraph, progress: Progress | None = None) -> None:
     """The blocks that a user may have written, so that their mistakes come first and have a place."""
-    for part in assembly.test.components:
+    for part in graph.test.components:
         try:
             object_code({part.key: part.design.block.entry}, progress)
         except CompileError as error:
-            raise assembly.scenario.document.error(
-                (*part.path, "kind"), f"does not compile: {error.__cause__}"
-            ) from error
+            raise graph.scenario.document.error((*part.path, "kind"), f"does not compile: {error.__cause__}") from error
 
 
-def compile_run(assembly: Assembly, progress: Progress | None = None) -> None:
+def compile_run(graph: RunGraph, progress: Progress | None = None) -> None:
     """Raises FileError."""
-    compile_components(assembly, progress)
-    _compile(assembly.rig, assembly.program, assembly.parts, progress)
+    compile_components(graph, progress)
+    _compile(graph.rig, graph.program, graph.parts, progress)
 
 
 def compile_rig(rig: Rig, progress: Progress | None = None) -> None:
     _compile(rig, *wire_rig(rig, rig.members), progress)
 
 
-def _compile(rig: Rig, program: Program, parts: Parts, progress: Progress | None) -> None:
+def _compile(rig: Rig, program: Program, parts: GraphIndex, progress: Progress | None) -> None:
     entries: dict[str, Any] = program.entries() | evaluator.ENTRIES
     if rig.realtime:
         emulators, _ = wire_emulation(rig, emulated_links(rig, parts), program.period_ns)

@@ -5,23 +5,23 @@ import signal
 
 from twinrig.config.units import show
 from twinrig.graph.axis.braking import Abandoned
-from twinrig.graph.axis.stop_sequence import Outcome
-from twinrig.graph.pipeline import Parts
+from twinrig.graph.axis.stop_sequence import StopOutcome
+from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.layout import Row, Trip
-from twinrig.loop.machine import Machine
+from twinrig.loop.machine import Instance
 from twinrig.loop.program import RUN_ROWS
 from twinrig.sdk.driver import Driver
 from twinrig.util.reason_codes import ReasonCode
 
 STOP_OUTCOMES = {
-    Outcome.PENDING: "the stop did not finish",
-    Outcome.NOT_NEEDED: "it was never engaged",
-    Outcome.CONFIRMED: "idle and at rest",
-    Outcome.NOT_IDLE: "the drive did not report that it is idle",
-    Outcome.NOT_AT_REST: "the drive is idle, but its shaft is not known to be at rest",
-    Outcome.NOT_HELD: "the drive is idle, but its brake was not engaged",
-    Outcome.PORT_LOST: "its port is gone",
+    StopOutcome.PENDING: "the stop did not finish",
+    StopOutcome.NOT_NEEDED: "it was never engaged",
+    StopOutcome.CONFIRMED: "idle and at rest",
+    StopOutcome.NOT_IDLE: "the drive did not report that it is idle",
+    StopOutcome.NOT_AT_REST: "the drive is idle, but its shaft is not known to be at rest",
+    StopOutcome.NOT_HELD: "the drive is idle, but its brake was not engaged",
+    StopOutcome.PORT_LOST: "its port is gone",
 }
 _ABANDONED_BECAUSE = {
     Abandoned.SPEED_ROSE: "its speed rose, so it was left to coast",
@@ -52,9 +52,9 @@ _TRIP_CODES = {
 }
 
 
-def code_of_trip(machine: Machine) -> ReasonCode:
+def code_of_trip(instance: Instance) -> ReasonCode:
     """Return the reason code for the trip that ended the run."""
-    return _TRIP_CODES.get(Trip(int(machine[RUN_ROWS[Row.TRIP]])), ReasonCode.AXIS_TRIPPED)
+    return _TRIP_CODES.get(Trip(int(instance[RUN_ROWS[Row.TRIP]])), ReasonCode.AXIS_TRIPPED)
 
 
 def describe_violation(axis: Driver, trip: Trip, value: float) -> str:
@@ -72,14 +72,14 @@ def describe_violation(axis: Driver, trip: Trip, value: float) -> str:
     return f"{name} is {value:.5g} {unit}, beyond the rig's limit of {show(getattr(limits, name), unit)}"
 
 
-def describe_trip(machine: Machine, parts: Parts) -> str | None:
+def describe_trip(instance: Instance, parts: GraphIndex) -> str | None:
     """None if the run ended by itself, or at the request of code that has given its own reason."""
-    trip, source = Trip(int(machine[RUN_ROWS[Row.TRIP]])), int(machine[RUN_ROWS[Row.TRIP_SOURCE]])
-    value = machine[RUN_ROWS[Row.TRIP_VALUE]]
+    trip, source = Trip(int(instance[RUN_ROWS[Row.TRIP]])), int(instance[RUN_ROWS[Row.TRIP_SOURCE]])
+    value = instance[RUN_ROWS[Row.TRIP_VALUE]]
     if trip in (Trip.NONE, Trip.REQUESTED) or trip in _OF_THE_RUN:
         return _OF_THE_RUN.get(trip)
     if trip == Trip.BLOCK_RAISED:
-        return f"the block `{machine.blueprint.step_labels[source]}` raised an exception, or its foreign code failed"
+        return f"the block `{instance.compiled.step_labels[source]}` raised an exception, or its foreign code failed"
     if trip == Trip.LINK_LOST:
         return f"{list(parts.links)[source]}: the port was lost, as when it is unplugged ({os.strerror(int(value))})"
     if trip == Trip.BUS_OFF:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from twinrig.util.errors import FileError
 
 if TYPE_CHECKING:
-    from twinrig.graph.build import Assembly
+    from twinrig.graph.build import RunGraph
 
 BEGAN_VARIABLE = "TWINRIG_BEGAN_NS"  # a campaign tells its tests' processes when it began
 HELP = {
@@ -69,9 +69,9 @@ def parse_labels(assignments: Sequence[str]) -> dict[str, str]:
     return {key: value for key, _, value in (assignment.partition("=") for assignment in assignments)}
 
 
-def prepare_cases(scenario: str | os.PathLike[str], options: Options, only: str | None = None) -> list["Assembly"]:
+def prepare_cases(scenario: str | os.PathLike[str], options: Options, only: str | None = None) -> list["RunGraph"]:
     """Load both files and check them against each other, for each case of a matrix or `only` one. Raises FileError."""
-    from twinrig.graph.build import assemble
+    from twinrig.graph.build import build_graph
     from twinrig.schema.rig import is_rig_override, load_rig
     from twinrig.schema.scenario import load_cases
 
@@ -80,12 +80,12 @@ def prepare_cases(scenario: str | os.PathLike[str], options: Options, only: str 
     rig = load_rig(
         options.rig, options.form, *(filter(is_rig_override, one) for one in (overrides, options.test_values))
     )
-    return [assemble(case, rig) for case in cases if only in (None, case.title)]
+    return [build_graph(case, rig) for case in cases if only in (None, case.title)]
 
 
-def prepare(scenario: str | os.PathLike[str], options: Options) -> "Assembly":
-    assembly, *others = prepare_cases(scenario, options)
+def prepare(scenario: str | os.PathLike[str], options: Options) -> "RunGraph":
+    graph, *others = prepare_cases(scenario, options)
     if others:
-        keys = ", ".join(assembly.scenario.case)
-        raise assembly.scenario.document.error(("matrix",), f"has several cases, and one is needed. Set {keys}.")
-    return assembly
+        keys = ", ".join(graph.scenario.case)
+        raise graph.scenario.document.error(("matrix",), f"has several cases, and one is needed. Set {keys}.")
+    return graph

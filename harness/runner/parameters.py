@@ -8,11 +8,11 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from twinrig.loop.procedure import Procedure, Refusal, Remember, Result
+from twinrig.loop.procedure import DeviceError, Procedure, Remember, Result
 from twinrig.runner.rig_lock import drive_files
 from twinrig.schema.rig import Rig
 from twinrig.sdk.driver import Driver
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 from twinrig.util.state_dir import replace_shared
 
 FORMAT = 1
@@ -34,7 +34,7 @@ class SettingsJournal:
 
     @classmethod
     def of(cls, rig: Rig, axis: str) -> "SettingsJournal":
-        return cls(drive_files(rig, axis, ".settings") if rig.axes[axis].is_ours_to_stop else ())
+        return cls(drive_files(rig, axis, ".settings") if rig.axes[axis].is_controlled else ())
 
     @property
     def is_left_over(self) -> bool:
@@ -53,11 +53,11 @@ class SettingsJournal:
                     raise ValueError(f"it has format {stored['format']}")
                 if stored["serial_number"] != self.serial_number:
                     found = f"an earlier run changed the settings of another drive here, {stored['serial_number']}"
-                    raise Refusal(f"{found}. Connect that drive, and run `twinrig stop`. {self.way_out}")
+                    raise DeviceError(f"{found}. Connect that drive, and run `twinrig stop`. {self.way_out}")
                 self.originals, self.written = dict(stored["originals"]), dict(stored["written"])
             except (OSError, ValueError, LookupError, TypeError) as error:
                 found = f"an earlier run changed its settings, and their journal cannot be read ({error})"
-                raise Refusal(f"{found}. Use the twinrig that wrote it. {self.way_out}") from error
+                raise DeviceError(f"{found}. Use the twinrig that wrote it. {self.way_out}") from error
 
     def add(self, setting: str, value: str, *new_values: str) -> None:
         """Only the first value of a setting is its original. Raises Refusal."""
@@ -72,7 +72,7 @@ class SettingsJournal:
             for path in self._paths:
                 replace_shared(path, content)
         except OSError as error:
-            raise Refusal(f"{setting} was not changed, since the journal cannot be written: {error}.") from error
+            raise DeviceError(f"{setting} was not changed, since the journal cannot be written: {error}.") from error
         self.originals, self.written = originals, written
 
     def clear(self) -> None:
@@ -137,12 +137,12 @@ class Parameters:
         for name, value in reversed(self._journal.originals.items()):
             try:
                 restored += yield from self._restore_one(name, value, is_left_over)
-            except (Refusal, Problem) as refusal:
-                refusals.append(str(refusal) if isinstance(refusal, Refusal) else f"{name} {refusal}")
+            except (DeviceError, ConfigError) as refusal:
+                refusals.append(str(refusal) if isinstance(refusal, DeviceError) else f"{name} {refusal}")
             if len(refusals) == _MOST_REFUSALS:
                 break
         if refusals:
-            raise Refusal(" ".join(refusals))
+            raise DeviceError(" ".join(refusals))
         self._journal.clear()
         return restored
 
@@ -151,10 +151,10 @@ class Parameters:
         self._journal.load()
         try:
             return (yield from self.restore(is_left_over=True))
-        except Refusal as refusal:
+        except DeviceError as refusal:
             self._journal.originals = {}  # they stay on disk
             found = f"an earlier run changed its settings, and they cannot be restored: {refusal}"
-            raise Refusal(f"{found} Run `twinrig stop` with that run's rig. {self._journal.way_out}") from refusal
+            raise DeviceError(f"{found} Run `twinrig stop` with that run's rig. {self._journal.way_out}") from refusal
 
     def _restore_one(self, name: str, original: str, is_left_over: bool) -> Procedure[list[str]]:
         if written := self._journal.written.get(name):
@@ -171,4 +171,6 @@ class Parameters:
         yield from self._axis.write_parameter(name, value)
         found = yield from self._axis.read_parameter(name)
         if not _is_same(found, value):
-            raise Refusal(f"its parameter {name} was set to {value}, but reads {found}. Give a value that it accepts.")
+            raise DeviceError(
+                f"its parameter {name} was set to {value}, but reads {found}. Give a value that it accepts."
+            )

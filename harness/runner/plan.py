@@ -11,17 +11,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from twinrig.graph.build import Assembly
+from twinrig.graph.build import RunGraph
 from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.wiring import PlacedFault
-from twinrig.graph.pipeline import Parts
+from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.layout import TIMING_COLUMNS
 from twinrig.runner.options import Options
 from twinrig.schema.overrides import named_files_digest
 from twinrig.schema.rig import Rig, is_rig_override
 from twinrig.sdk.fault import LinkFault
-from twinrig.sdk.fingerprint import HASH_VERSION, Identity, canonical, identify
+from twinrig.sdk.fingerprint import HASH_VERSION, Fingerprint, canonical, identify
 
 _PACKAGES = ("twinrig", "numba", "numpy", "python-can", "pyserial", "pyarrow")
 # Keys of an axis that may differ between two runs of one machine: its address, its safeguards, and models of it.
@@ -31,11 +31,11 @@ _NOT_OF_THE_MACHINE = frozenset(
 )
 
 
-def describe_buses(rig: Rig, parts: Parts) -> dict[str, dict[str, Any]]:
+def describe_buses(rig: Rig, parts: GraphIndex) -> dict[str, dict[str, Any]]:
     """For each link with a port: its axes, the side of twinrig that it is on, and the directions that others send."""
     buses = {}
     for name in (name for name, link in parts.links.items() if link.port):
-        faced = [axis for axis in parts.left if parts.axes[axis].faces == name]
+        faced = [axis for axis in parts.left if parts.axes[axis].controller_link == name]
         heard = ["command", "feedback"] if parts.links[name].is_only_heard else ["command" if faced else "feedback"]
         buses[name] = {
             "axes": faced or [axis for axis, keys in parts.axes.items() if keys.link == name],
@@ -46,32 +46,32 @@ def describe_buses(rig: Rig, parts: Parts) -> dict[str, dict[str, Any]]:
     return buses
 
 
-def plan_of(assembly: Assembly, options: Options) -> dict[str, Any]:
-    scenario, rig, parts = assembly.scenario, assembly.rig, assembly.parts
+def plan_of(graph: RunGraph, options: Options) -> dict[str, Any]:
+    scenario, rig, parts = graph.scenario, graph.rig, graph.parts
     return {
         "scenario": scenario.name,
         "rig": rig.name,
         "form": rig.form,
         "realtime": rig.realtime,
-        "seed": assembly.test.seed,
+        "seed": graph.test.seed,
         "episode": scenario.keys.episode,
         "case": scenario.case,
-        "load": _load_of(assembly),
+        "load": _load_of(graph),
         "labels": dict(options.labels),
         "requirements": scenario.keys.requirements,
-        "definition": _definition_of(assembly, options),
+        "definition": _definition_of(graph, options),
         "stimuli": [
             {"name": ".".join(path), "ends_s": component.schedule_ends_s}
             for path, component in scenario.components.items()
             if component.schedule_ends_s
         ],
-        "unread_inputs": assembly.unread_inputs(),
-        **({"world_reads_twin": True} if _world_reads_twin(assembly) else {}),
+        "unread_inputs": graph.unread_inputs(),
+        **({"world_reads_twin": True} if _world_reads_twin(graph) else {}),
         "policy_kind": scenario.components["policy",].kind,
-        "period_s": assembly.period_s,
+        "period_s": graph.period_s,
         "duration_s": scenario.keys.duration,
-        "signals": TIMING_COLUMNS | assembly.program.signals,
-        "sampled_signals": assembly.program.sampled_signals,
+        "signals": TIMING_COLUMNS | graph.program.signals,
+        "sampled_signals": graph.program.sampled_signals,
         "axis_names": parts.axis_names,
         "link_names": list(parts.links),
         "buses": describe_buses(rig, parts),
@@ -95,13 +95,13 @@ def plan_of(assembly: Assembly, options: Options) -> dict[str, Any]:
         **({"external": True} if external_of(scenario) else {}),
         "sensors": {name: {"max_age_s": sensor.max_age} for name, sensor in parts.sensors.items()},
         "timing": rig.keys.timing.model_dump(),
-        "unheeded_faults": assembly.unread_faults(),
+        "unheeded_faults": graph.unread_faults(),
         "rig_overrides": rig.document.overrides,
-        "faults": [_planned_fault(assembly, placed) for placed in assembly.test.faults],
+        "faults": [_planned_fault(graph, placed) for placed in graph.test.faults],
         "actions": [{"at_s": action.at, "do": action.do} for action in scenario.keys.actions],
         "expect": [
             {"axis": axis, "event": expected.event, "after_s": expected.after, "by_s": expected.by}
-            for axis, expectations in assembly.test.expectations.items()
+            for axis, expectations in graph.test.expectations.items()
             for expected in expectations
         ],
         "checks": [check.planned() for check in scenario.keys.checks],
@@ -110,21 +110,21 @@ def plan_of(assembly: Assembly, options: Options) -> dict[str, Any]:
     }
 
 
-def _definition_of(assembly: Assembly, options: Options) -> dict[str, Any] | None:
-    if not (definition := assembly.scenario.definition):
+def _definition_of(graph: RunGraph, options: Options) -> dict[str, Any] | None:
+    if not (definition := graph.scenario.definition):
         return None
     return dataclasses.asdict(definition) | {
-        "files_sha256": named_files_digest(assembly.scenario.document),
+        "files_sha256": named_files_digest(graph.scenario.document),
         "test": options.test,
         "test_values": [*definition.test_values, *filter(is_rig_override, options.test_values)],
-        "overrides": [*definition.overrides, *assembly.rig.overrides],
+        "overrides": [*definition.overrides, *graph.rig.overrides],
     }
 
 
-def _planned_fault(assembly: Assembly, placed: PlacedFault) -> dict[str, Any]:
-    fault, written = placed.fault, assembly.scenario.faults[placed.number]
-    levels = fault.severities(assembly.rig, placed.axes)
-    swept = [path[2] for path in assembly.scenario.swept if path[:2] == ("faults", placed.number) and len(path) > 2]
+def _planned_fault(graph: RunGraph, placed: PlacedFault) -> dict[str, Any]:
+    fault, written = placed.fault, graph.scenario.faults[placed.number]
+    levels = fault.severities(graph.rig, placed.axes)
+    swept = [path[2] for path in graph.scenario.swept if path[:2] == ("faults", placed.number) and len(path) > 2]
     return {
         "name": written.label,
         "kind": written.kind,
@@ -139,49 +139,49 @@ def _planned_fault(assembly: Assembly, placed: PlacedFault) -> dict[str, Any]:
         "replaces_value": fault.replaces_value,
         "limits_torque": fault.limits_torque,
         "trips_drive": fault.trips_drive,
-        "read_through": assembly.signals_carrying(placed) if fault.changes_values else None,
-        "read_by_checks_alone": assembly.is_read_by_checks_alone(placed),
+        "read_through": graph.signals_carrying(placed) if fault.changes_values else None,
+        "read_by_checks_alone": graph.is_read_by_checks_alone(placed),
         "acts_on_commands": isinstance(fault, LinkFault) and fault.direction == "command",
     }
 
 
-def _world_reads_twin(assembly: Assembly) -> bool:
+def _world_reads_twin(graph: RunGraph) -> bool:
     """Whether the world takes the motion of some drive from its twin alone."""
-    read = [signal for part in assembly.test.components if part.key == "world" for signal in part.inputs.values()]
-    for name in (name for name, axis in assembly.parts.axes.items() if axis.link):
+    read = [signal for part in graph.test.components if part.key == "world" for signal in part.inputs.values()]
+    for name in (name for name, axis in graph.parts.axes.items() if axis.link):
         own = [signal.removeprefix(f"{name}.") for signal in read if signal.startswith(f"{name}.")]
         if any(signal.startswith(("twin.", "ahead.")) for signal in own) and not MEASURED.keys() & set(own):
             return True
     return False
 
 
-def _load_of(assembly: Assembly) -> str:
+def _load_of(graph: RunGraph) -> str:
     """A world's load is felt only through a second motor. Without a world, a real shaft has its real load."""
-    if any(assembly.rig.axes[name].shaft for name in assembly.parts.modes):
+    if any(graph.rig.axes[name].shaft for name in graph.parts.modes):
         return "dynamometer"
-    return "physical" if assembly.rig.form == "bench" and assembly.scenario.keys.world is None else "virtual"
+    return "physical" if graph.rig.form == "bench" and graph.scenario.keys.world is None else "virtual"
 
 
-def identities_of(assembly: Assembly) -> dict[str, Any]:
-    components = assembly.test.components
+def identities_of(graph: RunGraph) -> dict[str, Any]:
+    components = graph.test.components
     return {
         "host": platform.node(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
         "packages": {name: version(name) for name in _PACKAGES},
-        "git": git_state(assembly.scenario.document.path.resolve().parent),
+        "git": git_state(graph.scenario.document.path.resolve().parent),
         "hash_version": HASH_VERSION,
         **{key: value for part in components for key, value in hashes_of(part.key, part.identity).items()},
         "twins": {
-            name: {"fingerprint": identify(twin).fingerprint, "posterior": assembly.rig.posterior_hash(name)}
-            for name, twin in assembly.rig.twins.items()
-            if name in assembly.parts.axes
+            name: {"fingerprint": identify(twin).fingerprint, "posterior": graph.rig.posterior_hash(name)}
+            for name, twin in graph.rig.twins.items()
+            if name in graph.parts.axes
         },
-        **machine_of(assembly),
+        **machine_of(graph),
     }
 
 
-def hashes_of(component: str, identity: Identity) -> dict[str, Any]:
+def hashes_of(component: str, identity: Fingerprint) -> dict[str, Any]:
     """Return a component's entries in `identities.json`."""
     files = sorted(identity.files.items(), key=lambda pair: (pair[0] != identity.main, pair))
     return {
@@ -194,26 +194,23 @@ def hashes_of(component: str, identity: Identity) -> dict[str, Any]:
     }
 
 
-def machine_of(assembly: Assembly) -> dict[str, Any]:
+def machine_of(graph: RunGraph) -> dict[str, Any]:
     """Return the axes that the policy commands, the keys that say what each axis is, and the world's settings."""
     settings = {
         name: {key: canonical(value) for key, value in axis.as_written if key not in _NOT_OF_THE_MACHINE}
-        for name, axis in assembly.parts.axes.items()
+        for name, axis in graph.parts.axes.items()
     }
-    outputs = [
-        dataclasses.replace(part, routes={}).outputs for part in assembly.test.components if part.key == "policy"
-    ]
+    outputs = [dataclasses.replace(part, routes={}).outputs for part in graph.test.components if part.key == "policy"]
     commanded = {signal.partition(".command.")[0] for own in outputs for signal in own.values()}
     machine = {"axes": settings, "policy_axes": [name for name in settings if name in commanded]}
     machine["limits"] = {
-        name: {"velocity": axis.limits.velocity, "torque": axis.trip_torque}
-        for name, axis in assembly.parts.axes.items()
+        name: {"velocity": axis.limits.velocity, "torque": axis.trip_torque} for name, axis in graph.parts.axes.items()
     }
-    world = next((part for part in assembly.test.components if part.key == "world"), None)
+    world = next((part for part in graph.test.components if part.key == "world"), None)
     if world is None:
         return machine
     values = {f"world.{name}": canonical(float(value)) for name, value in world.design.parameters.items()}
-    values["rate"] = canonical(1 / assembly.period_s)
+    values["rate"] = canonical(1 / graph.period_s)
     return machine | {"world_settings": {"connect": world.inputs, "values": values}}
 
 

@@ -9,27 +9,27 @@ from twinrig.loop.procedure import Procedure
 from twinrig.runner.executors.ports import attach
 from twinrig.runner.executors.standby import wire_rig
 from twinrig.runner.messages import describe_trip
-from twinrig.runner.procedure_scheduler import Pump, Task
+from twinrig.runner.procedure_scheduler import ProcedureScheduler, Task
 from twinrig.schema.rig import Rig
 from twinrig.sdk.link import OpenPort
 
 
-class Inspection:
+class ProbeSession:
     def __init__(self, rig: Rig, axes: Iterable[str], *, may_compile: bool = True) -> None:
         program, self.parts = wire_rig(rig, axes)
         interpreted = not may_compile and not is_compiled(program.entries())
-        self.machine = program.build(ring_frames=4096, interpreted=interpreted, realtime=rig.realtime)
-        self.pump = Pump(self.machine, self.parts)
+        self.instance = program.build(ring_frames=4096, interpreted=interpreted, realtime=rig.realtime)
+        self.scheduler = ProcedureScheduler(self.instance, self.parts)
 
     def attach(self, ports: dict[str, OpenPort]) -> None:
-        attach(self.machine, self.parts, ports)
+        attach(self.instance, self.parts, ports)
 
     def carry_out(self, procedures: Mapping[str, Procedure[Any]]) -> dict[str, Task]:
         """One for each axis, side by side."""
-        tasks = {axis: self.pump.add(procedure, axis) for axis, procedure in procedures.items()}
-        while self.pump.is_busy and self.machine.phase == Phase.SETUP:
-            self.machine.run(1)
-            self.pump.poll()
-            self.machine.frames.take()
-        self.pump.cancel_all(describe_trip(self.machine, self.parts) or "")
+        tasks = {axis: self.scheduler.add(procedure, axis) for axis, procedure in procedures.items()}
+        while self.scheduler.is_busy and self.instance.phase == Phase.SETUP:
+            self.instance.run(1)
+            self.scheduler.poll()
+            self.instance.frames.take()
+        self.scheduler.cancel_all(describe_trip(self.instance, self.parts) or "")
         return tasks

@@ -4,10 +4,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from twinrig.graph.pipeline import Parts
+from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.io.frames import Direction, Message
-from twinrig.loop.machine import Machine
-from twinrig.loop.procedure import Expect, Listen, Procedure, Refusal, Request, Send, Until, Wait
+from twinrig.loop.machine import Instance
+from twinrig.loop.procedure import DeviceError, Expect, Listen, Procedure, Request, Send, Until, Wait
 
 _PENDING = object()
 
@@ -24,22 +24,22 @@ class Task:
     heard: list[Message] = field(default_factory=list)
 
 
-class Pump:
+class ProcedureScheduler:
     """`pump[row]` is that row as it stood between two ticks, at the last poll."""
 
-    def __init__(self, machine: Machine, parts: Parts) -> None:
-        self.machine, self.parts = machine, parts
+    def __init__(self, instance: Instance, parts: GraphIndex) -> None:
+        self.instance, self.parts = instance, parts
         self.frames_seen = 0
         self.now_s = 0.0
         self._tasks: deque[Task] = deque()  # any thread may add to it
-        self._values = machine.snapshot()
+        self._values = instance.snapshot()
 
     @property
     def is_busy(self) -> bool:
         return bool(self._tasks)
 
     def __getitem__(self, row: str) -> float:
-        return float(self._values[self.machine.blueprint.rows[row]])
+        return float(self._values[self.instance.compiled.rows[row]])
 
     def add(self, procedure: Procedure[Any], axis: str | None = None) -> Task:
         task = Task(procedure, axis)
@@ -54,11 +54,11 @@ class Pump:
 
     def poll(self) -> None:
         # The time is read first, so that a wait cannot run out on an answer that has already come.
-        self.now_s, self._values = self.machine.now_s, self.machine.snapshot()
+        self.now_s, self._values = self.instance.now_s, self.instance.snapshot()
         if not self._tasks:
-            self.frames_seen = self.machine.frames.written
+            self.frames_seen = self.instance.frames.written
             return
-        frames = self.machine.frames.since(self.frames_seen)
+        frames = self.instance.frames.since(self.frames_seen)
         self.frames_seen += len(frames)
         received = frames[frames["direction"] == Direction.FEEDBACK]
         for task in list(self._tasks):
@@ -76,7 +76,7 @@ class Pump:
             except StopIteration as finished:
                 task.result, task.done = finished.value, True
                 return
-            except Refusal as refusal:
+            except DeviceError as refusal:
                 task.refusal, task.done = f"{task.axis}: {refusal}" if task.axis else str(refusal), True
                 return
             task.since_s, task.heard = self.now_s, []
@@ -87,7 +87,7 @@ class Pump:
             case Send(message):
                 assert task.axis
                 number = self.parts.axis_names.index(task.axis)
-                self.machine.order_frame(self.parts.link_of(task.axis).fresh, message, number)
+                self.instance.request_frame(self.parts.link_of(task.axis).fresh, message, number)
             case Expect(matches, timeout_s):
                 heard, task.heard = task.heard, []
                 return next(filter(matches, heard), _PENDING if waited_s < self._at_least_a_reply(timeout_s) else None)
@@ -100,4 +100,4 @@ class Pump:
         return None
 
     def _at_least_a_reply(self, timeout_s: float) -> float:
-        return timeout_s + 3 * self.machine.period_s
+        return timeout_s + 3 * self.instance.period_s

@@ -8,27 +8,27 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from twinrig.graph.axis.stop_sequence import Outcome
-from twinrig.graph.build import Assembly
-from twinrig.graph.pipeline import Parts
+from twinrig.graph.axis.stop_sequence import StopOutcome
+from twinrig.graph.build import RunGraph
+from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.io.frames import FRAME_BYTES
 from twinrig.loop.layout import SAMPLE, Phase, Trip
-from twinrig.loop.machine import Machine
+from twinrig.loop.machine import Instance
 from twinrig.loop.natives import NativeError
 from twinrig.loop.procedure import Procedure
 from twinrig.loop.tick import FOREVER
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.command import RunningAction
-from twinrig.runner.actions.pre_arm import lend_ports
+from twinrig.runner.actions.pre_arm import run_pre_arm_action
 from twinrig.runner.executors import standby, supervisor
-from twinrig.runner.executors.ports import Connections, examine_adapter, facing_links
+from twinrig.runner.executors.ports import Ports, examine_adapter, facing_links
 from twinrig.runner.executors.standby import AxisStop, stops_of
 from twinrig.runner.executors.virtual import LocalTick
-from twinrig.runner.labgrid.lease import HeldPlace, PlaceWatch
+from twinrig.runner.labgrid.lease import Lease, LeaseWatch
 from twinrig.runner.options import Options
-from twinrig.runner.probe_session import Inspection
-from twinrig.runner.procedure_scheduler import Pump, Task
-from twinrig.runner.rig_lock import Claim, DirtyMarks
+from twinrig.runner.probe_session import ProbeSession
+from twinrig.runner.procedure_scheduler import ProcedureScheduler, Task
+from twinrig.runner.rig_lock import RigLock, UnconfirmedStops
 from twinrig.runner.shutdown import Closing
 from twinrig.util.errors import Blocked
 from twinrig.util.reason_codes import ReasonCode
@@ -43,45 +43,45 @@ _REOPEN_S, _REOPEN_RETRY_S = 3.0, 0.05
 
 class Stage:
     def __init__(
-        self, assembly: Assembly, options: Options, writer: RunWriter, cleanup: ExitStack, place: HeldPlace | None
+        self, graph: RunGraph, options: Options, writer: RunWriter, cleanup: ExitStack, place: Lease | None
     ) -> None:
         """Raises Blocked. Whatever was opened is in `cleanup`."""
-        self._assembly, self._writer, self._place = assembly, writer, place
-        rig, parts = assembly.rig, assembly.parts
+        self._graph, self._writer, self._place = graph, writer, place
+        rig, parts = graph.rig, graph.parts
         links = rig.links_of(parts.members)
-        self._claim = Claim(rig, links | facing_links(rig, parts)) if rig.realtime else None
+        self._claim = RigLock(rig, links | facing_links(rig, parts)) if rig.realtime else None
         if self._claim:
             cleanup.callback(self._claim.release)
-            self._claim.acquire(assembly.scenario.name, options.wait_s)
-        self.marks = DirtyMarks(rig, links)
+            self._claim.acquire(graph.scenario.name, options.wait_s)
+        self.marks = UnconfirmedStops(rig, links)
         if reason := self.marks.reason():
             raise Blocked(
                 f"the rig is dirty: {reason}. Make sure that it is safe, then run `twinrig stop {rig.document.path}`.",
                 ReasonCode.RIG_LOCKED_OUT,
             )
         self._refuse_if_place_lost()
-        lend_ports(rig, options, writer)
+        run_pre_arm_action(rig, options, writer)
         self._refuse_if_place_lost()  # a flash is not cut short for it
         for name in links:
             for finding in (one for one in examine_adapter(rig, name, parts.axes) if one.level == "problem"):
                 raise Blocked(f"{name}: {finding.found}. {finding.fix}")
-        self.machine = _build(assembly)
-        self.pump = Pump(self.machine, parts)
-        self.connections = Connections(rig, parts, self.machine, cleanup)
-        self.acts_for_real = options.arm and not rig.stands_in
+        self.instance = _build(graph)
+        self.scheduler = ProcedureScheduler(self.instance, parts)
+        self.connections = Ports(rig, parts, self.instance, cleanup)
+        self.runs_real_actions = options.arm and not rig.is_substituted
         self.running_actions: list[RunningAction] = []
         self._began_ns = options.began_ns
-        self._local = LocalTick(self.machine, may_hang=assembly.program.has_outside_code)
-        resort = rig.keys.last_resort if self.acts_for_real else None
+        self._local = LocalTick(self.instance, may_hang=graph.program.has_outside_code)
+        resort = rig.keys.last_resort if self.runs_real_actions else None
         last_resort = (resort, rig.keys.actions[resort]) if resort else None
         folder = rig.document.path.resolve().parent
         brakes = {
-            name: brake for name in parts.powered if self.acts_for_real and (brake := parts.axes[name].stop.brake)
+            name: brake for name in parts.powered if self.runs_real_actions and (brake := parts.axes[name].stop.brake)
         }
         engaging = {name: (brake.engage, rig.keys.actions[brake.engage]) for name, brake in brakes.items()}
-        self._closing = Closing(self.machine.blueprint, parts, writer.path, self.marks, last_resort, engaging, folder)
-        self._supervision: supervisor.Supervision | None = None
-        self._place_watch: PlaceWatch | None = None
+        self._closing = Closing(self.instance.compiled, parts, writer.path, self.marks, last_resort, engaging, folder)
+        self._supervision: supervisor.Supervisor | None = None
+        self._place_watch: LeaseWatch | None = None
         self._cleanup = cleanup
         self._flushed_s = 0.0
         self._emulator_timing: dict[str, float] = {}
@@ -89,21 +89,21 @@ class Stage:
     def launch(self) -> None:
         if not self._claim:
             try:
-                self.machine.link_here()
+                self.instance.link_here()
             except NativeError as error:
                 raise Blocked(f"a model could not be loaded: {error}") from error
             return
-        rig, ports, emulation = self._assembly.rig, self.connections.ports, self.connections.emulation
-        spare, self._spare_parts = standby.build_standby(rig, self._assembly.parts.powered, ports)
+        rig, ports, emulation = self._graph.rig, self.connections.ports, self.connections.emulation
+        spare, self._spare_parts = standby.build_standby(rig, self._graph.parts.powered, ports)
         # The engine holds the locks too, so that the rig stays taken until both processes are gone.
         locks, stop_flags = self._claim.locks, self._claim.stop_flags
         if self._place:
             locks, stop_flags = [*locks, self._place.files.users], [*stop_flags, self._place.files.lost]
-            self._place_watch = PlaceWatch(self._place, self.machine, self._writer)
+            self._place_watch = LeaseWatch(self._place, self.instance, self._writer)
             self._cleanup.callback(self._place_watch.end)
         inherited = [*(port.descriptor for port in ports.values()), *locks, *stop_flags]
         inherited += [emulation.worker.lifeline] if emulation else []
-        self._supervision = supervisor.Supervision(self.machine, spare, inherited, rig.keys.timing.max_gap)
+        self._supervision = supervisor.Supervisor(self.instance, spare, inherited, rig.keys.timing.max_gap)
         self._cleanup.callback(self._supervision.end)
         self.connections.start_emulators()
         granted = self._supervision.launch(stop_flags, pickle.dumps(self._closing))
@@ -116,66 +116,68 @@ class Stage:
     def has_ended(self) -> bool:
         if self._supervision:
             return self._supervision.has_ended
-        return self.machine.phase == Phase.CLOSED or bool(self._local.hung_in)
+        return self.instance.phase == Phase.CLOSED or bool(self._local.hung_in)
 
     def stop_row(self, row: str) -> float:
         """Of whichever machine is carrying out the stop."""
-        return max(machine[row] for machine in self._stopping_machines if row in machine.blueprint.rows)
+        return max(instance[row] for instance in self._stopping_machines if row in instance.compiled.rows)
 
     def set_stop_row(self, row: str, value: float) -> None:
-        for machine in (machine for machine in self._stopping_machines if row in machine.blueprint.rows):
-            machine[row] = value
+        for instance in (instance for instance in self._stopping_machines if row in instance.compiled.rows):
+            instance[row] = value
 
     @property
-    def _stopping_machines(self) -> list[Machine]:
-        return [self.machine, *([self._supervision.standby] if self._supervision else [])]
+    def _stopping_machines(self) -> list[Instance]:
+        return [self.instance, *([self._supervision.standby] if self._supervision else [])]
 
     def heed_earlier_stop(self) -> None:
         if self._claim and self._claim.was_stopped_since(self._began_ns):
-            self.machine.request_stop(Trip.OPERATOR)
+            self.instance.request_stop(Trip.OPERATOR)
             while not self.has_reached(Phase.STOPPING):
                 self.step()
 
     def has_reached(self, phase: Phase) -> bool:
-        return self.machine.phase >= phase or self.has_ended or bool(self._supervision and self._supervision.took_over)
+        return self.instance.phase >= phase or self.has_ended or bool(self._supervision and self._supervision.took_over)
 
     def step(self, most_ticks: int = 1) -> None:
         """Let some time pass, serve the procedures, and write down what has been recorded."""
         if self._supervision:
-            self.machine.header["conductor_beat"] += 1
-            time.sleep(_BUSY_POLL_S if self.pump.is_busy else _IDLE_POLL_S)
+            self.instance.header["conductor_beat"] += 1
+            time.sleep(_BUSY_POLL_S if self.scheduler.is_busy else _IDLE_POLL_S)
             self._note_emulator_timing()
         else:
-            self._local.run(1 if self.pump.is_busy else max(1, min(most_ticks, VIRTUAL_STRIDE_TICKS)))
-        self.pump.poll()
+            self._local.run(1 if self.scheduler.is_busy else max(1, min(most_ticks, VIRTUAL_STRIDE_TICKS)))
+        self.scheduler.poll()
         if self._supervision:
             is_due = time.monotonic() - self._flushed_s >= _FLUSH_S
         else:
-            is_due = self.machine.now_s - self._flushed_s >= VIRTUAL_STRIDE_TICKS * self.machine.period_s
+            is_due = self.instance.now_s - self._flushed_s >= VIRTUAL_STRIDE_TICKS * self.instance.period_s
         if is_due:
             self._flush()
 
     def carry_out_after_stop(self, procedures: Mapping[str, Procedure[Any]]) -> dict[str, Task]:
         """In the tick, or in this thread if the tick has gone."""
         if procedures and self._supervision and self.has_reached(Phase.CLOSED):
-            inspection = Inspection(self._assembly.rig, procedures)
+            inspection = ProbeSession(self._graph.rig, procedures)
             inspection.attach(self.connections.ports)
             return inspection.carry_out(procedures)
-        tasks = {axis: self.pump.add(procedure, axis) for axis, procedure in procedures.items()}
-        while self.pump.is_busy and not self.has_reached(Phase.CLOSED):
+        tasks = {axis: self.scheduler.add(procedure, axis) for axis, procedure in procedures.items()}
+        while self.scheduler.is_busy and not self.has_reached(Phase.CLOSED):
             self.step()
-        self.pump.cancel_all("the tick ended first")
+        self.scheduler.cancel_all("the tick ended first")
         return tasks
 
     def close(self) -> None:
         """Once the tick has ended: see to a stop that it could not confirm, and close the record."""
-        self.pump.poll()
+        self.scheduler.poll()
         self._flush()
-        stops = stops_of(self.machine, self._assembly.parts.powered)
+        stops = stops_of(self.instance, self._graph.parts.powered)
         if self._supervision and self._supervision.took_over:
             self._writer.event("aborted", code=ReasonCode.PROCESS_LOST, reason=self._supervision.describe_takeover())
             stops = self._adopt(self._supervision.standby, self._spare_parts)
-        if self._supervision and (lost := [name for name, stop in stops.items() if stop.outcome == Outcome.PORT_LOST]):
+        if self._supervision and (
+            lost := [name for name, stop in stops.items() if stop.outcome == StopOutcome.PORT_LOST]
+        ):
             stops |= self._stop_when_back(lost)
         if self._local.hung_in:
             self._writer.event(
@@ -188,7 +190,7 @@ class Stage:
                 action.cancel()
             action.wait()
         lost_place = bool(self._place_watch and self._place_watch.end())
-        self._closing.close(self.machine, self._writer, stops, lost_place, emulator_timing=self._emulator_timing)
+        self._closing.close(self.instance, self._writer, stops, lost_place, emulator_timing=self._emulator_timing)
 
     def _refuse_if_place_lost(self) -> None:
         if self._place:
@@ -196,42 +198,42 @@ class Stage:
 
     def _flush(self) -> None:
         # Released only once written, so that the engine can write the rest if this process dies.
-        machine = self.machine
-        rows = machine.rows.unread()
-        frames = machine.frames.unread()[: self.pump.frames_seen - int(machine.frames.header["read"])]
-        samples = machine.samples.unread()
+        instance = self.instance
+        rows = instance.rows.unread()
+        frames = instance.frames.unread()[: self.scheduler.frames_seen - int(instance.frames.header["read"])]
+        samples = instance.samples.unread()
         self._writer.append(rows, frames)
         self._writer.append_samples(samples)
-        machine.samples.release(len(samples))
-        machine.rows.release(len(rows))
-        machine.frames.release(len(frames))
-        self._flushed_s = time.monotonic() if self._supervision else machine.now_s
+        instance.samples.release(len(samples))
+        instance.rows.release(len(rows))
+        instance.frames.release(len(frames))
+        self._flushed_s = time.monotonic() if self._supervision else instance.now_s
         if self._writer.failure:
-            machine.request_stop()
+            instance.request_stop()
 
     def _note_emulator_timing(self) -> None:
         """Only its lateness during the run counts."""
-        if self.connections.emulation and self.machine.phase <= Phase.RUNNING:
-            header = self.connections.emulation.machine.header
-            if self.machine.phase == Phase.SETUP:
+        if self.connections.emulation and self.instance.phase <= Phase.RUNNING:
+            header = self.connections.emulation.instance.header
+            if self.instance.phase == Phase.SETUP:
                 header["periods_lost"] = header["longest_gap_ns"] = 0
             self._emulator_timing = {
                 "missed": int(header["periods_lost"]),
                 "gap_s": int(header["longest_gap_ns"]) / 1e9,
             }
 
-    def _adopt(self, spare: Machine, spare_parts: Parts) -> dict[str, AxisStop]:
+    def _adopt(self, spare: Instance, spare_parts: GraphIndex) -> dict[str, AxisStop]:
         """Add a standby machine's frames to the record, on this run's clock."""
         frames = spare.frames.take()
         for name in ("time_ns", "due_ns"):
-            frames[name] += int(spare.header["origin_ns"] - self.machine.header["origin_ns"])
-        numbers = [self._assembly.parts.links[name].number for name in spare_parts.links]
+            frames[name] += int(spare.header["origin_ns"] - self.instance.header["origin_ns"])
+        numbers = [self._graph.parts.links[name].number for name in spare_parts.links]
         frames["link"] = [numbers[link] for link in frames["link"]]
         self._writer.append(spare.rows.take()[:0], frames)
         return stops_of(spare, spare_parts.axes)
 
     def _stop_when_back(self, axes: list[str]) -> dict[str, AxisStop]:
-        rig, deadline = self._assembly.rig, time.monotonic() + _REOPEN_S
+        rig, deadline = self._graph.rig, time.monotonic() + _REOPEN_S
         missing = set(rig.links_of(axes))
         while missing and time.monotonic() < deadline:
             time.sleep(_REOPEN_RETRY_S)
@@ -248,21 +250,21 @@ class Stage:
         return self._adopt(spare, spare_parts)
 
 
-def _build(assembly: Assembly) -> Machine:
-    rig, scenario, program = assembly.rig, assembly.scenario, assembly.program
+def _build(graph: RunGraph) -> Instance:
+    rig, scenario, program = graph.rig, graph.scenario, graph.program
     ring_ticks = 2 * VIRTUAL_STRIDE_TICKS + 2
     settings: dict[str, Any] = {}
     if rig.realtime:
-        stop_s = max((2 * axis.stop.rest_within for axis in assembly.parts.axes.values()), default=1.0)
-        ring_ticks = math.ceil(min(_RING_S, scenario.keys.duration + stop_s) / assembly.period_s)
+        stop_s = max((2 * axis.stop.rest_within for axis in graph.parts.axes.values()), default=1.0)
+        ring_ticks = math.ceil(min(_RING_S, scenario.keys.duration + stop_s) / graph.period_s)
         settings = supervisor.engine_settings(rig.keys.timing.max_gap, scenario.period_ns)
-    frames_per_tick = sum(link.frames_per_s for link in assembly.parts.links.values()) * assembly.period_s
+    frames_per_tick = sum(link.frames_per_s for link in graph.parts.links.values()) * graph.period_s
     rows = min(ring_ticks, _MAX_RING_BYTES // (8 * len(program.signals) + 64))
     frames = min(
         math.ceil(ring_ticks * frames_per_tick * (1 if rig.realtime else 4)) + 4096, _MAX_RING_BYTES // FRAME_BYTES
     )
     # Each frame can replace a few of a drive's values, or all of a sensor's.
-    values_per_frame = max([2, *(len(sensor.blocks().signals) for sensor in assembly.parts.sensors.values())])
+    values_per_frame = max([2, *(len(sensor.blocks().signals) for sensor in graph.parts.sensors.values())])
     samples = min(frames * values_per_frame, _MAX_RING_BYTES // SAMPLE.itemsize) if program.sampled_signals else 1
     return program.build(
         ring_rows=rows, ring_frames=frames, ring_samples=samples, duration_ticks=scenario.ticks, **settings

@@ -45,7 +45,7 @@ def drive_files(rig: Rig, axis: str, suffix: str) -> list[Path]:
     return [state_path(key, f".{digest(_drive_name(rig.axes[axis]))}{suffix}") for key in keys]
 
 
-class DirtyMarks:
+class UnconfirmedStops:
     """Written before a drive is engaged, and removed by its confirmed stop. So no death can leave a rig looking clean.
 
     A mark blocks the whole port, and only a stop of the drive that it names removes it.
@@ -77,7 +77,7 @@ class DirtyMarks:
             path.unlink(missing_ok=True)
 
 
-class Claim:
+class RigLock:
     """The locks of some of a rig's links. Emulated links have no port to fight over, so runs share the rig's file."""
 
     def __init__(self, rig: Rig, links: Iterable[str]) -> None:

@@ -3,91 +3,101 @@
 import math
 from collections.abc import Callable
 
-from twinrig.graph.axis.stop_sequence import Outcome
-from twinrig.graph.build import Assembly
+from twinrig.graph.axis.stop_sequence import StopOutcome
+from twinrig.graph.build import RunGraph
 from twinrig.loop.axis import Mode
 from twinrig.loop.layout import Phase
 from twinrig.loop.procedure import Procedure
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.scheduler import ENDED, Acting
-from twinrig.runner.arming import Arming
-from twinrig.runner.authority_service import Warden
-from twinrig.runner.executors.policy_host import Host
+from twinrig.runner.arming import ArmingSequence
+from twinrig.runner.authority_service import AuthorityService
+from twinrig.runner.executors.policy_host import PolicyHost
 from twinrig.runner.options import Options
 from twinrig.runner.parameters import SettingsJournal
 from twinrig.runner.plan import hashes_of
 from twinrig.runner.procedure_scheduler import Task
 from twinrig.runner.resources import VIRTUAL_STRIDE_TICKS, Stage
 from twinrig.runner.startup import Opening
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 from twinrig.util.reason_codes import ReasonCode
 
 
 class Conductor:
     def __init__(
-        self, assembly: Assembly, options: Options, stage: Stage, writer: RunWriter, warden: Warden | None = None
+        self,
+        graph: RunGraph,
+        options: Options,
+        stage: Stage,
+        writer: RunWriter,
+        authority_service: AuthorityService | None = None,
     ) -> None:
-        self._assembly, self._stage, self._writer = assembly, stage, writer
-        self._machine, self._pump = stage.machine, stage.pump
+        self._graph, self._stage, self._writer = graph, stage, writer
+        self._instance, self._scheduler = stage.instance, stage.scheduler
         self._armings = {
-            name: Arming(stage.pump, name, SettingsJournal.of(assembly.rig, name)) for name in assembly.parts.axes
+            name: ArmingSequence(stage.scheduler, name, SettingsJournal.of(graph.rig, name))
+            for name in graph.parts.axes
         }
-        self._acting = Acting(assembly, stage, writer, self._armings)
-        self._opening = Opening(assembly, options, stage, writer, self._armings, self._acting)
-        self._hosts: dict[str, Host] = {}  # by component
-        self._warden = warden
+        self._acting = Acting(graph, stage, writer, self._armings)
+        self._opening = Opening(graph, options, stage, writer, self._armings, self._acting)
+        self._hosts: dict[str, PolicyHost] = {}  # by component
+        self._authority_service = authority_service
 
     def arm(self) -> None:
         """Leaves the run running, unless it was stopped meanwhile. Raises Blocked."""
-        parts = self._assembly.parts
-        for part in (part for part in self._assembly.test.components if part.design.hosted):
-            self._hosts[part.key] = Host(self._machine, parts.mailboxes[part.key], part.design, self._acting.abort)
-            if self._assembly.rig.realtime:
+        parts = self._graph.parts
+        for part in (part for part in self._graph.test.components if part.design.hosted):
+            self._hosts[part.key] = PolicyHost(
+                self._instance, parts.mailboxes[part.key], part.design, self._acting.abort
+            )
+            if self._graph.rig.realtime:
                 self._hosts[part.key].serve_in_background()
         self._opening.identify()
         driven = self._opening.arm()
         if parts.left:
             self._opening.leave_to_controller()
         for name in (name for name in driven if self._hosts and parts.modes[name] >= Mode.POSITION):
-            for row in {f"{name}.command.position", f"{name}.proposed.position"} & self._machine.blueprint.rows.keys():
-                self._machine.order_value(row, self._pump[f"{name}.position"])  # until it answers
-        if self._warden:
-            self._warden.brief(self._machine, self._opening.serial_numbers)
-            while self._machine.has_orders_waiting and not self._stage.has_reached(Phase.STOPPING):
+            for row in {f"{name}.command.position", f"{name}.proposed.position"} & self._instance.compiled.rows.keys():
+                self._instance.request_value(row, self._scheduler[f"{name}.position"])  # until it answers
+        if self._authority_service:
+            self._authority_service.brief(self._instance, self._opening.serial_numbers)
+            while self._instance.has_pending_requests and not self._stage.has_reached(Phase.STOPPING):
                 self._stage.step()  # or a tick that has just taken its orders could start without them
-        self._machine.header["start_request"] = 1
+        self._instance.header["start_request"] = 1
         while not self._stage.has_reached(Phase.RUNNING):
             self._stage.step()
 
     def run_until(self, holds: Callable[[], bool] | None = None, until_s: float = math.inf) -> None:
         """Returns early if the run ends. In virtual time a condition is looked at in every tick."""
         while not self._stage.has_reached(Phase.STOPPING) and not (holds and holds()):
-            time_s = (self._machine.time_s or 0.0) + 1e-9
+            time_s = (self._instance.time_s or 0.0) + 1e-9
             self._acting.begin_scheduled(time_s)
             self._serve_the_tick()
             if time_s >= until_s:
                 return
             free_s = min(until_s, self._acting.next_due_s) - time_s
-            is_watched = holds or self._hosts or self._acting.may_be_due_in_any_tick or self._warden
-            self._stage.step(1 if is_watched else math.ceil(min(free_s / self._machine.period_s, VIRTUAL_STRIDE_TICKS)))
+            is_watched = holds or self._hosts or self._acting.may_be_due_in_any_tick or self._authority_service
+            self._stage.step(
+                1 if is_watched else math.ceil(min(free_s / self._instance.period_s, VIRTUAL_STRIDE_TICKS))
+            )
 
     def act(self, name: str, axis: str | None = None) -> Task:
         return self._acting.begin(name, axis)
 
     def begin(self, procedure: Procedure[None]) -> Task:
-        return self._pump.add(procedure)
+        return self._scheduler.add(procedure)
 
     def finish(self) -> None:
         for host in self._hosts.values():
             host.end()
         while not self._stage.has_reached(Phase.STOPPING):
             self._stage.step()
-        self._pump.cancel_all(ENDED)
+        self._scheduler.cancel_all(ENDED)
         self._acting.brakes.engage_for_the_stop()
         while not self._stage.has_reached(Phase.STOPPED):
             self._stage.step(VIRTUAL_STRIDE_TICKS)
         self._restore()
-        self._machine.header["close_request"] = 1
+        self._instance.header["close_request"] = 1
         while not self._stage.has_ended:
             self._stage.step()
         self._record_files_opened()
@@ -95,32 +105,32 @@ class Conductor:
 
     def with_parameters(self, axis: str, name: str, value: str | None) -> Task:
         """Begin reading a parameter of a drive, or with a `value` writing it. Raises Problem."""
-        driver, parameters = self._assembly.parts.axes[axis], self._armings[axis].parameters
-        if axis in self._assembly.parts.left:
-            raise Problem("cannot be used: a controller outside has the drive, and would hear the answer.")
+        driver, parameters = self._graph.parts.axes[axis], self._armings[axis].parameters
+        if axis in self._graph.parts.left:
+            raise ConfigError("cannot be used: a controller outside has the drive, and would hear the answer.")
         driver.check_parameter(name, value)
         if value is not None:
             driver.check_test_may_set(name)
 
         def write(text: str) -> Procedure[None]:
             yield from parameters.write(name, text)
-            self._writer.event("note", text=f"the test set {name} of {axis} to {text}, at {self._machine.time_s:g} s")
+            self._writer.event("note", text=f"the test set {name} of {axis} to {text}, at {self._instance.time_s:g} s")
 
-        return self._pump.add(driver.read_parameter(name) if value is None else write(value), axis)
+        return self._scheduler.add(driver.read_parameter(name) if value is None else write(value), axis)
 
     def _serve_the_tick(self) -> None:
         self._acting.brakes.catch_falling_loads()
-        if self._warden:
-            self._warden.serve(self._machine)
-        for host in () if self._assembly.rig.realtime else self._hosts.values():
+        if self._authority_service:
+            self._authority_service.serve(self._instance)
+        for host in () if self._graph.rig.realtime else self._hosts.values():
             host.serve()
-        for axis in self._assembly.parts.relayed_errors:
+        for axis in self._graph.parts.relayed_errors:
             self._stage.connections.relay_error(axis)
         self._acting.begin_those_of_faults()
 
     def _record_files_opened(self) -> None:
         """Add to each Python policy's fingerprint the files that it first opened once it was started."""
-        for part in (part for part in self._assembly.test.components if part.key in self._hosts):
+        for part in (part for part in self._graph.test.components if part.key in self._hosts):
             used = self._hosts[part.key].files_used()
             if late := {path: digest for path, digest in used.items() if part.identity.files.get(path) != digest}:
                 self._writer.update_identities(hashes_of(part.key, part.identity.with_files(late)))
@@ -133,7 +143,7 @@ class Conductor:
             self._stage.step()
         procedures = {}
         for name, arming in ((name, arming) for name, arming in self._armings.items() if arming.has_changed_settings):
-            if self._stage.stop_row(f"{name}:outcome") in (Outcome.CONFIRMED, Outcome.NOT_AT_REST):
+            if self._stage.stop_row(f"{name}:outcome") in (StopOutcome.CONFIRMED, StopOutcome.NOT_AT_REST):
                 procedures[name] = arming.parameters.restore()
             else:
                 self._writer.event("note", text=f"the settings of {name} were NOT restored: it may not be idle")

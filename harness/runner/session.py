@@ -14,14 +14,14 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from twinrig.analysis.run import Run
 from twinrig.config.document import suggest
-from twinrig.graph.build import Assembly
+from twinrig.graph.build import RunGraph
 from twinrig.graph.external.modes import external_of
 from twinrig.loop.layout import Phase
-from twinrig.loop.machine import Machine
+from twinrig.loop.machine import Instance
 from twinrig.record.writer import RunWriter
-from twinrig.runner.authority_service import Warden
+from twinrig.runner.authority_service import AuthorityService
 from twinrig.runner.executors.ports import facing_links
-from twinrig.runner.labgrid.lease import HeldPlace, use_place
+from twinrig.runner.labgrid.lease import Lease, use_place
 from twinrig.runner.ledger_entries import enter_beginning, enter_end
 from twinrig.runner.messages import HARNESS_FAILED, NOT_AS_REQUIRED
 from twinrig.runner.options import Options
@@ -40,33 +40,35 @@ _WAIT_POLL_S = 0.002
 
 
 class Session:
-    def __init__(self, assembly: Assembly, options: Options) -> None:
+    def __init__(self, graph: RunGraph, options: Options) -> None:
         """The assembly must have been compiled. Raises Blocked only if there is no room even for a run folder."""
-        self.assembly, self._options = assembly, options
-        self.plan = plan_of(assembly, options)
-        documents = assembly.scenario.document.packed("scenario") | assembly.rig.packed()
-        self.writer = RunWriter.create(options.runs, self.plan, identities_of(assembly), documents)
+        self.graph, self._options = graph, options
+        self.plan = plan_of(graph, options)
+        documents = graph.scenario.document.packed("scenario") | graph.rig.packed()
+        self.writer = RunWriter.create(options.runs, self.plan, identities_of(graph), documents)
         self._cleanup = ExitStack()
         self._stage: Stage | None = None
         self._conductor: Conductor | None = None
         self._in_background = False
         self._crashes: list[Exception] = []
         self._armed, self._finished = threading.Event(), threading.Event()
-        rig, terms = assembly.rig, assembly.parts.terms
-        folder, acts_for_real = rig.document.path.resolve().parent, options.arm and not rig.stands_in
-        self._warden = (
-            Warden(terms, self.writer, folder, acts_for_real, rig.realtime, options.is_scratch) if terms else None
+        rig, terms = graph.rig, graph.parts.terms
+        folder, runs_real_actions = rig.document.path.resolve().parent, options.arm and not rig.is_substituted
+        self._authority_service = (
+            AuthorityService(terms, self.writer, folder, runs_real_actions, rig.realtime, options.is_scratch)
+            if terms
+            else None
         )
 
     @property
     def time_s(self) -> float | None:
         """From the first running tick; None before it."""
-        return self._stage.machine.time_s if self._stage else None
+        return self._stage.instance.time_s if self._stage else None
 
     @property
-    def machine(self) -> Machine:
+    def instance(self) -> Instance:
         assert self._stage, "the run has no machine"
-        return self._stage.machine
+        return self._stage.instance
 
     @property
     def conductor(self) -> Conductor:
@@ -75,7 +77,7 @@ class Session:
 
     @property
     def period_s(self) -> float:
-        return self.assembly.period_s
+        return self.graph.period_s
 
     @property
     def is_finished(self) -> bool:
@@ -96,7 +98,7 @@ class Session:
                 self.writer.event("blocked", code=refusal.code, reason=str(refusal))
                 self._finish()
                 return
-            if self.assembly.rig.realtime:
+            if self.graph.rig.realtime:
                 with deferring_signals():
                     threading.Thread(target=self._conduct, name="twinrig conductor").start()
                     self._in_background = True
@@ -134,7 +136,7 @@ class Session:
         """
         if name not in EVENTS:
             raise ValueError(f"{name} is not an event that withdraws authority. {suggest(name, EVENTS)}")
-        return bool(self._warden and self._warden.raise_event(name))
+        return bool(self._authority_service and self._authority_service.raise_event(name))
 
     def abort(self, reason: str, code: ReasonCode = ReasonCode.ABORTED) -> Run:
         """Stop now. No signal can cut this short."""
@@ -142,7 +144,7 @@ class Session:
             if not self.is_finished:
                 self.writer.event("aborted", code=code, reason=reason)
                 if self._stage:
-                    self._stage.machine.request_stop()
+                    self._stage.instance.request_stop()
                 if self._in_background:
                     self._finished.wait()
                 else:
@@ -158,12 +160,12 @@ class Session:
             raise
 
     def _open(self) -> None:
-        rig, options, terms = self.assembly.rig, self._options, self.assembly.parts.terms
+        rig, options, terms = self.graph.rig, self._options, self.graph.parts.terms
         enter_beginning(self.writer, under_authority=bool(terms))
-        for path in (path for part in self.assembly.test.components for path in part.identity.changed_files()):
+        for path in (path for part in self.graph.test.components for path in part.identity.changed_files()):
             reason = f"{path} has changed since the scenario was loaded, so the record would not show what ran."
             raise Blocked(f"{reason} Start again.", ReasonCode.FILE_CHANGED)
-        links = rig.links_of(self.assembly.parts.members) | facing_links(rig, self.assembly.parts)
+        links = rig.links_of(self.graph.parts.members) | facing_links(rig, self.graph.parts)
         heard = {axis.link for axis in rig.axes.values() if axis.role == "observed"}
         named = [str(link.port_name) for name, link in links.items() if link.channel and name not in heard]
         if options.require and not (links and all(link.channel for link in links.values())):
@@ -174,33 +176,31 @@ class Session:
                 f"not armed: this run would transmit on {', '.join(named)}, and a motor may move. Give --arm.",
                 ReasonCode.NOT_ARMED,
             )
-        actions = [rig.keys.actions[timed.do] for timed in self.assembly.scenario.keys.actions if timed.do != REARM]
-        actions += [
-            rig.keys.actions[fault.action] for fault in self.assembly.parts.faults if isinstance(fault, RigFault)
-        ]
-        external = external_of(self.assembly.scenario)
+        actions = [rig.keys.actions[timed.do] for timed in self.graph.scenario.keys.actions if timed.do != REARM]
+        actions += [rig.keys.actions[fault.action] for fault in self.graph.parts.faults if isinstance(fault, RigFault)]
+        external = external_of(self.graph.scenario)
         actions += [rig.keys.actions[external.start]] if external and external.start else []
-        actions += [terms.alert] if terms and terms.alert and not rig.stands_in else []
+        actions += [terms.alert] if terms and terms.alert and not rig.is_substituted else []
         if not options.arm and not all(action.emulate for action in actions):
             raise Blocked(
                 "not armed: this run would carry out a real action of the rig. Give --arm.", ReasonCode.ACTION_NOT_ARMED
             )
-        for name, action in rig.keys.actions.items() if options.arm and not rig.stands_in else ():
+        for name, action in rig.keys.actions.items() if options.arm and not rig.is_substituted else ():
             is_needed = action in actions or name in rig.safety_actions
             if is_needed and action.is_withheld:
                 raise Blocked(f"the action {name} cannot be run: {WHY_WITHHELD}")
             for variable in (variable for variable in action.variables if is_needed and variable not in os.environ):
                 raise Blocked(f"the action {name} needs the environment variable {variable}. Set it.")
-        self._stage = Stage(self.assembly, options, self.writer, self._cleanup, self._take_place())
+        self._stage = Stage(self.graph, options, self.writer, self._cleanup, self._take_place())
         with deferring_signals():
             self._stage.launch()
-            self._conductor = Conductor(self.assembly, options, self._stage, self.writer, self._warden)
+            self._conductor = Conductor(self.graph, options, self._stage, self.writer, self._authority_service)
 
-    def _take_place(self) -> HeldPlace | None:
+    def _take_place(self) -> Lease | None:
         def note(text: str) -> None:
             self.writer.event("note", text=text)
 
-        rig, purpose, options = self.assembly.rig, self.assembly.scenario.name, self._options
+        rig, purpose, options = self.graph.rig, self.graph.scenario.name, self._options
         place = use_place(rig, purpose, options.wait_s, self._cleanup, options.began_ns, note)
         if place:
             self.writer.event(
@@ -215,7 +215,7 @@ class Session:
             self._conductor.arm()
         except Blocked as refusal:
             self.writer.event("blocked", code=refusal.code, reason=str(refusal))
-            self._stage.machine.request_stop()
+            self._stage.instance.request_stop()
 
     def _conduct(self) -> None:
         assert self._conductor
@@ -239,11 +239,13 @@ class Session:
             with deferring_signals():
                 try:
                     with self._cleanup:
-                        if self._warden:  # after the stop, and before the rig is let go
-                            self._cleanup.callback(self._warden.close, self._stage.machine if self._stage else None)
+                        if self._authority_service:  # after the stop, and before the rig is let go
+                            self._cleanup.callback(
+                                self._authority_service.close, self._stage.instance if self._stage else None
+                            )
                         if self._conductor and self._stage:
                             if not self._stage.has_reached(Phase.STOPPING):
-                                self._stage.machine.request_stop()
+                                self._stage.instance.request_stop()
                             self._conductor.finish()
                 except Exception as error:
                     self._note_crash(error)
@@ -251,7 +253,7 @@ class Session:
                     with suppress(OSError):
                         traceback.print_exception(crash)
                 self.writer.close()
-                enter_end(self.writer, under_authority=bool(self._warden))
+                enter_end(self.writer, under_authority=bool(self._authority_service))
                 self._finished.set()
         finally:
             self._finished.set()

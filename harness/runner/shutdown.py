@@ -13,39 +13,39 @@ from pathlib import Path
 from typing import Any
 
 from twinrig.config.units import show
-from twinrig.graph.axis.stop_sequence import Outcome
+from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.external.blocks import HAZARDS
 from twinrig.graph.faults.wiring import fault_row
-from twinrig.graph.pipeline import Parts
+from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.io.stream import COUNTERS, PORT
-from twinrig.loop.machine import Blueprint, Machine
+from twinrig.loop.machine import CompiledProgram, Instance
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.command import RunningAction
-from twinrig.runner.authority_service import Warden
+from twinrig.runner.authority_service import AuthorityService
 from twinrig.runner.executors.standby import AxisStop, engage_when_held, stops_of
 from twinrig.runner.ledger_entries import enter_end
 from twinrig.runner.messages import STOP_OUTCOMES, code_of_trip, describe_abandoned, describe_trip
-from twinrig.runner.rig_lock import DirtyMarks
+from twinrig.runner.rig_lock import UnconfirmedStops
 from twinrig.schema.action import Action
 from twinrig.sdk.driver import Driver
-from twinrig.sdk.fault import TALLY
+from twinrig.sdk.fault import FAULT_COUNTERS
 from twinrig.util.reason_codes import ReasonCode
 
 
 @dataclass(frozen=True)
 class Closing:
-    blueprint: Blueprint
-    parts: Parts
+    compiled: CompiledProgram
+    parts: GraphIndex
     run_path: Path
-    marks: DirtyMarks
+    marks: UnconfirmedStops
     last_resort: tuple[str, Action] | None
     engage_brakes: dict[str, tuple[str, Action]]  # by axis
     rig_folder: Path
 
     def close(
-        self, machine: Machine, writer: RunWriter, stops: dict[str, AxisStop], lost_place: bool = False, **facts: Any
+        self, instance: Instance, writer: RunWriter, stops: dict[str, AxisStop], lost_place: bool = False, **facts: Any
     ) -> None:
-        words, code = describe_trip(machine, self.parts), code_of_trip(machine)
+        words, code = describe_trip(instance, self.parts), code_of_trip(instance)
         # The engine cannot tell a lost place's stop flag from an operator's.
         if words and not (lost_place and code == ReasonCode.OPERATOR_STOP):
             writer.event("aborted", code=code, reason=words, first=True)
@@ -54,7 +54,7 @@ class Closing:
                 writer.event("aborted", code=code, reason=reason)
             if stop.abandoned:
                 writer.event("note", text=describe_abandoned(name, stop.abandoned))
-            if stop.outcome == Outcome.CONFIRMED and (least := self.parts.axes[name].min_measured_speed):
+            if stop.outcome == StopOutcome.CONFIRMED and (least := self.parts.axes[name].min_measured_speed):
                 note = f"{name} is idle, but its sensorless drive cannot tell rest from {show(least, 'rad/s')}"
                 writer.event("note", text=note)
         unsafe = [name for name, stop in stops.items() if not stop.is_safe]
@@ -67,43 +67,43 @@ class Closing:
                     file=sys.stderr,
                 )
         if resorting:
-            self._note_action(machine, writer, resorting[0], resorting[1].wait())
+            self._note_action(instance, writer, resorting[0], resorting[1].wait())
         for name in stops.keys() - set(unsafe):
             self.marks.clear(name)
-        needed = {name: stop for name, stop in stops.items() if stop.outcome != Outcome.NOT_NEEDED}
+        needed = {name: stop for name, stop in stops.items() if stop.outcome != StopOutcome.NOT_NEEDED}
         stopped = {
             name: {"confirmed": stop.is_safe, "found": STOP_OUTCOMES[stop.outcome], "took_s": stop.took_s}
             | ({"braking_abandoned": stop.abandoned.name.lower()} if stop.abandoned else {})
             for name, stop in needed.items()
         }
-        lost = {"rows": machine.rows.lost, "frames": machine.frames.lost, "samples": machine.samples.lost}
-        facts |= {"queue_overflow": machine.queue_overflow, "blocked_frames": self._blocked_frames(machine)}
-        writer.close(stops=stopped, faults=self._doses(machine), links=self._counters(machine), lost=lost, **facts)
+        lost = {"rows": instance.rows.lost, "frames": instance.frames.lost, "samples": instance.samples.lost}
+        facts |= {"queue_overflow": instance.queue_overflow, "blocked_frames": self._blocked_frames(instance)}
+        writer.close(stops=stopped, faults=self._doses(instance), links=self._counters(instance), lost=lost, **facts)
 
     def close_orphaned_run(self, descriptor: int, await_tick: Callable[[], None]) -> None:
-        machine, writer = Machine(self.blueprint, descriptor), RunWriter.resume(self.run_path)
+        instance, writer = Instance(self.compiled, descriptor), RunWriter.resume(self.run_path)
         for axis, (name, action) in self.engage_brakes.items():
-            if machine[f"{axis}:engaged"] and not machine[f"{axis}:brake_engaged"]:
-                self._note_action(machine, writer, name, engage_when_held(machine, axis, action, self.rig_folder))
+            if instance[f"{axis}:engaged"] and not instance[f"{axis}:brake_engaged"]:
+                self._note_action(instance, writer, name, engage_when_held(instance, axis, action, self.rig_folder))
         await_tick()
-        writer.append(machine.rows.since(writer.rows_written), machine.frames.since(writer.frames_written))
-        writer.append_samples(machine.samples.since(writer.samples_written))
+        writer.append(instance.rows.since(writer.rows_written), instance.frames.since(writer.frames_written))
+        writer.append_samples(instance.samples.since(writer.samples_written))
         reason = "the supervisor died before it had closed the run"
         writer.event("aborted", code=ReasonCode.PROCESS_LOST, reason=reason, unless_explained=True)
-        self.close(machine, writer, stops_of(machine, self.parts.powered))
+        self.close(instance, writer, stops_of(instance, self.parts.powered))
         if terms := self.parts.terms:
-            Warden.take_over(terms, writer, self.rig_folder).close(machine)
+            AuthorityService.take_over(terms, writer, self.rig_folder).close(instance)
         enter_end(writer, under_authority=bool(terms))
 
-    def _note_action(self, machine: Machine, writer: RunWriter, name: str, result: tuple[bool, str]) -> None:
+    def _note_action(self, instance: Instance, writer: RunWriter, name: str, result: tuple[bool, str]) -> None:
         worked, output = result
-        writer.event("action", name=name, time_s=machine.time_s, worked=worked, output=output)
+        writer.event("action", name=name, time_s=instance.time_s, worked=worked, output=output)
 
-    def _doses(self, machine: Machine) -> dict[str, dict[str, Any]]:
+    def _doses(self, instance: Instance) -> dict[str, dict[str, Any]]:
         doses = {}
         for fault in self.parts.faults:
-            tally = {total: machine[fault_row(fault, total)] for total in TALLY}
-            dose = fault.dose(tally, machine.period_s) if tally["eligible"] else None
+            tally = {total: instance[fault_row(fault, total)] for total in FAULT_COUNTERS}
+            dose = fault.dose(tally, instance.period_s) if tally["eligible"] else None
             doses[fault.label] = {
                 "eligible": int(tally["eligible"]),
                 "applied": int(tally["applied"]),
@@ -112,15 +112,15 @@ class Closing:
             }
         return doses
 
-    def _blocked_frames(self, machine: Machine) -> dict[str, dict[str, int]]:
+    def _blocked_frames(self, instance: Instance) -> dict[str, dict[str, int]]:
         blocked: dict[str, dict[str, int]] = {}
         for name in (name for name in self.parts.left if self.parts.axes[name].role == "gateway"):
-            for hazard in (hazard for hazard in HAZARDS if machine[f"{name}:blocked.{hazard}"]):
-                blocked.setdefault(name, {})[hazard] = int(machine[f"{name}:blocked.{hazard}"])
+            for hazard in (hazard for hazard in HAZARDS if instance[f"{name}:blocked.{hazard}"]):
+                blocked.setdefault(name, {})[hazard] = int(instance[f"{name}:blocked.{hazard}"])
         return blocked
 
-    def _counters(self, machine: Machine) -> dict[str, dict[str, float]]:
-        ports = {name: machine.view(link.port, PORT) for name, link in self.parts.links.items() if link.port}
+    def _counters(self, instance: Instance) -> dict[str, dict[str, float]]:
+        ports = {name: instance.view(link.port, PORT) for name, link in self.parts.links.items() if link.port}
         return {
             name: {counter: int(port[counter]) for counter in COUNTERS} | {"backlog_s": int(port["backlog_ns"]) / 1e9}
             for name, port in ports.items()

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from twinrig.config.fields import Duration, Integer, Keys, Label, Time
-from twinrig.util.errors import Problem
+from twinrig.config.fields import Config, Duration, Integer, Label, Time
+from twinrig.util.errors import ConfigError
 
 Effect = Literal[
     "power_off",
@@ -41,17 +41,17 @@ def _split_words(given: Any) -> Any:
     try:
         return shlex.split(given) if isinstance(given, str) else given
     except ValueError as error:
-        raise Problem(f"cannot be split into words: {error}. Write it as a list.") from error
+        raise ConfigError(f"cannot be split into words: {error}. Write it as a list.") from error
 
 
-class Scpi(Keys):
+class Scpi(Config):
     port: str  # a serial device, or a pyserial URL such as socket://host:5025
     baudrate: Integer = 9600
     lines: Annotated[list[Label], Field(min_length=1)]
     pause: Time = 0.0  # between lines
 
 
-class Action(Keys):
+class Action(Config):
     command: Annotated[list[str], BeforeValidator(_split_words), Field(min_length=1)] | None = None  # no shell
     scpi: Scpi | None = None
     timeout: Duration = 10.0
@@ -65,11 +65,11 @@ class Action(Keys):
     @model_validator(mode="after")
     def _check_it_does_something(self) -> Self:
         if self.command and self.scpi:
-            raise Problem("has both command and scpi. Keep one.")
+            raise ConfigError("has both command and scpi. Keep one.")
         if self.command and re.match(r"\w+=", self.command[0]):
-            raise Problem("sets a variable, which only a shell does. Export it before the run.", "command")
+            raise ConfigError("sets a variable, which only a shell does. Export it before the run.", "command")
         if not (self.command or self.scpi or self.emulate):
-            raise Problem("does nothing. Give it command, scpi or emulate.")
+            raise ConfigError("does nothing. Give it command, scpi or emulate.")
         return self
 
     @property

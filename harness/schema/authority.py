@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
 from twinrig.config.document import suggest
-from twinrig.config.fields import Duration, ExistingFile, Identifier, Integer, Keys, Label, Time, Unit
+from twinrig.config.fields import Config, Duration, ExistingFile, Identifier, Integer, Label, Time, Unit
 from twinrig.schema.manifest import Moment, WithdrawalEvent
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 EVENTS: tuple[str, ...] = get_args(WithdrawalEvent)
 BUILT_IN_FALLBACK = "braking"
@@ -57,14 +57,14 @@ REASONS = {str(reason.name).lower(): int(reason) for reason in Refused}
 def _check_expected(name: str) -> str:
     known = [*(reason for reason in REASONS if reason != "recovering"), *EVENTS]
     if name not in known:
-        raise Problem(f"is {name}, which is no reason for a refusal or a withdrawal. {suggest(name, known)}")
+        raise ConfigError(f"is {name}, which is no reason for a refusal or a withdrawal. {suggest(name, known)}")
     return name
 
 
 def _read_zone(given: Any) -> str | dict[str, str]:
     texts = list(given.values()) if isinstance(given, dict) else [given]
     if not texts or not all(isinstance(text, str) for text in texts):
-        raise Problem("must be a zone's name, or names with conditions, as in {dock: world.position < 3 m}.")
+        raise ConfigError("must be a zone's name, or names with conditions, as in {dock: world.position < 3 m}.")
     return dict(given) if isinstance(given, dict) else str(given)
 
 
@@ -72,7 +72,7 @@ Zone = Annotated[str | dict[str, str], PlainValidator(_read_zone), WithJsonSchem
 Formula = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]
 
 
-class Context(Keys):
+class Context(Config):
     """What the kernel is told of the world. A formula is a signal, an expression or a constant."""
 
     travel: Annotated[float, Unit("m/rad", above=0)] | None = None  # from an axis's speed to the ceiling's
@@ -90,7 +90,7 @@ class Context(Keys):
         return [text for text in (*named, *(self.zone.values() if isinstance(self.zone, dict) else ())) if text]
 
 
-class AuthorityKeys(Keys):
+class AuthorityConfig(Config):
     manifest: ExistingFile
     fallback: dict[str, Any] | None = None
     context: Context = Context()
@@ -108,7 +108,7 @@ class Outcome(IntEnum):
     UNKNOWN = 3
 
 
-class Effect(Keys):
+class Effect(Config):
     name: Identifier
     when: str  # the action is commanded each time that this becomes true
     postcondition: str | None = None  # by default, the manifest's `outcome_readback`
@@ -123,7 +123,7 @@ class Effect(Keys):
     @model_validator(mode="after")
     def _check_retries(self) -> Self:
         if self.retries and not self.idempotent:
-            raise Problem(
+            raise ConfigError(
                 "is given, but only an action that is safe to repeat is retried. Delete it, or add idempotent: true.",
                 "retries",
             )

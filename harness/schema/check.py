@@ -8,10 +8,10 @@ from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, mode
 
 from twinrig.config.document import suggest
 from twinrig.config.expressions import Expression, parse_condition
-from twinrig.config.fields import Duration, Keys, Label, Time, Unit
+from twinrig.config.fields import Config, Duration, Label, Time, Unit
 from twinrig.config.units import Quantity, parse_quantity
 from twinrig.schema.frame_check import FrameCheck
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 Event = Literal["watchdog", "reboot", "drive_fault", "silence"]
 # For each kind: the keys that it needs, with what they are, and the keys that it may have.
@@ -40,7 +40,7 @@ _USUAL_WIDENING = 3.0
 
 def _check_window(window: tuple[float, float]) -> tuple[float, float]:
     if window[0] > window[1]:
-        raise Problem("must be [earlier, later]. Swap them.")
+        raise ConfigError("must be [earlier, later]. Swap them.")
     return window
 
 
@@ -57,15 +57,15 @@ def choose_kind(keys: Mapping[str, Any], kinds: Kinds) -> str:
     given = [key for key, value in keys.items() if value is not None]
     chosen = [kind for kind in kinds if kind in given]
     if len(chosen) != 1:
-        raise Problem(f"needs exactly one of {', '.join(kinds)}.")
+        raise ConfigError(f"needs exactly one of {', '.join(kinds)}.")
     (kind,) = chosen
     for key in given:
         owners = [other for other, (needed, optional) in kinds.items() if key in (*needed, *optional)]
         if owners and kind not in owners:
-            raise Problem(f"does not go with {kind}, only with {', '.join(owners)}. Delete it.", key)
+            raise ConfigError(f"does not go with {kind}, only with {', '.join(owners)}. Delete it.", key)
     for key, meaning in kinds[kind][0].items():
         if key not in given:
-            raise Problem(f"is missing, and {kind} needs it. Add {meaning}.", key)
+            raise ConfigError(f"is missing, and {kind} needs it. Add {meaning}.", key)
     return kind
 
 
@@ -74,11 +74,11 @@ def parse_key(
 ) -> Expression:
     try:
         return parse(text, units)
-    except Problem as problem:
-        raise Problem(str(problem), key) from problem
+    except ConfigError as problem:
+        raise ConfigError(str(problem), key) from problem
 
 
-class Check(Keys):
+class Check(Config):
     name: Label
     always: str | None = None
     never: str | None = None
@@ -118,11 +118,13 @@ class Check(Keys):
         predicted = [name for name in units if name.partition(".")[2] in FRESHNESS and self._twin_of(name) in units]
         if self.follows_twin not in predicted:
             fix = suggest(self.follows_twin, predicted) if predicted else "Name, say, wheel.velocity of a driven axis."
-            raise Problem(f"is {self.follows_twin}, which is not readback that a twin predicts. {fix}", "follows_twin")
+            raise ConfigError(
+                f"is {self.follows_twin}, which is not readback that a twin predicts. {fix}", "follows_twin"
+            )
         if isinstance(self.band, Quantity):
             self.band.to(units[self.follows_twin], "band")
         elif f"{self._twin_of(self.follows_twin)}_low" not in units:
-            raise Problem(
+            raise ConfigError(
                 f"is posterior, but the rig's twin has none that was fitted to {self.follows_twin}. Give the rig "
                 "`twin: {posterior: FILE}`, or give a quantity here.",
                 "band",
@@ -162,15 +164,15 @@ class Check(Keys):
     def _check_shape(self) -> Self:
         if self.kind == "follows_twin" and isinstance(self.band, Quantity):
             if self.band.value <= 0:
-                raise Problem(f"is {self.band.text}; it must be more than 0.", "band")
+                raise ConfigError(f"is {self.band.text}; it must be more than 0.", "band")
             if self.widen:
-                raise Problem("goes only with `band: posterior`. Delete it.", "widen")
+                raise ConfigError("goes only with `band: posterior`. Delete it.", "widen")
         elif self.twin:
-            raise Problem("does not go with `band: posterior`, which has its own horizon. Delete it.", "twin")
+            raise ConfigError("does not go with `band: posterior`, which has its own horizon. Delete it.", "twin")
         return self
 
 
-class Expectation(Keys):
+class Expectation(Config):
     event: Event
     axis: str | None = None
     after: Time = 0.0
@@ -179,5 +181,5 @@ class Expectation(Keys):
     @model_validator(mode="after")
     def _check_order(self) -> Self:
         if self.after >= self.by:
-            raise Problem("must be later than `after`.", "by")
+            raise ConfigError("must be later than `after`.", "by")
         return self

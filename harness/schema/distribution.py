@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import model_validator
 
-from twinrig.config.fields import AnyQuantity, Keys, Unit
+from twinrig.config.fields import AnyQuantity, Config, Unit
 from twinrig.config.units import Quantity
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _NEEDS = {
     "uniform": ("low", "high"),
@@ -60,7 +60,7 @@ def choose(weights: ArrayLike, shares: ArrayLike) -> NDArray[np.intp]:
     return np.asarray(np.searchsorted(edges[:-1] / edges[-1], shares, "right"))
 
 
-class DistributionKeys(Keys):
+class DistributionConfig(Config):
     """Or, for short, [LOW, HIGH] for a uniform one."""
 
     distribution: Literal["uniform", "loguniform", "normal", "lognormal", "discrete", "fixed"]
@@ -80,26 +80,26 @@ class DistributionKeys(Keys):
         if isinstance(given, list) and len(given) == 2:
             return {"distribution": "uniform", "low": given[0], "high": given[1]}
         if not isinstance(given, dict):
-            raise Problem("must be [LOW, HIGH], or keys such as {distribution: normal, mean: ..., sd: ...}.")
+            raise ConfigError("must be [LOW, HIGH], or keys such as {distribution: normal, mean: ..., sd: ...}.")
         return given
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
         needed = _NEEDS[self.distribution]
         allowed = (*needed, "distribution", *(["weights"] if self.distribution == "discrete" else []))
-        for key in DistributionKeys.model_fields:
+        for key in DistributionConfig.model_fields:
             if key not in allowed and getattr(self, key) is not None:
-                raise Problem(f"does not go with {self.distribution}, which takes {' and '.join(needed)}.", key)
+                raise ConfigError(f"does not go with {self.distribution}, which takes {' and '.join(needed)}.", key)
         for key in needed:
             if getattr(self, key) in (None, []):
-                raise Problem(f"is missing, and {self.distribution} needs it. Add it.", key)
+                raise ConfigError(f"is missing, and {self.distribution} needs it. Add it.", key)
         if self.low and self.high and self.low.dimension == self.high.dimension and self.low.value >= self.high.value:
-            raise Problem(f"runs from {self.low.text} to {self.high.text}. The first must be the lower.")
+            raise ConfigError(f"runs from {self.low.text} to {self.high.text}. The first must be the lower.")
         for key in ("sd", "median", *(["low"] if self.distribution == "loguniform" else [])):
             if (quantity := getattr(self, key)) and quantity.value <= 0:
-                raise Problem(f"is {quantity.text}; it must be more than 0.", key)
+                raise ConfigError(f"is {quantity.text}; it must be more than 0.", key)
         if self.weights and len(self.weights) != len(self.values or ()):
-            raise Problem("must have one number for each of `values`.", "weights")
+            raise ConfigError("must have one number for each of `values`.", "weights")
         return self
 
     @property

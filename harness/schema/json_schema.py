@@ -3,8 +3,8 @@
 from typing import Any
 
 from twinrig.config.registry import FileKind, Group, plugins
-from twinrig.schema.rig import RigKeys
-from twinrig.schema.scenario import ScenarioKeys
+from twinrig.schema.rig import RigConfig
+from twinrig.schema.scenario import ScenarioConfig
 from twinrig.sdk.component import keys_of
 
 _USERS_OWN = {"type": "object", "required": ["kind"], "properties": {"kind": {"type": "string", "pattern": r"\.py:"}}}
@@ -32,11 +32,11 @@ def json_schema(kind: FileKind) -> dict[str, Any]:
                 choices[-1]["properties"]["twin"] = {"$ref": "#/$defs/twin"}
         return {"anyOf": [*choices, *others]}
 
-    schema = of(ScenarioKeys if kind == "scenario" else RigKeys)
+    schema = of(ScenarioConfig if kind == "scenario" else RigConfig)
     keys = schema["properties"]
     if kind == "scenario":
         keys["policy"], keys["world"] = any_of("policies", "kind", _USERS_OWN), any_of("worlds", "kind", _USERS_OWN)
-        keys["shadow"] = definitions["AuthorityKeys"]["properties"]["fallback"] = {"$ref": "#/properties/policy"}
+        keys["shadow"] = definitions["AuthorityConfig"]["properties"]["fallback"] = {"$ref": "#/properties/policy"}
         keys["extends"], keys["matrix"] = (
             {"type": "string"},
             {"type": "object", "additionalProperties": {"type": "array"}},

@@ -16,9 +16,9 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
 from twinrig.config.document import MAX_FILE_BYTES, Document
-from twinrig.config.fields import AnyQuantity, FileVersion, Fraction, Integer, Keys, Label, Number, Unit
+from twinrig.config.fields import AnyQuantity, Config, FileVersion, Fraction, Integer, Label, Number, Unit
 from twinrig.config.units import DAY_S, Quantity
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 from twinrig.util.text import read_text
 
 SHORTEST_HASH = 12
@@ -31,13 +31,15 @@ _ESCAPE = re.compile(r"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGN
 
 def _check_hash(given: str) -> str:
     if not re.fullmatch(rf"[0-9a-f]{{{SHORTEST_HASH},64}}", given.strip().lower()):
-        raise Problem(f"is {given}; it must be a hash, or at least its first {SHORTEST_HASH} hexadecimal digits.")
+        raise ConfigError(f"is {given}; it must be a hash, or at least its first {SHORTEST_HASH} hexadecimal digits.")
     return given.strip().lower()
 
 
 def _check_version(given: str) -> str:
     if not re.fullmatch(rf".+@[0-9a-f]{{{SHORTEST_HASH}}}", given.strip()):
-        raise Problem(f"is {given}; it must be a scenario's version as the gate gives it, such as hold@0a1b2c3d4e5f.")
+        raise ConfigError(
+            f"is {given}; it must be a scenario's version as the gate gives it, such as hold@0a1b2c3d4e5f."
+        )
     return given.strip()
 
 
@@ -51,7 +53,7 @@ def _read_day(given: Any) -> date:
     try:
         return date.fromisoformat(str(given).strip())
     except ValueError:
-        raise Problem(f"is {given}; it must be a day, written as YYYY-MM-DD.") from None
+        raise ConfigError(f"is {given}; it must be a day, written as YYYY-MM-DD.") from None
 
 
 Hash = Annotated[str, AfterValidator(_check_hash)]
@@ -61,7 +63,7 @@ Posteriors = Annotated[
 Day = Annotated[date, PlainValidator(_read_day), WithJsonSchema({"type": "string", "format": "date"})]
 
 
-class Waiver(Keys):
+class Waiver(Config):
     question: Annotated[Integer, Field(ge=1, le=8)] | None = None
     requirement: Label | None = None
     run: Label | None = None  # the name of a run's folder
@@ -74,18 +76,18 @@ class Waiver(Keys):
     @model_validator(mode="after")
     def _check_subject(self) -> "Waiver":
         if sum(getattr(self, subject) is not None for subject in WAIVER_SUBJECTS) != 1:
-            raise Problem(f"must name exactly one of: {', '.join(WAIVER_SUBJECTS)}.")
+            raise ConfigError(f"must name exactly one of: {', '.join(WAIVER_SUBJECTS)}.")
         return self
 
 
-class KnownIssue(Keys):
+class KnownIssue(Config):
     id: Label
     summary: Label
     requirements: list[Label] = []
     blocking: bool = False
 
 
-class GateKeys(Keys):
+class GateConfig(Config):
     profile: Literal["transfer", "requirements"] = "transfer"
     scenario: Label | None = None  # for the commands that a refusal suggests; the gate never opens it
     policy_fingerprint: Hash | None = None  # as in a run's identities.json
@@ -102,9 +104,11 @@ def _read_moment(given: Any) -> datetime:
     try:
         moment = datetime.fromisoformat(str(given).strip())
     except ValueError:
-        raise Problem(f"is {given}, which is not a date. Write, say, 2026-03-31 or 2026-03-31T08:00+01:00.") from None
+        raise ConfigError(
+            f"is {given}, which is not a date. Write, say, 2026-03-31 or 2026-03-31T08:00+01:00."
+        ) from None
     if not 1970 < moment.year < 3000:
-        raise Problem(f"is {given}, and its year must be from 1971 to 2999.")
+        raise ConfigError(f"is {given}, and its year must be from 1971 to 2999.")
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
@@ -112,7 +116,7 @@ def _read_hours(given: Any) -> tuple[int, int]:
     found = re.fullmatch(r"(\d\d?):([0-5]\d)\s*[-\N{EN DASH}]\s*(\d\d?):([0-5]\d)", str(given).strip())
     start_s, end_s = (3600 * int(found[n]) + 60 * int(found[n + 1]) if found else 0 for n in (1, 3))
     if start_s == end_s or start_s >= DAY_S or end_s > DAY_S:
-        raise Problem(f"is {given}; it must be two different times of day, such as 06:00-22:00.")
+        raise ConfigError(f"is {given}; it must be two different times of day, such as 06:00-22:00.")
     return start_s, end_s
 
 
@@ -120,19 +124,19 @@ def _check_time_zone(name: str) -> str:
     try:
         _ = name == "UTC" or ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        raise Problem(f"is {name}, which is not a time zone here. Write, say, Europe/Paris or UTC.") from None
+        raise ConfigError(f"is {name}, which is not a time zone here. Write, say, Europe/Paris or UTC.") from None
     return name
 
 
 def _check_order(bounds: tuple[float, float]) -> tuple[float, float]:
     if bounds[0] > bounds[1]:
-        raise Problem("must be [lower, higher]. Swap them.")
+        raise ConfigError("must be [lower, higher]. Swap them.")
     return bounds
 
 
 def _check_range(bounds: tuple[Quantity, Quantity]) -> tuple[Quantity, Quantity]:
     if bounds[0].dimension != bounds[1].dimension:
-        raise Problem(f"runs from {bounds[0].text} to {bounds[1].text}. Give both ends the same kind of unit.")
+        raise ConfigError(f"runs from {bounds[0].text} to {bounds[1].text}. Give both ends the same kind of unit.")
     _check_order((bounds[0].value, bounds[1].value))
     return bounds
 
@@ -145,7 +149,7 @@ Period = Annotated[float, Unit("s", above=0, at_most=MAX_VALIDITY_S)]
 Positive = Annotated[float, Unit("", above=0)]
 
 
-class Grant(Keys):
+class Grant(Config):
     """What is left out is not limited. The gate and the kernel each say what they cannot do without."""
 
     zones: list[Label] = []
@@ -172,23 +176,23 @@ class Grant(Keys):
     @model_validator(mode="after")
     def _check_reduction(self) -> Self:
         if self.reduce_on and self.reduced_speed_mps is None:
-            raise Problem("is missing, and reduce_on needs it. Add the lower ceiling.", "reduced_speed_mps")
+            raise ConfigError("is missing, and reduce_on needs it. Add the lower ceiling.", "reduced_speed_mps")
         if self.reduced_speed_mps and self.maximum_speed_mps and self.reduced_speed_mps >= self.maximum_speed_mps:
-            raise Problem("must be less than maximum_speed_mps.", "reduced_speed_mps")
+            raise ConfigError("must be less than maximum_speed_mps.", "reduced_speed_mps")
         return self
 
 
-class Acceptance(Keys):
+class Acceptance(Config):
     posterior_coverage_required: Fraction | None = None
     minimum_clearance_m: Number | None = None
     maximum_violation_probability: Fraction | None = None
 
 
-class Claimed(Keys):
+class Claimed(Config):
     credible_interval: Interval
 
 
-class ManifestKeys(GateKeys):
+class ManifestConfig(GateConfig):
     """Nearly all is optional, so that the gate can name what is missing in its refusal."""
 
     version: FileVersion
@@ -207,14 +211,16 @@ class ManifestKeys(GateKeys):
     def _check_events(self) -> Self:
         for index, event in enumerate(self.authority.reduce_on if self.authority else ()):
             if event not in self.withdraw_on:
-                raise Problem(f"is {event}, which withdraw_on lacks. Add it there.", "authority", "reduce_on", index)
+                raise ConfigError(
+                    f"is {event}, which withdraw_on lacks. Add it there.", "authority", "reduce_on", index
+                )
         return self
 
 
 @dataclass(frozen=True)
 class Manifest:
     document: Document
-    keys: ManifestKeys
+    keys: ManifestConfig
     sha256: str  # of the file's bytes
 
 
@@ -230,4 +236,4 @@ def load_manifest(given: str | os.PathLike[str]) -> Manifest:
         raise FileError(f'{path}:1: holds no keys. A manifest starts with {{"version": 1.')
     if found := document.tree.keys() & {"axes", "rate", "format"}:
         raise FileError(f"{path}:1: has the key {min(found)}, so it is not a release manifest, which is needed here.")
-    return Manifest(document, document.validate(ManifestKeys), hashlib.sha256(path.read_bytes()).hexdigest())
+    return Manifest(document, document.validate(ManifestConfig), hashlib.sha256(path.read_bytes()).hexdigest())

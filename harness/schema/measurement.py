@@ -6,10 +6,10 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from twinrig.config.expressions import parse_condition, parse_value
-from twinrig.config.fields import AnyQuantity, Fraction, Keys, Label, Time
+from twinrig.config.fields import AnyQuantity, Config, Fraction, Label, Time
 from twinrig.config.units import NO_DIMENSION, Quantity
 from twinrig.schema.check import Kinds, Window, choose_kind, parse_key
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _SETTLING_BAND = 0.02  # of the step
 _TARGET = {"target": "the value that the step goes to"}
@@ -32,7 +32,7 @@ def unit_of_result(kind: str, unit_of_expression: str) -> str:
     return {"time_from": "s", "rise_time": "s", "settling_time": "s", "overshoot": ""}.get(kind, unit_of_expression)
 
 
-class Measurement(Keys):
+class Measurement(Config):
     name: Label
     value: str | None = None
     time_from: str | None = None
@@ -77,7 +77,9 @@ class Measurement(Keys):
         }
         measured = parsed[self.kind]
         if not measured.signals:
-            raise Problem("names no signal, so there is nothing to measure. Name one, such as wheel.torque.", self.kind)
+            raise ConfigError(
+                "names no signal, so there is nothing to measure. Name one, such as wheel.torque.", self.kind
+            )
         wanted = dict.fromkeys(("target", "initial"), measured.unit)
         wanted |= dict.fromkeys(("min", "max"), unit_of_result(self.kind, measured.unit))
         wanted |= {"band": measured.unit} if self._band_of_step() is None else {}
@@ -85,9 +87,9 @@ class Measurement(Keys):
             if (quantity := getattr(self, key)) is not None:
                 quantity.to(unit, key)
         if self.min and self.max and self.min.value > self.max.value:
-            raise Problem("is above `max`, so nothing could pass. Swap them.", "min")
+            raise ConfigError("is above `max`, so nothing could pass. Swap them.", "min")
         if self.initial and self.target and self.initial.value == self.target.value:
-            raise Problem("equals `target`, so there is no step. Give the value before the step.", "initial")
+            raise ConfigError("equals `target`, so there is no step. Give the value before the step.", "initial")
 
     def planned(self) -> dict[str, Any]:
         """As a run folder keeps it."""
@@ -117,11 +119,11 @@ class Measurement(Keys):
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
         if self.kind == "value" and (self.at is None) == (self.when is None):
-            raise Problem("needs exactly one of `at`, a time, and `when`, a condition.")
+            raise ConfigError("needs exactly one of `at`, a time, and `when`, a condition.")
         if self.at is not None and self.between:
-            raise Problem("does not go with `at`, which names one tick. Delete it.", "between")
+            raise ConfigError("does not go with `at`, which names one tick. Delete it.", "between")
         if self.band and self.band.value <= 0:
-            raise Problem(f"is {self.band.text}; it must be more than 0.", "band")
+            raise ConfigError(f"is {self.band.text}; it must be more than 0.", "band")
         return self
 
 

@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field, PlainValidator, WithJsonSchema
 
 from twinrig.config.document import Document
-from twinrig.config.fields import Duration, ExistingFile, FileVersion, Fraction, Identifier, Keys, Label, Unit
+from twinrig.config.fields import Config, Duration, ExistingFile, FileVersion, Fraction, Identifier, Label, Unit
 from twinrig.config.registry import find_file, load_plugin, plugins
 from twinrig.schema import rig_validation
 from twinrig.schema.action import WITHHELD, Action
@@ -25,9 +25,9 @@ from twinrig.schema.overrides import apply_overrides
 from twinrig.schema.posterior import Posterior, read_posterior
 from twinrig.sdk.component import Component, load_component
 from twinrig.sdk.driver import Driver
-from twinrig.sdk.link import Ends, Link
+from twinrig.sdk.link import FramingPair, Link
 from twinrig.sdk.sensor import Sensor
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 _USUAL_PORT = 20408
 
@@ -56,21 +56,21 @@ _RESERVED_NAMES = (
 
 def _read_name(given: Any) -> str:
     if not isinstance(given, str) or not re.fullmatch(r"\w[\w.:@/+-]*", given):
-        raise Problem("must be the name of one place, such as bench-3. `labgrid-client places` lists them.")
+        raise ConfigError("must be the name of one place, such as bench-3. `labgrid-client places` lists them.")
     return str(given)
 
 
 def read_address(given: Any) -> str:
     found = isinstance(given, str) and re.fullmatch(r"(\w[\w.-]*|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?", given)
     if not found or not 0 < (port := int(found[2] or _USUAL_PORT)) < 2**16:
-        raise Problem(f"is {given!r}; write HOST:PORT, such as labgrid.example.org:{_USUAL_PORT}.")
+        raise ConfigError(f"is {given!r}; write HOST:PORT, such as labgrid.example.org:{_USUAL_PORT}.")
     return f"{found[1]}:{port}"
 
 
 def _read_program(given: Any) -> str:
     """It need not exist yet: a stop, or a run with `--as`, does without it."""
     if not isinstance(given, str) or not given.strip() or not given.isprintable():
-        raise Problem("must be the path of labgrid-client.")
+        raise ConfigError("must be the path of labgrid-client.")
     if "/" not in given:
         return str(given)
     return str(Path(getattr(given, "folder", "."), os.path.expanduser(given)).absolute())
@@ -79,14 +79,14 @@ def _read_program(given: Any) -> str:
 _TEXT = WithJsonSchema({"type": "string"})
 
 
-class Place(Keys):
+class Place(Config):
     place: Annotated[str, PlainValidator(_read_name), _TEXT]
     coordinator: Annotated[str, PlainValidator(read_address), _TEXT] | None = None
     client: Annotated[str, PlainValidator(_read_program), _TEXT] | None = None
     max_silence: Annotated[float, Unit("s", at_least=5, at_most=600)] = 20.0
 
 
-class _Pointer(Keys):
+class _Pointer(Config):
     posterior: ExistingFile
 
 
@@ -118,23 +118,23 @@ def twin_keys(given: dict[str, Any], posterior: Posterior | None) -> dict[str, A
 def _check_suits(posterior: Posterior, given: dict[str, Any]) -> None:
     model = posterior.content["model"]
     if model["motion"] != "rotary":
-        raise Problem(
+        raise ConfigError(
             f"is of {model['motion']} motion, in metres and newtons, and a rig's axes turn. Calibrate at the shaft: "
             "delete `motion` from the twin file, and give its columns a `scale` to radians and N*m.",
             POSTERIOR,
         )
     if fitted := [name for name in given if name in posterior.fitted]:
-        raise Problem(f"was fitted, so the posterior gives it. Delete {', '.join(fitted)} here.", fitted[0])
+        raise ConfigError(f"was fitted, so the posterior gives it. Delete {', '.join(fitted)} here.", fitted[0])
     if str(given.get("kind", model["kind"])).rpartition(":")[2] != model["kind"].rpartition(":")[2]:
-        raise Problem(f"is {given['kind']}, and the posterior is of {model['kind']}. Delete it.", "kind")
+        raise ConfigError(f"is {given['kind']}, and the posterior is of {model['kind']}. Delete it.", "kind")
 
 
-class Timing(Keys):
+class Timing(Config):
     max_missed: Fraction = 0.01
     max_gap: Duration = 0.05
 
 
-class RigKeys(Keys):
+class RigConfig(Config):
     version: FileVersion
     name: Label
     description: str = ""
@@ -152,13 +152,13 @@ class RigKeys(Keys):
 @dataclass(frozen=True)
 class Rig:
     document: Document
-    keys: RigKeys
+    keys: RigConfig
     links: dict[str, Link]
     axes: dict[str, Driver]
     sensors: dict[str, Sensor]
     twins: dict[str, Component]
     realtime: bool
-    stands_in: bool  # `--as` put emulators or twins in place of what the file describes
+    is_substituted: bool  # `--as` put emulators or twins in place of what the file describes
     posteriors: dict[str, Posterior]  # of the twins that point at one
     overrides: Sequence[str] = ()  # from the command line, and changing what is tested
     written_twins: Mapping[str, Component] = dataclasses.field(default_factory=dict)  # of a bench, before any change
@@ -178,7 +178,7 @@ class Rig:
     @property
     def place(self) -> Place | None:
         """The one that a run must hold. A stand-in touches no bench."""
-        return self.keys.labgrid if self.realtime and not self.stands_in else None
+        return self.keys.labgrid if self.realtime and not self.is_substituted else None
 
     @property
     def members(self) -> dict[str, Driver | Sensor]:
@@ -235,14 +235,14 @@ class Rig:
     def members_on(self, link: str) -> list[str]:
         return [name for name, member in self.members.items() if member.link == link]
 
-    def ends_of(self, link: str) -> Ends:
-        speakers = [*self.members_on(link), *(name for name, axis in self.axes.items() if axis.faces == link)]
+    def ends_of(self, link: str) -> FramingPair:
+        speakers = [*self.members_on(link), *(name for name, axis in self.axes.items() if axis.controller_link == link)]
         return self.links[link].ends(self.members[speakers[0]].framing())
 
     def links_of(self, members: Iterable[str]) -> dict[str, Link]:
         """Those on which twinrig is a host, or listens."""
         names = {self.members[name].link for name in self.with_companions(members)}
-        names -= {axis.faces for axis in self.axes.values()}
+        names -= {axis.controller_link for axis in self.axes.values()}
         return {name: link for name, link in self.links.items() if name in names}
 
     def axes_on(self, link: str) -> dict[str, Driver]:
@@ -291,7 +291,7 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
         raise FileError(f"--as {form}: it must be sim, lockstep or emulated. A bench is run without --as.")
     if "axes" not in document.tree and ("checks" in document.tree or "policy" in document.tree):
         raise document.error((), "is a scenario, but a rig is needed here.")
-    keys = document.validate(RigKeys)
+    keys = document.validate(RigConfig)
     secrets = [variable for action in keys.actions.values() for variable in action.variables]
     for action in keys.actions.values():
         action.keep_secret(secrets)
@@ -320,7 +320,9 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
             rig_validation.check_known(keys.before_arming, keys.actions, "actions", "before_arming")
         for name, link in links.items():
             if keys.clock == "virtual" and link.channel and not form:
-                raise Problem("names a port, which needs `clock: realtime`. Or delete it.", "links", name, "channel")
+                raise ConfigError(
+                    "names a port, which needs `clock: realtime`. Or delete it.", "links", name, "channel"
+                )
     if form == "sim":
         direct = load_plugin("drivers", DIRECT, "driver")
         axes, links = {name: direct.in_place_of(axis).model_copy(update=_DRIVEN) for name, axis in axes.items()}, {}
@@ -341,17 +343,17 @@ def _load_link(document: Document, name: str) -> Link:
 def _load_axis(document: Document, name: str, links: dict[str, Link]) -> Driver:
     with document.locating("axes", name):
         if name in _RESERVED_NAMES:
-            raise Problem("has a name that signals already use. Rename the axis.")
+            raise ConfigError("has a name that signals already use. Rename the axis.")
         kind: type[Driver] = load_plugin("drivers", document.at(("axes", name)).get("driver"), "driver")
         axis = document.validate(kind, ("axes", name))
         if axis.driver == DIRECT:
             if axis.link:
-                raise Problem("is given, but a direct axis has no link. Delete it.", "link")
+                raise ConfigError("is given, but a direct axis has no link. Delete it.", "link")
         else:
             rig_validation.check_known(axis.link, links, "links", "link")
             axis.check_link(links[str(axis.link)])
-            if axis.watchdog is None and not axis.watchdog_waiver and axis.is_ours_to_stop:
-                raise Problem(
+            if axis.watchdog is None and not axis.watchdog_waiver and axis.is_controlled:
+                raise ConfigError(
                     "is missing. Without one, a dead host leaves the motor running. Turn it on in the drive and give "
                     "its time here, or give the reason for doing without as watchdog_waiver.",
                     "watchdog",
@@ -368,7 +370,7 @@ def _load_axis(document: Document, name: str, links: dict[str, Link]) -> Driver:
 def _load_sensor(document: Document, name: str, links: dict[str, Link]) -> Sensor:
     with document.locating("sensors", name):
         if name in _RESERVED_NAMES or name in document.tree["axes"]:
-            raise Problem("has a name that signals already use. Rename the sensor.")
+            raise ConfigError("has a name that signals already use. Rename the sensor.")
         kind: type[Sensor] = load_plugin("sensors", document.at(("sensors", name)).get("kind"), "kind")
         sensor = document.validate(kind, ("sensors", name))
         rig_validation.check_known(sensor.link, links, "links", "link")

@@ -9,7 +9,7 @@ from twinrig.schema.action import Action
 from twinrig.sdk.driver import Driver
 from twinrig.sdk.link import Link
 from twinrig.sdk.sensor import Sensor
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 Links = Mapping[str, Link]
 Axes = Mapping[str, Driver]
@@ -21,27 +21,31 @@ _ONLY_DRIVEN = {"odrive_ascii": "its replies do not say what they answer, so onl
 def check_known(name: str | None, known: Mapping[str, object], section: str, *where: str) -> None:
     if name not in known:
         found = "is missing" if name is None else f"is {name}, which is not under `{section}:`"
-        raise Problem(f"{found}. {suggest(name or '', known)}", *where)
+        raise ConfigError(f"{found}. {suggest(name or '', known)}", *where)
 
 
 def check_sharing(links: Links, axes: Axes, sensors: Sensors) -> None:
     for section, count in (("links", len(links)), ("axes", len(axes)), ("sensors", len(sensors))):
         if count > MAX_ENTRIES:
-            raise Problem(f"has {count} items, and may have at most {MAX_ENTRIES}.", section)
+            raise ConfigError(f"has {count} items, and may have at most {MAX_ENTRIES}.", section)
     ports: dict[str, str] = {}
     for name, link in links.items():
         if link.port_name and ports.setdefault(link.port_name, name) != name:
-            raise Problem(f"is also the channel of {ports[link.port_name]}. Use one link.", "links", name, "channel")
+            raise ConfigError(
+                f"is also the channel of {ports[link.port_name]}. Use one link.", "links", name, "channel"
+            )
     addresses: dict[tuple[str, str], str] = {}
     for name, axis in axes.items():
         if axis.link and (first := addresses.setdefault((axis.link, axis.address), name)) != name:
-            raise Problem(f"has the same address on {axis.link} as {first}. Give each its own.", "axes", name)
+            raise ConfigError(f"has the same address on {axis.link} as {first}. Give each its own.", "axes", name)
     protocols: dict[str, tuple[str, str]] = {}
     members = [("axes", name, axis.link, axis.driver) for name, axis in axes.items() if axis.link]
     for section, name, link_name, protocol in members + [("sensors", n, s.link, n) for n, s in sensors.items()]:
         first, spoken = protocols.setdefault(link_name, (name, protocol))
         if links[link_name].carries == "bytes" and spoken != protocol:
-            raise Problem(f"is {link_name}, a serial line that {first} has. Give it its own.", section, name, "link")
+            raise ConfigError(
+                f"is {link_name}, a serial line that {first} has. Give it its own.", section, name, "link"
+            )
 
 
 def check_roles(links: Links, axes: Axes, sensors: Sensors) -> None:
@@ -50,50 +54,58 @@ def check_roles(links: Links, axes: Axes, sensors: Sensors) -> None:
     for name, axis in axes.items():
         where = ("axes", name)
         if axis.ecu_link and axis.role != "gateway":
-            raise Problem("goes only with `role: gateway`. Delete it.", *where, "ecu_link")
+            raise ConfigError("goes only with `role: gateway`. Delete it.", *where, "ecu_link")
         if axis.gateway_allows and axis.role != "gateway":
-            raise Problem("goes only with `role: gateway`. Delete it.", *where, "gateway_allows")
+            raise ConfigError("goes only with `role: gateway`. Delete it.", *where, "gateway_allows")
         if axis.role != "driven" and not axis.link:
-            raise Problem(f"is {axis.role}, which needs a driver with a link.", *where, "role")
+            raise ConfigError(f"is {axis.role}, which needs a driver with a link.", *where, "role")
         if axis.role == "gateway":
             check_known(axis.ecu_link, links, "links", *where, "ecu_link")
             if links[str(axis.ecu_link)].carries != links[str(axis.link)].carries:
-                raise Problem(f"must carry what {axis.link} does. Give it a like interface.", *where, "ecu_link")
+                raise ConfigError(f"must carry what {axis.link} does. Give it a like interface.", *where, "ecu_link")
             axis.check_link(links[str(axis.ecu_link)])
         if axis.role != "driven":
             _check_left_to_another(axis, *where)
         if axis.role == "gateway" and not axis.blocks().mark_hazards:
             cause = f"is gateway, but the {axis.driver} driver cannot tell which frames to block."
-            raise Problem(f"{cause} Use `role: observed`.", *where, "role")
+            raise ConfigError(f"{cause} Use `role: observed`.", *where, "role")
         if axis.role == "observed" and links[str(axis.link)].carries != "can":
-            raise Problem("is observed, and only a CAN bus can be listened to. Use a gateway.", *where, "role")
+            raise ConfigError("is observed, and only a CAN bus can be listened to. Use a gateway.", *where, "role")
         for key in ("truth", "shaft") if axis.role == "served" else ():
             if getattr(axis, key) or name in (other.shaft for other in axes.values()):
-                raise Problem("is not for a served axis, whose motor is a model. Delete it.", *where, key)
+                raise ConfigError("is not for a served axis, whose motor is a model. Delete it.", *where, key)
         for other_name, other in members.items():
-            is_alike = (getattr(other, "role", None), getattr(other, "faces", None)) == (axis.role, axis.faces)
+            is_alike = (getattr(other, "role", None), getattr(other, "controller_link", None)) == (
+                axis.role,
+                axis.controller_link,
+            )
             is_sharing = other.link == axis.link and other_name in axes
-            is_facing = axis.faces and axis.faces in (other.link, getattr(other, "faces", None))
+            is_facing = axis.controller_link and axis.controller_link in (
+                other.link,
+                getattr(other, "controller_link", None),
+            )
             if (is_sharing or is_facing) and not (is_alike and is_sharing) and axis.role != "driven":
-                raise Problem(f"shares a link with {other_name}, so they need the same role and links.", *where, "role")
+                raise ConfigError(
+                    f"shares a link with {other_name}, so they need the same role and links.", *where, "role"
+                )
         if axis.ecu_link and axis.ecu_link == axis.link:
-            raise Problem("is the drive's own link. A gateway stands between two.", *where, "ecu_link")
+            raise ConfigError("is the drive's own link. A gateway stands between two.", *where, "ecu_link")
     for name, link in links.items():
-        if link.alias and (link.channel or name not in {axis.faces for axis in axes.values()}):
-            raise Problem(
+        if link.alias and (link.channel or name not in {axis.controller_link for axis in axes.values()}):
+            raise ConfigError(
                 "is only for a link with no channel that faces a controller. Delete it.", "links", name, "alias"
             )
 
 
 def _check_left_to_another(axis: Driver, *where: str) -> None:
     if why := _ONLY_DRIVEN.get(axis.driver):
-        raise Problem(f"is {axis.role}, which {axis.driver} cannot be: {why}. Use the drive's CAN.", *where, "role")
+        raise ConfigError(f"is {axis.role}, which {axis.driver} cannot be: {why}. Use the drive's CAN.", *where, "role")
     if axis.stop.brake:
         words = "needs `role: driven`: a controller outside may take the power away while the brake is open."
-        raise Problem(f"{words} Let it work the brake.", *where, "stop", "brake")
+        raise ConfigError(f"{words} Let it work the brake.", *where, "stop", "brake")
     for key in ("configure", "snapshot", "serial_number") if axis.role == "observed" else ():
         if getattr(axis, key):
-            raise Problem("needs frames to be sent, and this axis is only observed. Delete it.", *where, key)
+            raise ConfigError("needs frames to be sent, and this axis is only observed. Delete it.", *where, key)
 
 
 def check_shafts(links: Links, axes: Axes, sensors: Sensors) -> None:
@@ -104,17 +116,19 @@ def check_shafts(links: Links, axes: Axes, sensors: Sensors) -> None:
         if axis.shaft:
             check_known(axis.shaft, axes, "axes", "axes", name, "shaft")
             if axes[axis.shaft].shaft or [other.shaft for other in axes.values()].count(axis.shaft) > 1:
-                raise Problem(
+                raise ConfigError(
                     "would put more than two motors, or one twice, on a shaft. Keep one.", "axes", name, "shaft"
                 )
             if is_real(axis) != is_real(axes[axis.shaft]) or bool(axis.link) != bool(axes[axis.shaft].link):
-                raise Problem("joins two motors that are not both real, emulated or simulated.", "axes", name, "shaft")
+                raise ConfigError(
+                    "joins two motors that are not both real, emulated or simulated.", "axes", name, "shaft"
+                )
         if axis.truth:
             check_known(axis.truth, sensors, "sensors", "axes", name, "truth")
             signals = sensors[axis.truth].blocks().signals
             shared = [field for field in ("position", "velocity", "torque") if field in signals]
             if not shared or any(dimension_of(signals[field]) != dimension_of(MEASURED[field]) for field in shared):
-                raise Problem(
+                raise ConfigError(
                     f"is {axis.truth}, which must have a signal called position (an angle), velocity or torque.",
                     *("axes", name, "truth"),
                 )
@@ -123,7 +137,7 @@ def check_shafts(links: Links, axes: Axes, sensors: Sensors) -> None:
             check_known(sensor.axis, axes, "axes", "sensors", name, "axis")
         shaft = axes[shaft_of(name, sensor, axes)]
         if not is_real(sensor) and (is_real(shaft) or not shaft.link):
-            raise Problem(
+            raise ConfigError(
                 "names no port, so it is emulated, but its axis is not. Give a channel.", "sensors", name, "link"
             )
 
@@ -139,21 +153,21 @@ def check_actions(actions: Mapping[str, Action], last_resort: str | None, axes: 
         for key in ("engage", "release") if brake else ():
             check_known(getattr(brake, key), actions, "actions", *where, "brake", key)
         if axis.stop.has_load and axis.stop.method == "coast":
-            raise Problem("needs `method: brake`, so that the drive holds the load.", *where)
+            raise ConfigError("needs `method: brake`, so that the drive holds the load.", *where)
         if axis.stop.has_load and not (axis.hold_mode and Mode.VELOCITY in axis.modes):
             fix = "Delete it, and carry the load with a brake that closes by itself."
             cause = f"needs a drive that can hold a load still, and this {axis.driver} axis cannot."
-            raise Problem(f"{cause} {fix}", *where, "brake" if brake else "park")
+            raise ConfigError(f"{cause} {fix}", *where, "brake" if brake else "park")
         if park and (axis.origin == "start" or axis.truth):
-            raise Problem("needs the drive's own origin. Delete the axis's `origin` and `truth`.", *where, "park")
+            raise ConfigError("needs the drive's own origin. Delete the axis's `origin` and `truth`.", *where, "park")
         if park and not (
             park.velocity < axis.limits.velocity and axis.limits.position[0] <= park.position <= axis.limits.position[1]
         ):
-            raise Problem("is beyond the axis's limits. Move it, or slow it.", *where, "park")
+            raise ConfigError("is beyond the axis's limits. Move it, or slow it.", *where, "park")
     if last_resort:
         check_known(last_resort, actions, "actions", "last_resort")
     for name, action in actions.items():
         if name == "rearm":
-            raise Problem("has the name of a built-in step. Rename it.", "actions", name)
+            raise ConfigError("has the name of a built-in step. Rename it.", "actions", name)
         if action.axis:
             check_known(action.axis, axes, "axes", "actions", name, "axis")

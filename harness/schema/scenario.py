@@ -9,9 +9,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from twinrig.config.document import Document
-from twinrig.config.fields import FileVersion, Identifier, Integer, Keys, Label, Time, Unit
+from twinrig.config.fields import Config, FileVersion, Identifier, Integer, Label, Time, Unit
 from twinrig.config.registry import find_file, load_plugin
-from twinrig.schema.authority import AuthorityKeys, Effect
+from twinrig.schema.authority import AuthorityConfig, Effect
 from twinrig.schema.check import Check, Expectation
 from twinrig.schema.inheritance import Matrix, read_extended
 from twinrig.schema.manifest import Manifest, load_manifest
@@ -19,8 +19,8 @@ from twinrig.schema.measurement import Measurement
 from twinrig.schema.overrides import TestDefinition, apply_overrides, written_digest
 from twinrig.sdk.component import Component, load_component
 from twinrig.sdk.fault import Fault
-from twinrig.sdk.restbus import Bus
-from twinrig.util.errors import KeyPath, Problem
+from twinrig.sdk.restbus import RestBus
+from twinrig.util.errors import ConfigError, KeyPath
 
 MAX_RATE_HZ = 50_000
 MAX_DURATION_S = 7 * 24 * 3600
@@ -31,13 +31,13 @@ REARM = "rearm"
 FALLBACK = ("authority", "fallback")
 
 
-class TimedAction(Keys):
+class TimedAction(Config):
     at: Time
     do: str  # one of the rig's actions, or `rearm`
     axis: str | None = None  # for `rearm`
 
 
-class ScenarioKeys(Keys):
+class ScenarioConfig(Config):
     version: FileVersion
     name: Label
     description: str = ""
@@ -49,7 +49,7 @@ class ScenarioKeys(Keys):
     world: dict[str, Any] | None = None
     inputs: Annotated[dict[Identifier, dict[str, Any]], Field(max_length=MAX_ITEMS)] = {}
     policy: dict[str, Any]
-    authority: AuthorityKeys | None = None
+    authority: AuthorityConfig | None = None
     effects: Annotated[list[Effect], Field(max_length=MAX_EFFECTS)] = []
     shadow: dict[str, Any] | None = None
     bus: Annotated[list[dict[str, Any]], Field(max_length=MAX_ITEMS)] = []
@@ -68,12 +68,12 @@ class ScenarioKeys(Keys):
 @dataclass(frozen=True)
 class Scenario:
     document: Document
-    keys: ScenarioKeys
+    keys: ScenarioConfig
     components: dict[tuple[str, ...], Component]  # the world, the inputs and the policies, by their place in the file
     faults: list[Fault]
     case: dict[str, str] = dataclasses.field(default_factory=dict)  # its values from the matrix
     manifest: Manifest | None = None
-    buses: Sequence[Bus] = ()
+    buses: Sequence[RestBus] = ()
     definition: TestDefinition | None = None  # none for a scenario that a study or a tool has made
     swept: Sequence[KeyPath] = ()  # the keys that its matrix sets
 
@@ -145,7 +145,7 @@ def scenario_from(document: Document) -> Scenario:
         raise document.error(("axes",), "belongs in a rig file, but a scenario is needed here. Give rigs to --rig.")
     if not document.tree.keys() & {"policy", "rate", "duration", "checks"}:
         raise document.error((), "is neither a scenario nor a rig: it has no `policy`, and no `axes`.")
-    keys = document.validate(ScenarioKeys)
+    keys = document.validate(ScenarioConfig)
     faults = [_load_fault(document, index) for index in range(len(keys.faults))]
     components: dict[tuple[str, ...], Component] = (
         {("world",): load_component(document, ("world",), "world")} if keys.world is not None else {}
@@ -163,14 +163,16 @@ def scenario_from(document: Document) -> Scenario:
     scenario = Scenario(document, keys, components, faults, manifest=manifest, buses=buses)
     with document.locating():
         if scenario.ticks < 1:
-            raise Problem("is shorter than one tick. Lengthen it, or raise the rate.", "duration")
+            raise ConfigError("is shorter than one tick. Lengthen it, or raise the rate.", "duration")
         _check_unique("faults", [fault.label for fault in faults])
         _check_unique("checks", [check.name for check in keys.checks])
         _check_unique("measurements", [measurement.name for measurement in keys.measurements])
         _check_unique("effects", [effect.name for effect in keys.effects])
         for index, effect in enumerate(keys.effects):
             if not scenario.postcondition_of(effect):
-                raise Problem("is missing. Add the condition that shows success.", "effects", index, "postcondition")
+                raise ConfigError(
+                    "is missing. Add the condition that shows success.", "effects", index, "postcondition"
+                )
     return scenario
 
 
@@ -180,9 +182,9 @@ def _load_fault(document: Document, index: int) -> Fault:
     return document.validate(kind, ("faults", index))
 
 
-def _load_bus(document: Document, index: int) -> Bus:
+def _load_bus(document: Document, index: int) -> RestBus:
     with document.locating("bus", index):
-        kind: type[Bus] = load_plugin("buses", document.at(("bus", index)).get("kind", "dbc"), "kind")
+        kind: type[RestBus] = load_plugin("buses", document.at(("bus", index)).get("kind", "dbc"), "kind")
     return document.validate(kind, ("bus", index))
 
 
@@ -190,4 +192,4 @@ def _check_unique(key: str, names: Sequence[str]) -> None:
     first: dict[str, int] = {}
     for index, name in enumerate(names):
         if first.setdefault(name, index) != index:
-            raise Problem(f"is called {name}, like {key}[{first[name]}]. Give it a `name` of its own.", key, index)
+            raise ConfigError(f"is called {name}, like {key}[{first[name]}]. Give it a `name` of its own.", key, index)

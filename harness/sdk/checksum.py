@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from twinrig.config.fields import Integer, Keys
+from twinrig.config.fields import Config, Integer
 
 Byte = Annotated[Integer, Field(ge=0, le=0xFF)]
 
 
-class Checksum(Keys):
+class Checksum(Config):
     signal: str
     kind: Literal["crc8", "xor", "sum"]
     polynomial: Byte | None = None

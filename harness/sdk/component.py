@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from pydantic import BaseModel, Field, PlainValidator, WithJsonSchema, create_model
 
 from twinrig.config.document import Document, suggest
-from twinrig.config.fields import Identifier, Keys, SiUnit, Unit, check_si_unit
+from twinrig.config.fields import Config, Identifier, SiUnit, Unit, check_si_unit
 from twinrig.config.registry import Group, load_plugin
 from twinrig.config.units import parse_quantity
 from twinrig.config.user_code import UserCode
@@ -27,15 +27,25 @@ from twinrig.loop.jit.loader import CompileError
 from twinrig.loop.machine import Memory
 from twinrig.loop.natives import Native
 from twinrig.loop.program import Program
-from twinrig.util.errors import KeyPath, Problem
+from twinrig.util.errors import ConfigError, KeyPath
 
 HostedFunction = Callable[[Sequence[float], float], Sequence[float]]
 
-Sort = Literal["policy", "world", "twin"]
+ComponentKind = Literal["policy", "world", "twin"]
 
 __all__ = [
-    "Component", "Definition", "Design", "Foreign", "HostedPolicy", "component_keys", "keys_of", "load_component",
-    "policy", "twin", "units_of", "world",
+    "BlockDefinition",
+    "BlockSpec",
+    "Component",
+    "Foreign",
+    "HostedPolicy",
+    "component_keys",
+    "keys_of",
+    "load_component",
+    "policy",
+    "twin",
+    "units_of",
+    "world",
 ]  # fmt: skip
 
 
@@ -45,7 +55,7 @@ class HostedPolicy(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Design:
+class BlockSpec:
     """A block with its numbers and its wiring. `reads` and `writes` map its fields to their units."""
 
     block: Block
@@ -64,7 +74,7 @@ class Design:
         return [*map(program.values, self.tables), *([program.native(self.native)] if self.native else [])]
 
 
-class Component(Keys):
+class Component(Config):
     kind: str = ""
     connect: dict[str, str] = {}
 
@@ -82,7 +92,7 @@ class Component(Keys):
     def check_timing(self, rate_hz: float, duration_s: float) -> None:
         """Raises Problem if it could not act in such a run."""
 
-    def design(self) -> Design:
+    def design(self) -> BlockSpec:
         """May raise Problem."""
         raise NotImplementedError
 
@@ -97,7 +107,7 @@ class Foreign(Component):
 def _read_undeclared(given: Any) -> float:
     quantity = parse_quantity(given)
     if quantity.text.lower().endswith("hz"):
-        raise Problem(
+        raise ConfigError(
             f"is {quantity.text}, which could be a rate or a speed, and the block declares no unit for it. "
             'Declare one, as in Annotated[float, "Hz"], or write 1/s or turn/s.'
         )
@@ -108,10 +118,10 @@ _UNDECLARED_UNIT = Annotated[float, PlainValidator(_read_undeclared), WithJsonSc
 
 
 @dataclass(frozen=True)
-class Definition:
+class BlockDefinition:
     """What `@policy`, `@world` and `@twin` return."""
 
-    sort: Sort
+    sort: ComponentKind
     block: Block
     fields: Mapping[str, tuple[Any, Any]]
     reads: Mapping[str, str]
@@ -124,10 +134,10 @@ class Definition:
         definition = self
 
         class Defined(Component):
-            def design(self) -> Design:
+            def design(self) -> BlockSpec:
                 numbers = {name: float(getattr(self, name)) for name in definition.fields}
                 wiring = {**definition.connect, **self.connect}
-                return Design(
+                return BlockSpec(
                     definition.block, numbers, definition.reads, definition.writes, wiring, code=definition.code
                 )
 
@@ -140,7 +150,7 @@ class Definition:
         )
 
 
-def _decorator(sort: Sort) -> Callable[..., Callable[[Callable[..., None]], Definition]]:
+def _decorator(sort: ComponentKind) -> Callable[..., Callable[[Callable[..., None]], BlockDefinition]]:
     def decorator(
         *,
         parameters: type | Mapping[str, str] | None = None,
@@ -148,7 +158,7 @@ def _decorator(sort: Sort) -> Callable[..., Callable[[Callable[..., None]], Defi
         reads: Mapping[str, str] | None = None,
         writes: Mapping[str, str] | None = None,
         connect: Mapping[str, str] | None = None,
-    ) -> Callable[[Callable[..., None]], Definition]:
+    ) -> Callable[[Callable[..., None]], BlockDefinition]:
         """Define a block: `function(inputs, outputs, parameters, state, clock)`, compiled into the tick.
 
         `reads` and `writes` map names to SI units. `connect` gives default signals for them. `parameters` is a class
@@ -158,7 +168,9 @@ def _decorator(sort: Sort) -> Callable[..., Callable[[Callable[..., None]], Defi
         declare = block(
             reads=reads or {}, writes=writes or {}, parameters=fields, state=state, own_clock=sort == "policy"
         )
-        return lambda function: Definition(sort, declare(function), fields, reads or {}, writes or {}, connect or {})
+        return lambda function: BlockDefinition(
+            sort, declare(function), fields, reads or {}, writes or {}, connect or {}
+        )
 
     decorator.__name__ = decorator.__qualname__ = sort
     return decorator
@@ -202,24 +214,26 @@ def _typed(name: str, hint: Any) -> Any:
     raise TypeError(f'parameter {name} must be a float, an int, a bool or, say, Annotated[float, "rad/s"]')
 
 
-_GROUPS: dict[Sort, Group] = {"policy": "policies", "world": "worlds", "twin": "twins"}
+_GROUPS: dict[ComponentKind, Group] = {"policy": "policies", "world": "worlds", "twin": "twins"}
 
 
-def load_component(document: Document, path: KeyPath, sort: Sort, default_kind: str | None = None) -> Component:
+def load_component(
+    document: Document, path: KeyPath, sort: ComponentKind, default_kind: str | None = None
+) -> Component:
     with document.locating(*path):
         keys = component_keys(document.at(path).get("kind", default_kind), sort)
     return document.validate(keys, path)
 
 
-def component_keys(kind: Any, sort: Sort) -> type[Component]:
+def component_keys(kind: Any, sort: ComponentKind) -> type[Component]:
     """Raises Problem."""
     if isinstance(kind, str) and ".py" in kind:
         found = _from_file(kind)
-        if not isinstance(found, Definition) or found.sort != sort:
-            raise Problem(f"is {kind}, which is not decorated with @twinrig.{sort}(...).", "kind")
+        if not isinstance(found, BlockDefinition) or found.sort != sort:
+            raise ConfigError(f"is {kind}, which is not decorated with @twinrig.{sort}(...).", "kind")
     else:
         found = load_plugin(_GROUPS[sort], kind, "kind")
-    if isinstance(found, Definition):
+    if isinstance(found, BlockDefinition):
         _check_definition(found)
     keys: type[Component] = keys_of(found)
     return keys
@@ -237,32 +251,34 @@ def units_of(keys: type[BaseModel]) -> dict[str, Unit]:
 
 
 def keys_of(plugin: Any) -> Any:
-    return plugin.keys if isinstance(plugin, Definition) else plugin
+    return plugin.keys if isinstance(plugin, BlockDefinition) else plugin
 
 
-def _check_definition(definition: Definition) -> None:
+def _check_definition(definition: BlockDefinition) -> None:
     try:
         definition.block.check_fields()
     except CompileError as error:
-        raise Problem(f"has a mistake: {error}", "kind") from error
+        raise ConfigError(f"has a mistake: {error}", "kind") from error
     for name, unit in {**definition.reads, **definition.writes}.items():
         try:
             check_si_unit(unit)
-        except Problem as problem:
-            raise Problem(f"declares {name}, which {problem}", "kind") from problem
+        except ConfigError as problem:
+            raise ConfigError(f"declares {name}, which {problem}", "kind") from problem
 
 
 def _from_file(kind: str) -> Any:
     file, colon, name = kind.rpartition(":")
     if not colon or not file.endswith(".py"):
-        raise Problem(f"is {kind}. Write the file and the function, as in ./hold.py:hold.", "kind")
+        raise ConfigError(f"is {kind}. Write the file and the function, as in ./hold.py:hold.", "kind")
     path = locate(kind, file)
     if not path.is_file():
-        raise Problem(f"names {file}, but there is no file {path}. Paths are relative to this file.", "kind")
+        raise ConfigError(f"names {file}, but there is no file {path}. Paths are relative to this file.", "kind")
     code = UserCode(path)
     members = vars(code.module)
     add_companions(kind, code.files())
     if name not in members:
-        blocks = [key for key, value in members.items() if isinstance(value, Definition)]
-        raise Problem(f"names {name}, which {file} does not define. {suggest(name, blocks)}", "kind")
-    return dataclasses.replace(members[name], code=code) if isinstance(members[name], Definition) else members[name]
+        blocks = [key for key, value in members.items() if isinstance(value, BlockDefinition)]
+        raise ConfigError(f"names {name}, which {file} does not define. {suggest(name, blocks)}", "kind")
+    return (
+        dataclasses.replace(members[name], code=code) if isinstance(members[name], BlockDefinition) else members[name]
+    )

@@ -8,14 +8,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from numpy.typing import ArrayLike
 
-from twinrig.config.fields import Duration, Keys, Label, Time, Unit
+from twinrig.config.fields import Config, Duration, Label, Time, Unit
 from twinrig.loop.axis import DRIVE_LIMITS, Mode
 from twinrig.loop.block import Block
 from twinrig.loop.io.frames import Message
 from twinrig.loop.procedure import Procedure
 from twinrig.sdk.limits import Limits, Stop
-from twinrig.sdk.link import Ends, Finding, Link
-from twinrig.util.errors import Problem
+from twinrig.sdk.link import Finding, FramingPair, Link
+from twinrig.util.errors import ConfigError
 
 HazardName = Literal["broadcast", "raised_limit", "save", "reboot", "readdress", "configure", "unknown"]
 WATCHDOG_TOLERANCE = 1.2  # a drive's watchdog may be this many times as slow as the rig says
@@ -23,7 +23,7 @@ _LOOP_GAIN = re.compile(r"(gain|[._ ]k[pid])$", re.IGNORECASE)
 CURRENT_NOISE_A = 0.5  # the peaks of an unfiltered current measurement
 
 
-class Firmware(Keys):
+class EmulatorConfig(Config):
     """An emulated controller's own settings, under an axis's `emulator:`. Unset ones are as the rig declares them."""
 
     watchdog: Time | None = None  # 0 s turns it off
@@ -35,7 +35,7 @@ class Firmware(Keys):
 
 
 @dataclass(frozen=True)
-class Identity:
+class DeviceIdentity:
     model: str
     firmware: str
     serial_number: str | None = None
@@ -79,7 +79,7 @@ class Traffic:
     from_drive: bool = False
 
 
-class Driver(Keys):
+class Driver(Config):
     """An axis in a rig file. A driver subclasses this, adds its own keys, and registers under `twinrig.drivers`."""
 
     driver: str
@@ -104,7 +104,7 @@ class Driver(Keys):
     twin: dict[str, Any] | None = None
     emulator: dict[str, Any] = {}
 
-    firmware_keys: ClassVar[type[Firmware]] = Firmware
+    emulator_config: ClassVar[type[EmulatorConfig]] = EmulatorConfig
     status_period_s: ClassVar[float] = 0.0  # the longest that a healthy drive takes to report its state
     watchdog_latches: ClassVar[bool] = True  # if not, the next setpoint clears a trip
     announces_reboot: ClassVar[bool] = False  # by counting `reboots`; if not, one is inferred from a silence
@@ -118,11 +118,11 @@ class Driver(Keys):
         return self
 
     @property
-    def is_ours_to_stop(self) -> bool:
+    def is_controlled(self) -> bool:
         return self.role in ("driven", "gateway")
 
     @property
-    def faces(self) -> str | None:
+    def controller_link(self) -> str | None:
         """The link on which twinrig is the drive."""
         return self.link if self.role == "served" else self.ecu_link
 
@@ -226,9 +226,9 @@ class Driver(Keys):
     def check_link(self, link: Link) -> None:
         """Raises Problem if the protocol cannot run over it."""
         if link.carries != "can":
-            raise Problem(f"is a {link.interface} link, but {self.driver} needs CAN.", "link")
+            raise ConfigError(f"is a {link.interface} link, but {self.driver} needs CAN.", "link")
 
-    def framing(self) -> Ends | None:
+    def framing(self) -> FramingPair | None:
         """For a protocol of its own on a link that carries plain bytes."""
         return None
 
@@ -251,14 +251,14 @@ class Driver(Keys):
         """What a run puts on the link, in both directions."""
         return []
 
-    def may_heed(self, message: Message) -> bool:
+    def owns_frame(self, message: Message) -> bool:
         """Whether the id is one of this axis's protocol, and so not for a test to send. True unless known not to be."""
         return True
 
     def describe_error(self, code: int) -> str:
         return f"{code:#x}"
 
-    def identify(self) -> Procedure[Identity]:
+    def identify(self) -> Procedure[DeviceIdentity]:
         """With read-only queries. Raises Refusal if the device is absent, deaf, or not of this family."""
         raise NotImplementedError
 
@@ -295,11 +295,11 @@ class Driver(Keys):
         """Raises Problem unless it is a loop gain or is listed, since any other setting may be a safeguard."""
         if not (self.is_loop_gain(parameter) or parameter in self.adjustable):
             fix = "Set it under the rig's `configure:`, or list it under the axis's `adjustable`."
-            raise Problem(f"may be a safeguard, so a test cannot change it. {fix}")
+            raise ConfigError(f"may be a safeguard, so a test cannot change it. {fix}")
 
     def check_parameter(self, name: str, value: str | None) -> None:
         """Raises Problem unless the parameter can be read, and with a `value` written. No port is open yet."""
-        raise Problem(f"cannot be used: the {self.driver} driver has no access to parameters here.")
+        raise ConfigError(f"cannot be used: the {self.driver} driver has no access to parameters here.")
 
     def read_parameter(self, name: str) -> Procedure[str]:
         """As text that `write_parameter` would take. Raises Refusal."""

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from twinrig.config.document import suggest
-from twinrig.config.fields import Duration, Integer, Keys, Label, Time
+from twinrig.config.fields import Config, Duration, Integer, Label, Time
 from twinrig.config.units import show
 from twinrig.loop.block import Block
-from twinrig.loop.io.frames import Fate, Role
-from twinrig.loop.jit.primitives import Record
-from twinrig.sdk.restbus import PlacedBus
-from twinrig.util.errors import Problem
+from twinrig.loop.io.frames import Disposition, FrameClass
+from twinrig.loop.jit.primitives import Struct
+from twinrig.sdk.restbus import PlacedRestBus
+from twinrig.util.errors import ConfigError
 
 if TYPE_CHECKING:
     from twinrig.schema.rig import Rig
@@ -27,21 +27,21 @@ Family = Literal["observation", "state", "dynamics", "actuation", "task"]
 #   applied   those that it did act on
 #   dose      what it delivered, in the fault's own unit
 #   bound_s   for how long a limit that it set was binding
-TALLY = ("eligible", "applied", "dose", "bound_s")
+FAULT_COUNTERS = ("eligible", "applied", "dose", "bound_s")
 # Parameters that the harness supplies: the random stream, the fault's number, and its axis's number or -1 for all.
 SUPPLIED = ("stream", "fault", "axis")
 # A link fault's block has these parameters too: the ids that its `message` key lists, and -1 for the rest.
 MESSAGES = tuple(f"message_{index}" for index in range(8))
 LINK_PARAMETERS = (*SUPPLIED, *MESSAGES)
 # The knobs of an emulated drive that a fault can hold: its error, and `reported_` before one of these.
-ERROR_KNOB = "injected_fault"
+ERROR_OVERRIDE = "injected_fault"
 REPORTED = ("position", "velocity", "torque", "temperature", "bus_voltage")
 
 # Each key that sets how hard a fault hits, with its SI value, the harmless value, and the unit.
 Severities = Mapping[str, tuple[float, float, str]]
 
 
-class Stage(Enum):
+class InjectionPoint(Enum):
     """Where in the tick a fault's block runs, and what else it is given."""
 
     LINK = "link"  # the queue of this tick's frames, then its own queue if it asks for one, then its tables
@@ -58,7 +58,7 @@ CLOCK_EFFECTS = ("offset_s", "misreading_s", "stalled", "restart")
 
 
 @dataclass(frozen=True)
-class Dose:
+class Delivery:
     """What a fault was asked for and what it delivered, in one unit. A run is invalid if they are too far apart."""
 
     asked: float
@@ -68,35 +68,35 @@ class Dose:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class FaultContext:
     """What a fault finds in a run."""
 
     rig: "Rig"
     axes: Collection[str]  # those in use
     left: Collection[str]  # those that a controller outside commands
-    buses: Sequence[PlacedBus]
+    buses: Sequence[PlacedRestBus]
 
 
 def choose_bus_axis(rig: "Rig", given: str | None, used: Collection[str], *, alone: bool = False) -> str:
     """The axis that a key names, or one on the only link that it could mean. With `alone`, the only axis."""
     if given is not None and given not in used:
-        raise Problem(f"is {given}, which the scenario does not use. {suggest(given, used)}", "axis")
+        raise ConfigError(f"is {given}, which the scenario does not use. {suggest(given, used)}", "axis")
     named = [given] if given else list(used)
     reached = [name for name in named if rig.axes[name].role != "observed"]
     if named and not reached:
-        raise Problem("cannot act on a bus that is only observed. Delete it.")
+        raise ConfigError("cannot act on a bus that is only observed. Delete it.")
     if len({name if alone else rig.axes[name].link for name in reached}) != 1:
         count = "several axes" if reached else "no axis"
-        raise Problem(f"is missing, and the scenario uses {count}. {suggest('', reached)}", "axis")
+        raise ConfigError(f"is missing, and the scenario uses {count}. {suggest('', reached)}", "axis")
     return reached[0]
 
 
 def check_lasts_a_tick(time_s: float, period_s: float, key: str) -> None:
     if 0 < time_s < period_s / 2:
-        raise Problem(f"rounds to no ticks of {show(period_s, 's')}. Raise it, or the scenario's rate.", key)
+        raise ConfigError(f"rounds to no ticks of {show(period_s, 's')}. Raise it, or the scenario's rate.", key)
 
 
-class Fault(Keys):
+class Fault(Config):
     kind: str
     name: Label | None = None
     start: Time = 0.0
@@ -106,7 +106,7 @@ class Fault(Keys):
     repeat: bool = False
     on_demand: bool = False
 
-    stage: ClassVar[Stage]
+    stage: ClassVar[InjectionPoint]
     block: ClassVar[Block]
     is_limit: ClassVar[bool] = False  # whether it reports `bound_s`
     limits_torque: ClassVar[bool] = False  # whether the drive's reported torque must then stay within what was sent
@@ -116,14 +116,14 @@ class Fault(Keys):
     @model_validator(mode="after")
     def _check_window(self) -> Self:
         if sum([math.isfinite(self.every), self.when is not None, self.on_demand]) > 1:
-            raise Problem("has more than one of every, when and on_demand. Keep one.")
+            raise ConfigError("has more than one of every, when and on_demand. Keep one.")
         if math.isfinite(self.every) and self.duration >= self.every:
-            raise Problem("needs a `duration` that is shorter than it.", "every")
+            raise ConfigError("needs a `duration` that is shorter than it.", "every")
         if self.repeat and not (self.when and math.isfinite(self.duration)):
-            raise Problem("goes only with `when` and a `duration`. Delete it.", "repeat")
+            raise ConfigError("goes only with `when` and a `duration`. Delete it.", "repeat")
         return self
 
-    def resolved(self, around: Surroundings) -> "Fault":
+    def resolved(self, around: FaultContext) -> "Fault":
         """The fault to wire, for a kind that must first look something up. Raises Problem."""
         return self
 
@@ -160,7 +160,7 @@ class Fault(Keys):
         """How long after its window opens the run must go on, for the fault to have had its full effect."""
         return 0.0
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Dose | None:
+    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
         """From the totals, once `eligible` is more than 0."""
         return None
 
@@ -172,11 +172,11 @@ class AxisFault(Fault):
 class RigFault(AxisFault):
     action: str
 
-    stage = Stage.RIG
+    stage = InjectionPoint.RIG
 
 
-class KnobFault(AxisFault):
-    stage = Stage.DRIVE
+class OverrideFault(AxisFault):
+    stage = InjectionPoint.DRIVE
 
     @property
     def knob(self) -> str:
@@ -205,7 +205,7 @@ class LinkFault(Fault):
     axis: str | None = None  # every axis, if left out
     message: FrameIds | None = None  # every message, if left out
 
-    stage = Stage.LINK
+    stage = InjectionPoint.LINK
 
     @property
     def family(self) -> Family:
@@ -231,9 +231,9 @@ class LinkFault(Fault):
         return 0.0
 
 
-def is_exposed(frame: Record, fault: Record) -> bool:
+def is_targeted(frame: Struct, fault: Struct) -> bool:
     """Whether a link fault, whose parameters include LINK_PARAMETERS, may touch this frame."""
-    is_open = frame.role == Role.SETPOINT or frame.role == Role.POLL or frame.role == Role.FEEDBACK
+    is_open = frame.role == FrameClass.SETPOINT or frame.role == FrameClass.POLL or frame.role == FrameClass.FEEDBACK
     is_named = fault.message_0 < 0
     for named in (fault.message_0, fault.message_1, fault.message_2, fault.message_3):
         is_named = is_named or frame.id == named
@@ -242,6 +242,6 @@ def is_exposed(frame: Record, fault: Record) -> bool:
     return bool(is_open and is_named and (fault.axis < 0 or frame.axis == fault.axis))
 
 
-def is_lost(frame: Record) -> bool:
+def is_lost(frame: Struct) -> bool:
     """Whether an earlier fault has seen to it that nobody takes this frame. Later ones must not revive it."""
-    return bool(frame.fate == Fate.DROPPED or frame.fate == Fate.CORRUPTED)
+    return bool(frame.fate == Disposition.DROPPED or frame.fate == Disposition.CORRUPTED)

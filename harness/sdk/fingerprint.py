@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from twinrig.config.units import Quantity
 from twinrig.config.user_code import is_twinrigs
 from twinrig.loop.jit import cache_key
-from twinrig.sdk.component import Component, Design
+from twinrig.sdk.component import BlockSpec, Component
 from twinrig.util.digests import file_digest
 
 # Stored beside hashes. Those of another version cannot be compared with today's; a missing version is 1.
@@ -53,7 +53,7 @@ def canonical(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Identity:
+class Fingerprint:
     name: str  # the installed kind, or the name of the user's function
     main: Path | None  # the file that the scenario names, if there is one
     files: Mapping[Path, str]  # every file that the code uses, with its digest when it was loaded
@@ -77,7 +77,7 @@ class Identity:
         """Of the code with its parameters and wiring: a retuned policy is another policy."""
         return digest_of([self.code_hash, self.settings])
 
-    def with_files(self, files: Mapping[Path, str]) -> "Identity":
+    def with_files(self, files: Mapping[Path, str]) -> "Fingerprint":
         return dataclasses.replace(self, files={**self.files, **files})
 
     def changed_files(self) -> list[Path]:
@@ -85,7 +85,7 @@ class Identity:
         return [path for path, digest in self.files.items() if not path.is_file() or file_digest(path) != digest]
 
 
-def identify_code(kind: str, design: Design) -> Identity:
+def identify_code(kind: str, design: BlockSpec) -> Fingerprint:
     """Identify a block's code, without its parameters and wiring."""
     functions = _users_functions(design.block.function)
     named = [*design.files, *(Path(function.__code__.co_filename).resolve() for function in functions)]
@@ -94,10 +94,10 @@ def identify_code(kind: str, design: Design) -> Identity:
     constants = sorted({digest_of(pair) for function in functions for pair in _constants_of(function)})
     packages = sorted(design.code.packages.items()) if design.code else []
     main = design.code.path if design.code else next(iter(design.files), None)
-    return Identity(str(kind).rpartition(":")[2], main, files, digest_of([packages, constants]))
+    return Fingerprint(str(kind).rpartition(":")[2], main, files, digest_of([packages, constants]))
 
 
-def identify(component: Component, design: Design | None = None) -> Identity:
+def identify(component: Component, design: BlockSpec | None = None) -> Fingerprint:
     """Identify a policy, a world or a twin. Give its design if that has been made already."""
     design = design or component.design()
     settings = digest_of([component.settings(), sorted(design.connect.items())])
@@ -140,6 +140,6 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, int | float | complex | np.ndarray | np.generic)
 
 
-def differs_from_stored(stored: Mapping[str, Any], key: str, identity: Identity) -> bool:
+def differs_from_stored(stored: Mapping[str, Any], key: str, identity: Fingerprint) -> bool:
     """Whether the stored code hash is known to be another. One of an earlier version says nothing either way."""
     return stored.get("hash_version") == HASH_VERSION and stored.get(key) != identity.code_hash

@@ -5,14 +5,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
-from twinrig.config.fields import Angle, Duration, Fraction, Keys, Speed, Temperature, Unit, Voltage
-from twinrig.util.errors import Problem
+from twinrig.config.fields import Angle, Config, Duration, Fraction, Speed, Temperature, Unit, Voltage
+from twinrig.util.errors import ConfigError
 
 # Unless the rig gives them, kp and kd may ask for the whole torque limit at these errors, and no sooner.
 _FULL_TORQUE_AT_RAD, _FULL_TORQUE_AT_RAD_S = 0.01, 1.0
 
 
-class Limits(Keys):
+class Limits(Config):
     """At the output shaft. No scenario can raise them."""
 
     velocity: Speed
@@ -31,7 +31,7 @@ class Limits(Keys):
     def _check_ranges(self) -> Self:
         for key, (low, high) in (("position", self.position), ("bus_voltage", self.bus_voltage)):
             if low >= high:
-                raise Problem("must be [lowest, highest]. Swap them.", key)
+                raise ConfigError("must be [lowest, highest]. Swap them.", key)
         return self
 
     @property
@@ -43,13 +43,13 @@ class Limits(Keys):
         return self.kd or self.torque / _FULL_TORQUE_AT_RAD_S
 
 
-class Park(Keys):
+class Park(Config):
     position: Angle
     velocity: Speed
     tolerance: Annotated[float, Unit("rad", above=0)] = 0.05
 
 
-class Brake(Keys):
+class Brake(Config):
     """Two of the rig's actions."""
 
     engage: str
@@ -58,7 +58,7 @@ class Brake(Keys):
     tolerance: Annotated[float, Unit("rad", above=0)] = 0.5  # how far the load may sink while the drive holds it
 
 
-class Stop(Keys):
+class Stop(Config):
     park: Park | None = None
     brake: Brake | None = None
     method: Literal["brake", "coast"] = "brake"

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Self
 
-from twinrig.config.fields import Keys
+from twinrig.config.fields import Config
 from twinrig.loop.io.frames import Message, can_bits
 from twinrig.loop.io.stream import Framing
-from twinrig.loop.procedure import Refusal
+from twinrig.loop.procedure import DeviceError
 
 Source = Literal["simulated", "emulated", "hardware"]
 SOURCES: tuple[Source, ...] = ("simulated", "emulated", "hardware")  # weakest first
@@ -34,7 +34,7 @@ class Finding:
 def refuse_problems(findings: Iterable[Finding]) -> None:
     """Raises Refusal with every problem among them."""
     if problems := [f"{finding.found}. {finding.fix}" for finding in findings if finding.level == "problem"]:
-        raise Refusal(" And ".join(problems))
+        raise DeviceError(" And ".join(problems))
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class OpenPort:
 
 
 @dataclass(frozen=True)
-class ServedPort:
+class EmulatorPort:
     """The emulator's end of a link. The host opens `channel`, or is given `host_end` if there is no name for it."""
 
     descriptor: int
@@ -55,7 +55,7 @@ class ServedPort:
 
 
 @dataclass(frozen=True)
-class Wire:
+class LinkTiming:
     """How long frames take. `bits_per_byte` is 0 on CAN."""
 
     bits_per_s: float
@@ -64,14 +64,14 @@ class Wire:
 
 
 @dataclass(frozen=True)
-class Ends:
+class FramingPair:
     host: Framing
     device: Framing
     device_state: tuple[int, int, int, int] = field(default=(0, 0, 0, 0))  # the first value of `port.framing`
     host_state: tuple[int, int, int, int] = field(default=(0, 0, 0, 0))
 
 
-class Link(Keys):
+class Link(Config):
     interface: str
     channel: str | None = None  # without one, a port is made and an emulator is put behind it
     alias: str | None = None  # a path at which a controller outside finds the port that twinrig makes for it
@@ -114,15 +114,15 @@ class Link(Keys):
         """The same link, for a device that needs those `ip link` arguments for its bit timing."""
         return self
 
-    def ends(self, protocol: Ends | None) -> Ends:
+    def ends(self, protocol: FramingPair | None) -> FramingPair:
         """`protocol` is the driver's own framing, for a link that carries plain bytes."""
         raise NotImplementedError
 
-    def wire(self) -> Wire:
+    def wire(self) -> LinkTiming:
         raise NotImplementedError
 
-    def can_wire(self, bitrate: int, data_bitrate: int | None) -> Wire:
-        return Wire(bitrate if self.transfer_time else math.inf, (data_bitrate or bitrate) / bitrate)
+    def can_wire(self, bitrate: int, data_bitrate: int | None) -> LinkTiming:
+        return LinkTiming(bitrate if self.transfer_time else math.inf, (data_bitrate or bitrate) / bitrate)
 
     def open(self) -> OpenPort:
         """Raises Blocked, with the fix."""
@@ -136,7 +136,7 @@ class Link(Keys):
         """Programs that have the port open, where that would steal frames."""
         return []
 
-    def greeting(self) -> bytes:
+    def open_sequence(self) -> bytes:
         """What the host says to an adapter once the port is open."""
         return b""
 
@@ -147,17 +147,17 @@ class Link(Keys):
     def diagnose(self) -> Iterator[Finding]:
         yield from ()
 
-    def serve(self) -> ServedPort:
+    def serve(self) -> EmulatorPort:
         """Make a port for an emulator in another process."""
         return self.serve_in_process()
 
-    def serve_in_process(self) -> ServedPort:
+    def serve_in_process(self) -> EmulatorPort:
         """A socket pair hands bytes over at once, which a pty does not, so lockstep runs repeat exactly."""
         host, device = socket.socketpair(type=socket.SOCK_SEQPACKET if self.datagrams else socket.SOCK_STREAM)
         host.setblocking(False)
         device.setblocking(False)
-        if self.greeting():
-            host.send(self.greeting())
+        if self.open_sequence():
+            host.send(self.open_sequence())
 
         def close() -> None:
             host.close()
@@ -167,15 +167,15 @@ class Link(Keys):
             copy = host.dup()
             return OpenPort(copy.fileno(), "emulated", copy.close)
 
-        return ServedPort(device.fileno(), close, host_end=host_end)
+        return EmulatorPort(device.fileno(), close, host_end=host_end)
 
 
-def timed_wire(link: Link) -> Wire:
+def timed_wire(link: Link) -> LinkTiming:
     """As a real one would be, even if its emulator lets frames take no time."""
     return link.model_copy(update={"transfer_time": True}).wire()
 
 
-def wire_share(wire: Wire, message: Message, per_s: float) -> float:
+def wire_share(wire: LinkTiming, message: Message, per_s: float) -> float:
     length = len(message.data)
     bits = wire.bits_per_byte * length or can_bits(length, message.flags, wire.data_speedup)
     return per_s * bits / wire.bits_per_s

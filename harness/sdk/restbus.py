@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
-from twinrig.config.fields import Keys
+from twinrig.config.fields import Config
 from twinrig.loop.block import Block
 from twinrig.loop.io.frames import Message
 from twinrig.util.errors import KeyPath
@@ -18,7 +18,7 @@ MAX_MESSAGES = 64
 
 
 @dataclass(frozen=True)
-class Tap:
+class SignalSource:
     """A signal of the run that a message carries."""
 
     signal: str
@@ -28,26 +28,26 @@ class Tap:
 
 
 @dataclass(frozen=True)
-class Cyclic:
+class CyclicMessage:
     """`block` appends the message to a queue, with the parameter `role`. It reads the taps in their order, and any
     further inputs are spare. Its other memories are the tables."""
 
     name: str
     blank: Message
     period_s: float
-    taps: Sequence[Tap]
+    taps: Sequence[SignalSource]
     block: Block
     tables: Sequence[ArrayLike]
     parameters: Mapping[str, float]
     where: KeyPath
 
 
-class Bus(Keys):
+class RestBus(Config):
     kind: str = "dbc"
     axis: str | None = None  # whose bus it is; may be left out where the scenario's axes share one
 
     @property
-    def cyclics(self) -> Sequence[Cyclic]:
+    def cyclics(self) -> Sequence[CyclicMessage]:
         raise NotImplementedError
 
     def check(self, rig: "Rig", axis: str, to_controller: bool) -> None:
@@ -55,8 +55,8 @@ class Bus(Keys):
 
 
 @dataclass(frozen=True)
-class PlacedBus:
-    bus: Bus
+class PlacedRestBus:
+    bus: RestBus
     number: int
     axis: str
     to_controller: bool  # if not, it goes on the drive's own link

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
 
-from twinrig.config.fields import Duration, Keys
+from twinrig.config.fields import Config, Duration
 from twinrig.loop.block import Block
 from twinrig.sdk.driver import Traffic
-from twinrig.sdk.link import Ends, Link
-from twinrig.util.errors import Problem
+from twinrig.sdk.link import FramingPair, Link
+from twinrig.util.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class SensorBlocks:
     tables: Sequence[ArrayLike] = ()
 
 
-class Sensor(Keys):
+class Sensor(Config):
     """An entry under a rig's `sensors:`. Nothing is ever sent to one. Kinds register under `twinrig.sensors`."""
 
     kind: str
@@ -41,9 +41,9 @@ class Sensor(Keys):
     def check_link(self, link: Link) -> None:
         """Raises Problem if it cannot be read over that link."""
         if link.carries != "can":
-            raise Problem(f"is a {link.interface} link, but a {self.kind} sensor needs CAN.", "link")
+            raise ConfigError(f"is a {link.interface} link, but a {self.kind} sensor needs CAN.", "link")
 
-    def framing(self) -> Ends | None:
+    def framing(self) -> FramingPair | None:
         """For a link that carries plain bytes."""
         return None
 

@@ -48,7 +48,7 @@ class Joint:
 
 
 @dataclass(frozen=True)
-class Worlds:
+class ParameterSamples:
     values: Floats  # a row for each world, and a column for each variable
     is_allowed: Flags  # not excluded
     is_beyond: Flags  # out of range, by a rule that makes that a violation
@@ -57,8 +57,8 @@ class Worlds:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, rows: NDArray[np.generic] | slice) -> "Worlds":
-        return Worlds(*(column[rows] for column in vars(self).values()))
+    def __getitem__(self, rows: NDArray[np.generic] | slice) -> "ParameterSamples":
+        return ParameterSamples(*(column[rows] for column in vars(self).values()))
 
     @property
     def spreads(self) -> Floats:
@@ -67,7 +67,7 @@ class Worlds:
         return np.where(deviations > 0, deviations, np.inf)
 
     @classmethod
-    def of(cls, values: Floats) -> "Worlds":
+    def of(cls, values: Floats) -> "ParameterSamples":
         """Taken as they are, with no rule applied."""
         return cls(values, np.ones(len(values), bool), np.zeros(len(values), bool), np.zeros(len(values), bool))
 
@@ -107,7 +107,7 @@ class Envelope:
         variables = tuple(dataclasses.replace(variable, limits=(-np.inf, np.inf)) for variable in self.variables)
         return dataclasses.replace(self, variables=variables)
 
-    def at(self, deviates: Floats) -> Worlds:
+    def at(self, deviates: Floats) -> ParameterSamples:
         own = len(self.mixing)
         correlated = iter(np.clip(deviates[:, :own] @ self.mixing.T, -FARTHEST, FARTHEST).T)
         modes = choose(self.mode_weights, ndtr(deviates[:, min(own, self.dimensions - 1)]))
@@ -122,9 +122,9 @@ class Envelope:
                 columns.append(self.joint.rows[rows, self.joint.keys.index(variable.key)])
         return self.ruled(np.stack(columns, axis=1))
 
-    def ruled(self, values: Floats) -> Worlds:
+    def ruled(self, values: Floats) -> ParameterSamples:
         """Applies each variable's rule for leaving its range, and then the exclusions."""
-        worlds = Worlds.of(values.copy())
+        worlds = ParameterSamples.of(values.copy())
         for variable, column in zip(self.variables, worlds.values.T, strict=True):
             is_outside = variable.is_outside(column)
             if variable.out_of_range == "clip":
@@ -140,7 +140,7 @@ class Envelope:
             worlds.is_beyond[evaluate_table(expression.code, worlds.values[:, columns].T)[1]] = True
         return worlds
 
-    def draw(self, rng: np.random.Generator, count: int) -> tuple[Floats, Worlds]:
+    def draw(self, rng: np.random.Generator, count: int) -> tuple[Floats, ParameterSamples]:
         """That many worlds that are not excluded, with their deviates."""
         kept = np.empty((0, self.dimensions))
         while len(kept) < count:
@@ -149,7 +149,7 @@ class Envelope:
         return kept[:count], self.at(kept[:count])
 
     @cached_property
-    def reference(self) -> Worlds:
+    def reference(self) -> ParameterSamples:
         """Evenly spread, for shares and quantiles."""
         return self.at(ndtri(qmc.Sobol(self.dimensions, seed=0).random(_REFERENCE_DRAWS) + 1e-12))
 

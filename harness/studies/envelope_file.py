@@ -14,12 +14,12 @@ import numpy as np
 from twinrig.config.document import Document, suggest
 from twinrig.config.expressions import Expression, parse_condition
 from twinrig.config.units import Quantity, dimension_of
-from twinrig.schema.distribution import Distribution, DistributionKeys
+from twinrig.schema.distribution import Distribution, DistributionConfig
 from twinrig.schema.posterior import Posterior
 from twinrig.sdk.component import units_of
 from twinrig.studies.envelope import Envelope, Floats, Joint, Variable
-from twinrig.studies.schema import EnvelopeKeys, VariableKeys
-from twinrig.util.errors import KeyPath, Problem
+from twinrig.studies.schema import EnvelopeConfig, VariableConfig
+from twinrig.util.errors import ConfigError, KeyPath
 
 _ROWS = 2**17
 
@@ -60,7 +60,7 @@ def _support(prior: Mapping[str, Any] | None, draws: Floats) -> tuple[float, flo
 
 
 def build_envelope(
-    document: Document, keys: EnvelopeKeys, posterior: Posterior | None, targets: dict[str, str]
+    document: Document, keys: EnvelopeConfig, posterior: Posterior | None, targets: dict[str, str]
 ) -> Envelope:
     """`targets` has, for each of the posterior's parameters, the key that it goes to."""
     if keys.modes and not math.isclose(total := sum(mode.probability for mode in keys.modes), 1.0, abs_tol=1e-6):
@@ -97,13 +97,15 @@ def build_envelope(
 
 def check_usable(envelope: Envelope) -> None:
     if (share := np.mean(envelope.reference.is_allowed & ~envelope.reference.is_beyond)) < 0.01:
-        raise Problem(f"has exclusions and ranges that leave {share:.2%} of its worlds. Narrow its variables instead.")
+        raise ConfigError(
+            f"has exclusions and ranges that leave {share:.2%} of its worlds. Narrow its variables instead."
+        )
 
 
-def _variable(document: Document, keys: EnvelopeKeys, key: str, given: VariableKeys) -> Variable:
+def _variable(document: Document, keys: EnvelopeConfig, key: str, given: VariableConfig) -> Variable:
     place, unit = ("envelope", "variables", key), str(given.example.dimension)
 
-    def resolved(distribution: DistributionKeys, path: KeyPath) -> Distribution:
+    def resolved(distribution: DistributionConfig, path: KeyPath) -> Distribution:
         with document.locating(*path):
             return distribution.resolved(partial(Quantity.to, unit=unit))
 
@@ -115,20 +117,20 @@ def _variable(document: Document, keys: EnvelopeKeys, key: str, given: VariableK
     with document.locating(*place, "range"):
         low, high = (end.to(unit) for end in given.range) if given.range else (-math.inf, math.inf)
         if low >= high:
-            raise Problem("must be [LOW, HIGH], with LOW below HIGH.")
+            raise ConfigError("must be [LOW, HIGH], with LOW below HIGH.")
     about = {"source": given.source, "uncertainty": given.uncertainty, "family": given.family}
     about["observed"] = given.observed.isoformat() if given.observed else None
     return Variable(key, unit, tuple(distributions or [own]), (low, high), given.out_of_range or "violation", about)
 
 
-def _mixing(document: Document, keys: EnvelopeKeys) -> Floats:
+def _mixing(document: Document, keys: EnvelopeConfig) -> Floats:
     names, matrix, seen = list(keys.variables), np.eye(len(keys.variables)), set()
     for index, (*pair, correlation) in enumerate(keys.correlations):
         with document.locating("envelope", "correlations", index):
             for name in set(pair) - set(names):
-                raise Problem(f"names {name}, which is not one of the envelope's variables. {suggest(name, names)}")
+                raise ConfigError(f"names {name}, which is not one of the envelope's variables. {suggest(name, names)}")
             if len(set(pair)) < 2 or frozenset(pair) in seen:
-                raise Problem("must name two variables that no other line names together.")
+                raise ConfigError("must name two variables that no other line names together.")
         seen.add(frozenset(pair))
         first, second = (names.index(str(name)) for name in pair)
         matrix[first, second] = matrix[second, first] = correlation

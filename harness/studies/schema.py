@@ -10,16 +10,16 @@ from pydantic import Field, model_validator
 
 from twinrig.config.fields import (
     AnyQuantity,
+    Config,
     ExistingFile,
     FileVersion,
     Fraction,
     Identifier,
     Integer,
-    Keys,
     Label,
     Unit,
 )
-from twinrig.schema.distribution import DistributionKeys
+from twinrig.schema.distribution import DistributionConfig
 from twinrig.sdk.fault import Family
 
 MAX_VARIABLES = 40
@@ -29,7 +29,7 @@ def _count(least: int, most: int) -> Any:
     return Field(ge=least, le=most)
 
 
-class VariableKeys(DistributionKeys):
+class VariableConfig(DistributionConfig):
     source: str | None = None
     uncertainty: str | None = None  # of the distribution itself, in words
     observed: date | None = None
@@ -38,20 +38,20 @@ class VariableKeys(DistributionKeys):
     out_of_range: Literal["violation", "exclude", "clip"] | None = None
 
 
-class ModeKeys(Keys):
+class ModeConfig(Config):
     name: Label
     probability: Annotated[float, Unit("", above=0, at_most=1)]
-    variables: dict[str, DistributionKeys] = {}
+    variables: dict[str, DistributionConfig] = {}
 
 
-class EnvelopeKeys(Keys):
-    variables: Annotated[dict[str, VariableKeys], Field(max_length=MAX_VARIABLES)] = {}
+class EnvelopeConfig(Config):
+    variables: Annotated[dict[str, VariableConfig], Field(max_length=MAX_VARIABLES)] = {}
     correlations: list[tuple[str, str, Annotated[float, Unit("", at_least=-1, at_most=1)]]] = []
-    modes: list[ModeKeys] = []
+    modes: list[ModeConfig] = []
     exclusions: list[str] = []
 
 
-class PosteriorKeys(Keys):
+class PosteriorConfig(Config):
     """Or, for short, the file. Its parameters go to an axis's twin, or to the keys that `as` names."""
 
     file: ExistingFile
@@ -64,30 +64,30 @@ class PosteriorKeys(Keys):
         return {"file": given} if isinstance(given, str) else given
 
 
-class Accept(Keys):
+class Accept(Config):
     violation_probability: Annotated[float, Unit("", above=0, at_most=1)]
     coverage: Fraction | None = None
     useful_share: Fraction = 0.9
 
 
-class Usefulness(Keys):
+class Usefulness(Config):
     done: str | None = None  # at the end; by default, that the world has ended by itself
     well: str | None = None  # at the end
     off_course: str | None = None  # at any time
 
 
-class MetricKeys(Keys):
+class MetricConfig(Config):
     of: str
     take: Literal["last", "least", "greatest"] = "last"
     better: Literal["lower", "higher"] = "lower"
 
 
-class CellAxis(Keys):
+class CellAxis(Config):
     of: str  # a variable or a metric
     edges: Annotated[list[AnyQuantity], Field(min_length=1, max_length=9)]
 
 
-class Effort(Keys):
+class Effort(Config):
     draws: Annotated[Integer, _count(64, 10**8)] = 4096
     rare: Annotated[Integer, _count(0, 10**6)] = 4096
     most: Annotated[Integer, _count(64, 10**8)] = 50_000  # draws, where none of them fails
@@ -97,14 +97,14 @@ class Effort(Keys):
     search: Literal["boundary", "full"] = "boundary"
 
 
-class Plane(Keys):
+class Plane(Config):
     x: str
     y: str
     x_range: tuple[AnyQuantity, AnyQuantity] | None = None
     y_range: tuple[AnyQuantity, AnyQuantity] | None = None
 
 
-class StudyKeys(Keys):
+class StudyConfig(Config):
     version: FileVersion
     name: Label
     description: str = ""
@@ -112,11 +112,11 @@ class StudyKeys(Keys):
     rig: str | None = None
     seed: Annotated[Integer, Field(ge=0)] = 0
     set: dict[str, Any] = {}
-    envelope: EnvelopeKeys = EnvelopeKeys()
-    posterior: PosteriorKeys | None = None
+    envelope: EnvelopeConfig = EnvelopeConfig()
+    posterior: PosteriorConfig | None = None
     accept: Accept
     usefulness: Usefulness = Usefulness()
-    metrics: dict[Identifier, MetricKeys] = {}
+    metrics: dict[Identifier, MetricConfig] = {}
     objective: str | None = None  # the metric on which the policy must beat the baseline
     baseline: dict[str, Any] | None = None
     policies: dict[Identifier, dict[str, Any]] = {}
@@ -128,7 +128,7 @@ class StudyKeys(Keys):
     tune: dict[str, Any] | None = None
 
 
-class TuneKeys(Keys):
+class TuneConfig(Config):
     policy: str | None = None  # one of the study's `policies`, or `baseline`; by default the scenario's
     parameters: Annotated[dict[str, tuple[AnyQuantity, AnyQuantity]], Field(min_length=1, max_length=40)]
     tail: Annotated[float, Unit("", above=0, at_most=0.5)] = 0.05

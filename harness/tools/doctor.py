@@ -14,18 +14,18 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from twinrig.graph.link.wiring import link_load
-from twinrig.loop.axis import Activity, Cause, State
+from twinrig.loop.axis import Activity, ErrorKind, State
 from twinrig.loop.io.stream import PORT
 from twinrig.loop.layout import TIMING_COLUMNS, Phase, Trip
 from twinrig.loop.procedure import Listen, Procedure, Until, Wait
 from twinrig.loop.program import Program
-from twinrig.runner.arming import Arming, await_sensor
+from twinrig.runner.arming import ArmingSequence, await_sensor
 from twinrig.runner.executors import scheduling
-from twinrig.runner.executors.ports import Connections, examine_adapter, refuse_if_shared
+from twinrig.runner.executors.ports import Ports, examine_adapter, refuse_if_shared
 from twinrig.runner.labgrid.lease import refuse_if_place_lost, use_place
 from twinrig.runner.messages import describe_violation
-from twinrig.runner.probe_session import Inspection
-from twinrig.runner.rig_lock import Claim, DirtyMarks
+from twinrig.runner.probe_session import ProbeSession
+from twinrig.runner.rig_lock import RigLock, UnconfirmedStops
 from twinrig.runner.startup import HOW_TO_BE_HEARD
 from twinrig.schema.rig import Rig
 from twinrig.sdk.driver import Driver
@@ -42,25 +42,25 @@ _JITTER_S = 1.0
 DEFAULT_PERIOD_NS = 1_000_000
 
 
-def observe_axis(inspection: Inspection, name: str, source: str, findings: list[Finding]) -> Procedure[None]:
+def observe_axis(inspection: ProbeSession, name: str, source: str, findings: list[Finding]) -> Procedure[None]:
     """It may well be running, and is asked nothing."""
-    pump = inspection.pump
+    scheduler = inspection.scheduler
     yield Wait(_LISTEN_S)
-    if not (yield Until(lambda: math.isfinite(pump[f"{name}.age"]), _OBSERVE_S)):
+    if not (yield Until(lambda: math.isfinite(scheduler[f"{name}.age"]), _OBSERVE_S)):
         findings.append(Finding("problem", "readback", "none is heard, and nothing was asked", HOW_TO_BE_HEARD))
         return
-    state, velocity = State(int(pump[f"{name}.state"])).name.lower(), pump[f"{name}.velocity"]
+    state, velocity = State(int(scheduler[f"{name}.state"])).name.lower(), scheduler[f"{name}.velocity"]
     findings.append(Finding("ok", "readback", f"heard by listening: {state}, at {velocity:.3g} rad/s ({source})"))
-    if pump[f"{name}.command.fed_time"] > 0:
+    if scheduler[f"{name}.command.fed_time"] > 0:
         findings.append(Finding("ok", "controller", "its commands are heard"))
     else:
         findings.append(Finding("warning", "controller", "no command is heard", "Start it, or check the address."))
 
 
 def examine_axis(
-    inspection: Inspection, name: str, source: str, period_s: float, findings: list[Finding]
+    inspection: ProbeSession, name: str, source: str, period_s: float, findings: list[Finding]
 ) -> Procedure[None]:
-    axis, pump = inspection.parts.axes[name], inspection.pump
+    axis, scheduler = inspection.parts.axes[name], inspection.scheduler
     surveyed = list(axis.survey((yield Listen(_LISTEN_S))))
     if _has_problem(surveyed) and (yield from axis.wake()):
         surveyed = list(axis.survey((yield Listen(_LISTEN_S))))
@@ -70,7 +70,7 @@ def examine_axis(
         if all(finding.subject != OTHER_COMMANDER for finding in surveyed) and (yield from axis.probe()):
             findings += yield from axis.check_settings()
         return
-    identity = yield from Arming(pump, name).identify()
+    identity = yield from ArmingSequence(scheduler, name).identify()
     serial = f", serial number {identity.serial_number}" if identity.serial_number else ""
     source = "emulated" if identity.is_emulator else source
     findings.append(Finding("ok", "device", f"{identity.model}, firmware {identity.firmware}{serial} ({source})"))
@@ -78,20 +78,22 @@ def examine_axis(
         found = "it reports motion only when polled, so long command faults will be refused"
         findings.append(Finding("warning", "feedback", found, "Turn on its cyclic feedback, at 10 ms."))
     findings += yield from axis.check_settings()
-    velocities, torques, until_s = [], [], pump.now_s + _NOISE_S
-    while pump.now_s < until_s:
-        yield Wait(inspection.machine.period_s)
-        velocities.append(pump[f"{name}.velocity"])
-        torques.append(pump[f"{name}.torque"])
+    velocities, torques, until_s = [], [], scheduler.now_s + _NOISE_S
+    while scheduler.now_s < until_s:
+        yield Wait(inspection.instance.period_s)
+        velocities.append(scheduler[f"{name}.velocity"])
+        torques.append(scheduler[f"{name}.torque"])
     findings += _examine_readback(inspection, name, statistics.fmean(velocities))
     findings.append(_judge_noise(axis, velocities, torques))
-    inspection.machine.order_value(f"{name}:wanted", Activity.SILENT)
+    inspection.instance.request_value(f"{name}:wanted", Activity.SILENT)
     yield Wait(0.05)
-    trips_s, grain_s = [], inspection.machine.period_s
+    trips_s, grain_s = [], inspection.instance.period_s
     for _ in range(_PROBES):
-        asked_s = pump.now_s
+        asked_s = scheduler.now_s
         if (yield from axis.probe()):
-            trips_s.append(max(round((pump.now_s - asked_s) / grain_s) - 1, 1) * grain_s)  # it is sent in the next tick
+            trips_s.append(
+                max(round((scheduler.now_s - asked_s) / grain_s) - 1, 1) * grain_s
+            )  # it is sent in the next tick
     findings.append(_judge_round_trip(trips_s, grain_s, period_s))
 
 
@@ -109,16 +111,16 @@ def _judge_noise(axis: Driver, velocities: Sequence[float], torques: Sequence[fl
     return Finding("ok", "noise", found)
 
 
-def _examine_readback(inspection: Inspection, name: str, velocity: float) -> Iterator[Finding]:
-    axis, pump = inspection.parts.axes[name], inspection.pump
-    if pump[f"{name}:drive.cause"] == Cause.FAULT:
-        error = axis.describe_error(int(pump[f"{name}.error"]))
+def _examine_readback(inspection: ProbeSession, name: str, velocity: float) -> Iterator[Finding]:
+    axis, scheduler = inspection.parts.axes[name], inspection.scheduler
+    if scheduler[f"{name}:drive.cause"] == ErrorKind.FAULT:
+        error = axis.describe_error(int(scheduler[f"{name}.error"]))
         yield Finding("problem", "error", error, "Remove the cause, then run `twinrig stop RIG --clear-errors`.")
-    if pump[f"{name}.state"] != State.IDLE or abs(velocity) > axis.stop.rest_velocity:
+    if scheduler[f"{name}.state"] != State.IDLE or abs(velocity) > axis.stop.rest_velocity:
         yield Finding("problem", "state", "it is powered or turning", "Run `twinrig stop`.")
-    trip = Trip(int(pump[f"{name}:violation"]))
+    trip = Trip(int(scheduler[f"{name}:violation"]))
     if trip and not (trip == Trip.POSITION and axis.zeroes_position):
-        found = describe_violation(axis, trip, pump[f"{name}:violating_value"])
+        found = describe_violation(axis, trip, scheduler[f"{name}:violating_value"])
         yield Finding("problem", "limits", found, "Put that right, or correct the rig's limits.")
     if axis.watchdog_waiver:
         yield Finding(
@@ -153,11 +155,11 @@ def examine_host(rig: Rig, period_ns: int) -> Iterator[Finding]:
     ticks = max(round(_JITTER_S * 1e9 / period_ns), 10)
     program = Program(period_ns)
     program.signal("nothing", "")
-    machine = program.build(
+    instance = program.build(
         ring_rows=ticks, realtime=1, spin_ns=scheduling.spin_ns(period_ns), phase=Phase.RUNNING, start_tick=0
     )
-    machine.run(ticks)
-    columns = dict(zip(TIMING_COLUMNS, machine.rows.take().T, strict=False))
+    instance.run(ticks)
+    columns = dict(zip(TIMING_COLUMNS, instance.rows.take().T, strict=False))
     late_s, missed = columns["tick.late"], columns["tick.missed"].sum() / ticks
     found = (
         f"at {1e9 / period_ns:g} Hz ticks start {1e6 * np.percentile(late_s, 99):.3g} us late (p99), "
@@ -203,7 +205,7 @@ def _examine_links(rig: Rig, period_ns: int, is_asked: bool) -> Generator[Findin
                 yield from examine_link(rig, name, period_ns, cleanup)
             except Blocked as refusal:
                 yield _problem(name, str(refusal))
-    for name in dict.fromkeys(filter(None, (axis.faces for axis in rig.axes.values()))):
+    for name in dict.fromkeys(filter(None, (axis.controller_link for axis in rig.axes.values()))):
         yield from rig.links[name].diagnose()
         try:
             yield _examine_facing(rig, name)
@@ -231,7 +233,7 @@ def _examine_facing(rig: Rig, name: str) -> Finding:
     if not link.channel:
         return Finding("ok", name, f"a run makes its port for the controller{f', at {link.alias}' * bool(link.alias)}")
     with ExitStack() as cleanup:
-        claim = Claim(rig, [name])
+        claim = RigLock(rig, [name])
         cleanup.callback(claim.release)
         claim.acquire("twinrig doctor", 0.0)
         refuse_if_shared(link)
@@ -244,10 +246,10 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
     """The caller holds the rig's place, if it has one. Raises Blocked."""
     refuse_if_place_lost(rig)
     if rig.realtime:
-        claim = Claim(rig, rig.links_of(rig.members_on(name)))
+        claim = RigLock(rig, rig.links_of(rig.members_on(name)))
         cleanup.callback(claim.release)
         claim.acquire("twinrig doctor", 0.0)
-    if reason := DirtyMarks(rig, [name]).reason():
+    if reason := UnconfirmedStops(rig, [name]).reason():
         yield Finding(
             "problem", name, f"the rig is dirty: {reason}", "Make sure that it is safe, then run `twinrig stop`."
         )
@@ -259,8 +261,8 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
     ):
         found = "its adapter may acknowledge frames, and with a wrong bit rate may disturb the bus"
         yield Finding("warning", name, found, "Use SocketCAN, and bring the interface up with `listen-only on`.")
-    inspection = Inspection(rig, rig.members_on(name))
-    connections = Connections(rig, inspection.parts, inspection.machine, cleanup)
+    inspection = ProbeSession(rig, rig.members_on(name))
+    connections = Ports(rig, inspection.parts, inspection.instance, cleanup)
     connections.start_emulators()
     yield Finding("ok", name, f"{rig.links[name].port_name or 'its emulated port'} opens")
     for axis in rig.axes_on(name):
@@ -275,11 +277,11 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
         if refusal:
             yield _problem(axis, refusal)
     for sensor in (member for member in rig.members_on(name) if member in rig.sensors):
-        refusal = inspection.carry_out({sensor: await_sensor(inspection.pump, sensor)})[sensor].refusal
+        refusal = inspection.carry_out({sensor: await_sensor(inspection.scheduler, sensor)})[sensor].refusal
         yield _problem(sensor, refusal) if refusal else Finding("ok", sensor, "its samples are heard")
     memory = inspection.parts.links[name].port
     assert memory
-    port = inspection.machine.view(memory, PORT)
+    port = inspection.instance.view(memory, PORT)
     # Opening can cut one line, or draw one refusal; or three, to put any adapter in listen-only mode.
     most_refused = 3 if inspection.parts.links[name].is_only_heard else 1
     if port["garbled"] > 1 or port["error_frames"] or port["refused"] > most_refused:

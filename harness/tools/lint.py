@@ -7,7 +7,7 @@ from typing import Any
 from twinrig.config.document import Document
 from twinrig.config.expressions import names_in
 from twinrig.config.registry import find_file, shipped
-from twinrig.graph.build import Assembly, assemble, judged_expressions
+from twinrig.graph.build import RunGraph, build_graph, judged_expressions
 from twinrig.graph.emulation.twins import checked_design
 from twinrig.graph.emulation.wiring import emulator_settings
 from twinrig.graph.external.modes import external_of
@@ -42,9 +42,9 @@ def lint_file(given: str, options: Options, progress: Progress | None = None) ->
         else:
             # As in `run`, a change to the rig applies to the default one if none is named.
             needs_rig = options.rig or any(map(is_rig_override, options.overrides))
-            for assembly in prepare_cases(given, options) if needs_rig else _on_any_rig(given, options):
-                compile_components(assembly, progress)
-                warnings += [warning for warning in assembly.warnings() if warning not in warnings]
+            for graph in prepare_cases(given, options) if needs_rig else _on_any_rig(given, options):
+                compile_components(graph, progress)
+                warnings += [warning for warning in graph.warnings() if warning not in warnings]
     except FileError as error:
         errors = str(error).splitlines()
     return {"file": given, "ok": not errors, "errors": errors, "warnings": warnings}
@@ -68,11 +68,11 @@ def _is_rig(given: str) -> bool:
     return bool({"axes", "links"} & Document.read(Path(given)).tree.keys())
 
 
-def _on_any_rig(given: str, options: Options) -> list[Assembly]:
+def _on_any_rig(given: str, options: Options) -> list[RunGraph]:
     return [_on_a_rig_to_suit(case) for case in load_cases(given, options.overrides)]
 
 
-def _on_a_rig_to_suit(scenario: Scenario) -> Assembly:
+def _on_a_rig_to_suit(scenario: Scenario) -> RunGraph:
     """A simulated one, that has whatever axes and actions the scenario asks for."""
     if external := external_of(scenario):
         return _on_a_served_rig(scenario, external)
@@ -80,10 +80,10 @@ def _on_a_rig_to_suit(scenario: Scenario) -> Assembly:
     (template,) = document.tree["axes"].values()
     document.tree["axes"] = dict.fromkeys(_axes_connected(scenario) or document.tree["axes"], template)
     document.tree["actions"] = _made_up_actions(scenario)
-    return assemble(scenario, rig_from(document))
+    return build_graph(scenario, rig_from(document))
 
 
-def _on_a_served_rig(scenario: Scenario, external: External) -> Assembly:
+def _on_a_served_rig(scenario: Scenario, external: External) -> RunGraph:
     document = Document.read(find_file("rig", _SERVED_RIG))
     (template,), (link,) = document.tree["axes"].values(), document.tree["links"].values()
     texts = judged_expressions(scenario)
@@ -94,7 +94,7 @@ def _on_a_served_rig(scenario: Scenario, external: External) -> Assembly:
     document.tree["links"] = {f"{name}_bus": link for name in axes}
     document.tree["actions"] = _made_up_actions(scenario, external.start or REARM)
     try:
-        return assemble(scenario, rig_from(document, "lockstep"))
+        return build_graph(scenario, rig_from(document, "lockstep"))
     except FileError as error:
         raise FileError(f"{error} (The drive of {_SERVED_RIG} stood in. For yours, give --rig.)") from error
 

@@ -12,12 +12,12 @@ from twinrig.loop.jit.cache import is_compiled
 from twinrig.loop.procedure import Procedure
 from twinrig.loop.tick import FOREVER
 from twinrig.runner.actions.command import RunningAction
-from twinrig.runner.arming import Arming
+from twinrig.runner.arming import ArmingSequence
 from twinrig.runner.executors import standby
 from twinrig.runner.messages import STOP_OUTCOMES, describe_abandoned
 from twinrig.runner.parameters import SettingsJournal
-from twinrig.runner.probe_session import Inspection
-from twinrig.runner.rig_lock import Claim, DirtyMarks
+from twinrig.runner.probe_session import ProbeSession
+from twinrig.runner.rig_lock import RigLock, UnconfirmedStops
 from twinrig.schema.rig import Rig, rig_from
 from twinrig.sdk.link import OpenPort
 from twinrig.util.errors import Blocked, FileError
@@ -71,7 +71,9 @@ def _bare(document: Document, keeps_stop: bool) -> Document:
 def stop_rig(rig: Rig, clear_errors: bool = False) -> StopReport:
     report = _stop_drives(rig, clear_errors)
     # Afterwards, so that no motor waits for it: a run may hold only the port of its controller.
-    if facing := [name for name in {axis.faces for axis in rig.axes.values()} if name and rig.links[name].channel]:
+    if facing := [
+        name for name in {axis.controller_link for axis in rig.axes.values()} if name and rig.links[name].channel
+    ]:
         with ExitStack() as cleanup:
             was_confirmed = report.confirmed
             _seize(rig, facing, cleanup, report)
@@ -84,7 +86,7 @@ def stop_rig(rig: Rig, clear_errors: bool = False) -> StopReport:
 
 def _stop_drives(rig: Rig, clear_errors: bool) -> StopReport:
     report = StopReport()
-    ours = [name for name, axis in rig.axes.items() if axis.is_ours_to_stop]
+    ours = [name for name, axis in rig.axes.items() if axis.is_controlled]
     links = [name for name, link in rig.links_of(ours).items() if link.channel]
     axes = [name for name in ours if rig.axes[name].link in links]
     with ExitStack() as cleanup:
@@ -129,18 +131,18 @@ def _stop_without_compiling(
 def _run_stop(
     rig: Rig, axes: list[str], ports: dict[str, OpenPort], report: StopReport, *, interpreted: bool
 ) -> dict[str, standby.AxisStop]:
-    machine, _ = standby.build_standby(rig, axes, ports, logs=False, interpreted=interpreted)
+    instance, _ = standby.build_standby(rig, axes, ports, logs=False, interpreted=interpreted)
     brakes = {name: rig.keys.actions[b.engage] for name in axes if (b := rig.axes[name].stop.brake)}
     folder = rig.document.path.resolve().parent
     with ThreadPoolExecutor(max(len(brakes), 1)) as threads:
-        engaging = [threads.submit(standby.engage_when_held, machine, *brake, folder) for brake in brakes.items()]
+        engaging = [threads.submit(standby.engage_when_held, instance, *brake, folder) for brake in brakes.items()]
         try:
-            machine.run(FOREVER)
+            instance.run(FOREVER)
         finally:  # or a stop that failed would keep its brakes waiting
             for name in brakes:
-                machine[f"{name}:wants_brake"] = 1
+                instance[f"{name}:wants_brake"] = 1
     report.notes += [f"a brake FAILED: {said}" for worked, said in (one.result() for one in engaging) if not worked]
-    return standby.stops_of(machine, axes)
+    return standby.stops_of(instance, axes)
 
 
 def _restore_settings(rig: Rig, axes: list[str], ports: dict[str, OpenPort], report: StopReport) -> None:
@@ -148,11 +150,11 @@ def _restore_settings(rig: Rig, axes: list[str], ports: dict[str, OpenPort], rep
     journals = {name: journal for name in axes if (journal := SettingsJournal.of(rig, name)).is_left_over}
     if not journals:
         return
-    inspection = Inspection(rig, journals, may_compile=False)
+    inspection = ProbeSession(rig, journals, may_compile=False)
     inspection.attach(ports)
 
     def restore(name: str) -> Procedure[list[str]]:
-        arming = Arming(inspection.pump, name, journals[name])
+        arming = ArmingSequence(inspection.scheduler, name, journals[name])
         yield from arming.identify()
         return (yield from arming.parameters.restore_left_over())
 
@@ -162,7 +164,7 @@ def _restore_settings(rig: Rig, axes: list[str], ports: dict[str, OpenPort], rep
 
 def _seize(rig: Rig, links: list[str], cleanup: ExitStack, report: StopReport) -> None:
     try:
-        claim = Claim(rig, links)
+        claim = RigLock(rig, links)
     except Blocked as refusal:  # no reason to leave a motor running
         report.notes.append(str(refusal))
         return
@@ -176,7 +178,7 @@ def _seize(rig: Rig, links: list[str], cleanup: ExitStack, report: StopReport) -
 
 def _settle(rig: Rig, links: list[str], is_safe: dict[str, bool], report: StopReport) -> None:
     with suppress(OSError):
-        marks = DirtyMarks(rig, links)
+        marks = UnconfirmedStops(rig, links)
         for name in is_safe:
             marks.clear(name) if is_safe[name] else marks.mark(name, "`twinrig stop` could not confirm a stop")
         if report.confirmed and (reason := marks.reason()):
@@ -187,13 +189,13 @@ def _settle(rig: Rig, links: list[str], is_safe: dict[str, bool], report: StopRe
 
 
 def _clear_errors(rig: Rig, axes: list[str], ports: dict[str, OpenPort], report: StopReport) -> None:
-    inspection = Inspection(rig, axes, may_compile=False)
+    inspection = ProbeSession(rig, axes, may_compile=False)
     inspection.attach(ports)
 
     def clear(name: str) -> Procedure[None]:
-        arming = Arming(inspection.pump, name)
+        arming = ArmingSequence(inspection.scheduler, name)
         yield from arming.identify()
-        inspection.machine.order_value(f"{name}:wanted", Activity.FEED)
+        inspection.instance.request_value(f"{name}:wanted", Activity.KEEPALIVE)
         yield from arming.clear_errors()
 
     for name, task in inspection.carry_out({name: clear(name) for name in axes}).items():

@@ -1,7 +1,4 @@
-"""The JSON documents that analyses leave behind. Each says what it is, and in which format.
-
-Keeps the grids of a stored document small.
-"""
+"""The JSON documents that analyses leave behind. Each says what it is, and in which format."""
 
 import hashlib
 import json
@@ -13,9 +10,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from twinrig.util.atomic import replacing, writing
 from twinrig.util.errors import FileError
 from twinrig.util.text import read_text
@@ -26,7 +20,7 @@ MAX_BYTES = 64 * 2**20
 
 def plain(value: Any) -> Any:
     """As strict JSON holds it: with null for a number that is not finite."""
-    if isinstance(value, np.generic | np.ndarray):
+    if hasattr(value, "tolist"):  # numpy is not imported here, so that `twinrig --help` starts quickly
         value = value.tolist()
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
@@ -84,8 +78,3 @@ def read_stored(path: Path, kind: str) -> dict[str, Any]:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def shortened(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """To four significant digits."""
-    return np.array([float(f"{value:.4g}") for value in values.flat]).reshape(values.shape)

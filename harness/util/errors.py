@@ -9,7 +9,7 @@ class FileError(Exception):
     """A file or an option is wrong, and nothing was opened. Each line names the place and the fix."""
 
 
-class Problem(ValueError):
+class ConfigError(ValueError):
     """Raised while validating, by code that knows the key but not the file. The message follows the key's name."""
 
     def __init__(self, message: str, *where: str | int) -> None:

@@ -60,7 +60,8 @@ def test_two_runs_a_side_do_not_pass_a_change_far_beyond_their_spread(lab):
 
 def test_a_forgotten_arm_is_no_change(lab):
     before, after = (watchdog_runs(lab.folder / name) for name in "ab")
-    unarmed = watchdog_runs(lab.folder / "b", changes={"links.can0.channel": str(lab.folder / "absent")}, form=None)
+    bench = lab.rig(changes={"links.can0.channel": str(lab.folder / "absent")})
+    unarmed = [twinrig.run("firmware-watchdog", bench, seed=0, runs=lab.folder / "b")]
     assert "not armed" in unarmed[0].reasons[0]
     assert compare(before, unarmed + after)["verdict"] == "unchanged"
     assert compare(before, unarmed)["verdict"] == "incomplete"

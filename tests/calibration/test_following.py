@@ -69,7 +69,7 @@ def test_a_run_that_is_read_as_it_grows_is_tracked_as_the_whole_is(lab, posterio
     growing = shutil.copytree(run.path, lab.folder / run.path.name)
     table, alarms = run.record.signal_table, []
     content = b"".join([table.schema.serialize(), *(batch.serialize() for batch in table.to_batches(37))])
-    follower = online.Follower(Tracker(stored), stored.reading, growing, alarms.append)
+    follower = online.OnlineTracker(Tracker(stored), stored.reading, growing, alarms.append)
     for end in range(0, len(content) + 30011, 30011):
         (growing / "signals.arrows").write_bytes(content[:end])
         follower.poll()

@@ -13,7 +13,7 @@ from support.lab import ODRIVE, assignments, profile
 from twinrig import FileError
 from twinrig.calibration.loaders import read_recordings
 from twinrig.calibration.predictor import load_belief
-from twinrig.graph.build import assemble
+from twinrig.graph.build import build_graph
 from twinrig.graph.emulation.wiring import emulator_settings
 from twinrig.schema.posterior import read_posterior
 from twinrig.schema.rig import load_rig
@@ -105,8 +105,8 @@ def test_on_sim_the_check_is_vacuous(lab):
 
 def test_a_batch_runs_no_draws(lab):
     (scenario,) = load_cases(lab.scenario(checks=[IN_BAND]), [])
-    programs = [assemble(scenario, rig_with(pointing(), "sim"), lanes=lanes).program for lanes in (1, 4)]
-    assert ["models.band.span_band" in program.entries() for program in programs] == [True, False]
+    programs = [build_graph(scenario, rig_with(pointing(), "sim"), lanes=lanes).program for lanes in (1, 4)]
+    assert ["models.plants.prediction.span_band" in program.entries() for program in programs] == [True, False]
 
 
 def test_lint_warns_of_a_posterior_that_cannot_be_trusted(lab):

@@ -10,7 +10,7 @@ from support import known_twins
 from support.changes import calibrated
 from support.lab import ODRIVE
 from twinrig.calibration.design.excitation import manoeuvres
-from twinrig.calibration.design.search import Rehearsal, expected_information
+from twinrig.calibration.design.search import LimitCheck, expected_information
 from twinrig.calibration.predictor import load_belief
 from twinrig.cli import app
 from twinrig.loop.axis import Mode
@@ -111,7 +111,7 @@ def test_a_stuck_axis_does_not_pass(lab, posterior):
 
 def test_a_load_that_could_fall_gets_no_torque_mode(lab, posterior):
     rig = load_rig(lab.rig(changes={"axes.wheel.stop.park": {"position": "0 rad", "velocity": "1 rad/s"}}))
-    rehearsal = Rehearsal(load_belief(posterior).belief, rig, "wheel", np.arange(10.0), 0.0)
+    rehearsal = LimitCheck(load_belief(posterior).belief, rig, "wheel", np.arange(10.0), 0.0)
     assert "could fall" in rehearsal.objection(Mode.TORQUE)
 
 

@@ -11,7 +11,7 @@ from support import known_twins
 from support.changes import calibrated, changing_speeds
 from support.lab import EXAMPLES, SAMPLES, shared_data
 from twinrig.calibration.loaders import read_recordings
-from twinrig.calibration.predictor import UsualError, load_belief
+from twinrig.calibration.predictor import ResidualThreshold, load_belief
 from twinrig.calibration.tracking.tracker import Tracker, track
 from twinrig.cli import app
 from twinrig.report.rendering import write_page
@@ -49,21 +49,21 @@ def command(*words):
 
 
 @pytest.fixture(scope="module")
-def machine(tmp_path_factory):
+def instance(tmp_path_factory):
     return Machine(tmp_path_factory.mktemp("machine"), 1000)
 
 
-def test_healthy_runs_are_quiet(machine):
-    result = machine.track(machine.log(0), machine.log(1))
+def test_healthy_runs_are_quiet(instance):
+    result = instance.track(instance.log(0), instance.log(1))
     assert result["alarms"] == result["drifted"] == []
     assert 0.4 < result["statistic"] < 1
     assert np.all(np.diff(result["traces"]["time_s"]) > 0)
     assert result["traces"]["time_s"][-1] == pytest.approx(9.5)
 
 
-def test_a_friction_step_is_tracked_and_is_no_alarm(machine):
-    friction = np.where(np.arange(4000) < 1560, machine.truth["coulomb_friction"], 0.0145)
-    result = machine.track(machine.log(2, 4000, coulomb_friction=friction))
+def test_a_friction_step_is_tracked_and_is_no_alarm(instance):
+    friction = np.where(np.arange(4000) < 1560, instance.truth["coulomb_friction"], 0.0145)
+    result = instance.track(instance.log(2, 4000, coulomb_friction=friction))
     found, trace = result["parameters"]["coulomb_friction"], result["traces"]
     assert result["alarms"] == []
     assert result["drifted"] == ["coulomb_friction"]
@@ -73,38 +73,38 @@ def test_a_friction_step_is_tracked_and_is_no_alarm(machine):
     assert before == pytest.approx(friction[0], rel=0.1)
 
 
-def test_a_step_beyond_the_prior_is_an_alarm(machine):
-    assert machine.track(machine.log(3, 1000, inertia=0.7e-4))["alarms"]
+def test_a_step_beyond_the_prior_is_an_alarm(instance):
+    assert instance.track(instance.log(3, 1000, inertia=0.7e-4))["alarms"]
 
 
-def test_a_flexible_load_alarms_and_the_result_is_kept(machine, tmp_path):
-    log, out = machine.log(4, 1200, **FLEXIBLE), tmp_path / "track.json"
-    result = command(machine.path, log, "--out", out, "--json")
+def test_a_flexible_load_alarms_and_the_result_is_kept(instance, tmp_path):
+    log, out = instance.log(4, 1200, **FLEXIBLE), tmp_path / "track.json"
+    result = command(instance.path, log, "--out", out, "--json")
     kept = read_stored(out, "track")
     assert result.exit_code == 1
     assert json.loads(result.stdout)["alarms"] == kept["alarms"]
     assert kept["alarms"][0]["kind"] == "new_residual_mode"
-    assert (kept["posterior_sha256"], kept["data"][0]["sha256"]) == (sha256_of(machine.path), sha256_of(log))
+    assert (kept["posterior_sha256"], kept["data"][0]["sha256"]) == (sha256_of(instance.path), sha256_of(log))
     assert kept["source"] == "imported"
 
 
 @pytest.mark.slow
-def test_a_gap_in_a_log_is_no_alarm(machine):
-    log = machine.log(5, 1800)
+def test_a_gap_in_a_log_is_no_alarm(instance):
+    log = instance.log(5, 1800)
     lines = log.read_text().splitlines()
     log.write_text("\n".join(lines[:700] + lines[1000:]))
-    assert machine.track(log)["statistic"] < 1
+    assert instance.track(log)["statistic"] < 1
 
 
-def test_too_little_data_is_never_quiet(machine):
-    result = command(machine.path, machine.log(6, 400))
+def test_too_little_data_is_never_quiet(instance):
+    result = command(instance.path, instance.log(6, 400))
     assert result.exit_code == 2
     assert "too short to track" in result.stderr
 
 
-def test_a_machine_that_stands_still_is_never_quiet(machine, tmp_path):
+def test_a_machine_that_stands_still_is_never_quiet(instance, tmp_path):
     noise = known_twins.coloured_noise(np.random.default_rng(0), 700, 0.5)
-    result = command(machine.path, known_twins.write_log(tmp_path / "idle.csv", np.zeros(700), noise))
+    result = command(instance.path, known_twins.write_log(tmp_path / "idle.csv", np.zeros(700), noise))
     assert result.exit_code == 2
     assert "moves too little" in result.stderr
 
@@ -121,9 +121,9 @@ def test_a_machine_that_stands_still_is_never_quiet(machine, tmp_path):
         (["--scenario", "commissioning"], "closes its own loop"),
     ],
 )
-def test_bad_usage_is_refused(machine, monkeypatch, tmp_path, words, complaint):
+def test_bad_usage_is_refused(instance, monkeypatch, tmp_path, words, complaint):
     monkeypatch.chdir(tmp_path)
-    result = command(machine.path, *words)
+    result = command(instance.path, *words)
     assert result.exit_code == 2
     assert complaint in result.stderr
     assert not list(tmp_path.iterdir())
@@ -134,7 +134,7 @@ def test_the_threshold_keeps_its_chance_under_correlated_noise():
     for _ in range(400):
         fitted, later = (known_twins.coloured_noise(rng, rows, 1.0) for rows in (2500, 625))
         trace = {"time_s": np.arange(2500) * 0.002, "measured": fitted, "twin": 0.0}
-        usual = UsualError(np.mean(fitted**2), 5.0, 0.002, 19 * 0.002, [trace])
+        usual = ResidualThreshold(np.mean(fitted**2), 5.0, 0.002, 19 * 0.002, [trace])
         exceeded.append(np.mean(later**2) / usual.variance > usual.threshold(0.25, 1.25, 0.2))
     assert 0.05 < np.mean(exceeded) <= 0.2
     bursts = dataclasses.replace(usual, traces=[trace | {"measured": fitted * (np.arange(2500) % 1250 < 100)}])
@@ -151,9 +151,9 @@ def test_a_track_of_format_1_opens(tmp_path):
 def test_few_healthy_runs_alarm_and_most_flexible_ones_do(tmp_path):
     healthy, flexible = [], []
     for number in range(5):
-        machine = Machine(tmp_path, number)
-        healthy += [machine.track(machine.log(100 * number + n)) for n in range(20)]
-        flexible += [machine.track(machine.log(100 * number + n, **FLEXIBLE)) for n in range(20, 24)]
+        instance = Machine(tmp_path, number)
+        healthy += [instance.track(instance.log(100 * number + n)) for n in range(20)]
+        flexible += [instance.track(instance.log(100 * number + n, **FLEXIBLE)) for n in range(20, 24)]
     false_alarms, caught = (sum(bool(result["alarms"]) for result in results) for results in (healthy, flexible))
     false_drifts = sum(bool(result["drifted"]) for result in healthy)
     print(false_alarms, caught, false_drifts, max(result["statistic"] for result in healthy))
@@ -163,9 +163,9 @@ def test_few_healthy_runs_alarm_and_most_flexible_ones_do(tmp_path):
 
 
 @pytest.mark.slow
-def test_slow_drift_is_followed(machine):
-    friction = np.linspace(machine.truth["coulomb_friction"], 0.012, 15000)
-    result = machine.track(machine.log(7, 15000, coulomb_friction=friction))
+def test_slow_drift_is_followed(instance):
+    friction = np.linspace(instance.truth["coulomb_friction"], 0.012, 15000)
+    result = instance.track(instance.log(7, 15000, coulomb_friction=friction))
     assert (result["alarms"], result["drifted"]) == ([], ["coulomb_friction"])
     assert friction.mean() < result["parameters"]["coulomb_friction"]["median"] < friction[-1]  # a random walk lags
 

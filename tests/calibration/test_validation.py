@@ -10,7 +10,7 @@ from support.calibration import STORED, WHEEL_POSTERIOR, calibrated, recordings,
 from support.cli import twinrig
 from twinrig import FileError
 from twinrig.calibration.fit.discrepancy import fit_discrepancy
-from twinrig.calibration.predictor import Belief, load_belief
+from twinrig.calibration.predictor import Predictor, load_belief
 from twinrig.calibration.summary import describe_posterior, describe_validation
 from twinrig.calibration.twin_file import load_specification
 from twinrig.calibration.validation import verify
@@ -132,7 +132,7 @@ def test_verification_fails_a_model_whose_step_is_too_long_for_it(lab, log, iner
     priors = {"inertia": (1e-6, 1e-2, "kg*m^2"), "drag": (0, 1e-2, "N*m*s/rad")}
     twin = lab.write("euler.twin.yaml", known_twins.twin_text(priors, "model: {kind: ./euler.py:euler}\n"))
     best = np.array([inertia, 1.5e-3])
-    belief = Belief(load_specification(twin).model, best, best[None], {"velocity": np.inf})
+    belief = Predictor(load_specification(twin).model, best, best[None], {"velocity": np.inf})
     result = verify(belief, recordings(twin, log)[0], {"velocity": 0.3})
     assert result["passed"] == passes
     assert (result["step_size"]["velocity"]["errors"][0] > 0.3) != passes

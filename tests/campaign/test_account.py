@@ -9,12 +9,12 @@ from support.pages import MARKUP, Page
 from twinrig.analysis.history import CAMPAIGN
 from twinrig.analysis.run import open_run
 from twinrig.campaign.attempt import conclude
-from twinrig.campaign.child.launcher import Ended
-from twinrig.campaign.results.journal import JOURNAL_FILE, Night
+from twinrig.campaign.child.launcher import ChildResult
+from twinrig.campaign.results.journal import JOURNAL_FILE, CampaignRun
 from twinrig.campaign.results.publish import annotate, publish
 from twinrig.campaign.results.results import account_of, cause_of
 from twinrig.campaign.results.summary import summarise_night
-from twinrig.campaign.state import Archive
+from twinrig.campaign.state import RunIndex
 from twinrig.util.errors import FileError
 
 
@@ -37,24 +37,24 @@ def test_a_journal_cut_off_at_any_byte_is_never_green(lab):
     whole = path.read_bytes()
     for size in range(whole.index(b"\n"), len(whole) - 1, 3):
         path.write_bytes(whole[:size])
-        account = account_of(Night(path.parent))
+        account = account_of(CampaignRun(path.parent))
         assert (account["exit_code"], len(account["tests"])) == (5, 2)
     assert outcomes(account) == ["pass", "pass"]
-    publish(Night(path.parent))
+    publish(CampaignRun(path.parent))
     assert junit_totals(path.parent / "junit.xml") == [3, 0, 1, 0]
-    Night(path.parent).record("closed", interruption=None, flags=[], pruned=[], remarks=[])
-    assert account_of(Night(path.parent))["exit_code"] == 0
+    CampaignRun(path.parent).record("closed", interruption=None, flags=[], pruned=[], remarks=[])
+    assert account_of(CampaignRun(path.parent))["exit_code"] == 0
 
 
 def test_a_try_has_no_run_of_another_campaign_that_began_in_the_same_second(lab):
     paper, short = PaperNight(lab, "a"), lab.scenario(duration="20 ms")
     own = paper.run(1, short)
     lab.run(short, form="sim", labels=own.result["labels"] | {CAMPAIGN: "other"})
-    assert Archive(lab.runs).runs_of(own.result["labels"][CAMPAIGN], paper.night.name, "1-1") == [own.path]
+    assert RunIndex(lab.runs).runs_of(own.result["labels"][CAMPAIGN], paper.night.name, "1-1") == [own.path]
 
 
 def test_a_test_that_leaves_its_rig_dirty_is_not_green():
-    found = conclude(Ended({"outcome": "pass"}, "", 0), [], None, "no stop")
+    found = conclude(ChildResult({"outcome": "pass"}, "", 0), [], None, "no stop")
     assert (found["outcome"], found["reasons"]) == ("aborted", ["it left the rig dirty: no stop"])
 
 
@@ -99,7 +99,7 @@ def test_a_users_text_stays_text_on_every_page(lab):
     assert ElementTree.parse(folder / "junit.xml").find(".//failure").text.startswith(MARKUP)
     summary = (folder / "summary.md").read_text()
     assert "a\\|b \\[x\\](http\\://x)" in summary and "<i>" not in summary and "\x1b" not in summary
-    assert "\x1b" not in summarise_night(account_of(Night(folder)))
+    assert "\x1b" not in summarise_night(account_of(CampaignRun(folder)))
 
 
 def test_a_note_is_shown_on_later_nights_and_changes_no_verdict(lab):

@@ -9,7 +9,7 @@ from support.campaigns import junit_totals
 from support.lab import SAMPLES
 from support.pages import Page
 from twinrig.analysis.history import read_history
-from twinrig.campaign.results.journal import Night
+from twinrig.campaign.results.journal import CampaignRun
 from twinrig.campaign.results.publish import publish
 
 STORED = SAMPLES / "campaign-1"
@@ -18,7 +18,7 @@ NIGHT = "nights/lab/20261225T123437"
 
 def test_a_stored_journal_gives_the_stored_account_again_with_its_note(tmp_path):
     folder = shutil.copytree(STORED, tmp_path / "runs") / NIGHT
-    account, stored = publish(Night(folder)), json.loads((STORED / NIGHT / "night.json").read_text())
+    account, stored = publish(CampaignRun(folder)), json.loads((STORED / NIGHT / "night.json").read_text())
     for key in ("verdict", "exit_code", "counts", "rigs", "causes", "tests"):
         assert account[key] == stored[key]
     assert (account["causes"][0]["id"], junit_totals(folder / "junit.xml")) == ("35cb4eb", [1, 1, 0, 0])

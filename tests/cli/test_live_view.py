@@ -132,9 +132,9 @@ def test_a_record_is_the_same_to_the_bit_with_and_without_the_view(lab, attach):
 
 def test_looking_writes_nothing_to_the_machine(lab):
     session = lab.start().until(0.5).session
-    before = session.machine.save()
+    before = session.instance.save()
     assert "enabled" in LiveView(session).lines()[2]
-    assert session.machine.save() == before
+    assert session.instance.save() == before
 
 
 def test_messages_are_never_drawn_over(attach):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from twinrig.config.expressions import parse_condition
 from twinrig.loop.evaluator import evaluate_table
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 UNITS = {"time": "s", "w.velocity": "rad/s", "w.state": "", "a.x": "", "a.y": ""}
 
@@ -65,7 +65,7 @@ def test_nothing_holds_on_nan(text):
     ],
 )
 def test_mistakes_are_named(text, words):
-    with pytest.raises(Problem, match=words):
+    with pytest.raises(ConfigError, match=words):
         parse_condition(text, UNITS)
 
 

@@ -13,10 +13,10 @@ from support.excess import MONSTERS
 from support.lab import ROOT
 from support.limits import LIMITS
 from twinrig.release.bundle.archive import Refused
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 LOWERED_TO = 1000
-REFUSALS = (FileError, Problem, Refused)
+REFUSALS = (FileError, ConfigError, Refused)
 
 
 def test_the_manual_states_each_limit_as_the_code_has_it():

@@ -7,12 +7,12 @@ import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from support.lab import EXAMPLES, ROOT
-from twinrig.calibration.schema import TwinKeys
+from twinrig.calibration.schema import TwinConfig
 from twinrig.config.document import Document
 from twinrig.config.expressions import parse_condition
 from twinrig.drivers.cia402.description import read_description
 from twinrig.drivers.dbc.catalogue import Catalogue
-from twinrig.drivers.dbc.config import NumberKeys
+from twinrig.drivers.dbc.config import NumberConfig
 from twinrig.logs.reading import Decoding, read_log
 from twinrig.release.bundle.signing import read_public_key
 from twinrig.release.requirements import read_requirements
@@ -20,9 +20,9 @@ from twinrig.schema.manifest import load_manifest
 from twinrig.schema.rig import load_rig
 from twinrig.schema.scenario import load_scenario
 from twinrig.sdk.component import component_keys
-from twinrig.studies.schema import StudyKeys
+from twinrig.studies.schema import StudyConfig
 from twinrig.util.documents import read_stored
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 UNICODE = {
     "clean": str.encode,
@@ -81,7 +81,7 @@ def bus_log(path):
 
 def dbc(path):
     speed, heat = (Catalogue(path).find(f"Motion.{name}") for name in ("Speed", "Heat"))
-    keys = NumberKeys(signal="any")
+    keys = NumberConfig(signal="any")
     return (
         speed.signal.scale,
         round(speed.measure(keys, "rad/s").value * 30 / math.pi, 9),
@@ -115,13 +115,13 @@ KINDS = {
     "twin": (
         (ROOT / "scenarios" / "wheel.twin.yaml").read_text(),
         UNICODE,
-        lambda path: Document.read(path).validate(TwinKeys).priors["delay"].high.value,
+        lambda path: Document.read(path).validate(TwinConfig).priors["delay"].high.value,
         0.02,
     ),
     "study": (
         (ROOT / "scenarios" / "braking-lab.study.yaml").read_text(),
         UNICODE,
-        lambda path: Document.read(path).validate(StudyKeys).accept.violation_probability,
+        lambda path: Document.read(path).validate(StudyConfig).accept.violation_probability,
         1e-4,
     ),
     "manifest": (
@@ -186,7 +186,7 @@ def test_a_file_may_name_others_with_accents_and_spaces(lab):
 
 def test_a_mistake_in_a_block_saved_as_utf_16_gets_its_line(tmp_path):
     (tmp_path / "b.py").write_bytes(BLOCK.replace("outputs.torque", "outputs.torq").encode("utf-16"))
-    with pytest.raises(Problem, match=r"b\.py:6: outputs\.torq is not declared"):
+    with pytest.raises(ConfigError, match=r"b\.py:6: outputs\.torq is not declared"):
         block(tmp_path / "b.py")
 
 
@@ -217,7 +217,7 @@ def test_python_that_is_valid_as_it_stands_is_not_tidied(tmp_path):
 )
 def test_a_doubtful_file_is_refused_with_the_cause(tmp_path, read, content, words):
     (tmp_path / "f.py").write_bytes(content)
-    with pytest.raises((FileError, Problem), match=words):
+    with pytest.raises((FileError, ConfigError), match=words):
         read(tmp_path / "f.py")
 
 
@@ -228,7 +228,7 @@ def test_commas_that_cannot_be_decimal_separate_values(lab, text):
 
 @pytest.mark.parametrize("text", ["max(a, 0,5) < 1", "min(0,5, abs(a)) < 1", "a < 0,5"])
 def test_a_decimal_comma_in_an_expression_is_refused(text):
-    with pytest.raises(Problem, match="decimal"):
+    with pytest.raises(ConfigError, match="decimal"):
         parse_condition(text, {"a": ""})
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from support.lab import ROOT
 from twinrig.config.units import dimension_of, parse_quantity
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_quantities_as_people_write_them(text, unit, value):
     ],
 )
 def test_what_is_ambiguous_is_refused(text, unit, words):
-    with pytest.raises(Problem, match=words):
+    with pytest.raises(ConfigError, match=words):
         parse_quantity(text).to(unit)
 
 

@@ -40,7 +40,7 @@ def first_readings(run):
 
 
 def carry_out(live, procedure, axis="wheel"):
-    task = live.session._stage.pump.add(procedure, axis)
+    task = live.session._stage.scheduler.add(procedure, axis)
     while not task.done:
         live.session._stage.step()
     return task

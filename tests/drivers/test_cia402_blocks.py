@@ -7,8 +7,8 @@ import struct
 import pytest
 
 from support.blocks import BlockBench
-from twinrig.drivers.cia402.config import Cia402Firmware
-from twinrig.loop.axis import Activity, Cause, Mode, State
+from twinrig.drivers.cia402.config import Cia402EmulatorConfig
+from twinrig.loop.axis import Activity, ErrorKind, Mode, State
 from twinrig.loop.io.frames import Flag, Message
 from twinrig.schema.rig import load_rig
 
@@ -25,7 +25,9 @@ def host(block):
 
 def booted_drive():
     drive = BlockBench(
-        BLOCKS.firmware, HARNESS | AXIS.firmware_constants(Cia402Firmware()), AXIS.firmware_tables(Cia402Firmware())
+        BLOCKS.firmware,
+        HARNESS | AXIS.firmware_constants(Cia402EmulatorConfig()),
+        AXIS.firmware_tables(Cia402EmulatorConfig()),
     )
     drive.step({"booting": 1, "bus_voltage": 24})
     drive.step({"booting": 0})
@@ -73,7 +75,7 @@ def test_noise_does_not_crash_the_emulator_or_the_other_decoders(monkeypatch):
         [host(BLOCKS.decode_commands), host(BLOCKS.decode_feedback)],
         random.Random(2),
     )
-    keys = AXIS.firmware_tables(Cia402Firmware())[0][::6]
+    keys = AXIS.firmware_tables(Cia402EmulatorConfig())[0][::6]
     for _ in range(1500):
         key, can_id = noise.choice(keys), noise.choice([0, 0x80, 0x181, 0x201, 0x301, 0x401, 0x581, 0x601, 0x77F])
         value = noise.choice([0, 1, 2, 9, 255, 1 << 31, 0x201, noise.choice(keys) << 8 | 16, noise.getrandbits(32)])
@@ -98,13 +100,13 @@ def test_tpdos_are_not_believed_until_this_machine_has_started_the_node():
 @pytest.mark.parametrize(
     ("ticks", "error", "cause"),
     [
-        ([[status(0x08)], [emcy(0x8130)]], 0x8130, Cause.WATCHDOG),  # the code may come second
-        ([[emcy(0x8130), status(0x08)], [emcy(0)]], 0x8130, Cause.WATCHDOG),
-        ([[emcy(0x2310), status(0x08)], [emcy(0x8130)]], 0x2310, Cause.FAULT),
-        ([[emcy(0x8130), status(0x08)], [emcy(0x2310)]], 0x2310, Cause.FAULT),
-        ([[emcy(0x2310), status(0x08)], [status(0x40)]], 0, Cause.NONE),
-        ([[emcy(0x8110)], *[[status(0x27)]] * 60], 0, Cause.NONE),  # only a warning
-        ([[emcy(0x8110)], *[[status(0x27)]] * 60, *[[status(0x08)]] * 60], 0x1000, Cause.FAULT),
+        ([[status(0x08)], [emcy(0x8130)]], 0x8130, ErrorKind.WATCHDOG),  # the code may come second
+        ([[emcy(0x8130), status(0x08)], [emcy(0)]], 0x8130, ErrorKind.WATCHDOG),
+        ([[emcy(0x2310), status(0x08)], [emcy(0x8130)]], 0x2310, ErrorKind.FAULT),
+        ([[emcy(0x8130), status(0x08)], [emcy(0x2310)]], 0x2310, ErrorKind.FAULT),
+        ([[emcy(0x2310), status(0x08)], [status(0x40)]], 0, ErrorKind.NONE),
+        ([[emcy(0x8110)], *[[status(0x27)]] * 60], 0, ErrorKind.NONE),  # only a warning
+        ([[emcy(0x8110)], *[[status(0x27)]] * 60, *[[status(0x08)]] * 60], 0x1000, ErrorKind.FAULT),
     ],
 )
 def test_a_fault_gets_the_right_code_whatever_the_order(ticks, error, cause):
@@ -113,7 +115,7 @@ def test_a_fault_gets_the_right_code_whatever_the_order(ticks, error, cause):
         decoder.step(STARTED, frames)
         causes.add(decoder["cause"])
     assert (decoder["error"], decoder["cause"]) == (error, cause)
-    assert cause != Cause.WATCHDOG or Cause.FAULT not in causes
+    assert cause != ErrorKind.WATCHDOG or ErrorKind.FAULT not in causes
 
 
 def test_the_emulator_refuses_a_mapping_out_of_order():
@@ -132,17 +134,17 @@ def test_the_emulator_refuses_a_mapping_out_of_order():
     assert abort_of(write(0x1600, 0, "B", 3)) == 0x06040042
 
 
-@pytest.mark.parametrize("activity", [Activity.POLL, Activity.FEED, Activity.BRAKE, Activity.CUT])
+@pytest.mark.parametrize("activity", [Activity.POLL, Activity.KEEPALIVE, Activity.BRAKE, Activity.DISABLE])
 def test_a_fresh_machine_sends_no_pdo_no_sync_and_no_enabling_word(activity):
     encode = host(BLOCKS.encode)
     sent = [message for _ in range(100) for message in encode.step({"activity": activity})]
     assert {message.id for message in sent} <= {0x000, 0x601, 0x77F}
     words = {message.data[4] for message in sent if message.data[:3] == b"\x2b\x40\x60"}
-    assert words == {Activity.BRAKE: {0x02}, Activity.CUT: {0x00}}.get(activity, set())
+    assert words == {Activity.BRAKE: {0x02}, Activity.DISABLE: {0x00}}.get(activity, set())
 
 
 def test_a_drive_that_missed_the_cut_is_not_fed():
     encode = host(BLOCKS.encode)
-    encode.step({"activity": Activity.NEUTRAL, "drive_state": State.ENABLED})
-    assert 0x77F not in [message.id for _ in range(50) for message in encode.step({"activity": Activity.CUT})]
+    encode.step({"activity": Activity.ZERO_TORQUE, "drive_state": State.ENABLED})
+    assert 0x77F not in [message.id for _ in range(50) for message in encode.step({"activity": Activity.DISABLE})]
     assert 0x77F in [message.id for message in encode.step({"drive_state": State.IDLE})]

@@ -9,7 +9,7 @@ from canopen.profiles.p402 import BaseNode402
 
 from support.stalls import must_stop
 from support.waiting import wait_for
-from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import load_rig, rig_from
 from twinrig.tools.stop import stop_rig
 
@@ -46,7 +46,7 @@ def dictionary():
 
 @pytest.fixture
 def emulation():
-    with Emulation(load_rig("emulated-cia402"), ["can0"]) as served:
+    with EmulatorProcess(load_rig("emulated-cia402"), ["can0"]) as served:
         yield served
 
 

@@ -9,7 +9,7 @@ from twinrig import FileError
 from twinrig.drivers.cia402.objects import Obj
 from twinrig.loop.axis import Mode
 from twinrig.schema.rig import load_rig
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 RIG = "emulated-cia402"
 FEEDBACK = {"tpdo1": ["statusword", "position_actual"], "tpdo2": ["velocity_actual"]}
@@ -125,5 +125,5 @@ def test_parameters_are_checked_against_the_eds(lab, name, value, words):
     if words is None:
         axis.check_parameter(name, value)
     else:
-        with pytest.raises(Problem, match=re.escape(words)):
+        with pytest.raises(ConfigError, match=re.escape(words)):
             axis.check_parameter(name, value)

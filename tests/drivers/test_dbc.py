@@ -12,7 +12,7 @@ from support.blocks import BlockBench
 from support.lab import ROOT, profile, shared_data
 from twinrig import FileError
 from twinrig.config.document import Document
-from twinrig.loop.axis import Activity, Cause, Mode, State
+from twinrig.loop.axis import Activity, ErrorKind, Mode, State
 from twinrig.loop.io.frames import Flag, Message
 from twinrig.schema.rig import load_rig
 
@@ -83,7 +83,7 @@ def test_an_unmapped_signal_is_sent_as_its_start_value_or_a_true_zero(lab):
     text += 'BA_DEF_ SG_ "GenSigStartValue" INT 0 65535;\nBA_ "GenSigStartValue" SG_ 257 VelocityLimit 500;\n'
     command = {"velocity": "Setpoints.Velocity", "enable": "Control.Enable"}
     path = rig(lab, file=str(lab.write("offset.dbc", text)), command=command, fixed={"Control.Mode": "Velocity"})
-    sent = signals(bench("encode", path).step({"activity": Activity.NEUTRAL}), cantools.database.load_string(text))
+    sent = signals(bench("encode", path).step({"activity": Activity.ZERO_TORQUE}), cantools.database.load_string(text))
     assert (sent["Torque"], sent["VelocityLimit"], sent["Mode"]) == (0, 50, "Velocity")
 
 
@@ -110,9 +110,9 @@ def test_no_damaged_short_or_repeated_frame_becomes_a_reading_and_the_next_good_
 @pytest.mark.parametrize(
     ("error", "cause", "words"),
     [
-        (1, Cause.WATCHDOG, "CommandTimeout (0x1)"),
-        (3, Cause.FAULT, "Overcurrent (0x3)"),
-        (9, Cause.FAULT, "no name (0x9)"),
+        (1, ErrorKind.WATCHDOG, "CommandTimeout (0x1)"),
+        (3, ErrorKind.FAULT, "Overcurrent (0x3)"),
+        (9, ErrorKind.FAULT, "no name (0x9)"),
     ],
 )
 def test_errors_have_the_names_in_the_value_table(error, cause, words):
@@ -228,7 +228,7 @@ def test_with_no_mode_signal_the_message_chooses_the_mode(lab):
     asked = {"activity": Activity.COMMAND, "velocity": math.tau, "torque": 0.25}
     assert signals(encoder.step(asked | {"mode": Mode.TORQUE}), database) == {"Input_Torque": 0.25}
     assert signals(encoder.step({"mode": Mode.VELOCITY}), database) == {"Input_Vel": 1, "Input_Torque_FF": 0}
-    assert signals(encoder.step({"activity": Activity.CUT}), database) == {"Input_Torque": 0}
+    assert signals(encoder.step({"activity": Activity.DISABLE}), database) == {"Input_Torque": 0}
 
 
 def test_listening_tells_what_is_wrong():

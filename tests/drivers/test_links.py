@@ -25,7 +25,7 @@ from twinrig.drivers.links.can.python_can import BridgedCan
 from twinrig.drivers.links.can.slcan import ADAPTER, HOST, Slcan
 from twinrig.drivers.links.can.socketcan import RECORDS, SocketCan
 from twinrig.drivers.links.serial import devices
-from twinrig.loop.io.frames import Fate, Flag, Message
+from twinrig.loop.io.frames import Disposition, Flag, Message
 from twinrig.schema.rig import load_rig
 
 OPEN_CANABLE, CLOSED_LAWICEL = (1, 8, 8, 0), (0, -1, 8, 1)
@@ -215,7 +215,9 @@ def test_a_full_serial_port_finishes_the_begun_frame_and_replays_nothing(pty):
         for tick in range(400):
             frames = [Message(tick, bytes([index]) * 64, Flag.FD) for index in range(7)]
             sender.step(messages=frames)
-            accepted += [f for f, fate in zip(frames, sender.frames()["fate"], strict=True) if fate != Fate.UNSENT]
+            accepted += [
+                f for f, fate in zip(frames, sender.frames()["fate"], strict=True) if fate != Disposition.UNSENT
+            ]
         assert sender.port["outgoing_count"], "no frame was cut short"
         assert (sender.port["sent"], sender.port["unsent"]) == (len(accepted), 2800 - len(accepted))
         assert sender.port["unsent"]

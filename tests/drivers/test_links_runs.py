@@ -23,7 +23,7 @@ from twinrig.drivers.links.can import slcan
 from twinrig.drivers.links.can.slcan import Slcan
 from twinrig.drivers.links.serial import devices
 from twinrig.loop.io.frames import Message
-from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import load_rig
 
 pytestmark = [pytest.mark.realtime, pytest.mark.slow]
@@ -32,7 +32,7 @@ PATIENT = LOOSE_TIMING | {"axes.wheel.watchdog": "1 s", "axes.wheel.limits.readb
 
 @pytest.fixture
 def emulation(lab):
-    with Emulation(load_rig(lab.rig(ODRIVE, PATIENT)), ["can0"]) as running:
+    with EmulatorProcess(load_rig(lab.rig(ODRIVE, PATIENT)), ["can0"]) as running:
         yield running
 
 

@@ -101,7 +101,7 @@ def test_a_reboot_between_two_queries_is_seen_though_the_commands_have_armed_it_
     changes = on_wheel(feedback_rate="10 Hz", emulator__boot_time="4 ms")
     live = lab.start(lab.scenario(duration="3 s"), RIG, changes=changes).until(0.5)
     live.session.advance(lambda: live.controls.read("wheel.age") == 0)
-    live.session._stage.machine[emulator_row("wheel", "firmware.restart")] = 1
+    live.session._stage.instance[emulator_row("wheel", "firmware.restart")] = 1
     assert live.until(live.session.time_s + 0.05).emulator("firmware.enabled")
     run = live.wait()
     assert run.verdict == "aborted"

@@ -12,8 +12,8 @@ from twinrig.drivers.moteus import codec
 from twinrig.drivers.moteus.console import text_frame
 from twinrig.loop.axis import Activity, Mode, State
 from twinrig.loop.io.frames import Message
-from twinrig.loop.procedure import Refusal, Send
-from twinrig.util.errors import Problem
+from twinrig.loop.procedure import DeviceError, Send
+from twinrig.util.errors import ConfigError
 
 STOP, SPIN = command(0), command(x20=math.nan, x21=2.0)
 MOTION = b"\x21\x00\x0a\x2e\x01" + struct.pack("<ff", 1, 2)
@@ -35,7 +35,7 @@ def carry_out(procedure, firmware, loses=lambda reply: False):
         return finished.value
 
 
-@pytest.mark.parametrize("activity", [Activity.POLL, Activity.FEED, Activity.COMMAND, Activity.BRAKE])
+@pytest.mark.parametrize("activity", [Activity.POLL, Activity.KEEPALIVE, Activity.COMMAND, Activity.BRAKE])
 @pytest.mark.parametrize("state", [State.UNKNOWN, State.IDLE, State.BUSY])
 def test_only_arming_sends_a_command_to_a_drive_that_is_not_enabled(activity, state):
     frames = host_block(codec.encode).step({"activity": activity, "drive_state": state, "mode": Mode.VELOCITY})
@@ -138,9 +138,9 @@ def test_parameters_are_read_and_written_through_lost_replies_and_old_text():
         found = carry_out(axis.read_parameter("servo.default_velocity_limit"), firmware, loses)
         assert float(found) == pytest.approx(float(value), nan_ok=True)
     assert any(lost)
-    with pytest.raises(Refusal, match="ERR"):
+    with pytest.raises(DeviceError, match="ERR"):
         carry_out(axis.read_parameter("servo.nothing"), firmware)
-    with pytest.raises(Refusal, match="unanswered"):
+    with pytest.raises(DeviceError, match="unanswered"):
         carry_out(axis.read_parameter("servo.max_voltage"), firmware, lambda reply: True)
 
 
@@ -156,9 +156,9 @@ def test_parameters_are_read_and_written_through_lost_replies_and_old_text():
     ],
 )
 def test_parameters_that_are_not_safe_are_refused(name, value):
-    with pytest.raises(Problem):
+    with pytest.raises(ConfigError):
         driver().check_parameter(name, value)
-    with pytest.raises(Refusal):
+    with pytest.raises(DeviceError):
         next(driver().write_parameter(name, value) if value else driver().read_parameter(name))
 
 

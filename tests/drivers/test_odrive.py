@@ -11,11 +11,11 @@ import pytest
 from support.blocks import BlockBench
 from support.lab import ODRIVE, on_wheel, profile, shared_data
 from twinrig import FileError
-from twinrig.drivers.odrive.config import ODriveFirmware
+from twinrig.drivers.odrive.config import ODriveEmulatorConfig
 from twinrig.drivers.odrive.endpoints import read_endpoints
 from twinrig.loop.io.frames import Flag, Message
-from twinrig.loop.procedure import Refusal
-from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.loop.procedure import DeviceError
+from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import load_rig
 
 OLD, ASCII = "emulated-odrive-0.5", "emulated-odrive-ascii"
@@ -94,14 +94,14 @@ def test_an_old_target_does_not_move_the_shaft(lab, rig):
 
     def open_with_old_targets():
         identify()
-        session._stage.machine.run(3)  # past its boot
+        session._stage.instance.run(3)  # past its boot
         for row, value in {"mode": 2, "velocity": 30, "torque": 0.2, "position": 9}.items():
-            session._stage.machine[f"wheel:emulator.firmware.{row}"] = value
+            session._stage.instance[f"wheel:emulator.firmware.{row}"] = value
 
     session._open = open_with_old_targets
     session.start()
     assert session.wait().reasons == []
-    assert session._stage.machine["wheel:emulator.motor.true_position"] == 0
+    assert session._stage.instance["wheel:emulator.motor.true_position"] == 0
 
 
 @on_can
@@ -124,7 +124,7 @@ def test_0_5_names_the_part_that_failed(lab):
 @pytest.mark.parametrize(("only_remote", "answers"), [(False, 2), (True, 1)])
 def test_old_firmware_ignores_an_empty_data_frame_and_takes_the_address_query_as_a_new_id(only_remote, answers):
     axis = load_rig(OLD).axes["wheel"]
-    constants = axis.firmware_constants(ODriveFirmware(remote_frames_only=only_remote))
+    constants = axis.firmware_constants(ODriveEmulatorConfig(remote_frames_only=only_remote))
     emulator = BlockBench(axis.blocks().firmware, constants | {"watchdog_s": math.inf})
     replies = emulator.step(
         {"bus_voltage": 24}, [Message(0x77), Message(0x77, flags=Flag.REMOTE), Message(0x66, flags=Flag.REMOTE)]
@@ -184,7 +184,7 @@ def test_the_endpoints_of_another_firmware_or_board_are_refused(lab, endpoints):
     live = lab.start(changes=on_wheel(endpoints=str(endpoints), emulator__version="0.6.9"))
     assert "`endpoints` is for 0.6.10" in refusal(live)
     read_endpoints(endpoints).check_device("0.6.10", (4, 4, 58))
-    with pytest.raises(Refusal, match=r"on hardware 5\.4\.58"):
+    with pytest.raises(DeviceError, match=r"on hardware 5\.4\.58"):
         read_endpoints(endpoints).check_device("0.6.10", (5, 4, 58))
 
 
@@ -238,7 +238,7 @@ def test_python_can_and_the_vendors_dbc_drive_the_emulator(lab, rig):
     database = cantools.database.load_file(shared_data("bus/odrive-cansimple.dbc"))
     patient = load_rig(lab.rig(rig, on_wheel(emulator__watchdog="0 s")))
     with (
-        Emulation(patient, ["can0"]) as emulation,
+        EmulatorProcess(patient, ["can0"]) as emulation,
         can.Bus(
             interface="slcan",
             channel=emulation.ports["can0"].channel,

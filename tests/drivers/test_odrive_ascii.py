@@ -6,7 +6,7 @@ import random
 import pytest
 
 from support.blocks import BlockBench, FramingBench
-from twinrig.drivers.odrive_ascii.driver import AsciiFirmware
+from twinrig.drivers.odrive_ascii.driver import AsciiEmulatorConfig
 from twinrig.drivers.odrive_ascii.protocol import line
 from twinrig.schema.rig import load_rig
 
@@ -86,7 +86,7 @@ def test_a_gap_as_long_as_a_batch_does_not_join_two(axis):
 class Device:
     def __init__(self, axis):
         blocks, self._port = axis.blocks(), FramingBench(axis.framing().device)
-        constants = axis.firmware_constants(AsciiFirmware()) | {"watchdog_s": 0.01}
+        constants = axis.firmware_constants(AsciiEmulatorConfig()) | {"watchdog_s": 0.01}
         self.firmware = BlockBench(blocks.firmware, constants, blocks.tables)
         self.firmware.step({"booting": 1, "bus_voltage": 24})
 

@@ -14,7 +14,7 @@ from support.blocks import FramingBench
 from twinrig.drivers.vesc import codec, emulator, feedback, protocol
 from twinrig.drivers.vesc.packets import ENDS
 from twinrig.drivers.vesc.protocol import Command, Packet, Tunnel, can_message, wrap
-from twinrig.loop.axis import Activity, Cause, Mode, State
+from twinrig.loop.axis import Activity, ErrorKind, Mode, State
 from twinrig.loop.io.frames import Flag, Message
 
 pytestmark = pytest.mark.slow
@@ -104,7 +104,7 @@ def test_a_fault_is_not_hidden_by_a_later_reply_in_the_same_tick():
     host = bench(feedback.decode_uart)
     host.step(messages=[wrap(values(fault=200)), wrap(values())])
     assert (host["cause"], protocol.describe_error(int(host["error"]))) == (
-        Cause.FAULT,
+        ErrorKind.FAULT,
         "a fault with no name (fault 200)",
     )
 

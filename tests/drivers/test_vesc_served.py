@@ -10,7 +10,7 @@ import pytest
 import serial
 
 from support.stalls import must_stop
-from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import load_rig, rig_from
 from twinrig.tools.stop import stop_rig
 
@@ -47,7 +47,7 @@ def with_python_can(emulation, channel):
 @pytest.mark.parametrize(("name", "client"), [("emulated-vesc", with_pyserial), ("emulated-vesc-can", with_python_can)])
 def test_a_drive_left_running_by_another_client_is_braked_within_the_rigs_limit(name, client):
     rig = load_rig(name, overrides=OVERRIDES)
-    with Emulation(rig, rig.links) as emulation:
+    with EmulatorProcess(rig, rig.links) as emulation:
         (port,) = emulation.ports.values()
         client(emulation, port.channel)
         torques_nm = []

@@ -10,7 +10,7 @@ from twinrig.drivers.cia402.objects import EMULATOR_NAME, Obj
 from twinrig.drivers.cia402.sdo import ANSWERED_TABLE, Aborted, Client
 from twinrig.loop.axis import Activity, Mode, State
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Message, Role, frame_at
+from twinrig.loop.io.frames import QUEUE, FrameClass, Message, frame_at
 from twinrig.loop.layout import VALUES
 from twinrig.loop.procedure import Send
 
@@ -46,7 +46,7 @@ def services(asked, drive, own, state, clock, commands, replies, objects):
     for index in range(commands.count):
         frame = frame_at(commands, index)
         if codec.is_sdo(frame, 0x600, own.node):
-            reply = codec.push(replies, clock, own, 0x580 + int(own.node), 8, Role.FEEDBACK)
+            reply = codec.push(replies, clock, own, 0x580 + int(own.node), 8, FrameClass.FEEDBACK)
             server.serve_sdo(frame, reply, drive, own, state, objects)
         else:
             server.receive_rpdo(frame, own, clock, replies, objects)
@@ -124,7 +124,7 @@ def statusword_reply(node, word):
 def check_heartbeat(message, node, fields):
     host, code = bench(feedback.decode_feedback, node, []), fields["state_code"]
     host.step(messages=[message])
-    assert (host["reboots"], host.frames()[0]["role"]) == (code == 0, Role.FEEDBACK)
+    assert (host["reboots"], host.frames()[0]["role"]) == (code == 0, FrameClass.FEEDBACK)
     drive, said = firmware(node)
     for command in (command for command, state in NMT_STATES.items() if state == code):
         said = drive.step(messages=[Message(0, bytes([command, node]))])
@@ -287,7 +287,7 @@ def check_rpdo(message, node, fields):
         if (field or key in (Obj.CONTROLWORD, Obj.MODE)) and Mode.TORQUE <= mode <= Mode.POSITION:
             asked = {"activity": Activity.COMMAND, "mode": mode, "sent_mode": mode} | ({field: value} if field else {})
             word = [first_message(Client(node).write(key, 2, value))] if key == Obj.CONTROLWORD else []
-            sent = bench(encoder.encode, node, layout_table([pdo])).step(asked, word, Role.SETUP)
+            sent = bench(encoder.encode, node, layout_table([pdo])).step(asked, word, FrameClass.SETUP)
             (made,) = (frame.data for frame in sent if frame.id == message.id)
             assert (len(made), made[offset : offset + size]) == (
                 len(message.data),

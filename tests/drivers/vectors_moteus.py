@@ -13,7 +13,7 @@ from twinrig.drivers.links.can.fdcanusb import Fdcanusb
 from twinrig.drivers.moteus import codec, emulator
 from twinrig.drivers.moteus.console import poll_frame, text_frame
 from twinrig.drivers.moteus.driver import IDENTITY_QUERY, read_words
-from twinrig.loop.axis import Activity, Cause, Mode, State
+from twinrig.loop.axis import Activity, ErrorKind, Mode, State
 from twinrig.loop.io.frames import Flag, Message
 
 TYPES = ["int8", "int16", "int32", "f32"]
@@ -112,7 +112,7 @@ def check_request(vector, message):
 
 def check_encoder(axis, message, writes, reads):
     asked = {0x20: 0.0, 0x21: 0.0, 0x22: 0.0, 0x23: 1.0, 0x24: 1.0, 0x25: 100.0} | writes
-    inputs = {"activity": Activity.CUT if writes else Activity.POLL, "drive_state": State.ENABLED}
+    inputs = {"activity": Activity.DISABLE if writes else Activity.POLL, "drive_state": State.ENABLED}
     if writes.get(0):
         sent = host_block(codec.decode_commands, axis)
         sent.step(messages=[message])
@@ -165,7 +165,7 @@ def check_reply(vector, message):
     assert decoder["state"] == {None: State.UNKNOWN, 0: State.IDLE, 1: State.IDLE, 10: State.ENABLED}.get(
         mode, State.BUSY
     )
-    assert decoder["cause"] == {1: Cause.FAULT, 11: Cause.WATCHDOG}.get(mode, Cause.NONE)
+    assert decoder["cause"] == {1: ErrorKind.FAULT, 11: ErrorKind.WATCHDOG}.get(mode, ErrorKind.NONE)
     assert decoder["error"] == {1: values.get(15, 0), 11: 11}.get(mode, 0)
     assert read_words(message.data) == {register: raw % 2**32 for register, kind, raw in replied if kind == "int32"}
     if values.keys() <= {0, 14, 15, *SENSED, *IDENTITY}:

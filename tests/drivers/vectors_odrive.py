@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from support.blocks import BlockBench, FramingBench
-from twinrig.drivers.odrive.config import ODriveFirmware
+from twinrig.drivers.odrive.config import ODriveEmulatorConfig
 from twinrig.drivers.odrive.driver import ODrive
-from twinrig.drivers.odrive_ascii.driver import AsciiFirmware, ODriveAscii
+from twinrig.drivers.odrive_ascii.driver import AsciiEmulatorConfig, ODriveAscii
 from twinrig.drivers.odrive_ascii.protocol import line, text_of
-from twinrig.loop.axis import Activity, Cause, Mode, State
+from twinrig.loop.axis import Activity, ErrorKind, Mode, State
 from twinrig.loop.io.frames import Flag, Message
 from twinrig.loop.procedure import Expect, Listen, Send
 from twinrig.sdk.limits import Limits
@@ -74,7 +74,7 @@ class CanVector:
         return BlockBench(getattr(self.driver.blocks(), block), {"poll_every": 1, **self.driver.constants()})
 
     def emulator(self, **settings):
-        keys = ODriveFirmware.model_construct(heartbeat_period=1e-3, feedback_period=0.0, **settings)
+        keys = ODriveEmulatorConfig.model_construct(heartbeat_period=1e-3, feedback_period=0.0, **settings)
         constants = {"watchdog_s": math.inf, **self.driver.firmware_constants(keys)}
         bench = BlockBench(self.driver.blocks().firmware, constants)
         bench.step(HEALTHY | {"booting": 1})
@@ -143,7 +143,7 @@ def axis_state(vector):
     if state == 8:
         vector.assert_among(converse(vector.driver.enable(), [])[0])
     elif state == 1:
-        vector.assert_among(vector.host("encode").step({"activity": Activity.CUT}))
+        vector.assert_among(vector.host("encode").step({"activity": Activity.DISABLE}))
     else:
         return False
     for reader in (vector.emulator(), vector.host("decode_commands")):
@@ -158,9 +158,9 @@ def clear_errors(vector):
         vector.assert_among(converse(vector.driver.clear_errors(), [])[0])
     emulator = vector.emulator()
     emulator.step({"injected_fault": 1})
-    assert emulator.machine["block:state.error"]
+    assert emulator.instance["block:state.error"]
     emulator.step({"injected_fault": 0}, [vector.message])
-    assert not emulator.machine["block:state.error"]
+    assert not emulator.instance["block:state.error"]
     return True
 
 
@@ -170,7 +170,7 @@ def estop(vector):
     emulator["enabled"] = 1
     emulator.step(messages=[vector.message])
     assert not emulator["enabled"]
-    assert "estop" in vector.driver.describe_error(int(emulator.machine["block:state.error"]))
+    assert "estop" in vector.driver.describe_error(int(emulator.instance["block:state.error"]))
     return True
 
 
@@ -197,15 +197,17 @@ def heartbeat(vector):
     error |= sum(bit for bit, is_set in flags.items() if is_set)
     assert decoded["state"] == {1: State.IDLE, 8: State.ENABLED}.get(state, State.BUSY)
     assert decoded["error"] == error
-    assert decoded["cause"] == {0: Cause.NONE, WATCHDOG_BIT[vector.firmware]: Cause.WATCHDOG}.get(error, Cause.FAULT)
+    assert decoded["cause"] == {0: ErrorKind.NONE, WATCHDOG_BIT[vector.firmware]: ErrorKind.WATCHDOG}.get(
+        error, ErrorKind.FAULT
+    )
     emulator = vector.emulator()
     emulator["enabled"] = state == 8
-    emulator.machine["block:state.error"] = error
+    emulator.instance["block:state.error"] = error
     if vector.firmware == "0.6":
-        emulator.machine["block:state.result"] = vector.fields["Procedure_Result"]
+        emulator.instance["block:state.result"] = vector.fields["Procedure_Result"]
     else:
-        emulator.machine["block:state.motor_error"] = flags[PART_BITS["Motor"]]
-        emulator.machine["block:state.controller_error"] = flags[PART_BITS["Controller"]]
+        emulator.instance["block:state.motor_error"] = flags[PART_BITS["Motor"]]
+        emulator.instance["block:state.controller_error"] = flags[PART_BITS["Controller"]]
     ours, theirs = vector.reply(emulator), vector.message.data
     assert (ours[:4], ours[5]) == (error.to_bytes(4, "little"), theirs[5])
     assert vector.firmware == "0.6" or ours[7] & 1 == theirs[7] & 1
@@ -218,7 +220,7 @@ def errors(vector):
     assert vector.decoded()["error"] == active | reason
     for start, error in ((0, active), (4, reason)):  # the emulator keeps one word for both
         emulator = vector.emulator()
-        emulator.machine["block:state.error"] = error
+        emulator.instance["block:state.error"] = error
         assert vector.reply(emulator)[start : start + 4] == vector.message.data[start : start + 4]
     return True
 
@@ -228,7 +230,7 @@ def part_error(vector):
     assert vector.decoded()[field.lower()] == float(word)
     if field != "Encoder_Error" and word < 2**53:  # the emulated encoder never fails
         emulator = vector.emulator()
-        emulator.machine[f"block:state.{field.lower()}"] = word
+        emulator.instance[f"block:state.{field.lower()}"] = word
         assert vector.reply(emulator) == vector.message.data.ljust(8, b"\0")
     return True
 
@@ -334,7 +336,7 @@ class AsciiVector:
     def emulated(self, data, motor=None, **settings):
         """The emulator after it has been sent these bytes, and its answer."""
         blocks, end = self.driver.blocks(), FramingBench(self.driver.framing().device)
-        constants = self.driver.firmware_constants(AsciiFirmware.model_construct(**settings))
+        constants = self.driver.firmware_constants(AsciiEmulatorConfig.model_construct(**settings))
         bench = BlockBench(blocks.firmware, {"watchdog_s": math.inf, **constants}, blocks.tables)
         bench.step(HEALTHY | {"booting": 1})
         return bench, end.transmit(*bench.step(HEALTHY | (motor or {}), end.receive(data)))

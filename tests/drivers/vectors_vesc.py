@@ -8,7 +8,7 @@ from pytest import approx
 
 from support.blocks import BlockBench, FramingBench
 from twinrig.drivers.vesc import codec, emulator, feedback, protocol
-from twinrig.drivers.vesc.client import Dialogue
+from twinrig.drivers.vesc.client import VescClient
 from twinrig.drivers.vesc.packets import ENDS
 from twinrig.drivers.vesc.protocol import Command, Packet, Tunnel
 from twinrig.loop.axis import Activity, Mode, State
@@ -31,7 +31,7 @@ def bench(block, node=UART, **changes):
     made = BlockBench(block, constants | changes, [[math.nan] * 10, [0.0] * 96, [0.0] * 1000])
     if block is emulator.firmware:
         made.step({"booting": 1, "bus_voltage": 24})
-        made.machine["in.booting"] = 0
+        made.instance["in.booting"] = 0
     return made
 
 
@@ -96,7 +96,7 @@ def check_speed(vector, message, fields):
 def check_limits(vector, message, fields):
     """The driver's limits are symmetric, so each half is compared with a frame of its own."""
     for current, half in ((-fields["current_min"], slice(0, 4)), (fields["current_max"], slice(4, 8))):
-        asked = {"activity": Activity.CUT, "torque_limit": current * TORQUE_CONSTANT, "sent_torque_limit": math.pi}
+        asked = {"activity": Activity.DISABLE, "torque_limit": current * TORQUE_CONSTANT, "sent_torque_limit": math.pi}
         (ours,) = [m for m in bench(codec.encode, vector["node"]).step(asked) if m.id == message.id]
         (one,), (other,) = (struct.unpack(">i", m.data[half]) for m in (ours, message))
         assert abs(one - other) <= (vector["match"] != "exact")
@@ -111,7 +111,7 @@ def check_query(vector, message, fields):
         return False
     question = bytes([Command[name]]) + (struct.pack(">I", fields["mask"]) if "mask" in fields else b"")
     node, host = node_of(vector), fields.get("sender", 0)
-    assert Dialogue(None if node == UART else node, host).messages(question) == [message]
+    assert VescClient(None if node == UART else node, host).messages(question) == [message]
     if fields.get("mask") == (protocol.READBACK_MASK if node == UART else protocol.HEALTH_MASK):
         assert message in bench(codec.encode, node, host_id=host).step({"activity": Activity.POLL})
     take = protocol.unwrap if node == UART else protocol.TunnelExit(min(node, 254), host).take

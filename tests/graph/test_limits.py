@@ -141,7 +141,7 @@ def test_the_stop_is_repeated_until_it_is_heard(lab):
     live = lab.start(changes=waived | {"axes.wheel.stop.method": "coast"}).until(0.99)
     live.turn("deaf", 1)
     live.session.advance()
-    live.session._stage.machine.run(150)
+    live.session._stage.instance.run(150)
     assert live.emulator("firmware.enabled")
     live.turn("deaf", 0)
     assert live.wait().result["stop"]["confirmed"]
@@ -160,7 +160,7 @@ def test_a_limited_value_that_goes_unheard_aborts(lab):
     live = lab.start(lab.scenario(duration="3 s"), changes={"axes.wheel.limits.bus_voltage": ["20 V", "28 V"]}).until(
         0.2
     )
-    live.session.machine["wheel:encode:state.slow_poll_s"] = 1e9  # so only motion and torque are heard
+    live.session.instance["wheel:encode:state.slow_poll_s"] = 1e9  # so only motion and torque are heard
     run = live.wait()
     assert (run.verdict, "went unheard" in run.reasons[0]) == ("aborted", True)
     assert run["time"][-1] == pytest.approx(1.2, abs=0.05)

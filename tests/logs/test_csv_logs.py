@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from support.lab import shared_data
 from twinrig.cli import app
 from twinrig.logs.reading import read_log
-from twinrig.util.errors import FileError, Problem
+from twinrig.util.errors import ConfigError, FileError
 
 NAN = np.nan
 ROWS = "0,10\n0.5,-2.25\n1,1500\n"
@@ -121,14 +121,14 @@ def test_names_and_units(read):
     assert found == [(1, "deg/s"), (1, "deg/s"), (2, "Nm"), (3, None), (4, "degC"), (5, None), (7, "rad/s")]
     assert [log.column(name)[0][0] for name in log.names] == [1, 2, 3, 4, 5, 6, 7]
     for name, words in (("Torqe", "Did you mean Torque"), ("w", "has 2"), ("speed [rpm]", "lacks")):
-        with pytest.raises(Problem, match=words):
+        with pytest.raises(ConfigError, match=words):
             log.column(name)
 
 
 def test_a_bad_cell_harms_only_its_column_and_a_missing_one_is_no_sample(read):
     log = read("t [s],good,bad\n0,1,1\n1,,#DIV/0!\n2,N/A,3\n3,TRUE,4\n")
     np.testing.assert_array_equal(log.column("good")[0], [1, NAN, NAN, 1])
-    with pytest.raises(Problem, match=r"#DIV/0!.*a\.csv:3"):
+    with pytest.raises(ConfigError, match=r"#DIV/0!.*a\.csv:3"):
         log.column("bad")
 
 

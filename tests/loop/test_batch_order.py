@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from twinrig.studies.batch.pool import Runner
+from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.batch.vectorised import LANES, alike_together
 from twinrig.studies.study import load_study
 
@@ -21,7 +21,7 @@ def test_a_batch_spans_a_part_of_each_key():
 def test_the_order_changes_no_result():
     study, count = load_study("braking-lab"), 2 * LANES + 5
     values, numbers = study.envelope.draw(np.random.default_rng(0), count)[1].values, np.arange(count, dtype=float)
-    with Runner() as runner:
+    with WorkerPool() as runner:
         sorted_first = runner.run(study.subject, values, numbers)
         as_given = runner.simulator(study.subject).run(values, numbers)
     assert len(set(as_given["check.clear"])) > LANES

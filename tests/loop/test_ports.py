@@ -4,14 +4,14 @@ import socket
 
 import pytest
 
-from twinrig.loop.io.frames import Role, push_frame
+from twinrig.loop.io.frames import FrameClass, push_frame
 from twinrig.loop.io.stream import MAX_UNREAD_NS, PORT, framing, incoming_byte, pack_bytes
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 
 
 def unpack_byte(port, start, frames, now_ns):
-    push_frame(frames, now_ns, incoming_byte(port, start), 0, Role.OTHER, 0)
+    push_frame(frames, now_ns, incoming_byte(port, start), 0, FrameClass.OTHER, 0)
     return 1
 
 
@@ -29,12 +29,12 @@ def test_bytes_are_read_at_once_and_silence_only_now_and_then(period_ns, phase, 
         program = Program(period_ns)
         memory = program.memory(PORT, descriptor=near.fileno(), asks_first=1)
         program.add("receive", BYTES.receive, memories=[memory, program.queue(4)])
-        machine = program.build()
-        port = machine.view(memory, PORT)
+        instance = program.build()
+        port = instance.view(memory, PORT)
 
         def tick():
-            machine.header["phase"] = phase
-            machine.run(1)
+            instance.header["phase"] = phase
+            instance.run(1)
 
         far.send(b"ab")
         tick()

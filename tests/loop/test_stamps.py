@@ -12,13 +12,13 @@ from support.blocks import FramingBench
 from support.lab import LOOSE_TIMING, shared_data
 from twinrig import LiveRun
 from twinrig.analysis.judge.checks import judge_check
-from twinrig.api import Wanted
+from twinrig.api import ExpectedVerdict
 from twinrig.drivers.links.bridge.can_relay import to_record
 from twinrig.drivers.links.can.socketcan import RECORDS
 from twinrig.loop.io.frames import FRAME, Direction, ask_for_stamps, stamps_s
 from twinrig.loop.layout import TIMING_COLUMNS, Phase
 from twinrig.record import streams
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.schema.check import Check
 
 TICK_S = 0.01
@@ -55,7 +55,7 @@ def test_a_run_on_a_can_socket_is_judged_by_the_kernels_stamps(lab):
     checks = [{"name": "beat", "frames": {"message": 0x61, "period": ["0 s", "500 ms"]}}]
     scenario = lab.scenario(rate="100 Hz", duration="60 s", checks=[*checks, {"name": "poll", "frames": asked}])
     started = lab.start(scenario, "emulated-odrive-socketcan", "emulated", LOOSE_TIMING)
-    live = LiveRun(started.session, Wanted())
+    live = LiveRun(started.session, ExpectedVerdict())
     sent = live.send_frame(0x321, b"\x01")
     beat = live.wait_for_frame(0x61, after=sent, timeout_s=2)
     live.wait_until(1.0)
@@ -72,7 +72,7 @@ def heard(times_s, duration_s, *, is_stamped, late_at_s=None):
     """A record of frames with the id 0x81 that came at those times."""
     bus = {"axes": ["wheel"], "side": "drive", "heard": ["feedback"], "may_stamp": is_stamped}
     plan = {"period_s": TICK_S, "duration_s": duration_s, "faults": [], "axes": {"wheel": {}}, "buses": {"can0": bus}}
-    record = Record(Path(), plan | {"link_names": ["can0"], "axis_names": ["wheel"]}, [])
+    record = RunFolder(Path(), plan | {"link_names": ["can0"], "axis_names": ["wheel"]}, [])
     rows = np.zeros((round(duration_s / TICK_S), len(TIMING_COLUMNS)))
     rows[:, 0] = rows[:, 1] = np.arange(len(rows)) * TICK_S
     rows[:, 2] = Phase.RUNNING

@@ -21,14 +21,14 @@ class Drive:
     def __init__(self, *faults, changes=(), rows=None):
         quiet = ["world.actor_probability=0", "world.false_alarm_probability=0"]
         given = [f"policy={json.dumps(POLICY)}", f"faults={json.dumps(faults)}", *quiet, *changes]
-        self.machine = batch_machine(load_scenario("crossing-encounter", given), load_rig("sim"), len(GRIP))
+        self.instance = batch_machine(load_scenario("crossing-encounter", given), load_rig("sim"), len(GRIP))
         worlds = {"world:payload": PAYLOAD_KG, "world:wetness": WETNESS, "world:latency": LATENCY_S}
         for row, values in (worlds | (rows or {})).items():
-            self.machine[row] = values
-        self.machine.run(160)
+            self.instance[row] = values
+        self.instance.run(160)
 
     def __getattr__(self, output):
-        return lanes_of(self.machine, f"policy.{output}")
+        return lanes_of(self.instance, f"policy.{output}")
 
     def has_fallen_back(self):
         return not self.measured.any() and self.safe_speed == pytest.approx(FALLBACK_SPEED_M_S, abs=1e-3)
@@ -47,7 +47,7 @@ def test_it_measures_grip_and_latency_and_drives_by_them():
     assert drive.measured.all()
     assert drive.friction / GRIP == pytest.approx(0.94, abs=0.09)
     assert drive.latency == pytest.approx(LATENCY_S, abs=0.015)
-    assert lanes_of(drive.machine, "world.speed") == pytest.approx(drive.safe_speed, abs=0.05)
+    assert lanes_of(drive.instance, "world.speed") == pytest.approx(drive.safe_speed, abs=0.05)
     assert FALLBACK_SPEED_M_S < drive.safe_speed[GRIP.argmin()] < drive.safe_speed[GRIP.argmax()] - 0.05
 
 
@@ -95,8 +95,8 @@ def test_a_stuck_ground_speed_makes_it_fall_back(stuck_at):
 def test_it_is_blind_to_a_floor_that_it_has_not_launched_on():
     dry = {"world:wetness": 0}
     usual, oily = Drive(rows=dry), Drive(rows=dry | {"world:crossing_friction": 0.1})
-    oily.machine.run(150)
-    assert (lanes_of(oily.machine, "world.friction") == 0.1).all()
+    oily.instance.run(150)
+    assert (lanes_of(oily.instance, "world.friction") == 0.1).all()
     assert oily.measured.all() and (oily.friction == usual.friction).all()
 
 
@@ -109,8 +109,8 @@ def test_it_is_blind_to_the_detectors_latency_and_can_violate_for_that():
     def violations(latency_s):
         rows = {"world:actor_probability": 1, "world:arrival_distance": 1.1, "world:detector_latency": latency_s}
         drive = Drive(rows=rows)
-        drive.machine.run(400)
-        return lanes_of(drive.machine, "world.violation").mean()
+        drive.instance.run(400)
+        return lanes_of(drive.instance, "world.violation").mean()
 
     assert violations(0.15) == 0 and violations(0.6) > 0.9
 

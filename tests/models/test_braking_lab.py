@@ -23,11 +23,11 @@ def closed_form(friction, latency_s, assumed):
 
 
 def roll_out(name, lanes, rows):
-    machine = batch_machine(load_scenario(name), load_rig("sim"), lanes)
+    instance = batch_machine(load_scenario(name), load_rig("sim"), lanes)
     for row, values in rows.items():
-        machine[row] = values
-    machine.run(10_000)
-    return machine
+        instance[row] = values
+    instance.run(10_000)
+    return instance
 
 
 @pytest.mark.parametrize(("friction", "latency_s", "nominal", "coverage"), TABLE)

@@ -9,11 +9,11 @@ EVERYBODY = {"world:forklift_share": 0.3, "world:arrival": 3.0, "world:arrival_s
 
 
 def roll_out(lanes, rows, ticks=5001):
-    machine = batch_machine(load_scenario("crossing"), load_rig("sim"), lanes)
+    instance = batch_machine(load_scenario("crossing"), load_rig("sim"), lanes)
     for row, values in rows.items():
-        machine[row] = values
-    machine.run(ticks)
-    return machine
+        instance[row] = values
+    instance.run(ticks)
+    return instance
 
 
 def cross(lab, **changes):
@@ -99,8 +99,8 @@ def test_a_hard_world_breaks_a_fast_approach_and_a_slow_one_mends_it():
         arrival_s = 2.9 / speed + speed / (2 * 0.8) + np.linspace(-0.5, 1, 64)
         forklifts = {"world:forklift_share": 1, "world:forklift_speed": 2.4, "world:arrival": arrival_s}
         certain = {f"world:{key}": 0 for key in ("arrival_spread", "speed_spread", "miss_probability")}
-        machine = roll_out(64, rows | forklifts | certain | {"policy:approach_speed": speed})
-        return lanes_of(machine, "world.violation").sum()
+        instance = roll_out(64, rows | forklifts | certain | {"policy:approach_speed": speed})
+        return lanes_of(instance, "world.violation").sum()
 
     hard = {"world:wetness": 1, "world:payload": 180, "world:latency": 0.141}
     easy = {"world:wetness": 0, "world:payload": 0, "world:latency": 0.062}

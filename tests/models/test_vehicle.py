@@ -15,13 +15,13 @@ def test_steady_wheels_give_exact_arcs_even_at_a_slow_rate():
     wheels = {"left": program.set("left", left), "right": program.set("right", right)}
     numbers = {"wheel_radius": 0.1, "track": 0.5, "gear_ratio": 4, "start_x": 1, "start_y": 2, "start_heading": 0.5}
     program.add("world", differential_drive.block, wheels, "world.", numbers)
-    machine = program.build(batch=1, phase=Phase.RUNNING, start_tick=0)
-    machine.run(21)
-    assert lanes_of(machine, "world.speed") == pytest.approx([0.5, 0.5, 0])
-    assert lanes_of(machine, "world.yaw_rate") == pytest.approx([0, 1, 1])
-    assert lanes_of(machine, "world.heading") == pytest.approx([0.5, 2.5, 2.5])
-    assert lanes_of(machine, "world.x") == pytest.approx([1 + np.cos(0.5), 1 + 0.5 * (np.sin(2.5) - np.sin(0.5)), 1])
-    assert lanes_of(machine, "world.y") == pytest.approx([2 + np.sin(0.5), 2 - 0.5 * (np.cos(2.5) - np.cos(0.5)), 2])
+    instance = program.build(batch=1, phase=Phase.RUNNING, start_tick=0)
+    instance.run(21)
+    assert lanes_of(instance, "world.speed") == pytest.approx([0.5, 0.5, 0])
+    assert lanes_of(instance, "world.yaw_rate") == pytest.approx([0, 1, 1])
+    assert lanes_of(instance, "world.heading") == pytest.approx([0.5, 2.5, 2.5])
+    assert lanes_of(instance, "world.x") == pytest.approx([1 + np.cos(0.5), 1 + 0.5 * (np.sin(2.5) - np.sin(0.5)), 1])
+    assert lanes_of(instance, "world.y") == pytest.approx([2 + np.sin(0.5), 2 - 0.5 * (np.cos(2.5) - np.cos(0.5)), 2])
 
 
 def test_the_pose_follows_a_measured_wheel(lab):

@@ -18,7 +18,7 @@ from twinrig.analysis.judge.verdict import judge
 from twinrig.analysis.run import open_run
 from twinrig.record import streams
 from twinrig.record import streams as streams_module
-from twinrig.record.reader import Record, Signals
+from twinrig.record.reader import RunFolder, Signals
 from twinrig.record.streams import Stream
 from twinrig.report.run_page import write_report
 
@@ -57,7 +57,7 @@ def in_small_pieces(monkeypatch):
 def test_batches_and_pieces_change_no_signal_and_no_figure(runs, monkeypatch):
     whole = open_run(runs[0])
     in_small_pieces(monkeypatch)
-    record = Record.read(runs[1])
+    record = RunFolder.read(runs[1])
     assert judge(record) | {"path": ""} == whole.result | {"path": ""}
     assert all(check["margin"] is not None for check in whole.result["checks"])
     table = whole.record.signal_table
@@ -106,7 +106,7 @@ def test_nothing_holds_all_the_batches_at_once(runs, tmp_path, monkeypatch):
 
 
 def test_a_frame_check_makes_no_object_of_each_frame(runs):
-    record = Record.read(runs[0])
+    record = RunFolder.read(runs[0])
     judge(record)
     frames = record.frame_table
     record.frame_table = pa.concat_tables([frames] * 60)

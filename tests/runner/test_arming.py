@@ -8,7 +8,7 @@ import pytest
 from support.lab import EXAMPLES, LOOSE_TIMING
 from support.served import NO_WATCHDOG
 from support.waiting import PATIENCE_S
-from twinrig.runner.rig_lock import DirtyMarks
+from twinrig.runner.rig_lock import UnconfirmedStops
 from twinrig.schema.rig import load_rig
 
 
@@ -133,7 +133,7 @@ def test_stop_works_with_a_mistake_elsewhere_in_the_rig(serve):
 
 def test_only_its_own_stop_clears_a_drives_dirty_mark(lab):
     port = {"links.can0.channel": str(lab.folder / "port")}
-    mine, other = (DirtyMarks(load_rig(lab.rig(changes=port | {"axes.wheel.node": n})), ["can0"]) for n in (3, 4))
+    mine, other = (UnconfirmedStops(load_rig(lab.rig(changes=port | {"axes.wheel.node": n})), ["can0"]) for n in (3, 4))
     mine.mark("wheel", "a long first reason")
     mine.mark("wheel", "killed")
     other.clear("wheel")

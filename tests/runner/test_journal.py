@@ -9,7 +9,7 @@ import pytest
 
 from support.served import is_alive
 from support.waiting import wait_for
-from twinrig.loop.procedure import Refusal, Remember, Wait
+from twinrig.loop.procedure import DeviceError, Remember, Wait
 from twinrig.runner.parameters import SettingsJournal
 from twinrig.schema.rig import load_rig
 from twinrig.tools.stop import stop_rig
@@ -85,14 +85,14 @@ def test_the_original_is_on_disk_before_the_setting_is_written(tmp_path):
 
 
 def test_nothing_is_changed_if_the_journal_cannot_be_written(tmp_path):
-    with pytest.raises(Refusal, match="gain was not changed"):
+    with pytest.raises(DeviceError, match="gain was not changed"):
         SettingsJournal([tmp_path / "no" / "folder"]).add("gain", "1")
 
 
 @pytest.mark.parametrize("text", ["", "{", '{"format": 2}', "[]"])
 def test_a_journal_that_cannot_be_read_locks_the_rig_out(tmp_path, text):
     (tmp_path / "j").write_text(text)
-    with pytest.raises(Refusal, match="cannot be read"):
+    with pytest.raises(DeviceError, match="cannot be read"):
         SettingsJournal([tmp_path / "j"]).load()
 
 

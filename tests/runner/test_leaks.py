@@ -18,7 +18,7 @@ CHECKS = [
 ]
 
 
-def holdings(lab):
+def inventory(lab):
     """Threads are Python's, since Arrow starts its own when it likes."""
     maps = Path("/proc/self/maps").read_text().splitlines()
     children = [path.read_text().split() for path in Path("/proc/self/task").glob("*/children")]
@@ -42,13 +42,13 @@ def assert_nothing_is_left(lab, runs, times):
 
     run_each()
     gc.collect()
-    before = holdings(lab)
+    before = inventory(lab)
     gc.disable()
     try:
         for _ in range(times):
             run_each()
         deadline = time.monotonic() + 10  # a run's last thread ends just after it has returned
-        while (more := {key: n - before[key] for key, n in holdings(lab).items() if n > before[key]}) and (
+        while (more := {key: n - before[key] for key, n in inventory(lab).items() if n > before[key]}) and (
             time.monotonic() < deadline
         ):
             time.sleep(0.05)

@@ -7,7 +7,7 @@ from twinrig import FileError
 from twinrig.api import Bench
 from twinrig.runner.options import Options
 from twinrig.schema.rig import load_rig
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_test_cannot_configure_a_guard_on_a_bench(lab, rig, setting):
 def test_a_test_may_change_loop_gains_and_what_the_rig_lists(lab, rig, name, keys):
     axis = load_rig(lab.rig(rig, keys)).axes["wheel"]
     assert axis.check_test_may_set(name) is None
-    with pytest.raises(Problem, match="a test cannot change"):
+    with pytest.raises(ConfigError, match="a test cannot change"):
         axis.check_test_may_set("0x6066")
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from twinrig import FileError
-from twinrig.api import LiveRun, Wanted
+from twinrig.api import ExpectedVerdict, LiveRun
 from twinrig.schema.rig import load_rig
 
 ASCII, MOTEUS, CIA402 = "emulated-odrive-ascii", "emulated-moteus", "emulated-cia402"
@@ -46,7 +46,7 @@ def readings(monkeypatch):
 def start(lab, rig, scenario=None, **keys):
     changes = {f"axes.wheel.{key.replace('__', '.')}": value for key, value in keys.items()}
     session = lab.start(scenario or lab.scenario(duration="3 s"), rig, changes=changes).session
-    return LiveRun(session, Wanted()), session
+    return LiveRun(session, ExpectedVerdict()), session
 
 
 def start_configured(lab, rig, scenario=None):

@@ -5,7 +5,7 @@ import pytest
 from support.lab import frames_with_id
 from support.roles import ESTIMATES, EXTERNAL, GATEWAY, HEARTBEAT, NODE, SERVED, SET_VELOCITY, Controller
 from twinrig import LiveRun, RunNotPassed
-from twinrig.api import Wanted
+from twinrig.api import ExpectedVerdict
 from twinrig.loop.io.frames import Message
 from twinrig.schema.rig import load_rig
 
@@ -13,7 +13,7 @@ SETPOINT, BEAT, ESTIMATE = (NODE << 5 | command for command in (SET_VELOCITY, HE
 
 
 def public(live):
-    return LiveRun(live.session, Wanted())
+    return LiveRun(live.session, ExpectedVerdict())
 
 
 def test_a_frame_is_sent_past_the_faults_and_a_wait_is_the_runs_check(lab):
@@ -56,7 +56,7 @@ def test_frames_go_to_a_controller_outside_and_an_early_reply_is_not_missed(lab,
 
 def test_nothing_is_sent_once_the_stop_has_begun(lab):
     started = lab.start()
-    started.session.machine.request_stop()  # which the tick learns of as it takes the frame
+    started.session.instance.request_stop()  # which the tick learns of as it takes the frame
     for _ in range(2):
         with pytest.raises(RuntimeError, match="was not sent: the run is not running"):
             public(started).send_frame(0x321)
@@ -94,5 +94,5 @@ def test_every_id_that_drives_an_axis_is_out_of_a_tests_reach(lab, name):
     frames = lab.run(lab.scenario(duration="0.1 s"), f"emulated-{name}").frames.to_pylist()
     sent = {Message(frame["id"], flags=frame["extended"]) for frame in frames if frame["direction"] == "command"}
     assert sent
-    assert all(axis.may_heed(message) for message in sent)
-    assert not axis.may_heed(Message(0x355))
+    assert all(axis.owns_frame(message) for message in sent)
+    assert not axis.owns_frame(Message(0x355))

@@ -4,14 +4,16 @@ import os
 import shutil
 
 from support.lab import SAMPLES
-from twinrig.runner.rig_lock import DirtyMarks
+from twinrig.runner.rig_lock import UnconfirmedStops
 from twinrig.schema.rig import load_rig
 
 
 def test_a_stored_mark_is_found_and_only_its_own_drive_clears_it():
     shutil.copytree(SAMPLES / "state-1", os.environ["TWINRIG_STATE"], dirs_exist_ok=True)
     own, other = (
-        DirtyMarks(load_rig("emulated-odrive-socketcan", overrides=["links.can0.channel=sample0", *more]), ["can0"])
+        UnconfirmedStops(
+            load_rig("emulated-odrive-socketcan", overrides=["links.can0.channel=sample0", *more]), ["can0"]
+        )
         for more in ([], ["axes.wheel.node=9"])
     )
     other.clear("wheel")

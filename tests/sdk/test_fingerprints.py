@@ -155,6 +155,12 @@ def test_code_that_cannot_be_hashed_is_not_cached():
     assert not cache_key.is_cacheable(cache_key.cache_key(reads_it))
 
 
+def test_a_field_with_the_name_of_a_global_leaves_a_block_cacheable():
+    scope = {"gain": object()}
+    exec("def scale(state): return state.gain", scope)
+    assert cache_key.is_cacheable(cache_key.cache_key(scope["scale"]))
+
+
 @pytest.mark.parametrize("form", ["sim", "lockstep"])
 def test_all_of_twinrigs_own_blocks_are_cached(form):
     pairs = [(name, "dynamometer" if name == "road-load" else "emulated-odrive") for name in shipped("scenario")]

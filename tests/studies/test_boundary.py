@@ -2,16 +2,16 @@ import numpy as np
 import pytest
 
 from support import studies
-from twinrig.studies.batch.pool import Runner
+from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.map.plane import Plane, search_grid
-from twinrig.studies.map.sampler import Survey
+from twinrig.studies.map.sampler import Sampler
 
 
 @pytest.mark.slow
 def test_the_braking_lab_is_classified_with_a_tenth_of_the_rollouts(tmp_path):
     plane = {"x": "world.friction", "x_range": [0.2, 0.8], "y": "world.latency", "y_range": ["0 s", "0.3 s"]}
-    with Runner() as runner:
-        grid, _ = Plane(Survey(studies.study(tmp_path, plane=plane, effort={}), runner), []).search("policy")
+    with WorkerPool() as runner:
+        grid, _ = Plane(Sampler(studies.study(tmp_path, plane=plane, effort={}), runner), []).search("policy")
     exact = studies.clearance(*np.meshgrid(np.linspace(0.2, 0.8, 129), np.linspace(0, 0.3, 129))) > 0
     print(f"{np.sum(grid['safe'] != exact)} wrong, with {runner.rollouts} rollouts")
     assert 0.05 < exact.mean() < 0.95

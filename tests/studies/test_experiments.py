@@ -5,7 +5,7 @@ import pytest
 
 from support.lab import SAMPLES
 from twinrig.report.rendering import write_page
-from twinrig.studies.batch.pool import Runner
+from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.experiments.catalogue import describe_experiment, run_experiment
 from twinrig.studies.experiments.hypothesis import area_under_curve, verdict_of
 from twinrig.studies.experiments.lab import Lab, friction_for
@@ -16,7 +16,7 @@ from twinrig.util.errors import FileError
 @pytest.mark.slow
 def test_the_lab_agrees_with_the_closed_form():
     friction = np.array([0.25, 0.6])
-    with Runner() as runner:
+    with WorkerPool() as runner:
         lab = Lab(runner)
         stops, longer, paths = (
             lab.stops_m(friction, 0.1),

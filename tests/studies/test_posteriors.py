@@ -9,9 +9,9 @@ from scipy.special import ndtr, ndtri
 from support import studies
 from support.lab import SAMPLES
 from twinrig import FileError
-from twinrig.studies.batch.pool import Runner
+from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.map.probability import coverage
-from twinrig.studies.map.sampler import Survey
+from twinrig.studies.map.sampler import Sampler
 
 STORED = SAMPLES / "calibration-1" / "posterior.json"
 SURE = {"world.friction": {"distribution": "fixed", "value": 0.48}}
@@ -29,8 +29,8 @@ def as_latency(folder, mean_s, sd_s, **keys):
 
 
 def covered(study):
-    with Runner() as runner:
-        return coverage(Survey(study, runner))[0]
+    with WorkerPool() as runner:
+        return coverage(Sampler(study, runner))[0]
 
 
 @pytest.mark.slow

@@ -9,11 +9,11 @@ from scipy.special import ndtr
 from support import studies
 from twinrig.schema.distribution import Distribution
 from twinrig.studies.batch.episodes import Episodes
-from twinrig.studies.batch.pool import Runner
+from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.envelope import Envelope, Variable
 from twinrig.studies.map.importance_sampling import RareSearch
 from twinrig.studies.map.probability import assess
-from twinrig.studies.map.sampler import Survey
+from twinrig.studies.map.sampler import Sampler
 
 CORRELATED = {
     "variables": {"world.friction": studies.FRICTION, "world.latency": studies.LATENCY},
@@ -25,13 +25,13 @@ EFFORT = {"draws": 1024, "rare": 2048}
 def estimates(study, seeds):
     """Estimate, low, high and rollouts, for each seed."""
     rows = []
-    with Runner() as runner:
+    with WorkerPool() as runner:
         for seed in seeds:
             before, seeded = (
                 runner.rollouts,
                 dataclasses.replace(study, keys=study.keys.model_copy(update={"seed": seed})),
             )
-            found = assess(Survey(seeded, runner), "policy").probability
+            found = assess(Sampler(seeded, runner), "policy").probability
             rows.append([found["estimate"], found["low"], found["high"], runner.rollouts - before])
     return np.array(rows, float).T
 
@@ -82,8 +82,8 @@ def test_the_interval_holds_the_truth(tmp_path, case, near):
 def test_no_failure_seen_is_a_bound_and_never_zero(tmp_path):
     safe = {"variables": {"world.friction": [0.5, 0.6]}}
     study = studies.study(tmp_path, envelope=safe, accept={"violation_probability": 0.005})
-    with Runner() as runner:
-        found = assess(Survey(study, runner), "policy").probability
+    with WorkerPool() as runner:
+        found = assess(Sampler(study, runner), "policy").probability
     assert found["estimate"] is None
     assert 0.004 < found["high"] <= 0.005
 

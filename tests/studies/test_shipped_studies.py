@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from twinrig.studies.batch.episodes import episode_numbers, play
-from twinrig.studies.batch.pool import Runner
+from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.map.build import make_map
 from twinrig.studies.study import load_study
 from twinrig.studies.tuning.problem import tuning_problem
@@ -29,7 +29,7 @@ def test_the_crossings_coarse_twin_and_rate_change_little():
     def margins(*changes):
         study = load_study("crossing", [*changes, "policies={}", "rivals={}", "baseline="])
         _, worlds = study.envelope.draw(np.random.default_rng(0), 128)
-        with Runner() as runner:
+        with WorkerPool() as runner:
             return play(runner, study.subject, worlds, episode_numbers(0, "test", 128)).margin
 
     difference = margins() - margins("set={rate: 1 kHz}")

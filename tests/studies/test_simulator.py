@@ -5,9 +5,9 @@ import pytest
 
 from support import studies
 from twinrig.studies.batch.episodes import play
-from twinrig.studies.batch.pool import Runner
+from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.batch.simulator import Simulator
-from twinrig.studies.envelope import Worlds
+from twinrig.studies.envelope import ParameterSamples
 
 CHECKS = [
     {"name": "always", "always": "abs(wheel.velocity) <= 31 rad/s"},
@@ -57,7 +57,7 @@ def test_lanes_agree_with_whole_runs_under_faults(tmp_path):
 )
 def test_what_lanes_cannot_do_is_run_one_by_one(tmp_path, changes, variables, reason):
     study = lossy(tmp_path, variables, **changes)
-    with Runner() as runner:
+    with WorkerPool() as runner:
         episodes = play(runner, study.subject, study.envelope.draw(np.random.default_rng(0), 2)[1], np.arange(2.0))
         assert reason in runner.simulator(study.subject).why_slow
     assert np.isfinite(episodes.margin).all()
@@ -67,8 +67,8 @@ def test_what_lanes_cannot_do_is_run_one_by_one(tmp_path, changes, variables, re
 def test_a_tripped_limit_is_a_violation_though_every_check_held(tmp_path):
     checks = [{"name": "lenient", "always": "wheel.velocity < 1000 rad/s"}]
     study = lossy(tmp_path, {"axes.wheel.twin.offset": ["0 N*m", "1 N*m"]}, checks=checks)
-    with Runner() as runner:
-        episodes = play(runner, study.subject, Worlds.of(np.array([[0.0], [1.0]])), np.arange(2.0))
+    with WorkerPool() as runner:
+        episodes = play(runner, study.subject, ParameterSamples.of(np.array([[0.0], [1.0]])), np.arange(2.0))
     assert (episodes.columns["check.lenient"] > 0).all()
     assert episodes.violated.tolist() == [False, True]
 
@@ -78,6 +78,6 @@ def test_a_check_whose_window_never_came_is_no_pass(tmp_path):
     study = studies.study(
         tmp_path, set={"checks": checks}, envelope={"variables": {"world.speed": ["1 m/s", "3.2 m/s"]}}
     )
-    with Runner() as runner:
-        episodes = play(runner, study.subject, Worlds.of(np.array([[1.0], [3.2]])), np.arange(2.0))
+    with WorkerPool() as runner:
+        episodes = play(runner, study.subject, ParameterSamples.of(np.array([[1.0], [3.2]])), np.arange(2.0))
     assert episodes.violated.tolist() == [False, True]

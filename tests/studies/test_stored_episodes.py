@@ -17,8 +17,8 @@ def test_one_episode():
 
 
 def test_the_gate_works_out_the_maps_figures_again():
-    holdings = search(FOLDER)
-    (analysis,) = holdings.analyses
-    episodes = Episodes.read(holdings, analysis)
+    inventory = search(FOLDER)
+    (analysis,) = inventory.analyses
+    episodes = Episodes.read(inventory, analysis)
     assert episodes.violation() == pytest.approx((0, 0, 0.0560091, 64))
     assert episodes.coverage() == pytest.approx((0.875, 0.6165238, 0.9844864, 16))

@@ -6,11 +6,11 @@ import pytest
 from support import studies
 from twinrig import FileError
 from twinrig.studies.batch.episodes import play
-from twinrig.studies.batch.pool import Runner
-from twinrig.studies.envelope import Worlds
+from twinrig.studies.batch.pool import WorkerPool
+from twinrig.studies.envelope import ParameterSamples
 from twinrig.studies.map.build import make_map
 from twinrig.studies.map.probability import assess
-from twinrig.studies.map.sampler import Survey
+from twinrig.studies.map.sampler import Sampler
 from twinrig.studies.workdir import claimed
 from twinrig.util.errors import Blocked
 
@@ -27,8 +27,8 @@ def wheel(folder, **changes):
 
 
 def one_episode(study):
-    with Runner() as runner:
-        return play(runner, study.subject, Worlds.of(np.array([study.subject.nominal])), np.zeros(1))
+    with WorkerPool() as runner:
+        return play(runner, study.subject, ParameterSamples.of(np.array([study.subject.nominal])), np.zeros(1))
 
 
 def test_a_fault_that_never_applies_rejects_the_map_and_covers_no_family(tmp_path):
@@ -70,16 +70,16 @@ def test_a_run_that_is_invalid_though_its_checks_held_is_a_violation(tmp_path):
 def test_a_surprising_plain_failure_is_followed_up(tmp_path, monkeypatch):
     """One episode in 300 fails whatever its world, and the importance sample has the luck to meet none."""
     study = studies.study(tmp_path, set={"policy.margin": "0.6 m"}, effort=studies.QUICK | {"draws": 300})
-    honest = Survey.play
+    honest = Sampler.play
 
     def spoilt(survey, worlds, numbers, stage, *others, **options):
         episodes = honest(survey, worlds, numbers, stage, *others, **options)
         episodes.columns["unsound"][(numbers % 300 == 0) & (stage == "plain")] = 1
         return episodes
 
-    monkeypatch.setattr(Survey, "play", spoilt)
-    with Runner() as runner:
-        found = assess(Survey(study, runner), "policy")
+    monkeypatch.setattr(Sampler, "play", spoilt)
+    with WorkerPool() as runner:
+        found = assess(Sampler(study, runner), "policy")
     assert found.rare.interval[2] < 1e-5
     assert found.draws == 1024 and found.probability["low"] < 1 / 300 < found.probability["high"]
 

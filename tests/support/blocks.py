@@ -28,28 +28,28 @@ class BlockBench:
             else:
                 memories.append(program.values(tables.pop(0)))
         program.add("block", block, "in.", "out.", {"axis": 0, **(parameters or {})}, memories)
-        self.machine = program.build()
+        self.instance = program.build()
 
     def __getitem__(self, output):
-        return self.machine[f"out.{output}"]
+        return self.instance[f"out.{output}"]
 
     def __setitem__(self, output, value):
-        self.machine[f"out.{output}"] = value
+        self.instance[f"out.{output}"] = value
 
     @property
     def port(self):
-        return self.machine.view(self._port, PORT)
+        return self.instance.view(self._port, PORT)
 
     def frames(self, queue=-1):
         """As records, with their roles and axes."""
-        count = int(self.machine.view(self._queues[queue], QUEUE)["count"])
-        return self.machine.view(self._queues[queue], FRAME, count, QUEUE.itemsize)
+        count = int(self.instance.view(self._queues[queue], QUEUE)["count"])
+        return self.instance.view(self._queues[queue], FRAME, count, QUEUE.itemsize)
 
     def step(self, inputs=None, messages=(), role=0):
         for name, value in (inputs or {}).items():
-            self.machine[f"in.{name}"] = value
+            self.instance[f"in.{name}"] = value
         for number, queue in enumerate(self._queues):
-            self.machine.view(queue, QUEUE)["count"] = 0 if number else len(messages)
+            self.instance.view(queue, QUEUE)["count"] = 0 if number else len(messages)
         if messages:
             frames = self.frames(0)
             frames[:] = np.zeros((), FRAME)
@@ -57,8 +57,8 @@ class BlockBench:
             frames["role"] = role
             for frame, message in zip(frames, messages, strict=True):
                 message.fill(frame)
-        self.machine.run(1)
-        assert not self.machine["run:trip"], "the block raised, as when an index is out of bounds"
+        self.instance.run(1)
+        assert not self.instance["run:trip"], "the block raised, as when an index is out of bounds"
         return [Message.from_frame(frame) for frame in self.frames()] if self._queues else []
 
 

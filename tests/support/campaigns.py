@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 from twinrig.analysis.history import CAMPAIGN, JOB, NIGHT
 from twinrig.campaign.attempt import conclude
-from twinrig.campaign.child.launcher import Ended
-from twinrig.campaign.results.journal import Night, folder_of_campaign
+from twinrig.campaign.child.launcher import ChildResult
+from twinrig.campaign.results.journal import CampaignRun, folder_of_campaign
 
 NAME = "lab"
 TOO_FAST = [{"name": "overspeed", "always": "wheel.velocity <= 10 rad/s"}]
@@ -53,13 +53,15 @@ class PaperNight:
         jobs = [{"job": number, "test": test, "rig": rig, "seed": None} for number, test in enumerate(tests, 1)]
         schedule = {"campaign": NAME, "labels": {}, "rigs": [{"name": rig, "form": "sim"}], "jobs": jobs}
         self.lab = lab
-        self.night = Night.begin(folder_of_campaign(lab.runs, NAME), schedule | {"digest": "", "known_causes": {}})
+        self.night = CampaignRun.begin(
+            folder_of_campaign(lab.runs, NAME), schedule | {"digest": "", "known_causes": {}}
+        )
         self.night.record("sitting")
 
     def run(self, job, scenario=None, answer=None, form="sim", **options):
         labels = {CAMPAIGN: NAME, NIGHT: self.night.name, JOB: self._mark(job)}
         run = self.lab.run(scenario, form=form, labels=labels, **options)
-        self.end(job, **conclude(Ended(answer or {}, "", 0), [run], None))
+        self.end(job, **conclude(ChildResult(answer or {}, "", 0), [run], None))
         return run
 
     def end(self, job, outcome, reasons=(), **fields):

@@ -3,7 +3,7 @@
 import json
 
 from twinrig.analysis.judge.verdict import judge
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 
 def edit_json(path, change):
@@ -17,7 +17,7 @@ def edit_events(folder, change):
     events = [json.loads(line) for line in (folder / "events.jsonl").read_text().splitlines()]
     change(events)
     (folder / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
-    (folder / "run.json").write_text(json.dumps(judge(Record.read(folder))))
+    (folder / "run.json").write_text(json.dumps(judge(RunFolder.read(folder))))
 
 
 def relabel_as_hardware(folder):

@@ -78,11 +78,11 @@ class Live:
         return self.session.wait()
 
     def turn(self, knob, value, axis="wheel"):
-        self.session._stage.connections.turn_knob(axis, knob, value)
+        self.session._stage.connections.set_override(axis, knob, value)
 
     def emulator(self, row, axis="wheel"):
         """In lockstep. `row` is, say, motor.true_velocity or firmware.enabled."""
-        return self.session._stage.machine[emulator_row(axis, row)]
+        return self.session._stage.instance[emulator_row(axis, row)]
 
     @property
     def far_end(self):
@@ -119,9 +119,9 @@ class Lab:
 
     def session(self, scenario=None, rig=ODRIVE, form="lockstep", changes=None, **options):
         chosen = Options(rig, form, overrides=assignments(changes), runs=self.runs, **options)
-        assembly = prepare(scenario or self.scenario(), chosen)
-        compile_run(assembly)
-        self._sessions.append(Session(assembly, chosen))
+        graph = prepare(scenario or self.scenario(), chosen)
+        compile_run(graph)
+        self._sessions.append(Session(graph, chosen))
         return self._sessions[-1]
 
     def refusal(self, **keys):

@@ -223,7 +223,7 @@ def axes(folder, size):
 
 @limit("A study's `variables`", study_schema, "MAX_VARIABLES", "file:1: variables has 41 items")
 def variables(folder, size):
-    read_yaml(folder, listed("variables", size, "v#: [0, 1]")).validate(study_schema.EnvelopeKeys)
+    read_yaml(folder, listed("variables", size, "v#: [0, 1]")).validate(study_schema.EnvelopeConfig)
 
 
 @limit(

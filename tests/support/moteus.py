@@ -8,7 +8,7 @@ from moteus.protocol import scale_register
 
 from support.blocks import BlockBench
 from twinrig.drivers.moteus import codec, emulator
-from twinrig.drivers.moteus.config import MoteusFirmware
+from twinrig.drivers.moteus.config import MoteusEmulatorConfig
 from twinrig.drivers.moteus.console import poll_frame, text_frame
 from twinrig.drivers.moteus.driver import Moteus
 from twinrig.loop.axis import STAMPS
@@ -47,7 +47,7 @@ class Firmware(BlockBench):
 
     def __init__(self, axis=None, **parameters):
         self.axis = axis or driver()
-        constants = {"watchdog_s": 0.1, **self.axis.firmware_constants(MoteusFirmware()), **parameters}
+        constants = {"watchdog_s": 0.1, **self.axis.firmware_constants(MoteusEmulatorConfig()), **parameters}
         super().__init__(emulator.firmware, constants, emulator.TABLES)
         self.reboot()
 

@@ -19,7 +19,7 @@ from support.lab import ROOT, assignments
 from twinrig.analysis.run import open_run
 from twinrig.ledger.append import enter_run, ledger_of
 from twinrig.release.gate.decision import decide
-from twinrig.release.gate.run_evidence import Attempt
+from twinrig.release.gate.run_evidence import RunEvidence
 from twinrig.util.documents import sha256_of, stamped, write_stored
 
 EPISODES = 2000
@@ -120,7 +120,7 @@ class Release:
         self.write_validation("twin/validation.json")
 
     def write_validation(self, path, **changes):
-        held_out = Attempt.from_folder(self._made["over"], "over").recording_sha256
+        held_out = RunEvidence.from_folder(self._made["over"], "over").recording_sha256
         content = {"data": [{"sha256": held_out}], "passed": True, "reasons": [], "tolerances": {"coverage": 0.9}}
         content |= {"posterior_sha256": self.posterior, "verification": {"passed": True}}
         return self.write(path, "validation", **content | changes)

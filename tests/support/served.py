@@ -14,7 +14,7 @@ from support.stalls import must_stop
 from support.waiting import wait_for
 from twinrig.record.reader import read_events
 from twinrig.runner.compilation import compile_rig
-from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import load_rig
 
 # With no watchdog in the drive, nothing but the harness can stop the motor.
@@ -72,7 +72,7 @@ class ServedBench:
         emulated = lab.rig(base, LOOSE_TIMING | {"axes.wheel.limits.readback_age": "400 ms"} | (changes or {}))
         rig = load_rig(emulated)
         compile_rig(rig)
-        self.emulation = self._cleanup.enter_context(Emulation(rig, rig.links, 2_000_000))
+        self.emulation = self._cleanup.enter_context(EmulatorProcess(rig, rig.links, 2_000_000))
         channels = {name: port.channel for name, port in self.emulation.ports.items()}
         if with_cable:
             ((link, channel),) = channels.items()

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from twinrig.loop.layout import TIMING_COLUMNS, Phase
 from twinrig.record import streams
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 PERIOD_S = 0.01
 
@@ -19,7 +19,7 @@ def trace(ticks=None, aborted=False, **signals):
     units = TIMING_COLUMNS | {"time": "s"} | dict.fromkeys(signals, "m")
     columns = {"time": times, "tick.phase": np.full(rows, Phase.RUNNING), **signals}
     plan = {"period_s": PERIOD_S, "duration_s": times[-1] + PERIOD_S + aborted, "axes": {}, "sensors": {}, "faults": []}
-    record, schema = Record(Path(), plan, []), streams.signal_schema(units)
+    record, schema = RunFolder(Path(), plan, []), streams.signal_schema(units)
     arrays = [np.array(columns.get(name, np.zeros(rows)), float) for name in schema.names]
     record.signal_table = pa.Table.from_arrays(arrays, schema=schema)
     return record

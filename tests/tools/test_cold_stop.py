@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.lab import EMULATED_RIGS, cruise, on_wheel
-from twinrig.graph.axis.stop_sequence import Outcome
+from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.emulation.wiring import emulator_row
 from twinrig.loop.io.stream import PORT
 from twinrig.loop.jit import cache
@@ -22,24 +22,24 @@ from twinrig.tools import stop
 def stop_frames(lab, rig, interpreted):
     """A second machine stops a drive that a run has left turning, while the run's emulator answers it."""
     live = lab.start(lab.scenario(duration="9 s"), rig).until(0.5)
-    session, loaded = live.session, live.session.assembly.rig
-    ((name, link),) = session.assembly.parts.links.items()
-    host = session.machine.view(link.port, PORT)
+    session, loaded = live.session, live.session.graph.rig
+    ((name, link),) = session.graph.parts.links.items()
+    host = session.instance.view(link.port, PORT)
     port = OpenPort(int(host["descriptor"]), "emulated", lambda: None)
-    steps = session.machine.view(
-        Memory(int(session.machine.header["steps"]), 0), STEP, len(session.machine.blueprint.step_labels)
+    steps = session.instance.view(
+        Memory(int(session.instance.header["steps"]), 0), STEP, len(session.instance.compiled.step_labels)
     )
     phases = steps["phases"].copy()
-    for step, label in zip(steps, session.machine.blueprint.step_labels, strict=True):
+    for step, label in zip(steps, session.instance.compiled.step_labels, strict=True):
         step["phases"] *= ":emulator" in label
-    machine, _ = standby.build_standby(loaded, ["wheel"], {name: port}, interpreted=interpreted)
-    machine.header["realtime"] = 0
-    while not machine["wheel:outcome"]:
-        machine.run(1)
-        session.machine.run(round(machine.period_s / session.period_s))
+    instance, _ = standby.build_standby(loaded, ["wheel"], {name: port}, interpreted=interpreted)
+    instance.header["realtime"] = 0
+    while not instance["wheel:outcome"]:
+        instance.run(1)
+        session.instance.run(round(instance.period_s / session.period_s))
     steps["phases"] = phases
-    assert (machine["wheel:outcome"], live.emulator("firmware.enabled")) == (Outcome.CONFIRMED, 0)
-    return machine.frames.take()
+    assert (instance["wheel:outcome"], live.emulator("firmware.enabled")) == (StopOutcome.CONFIRMED, 0)
+    return instance.frames.take()
 
 
 @pytest.mark.parametrize("rig", EMULATED_RIGS)
@@ -90,6 +90,6 @@ def test_a_stop_coasts_if_the_drive_brakes_harder_than_the_rig_allows(lab):
     live = lab.start(lab.scenario(policy=cruise("55 rad/s")), changes=on_wheel(emulator__inertia="1e-3 kg*m^2")).until(
         0.99
     )
-    live.session.machine["wheel:keeps_limits"] = 1
-    live.session.machine[emulator_row("wheel", "firmware.torque_limit")] = 1.6
+    live.session.instance["wheel:keeps_limits"] = 1
+    live.session.instance[emulator_row("wheel", "firmware.torque_limit")] = 1.6
     assert live.wait().result["stop"]["axes"]["wheel"]["braking_abandoned"] == "torque"

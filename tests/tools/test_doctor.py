@@ -50,7 +50,7 @@ def test_another_commander_blocks_a_run(lab):
 
     def open_and_command():
         open_ports()
-        session._stage.machine.run(2)
+        session._stage.instance.run(2)
         line = f"t06D8{struct.pack('<ff', 1, 0).hex()}\r".encode()
         os.write(session._stage.connections._served["can0"].descriptor, line * 2000)
 

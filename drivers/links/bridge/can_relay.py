@@ -16,14 +16,14 @@ import time
 from enum import Enum, auto
 from typing import Any
 
+if __name__ == "__main__":  # where that is installed, python-can would import it, and numpy and pandas with it
+    sys.modules["asammdf"] = None  # type: ignore[assignment]
+
 import can
 from can.util import dlc2len, len2dlc
 
 from twinrig.drivers.links.bridge.relay import READ_TIMEOUT_S, causes, serve
 from twinrig.drivers.links.can import layout
-
-if __name__ == "__main__":  # where that is installed, python-can would import it, and numpy and pandas with it
-    sys.modules["asammdf"] = None  # type: ignore[assignment]
 
 _HEADER, _COUNTS, _TIMESPEC = struct.Struct("=IBB2x"), struct.Struct("<4H"), struct.Struct("@ll")
 _MAX_COUNT = 0xFFFF

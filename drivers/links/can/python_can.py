@@ -25,7 +25,7 @@ from twinrig.drivers.links.bridge.process import start_bridge
 from twinrig.drivers.links.can.socketcan import CanLink, interface_source
 from twinrig.drivers.links.serial import devices
 from twinrig.sdk.link import Finding, OpenPort, Source
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _TRUTHS = {"true": True, "false": False}
 _WANTED = {"bool": "true or false", "int": "a whole number", "float": "a number"}
@@ -71,24 +71,24 @@ def typed_options(interface: str, given: dict[str, Any], own_keys: list[str]) ->
     known = known_keys(interface)
     for key in given:
         if known is not None and key not in known and key not in own_keys:
-            raise Problem(f"is not a key of python-can's {interface}. {suggest(key, {*known, *own_keys})}", key)
+            raise ConfigError(f"is not a key of python-can's {interface}. {suggest(key, {*known, *own_keys})}", key)
     return {key: _typed(key, value, (known or {}).get(key, "")) for key, value in given.items()}
 
 
 def _typed(key: str, given: Any, kind: str) -> Any:
     if given is None:
-        raise Problem("is empty. Give it a value, or delete the key.", key)
+        raise ConfigError("is empty. Give it a value, or delete the key.", key)
     if kind == "str" and isinstance(given, str):
         return given
     value = _guess(given)
     fits = {"bool": (bool,), "int": (int,), "float": (int, float)}
     # Some flags are annotated as int.
     if kind in fits and type(value) not in fits[kind] and not (kind == "int" and isinstance(value, bool)):
-        raise Problem(f"is {given}; python-can needs {_WANTED[kind]} here, with no unit.", key)
+        raise ConfigError(f"is {given}; python-can needs {_WANTED[kind]} here, with no unit.", key)
     if kind.endswith("BusState") and value not in ("ACTIVE", "PASSIVE"):
-        raise Problem(f"is {given}; it must be ACTIVE or PASSIVE.", key)
+        raise ConfigError(f"is {given}; it must be ACTIVE or PASSIVE.", key)
     if "BitTiming" in kind and not isinstance(value, dict):
-        raise Problem("must hold the arguments of can.BitTiming or can.BitTimingFd, such as f_clock.", key)
+        raise ConfigError("must hold the arguments of can.BitTiming or can.BitTimingFd, such as f_clock.", key)
     return value
 
 
@@ -137,23 +137,23 @@ class BridgedCan(CanLink):
         if interface != _OWN_NAME:
             if interface not in interfaces():
                 hint = suggest(str(interface), {*plugins("links"), *interfaces()})
-                raise Problem(f"is {interface}, which neither twinrig nor python-can has. {hint}", "interface")
+                raise ConfigError(f"is {interface}, which neither twinrig nor python-can has. {hint}", "interface")
             if via is not None:
-                raise Problem(f"goes only with `interface: {_OWN_NAME}`. Delete it.", "via")
+                raise ConfigError(f"goes only with `interface: {_OWN_NAME}`. Delete it.", "via")
         elif not isinstance(via, str):
-            raise Problem(f"is missing. Name an interface of python-can. {suggest('', interfaces())}", "via")
+            raise ConfigError(f"is missing. Name an interface of python-can. {suggest('', interfaces())}", "via")
         elif via not in interfaces():
-            raise Problem(f"is {via}, which python-can does not have. {suggest(via, interfaces())}", "via")
+            raise ConfigError(f"is {via}, which python-can does not have. {suggest(via, interfaces())}", "via")
         return given
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
         if self._options().get("receive_own_messages"):
-            raise Problem("would make commands look like feedback. Delete it.", "receive_own_messages")
+            raise ConfigError("would make commands look like feedback. Delete it.", "receive_own_messages")
         known = known_keys(self._backend)
         if self.carries_fd and known and "fd" not in known and self._backend not in _FD_WITHOUT_A_KEY:
             key = "fd" if self.fd else "data_bitrate"
-            raise Problem(f"is given, but python-can's {self._backend} has no CAN FD. Delete it.", key)
+            raise ConfigError(f"is given, but python-can's {self._backend} has no CAN FD. Delete it.", key)
         return self
 
     @property

@@ -10,11 +10,11 @@ from pydantic import AliasChoices, Field, model_validator
 from twinrig.config.fields import Integer
 from twinrig.drivers.links.hex_text import CR, LF, LOWER_CASE_BIT, emit_hex, is_hex, read_hex
 from twinrig.drivers.links.serial.port import SerialLink
-from twinrig.loop.io.frames import NOBODY, Flag, Message, Role, push_frame
+from twinrig.loop.io.frames import NOBODY, Flag, FrameClass, Message, push_frame
 from twinrig.loop.io.stream import emit, framing, incoming_byte
-from twinrig.loop.jit.primitives import Record
-from twinrig.sdk.link import Ends, Wire
-from twinrig.util.errors import Problem
+from twinrig.loop.jit.primitives import Struct
+from twinrig.sdk.link import FramingPair, LinkTiming
+from twinrig.util.errors import ConfigError
 
 BELL = 0x07
 FD_LENGTHS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 20, 24, 32, 48, 64)
@@ -33,7 +33,7 @@ _SPEED_CODES = {10_000: 0, 20_000: 1, 50_000: 2, 100_000: 3, 125_000: 4, 250_000
 _DATA_SPEED_CODES = {2_000_000: 2, 5_000_000: 5}
 
 
-def _line_end(port: Record, start: int) -> int:
+def _line_end(port: Struct, start: int) -> int:
     """Where the line that starts there ends, or -1 if it has not ended yet.
 
     A line is also ended by whatever cannot be inside one, so that noise or a lost CR costs one frame and not two.
@@ -46,7 +46,7 @@ def _line_end(port: Record, start: int) -> int:
     return -1
 
 
-def _parse_frame(port: Record, start: int, end: int, frames: Record, now_ns: int) -> bool:
+def _parse_frame(port: Struct, start: int, end: int, frames: Struct, now_ns: int) -> bool:
     first = incoming_byte(port, start)
     letter, extended = first | LOWER_CASE_BIT, not first & LOWER_CASE_BIT
     data_start = start + (10 if extended else 5)
@@ -60,7 +60,7 @@ def _parse_frame(port: Record, start: int, end: int, frames: Record, now_ns: int
     # Some adapters print meaningless data after a remote frame.
     if letter != _REMOTE and end - data_start - 2 * length not in (0, _TIMESTAMP_DIGITS):
         return False
-    frame = push_frame(frames, now_ns, frame_id, length, Role.OTHER, NOBODY)
+    frame = push_frame(frames, now_ns, frame_id, length, FrameClass.OTHER, NOBODY)
     frame.flags = Flag.EXTENDED * extended + Flag.REMOTE * (letter == _REMOTE) + Flag.FD * is_fd
     frame.flags += Flag.BIT_RATE_SWITCH * (letter == _FAST_FD)
     for index in range(length):
@@ -68,7 +68,7 @@ def _parse_frame(port: Record, start: int, end: int, frames: Record, now_ns: int
     return True
 
 
-def unpack_at_host(port: Record, start: int, frames: Record, now_ns: int) -> int:
+def unpack_at_host(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
     first = incoming_byte(port, start)
     if first < 0x20 or first > 0x7E:
         port.refused += first == BELL
@@ -88,7 +88,7 @@ def unpack_at_host(port: Record, start: int, frames: Record, now_ns: int) -> int
     return end - start
 
 
-def pack_line(frame: Record, port: Record) -> None:
+def pack_line(frame: Struct, port: Struct) -> None:
     letter = _DATA
     if frame.flags & Flag.REMOTE:
         letter = _REMOTE
@@ -107,11 +107,11 @@ def pack_line(frame: Record, port: Record) -> None:
     emit(port, CR)
 
 
-def _is_on_bus(port: Record) -> bool:
+def _is_on_bus(port: Struct) -> bool:
     return bool(port.framing[IS_OPEN] & _OPENED and port.framing[SPEED_SET] == port.framing[BUS_SPEED])
 
 
-def unpack_at_adapter(port: Record, start: int, frames: Record, now_ns: int) -> int:
+def unpack_at_adapter(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
     first = incoming_byte(port, start)
     if first in (CR, LF):
         return 1
@@ -151,7 +151,7 @@ def unpack_at_adapter(port: Record, start: int, frames: Record, now_ns: int) -> 
     return end - start
 
 
-def pack_at_adapter(frame: Record, port: Record) -> None:
+def pack_at_adapter(frame: Struct, port: Struct) -> None:
     if _is_on_bus(port):
         pack_line(frame, port)
 
@@ -174,10 +174,10 @@ class Slcan(SerialLink):
     def _check_rates(self) -> Self:
         for key, codes in (("bitrate", _SPEED_CODES), ("data_bitrate", _DATA_SPEED_CODES)):
             if getattr(self, key) not in (None, *codes):
-                raise Problem(f"is {getattr(self, key)}; SLCAN offers {', '.join(map(str, codes))}.", key)
+                raise ConfigError(f"is {getattr(self, key)}; SLCAN offers {', '.join(map(str, codes))}.", key)
         _, at, baud = (self.channel or "").partition("@")
         if at and not (baud.isdecimal() and int(baud)):
-            raise Problem("has no baud rate after its @. Write, say, /dev/ttyUSB0@115200.", "channel")
+            raise ConfigError("has no baud rate after its @. Write, say, /dev/ttyUSB0@115200.", "channel")
         return self
 
     @property
@@ -192,11 +192,11 @@ class Slcan(SerialLink):
     def carries_fd(self) -> bool:
         return self.data_bitrate is not None
 
-    def ends(self, protocol: Ends | None) -> Ends:
+    def ends(self, protocol: FramingPair | None) -> FramingPair:
         adapter = (0, -1, _SPEED_CODES[self.bitrate], int(self.emulated_adapter == "lawicel"))
-        return Ends(HOST, ADAPTER, adapter)
+        return FramingPair(HOST, ADAPTER, adapter)
 
-    def wire(self) -> Wire:
+    def wire(self) -> LinkTiming:
         return self.can_wire(self.bitrate, self.data_bitrate)
 
     @property
@@ -209,14 +209,14 @@ class Slcan(SerialLink):
         silent._only_listens = True
         return silent
 
-    def greeting(self) -> bytes:
+    def open_sequence(self) -> bytes:
         # No empty line: a CANable would repeat whatever it was sent last.
         data_speed = f"Y{_DATA_SPEED_CODES[self.data_bitrate]}\r" if self.data_bitrate else ""
         # A Lawicel refuses M1, opens on L, and refuses to open again. A CANable ignores L, and may ignore M1.
         silence = "M1\rL\r" if self._only_listens else ""
         return f"C\rS{_SPEED_CODES[self.bitrate]}\r{data_speed}{silence}O\r".encode()
 
-    def farewell(self) -> bytes:
+    def close_sequence(self) -> bytes:
         return b"C\rM0\r" if self._only_listens else b"C\r"  # or a CANable stays silent for its next user
 
     def bottleneck_s(self, message: Message) -> float:

@@ -30,10 +30,10 @@ from twinrig.drivers.links.can.layout import (
     WAIT_STEP_NS,
 )
 from twinrig.loop.io.datagram import datagram_framing
-from twinrig.loop.io.frames import NOBODY, Flag, Role, ask_for_stamps, push_frame
+from twinrig.loop.io.frames import NOBODY, Flag, FrameClass, ask_for_stamps, push_frame
 from twinrig.loop.io.stream import add_wait, emit, incoming_byte
-from twinrig.loop.jit.primitives import Record
-from twinrig.sdk.link import Ends, Finding, Link, OpenPort, ServedPort, Source, Wire
+from twinrig.loop.jit.primitives import Struct
+from twinrig.sdk.link import EmulatorPort, Finding, FramingPair, Link, LinkTiming, OpenPort, Source
 from twinrig.util.errors import Blocked
 
 _RECEIVE_BUFFER_BYTES = 2**22  # the kernel grants as much of it as net.core.rmem_max allows
@@ -44,12 +44,12 @@ _USUAL_QUEUE_FRAMES = 10
 _CAN_HARDWARE_TYPE = 280
 
 
-def _noticed(port: Record, start: int, counter: int) -> int:
+def _noticed(port: Struct, start: int, counter: int) -> int:
     place = start + HEADER_BYTES + 2 * counter
     return incoming_byte(port, place) | incoming_byte(port, place + 1) << 8
 
 
-def _take_notice(port: Record, start: int) -> None:
+def _take_notice(port: Struct, start: int) -> None:
     unsent = _noticed(port, start, UNSENT)
     port.unsent += unsent
     port.sent = max(port.sent - unsent, 0)  # they were counted as sent when the bridge took them
@@ -58,7 +58,7 @@ def _take_notice(port: Record, start: int) -> None:
     port.bus_off += _noticed(port, start, BUS_OFF)
 
 
-def unpack_record(port: Record, start: int, frames: Record, now_ns: int) -> int:
+def unpack_record(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
     size: int = port.incoming_count - start
     if size not in (CLASSIC_BYTES, FD_BYTES) or incoming_byte(port, start + 4) > size - HEADER_BYTES:
         port.garbled += 1
@@ -81,7 +81,7 @@ def unpack_record(port: Record, start: int, frames: Record, now_ns: int) -> int:
         port.garbled += 1
         return size
     length = 0 if word & REMOTE_BIT else incoming_byte(port, start + 4)
-    frame = push_frame(frames, now_ns, frame_id, length, Role.OTHER, NOBODY)
+    frame = push_frame(frames, now_ns, frame_id, length, FrameClass.OTHER, NOBODY)
     frame.flags = Flag.EXTENDED * (word & EXTENDED_BIT != 0) + Flag.REMOTE * (word & REMOTE_BIT != 0)
     add_wait(frame, incoming_byte(port, start + WAIT_BYTE) * WAIT_STEP_NS)
     if size == FD_BYTES:
@@ -91,7 +91,7 @@ def unpack_record(port: Record, start: int, frames: Record, now_ns: int) -> int:
     return size
 
 
-def pack_record(frame: Record, port: Record) -> None:
+def pack_record(frame: Struct, port: Struct) -> None:
     word = frame.id + EXTENDED_BIT * (frame.flags & Flag.EXTENDED != 0) + REMOTE_BIT * (frame.flags & Flag.REMOTE != 0)
     for index in range(4):
         emit(port, (word >> (8 * index)) & 0xFF)
@@ -119,10 +119,10 @@ class CanLink(Link):
     def carries_fd(self) -> bool:
         return self.fd or self.data_bitrate is not None
 
-    def ends(self, protocol: Ends | None) -> Ends:
-        return Ends(RECORDS, RECORDS)
+    def ends(self, protocol: FramingPair | None) -> FramingPair:
+        return FramingPair(RECORDS, RECORDS)
 
-    def wire(self) -> Wire:
+    def wire(self) -> LinkTiming:
         return self.can_wire(self.bitrate, self.data_bitrate)
 
 
@@ -181,7 +181,7 @@ class SocketCan(CanLink):
         ask_for_stamps(bus.fileno())
         return OpenPort(bus.fileno(), interface_source(str(self.channel)), bus.shutdown)
 
-    def serve(self) -> ServedPort:
+    def serve(self) -> EmulatorPort:
         """On the rig's own channel, if that is a virtual one."""
         if not self.channel:
             return _stamping(self.serve_in_process())
@@ -189,7 +189,7 @@ class SocketCan(CanLink):
         if port.source == "hardware":
             port.close()
             raise Blocked(f"{self.channel} is a real bus, where an emulator would answer for real drives. Use a vcan.")
-        return ServedPort(port.descriptor, port.close, self.channel)
+        return EmulatorPort(port.descriptor, port.close, self.channel)
 
     @property
     def _bring_up(self) -> str:
@@ -204,7 +204,7 @@ class SocketCan(CanLink):
         return f"sudo ip link set {self.channel} {settings}"
 
 
-def _stamping(pair: ServedPort) -> ServedPort:
+def _stamping(pair: EmulatorPort) -> EmulatorPort:
     """A socket pair that stands in for an interface gives the kernel's stamps too."""
     assert pair.host_end
     host = pair.host_end()

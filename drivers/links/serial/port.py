@@ -22,8 +22,8 @@ from twinrig.config.document import suggest
 from twinrig.config.fields import Integer, Time
 from twinrig.drivers.links.bridge.process import start_bridge
 from twinrig.drivers.links.serial import devices
-from twinrig.sdk.link import Ends, Finding, Link, OpenPort, ServedPort, Wire
-from twinrig.util.errors import Blocked, Problem
+from twinrig.sdk.link import EmulatorPort, Finding, FramingPair, Link, LinkTiming, OpenPort
+from twinrig.util.errors import Blocked, ConfigError
 
 # spy:// has a descriptor too, but would see nothing that went through it.
 _TERMINAL_SCHEMES = ("", "alt", "hwgrep")
@@ -43,9 +43,9 @@ class SerialLink(Link):
     def _check_url(cls, channel: str | None) -> str | None:
         scheme = devices.scheme_of(channel or "")
         if scheme and scheme not in (known := _url_schemes()):
-            raise Problem(f"starts with {scheme}://, which pyserial does not have. {suggest(scheme, known)}")
+            raise ConfigError(f"starts with {scheme}://, which pyserial does not have. {suggest(scheme, known)}")
         if scheme in devices.NETWORK_SCHEMES and not _has_host_and_port(str(channel).partition("@")[0]):
-            raise Problem(f"is {channel}. Write {scheme}://HOST:PORT.")
+            raise ConfigError(f"is {channel}. Write {scheme}://HOST:PORT.")
         return channel
 
     @property
@@ -70,7 +70,7 @@ class SerialLink(Link):
             return 0.0
         return characters * _UART_BITS_PER_CHARACTER / self.baud
 
-    def farewell(self) -> bytes:
+    def close_sequence(self) -> bytes:
         return b""
 
     def other_users(self) -> list[str]:
@@ -83,26 +83,26 @@ class SerialLink(Link):
 
         def close() -> None:
             with contextlib.suppress(OSError):
-                os.write(port.descriptor, self.farewell())
+                os.write(port.descriptor, self.close_sequence())
             with contextlib.suppress(OSError):
                 port.close()
 
         try:
             if opener is _open_terminal:
                 _prepare_terminal(port.descriptor)
-            os.write(port.descriptor, self.greeting())
+            os.write(port.descriptor, self.open_sequence())
         except (OSError, termios.error) as error:
             close()
             raise Blocked(f"{self.device} takes no data ({error}). Unplug it and plug it in again.") from error
         return OpenPort(port.descriptor, port.source, close)
 
-    def serve(self) -> ServedPort:
+    def serve(self) -> EmulatorPort:
         master, slave = os.openpty()
         tty.setraw(slave)
         name = os.ttyname(slave)
         os.close(slave)
         os.set_blocking(master, False)
-        return ServedPort(master, lambda: os.close(master), name)
+        return EmulatorPort(master, lambda: os.close(master), name)
 
     def diagnose(self) -> Iterator[Finding]:
         yield from devices.diagnose(self.device)
@@ -165,9 +165,9 @@ class PlainSerial(SerialLink):
     def baud(self) -> int:
         return self.baudrate
 
-    def ends(self, protocol: Ends | None) -> Ends:
+    def ends(self, protocol: FramingPair | None) -> FramingPair:
         assert protocol, "a driver that accepts a serial link has a framing"
         return protocol
 
-    def wire(self) -> Wire:
-        return Wire(self.baudrate if self.transfer_time else math.inf, bits_per_byte=_BITS_PER_BYTE)
+    def wire(self) -> LinkTiming:
+        return LinkTiming(self.baudrate if self.transfer_time else math.inf, bits_per_byte=_BITS_PER_BYTE)

@@ -8,14 +8,14 @@ import numpy as np
 
 from twinrig.config.units import show
 from twinrig.loop.axis import SETPOINT
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.schema.authority import EVENTS, REASONS, InControl, Level
 
 Result = Mapping[str, Any]
 _IDENTITY = ("manifest_sha256", "asset_id", "policy_version", "policy_fingerprint", "stage", "grant", "context")
 
 
-def judge_authority(record: Record) -> dict[str, Any]:
+def judge_authority(record: RunFolder) -> dict[str, Any]:
     planned, signals = record.plan["authority"], record.running
     greatest = {
         key: float(np.nanmax(signals[name])) if name in signals and np.isfinite(signals[name]).any() else None
@@ -31,7 +31,7 @@ def judge_authority(record: Record) -> dict[str, Any]:
     }
 
 
-def findings_in(record: Record, row: int) -> dict[str, Any]:
+def findings_in(record: RunFolder, row: int) -> dict[str, Any]:
     """The kernel's inputs and findings in one tick."""
     planned, values = record.plan["authority"], record.running.row(row)
 
@@ -51,7 +51,7 @@ def findings_in(record: Record, row: int) -> dict[str, Any]:
     }
 
 
-def _refusals(record: Record) -> Iterator[dict[str, Any]]:
+def _refusals(record: RunFolder) -> Iterator[dict[str, Any]]:
     """From the first to the last tick of each stretch."""
     times, refused = record.running["time"], record.running["authority.refused"].astype(np.int64)
     for reason, bit in REASONS.items():
@@ -60,7 +60,7 @@ def _refusals(record: Record) -> Iterator[dict[str, Any]]:
             yield {"reason": reason, "from_s": float(times[first]), "to_s": float(times[after - 1])}
 
 
-def _withdrawals(record: Record) -> Iterator[dict[str, Any]]:
+def _withdrawals(record: RunFolder) -> Iterator[dict[str, Any]]:
     handled = {event["event"]: event for event in record.events_of("withdrawal")}
     for event, level in record.plan["authority"]["levels"].items():
         rows, noted = np.flatnonzero(record.running[f"authority.events.{event}"]), handled.get(event, {})
@@ -69,7 +69,7 @@ def _withdrawals(record: Record) -> Iterator[dict[str, Any]]:
             yield {"event": event, "time_s": time_s, "level": level, "alerted": noted.get("alerted", False)}
 
 
-def _unexpected(record: Record, found: Result) -> dict[str, Result]:
+def _unexpected(record: RunFolder, found: Result) -> dict[str, Result]:
     """The first refusal for each reason. One that a withdrawal in this run explains is reported as that."""
     excused = {"recovering", *record.plan["authority"]["expect"]}
     if any(withdrawal["level"] == "withdrawn" for withdrawal in found["withdrawals"]):
@@ -77,12 +77,12 @@ def _unexpected(record: Record, found: Result) -> dict[str, Result]:
     return {refusal["reason"]: refusal for refusal in found["refusals"][::-1] if refusal["reason"] not in excused}
 
 
-def undelivered(record: Record, found: Result) -> Iterator[str]:
+def undelivered(record: RunFolder, found: Result) -> Iterator[str]:
     if (unexpected := _unexpected(record, found)) and not found["granted_share"]:
         yield f"the policy never had authority, so it was not tested. Refused for: {', '.join(sorted(unexpected))}"
 
 
-def broken(record: Record, found: Result) -> Iterator[str]:
+def broken(record: RunFolder, found: Result) -> Iterator[str]:
     expected = record.plan["authority"]["expect"]
     for reason, refusal in reversed(_unexpected(record, found).items()) if found["granted_share"] else ():
         yield f"the kernel refused the policy at {show(refusal['from_s'], 's')}, for: {reason}"
@@ -99,7 +99,7 @@ def describe_withdrawal(withdrawal: Result) -> str:
     return f"{withdrawal['level']} at {show(withdrawal['time_s'] or 0.0, 's')}, for: {withdrawal['event']}"
 
 
-def notes(record: Record, found: Result) -> Iterator[str]:
+def notes(record: RunFolder, found: Result) -> Iterator[str]:
     if declared := [key for key, given in found["context"].items() if not given["measured"]]:
         yield f"the kernel took these from the scenario, unmeasured: {', '.join(declared)}"
     if any(event["pretended"] for event in record.events_of("authorised")):

@@ -12,7 +12,7 @@ from twinrig.analysis.judge.frame_checks import frame_margins, judge_frames
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline, Values, reported, rising_edges
 from twinrig.analysis.judge.values import Extremes, describe_unknown, extremes_of, is_vacuous, margins_of
 from twinrig.config.expressions import parse_condition
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 
 @dataclass
@@ -27,7 +27,7 @@ class _Finding:
 class _Judging:
     """One check, over a window that has rows."""
 
-    def __init__(self, record: Record, check: Mapping[str, Any], timeline: Timeline, rows: Rows) -> None:
+    def __init__(self, record: RunFolder, check: Mapping[str, Any], timeline: Timeline, rows: Rows) -> None:
         self._record, self._check, self._timeline, self._rows = record, check, timeline, rows
         self.times, self._held_for_s = timeline.times, check.get("held_for_s", 0.0)
         self.expression = parse_condition(check["expression"], record.running.units)
@@ -126,7 +126,7 @@ class _Judging:
         return describe_unknown(self.times[unknown]) if len(unknown) else None
 
 
-def _judging(record: Record, check: Mapping[str, Any]) -> _Judging | None:
+def _judging(record: RunFolder, check: Mapping[str, Any]) -> _Judging | None:
     timeline = Timeline.of(record)
     rows = timeline.rows(check["between_s"])
     if check["kind"] == "finally":
@@ -134,19 +134,19 @@ def _judging(record: Record, check: Mapping[str, Any]) -> _Judging | None:
     return _Judging(record, check, timeline, rows) if len(rows) else None
 
 
-def margins_over_time(record: Record, check: Mapping[str, Any]) -> Values:
+def margins_over_time(record: RunFolder, check: Mapping[str, Any]) -> Values:
     if check["kind"] == "frames":
         return frame_margins(record, check)
     judging = _judging(record, check)
     return judging.margins_over_time() if judging else np.full(record.running.rows, np.nan)
 
 
-def active_faults(record: Record, row: int) -> list[str]:
+def active_faults(record: RunFolder, row: int) -> list[str]:
     values = record.running.row(row)
     return [fault["name"] for fault in record.plan["faults"] if values[f"fault.{fault['name']}.active"]]
 
 
-def judge_check(record: Record, check: Mapping[str, Any]) -> dict[str, Any]:
+def judge_check(record: RunFolder, check: Mapping[str, Any]) -> dict[str, Any]:
     """`passed` needs data, and `broken` needs proof. A check that is neither makes the run invalid."""
     result: dict[str, Any] = {**check, "passed": False, "broken": False, "margin": None, "worst_at_s": None}
     if check["kind"] == "frames":
@@ -171,7 +171,7 @@ def judge_check(record: Record, check: Mapping[str, Any]) -> dict[str, Any]:
     return result | {"passed": found.broken is None and not found.missing}
 
 
-def drive_events(record: Record) -> list[dict[str, Any]]:
+def drive_events(record: RunFolder) -> list[dict[str, Any]]:
     """Each watchdog trip, reboot, fault and silence, when the harness learnt of it."""
     found, times = [], record.running["time"]
     for signal in record.running:
@@ -182,7 +182,7 @@ def drive_events(record: Record) -> list[dict[str, Any]]:
     return sorted(found, key=lambda event: event["time_s"])
 
 
-def judge_expectations(record: Record, events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def judge_expectations(record: RunFolder, events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Each claims the first event of its kind that is not too early, and that no other has claimed."""
     unclaimed: dict[tuple[str, str], deque[float]] = defaultdict(deque)
     for event in events:

@@ -9,18 +9,18 @@ from twinrig.analysis.judge.authority import findings_in
 from twinrig.analysis.judge.values import margins_of
 from twinrig.config.expressions import parse_condition
 from twinrig.config.units import show
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.schema.authority import Outcome, effect_row
 
 Attempts = Sequence[Mapping[str, Any]]
 
 
-def judge_effects(record: Record) -> list[dict[str, Any]]:
+def judge_effects(record: RunFolder) -> list[dict[str, Any]]:
     attempts = [attempt for planned in record.plan["effects"] for attempt in _attempts(record, planned)]
     return sorted(attempts, key=lambda attempt: attempt["time_s"])
 
 
-def _attempts(record: Record, planned: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _attempts(record: RunFolder, planned: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     signals, name = record.running, planned["name"]
     numbers, attempts, outcomes = (signals[effect_row(name, key)] for key in ("number", "attempt", "outcome"))
     starts = np.flatnonzero((np.diff(numbers, prepend=0) != 0) | (np.diff(attempts, prepend=0) != 0))
@@ -45,7 +45,7 @@ def _attempts(record: Record, planned: Mapping[str, Any]) -> Iterator[dict[str, 
         }
 
 
-def undelivered(record: Record, attempts: Attempts) -> Iterator[str]:
+def undelivered(record: RunFolder, attempts: Attempts) -> Iterator[str]:
     for planned in record.plan["effects"]:
         own = [attempt for attempt in attempts if attempt["name"] == planned["name"]]
         if not own and (not planned["optional"] or planned["expect"] != "confirmed"):
@@ -63,7 +63,7 @@ def undelivered(record: Record, attempts: Attempts) -> Iterator[str]:
             yield f"the run ended before the outcome of {own[-1]['id']} was known"
 
 
-def broken(record: Record, attempts: Attempts) -> Iterator[str]:
+def broken(record: RunFolder, attempts: Attempts) -> Iterator[str]:
     for planned in record.plan["effects"]:
         own = [attempt for attempt in attempts if attempt["name"] == planned["name"] and not attempt["cut_short"]]
         for attempt in [attempt for attempt in own if attempt["outcome"] not in ("confirmed", planned["expect"])][:1]:

@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 
-def axes_with_role(record: Record, *roles: str) -> list[str]:
+def axes_with_role(record: RunFolder, *roles: str) -> list[str]:
     return [name for name, axis in record.plan["axes"].items() if axis.get("role") in roles]
 
 
-def served_axes(record: Record) -> list[str]:
+def served_axes(record: RunFolder) -> list[str]:
     """They are the bench, and not what is under test."""
     return axes_with_role(record, "served")
 
 
-def notes(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
+def notes(record: RunFolder, result: Mapping[str, Any]) -> Iterator[str]:
     for name in served_axes(record):
         yield f"the drive {name} was emulated, so this run is evidence about its controller alone"
     observed = {name: record.plan["axes"][name] for name in axes_with_role(record, "observed")}

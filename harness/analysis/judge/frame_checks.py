@@ -17,7 +17,7 @@ from twinrig.analysis.judge.frame_log import Sightings, Unjudged, choose_bus, si
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline, Values
 from twinrig.config.units import show
 from twinrig.loop.io.frames import STAMP_RESOLUTION_NS
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.schema.frame_check import in_ms
 
 Data = bytes | NDArray[np.int64]
@@ -112,7 +112,7 @@ def pair_replies(times_s: Values, numbers: Rows, requests: int, limit_s: float) 
 class FrameJudging:
     """Raises Unjudged."""
 
-    def __init__(self, record: Record, check: Mapping[str, Any]) -> None:
+    def __init__(self, record: RunFolder, check: Mapping[str, Any]) -> None:
         self._keys = keys = check["frames"]
         self._record, self._label, timeline = record, keys["message"]["label"], Timeline.of(record)
         if not len(rows := timeline.rows(check["between_s"])):
@@ -225,7 +225,7 @@ class FrameJudging:
         return f"{self._label} {came} on {self.link}"
 
 
-def judge_frames(record: Record, check: Mapping[str, Any]) -> dict[str, Any]:
+def judge_frames(record: RunFolder, check: Mapping[str, Any]) -> dict[str, Any]:
     """What it adds to the result of a check that has neither passed nor broken."""
     result: dict[str, Any] = {"unit": "s" if "limits_s" in check["frames"] else "", "vacuous": False}
     try:
@@ -250,7 +250,7 @@ def judge_frames(record: Record, check: Mapping[str, Any]) -> dict[str, Any]:
     return result | {"broken": True, "first_broken_at_s": broken_at_s}
 
 
-def frame_margins(record: Record, check: Mapping[str, Any]) -> Values:
+def frame_margins(record: RunFolder, check: Mapping[str, Any]) -> Values:
     """For each running row. A sample stands from the one before it."""
     times = record.running["time"]
     try:

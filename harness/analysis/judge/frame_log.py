@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from twinrig.analysis.judge.temporal import EPSILON_S, Values
 from twinrig.record import streams
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 NEVER_SENT = ("dropped", "unsent")  # fates
 _COLUMNS = ("rig_time", "link", "direction", "role", "id", "extended", "remote", "data", "fate", "delay", "stamp")
@@ -72,7 +72,7 @@ def _was_sent_in_the_test(frames: Any, started_s: float) -> NDArray[np.bool_]:
 
 
 def _on_the_wire(
-    record: Record, link: str, message: Mapping[str, Any], direction: str | None
+    record: RunFolder, link: str, message: Mapping[str, Any], direction: str | None
 ) -> Iterator[dict[str, NDArray[Any]]]:
     """Columns of the message's frames, for each piece of the log."""
     log, first = record.frame_stream, 0
@@ -105,7 +105,7 @@ def _joined(pieces: list[dict[str, NDArray[Any]]]) -> dict[str, NDArray[Any]]:
     return {name: np.concatenate([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
 
 
-def sightings(record: Record, link: str, message: Mapping[str, Any], direction: str | None) -> Sightings:
+def sightings(record: RunFolder, link: str, message: Mapping[str, Any], direction: str | None) -> Sightings:
     """Faults act on what twinrig sends before the wire, and on what it hears after it."""
     found, running = _joined(list(_on_the_wire(record, link, message, direction))), record.running
     times, due_s = running["time"], found["due_s"]

@@ -8,7 +8,7 @@ import numpy as np
 from twinrig.analysis.judge.temporal import EPSILON_S, Timeline, Values, rising_edges
 from twinrig.analysis.judge.values import describe_unknown, extremes_of, is_vacuous, values_of
 from twinrig.config.expressions import parse_condition, parse_value
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.schema.measurement import unit_of_result
 
 _RISE_LEVELS = (0.1, 0.9)
@@ -21,7 +21,7 @@ class _NotTaken(Exception):
 class _Taking:
     """One measurement, over a window that has rows."""
 
-    def __init__(self, record: Record, planned: Mapping[str, Any]) -> None:
+    def __init__(self, record: RunFolder, planned: Mapping[str, Any]) -> None:
         self._record, self._planned, self._timeline = record, planned, Timeline.of(record)
         self._times, self._rows = self._timeline.times, self._timeline.rows(planned["between_s"])
         if not len(self._rows):
@@ -148,7 +148,7 @@ _KINDS: dict[str, Callable[[_Taking], float]] = {
 }
 
 
-def take_measurement(record: Record, planned: Mapping[str, Any]) -> dict[str, Any]:
+def take_measurement(record: RunFolder, planned: Mapping[str, Any]) -> dict[str, Any]:
     """`passed` and `margin` are None for one that was taken and has no limits."""
     kind, low, high = planned["kind"], planned["min"], planned["max"]
     parse = parse_condition if kind == "time_from" else parse_value

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.schema.check import FRESHNESS
 
 
-def timing(record: Record) -> dict[str, Any]:
+def timing(record: RunFolder) -> dict[str, Any]:
     signals = record.running
     launched = next(iter(record.events_of("launched")), {})
     emulator = record.closing.get("emulator_timing") or {}
@@ -26,7 +26,7 @@ def timing(record: Record) -> dict[str, Any]:
     }
 
 
-def residuals(record: Record) -> dict[str, dict[str, Any]]:
+def residuals(record: RunFolder) -> dict[str, dict[str, Any]]:
     """Readback less prediction, in the ticks that brought a new sample."""
     signals, found = record.running, {}
     for axis in record.plan["axes"]:
@@ -44,7 +44,7 @@ def residuals(record: Record) -> dict[str, dict[str, Any]]:
     return found
 
 
-def hosted_policy(record: Record) -> dict[str, float | None] | None:
+def hosted_policy(record: RunFolder) -> dict[str, float | None] | None:
     """How often a policy in plain Python answered, and how old its commands grew."""
     signals = record.running
     if "policy.answers" not in signals or signals.rows < 2:
@@ -56,13 +56,13 @@ def hosted_policy(record: Record) -> dict[str, float | None] | None:
     return {"rate_hz": rate_hz, "max_age_s": max(oldest_s, default=None)}
 
 
-def final_values(record: Record) -> dict[str, float]:
+def final_values(record: RunFolder) -> dict[str, float]:
     """Before the harness's own stop."""
     owners = {*record.plan["axes"], *record.plan["sensors"], "world"}
     return {name: value for name, value in record.running.last().items() if name.partition(".")[0] in owners}
 
 
-def clamps(record: Record) -> dict[str, dict[str, Any]]:
+def clamps(record: RunFolder) -> dict[str, dict[str, Any]]:
     """For each axis whose commands the rig's limits changed."""
     found = {}
     for axis in record.plan["axes"]:
@@ -71,7 +71,7 @@ def clamps(record: Record) -> dict[str, dict[str, Any]]:
     return found
 
 
-def torque_shortfall(record: Record) -> tuple[float, float] | None:
+def torque_shortfall(record: RunFolder) -> tuple[float, float] | None:
     """Return the torque that a virtual load needed and the rig's limit, if the load needed more."""
     limits = [axis["torque_limit"] for axis in record.plan["axes"].values() if axis["mode"] and "torque_limit" in axis]
     if not limits or "world.needed_torque" not in record.running:

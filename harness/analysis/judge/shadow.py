@@ -8,13 +8,13 @@ import numpy as np
 
 from twinrig.analysis.judge.checks import judge_check
 from twinrig.config.units import show
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 LABEL = "the twin's estimate"
 _DOTTED_NAME = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+")
 
 
-def judge_shadow(record: Record) -> dict[str, Any]:
+def judge_shadow(record: RunFolder) -> dict[str, Any]:
     planned = record.plan["shadow"]
     estimates = list(estimate_checks(record, record.plan["checks"]))
     return {
@@ -30,7 +30,7 @@ def judge_shadow(record: Record) -> dict[str, Any]:
     }
 
 
-def _divergence(record: Record, name: str, candidate: str) -> dict[str, Any]:
+def _divergence(record: RunFolder, name: str, candidate: str) -> dict[str, Any]:
     """Both answered the same live inputs, so this is no estimate. Sizes are of the ticks in which both are numbers."""
     times, sizes = record.running["time"], np.abs(record.running[candidate] - record.running[name])
     differs, known = sizes != 0, np.isfinite(sizes)
@@ -44,7 +44,7 @@ def _divergence(record: Record, name: str, candidate: str) -> dict[str, Any]:
     }
 
 
-def estimate_checks(record: Record, checks: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+def estimate_checks(record: RunFolder, checks: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
     """Judge the checks on the twin's estimate of what the candidate would have done."""
     names, last = record.plan["shadow"]["estimated"], record.running.last()
     was_cut_off = last.get("world.done") and not last.get(names.get("world.done", ""))
@@ -62,7 +62,7 @@ def estimate_checks(record: Record, checks: Iterable[Mapping[str, Any]]) -> Iter
         yield found
 
 
-def _clamps(record: Record) -> Iterator[dict[str, Any]]:
+def _clamps(record: RunFolder) -> Iterator[dict[str, Any]]:
     for name, estimate in record.plan["shadow"]["estimated"].items():
         if name.endswith(".clamped") and len(rows := np.flatnonzero(record.running[estimate])):
             yield {

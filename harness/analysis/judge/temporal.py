@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrig.loop.evaluator import HAIR
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 Values = NDArray[np.float64]
 Rows = NDArray[np.intp]
@@ -56,7 +56,7 @@ class Timeline:
     ran_to_its_end: bool
 
     @classmethod
-    def of(cls, record: Record) -> "Timeline":
+    def of(cls, record: RunFolder) -> "Timeline":
         return cls(record.running["time"], record.plan["period_s"], record.ran_to_its_end)
 
     def rows(self, between_s: tuple[float, float] | None) -> Rows:

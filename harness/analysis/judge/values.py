@@ -12,28 +12,28 @@ from twinrig.config.expressions import Expression, names_in, parse_condition
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.evaluator import HAIR, evaluate_table
 from twinrig.record.freshness import is_stale
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 
-def known_values(record: Record, signal: str) -> Values:
+def known_values(record: RunFolder, signal: str) -> Values:
     """NaN where readback is too old to count."""
     values = record.running[signal]
     values[is_stale(record.plan, signal, record.running.__getitem__)] = np.nan
     return values
 
 
-def _table(record: Record, expression: Expression) -> Values:
+def _table(record: RunFolder, expression: Expression) -> Values:
     table = np.empty((len(expression.signals), record.running.rows))
     for row, name in zip(table, expression.signals, strict=True):
         row[:] = known_values(record, name)
     return table
 
 
-def values_of(record: Record, expression: Expression) -> Values:
+def values_of(record: RunFolder, expression: Expression) -> Values:
     return evaluate_table(expression.code, _table(record, expression))[0]
 
 
-def margins_of(record: Record, condition: Expression) -> Values:
+def margins_of(record: RunFolder, condition: Expression) -> Values:
     """Above 0 where it is true, below 0 where it is false, and NaN where that is not known."""
     return _margins(condition, _table(record, condition))
 
@@ -60,7 +60,7 @@ class Extremes:
         return dict(zip(self.signals, self.samples[:, columns[0]].tolist(), strict=True)) if len(columns) else {}
 
 
-def extremes_of(record: Record, expression: Expression, sign: int, *, is_condition: bool) -> Extremes:
+def extremes_of(record: RunFolder, expression: Expression, sign: int, *, is_condition: bool) -> Extremes:
     """Return the greatest in each tick for `sign` +1, and the least for -1. A condition gives its margin."""
 
     def evaluate(table: Values) -> Values:
@@ -82,7 +82,7 @@ def extremes_of(record: Record, expression: Expression, sign: int, *, is_conditi
     return Extremes(sign * signed, expression.signals, rows[decisive], tables[0][:, decisive])
 
 
-def _replaced_samples(record: Record, expression: Expression) -> tuple[Rows, Values, NDArray[np.bool_]]:
+def _replaced_samples(record: RunFolder, expression: Expression) -> tuple[Rows, Values, NDArray[np.bool_]]:
     """Return each replaced sample's row, its values of the expression's signals, and which of those it has."""
     names, log = record.plan.get("sampled_signals", []), record.replaced_samples
     places = np.array([expression.signals.index(name) if name in expression.signals else -1 for name in names], np.intp)
@@ -97,7 +97,7 @@ def _replaced_samples(record: Record, expression: Expression) -> tuple[Rows, Val
     return np.searchsorted(times, log_times[kept][first] - EPSILON_S), values, is_given
 
 
-def is_vacuous(record: Record, expression: "Expression | Reading") -> bool:
+def is_vacuous(record: RunFolder, expression: "Expression | Reading") -> bool:
     """Whether it says nothing of the drive: it reads only a twin, or on `sim` compares the twin with itself."""
     twins = tuple(
         f"{name}.{kind}."
@@ -135,7 +135,7 @@ class Reading(NamedTuple):
     planned: Mapping[str, Any] | None = None  # of a check or a measurement
 
 
-def readings_of(record: Record) -> Iterator[Reading]:
+def readings_of(record: RunFolder) -> Iterator[Reading]:
     def signals_in(item: Mapping[str, Any], *keys: str) -> list[str]:
         names = (name for key in keys if item.get(key) for name in names_in(item[key]))
         return [name for name in dict.fromkeys(names) if name in record.running]
@@ -158,12 +158,12 @@ def readings_of(record: Record) -> Iterator[Reading]:
         yield Reading(f"the wait for `{wait['condition']}`", signals, wait["time_s"], wait["time_s"], False, True)
 
 
-def times_when_true(record: Record, condition: str, from_s: float, until_s: float) -> Values:
+def times_when_true(record: RunFolder, condition: str, from_s: float, until_s: float) -> Values:
     times, margins = record.running["time"], margins_of(record, parse_condition(condition, record.running.units))
     return times[(times >= from_s - EPSILON_S) & (times <= until_s + EPSILON_S) & (margins > 0)]
 
 
-def decided_at_s(record: Record, reading: Reading) -> float:
+def decided_at_s(record: RunFolder, reading: Reading) -> float:
     """Return when later data stops mattering: once an `eventually` is met, or a `time_from` has reached its `to`."""
     planned, until_s = reading.planned or {}, reading.until_s
     if planned.get("kind") not in ("eventually", "time_from"):

@@ -9,14 +9,14 @@ from twinrig.analysis.summary import describe_expected, describe_limits, describ
 from twinrig.analysis.validity.conditions import unmet_conditions
 from twinrig.analysis.validity.faults import effect_of
 from twinrig.config.units import show
-from twinrig.record.reader import FORMAT, Record
+from twinrig.record.reader import FORMAT, RunFolder
 from twinrig.record.verdict import RULES_VERSION, Reason, Verdict
 from twinrig.sdk.link import SOURCES
 from twinrig.util.documents import plain
 from twinrig.util.reason_codes import ReasonCode
 
 
-def judge(record: Record) -> dict[str, Any]:
+def judge(record: RunFolder) -> dict[str, Any]:
     """The content of `run.json`."""
     plan, closing = record.plan, record.closing
     sources = dict.fromkeys([*plan["axes"], *["policy"] * plan.get("external", 0)], "simulated")
@@ -79,7 +79,7 @@ def judge(record: Record) -> dict[str, Any]:
     return dict(plain(result))
 
 
-def _decide(record: Record, result: Mapping[str, Any]) -> tuple[Verdict, list[Reason]]:
+def _decide(record: RunFolder, result: Mapping[str, Any]) -> tuple[Verdict, list[Reason]]:
     """Return the verdict and every reason, with those that decide it first."""
     failures = [Reason(Verdict.FAIL, code, message) for code, message in failures_of(record, result)]
     if cut_short := list(_cut_short(record, result["stop"]["axes"])):
@@ -91,13 +91,13 @@ def _decide(record: Record, result: Mapping[str, Any]) -> tuple[Verdict, list[Re
     return Verdict.INVALID if gaps else Verdict.PASS, gaps + failures
 
 
-def _is_stop_confirmed(record: Record) -> bool:
+def _is_stop_confirmed(record: RunFolder) -> bool:
     if "stops" not in record.closing:  # the tick was never started, or never heard from again
         return bool(record.closing) and not record.events_of("launched")
     return all(stop["confirmed"] for stop in record.closing["stops"].values())
 
 
-def _cut_short(record: Record, stops: Mapping[str, Any]) -> Iterator[Reason]:
+def _cut_short(record: RunFolder, stops: Mapping[str, Any]) -> Iterator[Reason]:
     aborts = sorted(record.events_of("aborted"), key=lambda event: not event.get("first"))
     for event in [event for event in aborts if not event.get("unless_explained")] or aborts:
         yield Reason(Verdict.ABORTED, event["code"], event["reason"])
@@ -115,7 +115,7 @@ def _cut_short(record: Record, stops: Mapping[str, Any]) -> Iterator[Reason]:
         yield Reason(Verdict.BLOCKED, event["code"], event["reason"])
 
 
-def failures_of(record: Record, result: Mapping[str, Any]) -> Iterator[tuple[ReasonCode, str]]:
+def failures_of(record: RunFolder, result: Mapping[str, Any]) -> Iterator[tuple[ReasonCode, str]]:
     """Yield what the run showed to be wrong with the device or the policy, whatever its verdict."""
     for check in (check for check in result["checks"] if check["broken"]):
         extreme = "at its closest" if check["kind"] in ("eventually", "whenever") else "at worst"
@@ -142,7 +142,7 @@ def failures_of(record: Record, result: Mapping[str, Any]) -> Iterator[tuple[Rea
         yield ReasonCode.TEST_FAILED, f"{event['test']}: {event['message']}"
 
 
-def _notes(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
+def _notes(record: RunFolder, result: Mapping[str, Any]) -> Iterator[str]:
     """Yield facts about how the test was run. Anything that means that it did not happen is a reason instead."""
     plan = record.plan
     for name, axis in plan["axes"].items():

@@ -7,20 +7,20 @@ import numpy as np
 
 from twinrig.analysis.judge.external import axes_with_role
 from twinrig.config.units import show
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 Result = Mapping[str, Any]
 _LEAST_SHARE_SENT = 0.01  # of the largest request that was clamped
 
 
-def controllers_silent(record: Record, _result: Result) -> Iterator[str]:
+def controllers_silent(record: RunFolder, _result: Result) -> Iterator[str]:
     for name in axes_with_role(record, "served", "gateway"):
         counts = record.running[f"{name}.command.count"]
         if len(counts) and counts[-1] == counts[0]:
             yield f"its controller never commanded {name} during the run"
 
 
-def commands_clamped_away(record: Record, result: Result) -> Iterator[str]:
+def commands_clamped_away(record: RunFolder, result: Result) -> Iterator[str]:
     signals = record.running
     for name in result["clamps"]:
         field = record.plan["axes"][name]["mode"].replace("impedance", "position")
@@ -31,13 +31,13 @@ def commands_clamped_away(record: Record, result: Result) -> Iterator[str]:
             yield f"{request} was requested of {name}, but its limits or its protocol's range let none of it through"
 
 
-def frames_unsent(record: Record, result: Result) -> Iterator[str]:
+def frames_unsent(record: RunFolder, result: Result) -> Iterator[str]:
     for name, link in result["links"].items():
         if link["unsent"] > record.plan["timing"]["max_missed"] * (link["sent"] + link["unsent"]):
             yield f"{name}: {link['unsent']} frames were not sent, because its transmit queue was full"
 
 
-def frames_blocked(_record: Record, result: Result) -> Iterator[str]:
+def frames_blocked(_record: RunFolder, result: Result) -> Iterator[str]:
     for name, counts in result.get("blocked_frames", {}).items():
         kinds = ", ".join(f"{count} of the kind {kind}" for kind, count in counts.items())
         yield (

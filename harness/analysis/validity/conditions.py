@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from twinrig.analysis.validity import commands, data, device, faults, stimulus
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.util.reason_codes import ReasonCode as Code
 
 
@@ -14,7 +14,7 @@ class Condition:
     code: Code
     subject: Literal["stimulus", "device", "command", "fault", "data", "test"]
     statement: str  # what the record must show
-    find_gaps: Callable[[Record, Mapping[str, Any]], Iterable[str]]  # yields a message for each way that it does not
+    find_gaps: Callable[[RunFolder, Mapping[str, Any]], Iterable[str]]  # yields a message for each way that it does not
     # If it does not hold, a failed check may be the harness's doing, so the verdict is `invalid` all the same.
     hides_failure: bool = False
 
@@ -88,7 +88,7 @@ CONDITIONS = (
 # fmt: on
 
 
-def unmet_conditions(record: Record, result: Mapping[str, Any]) -> Iterator[tuple[Condition, str]]:
+def unmet_conditions(record: RunFolder, result: Mapping[str, Any]) -> Iterator[tuple[Condition, str]]:
     """Yield each condition that the record does not show to hold, with a message that says why."""
     for condition in CONDITIONS:
         for message in condition.find_gaps(record, result):

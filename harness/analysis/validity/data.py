@@ -11,13 +11,13 @@ from twinrig.analysis.judge.values import is_vacuous, readings_of
 from twinrig.config.expressions import parse_condition
 from twinrig.config.units import show
 from twinrig.record.freshness import age_signal_of
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 Result = Mapping[str, Any]
 _FROZEN_TRAVEL_RAD = 2.0  # more than a step of the coarsest sensor, which is three Hall sensors on one pole pair
 
 
-def timing_budget_exceeded(record: Record, result: Result) -> Iterator[str]:
+def timing_budget_exceeded(record: RunFolder, result: Result) -> Iterator[str]:
     budget, timing = record.plan["timing"], result["timing"]
     missed = timing["missed"] + timing["emulator_missed"]
     if missed > budget["max_missed"] * timing["ticks"]:
@@ -33,12 +33,12 @@ def timing_budget_exceeded(record: Record, result: Result) -> Iterator[str]:
         )
 
 
-def record_lost(record: Record, _result: Result) -> Iterator[str]:
+def record_lost(record: RunFolder, _result: Result) -> Iterator[str]:
     if lost := [f"{count} {kind}" for kind, count in record.closing.get("lost", {}).items() if count]:
         yield f"{' and '.join(lost)} were lost, because the supervisor did not collect them in time"
 
 
-def receive_backlog(record: Record, result: Result) -> Iterator[str]:
+def receive_backlog(record: RunFolder, result: Result) -> Iterator[str]:
     allowed_s = record.plan["timing"]["max_gap"]
     for name, link in result["links"].items():
         if link.get("backlog_s", 0.0) > allowed_s:
@@ -48,7 +48,7 @@ def receive_backlog(record: Record, result: Result) -> Iterator[str]:
             )
 
 
-def queue_overflow(record: Record, result: Result) -> Iterator[str]:
+def queue_overflow(record: RunFolder, result: Result) -> Iterator[str]:
     fix = "Raise the scenario's rate, or reduce the traffic"
     for name, link in result["links"].items():
         if link.get("overflow"):
@@ -57,13 +57,13 @@ def queue_overflow(record: Record, result: Result) -> Iterator[str]:
         yield f"{count} frames were lost, because a queue of the tick was full. {fix}"
 
 
-def observed_axes_silent(record: Record, _result: Result) -> Iterator[str]:
+def observed_axes_silent(record: RunFolder, _result: Result) -> Iterator[str]:
     for name in axes_with_role(record, "observed"):
         if record.running.rows and not (record.running[f"{name}.age"] == 0).any():
             yield f"no readback of {name} was heard during the run"
 
 
-def readback_frozen(record: Record, _result: Result) -> Iterator[str]:
+def readback_frozen(record: RunFolder, _result: Result) -> Iterator[str]:
     """Find a stretch with one unchanging position, over which the reported velocity adds up to a long way."""
     signals = record.running
     for name, axis in record.plan["axes"].items() if signals.rows else ():
@@ -87,7 +87,7 @@ def readback_frozen(record: Record, _result: Result) -> Iterator[str]:
             )
 
 
-def data_missing(record: Record, result: Result) -> Iterator[str]:
+def data_missing(record: RunFolder, result: Result) -> Iterator[str]:
     for check in (check for check in result["checks"] if "missing" in check):
         yield f"the check {check['name']} could not be judged: {check['missing']}"
     for measurement in (measurement for measurement in result["measurements"] if "missing" in measurement):
@@ -95,7 +95,7 @@ def data_missing(record: Record, result: Result) -> Iterator[str]:
     yield from _unmeasured_motion(record)
 
 
-def _unmeasured_motion(record: Record) -> Iterator[str]:
+def _unmeasured_motion(record: RunFolder) -> Iterator[str]:
     """A sensorless drive turns its field blindly at low speed, and its position keeps the steps that it gained."""
     least_speeds = {name: axis.get("min_measured_speed") for name, axis in record.plan["axes"].items()}
     for name, least in ((name, least) for name, least in least_speeds.items() if least and record.running.rows):
@@ -110,7 +110,7 @@ def _unmeasured_motion(record: Record) -> Iterator[str]:
                 )
 
 
-def windows_without_sample(record: Record, result: Result) -> Iterator[str]:
+def windows_without_sample(record: RunFolder, result: Result) -> Iterator[str]:
     timeline = Timeline.of(record)
     kinds = {"the check": result["checks"], "the measurement": result["measurements"]}
     unjudged = {f"{kind} {item['name']}" for kind, items in kinds.items() for item in items if "missing" in item}
@@ -126,7 +126,7 @@ def windows_without_sample(record: Record, result: Result) -> Iterator[str]:
                 yield f"no sample of {signal} arrived inside the window of {reading.name}. Widen the window"
 
 
-def nothing_checked(record: Record, result: Result) -> Iterator[str]:
+def nothing_checked(record: RunFolder, result: Result) -> Iterator[str]:
     judged = result["checks"] + [taken for taken in result["measurements"] if "min" in taken or "max" in taken]
     waited = record.events_of("waited")
     waits = (parse_condition(wait["condition"], record.running.units) for wait in waited if "frame" not in wait)

@@ -11,7 +11,7 @@ from twinrig.analysis.judge.temporal import EPSILON_S, Values, window_means
 from twinrig.analysis.judge.values import Reading, decided_at_s, known_values, readings_of, times_when_true
 from twinrig.config.units import show
 from twinrig.loop.axis import Mode, State
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 Result = Mapping[str, Any]
 Flags = NDArray[np.bool_]
@@ -29,13 +29,13 @@ _OUTSIDE_ROLES = ("served", "gateway")
 _REST_RAD_S = 0.5  # for a run that was stored without its rig's value
 
 
-def _commanded_axes(record: Record) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _commanded_axes(record: RunFolder) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for name, axis in record.plan["axes"].items() if record.running.rows else ():
         if axis.get("role") in _OUTSIDE_ROLES or (axis["mode"] and axis.get("role") != "observed"):
             yield name, axis
 
 
-def _judged_until_s(record: Record, reading: Reading) -> float:
+def _judged_until_s(record: RunFolder, reading: Reading) -> float:
     """Return when a reading last looks at its signals. A `whenever` does so only after a trigger."""
     check = reading.planned or {}
     if "trigger" in check and len(
@@ -45,7 +45,7 @@ def _judged_until_s(record: Record, reading: Reading) -> float:
     return decided_at_s(record, reading)
 
 
-def is_state_checked(record: Record, axis: str, from_s: float, until_s: float, events: Collection[str] = ()) -> bool:
+def is_state_checked(record: RunFolder, axis: str, from_s: float, until_s: float, events: Collection[str] = ()) -> bool:
     """Whether the scenario checks the drive's state, its error or one of those events between the two times."""
     fields = ["state", "error", *(f"events.{event}" for event in events)]
     if record.plan["axes"][axis].get("role") in _OUTSIDE_ROLES:  # then it is the controller that enables the drive
@@ -58,7 +58,7 @@ def is_state_checked(record: Record, axis: str, from_s: float, until_s: float, e
     )
 
 
-def _unexplained_idle_rows(record: Record, result: Result, axis: str) -> Flags:
+def _unexplained_idle_rows(record: RunFolder, result: Result, axis: str) -> Flags:
     """Flag each stretch in which the drive was not enabled, unless it is a dropout or the scenario checks it."""
     times, is_idle = record.running["time"], record.running[f"{axis}.state"] != State.ENABLED
     dropouts_s = [(event["time_s"], until_s) for event, until_s in _dropouts(record, result, axis)]
@@ -71,7 +71,7 @@ def _unexplained_idle_rows(record: Record, result: Result, axis: str) -> Flags:
     return np.asarray(is_idle)
 
 
-def drives_not_enabled(record: Record, result: Result) -> Iterator[str]:
+def drives_not_enabled(record: RunFolder, result: Result) -> Iterator[str]:
     for name, _ in _commanded_axes(record):
         times, is_idle = record.running["time"], _unexplained_idle_rows(record, result, name)
         if is_idle.all():
@@ -92,7 +92,7 @@ def drives_not_enabled(record: Record, result: Result) -> Iterator[str]:
                 )
 
 
-def _dropouts(record: Record, result: Result, axis: str) -> Iterator[tuple[Mapping[str, Any], float]]:
+def _dropouts(record: RunFolder, result: Result, axis: str) -> Iterator[tuple[Mapping[str, Any], float]]:
     """Yield the first event of each stretch in which the drive was out, and the time at which that stretch ended."""
     signals, ended_s = record.running, -math.inf
     times, is_enabled = signals["time"], known_values(record, f"{axis}.state") == State.ENABLED
@@ -107,7 +107,7 @@ def _dropouts(record: Record, result: Result, axis: str) -> Iterator[tuple[Mappi
             yield event, ended_s
 
 
-def drives_dropped_out(record: Record, result: Result) -> Iterator[str]:
+def drives_dropped_out(record: RunFolder, result: Result) -> Iterator[str]:
     for name, _ in _commanded_axes(record):
         expected_s = [one["at_s"] for one in result["expect"] if one["axis"] == name and one["at_s"] is not None]
         for event, until_s in _dropouts(record, result, name):
@@ -125,7 +125,7 @@ def drives_dropped_out(record: Record, result: Result) -> Iterator[str]:
                 break
 
 
-def _not_following(record: Record, name: str, axis: Mapping[str, Any], mode: Mode, rows: Flags, size: int) -> Flags:
+def _not_following(record: RunFolder, name: str, axis: Mapping[str, Any], mode: Mode, rows: Flags, size: int) -> Flags:
     """For each window of `size` rows, whether the drive ignored a large error in that mode."""
     signals = record.running
     velocity, torque = signals[f"{name}.velocity"], np.nan_to_num(np.abs(signals[f"{name}.torque"]))
@@ -151,7 +151,7 @@ def _not_following(record: Record, name: str, axis: Mapping[str, Any], mode: Mod
     return is_ignored
 
 
-def _requested_torque(record: Record, name: str, mode: Mode) -> Values:
+def _requested_torque(record: RunFolder, name: str, mode: Mode) -> Values:
     signals = record.running
     torque = signals[f"{name}.sent.torque"]
     for gain, field in (("kp", "position"), ("kd", "velocity")) if mode == Mode.IMPEDANCE else ():
@@ -159,7 +159,7 @@ def _requested_torque(record: Record, name: str, mode: Mode) -> Values:
     return torque
 
 
-def commands_not_followed(record: Record, _result: Result) -> Iterator[str]:
+def commands_not_followed(record: RunFolder, _result: Result) -> Iterator[str]:
     signals, period_s = record.running, record.plan["period_s"]
     size = min(max(round(_WINDOW_S / period_s), 5), signals.rows)
     for name, axis in _commanded_axes(record) if size >= 5 and size * period_s >= _SHORTEST_WINDOW_S else ():

@@ -10,7 +10,7 @@ from twinrig.analysis.judge.temporal import EPSILON_S, Values, greatest_before, 
 from twinrig.analysis.judge.values import decided_at_s, is_vacuous, readings_of
 from twinrig.config.units import show
 from twinrig.loop.axis import State
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 Result = Mapping[str, Any]
 Fault = Mapping[str, Any]
@@ -23,18 +23,18 @@ _EXCESS_SHARE, _STANDARD_ERRORS = 0.1, 5.0
 _FINEST_RESOLUTION_SHARE, _COARSEST_RESOLUTION_SHARE = 0.001, 0.01  # of the rig's torque limit
 
 
-def _active_rows(record: Record, fault: Fault) -> Any:
+def _active_rows(record: RunFolder, fault: Fault) -> Any:
     return np.flatnonzero(record.running[f"fault.{fault['name']}.active"])
 
 
-def effect_of(record: Record, fault: Fault, events: list[dict[str, Any]]) -> str:
+def effect_of(record: RunFolder, fault: Fault, events: list[dict[str, Any]]) -> str:
     if fault.get("is_baseline"):
         return BASELINE
     has_acted = fault["applied"] and not _why_no_effect(record, fault, events) and not _excess_torque(record, fault)
     return OBSERVED if has_acted else NO_EFFECT
 
 
-def _last_judged_s(record: Record, fault: Fault) -> float:
+def _last_judged_s(record: RunFolder, fault: Fault) -> float:
     """Return the end of the last window that is judged. Anything but a check or a measurement may judge any time."""
     plan = record.plan
     has_frame_checks = any(check["kind"] == "frames" for check in plan["checks"])
@@ -54,13 +54,13 @@ def _last_judged_s(record: Record, fault: Fault) -> float:
     return max((decided_at_s(record, reading) for reading in judged), default=math.inf)
 
 
-def _is_too_late(record: Record, fault: Fault, began_s: float) -> bool:
+def _is_too_late(record: RunFolder, fault: Fault, began_s: float) -> bool:
     """A fault takes a tick to reach the drive, another to act, and a third to show in readback."""
     judged_until_s = min(_last_judged_s(record, fault), record.running.last()["time"])
     return bool(began_s + _TICKS_TO_SHOW * record.plan["period_s"] > judged_until_s + EPSILON_S)
 
 
-def _is_outside_its_checks(record: Record, fault: Fault, rows: Any) -> bool:
+def _is_outside_its_checks(record: RunFolder, fault: Fault, rows: Any) -> bool:
     """Whether only checks read what it changes, and none of them while it acts."""
     if not (fault.get("read_by_checks_alone") and fault["read_through"]) or record.has_python_test:
         return False
@@ -72,7 +72,7 @@ def _is_outside_its_checks(record: Record, fault: Fault, rows: Any) -> bool:
     )
 
 
-def _lacks_commands(record: Record, fault: Fault, events: list[dict[str, Any]]) -> bool:
+def _lacks_commands(record: RunFolder, fault: Fault, events: list[dict[str, Any]]) -> bool:
     """Whether it acts on the commands of axes that get none, and so took only polls."""
     axes = [record.plan["axes"].get(name, {}) for name in fault.get("axes", ())]
     is_uncommanded = bool(axes) and all(axis and not axis["mode"] and "role" not in axis for axis in axes)
@@ -83,7 +83,7 @@ def _lacks_commands(record: Record, fault: Fault, events: list[dict[str, Any]]) 
     )
 
 
-def _are_drives_off(record: Record, fault: Fault, rows: Any) -> bool:
+def _are_drives_off(record: RunFolder, fault: Fault, rows: Any) -> bool:
     """Whether twinrig commands the fault's axes, and had stopped each of them before those rows."""
     axes = {name: record.plan["axes"][name] for name in fault.get("axes", ()) if name in record.plan["axes"]}
     driven = [name for name, axis in axes.items() if axis["mode"] and "role" not in axis]
@@ -100,7 +100,7 @@ def _hides(other: Fault, fault: Fault, is_later: bool) -> bool:
     return is_downstream and bool(values) and values <= set(other["read_through"] or ())
 
 
-def _hidden_by(record: Record, fault: Fault, rows: Any) -> str | None:
+def _hidden_by(record: RunFolder, fault: Fault, rows: Any) -> str | None:
     """Return the name of a fault that hides this one in all of those rows."""
     planned = record.plan["faults"]
     place = [one["name"] for one in planned].index(fault["name"])
@@ -111,7 +111,7 @@ def _hidden_by(record: Record, fault: Fault, rows: Any) -> str | None:
     return None
 
 
-def _why_no_effect(record: Record, fault: Fault, events: list[dict[str, Any]]) -> str | None:
+def _why_no_effect(record: RunFolder, fault: Fault, events: list[dict[str, Any]]) -> str | None:
     signals, rows = record.running, _active_rows(record, fault)
     if fault["name"] in record.plan.get("unheeded_faults", ()):
         return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
@@ -139,7 +139,7 @@ def _why_no_effect(record: Record, fault: Fault, events: list[dict[str, Any]]) -
     return f"it never changed {', '.join(fault['read_through'])}" if fault.get("read_through") else None
 
 
-def _faults_to_verify(record: Record, result: Result) -> Iterator[Fault]:
+def _faults_to_verify(record: RunFolder, result: Result) -> Iterator[Fault]:
     """Yield the faults that must show their effect. One that follows a drive's trip in a failed run cannot."""
     has_failed = (
         any(check["broken"] for check in result["checks"] + result["measurements"])
@@ -153,7 +153,7 @@ def _faults_to_verify(record: Record, result: Result) -> Iterator[Fault]:
             yield fault
 
 
-def not_injected(record: Record, result: Result) -> Iterator[str]:
+def not_injected(record: RunFolder, result: Result) -> Iterator[str]:
     for fault in _faults_to_verify(record, result):
         if not len(_active_rows(record, fault)):
             yield f"the fault {fault['name']} never applied: its window never opened. Check its `start` or `when`"
@@ -163,7 +163,7 @@ def not_injected(record: Record, result: Result) -> Iterator[str]:
             yield f"the fault {fault['name']} never applied: it acted on none of {eligible}. {advice}"
 
 
-def level_missed(record: Record, result: Result) -> Iterator[str]:
+def level_missed(record: RunFolder, result: Result) -> Iterator[str]:
     for fault in (fault for fault in _faults_to_verify(record, result) if not fault.get("is_baseline")):
         level = fault.get("dose") if fault["applied"] or fault.get("is_swept") else None
         if level and abs(level["delivered"] - level["asked"]) > level["tolerance"] + 1e-9:
@@ -172,7 +172,7 @@ def level_missed(record: Record, result: Result) -> Iterator[str]:
             yield f"the fault {fault['name']} was injected at {injected}; {requested} was requested"
 
 
-def without_effect(record: Record, result: Result) -> Iterator[str]:
+def without_effect(record: RunFolder, result: Result) -> Iterator[str]:
     for fault in (
         fault for fault in _faults_to_verify(record, result) if fault["effect"] == NO_EFFECT and fault["applied"]
     ):
@@ -182,7 +182,7 @@ def without_effect(record: Record, result: Result) -> Iterator[str]:
             yield f"the fault {fault['name']} had no effect: {why}"
 
 
-def contradicted(record: Record, result: Result) -> Iterator[str]:
+def contradicted(record: RunFolder, result: Result) -> Iterator[str]:
     for fault in (fault for fault in result["faults"] if fault["effect"] == NO_EFFECT):
         if excess := _excess_torque(record, fault):
             time_s, torque_nm, limit_nm = excess
@@ -192,7 +192,7 @@ def contradicted(record: Record, result: Result) -> Iterator[str]:
             )
 
 
-def _excess_torque(record: Record, fault: Fault) -> tuple[float, float, float] | None:
+def _excess_torque(record: RunFolder, fault: Fault) -> tuple[float, float, float] | None:
     """Return the time, mean torque and limit of the first stretch in which the drive exceeded the limit it was sent."""
     if not fault.get("limits_torque") or not fault["applied"]:
         return None

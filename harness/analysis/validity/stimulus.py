@@ -12,18 +12,18 @@ from twinrig.analysis.judge.values import readings_of
 from twinrig.analysis.validity.device import is_state_checked
 from twinrig.config.units import show
 from twinrig.loop.axis import State
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 
 Result = Mapping[str, Any]
 _LEAST_STIMULUS_SHARE = 0.1
 
 
-def run_cut_short(record: Record, _result: Result) -> Iterator[str]:
+def run_cut_short(record: RunFolder, _result: Result) -> Iterator[str]:
     if not record.ran_to_its_end:
         yield "the record ends before the run did"
 
 
-def _ends_before(record: Record, time_s: float) -> str | None:
+def _ends_before(record: RunFolder, time_s: float) -> str | None:
     """Say when the run ended, if that was before the given time. Its last tick lasts for a period."""
     plan, last = record.plan, record.running.last()
     end_s = last.get("time", 0.0) + plan["period_s"]
@@ -32,7 +32,7 @@ def _ends_before(record: Record, time_s: float) -> str | None:
     return f"the run ended at {show(end_s, 's')}" if record.ran_to_its_end and end_s + EPSILON_S < time_s else None
 
 
-def _policy_clock_ends_before(record: Record, time_s: float) -> str | None:
+def _policy_clock_ends_before(record: RunFolder, time_s: float) -> str | None:
     """Waveforms follow the policy's clock, which a fault can slow, stall or restart."""
     if not (record.plan["faults"] and record.ran_to_its_end and "policy.time" in record.running):
         return None
@@ -45,7 +45,7 @@ def _policy_clock_ends_before(record: Record, time_s: float) -> str | None:
     return f"under the faults the policy's clock reached only {show(reached_s, 's')}. Raise `duration`"
 
 
-def waveforms_cut_short(record: Record, result: Result) -> Iterator[str]:
+def waveforms_cut_short(record: RunFolder, result: Result) -> Iterator[str]:
     for stimulus in record.plan.get("stimuli", ()):
         if ended := _ends_before(record, stimulus["ends_s"]) or _policy_clock_ends_before(record, stimulus["ends_s"]):
             yield f"the waveform of `{stimulus['name']}` lasts until {show(stimulus['ends_s'], 's')}, but {ended}"
@@ -60,14 +60,14 @@ def waveforms_cut_short(record: Record, result: Result) -> Iterator[str]:
             yield f"{name} was off before its {field} command began, and stayed off. {advice}"
 
 
-def _is_stimulus_missed(record: Record, name: str, field: str) -> bool:
+def _is_stimulus_missed(record: RunFolder, name: str, field: str) -> bool:
     """Whether the drive was off for good before its command had come to a small share of its range."""
     is_on, command = record.running[f"{name}.state"] == State.ENABLED, record.running[f"{name}.command.{field}"]
     size = np.abs(np.nan_to_num(command - (command[0] if field == "position" else 0.0)))
     return not is_on[-1] and size[is_on].max(initial=0.0) < _LEAST_STIMULUS_SHARE * size.max()
 
 
-def windows_cut_short(record: Record, result: Result) -> Iterator[str]:
+def windows_cut_short(record: RunFolder, result: Result) -> Iterator[str]:
     """A window that never opened is left to the conditions on data and on faults."""
     windows = [(f"the check {c['name']}", c.get("between_s")) for c in result["checks"] if "missing" not in c]
     windows += [(f"the fault {fault['name']}", fault["window_s"]) for fault in result["faults"] if fault["eligible"]]
@@ -83,7 +83,7 @@ def windows_cut_short(record: Record, result: Result) -> Iterator[str]:
     yield from _injections_cut_short(record)
 
 
-def _injections_cut_short(record: Record) -> Iterator[str]:
+def _injections_cut_short(record: RunFolder) -> Iterator[str]:
     """Find an on-demand fault that the run's end, or a shorter injection, cut short. A withdrawal is meant to."""
     injections = record.events_of("injected")
     for number, event in enumerate(injections):
@@ -98,7 +98,7 @@ def _injections_cut_short(record: Record) -> Iterator[str]:
             yield f"{words}, but a second, shorter injection replaced it. Wait before injecting it again"
 
 
-def world_not_done(record: Record, result: Result) -> Iterator[str]:
+def world_not_done(record: RunFolder, result: Result) -> Iterator[str]:
     if not record.ran_to_its_end or result["final"].get("world.done") != 0:
         return
     # A drive that stays off after an expected event, or a policy that has lost authority, cannot finish the task.
@@ -112,7 +112,7 @@ def world_not_done(record: Record, result: Result) -> Iterator[str]:
         )
 
 
-def actions_not_done(record: Record, result: Result) -> Iterator[str]:
+def actions_not_done(record: RunFolder, result: Result) -> Iterator[str]:
     done = {event.get("number") for event in record.events_of("action") if event["worked"]}
     for number, action in enumerate(record.plan["actions"]):
         if number not in done:
@@ -131,11 +131,11 @@ def actions_not_done(record: Record, result: Result) -> Iterator[str]:
         )
 
 
-def effects_not_tested(record: Record, result: Result) -> Iterator[str]:
+def effects_not_tested(record: RunFolder, result: Result) -> Iterator[str]:
     yield from effects.undelivered(record, result["effects"]) if "effects" in result else ()
 
 
-def policies_silent(record: Record, result: Result) -> Iterator[str]:
+def policies_silent(record: RunFolder, result: Result) -> Iterator[str]:
     if "shadow.answers" in record.running and not record.running.last().get("shadow.answers"):
         yield "the candidate in shadow never answered"
     if "policy.answers" in record.running and not record.running.last().get("policy.answers"):
@@ -145,15 +145,15 @@ def policies_silent(record: Record, result: Result) -> Iterator[str]:
         yield "the policy is `manual`, and no test gave it a command. Run it with `bench.start` and `live.command`"
 
 
-def authority_never_granted(record: Record, result: Result) -> Iterator[str]:
+def authority_never_granted(record: RunFolder, result: Result) -> Iterator[str]:
     yield from authority.undelivered(record, result["authority"]) if "authority" in result else ()
 
 
-def test_incomplete(record: Record, _result: Result) -> Iterator[str]:
+def test_incomplete(record: RunFolder, _result: Result) -> Iterator[str]:
     yield from (event["reason"] for event in record.events_of("undelivered"))
 
 
-def unlisted_policy_files(record: Record, _result: Result) -> Iterator[str]:
+def unlisted_policy_files(record: RunFolder, _result: Result) -> Iterator[str]:
     for event in record.events_of("opened_files") if "authority" in record.plan else ():
         files = ", ".join(event["files"])
         yield f"the {event['component']} read {files} after its authority was checked. List that under its `files:`"

@@ -24,7 +24,7 @@ _LEAST_TICKS = 5  # for which a level is held
 
 
 @dataclass(frozen=True)
-class Manoeuvre:
+class Excitation:
     mode: Mode
     shape: str
     cycles: int
@@ -72,9 +72,9 @@ class Manoeuvre:
         return np.asarray(np.interp(time_s, *np.transpose(wave.points)) + swing)
 
 
-def manoeuvres(modes: Sequence[Mode], duration_s: float, period_s: float) -> Iterator[Manoeuvre]:
+def manoeuvres(modes: Sequence[Mode], duration_s: float, period_s: float) -> Iterator[Excitation]:
     for mode in modes:
         for shape in (*_CYCLES, "chirp", "PRBS"):
             for cycles in _CYCLE_COUNTS if shape != "coast-downs" or mode == Mode.TORQUE else ():
                 if duration_s / cycles / 10 >= _LEAST_TICKS * period_s:
-                    yield Manoeuvre(mode, shape, cycles, duration_s)
+                    yield Excitation(mode, shape, cycles, duration_s)

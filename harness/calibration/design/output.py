@@ -13,7 +13,7 @@ import yaml
 from twinrig.calibration.design.search import Candidate
 from twinrig.config.document import Document
 from twinrig.config.units import show
-from twinrig.graph.build import assemble
+from twinrig.graph.build import build_graph
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import scenario_from
 from twinrig.util.errors import FileError
@@ -41,7 +41,7 @@ def fastest_rate_hz(rig: Rig, axis: str, wanted_hz: float | None) -> float:
     for rate_hz in [wanted_hz] if wanted_hz else _RATES_HZ:
         try:
             draft = Document(Path("the suggested scenario"), _tree("trial", axis, command, rate_hz, 1.0, still))
-            assemble(scenario_from(draft), rig)
+            build_graph(scenario_from(draft), rig)
         except FileError as error:
             refusal = error
         else:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from twinrig.calibration.dataset import Recording
-from twinrig.calibration.design.excitation import Manoeuvre, manoeuvres
+from twinrig.calibration.design.excitation import Excitation, manoeuvres
 from twinrig.calibration.loaders import telling_signals
 from twinrig.calibration.model import Floats
-from twinrig.calibration.predictor import Belief, StoredBelief
+from twinrig.calibration.predictor import CalibratedTwin, Predictor
 from twinrig.calibration.rollout import Rollouts
 from twinrig.config.units import show
 from twinrig.graph.axis.wiring import braking_deceleration
@@ -49,8 +49,8 @@ class Outcome:
         return limit if self.shares[limit] > USABLE_SHARE else None
 
 
-class Rehearsal:
-    def __init__(self, belief: Belief, rig: Rig, axis: str, time_s: Floats, start: float) -> None:
+class LimitCheck:
+    def __init__(self, belief: Predictor, rig: Rig, axis: str, time_s: Floats, start: float) -> None:
         """The axis is at rest at the position `start`."""
         self._model, self._time_s, self._start = belief.model, time_s, start
         self.axis: Driver = rig.axes[axis]
@@ -100,7 +100,7 @@ class Rehearsal:
 
 @dataclass(frozen=True)
 class Candidate:
-    manoeuvre: Manoeuvre
+    manoeuvre: Excitation
     amplitude: float
     shares: Mapping[str, float]
     least_speed: float
@@ -125,11 +125,11 @@ def expected_information(draws: Floats, predictions: Floats) -> tuple[float, Flo
 
 class Search:
     def __init__(
-        self, stored: StoredBelief, rig: Rig, axis: str, duration_s: float, rate_hz: float, start: float
+        self, stored: CalibratedTwin, rig: Rig, axis: str, duration_s: float, rate_hz: float, start: float
     ) -> None:
         self._stored, self._rig, self._axis, self._duration_s = stored, rig, axis, duration_s
         self._time_s = np.arange(round(duration_s * rate_hz)) / rate_hz
-        self._rehearsal = Rehearsal(stored.belief, rig, axis, self._time_s, start)
+        self._rehearsal = LimitCheck(stored.belief, rig, axis, self._time_s, start)
         self._usual = stored.usual_errors()
         self._sample_s = 1 / min(rate_hz, rig.axes[axis].feedback_rate)
         self._start = start
@@ -160,7 +160,7 @@ class Search:
             f"out {reasons or 'as too fast for the rate'}. Narrow the priors, or change --duration."
         )
 
-    def _fitted(self, manoeuvre: Manoeuvre, amplitude: float, *samples: Floats) -> Iterator[Candidate]:
+    def _fitted(self, manoeuvre: Excitation, amplitude: float, *samples: Floats) -> Iterator[Candidate]:
         """At its largest amplitude that fits, if any. A few draws find that cheaply, and more must then bear it out."""
         commands, breach, left = manoeuvre.unit_commands(self._time_s), None, list(samples)
         for _ in range(_MAX_RUNGS):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import fft, linalg, optimize
 
-from twinrig.calibration.fit.least_squares import PRIOR_PRECISION, Comparison, span_of
+from twinrig.calibration.fit.least_squares import PRIOR_PRECISION, Residuals, span_of
 from twinrig.calibration.model import Floats
 
 _MAX_ORDER = 30
@@ -27,7 +27,7 @@ class Summary:
         return self.covariance + (self.slopes * spreads**2) @ self.slopes.T
 
 
-def summarise(comparison: Comparison, errors: Floats, slopes: Floats, *, correlated: bool = True) -> Summary:
+def summarise(comparison: Residuals, errors: Floats, slopes: Floats, *, correlated: bool = True) -> Summary:
     """Two estimates are made, and the wider is taken in each direction. The first is steady, and holds for noise. The
     second also holds for errors that come with the motion, as those of a wrong model do."""
     sizes = np.linalg.norm(slopes, axis=0)

@@ -14,7 +14,7 @@ from scipy.ndimage import binary_dilation, map_coordinates
 from twinrig.calibration.fit.covariance import correlation_rows
 from twinrig.calibration.model import Floats
 from twinrig.models.plants.prediction import NORMAL_95
-from twinrig.util.documents import shortened
+from twinrig.util.rounding import shortened
 
 _NODES = 33  # along each side of the grid, whose middle half holds the data
 _LENGTH_NODES = 3.0

@@ -25,7 +25,7 @@ _SCOUTS, _STARTS = 128, 3
 _VALUES_AT_ONCE = 2**22
 
 
-class Comparison:
+class Residuals:
     """A twin's errors on one recording: every sample of every signal, in one vector."""
 
     def __init__(self, model: Model, recording: Recording, horizon_s: float) -> None:
@@ -102,13 +102,13 @@ def span_of(columns: Floats) -> Floats:
 @dataclass
 class Fit:
     model: Model
-    comparisons: list[Comparison]
+    comparisons: list[Residuals]
     horizon_s: float  # endless for a free run
     point: Floats
 
     @classmethod
     def at(cls, model: Model, recordings: Sequence[Recording], horizon_s: float, point: Floats) -> "Fit":
-        return cls(model, [Comparison(model, recording, horizon_s) for recording in recordings], horizon_s, point)
+        return cls(model, [Residuals(model, recording, horizon_s) for recording in recordings], horizon_s, point)
 
     @property
     def values(self) -> Floats:

@@ -15,12 +15,12 @@ from twinrig.calibration.loaders import Reading, columns_of_run, read_recordings
 from twinrig.calibration.rollout import Rollouts
 from twinrig.calibration.tracking.tracker import Tracker
 from twinrig.config.document import suggest
-from twinrig.graph.build import Assembly
+from twinrig.graph.build import RunGraph
 from twinrig.loop.axis import Mode
 from twinrig.loop.layout import Phase
 from twinrig.models.servo import DRIVE_INPUTS
 from twinrig.record import streams
-from twinrig.record.reader import PLAN_FILE, Record, Signals
+from twinrig.record.reader import PLAN_FILE, RunFolder, Signals
 from twinrig.runner.session import Session
 from twinrig.schema.rig import load_stored_rig
 from twinrig.util.errors import FileError
@@ -46,19 +46,19 @@ def _tracked_axis(tracker: Tracker, reading: Reading, name: str, modes: Mapping[
     return axis
 
 
-def prepare_for(tracker: Tracker, reading: Reading, assembly: Assembly) -> None:
+def prepare_for(tracker: Tracker, reading: Reading, graph: RunGraph) -> None:
     """Refuses what cannot be tracked, and compiles the twin, before anything moves."""
-    _tracked_axis(tracker, reading, assembly.scenario.name, assembly.parts.modes)
-    if assembly.scenario.keys.duration <= tracker.span_s + 2 * assembly.period_s:
-        raise tracker.too_short(assembly.scenario.name)
+    _tracked_axis(tracker, reading, graph.scenario.name, graph.parts.modes)
+    if graph.scenario.keys.duration <= tracker.span_s + 2 * graph.period_s:
+        raise tracker.too_short(graph.scenario.name)
     still = dict.fromkeys(DRIVE_INPUTS, np.zeros(1))
     Rollouts(tracker.stored.belief.model, Recording.of_arrays("", 1.0, np.zeros(1), still, {}))
 
 
-class Follower:
+class OnlineTracker:
     def __init__(self, tracker: Tracker, reading: Reading, folder: Path, on_alarm: OnAlarm) -> None:
         self._tracker, self._reading, self._folder, self._on_alarm = tracker, reading, folder, on_alarm
-        plan, model = Record.read(folder).plan, tracker.stored.belief.model
+        plan, model = RunFolder.read(folder).plan, tracker.stored.belief.model
         modes = {name: Mode[about["mode"].upper()] for name, about in plan["axes"].items() if about["mode"]}
         self._axis = axis = _tracked_axis(tracker, reading, folder.name, modes)
         self._rig, self._mode, self._period_s = load_stored_rig(folder / "rig.yaml"), modes[axis], plan["period_s"]
@@ -113,7 +113,9 @@ class Follower:
 
 
 def _is_alive(folder: Path) -> bool:
-    return not Record.read(folder).closing and time.time() - (folder / streams.SIGNALS_FILE).stat().st_mtime < STALLED_S
+    return (
+        not RunFolder.read(folder).closing and time.time() - (folder / streams.SIGNALS_FILE).stat().st_mtime < STALLED_S
+    )
 
 
 def await_run(path: Path, on_waiting: Callable[[], None]) -> Path:
@@ -134,7 +136,7 @@ def await_run(path: Path, on_waiting: Callable[[], None]) -> Path:
     return max(new)
 
 
-def follow_folder(follower: Follower, folder: Path, progress: Progress) -> None:
+def follow_folder(follower: OnlineTracker, folder: Path, progress: Progress) -> None:
     """Until its run is over, or has died."""
     while _is_alive(folder):
         if not follower.poll(progress):
@@ -142,7 +144,7 @@ def follow_folder(follower: Follower, folder: Path, progress: Progress) -> None:
     follower.poll(progress)
 
 
-def follow_session(follower: Follower, session: Session, stride_s: float, progress: Progress) -> Run:
+def follow_session(follower: OnlineTracker, session: Session, stride_s: float, progress: Progress) -> Run:
     """Runs it. If the tracker fails, the run is stopped."""
     try:
         session.start()

@@ -90,7 +90,7 @@ def descend(
 
 
 @dataclass
-class Particles:
+class ParticleFilter:
     means: Floats
     covariances: Floats
     weights: Floats
@@ -98,7 +98,7 @@ class Particles:
     rng: np.random.Generator
 
     @classmethod
-    def from_draws(cls, model: Model, draws: Floats, rng: np.random.Generator) -> "Particles":
+    def from_draws(cls, model: Model, draws: Floats, rng: np.random.Generator) -> "ParticleFilter":
         """Shrunk toward their mean, so that the mixture has the posterior's covariance (Liu and West, 2001)."""
         points = points_of(model, draws)
         middle, chosen = points.mean(axis=0), points[rng.choice(len(points), PARTICLES // 2)]

@@ -14,9 +14,9 @@ import numpy as np
 
 from twinrig.calibration.dataset import Recording, weakest_source
 from twinrig.calibration.model import Floats
-from twinrig.calibration.predictor import StoredBelief, worst_rows
+from twinrig.calibration.predictor import CalibratedTwin, worst_rows
 from twinrig.calibration.rollout import Rollouts
-from twinrig.calibration.tracking.particle_filter import PARTICLES, Particles
+from twinrig.calibration.tracking.particle_filter import PARTICLES, ParticleFilter
 from twinrig.calibration.tracking.window import Window, best_point, least_misfits
 from twinrig.config.units import show
 from twinrig.util.documents import stamped
@@ -56,7 +56,7 @@ def judge_span(windows: Sequence[Window], thresholds: Mapping[str, float]) -> tu
 class Tracker:
     """Give it each run with `begin`, and then with `take`: whole, or in pieces that overlap."""
 
-    def __init__(self, stored: StoredBelief, false_alarms: float = 0.01, seed: int = 0) -> None:
+    def __init__(self, stored: CalibratedTwin, false_alarms: float = 0.01, seed: int = 0) -> None:
         self.stored, self._false_alarms, self._seed, belief = stored, false_alarms, seed, stored.belief
         self._usual = stored.usual_errors()
         least_s = max(_WINDOW_S, _WINDOW_SAMPLES * max(usual.sample_s for usual in self._usual.values()))
@@ -65,7 +65,7 @@ class Tracker:
         self._restarts = math.ceil(least_s / self._horizon_s - 1e-6)
         self.window_s = self._restarts * self._horizon_s
         self.span_s = SPAN_WINDOWS * self.window_s
-        self._particles = Particles.from_draws(belief.model, belief.draws, np.random.default_rng(seed))
+        self._particles = ParticleFilter.from_draws(belief.model, belief.draws, np.random.default_rng(seed))
         self.alarms: list[dict[str, Any]] = []
         self._times_s: list[float] = []
         self._intervals: list[Floats] = []

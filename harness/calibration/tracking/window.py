@@ -7,9 +7,9 @@ import numpy as np
 from twinrig.calibration.fit.discrepancy import Discrepancy
 from twinrig.calibration.fit.least_squares import span_of
 from twinrig.calibration.model import Floats
-from twinrig.calibration.predictor import UsualError
+from twinrig.calibration.predictor import ResidualThreshold
 from twinrig.calibration.rollout import Rollouts, best_shift
-from twinrig.calibration.tracking.particle_filter import Indices, Particles, descend
+from twinrig.calibration.tracking.particle_filter import Indices, ParticleFilter, descend
 
 _LEAST_SAMPLES = 8
 _ASTRAY = 1e8  # deviations, for a twin that has blown up
@@ -36,7 +36,10 @@ class Window:
         self.fitted: dict[int, list[dict[str, float]]] = {}  # the least misfits of so many windows that end with it
 
     def weigh(
-        self, particles: Particles, usual: Mapping[str, UsualError], discrepancies: Mapping[str, Discrepancy]
+        self,
+        particles: ParticleFilter,
+        usual: Mapping[str, ResidualThreshold],
+        discrepancies: Mapping[str, Discrepancy],
     ) -> None:
         """Needed before any errors are asked for. The discrepancy's doubt, which grows away from the data, counts."""
         self._leader, self.point = particles.leader, particles.means[particles.leader]

@@ -26,7 +26,7 @@ _TAIL_BYTES = 6000
 
 
 @dataclass(frozen=True)
-class Errand:
+class ChildRequest:
     kind: Literal["collect", "check", "scenario", "pytest", "stop"]
     options: Options
     targets: list[str]
@@ -36,7 +36,7 @@ class Errand:
 
 
 @dataclass(frozen=True)
-class Ended:
+class ChildResult:
     answer: dict[str, Any] | None
     output: str  # its end
     status: int | None = None  # None if the campaign died before it did
@@ -44,7 +44,7 @@ class Ended:
     has_begun: bool = False  # a pytest test, which can fail before it begins a run
 
     @classmethod
-    def read(cls, answer: Path, log: Path, status: int | None = None, cut_by: str | None = None) -> "Ended":
+    def read(cls, answer: Path, log: Path, status: int | None = None, cut_by: str | None = None) -> "ChildResult":
         content, output = None, b""
         with contextlib.suppress(OSError, ValueError):
             content = json.loads(answer.read_bytes())
@@ -56,7 +56,7 @@ class Ended:
 
 
 @dataclass
-class Dispatch:
+class ChildLauncher:
     folder: Path
     interrupted: threading.Event
     grace_s: float = 10.0  # from being asked to end, which stops the motors, to being killed
@@ -64,10 +64,10 @@ class Dispatch:
     descriptors: Sequence[int] = ()  # held open until the child has ended
     cores: Sequence[int] = ()
 
-    def send(self, errand: Errand, log: Path, timeout_s: float) -> Ended:
+    def send(self, request: ChildRequest, log: Path, timeout_s: float) -> ChildResult:
         with _open_log(log) as output:
             child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "twinrig.campaign.child.main", errand.kind],
+                [sys.executable, "-P", "-m", "twinrig.campaign.child.main", request.kind],
                 cwd=self.folder,
                 env=os.environ | {"PYTHONUNBUFFERED": "1"} | dict(self.environment),
                 stdin=subprocess.PIPE,
@@ -80,7 +80,7 @@ class Dispatch:
         cut_by, deadline = None, time.monotonic() + timeout_s
         try:
             with contextlib.suppress(BrokenPipeError), child.stdin:
-                pickle.dump((errand, os.getpid(), self.descriptors, self.cores, self.grace_s), child.stdin)
+                pickle.dump((request, os.getpid(), self.descriptors, self.cores, self.grace_s), child.stdin)
             while child.poll() is None and not cut_by:
                 is_interrupted = self.interrupted.wait(_POLL_S)
                 cut_by = "interruption" if is_interrupted else "timeout" if time.monotonic() > deadline else None
@@ -92,7 +92,7 @@ class Dispatch:
                 child.kill()
                 child.wait()
             end_session(child.pid, self.grace_s)  # it does that itself, unless it was killed
-        return Ended.read(errand.answer, log, child.returncode, cut_by)
+        return ChildResult.read(request.answer, log, child.returncode, cut_by)
 
 
 def _open_log(log: Path) -> BinaryIO:

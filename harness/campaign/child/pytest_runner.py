@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from twinrig.campaign.child.launcher import BEGUN_SUFFIX, Errand
+from twinrig.campaign.child.launcher import BEGUN_SUFFIX, ChildRequest
 from twinrig.campaign.results.journal import NOT_RUN
 from twinrig.record.verdict import Verdict
 from twinrig.runner.live.pytest_outcome import NO_RUN_PROPERTY
@@ -15,12 +15,12 @@ from twinrig.runner.live.pytest_outcome import NO_RUN_PROPERTY
 _WHOLE = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
-class _Witness:
+class _ResultCollector:
     """A plug-in. With `only`, no other test is run."""
 
-    def __init__(self, errand: Errand, only: str | None = None) -> None:
-        self._options, self._only = errand.options, only
-        self._begun = errand.answer.with_suffix(BEGUN_SUFFIX)
+    def __init__(self, request: ChildRequest, only: str | None = None) -> None:
+        self._options, self._only = request.options, only
+        self._begun = request.answer.with_suffix(BEGUN_SUFFIX)
         self.deselected: list[str] = []
         self.broke_in_its_body = False
         self.nodes: list[str] = []
@@ -65,8 +65,8 @@ def _node_of(item: pytest.Item) -> str:
     return f"{item.path.resolve()}::{item.nodeid.partition('::')[2]}"
 
 
-def _call_pytest(errand: Errand, witness: _Witness, arguments: Sequence[str]) -> int:
-    options = errand.options
+def _call_pytest(request: ChildRequest, witness: _ResultCollector, arguments: Sequence[str]) -> int:
+    options = request.options
     named = {"rig": options.rig, "seed": options.seed, "runs": options.runs}
     pairs = [*named.items(), ("require", options.require), *(("set", change) for change in options.overrides)]
     pairs += [("label", f"{key}={value}") for key, value in options.labels.items()]
@@ -76,20 +76,20 @@ def _call_pytest(errand: Errand, witness: _Witness, arguments: Sequence[str]) ->
     return int(pytest.main([*words, *arguments], plugins=[witness]))
 
 
-def collect(errand: Errand) -> dict[str, Any]:
-    witness = _Witness(errand)
-    status = _call_pytest(errand, witness, ["--collect-only", "-qq", *errand.targets])
+def collect(request: ChildRequest) -> dict[str, Any]:
+    witness = _ResultCollector(request)
+    status = _call_pytest(request, witness, ["--collect-only", "-qq", *request.targets])
     for words in witness.skipped_files:  # its tests would otherwise be missing from the night, unnoticed
         print(f"{words}. Mend that, or name the other files.")
     is_whole = status in _WHOLE and not witness.skipped_files
     return {"is_whole": is_whole, "nodes": witness.nodes, "deselected": witness.deselected}
 
 
-def run_node(errand: Errand) -> dict[str, Any]:
+def run_node(request: ChildRequest) -> dict[str, Any]:
     """By its file, since an id with any text in its brackets cannot always be given to pytest."""
-    (node,) = errand.targets
-    witness = _Witness(errand, only=node)
-    status = _call_pytest(errand, witness, [node.partition("::")[0]])
+    (node,) = request.targets
+    witness = _ResultCollector(request, only=node)
+    status = _call_pytest(request, witness, [node.partition("::")[0]])
     # A plug-in that retries gives a failure an outcome of its own.
     if failed := next((report for report in witness.reports if not (report.passed or report.skipped)), None):
         crash = getattr(failed.longrepr, "reprcrash", None)

@@ -25,7 +25,7 @@ def nights_in(campaign_folder: Path) -> list[Path]:
     return sorted(path.parent for path in campaign_folder.glob(f"*/{JOURNAL_FILE}") if path.parent.name != LATEST)
 
 
-class Night:
+class CampaignRun:
     """Any thread may record in it."""
 
     def __init__(self, folder: Path) -> None:
@@ -35,7 +35,7 @@ class Night:
         self._lock = threading.Lock()
 
     @classmethod
-    def begin(cls, campaign_folder: Path, schedule: Mapping[str, Any]) -> "Night":
+    def begin(cls, campaign_folder: Path, schedule: Mapping[str, Any]) -> "CampaignRun":
         stamp = f"{datetime.now(UTC):%Y%m%dT%H%M%S}"
         names = (stamp + f"-{number}" * (number > 1) for number in itertools.count(1))
         folder = next(campaign_folder / name for name in names if not (campaign_folder / name).exists())

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from twinrig.analysis.history import CAMPAIGN, NIGHT
 from twinrig.analysis.run import Run, open_run
 from twinrig.campaign.results import summary
-from twinrig.campaign.results.journal import LATEST, NIGHTS_FOLDER, Night, folder_of_campaign, nights_in
+from twinrig.campaign.results.journal import LATEST, NIGHTS_FOLDER, CampaignRun, folder_of_campaign, nights_in
 from twinrig.campaign.results.junit import junit_of
 from twinrig.campaign.results.notes import Note, add_note
 from twinrig.campaign.results.results import OUTCOMES, account_of
@@ -30,7 +30,7 @@ _MOST_PLOTTED = 12
 _MOST_NIGHTS = 60  # of each campaign, that are searched for a cause
 
 
-def publish(night: Night, out: Path | None = None) -> dict[str, Any]:
+def publish(night: CampaignRun, out: Path | None = None) -> dict[str, Any]:
     """In its own folder, and in `out`. Returns its account. Raises FileError."""
     account = account_of(night)
     plotted = _plot_failures(night, account) if night.ending else []
@@ -57,14 +57,14 @@ def publish_no_night(out: Path, name: str, why: str) -> None:
         (out / PLOTS_FILE).unlink()
 
 
-def point_latest_at(night: Night) -> None:
+def point_latest_at(night: CampaignRun) -> None:
     link = night.folder.with_name(LATEST)
     with contextlib.suppress(OSError):  # some shared file systems have no links
         link.unlink(missing_ok=True)
         link.symlink_to(night.name)
 
 
-def _plot_failures(night: Night, account: dict[str, Any]) -> list[str]:
+def _plot_failures(night: CampaignRun, account: dict[str, Any]) -> list[str]:
     """The report of one run for each cause, as one page. Returns their names, in its order."""
     runs: list[Run] = []
     for cause in account["causes"]:
@@ -83,7 +83,7 @@ def annotate(subject: str, runs: Path, text: str, ticket: str) -> tuple[Note, li
     if folder := next((path for path in (Path(subject), runs / subject) if subject and path.exists()), None):
         run = open_run(folder)
         runs, subject, labels = run.path.parent, run.path.name, run.result["labels"]
-        nights = [Night(folder_of_campaign(runs, labels[CAMPAIGN]) / labels[NIGHT])] if NIGHT in labels else []
+        nights = [CampaignRun(folder_of_campaign(runs, labels[CAMPAIGN]) / labels[NIGHT])] if NIGHT in labels else []
     elif not (nights := _last_nights_with(subject, runs)):
         raise FileError(f"{subject}: is no run folder, and no cause of a night in {runs}. Copy its id, or give --runs.")
     note = add_note(runs, subject, text, ticket)
@@ -93,10 +93,10 @@ def annotate(subject: str, runs: Path, text: str, ticket: str) -> tuple[Note, li
     return note, [night.folder / INDEX_FILE for night in shown]
 
 
-def _last_nights_with(cause: str, runs: Path) -> list[Night]:
+def _last_nights_with(cause: str, runs: Path) -> list[CampaignRun]:
     found = []
     for campaign in sorted((runs / NIGHTS_FOLDER).glob("*/")):
-        for night in map(Night, reversed(nights_in(campaign)[-_MOST_NIGHTS:])):
+        for night in map(CampaignRun, reversed(nights_in(campaign)[-_MOST_NIGHTS:])):
             if night.schedule and any(one["id"] == cause for one in account_of(night)["causes"]):
                 found.append(night)
                 break

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from twinrig.campaign.results.journal import NOT_RUN, Entry, Night
+from twinrig.campaign.results.journal import NOT_RUN, CampaignRun, Entry
 from twinrig.campaign.results.notes import Note, read_notes
 from twinrig.record.verdict import Verdict
 from twinrig.sdk.link import SOURCES
@@ -60,7 +60,7 @@ def verdict_of(outcome: str) -> Verdict:
     return Verdict.BLOCKED if outcome == NOT_RUN else Verdict(outcome)
 
 
-def account_of(night: Night) -> dict[str, Any]:
+def account_of(night: CampaignRun) -> dict[str, Any]:
     """The content of `night.json`."""
     schedule, ending, tests = night.schedule, night.ending, _tests(night)
     verdicts = [verdict_of(test["outcome"]) for test in tests] + [Verdict.ABORTED] * (not night.is_finished)
@@ -94,7 +94,7 @@ def account_of(night: Night) -> dict[str, Any]:
     return stamped("night", content)
 
 
-def _tests(night: Night) -> list[dict[str, Any]]:
+def _tests(night: CampaignRun) -> list[dict[str, Any]]:
     tries, ending = night.tries(), night.ending
     why_not = {
         job: entry["reason"] for entry in night.events("passed_over", of_last_sitting=True) for job in entry["jobs"]
@@ -127,7 +127,7 @@ def _causes(tests: Sequence[Entry], notes: Sequence[Note], known: Mapping[str, s
     return sorted(causes, key=lambda cause: (cause["outcome"] == NOT_RUN, -verdict_of(cause["outcome"]).exit_code))
 
 
-def _rig(night: Night, rig: Mapping[str, Any], tests: Sequence[Entry]) -> dict[str, Any]:
+def _rig(night: CampaignRun, rig: Mapping[str, Any], tests: Sequence[Entry]) -> dict[str, Any]:
     reasons = [entry["reason"] for entry in night.events("quarantined") if entry["rig"] == rig["name"]]
     is_still = any(entry["rig"] == rig["name"] for entry in night.events("quarantined", of_last_sitting=True))
     return {

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from twinrig.analysis.history import CAMPAIGN, JOB, NIGHT, PastRun, remember_pruned
 from twinrig.campaign.results.changes import identity_of
-from twinrig.campaign.results.journal import Night, folder_of_campaign, nights_in
+from twinrig.campaign.results.journal import CampaignRun, folder_of_campaign, nights_in
 from twinrig.campaign.results.notes import read_notes
 from twinrig.ledger.store import Ledger
 from twinrig.record.discovery import LEDGER_FILE, walk_project
@@ -113,7 +113,7 @@ def prunable(
 def _superseded_passes(campaign_folder: Path) -> set[tuple[str, str]]:
     """By night and mark, the tests that were green and have been so again. A red test may have runs that passed."""
     passes: dict[tuple[object, ...], list[tuple[str, str]]] = {}
-    for night in map(Night, nights_in(campaign_folder)):
+    for night in map(CampaignRun, nights_in(campaign_folder)):
         tries = night.tries()
         for job in night.schedule.get("jobs", ()):
             if [entry["outcome"] for entry in tries.get(job["job"], ())] == [Verdict.PASS]:

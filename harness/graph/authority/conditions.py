@@ -10,18 +10,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from twinrig.config.expressions import Expression, parse_condition, parse_value
 from twinrig.config.fields import Unit
 from twinrig.config.units import dimension_of
-from twinrig.graph.control.components import Connected
+from twinrig.graph.control.components import BoundComponent
 from twinrig.graph.faults import windows
 from twinrig.graph.faults.windows import MAX_SIGNALS, OPERANDS
 from twinrig.loop.block import block, values_of
 from twinrig.loop.evaluator import STACK, evaluate
-from twinrig.loop.jit.primitives import Record, address_of, floats_at, stack_record
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at, stack_record
 from twinrig.loop.layout import VALUES, Phase
 from twinrig.loop.program import Program
 from twinrig.record.freshness import is_stale
 from twinrig.schema.rig import Rig
 from twinrig.sdk.component import Component
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 MAX_AGES = 8
 AGES = tuple(f"age_{index}" for index in range(MAX_AGES))
@@ -30,7 +30,7 @@ ZERO = "formulas:zero"
 
 
 @block(reads=[*OPERANDS, *AGES], writes=["value", "age"], parameters=[*AGES, "is_condition"], memories=[VALUES])
-def evaluate_formula(inputs: Record, result: Record, limits: Record, _s: Record, _c: Record, code: Record) -> None:
+def evaluate_formula(inputs: Struct, result: Struct, limits: Struct, _s: Struct, _c: Struct, code: Struct) -> None:
     """A condition gives 1 or 0. Either gives NaN if it is not known. `age` is that of the oldest sample."""
     stack, given = stack_record(STACK), floats_at(address_of(inputs))
     evaluate(values_of(code), code.count // 2, given, 1, 0, stack)
@@ -48,13 +48,13 @@ def without_shadow(signals: Mapping[str, str]) -> dict[str, str]:
     return {name: unit for name, unit in signals.items() if not name.startswith("shadow.")}
 
 
-class Formulas:
+class Conditions:
     def __init__(
         self,
         program: Program,
         rig: Rig,
         max_ages_s: Mapping[str, Mapping[str, float]],
-        parts: Sequence[Connected],
+        parts: Sequence[BoundComponent],
         world: Component | None,
     ) -> None:
         self._program, self._rig, self._max_ages_s = program, rig, max_ages_s
@@ -81,7 +81,7 @@ class Formulas:
         expression = parse_value(text, self.units)
         if dimension_of(expression.unit) != dimension_of(unit):
             found, wanted = (f"in {name}" if name else "a bare number" for name in (expression.unit, unit))
-            raise Problem(f"is {text}, which is {found}; it must be {wanted}.")
+            raise ConfigError(f"is {text}, which is {found}; it must be {wanted}.")
         return self._wire(expression, row, is_condition=False)
 
     def is_measured(self, expression: Expression) -> bool:
@@ -90,7 +90,7 @@ class Formulas:
     def _wire(self, expression: Expression, row: str, is_condition: bool) -> Expression:
         program, ages = self._program, self._ages(expression.signals)
         if len(expression.signals) > windows.MAX_SIGNALS or len(ages) > MAX_AGES:
-            raise Problem(f"names more than {windows.MAX_SIGNALS} signals, or too many devices. Simplify it.")
+            raise ConfigError(f"names more than {windows.MAX_SIGNALS} signals, or too many devices. Simplify it.")
         rows = [name if name in program.signals else name.replace(".", ":", 1) for name in expression.signals]
         reads = dict(itertools.zip_longest(windows.OPERANDS, rows, fillvalue=ZERO))
         reads |= dict(itertools.zip_longest(AGES, ages, fillvalue=ZERO))

@@ -13,26 +13,26 @@ from typing import Any
 
 from twinrig.config.document import suggest
 from twinrig.config.expressions import Expression, names_in
-from twinrig.graph.authority.conditions import ZERO, Formulas
+from twinrig.graph.authority.conditions import ZERO, Conditions
 from twinrig.graph.authority.wiring import raised_row, wire_stop
 from twinrig.graph.axis.wiring import AxisWiring
-from twinrig.graph.control.components import Connected
+from twinrig.graph.control.components import BoundComponent
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program, prefixed
 from twinrig.schema.authority import Effect, Outcome, effect_row
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 SIGNALS = ("number", "attempt", "pending", "outcome", "retry")
 _EPSILON_S = 1e-10
 
 
 @block(reads=["when"], writes=["number", "attempt", "pending", "began_s"], state=["held"])
-def begin_action(inputs: Record, action: Record, _p: Record, state: Record, clock: Record) -> None:
+def begin_action(inputs: Struct, action: Struct, _p: Struct, state: Struct, clock: Struct) -> None:
     """One that is commanded again while it is pending is the same action."""
     holds = inputs.when == 1.0
     if holds and not state.held and not action.pending:
@@ -46,7 +46,7 @@ def begin_action(inputs: Record, action: Record, _p: Record, state: Record, cloc
     writes=["attempt", "pending", "began_s", "outcome", "retry", "retrying", "unknown_outcome"],
     parameters=["within", "retries"],
 )
-def read_back(sensor: Record, action: Record, effect: Record, _s: Record, clock: Record) -> None:
+def read_back(sensor: Struct, action: Struct, effect: Struct, _s: Struct, clock: Struct) -> None:
     action.outcome, action.retry = Outcome.NONE, 0.0
     if not action.pending:
         return
@@ -68,12 +68,12 @@ def read_back(sensor: Record, action: Record, effect: Record, _s: Record, clock:
 
 
 class EffectWiring:
-    def __init__(self, program: Program, rig: Rig, scenario: Scenario, formulas: Formulas) -> None:
+    def __init__(self, program: Program, rig: Rig, scenario: Scenario, formulas: Conditions) -> None:
         self._program, self._rig, self._scenario, self._formulas = program, rig, scenario, formulas
         self._effects = list(enumerate(scenario.keys.effects))
         self.planned: list[dict[str, Any]] = []
 
-    def read_back(self, modes: Mapping[str, Mode], parts: Sequence[Connected]) -> None:
+    def read_back(self, modes: Mapping[str, Mode], parts: Sequence[BoundComponent]) -> None:
         program, heeded = self._program, [part for part in parts if part.key != "shadow"]
         for index, effect in self._effects:
             with self._scenario.document.locating("effects", index):
@@ -128,13 +128,13 @@ class EffectWiring:
             for name in sorted(name for name in names_in(text) if "." in name or name == "time"):
                 owner, _, field = name.partition(".")
                 if (owner not in self._rig.members and owner != "world") or "." in field or field == "clamped":
-                    raise Problem(
+                    raise ConfigError(
                         f"names {name}, which is not readback. An outcome is read from an axis, a sensor or the "
                         "world, as in wheel.velocity."
                     )
             condition = self._formulas.condition(text, effect_row(effect.name, key))
             if not self._formulas.is_measured(condition):
-                raise Problem("names nothing that is measured. Name readback, such as wheel.velocity.")
+                raise ConfigError("names nothing that is measured. Name readback, such as wheel.velocity.")
             return condition
 
     def _sensors_of(self, condition: Expression) -> str:
@@ -145,6 +145,10 @@ class EffectWiring:
 
 def _check_retry(effect: Effect, modes: Mapping[str, Mode], read: set[str]) -> None:
     if effect.stops is not None and effect.stops not in modes:
-        raise Problem(f"is {effect.stops}, which the scenario does not drive. {suggest(effect.stops, modes)}", "stops")
+        raise ConfigError(
+            f"is {effect.stops}, which the scenario does not drive. {suggest(effect.stops, modes)}", "stops"
+        )
     if effect.retries and not effect.stops and (retry := effect_row(effect.name, "retry")) not in read:
-        raise Problem(f"is given, but nothing would act on a retry. Add `stops: AXIS`, or connect {retry}.", "retries")
+        raise ConfigError(
+            f"is given, but nothing would act on a retry. Add `stops: AXIS`, or connect {retry}.", "retries"
+        )

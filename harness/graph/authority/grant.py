@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from twinrig.config.document import suggest
 from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.schema.action import Action
-from twinrig.schema.authority import ALERT, BUILT_IN_FALLBACK, EVENTS, AuthorityKeys, Level
+from twinrig.schema.authority import ALERT, BUILT_IN_FALLBACK, EVENTS, AuthorityConfig, Level
 from twinrig.schema.manifest import Grant, Manifest
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
@@ -27,7 +27,7 @@ _NEEDED = {
 
 
 @dataclass(frozen=True)
-class Terms:
+class ResolvedGrant:
     """It can be pickled, for an engine that has to close a run by itself."""
 
     asset_id: str
@@ -59,7 +59,7 @@ class Terms:
         }
 
 
-def checked_grant(scenario: Scenario) -> tuple[AuthorityKeys, Manifest, Grant]:
+def checked_grant(scenario: Scenario) -> tuple[AuthorityConfig, Manifest, Grant]:
     """Raises FileError unless the manifest has all that the kernel cannot do without."""
     keys, manifest = scenario.keys.authority, scenario.manifest
     assert keys and manifest
@@ -78,7 +78,7 @@ def checked_grant(scenario: Scenario) -> tuple[AuthorityKeys, Manifest, Grant]:
     return keys, manifest, grant
 
 
-def terms_of(scenario: Scenario, rig: Rig) -> Terms:
+def terms_of(scenario: Scenario, rig: Rig) -> ResolvedGrant:
     keys, manifest, grant = checked_grant(scenario)
     assert grant.valid_from and grant.expires
     is_bench, events = rig.form == "bench", manifest.keys.withdraw_on
@@ -89,7 +89,7 @@ def terms_of(scenario: Scenario, rig: Rig) -> Terms:
     for axis in (axis for axis in grant.devices if axis not in rig.axes):
         lacking = f"is not an axis of the rig {rig.name}. {suggest(axis, rig.axes)}"
         raise manifest.document.error(("authority", "devices", axis), lacking)
-    return Terms(
+    return ResolvedGrant(
         str(manifest.keys.asset_id),
         manifest.sha256,
         {event: Level.REDUCED if event in grant.reduce_on else Level.WITHDRAWN for event in EVENTS if event in events},

@@ -9,7 +9,7 @@ from functools import cache
 from twinrig.config.units import DAY_S
 from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.loop.block import Block, block, clamp
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.schema.authority import EVENTS, REASONS, InControl, Level
 
 # Each axis has these inputs and parameters. The axes come first in their records, then the envelope's variables.
@@ -61,7 +61,7 @@ def kernel(axes: int, variables: int) -> Block:
         ],
         state=dict.fromkeys((*numbered(axes, ("moved_s",)), "refused_s"), -math.inf),
     )
-    def guard_authority(inputs: Record, outputs: Record, grant: Record, state: Record, clock: Record) -> None:
+    def guard_authority(inputs: Struct, outputs: Struct, grant: Struct, state: Struct, clock: Struct) -> None:
         given, limits = floats_at(address_of(inputs)), floats_at(address_of(grant))
         commands, moved_s = floats_at(address_of(outputs)), floats_at(address_of(state))
         outputs.level = min(inputs.standing, float(Level.FULL) if clock.first else outputs.level)
@@ -117,7 +117,7 @@ def kernel(axes: int, variables: int) -> Block:
     return guard_authority
 
 
-def _refusals_of_context(inputs: Record, grant: Record, time_s: float) -> int:
+def _refusals_of_context(inputs: Struct, grant: Struct, time_s: float) -> int:
     day_s = (inputs.day_s + time_s) % DAY_S
     has_opened, is_before_closing = day_s >= grant.opens_s, day_s < grant.closes_s
     is_open = (has_opened and is_before_closing) if grant.opens_s < grant.closes_s else has_opened or is_before_closing
@@ -133,7 +133,7 @@ def _refusals_of_context(inputs: Record, grant: Record, time_s: float) -> int:
     return refused
 
 
-def _refusals_of_command(own: Record, first: int, bounds: Record, most_rad_s: float) -> int:
+def _refusals_of_command(own: Struct, first: int, bounds: Struct, most_rad_s: float) -> int:
     refused = 0
     for field in range(_FIELDS):
         value = own[first + field]
@@ -148,7 +148,7 @@ def _refusals_of_command(own: Record, first: int, bounds: Record, most_rad_s: fl
     parameters=["mode", "deceleration", "damping", "torque_limit", "max_age"],
     state=["position", "velocity", "kp", "kd"],
 )
-def controlled_stop(axis: Record, command: Record, stop: Record, state: Record, clock: Record) -> None:
+def controlled_stop(axis: Struct, command: Struct, stop: Struct, state: Struct, clock: Struct) -> None:
     """Slows an axis to rest in the mode that it is in. While `takes_over` is set, it starts afresh in each tick."""
     is_known = axis.age <= stop.max_age and math.isfinite(axis.velocity)
     velocity = axis.velocity if is_known else 0.0

@@ -8,16 +8,16 @@ from twinrig.config.document import suggest
 from twinrig.config.units import DAY_S
 from twinrig.graph.authority import grant as grants
 from twinrig.graph.authority import monitor
-from twinrig.graph.authority.conditions import ZERO, Formulas
+from twinrig.graph.authority.conditions import ZERO, Conditions
 from twinrig.graph.axis.wiring import AxisWiring, braking_deceleration
-from twinrig.graph.control.components import Connected, modes_of, policy_among
+from twinrig.graph.control.components import BoundComponent, modes_of, policy_among
 from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.loop.layout import Phase, Row
 from twinrig.loop.program import RUN_ROWS, Program, prefixed
 from twinrig.schema.authority import EVENTS, Level
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import FALLBACK, Scenario
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _STOP_IS_IDLE = "authority:stop_is_idle"
 _DAMPING_S, _DAMPING_TICKS = 0.05, 10  # the time constant of a stop in torque mode is the longer of these
@@ -50,7 +50,9 @@ def wire_stop(
     limits, twin = rig.axes[axis.name].limits, rig.twins.get(axis.name)
     inertia = getattr(twin, "inertia", 0.0)  # without the load's, which may be behind a spring
     if not inertia and mode in (Mode.TORQUE, Mode.IMPEDANCE):
-        raise Problem(f"must be able to stop {axis.name} by torque, which needs the inertia of its twin. Give it one.")
+        raise ConfigError(
+            f"must be able to stop {axis.name} by torque, which needs the inertia of its twin. Give it one."
+        )
     asked = scenario.keys.authority.deceleration if scenario.keys.authority else None
     rules = {"mode": mode, "deceleration": asked or braking_deceleration(rig, axis.name), "torque_limit": limits.torque}
     rules |= {"damping": inertia / max(_DAMPING_S, _DAMPING_TICKS * program.period_ns / 1e9), "max_age": axis.max_age_s}
@@ -60,7 +62,7 @@ def wire_stop(
 
 
 class AuthorityWiring:
-    def __init__(self, program: Program, rig: Rig, scenario: Scenario, parts: Sequence[Connected]) -> None:
+    def __init__(self, program: Program, rig: Rig, scenario: Scenario, parts: Sequence[BoundComponent]) -> None:
         """Raises FileError."""
         self._program, self._rig, self._scenario = program, rig, scenario
         self._keys, self._manifest, self._grant = grants.checked_grant(scenario)
@@ -90,7 +92,7 @@ class AuthorityWiring:
             "expect": self._keys.expect,
         }
 
-    def wire(self, axes: Mapping[str, AxisWiring], formulas: Formulas) -> None:
+    def wire(self, axes: Mapping[str, AxisWiring], formulas: Conditions) -> None:
         program, grant = self._program, self._grant
         facts = self.terms.calendar(self.terms.now()) | {"standing": Level.FULL, "asset": self.terms.is_the_asset({})}
         facts["policy_version"] = self._policy.identity.fingerprint.startswith(self._bound)
@@ -121,7 +123,9 @@ class AuthorityWiring:
     def _numbers(self) -> dict[str, float]:
         grant, travel = self._grant, self._keys.context.travel
         if travel is None:
-            raise Problem("is missing, and the speed ceiling needs it. Add the wheel's, such as 0.1 m/rad.", "travel")
+            raise ConfigError(
+                "is missing, and the speed ceiling needs it. Add the wheel's, such as 0.1 m/rad.", "travel"
+            )
         assert grant.maximum_speed_mps
         numbers = {"travel": travel, "resume_after": self._keys.resume_after, "has_fallback": bool(self._fallback)}
         # A reduction that the ledger holds from another manifest has no ceiling here, so it allows no motion.
@@ -133,12 +137,12 @@ class AuthorityWiring:
             numbers |= {f"least_{number}": least.value, f"most_{number}": most.value}
         return numbers | {f"after_{event}": self.terms.levels.get(event, Level.FULL) for event in EVENTS}
 
-    def _wire_context(self, formulas: Formulas) -> dict[str, str]:
+    def _wire_context(self, formulas: Conditions) -> dict[str, str]:
         context, grant, document = self._keys.context, self._grant, self._scenario.document
         needed = {"payload": grant.permitted_payload_kg is not None, "traffic": grant.maximum_traffic is not None}
         for key, is_needed in (needed | {"zone": bool(grant.zones), "emergency_stop": True}).items():
             if is_needed and getattr(context, key) is None:
-                raise Problem(_LACKS_CONTEXT, key)
+                raise ConfigError(_LACKS_CONTEXT, key)
         rows = dict.fromkeys(_CONTEXT_UNITS, ZERO)
         for key, unit in _CONTEXT_UNITS.items():
             if text := getattr(context, key):
@@ -152,11 +156,11 @@ class AuthorityWiring:
         named = [context.zone] if isinstance(context.zone, str) else context.zone or ()
         self._context["zone"]["names"] = [name for name in named if name in grant.zones]
         for name in (name for name in context.envelope if name not in grant.envelope):
-            raise Problem(f"is not in the manifest's envelope. {suggest(name, grant.envelope)}", "envelope", name)
+            raise ConfigError(f"is not in the manifest's envelope. {suggest(name, grant.envelope)}", "envelope", name)
         for number, (name, (least, _)) in enumerate(grant.envelope.items()):
             with document.locating("authority", "context", "envelope", name):
                 if name not in context.envelope and name not in formulas.units:
-                    raise Problem(_LACKS_CONTEXT)
+                    raise ConfigError(_LACKS_CONTEXT)
                 text, unit = context.envelope.get(name, name), str(least.dimension)
                 rows[f"variable_{number}"] = self._formula(formulas, f"envelope.{name}", text, unit)
         return rows
@@ -170,7 +174,7 @@ class AuthorityWiring:
         outside = "".join(f" and not ({text})" for name, text in zone.items() if name not in granted)
         return f"({inside}){outside}" if inside else "false"
 
-    def _formula(self, formulas: Formulas, key: str, text: str, unit: str | None) -> str:
+    def _formula(self, formulas: Conditions, key: str, text: str, unit: str | None) -> str:
         """With no unit it is a condition."""
         row, is_measured = self._program.signal(f"authority.context.{key}", unit or ""), False
         if unit is None and text.lower() in ("true", "false"):
@@ -181,7 +185,7 @@ class AuthorityWiring:
         self._context[key] = {"formula": text, "measured": is_measured}
         return row
 
-    def _check_parts(self, parts: Sequence[Connected]) -> None:
+    def _check_parts(self, parts: Sequence[BoundComponent]) -> None:
         document = self._scenario.document
         if not self._modes:
             raise document.error(("authority",), "guards the commands of axes, and the policy gives none. Delete it.")

@@ -3,9 +3,9 @@
 import math
 from enum import IntEnum
 
-from twinrig.loop.axis import Activity, Cause, Mode, State
+from twinrig.loop.axis import Activity, ErrorKind, Mode, State
 from twinrig.loop.block import clamp
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import Phase
 
 _PARK_GAIN_PER_S = 10.0
@@ -33,7 +33,7 @@ class Abandoned(IntEnum):
     TORQUE = 4
 
 
-def hold(axis: Record, outputs: Record, stop: Record, state: Record, is_fixed: bool) -> int:
+def hold(axis: Struct, outputs: Struct, stop: Struct, state: Struct, is_fixed: bool) -> int:
     """Order the drive to stand still. Until the position `is_fixed` it follows the shaft, which only damps it."""
     if not is_fixed or math.isnan(state.hold_position):
         outputs.position = axis.drive_position
@@ -45,11 +45,11 @@ def hold(axis: Record, outputs: Record, stop: Record, state: Record, is_fixed: b
     return Activity.HOLD
 
 
-def _is_trusted(axis: Record, stop: Record, braking_s: float) -> bool:
+def _is_trusted(axis: Struct, stop: Struct, braking_s: float) -> bool:
     """Braking and parking leave the drive in control, so they need a drive and a readback that can be trusted."""
     if axis.must_coast or axis.port_lost or not stop.brakes or braking_s > stop.rest_within:
         return False
-    if axis.wanted != Activity.COMMAND or axis.cause != Cause.NONE:
+    if axis.wanted != Activity.COMMAND or axis.cause != ErrorKind.NONE:
         return False
     if axis.state != State.ENABLED and axis.state != State.UNKNOWN:
         return False
@@ -57,7 +57,7 @@ def _is_trusted(axis: Record, stop: Record, braking_s: float) -> bool:
     return bool(axis.age <= stop.max_age or (math.isinf(axis.age) and braking_s <= stop.max_age))
 
 
-def follow_supply(axis: Record, state: Record, clock: Record) -> None:
+def follow_supply(axis: Struct, state: Struct, clock: Struct) -> None:
     """The bus has the supply's voltage before any motion, and whenever the motor draws power."""
     if clock.phase == Phase.SETUP or math.isnan(state.supply_v):
         state.supply_v = axis.bus_voltage
@@ -65,7 +65,7 @@ def follow_supply(axis: Record, state: Record, clock: Record) -> None:
         state.supply_v += (axis.bus_voltage - state.supply_v) * min(clock.dt_s / _SUPPLY_AVERAGE_S, 1.0)
 
 
-def _ramp_share(axis: Record, state: Record, braking_s: float) -> float:
+def _ramp_share(axis: Struct, state: Struct, braking_s: float) -> float:
     """Each step of the torque waits for a reading of the bus voltage, on a drive that reports one."""
     if axis.bus_voltage_age < state.voltage_age_s:
         state.voltage_period_s = state.voltage_age_s
@@ -76,7 +76,7 @@ def _ramp_share(axis: Record, state: Record, braking_s: float) -> float:
     return float(max(braking_s - axis.bus_voltage_age, 1e-9) / ramp_s)
 
 
-def _torque_share(axis: Record, stop: Record, state: Record, braking_s: float) -> float:
+def _torque_share(axis: Struct, stop: Struct, state: Struct, braking_s: float) -> float:
     share, rise_v = _ramp_share(axis, state, braking_s), axis.bus_voltage - state.supply_v
     allowed_v = min(_MAX_RISE_SHARE * state.supply_v, _HEADROOM_SHARE * (stop.max_voltage - state.supply_v))
     if rise_v > 0.0 and allowed_v > 0.0:
@@ -84,7 +84,7 @@ def _torque_share(axis: Record, stop: Record, state: Record, braking_s: float) -
     return math.ceil(clamp(share, 0.0, 1.0) * _TORQUE_STEPS) / _TORQUE_STEPS
 
 
-def _needs_whole_torque(axis: Record, stop: Record, state: Record, braking_s: float) -> bool:
+def _needs_whole_torque(axis: Struct, stop: Struct, state: Struct, braking_s: float) -> bool:
     """Whether a position limit is too near for gentler braking. A machine that took over does not know the origin."""
     if math.isinf(stop.position_low):
         return False
@@ -95,25 +95,25 @@ def _needs_whole_torque(axis: Record, stop: Record, state: Record, braking_s: fl
     )
 
 
-def _brake(axis: Record, outputs: Record, stop: Record, state: Record, braking_s: float) -> int:
+def _brake(axis: Struct, outputs: Struct, stop: Struct, state: Struct, braking_s: float) -> int:
     if abs(axis.velocity) <= stop.rest_velocity:
-        return Activity.CUT
+        return Activity.DISABLE
     backs_off = stop.backs_off and not _needs_whole_torque(axis, stop, state, braking_s)
     # `twinrig stop` writes no limit, so the drive may brake with more torque than the rig allows.
     if axis.keeps_limits and backs_off and axis.torque * math.copysign(1.0, -axis.velocity) > stop.trip_torque:
         outputs.abandoned = Abandoned.TORQUE
-        return Activity.CUT
+        return Activity.DISABLE
     share = _torque_share(axis, stop, state, braking_s) if backs_off else 1.0
     if not share and math.isfinite(stop.position_low):  # it stays in control, in case it comes near the limit
         share, state.slowed_s = _LEAST_SHARE, braking_s
     if not share or braking_s - state.slowed_s > _STALLED_S + stop.feedback_lag_s:
         outputs.abandoned = Abandoned.NOT_SLOWING if share else Abandoned.BUS_VOLTAGE
-        return Activity.CUT
+        return Activity.DISABLE
     outputs.torque_limit *= share
     return Activity.BRAKE
 
 
-def _carry_load(axis: Record, outputs: Record, stop: Record, state: Record, braking_s: float) -> int:
+def _carry_load(axis: Struct, outputs: Struct, stop: Struct, state: Struct, braking_s: float) -> int:
     if axis.state != State.ENABLED:
         return Activity.BRAKE
     error = stop.park_position - axis.position
@@ -128,15 +128,15 @@ def _carry_load(axis: Record, outputs: Record, stop: Record, state: Record, brak
         if is_at_rest or braking_s - state.fixed_s > _SETTLE_S:
             outputs.wants_brake, state.held_s = 1.0, min(state.held_s, braking_s)
         if braking_s - state.held_s >= stop.brake_within:
-            return Activity.CUT
+            return Activity.DISABLE
     elif is_at_rest:
-        return Activity.CUT
+        return Activity.DISABLE
     return hold(axis, outputs, stop, state, braking_s >= state.fixed_s)
 
 
-def powered_activity(axis: Record, outputs: Record, stop: Record, state: Record, braking_s: float) -> int:
+def powered_activity(axis: Struct, outputs: Struct, stop: Struct, state: Struct, braking_s: float) -> int:
     if not _is_trusted(axis, stop, braking_s):
-        return Activity.CUT
+        return Activity.DISABLE
     if math.isinf(axis.age):
         return Activity.BRAKE
     speed = abs(axis.velocity)
@@ -144,7 +144,7 @@ def powered_activity(axis: Record, outputs: Record, stop: Record, state: Record,
     state.slowest = max(speed if is_lagging else min(state.slowest, speed), stop.park_velocity)
     if not speed <= state.slowest + _RUNAWAY_SHARE * stop.velocity_limit:
         outputs.abandoned = Abandoned.SPEED_ROSE
-        return Activity.CUT
+        return Activity.DISABLE
     if is_lagging or speed < _PROGRESS_SHARE * state.marked_speed:
         state.marked_speed, state.slowed_s = speed, braking_s
     if stop.park_velocity or stop.brake_within:

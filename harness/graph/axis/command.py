@@ -5,8 +5,8 @@ import math
 from twinrig.graph.axis.monitor import TRIP, raise_trip
 from twinrig.loop.axis import COMMAND, SETPOINT, Activity, Mode
 from twinrig.loop.block import block, clamp
-from twinrig.loop.io.frames import QUEUE, Role, frame_at
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.layout import Phase, Trip
 
 _FLOAT32_ROUNDING = 1e-6
@@ -18,7 +18,7 @@ _SETPOINT_COUNT = len(SETPOINT)
     writes=[*COMMAND, "age", "commanding"],
     parameters=["mode", "torque_limit", "velocity_limit"],
 )
-def begin_command(policy: Record, asked: Record, rig: Record, _: Record, clock: Record) -> None:
+def begin_command(policy: Struct, asked: Struct, rig: Struct, _: Struct, clock: Struct) -> None:
     """A fresh copy each tick for the faults to work on, so that what the policy asked stays on record."""
     asked.position, asked.velocity, asked.torque = policy.position, policy.velocity, policy.torque
     asked.kp, asked.kd = policy.kp, policy.kd
@@ -32,7 +32,7 @@ def begin_command(policy: Record, asked: Record, rig: Record, _: Record, clock: 
     writes=[*COMMAND, *TRIP, "clamped"],
     parameters=["axis", "ratio", "torque", "velocity", "position_low", "position_high", "kp", "kd", "max_age"],
 )
-def limit_command(asked: Record, order: Record, limit: Record, _: Record, clock: Record) -> None:
+def limit_command(asked: Struct, order: Struct, limit: Struct, _: Struct, clock: Struct) -> None:
     """Clamp, and convert to the drive's shaft. Outside the run it orders just the rig's limits, which restores them."""
     running = clock.phase == Phase.RUNNING and asked.commanding
     gear = abs(limit.ratio)
@@ -68,11 +68,11 @@ def _differs(ordered: float, encoded: float, step: float) -> bool:
     parameters=["axis", *(f"{field}_step" for field in SETPOINT)],
     memories=[QUEUE],
 )
-def compare_encoded(both: Record, axis: Record, own: Record, _s: Record, _c: Record, frames: Record) -> None:
+def compare_encoded(both: Struct, axis: Struct, own: Struct, _s: Struct, _c: Struct, frames: Struct) -> None:
     """Record a clamp if the protocol could not carry the order: a value out of range, or a field that it lacks."""
     has_setpoint = False
     for index in range(frames.count):
-        has_setpoint |= frame_at(frames, index).role == Role.SETPOINT and frame_at(frames, index).axis == own.axis
+        has_setpoint |= frame_at(frames, index).role == FrameClass.SETPOINT and frame_at(frames, index).axis == own.axis
     differs = _differs(both.order_torque, both.encoded_torque, own.torque_step)
     differs |= both.mode >= Mode.VELOCITY and _differs(both.order_velocity, both.encoded_velocity, own.velocity_step)
     differs |= both.mode >= Mode.POSITION and _differs(both.order_position, both.encoded_position, own.position_step)
@@ -83,7 +83,7 @@ def compare_encoded(both: Record, axis: Record, own: Record, _s: Record, _c: Rec
 
 
 @block(writes=[*SETPOINT, "clamped"], parameters=[f"{field}_{side}" for field in SETPOINT for side in ("low", "high")])
-def clamp_to_ranges(_i: Record, order: Record, ranges: Record, _s: Record, _c: Record) -> None:
+def clamp_to_ranges(_i: Struct, order: Struct, ranges: Struct, _s: Struct, _c: Struct) -> None:
     values, bounds = floats_at(address_of(order)), floats_at(address_of(ranges))
     for index in range(_SETPOINT_COUNT):
         carried = clamp(values[index], bounds[2 * index], bounds[2 * index + 1])

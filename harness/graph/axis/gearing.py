@@ -4,7 +4,7 @@ import math
 
 from twinrig.loop.axis import FEEDBACK, MEASURED, SENT, STAMPS, Mode
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 
 SLOW = ("temperature", "bus_voltage")
 AGES = ("age", "torque_age", "status_age", "temperature_age", "bus_voltage_age")
@@ -17,7 +17,7 @@ READBACK = dict(MEASURED) | {"state": "", "error": ""} | dict.fromkeys(AGES, "s"
     writes=READBACK,
     parameters=["ratio"],
 )
-def convert_feedback(drive: Record, axis: Record, gear: Record, _: Record, clock: Record) -> None:
+def convert_feedback(drive: Struct, axis: Struct, gear: Struct, _: Struct, clock: Struct) -> None:
     axis.position = drive.position / gear.ratio - drive.origin
     axis.velocity = drive.velocity / gear.ratio
     axis.torque = drive.torque * gear.ratio
@@ -32,7 +32,7 @@ def convert_feedback(drive: Record, axis: Record, gear: Record, _: Record, clock
 
 
 @block(writes=[*SLOW, *SLOW_STAMPS, *(f"new_{field}" for field in SLOW)])
-def stamp_slow_values(_i: Record, drive: Record, _p: Record, _s: Record, clock: Record) -> None:
+def stamp_slow_values(_i: Struct, drive: Struct, _p: Struct, _s: Struct, clock: Struct) -> None:
     """A driver writes these where they are wiped after each tick, so it need not say when it last had them."""
     if not math.isnan(drive.new_temperature):
         drive.temperature, drive.temperature_time = drive.new_temperature, clock.now_s
@@ -41,7 +41,7 @@ def stamp_slow_values(_i: Record, drive: Record, _p: Record, _s: Record, clock: 
     drive.new_temperature = drive.new_bus_voltage = math.nan
 
 
-def command_to_output(drive: Record, axis: Record, ratio: float, origin: float) -> None:
+def command_to_output(drive: Struct, axis: Struct, ratio: float, origin: float) -> None:
     axis.mode, axis.enabled = drive.mode, drive.enabled
     axis.position, axis.velocity = drive.position / ratio - origin, drive.velocity / ratio
     axis.torque, axis.kp, axis.kd = drive.torque * ratio, drive.kp * ratio**2, drive.kd * ratio**2
@@ -49,7 +49,7 @@ def command_to_output(drive: Record, axis: Record, ratio: float, origin: float) 
 
 
 @block(reads=[*SENT, "origin"], writes=SENT, parameters=["ratio"])
-def convert_sent(wire: Record, sent: Record, gear: Record, _s: Record, _c: Record) -> None:
+def convert_sent(wire: Struct, sent: Struct, gear: Struct, _s: Struct, _c: Struct) -> None:
     command_to_output(wire, sent, gear.ratio, wire.origin)
     if wire.mode < Mode.POSITION:  # no position was sent, so the origin does not apply
         sent.position = 0.0

@@ -3,10 +3,10 @@
 import math
 
 from twinrig.graph.axis.gearing import READBACK
-from twinrig.loop.axis import Activity, Cause, State
+from twinrig.loop.axis import Activity, ErrorKind, State
 from twinrig.loop.block import block
 from twinrig.loop.io.stream import PORT
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import Trip
 
 TRIP = ("trip", "trip_source", "trip_value")
@@ -23,20 +23,20 @@ _LIMITS = (
 )
 
 
-def raise_trip(run: Record, cause: int, source: float, value: float) -> None:
+def raise_trip(run: Struct, cause: int, source: float, value: float) -> None:
     """The first cause is the one that is kept."""
     if run.trip == Trip.NONE:
         run.trip, run.trip_source, run.trip_value = cause, source, value
 
 
-def raise_axis_trip(run: Record, cause: int, source: float, value: float) -> None:
+def raise_axis_trip(run: Struct, cause: int, source: float, value: float) -> None:
     """Also mark the axis itself, since another axis may have tripped first. Only a position limit allows braking."""
     raise_trip(run, cause, source, value)
     if cause != Trip.POSITION:
         run.must_coast = 1.0
 
 
-def _violation(axis: Record, limit: Record) -> tuple[int, float]:
+def _violation(axis: Struct, limit: Struct) -> tuple[int, float]:
     has_voltage_limit = math.isfinite(limit.voltage_low)
     if (
         not (math.isfinite(axis.position) and math.isfinite(axis.velocity))
@@ -60,7 +60,7 @@ def _violation(axis: Record, limit: Record) -> tuple[int, float]:
     return Trip.NONE, 0.0
 
 
-def _oldest_limited_value_s(axis: Record, limit: Record) -> float:
+def _oldest_limited_value_s(axis: Struct, limit: Struct) -> float:
     torque_s = axis.torque_age if math.isfinite(axis.torque_age) else 0.0  # some drives never report it
     temperature_s = axis.temperature_age if math.isfinite(limit.temperature) else 0.0
     return float(max(torque_s, temperature_s, axis.bus_voltage_age if math.isfinite(limit.voltage_low) else 0.0))
@@ -72,7 +72,7 @@ def _oldest_limited_value_s(axis: Record, limit: Record) -> float:
     parameters=["axis", "max_slow_age", *_LIMITS],
     state=["excused_s"],
 )
-def watch_limits(axis: Record, outputs: Record, limit: Record, state: Record, clock: Record) -> None:
+def watch_limits(axis: Struct, outputs: Struct, limit: Struct, state: Struct, clock: Struct) -> None:
     """Until an axis is watched a violation is only reported, so that arming can refuse instead."""
     cause, value = _violation(axis, limit)
     outputs.violation, outputs.violating_value = cause, value
@@ -98,17 +98,17 @@ def watch_limits(axis: Record, outputs: Record, limit: Record, state: Record, cl
     ],
     state={"reboots": 0.0, "is_silent": 0.0, "is_explained": 1.0},
 )
-def watch_drive(drive: Record, outputs: Record, own: Record, state: Record, clock: Record) -> None:
+def watch_drive(drive: Struct, outputs: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     """Count what befalls an armed drive. An event that the test meant to cause stops that axis; any other, the run."""
     rebooted = drive.reboots != state.reboots
     state.reboots = drive.reboots
-    if outputs.wanted != Activity.COMMAND and not (outputs.wanted == Activity.CUT and not state.is_explained):
+    if outputs.wanted != Activity.COMMAND and not (outputs.wanted == Activity.DISABLE and not state.is_explained):
         return
     if outputs.wanted == Activity.COMMAND:
         state.is_silent = state.is_explained = 0.0
     silent = drive.age > own.max_age or drive.status_age > own.max_status_age
     excused, cause, value = False, Trip.NONE, drive.error
-    is_back = state.is_silent != 0.0 and not silent and drive.status_age == 0.0 and drive.cause == Cause.NONE
+    is_back = state.is_silent != 0.0 and not silent and drive.status_age == 0.0 and drive.cause == ErrorKind.NONE
     if rebooted or (is_back and not own.announces_reboot):
         # A drive with no boot message shows its restart only by coming back from silence with no error.
         state.is_explained = 1.0
@@ -116,13 +116,13 @@ def watch_drive(drive: Record, outputs: Record, own: Record, state: Record, cloc
         if expected or rebooted:
             outputs.reboot += 1
             excused, cause = expected, Trip.REBOOT
-    elif drive.cause == Cause.WATCHDOG:
+    elif drive.cause == ErrorKind.WATCHDOG:
         state.is_explained = 1.0
         excused = outputs.watchdog < own.watchdog_count and clock.time_s >= own.watchdog_after
         excused = excused or state.is_silent != 0.0 or clock.now_s - drive.command_fault_time <= own.excuse_s
         outputs.watchdog += 1
         cause = Trip.WATCHDOG
-    elif drive.cause == Cause.FAULT:
+    elif drive.cause == ErrorKind.FAULT:
         state.is_explained = 1.0
         excused = outputs.drive_fault < own.drive_fault_count and clock.time_s >= own.drive_fault_after
         outputs.drive_fault += 1
@@ -143,13 +143,13 @@ def watch_drive(drive: Record, outputs: Record, own: Record, state: Record, cloc
         cause = Trip.REBOOT
     if cause != Trip.NONE:
         # Latched here, because some drives would start again at the next setpoint.
-        outputs.wanted = Activity.CUT
+        outputs.wanted = Activity.DISABLE
         if not excused or clock.tick < 0:
             raise_trip(outputs, cause, own.axis, value)
 
 
 @block(writes=[*TRIP, "lost"], parameters=["link"], memories=[PORT])
-def watch_port(_i: Record, outputs: Record, own: Record, _s: Record, _c: Record, port: Record) -> None:
+def watch_port(_i: Struct, outputs: Struct, own: Struct, _s: Struct, _c: Struct, port: Struct) -> None:
     outputs.lost = port.lost_errno != 0
     if port.lost_errno:
         raise_trip(outputs, Trip.LINK_LOST, own.link, port.lost_errno)

@@ -15,7 +15,7 @@ from twinrig.graph.link.wiring import HostLink
 from twinrig.loop.axis import TABLE_COUNT
 from twinrig.loop.block import VALUES_BYTES, Block, block, values_of
 from twinrig.loop.io.frames import FRAME, QUEUE, copy_frame, frame_at, whole_periods_waited_ns
-from twinrig.loop.jit.primitives import Record, address_of, floats_at, integers_at, record_at, stack_record
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at, integers_at, record_at, stack_record
 from twinrig.loop.layout import RING, SAMPLE, VALUES, Phase, Trip
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import TRIP_WIRING, Program, Wiring
@@ -44,16 +44,16 @@ def frame_by_frame(decoder: Block, outputs_watched: tuple[int, ...]) -> Block:
         memories=[QUEUE, VALUES, *[VALUES] * TABLE_COUNT],
     )
     def decode_each(
-        inputs: Record,
-        outputs: Record,
-        own: Record,
-        state: Record,
-        clock: Record,
-        frames: Record,
-        replaced: Record,
-        first: Record,
-        second: Record,
-        third: Record,
+        inputs: Struct,
+        outputs: Struct,
+        own: Struct,
+        state: Struct,
+        clock: Struct,
+        frames: Struct,
+        replaced: Struct,
+        first: Struct,
+        second: Struct,
+        third: Struct,
     ) -> None:
         single, kept = record_at(address_of(stack_record(_QUEUE_OF_ONE)), QUEUE), stack_record(copies)
         bits, listed, count = integers_at(address_of(outputs)), values_of(replaced), 0
@@ -84,7 +84,7 @@ def frame_by_frame(decoder: Block, outputs_watched: tuple[int, ...]) -> Block:
 
 @block(reads=["origin", "watched"], writes=[*TRIP, "must_coast"], memories=[VALUES, VALUES, RING])
 def check_and_log_replaced(
-    axis: Record, run: Record, _p: Record, _s: Record, clock: Record, replaced: Record, routes: Record, log: Record
+    axis: Struct, run: Struct, _p: Struct, _s: Struct, clock: Struct, replaced: Struct, routes: Struct, log: Struct
 ) -> None:
     """Compare each replaced value with the rig's limits, and log it for the checks."""
     listed, frame_index, sample = values_of(replaced), -1.0, 0

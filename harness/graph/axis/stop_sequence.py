@@ -4,16 +4,16 @@ import math
 from enum import IntEnum
 
 from twinrig.graph.axis.braking import follow_supply, hold, powered_activity
-from twinrig.loop.axis import Activity, Cause, State
+from twinrig.loop.axis import Activity, ErrorKind, State
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import Phase
 
 _REPEAT_S = 0.01
 _IN_FLIGHT_S = 0.01  # a status this soon after the cut may have left the drive before it
 
 
-class Outcome(IntEnum):
+class StopOutcome(IntEnum):
     PENDING = 0
     NOT_NEEDED = 1
     CONFIRMED = 2
@@ -23,15 +23,15 @@ class Outcome(IntEnum):
     NOT_HELD = 6
 
 
-def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
+def _judge(axis: Struct, stop: Struct, cut_for_s: float) -> int:
     if axis.port_lost:
-        return Outcome.PORT_LOST
+        return StopOutcome.PORT_LOST
     newest_s = min(cut_for_s - _IN_FLIGHT_S, stop.max_status_age)
     if axis.state != State.IDLE or axis.status_age > newest_s or axis.age > min(newest_s, stop.max_age):
-        return Outcome.NOT_IDLE if cut_for_s > stop.idle_within else Outcome.PENDING
+        return StopOutcome.NOT_IDLE if cut_for_s > stop.idle_within else StopOutcome.PENDING
     if abs(axis.velocity) <= stop.rest_velocity:
-        return Outcome.CONFIRMED
-    return Outcome.NOT_AT_REST if cut_for_s > stop.rest_within or math.isnan(axis.velocity) else Outcome.PENDING
+        return StopOutcome.CONFIRMED
+    return StopOutcome.NOT_AT_REST if cut_for_s > stop.rest_within or math.isnan(axis.velocity) else StopOutcome.PENDING
 
 
 @block(
@@ -114,33 +114,33 @@ def _judge(axis: Record, stop: Record, cut_for_s: float) -> int:
         "hold_position": math.nan,
     },
 )
-def choose_activity(axis: Record, outputs: Record, stop: Record, state: Record, clock: Record) -> None:
+def choose_activity(axis: Struct, outputs: Struct, stop: Struct, state: Struct, clock: Struct) -> None:
     activity = axis.wanted
     follow_supply(axis, state, clock)
     if clock.phase == Phase.SETUP and activity == Activity.COMMAND:
-        activity = hold(axis, outputs, stop, state, True) if axis.holding else Activity.NEUTRAL
+        activity = hold(axis, outputs, stop, state, True) if axis.holding else Activity.ZERO_TORQUE
     elif clock.phase >= Phase.STOPPING and not axis.engaged:
-        activity, outputs.outcome = min(activity, Activity.POLL), Outcome.NOT_NEEDED
+        activity, outputs.outcome = min(activity, Activity.POLL), StopOutcome.NOT_NEEDED
     elif clock.phase >= Phase.STOPPING:
-        activity = Activity.POLL if outputs.outcome == Outcome.CONFIRMED else Activity.CUT
+        activity = Activity.POLL if outputs.outcome == StopOutcome.CONFIRMED else Activity.DISABLE
         if math.isnan(state.began_s):
             state.began_s, state.repeat_s, state.hold_position = clock.now_s, 0.0, math.nan
             state.was_healthy = axis.wanted == Activity.COMMAND and axis.state == State.ENABLED and not axis.cause
-        if state.was_healthy and axis.cause == Cause.FAULT and not outputs.faulted:
+        if state.was_healthy and axis.cause == ErrorKind.FAULT and not outputs.faulted:
             outputs.faulted, outputs.fault_code = 1.0, axis.error  # some drives forget it when they are stopped
         if state.was_healthy and not axis.must_coast and axis.bus_voltage > outputs.peak_voltage_v:
             outputs.peak_voltage_v = axis.bus_voltage
         if math.isnan(state.cut_s):
             activity = powered_activity(axis, outputs, stop, state, clock.now_s - state.began_s)
-            if activity == Activity.CUT:
+            if activity == Activity.DISABLE:
                 state.cut_s, outputs.wants_brake = clock.now_s, 1.0
                 is_parked = stop.park_velocity > 0.0 and abs(stop.park_position - axis.position) <= stop.park_tolerance
                 would_fall = stop.park_velocity + stop.brake_within > 0.0 and axis.wanted >= Activity.COMMAND
                 outputs.dropped = would_fall and not is_parked and axis.brake_engaged == 0.0
-        elif outputs.outcome == Outcome.PENDING:
+        elif outputs.outcome == StopOutcome.PENDING:
             outputs.outcome, outputs.took_s = _judge(axis, stop, clock.now_s - state.cut_s), clock.now_s - state.began_s
-        outputs.unstopped += outputs.outcome == Outcome.PENDING
-    if activity == Activity.CUT:
+        outputs.unstopped += outputs.outcome == StopOutcome.PENDING
+    if activity == Activity.DISABLE:
         # Repeated until it is confirmed, but not so often that it fills the link.
         if clock.now_s < state.repeat_s:
             activity = Activity.POLL

@@ -18,18 +18,18 @@ from twinrig.models.policies.external import External
 from twinrig.models.policies.mailbox import ANSWERED_TIME, ANSWERS
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import FALLBACK, Scenario
-from twinrig.sdk.component import Design
-from twinrig.sdk.fingerprint import Identity, identify
-from twinrig.util.errors import Problem
+from twinrig.sdk.component import BlockSpec
+from twinrig.sdk.fingerprint import Fingerprint, identify
+from twinrig.util.errors import ConfigError
 
 _OWN_NAMESPACES = ("world", "policy", "inputs", "fault", "tick", "time", "authority", "effect")
 
 
 @dataclass(frozen=True)
-class Connected:
+class BoundComponent:
     path: tuple[str, ...]  # in the scenario: `world`, `policy`, `shadow`, the fallback, or one of `inputs`
-    design: Design
-    identity: Identity
+    design: BlockSpec
+    identity: Fingerprint
     # Signals that stand in for those that it names. The design stays as it is, and so does its fingerprint.
     routes: Mapping[str, str] = dataclasses.field(default_factory=dict)
     input_routes: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -80,9 +80,11 @@ class Connected:
         for field, unit in self.design.reads.items():
             signal = self.inputs[field]
             if signal in TIMING_COLUMNS:
-                raise Problem(f"is {signal}, which cannot be connected. A block has clock.time_s.", "connect", field)
+                raise ConfigError(
+                    f"is {signal}, which cannot be connected. A block has clock.time_s.", "connect", field
+                )
             if signal not in signals:
-                raise Problem(f"is {signal}, which is not a signal. {suggest(signal, signals)}", "connect", field)
+                raise ConfigError(f"is {signal}, which is not a signal. {suggest(signal, signals)}", "connect", field)
             _check_unit(field, unit, signal, signals[signal])
 
 
@@ -92,11 +94,11 @@ def _on_true_clock(block: Block) -> Block:
     return dataclasses.replace(block, own_clock=False)
 
 
-def policy_among(parts: Iterable[Connected]) -> Connected:
+def policy_among(parts: Iterable[BoundComponent]) -> BoundComponent:
     return next(part for part in parts if part.key == "policy")
 
 
-def route(scenario: Scenario, part: Connected) -> Connected:
+def route(scenario: Scenario, part: BoundComponent) -> BoundComponent:
     """Turns commands away from their axes: a policy's to the kernel, and the others' to signals of their own."""
     commands = [signal for _, _, signal in _commands([part])]
     if part.key == "policy" and scenario.keys.authority:
@@ -108,36 +110,36 @@ def route(scenario: Scenario, part: Connected) -> Connected:
     return dataclasses.replace(part, routes=routes, input_routes=own | (routes if part.key == "shadow" else {}))
 
 
-def connect(scenario: Scenario, rig: Rig) -> list[Connected]:
+def connect(scenario: Scenario, rig: Rig) -> list[BoundComponent]:
     connected = []
     for path, component in scenario.components.items():
         with scenario.document.locating(*path):
             named = getattr(component, "axis", None)
             if isinstance(named, str) and named not in rig.axes:
-                raise Problem(f"is {named}, which the rig {rig.name} lacks. {suggest(named, rig.axes)}", "axis")
+                raise ConfigError(f"is {named}, which the rig {rig.name} lacks. {suggest(named, rig.axes)}", "axis")
             if isinstance(component, External):
                 if path != ("policy",):
-                    raise Problem("is external, which only the scenario's own policy can be.", "kind")
+                    raise ConfigError("is external, which only the scenario's own policy can be.", "kind")
                 continue
             component.check_timing(scenario.keys.rate, scenario.keys.duration)
             design = component.design()
             _check_connections(design, rig)
-            connected.append(Connected(path, design, identify(component, design)))
+            connected.append(BoundComponent(path, design, identify(component, design)))
     return connected
 
 
-def _check_connections(design: Design, rig: Rig) -> None:
+def _check_connections(design: BlockSpec, rig: Rig) -> None:
     fields = {**design.reads, **design.writes}
     for field, signal in design.connect.items():
         if field not in fields:
-            raise Problem(f"is not an input or output of the block. {suggest(field, fields)}", "connect", field)
+            raise ConfigError(f"is not an input or output of the block. {suggest(field, fields)}", "connect", field)
         owner, _, rest = signal.partition(".")
         if owner not in rig.members and owner not in _OWN_NAMESPACES:
             lacking = f"is {signal}, but the rig {rig.name} has no axis {owner}."
-            raise Problem(f"{lacking} {suggest(owner, rig.axes)}", "connect", field)
+            raise ConfigError(f"{lacking} {suggest(owner, rig.axes)}", "connect", field)
         if field in design.writes:
             if owner not in rig.axes or rest not in (f"command.{name}" for name in SETPOINT):
-                raise Problem(
+                raise ConfigError(
                     f"is {signal}, but an output can go only to a command, such as "
                     f"{next(iter(rig.axes))}.command.torque.",
                     "connect",
@@ -146,23 +148,25 @@ def _check_connections(design: Design, rig: Rig) -> None:
             _check_unit(field, design.writes[field], signal, SETPOINT[rest.removeprefix("command.")])
     for field in design.reads:
         if field not in design.connect:
-            raise Problem(f"lacks the input {field}. Write, say, connect: {{{field}: wheel.seen.velocity}}.", "connect")
+            raise ConfigError(
+                f"lacks the input {field}. Write, say, connect: {{{field}: wheel.seen.velocity}}.", "connect"
+            )
 
 
 def _check_unit(field: str, declared: str, signal: str, unit: str) -> None:
     if dimension_of(declared) != dimension_of(unit):
         found = f"is {signal}, in {unit or 'no unit'}, but the block declares {field} in {declared or 'no unit'}."
-        raise Problem(f"{found} Connect another signal, or correct the block.", "connect", field)
+        raise ConfigError(f"{found} Connect another signal, or correct the block.", "connect", field)
 
 
-def _commands(connected: list[Connected]) -> Iterator[tuple[Connected, str, str]]:
+def _commands(connected: list[BoundComponent]) -> Iterator[tuple[BoundComponent, str, str]]:
     for part in connected:
         for field in part.design.writes:
             if signal := part.design.connect.get(field):
                 yield part, field, signal
 
 
-def modes_of(scenario: Scenario, rig: Rig, connected: list[Connected]) -> dict[str, Mode]:
+def modes_of(scenario: Scenario, rig: Rig, connected: list[BoundComponent]) -> dict[str, Mode]:
     """The outermost field that is commanded sets an axis's mode; the others feed forward."""
     modes: dict[str, Mode] = {}
     taken: set[str] = set()

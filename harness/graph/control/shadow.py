@@ -10,11 +10,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from twinrig.graph.control.components import Connected, modes_of
+from twinrig.graph.control.components import BoundComponent, modes_of
 from twinrig.graph.emulation import twins
 from twinrig.loop.axis import SENT, SETPOINT, Mode
 from twinrig.loop.block import block, clamp
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program, prefixed
 from twinrig.models.plants import prediction
@@ -30,7 +30,7 @@ ESTIMATE = "shadow.estimate."
     writes=[*SENT, "clamped"],
     parameters=["mode", "torque", "velocity", "position_low", "position_high"],
 )
-def pretend_to_send(asked: Record, sent: Record, limit: Record, _s: Record, clock: Record) -> None:
+def pretend_to_send(asked: Struct, sent: Struct, limit: Struct, _s: Struct, clock: Struct) -> None:
     """Within the rig's limits, over a perfect link. After a command that is not a number the twin coasts."""
     sent.mode, sent.torque_limit, sent.velocity_limit = limit.mode, limit.torque, limit.velocity
     sent.enabled = math.isfinite(asked.position + asked.velocity + asked.torque + asked.kp + asked.kd)
@@ -44,7 +44,7 @@ def pretend_to_send(asked: Record, sent: Record, limit: Record, _s: Record, cloc
 
 
 @block(reads=["done"], writes=["going"])
-def go_until_done(world: Record, outputs: Record, _p: Record, _s: Record, _c: Record) -> None:
+def go_until_done(world: Struct, outputs: Struct, _p: Struct, _s: Struct, _c: Struct) -> None:
     outputs.going = not world.done
 
 
@@ -52,7 +52,7 @@ def wire_estimate(
     program: Program,
     rig: Rig,
     scenario: Scenario,
-    parts: Sequence[Connected],
+    parts: Sequence[BoundComponent],
     driven: Mapping[str, Mode],
     seed: int,
     due: str,
@@ -92,7 +92,7 @@ def wire_estimate(
     }
 
 
-def _copy(part: Connected, names: Mapping[str, str]) -> Connected:
+def _copy(part: BoundComponent, names: Mapping[str, str]) -> BoundComponent:
     """It keeps its key, and so draws the same random numbers."""
     plain = dataclasses.replace(part, routes={})
     routes = {name: ESTIMATE + name for name in plain.outputs.values()}

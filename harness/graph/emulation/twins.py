@@ -15,48 +15,50 @@ from twinrig.models.plants.prediction import add_square, span_band
 from twinrig.models.plants.rigid import LOOP_GAINS, Twin
 from twinrig.models.servo import DRIVE_INPUTS, MOTION, servo_torque
 from twinrig.schema.rig import Rig, twin_keys
-from twinrig.sdk.component import Design
-from twinrig.util.errors import Problem
+from twinrig.sdk.component import BlockSpec
+from twinrig.util.errors import ConfigError
 
 _BAND_DRAWS = 8
 
 
-def checked_design(rig: Rig, name: str) -> Design:
+def checked_design(rig: Rig, name: str) -> BlockSpec:
     """The axis's twin, once it is known to fit between a drive's commands and its readback."""
     with rig.document.locating("axes", name):
         if name not in rig.twins:
-            raise Problem("is missing, and `sim` has nothing else to simulate. Give at least its inertia.", "twin")
+            raise ConfigError("is missing, and `sim` has nothing else to simulate. Give at least its inertia.", "twin")
     with rig.document.locating("axes", name, "twin"):
         design = rig.twins[name].design()
         check_twin(design)
     return design
 
 
-def check_twin(design: Design) -> None:
+def check_twin(design: BlockSpec) -> None:
     if design.connect:
-        raise Problem("is given, but a twin is always connected to its own axis. Delete it.", "connect")
+        raise ConfigError("is given, but a twin is always connected to its own axis. Delete it.", "connect")
     _check_signals(design)
     for key in ("delay", "horizon"):
         if key in design.parameters:
-            raise Problem(f"has a parameter {key}, which twinrig applies to every twin. Rename it.", "kind")
+            raise ConfigError(f"has a parameter {key}, which twinrig applies to every twin. Rename it.", "kind")
     if servo_torque.__name__ in design.block.function.__code__.co_names:
         _check_servo(design)
 
 
-def _check_signals(design: Design) -> None:
+def _check_signals(design: BlockSpec) -> None:
     for field in design.reads:
         if field not in DRIVE_INPUTS:
-            raise Problem(f"reads {field}, which a drive does not give. {suggest(field, DRIVE_INPUTS)}", "kind")
+            raise ConfigError(f"reads {field}, which a drive does not give. {suggest(field, DRIVE_INPUTS)}", "kind")
     for field, unit in MOTION.items():
         if field not in design.writes:
-            raise Problem(f'does not write {field}, as every twin must. Add "{field}": "{unit}" to `writes`.', "kind")
+            raise ConfigError(
+                f'does not write {field}, as every twin must. Add "{field}": "{unit}" to `writes`.', "kind"
+            )
     for verb, declared, units in (("reads", design.reads, DRIVE_INPUTS), ("writes", design.writes, MOTION)):
         for field, unit in declared.items():
             if field in units and dimension_of(unit) != dimension_of(units[field]):
-                raise Problem(f'{verb} {field} in {unit or "no unit"}. Declare it as "{units[field]}".', "kind")
+                raise ConfigError(f'{verb} {field} in {unit or "no unit"}. Declare it as "{units[field]}".', "kind")
 
 
-def _check_servo(design: Design) -> None:
+def _check_servo(design: BlockSpec) -> None:
     """The compiler would report each of these as a missing field, deep in a helper that the user did not write."""
     for needed, declared, fix in (
         ([field for field in DRIVE_INPUTS if field != "load_torque"], design.reads, "Declare reads=DRIVE_INPUTS"),
@@ -64,7 +66,7 @@ def _check_servo(design: Design) -> None:
         (["integral"], design.block.state, "Add it to `state`"),
     ):
         if missing := [field for field in needed if field not in declared]:
-            raise Problem(f"calls servo_torque, which needs {', '.join(missing)}. {fix}.", "kind")
+            raise ConfigError(f"calls servo_torque, which needs {', '.join(missing)}. {fix}.", "kind")
 
 
 def drive_gains(rig: Rig, name: str, mode: Mode) -> dict[str, float]:

@@ -21,9 +21,9 @@ from twinrig.models.plants.motor import SUPPLY, Motor, coupled_motor, motor, sup
 from twinrig.models.plants.rigid import Rigid
 from twinrig.models.servo import DRIVE_INPUTS
 from twinrig.schema.rig import Rig, twin_keys
-from twinrig.sdk.driver import Driver, Firmware
+from twinrig.sdk.driver import Driver, EmulatorConfig
 from twinrig.sdk.fault import REPORTED
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 ADAPTER_QUEUE_FRAMES = 63  # as in a CANable
 _FRAMES_PER_TICK = 256
@@ -35,8 +35,8 @@ def emulator_row(axis: str, name: str) -> str:
 
 
 @cache
-def emulator_keys(firmware_keys: type[Firmware]) -> Any:
-    return create_model("Emulator", __base__=(firmware_keys, Motor))
+def emulator_keys(emulator_config: type[EmulatorConfig]) -> Any:
+    return create_model("Emulator", __base__=(emulator_config, Motor))
 
 
 def emulator_settings(rig: Rig, name: str) -> Any:
@@ -55,9 +55,11 @@ def emulator_settings(rig: Rig, name: str) -> Any:
         shared = {key: value for key, value in shared.items() if key not in LOAD}
     if "inertia" not in shared | axis.emulator:
         with rig.document.locating("axes", name):
-            raise Problem("is missing. An emulated axis needs its twin's inertia, or one under `emulator:`.", "twin")
-    keys = emulator_keys(axis.firmware_keys)
-    factory = axis.firmware_keys.factory_settings if axis.emulator.get("settings") == "factory" else {}
+            raise ConfigError(
+                "is missing. An emulated axis needs its twin's inertia, or one under `emulator:`.", "twin"
+            )
+    keys = emulator_keys(axis.emulator_config)
+    factory = axis.emulator_config.factory_settings if axis.emulator.get("settings") == "factory" else {}
     return rig.document.validate(keys, ("axes", name, "emulator"), {**shared, **factory, **axis.emulator})
 
 
@@ -103,7 +105,7 @@ def wire_simulated(program: Program, rig: Rig, name: str, mode: Mode, commands: 
     if name in rig.sensors:
         wire_emulated_sensor(program, rig, name, _true_motion(program, rig, rig.shaft_of(name)), replies)
         return
-    settings = Firmware()
+    settings = EmulatorConfig()
     inbox, outbox = _wire_firmware(program, rig, name, commands, settings)
     program.set(emulator_row(name, "motor.temperature"), math.nan)
     if rig.axes[name].shaft:
@@ -130,7 +132,7 @@ def _load_on(program: Program, rig: Rig, axis: str) -> str:
     )
 
 
-def _constants(rig: Rig, name: str, settings: Firmware) -> dict[str, float]:
+def _constants(rig: Rig, name: str, settings: EmulatorConfig) -> dict[str, float]:
     axis = rig.axes[name]
     watchdog_s = axis.watchdog if settings.watchdog is None else settings.watchdog
     return {
@@ -146,7 +148,7 @@ def _wire_supply(program: Program, name: str, settings: Motor) -> None:
     program.add(f"{own}supply", supply, reads, f"{own}supply.", {key: getattr(settings, key) for key in SUPPLY})
 
 
-def _sense(program: Program, name: str, axis: Driver, label: str, settings: Firmware) -> None:
+def _sense(program: Program, name: str, axis: Driver, label: str, settings: EmulatorConfig) -> None:
     own = emulator_row(name, "")
     reads = prefixed(own, device.KNOBS) | prefixed(f"{own}motor.", MOTOR) | {"origin": f"{own}firmware.origin"}
     if isinstance(settings, Motor):
@@ -162,7 +164,7 @@ def _sense(program: Program, name: str, axis: Driver, label: str, settings: Firm
 
 
 def _wire_firmware(
-    program: Program, rig: Rig, name: str, commands: Memory, settings: Firmware
+    program: Program, rig: Rig, name: str, commands: Memory, settings: EmulatorConfig
 ) -> tuple[Memory, Memory]:
     axis, own = rig.axes[name], emulator_row(name, "")
     blocks = axis.blocks()
@@ -213,7 +215,7 @@ def _asked(program: Program, rig: Rig, name: str) -> dict[str, str]:
 
 
 def _wire_replies(
-    program: Program, rig: Rig, name: str, inbox: Memory, outbox: Memory, replies: Memory, settings: Firmware
+    program: Program, rig: Rig, name: str, inbox: Memory, outbox: Memory, replies: Memory, settings: EmulatorConfig
 ) -> None:
     axis, own = rig.axes[name], emulator_row(name, "")
     if axis.stop.brake:

@@ -6,11 +6,11 @@ A gateway's filter: it blocks and counts the frames that the driver has marked, 
 import math
 
 from twinrig.graph.axis.monitor import EVENTS, TRIP, raise_axis_trip
-from twinrig.loop.axis import DRIVE_LIMITS, MOTOR, STAMPS, Activity, Cause, Mode, State
+from twinrig.loop.axis import DRIVE_LIMITS, MOTOR, STAMPS, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Fate, Hazard, Role, frame_at, push_copy
+from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, Hazard, frame_at, push_copy
 from twinrig.loop.io.stream import PORT
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.layout import Phase, Trip
 
 _SIGNS_OF_COMMAND = ("command_age", "command_fault_time", "command_enabled", "addressed_time")
@@ -20,15 +20,15 @@ _HAZARD_COUNT = len(HAZARDS)
 
 
 @block(memories=[QUEUE])
-def claim_feedback(_i: Record, _o: Record, _p: Record, _s: Record, _c: Record, frames: Record) -> None:
+def claim_feedback(_i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, frames: Struct) -> None:
     """Puts frames that no driver has claimed within the reach of faults."""
     for index in range(frames.count):
-        if frame_at(frames, index).role == Role.OTHER:
-            frame_at(frames, index).role = Role.FEEDBACK
+        if frame_at(frames, index).role == FrameClass.OTHER:
+            frame_at(frames, index).role = FrameClass.FEEDBACK
 
 
 @block(state=["unsent"], memories=[PORT])
-def excuse_absence(_i: Record, _o: Record, _p: Record, state: Record, clock: Record, port: Record) -> None:
+def excuse_absence(_i: Struct, _o: Struct, _p: Struct, state: Struct, clock: Struct, port: Struct) -> None:
     """Before and after the run, nobody need be there to take the frames."""
     if clock.phase == Phase.RUNNING:
         state.unsent = port.unsent
@@ -37,12 +37,12 @@ def excuse_absence(_i: Record, _o: Record, _p: Record, state: Record, clock: Rec
 
 @block(reads=["open"], writes=["time"], parameters=["last_phase"], memories=[QUEUE, QUEUE])
 def forward_frames(
-    way: Record, last: Record, own: Record, _s: Record, clock: Record, source: Record, target: Record
+    way: Struct, last: Struct, own: Struct, _s: Struct, clock: Struct, source: Struct, target: Struct
 ) -> None:
     """A stop cuts the controller's frames in the tick that begins it, since they would overwrite it."""
     if way.open and clock.phase <= own.last_phase:
         for index in range(source.count):
-            if frame_at(source, index).fate != Fate.BLOCKED:
+            if frame_at(source, index).fate != Disposition.BLOCKED:
                 push_copy(target, frame_at(source, index))
                 last.time = clock.now_s
 
@@ -52,7 +52,7 @@ def forward_frames(
     writes=["mode", "enabled", *DRIVE_LIMITS],
     parameters=["mode", "hears_state", *DRIVE_LIMITS],
 )
-def assume_settings(drive: Record, sent: Record, rig: Record, _s: Record, _c: Record) -> None:
+def assume_settings(drive: Struct, sent: Struct, rig: Struct, _s: Struct, _c: Struct) -> None:
     """For what was set before anybody listened, or is kept in the drive."""
     sent.mode = sent.mode if sent.mode != Mode.NONE else rig.mode
     sent.torque_limit = min(sent.torque_limit, rig.torque_limit) if sent.torque_limit > 0.0 else rig.torque_limit
@@ -62,7 +62,7 @@ def assume_settings(drive: Record, sent: Record, rig: Record, _s: Record, _c: Re
 
 
 @block(reads=["fed_time", "open"], writes=["age", "count"], state=["fed_time"])
-def count_commands(command: Record, outputs: Record, _p: Record, state: Record, clock: Record) -> None:
+def count_commands(command: Struct, outputs: Struct, _p: Struct, state: Struct, clock: Struct) -> None:
     """`count` is of the ticks that brought one."""
     if not command.open or command.fed_time == clock.now_s:
         outputs.count += command.open
@@ -71,10 +71,12 @@ def count_commands(command: Record, outputs: Record, _p: Record, state: Record, 
 
 
 @block(reads=["open", "count"], writes=["activity"], parameters=["feeds"])
-def give_way(way: Record, axis: Record, own: Record, _s: Record, clock: Record) -> None:
+def give_way(way: Struct, axis: Struct, own: Struct, _s: Struct, clock: Struct) -> None:
     """A gateway adds nothing of its own, since a poll could feed the watchdog and hide the controller's silence."""
     if way.open and clock.phase <= Phase.RUNNING:
-        axis.activity = Activity.FEED if own.feeds and not way.count and clock.phase == Phase.SETUP else Activity.SILENT
+        axis.activity = (
+            Activity.KEEPALIVE if own.feeds and not way.count and clock.phase == Phase.SETUP else Activity.SILENT
+        )
 
 
 @block(
@@ -83,7 +85,7 @@ def give_way(way: Record, axis: Record, own: Record, _s: Record, clock: Record) 
     parameters=["ratio"],
     state=["watchdog_trips", "has_tripped", "was_enabled", "is_untold"],
 )
-def tell_truth(served: Record, drive: Record, gear: Record, state: Record, clock: Record) -> None:
+def tell_truth(served: Struct, drive: Struct, gear: Struct, state: Struct, clock: Struct) -> None:
     """A served drive's readback is known whether or not the controller asks for it, and whatever it is told."""
     drive.position, drive.velocity = served.position * gear.ratio - served.origin, served.velocity * gear.ratio
     drive.torque = served.torque / gear.ratio
@@ -96,11 +98,11 @@ def tell_truth(served: Record, drive: Record, gear: Record, state: Record, clock
     is_new = served.watchdog_trips > state.watchdog_trips and state.was_enabled != 0.0
     state.has_tripped, state.was_enabled = (state.has_tripped != 0.0 or is_new) and not served.enabled, served.enabled
     if state.is_untold:
-        drive.cause = Cause.FAULT
-    elif state.has_tripped and drive.cause != Cause.FAULT:
-        drive.cause = Cause.WATCHDOG
+        drive.cause = ErrorKind.FAULT
+    elif state.has_tripped and drive.cause != ErrorKind.FAULT:
+        drive.cause = ErrorKind.WATCHDOG
     elif served.enabled:
-        drive.cause = Cause.NONE
+        drive.cause = ErrorKind.NONE
     state.watchdog_trips = served.watchdog_trips
 
 
@@ -111,7 +113,7 @@ def tell_truth(served: Record, drive: Record, gear: Record, state: Record, clock
     state=dict.fromkeys(("reboots", "cause", "is_silent"), 0.0)
     | {"enabled_s": -math.inf, "unanswered_s": math.inf, "addressed_s": math.inf},
 )
-def watch_left_drive(drive: Record, outputs: Record, own: Record, state: Record, clock: Record) -> None:
+def watch_left_drive(drive: Struct, outputs: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     """Counts what befalls a drive that another commands. That one may clear it and go on, so nothing is latched."""
     cause, value, excused = Trip.NONE, drive.error, False
     # An idle drive that nobody asks may be silent. One that is powered, or is being commanded, may not.
@@ -126,11 +128,15 @@ def watch_left_drive(drive: Record, outputs: Record, own: Record, state: Record,
     if drive.reboots != state.reboots:
         excused = outputs.reboot < own.reboot_count and clock.time_s >= own.reboot_after
         cause, outputs.reboot = Trip.REBOOT, outputs.reboot + drive.open
-    elif drive.cause == Cause.FAULT and state.cause != Cause.FAULT:
+    elif drive.cause == ErrorKind.FAULT and state.cause != ErrorKind.FAULT:
         excused = outputs.drive_fault < own.drive_fault_count and clock.time_s >= own.drive_fault_after
         excused = excused or drive.injected_fault != 0.0
         cause, outputs.drive_fault = Trip.DRIVE_FAULT, outputs.drive_fault + drive.open
-    elif drive.cause == Cause.WATCHDOG and state.cause == Cause.NONE and clock.now_s - state.enabled_s <= own.excuse_s:
+    elif (
+        drive.cause == ErrorKind.WATCHDOG
+        and state.cause == ErrorKind.NONE
+        and clock.now_s - state.enabled_s <= own.excuse_s
+    ):
         excused = outputs.watchdog < own.watchdog_count and clock.time_s >= own.watchdog_after
         excused = excused or clock.now_s - drive.command_fault_time <= own.excuse_s
         cause, outputs.watchdog = Trip.WATCHDOG, outputs.watchdog + drive.open
@@ -147,11 +153,11 @@ def watch_left_drive(drive: Record, outputs: Record, own: Record, state: Record,
 
 
 @block(reads=["open"], writes=HAZARDS, parameters=["axis", "allowed"], memories=[QUEUE])
-def block_hazards(way: Record, counts: Record, own: Record, _s: Record, clock: Record, frames: Record) -> None:
+def block_hazards(way: Struct, counts: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         denied, frame.hazards = int(frame.hazards) & ~int(own.allowed), 0
         if denied and way.open and clock.phase <= Phase.RUNNING:
-            frame.fate, frame.axis = Fate.BLOCKED, int(own.axis)
+            frame.fate, frame.axis = Disposition.BLOCKED, int(own.axis)
             for bit in range(_HAZARD_COUNT):
                 floats_at(address_of(counts))[bit] += denied >> bit & 1

@@ -6,8 +6,19 @@ from functools import cache
 from twinrig.graph.axis.monitor import TRIP, raise_trip
 from twinrig.loop.axis import LIMIT_ROUNDING, SENT, TABLE_COUNT, Mode
 from twinrig.loop.block import Block, block, values_of
-from twinrig.loop.io.frames import FRAME, NOBODY, QUEUE, Direction, Fate, Flag, Role, copy_frame, frame_at, push_copy
-from twinrig.loop.jit.primitives import Record, record_at
+from twinrig.loop.io.frames import (
+    FRAME,
+    NOBODY,
+    QUEUE,
+    Direction,
+    Disposition,
+    Flag,
+    FrameClass,
+    copy_frame,
+    frame_at,
+    push_copy,
+)
+from twinrig.loop.jit.primitives import Struct, record_at
 from twinrig.loop.layout import RING, VALUES, Trip
 from twinrig.loop.rings import claim, publish
 
@@ -20,7 +31,7 @@ _UNFED = -1.0
 _MOST_KEPT = 64
 
 
-def _settings_of(asked: Record) -> tuple[float, ...]:
+def _settings_of(asked: Struct) -> tuple[float, ...]:
     return asked.position, asked.velocity, asked.torque, asked.mode, asked.enabled, asked.torque_limit
 
 
@@ -28,7 +39,7 @@ def _larger(first: float, second: float) -> float:
     return second if abs(second) > abs(first) else first
 
 
-def _note_extremes(asked: Record) -> None:
+def _note_extremes(asked: Struct) -> None:
     if not math.isfinite(asked.position + asked.velocity + asked.torque + asked.kp + asked.kd):
         asked.has_nan = 1.0
     asked.most_velocity = _larger(asked.most_velocity, asked.velocity)
@@ -53,15 +64,15 @@ def frame_by_frame(decoder: Block) -> Block:
         memories=[QUEUE, *[VALUES] * TABLE_COUNT],
     )
     def hear_commands(
-        inputs: Record,
-        asked: Record,
-        own: Record,
-        state: Record,
-        clock: Record,
-        frames: Record,
-        first: Record,
-        second: Record,
-        third: Record,
+        inputs: Struct,
+        asked: Struct,
+        own: Struct,
+        state: Struct,
+        clock: Struct,
+        frames: Struct,
+        first: Struct,
+        second: Struct,
+        third: Struct,
     ) -> None:
         asked.most_velocity = asked.most_torque = asked.most_torque_limit = asked.has_nan = 0.0
         asked.most_kp = asked.most_kd = 0.0
@@ -70,12 +81,12 @@ def frame_by_frame(decoder: Block) -> Block:
         copy_frame(kept, shown)
         for index in range(count):
             frame = frame_at(frames, index) if index else kept
-            if frame.role == Role.FEEDBACK or frame.role == Role.QUERY or frame.fate == Fate.BLOCKED:
+            if frame.role == FrameClass.FEEDBACK or frame.role == FrameClass.QUERY or frame.fate == Disposition.BLOCKED:
                 continue
             copy_frame(shown, frame)
             before, fed_time = _settings_of(asked), asked.fed_time
             frames.count, asked.fed_time = 1, _UNFED
-            shown.role = Role.SETPOINT if shown.role == Role.OTHER else shown.role
+            shown.role = FrameClass.SETPOINT if shown.role == FrameClass.OTHER else shown.role
             decode(inputs, asked, own, state, clock, frames, *(first, second, third)[:table_count])
             is_fed = asked.fed_time != _UNFED
             asked.fed_time = asked.fed_time if is_fed else fed_time
@@ -89,7 +100,7 @@ def frame_by_frame(decoder: Block) -> Block:
 
 
 @block(reads=["open"], memories=[QUEUE, QUEUE])
-def keep_until_open(way: Record, _o: Record, _p: Record, _s: Record, _c: Record, frames: Record, kept: Record) -> None:
+def keep_until_open(way: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, frames: Struct, kept: Struct) -> None:
     """The last early frame of each id, for a controller that enables its drive only once."""
     if not way.open:
         for index in range(frames.count):
@@ -109,7 +120,7 @@ def keep_until_open(way: Record, _o: Record, _p: Record, _s: Record, _c: Record,
 
 
 @block(reads=["open"], memories=[QUEUE, QUEUE])
-def swap_until_open(way: Record, _o: Record, _p: Record, _s: Record, _c: Record, one: Record, other: Record) -> None:
+def swap_until_open(way: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, one: Struct, other: Struct) -> None:
     """Of two queues with the same capacity."""
     if not way.open:
         spare = frame_at(one, one.capacity)
@@ -121,7 +132,7 @@ def swap_until_open(way: Record, _o: Record, _p: Record, _s: Record, _c: Record,
 
 
 @block(parameters=["claims_all"], memories=[QUEUE, VALUES])
-def claim_commands(_i: Record, _o: Record, own: Record, _s: Record, _c: Record, frames: Record, owners: Record) -> None:
+def claim_commands(_i: Struct, _o: Struct, own: Struct, _s: Struct, _c: Struct, frames: Struct, owners: Struct) -> None:
     """Gives commands their axis, and puts them within the reach of faults.
 
     `owners` lists ids and their axes by turns, and then has room for those that are yet to be decoded.
@@ -129,7 +140,7 @@ def claim_commands(_i: Record, _o: Record, own: Record, _s: Record, _c: Record, 
     listed = values_of(owners)
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.role != Role.OTHER:
+        if frame.role != FrameClass.OTHER:
             continue
         place = 0
         while place < owners.count and listed[place + 1] != NOBODY and listed[place] != frame.id:
@@ -139,19 +150,19 @@ def claim_commands(_i: Record, _o: Record, own: Record, _s: Record, _c: Record, 
         elif place < owners.count and frame.axis == NOBODY:
             frame.axis = int(listed[place + 1])
         if own.claims_all or frame.axis != NOBODY or frame.flags & Flag.REMOTE:
-            frame.role = Role.SETPOINT
+            frame.role = FrameClass.SETPOINT
 
 
 @block(memories=[QUEUE])
-def disown_frames(_i: Record, _o: Record, _p: Record, _s: Record, _c: Record, frames: Record) -> None:
+def disown_frames(_i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, frames: Struct) -> None:
     """A decoder of feedback may have named the axis of a frame that it then did not understand."""
     for index in range(frames.count):
-        if frame_at(frames, index).role == Role.OTHER:
+        if frame_at(frames, index).role == FrameClass.OTHER:
             frame_at(frames, index).axis = NOBODY
 
 
 @block(reads=["policy_time"], parameters=["link"], memories=[QUEUE, RING])
-def log_heard(inputs: Record, _o: Record, own: Record, _s: Record, _c: Record, frames: Record, log: Record) -> None:
+def log_heard(inputs: Struct, _o: Struct, own: Struct, _s: Struct, _c: Struct, frames: Struct, log: Struct) -> None:
     """On an observed bus both directions arrive. What is not known to be a command is logged as feedback."""
     for index in range(frames.count):
         address = claim(log)
@@ -159,7 +170,7 @@ def log_heard(inputs: Record, _o: Record, own: Record, _s: Record, _c: Record, f
             entry = record_at(address, FRAME)
             copy_frame(entry, frame_at(frames, index))
             entry.link, entry.policy_time_s = int(own.link), inputs.policy_time
-            entry.direction = Direction.COMMAND if entry.role == Role.SETPOINT else Direction.FEEDBACK
+            entry.direction = Direction.COMMAND if entry.role == FrameClass.SETPOINT else Direction.FEEDBACK
             publish(log)
 
 
@@ -168,7 +179,7 @@ def log_heard(inputs: Record, _o: Record, own: Record, _s: Record, _c: Record, f
     writes=TRIP,
     parameters=["axis", "ratio", "velocity", "torque", "position_low", "position_high", "kp", "kd", "guards_limit"],
 )
-def guard_command(asked: Record, run: Record, limit: Record, _s: Record, _c: Record) -> None:
+def guard_command(asked: Struct, run: Struct, limit: Struct, _s: Struct, _c: Struct) -> None:
     """Another's frame cannot be clamped. So one beyond a limit ends the run, and is never forwarded."""
     if not asked.open:
         return

@@ -25,7 +25,7 @@ from twinrig.schema.rig import Rig
 _IDS_TO_LEARN = 64
 
 
-class OutsideLink:
+class ExternalLink:
     """The link to some drives. Each role adds its own steps where the tick asks for them."""
 
     def __init__(
@@ -89,7 +89,7 @@ def _heard_rows(axis: AxisWiring) -> dict[str, str]:
     }
 
 
-class ObservedLink(OutsideLink):
+class ObservedLink(ExternalLink):
     def hear_commands(self) -> None:
         program, drives = self._program, self.drives
         program.add(f"{drives.name}:disown", command_decoder.disown_frames, memories=[drives.arrived])
@@ -100,7 +100,7 @@ class ObservedLink(OutsideLink):
         program.add(f"{drives.name}:log_heard", command_decoder.log_heard, reads, "", {"link": drives.number}, logged)
 
 
-class ForwardedLink(OutsideLink):
+class ForwardedLink(ExternalLink):
     """One with a second link, which faces the controller."""
 
     def __init__(
@@ -115,7 +115,7 @@ class ForwardedLink(OutsideLink):
         """`number` is that of the second link."""
         super().__init__(program, rig, external, drives, axes)
         first = rig.axes[axes[0].name]
-        self.facing = wiring.make_facing_link(program, rig, str(first.faces), number)
+        self.facing = wiring.make_facing_link(program, rig, str(first.controller_link), number)
         self._is_on_can = rig.links[str(first.link)].carries == "can"
 
     def pass_feedback(self, shown: Memory) -> None:

@@ -10,17 +10,17 @@ from twinrig.graph.emulation.wiring import emulator_row
 from twinrig.graph.faults.wiring import PlacedFault, fault_row
 from twinrig.loop.axis import State
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import ERROR_KNOB, KnobFault
+from twinrig.sdk.fault import ERROR_OVERRIDE, OverrideFault
 
 _AGES = {"position": "age", "velocity": "age"}
 
 
 @block(reads=["active"], writes=["knob"], parameters=["rest"], state=["was_active"])
-def release_knob(window: Record, drive: Record, own: Record, state: Record, _c: Record) -> None:
+def release_knob(window: Struct, drive: Struct, own: Struct, state: Struct, _c: Struct) -> None:
     """Once, so that a test may turn the same knob. It comes before any fault's hold, so that windows may overlap."""
     if state.was_active and not window.active:
         drive.knob = own.rest
@@ -28,13 +28,13 @@ def release_knob(window: Record, drive: Record, own: Record, state: Record, _c: 
 
 
 @block(reads=["active"], writes=["knob"], parameters=["setting"])
-def hold_knob(window: Record, drive: Record, own: Record, _s: Record, _c: Record) -> None:
+def hold_knob(window: Struct, drive: Struct, own: Struct, _s: Struct, _c: Struct) -> None:
     if window.active:
         drive.knob = own.setting
 
 
 @block(reads=["active", "events", "state"], writes=["count", "after"], state={"events": math.nan, "has_raised": 0.0})
-def excuse_drive_fault(drive: Record, expected: Record, _p: Record, state: Record, clock: Record) -> None:
+def excuse_drive_fault(drive: Struct, expected: Struct, _p: Struct, state: Struct, clock: Struct) -> None:
     """Until it has been reported, which may be after the window has closed, and the drive is running again."""
     if drive.active and math.isnan(state.events):
         state.events, expected.after = drive.events, min(expected.after, clock.time_s)
@@ -46,7 +46,7 @@ def excuse_drive_fault(drive: Record, expected: Record, _p: Record, state: Recor
 
 
 @block(reads=["active", "age"], writes=["eligible", "applied"], state={"opened_s": math.nan})
-def tally_knob(window: Record, tally: Record, _p: Record, state: Record, clock: Record) -> None:
+def tally_knob(window: Struct, tally: Struct, _p: Struct, state: Struct, clock: Struct) -> None:
     """`age` is that of the last news which the knob would have changed. A lie that nobody was told does not count."""
     if not window.active:
         state.opened_s = math.nan
@@ -57,7 +57,7 @@ def tally_knob(window: Record, tally: Record, _p: Record, state: Record, clock: 
 
 
 @block(reads=["active", "age"], writes=["current"], state={"lied_s": -math.inf})
-def forget_current(window: Record, axis: Record, _p: Record, state: Record, clock: Record) -> None:
+def forget_current(window: Struct, axis: Struct, _p: Struct, state: Struct, clock: Struct) -> None:
     """It is known only from the drive's frames, which a false torque makes false until the next true one."""
     if window.active:
         state.lied_s = clock.now_s
@@ -65,10 +65,10 @@ def forget_current(window: Record, axis: Record, _p: Record, state: Record, cloc
         axis.current = math.nan
 
 
-class KnobWiring:
+class OverrideWiring:
     def __init__(self, program: Program, rig: Rig, placed: Sequence[PlacedFault]) -> None:
         self._program, self._rig = program, rig
-        self._faults = [(one.fault, one.axes[0]) for one in placed if isinstance(one.fault, KnobFault)]
+        self._faults = [(one.fault, one.axes[0]) for one in placed if isinstance(one.fault, OverrideFault)]
 
     @property
     def relayed(self) -> list[str]:
@@ -80,12 +80,12 @@ class KnobWiring:
         """After the windows, and before the drives."""
         for step, writer in (("release", release_knob), ("hold", hold_knob)):
             for fault, axis in self._faults:
-                values = {"setting": fault.setting, "rest": 0.0 if fault.knob == ERROR_KNOB else math.nan}
+                values = {"setting": fault.setting, "rest": 0.0 if fault.knob == ERROR_OVERRIDE else math.nan}
                 knob = {"knob": self._program.set(emulator_row(axis, fault.knob), values["rest"])}
                 self._program.add(
                     fault_row(fault, step), writer, fault_row(fault, ""), knob, values, phases=Phase.RUNNING
                 )
-        for fault, axis in (pair for pair in self._faults if pair[0].knob == ERROR_KNOB):
+        for fault, axis in (pair for pair in self._faults if pair[0].knob == ERROR_OVERRIDE):
             reads = {"active": fault_row(fault, "active"), "events": f"{axis}.events.drive_fault"}
             reads["state"] = f"{axis}.state"
             label, expected = fault_row(fault, "excuse"), f"{axis}:events:drive_fault_"
@@ -97,7 +97,7 @@ class KnobWiring:
         for fault, axis in self._faults:
             own, reported = fault_row(fault, ""), fault.knob.removeprefix("reported_")
             age = f"{axis}.seen.{_AGES.get(reported, f'{reported}_age')}"
-            if fault.knob == ERROR_KNOB:
+            if fault.knob == ERROR_OVERRIDE:
                 age = program.set(emulator_row(axis, "error_age"), math.inf if axis in self.relayed else 0.0)
             reads = {"active": f"{own}active", "age": age}
             program.add(f"{own}tally", tally_knob, reads, own, phases=Phase.RUNNING)

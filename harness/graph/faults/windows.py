@@ -4,7 +4,7 @@ import math
 
 from twinrig.loop.block import block, values_of
 from twinrig.loop.evaluator import STACK, evaluate
-from twinrig.loop.jit.primitives import Record, address_of, floats_at, stack_record
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at, stack_record
 from twinrig.loop.layout import VALUES
 
 MAX_SIGNALS = 16
@@ -13,12 +13,12 @@ _EPSILON_S = 1e-10  # times in files are decimal, and ticks are whole nanosecond
 
 
 @block(writes=["time"])
-def tell_time(_i: Record, outputs: Record, _p: Record, _s: Record, clock: Record) -> None:
+def tell_time(_i: Struct, outputs: Struct, _p: Struct, _s: Struct, clock: Struct) -> None:
     outputs.time = clock.time_s
 
 
 @block(reads=OPERANDS, writes=["holds"], memories=[VALUES])
-def evaluate_condition(signals: Record, outputs: Record, _p: Record, _s: Record, _c: Record, code: Record) -> None:
+def evaluate_condition(signals: Struct, outputs: Struct, _p: Struct, _s: Struct, _c: Struct, code: Struct) -> None:
     stack = stack_record(STACK)
     evaluate(values_of(code), code.count // 2, floats_at(address_of(signals)), 1, 0, stack)
     outputs.holds = stack.holds[0]
@@ -30,7 +30,7 @@ def evaluate_condition(signals: Record, outputs: Record, _p: Record, _s: Record,
     parameters=["start", "duration", "every", "is_triggered", "repeat"],
     state={"opened_s": math.nan, "held": 0.0, "until_s": -math.inf},
 )
-def open_window(condition: Record, window: Record, fault: Record, state: Record, clock: Record) -> None:
+def open_window(condition: Struct, window: Struct, fault: Struct, state: Struct, clock: Struct) -> None:
     """A test opens it by ordering `demanded_s`, and closes it by ordering a negative one."""
     if window.demanded_s:
         state.until_s, window.demanded_s = clock.time_s + window.demanded_s, 0.0
@@ -50,7 +50,7 @@ def open_window(condition: Record, window: Record, fault: Record, state: Record,
 
 
 @block(writes=["active"], state=["passed"], memories=[VALUES])
-def replay_window(_i: Record, window: Record, _p: Record, state: Record, clock: Record, edges: Record) -> None:
+def replay_window(_i: Struct, window: Struct, _p: Struct, state: Struct, clock: Struct, edges: Struct) -> None:
     """The edges are the times at which it opened and closed, by turns."""
     while state.passed < edges.count and values_of(edges)[int(state.passed)] <= clock.time_s + _EPSILON_S:
         state.passed += 1
@@ -58,6 +58,6 @@ def replay_window(_i: Record, window: Record, _p: Record, state: Record, clock: 
 
 
 @block(reads=["active"], writes=["time"])
-def note_command_fault(window: Record, axis: Record, _p: Record, _s: Record, clock: Record) -> None:
+def note_command_fault(window: Struct, axis: Struct, _p: Struct, _s: Struct, clock: Struct) -> None:
     if window.active:
         axis.time = clock.now_s

@@ -20,8 +20,8 @@ from twinrig.loop.program import Program, prefixed
 from twinrig.loop.random import stream_of
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
-from twinrig.sdk.fault import CLOCK_EFFECTS, TALLY, AxisFault, Fault, LinkFault, Stage, Surroundings
-from twinrig.util.errors import Problem
+from twinrig.sdk.fault import CLOCK_EFFECTS, FAULT_COUNTERS, AxisFault, Fault, FaultContext, InjectionPoint, LinkFault
+from twinrig.util.errors import ConfigError
 
 POLICY_CLOCK = "policy:clock."
 
@@ -36,9 +36,9 @@ def choose_axis(given: str | None, candidates: Collection[str]) -> str:
         return next(iter(candidates))
     if given is None:
         count = "several axes" if candidates else "no axis"
-        raise Problem(f"is missing, and the scenario drives {count}. {suggest('', candidates)}", "axis")
+        raise ConfigError(f"is missing, and the scenario drives {count}. {suggest('', candidates)}", "axis")
     if given not in candidates:
-        raise Problem(f"is {given}, which the scenario does not drive. {suggest(given, candidates)}", "axis")
+        raise ConfigError(f"is {given}, which the scenario does not drive. {suggest(given, candidates)}", "axis")
     return given
 
 
@@ -51,7 +51,7 @@ class PlacedFault:
 
 
 def place_faults(
-    scenario: Scenario, around: Surroundings, driven: Collection[str], signals: Mapping[str, str] | None
+    scenario: Scenario, around: FaultContext, driven: Collection[str], signals: Mapping[str, str] | None
 ) -> list[PlacedFault]:
     """Conditions are left out until the signals are known."""
     placed, rig, used = [], around.rig, around.axes
@@ -68,7 +68,7 @@ def place_faults(
                 parse_condition(fault.when, {**signals, "time": "s"}) if fault.when is not None and signals else None
             )
             if condition and len(condition.signals) > windows.MAX_SIGNALS:
-                raise Problem(f"names more than {windows.MAX_SIGNALS} signals. Simplify it.")
+                raise ConfigError(f"names more than {windows.MAX_SIGNALS} signals. Simplify it.")
         placed.append(PlacedFault(fault, number, axes, condition))
     return placed
 
@@ -84,7 +84,7 @@ class FaultWiring:
             program.add("time", windows.tell_time, "", {"time": "time"}, phases=Phase.RUNNING)
         for placed in self._placed:
             fault, label = placed.fault, fault_row(placed.fault, "window")
-            for total in TALLY:
+            for total in FAULT_COUNTERS:
                 program.set(fault_row(fault, total), 0.0)
             for signal in ("active", "applied"):
                 program.signal(fault_row(fault, signal), "")
@@ -100,7 +100,7 @@ class FaultWiring:
             for axis in placed.axes if isinstance(fault, LinkFault) and fault.direction == "command" else ():
                 noted = {"time": axes[axis].row("command_fault_time")}
                 program.add(f"{label}.{axis}", windows.note_command_fault, own, noted, phases=Phase.RUNNING)
-            if fault.stage is Stage.RIG:
+            if fault.stage is InjectionPoint.RIG:
                 self._add(placed, "rig", {}, {})
 
     def _condition(self, placed: PlacedFault) -> None:
@@ -136,7 +136,7 @@ class FaultWiring:
 
     def clock(self) -> None:
         for placed in self._placed:
-            if placed.fault.stage is Stage.CLOCK:
+            if placed.fault.stage is InjectionPoint.CLOCK:
                 self._add(placed, "clock", {}, {}, catches_up=True)
                 effects = {name: self._program.default(fault_row(placed.fault, name), 0.0) for name in CLOCK_EFFECTS}
                 label = fault_row(placed.fault, "sum")
@@ -144,7 +144,7 @@ class FaultWiring:
 
     def sensor(self, axis: str) -> None:
         for placed in self._placed:
-            if placed.fault.stage is Stage.SENSOR and axis in placed.axes:
+            if placed.fault.stage is InjectionPoint.SENSOR and axis in placed.axes:
                 seen = prefixed(f"{axis}.seen.", READBACK)
                 self._add(placed, axis, {}, seen | {"value": seen[getattr(placed.fault, "signal", "velocity")]})
 
@@ -152,7 +152,7 @@ class FaultWiring:
         reads = {f"readback_{field}": f"{axis.name}.{field}" for field in READBACK}
         reads |= {f"sent_{field}": f"{axis.name}.sent.{field}" for field in SENT}
         for placed in self._placed:
-            if placed.fault.stage is Stage.ACTUATOR and axis.name in placed.axes:
+            if placed.fault.stage is InjectionPoint.ACTUATOR and axis.name in placed.axes:
                 self._add(placed, axis.name, reads | axis.asked, axis.asked)
 
     def _add(

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from twinrig.graph.axis.wiring import AxisWiring
-from twinrig.graph.external.links import ForwardedLink, OutsideLink
+from twinrig.graph.external.links import ExternalLink, ForwardedLink
 from twinrig.graph.faults.wiring import FaultWiring
 from twinrig.graph.link import wiring
-from twinrig.graph.link.restbus import BusWiring
+from twinrig.graph.link.restbus import RestBusWiring
 from twinrig.graph.link.wiring import HostLink
 from twinrig.loop.axis import Mode
 from twinrig.loop.io import transport
@@ -17,15 +17,15 @@ from twinrig.schema.rig import Rig
 
 
 @dataclass(frozen=True)
-class Passage:
+class LinkPipeline:
     program: Program
     rig: Rig
     link: HostLink
     axes: list[AxisWiring]
     faults: FaultWiring
-    buses: BusWiring
+    buses: RestBusWiring
     logs: bool
-    outside: OutsideLink | None
+    outside: ExternalLink | None
 
     @property
     def _forwarded(self) -> ForwardedLink | None:

@@ -12,8 +12,8 @@ from twinrig.config.units import dimension_of, show
 from twinrig.graph.axis.wiring import BEFORE_STOP
 from twinrig.graph.link.wiring import HostLink, link_load, link_name_of
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import Flag, Message, Role
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.io.frames import Flag, FrameClass, Message
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import Phase
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import Program
@@ -21,12 +21,12 @@ from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
 from twinrig.sdk.fault import choose_bus_axis
 from twinrig.sdk.link import MAX_LOAD, timed_wire, wire_share
-from twinrig.sdk.restbus import MAX_MESSAGES, Cyclic, PlacedBus
-from twinrig.util.errors import Problem
+from twinrig.sdk.restbus import MAX_MESSAGES, CyclicMessage, PlacedRestBus
+from twinrig.util.errors import ConfigError
 
 
 @block(reads=["open"], writes=["due"], parameters=["period_ns", "offset_ns", "first_tick"], state={"cycle": math.nan})
-def pace_message(way: Record, message: Record, own: Record, state: Record, clock: Record) -> None:
+def pace_message(way: Struct, message: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     """On a grid of the rig's time, so that the mean period is exact, and missed ticks bring no burst."""
     cycle = math.floor((clock.now_ns - own.offset_ns) / own.period_ns)
     is_running = clock.phase == Phase.RUNNING
@@ -36,32 +36,32 @@ def pace_message(way: Record, message: Record, own: Record, state: Record, clock
 
 
 @block(reads=["value"], writes=["value"], parameters=["initial", "first_tick"])
-def begin_with(signal: Record, tap: Record, own: Record, _s: Record, clock: Record) -> None:
+def begin_with(signal: Struct, tap: Struct, own: Struct, _s: Struct, clock: Struct) -> None:
     tap.value = signal.value if clock.phase == Phase.RUNNING and clock.tick >= own.first_tick else own.initial
 
 
-def place_buses(scenario: Scenario, rig: Rig, commanded: Collection[str], left: Collection[str]) -> list[PlacedBus]:
+def place_buses(scenario: Scenario, rig: Rig, commanded: Collection[str], left: Collection[str]) -> list[PlacedRestBus]:
     """`left` are the axes of a controller outside. Raises FileError."""
-    placed: list[PlacedBus] = []
+    placed: list[PlacedRestBus] = []
     period_s, names = scenario.period_ns / 1e9, dict[tuple[str | None, int, int], str]()
     for number, bus in enumerate(scenario.buses):
         with scenario.document.locating("bus", number):
             axis = choose_bus_axis(rig, bus.axis, commanded)
             link = rig.axes[axis].link
             if link and rig.links[link].carries != "can":
-                raise Problem(f"needs a CAN bus, and {axis} is on a serial line. Delete it, or use another rig.")
+                raise ConfigError(f"needs a CAN bus, and {axis} is on a serial line. Delete it, or use another rig.")
             for cyclic in bus.cyclics:
                 if cyclic.period_s < period_s * (1 - 1e-6):
                     fix = f"Raise the rate to {show(1 / cyclic.period_s, 'Hz')}, or give it a longer `period`."
-                    raise Problem(f"would send {cyclic.name} more often than once a tick. {fix}", *cyclic.where)
+                    raise ConfigError(f"would send {cyclic.name} more often than once a tick. {fix}", *cyclic.where)
                 if (key := (link or axis, cyclic.blank.id, cyclic.blank.flags & Flag.EXTENDED)) in names:
-                    raise Problem(f"gives {cyclic.name} the id of {names[key]}. Keep one.", *cyclic.where)
+                    raise ConfigError(f"gives {cyclic.name} the id of {names[key]}. Keep one.", *cyclic.where)
                 names[key] = cyclic.name
             if len(names) > MAX_MESSAGES:
-                raise Problem(f"makes {len(names)} messages, and at most {MAX_MESSAGES} can be sent. Name fewer.")
+                raise ConfigError(f"makes {len(names)} messages, and at most {MAX_MESSAGES} can be sent. Name fewer.")
             if link:
                 bus.check(rig, axis, axis in left)
-        placed.append(PlacedBus(bus, number, axis, axis in left))
+        placed.append(PlacedRestBus(bus, number, axis, axis in left))
     return placed
 
 
@@ -70,19 +70,21 @@ def check_taps(scenario: Scenario, signals: Mapping[str, str]) -> None:
         with scenario.document.locating("bus", number):
             for tap in (tap for cyclic in bus.cyclics for tap in cyclic.taps):
                 if tap.signal not in signals:
-                    raise Problem(f"is {tap.signal}, which is not a signal. {suggest(tap.signal, signals)}", *tap.where)
+                    raise ConfigError(
+                        f"is {tap.signal}, which is not a signal. {suggest(tap.signal, signals)}", *tap.where
+                    )
                 if dimension_of(signals[tap.signal]) != dimension_of(tap.unit):
                     found = f"is {tap.signal}, in {signals[tap.signal] or 'no unit'}"
                     fix = f"Name another, or say what 1 is worth, as in {{value: {tap.signal}, unit: 0.1 "
                     fix += f"{signals[tap.signal]}".rstrip() + "}."
-                    raise Problem(f"{found}, but the message has {tap.unit or 'no unit'} there. {fix}", *tap.where)
+                    raise ConfigError(f"{found}, but the message has {tap.unit or 'no unit'} there. {fix}", *tap.where)
 
 
-def check_load(scenario: Scenario, rig: Rig, placed: Sequence[PlacedBus], used: Collection[str]) -> None:
+def check_load(scenario: Scenario, rig: Rig, placed: Sequence[PlacedRestBus], used: Collection[str]) -> None:
     """What a controller outside sends is not known, so toward one only the messages themselves are counted."""
     loads: dict[str, tuple[float, float]] = {}  # of the bus, and of the way to its adapter
     for one in (one for one in placed if rig.axes[one.axis].link):
-        name = str(rig.axes[one.axis].faces if one.to_controller else rig.axes[one.axis].link)
+        name = str(rig.axes[one.axis].controller_link if one.to_controller else rig.axes[one.axis].link)
         link = rig.links[name]
         wire = timed_wire(link)
         before = 0.0 if one.to_controller else link_load(rig, name, used, scenario.period_ns / 1e9)
@@ -101,10 +103,10 @@ def check_load(scenario: Scenario, rig: Rig, placed: Sequence[PlacedBus], used: 
             )
 
 
-class BusWiring:
+class RestBusWiring:
     """A simulated axis has no bus, and nobody who could hear them, so there they are left out."""
 
-    def __init__(self, program: Program, rig: Rig, placed: Sequence[PlacedBus]) -> None:
+    def __init__(self, program: Program, rig: Rig, placed: Sequence[PlacedRestBus]) -> None:
         self._program, self._rig = program, rig
         self._placed = [one for one in placed if rig.axes[one.axis].link]
 
@@ -129,13 +131,13 @@ class BusWiring:
                 cyclic.block,
                 dict(itertools.zip_longest(cyclic.block.reads, taps, fillvalue=is_open)),
                 "",
-                {**cyclic.parameters, "role": Role.FEEDBACK if to_controller else Role.SETPOINT},
+                {**cyclic.parameters, "role": FrameClass.FEEDBACK if to_controller else FrameClass.SETPOINT},
                 [frames, *(program.values(table) for table in cyclic.tables)],
                 phases=BEFORE_STOP,
                 gate=f"{label}.due",
             )
 
-    def _on(self, link: HostLink, to_controller: bool) -> Iterator[tuple[PlacedBus, Cyclic]]:
+    def _on(self, link: HostLink, to_controller: bool) -> Iterator[tuple[PlacedRestBus, CyclicMessage]]:
         for placed in self._placed:
             if link_name_of(self._rig, placed.axis) == link.name and placed.to_controller == to_controller:
                 yield from ((placed, cyclic) for cyclic in placed.bus.cyclics)

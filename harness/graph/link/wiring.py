@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from twinrig.graph.axis.monitor import watch_port
 from twinrig.loop.block import block
 from twinrig.loop.io import transport
-from twinrig.loop.io.frames import QUEUE, Direction, Role, frame_at, push_copy
+from twinrig.loop.io.frames import QUEUE, Direction, FrameClass, frame_at, push_copy
 from twinrig.loop.io.stream import PORT, Framing
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import Phase
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import TRIP_WIRING, Program
@@ -29,10 +29,10 @@ _POLICY_TIME = {"policy_time": "policy.time"}
 
 
 @block(memories=[QUEUE, QUEUE])
-def post_frames(_i: Record, _o: Record, _p: Record, _s: Record, clock: Record, outbox: Record, target: Record) -> None:
+def post_frames(_i: Struct, _o: Struct, _p: Struct, _s: Struct, clock: Struct, outbox: Struct, target: Struct) -> None:
     """One that was on its way when the stop began is thrown away."""
     for index in range(outbox.count if clock.phase == Phase.RUNNING else 0):
-        push_copy(target, frame_at(outbox, index)).role = Role.OTHER
+        push_copy(target, frame_at(outbox, index)).role = FrameClass.OTHER
     outbox.count = 0
 
 

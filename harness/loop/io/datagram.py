@@ -21,7 +21,7 @@ from twinrig.loop.io.stream import (
     time_behind_ns,
     write_pending,
 )
-from twinrig.loop.jit.primitives import LibcFunction, Record, address_of, clock_gettime, read, record_at, stack_record
+from twinrig.loop.jit.primitives import LibcFunction, Struct, address_of, clock_gettime, read, record_at, stack_record
 from twinrig.loop.layout import TIMESPEC, Phase
 
 _recvmsg, _getsockopt = LibcFunction("recvmsg", 64), LibcFunction("getsockopt")
@@ -46,7 +46,7 @@ _RECEIPT = np.dtype(
 _PARTS_OFFSET, _CONTROL_OFFSET, _CONTROL_BYTES = 56, 72, 32
 
 
-def _learn_clock(port: Record, clock: Record) -> None:
+def _learn_clock(port: Struct, clock: Struct) -> None:
     """No tick begins before its time, so the earliest one shows where the rig's clock starts. It then stays put."""
     if port.framing[_HAS_STAMPS] == 0:
         option = stack_record(_OPTION)
@@ -71,7 +71,7 @@ def _on_monotonic_clock(stamp_ns: int) -> int:
     return 0
 
 
-def _read_one(port: Record) -> int:
+def _read_one(port: Struct) -> int:
     """Returns when it came, on the monotonic clock, or 0 if that is not known."""
     port.incoming_count = 0
     if not port.framing[_ORIGIN_NS]:
@@ -87,12 +87,12 @@ def _read_one(port: Record) -> int:
     return _on_monotonic_clock(receipt.seconds * NS_PER_S + receipt.nanoseconds)
 
 
-def _stamp(frame: Record, port: Record, at_ns: int) -> None:
+def _stamp(frame: Struct, port: Struct, at_ns: int) -> None:
     after_s = (at_ns - port.framing[_ORIGIN_NS] - frame.time_ns + 0.5) / NS_PER_S  # the half keeps it from being 0
     record_at(address_of(frame) + STAMP_OFFSET, STAMP).after_s = after_s if at_ns else 0.0
 
 
-def _count_kernel_drops(port: Record) -> None:
+def _count_kernel_drops(port: Struct) -> None:
     """Count the frames that the kernel dropped during the run, because the socket's receive buffer was full."""
     info = stack_record(_MEMORY_INFO)
     info.size = _MEMORY_INFO_BYTES
@@ -104,7 +104,7 @@ def _count_kernel_drops(port: Record) -> None:
 
 def datagram_framing(unpack: Unpack, pack: Pack) -> Framing:
     @block(memories=[PORT, QUEUE])
-    def receive(_i: Record, _o: Record, _p: Record, _s: Record, clock: Record, port: Record, frames: Record) -> None:
+    def receive(_i: Struct, _o: Struct, _p: Struct, _s: Struct, clock: Struct, port: Struct, frames: Struct) -> None:
         _learn_clock(port, clock)
         frames.count, reads, is_empty = 0, 0, False
         while frames.count < frames.capacity and reads < _READS_PER_SLOT * frames.capacity:
@@ -124,7 +124,7 @@ def datagram_framing(unpack: Unpack, pack: Pack) -> Framing:
         finish_reading(port, frames, clock, not is_empty)
 
     @block(memories=[PORT, QUEUE])
-    def transmit(_i: Record, _o: Record, _p: Record, _s: Record, _c: Record, port: Record, frames: Record) -> None:
+    def transmit(_i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, port: Struct, frames: Struct) -> None:
         for index in range(frames.count):
             frame = frame_at(frames, index)
             port.outgoing_count = 0

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.loop.jit.primitives import Record, address_of, copy_bytes, float32_from_bits, float32_to_bits, record_at
+from twinrig.loop.jit.primitives import Struct, address_of, copy_bytes, float32_from_bits, float32_to_bits, record_at
 
 SO_TIMESTAMPNS = 35
 STAMP_RESOLUTION_NS = 10_000  # of carrying a stamp from the kernel's clock to the rig's
@@ -20,7 +20,7 @@ STAMP_RESOLUTION_NS = 10_000  # of carrying a stamp from the kernel's clock to t
 STAMP = np.dtype([("after_s", "f4")])
 
 
-class Role(IntEnum):
+class FrameClass(IntEnum):
     OTHER = 0  # nobody's on this rig
     SETPOINT = 1
     POLL = 2  # one that may feed the drive's watchdog, so a command fault takes it too
@@ -30,7 +30,7 @@ class Role(IntEnum):
     QUERY = 6  # a poll that is known not to feed the watchdog
 
 
-class Fate(IntEnum):
+class Disposition(IntEnum):
     DELIVERED = 0
     DROPPED = 1
     STALE = 2
@@ -101,7 +101,7 @@ QUEUE = np.dtype([("count", "i8"), ("capacity", "i8"), ("overflow", "i8")])
 QUEUE_BYTES = QUEUE.itemsize
 
 # From Python to the tick: put `frame` in the queue at `queue`, or, if that is 0, `value` in `row`.
-ORDER = np.dtype([("queue", "i8"), ("row", "i8"), ("value", "f8"), ("frame", FRAME)])
+HOST_REQUEST = np.dtype([("queue", "i8"), ("row", "i8"), ("value", "f8"), ("frame", FRAME)])
 
 
 @dataclass(frozen=True)
@@ -113,35 +113,35 @@ class Message:
     flags: int = 0
 
     @classmethod
-    def from_frame(cls, frame: Record) -> "Message":
+    def from_frame(cls, frame: Struct) -> "Message":
         return cls(int(frame["id"]), frame["data"][: frame["length"]].tobytes(), int(frame["flags"]))
 
-    def fill(self, frame: Record) -> None:
+    def fill(self, frame: Struct) -> None:
         frame["id"], frame["flags"], frame["length"] = self.id, self.flags, len(self.data)
         frame["data"][: len(self.data)] = np.frombuffer(self.data, np.uint8)
 
 
-def frame_at(queue: Record, index: int) -> Record:
+def frame_at(queue: Struct, index: int) -> Struct:
     return record_at(address_of(queue) + QUEUE_BYTES + index * FRAME_BYTES, FRAME)
 
 
-def whole_periods_waited_ns(frame: Record, clock: Record) -> int:
+def whole_periods_waited_ns(frame: Struct, clock: Struct) -> int:
     """Return how long before this tick the frame could first have been read. That is 0 unless there is a backlog."""
     period_ns: int = round(clock.dt_s * 1e9)
     return int(frame.waited_us) * 1000 // period_ns * period_ns
 
 
-def copy_frame(target: Record, source: Record) -> None:
+def copy_frame(target: Struct, source: Struct) -> None:
     copy_bytes(address_of(target), address_of(source), FRAME_BYTES)
 
 
-def copy_content(target: Record, source: Record) -> None:
+def copy_content(target: Struct, source: Struct) -> None:
     target.length = source.length
     for index in range(source.length):
         target.data[index] = source.data[index]
 
 
-def _next_slot(queue: Record) -> Record:
+def _next_slot(queue: Struct) -> Struct:
     slot = frame_at(queue, queue.count)
     if queue.count < queue.capacity:
         queue.count += 1
@@ -150,13 +150,13 @@ def _next_slot(queue: Record) -> Record:
     return slot
 
 
-def push_copy(queue: Record, source: Record) -> Record:
+def push_copy(queue: Struct, source: Struct) -> Struct:
     frame = _next_slot(queue)
     copy_frame(frame, source)
     return frame
 
 
-def push_frame(queue: Record, now_ns: int, frame_id: int, length: int, role: int, axis: float) -> Record:
+def push_frame(queue: Struct, now_ns: int, frame_id: int, length: int, role: int, axis: float) -> Struct:
     """Append a frame whose `length` bytes are zero, and return it to be filled."""
     frame = _next_slot(queue)
     frame.time_ns = now_ns
@@ -169,13 +169,13 @@ def push_frame(queue: Record, now_ns: int, frame_id: int, length: int, role: int
     frame.axis = int(axis)
     frame.fault = NOBODY
     frame.role = role
-    frame.fate = Fate.DELIVERED
+    frame.fate = Disposition.DELIVERED
     for index in range(length):
         frame.data[index] = 0
     return frame
 
 
-def get_unsigned(frame: Record, offset: int, size: int) -> int:
+def get_unsigned(frame: Struct, offset: int, size: int) -> int:
     """Little-endian, as are all the helpers here."""
     value = 0
     for index in range(size):
@@ -188,28 +188,28 @@ def to_signed(value: int, bits: int) -> int:
     return (value & sign - 1) - (value & sign)
 
 
-def get_signed(frame: Record, offset: int, size: int) -> int:
+def get_signed(frame: Struct, offset: int, size: int) -> int:
     return to_signed(get_unsigned(frame, offset, size), 8 * size)
 
 
-def put_integer(frame: Record, offset: int, size: int, value: int) -> None:
+def put_integer(frame: Struct, offset: int, size: int, value: int) -> None:
     for index in range(size):
         frame.data[offset + index] = (value >> (8 * index)) & 0xFF
 
 
-def append_byte(frame: Record, byte: int) -> None:
+def append_byte(frame: Struct, byte: int) -> None:
     """A full frame stays as it is."""
     if frame.length < MAX_FRAME_BYTES:
         frame.data[frame.length] = byte
         frame.length += 1
 
 
-def get_float32(frame: Record, offset: int) -> float:
+def get_float32(frame: Struct, offset: int) -> float:
     value: float = float32_from_bits(get_unsigned(frame, offset, 4))
     return value
 
 
-def put_float32(frame: Record, offset: int, value: float) -> None:
+def put_float32(frame: Struct, offset: int, value: float) -> None:
     put_integer(frame, offset, 4, float32_to_bits(value))
 
 

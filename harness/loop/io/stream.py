@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrig.loop.block import Block, block
-from twinrig.loop.io.frames import QUEUE, Fate, frame_at, whole_periods_waited_ns
+from twinrig.loop.io.frames import QUEUE, Disposition, frame_at, whole_periods_waited_ns
 from twinrig.loop.jit.primitives import (
     LibcFunction,
-    Record,
+    Struct,
     address_of,
     copy_bytes,
     errno,
@@ -58,9 +58,9 @@ _FIFO, _COUNT_INPUT, _COUNT = os.SCHED_FIFO, termios.FIONREAD, np.dtype([("bytes
 
 # unpack(port, start, frames, now_ns) looks at port.incoming[start : port.incoming_count]. It returns how many bytes
 # it has dealt with, having pushed a frame or counted them as garbled; or 0 if it needs more.
-Unpack = Callable[[Record, int, Record, int], int]
+Unpack = Callable[[Struct, int, Struct, int], int]
 # pack(frame, port) appends the frame's bytes with `emit`.
-Pack = Callable[[Record, Record], None]
+Pack = Callable[[Struct, Struct], None]
 
 
 @dataclass(frozen=True)
@@ -71,29 +71,29 @@ class Framing:
     transmit: Block
 
 
-def emit(port: Record, byte: int) -> None:
+def emit(port: Struct, byte: int) -> None:
     if port.outgoing_count < BUFFER_BYTES:
         port.outgoing[port.outgoing_count] = byte
         port.outgoing_count += 1
 
 
-def pack_bytes(frame: Record, port: Record) -> None:
+def pack_bytes(frame: Struct, port: Struct) -> None:
     """For a serial protocol, whose frames hold all that is on the wire, checksum included."""
     for index in range(frame.length):
         emit(port, frame.data[index])
 
 
-def incoming_byte(port: Record, index: int) -> int:
+def incoming_byte(port: Struct, index: int) -> int:
     return int(np.int64(port.incoming[index]))
 
 
-def _note_failure(port: Record) -> None:
+def _note_failure(port: Struct) -> None:
     code = errno()
     if code != _AGAIN and code != _INTERRUPTED and code != _NO_BUFFERS:
         port.lost_errno = code
 
 
-def note_read(port: Record, count: int) -> None:
+def note_read(port: Struct, count: int) -> None:
     if count < 0:
         _note_failure(port)
     elif count == 0:
@@ -102,7 +102,7 @@ def note_read(port: Record, count: int) -> None:
         port.incoming_count += count
 
 
-def _can_skip_reading(port: Record, clock: Record) -> bool:
+def _can_skip_reading(port: Struct, clock: Struct) -> bool:
     """To read an empty terminal is to wait for the kernel's thread that fills it, which has no priority.
 
     A fast tick or a stop has no time for that, so it asks first, and lets bytes be a little late, as any adapter's are.
@@ -119,7 +119,7 @@ def _can_skip_reading(port: Record, clock: Record) -> bool:
     return bool(_ioctl(port.descriptor, _COUNT_INPUT, address_of(waiting)) == 0 and waiting.bytes == 0)
 
 
-def _read_some(port: Record, clock: Record) -> bool:
+def _read_some(port: Struct, clock: Struct) -> bool:
     """Whether the port may hold more."""
     if _can_skip_reading(port, clock):
         return False
@@ -130,16 +130,16 @@ def _read_some(port: Record, clock: Record) -> bool:
     return bool(count >= min(room, _FULL_READ_BYTES))
 
 
-def add_wait(frame: Record, waited_ns: int) -> None:
+def add_wait(frame: Struct, waited_ns: int) -> None:
     frame.waited_us = min(frame.waited_us + max(waited_ns, 0) // 1000, _LONGEST_WAIT_US)
 
 
-def time_behind_ns(port: Record, clock: Record) -> int:
+def time_behind_ns(port: Struct, clock: Struct) -> int:
     """Return the longest that a frame without a time stamp can have waited, because earlier ticks left it unread."""
     return int(clock.now_ns - port.behind_since_ns) if port.is_behind else 0
 
 
-def finish_reading(port: Record, frames: Record, clock: Record, is_behind: bool) -> None:
+def finish_reading(port: Struct, frames: Struct, clock: Struct, is_behind: bool) -> None:
     """Count this tick's frames, and measure the backlog. `is_behind` says that the port was not read until empty."""
     port.received += frames.count
     for index in range(frames.count if clock.phase == Phase.RUNNING else 0):
@@ -150,7 +150,7 @@ def finish_reading(port: Record, frames: Record, clock: Record, is_behind: bool)
     port.is_behind, port.is_running = is_behind, clock.phase == Phase.RUNNING
 
 
-def write_pending(port: Record) -> int:
+def write_pending(port: Struct) -> int:
     """Write what the port takes, keep the rest, and return how many bytes went."""
     pending = address_of(port) + BUFFER_BYTES
     count: int = write(port.descriptor, pending, port.outgoing_count)
@@ -162,8 +162,8 @@ def write_pending(port: Record) -> int:
     return count
 
 
-def mark_unsent(port: Record, frame: Record) -> None:
-    frame.fate = Fate.UNSENT
+def mark_unsent(port: Struct, frame: Struct) -> None:
+    frame.fate = Disposition.UNSENT
     port.unsent += 1
     port.congested = 1
 
@@ -172,7 +172,7 @@ def framing(unpack: Unpack, pack: Pack) -> Framing:
     """For a stream of bytes."""
 
     @block(memories=[PORT, QUEUE])
-    def receive(_i: Record, _o: Record, _p: Record, _s: Record, clock: Record, port: Record, frames: Record) -> None:
+    def receive(_i: Struct, _o: Struct, _p: Struct, _s: Struct, clock: Struct, port: Struct, frames: Struct) -> None:
         frames.count, more = 0, False
         for _ in range(_MAX_READS):
             more = _read_some(port, clock) if port.incoming_count < BUFFER_BYTES else True
@@ -195,7 +195,7 @@ def framing(unpack: Unpack, pack: Pack) -> Framing:
 
     @block(memories=[PORT, QUEUE])
     def transmit_stream(
-        _i: Record, _o: Record, _p: Record, _s: Record, clock: Record, port: Record, frames: Record
+        _i: Struct, _o: Struct, _p: Struct, _s: Struct, clock: Struct, port: Struct, frames: Struct
     ) -> None:
         if clock.phase == Phase.STOPPING and port.congested:
             # Old setpoints are waiting in the kernel, and the stop must not queue behind them.

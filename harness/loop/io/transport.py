@@ -3,8 +3,18 @@
 import math
 
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import FRAME, QUEUE, Direction, Fate, Role, can_bits, copy_frame, frame_at, push_copy
-from twinrig.loop.jit.primitives import Record, record_at
+from twinrig.loop.io.frames import (
+    FRAME,
+    QUEUE,
+    Direction,
+    Disposition,
+    FrameClass,
+    can_bits,
+    copy_frame,
+    frame_at,
+    push_copy,
+)
+from twinrig.loop.jit.primitives import Struct, record_at
 from twinrig.loop.layout import RING, Phase
 from twinrig.loop.rings import claim, publish
 
@@ -12,7 +22,7 @@ _DRAWS_PER_KIND = 256
 
 
 @block(memories=[QUEUE])
-def number_frames(_i: Record, _o: Record, _p: Record, _s: Record, _c: Record, frames: Record) -> None:
+def number_frames(_i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, frames: Struct) -> None:
     """Number each frame among those of its axis and role, so that no other traffic shifts its random draws."""
     for index in range(frames.count):
         frame = frame_at(frames, index)
@@ -22,13 +32,13 @@ def number_frames(_i: Record, _o: Record, _p: Record, _s: Record, _c: Record, fr
 
 
 @block(memories=[QUEUE, QUEUE])
-def copy_frames(_i: Record, _o: Record, _p: Record, _s: Record, _c: Record, source: Record, target: Record) -> None:
+def copy_frames(_i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, source: Struct, target: Struct) -> None:
     target.count = 0
     for index in range(source.count):
         push_copy(target, frame_at(source, index))
 
 
-def _log(log: Record, frame: Record, link: float, direction: float, policy_time_s: float) -> int:
+def _log(log: Struct, frame: Struct, link: float, direction: float, policy_time_s: float) -> int:
     address = claim(log)
     if address:
         entry = record_at(address, FRAME)
@@ -39,7 +49,7 @@ def _log(log: Record, frame: Record, link: float, direction: float, policy_time_
 
 @block(reads=["policy_time"], parameters=["link", "direction"], memories=[QUEUE, QUEUE, RING])
 def log_frames(
-    inputs: Record, _o: Record, place: Record, _s: Record, _c: Record, frames: Record, fates: Record, log: Record
+    inputs: Struct, _o: Struct, place: Struct, _s: Struct, _c: Struct, frames: Struct, fates: Struct, log: Struct
 ) -> None:
     """Log the bytes that were on the wire, with what became of each frame's counterpart in `fates`."""
     for index in range(frames.count):
@@ -50,25 +60,25 @@ def log_frames(
             publish(log)
 
 
-def _is_overruled(frame: Record, fresh: Record) -> bool:
+def _is_overruled(frame: Struct, fresh: Struct) -> bool:
     """A delayed setpoint must not follow the stop of its axis: some drives would start again."""
     for index in range(fresh.count):
-        if frame_at(fresh, index).role == Role.STOP and frame_at(fresh, index).axis == frame.axis:
+        if frame_at(fresh, index).role == FrameClass.STOP and frame_at(fresh, index).axis == frame.axis:
             return True
     return False
 
 
 @block(reads=["policy_time"], parameters=["link", "direction", "logs"], memories=[QUEUE, QUEUE, QUEUE, RING])
 def release_frames(
-    inputs: Record,
-    _o: Record,
-    place: Record,
-    _s: Record,
-    clock: Record,
-    fresh: Record,
-    held: Record,
-    due: Record,
-    log: Record,
+    inputs: Struct,
+    _o: Struct,
+    place: Struct,
+    _s: Struct,
+    clock: Struct,
+    fresh: Struct,
+    held: Struct,
+    due: Struct,
+    log: Struct,
 ) -> None:
     """Empty `fresh`. Frames whose time has come go to `due`, dropped ones to the log, and the rest wait in `held`."""
     due.count = 0
@@ -77,8 +87,8 @@ def release_frames(
     for index in range(waiting + fresh.count):
         frame = frame_at(held, index) if index < waiting else frame_at(fresh, index - waiting)
         if index < waiting and (clock.phase > Phase.RUNNING or _is_overruled(frame, fresh)):
-            frame.fate = Fate.UNSENT
-        if frame.fate == Fate.DROPPED or frame.fate == Fate.UNSENT:
+            frame.fate = Disposition.UNSENT
+        if frame.fate == Disposition.DROPPED or frame.fate == Disposition.UNSENT:
             if place.logs and _log(log, frame, place.link, Direction.COMMAND, inputs.policy_time):
                 publish(log)
         else:
@@ -92,7 +102,7 @@ def release_frames(
     memories=[QUEUE, QUEUE, QUEUE],
 )
 def cross_wire(
-    _i: Record, bus: Record, wire: Record, _s: Record, clock: Record, fresh: Record, held: Record, due: Record
+    _i: Struct, bus: Struct, wire: Struct, _s: Struct, clock: Struct, fresh: Struct, held: Struct, due: Struct
 ) -> None:
     """Frames take their turn on the wire. They come out when their last bit has crossed it, or in the next batch."""
     for index in range(fresh.count):
@@ -116,18 +126,18 @@ def cross_wire(
 
 @block(memories=[QUEUE, QUEUE])
 def put_stop_frames_first(
-    _i: Record, _o: Record, _p: Record, _s: Record, _c: Record, frames: Record, rest: Record
+    _i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, frames: Struct, rest: Struct
 ) -> None:
     """So that a full transmit queue refuses polls, and not the last axis's stop."""
     count, frames.count, rest.count = frames.count, 0, 0
     for index in range(count):
-        push_copy(frames if frame_at(frames, index).role == Role.STOP else rest, frame_at(frames, index))
+        push_copy(frames if frame_at(frames, index).role == FrameClass.STOP else rest, frame_at(frames, index))
     for index in range(rest.count):
         push_copy(frames, frame_at(rest, index))
 
 
 @block(reads=["blocked"], memories=[QUEUE, QUEUE])
-def pass_frames(inputs: Record, _o: Record, _p: Record, _s: Record, _c: Record, source: Record, target: Record) -> None:
+def pass_frames(inputs: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, source: Struct, target: Struct) -> None:
     """Append `source` to `target`, unless the way is blocked."""
     if not inputs.blocked:
         for index in range(source.count):
@@ -135,6 +145,6 @@ def pass_frames(inputs: Record, _o: Record, _p: Record, _s: Record, _c: Record, 
 
 
 @block(memories=[QUEUE, QUEUE])
-def clear_queues(_i: Record, _o: Record, _p: Record, _s: Record, _c: Record, first: Record, second: Record) -> None:
+def clear_queues(_i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, first: Struct, second: Struct) -> None:
     first.count = 0
     second.count = 0

@@ -1,9 +1,10 @@
 """The key of the compile cache: a hash of a function's bytecode, constants and helpers, in whatever file."""
 
 import hashlib
+import opcode
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum, EnumMeta
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
@@ -17,6 +18,7 @@ from twinrig.loop.jit.primitives import Primitive
 _NATIVE_PACKAGES = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator", "random", "scipy"})
 _PLAIN = frozenset({str, bytes, bool, int, float, complex, range, type(None), type(...)})
 _UNCACHEABLE = "uncacheable-"
+_LOAD_GLOBAL, _NAMES_WITHOUT_EXTENDED_ARG = opcode.opmap["LOAD_GLOBAL"], 128
 
 
 def helper_of(value: Any) -> FunctionType | None:
@@ -44,6 +46,20 @@ def is_helper_module(value: Any) -> bool:
 
 def names_used(code: CodeType) -> list[str]:
     return sorted({name for part in _code_objects(code) for name in part.co_names})
+
+
+def globals_used(function: FunctionType) -> dict[str, Any]:
+    """Return the globals that a function loads. An attribute that has a global's name does not count."""
+    names = sorted({name for part in _code_objects(function.__code__) for name in _global_names(part)})
+    return members_used(function.__globals__, names)
+
+
+def _global_names(code: CodeType) -> Iterable[str]:
+    """Read the bytecode directly, since `dis` would add a tenth of a second to every start."""
+    if len(code.co_names) > _NAMES_WITHOUT_EXTENDED_ARG:
+        return code.co_names
+    instructions = zip(code.co_code[::2], code.co_code[1::2], strict=True)
+    return [code.co_names[argument >> 1] for operation, argument in instructions if operation == _LOAD_GLOBAL]
 
 
 def members_used(namespace: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -98,7 +114,7 @@ class _Hasher:
                 function.__defaults__,
                 tuple((function.__kwdefaults__ or {}).items()),
                 tuple(cell.cell_contents for cell in function.__closure__ or ()),
-                tuple(members_used(function.__globals__, names).items()),
+                tuple(globals_used(function).items()),
             ]
             text = self._describe(tuple(parts), names, ())
             self._known[id(function)] = hashlib.sha256(text.encode()).hexdigest()

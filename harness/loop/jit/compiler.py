@@ -89,7 +89,7 @@ def _jit(function: FunctionType, check_bounds: bool, callers: tuple[FunctionType
                 return _namespace(value.__name__, {name: translate(v, (*modules, value)) for name, v in used.items()})
             return value
 
-        scope = {name: translate(value) for name, value in cache_key.members_used(function.__globals__, names).items()}
+        scope = {name: translate(value) for name, value in cache_key.globals_used(function).items()}
         cells = tuple(CellType(translate(cell.cell_contents)) for cell in function.__closure__ or ())
         copy = FunctionType(function.__code__, {"__name__": __name__, **scope}, None, function.__defaults__, cells)
         _helpers[key] = numba.njit(
@@ -141,6 +141,6 @@ def _explain(error: Exception, function: FunctionType) -> str:
 
 def _helpers_of(function: FunctionType) -> Iterator[FunctionType]:
     yield function
-    for value in cache_key.members_used(function.__globals__, cache_key.names_used(function.__code__)).values():
+    for value in cache_key.globals_used(function).values():
         if helper := cache_key.helper_of(value):
             yield from _helpers_of(helper)

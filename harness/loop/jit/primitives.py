@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 # A mutable struct in compiled code. Its fields are those of a numpy structured dtype.
-Record: TypeAlias = Any
+Struct: TypeAlias = Any
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 
 from twinrig.config.fields import Time, Unit
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.sdk.component import policy, world
 
 GRAVITY_M_S2 = 9.81
@@ -37,7 +37,7 @@ class Assumptions:
     writes={"position": "m", "speed": "m/s", "clearance": "m", "crashed": "", "done": ""},
     connect={"brake": "policy.brake"},
 )
-def braking_lab(inputs: Record, point: Record, floor: Record, state: Record, clock: Record) -> None:
+def braking_lab(inputs: Struct, point: Struct, floor: Struct, state: Struct, clock: Struct) -> None:
     """A point that slows at friction times g, a latency after the brake is commanded."""
     deceleration = floor.friction * GRAVITY_M_S2
     if clock.first:  # the only divisions, which would take most of a step's time
@@ -65,7 +65,7 @@ def braking_lab(inputs: Record, point: Record, floor: Record, state: Record, clo
     writes={"brake": ""},
     connect={"speed": "world.speed", "distance": "world.clearance"},
 )
-def braking(inputs: Record, outputs: Record, assumed: Record, state: Record, clock: Record) -> None:
+def braking(inputs: Struct, outputs: Struct, assumed: Struct, state: Struct, clock: Struct) -> None:
     """Brakes, once and for good, when the distance that it expects to need reaches the distance left."""
     stopping = inputs.speed**2 / (2.0 * assumed.assumed_friction * GRAVITY_M_S2)
     if stopping + inputs.speed * assumed.assumed_latency + assumed.margin >= inputs.distance:

@@ -12,7 +12,7 @@ from typing import Annotated
 
 from twinrig.config.fields import Time, Unit
 from twinrig.loop.block import clamp
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.models.examples.braking import GRAVITY_M_S2, Friction
 from twinrig.models.examples.crossing_world import Acceleration, Distance, Pace, Warehouse, shared_crossing
 from twinrig.models.worlds import Length, Ratio
@@ -52,7 +52,7 @@ class Approach:
         "velocity": "wheel.command.velocity",
     },
 )
-def crossing(seen: Record, outputs: Record, plan: Record, state: Record, clock: Record) -> None:
+def crossing(seen: Struct, outputs: Struct, plan: Struct, state: Struct, clock: Struct) -> None:
     """Drives at the approach speed. From the brake onset on, it stops for as long as it detects somebody."""
     if seen.detected and seen.detected_gap <= plan.alert_gap:
         state.alerted_s = clock.time_s
@@ -91,7 +91,7 @@ class Adaptation:
         "velocity": "wheel.command.velocity",
     },
 )
-def adaptive(seen: Record, outputs: Record, plan: Record, state: Record, clock: Record) -> None:
+def adaptive(seen: Struct, outputs: Struct, plan: Struct, state: Struct, clock: Struct) -> None:
     """Drives at the speed from which it could stop in time, by the grip and the latency that it has measured."""
     if state.fitting:
         _follow_step(seen.ground_speed, outputs, state, clock.time_s - state.step_s)
@@ -115,14 +115,14 @@ def adaptive(seen: Record, outputs: Record, plan: Record, state: Record, clock: 
     outputs.velocity = state.speed * plan.gear_ratio / plan.wheel_radius
 
 
-def _safe_speed(outputs: Record, plan: Record) -> float:
+def _safe_speed(outputs: Struct, plan: Struct) -> float:
     """Solves v * delay + v^2 / (2 * deceleration) = stopping_distance."""
     deceleration = plan.grip_share * outputs.friction * GRAVITY_M_S2
     lost: float = deceleration * (outputs.latency + plan.detector_latency)
     return math.sqrt(lost**2 + 2.0 * deceleration * plan.stopping_distance) - lost
 
 
-def _step_to(speed: float, seen: Record, state: Record, time_s: float) -> None:
+def _step_to(speed: float, seen: Struct, state: Struct, time_s: float) -> None:
     """Only a launch from rest is measured: any other step starts from a speed that is itself still changing."""
     if speed != state.speed:
         state.fitting = speed >= _LEAST_STEP_M_S and abs(seen.ground_speed) < _FIT_FROM * speed
@@ -130,7 +130,7 @@ def _step_to(speed: float, seen: Record, state: Record, time_s: float) -> None:
         state.count = state.t = state.v = state.tt = state.tv = state.vv = 0.0
 
 
-def _follow_step(speed: float, outputs: Record, state: Record, elapsed_s: float) -> None:
+def _follow_step(speed: float, outputs: Struct, state: Struct, elapsed_s: float) -> None:
     share = speed / state.speed
     if share > _FIT_TO or not 0.0 <= elapsed_s <= _FIT_TIME_S:
         state.fitting = outputs.measured = 0.0
@@ -147,7 +147,7 @@ def _follow_step(speed: float, outputs: Record, state: Record, elapsed_s: float)
         state.count = state.t = state.v = state.tt = state.tv = state.vv = 0.0
 
 
-def _fit_line(outputs: Record, state: Record) -> None:
+def _fit_line(outputs: Struct, state: Struct) -> None:
     """Least squares. A line that is ragged, too steep, or starts before its command is not believed."""
     spread = state.tt - state.t**2 / state.count
     slope = (state.tv - state.t * state.v / state.count) / spread

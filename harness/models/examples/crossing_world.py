@@ -11,7 +11,7 @@ from typing import Annotated
 
 from twinrig.config.fields import Duration, Fraction, Time, Unit
 from twinrig.loop.block import clamp
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
 from twinrig.loop.random import normal, uniform
 from twinrig.models.examples.braking import GRAVITY_M_S2, Friction
 from twinrig.models.worlds import Length, Ratio
@@ -108,7 +108,7 @@ class Warehouse:
     },
     connect={"wheel_velocity": "wheel.velocity"},
 )
-def shared_crossing(inputs: Record, scene: Record, site: Record, state: Record, clock: Record) -> None:
+def shared_crossing(inputs: Struct, scene: Struct, site: Struct, state: Struct, clock: Struct) -> None:
     """A robot that follows the measured wheel through a slipping tyre, to a crossing with people and forklifts."""
     if not state.ticks:
         _draw_actor(scene, site, state, clock.episode)
@@ -126,7 +126,7 @@ def shared_crossing(inputs: Record, scene: Record, site: Record, state: Record, 
     state.ticks += 1
 
 
-def _draw_actor(scene: Record, site: Record, state: Record, episode: int) -> None:
+def _draw_actor(scene: Struct, site: Struct, state: Struct, episode: int) -> None:
     if uniform(site.stream, episode, 0, _Draw.PRESENCE) < site.actor_probability:
         is_forklift = uniform(site.stream, episode, 0, _Draw.KIND) < site.forklift_share
         scene.actor = Actor.FORKLIFT if is_forklift else Actor.PERSON
@@ -136,11 +136,11 @@ def _draw_actor(scene: Record, site: Record, state: Record, episode: int) -> Non
     state.arrival_s = math.inf if site.arrival_distance else timed_s
 
 
-def _either_way(site: Record, episode: int, index: int) -> float:
+def _either_way(site: Struct, episode: int, index: int) -> float:
     return 2.0 * uniform(site.stream, episode, 0, index) - 1.0
 
 
-def _delayed(state: Record, value: float, delay_ticks: float) -> float:
+def _delayed(state: Struct, value: float, delay_ticks: float) -> float:
     """Keeps every `stride`th value, so that any delay fits, and reads between them along straight lines."""
     line, tick = floats_at(address_of(state)), int(state.ticks)
     stride = int(delay_ticks / (_SLOTS - 2)) + 1
@@ -152,12 +152,12 @@ def _delayed(state: Record, value: float, delay_ticks: float) -> float:
     return earlier + (place - int(place)) * (later - earlier)
 
 
-def _grip_n(scene: Record, site: Record) -> float:
+def _grip_n(scene: Struct, site: Struct) -> float:
     grip: float = scene.friction * GRAVITY_M_S2 * (site.driven_share * site.mass + site.payload_share * site.payload)
     return grip
 
 
-def _roll(scene: Record, site: Record, rim_speed: float, dt_s: float) -> None:
+def _roll(scene: Struct, site: Struct, rim_speed: float, dt_s: float) -> None:
     """The tyre's force grows with slip up to the grip. The step is implicit, since a slow tyre is very stiff."""
     dry = site.aisle_friction if scene.position < site.run_up else site.crossing_friction
     scene.friction = dry + site.wetness * (site.wet_friction - dry)
@@ -173,16 +173,16 @@ def _roll(scene: Record, site: Record, rim_speed: float, dt_s: float) -> None:
     scene.energy += max(force * rim_speed, 0.0) * dt_s  # braking wins nothing back
 
 
-def _actor_size_m(scene: Record) -> tuple[float, float]:
+def _actor_size_m(scene: Struct) -> tuple[float, float]:
     return FORKLIFT_SIZE_M if scene.actor == Actor.FORKLIFT else PERSON_SIZE_M
 
 
-def _unhindered_gap(state: Record, time_s: float) -> float:
+def _unhindered_gap(state: Struct, time_s: float) -> float:
     gap: float = state.actor_speed * (state.arrival_s - time_s)
     return gap
 
 
-def _move_actor(scene: Record, site: Record, state: Record) -> None:
+def _move_actor(scene: Struct, site: Struct, state: Struct) -> None:
     """At `give_way_gap` it waits for a robot that already blocks the lane. Otherwise it goes on, come what may."""
     to_lane = scene.to_boundary + site.stop_boundary
     if state.arrival_s == math.inf and to_lane <= site.arrival_distance:
@@ -194,12 +194,12 @@ def _move_actor(scene: Record, site: Record, state: Record) -> None:
     scene.actor_gap = site.give_way_gap if state.gave_way else min(gap, FAR_M)
 
 
-def _is_in_view(scene: Record, site: Record, gap: float) -> bool:
+def _is_in_view(scene: Struct, site: Struct, gap: float) -> bool:
     """From the shelves' edge until it has left the aisle."""
     return bool(scene.actor != Actor.NONE and -(site.width + _actor_size_m(scene)[0]) <= gap <= site.sight)
 
 
-def _detect(scene: Record, site: Record, state: Record, episode: int) -> None:
+def _detect(scene: Struct, site: Struct, state: Struct, episode: int) -> None:
     """One frame, of an older scene. The detector looks ahead, for things that move."""
     frame = int(state.frames)
     gap = _unhindered_gap(state, scene.travel_time - site.detector_latency)
@@ -215,7 +215,7 @@ def _detect(scene: Record, site: Record, state: Record, episode: int) -> None:
         scene.detected_gap = site.sight * uniform(site.stream, episode, frame, _Draw.FALSE_GAP)
 
 
-def _score(scene: Record, site: Record, state: Record) -> None:
+def _score(scene: Struct, site: Struct, state: Struct) -> None:
     """Robot and actor are rectangles, and the actor keeps to the lane's near edge."""
     actor_length, actor_width = _actor_size_m(scene)
     to_lane = scene.to_boundary + site.stop_boundary

@@ -6,12 +6,12 @@ import numpy as np
 
 from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier
 from twinrig.loop.block import Block, block, values_of
-from twinrig.loop.jit.primitives import Record, address_of, call_c, integers_at, stack_record
+from twinrig.loop.jit.primitives import Struct, address_of, call_c, integers_at, stack_record
 from twinrig.loop.layout import VALUES
 from twinrig.loop.natives import NativeError
 from twinrig.models.foreign.c_native import CNative, Slot
-from twinrig.sdk.component import Design, Foreign
-from twinrig.util.errors import Problem
+from twinrig.sdk.component import BlockSpec, Foreign
+from twinrig.util.errors import ConfigError
 from twinrig.util.text import check_size
 
 MAX_LIBRARY_BYTES = 2 * 2**30
@@ -21,7 +21,7 @@ _C_CLOCK = np.dtype([("time_s", "f8"), ("dt_s", "f8")])  # twinrig_clock
 @cache
 def _c_block(reads: tuple[str, ...], writes: tuple[str, ...], parameters: tuple[str, ...]) -> Block:
     @block(reads=reads, writes=writes, parameters=parameters, memories=[VALUES], own_clock=True)
-    def step_c(inputs: Record, outputs: Record, own: Record, _s: Record, clock: Record, memory: Record) -> None:
+    def step_c(inputs: Struct, outputs: Struct, own: Struct, _s: Struct, clock: Struct, memory: Struct) -> None:
         slots = values_of(memory)
         state = int(slots[Slot.STATE])
         if clock.first:
@@ -44,15 +44,17 @@ class CPolicy(Foreign):
     library: ExistingFile
     parameters: dict[Identifier, AnyQuantity] = {}
 
-    def design(self) -> Design:
+    def design(self) -> BlockSpec:
         check_size(self.library, MAX_LIBRARY_BYTES)
         try:
             self._native().load()  # and dropped: the process that runs the tick loads a copy of its own
         except (NativeError, OSError) as error:
-            raise Problem(f"cannot be used: {error}.", "library") from error
+            raise ConfigError(f"cannot be used: {error}.", "library") from error
         step = _c_block(tuple(self.reads), tuple(self.writes), tuple(self.parameters))
         numbers = {name: quantity.value for name, quantity in self.parameters.items()}
-        return Design(step, numbers, self.reads, self.writes, self.connect, native=self._native(), files=[self.library])
+        return BlockSpec(
+            step, numbers, self.reads, self.writes, self.connect, native=self._native(), files=[self.library]
+        )
 
     def _native(self) -> CNative:
         return CNative(self.library, len(self.reads), len(self.writes), len(self.parameters))

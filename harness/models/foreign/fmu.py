@@ -14,7 +14,7 @@ from twinrig.config.document import suggest
 from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier
 from twinrig.loop.block import VALUES_BYTES, Block, block, values_of
 from twinrig.loop.jit.primitives import (
-    Record,
+    Struct,
     address_of,
     call_c,
     float32_from_bits,
@@ -28,8 +28,8 @@ from twinrig.loop.jit.primitives import (
 from twinrig.loop.layout import VALUES
 from twinrig.models.foreign.fmu_description import describe
 from twinrig.models.foreign.fmu_native import WARNING, Column, Encoding, FmuNative, Slot
-from twinrig.sdk.component import Design, Foreign
-from twinrig.util.errors import Problem
+from twinrig.sdk.component import BlockSpec, Foreign
+from twinrig.util.errors import ConfigError
 
 _BOOLEANS = {"false": 0, "true": 1}
 _COLUMNS = len(Column)
@@ -38,17 +38,17 @@ _ACCESS = np.dtype([("reference", "i8"), ("bits", "i8")])
 _OUTCOME = np.dtype([("event", "i8"), ("terminate", "i8"), ("early", "i8"), ("reached_s", "f8")])
 
 
-def _columns(memory: Record, index: int) -> Any:
+def _columns(memory: Struct, index: int) -> Any:
     return floats_at(address_of(memory) + VALUES_BYTES + 8 * (Slot.VARIABLES + index * _COLUMNS))
 
 
-def _require(memory: Record, succeeded: bool) -> None:
+def _require(memory: Struct, succeeded: bool) -> None:
     if not succeeded:
         integers_at(int(values_of(memory)[Slot.FAILED]))[0] = 1
         raise RuntimeError
 
 
-def _access(memory: Record, variable: Any, bits: int) -> int:
+def _access(memory: Struct, variable: Any, bits: int) -> int:
     """Calls the variable's getter or setter."""
     access, instance = stack_record(_ACCESS), int(values_of(memory)[Slot.INSTANCE])
     access.reference, access.bits = int(variable[Column.REFERENCE]), bits
@@ -57,7 +57,7 @@ def _access(memory: Record, variable: Any, bits: int) -> int:
     return int(access.bits)
 
 
-def _set(memory: Record, index: int, signal: float) -> None:
+def _set(memory: Struct, index: int, signal: float) -> None:
     variable = _columns(memory, index)
     value = (signal - variable[Column.OFFSET]) / variable[Column.FACTOR]
     if variable[Column.ENCODING] == Encoding.FLOAT:
@@ -68,7 +68,7 @@ def _set(memory: Record, index: int, signal: float) -> None:
     _access(memory, variable, bits)
 
 
-def _get(memory: Record, index: int) -> float:
+def _get(memory: Struct, index: int) -> float:
     variable = _columns(memory, index)
     bits = _access(memory, variable, 0)
     if variable[Column.ENCODING] == Encoding.FLOAT:
@@ -81,7 +81,7 @@ def _get(memory: Record, index: int) -> float:
     return float(value * variable[Column.FACTOR] + variable[Column.OFFSET])
 
 
-def _advance(memory: Record, from_s: float, dt_s: float) -> None:
+def _advance(memory: Struct, from_s: float, dt_s: float) -> None:
     slots, outcome = values_of(memory), stack_record(_OUTCOME)
     at = address_of(outcome)
     status = call_c(int(slots[Slot.DO_STEP]), int(slots[Slot.INSTANCE]), from_s, dt_s, 1, at, at + 8, at + 16, at + 24)
@@ -93,7 +93,7 @@ def _fmu_block(reads: tuple[str, ...], writes: tuple[str, ...]) -> Block:
     input_count, output_count = len(reads), len(writes)
 
     @block(reads=reads, writes=writes, memories=[VALUES])
-    def step_fmu(inputs: Record, outputs: Record, _p: Record, _s: Record, clock: Record, memory: Record) -> None:
+    def step_fmu(inputs: Struct, outputs: Struct, _p: Struct, _s: Struct, clock: Struct, memory: Struct) -> None:
         # Catching up on missed ticks would step it again after a failure, which FMI forbids.
         _require(memory, not integers_at(int(values_of(memory)[Slot.FAILED]))[0])
         if clock.tick > 0:
@@ -120,11 +120,11 @@ class FmuWorld(Foreign):
             return given
         return {name: _BOOLEANS.get(str(value).lower(), value) for name, value in given.items()}
 
-    def design(self) -> Design:
+    def design(self) -> BlockSpec:
         fields = {**self.reads, **self.writes}
         for field in self.variables:
             if field not in fields:
-                raise Problem(f"is not among `reads` and `writes`. {suggest(field, fields)}", "variables", field)
+                raise ConfigError(f"is not among `reads` and `writes`. {suggest(field, fields)}", "variables", field)
         model, names = describe(self.file), {field: field for field in fields} | self.variables
         native = FmuNative(
             self.file,
@@ -136,4 +136,4 @@ class FmuWorld(Foreign):
             [model.start(name, q.value, q.dimension, "parameters", name) for name, q in self.parameters.items()],
         )
         step = _fmu_block(tuple(self.reads), tuple(self.writes))
-        return Design(step, {}, self.reads, self.writes, self.connect, native=native, files=[self.file])
+        return BlockSpec(step, {}, self.reads, self.writes, self.connect, native=native, files=[self.file])

@@ -12,7 +12,7 @@ from twinrig.config.document import suggest
 from twinrig.config.units import Dimension, dimension_of, parse_unit
 from twinrig.models.foreign.fmu_native import Encoding, Variable
 from twinrig.util.archives import MAX_EXPANDED_BYTES, MAX_MEMBERS
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 from twinrig.util.text import show_size
 
 MAX_DESCRIPTION_BYTES = 512 * 2**20
@@ -41,16 +41,16 @@ class Description:
         try:
             from fmpy import read_model_description
         except ImportError as error:
-            raise Problem("is fmu, which needs FMPy. Install it: pip install 'twinrig[fmu]'.", "kind") from error
+            raise ConfigError("is fmu, which needs FMPy. Install it: pip install 'twinrig[fmu]'.", "kind") from error
         try:
             members = _members(path)
             # Exporters often break the schema in ways that do not matter here.
             model = read_model_description(str(path), validate=False)
         except Exception as error:  # FMPy raises plain ones
-            raise Problem(f"is {path.name}, which cannot be read as an FMU: {error}", "file") from error
+            raise ConfigError(f"is {path.name}, which cannot be read as an FMU: {error}", "file") from error
         self.version = int(model.fmiVersion.partition(".")[0])
         if self.version not in _TYPES or model.coSimulation is None:
-            raise Problem(f"is {path.name}. Export it again, for co-simulation under FMI 2 or 3.", "file")
+            raise ConfigError(f"is {path.name}. Export it again, for co-simulation under FMI 2 or 3.", "file")
         self.token: str = model.guid
         self.binary = _binary(model.coSimulation.modelIdentifier, members, path.name)
         self._variables = {variable.name: variable for variable in model.modelVariables}
@@ -79,7 +79,9 @@ class Description:
             span = 2 if variable.encoding == Encoding.BOOLEAN else 256**variable.size_bytes
             least = -span // 2 if variable.encoding == Encoding.SIGNED else 0
             if value != round(value) or not least <= value < least + span:
-                raise Problem(f"is {value:g}; it must be a whole number from {least} to {least + span - 1}.", *where)
+                raise ConfigError(
+                    f"is {value:g}; it must be a whole number from {least} to {least + span - 1}.", *where
+                )
         return variable, value
 
     def _variable(self, name: str, known: list[str], sort: str, wanted: Dimension, where: tuple[str, ...]) -> Variable:
@@ -87,10 +89,10 @@ class Description:
             hint = suggest(name, known)
             if len(known) > _MAX_SUGGESTED and hint.startswith("Known"):
                 hint = "`fmpy info` lists them."
-            raise Problem(f"names {name}, which is not among the FMU's {sort}. {hint}", *where)
+            raise ConfigError(f"names {name}, which is not among the FMU's {sort}. {hint}", *where)
         found = self._variables[name]
         if found.type not in _TYPES[self.version] or found.dimensions:
-            raise Problem(f"names {name}, which is not a single number or Boolean in the FMU.", *where)
+            raise ConfigError(f"names {name}, which is not a single number or Boolean in the FMU.", *where)
         variable = Variable(name, found.valueReference, *_TYPES[self.version][found.type])
         unit = found.unit or (found.declaredType and found.declaredType.unit)
         meaning = _meaning(unit, self._base_units.get(unit)) if unit else None
@@ -98,7 +100,7 @@ class Description:
             return variable
         dimension, factor, offset = meaning
         if dimension != wanted:
-            raise Problem(f"is in {str(wanted) or 'no unit'}, but the FMU has {name} in {unit}.", *where)
+            raise ConfigError(f"is in {str(wanted) or 'no unit'}, but the FMU has {name} in {unit}.", *where)
         is_difference = found.relativeQuantity or (found.declaredType and found.declaredType.relativeQuantity)
         return replace(variable, factor=factor, offset=0.0 if is_difference else offset)
 
@@ -133,7 +135,7 @@ def _binary(identifier: str, members: list[str], name: str) -> str:
             return binary
     present = sorted({member.split("/")[1] for member in members if re.match("binaries/.+/.", member)})
     lacking = f"is {name}, which has no binary for {' or '.join(folders)}; it has {', '.join(present) or 'none'}."
-    raise Problem(f"{lacking} Export it for Linux, or build its sources with `fmpy compile`.", "file")
+    raise ConfigError(f"{lacking} Export it for Linux, or build its sources with `fmpy compile`.", "file")
 
 
 def _meaning(unit: str, base: Any) -> tuple[Dimension, float, float] | None:
@@ -154,6 +156,6 @@ def _by_name(unit: str) -> tuple[Dimension, float, float] | None:
     spelt = re.sub(r"(?<=[A-Za-z])(-?\d)", r"^\1", unit).replace(".", "*")  # Modelica writes kg.m2
     try:
         factor, dimension = parse_unit("" if unit == "1" else spelt)
-    except Problem:
+    except ConfigError:
         return None
     return dimension, factor, 0.0

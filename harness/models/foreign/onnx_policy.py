@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from pydantic import Field, WrapValidator
 
 from twinrig.config.document import suggest
-from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier, Keys
+from twinrig.config.fields import AnyQuantity, Config, ExistingFile, Identifier
 from twinrig.config.yaml_tree import add_companions
 from twinrig.models.policies.mailbox import Hosted
-from twinrig.sdk.component import Design, HostedPolicy
+from twinrig.sdk.component import BlockSpec, HostedPolicy
 from twinrig.util.digests import file_digest
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 from twinrig.util.text import read_bytes
 
 MAX_MODEL_BYTES = 2 * 2**30  # all that ONNX can keep in one file
@@ -27,7 +27,7 @@ _LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 _ELEMENTS = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(float16)": np.float16}
 
 
-class Scaling(Keys):
+class Scaling(Config):
     """A signal is `offset` plus `scale` times the model's number."""
 
     offset: AnyQuantity | None = None
@@ -43,16 +43,16 @@ class _Network:
         tensors = self._session.get_inputs()
         if len(tensors) != 1 or tensors[0].type not in _ELEMENTS:
             found = ", ".join(f"{tensor.name}, a {tensor.type}" for tensor in tensors) or "nothing"
-            raise Problem(f"takes {found}. Export it with one input, a tensor of floats.", "model")
+            raise ConfigError(f"takes {found}. Export it with one input, a tensor of floats.", "model")
         self._input, self._element = tensors[0].name, _ELEMENTS[tensors[0].type]
         self._shape = _fitting_shape(tensors[0].shape, history, inputs)
         self._output = self._session.get_outputs()[0].name
         try:
             given = self(np.zeros((history, inputs))).size
         except Exception as error:  # onnxruntime's have no other base
-            raise Problem(f"fails on an input of shape {list(self._shape)}: {error}", "model") from error
+            raise ConfigError(f"fails on an input of shape {list(self._shape)}: {error}", "model") from error
         if given != outputs:
-            raise Problem(f"lists {outputs}, but the model's first output, {self._output}, has {given}.", "writes")
+            raise ConfigError(f"lists {outputs}, but the model's first output, {self._output}, has {given}.", "writes")
 
     def __call__(self, observations: NDArray[np.float64]) -> NDArray[np.float64]:
         fed = {self._input: observations.astype(self._element).reshape(self._shape)}
@@ -66,7 +66,9 @@ def _open(model: Path) -> Any:
     try:
         import onnxruntime
     except ImportError as error:
-        raise Problem("is onnx, which needs onnxruntime. Install it: pip install 'twinrig[onnx]'.", "kind") from error
+        raise ConfigError(
+            "is onnx, which needs onnxruntime. Install it: pip install 'twinrig[onnx]'.", "kind"
+        ) from error
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     # A pool of threads would spin on the cores that the engine needs.
@@ -74,7 +76,7 @@ def _open(model: Path) -> Any:
     try:
         return onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
     except Exception as error:
-        raise Problem(f"cannot be loaded as an ONNX model: {error}", "model") from error
+        raise ConfigError(f"cannot be loaded as an ONNX model: {error}", "model") from error
 
 
 def _fitting_shape(declared: Sequence[Any], history: int, inputs: int) -> tuple[int, ...]:
@@ -86,7 +88,7 @@ def _fitting_shape(declared: Sequence[Any], history: int, inputs: int) -> tuple[
         if len(shape) == len(declared) and all(size == fed or not isinstance(size, int) for size, fed in sizes):
             return shape
     given = f"{inputs} `reads` with a `history` of {history} give {[1, *flat]} or {[1, *in_rows]}"
-    raise Problem(f"takes the shape {list(declared)}, but {given}.", "model")
+    raise ConfigError(f"takes the shape {list(declared)}, but {given}.", "model")
 
 
 def _files_of(model: Path) -> list[Path]:
@@ -114,11 +116,11 @@ class OnnxPolicy(Hosted):
     history: Annotated[int, Field(ge=1, le=10_000)] = 1
     scaling: dict[Identifier, Scaling] = {}
 
-    def design(self) -> Design:
+    def design(self) -> BlockSpec:
         fields = {**self.reads, **self.writes}
         for name in self.scaling:
             if name not in fields:
-                raise Problem(f"is not among `reads` and `writes`. {suggest(name, fields)}", "scaling", name)
+                raise ConfigError(f"is not among `reads` and `writes`. {suggest(name, fields)}", "scaling", name)
         input_offsets, input_scales = self._scaling_of(self.reads)
         output_offsets, output_scales = self._scaling_of(self.writes)
         files = _files_of(self.model)
@@ -143,5 +145,5 @@ class OnnxPolicy(Hosted):
             offsets.append(scaling.offset.to(unit, "scaling", name, "offset") if scaling.offset else 0.0)
             scales.append(scaling.scale.to(unit, "scaling", name, "scale") if scaling.scale else 1.0)
             if scales[-1] == 0:
-                raise Problem("must not be zero.", "scaling", name, "scale")
+                raise ConfigError("must not be zero.", "scaling", name, "scale")
         return np.array(offsets), np.array(scales)

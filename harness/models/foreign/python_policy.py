@@ -17,8 +17,8 @@ from twinrig.config.units import NUMBER, parse_quantity
 from twinrig.config.user_code import UserCode
 from twinrig.config.yaml_tree import add_companions, locate
 from twinrig.models.policies.mailbox import Hosted
-from twinrig.sdk.component import Definition, Design, HostedPolicy
-from twinrig.util.errors import Problem
+from twinrig.sdk.component import BlockDefinition, BlockSpec, HostedPolicy
+from twinrig.util.errors import ConfigError
 
 
 class Inputs(Mapping[str, float]):
@@ -57,20 +57,20 @@ class Source:
 def _read_source(given: Any) -> Source:
     file, _, name = str(given).rpartition(":")
     if not file.endswith(".py"):
-        raise Problem(f"is {given}. Write the file and the function or class, as in ./hold.py:hold.")
+        raise ConfigError(f"is {given}. Write the file and the function or class, as in ./hold.py:hold.")
     path = locate(given, file)
     if not path.is_file():
-        raise Problem(f"names {file}, but there is no file {path}. Paths are relative to this file.")
+        raise ConfigError(f"names {file}, but there is no file {path}. Paths are relative to this file.")
     try:
         code = UserCode(path)
-    except Problem as problem:
-        raise Problem(str(problem)) from problem  # without its key, which is `kind`
+    except ConfigError as problem:
+        raise ConfigError(str(problem)) from problem  # without its key, which is `kind`
     members = vars(code.module)
-    if isinstance(members.get(name), Definition):
-        raise Problem(f"names {name}, which is decorated to be compiled. Write kind: {given} instead.")
+    if isinstance(members.get(name), BlockDefinition):
+        raise ConfigError(f"names {name}, which is decorated to be compiled. Write kind: {given} instead.")
     if not callable(members.get(name)):
         known = [key for key, value in members.items() if callable(value)]
-        raise Problem(f"names {name}, which is not a function or class in {file}. {suggest(name, known)}")
+        raise ConfigError(f"names {name}, which is not a function or class in {file}. {suggest(name, known)}")
     add_companions(given, code.files())
     return Source(code, name)
 
@@ -118,12 +118,14 @@ class PythonPolicy(Hosted):
         keys = {key: value for key, value in super().settings().items() if key != "files"}
         return keys | {"function": self.function.name, "parameters": sorted(self.parameters.items())}
 
-    def design(self) -> Design:
+    def design(self) -> BlockSpec:
         found = getattr(self.function.code.module, self.function.name)
         if inspect.isclass(found):
             self._check_call(found, (), self.parameters, "parameters")
             if not any("__call__" in vars(parent) for parent in found.__mro__):
-                raise Problem(f"names {self.function.name}, which lacks __call__(self, inputs, time_s).", "function")
+                raise ConfigError(
+                    f"names {self.function.name}, which lacks __call__(self, inputs, time_s).", "function"
+                )
         else:
             self._check_call(found, ("inputs", "time_s"), self.parameters, "function")
         return self.mailbox_design(hosted=self._start, files=self.files, code=self.function.code)
@@ -137,7 +139,7 @@ class PythonPolicy(Hosted):
             signature.bind(*arguments, **keywords)
         except TypeError as error:
             call = f"{self.function.name}({', '.join([*arguments, *(f'{name}=...' for name in keywords)])})"
-            raise Problem(f"leads to the call {call}, which fails: {error}.", key) from error
+            raise ConfigError(f"leads to the call {call}, which fails: {error}.", key) from error
 
     def _start(self) -> HostedPolicy:
         """The file is run again, so that its globals are fresh too."""

@@ -3,7 +3,7 @@
 import math
 
 from twinrig.loop.block import clamp
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.models.servo import next_velocity
 
 LOAD = ("gravity_torque", "gravity_angle", "load_inertia", "stiffness", "damping")
@@ -15,8 +15,8 @@ LOAD_MOTION = {"load_position": "rad", "load_velocity": "rad/s"}
 
 
 def move(
-    model: Record,
-    state: Record,
+    model: Struct,
+    state: Struct,
     position: float,
     velocity: float,
     torque: float,
@@ -38,7 +38,7 @@ def move(
     return reached, after if reached == free else 0.0
 
 
-def dry_friction(model: Record, velocity: float) -> float:
+def dry_friction(model: Struct, velocity: float) -> float:
     """Stribeck's curve, from the breakaway friction at rest to Coulomb's at speed."""
     dry: float = model.coulomb_friction
     if model.breakaway_friction > 0.0:
@@ -46,23 +46,23 @@ def dry_friction(model: Record, velocity: float) -> float:
     return dry
 
 
-def _viscous(model: Record, velocity: float) -> float:
+def _viscous(model: Struct, velocity: float) -> float:
     share: float = 1.0 + (model.viscous_asymmetry if velocity > 0.0 else -model.viscous_asymmetry)
     viscous: float = model.viscous_friction
     return viscous * share
 
 
-def _gravity(model: Record, position: float) -> float:
+def _gravity(model: Struct, position: float) -> float:
     return -model.gravity_torque * math.sin(position + model.gravity_angle) if model.gravity_torque else 0.0
 
 
-def _within_stops(model: Record, start: float, end: float) -> float:
+def _within_stops(model: Struct, start: float, end: float) -> float:
     """A load that is already beyond a stop, as after a restart from readback, goes no further and does not jump."""
     return clamp(end, min(model.end_stop_low, start), max(model.end_stop_high, start))
 
 
 def _move_two_masses(
-    model: Record, state: Record, position: float, velocity: float, torque: float, dry: float, dt_s: float
+    model: Struct, state: Struct, position: float, velocity: float, torque: float, dry: float, dt_s: float
 ) -> tuple[float, float]:
     """The spring follows the implicit midpoint rule, which keeps its energy and is stable at any stiffness."""
     load_position, load_velocity = position - state.twist, velocity - state.twist_rate

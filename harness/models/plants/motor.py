@@ -13,7 +13,7 @@ from pydantic import Field
 from twinrig.config.fields import Angle, Duration, Fraction, Integer, Temperature, Time, Torque, Unit
 from twinrig.loop.axis import MOTOR
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.random import uniform
 from twinrig.models.plants.mechanics import END_STOPS, LOAD_MOTION, TWIST, dry_friction, move
 from twinrig.models.plants.rigid import LOOP_GAINS, MECHANICS, Rigid
@@ -45,7 +45,7 @@ SUPPLY = ("supply_resistance", "supply_capacitance", "supply_sink_current")
     parameters=MECHANICS + END_STOPS + LOOP_GAINS + _RICHNESS + ("stream",),
     state=["integral", *TWIST],
 )
-def motor(drive: Record, shaft: Record, model: Record, state: Record, clock: Record) -> None:
+def motor(drive: Struct, shaft: Struct, model: Struct, state: Struct, clock: Struct) -> None:
     """`position` and `velocity` are the drive's estimates, and its loops close on them."""
     steps = math.ceil(clock.dt_s / MAX_STEP_S - 1e-9)
     dt_s = clock.dt_s / steps
@@ -65,7 +65,7 @@ def motor(drive: Record, shaft: Record, model: Record, state: Record, clock: Rec
     shaft.temperature += (model.heating * shaft.torque**2 - cooling) * clock.dt_s
 
 
-def _turn(drive: Record, shaft: Record, model: Record, state: Record, dt_s: float) -> None:
+def _turn(drive: Struct, shaft: Struct, model: Struct, state: Struct, dt_s: float) -> None:
     fade = 1.0 - _MAGNET_FADE_PER_DEGC * (shaft.temperature - model.ambient_temperature)
     cogging = model.cogging * math.sin(model.cogging_periods * shaft.true_position)
     torque = model.gain * fade * shaft.torque + model.offset + drive.load_torque - cogging
@@ -75,7 +75,7 @@ def _turn(drive: Record, shaft: Record, model: Record, state: Record, dt_s: floa
     )
 
 
-def _estimate(shaft: Record, encoder_rad: float, count_rad: float, dt_s: float) -> None:
+def _estimate(shaft: Struct, encoder_rad: float, count_rad: float, dt_s: float) -> None:
     """A critically damped tracking loop on whole encoder counts."""
     shaft.position += shaft.velocity * dt_s
     error = round(encoder_rad / count_rad) * count_rad - shaft.position
@@ -122,7 +122,7 @@ class Motor(Rigid):
     parameters=LOOP_GAINS,
     state=["integral"],
 )
-def coupled_motor(drive: Record, rotor: Record, gains: Record, state: Record, clock: Record) -> None:
+def coupled_motor(drive: Struct, rotor: Struct, gains: Struct, state: Struct, clock: Struct) -> None:
     """It turns with the shaft, and its torque is the shaft's load. Its inertia and friction count as the shaft's."""
     rotor.position = rotor.true_position = drive.shaft_position
     rotor.velocity = rotor.true_velocity = drive.shaft_velocity
@@ -130,7 +130,7 @@ def coupled_motor(drive: Record, rotor: Record, gains: Record, state: Record, cl
 
 
 @block(reads=["source_voltage", "torque", "velocity"], writes=["voltage"], parameters=SUPPLY, state=["rise"])
-def supply(inputs: Record, bus: Record, own: Record, state: Record, clock: Record) -> None:
+def supply(inputs: Struct, bus: Struct, own: Struct, state: Struct, clock: Struct) -> None:
     """A source behind a resistance, and the drive's capacitor. `rise` is the bus voltage less the source's."""
     returned_a = -inputs.torque * inputs.velocity / max(inputs.source_voltage + state.rise, 1.0)
     settled = returned_a * own.supply_resistance

@@ -7,7 +7,7 @@ import math
 
 from twinrig.loop.axis import COMMAND, Mode
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import VALUES
 
 DELAYED = (*COMMAND, "enabled")
@@ -27,7 +27,7 @@ def history_length(delay_s: float, period_s: float) -> int:
     state=["newest", "tripped"],
     memories=[VALUES],
 )
-def await_command(sent: Record, felt: Record, model: Record, state: Record, clock: Record, memory: Record) -> None:
+def await_command(sent: Struct, felt: Struct, model: Struct, state: Struct, clock: Struct, memory: Struct) -> None:
     """What the motor feels now, of the commands that were sent up to the last tick."""
     if not sent.enabled:
         state.tripped = 0.0
@@ -69,7 +69,7 @@ def await_command(sent: Record, felt: Record, model: Record, state: Record, cloc
     parameters=["horizon"],
     state={"started_s": -math.inf},
 )
-def restart(readback: Record, twin: Record, model: Record, state: Record, clock: Record) -> None:
+def restart(readback: Struct, twin: Struct, model: Struct, state: Struct, clock: Struct) -> None:
     """With an endless horizon, this starts a twin once and lets it run free."""
     due = math.isinf(state.started_s) or (
         readback.age == 0.0 and clock.time_s - state.started_s >= model.horizon - 1e-9
@@ -80,7 +80,7 @@ def restart(readback: Record, twin: Record, model: Record, state: Record, clock:
 
 
 @block(reads=["before", "draw", "best"], writes=["squares"])
-def add_square(twins: Record, total: Record, _p: Record, _s: Record, _c: Record) -> None:
+def add_square(twins: Struct, total: Struct, _p: Struct, _s: Struct, _c: Struct) -> None:
     total.squares = twins.before + (twins.draw - twins.best) ** 2
 
 
@@ -90,7 +90,7 @@ def add_square(twins: Record, total: Record, _p: Record, _s: Record, _c: Record)
     parameters=["draws", "noise", "nodes", "velocity_low", "velocity_high", "torque_low", "torque_high"],
     memories=[VALUES, VALUES],
 )
-def span_band(twin: Record, band: Record, grid: Record, _s: Record, _c: Record, means: Record, sds: Record) -> None:
+def span_band(twin: Struct, band: Struct, grid: Struct, _s: Struct, _c: Struct, means: Struct, sds: Struct) -> None:
     """The grids hold the discrepancy over the twin's velocity and torque. Beyond them its deviation goes on growing."""
     middle = (grid.nodes - 1.0) / 2.0
     row = 2.0 * middle * (twin.velocity - grid.velocity_low) / (grid.velocity_high - grid.velocity_low)
@@ -104,7 +104,7 @@ def span_band(twin: Record, band: Record, grid: Record, _s: Record, _c: Record, 
     band.low, band.high = centre - half, centre + half
 
 
-def _between_nodes(grid: Record, nodes: float, row: float, column: float) -> float:
+def _between_nodes(grid: Struct, nodes: float, row: float, column: float) -> float:
     values, width = values_of(grid), int(nodes)
     row, column = clamp(row, 0.0, nodes - 1.0), clamp(column, 0.0, nodes - 1.0)
     top, left = min(int(row), width - 2), min(int(column), width - 2)

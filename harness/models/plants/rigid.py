@@ -7,11 +7,11 @@ from pydantic import model_validator
 
 from twinrig.config.fields import Angle, Duration, Speed, Time, Torque, Unit
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.models.plants.mechanics import END_STOPS, FRICTION, LOAD, LOAD_MOTION, TWIST, dry_friction, move
 from twinrig.models.servo import DRIVE_INPUTS, MOTION, servo_torque
-from twinrig.sdk.component import Component, Design
-from twinrig.util.errors import Problem
+from twinrig.sdk.component import BlockSpec, Component
+from twinrig.util.errors import ConfigError
 
 MECHANICS = ("inertia", *FRICTION, "gain", "offset", *LOAD)
 LOOP_GAINS = ("velocity_gain", "velocity_integrator_gain", "position_gain")
@@ -25,7 +25,7 @@ _DEFAULT_BANDWIDTH_RAD_S = 60.0
     parameters=MECHANICS + END_STOPS + LOOP_GAINS,
     state=["integral", *TWIST],
 )
-def rigid(drive: Record, shaft: Record, model: Record, state: Record, clock: Record) -> None:
+def rigid(drive: Struct, shaft: Struct, model: Struct, state: Struct, clock: Struct) -> None:
     steps = math.ceil(clock.dt_s / MAX_STEP_S - 1e-9)
     dt_s = clock.dt_s / steps
     for _ in range(steps):
@@ -68,11 +68,11 @@ class Rigid(Twin):
     @model_validator(mode="after")
     def _check_load(self) -> Self:
         if self.end_stops and self.end_stops[0] >= self.end_stops[1]:
-            raise Problem("must be [LOW, HIGH], with LOW below HIGH.", "end_stops")
+            raise ConfigError("must be [LOW, HIGH], with LOW below HIGH.", "end_stops")
         if self.load_inertia and not self.stiffness:
-            raise Problem("is missing, and `load_inertia` needs it. Add a rigid load to `inertia`.", "stiffness")
+            raise ConfigError("is missing, and `load_inertia` needs it. Add a rigid load to `inertia`.", "stiffness")
         if (self.stiffness or self.damping) and "load_inertia" not in self.model_fields_set:
-            raise Problem("is missing, so `stiffness` and `damping` have nothing to act on.", "load_inertia")
+            raise ConfigError("is missing, so `stiffness` and `damping` have nothing to act on.", "load_inertia")
         return self
 
     def numbers(self) -> dict[str, float]:
@@ -86,6 +86,6 @@ class Rigid(Twin):
             numbers["velocity_integrator_gain"] = 2.0 * numbers["velocity_gain"]
         return numbers
 
-    def design(self) -> Design:
+    def design(self) -> BlockSpec:
         writes = MOTION | LOAD_MOTION if self.load_inertia else MOTION
-        return Design(rigid, self.numbers(), DRIVE_INPUTS, writes, self.connect)
+        return BlockSpec(rigid, self.numbers(), DRIVE_INPUTS, writes, self.connect)

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from twinrig.config.fields import Time
-from twinrig.sdk.component import Component, Design
-from twinrig.util.errors import Problem
+from twinrig.sdk.component import BlockSpec, Component
+from twinrig.util.errors import ConfigError
 
 
 class External(Component):
@@ -18,5 +18,5 @@ class External(Component):
     start: str | None = None  # a rig action that starts it, once its frames would be heard
     load: dict[str, str] = {}  # for a served axis, the signal that is the torque on its shaft
 
-    def design(self) -> Design:
-        raise Problem("is external, so it needs a rig with a served, gateway or observed axis. Give --rig.", "kind")
+    def design(self) -> BlockSpec:
+        raise ConfigError("is external, so it needs a rig with a served, gateway or observed axis. Give --rig.", "kind")

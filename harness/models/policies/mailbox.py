@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from twinrig.config.fields import Time, Unit
 from twinrig.loop.block import Block, block, values_of
-from twinrig.loop.jit.primitives import Record, address_of, fence, floats_at
+from twinrig.loop.jit.primitives import Struct, address_of, fence, floats_at
 from twinrig.loop.layout import VALUES
-from twinrig.sdk.component import Design, Foreign
+from twinrig.sdk.component import BlockSpec, Foreign
 
 ANSWERED_TIME, ANSWERS = "twinrig_answered_time", "twinrig_answers"
 
@@ -36,7 +36,7 @@ def _mailbox_block(reads: tuple[str, ...], writes: tuple[str, ...]) -> Block:
         memories=[VALUES],
         own_clock=True,
     )
-    def exchange(inputs: Record, outputs: Record, own: Record, state: Record, clock: Record, memory: Record) -> None:
+    def exchange(inputs: Struct, outputs: Struct, own: Struct, state: Struct, clock: Struct, memory: Struct) -> None:
         box, true_time_s = values_of(memory), clock.true_time_s
         if clock.first:
             box[Slot.STARTS] += 1
@@ -67,8 +67,8 @@ class Hosted(Foreign):
     rate: Annotated[float, Unit("Hz", above=0)]
     latency: Time = 0.0  # of its answers in virtual time; in real time they take as long as they take
 
-    def mailbox_design(self, **more: Any) -> Design:
+    def mailbox_design(self, **more: Any) -> BlockSpec:
         box = [0.0] * (Slot.INPUTS + len(self.reads) + len(self.writes))
         box[Slot.LATENCY] = self.latency
         exchange = _mailbox_block(tuple(self.reads), tuple(self.writes))
-        return Design(exchange, {"period": 1 / self.rate}, self.reads, self.writes, self.connect, [box], **more)
+        return BlockSpec(exchange, {"period": 1 / self.rate}, self.reads, self.writes, self.connect, [box], **more)

@@ -8,16 +8,16 @@ from pydantic import Field, model_validator
 
 from twinrig.config.fields import AnyQuantity, Identifier, Integer, Number
 from twinrig.loop.block import Block, block, clamp
-from twinrig.loop.jit.primitives import Record, address_of, floats_at
-from twinrig.sdk.component import Component, Design
-from twinrig.util.errors import Problem
+from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.sdk.component import BlockSpec, Component
+from twinrig.util.errors import ConfigError
 
 _SIZES = ("inputs", "hidden", "outputs")
 _SCALES_AT = len(_SIZES)
 Ranges = dict[Identifier, tuple[AnyQuantity, AnyQuantity]]
 
 
-def infer(inputs: Record, outputs: Record, network: Record, state: Record, clock: Record) -> None:
+def infer(inputs: Struct, outputs: Struct, network: Struct, state: Struct, clock: Struct) -> None:
     """After the sizes come a middle and a half-width for each read and write, and then the weights."""
     seen, result = floats_at(address_of(inputs)), floats_at(address_of(outputs))
     numbers, reads, writes = floats_at(address_of(network)), int(network.inputs), int(network.outputs)
@@ -59,17 +59,17 @@ class Neural(Component):
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
         for name in self.reads.keys() & self.writes.keys():
-            raise Problem("is the name of a read too. Rename one.", "writes", name)
+            raise ConfigError("is the name of a read too. Rename one.", "writes", name)
         for side in ("reads", "writes"):
             for name, (low, high) in getattr(self, side).items():
                 if low.dimension != high.dimension or low.value >= high.value:
-                    raise Problem("must be [LOW, HIGH] in like units, with LOW below HIGH.", side, name)
+                    raise ConfigError("must be [LOW, HIGH] in like units, with LOW below HIGH.", side, name)
         if self.weights is not None and len(self.weights) != self.weight_count:
             wanted = f"a network of this shape has {self.weight_count}"
-            raise Problem(f"has {len(self.weights)} numbers, and {wanted}. Delete the key, and tune it.", "weights")
+            raise ConfigError(f"has {len(self.weights)} numbers, and {wanted}. Delete the key, and tune it.", "weights")
         return self
 
-    def design(self) -> Design:
+    def design(self) -> BlockSpec:
         numbers: dict[str, float] = dict(zip(_SIZES, (len(self.reads), self.hidden, len(self.writes)), strict=True))
         for name, (low, high) in (self.reads | self.writes).items():
             numbers[f"{name}_middle"] = (high.value + low.value) / 2
@@ -78,4 +78,4 @@ class Neural(Component):
         reads, writes = (
             {name: str(low.dimension) for name, (low, _) in side.items()} for side in (self.reads, self.writes)
         )
-        return Design(_block(tuple(reads), tuple(writes), tuple(numbers)), numbers, reads, writes, self.connect)
+        return BlockSpec(_block(tuple(reads), tuple(writes), tuple(numbers)), numbers, reads, writes, self.connect)

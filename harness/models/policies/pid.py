@@ -8,9 +8,9 @@ from twinrig.config.fields import AnyQuantity, Time
 from twinrig.config.units import dimension_of, parse_quantity
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.block import block, clamp
-from twinrig.loop.jit.primitives import Record
-from twinrig.sdk.component import Component, Design
-from twinrig.util.errors import Problem
+from twinrig.loop.jit.primitives import Struct
+from twinrig.sdk.component import BlockSpec, Component
+from twinrig.util.errors import ConfigError
 
 
 @block(
@@ -20,7 +20,7 @@ from twinrig.util.errors import Problem
     state=["integral", "previous", "rate"],
     own_clock=True,
 )
-def regulate(inputs: Record, outputs: Record, gains: Record, state: Record, clock: Record) -> None:
+def regulate(inputs: Struct, outputs: Struct, gains: Struct, state: Struct, clock: Struct) -> None:
     """The derivative is of the measurement, so that a step of the setpoint gives no kick."""
     outputs.error = (gains.setpoint if gains.is_constant else inputs.wanted) - inputs.measured
     if not clock.first and clock.dt_s > 0.0:
@@ -47,21 +47,21 @@ class Pid(Component):
     limit: AnyQuantity | None = None
     derivative_filter: Time = 0.0
 
-    def design(self) -> Design:
+    def design(self) -> BlockSpec:
         measured, commanded = SETPOINT[self.controls], SETPOINT[self.command]
         gain, second = dimension_of(commanded) * dimension_of(measured) ** -1, dimension_of("s")
         numbers = {"derivative_filter": self.derivative_filter, "limit": math.inf, "ki": 0.0, "kd": 0.0}
         units = {"kp": gain, "ki": gain * second**-1, "kd": gain * second, "limit": dimension_of(commanded)}
         numbers |= {key: getattr(self, key).to(str(unit), key) for key, unit in units.items() if getattr(self, key)}
         if numbers["limit"] <= 0:
-            raise Problem("must be more than 0. It holds in both directions.", "limit")
+            raise ConfigError("must be more than 0. It holds in both directions.", "limit")
         seen = f"{self.axis}.seen.{self.controls}"
         is_constant = not re.match(r"[A-Za-z_]", self.setpoint)
         try:
             numbers["setpoint"] = parse_quantity(self.setpoint).to(measured) if is_constant else 0.0
-        except Problem as problem:
-            raise Problem(str(problem), "setpoint") from problem
+        except ConfigError as problem:
+            raise ConfigError(str(problem), "setpoint") from problem
         wiring = {"measured": seen, "wanted": seen if is_constant else self.setpoint}
         wiring["command"] = f"{self.axis}.command.{self.command}"
         reads, writes = {"measured": measured, "wanted": measured}, {"command": commanded, "error": measured}
-        return Design(regulate, numbers | {"is_constant": is_constant}, reads, writes, wiring | self.connect)
+        return BlockSpec(regulate, numbers | {"is_constant": is_constant}, reads, writes, wiring | self.connect)

@@ -8,10 +8,10 @@ from typing import ClassVar, Literal
 from twinrig.config.fields import Number
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import VALUES
 from twinrig.models.policies.waveform import OSCILLATION, Waveform, sample
-from twinrig.sdk.component import Component, Design
+from twinrig.sdk.component import BlockSpec, Component
 
 CommandKind = Literal["torque", "velocity", "position"]
 
@@ -23,7 +23,7 @@ CommandKind = Literal["torque", "velocity", "position"]
     memories=[VALUES],
     own_clock=True,
 )
-def follow_profile(inputs: Record, outputs: Record, own: Record, _: Record, clock: Record, points: Record) -> None:
+def follow_profile(inputs: Struct, outputs: Struct, own: Struct, _: Struct, clock: Struct, points: Struct) -> None:
     outputs.target = sample(points, own, clock.time_s)
     outputs.command = outputs.target
     if own.feedback_gain:
@@ -31,14 +31,14 @@ def follow_profile(inputs: Record, outputs: Record, own: Record, _: Record, cloc
 
 
 @block(writes=["value"], parameters=OSCILLATION, memories=[VALUES], own_clock=True)
-def play_waveform(_i: Record, outputs: Record, wave: Record, _s: Record, clock: Record, points: Record) -> None:
+def play_waveform(_i: Struct, outputs: Struct, wave: Struct, _s: Struct, clock: Struct, points: Struct) -> None:
     outputs.value = sample(points, wave, clock.time_s)
 
 
 class Input(Waveform):
-    def design(self) -> Design:
+    def design(self) -> BlockSpec:
         wave = self.wave(self.own_unit)
-        return Design(play_waveform, wave.parameters, {}, {"value": self.own_unit}, {}, [wave.points])
+        return BlockSpec(play_waveform, wave.parameters, {}, {"value": self.own_unit}, {}, [wave.points])
 
 
 class Profile(Waveform):
@@ -50,20 +50,20 @@ class Profile(Waveform):
 
     as_input: ClassVar[type[Input]] = Input
 
-    def design(self) -> Design:
+    def design(self) -> BlockSpec:
         unit = SETPOINT[self.command]
         wave = self.wave(unit)
         wiring = {"seen": f"{self.axis}.seen.{self.command}", "command": f"{self.axis}.command.{self.command}"}
         numbers = wave.parameters | {"feedback_gain": self.feedback_gain}
         writes = {"command": unit, "target": unit}
         ignored = () if self.feedback_gain else ("seen",)
-        return Design(
+        return BlockSpec(
             follow_profile, numbers, {"seen": unit}, writes, wiring | self.connect, [wave.points], ignores=ignored
         )
 
 
 @block(reads=["position"], writes=["command"], parameters=["value", "is_set", "holds_position"], own_clock=True)
-def repeat_command(inputs: Record, outputs: Record, test: Record, _s: Record, clock: Record) -> None:
+def repeat_command(inputs: Struct, outputs: Struct, test: Struct, _s: Struct, clock: Struct) -> None:
     if test.is_set:
         outputs.command = test.value
     elif test.holds_position and clock.first:
@@ -76,7 +76,7 @@ class Manual(Component):
     axis: str
     command: CommandKind
 
-    def design(self) -> Design:
+    def design(self) -> BlockSpec:
         wiring = {"position": f"{self.axis}.position", "command": f"{self.axis}.command.{self.command}"}
         numbers = {"value": 0.0, "is_set": 0.0, "holds_position": float(self.command == "position")}
-        return Design(repeat_command, numbers, {"position": "rad"}, {"command": SETPOINT[self.command]}, wiring)
+        return BlockSpec(repeat_command, numbers, {"position": "rad"}, {"command": SETPOINT[self.command]}, wiring)

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import AnyQuantity, Duration, ExistingFile, Keys, Time, Unit
+from twinrig.config.fields import AnyQuantity, Config, Duration, ExistingFile, Time, Unit
 from twinrig.config.units import Quantity
 from twinrig.formats.series import read_series
 from twinrig.loop.block import values_of
-from twinrig.loop.jit.primitives import Record
+from twinrig.loop.jit.primitives import Struct
 from twinrig.sdk.component import Component
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 Frequency = Annotated[float, Unit("Hz", at_least=0)]
 OSCILLATION = ("amplitude", "start", "frequency", "sweep_rate", "length", "repeat")
@@ -22,7 +22,7 @@ _AFTER_A_STEP_S = 1e-6
 _PRBS_BITS = 10  # x^10 + x^7 + 1, which repeats after 1023 bits
 
 
-def interpolate(points: Record, time_s: float) -> float:
+def interpolate(points: Struct, time_s: float) -> float:
     """Along straight lines between (time, value) pairs, and level beyond the first and the last."""
     pairs = values_of(points)
     low, high = 0, points.count // 2
@@ -38,7 +38,7 @@ def interpolate(points: Record, time_s: float) -> float:
     return value
 
 
-def sample(points: Record, wave: Record, time_s: float) -> float:
+def sample(points: Struct, wave: Struct, time_s: float) -> float:
     since_s = time_s - wave.start
     if since_s > wave.repeat:
         time_s = wave.start + since_s % wave.repeat
@@ -48,20 +48,20 @@ def sample(points: Record, wave: Record, time_s: float) -> float:
     return value
 
 
-class Ramp(Keys):
+class Ramp(Config):
     to: AnyQuantity
     begin: AnyQuantity | None = Field(None, alias="from")
     start: Time = 0.0
     duration: Duration
 
 
-class Step(Keys):
+class Step(Config):
     to: AnyQuantity
     begin: AnyQuantity | None = Field(None, alias="from")
     at: Time = 0.0
 
 
-class Swing(Keys):
+class Swing(Config):
     amplitude: AnyQuantity
     offset: AnyQuantity | None = None
     start: Time = 0.0
@@ -81,7 +81,7 @@ class Prbs(Swing):
     bit: Duration
 
 
-class Csv(Keys):
+class Csv(Config):
     file: ExistingFile
     time: str | None = None  # columns by name; the first and the second, if left out
     value: str | None = None
@@ -106,7 +106,7 @@ def _check_peaks(points: NDArray[np.float64], rate_hz: float) -> None:
     around = np.interp(ticks_s, times_s, values)
     is_missed = np.maximum(values - around.max(axis=0), around.min(axis=0) - values) > 0.5 * np.ptp(values)
     for time_s in times_s[is_missed & (times_s > 0)][:1]:
-        raise Problem(f"has a pulse at {time_s:g} s that falls between two ticks. Lengthen it, or raise `rate`.")
+        raise ConfigError(f"has a pulse at {time_s:g} s that falls between two ticks. Lengthen it, or raise `rate`.")
 
 
 class Waveform(Component):
@@ -122,20 +122,20 @@ class Waveform(Component):
     def _check_one_shape(self) -> Self:
         shapes = (self.points, self.step, self.ramp, self.sine, self.chirp, self.prbs, self.csv)
         if sum(shape is not None for shape in shapes) != 1:
-            raise Problem("needs exactly one of points, step, ramp, sine, chirp, prbs and csv.")
+            raise ConfigError("needs exactly one of points, step, ramp, sine, chirp, prbs and csv.")
         for index, (earlier, later) in enumerate(zip(self.points or [], (self.points or [])[1:], strict=False), 1):
             if later[0] < earlier[0]:
-                raise Problem("is earlier than the point before it. Put them in order of time.", "points", index)
+                raise ConfigError("is earlier than the point before it. Put them in order of time.", "points", index)
         return self
 
     def check_timing(self, rate_hz: float, duration_s: float) -> None:
         wave = self.wave(self.own_unit)
         begins_s = max(wave.points[0][0], wave.parameters["start"])
         if begins_s >= duration_s:
-            raise Problem(f"begins at {begins_s:g} s, when the run is over. Its times count from the run's start.")
+            raise ConfigError(f"begins at {begins_s:g} s, when the run is over. Its times count from the run's start.")
         fastest_hz = max(self.chirp.begin, self.chirp.to) if self.chirp else wave.parameters["frequency"]
         if max(fastest_hz, 0.499 / self.prbs.bit if self.prbs else 0.0) >= rate_hz / 2:
-            raise Problem(f"changes too fast to be sampled at {rate_hz:g} Hz. Slow it, or raise `rate`.")
+            raise ConfigError(f"changes too fast to be sampled at {rate_hz:g} Hz. Slow it, or raise `rate`.")
         if self.points:
             _check_peaks(np.array(wave.points, float), rate_hz)
 
@@ -178,8 +178,8 @@ class Waveform(Component):
         assert self.csv
         try:
             return read_series(self.csv.file, (self.csv.time, self.csv.value), (self.csv.time_unit, self.csv.unit))
-        except Problem as problem:
-            raise Problem(str(problem), "csv") from problem
+        except ConfigError as problem:
+            raise ConfigError(str(problem), "csv") from problem
 
 
 def _swinging(swing: Swing, amplitude: float, offset: float) -> Wave:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from twinrig.analysis.judge.verdict import judge
 from twinrig.analysis.run import open_run
 from twinrig.record.discovery import run_folders
-from twinrig.record.reader import IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, Record, read_json
+from twinrig.record.reader import IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, RunFolder, read_json
 from twinrig.record.verdict import RULES_VERSION, RULES_WITH_DEFINITIONS, Verdict
 from twinrig.release.gate.answer import HARDWARE
 from twinrig.release.gate.decision import GATE_FILE, REPORT_FILE, decide
@@ -61,7 +61,7 @@ def check_run(folder: Path) -> Comparison:
     if not run.record.closing or stored.get("event_count") != len(run.record.events):
         # It was written before the run ended, and only its verdict stands.
         return Comparison(_differences({"verdict": stored.get("verdict")}, {"verdict": run.verdict.value}))
-    recomputed = judge(Record.read(folder))
+    recomputed = judge(RunFolder.read(folder))
     # A run from an earlier release lacks the newer keys, which is no contradiction where they find nothing.
     found = {key: value for key, value in recomputed.items() if value or key in stored}
     differences = _differences(stored | {"path": None}, found | {"path": None})

@@ -43,7 +43,7 @@ class Gap:
 
 
 @dataclass
-class Answer:
+class CriterionResult:
     number: int
     question: str
     findings: list[str] = field(default_factory=list)

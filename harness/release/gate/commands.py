@@ -2,7 +2,7 @@
 
 import shlex
 
-from twinrig.schema.manifest import ManifestKeys
+from twinrig.schema.manifest import ManifestConfig
 
 MAP = "twinrig map STUDY --out RUNS/map"
 TUNE = "twinrig tune STUDY"
@@ -23,7 +23,7 @@ def _file_of(axis: str, kind: str) -> str:
     return shlex.quote(f"{axis}-{kind}.json" if axis else f"{kind}.json")
 
 
-def run(keys: ManifestKeys, scenario: str | None = None, *options: str, hardware: bool = True) -> str:
+def run(keys: ManifestConfig, scenario: str | None = None, *options: str, hardware: bool = True) -> str:
     """`scenario` is already quoted. By default it is the manifest's."""
     words = [*options, *(("--rig", "RIG", "--arm", "--require", "hardware") if hardware else ()), "--runs", "RUNS"]
     for label, value in (("build", keys.build), ("asset", keys.asset_id if hardware else None)):

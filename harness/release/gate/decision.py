@@ -14,10 +14,10 @@ from typing import Any
 from twinrig.ledger.summary import describe_risk
 from twinrig.record.verdict import RULES_VERSION
 from twinrig.release.gate import commands, traceability
-from twinrig.release.gate.answer import HARDWARE, SOURCES, Answer, Gap, short, strength
+from twinrig.release.gate.answer import HARDWARE, SOURCES, CriterionResult, Gap, short, strength
 from twinrig.release.gate.criteria.authority import asked_limits, expiry, reached, sound_pilots
 from twinrig.release.gate.definitions import examine_runs
-from twinrig.release.gate.evidence_set import Case
+from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.release.gate.integrity import check_policy_file
 from twinrig.release.gate.inventory import search
 from twinrig.release.gate.narrowing import narrow
@@ -82,7 +82,7 @@ def decide(
         raise FileError(f"{runs_dir}: is a file. Give the folder that holds the runs.")
     keys, listed_in, last = manifest.keys, _beside(manifest, "requirements"), _beside(manifest, "previous")
     listed, previous = read_requirements(listed_in) if listed_in else [], read_stored(last, "gate") if last else None
-    case = Case.gather(keys, search(root, progress), _moment(now))
+    case = EvidenceSet.gather(keys, search(root, progress), _moment(now))
     examine_runs(case)
     excuse_runs(case)
     answers, general = (answer_transfer if keys.profile == "transfer" else answer_build)(case, listed)
@@ -108,11 +108,11 @@ def decide(
         "set_aside": case.set_aside,
         "waivers": describe_waivers(case, answers, rows),
         "known_issues": [issue.model_dump() for issue in keys.known_issues],
-        "risks": [{"entry": risk.number, "text": describe_risk(risk)} for risk in case.holdings.risks],
+        "risks": [{"entry": risk.number, "text": describe_risk(risk)} for risk in case.inventory.risks],
         "changes": None,
         "inputs": [
             *({"root": "manifest", "path": name} for name in (keys.requirements, keys.previous) if name),
-            *({"root": "runs", "path": name} for name in sorted(set(case.holdings.inputs))),
+            *({"root": "runs", "path": name} for name in sorted(set(case.inventory.inputs))),
         ],
     }
     try:
@@ -137,7 +137,7 @@ def _beside(manifest: Manifest, key: str) -> Path | None:
     return path
 
 
-def _conclude(case: Case, answers: Sequence[Answer]) -> dict[str, Any]:
+def _conclude(case: EvidenceSet, answers: Sequence[CriterionResult]) -> dict[str, Any]:
     obstacles = [(answer, gap) for answer in answers for gap in answer.obstacles]
     unproved = [(answer, gap) for answer in answers for gap in answer.needs_hardware]
     source = min((source for answer in answers for source in answer.sources), key=strength, default=SOURCES[0])
@@ -171,7 +171,7 @@ def _conclude(case: Case, answers: Sequence[Answer]) -> dict[str, Any]:
     }
 
 
-def _subject(case: Case, manifest: Manifest) -> dict[str, Any]:
+def _subject(case: EvidenceSet, manifest: Manifest) -> dict[str, Any]:
     keys, identities = case.keys, [attempt.identities for attempt in case.attempts]
     posteriors = case.posteriors if keys.profile == "transfer" else {}
     devices = [device for found in identities for device in (found.get("devices") or {}).values()]

@@ -11,13 +11,13 @@ from twinrig.analysis.judge.checks import judge_check
 from twinrig.config.expressions import parse_condition
 from twinrig.config.units import show
 from twinrig.loop.axis import LIMIT_ROUNDING
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.record.verdict import Verdict
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import Answer, counted, short
-from twinrig.release.gate.evidence_set import Case
-from twinrig.release.gate.run_evidence import DAMAGE, Attempt
-from twinrig.util.errors import Problem
+from twinrig.release.gate.answer import CriterionResult, counted, short
+from twinrig.release.gate.evidence_set import EvidenceSet
+from twinrig.release.gate.run_evidence import DAMAGE, RunEvidence
+from twinrig.util.errors import ConfigError
 
 _Judge = Callable[[Mapping[str, Any]], Iterable[dict[str, Any]]]
 _LEAST_SHADOW_SHARE = 0.5  # of the mapped scenario's duration
@@ -27,7 +27,7 @@ _DECIDED_ONCE = ("eventually", "finally")
 _SIMULATED_DRIVER = "direct"  # stands for any drive, and so says nothing about the machine
 
 
-def examine_runs(case: Case) -> None:
+def examine_runs(case: EvidenceSet) -> None:
     """Record on each run why it cannot count, and which of the map's checks it breaks."""
     recorded = [attempt for attempt in case.attempts if attempt.record]
     for attempt in recorded:
@@ -47,10 +47,10 @@ def examine_runs(case: Case) -> None:
         for pilot in case.pilots:
             pilot.failures += _broken_map_checks(case, pilot)
     except DAMAGE:
-        case.holdings.damage.append("the map or a run's identities.json is not as twinrig writes it; make it again")
+        case.inventory.damage.append("the map or a run's identities.json is not as twinrig writes it; make it again")
 
 
-def _changes_from_definition(attempt: Attempt) -> Iterator[str]:
+def _changes_from_definition(attempt: RunEvidence) -> Iterator[str]:
     assert attempt.record
     if "definition" not in attempt.record.plan:
         yield "an earlier release recorded it, which did not note whether the test was overridden"
@@ -61,7 +61,7 @@ def _changes_from_definition(attempt: Attempt) -> Iterator[str]:
     yield from _early_finish(attempt.record)
 
 
-def _early_finish(record: Record) -> Iterator[str]:
+def _early_finish(record: RunFolder) -> Iterator[str]:
     """A check without a window is about the scenario's whole duration, so a test must not cut that short."""
     plan, ended_s = record.plan, record.running.last().get("time", 0.0)
     is_early = record.events_of("finished") and ended_s < plan["duration_s"] - 2 * plan["period_s"]
@@ -75,17 +75,17 @@ def _early_finish(record: Record) -> Iterator[str]:
         )
 
 
-def _machines(case: Case, mapped: Mapping[str, Any]) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
+def _machines(case: EvidenceSet, mapped: Mapping[str, Any]) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
     """Yield each axis's settings in the map and in the runs that calibrated it, and where they are from."""
     yield from (("the map", axis, settings) for axis, settings in (mapped.get("axes") or {}).items())
     for axis in case.posteriors:
         for analysis in (*case.of_axis("posterior", axis), *case.of_axis("validation", axis)):
-            for run in filter(analysis.has_read, case.holdings.attempts):
+            for run in filter(analysis.has_read, case.inventory.attempts):
                 if settings := (run.identities.get("axes") or {}).get(axis):
                     yield f"the data of {analysis.path}", axis, settings
 
 
-def _changes_from_machines(attempt: Attempt, machines: list[tuple[str, str, Mapping[str, Any]]]) -> Iterator[str]:
+def _changes_from_machines(attempt: RunEvidence, machines: list[tuple[str, str, Mapping[str, Any]]]) -> Iterator[str]:
     reported = set()
     for origin, axis, theirs in machines:
         ours = (attempt.identities.get("axes") or {}).get(axis)
@@ -99,7 +99,7 @@ def _changes_from_machines(attempt: Attempt, machines: list[tuple[str, str, Mapp
             yield f"its rig gives {axis} another {' and '.join(keys)} than in {origin}"
 
 
-def _changes_from_world(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator[str]:
+def _changes_from_world(attempt: RunEvidence, mapped: Mapping[str, Any]) -> Iterator[str]:
     ours, theirs = attempt.identities.get("world_hash"), mapped.get("world_hash")
     if ours and theirs and ours != theirs:
         yield f"its world's code ({short(ours)}) is not the code that was mapped ({short(theirs)})"
@@ -115,27 +115,27 @@ def _changes_from_world(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator
             yield f"it has another {' and '.join(changed)} than the map, whose envelope does not vary that"
 
 
-def _signals_of_world(attempt: Attempt) -> dict[str, list[str]]:
+def _signals_of_world(attempt: RunEvidence) -> dict[str, list[str]]:
     """For each axis that the policy commands, the signals of it that the world reads, without the axis's name."""
     read = (attempt.identities.get("world_settings") or {}).get("connect", {}).values()
     axes = attempt.identities.get("policy_axes", ()) if "world_settings" in attempt.identities else ()
     return {axis: [one.removeprefix(f"{axis}.") for one in read if one.startswith(f"{axis}.")] for axis in axes}
 
 
-def _world_without_readback(attempt: Attempt) -> Iterator[str]:
+def _world_without_readback(attempt: RunEvidence) -> Iterator[str]:
     """Such a world moves as it should whatever the machine does, so its checks cannot fail for the machine's sake."""
     for axis, fields in _signals_of_world(attempt).items():
         if fields and all(field.startswith(_NOT_READBACK) for field in fields):
             yield f"its world is moved by {axis}.{fields[0]}, and by no readback of {axis}"
 
 
-def _note_axes_outside_world(case: Case, answer: Answer) -> None:
+def _note_axes_outside_world(case: EvidenceSet, answer: CriterionResult) -> None:
     unread = {axis for pilot in case.pilots for axis, fields in _signals_of_world(pilot).items() if not fields}
     if unread:
         answer.warn(f"The world reads nothing of {', '.join(sorted(unread))}, so its checks do not cover that")
 
 
-def _beyond_mapped_limits(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator[str]:
+def _beyond_mapped_limits(attempt: RunEvidence, mapped: Mapping[str, Any]) -> Iterator[str]:
     """The map's rig clamped its policy there, so the map says nothing of a run that went further."""
     assert attempt.record
     signals = attempt.record.running
@@ -148,7 +148,7 @@ def _beyond_mapped_limits(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterat
                 yield f"it sent {axis} {show(most, unit)}, and the map was made under a limit of {show(limit, unit)}"
 
 
-def _outside_envelope(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator[str]:
+def _outside_envelope(attempt: RunEvidence, mapped: Mapping[str, Any]) -> Iterator[str]:
     values = (attempt.identities.get("world_settings") or {}).get("values", {})
     variables = mapped["envelope"]["variables"] if mapped else {}
     for key, variable in ((key, variable) for key, variable in variables.items() if key in values):
@@ -161,19 +161,19 @@ def _outside_envelope(attempt: Attempt, mapped: Mapping[str, Any]) -> Iterator[s
             yield f"its {key} is {value}, outside the mapped range of {ends}"
 
 
-def _too_short(shadow: Attempt, mapped: Mapping[str, Any]) -> Iterator[str]:
+def _too_short(shadow: RunEvidence, mapped: Mapping[str, Any]) -> Iterator[str]:
     last, mapped_s = shadow.record.running.last() if shadow.record else {}, mapped.get("duration_s", 0.0)
     if (ended_s := last.get("time", 0.0)) < _LEAST_SHADOW_SHARE * mapped_s and not last.get("world.done"):
         yield f"it lasted {show(ended_s, 's')}, and the map's scenario lasts {show(mapped_s, 's')}"
 
 
-def map_invariants(case: Case) -> list[dict[str, Any]]:
+def map_invariants(case: EvidenceSet) -> list[dict[str, Any]]:
     """Return the newest map's checks that must hold at all times, and so apply to any run of the policy."""
     planned = (case.of_kind("map")[-1].content.get("check_definitions") or ()) if case.of_kind("map") else ()
     return [check for check in planned if check["kind"] in ("always", "never") and not check["between_s"]]
 
 
-def judge_by_map(case: Case, attempt: Attempt, judge: _Judge) -> list[dict[str, Any]]:
+def judge_by_map(case: EvidenceSet, attempt: RunEvidence, judge: _Judge) -> list[dict[str, Any]]:
     """Judge a run by the map's checks, since its own file may have loosened them. Return those that fail."""
     return [
         found
@@ -184,15 +184,15 @@ def judge_by_map(case: Case, attempt: Attempt, judge: _Judge) -> list[dict[str, 
     ]
 
 
-def _can_judge(attempt: Attempt, check: Mapping[str, Any]) -> bool:
+def _can_judge(attempt: RunEvidence, check: Mapping[str, Any]) -> bool:
     """A real machine may not record the signals of a simulated world."""
     try:
         return bool(attempt.record and parse_condition(check["expression"], attempt.record.running.units))
-    except Problem:
+    except ConfigError:
         return False
 
 
-def _broken_map_checks(case: Case, pilot: Attempt) -> Iterator[str]:
+def _broken_map_checks(case: EvidenceSet, pilot: RunEvidence) -> Iterator[str]:
     already_broken = {check["name"] for check in pilot.result["checks"] if check["broken"]}
     for found in judge_by_map(case, pilot, lambda check: [judge_check(pilot.record, check)] if pilot.record else []):
         if found["name"] not in already_broken:
@@ -200,13 +200,13 @@ def _broken_map_checks(case: Case, pilot: Attempt) -> Iterator[str]:
             yield f"it fails the map's check {found['name']} ({found['expression']}) by {by}"
 
 
-def note_unjudged_map_checks(case: Case, answer: Answer) -> None:
+def note_unjudged_map_checks(case: EvidenceSet, answer: CriterionResult) -> None:
     for attempt in (*case.shadows, *case.pilots):
         if names := [check["name"] for check in map_invariants(case) if not _can_judge(attempt, check)]:
             answer.warn(f"{attempt.title} does not record the signals of the map's check {', '.join(names)}")
 
 
-def answer_definitions(case: Case, answer: Answer) -> None:
+def answer_definitions(case: EvidenceSet, answer: CriterionResult) -> None:
     """Refuse two versions of one scenario, and name the runs that are not the test as it is defined."""
     for runs in _conflicts(case):
         versions = defaultdict(list)
@@ -230,9 +230,9 @@ def answer_definitions(case: Case, answer: Answer) -> None:
         answer.warn(f"{attempt.title} {state}: {'; '.join(attempt.objections)}")
 
 
-def _lack_for_changed_firmware(case: Case, answer: Answer) -> None:
+def _lack_for_changed_firmware(case: EvidenceSet, answer: CriterionResult) -> None:
     """No firmware has passed all the tests if an axis of one rig had several."""
-    versions: dict[tuple[str, str, str], dict[str, Attempt]] = defaultdict(dict)
+    versions: dict[tuple[str, str, str], dict[str, RunEvidence]] = defaultdict(dict)
     for run in (run for run in case.driven if run.passed and not run.is_waived):
         for axis, device in run.identities.get("devices", {}).items():
             if device.get("firmware"):
@@ -243,7 +243,7 @@ def _lack_for_changed_firmware(case: Case, answer: Answer) -> None:
             answer.lack(f"{axis} of the rig {rig} was tested with the firmware {listed}. Give each its own `build`")
 
 
-def _note_untested_rigs(case: Case, answer: Answer) -> None:
+def _note_untested_rigs(case: EvidenceSet, answer: CriterionResult) -> None:
     pairs = [((run.result["scenario"], run.result["rig"]), run) for run in case.attempts]
     tested = {pair for pair, run in pairs if run.verdict in (Verdict.PASS, Verdict.FAIL)}
     for scenario, rig in dict.fromkeys(pair for pair, _ in pairs if pair not in tested):
@@ -251,13 +251,13 @@ def _note_untested_rigs(case: Case, answer: Answer) -> None:
             answer.warn(f"{scenario} was attempted on the rig {rig} too, and proved nothing there")
 
 
-def _is_mostly_clamped(run: Attempt) -> bool:
+def _is_mostly_clamped(run: RunEvidence) -> bool:
     return any(2 * clamp["ticks"] > run.result["timing"]["ticks"] for clamp in run.result["clamps"].values())
 
 
-def _lack_for_edited_policies(case: Case, answer: Answer) -> None:
+def _lack_for_edited_policies(case: EvidenceSet, answer: CriterionResult) -> None:
     """A build has one version of each policy, even where different scenarios test it."""
-    users: dict[tuple[str, str], dict[str, Attempt]] = defaultdict(dict)
+    users: dict[tuple[str, str], dict[str, RunEvidence]] = defaultdict(dict)
     for run in (run for run in case.driven if run.passed and not run.is_waived and not case.keys.policy_fingerprint):
         files = list(run.identities.get("policy_files") or ())
         for file in files:
@@ -270,7 +270,7 @@ def _lack_for_edited_policies(case: Case, answer: Answer) -> None:
             answer.lack(f"{what}. {advice}", waivable=False)
 
 
-def _conflicts(case: Case) -> Iterator[list[Attempt]]:
+def _conflicts(case: EvidenceSet) -> Iterator[list[RunEvidence]]:
     # Each new map writes its candidates under the same names, and question 6 compares their runs with the newest.
     candidates = set()
     with contextlib.suppress(*DAMAGE):  # question 6 reports a damaged map

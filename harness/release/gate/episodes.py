@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from twinrig.analysis.acceptance import CANDIDATE, EPISODES_FILE, has_enough_failures, mean_gain
 from twinrig.analysis.intervals import binomial_interval, refutes, weighted_interval
-from twinrig.release.gate.inventory import Analysis, Holdings
+from twinrig.release.gate.inventory import Analysis, Inventory
 from twinrig.util.documents import sha256_of
 from twinrig.util.errors import FileError
 
@@ -30,14 +30,14 @@ class Episodes:
     _table: Any
 
     @classmethod
-    def read(cls, holdings: Holdings, analysis: Analysis) -> "Episodes":
+    def read(cls, inventory: Inventory, analysis: Analysis) -> "Episodes":
         """Raises FileError if they are not the ones that the map was made from."""
         from pyarrow import parquet
 
         name = (Path(analysis.path).parent / EPISODES_FILE).as_posix()
-        if not (path := holdings.root / name).is_file():
+        if not (path := inventory.root / name).is_file():
             raise FileError(f"{name} is gone, so the figures of the map are only claims")
-        holdings.inputs.append(name)
+        inventory.inputs.append(name)
         if sha256_of(path) != analysis.content["episodes_sha256"]:
             raise FileError(f"{name} is not the file that {analysis.path} was made from")
         with path.open("rb") as file:

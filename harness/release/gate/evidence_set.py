@@ -9,9 +9,9 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from twinrig.release.gate.answer import EMULATED, HARDWARE, is_same, short
-from twinrig.release.gate.inventory import Analysis, Holdings
-from twinrig.release.gate.run_evidence import DAMAGE, Attempt, moment_of
-from twinrig.schema.manifest import Grant, ManifestKeys
+from twinrig.release.gate.inventory import Analysis, Inventory
+from twinrig.release.gate.run_evidence import DAMAGE, RunEvidence, moment_of
+from twinrig.schema.manifest import Grant, ManifestConfig
 
 UNNAMED_AXIS = ""  # where no run or map names the policy's axes
 
@@ -19,31 +19,31 @@ _MINUTE = "%Y-%m-%d %H:%M UTC"
 _CLOCK_SLACK = timedelta(minutes=5)  # between the bench's computer and this one
 
 
-def axes_measured(holdings: Holdings, analysis: Analysis) -> set[str]:
+def axes_measured(inventory: Inventory, analysis: Analysis) -> set[str]:
     """Return the axes that the analysis's data was recorded on. A log may name none."""
     if named := {str(data["axis"]) for data in analysis.recordings if data.get("axis")}:
         return named
     if isinstance(reading := analysis.content.get("reading"), dict) and reading.get("axis"):
         return {str(reading["axis"])}
-    plans = [run.record.plan for run in holdings.attempts if run.record and analysis.has_read(run)]
+    plans = [run.record.plan for run in inventory.attempts if run.record and analysis.has_read(run)]
     driven = [[name for name, axis in plan["axes"].items() if axis["mode"]] for plan in plans]
     return {names[0] for names in driven if len(names) == 1}
 
 
-def choose_posteriors(keys: ManifestKeys, holdings: Holdings) -> dict[str, str | None]:
+def choose_posteriors(keys: ManifestConfig, inventory: Inventory) -> dict[str, str | None]:
     """Return the hash of each axis's posterior, or None if it has none. No posterior serves two axes."""
     maps = [
         analysis
-        for analysis in holdings.analyses
+        for analysis in inventory.analyses
         if analysis.kind == "map" and is_same(keys.policy_fingerprint, analysis.content.get("policy_fingerprint"))
     ]
     runs = [
-        run for run in holdings.attempts if is_same(keys.policy_fingerprint, run.identities.get("policy_fingerprint"))
+        run for run in inventory.attempts if is_same(keys.policy_fingerprint, run.identities.get("policy_fingerprint"))
     ]
     sources = [*(found.content for found in maps), *(run.identities for run in runs)]
     axes = sorted({str(axis) for source in sources for axis in source.get("policy_axes") or ()}) or [UNNAMED_AXIS]
-    posteriors = [analysis for analysis in holdings.analyses if analysis.kind == "posterior"]
-    measured = {posterior.sha256: axes_measured(holdings, posterior) for posterior in posteriors}
+    posteriors = [analysis for analysis in inventory.analyses if analysis.kind == "posterior"]
+    measured = {posterior.sha256: axes_measured(inventory, posterior) for posterior in posteriors}
     pinned = keys.posterior_sha256 if isinstance(keys.posterior_sha256, dict) else {}
     preferred = [keys.posterior_sha256] if isinstance(keys.posterior_sha256, str) else []
     preferred = preferred or [found.posterior_sha256 for found in maps if found.posterior_sha256][-1:]
@@ -79,23 +79,23 @@ class _Mislabelled(str):
 
 
 @dataclass
-class Case:
-    keys: ManifestKeys
-    holdings: Holdings
+class EvidenceSet:
+    keys: ManifestConfig
+    inventory: Inventory
     now: datetime
     posteriors: dict[str, str | None] = field(default_factory=dict)  # the hash of each axis's
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[RunEvidence] = field(default_factory=list)
     analyses: list[Analysis] = field(default_factory=list)
     set_aside: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
-    def gather(cls, keys: ManifestKeys, holdings: Holdings, now: datetime) -> "Case":
-        case = cls(keys, holdings, now)
-        case.posteriors = choose_posteriors(keys, holdings)
-        for attempt in holdings.attempts:
+    def gather(cls, keys: ManifestConfig, inventory: Inventory, now: datetime) -> "EvidenceSet":
+        case = cls(keys, inventory, now)
+        case.posteriors = choose_posteriors(keys, inventory)
+        for attempt in inventory.attempts:
             if attempt.source == HARDWARE and attempt.served_drives and not case.is_of_a_build_alone:
                 attempt.count_as(EMULATED)
-        for analysis in holdings.analyses:
+        for analysis in inventory.analyses:
             if reason := next(case._objections_to_analysis(analysis), None):
                 content = analysis.content
                 failed = content.get("passed") is False or any(map(content.get, ("drifted", "alarms", "missed")))
@@ -103,7 +103,7 @@ class Case:
             else:
                 case.analyses.append(analysis)
         originals: dict[tuple[Any, ...], str] = {}
-        for attempt in holdings.attempts:
+        for attempt in inventory.attempts:
             reason = next(case._objections_to_run(attempt), None)
             key = (*(attempt.result[key] for key in ("started", "scenario", "seed", "verdict")), bool(attempt.doubts))
             key += (bool(attempt.failures),)  # one that broke something is no copy of one that did not
@@ -131,16 +131,16 @@ class Case:
         return self.now - timedelta(seconds=window_s) if window_s else None
 
     @property
-    def driven(self) -> list[Attempt]:
+    def driven(self) -> list[RunEvidence]:
         """The runs in which what is under release was in control, as it is not in a shadow run."""
         return [attempt for attempt in self.attempts if not self._is_only_shadowed(attempt)]
 
     @property
-    def shadows(self) -> list[Attempt]:
+    def shadows(self) -> list[RunEvidence]:
         return [attempt for attempt in self.attempts if is_same(self.keys.policy_fingerprint, attempt.shadowed_policy)]
 
     @property
-    def pilots(self) -> list[Attempt]:
+    def pilots(self) -> list[RunEvidence]:
         return [attempt for attempt in self.driven if attempt.authority.get("stage") == "pilot"]
 
     def of_kind(self, kind: str) -> list[Analysis]:
@@ -156,7 +156,7 @@ class Case:
         """Return the analyses of that axis's posterior, oldest first."""
         return [found for found in self.of_kind(kind) if is_same(self.posteriors[axis], found.posterior_sha256)]
 
-    def other_devices(self, attempt: Attempt) -> list[str]:
+    def other_devices(self, attempt: RunEvidence) -> list[str]:
         """Describe each of its drives whose serial number is not the one that the manifest names."""
         devices = attempt.identities.get("devices") or {}
         return [
@@ -171,7 +171,7 @@ class Case:
             aside | {"expired": isinstance(reason, _Expired), "by_label": isinstance(reason, _Mislabelled)}
         )
 
-    def _is_only_shadowed(self, attempt: Attempt) -> bool:
+    def _is_only_shadowed(self, attempt: RunEvidence) -> bool:
         wanted = self.keys.policy_fingerprint
         return is_same(wanted, attempt.shadowed_policy) and not is_same(
             wanted, attempt.identities.get("policy_fingerprint")
@@ -192,28 +192,28 @@ class Case:
             yield from self._objections_to_time(_newest_data(analysis), "its data was recorded", may_be_ahead=True)
 
     def _objections_to_twin(self, analysis: Analysis) -> Iterator[str]:
-        twin, measured = analysis.posterior_sha256, axes_measured(self.holdings, analysis)
+        twin, measured = analysis.posterior_sha256, axes_measured(self.inventory, analysis)
         axis = next((axis for axis, chosen in self.posteriors.items() if is_same(chosen, twin)), None)
         if axis is None:
             chosen = " or ".join(short(chosen) for chosen in self.posteriors.values() if chosen)
             of_axes = f", from the data of {' and '.join(sorted(measured))}" if measured else ""
             yield f"it is of another twin ({short(twin)}{of_axes}{f', not {chosen}' if chosen else ''})"
         elif analysis.kind in ("validation", "track") and measured:
-            fitted = [axes_measured(self.holdings, found) for found in self.holdings.analyses if found.sha256 == twin]
+            fitted = [axes_measured(self.inventory, found) for found in self.inventory.analyses if found.sha256 == twin]
             own = (fitted[0] if fitted else set()) or {axis}
             if measured != own and own != {UNNAMED_AXIS}:
                 yield f"its data is of {' and '.join(sorted(measured))}, and its posterior is of {min(own)}"
 
     def _objections_to_data(self, analysis: Analysis) -> Iterator[str]:
         """An analysis names no asset, but the runs that it read may."""
-        for attempt in (attempt for attempt in self.holdings.attempts if analysis.has_read(attempt)):
+        for attempt in (attempt for attempt in self.inventory.attempts if analysis.has_read(attempt)):
             if self.keys.asset_id and attempt.asset not in (None, self.keys.asset_id):
                 yield f"its data, {attempt.name}, is of the asset {attempt.asset}, not {self.keys.asset_id}"
             yield from (f"its data, {attempt.name}, is of another asset: {one}" for one in self.other_devices(attempt))
             if analysis.content.get("source") == HARDWARE != attempt.source:
                 yield f"it says hardware, but its data, {attempt.name}, is {attempt.source}"
 
-    def _objections_to_run(self, attempt: Attempt) -> Iterator[str]:
+    def _objections_to_run(self, attempt: RunEvidence) -> Iterator[str]:
         if attempt.doubts and not attempt.identities:
             return  # nothing shows that it is some other release's
         keys = self.keys
@@ -241,7 +241,7 @@ class Case:
         elif not is_same(wanted, fingerprint):
             yield f"it is of another policy ({short(fingerprint)}, not {short(wanted)})"
 
-    def _objections_to_build(self, attempt: Attempt) -> Iterator[str]:
+    def _objections_to_build(self, attempt: RunEvidence) -> Iterator[str]:
         wanted, build = self.keys.build, attempt.result["labels"].get("build")
         is_bound_by_policy = self.keys.profile == "transfer"
         if not wanted and not is_bound_by_policy:
@@ -251,7 +251,7 @@ class Case:
         elif wanted and not build and not (is_bound_by_policy and attempt.failures):
             yield _Mislabelled("it has no label `build`")
 
-    def _objections_to_asset(self, attempt: Attempt) -> Iterator[str]:
+    def _objections_to_asset(self, attempt: RunEvidence) -> Iterator[str]:
         if not (asset := self.keys.asset_id):
             return
         if attempt.asset and attempt.asset != asset:
@@ -283,7 +283,7 @@ def _newest_data(analysis: Analysis) -> datetime | None:
         return None
 
 
-def _failed_by_itself(attempt: Attempt) -> bool:
+def _failed_by_itself(attempt: RunEvidence) -> bool:
     broken = [str(check.get("expression")) for check in attempt.result["checks"] if check.get("broken")]
     against_twin = [expression for expression in broken if ".twin." in expression or ".ahead." in expression]
     return len(attempt.failures) > len(against_twin)

@@ -9,9 +9,9 @@ from typing import Any
 
 from twinrig.analysis.history import EXPECTED
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import Answer, counted, is_same, short
-from twinrig.release.gate.evidence_set import Case
-from twinrig.release.gate.run_evidence import Attempt, moment_of
+from twinrig.release.gate.answer import CriterionResult, counted, is_same, short
+from twinrig.release.gate.evidence_set import EvidenceSet
+from twinrig.release.gate.run_evidence import RunEvidence, moment_of
 from twinrig.release.gate.waivers import waived
 from twinrig.util.digests import file_digest
 from twinrig.util.errors import FileError
@@ -19,7 +19,7 @@ from twinrig.util.errors import FileError
 _Files = Sequence[Mapping[str, str]]  # as in identities.json: the main file first, and paths from its folder
 
 
-def lack_for_failures(answer: Answer, attempts: Iterable[Attempt]) -> None:
+def lack_for_failures(answer: CriterionResult, attempts: Iterable[RunEvidence]) -> None:
     """No later pass undoes a failure. Nor does a question's waiver, which may be older than it."""
     for attempt in (attempt for attempt in attempts if attempt.failures):
         words = f"{attempt.title} {'failed' if attempt.verdict == 'fail' else f'was {attempt.verdict}, but'}"
@@ -31,7 +31,7 @@ def lack_for_failures(answer: Answer, attempts: Iterable[Attempt]) -> None:
             answer.lack(f"{words}. Mend the cause, or waive this run", commands.show(attempt.path), waivable=False)
 
 
-def note_failures_set_aside(case: Case, answer: Answer, *kinds: str) -> None:
+def note_failures_set_aside(case: EvidenceSet, answer: CriterionResult, *kinds: str) -> None:
     """Name the failures that are set aside only for their age or a label, since neither fixes their cause."""
     for aside in case.set_aside:
         if aside["kind"] in kinds and aside["failed"] and aside["expired"]:
@@ -43,7 +43,7 @@ def note_failures_set_aside(case: Case, answer: Answer, *kinds: str) -> None:
             answer.warn(f"{aside['path']} ({aside['source']}) FAILED, and is set aside only because {aside['reason']}")
 
 
-def note_served_drives(case: Case, answer: Answer) -> None:
+def note_served_drives(case: EvidenceSet, answer: CriterionResult) -> None:
     if served := [attempt for attempt in case.attempts if attempt.served_drives]:
         drives = ", ".join(sorted({name for attempt in served for name in attempt.served_drives}))
         words = f"In {counted(len(served), 'run')} the drive was emulated ({drives})"
@@ -51,11 +51,11 @@ def note_served_drives(case: Case, answer: Answer) -> None:
         answer.warn(f"{words}. Such a run is evidence about {about}")
 
 
-def lack_for_damage(case: Case, answer: Answer) -> None:
+def lack_for_damage(case: EvidenceSet, answer: CriterionResult) -> None:
     """A waiver can excuse one named run, but not a whole question's worth of records that may hide anything."""
-    for words in case.holdings.damage:
+    for words in case.inventory.damage:
         answer.lack(words, waivable=False)
-    for words in case.holdings.ledger_damage:
+    for words in case.inventory.ledger_damage:
         answer.lack(words, commands.CHECK_LEDGER, waivable=False)
     _lack_for_gone_analyses(case, answer)
     for attempt in (attempt for attempt in case.attempts if attempt.doubts):
@@ -66,8 +66,8 @@ def lack_for_damage(case: Case, answer: Answer) -> None:
             answer.lack(f"{words}; put back the original", commands.CHECK_LEDGER, waivable=False)
 
 
-def _lack_for_gone_analyses(case: Case, answer: Answer) -> None:
-    for entry in case.holdings.gone:
+def _lack_for_gone_analyses(case: EvidenceSet, answer: CriterionResult) -> None:
+    for entry in case.inventory.gone:
         policy, created = entry.body.get("policy_fingerprint"), moment_of(entry.body.get("created"))
         if policy and case.keys.policy_fingerprint and not is_same(case.keys.policy_fingerprint, policy):
             continue
@@ -82,7 +82,7 @@ def _lack_for_gone_analyses(case: Case, answer: Answer) -> None:
             answer.lack(f"{words} or was overwritten. {advice}", commands.CHECK_LEDGER, waivable=False)
 
 
-def check_policy_file(case: Case, answer: Answer, path: Path) -> dict[str, Any]:
+def check_policy_file(case: EvidenceSet, answer: CriterionResult, path: Path) -> dict[str, Any]:
     """Refuse the release unless the file, and each one that it uses, is as it was tested. Raises FileError."""
     if not path.is_file():
         raise FileError(f"--policy {path}: is not a file. Give the policy's Python, ONNX or library file.")
@@ -100,7 +100,7 @@ def check_policy_file(case: Case, answer: Answer, path: Path) -> dict[str, Any]:
     return {"name": path.name, "sha256": digest, "matches": not changes}
 
 
-def _tested_files(case: Case) -> list[_Files]:
+def _tested_files(case: EvidenceSet) -> list[_Files]:
     wanted = case.keys.policy_fingerprint
     identities = [run.identities for run in case.driven if run.is_valid]
     own = [found for found in identities if not wanted or is_same(wanted, found.get("policy_fingerprint"))]

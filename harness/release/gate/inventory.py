@@ -12,7 +12,7 @@ from twinrig.ledger.cross_checks import changed_files, noted_heads
 from twinrig.ledger.store import Entry, Ledger
 from twinrig.record.discovery import LEDGER_FILE, is_run_folder, walk_once
 from twinrig.release.gate.answer import HARDWARE, IMPORTED
-from twinrig.release.gate.run_evidence import DAMAGE, Attempt
+from twinrig.release.gate.run_evidence import DAMAGE, RunEvidence
 from twinrig.util.documents import read_stored, sha256_of
 
 KINDS = ("posterior", "validation", "track", "map", "transfer")
@@ -45,7 +45,7 @@ class Analysis:
         holder = self.content.get("envelope") if self.kind == "map" else self.content
         return holder.get("posterior_sha256") if isinstance(holder, dict) else None
 
-    def has_read(self, attempt: Attempt) -> bool:
+    def has_read(self, attempt: RunEvidence) -> bool:
         return any(
             attempt.name == str(data.get("name")).rpartition("/")[2]
             or attempt.recording_sha256 == str(data.get("sha256"))
@@ -62,9 +62,9 @@ class Analysis:
 
 
 @dataclass
-class Holdings:
+class Inventory:
     root: Path
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[RunEvidence] = field(default_factory=list)
     analyses: list[Analysis] = field(default_factory=list)
     ledgers: list[str] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
@@ -79,72 +79,72 @@ class Holdings:
         return path.relative_to(self.root).as_posix()
 
 
-def search(root: Path, progress: Callable[[str], None] = lambda _: None) -> Holdings:
-    holdings = Holdings(root)
-    for folder, files in _walk(holdings):
+def search(root: Path, progress: Callable[[str], None] = lambda _: None) -> Inventory:
+    inventory = Inventory(root)
+    for folder, files in _walk(inventory):
         if is_run_folder(files):
             progress(f"judging {folder.name}")
-            holdings.inputs.append(holdings.relative(folder))
-            holdings.attempts.append(Attempt.from_folder(folder, holdings.relative(folder)))
+            inventory.inputs.append(inventory.relative(folder))
+            inventory.attempts.append(RunEvidence.from_folder(folder, inventory.relative(folder)))
         for name in files:
-            (_read_ledger if name == LEDGER_FILE else _read_analysis)(holdings, folder / name)
-    _hold_against_ledger(holdings)
-    _add_what_is_gone(holdings)
-    holdings.analyses = [_held_against_runs(holdings, analysis) for analysis in holdings.analyses]
-    holdings.attempts.sort(key=lambda attempt: (str(attempt.result["started"]), attempt.name))
-    holdings.analyses.sort(key=lambda analysis: (analysis.created, analysis.path))
-    return holdings
+            (_read_ledger if name == LEDGER_FILE else _read_analysis)(inventory, folder / name)
+    _hold_against_ledger(inventory)
+    _add_what_is_gone(inventory)
+    inventory.analyses = [_held_against_runs(inventory, analysis) for analysis in inventory.analyses]
+    inventory.attempts.sort(key=lambda attempt: (str(attempt.result["started"]), attempt.name))
+    inventory.analyses.sort(key=lambda analysis: (analysis.created, analysis.path))
+    return inventory
 
 
-def _walk(holdings: Holdings) -> Iterator[tuple[Path, list[str]]]:
+def _walk(inventory: Inventory) -> Iterator[tuple[Path, list[str]]]:
     def complain(error: OSError) -> None:
-        holdings.damage.append(f"{holdings.relative(Path(error.filename))} cannot be searched: {error.strerror}")
+        inventory.damage.append(f"{inventory.relative(Path(error.filename))} cannot be searched: {error.strerror}")
 
-    for folder, _, files in walk_once(holdings.root, on_error=complain) if holdings.root.exists() else ():
+    for folder, _, files in walk_once(inventory.root, on_error=complain) if inventory.root.exists() else ():
         yield folder, [name for name in files if not name.startswith(".") and (folder / name).is_file()]
 
 
-def _read_analysis(holdings: Holdings, path: Path) -> None:
+def _read_analysis(inventory: Inventory, path: Path) -> None:
     """Known by how it starts and not by its name, so that one that is cut off is noticed."""
-    name = holdings.relative(path)
+    name = inventory.relative(path)
     try:
         with path.open("rb") as file:
             found = _KIND.match(file.read(_HEAD_BYTES).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe"))
         if not found:
             return
-        holdings.inputs.append(name)
+        inventory.inputs.append(name)
         kind = found[1].decode()
         analysis = Analysis(kind, name, sha256_of(path), read_stored(path, kind))
     except DAMAGE as error:
-        holdings.damage.append(str(error).replace(str(path), name).rstrip("."))
+        inventory.damage.append(str(error).replace(str(path), name).rstrip("."))
         return
-    if all(known.sha256 != analysis.sha256 or kind == "map" for known in holdings.analyses):
-        holdings.analyses.append(analysis)
+    if all(known.sha256 != analysis.sha256 or kind == "map" for known in inventory.analyses):
+        inventory.analyses.append(analysis)
 
 
-def _read_ledger(holdings: Holdings, path: Path) -> None:
-    name = holdings.relative(path)
-    holdings.inputs.append(name)
-    holdings.ledgers.append(name)
+def _read_ledger(inventory: Inventory, path: Path) -> None:
+    name = inventory.relative(path)
+    inventory.inputs.append(name)
+    inventory.ledgers.append(name)
     with Ledger(path) as ledger:
         damage = ledger.damage()
         try:
-            holdings.entries += ledger.entries()
-            holdings.risks += open_risks(ledger)
+            inventory.entries += ledger.entries()
+            inventory.risks += open_risks(ledger)
             for asset in sorted({entry.subject for entry in ledger.entries("withdrawal")}):
-                holdings.withdrawals += open_withdrawals(ledger, asset)
+                inventory.withdrawals += open_withdrawals(ledger, asset)
         except DAMAGE:
             damage = damage or ["it cannot be read"]
-    holdings.ledger_damage += [f"the ledger {name} is damaged: {words.rstrip('.')}" for words in damage]
+    inventory.ledger_damage += [f"the ledger {name} is damaged: {words.rstrip('.')}" for words in damage]
 
 
-def _hold_against_ledger(holdings: Holdings) -> None:
-    endings = {entry.subject: entry for entry in holdings.entries if entry.kind == "run"}
-    heads = {entry.hash for entry in holdings.entries}
+def _hold_against_ledger(inventory: Inventory) -> None:
+    endings = {entry.subject: entry for entry in inventory.entries if entry.kind == "run"}
+    heads = {entry.hash for entry in inventory.entries}
     heads |= {
-        head for entry in holdings.entries if entry.kind == "risk" for head in entry.body.get("foreign_heads", ())
+        head for entry in inventory.entries if entry.kind == "risk" for head in entry.body.get("foreign_heads", ())
     }
-    for attempt, record in ((attempt, attempt.record) for attempt in holdings.attempts if attempt.record):
+    for attempt, record in ((attempt, attempt.record) for attempt in inventory.attempts if attempt.record):
         if attempt.name in endings and (changed := changed_files(record.path, endings[attempt.name])):
             attempt.doubts.append(f"{', '.join(changed)} changed since the ledger took its hash")
             attempt.hold_against(endings[attempt.name].body, "the ledger")
@@ -153,29 +153,29 @@ def _hold_against_ledger(holdings: Holdings) -> None:
             attempt.doubts.append(f"it was entered in a ledger, as entry {lost[0]}, and that entry is not here")
 
 
-def _held_against_runs(holdings: Holdings, analysis: Analysis) -> Analysis:
+def _held_against_runs(inventory: Inventory, analysis: Analysis) -> Analysis:
     """Anybody can type `hardware` into a log's column. Only the raw record of a run shows it."""
     if analysis.source != HARDWARE:
         return analysis
-    real = [run for run in holdings.attempts if run.source == HARDWARE and not run.doubts and not run.served_drives]
+    real = [run for run in inventory.attempts if run.source == HARDWARE and not run.doubts and not run.served_drives]
     proven = [run.recording_sha256 for run in real]
     return replace(analysis, is_unproven=any(str(data.get("sha256")) not in proven for data in analysis.recordings))
 
 
-def _add_what_is_gone(holdings: Holdings) -> None:
+def _add_what_is_gone(inventory: Inventory) -> None:
     """It may have been a failure."""
     accounts: dict[str, dict[str, Any]] = {}
-    present = {attempt.name for attempt in holdings.attempts} | {analysis.sha256 for analysis in holdings.analyses}
-    for entry in (entry for entry in holdings.entries if entry.subject not in present):
+    present = {attempt.name for attempt in inventory.attempts} | {analysis.sha256 for analysis in inventory.analyses}
+    for entry in (entry for entry in inventory.entries if entry.subject not in present):
         if entry.kind in ("start", "run"):
             accounts[entry.subject] = accounts.get(entry.subject, {}) | entry.body
         elif entry.kind in KINDS:
-            holdings.gone.append(entry)
+            inventory.gone.append(entry)
         if entry.kind in ("validation", "track", "transfer"):  # the entry says whether it failed
             name = f"ledger entry {entry.number} ({entry.body.get('file')}, now gone)"
-            holdings.analyses.append(Analysis(entry.kind, name, entry.subject, entry.body | {"is_gone": True}))
+            inventory.analyses.append(Analysis(entry.kind, name, entry.subject, entry.body | {"is_gone": True}))
     for name, account in accounts.items():
         try:
-            holdings.attempts.append(Attempt.from_ledger(name, account))
+            inventory.attempts.append(RunEvidence.from_ledger(name, account))
         except DAMAGE:
-            holdings.ledger_damage.append(f"the ledger's account of {name} cannot be read, and its folder is gone")
+            inventory.ledger_damage.append(f"the ledger's account of {name} cannot be read, and its folder is gone")

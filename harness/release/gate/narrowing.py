@@ -10,19 +10,19 @@ from twinrig.release.gate.criteria.acceptance import shortfalls
 from twinrig.release.gate.criteria.authority import reached, sound_pilots
 from twinrig.release.gate.criteria.envelope import mapped_payload_kg, payload_key
 from twinrig.release.gate.episodes import Episodes
-from twinrig.release.gate.evidence_set import Case
+from twinrig.release.gate.evidence_set import EvidenceSet
 
 _STEPS = 10
 _SPEEDS = ("speed", "approach_speed", "initial_speed")
 
 
-def narrow(case: Case, least_source: str) -> dict[str, Any] | None:
+def narrow(case: EvidenceSet, least_source: str) -> dict[str, Any] | None:
     """The widest limits that one pilot of that source reached, and within which the map meets every threshold."""
     maps = case.of_kind("map")
     pilots = [reached(case, run) for run in sound_pilots(case) if strength(run.source) >= strength(least_source)]
     if not maps or not pilots:
         return None
-    episodes = Episodes.read(case.holdings, maps[-1])
+    episodes = Episodes.read(case.inventory, maps[-1])
     payload = payload_key(episodes.variables)
     speed = next((key for key in episodes.variables if key.rpartition(".")[2] in _SPEEDS), None)
     lightest_kg, heaviest_kg = case.grant.permitted_payload_kg or (0.0, math.inf)

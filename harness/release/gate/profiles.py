@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import Answer, counted
+from twinrig.release.gate.answer import CriterionResult, counted
 from twinrig.release.gate.criteria.acceptance import answer_baseline, answer_region
 from twinrig.release.gate.criteria.authority import answer_authority, answer_effects
 from twinrig.release.gate.criteria.boundary_tests import answer_cliff
@@ -11,7 +11,7 @@ from twinrig.release.gate.criteria.envelope import answer_envelope
 from twinrig.release.gate.criteria.purpose import answer_purpose
 from twinrig.release.gate.criteria.twin import answer_twin
 from twinrig.release.gate.definitions import answer_definitions
-from twinrig.release.gate.evidence_set import Case
+from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.release.gate.integrity import (
     lack_for_damage,
     lack_for_failures,
@@ -23,7 +23,7 @@ from twinrig.release.gate.traceability import answer_known_issues, answer_requir
 from twinrig.release.gate.waivers import waived
 from twinrig.release.requirements import Requirement
 
-_Asking = Callable[[Case, Answer], None]
+_Asking = Callable[[EvidenceSet, CriterionResult], None]
 _TRANSFER: dict[str, _Asking] = {
     "Are the physical decision, its constraints and the way its outcome is observed named?": answer_purpose,
     "Is the envelope a joint distribution, with its modes, timing and exclusions?": answer_envelope,
@@ -40,10 +40,10 @@ _TRANSFER: dict[str, _Asking] = {
 }
 
 
-def answer_transfer(case: Case, listed: Sequence[Requirement]) -> tuple[list[Answer], Answer]:
-    answers, general = _ask(case, _TRANSFER), Answer(0, "")
+def answer_transfer(case: EvidenceSet, listed: Sequence[Requirement]) -> tuple[list[CriterionResult], CriterionResult]:
+    answers, general = _ask(case, _TRANSFER), CriterionResult(0, "")
     if not case.keys.policy_fingerprint:
-        found = [attempt for attempt in case.holdings.attempts if attempt.identities.get("policy_fingerprint")]
+        found = [attempt for attempt in case.inventory.attempts if attempt.identities.get("policy_fingerprint")]
         newest = "".join(f" ({run.identities['policy_fingerprint']} in {run.name})" for run in found[-1:])
         general.lack(
             'the manifest does not say which policy is under release, so no run or map can count; add "policy_'
@@ -57,7 +57,7 @@ def answer_transfer(case: Case, listed: Sequence[Requirement]) -> tuple[list[Ans
     return answers, general
 
 
-def answer_build(case: Case, listed: Sequence[Requirement]) -> tuple[list[Answer], Answer]:
+def answer_build(case: EvidenceSet, listed: Sequence[Requirement]) -> tuple[list[CriterionResult], CriterionResult]:
     rows = matrix(case, listed, waived(case, "requirement"))
     questions: dict[str, _Asking] = {
         "Are the build and its requirements named?": _answer_named,
@@ -68,25 +68,25 @@ def answer_build(case: Case, listed: Sequence[Requirement]) -> tuple[list[Answer
         "Are the records whole?": _answer_whole,
         "Is the build free of blocking issues?": answer_known_issues,
     }
-    return _ask(case, questions), Answer(0, "")
+    return _ask(case, questions), CriterionResult(0, "")
 
 
-def _ask(case: Case, questions: dict[str, _Asking]) -> list[Answer]:
-    answers = [Answer(number, question) for number, question in enumerate(questions, 1)]
+def _ask(case: EvidenceSet, questions: dict[str, _Asking]) -> list[CriterionResult]:
+    answers = [CriterionResult(number, question) for number, question in enumerate(questions, 1)]
     for answer, asking in zip(answers, questions.values(), strict=True):
         try:
             asking(case, answer)
         except DAMAGE as error:
-            words = f"{type(error).__name__}: {error}".replace(str(case.holdings.root), "RUNS")
+            words = f"{type(error).__name__}: {error}".replace(str(case.inventory.root), "RUNS")
             answer.lack(
                 f"a record that this rests on is not as twinrig writes it ({words}); make it again", waivable=False
             )
     return answers
 
 
-def _answer_named(case: Case, answer: Answer) -> None:
+def _answer_named(case: EvidenceSet, answer: CriterionResult) -> None:
     if not case.keys.build:
-        builds = sorted({run.result["labels"].get("build") for run in case.holdings.attempts} - {None})
+        builds = sorted({run.result["labels"].get("build") for run in case.inventory.attempts} - {None})
         what = f'the manifest names no build; add "build", as the runs are labelled ({", ".join(builds) or "none is"})'
         answer.lack(what, commands.run(case.keys, None, "--label", "build=NAME"), waivable=False)
     elif not case.attempts:
@@ -99,7 +99,7 @@ def _answer_named(case: Case, answer: Answer) -> None:
         answer.lack(what, waivable=False)
 
 
-def _answer_attempts(case: Case, answer: Answer) -> None:
+def _answer_attempts(case: EvidenceSet, answer: CriterionResult) -> None:
     excused = waived(case, "requirement")
     for attempt in case.attempts:
         if (names := attempt.result["requirements"]) and set(names) <= excused:
@@ -111,9 +111,9 @@ def _answer_attempts(case: Case, answer: Answer) -> None:
     note_failures_set_aside(case, answer, "run")
 
 
-def _answer_whole(case: Case, answer: Answer) -> None:
+def _answer_whole(case: EvidenceSet, answer: CriterionResult) -> None:
     answer.find("Each run was judged again from its raw record")
-    if not case.holdings.ledgers:
+    if not case.inventory.ledgers:
         answer.find("There is no ledger, so a run whose folder was deleted would not be missed")
     answer_definitions(case, answer)
     lack_for_damage(case, answer)

@@ -10,7 +10,7 @@ from typing import Any
 from twinrig.analysis.judge import external
 from twinrig.analysis.judge.verdict import failures_of, judge
 from twinrig.analysis.recordings import machine_trips, recording_sha256
-from twinrig.record.reader import IDENTITIES_FILE, RESULT_FILE, Record, read_json
+from twinrig.record.reader import IDENTITIES_FILE, RESULT_FILE, RunFolder, read_json
 from twinrig.record.verdict import RULES_VERSION, Verdict
 from twinrig.release.gate.answer import short
 from twinrig.sdk.fingerprint import digest_of
@@ -34,12 +34,12 @@ def moment_of(text: Any) -> datetime | None:
 
 
 @dataclass
-class Attempt:
+class RunEvidence:
     name: str
     path: str | None  # from the runs folder; None if only the ledger has it
     result: dict[str, Any]
     identities: dict[str, Any]  # empty where they cannot be believed
-    record: Record | None = None
+    record: RunFolder | None = None
     doubts: list[str] = field(default_factory=list)  # why its record cannot be trusted
     failures: list[str] = field(default_factory=list)  # what it proved wrong, whatever its verdict
     excuse: str | None = None  # why those do not stand against the release
@@ -49,9 +49,9 @@ class Attempt:
     was_foreseen: bool = False  # it is a map's candidate, and failed as the map predicted
 
     @classmethod
-    def from_folder(cls, folder: Path, path: str) -> "Attempt":
+    def from_folder(cls, folder: Path, path: str) -> "RunEvidence":
         try:
-            record = Record.read(folder)
+            record = RunFolder.read(folder)
             attempt = cls(folder.name, path, judge(record), read_json(folder / IDENTITIES_FILE) or {}, record)
             attempt.failures = list(_recorded_failures(record, attempt.result))
             if record.plan.get("is_missing") or not attempt.identities:
@@ -64,7 +64,7 @@ class Attempt:
         return attempt
 
     @classmethod
-    def from_ledger(cls, name: str, body: Mapping[str, Any]) -> "Attempt":
+    def from_ledger(cls, name: str, body: Mapping[str, Any]) -> "RunEvidence":
         result = _BLANK | dict(body)
         doubts = [f"the ledger has it (as {result['verdict']}), but its folder is gone"]
         return cls(name, None, result, dict(body), doubts=doubts, failures=_stated_failures(result))
@@ -165,7 +165,7 @@ class Attempt:
         }
 
 
-def _recorded_failures(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
+def _recorded_failures(record: RunFolder, result: Mapping[str, Any]) -> Iterator[str]:
     """Yield what broke in the run. That stands even if the run was invalid or aborted."""
     yield from (message for _, message in failures_of(record, result))
     yield from machine_trips(record)

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from twinrig.analysis.history import EXPECTED
 from twinrig.analysis.intervals import binomial_interval
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import HARDWARE, Answer, Gap, counted, strength, strongest
-from twinrig.release.gate.evidence_set import Case
-from twinrig.release.gate.run_evidence import Attempt
+from twinrig.release.gate.answer import HARDWARE, CriterionResult, Gap, counted, strength, strongest
+from twinrig.release.gate.evidence_set import EvidenceSet
+from twinrig.release.gate.run_evidence import RunEvidence
 from twinrig.release.requirements import Requirement
 
 _MOST_LISTED = 6
@@ -34,24 +34,24 @@ def _named(case: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(f"{key}={value}" for key, value in sorted(case.items()))
 
 
-def _case_of(run: Attempt) -> _Test:
+def _case_of(run: RunEvidence) -> _Test:
     return _Test(run.result["scenario"], _named(run.definition.get("case", {})), "")
 
 
-def _test_of(run: Attempt) -> _Test:
+def _test_of(run: RunEvidence) -> _Test:
     file, separator, function = str(run.definition.get("test")).partition(".py::")
     values = tuple(dict.fromkeys([*_case_of(run).values, *run.definition.get("test_values", ())]))
     # The folder is left out, since it depends on where pytest was started.
     return _Test(run.result["scenario"], values, f"{file.rpartition('/')[2]}{separator}{function}" if function else "")
 
 
-def _matrix_cases(run: Attempt) -> Iterator[_Test]:
+def _matrix_cases(run: RunEvidence) -> Iterator[_Test]:
     matrix = run.definition["matrix"]
     for values in itertools.product(*matrix.values()):
         yield _Test(run.result["scenario"], _named(dict(zip(matrix, values, strict=True))), "")
 
 
-def tests_without_pass(runs: Sequence[Attempt], passes: Sequence[Attempt]) -> Iterator[str]:
+def tests_without_pass(runs: Sequence[RunEvidence], passes: Sequence[RunEvidence]) -> Iterator[str]:
     """Yield each test that `runs` show the requirement to have, and that none of `passes` is a run of."""
     attempted = [run for run in runs if EXPECTED not in run.result["labels"] and not run.is_replaced]
     # A waiver excuses a failure, and the test still needs its pass. A map's candidate may fail as the map foresaw.
@@ -75,7 +75,7 @@ def tests_without_pass(runs: Sequence[Attempt], passes: Sequence[Attempt]) -> It
     yield from _faults_without_effect(passes)
 
 
-def _faults_without_effect(passes: Sequence[Attempt]) -> Iterator[str]:
+def _faults_without_effect(passes: Sequence[RunEvidence]) -> Iterator[str]:
     """A matrix may hold levels at which a fault does nothing, but not only such levels."""
     faults = [(run.result["scenario"], fault) for run in passes for fault in run.result["faults"]]
     observed = {(scenario, fault["name"]) for scenario, fault in faults if fault["effect"] == "observed"}
@@ -85,7 +85,7 @@ def _faults_without_effect(passes: Sequence[Attempt]) -> Iterator[str]:
     )
 
 
-def tally(attempts: Sequence[Attempt]) -> dict[str, Any]:
+def tally(attempts: Sequence[RunEvidence]) -> dict[str, Any]:
     """Count passes and failures. An invalid attempt that broke nothing is neither."""
     passed, failed = sum(run.passed for run in attempts), sum(bool(run.failures) for run in attempts)
     low, high = binomial_interval(failed, passed + failed)
@@ -93,7 +93,7 @@ def tally(attempts: Sequence[Attempt]) -> dict[str, Any]:
     return counts | {"undelivered": len(attempts) - passed - failed, "failure_rate": {"low": low, "high": high}}
 
 
-def repeats(attempts: Sequence[Attempt]) -> list[dict[str, Any]]:
+def repeats(attempts: Sequence[RunEvidence]) -> list[dict[str, Any]]:
     """For each scenario and source. Sources are never pooled."""
     groups = defaultdict(list)
     for attempt in attempts:
@@ -104,7 +104,7 @@ def repeats(attempts: Sequence[Attempt]) -> list[dict[str, Any]]:
     ]
 
 
-def matrix(case: Case, listed: Sequence[Requirement], waived: set[str]) -> list[dict[str, Any]]:
+def matrix(case: EvidenceSet, listed: Sequence[Requirement], waived: set[str]) -> list[dict[str, Any]]:
     """Those that are listed, and then those that only runs name."""
     known = {requirement.id for requirement in listed}
     others = sorted({name for attempt in case.driven for name in attempt.result["requirements"]} - known)
@@ -146,7 +146,7 @@ def matrix(case: Case, listed: Sequence[Requirement], waived: set[str]) -> list[
     return rows
 
 
-def answer_requirements(case: Case, answer: Answer, rows: Sequence[dict[str, Any]]) -> None:
+def answer_requirements(case: EvidenceSet, answer: CriterionResult, rows: Sequence[dict[str, Any]]) -> None:
     _answer_unlisted(answer, rows)
     rows = [row for row in rows if row["listed"]]
     if rows:
@@ -185,7 +185,7 @@ def answer_requirements(case: Case, answer: Answer, rows: Sequence[dict[str, Any
                 answer.needs_hardware.append(Gap(what, command))
 
 
-def _answer_unlisted(answer: Answer, rows: Sequence[dict[str, Any]]) -> None:
+def _answer_unlisted(answer: CriterionResult, rows: Sequence[dict[str, Any]]) -> None:
     """A mistyped id would hide a test from its requirement."""
 
     def letters(name: str) -> str:
@@ -205,18 +205,18 @@ def _listed(tests: Sequence[str]) -> str:
     return "; ".join(tests[:_MOST_LISTED]) + (f"; and {more} more" if more > 0 else "")
 
 
-def _retirement(case: Case, row: dict[str, Any]) -> str:
+def _retirement(case: EvidenceSet, row: dict[str, Any]) -> str:
     runs = [run for run in case.driven if run.name in row["runs"] and run.version and not run.is_replaced]
     unpassed = sorted({str(run.version) for run in runs} - {run.version for run in runs if run.passed})
     return f". If it no longer tests that, waive the `scenario` {unpassed[0]}" if unpassed else ""
 
 
-def _objection(case: Case, row: dict[str, Any]) -> str:
+def _objection(case: EvidenceSet, row: dict[str, Any]) -> str:
     runs = [run for run in case.driven if run.name in row["runs"] and run.objections and not run.is_waived]
     return f". {runs[-1].name} does not count, since {runs[-1].objections[0]}" if runs else ""
 
 
-def answer_known_issues(case: Case, answer: Answer) -> None:
+def answer_known_issues(case: EvidenceSet, answer: CriterionResult) -> None:
     for issue in case.keys.known_issues:
         if issue.blocking:
             answer.lack(f"the known issue {issue.id} is blocking: {issue.summary}")

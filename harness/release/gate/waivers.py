@@ -3,20 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from twinrig.release.gate.answer import Answer
-from twinrig.release.gate.evidence_set import Case
+from twinrig.release.gate.answer import CriterionResult
+from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.schema.manifest import WAIVER_SUBJECTS, Waiver
 
 
-def _holds(case: Case, waiver: Waiver) -> bool:
+def _holds(case: EvidenceSet, waiver: Waiver) -> bool:
     return case.now.date() <= waiver.expires
 
 
-def waived(case: Case, subject: str) -> set[Any]:
+def waived(case: EvidenceSet, subject: str) -> set[Any]:
     return {getattr(waiver, subject) for waiver in case.keys.waivers if _holds(case, waiver)} - {None}
 
 
-def excuse_runs(case: Case) -> None:
+def excuse_runs(case: EvidenceSet) -> None:
     names, versions = waived(case, "run"), waived(case, "scenario")
     for attempt in case.attempts:
         if attempt.name in names:
@@ -29,14 +29,16 @@ def _names(listed: Any) -> list[str]:
     return [str(name) for name in listed] if isinstance(listed, list) else []
 
 
-def describe_waivers(case: Case, answers: Sequence[Answer], rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def describe_waivers(
+    case: EvidenceSet, answers: Sequence[CriterionResult], rows: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
     missed = {name for found in case.of_kind("transfer") for name in _names(found.content.get("missed"))}
     in_need = {
         "question": {answer.number for answer in answers if any(gap.waivable for gap in answer.missing)},
         "requirement": {row["id"] for row in rows if row["status"] != "passed"},
         "run": {attempt.name for attempt in case.attempts} | missed,
         "scenario": {attempt.version for attempt in case.attempts},
-        "entry": {entry.number for entry in case.holdings.gone},
+        "entry": {entry.number for entry in case.inventory.gone},
     }
     described = []
     for waiver in case.keys.waivers:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from twinrig.loop.axis import Activity
-from twinrig.loop.procedure import Procedure, Refusal, Until, Wait
+from twinrig.loop.procedure import DeviceError, Procedure, Until, Wait
 from twinrig.runner.resources import Stage
 from twinrig.sdk.limits import Brake
 
@@ -25,15 +25,15 @@ class Brakes:
 
     def engage_before_arming(self, axis: str) -> Procedure[None]:
         """Raises Refusal if it takes longer than a stop would hold the load."""
-        began_s = self._stage.pump.now_s
+        began_s = self._stage.scheduler.now_s
         yield from self.engage(axis)
-        if (took_s := self._stage.pump.now_s - began_s) > self.axes[axis].within:
-            raise Refusal(
+        if (took_s := self._stage.scheduler.now_s - began_s) > self.axes[axis].within:
+            raise DeviceError(
                 f"its brake took {took_s:.2g} s to engage, and a stop would let go sooner. Raise stop.brake.within."
             )
 
     def release(self, axis: str) -> Procedure[None]:
-        self._stage.machine.order_value(f"{axis}:holding", 1)
+        self._stage.instance.request_value(f"{axis}:holding", 1)
         yield Wait(_TAKE_UP_S)
         self._stage.set_stop_row(f"{axis}:brake_engaged", 0.0)
         self._asked_for.discard(axis)
@@ -42,13 +42,15 @@ class Brakes:
     def catch_falling_loads(self) -> None:
         """After an event that lets the run go on without its drive."""
         for axis in self.axes.keys() - self._asked_for:
-            if self._stage.pump[f"{axis}:wanted"] == Activity.CUT:
+            if self._stage.scheduler[f"{axis}:wanted"] == Activity.DISABLE:
                 self._asked_for.add(axis)
-                self._stage.pump.add(self.engage(axis))
+                self._stage.scheduler.add(self.engage(axis))
 
     def engage_for_the_stop(self) -> None:
         stage = self._stage
-        open_axes = [a for a in self.axes if stage.machine[f"{a}:engaged"] and not stage.stop_row(f"{a}:brake_engaged")]
+        open_axes = [
+            a for a in self.axes if stage.instance[f"{a}:engaged"] and not stage.stop_row(f"{a}:brake_engaged")
+        ]
         for action in stage.running_actions if open_axes else ():  # a release that is under way must not come after
             action.cancel()
             action.wait()
@@ -58,6 +60,6 @@ class Brakes:
             yield from self.engage(axis)
 
         for axis in open_axes:
-            stage.pump.add(engage_when_held(axis))
-        while stage.pump.is_busy:
+            stage.scheduler.add(engage_when_held(axis))
+        while stage.scheduler.is_busy:
             stage.step()

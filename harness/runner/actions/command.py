@@ -143,7 +143,7 @@ def _send_lines(scpi: Scpi, timeout_s: float, cancelled: threading.Event) -> str
 
 
 def perform(
-    action: Action, real_part: RunningAction | None, turn_knob: Callable[[str, float], None]
+    action: Action, real_part: RunningAction | None, set_override: Callable[[str, float], None]
 ) -> Procedure[tuple[bool, str]]:
     usual_s = _BRAKE_S if action.emulate in ("brake_on", "brake_off") and not real_part else 0.0
     takes_s = usual_s if action.takes is None else action.takes
@@ -153,7 +153,7 @@ def perform(
     for number, (knob, value) in enumerate(_KNOB_TURNS[action.emulate or "nothing"]):
         if number:
             yield Wait(_POWER_OFF_S)
-        turn_knob(knob, value)
+        set_override(knob, value)
     if takes_s and opens_brake:
         yield Wait(takes_s)
     if not real_part:

@@ -15,12 +15,12 @@ LENT_VARIABLE = "TWINRIG_LENT_BEFORE"  # a campaign tells its later tests the ru
 _done: dict[tuple[int, Path, str], str] = {}  # by command and rig: flash memory wears, so a suite does it once
 
 
-def lend_ports(rig: Rig, options: Options, writer: RunWriter) -> None:
+def run_pre_arm_action(rig: Rig, options: Options, writer: RunWriter) -> None:
     """Raises Blocked."""
     if not (name := rig.keys.before_arming):
         return
     action = rig.keys.actions[name]
-    if rig.stands_in or not (action.command or action.scpi):
+    if rig.is_substituted or not (action.command or action.scpi):
         writer.event("note", text=f"the action {name} was NOT carried out before arming, since this is no real bench")
         return
     if not options.arm:

@@ -8,9 +8,9 @@ from twinrig.config.document import Document
 from twinrig.graph.emulation.device import BRAKE_FOLLOWS_DRIVE
 from twinrig.graph.emulation.wiring import emulator_row, wire_emulated_link
 from twinrig.loop.io.stream import PORT
-from twinrig.loop.machine import Machine, Memory
+from twinrig.loop.machine import Instance, Memory
 from twinrig.loop.program import Program
-from twinrig.runner.executors.engine_process import Worker
+from twinrig.runner.executors.engine_process import EngineProcess
 from twinrig.schema.rig import Rig
 
 _LONGEST_PERIOD_NS, _SHORTEST_PERIOD_NS = 500_000, 50_000
@@ -22,20 +22,20 @@ def wire_emulation(rig: Rig, links: Iterable[str], host_period_ns: int) -> tuple
     return program, {name: wire_emulated_link(program, rig, name, program.period_ns // 2) for name in links}
 
 
-class Emulation:
+class EmulatorProcess:
     """`emulation["wheel", "motor.true_velocity"]` reads the emulator's side of the wire, and knobs are set alike."""
 
     def __init__(self, rig: Rig, links: Iterable[str], host_period_ns: int = 1_000_000) -> None:
         program, self._memories = wire_emulation(rig, links, host_period_ns)
         self._rig = rig
-        self.machine: Machine = program.build(realtime=1, served_period_ns=host_period_ns)
+        self.instance: Instance = program.build(realtime=1, served_period_ns=host_period_ns)
         with ExitStack() as stack:
             self.ports = {}
             for name, memory in self._memories.items():
                 self.ports[name] = rig.links[name].serve()
                 stack.callback(self.ports[name].close)
-                self.machine.view(memory, PORT)["descriptor"] = self.ports[name].descriptor
-            self.worker = Worker(self.machine, [port.descriptor for port in self.ports.values()], "emulator")
+                self.instance.view(memory, PORT)["descriptor"] = self.ports[name].descriptor
+            self.worker = EngineProcess(self.instance, [port.descriptor for port in self.ports.values()], "emulator")
             stack.callback(self.worker.end)
             self._cleanup = stack.pop_all()
 
@@ -54,10 +54,10 @@ class Emulation:
         self._cleanup.close()
 
     def __getitem__(self, place: tuple[str, str]) -> float:
-        return self.machine[emulator_row(*place)]
+        return self.instance[emulator_row(*place)]
 
     def __setitem__(self, place: tuple[str, str], value: float) -> None:
-        self.machine[emulator_row(*place)] = value
+        self.instance[emulator_row(*place)] = value
 
     def let_brakes_follow_drives(self) -> None:
         """For a host in another program, whose actions cannot reach the emulator."""

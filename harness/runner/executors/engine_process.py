@@ -11,23 +11,23 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from twinrig.loop.layout import MACHINE, Trip
-from twinrig.loop.machine import Machine
+from twinrig.loop.layout import HEADER, Trip
+from twinrig.loop.machine import Instance
 from twinrig.runner.executors.engine import Launch
 from twinrig.util.errors import Blocked
 
 _START_TIMEOUT_S = 120.0
 
 
-class Worker:
-    def __init__(self, machine: Machine, descriptors: Sequence[int], role: str) -> None:
+class EngineProcess:
+    def __init__(self, instance: Instance, descriptors: Sequence[int], role: str) -> None:
         """It inherits the descriptors under the same numbers. `role` is there to be seen in a list of processes."""
-        self._machine = machine
+        self._instance = instance
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "twinrig.runner.executors.engine", role],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            pass_fds=[machine.descriptor, *descriptors],
+            pass_fds=[instance.descriptor, *descriptors],
             start_new_session=True,  # out of reach of Ctrl-C, and of signals to the supervisor's group
         )
         assert self._process.stdin and self._process.stdout
@@ -36,14 +36,14 @@ class Worker:
 
     def launch(self, stop_flags: Sequence[int] = (), handover: bytes | None = None) -> dict[str, Any]:
         """Start the tick, and return what the kernel granted it, with its thread's id."""
-        machine, fields, tick_code = self._machine, MACHINE.fields, self._machine.blueprint.tick_code
+        instance, fields, tick_code = self._instance, HEADER.fields, self._instance.compiled.tick_code
         assert fields and tick_code
         launch = Launch(
-            machine.descriptor,
-            machine.blueprint.size,
-            machine.entry_slots(),
+            instance.descriptor,
+            instance.compiled.size,
+            instance.entry_slots(),
             tick_code,
-            machine.blueprint.natives,
+            instance.compiled.natives,
             {name: fields[name][1] for name in ("stop_request", "sequence")},
             {trip.name: int(trip) for trip in Trip},
             os.getpid(),

@@ -9,9 +9,9 @@ import numpy as np
 
 from twinrig.config.user_code import UserCode, is_twinrigs
 from twinrig.loop.layout import VALUES
-from twinrig.loop.machine import Machine, Memory
+from twinrig.loop.machine import Instance, Memory
 from twinrig.models.policies.mailbox import Slot
-from twinrig.sdk.component import Design, HostedFunction
+from twinrig.sdk.component import BlockSpec, HostedFunction
 from twinrig.util.errors import Blocked
 from twinrig.util.reason_codes import ReasonCode
 
@@ -24,14 +24,14 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" + ("" if is_ours else f" ({frame.f_code.co_filename}:{line})")
 
 
-class Host:
+class PolicyHost:
     def __init__(
-        self, machine: Machine, mailbox: Memory, design: Design, abort: Callable[[str, ReasonCode], None]
+        self, instance: Instance, mailbox: Memory, design: BlockSpec, abort: Callable[[str, ReasonCode], None]
     ) -> None:
         """The function is made now, since loading a model can take longer than a command may age."""
         assert design.hosted
         self._make, self._abort, self._outputs_at = design.hosted, abort, Slot.INPUTS + len(design.reads)
-        self._box = machine.view(mailbox, np.dtype(np.float64), self._outputs_at + len(design.writes), VALUES.itemsize)
+        self._box = instance.view(mailbox, np.dtype(np.float64), self._outputs_at + len(design.writes), VALUES.itemsize)
         self._starts = 1.0
         self._ended = threading.Event()
         self._copies: list[UserCode] = []

@@ -7,31 +7,31 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from twinrig.graph.emulation.wiring import emulator_row
-from twinrig.graph.pipeline import Parts
+from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.io.stream import PORT
-from twinrig.loop.machine import Machine
-from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.loop.machine import Instance
+from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import ERROR_KNOB
-from twinrig.sdk.link import Finding, Link, OpenPort, ServedPort
+from twinrig.sdk.fault import ERROR_OVERRIDE
+from twinrig.sdk.link import EmulatorPort, Finding, Link, OpenPort
 from twinrig.util.errors import Blocked
 
 
-def attach(machine: Machine, parts: Parts, ports: dict[str, OpenPort]) -> None:
+def attach(instance: Instance, parts: GraphIndex, ports: dict[str, OpenPort]) -> None:
     """A link with no port among these counts as lost."""
     for name, link in parts.links.items():
         if link.port:
-            machine.view(link.port, PORT)["descriptor"] = ports[name].descriptor if name in ports else -1
+            instance.view(link.port, PORT)["descriptor"] = ports[name].descriptor if name in ports else -1
 
 
-def emulated_links(rig: Rig, parts: Parts) -> list[str]:
+def emulated_links(rig: Rig, parts: GraphIndex) -> list[str]:
     """Those whose emulators need a process."""
     return [name for name, link in rig.links_of(parts.members).items() if rig.realtime and not link.channel]
 
 
-def facing_links(rig: Rig, parts: Parts) -> dict[str, Link]:
+def facing_links(rig: Rig, parts: GraphIndex) -> dict[str, Link]:
     """Those on which this run is the drive."""
-    return {name: rig.links[name] for axis in parts.left if (name := rig.axes[axis].faces)}
+    return {name: rig.links[name] for axis in parts.left if (name := rig.axes[axis].controller_link)}
 
 
 def _is_abandoned(alias: Path) -> bool:
@@ -60,7 +60,7 @@ def _aliased(alias: Path, channel: str) -> Iterator[None]:
 
 def examine_adapter(rig: Rig, link: str, axes: Iterable[str]) -> list[Finding]:
     """For the frames that those of the axes on the link write in one tick."""
-    ours = [axis for name, axis in rig.axes_on(link).items() if name in axes and axis.is_ours_to_stop]
+    ours = [axis for name, axis in rig.axes_on(link).items() if name in axes and axis.is_controlled]
     refuse_if_shared(rig.links[link])
     return list(rig.links[link].examine_adapter(sum(axis.largest_burst for axis in ours))) if ours else []
 
@@ -70,23 +70,23 @@ def refuse_if_shared(link: Link) -> None:
         raise Blocked(f"{link.port_name} is open in {', '.join(others)}. Close that program first.")
 
 
-class Connections:
+class Ports:
     """A process for the emulators is started here, and made to tick by `start_emulators`."""
 
-    def __init__(self, rig: Rig, parts: Parts, machine: Machine, cleanup: ExitStack) -> None:
-        self._rig, self._machine, self._cleanup = rig, machine, cleanup
+    def __init__(self, rig: Rig, parts: GraphIndex, instance: Instance, cleanup: ExitStack) -> None:
+        self._rig, self._instance, self._cleanup = rig, instance, cleanup
         self.ports: dict[str, OpenPort] = {}
-        self.emulation: Emulation | None = None
-        self._served: dict[str, ServedPort] = {}
+        self.emulation: EmulatorProcess | None = None
+        self._served: dict[str, EmulatorPort] = {}
         self._relayed: dict[str, float] = {}
         if emulated := emulated_links(rig, parts):
-            self.emulation = Emulation(rig, emulated, int(machine.header["period_ns"]))
+            self.emulation = EmulatorProcess(rig, emulated, int(instance.header["period_ns"]))
             cleanup.callback(self.emulation.close)
             self._served |= self.emulation.ports
         for name, memory in parts.emulator_ports.items():
             self._served[name] = self._as_used(name).serve_in_process()
             cleanup.callback(self._served[name].close)
-            machine.view(memory, PORT)["descriptor"] = self._served[name].descriptor
+            instance.view(memory, PORT)["descriptor"] = self._served[name].descriptor
         cleanup.callback(self._close_ports)
         for name, link in rig.links_of(parts.members).items():
             refuse_if_shared(link)
@@ -95,7 +95,7 @@ class Connections:
         self.far_ends: dict[str, Callable[[], OpenPort]] = {}  # for one in this process
         for name in facing_links(rig, parts):
             self._face(name)
-        attach(machine, parts, self.ports)
+        attach(instance, parts, self.ports)
 
     def _face(self, name: str) -> None:
         link = self._rig.links[name]
@@ -132,18 +132,18 @@ class Connections:
         if self.emulation:
             self.emulation.worker.launch()
 
-    def turn_knob(self, axis: str, knob: str, value: float) -> None:
+    def set_override(self, axis: str, knob: str, value: float) -> None:
         """Does nothing to an axis that is not emulated or simulated here."""
-        for machine in (self._machine, self.emulation.machine if self.emulation else None):
-            if machine and emulator_row(axis, knob) in machine.blueprint.rows:
-                machine[emulator_row(axis, knob)] = value
+        for instance in (self._instance, self.emulation.instance if self.emulation else None):
+            if instance and emulator_row(axis, knob) in instance.compiled.rows:
+                instance[emulator_row(axis, knob)] = value
 
     def relay_error(self, axis: str) -> None:
         """From a fault in the tick to the emulators' process. It counts as applied only once it is there."""
-        row = emulator_row(axis, ERROR_KNOB)
-        if self.emulation and (value := self._machine[row]) != self._relayed.get(axis, 0.0):
-            self.emulation.machine[row] = self._relayed[axis] = value
-            self._machine.order_value(emulator_row(axis, "error_age"), 0.0 if value else math.inf)
+        row = emulator_row(axis, ERROR_OVERRIDE)
+        if self.emulation and (value := self._instance[row]) != self._relayed.get(axis, 0.0):
+            self.emulation.instance[row] = self._relayed[axis] = value
+            self._instance.request_value(emulator_row(axis, "error_age"), 0.0 if value else math.inf)
 
     def _close_ports(self) -> None:
         while self.ports:

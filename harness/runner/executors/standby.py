@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twinrig.graph.axis.braking import Abandoned
-from twinrig.graph.axis.stop_sequence import Outcome
+from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.link.wiring import link_load
-from twinrig.graph.pipeline import Parts, Test, wire_tick
+from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
 from twinrig.loop.axis import Activity
 from twinrig.loop.layout import Phase
-from twinrig.loop.machine import Machine
+from twinrig.loop.machine import Instance
 from twinrig.loop.program import Program
 from twinrig.runner.actions.command import RunningAction
 from twinrig.runner.executors.ports import attach
@@ -26,7 +26,7 @@ _PERIODS_NS = (2_000_000, 5_000_000, 10_000_000, 20_000_000, 50_000_000)
 
 @dataclass(frozen=True)
 class AxisStop:
-    outcome: Outcome
+    outcome: StopOutcome
     took_s: float
     dropped: bool  # its power went while its load was neither parked nor braked
     faulted: bool  # the drive was healthy when the stop began, and reported a fault during it
@@ -37,29 +37,29 @@ class AxisStop:
 
     @property
     def is_safe(self) -> bool:
-        return self.outcome in (Outcome.CONFIRMED, Outcome.NOT_NEEDED)
+        return self.outcome in (StopOutcome.CONFIRMED, StopOutcome.NOT_NEEDED)
 
 
-def stops_of(machine: Machine, axes: Iterable[str]) -> dict[str, AxisStop]:
+def stops_of(instance: Instance, axes: Iterable[str]) -> dict[str, AxisStop]:
     stops = {}
     for name in axes:
-        outcome = Outcome(int(machine[f"{name}:outcome"]))
-        is_open = machine[f"{name}:stop:brake_within"] and not machine[f"{name}:brake_engaged"]
-        outcome = Outcome.NOT_HELD if is_open and outcome == Outcome.CONFIRMED else outcome
-        took_s, dropped, faulted, code, peak_v, abandoned, sank = (machine[f"{name}:{row}"] for row in _STOP_ROWS)
+        outcome = StopOutcome(int(instance[f"{name}:outcome"]))
+        is_open = instance[f"{name}:stop:brake_within"] and not instance[f"{name}:brake_engaged"]
+        outcome = StopOutcome.NOT_HELD if is_open and outcome == StopOutcome.CONFIRMED else outcome
+        took_s, dropped, faulted, code, peak_v, abandoned, sank = (instance[f"{name}:{row}"] for row in _STOP_ROWS)
         stops[name] = AxisStop(
             outcome, took_s, bool(dropped), bool(faulted), int(code), peak_v, Abandoned(int(abandoned)), sank
         )
     return stops
 
 
-def engage_when_held(machine: Machine, axis: str, action: Action, folder: Path) -> tuple[bool, str]:
+def engage_when_held(instance: Instance, axis: str, action: Action, folder: Path) -> tuple[bool, str]:
     """Where there is no conductor to do it, while another thread ticks the stop."""
-    deadline = time.monotonic() + machine[f"{axis}:stop:rest_within"]
-    while not machine[f"{axis}:wants_brake"] and machine.phase < Phase.STOPPED and time.monotonic() < deadline:
-        time.sleep(machine.period_s)
+    deadline = time.monotonic() + instance[f"{axis}:stop:rest_within"]
+    while not instance[f"{axis}:wants_brake"] and instance.phase < Phase.STOPPED and time.monotonic() < deadline:
+        time.sleep(instance.period_s)
     worked, output = RunningAction(action, folder).wait()
-    machine[f"{axis}:brake_engaged"] = worked
+    instance[f"{axis}:brake_engaged"] = worked
     return worked, output
 
 
@@ -71,14 +71,14 @@ def gentle_period_ns(rig: Rig, axes: list[str]) -> int:
     return period_ns
 
 
-def wire_rig(rig: Rig, axes: Iterable[str], *, logs: bool = True) -> tuple[Program, Parts]:
+def wire_rig(rig: Rig, axes: Iterable[str], *, logs: bool = True) -> tuple[Program, GraphIndex]:
     """Those of the axes that have a link, with no scenario."""
     linked = [name for name in axes if rig.members[name].link in rig.links_of([name])]
     program = Program(gentle_period_ns(rig, linked))
-    return program, wire_tick(program, rig, linked, Test(), logs=logs)
+    return program, wire_tick(program, rig, linked, ScenarioBinding(), logs=logs)
 
 
-def wire_stop(rig: Rig, axes: Iterable[str], *, logs: bool = True) -> tuple[Program, Parts]:
+def wire_stop(rig: Rig, axes: Iterable[str], *, logs: bool = True) -> tuple[Program, GraphIndex]:
     """No more than a stop needs."""
     program, parts = wire_rig(rig, axes, logs=logs)
     program.keep_phases(Phase.STOPPING | Phase.STOPPED)
@@ -87,14 +87,14 @@ def wire_stop(rig: Rig, axes: Iterable[str], *, logs: bool = True) -> tuple[Prog
 
 def build_standby(
     rig: Rig, axes: Collection[str], ports: dict[str, OpenPort], *, logs: bool = True, interpreted: bool = False
-) -> tuple[Machine, Parts]:
+) -> tuple[Instance, GraphIndex]:
     program, parts = wire_stop(rig, axes, logs=logs)
     for name in parts.axes.keys() & set(axes):
         program.set(f"{name}:engaged", 1)
         program.set(f"{name}:wanted", Activity.COMMAND)
-    machine = program.build(
+    instance = program.build(
         ring_frames=_FRAMES_KEPT, interpreted=interpreted, realtime=1, phase=Phase.STOPPING, close_request=1
     )
-    attach(machine, parts, ports)
-    machine.link_here()
-    return machine, parts
+    attach(instance, parts, ports)
+    instance.link_here()
+    return instance, parts

@@ -31,7 +31,7 @@ class NoAnswer(LabgridError):
 
 
 @dataclass(frozen=True)
-class Sight:
+class PlaceStatus:
     """A place as the coordinator has it."""
 
     holder: str | None
@@ -72,7 +72,7 @@ class Client:
                 raise LabgridError(f"`labgrid-client {words[0]}` says: {complaint}")
             return _read(output)
 
-    def show(self, pause: Pause = rest, timeout_s: float = CALL_TIMEOUT_S) -> Sight:
+    def show(self, pause: Pause = rest, timeout_s: float = CALL_TIMEOUT_S) -> PlaceStatus:
         text = self.call("show", pause=pause, timeout_s=timeout_s)
         # The last of each wins, since a comment comes first and may have several lines.
         fields = dict(re.findall(r"^  (acquired|changed|reservation): (.*)$", text, re.MULTILINE))
@@ -82,7 +82,7 @@ class Client:
         if named[1] != self.place:  # the client takes any part of a name, and so might take the next bench
             raise LabgridError(f"the coordinator has no place of just that name, though it has {named[1]}")
         listed = re.findall(r"^(Acquired|Orphaned) resource '.*' \((.*?)/(.*?)/.*?/(.*)\):?$", text, re.MULTILINE)
-        return Sight(
+        return PlaceStatus(
             None if fields["acquired"] == "None" else fields["acquired"],
             fields["changed"],
             fields.get("reservation"),

@@ -16,8 +16,17 @@ import signal
 import sys
 import time
 
-from twinrig.runner.labgrid.client import POLL_S, LabgridError, Monitor, NoAnswer, Pause, ResourceGone, Sight, rest
-from twinrig.runner.labgrid.lease_file import Order, PlaceFiles
+from twinrig.runner.labgrid.client import (
+    POLL_S,
+    LabgridError,
+    Monitor,
+    NoAnswer,
+    Pause,
+    PlaceStatus,
+    ResourceGone,
+    rest,
+)
+from twinrig.runner.labgrid.lease_file import LeaseFiles, LeaseRequest
 from twinrig.util.locks import try_lock
 
 _LOOK_AGAIN_S = 30.0  # while queueing, since `wait` does not notice a coordinator that hangs
@@ -33,8 +42,8 @@ class Busy(Exception):
     """The message goes on from "the place "."""
 
 
-class Tenancy:
-    def __init__(self, order: Order, files: PlaceFiles) -> None:
+class Reservation:
+    def __init__(self, order: LeaseRequest, files: LeaseFiles) -> None:
         self._order, self._client, self._files = order, order.client, files
         self.monitor: Monitor | None = None
         self._keeps_turn = False
@@ -43,7 +52,7 @@ class Tenancy:
     def is_dirty(self) -> bool:
         return any(any(pattern.parent.glob(pattern.name)) for pattern in self._order.dirty_patterns)
 
-    def take(self, pause: Pause) -> Sight:
+    def take(self, pause: Pause) -> PlaceStatus:
         """Leaves the monitor listening. Raises Busy or LabgridError."""
         deadline = time.monotonic() + self._order.wait_s
         while True:
@@ -72,14 +81,14 @@ class Tenancy:
             self.monitor.close()
         self.monitor = None
 
-    def _look(self, pause: Pause = rest) -> Sight:
+    def _look(self, pause: Pause = rest) -> PlaceStatus:
         seen = self._client.show(pause)
         status = self._files.read()
         is_same = seen.holder == self._order.user and status.changed in (None, seen.changed)
         self._files.update(is_ours=status.is_ours and is_same, changed=seen.changed)
         return seen
 
-    def _try(self, pause: Pause) -> Sight:
+    def _try(self, pause: Pause) -> PlaceStatus:
         seen = self._look(pause)
         self._refuse_if_busy(seen, pause)
         self.monitor = Monitor(self._client)
@@ -104,7 +113,7 @@ class Tenancy:
             return failure
         return None
 
-    def _refuse_if_busy(self, seen: Sight, pause: Pause) -> None:
+    def _refuse_if_busy(self, seen: PlaceStatus, pause: Pause) -> None:
         if seen.holder not in (None, self._order.user):
             raise Busy(f"is held by {seen.holder}")
         if not seen.holder and seen.reservation and seen.reservation != self._files.read().token:
@@ -139,9 +148,9 @@ class _Deserted(Exception):
     """The last user has gone."""
 
 
-class Keeper:
-    def __init__(self, order: Order, files: PlaceFiles) -> None:
-        self._order, self._files, self._tenancy = order, files, Tenancy(order, files)
+class LeaseDaemon:
+    def __init__(self, order: LeaseRequest, files: LeaseFiles) -> None:
+        self._order, self._files, self._tenancy = order, files, Reservation(order, files)
         self._resources: frozenset[tuple[str, str, str]] = frozenset()
         self._is_lost = self._is_watched = self._is_silent = False
 
@@ -166,7 +175,7 @@ class Keeper:
         self._tenancy.stop_listening()
         self._leave()
 
-    def _watch(self, seen: Sight) -> None:
+    def _watch(self, seen: PlaceStatus) -> None:
         """The monitor tells of a change at once. Asking now and then finds a coordinator, or a monitor, that hangs."""
         silence_s, client = self._order.max_silence_s, self._order.client
         self._resources, self._is_watched = seen.resources, True
@@ -283,7 +292,7 @@ def main() -> None:
     for number in _SIGNALS:  # whatever ends a whole service ends the runs too, and then there is work to do
         signal.signal(number, lambda *_: None)
     order, status = pickle.load(sys.stdin.buffer)
-    Keeper(order, PlaceFiles(order.stem, status)).keep()
+    LeaseDaemon(order, LeaseFiles(order.stem, status)).keep()
 
 
 if __name__ == "__main__":

@@ -22,14 +22,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from twinrig.loop.machine import Machine
+from twinrig.loop.machine import Instance
 from twinrig.record.writer import RunWriter
 from twinrig.runner.labgrid.client import CALL_TIMEOUT_S, POLL_S, Client, rest
-from twinrig.runner.labgrid.lease_file import Order, PlaceFiles
+from twinrig.runner.labgrid.lease_file import LeaseFiles, LeaseRequest
 from twinrig.runner.messages import AFTER_PLACE_LOST, PLACE_LOST
-from twinrig.runner.rig_lock import DirtyMarks
+from twinrig.runner.rig_lock import UnconfirmedStops
 from twinrig.schema.rig import Place, Rig, read_address
-from twinrig.util.errors import Blocked, Problem
+from twinrig.util.errors import Blocked, ConfigError
 from twinrig.util.locks import is_raised, try_lock
 from twinrig.util.reason_codes import ReasonCode
 from twinrig.util.state_dir import state_path
@@ -39,13 +39,13 @@ _LEAVE_S = 3 * CALL_TIMEOUT_S  # it may have a reservation to cancel, a look to 
 
 _HELD_VARIABLE = "TWINRIG_HELD_PLACE"
 _KEEPER_GRACE_S = 2.0  # so that a keeper which is well gives its own reason first
-_held_for_children: dict[int, "HeldPlace"] = {}  # by the identity of the rig
+_held_for_children: dict[int, "Lease"] = {}  # by the identity of the rig
 
 
-class Keeping:
+class LeaseClient:
     """labgrid cannot tell two processes of one user apart, so a lock on this computer lets only one of them ask."""
 
-    def __init__(self, order: Order, files: PlaceFiles) -> None:
+    def __init__(self, order: LeaseRequest, files: LeaseFiles) -> None:
         self._order, self._files = order, files
         self._keeper: subprocess.Popen[bytes] | None = None
         self._answers: list[str | None] = []
@@ -53,7 +53,7 @@ class Keeping:
     def begin(self, purpose: str) -> None:
         """Raises Blocked. `end` is due even then."""
         name = f"the labgrid place {self._order.client.place}"
-        with contextlib.closing(PlaceFiles(self._order.stem)) as own:  # the lock is to be the keeper's alone
+        with contextlib.closing(LeaseFiles(self._order.stem)) as own:  # the lock is to be the keeper's alone
             if not self._lock(own, self._order.wait_s):
                 status = own.read()
                 raise Blocked(
@@ -85,7 +85,7 @@ class Keeping:
         return self._answers[1] if len(self._answers) == 2 else "its keeper has not released it yet"
 
     def _replace_keeper(self) -> None:
-        with contextlib.closing(PlaceFiles(self._order.stem)) as own:
+        with contextlib.closing(LeaseFiles(self._order.stem)) as own:
             if not self._lock(own, 0.0):  # another twinrig has taken it over
                 self._answers = [None, None]
                 return
@@ -95,7 +95,7 @@ class Keeping:
             self._start_keeper(own)
         self._hear(2, _LEAVE_S)
 
-    def _lock(self, own: PlaceFiles, wait_s: float) -> bool:
+    def _lock(self, own: LeaseFiles, wait_s: float) -> bool:
         began_s = time.monotonic()
         while not try_lock(own.status):
             patience_s = _LEAVE_S if own.read().state == "leaving" else _NOTICE_S
@@ -104,7 +104,7 @@ class Keeping:
             rest()
         return True
 
-    def _start_keeper(self, own: PlaceFiles) -> None:
+    def _start_keeper(self, own: LeaseFiles) -> None:
         self._answers = []
         self._keeper = subprocess.Popen(
             [sys.executable, "-P", "-m", "twinrig.runner.labgrid.daemon", self._order.client.place],
@@ -133,10 +133,10 @@ class Keeping:
         return True
 
 
-class HeldPlace:
+class Lease:
     """A place that a keeper holds. The keeper cannot release it while `files.users` is locked."""
 
-    def __init__(self, order: Order, files: PlaceFiles, owner_pid: int) -> None:
+    def __init__(self, order: LeaseRequest, files: LeaseFiles, owner_pid: int) -> None:
         self.name, self.coordinator, self.user = order.client.place, order.client.coordinator, order.user
         self.files, status = files, files.read()
         self.acquired_by = "campaign" if owner_pid != os.getpid() else "run" if status.is_ours else "hand"
@@ -170,7 +170,7 @@ def use_place(
     cleanup: ExitStack,
     began_ns: int | None = None,
     note: Callable[[str], None] | None = None,
-) -> HeldPlace | None:
+) -> Lease | None:
     """Take the rig's place until `cleanup`, or join the campaign that holds it for this process. Raises Blocked.
 
     A place that was lost since `began_ns` is not taken again. `note` is told if the place could not be released.
@@ -180,13 +180,13 @@ def use_place(
     order = _order(rig, rig.place, wait_s, time.time_ns() if began_ns is None else began_ns)
     owner_pid, _, stem = os.environ.get(_HELD_VARIABLE, "").partition(" ")
     try:
-        files = PlaceFiles(order.stem)
+        files = LeaseFiles(order.stem)
         cleanup.callback(files.close)
         if stem == order.stem.name and owner_pid.isdigit():
             cleanup.callback(fcntl.flock, files.users, fcntl.LOCK_UN)
             if not try_lock(files.users, shared=True):
                 raise Blocked(f"{PLACE_LOST}: {order.client.place}: it is being released.", ReasonCode.PLACE_LOST)
-            held = HeldPlace(order, files, int(owner_pid))
+            held = Lease(order, files, int(owner_pid))
         else:
             held = cleanup.enter_context(_kept(order, files, purpose, note))
     except OSError as error:
@@ -220,11 +220,11 @@ def refuse_if_place_lost(rig: Rig) -> None:
 
 
 @contextmanager
-def _kept(order: Order, files: PlaceFiles, purpose: str, note: Callable[[str], None] | None) -> Iterator[HeldPlace]:
-    keeping, held = Keeping(order, files), None
+def _kept(order: LeaseRequest, files: LeaseFiles, purpose: str, note: Callable[[str], None] | None) -> Iterator[Lease]:
+    keeping, held = LeaseClient(order, files), None
     try:
         keeping.begin(purpose)
-        held = HeldPlace(order, files, os.getpid())
+        held = Lease(order, files, os.getpid())
         yield held
     finally:
         is_keeper_lost = bool(held and held.loss() and held.is_keeper_lost)
@@ -237,7 +237,7 @@ def _kept(order: Order, files: PlaceFiles, purpose: str, note: Callable[[str], N
                 note(words)
 
 
-def _order(rig: Rig, place: Place, wait_s: float, began_ns: int) -> Order:
+def _order(rig: Rig, place: Place, wait_s: float, began_ns: int) -> LeaseRequest:
     given = place.client or os.environ.get("TWINRIG_LABGRID_CLIENT") or "labgrid-client"
     if not (program := shutil.which(given)):
         raise Blocked(
@@ -245,8 +245,8 @@ def _order(rig: Rig, place: Place, wait_s: float, began_ns: int) -> Order:
             "environment of its own, and give its labgrid-client as labgrid.client or TWINRIG_LABGRID_CLIENT."
         )
     client = Client(os.path.abspath(program), _coordinator(place), place.place)
-    dirty_patterns = DirtyMarks(rig, rig.links).patterns
-    return Order(client, _user(), place.max_silence, wait_s, began_ns, _stem(place), dirty_patterns)
+    dirty_patterns = UnconfirmedStops(rig, rig.links).patterns
+    return LeaseRequest(client, _user(), place.max_silence, wait_s, began_ns, _stem(place), dirty_patterns)
 
 
 def _coordinator(place: Place) -> str:
@@ -256,7 +256,7 @@ def _coordinator(place: Place) -> str:
         raise Blocked(f"{refusal}: no coordinator is named. Give labgrid.coordinator, or set LG_COORDINATOR.")
     try:
         return read_address(given)
-    except Problem as problem:
+    except ConfigError as problem:
         raise Blocked(f"{refusal}: LG_COORDINATOR {problem}") from problem
 
 
@@ -280,11 +280,11 @@ def _unlockable(error: OSError) -> Blocked:
     return Blocked(f"the labgrid place cannot be kept: {error}. Set TWINRIG_STATE to a folder all users can write.")
 
 
-class PlaceWatch:
+class LeaseWatch:
     """The engine sees the keeper's flag by itself. This gives the reason, and notices a keeper that has failed."""
 
-    def __init__(self, place: HeldPlace, machine: Machine, writer: RunWriter) -> None:
-        self._place, self._machine, self._writer = place, machine, writer
+    def __init__(self, place: Lease, instance: Instance, writer: RunWriter) -> None:
+        self._place, self._instance, self._writer = place, instance, writer
         self._ended, self._is_lost = threading.Event(), False
         self._thread = threading.Thread(target=self._watch, name="twinrig place", daemon=True)
         self._thread.start()
@@ -302,5 +302,5 @@ class PlaceWatch:
                 return
             is_last_look = self._ended.wait(POLL_S)
         self._is_lost = True
-        self._machine.request_stop()
+        self._instance.request_stop()
         self._writer.event("aborted", code=ReasonCode.PLACE_LOST, reason=loss)

@@ -37,7 +37,7 @@ class Status:
 
 
 @dataclass(frozen=True)
-class Order:
+class LeaseRequest:
     """What a keeper is told."""
 
     client: Client
@@ -49,7 +49,7 @@ class Order:
     dirty_patterns: list[Path]
 
 
-class PlaceFiles:
+class LeaseFiles:
     def __init__(self, stem: Path, status: int | None = None) -> None:
         """`status` is that file's descriptor, if it is open already."""
         with contextlib.ExitStack() as opened:

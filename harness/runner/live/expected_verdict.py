@@ -22,7 +22,7 @@ _NEVER_EXPECTED = frozenset(
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ExpectedVerdict:
     """The outcome that a test expects of a run."""
 
     verdict: Verdict = Verdict.PASS
@@ -40,8 +40,8 @@ class Wanted:
 class RunNotPassed(AssertionError):
     """A run's outcome is not the one that its test wanted."""
 
-    def __init__(self, run: Run, wanted: Wanted) -> None:
+    def __init__(self, run: Run, wanted: ExpectedVerdict) -> None:
         reason = f", for the reason {wanted.reason!r}" if wanted.reason else ""
-        expected = "" if wanted == Wanted() else f"\n  The test expected the verdict {wanted.verdict}{reason}."
+        expected = "" if wanted == ExpectedVerdict() else f"\n  The test expected the verdict {wanted.verdict}{reason}."
         super().__init__(summarise(run.result) + expected)
         self.run = run

@@ -13,7 +13,7 @@ from twinrig.analysis.run import Run
 from twinrig.config.document import suggest
 from twinrig.config.expressions import parse_condition
 from twinrig.config.units import parse_quantity
-from twinrig.graph.build import Assembly
+from twinrig.graph.build import RunGraph
 from twinrig.graph.faults.wiring import choose_axis, fault_row
 from twinrig.graph.validation import check_action
 from twinrig.loop.evaluator import evaluate_table
@@ -23,50 +23,50 @@ from twinrig.loop.program import RUN_ROWS
 from twinrig.models.policies.profile import Manual
 from twinrig.record.freshness import is_stale
 from twinrig.runner.actions.scheduler import ENDED
-from twinrig.runner.live.expected_verdict import RunNotPassed, Wanted
+from twinrig.runner.live.expected_verdict import ExpectedVerdict, RunNotPassed
 from twinrig.runner.live.raw_frames import Frame, RawBus, check_data, check_id, make_message
 from twinrig.runner.procedure_scheduler import Task
 from twinrig.runner.sequencer import Conductor
 from twinrig.runner.session import Session
 from twinrig.schema.scenario import REARM
 from twinrig.tools.replay.ablation import negative_control
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 
 class Controls:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._assembly: Assembly = session.assembly
+        self._graph: RunGraph = session.graph
         self._latest: dict[str, tuple[float, float]] = {}  # by row: the value last ordered, and when that took effect
 
     def read(self, signal: str) -> float:
-        signals, machine = self._assembly.program.signals, self._session.machine
+        signals, instance = self._graph.program.signals, self._session.instance
         if signal not in signals:
             raise KeyError(f"{signal} is not a signal. {suggest(signal, signals)}")
-        return math.nan if is_stale(self._session.plan, signal, machine.__getitem__) else machine[signal]
+        return math.nan if is_stale(self._session.plan, signal, instance.__getitem__) else instance[signal]
 
     def act(self, name: str, axis: str | None = None) -> str:
         """Carry out one of the rig's actions, or `rearm`, and return what it printed."""
 
         def begin(conductor: Conductor) -> Task:
             if name != REARM:
-                check_action(self._assembly.rig, name)
+                check_action(self._graph.rig, name)
             return conductor.act(name, axis)
 
         return self._carry_out("the action", name, begin)
 
     def access_parameter(self, name: str, value: str | None, axis: str | None) -> str:
         """Read a drive's parameter, or with a `value` write it."""
-        axes = self._assembly.parts.modes
+        axes = self._graph.parts.modes
         return self._carry_out("the parameter", name, lambda c: c.with_parameters(choose_axis(axis, axes), name, value))
 
     def command(self, value: str | float) -> None:
-        policy = self._assembly.scenario.components["policy",]
+        policy = self._graph.scenario.components["policy",]
         if not isinstance(policy, Manual):
             raise ValueError("a test can command only under `policy: {kind: manual, axis: ..., command: ...}`")
         try:
             number = parse_quantity(value).to(policy.design().writes["command"]) if isinstance(value, str) else value
-        except Problem as problem:
+        except ConfigError as problem:
             raise ValueError(f"the command {problem}") from None
         if self._replaces_at_once("policy:value", number):
             self._note_undelivered(f"the command {value} replaced the one before it at once. Wait between two commands")
@@ -74,7 +74,7 @@ class Controls:
 
     def inject(self, name: str, duration_s: float | None) -> None:
         """Open a fault's window for that long: by default for its own duration, and if it is negative no more."""
-        faults = {fault.label: fault for fault in self._assembly.scenario.faults if fault.on_demand}
+        faults = {fault.label: fault for fault in self._graph.scenario.faults if fault.on_demand}
         if name not in faults:
             raise ValueError(
                 f"{name} is not one of the scenario's faults with `on_demand: true`. {suggest(name, faults)}"
@@ -96,20 +96,20 @@ class Controls:
             if self._replaces_at_once("policy:value", 0.0):  # the stop asks for 0 anyway
                 self._note_undelivered("the test finished the run as soon as it had given a command. Wait after it")
             self._session.writer.event("finished", time_s=self._session.time_s)
-            self._session.machine.header["duration_ticks"] = 0
+            self._session.instance.header["duration_ticks"] = 0
 
     def wait_for(self, text: str, timeout_s: float) -> float | None:
         """The time of the first tick from now on in which the condition holds. Every tick is looked at."""
-        machine, session = self._session.machine, self._session
+        instance, session = self._session.instance, self._session
         try:
-            condition = parse_condition(text, machine.blueprint.columns)
-        except Problem as problem:
+            condition = parse_condition(text, instance.compiled.columns)
+        except ConfigError as problem:
             raise ValueError(f"{text!r} {problem}") from None
-        cursor, deadline_s, found = machine.rows.written, (session.time_s or 0.0) + timeout_s, list[float]()
+        cursor, deadline_s, found = instance.rows.written, (session.time_s or 0.0) + timeout_s, list[float]()
 
         def look() -> bool:
             nonlocal cursor
-            columns = dict(zip(machine.blueprint.columns, machine.rows.since(cursor).T, strict=True))
+            columns = dict(zip(instance.compiled.columns, instance.rows.since(cursor).T, strict=True))
             cursor += len(columns["time"])
             known = [
                 np.where(is_stale(session.plan, s, columns.__getitem__), np.nan, columns[s]) for s in condition.signals
@@ -119,7 +119,7 @@ class Controls:
             return bool(found)
 
         session.advance(look, deadline_s)
-        if look() or session.is_running or not session.machine[RUN_ROWS[Row.TRIP]]:
+        if look() or session.is_running or not session.instance[RUN_ROWS[Row.TRIP]]:
             session.writer.event(
                 "waited", condition=text, time_s=found[0] if found else session.time_s, held=bool(found)
             )
@@ -134,13 +134,13 @@ class Controls:
 
     def _order(self, what: str, name: str, rows: dict[str, float]) -> None:
         """Through the conductor, which alone may write to the ring of orders. It has taken effect on return."""
-        machine = self._session.machine
+        instance = self._session.instance
 
         def order() -> Procedure[None]:
             for row, value in rows.items():
-                machine.order_value(row, value)
+                instance.request_value(row, value)
             self._session.writer.event("ordered", what=f"{what} {name}", time_s=self._session.time_s)
-            yield Until(lambda: not machine.has_orders_waiting, math.inf)
+            yield Until(lambda: not instance.has_pending_requests, math.inf)
 
         self._carry_out(what, name, lambda conductor: conductor.begin(order()))
         self._latest |= {row: (value, self._session.time_s or 0.0) for row, value in rows.items()}
@@ -150,7 +150,7 @@ class Controls:
             raise RuntimeError(f"{what} {name} cannot be used: the run is not running")
         try:
             task = begin(self._session.conductor)
-        except Problem as problem:
+        except ConfigError as problem:
             raise ValueError(f"{'the axis' if problem.where == ('axis',) else what} {problem}") from None
         self._session.advance(lambda: task.done)
         if task.refusal or not task.done:
@@ -161,7 +161,7 @@ class Controls:
 class LiveRun:
     """A run that is under way. In virtual time it advances only while the test waits for it."""
 
-    def __init__(self, session: Session, wanted: Wanted, control: bool = False) -> None:
+    def __init__(self, session: Session, wanted: ExpectedVerdict, control: bool = False) -> None:
         self._session, self._controls, self._wanted, self._control = session, Controls(session), wanted, control
 
     @property
@@ -269,7 +269,7 @@ class LiveRun:
         __tracebackhide__ = True
         finished = self._session.wait()
         if self._control and "control" not in finished.result:
-            finished = self._session.writer.adopt(negative_control(self._session.assembly, finished))
+            finished = self._session.writer.adopt(negative_control(self._session.graph, finished))
         if not self._wanted.is_met_by(finished):
             raise RunNotPassed(finished, self._wanted)
         return finished

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from twinrig.analysis.judge.frame_log import Unjudged, choose_bus
 from twinrig.graph.faults.wiring import choose_axis
-from twinrig.loop.io.frames import NOBODY, Direction, Fate, Flag, Message, Role, stamps_s
+from twinrig.loop.io.frames import NOBODY, Direction, Disposition, Flag, FrameClass, Message, stamps_s
 from twinrig.loop.layout import Row
 from twinrig.loop.procedure import Procedure, Until
 from twinrig.loop.program import RUN_ROWS
 from twinrig.runner.session import Session
 from twinrig.schema.frame_check import MAX_ID
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 MAX_STANDARD_ID = 0x7FF
 _FD_LENGTHS = (*range(9), 12, 16, 20, 24, 32, 48, 64)
@@ -63,10 +63,10 @@ class RawBus:
     """The link of one axis, in a run that is under way."""
 
     def __init__(self, session: Session, axis: str | None, side: str | None) -> None:
-        self._session, self._machine, parts = session, session.machine, session.assembly.parts
+        self._session, self._instance, parts = session, session.instance, session.graph.parts
         try:
             self._name = choose_bus(session.plan, choose_axis(axis, parts.axes), side)
-        except Problem as problem:
+        except ConfigError as problem:
             raise ValueError(f"the axis {problem}") from None
         except Unjudged as why:
             raise ValueError(str(why)) from None
@@ -75,20 +75,24 @@ class RawBus:
 
     def send(self, message: Message) -> Frame:
         self._admit(message)
-        session, machine, outbox = self._session, self._machine, self._link.outbox
-        first, found = machine.frames.written, list[Frame]()
+        session, instance, outbox = self._session, self._instance, self._link.outbox
+        first, found = instance.frames.written, list[Frame]()
 
         def order() -> Procedure[None]:
             nonlocal first
-            first = machine.frames.written
-            machine.order_frame(outbox, message)
-            yield Until(lambda: not machine.has_orders_waiting, math.inf)
-            taken_in = int(machine.header["tick"])  # or in the one before
-            yield Until(lambda: machine.header["tick"] > taken_in or is_logged(), math.inf)
+            first = instance.frames.written
+            instance.request_frame(outbox, message)
+            yield Until(lambda: not instance.has_pending_requests, math.inf)
+            taken_in = int(instance.header["tick"])  # or in the one before
+            yield Until(lambda: instance.header["tick"] > taken_in or is_logged(), math.inf)
 
         def is_logged() -> bool:
-            frames = machine.frames.since(first)
-            is_ours = (frames["role"] == Role.OTHER) & (frames["axis"] == NOBODY) & (frames["fate"] != Fate.UNSENT)
+            frames = instance.frames.since(first)
+            is_ours = (
+                (frames["role"] == FrameClass.OTHER)
+                & (frames["axis"] == NOBODY)
+                & (frames["fate"] != Disposition.UNSENT)
+            )
             is_ours &= (frames["link"] == self._link.number) & ~np.isin(frames["direction"], self._heard)
             numbers = [n for n in np.flatnonzero(is_ours) if Message.from_frame(frames[n]) == message]
             found[:] = [self._frame(frames, int(n), first) for n in numbers]
@@ -107,7 +111,7 @@ class RawBus:
         self, frame_id: int, matches: Callable[[Frame], bool], words: str, after: Frame | None, timeout_s: float
     ) -> Frame | None:
         """Only what others sent counts, as it was before any fault."""
-        session, machine, ring = self._session, self._machine, self._machine.frames
+        session, instance, ring = self._session, self._instance, self._instance.frames
         cursor, deadline_s = after._number + 1 if after else ring.written, (session.time_s or 0.0) + timeout_s
         if ring.written - cursor > int(ring.header["capacity"]) // 2:
             raise ValueError("`after` is too long ago. Look in the finished run's `frames` instead")
@@ -126,14 +130,14 @@ class RawBus:
             return bool(found)
 
         session.advance(look, deadline_s)
-        if look() or session.is_running or not machine[RUN_ROWS[Row.TRIP]]:
+        if look() or session.is_running or not instance[RUN_ROWS[Row.TRIP]]:
             time_s, condition = found[0].time_s if found else session.time_s, f"{words} on {self._name}"
             session.writer.event("waited", condition=condition, time_s=time_s, held=bool(found), frame=frame_id)
         return found[0] if found else None
 
     @property
     def _started_s(self) -> float:
-        return int(self._machine.header["start_tick"]) * self._machine.period_s
+        return int(self._instance.header["start_tick"]) * self._instance.period_s
 
     def _frame(self, frames: NDArray[Any], index: int, first: int) -> Frame:
         message, tick_s = Message.from_frame(frames[index]), frames["time_ns"][index] / 1e9
@@ -144,7 +148,7 @@ class RawBus:
         return Frame(message.id, message.data, time_s, stamps, self._name, extended, remote, fd, first + index)
 
     def _admit(self, message: Message) -> None:
-        rig, name = self._session.assembly.rig, self._name
+        rig, name = self._session.graph.rig, self._name
         if self._link.is_only_heard:
             raise ValueError(f"twinrig only listens on {name}, and sends nothing there")
         if rig.links[name].carries != "can":
@@ -153,7 +157,7 @@ class RawBus:
             raise ValueError(f"{name} carries classic CAN only. Leave `fd` out")
         # Also the axes that this run does not use: nothing would stop one of those.
         for axis, keys in rig.axes.items():
-            if keys.link == name and keys.role != "served" and keys.may_heed(message):
+            if keys.link == name and keys.role != "served" and keys.owns_frame(message):
                 raise ValueError(
                     f"the id {message.id:#x} belongs to the protocol of {axis}, and a raw frame would bypass the rig's "
                     "limits. Use `command` with a manual policy, `read_parameter` or `write_parameter`"

@@ -13,10 +13,10 @@ from pyarrow import parquet
 from twinrig.analysis.acceptance import EPISODES_FILE
 from twinrig.loop.evaluator import HAIR
 from twinrig.loop.random import stream_of
-from twinrig.studies.batch.job import Subject
-from twinrig.studies.batch.pool import Runner
+from twinrig.studies.batch.job import SimulationJob
+from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.batch.vectorised import Columns
-from twinrig.studies.envelope import Flags, Floats, Worlds
+from twinrig.studies.envelope import Flags, Floats, ParameterSamples
 from twinrig.util.documents import FORMAT
 from twinrig.util.errors import FileError
 
@@ -33,7 +33,7 @@ def episode_numbers(seed: int, series: str, count: int, first: int = 0) -> Float
 
 @dataclass(frozen=True)
 class Episodes:
-    worlds: Worlds
+    worlds: ParameterSamples
     numbers: Floats
     columns: Columns
 
@@ -85,7 +85,7 @@ class Episodes:
         return np.select(cases, [4, 2, 3, 1], 0)
 
 
-def play(runner: Runner, subject: Subject, worlds: Worlds, numbers: Floats) -> Episodes:
+def play(runner: WorkerPool, subject: SimulationJob, worlds: ParameterSamples, numbers: Floats) -> Episodes:
     """A world that is out of range is not run, since its values may mean nothing."""
     inside = ~worlds.is_beyond
     values = worlds.values[inside] if inside.any() else np.array([subject.nominal])

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from twinrig.config.document import Document
-from twinrig.graph.build import Assembly, assemble
+from twinrig.graph.build import RunGraph, build_graph
 from twinrig.graph.control.components import policy_among
 from twinrig.loop.jit import cache_key
 from twinrig.schema.rig import is_rig_override, rig_from
@@ -20,7 +20,7 @@ from twinrig.util.errors import KeyPath
 
 
 @dataclass(frozen=True)
-class Knob:
+class SweptParameter:
     """A key that varies, and the values that it may take."""
 
     key: str
@@ -35,7 +35,7 @@ class Knob:
 
 
 @dataclass(frozen=True)
-class Tally:
+class Reduction:
     """One number from an episode: the least, greatest or last value of an expression."""
 
     column: str
@@ -46,11 +46,11 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Subject:
+class SimulationJob:
     scenario: Document
     rig: Document
-    knobs: tuple[Knob, ...] = ()
-    tallies: tuple[Tally, ...] = ()  # beside the scenario's checks
+    knobs: tuple[SweptParameter, ...] = ()
+    tallies: tuple[Reduction, ...] = ()  # beside the scenario's checks
 
     def documents(self, values: Sequence[float] | None = None, episode: int | None = None) -> tuple[Document, Document]:
         scenario, rig = self.scenario.copy(), self.rig.copy()
@@ -71,15 +71,15 @@ class Subject:
         """The conditions that make an episode useful."""
         return [tally.expression for tally in self.tallies if tally.column in ("done", "well")]
 
-    def assembled(self, values: Sequence[float] | None = None, episode: int | None = None, **options: Any) -> Assembly:
+    def assembled(self, values: Sequence[float] | None = None, episode: int | None = None, **options: Any) -> RunGraph:
         """Raises FileError."""
         scenario, rig = self.documents(values, episode)
-        return assemble(scenario_from(scenario), rig_from(rig, "sim"), **options)
+        return build_graph(scenario_from(scenario), rig_from(rig, "sim"), **options)
 
     def policy_fingerprint(self, values: Sequence[float] | None = None) -> str:
         return policy_among(self.assembled(values).test.components).identity.fingerprint
 
-    def changed(self, changes: Mapping[str, Any], origin: Document, path: KeyPath) -> "Subject":
+    def changed(self, changes: Mapping[str, Any], origin: Document, path: KeyPath) -> "SimulationJob":
         """With those keys set to values that stand in `origin`, under `path`. A single value needs no key there."""
         scenario, rig = self.scenario.copy(), self.rig.copy()
         for key, value in changes.items():
@@ -95,26 +95,26 @@ class Subject:
     @cached_property
     def files(self) -> dict[str, bytes]:
         """All that another computer needs."""
-        assembly = self.assembled()
-        return assembly.scenario.document.packed("scenario") | assembly.rig.packed()
+        graph = self.assembled()
+        return graph.scenario.document.packed("scenario") | graph.rig.packed()
 
     @cached_property
     def identity(self) -> str:
         """Changes whenever its results might."""
-        assembly = self.assembled(logs=False)
-        code = [cache_key.cache_key(entry) for entry in assembly.program.entries().values()]  # type: ignore[arg-type]
+        graph = self.assembled(logs=False)
+        code = [cache_key.cache_key(entry) for entry in graph.program.entries().values()]  # type: ignore[arg-type]
         code = list(
             filter(cache_key.is_cacheable, code)
         )  # the other keys are random, and the fingerprints cover their code
-        code += [part.identity.fingerprint for part in assembly.test.components]  # for files too large to be packed
+        code += [part.identity.fingerprint for part in graph.test.components]  # for files too large to be packed
         knobs = [dataclasses.replace(knob, place="") for knob in self.knobs]
         described = (version("twinrig"), sorted(self.files.items()), code, knobs, self.tallies)
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
-    def unpacked(self, files: Mapping[str, bytes], folder: Path) -> "Subject":
+    def unpacked(self, files: Mapping[str, bytes], folder: Path) -> "SimulationJob":
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
-        return Subject(
+        return SimulationJob(
             Document.read(folder / "scenario.yaml"), Document.read(folder / "rig.yaml"), self.knobs, self.tallies
         )

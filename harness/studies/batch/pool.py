@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from twinrig.loop.threads import core_count
-from twinrig.studies.batch.job import Subject
+from twinrig.studies.batch.job import SimulationJob
 from twinrig.studies.batch.simulator import Simulator, run_remotely, without_documents
 from twinrig.studies.batch.vectorised import LANES, Columns, alike_together, joined
 from twinrig.studies.envelope import Floats
@@ -26,7 +26,7 @@ _SLOW_TASK_EPISODES = 8
 _CONNECT_S = 10
 
 
-class Runner:
+class WorkerPool:
     def __init__(
         self,
         kept: Path | None = None,
@@ -49,12 +49,12 @@ class Runner:
         if self._client:
             self._client.close()
 
-    def simulator(self, subject: Subject) -> Simulator:
+    def simulator(self, subject: SimulationJob) -> Simulator:
         if subject.identity not in self._simulators:
             self._simulators[subject.identity] = Simulator(subject)
         return self._simulators[subject.identity]
 
-    def run(self, subject: Subject, values: Floats, episodes: Floats) -> Columns:
+    def run(self, subject: SimulationJob, values: Floats, episodes: Floats) -> Columns:
         """One episode for each row of values."""
         simulator = self.simulator(subject)
         order = np.arange(len(values)) if simulator.why_slow else alike_together(values)
@@ -87,7 +87,7 @@ class Runner:
             return lambda: simulator.run(values, episodes)
         return self._pool.submit(simulator.run, values, episodes).result
 
-    def _path(self, subject: Subject, values: Floats, episodes: Floats) -> Path | None:
+    def _path(self, subject: SimulationJob, values: Floats, episodes: Floats) -> Path | None:
         if not self._kept:
             return None
         return (

@@ -10,10 +10,10 @@ import numpy as np
 from twinrig.config.expressions import Expression, parse_condition, parse_value
 from twinrig.loop.block import VALUES_BYTES, Block
 from twinrig.loop.evaluator import MAX_DEPTH, Op, evaluate_many, margin_of, sense_of
-from twinrig.loop.jit.primitives import Record, floats_at, record_at
-from twinrig.loop.layout import MACHINE, STEP, VALUES, Phase, Row
+from twinrig.loop.jit.primitives import Struct, floats_at, record_at
+from twinrig.loop.layout import HEADER, STEP, VALUES, Phase, Row
 from twinrig.loop.program import Program
-from twinrig.studies.batch.job import Tally
+from twinrig.studies.batch.job import Reduction
 
 _TAKES = ("least", "greatest", "last")
 _FIRST = {"least": math.inf, "greatest": -math.inf, "last": math.inf}  # which stays if its window never comes
@@ -22,15 +22,15 @@ _COUNTING, LAST_TIME = "tally:counting", "tally:time"
 _EPSILON_S = 1e-9
 
 
-def parse_tally(tally: Tally, signals: dict[str, str]) -> Expression:
+def parse_tally(tally: Reduction, signals: dict[str, str]) -> Expression:
     """Raises Problem."""
     return (parse_condition if tally.is_condition else parse_value)(tally.expression, signals | {"time": "s"})
 
 
 def _tally_lanes(base: int, step_address: int) -> int:
     """The list holds two rows and a count. Then for each tally: its row, kind, window and length, and its code."""
-    machine, step = record_at(base, MACHINE), record_at(step_address, STEP)
-    lanes, table, time_s = machine.lanes, base + machine.table, machine.run_tick * machine.period_ns / 1e9
+    instance, step = record_at(base, HEADER), record_at(step_address, STEP)
+    lanes, table, time_s = instance.lanes, base + instance.table, instance.run_tick * instance.period_ns / 1e9
     start, stack = base + step.memory[0] + VALUES_BYTES, base + step.memory[1] + VALUES_BYTES
     listed = floats_at(start)
     counting, times, active = (
@@ -46,7 +46,7 @@ def _tally_lanes(base: int, step_address: int) -> int:
         take, kept = int(listed[at + 1]), _row(table, lanes, listed[at])
         is_due = listed[at + 2] - _EPSILON_S <= time_s <= listed[at + 3] + _EPSILON_S
         if take == _LAST:
-            is_due = machine.phase == Phase.CLOSED or machine.run_tick + 1 >= machine.duration_ticks
+            is_due = instance.phase == Phase.CLOSED or instance.run_tick + 1 >= instance.duration_ticks
         code = floats_at(start + 8 * (at + 5))
         if is_due and length == 1 and code[0] == Op.SIGNAL:
             _fold(take, _row(table, lanes, code[1]), kept, lanes)
@@ -65,23 +65,23 @@ def _row(table: int, lanes: int, number: float) -> Any:
     return floats_at(table + 8 * lanes * int(number))
 
 
-def _forget_ended(values: Record, kept: Record, times: Record, time_s: float, lanes: int) -> None:
+def _forget_ended(values: Struct, kept: Struct, times: Struct, time_s: float, lanes: int) -> None:
     for lane in range(lanes):
         values[lane] = values[lane] if times[lane] == time_s else kept[lane]
 
 
-def _is_threshold(code: Record, length: int) -> bool:
+def _is_threshold(code: Struct, length: int) -> bool:
     return bool(length == 3 and code[0] == Op.SIGNAL and code[2] == Op.CONSTANT and Op.AT_MOST <= code[4] <= Op.ABOVE)
 
 
-def _fold_threshold(code: Record, values: Record, kept: Record, lanes: int) -> None:
+def _fold_threshold(code: Struct, values: Struct, kept: Struct, lanes: int) -> None:
     """The commonest check, in one pass instead of four."""
     threshold, (sign, tie) = code[3], sense_of(int(code[4]))
     for lane in range(lanes):
         kept[lane] = _folded(_LEAST, margin_of(values[lane], threshold, sign, tie), kept[lane])
 
 
-def _fold(take: int, values: Record, kept: Record, lanes: int) -> None:
+def _fold(take: int, values: Struct, kept: Struct, lanes: int) -> None:
     for lane in range(lanes):
         kept[lane] = _folded(take, values[lane], kept[lane])
 
@@ -99,7 +99,7 @@ class _Tallying(Block):
         return _tally_lanes
 
 
-def wire_tallies(program: Program, tallies: Sequence[Tally]) -> None:
+def wire_tallies(program: Program, tallies: Sequence[Reduction]) -> None:
     """Each one's result is the row `tally:COLUMN`."""
     listed: list[float] = [program.row(program.set(_COUNTING, 1.0)), program.row(program.set(LAST_TIME, 0.0))]
     listed.append(len(tallies))

@@ -14,9 +14,9 @@ from twinrig.record.verdict import Verdict
 from twinrig.runner.compilation import compile_components
 from twinrig.runner.options import Options
 from twinrig.runner.session import Session
-from twinrig.studies.batch.job import Subject
+from twinrig.studies.batch.job import SimulationJob
 from twinrig.studies.batch.reductions import parse_tally
-from twinrig.studies.batch.vectorised import Columns, Lanes, NotInLanes, joined
+from twinrig.studies.batch.vectorised import BatchSimulator, Columns, NotVectorisable, joined
 from twinrig.studies.envelope import Floats
 from twinrig.util.reason_codes import ReasonCode
 
@@ -32,13 +32,13 @@ _IN_COLUMNS = frozenset(
 
 
 class Simulator:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: SimulationJob) -> None:
         """Raises FileError."""
         self.subject, self.why_slow = subject, ""
         compile_components(subject.assembled())
         try:
-            self._lanes: Lanes | None = Lanes(subject)
-        except NotInLanes as reason:
+            self._lanes: BatchSimulator | None = BatchSimulator(subject)
+        except NotVectorisable as reason:
             self._lanes, self.why_slow = None, str(reason)
 
     def run(self, values: Floats, episodes: Floats) -> Columns:
@@ -59,7 +59,7 @@ class Simulator:
             }
 
 
-def columns_of(run: Run, subject: Subject) -> dict[str, float]:
+def columns_of(run: Run, subject: SimulationJob) -> dict[str, float]:
     """What a simulator would give for an episode, from a run of it on any rig."""
     result, found = run.result, {}
     limited = [item for item in result["measurements"] if "min" in item or "max" in item]
@@ -89,7 +89,9 @@ def columns_of(run: Run, subject: Subject) -> dict[str, float]:
 _remote: dict[str, tuple[Simulator, tempfile.TemporaryDirectory[str]]] = {}
 
 
-def run_remotely(identity: str, bare: Subject, files: Mapping[str, bytes], values: Floats, episodes: Floats) -> Columns:
+def run_remotely(
+    identity: str, bare: SimulationJob, files: Mapping[str, bytes], values: Floats, episodes: Floats
+) -> Columns:
     """On a worker, which shares no files with the study, and keeps its simulators from task to task."""
     if identity not in _remote:
         folder = tempfile.TemporaryDirectory(prefix="twinrig-worker-")
@@ -97,5 +99,5 @@ def run_remotely(identity: str, bare: Subject, files: Mapping[str, bytes], value
     return _remote[identity][0].run(values, episodes)
 
 
-def without_documents(subject: Subject) -> Subject:
+def without_documents(subject: SimulationJob) -> SimulationJob:
     return dataclasses.replace(subject, scenario=None, rig=None)  # type: ignore[arg-type]

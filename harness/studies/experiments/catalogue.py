@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from twinrig.config.document import suggest
-from twinrig.studies.batch.pool import Runner
+from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.experiments.equal_error import equal_error
 from twinrig.studies.experiments.hypothesis import open_hypothesis
 from twinrig.studies.experiments.lab import LABEL, Lab
@@ -27,7 +27,7 @@ def run_experiment(
     """Its stored document. Raises FileError."""
     if name not in EXPERIMENTS:
         raise FileError(f"{name}: is not a shipped experiment. {suggest(name, EXPERIMENTS)}")
-    with Runner(workers=workers, progress=lambda count: progress(f"{count} episodes")) as runner:
+    with WorkerPool(workers=workers, progress=lambda count: progress(f"{count} episodes")) as runner:
         content = EXPERIMENTS[name](Lab(runner), seed)
     about = {"experiment": name, "source": "simulated", "label": LABEL, "seed": seed, "rollouts": runner.rollouts}
     return stamped("experiment", about | {"notes": []} | content)

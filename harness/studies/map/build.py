@@ -23,7 +23,7 @@ from twinrig.studies.map.baseline import against_baseline, describe_policy
 from twinrig.studies.map.cells import cells, families, family_of
 from twinrig.studies.map.plane import Plane
 from twinrig.studies.map.probability import assess, coverage
-from twinrig.studies.map.sampler import Survey, surveying
+from twinrig.studies.map.sampler import Sampler, surveying
 from twinrig.studies.map.summary import notes
 from twinrig.studies.map.sweeps import extremes, sweep
 from twinrig.studies.study import Study
@@ -71,8 +71,8 @@ def _publish(study: Study, content: dict[str, Any], episodes: Path, folder: Path
     return document
 
 
-def _survey(survey: Survey) -> dict[str, Any]:
-    study, keys, scenario = survey.study, survey.study.keys, survey.study.assembly.scenario
+def _survey(survey: Sampler) -> dict[str, Any]:
+    study, keys, scenario = survey.study, survey.study.keys, survey.study.graph.scenario
     assessments = {name: assess(survey, name) for name in study.policies}
     policies = {name: describe_policy(study, name, assessment) for name, assessment in assessments.items()}
     own, reasons = assessments[CANDIDATE], list(policies[CANDIDATE]["reasons"])
@@ -100,12 +100,12 @@ def _survey(survey: Survey) -> dict[str, Any]:
         "seed": keys.seed,
         "scenario": scenario.name,
         "duration_s": scenario.keys.duration,
-        "rig": study.assembly.rig.name,
+        "rig": study.graph.rig.name,
         "policy_fingerprint": policies[CANDIDATE]["fingerprint"],
         "world_hash": next(
-            (part.identity.code_hash for part in study.assembly.test.components if part.key == "world"), None
+            (part.identity.code_hash for part in study.graph.test.components if part.key == "world"), None
         ),
-        **machine_of(study.assembly),
+        **machine_of(study.graph),
         "subject": study.subject.identity,
         "subjects": {
             group: {name: subject.identity for name, subject in subjects.items()}

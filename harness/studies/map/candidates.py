@@ -8,8 +8,8 @@ import numpy as np
 
 from twinrig.schema.rig import is_rig_override
 from twinrig.studies.batch.episodes import OWN_MODEL, Episodes
-from twinrig.studies.envelope import Floats, Worlds
-from twinrig.studies.map.sampler import Survey
+from twinrig.studies.envelope import Floats, ParameterSamples
+from twinrig.studies.map.sampler import Sampler
 from twinrig.studies.study import Study
 from twinrig.studies.workdir import write_scenario
 
@@ -25,7 +25,7 @@ def settable(study: Study, values: Floats) -> Floats:
     return np.where(of_rig, study.envelope.nominal, values)
 
 
-def choose_candidates(survey: Survey, seen: Sequence[Episodes]) -> list[dict[str, Any]]:
+def choose_candidates(survey: Sampler, seen: Sequence[Episodes]) -> list[dict[str, Any]]:
     """`seen` are episodes to choose among. One that trips a limit of the rig, in any model, is left out."""
     study, envelope = survey.study, survey.envelope
     usable = [one[(one.columns["tripped"] == 0) & ~one.worlds.is_beyond] for one in seen]
@@ -48,14 +48,14 @@ def choose_candidates(survey: Survey, seen: Sequence[Episodes]) -> list[dict[str
     graded = [side[np.geomspace(1, len(side), _POOL // 2).astype(int) - 1] for side in nearest]
     likely = [side[np.argsort(rarity[side[: _POOL // 2]], kind="stable")[: _POOL // 6]] for side in nearest]
     pool = np.unique(np.concatenate(graded + likely))
-    worlds, numbers = Worlds.of(settable(study, values[pool])), numbers[pool]
+    worlds, numbers = ParameterSamples.of(settable(study, values[pool])), numbers[pool]
     played = {model: survey.play(worlds, numbers, "candidate", model=model) for model in (OWN_MODEL, *study.rivals)}
     by_model = np.array([episodes.margin for episodes in played.values()])
     disagree = np.asarray((by_model < 0).any(axis=0) & (by_model >= 0).any(axis=0))
     ranks = sum(np.argsort(np.argsort(cost, kind="stable")) for cost in (rarity[pool], np.abs(by_model.mean(axis=0))))
     fits = ~np.any([episodes.columns["tripped"] for episodes in played.values()], axis=0)
     # A run whose world does not finish is invalid, unless a check fails.
-    if "world.done" in study.assembly.program.signals and played[OWN_MODEL].useful.any():
+    if "world.done" in study.graph.program.signals and played[OWN_MODEL].useful.any():
         fits &= played[OWN_MODEL].is_done | played[OWN_MODEL].violated
     order = [n for n in np.lexsort((np.asarray(ranks), ~disagree)) if fits[n]]
     chosen: list[int] = []

@@ -24,7 +24,7 @@ def family_of(study: Study, variable: Variable) -> str:
         return given
     if variable.key.startswith("faults["):
         number = study.subject.scenario.copy().override(f"{variable.key}=0")[1]
-        return study.assembly.scenario.faults[int(number)].family
+        return study.graph.scenario.faults[int(number)].family
     return next((family for family, words in _FAMILY_WORDS.items() if re.search(words, variable.key)), "dynamics")
 
 
@@ -87,7 +87,7 @@ def families(study: Study, assessment: Assessment, sensitivity: list[dict[str, A
     found = {}
     for family in get_args(Family):
         own = [n for n, variable in enumerate(variables) if family_of(study, variable) == family]
-        faults = [fault.label for fault in study.assembly.scenario.faults if fault.family == family]
+        faults = [fault.label for fault in study.graph.scenario.faults if fault.family == family]
         faults = [name for name in faults if name not in assessment.idle_faults]
         found[family] = {"variables": [variables[n].key for n in own], "faults": faults, "covered": bool(own or faults)}
         found[family]["risk_share"] = float(shares[own].sum() / (shares.sum() or 1.0))

@@ -12,9 +12,9 @@ import numpy as np
 
 from twinrig.analysis.intervals import weighted_interval
 from twinrig.studies.batch.episodes import Episodes
-from twinrig.studies.envelope import Envelope, Floats, Worlds
+from twinrig.studies.envelope import Envelope, Floats, ParameterSamples
 
-Trial = Callable[[Worlds, str, Floats], Episodes]  # worlds, stage and weights
+Trial = Callable[[ParameterSamples, str, Floats], Episodes]  # worlds, stage and weights
 _SCALES = (2.0, 3.0, 4.5)
 _ENOUGH_FAILURES = 40
 _BELLS, _ROUNDS, _DESCENTS = 6, 3, 6

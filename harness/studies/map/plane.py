@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from scipy.interpolate import RegularGridInterpolator
 
 from twinrig.studies.batch.episodes import Episodes
-from twinrig.studies.envelope import Flags, Floats, Worlds
-from twinrig.studies.map.sampler import Survey
-from twinrig.util.documents import shortened
+from twinrig.studies.envelope import Flags, Floats, ParameterSamples
+from twinrig.studies.map.sampler import Sampler
+from twinrig.util.rounding import shortened
 
 # For rows and columns of the grid: each node's margin, and a number that is above 0 if it is useful.
 Probe = Callable[[NDArray[np.intp], NDArray[np.intp]], tuple[Floats, Floats]]
@@ -70,7 +70,7 @@ def at_edges(classes: NDArray[np.generic]) -> Flags:
 class Plane:
     """A node is as good as the worst of its companions: fixed draws of all else, the same for every node and policy."""
 
-    def __init__(self, survey: Survey, ranked: list[str]) -> None:
+    def __init__(self, survey: Sampler, ranked: list[str]) -> None:
         envelope, given, effort = survey.envelope, survey.study.keys.plane, survey.study.keys.effort
         self._survey, self.keys = survey, [given.x, given.y] if given else sorted(ranked[:2], key=envelope.keys.index)
         self.columns = [envelope.keys.index(key) for key in self.keys]
@@ -100,7 +100,7 @@ class Plane:
             values = np.tile(self._companions, (len(rows), 1))
             values[:, self.columns] = np.repeat(np.stack([self._lines[0][columns], self._lines[1][rows]], 1), count, 0)
             episodes = survey.play(
-                Worlds.of(values), np.resize(survey.numbers("plane", count), len(values)), "plane", policy
+                ParameterSamples.of(values), np.resize(survey.numbers("plane", count), len(values)), "plane", policy
             )
             margins = np.nan_to_num(episodes.margin, posinf=1.0).reshape(-1, count)
             played.append(episodes[count * np.arange(len(rows)) + margins.argmin(axis=1)])

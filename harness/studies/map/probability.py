@@ -9,9 +9,9 @@ import numpy as np
 from twinrig.analysis.acceptance import CANDIDATE, has_enough_failures
 from twinrig.analysis.intervals import binomial_interval, counted_probability, refutes
 from twinrig.studies.batch.episodes import OUTCOMES, Episodes
-from twinrig.studies.envelope import Floats, Worlds
+from twinrig.studies.envelope import Floats, ParameterSamples
 from twinrig.studies.map.importance_sampling import RareSearch, Sampled
-from twinrig.studies.map.sampler import Survey
+from twinrig.studies.map.sampler import Sampler
 
 CHUNK = 16_384  # of episodes at once. The first is kept, for percentiles and cells.
 _PLAIN = "plain draws"
@@ -80,7 +80,7 @@ class Assessment:
         return weighted | {"method": "importance sampling", "effective_failures": self.rare.effective_failures}
 
 
-def assess(survey: Survey, policy: str) -> Assessment:
+def assess(survey: Sampler, policy: str) -> Assessment:
     """Every policy meets the same plain draws."""
     keys, rng, tried = survey.study.keys, survey.rng("plain"), 0
 
@@ -92,7 +92,7 @@ def assess(survey: Survey, policy: str) -> Assessment:
         while found.draws < total:
             found.add(draw(total - found.draws, found.draws)[1])
 
-    def trial(worlds: Worlds, stage: str, weights: Floats) -> Episodes:
+    def trial(worlds: ParameterSamples, stage: str, weights: Floats) -> Episodes:
         nonlocal tried
         tried += len(worlds)
         return survey.play(
@@ -121,7 +121,7 @@ def assess(survey: Survey, policy: str) -> Assessment:
     return found
 
 
-def coverage(survey: Survey) -> tuple[dict[str, Any], Episodes]:
+def coverage(survey: Sampler) -> tuple[dict[str, Any], Episodes]:
     """The share of the posterior that lies in the region: worlds with no violation, and mostly useful episodes."""
     believed, count = survey.envelope.believed(), survey.study.keys.effort.coverage
     if believed.allowed_share < 0.01:

@@ -10,18 +10,18 @@ import numpy as np
 from twinrig.analysis.acceptance import CANDIDATE
 from twinrig.loop.random import stream_of
 from twinrig.studies.batch.episodes import OWN_MODEL, EpisodeFile, Episodes, episode_numbers, play
-from twinrig.studies.batch.pool import Runner
-from twinrig.studies.envelope import Floats, Worlds
+from twinrig.studies.batch.pool import WorkerPool
+from twinrig.studies.envelope import Floats, ParameterSamples
 from twinrig.studies.study import Study
 
 _RANDOM_REPEATS = 4
 
 
-class Survey:
+class Sampler:
     def __init__(
         self,
         study: Study,
-        runner: Runner,
+        runner: WorkerPool,
         file: EpisodeFile | None = None,
         announce: Callable[[str], None] = lambda _: None,
     ) -> None:
@@ -36,7 +36,7 @@ class Survey:
 
     def play(
         self,
-        worlds: Worlds,
+        worlds: ParameterSamples,
         numbers: Floats,
         stage: str,
         policy: str = CANDIDATE,
@@ -50,7 +50,7 @@ class Survey:
             self._file.append(episodes, stage, policy, model, weights)
         return episodes
 
-    def play_repeated(self, worlds: Worlds, stage: str, *, same_draws: bool = True) -> Episodes:
+    def play_repeated(self, worlds: ParameterSamples, stage: str, *, same_draws: bool = True) -> Episodes:
         """Each world `repeats` times in a row."""
         count = len(worlds) * self.repeats
         numbers = np.resize(self.numbers(stage, self.repeats if same_draws else count), count)
@@ -79,7 +79,7 @@ def surveying(
     scheduler: str | None,
     progress: Callable[[str], None],
     file: EpisodeFile | None = None,
-) -> Iterator[Survey]:
+) -> Iterator[Sampler]:
     """With a runner of its own. `progress` is told the count of episodes, and the stage that was last announced."""
     stage = "starting"
 
@@ -87,5 +87,5 @@ def surveying(
         nonlocal stage
         stage = name
 
-    with Runner(unfinished, workers, scheduler, lambda count: progress(f"{count} episodes: {stage}")) as runner:
-        yield Survey(study, runner, file, announce)
+    with WorkerPool(unfinished, workers, scheduler, lambda count: progress(f"{count} episodes: {stage}")) as runner:
+        yield Sampler(study, runner, file, announce)

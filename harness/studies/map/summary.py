@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from twinrig.config.units import show
-from twinrig.studies.batch.job import Subject
+from twinrig.studies.batch.job import SimulationJob
 from twinrig.studies.map.probability import Assessment
-from twinrig.studies.map.sampler import Survey
+from twinrig.studies.map.sampler import Sampler
 from twinrig.studies.study import Study
 from twinrig.util.tables import aligned
 
@@ -19,7 +19,7 @@ _FATES = {"violation": "counts as violations", "exclude": "is excluded", "clip":
 
 
 def notes(
-    survey: Survey, own: Assessment, covered: Mapping[str, Any], sensitivity: list[dict[str, Any]]
+    survey: Sampler, own: Assessment, covered: Mapping[str, Any], sensitivity: list[dict[str, Any]]
 ) -> Iterator[str]:
     study = survey.study
     yield from _of_ranges(study)
@@ -32,7 +32,7 @@ def notes(
     for name in own.plain.named("fault."):
         if 0 < (share := own.counts[f"fault.{name}"] / own.draws) < _SELDOM:
             yield f"The fault {name} applied in only {share:.2%} of the episodes."
-    for name in study.assembly.unread_faults():
+    for name in study.graph.unread_faults():
         yield f"The fault {name} spoils only what the policy does not read, so it cannot have changed anything."
     if own.counts["unsound"]:
         yield (
@@ -47,12 +47,12 @@ def notes(
     yield from of_speed(survey, study.subject)
 
 
-def of_usefulness(subject: Subject) -> Iterator[str]:
+def of_usefulness(subject: SimulationJob) -> Iterator[str]:
     if not subject.usefulness:
         yield "Nothing says what a useful episode is, so a policy that does nothing passes. Add `usefulness`."
 
 
-def of_speed(survey: Survey, subject: Subject) -> Iterator[str]:
+def of_speed(survey: Sampler, subject: SimulationJob) -> Iterator[str]:
     if slow := survey.runner.simulator(subject).why_slow:
         yield f"Episodes ran one by one, which is slow, because {slow}."
 

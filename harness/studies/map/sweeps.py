@@ -7,14 +7,14 @@ import numpy as np
 from scipy.special import ndtr
 
 from twinrig.studies.envelope import Floats
-from twinrig.studies.map.sampler import Survey
+from twinrig.studies.map.sampler import Sampler
 
 _SWEPT_SHARES = list(ndtr(np.linspace(-3.09, 3.09, 11)))  # from 0.1% to 99.9%
 _EXTREME_SHARES = [0.01, 0.99]
 _MOST_COUPLED, _WORST_LISTED = 8, 5
 
 
-def _worst(survey: Survey, values: Floats, stage: str) -> tuple[Floats, dict[str, Floats]]:
+def _worst(survey: Sampler, values: Floats, stage: str) -> tuple[Floats, dict[str, Floats]]:
     """Each world's least margin over its repeats, also check by check. NaN where the world is excluded."""
     worlds = survey.envelope.ruled(values)
     if not worlds.is_allowed.any():
@@ -29,7 +29,7 @@ def _worst(survey: Survey, values: Floats, stage: str) -> tuple[Floats, dict[str
     return spread(episodes.margin), {name: spread(own) for name, own in episodes.named("check.").items()}
 
 
-def sweep(survey: Survey) -> list[dict[str, Any]]:
+def sweep(survey: Sampler) -> list[dict[str, Any]]:
     """The others stay at their medians. The most telling variable comes first: that whose swing is the largest share
     of any check's swings."""
     envelope = survey.envelope
@@ -52,7 +52,7 @@ def sweep(survey: Survey) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: -row["share"])
 
 
-def extremes(survey: Survey, ranked: list[str]) -> dict[str, Any]:
+def extremes(survey: Sampler, ranked: list[str]) -> dict[str, Any]:
     """Every corner of the most telling variables, whatever the correlations say of its chances."""
     envelope, keys = survey.envelope, ranked[:_MOST_COUPLED]
     columns = [envelope.keys.index(key) for key in keys]

@@ -25,8 +25,9 @@ from twinrig.studies.transfer import next_runs
 from twinrig.studies.transfer.gap_model import CLASSES, UNKNOWN, GapModel
 from twinrig.studies.transfer.replay import BANDS, Replayed, by_band, describe_signals, models_of, replay
 from twinrig.studies.transfer.runs import find_runs, place_runs
-from twinrig.util.documents import read_stored, sha256_of, shortened, stamped, write_stored
+from twinrig.util.documents import read_stored, sha256_of, stamped, write_stored
 from twinrig.util.errors import FileError
+from twinrig.util.rounding import shortened
 from twinrig.util.tables import aligned
 
 TRANSFER_FILE = "transfer.json"

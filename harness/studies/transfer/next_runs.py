@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from twinrig.studies.batch.pool import Runner
-from twinrig.studies.envelope import Floats, Worlds
+from twinrig.studies.batch.pool import WorkerPool
+from twinrig.studies.envelope import Floats, ParameterSamples
 from twinrig.studies.map.candidates import FOLDER, settable, write_candidate
-from twinrig.studies.map.sampler import Survey
+from twinrig.studies.map.sampler import Sampler
 from twinrig.studies.study import Study
 from twinrig.studies.transfer.gap_model import GapModel
 from twinrig.studies.transfer.replay import TRIP, Outcome, Replayed, models_of, simulated
@@ -29,16 +29,16 @@ def around_failures(study: Study, runs: Sequence[Replayed], model: GapModel, spa
     for run in missed:
         if all(model.distances(run.placed.values[None], other.placed.values[None]) > _SAME_PLACE for other in apart):
             apart.append(run)
-    with Runner() as runner:
+    with WorkerPool() as runner:
         return [
             target | {"why": "around a failure that simulation missed", "run": run.placed.run.path.name}
             for run in apart[:_MOST_FAILURES]
-            for values in _around(Survey(study, runner), run, spans)
+            for values in _around(Sampler(study, runner), run, spans)
             if (target := _target(study, values, run.placed.episode))
         ]
 
 
-def _around(survey: Survey, run: Replayed, spans: Floats) -> Iterator[Floats]:
+def _around(survey: Sampler, run: Replayed, spans: Floats) -> Iterator[Floats]:
     """Worlds that simulation calls safe, where it does, and ever more surely."""
     study, centre = survey.study, run.placed.values
     moves = survey.rng("targets").normal(0, _CLOUD_SPREAD, (_CLOUD, len(centre))) * spans
@@ -48,7 +48,7 @@ def _around(survey: Survey, run: Replayed, spans: Floats) -> Iterator[Floats]:
     ruled = study.envelope.ruled(values)
     is_meant = ruled.is_allowed & ~ruled.is_beyond
     values = values[is_meant] if is_meant.any() else values
-    episodes = survey.play(Worlds.of(values), np.full(len(values), float(run.placed.episode)), "target")
+    episodes = survey.play(ParameterSamples.of(values), np.full(len(values), float(run.placed.episode)), "target")
     usable = episodes[episodes.columns["tripped"] == 0]
     usable = usable if usable.violated.all() else usable[~usable.violated]
     margins, gap = np.nan_to_num(usable.margin, posinf=1.0), run.gap()

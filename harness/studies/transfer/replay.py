@@ -17,9 +17,9 @@ from twinrig.record.verdict import Verdict
 from twinrig.runner.compilation import compile_components
 from twinrig.schema.scenario import Scenario
 from twinrig.studies.batch.episodes import OWN_MODEL, Episodes
-from twinrig.studies.batch.job import Subject
+from twinrig.studies.batch.job import SimulationJob
 from twinrig.studies.batch.simulator import columns_of
-from twinrig.studies.envelope import Floats, Worlds
+from twinrig.studies.envelope import Floats, ParameterSamples
 from twinrig.studies.study import Study
 from twinrig.studies.transfer.runs import Placed, trip_of
 from twinrig.tools.replay.scratch import scratch_run
@@ -104,9 +104,9 @@ class Outcome:
     failures: tuple[str, ...]  # the names of checks, TRIP or OTHER
 
     @classmethod
-    def of(cls, run: Run, subject: Subject) -> "Outcome":
+    def of(cls, run: Run, subject: SimulationJob) -> "Outcome":
         columns = {name: np.array([value], np.float64) for name, value in columns_of(run, subject).items()}
-        episode = Episodes(Worlds.of(np.zeros((1, 0))), np.zeros(1), columns)
+        episode = Episodes(ParameterSamples.of(np.zeros((1, 0))), np.zeros(1), columns)
         checks, metrics = (
             {name: float(own[0]) for name, own in episode.named(prefix).items()} for prefix in ("check.", "metric.")
         )
@@ -166,15 +166,17 @@ def _side_by_side(bench: dict[str, float], simulated: dict[str, float]) -> dict[
     return {name: {"bench": value, "simulated": simulated.get(name)} for name, value in bench.items()}
 
 
-def models_of(study: Study) -> dict[str, Subject]:
+def models_of(study: Study) -> dict[str, SimulationJob]:
     return {OWN_MODEL: study.subject, **study.rivals}
 
 
-def simulated(subject: Subject, values: Floats, episode: int, seed: int | None = None) -> AbstractContextManager[Run]:
+def simulated(
+    subject: SimulationJob, values: Floats, episode: int, seed: int | None = None
+) -> AbstractContextManager[Run]:
     """A whole run and not a lane, since each has its own seed, and its signals are wanted."""
-    assembly = subject.assembled(list(values), episode, seed=seed)
-    compile_components(assembly)
-    return scratch_run(assembly)
+    graph = subject.assembled(list(values), episode, seed=seed)
+    compile_components(graph)
+    return scratch_run(graph)
 
 
 def replay(study: Study, placed: Placed) -> Replayed:
@@ -182,6 +184,6 @@ def replay(study: Study, placed: Placed) -> Replayed:
     for model, subject in models_of(study).items():
         with simulated(subject, placed.values, placed.episode, placed.seed) as run:
             models[model] = Outcome.of(run, subject)
-            errors = errors or errors_of(placed.run, run, study.assembly.scenario, bench.checks)
+            errors = errors or errors_of(placed.run, run, study.graph.scenario, bench.checks)
     assert errors
     return Replayed(placed, bench, models, errors)

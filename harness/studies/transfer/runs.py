@@ -91,14 +91,14 @@ def _place(study: Study, run: Run) -> Placed:
             raise SetAside(f"it is of another scenario, which gives no number for {dotted(path)}")
         values[n] = value
     try:
-        assembly = study.subject.assembled(list(values))
+        graph = study.subject.assembled(list(values))
     except FileError as error:
         raise SetAside(f"the study cannot simulate it: {error}") from None
     identities = read_json(run.path / IDENTITIES_FILE) or {}
-    expected_code = {part.key: part.identity for part in assembly.test.components}
+    expected_code = {part.key: part.identity for part in graph.test.components}
     if identities.get("policy_fingerprint") != expected_code["policy"].fingerprint:
         raise SetAside("it ran another policy than the study's: its policy_fingerprint differs")
-    expected = dict(_leaves(assembly.scenario.document.tree))
+    expected = dict(_leaves(graph.scenario.document.tree))
     differing = [
         dotted(path)
         for path in expected | leaves
@@ -114,7 +114,7 @@ def _place(study: Study, run: Run) -> Placed:
 
 def _paths(study: Study) -> dict[int, KeyPath]:
     """By column, for the variables that a scenario sets. A bench's axis is what it is."""
-    scenario = study.assembly.scenario.document
+    scenario = study.graph.scenario.document
     return {
         n: scenario.copy().override(f"{key}=0")
         for n, key in enumerate(study.envelope.keys)
@@ -132,7 +132,7 @@ def _leaves(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 def _default(study: Study, path: KeyPath) -> Any:
     """Of a key that a world, a policy or a fault need not be given."""
-    scenario = study.assembly.scenario
+    scenario = study.graph.scenario
     owners: dict[Any, Any] = scenario.components | {("faults", n): fault for n, fault in enumerate(scenario.faults)}
     field = type(owners[path[:-1]]).model_fields.get(path[-1]) if path[:-1] in owners else None
     return None if field is None or field.is_required() else field.default

@@ -14,11 +14,11 @@ from twinrig.loop.evaluator import HAIR
 from twinrig.models.policies.neural import Neural
 from twinrig.sdk.component import load_component
 from twinrig.studies.batch.episodes import Episodes
-from twinrig.studies.batch.job import Knob, Subject
+from twinrig.studies.batch.job import SimulationJob, SweptParameter
 from twinrig.studies.envelope import Floats
-from twinrig.studies.schema import TuneKeys
+from twinrig.studies.schema import TuneConfig
 from twinrig.studies.study import Study
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 WEIGHTS = "policy.weights"
 _DIGITS = 4  # of a parameter's span
@@ -33,14 +33,14 @@ def tail_mean(values: Floats, share: float) -> float:
 @dataclass(frozen=True)
 class TuningProblem:
     study: Study
-    keys: TuneKeys
-    start: Subject  # the policy as it is given
-    subject: Subject  # with the parameters as further knobs
+    keys: TuneConfig
+    start: SimulationJob  # the policy as it is given
+    subject: SimulationJob  # with the parameters as further knobs
     reserves: dict[str, float]
     units: dict[str, str]  # of the checks' margins
 
     @property
-    def parameters(self) -> tuple[Knob, ...]:
+    def parameters(self) -> tuple[SweptParameter, ...]:
         return self.subject.knobs[len(self.start.knobs) :]
 
     def rounded(self, points: Floats) -> Floats:
@@ -92,42 +92,42 @@ def tuning_problem(study: Study) -> TuningProblem:
     document = study.document
     if not study.keys.tune:
         raise document.error((), "says nothing to tune. Add, say, tune: {parameters: {policy.margin: [0 m, 1 m]}}.")
-    keys = document.validate(TuneKeys, ("tune",))
+    keys = document.validate(TuneConfig, ("tune",))
     if not (start := study.policies.get(keys.policy or CANDIDATE)):
         fix = suggest(str(keys.policy), study.policies)
         raise document.error(("tune", "policy"), f"is not one of the study's policies. {fix}")
     if keys.tail * keys.draws < 2:
         fix = f"Raise `draws` to {math.ceil(2 / keys.tail)} at least, or widen `tail`."
         raise document.error(("tune",), f"has a tail of fewer than 2 of its {keys.draws} draws. {fix}")
-    base, knobs = start, list[Knob]()
+    base, knobs = start, list[SweptParameter]()
     for key, (low, high) in keys.parameters.items():
         path = ("tune", "parameters", key)
         with document.locating(*path):
             if not key.startswith("policy."):
-                raise Problem("is no key of the policy. Those start with `policy.`, and only they can be tuned.")
+                raise ConfigError("is no key of the policy. Those start with `policy.`, and only they can be tuned.")
             if key in study.envelope.keys:
-                raise Problem("is a variable of the envelope too. Keep it in one place.")
+                raise ConfigError("is a variable of the envelope too. Keep it in one place.")
             if high.to(unit := str(low.dimension)) <= low.value:
-                raise Problem("must be [LOW, HIGH], with LOW below HIGH.")
+                raise ConfigError("must be [LOW, HIGH], with LOW below HIGH.")
         names = [key]
         if key == WEIGHTS and isinstance(network := load_component(start.scenario, ("policy",), "policy"), Neural):
             base = base.changed({key: ["0"] * network.weight_count}, document, path)
             names = [f"{key}[{n}]" for n in range(network.weight_count)]
         middle, place = (low.value + high.value) / 2, document.place_of(path)
-        knobs += [Knob(name, unit, low.value, middle, high.value, place) for name in names]
+        knobs += [SweptParameter(name, unit, low.value, middle, high.value, place) for name in names]
     subject = dataclasses.replace(base, knobs=(*base.knobs, *knobs))
     for ends in ([knob.low for knob in knobs], [knob.high for knob in knobs]):
         subject.assembled([*base.nominal, *ends])
     units = _margin_units(start)
     with document.locating("tune", "reserves"):
         for name in keys.reserves.keys() - units.keys():
-            raise Problem(f"is not one of the scenario's checks. {suggest(name, units)}", name)
+            raise ConfigError(f"is not one of the scenario's checks. {suggest(name, units)}", name)
         reserves = {name: reserve.to(units[name], name) for name, reserve in keys.reserves.items()}
     return TuningProblem(study, keys, start, subject, reserves, units)
 
 
-def _margin_units(subject: Subject) -> dict[str, str]:
-    assembly = subject.assembled()
-    signals = assembly.program.signals | {"time": "s"}
-    checks = [check for check in assembly.scenario.keys.checks if check.kind not in ("follows_twin", "frames")]
+def _margin_units(subject: SimulationJob) -> dict[str, str]:
+    graph = subject.assembled()
+    signals = graph.program.signals | {"time": "s"}
+    checks = [check for check in graph.scenario.keys.checks if check.kind not in ("follows_twin", "frames")]
     return {check.name: parse_condition(check.expressions[-1], signals).unit for check in checks}

@@ -8,8 +8,8 @@ from scipy.optimize import differential_evolution
 from scipy.stats import qmc
 
 from twinrig.studies.batch.episodes import play
-from twinrig.studies.batch.pool import Runner
-from twinrig.studies.envelope import Floats, Worlds
+from twinrig.studies.batch.pool import WorkerPool
+from twinrig.studies.envelope import Floats, ParameterSamples
 from twinrig.studies.tuning.problem import TuningProblem
 
 _EPISODES_AT_ONCE = 2**16
@@ -17,7 +17,7 @@ _EPISODES_AT_ONCE = 2**16
 
 @dataclass(frozen=True)
 class Draws:
-    worlds: Worlds
+    worlds: ParameterSamples
     numbers: Floats
 
 
@@ -27,7 +27,7 @@ class Fit:
     history: list[dict[str, Any]]  # the best score after each generation
 
 
-def scores(problem: TuningProblem, runner: Runner, points: Floats, draws: Draws) -> list[dict[str, Any]]:
+def scores(problem: TuningProblem, runner: WorkerPool, points: Floats, draws: Draws) -> list[dict[str, Any]]:
     """One for each row of parameters."""
     count, found = len(draws.worlds), []
     size = max(_EPISODES_AT_ONCE // count, 1)
@@ -35,13 +35,13 @@ def scores(problem: TuningProblem, runner: Runner, points: Floats, draws: Draws)
         rows = np.tile(np.arange(count), len(group))
         worlds = draws.worlds[rows]
         values = np.hstack([worlds.values, np.repeat(group, count, axis=0)])
-        worlds = Worlds(values, worlds.is_allowed, worlds.is_beyond, worlds.is_clipped)
+        worlds = ParameterSamples(values, worlds.is_allowed, worlds.is_beyond, worlds.is_clipped)
         episodes = play(runner, problem.subject, worlds, draws.numbers[rows])
         found += [problem.score(episodes[first : first + count]) for first in range(0, len(rows), count)]
     return found
 
 
-def fit(problem: TuningProblem, runner: Runner, draws: Draws, rng: np.random.Generator) -> Fit:
+def fit(problem: TuningProblem, runner: WorkerPool, draws: Draws, rng: np.random.Generator) -> Fit:
     bounds = np.array([[knob.low, knob.high] for knob in problem.parameters])
     bests: list[tuple[float, Floats, dict[str, Any]]] = []
 

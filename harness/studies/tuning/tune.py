@@ -13,10 +13,10 @@ import numpy as np
 from twinrig.analysis.intervals import counted_probability
 from twinrig.config.units import show
 from twinrig.studies.batch.episodes import BASELINE, play
-from twinrig.studies.batch.job import Subject
+from twinrig.studies.batch.job import SimulationJob
 from twinrig.studies.envelope import Floats
 from twinrig.studies.map.cells import family_of
-from twinrig.studies.map.sampler import Survey, surveying
+from twinrig.studies.map.sampler import Sampler, surveying
 from twinrig.studies.map.summary import of_speed, of_usefulness
 from twinrig.studies.study import Study
 from twinrig.studies.tuning.problem import WEIGHTS, TuningProblem, tuning_problem
@@ -50,7 +50,7 @@ def tune_policy(
 
 
 class _Tuner:
-    def __init__(self, problem: TuningProblem, survey: Survey) -> None:
+    def __init__(self, problem: TuningProblem, survey: Sampler) -> None:
         self.problem, self.survey, self.study, self.keys = problem, survey, problem.study, problem.keys
         self.fresh = self.draws("tuning evaluation", self.keys.evaluation)
 
@@ -87,7 +87,7 @@ class _Tuner:
         reasons = list(self.objections(seeds[chosen]))
         return {
             **{"name": study.keys.name, "source": "simulated", "passed": not reasons, "reasons": reasons},
-            **{"seed": study.keys.seed, "scenario": study.assembly.scenario.name, "subject": problem.subject.identity},
+            **{"seed": study.keys.seed, "scenario": study.graph.scenario.name, "subject": problem.subject.identity},
             "settings": keys.model_dump(exclude={"parameters", "reserves"}),
             "objective": {"name": study.objective, **study.metrics[study.objective]},
             "checks": {
@@ -118,7 +118,7 @@ class _Tuner:
         values = {knob.key: value for knob, value in zip(self.problem.parameters, found.point, strict=True)}
         return {"values": values, "training": found.history[-1], "evaluation": _with_interval(score)}
 
-    def evaluated(self, subject: Subject) -> dict[str, Any]:
+    def evaluated(self, subject: SimulationJob) -> dict[str, Any]:
         episodes = play(self.survey.runner, subject, self.fresh.worlds, self.fresh.numbers)
         return _with_interval(self.problem.score(episodes))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from twinrig.analysis.run import Run
-from twinrig.graph.build import Assembly
+from twinrig.graph.build import RunGraph
 from twinrig.graph.external.modes import external_of
 from twinrig.record.verdict import Verdict
 from twinrig.runner.ledger_entries import amend_run
@@ -14,20 +14,20 @@ from twinrig.tools.replay.scratch import VIRTUAL_FORMS, judged_items, margin_cha
 from twinrig.util.errors import FileError
 
 
-def negative_control(assembly: Assembly, run: Run, on_progress: Callable[[str], None] | None = None) -> Run:
+def negative_control(graph: RunGraph, run: Run, on_progress: Callable[[str], None] | None = None) -> Run:
     """Adds a `control` event to the run, or a note that says why there is none. The verdict stays."""
     if not run.signals.rows:
         return amend_run(run, "note", text="there is no negative control, since the run never started")
-    if external_of(assembly.scenario):
+    if external_of(graph.scenario):
         return amend_run(run, "note", text="there is no negative control, since its controller cannot be simulated")
     if was_steered(run):
         return amend_run(
             run, "note", text="there is no negative control, since the test's own commands cannot be repeated"
         )
     refusal = ""
-    for form in _forms(assembly):
+    for form in _forms(graph):
         try:
-            effects = _effects(assembly, run, form, on_progress or (lambda _: None))
+            effects = _effects(graph, run, form, on_progress or (lambda _: None))
         except FileError as error:
             refusal = f"as {form}, {error}"
         else:
@@ -35,19 +35,19 @@ def negative_control(assembly: Assembly, run: Run, on_progress: Callable[[str], 
     return amend_run(run, "note", text=f"there is no negative control: {refusal}")
 
 
-def _forms(assembly: Assembly) -> tuple[str, ...]:
+def _forms(graph: RunGraph) -> tuple[str, ...]:
     """In order of preference. Some faults need real bytes, which `sim` lacks."""
-    rig = assembly.rig
+    rig = graph.rig
     if rig.form in VIRTUAL_FORMS:
         return (rig.form,)
-    return VIRTUAL_FORMS if all(axis in rig.twins for axis in assembly.parts.axes) else ("lockstep",)
+    return VIRTUAL_FORMS if all(axis in rig.twins for axis in graph.parts.axes) else ("lockstep",)
 
 
-def _effects(assembly: Assembly, run: Run, form: str, on_progress: Callable[[str], None]) -> list[dict[str, Any]]:
-    scenario, seed = assembly.scenario, assembly.test.seed
+def _effects(graph: RunGraph, run: Run, form: str, on_progress: Callable[[str], None]) -> list[dict[str, Any]]:
+    scenario, seed = graph.scenario, graph.test.seed
     if not scenario.faults:
         return []
-    rig = rig_from(assembly.rig.document, form)
+    rig = rig_from(graph.rig.document, form)
     # What a test demanded is repeated. A condition is decided afresh, since one fault may be what sets off another.
     conditional = {fault.label for fault in scenario.faults if fault.when is not None}
     windows = {name: edges for name, edges in recorded_windows(run, scenario).items() if name not in conditional}

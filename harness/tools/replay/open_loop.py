@@ -9,20 +9,20 @@ from numpy.typing import NDArray
 
 from twinrig.analysis.run import Run
 from twinrig.config.units import show
-from twinrig.graph.build import Assembly
+from twinrig.graph.build import RunGraph
 from twinrig.graph.control.components import connect, modes_of, policy_among
 from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.wiring import PlacedFault
-from twinrig.graph.pipeline import Test, wire_tick
+from twinrig.graph.pipeline import ScenarioBinding, wire_tick
 from twinrig.loop.jit.cache import Progress
 from twinrig.loop.layout import Phase, Row, Trip
-from twinrig.loop.machine import Machine
+from twinrig.loop.machine import Instance
 from twinrig.loop.natives import NativeError
 from twinrig.loop.program import RUN_ROWS, Program
 from twinrig.runner.compilation import compile_components
-from twinrig.runner.executors.policy_host import Host
+from twinrig.runner.executors.policy_host import PolicyHost
 from twinrig.schema.scenario import Scenario
-from twinrig.sdk.fault import Stage
+from twinrig.sdk.fault import InjectionPoint
 from twinrig.tools.replay.recording import recorded_scenario, refuse_if_external, virtual_rig, window_edges_s
 from twinrig.util.errors import FileError
 
@@ -60,35 +60,35 @@ def run_open_loop(
     with scenario.document.locating("policy"):
         policy.check_inputs(run.signals.units | units)
 
-    faults = [PlacedFault(f, n, [], None) for n, f in enumerate(original.faults) if f.stage is Stage.CLOCK]
+    faults = [PlacedFault(f, n, [], None) for n, f in enumerate(original.faults) if f.stage is InjectionPoint.CLOCK]
     windows = {placed.fault.label: window_edges_s(run, placed.fault.label) for placed in faults}
-    test = Test(components=[policy], faults=faults, seed=original.keys.seed, recorded_windows=windows)
+    test = ScenarioBinding(components=[policy], faults=faults, seed=original.keys.seed, recorded_windows=windows)
     program = Program(original.period_ns)
     parts = wire_tick(program, rig, [], test, logs=False)
     read = {policy.design.connect[field] for field in policy.design.reads}
     inputs = {program.set(name, 0.0): _as_read(run, name) for name in sorted(read - {*units, *program.signals})}
-    compile_components(Assembly(scenario, rig, test, program, parts), compiling)
+    compile_components(RunGraph(scenario, rig, test, program, parts), compiling)
     program.signals.clear()
-    machine = program.build(batch=1, phase=Phase.RUNNING, start_tick=0)
+    instance = program.build(batch=1, phase=Phase.RUNNING, start_tick=0)
     try:
-        machine.link_here()
+        instance.link_here()
     except NativeError as error:
         raise scenario.document.error(("policy",), f"could not be loaded: {error}") from error
     failures: list[str] = []
     host = (
-        Host(machine, parts.mailboxes[policy.key], policy.design, lambda reason, _: failures.append(reason))
+        PolicyHost(instance, parts.mailboxes[policy.key], policy.design, lambda reason, _: failures.append(reason))
         if policy.design.hosted
         else None
     )
     found = np.full((run.signals.rows, len(units)), np.nan)
-    rows, failure = [machine.blueprint.rows[name] for name in units], None
-    for row, time_s in enumerate(_ticks(machine, run["time"], inputs)):
+    rows, failure = [instance.compiled.rows[name] for name in units], None
+    for row, time_s in enumerate(_ticks(instance, run["time"], inputs)):
         if host:
             host.serve()
-        if failures or machine[RUN_ROWS[Row.TRIP]] != Trip.NONE:
+        if failures or instance[RUN_ROWS[Row.TRIP]] != Trip.NONE:
             failure = f"at {show(time_s, 's')}, {failures[0] if failures else 'the policy raised an error'}"
             break
-        found[row] = machine.table[rows, 0]
+        found[row] = instance.table[rows, 0]
         if on_progress and row % _PROGRESS_ROWS == 0:
             on_progress(time_s)
     values = dict(zip(units, found.T, strict=True))
@@ -110,15 +110,15 @@ def _as_read(run: Run, signal: str) -> NDArray[np.float64]:
     return run[signal]
 
 
-def _ticks(machine: Machine, times_s: NDArray[np.float64], inputs: Columns) -> Iterator[float]:
+def _ticks(instance: Instance, times_s: NDArray[np.float64], inputs: Columns) -> Iterator[float]:
     """Runs each recorded tick with its inputs, and yields its time. Those that the recording missed are skipped."""
-    rows = np.array([machine.blueprint.rows[name] for name in inputs], int)
+    rows = np.array([instance.compiled.rows[name] for name in inputs], int)
     given = np.array(list(inputs.values())).reshape(len(inputs), len(times_s)).T
     for time_s, values in zip(times_s.tolist(), given, strict=True):
-        tick = round(time_s / machine.period_s)
-        machine.header["skipped"], machine.header["tick"] = tick - machine.header["tick"], tick
-        machine.table[rows, 0] = values
-        machine.run(1)
+        tick = round(time_s / instance.period_s)
+        instance.header["skipped"], instance.header["tick"] = tick - instance.header["tick"], tick
+        instance.table[rows, 0] = values
+        instance.run(1)
         yield time_s
 
 

@@ -12,7 +12,7 @@ from twinrig.analysis.summary import summarise
 from twinrig.config.expressions import names_in
 from twinrig.config.units import show
 from twinrig.record import streams
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.record.verdict import Verdict
 from twinrig.schema.scenario import Scenario
 from twinrig.tools.replay.open_loop import Outputs, command_differences
@@ -45,7 +45,7 @@ def rejudge(run: Run, scenario: Scenario, outputs: Outputs | None = None) -> Res
     events = [event for event in run.record.events if event["kind"] not in _ABOUT_THE_OLD_CHECKS]
     if outputs and outputs.failure:
         events.append({"kind": "aborted", "code": ReasonCode.POLICY_RAISED, "reason": outputs.failure})
-    record = Record(run.path, plan, events)
+    record = RunFolder(run.path, plan, events)
     if outputs:
         record.signal_table = _with_outputs(run.record.signal_table, outputs)
     result = judge(record)

@@ -9,7 +9,7 @@ import numpy as np
 
 from twinrig.analysis.run import Run
 from twinrig.config.units import show
-from twinrig.graph.build import Assembly, assemble
+from twinrig.graph.build import RunGraph, build_graph
 from twinrig.record.reader import IDENTITIES_FILE, read_json
 from twinrig.runner.options import Options
 from twinrig.schema.rig import is_rig_override, load_rig
@@ -25,7 +25,7 @@ class Replay:
     """Ready to be compiled and run."""
 
     original: Run
-    assembly: Assembly
+    graph: RunGraph
     options: Options
     caveats: list[str]  # why it may differ from the original
 
@@ -49,20 +49,20 @@ def prepare_replay(original: Run, options: Options) -> Replay:
     kept = {timing[0] for timing in unmoved} if original.signals.rows else set()
     windows = {name: edges for name, edges in recorded_windows(original, scenario).items() if name in kept}
     # A replay starts from the run's own copy, with any overrides applied, so it is no run of the test as defined.
-    assembly = assemble(dataclasses.replace(scenario, definition=None), rig, recorded_windows=windows)
+    graph = build_graph(dataclasses.replace(scenario, definition=None), rig, recorded_windows=windows)
     labels = {**options.labels, "replay_of": original.path.name}
-    caveats = list(_caveats(original, assembly, options))
-    return Replay(original, assembly, dataclasses.replace(options, labels=labels), caveats)
+    caveats = list(_caveats(original, graph, options))
+    return Replay(original, graph, dataclasses.replace(options, labels=labels), caveats)
 
 
 def _timing_of(fault: Fault) -> tuple[Any, ...]:
     return fault.label, fault.start, fault.duration, fault.every, fault.when, fault.repeat, fault.on_demand
 
 
-def _caveats(original: Run, assembly: Assembly, options: Options) -> Iterator[str]:
-    plan, rig = original.record.plan, assembly.rig
+def _caveats(original: Run, graph: RunGraph, options: Options) -> Iterator[str]:
+    plan, rig = original.record.plan, graph.rig
     identities = read_json(original.path / IDENTITIES_FILE) or {}
-    for part in assembly.test.components:
+    for part in graph.test.components:
         if differs_from_stored(identities, f"{part.key}_hash", part.identity):
             recorded = identities.get(f"{part.key}_hash", "unknown")
             hashes = f"its hash is {part.identity.code_hash[:12]}, and was {recorded[:12]}"
@@ -77,13 +77,13 @@ def _caveats(original: Run, assembly: Assembly, options: Options) -> Iterator[st
     if not original.record.ran_to_its_end:
         end_s = original.signals.last().get("time", 0.0)
         yield f"the recording ends early, at {show(end_s, 's')}, and holds no decisions of faults after that"
-    if live := list(dict.fromkeys(_live_doings(original, assembly))):
+    if live := list(dict.fromkeys(_live_doings(original, graph))):
         yield f"the original's test did what a replay cannot repeat: {'; '.join(live)}"
 
 
-def _live_doings(original: Run, assembly: Assembly) -> Iterator[str]:
-    by_rig = {fault.action for fault in assembly.scenario.faults if isinstance(fault, RigFault)}
-    by_rig |= assembly.rig.safety_actions
+def _live_doings(original: Run, graph: RunGraph) -> Iterator[str]:
+    by_rig = {fault.action for fault in graph.scenario.faults if isinstance(fault, RigFault)}
+    by_rig |= graph.rig.safety_actions
     for event in original.record.events:
         if event["kind"] == "action":
             if event.get("number") is None and event["name"] not in by_rig:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrig.analysis.run import Run
-from twinrig.graph.build import Assembly, assemble
+from twinrig.graph.build import RunGraph, build_graph
 from twinrig.runner.options import Options
 from twinrig.runner.session import Session
 from twinrig.schema.rig import Rig
@@ -25,9 +25,9 @@ _MAY_NAME_FILES = ("world", "inputs", "policy", "faults")
 
 
 @contextlib.contextmanager
-def scratch_run(assembly: Assembly) -> Iterator[Run]:
+def scratch_run(graph: RunGraph) -> Iterator[Run]:
     with tempfile.TemporaryDirectory(prefix="twinrig-scratch-") as folder:
-        session = Session(assembly, Options(runs=Path(folder), is_scratch=True))
+        session = Session(graph, Options(runs=Path(folder), is_scratch=True))
         session.start()
         yield session.wait()
 
@@ -36,9 +36,9 @@ def simulate(
     scenario: Scenario, rig: Rig, seed: int | None = None, windows: Mapping[str, Sequence[float]] | None = None
 ) -> Result:
     """The scenario's own blocks must be known to compile. Raises FileError."""
-    if rig.realtime or not rig.stands_in:
+    if rig.realtime or not rig.is_substituted:
         raise ValueError("a scratch run needs a rig that was loaded as sim or lockstep")
-    with scratch_run(assemble(scenario, rig, seed, recorded_windows=windows)) as run:
+    with scratch_run(build_graph(scenario, rig, seed, recorded_windows=windows)) as run:
         return run.result
 
 

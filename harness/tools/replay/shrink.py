@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from twinrig.analysis.run import Run
-from twinrig.graph.build import assemble
+from twinrig.graph.build import build_graph
 from twinrig.record.verdict import Verdict
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario, scenario_from
@@ -119,7 +119,7 @@ class _Search:
             )
 
     def soften(self, index: int) -> None:
-        placed = assemble(self.scenario, self._rig).test.faults[index]
+        placed = build_graph(self.scenario, self._rig).test.faults[index]
         for key, (value, harmless, unit) in placed.fault.severities(self._rig, placed.axes).items():
             self._bisect(index, placed.fault, key, value, harmless, unit)
 

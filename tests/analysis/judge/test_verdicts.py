@@ -95,7 +95,7 @@ def test_finally_is_judged_before_the_harness_stops_the_motor(lab):
 
 def test_lost_rows_invalidate(lab):
     live = lab.start(lab.scenario(duration="30 s"), form="sim")
-    live.session._stage.machine.run(12_000)  # with nobody collecting
+    live.session._stage.instance.run(12_000)  # with nobody collecting
     run = live.wait()
     assert (run.verdict, "were lost" in run.reasons[0]) == ("invalid", True)
 

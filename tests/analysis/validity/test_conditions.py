@@ -12,7 +12,7 @@ from support.roles import EXTERNAL, GATEWAY, SERVED, SET_STATE, Controller
 from twinrig import open_run
 from twinrig.analysis.judge.verdict import judge
 from twinrig.analysis.validity import conditions
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.util.reason_codes import ReasonCode
 
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %"}
@@ -168,7 +168,7 @@ def window_between_two_samples(lab):
 def table_that_the_grant_does_not_cover(lab):
     table = lab.write("table.txt", "5")
     policy = python_policy(lab, f"def policy(inputs, time_s):\n    return float(open({str(table)!r}).read())\n")
-    fingerprint = lab.session(lab.scenario(policy=policy)).assembly.test.components[0].identity.fingerprint
+    fingerprint = lab.session(lab.scenario(policy=policy)).graph.test.components[0].identity.fingerprint
     return lab.run(pilot(lab, {"policy": None}, None, {"policy_fingerprint": fingerprint}, policy=policy))
 
 
@@ -179,7 +179,7 @@ def test_the_condition_alone_keeps_its_run_from_passing(lab, monkeypatch, code):
     assert (run.verdict, set(run.reason_codes)) == ("invalid", {code}), run.reasons
     assert json.loads((run.path / "run.json").read_text())["reason_codes"] == run.reason_codes
     monkeypatch.setattr(conditions, "CONDITIONS", [one for one in conditions.CONDITIONS if one.code != code])
-    assert judge(Record.read(run.path))["verdict"] == "pass"
+    assert judge(RunFolder.read(run.path))["verdict"] == "pass"
 
 
 def test_each_condition_has_such_a_run():

@@ -25,7 +25,7 @@ from twinrig.drivers.links.can.python_can import BridgedCan
 from twinrig.drivers.links.can.socketcan import RECORDS, SocketCan
 from twinrig.loop.io.frames import Flag, Message, stamps_s
 from twinrig.runner.compilation import compile_rig, compile_run
-from twinrig.runner.executors.emulator_process import Emulation
+from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.runner.options import Options, prepare
 from twinrig.schema.rig import load_rig
 
@@ -84,7 +84,7 @@ def scenario(lab, duration):
 def emulation_of(rig):
     loaded = load_rig(rig)
     with mock.patch("twinrig.runner.executors.emulator_process._LONGEST_PERIOD_NS", EMULATOR_PERIOD_NS):
-        return Emulation(loaded, loaded.links, host_period_ns=20_000_000)
+        return EmulatorProcess(loaded, loaded.links, host_period_ns=20_000_000)
 
 
 def bench_on(port):
@@ -194,9 +194,9 @@ def compile_all():
     with tempfile.TemporaryDirectory() as folder:
         lab = Lab(Path(folder))
         for base in (ODRIVE, MOTEUS):
-            assembly = prepare(scenario(lab, "2 s"), Options(rig_on(lab, base, "vcan0"), "emulated"))
-            compile_run(assembly)
-            compile_rig(assembly.rig)
+            graph = prepare(scenario(lab, "2 s"), Options(rig_on(lab, base, "vcan0"), "emulated"))
+            compile_run(graph)
+            compile_rig(graph.rig)
 
 
 if __name__ == "__main__":

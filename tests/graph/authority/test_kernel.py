@@ -9,7 +9,7 @@ import pytest
 from support.authority import pilot, reasons_refused
 from support.lab import ODRIVE, cruise, profile
 from twinrig.analysis.judge.verdict import judge
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.runner.options import Options, prepare
 from twinrig.schema.authority import InControl
 from twinrig.util.errors import FileError
@@ -31,7 +31,7 @@ def test_the_shipped_scenarios_pass_and_are_judged_alike_from_a_copy_of_the_fold
     assert run.verdict == "pass", run.reasons
     copy = shutil.copytree(run.path, lab.folder / "elsewhere")
     stored = json.loads((run.path / "run.json").read_text())
-    assert judge(Record.read(copy)) == stored | {"path": str(copy)}
+    assert judge(RunFolder.read(copy)) == stored | {"path": str(copy)}
     assert stored.keys() & {"authority", "shadow"}
 
 
@@ -47,7 +47,7 @@ def test_a_scenario_without_these_keys_wires_none_of_it(lab):
     session = lab.session(lab.scenario(), **SIM)
     session.start()
     words = ("authority", "effect", "shadow", "formulas", "fallback", "proposed")
-    assert not [row for row in session.machine.blueprint.rows if any(word in row for word in words)]
+    assert not [row for row in session.instance.compiled.rows if any(word in row for word in words)]
     assert not session.raise_event("new_residual_mode")
     assert not session.wait().result.keys() & {"authority", "effects", "shadow"}
     assert not (lab.runs / "ledger.sqlite").exists()

@@ -83,8 +83,8 @@ def context_holds(rows, time_s):
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(seed=st.integers(0, 2**32), command=st.floats(), oddness=st.sampled_from([0.02, 0.1, 0.3]))
 def test_no_command_passes_the_kernel_outside_its_grant(fresh_machine, seed, command, oddness):
-    machine, random = fresh_machine(), np.random.default_rng(seed)
-    machine["policy:is_set"] = machine["fallback:is_set"] = 1.0
+    instance, random = fresh_machine(), np.random.default_rng(seed)
+    instance["policy:is_set"] = instance["fallback:is_set"] = 1.0
     withdrawn, reduced = np.zeros(LANES, bool), np.zeros(LANES, bool)
     for tick in range(TICKS):
         rows = {
@@ -93,18 +93,18 @@ def test_no_command_passes_the_kernel_outside_its_grant(fresh_machine, seed, com
         }
         rows["policy:value"][:4] = command
         for name, values in rows.items():
-            machine[name] = values
-        machine["world.position"] = machine["world.speed"] = 0.0  # an absurd payload must not end the episode
-        machine.run(1)
+            instance[name] = values
+        instance["world.position"] = instance["world.speed"] = 0.0  # an absurd payload must not end the episode
+        instance.run(1)
 
         withdrawn |= rows["authority:raised.new_residual_mode"] == 1
         reduced |= rows["authority:raised.posterior_outside_acceptance"] == 1
         ceiling_mps, proposed = np.where(reduced | withdrawn, 0.6, 1.2), rows["policy:value"]
         allowed = context_holds(rows, tick * PERIOD_S) & is_within(proposed, ceiling_mps) & ~withdrawn
-        going, sent = lanes_of(machine, "run:active") == 1, lanes_of(machine, "wheel.command.velocity")
+        going, sent = lanes_of(instance, "run:active") == 1, lanes_of(instance, "wheel.command.velocity")
         assert going.mean() > 0.5
-        assert np.array_equal(lanes_of(machine, "authority.granted")[going] == 1, allowed[going])
+        assert np.array_equal(lanes_of(instance, "authority.granted")[going] == 1, allowed[going])
         assert np.array_equal(sent[going & allowed], proposed[going & allowed])
         assert is_within(sent, ceiling_mps)[going].all()
-        is_stopping = np.abs(sent) <= np.abs(lanes_of(machine, "wheel.velocity"))
+        is_stopping = np.abs(sent) <= np.abs(lanes_of(instance, "wheel.velocity"))
         assert (is_stopping | (sent == rows["fallback:value"]))[going & ~allowed].all()

@@ -24,7 +24,7 @@ def test_a_recording_can_be_judged_again_but_not_run_again(lab):
     controller = Controller(lab, SERVED, duration="0.3 s")
     controller.enable()
     controller.hold(20, 1)
-    run, assembly = controller.live.wait(), controller.live.session.assembly
+    run, graph = controller.live.wait(), controller.live.session.graph
     slow = load_scenario(lab.scenario(checks=[{"name": "slow", "never": "wheel.command.velocity > 10 rad/s"}]))
     assert rejudge(run, slow)["verdict"] == "fail"
     with pytest.raises(FileError, match=r"is external.*--checks"):
@@ -32,8 +32,8 @@ def test_a_recording_can_be_judged_again_but_not_run_again(lab):
     with pytest.raises(FileError, match="outside twinrig"):
         run_open_loop(run, slow)
     with pytest.raises(FileError, match="is external"):
-        shrink(assembly.scenario, assembly.rig)
-    assert "its controller cannot be simulated" in negative_control(assembly, run).result["notes"][-1]
+        shrink(graph.scenario, graph.rig)
+    assert "its controller cannot be simulated" in negative_control(graph, run).result["notes"][-1]
 
 
 def test_lint_makes_up_a_served_rig(lab):

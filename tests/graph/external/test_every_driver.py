@@ -51,20 +51,20 @@ def commands_by_tick(lab, rig):
 
 def play(live, link, script):
     """Through the link's own framing. Returns the frames that came back."""
-    ends, program = live.session.assembly.rig.ends_of(link), Program(1_000_000)
+    ends, program = live.session.graph.rig.ends_of(link), Program(1_000_000)
     far_end = live.session._stage.connections.far_ends[link]()
     port = program.memory(PORT, descriptor=far_end.descriptor, framing=ends.host_state)
     leaving, arrived = program.queue(MAX_FRAMES_PER_TICK), program.queue(MAX_FRAMES_PER_TICK)
     program.add("receive", ends.host.receive, memories=[port, arrived])
     program.add("transmit", ends.host.transmit, memories=[port, leaving])
-    machine, heard = program.build(), []
+    instance, heard = program.build(), []
     for messages in script:
-        machine.view(leaving, QUEUE)["count"] = 0
+        instance.view(leaving, QUEUE)["count"] = 0
         for message in messages:
-            machine.order_frame(leaving, message)
-        machine.run(1)
-        count = int(machine.view(arrived, QUEUE)["count"])
-        heard += [Message.from_frame(frame).data for frame in machine.view(arrived, FRAME, count, QUEUE.itemsize)]
+            instance.request_frame(leaving, message)
+        instance.run(1)
+        count = int(instance.view(arrived, QUEUE)["count"])
+        heard += [Message.from_frame(frame).data for frame in instance.view(arrived, FRAME, count, QUEUE.itemsize)]
         live.session.advance(until_s=live.session.time_s + PERIOD_S)
     run = live.wait()
     far_end.close()

@@ -167,7 +167,7 @@ def test_an_allowed_broadcast_is_still_held_to_the_limits(lab):
 def test_a_vesc_on_can_runs_and_is_braked_though_its_controller_never_polls(lab):
     changes = GATEWAY | {"links.ecu": {"interface": "slcan", "bitrate": 1000000}}
     controller = Controller(lab, changes, "emulated-vesc-can", duration="0.5 s")
-    session, node = controller.live.session, controller.live.session.assembly.rig.axes["wheel"].node
+    session, node = controller.live.session, controller.live.session.graph.rig.axes["wheel"].node
     while session.is_running:
         controller.write(f"T{3 << 8 | node:08X}4{2000:08X}\r".encode())
         session.advance(until_s=session.time_s + 0.01)

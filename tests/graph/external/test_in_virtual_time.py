@@ -188,7 +188,7 @@ def test_no_frame_of_a_full_bus_is_lost_or_late(lab, length, per_tick):
     """At 1 Mbit/s a frame takes at least 47 + 8 * length us. That load goes each way."""
     controller = Controller(lab, GATEWAY | {"links.can0.transfer_time": False}, rate="1000 Hz", duration="0.3 s")
     session = controller.live.session
-    at_drive = session.machine.view(session.assembly.parts.emulator_ports["can0"], PORT)
+    at_drive = session.instance.view(session.graph.parts.emulator_ports["can0"], PORT)
     controller.hold(0, 0.01)
     expected = []
     for tick in range(250):

@@ -62,7 +62,7 @@ def test_either_kind_of_adapter_hears_and_only_a_lawicel_is_silenced(lab, adapte
     session = live.session
     os.write(session._stage.connections.ports["can0"].descriptor, Controller.line(NODE << 5 | CLEAR_ERRORS, b"\0"))
     live.until(0.5)
-    assert session.machine.view(session.assembly.parts.emulator_ports["can0"], PORT)["received"] == sent
+    assert session.instance.view(session.graph.parts.emulator_ports["can0"], PORT)["received"] == sent
     assert live.wait()["wheel.age"][-1] < 0.02
 
 

@@ -14,14 +14,23 @@ from twinrig.loop.axis import (
     FIRMWARE_OUTPUTS,
     SENT,
     Activity,
-    Cause,
+    ErrorKind,
     Mode,
     State,
 )
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Fate, Message, Role, frame_at, get_float32, push_frame, put_float32
-from twinrig.loop.procedure import Refusal, Send, ask
-from twinrig.sdk.driver import Driver, DriverBlocks, Identity, Traffic
+from twinrig.loop.io.frames import (
+    QUEUE,
+    Disposition,
+    FrameClass,
+    Message,
+    frame_at,
+    get_float32,
+    push_frame,
+    put_float32,
+)
+from twinrig.loop.procedure import DeviceError, Send, ask
+from twinrig.sdk.driver import DeviceIdentity, Driver, DriverBlocks, Traffic
 
 COMMAND_ID, MOTION_ID, STATUS_ID = 0x10, 0x11, 0x12
 IDLE, ENABLED, TIMED_OUT, FAULTED = range(4)
@@ -36,13 +45,13 @@ def push_pair(frames, clock, own, frame_id, role, first, second):
 @block(reads=ENCODER_INPUTS, parameters=["axis"], memories=[QUEUE])
 def encode(asked, outputs, own, state, clock, frames):
     if asked.activity == Activity.COMMAND:
-        push_pair(frames, clock, own, COMMAND_ID, Role.SETPOINT, 1.0, asked.torque)
+        push_pair(frames, clock, own, COMMAND_ID, FrameClass.SETPOINT, 1.0, asked.torque)
     elif asked.activity >= Activity.BRAKE:  # it cannot brake, so it coasts
-        push_pair(frames, clock, own, COMMAND_ID, Role.STOP, 0.0, 0.0)
-    elif asked.activity >= Activity.FEED:
-        push_pair(frames, clock, own, COMMAND_ID, Role.SETUP, 1.0 * (asked.activity == Activity.NEUTRAL), 0.0)
+        push_pair(frames, clock, own, COMMAND_ID, FrameClass.STOP, 0.0, 0.0)
+    elif asked.activity >= Activity.KEEPALIVE:
+        push_pair(frames, clock, own, COMMAND_ID, FrameClass.SETUP, 1.0 * (asked.activity == Activity.ZERO_TORQUE), 0.0)
     if asked.activity != Activity.SILENT:
-        push_frame(frames, clock.now_ns, COMMAND_ID, 0, Role.QUERY, own.axis)
+        push_frame(frames, clock.now_ns, COMMAND_ID, 0, FrameClass.QUERY, own.axis)
 
 
 @block(writes=FEEDBACK, parameters=["axis"], memories=[QUEUE])
@@ -51,7 +60,7 @@ def decode_feedback(inputs, drive, own, state, clock, frames):
         frame = frame_at(frames, index)
         if frame.length != 8 or frame.id not in (MOTION_ID, STATUS_ID):
             continue
-        frame.axis, frame.role = int(own.axis), Role.FEEDBACK
+        frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
         first, second = get_float32(frame, 0), get_float32(frame, 4)
         if frame.id == MOTION_ID:
             drive.position, drive.velocity, drive.motion_time = first, second, clock.now_s
@@ -59,7 +68,9 @@ def decode_feedback(inputs, drive, own, state, clock, frames):
             drive.torque, drive.torque_time, drive.status_time = first, clock.now_s, clock.now_s
             drive.state = State.ENABLED if second == ENABLED else State.IDLE
             drive.error = second if second > ENABLED else 0.0
-            drive.cause = Cause.WATCHDOG if second == TIMED_OUT else Cause.FAULT if second == FAULTED else Cause.NONE
+            drive.cause = (
+                ErrorKind.WATCHDOG if second == TIMED_OUT else ErrorKind.FAULT if second == FAULTED else ErrorKind.NONE
+            )
 
 
 def obey(frame, drive):
@@ -71,7 +82,7 @@ def obey(frame, drive):
 def decode_commands(inputs, sent, own, state, clock, frames):
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.id == COMMAND_ID and frame.length == 8 and frame.fate != Fate.UNSENT:
+        if frame.id == COMMAND_ID and frame.length == 8 and frame.fate != Disposition.UNSENT:
             obey(frame, sent)
             sent.fed_time = clock.now_s
 
@@ -97,8 +108,8 @@ def firmware(motor, drive, own, state, clock, commands, replies):
             obey(frame, drive)
             state.fed_s, state.error = clock.now_s, 0.0 if get_float32(frame, 0) < 0 else state.error
         elif frame.id == COMMAND_ID:
-            push_pair(replies, clock, own, MOTION_ID, Role.FEEDBACK, motor.position, motor.velocity)
-            push_pair(replies, clock, own, STATUS_ID, Role.FEEDBACK, motor.torque, state.error or drive.enabled)
+            push_pair(replies, clock, own, MOTION_ID, FrameClass.FEEDBACK, motor.position, motor.velocity)
+            push_pair(replies, clock, own, STATUS_ID, FrameClass.FEEDBACK, motor.torque, state.error or drive.enabled)
     if state.error:
         drive.enabled = 0.0
 
@@ -126,8 +137,8 @@ class Toy(Driver):
 
     def identify(self):
         if not (yield from self.probe()):
-            raise Refusal("it does not answer. Check its power and wiring.")
-        return Identity("toy", "1")
+            raise DeviceError("it does not answer. Check its power and wiring.")
+        return DeviceIdentity("toy", "1")
 
     def clear_errors(self):
         yield Send(Message(COMMAND_ID, struct.pack("<ff", -1, 0)))

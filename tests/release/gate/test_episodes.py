@@ -14,8 +14,8 @@ from twinrig.studies.study import load_study
 def test_a_real_maps_episodes_give_its_figures(tmp_path):
     study = load_study(str(EXAMPLES / "braking-lab.study.yaml"), ["effort.grid=5", "candidates=0"])
     stated = make_map(study, tmp_path / "map", workers=1)
-    holdings = search(tmp_path)
-    episodes = Episodes.read(holdings, holdings.analyses[0])
+    inventory = search(tmp_path)
+    episodes = Episodes.read(inventory, inventory.analyses[0])
     assert stated["violation_probability"]["method"] == "importance sampling"
     for found, name in ((episodes.violation(), "violation_probability"), (episodes.coverage(), "coverage")):
         assert found[:3] == pytest.approx([stated[name][key] for key in ("estimate", "low", "high")], rel=1e-9)

@@ -19,7 +19,7 @@ from twinrig.cli import app
 from twinrig.ledger.append import enter_document, ledger_of
 from twinrig.ledger.store import Ledger
 from twinrig.release.gate.decision import decide
-from twinrig.release.gate.run_evidence import Attempt
+from twinrig.release.gate.run_evidence import RunEvidence
 from twinrig.release.gate.summary import summarise_gate
 from twinrig.util.documents import write_file
 
@@ -337,7 +337,7 @@ class TestFurther:
     def test_a_run_is_known_by_the_hash_that_a_calibration_gives_it(self, made):
         specification = load_specification(ROOT / "scenarios" / "wheel.twin.yaml")
         (recording,) = read_recordings([made["near"]], specification.reading, specification.model)
-        assert Attempt.from_folder(made["near"], "near").recording_sha256 == recording.sha256
+        assert RunEvidence.from_folder(made["near"], "near").recording_sha256 == recording.sha256
 
     @pytest.mark.parametrize(
         ("old", "new", "key"),

@@ -11,7 +11,7 @@ from support.labgrid import OTHER, PLACE, SILENCE_S, US
 from support.stalls import must_stop
 from support.waiting import wait_for
 from twinrig.analysis.run import open_run
-from twinrig.api import Wanted
+from twinrig.api import ExpectedVerdict
 from twinrig.record.verdict import Verdict
 from twinrig.runner.labgrid import lease
 
@@ -48,7 +48,7 @@ def assert_stopped_for(served, run, how):
         assert not served["firmware.enabled"] and abs(served["motor.true_velocity"]) < 1
     assert (run.verdict, run.reasons) == ("aborted", [f"the labgrid place was lost: {PLACE}: {how}"])
     assert run.result["stop"]["confirmed"]
-    assert not Wanted(Verdict.ABORTED).is_met_by(run)
+    assert not ExpectedVerdict(Verdict.ABORTED).is_met_by(run)
 
 
 def test_a_kick_stops_the_motor_while_the_test_holds_the_gil_and_cannot_be_expected(lab, labgrid, placed):

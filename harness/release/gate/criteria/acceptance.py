@@ -4,27 +4,29 @@ import math
 from collections.abc import Iterator
 
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import Answer, Gap, counted, is_same
+from twinrig.release.gate.answer import CriterionResult, Gap, counted, is_same
 from twinrig.release.gate.episodes import Episodes, Estimate, Rows
-from twinrig.release.gate.evidence_set import Case
+from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.util.errors import FileError
 
 _LEAST_USEFUL_SHARE = 0.5  # of a baseline that is serious, and of a policy whose study asks for none
 
 
-def newest_episodes(case: Case, answer: Answer) -> Episodes | None:
+def newest_episodes(case: EvidenceSet, answer: CriterionResult) -> Episodes | None:
     if not (maps := case.of_kind("map")):
         answer.lack(f"there is no map of this policy{case.hint('map')}", commands.MAP)
         return None
     answer.shown_source = maps[-1].source
     try:
-        return Episodes.read(case.holdings, maps[-1])
+        return Episodes.read(case.inventory, maps[-1])
     except FileError as error:
         answer.lack(str(error), commands.MAP)
         return None
 
 
-def shortfalls(case: Case, episodes: Episodes, within: Rows | None = None, confidence: float = 0.95) -> Iterator[Gap]:
+def shortfalls(
+    case: EvidenceSet, episodes: Episodes, within: Rows | None = None, confidence: float = 0.95
+) -> Iterator[Gap]:
     """Against the manifest's thresholds, and by the unfavourable end of each interval."""
     wanted = case.keys.policy_acceptance
     violation, coverage = (
@@ -45,7 +47,7 @@ def shortfalls(case: Case, episodes: Episodes, within: Rows | None = None, confi
         yield Gap(f"the policy is useful in {useful:.1%} of episodes, and {needed:.1%} are needed", commands.TUNE, True)
 
 
-def answer_region(case: Case, answer: Answer) -> None:
+def answer_region(case: EvidenceSet, answer: CriterionResult) -> None:
     if not (episodes := newest_episodes(case, answer)):
         return
     content, violation, coverage = episodes.analysis.content, episodes.violation(), episodes.coverage()
@@ -78,7 +80,7 @@ def answer_region(case: Case, answer: Answer) -> None:
     _earlier_maps(case, answer, episodes)
 
 
-def _carry_qualifications(case: Case, answer: Answer, episodes: Episodes) -> None:
+def _carry_qualifications(case: EvidenceSet, answer: CriterionResult, episodes: Episodes) -> None:
     content = episodes.analysis.content
     if "check_definitions" not in content:
         answer.lack("an earlier release made the map, which did not record its world and its rig", commands.MAP)
@@ -101,7 +103,7 @@ def _carry_qualifications(case: Case, answer: Answer, episodes: Episodes) -> Non
         answer.warn(f"The map does not draw from a posterior of {', '.join(fixed)}: it uses the rig's twin")
 
 
-def _earlier_maps(case: Case, answer: Answer, newest: Episodes) -> None:
+def _earlier_maps(case: EvidenceSet, answer: CriterionResult, newest: Episodes) -> None:
     """Mapping again with another seed does not undo a map of the same envelope that proved the policy unsafe."""
     most = case.keys.policy_acceptance.maximum_violation_probability
     for earlier in case.of_kind("map")[:-1]:
@@ -118,7 +120,7 @@ def _earlier_maps(case: Case, answer: Answer, newest: Episodes) -> None:
                 )
 
 
-def answer_baseline(case: Case, answer: Answer) -> None:
+def answer_baseline(case: EvidenceSet, answer: CriterionResult) -> None:
     if not (episodes := newest_episodes(case, answer)):
         return
     policies = episodes.analysis.content["policies"]

@@ -11,24 +11,24 @@ from numpy.typing import NDArray
 from twinrig.analysis.judge.shadow import estimate_checks
 from twinrig.config.units import show
 from twinrig.loop.axis import SETPOINT
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import Answer, counted, strongest
+from twinrig.release.gate.answer import CriterionResult, counted, strongest
 from twinrig.release.gate.definitions import judge_by_map, note_unjudged_map_checks
-from twinrig.release.gate.evidence_set import Case
+from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.release.gate.integrity import lack_for_damage, lack_for_failures
-from twinrig.release.gate.run_evidence import Attempt
+from twinrig.release.gate.run_evidence import RunEvidence
 
 # The kernel refuses a policy that touches its ceiling, so a pilot can only come near that.
 _REACHED_SHARES = {"speed_mps": 0.9, "payload_kg": 0.98}
 _LIMITS = {"speed_mps": ("authority.speed", "m/s"), "payload_kg": ("authority.context.payload", "kg")}
 
 
-def sound_pilots(case: Case) -> list[Attempt]:
+def sound_pilots(case: EvidenceSet) -> list[RunEvidence]:
     return [run for run in case.pilots if run.passed and run.authority["granted_share"] and not _other_terms(case, run)]
 
 
-def _other_terms(case: Case, pilot: Attempt) -> list[str]:
+def _other_terms(case: EvidenceSet, pilot: RunEvidence) -> list[str]:
     """Not by the manifest's hash, which a waiver changes. A pilot may have had other limits, if it kept to these."""
     assert pilot.record
     grant = pilot.authority["grant"]
@@ -50,19 +50,19 @@ def _other_terms(case: Case, pilot: Attempt) -> list[str]:
     return [term for term, is_same in terms.items() if not is_same]
 
 
-def _granted_values(pilot: Attempt, signal: str) -> NDArray[np.float64]:
+def _granted_values(pilot: RunEvidence, signal: str) -> NDArray[np.float64]:
     assert pilot.record
     signals = pilot.record.running
     return signals[signal][signals["authority.granted"] != 0] if signal in signals else np.empty(0)
 
 
-def _kept_to(pilot: Attempt, signal: str, low: float, high: float | None) -> bool:
+def _kept_to(pilot: RunEvidence, signal: str, low: float, high: float | None) -> bool:
     """Whether it recorded the signal, and that stayed within the bounds while the policy had authority."""
     values = _granted_values(pilot, signal)
     return high is None or bool(len(values) and low <= values.min() and values.max() <= high)
 
 
-def _kept_to_commands(case: Case, pilot: Attempt) -> bool:
+def _kept_to_commands(case: EvidenceSet, pilot: RunEvidence) -> bool:
     """Where a manifest lists commands, any other must be 0."""
     assert pilot.record
     listed = {name: (low.value, high.value) for name, (low, high) in case.grant.commands.items()}
@@ -75,13 +75,13 @@ def _kept_to_commands(case: Case, pilot: Attempt) -> bool:
     )
 
 
-def asked_limits(case: Case) -> dict[str, float]:
+def asked_limits(case: EvidenceSet) -> dict[str, float]:
     payloads = case.grant.permitted_payload_kg
     asked = {"speed_mps": case.grant.maximum_speed_mps, "payload_kg": payloads[1] if payloads else None}
     return {key: limit for key, limit in asked.items() if limit}
 
 
-def reached(case: Case, pilot: Attempt) -> dict[str, float]:
+def reached(case: EvidenceSet, pilot: RunEvidence) -> dict[str, float]:
     """How much of each limit one pilot bears out. Fast when empty and slow when full does not show fast when full."""
     greatest = {key: _greatest(pilot, _LIMITS[key][0]) for key in asked_limits(case)}
     if "speed_mps" in greatest and pilot.authority["context"].get("speed", {}).get("measured"):
@@ -95,7 +95,7 @@ def reached(case: Case, pilot: Attempt) -> dict[str, float]:
     }
 
 
-def _of_its_world(pilot: Attempt) -> dict[str, float]:
+def _of_its_world(pilot: RunEvidence) -> dict[str, float]:
     assert pilot.record
     values = (pilot.identities.get("world_settings") or {}).get("values", {})
     found = {"payload_kg": float(values["world.payload"])} if "world.payload" in values else {}
@@ -103,18 +103,18 @@ def _of_its_world(pilot: Attempt) -> dict[str, float]:
     return found | ({"speed_mps": _greatest(pilot, "world.speed")} if has_speed else {})
 
 
-def _greatest(pilot: Attempt, signal: str) -> float:
+def _greatest(pilot: RunEvidence, signal: str) -> float:
     return round(float(np.nanmax(np.abs(_granted_values(pilot, signal)), initial=0.0)), 2)
 
 
-def expiry(case: Case) -> datetime | None:
+def expiry(case: EvidenceSet) -> datetime | None:
     """Without `valid_from`, a release lasts from its oldest run."""
     start = min(filter(None, (attempt.started for attempt in case.attempts)), default=case.now)
     lapses = start + timedelta(seconds=case.grant.valid_for) if case.grant.valid_for else None
     return case.grant.expires or lapses
 
 
-def answer_authority(case: Case, answer: Answer) -> None:
+def answer_authority(case: EvidenceSet, answer: CriterionResult) -> None:
     keys, grant = case.keys, case.grant
     bounds = {
         **{key: getattr(keys, key) for key in ("policy_version", "asset_id", "twin_model_family", "withdraw_on")},
@@ -135,7 +135,7 @@ def answer_authority(case: Case, answer: Answer) -> None:
     _withdrawals(case, answer)
 
 
-def _shadow(case: Case, answer: Answer) -> None:
+def _shadow(case: EvidenceSet, answer: CriterionResult) -> None:
     command, clean = commands.run(case.keys, "SHADOW_SCENARIO"), []
     for attempt in case.shadows:
         found = attempt.result["shadow"]
@@ -172,19 +172,19 @@ def _shadow(case: Case, answer: Answer) -> None:
     answer.rest_on(strongest(attempt.source for attempt in clean), "a shadow run", command)
 
 
-def _proposes_one_value(record: Record) -> bool:
+def _proposes_one_value(record: RunFolder) -> bool:
     proposals = (record.running[signal] for signal in record.plan["shadow"]["compared"].values())
     return all(len(np.unique(values[np.isfinite(values)])) <= 1 for values in proposals)
 
 
-def _would_be_violations(case: Case, attempt: Attempt) -> list[dict[str, Any]]:
+def _would_be_violations(case: EvidenceSet, attempt: RunEvidence) -> list[dict[str, Any]]:
     """Return those of the run's own checks, and of the map's, which its file may have loosened."""
     own, record = list(attempt.result["shadow"].get("would_be_violations") or ()), attempt.record
     of_map = judge_by_map(case, attempt, lambda check: estimate_checks(record, [check]) if record else [])
     return own + [check for check in of_map if all(check["name"] != one["name"] for one in own)]
 
 
-def _pilot(case: Case, answer: Answer) -> None:
+def _pilot(case: EvidenceSet, answer: CriterionResult) -> None:
     command, asked = commands.run(case.keys, "PILOT_SCENARIO"), asked_limits(case)
     lack_for_failures(answer, case.pilots)
     pilots = sound_pilots(case)
@@ -213,7 +213,7 @@ def _pilot(case: Case, answer: Answer) -> None:
     answer.rest_on(strongest(pilot.source for pilot in pilots), "a pilot run", command)
 
 
-def _zones(case: Case, answer: Answer, pilots: list[Attempt]) -> None:
+def _zones(case: EvidenceSet, answer: CriterionResult, pilots: list[RunEvidence]) -> None:
     """Of the pilots with the best source. One that knew several zones does not record which it was in."""
     best = strongest(pilot.source for pilot in pilots)
     known = [pilot.authority["context"]["zone"].get("names", ()) for pilot in pilots if pilot.source == best]
@@ -222,13 +222,13 @@ def _zones(case: Case, answer: Answer, pilots: list[Attempt]) -> None:
         answer.warn(f"No {best} pilot shows that it drove in {', '.join(others)}, which the manifest asks for too")
 
 
-def _withdrawals(case: Case, answer: Answer) -> None:
-    for entry in (entry for entry in case.holdings.withdrawals if entry.subject == case.keys.asset_id):
+def _withdrawals(case: EvidenceSet, answer: CriterionResult) -> None:
+    for entry in (entry for entry in case.inventory.withdrawals if entry.subject == case.keys.asset_id):
         what = f"authority was withdrawn on {entry.body.get('event')} (ledger entry {entry.number}), and not restored"
         answer.lack(what, commands.restore(entry.subject), waivable=False)
 
 
-def answer_effects(case: Case, answer: Answer) -> None:
+def answer_effects(case: EvidenceSet, answer: CriterionResult) -> None:
     command = commands.run(case.keys, "PILOT_SCENARIO")
     acting = [attempt for attempt in case.driven if attempt.result.get("effects")]
     for attempt in acting:
@@ -238,15 +238,15 @@ def answer_effects(case: Case, answer: Answer) -> None:
     if not pilots:
         what = "no pilot run that passed has an action whose effect was read back by the manifest's outcome_readback"
         answer.lack(what, command)
-    if not case.holdings.ledgers:
+    if not case.inventory.ledgers:
         answer.lack("there is no ledger", commands.START_LEDGER)
-    elif not case.holdings.ledger_damage:
-        answer.find(f"The ledger's chain of {len(case.holdings.entries)} entries is whole")
+    elif not case.inventory.ledger_damage:
+        answer.find(f"The ledger's chain of {len(case.inventory.entries)} entries is whole")
     lack_for_damage(case, answer)
     answer.rest_on(strongest(pilot.source for pilot in pilots), "effects read back in a pilot run", command)
 
 
-def _confirms_outcome(case: Case, pilot: Attempt) -> bool:
+def _confirms_outcome(case: EvidenceSet, pilot: RunEvidence) -> bool:
     """Whether it confirmed an effect whose postcondition asks for all that the manifest's outcome does."""
     wanted = _conjuncts(case.keys.outcome_readback)
     confirmed = (
@@ -262,7 +262,7 @@ def _conjuncts(condition: str) -> set[str]:
     return {"".join(part.split()) for part in parts} - {""}
 
 
-def _read_back(answer: Answer, attempt: Attempt) -> None:
+def _read_back(answer: CriterionResult, attempt: RunEvidence) -> None:
     effects = attempt.result["effects"]
     outcomes = Counter(effect["outcome"] for effect in effects)
     assert attempt.record
@@ -277,11 +277,11 @@ def _read_back(answer: Answer, attempt: Attempt) -> None:
             answer.lack(what, commands.show(attempt.path), waivable=False)
 
 
-def _trace(case: Case, answer: Answer, attempt: Attempt) -> None:
-    if not case.holdings.ledgers:
+def _trace(case: EvidenceSet, answer: CriterionResult, attempt: RunEvidence) -> None:
+    if not case.inventory.ledgers:
         return
     entered = {
-        entry.subject for entry in case.holdings.entries if entry.kind == "authorisation" and entry.body.get("allowed")
+        entry.subject for entry in case.inventory.entries if entry.kind == "authorisation" and entry.body.get("allowed")
     }
     if untraced := [effect for effect in attempt.result["effects"] if f"{attempt.name}/{effect['id']}" not in entered]:
         what = f"the ledger does not say why {attempt.title} was allowed {counted(len(untraced), 'action')}"

@@ -18,17 +18,17 @@ from twinrig.analysis.acceptance import CLIFF_SHARE, usual_margin
 from twinrig.analysis.judge.metrics import torque_shortfall
 from twinrig.config.document import Document
 from twinrig.config.units import parse_quantity
-from twinrig.record.reader import Record
+from twinrig.record.reader import RunFolder
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import Answer, counted, strength
+from twinrig.release.gate.answer import CriterionResult, counted, strength
 from twinrig.release.gate.episodes import Episodes
-from twinrig.release.gate.evidence_set import Case
+from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.release.gate.integrity import lack_for_failures, note_failures_set_aside
-from twinrig.release.gate.inventory import Analysis, Holdings
-from twinrig.release.gate.run_evidence import DAMAGE, Attempt
+from twinrig.release.gate.inventory import Analysis, Inventory
+from twinrig.release.gate.run_evidence import DAMAGE, RunEvidence
 from twinrig.release.gate.waivers import waived
 from twinrig.schema.rig import is_rig_override
-from twinrig.util.errors import Problem
+from twinrig.util.errors import ConfigError
 
 _SHAPING = ("world", "faults", "seed", "rate", "duration")  # the policy is held by its fingerprint
 
@@ -37,27 +37,27 @@ _LEAST_DIFFERENCE = 0.01  # of the usual margin; closer predictions count as the
 Candidate = Mapping[str, Any]
 
 
-def departures(holdings: Holdings, mapped: Analysis, candidate: Mapping[str, Any], record: Record) -> list[str]:
+def departures(inventory: Inventory, mapped: Analysis, candidate: Mapping[str, Any], record: RunFolder) -> list[str]:
     """The keys in which it differs. The map's own values count even if the candidate's file was edited or is gone."""
     values = {key: value for key, value in candidate["values"].items() if not is_rig_override(f"{key}=")}
     try:
         ran = Document.read(record.path / "scenario.yaml").tree
         written = dict(_leaves(ran, with_names=True))
         moved = [key for key, value in values.items() if not _is_alike(value, written.get(key))]
-        if name := _file_of(holdings, mapped, candidate):
-            holdings.inputs.append(name)
-            moved += _differences(Document.read(holdings.root / name).tree, ran, record.path)
+        if name := _file_of(inventory, mapped, candidate):
+            inventory.inputs.append(name)
+            moved += _differences(Document.read(inventory.root / name).tree, ran, record.path)
     except DAMAGE:
         return ["its scenario, which cannot be read"]
     moved += ["episode"] if record.plan.get("episode", 0) != candidate.get("episode", 0) else []
     return list(dict.fromkeys(moved))
 
 
-def _file_of(holdings: Holdings, mapped: Analysis, candidate: Mapping[str, Any]) -> str | None:
+def _file_of(inventory: Inventory, mapped: Analysis, candidate: Mapping[str, Any]) -> str | None:
     """Only one inside the folder of runs, since a bundle is data."""
     name = Path(mapped.path).parent / candidate["file"]
     is_inside = not name.is_absolute() and ".." not in name.parts
-    return name.as_posix() if is_inside and (holdings.root / name).is_file() else None
+    return name.as_posix() if is_inside and (inventory.root / name).is_file() else None
 
 
 def _differences(meant: Mapping[str, Any], ran: Mapping[str, Any], folder: Path) -> Iterator[str]:
@@ -87,7 +87,7 @@ def number_of(given: Any) -> float | None:
     """In SI, of a value as a file or a map has it. None if it is no number."""
     if str(given).lower() in ("true", "false"):
         return float(str(given).lower() == "true")
-    with contextlib.suppress(Problem, TypeError, ValueError):
+    with contextlib.suppress(ConfigError, TypeError, ValueError):
         return parse_quantity(given).value if isinstance(given, str) else float(given)
     return None
 
@@ -111,7 +111,7 @@ class Trial:
     """A run of one candidate, beside the margin that each model predicted for it."""
 
     candidate: str
-    run: Attempt
+    run: RunEvidence
     predicted: Mapping[str, float]  # the map's own model comes first
     measured: float | None
 
@@ -137,7 +137,7 @@ class Trial:
         return is_measured and 2 * self.error_of(first) <= self.error_of(second)
 
 
-def answer_rivals(answer: Answer, trials: Sequence[Trial], usual_margin: float) -> None:
+def answer_rivals(answer: CriterionResult, trials: Sequence[Trial], usual_margin: float) -> None:
     least = _LEAST_DIFFERENCE * usual_margin
     models = list(dict.fromkeys(model for trial in trials for model in trial.predicted))
     if not any(
@@ -160,7 +160,7 @@ def answer_rivals(answer: Answer, trials: Sequence[Trial], usual_margin: float) 
             answer.lack(f"{what}; improve the model, or map more candidates", commands.MAP)
 
 
-def answer_cliff(case: Case, answer: Answer) -> None:
+def answer_cliff(case: EvidenceSet, answer: CriterionResult) -> None:
     maps = case.of_kind("map")
     candidates = maps[-1].content["candidates"] if maps else []
     if candidates:
@@ -174,9 +174,9 @@ def answer_cliff(case: Case, answer: Answer) -> None:
     note_failures_set_aside(case, answer, "run", "transfer")
 
 
-def _missed_failures(case: Case, answer: Answer) -> None:
+def _missed_failures(case: EvidenceSet, answer: CriterionResult) -> None:
     """They put the map in doubt, even if their runs are kept in another folder."""
-    excuses = dict.fromkeys((run.name for run in case.holdings.attempts), "it is set aside")
+    excuses = dict.fromkeys((run.name for run in case.inventory.attempts), "it is set aside")
     excuses |= dict.fromkeys(waived(case, "run"), "it is waived")
     counting = {run.name: run.excuse for run in case.attempts}
     for transfer in case.of_kind("transfer"):
@@ -191,7 +191,7 @@ def _missed_failures(case: Case, answer: Answer) -> None:
                 answer.lack(f"{words}. Mend the model and the policy, or waive this run", commands.MAP, waivable=False)
 
 
-def _probe(case: Case, answer: Answer, candidates: list[Candidate], folder: Path) -> None:
+def _probe(case: EvidenceSet, answer: CriterionResult, candidates: list[Candidate], folder: Path) -> None:
     near, unrun, sources, on_cliff, trials = _near_margins(case), [], [], False, []
     for candidate in candidates:
         margins = {model: margin for model, margin in candidate["margins"].items() if margin is not None}
@@ -230,26 +230,26 @@ def _probe(case: Case, answer: Answer, candidates: list[Candidate], folder: Path
     answer.rest_on(weakest, "each of the map's candidates", command)
 
 
-def _near_margins(case: Case) -> dict[str, float]:
+def _near_margins(case: EvidenceSet) -> dict[str, float]:
     """By column of the episodes: for the least margin, and for each check's."""
     found, newest = {}, case.of_kind("map")[-1]
     with contextlib.suppress(*DAMAGE):  # question 4 says so
-        episodes = Episodes.read(case.holdings, newest)
+        episodes = Episodes.read(case.inventory, newest)
         plain = episodes.rows("plain")
         for column in ("margin", *(f"check.{name}" for name in newest.content["checks"])):
             found[column] = CLIFF_SHARE * (usual_margin(episodes[column][plain]) or 0.0)
     return found
 
 
-def _is_run_of(case: Case, attempt: Attempt, candidate: Candidate, answer: Answer) -> bool:
+def _is_run_of(case: EvidenceSet, attempt: RunEvidence, candidate: Candidate, answer: CriterionResult) -> bool:
     if attempt.result["scenario"] != candidate["name"] or not attempt.record:
         return False
-    if moved := departures(case.holdings, case.of_kind("map")[-1], candidate, attempt.record):
+    if moved := departures(case.inventory, case.of_kind("map")[-1], candidate, attempt.record):
         answer.find(f"{attempt.title} is not the candidate {candidate['name']}: it differs in {', '.join(moved[:4])}")
     return not moved
 
 
-def _was_foreseen(attempt: Attempt, candidate: Candidate, near: Mapping[str, float]) -> bool:
+def _was_foreseen(attempt: RunEvidence, candidate: Candidate, near: Mapping[str, float]) -> bool:
     """By the model that the map's figures rest on. They are in doubt if only a rival foresaw it, or none this much."""
     broken = [check for check in attempt.result["checks"] if check["broken"]]
     predicted = {name: margin for name, margin in candidate["checks"].items() if margin is not None}
@@ -262,6 +262,6 @@ def _was_foreseen(attempt: Attempt, candidate: Candidate, near: Mapping[str, flo
     return len(broken) == len(attempt.failures) and all(map(is_near, broken))
 
 
-def _measured_margin(case: Case, attempt: Attempt) -> float | None:
+def _measured_margin(case: EvidenceSet, attempt: RunEvidence) -> float | None:
     checks = [check for check in attempt.result["checks"] if check["name"] in case.of_kind("map")[-1].content["checks"]]
     return min((check["margin"] for check in checks if check["margin"] is not None), default=None)

@@ -6,8 +6,8 @@ from typing import Any
 
 from twinrig.config.units import show
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import Answer, counted, short
-from twinrig.release.gate.evidence_set import Case
+from twinrig.release.gate.answer import CriterionResult, counted, short
+from twinrig.release.gate.evidence_set import EvidenceSet
 
 _SUFFIXES = {"ms": (1e-3, "s"), "s": (1.0, "s"), "m": (1.0, "m"), "kg": (1.0, "kg"), "mps": (1.0, "m/s")}
 _PEDIGREE = ("source", "uncertainty", "observed", "out_of_range")
@@ -19,7 +19,7 @@ def payload_key(variables: Variables) -> str | None:
     return next((key for key in variables if key.rpartition(".")[2] == "payload"), None)
 
 
-def answer_envelope(case: Case, answer: Answer) -> None:
+def answer_envelope(case: EvidenceSet, answer: CriterionResult) -> None:
     if not (maps := case.of_kind("map")):
         answer.lack(f"no map of this policy records an envelope{case.hint('map')}", commands.MAP)
         return
@@ -55,7 +55,7 @@ def answer_envelope(case: Case, answer: Answer) -> None:
             _weigh_claim(answer, name, claim.credible_interval, variables, parameters)
 
 
-def _cover_payload(case: Case, answer: Answer, variables: Variables) -> None:
+def _cover_payload(case: EvidenceSet, answer: CriterionResult, variables: Variables) -> None:
     if not (permitted := case.grant.permitted_payload_kg):
         return
     if not (key := payload_key(variables)):
@@ -65,7 +65,7 @@ def _cover_payload(case: Case, answer: Answer, variables: Variables) -> None:
         answer.lack(what, commands.MAP, narrowable=True)
 
 
-def _cover_grant(case: Case, answer: Answer, variables: Variables) -> None:
+def _cover_grant(case: EvidenceSet, answer: CriterionResult, variables: Variables) -> None:
     for key, (low, high) in case.grant.envelope.items():
         if key not in variables:
             answer.find(f"The kernel bounds {key}, which the map does not vary")
@@ -80,7 +80,9 @@ def mapped_payload_kg(variable: Mapping[str, Any], permitted: tuple[float, float
     return low, permitted[1] if variable["high"] >= permitted[1] - slack else variable["high"]
 
 
-def _weigh_claim(answer: Answer, name: str, given: tuple[float, float], mapped: Variables, fitted: Variables) -> None:
+def _weigh_claim(
+    answer: CriterionResult, name: str, given: tuple[float, float], mapped: Variables, fitted: Variables
+) -> None:
     """A claim answers nothing. But one that the records contradict, or do not cover, stands against the release."""
     stem, _, suffix = name.rpartition("_")
     stem, (scale, unit) = (stem, _SUFFIXES[suffix]) if suffix in _SUFFIXES else (name, (1.0, ""))

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from twinrig.config.expressions import parse_condition
 from twinrig.config.units import show
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import Answer, strongest
-from twinrig.release.gate.evidence_set import Case
-from twinrig.release.gate.run_evidence import Attempt
-from twinrig.util.errors import Problem
+from twinrig.release.gate.answer import CriterionResult, strongest
+from twinrig.release.gate.evidence_set import EvidenceSet
+from twinrig.release.gate.run_evidence import RunEvidence
+from twinrig.util.errors import ConfigError
 
 _ROUNDING_M = 1e-6
 
 
-def answer_purpose(case: Case, answer: Answer) -> None:
+def answer_purpose(case: EvidenceSet, answer: CriterionResult) -> None:
     keys, acceptance = case.keys, case.keys.policy_acceptance
     named = {
         "intended_use": keys.intended_use.strip(),
@@ -36,12 +36,12 @@ def answer_purpose(case: Case, answer: Answer) -> None:
         _find_clearance(case, answer, recorded, acceptance.minimum_clearance_m)
 
 
-def _find_readback(case: Case, answer: Answer, recorded: list[Attempt]) -> None:
+def _find_readback(case: EvidenceSet, answer: CriterionResult, recorded: list[RunEvidence]) -> None:
     problem = None
     for record in (attempt.record for attempt in recorded if attempt.record):
         try:
             signals = parse_condition(case.keys.outcome_readback, record.running.units).signals
-        except Problem as error:
+        except ConfigError as error:
             problem = f"cannot be read from any run: it {str(error).rstrip('.')}"
             continue
         believed = [name for name in signals if {"seen", "twin", "ahead", "command", "sent"} & set(name.split("."))]
@@ -52,7 +52,7 @@ def _find_readback(case: Case, answer: Answer, recorded: list[Attempt]) -> None:
     answer.lack(f"outcome_readback {problem}")
 
 
-def _find_clearance(case: Case, answer: Answer, recorded: list[Attempt], least_m: float) -> None:
+def _find_clearance(case: EvidenceSet, answer: CriterionResult, recorded: list[RunEvidence], least_m: float) -> None:
     """A map records only the names of its checks, so their limits are read from runs of the same scenario."""
     maps = case.of_kind("map")
     mapped = maps[-1].content.get("checks", ()) if maps else None
@@ -68,7 +68,7 @@ def _find_clearance(case: Case, answer: Answer, recorded: list[Attempt], least_m
         answer.lack(what, commands.run(case.keys))
 
 
-def _clearance_limits(attempt: Attempt) -> Iterator[tuple[str, float]]:
+def _clearance_limits(attempt: RunEvidence) -> Iterator[tuple[str, float]]:
     for check in attempt.result["checks"]:
         values = check.get("values_at_worst") or {}
         if check["kind"] in ("always", "never", "finally") and len(values) == 1 and check["margin"] is not None:

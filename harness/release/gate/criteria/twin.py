@@ -1,13 +1,13 @@
 """Question 3: verification, calibration, validation and discrepancy, and whether the twin has drifted since."""
 
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import HARDWARE, IMPORTED, Answer, counted, short, strength, strongest
-from twinrig.release.gate.evidence_set import Case, axes_measured
+from twinrig.release.gate.answer import HARDWARE, IMPORTED, CriterionResult, counted, short, strength, strongest
+from twinrig.release.gate.evidence_set import EvidenceSet, axes_measured
 from twinrig.release.gate.integrity import note_failures_set_aside
 from twinrig.release.gate.inventory import Analysis
 
 
-def answer_twin(case: Case, answer: Answer) -> None:
+def answer_twin(case: EvidenceSet, answer: CriterionResult) -> None:
     for axis in case.posteriors:
         _answer_for_axis(case, answer, axis)
     for analysis in (analysis for analysis in case.analyses if analysis.is_unproven):
@@ -17,7 +17,7 @@ def answer_twin(case: Case, answer: Answer) -> None:
     note_failures_set_aside(case, answer, "validation", "track")
 
 
-def _answer_for_axis(case: Case, answer: Answer, axis: str) -> None:
+def _answer_for_axis(case: EvidenceSet, answer: CriterionResult, axis: str) -> None:
     posterior, sound = next(reversed(case.of_axis("posterior", axis)), None), []
     if posterior:
         _calibration(answer, posterior, axis)
@@ -38,7 +38,7 @@ def _of(axis: str) -> str:
     return f" of {axis}" if axis else ""
 
 
-def _calibration(answer: Answer, posterior: Analysis, axis: str) -> None:
+def _calibration(answer: CriterionResult, posterior: Analysis, axis: str) -> None:
     content = posterior.content
     if content["diagnostics"]["converged"] and content["data"]:
         fitted = f"{counted(len(content['parameters']), 'parameter')} from {counted(len(content['data']), 'recording')}"
@@ -53,7 +53,7 @@ def _calibration(answer: Answer, posterior: Analysis, axis: str) -> None:
         answer.lack(f"discrepancy: {posterior.path} models none", commands.calibrate(axis))
 
 
-def _validation(case: Case, answer: Answer, posterior: Analysis, axis: str) -> list[Analysis]:
+def _validation(case: EvidenceSet, answer: CriterionResult, posterior: Analysis, axis: str) -> list[Analysis]:
     """Those that passed, on data that was not fitted. One that failed is not undone by another that passed."""
     fitted, sound = {data["sha256"] for data in posterior.content["data"]}, []
     validations = case.of_axis("validation", axis)
@@ -87,7 +87,7 @@ def _validation(case: Case, answer: Answer, posterior: Analysis, axis: str) -> l
     return sound
 
 
-def _drift(case: Case, answer: Answer, posterior: Analysis, axis: str) -> None:
+def _drift(case: EvidenceSet, answer: CriterionResult, posterior: Analysis, axis: str) -> None:
     for track in case.of_axis("track", axis):
         troubles = [f"{name} has left its interval" for name in track.content["drifted"]]
         troubles += sorted({f"it raised {alarm['kind']}" for alarm in track.content["alarms"]})
@@ -97,9 +97,9 @@ def _drift(case: Case, answer: Answer, posterior: Analysis, axis: str) -> None:
         else:
             answer.find(f"{track.path} ({track.source}) shows no drift")
     released = posterior.content["parameters"]
-    for later in case.holdings.analyses:
+    for later in case.inventory.analyses:
         is_refit = later.kind == "posterior" and later.content.get("name") == posterior.content.get("name")
-        is_refit = is_refit and axes_measured(case.holdings, later) == axes_measured(case.holdings, posterior)
+        is_refit = is_refit and axes_measured(case.inventory, later) == axes_measured(case.inventory, posterior)
         if is_refit and later.created >= posterior.created and strength(later.source) >= strength(posterior.source):
             moved = [
                 name

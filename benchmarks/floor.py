@@ -13,10 +13,11 @@ from benchmarks.workbench import far_end
 from twinrig.analysis.run import Run
 from twinrig.loop.block import block, values_of
 from twinrig.loop.clock import monotonic_ns
-from twinrig.loop.io.frames import QUEUE, Flag, Message
-from twinrig.loop.io.stream import BUFFER_BYTES, MAX_FRAMES_PER_TICK, PORT
+from twinrig.loop.io.frames import Flag, Message, Queue
+from twinrig.loop.io.stream import BUFFER_BYTES, MAX_FRAMES_PER_TICK, Port
 from twinrig.loop.jit.primitives import Struct, address_of, read, write
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 from twinrig.loop.program import Program
 from twinrig.runner.executors import scheduling
 from twinrig.schema.rig import Rig, load_rig
@@ -26,9 +27,9 @@ _SCRIPT_BYTES = _SCRIPT.itemsize
 _FRAME_TOLERANCE = 0.1
 
 
-@block(memories=[_SCRIPT, VALUES, VALUES])
+@block(memories=[_SCRIPT, Values, Values])
 def read_and_write(
-    _i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, script: Struct, offsets: Struct, took_ns: Struct
+    _i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, script: Struct, offsets: Struct, took_ns: Struct
 ) -> None:
     """It times itself, so that none of the tick's own work counts as I/O."""
     start, end = int(values_of(offsets)[script.tick]), int(values_of(offsets)[script.tick + 1])
@@ -51,12 +52,12 @@ def _bytes_of_each_tick(run: Run, rig: Rig, ticks: int) -> list[bytes]:
     ends, program, chunks = link.ends(rig.axes["wheel"].framing()), Program(PERIOD_NS), []
     near, far = socket.socketpair()
     with near, far:
-        port = program.memory(PORT, descriptor=near.fileno(), framing=ends.host_state)
+        port = program.memory(Port, descriptor=near.fileno(), framing=ends.host_state)
         queue = program.queue(MAX_FRAMES_PER_TICK)
         program.add("transmit", ends.host.transmit, memories=[port, queue])
         instance = program.build()
         for tick in range(ticks):
-            instance.view(queue, QUEUE)["count"] = 0
+            instance.array(queue, Queue.dtype)["count"] = 0
             for message in sent[tick]:
                 instance.request_frame(queue, message)
             instance.run(1)
@@ -79,11 +80,11 @@ def bare_io_us(run: Run, rig_file: Path) -> float:
     script, took_ns = program.memory(_SCRIPT, len(content)), program.values(np.zeros(ticks))
     program.add("bare", read_and_write, memories=[script, program.values(np.cumsum([0, *map(len, chunks)])), took_ns])
     instance = program.build(realtime=1, spin_ns=scheduling.spin_ns(PERIOD_NS))
-    instance.view(script, content.dtype, len(content), _SCRIPT_BYTES)[:] = content
+    instance.array(script, content.dtype, len(content), _SCRIPT_BYTES)[:] = content
     instance.link_here()
     (link,) = rig.links.values()
     with far_end(rig_file) as far, closing(link.model_copy(update={"channel": far.channel}).open()) as port:
-        instance.view(script, _SCRIPT)["descriptor"] = port.descriptor
+        instance.array(script, _SCRIPT)["descriptor"] = port.descriptor
 
         def replay() -> float:
             instance.run(first)
@@ -94,4 +95,4 @@ def bare_io_us(run: Run, rig_file: Path) -> float:
         replayed = at_priority(scheduling.ENGINE_PRIORITY, replay)
     if abs(replayed / frames_per_tick(run) - 1) > _FRAME_TOLERANCE:
         raise Unmeasured(f"the replay moved {replayed:.2f} frames a tick, and the run {frames_per_tick(run):.2f}")
-    return float(np.median(instance.view(took_ns, np.dtype("f8"), ticks, VALUES.itemsize)[running])) / 1e3
+    return float(np.median(instance.array(took_ns, np.dtype("f8"), ticks, Values.dtype.itemsize)[running])) / 1e3

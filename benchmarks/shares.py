@@ -9,7 +9,8 @@ from benchmarks.workbench import Workbench, rig_tree
 from twinrig.loop.block import block
 from twinrig.loop.clock import monotonic_ns
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import Phase
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.program import Program
 from twinrig.runner.options import Options
 
@@ -18,7 +19,7 @@ _WRAP_NS = 2**50  # so that a float holds every nanosecond
 
 
 @block(writes=["ns"])
-def read_clock(_i: Struct, now: Struct, _p: Struct, _s: Struct, _c: Struct) -> None:
+def read_clock(_i: Record, now: Struct, _p: Record, _s: Record, _c: Clock) -> None:
     now.ns = monotonic_ns() % _WRAP_NS
 
 

@@ -19,7 +19,7 @@ from twinrig.analysis.run import Run
 from twinrig.config.document import Document
 from twinrig.config.registry import find_file, shipped
 from twinrig.graph.build import RunGraph
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.stream import Port
 from twinrig.record.verdict import Verdict
 from twinrig.runner.compilation import compile_rig, compile_run
 from twinrig.runner.executors.emulator_process import EmulatorProcess, wire_emulation
@@ -45,7 +45,7 @@ class FarEnd:
         ((name, memory),) = wire_emulation(rig, rig.links, period_ns)[1].items()
         self.period_ns = period_ns
         self.emulation, self.channel = emulation, str(emulation.ports[name].channel)
-        self._port = emulation.instance.view(memory, PORT)
+        self._port = emulation.instance.array(memory, Port.dtype)
 
     @property
     def commands(self) -> int:

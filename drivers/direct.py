@@ -22,8 +22,10 @@ from twinrig.loop.axis import (
     State,
 )
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import DATA_OFFSET, QUEUE, FrameClass, Message, frame_at, push_frame
+from twinrig.loop.io.frames import DATA_OFFSET, Frame, FrameClass, Message, Queue, frame_at, push_frame
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.loop.procedure import Procedure, Send
 from twinrig.sdk.driver import DeviceIdentity, Driver, DriverBlocks, SetpointField, Traffic
 
@@ -39,12 +41,12 @@ class Kind(IntEnum):
     FEEDBACK = 6
 
 
-def _floats(frame: Struct) -> Any:
+def _floats(frame: Frame) -> Any:
     return floats_at(address_of(frame) + DATA_OFFSET)
 
 
-@block(reads=ENCODER_INPUTS, parameters=["axis", *_LIMIT_FLAGS], state=["started"], memories=[QUEUE])
-def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+@block(reads=ENCODER_INPUTS, parameters=["axis", *_LIMIT_FLAGS], state=["started"], memories=[Queue])
+def encode(asked: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     if not state.started and asked.activity == Activity.COMMAND:
         push_frame(frames, clock.now_ns, Kind.ENABLE, 0, FrameClass.SETUP, own.axis)
     state.started = 1.0
@@ -68,7 +70,7 @@ def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, 
         _floats(frame)[0] = Mode.VELOCITY if braking else Mode.TORQUE
 
 
-def _obey(frame: Struct, drive: Struct) -> None:
+def _obey(frame: Frame, drive: Struct) -> None:
     values = _floats(frame)
     if frame.id == Kind.SETPOINT:
         drive.mode, drive.position, drive.velocity = values[0], values[1], values[2]
@@ -79,8 +81,8 @@ def _obey(frame: Struct, drive: Struct) -> None:
         drive.enabled = frame.id == Kind.ENABLE
 
 
-@block(writes=SENT, parameters=["axis"], memories=[QUEUE])
-def decode_commands(_i: Struct, sent: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
+@block(writes=SENT, parameters=["axis"], memories=[Queue])
+def decode_commands(_i: Record, sent: Struct, own: Struct, _s: Record, clock: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         if frame.axis == own.axis:
@@ -89,8 +91,8 @@ def decode_commands(_i: Struct, sent: Struct, own: Struct, _s: Struct, clock: St
                 sent.fed_time = clock.now_s
 
 
-@block(writes=FEEDBACK, parameters=["axis", "torque_constant"], memories=[QUEUE])
-def decode_feedback(_i: Struct, drive: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
+@block(writes=FEEDBACK, parameters=["axis", "torque_constant"], memories=[Queue])
+def decode_feedback(_i: Record, drive: Struct, own: Struct, _s: Record, clock: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         if frame.axis == own.axis:
@@ -106,10 +108,10 @@ def decode_feedback(_i: Struct, drive: Struct, own: Struct, _s: Struct, clock: S
     writes=[*FIRMWARE_OUTPUTS, "cause", "reboots"],
     parameters=["axis", "watchdog_s"],
     state=["fed_s", "has_run", "was_booting"],
-    memories=[QUEUE, QUEUE],
+    memories=[Queue, Queue],
 )
 def firmware(
-    inputs: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, commands: Struct, _replies: Struct
+    inputs: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, commands: Struct, _replies: Struct
 ) -> None:
     """Runs at the start of a tick, on the frames of the tick before. It starts enabled, so a batch needs no set-up."""
     sent_s = clock.now_s - clock.dt_s
@@ -139,9 +141,9 @@ def firmware(
     reads=["position", "velocity", "torque", "firmware_enabled", "firmware_cause", "firmware_reboots"],
     parameters=["axis", "report_period_s"],
     state=["next_s"],
-    memories=[QUEUE],
+    memories=[Queue],
 )
-def report(drive: Struct, _o: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct) -> None:
+def report(drive: Struct, _o: Record, own: Struct, state: Struct, clock: Clock, replies: Struct) -> None:
     if clock.now_s < state.next_s - clock.dt_s / 2:
         return
     state.next_s = clock.now_s + own.report_period_s

@@ -13,6 +13,8 @@ from twinrig.faults.common import mean_dose
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import FAULT_COUNTERS, AxisFault, Delivery, Family, InjectionPoint, Severities
 from twinrig.util.errors import ConfigError
@@ -56,7 +58,7 @@ def _limit_torque(inputs: Struct, command: Struct, state: Struct, torque_nm: flo
 
 
 @block(reads=_LIMIT_READS, writes=_LIMIT_WRITES, parameters=["torque"], state=["mean_nm"])
-def saturate(inputs: Struct, command: Struct, limit: Struct, state: Struct, clock: Struct) -> None:
+def saturate(inputs: Struct, command: Struct, limit: Struct, state: Struct, clock: Clock) -> None:
     if inputs.active and inputs.commanding:
         _limit_torque(inputs, command, state, limit.torque, clock.dt_s)
 
@@ -82,7 +84,7 @@ class Saturation(ActuatorFault):
     parameters=["torque", "time_constant"],
     state=["heat", "time_s", "derating", "next_s", "mean_nm"],
 )
-def derate(inputs: Struct, command: Struct, motor: Struct, state: Struct, clock: Struct) -> None:
+def derate(inputs: Struct, command: Struct, motor: Struct, state: Struct, clock: Clock) -> None:
     """A heat of 1 is where the continuous torque settles."""
     made_nm = inputs.readback_torque if math.isfinite(inputs.readback_torque) else inputs.sent_torque
     settles_at = (made_nm / motor.torque) ** 2 if inputs.active and inputs.commanding else 0.0
@@ -176,7 +178,7 @@ class SetpointFault(ActuatorFault):
     parameters=["rate", "mode"],
     state=["last", "time_s"],
 )
-def limit_rate(inputs: Struct, command: Struct, limit: Struct, state: Struct, clock: Struct) -> None:
+def limit_rate(inputs: Struct, command: Struct, limit: Struct, state: Struct, clock: Clock) -> None:
     if clock.first or not inputs.commanding:
         state.last, state.time_s = _at_rest(inputs, limit.mode), clock.time_s - clock.dt_s
     if not inputs.commanding:
@@ -212,7 +214,7 @@ class RateLimit(SetpointFault):
 
 
 @block(reads=["active", "commanding"], writes=_SETPOINT_WRITES, parameters=["width", "mode"])
-def deaden(inputs: Struct, command: Struct, zone: Struct, _s: Struct, _c: Struct) -> None:
+def deaden(inputs: Struct, command: Struct, zone: Struct, _s: Record, _c: Clock) -> None:
     if inputs.active and inputs.commanding:
         asked = _setpoint(command, zone.mode)
         given = asked - clamp(asked, -zone.width, zone.width)
@@ -237,7 +239,7 @@ class DeadZone(SetpointFault):
     parameters=["width", "mode"],
     state=["last"],
 )
-def add_play(inputs: Struct, command: Struct, gap: Struct, state: Struct, clock: Struct) -> None:
+def add_play(inputs: Struct, command: Struct, gap: Struct, state: Struct, clock: Clock) -> None:
     if clock.first or not inputs.commanding:
         state.last = _at_rest(inputs, gap.mode)
     if not inputs.commanding:
@@ -262,7 +264,7 @@ class Backlash(SetpointFault):
 
 
 @block(reads=["active", "commanding"], writes=[*_SETPOINT_WRITES, "mode"], parameters=["factor"])
-def scale(inputs: Struct, command: Struct, gain: Struct, _s: Struct, _c: Struct) -> None:
+def scale(inputs: Struct, command: Struct, gain: Struct, _s: Record, _c: Clock) -> None:
     if inputs.active and inputs.commanding:
         asked = _setpoint(command, command.mode)
         _replace_setpoint(command, command.mode, gain.factor * asked)

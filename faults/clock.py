@@ -8,6 +8,8 @@ from twinrig.config.fields import Time, Unit
 from twinrig.faults.common import SIGMAS, has_opened, mean_dose
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.loop.random import uniform
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import FAULT_COUNTERS, Delivery, Family, Fault, InjectionPoint, Severities
@@ -24,7 +26,7 @@ class ClockFault(Fault):
 
 
 @block(reads=["active"], writes=[*FAULT_COUNTERS, "offset_s"], parameters=["skew"])
-def skew_clock(window: Struct, outputs: Struct, fault: Struct, _: Struct, clock: Struct) -> None:
+def skew_clock(window: Struct, outputs: Struct, fault: Struct, _: Record, clock: Clock) -> None:
     if window.active:
         outputs.eligible += 1
         outputs.applied += fault.skew != 0.0
@@ -47,7 +49,7 @@ class ClockSkew(ClockFault):
 
 
 @block(reads=["active"], writes=[*FAULT_COUNTERS, "offset_s"], parameters=["drift"])
-def drift_clock(window: Struct, outputs: Struct, fault: Struct, _: Struct, clock: Struct) -> None:
+def drift_clock(window: Struct, outputs: Struct, fault: Struct, _: Record, clock: Clock) -> None:
     if window.active:
         skew = clamp(fault.drift * (outputs.eligible + 0.5) * clock.dt_s, _SLOWEST_SKEW, _FASTEST_SKEW)
         outputs.eligible += 1
@@ -73,7 +75,7 @@ class ClockDrift(ClockFault):
 
 
 @block(reads=["active"], writes=[*FAULT_COUNTERS, "misreading_s"], parameters=["offset"])
-def offset_clock(window: Struct, outputs: Struct, fault: Struct, _s: Struct, _c: Struct) -> None:
+def offset_clock(window: Struct, outputs: Struct, fault: Struct, _s: Record, _c: Clock) -> None:
     outputs.misreading_s = fault.offset * window.active
     outputs.eligible += window.active
     outputs.applied += outputs.misreading_s != 0.0
@@ -95,7 +97,7 @@ class ClockOffset(ClockFault):
 
 
 @block(reads=["active"], writes=[*FAULT_COUNTERS, "misreading_s"], parameters=["step"], state=["was_active"])
-def step_clock(window: Struct, outputs: Struct, fault: Struct, state: Struct, _: Struct) -> None:
+def step_clock(window: Struct, outputs: Struct, fault: Struct, state: Struct, _: Record) -> None:
     if has_opened(window, state):
         outputs.eligible += 1
         outputs.applied += fault.step != 0.0
@@ -118,7 +120,7 @@ class ClockStep(ClockFault):
 
 
 @block(reads=["active"], writes=[*FAULT_COUNTERS, "misreading_s"], parameters=["stream", "jitter"])
-def jitter_clock(window: Struct, outputs: Struct, fault: Struct, _: Struct, clock: Struct) -> None:
+def jitter_clock(window: Struct, outputs: Struct, fault: Struct, _: Record, clock: Clock) -> None:
     outputs.misreading_s = 0.0
     if window.active:
         outputs.misreading_s = fault.jitter * (2.0 * uniform(fault.stream, clock.episode, clock.tick, 0) - 1.0)

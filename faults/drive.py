@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from twinrig.faults.common import has_opened
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import ERROR_OVERRIDE, Delivery, Family, OverrideFault, RigFault, Severities
 from twinrig.util.errors import ConfigError
@@ -38,7 +40,7 @@ class DriveError(OverrideFault):
 
 
 @block(reads=["active"], writes=["eligible"], state=["was_active"])
-def ask_for_action(window: Struct, tally: Struct, _p: Struct, state: Struct, _c: Struct) -> None:
+def ask_for_action(window: Struct, tally: Struct, _p: Record, state: Struct, _c: Clock) -> None:
     tally.eligible += has_opened(window, state)
 
 

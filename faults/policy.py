@@ -6,6 +6,8 @@ from twinrig.config.fields import Fraction, Time
 from twinrig.faults.common import has_opened, share_dose
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import FAULT_COUNTERS, Delivery, Family, Fault, InjectionPoint, Severities
 
@@ -19,7 +21,7 @@ class PolicyFault(Fault):
 
 
 @block(reads=["active"], writes=[*FAULT_COUNTERS, "stalled"], parameters=["share"], state=["credit"])
-def slow_policy(window: Struct, outputs: Struct, fault: Struct, state: Struct, _: Struct) -> None:
+def slow_policy(window: Struct, outputs: Struct, fault: Struct, state: Struct, _: Record) -> None:
     outputs.stalled = 0.0
     if window.active:
         state.credit += fault.share
@@ -62,7 +64,7 @@ class PolicyRate(PolicyFault):
     parameters=["downtime"],
     state=["was_active", "left_s"],
 )
-def restart_policy(window: Struct, outputs: Struct, fault: Struct, state: Struct, clock: Struct) -> None:
+def restart_policy(window: Struct, outputs: Struct, fault: Struct, state: Struct, clock: Clock) -> None:
     outputs.restart = has_opened(window, state)
     if outputs.restart:
         state.left_s = fault.downtime

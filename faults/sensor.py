@@ -12,6 +12,8 @@ from twinrig.faults.common import SIGMAS, mean_dose, share_dose
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.loop.random import normal, uniform
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
@@ -75,7 +77,7 @@ def _take_chance(window: Struct, seen: Struct) -> bool:
 
 
 @block(reads=["active"], writes=_WRITES, parameters=["stream", "deviation"])
-def add_noise(window: Struct, seen: Struct, noise: Struct, _: Struct, clock: Struct) -> None:
+def add_noise(window: Struct, seen: Struct, noise: Struct, _: Record, clock: Clock) -> None:
     if _take_chance(window, seen):
         error = noise.deviation * normal(noise.stream, clock.episode, clock.tick, 0)
         seen.value += error
@@ -99,7 +101,7 @@ class Noise(SizedFault):
 
 
 @block(reads=["active"], writes=_WRITES, parameters=["offset"])
-def add_bias(window: Struct, seen: Struct, bias: Struct, _s: Struct, _c: Struct) -> None:
+def add_bias(window: Struct, seen: Struct, bias: Struct, _s: Record, _c: Clock) -> None:
     if _take_chance(window, seen):
         truth = seen.value
         seen.value += bias.offset
@@ -121,7 +123,7 @@ class Bias(SizedFault):
 
 
 @block(reads=["active"], writes=_WRITES, parameters=["step"])
-def quantise(window: Struct, seen: Struct, grid: Struct, _s: Struct, _c: Struct) -> None:
+def quantise(window: Struct, seen: Struct, grid: Struct, _s: Record, _c: Clock) -> None:
     if _take_chance(window, seen) and grid.step:
         truth = seen.value
         seen.value = grid.step * ((truth / grid.step + 0.5) // 1.0)
@@ -145,7 +147,7 @@ class Quantisation(SizedFault):
 @block(
     reads=["active"], writes=_WRITES, parameters=["stream", "probability", "holds", "instead"], state={"last": math.nan}
 )
-def withhold(window: Struct, seen: Struct, fault: Struct, state: Struct, clock: Struct) -> None:
+def withhold(window: Struct, seen: Struct, fault: Struct, state: Struct, clock: Clock) -> None:
     if math.isnan(state.last):
         state.last = seen.value
     if _take_chance(window, seen) and uniform(fault.stream, clock.episode, clock.tick, 0) < fault.probability:
@@ -203,7 +205,7 @@ class Stuck(SensorFault):
 
 
 @block(reads=["active"], writes=_WRITES, parameters=["age"], state=[*(f"slot_{n}" for n in range(_SLOTS)), "stored"])
-def age_value(window: Struct, seen: Struct, stale: Struct, state: Struct, clock: Struct) -> None:
+def age_value(window: Struct, seen: Struct, stale: Struct, state: Struct, clock: Clock) -> None:
     """The slots are a ring of samples, as many ticks apart as it takes to span the age."""
     slots = floats_at(address_of(state))
     age_ticks = int(stale.age / clock.dt_s + 0.5 + 1e-9)

@@ -6,9 +6,10 @@ from twinrig.drivers.cia402.layout import CAN_ID, COUNT, ENTRIES, LENGTH, MODES,
 from twinrig.drivers.cia402.objects import MODE_CODE_SUM, SDO_BYTES, Id, Nmt, Obj, Sdo, Word, word_of
 from twinrig.loop.axis import SENT, Mode
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import QUEUE, Disposition, frame_at, get_unsigned, push_frame, put_integer, to_signed
+from twinrig.loop.io.frames import Disposition, Frame, Queue, frame_at, get_unsigned, push_frame, put_integer, to_signed
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import VALUES, Phase
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase, Values
 
 # The SI value of one count of each kind.
 STEPS = ("position_step_rad", "velocity_step_rad_s", "torque_step_nm", "current_step_a")
@@ -27,15 +28,15 @@ def unwrap(counts: int, previous: float) -> float:
     return previous + to_signed(counts - int(previous), 32)
 
 
-def is_sdo(frame: Struct, base: int, node: float) -> bool:
+def is_sdo(frame: Frame, base: int, node: float) -> bool:
     return bool(frame.id == base + int(node) and frame.length == SDO_BYTES and frame.flags == 0)
 
 
-def sdo_key(frame: Struct) -> int:
+def sdo_key(frame: Frame) -> int:
     return get_unsigned(frame, 1, 2) << 8 | get_unsigned(frame, 3, 1)
 
 
-def expedited_size(frame: Struct, kind: int) -> int:
+def expedited_size(frame: Frame, kind: int) -> int:
     """How many bytes of value an SDO of that kind carries in itself: 4 if it does not say, 0 if it is another kind."""
     command = get_unsigned(frame, 0, 1)
     if command & Sdo.KIND != kind or not command & Sdo.EXPEDITED:
@@ -43,7 +44,7 @@ def expedited_size(frame: Struct, kind: int) -> int:
     return 4 - (command >> 2 & 3) if command & Sdo.SIZED else 4
 
 
-def fill_sdo(frame: Struct, kind: int, key: int, size: int, value: int) -> None:
+def fill_sdo(frame: Frame, kind: int, key: int, size: int, value: int) -> None:
     """With a `size` of 0 it carries no value."""
     put_integer(frame, 0, 1, kind | ((4 - size) << 2 | Sdo.EXPEDITED | Sdo.SIZED if size else 0))
     put_integer(frame, 1, 2, key >> 8)
@@ -51,11 +52,11 @@ def fill_sdo(frame: Struct, kind: int, key: int, size: int, value: int) -> None:
     put_integer(frame, 4, size, value)
 
 
-def push(frames: Struct, clock: Struct, own: Struct, can_id: int, length: int, role: int) -> Struct:
+def push(frames: Queue, clock: Clock, own: Struct, can_id: int, length: int, role: int) -> Struct:
     return push_frame(frames, clock.now_ns, can_id, length, role, own.axis)
 
 
-def find_pdo(layout: Struct, frame: Struct, to_drive: bool) -> int:
+def find_pdo(layout: Struct, frame: Frame, to_drive: bool) -> int:
     """Where its row begins, or -1 if it is not a PDO of the layout or is too short for one."""
     table = values_of(layout)
     for row in range(0, layout.count, STRIDE):
@@ -89,17 +90,17 @@ def _note(key: int, value: int, own: Struct, state: Struct, sent: Struct) -> Non
     writes=SENT,
     parameters=["node", "master_node", "limit_key", *STEPS],
     state=[*_REGISTERS, "word", "is_started"],
-    memories=[QUEUE, VALUES],
+    memories=[Queue, Values],
 )
 def decode_commands(
-    _: Struct, sent: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, layout: Struct
+    _: Record, sent: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, layout: Struct
 ) -> None:
     """`sent.mode` is NONE unless this machine has started the node. The set-up does so only once the PDO map is in
     place, so the other blocks take a mode as their leave to use PDOs."""
     table = values_of(layout)
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.fate == Disposition.UNSENT:
+        if frame.disposition == Disposition.UNSENT:
             continue
         row = find_pdo(layout, frame, True)
         if row >= 0:

@@ -28,9 +28,9 @@ from twinrig.drivers.cia402.objects import (
 from twinrig.drivers.cia402.server import end_pending, receive_rpdo, send_emcy, send_tpdos, serve_sdo
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import FRAME, QUEUE, FrameClass, frame_at, get_unsigned, put_integer, to_signed
+from twinrig.loop.io.frames import Frame, FrameClass, Queue, frame_at, get_unsigned, put_integer, to_signed
 from twinrig.loop.jit.primitives import Struct, stack_record
-from twinrig.loop.layout import VALUES
+from twinrig.loop.layout import Clock, Values
 
 SETTINGS = (
     "heartbeat_period",
@@ -74,14 +74,14 @@ _END_OF_COMMUNICATION, _END_OF_ALL = 0x200000, 0x1000000
         *("watched", "fed_s", "heartbeat_s", "ramp_rad_s", "has_run", "sync_s"),
         *("is_asked", "request_low", "request_high", "answered_s"),
     ],
-    memories=[QUEUE, QUEUE, VALUES],
+    memories=[Queue, Queue, Values],
 )
 def firmware(
     motor: Struct,
     drive: Struct,
     own: Struct,
     state: Struct,
-    clock: Struct,
+    clock: Clock,
     commands: Struct,
     replies: Struct,
     objects: Struct,
@@ -110,7 +110,7 @@ def firmware(
         _beat(own, state, clock, replies)
 
 
-def _beat(own: Struct, state: Struct, clock: Struct, replies: Struct) -> None:
+def _beat(own: Struct, state: Struct, clock: Clock, replies: Struct) -> None:
     state.heartbeat_s = clock.now_s
     push(replies, clock, own, Id.HEARTBEAT + int(own.node), 1, FrameClass.FEEDBACK).data[0] = int(state.nmt)
 
@@ -148,11 +148,11 @@ def _watched(objects: Struct) -> int:
 
 
 def _answer_if_due(
-    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct, objects: Struct
+    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, replies: Struct, objects: Struct
 ) -> None:
     if not state.is_asked or clock.now_s - state.answered_s < own.loop_period - 1e-9:
         return
-    request = stack_record(FRAME)
+    request = stack_record(Frame)
     put_integer(request, 0, 4, int(state.request_low))
     put_integer(request, 4, 4, int(state.request_high))
     state.is_asked, state.answered_s = 0.0, clock.now_s
@@ -162,12 +162,12 @@ def _answer_if_due(
 
 
 def _receive(
-    frame: Struct,
+    frame: Frame,
     motor: Struct,
     drive: Struct,
     own: Struct,
     state: Struct,
-    clock: Struct,
+    clock: Clock,
     replies: Struct,
     objects: Struct,
 ) -> None:
@@ -228,7 +228,7 @@ def _trouble(motor: Struct) -> int:
     return Error.OVERTEMPERATURE if motor.temperature > _MAX_TEMPERATURE_DEGC else 0
 
 
-def _report(code: int, own: Struct, clock: Struct, replies: Struct, objects: Struct) -> None:
+def _report(code: int, own: Struct, clock: Clock, replies: Struct, objects: Struct) -> None:
     """The register has a bit for any error, and one each for current, voltage, temperature and communication."""
     family = code >> 12
     kind = 1 << family - 1 if 2 <= family <= 4 else 0x10 if family == 8 else 0
@@ -238,7 +238,7 @@ def _report(code: int, own: Struct, clock: Struct, replies: Struct, objects: Str
 
 
 def _protect(
-    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct, objects: Struct
+    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, replies: Struct, objects: Struct
 ) -> None:
     trouble, watched = _trouble(motor), _watched(objects)
     is_faulted = int(state.status) & FAULT_BIT != 0
@@ -278,7 +278,7 @@ def _measure(motor: Struct, own: Struct, objects: Struct) -> None:
         put(objects, int(own.temperature_key), to_counts(motor.temperature, own.temperature_step_degc, 16))
 
 
-def _obey(motor: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct, objects: Struct) -> None:
+def _obey(motor: Struct, own: Struct, state: Struct, clock: Clock, replies: Struct, objects: Struct) -> None:
     """Act on the controlword and the mode as they now stand."""
     word, before = word_of(get(objects, Obj.CONTROLWORD)), int(state.status)
     option = get(objects, Obj.QUICK_STOP_OPTION)
@@ -302,7 +302,7 @@ def _obey(motor: Struct, own: Struct, state: Struct, clock: Struct, replies: Str
     put(objects, Obj.STATUSWORD, int(state.status) | _VOLTAGE_AND_REMOTE | (_FOLLOWING if is_enabled else 0))
 
 
-def _drive_motor(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, objects: Struct) -> None:
+def _drive_motor(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, objects: Struct) -> None:
     code = get(objects, Obj.MODE_DISPLAY)
     drive.enabled = state.status == Status.OPERATION_ENABLED or state.status == Status.QUICK_STOP_ACTIVE
     limit = min(get(objects, Obj.MAX_TORQUE), get(objects, Obj.MAX_CURRENT))

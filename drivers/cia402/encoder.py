@@ -13,9 +13,10 @@ from twinrig.drivers.cia402.layout import CAN_ID, COUNT, ENTRIES, LENGTH, MODES,
 from twinrig.drivers.cia402.objects import MODE_CODE_SUM, Id, Nmt, NodeState, Obj, Sdo, Word
 from twinrig.loop.axis import ENCODER_INPUTS, NEVER, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import QUEUE, FrameClass, copy_frame, frame_at, get_unsigned, push_frame, put_integer
+from twinrig.loop.io.frames import FrameClass, Queue, copy_frame, frame_at, get_unsigned, push_frame, put_integer
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import VALUES, Phase
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase, Values
 
 SDO_GAP_S = 0.004
 SLOW_POLL_S = 0.02
@@ -52,15 +53,15 @@ def speed_limit_rpm(limit_rad_s: float) -> int:
         **sdo.STATE,
         "cut_s": math.inf,
     },
-    memories=[QUEUE, VALUES, VALUES],
+    memories=[Queue, Values, Values],
 )
 def encode(
     asked: Struct,
-    _: Struct,
+    _: Record,
     own: Struct,
     state: Struct,
-    clock: Struct,
-    frames: Struct,
+    clock: Clock,
+    frames: Queue,
     layout: Struct,
     answered: Struct,
 ) -> None:
@@ -93,8 +94,8 @@ def _push_cyclic(
     is_cycle: bool,
     own: Struct,
     state: Struct,
-    clock: Struct,
-    frames: Struct,
+    clock: Clock,
+    frames: Queue,
     layout: Struct,
 ) -> None:
     is_first = activity != state.last_activity
@@ -112,7 +113,7 @@ def _push_cyclic(
     _feed(asked, own, state, clock, frames)
 
 
-def _push_request(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, answered_s: float) -> None:
+def _push_request(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, answered_s: float) -> None:
     if asked.activity == Activity.SILENT or clock.now_s - state.request_s < own.sdo_gap_s - _EPSILON_S:
         return
     if asked.drive_cause == ErrorKind.WATCHDOG and answered_s <= state.request_s and asked.activity > Activity.POLL:
@@ -125,13 +126,13 @@ def _push_request(asked: Struct, own: Struct, state: Struct, clock: Struct, fram
         _poll(asked, own, state, clock, frames)
 
 
-def _push_pre_operational(own: Struct, clock: Struct, frames: Struct) -> None:
+def _push_pre_operational(own: Struct, clock: Clock, frames: Queue) -> None:
     """It shuts out any PDO that would overwrite the controlword, and wakes a stopped node's SDO server."""
     frame = push(frames, clock, own, Id.NMT, 2, FrameClass.STOP)
     frame.data[0], frame.data[1] = Nmt.PRE_OPERATIONAL, int(own.node)
 
 
-def _stop(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, is_first: bool) -> None:
+def _stop(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, is_first: bool) -> None:
     is_cut = asked.activity == Activity.DISABLE
     state.word = Word.DISABLE_VOLTAGE if is_cut else Word.QUICK_STOP
     is_done = asked.drive_state == State.IDLE and asked.drive_status_time > state.cut_s + _IN_FLIGHT_S
@@ -146,7 +147,7 @@ def _stop(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Stru
         state.owes_word, state.polls = 1.0, 0.0  # a round of polls goes between two words, however slow the drive
 
 
-def _feed(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+def _feed(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     """After a cut only an idle drive is fed, which spares it a fault. One that missed the cut must time out."""
     if Activity.KEEPALIVE <= asked.activity <= Activity.BRAKE:
         state.has_fed = 1.0
@@ -162,7 +163,7 @@ def _has_command(asked: Struct) -> bool:
     return bool(asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD)
 
 
-def _push_rpdos(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, layout: Struct) -> None:
+def _push_rpdos(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, layout: Struct) -> None:
     # A target that followed an enabled drive's position would let it drift.
     holds = asked.activity == Activity.ZERO_TORQUE and own.neutral_mode == Mode.POSITION and state.was_enabled
     if not holds:
@@ -214,7 +215,7 @@ def _cycle_time(period_s: float) -> tuple[int, int]:
     return round(period_s * 10.0**-exponent), exponent
 
 
-def _write_setting(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> bool:
+def _write_setting(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> bool:
     """The most urgent one that the drive has not been sent, if any."""
     is_stopping = state.last_activity >= Activity.HOLD and clock.phase == Phase.STOPPING
     sets_limits = (asked.activity == Activity.COMMAND or is_stopping) and not asked.keeps_limits
@@ -235,7 +236,7 @@ def _write_setting(asked: Struct, own: Struct, state: Struct, clock: Struct, fra
     return True
 
 
-def _poll(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+def _poll(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     """While TPDOs should come, motion is not polled: that would hide a drive that has stopped hearing SYNC."""
     if asked.sent_mode and asked.drive_cause == ErrorKind.NONE:
         if clock.now_s - state.request_s >= SLOW_POLL_S - _EPSILON_S:
@@ -251,7 +252,7 @@ def _poll(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Stru
         _poll_slowly(asked, own, state, clock, frames)
 
 
-def _poll_slowly(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+def _poll_slowly(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     if asked.activity == Activity.BRAKE:  # the stop backs off as it rises
         sdo.request(Obj.BUS_VOLTAGE, 0, 0, FrameClass.QUERY, own, state, clock, frames)
         return
@@ -274,8 +275,8 @@ def _poll_slowly(asked: Struct, own: Struct, state: Struct, clock: Struct, frame
     sdo.request(key, size, value, FrameClass.SETUP if size else FrameClass.QUERY, own, state, clock, frames)
 
 
-@block(memories=[QUEUE])
-def synchronise(_i: Struct, _o: Struct, _p: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
+@block(memories=[Queue])
+def synchronise(_i: Record, _o: Record, _p: Record, _s: Record, clock: Clock, frames: Queue) -> None:
     """Each axis that wants a SYNC has pushed one. The link sends a single one, after all their RPDOs."""
     kept, axis = 0, -1
     for index in range(frames.count):

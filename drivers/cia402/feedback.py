@@ -19,9 +19,9 @@ from twinrig.drivers.cia402.objects import (
 from twinrig.drivers.cia402.sdo import note_answer
 from twinrig.loop.axis import FEEDBACK, NEVER, ErrorKind, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at, get_unsigned, to_signed
+from twinrig.loop.io.frames import FrameClass, Queue, frame_at, get_unsigned, to_signed
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import VALUES, Phase
+from twinrig.loop.layout import Clock, Phase, Values
 
 _CODE_WAIT_S = 0.05  # a statusword can show a fault before its code has come, and only the code tells a watchdog
 _MODE_WAIT_S = 0.05
@@ -41,15 +41,15 @@ _UNPOWERED = tuple(
         **dict.fromkeys(("status_s", "code_s", "position_s", "velocity_s"), NEVER),
         **dict.fromkeys(("faulted_s", "wrong_mode_s"), math.inf),
     },
-    memories=[QUEUE, VALUES, VALUES],
+    memories=[Queue, Values, Values],
 )
 def decode_feedback(
     host: Struct,
     drive: Struct,
     own: Struct,
     state: Struct,
-    clock: Struct,
-    frames: Struct,
+    clock: Clock,
+    frames: Queue,
     layout: Struct,
     answered: Struct,
 ) -> None:
@@ -91,7 +91,7 @@ def _is_watchdog(code: float) -> bool:
     return code == Error.HEARTBEAT_LOST or code == Error.RPDO_TIMEOUT
 
 
-def _take_code(code: int, state: Struct, clock: Struct) -> None:
+def _take_code(code: int, state: Struct, clock: Clock) -> None:
     """A lost heartbeat must not pass a real fault off as the watchdog."""
     if code and not (_is_watchdog(code) and state.code and int(state.status) & FAULT_BIT):
         state.code, state.code_s = code, clock.now_s
@@ -103,7 +103,7 @@ def _forget_if_over(state: Struct, after_s: float) -> None:
 
 
 def _take(
-    key: int, value: int, size: int, host: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct
+    key: int, value: int, size: int, host: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock
 ) -> None:
     if key == Obj.STATUSWORD and size >= 2:
         if int(state.status) & FAULT_BIT and not value & FAULT_BIT:
@@ -135,7 +135,7 @@ def _take(
         drive.temperature = to_signed(value, 8 * size) * own.temperature_step_degc
 
 
-def _conclude(drive: Struct, state: Struct, clock: Struct) -> None:
+def _conclude(drive: Struct, state: Struct, clock: Clock) -> None:
     status, code = int(state.status), int(state.code)
     if state.status_s == NEVER or (status & FAULT_BIT and not code and clock.now_s - state.faulted_s < _CODE_WAIT_S):
         return

@@ -18,9 +18,10 @@ from twinrig.drivers.cia402.objects import (
 )
 from twinrig.loop.axis import LIMIT_ROUNDING, Mode
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Flag, Hazard, frame_at, get_unsigned
+from twinrig.loop.io.frames import Flag, Frame, Hazard, Queue, frame_at, get_unsigned
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 
 _COMMAND_KEYS = tuple(int(key) for key in COMMANDS)
 _FIRST_FACTOR, _LAST_FACTOR, _POLARITY = 0x6089, 0x6097, 0x607E
@@ -45,14 +46,14 @@ def _hazards_of_write(key: int, value: int, own: Struct) -> int:
     return Hazard.CONFIGURE | (Hazard.UNKNOWN if is_unchecked else 0)
 
 
-def _hazards_of_sdo(frame: Struct, own: Struct) -> int:
+def _hazards_of_sdo(frame: Frame, own: Struct) -> int:
     kind, size = get_unsigned(frame, 0, 1) & Sdo.KIND, expedited_size(frame, Sdo.WRITE)
     if size:
         return _hazards_of_write(sdo_key(frame), get_unsigned(frame, 4, size), own)
     return Hazard.NONE if kind in (Sdo.READ, NEXT_SEGMENT, Sdo.ABORT) else Hazard.UNKNOWN
 
 
-def _hazards_of_rpdo(frame: Struct, row: int, own: Struct, layout: Struct) -> int:
+def _hazards_of_rpdo(frame: Frame, row: int, own: Struct, layout: Struct) -> int:
     table, hazards, offset = values_of(layout), 0, 0
     for place in range(int(table[row + COUNT])):
         entry = int(table[row + ENTRIES + place])
@@ -61,7 +62,7 @@ def _hazards_of_rpdo(frame: Struct, row: int, own: Struct, layout: Struct) -> in
     return hazards
 
 
-def _hazards_of(frame: Struct, own: Struct, layout: Struct) -> int:
+def _hazards_of(frame: Frame, own: Struct, layout: Struct) -> int:
     row = find_pdo(layout, frame, True)
     if row >= 0:
         return _hazards_of_rpdo(frame, row, own, layout)
@@ -80,8 +81,8 @@ def _hazards_of(frame: Struct, own: Struct, layout: Struct) -> int:
     return Hazard.UNKNOWN if is_rpdo or base == Id.SDO_REQUEST else Hazard.NONE
 
 
-@block(parameters=["node", "limit_key", "torque_step_nm", "most_torque", "most_velocity"], memories=[QUEUE, VALUES])
-def mark_hazards(_i: Struct, _o: Struct, own: Struct, _s: Struct, _c: Struct, frames: Struct, layout: Struct) -> None:
+@block(parameters=["node", "limit_key", "torque_step_nm", "most_torque", "most_velocity"], memories=[Queue, Values])
+def mark_hazards(_i: Record, _o: Record, own: Struct, _s: Record, _c: Clock, frames: Queue, layout: Struct) -> None:
     for index in range(frames.count):
         if not frame_at(frames, index).flags & (Flag.EXTENDED | Flag.REMOTE):
             frame_at(frames, index).hazards = _hazards_of(frame_at(frames, index), own, layout)

@@ -11,8 +11,9 @@ from twinrig.drivers.cia402.messages import describe_abort, describe_object
 from twinrig.drivers.cia402.objects import LAST_SEGMENT, NEXT_SEGMENT, SDO_BYTES, Abort, Id, Nmt, Sdo
 from twinrig.loop.axis import NEVER
 from twinrig.loop.block import values_of
-from twinrig.loop.io.frames import FrameClass, Message, copy_frame, frame_at, get_unsigned, put_integer
+from twinrig.loop.io.frames import FrameClass, Message, Queue, copy_frame, frame_at, get_unsigned, put_integer
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 from twinrig.loop.procedure import DeviceError, Procedure, Send, Wait, ask
 
 SETTLE_S = 0.01
@@ -131,16 +132,16 @@ class Client:
         return message.id == Id.SDO_REPLY + self.node and len(message.data) == SDO_BYTES and not message.flags
 
 
-def note_answer(answered: Struct, clock: Struct) -> None:
+def note_answer(answered: Struct, clock: Clock) -> None:
     values_of(answered)[0] = max(values_of(answered)[0], clock.now_s)
 
 
-def is_free(state: Struct, clock: Struct, answered: Struct, patience_s: float) -> bool:
+def is_free(state: Struct, clock: Clock, answered: Struct, patience_s: float) -> bool:
     return bool(values_of(answered)[0] > state.request_s or clock.now_s - state.request_s >= patience_s)
 
 
 def request(
-    key: int, size: int, value: int, role: int, own: Struct, state: Struct, clock: Struct, frames: Struct
+    key: int, size: int, value: int, role: int, own: Struct, state: Struct, clock: Clock, frames: Queue
 ) -> None:
     """A write, or with a `size` of 0 a read."""
     frame = push(frames, clock, own, Id.SDO_REQUEST + int(own.node), SDO_BYTES, role)
@@ -148,7 +149,7 @@ def request(
     state.request_s = clock.now_s
 
 
-def hold_procedures_request(own: Struct, state: Struct, frames: Struct) -> None:
+def hold_procedures_request(own: Struct, state: Struct, frames: Queue) -> None:
     """Take a procedure's request out of this tick's frames, until `release_request` finds the channel free."""
     count, frames.count = frames.count, 0
     for index in range(count):
@@ -160,7 +161,7 @@ def hold_procedures_request(own: Struct, state: Struct, frames: Struct) -> None:
             frames.count += 1
 
 
-def release_request(own: Struct, state: Struct, clock: Struct, frames: Struct) -> Struct:
+def release_request(own: Struct, state: Struct, clock: Clock, frames: Queue) -> Struct:
     frame = push(frames, clock, own, Id.SDO_REQUEST + int(own.node), SDO_BYTES, FrameClass.SETUP)
     put_integer(frame, 0, 4, int(state.held_low))
     put_integer(frame, 4, 4, int(state.held_high))

@@ -37,8 +37,9 @@ from twinrig.drivers.cia402.objects import (
     Sdo,
 )
 from twinrig.loop.block import values_of
-from twinrig.loop.io.frames import FrameClass, get_unsigned, put_integer
+from twinrig.loop.io.frames import Frame, FrameClass, get_unsigned, put_integer
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 
 _NAME = np.frombuffer(EMULATOR_NAME.encode(), np.uint8).copy()
 _VERSION = int.from_bytes(b"1.0", "little")
@@ -156,12 +157,12 @@ def _length(objects: Struct, mapping: int) -> int:
     return bits // 8
 
 
-def send_emcy(code: int, own: Struct, clock: Struct, replies: Struct, objects: Struct) -> None:
+def send_emcy(code: int, own: Struct, clock: Clock, replies: Struct, objects: Struct) -> None:
     frame = push(replies, clock, own, EMCY_ID + int(own.node), SDO_BYTES, FrameClass.FEEDBACK)
     put_integer(frame, 0, 3, code | get(objects, Obj.ERROR_REGISTER) << 16)
 
 
-def receive_rpdo(frame: Struct, own: Struct, clock: Struct, replies: Struct, objects: Struct) -> None:
+def receive_rpdo(frame: Frame, own: Struct, clock: Clock, replies: Struct, objects: Struct) -> None:
     table = values_of(objects)
     for index in range(RPDO_SETTINGS, RPDO_SETTINGS + PDOS_EACH_WAY):
         if get(objects, index << 8 | 1) & (PDO_OFF | PDO_ID_MASK) != frame.id:
@@ -185,7 +186,7 @@ def end_pending(objects: Struct, applies: bool) -> None:
         table[row + PENDING] = -1.0
 
 
-def send_tpdos(syncs: int, own: Struct, clock: Struct, replies: Struct, objects: Struct) -> None:
+def send_tpdos(syncs: int, own: Struct, clock: Clock, replies: Struct, objects: Struct) -> None:
     """Those that are due at that SYNC, or with `syncs` 0 those that an event sends."""
     for index in range(TPDO_SETTINGS, TPDO_SETTINGS + PDOS_EACH_WAY):
         identifier, transmission = get(objects, index << 8 | 1), get(objects, index << 8 | 2)

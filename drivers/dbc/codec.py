@@ -16,9 +16,10 @@ from twinrig.drivers.dbc.packing import (
 )
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, NEVER, SENT, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, Hazard, copy_frame, frame_at
+from twinrig.loop.io.frames import Disposition, FrameClass, Hazard, Queue, copy_frame, frame_at
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 
 
 class Slot(IntEnum):
@@ -57,7 +58,7 @@ _LATE_STATUS_S = 0.05
 _EXTRA_SLOT, _EXTRA_OUTPUT = len(Slot), len(FEEDBACK) + 1
 
 
-def _take_clear_request(frames: Struct, axis: float) -> bool:
+def _take_clear_request(frames: Queue, axis: float) -> bool:
     """Set-up code cannot know the rolling counter, so it asks with an empty frame, which never reaches the wire."""
     waiting = frames.count
     frames.count = 0
@@ -90,10 +91,10 @@ def _fill_slots(asked: Struct, activity: float, own: Struct, state: Struct) -> N
     reads=ENCODER_INPUTS,
     parameters=[*PARAMETERS, "neutral_mode", "off_mode", "brakes"],
     state=SLOTS | {"control_s": 0.0, "cleared_s": NEVER},
-    memories=[QUEUE, VALUES, VALUES],
+    memories=[Queue, Values, Values],
 )
 def encode(
-    asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, pages: Struct, fields: Struct
+    asked: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue, pages: Struct, fields: Struct
 ) -> None:
     begins_clearing = _take_clear_request(frames, own.axis)
     if begins_clearing:
@@ -141,27 +142,27 @@ def apply_command(own: Struct, state: Struct, drive: Struct) -> bool:
     return bool(state.mode != Mode.NONE and (state.enable != 0 or not has_bit(own.mapped, Slot.ENABLE)))
 
 
-@block(writes=SENT, parameters=PARAMETERS, state=SLOTS, memories=[QUEUE, VALUES, VALUES])
+@block(writes=SENT, parameters=PARAMETERS, state=SLOTS, memories=[Queue, Values, Values])
 def decode_commands(
-    _: Struct, sent: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, pages: Struct, fields: Struct
+    _: Record, sent: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, pages: Struct, fields: Struct
 ) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        number = REJECTED if frame.fate == Disposition.UNSENT else find_page(frame, pages, fields, True, state)
+        number = REJECTED if frame.disposition == Disposition.UNSENT else find_page(frame, pages, fields, True, state)
         if number >= 0:
             unpack(frame, page_at(pages, number), fields, slots_of(state))
             sent.enabled = apply_command(own, state, sent) and (own.has_switch != 0 or frame.role != FrameClass.STOP)
             sent.fed_time = clock.now_s
 
 
-@block(state=SLOTS, memories=[QUEUE, VALUES, VALUES, VALUES])
+@block(state=SLOTS, memories=[Queue, Values, Values, Values])
 def mark_hazards(
-    _i: Struct,
-    _o: Struct,
-    _p: Struct,
+    _i: Record,
+    _o: Record,
+    _p: Record,
     state: Struct,
-    _c: Struct,
-    frames: Struct,
+    _c: Clock,
+    frames: Queue,
     pages: Struct,
     fields: Struct,
     ids: Struct,
@@ -226,15 +227,15 @@ FEEDBACK_STATE |= {"timed_out": 0.0, "rejected_frames": 0.0}
     writes=[*FEEDBACK, "rejected_frames"],
     parameters=[*PARAMETERS, "watchdog_s", "infers_watchdog", "status_period_s", "extra_count"],
     state=SLOTS | FEEDBACK_STATE,
-    memories=[QUEUE, VALUES, VALUES],
+    memories=[Queue, Values, Values],
 )
 def decode_feedback(
     sent: Struct,
     drive: Struct,
     own: Struct,
     state: Struct,
-    clock: Struct,
-    frames: Struct,
+    clock: Clock,
+    frames: Queue,
     pages: Struct,
     fields: Struct,
 ) -> None:

@@ -7,7 +7,7 @@ from twinrig.drivers.dbc.codec import Slot
 from twinrig.drivers.dbc.packing import count_in, has_id_of, passes_checksum
 from twinrig.drivers.dbc.tables import MuxedMessage
 from twinrig.drivers.setup import other_commander
-from twinrig.loop.io.frames import Message
+from twinrig.loop.io.frames import Frame, Message
 from twinrig.sdk.link import Finding
 
 MOTION = {Slot.MEASURED_POSITION, Slot.MEASURED_VELOCITY}
@@ -16,7 +16,7 @@ _MAX_IDS_LISTED = 8
 
 
 def survey(pages: list[MuxedMessage], heard: Sequence[Message]) -> Iterator[Finding]:
-    frames = [SimpleNamespace(id=m.id, flags=m.flags, length=len(m.data), data=m.data) for m in heard]
+    frames = [message.as_frame() for message in heard]
     vital = {page.name for page in pages if page.slots & (MOTION | STATUS)}
     for name, page in {page.name: page for page in pages}.items():
         row = SimpleNamespace(**{"checksum_bits": 0, "counter_bits": 0} | page.row)
@@ -39,7 +39,7 @@ def _missing(name: str, frame_id: int, ids: list[int], is_vital: bool) -> Findin
     return Finding("problem" if is_vital else "warning", name, found, fix)
 
 
-def _judge(name: str, row: SimpleNamespace, frames: list[SimpleNamespace]) -> Finding:
+def _judge(name: str, row: SimpleNamespace, frames: list[Frame]) -> Finding:
     whole = [frame for frame in frames if frame.length >= row.length]
     intact = [frame for frame in whole if passes_checksum(frame, row)]
     if not whole:

@@ -10,9 +10,9 @@ from twinrig.drivers.dbc.codec import PARAMETERS, SLOTS, Slot, apply_command
 from twinrig.drivers.dbc.packing import COUNTERS, find_page, has_bit, page_at, page_count, push_page, slots_of, unpack
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, ErrorKind, State
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at
+from twinrig.loop.io.frames import FrameClass, Queue, frame_at
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
-from twinrig.loop.layout import VALUES
+from twinrig.loop.layout import Clock, Values
 
 _COUNTER_COUNT, _SLOT_COUNT = len(COUNTERS), len(Slot)
 
@@ -22,14 +22,14 @@ _COUNTER_COUNT, _SLOT_COUNT = len(COUNTERS), len(Slot)
     writes=FIRMWARE_OUTPUTS,
     parameters=[*PARAMETERS, "watchdog_s", "self_clears", "infers_watchdog"],
     state=SLOTS | dict.fromkeys(("may_start", "fed_s", "reported_s"), 0.0),
-    memories=[QUEUE, QUEUE, VALUES, VALUES],
+    memories=[Queue, Queue, Values, Values],
 )
 def firmware(
     motor: Struct,
     drive: Struct,
     own: Struct,
     state: Struct,
-    clock: Struct,
+    clock: Clock,
     commands: Struct,
     replies: Struct,
     pages: Struct,

@@ -14,39 +14,40 @@ from twinrig.drivers.dbc.packing import (
     seal,
 )
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Disposition, Flag, FrameClass, frame_at
+from twinrig.loop.io.frames import Disposition, Flag, Frame, FrameClass, Queue, frame_at
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 from twinrig.sdk.fault import FAULT_COUNTERS, is_lost
 from twinrig.sdk.restbus import MAX_MESSAGES
 
 _COUNTS = {f"count_{index}": -1.0 for index in range(MAX_MESSAGES)}
 
 
-def _is_open(frame: Struct) -> bool:
+def _is_open(frame: Frame) -> bool:
     return bool(frame.role == FrameClass.SETPOINT or frame.role == FrameClass.POLL or frame.role == FrameClass.FEEDBACK)
 
 
-def _page_of(frame: Struct, pages: Struct) -> int:
+def _page_of(frame: Frame, pages: Struct) -> int:
     for index in range(page_count(pages) if _is_open(frame) and not is_lost(frame) else 0):
         if has_id_of(frame, page_at(pages, index)):
             return index
     return NO_PAGE
 
 
-def _is_as_described(frame: Struct, page: Struct) -> bool:
+def _is_as_described(frame: Frame, page: Struct) -> bool:
     """One that is not is left alone, since what the description calls a checksum might then be a setpoint."""
     return bool(frame.length >= page.length and passes_checksum(frame, page))
 
 
-def _note(frame: Struct, fate: int, fault: Struct, tally: Struct) -> None:
-    frame.fate, frame.fault = fate, int(fault.fault)
+def _note(frame: Frame, fate: int, fault: Struct, tally: Struct) -> None:
+    frame.disposition, frame.fault = fate, int(fault.fault)
     tally.applied += 1
 
 
-@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault"], state=_COUNTS, memories=[QUEUE, VALUES])
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault"], state=_COUNTS, memories=[Queue, Values])
 def freeze_counters(
-    window: Struct, tally: Struct, fault: Struct, state: Struct, _c: Struct, frames: Struct, pages: Struct
+    window: Struct, tally: Struct, fault: Struct, state: Struct, _c: Clock, frames: Queue, pages: Struct
 ) -> None:
     counts = floats_at(address_of(state))
     for index in range(frames.count):
@@ -66,9 +67,9 @@ def freeze_counters(
             _note(frame, Disposition.STALE, fault, tally)
 
 
-@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault"], memories=[QUEUE, VALUES])
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault"], memories=[Queue, Values])
 def spoil_checksums(
-    window: Struct, tally: Struct, fault: Struct, _s: Struct, _c: Struct, frames: Struct, pages: Struct
+    window: Struct, tally: Struct, fault: Struct, _s: Record, _c: Clock, frames: Queue, pages: Struct
 ) -> None:
     """No other bit changes, so a device that does not verify it still gets the true content."""
     for index in range(frames.count if window.active else 0):
@@ -84,9 +85,9 @@ def spoil_checksums(
             _note(frame, Disposition.CORRUPTED, fault, tally)
 
 
-@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault"], memories=[QUEUE, VALUES, VALUES])
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault"], memories=[Queue, Values, Values])
 def override_signal(
-    window: Struct, tally: Struct, fault: Struct, _s: Struct, _c: Struct, frames: Struct, pages: Struct, fields: Struct
+    window: Struct, tally: Struct, fault: Struct, _s: Record, _c: Clock, frames: Queue, pages: Struct, fields: Struct
 ) -> None:
     for index in range(frames.count if window.active else 0):
         frame = frame_at(frames, index)
@@ -101,10 +102,8 @@ def override_signal(
                 break
 
 
-@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault", "silent_axis"], memories=[QUEUE, VALUES])
-def drop_node(
-    window: Struct, tally: Struct, fault: Struct, _s: Struct, _c: Struct, frames: Struct, ids: Struct
-) -> None:
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=["fault", "silent_axis"], memories=[Queue, Values])
+def drop_node(window: Struct, tally: Struct, fault: Struct, _s: Record, _c: Clock, frames: Queue, ids: Struct) -> None:
     """`ids` has the three fields of `Ids` by turns. An axis loses all its frames, even its answers to set-up."""
     listed = values_of(ids)
     for index in range(frames.count if window.active else 0):
@@ -116,5 +115,5 @@ def drop_node(
         if is_named:
             tally.eligible += 1
             tally.applied += 1
-            if frame.fate != Disposition.DROPPED:
-                frame.fate, frame.fault = Disposition.DROPPED, int(fault.fault)
+            if frame.disposition != Disposition.DROPPED:
+                frame.disposition, frame.fault = Disposition.DROPPED, int(fault.fault)

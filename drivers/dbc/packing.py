@@ -10,7 +10,7 @@ from enum import IntEnum
 import numpy as np
 
 from twinrig.loop.block import VALUES_BYTES, clamp
-from twinrig.loop.io.frames import Flag, get_unsigned, push_frame, to_signed
+from twinrig.loop.io.frames import Flag, Frame, Queue, get_unsigned, push_frame, to_signed
 from twinrig.loop.jit.primitives import (
     Struct,
     address_of,
@@ -87,7 +87,7 @@ def has_bit(mask: float, bit: float) -> bool:
     return (int(mask) >> int(bit)) & 1 != 0
 
 
-def get_bits(frame: Struct, lsb: float, bits: float, step: float) -> int:
+def get_bits(frame: Frame, lsb: float, bits: float, step: float) -> int:
     byte, shift, value, done = int(lsb) >> 3, int(lsb) & 7, 0, 0
     while done < bits:
         taken = min(8 - shift, int(bits) - done)
@@ -96,7 +96,7 @@ def get_bits(frame: Struct, lsb: float, bits: float, step: float) -> int:
     return value
 
 
-def put_bits(frame: Struct, lsb: float, bits: float, step: float, value: int) -> None:
+def put_bits(frame: Frame, lsb: float, bits: float, step: float, value: int) -> None:
     byte, shift, done = int(lsb) >> 3, int(lsb) & 7, 0
     while done < bits:
         taken = min(8 - shift, int(bits) - done)
@@ -105,7 +105,7 @@ def put_bits(frame: Struct, lsb: float, bits: float, step: float, value: int) ->
         byte, shift, done = byte + int(step), 0, done + taken
 
 
-def _get_raw(frame: Struct, field: Struct) -> float:
+def _get_raw(frame: Frame, field: Struct) -> float:
     bits = get_bits(frame, field.lsb, field.bits, field.step)
     if field.coding == Coding.FLOAT:
         return float(float32_from_bits(bits) if field.bits == 32 else float64_from_bits(bits))
@@ -114,7 +114,7 @@ def _get_raw(frame: Struct, field: Struct) -> float:
     return float(bits) if bits >= 0 else float(bits) + 2 * _TWO_TO_63
 
 
-def _put_raw(frame: Struct, field: Struct, raw: float) -> None:
+def _put_raw(frame: Frame, field: Struct, raw: float) -> None:
     if field.coding == Coding.FLOAT:
         bits = float32_to_bits(raw) if field.bits == 32 else float64_to_bits(raw)
     else:
@@ -135,7 +135,7 @@ def fold_byte(total: int, byte: int, kind: float, polynomial: int) -> int:
     return total
 
 
-def _checksum(frame: Struct, page: Struct) -> int:
+def _checksum(frame: Frame, page: Struct) -> int:
     """Over the message's other bytes. Where it shares a byte, its own bits count as zeros."""
     length, bits, total = int(page.length), int(page.checksum_bits), int(page.start)
     own_bits = ((1 << bits) - 1) << (int(page.checksum_lsb) & 7)
@@ -148,21 +148,21 @@ def _checksum(frame: Struct, page: Struct) -> int:
     return (total ^ int(page.final_xor)) & ((1 << bits) - 1)
 
 
-def has_id_of(frame: Struct, page: Struct) -> bool:
+def has_id_of(frame: Frame, page: Struct) -> bool:
     return bool(frame.id == page.id and frame.flags & (Flag.EXTENDED | Flag.REMOTE) == int(page.flags) & Flag.EXTENDED)
 
 
-def passes_checksum(frame: Struct, page: Struct) -> bool:
+def passes_checksum(frame: Frame, page: Struct) -> bool:
     if not page.checksum_bits:
         return True
     return get_bits(frame, page.checksum_lsb, page.checksum_bits, page.checksum_step) == _checksum(frame, page)
 
 
-def count_in(frame: Struct, page: Struct) -> int:
+def count_in(frame: Frame, page: Struct) -> int:
     return get_bits(frame, page.counter_lsb, page.counter_bits, page.counter_step)
 
 
-def is_page(frame: Struct, page: Struct, fields: Struct) -> bool:
+def is_page(frame: Frame, page: Struct, fields: Struct) -> bool:
     for index in range(int(page.first_field), int(page.end_field)):
         field = _field_at(fields, index)
         if field.kind == Kind.MATCH and _get_raw(frame, field) != field.raw:
@@ -170,7 +170,7 @@ def is_page(frame: Struct, page: Struct, fields: Struct) -> bool:
     return True
 
 
-def find_page(frame: Struct, pages: Struct, fields: Struct, to_drive: bool, state: Struct) -> int:
+def find_page(frame: Frame, pages: Struct, fields: Struct, to_drive: bool, state: Struct) -> int:
     """The page's index, or NO_PAGE; or REJECTED if the frame is short, fails its checksum or repeats its count."""
     counters = floats_at(address_of(state))
     for index in range(page_count(pages)):
@@ -190,7 +190,7 @@ def find_page(frame: Struct, pages: Struct, fields: Struct, to_drive: bool, stat
     return NO_PAGE
 
 
-def unpack(frame: Struct, page: Struct, fields: Struct, slots: Struct) -> None:
+def unpack(frame: Frame, page: Struct, fields: Struct, slots: Struct) -> None:
     for index in range(int(page.first_field), int(page.end_field)):
         field = _field_at(fields, index)
         slot = int(field.slot)
@@ -206,7 +206,7 @@ def unpack(frame: Struct, page: Struct, fields: Struct, slots: Struct) -> None:
             slots[slot] = int(slots[slot]) | bit if _get_raw(frame, field) else int(slots[slot]) & ~bit
 
 
-def _pack_number(frame: Struct, field: Struct, value: float) -> None:
+def _pack_number(frame: Frame, field: Struct, value: float) -> None:
     if math.isnan(value) and field.coding != Coding.FLOAT:
         value = 0.0
     raw = (value - field.offset) / field.scale
@@ -218,7 +218,7 @@ def _pack_number(frame: Struct, field: Struct, value: float) -> None:
 
 
 def push_page(
-    frames: Struct, now_ns: int, role: int, axis: float, page: Struct, fields: Struct, slots: Struct, state: Struct
+    frames: Queue, now_ns: int, role: int, axis: float, page: Struct, fields: Struct, slots: Struct, state: Struct
 ) -> None:
     frame = push_frame(frames, now_ns, int(page.id), int(page.length), role, axis)
     frame.flags = int(page.flags)
@@ -238,12 +238,12 @@ def push_page(
     seal(frame, page)
 
 
-def seal(frame: Struct, page: Struct) -> None:
+def seal(frame: Frame, page: Struct) -> None:
     if page.checksum_bits:
         put_bits(frame, page.checksum_lsb, page.checksum_bits, page.checksum_step, _checksum(frame, page))
 
 
-def force_choices(frame: Struct, page: Struct, fields: Struct) -> None:
+def force_choices(frame: Frame, page: Struct, fields: Struct) -> None:
     """Into a frame that is already packed."""
     for index in range(int(page.first_field), int(page.end_field)):
         field = _field_at(fields, index)

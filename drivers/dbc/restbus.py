@@ -14,9 +14,10 @@ from twinrig.drivers.dbc.packing import COUNTERS, Kind, page_at, page_count, pus
 from twinrig.drivers.dbc.tables import as_tables
 from twinrig.drivers.setup import Measure
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import NOBODY, QUEUE, Flag
+from twinrig.loop.io.frames import NOBODY, Flag, Queue
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 from twinrig.schema.rig import Rig
 from twinrig.sdk.restbus import CyclicMessage, RestBus, SignalSource
 from twinrig.util.errors import ConfigError, KeyPath
@@ -24,9 +25,9 @@ from twinrig.util.errors import ConfigError, KeyPath
 _TAPS = tuple(f"tap_{index}" for index in range(32))
 
 
-@block(reads=_TAPS, parameters=["role"], state=COUNTERS | {"turn": 0.0}, memories=[QUEUE, VALUES, VALUES])
+@block(reads=_TAPS, parameters=["role"], state=COUNTERS | {"turn": 0.0}, memories=[Queue, Values, Values])
 def send_message(
-    taps: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, pages: Struct, fields: Struct
+    taps: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue, pages: Struct, fields: Struct
 ) -> None:
     """The pages of a multiplexed message take turns."""
     page = page_at(pages, int(state.turn))

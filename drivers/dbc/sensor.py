@@ -14,9 +14,10 @@ from twinrig.drivers.dbc.packing import COUNTERS, Kind, find_page, page_at, page
 from twinrig.drivers.dbc.tables import MuxedMessage, as_tables, check_frames_fit
 from twinrig.drivers.setup import SHAFT
 from twinrig.loop.block import Block, block
-from twinrig.loop.io.frames import NOBODY, QUEUE, FrameClass, frame_at
+from twinrig.loop.io.frames import NOBODY, FrameClass, Queue, frame_at
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 from twinrig.sdk.driver import Traffic
 from twinrig.sdk.link import Link
 from twinrig.sdk.sensor import Sensor, SensorBlocks
@@ -26,10 +27,10 @@ _MAX_SIGNALS = 32
 
 
 @block(
-    writes=["sample_time"], parameters=["signal_count"], state=COUNTERS | {"had": 0.0}, memories=[QUEUE, VALUES, VALUES]
+    writes=["sample_time"], parameters=["signal_count"], state=COUNTERS | {"had": 0.0}, memories=[Queue, Values, Values]
 )
 def decode(
-    _: Struct, sensor: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, pages: Struct, fields: Struct
+    _: Record, sensor: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, pages: Struct, fields: Struct
 ) -> None:
     """The signals come before `sample_time` among its outputs."""
     for index in range(frames.count):
@@ -46,10 +47,10 @@ def decode(
     reads=SHAFT,
     parameters=[f"{name}_slot" for name in SHAFT],
     state=COUNTERS | {f"slot_{index}": 0.0 for index in range(_MAX_SIGNALS + 1)},
-    memories=[QUEUE, VALUES, VALUES],
+    memories=[Queue, Values, Values],
 )
 def emulate(
-    shaft: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, pages: Struct, fields: Struct
+    shaft: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue, pages: Struct, fields: Struct
 ) -> None:
     """What the sensor does not measure goes to a spare slot."""
     slots = slots_of(state)

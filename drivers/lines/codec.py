@@ -12,16 +12,18 @@ from twinrig.loop.block import block, values_of
 from twinrig.loop.io.frames import (
     MAX_FRAME_BYTES,
     NOBODY,
-    QUEUE,
+    Frame,
     FrameClass,
+    Queue,
     append_byte,
     frame_at,
     get_unsigned,
     push_frame,
 )
-from twinrig.loop.io.stream import framing, incoming_byte, pack_bytes
+from twinrig.loop.io.stream import Port, framing, incoming_byte, pack_bytes
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 
 
 class Token(IntEnum):
@@ -38,7 +40,7 @@ _DECIMALS = 5
 _IN_STEP = 0  # in `port.framing`: whether the next byte is known to start a line
 
 
-def _unpack(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
+def _unpack(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     """A port can open in the middle of a line, so nothing counts until one has ended."""
     end, is_text = start, True
     while end < port.incoming_count and incoming_byte(port, end) not in (CR, LF):
@@ -60,17 +62,17 @@ def _unpack(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
 LINES = framing(_unpack, pack_bytes)
 
 
-def _character(frame: Struct, index: int) -> int:
+def _character(frame: Frame, index: int) -> int:
     return get_unsigned(frame, index, 1) if index < frame.length else 0
 
 
-def _skip_blanks(frame: Struct, index: int) -> int:
+def _skip_blanks(frame: Frame, index: int) -> int:
     while _character(frame, index) in (SPACE, TAB):
         index += 1
     return index
 
 
-def _has_bare_point(frame: Struct, start: int, end: int) -> bool:
+def _has_bare_point(frame: Frame, start: int, end: int) -> bool:
     """A number with no digit after its point has lost its decimals on the way."""
     for index in range(start, end):
         if _character(frame, index) == POINT:
@@ -78,7 +80,7 @@ def _has_bare_point(frame: Struct, start: int, end: int) -> bool:
     return False
 
 
-def _read_line(frame: Struct, pattern: Struct, slots: Struct, keeps: bool) -> bool:
+def _read_line(frame: Frame, pattern: Struct, slots: Struct, keeps: bool) -> bool:
     """Whether the whole line fits the pattern."""
     rows, index = values_of(pattern), 0
     for row in range(0, pattern.count, _ROW):
@@ -100,8 +102,8 @@ def _read_line(frame: Struct, pattern: Struct, slots: Struct, keeps: bool) -> bo
     return _character(frame, _skip_blanks(frame, index)) in (CR, LF)
 
 
-@block(writes=["sample_time"], memories=[QUEUE, VALUES])
-def decode(_i: Struct, sensor: Struct, _p: Struct, _s: Struct, clock: Struct, frames: Struct, pattern: Struct) -> None:
+@block(writes=["sample_time"], memories=[Queue, Values])
+def decode(_i: Record, sensor: Struct, _p: Record, _s: Record, clock: Clock, frames: Queue, pattern: Struct) -> None:
     """The signals come before `sample_time` among its outputs."""
     slots = floats_at(address_of(sensor))
     for index in range(frames.count):
@@ -110,7 +112,7 @@ def decode(_i: Struct, sensor: Struct, _p: Struct, _s: Struct, clock: Struct, fr
             sensor.sample_time = clock.now_s
 
 
-def _print_number(frame: Struct, value: float) -> None:
+def _print_number(frame: Frame, value: float) -> None:
     if abs(value) < LARGEST_PRINTED:
         start = int(np.int64(frame.length))
         frame.length = print_decimal(frame.data, start, MAX_FRAME_BYTES, value, _DECIMALS, value != 0.0)
@@ -118,8 +120,8 @@ def _print_number(frame: Struct, value: float) -> None:
         append_byte(frame, _QUESTION)
 
 
-@block(reads=SHAFT, parameters=[f"{name}_slot" for name in SHAFT], memories=[QUEUE, VALUES])
-def emulate(shaft: Struct, _o: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct, pattern: Struct) -> None:
+@block(reads=SHAFT, parameters=[f"{name}_slot" for name in SHAFT], memories=[Queue, Values])
+def emulate(shaft: Struct, _o: Record, own: Struct, _s: Record, clock: Clock, frames: Queue, pattern: Struct) -> None:
     frame, rows = push_frame(frames, clock.now_ns, 0, 0, FrameClass.OTHER, NOBODY), values_of(pattern)
     for row in range(0, pattern.count, _ROW):
         if rows[row] >= 0:

@@ -1,14 +1,13 @@
 """Hexadecimal text in a port's buffers, for the adapters that speak in lines."""
 
-from twinrig.loop.io.stream import emit, incoming_byte
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.io.stream import Port, emit, incoming_byte
 
 CR, LF = 0x0D, 0x0A
 _ZERO, _NINE, _UPPER_A, _LOWER_A, _LOWER_F = b"09Aaf"
 LOWER_CASE_BIT = 0x20
 
 
-def read_hex(port: Struct, start: int, digits: int) -> int:
+def read_hex(port: Port, start: int, digits: int) -> int:
     """The number that starts there, or -1 if a character is not a digit."""
     value = 0
     for index in range(start, start + digits):
@@ -22,14 +21,14 @@ def read_hex(port: Struct, start: int, digits: int) -> int:
     return value
 
 
-def is_hex(port: Struct, start: int, end: int) -> bool:
+def is_hex(port: Port, start: int, end: int) -> bool:
     index = start
     while index < end and read_hex(port, index, 1) >= 0:
         index += 1
     return index == end
 
 
-def emit_hex(port: Struct, value: int, digits: int) -> None:
+def emit_hex(port: Port, value: int, digits: int) -> None:
     for place in range(digits - 1, -1, -1):
         digit = (value >> (4 * place)) & 0xF
         emit(port, _ZERO + digit if digit < 10 else _UPPER_A + digit - 10)

@@ -36,8 +36,10 @@ from twinrig.drivers.moteus.protocol import (
 )
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block, clamp
-from twinrig.loop.io.frames import QUEUE, Disposition, Flag, FrameClass, frame_at, push_frame
+from twinrig.loop.io.frames import Disposition, Flag, Frame, FrameClass, Queue, frame_at, push_frame
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 
 COMMAND_BYTES, QUERY_BYTES, REPLY_BYTES = 48, 12, 48
 EXTRA_SIGNALS = {"limiting": ""}  # the code of whatever holds the torque back, or 0
@@ -47,7 +49,7 @@ _COUNTER_RANGE_MS = 2.0**32
 _LONGEST_WRAP_MS = 3_600_000.0  # a fall of the counter that is a step forward by less than this is its wrap
 
 
-def _begin(frames: Struct, clock: Struct, own: Struct, role: int) -> Struct:
+def _begin(frames: Queue, clock: Clock, own: Struct, role: int) -> Struct:
     identifier = frame_id(int(own.prefix), int(own.host_node), int(own.node)) + REPLY_WANTED * (
         role == FrameClass.QUERY
     )
@@ -56,7 +58,7 @@ def _begin(frames: Struct, clock: Struct, own: Struct, role: int) -> Struct:
     return frame
 
 
-def _push_query(frames: Struct, clock: Struct, own: Struct) -> None:
+def _push_query(frames: Queue, clock: Clock, own: Struct) -> None:
     frame = _begin(frames, clock, own, FrameClass.QUERY)
     append_header(frame, READ, INT8, 1, Register.MODE)
     append_header(frame, READ, FLOAT32, 4, Register.POSITION)
@@ -66,7 +68,7 @@ def _push_query(frames: Struct, clock: Struct, own: Struct) -> None:
     pad(frame)
 
 
-def _write_stop(frame: Struct, torque_limit: float) -> None:
+def _write_stop(frame: Frame, torque_limit: float) -> None:
     append_header(frame, WRITE, INT8, 1, Register.MODE)
     append_byte(frame, DriveMode.STOPPED)
     append_header(frame, WRITE, FLOAT32, 1, Register.TORQUE_LIMIT)
@@ -84,7 +86,7 @@ def _needs_speed_limit(asked: Struct, state: Struct, dt_s: float) -> bool:
     return bool(abs(step) > reach)
 
 
-def _write_command(frame: Struct, asked: Struct, own: Struct, limits_speed: bool) -> None:
+def _write_command(frame: Frame, asked: Struct, own: Struct, limits_speed: bool) -> None:
     """All of it every time: the drive forgets limits, and takes an omitted position for 0."""
     position, velocity, torque, kp_scale, kd_scale, tuned = math.nan, 0.0, 0.0, 0.0, 0.0, False
     if asked.activity == Activity.BRAKE:
@@ -113,8 +115,8 @@ def _write_command(frame: Struct, asked: Struct, own: Struct, limits_speed: bool
     pad(frame)
 
 
-@block(reads=ENCODER_INPUTS, parameters=[*_PARAMETERS, "poll_every"], state=["ticks", "planned"], memories=[QUEUE])
-def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+@block(reads=ENCODER_INPUTS, parameters=[*_PARAMETERS, "poll_every"], state=["ticks", "planned"], memories=[Queue])
+def encode(asked: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     if asked.activity == Activity.SILENT:
         return
     limits_speed = _needs_speed_limit(asked, state, clock.dt_s)
@@ -131,7 +133,7 @@ def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, 
         _push_query(frames, clock, own)
 
 
-def _is_well_formed(frame: Struct) -> bool:
+def _is_well_formed(frame: Frame) -> bool:
     offset = 0
     while offset < frame.length:
         operation, _, _, _, _, offset = read_subframe(frame, offset)
@@ -171,7 +173,7 @@ def _unwrap(position_rev: float, state: Struct) -> float:
     return float(position_rev + state.wraps * POSITION_RANGE_REV)
 
 
-def _read_reply(frame: Struct, drive: Struct, state: Struct, now_s: float) -> bool:
+def _read_reply(frame: Frame, drive: Struct, state: Struct, now_s: float) -> bool:
     """Whether it held readback."""
     mode, code, board, motor, motion, offset = math.nan, 0.0, math.nan, 0.0, 0, 0
     while offset < frame.length:
@@ -212,9 +214,9 @@ def _read_reply(frame: Struct, drive: Struct, state: Struct, now_s: float) -> bo
     writes=[*FEEDBACK, *EXTRA_SIGNALS],
     parameters=_PARAMETERS,
     state=["uptime_ms", "position_rev", "wraps"],
-    memories=[QUEUE],
+    memories=[Queue],
 )
-def decode_feedback(_: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+def decode_feedback(_: Record, drive: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     identifier = frame_id(int(own.prefix), int(own.node), int(own.host_node))
     for index in range(frames.count):
         frame = frame_at(frames, index)
@@ -247,12 +249,12 @@ def _note_write(sent: Struct, state: Struct, register: int, value: float) -> Non
     writes=SENT,
     parameters=_PARAMETERS,
     state=["has_position", "kp_scale", "kd_scale", "integral_scale"],
-    memories=[QUEUE],
+    memories=[Queue],
 )
-def decode_commands(_: Struct, sent: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+def decode_commands(_: Record, sent: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if not is_addressed_to(frame, own.prefix, own.node) or frame.fate == Disposition.UNSENT:
+        if not is_addressed_to(frame, own.prefix, own.node) or frame.disposition == Disposition.UNSENT:
             continue
         offset, is_command = 0, False
         while offset < frame.length:

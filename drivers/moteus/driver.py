@@ -5,7 +5,6 @@ import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from types import SimpleNamespace
 
 from twinrig.drivers.moteus import codec, emulator, hazards, protocol
 from twinrig.drivers.moteus.config import SERIAL_NUMBER, MoteusConfig, MoteusEmulatorConfig
@@ -48,7 +47,7 @@ _LONGEST_NAME, _LONGEST_VALUE = 64, 24
 
 def read_words(payload: bytes) -> dict[int, int]:
     """The int32 registers of a reply; none if it is malformed."""
-    frame, offset = SimpleNamespace(data=payload, length=len(payload)), 0
+    frame, offset = Message(0, payload).as_frame(), 0
     words: dict[int, int] = {}
     while offset < len(payload):
         operation, kind, count, first, start, offset = protocol.read_subframe(frame, offset)

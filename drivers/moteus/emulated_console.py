@@ -8,6 +8,7 @@ import numpy as np
 from twinrig.drivers.decimals import LARGEST_PRINTED, print_decimal, read_decimal
 from twinrig.drivers.links.hex_text import CR, LF
 from twinrig.drivers.moteus.protocol import append_byte
+from twinrig.loop.io.frames import Frame
 from twinrig.loop.jit.primitives import Struct
 
 # Each setting, with its value in a new drive. Whole numbers come first.
@@ -129,7 +130,7 @@ def _obey_line(drive: Struct, state: Struct, text: Any, settings: Any) -> None:
     _say(state, text, LF)
 
 
-def take_text(frame: Struct, start: int, end: int, drive: Struct, state: Struct, text: Any, settings: Any) -> None:
+def take_text(frame: Frame, start: int, end: int, drive: Struct, state: Struct, text: Any, settings: Any) -> None:
     for index in range(start, end):
         if frame.data[index] == CR or frame.data[index] == LF:
             if state.typed:

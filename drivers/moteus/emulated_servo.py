@@ -8,6 +8,7 @@ from twinrig.drivers.moteus.protocol import OLDEST_FIRMWARE, Code, DriveMode, Re
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import clamp
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 
 SERVO_STATE = ("commanded_s", "started_s", "ticked_s", "target", "control_position", "control_velocity")
 _START_UP_S = 0.01
@@ -162,7 +163,7 @@ def _drive_motor(
 
 
 def run_servo(
-    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, command: Any, settings: Any
+    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, command: Any, settings: Any
 ) -> None:
     if drive.reported_mode > DriveMode.FAULT:
         _protect(motor, drive, own, settings)

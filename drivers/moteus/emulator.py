@@ -22,9 +22,9 @@ from twinrig.drivers.moteus.protocol import (
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import VALUES_BYTES, block
-from twinrig.loop.io.frames import QUEUE, Flag, FrameClass, frame_at, push_frame
+from twinrig.loop.io.frames import Flag, Frame, FrameClass, Queue, frame_at, push_frame
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
-from twinrig.loop.layout import VALUES
+from twinrig.loop.layout import Clock, Values
 
 SERIAL_WORDS = ("serial_low", "serial_middle", "serial_high")
 SETTINGS = ("register_map", "torque_constant", "board_temperature", "calibrated")
@@ -134,7 +134,7 @@ def _write(register: int, value: float, motor: Struct, drive: Struct, own: Struc
 
 
 def _serve(
-    frame: Struct,
+    frame: Frame,
     reply: Struct,
     motor: Struct,
     drive: Struct,
@@ -192,14 +192,14 @@ def _power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, now_s: f
         *SETTINGS,
     ],
     state=["has_run", "booted_s", "uptime_ms", "has_command", *SERVO_STATE, *console.CONSOLE_STATE],
-    memories=[QUEUE, QUEUE, VALUES],
+    memories=[Queue, Queue, Values],
 )
 def firmware(
     motor: Struct,
     drive: Struct,
     own: Struct,
     state: Struct,
-    clock: Struct,
+    clock: Clock,
     commands: Struct,
     replies: Struct,
     table: Struct,

@@ -5,8 +5,10 @@ import math
 from twinrig.drivers.moteus import protocol
 from twinrig.drivers.moteus.protocol import DriveMode, Register
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Hazard, frame_at
+from twinrig.loop.io.frames import Frame, Hazard, Queue, frame_at
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 
 # The text channel takes a line in any pieces, so one frame cannot show whether it saves, restarts or moves the drive.
 _OF_TEXT = Hazard.CONFIGURE | Hazard.UNKNOWN
@@ -28,7 +30,7 @@ def _hazards_of_write(register: int, value: float, own: Struct) -> int:
     return Hazard.CONFIGURE if register >= Register.MODEL else Hazard.UNKNOWN
 
 
-def _hazards_of(frame: Struct, own: Struct) -> int:
+def _hazards_of(frame: Frame, own: Struct) -> int:
     hazards, offset, commands, has_mode = 0, 0, False, False
     while offset < frame.length:
         operation, kind, count, first, start, offset = protocol.read_subframe(frame, offset)
@@ -49,8 +51,8 @@ def _hazards_of(frame: Struct, own: Struct) -> int:
     return hazards | (Hazard.BROADCAST if is_broadcast and commands else 0)
 
 
-@block(parameters=["node", "prefix", "kp"], memories=[QUEUE])
-def mark_hazards(_i: Struct, _o: Struct, own: Struct, _s: Struct, _c: Struct, frames: Struct) -> None:
+@block(parameters=["node", "prefix", "kp"], memories=[Queue])
+def mark_hazards(_i: Record, _o: Record, own: Struct, _s: Record, _c: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         if protocol.is_addressed_to(frame_at(frames, index), own.prefix, own.node):
             frame_at(frames, index).hazards = _hazards_of(frame_at(frames, index), own)

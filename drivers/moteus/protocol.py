@@ -9,8 +9,7 @@ from enum import IntEnum
 import numpy as np
 
 from twinrig.loop.block import clamp
-from twinrig.loop.io.frames import Flag, get_float32, get_signed, put_float32, put_integer
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.io.frames import Flag, Frame, get_float32, get_signed, put_float32, put_integer
 
 REGISTER_MAP_VERSION = 5
 # The version word of release 0.1-20250327. Earlier firmware takes a negative limit literally, and accelerates away.
@@ -163,7 +162,7 @@ def size_of(kind: int) -> int:
     return 1 << min(kind, INT32)
 
 
-def _read_varuint(frame: Struct, offset: int) -> tuple[int, int]:
+def _read_varuint(frame: Frame, offset: int) -> tuple[int, int]:
     """The number and the offset after it, which is past the frame's end if it was cut short."""
     value = 0
     for place in range(min(5, frame.length - offset)):
@@ -174,7 +173,7 @@ def _read_varuint(frame: Struct, offset: int) -> tuple[int, int]:
     return 0, frame.length + 1
 
 
-def read_subframe(frame: Struct, offset: int) -> tuple[int, int, int, int, int, int]:
+def read_subframe(frame: Frame, offset: int) -> tuple[int, int, int, int, int, int]:
     """Its operation, type, count and first register, where its values start, and where it ends.
 
     An error has its code as the count. Text has its length as the count, and its channel as the register.
@@ -200,7 +199,7 @@ def _step(register: int, kind: int) -> float:
     return float(STEPS[register, kind]) if register < len(STEPS) else 0.0
 
 
-def read_value(frame: Struct, offset: int, kind: int, register: int) -> float:
+def read_value(frame: Frame, offset: int, kind: int, register: int) -> float:
     if kind == FLOAT32:
         return get_float32(frame, offset)
     raw, step = get_signed(frame, offset, size_of(kind)), _step(register, kind)
@@ -209,19 +208,19 @@ def read_value(frame: Struct, offset: int, kind: int, register: int) -> float:
     return math.nan if raw == -(1 << (8 * size_of(kind) - 1)) else raw * step
 
 
-def append_byte(frame: Struct, byte: int) -> None:
+def append_byte(frame: Frame, byte: int) -> None:
     frame.data[frame.length] = byte
     frame.length += 1
 
 
-def append_varuint(frame: Struct, value: int) -> None:
+def append_varuint(frame: Frame, value: int) -> None:
     while value >= 0x80:
         append_byte(frame, value & 0x7F | 0x80)
         value >>= 7
     append_byte(frame, value)
 
 
-def append_header(frame: Struct, operation: int, kind: int, count: int, register: int) -> None:
+def append_header(frame: Frame, operation: int, kind: int, count: int, register: int) -> None:
     in_opcode = 1 <= count <= 3
     append_byte(frame, operation + 4 * kind + count * in_opcode)
     if not in_opcode:
@@ -229,12 +228,12 @@ def append_header(frame: Struct, operation: int, kind: int, count: int, register
     append_varuint(frame, register)
 
 
-def append_float(frame: Struct, value: float) -> None:
+def append_float(frame: Frame, value: float) -> None:
     put_float32(frame, frame.length, value)
     frame.length += 4
 
 
-def append_value(frame: Struct, kind: int, register: int, value: float) -> None:
+def append_value(frame: Frame, kind: int, register: int, value: float) -> None:
     """Scaled integers truncate and saturate; plain ones wrap."""
     if kind == FLOAT32:
         append_float(frame, value)
@@ -247,12 +246,12 @@ def append_value(frame: Struct, kind: int, register: int, value: float) -> None:
     frame.length += size_of(kind)
 
 
-def pad(frame: Struct) -> None:
+def pad(frame: Frame) -> None:
     for _ in range(padded_length(frame.length) - frame.length):
         append_byte(frame, PADDING)
 
 
-def is_addressed_to(frame: Struct, prefix: float, node: float) -> bool:
+def is_addressed_to(frame: Frame, prefix: float, node: float) -> bool:
     """Whether that drive obeys the frame, whichever host sent it."""
     destination = frame.id & BROADCAST_NODE
     return bool(frame.id >> 16 == prefix and destination in (int(node), BROADCAST_NODE))

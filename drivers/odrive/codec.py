@@ -15,10 +15,11 @@ from twinrig.drivers.odrive.protocol import (
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block, clamp
 from twinrig.loop.io.frames import (
-    QUEUE,
     Disposition,
     Flag,
+    Frame,
     FrameClass,
+    Queue,
     frame_at,
     get_float32,
     get_signed,
@@ -28,6 +29,8 @@ from twinrig.loop.io.frames import (
     put_integer,
 )
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 
 SLOW_POLL_S = 0.01  # errors, temperatures and the supply take turns at this interval
 _SLOW_POLLS = (int(Command.GET_ERROR), int(Command.GET_TEMPERATURE), int(Command.GET_BUS_VOLTAGE_CURRENT))
@@ -37,38 +40,36 @@ _LIMIT_STEP_S = 0.002  # two time constants of the factory's current loop
 _SAME = 1e-6  # the wire rounds to 32 bits
 
 
-def command_of(frame: Struct, node: float) -> int:
+def command_of(frame: Frame, node: float) -> int:
     """The command of a frame from or to that node, or -1."""
     if frame.id // COMMANDS_PER_NODE != node or frame.flags & Flag.EXTENDED:
         return -1
     return int(frame.id % COMMANDS_PER_NODE)
 
 
-def command_to(frame: Struct, own: Struct) -> int:
+def command_to(frame: Frame, own: Struct) -> int:
     """The command of a frame that this drive obeys, or -1."""
     return max(command_of(frame, own.node), command_of(frame, BROADCAST_NODE) if own.has_broadcast else -1)
 
 
-def push(frames: Struct, clock: Struct, own: Struct, command: int, length: int, role: int) -> Struct:
+def push(frames: Queue, clock: Clock, own: Struct, command: int, length: int, role: int) -> Struct:
     return push_frame(frames, clock.now_ns, int(own.node) * COMMANDS_PER_NODE + command, length, role, own.axis)
 
 
-def push_floats(
-    frames: Struct, clock: Struct, own: Struct, command: int, role: int, first: float, second: float
-) -> None:
+def push_floats(frames: Queue, clock: Clock, own: Struct, command: int, role: int, first: float, second: float) -> None:
     frame = push(frames, clock, own, command, 8, role)
     put_float32(frame, 0, first)
     put_float32(frame, 4, second)
 
 
-def push_integers(frames: Struct, clock: Struct, own: Struct, command: int, role: int, first: int, second: int) -> None:
+def push_integers(frames: Queue, clock: Clock, own: Struct, command: int, role: int, first: int, second: int) -> None:
     frame = push(frames, clock, own, command, 8, role)
     put_integer(frame, 0, 4, first)
     put_integer(frame, 4, 4, second)
 
 
 def _push_setpoint(
-    frames: Struct, clock: Struct, own: Struct, role: int, mode: float, position: float, velocity: float, torque: float
+    frames: Queue, clock: Clock, own: Struct, role: int, mode: float, position: float, velocity: float, torque: float
 ) -> None:
     if mode == Mode.POSITION:
         frame = push(frames, clock, own, Command.SET_INPUT_POS, 8, role)
@@ -95,13 +96,13 @@ def _differs(asked: float, sent: float) -> bool:
     return not abs(asked - sent) <= _SAME * abs(asked)
 
 
-@block(reads=ENCODER_INPUTS, parameters=[*PARAMETERS, "poll_every"], state=POLLING_STATE, memories=[QUEUE])
-def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+@block(reads=ENCODER_INPUTS, parameters=[*PARAMETERS, "poll_every"], state=POLLING_STATE, memories=[Queue])
+def encode(asked: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     if asked.activity != Activity.SILENT and push_commands_and_polls(asked, own, state, clock, frames):
         push_poll(frames, clock, own, _SLOW_POLLS[int(state.slow_polls) % len(_SLOW_POLLS)])
 
 
-def push_commands_and_polls(asked: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> bool:
+def push_commands_and_polls(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> bool:
     """All that is the same in 0.5 and 0.6. True if a slow poll is due."""
     role = FrameClass.SETPOINT if asked.activity == Activity.COMMAND else FrameClass.STOP
     sends_command = asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD
@@ -144,7 +145,7 @@ def push_commands_and_polls(asked: Struct, own: Struct, state: Struct, clock: St
     return False
 
 
-def push_poll(frames: Struct, clock: Struct, own: Struct, command: int) -> None:
+def push_poll(frames: Queue, clock: Clock, own: Struct, command: int) -> None:
     """As a remote frame, which every firmware answers."""
     push(frames, clock, own, command, 0, FrameClass.POLL).flags = Flag.REMOTE
 
@@ -155,7 +156,7 @@ def state_of(reported: float) -> int:
     )
 
 
-def take_current(reported_a: float, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def take_current(reported_a: float, drive: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     """An idle drive repeats the last current that it measured. One that changes is real, whatever its state."""
     is_stale = drive.state != State.ENABLED and not abs(reported_a - state.reported_a) > 0.0
     state.reported_a, drive.current = reported_a, 0.0 if is_stale else reported_a * own.motor_direction
@@ -166,9 +167,9 @@ def take_current(reported_a: float, drive: Struct, own: Struct, state: Struct, c
     writes=FEEDBACK,
     parameters=PARAMETERS,
     state={"heartbeat_error": 0.0, "active_errors": 0.0, "disarm_reason": 0.0, "reported_a": math.nan},
-    memories=[QUEUE],
+    memories=[Queue],
 )
-def decode_feedback(_: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+def decode_feedback(_: Record, drive: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         command = command_of(frame, own.node)
@@ -199,7 +200,7 @@ def decode_feedback(_: Struct, drive: Struct, own: Struct, state: Struct, clock:
     drive.cause = ErrorKind.NONE if error == 0 else ErrorKind.WATCHDOG if error == Error.WATCHDOG else ErrorKind.FAULT
 
 
-def obey_setting(frame: Struct, command: int, torque_constant: float, drive: Struct) -> bool:
+def obey_setting(frame: Frame, command: int, torque_constant: float, drive: Struct) -> bool:
     """Apply a setpoint, a mode or limits to a record with the fields of `COMMAND`. True if it was a setpoint."""
     if frame.length < (4 if command == Command.SET_INPUT_TORQUE else 8):
         return False
@@ -219,12 +220,12 @@ def obey_setting(frame: Struct, command: int, torque_constant: float, drive: Str
     return Command.SET_INPUT_POS <= command <= Command.SET_INPUT_TORQUE
 
 
-@block(writes=SENT, parameters=[*PARAMETERS, "has_broadcast"], memories=[QUEUE])
-def decode_commands(_i: Struct, sent: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
+@block(writes=SENT, parameters=[*PARAMETERS, "has_broadcast"], memories=[Queue])
+def decode_commands(_i: Record, sent: Struct, own: Struct, _s: Record, clock: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         command = command_to(frame, own)
-        if frame.fate == Disposition.UNSENT:
+        if frame.disposition == Disposition.UNSENT:
             continue
         if obey_setting(frame, command, own.torque_constant, sent):
             sent.fed_time = clock.now_s

@@ -15,8 +15,10 @@ from twinrig.drivers.odrive.protocol import Command
 from twinrig.drivers.odrive.protocol_0_5 import AxisError, OldCommand, error_code
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, NEVER, Activity, ErrorKind, State
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at, get_float32, get_signed, get_unsigned, to_signed
+from twinrig.loop.io.frames import Frame, FrameClass, Queue, frame_at, get_float32, get_signed, get_unsigned, to_signed
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 
 EXTRA_SIGNALS = {"motor_error": "", "encoder_error": "", "controller_error": ""}
 _SLOW_POLLS = (
@@ -29,15 +31,15 @@ _SLOW_POLLS = (
 _COUNTING_S = (0.025, 0.25)
 
 
-@block(reads=ENCODER_INPUTS, parameters=[*PARAMETERS, "poll_every"], state=POLLING_STATE, memories=[QUEUE])
-def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+@block(reads=ENCODER_INPUTS, parameters=[*PARAMETERS, "poll_every"], state=POLLING_STATE, memories=[Queue])
+def encode(asked: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     if asked.activity != Activity.SILENT and push_commands_and_polls(asked, own, state, clock, frames):
         push_poll(frames, clock, own, _SLOW_POLLS[int(state.slow_polls) % len(_SLOW_POLLS)])
         if asked.drive_state != State.ENABLED:
             push_poll(frames, clock, own, OldCommand.GET_ENCODER_COUNT)
 
 
-def _take_estimates(frame: Struct, drive: Struct, state: Struct, clock: Struct) -> None:
+def _take_estimates(frame: Frame, drive: Struct, state: Struct, clock: Clock) -> None:
     """From boot until it is first armed, 0.5.6 reports 0 and 0 however fast the shaft turns."""
     state.is_blind = get_unsigned(frame, 0, 8) == 0 and drive.state != State.ENABLED
     drive.position = get_float32(frame, 0) * math.tau
@@ -45,7 +47,7 @@ def _take_estimates(frame: Struct, drive: Struct, state: Struct, clock: Struct) 
         drive.velocity, drive.motion_time, state.counted_s = get_float32(frame, 4) * math.tau, clock.now_s, NEVER
 
 
-def _take_count(count: int, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def _take_count(count: int, drive: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     """The speed of a drive with no estimates, so that a coasting shaft is not taken to be at rest."""
     elapsed_s = clock.now_s - state.counted_s
     if not state.is_blind or elapsed_s < _COUNTING_S[0]:
@@ -68,9 +70,9 @@ def _axis_error(heartbeat: Struct) -> int:
     parameters=[*PARAMETERS, "encoder_cpr"],
     state=dict.fromkeys(("axis", "motor", "encoder", "controller", "is_blind", "count"), 0.0)
     | {"counted_s": NEVER, "reported_a": math.nan},
-    memories=[QUEUE],
+    memories=[Queue],
 )
-def decode_feedback(_: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+def decode_feedback(_: Record, drive: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         command = command_of(frame, own.node)

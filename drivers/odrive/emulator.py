@@ -17,8 +17,9 @@ from twinrig.drivers.odrive.protocol import (
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Flag, FrameClass, frame_at, get_float32, get_unsigned, put_integer
+from twinrig.loop.io.frames import Flag, Frame, FrameClass, Queue, frame_at, get_float32, get_unsigned, put_integer
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 
 _AUTOBAUD_FRAMES = 10
 OVERSPEED_FACTOR = 1.2
@@ -53,9 +54,9 @@ STATE = (
 )
 
 
-@block(reads=FIRMWARE_INPUTS, writes=FIRMWARE_OUTPUTS, parameters=PARAMETERS_0_6, state=STATE, memories=[QUEUE, QUEUE])
+@block(reads=FIRMWARE_INPUTS, writes=FIRMWARE_OUTPUTS, parameters=PARAMETERS_0_6, state=STATE, memories=[Queue, Queue])
 def firmware(
-    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, commands: Struct, replies: Struct
+    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, commands: Struct, replies: Struct
 ) -> None:
     if motor.booting:
         power_on(motor, drive, own, state, clock)
@@ -68,7 +69,7 @@ def serve(
     drive: Struct,
     own: Struct,
     state: Struct,
-    clock: Struct,
+    clock: Clock,
     commands: Struct,
     replies: Struct,
     watchdog_s: float,
@@ -93,25 +94,25 @@ def serve(
         _answer(Command.GET_ENCODER_ESTIMATES, motor, drive, own, state, clock, replies)
 
 
-def is_poll(frame: Struct, own: Struct) -> bool:
+def is_poll(frame: Frame, own: Struct) -> bool:
     return bool(frame.flags & Flag.REMOTE or (frame.length == 0 and not own.remote_frames_only))
 
 
-def is_heartbeat_due(own: Struct, state: Struct, clock: Struct) -> bool:
+def is_heartbeat_due(own: Struct, state: Struct, clock: Clock) -> bool:
     if not own.heartbeat_period or clock.now_s < state.heartbeat_s:
         return False
     state.heartbeat_s = max(state.heartbeat_s + own.heartbeat_period, clock.now_s)
     return True
 
 
-def is_feedback_due(own: Struct, state: Struct, clock: Struct) -> bool:
+def is_feedback_due(own: Struct, state: Struct, clock: Clock) -> bool:
     if not own.feedback_period or clock.now_s < state.feedback_s:
         return False
     state.feedback_s = max(state.feedback_s + own.feedback_period, clock.now_s)
     return True
 
 
-def power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     drive.enabled, drive.mode = 0.0, Mode.POSITION
     drive.position = drive.velocity = drive.torque = 0.0
     drive.velocity_limit, drive.torque_limit = own.saved_velocity_limit, own.saved_current_limit * own.torque_constant
@@ -121,7 +122,7 @@ def power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: St
     state.fed_s = state.heartbeat_s = state.feedback_s = clock.now_s
 
 
-def _obey(frame: Struct, command: int, motor: Struct, drive: Struct, own: Struct, state: Struct) -> None:
+def _obey(frame: Frame, command: int, motor: Struct, drive: Struct, own: Struct, state: Struct) -> None:
     obey_setting(frame, command, own.torque_constant, drive)
     if command == Command.SET_AXIS_STATE and frame.length >= 4:
         change_state(get_unsigned(frame, 0, 4), drive, own, state)
@@ -153,7 +154,7 @@ def returns_too_much(motor: Struct, drive: Struct, state: Struct) -> bool:
     return bool(drive.enabled and not state.brake_resistor and returned_a > state.regeneration_limit)
 
 
-def protect(motor: Struct, drive: Struct, state: Struct, clock: Struct, watchdog_s: float) -> None:
+def protect(motor: Struct, drive: Struct, state: Struct, clock: Clock, watchdog_s: float) -> None:
     error = int(state.error)
     if clock.now_s - state.fed_s > watchdog_s:
         drive.watchdog_trips += drive.enabled
@@ -171,7 +172,7 @@ def protect(motor: Struct, drive: Struct, state: Struct, clock: Struct, watchdog
 
 
 def _answer(
-    command: int, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct
+    command: int, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, replies: Struct
 ) -> bool:
     """False if the command is not one that can be polled."""
     first, second = 0.0, 0.0

@@ -17,8 +17,9 @@ from twinrig.drivers.odrive.protocol import CURRENT_MARGIN_A, AxisState, Command
 from twinrig.drivers.odrive.protocol_0_5 import EMULATOR_MARK, AxisError, ControllerError, MotorError, OldCommand
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at, get_signed, get_unsigned, put_integer
+from twinrig.loop.io.frames import Frame, FrameClass, Queue, frame_at, get_signed, get_unsigned, put_integer
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 
 STATE = (*emulator.STATE, "motor_error", "controller_error", "current", "electrical_w", "mechanical_w")
 _SPINOUT_W, _POWER_FILTER_RAD_S = 10.0, 20.0
@@ -30,10 +31,10 @@ _TRAJECTORY_DONE = 0x80
     writes=FIRMWARE_OUTPUTS,
     parameters=[*emulator.PARAMETERS, "encoder_cpr"],
     state=[*STATE, "mailbox_low", "mailbox_high"],
-    memories=[QUEUE, QUEUE],
+    memories=[Queue, Queue],
 )
 def firmware(
-    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, commands: Struct, replies: Struct
+    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, commands: Struct, replies: Struct
 ) -> None:
     if motor.booting:
         restart(motor, drive, own, state, clock)
@@ -61,7 +62,7 @@ def firmware(
         _answer(Command.GET_ENCODER_ESTIMATES, motor, drive, own, state, clock, replies)
 
 
-def _fill_from_mailbox(frame: Struct, state: Struct) -> None:
+def _fill_from_mailbox(frame: Frame, state: Struct) -> None:
     """0.5 never checks a command's length. What it then reads is not known; this takes the last frame's bytes."""
     mailbox = int(state.mailbox_low) | int(state.mailbox_high) << 32
     for index in range(frame.length, 8):
@@ -70,7 +71,7 @@ def _fill_from_mailbox(frame: Struct, state: Struct) -> None:
     state.mailbox_low, state.mailbox_high = get_unsigned(frame, 0, 4), get_unsigned(frame, 4, 4)
 
 
-def _obey(frame: Struct, command: int, motor: Struct, drive: Struct, own: Struct, state: Struct) -> None:
+def _obey(frame: Frame, command: int, motor: Struct, drive: Struct, own: Struct, state: Struct) -> None:
     obey_setting(frame, command, own.torque_constant, drive)
     if command == Command.SET_AXIS_STATE:
         change_state(get_unsigned(frame, 0, 4), motor, drive, own, state)
@@ -88,7 +89,7 @@ def _obey(frame: Struct, command: int, motor: Struct, drive: Struct, own: Struct
         drive.forbidden_frames += 1
 
 
-def restart(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def restart(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     emulator.power_on(motor, drive, own, state, clock)
     clear_errors(state)
     state.current = state.electrical_w = state.mechanical_w = 0.0
@@ -110,7 +111,7 @@ def change_state(wanted: int, motor: Struct, drive: Struct, own: Struct, state: 
         drive.position = motor.position if drive.mode == Mode.POSITION else drive.position
 
 
-def _spins_out(motor: Struct, drive: Struct, state: Struct, clock: Struct) -> bool:
+def _spins_out(motor: Struct, drive: Struct, state: Struct, clock: Clock) -> bool:
     """The speed loop runs in idle too, where the electrical power stays as it last was."""
     power_w = motor.torque * motor.velocity
     if drive.enabled:
@@ -121,7 +122,7 @@ def _spins_out(motor: Struct, drive: Struct, state: Struct, clock: Struct) -> bo
     return bool(state.mechanical_w < -_SPINOUT_W and state.electrical_w > _SPINOUT_W)
 
 
-def protect(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, watchdog_s: float) -> None:
+def protect(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, watchdog_s: float) -> None:
     if drive.enabled:  # only the running current loop measures it
         state.current = motor.torque / own.torque_constant
     error, motor_error = int(state.error), int(state.motor_error)
@@ -148,7 +149,7 @@ def protect(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Str
 
 
 def _answer(
-    command: int, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct
+    command: int, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, replies: Struct
 ) -> bool:
     """False if the command is not one that can be polled."""
     first, second, low, high = 0.0, 0.0, 0, 0

@@ -10,9 +10,18 @@ from twinrig.drivers.odrive.parameters import paths_of
 from twinrig.drivers.odrive.protocol import PASSTHROUGH, SDO_READ, SDO_WRITE, Command
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at, get_float32, get_unsigned, put_float32, put_integer
+from twinrig.loop.io.frames import (
+    Frame,
+    FrameClass,
+    Queue,
+    frame_at,
+    get_float32,
+    get_unsigned,
+    put_float32,
+    put_integer,
+)
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import VALUES
+from twinrig.loop.layout import Clock, Values
 
 _ID, _MEANING, _BITS, _COLUMNS = range(4)
 _CONFIRMS_WRITES_FROM = 11  # the revision of 0.6
@@ -48,14 +57,14 @@ def table_of(endpoints: Endpoints) -> list[tuple[int, int, int]]:
     writes=FIRMWARE_OUTPUTS,
     parameters=PARAMETERS_0_6,
     state=[*STATE, "watchdog_s", "has_watchdog"],
-    memories=[QUEUE, QUEUE, VALUES],
+    memories=[Queue, Queue, Values],
 )
 def firmware(
     motor: Struct,
     drive: Struct,
     own: Struct,
     state: Struct,
-    clock: Struct,
+    clock: Clock,
     commands: Struct,
     replies: Struct,
     memory: Struct,
@@ -89,7 +98,7 @@ def firmware(
                     _report(reply, table[row + _MEANING], motor, drive, own, state)
 
 
-def _apply(frame: Struct, meaning: float, drive: Struct, own: Struct, state: Struct) -> None:
+def _apply(frame: Frame, meaning: float, drive: Struct, own: Struct, state: Struct) -> None:
     if meaning == Meaning.FORBIDDEN:
         drive.forbidden_frames += 1
     elif meaning == Meaning.VELOCITY_LIMIT:

@@ -7,8 +7,10 @@ from twinrig.drivers.odrive.protocol import SDO_READ, AxisState, Command
 from twinrig.drivers.odrive.protocol_0_5 import OldCommand
 from twinrig.loop.axis import LIMIT_ROUNDING, Mode
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Flag, Hazard, frame_at, get_float32, get_unsigned
+from twinrig.loop.io.frames import Flag, Frame, Hazard, Queue, frame_at, get_float32, get_unsigned
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 
 
 def _mask(*commands: int) -> int:
@@ -24,7 +26,7 @@ _TUNING = _mask(*(command for command in Command if "_TRAJ_" in command.name or 
 _FOLLOWING_INPUT_MODES = (0, 1, 2, 3, 5, 6)
 
 
-def _hazards_of_setting(frame: Struct, command: int, own: Struct) -> int:
+def _hazards_of_setting(frame: Frame, command: int, own: Struct) -> int:
     """Firmware may obey a frame that is too short, with whatever bytes it finds."""
     length = 0 if frame.flags & Flag.REMOTE else frame.length
     if length < (4 if command in (Command.SET_AXIS_STATE, Command.SET_INPUT_TORQUE) else 8):
@@ -42,7 +44,7 @@ def _hazards_of_setting(frame: Struct, command: int, own: Struct) -> int:
     return Hazard.NONE if Command.SET_INPUT_POS <= command <= Command.SET_INPUT_TORQUE else Hazard.UNKNOWN
 
 
-def _is_harmless(frame: Struct, command: int, own: Struct) -> bool:
+def _is_harmless(frame: Frame, command: int, own: Struct) -> bool:
     """A query, or a request to stop."""
     if command == Command.ESTOP or (_QUERIES | (0 if own.has_broadcast else _OLD_QUERIES)) >> command & 1:
         return True
@@ -53,7 +55,7 @@ def _is_harmless(frame: Struct, command: int, own: Struct) -> bool:
     return bool(command == Command.RX_SDO and frame.length > 0 and frame.data[0] == SDO_READ)
 
 
-def _hazards_of(frame: Struct, command: int, own: Struct) -> int:
+def _hazards_of(frame: Frame, command: int, own: Struct) -> int:
     if command == Command.CLEAR_ERRORS:
         return Hazard.NONE
     if command == Command.ADDRESS:
@@ -66,8 +68,8 @@ def _hazards_of(frame: Struct, command: int, own: Struct) -> int:
     return Hazard.CONFIGURE if _TUNING >> command & 1 else _hazards_of_setting(frame, command, own)
 
 
-@block(parameters=["node", "has_broadcast", "torque_constant", "most_torque", "most_velocity"], memories=[QUEUE])
-def mark_hazards(_i: Struct, _o: Struct, own: Struct, _s: Struct, _c: Struct, frames: Struct) -> None:
+@block(parameters=["node", "has_broadcast", "torque_constant", "most_torque", "most_velocity"], memories=[Queue])
+def mark_hazards(_i: Record, _o: Record, own: Struct, _s: Record, _c: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         command = command_to(frame, own)

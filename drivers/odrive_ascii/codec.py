@@ -29,45 +29,46 @@ from twinrig.drivers.odrive_ascii.protocol import (
 )
 from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, append_byte, frame_at, push_frame
+from twinrig.loop.io.frames import Disposition, Frame, FrameClass, Queue, append_byte, frame_at, push_frame
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 
 TORQUE, VELOCITY, POSITION, MOTION, KEEPALIVE, READ, WRITE = b"cvpfurw"
 _PARAMETERS = ("axis", "motor", "torque_constant", "motor_direction")
 _RESOLUTION = 10.0**-DECIMALS
 
 
-def _begin(frames: Struct, clock: Struct, own: Struct, kind: int, role: int, letter: int) -> Struct:
+def _begin(frames: Queue, clock: Clock, own: Struct, kind: int, role: int, letter: int) -> Struct:
     frame = push_frame(frames, clock.now_ns, kind, 0, role, own.axis)
     append_byte(frame, letter)
     append_byte(frame, SPACE)
     return frame
 
 
-def _add(frame: Struct, value: float) -> None:
+def _add(frame: Frame, value: float) -> None:
     append_byte(frame, SPACE)
     put_number(frame, value, False)
 
 
-def _finish(frame: Struct) -> None:
+def _finish(frame: Frame) -> None:
     put_checksum(frame)
     append_byte(frame, LF)
 
 
-def _push_short(frames: Struct, clock: Struct, own: Struct, kind: int, role: int, letter: int, number: float) -> None:
+def _push_short(frames: Queue, clock: Clock, own: Struct, kind: int, role: int, letter: int, number: float) -> None:
     frame = _begin(frames, clock, own, kind, role, letter)
     put_digits(frame, int(number))
     _finish(frame)
 
 
-def _put_name(frame: Struct, names: Struct, row: int) -> None:
+def _put_name(frame: Frame, names: Struct, row: int) -> None:
     table, start = values_of(names), row * COLUMNS
     for index in range(int(table[start + NAME_LENGTH])):
         append_byte(frame, int(table[start + NAME + index]))
 
 
-def _push_write(frames: Struct, clock: Struct, own: Struct, names: Struct, row: int, role: int, value: float) -> None:
+def _push_write(frames: Queue, clock: Clock, own: Struct, names: Struct, row: int, role: int, value: float) -> None:
     frame = _begin(frames, clock, own, Kind.WRITE + row, role, WRITE)
     _put_name(frame, names, row)
     _add(frame, value)
@@ -75,7 +76,7 @@ def _push_write(frames: Struct, clock: Struct, own: Struct, names: Struct, row: 
 
 
 def _push_setpoint(
-    frames: Struct, clock: Struct, own: Struct, role: int, mode: float, position: float, velocity: float, torque: float
+    frames: Queue, clock: Clock, own: Struct, role: int, mode: float, position: float, velocity: float, torque: float
 ) -> None:
     """With every value, since one that is left out keeps its old setting. The line also selects the mode."""
     letter = POSITION if mode == Mode.POSITION else VELOCITY if mode == Mode.VELOCITY else TORQUE
@@ -89,7 +90,7 @@ def _push_setpoint(
     _finish(frame)
 
 
-def _push_limits(asked: Struct, frames: Struct, clock: Struct, own: Struct, names: Struct) -> None:
+def _push_limits(asked: Struct, frames: Queue, clock: Clock, own: Struct, names: Struct) -> None:
     torque_limit = next_torque_limit(asked, own.torque_constant, clock.dt_s)
     if not abs(torque_limit - asked.sent_torque_limit) <= _RESOLUTION * own.torque_constant:
         current = torque_limit / own.torque_constant
@@ -100,7 +101,7 @@ def _push_limits(asked: Struct, frames: Struct, clock: Struct, own: Struct, name
         )
 
 
-def _push_status_batch(frames: Struct, clock: Struct, own: Struct, state: Struct, names: Struct) -> None:
+def _push_status_batch(frames: Queue, clock: Clock, own: Struct, state: Struct, names: Struct) -> None:
     tag = FIRST_STATUS_TAG + 2 * int(state.batches) % (FIRST_PARAMETER_TAG - FIRST_STATUS_TAG)
     state.batches += 1
     _push_short(frames, clock, own, Kind.TAG, FrameClass.QUERY, MOTION, float(tag))
@@ -116,9 +117,9 @@ def _push_status_batch(frames: Struct, clock: Struct, own: Struct, state: Struct
     reads=ENCODER_INPUTS,
     parameters=[*_PARAMETERS, "poll_every", "status_period_s"],
     state=["ticks", "status_s", "batches"],
-    memories=[QUEUE, VALUES],
+    memories=[Queue, Values],
 )
-def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, names: Struct) -> None:
+def encode(asked: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue, names: Struct) -> None:
     if asked.activity == Activity.SILENT:
         return
     if asked.activity == Activity.DISABLE:
@@ -147,9 +148,7 @@ def encode(asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, 
         _push_status_batch(frames, clock, own, state, names)
 
 
-def _take_reading(
-    row: int, value: float, length: int, drive: Struct, own: Struct, state: Struct, clock: Struct
-) -> None:
+def _take_reading(row: int, value: float, length: int, drive: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     is_word = 0.0 <= value < 2.0**32
     if row == Property.STATE and is_word:
         drive.state, drive.status_time = state_of(value), clock.now_s
@@ -166,8 +165,8 @@ def _take_reading(
         drive.bus_voltage = value
 
 
-@block(writes=FEEDBACK, parameters=_PARAMETERS, state=["axis_error", "motor_error"], memories=[QUEUE])
-def decode_feedback(_: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+@block(writes=FEEDBACK, parameters=_PARAMETERS, state=["axis_error", "motor_error"], memories=[Queue])
+def decode_feedback(_: Record, drive: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         row = frame.id - Kind.READ
@@ -192,7 +191,7 @@ def decode_feedback(_: Struct, drive: Struct, own: Struct, state: Struct, clock:
     )
 
 
-def obey_setpoint(frame: Struct, start: int, length: int, drive: Struct) -> bool:
+def obey_setpoint(frame: Frame, start: int, length: int, drive: Struct) -> bool:
     """Apply the values of a c, v or p line, which begin at `start`. False if it has none."""
     letter = character(frame, 0)
     mode = 3 if letter == POSITION else 2 if letter == VELOCITY else 1  # as in `Mode`, and also its count of values
@@ -219,12 +218,12 @@ def obey_write(row: int, value: float, torque_constant: float, drive: Struct) ->
         drive.mode = value
 
 
-@block(writes=SENT, parameters=_PARAMETERS, memories=[QUEUE])
-def decode_commands(_i: Struct, sent: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
+@block(writes=SENT, parameters=_PARAMETERS, memories=[Queue])
+def decode_commands(_i: Record, sent: Struct, own: Struct, _s: Record, clock: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         is_command = frame.id == Kind.SETPOINT or frame.id == Kind.KEEPALIVE or frame.id >= Kind.WRITE
-        if not is_command or frame.fate == Disposition.UNSENT:
+        if not is_command or frame.disposition == Disposition.UNSENT:
             continue
         length = checked_length(frame)
         values = find(frame, SPACE, 2, length)

@@ -41,9 +41,9 @@ from twinrig.drivers.odrive_ascii.protocol import (
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, FrameClass, append_byte, frame_at, push_frame
+from twinrig.loop.io.frames import Frame, FrameClass, Queue, append_byte, frame_at, push_frame
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import VALUES
+from twinrig.loop.layout import Clock, Values
 
 _INFO, _SYSTEM, _CLEAR, _REBOOT, _SAVE, _ERASE, _COMMENT = b"iscrse;"
 _ENCODER, _ENCODER_SET = ord("e"), word("encoder set to 0")
@@ -74,14 +74,14 @@ _FLOATS = tuple(
         *("serial_number", "minor", "revision", *SAVED),
     ],
     state=STATE,
-    memories=[QUEUE, QUEUE, VALUES],
+    memories=[Queue, Queue, Values],
 )
 def firmware(
     motor: Struct,
     drive: Struct,
     own: Struct,
     state: Struct,
-    clock: Struct,
+    clock: Clock,
     commands: Struct,
     replies: Struct,
     names: Struct,
@@ -134,18 +134,18 @@ def _reset_properties(own: Struct, names: Struct) -> None:
         _keep(names, Property.WATCHDOG_TIMEOUT, own.watchdog_s)
 
 
-def _reply(replies: Struct, clock: Struct, own: Struct) -> Struct:
+def _reply(replies: Struct, clock: Clock, own: Struct) -> Struct:
     return push_frame(replies, clock.now_ns, Kind.OTHER, 0, FrameClass.FEEDBACK, own.axis)
 
 
 def _obey(
-    frame: Struct,
+    frame: Frame,
     length: int,
     motor: Struct,
     drive: Struct,
     own: Struct,
     state: Struct,
-    clock: Struct,
+    clock: Clock,
     replies: Struct,
     names: Struct,
 ) -> None:
@@ -197,7 +197,7 @@ def _obey(
         put_word(_reply(replies, clock, own), _UNKNOWN)
 
 
-def _find_property(frame: Struct, end: int, names: Struct) -> int:
+def _find_property(frame: Frame, end: int, names: Struct) -> int:
     table = values_of(names)
     for start in range(0, names.count, COLUMNS):
         if table[start + NAME_LENGTH] == end - 2:
@@ -237,7 +237,7 @@ def _put_value(reply: Struct, row: int, value: float) -> None:
     reply.length = min(reply.length, LONGEST_VALUE)
 
 
-def _tell_identity(replies: Struct, clock: Struct, own: Struct) -> None:
+def _tell_identity(replies: Struct, clock: Clock, own: Struct) -> None:
     put_word(_reply(replies, clock, own), _HARDWARE)
     reply = _reply(replies, clock, own)
     put_word(reply, _FIRMWARE)

@@ -16,8 +16,8 @@ from twinrig.drivers.odrive_ascii.protocol import (
     read_number,
     starts_with,
 )
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, FrameClass, push_frame
-from twinrig.loop.io.stream import framing, incoming_byte, pack_bytes
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Frame, FrameClass, Queue, push_frame
+from twinrig.loop.io.stream import Port, framing, incoming_byte, pack_bytes
 from twinrig.loop.jit.primitives import Struct
 
 _BANG = ord("!")
@@ -25,14 +25,14 @@ _IS_SKIPPING = 0  # in the device's `port.framing`: the line under way is too lo
 _UNFINISHED, _DAMAGED = 0, -1
 
 
-def _push_line(port: Struct, start: int, end: int, frames: Struct, now_ns: int) -> Struct:
+def _push_line(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> Struct:
     frame = push_frame(frames, now_ns, Kind.OTHER, end - start, FrameClass.OTHER, NOBODY)
     for index in range(end - start):
         frame.data[index] = port.incoming[start + index]
     return frame
 
 
-def _reply_end(port: Struct, start: int) -> tuple[int, bool]:
+def _reply_end(port: Port, start: int) -> tuple[int, bool]:
     """Where the reply that starts there ends, and whether it ends as it should. Noise ends it too."""
     for index in range(start, min(port.incoming_count, start + MAX_FRAME_BYTES - 1)):
         byte = incoming_byte(port, index)
@@ -46,7 +46,7 @@ def _reply_end(port: Struct, start: int) -> tuple[int, bool]:
     return start + MAX_FRAME_BYTES - 1 if port.incoming_count - start >= MAX_FRAME_BYTES else _UNFINISHED, False
 
 
-def _classify(frame: Struct) -> int:
+def _classify(frame: Frame) -> int:
     """Marks motion and tags. Returns the tag, 0 for another sound line, or _DAMAGED."""
     length = checked_length(frame)
     if length < 0:
@@ -60,7 +60,7 @@ def _classify(frame: Struct) -> int:
     return 0
 
 
-def _take_batch(port: Struct, start: int, tag: int, frames: Struct, now_ns: int) -> int:
+def _take_batch(port: Port, start: int, tag: int, frames: Queue, now_ns: int) -> int:
     """Push the lines after an opening tag. Returns where the batch ends, _UNFINISHED or _DAMAGED."""
     reads = 1 if tag >= FIRST_PARAMETER_TAG else STATUS_READS
     for place in range(reads + 1):
@@ -78,7 +78,7 @@ def _take_batch(port: Struct, start: int, tag: int, frames: Struct, now_ns: int)
     return start
 
 
-def unpack_at_host(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
+def unpack_at_host(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     end, is_whole = _reply_end(port, start)
     if end == _UNFINISHED:
         return 0
@@ -99,7 +99,7 @@ def unpack_at_host(port: Struct, start: int, frames: Struct, now_ns: int) -> int
     return end - start
 
 
-def unpack_at_device(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
+def unpack_at_device(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     for index in range(start, min(port.incoming_count, start + MAX_FRAME_BYTES)):
         if incoming_byte(port, index) in (CR, LF, _BANG):
             if not port.framing[_IS_SKIPPING]:

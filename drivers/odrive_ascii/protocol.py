@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from twinrig.drivers.decimals import MINUS, print_decimal, print_scaled, read_decimal, read_digits, read_sign
 from twinrig.drivers.links.hex_text import CR, LF
 from twinrig.drivers.odrive.parameters import paths_of
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, append_byte
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, Frame, append_byte
 from twinrig.loop.jit.primitives import Struct
 
 SPACE, STAR = b" *"
@@ -99,11 +99,11 @@ def table_of(names: Iterable[str]) -> list[list[int]]:
 _NAN, _INFINITY = (int.from_bytes(word, "big") for word in (b"nan", b"inf"))
 
 
-def character(frame: Struct, index: int) -> int:
+def character(frame: Frame, index: int) -> int:
     return int(np.int64(frame.data[index]))
 
 
-def starts_with(frame: Struct, word: Struct) -> bool:
+def starts_with(frame: Frame, word: Struct) -> bool:
     """`word` is an array of bytes."""
     index = 0
     while index < min(len(word), frame.length) and frame.data[index] == word[index]:
@@ -111,27 +111,27 @@ def starts_with(frame: Struct, word: Struct) -> bool:
     return index == len(word)
 
 
-def find(frame: Struct, wanted: int, start: int, end: int) -> int:
+def find(frame: Frame, wanted: int, start: int, end: int) -> int:
     """Or `end`."""
     while start < end and character(frame, start) != wanted:
         start += 1
     return start
 
 
-def _checksum(frame: Struct, end: int) -> int:
+def _checksum(frame: Frame, end: int) -> int:
     total = 0
     for index in range(end):
         total ^= character(frame, index)
     return total
 
 
-def has_checksum(frame: Struct, star: int, end: int) -> bool:
+def has_checksum(frame: Frame, star: int, end: int) -> bool:
     """Whether what stands between the star and `end` is the XOR of all before it."""
     stated, index = read_digits(frame.data, star + 1, end, 0.0)
     return index == end and 2 <= end - star <= 4 and stated == _checksum(frame, star)
 
 
-def checked_length(frame: Struct) -> int:
+def checked_length(frame: Frame) -> int:
     """Of the text before the checksum, or -1 if that is missing or wrong, or the line has no end."""
     end = int(frame.length)
     while end > 0 and character(frame, end - 1) in (CR, LF):
@@ -140,7 +140,7 @@ def checked_length(frame: Struct) -> int:
     return star if end < frame.length and has_checksum(frame, star, end) else -1
 
 
-def read_number(frame: Struct, start: int, end: int) -> tuple[float, int]:
+def read_number(frame: Frame, start: int, end: int) -> tuple[float, int]:
     """The next word as a number, and where it ends. That is -1 if it is no number, or if `start` was -1."""
     if start < 0:
         return math.nan, -1
@@ -156,16 +156,16 @@ def read_number(frame: Struct, start: int, end: int) -> tuple[float, int]:
     return (value, end) if index == end and not math.isnan(value) else (math.nan, -1)
 
 
-def put_word(frame: Struct, word: Struct) -> None:
+def put_word(frame: Frame, word: Struct) -> None:
     for index in range(len(word)):
         append_byte(frame, int(np.int64(word[index])))
 
 
-def put_digits(frame: Struct, value: int) -> None:
+def put_digits(frame: Frame, value: int) -> None:
     frame.length = print_scaled(frame.data, int(np.int64(frame.length)), MAX_FRAME_BYTES, value, 0)
 
 
-def put_number(frame: Struct, value: float, is_padded: bool) -> None:
+def put_number(frame: Frame, value: float, is_padded: bool) -> None:
     """To six decimals. Unless it is padded, zeros at the end are left out: the line is slow."""
     if math.isfinite(value):
         start = int(np.int64(frame.length))
@@ -177,7 +177,7 @@ def put_number(frame: Struct, value: float, is_padded: bool) -> None:
         append_byte(frame, (_NAN if math.isnan(value) else _INFINITY) >> shift & 0xFF)
 
 
-def put_checksum(frame: Struct) -> None:
+def put_checksum(frame: Frame) -> None:
     total = _checksum(frame, frame.length)
     append_byte(frame, STAR)
     put_digits(frame, total)

@@ -34,9 +34,10 @@ from twinrig.drivers.vesc.protocol import (
 )
 from twinrig.loop.axis import ENCODER_INPUTS, SENT, Activity, Mode, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, frame_at
+from twinrig.loop.io.frames import Disposition, FrameClass, Queue, frame_at
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 
 SLOW_POLL_S = 0.01  # for the fault and the timeout on CAN, and for the uptime on a UART
 PARAMETERS = ("axis", "node", "host_id", "pole_pairs", "torque_constant", "motor_current")
@@ -44,7 +45,7 @@ _REPEAT_LIMIT_S = 0.25
 _SAME_CURRENT_A = 0.001  # the wire's step
 
 
-def _push_setpoint(frames: Struct, clock: Struct, own: Struct, command: int, counts: float, role: int) -> None:
+def _push_setpoint(frames: Queue, clock: Clock, own: Struct, command: int, counts: float, role: int) -> None:
     if own.node < 0:
         frame = push_packet(frames, clock, own, command, 5, role)
         put_scaled(frame, PAYLOAD + 1, 4, counts)
@@ -53,7 +54,7 @@ def _push_setpoint(frames: Struct, clock: Struct, own: Struct, command: int, cou
         put_scaled(push_can(frames, clock, own, command - COMMAND_OVER_PACKET, own.node, 4, role), 0, 4, counts)
 
 
-def _push_query(frames: Struct, clock: Struct, own: Struct, command: int, mask: int) -> None:
+def _push_query(frames: Queue, clock: Clock, own: Struct, command: int, mask: int) -> None:
     if own.node < 0:
         frame = push_packet(frames, clock, own, command, 5, FrameClass.QUERY)
         put_big(frame, PAYLOAD + 1, 4, mask)
@@ -65,7 +66,7 @@ def _push_query(frames: Struct, clock: Struct, own: Struct, command: int, mask: 
 
 
 def _push_limit(
-    frames: Struct, clock: Struct, own: Struct, current_a: float, for_speed_loop: bool, settings: Struct
+    frames: Queue, clock: Clock, own: Struct, current_a: float, for_speed_loop: bool, settings: Struct
 ) -> None:
     """A UART can only scale the configured limit, in a message that must repeat the drive's other settings.
 
@@ -87,7 +88,7 @@ def _push_limit(
         seal(frame)
 
 
-def _poll(frames: Struct, clock: Struct, own: Struct, state: Struct, activity: int, lacks_settings: bool) -> None:
+def _poll(frames: Queue, clock: Clock, own: Struct, state: Struct, activity: int, lacks_settings: bool) -> None:
     state.ticks += 1
     # The proof of the watchdog needs a prompt answer, however low the feedback rate is.
     is_urgent = activity == Activity.POLL and clock.now_s >= state.slow_poll_s + SLOW_POLL_S
@@ -110,11 +111,9 @@ def _poll(frames: Struct, clock: Struct, own: Struct, state: Struct, activity: i
     reads=ENCODER_INPUTS,
     parameters=[*PARAMETERS, "poll_every", "give_up_s"],
     state=["ticks", "slow_poll_s", "for_speed_loop", "limit_s"],
-    memories=[QUEUE, VALUES],
+    memories=[Queue, Values],
 )
-def encode(
-    asked: Struct, _: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, settings: Struct
-) -> None:
+def encode(asked: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue, settings: Struct) -> None:
     if asked.activity == Activity.SILENT:
         return
     is_driving = asked.activity >= Activity.COMMAND
@@ -149,7 +148,7 @@ def encode(
             _push_setpoint(frames, clock, own, Command.SET_CURRENT, milliamps, FrameClass.SETPOINT)
 
 
-def _note_setpoint(sent: Struct, own: Struct, clock: Struct, command: int, counts: int, role: int) -> None:
+def _note_setpoint(sent: Struct, own: Struct, clock: Clock, command: int, counts: int, role: int) -> None:
     is_current = command == Command.SET_CURRENT
     sent.mode = Mode.TORQUE if is_current else Mode.VELOCITY  # a brake is a way of asking for rest
     sent.torque = counts / 1000.0 * own.torque_constant if is_current else 0.0
@@ -158,12 +157,12 @@ def _note_setpoint(sent: Struct, own: Struct, clock: Struct, command: int, count
     sent.fed_time = clock.now_s
 
 
-@block(writes=SENT, parameters=[*PARAMETERS, "velocity_limit"], memories=[QUEUE])
-def decode_commands(_i: Struct, sent: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
+@block(writes=SENT, parameters=[*PARAMETERS, "velocity_limit"], memories=[Queue])
+def decode_commands(_i: Record, sent: Struct, own: Struct, _s: Record, clock: Clock, frames: Queue) -> None:
     sent.velocity_limit = own.velocity_limit  # the host's clamp; the drive is given none
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.fate == Disposition.UNSENT or frame.role == FrameClass.QUERY:
+        if frame.disposition == Disposition.UNSENT or frame.role == FrameClass.QUERY:
             continue
         if own.node >= 0:
             packet = packet_to(frame, own.node)

@@ -25,9 +25,9 @@ from twinrig.drivers.vesc.protocol import (
 )
 from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import FRAME, QUEUE, Flag, FrameClass, frame_at
+from twinrig.loop.io.frames import Flag, Frame, FrameClass, Queue, frame_at
 from twinrig.loop.jit.primitives import Struct, stack_record
-from twinrig.loop.layout import VALUES
+from twinrig.loop.layout import Clock, Values
 
 _POWER_ON_SETTINGS = (1.0, 1.0, -100000.0, 100000.0, 0.005, 0.95, -1500000.0, 1500000.0, -60.0, 99.0)
 _BRAKE_SCALE, _MAX_SCALE, _MIN_ERPM, _MAX_ERPM = range(4)  # places among the settings
@@ -43,7 +43,7 @@ _FORBIDDEN_PACKETS = (22, 24, 26, 30, 31)
 _SAVE_BIT_RATE = 63  # obeyed whatever node it names
 
 
-def _power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, settings: Struct) -> None:
+def _power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, settings: Struct) -> None:
     for index in range(SETTING_COUNT):
         values_of(settings)[index] = _POWER_ON_SETTINGS[index]
     drive.enabled = 0.0
@@ -55,7 +55,7 @@ def _power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: S
     state.current_sum = state.current_samples = 0.0
 
 
-def _take_setpoint(command: int, counts: int, motor: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def _take_setpoint(command: int, counts: int, motor: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     state.fed_s, state.is_commanded = clock.now_s, 1.0
     if state.fault:
         return
@@ -67,7 +67,7 @@ def _take_setpoint(command: int, counts: int, motor: Struct, own: Struct, state:
 
 
 def _obey(
-    query: Struct, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, settings: Struct
+    query: Struct, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, settings: Struct
 ) -> None:
     """`query` holds a bare payload. Like the firmware, this reads leftover bytes past the end of a short setpoint."""
     command = get_big(query, 0, 1)
@@ -86,13 +86,13 @@ def _obey(
         drive.forbidden_frames += 1
 
 
-def _lift(query: Struct, frame: Struct, length: int) -> None:
+def _lift(query: Struct, frame: Frame, length: int) -> None:
     query.length = length
     for index in range(length):
         query.data[index] = frame.data[PAYLOAD + index]
 
 
-def _leave_tunnel(frame: Struct, packet: int, query: Struct, state: Struct, memory: Struct) -> None:
+def _leave_tunnel(frame: Frame, packet: int, query: Struct, state: Struct, memory: Struct) -> None:
     """Fills `query` if the frame completes a payload."""
     pieces = values_of(memory)
     if packet == Packet.FILL_RX_BUFFER and frame.length > 1:
@@ -111,7 +111,7 @@ def _leave_tunnel(frame: Struct, packet: int, query: Struct, state: Struct, memo
 
 
 def _obey_packet(
-    frame: Struct, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct
+    frame: Frame, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, replies: Struct
 ) -> None:
     packet = frame.id >> 8
     if Packet.SET_CURRENT <= packet <= Packet.SET_RPM:
@@ -139,7 +139,7 @@ def _present_fault(motor: Struct) -> int:
     return _MOTOR_TOO_HOT if motor.temperature > _MAX_MOTOR_TEMPERATURE_DEGC else 0
 
 
-def _protect(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def _protect(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     """Neither a fault nor the timeout is latched."""
     fault = _present_fault(motor)
     if fault:
@@ -154,7 +154,7 @@ def _protect(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: St
             state.control, state.is_commanded = _RELEASED, 0.0
 
 
-def _track_speed(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def _track_speed(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     """Without a sensor, a slow motor is turned in open loop, and the forced speed is taken for the shaft's."""
     elapsed_s, state.tracked_s = clock.now_s - state.tracked_s, clock.now_s
     per_erpm, velocity = RAD_S_PER_RPM / own.pole_pairs, motor.velocity
@@ -171,7 +171,7 @@ def _brake(drive: Struct, torque: float) -> None:
     drive.mode, drive.torque_limit, drive.kd = Mode.IMPEDANCE, torque, torque / _FULL_BRAKE_RAD_S
 
 
-def _control(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, settings: Struct) -> None:
+def _control(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, settings: Struct) -> None:
     limits = values_of(settings)
     motoring = state.max_current_a * limits[_MAX_SCALE] * own.torque_constant
     braking = state.brake_current_a * limits[_BRAKE_SCALE] * own.torque_constant
@@ -208,14 +208,14 @@ def _control(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: St
         *("fault", "fault_s", "timed_out", "fed_s", "check_s", "is_commanded"),
         *("booted_s", "has_run", "status_s", "slow_status_s", "brake_current_a", "tracked_rad_s", "tracked_s"),
     ],
-    memories=[QUEUE, QUEUE, VALUES, VALUES, VALUES],
+    memories=[Queue, Queue, Values, Values, Values],
 )
 def firmware(
     motor: Struct,
     drive: Struct,
     own: Struct,
     state: Struct,
-    clock: Struct,
+    clock: Clock,
     commands: Struct,
     replies: Struct,
     settings: Struct,
@@ -229,7 +229,7 @@ def firmware(
     state.current_samples += 1
     _protect(motor, drive, own, state, clock)
     _track_speed(motor, drive, own, state, clock)
-    query, reply = stack_record(FRAME), stack_record(FRAME)
+    query, reply = stack_record(Frame), stack_record(Frame)
     for index in range(commands.count):
         frame = frame_at(commands, index)
         query.length = 0

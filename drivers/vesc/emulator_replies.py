@@ -34,6 +34,7 @@ from twinrig.drivers.vesc.protocol import (
 from twinrig.loop.block import VALUES_BYTES, clamp, values_of
 from twinrig.loop.io.frames import MAX_FRAME_BYTES, FrameClass, append_byte, push_frame
 from twinrig.loop.jit.primitives import Struct, address_of, float32_to_bits, floats_at
+from twinrig.loop.layout import Clock
 from twinrig.loop.random import uniform
 
 _BOARD = tuple(EMULATOR_BOARD)
@@ -107,7 +108,7 @@ def _write_version(reply: Struct, own: Struct) -> int:
 
 
 def write_answer(
-    query: Struct, reply: Struct, motor: Struct, own: Struct, state: Struct, clock: Struct, settings: Struct
+    query: Struct, reply: Struct, motor: Struct, own: Struct, state: Struct, clock: Clock, settings: Struct
 ) -> None:
     """Both frames hold a bare payload. The reply is left empty if there is none."""
     command, length = get_big(query, 0, 1), 0
@@ -138,7 +139,7 @@ def _copy(target: Struct, offset: int, source: Struct, start: int, count: int) -
         target.data[offset + index] = source.data[start + index]
 
 
-def send_answer(reply: Struct, host: float, own: Struct, clock: Struct, replies: Struct) -> None:
+def send_answer(reply: Struct, host: float, own: Struct, clock: Clock, replies: Struct) -> None:
     length = int(reply.length)
     if own.node < 0:
         frame = push_packet(replies, clock, own, get_big(reply, 0, 1), length, FrameClass.FEEDBACK)
@@ -153,7 +154,7 @@ def send_answer(reply: Struct, host: float, own: Struct, clock: Struct, replies:
         _send_pieces(reply.data, length, host, own, clock, replies)
 
 
-def _send_pieces(payload: Any, length: int, host: float, own: Struct, clock: Struct, replies: Struct) -> None:
+def _send_pieces(payload: Any, length: int, host: float, own: Struct, clock: Clock, replies: Struct) -> None:
     start = 0
     while start < length:
         packet, size = (Packet.FILL_RX_BUFFER, 1) if start <= 0xFF else (Packet.FILL_RX_BUFFER_LONG, 2)
@@ -173,7 +174,7 @@ def _put_current(stored: Any, offset: int, current_a: float) -> None:
         stored[offset + index] = float32_to_bits(current_a) >> 8 * (3 - index) & 0xFF
 
 
-def _send_long_packet(payload: Any, length: int, own: Struct, clock: Struct, replies: Struct) -> None:
+def _send_long_packet(payload: Any, length: int, own: Struct, clock: Clock, replies: Struct) -> None:
     wrapping = (LONG_START, length >> 8, length & 0xFF)
     crc = crc_of(payload, 0, length)
     trailer = (crc >> 8, crc & 0xFF, END)
@@ -188,7 +189,7 @@ def _send_long_packet(payload: Any, length: int, own: Struct, clock: Struct, rep
 
 
 def send_configuration(
-    command: int, host: float, own: Struct, state: Struct, clock: Struct, replies: Struct, stored: Struct
+    command: int, host: float, own: Struct, state: Struct, clock: Clock, replies: Struct, stored: Struct
 ) -> None:
     """`stored` has the lengths of the motor's and the application's configuration, and then their bytes."""
     lengths, is_motor = values_of(stored), command == Command.GET_MCCONF
@@ -203,7 +204,7 @@ def send_configuration(
         _send_pieces(payload, length, host, own, clock, replies)
 
 
-def send_status(motor: Struct, own: Struct, state: Struct, clock: Struct, replies: Struct) -> None:
+def send_status(motor: Struct, own: Struct, state: Struct, clock: Clock, replies: Struct) -> None:
     """What a drive on CAN says unasked."""
     if not state.has_run:
         frame = push_can(replies, clock, own, Packet.NOTIFY_BOOT, own.node, 8, FrameClass.FEEDBACK)

@@ -30,9 +30,9 @@ from twinrig.drivers.vesc.protocol import (
 )
 from twinrig.loop.axis import FEEDBACK, NEVER, ErrorKind, State
 from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at, to_signed
+from twinrig.loop.io.frames import Frame, FrameClass, Queue, frame_at, to_signed
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import VALUES
+from twinrig.loop.layout import Clock, Values
 
 _MOTION_MASK = 1 << Value.ERPM | 1 << Value.TACHOMETER
 _HEALTH_HEADER = int(Command.GET_VALUES_SELECTIVE) << 32 | HEALTH_MASK
@@ -50,7 +50,7 @@ def _count_steps(drive: Struct, own: Struct, state: Struct, tachometer: int) -> 
     drive.position = state.steps * math.tau / (TACHOMETER_STEPS * own.pole_pairs)
 
 
-def _sample_interval_s(state: Struct, clock: Struct) -> float:
+def _sample_interval_s(state: Struct, clock: Clock) -> float:
     """The time between this speed sample and the last, as the drive took them. USB hands them over in batches.
 
     It is never less than the mean period, since too short an interval would overstate the acceleration.
@@ -67,7 +67,7 @@ def _sample_interval_s(state: Struct, clock: Struct) -> float:
     return float(period_s + max(elapsed_s - state.sum_s / state.arrivals, 0.0))
 
 
-def _note_speed(drive: Struct, own: Struct, state: Struct, clock: Struct, erpm: int) -> None:
+def _note_speed(drive: Struct, own: Struct, state: Struct, clock: Clock, erpm: int) -> None:
     """The drive reports its speed through a first-order lag. Inverting that leaves only the lag of the smoothing."""
     lagged, interval_s = erpm * RAD_S_PER_RPM / own.pole_pairs, _sample_interval_s(state, clock)
     change, state.lagged, drive.velocity = lagged - state.lagged, lagged, lagged
@@ -79,11 +79,11 @@ def _note_speed(drive: Struct, own: Struct, state: Struct, clock: Struct, erpm: 
     drive.velocity += max(lead_s - SMOOTHING_S, 0.0) * state.slope
 
 
-def _note_current(drive: Struct, own: Struct, clock: Struct, current_a: float) -> None:
+def _note_current(drive: Struct, own: Struct, clock: Clock, current_a: float) -> None:
     drive.current, drive.torque, drive.torque_time = current_a, current_a * own.torque_constant, clock.now_s
 
 
-def _note_health(drive: Struct, state: Struct, clock: Struct, health: int) -> None:
+def _note_health(drive: Struct, state: Struct, clock: Clock, health: int) -> None:
     """Trouble heals itself, so a later reply in the same tick must not hide an earlier one."""
     earlier = int(state.health) if drive.status_time == clock.now_s else 0
     state.health, drive.status_time = earlier or health, clock.now_s
@@ -101,7 +101,7 @@ def _judge(drive: Struct, health: int, is_enabled: float) -> None:
         drive.state = State.ENABLED if is_powered or is_enabled else State.IDLE
 
 
-def _read_values(frame: Struct, end: int, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def _read_values(frame: Frame, end: int, drive: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     """Fields that the mask or the length leaves out keep their values, and their age."""
     mask, offset, found, health, hottest = get_big(frame, PAYLOAD + 1, 4), PAYLOAD + 5, 0, 0, -math.inf
     for bit in range(len(VALUE_BYTES)):
@@ -136,10 +136,10 @@ def _read_values(frame: Struct, end: int, drive: Struct, own: Struct, state: Str
     writes=FEEDBACK,
     parameters=[*PARAMETERS, "speed_lag"],
     state=dict.fromkeys(("steps", "health", "currents", "uptime_ms"), 0.0) | _SPEED_STATE,
-    memories=[QUEUE, VALUES],
+    memories=[Queue, Values],
 )
 def decode_uart(
-    host: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct, settings: Struct
+    host: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, settings: Struct
 ) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
@@ -162,7 +162,7 @@ def decode_uart(
         _judge(drive, int(state.health), host.sent_enabled)
 
 
-def _read_status(frame: Struct, packet: int, drive: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def _read_status(frame: Frame, packet: int, drive: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     if packet == Packet.STATUS:
         erpm, duty = get_big_signed(frame, 0, 4), get_big_signed(frame, 6, 2)
         _note_speed(drive, own, state, clock, erpm)
@@ -178,7 +178,7 @@ def _read_status(frame: Struct, packet: int, drive: Struct, own: Struct, state: 
         drive.bus_voltage, state.steps_s = get_big_signed(frame, 4, 2) / 10.0, clock.now_s
 
 
-def _read_tunnel(frame: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct) -> bool:
+def _read_tunnel(frame: Frame, drive: Struct, own: Struct, state: Struct, clock: Clock) -> bool:
     """The reply to the health poll is one piece, and then a trailer with its CRC. True if the frame is either."""
     packet = packet_of(frame, own.host_id)
     if packet == Packet.FILL_RX_BUFFER:
@@ -200,9 +200,9 @@ def _read_tunnel(frame: Struct, drive: Struct, own: Struct, state: Struct, clock
     writes=FEEDBACK,
     parameters=[*PARAMETERS, "speed_lag", "max_steps_age_s", "may_lack_polls"],
     state={"steps": 0.0, "steps_s": NEVER, "health": 0.0, "piece_health": 0.0, "piece_crc": _NO_CRC} | _SPEED_STATE,
-    memories=[QUEUE],
+    memories=[Queue],
 )
-def decode_can(host: Struct, drive: Struct, own: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+def decode_can(host: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         packet = packet_of(frame, own.node)

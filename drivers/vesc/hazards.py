@@ -6,8 +6,10 @@ from twinrig.drivers.vesc.packets import PAYLOAD, get_big, get_big_float, get_bi
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, LONG_PIECE, SETTINGS_OFFSET, Command, Packet, Tunnel
 from twinrig.loop.axis import LIMIT_ROUNDING
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Flag, Hazard, frame_at
+from twinrig.loop.io.frames import Flag, Frame, Hazard, Queue, frame_at
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 
 
 def _numbers(kinds: type[IntEnum], *prefixes: str) -> tuple[int, ...]:
@@ -40,7 +42,7 @@ def _hazards_of_command(command: int) -> int:
     return Hazard.REBOOT if command == Command.REBOOT else Hazard.UNKNOWN
 
 
-def _hazards_on_uart(frame: Struct, own: Struct) -> int:
+def _hazards_on_uart(frame: Frame, own: Struct) -> int:
     if frame.id >= LONG_PIECE:
         return _hazards_of_command(frame.id - LONG_PIECE)
     length, command = payload_length(frame), get_big(frame, PAYLOAD, 1)
@@ -60,7 +62,7 @@ def _is_harmless(packet: int) -> bool:
     return packet in _HARMLESS_PACKETS
 
 
-def _hazards_on_can(frame: Struct, packet: int, own: Struct, state: Struct) -> int:
+def _hazards_on_can(frame: Frame, packet: int, own: Struct, state: Struct) -> int:
     if packet == Packet.FILL_RX_BUFFER and frame.length > 1 and frame.data[0] == 0:
         state.tunnelled = get_big(frame, 1, 1)
     if packet == Packet.SET_CURRENT_BRAKE and frame.length == 4:
@@ -86,9 +88,9 @@ def _hazards_on_can(frame: Struct, packet: int, own: Struct, state: Struct) -> i
 
 
 @block(
-    parameters=["node", "torque_constant", "motor_current", "most_torque"], state={"tunnelled": -1.0}, memories=[QUEUE]
+    parameters=["node", "torque_constant", "motor_current", "most_torque"], state={"tunnelled": -1.0}, memories=[Queue]
 )
-def mark_hazards(_i: Struct, _o: Struct, own: Struct, state: Struct, _c: Struct, frames: Struct) -> None:
+def mark_hazards(_i: Record, _o: Record, own: Struct, state: Struct, _c: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         packet = packet_to(frame, own.node)

@@ -9,9 +9,10 @@ import numpy as np
 
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, END, LONG_PIECE, LONG_START, SHORT_START, WRAPPING_BYTES
 from twinrig.loop.block import clamp
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Flag, FrameClass, push_frame, to_signed
-from twinrig.loop.io.stream import framing, incoming_byte, pack_bytes
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Flag, Frame, FrameClass, Queue, push_frame, to_signed
+from twinrig.loop.io.stream import Port, framing, incoming_byte, pack_bytes
 from twinrig.loop.jit.primitives import Struct, float32_from_bits, float32_to_bits
+from twinrig.loop.layout import Clock
 from twinrig.sdk.link import FramingPair
 
 PAYLOAD = 2  # where it begins, in a UART packet and in a short tunnelled one alike
@@ -30,50 +31,50 @@ def crc_of(data: Struct, start: int, count: int) -> int:
     return crc
 
 
-def get_big(frame: Struct, offset: int, size: int) -> int:
+def get_big(frame: Frame, offset: int, size: int) -> int:
     value = 0
     for index in range(size):
         value = value << 8 | int(np.int64(frame.data[offset + index]))
     return value
 
 
-def get_big_signed(frame: Struct, offset: int, size: int) -> int:
+def get_big_signed(frame: Frame, offset: int, size: int) -> int:
     return to_signed(get_big(frame, offset, size), 8 * size)
 
 
-def put_big(frame: Struct, offset: int, size: int, value: int) -> None:
+def put_big(frame: Frame, offset: int, size: int, value: int) -> None:
     for index in range(size):
         frame.data[offset + index] = value >> 8 * (size - 1 - index) & 0xFF
 
 
-def put_scaled(frame: Struct, offset: int, size: int, counts: float) -> None:
+def put_scaled(frame: Frame, offset: int, size: int, counts: float) -> None:
     """Rounded, and held to the field's range: wrapping round would reverse a motor. The wire has no NaN."""
     span = float(1 << 8 * size - 1)
     put_big(frame, offset, size, 0 if math.isnan(counts) else round(clamp(counts, -span, span - 1.0)))
 
 
-def get_big_float(frame: Struct, offset: int) -> float:
+def get_big_float(frame: Frame, offset: int) -> float:
     value: float = float32_from_bits(get_big(frame, offset, 4))
     return value
 
 
-def put_big_float(frame: Struct, offset: int, value: float) -> None:
+def put_big_float(frame: Frame, offset: int, value: float) -> None:
     put_big(frame, offset, 4, float32_to_bits(value))
 
 
-def push_packet(frames: Struct, clock: Struct, own: Struct, command: int, payload_bytes: int, role: int) -> Struct:
+def push_packet(frames: Queue, clock: Clock, own: Struct, command: int, payload_bytes: int, role: int) -> Struct:
     """A UART packet, to be filled and then sealed."""
     frame = push_frame(frames, clock.now_ns, command, payload_bytes + WRAPPING_BYTES, role, own.axis)
     frame.data[0], frame.data[1], frame.data[PAYLOAD] = SHORT_START, payload_bytes, command
     return frame
 
 
-def seal(frame: Struct) -> None:
+def seal(frame: Frame) -> None:
     put_big(frame, frame.length - 3, 2, crc_of(frame.data, PAYLOAD, frame.length - WRAPPING_BYTES))
     frame.data[frame.length - 1] = END
 
 
-def payload_length(frame: Struct) -> int:
+def payload_length(frame: Frame) -> int:
     """Of a UART packet; 0 unless it is intact."""
     length = int(frame.length - WRAPPING_BYTES)
     if length < 1 or frame.data[0] != SHORT_START or frame.data[1] != length or frame.data[frame.length - 1] != END:
@@ -81,23 +82,23 @@ def payload_length(frame: Struct) -> int:
     return length if get_big(frame, PAYLOAD + length, 2) == crc_of(frame.data, PAYLOAD, length) else 0
 
 
-def push_can(frames: Struct, clock: Struct, own: Struct, packet: int, node: float, length: int, role: int) -> Struct:
+def push_can(frames: Queue, clock: Clock, own: Struct, packet: int, node: float, length: int, role: int) -> Struct:
     frame = push_frame(frames, clock.now_ns, packet * 256 + int(node), length, role, own.axis)
     frame.flags = Flag.EXTENDED
     return frame
 
 
-def packet_of(frame: Struct, node: float) -> int:
+def packet_of(frame: Frame, node: float) -> int:
     """The packet of a CAN frame whose id ends in that node, or -1."""
     return int(frame.id >> 8) if frame.flags == Flag.EXTENDED and frame.id & 0xFF == node else -1
 
 
-def packet_to(frame: Struct, node: float) -> int:
+def packet_to(frame: Frame, node: float) -> int:
     """The packet of a CAN frame that this node obeys, or -1."""
     return max(packet_of(frame, node), packet_of(frame, float(BROADCAST_NODE)))
 
 
-def _measure(port: Struct, start: int) -> int:
+def _measure(port: Port, start: int) -> int:
     """The size of the packet that begins there."""
     header = incoming_byte(port, start)  # a start byte is also the size of its header
     if header != SHORT_START and header != LONG_START:
@@ -117,7 +118,7 @@ def _measure(port: Struct, start: int) -> int:
     return header + length + 3 if is_intact else _INVALID
 
 
-def _unpack_as_firmware(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
+def _unpack_as_firmware(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     """With no time-out, so a false start holds up what follows until its length has arrived."""
     size = _measure(port, start)
     if size == _INVALID:
@@ -134,7 +135,7 @@ def _unpack_as_firmware(port: Struct, start: int, frames: Struct, now_ns: int) -
     return size
 
 
-def _unpack_as_host(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
+def _unpack_as_host(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     """A whole packet behind an unfinished one shows that start to be false."""
     used = _unpack_as_firmware(port, start, frames, now_ns)
     if used == _INCOMPLETE:

@@ -6,8 +6,10 @@ import numpy as np
 
 from twinrig.faults.link.loss import PacketLoss
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, frame_at, put_integer
+from twinrig.loop.io.frames import Disposition, Frame, FrameClass, Queue, frame_at, put_integer
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.loop.random import uniform
 from twinrig.schema.rig import DIRECT, Rig
 from twinrig.sdk.fault import FAULT_COUNTERS, LINK_PARAMETERS, is_lost, is_targeted
@@ -20,21 +22,21 @@ _HEADER_BYTES, _TRAILER_BYTES = 2, 3
 _STAR, _LINE_FEED, _ZERO, _NINE = b"*\n09"
 
 
-def _byte(frame: Struct, index: int) -> int:
+def _byte(frame: Frame, index: int) -> int:
     return int(np.int64(frame.data[index]))
 
 
-def _flip(frame: Struct, bit: int) -> None:
+def _flip(frame: Frame, bit: int) -> None:
     put_integer(frame, bit // 8, 1, _byte(frame, bit // 8) ^ (1 << bit % 8))
 
 
-def _is_packet(frame: Struct) -> bool:
+def _is_packet(frame: Frame) -> bool:
     payload_bytes = frame.length - _HEADER_BYTES - _TRAILER_BYTES
     is_framed = payload_bytes > 0 and _byte(frame, 0) == _START and _byte(frame, frame.length - 1) == _END
     return bool(is_framed and _byte(frame, 1) == payload_bytes)
 
 
-def _passes_crc(frame: Struct) -> bool:
+def _passes_crc(frame: Frame) -> bool:
     """CRC-16/XMODEM leaves no remainder over a payload followed by its CRC."""
     remainder = 0
     for index in range(_HEADER_BYTES, frame.length - 1):
@@ -44,7 +46,7 @@ def _passes_crc(frame: Struct) -> bool:
     return remainder == 0
 
 
-def _damage_packet(frame: Struct, draw: float) -> None:
+def _damage_packet(frame: Frame, draw: float) -> None:
     """A VESC searches a rejected packet for another start. None is left in it, since a false packet could hold up the
     stop while its length arrives, or by chance pass as any command."""
     _flip(frame, 8 * _HEADER_BYTES + int(draw * 8 * (frame.length - _HEADER_BYTES - 1)))
@@ -55,7 +57,7 @@ def _damage_packet(frame: Struct, draw: float) -> None:
         put_integer(frame, frame.length - 2, 1, 0xAA if _byte(frame, frame.length - 2) == 0x55 else 0x55)
 
 
-def _checked_digits(frame: Struct) -> int:
+def _checked_digits(frame: Frame) -> int:
     """How many digits stand before the checksum of an ODrive line; 0 if it is no such line."""
     digits = 0
     if frame.length and _byte(frame, frame.length - 1) == _LINE_FEED:
@@ -66,7 +68,7 @@ def _checked_digits(frame: Struct) -> int:
     return 0
 
 
-def _damage_line(frame: Struct, digit: int) -> None:
+def _damage_line(frame: Frame, digit: int) -> None:
     """One digit becomes another. Any other byte might become one that ends the line, starts a comment or moves the
     checksum, and an ODrive obeys a line that has none."""
     for index in range(frame.length):
@@ -76,8 +78,8 @@ def _damage_line(frame: Struct, digit: int) -> None:
             digit -= 1
 
 
-@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE])
-def corrupt_frames(window: Struct, tally: Struct, fault: Struct, _: Struct, clock: Struct, frames: Struct) -> None:
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[Queue])
+def corrupt_frames(window: Struct, tally: Struct, fault: Struct, _: Record, clock: Clock, frames: Queue) -> None:
     if not window.active:
         return
     for index in range(frames.count):
@@ -89,10 +91,10 @@ def corrupt_frames(window: Struct, tally: Struct, fault: Struct, _: Struct, cloc
         if draw >= fault.probability:
             continue
         tally.applied += 1
-        frame.fate, frame.fault = Disposition.CORRUPTED, int(fault.fault)
+        frame.disposition, frame.fault = Disposition.CORRUPTED, int(fault.fault)
         place, digits = draw / fault.probability, _checked_digits(frame)
         if not _is_packet(frame) and not digits:  # a simulated axis has no checksum to reject it by
-            frame.fate = Disposition.DROPPED
+            frame.disposition = Disposition.DROPPED
         elif frame.role == FrameClass.FEEDBACK:
             _flip(frame, int(place * 8 * frame.length))
         elif _is_packet(frame):

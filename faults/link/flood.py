@@ -8,8 +8,9 @@ from pydantic import Field
 from twinrig.config.fields import Integer, Unit
 from twinrig.faults.link.queues import make_room_ahead
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import NOBODY, QUEUE, Disposition, FrameClass, Message, can_bits, frame_at, push_frame
+from twinrig.loop.io.frames import NOBODY, Disposition, FrameClass, Message, Queue, can_bits, frame_at, push_frame
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import FAULT_COUNTERS, SUPPLIED, Delivery, LinkFault, Severities
 from twinrig.sdk.link import MAX_LOAD, timed_wire, wire_share
@@ -24,9 +25,9 @@ _SLOW_BUS_BITS_PER_S = 125_000
 
 
 @block(
-    reads=["active"], writes=FAULT_COUNTERS, parameters=[*SUPPLIED, "rate", "burst"], state=["owed"], memories=[QUEUE]
+    reads=["active"], writes=FAULT_COUNTERS, parameters=[*SUPPLIED, "rate", "burst"], state=["owed"], memories=[Queue]
 )
-def flood_bus(window: Struct, tally: Struct, flood: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+def flood_bus(window: Struct, tally: Struct, flood: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     if not window.active:
         return
     for index in range(frames.count):
@@ -42,7 +43,7 @@ def flood_bus(window: Struct, tally: Struct, flood: Struct, state: Struct, clock
         frames.count = 0
         for _ in range(count):
             frame = push_frame(frames, clock.now_ns, _ID, _LENGTH, FrameClass.OTHER, NOBODY)
-            frame.fate, frame.fault = Disposition.INJECTED, int(flood.fault)
+            frame.disposition, frame.fault = Disposition.INJECTED, int(flood.fault)
         frames.count += others
         tally.applied += 1
         tally.dose += count

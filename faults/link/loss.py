@@ -8,8 +8,10 @@ from twinrig.config.fields import Duration, Fraction
 from twinrig.config.units import show
 from twinrig.faults.common import SIGMAS, share_dose
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Disposition, frame_at
+from twinrig.loop.io.frames import Disposition, Frame, Queue, frame_at
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.loop.random import uniform
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import FAULT_COUNTERS, LINK_PARAMETERS, Delivery, LinkFault, Severities, is_targeted
@@ -18,15 +20,15 @@ from twinrig.util.errors import ConfigError
 _RISK_OF_LONGER_SILENCE = 0.01
 
 
-def _drop(frame: Struct, fault: Struct, tally: Struct) -> None:
+def _drop(frame: Frame, fault: Struct, tally: Struct) -> None:
     """Where two faults drop one frame, both count it, and the log names the first."""
-    if frame.fate != Disposition.DROPPED:
-        frame.fate, frame.fault = Disposition.DROPPED, int(fault.fault)
+    if frame.disposition != Disposition.DROPPED:
+        frame.disposition, frame.fault = Disposition.DROPPED, int(fault.fault)
     tally.applied += 1
 
 
-@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE])
-def drop_frames(window: Struct, tally: Struct, loss: Struct, _: Struct, clock: Struct, frames: Struct) -> None:
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[Queue])
+def drop_frames(window: Struct, tally: Struct, loss: Struct, _: Record, clock: Clock, frames: Queue) -> None:
     if not window.active:
         return
     for index in range(frames.count):
@@ -83,9 +85,9 @@ class Blackout(LinkFault):
     writes=FAULT_COUNTERS,
     parameters=[*LINK_PARAMETERS, "probability", "length"],
     state=["is_down", "open_s"],
-    memories=[QUEUE],
+    memories=[Queue],
 )
-def drop_bursts(window: Struct, tally: Struct, loss: Struct, state: Struct, clock: Struct, frames: Struct) -> None:
+def drop_bursts(window: Struct, tally: Struct, loss: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
     """A chain of two states (Gilbert, 1960). It runs outside the window too, so moving that moves no burst."""
     draw, ending = uniform(loss.stream, clock.episode, clock.tick, 0), clock.dt_s / loss.length
     if clock.first:

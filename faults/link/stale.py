@@ -7,8 +7,10 @@ from twinrig.config.fields import Unit
 from twinrig.faults.common import share_dose
 from twinrig.faults.link.queues import find_kind, same_kind
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, copy_content, copy_frame, frame_at, push_copy
+from twinrig.loop.io.frames import Disposition, Frame, FrameClass, Queue, copy_content, copy_frame, frame_at, push_copy
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import FAULT_COUNTERS, LINK_PARAMETERS, Delivery, LinkFault, Severities, is_lost, is_targeted
 
@@ -20,7 +22,7 @@ def _remembered(history: Struct, number: int) -> Struct:
     return frame_at(history, number % history.capacity)
 
 
-def _find_older(history: Struct, stored: int, frame: Struct, wanted_ns: int) -> Struct:
+def _find_older(history: Struct, stored: int, frame: Frame, wanted_ns: int) -> Struct:
     """The latest frame of the same kind from `wanted_ns` or before; failing that, the oldest."""
     oldest = max(stored - history.capacity, 0)
     low, high = oldest, stored
@@ -39,8 +41,10 @@ def _find_older(history: Struct, stored: int, frame: Struct, wanted_ns: int) -> 
     return frame
 
 
-def _has_content(frame: Struct, fault: Struct) -> bool:
-    return bool(is_targeted(frame, fault) and frame.role != FrameClass.POLL and frame.fate != Disposition.CORRUPTED)
+def _has_content(frame: Frame, fault: Struct) -> bool:
+    return bool(
+        is_targeted(frame, fault) and frame.role != FrameClass.POLL and frame.disposition != Disposition.CORRUPTED
+    )
 
 
 @block(
@@ -48,10 +52,10 @@ def _has_content(frame: Struct, fault: Struct) -> bool:
     writes=FAULT_COUNTERS,
     parameters=[*LINK_PARAMETERS, "age"],
     state=["stored", "aged", "aged_sum_s"],
-    memories=[QUEUE, QUEUE],
+    memories=[Queue, Queue],
 )
 def age_frames(
-    window: Struct, tally: Struct, stale: Struct, state: Struct, clock: Struct, frames: Struct, history: Struct
+    window: Struct, tally: Struct, stale: Struct, state: Struct, clock: Clock, frames: Queue, history: Struct
 ) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
@@ -66,7 +70,11 @@ def age_frames(
         age_ns = frame.time_ns - older.time_ns
         if age_ns > 0:
             copy_content(frame, older)
-            frame.fate, frame.fault, frame.dose_ns = Disposition.STALE, int(stale.fault), older.dose_ns + age_ns
+            frame.disposition, frame.fault, frame.added_age_ns = (
+                Disposition.STALE,
+                int(stale.fault),
+                older.added_age_ns + age_ns,
+            )
             tally.applied += 1
         # The dose is the mean age once there is enough history, and until then the greatest age reached.
         if clock.time_s >= stale.age:
@@ -92,9 +100,9 @@ class StaleFrames(LinkFault):
         return {"age": (self.age, 0.0, "s")}
 
 
-@block(reads=["active"], writes=FAULT_COUNTERS, parameters=LINK_PARAMETERS, memories=[QUEUE, QUEUE])
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=LINK_PARAMETERS, memories=[Queue, Queue])
 def freeze_frames(
-    window: Struct, tally: Struct, fault: Struct, _s: Struct, _c: Struct, frames: Struct, latest: Struct
+    window: Struct, tally: Struct, fault: Struct, _s: Record, _c: Clock, frames: Queue, latest: Struct
 ) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
@@ -108,8 +116,8 @@ def freeze_frames(
         else:
             kept = frame_at(latest, place)
             copy_content(frame, kept)
-            frame.fate, frame.fault = Disposition.STALE, int(fault.fault)
-            frame.dose_ns = kept.dose_ns + frame.time_ns - kept.time_ns
+            frame.disposition, frame.fault = Disposition.STALE, int(fault.fault)
+            frame.added_age_ns = kept.added_age_ns + frame.time_ns - kept.time_ns
             tally.eligible += 1
             tally.applied += 1
 

@@ -11,8 +11,10 @@ from twinrig.faults.common import SIGMAS
 from twinrig.faults.link.loss import ChanceFault
 from twinrig.faults.link.queues import find_kind, remove_frame
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import NOBODY, QUEUE, Disposition, FrameClass, frame_at, push_copy
+from twinrig.loop.io.frames import NOBODY, Disposition, FrameClass, Queue, frame_at, push_copy
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.loop.random import uniform
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
@@ -32,8 +34,8 @@ _LONGEST_WAIT_NS = 250_000_000  # for a frame to be overtaken
 _OVERTAKEN_DRAWS, _COPY_DRAWS = 64, 128
 
 
-@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "delay", "jitter"], memories=[QUEUE])
-def delay_frames(window: Struct, tally: Struct, fault: Struct, _: Struct, clock: Struct, frames: Struct) -> None:
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "delay", "jitter"], memories=[Queue])
+def delay_frames(window: Struct, tally: Struct, fault: Struct, _: Record, clock: Clock, frames: Queue) -> None:
     if not window.active:
         return
     for index in range(frames.count):
@@ -45,7 +47,7 @@ def delay_frames(window: Struct, tally: Struct, fault: Struct, _: Struct, clock:
         tally.eligible += 1
         if ticks > 0:
             frame.due_ns += ticks * round(clock.dt_s * 1e9)
-            frame.fate, frame.fault = Disposition.DELAYED, int(fault.fault)
+            frame.disposition, frame.fault = Disposition.DELAYED, int(fault.fault)
             tally.applied += 1
             tally.dose += ticks * clock.dt_s
 
@@ -88,7 +90,7 @@ class Delay(LinkFault):
         return {**jitter, "delay": (self.delay, 0.0, "s")}
 
 
-def _take_out(frames: Struct, index: int) -> bool:
+def _take_out(frames: Queue, index: int) -> bool:
     """Whether its place is gone too. Feedback is logged by place, so there an empty frame stays behind."""
     frame = frame_at(frames, index)
     if frame.role == FrameClass.FEEDBACK:
@@ -98,9 +100,9 @@ def _take_out(frames: Struct, index: int) -> bool:
     return True
 
 
-@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE, QUEUE])
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[Queue, Queue])
 def swap_frames(
-    window: Struct, tally: Struct, fault: Struct, _: Struct, clock: Struct, frames: Struct, held: Struct
+    window: Struct, tally: Struct, fault: Struct, _: Record, clock: Clock, frames: Queue, held: Struct
 ) -> None:
     """A frame leaves only behind a later one of its kind, so no setpoint can follow its axis's stop."""
     while held.count and clock.now_ns - frame_at(held, 0).time_ns > _LONGEST_WAIT_NS:
@@ -119,7 +121,7 @@ def swap_frames(
         elif window.active:
             tally.eligible += 1
             if uniform(fault.stream, clock.episode, clock.tick, frame.draw) < fault.probability:
-                frame.fate, frame.fault = Disposition.REORDERED, int(fault.fault)
+                frame.disposition, frame.fault = Disposition.REORDERED, int(fault.fault)
                 tally.applied += 1
                 push_copy(held, frame)
                 if _take_out(frames, index - 1):
@@ -138,8 +140,8 @@ class Reordering(ChanceFault):
         return period_s
 
 
-@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[QUEUE])
-def repeat_frames(window: Struct, tally: Struct, fault: Struct, _: Struct, clock: Struct, frames: Struct) -> None:
+@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[Queue])
+def repeat_frames(window: Struct, tally: Struct, fault: Struct, _: Record, clock: Clock, frames: Queue) -> None:
     if not window.active:
         return
     for index in range(frames.count):
@@ -152,7 +154,7 @@ def repeat_frames(window: Struct, tally: Struct, fault: Struct, _: Struct, clock
             copy = push_copy(frames, frame)
             copy.draw += _COPY_DRAWS
             marked = frame if frame.role == FrameClass.FEEDBACK else copy  # the log has only what was on the wire
-            marked.fate, marked.fault = Disposition.DUPLICATED, int(fault.fault)
+            marked.disposition, marked.fault = Disposition.DUPLICATED, int(fault.fault)
             tally.applied += 1
 
 

@@ -34,7 +34,7 @@ def rollout(job_address, _):
     job = record_at(job_address, JOB)
     given, restarts, predicted = floats_at(job.inputs), floats_at(job.restarts), floats_at(job.predicted)
     inputs, outputs = stack_record(INPUTS), stack_record(OUTPUTS)
-    parameters, state, clock = stack_record(PARAMETERS), stack_record(STATE), stack_record(CLOCK)
+    parameters, state, clock = stack_record(PARAMETERS), stack_record(STATE), stack_record(Clock)
     period_s, divisions, first_row, rows = job.period_s, job.divisions, job.first_row, job.end_row - job.first_row
     clock.dt_s, clock.phase = period_s / divisions, Phase.RUNNING
     for lane in range(job.first_lane, job.end_lane):

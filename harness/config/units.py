@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from twinrig.util.errors import ConfigError
+from twinrig.util.stored import Stored
 
 # An angle counts as a dimension, so that 10 Hz is never taken for 10 rad/s.
 DAY_S = 86400
@@ -73,11 +74,24 @@ class Dimension:
 NO_DIMENSION = Dimension()
 
 
+class DisplayUnit(Stored):
+    """The unit in which a user wrote a value. Results are shown in it, and stored in SI."""
+
+    name: str
+    scale: float = 1.0  # the SI value of 1 of this unit
+
+
 @dataclass(frozen=True)
 class Quantity:
     value: float
     dimension: Dimension
     text: str
+
+    @property
+    def display_unit(self) -> DisplayUnit:
+        parts = _QUANTITY.fullmatch(self.text)
+        name = parts[2] if parts else str(self.dimension)
+        return DisplayUnit(name=name, scale=parse_unit(name)[0])
 
     def to(self, unit: str, *where: str | int) -> float:
         """The value in SI, provided that it has the unit's dimension."""
@@ -162,5 +176,7 @@ def check_number_length(text: str) -> None:
         raise ConfigError(f"is a number of over {MAX_NUMBER_CHARACTERS} characters. Shorten it.")
 
 
-def show(value: float, unit: str) -> str:
-    return f"{value:.4g} {unit}".rstrip()
+def show(value: float, unit: str | DisplayUnit) -> str:
+    """Format a value to four digits. With a `DisplayUnit`, the value is in SI and is converted."""
+    number, name = (value, unit) if isinstance(unit, str) else (value / unit.scale, unit.name)
+    return f"{number:.4g} {name}".rstrip()

@@ -29,7 +29,7 @@ from twinrig.util.errors import KeyPath
 class RunGraph:
     scenario: Scenario
     rig: Rig
-    test: ScenarioBinding
+    binding: ScenarioBinding
     program: Program
     parts: GraphIndex
 
@@ -40,7 +40,7 @@ class RunGraph:
     def blinding_fault(self, axis: str) -> tuple[PlacedFault, float] | None:
         """A command fault that, with those that overlap it, would hold back an axis's polls for too long."""
         end_s, silences = self.scenario.keys.duration, []
-        for placed in self.test.faults if self.rig.axes[axis].polls_feed_watchdog else ():
+        for placed in self.binding.faults if self.rig.axes[axis].polls_feed_watchdog else ():
             fault = placed.fault
             if isinstance(fault, LinkFault) and fault.direction == "command" and axis in placed.axes:
                 window_s = max(min(fault.duration, end_s - fault.start), 0.0)
@@ -61,7 +61,11 @@ class RunGraph:
         if fault.stage is InjectionPoint.SENSOR:
             altered = [f"{axis}.seen.{getattr(fault, 'signal', 'velocity')}" for axis in placed.axes]
             return [signal for signal in altered if signal in self._signals_read]
-        if not isinstance(fault, LinkFault) or fault.direction != "feedback" or set(placed.axes) & set(self.parts.left):
+        if (
+            not isinstance(fault, LinkFault)
+            or fault.direction != "feedback"
+            or set(placed.axes) & set(self.parts.external_axes)
+        ):
             return None
         carrying = []
         for axis in placed.axes:
@@ -78,18 +82,18 @@ class RunGraph:
 
     def unread_faults(self) -> list[str]:
         """Return the faults on feedback that nothing reads."""
-        return [placed.fault.label for placed in self.test.faults if self.signals_carrying(placed) == []]
+        return [placed.fault.label for placed in self.binding.faults if self.signals_carrying(placed) == []]
 
     def unread_inputs(self) -> list[str]:
         """Return the waveforms under `inputs` that neither a block, nor a check, nor the rest of the bus reads."""
-        read = self._signals_read | {signal for part in self.test.components for signal in part.inputs.values()}
+        read = self._signals_read | {signal for part in self.binding.components for signal in part.inputs.values()}
         names = [path[1] for path in self.scenario.components if path[0] == "inputs"]
         return [name for name in names if f"inputs.{name}" not in read]
 
     @cached_property
     def _signals_acted_on(self) -> set[str]:
         """Those that a block, a formula or the rest of the bus reads. A policy in shadow has no effect on the run."""
-        designs = [part.design for part in self.test.components if part.key != "shadow"]
+        designs = [part.design for part in self.binding.components if part.key != "shadow"]
         read = {design.connect[field] for design in designs for field in design.reads if field not in design.ignores}
         taps = [tap.signal for bus in self.scenario.buses for cyclic in bus.cyclics for tap in cyclic.taps]
         return read | {name for text in self.scenario.formulas + taps for name in names_in(text)}
@@ -122,7 +126,7 @@ class RunGraph:
             elif keys.duration + 1e-9 < end_s < math.inf:
                 words = f"lasts until {end_s:g} s, and the run ends at {keys.duration:g} s, so a run would be invalid."
                 yield str(document.error(path, f"{words} Shorten it, or raise `duration`."))
-        for placed in (placed for placed in self.test.faults if self.signals_carrying(placed) == []):
+        for placed in (placed for placed in self.binding.faults if self.signals_carrying(placed) == []):
             words = "changes only feedback that nothing reads, so a run would be invalid."
             yield str(document.error(("faults", placed.number), f"{words} Connect the policy to that `seen` signal."))
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from twinrig.graph.authority.conditions import Conditions
@@ -10,6 +11,7 @@ from twinrig.graph.authority.effects import EffectWiring
 from twinrig.graph.authority.grant import ResolvedGrant
 from twinrig.graph.authority.wiring import AuthorityWiring
 from twinrig.graph.axis import sensors
+from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.axis.wiring import ISSUED_TIME, AxisWiring
 from twinrig.graph.control import policy_clock, shadow
 from twinrig.graph.control.components import BoundComponent
@@ -64,10 +66,14 @@ class GraphIndex:
     emulator_ports: dict[str, Memory]  # of the links whose emulators are in this program
     faults: list[Fault]
     mailboxes: dict[str, Memory]
-    terms: ResolvedGrant | None = None  # of a run under authority
+    grant: ResolvedGrant | None = None  # of a run under authority
     planned: dict[str, Any] = field(default_factory=dict)  # what the run folder is told of authority, effects, shadow
-    left: list[str] = field(default_factory=list)  # the axes that a controller outside commands
+    external_axes: list[str] = field(default_factory=list)  # the axes that a controller outside commands
     relayed_errors: list[str] = field(default_factory=list)  # axes with a `drive_error` for another process's emulator
+
+    @cached_property
+    def rows(self) -> dict[str, AxisRows]:
+        return {name: AxisRows(name) for name in self.axes}
 
     @property
     def powered(self) -> list[str]:
@@ -135,7 +141,7 @@ def wire_tick(
 
     for name in test.modes:
         if not rig.axes[name].needs_arming:
-            for row, value in (("wanted", Activity.COMMAND), ("engaged", 1), ("watched", 1)):
+            for row, value in (("requested_activity", Activity.COMMAND), ("engaged", 1), ("watched", 1)):
                 program.set(axes[name].row(row), value)
     return GraphIndex(
         list(rig.axes),

@@ -42,9 +42,9 @@ def check_action(rig: Rig, name: str) -> None:
 
 
 def _check_setpoint_faults(graph: "RunGraph") -> None:
-    driving = [part.design for part in graph.test.components if part.key != "shadow"]
+    driving = [part.design for part in graph.binding.components if part.key != "shadow"]
     commanded = {design.connect.get(field) for design in driving for field in design.writes}
-    for placed in graph.test.faults:
+    for placed in graph.binding.faults:
         mode = getattr(placed.fault, "mode", None) if placed.fault.stage is InjectionPoint.ACTUATOR else None
         if mode and (signal := f"{placed.axes[0]}.command.{mode.name.lower()}") not in commanded:
             raise graph.scenario.document.error(
@@ -66,7 +66,7 @@ def _check_external(graph: "RunGraph") -> None:
 
 
 def _check_actions(graph: "RunGraph") -> None:
-    for name in graph.test.modes:
+    for name in graph.binding.modes:
         for key in ("engage", "release") if (brake := graph.rig.axes[name].stop.brake) else ():
             with graph.rig.document.locating("axes", name, "stop", "brake", key):
                 check_action(graph.rig, getattr(brake, key))
@@ -77,7 +77,7 @@ def _check_actions(graph: "RunGraph") -> None:
     for index, timed in enumerate(graph.scenario.keys.actions):
         with graph.scenario.document.locating("actions", index):
             if timed.do == REARM:
-                choose_axis(timed.axis, graph.test.modes.keys() - set(graph.parts.left))
+                choose_axis(timed.axis, graph.binding.modes.keys() - set(graph.parts.external_axes))
             elif timed.axis:
                 raise ConfigError("goes only with `do: rearm`. Delete it.", "axis")
         if timed.do != REARM:
@@ -92,7 +92,7 @@ def _check_links(graph: "RunGraph") -> None:
             wiring.emulator_settings(rig, name)
         if not axis.is_controlled:
             continue
-        if name in graph.test.modes and graph.period_s > (axis.watchdog or math.inf) / 2:
+        if name in graph.binding.modes and graph.period_s > (axis.watchdog or math.inf) / 2:
             raise document.error(
                 ("rate",),
                 f"is too low to feed the {axis.watchdog:g} s watchdog of {name}. "

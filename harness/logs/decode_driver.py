@@ -13,9 +13,10 @@ from twinrig.logs.can_log import Frames
 from twinrig.logs.log import Samples, Values
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Mode, State
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import FRAME, MAX_FRAME_BYTES, NOBODY, QUEUE, Flag, FrameClass, frame_at, push_copy
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Flag, Frame, FrameClass, Queue, frame_at, push_copy
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import HEADER, Phase
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Header, Phase
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig, load_rig
@@ -31,9 +32,9 @@ _STAMP_OF = {
 _SENT = {"mode": "", "enabled": "", **SETPOINT, "torque_limit": DRIVE_LIMITS["torque_limit"]}
 
 
-@block(state=["next"], memories=[QUEUE, QUEUE, HEADER])
+@block(state=["next"], memories=[Queue, Queue, Header])
 def play_frame(
-    _i: Struct, _o: Struct, _p: Struct, state: Struct, _c: Struct, batch: Struct, arrived: Struct, instance: Struct
+    _i: Record, _o: Record, _p: Record, state: Struct, _c: Clock, batch: Struct, arrived: Struct, instance: Struct
 ) -> None:
     """Each tick brings one frame, and takes place at that frame's time."""
     arrived.count = 0
@@ -118,7 +119,7 @@ def _is_fresh(stamp_s: Values, now_s: Values) -> NDArray[np.bool_]:
 
 def _records(frames: Frames, rows: NDArray[np.intp]) -> NDArray[Any]:
     messages = [frames.messages[row] for row in rows]
-    records = np.zeros(len(messages), FRAME)
+    records = np.zeros(len(messages), Frame.dtype)
     records["time_ns"] = np.round((frames.time_s[rows] - frames.time_s[0]) * 1e9)
     records["id"] = [message.arbitration_id & 0x1FFFFFFF for message in messages]
     records["length"] = [min(len(message.data), MAX_FRAME_BYTES) for message in messages]
@@ -148,7 +149,7 @@ def _play(rig: Rig, name: str, records: NDArray[Any]) -> dict[str, Values]:
     parts = []
     for first in range(0, len(records), _BATCH_FRAMES):
         played = records[first : first + _BATCH_FRAMES]
-        instance.view(batch, FRAME, len(played), QUEUE.itemsize)[:] = played
+        instance.array(batch, Frame.dtype, len(played), Queue.dtype.itemsize)[:] = played
         instance.run(len(played))
         parts.append(instance.rows.take())
     return dict(zip(instance.compiled.columns, np.concatenate(parts).T, strict=True))

@@ -8,7 +8,7 @@ from twinrig.config.units import show
 from twinrig.graph.axis.gearing import SLOW
 from twinrig.graph.axis.wiring import wire_decoders
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Mode, State
-from twinrig.loop.io.frames import FRAME, NOBODY, QUEUE, Flag, FrameClass, Message
+from twinrig.loop.io.frames import NOBODY, Flag, Frame, FrameClass, Message, Queue
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig
@@ -34,7 +34,7 @@ class Decoder:
         is_command = frame["direction"] == "command"
         prefix = f"{self._name}:{'wire' if is_command else 'drive'}."
         # A decoder may work out a rate of change, so its clock follows the frames'.
-        self._instance.header["tick"] = round(frame["rig_time"] * 1e9 / _PERIOD_NS) - 1
+        self._instance.header.tick = round(frame["rig_time"] * 1e9 / _PERIOD_NS) - 1
         restated = self._written(prefix, None)  # some decoders write a value in every tick, whatever comes
         before = self._values(prefix)
         written = self._written(prefix, frame)
@@ -61,13 +61,13 @@ class Decoder:
     def _tick(self, frame: Mapping[str, Any] | None) -> None:
         instance = self._instance
         for direction, queue in self._queues.items():
-            instance.view(queue, QUEUE)["count"] = bool(frame and frame["direction"] == direction)
+            instance.view(queue, Queue).count = bool(frame and frame["direction"] == direction)
         if frame:
-            record = instance.view(self._queues[frame["direction"]], FRAME, (), QUEUE.itemsize)
+            record = instance.array(self._queues[frame["direction"]], Frame.dtype, (), Queue.dtype.itemsize)
             Message(frame["id"], frame["data"], sum(flag for flag in Flag if frame[flag.name.lower()])).fill(record)
             record["role"], record["fault"] = FrameClass[frame["role"].upper()], NOBODY
             record["axis"] = self._number if frame["axis"] == self._name else NOBODY
-            record["time_ns"] = int(instance.header["tick"]) * int(instance.header["period_ns"])
+            record["time_ns"] = instance.header.tick * instance.header.period_ns
         instance.run(1)
         instance.rows.take()
 

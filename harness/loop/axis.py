@@ -4,6 +4,9 @@ A driver works at the drive's own shaft and origin. The harness applies the gear
 """
 
 from enum import IntEnum
+from typing import Annotated
+
+from twinrig.loop.jit.structs import Record, names_of, units_of
 
 
 class Mode(IntEnum):
@@ -42,44 +45,127 @@ class Activity(IntEnum):
     DISABLE = 7  # polls, zeroed setpoints and the request to make no torque
 
 
-# Written by `decode_feedback`, which may read the `sent_` rows. It writes `temperature` and `bus_voltage` only in a
-# tick that brings them. A value is NaN until it is first reported, and stays NaN if the drive lacks it.
-# Each `*_time` is `clock.now_s` when that part was last decoded. `reboots` counts restarts that the drive announced.
-# On a link with a port it is called once for each frame, with `clock.now_s` set to the frame's arrival.
-MEASURED = {
-    "position": "rad",
-    "velocity": "rad/s",
-    "torque": "N*m",
-    "current": "A",
-    "temperature": "degC",
-    "bus_voltage": "V",
-}
+class Measured(Record):
+    """A value is NaN until it is first reported, and stays NaN if the drive lacks it."""
+
+    position: Annotated[float, "rad"]
+    velocity: Annotated[float, "rad/s"]
+    torque: Annotated[float, "N*m"]
+    current: Annotated[float, "A"]
+    temperature: Annotated[float, "degC"]
+    bus_voltage: Annotated[float, "V"]
+
+
+class Feedback(Measured):
+    """The outputs of `decode_feedback`, which may read `SentInputs`.
+
+    It writes `temperature` and `bus_voltage` only in a tick that brings them. On a link with a port it is called once
+    for each frame, with `clock.now_s` set to the frame's arrival.
+    """
+
+    state: float
+    error: float
+    cause: float  # an ErrorKind
+    reboots: float  # restarts that the drive announced
+    # `clock.now_s` when each part was last decoded.
+    motion_time: float
+    torque_time: float
+    status_time: float
+
+
+class Setpoint(Record):
+    position: Annotated[float, "rad"]
+    velocity: Annotated[float, "rad/s"]
+    torque: Annotated[float, "N*m"]
+    kp: Annotated[float, "N*m/rad"]
+    kd: Annotated[float, "N*m*s/rad"]
+
+
+class DriveLimits(Record):
+    torque_limit: Annotated[float, "N*m"]
+    velocity_limit: Annotated[float, "rad/s"]
+
+
+class ControlMode(Record):
+    mode: float
+
+
+class Command(ControlMode, Setpoint, DriveLimits):
+    """All that a drive is asked to do in one tick."""
+
+
+class Sent(Command):
+    """The outputs of `decode_commands`, from the frames that reached the wire."""
+
+    enabled: float
+    fed_time: float  # when a frame last fed the watchdog
+
+
+class SentInputs(Record):
+    """`Sent` as inputs. They let an encoder repeat a change of mode or limit until that has left the port."""
+
+    sent_mode: float
+    sent_position: float
+    sent_velocity: float
+    sent_torque: float
+    sent_kp: float
+    sent_kd: float
+    sent_torque_limit: float
+    sent_velocity_limit: float
+    sent_enabled: float
+    sent_fed_time: float
+
+
+class EncoderInputs(Command, SentInputs):
+    """The inputs of `encode`. The `drive_` fields are the latest `Feedback`."""
+
+    activity: float
+    keeps_limits: float  # 1 while the drive's own limits are not known: write none that the drive would store
+    drive_position: float
+    drive_velocity: float
+    drive_torque: float
+    drive_current: float
+    drive_temperature: float
+    drive_bus_voltage: float
+    drive_state: float
+    drive_error: float
+    drive_cause: float
+    drive_reboots: float
+    drive_motion_time: float
+    drive_torque_time: float
+    drive_status_time: float
+
+
+class MotorState(Record):
+    position: float
+    velocity: float
+    torque: float
+    temperature: float
+
+
+class FirmwareInputs(MotorState):
+    """The inputs of an emulator's firmware."""
+
+    bus_voltage: float
+    booting: float  # while it is 1, the firmware must return to its power-on state, and no frame reaches or leaves it
+    injected_fault: float
+
+
+class FirmwareOutputs(Command):
+    """The outputs of an emulator's firmware: what the motor is asked for, and counters."""
+
+    enabled: float
+    origin: float  # the firmware's positions count from here, and it may move this
+    restart: float  # set to 1 to reboot
+    watchdog_trips: float
+    forbidden_frames: float  # frames that would save, erase or re-address
+
+
+MEASURED, SETPOINT, DRIVE_LIMITS = units_of(Measured), units_of(Setpoint), units_of(DriveLimits)
+FEEDBACK, COMMAND, SENT, MOTOR = names_of(Feedback), names_of(Command), names_of(Sent), names_of(MotorState)
+ENCODER_INPUTS = names_of(EncoderInputs)
+FIRMWARE_INPUTS, FIRMWARE_OUTPUTS = names_of(FirmwareInputs), names_of(FirmwareOutputs)
 STAMPS = ("motion_time", "torque_time", "status_time")
-FEEDBACK = (*MEASURED, "state", "error", "cause", "reboots", *STAMPS)
 NEVER = float("-inf")
 TABLE_COUNT = 3  # the most tables that a decoder may take after its queue of frames
-
-SETPOINT = {"position": "rad", "velocity": "rad/s", "torque": "N*m", "kp": "N*m/rad", "kd": "N*m*s/rad"}
-DRIVE_LIMITS = {"torque_limit": "N*m", "velocity_limit": "rad/s"}
 LIMIT_ROUNDING = 1.0 + 1e-4  # a value on the wire may be this many times a limit, and still count as within it
-COMMAND = ("mode", *SETPOINT, *DRIVE_LIMITS)
-
-# Written by `decode_commands`, from the frames that reached the wire. `fed_time` is when one last fed the watchdog.
-SENT = (*COMMAND, "enabled", "fed_time")
-
-# What `encode` may read. The `sent_` rows let it repeat a change of mode or limit until that has left the port.
-# While `keeps_limits` is 1 the drive's own limits are not known, and it must write none that the drive would store.
-ENCODER_INPUTS = (
-    "activity",
-    "keeps_limits",
-    *COMMAND,
-    *(f"sent_{name}" for name in SENT),
-    *(f"drive_{name}" for name in FEEDBACK),
-)
-
-# An emulator's firmware reads its motor, and writes what the motor is asked for. While `booting` it must go back to
-# its power-on state; no frame then reaches or leaves it. It sets `restart` to reboot itself, and counts as
-# `forbidden_frames` those that would save, erase or re-address. Its positions count from `origin`, which it may move.
-MOTOR = ("position", "velocity", "torque", "temperature")
-FIRMWARE_INPUTS = (*MOTOR, "bus_voltage", "booting", "injected_fault")
-FIRMWARE_OUTPUTS = (*COMMAND, "enabled", "origin", "restart", "watchdog_trips", "forbidden_frames")

@@ -7,28 +7,33 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import zip_longest
+from typing import Any, overload
 
 import numpy as np
 
 from twinrig.loop import layout
 from twinrig.loop.jit import cache_key, primitives
 from twinrig.loop.jit.loader import CompileError
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.jit.primitives import address_of, floats_at
+from twinrig.loop.jit.structs import Array, Struct, first_values_of, is_struct, names_of
+from twinrig.loop.layout import Clock, Values
 
-VALUES_BYTES = layout.VALUES.itemsize
+BlockFunction = Callable[..., None]
+VALUES_BYTES = Values.dtype.itemsize
+_GROUPS = ("reads", "writes", "parameters", "state")
 
 _ENTRY_SOURCE = """
 def entry(base, step_address):
-    header = record_at(base, HEADER)
-    step = record_at(step_address, STEP)
+    header = record_at(base, Header)
+    step = record_at(step_address, Step)
     table = floats_at(base + header.table)
     # Kept where no store to the table can change them, or they would be read again for each lane.
     kept_rows, run_rows, run = stack_record(ROWS), stack_record(RUN_ROWS), stack_record(RUN)
     copy_bytes(address_of(kept_rows), base + step.rows, {row_bytes})
     rows = integers_at(address_of(kept_rows))
     inputs, outputs = stack_record(INPUTS), stack_record(OUTPUTS)
-    parameters, state, clock = stack_record(PARAMETERS), stack_record(STATE), stack_record(CLOCK)
+    parameters, state, clock = stack_record(PARAMETERS), stack_record(STATE), stack_record(Clock)
     lanes = header.lanes
     run_rows.gate, run_rows.episode = step.gate, Row.EPISODE * lanes
     run_rows.time_s, run_rows.dt_s = Row.POLICY_TIME * lanes, Row.POLICY_DT * lanes
@@ -72,12 +77,12 @@ class Block:
     tick to tick. Memories are records that live elsewhere, such as frame queues.
     """
 
-    function: Callable[..., None]
+    function: BlockFunction
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     parameters: tuple[str, ...] = ()
     state: Mapping[str, float] = field(default_factory=dict)
-    memories: tuple[np.dtype[Any], ...] = ()
+    memories: tuple[type[Struct], ...] = ()
     own_clock: bool = False
 
     @property
@@ -97,7 +102,7 @@ class Block:
         scope |= {
             name: np.dtype([(field, kind) for field in _RUN]) for name, kind in (("RUN", "f8"), ("RUN_ROWS", "i8"))
         }
-        scope |= {f"MEMORY_{index}": dtype for index, dtype in enumerate(self.memories)}
+        scope |= {f"MEMORY_{index}": memory for index, memory in enumerate(self.memories)}
         scope["FIRST_STATE"] = tuple(map(float, self.state.values()))
         restart = [f"floats_at(address_of(state))[{index}] = FIRST_STATE[{index}]" for index in range(len(self.state))]
         restart += [f"floats_at(address_of(outputs))[{index}] = 0.0" for index in range(len(self.writes))]
@@ -118,7 +123,7 @@ class Block:
         if code.co_argcount != 5 + len(self.memories):
             place = f"{code.co_filename}:{code.co_firstlineno}"
             raise CompileError(f"{place}: a block takes (inputs, outputs, parameters, state, clock)")
-        groups = (self.reads, self.writes, self.parameters, tuple(self.state), layout.CLOCK.names or ())
+        groups = (self.reads, self.writes, self.parameters, tuple(self.state), names_of(Clock))
         fields = dict(zip(code.co_varnames, groups, strict=False))
         read_only = (code.co_varnames[0], code.co_varnames[2], code.co_varnames[4])
         lines, first_line = inspect.getsourcelines(self.function)
@@ -134,28 +139,55 @@ class Block:
                     raise CompileError(f"{place} cannot be assigned. Keep what changes in the state.")
 
 
+@overload
+def block(function: BlockFunction, /) -> Block: ...
+@overload
 def block(
     *,
-    reads: Iterable[str] = (),
-    writes: Iterable[str] = (),
-    parameters: Iterable[str] = (),
-    state: Iterable[str] | Mapping[str, float] = (),
-    memories: Sequence[np.dtype[Any]] = (),
+    reads: Iterable[str] | None = None,
+    writes: Iterable[str] | None = None,
+    parameters: Iterable[str] | None = None,
+    state: Iterable[str] | Mapping[str, float] | None = None,
+    memories: Sequence[type[Struct]] | None = None,
     own_clock: bool = False,
-) -> Callable[[Callable[..., None]], Block]:
-    """Declare a block. `state` lists names that start at 0, or maps names to their first values."""
-    first_values = dict(state) if isinstance(state, Mapping) else dict.fromkeys(state, 0.0)
+) -> Callable[[BlockFunction], Block]: ...
+def block(function: BlockFunction | None = None, /, **given: Any) -> Block | Callable[[BlockFunction], Block]:
+    """Declare a block. Its fields are those of the `Record` classes that annotate the function's arguments.
 
-    def declare(function: Callable[..., None]) -> Block:
-        plain = cache_key.helper_of(function) or function
-        return Block(plain, tuple(reads), tuple(writes), tuple(parameters), first_values, tuple(memories), own_clock)
+    A keyword replaces one class's fields, where they are known only at run time. `state` then lists names that start
+    at 0, or maps names to their first values.
+    """
+    if function is None:
+        return lambda function: _declare(function, **given)
+    return _declare(function)
 
-    return declare
+
+def _declare(
+    function: BlockFunction,
+    memories: Sequence[type[Struct]] | None = None,
+    own_clock: bool = False,
+    **groups: Iterable[str] | Mapping[str, float] | None,
+) -> Block:
+    plain = cache_key.helper_of(function) or function
+    code = plain.__code__
+    hints: list[Any] = [plain.__annotations__.get(name) for name in code.co_varnames[: code.co_argcount]]
+    fields: dict[str, dict[str, float]] = {}
+    for group, hint in zip_longest(_GROUPS, hints[: len(_GROUPS)]):
+        annotated, given = first_values_of(hint) if is_struct(hint) else {}, groups.get(group)
+        if given is None:
+            fields[group] = annotated
+        else:
+            fields[group] = dict(given) if isinstance(given, Mapping) else dict.fromkeys(given, 0.0)
+        if missing := annotated.keys() - fields[group].keys():
+            raise TypeError(f"{plain.__name__}: `{group}` lacks {', '.join(sorted(missing))}, which its class has")
+    memories = hints[len(_GROUPS) + 1 :] if memories is None else memories
+    reads, writes, parameters = (tuple(fields[group]) for group in _GROUPS[:3])
+    return Block(plain, reads, writes, parameters, fields["state"], tuple(memories), own_clock)
 
 
-def values_of(memory: Struct) -> Any:
-    """The floats of a `VALUES` memory, of which there are `memory.count`."""
-    return floats_at(address_of(memory) + VALUES_BYTES)
+def values_of(table: Values) -> Array[float]:
+    """Return the floats of a table, of which there are `table.count`."""
+    return floats_at(address_of(table) + VALUES_BYTES)
 
 
 def clamp(value: float, low: float, high: float) -> float:

@@ -3,8 +3,8 @@
 import errno
 import time
 
-from twinrig.loop.jit.primitives import Struct, address_of, clock_gettime, clock_nanosleep, stack_record
-from twinrig.loop.layout import TIMESPEC
+from twinrig.loop.jit.primitives import address_of, clock_gettime, clock_nanosleep, stack_record
+from twinrig.loop.layout import Timespec
 
 MONOTONIC = time.CLOCK_MONOTONIC
 _ABSOLUTE = 1
@@ -13,12 +13,12 @@ NS_PER_S = 1_000_000_000
 
 
 def monotonic_ns() -> int:
-    now = stack_record(TIMESPEC)
+    now = stack_record(Timespec)
     clock_gettime(MONOTONIC, address_of(now))
     return int(now.seconds * NS_PER_S + now.nanoseconds)
 
 
-def set_timespec(timespec: Struct, time_ns: int) -> None:
+def set_timespec(timespec: Timespec, time_ns: int) -> None:
     timespec.seconds = time_ns // NS_PER_S
     timespec.nanoseconds = time_ns % NS_PER_S
 
@@ -27,7 +27,7 @@ def wait_until(deadline_ns: int, spin_ns: int) -> int:
     """Sleep until `spin_ns` before the deadline and spin the rest, since waking is late and spinning is not."""
     now_ns = monotonic_ns()
     if now_ns < deadline_ns - spin_ns:
-        wake = stack_record(TIMESPEC)
+        wake = stack_record(Timespec)
         set_timespec(wake, deadline_ns - spin_ns)
         while clock_nanosleep(MONOTONIC, _ABSOLUTE, address_of(wake), 0) == _INTERRUPTED:
             pass

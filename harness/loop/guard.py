@@ -10,7 +10,6 @@ import numpy as np
 from twinrig.loop.clock import MONOTONIC, monotonic_ns, set_timespec, wait_until
 from twinrig.loop.jit.primitives import (
     LibcFunction,
-    Struct,
     address_of,
     call_entry,
     fence,
@@ -21,7 +20,8 @@ from twinrig.loop.jit.primitives import (
     record_at,
     stack_record,
 )
-from twinrig.loop.layout import HEADER, SUPERVISOR_MUTEX_OFFSET, TIMESPEC, Phase
+from twinrig.loop.jit.structs import Struct
+from twinrig.loop.layout import SUPERVISOR_MUTEX_OFFSET, Header, Phase, Timespec
 from twinrig.loop.tick import FOREVER
 
 BEAT_NS = 2_000_000
@@ -30,9 +30,17 @@ _TIMED_OUT = errno.ETIMEDOUT
 _SIGKILL = int(signal.SIGKILL)
 _set_scheduler, _ORDINARY, _PRIORITY = LibcFunction("sched_setscheduler"), os.SCHED_OTHER, np.dtype([("value", "i4")])
 
-# In the supervisor's private memory, like the standby machine, so that a wild block cannot damage either.
-_GUARD_FIELDS = ("engine_pid", "engine_thread", "hang_beats", "standby", "tick_entry", "dismissed", "fate")
-GUARD = np.dtype([(name, "i8") for name in _GUARD_FIELDS])
+
+class Guard(Struct):
+    """Kept in the supervisor's private memory, like the standby instance, so that a faulty block can damage neither."""
+
+    engine_pid: int
+    engine_thread: int
+    hang_beats: int
+    standby: int  # the standby instance's address
+    tick_entry: int
+    dismissed: int
+    status: int  # an EngineStatus
 
 
 class EngineStatus(IntEnum):
@@ -44,19 +52,19 @@ class EngineStatus(IntEnum):
 
 def guard_engine(base: int, guard_address: int) -> int:
     """Beat for the supervisor and watch the engine. If that dies or hangs, run the standby machine's stop."""
-    header, guard = record_at(base, HEADER), record_at(guard_address, GUARD)
+    header, guard = record_at(base, Header), record_at(guard_address, Guard)
     mutex_lock(base + SUPERVISOR_MUTEX_OFFSET)
     # Until its first tick the engine has sent nothing, and does not hold its mutex.
     while header.sequence == 0 and not guard.dismissed:
         header.supervisor_beat += 1
         wait_until(monotonic_ns() + BEAT_NS, 0)
     fence()
-    guard.fate = _watch(header, guard) if header.sequence else EngineStatus.FINISHED
-    if guard.fate == EngineStatus.HUNG:
+    guard.status = _watch(header, guard) if header.sequence else EngineStatus.FINISHED
+    if guard.status == EngineStatus.HUNG:
         # It must be gone before the stop is written, or it could wake and overwrite it.
         kill(guard.engine_pid, _SIGKILL)
         _engine_is_gone(header, _KILL_WAIT_NS)
-    if guard.fate != EngineStatus.FINISHED:
+    if guard.status != EngineStatus.FINISHED:
         _take_priority_from(guard.engine_thread)
         call_entry(guard.tick_entry, guard.standby, FOREVER)
     mutex_unlock(base + SUPERVISOR_MUTEX_OFFSET)
@@ -69,7 +77,7 @@ def _take_priority_from(thread: int) -> None:
         _set_scheduler(thread, _ORDINARY, address_of(stack_record(_PRIORITY)))
 
 
-def _watch(header: Struct, guard: Struct) -> int:
+def _watch(header: Header, guard: Guard) -> int:
     seen, silent_beats = 0, 0
     while not _engine_is_gone(header, BEAT_NS):
         header.supervisor_beat += 1
@@ -80,9 +88,9 @@ def _watch(header: Struct, guard: Struct) -> int:
     return EngineStatus.FINISHED if header.phase == Phase.CLOSED else EngineStatus.DIED
 
 
-def _engine_is_gone(header: Struct, patience_ns: int) -> bool:
+def _engine_is_gone(header: Header, patience_ns: int) -> bool:
     """The kernel frees a robust mutex before it frees a dead process's memory, so this learns of a death first."""
-    limit = stack_record(TIMESPEC)
+    limit = stack_record(Timespec)
     set_timespec(limit, monotonic_ns() + patience_ns)
     if mutex_clocklock(address_of(header), MONOTONIC, address_of(limit)) == _TIMED_OUT:
         return False

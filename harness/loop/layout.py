@@ -2,8 +2,9 @@
 because each process maps the memory at its own address."""
 
 from enum import IntEnum
+from typing import Annotated
 
-import numpy as np
+from twinrig.loop.jit.structs import Array, Record, Struct, units_of
 
 
 class Phase(IntEnum):
@@ -65,58 +66,119 @@ class Row(IntEnum):
     POLICY_FIRST = 9  # 1 in its first step, and in the first after a restart
 
 
-def _integers(names: str) -> list[tuple[str, str]]:
-    return [(name, "i8") for name in names.split()]
+class Header(Struct, align=True):
+    """The start of an instance's memory."""
+
+    # Robust mutexes, each held for as long as its owner lives. They come first, so that their offsets are fixed.
+    engine_mutex: Annotated[Array[int], "i8", 8]
+    supervisor_mutex: Annotated[Array[int], "i8", 8]
+    # Set when the program is built. Tables and rings are given by their offsets.
+    lanes: int
+    table: int
+    steps: int
+    step_count: int
+    recorded: int
+    recorded_count: int
+    rows: int
+    frames: int
+    samples: int
+    requests: int
+    period_ns: int
+    spin_ns: int
+    duration_ticks: int
+    realtime: int
+    batch: int
+    guarded: int
+    hang_ticks: int
+    patience_ticks: int
+    # Written from outside the tick.
+    start_request: int
+    stop_request: int
+    close_request: int
+    supervisor_beat: int
+    sequencer_beat: int
+    # Written by the tick.
+    sequence: int  # odd while the tick works; also its heartbeat
+    phase: int
+    tick: int
+    now_ns: int
+    origin_ns: int
+    start_tick: int
+    end_tick: int
+    run_tick: int
+    skipped: int
+    current_step: int
+    supervisor_seen: int
+    supervisor_silent_ticks: int
+    sequencer_seen: int
+    sequencer_silent_ticks: int
+    supervisor_lost: int
+    # An emulator's lateness, in periods of the run that it serves.
+    served_period_ns: int
+    periods_lost: int
+    longest_gap_ns: int
 
 
-HEADER = np.dtype(
-    [
-        # Robust mutexes, each held for as long as its owner lives. First, so that their addresses are plain.
-        ("engine_mutex", "i8", 8),
-        ("supervisor_mutex", "i8", 8),
-        *_integers("lanes table steps step_count recorded recorded_count rows frames samples orders"),
-        *_integers("period_ns spin_ns duration_ticks realtime batch"),
-        *_integers("guarded hang_ticks patience_ticks"),
-        # Written from outside the tick.
-        *_integers("start_request stop_request close_request supervisor_beat conductor_beat"),
-        # Written by the tick. `sequence` is odd while it works, and is also its heartbeat.
-        *_integers("sequence phase tick now_ns origin_ns start_tick end_tick run_tick skipped current_step"),
-        *_integers("supervisor_seen supervisor_silent_ticks conductor_seen conductor_silent_ticks supervisor_lost"),
-        # An emulator's lateness, in periods of the run that it serves.
-        *_integers("served_period_ns periods_lost longest_gap_ns"),
-    ],
-    align=True,
-)
 SUPERVISOR_MUTEX_OFFSET = 64
-
 MAX_MEMORIES = 5
-STEP = np.dtype(
-    [*_integers("entry phases catches_up gate rows"), ("memory", "i8", MAX_MEMORIES), ("stride", "i8", MAX_MEMORIES)]
-)
 
-# One writer, one reader. The counts only grow; the items follow the header.
-RING = np.dtype(_integers("written read capacity item_bytes lost"))
 
-# A value that was decoded, and then replaced by a newer one in the same tick. Values of one frame share a `sample`
-# number, and `signal` is an index into the program's `sampled_signals`.
-SAMPLE_COLUMNS = {"time": "s", "sample": "", "signal": "", "value": ""}
-SAMPLE = np.dtype([(name, "f8") for name in SAMPLE_COLUMNS])
-# Numbers that do not change during a run, such as a profile's points. They follow the header.
-VALUES = np.dtype(_integers("count"))
+class Step(Struct):
+    """One block in the tick's list, with the places of its rows and memories."""
 
-CLOCK = np.dtype(
-    [
-        ("time_s", "f8"),  # from the first running tick; a policy reads its own, perhaps skewed, clock
-        ("dt_s", "f8"),
-        ("true_time_s", "f8"),
-        ("now_s", "f8"),  # from the opening of the ports
-        *_integers("now_ns tick phase episode"),
-        ("first", "?"),
-    ],
-    align=True,
-)
+    entry: int
+    phases: int
+    catches_up: int
+    gate: int
+    rows: int
+    memory: Annotated[Array[int], "i8", MAX_MEMORIES]
+    stride: Annotated[Array[int], "i8", MAX_MEMORIES]
 
-TIMESPEC = np.dtype(_integers("seconds nanoseconds"))
+
+class RingHeader(Struct):
+    """A ring with one writer and one reader. The counts only grow, and the items follow the header."""
+
+    written: int
+    read: int
+    capacity: int
+    item_bytes: int
+    lost: int
+
+
+class Sample(Record):
+    """A value that was decoded, and then replaced by a newer one in the same tick."""
+
+    time: Annotated[float, "s"]
+    sample: float  # the same for all values of one frame
+    signal: float  # an index into the program's `sampled_signals`
+    value: float
+
+
+SAMPLE_COLUMNS = units_of(Sample)
+
+
+class Values(Struct):
+    """A table of floats, such as a profile's points. They follow this header, and `values_of` returns them."""
+
+    count: int
+
+
+class Clock(Struct, align=True):
+    time_s: float  # from the first running tick; a policy reads its own clock, which a fault may skew
+    dt_s: float
+    true_time_s: float
+    now_s: float  # from the opening of the ports
+    now_ns: int
+    tick: int
+    phase: int
+    episode: int
+    first: bool
+
+
+class Timespec(Struct):
+    seconds: int
+    nanoseconds: int
+
 
 # Every recorded row starts with these, and their units.
 TIMING_COLUMNS = {

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from twinrig.loop.io.frames import FRAME, HOST_REQUEST, NOBODY, QUEUE, FrameClass, Message
-from twinrig.loop.jit import loader
+from twinrig.loop.io.frames import NOBODY, Frame, FrameClass, HostRequest, Message, Queue
+from twinrig.loop.jit import loader, structs
 from twinrig.loop.jit.loader import ObjectCode
-from twinrig.loop.layout import HEADER, SAMPLE_COLUMNS, STEP, SUPERVISOR_MUTEX_OFFSET, Phase, Trip
+from twinrig.loop.jit.structs import StructType
+from twinrig.loop.layout import SAMPLE_COLUMNS, SUPERVISOR_MUTEX_OFFSET, Header, Phase, Step, Trip
 from twinrig.loop.natives import Native, load_natives
 from twinrig.loop.rings import Ring
 from twinrig.loop.tick import run_ticks
@@ -47,15 +48,15 @@ class Instance:
         self.compiled, self.descriptor = compiled, descriptor
         weakref.finalize(self, os.close, descriptor)
         self._memory = mmap.mmap(descriptor, compiled.size)
-        self.header: Any = np.ndarray((), HEADER, self._memory)
-        self.address: int = self.header.ctypes.data
-        shape = (len(compiled.rows), int(self.header["lanes"]))
-        self.table: NDArray[np.float64] = np.ndarray(shape, np.float64, self._memory, int(self.header["table"]))
+        self.header = structs.view(Header, self._memory)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        shape = (len(compiled.rows), self.header.lanes)
+        self.table: NDArray[np.float64] = np.ndarray(shape, np.float64, self._memory, self.header.table)
         row = np.dtype((np.float64, (len(compiled.columns),)))
-        self.rows = Ring(self._memory, int(self.header["rows"]), row)
-        self.frames = Ring(self._memory, int(self.header["frames"]), FRAME)
-        self.samples = Ring(self._memory, int(self.header["samples"]), np.dtype((np.float64, (len(SAMPLE_COLUMNS),))))
-        self._orders = Ring(self._memory, int(self.header["orders"]), HOST_REQUEST)
+        self.rows = Ring(self._memory, self.header.rows, row)
+        self.frames = Ring(self._memory, self.header.frames, Frame.dtype)
+        self.samples = Ring(self._memory, self.header.samples, np.dtype((np.float64, (len(SAMPLE_COLUMNS),))))
+        self._requests = Ring(self._memory, self.header.requests, HostRequest.dtype)
         self._tick_entry = 0
 
     @classmethod
@@ -71,39 +72,39 @@ class Instance:
 
     @property
     def phase(self) -> Phase:
-        return Phase(int(self.header["phase"]))
+        return Phase(self.header.phase)
 
     @property
     def period_s(self) -> float:
-        return int(self.header["period_ns"]) / 1e9
+        return self.header.period_ns / 1e9
 
     @property
     def now_s(self) -> float:
         """On the rig's clock, which counts from the first tick."""
-        return max(int(self.header["tick"]) - 1, 0) * int(self.header["period_ns"]) / 1e9
+        return max(self.header.tick - 1, 0) * self.header.period_ns / 1e9
 
     @property
     def time_s(self) -> float | None:
         """From the first running tick. It stands still after the last."""
-        start_tick = int(self.header["start_tick"])
+        start_tick = self.header.start_tick
         if start_tick < 0:
             return None
-        last_tick = int(self.header["tick"]) - 1 if self.phase == Phase.RUNNING else int(self.header["end_tick"])
-        return max(last_tick - start_tick, 0) * int(self.header["period_ns"]) / 1e9
+        last_tick = self.header.tick - 1 if self.phase == Phase.RUNNING else self.header.end_tick
+        return max(last_tick - start_tick, 0) * self.header.period_ns / 1e9
 
     def __getitem__(self, row: str) -> float:
         return float(self.table[self.compiled.rows[row], 0])
 
     def __setitem__(self, row: str, value: ArrayLike) -> None:
-        """For rows that the tick only reads, or while it is not running. Otherwise use `order_value`."""
+        """For rows that the tick only reads, or while it is not running. Otherwise use `request_value`."""
         self.table[self.compiled.rows[row]] = value
 
     def snapshot(self) -> NDArray[np.float64]:
         """The first lane between two ticks; or as it stands, if the tick has died in the middle of one."""
         for _ in range(_SNAPSHOT_TRIES):
-            before = int(self.header["sequence"])
+            before = self.header.sequence
             values = self.table[:, 0].copy()
-            if before % 2 == 0 and before == int(self.header["sequence"]):
+            if before % 2 == 0 and before == self.header.sequence:
                 break
             time.sleep(20e-6)
         return values
@@ -115,39 +116,46 @@ class Instance:
         """While it is not running."""
         self._memory[:] = saved
 
-    def view(self, memory: Memory, dtype: np.dtype[Any], shape: Any = (), skip_bytes: int = 0) -> Any:
+    def view(self, memory: Memory, struct: type[StructType]) -> StructType:
+        """Return a memory's struct, in the first lane."""
+        return structs.view(struct, self._memory, memory.offset)
+
+    def array(self, memory: Memory, dtype: DTypeLike, shape: int | tuple[()] = (), skip_bytes: int = 0) -> NDArray[Any]:
+        """Return part of a memory as a writable numpy array, such as the frames after a queue's header."""
         return np.ndarray(shape, dtype, self._memory, memory.offset + skip_bytes)
 
     @property
     def queue_overflow(self) -> int:
         """The number of frames that did not fit into the tick's own queues."""
-        return sum(int(self.view(queue, QUEUE)["overflow"]) for queue in self.compiled.queues)
+        return sum(self.view(queue, Queue).overflow for queue in self.compiled.queues)
 
     @property
     def has_pending_requests(self) -> bool:
-        return self._orders.written > int(self._orders.header["read"])
+        return self._requests.written > self._requests.header.read
 
     def request_value(self, row: str, value: float) -> None:
-        order = np.zeros((), HOST_REQUEST)
-        order["row"], order["value"] = self.compiled.rows[row] * self.table.shape[1], value
-        self._orders.put(order)
+        request = np.zeros((), HostRequest.dtype)
+        request["row"], request["value"] = self.compiled.rows[row] * self.table.shape[1], value
+        self._requests.put(request)
 
     def request_frame(self, queue: Memory, message: Message, axis: int = NOBODY) -> None:
-        order = np.zeros((), HOST_REQUEST)
-        order["queue"] = queue.offset
-        frame = order["frame"]
+        request = np.zeros((), HostRequest.dtype)
+        request["queue"] = queue.offset
+        frame = request["frame"]
         frame["role"], frame["axis"], frame["fault"] = FrameClass.SETUP, axis, NOBODY
         message.fill(frame)
-        self._orders.put(order)
+        self._requests.put(request)
 
     def request_stop(self, cause: Trip = Trip.REQUESTED) -> None:
-        if not self.header["stop_request"]:
-            self.header["stop_request"] = cause
+        if not self.header.stop_request:
+            self.header.stop_request = cause
 
     def entry_slots(self) -> list[tuple[int, ObjectCode]]:
         """Where each step's address belongs. The process that runs the tick fills them in."""
-        first = int(self.header["steps"])
-        return [(first + index * STEP.itemsize, code) for index, code in enumerate(self.compiled.step_code) if code]
+        first = self.header.steps
+        return [
+            (first + index * Step.dtype.itemsize, code) for index, code in enumerate(self.compiled.step_code) if code
+        ]
 
     def link_here(self) -> int:
         """Load the code into this process, and return the tick's address."""

@@ -9,19 +9,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from twinrig.loop.block import Block
-from twinrig.loop.io.frames import FRAME, HOST_REQUEST, QUEUE
+from twinrig.loop.io.frames import Frame, HostRequest, Queue
 from twinrig.loop.jit import cache, interpreter
+from twinrig.loop.jit.structs import Struct
 from twinrig.loop.layout import (
     EVERY_PHASE,
-    HEADER,
     MAX_MEMORIES,
-    RING,
-    SAMPLE,
-    STEP,
     TIMING_COLUMNS,
-    VALUES,
+    Header,
     Phase,
+    RingHeader,
     Row,
+    Sample,
+    Step,
+    Values,
 )
 from twinrig.loop.machine import TICK, CompiledProgram, Instance, Memory
 from twinrig.loop.natives import Native
@@ -63,11 +64,11 @@ class Program:
         self._contents: list[tuple[int, bytes]] = []
         self._natives: list[tuple[int, Native]] = []
         self._size = 0
-        self._reserve(HEADER.itemsize)
+        self._reserve(Header.dtype.itemsize)
         self._queues: list[Memory] = []
         self.sampled_signals: list[str] = []  # those that can have several samples in one tick
         # `build` moves these two to their real places.
-        self.frame_log, self.sample_log = (self.memory(RING, per_lane=False) for _ in range(2))
+        self.frame_log, self.sample_log = (self.memory(RingHeader, per_lane=False) for _ in range(2))
 
     def row(self, name: str) -> int:
         return self._rows.setdefault(name, len(self._rows))
@@ -88,33 +89,34 @@ class Program:
         self.signals[name] = unit
         return self.set(name, value)
 
-    def memory(self, dtype: np.dtype[Any], extra_bytes: int = 0, *, per_lane: bool = True, **fields: Any) -> Memory:
-        stride = -(-(dtype.itemsize + extra_bytes) // _ALIGNMENT) * _ALIGNMENT
+    def memory(self, struct: type[Struct], extra_bytes: int = 0, *, per_lane: bool = True, **fields: Any) -> Memory:
+        """Reserve a struct, with `extra_bytes` after it. `fields` are its first values."""
+        stride = -(-(struct.dtype.itemsize + extra_bytes) // _ALIGNMENT) * _ALIGNMENT
         copies = self.lanes if per_lane else 1
         offset = self._reserve(stride * copies)
-        header = np.zeros((), dtype)
+        header = np.zeros((), struct.dtype)
         for name, value in fields.items():
             header[name] = value
         self._contents += [(offset + lane * stride, header.tobytes()) for lane in range(copies)]
         return Memory(offset, stride if per_lane else 0)
 
     def queue(self, capacity: int) -> Memory:
-        self._queues.append(self.memory(QUEUE, (capacity + 1) * FRAME.itemsize, capacity=capacity))
+        self._queues.append(self.memory(Queue, (capacity + 1) * Frame.dtype.itemsize, capacity=capacity))
         return self._queues[-1]
 
     def values(self, values: ArrayLike, *, per_lane: bool = False) -> Memory:
         floats = np.asarray(values, np.float64).ravel()
-        memory = self.memory(VALUES, floats.nbytes, per_lane=per_lane, count=floats.size)
+        memory = self.memory(Values, floats.nbytes, per_lane=per_lane, count=floats.size)
         for lane in range(self.lanes if per_lane else 1):
-            self._contents.append((memory.offset + lane * memory.stride + VALUES.itemsize, floats.tobytes()))
+            self._contents.append((memory.offset + lane * memory.stride + Values.dtype.itemsize, floats.tobytes()))
         return memory
 
     def native(self, native: Native) -> Memory:
-        """`VALUES` that are filled in by the process that runs the tick."""
+        """`Values` that are filled in by the process that runs the tick."""
         if self.lanes > 1:
             raise ValueError("foreign code has one state, so it cannot run in lanes")
         memory = self.values([0.0] * native.count)
-        self._natives.append((memory.offset + VALUES.itemsize, native))
+        self._natives.append((memory.offset + Values.dtype.itemsize, native))
         return memory
 
     def add(
@@ -200,10 +202,10 @@ class Program:
             raise ValueError(f"nothing writes the rows {sorted(unwritten)}")
         code = {} if interpreted else cache.object_code(self.entries())
         row_bytes = 8 * (len(TIMING_COLUMNS) + len(self.signals))
-        frames = self._ring(ring_frames, FRAME.itemsize)
-        samples = self._ring(ring_samples, SAMPLE.itemsize)
+        frames = self._ring(ring_frames, Frame.dtype.itemsize)
+        samples = self._ring(ring_samples, Sample.dtype.itemsize)
         logs = {self.frame_log: frames, self.sample_log: samples}
-        steps = np.zeros(len(self._steps), STEP)
+        steps = np.zeros(len(self._steps), Step.dtype)
         for laid_out, step in zip(steps, self._steps, strict=True):
             laid_out["phases"], laid_out["catches_up"] = step.phases, step.catches_up
             laid_out["gate"], laid_out["rows"] = step.gate * self.lanes, self._store_rows(step.rows)
@@ -215,7 +217,7 @@ class Program:
         table = np.empty((len(self._rows), self.lanes))
         for name, row in self._rows.items():
             table[row] = self._first_values[name]
-        header = np.zeros((), HEADER)
+        header = np.zeros((), Header.dtype)
         fields = {
             "lanes": self.lanes,
             "period_ns": self.period_ns,
@@ -227,7 +229,7 @@ class Program:
             "rows": self._ring(ring_rows, row_bytes),
             "frames": frames,
             "samples": samples,
-            "orders": self._ring(256, HOST_REQUEST.itemsize),
+            "requests": self._ring(256, HostRequest.dtype.itemsize),
             "phase": Phase.SETUP,
             "start_tick": -1,
             "current_step": -1,
@@ -256,7 +258,9 @@ class Program:
 
     def _ring(self, items: int, item_bytes: int) -> int:
         capacity = 1 << (items - 1).bit_length()
-        return self.memory(RING, capacity * item_bytes, per_lane=False, capacity=capacity, item_bytes=item_bytes).offset
+        return self.memory(
+            RingHeader, capacity * item_bytes, per_lane=False, capacity=capacity, item_bytes=item_bytes
+        ).offset
 
     def _store_rows(self, rows: list[int]) -> int:
         return self._store((np.array(rows, np.int64) * self.lanes).tobytes())

@@ -5,18 +5,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.loop.jit.primitives import Struct, address_of, fence
-from twinrig.loop.layout import RING
+from twinrig.loop.jit.primitives import address_of, fence
+from twinrig.loop.jit.structs import view
+from twinrig.loop.layout import RingHeader
 
-RING_BYTES = RING.itemsize
+RING_BYTES = RingHeader.dtype.itemsize
 
 
-def item_address(ring: Struct, count: int) -> int:
+def item_address(ring: RingHeader, count: int) -> int:
     address: int = address_of(ring) + RING_BYTES + (count & (ring.capacity - 1)) * ring.item_bytes
     return address
 
 
-def claim(ring: Struct) -> int:
+def claim(ring: RingHeader) -> int:
     """The address of the next free item, or 0 if the reader has fallen a whole ring behind."""
     if ring.written - ring.read < ring.capacity:
         return item_address(ring, ring.written)
@@ -24,33 +25,33 @@ def claim(ring: Struct) -> int:
     return 0
 
 
-def publish(ring: Struct) -> None:
+def publish(ring: RingHeader) -> None:
     fence()
     ring.written += 1
 
 
 class Ring:
     def __init__(self, memory: Any, offset: int, dtype: np.dtype[Any]) -> None:
-        self.header = np.ndarray((), RING, memory, offset)
-        self._items: NDArray[Any] = np.ndarray(int(self.header["capacity"]), dtype, memory, offset + RING_BYTES)
+        self.header = view(RingHeader, memory, offset)
+        self._items: NDArray[Any] = np.ndarray(self.header.capacity, dtype, memory, offset + RING_BYTES)
 
     @property
     def written(self) -> int:
-        return int(self.header["written"])
+        return self.header.written
 
     @property
     def lost(self) -> int:
-        return int(self.header["lost"])
+        return self.header.lost
 
     def since(self, first: int) -> NDArray[Any]:
         """A copy of the items from number `first` on, none of which may have been released."""
         return self._items.take(np.arange(first, self.written) % len(self._items), axis=0)
 
     def unread(self) -> NDArray[Any]:
-        return self.since(int(self.header["read"]))
+        return self.since(self.header.read)
 
     def release(self, count: int) -> None:
-        self.header["read"] += count
+        self.header.read += count
 
     def take(self) -> NDArray[Any]:
         items = self.unread()
@@ -58,7 +59,7 @@ class Ring:
         return items
 
     def put(self, item: Any) -> None:
-        if self.written - int(self.header["read"]) >= len(self._items):
+        if self.written - self.header.read >= len(self._items):
             raise BufferError("the tick is not taking orders")
         self._items[self.written % len(self._items)] = item
-        self.header["written"] += 1
+        self.header.written += 1

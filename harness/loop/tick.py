@@ -6,9 +6,8 @@ It is the same for every rig and for batch simulation. What differs is the list 
 import errno
 
 from twinrig.loop.clock import monotonic_ns, wait_until
-from twinrig.loop.io.frames import HOST_REQUEST, QUEUE, push_copy
+from twinrig.loop.io.frames import HostRequest, Queue, push_copy
 from twinrig.loop.jit.primitives import (
-    Struct,
     address_of,
     call_entry,
     fence,
@@ -19,10 +18,10 @@ from twinrig.loop.jit.primitives import (
     mutex_unlock,
     record_at,
 )
-from twinrig.loop.layout import HEADER, RING, STEP, SUPERVISOR_MUTEX_OFFSET, TIMING_COLUMNS, Phase, Row, Trip
+from twinrig.loop.layout import SUPERVISOR_MUTEX_OFFSET, TIMING_COLUMNS, Header, Phase, RingHeader, Row, Step, Trip
 from twinrig.loop.rings import claim, item_address, publish
 
-STEP_BYTES = STEP.itemsize
+STEP_BYTES = Step.dtype.itemsize
 REVIEW = 0  # a step with this entry reviews the phase, so that a trip stops the motors in the same tick
 FOREVER = 2**62
 _TIMING_COUNT = len(TIMING_COLUMNS)
@@ -31,7 +30,7 @@ _BUSY = errno.EBUSY
 
 def run_ticks(base: int, count: int) -> int:
     """Run `count` ticks, or until the machine closes. In virtual time, also return when the phase changes."""
-    header = record_at(base, HEADER)
+    header = record_at(base, Header)
     if header.guarded:
         mutex_lock(base)
     if header.realtime and header.origin_ns == 0:
@@ -57,7 +56,7 @@ def run_ticks(base: int, count: int) -> int:
     return 0
 
 
-def _await_tick(header: Struct) -> int:
+def _await_tick(header: Header) -> int:
     # Deadlines count from the origin, not from now, or lateness would add up as drift.
     deadline_ns = header.origin_ns + header.tick * header.period_ns
     woke_ns = wait_until(deadline_ns, header.spin_ns)
@@ -71,14 +70,14 @@ def _await_tick(header: Struct) -> int:
     return woke_ns
 
 
-def _begin_tick(header: Struct) -> None:
+def _begin_tick(header: Header) -> None:
     table = floats_at(address_of(header) + header.table)
     header.now_ns = header.tick * header.period_ns
     if header.guarded:
         _watch_supervisor(header)
     if header.stop_request:
         _trip(header, header.stop_request, 0)
-    _take_orders(header)
+    _take_requests(header)
     if header.phase == Phase.SETUP and header.start_request and table[Row.TRIP * header.lanes] == Trip.NONE:
         header.phase = Phase.RUNNING
         header.start_tick = header.tick
@@ -87,7 +86,7 @@ def _begin_tick(header: Struct) -> None:
     table[Row.UNSTOPPED * header.lanes] = 0.0
 
 
-def _watch_supervisor(header: Struct) -> None:
+def _watch_supervisor(header: Header) -> None:
     """Silence is counted in ticks that ran, so a pause of the whole computer is not taken for a hang."""
     if not header.supervisor_lost:
         beating = header.supervisor_beat != header.supervisor_seen
@@ -99,14 +98,14 @@ def _watch_supervisor(header: Struct) -> None:
         elif header.supervisor_silent_ticks > header.hang_ticks:
             _trip(header, Trip.SUPERVISOR_HUNG, 0)
     # A run ends by itself. Set-up and restoring wait for Python, but not for ever.
-    waiting = header.conductor_beat == header.conductor_seen and header.phase & (Phase.SETUP | Phase.STOPPED)
-    header.conductor_seen = header.conductor_beat
-    header.conductor_silent_ticks = header.conductor_silent_ticks + 1 if waiting else 0
-    if header.phase == Phase.SETUP and header.conductor_silent_ticks > header.patience_ticks:
+    waiting = header.sequencer_beat == header.sequencer_seen and header.phase & (Phase.SETUP | Phase.STOPPED)
+    header.sequencer_seen = header.sequencer_beat
+    header.sequencer_silent_ticks = header.sequencer_silent_ticks + 1 if waiting else 0
+    if header.phase == Phase.SETUP and header.sequencer_silent_ticks > header.patience_ticks:
         _trip(header, Trip.SUPERVISOR_HUNG, 0)
 
 
-def _trip(header: Struct, cause: int, source: int) -> None:
+def _trip(header: Header, cause: int, source: int) -> None:
     table = floats_at(address_of(header) + header.table)
     if header.phase <= Phase.RUNNING:
         for lane in range(header.lanes):
@@ -115,25 +114,25 @@ def _trip(header: Struct, cause: int, source: int) -> None:
                 table[Row.TRIP_SOURCE * header.lanes + lane] = source
 
 
-def _take_orders(header: Struct) -> None:
+def _take_requests(header: Header) -> None:
     base = address_of(header)
-    orders = record_at(base + header.orders, RING)
-    while orders.read < orders.written:
+    requests = record_at(base + header.requests, RingHeader)
+    while requests.read < requests.written:
         fence()
-        order = record_at(item_address(orders, orders.read), HOST_REQUEST)
-        if not order.queue:
-            floats_at(base + header.table)[order.row] = order.value
+        request = record_at(item_address(requests, requests.read), HostRequest)
+        if not request.queue:
+            floats_at(base + header.table)[request.row] = request.value
         elif header.phase != Phase.STOPPING:  # an "enable" that was on its way must not undo the stop
-            frame = push_copy(record_at(base + order.queue, QUEUE), order.frame)
+            frame = push_copy(record_at(base + request.queue, Queue), request.frame)
             frame.time_ns = header.now_ns
             frame.due_ns = header.now_ns
-        orders.read += 1
+        requests.read += 1
 
 
-def _run_steps(header: Struct) -> None:
+def _run_steps(header: Header) -> None:
     base = address_of(header)
     for index in range(header.step_count):
-        step = record_at(base + header.steps + index * STEP_BYTES, STEP)
+        step = record_at(base + header.steps + index * STEP_BYTES, Step)
         if not step.phases & header.phase:
             continue
         header.current_step = index
@@ -150,12 +149,12 @@ def _run_steps(header: Struct) -> None:
     header.current_step = -1
 
 
-def _shift_time(header: Struct, ticks: int) -> None:
+def _shift_time(header: Header, ticks: int) -> None:
     header.run_tick += ticks
     header.now_ns += ticks * header.period_ns
 
 
-def _review_phase(header: Struct) -> None:
+def _review_phase(header: Header) -> None:
     table = floats_at(address_of(header) + header.table)
     lanes = header.lanes
     going = 0
@@ -168,12 +167,12 @@ def _review_phase(header: Struct) -> None:
         _end_running(header)
 
 
-def _end_running(header: Struct) -> None:
+def _end_running(header: Header) -> None:
     header.end_tick = header.tick
     header.phase = Phase.CLOSED if header.batch else Phase.STOPPING
 
 
-def _end_tick(header: Struct) -> None:
+def _end_tick(header: Header) -> None:
     if header.phase == Phase.RUNNING:
         if header.run_tick + 1 >= header.duration_ticks:
             _end_running(header)
@@ -181,14 +180,14 @@ def _end_tick(header: Struct) -> None:
         if floats_at(address_of(header) + header.table)[Row.UNSTOPPED * header.lanes] == 0.0:
             header.phase = Phase.STOPPED
     elif header.phase == Phase.STOPPED:
-        abandoned = header.supervisor_lost or header.conductor_silent_ticks > header.patience_ticks
+        abandoned = header.supervisor_lost or header.sequencer_silent_ticks > header.patience_ticks
         if header.close_request or abandoned:
             header.phase = Phase.CLOSED
 
 
-def _record_row(header: Struct, phase: int, woke_ns: int) -> None:
+def _record_row(header: Header, phase: int, woke_ns: int) -> None:
     base = address_of(header)
-    ring = record_at(base + header.rows, RING)
+    ring = record_at(base + header.rows, RingHeader)
     address = claim(ring) if header.start_tick >= 0 else 0
     if not address:
         return

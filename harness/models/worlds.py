@@ -9,6 +9,7 @@ from typing import Annotated
 
 from twinrig.config.fields import Angle, Speed, Torque, Unit
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 from twinrig.sdk.component import world
 
 Length = Annotated[float, Unit("m", above=0)]
@@ -30,7 +31,7 @@ class Chassis:
     reads={"left": "rad/s", "right": "rad/s"},
     writes={"x": "m", "y": "m", "heading": "rad", "speed": "m/s", "yaw_rate": "rad/s"},
 )
-def differential_drive(wheels: Struct, body: Struct, chassis: Struct, state: Struct, clock: Struct) -> None:
+def differential_drive(wheels: Struct, body: Struct, chassis: Struct, state: Struct, clock: Clock) -> None:
     """The pose of a vehicle on two wheels that do not slip. Heading counts anticlockwise from the x axis."""
     radius_m = chassis.wheel_radius / chassis.gear_ratio
     speed = 0.5 * radius_m * (wheels.left + wheels.right)
@@ -58,7 +59,7 @@ class Road:
 
 
 @world(parameters=Road, reads={"velocity": "rad/s"}, writes={"torque": "N*m"})
-def road_load(shaft: Struct, load: Struct, road: Struct, state: Struct, clock: Struct) -> None:
+def road_load(shaft: Struct, load: Struct, road: Struct, state: Struct, clock: Clock) -> None:
     """The torque that rolling resistance, drag and a grade put on a shaft."""
     rolling = road.rolling * math.tanh(shaft.velocity / road.creep_velocity)
     load.torque = -(road.grade + rolling + (road.viscous + road.drag * abs(shaft.velocity)) * shaft.velocity)

@@ -83,7 +83,7 @@ def _stamps(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
     buses = plan.get("buses", {})
     stamping = [number for number, name in enumerate(plan["link_names"]) if buses.get(name, {}).get("may_stamp")]
     is_held_back = (frames["direction"] == Direction.COMMAND) & np.isin(
-        frames["fate"], (Disposition.DROPPED, Disposition.UNSENT)
+        frames["disposition"], (Disposition.DROPPED, Disposition.UNSENT)
     )
     stamps = np.where(np.isin(frames["link"], stamping) & ~is_held_back, stamps_s(frames), np.nan)
     is_known = np.packbits(~np.isnan(stamps), bitorder="little")
@@ -100,10 +100,10 @@ def frame_batch(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
         _from_numpy(pa.int32(), frames["id"]),
         *(_from_numpy(pa.bool_(), frames["flags"] & int(flag) != 0) for flag in Flag),
         _ragged(pa.binary(), frames["data"], np.clip(frames["length"], 0, MAX_FRAME_BYTES)),
-        _enum_words(Disposition, frames["fate"]),
+        _enum_words(Disposition, frames["disposition"]),
         _words([fault["name"] for fault in plan["faults"]], frames["fault"]),
         _from_numpy(pa.float64(), (frames["due_ns"] - frames["time_ns"]) / 1e9),
-        _from_numpy(pa.float64(), frames["dose_ns"] / 1e9),
+        _from_numpy(pa.float64(), frames["added_age_ns"] / 1e9),
         _from_numpy(pa.float64(), frames["policy_time_s"]),
         _stamps(plan, frames),
     ]

@@ -49,7 +49,7 @@ class ArmingSequence:
             raise DeviceError(f"{actual}, but the rig names {wanted}. Connect that device, or correct `serial_number`.")
         self._journal.serial_number = found
         if self._axis.needs_arming:
-            self._order("wanted", Activity.POLL)
+            self._order("requested_activity", Activity.POLL)
         if not (yield Until(lambda: not self._unreported(), self._patience_s)):
             raise DeviceError(
                 f"polls for its {' and '.join(self._unreported())} go unanswered. Check its firmware and settings."
@@ -69,10 +69,10 @@ class ArmingSequence:
         self._order("engaged", 1)
         yield from self._check_at_rest()
         if self._state != State.IDLE:
-            self._order("wanted", Activity.DISABLE)
+            self._order("requested_activity", Activity.DISABLE)
             if not (yield from self._await_status(lambda: self._state == State.IDLE)):
                 raise DeviceError("it was found powered, and does not go idle. Remove its power.")
-        self._order("wanted", Activity.KEEPALIVE)
+        self._order("requested_activity", Activity.KEEPALIVE)
         if self._journal.is_left_over:
             self.restored_left_over = yield from self.parameters.restore_left_over()
         refuse_problems((yield from self._axis.check_settings()))
@@ -99,14 +99,14 @@ class ArmingSequence:
             yield from self._enable()
         yield from self._check_at_rest()
         yield from self._take_origin()  # again, since some drives read 0 until they are first armed
-        if self._name not in self._scheduler.parts.left:
+        if self._name not in self._scheduler.parts.external_axes:
             yield from self._hand_over()
         return not self._axis.watchdog_waiver
 
     def configure_emulated(self) -> Procedure[None]:
         """A served drive gets the rig's settings and limits, as a real one would have had beforehand."""
         yield from self.identify()
-        self._order("wanted", Activity.KEEPALIVE)
+        self._order("requested_activity", Activity.KEEPALIVE)
         yield from self._prepare()
         yield from self._axis.clear_errors()  # its watchdog may have run out meanwhile, and not yet been reported
         yield from self._await_status(lambda: True)
@@ -120,7 +120,7 @@ class ArmingSequence:
 
     def rearm(self) -> Procedure[bool]:
         """After an event that the test expected. Returns False if the axis was still armed."""
-        if self._value("wanted") == Activity.COMMAND:
+        if self._value("requested_activity") == Activity.COMMAND:
             return False
         since_s = self._scheduler.now_s
         if not (yield Until(lambda: self._has_reported_since(since_s), _BOOT_S)):
@@ -168,16 +168,16 @@ class ArmingSequence:
 
     def _reset(self) -> Procedure[None]:
         """From a tripped state to idle, with no error and neutral setpoints."""
-        self._order("wanted", Activity.DISABLE)
+        self._order("requested_activity", Activity.DISABLE)
         yield Wait(_IN_FLIGHT_S + 2 * self._scheduler.instance.period_s)
-        self._order("wanted", Activity.KEEPALIVE)
+        self._order("requested_activity", Activity.KEEPALIVE)
         yield from self._prepare()
         if self._value("drive.cause") == ErrorKind.NONE:
             yield from self._await_status(lambda: True)
         yield from self.clear_errors()
 
     def _enable(self) -> Procedure[None]:
-        self._order("wanted", Activity.ZERO_TORQUE)
+        self._order("requested_activity", Activity.ZERO_TORQUE)
         yield from self._axis.enable()
         if not (yield from self._await_status(lambda: self._state == State.ENABLED and not self._value("drive.cause"))):
             explained = yield from self._axis.explain_refusal()
@@ -192,7 +192,7 @@ class ArmingSequence:
         silence_s = WATCHDOG_TOLERANCE * self._axis.watchdog + _WATCHDOG_GRAIN_S
         began_s = self._scheduler.now_s
         self._order("silence_s", silence_s)
-        self._order("wanted", Activity.ZERO_TORQUE if self._axis.watchdog_latches else Activity.POLL)
+        self._order("requested_activity", Activity.ZERO_TORQUE if self._axis.watchdog_latches else Activity.POLL)
         yield Until(lambda: began_s < self._value("silent_until_s") <= self._scheduler.now_s, math.inf)
         # Where nothing may feed it meanwhile, a long wait would let a slow watchdog pass.
         patience_s = self._patience_s if self._axis.watchdog_latches else 2 * self._axis.status_period_s + _IN_FLIGHT_S
@@ -205,7 +205,7 @@ class ArmingSequence:
             raise DeviceError(f"it faulted while its watchdog was being proved: {self._error}. Remove the cause.")
 
     def _hand_over(self) -> Procedure[None]:
-        self._order("wanted", Activity.COMMAND)
+        self._order("requested_activity", Activity.COMMAND)
         yield Wait(2 * self._scheduler.instance.period_s)
         # A polled torque gives way to the requests of arming, and must be fresh again when the checks begin.
         torque_age, max_age_s = f"{self._name}.torque_age", self._axis.limits.readback_age

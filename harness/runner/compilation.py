@@ -18,7 +18,7 @@ from twinrig.util.errors import FileError
 
 def compile_components(graph: RunGraph, progress: Progress | None = None) -> None:
     """The blocks that a user may have written, so that their mistakes come first and have a place."""
-    for part in graph.test.components:
+    for part in graph.binding.components:
         try:
             object_code({part.key: part.design.block.entry}, progress)
         except CompileError as error:

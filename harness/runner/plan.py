@@ -35,7 +35,7 @@ def describe_buses(rig: Rig, parts: GraphIndex) -> dict[str, dict[str, Any]]:
     """For each link with a port: its axes, the side of twinrig that it is on, and the directions that others send."""
     buses = {}
     for name in (name for name, link in parts.links.items() if link.port):
-        faced = [axis for axis in parts.left if parts.axes[axis].controller_link == name]
+        faced = [axis for axis in parts.external_axes if parts.axes[axis].controller_link == name]
         heard = ["command", "feedback"] if parts.links[name].is_only_heard else ["command" if faced else "feedback"]
         buses[name] = {
             "axes": faced or [axis for axis, keys in parts.axes.items() if keys.link == name],
@@ -53,7 +53,7 @@ def plan_of(graph: RunGraph, options: Options) -> dict[str, Any]:
         "rig": rig.name,
         "form": rig.form,
         "realtime": rig.realtime,
-        "seed": graph.test.seed,
+        "seed": graph.binding.seed,
         "episode": scenario.keys.episode,
         "case": scenario.case,
         "load": _load_of(graph),
@@ -80,7 +80,7 @@ def plan_of(graph: RunGraph, options: Options) -> dict[str, Any]:
                 "driver": axis.driver,
                 "mode": parts.modes[name].name.lower() if name in parts.modes else None,
                 "is_twin": axis.link is None,
-                **({"role": axis.role, "link": axis.link} if name in parts.left else {}),
+                **({"role": axis.role, "link": axis.link} if name in parts.external_axes else {}),
                 **({"listen_only": rig.links[str(axis.link)].can_be_silent} if axis.role == "observed" else {}),
                 "max_ages_s": parts.max_ages_s[name],
                 "torque_limit": axis.limits.torque,
@@ -97,11 +97,11 @@ def plan_of(graph: RunGraph, options: Options) -> dict[str, Any]:
         "timing": rig.keys.timing.model_dump(),
         "unheeded_faults": graph.unread_faults(),
         "rig_overrides": rig.document.overrides,
-        "faults": [_planned_fault(graph, placed) for placed in graph.test.faults],
+        "faults": [_planned_fault(graph, placed) for placed in graph.binding.faults],
         "actions": [{"at_s": action.at, "do": action.do} for action in scenario.keys.actions],
         "expect": [
             {"axis": axis, "event": expected.event, "after_s": expected.after, "by_s": expected.by}
-            for axis, expectations in graph.test.expectations.items()
+            for axis, expectations in graph.binding.expectations.items()
             for expected in expectations
         ],
         "checks": [check.planned() for check in scenario.keys.checks],
@@ -147,7 +147,7 @@ def _planned_fault(graph: RunGraph, placed: PlacedFault) -> dict[str, Any]:
 
 def _world_reads_twin(graph: RunGraph) -> bool:
     """Whether the world takes the motion of some drive from its twin alone."""
-    read = [signal for part in graph.test.components if part.key == "world" for signal in part.inputs.values()]
+    read = [signal for part in graph.binding.components if part.key == "world" for signal in part.inputs.values()]
     for name in (name for name, axis in graph.parts.axes.items() if axis.link):
         own = [signal.removeprefix(f"{name}.") for signal in read if signal.startswith(f"{name}.")]
         if any(signal.startswith(("twin.", "ahead.")) for signal in own) and not MEASURED.keys() & set(own):
@@ -163,7 +163,7 @@ def _load_of(graph: RunGraph) -> str:
 
 
 def identities_of(graph: RunGraph) -> dict[str, Any]:
-    components = graph.test.components
+    components = graph.binding.components
     return {
         "host": platform.node(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
@@ -200,13 +200,15 @@ def machine_of(graph: RunGraph) -> dict[str, Any]:
         name: {key: canonical(value) for key, value in axis.as_written if key not in _NOT_OF_THE_MACHINE}
         for name, axis in graph.parts.axes.items()
     }
-    outputs = [dataclasses.replace(part, routes={}).outputs for part in graph.test.components if part.key == "policy"]
+    outputs = [
+        dataclasses.replace(part, routes={}).outputs for part in graph.binding.components if part.key == "policy"
+    ]
     commanded = {signal.partition(".command.")[0] for own in outputs for signal in own.values()}
     machine = {"axes": settings, "policy_axes": [name for name in settings if name in commanded]}
     machine["limits"] = {
         name: {"velocity": axis.limits.velocity, "torque": axis.trip_torque} for name, axis in graph.parts.axes.items()
     }
-    world = next((part for part in graph.test.components if part.key == "world"), None)
+    world = next((part for part in graph.binding.components if part.key == "world"), None)
     if world is None:
         return machine
     values = {f"world.{name}": canonical(float(value)) for name, value in world.design.parameters.items()}

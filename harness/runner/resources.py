@@ -12,7 +12,7 @@ from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.build import RunGraph
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.io.frames import FRAME_BYTES
-from twinrig.loop.layout import SAMPLE, Phase, Trip
+from twinrig.loop.layout import Phase, Sample, Trip
 from twinrig.loop.machine import Instance
 from twinrig.loop.natives import NativeError
 from twinrig.loop.procedure import Procedure
@@ -142,7 +142,7 @@ class Stage:
     def step(self, most_ticks: int = 1) -> None:
         """Let some time pass, serve the procedures, and write down what has been recorded."""
         if self._supervision:
-            self.instance.header["conductor_beat"] += 1
+            self.instance.header.sequencer_beat += 1
             time.sleep(_BUSY_POLL_S if self.scheduler.is_busy else _IDLE_POLL_S)
             self._note_emulator_timing()
         else:
@@ -200,7 +200,7 @@ class Stage:
         # Released only once written, so that the engine can write the rest if this process dies.
         instance = self.instance
         rows = instance.rows.unread()
-        frames = instance.frames.unread()[: self.scheduler.frames_seen - int(instance.frames.header["read"])]
+        frames = instance.frames.unread()[: self.scheduler.frames_seen - instance.frames.header.read]
         samples = instance.samples.unread()
         self._writer.append(rows, frames)
         self._writer.append_samples(samples)
@@ -216,17 +216,17 @@ class Stage:
         if self.connections.emulation and self.instance.phase <= Phase.RUNNING:
             header = self.connections.emulation.instance.header
             if self.instance.phase == Phase.SETUP:
-                header["periods_lost"] = header["longest_gap_ns"] = 0
+                header.periods_lost = header.longest_gap_ns = 0
             self._emulator_timing = {
-                "missed": int(header["periods_lost"]),
-                "gap_s": int(header["longest_gap_ns"]) / 1e9,
+                "missed": header.periods_lost,
+                "gap_s": header.longest_gap_ns / 1e9,
             }
 
     def _adopt(self, spare: Instance, spare_parts: GraphIndex) -> dict[str, AxisStop]:
         """Add a standby machine's frames to the record, on this run's clock."""
         frames = spare.frames.take()
         for name in ("time_ns", "due_ns"):
-            frames[name] += int(spare.header["origin_ns"] - self.instance.header["origin_ns"])
+            frames[name] += int(spare.header.origin_ns - self.instance.header.origin_ns)
         numbers = [self._graph.parts.links[name].number for name in spare_parts.links]
         frames["link"] = [numbers[link] for link in frames["link"]]
         self._writer.append(spare.rows.take()[:0], frames)
@@ -265,7 +265,7 @@ def _build(graph: RunGraph) -> Instance:
     )
     # Each frame can replace a few of a drive's values, or all of a sensor's.
     values_per_frame = max([2, *(len(sensor.blocks().signals) for sensor in graph.parts.sensors.values())])
-    samples = min(frames * values_per_frame, _MAX_RING_BYTES // SAMPLE.itemsize) if program.sampled_signals else 1
+    samples = min(frames * values_per_frame, _MAX_RING_BYTES // Sample.dtype.itemsize) if program.sampled_signals else 1
     return program.build(
         ring_rows=rows, ring_frames=frames, ring_samples=samples, duration_ticks=scenario.ticks, **settings
     )

@@ -46,7 +46,7 @@ class Conductor:
     def arm(self) -> None:
         """Leaves the run running, unless it was stopped meanwhile. Raises Blocked."""
         parts = self._graph.parts
-        for part in (part for part in self._graph.test.components if part.design.hosted):
+        for part in (part for part in self._graph.binding.components if part.design.hosted):
             self._hosts[part.key] = PolicyHost(
                 self._instance, parts.mailboxes[part.key], part.design, self._acting.abort
             )
@@ -54,7 +54,7 @@ class Conductor:
                 self._hosts[part.key].serve_in_background()
         self._opening.identify()
         driven = self._opening.arm()
-        if parts.left:
+        if parts.external_axes:
             self._opening.leave_to_controller()
         for name in (name for name in driven if self._hosts and parts.modes[name] >= Mode.POSITION):
             for row in {f"{name}.command.position", f"{name}.proposed.position"} & self._instance.compiled.rows.keys():
@@ -63,7 +63,7 @@ class Conductor:
             self._authority_service.brief(self._instance, self._opening.serial_numbers)
             while self._instance.has_pending_requests and not self._stage.has_reached(Phase.STOPPING):
                 self._stage.step()  # or a tick that has just taken its orders could start without them
-        self._instance.header["start_request"] = 1
+        self._instance.header.start_request = 1
         while not self._stage.has_reached(Phase.RUNNING):
             self._stage.step()
 
@@ -97,7 +97,7 @@ class Conductor:
         while not self._stage.has_reached(Phase.STOPPED):
             self._stage.step(VIRTUAL_STRIDE_TICKS)
         self._restore()
-        self._instance.header["close_request"] = 1
+        self._instance.header.close_request = 1
         while not self._stage.has_ended:
             self._stage.step()
         self._record_files_opened()
@@ -106,7 +106,7 @@ class Conductor:
     def with_parameters(self, axis: str, name: str, value: str | None) -> Task:
         """Begin reading a parameter of a drive, or with a `value` writing it. Raises Problem."""
         driver, parameters = self._graph.parts.axes[axis], self._armings[axis].parameters
-        if axis in self._graph.parts.left:
+        if axis in self._graph.parts.external_axes:
             raise ConfigError("cannot be used: a controller outside has the drive, and would hear the answer.")
         driver.check_parameter(name, value)
         if value is not None:
@@ -130,7 +130,7 @@ class Conductor:
 
     def _record_files_opened(self) -> None:
         """Add to each Python policy's fingerprint the files that it first opened once it was started."""
-        for part in (part for part in self._graph.test.components if part.key in self._hosts):
+        for part in (part for part in self._graph.binding.components if part.key in self._hosts):
             used = self._hosts[part.key].files_used()
             if late := {path: digest for path, digest in used.items() if part.identity.files.get(path) != digest}:
                 self._writer.update_identities(hashes_of(part.key, part.identity.with_files(late)))

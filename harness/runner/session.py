@@ -52,7 +52,7 @@ class Session:
         self._in_background = False
         self._crashes: list[Exception] = []
         self._armed, self._finished = threading.Event(), threading.Event()
-        rig, terms = graph.rig, graph.parts.terms
+        rig, terms = graph.rig, graph.parts.grant
         folder, runs_real_actions = rig.document.path.resolve().parent, options.arm and not rig.is_substituted
         self._authority_service = (
             AuthorityService(terms, self.writer, folder, runs_real_actions, rig.realtime, options.is_scratch)
@@ -160,9 +160,9 @@ class Session:
             raise
 
     def _open(self) -> None:
-        rig, options, terms = self.graph.rig, self._options, self.graph.parts.terms
+        rig, options, terms = self.graph.rig, self._options, self.graph.parts.grant
         enter_beginning(self.writer, under_authority=bool(terms))
-        for path in (path for part in self.graph.test.components for path in part.identity.changed_files()):
+        for path in (path for part in self.graph.binding.components for path in part.identity.changed_files()):
             reason = f"{path} has changed since the scenario was loaded, so the record would not show what ran."
             raise Blocked(f"{reason} Start again.", ReasonCode.FILE_CHANGED)
         links = rig.links_of(self.graph.parts.members) | facing_links(rig, self.graph.parts)

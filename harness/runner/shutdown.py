@@ -17,7 +17,7 @@ from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.external.blocks import HAZARDS
 from twinrig.graph.faults.wiring import fault_row
 from twinrig.graph.pipeline import GraphIndex
-from twinrig.loop.io.stream import COUNTERS, PORT
+from twinrig.loop.io.stream import COUNTERS, Port
 from twinrig.loop.machine import CompiledProgram, Instance
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.command import RunningAction
@@ -91,7 +91,7 @@ class Closing:
         reason = "the supervisor died before it had closed the run"
         writer.event("aborted", code=ReasonCode.PROCESS_LOST, reason=reason, unless_explained=True)
         self.close(instance, writer, stops_of(instance, self.parts.powered))
-        if terms := self.parts.terms:
+        if terms := self.parts.grant:
             AuthorityService.take_over(terms, writer, self.rig_folder).close(instance)
         enter_end(writer, under_authority=bool(terms))
 
@@ -114,13 +114,13 @@ class Closing:
 
     def _blocked_frames(self, instance: Instance) -> dict[str, dict[str, int]]:
         blocked: dict[str, dict[str, int]] = {}
-        for name in (name for name in self.parts.left if self.parts.axes[name].role == "gateway"):
+        for name in (name for name in self.parts.external_axes if self.parts.axes[name].role == "gateway"):
             for hazard in (hazard for hazard in HAZARDS if instance[f"{name}:blocked.{hazard}"]):
                 blocked.setdefault(name, {})[hazard] = int(instance[f"{name}:blocked.{hazard}"])
         return blocked
 
     def _counters(self, instance: Instance) -> dict[str, dict[str, float]]:
-        ports = {name: instance.view(link.port, PORT) for name, link in self.parts.links.items() if link.port}
+        ports = {name: instance.array(link.port, Port.dtype) for name, link in self.parts.links.items() if link.port}
         return {
             name: {counter: int(port[counter]) for counter in COUNTERS} | {"backlog_s": int(port["backlog_ns"]) / 1e9}
             for name, port in ports.items()

@@ -14,7 +14,7 @@ from twinrig.graph.external.modes import OPEN, external_of
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.graph.validation import describe_blinding
 from twinrig.loop.axis import Activity
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.stream import Port
 from twinrig.loop.layout import Phase
 from twinrig.loop.machine import Instance
 from twinrig.loop.procedure import DeviceError, Procedure, Until
@@ -37,10 +37,10 @@ HOW_TO_BE_HEARD = "Check the wiring, the bit rate and its address. A CANopen nod
 
 def open_to_controller(instance: Instance, parts: GraphIndex) -> None:
     instance.request_value(OPEN, 1)  # first, or a gateway would send a setpoint of its own
-    for name in parts.left:
+    for name in parts.external_axes:
         instance.request_value(f"{name}:watched", 1)
         if name in parts.powered:  # so that a stop brakes
-            instance.request_value(f"{name}:wanted", Activity.COMMAND)
+            instance.request_value(f"{name}:requested_activity", Activity.COMMAND)
 
 
 def _place_of(rig: Rig, link: str, offered: Mapping[str, str]) -> str:
@@ -49,7 +49,7 @@ def _place_of(rig: Rig, link: str, offered: Mapping[str, str]) -> str:
 
 def announce(rig: Rig, parts: GraphIndex, external: External, offered: Mapping[str, str]) -> None:
     """On stderr, since the user may have to start the controller by hand, on a port that has only now been made."""
-    for link in dict.fromkeys(filter(None, (parts.axes[name].controller_link for name in parts.left))):
+    for link in dict.fromkeys(filter(None, (parts.axes[name].controller_link for name in parts.external_axes))):
         words = f"Waiting up to {external.wait:g} s" if external.wait else "Ready"
         words += f" for the controller on {_place_of(rig, link, offered)} ({rig.links[link].interface})."
         with contextlib.suppress(OSError):
@@ -67,7 +67,7 @@ def await_controller(
     elif wait_s and not (yield Until(lambda: scheduler[f"{name}.command.count"] > 0, wait_s)):
         fix = "Start its controller, or raise policy.wait." if rig.realtime else "A controller needs real time."
         port = scheduler.parts.links[str(axis.controller_link)].port
-        if port and (count := int(scheduler.instance.view(port, PORT)["received"])):
+        if port and (count := int(scheduler.instance.view(port, Port).received)):
             fix = f"None of the {count} frames there was one. Check the axis's driver and address."
         raise DeviceError(f"no command for it was heard on {place} in {wait_s:g} s. {fix}")
 
@@ -98,7 +98,7 @@ class Opening:
                 port = ports.get(parts.link_of(name).name)
                 self._admit_source(name, port.source if port else "simulated")
         if external_of(self._graph.scenario):  # it is as real as the wire that leads to it
-            heard = [parts.axes[name] for name in parts.left if name in parts.modes]
+            heard = [parts.axes[name] for name in parts.external_axes if name in parts.modes]
             sources = [ports[axis.controller_link or str(axis.link)].source for axis in heard]
             self._admit_source("policy", min(sources, key=SOURCES.index))
         self._all({name: await_sensor(self._scheduler, name) for name in parts.sensors if parts.link_of(name).port})
@@ -135,9 +135,11 @@ class Opening:
         """Until now its frames went nowhere."""
         parts, connections = self._graph.parts, self._stage.connections
         external = external_of(self._graph.scenario)
-        served = [name for name in parts.left if parts.axes[name].role == "served"]
+        served = [name for name in parts.external_axes if parts.axes[name].role == "served"]
         self._all({name: self._armings[name].configure_emulated() for name in served})
-        self._all({name: self._armings[name].release_to_external() for name in parts.left if name in parts.powered})
+        self._all(
+            {name: self._armings[name].release_to_external() for name in parts.external_axes if name in parts.powered}
+        )
         if self._stage.has_reached(Phase.STOPPING):
             return
         self._writer.event("opened", ports=connections.offered)
@@ -148,7 +150,8 @@ class Opening:
             self._acting.begin(external.start)
         rig, offered = self._graph.rig, connections.offered
         self._all(
-            {name: await_controller(self._scheduler, rig, name, external, offered) for name in parts.left}, only=True
+            {name: await_controller(self._scheduler, rig, name, external, offered) for name in parts.external_axes},
+            only=True,
         )
 
     def _all(self, procedures: Mapping[str, Procedure[object]], *, only: bool = False) -> dict[str, object]:

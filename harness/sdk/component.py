@@ -23,7 +23,9 @@ from twinrig.config.units import parse_quantity
 from twinrig.config.user_code import UserCode
 from twinrig.config.yaml_tree import add_companions, locate
 from twinrig.loop.block import Block, block
+from twinrig.loop.jit import structs
 from twinrig.loop.jit.loader import CompileError
+from twinrig.loop.jit.structs import Record
 from twinrig.loop.machine import Memory
 from twinrig.loop.natives import Native
 from twinrig.loop.program import Program
@@ -154,23 +156,29 @@ def _decorator(sort: ComponentKind) -> Callable[..., Callable[[Callable[..., Non
     def decorator(
         *,
         parameters: type | Mapping[str, str] | None = None,
-        state: Iterable[str] | Mapping[str, float] = (),
-        reads: Mapping[str, str] | None = None,
-        writes: Mapping[str, str] | None = None,
+        state: Iterable[str] | Mapping[str, float] | type[Record] = (),
+        reads: Mapping[str, str] | type[Record] | None = None,
+        writes: Mapping[str, str] | type[Record] | None = None,
         connect: Mapping[str, str] | None = None,
     ) -> Callable[[Callable[..., None]], BlockDefinition]:
         """Define a block: `function(inputs, outputs, parameters, state, clock)`, compiled into the tick.
 
         `reads` and `writes` map names to SI units. `connect` gives default signals for them. `parameters` is a class
         with annotated fields, or maps names to units. `state` lists names that start at 0, or gives first values.
+        A `Record` class can stand for `reads`, `writes` or `state`, so that mypy checks the function.
         """
         fields = _fields_of(parameters)
+        inputs, outputs = (structs.units_of(one) if isinstance(one, type) else one or {} for one in (reads, writes))
+        first_values = structs.first_values_of(state) if isinstance(state, type) else state
         declare = block(
-            reads=reads or {}, writes=writes or {}, parameters=fields, state=state, own_clock=sort == "policy"
+            reads=list(inputs),
+            writes=list(outputs),
+            parameters=list(fields),
+            state=first_values,
+            memories=(),
+            own_clock=sort == "policy",
         )
-        return lambda function: BlockDefinition(
-            sort, declare(function), fields, reads or {}, writes or {}, connect or {}
-        )
+        return lambda function: BlockDefinition(sort, declare(function), fields, inputs, outputs, connect or {})
 
     decorator.__name__ = decorator.__qualname__ = sort
     return decorator

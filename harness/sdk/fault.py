@@ -12,8 +12,8 @@ from twinrig.config.document import suggest
 from twinrig.config.fields import Config, Duration, Integer, Label, Time
 from twinrig.config.units import show
 from twinrig.loop.block import Block
-from twinrig.loop.io.frames import Disposition, FrameClass
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.io.frames import Disposition, Frame, FrameClass
+from twinrig.loop.jit.structs import Record, names_of
 from twinrig.sdk.restbus import PlacedRestBus
 from twinrig.util.errors import ConfigError
 
@@ -22,17 +22,45 @@ if TYPE_CHECKING:
 
 Family = Literal["observation", "state", "dynamics", "actuation", "task"]
 
-# Every fault's block reads `active`, which is 1 inside its window, and adds to these totals:
-#   eligible  frames or ticks that it could have acted on
-#   applied   those that it did act on
-#   dose      what it delivered, in the fault's own unit
-#   bound_s   for how long a limit that it set was binding
-FAULT_COUNTERS = ("eligible", "applied", "dose", "bound_s")
-# Parameters that the harness supplies: the random stream, the fault's number, and its axis's number or -1 for all.
-SUPPLIED = ("stream", "fault", "axis")
-# A link fault's block has these parameters too: the ids that its `message` key lists, and -1 for the rest.
-MESSAGES = tuple(f"message_{index}" for index in range(8))
-LINK_PARAMETERS = (*SUPPLIED, *MESSAGES)
+
+class Window(Record):
+    """The input of every fault's block."""
+
+    active: float  # 1 inside the fault's window
+
+
+class Counters(Record):
+    """The totals that every fault's block adds to."""
+
+    eligible: float  # frames or ticks that it could have acted on
+    applied: float  # those that it did act on
+    dose: float  # the sum of the levels that it injected, in the fault's own unit
+    bound_s: float  # for how long a limit that it set was binding
+
+
+class FaultParameters(Record):
+    """The parameters that the harness supplies to a fault's block."""
+
+    stream: float  # for random draws
+    fault: float  # the fault's number
+    axis: float  # its axis's number, or -1 for all
+
+
+class LinkParameters(FaultParameters):
+    """A link fault also gets the ids that its `message` key lists, and -1 for the rest."""
+
+    message_0: float
+    message_1: float
+    message_2: float
+    message_3: float
+    message_4: float
+    message_5: float
+    message_6: float
+    message_7: float
+
+
+FAULT_COUNTERS, SUPPLIED, LINK_PARAMETERS = names_of(Counters), names_of(FaultParameters), names_of(LinkParameters)
+MESSAGES = LINK_PARAMETERS[len(SUPPLIED) :]
 # The knobs of an emulated drive that a fault can hold: its error, and `reported_` before one of these.
 ERROR_OVERRIDE = "injected_fault"
 REPORTED = ("position", "velocity", "torque", "temperature", "bus_voltage")
@@ -231,7 +259,7 @@ class LinkFault(Fault):
         return 0.0
 
 
-def is_targeted(frame: Struct, fault: Struct) -> bool:
+def is_targeted(frame: Frame, fault: LinkParameters) -> bool:
     """Whether a link fault, whose parameters include LINK_PARAMETERS, may touch this frame."""
     is_open = frame.role == FrameClass.SETPOINT or frame.role == FrameClass.POLL or frame.role == FrameClass.FEEDBACK
     is_named = fault.message_0 < 0
@@ -242,6 +270,6 @@ def is_targeted(frame: Struct, fault: Struct) -> bool:
     return bool(is_open and is_named and (fault.axis < 0 or frame.axis == fault.axis))
 
 
-def is_lost(frame: Struct) -> bool:
+def is_lost(frame: Frame) -> bool:
     """Whether an earlier fault has seen to it that nobody takes this frame. Later ones must not revive it."""
-    return bool(frame.fate == Disposition.DROPPED or frame.fate == Disposition.CORRUPTED)
+    return bool(frame.disposition == Disposition.DROPPED or frame.disposition == Disposition.CORRUPTED)

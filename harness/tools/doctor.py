@@ -15,7 +15,7 @@ import numpy as np
 
 from twinrig.graph.link.wiring import link_load
 from twinrig.loop.axis import Activity, ErrorKind, State
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.stream import Port
 from twinrig.loop.layout import TIMING_COLUMNS, Phase, Trip
 from twinrig.loop.procedure import Listen, Procedure, Until, Wait
 from twinrig.loop.program import Program
@@ -85,7 +85,7 @@ def examine_axis(
         torques.append(scheduler[f"{name}.torque"])
     findings += _examine_readback(inspection, name, statistics.fmean(velocities))
     findings.append(_judge_noise(axis, velocities, torques))
-    inspection.instance.request_value(f"{name}:wanted", Activity.SILENT)
+    inspection.instance.request_value(f"{name}:requested_activity", Activity.SILENT)
     yield Wait(0.05)
     trips_s, grain_s = [], inspection.instance.period_s
     for _ in range(_PROBES):
@@ -281,11 +281,9 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
         yield _problem(sensor, refusal) if refusal else Finding("ok", sensor, "its samples are heard")
     memory = inspection.parts.links[name].port
     assert memory
-    port = inspection.instance.view(memory, PORT)
+    port = inspection.instance.view(memory, Port)
     # Opening can cut one line, or draw one refusal; or three, to put any adapter in listen-only mode.
     most_refused = 3 if inspection.parts.links[name].is_only_heard else 1
-    if port["garbled"] > 1 or port["error_frames"] or port["refused"] > most_refused:
-        found = (
-            f"{port['garbled']} garbled, {port['error_frames']} error frames, {port['refused']} refused by the adapter"
-        )
+    if port.garbled > 1 or port.error_frames or port.refused > most_refused:
+        found = f"{port.garbled} garbled, {port.error_frames} error frames, {port.refused} refused by the adapter"
         yield Finding("warning", name, found, "Check that the port is the adapter, the bit rate, and the terminators.")

@@ -195,7 +195,7 @@ def _clear_errors(rig: Rig, axes: list[str], ports: dict[str, OpenPort], report:
     def clear(name: str) -> Procedure[None]:
         arming = ArmingSequence(inspection.scheduler, name)
         yield from arming.identify()
-        inspection.instance.request_value(f"{name}:wanted", Activity.KEEPALIVE)
+        inspection.instance.request_value(f"{name}:requested_activity", Activity.KEEPALIVE)
         yield from arming.clear_errors()
 
     for name, task in inspection.carry_out({name: clear(name) for name in axes}).items():

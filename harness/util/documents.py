@@ -22,6 +22,8 @@ def plain(value: Any) -> Any:
     """As strict JSON holds it: with null for a number that is not finite."""
     if hasattr(value, "tolist"):  # numpy is not imported here, so that `twinrig --help` starts quickly
         value = value.tolist()
+    if hasattr(value, "to_json"):
+        return value.to_json()
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

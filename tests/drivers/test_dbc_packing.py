@@ -14,9 +14,9 @@ from twinrig.drivers.dbc.config import Described
 from twinrig.drivers.dbc.layout import Layout
 from twinrig.drivers.dbc.tables import as_tables
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Flag, Message, frame_at
+from twinrig.loop.io.frames import Flag, Message, Queue, frame_at
 from twinrig.loop.jit.primitives import address_of, floats_at
-from twinrig.loop.layout import VALUES
+from twinrig.loop.layout import Values
 
 pytestmark = pytest.mark.slow
 
@@ -54,7 +54,7 @@ SG_MUL_VAL_ 3 Second Inner 5-6;
 """
 
 
-@block(writes=[*SLOTS, "page"], state=packing.COUNTERS, memories=[QUEUE, VALUES, VALUES])
+@block(writes=[*SLOTS, "page"], state=packing.COUNTERS, memories=[Queue, Values, Values])
 def unpack_one(_i, outputs, _p, state, _c, frames, pages, fields):
     outputs.page = packing.find_page(frame_at(frames, 0), pages, fields, False, state)
     if outputs.page >= 0:
@@ -62,7 +62,7 @@ def unpack_one(_i, outputs, _p, state, _c, frames, pages, fields):
         packing.unpack(frame_at(frames, 0), page, fields, floats_at(address_of(outputs)))
 
 
-@block(reads=[*SLOTS, "page"], state=packing.COUNTERS, memories=[QUEUE, VALUES, VALUES])
+@block(reads=[*SLOTS, "page"], state=packing.COUNTERS, memories=[Queue, Values, Values])
 def pack_one(inputs, _o, _p, state, _c, frames, pages, fields):
     page = packing.page_at(pages, int(inputs.page))
     packing.push_page(frames, 0, 0, 0.0, page, fields, floats_at(address_of(inputs)), state)

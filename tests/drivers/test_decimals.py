@@ -8,16 +8,16 @@ import pytest
 from support.blocks import BlockBench
 from twinrig.drivers.decimals import print_decimal, read_decimal
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Message, frame_at
+from twinrig.loop.io.frames import Message, Queue, frame_at
 
 
-@block(writes=["value", "end"], memories=[QUEUE])
+@block(writes=["value", "end"], memories=[Queue])
 def read(_i, found, _p, _s, _c, frames):
     frame = frame_at(frames, 0)
     found.value, found.end = read_decimal(frame.data, 0, frame.length - 1)
 
 
-@block(reads=["value", "decimals", "is_padded", "room"], memories=[QUEUE])
+@block(reads=["value", "decimals", "is_padded", "room"], memories=[Queue])
 def overprint(given, _o, _p, _s, _c, frames):
     text = frame_at(frames, 0).data
     end = print_decimal(text, 0, int(given.room), given.value, int(given.decimals), given.is_padded != 0.0)

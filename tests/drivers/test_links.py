@@ -216,7 +216,7 @@ def test_a_full_serial_port_finishes_the_begun_frame_and_replays_nothing(pty):
             frames = [Message(tick, bytes([index]) * 64, Flag.FD) for index in range(7)]
             sender.step(messages=frames)
             accepted += [
-                f for f, fate in zip(frames, sender.frames()["fate"], strict=True) if fate != Disposition.UNSENT
+                f for f, fate in zip(frames, sender.frames()["disposition"], strict=True) if fate != Disposition.UNSENT
             ]
         assert sender.port["outgoing_count"], "no frame was cut short"
         assert (sender.port["sent"], sender.port["unsent"]) == (len(accepted), 2800 - len(accepted))

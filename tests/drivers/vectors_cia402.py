@@ -10,8 +10,8 @@ from twinrig.drivers.cia402.objects import EMULATOR_NAME, Obj
 from twinrig.drivers.cia402.sdo import ANSWERED_TABLE, Aborted, Client
 from twinrig.loop.axis import Activity, Mode, State
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, FrameClass, Message, frame_at
-from twinrig.loop.layout import VALUES
+from twinrig.loop.io.frames import FrameClass, Message, Queue, frame_at
+from twinrig.loop.layout import Values
 from twinrig.loop.procedure import Send
 
 ALL_MODES = 0xFFFFFFFF
@@ -39,7 +39,7 @@ NMT_STATES = {0x01: 0x05, 0x02: 0x04, 0x80: 0x7F}
     writes=["forbidden_frames"],
     parameters=["axis", "node", "supported_modes", "fixed_mapping"],
     state=["sent_bytes"],
-    memories=[QUEUE, QUEUE, VALUES],
+    memories=[Queue, Queue, Values],
 )
 def services(asked, drive, own, state, clock, commands, replies, objects):
     """The emulator without its state machine and motor, so that any object can hold any value."""

@@ -210,7 +210,7 @@ def test_what_is_unsafe_or_cannot_be_delivered_is_refused(lab, rig, bad, words):
 @pytest.mark.parametrize("name", ["link-faults", "clock-faults", "actuator-faults", "sensor-faults"])
 def test_severities_name_the_faults_own_keys_and_values(lab, name):
     graph = prepare(name, Options("sim", None, runs=lab.runs))
-    for placed in graph.test.faults:
+    for placed in graph.binding.faults:
         severities = placed.fault.severities(graph.rig, placed.axes)
         assert severities
         for key, (value, harmless, _) in severities.items():

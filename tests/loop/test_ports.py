@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from twinrig.loop.io.frames import FrameClass, push_frame
-from twinrig.loop.io.stream import MAX_UNREAD_NS, PORT, framing, incoming_byte, pack_bytes
+from twinrig.loop.io.stream import MAX_UNREAD_NS, Port, framing, incoming_byte, pack_bytes
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 
@@ -27,13 +27,13 @@ def test_bytes_are_read_at_once_and_silence_only_now_and_then(period_ns, phase, 
     with near, far:
         near.setblocking(False)
         program = Program(period_ns)
-        memory = program.memory(PORT, descriptor=near.fileno(), asks_first=1)
+        memory = program.memory(Port, descriptor=near.fileno(), asks_first=1)
         program.add("receive", BYTES.receive, memories=[memory, program.queue(4)])
         instance = program.build()
-        port = instance.view(memory, PORT)
+        port = instance.array(memory, Port.dtype)
 
         def tick():
-            instance.header["phase"] = phase
+            instance.header.phase = phase
             instance.run(1)
 
         far.send(b"ab")

@@ -15,7 +15,7 @@ from twinrig.analysis.judge.checks import judge_check
 from twinrig.api import ExpectedVerdict
 from twinrig.drivers.links.bridge.can_relay import to_record
 from twinrig.drivers.links.can.socketcan import RECORDS
-from twinrig.loop.io.frames import FRAME, Direction, ask_for_stamps, stamps_s
+from twinrig.loop.io.frames import Direction, Frame, ask_for_stamps, stamps_s
 from twinrig.loop.layout import TIMING_COLUMNS, Phase
 from twinrig.record import streams
 from twinrig.record.reader import RunFolder
@@ -78,10 +78,10 @@ def heard(times_s, duration_s, *, is_stamped, late_at_s=None):
     rows[:, 2] = Phase.RUNNING
     rows[:, 3] = 0.05 * np.isclose(rows[:, 0], late_at_s or -1)
     record.signal_table = pa.Table.from_batches([streams.signal_batch(streams.signal_schema(TIMING_COLUMNS), rows)])
-    frames = np.zeros(len(times_s), FRAME)
+    frames = np.zeros(len(times_s), Frame.dtype)
     frames["id"], frames["direction"], frames["fault"] = 0x81, Direction.FEEDBACK, -1
     frames["time_ns"] = frames["due_ns"] = np.ceil(times_s / TICK_S).astype(int) * round(TICK_S * 1e9)
-    frames["padding"] = (times_s - frames["time_ns"] / 1e9 + 1e-12).astype(np.float32).view(np.int8).reshape(-1, 4)
+    frames["stamp_after_s"] = times_s - frames["time_ns"] / 1e9 + 1e-12
     record.frame_table = pa.Table.from_batches([streams.frame_batch(record.plan, frames)])
     return record
 

@@ -39,7 +39,7 @@ def command_and_fingerprint(lab, scenario):
 
 
 def fingerprint(scenario):
-    return prepare(scenario, Options()).test.components[0].identity.fingerprint
+    return prepare(scenario, Options()).binding.components[0].identity.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_all_of_twinrigs_own_blocks_are_cached(form):
 def test_another_process_gives_the_same_fingerprint(lab):
     scenario = compiled_policy(lab, decorator="@numba.vectorize")
     code = "import sys; from twinrig.runner.options import *; "
-    code += "print(prepare(sys.argv[1], Options()).test.components[0].identity.fingerprint)"
+    code += "print(prepare(sys.argv[1], Options()).binding.components[0].identity.fingerprint)"
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     done = subprocess.run([sys.executable, "-c", code, scenario], capture_output=True, text=True, env=environment)
     assert done.stdout.strip() == fingerprint(scenario)

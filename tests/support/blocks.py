@@ -4,8 +4,8 @@ import socket
 
 import numpy as np
 
-from twinrig.loop.io.frames import FRAME, NOBODY, QUEUE, Message
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.frames import NOBODY, Frame, Message, Queue
+from twinrig.loop.io.stream import Port
 from twinrig.loop.program import Program
 
 
@@ -18,12 +18,12 @@ class BlockBench:
         for name in block.reads:
             program.set(f"in.{name}", 0.0)
         tables, memories, self._queues = list(tables), [], []
-        for dtype in block.memories:
-            if dtype == QUEUE:
+        for struct in block.memories:
+            if struct is Queue:
                 self._queues.append(program.queue(256))
                 memories.append(self._queues[-1])
-            elif dtype == PORT:
-                self._port = program.memory(PORT)
+            elif struct is Port:
+                self._port = program.memory(Port)
                 memories.append(self._port)
             else:
                 memories.append(program.values(tables.pop(0)))
@@ -38,21 +38,21 @@ class BlockBench:
 
     @property
     def port(self):
-        return self.instance.view(self._port, PORT)
+        return self.instance.array(self._port, Port.dtype)
 
     def frames(self, queue=-1):
         """As records, with their roles and axes."""
-        count = int(self.instance.view(self._queues[queue], QUEUE)["count"])
-        return self.instance.view(self._queues[queue], FRAME, count, QUEUE.itemsize)
+        count = int(self.instance.array(self._queues[queue], Queue.dtype)["count"])
+        return self.instance.array(self._queues[queue], Frame.dtype, count, Queue.dtype.itemsize)
 
     def step(self, inputs=None, messages=(), role=0):
         for name, value in (inputs or {}).items():
             self.instance[f"in.{name}"] = value
         for number, queue in enumerate(self._queues):
-            self.instance.view(queue, QUEUE)["count"] = 0 if number else len(messages)
+            self.instance.array(queue, Queue.dtype)["count"] = 0 if number else len(messages)
         if messages:
             frames = self.frames(0)
-            frames[:] = np.zeros((), FRAME)
+            frames[:] = np.zeros((), Frame.dtype)
             frames["axis"] = frames["fault"] = NOBODY
             frames["role"] = role
             for frame, message in zip(frames, messages, strict=True):

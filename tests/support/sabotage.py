@@ -5,7 +5,7 @@ import math
 from twinrig.graph.emulation import wiring
 from twinrig.graph.emulation.wiring import emulator_row
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, frame_at, push_copy
+from twinrig.loop.io.frames import Queue, frame_at, push_copy
 
 KNOBS = ("ignores_setpoint", "ignores_limit", "freezes_feedback", "feedback_delay_s")
 
@@ -29,7 +29,7 @@ def freeze_feedback(knobs, sensed, _parameters, held, _clock):
     sensed.position, sensed.velocity, sensed.torque = held.position, held.velocity, held.torque
 
 
-@block(reads=["feedback_delay_s"], memories=[QUEUE, QUEUE])
+@block(reads=["feedback_delay_s"], memories=[Queue, Queue])
 def delay_replies(knobs, _outputs, _parameters, _state, clock, replies, held):
     for index in range(replies.count):
         push_copy(held, frame_at(replies, index)).due_ns = clock.now_ns + int(1e9 * knobs.feedback_delay_s)

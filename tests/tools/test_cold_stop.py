@@ -9,9 +9,9 @@ import pytest
 from support.lab import EMULATED_RIGS, cruise, on_wheel
 from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.emulation.wiring import emulator_row
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.stream import Port
 from twinrig.loop.jit import cache
-from twinrig.loop.layout import STEP
+from twinrig.loop.layout import Step
 from twinrig.loop.machine import Memory
 from twinrig.runner.executors import standby
 from twinrig.schema.rig import load_rig
@@ -24,16 +24,16 @@ def stop_frames(lab, rig, interpreted):
     live = lab.start(lab.scenario(duration="9 s"), rig).until(0.5)
     session, loaded = live.session, live.session.graph.rig
     ((name, link),) = session.graph.parts.links.items()
-    host = session.instance.view(link.port, PORT)
+    host = session.instance.array(link.port, Port.dtype)
     port = OpenPort(int(host["descriptor"]), "emulated", lambda: None)
-    steps = session.instance.view(
-        Memory(int(session.instance.header["steps"]), 0), STEP, len(session.instance.compiled.step_labels)
+    steps = session.instance.array(
+        Memory(session.instance.header.steps, 0), Step, len(session.instance.compiled.step_labels)
     )
     phases = steps["phases"].copy()
     for step, label in zip(steps, session.instance.compiled.step_labels, strict=True):
         step["phases"] *= ":emulator" in label
     instance, _ = standby.build_standby(loaded, ["wheel"], {name: port}, interpreted=interpreted)
-    instance.header["realtime"] = 0
+    instance.header.realtime = 0
     while not instance["wheel:outcome"]:
         instance.run(1)
         session.instance.run(round(instance.period_s / session.period_s))

@@ -16,9 +16,8 @@ from pydantic import Field
 from twinrig.config.fields import Integer
 from twinrig.drivers.links.hex_text import CR, LF, LOWER_CASE_BIT, is_hex, read_hex
 from twinrig.drivers.links.serial.port import SerialLink
-from twinrig.loop.io.frames import NOBODY, Flag, FrameClass, Message, push_frame
-from twinrig.loop.io.stream import emit, framing, incoming_byte
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.io.frames import NOBODY, Flag, Frame, FrameClass, Message, Queue, push_frame
+from twinrig.loop.io.stream import Port, emit, framing, incoming_byte
 from twinrig.sdk.link import Finding, FramingPair, LinkTiming
 
 # In `port.framing`: whether lines carry checksums now, and whether an emulated adapter keeps to them once it has seen
@@ -70,28 +69,28 @@ def _fd_length(length: int) -> int:
     return length if length <= 8 else (length + 3) // 4 * 4 if length <= 24 else min((length + 15) // 16 * 16, 64)
 
 
-def _begins(port: Struct, start: int, end: int, word: Any) -> bool:
+def _begins(port: Port, start: int, end: int, word: Any) -> bool:
     matched = 0
     while matched < min(len(word), end - start) and port.incoming[start + matched] == word[matched]:
         matched += 1
     return matched == len(word)
 
 
-def _word_end(port: Struct, start: int, end: int) -> int:
+def _word_end(port: Port, start: int, end: int) -> int:
     while start < end and port.incoming[start] != _SPACE:
         start += 1
     return start
 
 
-def _has_checksum(port: Struct, start: int, end: int) -> bool:
+def _has_checksum(port: Port, start: int, end: int) -> bool:
     return bool(end - start > _CHECKSUM_CHARACTERS and port.incoming[end - 3] == _STAR)
 
 
-def _checksum_holds(port: Struct, start: int, end: int) -> bool:
+def _checksum_holds(port: Port, start: int, end: int) -> bool:
     return bool(port.incoming[end - 4] == _SPACE and read_hex(port, end - 2, 2) == _crc(port.incoming, start, end - 3))
 
 
-def _read_fields(port: Struct, start: int, end: int) -> tuple[int, int, int]:
+def _read_fields(port: Port, start: int, end: int) -> tuple[int, int, int]:
     """Of `ID DATA`: the id, or -1 if either is malformed; where the data start; and how many bytes they are."""
     id_end = _word_end(port, start, end)
     data_start = min(id_end + 1, end)
@@ -110,7 +109,7 @@ def _with_letter(flags: int, letter: int) -> int:
     return -1 if flag == 0 else flags | flag if letter == upper else flags & ~flag
 
 
-def _push(port: Struct, frames: Struct, now_ns: int, frame_id: int, data_start: int, length: int, flags: int) -> None:
+def _push(port: Port, frames: Queue, now_ns: int, frame_id: int, data_start: int, length: int, flags: int) -> None:
     length = 0 if flags & Flag.REMOTE else length
     frame = push_frame(frames, now_ns, frame_id, _fd_length(length), FrameClass.OTHER, NOBODY)
     frame.flags = flags
@@ -118,12 +117,12 @@ def _push(port: Struct, frames: Struct, now_ns: int, frame_id: int, data_start: 
         frame.data[index] = read_hex(port, data_start + 2 * index, 2) if index < length else _PADDING
 
 
-def _emit_text(port: Struct, text: Any) -> None:
+def _emit_text(port: Port, text: Any) -> None:
     for index in range(len(text)):
         emit(port, text[index])
 
 
-def _emit_fields(port: Struct, frame: Struct, id_digits: int, id_alphabet: Any, data_alphabet: Any) -> None:
+def _emit_fields(port: Port, frame: Frame, id_digits: int, id_alphabet: Any, data_alphabet: Any) -> None:
     while frame.id >> (4 * id_digits) > 0:
         id_digits += 1
     for place in range(id_digits - 1, -1, -1):
@@ -135,11 +134,11 @@ def _emit_fields(port: Struct, frame: Struct, id_digits: int, id_alphabet: Any, 
         emit(port, data_alphabet[byte & 0xF])
 
 
-def _emit_flag(port: Struct, letter: int, is_set: int) -> None:
+def _emit_flag(port: Port, letter: int, is_set: int) -> None:
     emit(port, letter if is_set else letter | LOWER_CASE_BIT)
 
 
-def _end_line(port: Struct, start: int, with_return: bool) -> None:
+def _end_line(port: Port, start: int, with_return: bool) -> None:
     if port.framing[CHECKED]:
         emit(port, _SPACE)
         crc = _crc(port.outgoing, start, port.outgoing_count)
@@ -151,7 +150,7 @@ def _end_line(port: Struct, start: int, with_return: bool) -> None:
     emit(port, LF)
 
 
-def _take_received(port: Struct, start: int, end: int, frames: Struct, now_ns: int) -> bool:
+def _take_received(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> bool:
     frame_id, data_start, length = _read_fields(port, start, end)
     if frame_id < 0 or length != _fd_length(length):
         return False
@@ -165,7 +164,7 @@ def _take_received(port: Struct, start: int, end: int, frames: Struct, now_ns: i
     return True
 
 
-def _take_line(port: Struct, start: int, end: int, frames: Struct, now_ns: int) -> bool:
+def _take_line(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> bool:
     has_checksum = _has_checksum(port, start, end)
     if has_checksum and not _checksum_holds(port, start, end):
         return False
@@ -180,7 +179,7 @@ def _take_line(port: Struct, start: int, end: int, frames: Struct, now_ns: int) 
     return end - start == len(_OK) and _begins(port, start, end, _OK)
 
 
-def unpack_at_host(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
+def unpack_at_host(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     """A line is also ended by the start of another, so that noise or a lost newline does not cost the next frame."""
     if port.incoming[start] == CR or port.incoming[start] == LF:
         return 1
@@ -197,7 +196,7 @@ def unpack_at_host(port: Struct, start: int, frames: Struct, now_ns: int) -> int
     return 0
 
 
-def pack_at_host(frame: Struct, port: Struct) -> None:
+def pack_at_host(frame: Frame, port: Port) -> None:
     start = port.outgoing_count
     _emit_text(port, _SEND_EXTENDED if frame.flags & Flag.EXTENDED and frame.id < _FIRST_EXTENDED_ID else _SEND)
     _emit_fields(port, frame, 4, _LOWER_DIGITS, _UPPER_DIGITS)
@@ -212,7 +211,7 @@ def pack_at_host(frame: Struct, port: Struct) -> None:
     _end_line(port, start, False)
 
 
-def _take_send(port: Struct, start: int, end: int, frames: Struct, now_ns: int) -> bool:
+def _take_send(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> bool:
     is_standard, is_extended = _begins(port, start, end, _SEND_STANDARD), _begins(port, start, end, _SEND_EXTENDED)
     if not (is_standard or is_extended or _begins(port, start, end, _SEND)):
         return False
@@ -230,7 +229,7 @@ def _take_send(port: Struct, start: int, end: int, frames: Struct, now_ns: int) 
     return True
 
 
-def unpack_at_adapter(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
+def unpack_at_adapter(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     end = start
     while end < port.incoming_count and port.incoming[end] != CR and port.incoming[end] != LF:
         end += 1
@@ -249,7 +248,7 @@ def unpack_at_adapter(port: Struct, start: int, frames: Struct, now_ns: int) -> 
     return end + 1 - start
 
 
-def pack_at_adapter(frame: Struct, port: Struct) -> None:
+def pack_at_adapter(frame: Frame, port: Port) -> None:
     if port.framing[CHECKED] and frame.length == 0:  # with no data and no flags, it would crash the vendor's client
         return
     start = port.outgoing_count

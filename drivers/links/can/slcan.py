@@ -10,9 +10,8 @@ from pydantic import AliasChoices, Field, model_validator
 from twinrig.config.fields import Integer
 from twinrig.drivers.links.hex_text import CR, LF, LOWER_CASE_BIT, emit_hex, is_hex, read_hex
 from twinrig.drivers.links.serial.port import SerialLink
-from twinrig.loop.io.frames import NOBODY, Flag, FrameClass, Message, push_frame
-from twinrig.loop.io.stream import emit, framing, incoming_byte
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.io.frames import NOBODY, Flag, Frame, FrameClass, Message, Queue, push_frame
+from twinrig.loop.io.stream import Port, emit, framing, incoming_byte
 from twinrig.sdk.link import FramingPair, LinkTiming
 from twinrig.util.errors import ConfigError
 
@@ -33,7 +32,7 @@ _SPEED_CODES = {10_000: 0, 20_000: 1, 50_000: 2, 100_000: 3, 125_000: 4, 250_000
 _DATA_SPEED_CODES = {2_000_000: 2, 5_000_000: 5}
 
 
-def _line_end(port: Struct, start: int) -> int:
+def _line_end(port: Port, start: int) -> int:
     """Where the line that starts there ends, or -1 if it has not ended yet.
 
     A line is also ended by whatever cannot be inside one, so that noise or a lost CR costs one frame and not two.
@@ -46,7 +45,7 @@ def _line_end(port: Struct, start: int) -> int:
     return -1
 
 
-def _parse_frame(port: Struct, start: int, end: int, frames: Struct, now_ns: int) -> bool:
+def _parse_frame(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> bool:
     first = incoming_byte(port, start)
     letter, extended = first | LOWER_CASE_BIT, not first & LOWER_CASE_BIT
     data_start = start + (10 if extended else 5)
@@ -68,7 +67,7 @@ def _parse_frame(port: Struct, start: int, end: int, frames: Struct, now_ns: int
     return True
 
 
-def unpack_at_host(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
+def unpack_at_host(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     first = incoming_byte(port, start)
     if first < 0x20 or first > 0x7E:
         port.refused += first == BELL
@@ -88,7 +87,7 @@ def unpack_at_host(port: Struct, start: int, frames: Struct, now_ns: int) -> int
     return end - start
 
 
-def pack_line(frame: Struct, port: Struct) -> None:
+def pack_line(frame: Frame, port: Port) -> None:
     letter = _DATA
     if frame.flags & Flag.REMOTE:
         letter = _REMOTE
@@ -107,11 +106,11 @@ def pack_line(frame: Struct, port: Struct) -> None:
     emit(port, CR)
 
 
-def _is_on_bus(port: Struct) -> bool:
+def _is_on_bus(port: Port) -> bool:
     return bool(port.framing[IS_OPEN] & _OPENED and port.framing[SPEED_SET] == port.framing[BUS_SPEED])
 
 
-def unpack_at_adapter(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
+def unpack_at_adapter(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     first = incoming_byte(port, start)
     if first in (CR, LF):
         return 1
@@ -151,7 +150,7 @@ def unpack_at_adapter(port: Struct, start: int, frames: Struct, now_ns: int) -> 
     return end - start
 
 
-def pack_at_adapter(frame: Struct, port: Struct) -> None:
+def pack_at_adapter(frame: Frame, port: Port) -> None:
     if _is_on_bus(port):
         pack_line(frame, port)
 

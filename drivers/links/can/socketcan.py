@@ -30,9 +30,8 @@ from twinrig.drivers.links.can.layout import (
     WAIT_STEP_NS,
 )
 from twinrig.loop.io.datagram import datagram_framing
-from twinrig.loop.io.frames import NOBODY, Flag, FrameClass, ask_for_stamps, push_frame
-from twinrig.loop.io.stream import add_wait, emit, incoming_byte
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.io.frames import NOBODY, Flag, Frame, FrameClass, Queue, ask_for_stamps, push_frame
+from twinrig.loop.io.stream import Port, add_wait, emit, incoming_byte
 from twinrig.sdk.link import EmulatorPort, Finding, FramingPair, Link, LinkTiming, OpenPort, Source
 from twinrig.util.errors import Blocked
 
@@ -44,12 +43,12 @@ _USUAL_QUEUE_FRAMES = 10
 _CAN_HARDWARE_TYPE = 280
 
 
-def _noticed(port: Struct, start: int, counter: int) -> int:
+def _noticed(port: Port, start: int, counter: int) -> int:
     place = start + HEADER_BYTES + 2 * counter
     return incoming_byte(port, place) | incoming_byte(port, place + 1) << 8
 
 
-def _take_notice(port: Struct, start: int) -> None:
+def _take_notice(port: Port, start: int) -> None:
     unsent = _noticed(port, start, UNSENT)
     port.unsent += unsent
     port.sent = max(port.sent - unsent, 0)  # they were counted as sent when the bridge took them
@@ -58,7 +57,7 @@ def _take_notice(port: Struct, start: int) -> None:
     port.bus_off += _noticed(port, start, BUS_OFF)
 
 
-def unpack_record(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
+def unpack_record(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     size: int = port.incoming_count - start
     if size not in (CLASSIC_BYTES, FD_BYTES) or incoming_byte(port, start + 4) > size - HEADER_BYTES:
         port.garbled += 1
@@ -91,7 +90,7 @@ def unpack_record(port: Struct, start: int, frames: Struct, now_ns: int) -> int:
     return size
 
 
-def pack_record(frame: Struct, port: Struct) -> None:
+def pack_record(frame: Frame, port: Port) -> None:
     word = frame.id + EXTENDED_BIT * (frame.flags & Flag.EXTENDED != 0) + REMOTE_BIT * (frame.flags & Flag.REMOTE != 0)
     for index in range(4):
         emit(port, (word >> (8 * index)) & 0xFF)

@@ -16,7 +16,8 @@ from twinrig.graph.faults.windows import MAX_SIGNALS, OPERANDS
 from twinrig.loop.block import block, values_of
 from twinrig.loop.evaluator import STACK, evaluate
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at, stack_record
-from twinrig.loop.layout import VALUES, Phase
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase, Values
 from twinrig.loop.program import Program
 from twinrig.record.freshness import is_stale
 from twinrig.schema.rig import Rig
@@ -29,8 +30,8 @@ AGES = tuple(f"age_{index}" for index in range(MAX_AGES))
 ZERO = "formulas:zero"
 
 
-@block(reads=[*OPERANDS, *AGES], writes=["value", "age"], parameters=[*AGES, "is_condition"], memories=[VALUES])
-def evaluate_formula(inputs: Struct, result: Struct, limits: Struct, _s: Struct, _c: Struct, code: Struct) -> None:
+@block(reads=[*OPERANDS, *AGES], writes=["value", "age"], parameters=[*AGES, "is_condition"], memories=[Values])
+def evaluate_formula(inputs: Struct, result: Struct, limits: Struct, _s: Record, _c: Clock, code: Struct) -> None:
     """A condition gives 1 or 0. Either gives NaN if it is not known. `age` is that of the oldest sample."""
     stack, given = stack_record(STACK), floats_at(address_of(inputs))
     evaluate(values_of(code), code.count // 2, given, 1, 0, stack)

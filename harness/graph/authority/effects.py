@@ -20,7 +20,8 @@ from twinrig.graph.control.components import BoundComponent
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import Phase
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.program import Program, prefixed
 from twinrig.schema.authority import Effect, Outcome, effect_row
 from twinrig.schema.rig import Rig
@@ -32,7 +33,7 @@ _EPSILON_S = 1e-10
 
 
 @block(reads=["when"], writes=["number", "attempt", "pending", "began_s"], state=["held"])
-def begin_action(inputs: Struct, action: Struct, _p: Struct, state: Struct, clock: Struct) -> None:
+def begin_action(inputs: Struct, action: Struct, _p: Record, state: Struct, clock: Clock) -> None:
     """One that is commanded again while it is pending is the same action."""
     holds = inputs.when == 1.0
     if holds and not state.held and not action.pending:
@@ -46,7 +47,7 @@ def begin_action(inputs: Struct, action: Struct, _p: Struct, state: Struct, cloc
     writes=["attempt", "pending", "began_s", "outcome", "retry", "retrying", "unknown_outcome"],
     parameters=["within", "retries"],
 )
-def read_back(sensor: Struct, action: Struct, effect: Struct, _s: Struct, clock: Struct) -> None:
+def read_back(sensor: Struct, action: Struct, effect: Struct, _s: Record, clock: Clock) -> None:
     action.outcome, action.retry = Outcome.NONE, 0.0
     if not action.pending:
         return

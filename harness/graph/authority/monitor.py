@@ -10,6 +10,7 @@ from twinrig.config.units import DAY_S
 from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.loop.block import Block, block, clamp
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.layout import Clock
 from twinrig.schema.authority import EVENTS, REASONS, InControl, Level
 
 # Each axis has these inputs and parameters. The axes come first in their records, then the envelope's variables.
@@ -61,7 +62,7 @@ def kernel(axes: int, variables: int) -> Block:
         ],
         state=dict.fromkeys((*numbered(axes, ("moved_s",)), "refused_s"), -math.inf),
     )
-    def guard_authority(inputs: Struct, outputs: Struct, grant: Struct, state: Struct, clock: Struct) -> None:
+    def guard_authority(inputs: Struct, outputs: Struct, grant: Struct, state: Struct, clock: Clock) -> None:
         given, limits = floats_at(address_of(inputs)), floats_at(address_of(grant))
         commands, moved_s = floats_at(address_of(outputs)), floats_at(address_of(state))
         outputs.level = min(inputs.standing, float(Level.FULL) if clock.first else outputs.level)
@@ -148,7 +149,7 @@ def _refusals_of_command(own: Struct, first: int, bounds: Struct, most_rad_s: fl
     parameters=["mode", "deceleration", "damping", "torque_limit", "max_age"],
     state=["position", "velocity", "kp", "kd"],
 )
-def controlled_stop(axis: Struct, command: Struct, stop: Struct, state: Struct, clock: Struct) -> None:
+def controlled_stop(axis: Struct, command: Struct, stop: Struct, state: Struct, clock: Clock) -> None:
     """Slows an axis to rest in the mode that it is in. While `takes_over` is set, it starts afresh in each tick."""
     is_known = axis.age <= stop.max_age and math.isfinite(axis.velocity)
     velocity = axis.velocity if is_known else 0.0

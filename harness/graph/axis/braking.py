@@ -6,7 +6,7 @@ from enum import IntEnum
 from twinrig.loop.axis import Activity, ErrorKind, Mode, State
 from twinrig.loop.block import clamp
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import Phase
+from twinrig.loop.layout import Clock, Phase
 
 _PARK_GAIN_PER_S = 10.0
 _RUNAWAY_SHARE = 0.1  # of the speed limit: a brake that adds this much is pushing the wrong way
@@ -49,7 +49,7 @@ def _is_trusted(axis: Struct, stop: Struct, braking_s: float) -> bool:
     """Braking and parking leave the drive in control, so they need a drive and a readback that can be trusted."""
     if axis.must_coast or axis.port_lost or not stop.brakes or braking_s > stop.rest_within:
         return False
-    if axis.wanted != Activity.COMMAND or axis.cause != ErrorKind.NONE:
+    if axis.requested_activity != Activity.COMMAND or axis.cause != ErrorKind.NONE:
         return False
     if axis.state != State.ENABLED and axis.state != State.UNKNOWN:
         return False
@@ -57,7 +57,7 @@ def _is_trusted(axis: Struct, stop: Struct, braking_s: float) -> bool:
     return bool(axis.age <= stop.max_age or (math.isinf(axis.age) and braking_s <= stop.max_age))
 
 
-def follow_supply(axis: Struct, state: Struct, clock: Struct) -> None:
+def follow_supply(axis: Struct, state: Struct, clock: Clock) -> None:
     """The bus has the supply's voltage before any motion, and whenever the motor draws power."""
     if clock.phase == Phase.SETUP or math.isnan(state.supply_v):
         state.supply_v = axis.bus_voltage

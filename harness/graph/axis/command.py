@@ -5,26 +5,27 @@ import math
 from twinrig.graph.axis.monitor import TRIP, raise_trip
 from twinrig.loop.axis import COMMAND, SETPOINT, Activity, Mode
 from twinrig.loop.block import block, clamp
-from twinrig.loop.io.frames import QUEUE, FrameClass, frame_at
+from twinrig.loop.io.frames import FrameClass, Queue, frame_at
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
-from twinrig.loop.layout import Phase, Trip
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase, Trip
 
 _FLOAT32_ROUNDING = 1e-6
 _SETPOINT_COUNT = len(SETPOINT)
 
 
 @block(
-    reads=[*SETPOINT, "issued_time", "wanted"],
+    reads=[*SETPOINT, "issued_time", "requested_activity"],
     writes=[*COMMAND, "age", "commanding"],
     parameters=["mode", "torque_limit", "velocity_limit"],
 )
-def begin_command(policy: Struct, asked: Struct, rig: Struct, _: Struct, clock: Struct) -> None:
+def begin_command(policy: Struct, asked: Struct, rig: Struct, _: Record, clock: Clock) -> None:
     """A fresh copy each tick for the faults to work on, so that what the policy asked stays on record."""
     asked.position, asked.velocity, asked.torque = policy.position, policy.velocity, policy.torque
     asked.kp, asked.kd = policy.kp, policy.kd
     asked.mode, asked.torque_limit, asked.velocity_limit = rig.mode, rig.torque_limit, rig.velocity_limit
     asked.age = clock.time_s - policy.issued_time
-    asked.commanding = policy.wanted == Activity.COMMAND
+    asked.commanding = policy.requested_activity == Activity.COMMAND
 
 
 @block(
@@ -32,7 +33,7 @@ def begin_command(policy: Struct, asked: Struct, rig: Struct, _: Struct, clock: 
     writes=[*COMMAND, *TRIP, "clamped"],
     parameters=["axis", "ratio", "torque", "velocity", "position_low", "position_high", "kp", "kd", "max_age"],
 )
-def limit_command(asked: Struct, order: Struct, limit: Struct, _: Struct, clock: Struct) -> None:
+def limit_command(asked: Struct, order: Struct, limit: Struct, _: Record, clock: Clock) -> None:
     """Clamp, and convert to the drive's shaft. Outside the run it orders just the rig's limits, which restores them."""
     running = clock.phase == Phase.RUNNING and asked.commanding
     gear = abs(limit.ratio)
@@ -66,9 +67,9 @@ def _differs(ordered: float, encoded: float, step: float) -> bool:
     reads=["mode", *(f"{kind}_{field}" for kind in ("order", "encoded") for field in SETPOINT)],
     writes=["clamped"],
     parameters=["axis", *(f"{field}_step" for field in SETPOINT)],
-    memories=[QUEUE],
+    memories=[Queue],
 )
-def compare_encoded(both: Struct, axis: Struct, own: Struct, _s: Struct, _c: Struct, frames: Struct) -> None:
+def compare_encoded(both: Struct, axis: Struct, own: Struct, _s: Record, _c: Clock, frames: Queue) -> None:
     """Record a clamp if the protocol could not carry the order: a value out of range, or a field that it lacks."""
     has_setpoint = False
     for index in range(frames.count):
@@ -83,7 +84,7 @@ def compare_encoded(both: Struct, axis: Struct, own: Struct, _s: Struct, _c: Str
 
 
 @block(writes=[*SETPOINT, "clamped"], parameters=[f"{field}_{side}" for field in SETPOINT for side in ("low", "high")])
-def clamp_to_ranges(_i: Struct, order: Struct, ranges: Struct, _s: Struct, _c: Struct) -> None:
+def clamp_to_ranges(_i: Record, order: Struct, ranges: Struct, _s: Record, _c: Clock) -> None:
     values, bounds = floats_at(address_of(order)), floats_at(address_of(ranges))
     for index in range(_SETPOINT_COUNT):
         carried = clamp(values[index], bounds[2 * index], bounds[2 * index + 1])

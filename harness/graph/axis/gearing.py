@@ -5,6 +5,8 @@ import math
 from twinrig.loop.axis import FEEDBACK, MEASURED, SENT, STAMPS, Mode
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 
 SLOW = ("temperature", "bus_voltage")
 AGES = ("age", "torque_age", "status_age", "temperature_age", "bus_voltage_age")
@@ -17,7 +19,7 @@ READBACK = dict(MEASURED) | {"state": "", "error": ""} | dict.fromkeys(AGES, "s"
     writes=READBACK,
     parameters=["ratio"],
 )
-def convert_feedback(drive: Struct, axis: Struct, gear: Struct, _: Struct, clock: Struct) -> None:
+def convert_feedback(drive: Struct, axis: Struct, gear: Struct, _: Record, clock: Clock) -> None:
     axis.position = drive.position / gear.ratio - drive.origin
     axis.velocity = drive.velocity / gear.ratio
     axis.torque = drive.torque * gear.ratio
@@ -32,7 +34,7 @@ def convert_feedback(drive: Struct, axis: Struct, gear: Struct, _: Struct, clock
 
 
 @block(writes=[*SLOW, *SLOW_STAMPS, *(f"new_{field}" for field in SLOW)])
-def stamp_slow_values(_i: Struct, drive: Struct, _p: Struct, _s: Struct, clock: Struct) -> None:
+def stamp_slow_values(_i: Record, drive: Struct, _p: Record, _s: Record, clock: Clock) -> None:
     """A driver writes these where they are wiped after each tick, so it need not say when it last had them."""
     if not math.isnan(drive.new_temperature):
         drive.temperature, drive.temperature_time = drive.new_temperature, clock.now_s
@@ -49,7 +51,7 @@ def command_to_output(drive: Struct, axis: Struct, ratio: float, origin: float) 
 
 
 @block(reads=[*SENT, "origin"], writes=SENT, parameters=["ratio"])
-def convert_sent(wire: Struct, sent: Struct, gear: Struct, _s: Struct, _c: Struct) -> None:
+def convert_sent(wire: Struct, sent: Struct, gear: Struct, _s: Record, _c: Clock) -> None:
     command_to_output(wire, sent, gear.ratio, wire.origin)
     if wire.mode < Mode.POSITION:  # no position was sent, so the origin does not apply
         sent.position = 0.0

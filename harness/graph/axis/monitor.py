@@ -5,9 +5,10 @@ import math
 from twinrig.graph.axis.gearing import READBACK
 from twinrig.loop.axis import Activity, ErrorKind, State
 from twinrig.loop.block import block
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.stream import Port
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import Trip
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Trip
 
 TRIP = ("trip", "trip_source", "trip_value")
 EVENTS = ("watchdog", "reboot", "drive_fault", "silence")
@@ -67,19 +68,21 @@ def _oldest_limited_value_s(axis: Struct, limit: Struct) -> float:
 
 
 @block(
-    reads=[*READBACK, "watched", "wanted", "command_fault_time"],
+    reads=[*READBACK, "watched", "requested_activity", "command_fault_time"],
     writes=[*TRIP, "must_coast", "violation", "violating_value"],
     parameters=["axis", "max_slow_age", *_LIMITS],
     state=["excused_s"],
 )
-def watch_limits(axis: Struct, outputs: Struct, limit: Struct, state: Struct, clock: Struct) -> None:
+def watch_limits(axis: Struct, outputs: Struct, limit: Struct, state: Struct, clock: Clock) -> None:
     """Until an axis is watched a violation is only reported, so that arming can refuse instead."""
     cause, value = _violation(axis, limit)
     outputs.violation, outputs.violating_value = cause, value
     if cause != Trip.NONE and axis.watched:
         raise_axis_trip(outputs, cause, limit.axis, value)
     # A value may go unheard while its axis is not armed, or while a command fault takes its polls.
-    state.excused_s = max(state.excused_s, axis.command_fault_time if axis.wanted == Activity.COMMAND else clock.now_s)
+    state.excused_s = max(
+        state.excused_s, axis.command_fault_time if axis.requested_activity == Activity.COMMAND else clock.now_s
+    )
     unheard_s = _oldest_limited_value_s(axis, limit)
     if min(unheard_s, clock.now_s - state.excused_s) > limit.max_slow_age and axis.age < unheard_s / 2:
         raise_axis_trip(outputs, Trip.STALE_VALUE, limit.axis, unheard_s)
@@ -87,7 +90,7 @@ def watch_limits(axis: Struct, outputs: Struct, limit: Struct, state: Struct, cl
 
 @block(
     reads=["state", "error", "cause", "reboots", "age", "status_age", "command_fault_time"],
-    writes=[*TRIP, "wanted", *EVENTS],
+    writes=[*TRIP, "requested_activity", *EVENTS],
     parameters=[
         "axis",
         "max_age",
@@ -98,13 +101,15 @@ def watch_limits(axis: Struct, outputs: Struct, limit: Struct, state: Struct, cl
     ],
     state={"reboots": 0.0, "is_silent": 0.0, "is_explained": 1.0},
 )
-def watch_drive(drive: Struct, outputs: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def watch_drive(drive: Struct, outputs: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     """Count what befalls an armed drive. An event that the test meant to cause stops that axis; any other, the run."""
     rebooted = drive.reboots != state.reboots
     state.reboots = drive.reboots
-    if outputs.wanted != Activity.COMMAND and not (outputs.wanted == Activity.DISABLE and not state.is_explained):
+    if outputs.requested_activity != Activity.COMMAND and not (
+        outputs.requested_activity == Activity.DISABLE and not state.is_explained
+    ):
         return
-    if outputs.wanted == Activity.COMMAND:
+    if outputs.requested_activity == Activity.COMMAND:
         state.is_silent = state.is_explained = 0.0
     silent = drive.age > own.max_age or drive.status_age > own.max_status_age
     excused, cause, value = False, Trip.NONE, drive.error
@@ -143,13 +148,13 @@ def watch_drive(drive: Struct, outputs: Struct, own: Struct, state: Struct, cloc
         cause = Trip.REBOOT
     if cause != Trip.NONE:
         # Latched here, because some drives would start again at the next setpoint.
-        outputs.wanted = Activity.DISABLE
+        outputs.requested_activity = Activity.DISABLE
         if not excused or clock.tick < 0:
             raise_trip(outputs, cause, own.axis, value)
 
 
-@block(writes=[*TRIP, "lost"], parameters=["link"], memories=[PORT])
-def watch_port(_i: Struct, outputs: Struct, own: Struct, _s: Struct, _c: Struct, port: Struct) -> None:
+@block(writes=[*TRIP, "lost"], parameters=["link"], memories=[Port])
+def watch_port(_i: Record, outputs: Struct, own: Struct, _s: Record, _c: Clock, port: Port) -> None:
     outputs.lost = port.lost_errno != 0
     if port.lost_errno:
         raise_trip(outputs, Trip.LINK_LOST, own.link, port.lost_errno)

@@ -5,7 +5,8 @@ import math
 from twinrig.graph.axis.monitor import TRIP, raise_axis_trip
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import Phase, Trip
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase, Trip
 
 TRUE_FIELDS = ("position", "velocity", "torque")
 _SMOOTHING_S = 0.01
@@ -13,12 +14,12 @@ _LEAST_SHARE, _DISAGREEMENT_S = 0.1, 0.5
 
 
 @block(reads=["sample_time"], writes=["age"])
-def age_sample(sensor: Struct, outputs: Struct, _p: Struct, _s: Struct, clock: Struct) -> None:
+def age_sample(sensor: Struct, outputs: Struct, _p: Record, _s: Record, clock: Clock) -> None:
     outputs.age = clock.now_s - sensor.sample_time
 
 
 @block(writes=["due"], parameters=["period"], state=["next_s"])
-def pace_sensor(_i: Struct, outputs: Struct, sensor: Struct, state: Struct, clock: Struct) -> None:
+def pace_sensor(_i: Record, outputs: Struct, sensor: Struct, state: Struct, clock: Clock) -> None:
     outputs.due = clock.now_s >= state.next_s - 1e-9
     if outputs.due:
         state.next_s = max(state.next_s + sensor.period, clock.now_s)
@@ -31,7 +32,7 @@ def pace_sensor(_i: Struct, outputs: Struct, sensor: Struct, state: Struct, cloc
     parameters=[*(f"has_{field}" for field in TRUE_FIELDS), "max_age", "axis", "rest_velocity"],
     state={"position": math.nan, "time_s": math.nan, "velocity": 0.0, "agreed_s": 0.0},
 )
-def adopt_truth(inputs: Struct, axis: Struct, sensor: Struct, state: Struct, clock: Struct) -> None:
+def adopt_truth(inputs: Struct, axis: Struct, sensor: Struct, state: Struct, clock: Clock) -> None:
     """What the sensor measures is taken from it. A sensor of position alone gives the velocity too."""
     if sensor.has_position and inputs.sensor_age == 0.0:
         if not math.isnan(state.position):

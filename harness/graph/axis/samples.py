@@ -14,9 +14,10 @@ from twinrig.graph.axis.monitor import TRIP, raise_axis_trip
 from twinrig.graph.link.wiring import HostLink
 from twinrig.loop.axis import TABLE_COUNT
 from twinrig.loop.block import VALUES_BYTES, Block, block, values_of
-from twinrig.loop.io.frames import FRAME, QUEUE, copy_frame, frame_at, whole_periods_waited_ns
+from twinrig.loop.io.frames import Frame, Queue, copy_frame, frame_at, whole_periods_waited_ns
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at, integers_at, record_at, stack_record
-from twinrig.loop.layout import RING, SAMPLE, VALUES, Phase, Trip
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase, RingHeader, Sample, Trip, Values
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import TRIP_WIRING, Program, Wiring
 from twinrig.loop.rings import claim, publish
@@ -27,7 +28,7 @@ ROUTE = np.dtype([(name, "f8") for name in ("output", "signal", "scale", "has_or
 # The list of replaced values starts with their count. Each then has its frame's index, its output's index and itself.
 REPLACED_WIDTH = 3
 _ROUTE_BYTES, _ROUTE_WIDTH = ROUTE.itemsize, ROUTE.itemsize // 8
-_QUEUE_OF_ONE = np.dtype([("header", QUEUE), ("frames", FRAME, 2)])
+_QUEUE_OF_ONE = np.dtype([("header", Queue), ("frames", Frame, 2)])
 
 
 @cache
@@ -41,21 +42,21 @@ def frame_by_frame(decoder: Block, outputs_watched: tuple[int, ...]) -> Block:
         writes=decoder.writes,
         parameters=decoder.parameters,
         state=decoder.state,
-        memories=[QUEUE, VALUES, *[VALUES] * TABLE_COUNT],
+        memories=[Queue, Values, *[Values] * TABLE_COUNT],
     )
     def decode_each(
         inputs: Struct,
         outputs: Struct,
         own: Struct,
         state: Struct,
-        clock: Struct,
-        frames: Struct,
+        clock: Clock,
+        frames: Queue,
         replaced: Struct,
         first: Struct,
         second: Struct,
         third: Struct,
     ) -> None:
-        single, kept = record_at(address_of(stack_record(_QUEUE_OF_ONE)), QUEUE), stack_record(copies)
+        single, kept = record_at(address_of(stack_record(_QUEUE_OF_ONE)), Queue), stack_record(copies)
         bits, listed, count = integers_at(address_of(outputs)), values_of(replaced), 0
         single.capacity, single.count = 1, min(frames.count, 1)
         for output in outputs_watched:
@@ -82,9 +83,9 @@ def frame_by_frame(decoder: Block, outputs_watched: tuple[int, ...]) -> Block:
     return decode_each
 
 
-@block(reads=["origin", "watched"], writes=[*TRIP, "must_coast"], memories=[VALUES, VALUES, RING])
+@block(reads=["origin", "watched"], writes=[*TRIP, "must_coast"], memories=[Values, Values, RingHeader])
 def check_and_log_replaced(
-    axis: Struct, run: Struct, _p: Struct, _s: Struct, clock: Struct, replaced: Struct, routes: Struct, log: Struct
+    axis: Struct, run: Struct, _p: Record, _s: Record, clock: Clock, replaced: Struct, routes: Struct, log: RingHeader
 ) -> None:
     """Compare each replaced value with the rig's limits, and log it for the checks."""
     listed, frame_index, sample = values_of(replaced), -1.0, 0
@@ -100,7 +101,7 @@ def check_and_log_replaced(
                 raise_axis_trip(run, Trip.NAN_READBACK if math.isnan(value) else int(route.trip), route.axis, value)
             address = claim(log) if clock.phase == Phase.RUNNING else 0
             if address:
-                entry = record_at(address, SAMPLE)
+                entry = record_at(address, Sample)
                 entry.time, entry.sample, entry.signal, entry.value = clock.time_s, sample, route.signal, value
                 publish(log)
 

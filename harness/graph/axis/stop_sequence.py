@@ -7,7 +7,7 @@ from twinrig.graph.axis.braking import follow_supply, hold, powered_activity
 from twinrig.loop.axis import Activity, ErrorKind, State
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import Phase
+from twinrig.loop.layout import Clock, Phase
 
 _REPEAT_S = 0.01
 _IN_FLIGHT_S = 0.01  # a status this soon after the cut may have left the drive before it
@@ -36,7 +36,7 @@ def _judge(axis: Struct, stop: Struct, cut_for_s: float) -> int:
 
 @block(
     reads=[
-        "wanted",
+        "requested_activity",
         "engaged",
         "position",
         "brake_engaged",
@@ -114,8 +114,8 @@ def _judge(axis: Struct, stop: Struct, cut_for_s: float) -> int:
         "hold_position": math.nan,
     },
 )
-def choose_activity(axis: Struct, outputs: Struct, stop: Struct, state: Struct, clock: Struct) -> None:
-    activity = axis.wanted
+def choose_activity(axis: Struct, outputs: Struct, stop: Struct, state: Struct, clock: Clock) -> None:
+    activity = axis.requested_activity
     follow_supply(axis, state, clock)
     if clock.phase == Phase.SETUP and activity == Activity.COMMAND:
         activity = hold(axis, outputs, stop, state, True) if axis.holding else Activity.ZERO_TORQUE
@@ -125,7 +125,9 @@ def choose_activity(axis: Struct, outputs: Struct, stop: Struct, state: Struct, 
         activity = Activity.POLL if outputs.outcome == StopOutcome.CONFIRMED else Activity.DISABLE
         if math.isnan(state.began_s):
             state.began_s, state.repeat_s, state.hold_position = clock.now_s, 0.0, math.nan
-            state.was_healthy = axis.wanted == Activity.COMMAND and axis.state == State.ENABLED and not axis.cause
+            state.was_healthy = (
+                axis.requested_activity == Activity.COMMAND and axis.state == State.ENABLED and not axis.cause
+            )
         if state.was_healthy and axis.cause == ErrorKind.FAULT and not outputs.faulted:
             outputs.faulted, outputs.fault_code = 1.0, axis.error  # some drives forget it when they are stopped
         if state.was_healthy and not axis.must_coast and axis.bus_voltage > outputs.peak_voltage_v:
@@ -135,7 +137,9 @@ def choose_activity(axis: Struct, outputs: Struct, stop: Struct, state: Struct, 
             if activity == Activity.DISABLE:
                 state.cut_s, outputs.wants_brake = clock.now_s, 1.0
                 is_parked = stop.park_velocity > 0.0 and abs(stop.park_position - axis.position) <= stop.park_tolerance
-                would_fall = stop.park_velocity + stop.brake_within > 0.0 and axis.wanted >= Activity.COMMAND
+                would_fall = (
+                    stop.park_velocity + stop.brake_within > 0.0 and axis.requested_activity >= Activity.COMMAND
+                )
                 outputs.dropped = would_fall and not is_parked and axis.brake_engaged == 0.0
         elif outputs.outcome == StopOutcome.PENDING:
             outputs.outcome, outputs.took_s = _judge(axis, stop, clock.now_s - state.cut_s), clock.now_s - state.began_s

@@ -57,7 +57,7 @@ class AxisWiring:
         self._constants |= {"watchdog_s": axis.watchdog or math.inf, **axis.constants()}
         for row in ("origin", "engaged", "watched", "brake_engaged", "holding", "must_coast"):
             program.set(self.row(row), 0.0)
-        program.set(self.row("wanted"), Activity.SILENT)
+        program.set(self.row("requested_activity"), Activity.SILENT)
         program.set(self.row("keeps_limits"), axis.needs_arming)
         program.set(self.row("command_fault_time"), NEVER)
 
@@ -157,7 +157,7 @@ class AxisWiring:
             **dict(zip(("voltage_low", "voltage_high"), limits.bus_voltage, strict=True)),
         }
         writes = TRIP_WIRING | prefixed(self.row(""), ("must_coast", "violation", "violating_value"))
-        reads = public | prefixed(self.row(""), ("watched", "wanted", "command_fault_time"))
+        reads = public | prefixed(self.row(""), ("watched", "requested_activity", "command_fault_time"))
         if not polls:  # another need not ask for the torque, which the drive's own limit then has to hold
             reads["torque_age"] = program.set(self.row("unpolled"), math.inf)
         program.add(self.row("limits"), monitor.watch_limits, reads, writes, bounds, phases=BEFORE_STOP)
@@ -177,7 +177,7 @@ class AxisWiring:
         reads = (
             public | prefixed(self.row("drive."), ("cause", "reboots")) | prefixed(self.row(""), ["command_fault_time"])
         )
-        writes = TRIP_WIRING | {"wanted": self.row("wanted")}
+        writes = TRIP_WIRING | {"requested_activity": self.row("requested_activity")}
         writes |= {event: program.signal(f"{self.name}.events.{event}", "") for event in monitor.EVENTS}
         if left_open:
             reads |= {"open": left_open, "command_age": f"{self.name}.command.age"}
@@ -194,7 +194,7 @@ class AxisWiring:
         reads = {field: f"{self.name}.command.{field}" for field in SETPOINT}
         for field, row in reads.items():
             (program.signal(row, SETPOINT[field]) if _is_part_of(mode, field) else program.set(row, 0.0))
-        reads |= {"issued_time": ISSUED_TIME, "wanted": self.row("wanted")}
+        reads |= {"issued_time": ISSUED_TIME, "requested_activity": self.row("requested_activity")}
         writes = self.asked | {"age": program.signal(f"{self.name}.command.age", "s")}
         fixed = {"mode": mode, "torque_limit": limits.torque, "velocity_limit": limits.velocity}
         program.add(self.row("begin"), command.begin_command, reads, writes, fixed, phases=Phase.RUNNING)
@@ -220,7 +220,7 @@ class AxisWiring:
     def encode(self, link_name: str, frames: Memory, overrule: Callable[["AxisWiring"], None] | None = None) -> None:
         stop = self._axis.stop
         reads = prefixed(f"{self.name}.", gearing.READBACK) | prefixed(
-            self.row(""), ("wanted", "engaged", "brake_engaged", "holding", "must_coast", "keeps_limits")
+            self.row(""), ("requested_activity", "engaged", "brake_engaged", "holding", "must_coast", "keeps_limits")
         )
         reads |= {"cause": self.row("drive.cause"), "port_lost": f"{link_name}:lost"}
         reads["drive_position"] = self.row("drive.position")

@@ -4,11 +4,13 @@ import numpy as np
 
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.sdk.fault import CLOCK_EFFECTS
 
 
 @block(reads=CLOCK_EFFECTS, writes=CLOCK_EFFECTS)
-def add_effects(fault: Struct, total: Struct, _p: Struct, _s: Struct, _c: Struct) -> None:
+def add_effects(fault: Struct, total: Struct, _p: Record, _s: Record, _c: Clock) -> None:
     total.offset_s += fault.offset_s
     total.misreading_s += fault.misreading_s
     total.stalled += fault.stalled
@@ -16,7 +18,7 @@ def add_effects(fault: Struct, total: Struct, _p: Struct, _s: Struct, _c: Struct
 
 
 @block(writes=["time", "dt", "first", "due", "issued_time"])
-def pace_truly(_i: Struct, policy: Struct, _p: Struct, _s: Struct, clock: Struct) -> None:
+def pace_truly(_i: Record, policy: Struct, _p: Record, _s: Record, clock: Clock) -> None:
     """What `pace_policy` comes to in a batch with no fault of the clock, where no tick is ever missed."""
     policy.time, policy.dt, policy.issued_time = clock.tick * clock.dt_s, clock.dt_s, clock.time_s
     policy.first, policy.due = clock.first, 1.0
@@ -26,7 +28,7 @@ def pace_truly(_i: Struct, policy: Struct, _p: Struct, _s: Struct, clock: Struct
     writes=[*CLOCK_EFFECTS, "time", "dt", "first", "due", "issued_time"],
     state={"count": -1.0, "zero": 0.0, "fresh": 1.0},
 )
-def pace_policy(_i: Struct, policy: Struct, _p: Struct, state: Struct, clock: Struct) -> None:
+def pace_policy(_i: Record, policy: Struct, _p: Record, state: Struct, clock: Clock) -> None:
     """The policy runs when its own clock has reached its next period: at most once a tick, however many have passed."""
     count = np.floor((clock.time_s + policy.offset_s) / clock.dt_s + 1e-6)  # a float, which vector units have
     state.fresh = state.fresh or policy.restart

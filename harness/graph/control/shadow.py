@@ -15,7 +15,8 @@ from twinrig.graph.emulation import twins
 from twinrig.loop.axis import SENT, SETPOINT, Mode
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import Phase
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.program import Program, prefixed
 from twinrig.models.plants import prediction
 from twinrig.models.servo import MOTION
@@ -30,7 +31,7 @@ ESTIMATE = "shadow.estimate."
     writes=[*SENT, "clamped"],
     parameters=["mode", "torque", "velocity", "position_low", "position_high"],
 )
-def pretend_to_send(asked: Struct, sent: Struct, limit: Struct, _s: Struct, clock: Struct) -> None:
+def pretend_to_send(asked: Struct, sent: Struct, limit: Struct, _s: Record, clock: Clock) -> None:
     """Within the rig's limits, over a perfect link. After a command that is not a number the twin coasts."""
     sent.mode, sent.torque_limit, sent.velocity_limit = limit.mode, limit.torque, limit.velocity
     sent.enabled = math.isfinite(asked.position + asked.velocity + asked.torque + asked.kp + asked.kd)
@@ -44,7 +45,7 @@ def pretend_to_send(asked: Struct, sent: Struct, limit: Struct, _s: Struct, cloc
 
 
 @block(reads=["done"], writes=["going"])
-def go_until_done(world: Struct, outputs: Struct, _p: Struct, _s: Struct, _c: Struct) -> None:
+def go_until_done(world: Struct, outputs: Struct, _p: Record, _s: Record, _c: Clock) -> None:
     outputs.going = not world.done
 
 

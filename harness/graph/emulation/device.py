@@ -6,6 +6,8 @@ from twinrig.graph.axis.gearing import command_to_output
 from twinrig.loop.axis import COMMAND, FIRMWARE_INPUTS, MOTOR
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.loop.random import normal
 from twinrig.sdk.fault import REPORTED
 
@@ -18,7 +20,7 @@ KNOBS = {"powered": 1.0, "injected_fault": 0.0, "muted": 0.0, "deaf": 0.0, "bus_
     parameters=["boot_time", "cold"],
     state={"ready_s": math.nan},
 )
-def supply_power(knobs: Struct, board: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def supply_power(knobs: Struct, board: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     """A `cold` firmware boots in its first tick, to take up its power-on state."""
     if math.isnan(state.ready_s):
         state.ready_s = clock.now_s if own.cold else -1.0
@@ -33,7 +35,7 @@ def supply_power(knobs: Struct, board: Struct, own: Struct, state: Struct, clock
     writes=[name for name in FIRMWARE_INPUTS if name != "booting"],
     parameters=["ratio"],
 )
-def sense_motor(motor: Struct, sensed: Struct, gear: Struct, _s: Struct, _c: Struct) -> None:
+def sense_motor(motor: Struct, sensed: Struct, gear: Struct, _s: Record, _c: Clock) -> None:
     sensed.position = motor.position * gear.ratio - motor.origin
     sensed.velocity = math.nan if motor.nan_feedback else motor.velocity * gear.ratio
     sensed.torque, sensed.temperature = motor.torque / gear.ratio, motor.temperature
@@ -41,14 +43,14 @@ def sense_motor(motor: Struct, sensed: Struct, gear: Struct, _s: Struct, _c: Str
 
 
 @block(reads=["enabled"], writes=["torque"], parameters=["rms", "stream"])
-def add_current_noise(firmware: Struct, sensed: Struct, noise: Struct, _s: Struct, clock: Struct) -> None:
+def add_current_noise(firmware: Struct, sensed: Struct, noise: Struct, _s: Record, clock: Clock) -> None:
     """A drive measures its current only while it switches."""
     if firmware.enabled:
         sensed.torque += noise.rms * normal(noise.stream, 0, clock.now_ns, 0)
 
 
 @block(reads=[*REPORTED, "origin"], writes=REPORTED, parameters=["ratio"])
-def misreport(told: Struct, sensed: Struct, gear: Struct, _s: Struct, _c: Struct) -> None:
+def misreport(told: Struct, sensed: Struct, gear: Struct, _s: Record, _c: Clock) -> None:
     """What a fault has a served drive's sensors say, at the output shaft. NaN leaves the truth."""
     if not math.isnan(told.position):
         sensed.position = (told.position + told.origin) * gear.ratio
@@ -63,7 +65,7 @@ def misreport(told: Struct, sensed: Struct, gear: Struct, _s: Struct, _c: Struct
 
 
 @block(reads=[*COMMAND, "enabled", "origin"], writes=[*COMMAND, "enabled"], parameters=["ratio"])
-def drive_motor(firmware: Struct, motor: Struct, gear: Struct, _s: Struct, _c: Struct) -> None:
+def drive_motor(firmware: Struct, motor: Struct, gear: Struct, _s: Record, _c: Clock) -> None:
     command_to_output(firmware, motor, gear.ratio, -firmware.origin / gear.ratio)
 
 
@@ -71,7 +73,7 @@ BRAKE_FOLLOWS_DRIVE = -1.0  # for `braked`: no action reaches this emulator, so 
 
 
 @block(reads=["braked", "enabled"], writes=["position", "velocity", "is_held"], state={"held": math.nan})
-def hold_shaft(knobs: Struct, shaft: Struct, _p: Struct, state: Struct, _c: Struct) -> None:
+def hold_shaft(knobs: Struct, shaft: Struct, _p: Record, state: Struct, _c: Clock) -> None:
     """A holding brake that does not slip."""
     shaft.is_held = not knobs.enabled if knobs.braked == BRAKE_FOLLOWS_DRIVE else knobs.braked != 0.0
     if not shaft.is_held or math.isnan(state.held):

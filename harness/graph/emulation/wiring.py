@@ -11,7 +11,7 @@ from twinrig.graph.emulation import device
 from twinrig.graph.emulation.twins import drive_gains, wire_model
 from twinrig.loop.axis import FIRMWARE_INPUTS, MOTOR, Mode
 from twinrig.loop.io import transport
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.stream import Port
 from twinrig.loop.layout import Phase
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import Program, prefixed
@@ -67,7 +67,7 @@ def wire_emulated_link(program: Program, rig: Rig, name: str, lookahead_ns: int)
     """Returns the emulator's port. Frames that will have crossed the wire within `lookahead_ns` are taken now."""
     link, axes, label = rig.links[name], rig.axes_on(name), f"{name}:emulator"
     ends = rig.ends_of(name)
-    port = program.memory(PORT, descriptor=-1, framing=ends.device_state)
+    port = program.memory(Port, descriptor=-1, framing=ends.device_state)
     received, commands, replies, leaving = (program.queue(_FRAMES_PER_TICK) for _ in range(4))
     wire = vars(link.wire()) | {"lookahead_ns": lookahead_ns}
     duplex = bool(wire["bits_per_byte"])

@@ -8,10 +8,11 @@ import math
 from twinrig.graph.axis.monitor import EVENTS, TRIP, raise_axis_trip
 from twinrig.loop.axis import DRIVE_LIMITS, MOTOR, STAMPS, Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import QUEUE, Disposition, FrameClass, Hazard, frame_at, push_copy
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.frames import Disposition, FrameClass, Hazard, Queue, frame_at, push_copy
+from twinrig.loop.io.stream import Port
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
-from twinrig.loop.layout import Phase, Trip
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase, Trip
 
 _SIGNS_OF_COMMAND = ("command_age", "command_fault_time", "command_enabled", "addressed_time")
 
@@ -19,30 +20,30 @@ HAZARDS = tuple(hazard.name.lower() for hazard in Hazard if hazard)  # in the or
 _HAZARD_COUNT = len(HAZARDS)
 
 
-@block(memories=[QUEUE])
-def claim_feedback(_i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, frames: Struct) -> None:
+@block(memories=[Queue])
+def claim_feedback(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, frames: Queue) -> None:
     """Puts frames that no driver has claimed within the reach of faults."""
     for index in range(frames.count):
         if frame_at(frames, index).role == FrameClass.OTHER:
             frame_at(frames, index).role = FrameClass.FEEDBACK
 
 
-@block(state=["unsent"], memories=[PORT])
-def excuse_absence(_i: Struct, _o: Struct, _p: Struct, state: Struct, clock: Struct, port: Struct) -> None:
+@block(state=["unsent"], memories=[Port])
+def excuse_absence(_i: Record, _o: Record, _p: Record, state: Struct, clock: Clock, port: Port) -> None:
     """Before and after the run, nobody need be there to take the frames."""
     if clock.phase == Phase.RUNNING:
         state.unsent = port.unsent
     port.unsent = int(state.unsent)
 
 
-@block(reads=["open"], writes=["time"], parameters=["last_phase"], memories=[QUEUE, QUEUE])
+@block(reads=["open"], writes=["time"], parameters=["last_phase"], memories=[Queue, Queue])
 def forward_frames(
-    way: Struct, last: Struct, own: Struct, _s: Struct, clock: Struct, source: Struct, target: Struct
+    way: Struct, last: Struct, own: Struct, _s: Record, clock: Clock, source: Struct, target: Struct
 ) -> None:
     """A stop cuts the controller's frames in the tick that begins it, since they would overwrite it."""
     if way.open and clock.phase <= own.last_phase:
         for index in range(source.count):
-            if frame_at(source, index).fate != Disposition.BLOCKED:
+            if frame_at(source, index).disposition != Disposition.BLOCKED:
                 push_copy(target, frame_at(source, index))
                 last.time = clock.now_s
 
@@ -52,7 +53,7 @@ def forward_frames(
     writes=["mode", "enabled", *DRIVE_LIMITS],
     parameters=["mode", "hears_state", *DRIVE_LIMITS],
 )
-def assume_settings(drive: Struct, sent: Struct, rig: Struct, _s: Struct, _c: Struct) -> None:
+def assume_settings(drive: Struct, sent: Struct, rig: Struct, _s: Record, _c: Clock) -> None:
     """For what was set before anybody listened, or is kept in the drive."""
     sent.mode = sent.mode if sent.mode != Mode.NONE else rig.mode
     sent.torque_limit = min(sent.torque_limit, rig.torque_limit) if sent.torque_limit > 0.0 else rig.torque_limit
@@ -62,7 +63,7 @@ def assume_settings(drive: Struct, sent: Struct, rig: Struct, _s: Struct, _c: St
 
 
 @block(reads=["fed_time", "open"], writes=["age", "count"], state=["fed_time"])
-def count_commands(command: Struct, outputs: Struct, _p: Struct, state: Struct, clock: Struct) -> None:
+def count_commands(command: Struct, outputs: Struct, _p: Record, state: Struct, clock: Clock) -> None:
     """`count` is of the ticks that brought one."""
     if not command.open or command.fed_time == clock.now_s:
         outputs.count += command.open
@@ -71,7 +72,7 @@ def count_commands(command: Struct, outputs: Struct, _p: Struct, state: Struct, 
 
 
 @block(reads=["open", "count"], writes=["activity"], parameters=["feeds"])
-def give_way(way: Struct, axis: Struct, own: Struct, _s: Struct, clock: Struct) -> None:
+def give_way(way: Struct, axis: Struct, own: Struct, _s: Record, clock: Clock) -> None:
     """A gateway adds nothing of its own, since a poll could feed the watchdog and hide the controller's silence."""
     if way.open and clock.phase <= Phase.RUNNING:
         axis.activity = (
@@ -85,7 +86,7 @@ def give_way(way: Struct, axis: Struct, own: Struct, _s: Struct, clock: Struct) 
     parameters=["ratio"],
     state=["watchdog_trips", "has_tripped", "was_enabled", "is_untold"],
 )
-def tell_truth(served: Struct, drive: Struct, gear: Struct, state: Struct, clock: Struct) -> None:
+def tell_truth(served: Struct, drive: Struct, gear: Struct, state: Struct, clock: Clock) -> None:
     """A served drive's readback is known whether or not the controller asks for it, and whatever it is told."""
     drive.position, drive.velocity = served.position * gear.ratio - served.origin, served.velocity * gear.ratio
     drive.torque = served.torque / gear.ratio
@@ -113,7 +114,7 @@ def tell_truth(served: Struct, drive: Struct, gear: Struct, state: Struct, clock
     state=dict.fromkeys(("reboots", "cause", "is_silent"), 0.0)
     | {"enabled_s": -math.inf, "unanswered_s": math.inf, "addressed_s": math.inf},
 )
-def watch_left_drive(drive: Struct, outputs: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def watch_left_drive(drive: Struct, outputs: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     """Counts what befalls a drive that another commands. That one may clear it and go on, so nothing is latched."""
     cause, value, excused = Trip.NONE, drive.error, False
     # An idle drive that nobody asks may be silent. One that is powered, or is being commanded, may not.
@@ -152,12 +153,12 @@ def watch_left_drive(drive: Struct, outputs: Struct, own: Struct, state: Struct,
         state.enabled_s = clock.now_s
 
 
-@block(reads=["open"], writes=HAZARDS, parameters=["axis", "allowed"], memories=[QUEUE])
-def block_hazards(way: Struct, counts: Struct, own: Struct, _s: Struct, clock: Struct, frames: Struct) -> None:
+@block(reads=["open"], writes=HAZARDS, parameters=["axis", "allowed"], memories=[Queue])
+def block_hazards(way: Struct, counts: Struct, own: Struct, _s: Record, clock: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
         denied, frame.hazards = int(frame.hazards) & ~int(own.allowed), 0
         if denied and way.open and clock.phase <= Phase.RUNNING:
-            frame.fate, frame.axis = Disposition.BLOCKED, int(own.axis)
+            frame.disposition, frame.axis = Disposition.BLOCKED, int(own.axis)
             for bit in range(_HAZARD_COUNT):
                 floats_at(address_of(counts))[bit] += denied >> bit & 1

@@ -7,19 +7,20 @@ from twinrig.graph.axis.monitor import TRIP, raise_trip
 from twinrig.loop.axis import LIMIT_ROUNDING, SENT, TABLE_COUNT, Mode
 from twinrig.loop.block import Block, block, values_of
 from twinrig.loop.io.frames import (
-    FRAME,
     NOBODY,
-    QUEUE,
     Direction,
     Disposition,
     Flag,
+    Frame,
     FrameClass,
+    Queue,
     copy_frame,
     frame_at,
     push_copy,
 )
 from twinrig.loop.jit.primitives import Struct, record_at
-from twinrig.loop.layout import RING, VALUES, Trip
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, RingHeader, Trip, Values
 from twinrig.loop.rings import claim, publish
 
 # Of this tick's frames, at the drive's shaft. The positions are infinite, and crossed, if none was asked for.
@@ -61,15 +62,15 @@ def frame_by_frame(decoder: Block) -> Block:
         writes=[*SENT, *EXTREMES],
         parameters=dict.fromkeys([*decoder.parameters, "axis"]),
         state=decoder.state,
-        memories=[QUEUE, *[VALUES] * TABLE_COUNT],
+        memories=[Queue, *[Values] * TABLE_COUNT],
     )
     def hear_commands(
         inputs: Struct,
         asked: Struct,
         own: Struct,
         state: Struct,
-        clock: Struct,
-        frames: Struct,
+        clock: Clock,
+        frames: Queue,
         first: Struct,
         second: Struct,
         third: Struct,
@@ -81,7 +82,11 @@ def frame_by_frame(decoder: Block) -> Block:
         copy_frame(kept, shown)
         for index in range(count):
             frame = frame_at(frames, index) if index else kept
-            if frame.role == FrameClass.FEEDBACK or frame.role == FrameClass.QUERY or frame.fate == Disposition.BLOCKED:
+            if (
+                frame.role == FrameClass.FEEDBACK
+                or frame.role == FrameClass.QUERY
+                or frame.disposition == Disposition.BLOCKED
+            ):
                 continue
             copy_frame(shown, frame)
             before, fed_time = _settings_of(asked), asked.fed_time
@@ -99,8 +104,8 @@ def frame_by_frame(decoder: Block) -> Block:
     return hear_commands
 
 
-@block(reads=["open"], memories=[QUEUE, QUEUE])
-def keep_until_open(way: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, frames: Struct, kept: Struct) -> None:
+@block(reads=["open"], memories=[Queue, Queue])
+def keep_until_open(way: Struct, _o: Record, _p: Record, _s: Record, _c: Clock, frames: Queue, kept: Struct) -> None:
     """The last early frame of each id, for a controller that enables its drive only once."""
     if not way.open:
         for index in range(frames.count):
@@ -119,8 +124,8 @@ def keep_until_open(way: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct,
         kept.count = 0
 
 
-@block(reads=["open"], memories=[QUEUE, QUEUE])
-def swap_until_open(way: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, one: Struct, other: Struct) -> None:
+@block(reads=["open"], memories=[Queue, Queue])
+def swap_until_open(way: Struct, _o: Record, _p: Record, _s: Record, _c: Clock, one: Struct, other: Struct) -> None:
     """Of two queues with the same capacity."""
     if not way.open:
         spare = frame_at(one, one.capacity)
@@ -131,8 +136,8 @@ def swap_until_open(way: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct,
         one.count, other.count = other.count, one.count
 
 
-@block(parameters=["claims_all"], memories=[QUEUE, VALUES])
-def claim_commands(_i: Struct, _o: Struct, own: Struct, _s: Struct, _c: Struct, frames: Struct, owners: Struct) -> None:
+@block(parameters=["claims_all"], memories=[Queue, Values])
+def claim_commands(_i: Record, _o: Record, own: Struct, _s: Record, _c: Clock, frames: Queue, owners: Struct) -> None:
     """Gives commands their axis, and puts them within the reach of faults.
 
     `owners` lists ids and their axes by turns, and then has room for those that are yet to be decoded.
@@ -153,21 +158,21 @@ def claim_commands(_i: Struct, _o: Struct, own: Struct, _s: Struct, _c: Struct, 
             frame.role = FrameClass.SETPOINT
 
 
-@block(memories=[QUEUE])
-def disown_frames(_i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, frames: Struct) -> None:
+@block(memories=[Queue])
+def disown_frames(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, frames: Queue) -> None:
     """A decoder of feedback may have named the axis of a frame that it then did not understand."""
     for index in range(frames.count):
         if frame_at(frames, index).role == FrameClass.OTHER:
             frame_at(frames, index).axis = NOBODY
 
 
-@block(reads=["policy_time"], parameters=["link"], memories=[QUEUE, RING])
-def log_heard(inputs: Struct, _o: Struct, own: Struct, _s: Struct, _c: Struct, frames: Struct, log: Struct) -> None:
+@block(reads=["policy_time"], parameters=["link"], memories=[Queue, RingHeader])
+def log_heard(inputs: Struct, _o: Record, own: Struct, _s: Record, _c: Clock, frames: Queue, log: RingHeader) -> None:
     """On an observed bus both directions arrive. What is not known to be a command is logged as feedback."""
     for index in range(frames.count):
         address = claim(log)
         if address:
-            entry = record_at(address, FRAME)
+            entry = record_at(address, Frame)
             copy_frame(entry, frame_at(frames, index))
             entry.link, entry.policy_time_s = int(own.link), inputs.policy_time
             entry.direction = Direction.COMMAND if entry.role == FrameClass.SETPOINT else Direction.FEEDBACK
@@ -179,7 +184,7 @@ def log_heard(inputs: Struct, _o: Struct, own: Struct, _s: Struct, _c: Struct, f
     writes=TRIP,
     parameters=["axis", "ratio", "velocity", "torque", "position_low", "position_high", "kp", "kd", "guards_limit"],
 )
-def guard_command(asked: Struct, run: Struct, limit: Struct, _s: Struct, _c: Struct) -> None:
+def guard_command(asked: Struct, run: Struct, limit: Struct, _s: Record, _c: Clock) -> None:
     """Another's frame cannot be clamped. So one beyond a limit ends the run, and is never forwarded."""
     if not asked.open:
         return

@@ -11,7 +11,8 @@ from twinrig.graph.faults.wiring import PlacedFault, fault_row
 from twinrig.loop.axis import State
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import Phase
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import ERROR_OVERRIDE, OverrideFault
@@ -20,7 +21,7 @@ _AGES = {"position": "age", "velocity": "age"}
 
 
 @block(reads=["active"], writes=["knob"], parameters=["rest"], state=["was_active"])
-def release_knob(window: Struct, drive: Struct, own: Struct, state: Struct, _c: Struct) -> None:
+def release_knob(window: Struct, drive: Struct, own: Struct, state: Struct, _c: Clock) -> None:
     """Once, so that a test may turn the same knob. It comes before any fault's hold, so that windows may overlap."""
     if state.was_active and not window.active:
         drive.knob = own.rest
@@ -28,13 +29,13 @@ def release_knob(window: Struct, drive: Struct, own: Struct, state: Struct, _c: 
 
 
 @block(reads=["active"], writes=["knob"], parameters=["setting"])
-def hold_knob(window: Struct, drive: Struct, own: Struct, _s: Struct, _c: Struct) -> None:
+def hold_knob(window: Struct, drive: Struct, own: Struct, _s: Record, _c: Clock) -> None:
     if window.active:
         drive.knob = own.setting
 
 
 @block(reads=["active", "events", "state"], writes=["count", "after"], state={"events": math.nan, "has_raised": 0.0})
-def excuse_drive_fault(drive: Struct, expected: Struct, _p: Struct, state: Struct, clock: Struct) -> None:
+def excuse_drive_fault(drive: Struct, expected: Struct, _p: Record, state: Struct, clock: Clock) -> None:
     """Until it has been reported, which may be after the window has closed, and the drive is running again."""
     if drive.active and math.isnan(state.events):
         state.events, expected.after = drive.events, min(expected.after, clock.time_s)
@@ -46,7 +47,7 @@ def excuse_drive_fault(drive: Struct, expected: Struct, _p: Struct, state: Struc
 
 
 @block(reads=["active", "age"], writes=["eligible", "applied"], state={"opened_s": math.nan})
-def tally_knob(window: Struct, tally: Struct, _p: Struct, state: Struct, clock: Struct) -> None:
+def tally_knob(window: Struct, tally: Struct, _p: Record, state: Struct, clock: Clock) -> None:
     """`age` is that of the last news which the knob would have changed. A lie that nobody was told does not count."""
     if not window.active:
         state.opened_s = math.nan
@@ -57,7 +58,7 @@ def tally_knob(window: Struct, tally: Struct, _p: Struct, state: Struct, clock: 
 
 
 @block(reads=["active", "age"], writes=["current"], state={"lied_s": -math.inf})
-def forget_current(window: Struct, axis: Struct, _p: Struct, state: Struct, clock: Struct) -> None:
+def forget_current(window: Struct, axis: Struct, _p: Record, state: Struct, clock: Clock) -> None:
     """It is known only from the drive's frames, which a false torque makes false until the next true one."""
     if window.active:
         state.lied_s = clock.now_s

@@ -5,7 +5,8 @@ import math
 from twinrig.loop.block import block, values_of
 from twinrig.loop.evaluator import STACK, evaluate
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at, stack_record
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 
 MAX_SIGNALS = 16
 OPERANDS = tuple(f"signal_{index}" for index in range(MAX_SIGNALS))
@@ -13,12 +14,12 @@ _EPSILON_S = 1e-10  # times in files are decimal, and ticks are whole nanosecond
 
 
 @block(writes=["time"])
-def tell_time(_i: Struct, outputs: Struct, _p: Struct, _s: Struct, clock: Struct) -> None:
+def tell_time(_i: Record, outputs: Struct, _p: Record, _s: Record, clock: Clock) -> None:
     outputs.time = clock.time_s
 
 
-@block(reads=OPERANDS, writes=["holds"], memories=[VALUES])
-def evaluate_condition(signals: Struct, outputs: Struct, _p: Struct, _s: Struct, _c: Struct, code: Struct) -> None:
+@block(reads=OPERANDS, writes=["holds"], memories=[Values])
+def evaluate_condition(signals: Struct, outputs: Struct, _p: Record, _s: Record, _c: Clock, code: Struct) -> None:
     stack = stack_record(STACK)
     evaluate(values_of(code), code.count // 2, floats_at(address_of(signals)), 1, 0, stack)
     outputs.holds = stack.holds[0]
@@ -30,7 +31,7 @@ def evaluate_condition(signals: Struct, outputs: Struct, _p: Struct, _s: Struct,
     parameters=["start", "duration", "every", "is_triggered", "repeat"],
     state={"opened_s": math.nan, "held": 0.0, "until_s": -math.inf},
 )
-def open_window(condition: Struct, window: Struct, fault: Struct, state: Struct, clock: Struct) -> None:
+def open_window(condition: Struct, window: Struct, fault: Struct, state: Struct, clock: Clock) -> None:
     """A test opens it by ordering `demanded_s`, and closes it by ordering a negative one."""
     if window.demanded_s:
         state.until_s, window.demanded_s = clock.time_s + window.demanded_s, 0.0
@@ -49,8 +50,8 @@ def open_window(condition: Struct, window: Struct, fault: Struct, state: Struct,
     window.active = is_open or clock.time_s + _EPSILON_S < state.until_s
 
 
-@block(writes=["active"], state=["passed"], memories=[VALUES])
-def replay_window(_i: Struct, window: Struct, _p: Struct, state: Struct, clock: Struct, edges: Struct) -> None:
+@block(writes=["active"], state=["passed"], memories=[Values])
+def replay_window(_i: Record, window: Struct, _p: Record, state: Struct, clock: Clock, edges: Struct) -> None:
     """The edges are the times at which it opened and closed, by turns."""
     while state.passed < edges.count and values_of(edges)[int(state.passed)] <= clock.time_s + _EPSILON_S:
         state.passed += 1
@@ -58,6 +59,6 @@ def replay_window(_i: Struct, window: Struct, _p: Struct, state: Struct, clock: 
 
 
 @block(reads=["active"], writes=["time"])
-def note_command_fault(window: Struct, axis: Struct, _p: Struct, _s: Struct, clock: Struct) -> None:
+def note_command_fault(window: Struct, axis: Struct, _p: Record, _s: Record, clock: Clock) -> None:
     if window.active:
         axis.time = clock.now_s

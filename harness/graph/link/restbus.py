@@ -14,7 +14,8 @@ from twinrig.graph.link.wiring import HostLink, link_load, link_name_of
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import Flag, FrameClass, Message
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import Phase
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig
@@ -26,7 +27,7 @@ from twinrig.util.errors import ConfigError
 
 
 @block(reads=["open"], writes=["due"], parameters=["period_ns", "offset_ns", "first_tick"], state={"cycle": math.nan})
-def pace_message(way: Struct, message: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def pace_message(way: Struct, message: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     """On a grid of the rig's time, so that the mean period is exact, and missed ticks bring no burst."""
     cycle = math.floor((clock.now_ns - own.offset_ns) / own.period_ns)
     is_running = clock.phase == Phase.RUNNING
@@ -36,7 +37,7 @@ def pace_message(way: Struct, message: Struct, own: Struct, state: Struct, clock
 
 
 @block(reads=["value"], writes=["value"], parameters=["initial", "first_tick"])
-def begin_with(signal: Struct, tap: Struct, own: Struct, _s: Struct, clock: Struct) -> None:
+def begin_with(signal: Struct, tap: Struct, own: Struct, _s: Record, clock: Clock) -> None:
     tap.value = signal.value if clock.phase == Phase.RUNNING and clock.tick >= own.first_tick else own.initial
 
 

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from twinrig.graph.axis.monitor import watch_port
 from twinrig.loop.block import block
 from twinrig.loop.io import transport
-from twinrig.loop.io.frames import QUEUE, Direction, FrameClass, frame_at, push_copy
-from twinrig.loop.io.stream import PORT, Framing
+from twinrig.loop.io.frames import Direction, FrameClass, Queue, frame_at, push_copy
+from twinrig.loop.io.stream import Framing, Port
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import Phase
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import TRIP_WIRING, Program
 from twinrig.schema.rig import Rig
@@ -28,8 +29,8 @@ _FASTEST_BITS_PER_S, _BITS_PER_FRAME = 1e6, 100
 _POLICY_TIME = {"policy_time": "policy.time"}
 
 
-@block(memories=[QUEUE, QUEUE])
-def post_frames(_i: Struct, _o: Struct, _p: Struct, _s: Struct, clock: Struct, outbox: Struct, target: Struct) -> None:
+@block(memories=[Queue, Queue])
+def post_frames(_i: Record, _o: Record, _p: Record, _s: Record, clock: Clock, outbox: Struct, target: Struct) -> None:
     """One that was on its way when the stop began is thrown away."""
     for index in range(outbox.count if clock.phase == Phase.RUNNING else 0):
         push_copy(target, frame_at(outbox, index)).role = FrameClass.OTHER
@@ -110,7 +111,7 @@ def _capacity_of(program: Program, rig: Rig, name: str) -> int:
 
 def _make_port(program: Program, rig: Rig, framing_state: Sequence[int], queue_length: int = 0) -> Memory:
     return program.memory(
-        PORT, descriptor=-1, framing=framing_state, is_realtime=rig.realtime, queue_length=queue_length
+        Port, descriptor=-1, framing=framing_state, is_realtime=rig.realtime, queue_length=queue_length
     )
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from twinrig.loop.block import block
 from twinrig.loop.clock import NS_PER_S, monotonic_ns
-from twinrig.loop.io.frames import QUEUE, SO_TIMESTAMPNS, STAMP, STAMP_OFFSET, STAMP_RESOLUTION_NS, frame_at
+from twinrig.loop.io.frames import SO_TIMESTAMPNS, STAMP_RESOLUTION_NS, Frame, Queue, frame_at
 from twinrig.loop.io.stream import (
     BUFFER_BYTES,
-    PORT,
     Framing,
     Pack,
+    Port,
     Unpack,
     add_wait,
     finish_reading,
@@ -21,8 +21,9 @@ from twinrig.loop.io.stream import (
     time_behind_ns,
     write_pending,
 )
-from twinrig.loop.jit.primitives import LibcFunction, Struct, address_of, clock_gettime, read, record_at, stack_record
-from twinrig.loop.layout import TIMESPEC, Phase
+from twinrig.loop.jit.primitives import LibcFunction, address_of, clock_gettime, read, stack_record
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase, Timespec
 
 _recvmsg, _getsockopt = LibcFunction("recvmsg", 64), LibcFunction("getsockopt")
 _REALTIME, _SOCKET_LEVEL = time.CLOCK_REALTIME, socket.SOL_SOCKET
@@ -46,7 +47,7 @@ _RECEIPT = np.dtype(
 _PARTS_OFFSET, _CONTROL_OFFSET, _CONTROL_BYTES = 56, 72, 32
 
 
-def _learn_clock(port: Struct, clock: Struct) -> None:
+def _learn_clock(port: Port, clock: Clock) -> None:
     """No tick begins before its time, so the earliest one shows where the rig's clock starts. It then stays put."""
     if port.framing[_HAS_STAMPS] == 0:
         option = stack_record(_OPTION)
@@ -61,7 +62,7 @@ def _learn_clock(port: Struct, clock: Struct) -> None:
 
 def _on_monotonic_clock(stamp_ns: int) -> int:
     """The kernel stamps by the calendar, which can be set. 0 if the two clocks cannot be read close together."""
-    now = stack_record(TIMESPEC)
+    now = stack_record(Timespec)
     for _ in range(_CLOCK_TRIES):
         before_ns = monotonic_ns()
         clock_gettime(_REALTIME, address_of(now))
@@ -71,7 +72,7 @@ def _on_monotonic_clock(stamp_ns: int) -> int:
     return 0
 
 
-def _read_one(port: Struct) -> int:
+def _read_one(port: Port) -> int:
     """Returns when it came, on the monotonic clock, or 0 if that is not known."""
     port.incoming_count = 0
     if not port.framing[_ORIGIN_NS]:
@@ -87,24 +88,24 @@ def _read_one(port: Struct) -> int:
     return _on_monotonic_clock(receipt.seconds * NS_PER_S + receipt.nanoseconds)
 
 
-def _stamp(frame: Struct, port: Struct, at_ns: int) -> None:
+def _stamp(frame: Frame, port: Port, at_ns: int) -> None:
     after_s = (at_ns - port.framing[_ORIGIN_NS] - frame.time_ns + 0.5) / NS_PER_S  # the half keeps it from being 0
-    record_at(address_of(frame) + STAMP_OFFSET, STAMP).after_s = after_s if at_ns else 0.0
+    frame.stamp_after_s = after_s if at_ns else 0.0
 
 
-def _count_kernel_drops(port: Struct) -> None:
+def _count_kernel_drops(port: Port) -> None:
     """Count the frames that the kernel dropped during the run, because the socket's receive buffer was full."""
     info = stack_record(_MEMORY_INFO)
     info.size = _MEMORY_INFO_BYTES
     size_address = address_of(info) + _MEMORY_INFO_BYTES
     if _getsockopt(port.descriptor, _SOCKET_LEVEL, _SO_MEMINFO, address_of(info), size_address) == 0:
-        port.overflow += max(np.int64(info.drops) - port.kernel_drops, 0) * port.is_running
+        port.overflow += max(int(np.int64(info.drops)) - port.kernel_drops, 0) * port.is_running
         port.kernel_drops = info.drops
 
 
 def datagram_framing(unpack: Unpack, pack: Pack) -> Framing:
-    @block(memories=[PORT, QUEUE])
-    def receive(_i: Struct, _o: Struct, _p: Struct, _s: Struct, clock: Struct, port: Struct, frames: Struct) -> None:
+    @block(memories=[Port, Queue])
+    def receive(_i: Record, _o: Record, _p: Record, _s: Record, clock: Clock, port: Port, frames: Queue) -> None:
         _learn_clock(port, clock)
         frames.count, reads, is_empty = 0, 0, False
         while frames.count < frames.capacity and reads < _READS_PER_SLOT * frames.capacity:
@@ -123,8 +124,8 @@ def datagram_framing(unpack: Unpack, pack: Pack) -> Framing:
             _count_kernel_drops(port)
         finish_reading(port, frames, clock, not is_empty)
 
-    @block(memories=[PORT, QUEUE])
-    def transmit(_i: Struct, _o: Struct, _p: Struct, _s: Struct, _c: Struct, port: Struct, frames: Struct) -> None:
+    @block(memories=[Port, Queue])
+    def transmit(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, port: Port, frames: Queue) -> None:
         for index in range(frames.count):
             frame = frame_at(frames, index)
             port.outgoing_count = 0

@@ -6,18 +6,17 @@ When a frame really came or left, where its port can tell. Faults know only the 
 import socket
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.loop.jit.primitives import Struct, address_of, copy_bytes, float32_from_bits, float32_to_bits, record_at
+from twinrig.loop.jit.primitives import address_of, copy_bytes, float32_from_bits, float32_to_bits, record_at
+from twinrig.loop.jit.structs import Array, Float32, Int8, Int16, Int32, Struct, view
+from twinrig.loop.layout import Clock
 
 SO_TIMESTAMPNS = 35
 STAMP_RESOLUTION_NS = 10_000  # of carrying a stamp from the kernel's clock to the rig's
-# It lies in a frame's padding, and counts from its `time_ns`; 0 is none. Only a port of datagrams writes it, and other
-# links leave there whatever the slot held before.
-STAMP = np.dtype([("after_s", "f4")])
 
 
 class FrameClass(IntEnum):
@@ -70,38 +69,51 @@ class Flag(IntEnum):
 
 MAX_FRAME_BYTES = 96  # a CAN FD frame, or a packet or line of a serial protocol
 NOBODY = -1
-FRAME = np.dtype(
-    [
-        ("time_ns", "i8"),  # when it was made or received, on the rig's clock
-        ("due_ns", "i8"),
-        ("dose_ns", "i8"),  # how much older a fault made its content
-        ("policy_time_s", "f8"),
-        ("id", "i4"),  # the CAN id; on a serial link, whatever tells kinds of message apart
-        ("draw", "i4"),  # tells it from the tick's other frames, whatever faults add or remove; for random draws
-        ("waited_us", "i4"),  # how long it lay unread before `time_ns`, at most
-        ("length", "i2"),
-        ("flags", "i2"),
-        ("axis", "i2"),
-        ("fault", "i2"),
-        ("link", "i2"),
-        ("role", "i1"),
-        ("fate", "i1"),
-        ("direction", "i1"),
-        ("hazards", "i1"),  # set by a driver's `mark_hazards`, and cleared by the gateway's filter
-        ("unused", "i1", 2),
-        ("padding", "i1", 4),
-        ("data", "u1", MAX_FRAME_BYTES),
-    ]
-)
-FRAME_BYTES = FRAME.itemsize
+
+
+class Frame(Struct):
+    time_ns: int  # when it was made or received, on the rig's clock
+    due_ns: int
+    added_age_ns: int  # how much older a fault made its content
+    policy_time_s: float
+    id: Int32  # the CAN id; on a serial link, whatever tells kinds of message apart
+    draw: Int32  # its index for random draws, which stays the same whatever frames faults add or remove
+    waited_us: Int32  # how long it lay unread before `time_ns`, at most
+    length: Int16
+    flags: Int16
+    axis: Int16
+    fault: Int16
+    link: Int16
+    role: Int8  # a FrameClass
+    disposition: Int8
+    direction: Int8
+    hazards: Int8  # set by a driver's `mark_hazards`, and cleared by the gateway's filter
+    unused: Int16
+    # When it came or left, counted from `time_ns`; 0 is unknown. Only a datagram port writes it, and other links
+    # leave whatever the slot held before.
+    stamp_after_s: Float32
+    data: Annotated[Array[int], "u1", MAX_FRAME_BYTES]
+
+
+class Queue(Struct):
+    """`capacity` frames follow this header, and then a spare one that takes whatever does not fit."""
+
+    count: int
+    capacity: int
+    overflow: int
+
+
+class HostRequest(Struct):
+    """From Python to the tick: put `frame` in the queue at the offset `queue`, or, if that is 0, `value` in `row`."""
+
+    queue: int
+    row: int
+    value: float
+    frame: Frame
+
+
+FRAME_BYTES, QUEUE_BYTES = Frame.dtype.itemsize, Queue.dtype.itemsize
 DATA_OFFSET = FRAME_BYTES - MAX_FRAME_BYTES
-
-# `capacity` frames follow the header, and then a spare one that takes whatever does not fit.
-QUEUE = np.dtype([("count", "i8"), ("capacity", "i8"), ("overflow", "i8")])
-QUEUE_BYTES = QUEUE.itemsize
-
-# From Python to the tick: put `frame` in the queue at `queue`, or, if that is 0, `value` in `row`.
-HOST_REQUEST = np.dtype([("queue", "i8"), ("row", "i8"), ("value", "f8"), ("frame", FRAME)])
 
 
 @dataclass(frozen=True)
@@ -113,35 +125,41 @@ class Message:
     flags: int = 0
 
     @classmethod
-    def from_frame(cls, frame: Struct) -> "Message":
+    def from_frame(cls, frame: np.void) -> "Message":
         return cls(int(frame["id"]), frame["data"][: frame["length"]].tobytes(), int(frame["flags"]))
 
-    def fill(self, frame: Struct) -> None:
+    def as_frame(self) -> Frame:
+        """Return a copy that a codec's helpers can read from plain Python."""
+        record = np.zeros((), Frame.dtype)
+        self.fill(record)
+        return view(Frame, record.data)
+
+    def fill(self, frame: np.void | NDArray[np.void]) -> None:
         frame["id"], frame["flags"], frame["length"] = self.id, self.flags, len(self.data)
         frame["data"][: len(self.data)] = np.frombuffer(self.data, np.uint8)
 
 
-def frame_at(queue: Struct, index: int) -> Struct:
-    return record_at(address_of(queue) + QUEUE_BYTES + index * FRAME_BYTES, FRAME)
+def frame_at(queue: Queue, index: int) -> Frame:
+    return record_at(address_of(queue) + QUEUE_BYTES + index * FRAME_BYTES, Frame)
 
 
-def whole_periods_waited_ns(frame: Struct, clock: Struct) -> int:
+def whole_periods_waited_ns(frame: Frame, clock: Clock) -> int:
     """Return how long before this tick the frame could first have been read. That is 0 unless there is a backlog."""
     period_ns: int = round(clock.dt_s * 1e9)
     return int(frame.waited_us) * 1000 // period_ns * period_ns
 
 
-def copy_frame(target: Struct, source: Struct) -> None:
+def copy_frame(target: Frame, source: Frame) -> None:
     copy_bytes(address_of(target), address_of(source), FRAME_BYTES)
 
 
-def copy_content(target: Struct, source: Struct) -> None:
+def copy_content(target: Frame, source: Frame) -> None:
     target.length = source.length
     for index in range(source.length):
         target.data[index] = source.data[index]
 
 
-def _next_slot(queue: Struct) -> Struct:
+def _next_slot(queue: Queue) -> Frame:
     slot = frame_at(queue, queue.count)
     if queue.count < queue.capacity:
         queue.count += 1
@@ -150,18 +168,18 @@ def _next_slot(queue: Struct) -> Struct:
     return slot
 
 
-def push_copy(queue: Struct, source: Struct) -> Struct:
+def push_copy(queue: Queue, source: Frame) -> Frame:
     frame = _next_slot(queue)
     copy_frame(frame, source)
     return frame
 
 
-def push_frame(queue: Struct, now_ns: int, frame_id: int, length: int, role: int, axis: float) -> Struct:
+def push_frame(queue: Queue, now_ns: int, frame_id: int, length: int, role: int, axis: float) -> Frame:
     """Append a frame whose `length` bytes are zero, and return it to be filled."""
     frame = _next_slot(queue)
     frame.time_ns = now_ns
     frame.due_ns = now_ns
-    frame.dose_ns = 0
+    frame.added_age_ns = 0
     frame.waited_us = 0
     frame.id = frame_id
     frame.length = length
@@ -169,13 +187,13 @@ def push_frame(queue: Struct, now_ns: int, frame_id: int, length: int, role: int
     frame.axis = int(axis)
     frame.fault = NOBODY
     frame.role = role
-    frame.fate = Disposition.DELIVERED
+    frame.disposition = Disposition.DELIVERED
     for index in range(length):
         frame.data[index] = 0
     return frame
 
 
-def get_unsigned(frame: Struct, offset: int, size: int) -> int:
+def get_unsigned(frame: Frame, offset: int, size: int) -> int:
     """Little-endian, as are all the helpers here."""
     value = 0
     for index in range(size):
@@ -188,28 +206,28 @@ def to_signed(value: int, bits: int) -> int:
     return (value & sign - 1) - (value & sign)
 
 
-def get_signed(frame: Struct, offset: int, size: int) -> int:
+def get_signed(frame: Frame, offset: int, size: int) -> int:
     return to_signed(get_unsigned(frame, offset, size), 8 * size)
 
 
-def put_integer(frame: Struct, offset: int, size: int, value: int) -> None:
+def put_integer(frame: Frame, offset: int, size: int, value: int) -> None:
     for index in range(size):
         frame.data[offset + index] = (value >> (8 * index)) & 0xFF
 
 
-def append_byte(frame: Struct, byte: int) -> None:
+def append_byte(frame: Frame, byte: int) -> None:
     """A full frame stays as it is."""
     if frame.length < MAX_FRAME_BYTES:
         frame.data[frame.length] = byte
         frame.length += 1
 
 
-def get_float32(frame: Struct, offset: int) -> float:
+def get_float32(frame: Frame, offset: int) -> float:
     value: float = float32_from_bits(get_unsigned(frame, offset, 4))
     return value
 
 
-def put_float32(frame: Struct, offset: int, value: float) -> None:
+def put_float32(frame: Frame, offset: int, value: float) -> None:
     put_integer(frame, offset, 4, float32_to_bits(value))
 
 
@@ -223,9 +241,6 @@ def can_bits(length: int, flags: int, data_speedup: float) -> float:
     return 1.1 * (header + payload + 15.0) + 13.0
 
 
-STAMP_OFFSET = DATA_OFFSET - STAMP.itemsize
-
-
 def ask_for_stamps(descriptor: int) -> None:
     """Before the tick first reads the socket."""
     borrowed = socket.socket(fileno=descriptor)
@@ -237,5 +252,5 @@ def ask_for_stamps(descriptor: int) -> None:
 
 def stamps_s(frames: NDArray[Any]) -> NDArray[np.float64]:
     """On the rig's clock; NaN for a frame that has none."""
-    after_s = np.ascontiguousarray(frames["padding"]).view(np.float32).ravel()
+    after_s = frames["stamp_after_s"]
     return np.where(after_s != 0, frames["time_ns"] / 1e9 + after_s, np.nan)

@@ -5,14 +5,14 @@ import os
 import termios
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
 from twinrig.loop.block import Block, block
-from twinrig.loop.io.frames import QUEUE, Disposition, frame_at, whole_periods_waited_ns
+from twinrig.loop.io.frames import Disposition, Frame, Queue, frame_at, whole_periods_waited_ns
 from twinrig.loop.jit.primitives import (
     LibcFunction,
-    Struct,
     address_of,
     copy_bytes,
     errno,
@@ -21,32 +21,47 @@ from twinrig.loop.jit.primitives import (
     tcflush,
     write,
 )
-from twinrig.loop.layout import Phase
+from twinrig.loop.jit.structs import Array, Record, Struct
+from twinrig.loop.layout import Clock, Phase
 
 BUFFER_BYTES = 4096
 MAX_PACKED_BYTES = 256  # of one frame
 MAX_FRAMES_PER_TICK = 256
 FAST_PERIOD_S, MAX_UNREAD_NS = 250e-6, 3_000_000
 COUNTERS = ("received", "sent", "garbled", "unsent", "refused", "error_frames", "bus_off", "overflow")
-PORT = np.dtype(
-    [
-        ("incoming", "u1", BUFFER_BYTES),
-        ("outgoing", "u1", BUFFER_BYTES),
-        ("frame_ends", "i8", MAX_FRAMES_PER_TICK),
-        *((name, "i8") for name in ("descriptor", "incoming_count", "outgoing_count", "lost_errno", "congested")),
-        *((name, "i8") for name in COUNTERS),
-        ("framing", "i8", 4),  # the framing's own state
-        ("asks_first", "i8"),  # 0 until it is first in a hurry, and then 1 or -1
-        ("read_at_ns", "i8"),
-        ("is_behind", "i8"),  # 1 if the last tick could not take all that had arrived
-        ("behind_since_ns", "i8"),
-        ("backlog_ns", "i8"),  # the longest that a frame of the run lay unread, in whole periods
-        ("is_realtime", "i8"),  # the kernel's time stamps mean nothing in virtual time
-        ("is_running", "i8"),  # from the second running tick on: what was lost before the run does not count
-        ("kernel_drops", "i8"),
-        ("queue_length", "i8"),  # of an emulated interface: the frames that it takes in one tick. 0 is no limit
-    ]
-)
+
+
+class Port(Struct):
+    """One end of a link: its descriptor, buffers and counters."""
+
+    incoming: Annotated[Array[int], "u1", BUFFER_BYTES]
+    outgoing: Annotated[Array[int], "u1", BUFFER_BYTES]
+    frame_ends: Annotated[Array[int], "i8", MAX_FRAMES_PER_TICK]
+    descriptor: int
+    incoming_count: int
+    outgoing_count: int
+    lost_errno: int
+    congested: int
+    received: int
+    sent: int
+    garbled: int
+    unsent: int
+    refused: int
+    error_frames: int
+    bus_off: int
+    overflow: int
+    framing: Annotated[Array[int], "i8", 4]  # the framing's own state
+    asks_first: int  # whether it checks for input before a read: 0 until that is decided, and then 1 or -1
+    read_at_ns: int
+    is_behind: int  # 1 if the last tick could not take all that had arrived
+    behind_since_ns: int
+    backlog_ns: int  # the longest that a frame of the run lay unread, in whole periods
+    is_realtime: int  # the kernel's time stamps mean nothing in virtual time
+    is_running: int  # from the second running tick on: what was lost before the run does not count
+    kernel_drops: int
+    queue_length: int  # of an emulated interface: the frames that it takes in one tick. 0 is no limit
+
+
 _AGAIN, _INTERRUPTED, _NO_BUFFERS = error_numbers.EAGAIN, error_numbers.EINTR, error_numbers.ENOBUFS
 _HUNG_UP = error_numbers.EIO
 _DISCARD_OUTPUT = termios.TCOFLUSH
@@ -58,9 +73,9 @@ _FIFO, _COUNT_INPUT, _COUNT = os.SCHED_FIFO, termios.FIONREAD, np.dtype([("bytes
 
 # unpack(port, start, frames, now_ns) looks at port.incoming[start : port.incoming_count]. It returns how many bytes
 # it has dealt with, having pushed a frame or counted them as garbled; or 0 if it needs more.
-Unpack = Callable[[Struct, int, Struct, int], int]
+Unpack = Callable[[Port, int, Queue, int], int]
 # pack(frame, port) appends the frame's bytes with `emit`.
-Pack = Callable[[Struct, Struct], None]
+Pack = Callable[[Frame, Port], None]
 
 
 @dataclass(frozen=True)
@@ -71,29 +86,29 @@ class Framing:
     transmit: Block
 
 
-def emit(port: Struct, byte: int) -> None:
+def emit(port: Port, byte: int) -> None:
     if port.outgoing_count < BUFFER_BYTES:
         port.outgoing[port.outgoing_count] = byte
         port.outgoing_count += 1
 
 
-def pack_bytes(frame: Struct, port: Struct) -> None:
+def pack_bytes(frame: Frame, port: Port) -> None:
     """For a serial protocol, whose frames hold all that is on the wire, checksum included."""
     for index in range(frame.length):
         emit(port, frame.data[index])
 
 
-def incoming_byte(port: Struct, index: int) -> int:
+def incoming_byte(port: Port, index: int) -> int:
     return int(np.int64(port.incoming[index]))
 
 
-def _note_failure(port: Struct) -> None:
+def _note_failure(port: Port) -> None:
     code = errno()
     if code != _AGAIN and code != _INTERRUPTED and code != _NO_BUFFERS:
         port.lost_errno = code
 
 
-def note_read(port: Struct, count: int) -> None:
+def note_read(port: Port, count: int) -> None:
     if count < 0:
         _note_failure(port)
     elif count == 0:
@@ -102,7 +117,7 @@ def note_read(port: Struct, count: int) -> None:
         port.incoming_count += count
 
 
-def _can_skip_reading(port: Struct, clock: Struct) -> bool:
+def _can_skip_reading(port: Port, clock: Clock) -> bool:
     """To read an empty terminal is to wait for the kernel's thread that fills it, which has no priority.
 
     A fast tick or a stop has no time for that, so it asks first, and lets bytes be a little late, as any adapter's are.
@@ -119,7 +134,7 @@ def _can_skip_reading(port: Struct, clock: Struct) -> bool:
     return bool(_ioctl(port.descriptor, _COUNT_INPUT, address_of(waiting)) == 0 and waiting.bytes == 0)
 
 
-def _read_some(port: Struct, clock: Struct) -> bool:
+def _read_some(port: Port, clock: Clock) -> bool:
     """Whether the port may hold more."""
     if _can_skip_reading(port, clock):
         return False
@@ -130,16 +145,16 @@ def _read_some(port: Struct, clock: Struct) -> bool:
     return bool(count >= min(room, _FULL_READ_BYTES))
 
 
-def add_wait(frame: Struct, waited_ns: int) -> None:
+def add_wait(frame: Frame, waited_ns: int) -> None:
     frame.waited_us = min(frame.waited_us + max(waited_ns, 0) // 1000, _LONGEST_WAIT_US)
 
 
-def time_behind_ns(port: Struct, clock: Struct) -> int:
+def time_behind_ns(port: Port, clock: Clock) -> int:
     """Return the longest that a frame without a time stamp can have waited, because earlier ticks left it unread."""
     return int(clock.now_ns - port.behind_since_ns) if port.is_behind else 0
 
 
-def finish_reading(port: Struct, frames: Struct, clock: Struct, is_behind: bool) -> None:
+def finish_reading(port: Port, frames: Queue, clock: Clock, is_behind: bool) -> None:
     """Count this tick's frames, and measure the backlog. `is_behind` says that the port was not read until empty."""
     port.received += frames.count
     for index in range(frames.count if clock.phase == Phase.RUNNING else 0):
@@ -150,7 +165,7 @@ def finish_reading(port: Struct, frames: Struct, clock: Struct, is_behind: bool)
     port.is_behind, port.is_running = is_behind, clock.phase == Phase.RUNNING
 
 
-def write_pending(port: Struct) -> int:
+def write_pending(port: Port) -> int:
     """Write what the port takes, keep the rest, and return how many bytes went."""
     pending = address_of(port) + BUFFER_BYTES
     count: int = write(port.descriptor, pending, port.outgoing_count)
@@ -162,8 +177,8 @@ def write_pending(port: Struct) -> int:
     return count
 
 
-def mark_unsent(port: Struct, frame: Struct) -> None:
-    frame.fate = Disposition.UNSENT
+def mark_unsent(port: Port, frame: Frame) -> None:
+    frame.disposition = Disposition.UNSENT
     port.unsent += 1
     port.congested = 1
 
@@ -171,8 +186,8 @@ def mark_unsent(port: Struct, frame: Struct) -> None:
 def framing(unpack: Unpack, pack: Pack) -> Framing:
     """For a stream of bytes."""
 
-    @block(memories=[PORT, QUEUE])
-    def receive(_i: Struct, _o: Struct, _p: Struct, _s: Struct, clock: Struct, port: Struct, frames: Struct) -> None:
+    @block(memories=[Port, Queue])
+    def receive(_i: Record, _o: Record, _p: Record, _s: Record, clock: Clock, port: Port, frames: Queue) -> None:
         frames.count, more = 0, False
         for _ in range(_MAX_READS):
             more = _read_some(port, clock) if port.incoming_count < BUFFER_BYTES else True
@@ -193,9 +208,9 @@ def framing(unpack: Unpack, pack: Pack) -> Framing:
             add_wait(frame_at(frames, index), time_behind_ns(port, clock))
         finish_reading(port, frames, clock, more or frames.count == frames.capacity)
 
-    @block(memories=[PORT, QUEUE])
+    @block(memories=[Port, Queue])
     def transmit_stream(
-        _i: Struct, _o: Struct, _p: Struct, _s: Struct, clock: Struct, port: Struct, frames: Struct
+        _i: Record, _o: Record, _p: Record, _s: Record, clock: Clock, port: Port, frames: Queue
     ) -> None:
         if clock.phase == Phase.STOPPING and port.congested:
             # Old setpoints are waiting in the kernel, and the stop must not queue behind them.

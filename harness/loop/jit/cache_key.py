@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from twinrig.loop.jit.primitives import Primitive
+from twinrig.loop.jit.structs import dtype_of
 
 # numba implements these itself, so their functions are not helpers to be compiled.
 _NATIVE_PACKAGES = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator", "random", "scipy"})
@@ -123,7 +124,7 @@ class _Hasher:
     def _describe(self, value: Any, names: list[str], modules: tuple[ModuleType, ...]) -> str:
         if type(value) in _PLAIN:
             return repr(value)
-        if isinstance(value, np.dtype):
+        if isinstance(value := dtype_of(value), np.dtype):
             return _describe_dtype(value, value.isalignedstruct)
         if helper := helper_of(value):
             return self.of_function(helper)

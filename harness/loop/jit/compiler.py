@@ -18,6 +18,7 @@ from twinrig.loop.jit import cache_key
 from twinrig.loop.jit.loader import CompileError, ObjectCode, target_cpu
 from twinrig.loop.jit.lowering import lower
 from twinrig.loop.jit.primitives import Primitive
+from twinrig.loop.jit.structs import is_struct
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _VECTOR_STORE = re.compile(r"(?<=\n  )store (?=<\d+ x double>)")
@@ -77,6 +78,8 @@ def _jit(function: FunctionType, check_bounds: bool, callers: tuple[FunctionType
         def translate(value: Any, modules: tuple[ModuleType, ...] = ()) -> Any:
             if isinstance(value, Primitive):
                 return lower(value)
+            if is_struct(value):
+                return value.dtype
             if helper := cache_key.helper_of(value):
                 return _jit(helper, check_bounds, (*callers, function))
             if isinstance(value, EnumMeta) and issubclass(value, IntEnum):

@@ -7,12 +7,10 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-import numpy as np
-
 from twinrig.loop.jit.primitives import LibcFunction, Primitive
+from twinrig.loop.jit.structs import c_type_of, dtype_of
 
 Entry = Callable[[int, int], int]
 _entries: list[Entry] = []
@@ -29,32 +27,8 @@ class _Stack(threading.local):
 _stack = _Stack()
 
 
-class _MixedRecord(ctypes.Structure):
-    def __setattr__(self, name: str, value: Any) -> None:
-        try:
-            super().__setattr__(name, value)
-        except TypeError:  # compiled code truncates a float that is stored in an integer field
-            super().__setattr__(name, int(value))
-
-
-@cache
-def _c_type(dtype: np.dtype[Any]) -> Any:
-    if dtype.subdtype:
-        return _c_type(dtype.subdtype[0]) * dtype.shape[0]
-    if dtype.fields is None:
-        return np.ctypeslib.as_ctypes_type(dtype)
-    fields, end = [], 0
-    for name, (kind, offset, *_) in dtype.fields.items():
-        fields += [(f"_before_{name}", ctypes.c_uint8 * (offset - end))] * (offset > end) + [(name, _c_type(kind))]
-        end = offset + kind.itemsize
-    fields.append(("_tail", ctypes.c_uint8 * (dtype.itemsize - end)))
-    has_only_floats = all(kind == np.float64 for kind, *_ in dtype.fields.values())
-    base = ctypes.Structure if has_only_floats else _MixedRecord
-    return type("Record", (base,), {"_layout_": "ms", "_pack_": 1, "_fields_": fields})
-
-
-def _stack_record(dtype: np.dtype[Any]) -> Any:
-    _stack.records.append(_c_type(dtype)())
+def _stack_record(layout: Any) -> Any:
+    _stack.records.append(c_type_of(dtype_of(layout))())
     return _stack.records[-1]
 
 
@@ -81,7 +55,7 @@ def _float32_to_bits(value: float) -> int:
 
 
 _BODIES: dict[str, Callable[..., Any]] = {
-    "record_at": lambda address, dtype: _c_type(dtype).from_address(int(address)),
+    "record_at": lambda address, layout: c_type_of(dtype_of(layout)).from_address(int(address)),
     "address_of": ctypes.addressof,
     "stack_record": _stack_record,
     "floats_at": lambda address: ctypes.cast(int(address), _FLOATS),

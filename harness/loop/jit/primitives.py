@@ -7,7 +7,12 @@ and `interpreter` gives them Python ones.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, overload
+
+import numpy as np
+
+from twinrig.loop.jit import structs
+from twinrig.loop.jit.structs import Array, StructType
 
 # A mutable struct in compiled code. Its fields are those of a numpy structured dtype.
 Struct: TypeAlias = Any
@@ -33,13 +38,30 @@ class LibcFunction(Primitive):
 
     result_bits: int = 32
 
+    def __call__(self, *arguments: int) -> int:
+        return int(self._python_body(*arguments))
 
-record_at = Primitive("record_at")  # (address, dtype) -> the record there
-address_of = Primitive("address_of")  # (record) -> its address
-stack_record = Primitive("stack_record")  # (dtype) -> a zeroed record that lives until the function returns
-floats_at = Primitive("floats_at")  # (address) -> float64 values, indexed without bounds
-integers_at = Primitive("integers_at")  # (address) -> int64 values, indexed without bounds
-copy_bytes = Primitive("copy_bytes")  # (to_address, from_address, count); the two may overlap
+
+class _RecordAt(Protocol):
+    @overload
+    def __call__(self, address: int, layout: type[StructType], /) -> StructType: ...
+    @overload
+    def __call__(self, address: int, layout: np.dtype[np.void], /) -> Any: ...
+
+
+class _StackRecord(Protocol):
+    @overload
+    def __call__(self, layout: type[StructType], /) -> StructType: ...
+    @overload
+    def __call__(self, layout: np.dtype[np.void], /) -> Any: ...
+
+
+record_at: _RecordAt = Primitive("record_at")  # the struct at an address
+stack_record: _StackRecord = Primitive("stack_record")  # a zeroed struct that lives until the function returns
+address_of: Callable[[structs.Struct], int] = Primitive("address_of")
+floats_at: Callable[[int], Array[float]] = Primitive("floats_at")
+integers_at: Callable[[int], Array[int]] = Primitive("integers_at")
+copy_bytes: Callable[[int, int, int], None] = Primitive("copy_bytes")  # (target, source, count); they may overlap
 gather = Primitive("gather")  # (record, table, rows, first, lane): field i = table[rows[first + i] + lane]
 scatter = Primitive("scatter")  # the reverse of gather
 # Last in a loop over lanes. It promises that no lane gathers what another scatters, so that several can run at once.
@@ -48,11 +70,11 @@ call_entry = Primitive("call_entry")  # (entry_address, a, b) -> 0, or non-zero 
 # (address, *arguments) -> the C function's `int` result. An integer is passed as a 64-bit word, a float as a double.
 call_c = Primitive("call_c")
 fence = Primitive("fence")  # orders memory accesses for a reader in another process
-errno = Primitive("errno")
-float32_from_bits = Primitive("float32_from_bits")
-float32_to_bits = Primitive("float32_to_bits")
-float64_from_bits = Primitive("float64_from_bits")
-float64_to_bits = Primitive("float64_to_bits")
+errno: Callable[[], int] = Primitive("errno")
+float32_from_bits: Callable[[int], float] = Primitive("float32_from_bits")
+float32_to_bits: Callable[[float], int] = Primitive("float32_to_bits")
+float64_from_bits: Callable[[int], float] = Primitive("float64_from_bits")
+float64_to_bits: Callable[[float], int] = Primitive("float64_to_bits")
 
 clock_gettime = LibcFunction("clock_gettime")
 clock_nanosleep = LibcFunction("clock_nanosleep")

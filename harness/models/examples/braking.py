@@ -7,6 +7,7 @@ import numpy as np
 
 from twinrig.config.fields import Time, Unit
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 from twinrig.sdk.component import policy, world
 
 GRAVITY_M_S2 = 9.81
@@ -37,7 +38,7 @@ class Assumptions:
     writes={"position": "m", "speed": "m/s", "clearance": "m", "crashed": "", "done": ""},
     connect={"brake": "policy.brake"},
 )
-def braking_lab(inputs: Struct, point: Struct, floor: Struct, state: Struct, clock: Struct) -> None:
+def braking_lab(inputs: Struct, point: Struct, floor: Struct, state: Struct, clock: Clock) -> None:
     """A point that slows at friction times g, a latency after the brake is commanded."""
     deceleration = floor.friction * GRAVITY_M_S2
     if clock.first:  # the only divisions, which would take most of a step's time
@@ -65,7 +66,7 @@ def braking_lab(inputs: Struct, point: Struct, floor: Struct, state: Struct, clo
     writes={"brake": ""},
     connect={"speed": "world.speed", "distance": "world.clearance"},
 )
-def braking(inputs: Struct, outputs: Struct, assumed: Struct, state: Struct, clock: Struct) -> None:
+def braking(inputs: Struct, outputs: Struct, assumed: Struct, state: Struct, clock: Clock) -> None:
     """Brakes, once and for good, when the distance that it expects to need reaches the distance left."""
     stopping = inputs.speed**2 / (2.0 * assumed.assumed_friction * GRAVITY_M_S2)
     if stopping + inputs.speed * assumed.assumed_latency + assumed.margin >= inputs.distance:

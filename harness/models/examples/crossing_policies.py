@@ -13,6 +13,7 @@ from typing import Annotated
 from twinrig.config.fields import Time, Unit
 from twinrig.loop.block import clamp
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 from twinrig.models.examples.braking import GRAVITY_M_S2, Friction
 from twinrig.models.examples.crossing_world import Acceleration, Distance, Pace, Warehouse, shared_crossing
 from twinrig.models.worlds import Length, Ratio
@@ -52,7 +53,7 @@ class Approach:
         "velocity": "wheel.command.velocity",
     },
 )
-def crossing(seen: Struct, outputs: Struct, plan: Struct, state: Struct, clock: Struct) -> None:
+def crossing(seen: Struct, outputs: Struct, plan: Struct, state: Struct, clock: Clock) -> None:
     """Drives at the approach speed. From the brake onset on, it stops for as long as it detects somebody."""
     if seen.detected and seen.detected_gap <= plan.alert_gap:
         state.alerted_s = clock.time_s
@@ -91,7 +92,7 @@ class Adaptation:
         "velocity": "wheel.command.velocity",
     },
 )
-def adaptive(seen: Struct, outputs: Struct, plan: Struct, state: Struct, clock: Struct) -> None:
+def adaptive(seen: Struct, outputs: Struct, plan: Struct, state: Struct, clock: Clock) -> None:
     """Drives at the speed from which it could stop in time, by the grip and the latency that it has measured."""
     if state.fitting:
         _follow_step(seen.ground_speed, outputs, state, clock.time_s - state.step_s)

@@ -12,6 +12,7 @@ from typing import Annotated
 from twinrig.config.fields import Duration, Fraction, Time, Unit
 from twinrig.loop.block import clamp
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.layout import Clock
 from twinrig.loop.random import normal, uniform
 from twinrig.models.examples.braking import GRAVITY_M_S2, Friction
 from twinrig.models.worlds import Length, Ratio
@@ -108,7 +109,7 @@ class Warehouse:
     },
     connect={"wheel_velocity": "wheel.velocity"},
 )
-def shared_crossing(inputs: Struct, scene: Struct, site: Struct, state: Struct, clock: Struct) -> None:
+def shared_crossing(inputs: Struct, scene: Struct, site: Struct, state: Struct, clock: Clock) -> None:
     """A robot that follows the measured wheel through a slipping tyre, to a crossing with people and forklifts."""
     if not state.ticks:
         _draw_actor(scene, site, state, clock.episode)

@@ -7,7 +7,8 @@ import numpy as np
 from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier
 from twinrig.loop.block import Block, block, values_of
 from twinrig.loop.jit.primitives import Struct, address_of, call_c, integers_at, stack_record
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 from twinrig.loop.natives import NativeError
 from twinrig.models.foreign.c_native import CNative, Slot
 from twinrig.sdk.component import BlockSpec, Foreign
@@ -20,8 +21,8 @@ _C_CLOCK = np.dtype([("time_s", "f8"), ("dt_s", "f8")])  # twinrig_clock
 
 @cache
 def _c_block(reads: tuple[str, ...], writes: tuple[str, ...], parameters: tuple[str, ...]) -> Block:
-    @block(reads=reads, writes=writes, parameters=parameters, memories=[VALUES], own_clock=True)
-    def step_c(inputs: Struct, outputs: Struct, own: Struct, _s: Struct, clock: Struct, memory: Struct) -> None:
+    @block(reads=reads, writes=writes, parameters=parameters, memories=[Values], own_clock=True)
+    def step_c(inputs: Struct, outputs: Struct, own: Struct, _s: Record, clock: Clock, memory: Struct) -> None:
         slots = values_of(memory)
         state = int(slots[Slot.STATE])
         if clock.first:

@@ -25,7 +25,8 @@ from twinrig.loop.jit.primitives import (
     integers_at,
     stack_record,
 )
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 from twinrig.models.foreign.fmu_description import describe
 from twinrig.models.foreign.fmu_native import WARNING, Column, Encoding, FmuNative, Slot
 from twinrig.sdk.component import BlockSpec, Foreign
@@ -92,8 +93,8 @@ def _advance(memory: Struct, from_s: float, dt_s: float) -> None:
 def _fmu_block(reads: tuple[str, ...], writes: tuple[str, ...]) -> Block:
     input_count, output_count = len(reads), len(writes)
 
-    @block(reads=reads, writes=writes, memories=[VALUES])
-    def step_fmu(inputs: Struct, outputs: Struct, _p: Struct, _s: Struct, clock: Struct, memory: Struct) -> None:
+    @block(reads=reads, writes=writes, memories=[Values])
+    def step_fmu(inputs: Struct, outputs: Struct, _p: Record, _s: Record, clock: Clock, memory: Struct) -> None:
         # Catching up on missed ticks would step it again after a failure, which FMI forbids.
         _require(memory, not integers_at(int(values_of(memory)[Slot.FAILED]))[0])
         if clock.tick > 0:

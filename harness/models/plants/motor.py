@@ -14,6 +14,7 @@ from twinrig.config.fields import Angle, Duration, Fraction, Integer, Temperatur
 from twinrig.loop.axis import MOTOR
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 from twinrig.loop.random import uniform
 from twinrig.models.plants.mechanics import END_STOPS, LOAD_MOTION, TWIST, dry_friction, move
 from twinrig.models.plants.rigid import LOOP_GAINS, MECHANICS, Rigid
@@ -45,7 +46,7 @@ SUPPLY = ("supply_resistance", "supply_capacitance", "supply_sink_current")
     parameters=MECHANICS + END_STOPS + LOOP_GAINS + _RICHNESS + ("stream",),
     state=["integral", *TWIST],
 )
-def motor(drive: Struct, shaft: Struct, model: Struct, state: Struct, clock: Struct) -> None:
+def motor(drive: Struct, shaft: Struct, model: Struct, state: Struct, clock: Clock) -> None:
     """`position` and `velocity` are the drive's estimates, and its loops close on them."""
     steps = math.ceil(clock.dt_s / MAX_STEP_S - 1e-9)
     dt_s = clock.dt_s / steps
@@ -122,7 +123,7 @@ class Motor(Rigid):
     parameters=LOOP_GAINS,
     state=["integral"],
 )
-def coupled_motor(drive: Struct, rotor: Struct, gains: Struct, state: Struct, clock: Struct) -> None:
+def coupled_motor(drive: Struct, rotor: Struct, gains: Struct, state: Struct, clock: Clock) -> None:
     """It turns with the shaft, and its torque is the shaft's load. Its inertia and friction count as the shaft's."""
     rotor.position = rotor.true_position = drive.shaft_position
     rotor.velocity = rotor.true_velocity = drive.shaft_velocity
@@ -130,7 +131,7 @@ def coupled_motor(drive: Struct, rotor: Struct, gains: Struct, state: Struct, cl
 
 
 @block(reads=["source_voltage", "torque", "velocity"], writes=["voltage"], parameters=SUPPLY, state=["rise"])
-def supply(inputs: Struct, bus: Struct, own: Struct, state: Struct, clock: Struct) -> None:
+def supply(inputs: Struct, bus: Struct, own: Struct, state: Struct, clock: Clock) -> None:
     """A source behind a resistance, and the drive's capacitor. `rise` is the bus voltage less the source's."""
     returned_a = -inputs.torque * inputs.velocity / max(inputs.source_voltage + state.rise, 1.0)
     settled = returned_a * own.supply_resistance

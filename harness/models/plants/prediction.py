@@ -8,7 +8,8 @@ import math
 from twinrig.loop.axis import COMMAND, Mode
 from twinrig.loop.block import block, clamp, values_of
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 
 DELAYED = (*COMMAND, "enabled")
 _WIDTH = len(DELAYED)
@@ -25,9 +26,9 @@ def history_length(delay_s: float, period_s: float) -> int:
     writes=DELAYED,
     parameters=["delay", "watchdog_s"],
     state=["newest", "tripped"],
-    memories=[VALUES],
+    memories=[Values],
 )
-def await_command(sent: Struct, felt: Struct, model: Struct, state: Struct, clock: Struct, memory: Struct) -> None:
+def await_command(sent: Struct, felt: Struct, model: Struct, state: Struct, clock: Clock, memory: Struct) -> None:
     """What the motor feels now, of the commands that were sent up to the last tick."""
     if not sent.enabled:
         state.tripped = 0.0
@@ -69,7 +70,7 @@ def await_command(sent: Struct, felt: Struct, model: Struct, state: Struct, cloc
     parameters=["horizon"],
     state={"started_s": -math.inf},
 )
-def restart(readback: Struct, twin: Struct, model: Struct, state: Struct, clock: Struct) -> None:
+def restart(readback: Struct, twin: Struct, model: Struct, state: Struct, clock: Clock) -> None:
     """With an endless horizon, this starts a twin once and lets it run free."""
     due = math.isinf(state.started_s) or (
         readback.age == 0.0 and clock.time_s - state.started_s >= model.horizon - 1e-9
@@ -80,7 +81,7 @@ def restart(readback: Struct, twin: Struct, model: Struct, state: Struct, clock:
 
 
 @block(reads=["before", "draw", "best"], writes=["squares"])
-def add_square(twins: Struct, total: Struct, _p: Struct, _s: Struct, _c: Struct) -> None:
+def add_square(twins: Struct, total: Struct, _p: Record, _s: Record, _c: Clock) -> None:
     total.squares = twins.before + (twins.draw - twins.best) ** 2
 
 
@@ -88,9 +89,9 @@ def add_square(twins: Struct, total: Struct, _p: Struct, _s: Struct, _c: Struct)
     reads=["best", "squares", "velocity", "torque"],
     writes=["low", "high"],
     parameters=["draws", "noise", "nodes", "velocity_low", "velocity_high", "torque_low", "torque_high"],
-    memories=[VALUES, VALUES],
+    memories=[Values, Values],
 )
-def span_band(twin: Struct, band: Struct, grid: Struct, _s: Struct, _c: Struct, means: Struct, sds: Struct) -> None:
+def span_band(twin: Struct, band: Struct, grid: Struct, _s: Record, _c: Clock, means: Struct, sds: Struct) -> None:
     """The grids hold the discrepancy over the twin's velocity and torque. Beyond them its deviation goes on growing."""
     middle = (grid.nodes - 1.0) / 2.0
     row = 2.0 * middle * (twin.velocity - grid.velocity_low) / (grid.velocity_high - grid.velocity_low)

@@ -8,6 +8,7 @@ from pydantic import model_validator
 from twinrig.config.fields import Angle, Duration, Speed, Time, Torque, Unit
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 from twinrig.models.plants.mechanics import END_STOPS, FRICTION, LOAD, LOAD_MOTION, TWIST, dry_friction, move
 from twinrig.models.servo import DRIVE_INPUTS, MOTION, servo_torque
 from twinrig.sdk.component import BlockSpec, Component
@@ -25,7 +26,7 @@ _DEFAULT_BANDWIDTH_RAD_S = 60.0
     parameters=MECHANICS + END_STOPS + LOOP_GAINS,
     state=["integral", *TWIST],
 )
-def rigid(drive: Struct, shaft: Struct, model: Struct, state: Struct, clock: Struct) -> None:
+def rigid(drive: Struct, shaft: Struct, model: Struct, state: Struct, clock: Clock) -> None:
     steps = math.ceil(clock.dt_s / MAX_STEP_S - 1e-9)
     dt_s = clock.dt_s / steps
     for _ in range(steps):

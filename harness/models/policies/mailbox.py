@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from twinrig.config.fields import Time, Unit
 from twinrig.loop.block import Block, block, values_of
 from twinrig.loop.jit.primitives import Struct, address_of, fence, floats_at
-from twinrig.loop.layout import VALUES
+from twinrig.loop.layout import Clock, Values
 from twinrig.sdk.component import BlockSpec, Foreign
 
 ANSWERED_TIME, ANSWERS = "twinrig_answered_time", "twinrig_answers"
@@ -33,10 +33,10 @@ def _mailbox_block(reads: tuple[str, ...], writes: tuple[str, ...]) -> Block:
         writes=(*writes, ANSWERED_TIME, ANSWERS),
         parameters=["period"],
         state=["next_s", "asked_s", "is_waiting"],
-        memories=[VALUES],
+        memories=[Values],
         own_clock=True,
     )
-    def exchange(inputs: Struct, outputs: Struct, own: Struct, state: Struct, clock: Struct, memory: Struct) -> None:
+    def exchange(inputs: Struct, outputs: Struct, own: Struct, state: Struct, clock: Clock, memory: Struct) -> None:
         box, true_time_s = values_of(memory), clock.true_time_s
         if clock.first:
             box[Slot.STARTS] += 1

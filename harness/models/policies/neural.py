@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from twinrig.config.fields import AnyQuantity, Identifier, Integer, Number
 from twinrig.loop.block import Block, block, clamp
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.layout import Clock
 from twinrig.sdk.component import BlockSpec, Component
 from twinrig.util.errors import ConfigError
 
@@ -17,7 +18,7 @@ _SCALES_AT = len(_SIZES)
 Ranges = dict[Identifier, tuple[AnyQuantity, AnyQuantity]]
 
 
-def infer(inputs: Struct, outputs: Struct, network: Struct, state: Struct, clock: Struct) -> None:
+def infer(inputs: Struct, outputs: Struct, network: Struct, state: Struct, clock: Clock) -> None:
     """After the sizes come a middle and a half-width for each read and write, and then the weights."""
     seen, result = floats_at(address_of(inputs)), floats_at(address_of(outputs))
     numbers, reads, writes = floats_at(address_of(network)), int(network.inputs), int(network.outputs)

@@ -9,6 +9,7 @@ from twinrig.config.units import dimension_of, parse_quantity
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.layout import Clock
 from twinrig.sdk.component import BlockSpec, Component
 from twinrig.util.errors import ConfigError
 
@@ -20,7 +21,7 @@ from twinrig.util.errors import ConfigError
     state=["integral", "previous", "rate"],
     own_clock=True,
 )
-def regulate(inputs: Struct, outputs: Struct, gains: Struct, state: Struct, clock: Struct) -> None:
+def regulate(inputs: Struct, outputs: Struct, gains: Struct, state: Struct, clock: Clock) -> None:
     """The derivative is of the measurement, so that a step of the setpoint gives no kick."""
     outputs.error = (gains.setpoint if gains.is_constant else inputs.wanted) - inputs.measured
     if not clock.first and clock.dt_s > 0.0:

@@ -9,7 +9,8 @@ from twinrig.config.fields import Number
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.block import block
 from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.layout import VALUES
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 from twinrig.models.policies.waveform import OSCILLATION, Waveform, sample
 from twinrig.sdk.component import BlockSpec, Component
 
@@ -20,18 +21,18 @@ CommandKind = Literal["torque", "velocity", "position"]
     reads=["seen"],
     writes=["command", "target"],
     parameters=["feedback_gain", *OSCILLATION],
-    memories=[VALUES],
+    memories=[Values],
     own_clock=True,
 )
-def follow_profile(inputs: Struct, outputs: Struct, own: Struct, _: Struct, clock: Struct, points: Struct) -> None:
+def follow_profile(inputs: Struct, outputs: Struct, own: Struct, _: Record, clock: Clock, points: Struct) -> None:
     outputs.target = sample(points, own, clock.time_s)
     outputs.command = outputs.target
     if own.feedback_gain:
         outputs.command += own.feedback_gain * (outputs.target - inputs.seen)
 
 
-@block(writes=["value"], parameters=OSCILLATION, memories=[VALUES], own_clock=True)
-def play_waveform(_i: Struct, outputs: Struct, wave: Struct, _s: Struct, clock: Struct, points: Struct) -> None:
+@block(writes=["value"], parameters=OSCILLATION, memories=[Values], own_clock=True)
+def play_waveform(_i: Record, outputs: Struct, wave: Struct, _s: Record, clock: Clock, points: Struct) -> None:
     outputs.value = sample(points, wave, clock.time_s)
 
 
@@ -63,7 +64,7 @@ class Profile(Waveform):
 
 
 @block(reads=["position"], writes=["command"], parameters=["value", "is_set", "holds_position"], own_clock=True)
-def repeat_command(inputs: Struct, outputs: Struct, test: Struct, _s: Struct, clock: Struct) -> None:
+def repeat_command(inputs: Struct, outputs: Struct, test: Struct, _s: Record, clock: Clock) -> None:
     if test.is_set:
         outputs.command = test.value
     elif test.holds_position and clock.first:

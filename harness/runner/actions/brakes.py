@@ -42,7 +42,7 @@ class Brakes:
     def catch_falling_loads(self) -> None:
         """After an event that lets the run go on without its drive."""
         for axis in self.axes.keys() - self._asked_for:
-            if self._stage.scheduler[f"{axis}:wanted"] == Activity.DISABLE:
+            if self._stage.scheduler[f"{axis}:requested_activity"] == Activity.DISABLE:
                 self._asked_for.add(axis)
                 self._stage.scheduler.add(self.engage(axis))
 

@@ -113,7 +113,7 @@ class Acting:
     def begin(self, name: str, axis: str | None = None, number: int | None = None) -> Task:
         """One of the rig's actions, or a re-arming. If it fails, so does the run."""
         parts = self._graph.parts
-        rearmed = choose_axis(axis, parts.modes.keys() - set(parts.left)) if name == REARM else None
+        rearmed = choose_axis(axis, parts.modes.keys() - set(parts.external_axes)) if name == REARM else None
         work = self._rearm(rearmed) if rearmed else None
         return self._scheduler.add(self._performer.act(name, number, rearmed, work), rearmed)
 

@@ -7,7 +7,7 @@ from typing import Self
 from twinrig.config.document import Document
 from twinrig.graph.emulation.device import BRAKE_FOLLOWS_DRIVE
 from twinrig.graph.emulation.wiring import emulator_row, wire_emulated_link
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.stream import Port
 from twinrig.loop.machine import Instance, Memory
 from twinrig.loop.program import Program
 from twinrig.runner.executors.engine_process import EngineProcess
@@ -34,7 +34,7 @@ class EmulatorProcess:
             for name, memory in self._memories.items():
                 self.ports[name] = rig.links[name].serve()
                 stack.callback(self.ports[name].close)
-                self.instance.view(memory, PORT)["descriptor"] = self.ports[name].descriptor
+                self.instance.view(memory, Port).descriptor = self.ports[name].descriptor
             self.worker = EngineProcess(self.instance, [port.descriptor for port in self.ports.values()], "emulator")
             stack.callback(self.worker.end)
             self._cleanup = stack.pop_all()

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from twinrig.loop.layout import HEADER, Trip
+from twinrig.loop.layout import Header, Trip
 from twinrig.loop.machine import Instance
 from twinrig.runner.executors.engine import Launch
 from twinrig.util.errors import Blocked
@@ -36,7 +36,7 @@ class EngineProcess:
 
     def launch(self, stop_flags: Sequence[int] = (), handover: bytes | None = None) -> dict[str, Any]:
         """Start the tick, and return what the kernel granted it, with its thread's id."""
-        instance, fields, tick_code = self._instance, HEADER.fields, self._instance.compiled.tick_code
+        instance, fields, tick_code = self._instance, Header.dtype.fields, self._instance.compiled.tick_code
         assert fields and tick_code
         launch = Launch(
             instance.descriptor,

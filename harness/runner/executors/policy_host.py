@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from twinrig.config.user_code import UserCode, is_twinrigs
-from twinrig.loop.layout import VALUES
+from twinrig.loop.layout import Values
 from twinrig.loop.machine import Instance, Memory
 from twinrig.models.policies.mailbox import Slot
 from twinrig.sdk.component import BlockSpec, HostedFunction
@@ -31,7 +31,9 @@ class PolicyHost:
         """The function is made now, since loading a model can take longer than a command may age."""
         assert design.hosted
         self._make, self._abort, self._outputs_at = design.hosted, abort, Slot.INPUTS + len(design.reads)
-        self._box = instance.view(mailbox, np.dtype(np.float64), self._outputs_at + len(design.writes), VALUES.itemsize)
+        self._box = instance.array(
+            mailbox, np.dtype(np.float64), self._outputs_at + len(design.writes), Values.dtype.itemsize
+        )
         self._starts = 1.0
         self._ended = threading.Event()
         self._copies: list[UserCode] = []

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from twinrig.graph.emulation.wiring import emulator_row
 from twinrig.graph.pipeline import GraphIndex
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.stream import Port
 from twinrig.loop.machine import Instance
 from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import Rig
@@ -21,7 +21,7 @@ def attach(instance: Instance, parts: GraphIndex, ports: dict[str, OpenPort]) ->
     """A link with no port among these counts as lost."""
     for name, link in parts.links.items():
         if link.port:
-            instance.view(link.port, PORT)["descriptor"] = ports[name].descriptor if name in ports else -1
+            instance.view(link.port, Port).descriptor = ports[name].descriptor if name in ports else -1
 
 
 def emulated_links(rig: Rig, parts: GraphIndex) -> list[str]:
@@ -31,7 +31,7 @@ def emulated_links(rig: Rig, parts: GraphIndex) -> list[str]:
 
 def facing_links(rig: Rig, parts: GraphIndex) -> dict[str, Link]:
     """Those on which this run is the drive."""
-    return {name: rig.links[name] for axis in parts.left if (name := rig.axes[axis].controller_link)}
+    return {name: rig.links[name] for axis in parts.external_axes if (name := rig.axes[axis].controller_link)}
 
 
 def _is_abandoned(alias: Path) -> bool:
@@ -80,13 +80,13 @@ class Ports:
         self._served: dict[str, EmulatorPort] = {}
         self._relayed: dict[str, float] = {}
         if emulated := emulated_links(rig, parts):
-            self.emulation = EmulatorProcess(rig, emulated, int(instance.header["period_ns"]))
+            self.emulation = EmulatorProcess(rig, emulated, instance.header.period_ns)
             cleanup.callback(self.emulation.close)
             self._served |= self.emulation.ports
         for name, memory in parts.emulator_ports.items():
             self._served[name] = self._as_used(name).serve_in_process()
             cleanup.callback(self._served[name].close)
-            instance.view(memory, PORT)["descriptor"] = self._served[name].descriptor
+            instance.view(memory, Port).descriptor = self._served[name].descriptor
         cleanup.callback(self._close_ports)
         for name, link in rig.links_of(parts.members).items():
             refuse_if_shared(link)

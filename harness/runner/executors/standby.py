@@ -91,7 +91,7 @@ def build_standby(
     program, parts = wire_stop(rig, axes, logs=logs)
     for name in parts.axes.keys() & set(axes):
         program.set(f"{name}:engaged", 1)
-        program.set(f"{name}:wanted", Activity.COMMAND)
+        program.set(f"{name}:requested_activity", Activity.COMMAND)
     instance = program.build(
         ring_frames=_FRAMES_KEPT, interpreted=interpreted, realtime=1, phase=Phase.STOPPING, close_request=1
     )

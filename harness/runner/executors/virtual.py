@@ -29,9 +29,9 @@ class LocalTick:
     def _await_interrupted_stride(self) -> None:
         header = self._instance.header
         while not self._idle.is_set() and not self.hung_in:
-            seen = int(header["sequence"])
-            if not self._idle.wait(_STALLED_S) and seen == header["sequence"]:
-                self.hung_in = self._instance.compiled.step_labels[int(header["current_step"])]
+            seen = header.sequence
+            if not self._idle.wait(_STALLED_S) and seen == header.sequence:
+                self.hung_in = self._instance.compiled.step_labels[header.current_step]
 
     def _stride(self, ticks: int) -> None:
         try:

@@ -96,7 +96,7 @@ class Controls:
             if self._replaces_at_once("policy:value", 0.0):  # the stop asks for 0 anyway
                 self._note_undelivered("the test finished the run as soon as it had given a command. Wait after it")
             self._session.writer.event("finished", time_s=self._session.time_s)
-            self._session.instance.header["duration_ticks"] = 0
+            self._session.instance.header.duration_ticks = 0
 
     def wait_for(self, text: str, timeout_s: float) -> float | None:
         """The time of the first tick from now on in which the condition holds. Every tick is looked at."""

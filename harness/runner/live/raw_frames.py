@@ -83,15 +83,15 @@ class RawBus:
             first = instance.frames.written
             instance.request_frame(outbox, message)
             yield Until(lambda: not instance.has_pending_requests, math.inf)
-            taken_in = int(instance.header["tick"])  # or in the one before
-            yield Until(lambda: instance.header["tick"] > taken_in or is_logged(), math.inf)
+            taken_in = instance.header.tick  # or in the one before
+            yield Until(lambda: instance.header.tick > taken_in or is_logged(), math.inf)
 
         def is_logged() -> bool:
             frames = instance.frames.since(first)
             is_ours = (
                 (frames["role"] == FrameClass.OTHER)
                 & (frames["axis"] == NOBODY)
-                & (frames["fate"] != Disposition.UNSENT)
+                & (frames["disposition"] != Disposition.UNSENT)
             )
             is_ours &= (frames["link"] == self._link.number) & ~np.isin(frames["direction"], self._heard)
             numbers = [n for n in np.flatnonzero(is_ours) if Message.from_frame(frames[n]) == message]
@@ -113,7 +113,7 @@ class RawBus:
         """Only what others sent counts, as it was before any fault."""
         session, instance, ring = self._session, self._instance, self._instance.frames
         cursor, deadline_s = after._number + 1 if after else ring.written, (session.time_s or 0.0) + timeout_s
-        if ring.written - cursor > int(ring.header["capacity"]) // 2:
+        if ring.written - cursor > ring.header.capacity // 2:
             raise ValueError("`after` is too long ago. Look in the finished run's `frames` instead")
         found = list[Frame]()
 
@@ -137,7 +137,7 @@ class RawBus:
 
     @property
     def _started_s(self) -> float:
-        return int(self._instance.header["start_tick"]) * self._instance.period_s
+        return self._instance.header.start_tick * self._instance.period_s
 
     def _frame(self, frames: NDArray[Any], index: int, first: int) -> Frame:
         message, tick_s = Message.from_frame(frames[index]), frames["time_ns"][index] / 1e9

@@ -77,7 +77,7 @@ class SimulationJob:
         return build_graph(scenario_from(scenario), rig_from(rig, "sim"), **options)
 
     def policy_fingerprint(self, values: Sequence[float] | None = None) -> str:
-        return policy_among(self.assembled(values).test.components).identity.fingerprint
+        return policy_among(self.assembled(values).binding.components).identity.fingerprint
 
     def changed(self, changes: Mapping[str, Any], origin: Document, path: KeyPath) -> "SimulationJob":
         """With those keys set to values that stand in `origin`, under `path`. A single value needs no key there."""
@@ -106,7 +106,7 @@ class SimulationJob:
         code = list(
             filter(cache_key.is_cacheable, code)
         )  # the other keys are random, and the fingerprints cover their code
-        code += [part.identity.fingerprint for part in graph.test.components]  # for files too large to be packed
+        code += [part.identity.fingerprint for part in graph.binding.components]  # for files too large to be packed
         knobs = [dataclasses.replace(knob, place="") for knob in self.knobs]
         described = (version("twinrig"), sorted(self.files.items()), code, knobs, self.tallies)
         return hashlib.sha256(repr(described).encode()).hexdigest()

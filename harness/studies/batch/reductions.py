@@ -11,7 +11,7 @@ from twinrig.config.expressions import Expression, parse_condition, parse_value
 from twinrig.loop.block import VALUES_BYTES, Block
 from twinrig.loop.evaluator import MAX_DEPTH, Op, evaluate_many, margin_of, sense_of
 from twinrig.loop.jit.primitives import Struct, floats_at, record_at
-from twinrig.loop.layout import HEADER, STEP, VALUES, Phase, Row
+from twinrig.loop.layout import Header, Phase, Row, Step, Values
 from twinrig.loop.program import Program
 from twinrig.studies.batch.job import Reduction
 
@@ -29,7 +29,7 @@ def parse_tally(tally: Reduction, signals: dict[str, str]) -> Expression:
 
 def _tally_lanes(base: int, step_address: int) -> int:
     """The list holds two rows and a count. Then for each tally: its row, kind, window and length, and its code."""
-    instance, step = record_at(base, HEADER), record_at(step_address, STEP)
+    instance, step = record_at(base, Header), record_at(step_address, Step)
     lanes, table, time_s = instance.lanes, base + instance.table, instance.run_tick * instance.period_ns / 1e9
     start, stack = base + step.memory[0] + VALUES_BYTES, base + step.memory[1] + VALUES_BYTES
     listed = floats_at(start)
@@ -110,5 +110,5 @@ def wire_tallies(program: Program, tallies: Sequence[Reduction]) -> None:
         row = program.row(program.set(f"tally:{tally.column}", _FIRST[tally.take]))
         listed += [row, _TAKES.index(tally.take), *(tally.between_s or (0, math.inf)), len(code), *np.ravel(code)]
     memories = [program.values(listed), program.values(np.zeros((MAX_DEPTH + 1) * program.lanes))]
-    block = _Tallying(_tally_lanes, memories=(VALUES, VALUES))  # type: ignore[arg-type]
+    block = _Tallying(_tally_lanes, memories=(Values, Values))  # type: ignore[arg-type]
     program.add("tally", block, memories=memories, phases=Phase.RUNNING | Phase.CLOSED)

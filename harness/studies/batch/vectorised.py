@@ -47,7 +47,7 @@ def check_tallies(scenario: Scenario) -> list[Reduction]:
 def _check_plain(graph: RunGraph) -> None:
     keys = graph.scenario.keys
     for is_there, what in (
-        (any(part.design.hosted or part.design.native for part in graph.test.components), "foreign code"),
+        (any(part.design.hosted or part.design.native for part in graph.binding.components), "foreign code"),
         (keys.actions or any(isinstance(fault, RigFault) for fault in graph.scenario.faults), "rig actions"),
         (keys.expect, "expected events"),
         (keys.effects, "effects"),

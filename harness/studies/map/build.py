@@ -103,7 +103,7 @@ def _survey(survey: Sampler) -> dict[str, Any]:
         "rig": study.graph.rig.name,
         "policy_fingerprint": policies[CANDIDATE]["fingerprint"],
         "world_hash": next(
-            (part.identity.code_hash for part in study.graph.test.components if part.key == "world"), None
+            (part.identity.code_hash for part in study.graph.binding.components if part.key == "world"), None
         ),
         **machine_of(study.graph),
         "subject": study.subject.identity,

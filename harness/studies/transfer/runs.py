@@ -95,7 +95,7 @@ def _place(study: Study, run: Run) -> Placed:
     except FileError as error:
         raise SetAside(f"the study cannot simulate it: {error}") from None
     identities = read_json(run.path / IDENTITIES_FILE) or {}
-    expected_code = {part.key: part.identity for part in graph.test.components}
+    expected_code = {part.key: part.identity for part in graph.binding.components}
     if identities.get("policy_fingerprint") != expected_code["policy"].fingerprint:
         raise SetAside("it ran another policy than the study's: its policy_fingerprint differs")
     expected = dict(_leaves(graph.scenario.document.tree))

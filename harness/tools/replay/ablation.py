@@ -44,7 +44,7 @@ def _forms(graph: RunGraph) -> tuple[str, ...]:
 
 
 def _effects(graph: RunGraph, run: Run, form: str, on_progress: Callable[[str], None]) -> list[dict[str, Any]]:
-    scenario, seed = graph.scenario, graph.test.seed
+    scenario, seed = graph.scenario, graph.binding.seed
     if not scenario.faults:
         return []
     rig = rig_from(graph.rig.document, form)

@@ -116,7 +116,7 @@ def _ticks(instance: Instance, times_s: NDArray[np.float64], inputs: Columns) ->
     given = np.array(list(inputs.values())).reshape(len(inputs), len(times_s)).T
     for time_s, values in zip(times_s.tolist(), given, strict=True):
         tick = round(time_s / instance.period_s)
-        instance.header["skipped"], instance.header["tick"] = tick - instance.header["tick"], tick
+        instance.header.skipped, instance.header.tick = tick - instance.header.tick, tick
         instance.table[rows, 0] = values
         instance.run(1)
         yield time_s

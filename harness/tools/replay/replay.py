@@ -62,7 +62,7 @@ def _timing_of(fault: Fault) -> tuple[Any, ...]:
 def _caveats(original: Run, graph: RunGraph, options: Options) -> Iterator[str]:
     plan, rig = original.record.plan, graph.rig
     identities = read_json(original.path / IDENTITIES_FILE) or {}
-    for part in graph.test.components:
+    for part in graph.binding.components:
         if differs_from_stored(identities, f"{part.key}_hash", part.identity):
             recorded = identities.get(f"{part.key}_hash", "unknown")
             hashes = f"its hash is {part.identity.code_hash[:12]}, and was {recorded[:12]}"

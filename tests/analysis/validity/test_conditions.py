@@ -168,7 +168,7 @@ def window_between_two_samples(lab):
 def table_that_the_grant_does_not_cover(lab):
     table = lab.write("table.txt", "5")
     policy = python_policy(lab, f"def policy(inputs, time_s):\n    return float(open({str(table)!r}).read())\n")
-    fingerprint = lab.session(lab.scenario(policy=policy)).graph.test.components[0].identity.fingerprint
+    fingerprint = lab.session(lab.scenario(policy=policy)).graph.binding.components[0].identity.fingerprint
     return lab.run(pilot(lab, {"policy": None}, None, {"policy_fingerprint": fingerprint}, policy=policy))
 
 

@@ -180,14 +180,14 @@ def test_a_bench_needs_an_alert_a_fingerprint_and_the_true_date(lab):
     bench = Options(lab.rig(changes=port | {"actions.alert": {"command": "true"}}))
     with pytest.raises(FileError, match="policy_fingerprint is missing"):
         prepare(pilot(lab), bench)
-    assert prepare(pilot(lab, manifest={"policy_fingerprint": "0" * 12}), bench).parts.terms.date is None
+    assert prepare(pilot(lab, manifest={"policy_fingerprint": "0" * 12}), bench).parts.grant.date is None
 
 
 def test_a_policy_in_plain_python_that_gives_nan_is_refused_before_the_rig_trips(lab):
     lab.write("odd.py", "def odd(inputs, time_s):\n    return {'speed': float('nan') if time_s > 0.5 else 20.0}\n")
     policy = {"kind": "python", "function": "./odd.py:odd", "rate": "50 Hz", "writes": {"speed": "rad/s"}}
     policy["connect"] = {"speed": "wheel.command.velocity"}
-    fingerprint = prepare(lab.scenario(policy=policy), Options()).test.components[0].identity.fingerprint
+    fingerprint = prepare(lab.scenario(policy=policy), Options()).binding.components[0].identity.fingerprint
     run = lab.run(pilot(lab, {"policy": None}, None, {"policy_fingerprint": fingerprint}, policy=policy), **SIM)
     assert (run.verdict, reasons_refused(run)) == ("fail", {"command_schema", "commanded_speed"})
     assert (run["wheel.sent.velocity"].max(), run["wheel.sent.velocity"][-1]) == (20, 0)
@@ -201,7 +201,7 @@ def test_one_axis_outside_the_grant_stops_them_all(lab):
     tree = {"version": 1, "name": "sim", "clock": "virtual", "axes": {"left": axis, "right": axis}}
     rig = lab.write("pair.rig.yaml", json.dumps(tree))
     policy = {"kind": "./pair.py:pair", "connect": {name: f"{name}.command.velocity" for name in ("left", "right")}}
-    fingerprint = prepare(lab.scenario(policy=policy), Options(rig)).test.components[0].identity.fingerprint
+    fingerprint = prepare(lab.scenario(policy=policy), Options(rig)).binding.components[0].identity.fingerprint
     run = lab.run(pilot(lab, {"policy": None}, None, {"policy_fingerprint": fingerprint}, policy=policy), rig, "sim")
     assert reasons_refused(run) == {"commanded_speed", "command_schema"}  # in the end it asks past the rig's limit too
     assert (run["left.sent.velocity"].max(), run["right.sent.velocity"].min()) == (10, pytest.approx(-48, abs=0.21))

@@ -8,8 +8,8 @@ import pytest
 import twinrig
 from support.lab import EMULATED_RIGS, cruise
 from support.roles import EXTERNAL
-from twinrig.loop.io.frames import FRAME, QUEUE, Flag, Message
-from twinrig.loop.io.stream import MAX_FRAMES_PER_TICK, PORT
+from twinrig.loop.io.frames import Flag, Frame, Message, Queue
+from twinrig.loop.io.stream import MAX_FRAMES_PER_TICK, Port
 from twinrig.loop.program import Program
 from twinrig.schema.rig import load_rig
 
@@ -53,18 +53,21 @@ def play(live, link, script):
     """Through the link's own framing. Returns the frames that came back."""
     ends, program = live.session.graph.rig.ends_of(link), Program(1_000_000)
     far_end = live.session._stage.connections.far_ends[link]()
-    port = program.memory(PORT, descriptor=far_end.descriptor, framing=ends.host_state)
+    port = program.memory(Port, descriptor=far_end.descriptor, framing=ends.host_state)
     leaving, arrived = program.queue(MAX_FRAMES_PER_TICK), program.queue(MAX_FRAMES_PER_TICK)
     program.add("receive", ends.host.receive, memories=[port, arrived])
     program.add("transmit", ends.host.transmit, memories=[port, leaving])
     instance, heard = program.build(), []
     for messages in script:
-        instance.view(leaving, QUEUE)["count"] = 0
+        instance.array(leaving, Queue.dtype)["count"] = 0
         for message in messages:
             instance.request_frame(leaving, message)
         instance.run(1)
-        count = int(instance.view(arrived, QUEUE)["count"])
-        heard += [Message.from_frame(frame).data for frame in instance.view(arrived, FRAME, count, QUEUE.itemsize)]
+        count = int(instance.array(arrived, Queue.dtype)["count"])
+        heard += [
+            Message.from_frame(frame).data
+            for frame in instance.array(arrived, Frame.dtype, count, Queue.dtype.itemsize)
+        ]
         live.session.advance(until_s=live.session.time_s + PERIOD_S)
     run = live.wait()
     far_end.close()

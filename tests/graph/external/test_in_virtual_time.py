@@ -19,7 +19,7 @@ from support.roles import (
     SET_VELOCITY,
     Controller,
 )
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.stream import Port
 
 both = pytest.mark.parametrize("role", [SERVED, GATEWAY], ids=["served", "gateway"])
 BRAKE = {"axes.wheel.stop.brake": {"engage": "alert", "release": "alert"}}
@@ -188,7 +188,7 @@ def test_no_frame_of_a_full_bus_is_lost_or_late(lab, length, per_tick):
     """At 1 Mbit/s a frame takes at least 47 + 8 * length us. That load goes each way."""
     controller = Controller(lab, GATEWAY | {"links.can0.transfer_time": False}, rate="1000 Hz", duration="0.3 s")
     session = controller.live.session
-    at_drive = session.instance.view(session.graph.parts.emulator_ports["can0"], PORT)
+    at_drive = session.instance.array(session.graph.parts.emulator_ports["can0"], Port.dtype)
     controller.hold(0, 0.01)
     expected = []
     for tick in range(250):

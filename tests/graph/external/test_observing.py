@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 
 from support.roles import CLEAR_ERRORS, EXTERNAL, NODE, Controller
-from twinrig.loop.io.stream import PORT
+from twinrig.loop.io.stream import Port
 from twinrig.schema.rig import load_rig
 from twinrig.tools.doctor import examine
 from twinrig.tools.stop import stop_rig
@@ -62,7 +62,7 @@ def test_either_kind_of_adapter_hears_and_only_a_lawicel_is_silenced(lab, adapte
     session = live.session
     os.write(session._stage.connections.ports["can0"].descriptor, Controller.line(NODE << 5 | CLEAR_ERRORS, b"\0"))
     live.until(0.5)
-    assert session.instance.view(session.graph.parts.emulator_ports["can0"], PORT)["received"] == sent
+    assert session.instance.array(session.graph.parts.emulator_ports["can0"], Port.dtype)["received"] == sent
     assert live.wait()["wheel.age"][-1] < 0.02
 
 

@@ -20,10 +20,10 @@ from twinrig.loop.axis import (
 )
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import (
-    QUEUE,
     Disposition,
     FrameClass,
     Message,
+    Queue,
     frame_at,
     get_float32,
     push_frame,
@@ -42,7 +42,7 @@ def push_pair(frames, clock, own, frame_id, role, first, second):
     put_float32(frame, 4, second)
 
 
-@block(reads=ENCODER_INPUTS, parameters=["axis"], memories=[QUEUE])
+@block(reads=ENCODER_INPUTS, parameters=["axis"], memories=[Queue])
 def encode(asked, outputs, own, state, clock, frames):
     if asked.activity == Activity.COMMAND:
         push_pair(frames, clock, own, COMMAND_ID, FrameClass.SETPOINT, 1.0, asked.torque)
@@ -54,7 +54,7 @@ def encode(asked, outputs, own, state, clock, frames):
         push_frame(frames, clock.now_ns, COMMAND_ID, 0, FrameClass.QUERY, own.axis)
 
 
-@block(writes=FEEDBACK, parameters=["axis"], memories=[QUEUE])
+@block(writes=FEEDBACK, parameters=["axis"], memories=[Queue])
 def decode_feedback(inputs, drive, own, state, clock, frames):
     for index in range(frames.count):
         frame = frame_at(frames, index)
@@ -78,11 +78,11 @@ def obey(frame, drive):
     drive.torque_limit = drive.velocity_limit = 1e3  # it has no limits of its own
 
 
-@block(writes=SENT, memories=[QUEUE])
+@block(writes=SENT, memories=[Queue])
 def decode_commands(inputs, sent, own, state, clock, frames):
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.id == COMMAND_ID and frame.length == 8 and frame.fate != Disposition.UNSENT:
+        if frame.id == COMMAND_ID and frame.length == 8 and frame.disposition != Disposition.UNSENT:
             obey(frame, sent)
             sent.fed_time = clock.now_s
 
@@ -92,7 +92,7 @@ def decode_commands(inputs, sent, own, state, clock, frames):
     writes=FIRMWARE_OUTPUTS,
     parameters=["axis", "watchdog_s"],
     state=["error", "fed_s"],
-    memories=[QUEUE, QUEUE],
+    memories=[Queue, Queue],
 )
 def firmware(motor, drive, own, state, clock, commands, replies):
     if motor.booting:

@@ -1,0 +1,1 @@
+"""The models of stored analyses: calibrations, validations, tracks, maps, tunings and transfers."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from twinrig.config.document import suggest
-from twinrig.config.units import NO_DIMENSION, NUMBER, UNIT_NAME, Dimension, dimension_of, parse_quantity
+from twinrig.config.units import NO_DIMENSION, NUMBER, UNIT_NAME, Dimension, Quantity, dimension_of, parse_quantity
 from twinrig.loop.axis import State
 from twinrig.loop.evaluator import Op
 from twinrig.util.errors import ConfigError
@@ -45,8 +45,14 @@ def names_in(text: str) -> set[str]:
     return {token["name"] for token in _TOKEN.finditer(text) if token["name"]}
 
 
+def quantities_in(text: str) -> list[Quantity]:
+    """Return the constants of an expression that is known to parse."""
+    tokens = _TOKEN.finditer(text.translate(_LOOKALIKES))
+    return [parse_quantity(token["quantity"]) for token in tokens if token["quantity"]]
+
+
 def parse_condition(text: str, units: Mapping[str, str]) -> Expression:
-    """`units` has every signal that may be named."""
+    """Parse a condition. `units` lists every signal that it may name. Raises ConfigError."""
     expression, is_condition = _Parser(text, units).parse()
     if not is_condition:
         raise ConfigError(f"is a number, not a condition. Compare it with something, as in {text} <= ...")
@@ -84,8 +90,8 @@ class _Parser:
         unit = str(term.dimension or "")
         return Expression(self._text, tuple(self._code), tuple(self._signals), unit), term.is_condition
 
-    def _take(self, *wanted: str) -> str | None:
-        return self._tokens.pop(0)[1] if self._tokens and self._tokens[0][1] in wanted else None
+    def _take(self, *accepted: str) -> str | None:
+        return self._tokens.pop(0)[1] if self._tokens and self._tokens[0][1] in accepted else None
 
     def _unexpected(self) -> ConfigError:
         if not self._tokens:
@@ -152,7 +158,9 @@ class _Parser:
     def _product(self) -> _Term:
         left = self._signed()
         while symbol := self._take("*", "/"):
-            left = _Term(self._number(left) * self._number(self._signed()) ** (1 if symbol == "*" else -1))
+            first, second = self._number(left), self._number(self._signed())
+            is_efficiency = symbol == "/" and first.is_power and second.is_power
+            left = _Term(NO_DIMENSION if is_efficiency else first * second ** (1 if symbol == "*" else -1))
             self._code.append((Op.MULTIPLY if symbol == "*" else Op.DIVIDE, 0.0))
         return left
 
@@ -208,7 +216,7 @@ class _Parser:
 
     def _same_dimension(self, left: _Term, right: _Term, verb: str) -> Dimension:
         first, second = self._number(left), self._number(right)
-        if first != second:
+        if not first.converts_to(second):
             if NO_DIMENSION in (first, second) and (cut := _COMMA_IN_NUMBER.search(self._text)):
                 raise ConfigError(f"seems to have a decimal comma, in {cut[0]}. Use a point.")
             sides = " and ".join(str(side) or "a bare number" for side in (first, second))

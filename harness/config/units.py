@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,10 +10,14 @@ from typing import Any
 from twinrig.util.errors import ConfigError
 from twinrig.util.stored import Stored
 
-# An angle counts as a dimension, so that 10 Hz is never taken for 10 rad/s.
 DAY_S = 86400
+# An angle counts as a dimension, so that 10 Hz is never taken for 10 rad/s.
 _BASE_UNITS = {"kilogram": "kg", "meter": "m", "second": "s", "ampere": "A", "kelvin": "degC", "radian": "rad"}
-_FAMILIAR = ("rad/s", "rad/s^2", "m/s", "m/s^2", "N*m", "N", "V", "W", "N*m/rad", "N*m*s/rad", "N*m/A", "kg*m^2")
+_FAMILIAR = (
+    *("rad/s", "rad/s^2", "m/s", "m/s^2", "N*m", "N", "V", "W", "Pa", "ohm"),
+    *("N*m/rad", "N*m*s/rad", "N*m/A", "kg*m^2"),
+)
+_POWER_EXPONENTS = (1, 2, -3, 0, 0)  # of the base units before the radian
 _SPELLINGS = {
     "RPM": "rpm",
     "Rpm": "rpm",
@@ -34,7 +39,7 @@ _SPELLINGS = {
     "kph": "(km/h)",
     "kmh": "(km/h)",
 }
-# As data sheets print them. These are not one name, so they are respelt first.
+# Compound units as data sheets print them. They are rewritten before single names are.
 _PHRASES = {
     r"\b([mk]?N)[-.](c?m)\b": r"\1*\2",
     r"^(k?g)\.?(c?m)(?:\^?2|²)$": r"\1*\2^2",
@@ -62,8 +67,16 @@ class Dimension:
     def __pow__(self, power: float) -> "Dimension":
         return Dimension(tuple(exponent * power for exponent in self.exponents))
 
+    @property
+    def is_power(self) -> bool:
+        """Whether it is W, or a torque times an angular speed, which differs from that only by the radian."""
+        return self.exponents[:-1] == _POWER_EXPONENTS and self.exponents[-1] in (0, 1)
+
+    def converts_to(self, other: "Dimension") -> bool:
+        return self == other or (self.is_power and other.is_power)
+
     def __str__(self) -> str:
-        if familiar := next((unit for unit in _FAMILIAR if dimension_of(unit) == self), None):
+        if familiar := next((unit for unit in _FAMILIAR if dimension_of(unit).converts_to(self)), None):
             return familiar
         powers = [(symbol, power) for symbol, power in zip(_BASE_UNITS.values(), self.exponents, strict=True) if power]
         above = "*".join(symbol + (f"^{power:g}" if power != 1 else "") for symbol, power in powers if power > 0)
@@ -94,16 +107,16 @@ class Quantity:
         return DisplayUnit(name=name, scale=parse_unit(name)[0])
 
     def to(self, unit: str, *where: str | int) -> float:
-        """The value in SI, provided that it has the unit's dimension."""
-        wanted = dimension_of(unit)
-        if self.dimension == wanted:
+        """Return the value in SI. Raises ConfigError unless it has the unit's dimension."""
+        required = dimension_of(unit)
+        if self.dimension.converts_to(required):
             return self.value
-        if wanted == NO_DIMENSION:
+        if required == NO_DIMENSION:
             raise ConfigError(f"is {self.text}; it has no dimension. Write a bare number or a percentage.", *where)
         if self.dimension == NO_DIMENSION:
             raise ConfigError(f"is {self.text}; it needs a unit. Write, say, {self.value:g} {unit}.", *where)
         hint = ""
-        if self.dimension.exponents[:-1] == wanted.exponents[:-1]:
+        if self.dimension.exponents[:-1] == required.exponents[:-1]:
             hint = " An angle must be named (rad, deg, turn, rpm) where there is one, and only there."
         raise ConfigError(
             f"is {self.text}, which does not convert to {unit}. Write it in {unit} or the like.{hint}", *where
@@ -124,7 +137,7 @@ def _registry() -> Any:
 
 @cache
 def parse_unit(unit: str) -> tuple[float, Dimension]:
-    """The factor to SI, and the dimension."""
+    """Return a unit's factor to SI, and its dimension. Raises ConfigError."""
     if not unit:
         return 1.0, NO_DIMENSION
     if unit in ("K", "kelvin", "degF", "°F", "C", "F"):
@@ -169,6 +182,15 @@ def parse_quantity(given: Any) -> Quantity:
     if not math.isfinite(value):
         raise ConfigError(f"is {text}, which is too large.")
     return Quantity(value, dimension, text)
+
+
+def display_units_of(quantities: Iterable[Quantity | None]) -> dict[str, DisplayUnit]:
+    """Map each SI unit to the unit of the first quantity that has its dimension, where the two differ."""
+    first: dict[str, DisplayUnit] = {}
+    for quantity in filter(None, quantities):
+        if quantity.display_unit.name:  # a bare factor, as in `2 * x`, says nothing about how to show a ratio
+            first.setdefault(str(quantity.dimension), quantity.display_unit)
+    return {si_unit: unit for si_unit, unit in first.items() if unit.scale != 1}
 
 
 def check_number_length(text: str) -> None:

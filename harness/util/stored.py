@@ -1,22 +1,31 @@
 """The base of the pydantic models of all that twinrig stores as JSON."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from twinrig.util.documents import plain, read_stored, stamped, write_stored
 from twinrig.util.errors import FileError
+
+# A number that is stored as null if it is not finite, and is then read back as NaN.
+Number = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
+
+
+def stored_as(key: str, default: Any = ...) -> Any:
+    """Declare a field whose JSON key differs from its name in the code."""
+    return Field(default, validation_alias=key, serialization_alias=key)
 
 
 class Stored(BaseModel):
     """Part of a stored document. Fields that were never set are not written, and unknown ones are kept.
 
-    JSON has no NaN or infinity, so a number that may not be finite is declared as `float | None`.
+    JSON has no NaN or infinity, so a number that may not be finite is declared as `Number` or `float | None`.
     """
 
-    model_config = ConfigDict(extra="allow", defer_build=True)
+    model_config = ConfigDict(extra="allow", defer_build=True, populate_by_name=True)
 
     @classmethod
     def of(cls, **fields: Any) -> Self:
@@ -35,7 +44,7 @@ class Stored(BaseModel):
 
     def to_json(self) -> dict[str, Any]:
         """Return it as plain data that strict JSON can hold."""
-        return dict(plain(self.model_dump(exclude_unset=True, by_alias=True)))
+        return dict(plain(self.model_dump(mode="json", exclude_unset=True, by_alias=True)))
 
 
 class StoredDocument(Stored):

@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.pacing import PERIOD_NS
 from benchmarks.workbench import Workbench, far_end, rig_tree, time_baseline
+from twinrig.record.events import EngineLaunched
 from twinrig.runner.executors import scheduling
 
 
@@ -24,7 +25,7 @@ def lateness(bench: Workbench) -> Iterator[Figure | str]:
     """How late a tick begins. Baseline: cyclictest at the same period, priority and core, beside an idle emulator."""
     rig_file = bench.write(".rig.yaml", rig_tree())
     run = bench.run(rig_file, bench.seconds(10))
-    ours_us, (granted,) = 1e6 * run["tick.late"], run.record.events_of("launched")
+    ours_us, (granted,) = 1e6 * run["tick.late"], run.record.events_of(EngineLaunched)
     yield f"twinrig wakes {scheduling.spin_ns(PERIOD_NS) // 1000} us early and spins; cyclictest only sleeps"
     try:
         with far_end(rig_file):

@@ -21,7 +21,7 @@ from twinrig.record.reader import read_events
 from twinrig.runner.executors import scheduling
 from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.runner.options import Options
-from twinrig.runner.session import Session
+from twinrig.runner.session import execute
 
 _TURNING_RAD_S, _AT_REST_RAD_S = 5.0, 0.1
 _WATCH_S, _PATIENCE_S = 100e-6, 20.0
@@ -86,9 +86,7 @@ def _time_stop_s(far: FarEnd, rig_file: Path, cache: Path) -> float:
 
 def _supervise(graph: RunGraph, folder: Path) -> None:
     os.environ["TWINRIG_STATE"] = str(folder / "state")  # or the mark that one death leaves would block the next run
-    session = Session(graph, Options(arm=True, runs=folder / "runs"))
-    session.start()
-    session.wait()
+    execute(graph, Options(arm=True, runs=folder / "runs")).wait()
 
 
 def _kill_run_ms(graph: RunGraph, emulation: EmulatorProcess, victim: str, folder: Path) -> float:

@@ -35,7 +35,7 @@ def _export(name: str, frames: bool = False) -> Job:
 
 
 _JOBS: dict[str, Job] = {
-    "open and show": lambda folder, _: summarise(open_run(folder).result),
+    "open and show": lambda folder, _: summarise(open_run(folder).evaluation),
     "judge": lambda folder, _: judge(RunFolder.read(folder)),
     "report": lambda folder, out: write_report([open_run(folder)], out / "report.html"),
     "export .parquet": _export("signals.parquet"),

@@ -24,7 +24,7 @@ from twinrig.record.verdict import Verdict
 from twinrig.runner.compilation import compile_rig, compile_run
 from twinrig.runner.executors.emulator_process import EmulatorProcess, wire_emulation
 from twinrig.runner.options import Options, prepare
-from twinrig.runner.session import Session
+from twinrig.runner.session import execute
 from twinrig.schema.rig import Rig, load_rig
 
 ROOT = Path(__file__).parents[1]
@@ -163,8 +163,7 @@ class Workbench:
 
     def carry_out(self, graph: RunGraph, options: Options, busy: bool = False) -> Run:
         """A whole run, with its supervisor in this process. One that does not pass has not done the job."""
-        session = Session(graph, options)
-        session.start()
+        session = execute(graph, options)
         if busy:
             keep_busy(graph.scenario.keys.duration)
         run = session.wait()

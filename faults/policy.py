@@ -36,6 +36,10 @@ class PolicyStall(PolicyFault):
 
     block = slow_policy
 
+    @property
+    def replaces_value(self) -> bool:
+        return True
+
     def parameters(self) -> Mapping[str, float]:
         return {"share": 0.0}
 

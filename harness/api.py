@@ -1,4 +1,4 @@
-"""Running scenarios from Python: on their own, or through the `bench` fixture."""
+"""Runs scenarios from Python: directly, or through the `bench` fixture."""
 
 import dataclasses
 import functools
@@ -13,13 +13,13 @@ from twinrig.analysis.run import Run
 from twinrig.graph.build import RunGraph
 from twinrig.loop.jit.cache import Progress
 from twinrig.record.verdict import Verdict
-from twinrig.runner.compilation import compile_run
 from twinrig.runner.live.expected_verdict import ExpectedVerdict, RunNotPassed
 from twinrig.runner.live.live_run import LiveRun
 from twinrig.runner.live.pytest_outcome import CURRENT_TEST
 from twinrig.runner.options import Options, prepare
-from twinrig.runner.session import Session
+from twinrig.runner.session import Session, execute
 from twinrig.schema.rig import Rig, is_rig_override, load_rig
+from twinrig.tools.replay.ablation import negative_control
 from twinrig.util.errors import ConfigError, FileError
 from twinrig.util.reason_codes import ReasonCode
 from twinrig.util.signals import ending_on_signals
@@ -47,8 +47,8 @@ def _refuse_changed_safeguards(rig: Rig, options: Options, changes: list[str]) -
         for parameter, _ in axis.configure.items() ^ written.axes[name].configure.items():
             try:
                 written.axes[name].check_test_may_set(parameter)
-            except ConfigError as problem:
-                raise FileError(f"set axes.{name}.configure: {parameter} {problem}") from None
+            except ConfigError as error:
+                raise FileError(f"set axes.{name}.configure: {parameter} {error}") from None
 
 
 def run(
@@ -71,11 +71,8 @@ def run(
     graph = prepare(scenario, options)
     if test:
         _refuse_changed_safeguards(graph.rig, options, _assignments(set))
-    compile_run(graph)
     with ending_on_signals():
-        session = Session(graph, options)
-        session.start()
-        finished = session.wait()
+        finished = execute(graph, options).wait()
     if test:
         test.verdicts[finished.path] = finished.verdict
         if finished.verdict != Verdict.PASS:
@@ -85,11 +82,11 @@ def run(
 
 
 class Bench:
-    """The `bench` fixture. A test is green only if each run that it began has the verdict that it expected."""
+    """The `bench` fixture. A test passes only if each run that it started has the verdict that it expected."""
 
     def __init__(self, options: Options, folder: Path, progress: Progress | None = None) -> None:
         self._options, self._folder, self._progress = options, folder, progress
-        self._begun: list[tuple[Session, ExpectedVerdict]] = []
+        self._started: list[tuple[Session, ExpectedVerdict]] = []
 
     def run(
         self,
@@ -123,23 +120,30 @@ class Bench:
         beside = self._folder / scenario
         graph = prepare(beside if beside.is_file() else scenario, options)
         _refuse_changed_safeguards(graph.rig, options, _assignments(set))
-        return self._start(graph, ExpectedVerdict(Verdict(verdict), reason))
+        return self.start_graph(graph, ExpectedVerdict(Verdict(verdict), reason))
 
-    def _start(self, graph: RunGraph, wanted: ExpectedVerdict) -> LiveRun:
+    def start_graph(self, graph: RunGraph, expected: ExpectedVerdict) -> LiveRun:
+        """Start a scenario that is already loaded. The pytest plugin uses this for scenario files."""
         __tracebackhide__ = True
-        compile_run(graph, self._progress)
         labels = dict(self._options.labels)
-        if wanted.verdict != Verdict.PASS:
-            labels[EXPECTED] = wanted.verdict.value
-        session = Session(graph, dataclasses.replace(self._options, labels=labels))
-        self._begun.append((session, wanted))
-        session.start()
-        live = LiveRun(session, wanted, self._options.control)
+        if expected.verdict != Verdict.PASS:
+            labels[EXPECTED] = expected.verdict.value
+        session = execute(
+            graph,
+            dataclasses.replace(self._options, labels=labels),
+            progress=self._progress,
+            on_created=lambda created: self._started.append((created, expected)),
+        )
+        live = LiveRun(session, expected, _add_negative_control if self._options.control else None)
         if not session.is_running:
             live.wait()
         return live
 
-    def _close(self, reason: str, code: ReasonCode) -> list[tuple[Run, ExpectedVerdict]]:
-        """Abort what the test left running, for that reason. Return the runs that were begun since the last call."""
-        begun, self._begun = self._begun, []
-        return [(session.abort(reason, code), wanted) for session, wanted in begun]
+    def close(self, reason: str, code: ReasonCode) -> list[tuple[Run, ExpectedVerdict]]:
+        """Abort the runs that the test left running, and return all that were started since the last call."""
+        started, self._started = self._started, []
+        return [(session.abort(reason, code), expected) for session, expected in started]
+
+
+def _add_negative_control(session: Session) -> None:
+    session.amend(negative_control(session.graph, session.wait()))

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import re
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,11 +30,11 @@ _OPTIONS = pytest.StashKey[Options]()
 _BENCH = pytest.StashKey["Bench"]()
 _FIXTURE_RUNS = pytest.StashKey[dict[str, dict[Path, Verdict]]]()
 _OUTCOME = pytest.StashKey[TestOutcome]()
-_WENT_RED = pytest.StashKey[str]()
+_FAILED_VERDICT = pytest.StashKey[str]()
 
 
 _FLAG, _REPEATED = {"action": "store_true"}, {"action": "append", "default": [], "metavar": "KEY=VALUE"}
-_SHAPES: dict[str, dict[str, Any]] = {
+_OPTION_SETTINGS: dict[str, dict[str, Any]] = {
     "rig": {"metavar": "RIG"},
     "runs": {"default": "runs", "metavar": "DIR"},
     "as": {"metavar": "FORM"},
@@ -46,27 +46,27 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "wait": _FLAG,
     "control": _FLAG,
 }
-_TAKE_PATHS = ("rig", "runs")  # known early, or pytest would look for a conftest.py beside their values
+_PATH_OPTIONS = ("rig", "runs")  # known early, or pytest would look for a conftest.py beside their values
 
 
 def _add_option(parser: pytest.Parser, name: str, spelling: str, help_text: str) -> None:
     group = parser.getgroup("twinrig", "hardware-in-the-loop scenarios")
     with contextlib.suppress(ValueError, argparse.ArgumentError):
-        group.addoption(spelling, dest=f"twinrig_{name}", help=help_text, **_SHAPES[name])
+        group.addoption(spelling, dest=f"twinrig_{name}", help=help_text, **_OPTION_SETTINGS[name])
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    for name in _SHAPES:
+    for name in _OPTION_SETTINGS:
         _add_option(parser, name, f"--twinrig-{name}", f"--{name}, for a project that has its own of that name.")
-    for name in _TAKE_PATHS:
+    for name in _PATH_OPTIONS:
         _add_option(parser, name, f"--{name}", HELP[name])
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(parser: pytest.Parser) -> Generator[None, Any, Any]:
-    """After the project's own options, which keep a name as common as --seed."""
+    """Add the short options after the project's own, so that it keeps a name as common as --seed."""
     result = yield
-    for name in _SHAPES:
+    for name in _OPTION_SETTINGS:
         _add_option(parser, name, f"--{name}", HELP[name])
     return result
 
@@ -122,7 +122,7 @@ class ScenarioItem(pytest.Item):
     def runtest(self) -> None:
         from twinrig.api import ExpectedVerdict
 
-        _make_bench(self)._start(self._graph, ExpectedVerdict()).wait()
+        _make_bench(self).start_graph(self._graph, ExpectedVerdict()).wait()
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, AssertionError | Blocked | pytest.fail.Exception):
@@ -154,7 +154,7 @@ def _make_bench(item: pytest.Item) -> Bench:
     return item.stash[_BENCH]
 
 
-def _progress(config: pytest.Config) -> Any:
+def _progress(config: pytest.Config) -> Callable[[str, int, int], None]:
     def announce(_name: str, done: int, total: int) -> None:
         terminal = config.pluginmanager.get_plugin("terminalreporter")
         if terminal and done == 0 and total > 1:
@@ -208,12 +208,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
         and item.config.stash[_OPTIONS].require
         and "twinrig.path" not in dict(item.user_properties)
     ):
-        item.stash[_WENT_RED] = Verdict.INVALID
+        item.stash[_FAILED_VERDICT] = Verdict.INVALID
         item.user_properties.append((NO_RUN_PROPERTY, True))
-        pytest.fail("it began no run with `bench`, and --require asks for hardware", pytrace=False)
+        pytest.fail("the test started no run with `bench`, and --require asks for hardware", pytrace=False)
     for folder, reason in item.stash[_OUTCOME].unread.items():
-        verdict = item.stash[_WENT_RED] = item.stash[_OUTCOME].verdicts[folder]
-        pytest.fail(f"its run {folder.name} was {verdict}, and it never read that: {reason}", pytrace=False)
+        verdict = item.stash[_FAILED_VERDICT] = item.stash[_OUTCOME].verdicts[folder]
+        pytest.fail(
+            f"its run {folder.name} was {verdict}, and the test never read its verdict: {reason}", pytrace=False
+        )
     return result
 
 
@@ -229,48 +231,49 @@ def _problem_of(error: BaseException) -> tuple[Verdict, str]:
 
 
 def _close_runs(item: pytest.Item, error: BaseException | None) -> None:
-    """Raises if a run was not as its test expected, and the test has not failed for that or any other reason."""
+    """End the test's runs. Raises if one had an unexpected verdict and the test has not failed already."""
     __tracebackhide__ = True
     if _BENCH not in item.stash:
         return
     from twinrig.api import RunNotPassed
+    from twinrig.record.events import RunAborted
 
     outcome = item.stash[_OUTCOME]
     verdict, message = _problem_of(error) if error and not isinstance(error, RunNotPassed) else (None, "")
     if verdict == Verdict.FAIL:
-        closed = item.stash[_BENCH]._close("the test failed while the run was going", ReasonCode.TEST_FAILED_DURING_RUN)
+        closed = item.stash[_BENCH].close("the test failed while the run was going", ReasonCode.TEST_FAILED_DURING_RUN)
     elif verdict == Verdict.ABORTED:
-        closed = item.stash[_BENCH]._close(message, ReasonCode.INTERRUPTED)
+        closed = item.stash[_BENCH].close(message, ReasonCode.INTERRUPTED)
     else:
-        closed = item.stash[_BENCH]._close("the test ended without waiting for the run", ReasonCode.RUN_ABANDONED)
+        closed = item.stash[_BENCH].close("the test ended without waiting for the run", ReasonCode.RUN_ABANDONED)
     if verdict in (Verdict.FAIL, Verdict.ABORTED):
         outcome.add_problem(verdict, message)
-    closed = [(outcome.add_run(finished), wanted) for finished, wanted in closed]
+    closed = [(outcome.add_run(finished), expected) for finished, expected in closed]
     for finished, _ in closed:
-        item.user_properties += properties_of(finished.result)
+        item.user_properties += properties_of(finished.evaluation)
     if any(ReasonCode.OPERATOR_STOP in finished.reason_codes for finished, _ in closed):
         item.session.shouldfail = "the rig was stopped by `twinrig stop`"
     if isinstance(error, Blocked | FileError):
-        item.stash[_WENT_RED] = Verdict.BLOCKED
-    if unexpected := [(finished, wanted) for finished, wanted in closed if not wanted.is_met_by(finished)]:
-        worst, wanted = max(unexpected, key=lambda pair: pair[0].verdict.exit_code)
-        aborts = [event["code"] for event in worst.record.events_of("aborted")]
-        only_failed = aborts == [ReasonCode.TEST_FAILED_DURING_RUN] and worst.result["stop"]["confirmed"]
-        item.stash[_WENT_RED] = Verdict.FAIL if only_failed or worst.verdict == Verdict.PASS else worst.verdict
+        item.stash[_FAILED_VERDICT] = Verdict.BLOCKED
+    if unexpected := [(finished, expected) for finished, expected in closed if not expected.is_met_by(finished)]:
+        worst, expected = max(unexpected, key=lambda pair: pair[0].verdict.exit_code)
+        aborts = [event.code for event in worst.record.events_of(RunAborted)]
+        only_failed = aborts == [ReasonCode.TEST_FAILED_DURING_RUN] and worst.evaluation.stop.confirmed
+        item.stash[_FAILED_VERDICT] = Verdict.FAIL if only_failed or worst.verdict == Verdict.PASS else worst.verdict
         if error is None or verdict == Verdict.INVALID:
-            raise RunNotPassed(worst, wanted)
+            raise RunNotPassed(worst, expected)
     if verdict == Verdict.INVALID:  # here and not from the report, since a test goes on after a skipped subtest
         outcome.add_problem(verdict, message)
 
 
 def _unexpected_run(error: BaseException | None) -> Run | None:
     """Return the run of a RunNotPassed. Importing that class would slow down projects that make no runs."""
-    wanted = sys.modules.get("twinrig.runner.live.expected_verdict")
-    return error.run if wanted and isinstance(error, wanted.RunNotPassed) else None
+    module = sys.modules.get("twinrig.runner.live.expected_verdict")
+    return error.run if module and isinstance(error, module.RunNotPassed) else None
 
 
 def _write_report_to_runs(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
-    """Every report passes through here: those of set-up, the call, each subtest, and teardown."""
+    """Write a failure in set-up, the call, a subtest or teardown into the test's runs."""
     outcome, error = item.stash[_OUTCOME], call.excinfo.value if call.excinfo else None
     if report.passed and not outcome.verdicts:
         return
@@ -299,10 +302,12 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         _write_report_to_runs(item, call, report)
     if call.when == "teardown":
         CURRENT_TEST.set(None)
-    verdict = item.stash.get(_WENT_RED, None)
+    verdict = item.stash.get(_FAILED_VERDICT, None)
     if verdict and (call.when == "call" or not report.passed):
         if report.passed:
-            report.longrepr = f"An earlier try of this test was {verdict}, and no retry turns red to green."
+            report.longrepr = (
+                f"An earlier attempt at this test was {verdict}, and a retry cannot turn that into a pass."
+            )
         # A test that ran and failed may be marked xfail. One that did not happen may not.
         if report.passed or verdict != Verdict.FAIL:
             report.outcome = "failed"
@@ -312,7 +317,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     return report
 
 
-def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     reports = [report for group in terminalreporter.stats.values() for report in group]
     properties = [pair for r in reports if getattr(r, "when", "") == "teardown" for pair in r.user_properties]
     if sources := [value for key, value in properties if key == "twinrig.source"]:

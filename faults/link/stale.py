@@ -89,6 +89,7 @@ class StaleFrames(LinkFault):
     age: Annotated[float, Unit("s", at_least=0, at_most=60)]
 
     block = age_frames
+    repeats_frames = True
 
     def remembers_s(self) -> float:
         return self.age + _SLOWEST_MESSAGE_S
@@ -126,6 +127,7 @@ class FrozenFrames(LinkFault):
     """Gives each frame the content of the last one of its kind before the window opened."""
 
     block = freeze_frames
+    repeats_frames = True
 
     def remembers_s(self) -> float:
         return 0.0  # one frame of each kind, for which any queue has room

@@ -1,4 +1,4 @@
-"""What changed between two sets of runs, by each measurement and margin."""
+"""Compares each measurement and margin between two sets of runs."""
 
 import fnmatch
 import math
@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from twinrig.analysis.history import title_of
 from twinrig.analysis.run import Run, open_run
 from twinrig.analysis.settings import changed_settings
 from twinrig.config.document import suggest
 from twinrig.config.units import Quantity, parse_quantity
+from twinrig.record.events import RunBlocked
 from twinrig.record.reader import PLAN_FILE
 from twinrig.record.verdict import Verdict
 from twinrig.sdk.link import SOURCES
@@ -21,7 +21,7 @@ from twinrig.util.documents import stamped
 from twinrig.util.errors import ConfigError, FileError
 from twinrig.util.reason_codes import ReasonCode
 
-_FALSE_ALARMS = 0.01  # for a whole comparison of like sets
+_FALSE_ALARMS = 0.01  # the probability of any false alarm when nothing has changed
 _SPREADS = 3.0
 _SUSPECT_SPREADS = 10.0  # with few runs Student's bound is wider still, and must not pass such a change
 # In real time a figure can stay on one value by luck, though a tick's jitter would move it.
@@ -40,8 +40,8 @@ class Tolerance:
             amount = parse_quantity(given)
             if amount.value < 0 or not (pattern or "%" in given):
                 raise ConfigError("must be a percentage, or NAME=AMOUNT such as 'rise-time=5 ms', and not negative.")
-        except ConfigError as problem:
-            raise FileError(f"--tolerance {text}: it {problem}") from None
+        except ConfigError as error:
+            raise FileError(f"--tolerance {text}: it {error}") from None
         return cls(pattern.strip() or "*", amount)
 
     def covers(self, name: str) -> bool:
@@ -50,8 +50,8 @@ class Tolerance:
     def around(self, value: float, unit: str) -> float:
         try:
             return self.amount.value * abs(value) if "%" in self.amount.text else self.amount.to(unit)
-        except ConfigError as problem:
-            raise FileError(f"--tolerance {self.pattern}: it {problem}") from None
+        except ConfigError as error:
+            raise FileError(f"--tolerance {self.pattern}: it {error}") from None
 
 
 def runs_in(folder: Path) -> list[Run]:
@@ -61,16 +61,18 @@ def runs_in(folder: Path) -> list[Run]:
 
 
 def compare(before: Sequence[Run], after: Sequence[Run], tolerances: Sequence[Tolerance] = ()) -> dict[str, Any]:
-    """Of the tolerances that cover a figure, the last counts. Raises FileError."""
+    """Return the comparison document. If several tolerances match a figure, the last applies. Raises FileError."""
     if {run.path.resolve() for run in before} & {run.path.resolve() for run in after}:
         raise FileError("the two sets share runs, which would hide a change. Name two separate folders.")
     sides = [_by_test(runs) for runs in (before, after)]
-    left_out = [f"{run.path.name} is {run.verdict}, so it is left out" for run in (*before, *after) if not _counts(run)]
+    left_out = [
+        f"{run.path.name} is {run.verdict}, so it is left out" for run in (*before, *after) if not _is_valid(run)
+    ]
     gaps: list[str] = []
     pairs: dict[str, list[list[Run]]] = {}
     for test in dict.fromkeys([*sides[0], *sides[1]]):
-        pair = [[run for run in side.get(test, ()) if _counts(run)] for side in sides]
-        gaps += [f"{test} has no delivered run in {name}" for name, runs in zip("AB", pair, strict=True) if not runs]
+        pair = [[run for run in side.get(test, ()) if _is_valid(run)] for side in sides]
+        gaps += [f"{test} has no valid run in {name}" for name, runs in zip("AB", pair, strict=True) if not runs]
         pairs |= {test: pair} if all(pair) else {}
     figures = {test: [_figures(runs) for runs in pair] for test, pair in pairs.items()}
     count, names = sum(len(old) for old, _ in figures.values()), {n for old, _ in figures.values() for _, n, _ in old}
@@ -81,7 +83,7 @@ def compare(before: Sequence[Run], after: Sequence[Run], tolerances: Sequence[To
         gaps += [f"{test}: {key[1]} is in {'A' if key in old else 'B'} alone" for key in old.keys() ^ new.keys()]
         for kind, name, unit in (key for key in old if key in new):
             tolerance = next((one for one in reversed(tolerances) if one.covers(name)), None)
-            found = _judge(old[kind, name, unit], new[kind, name, unit], unit, pairs[test], tolerance, count)
+            found = _compare_figure(old[kind, name, unit], new[kind, name, unit], unit, pairs[test], tolerance, count)
             items.append({"test": test, "kind": kind, "name": name, "unit": unit, **found})
     gaps += [
         f"{item['test']}: {item['name']} differs, and too few runs show its spread. Repeat them, or give --tolerance"
@@ -93,7 +95,7 @@ def compare(before: Sequence[Run], after: Sequence[Run], tolerances: Sequence[To
     content = {
         "verdict": "changed" if is_changed else "incomplete" if gaps or not items else "unchanged",
         "source": min(
-            (run.source for run in (*before, *after) if _counts(run)), key=SOURCES.index, default="simulated"
+            (run.source for run in (*before, *after) if _is_valid(run)), key=SOURCES.index, default="simulated"
         ),
         "runs": [len(before), len(after)],
         "figures": items,
@@ -105,13 +107,13 @@ def compare(before: Sequence[Run], after: Sequence[Run], tolerances: Sequence[To
     return stamped("comparison", content)
 
 
-def _counts(run: Run) -> bool:
+def _is_valid(run: Run) -> bool:
     return run.verdict in (Verdict.PASS, Verdict.FAIL)
 
 
-def _was_tried(run: Run) -> bool:
-    """A forgotten --arm says nothing about the drive, as its failure to arm would."""
-    refusals = {event["code"] for event in run.record.events_of("blocked")}
+def _reached_the_drive(run: Run) -> bool:
+    """Whether the verdict is about the drive. A failure to arm is, but a forgotten --arm is not."""
+    refusals = {event.code for event in run.record.events_of(RunBlocked)}
     is_unarmed = run.verdict == Verdict.BLOCKED and bool(refusals & {ReasonCode.NOT_ARMED, ReasonCode.ACTION_NOT_ARMED})
     return run.verdict != Verdict.INVALID and not is_unarmed
 
@@ -119,57 +121,60 @@ def _was_tried(run: Run) -> bool:
 def _by_test(runs: Sequence[Run]) -> dict[str, list[Run]]:
     grouped: dict[str, list[Run]] = {}
     for run in runs:
-        grouped.setdefault(title_of(run.result), []).append(run)
+        grouped.setdefault(run.evaluation.title, []).append(run)
     return grouped
 
 
 def _figures(runs: Sequence[Run]) -> dict[tuple[str, str, str], list[float]]:
     found: dict[tuple[str, str, str], list[float]] = {}
-    for result in (run.result for run in runs):
-        taken = [("measurement", item, item["value"]) for item in result.get("measurements", ())]
-        for kind, item, value in taken + [("margin", check, check["margin"]) for check in result["checks"]]:
+    for result in (run.evaluation for run in runs):
+        taken = [("measurement", one.name, one.unit, one.value) for one in result.measurements]
+        for kind, name, unit, value in taken + [("margin", one.name, one.unit, one.margin) for one in result.checks]:
             if value is not None:
-                found.setdefault((kind, item["name"], item["unit"]), []).append(value)
+                found.setdefault((kind, name, unit), []).append(value)
     return found
 
 
-def _judge(
+def _compare_figure(
     old: list[float], new: list[float], unit: str, pair: list[list[Run]], tolerance: Tolerance | None, count: int
 ) -> dict[str, Any]:
-    """With no tolerance, a change must exceed both three deviations of a run and Student's bound on the means."""
+    """Without a tolerance, a change must exceed both three standard deviations and Student's bound on the means."""
     from scipy.special import stdtrit
 
-    before, after, freedom = float(np.mean(old)), float(np.mean(new)), len(old) + len(new) - 2
-    spread = math.sqrt((len(old) * np.var(old) + len(new) * np.var(new)) / freedom) if freedom else None
+    before, after, degrees_of_freedom = float(np.mean(old)), float(np.mean(new)), len(old) + len(new) - 2
+    spread = (
+        math.sqrt((len(old) * np.var(old) + len(new) * np.var(new)) / degrees_of_freedom)
+        if degrees_of_freedom
+        else None
+    )
     plans = [run.record.plan for runs in pair for run in runs]
-    is_realtime, size = any(plan["realtime"] for plan in plans), max(abs(before), abs(after))
-    allowed = max(_FINEST_SHARE * size, _FINEST_TICKS * plans[0]["period_s"] * (unit == "s")) if is_realtime else 0.0
-    is_known = spread is not None or (not is_realtime and plans[0]["seed"] == plans[1]["seed"])
+    is_realtime, size = any(plan.realtime for plan in plans), max(abs(before), abs(after))
+    allowed = max(_FINEST_SHARE * size, _FINEST_TICKS * plans[0].period_s * (unit == "s")) if is_realtime else 0.0
+    is_known = spread is not None or (not is_realtime and plans[0].seed == plans[1].seed)
     suspect = math.inf
     if tolerance:
         allowed, is_known = tolerance.around(before, unit), True
     elif spread:
-        bound = stdtrit(freedom, 1 - _FALSE_ALARMS / 2 / count) * math.sqrt(1 / len(old) + 1 / len(new))
+        bound = stdtrit(degrees_of_freedom, 1 - _FALSE_ALARMS / 2 / count) * math.sqrt(1 / len(old) + 1 / len(new))
         allowed, suspect = max(allowed, spread * max(_SPREADS, bound)), max(allowed, spread * _SUSPECT_SPREADS)
     is_beyond = abs(after - before) > allowed + 1e-9 * size
-    is_open = not is_known if is_beyond else abs(after - before) > suspect + 1e-9 * size
+    is_undecided = not is_known if is_beyond else abs(after - before) > suspect + 1e-9 * size
     return {
-        **{
-            "before": before,
-            "after": after,
-            "change": after - before,
-            "spread": spread,
-            "counts": [len(old), len(new)],
-        },
-        **{"allowed": allowed, "by": "tolerance" if tolerance else "spread"},
-        "changed": None if is_open else bool(is_beyond),
+        "before": before,
+        "after": after,
+        "change": after - before,
+        "spread": spread,
+        "counts": [len(old), len(new)],
+        "allowed": allowed,
+        "by": "tolerance" if tolerance else "spread",
+        "changed": None if is_undecided else bool(is_beyond),
     }
 
 
 def _changed_verdicts(before: Mapping[str, list[Run]], after: Mapping[str, list[Run]]) -> Iterator[str]:
-    """A drive that now trips a limit gives no figures, and is a change all the same."""
+    """Yield the tests whose verdicts changed. A drive that now trips a limit gives no figures to compare."""
     for test in (test for test in before if test in after):
-        old, new = ({run.verdict for run in side[test] if _was_tried(run)} for side in (before, after))
+        old, new = ({run.verdict for run in side[test] if _reached_the_drive(run)} for side in (before, after))
         if old and new and (new - old or Verdict.FAIL in old - new):
             reason = next((f": {run.reasons[0]}" for run in after[test] if run.verdict not in old and run.reasons), "")
             yield f"{test} was {' or '.join(sorted(old))}, and is now {' or '.join(sorted(new))}{reason}"

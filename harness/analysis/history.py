@@ -1,4 +1,4 @@
-"""What is remembered of every run in a folder of runs, pruned ones included. No stream is opened."""
+"""Reads the result of every run in a folder of runs, including pruned ones, without opening their signals."""
 
 import contextlib
 import hashlib
@@ -10,17 +10,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from twinrig.analysis.run import Run
+from twinrig.analysis.run import open_run
 from twinrig.analysis.settings import settings_of
 from twinrig.record.discovery import run_folders
-from twinrig.record.reader import IDENTITIES_FILE, RESULT_FILE, RunFolder, read_json
+from twinrig.record.reader import IDENTITIES_FILE, RESULT_FILE, read_json
 from twinrig.util.errors import FileError
 from twinrig.util.journal import append_entry, read_entries
 
 PRUNED_FILE = "pruned.jsonl"
 # The labels that a campaign gives its runs.
 CAMPAIGN, NIGHT, JOB, TEST = (f"nightly.{word}" for word in ("campaign", "night", "job", "test"))
-EXPECTED = "pytest.expects"  # the label of a run that its test wants to have another verdict than a pass
+EXPECTED = "pytest.expects"  # the label of a run for which its test expects a verdict other than `pass`
 _SEED_LINE = re.compile(rb"^seed: .*\n", re.MULTILINE)
 _DIGESTS: dict[tuple[str, bytes], str] = {}  # by a file's content, which thousands of runs share
 
@@ -48,12 +48,12 @@ class PastRun:
 
     @cached_property
     def settings(self) -> dict[str, str]:
-        """As `settings_of` gives them. Reading them takes some milliseconds."""
-        return settings_of(Run(RunFolder.read(self.path), self.result)) if self.path else self.kept_settings
+        """The result of `settings_of`, which takes some milliseconds."""
+        return settings_of(open_run(self.path)) if self.path else self.kept_settings
 
     @cached_property
     def setup(self) -> Setup:
-        """Far quicker than `settings`, and the same before and after pruning."""
+        """The digests of its settings, which are quick to get and do not change when it is pruned."""
         if self.path:
             identities = read_json(self.path / IDENTITIES_FILE) or {}
             devices = identities.get("devices", {})
@@ -80,7 +80,7 @@ def _digest(settings: Mapping[str, Any], part: str) -> str:
 
 
 def _firmware_of(settings: Mapping[str, Any], label: str | None) -> str:
-    """Builds often report one version, so a label is added to it."""
+    """Describe the firmware. Different builds often report one version, so the `firmware` label is added."""
     versions = {
         key.removeprefix("device.").removesuffix(".firmware"): str(value)
         for key, value in sorted(settings.items())
@@ -98,7 +98,7 @@ def title_of(result: Mapping[str, Any]) -> str:
 
 
 def read_history(runs: Path) -> tuple[list[PastRun], list[str]]:
-    """Oldest first; and what could not be read."""
+    """Return the runs, oldest first, and a message for each that could not be read."""
     unread: list[str] = []
     found = {past.name: past for past in (*_pruned(runs, unread), *_present(runs, unread))}
     return sorted(found.values(), key=lambda past: (past.result["started"], past.name)), unread

@@ -1,8 +1,9 @@
-"""A run as data about a machine, which an analysis and the gate must read alike."""
+"""Facts about a recorded run on which analyses and the gate must agree."""
 
 import hashlib
 from pathlib import Path
 
+from twinrig.record.events import RunAborted
 from twinrig.record.reader import PLAN_FILE, RunFolder
 from twinrig.record.streams import SIGNALS_FILE
 from twinrig.util.documents import sha256_of
@@ -10,7 +11,7 @@ from twinrig.util.reason_codes import ReasonCode
 
 
 def recording_sha256(folder: Path) -> str | None:
-    """None if the run lacks its plan or its signals."""
+    """Return the hash of a run's plan and signals, or None if either is missing."""
     files = [folder / name for name in (PLAN_FILE, SIGNALS_FILE)]
     if not all(path.is_file() for path in files):
         return None
@@ -18,5 +19,5 @@ def recording_sha256(folder: Path) -> str | None:
 
 
 def machine_trips(record: RunFolder) -> list[str]:
-    """A tripped limit or a drive's fault is the machine's doing, as a signal or a lost port is not."""
-    return [event["reason"] for event in record.events_of("aborted") if event["code"] == ReasonCode.AXIS_TRIPPED]
+    """Return the aborts that the equipment caused: tripped limits and drive faults, but not a lost port."""
+    return [event.reason for event in record.events_of(RunAborted) if event.code == ReasonCode.AXIS_TRIPPED]

@@ -1,4 +1,4 @@
-"""How runs were set up, from their folders, and what differs between two sets of them."""
+"""Reads the settings of runs from their folders, and finds those that differ between two sets."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,10 +6,11 @@ from typing import Any
 
 from twinrig.analysis.run import Run
 from twinrig.config.document import Document
+from twinrig.record.events import DeviceIdentified
 from twinrig.record.reader import IDENTITIES_FILE, read_json
 from twinrig.util.errors import FileError
 
-_BY_CHANCE = ("scenario.seed", "scenario.description", "rig.description", "label.nightly.night", "label.nightly.job")
+_IGNORED = ("scenario.seed", "scenario.description", "rig.description", "label.nightly.night", "label.nightly.job")
 
 
 def _leaves(prefix: str, node: Any) -> Iterator[tuple[str, str]]:
@@ -24,15 +25,15 @@ def _leaves(prefix: str, node: Any) -> Iterator[tuple[str, str]]:
 
 
 def settings_of(run: Run) -> dict[str, str]:
-    """Its files are read as text, so none of their code is run."""
+    """Return a run's settings by dotted key. Its files are read as text, so none of their code is run."""
     identities = read_json(run.path / IDENTITIES_FILE) or {}
     known = ("model", "firmware", "serial_number", "source")
-    parts = {
-        "label": run.result["labels"],
+    parts: dict[str, Any] = {
+        "label": run.evaluation.labels,
         "device": {
-            event["axis"]: {key: event.get(key) for key in known} for event in run.record.events_of("identified")
+            one.axis: {key: getattr(one, key) for key in known} for one in run.record.events_of(DeviceIdentified)
         },
-        "parameter": run.result.get("parameters"),
+        "parameter": run.evaluation.parameters,
         "code": {key.removesuffix("_hash"): value[:12] for key, value in identities.items() if key.endswith("_hash")},
         "package": identities.get("packages"),
     }
@@ -40,11 +41,11 @@ def settings_of(run: Run) -> dict[str, str]:
         with contextlib.suppress(FileError):
             parts[name] = Document.read(run.path / f"{name}.yaml").tree
     found = {key: value for name, part in parts.items() for key, value in _leaves(name, part)}
-    return {key: value for key, value in found.items() if key not in _BY_CHANCE}
+    return {key: value for key, value in found.items() if key not in _IGNORED}
 
 
 def changed_settings(pairs: Mapping[str, Sequence[Sequence[Run]]]) -> list[dict[str, Any]]:
-    """`pairs` has, for each test, its runs before and its runs after."""
+    """Return the settings that differ. `pairs` has, for each test, its runs before and its runs after."""
     changes: dict[tuple[str, str, str], list[str]] = {}
     for test, pair in pairs.items():
         sides = [[settings_of(run) for run in runs] for runs in pair]

@@ -1,213 +1,279 @@
-"""A run in a few lines of text, for the terminal and for pytest.
+"""Describes a run's result in text: for the terminal, for pytest and JUnit, and for reports."""
 
-A run's figures as the properties of a JUnit test case.
-"""
+from collections.abc import Iterator
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from twinrig.config.units import DisplayUnit, show
+from twinrig.record.events import FaultInfluence
+from twinrig.record.plan import PlannedCheck, PlannedMeasurement
+from twinrig.record.result import (
+    AuthorityWithdrawal,
+    CheckResult,
+    EffectAttempt,
+    ExpectationResult,
+    FaultResult,
+    MeasurementResult,
+    PolicyTiming,
+    RunResult,
+    ShadowResult,
+    Timing,
+    WaitResult,
+)
 
-from twinrig.analysis.judge import shadow
-from twinrig.analysis.judge.authority import describe_withdrawal
-from twinrig.analysis.judge.effects import describe_attempt
-from twinrig.config.units import show
-
-Result = Mapping[str, Any]
-_MOST_LINES = 8  # of one kind; run.json has them all
-
-
-def headline(result: Result) -> str:
-    scenario = f"{result['scenario']} {describe_case(result)}".rstrip()
-    source = result["source"]
-    if source == "hardware" and (served := [n for n, own in result.get("sources", {}).items() if own == "emulated"]):
-        source += f", against an emulated {' and '.join(served)}"
-    return f"{result['verdict'].upper()}  {scenario} on {result['rig']}, seed {result['seed']} ({source})"
-
-
-def describe_case(result: Result) -> str:
-    values = ", ".join(f"{key}={value}" for key, value in result.get("case", {}).items())
-    return f"[{values}]" if values else ""
-
-
-def check_outcome(check: Result) -> str:
-    """Of a check or a measurement."""
-    if check["broken"]:
-        return "BROKE"
-    if check["passed"] is None:
-        return "taken"
-    return "no data" if not check["passed"] else "vacuous" if check.get("vacuous") else "held"
+_MAX_LINES = 8  # of one kind; run.json has them all
+_LOADS = {
+    "virtual": "modelled only; no motor applied it",
+    "physical": "whatever is on the real shaft",
+    "dynamometer": "applied by a second motor",
+}
 
 
-def describe_margin(check: Result) -> str:
-    if check["margin"] is None:
-        return ""
-    return f"margin {check['margin']:+.4g} {check['unit']}".rstrip() + f" at {show(check['worst_at_s'], 's')}"
-
-
-def _describe_window(item: Result) -> str:
-    window = item.get("between_s")
-    return f", between {show(window[0], 's')} and {show(window[1], 's')}" if window else ""
-
-
-def describe_check(check: Result) -> str:
-    words = f"{check['kind']}: {check['expression']}"
-    if check["kind"] == "whenever":
-        words = f"whenever: {check['trigger']}, then: {check['expression']}, within {show(check['within_s'], 's')}"
-    if "held_for_s" in check:
-        words += f", held for {show(check['held_for_s'], 's')}"
-    return words + _describe_window(check)
-
-
-def describe_measurement(taken: Result) -> str:
-    words = f"{taken['kind']}: {taken['expression']}"
-    words += "".join(f", {key}: {taken[key]}" for key in ("when", "to") if key in taken)
-    words += f", at {show(taken['at_s'], 's')}" if "at_s" in taken else ""
-    words += f", rank {100 * taken['rank']:g} %" if "rank" in taken else ""
-    return words + _describe_window(taken)
-
-
-def describe_value(taken: Result, key: str = "value") -> str:
-    """A measurement's value, margin or limit."""
-    if taken.get(key) is None:
-        return ""
-    scale, unit = (100, "%") if taken["kind"] == "overshoot" else (1, taken["unit"])
-    return "+" * (key == "margin" and taken[key] >= 0) + show(scale * taken[key], unit)
-
-
-def describe_limits(taken: Result) -> str:
-    limits = {"min": "at least", "max": "at most"}
-    return " and ".join(f"{words} {describe_value(taken, key)}" for key, words in limits.items() if key in taken)
-
-
-def describe_wait(wait: Result) -> str:
-    return f"{'held' if wait['held'] else 'RAN OUT'} at {show(wait['time_s'], 's')}"
-
-
-def describe_expected(expected: Result) -> str:
-    came = "never came" if expected["at_s"] is None else f"came at {show(expected['at_s'], 's')}"
-    return f"{expected['event']} of {expected['axis']} {came}"
-
-
-def describe_policy(policy: Result) -> str:
-    age = (
-        "" if policy["max_age_s"] is None else f"; its command was {show(1e3 * policy['max_age_s'], 'ms')} old at most"
-    )
-    return f"answered at {show(policy['rate_hz'], 'Hz')}{age}"
-
-
-def describe_effect(result: Result, fault: Result) -> str:
-    """Of a fault in the negative control."""
-    if not fault["changed"]:
-        return "changed nothing"
-    units = {item["name"]: item.get("unit", "") for item in (*result.get("measurements", []), *result["checks"])}
-    moved = [f"{name} {by:+.4g} {units.get(name, '')}".rstrip() for name, by in fault["margins"].items() if by]
-    return f"moved margins: {', '.join(moved)}" if moved else "changed the run, but no margin"
-
-
-def describe_dose(fault: Result) -> str:
-    words = f"applied {fault['applied']} of {fault['eligible']}"
-    if dose := fault.get("dose"):
-        scale, unit = (1, dose["unit"]) if dose["unit"] else (100, "%")
-        words += f", {show(scale * dose['delivered'], unit)} ({show(scale * dose['asked'], unit)} asked)"
-    words += f", limit bound for {show(fault['bound_s'], 's')}" if "bound_s" in fault else ""
-    return words + {"baseline": "; a baseline at level zero", "none": "; NO EFFECT"}.get(fault.get("effect", ""), "")
-
-
-def describe_timing(timing: Result) -> str:
-    if timing["clock"] == "virtual":
-        return f"{timing['ticks']} ticks in virtual time"
-    emulator = f" (and {timing['emulator_missed']} by the emulator)" if timing["emulator_missed"] else ""
-    return (
-        f"{timing['ticks']} ticks, {timing['missed']} missed{emulator}; late {timing['late_p99_us']:.1f} us (p99), "
-        f"work {timing['work_p50_us']:.1f} us (median); "
-        f"{'with' if timing['realtime_priority'] else 'WITHOUT'} real-time priority"
-    )
-
-
-def _rows(result: Result) -> Iterator[tuple[str, str]]:
-    if result["timing"]["ticks"]:
-        yield from _rows_of_the_test(result)
-    for axis, stop in result["stop"]["axes"].items():
-        yield (
-            "stop",
-            f"{axis}: " + (f"confirmed after {stop['took_s']:.2f} s" if stop["confirmed"] else "NOT CONFIRMED"),
-        )
-    yield from (("note", note) for note in result["notes"])
-    yield "run", result["path"]
-
-
-def _rows_of_the_test(result: Result) -> Iterator[tuple[str, str]]:
-    measurements = result.get("measurements", [])
-    width = max((len(item["name"]) for item in result["checks"] + measurements + result["faults"]), default=0)
-    for check in result["checks"]:
-        yield "check", f"{check['name']:{width}}  {check_outcome(check):7}  {describe_margin(check)}"
-        if check["broken"]:
-            yield "", f"  {describe_check(check)}"
-            values = check["values_at_worst"].items()
-            yield (
-                "",
-                "  where "
-                + ", ".join(f"{name} = {'inf' if value is None else f'{value:.5g}'}" for name, value in values),
-            )
-    for taken in measurements:
-        words = describe_value(taken)
-        if taken["margin"] is not None:
-            words += f", margin {describe_value(taken, 'margin')} ({describe_limits(taken)})"
-        yield "value", f"{taken['name']:{width}}  {check_outcome(taken):7}  {words}"
-    for wait in result.get("waits", []):
-        yield "wait", f"{wait['condition']}: {describe_wait(wait)}"
-    for expected in result["expect"]:
-        yield "expect", describe_expected(expected)
-    for fault in result["faults"]:
-        yield "fault", f"{fault['name']:{width}}  {describe_dose(fault)}"
-    for fault in result.get("control", {}).get("faults", []):
-        yield "effect", f"{fault['name']:{width}}  {describe_effect(result, fault)} (as {result['control']['form']})"
-    for action in result["actions"]:
-        yield (
-            "action",
-            f"{action['name']} at {show(action['time_s'] or 0, 's')}" + ("" if action["worked"] else " FAILED"),
-        )
-    for event in result["events"]:
-        yield "event", f"{event['event']} of {event['axis']} at {show(event['time_s'], 's')}"
-    for signal, residual in result["residuals"].items():
-        if result["sources"][signal.partition(".")[0]] != "simulated" and residual["rmse"] is not None:
-            yield (
-                "twin",
-                f"{signal} differs by {show(residual['rmse'], residual['unit'])} RMS, {residual['max']:.4g} at most",
-            )
-    yield from _rows_of_authority(result)
-    if "policy" in result:
-        yield "policy", describe_policy(result["policy"])
-    if "load" in result:
-        yield "load", result["load"]
-    yield "timing", describe_timing(result["timing"])
-
-
-def _rows_of_authority(result: Result) -> Iterator[tuple[str, str]]:
-    yield from _first_few("read", [describe_attempt(attempt) for attempt in result.get("effects", [])])
-    if found := result.get("authority"):
-        share = f"{100 * found['granted_share']:.4g} %"
-        yield "kernel", f"{found['policy_version']} had authority over {found['asset_id']} in {share} of ticks"
-        spans = [(refusal["reason"], refusal["from_s"], refusal["to_s"]) for refusal in found["refusals"]]
-        yield from _first_few("kernel", [f"refused from {a:.4g} s to {b:.4g} s, for: {why}" for why, a, b in spans])
-        yield from (("kernel", f"authority {describe_withdrawal(taken)}") for taken in found["withdrawals"])
-    if "shadow" in result:
-        yield from (("shadow", line) for line in shadow.describe(result["shadow"]))
-
-
-def _first_few(label: str, lines: list[str]) -> Iterator[tuple[str, str]]:
-    yield from ((label, line) for line in lines[:_MOST_LINES])
-    if len(lines) > _MOST_LINES:
-        yield label, f"and {len(lines) - _MOST_LINES} more"
-
-
-def summarise(result: Result) -> str:
-    reasons = [f"  - {line}" for reason in result["reasons"] for line in reason.splitlines()]
+def summarise(result: RunResult) -> str:
+    """Return the verdict, its reasons and a line for each finding."""
+    reasons = [f"  - {line}" for reason in result.reasons for line in reason.splitlines()]
     return "\n".join([headline(result), *reasons, *(f"  {label:7}{text}".rstrip() for label, text in _rows(result))])
 
 
-def properties_of(result: Mapping[str, Any]) -> list[tuple[str, object]]:
-    properties = [(f"twinrig.{key}", result[key]) for key in ("scenario", "rig", "seed", "source", "verdict", "path")]
-    properties += [("twinrig.requirement", requirement) for requirement in result["requirements"]]
-    properties += [(f"twinrig.label.{key}", value) for key, value in result["labels"].items()]
-    properties += [(f"twinrig.measurement.{taken['name']}", taken["value"]) for taken in result["measurements"]]
-    return properties + [(f"twinrig.margin.{check['name']}", check["margin"]) for check in result["checks"]]
+def properties_of(result: RunResult) -> list[tuple[str, object]]:
+    """Return a run's figures as the properties of a JUnit test case."""
+    properties: list[tuple[str, object]] = [
+        ("twinrig.scenario", result.scenario),
+        ("twinrig.rig", result.rig),
+        ("twinrig.seed", result.seed),
+        ("twinrig.source", result.source),
+        ("twinrig.verdict", result.verdict.value),
+        ("twinrig.path", result.path),
+    ]
+    properties += [("twinrig.requirement", requirement) for requirement in result.requirements]
+    properties += [(f"twinrig.label.{key}", value) for key, value in result.labels.items()]
+    properties += [(f"twinrig.measurement.{one.name}", one.value) for one in result.measurements]
+    return properties + [(f"twinrig.margin.{check.name}", check.margin) for check in result.checks]
+
+
+def headline(result: RunResult) -> str:
+    scenario, source = f"{result.scenario} {describe_case(result)}".rstrip(), result.source
+    if source == "hardware" and (served := [name for name, one in result.sources.items() if one == "emulated"]):
+        source += f", against an emulated {' and '.join(served)}"
+    return f"{result.verdict.upper()}  {scenario} on {result.rig}, seed {result.seed} ({source})"
+
+
+def describe_case(result: RunResult) -> str:
+    values = ", ".join(f"{key}={value}" for key, value in result.case.items())
+    return f"[{values}]" if values else ""
+
+
+def check_outcome(check: CheckResult | MeasurementResult) -> str:
+    if check.failed:
+        return "FAILED"
+    if check.passed is None:
+        return "measured"
+    if not check.passed:
+        return "no data"
+    return "trivial" if check.vacuous else "passed"
+
+
+def signed(item: CheckResult | MeasurementResult, value: float) -> str:
+    """Format a margin or a change with its sign, in the unit that the scenario used."""
+    text = describe_value(item, value) if isinstance(item, MeasurementResult) else item.show(value, item.unit)
+    return f"+{text}" if value >= 0 and not text.startswith("-") else text
+
+
+def describe_margin(check: CheckResult) -> str:
+    if check.margin is None:
+        return ""
+    return f"margin {signed(check, check.margin)} at {show(check.worst_at_s or 0.0, 's')}"
+
+
+def describe_values_at_worst(check: CheckResult) -> str:
+    return ", ".join(
+        f"{name} = {'inf' if value is None else check.show(value, check.units_at_worst.get(name, ''))}"
+        for name, value in check.values_at_worst.items()
+    )
+
+
+def _describe_window(item: PlannedCheck | PlannedMeasurement) -> str:
+    window = item.between_s
+    return f", between {show(window[0], 's')} and {show(window[1], 's')}" if window else ""
+
+
+def describe_check(check: PlannedCheck) -> str:
+    text = f"{check.kind}: {check.expression}"
+    if check.kind == "whenever":
+        text = f"whenever: {check.trigger}, then: {check.expression}, within {show(check.within_s, 's')}"
+    if check.held_for_s:
+        text += f", held for {show(check.held_for_s, 's')}"
+    return text + _describe_window(check)
+
+
+def describe_measurement(measurement: PlannedMeasurement) -> str:
+    parts = [f"{measurement.kind}: {measurement.expression}"]
+    parts += [f"{key}: {text}" for key, text in (("when", measurement.when), ("to", measurement.to)) if text]
+    if measurement.at_s is not None:
+        parts.append(f"at {show(measurement.at_s, 's')}")
+    if measurement.rank is not None:
+        parts.append(f"rank {100 * measurement.rank:g} %")
+    return ", ".join(parts) + _describe_window(measurement)
+
+
+def describe_value(measurement: MeasurementResult, value: float | None = None) -> str:
+    """Format a measurement's value, or another number of the same unit, in the unit that the scenario used."""
+    value = measurement.value if value is None else value
+    if value is None:
+        return ""
+    return show(100 * value, "%") if measurement.kind == "overshoot" else measurement.show(value, measurement.unit)
+
+
+def describe_limits(measurement: MeasurementResult) -> str:
+    limits = {"at least": measurement.min, "at most": measurement.max}
+    return " and ".join(f"{key} {describe_value(measurement, one)}" for key, one in limits.items() if one is not None)
+
+
+def describe_wait(wait: WaitResult) -> str:
+    return f"{'met' if wait.met else 'TIMED OUT'} at {show(wait.time_s, 's')}"
+
+
+def describe_expected(expected: ExpectationResult) -> str:
+    when = "never occurred" if expected.at_s is None else f"occurred at {show(expected.at_s, 's')}"
+    return f"{expected.event} of {expected.axis} {when}"
+
+
+def describe_policy(policy: PolicyTiming) -> str:
+    rate = f"ran at {show(policy.rate_hz, 'Hz')}"
+    if policy.max_age_s is None:
+        return rate
+    return f"{rate}; its command was {show(1e3 * policy.max_age_s, 'ms')} old at most"
+
+
+def describe_influence(result: RunResult, fault: FaultInfluence) -> str:
+    """Describe what one fault did in the negative control."""
+    if not fault.changed:
+        return "changed nothing"
+    items = {item.name: item for item in result.judged}
+    moved = [f"{name} {signed(items[name], by)}" for name, by in fault.margins.items() if by and name in items]
+    return f"moved margins: {', '.join(moved)}" if moved else "changed the run, but no margin"
+
+
+def describe_levels(fault: FaultResult) -> tuple[str, str]:
+    """Format the level at which a fault was injected, and the level that was requested."""
+    assert fault.level
+    levels, unit = (fault.level.injected, fault.level.requested), fault.level.unit
+    injected, requested = (fault.show(level, unit) if unit else show(100 * level, "%") for level in levels)
+    return injected, requested
+
+
+def describe_injection(fault: FaultResult) -> str:
+    counted = {"link": " frames", "rig": " times", None: ""}.get(fault.stage, " ticks")
+    text = f"applied to {fault.applied} of {fault.eligible}{counted}"
+    if fault.level:
+        text += ", {} ({} requested)".format(*describe_levels(fault))
+    if fault.bound_s is not None:
+        text += f", at its limit for {show(fault.bound_s, 's')}"
+    return text + {"baseline": "; a baseline at level zero", "none": "; NO EFFECT"}.get(fault.effect or "", "")
+
+
+def describe_timing(timing: Timing) -> str:
+    if timing.clock == "virtual":
+        return f"{timing.ticks} ticks in virtual time"
+    emulator = f" (and {timing.emulator_missed} by the emulator)" if timing.emulator_missed else ""
+    return (
+        f"{timing.ticks} ticks, {timing.missed} missed{emulator}; start latency {timing.late_p99_us:.1f} us (p99), "
+        f"execution time {timing.work_p50_us:.1f} us (median); "
+        f"{'with' if timing.realtime_priority else 'WITHOUT'} real-time priority"
+    )
+
+
+def describe_load(load: str) -> str:
+    return f"{load}: {_LOADS[load]}" if load in _LOADS else load
+
+
+def describe_withdrawal(withdrawal: AuthorityWithdrawal) -> str:
+    return f"{withdrawal.level} at {show(withdrawal.time_s or 0.0, 's')}, for: {withdrawal.event}"
+
+
+def describe_attempt(attempt: EffectAttempt) -> str:
+    began = f"{'retried' if attempt.attempt > 1 else 'commanded'} at {show(attempt.time_s, 's')}"
+    return f"{attempt.id}, {began}, ended as {attempt.outcome} at {show(attempt.outcome_at_s, 's')}"
+
+
+def describe_shadow(shadow: ShadowResult) -> Iterator[str]:
+    for name, gap in shadow.divergence.items():
+        if not gap.share:
+            yield f"{name} never differs"
+        elif gap.max is None:
+            yield f"{name} is not a number"
+        else:
+            yield f"{name} differs in {100 * gap.share:.3g} % of ticks, by {show(gap.max, gap.unit)} at most"
+    for check in shadow.would_be_violations:
+        yield f"would fail {check.name} at {show(check.first_failed_at_s or 0.0, 's')} ({shadow.label})"
+    if passed := [check.name for check in shadow.checks if not (check.failed or check.missing)]:
+        yield f"would pass {', '.join(passed)} ({shadow.label})"
+    for check in shadow.checks:
+        if check.missing and not check.failed:
+            yield f"no estimate of {check.name}: {check.missing}"
+
+
+def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
+    if result.timing.ticks:
+        yield from _rows_of_the_test(result)
+    for axis, stop in result.stop.axes.items():
+        yield "stop", f"{axis}: confirmed after {stop.took_s:.2f} s" if stop.confirmed else f"{axis}: NOT CONFIRMED"
+    yield from (("note", note) for note in result.notes)
+    yield "run", result.path
+
+
+def _rows_of_the_test(result: RunResult) -> Iterator[tuple[str, str]]:
+    names = [item.name for items in (result.checks, result.measurements, result.faults) for item in items]
+    width = max(map(len, names), default=0)
+    for check in result.checks:
+        yield "check", f"{check.name:{width}}  {check_outcome(check):8}  {describe_margin(check)}"
+        if check.failed:
+            yield "", f"  {describe_check(check)}"
+            yield "", f"  where {describe_values_at_worst(check)}"
+    for measurement in result.measurements:
+        text = describe_value(measurement)
+        if measurement.margin is not None:
+            text += f", margin {signed(measurement, measurement.margin)} ({describe_limits(measurement)})"
+        yield "value", f"{measurement.name:{width}}  {check_outcome(measurement):8}  {text}"
+    yield from (("wait", f"{wait.condition}: {describe_wait(wait)}") for wait in result.waits)
+    yield from (("expect", describe_expected(expected)) for expected in result.expect)
+    yield from (("fault", f"{fault.name:{width}}  {describe_injection(fault)}") for fault in result.faults)
+    if control := result.control:
+        for fault in control.faults:
+            yield "effect", f"{fault.name:{width}}  {describe_influence(result, fault)} (as {control.form})"
+    for action in result.actions:
+        yield "action", f"{action.name} at {show(action.time_s or 0, 's')}{'' if action.succeeded else ' FAILED'}"
+    yield from (("event", f"{one.event} of {one.axis} at {show(one.time_s, 's')}") for one in result.events)
+    for signal, residual in result.residuals.items():
+        is_simulated = result.sources.get(signal.partition(".")[0]) == "simulated"
+        if not is_simulated and residual.rmse is not None and residual.max is not None:
+            rms, peak = (show(one, display_unit_of(result, residual.unit)) for one in (residual.rmse, residual.max))
+            yield "twin", f"{signal} residual {rms} RMS, {peak} peak"
+    yield from _rows_of_authority(result)
+    if result.policy:
+        yield "policy", describe_policy(result.policy)
+    if result.load:
+        yield "load", describe_load(result.load)
+    yield "timing", describe_timing(result.timing)
+
+
+def display_unit_of(result: RunResult, si_unit: str) -> DisplayUnit:
+    """Return the unit that the scenario's checks and measurements use for that kind of quantity."""
+    written = (item.display_units.get(si_unit) for item in (*result.checks, *result.measurements))
+    return next(filter(None, written), DisplayUnit(name=si_unit))
+
+
+def _rows_of_authority(result: RunResult) -> Iterator[tuple[str, str]]:
+    yield from _first_few("verify", [describe_attempt(attempt) for attempt in result.effects])
+    if authority := result.authority:
+        share = f"{100 * authority.granted_share:.4g} %"
+        yield "grant", f"{authority.policy_version} had authority over {authority.asset_id} in {share} of ticks"
+        refusals = [f"refused from {r.from_s:.4g} s to {r.to_s:.4g} s, for: {r.reason}" for r in authority.refusals]
+        yield from _first_few("grant", refusals)
+        yield from (("grant", f"authority {describe_withdrawal(one)}") for one in authority.withdrawals)
+    if result.shadow:
+        yield from (("shadow", line) for line in describe_shadow(result.shadow))
+
+
+def _first_few(label: str, lines: list[str]) -> Iterator[tuple[str, str]]:
+    yield from ((label, line) for line in lines[:_MAX_LINES])
+    if len(lines) > _MAX_LINES:
+        yield label, f"and {len(lines) - _MAX_LINES} more"

@@ -209,13 +209,13 @@ def _from_run(path: Path, reading: Reading, model: Model) -> Recording:
     plan, signals = run.record.plan, run.signals
     if model.motion != "rotary":
         raise ConfigError("is a run, whose axes turn, and the model's motion is linear. Delete `motion`.")
-    axis = _choose_axis(reading.axis, [name for name, about in plan["axes"].items() if about["mode"]])
+    axis = _choose_axis(reading.axis, [name for name, about in plan.axes.items() if about.mode])
     if signals.rows < MIN_ROWS:
         raise ConfigError(f"is {run.verdict} with {signals.rows} rows, too few to learn from. Leave it out.")
-    rig, mode = load_stored_rig(run.path / "rig.yaml"), Mode[plan["axes"][axis]["mode"].upper()]
-    facts = (run.path.name, str(recording_sha256(run.path)), run.result["sources"][axis], plan["started"])
+    rig, mode = load_stored_rig(run.path / "rig.yaml"), Mode[str(plan.axes[axis].mode).upper()]
+    facts = (run.path.name, str(recording_sha256(run.path)), run.result["sources"][axis], plan.started)
     inputs, measured = columns_of_run(signals, rig, axis, mode)
-    recording = on_grid(facts, signals["time"], inputs, measured, reading.signals, plan["period_s"], [])
+    recording = on_grid(facts, signals["time"], inputs, measured, reading.signals, plan.period_s, [])
     return dataclasses.replace(recording, stated=_stated_by(rig, axis), axis=axis)
 
 

@@ -22,6 +22,7 @@ from twinrig.campaign.schedule import Job
 from twinrig.campaign.state import CampaignState
 from twinrig.config.units import show
 from twinrig.ledger.summary import printable
+from twinrig.record.events import DeviceIdentified, EngineLaunched, TestFailed
 from twinrig.record.reader import RunFolder
 from twinrig.record.verdict import Verdict
 from twinrig.runner.messages import describe_exit
@@ -42,11 +43,10 @@ def open_when_closed(folders: Sequence[Path], patience_s: float) -> list[Run]:
 
 
 def _has_engine(record: RunFolder) -> bool:
-    for launch in record.events_of("launched"):
+    for launch in record.events_of(EngineLaunched):
         try:
             return (
-                b"twinrig.runner.executors.engine"
-                in Path(f"/proc/{launch['processes']['engine']}/cmdline").read_bytes()
+                b"twinrig.runner.executors.engine" in Path(f"/proc/{launch.processes['engine']}/cmdline").read_bytes()
             )
         except OSError:
             return False
@@ -55,7 +55,7 @@ def _has_engine(record: RunFolder) -> bool:
 
 def may_be_running(run: Run) -> bool:
     """In virtual time no motor outlasts its process."""
-    return not run.result["stop"]["confirmed"] and bool(run.record.events_of("launched"))
+    return not run.evaluation.stop.confirmed and bool(run.record.events_of(EngineLaunched))
 
 
 def worst_of(runs: Sequence[Run]) -> Run | None:
@@ -82,7 +82,7 @@ def conclude(
         outcome, reasons = NOT_RUN, [f"it began no run with `bench`, and --require asks for {required}"]
     unconfirmed = [text for run in runs for code, text in run.coded_reasons if code == ReasonCode.STOP_NOT_CONFIRMED]
     reasons.sort(key=lambda reason: reason not in unconfirmed)
-    heard = [run.source for run in runs if run.record.events_of("identified")]
+    heard = [run.source for run in runs if run.record.events_of(DeviceIdentified)]
     return {
         "outcome": None if was_cut and not (runs or ended.has_begun) else str(outcome),
         "was_cut": was_cut,
@@ -90,7 +90,7 @@ def conclude(
         "source": min(heard, key=SOURCES.index, default=None),
         "runs": [run.path.name for run in runs],
         "text": "" if outcome == Verdict.PASS else ended.output or "It printed nothing.",
-        "properties": [pair for run in runs for pair in properties_of(run.result)],
+        "properties": [pair for run in runs for pair in properties_of(run.evaluation)],
     }
 
 
@@ -113,7 +113,7 @@ def _judge_pytest(
 ) -> tuple[str, list[str]]:
     """A test may expect a red run, so pytest says whether it is red. Its runs then say how."""
     outcome = answer["outcome"]
-    if unstopped := [reason for run in runs if not run.result["stop"]["confirmed"] for reason in run.reasons]:
+    if unstopped := [reason for run in runs if not run.evaluation.stop.confirmed for reason in run.reasons]:
         return Verdict.ABORTED, unstopped
     if outcome == Verdict.PASS:
         return outcome, []
@@ -121,7 +121,7 @@ def _judge_pytest(
         return Verdict.PASS, [f"it failed as expected: {answer['reason']}"]
     if outcome == NOT_RUN or not worst or worst.verdict == Verdict.PASS:
         return outcome, [answer["reason"]]
-    if worst.record.events_of("assertion"):
+    if worst.record.events_of(TestFailed):
         return outcome, [answer["reason"], *(text for code, text in worst.coded_reasons if code not in _FROM_PYTEST)]
     if answer.get("is_error") and worst.verdict != Verdict.FAIL:
         return worst.verdict, own

@@ -82,8 +82,8 @@ def _rows(table: Any, numbers: Any) -> list[dict[str, Any]]:
 
 def _axes_on(run: Run, link: str) -> list[str]:
     """A simulated axis has a link of its own, with its name."""
-    bus = run.record.plan.get("buses", {}).get(link)
-    return list(bus["axes"]) if bus else [link.partition(":")[0]]
+    bus = (run.record.plan.buses or {}).get(link)
+    return list(bus.axes) if bus else [link.partition(":")[0]]
 
 
 def _spell(data: bytes) -> str:

@@ -22,7 +22,6 @@ from twinrig.campaign.rigs import RigSlot, in_lanes
 from twinrig.campaign.schedule import Schedule
 from twinrig.campaign.state import CampaignState, RunIndex
 from twinrig.campaign.trends.alerts import flags_of
-from twinrig.runner.messages import HARNESS_FAILED
 from twinrig.util.errors import FileError
 from twinrig.util.signals import deferring_signals, describe_interruption
 
@@ -79,7 +78,7 @@ def sit(schedule: Schedule, wish: ResumeMode, out: Path | None, tell: Say, show_
             if not night.events("began", of_last_sitting=True) and isinstance(error, FileError):
                 raise
             traceback.print_exception(error)
-            closing["interruption"] = f"{HARNESS_FAILED}: {type(error).__name__}: {error}"
+            closing["interruption"] = f"twinrig failed: {type(error).__name__}: {error}"
         with deferring_signals():
             night.record("closed", **closing)
             return publish(night, out)

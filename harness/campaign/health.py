@@ -94,8 +94,8 @@ def _check_temperature(rig: Rig, links: list[str], cool_below_degc: float) -> He
             Ports(rig, inspection.parts, inspection.instance, cleanup).start_emulators()
         except Blocked as refusal:
             return Health("unwell", f"its health check failed: {refusal}")
-        tasks = inspection.carry_out({axis: read(axis) for axis in axes})
-    if refusals := [task.refusal for task in tasks.values() if task.refusal]:
+        tasks = inspection.run_all({axis: read(axis) for axis in axes})
+    if refusals := [task.error for task in tasks.values() if task.error]:
         return Health("unwell", f"its health check failed: {'; '.join(refusals)}")
     if not (known := {axis: task.result for axis, task in tasks.items() if math.isfinite(task.result)}):
         return Health("unwell", "no drive reports a temperature, which `cool_below` needs. Give it only to other rigs")

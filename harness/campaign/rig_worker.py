@@ -16,7 +16,8 @@ from twinrig.campaign.rigs import RigSlot
 from twinrig.campaign.schedule import Job
 from twinrig.campaign.state import CampaignState
 from twinrig.config.units import show
-from twinrig.runner.actions.pre_arm import LENT_VARIABLE
+from twinrig.record.events import EngineLaunched
+from twinrig.runner.actions.pre_arm import DONE_VARIABLE
 from twinrig.runner.labgrid.lease import holding_place, place_environment, refuse_if_place_lost
 from twinrig.util.errors import Blocked
 from twinrig.util.reason_codes import ReasonCode
@@ -163,8 +164,8 @@ class RigWorker:
         flash = self._rig.keys.before_arming
         for run in runs if self._awaits_flash else ():
             if any(action["name"] == flash and action["worked"] for action in run.result["actions"]):
-                self._tell_children({LENT_VARIABLE: run.path.name})
-        self._awaits_flash &= not any(run.record.events_of("launched") for run in runs)
+                self._tell_children({DONE_VARIABLE: run.path.name})
+        self._awaits_flash &= not any(run.record.events_of(EngineLaunched) for run in runs)
         if any(may_be_running(run) for run in runs) or dirt_on(self._rig):
             raise _Quarantine(self._stop_again(job))
         for code, reason in (pair for run in runs for pair in run.coded_reasons):

@@ -8,7 +8,6 @@ import typer
 
 from twinrig.cli.output import Json, compile_progress, present, say, status_line
 from twinrig.cli.run import NO_RIG_GIVEN, SetOption, run_one
-from twinrig.record.verdict import Verdict
 from twinrig.runner.options import HELP, Options
 from twinrig.util.errors import FileError
 
@@ -52,8 +51,9 @@ def replay(
 
 def _run_again(original: "Run", options: Options, as_json: bool) -> int:
     from twinrig.analysis.summary import summarise
+    from twinrig.record.events import TestIncomplete
     from twinrig.runner.compilation import compile_run
-    from twinrig.runner.ledger_entries import amend_run
+    from twinrig.runner.results import amend_run
     from twinrig.tools.replay.recording import was_steered
     from twinrig.tools.replay.replay import agreement, describe_agreement, prepare_replay
 
@@ -63,10 +63,10 @@ def _run_again(original: "Run", options: Options, as_json: bool) -> int:
     again, _ = run_one(prepared.graph, prepared.options)
     if was_steered(original):
         again = amend_run(
-            again, "undelivered", reason="the original's test gave commands, which a replay cannot repeat"
+            again, TestIncomplete(reason="the original's test gave commands, which a replay cannot repeat")
         )
     found = agreement(prepared, again)
-    present(as_json, {**again.result, "replay": found}, f"{summarise(again.result)}\n{describe_agreement(found)}")
+    present(as_json, {**again.result, "replay": found}, f"{summarise(again.evaluation)}\n{describe_agreement(found)}")
     return again.verdict.exit_code
 
 
@@ -85,9 +85,9 @@ def _judge_again(run: "Run", checks: str | None, policy: str | None, changes: li
             outputs = run_open_loop(run, changed, progress, lambda time_s: update(f"{changed.name}: {time_s:.1f} s"))
         judged = judged or changed
     assert judged
-    result = rejudge(run, judged, outputs)
-    present(as_json, result, describe_rejudged(result))
-    return Verdict(result["verdict"]).exit_code
+    result, about = rejudge(run, judged, outputs)
+    present(as_json, {**result.to_json(), "recording": about}, describe_rejudged(result, about))
+    return result.verdict.exit_code
 
 
 def shrink(
@@ -133,7 +133,10 @@ def shrink(
         scratch.save_scenario(shrunk.scenario, out, heading, name=f"{scenario.name}-shrunk")
         text += f"\nWrote {out}. Run it with: {command}"
     document = {
-        **{key: shrunk.result[key] for key in ("scenario", "rig", "form", "seed", "source", "verdict", "reasons")},
+        **{
+            key: getattr(shrunk.result, key)
+            for key in ("scenario", "rig", "form", "seed", "source", "verdict", "reasons")
+        },
         "check": shrunk.culprit,
         "faults_before": scenario.keys.faults,
         "faults": shrunk.scenario.keys.faults,
@@ -142,15 +145,15 @@ def shrink(
         "command": command if shrunk.culprit else None,
     }
     present(as_json, document, text)
-    return 0 if shrunk.culprit else Verdict(shrunk.result["verdict"]).exit_code or _NOTHING_TO_SHRINK_EXIT_CODE
+    return 0 if shrunk.culprit else shrunk.result.verdict.exit_code or _NOTHING_TO_SHRINK_EXIT_CODE
 
 
 def _describe(before: "Scenario", shrunk: "Shrunk") -> str:
     result, after = shrunk.result, shrunk.scenario
-    where = f"{before.name} on {result['rig']} as {result['form']} ({result['source']})"
+    where = f"{before.name} on {result.rig} as {result.form} ({result.source})"
     if not shrunk.culprit:
-        opening = f"{where} does not fail: its verdict is {result['verdict']}. Nothing was shrunk or written."
-        return "\n".join([opening, *(f"  - {reason}" for reason in result["reasons"])])
+        opening = f"{where} does not fail: its verdict is {result.verdict}. Nothing was shrunk or written."
+        return "\n".join([opening, *(f"  - {reason}" for reason in result.reasons)])
     if not after.faults:
         return f"{where} fails with no faults at all: {shrunk.culprit} breaks by itself."
     lines = [

@@ -12,12 +12,12 @@ RunArgument = Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN"
 
 
 def show(folder: RunArgument, as_json: Json = False) -> None:
-    """Print a run's verdict, margins, doses and timing."""
+    """Print a run's verdict, margins, fault levels and timing."""
     from twinrig.analysis.run import open_run
     from twinrig.analysis.summary import summarise
 
-    result = open_run(folder).result
-    present(as_json, result, summarise(result))
+    run = open_run(folder)
+    present(as_json, run.result, summarise(run.evaluation))
 
 
 def report(

@@ -174,7 +174,7 @@ def emulate(
         try:
             present(as_json, {"rig": loaded.name, "source": "emulated", "channels": channels}, "\n".join(lines))
             say("Serving. Press Ctrl-C to end.")
-            while not emulation.worker.has_ended():
+            while not emulation.process.has_ended():
                 time.sleep(0.2)
         except KeyboardInterrupt:
             return

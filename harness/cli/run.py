@@ -1,6 +1,7 @@
 """`run` and `demo`."""
 
 import fnmatch
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -90,8 +91,10 @@ def _demo_release(out: Path, as_json: bool) -> int:
 def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
     """Every file is checked and compiled before the first run begins."""
     from twinrig.analysis.summary import summarise
+    from twinrig.record.events import EngineLaunched
     from twinrig.runner.compilation import compile_run
     from twinrig.runner.executors.scheduling import HOW_TO_GET_PRIORITY
+    from twinrig.runner.results import amend_run
     from twinrig.tools.replay.ablation import negative_control
 
     graphs, errors = [], []
@@ -112,26 +115,33 @@ def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
         one, was_interrupted = run_one(graph, options)
         if options.control and not was_interrupted:
             with status_line() as update:
-                one = negative_control(graph, one, update)
+                one = amend_run(one, negative_control(graph, one, update))
         finished.append(one)
-        show_text(summarise(one.result))
+        show_text(summarise(one.evaluation))
         if was_interrupted or ReasonCode.OPERATOR_STOP in one.reason_codes:
             break
     if left := [graph.scenario.title for graph in graphs[len(finished) :]]:
         say(f"Not run: {', '.join(left)}")
-    if any(event["realtime_priority"] is False for one in finished for event in one.record.events_of("launched")):
+    if any(not event.realtime_priority for one in finished for event in one.record.events_of(EngineLaunched)):
         say(f"Without real-time priority, ticks can be late by milliseconds. {HOW_TO_GET_PRIORITY}")
     return finished
 
 
 def run_one(graph: "RunGraph", options: Options) -> tuple["Run", bool]:
-    from twinrig.runner.session import Session
+    """Run a scenario under the live view, and return it with whether Ctrl-C or a signal ended it."""
+    from twinrig.runner.session import Session, execute
     from twinrig.util.signals import describe_interruption
 
-    session = Session(graph, options)
-    with live_lines(LiveView(session, options.wait).lines):
+    sessions: list[Session] = []
+    with ExitStack() as view:
+
+        def show_live(session: Session) -> None:
+            sessions.append(session)
+            view.enter_context(live_lines(LiveView(session, options.wait).lines))
+
         try:
-            session.start()
-            return session.wait(), False
+            return execute(graph, options, on_created=show_live).wait(), False
         except KeyboardInterrupt as interruption:
-            return session.abort(describe_interruption(interruption), ReasonCode.INTERRUPTED), True
+            if not sessions:
+                raise
+            return sessions[0].abort(describe_interruption(interruption), ReasonCode.INTERRUPTED), True

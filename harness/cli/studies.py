@@ -116,7 +116,7 @@ def _replay(study: "Study", folder: Path, number: int, runs: Path, as_json: bool
     present(
         as_json,
         run.result,
-        f"{summarise(run.result)}\nIn the map it was {row['outcome']}, with margin {row['margin']:.4g}.",
+        f"{summarise(run.evaluation)}\nIn the map it was {row['outcome']}, with margin {row['margin']:.4g}.",
     )
     return run.verdict.exit_code
 

@@ -118,7 +118,7 @@ def _run_and_track(
     from twinrig.analysis.summary import summarise
     from twinrig.calibration.tracking import online
     from twinrig.runner.compilation import compile_run
-    from twinrig.runner.session import Session
+    from twinrig.runner.session import execute
 
     graph = prepare(scenario, options)
     online.prepare_for(tracker, reading, graph)
@@ -126,7 +126,7 @@ def _run_and_track(
         say(NO_RIG_GIVEN)
     with compile_progress() as progress:
         compile_run(graph, progress)
-    session = Session(graph, options)
+    session = execute(graph, options)
 
     def on_alarm(alarm: Mapping[str, Any]) -> None:
         withdraws = session.raise_event(alarm["kind"])
@@ -140,7 +140,7 @@ def _run_and_track(
     follower = online.OnlineTracker(tracker, reading, session.writer.path, on_alarm)
     with status_line() as update:
         run = online.follow_session(follower, session, tracker.window_s / 2, update)
-    show_text(summarise(run.result))
+    show_text(summarise(run.evaluation))
     return run, follower
 
 

@@ -1,5 +1,6 @@
 """Quantities as people write them, turned into SI with radians and degrees Celsius."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterable
@@ -191,6 +192,16 @@ def display_units_of(quantities: Iterable[Quantity | None]) -> dict[str, Display
         if quantity.display_unit.name:  # a bare factor, as in `2 * x`, says nothing about how to show a ratio
             first.setdefault(str(quantity.dimension), quantity.display_unit)
     return {si_unit: unit for si_unit, unit in first.items() if unit.scale != 1}
+
+
+def display_units_in(values: Iterable[object]) -> dict[str, DisplayUnit]:
+    """Return the display units of those values in a file, or items of its lists, that are quantities."""
+    quantities = []
+    for value in values:
+        for item in value if isinstance(value, list | tuple) else [value]:
+            with contextlib.suppress(ConfigError):
+                quantities.append(parse_quantity(item))
+    return display_units_of(quantities)
 
 
 def check_number_length(text: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from twinrig.ledger.store import Entry
-from twinrig.record.reader import EVENTS_FILE, IDENTITIES_FILE, PLAN_FILE, read_events
+from twinrig.record.reader import EVENTS_FILE, IDENTITIES_FILE, PLAN_FILE, RunFolder
 from twinrig.record.streams import FRAMES_FILE, SAMPLES_FILE, SIGNALS_FILE
 from twinrig.util.documents import sha256_of
 
@@ -28,7 +28,7 @@ def changed_files(folder: Path, entered: Entry) -> list[str]:
     if EVENTS_FILE in changed and hashes[EVENTS_FILE]:
         count = entered.body.get("event_count", 0)
         first_lines = b"".join((folder / EVENTS_FILE).read_bytes().splitlines(keepends=True)[:count])
-        is_amended = all(event.get("kind") in _AMENDMENTS for event in read_events(folder)[count:])
+        is_amended = all(event.KIND in _AMENDMENTS for event in RunFolder.read(folder).events[count:])
         if is_amended and hashlib.sha256(first_lines).hexdigest() == due.get(EVENTS_FILE):
             changed.remove(EVENTS_FILE)
     return changed

@@ -16,7 +16,7 @@ def is_run_folder(file_names: Collection[str]) -> bool:
 def walk_once(
     *roots: Path, on_error: Callable[[OSError], None] | None = None
 ) -> Iterator[tuple[Path, list[str], list[str]]]:
-    """As `os.walk`, in order, and through links too, since a failed run behind one would otherwise go unseen."""
+    """Walk like `os.walk`, but sorted and through symbolic links, so that a failed run behind a link is found."""
     seen = set()
     for top, folders, files in (step for root in roots for step in os.walk(root, onerror=on_error, followlinks=True)):
         if (real := os.path.realpath(top)) in seen:
@@ -30,7 +30,7 @@ def walk_once(
 def walk_project(
     *roots: Path, on_error: Callable[[OSError], None] | None = None
 ) -> Iterator[tuple[Path, list[str], list[str]]]:
-    """As `walk_once`, but into no hidden folder or virtual environment that is not itself named."""
+    """Walk like `walk_once`, but skip hidden folders and virtual environments, unless they are roots."""
     named = set(map(os.path.realpath, roots))
     for top, folders, files in walk_once(*roots, on_error=on_error):
         if "pyvenv.cfg" in files and os.path.realpath(top) not in named:
@@ -41,7 +41,7 @@ def walk_project(
 
 
 def run_folders(runs: Path) -> list[Path]:
-    """At any depth, but not those of another ledger."""
+    """Return the run folders at any depth, except those under a folder that has its own ledger."""
     found = []
     for folder, inner, files in walk_once(runs):
         if LEDGER_FILE in files and folder != runs:

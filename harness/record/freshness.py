@@ -1,7 +1,9 @@
-"""Readback that is too old does not count: a silent drive is not a drive standing still."""
+"""Decides when feedback is too old to count, so that a silent drive is not mistaken for one at rest."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
+
+from twinrig.record.plan import RunPlan
 
 _AGES = {
     "position": ("age",),
@@ -15,27 +17,27 @@ _AGES = {
 }
 
 
-def age_signal_of(plan: Mapping[str, Any], signal: str) -> str | None:
-    """Return the signal that holds the age of that readback, or None if it is not readback."""
+def ages_of(field: str, extras: Collection[str]) -> tuple[str, ...]:
+    """Return the age signals of an axis that say whether this field of it is fresh. `extras` are its driver's own."""
+    return _AGES.get(field.removeprefix("drive."), ("age",) if field in extras else ())
+
+
+def age_limits_s(plan: RunPlan, signal: str) -> dict[str, float]:
+    """Return the signals that hold a signal's age, with the limit of each. They are none unless it is feedback."""
     owner, _, field = signal.partition(".")
-    if owner in plan["sensors"] and field != "age":
-        return f"{owner}.age"
-    ages = _ages_of(plan, owner, field) if owner in plan["axes"] else ()
-    return f"{owner}.{ages[-1]}" if ages else None
+    if axis := plan.axes.get(owner):
+        return {f"{owner}.{age}": axis.max_ages_s[age] for age in ages_of(field, axis.extras)}
+    return {f"{owner}.age": plan.sensors[owner].max_age_s} if owner in plan.sensors and field != "age" else {}
 
 
-def _ages_of(plan: Mapping[str, Any], axis: str, field: str) -> tuple[str, ...]:
-    return _AGES.get(field.removeprefix("drive."), ("age",) if field in plan["axes"][axis]["extras"] else ())
+def age_signal_of(plan: RunPlan, signal: str) -> str | None:
+    """Return the signal that is 0 when a new sample of that signal arrives, or None if it is not feedback."""
+    return next(reversed(age_limits_s(plan, signal)), None)
 
 
-def is_stale(plan: Mapping[str, Any], signal: str, values_of: Callable[[str], Any]) -> Any:
-    """`values_of` gives a signal as one number or as an array, and the answer is the same."""
-    owner, _, field = signal.partition(".")
+def is_stale(plan: RunPlan, signal: str, values_of: Callable[[str], Any]) -> Any:
+    """Return whether a signal is too old: one bool if `values_of` gives numbers, and an array if it gives arrays."""
     stale = False
-    if owner in plan["axes"]:
-        limits_s = plan["axes"][owner]["max_ages_s"]
-        for age in _ages_of(plan, owner, field):
-            stale = stale | (values_of(f"{owner}.{age}") > limits_s[age])
-    elif owner in plan["sensors"] and field != "age":
-        stale = values_of(f"{owner}.age") > plan["sensors"][owner]["max_age_s"]
+    for age, limit_s in age_limits_s(plan, signal).items():
+        stale = stale | (values_of(age) > limit_s)
     return stale

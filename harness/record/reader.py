@@ -1,4 +1,4 @@
-"""The raw contents of a run folder: what was planned, what happened, and what was recorded."""
+"""Reads a run folder: its plan, its events, and its recorded signals and frames."""
 
 import copy
 import json
@@ -6,46 +6,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
 from twinrig.config.document import suggest
 from twinrig.loop.layout import TIMING_COLUMNS, Phase
 from twinrig.record import streams
-from twinrig.record.streams import Stream
+from twinrig.record.events import Event, FinishedEarly, RunClosed, parse_event
+from twinrig.record.plan import FORMAT, RunPlan, TimingBudget
+from twinrig.record.result import RunResult
+from twinrig.record.streams import Stream, Table
 from twinrig.util.errors import FileError
-from twinrig.util.reason_codes import ReasonCode
+from twinrig.util.stored import Stored
 
-FORMAT = 1
 RESULT_FILE, PLAN_FILE, EVENTS_FILE, IDENTITIES_FILE = "run.json", "plan.json", "events.jsonl", "identities.json"
-# What is assumed of a folder whose plan is cut off.
-_NO_PLAN = {
-    "scenario": "unknown",
-    "rig": "unknown",
-    "form": "unknown",
-    "realtime": False,
-    "seed": 0,
-    "labels": {},
-    "requirements": [],
-    "started": "",
-    "period_s": 1.0,
-    "duration_s": 0.0,
-    "signals": TIMING_COLUMNS,
-    "axes": {},
-    "sensors": {},
-    "faults": [],
-    "actions": [],
-    "expect": [],
-    "checks": [],
-    "is_missing": True,
-    "timing": {"max_missed": 0.0, "max_gap": 0.0},
-}
+_Model = TypeVar("_Model", bound=Stored)
+_Event = TypeVar("_Event", bound=Event)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """None if it is missing or cut off."""
+    """Read one of a run folder's JSON files, or return None if it is missing or cut off."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -57,31 +40,49 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return content
 
 
-def read_events(folder: Path) -> list[dict[str, Any]]:
+def _read_model(model: type[_Model], path: Path) -> _Model | None:
+    try:
+        return model.model_validate(read_json(path))
+    except ValidationError:
+        return None
+
+
+def read_result(folder: Path) -> RunResult | None:
+    """Read `run.json`, or return None if it is missing, cut off or damaged."""
+    return _read_model(RunResult, folder / RESULT_FILE)
+
+
+def read_plan(folder: Path) -> RunPlan:
+    """Read `plan.json`. If it is missing, cut off or damaged, return a stand-in that has `is_missing` set."""
+    return _read_model(RunPlan, folder / PLAN_FILE) or RunPlan(
+        scenario="unknown",
+        rig="unknown",
+        form="unknown",
+        realtime=False,
+        seed=0,
+        period_s=1.0,
+        duration_s=0.0,
+        signals=TIMING_COLUMNS,
+        timing=TimingBudget(max_missed=0.0, max_gap_s=0.0),
+        is_missing=True,
+    )
+
+
+def read_events(folder: Path, plan: RunPlan) -> list[Event]:
+    """Read the events up to the first line that is cut off or damaged."""
     events = []
     try:
         for line in (folder / EVENTS_FILE).read_bytes().split(b"\n")[:-1]:
-            events.append(json.loads(line))
+            events.append(parse_event(json.loads(line), plan.axes))
     except (OSError, ValueError):
         pass
     return events
 
 
-def _with_code(event: dict[str, Any], plan: Mapping[str, Any]) -> dict[str, Any]:
-    """Add a reason code to an event that was stored before there were codes. Its stored text is all that it has."""
-    if event.get("kind") not in ("aborted", "blocked") or "code" in event:
-        return event
-    subject = event["reason"].partition(": ")[0]
-    if event.get("first") and subject in plan["axes"]:
-        return event | {"code": ReasonCode.AXIS_TRIPPED}
-    return event | {"code": ReasonCode.NOT_ARMED if subject == "not armed" else ReasonCode(event["kind"])}
-
-
 class Signals(Mapping[str, NDArray[np.float64]]):
     """Recorded signals by name, one value for each tick that ran. Each is read from the file when asked for."""
 
-    def __init__(self, source: Any) -> None:
-        """Of a Stream, or an Arrow table."""
+    def __init__(self, source: Stream | Table) -> None:
         stream = source if isinstance(source, Stream) else Stream.of(source)
         self.units: dict[str, str] = {field.name: field.metadata[b"unit"].decode() for field in stream.schema}
         self._places = {name: place for place, name in enumerate(self.units)}
@@ -120,66 +121,70 @@ class Signals(Mapping[str, NDArray[np.float64]]):
 @dataclass
 class RunFolder:
     path: Path
-    plan: dict[str, Any]
-    events: list[dict[str, Any]]
+    plan: RunPlan
+    events: list[Event]
 
     @classmethod
     def read(cls, path: Path) -> "RunFolder":
-        plan = read_json(path / PLAN_FILE) or _NO_PLAN
-        return cls(path, plan, [_with_code(event, plan) for event in read_events(path)])
+        plan = read_plan(path)
+        return cls(path, plan, read_events(path, plan))
 
-    def events_of(self, kind: str) -> list[dict[str, Any]]:
-        return [event for event in self.events if event["kind"] == kind]
+    def events_of(self, kind: type[_Event]) -> list[_Event]:
+        return [event for event in self.events if isinstance(event, kind)]
 
     @property
-    def closing(self) -> dict[str, Any]:
-        """The facts from the end of the run; empty if it was never closed."""
-        return next(iter(self.events_of("closed")), {})
+    def is_closed(self) -> bool:
+        return bool(self.events_of(RunClosed))
+
+    @property
+    def closing(self) -> RunClosed:
+        """The facts from the end of the run, which are all empty if it was never closed."""
+        return next(iter(self.events_of(RunClosed)), None) or RunClosed()
 
     @property
     def has_python_test(self) -> bool:
         """Whether a pytest function made the run, and so may have steered it and asserted on it."""
-        return ".py::" in str((self.plan.get("definition") or {}).get("test"))
+        return bool(self.plan.definition and ".py::" in str(self.plan.definition.test))
 
     @cached_property
     def signal_stream(self) -> Stream:
-        return Stream.open(self.path / streams.SIGNALS_FILE, streams.signal_schema(self.plan["signals"]))
+        return Stream.open(self.path / streams.SIGNALS_FILE, streams.signal_schema(self.plan.signals))
 
     @cached_property
     def frame_stream(self) -> Stream:
         return Stream.open(self.path / streams.FRAMES_FILE, streams.FRAME_SCHEMA)
 
     @property
-    def signal_table(self) -> Any:
-        """Another table may be put in its place, before anything is judged."""
+    def signal_table(self) -> Table:
+        """All recorded rows. A replay may replace the table, before anything is judged."""
         return self.signal_stream.table
 
     @signal_table.setter
-    def signal_table(self, table: Any) -> None:
+    def signal_table(self, table: Table) -> None:
         self.signal_stream = Stream.of(table)
         vars(self).pop("recorded", None)
 
     @property
-    def frame_table(self) -> Any:
+    def frame_table(self) -> Table:
         return self.frame_stream.table
 
     @frame_table.setter
-    def frame_table(self, table: Any) -> None:
+    def frame_table(self, table: Table) -> None:
         self.frame_stream = Stream.of(table)
 
     @cached_property
     def recorded(self) -> Signals:
-        """With the harness's own stop."""
+        """The signals in every tick, including those of the final stop."""
         return Signals(self.signal_stream)
 
     @cached_property
     def running(self) -> Signals:
-        """Without the harness's own stop."""
+        """The signals in the ticks of the test, without those of the final stop."""
         return self.recorded.head(int(np.count_nonzero(self.recorded["tick.phase"] == Phase.RUNNING)))
 
     @cached_property
     def replaced_samples(self) -> Signals:
-        """The values that a newer sample replaced within their tick. `plan["sampled_signals"]` names their signals."""
+        """The values that a newer sample replaced within their tick. `plan.sampled_signals` names their signals."""
         return Signals(Stream.open(self.path / streams.SAMPLES_FILE, streams.SAMPLE_SCHEMA))
 
     @cached_property
@@ -190,16 +195,16 @@ class RunFolder:
 
     @cached_property
     def ran_to_its_end(self) -> bool:
-        """The last running tick is on record: the time was up, the world was done, or the test finished it."""
-        last = self.running.last()
-        if any(last and last["time"] >= event["time_s"] - 1e-9 for event in self.events_of("finished")):
+        """Whether the last tick of the test is recorded: time was up, the world was done, or the test finished it."""
+        if not (last := self.running.last()):
+            return False
+        if any(last["time"] >= event.time_s - 1e-9 for event in self.events_of(FinishedEarly)):
             return True
-        return bool(last) and bool(
-            last.get("world.done") or last["time"] > self.plan["duration_s"] - 1.6 * self.plan["period_s"]
-        )
+        return bool(last.get("world.done") or last["time"] > self.plan.duration_s - 1.6 * self.plan.period_s)
 
     @property
-    def is_whole(self) -> bool:
-        written = {"samples": 0, **self.closing.get("written", {})}
-        found = {"rows": self.recorded.rows, "frames": self.frame_stream.rows, "samples": self.replaced_samples.rows}
-        return written == found and not self.plan.get("is_missing")
+    def is_complete(self) -> bool:
+        """Whether the folder holds all that was written to it."""
+        written = self.closing.written
+        found = (self.recorded.rows, self.frame_stream.rows, self.replaced_samples.rows)
+        return bool(written and (written.rows, written.frames, written.samples) == found and not self.plan.is_missing)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from twinrig.loop.io.frames import MAX_FRAME_BYTES, Direction, Disposition, Flag, FrameClass, stamps_s
 from twinrig.loop.layout import SAMPLE_COLUMNS
+from twinrig.record.plan import RunPlan
 
 SIGNALS_FILE, FRAMES_FILE, SAMPLES_FILE = "signals.arrows", "frames.arrows", "samples.arrows"
 FRAME_SCHEMA = pa.schema(
@@ -41,6 +42,7 @@ FRAME_SCHEMA = pa.schema(
 )
 
 
+Table: TypeAlias = pa.Table  # pyarrow ships no type information
 PIECE_ROWS = 2**15
 _BATCHES_AT_ONCE = 256
 
@@ -79,9 +81,9 @@ def signal_batch(schema: Any, rows: NDArray[np.float64]) -> Any:
     return pa.RecordBatch.from_arrays([_from_numpy(pa.float64(), column) for column in rows.T.copy()], schema=schema)
 
 
-def _stamps(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
-    buses = plan.get("buses", {})
-    stamping = [number for number, name in enumerate(plan["link_names"]) if buses.get(name, {}).get("may_stamp")]
+def _stamps(plan: RunPlan, frames: NDArray[Any]) -> Any:
+    buses = plan.buses or {}
+    stamping = [number for number, name in enumerate(plan.link_names) if name in buses and buses[name].may_stamp]
     is_held_back = (frames["direction"] == Direction.COMMAND) & np.isin(
         frames["disposition"], (Disposition.DROPPED, Disposition.UNSENT)
     )
@@ -90,18 +92,18 @@ def _stamps(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
     return pa.Array.from_buffers(pa.float64(), len(stamps), [pa.py_buffer(is_known), pa.py_buffer(stamps)])
 
 
-def frame_batch(plan: Mapping[str, Any], frames: NDArray[Any]) -> Any:
+def frame_batch(plan: RunPlan, frames: NDArray[Any]) -> Any:
     columns = [
         _from_numpy(pa.float64(), frames["time_ns"] / 1e9),
-        _words(plan["link_names"], frames["link"]),
+        _words(plan.link_names, frames["link"]),
         _enum_words(Direction, frames["direction"]),
-        _words(plan["axis_names"], frames["axis"]),
+        _words(plan.axis_names, frames["axis"]),
         _enum_words(FrameClass, frames["role"]),
         _from_numpy(pa.int32(), frames["id"]),
         *(_from_numpy(pa.bool_(), frames["flags"] & int(flag) != 0) for flag in Flag),
         _ragged(pa.binary(), frames["data"], np.clip(frames["length"], 0, MAX_FRAME_BYTES)),
         _enum_words(Disposition, frames["disposition"]),
-        _words([fault["name"] for fault in plan["faults"]], frames["fault"]),
+        _words([fault.name for fault in plan.faults], frames["fault"]),
         _from_numpy(pa.float64(), (frames["due_ns"] - frames["time_ns"]) / 1e9),
         _from_numpy(pa.float64(), frames["added_age_ns"] / 1e9),
         _from_numpy(pa.float64(), frames["policy_time_s"]),
@@ -115,7 +117,7 @@ def serialized(batch: Any) -> Any:
     return batch.serialize(pa.system_memory_pool())
 
 
-def column_values(table: Any, name: str, kind: type = np.float64) -> NDArray[Any]:
+def column_values(table: Table, name: str, kind: type = np.float64) -> NDArray[Any]:
     """A column of numbers of that kind, or of truths. A null among floats is NaN."""
     chunks = [_chunk_values(chunk, kind) for chunk in table[name].chunks if len(chunk)]
     return np.concatenate(chunks) if chunks else np.empty(0, kind)
@@ -133,7 +135,7 @@ def _bits(chunk: Any, buffer: Any) -> NDArray[np.bool_]:
     return bits[chunk.offset :].view(bool)
 
 
-def is_among(table: Any, name: str, words: Sequence[str]) -> NDArray[np.bool_]:
+def is_among(table: Table, name: str, words: Sequence[str]) -> NDArray[np.bool_]:
     """For each row, whether its text in that column is one of the words."""
     import pyarrow.compute as pc
 
@@ -141,7 +143,7 @@ def is_among(table: Any, name: str, words: Sequence[str]) -> NDArray[np.bool_]:
     return column_values({name: found}, name, bool)
 
 
-def padded_bytes(table: Any, name: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+def padded_bytes(table: Table, name: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     """A column of frames' data, as rows that are filled with zeros up to the longest; and the length of each."""
     if not table.num_rows:
         return np.empty((0, 0), np.uint8), np.empty(0, np.uint8)
@@ -155,17 +157,17 @@ def padded_bytes(table: Any, name: str) -> tuple[NDArray[np.uint8], NDArray[np.u
     return padded, lengths.astype(np.uint8)
 
 
-def take(table: Any, numbers: NDArray[np.intp]) -> Any:
+def take(table: Table, numbers: NDArray[np.intp]) -> Any:
     return table.take(_from_numpy(pa.int64(), numbers.astype(np.int64)))
 
 
-def take_rows(table: Any, numbers: NDArray[np.intp]) -> list[dict[str, Any]]:
+def take_rows(table: Table, numbers: NDArray[np.intp]) -> list[dict[str, Any]]:
     """A few rows, by slices, since `take` would first join all the chunks of a long table."""
     stretches = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
     return [row for some in stretches if len(some) for row in table.slice(int(some[0]), len(some)).to_pylist()]
 
 
-def with_floats(table: Any, name: str, values: NDArray[np.float64]) -> Any:
+def with_floats(table: Table, name: str, values: NDArray[np.float64]) -> Any:
     """The table, with these as its first column."""
     return table.add_column(0, name, _from_numpy(pa.float64(), values))
 
@@ -194,7 +196,7 @@ def whole_part(path: Path) -> tuple[int, int]:
 
 
 class _TableColumns:
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Table) -> None:
         self._table, self.rows = table, int(table.num_rows)
 
     def column(self, place: int) -> NDArray[np.float64]:
@@ -244,7 +246,7 @@ class Stream:
         return cls(schema, lambda: _whole_batches(content), content)
 
     @classmethod
-    def of(cls, table: Any) -> "Stream":
+    def of(cls, table: Table) -> "Stream":
         return cls(table.schema, lambda: iter(table.to_batches()))
 
     @cached_property

@@ -3,8 +3,6 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from twinrig.util.reason_codes import ReasonCode
-
 USAGE_EXIT_CODE = 2
 # Raised whenever the same records could get another verdict or gate decision. Results without it have version 1.
 RULES_VERSION = 2
@@ -20,11 +18,11 @@ class Verdict(StrEnum):
 
     @property
     def exit_code(self) -> int:
-        """The highest that applies wins, in a run and over several."""
+        """Its exit code. Where several verdicts apply, in one run or over several, the highest code counts."""
         return {"pass": 0, "fail": 1, "invalid": 3, "blocked": 4, "aborted": 5}[self.value]
 
 
 class Reason(NamedTuple):
     verdict: Verdict
-    code: ReasonCode
+    code: str  # a ReasonCode
     message: str

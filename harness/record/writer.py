@@ -1,4 +1,4 @@
-"""Writes a run folder as the run goes. A write that fails is remembered, and never raised into a run."""
+"""Writes a run folder as the run goes. A failed write is remembered in `failure`, and never raised into the run."""
 
 import contextlib
 import json
@@ -6,33 +6,32 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from twinrig.analysis.judge.verdict import judge
-from twinrig.analysis.run import Run
 from twinrig.config.document import MAX_COPIED_BYTES
 from twinrig.record import streams
-from twinrig.record.reader import EVENTS_FILE, FORMAT, IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, RunFolder, read_json
+from twinrig.record.events import Event, Note, RunAborted, RunClosed, StreamCounts
+from twinrig.record.plan import FORMAT, RunPlan
+from twinrig.record.reader import EVENTS_FILE, IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, RunFolder, read_json
+from twinrig.record.result import RunResult
 from twinrig.record.streams import whole_part
+from twinrig.util.atomic import replacing
 from twinrig.util.documents import plain
 from twinrig.util.errors import Blocked
 from twinrig.util.reason_codes import ReasonCode
+from twinrig.util.stored import Stored
 
-_RESERVE_FILE, _RESERVE_BYTES = "reserve", 2**16  # given up when the disk is full, to make room for the verdict
+_RESERVE_FILE, _RESERVE_BYTES = "reserve", 2**16  # deleted when the disk is full, to make room for the verdict
 
 
-def _replace(path: Path, content: Mapping[str, Any]) -> None:
-    draft = path.with_suffix(".draft")
-    try:
+def _replace(path: Path, content: Stored | Mapping[str, Any]) -> None:
+    with replacing(path, path.with_suffix(".draft")) as draft:
         draft.write_text(json.dumps(plain(content), indent=1) + "\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _slug(name: str) -> str:
@@ -41,23 +40,28 @@ def _slug(name: str) -> str:
 
 class RunWriter:
     def __init__(self, record: RunFolder) -> None:
-        self.path, self._plan, self._events = record.path, record.plan, record.events
-        self._schema = streams.signal_schema(record.plan["signals"])
+        self.path, self._plan, self._events = record.path, record.plan, list(record.events)
+        self._schema = streams.signal_schema(record.plan.signals)
         self.rows_written = self.frames_written = self.samples_written = 0
         self.failure: str | None = None
-        self._run: Run | None = None
 
     @classmethod
     def create(
-        cls, runs: Path, plan: Mapping[str, Any], identities: Mapping[str, Any], documents: Mapping[str, bytes]
+        cls,
+        runs: Path,
+        plan: RunPlan,
+        identities: Mapping[str, Any],
+        documents: Mapping[str, bytes],
+        first_result: Callable[[RunFolder], RunResult],
     ) -> "RunWriter":
+        """Make a run's folder. Its first file is `first_result`, so it never lacks a verdict. Raises Blocked."""
         now = datetime.now(UTC)
         stamp = f"{now:%Y%m%d-%H%M%S}.{now.microsecond // 1000:03d}"
-        path = runs.absolute() / f"{stamp}-{_slug(plan['scenario'])}-{_slug(plan['rig'])}-{secrets.token_hex(2)}"
-        writer = cls(RunFolder(path, plain({"format": FORMAT, "started": now.isoformat(), **plan}), []))
+        path = runs.absolute() / f"{stamp}-{_slug(plan.scenario)}-{_slug(plan.rig)}-{secrets.token_hex(2)}"
+        writer = cls(RunFolder(path, plan.model_copy(update={"format": FORMAT, "started": now.isoformat()}), []))
         try:
             path.mkdir(parents=True)
-            _replace(path / RESULT_FILE, judge(writer._record()))
+            _replace(path / RESULT_FILE, first_result(writer.record()))
             _replace(path / PLAN_FILE, writer._plan)
             _replace(path / IDENTITIES_FILE, {"format": FORMAT, **identities})
             for name, content in documents.items():
@@ -75,20 +79,30 @@ class RunWriter:
 
     @classmethod
     def resume(cls, path: Path) -> "RunWriter":
-        """Take up a folder whose writer has died, perhaps in the middle of a batch."""
+        """Take over a folder whose writer has died, perhaps in the middle of a batch."""
         writer = cls(RunFolder.read(path))
         counts = []
         for name in (streams.SIGNALS_FILE, streams.FRAMES_FILE, streams.SAMPLES_FILE):
-            rows, whole_bytes = whole_part(path / name)
-            os.truncate(path / name, whole_bytes)
+            rows, complete_bytes = whole_part(path / name)
+            os.truncate(path / name, complete_bytes)
             counts.append(rows)
         writer.rows_written, writer.frames_written, writer.samples_written = counts
         return writer
 
-    def event(self, kind: str, **fields: Any) -> None:
-        event = plain({"kind": kind, **fields})
+    def record(self) -> RunFolder:
+        """Return a reader of what has been written so far."""
+        return RunFolder(self.path, self._plan, list(self._events))
+
+    def add_event(self, event: Event) -> None:
         self._events.append(event)
-        self._append(EVENTS_FILE, (json.dumps(event) + "\n").encode())
+        self._append(EVENTS_FILE, (json.dumps(event.to_json()) + "\n").encode())
+
+    def add_note(self, text: str) -> None:
+        self.add_event(Note(text=text))
+
+    def add_abort(self, code: ReasonCode, reason: str) -> None:
+        """Record a reason for the verdict `aborted`. That does not itself stop the run."""
+        self.add_event(RunAborted(code=code, reason=reason))
 
     def append(self, rows: NDArray[Any], frames: NDArray[Any]) -> None:
         if len(rows) and not self.failure:
@@ -106,11 +120,14 @@ class RunWriter:
                 streams.SAMPLES_FILE, streams.serialized(streams.signal_batch(streams.SAMPLE_SCHEMA, samples))
             )
 
-    def write_progress(self) -> None:
-        """Once the devices are known. The verdict stays `aborted` until the run is closed."""
-        self.update_identities({"devices": {event["axis"]: event for event in self._record().events_of("identified")}})
-        with contextlib.suppress(OSError):
-            _replace(self.path / RESULT_FILE, judge(self._record()))
+    def write_result(self, result: RunResult) -> bool:
+        """Replace `run.json`, and return whether that worked."""
+        try:
+            _replace(self.path / RESULT_FILE, result)
+        except OSError as error:
+            self._fail(error)
+            return False
+        return True
 
     def update_identities(self, entries: Mapping[str, Any]) -> None:
         try:
@@ -127,29 +144,12 @@ class RunWriter:
         except OSError as error:
             self._fail(error)
 
-    def close(self, **facts: Any) -> None:
-        """Only the first call counts. Judging is left to `finished_run`, so that a rig is not held meanwhile."""
-        if not self._record().closing:
-            self._give_up_reserve()
-            written = {"rows": self.rows_written, "frames": self.frames_written, "samples": self.samples_written}
-            self.event("closed", written=written, **facts)
-
-    def finished_run(self) -> Run:
-        if self._run is None:
-            self._run = Run(self._record(), judge(self._record()))
-            try:
-                _replace(self.path / RESULT_FILE, self._run.result)
-            except OSError as error:
-                self._fail(error)
-                self._run = Run(self._record(), judge(self._record()))
-        return self._run
-
-    def adopt(self, amended: Run) -> Run:
-        self._run, self._events = amended, amended.record.events
-        return amended
-
-    def _record(self) -> RunFolder:
-        return RunFolder(self.path, self._plan, self._events)
+    def close(self, closing: RunClosed | None = None) -> None:
+        """Write the last event of the run. Only the first call counts."""
+        if not self.record().is_closed:
+            self._delete_reserve()
+            written = StreamCounts(rows=self.rows_written, frames=self.frames_written, samples=self.samples_written)
+            self.add_event((closing or RunClosed()).model_copy(update={"written": written}))
 
     def _append(self, name: str, content: Any) -> bool:
         try:
@@ -163,16 +163,9 @@ class RunWriter:
     def _fail(self, error: OSError) -> None:
         if not self.failure:
             self.failure = f"the record could not be written: {error.strerror}"
-            self._give_up_reserve()
-            self.event("aborted", code=ReasonCode.RECORD_DAMAGED, reason=self.failure)
+            self._delete_reserve()
+            self.add_abort(ReasonCode.RECORD_DAMAGED, self.failure)
 
-    def _give_up_reserve(self) -> None:
+    def _delete_reserve(self) -> None:
         with contextlib.suppress(OSError):
             (self.path / _RESERVE_FILE).unlink()
-
-
-def amend(run: Run, kind: str, **fields: Any) -> Run:
-    """Add to a finished run what its test found afterwards. That can only make the verdict worse."""
-    writer = RunWriter(RunFolder(run.path, run.record.plan, list(run.record.events)))
-    writer.event(kind, **fields)
-    return writer.finished_run()

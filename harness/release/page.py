@@ -15,6 +15,7 @@ from markupsafe import Markup
 
 from twinrig.analysis import summary
 from twinrig.analysis.run import open_run
+from twinrig.record.result import CheckResult, FaultResult, MeasurementResult, RunResult
 from twinrig.release.gate.answer import is_same, strength
 from twinrig.release.gate.run_evidence import DAMAGE, RunEvidence
 from twinrig.release.gate.summary import describe_narrower, describe_subject
@@ -59,10 +60,9 @@ class Group:
         return max(self.known(key), default=None)
 
     @property
-    def by_dose(self) -> list[Item]:
-        return sorted(
-            self.items, key=lambda fault: (abs((fault.get("dose") or {}).get("delivered", 0)), fault["applied"])
-        )
+    def by_dose(self) -> list[FaultResult]:
+        faults = map(FaultResult.model_validate, self.items)
+        return sorted(faults, key=lambda fault: (abs(fault.level.injected) if fault.level else 0.0, fault.applied))
 
     @property
     def closest(self) -> tuple[RunEvidence, Item]:
@@ -135,10 +135,11 @@ def _comfort(group: Group) -> tuple[bool, int, bool, float]:
 def _margins_of(result: Item) -> Iterator[Named]:
     for check in result["checks"]:
         if check["margin"] is not None and not check.get("vacuous"):
-            yield check["name"], summary.describe_check(check), check
+            yield check["name"], summary.describe_check(CheckResult.model_validate(check)), check
     for taken in result["measurements"]:
         if taken["margin"] is not None and not taken.get("vacuous"):
-            yield taken["name"], f"{summary.describe_measurement(taken)}; {summary.describe_limits(taken)}", taken
+            typed = MeasurementResult.model_validate(taken)
+            yield taken["name"], f"{summary.describe_measurement(typed)}; {summary.describe_limits(typed)}", taken
 
 
 def _gaps_of(result: Item) -> Iterator[Named]:
@@ -183,8 +184,8 @@ def _closest_call(evidence: Evidence, runs_dir: Path) -> dict[str, Any] | None:
         return None
     attempt, check = found
     run = open_run(runs_dir / str(attempt.path))
-    run.result = attempt.result
-    return {"attempt": attempt, "check": check, "plots": Plots(run, _PLOTTED_POINTS)}
+    run.evaluation = RunResult.model_validate(attempt.result)
+    return {"attempt": attempt, "check": CheckResult.model_validate(check), "plots": Plots(run, _PLOTTED_POINTS)}
 
 
 def _analyses(gate: Mapping[str, Any], runs_dir: Path) -> dict[str, list[Markup]]:

@@ -1,11 +1,8 @@
-"""What a run's report draws: which signals share a panel, thinned to a size that a browser can hold.
-
-What lies behind every plot of a run: its faults' windows, and marks for what happened.
-"""
+"""The plots of a run's page: the panels, the fault windows and event marks behind them, and their downsampling."""
 
 import base64
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,20 +13,23 @@ from twinrig.analysis.judge import checks, shadow
 from twinrig.analysis.judge.temporal import Values
 from twinrig.analysis.judge.values import known_values
 from twinrig.analysis.run import Run
+from twinrig.analysis.summary import display_unit_of
+from twinrig.config.units import DisplayUnit
 from twinrig.loop.axis import MEASURED
 from twinrig.record.reader import RunFolder
+from twinrig.record.result import CheckResult, RunResult
 
-_RESOLUTION = 2000  # pauses and marks that are closer than this part of the run would not show apart
-_POINTS_PER_WINDOW, _POINTS_PER_MARK = 2, 3  # how many of a line's points weigh as much
-_COARSEST = 20
+_RESOLUTION = 2000  # gaps and marks closer than 1/2000 of the run would overlap on the screen
+_POINTS_PER_WINDOW, _POINTS_PER_MARK = 2, 3  # their size in the page, in points of a line
+_MIN_RESOLUTION = 20
 
-_MOST_POINTS, _FEWEST_POINTS = 12_000, 60  # in one line
+_MAX_POINTS, _MIN_POINTS = 12_000, 60  # in one line
 _TIMELINE_SHARE = 1 / 16  # of the points
-_MOST_MARGINS = 48  # that are drawn
-_BOOKKEEPING = ("authority.context.", "authority.events.", "authority.refused", "authority.level", "effect.")
+_MAX_MARGINS = 48  # that are drawn
+_AUXILIARY_PREFIXES = ("authority.context.", "authority.events.", "authority.refused", "authority.level", "effect.")
 _MOTION = ("position", "velocity", "torque")
-# The role of a line, and its name in the legend. Readback comes last, so that it is drawn on top.
-_BESIDE_READBACK = {
+# The role of a line, and its name in the legend. Feedback comes last, so that it is drawn on top.
+_ROLES = {
     "command": "command",
     "sent": "sent",
     "seen": "seen by the policy",
@@ -39,8 +39,8 @@ _BESIDE_READBACK = {
 
 
 def fault_windows(record: RunFolder, name: str, resolution: int = _RESOLUTION) -> dict[str, Any]:
-    """How often it `opened`, and its `windows` as start and end times, with the pauses that would not show closed."""
-    times, period_s = record.running["time"], record.plan["period_s"]
+    """Return how often a fault `opened`, and its `windows` as start and end times. Invisible gaps are closed."""
+    times, period_s = record.running["time"], record.plan.period_s
     edges = np.flatnonzero(np.diff(record.running[f"fault.{name}.active"] != 0, prepend=False, append=False))
     if not len(edges):
         return {"name": name, "opened": 0, "windows": []}
@@ -50,35 +50,35 @@ def fault_windows(record: RunFolder, name: str, resolution: int = _RESOLUTION) -
     return {"name": name, "opened": len(starts_s), "windows": windows.round(9).tolist()}
 
 
-def _happenings(result: dict[str, Any]) -> Iterator[tuple[float | None, str]]:
-    yield from ((event["time_s"], f"{event['event']} of {event['axis']}") for event in result["events"])
-    yield from ((action["time_s"], action["name"]) for action in result["actions"])
-    for taken in result.get("authority", {}).get("withdrawals", []):
-        yield taken["time_s"], f"authority {taken['level']}"
+def _timed_events(result: RunResult) -> Iterator[tuple[float | None, str]]:
+    yield from ((event.time_s, f"{event.event} of {event.axis}") for event in result.events)
+    yield from ((action.time_s, action.name) for action in result.actions)
+    for withdrawal in result.authority.withdrawals if result.authority else ():
+        yield withdrawal.time_s, f"authority {withdrawal.level}"
 
 
-def _marks(result: dict[str, Any], end_s: float, most: int) -> list[dict[str, Any]]:
-    """If there are too many, the first in each short stretch stands for the others."""
-    timed = sorted((at_s, name) for at_s, name in _happenings(result) if at_s is not None)
-    stretches: dict[int, list[tuple[float, str]]] = {}
+def _marks(result: RunResult, end_s: float, most: int) -> list[dict[str, Any]]:
+    """Return the event marks. If there are too many, those in each short interval are merged."""
+    timed = sorted((at_s, name) for at_s, name in _timed_events(result) if at_s is not None)
+    buckets: dict[int, list[tuple[float, str]]] = {}
     for number, (at_s, name) in enumerate(timed):
-        stretches.setdefault(number if len(timed) <= most else int(most * at_s / end_s), []).append((at_s, name))
+        buckets.setdefault(number if len(timed) <= most else int(most * at_s / end_s), []).append((at_s, name))
     return [
         {"name": name + (f" and {len(others)} more" if others else ""), "at_s": at_s}
-        for (at_s, name), *others in stretches.values()
+        for (at_s, name), *others in buckets.values()
     ]
 
 
 def timeline_of(run: Run, points: int) -> dict[str, Any]:
-    """As the page's script takes it. It weighs no more than that many points of a line."""
-    record, faults = run.record, run.record.plan["faults"]
-    end_s = record.running.last()["time"] + record.plan["period_s"]
+    """Return the fault windows and marks for the page's script, in the space of that many points."""
+    record, faults = run.record, run.record.plan.faults
+    end_s = record.running.last()["time"] + record.plan.period_s
     windows, marks = points // 2 // _POINTS_PER_WINDOW // max(len(faults), 1), points // 2 // _POINTS_PER_MARK
-    windows, marks = (min(max(most, _COARSEST), _RESOLUTION) for most in (windows, marks))
+    windows, marks = (min(max(most, _MIN_RESOLUTION), _RESOLUTION) for most in (windows, marks))
     return {
         "end_s": end_s,
-        "faults": [fault_windows(record, fault["name"], windows) for fault in faults],
-        "marks": _marks(run.result, end_s, marks),
+        "faults": [fault_windows(record, fault.name, windows) for fault in faults],
+        "marks": _marks(run.evaluation, end_s, marks),
     }
 
 
@@ -94,11 +94,11 @@ class Panel:
     title: str
     unit: str
     lines: list[Line] = field(default_factory=list)
-    check: Mapping[str, Any] | None = None  # its margin is what is drawn
+    check: CheckResult | None = None  # its margin is what is drawn
 
 
-def thin(values: Values, most: int) -> NDArray[np.intp]:
-    """At most `most` rows: both ends, and each bucket's lowest, highest and first unknown, so spikes and gaps stay."""
+def downsample(values: Values, most: int) -> NDArray[np.intp]:
+    """Choose at most `most` rows: both ends, and each bucket's minimum, maximum and first NaN, so spikes survive."""
     if len(values) <= most:
         return np.arange(len(values))
     unknown = ~np.isfinite(values)
@@ -119,54 +119,54 @@ def thin(values: Values, most: int) -> NDArray[np.intp]:
 
 
 def lateness_histogram(record: RunFolder) -> dict[str, list[float]]:
-    """Over powers of ten, since the tail is what matters. The first bin also holds all that is below it."""
+    """Return start latency in logarithmic bins. The first bin also counts everything below it."""
     exponents = np.log10(np.maximum(1e6 * record.running["tick.late"], 0.1))
     edges = np.arange(-8, 8 * max(3, math.floor(exponents.max()) + 1) + 1) / 8
     return {"edges": edges.tolist(), "counts": np.histogram(np.maximum(exponents, -1), edges)[0].tolist()}
 
 
 def _axis_panels(record: RunFolder, axis: str) -> Iterator[Panel]:
-    """The commanded quantity first. A command that the mode ignores is left out, as is a twin that is the axis."""
-    signals, plan = record.running, record.plan["axes"][axis]
-    for quantity in sorted(_MOTION, key=lambda quantity: quantity != plan["mode"]):
+    """Yield the commanded quantity first. Leave out unused setpoints, and the twin of a simulated axis."""
+    signals, plan = record.running, record.plan.axes[axis]
+    for quantity in sorted(_MOTION, key=lambda quantity: quantity != plan.mode):
         if (readback := f"{axis}.{quantity}") not in signals:
             continue
         lines = [
             Line(name, signal, role)
-            for role, name in _BESIDE_READBACK.items()
+            for role, name in _ROLES.items()
             if (signal := f"{axis}.{role}.{quantity}") in signals
-            and not (role in ("twin", "ahead") and plan["is_twin"])
-            and not (role in ("command", "sent") and quantity != plan["mode"] and not _says_something(signals[signal]))
+            and not (role in ("twin", "ahead") and plan.is_twin)
+            and not (role in ("command", "sent") and quantity != plan.mode and not _is_ever_nonzero(signals[signal]))
         ]
         band = [Line("the twin's band", f"{axis}.twin.{quantity}_{end}", end) for end in ("low", "high")]
         lines = band + lines if all(line.signal in signals for line in band) else lines
-        yield Panel(readback, signals.units[readback], [*lines, Line("readback", readback, "readback")])
+        yield Panel(readback, signals.units[readback], [*lines, Line("measured", readback, "readback")])
 
 
 def _divergence_panels(record: RunFolder) -> Iterator[Panel]:
-    for name, theirs in record.plan.get("shadow", {}).get("compared", {}).items():
-        if _says_something(record.running[name]) or _says_something(record.running[theirs]):
-            lines = [Line("candidate", theirs, "seen"), Line("incumbent", name, "sent")]
+    for name, candidate in record.plan.shadow.compared.items() if record.plan.shadow else ():
+        if _is_ever_nonzero(record.running[name]) or _is_ever_nonzero(record.running[candidate]):
+            lines = [Line("candidate", candidate, "seen"), Line("incumbent", name, "sent")]
             yield Panel(name, record.running.units[name], lines)
 
 
 def _estimate_panels(record: RunFolder) -> Iterator[Panel]:
-    """What would have followed had the candidate driven, beside what did."""
+    """Yield the estimated signals with the candidate in control, beside the measured ones."""
     seen = set()
-    for name, estimate in record.plan.get("shadow", {}).get("estimated", {}).items():
-        if estimate not in seen and name in record.running and _says_something(record.running[estimate]):
+    for name, estimate in record.plan.shadow.estimated.items() if record.plan.shadow else ():
+        if estimate not in seen and name in record.running and _is_ever_nonzero(record.running[estimate]):
             lines = [Line(shadow.LABEL, estimate, "twin"), Line("with the incumbent", name, "readback")]
             yield Panel(name, record.running.units[name], lines)
         seen.add(estimate)
 
 
-def _says_something(values: Values) -> bool:
+def _is_ever_nonzero(values: Values) -> bool:
     return bool((np.abs(values) > 0).any())
 
 
 def _sort_others(record: RunFolder, drawn: set[str]) -> tuple[list[Panel], list[Panel], list[tuple[str, float, str]]]:
-    """Panels of the world, policy and extra signals; panels of the axes' housekeeping; signals that never changed."""
-    main, housekeeping, constants = [], [], []
+    """Sort the remaining signals into main panels, auxiliary panels, and constants."""
+    main, auxiliary, constants = [], [], []
     for name, unit in record.running.units.items():
         owner, _, rest = name.partition(".")
         if name in drawn or owner in ("time", "tick", "fault"):
@@ -176,66 +176,75 @@ def _sort_others(record: RunFolder, drawn: set[str]) -> tuple[list[Panel], list[
             constants.append((name, float(values[0]), unit))
         elif (
             name == "policy.time"
-            or name.startswith(_BOOKKEEPING)
-            or (owner in record.plan["axes"] and _is_housekeeping(rest))
+            or name.startswith(_AUXILIARY_PREFIXES)
+            or (owner in record.plan.axes and _is_auxiliary(rest))
         ):
-            housekeeping.append(Panel(name, unit, [Line(name, name)]))
+            auxiliary.append(Panel(name, unit, [Line(name, name)]))
         else:
             main.append(Panel(name, unit, [Line(name, name)]))
-    return main, housekeeping, constants
+    return main, auxiliary, constants
 
 
-def _is_housekeeping(name: str) -> bool:
-    usual = (*MEASURED, *_BESIDE_READBACK, "age", "torque_age", "status_age")
+def _is_auxiliary(name: str) -> bool:
+    usual = (*MEASURED, *_ROLES, "age", "torque_age", "status_age")
     return name.partition(".")[0] in usual
 
 
-def packed_line(name: str, role: str, times: ArrayLike, values: ArrayLike, most: int = _MOST_POINTS) -> dict[str, str]:
-    """As the page's script takes it."""
+def packed_line(name: str, role: str, times: ArrayLike, values: ArrayLike, most: int = _MAX_POINTS) -> dict[str, str]:
+    """Return a downsampled line for the page's script."""
     columns = [np.asarray(column, "<f8") for column in (times, values)]
-    kept = thin(columns[1], most)
+    kept = downsample(columns[1], most)
     x, y = (base64.b64encode(column[kept].tobytes()).decode() for column in columns)
     return {"name": name, "role": role, "x": x, "y": y}
 
 
 class Plots:
-    """The panels of a run that has rows, with about `points` points among them."""
+    """The panels of a run that has at least one tick, with about `points` points in all."""
 
     def __init__(self, run: Run, points: int) -> None:
+        self._result = run.evaluation
         self._record = record = run.record
         self._times = record.running["time"]
-        self.axes = {axis: list(_axis_panels(record, axis)) for axis in record.plan["axes"]}
+        self.axes = {axis: list(_axis_panels(record, axis)) for axis in record.plan.axes}
         motion = [panel for panels in self.axes.values() for panel in panels]
         self.divergences = list(_divergence_panels(record))
         self.estimates = list(_estimate_panels(record))
         drawn = {line.signal for panel in motion + self.divergences for line in panel.lines}
-        drawn |= set(record.plan.get("shadow", {}).get("estimated", {}).values())
-        self.others, self.housekeeping, self.constants = _sort_others(record, drawn)
+        drawn |= set(record.plan.shadow.estimated.values() if record.plan.shadow else ())
+        self.others, self.auxiliary, self.constants = _sort_others(record, drawn)
         self.margins = [
-            Panel(f"margin of {check['name']}", check["unit"], check=check)
-            for check in run.result["checks"]
-            if check["kind"] != "finally" and check["margin"] is not None
+            Panel(f"margin of {check.name}", check.unit, check=check)
+            for check in run.evaluation.checks
+            if check.kind != "finally" and check.margin is not None
         ]
-        worst_first = sorted(self.margins, key=lambda panel: not (panel.check and panel.check["broken"]))
-        self.drawn_margins = self.margins if len(self.margins) <= _MOST_MARGINS else worst_first[:_MOST_MARGINS]
-        self.timing = Panel("each tick", "s", [Line("work", "tick.work", "twin"), Line("late", "tick.late")])
-        panels = [*motion, *self.divergences, *self.estimates, *self.others, *self.housekeeping, self.timing]
+        worst_first = sorted(self.margins, key=lambda panel: not (panel.check and panel.check.failed))
+        self.drawn_margins = self.margins if len(self.margins) <= _MAX_MARGINS else worst_first[:_MAX_MARGINS]
+        self.timing = Panel(
+            "each tick", "s", [Line("execution time", "tick.work", "twin"), Line("start latency", "tick.late")]
+        )
+        panels = [*motion, *self.divergences, *self.estimates, *self.others, *self.auxiliary, self.timing]
         lines = sum(len(panel.lines) for panel in panels) + len(self.drawn_margins)
         self.timeline = timeline_of(run, int(_TIMELINE_SHARE * points))
-        self._most = min(_MOST_POINTS, max(_FEWEST_POINTS, int((1 - _TIMELINE_SHARE) * points) // lines))
-        self.is_thinned = len(self._times) > self._most
+        self._points_per_line = min(_MAX_POINTS, max(_MIN_POINTS, int((1 - _TIMELINE_SHARE) * points) // lines))
+        self.is_downsampled = len(self._times) > self._points_per_line
+
+    def unit_of(self, panel: Panel) -> DisplayUnit:
+        """Return the unit in which a panel is drawn, which is the one that the scenario used."""
+        if panel is self.timing:
+            return DisplayUnit(name="us", scale=1e-6)
+        return panel.check.display_unit(panel.unit) if panel.check else display_unit_of(self._result, panel.unit)
 
     def draw(self, panel: Panel) -> dict[str, Any]:
-        """As the page's script takes it."""
+        """Return a panel's data for the page's script."""
+        scale = self.unit_of(panel).scale
         if check := panel.check:
-            line = self._line("margin", "margin", checks.margins_over_time(self._record, check))
-            return {"lines": [line], "worst": [check["worst_at_s"], check["margin"]], "broken": check["broken"]}
-        return {
-            "lines": [self._line(one.name, one.role, known_values(self._record, one.signal)) for one in panel.lines]
-        }
+            line = self._line("margin", "margin", checks.margins_over_time(self._record, check) / scale)
+            return {"lines": [line], "worst": [check.worst_at_s, (check.margin or 0.0) / scale], "broken": check.failed}
+        lines = [self._line(one.name, one.role, known_values(self._record, one.signal) / scale) for one in panel.lines]
+        return {"lines": lines}
 
     def histogram(self) -> dict[str, list[float]]:
         return lateness_histogram(self._record)
 
     def _line(self, name: str, role: str, values: Values) -> dict[str, str]:
-        return packed_line(name, role, self._times, values, self._most)
+        return packed_line(name, role, self._times, values, self._points_per_line)

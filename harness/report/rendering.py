@@ -13,7 +13,7 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from twinrig.config.units import show
+from twinrig.config.units import DisplayUnit, show
 from twinrig.report import calibration_charts, map_charts, study_charts, transfer_charts
 from twinrig.report.charts import SERIES_COLOURS
 from twinrig.schema.posterior import posterior_notes
@@ -63,7 +63,7 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def quantity(value: float | None, unit: str = "") -> str:
+def quantity(value: float | None, unit: str | DisplayUnit = "") -> str:
     return "unknown" if value is None or value != value else show(value, unit)
 
 

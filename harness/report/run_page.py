@@ -1,7 +1,4 @@
-"""One HTML page for one run or several, which needs no network.
-
-A grant of authority in words, as a manifest asks for it or as a run keeps it.
-"""
+"""The HTML report of one run or several."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +7,7 @@ from typing import Any
 from twinrig.analysis import summary
 from twinrig.analysis.run import Run
 from twinrig.ledger.summary import in_words
+from twinrig.record.events import AxisArmed, DeviceIdentified
 from twinrig.record.reader import IDENTITIES_FILE, read_json
 from twinrig.record.verdict import Verdict
 from twinrig.report.plots import Plots
@@ -17,11 +15,11 @@ from twinrig.report.rendering import render, write_html
 from twinrig.util.errors import FileError
 
 # For each key: its label, and the unit of a bare number.
-_TERMS = {
+_GRANT_LABELS = {
     "zones": ("Zones", ""),
-    "maximum_speed_mps": ("Speed ceiling", "m/s"),
+    "maximum_speed_mps": ("Speed limit", "m/s"),
     "permitted_payload_kg": ("Payload", "kg"),
-    "maximum_traffic": ("Most traffic", ""),
+    "maximum_traffic": ("Traffic limit", ""),
     "hours": ("Hours", ""),
     "time_zone": ("Time zone", ""),
     "valid_from": ("Valid from", ""),
@@ -30,25 +28,25 @@ _TERMS = {
     "fallback": ("Fallback", ""),
     "withdraw_on": ("Events that withdraw or reduce it", ""),
     "reduce_on": ("Events that only reduce it", ""),
-    "reduced_speed_mps": ("Reduced ceiling", "m/s"),
+    "reduced_speed_mps": ("Reduced speed limit", "m/s"),
     "rigs": ("Rigs that count as the asset", ""),
     "devices": ("Serial numbers", ""),
     "policy": ("Policy, for rehearsals", ""),
 }
 
 _PAGE_POINTS = 360_000  # at 22 bytes each, beside 5 MB of plotly.js and the tables
-_MOST_PLOTTED = 50  # runs on one page; with more, their lines would be too coarse to read
+_MAX_PLOTTED = 50  # runs on one page; with more, their lines would be too coarse to read
 _MEANINGS = {
-    Verdict.PASS: "The test took place as written, and every check held.",
-    Verdict.FAIL: "Something that had to hold did not.",
+    Verdict.PASS: "The test took place as written, and every check passed.",
+    Verdict.FAIL: "A check or a limit failed.",
     Verdict.INVALID: "The test did not take place as written, so it proves nothing.",
     Verdict.BLOCKED: "The test could not start.",
-    Verdict.ABORTED: "The test was cut short.",
+    Verdict.ABORTED: "The test was stopped before its end.",
 }
 
 
 def grant_facts(grant: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    for key, (label, unit) in _TERMS.items():
+    for key, (label, unit) in _GRANT_LABELS.items():
         if (value := grant.get(key)) not in (None, [], {}):
             yield label, _with_unit(value, unit) if unit else in_words(value)
     for key, label in (("envelope", "Envelope"), ("commands", "Commands")):
@@ -57,65 +55,65 @@ def grant_facts(grant: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _with_unit(value: Any, unit: str) -> str:
-    """Unless a manifest's text has its own."""
+    """Format a value or a range, and add the unit unless it is text that has one."""
     ends = value if isinstance(value, list) else [value]
-    words = " to ".join(map(in_words, ends))
+    text = " to ".join(map(in_words, ends))
     try:
         float(ends[-1])
     except ValueError:
-        return words
-    return f"{words} {unit}"
+        return text
+    return f"{text} {unit}"
 
 
 def write_report(runs: Sequence[Run], path: Path) -> Path:
-    """Raises FileError if the page cannot be written."""
+    """Write the report, and return its path. Raises FileError if the page cannot be written."""
     if not runs:
         raise FileError(f"{path}: a report needs at least one run. Name a run folder.")
     worst = max((run.verdict for run in runs), key=lambda verdict: verdict.exit_code)
-    title = summary.headline(runs[0].result) if len(runs) == 1 else f"{worst.upper()}  {len(runs)} runs"
-    plotted = sorted(range(len(runs)), key=lambda number: -runs[number].verdict.exit_code)[:_MOST_PLOTTED]
+    title = summary.headline(runs[0].evaluation) if len(runs) == 1 else f"{worst.upper()}  {len(runs)} runs"
+    plotted = sorted(range(len(runs)), key=lambda number: -runs[number].verdict.exit_code)[:_MAX_PLOTTED]
     views = [_view(run, _PAGE_POINTS // len(plotted) * (number in plotted)) for number, run in enumerate(runs)]
     return write_html(path, title, render("run.html", views=views, worst=worst, summary=summary, first_rows=first_rows))
 
 
-def first_rows(rows: Sequence[Mapping[str, Any]], is_good: str, most: int) -> list[Mapping[str, Any]]:
-    """In their order. Where some must be left out, those go first in which that key is true."""
-    kept = sorted(range(len(rows)), key=lambda number: bool(rows[number][is_good]))[:most]
+def first_rows(rows: Sequence[object], is_good: str, most: int) -> list[object]:
+    """Keep at most that many rows, in order. Those whose field `is_good` is true are dropped first."""
+    kept = sorted(range(len(rows)), key=lambda number: bool(getattr(rows[number], is_good)))[:most]
     return [rows[number] for number in sorted(kept)]
 
 
 def _view(run: Run, points: int) -> dict[str, Any]:
-    """With no points, it has no plots."""
+    """Return a run's values for the template. With no points it gets no plots."""
     identities = read_json(run.path / IDENTITIES_FILE) or {}
     return {
-        "result": run.result,
+        "result": run.evaluation,
         "plan": run.record.plan,
         "meaning": _MEANINGS[run.verdict],
         "source_words": _describe_source(run),
         "plots": Plots(run, points) if points and run.signals.rows else None,
-        "devices": run.record.events_of("identified"),
-        "watchdog_proved": {event["axis"]: event["watchdog_proved"] for event in run.record.events_of("armed")},
-        "grant": list(grant_facts(run.result.get("authority", {}).get("grant") or {})),
+        "devices": run.record.events_of(DeviceIdentified),
+        "watchdog_verified": {event.axis: event.watchdog_verified for event in run.record.events_of(AxisArmed)},
+        "grant": list(grant_facts(run.evaluation.authority.grant if run.evaluation.authority else {})),
         "identities": list(flattened({k: v for k, v in identities.items() if k not in ("format", "devices")})),
     }
 
 
 def _describe_source(run: Run) -> str:
-    """An axis that never answered counts as simulated, though it may well be a real one."""
-    identified = {event["axis"] for event in run.record.events_of("identified")}
-    unheard = [name for name, axis in run.record.plan["axes"].items() if not axis["is_twin"] and name not in identified]
-    real = [name for name, source in run.result["sources"].items() if source == "hardware"]
-    if run.record.plan.get("is_missing"):
+    """Say what the run is evidence about. An unidentified axis counts as simulated."""
+    identified = {event.axis for event in run.record.events_of(DeviceIdentified)}
+    unidentified = [name for name, axis in run.record.plan.axes.items() if not axis.is_twin and name not in identified]
+    real = [name for name, source in run.evaluation.sources.items() if source == "hardware"]
+    if run.record.plan.is_missing:
         return "The folder no longer says what this ran on, so it is no evidence about hardware."
-    if unheard:
-        return f"No device was identified for {', '.join(unheard)}, so this is no evidence about hardware."
+    if unidentified:
+        return f"No device was identified for {', '.join(unidentified)}, so this is no evidence about hardware."
     if run.source == "hardware":
         return "Measured on real hardware."
     if real:
         return f"Only {', '.join(real)} ran on real hardware, so the run as a whole is no evidence about hardware."
     if run.source == "emulated":
         return "No hardware was involved. The real driver talked to an emulated controller and motor."
-    return "No hardware was involved. Models stood in for it."
+    return "No hardware was involved. The drives and the load were simulated."
 
 
 def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -123,12 +121,12 @@ def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
         if isinstance(value, Mapping):
             yield from flattened(value, "" if key == "packages" else f"{prefix}{key} ")
         elif value is not None:
-            yield prefix + key.replace("_", " "), _in_words(value)
+            yield prefix + key.replace("_", " "), _format_value(value)
 
 
-def _in_words(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_in_words, value))}]"
+        return f"[{', '.join(map(_format_value, value))}]"
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:g}" if isinstance(value, float) else str(value)

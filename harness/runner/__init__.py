@@ -1,1 +1,1 @@
-"""Executes one run. `sequencer.py` shows the order, from locking the rig to closing the record."""
+"""Executes one run. `session.execute` is the entry, and `Sequencer.run` shows the order of its steps."""

@@ -1,6 +1,4 @@
-"""Compiles all that a run needs, before any port is opened."""
-
-from typing import Any
+"""Compiles all the code that a run needs, before any port is opened."""
 
 from twinrig.graph.build import RunGraph
 from twinrig.graph.pipeline import GraphIndex
@@ -17,7 +15,7 @@ from twinrig.util.errors import FileError
 
 
 def compile_components(graph: RunGraph, progress: Progress | None = None) -> None:
-    """The blocks that a user may have written, so that their mistakes come first and have a place."""
+    """Compile the blocks that a user may have written, so that an error names its line in the scenario."""
     for part in graph.binding.components:
         try:
             object_code({part.key: part.design.block.entry}, progress)
@@ -26,7 +24,7 @@ def compile_components(graph: RunGraph, progress: Progress | None = None) -> Non
 
 
 def compile_run(graph: RunGraph, progress: Progress | None = None) -> None:
-    """Raises FileError."""
+    """Compile the whole run. Raises FileError."""
     compile_components(graph, progress)
     _compile(graph.rig, graph.program, graph.parts, progress)
 
@@ -36,7 +34,7 @@ def compile_rig(rig: Rig, progress: Progress | None = None) -> None:
 
 
 def _compile(rig: Rig, program: Program, parts: GraphIndex, progress: Progress | None) -> None:
-    entries: dict[str, Any] = program.entries() | evaluator.ENTRIES
+    entries = program.entries() | evaluator.ENTRIES
     if rig.realtime:
         emulators, _ = wire_emulation(rig, emulated_links(rig, parts), program.period_ns)
         entries |= supervisor.ENTRIES | {f"{name} (emulator)": entry for name, entry in emulators.entries().items()}

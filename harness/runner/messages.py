@@ -1,4 +1,4 @@
-"""Turns the tick's codes into words."""
+"""Turns the tick's trip and stop codes into reason codes and messages."""
 
 import os
 import signal
@@ -14,6 +14,12 @@ from twinrig.loop.program import RUN_ROWS
 from twinrig.sdk.driver import Driver
 from twinrig.util.reason_codes import ReasonCode
 
+RUN_ENDED_FIRST = "the run ended first"
+STOPPED_BY_OPERATOR = "stopped by `twinrig stop`"
+HARDWARE_REQUIRED = "and --require hardware was given."
+NO_FEEDBACK_FIX = "Check the wiring, the bit rate and its address. Start listening before a CANopen node is started."
+PLACE_LOST = "the labgrid place was lost"
+AFTER_PLACE_LOST = "Find out who needs the bench before starting again."
 STOP_OUTCOMES = {
     StopOutcome.PENDING: "the stop did not finish",
     StopOutcome.NOT_NEEDED: "it was never engaged",
@@ -23,24 +29,18 @@ STOP_OUTCOMES = {
     StopOutcome.NOT_HELD: "the drive is idle, but its brake was not engaged",
     StopOutcome.PORT_LOST: "its port is gone",
 }
-_ABANDONED_BECAUSE = {
-    Abandoned.SPEED_ROSE: "its speed rose, so it was left to coast",
-    Abandoned.NOT_SLOWING: "its speed no longer fell, so it was left to coast",
-    Abandoned.BUS_VOLTAGE: "its supply does not take the energy back, so it was left to coast",
-    Abandoned.TORQUE: "it braked with more than the rig's torque limit, so it was left to coast",
+_WHY_BRAKING_ENDED = {
+    Abandoned.SPEED_ROSE: "its speed rose",
+    Abandoned.NOT_SLOWING: "its speed no longer fell",
+    Abandoned.BUS_VOLTAGE: "its supply does not absorb the braking energy",
+    Abandoned.TORQUE: "it braked with more than the rig's torque limit",
 }
-HARNESS_FAILED = "twinrig failed"
-STOPPED_BY_OPERATOR = "stopped by `twinrig stop`"
-NOT_AS_REQUIRED = "and --require hardware was given."
-PLACE_LOST = "the labgrid place was lost"
-AFTER_PLACE_LOST = "Find out who needs the bench before starting anew."
-_OF_THE_RUN = {
-    Trip.SIGNAL: "the engine was told to end, by a signal",
+_PROCESS_TRIPS = {
+    Trip.SIGNAL: "the real-time process was ended by a signal",
     Trip.OPERATOR: STOPPED_BY_OPERATOR,
     Trip.SUPERVISOR_DIED: "the supervisor died, and the engine stopped the rig",
     Trip.SUPERVISOR_HUNG: "the supervisor stopped responding, and the engine stopped the rig",
 }
-
 _TRIP_CODES = {
     Trip.SIGNAL: ReasonCode.PROCESS_LOST,
     Trip.OPERATOR: ReasonCode.OPERATOR_STOP,
@@ -50,6 +50,7 @@ _TRIP_CODES = {
     Trip.LINK_LOST: ReasonCode.LINK_FAILED,
     Trip.BUS_OFF: ReasonCode.LINK_FAILED,
 }
+_LIMIT_UNITS = {Trip.VELOCITY: "rad/s", Trip.TORQUE: "N*m", Trip.TEMPERATURE: "degC"}
 
 
 def code_of_trip(instance: Instance) -> ReasonCode:
@@ -58,26 +59,27 @@ def code_of_trip(instance: Instance) -> ReasonCode:
 
 
 def describe_violation(axis: Driver, trip: Trip, value: float) -> str:
+    """Describe a broken limit, in the units in which the rig gives it."""
     limits = axis.limits
     if trip == Trip.NAN_READBACK:
-        return "readback is not a number"
+        return "feedback is not a number"
     if trip == Trip.POSITION:
-        low, high = limits.position
-        reached = show(value, "rad")
-        return f"position, allowing for braking, reached {reached}, outside the rig's {low:.4g} to {high:.4g} rad"
+        reached, low, high = (limits.show(one, "rad") for one in (value, *limits.position))
+        return f"position, allowing for braking distance, reached {reached}, outside the rig's {low} to {high}"
     if trip == Trip.BUS_VOLTAGE:
-        low, high = limits.bus_voltage
-        return f"bus voltage is {show(value, 'V')}, outside the rig's {low:.4g} to {high:.4g} V"
-    name, unit = trip.name.lower(), {Trip.VELOCITY: "rad/s", Trip.TORQUE: "N*m", Trip.TEMPERATURE: "degC"}[trip]
-    return f"{name} is {value:.5g} {unit}, beyond the rig's limit of {show(getattr(limits, name), unit)}"
+        reached, low, high = (limits.show(one, "V") for one in (value, *limits.bus_voltage))
+        return f"bus voltage is {reached}, outside the rig's {low} to {high}"
+    name, unit = trip.name.lower(), limits.display_unit(_LIMIT_UNITS[trip])
+    reached = f"{value / unit.scale:.5g} {unit.name}"  # a digit more, since it is often just beyond the limit
+    return f"{name} is {reached}, beyond the rig's limit of {show(getattr(limits, name), unit)}"
 
 
 def describe_trip(instance: Instance, parts: GraphIndex) -> str | None:
-    """None if the run ended by itself, or at the request of code that has given its own reason."""
+    """Describe the trip that ended the run. Returns None if there was none, or if Python asked for the stop."""
     trip, source = Trip(int(instance[RUN_ROWS[Row.TRIP]])), int(instance[RUN_ROWS[Row.TRIP_SOURCE]])
     value = instance[RUN_ROWS[Row.TRIP_VALUE]]
-    if trip in (Trip.NONE, Trip.REQUESTED) or trip in _OF_THE_RUN:
-        return _OF_THE_RUN.get(trip)
+    if trip in (Trip.NONE, Trip.REQUESTED) or trip in _PROCESS_TRIPS:
+        return _PROCESS_TRIPS.get(trip)
     if trip == Trip.BLOCK_RAISED:
         return f"the block `{instance.compiled.step_labels[source]}` raised an exception, or its foreign code failed"
     if trip == Trip.LINK_LOST:
@@ -86,25 +88,29 @@ def describe_trip(instance: Instance, parts: GraphIndex) -> str | None:
         fix = "check the wiring, terminators and bit rate, and then restart it"
         return f"{list(parts.links)[source]}: the adapter went bus-off; {fix}"
     name = parts.axis_names[source]
-    axis = parts.axes[name]
+    return f"{name}: {_describe_axis_trip(parts.axes[name], trip, value)}"
+
+
+def _describe_axis_trip(axis: Driver, trip: Trip, value: float) -> str:
     if trip in (Trip.WATCHDOG, Trip.DRIVE_FAULT):
-        what = "the drive's watchdog tripped" if trip == Trip.WATCHDOG else "the drive faulted"
-        return f"{name}: {what}: {axis.describe_error(int(value))}"
+        event = "the drive's watchdog tripped" if trip == Trip.WATCHDOG else "the drive faulted"
+        return f"{event}: {axis.describe_error(int(value))}"
     if trip >= Trip.ASKED_VELOCITY:
         field = trip.name.removeprefix("ASKED_").lower()
-        asked = show(value, SETPOINT[field])
-        field += " or torque limit" * (trip == Trip.ASKED_TORQUE)
-        return f"{name}: its controller asked for a {field} of {asked}, beyond the rig's limit; that was not forwarded"
-    speaker = f"the drive or its sensor {axis.truth}" if axis.truth else "the drive"
-    words = {
+        setpoint = axis.limits.show(value, SETPOINT[field])
+        field += " or torque limit" if trip == Trip.ASKED_TORQUE else ""
+        return f"its controller asked for a {field} of {setpoint}, beyond the rig's limit; that was not forwarded"
+    device = f"the drive or its reference sensor {axis.truth}" if axis.truth else "the drive"
+    age, speed = show(value, "s"), axis.limits.show(value, "rad/s")
+    messages = {
         Trip.NAN_COMMAND: "the command is not a finite number",
-        Trip.COMMAND_AGE: f"the policy's last command is {show(value, 's')} old, beyond the rig's command_age",
-        Trip.SILENCE: f"{speaker} fell silent: no readback for {show(value, 's')}",
-        Trip.STALE_VALUE: f"its torque, temperature or bus voltage, which has a limit, went unheard for {value:.3g} s",
-        Trip.DEAD_TRUTH: f"its truth, {axis.truth}, hardly moves while the drive reports {show(value, 'rad/s')}",
+        Trip.COMMAND_AGE: f"the policy's last command is {age} old, beyond the rig's command_age",
+        Trip.SILENCE: f"{device} fell silent: no feedback for {age}",
+        Trip.STALE_VALUE: f"its torque, temperature or bus voltage has a limit, and was not reported for {age}",
+        Trip.DEAD_TRUTH: f"reference sensor {axis.truth} reports almost no motion, while the drive reports {speed}",
         Trip.REBOOT: "the drive rebooted, or was disabled by something else",
     }
-    return f"{name}: {words.get(trip) or describe_violation(axis, trip, value)}"
+    return messages.get(trip) or describe_violation(axis, trip, value)
 
 
 def describe_exit(status: int) -> str:
@@ -112,4 +118,4 @@ def describe_exit(status: int) -> str:
 
 
 def describe_abandoned(axis: str, cause: Abandoned) -> str:
-    return f"the stop gave up braking {axis}: {_ABANDONED_BECAUSE[cause]}"
+    return f"the stop gave up braking {axis}: {_WHY_BRAKING_ENDED[cause]}, so it was left to coast"

@@ -13,25 +13,26 @@ from twinrig.util.errors import FileError
 
 if TYPE_CHECKING:
     from twinrig.graph.build import RunGraph
+    from twinrig.schema.rig import Rig
 
-BEGAN_VARIABLE = "TWINRIG_BEGAN_NS"  # a campaign tells its tests' processes when it began
+BEGAN_VARIABLE = "TWINRIG_BEGAN_NS"  # passes a campaign's start time to its child processes
 HELP = {
     "rig": "A rig file or a shipped name. Without it, the shipped `sim`.",
-    "as": "Run the rig as sim, lockstep or emulated, instead of as written.",
-    "arm": "Allow transmitting on a port that twinrig did not make. A motor may move.",
+    "as": "Run the rig as sim, lockstep or emulated, instead of as it is written.",
+    "arm": "Allow transmitting on a real port. A motor may move.",
     "seed": "Replace the scenario's seed.",
     "set": "Change a key, such as world.friction=0.5 or 'faults[1].age=1 s'. May be repeated.",
     "label": "Store KEY=VALUE with the run. May be repeated.",
     "runs": "The folder that runs are kept in.",
     "require": "With `hardware`, block a run whose source is anything else.",
-    "control": "Also simulate the scenario without each fault, and report what each did to each margin.",
+    "control": "Also simulate the scenario without each fault, and report each fault's effect on each margin.",
     "wait": "Wait for a busy rig, instead of being blocked.",
 }
 
 
-def _beginning_ns() -> int:
-    told = os.environ.get(BEGAN_VARIABLE, "")
-    return int(told) if told.isdecimal() else time.time_ns()
+def _command_start_ns() -> int:
+    inherited = os.environ.get(BEGAN_VARIABLE, "")
+    return int(inherited) if inherited.isdecimal() else time.time_ns()
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,10 @@ class Options:
     require: str | None = None
     wait: bool = False
     control: bool = False
-    is_scratch: bool = False  # its folder is thrown away, so it neither sees nor changes an asset's authority
+    is_scratch: bool = False  # the folder is temporary, so the run neither reads nor changes an asset's authority
     test: str | None = None  # the Python test that makes the run
     test_values: Sequence[str] = ()  # assignments from that test's code, applied after `overrides`
-    began_ns: int = field(default_factory=_beginning_ns)  # a `twinrig stop` after this ends all these runs
+    began_ns: int = field(default_factory=_command_start_ns)  # a `twinrig stop` after this ends all these runs
 
     def __post_init__(self) -> None:
         if self.require not in (None, "hardware"):
@@ -60,6 +61,10 @@ class Options:
     @property
     def wait_s(self) -> float:
         return math.inf if self.wait else 0.0
+
+    def runs_real_actions(self, rig: "Rig") -> bool:
+        """Whether the rig's actions run their commands and SCPI lines, and are not only emulated."""
+        return self.arm and not rig.is_substituted
 
 
 def parse_labels(assignments: Sequence[str]) -> dict[str, str]:
@@ -84,6 +89,7 @@ def prepare_cases(scenario: str | os.PathLike[str], options: Options, only: str 
 
 
 def prepare(scenario: str | os.PathLike[str], options: Options) -> "RunGraph":
+    """Load a scenario that has one case. Raises FileError."""
     graph, *others = prepare_cases(scenario, options)
     if others:
         keys = ", ".join(graph.scenario.case)

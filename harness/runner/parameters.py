@@ -1,7 +1,4 @@
-"""A drive's own parameters: set for a run, kept on record, and put back afterwards.
-
-The original values of the drive settings that a run changes, kept on disk until they are restored.
-"""
+"""Sets a drive's own parameters for a run, and restores them afterwards, also after a crash."""
 
 import json
 import math
@@ -16,17 +13,17 @@ from twinrig.util.errors import ConfigError
 from twinrig.util.state_dir import replace_shared
 
 FORMAT = 1
-_WAY_OUT = "Or cycle the drive's power, which undoes the changes, and delete"
+_ALTERNATIVE_FIX = "Or cycle the drive's power, which undoes the changes, and delete"
 
-_MOST_REFUSALS = 3  # a drive that has gone silent would otherwise time out on each setting
-_SAME = 1e-4  # drives keep 32-bit floats, and some print few digits
+_MAX_FAILURES = 3  # a drive that has gone silent would otherwise time out on each setting
+_RELATIVE_TOLERANCE = 1e-4  # drives keep 32-bit floats, and some print few digits
 
 
 class SettingsJournal:
-    """Each value is on disk before its setting is written, so no crash can leave a changed drive looking unchanged."""
+    """The original values of changed settings. Each is on disk before the change, so it survives a crash."""
 
     def __init__(self, paths: Sequence[Path] = ()) -> None:
-        """With no `paths` it lives in memory, as an emulator's settings do."""
+        """With no `paths` it is kept in memory only, which is enough for an emulator."""
         self._paths = paths
         self.serial_number: str | None = None
         self.originals: dict[str, str] = {}  # in the order of their first change
@@ -37,15 +34,15 @@ class SettingsJournal:
         return cls(drive_files(rig, axis, ".settings") if rig.axes[axis].is_controlled else ())
 
     @property
-    def is_left_over(self) -> bool:
+    def is_from_crash(self) -> bool:
         return not self.originals and any(path.exists() for path in self._paths)
 
     @property
-    def way_out(self) -> str:
-        return f"{_WAY_OUT} {' and '.join(map(str, self._paths))}."
+    def alternative_fix(self) -> str:
+        return f"{_ALTERNATIVE_FIX} {' and '.join(map(str, self._paths))}."
 
     def load(self) -> None:
-        """Take over what an earlier run left. Raises Refusal."""
+        """Read the journal that a crashed run left. Raises DeviceError."""
         for path in (path for path in self._paths if path.exists()):
             try:
                 stored = json.loads(path.read_bytes())
@@ -53,14 +50,14 @@ class SettingsJournal:
                     raise ValueError(f"it has format {stored['format']}")
                 if stored["serial_number"] != self.serial_number:
                     found = f"an earlier run changed the settings of another drive here, {stored['serial_number']}"
-                    raise DeviceError(f"{found}. Connect that drive, and run `twinrig stop`. {self.way_out}")
+                    raise DeviceError(f"{found}. Connect that drive, and run `twinrig stop`. {self.alternative_fix}")
                 self.originals, self.written = dict(stored["originals"]), dict(stored["written"])
             except (OSError, ValueError, LookupError, TypeError) as error:
                 found = f"an earlier run changed its settings, and their journal cannot be read ({error})"
-                raise DeviceError(f"{found}. Use the twinrig that wrote it. {self.way_out}") from error
+                raise DeviceError(f"{found}. Use the twinrig that wrote it. {self.alternative_fix}") from error
 
     def add(self, setting: str, value: str, *new_values: str) -> None:
-        """Only the first value of a setting is its original. Raises Refusal."""
+        """Record a setting's value before a change. Only the first is its original. Raises DeviceError."""
         originals = self.originals | {setting: self.originals.get(setting, value)}
         written = self.written | {setting: list(dict.fromkeys([*self.written.get(setting, ()), *new_values]))}
         if (originals, written) == (self.originals, self.written):
@@ -81,19 +78,19 @@ class SettingsJournal:
             path.unlink(missing_ok=True)
 
     def recording(self, procedure: Procedure[Result]) -> Procedure[Result]:
-        """Carry out the procedure, and journal what it asks to have remembered."""
-        answer = None
+        """Run the procedure, and record each `Remember` that it yields."""
+        response = None
         while True:
             try:
-                request = procedure.send(answer)
+                request = procedure.send(response)
             except StopIteration as finished:
                 result: Result = finished.value
                 return result
             if isinstance(request, Remember):
                 self.add(request.setting, request.value, *request.written)
-                answer = None
+                response = None
             else:
-                answer = yield request
+                response = yield request
 
 
 def _is_same(one: str, other: str) -> bool:
@@ -104,25 +101,27 @@ def _is_same(one: str, other: str) -> bool:
             float(int(text, 16)) if text.lower().startswith("0x") else float(text) for text in (one, other)
         )
     except ValueError:
-        truths = {"true": "1", "false": "0"}
-        return truths.get(one.lower(), one.lower()) == truths.get(other.lower(), other.lower())
-    return math.isclose(first, second, rel_tol=_SAME) or (math.isnan(first) and math.isnan(second))
+        booleans = {"true": "1", "false": "0"}
+        return booleans.get(one.lower(), one.lower()) == booleans.get(other.lower(), other.lower())
+    return math.isclose(first, second, rel_tol=_RELATIVE_TOLERANCE) or (math.isnan(first) and math.isnan(second))
 
 
 class Parameters:
+    """The procedures that write, read and restore one drive's parameters."""
+
     def __init__(self, axis: Driver, journal: SettingsJournal) -> None:
         self._axis, self._journal = axis, journal
-        self._wanted = dict(axis.configure)
+        self._configured = dict(axis.configure)
 
     def write(self, name: str, value: str) -> Procedure[None]:
         original = self._journal.originals.get(name) or (yield from self._axis.read_parameter(name))
         self._journal.add(name, original, value)
         yield from self._write_and_verify(name, value)
-        self._wanted[name] = value
+        self._configured[name] = value
 
     def configure(self) -> Procedure[None]:
-        """Also after a reboot, which has undone it."""
-        for name, value in list(self._wanted.items()):
+        """Write the rig's `configure:` values, and any that the test has set. A reboot undoes them."""
+        for name, value in list(self._configured.items()):
             yield from self.write(name, value)
 
     def snapshot(self) -> Procedure[dict[str, str]]:
@@ -131,38 +130,40 @@ class Parameters:
             values[name] = yield from self._axis.read_parameter(name)
         return values
 
-    def restore(self, *, is_left_over: bool = False) -> Procedure[list[str]]:
-        """Last change first. One setting that is refused does not keep the others from being restored."""
-        refusals, restored = [], []
+    def restore(self, *, is_from_crash: bool = False) -> Procedure[list[str]]:
+        """Restore the settings, last change first. If the drive refuses one, the others are still restored."""
+        failures, restored = [], []
         for name, value in reversed(self._journal.originals.items()):
             try:
-                restored += yield from self._restore_one(name, value, is_left_over)
-            except (DeviceError, ConfigError) as refusal:
-                refusals.append(str(refusal) if isinstance(refusal, DeviceError) else f"{name} {refusal}")
-            if len(refusals) == _MOST_REFUSALS:
+                restored += yield from self._restore_one(name, value, is_from_crash)
+            except (DeviceError, ConfigError) as error:
+                failures.append(str(error) if isinstance(error, DeviceError) else f"{name} {error}")
+            if len(failures) == _MAX_FAILURES:
                 break
-        if refusals:
-            raise DeviceError(" ".join(refusals))
+        if failures:
+            raise DeviceError(" ".join(failures))
         self._journal.clear()
         return restored
 
-    def restore_left_over(self) -> Procedure[list[str]]:
-        """Undo what a run that crashed had changed, and say what was done with each setting."""
+    def restore_after_crash(self) -> Procedure[list[str]]:
+        """Undo the changes of a run that crashed, and return what was done with each setting."""
         self._journal.load()
         try:
-            return (yield from self.restore(is_left_over=True))
-        except DeviceError as refusal:
+            return (yield from self.restore(is_from_crash=True))
+        except DeviceError as error:
             self._journal.originals = {}  # they stay on disk
-            found = f"an earlier run changed its settings, and they cannot be restored: {refusal}"
-            raise DeviceError(f"{found} Run `twinrig stop` with that run's rig. {self._journal.way_out}") from refusal
+            found = f"an earlier run changed its settings, and they cannot be restored: {error}"
+            raise DeviceError(
+                f"{found} Run `twinrig stop` with that run's rig. {self._journal.alternative_fix}"
+            ) from error
 
-    def _restore_one(self, name: str, original: str, is_left_over: bool) -> Procedure[list[str]]:
+    def _restore_one(self, name: str, original: str, is_from_crash: bool) -> Procedure[list[str]]:
         if written := self._journal.written.get(name):
             found = yield from self._axis.read_setting(name)
             if found == original:  # as after a reboot, or a write that the drive refused
                 return []
             # Someone may have lowered a limit since the crash, and the old value would raise it.
-            if is_left_over and not any(_is_same(found, value) for value in (original, *written)):
+            if is_from_crash and not any(_is_same(found, value) for value in (original, *written)):
                 return [f"not {name}, which was {original} and has since been set to {found}"]
         yield from self._axis.restore_setting(name, original)
         return [name]

@@ -1,7 +1,4 @@
-"""What a run folder is told beforehand: enough to judge the run from the folder alone, and who made it.
-
-The wires of a run, as its folder describes them.
-"""
+"""Builds `plan.json` and `identities.json`: what a run is to do, and the code and computer that do it."""
 
 import dataclasses
 import os
@@ -11,44 +8,49 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from twinrig.config.units import display_units_in
 from twinrig.graph.build import RunGraph
 from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.wiring import PlacedFault
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.layout import TIMING_COLUMNS
+from twinrig.record.plan import RunPlan
 from twinrig.runner.options import Options
 from twinrig.schema.overrides import named_files_digest
 from twinrig.schema.rig import Rig, is_rig_override
 from twinrig.sdk.fault import LinkFault
 from twinrig.sdk.fingerprint import HASH_VERSION, Fingerprint, canonical, identify
 
+_WINDOW_KEYS = ("start", "duration", "every")
 _PACKAGES = ("twinrig", "numba", "numpy", "python-can", "pyserial", "pyarrow")
-# Keys of an axis that may differ between two runs of one machine: its address, its safeguards, and models of it.
-_NOT_OF_THE_MACHINE = frozenset(
+# Keys of an axis that may differ between two runs on the same equipment: its address, its safeguards, and models of it.
+_NOT_EQUIPMENT_KEYS = frozenset(
     {"link", "ecu_link", "node", "serial_number", "role", "snapshot", "truth", "origin", "feedback_rate"}
     | {"limits", "stop", "watchdog", "watchdog_waiver", "twin", "emulator", "gateway_allows", "adjustable"}
 )
 
 
-def describe_buses(rig: Rig, parts: GraphIndex) -> dict[str, dict[str, Any]]:
-    """For each link with a port: its axes, the side of twinrig that it is on, and the directions that others send."""
+def _buses(rig: Rig, parts: GraphIndex) -> dict[str, dict[str, Any]]:
+    """Describe each link that has a port: its axes, twinrig's peer on it, and the directions that others send."""
     buses = {}
     for name in (name for name, link in parts.links.items() if link.port):
-        faced = [axis for axis in parts.external_axes if parts.axes[axis].controller_link == name]
-        heard = ["command", "feedback"] if parts.links[name].is_only_heard else ["command" if faced else "feedback"]
+        external = [axis for axis in parts.external_axes if parts.axes[axis].controller_link == name]
+        received = (
+            ["command", "feedback"] if parts.links[name].is_only_heard else ["command" if external else "feedback"]
+        )
         buses[name] = {
-            "axes": faced or [axis for axis, keys in parts.axes.items() if keys.link == name],
-            "side": "controller" if faced else "drive",
-            "heard": heard,
+            "axes": external or [axis for axis, keys in parts.axes.items() if keys.link == name],
+            "side": "controller" if external else "drive",
+            "heard": received,
             "may_stamp": rig.realtime and rig.links[name].datagrams,
         }
     return buses
 
 
-def plan_of(graph: RunGraph, options: Options) -> dict[str, Any]:
+def plan_of(graph: RunGraph, options: Options) -> RunPlan:
     scenario, rig, parts = graph.scenario, graph.rig, graph.parts
-    return {
+    plan = {
         "scenario": scenario.name,
         "rig": rig.name,
         "form": rig.form,
@@ -66,6 +68,7 @@ def plan_of(graph: RunGraph, options: Options) -> dict[str, Any]:
             if component.schedule_ends_s
         ],
         "unread_inputs": graph.unread_inputs(),
+        "unwritten_signals": _unwritten_signals(graph),
         **({"world_reads_twin": True} if _world_reads_twin(graph) else {}),
         "policy_kind": scenario.components["policy",].kind,
         "period_s": graph.period_s,
@@ -74,7 +77,7 @@ def plan_of(graph: RunGraph, options: Options) -> dict[str, Any]:
         "sampled_signals": graph.program.sampled_signals,
         "axis_names": parts.axis_names,
         "link_names": list(parts.links),
-        "buses": describe_buses(rig, parts),
+        "buses": _buses(rig, parts),
         "axes": {
             name: {
                 "driver": axis.driver,
@@ -108,6 +111,7 @@ def plan_of(graph: RunGraph, options: Options) -> dict[str, Any]:
         "measurements": [measurement.planned() for measurement in scenario.keys.measurements],
         **parts.planned,
     }
+    return RunPlan.of(**plan)
 
 
 def _definition_of(graph: RunGraph, options: Options) -> dict[str, Any] | None:
@@ -123,6 +127,7 @@ def _definition_of(graph: RunGraph, options: Options) -> dict[str, Any] | None:
 
 def _planned_fault(graph: RunGraph, placed: PlacedFault) -> dict[str, Any]:
     fault, written = placed.fault, graph.scenario.faults[placed.number]
+    as_written = graph.scenario.document.tree["faults"][placed.number]
     levels = fault.severities(graph.rig, placed.axes)
     swept = [path[2] for path in graph.scenario.swept if path[:2] == ("faults", placed.number) and len(path) > 2]
     return {
@@ -137,12 +142,25 @@ def _planned_fault(graph: RunGraph, placed: PlacedFault) -> dict[str, Any]:
         "is_swept": any(key in levels for key in swept),
         "stage": fault.stage.value,
         "replaces_value": fault.replaces_value,
+        "repeats_frames": fault.repeats_frames,
+        "display_units": display_units_in(value for key, value in as_written.items() if key not in _WINDOW_KEYS),
         "limits_torque": fault.limits_torque,
         "trips_drive": fault.trips_drive,
         "read_through": graph.signals_carrying(placed) if fault.changes_values else None,
         "read_by_checks_alone": graph.is_read_by_checks_alone(placed),
         "acts_on_commands": isinstance(fault, LinkFault) and fault.direction == "command",
     }
+
+
+def _unwritten_signals(graph: RunGraph) -> list[str]:
+    """Return the setpoints of twinrig's own axes that no component writes and that their modes do not use."""
+    written = {signal for part in graph.binding.components for signal in part.outputs.values()}
+    unwritten = []
+    for name, mode in graph.parts.modes.items():
+        for field in ("position", "velocity", "torque") if name not in graph.parts.external_axes else ():
+            if field != mode.name.lower() and not written & {f"{name}.command.{field}", f"{name}.proposed.{field}"}:
+                unwritten += [f"{name}.command.{field}", f"{name}.sent.{field}"]
+    return unwritten
 
 
 def _world_reads_twin(graph: RunGraph) -> bool:
@@ -156,7 +174,7 @@ def _world_reads_twin(graph: RunGraph) -> bool:
 
 
 def _load_of(graph: RunGraph) -> str:
-    """A world's load is felt only through a second motor. Without a world, a real shaft has its real load."""
+    """Return the kind of load. A world loads a real shaft only through a second motor."""
     if any(graph.rig.axes[name].shaft for name in graph.parts.modes):
         return "dynamometer"
     return "physical" if graph.rig.form == "bench" and graph.scenario.keys.world is None else "virtual"
@@ -177,7 +195,7 @@ def identities_of(graph: RunGraph) -> dict[str, Any]:
             for name, twin in graph.rig.twins.items()
             if name in graph.parts.axes
         },
-        **machine_of(graph),
+        **equipment_of(graph),
     }
 
 
@@ -194,30 +212,30 @@ def hashes_of(component: str, identity: Fingerprint) -> dict[str, Any]:
     }
 
 
-def machine_of(graph: RunGraph) -> dict[str, Any]:
+def equipment_of(graph: RunGraph) -> dict[str, Any]:
     """Return the axes that the policy commands, the keys that say what each axis is, and the world's settings."""
     settings = {
-        name: {key: canonical(value) for key, value in axis.as_written if key not in _NOT_OF_THE_MACHINE}
+        name: {key: canonical(value) for key, value in axis.as_written if key not in _NOT_EQUIPMENT_KEYS}
         for name, axis in graph.parts.axes.items()
     }
     outputs = [
         dataclasses.replace(part, routes={}).outputs for part in graph.binding.components if part.key == "policy"
     ]
     commanded = {signal.partition(".command.")[0] for own in outputs for signal in own.values()}
-    machine = {"axes": settings, "policy_axes": [name for name in settings if name in commanded]}
-    machine["limits"] = {
+    equipment = {"axes": settings, "policy_axes": [name for name in settings if name in commanded]}
+    equipment["limits"] = {
         name: {"velocity": axis.limits.velocity, "torque": axis.trip_torque} for name, axis in graph.parts.axes.items()
     }
     world = next((part for part in graph.binding.components if part.key == "world"), None)
     if world is None:
-        return machine
+        return equipment
     values = {f"world.{name}": canonical(float(value)) for name, value in world.design.parameters.items()}
     values["rate"] = canonical(1 / graph.period_s)
-    return machine | {"world_settings": {"connect": world.inputs, "values": values}}
+    return equipment | {"world_settings": {"connect": world.inputs, "values": values}}
 
 
 def git_state(folder: Path) -> dict[str, Any] | None:
-    """Of the repository that holds the folder, if one does."""
+    """Return the commit of the repository that holds the folder, and whether it has changes."""
     if not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
         return None
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]

@@ -1,11 +1,10 @@
-"""A rig's links, ticked by the calling thread with no scenario and no axis engaged."""
+"""Runs procedures on a rig's links without a scenario, for `doctor`, `stop` and health checks. No axis is engaged."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from twinrig.loop.jit.cache import is_compiled
 from twinrig.loop.layout import Phase
-from twinrig.loop.procedure import Procedure
+from twinrig.loop.procedure import Procedure, Result
 from twinrig.runner.executors.ports import attach
 from twinrig.runner.executors.standby import wire_rig
 from twinrig.runner.messages import describe_trip
@@ -24,8 +23,8 @@ class ProbeSession:
     def attach(self, ports: dict[str, OpenPort]) -> None:
         attach(self.instance, self.parts, ports)
 
-    def carry_out(self, procedures: Mapping[str, Procedure[Any]]) -> dict[str, Task]:
-        """One for each axis, side by side."""
+    def run_all(self, procedures: Mapping[str, Procedure[Result]]) -> dict[str, Task[Result]]:
+        """Run one procedure for each axis concurrently, ticking in the calling thread."""
         tasks = {axis: self.scheduler.add(procedure, axis) for axis, procedure in procedures.items()}
         while self.scheduler.is_busy and self.instance.phase == Phase.SETUP:
             self.instance.run(1)

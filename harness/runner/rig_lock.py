@@ -1,4 +1,4 @@
-"""One user at a time for each physical port, a way to stop that user, and the memory of a stop that went unconfirmed.
+"""The lock on each physical port, the flag that stops its holder, and the lock-out after an unconfirmed stop.
 
 All three are files in a folder that every user of the computer shares.
 """
@@ -20,16 +20,16 @@ from twinrig.util.state_dir import digest, open_shared, state_path, user_name
 _RETRY_S = 0.02
 
 
-def _physical(port: str) -> str:
-    """The same for every link to one device."""
+def _device_path(port: str) -> str:
+    """Resolve symbolic links, so that every name of one device gives the same path."""
     return os.path.realpath(port) if os.path.exists(port) or port.startswith("/") else port
 
 
 def _port_keys(port: str) -> list[str]:
-    """Under the name in the rig too, since an adapter may come back as another device."""
+    """Return the device's path and its name in the rig, since a replugged adapter may get another path."""
     keys = []
-    for name in {port, _physical(port)}:
-        with contextlib.suppress(OSError):  # a pty's number is soon given to another
+    for name in {port, _device_path(port)}:
+        with contextlib.suppress(OSError):  # the number of a pty is soon reused
             keys.append(f"{name} {os.stat(name).st_ctime_ns}" if name.startswith("/dev/pts/") else name)
     return keys
 
@@ -46,9 +46,9 @@ def drive_files(rig: Rig, axis: str, suffix: str) -> list[Path]:
 
 
 class UnconfirmedStops:
-    """Written before a drive is engaged, and removed by its confirmed stop. So no death can leave a rig looking clean.
+    """The marks that lock a rig out. One is written before a drive is engaged, so that it survives any crash.
 
-    A mark blocks the whole port, and only a stop of the drive that it names removes it.
+    A mark locks out the whole port, and only a confirmed stop of the drive that it names removes it.
     """
 
     def __init__(self, rig: Rig, links: Iterable[str]) -> None:
@@ -60,6 +60,7 @@ class UnconfirmedStops:
         }
 
     def reason(self) -> str | None:
+        """Return why the rig is locked out, or None."""
         for path in (path for pattern in self.patterns for path in pattern.parent.glob(pattern.name)):
             with contextlib.suppress(FileNotFoundError):
                 return path.read_text(errors="replace").strip() or "a run's stop was not confirmed"
@@ -78,10 +79,10 @@ class UnconfirmedStops:
 
 
 class RigLock:
-    """The locks of some of a rig's links. Emulated links have no port to fight over, so runs share the rig's file."""
+    """The locks of some of a rig's links. Emulated links have no port, so their runs share a lock on the rig's file."""
 
     def __init__(self, rig: Rig, links: Iterable[str]) -> None:
-        ports = sorted({_physical(port) for name in links if (port := rig.links[name].port_name)})
+        ports = sorted({_device_path(port) for name in links if (port := rig.links[name].port_name)})
         self._is_shared = not ports
         self._keys = ports or [str(rig.document.path.resolve())]
         self.locks: list[int] = []
@@ -104,38 +105,38 @@ class RigLock:
                 holder = self._holder(busy) if busy is not None else "`twinrig stop` is stopping the rig"
                 raise Blocked(f"the rig is busy: {holder}. Try again later, or give --wait.")
             time.sleep(_RETRY_S)
-        self._sign(purpose)
+        self._write_holder(purpose)
 
-    def seize(self, patience_s: float) -> tuple[str | None, bool]:
-        """Ask whoever holds the rig to stop, and wait for them. Returns who that was, and whether they let go."""
+    def preempt(self, timeout_s: float) -> tuple[str | None, bool]:
+        """Ask the rig's holder to stop, and wait. Returns the holder, and whether it released the rig."""
         for flag in self.stop_flags:
             fcntl.flock(flag, fcntl.LOCK_EX)
             with contextlib.suppress(OSError):
                 os.pwrite(flag, f"{time.time_ns():20}".encode(), 0)
         busy = self._try_all(shared=False)
         holder = None if busy is None else self._holder(busy)
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while self._try_all(shared=False) is not None:
             if time.monotonic() >= deadline:
                 return holder, False
             time.sleep(_RETRY_S)
-        self._sign("twinrig stop")
+        self._write_holder("twinrig stop")
         return holder, True
 
     def was_stopped_since(self, time_ns: int) -> bool:
-        """A stop must also reach a command that was between two runs, or had not yet begun its first."""
+        """Whether `twinrig stop` was given since then. It must also end a command that was between two runs."""
         stamps = [os.pread(flag, 20, 0).strip() for flag in self.stop_flags]
         return any(stamp.isdigit() and time_ns < int(stamp) <= time.time_ns() for stamp in stamps)
 
     def release(self) -> None:
-        # Unlocked outright, since a child that a test forked may have copies of the descriptors.
+        # Unlocked explicitly, since a child that a test forked may have copies of the descriptors.
         self._unlock(self.locks + self.stop_flags)
         for descriptor in self.locks + self.stop_flags:
             os.close(descriptor)
         self.locks, self.stop_flags = [], []
 
     def _try_all(self, shared: bool) -> int | None:
-        """The number of the first lock that another holds."""
+        """Try to take every lock, and return the index of the first that another process holds."""
         return next((number for number, lock in enumerate(self.locks) if not try_lock(lock, shared)), None)
 
     def _unlock(self, descriptors: list[int]) -> None:
@@ -143,13 +144,13 @@ class RigLock:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
 
     def _holder(self, number: int) -> str:
-        signature = os.pread(self.locks[number], 500, 0).decode(errors="replace")
-        return f"{self._keys[number]} is held by {signature or 'another process'}"
+        holder = os.pread(self.locks[number], 500, 0).decode(errors="replace")
+        return f"{self._keys[number]} is held by {holder or 'another process'}"
 
-    def _sign(self, purpose: str) -> None:
+    def _write_holder(self, purpose: str) -> None:
         since = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC"
-        signature = f"{user_name()}, process {os.getpid()}, for {purpose}, since {since}"
+        holder = f"{user_name()}, process {os.getpid()}, for {purpose}, since {since}"
         for lock in self.locks:
             with contextlib.suppress(OSError):
                 os.ftruncate(lock, 0)
-                os.pwrite(lock, signature.encode(errors="replace"), 0)
+                os.pwrite(lock, holder.encode(errors="replace"), 0)

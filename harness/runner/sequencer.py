@@ -1,153 +1,211 @@
-"""The script of a run: identify, arm, run with its actions, stop, restore."""
+"""The order of a run, from locking the rig to the verdict. `Sequencer.run` shows all of it."""
 
 import math
-from collections.abc import Callable
+import threading
+import traceback
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 
+from twinrig.analysis.run import Run
 from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.build import RunGraph
-from twinrig.loop.axis import Mode
 from twinrig.loop.layout import Phase
-from twinrig.loop.procedure import Procedure
+from twinrig.record.events import RunBlocked
 from twinrig.record.writer import RunWriter
-from twinrig.runner.actions.scheduler import ENDED, Acting
+from twinrig.runner import results
+from twinrig.runner.actions.pre_arm import run_pre_arm_action
+from twinrig.runner.actions.scheduler import ActionScheduler
 from twinrig.runner.arming import ArmingSequence
 from twinrig.runner.authority_service import AuthorityService
-from twinrig.runner.executors.policy_host import PolicyHost
+from twinrig.runner.executors.base import Executor
+from twinrig.runner.executors.policy_host import PolicyHosts
+from twinrig.runner.executors.realtime import RealtimeExecutor
+from twinrig.runner.executors.virtual import MAX_STEP_TICKS, VirtualExecutor
+from twinrig.runner.messages import RUN_ENDED_FIRST
 from twinrig.runner.options import Options
 from twinrig.runner.parameters import SettingsJournal
-from twinrig.runner.plan import hashes_of
-from twinrig.runner.procedure_scheduler import Task
-from twinrig.runner.resources import VIRTUAL_STRIDE_TICKS, Stage
-from twinrig.runner.startup import Opening
-from twinrig.util.errors import ConfigError
+from twinrig.runner.preconditions import check_preconditions
+from twinrig.runner.resources import RunResources
+from twinrig.runner.startup import Startup
+from twinrig.util.errors import Blocked
 from twinrig.util.reason_codes import ReasonCode
+from twinrig.util.signals import deferring_signals, describe_interruption
 
 
-class Conductor:
-    def __init__(
-        self,
-        graph: RunGraph,
-        options: Options,
-        stage: Stage,
-        writer: RunWriter,
-        authority_service: AuthorityService | None = None,
-    ) -> None:
-        self._graph, self._stage, self._writer = graph, stage, writer
-        self._instance, self._scheduler = stage.instance, stage.scheduler
-        self._armings = {
-            name: ArmingSequence(stage.scheduler, name, SettingsJournal.of(graph.rig, name))
-            for name in graph.parts.axes
-        }
-        self._acting = Acting(graph, stage, writer, self._armings)
-        self._opening = Opening(graph, options, stage, writer, self._armings, self._acting)
-        self._hosts: dict[str, PolicyHost] = {}  # by component
-        self._authority_service = authority_service
+class Sequencer:
+    # These exist once the run is launched.
+    executor: Executor
+    armings: dict[str, ArmingSequence]
+    actions: ActionScheduler
 
-    def arm(self) -> None:
-        """Leaves the run running, unless it was stopped meanwhile. Raises Blocked."""
-        parts = self._graph.parts
-        for part in (part for part in self._graph.binding.components if part.design.hosted):
-            self._hosts[part.key] = PolicyHost(
-                self._instance, parts.mailboxes[part.key], part.design, self._acting.abort
-            )
-            if self._graph.rig.realtime:
-                self._hosts[part.key].serve_in_background()
-        self._opening.identify()
-        driven = self._opening.arm()
-        if parts.external_axes:
-            self._opening.leave_to_controller()
-        for name in (name for name in driven if self._hosts and parts.modes[name] >= Mode.POSITION):
-            for row in {f"{name}.command.position", f"{name}.proposed.position"} & self._instance.compiled.rows.keys():
-                self._instance.request_value(row, self._scheduler[f"{name}.position"])  # until it answers
-        if self._authority_service:
-            self._authority_service.brief(self._instance, self._opening.serial_numbers)
-            while self._instance.has_pending_requests and not self._stage.has_reached(Phase.STOPPING):
-                self._stage.step()  # or a tick that has just taken its orders could start without them
-        self._instance.header.start_request = 1
-        while not self._stage.has_reached(Phase.RUNNING):
-            self._stage.step()
+    def __init__(self, graph: RunGraph, options: Options, writer: RunWriter) -> None:
+        self._graph, self._options, self._writer = graph, options, writer
+        self._resources = RunResources(graph, options, writer)
+        self._policies = PolicyHosts(graph, writer, self.abort)
+        self._crashes: list[Exception] = []
+        self._caller = threading.current_thread()
+        self.authority = AuthorityService.of(graph, options, writer)
+        self.is_launched = False
+        self.finished = threading.Event()
+        self.result: Run | None = None
 
-    def run_until(self, holds: Callable[[], bool] | None = None, until_s: float = math.inf) -> None:
-        """Returns early if the run ends. In virtual time a condition is looked at in every tick."""
-        while not self._stage.has_reached(Phase.STOPPING) and not (holds and holds()):
-            time_s = (self._instance.time_s or 0.0) + 1e-9
-            self._acting.begin_scheduled(time_s)
-            self._serve_the_tick()
+    def run(self) -> Generator[bool, None, None]:
+        """Carry out the run, and hand control back to the session at each `yield`.
+
+        The `finally` block is the only way out. It runs after the scenario's end, a refusal, an exception, or
+        `close()` of this generator.
+        """
+        graph, options, writer, resources = self._graph, self._options, self._writer, self._resources
+        try:
+            yield True  # the run has its folder
+            results.enter_start(writer, under_authority=bool(self.authority))
+            check_preconditions(graph, options)
+            resources.lock()
+            run_pre_arm_action(graph.rig, options, writer)
+            self._launch()
+            yield True  # the ports are open; in real time, a background thread continues from here
+            self._policies.start(self.executor.instance)
+            startup = Startup(graph, options, writer, self.executor, self.armings, self.actions)
+            startup.identify_devices()
+            startup.arm_axes()
+            startup.release_to_external_controller()
+            startup.start_scenario(self.authority)
+            yield True  # the scenario is running; in virtual time, the caller advances it
+            self.run_scenario()
+        except Blocked as refusal:
+            writer.add_event(RunBlocked(code=refusal.code, reason=str(refusal)))
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._record_error(error)
+            raise
+        finally:
+            with deferring_signals(), self._finishing():
+                with self._recording_crash(), resources, self._closing_authority():
+                    if self.is_launched:
+                        self._stop_axes()
+                        self._restore_settings()
+                        self.executor.close_tick()
+                        self._policies.record_files_opened()
+                        self.executor.close_record()
+                # The rig is unlocked now, so judging does not keep another run waiting.
+                self._print_crashes()
+                writer.close()
+                self.result = results.finish_run(writer, under_authority=bool(self.authority))
+
+    def run_scenario(self, condition: Callable[[], bool] | None = None, until_s: float = math.inf) -> None:
+        """Serve the running scenario until the condition is true, the time is reached, or the stop begins."""
+        executor, instance = self.executor, self.executor.instance
+        needs_every_tick = condition or self._policies or self.actions.needs_every_tick or self.authority
+        while not executor.has_reached(Phase.STOPPING) and not (condition and condition()):
+            time_s = (instance.time_s or 0.0) + 1e-9
+            self.actions.start_scheduled(time_s)
+            self._serve_requests_from_tick()
             if time_s >= until_s:
                 return
-            free_s = min(until_s, self._acting.next_due_s) - time_s
-            is_watched = holds or self._hosts or self._acting.may_be_due_in_any_tick or self._authority_service
-            self._stage.step(
-                1 if is_watched else math.ceil(min(free_s / self._instance.period_s, VIRTUAL_STRIDE_TICKS))
-            )
+            free_ticks = min((min(until_s, self.actions.next_due_s) - time_s) / instance.period_s, MAX_STEP_TICKS)
+            executor.step(1 if needs_every_tick else math.ceil(free_ticks))
 
-    def act(self, name: str, axis: str | None = None) -> Task:
-        return self._acting.begin(name, axis)
+    def abort(self, reason: str, code: ReasonCode) -> None:
+        """Record the reason, and ask the tick to stop. Any thread may call this."""
+        self._writer.add_abort(code, reason)
+        if self.is_launched:
+            self.executor.instance.request_stop()
 
-    def begin(self, procedure: Procedure[None]) -> Task:
-        return self._scheduler.add(procedure)
+    def judged_run(self) -> Run:
+        """Return the finished run."""
+        self.result = self.result or results.judge_and_store(self._writer)
+        return self.result
 
-    def finish(self) -> None:
-        for host in self._hosts.values():
-            host.end()
-        while not self._stage.has_reached(Phase.STOPPING):
-            self._stage.step()
-        self._scheduler.cancel_all(ENDED)
-        self._acting.brakes.engage_for_the_stop()
-        while not self._stage.has_reached(Phase.STOPPED):
-            self._stage.step(VIRTUAL_STRIDE_TICKS)
-        self._restore()
-        self._instance.header.close_request = 1
-        while not self._stage.has_ended:
-            self._stage.step()
-        self._record_files_opened()
-        self._stage.close()
+    def _launch(self) -> None:
+        """Open the ports and start the tick, with no axis engaged."""
+        graph = self._graph
+        executor_type = RealtimeExecutor if graph.rig.realtime else VirtualExecutor
+        self.executor = executor = executor_type(graph, self._options, self._writer, self._resources)
+        self._resources.open_ports(executor.instance)
+        with deferring_signals():
+            executor.start()
+            self.armings = {
+                name: ArmingSequence(executor.procedures, name, SettingsJournal.of(graph.rig, name))
+                for name in graph.parts.axes
+            }
+            self.actions = ActionScheduler(graph, self._options, self._writer, executor, self.armings)
+            self.is_launched = True
 
-    def with_parameters(self, axis: str, name: str, value: str | None) -> Task:
-        """Begin reading a parameter of a drive, or with a `value` writing it. Raises Problem."""
-        driver, parameters = self._graph.parts.axes[axis], self._armings[axis].parameters
-        if axis in self._graph.parts.external_axes:
-            raise ConfigError("cannot be used: a controller outside has the drive, and would hear the answer.")
-        driver.check_parameter(name, value)
-        if value is not None:
-            driver.check_test_may_set(name)
-
-        def write(text: str) -> Procedure[None]:
-            yield from parameters.write(name, text)
-            self._writer.event("note", text=f"the test set {name} of {axis} to {text}, at {self._instance.time_s:g} s")
-
-        return self._scheduler.add(driver.read_parameter(name) if value is None else write(value), axis)
-
-    def _serve_the_tick(self) -> None:
-        self._acting.brakes.catch_falling_loads()
-        if self._authority_service:
-            self._authority_service.serve(self._instance)
-        for host in () if self._graph.rig.realtime else self._hosts.values():
-            host.serve()
+    def _serve_requests_from_tick(self) -> None:
+        self.actions.brakes.engage_where_disabled()
+        if self.authority:
+            self.authority.serve(self.executor.instance)
+        self._policies.serve()
         for axis in self._graph.parts.relayed_errors:
-            self._stage.connections.relay_error(axis)
-        self._acting.begin_those_of_faults()
+            self.executor.ports.relay_error(axis)
+        self.actions.start_for_faults()
 
-    def _record_files_opened(self) -> None:
-        """Add to each Python policy's fingerprint the files that it first opened once it was started."""
-        for part in (part for part in self._graph.binding.components if part.key in self._hosts):
-            used = self._hosts[part.key].files_used()
-            if late := {path: digest for path, digest in used.items() if part.identity.files.get(path) != digest}:
-                self._writer.update_identities(hashes_of(part.key, part.identity.with_files(late)))
-                self._writer.keep_copies(f"{part.key}-opened", late)
-                self._writer.event("opened_files", component=part.key, files=[str(path) for path in late])
+    def _stop_axes(self) -> None:
+        """Wait while the tick brakes and disables each axis, and engage the holding brakes when it asks for them."""
+        executor = self.executor
+        if not executor.has_reached(Phase.STOPPING):
+            executor.instance.request_stop()
+        self._policies.end()
+        executor.step_until(Phase.STOPPING)
+        executor.procedures.cancel_all(RUN_ENDED_FIRST)
+        self.actions.brakes.engage_for_stop()
+        executor.step_until(Phase.STOPPED, MAX_STEP_TICKS)
 
-    def _restore(self) -> None:
-        """Only to a drive that is known to be idle, since its old settings may have no watchdog and wider limits."""
-        while self._stage.has_reached(Phase.CLOSED) and not self._stage.has_ended:  # the guard is still stopping
-            self._stage.step()
-        procedures = {}
-        for name, arming in ((name, arming) for name, arming in self._armings.items() if arming.has_changed_settings):
-            if self._stage.stop_row(f"{name}:outcome") in (StopOutcome.CONFIRMED, StopOutcome.NOT_AT_REST):
+    def _restore_settings(self) -> None:
+        """Restore each drive that is known to be idle. Its old settings may have no watchdog, and wider limits."""
+        executor, procedures = self.executor, {}
+        while executor.has_reached(Phase.CLOSED) and not executor.has_ended:  # the standby is still stopping
+            executor.step()
+        for name, arming in self.armings.items():
+            if not arming.has_changed_settings:
+                continue
+            outcome = executor.read_stop_row(self._graph.parts.rows[name].stop.outcome)
+            if outcome in (StopOutcome.CONFIRMED, StopOutcome.NOT_AT_REST):
                 procedures[name] = arming.parameters.restore()
             else:
-                self._writer.event("note", text=f"the settings of {name} were NOT restored: it may not be idle")
-        for name, task in self._stage.carry_out_after_stop(procedures).items():
-            if task.refusal is not None:
-                reason = f"the settings of {name} were NOT restored: {task.refusal}"
-                self._writer.event("aborted", code=ReasonCode.SETTINGS_NOT_RESTORED, reason=reason)
+                self._writer.add_note(f"the settings of {name} were NOT restored, because it may not be idle")
+        for name, task in executor.run_after_stop(procedures).items():
+            if task.error is not None:
+                reason = f"the settings of {name} were NOT restored: {task.error}"
+                self._writer.add_abort(ReasonCode.SETTINGS_NOT_RESTORED, reason)
+
+    def _record_error(self, error: BaseException) -> None:
+        """In the caller's thread the error goes on to the caller. In the background it is a crash."""
+        if isinstance(error, Exception) and threading.current_thread() is not self._caller:
+            self._record_crash(error)
+        else:
+            self._writer.add_abort(ReasonCode.INTERRUPTED, describe_interruption(error))
+
+    def _record_crash(self, error: Exception) -> None:
+        self._crashes.append(error)
+        self._writer.add_abort(ReasonCode.HARNESS_FAILED, f"twinrig failed: {type(error).__name__}: {error}")
+
+    def _print_crashes(self) -> None:
+        """Printing can block for ever, so it comes after the stop."""
+        for crash in self._crashes:
+            with suppress(OSError):
+                traceback.print_exception(crash)
+
+    @contextmanager
+    def _recording_crash(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._record_crash(error)
+
+    @contextmanager
+    def _closing_authority(self) -> Iterator[None]:
+        """Put the withdrawals into the ledger before the rig is unlocked, so that the next run sees them."""
+        try:
+            yield
+        finally:
+            if self.authority:
+                self.authority.close(self.executor.instance if self.is_launched else None)
+
+    @contextmanager
+    def _finishing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.finished.set()

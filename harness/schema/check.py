@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
 from twinrig.config.document import suggest
-from twinrig.config.expressions import Expression, parse_condition
+from twinrig.config.expressions import Expression, parse_condition, quantities_in
 from twinrig.config.fields import Config, Duration, Label, Time, Unit
-from twinrig.config.units import Quantity, parse_quantity
+from twinrig.config.units import Quantity, display_units_of, parse_quantity
+from twinrig.record.plan import PlannedCheck
 from twinrig.schema.frame_check import FrameCheck
 from twinrig.util.errors import ConfigError
 
@@ -130,18 +131,21 @@ class Check(Config):
                 "band",
             )
 
-    def planned(self) -> dict[str, Any]:
-        """As a run folder keeps it. `expression` is the condition whose margin is the check's."""
-        expression = self.frames.words if self.frames else self.expressions[-1]
-        planned = {"name": self.name, "kind": self.kind, "expression": expression, "between_s": self.between}
+    def planned(self) -> PlannedCheck:
+        """Return the check as a run folder stores it."""
+        expression = self.frames.description if self.frames else self.expressions[-1]
+        fields: dict[str, Any] = {"trigger": self.whenever, "within_s": self.within, "held_for_s": self.held_for}
         if self.frames:
-            return planned | {"frames": self.frames.planned()}
-        if self.follows_twin is not None and self.band is not None:
+            fields["frames"], written = self.frames.planned(), [parse_quantity("1 ms")]
+        elif self.follows_twin is not None:
             axis, _, field = self.follows_twin.partition(".")
-            planned["expression"] = self._within_band(self.follows_twin)
-            planned["age"] = f"{axis}.{FRESHNESS[field]}"
-        timed = {"trigger": self.whenever, "within_s": self.within, "held_for_s": self.held_for}
-        return planned | {key: value for key, value in timed.items() if value is not None}
+            expression, fields["age"] = self._within_band(self.follows_twin), f"{axis}.{FRESHNESS[field]}"
+            written = [self.band] if isinstance(self.band, Quantity) else []
+        else:
+            written = quantities_in(expression)
+        fields["display_units"] = display_units_of(written) or None
+        given = {key: value for key, value in fields.items() if value is not None}
+        return PlannedCheck(name=self.name, kind=self.kind, expression=expression, between_s=self.between, **given)
 
     def _within_band(self, readback: str) -> str:
         twin = self._twin_of(readback)

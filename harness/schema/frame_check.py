@@ -9,6 +9,7 @@ from twinrig.config.document import suggest
 from twinrig.config.fields import Config, Duration, ExistingFile, Integer, Time
 from twinrig.config.units import show
 from twinrig.formats.dbc import read_dbc
+from twinrig.record.plan import PlannedFrameCheck
 from twinrig.sdk.checksum import Checksum
 from twinrig.util.errors import ConfigError
 
@@ -61,7 +62,7 @@ class FrameCheck(Config):
     extended: bool | None = None
     remote: bool = False
 
-    _planned: dict[str, Any] = PrivateAttr()
+    _planned: PlannedFrameCheck = PrivateAttr()
 
     @property
     def rule(self) -> str:
@@ -71,18 +72,17 @@ class FrameCheck(Config):
         return chosen[0]
 
     @property
-    def words(self) -> str:
-        planned = self._planned
+    def description(self) -> str:
+        message, reply = self._planned.message.label, self._planned.reply
         if self.period:
-            return f"{planned['message']['label']} comes every {' to '.join(map(in_ms, self.period))}"
+            return f"{message} comes every {' to '.join(map(in_ms, self.period))}"
         if self.jitter:
-            return f"{planned['message']['label']} keeps within {in_ms(self.jitter)} of its mean period"
-        if self.latency:
-            answered = f"is answered by {planned['reply']['label']} within {in_ms(self.latency)}"
-            return f"{planned['message']['label']} {answered}"
-        return f"{planned['message']['label']} has the right {self.rule}"
+            return f"{message} keeps within {in_ms(self.jitter)} of its mean period"
+        if self.latency and reply:
+            return f"{message} is answered by {reply.label} within {in_ms(self.latency)}"
+        return f"{message} has the right {self.rule}"
 
-    def planned(self) -> dict[str, Any]:
+    def planned(self) -> PlannedFrameCheck:
         return self._planned
 
     def check_axis(self, axes: list[str]) -> None:
@@ -117,7 +117,7 @@ class FrameCheck(Config):
             planned |= self._plan_checksum(self.checksum, described)
         else:
             planned["limits_s"] = self.period or (0.0, self.jitter or self.latency)
-        self._planned = planned
+        self._planned = PlannedFrameCheck.of(**planned)
         return self
 
     def _find(self, key: str, messages: list[Any]) -> tuple[dict[str, Any], Any]:

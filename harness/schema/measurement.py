@@ -1,13 +1,14 @@
 """The keys of a measurement."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from pydantic import model_validator
 
-from twinrig.config.expressions import parse_condition, parse_value
+from twinrig.config.expressions import parse_condition, parse_value, quantities_in
 from twinrig.config.fields import AnyQuantity, Config, Fraction, Label, Time
-from twinrig.config.units import NO_DIMENSION, Quantity
+from twinrig.config.units import NO_DIMENSION, Quantity, display_units_of
+from twinrig.record.plan import PlannedMeasurement
 from twinrig.schema.check import Kinds, Window, choose_kind, parse_key
 from twinrig.util.errors import ConfigError
 
@@ -91,22 +92,29 @@ class Measurement(Config):
         if self.initial and self.target and self.initial.value == self.target.value:
             raise ConfigError("equals `target`, so there is no step. Give the value before the step.", "initial")
 
-    def planned(self) -> dict[str, Any]:
-        """As a run folder keeps it."""
-        band_of_step = self._band_of_step()
-        return {
-            "name": self.name,
-            "kind": self.kind,
-            "expression": getattr(self, self.kind),
-            "between_s": self.between,
-            "at_s": self.at,
-            "when": self.when,
-            "to": self.to,
-            "rank": self.rank,
-            "band": _in_si(self.band) if band_of_step is None else None,
-            "band_of_step": band_of_step,
-            **{key: _in_si(getattr(self, key)) for key in ("target", "initial", "min", "max")},
-        }
+    def planned(self) -> PlannedMeasurement:
+        """Return the measurement as a run folder stores it."""
+        band_of_step, expression = self._band_of_step(), getattr(self, self.kind)
+        planned = PlannedMeasurement(
+            name=self.name,
+            kind=self.kind,
+            expression=expression,
+            between_s=self.between,
+            at_s=self.at,
+            when=self.when,
+            to=self.to,
+            rank=self.rank,
+            band=_in_si(self.band) if band_of_step is None else None,
+            band_of_step=band_of_step,
+            target=_in_si(self.target),
+            initial=_in_si(self.initial),
+            min=_in_si(self.min),
+            max=_in_si(self.max),
+        )
+        constants = [] if self.kind == "time_from" else quantities_in(expression)
+        if units := display_units_of([self.max, self.min, self.target, *constants]):
+            planned.display_units = units
+        return planned
 
     def _texts(self) -> dict[str, str]:
         return {key: text for key in (self.kind, "to", "when") if (text := getattr(self, key)) is not None}

@@ -138,6 +138,7 @@ class Fault(Config):
     block: ClassVar[Block]
     is_limit: ClassVar[bool] = False  # whether it reports `bound_s`
     limits_torque: ClassVar[bool] = False  # whether the drive's reported torque must then stay within what was sent
+    repeats_frames: ClassVar[bool] = False  # whether it replaces frames by older ones
     trips_drive: ClassVar[bool] = False  # whether the drive must then report a fault or a reboot
     changes_values: ClassVar[bool] = True  # whether a reader of feedback sees other values or ages because of it
 

@@ -1,11 +1,13 @@
 """The keys that keep an axis safe: its limits, and how it stops."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
 from twinrig.config.fields import Angle, Config, Duration, Fraction, Speed, Temperature, Unit, Voltage
+from twinrig.config.units import DisplayUnit, display_units_in, show
 from twinrig.util.errors import ConfigError
 
 # Unless the rig gives them, kp and kd may ask for the whole torque limit at these errors, and no sooner.
@@ -26,6 +28,22 @@ class Limits(Config):
     bus_voltage: tuple[Voltage, Voltage] = (-math.inf, math.inf)
     readback_age: Duration = 0.1
     command_age: Duration = 0.5
+    _display_units: dict[str, DisplayUnit] = {}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_display_units(cls, given: object, validate: Callable[[object], Self]) -> Self:
+        limits = validate(given)
+        if isinstance(given, dict):
+            limits._display_units = display_units_in(given.values())
+        return limits
+
+    def display_unit(self, si_unit: str) -> DisplayUnit:
+        return self._display_units.get(si_unit) or DisplayUnit(name=si_unit)
+
+    def show(self, value: float, si_unit: str) -> str:
+        """Format an SI value in the unit in which the rig gives its limit."""
+        return show(value, self.display_unit(si_unit))
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:

@@ -23,10 +23,9 @@ from twinrig.runner.arming import ArmingSequence, await_sensor
 from twinrig.runner.executors import scheduling
 from twinrig.runner.executors.ports import Ports, examine_adapter, refuse_if_shared
 from twinrig.runner.labgrid.lease import refuse_if_place_lost, use_place
-from twinrig.runner.messages import describe_violation
+from twinrig.runner.messages import NO_FEEDBACK_FIX, describe_violation
 from twinrig.runner.probe_session import ProbeSession
 from twinrig.runner.rig_lock import RigLock, UnconfirmedStops
-from twinrig.runner.startup import HOW_TO_BE_HEARD
 from twinrig.schema.rig import Rig
 from twinrig.sdk.driver import Driver
 from twinrig.sdk.link import MAX_LOAD, OTHER_COMMANDER, Finding
@@ -47,7 +46,7 @@ def observe_axis(inspection: ProbeSession, name: str, source: str, findings: lis
     scheduler = inspection.scheduler
     yield Wait(_LISTEN_S)
     if not (yield Until(lambda: math.isfinite(scheduler[f"{name}.age"]), _OBSERVE_S)):
-        findings.append(Finding("problem", "readback", "none is heard, and nothing was asked", HOW_TO_BE_HEARD))
+        findings.append(Finding("problem", "readback", "none is heard, and nothing was asked", NO_FEEDBACK_FIX))
         return
     state, velocity = State(int(scheduler[f"{name}.state"])).name.lower(), scheduler[f"{name}.velocity"]
     findings.append(Finding("ok", "readback", f"heard by listening: {state}, at {velocity:.3g} rad/s ({source})"))
@@ -267,17 +266,17 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
     yield Finding("ok", name, f"{rig.links[name].port_name or 'its emulated port'} opens")
     for axis in rig.axes_on(name):
         findings: list[Finding] = []
-        source = connections.ports[name].source
+        source = connections.open_ports[name].source
         if rig.axes[axis].role == "observed":
             procedure = observe_axis(inspection, axis, source, findings)
         else:
             procedure = examine_axis(inspection, axis, source, period_ns / 1e9, findings)
-        refusal = inspection.carry_out({axis: procedure})[axis].refusal
+        refusal = inspection.run_all({axis: procedure})[axis].error
         yield from (Finding(f.level, f"{axis} {f.subject}", f.found, f.fix) for f in findings)
         if refusal:
             yield _problem(axis, refusal)
     for sensor in (member for member in rig.members_on(name) if member in rig.sensors):
-        refusal = inspection.carry_out({sensor: await_sensor(inspection.scheduler, sensor)})[sensor].refusal
+        refusal = inspection.run_all({sensor: await_sensor(inspection.scheduler, sensor)})[sensor].error
         yield _problem(sensor, refusal) if refusal else Finding("ok", sensor, "its samples are heard")
     memory = inspection.parts.links[name].port
     assert memory

@@ -147,7 +147,7 @@ def _run_stop(
 
 def _restore_settings(rig: Rig, axes: list[str], ports: dict[str, OpenPort], report: StopReport) -> None:
     """Undo what a run that crashed had changed in drives that are now idle."""
-    journals = {name: journal for name in axes if (journal := SettingsJournal.of(rig, name)).is_left_over}
+    journals = {name: journal for name in axes if (journal := SettingsJournal.of(rig, name)).is_from_crash}
     if not journals:
         return
     inspection = ProbeSession(rig, journals, may_compile=False)
@@ -156,10 +156,10 @@ def _restore_settings(rig: Rig, axes: list[str], ports: dict[str, OpenPort], rep
     def restore(name: str) -> Procedure[list[str]]:
         arming = ArmingSequence(inspection.scheduler, name, journals[name])
         yield from arming.identify()
-        return (yield from arming.parameters.restore_left_over())
+        return (yield from arming.parameters.restore_after_crash())
 
-    for name, task in inspection.carry_out({name: restore(name) for name in journals}).items():
-        report.notes.append(task.refusal or f"restored on {name}: {', '.join(task.result) or 'nothing'}")
+    for name, task in inspection.run_all({name: restore(name) for name in journals}).items():
+        report.notes.append(task.error or f"restored on {name}: {', '.join(task.result) or 'nothing'}")
 
 
 def _seize(rig: Rig, links: list[str], cleanup: ExitStack, report: StopReport) -> None:
@@ -170,7 +170,7 @@ def _seize(rig: Rig, links: list[str], cleanup: ExitStack, report: StopReport) -
         return
     cleanup.callback(claim.release)
     slowest_s = max(2 * axis.stop.rest_within for axis in rig.axes.values())
-    holder, let_go = claim.seize(_HOLDER_PATIENCE_S if links else slowest_s)
+    holder, let_go = claim.preempt(_HOLDER_PATIENCE_S if links else slowest_s)
     if holder:
         report.notes.append(f"{holder}; it was told to stop, and {'did' if let_go else 'has not let go'}")
         report.confirmed = let_go
@@ -198,5 +198,5 @@ def _clear_errors(rig: Rig, axes: list[str], ports: dict[str, OpenPort], report:
         inspection.instance.request_value(f"{name}:requested_activity", Activity.KEEPALIVE)
         yield from arming.clear_errors()
 
-    for name, task in inspection.carry_out({name: clear(name) for name in axes}).items():
-        report.notes.append(task.refusal or f"{name} has no error now")
+    for name, task in inspection.run_all({name: clear(name) for name in axes}).items():
+        report.notes.append(task.error or f"{name} has no error now")

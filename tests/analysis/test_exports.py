@@ -84,7 +84,7 @@ def test_signals_are_read_back_equal_with_units_and_source(run, tmp_path, suffix
 def test_an_exported_csv_is_a_log_that_keeps_its_source(run, tmp_path):
     export_run(run, tmp_path / "a.csv")
     log = read_log(tmp_path / "a.csv")
-    assert (log.source, log.started) == ("emulated", run.record.plan["started"])
+    assert (log.source, log.started) == ("emulated", run.record.plan.started)
     for name in run.signals:
         np.testing.assert_equal(log.column(name), (run[name], run.signals.units[name]))
 
@@ -103,7 +103,7 @@ def test_a_bus_log_has_the_frames_that_were_on_the_wire(lab, rig, suffix):
         (m.arbitration_id, m.data, m.is_extended_id, m.is_remote_frame, m.is_fd, m.bitrate_switch, m.is_rx)
         for m in messages
     ] == [(*(frame[key] for key in keys), frame["direction"] == "feedback") for frame in on_wire]
-    started_s = datetime.fromisoformat(run.record.plan["started"]).timestamp()
+    started_s = datetime.fromisoformat(run.record.plan.started).timestamp()
     assert [m.timestamp - started_s for m in messages] == pytest.approx([f["rig_time"] for f in on_wire], abs=2e-6)
     assert read_log(path, decoding=Decoding(rig=rig)).source == "emulated"
 

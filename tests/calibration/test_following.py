@@ -16,6 +16,7 @@ from twinrig.calibration.predictor import load_belief
 from twinrig.calibration.tracking import online
 from twinrig.calibration.tracking.tracker import Tracker, track
 from twinrig.cli import app
+from twinrig.record.events import AuthorityWithdrawn
 
 TWIN = """
 version: 1
@@ -100,8 +101,8 @@ def test_a_tracker_that_fails_stops_the_run(lab, posterior, monkeypatch):
 @pytest.mark.slow
 def test_a_friction_step_in_a_closed_loop_is_drift(lab, posterior):
     live, stored = lab.start(shaking(lab, "6 s")).until(2.1), load_belief(posterior)
-    live.turn("motor:coulomb_friction", 0.03)
-    live.turn("motor:breakaway_friction", 1.3 * 0.03)
+    live.override("motor:coulomb_friction", 0.03)
+    live.override("motor:breakaway_friction", 1.3 * 0.03)
     result = track(Tracker(stored), read_recordings([live.wait().path], stored.reading, stored.belief.model))
     found = {name: about["median"] for name, about in result["parameters"].items()}
     assert result["alarms"] == []
@@ -114,7 +115,7 @@ def test_a_friction_step_in_a_closed_loop_is_drift(lab, posterior):
 def test_an_alarm_withdraws_authority(lab, posterior):
     binding = settings({"axes.wheel.emulator.coulomb_friction": "0.2 N*m"})  # far beyond the prior
     code, found = command(lab, posterior, "--scenario", "crossing-pilot", "--rig", ODRIVE, "--as", "lockstep", *binding)
-    withdrawals = open_run(found["run"]["path"]).record.events_of("withdrawal")
+    withdrawals = open_run(found["run"]["path"]).record.events_of(AuthorityWithdrawn)
     assert code >= 1
     assert "new_residual_mode" in [withdrawal["event"] for withdrawal in withdrawals]
 

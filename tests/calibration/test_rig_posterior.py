@@ -157,4 +157,4 @@ def test_a_posterior_that_does_not_suit_is_refused(tmp_path, edit, keys, words):
 )
 def test_a_check_without_a_band_is_refused(lab, check, changes, words):
     with pytest.raises(FileError, match=words):
-        lab.session(lab.scenario(checks=[check]), changes=changes)
+        lab.prepare(lab.scenario(checks=[check]), changes=changes)

@@ -42,7 +42,7 @@ def test_the_frames_at_a_broken_check_say_what_the_signals_do(lab, rig, form):
 
 def test_a_silent_drive_shows_the_last_frame_that_was_heard(lab):
     live = lab.start().until(0.5)
-    live.turn("muted", 1)
+    live.override("muted", 1)
     heard = [frame for frame in explain(lab, live.wait())["frames"] if frame["direction"] == "feedback"]
     assert [frame["is_apart"] for frame in heard] == [True]
     assert heard[0]["time_s"] == pytest.approx(0.5, abs=0.01)

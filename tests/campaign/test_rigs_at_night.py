@@ -58,7 +58,7 @@ def test_one_of_three_rigs_dies_midway_and_the_summary_is_true(lab, serve, spawn
     tests = [scenario(lab, "first"), scenario(lab, "second", "3 s"), scenario(lab, "third")]
     campaign = spawn(write_campaign(lab, tests, [served.rig for served in benches], cool_down="0.2 s"))
     wait_until_turning(benches[1], campaign)
-    benches[1].emulation.worker.kill()
+    benches[1].emulation.process.kill()
     account = account_at_end(lab, campaign)
 
     assert (account["verdict"], account["exit_code"], account["source"]) == ("aborted", 5, "emulated")

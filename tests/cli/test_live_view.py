@@ -24,7 +24,7 @@ from twinrig import open_run
 from twinrig.cli import terminal
 from twinrig.cli.live_view import LiveView
 from twinrig.cli.output import compile_progress, status_line
-from twinrig.runner.sequencer import Conductor
+from twinrig.runner.sequencer import Sequencer
 
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %", "start": "0.5 s", "duration": "0.3 s"}
 PATIENCE_S = 120
@@ -100,10 +100,11 @@ def attach(monkeypatch):
 
 
 def test_the_view_tells_what_the_record_does(lab):
-    session = lab.session(lab.scenario(faults=[LOSS]))
+    first_lines = []
+    prepared = lab.prepare(lab.scenario(faults=[LOSS]))
+    session = prepared.start(on_created=lambda created: first_lines.extend(LiveView(created).lines())).session
     view = LiveView(session)
-    assert view.lines() == ["arming: test on emulated-odrive as lockstep"]
-    session.start()
+    assert first_lines == ["arming: test on emulated-odrive as lockstep"]
     session.advance(until_s=0.6)
     time_s, (top, heads, wheel, bottom) = session.time_s, view.lines()
     run = session.wait()
@@ -118,10 +119,9 @@ def test_the_view_tells_what_the_record_does(lab):
 
 def test_a_record_is_the_same_to_the_bit_with_and_without_the_view(lab, attach):
     scenario = lab.scenario(faults=[LOSS])
-    plain, tty, session = lab.run(scenario), attach(), lab.session(scenario)
+    plain, tty, session = lab.run(scenario), attach(), lab.start(scenario).session
     view = LiveView(session)
     with terminal.live_lines(view.lines):
-        session.start()
         session.advance(until_s=0.6)
         tty.await_text("active faults: packet_loss")
         watched = session.wait()
@@ -247,15 +247,15 @@ def test_without_the_view_a_held_terminal_does_not_delay_the_last_resort(lab, se
 
 @pytest.mark.realtime
 def test_without_the_view_a_held_terminal_does_not_delay_the_stop_after_a_crash(lab, serve, attach, monkeypatch):
-    served, tty, run_until = serve(changes=NO_WATCHDOG), attach(), Conductor.run_until
+    served, tty, run_until = serve(changes=NO_WATCHDOG), attach(), Sequencer.run_scenario
 
-    def crash_once_turning(conductor):
-        monkeypatch.setattr(Conductor, "run_until", run_until)
-        run_until(conductor, lambda: served["motor.true_velocity"] > 15)
+    def crash_once_turning(sequencer):
+        monkeypatch.setattr(Sequencer, "run_scenario", run_until)
+        run_until(sequencer, lambda: served["motor.true_velocity"] > 15)
         tty.hold(True)
         raise RuntimeError("a mistake of ours")
 
-    monkeypatch.setattr(Conductor, "run_until", crash_once_turning)
+    monkeypatch.setattr(Sequencer, "run_scenario", crash_once_turning)
     live = lab.start(lab.scenario(duration="200 s", rate="100 Hz"), served.rig, None, arm=True)
     try:
         with must_stop():

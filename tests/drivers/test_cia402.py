@@ -8,6 +8,7 @@ import pytest
 from support.lab import frames_with_id, profile
 from twinrig.drivers.cia402.objects import Nmt, Obj
 from twinrig.drivers.cia402.sdo import Client
+from twinrig.record.events import AxisArmed
 from twinrig.schema.rig import load_rig
 
 RIG = "emulated-cia402"
@@ -40,9 +41,9 @@ def first_readings(run):
 
 
 def carry_out(live, procedure, axis="wheel"):
-    task = live.session._stage.scheduler.add(procedure, axis)
+    task = live.session.executor.procedures.add(procedure, axis)
     while not task.done:
-        live.session._stage.step()
+        live.session.executor.step()
     return task
 
 
@@ -91,7 +92,7 @@ def test_the_users_map_is_used_and_not_written(lab):
 def test_a_kept_map_that_is_not_the_drives_is_refused(lab):
     axis = load_rig(lab.rig(RIG, wheel(USERS_MAP))).axes["wheel"]
     live = lab.start(lab.scenario(duration="9 s"), RIG)
-    refusal = carry_out(live, axis.prepare()).refusal
+    refusal = carry_out(live, axis.prepare()).error
     assert "RPDO2 holds target_position (0x607A:0), velocity_offset (0x60B1:0), but the rig says controlword" in refusal
 
 
@@ -166,7 +167,7 @@ def test_a_quick_stop_from_elsewhere_aborts_by_name(lab):
 
 def test_a_drive_that_stops_hearing_sync_is_reported_within_a_few_cycles(lab):
     live = lab.start(rig=RIG, changes=wheel({"limits.readback_age": "8 ms"})).until(0.5)
-    live.turn("firmware:hears_sync", 0)
+    live.override("firmware:hears_sync", 0)
     run = live.wait()
     assert run.verdict == "aborted"
     assert "silent" in run.reasons[0]
@@ -182,7 +183,7 @@ def test_a_stopped_node_is_woken_to_be_cut(lab):
 
 
 def test_a_drive_that_is_heard_but_deaf_is_told_from_one_at_another_id(lab):
-    assert "heard, but does not respond" in lab.run(rig=RIG, knobs={"deaf": 1}).reasons[0]
+    assert "heard, but does not respond" in lab.run(rig=RIG, emulator={"deaf": 1}).reasons[0]
     assert "node 1 does not answer, but node 9 is heard" in lab.run(rig=RIG, changes=wheel(node=9)).reasons[0]
 
 
@@ -192,16 +193,16 @@ def test_a_device_with_the_masters_id_is_refused(lab):
 
 def test_a_wrong_rated_torque_is_refused(lab):
     axis = load_rig(lab.rig(RIG, wheel({"rated_torque": "0.6 N*m"}))).axes["wheel"]
-    refusal = carry_out(lab.start(rig=RIG), axis.identify()).refusal
+    refusal = carry_out(lab.start(rig=RIG), axis.identify()).error
     assert "rated_torque (0x6076:0) is 0.5 N*m, but the rig says 0.6 N*m" in refusal
 
 
 def test_an_emcy_is_named_and_slow_readings_arrive(lab):
     live = lab.start(rig=RIG).until(0.5)
-    assert live.controls.read("wheel.bus_voltage") == pytest.approx(24, abs=0.02)
-    assert live.controls.read("wheel.temperature") == pytest.approx(25, abs=0.2)
-    assert live.controls.read("wheel.current") == pytest.approx(live.controls.read("wheel.torque") / 0.04, abs=0.1)
-    live.turn("bus_voltage", 70)
+    assert live.read("wheel.bus_voltage") == pytest.approx(24, abs=0.02)
+    assert live.read("wheel.temperature") == pytest.approx(25, abs=0.2)
+    assert live.read("wheel.current") == pytest.approx(live.read("wheel.torque") / 0.04, abs=0.1)
+    live.override("bus_voltage", 70)
     assert "bus overvoltage (0x3210)" in live.wait().reasons[0]
 
 
@@ -210,19 +211,19 @@ def test_position_is_followed_through_the_wrap_of_its_32_bits(lab):
     keys = {"counts_per_turn": 2**30, "velocity_unit": "0.1 rpm"}  # so it wraps at two turns
     live = lab.start(scenario, RIG, changes=wheel(keys, position=f"{3 * math.pi} rad")).until(1.19)
     assert live.emulator("motor.true_position") == pytest.approx(3 * math.pi + 10, abs=0.1)
-    assert live.controls.read("wheel.position") == pytest.approx(10, abs=0.1)
-    assert live.controls.read("wheel.sent.position") == pytest.approx(10)
+    assert live.read("wheel.position") == pytest.approx(10, abs=0.1)
+    assert live.read("wheel.sent.position") == pytest.approx(10)
 
 
 def test_parameters_are_read_and_written_while_it_runs(lab):
     live, axis = lab.start(lab.scenario(duration="3 s"), RIG).until(0.3), load_rig(RIG).axes["wheel"]
-    assert carry_out(live, axis.write_parameter("0x6065:0", "0x1234")).refusal is None
+    assert carry_out(live, axis.write_parameter("0x6065:0", "0x1234")).error is None
     assert carry_out(live, axis.read_parameter("6065")).result == "4660"
     assert carry_out(live, axis.read_parameter("0x1008:0")).result == "twinrig emulator"
-    assert "no such object (abort 0x06020000)" in carry_out(live, axis.read_parameter("0x2345")).refusal
-    assert "read-only" in carry_out(live, axis.write_parameter("0x1000", "1")).refusal
-    assert "from -32768 to 65535" in carry_out(live, axis.write_parameter("0x605A", "70000")).refusal
-    assert "never" in carry_out(live, axis.write_parameter("0x1010:1", "0x65766173")).refusal
+    assert "no such object (abort 0x06020000)" in carry_out(live, axis.read_parameter("0x2345")).error
+    assert "read-only" in carry_out(live, axis.write_parameter("0x1000", "1")).error
+    assert "from -32768 to 65535" in carry_out(live, axis.write_parameter("0x605A", "70000")).error
+    assert "never" in carry_out(live, axis.write_parameter("0x1010:1", "0x65766173")).error
     assert live.wait().verdict == "pass"
     assert live.emulator("firmware.forbidden_frames") == 0
 
@@ -253,7 +254,7 @@ def test_two_nodes_arm_side_by_side_and_share_one_sync(lab, second):
         assert live.emulator("firmware.watchdog_trips", axis) == 1
     run = live.wait()
     assert run.verdict == "pass", run.reasons
-    assert [event["watchdog_proved"] for event in run.record.events_of("armed")] == [True, True]
+    assert [event["watchdog_proved"] for event in run.record.events_of(AxisArmed)] == [True, True]
     sent = [f for f in run.frames.to_pylist() if f["direction"] == "command" and 0.099 < f["time"] < 0.899]
     last_of_each_tick = {frame["time"]: frame["id"] for frame in sent}
     assert list(last_of_each_tick.values()) == [0x80] * 400 == [f["id"] for f in sent if f["id"] == 0x80]
@@ -262,7 +263,7 @@ def test_two_nodes_arm_side_by_side_and_share_one_sync(lab, second):
 def test_a_command_fault_on_one_node_trips_it_while_the_other_is_fed(lab):
     fault = {"kind": "packet_loss", "direction": "command", "axis": "wheel", "probability": "100 %", "start": "0.4 s"}
     live = lab.start(two_speeds(lab, faults=[fault]), two_nodes(lab)).until(0.45)
-    assert live.controls.read("wheel.age") < 0.005  # SYNC is spared, so the harness still sees
+    assert live.read("wheel.age") < 0.005  # SYNC is spared, so the harness still sees
     assert not live.until(0.52).emulator("firmware.enabled")
     assert live.until(0.9).emulator("motor.true_velocity", "other") == pytest.approx(-10, abs=1)
     assert [(event["axis"], event["event"]) for event in live.wait().result["events"]] == [("wheel", "watchdog")]

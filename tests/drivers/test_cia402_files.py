@@ -47,7 +47,7 @@ def test_the_modes_that_a_vendors_file_lacks_are_refused(lab, name):
     rig = rig_with(lab, eds=str(completed(lab, name)))
     assert load_rig(rig).axes["wheel"].modes == frozenset()  # both have only profile and interpolated modes
     with pytest.raises(FileError, match="velocity mode"):
-        lab.session(rig=rig)
+        lab.prepare(rig=rig)
 
 
 def test_a_dcfs_map_is_read_and_rpdos_with_unknown_objects_are_left_alone(lab):
@@ -69,7 +69,7 @@ def test_the_eds_decides_the_modes_and_which_objects_are_mapped(lab):
     assert axis.modes == {Mode.VELOCITY, Mode.POSITION}
     assert not any(map(axis.maps, (Obj.TARGET_TORQUE, Obj.TORQUE_OFFSET, Obj.CURRENT_ACTUAL)))
     with pytest.raises(FileError, match="torque mode"):
-        lab.session(lab.scenario(policy=profile("torque", ("0 s", "0 N*m"))), rig)
+        lab.prepare(lab.scenario(policy=profile("torque", ("0 s", "0 N*m"))), rig)
     assert lab.run(rig=rig).reasons == []
 
 

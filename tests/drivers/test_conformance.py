@@ -10,6 +10,7 @@ import pytest
 from support.lab import EMULATED_RIGS, profile
 from twinrig import FileError
 from twinrig.loop.axis import Mode
+from twinrig.record.events import AxisArmed
 from twinrig.schema.rig import load_rig
 
 pytestmark = pytest.mark.parametrize("rig", EMULATED_RIGS)
@@ -42,7 +43,7 @@ def test_it_is_identified_armed_and_stopped(lab, rig):
     assert live.emulator("firmware.watchdog_trips") == 1  # the proof
     run = live.wait()
     assert (run.verdict, run.source) == ("pass", "emulated"), run.reasons
-    assert run.record.events_of("armed")[0]["watchdog_proved"]
+    assert run.record.events_of(AxisArmed)[0]["watchdog_proved"]
     assert run.result["stop"]["axes"]["wheel"]["took_s"] < 0.6  # coasting would take longer
     assert_stopped(live, run)
 
@@ -63,13 +64,13 @@ def test_each_mode_reaches_the_shaft_in_si_units(lab, rig, command, target, trut
     changes = {"axes.wheel.emulator.position": "3 rad", **{f"axes.wheel.{key}": v for key, v in gearing.items()}}
     if Mode[command.upper()] not in axis_of(rig).modes:
         with pytest.raises(FileError, match=f"{command} mode"):
-            lab.session(scenario, rig)
+            lab.prepare(scenario, rig)
         return
     live = lab.start(scenario, rig, changes=changes).until(1.2)
     assert live.emulator(f"motor.{truth}") == expected
-    assert live.controls.read("wheel.velocity") == pytest.approx(live.emulator("motor.true_velocity"), abs=1.5)
-    assert live.controls.read("wheel.position") == pytest.approx(live.emulator("motor.true_position") - 3, abs=0.5)
-    assert live.controls.read("wheel.torque") == pytest.approx(live.emulator("motor.torque"), abs=0.015)
+    assert live.read("wheel.velocity") == pytest.approx(live.emulator("motor.true_velocity"), abs=1.5)
+    assert live.read("wheel.position") == pytest.approx(live.emulator("motor.true_position") - 3, abs=0.5)
+    assert live.read("wheel.torque") == pytest.approx(live.emulator("motor.torque"), abs=0.015)
     assert live.wait().verdict == "pass"
 
 
@@ -90,9 +91,9 @@ def test_the_rigs_torque_limit_holds_in_velocity_mode(lab, rig):
 
 def test_overspeed_aborts_and_stops(lab, rig):
     live = lab.start(rig=rig).until(0.5)
-    live.turn("asked.load_torque", 0.6)
+    live.override("asked.load_torque", 0.6)
     live.session.advance()
-    live.turn("asked.load_torque", 0)
+    live.override("asked.load_torque", 0)
     run = live.wait()
     assert run.verdict == "aborted"
     assert "velocity" in run.reasons[0]
@@ -129,8 +130,8 @@ def test_it_can_be_rearmed_after_an_expected_watchdog_trip(lab, rig):
 
 def test_a_reboot_aborts_and_the_drive_is_not_armed_again(lab, rig):
     live = lab.start(lab.scenario(duration="3 s"), rig, changes=PATIENT | {"axes.wheel.emulator.boot_time": "20 ms"})
-    live.until(0.5).turn("powered", 0)
-    live.until(0.51).turn("powered", 1)
+    live.until(0.5).override("powered", 0)
+    live.until(0.51).override("powered", 1)
     run = live.wait()
     assert run.verdict == "aborted"
     assert "reboot" in run.reasons[0]
@@ -148,7 +149,7 @@ def test_it_can_be_rearmed_after_an_expected_reboot(lab, rig):
 
 def test_a_drive_fault_aborts_by_name(lab, rig):
     live = lab.start(rig=rig).until(0.5)
-    live.turn("injected_fault", 1)
+    live.override("injected_fault", 1)
     run = live.wait()
     assert run.verdict == "aborted"
     assert "the drive faulted: " in run.reasons[0]
@@ -158,7 +159,7 @@ def test_a_drive_fault_aborts_by_name(lab, rig):
 
 def test_a_fault_that_returns_is_given_up_on_and_never_enabled(lab, rig):
     live = lab.start(lab.scenario(duration="9 s", expect=[{"event": "drive_fault"}], actions=REARM), rig).until(0.5)
-    live.turn("injected_fault", 1)
+    live.override("injected_fault", 1)
     run = live.wait()
     assert run.verdict == "aborted"
     assert "rearm failed" in run.reasons[0]
@@ -166,14 +167,14 @@ def test_a_fault_that_returns_is_given_up_on_and_never_enabled(lab, rig):
 
 
 def test_a_faulted_drive_is_refused(lab, rig):
-    live = lab.start(rig=rig, knobs={"injected_fault": 1})
+    live = lab.start(rig=rig, emulator={"injected_fault": 1})
     assert live.wait().verdict == "blocked"
     assert live.emulator("motor.true_position") == 0
 
 
 def test_silence_aborts_and_the_stop_is_sent_but_not_claimed(lab, rig):
     live = lab.start(rig=rig).until(0.5)
-    live.turn("muted", 1)
+    live.override("muted", 1)
     run = live.wait()
     assert run.verdict == "aborted"
     assert "silent" in run.reasons[0]
@@ -184,7 +185,7 @@ def test_silence_aborts_and_the_stop_is_sent_but_not_claimed(lab, rig):
 
 @pytest.mark.parametrize("knob", ["deaf", "muted"])
 def test_a_drive_that_does_not_hear_or_speak_is_refused(lab, rig, knob):
-    live = lab.start(rig=rig, knobs={knob: 1})
+    live = lab.start(rig=rig, emulator={knob: 1})
     run = live.wait()
     assert run.verdict == "blocked", run.reasons
     assert not live.emulator("firmware.enabled")
@@ -212,7 +213,7 @@ def test_garbage_on_the_line_is_counted_and_never_becomes_a_reading(lab, rig):
 def test_a_readback_that_is_not_a_number_never_passes(lab, rig):
     """Where the wire cannot say NaN, an emulator with no estimate reports an error."""
     live = lab.start(rig=rig).until(0.5)
-    live.turn("nan_feedback", 1)
+    live.override("nan_feedback", 1)
     assert live.wait().verdict == "aborted"
     assert not live.emulator("firmware.enabled")
 

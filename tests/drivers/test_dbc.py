@@ -178,10 +178,10 @@ def test_a_real_file_with_no_units_no_position_and_no_enable_can_be_mapped(lab):
         watchdog_waiver="it reports no time-out",
     )
     with pytest.raises(FileError, match="velocity mode"):
-        lab.session(rig=path)
+        lab.prepare(rig=path)
     live = lab.start(lab.scenario(policy=profile("torque", ("0 s", "0.025 N*m"))), path).until(0.9)
     assert live.emulator("motor.torque") == pytest.approx(0.025, abs=0.001)
-    assert live.controls.read("wheel.position") == pytest.approx(live.emulator("motor.true_position"), abs=0.5)
+    assert live.read("wheel.position") == pytest.approx(live.emulator("motor.true_position"), abs=0.5)
     assert live.emulator("motor.true_position") > 5
     run = live.wait()
     assert (run.verdict, run.result["stop"]["confirmed"]) == ("pass", True), run.reasons
@@ -213,7 +213,7 @@ def test_a_real_file_with_floats_and_error_flags_can_be_mapped(lab):
     path = mapped(status_period="200 ms", **edited("limits", readback_age="600 ms"))
     live = lab.start(lab.scenario(duration="2 s"), path).until(0.9)
     assert live.emulator("motor.true_velocity") == pytest.approx(20, abs=1)
-    live.turn("injected_fault", 1)
+    live.override("injected_fault", 1)
     assert "faulted: ErrorFlagHWOvercurrent" in live.wait().reasons[0]
     assert live.emulator("asked.torque_limit") == 0
 

@@ -111,7 +111,7 @@ def test_a_killed_bridge_is_replaced_and_the_motor_stopped(lab, emulation):
 def test_the_supervisor_stops_the_motor_through_the_bridge_when_the_engine_is_killed(lab, emulation):
     live = start(lab, bridged_rig(lab, emulation)).until(0.4)
     bridges = bridges_of(emulation.ports["can0"].channel)
-    os.kill(live.session._stage._supervision.engine.pid, signal.SIGKILL)
+    os.kill(live.session.executor.supervisor.engine.pid, signal.SIGKILL)
     assert bridges_of(emulation.ports["can0"].channel) == bridges
     run = live.wait()
     assert "the engine died" in run.reasons[0]

@@ -39,8 +39,8 @@ def typed(run):
 def test_an_impedance_settles_where_its_five_terms_balance(lab, gearing):
     live = lab.start(spring(lab), RIG, changes=gearing | on_wheel(emulator__coulomb_friction="0 N*m")).until(1.9)
     assert live.emulator("motor.true_position") == pytest.approx(0.2 + (0.04 + 0.04 * 0.5) / 0.2, abs=0.01)
-    assert [live.controls.read(f"wheel.sent.{gain}") for gain in ("kp", "kd")] == pytest.approx([0.2, 0.04])
-    assert live.controls.read("wheel.twin.position") == pytest.approx(0.5, abs=0.07)
+    assert [live.read(f"wheel.sent.{gain}") for gain in ("kp", "kd")] == pytest.approx([0.2, 0.04])
+    assert live.read("wheel.twin.position") == pytest.approx(0.5, abs=0.07)
     assert live.wait().verdict == "pass"
 
 
@@ -50,7 +50,7 @@ def test_without_gains_there_is_no_impedance_and_the_drives_tuning_is_left(lab):
         "".join(line for line in lab.rig(RIG).open() if line.split(":")[0].strip() not in ("kp", "kd")),
     )
     with pytest.raises(FileError, match="impedance mode"):
-        lab.session(spring(lab), rig)
+        lab.prepare(spring(lab), rig)
     run = lab.run(rig=rig)
     assert run.verdict == "pass", run.reasons
     assert "pid_position" not in typed(run)
@@ -79,11 +79,11 @@ def test_a_timeout_keeps_within_the_rigs_torque(lab, on_timeout, hardest_nm):
     """Unheard, as if the host were dead. A new drive would brake with kd times the speed, 1 N*m."""
     scenario = lab.scenario(policy=profile("velocity", ("0 s", "0 rad/s"), ("0.3 s", "40 rad/s")), duration="2 s")
     live = lab.start(scenario, RIG, changes=on_wheel(on_timeout=on_timeout, limits__readback_age="1 s")).until(0.6)
-    live.turn("deaf", 1)
+    live.override("deaf", 1)
     torques = [live.until(time_s).emulator("motor.torque") for time_s in np.arange(0.71, 0.75, 0.002)]
     assert live.emulator("firmware.reported_mode") == 11
     assert min(torques) == pytest.approx(-hardest_nm, abs=0.005)
-    live.turn("deaf", 0)
+    live.override("deaf", 0)
     run = live.wait()
     assert run.verdict == "aborted"
     assert "watchdog" in run.reasons[0]
@@ -100,8 +100,8 @@ def test_a_command_fault_neither_blinds_the_harness_nor_is_hidden_by_its_queries
 def test_a_reboot_between_two_queries_is_seen_though_the_commands_have_armed_it_again(lab):
     changes = on_wheel(feedback_rate="10 Hz", emulator__boot_time="4 ms")
     live = lab.start(lab.scenario(duration="3 s"), RIG, changes=changes).until(0.5)
-    live.session.advance(lambda: live.controls.read("wheel.age") == 0)
-    live.session._stage.instance[emulator_row("wheel", "firmware.restart")] = 1
+    live.session.advance(lambda: live.read("wheel.age") == 0)
+    live.session.instance[emulator_row("wheel", "firmware.restart")] = 1
     assert live.until(live.session.time_s + 0.05).emulator("firmware.enabled")
     run = live.wait()
     assert run.verdict == "aborted"
@@ -159,7 +159,7 @@ def test_other_lines_and_addresses_work(lab, changes):
 
 def test_a_classic_can_link_is_refused_when_the_rig_is_read(lab):
     with pytest.raises(FileError, match="needs CAN FD"):
-        lab.session(rig="emulated-moteus-socketcan", changes={"links.can0": {"interface": "socketcan"}})
+        lab.prepare(rig="emulated-moteus-socketcan", changes={"links.can0": {"interface": "socketcan"}})
 
 
 def test_the_oldest_accepted_firmware_runs_forwards_and_the_one_before_would_not(lab, monkeypatch):

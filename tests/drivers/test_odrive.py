@@ -70,7 +70,7 @@ def test_the_wrong_device_is_refused_and_left_as_it_was(lab, rig, changes, words
 
 @on_can
 def test_a_drive_that_is_heard_but_deaf_is_named(lab, rig):
-    assert "heard, but does not respond" in refusal(lab.start(rig=rig, knobs={"deaf": 1}))
+    assert "heard, but does not respond" in refusal(lab.start(rig=rig, emulator={"deaf": 1}))
 
 
 @on_can
@@ -89,19 +89,15 @@ def test_a_short_watchdog_and_old_polling_are_no_obstacle(lab, rig, changes):
 @on_all
 def test_an_old_target_does_not_move_the_shaft(lab, rig):
     hold = lab.scenario(policy=profile("torque", ("0 s", "0 N*m")), duration="0.2 s")
-    session = lab.session(hold, rig)
-    identify = session._open
 
-    def open_with_old_targets():
-        identify()
-        session._stage.instance.run(3)  # past its boot
+    def set_old_targets(live):
+        live.session.instance.run(3)  # past its boot
         for row, value in {"mode": 2, "velocity": 30, "torque": 0.2, "position": 9}.items():
-            session._stage.instance[f"wheel:emulator.firmware.{row}"] = value
+            live.session.instance[f"wheel:emulator.firmware.{row}"] = value
 
-    session._open = open_with_old_targets
-    session.start()
-    assert session.wait().reasons == []
-    assert session._stage.instance["wheel:emulator.motor.true_position"] == 0
+    live = lab.prepare(hold, rig).start(set_old_targets)
+    assert live.wait().reasons == []
+    assert live.emulator("motor.true_position") == 0
 
 
 @on_can
@@ -118,7 +114,7 @@ def test_a_coasting_shaft_is_seen_while_the_estimates_read_zero(lab):
 
 
 def test_0_5_names_the_part_that_failed(lab):
-    assert "motor: gate driver (0x8)" in refusal(lab.start(rig=OLD, knobs={"injected_fault": 1}))
+    assert "motor: gate driver (0x8)" in refusal(lab.start(rig=OLD, emulator={"injected_fault": 1}))
 
 
 @pytest.mark.parametrize(("only_remote", "answers"), [(False, 2), (True, 1)])
@@ -155,8 +151,8 @@ def test_parameters_are_configured_read_and_restored(lab, endpoints, rig):
     )
     live = lab.start(rig=rig, changes=changes).until(0.3)
     assert live.emulator("firmware.watchdog_trips") == 1  # so the writes turned it on
-    assert float(live.controls.access_parameter(GAIN, None, None)) == 0.25
-    assert float(live.controls.access_parameter("vbus_voltage", None, None)) == pytest.approx(24, abs=0.02)
+    assert float(live.read_parameter(GAIN)) == 0.25
+    assert float(live.read_parameter("vbus_voltage")) == pytest.approx(24, abs=0.02)
     assert live.wait().reasons == []
     assert live.emulator("firmware.velocity_limit") == pytest.approx(120)
     assert live.emulator("firmware.forbidden_frames") == 0
@@ -205,7 +201,7 @@ def test_the_endpoints_of_another_firmware_or_board_are_refused(lab, endpoints):
 )
 def test_unsafe_and_mistaken_writes_are_refused_on_loading(lab, endpoints, name, value, words):
     with pytest.raises(FileError, match=words):
-        lab.session(changes=on_wheel(endpoints=str(endpoints), configure={name: value}))
+        lab.prepare(changes=on_wheel(endpoints=str(endpoints), configure={name: value}))
 
 
 @pytest.mark.parametrize(
@@ -226,7 +222,7 @@ def test_unsafe_and_mistaken_writes_are_refused_on_loading(lab, endpoints, name,
 )
 def test_what_a_firmware_cannot_do_is_refused_on_loading(lab, rig, changes, words):
     with pytest.raises(FileError, match=words):
-        lab.session(rig=rig, changes=changes)
+        lab.prepare(rig=rig, changes=changes)
 
 
 @pytest.mark.realtime

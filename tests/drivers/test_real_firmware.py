@@ -10,6 +10,7 @@ from support.lab import EMULATED_RIGS, ODRIVE, frames_with_id, on_wheel, profile
 from twinrig import FileError
 from twinrig.drivers.links.can import socketcan
 from twinrig.drivers.vesc import configuration
+from twinrig.record.events import AxisArmed
 from twinrig.schema.rig import load_rig, load_stored_rig
 from twinrig.tools.doctor import examine
 
@@ -68,7 +69,7 @@ def test_a_limit_that_the_rig_raises_in_writing_is_put_back(lab, rig, keys, own_
 
 def test_a_vesc_on_can_needs_its_motor_current_and_gets_its_limits_back(lab):
     with pytest.raises(FileError, match="takes 100 A, more than the drive's motor_current"):
-        lab.session(rig=VESC_CAN, changes=on_wheel(torque_constant="0.004 N*m/A"))
+        lab.prepare(rig=VESC_CAN, changes=on_wheel(torque_constant="0.004 N*m/A"))
     text = "".join(line for line in lab.rig(VESC_CAN).open() if "motor_current" not in line)
     with pytest.raises(FileError, match="motor_current is missing"):
         load_rig(lab.write("bare.rig.yaml", text))
@@ -111,7 +112,7 @@ def test_an_idle_odrive_has_no_torque_though_it_repeats_its_last_current(lab, ri
     push = profile("torque", ("0 s", "0.03 N*m"))
     live = lab.start(lab.scenario(policy=push, **TRIPS), rig, changes=PATIENT).until(1.4)
     assert live.emulator("firmware:state.current") == pytest.approx(0.75, rel=0.1)
-    assert live.controls.read("wheel.torque") == 0
+    assert live.read("wheel.torque") == 0
 
 
 @pytest.mark.parametrize("rig", [OLD_ODRIVE, ASCII])
@@ -273,7 +274,7 @@ def test_a_sensorless_vesc_measures_nothing_at_low_speed(lab):
 
 def test_a_brake_that_no_longer_slows_the_shaft_is_released(lab):
     live = lab.start(rig=VESC).until(0.9)
-    live.turn("asked.load_torque", 0.08)  # which the brake balances at about 1 rad/s
+    live.override("asked.load_torque", 0.08)  # which the brake balances at about 1 rad/s
     run = live.wait()
     assert run.result["stop"]["axes"]["wheel"]["braking_abandoned"] == "not_slowing"
     assert while_stopping(run, "wheel.sent.enabled").sum() * 0.002 < 2  # 0.5 s after its last new low; not 10 s
@@ -313,7 +314,7 @@ def test_a_cia402_drive_never_has_two_requests_outstanding(lab, rate, keys):
 )
 def test_a_cia402_drive_with_awkward_communication_settings_runs(lab, keys):
     run = lab.run(rig=CIA402, changes={f"axes.wheel.emulator.{key}": value for key, value in keys.items()})
-    assert (run.reasons, run.record.events_of("armed")[0]["watchdog_proved"]) == ([], True)
+    assert (run.reasons, run.record.events_of(AxisArmed)[0]["watchdog_proved"]) == ([], True)
     if "sync_period" in keys:
         written = [frame["data"] for frame in frames_with_id(run, 0x601) if frame["data"][:3] == b"\x23\x06\x10"]
         assert [struct.unpack("<I", data[4:])[0] for data in (written[0], written[-1])] == [0, 2000]
@@ -347,7 +348,7 @@ def test_the_emulator_has_only_what_the_eds_has(lab):
 
 def test_an_eds_that_contradicts_the_driver_is_refused_at_load(lab):
     with pytest.raises(FileError, match=r"gives position_actual \(0x6064:0\) 16 bits.* It has no mode_display"):
-        lab.session(rig=CIA402, changes=short_eds(lab, {0x6064: 3}, without=[0x6061]))
+        lab.prepare(rig=CIA402, changes=short_eds(lab, {0x6064: 3}, without=[0x6061]))
 
 
 @pytest.mark.parametrize(
@@ -403,20 +404,20 @@ def test_a_vesc_of_an_unknown_layout_keeps_its_limits(lab, monkeypatch, rig):
 
 def test_a_vesc_that_would_be_wrong_is_refused_at_load(lab):
     with pytest.raises(FileError, match="loses count at low speed"):
-        lab.session(rig=VESC, changes=on_wheel(sensorless_below="20 rad/s", limits__position=["-1 rad", "1 rad"]))
+        lab.prepare(rig=VESC, changes=on_wheel(sensorless_below="20 rad/s", limits__position=["-1 rad", "1 rad"]))
     with pytest.raises(FileError, match="Write 10 A"):
         load_rig(lab.rig(VESC, on_wheel(role="served")))
 
 
 def test_a_supply_that_was_turned_up_is_not_taken_for_regeneration(lab):
     live = lab.start(lab.scenario(policy=FAST)).until(0.6)
-    live.turn("bus_voltage", 28)
+    live.override("bus_voltage", 28)
     assert "braking_abandoned" not in live.wait().result["stop"]["axes"]["wheel"]
 
 
 def test_an_idle_odrive_that_is_turned_too_fast_latches_an_error(lab):
     live = lab.start(lab.scenario(**TRIPS), OLD_ODRIVE, changes=PATIENT).until(1.0)
-    live.turn("asked.load_torque", 0.3)
+    live.override("asked.load_torque", 0.3)
     assert live.wait().verdict == "aborted"
     assert live.emulator("firmware:state.controller_error") == 1
 

@@ -46,8 +46,8 @@ def test_the_wrong_drive_is_refused(lab, rig, keys, words):
 @both
 def test_a_fault_that_heals_does_not_restart_the_motor(lab, rig):
     live = lab.start(lab.scenario(duration="2 s", expect=[{"event": "drive_fault"}]), rig).until(0.5)
-    live.turn("injected_fault", 5)
-    live.until(0.504).turn("injected_fault", 0)
+    live.override("injected_fault", 5)
+    live.until(0.504).override("injected_fault", 0)
     assert error_of(live.until(0.6)) == 5
     assert error_of(live.until(1.9)) == 0
     assert not live.emulator("firmware.enabled")
@@ -55,7 +55,7 @@ def test_a_fault_that_heals_does_not_restart_the_motor(lab, rig):
 
 
 def error_of(live):
-    return live.controls.read("wheel.error")
+    return live.read("wheel.error")
 
 
 @both
@@ -76,8 +76,8 @@ def test_a_timeout_is_reported_even_if_the_gap_ends_before_the_drive_checks(lab,
 def test_torque_keeps_its_sign_while_braking_in_reverse(lab, rig):
     points = ("0 s", "-0.06 N*m"), ("0.3 s", "-0.06 N*m"), ("0.31 s", "0.04 N*m")
     live = lab.start(lab.scenario(policy=profile("torque", *points), duration="0.4 s"), rig).until(0.35)
-    assert live.controls.read("wheel.velocity") < -10
-    assert live.controls.read("wheel.torque") == pytest.approx(0.04, abs=0.005)
+    assert live.read("wheel.velocity") < -10
+    assert live.read("wheel.torque") == pytest.approx(0.04, abs=0.005)
 
 
 def test_the_drives_own_limit_comes_back_after_a_run_on_a_uart(lab):
@@ -105,5 +105,5 @@ def test_two_drives_share_a_bus(lab):
     rig = lab.rig(CAN, {"axes.other": second, "links.can0.bitrate": 1000000})
     check = {"name": "other-rests", "always": "abs(other.velocity) < 0.1 rad/s and other.error == 0"}
     live = lab.start(lab.scenario(checks=[check]), str(rig)).until(0.9)
-    assert live.controls.read("wheel.velocity") == pytest.approx(20, abs=1)
+    assert live.read("wheel.velocity") == pytest.approx(20, abs=1)
     assert live.wait().reasons == []

@@ -42,4 +42,4 @@ def test_a_gateway_does_not_forward_a_stiffness_beyond_the_limit(lab, scale, is_
 
 def test_a_rigs_own_gains_are_held_to_the_limit(lab):
     with pytest.raises(FileError, match=r"is 0\.5, above its limit of 0\.2"):
-        lab.session(rig=MOTEUS, changes=on_wheel(limits__kp="0.2 N*m/rad"))
+        lab.prepare(rig=MOTEUS, changes=on_wheel(limits__kp="0.2 N*m/rad"))

@@ -34,9 +34,9 @@ def test_no_fault_raises_a_limit(lab):
 
 def test_overspeed_stops_in_the_tick_that_shows_it(lab):
     live = lab.start().until(0.5)
-    live.turn("asked.load_torque", 0.6)
+    live.override("asked.load_torque", 0.6)
     live.session.advance()
-    live.turn("asked.load_torque", 0)
+    live.override("asked.load_torque", 0)
     run = live.wait()
     assert list(run["wheel.velocity"] > 60).index(True) == run.signals.rows - 1
     assert last_setpoint_s(run) < first_stop_s(run) == run["time"][-1]
@@ -45,10 +45,10 @@ def test_overspeed_stops_in_the_tick_that_shows_it(lab):
 def test_limits_see_the_truth_while_the_policy_is_deceived(lab):
     stale = {"kind": "stale_frames", "direction": "feedback", "age": "1 s"}
     live = lab.start(lab.scenario(faults=[stale])).until(0.5)
-    live.turn("asked.load_torque", 0.6)
+    live.override("asked.load_torque", 0.6)
     live.session.advance()
-    assert abs(live.controls.read("wheel.seen.velocity")) < 1
-    live.turn("asked.load_torque", 0)
+    assert abs(live.read("wheel.seen.velocity")) < 1
+    live.override("asked.load_torque", 0)
     assert "velocity is" in live.wait().reasons[0]
 
 
@@ -80,7 +80,7 @@ def test_overheating_aborts(lab):
 @pytest.mark.parametrize(("volts", "verdict"), [(19.9, "aborted"), (20.1, "pass"), (27.9, "pass"), (28.1, "aborted")])
 def test_the_bus_voltage_must_stay_in_range(lab, volts, verdict):
     live = lab.start(changes={"axes.wheel.limits.bus_voltage": ["20 V", "28 V"]}).until(0.2)
-    live.turn("bus_voltage", volts)
+    live.override("bus_voltage", volts)
     assert live.wait().verdict == verdict
 
 
@@ -97,7 +97,7 @@ def test_a_limit_that_is_broken_from_the_start_blocks(lab, limit, words):
 
 def test_torque_beyond_the_limit_aborts(lab):
     live = lab.start().until(0.5)
-    live.turn("motor.torque", 50)  # as a shorted phase would read
+    live.override("motor.torque", 50)  # as a shorted phase would read
     assert "torque is" in live.wait().reasons[0]
 
 
@@ -139,18 +139,18 @@ def test_the_stop_bypasses_a_total_blackout(lab):
 def test_the_stop_is_repeated_until_it_is_heard(lab):
     waived = {"axes.wheel.watchdog_waiver": "none", "axes.wheel.emulator.watchdog": "0 s"}
     live = lab.start(changes=waived | {"axes.wheel.stop.method": "coast"}).until(0.99)
-    live.turn("deaf", 1)
+    live.override("deaf", 1)
     live.session.advance()
-    live.session._stage.instance.run(150)
+    live.session.instance.run(150)
     assert live.emulator("firmware.enabled")
-    live.turn("deaf", 0)
+    live.override("deaf", 0)
     assert live.wait().result["stop"]["confirmed"]
     assert not live.emulator("firmware.enabled")
 
 
 def test_a_shaft_that_keeps_turning_is_not_a_confirmed_stop(lab):
     live = lab.start(changes={"axes.wheel.stop.rest_within": "1 s"}).until(0.9)
-    live.turn("asked.load_torque", 0.02)
+    live.override("asked.load_torque", 0.02)
     run = live.wait()
     assert run.verdict == "aborted"
     assert "not known to be at rest" in run.reasons[0]
@@ -176,7 +176,7 @@ def test_two_axes_that_trip_in_one_tick_both_coast(lab):
     policy["connect"] = {axis: f"{axis}.command.velocity" for axis in policy["writes"]}
     live = lab.start(lab.scenario(policy=policy, rate="100 Hz"), rig).until(0.5)
     for axis in policy["writes"]:
-        live.turn("bus_voltage", 40, axis)
+        live.override("bus_voltage", 40, axis)
     run = live.wait()
     assert run.reason_codes == ["axis_tripped"]
     for axis in policy["writes"]:
@@ -186,7 +186,7 @@ def test_two_axes_that_trip_in_one_tick_both_coast(lab):
 def test_a_drive_that_faults_while_it_is_braked_aborts_the_run(lab):
     live = lab.start()
     live.session.advance()
-    live.turn("injected_fault", 1)
+    live.override("injected_fault", 1)
     run = live.wait()
     assert (run.verdict, run.reason_codes, run.result["stop"]["confirmed"]) == ("aborted", ["fault_during_stop"], True)
 

@@ -52,15 +52,14 @@ def test_a_silent_truth_aborts_and_a_silent_witness_invalidates(lab):
     checks = [{"name": "near", "always": "encoder.position < 100 rad"}]
     for truth, verdict in ((True, "aborted"), (False, "invalid")):
         live = lab.start(lab.scenario(checks=checks), rig_with(lab, truth=truth)).until(0.5)
-        live.session._stage.instance["encoder:emulator.pace:state.next_s"] = 1e9
+        live.session.instance["encoder:emulator.pace:state.next_s"] = 1e9
         assert live.wait().verdict == verdict
 
 
 def test_a_sensor_that_is_never_heard_blocks(lab):
-    session = lab.session(rig=rig_with(lab))
-    session.graph.program.set("encoder:emulator.pace:state.next_s", 1e9)
-    session.start()
-    assert "encoder: no whole sample" in session.wait().reasons[0]
+    prepared = lab.prepare(rig=rig_with(lab))
+    prepared.graph.program.set("encoder:emulator.pace:state.next_s", 1e9)
+    assert "encoder: no complete sample" in prepared.start().wait().reasons[0]
 
 
 @pytest.mark.parametrize("form", ["sim", "lockstep"])
@@ -77,17 +76,16 @@ def test_a_dbc_sensor_shares_the_drives_bus_and_is_never_written_to(lab, form):
 
 def test_a_truth_must_measure_the_shaft(lab):
     with pytest.raises(FileError, match="must have a signal called position"):
-        lab.session(rig=rig_with(lab, LINES | {"columns": [{"name": "angle", "unit": "deg"}]}))
+        lab.prepare(rig=rig_with(lab, LINES | {"columns": [{"name": "angle", "unit": "deg"}]}))
 
 
 def test_a_dead_truth_neither_passes_nor_confirms_a_stop_early(lab):
-    session = lab.session(
+    prepared = lab.prepare(
         lab.scenario(policy=cruise("40 rad/s")), rig_with(lab), changes={"axes.wheel.stop.method": "coast"}
     )
-    program = session.graph.program
+    program = prepared.graph.program
     (step,) = (step for step in program._steps if step.label == "encoder:emulator.send")
     step.rows[: len(step.block.reads)] = [program.row(program.set("uncoupled", 0.0))] * len(step.block.reads)
-    session.start()
-    run = session.wait()
-    assert (run.verdict, "hardly moves" in run.reasons[0]) == ("aborted", True)
+    run = prepared.start().wait()
+    assert (run.verdict, "almost no motion" in run.reasons[0]) == ("aborted", True)
     assert abs(session.instance["wheel:emulator.motor.true_velocity"]) < 1

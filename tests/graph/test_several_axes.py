@@ -52,7 +52,7 @@ def test_five_vendors_run_in_one_tick(lab, form):
 @pytest.mark.parametrize("culprit", VENDORS)
 def test_a_trip_on_one_stops_all(lab, culprit):
     live = lab.start(*mixed_bench(lab)).until(0.6)
-    live.turn("injected_fault", 1, culprit)
+    live.override("injected_fault", 1, culprit)
     run = live.wait()
     assert (run.verdict, run.reasons[0].partition(":")[0], len(run.reasons)) == ("aborted", culprit, 1), run.reasons
     for name in VENDORS:

@@ -15,7 +15,8 @@ from twinrig.analysis.run import open_run
 from twinrig.ledger.append import enter_document, enter_run, enter_start, ledger_of
 from twinrig.ledger.audit import audit
 from twinrig.ledger.store import Ledger, Row
-from twinrig.record.writer import amend
+from twinrig.record.events import TestFailed
+from twinrig.runner.results import amend_run
 from twinrig.util.documents import sha256_of, stamped, write_stored
 from twinrig.util.errors import FileError
 
@@ -190,7 +191,7 @@ def test_a_killed_writer_leaves_all_that_it_was_told_is_entered(tmp_path):
 def test_a_run_is_entered_once_and_an_amendment_beside_it(runs):
     run, path = open_run(runs / "first"), ledger_of(runs)
     assert enter_start(path, run.path) == enter_run(path, run) == []
-    failed = amend(run, "assertion", test="test_it", message="no")
+    failed = amend_run(run, TestFailed(test="test_it", message="no"))
     assert audit(runs).is_intact
     assert [(entry.kind, entry.body["verdict"]) for entry in enter_run(path, failed)] == [("run", "fail")]
     assert audit(runs).is_intact

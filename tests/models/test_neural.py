@@ -57,4 +57,4 @@ def test_other_weights_are_another_policy_with_the_same_code(lab):
 )
 def test_a_wrong_network_is_refused(lab, key, value, words):
     with pytest.raises(FileError, match=words):
-        lab.session(lab.scenario(policy=NETWORK, inputs=INPUTS), "sim", None, {f"policy.{key}": json.dumps(value)})
+        lab.prepare(lab.scenario(policy=NETWORK, inputs=INPUTS), "sim", None, {f"policy.{key}": json.dumps(value)})

@@ -69,4 +69,4 @@ def test_it_predicts_an_emulated_drive_and_restarts_at_its_horizon(lab):
 def test_a_twin_that_does_not_fit_is_refused_at_load(lab, arguments, body, words):
     source = f"{FAN}\n@twinrig.twin({arguments})\ndef odd(drive, shaft, model, state, clock):\n    {body}\n"
     with pytest.raises(FileError, match=f"axes.wheel.twin.*{words}"):
-        lab.session(form="sim", changes={"axes.wheel.twin": {"kind": f"{lab.write('odd.py', source)}:odd"}})
+        lab.prepare(form="sim", changes={"axes.wheel.twin": {"kind": f"{lab.write('odd.py', source)}:odd"}})

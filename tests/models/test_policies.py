@@ -110,7 +110,7 @@ def test_the_derivative_opposes_the_measurement(lab):
 )
 def test_pid_mistakes(lab, keys, words):
     with pytest.raises(FileError, match=words):
-        lab.session(lab.scenario(policy=PID | {"setpoint": "1 rad/s"} | keys))
+        lab.prepare(lab.scenario(policy=PID | {"setpoint": "1 rad/s"} | keys))
 
 
 def test_what_could_never_act_is_refused_or_invalid(lab):
@@ -121,7 +121,7 @@ def test_what_could_never_act_is_refused_or_invalid(lab):
         command(lab, csv={"file": "w.csv", "unit": "rad/s"})
     holding = PID | {"setpoint": "5 rad/s"}
     with pytest.raises(FileError, match="nothing commands that"):
-        lab.session(lab.scenario(policy=holding, faults=[{"kind": "rate_limit", "rate": "1 rad/s"}]))
+        lab.prepare(lab.scenario(policy=holding, faults=[{"kind": "rate_limit", "rate": "1 rad/s"}]))
     faults = [
         {"kind": "stuck", "signal": signal, "name": signal, "start": "0.5 s"} for signal in ("position", "velocity")
     ]

@@ -136,7 +136,7 @@ def test_columns_are_read_as_often_for_many_attempts_as_for_few(monkeypatch):
             "outcome": [0, 1] * attempts,
         }
         record = trace(x=np.arange(2 * attempts), **{effect_row("it", key): rows for key, rows in columns.items()})
-        record.plan["effects"] = [planned]
+        record.plan.effects = [planned]
         reads.clear()
         assert [attempt["readback"]["x"] for attempt in judge_effects(record)] == list(range(1, 2 * attempts, 2))
         counts.append(len(reads))

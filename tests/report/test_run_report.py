@@ -8,9 +8,10 @@ from support.calibration import WHEEL_POSTERIOR
 from support.pages import MARKUP, Page, in_browser
 from twinrig.analysis.run import Run, open_run
 from twinrig.record import streams
-from twinrig.record.writer import amend
-from twinrig.report.plots import fault_windows, lateness_histogram, thin
+from twinrig.record.events import ActionDone, TestFailed
+from twinrig.report.plots import downsample, fault_windows, lateness_histogram
 from twinrig.report.run_page import write_report
+from twinrig.runner.results import amend_run
 from twinrig.util.errors import FileError
 
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %", "start": "0.2 s", "duration": "0.5 s"}
@@ -29,7 +30,7 @@ def report(lab, *runs):
 def rewritten(run, rows, **columns):
     """The run as if it had been recorded in real time, for this many rows, with these signals."""
     table = run.record.signal_table
-    columns = {"time": np.arange(rows) * run.record.plan["period_s"]} | columns
+    columns = {"time": np.arange(rows) * run.record.plan.period_s} | columns
     arrays = [columns[name] if name in columns else np.resize(run[name], rows) for name in table.column_names]
     record = type(run.record)(run.path, run.record.plan | {"realtime": True}, run.record.events)
     record.signal_table = pa.Table.from_arrays(arrays, schema=table.schema)
@@ -107,7 +108,7 @@ def test_a_place_that_cannot_be_written_is_a_file_error(lab):
 def test_thinning_keeps_spikes_gaps_and_ends(length):
     values = np.random.default_rng(1).normal(size=length)
     values[[17, 18, 40]] = 50, -50, np.nan
-    rows = thin(values, 60)
+    rows = downsample(values, 60)
     assert len(rows) <= 60
     assert {0, 17, 18, 40, length - 1} <= set(rows)
     assert (np.diff(rows) > 0).all()
@@ -213,8 +214,8 @@ def test_what_a_shadow_would_have_done_is_never_shown_as_measured(lab):
 
 def test_in_a_browser_it_draws_and_zooms_without_errors_and_markup_stays_text(lab):
     run = lab.run(lab.scenario(name=MARKUP, faults=[LOSS], checks=[SLOW]), labels={MARKUP: MARKUP})
-    run = amend(run, "assertion", test="test_it", message=MARKUP)
-    run = amend(run, "action", name=f"action {MARKUP}", time_s=0.5, worked=True, output=MARKUP)
+    run = amend_run(run, TestFailed(test="test_it", message=MARKUP))
+    run = amend_run(run, ActionDone(name=f"action {MARKUP}", time_s=0.5, worked=True, output=MARKUP))
     path = write_report([rewritten(run, run.signals.rows)], lab.folder / "report.html")
     page, console = in_browser(path, ZOOM_ONE_PLOT)
     assert console == ["the margin shows 0.25,0.5"]

@@ -117,10 +117,9 @@ def test_frames_from_before_the_run_do_not_satisfy_it(serve):
 @pytest.mark.realtime
 def test_a_stop_reaches_a_command_that_has_not_begun_its_run(serve):
     bench = serve()
-    waiting = bench.lab.session(rig=bench.rig, form=None, arm=True)
+    waiting = bench.lab.prepare(rig=bench.rig, form=None, arm=True)
     assert bench.lab.command("stop", bench.rig).returncode == 0
-    waiting.start()
-    assert waiting.wait().reasons == ["stopped by `twinrig stop`"]
+    assert waiting.start().wait().reasons == ["stopped by `twinrig stop`"]
     assert bench["motor.true_position"] == 0
 
 

@@ -97,7 +97,7 @@ def test_scpi_lines_are_sent_and_queries_answered(lab):
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=instrument, args=(server,), daemon=True).start()
         scpi = {"port": f"socket://127.0.0.1:{server.getsockname()[1]}", "lines": ["OUTP OFF", "MEAS:VOLT?"]}
-        assert lab.start(rig=virtual_rig(lab, {"scpi": scpi}), form=None, arm=True).controls.act("supply") == "0.00"
+        assert lab.start(rig=virtual_rig(lab, {"scpi": scpi}), form=None, arm=True).action("supply") == "0.00"
     assert heard == [b"OUTP OFF\n", b"MEAS:VOLT?\n"]
 
 

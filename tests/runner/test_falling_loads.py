@@ -70,7 +70,7 @@ def test_every_drive_holds_its_load_while_a_slow_brake_opens_and_closes(lab, rig
 @pytest.mark.parametrize("keys", [BRAKE, PARK], ids=["brake", "park"])
 def test_a_drive_that_cannot_hold_is_refused_a_load(lab, rig, keys):
     with pytest.raises(FileError, match="needs a drive that can hold a load still"):
-        lab.session(rig=lab.rig(rig, keys), form="sim")
+        lab.prepare(rig=lab.rig(rig, keys), form="sim")
 
 
 def test_a_load_that_sinks_while_it_is_held_is_not_green(lab):
@@ -81,7 +81,7 @@ def test_a_load_that_sinks_while_it_is_held_is_not_green(lab):
 
 def test_the_brake_is_engaged_at_once_when_the_drive_faults(lab):
     live = lab.start(lab.scenario(policy=profile("position", ("0 s", "0 rad"))), lab.rig(changes=BRAKE)).until(0.8)
-    live.turn("injected_fault", 1)
+    live.override("injected_fault", 1)
     assert live.wait().result["stop"]["confirmed"]
     assert abs(live.emulator("motor.position")) < 0.5
 

@@ -25,7 +25,7 @@ def bench_in(lab):
 
     yield make
     for bench in benches:
-        bench._close("the test is over", ReasonCode.RUN_ABANDONED)
+        bench.close("the test is over", ReasonCode.RUN_ABANDONED)
 
 
 @pytest.mark.parametrize("form", ["sim", "lockstep", pytest.param("emulated", marks=pytest.mark.realtime)])

@@ -64,4 +64,4 @@ def test_a_secret_in_the_first_item_or_in_another_actions_variable_stays_out(lab
     assert [action["worked"] for action in run.result["actions"]] == [True, False]
     assert [path.name for path in run.path.iterdir() if b"s3cr3t" in path.read_bytes()] == []
     with pytest.raises(FileError, match="sets a variable"):
-        lab.session(rig=lab.rig(changes={"actions.pdu": {"command": "TOKEN=s3cr3t ./pdu"}}))
+        lab.prepare(rig=lab.rig(changes={"actions.pdu": {"command": "TOKEN=s3cr3t ./pdu"}}))

@@ -15,9 +15,9 @@ from twinrig.config.document import Document
 from twinrig.config.registry import find_file, shipped
 from twinrig.graph.emulation.wiring import emulator_row
 from twinrig.runner.compilation import compile_run
-from twinrig.runner.live.live_run import Controls
+from twinrig.runner.live.live_run import LiveRun
 from twinrig.runner.options import Options, prepare
-from twinrig.runner.session import Session
+from twinrig.runner.session import execute
 from twinrig.util.errors import FileError
 
 ROOT = Path(__file__).parents[2]
@@ -63,31 +63,45 @@ def frames_with_id(run, frame_id):
     return [frame for frame in run.frames.to_pylist() if frame["id"] == frame_id]
 
 
-class Live:
-    """A session, and what lies behind its wire."""
+class Live(LiveRun):
+    """A run that accepts any verdict, with access to the emulator behind its link."""
 
     def __init__(self, session):
-        self.session, self.controls = session, Controls(session)
+        super().__init__(session, expected=None)
 
     def until(self, time_s):
         self.session.advance(until_s=time_s)
         assert self.session.is_running, self.session.wait().reasons
         return self
 
-    def wait(self):
-        return self.session.wait()
-
-    def turn(self, knob, value, axis="wheel"):
-        self.session._stage.connections.set_override(axis, knob, value)
+    def override(self, name, value, axis="wheel"):
+        self.session.executor.ports.set_override(axis, name, value)
 
     def emulator(self, row, axis="wheel"):
-        """In lockstep. `row` is, say, motor.true_velocity or firmware.enabled."""
-        return self.session._stage.instance[emulator_row(axis, row)]
+        """Read the emulator's state in lockstep. `row` is, say, motor.true_velocity or firmware.enabled."""
+        return self.session.instance[emulator_row(axis, row)]
 
     @property
     def far_end(self):
-        """The descriptor on which the emulator talks to the host."""
-        return next(iter(self.session._stage.connections._served.values())).descriptor
+        """The emulator's end of the link, as a descriptor."""
+        return next(iter(self.session.executor.ports.emulator_ports.values())).descriptor
+
+
+class PreparedRun:
+    """A scenario and a rig that are loaded and compiled."""
+
+    def __init__(self, graph, options, sessions):
+        self.graph, self._options, self._sessions = graph, options, sessions
+
+    def start(self, on_launched=None, on_created=lambda session: None):
+        """`on_launched` is given the Live once its ports are open, before any drive is identified."""
+
+        def keep(session):
+            self._sessions.append(session)
+            on_created(session)
+
+        launched = on_launched and (lambda session: on_launched(Live(session)))
+        return Live(execute(self.graph, self._options, on_created=keep, on_launched=launched))
 
 
 class Lab:
@@ -117,12 +131,11 @@ class Lab:
                 (self.folder / beside.name).write_bytes(beside.read_bytes())
         return self.write(f"r{next(self._numbers)}.rig.yaml", document.to_yaml())
 
-    def session(self, scenario=None, rig=ODRIVE, form="lockstep", changes=None, **options):
+    def prepare(self, scenario=None, rig=ODRIVE, form="lockstep", changes=None, **options):
         chosen = Options(rig, form, overrides=assignments(changes), runs=self.runs, **options)
         graph = prepare(scenario or self.scenario(), chosen)
         compile_run(graph)
-        self._sessions.append(Session(graph, chosen))
-        return self._sessions[-1]
+        return PreparedRun(graph, chosen, self._sessions)
 
     def refusal(self, **keys):
         """Why a scenario with these keys cannot be run on the simulated rig."""
@@ -130,19 +143,14 @@ class Lab:
             prepare(self.scenario(**keys), Options("sim"))
         return str(caught.value)
 
-    def start(self, *arguments, knobs=None, **options):
-        """`knobs` are turned before the drive is identified."""
-        session = self.session(*arguments, **options)
-        live, open_ports = Live(session), session._open
+    def start(self, *arguments, emulator=None, **options):
+        """`emulator` has overrides that are set before the drive is identified."""
 
-        def open_and_turn():
-            open_ports()
-            for knob, value in (knobs or {}).items():
-                live.turn(knob, value)
+        def set_overrides(live):
+            for name, value in (emulator or {}).items():
+                live.override(name, value)
 
-        session._open = open_and_turn
-        session.start()
-        return live
+        return self.prepare(*arguments, **options).start(set_overrides)
 
     def run(self, *arguments, **options):
         return self.start(*arguments, **options).wait()

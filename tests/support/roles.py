@@ -38,7 +38,7 @@ class Controller:
     def __init__(self, lab, changes, rig=ODRIVE, **scenario):
         self.live = lab.start(lab.scenario(**{"policy": EXTERNAL} | scenario), rig, changes=changes)
         assert self.live.session.is_running, self.live.wait().reasons
-        (open_far_end,) = self.live.session._stage.connections.far_ends.values()
+        (open_far_end,) = self.live.session.executor.ports.far_ends.values()
         self._port, self._unread, self.heard = open_far_end(), b"", []
 
     @staticmethod

@@ -12,7 +12,8 @@ from pathlib import Path
 from support.lab import LOOSE_TIMING, ODRIVE
 from support.stalls import must_stop
 from support.waiting import wait_for
-from twinrig.record.reader import read_events
+from twinrig.record.events import EngineLaunched
+from twinrig.record.reader import RunFolder
 from twinrig.runner.compilation import compile_rig
 from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import load_rig
@@ -107,8 +108,8 @@ class ServedBench:
         wait_for(lambda: self["motor.true_velocity"] > 15 or self._victims[-1].poll() is not None, "it turns")
         assert self["motor.true_velocity"] > 15, self.output
         folder = max(self.lab.runs.iterdir())
-        launched = next(event for event in read_events(folder) if event["kind"] == "launched")
-        return folder, launched["processes"]
+        launched = RunFolder.read(folder).events_of(EngineLaunched)[0]
+        return folder, launched.processes
 
     def wait_until_stopped(self):
         with must_stop():

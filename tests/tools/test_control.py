@@ -4,6 +4,7 @@ import pytest
 
 import twinrig.tools.replay.ablation as control
 from twinrig.analysis.run import open_run
+from twinrig.record.events import ControlSimulated
 from twinrig.runner.options import Options, prepare
 
 WEAK = {"kind": "saturation", "name": "weak", "torque": "0.02 N*m", "duration": "0.3 s"}
@@ -22,7 +23,7 @@ def test_each_effect_is_what_deleting_the_fault_gives(lab, rig, form):
     assert len(list(lab.runs.iterdir())) == 1
     deleted = lab.run(lab.scenario(faults=[LATE], checks=[TRACKS]), rig, form)
     effect = before.result["checks"][0]["margin"] - deleted.result["checks"][0]["margin"]
-    (event,) = open_run(after.path).record.events_of("control")
+    (event,) = open_run(after.path).record.events_of(ControlSimulated)
     assert effect < -5 and event["form"] == form
     assert event["faults"] == [
         {"name": "weak", "changed": True, "margins": {"tracks": effect}},
@@ -34,17 +35,17 @@ def test_each_effect_is_what_deleting_the_fault_gives(lab, rig, form):
 def test_a_check_may_name_the_fault_that_is_left_out(lab):
     excused = {"name": "excused", "always": "fault.weak.active > 0.5 or time > 0.1 s"}
     _, after = controlled(lab, lab.scenario(faults=[WEAK], checks=[excused]))
-    assert after.record.events_of("control")[0]["faults"][0]["margins"]["excused"] > 0
+    assert after.record.events_of(ControlSimulated)[0]["faults"][0]["margins"]["excused"] > 0
 
 
 def test_a_real_time_rig_is_controlled_on_its_twin(lab):
     scenario = lab.scenario(faults=[WEAK], checks=[TRACKS])
     after = control.negative_control(prepare(scenario, Options("emulated-odrive")), lab.run(scenario))
-    assert after.record.events_of("control")[0]["form"] == "sim"
+    assert after.record.events_of(ControlSimulated)[0]["form"] == "sim"
 
 
 def test_a_blocked_run_says_that_it_has_no_control(lab):
     scenario = lab.scenario(faults=[WEAK])
     after = control.negative_control(prepare(scenario, Options()), lab.run(scenario, require="hardware"))
-    assert after.verdict == "blocked" and not after.record.events_of("control")
+    assert after.verdict == "blocked" and not after.record.events_of(ControlSimulated)
     assert "no negative control" in after.result["notes"][-1]

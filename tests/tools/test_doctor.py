@@ -45,17 +45,12 @@ def test_a_missing_port(lab):
 
 
 def test_another_commander_blocks_a_run(lab):
-    session = lab.session()
-    open_ports = session._open
-
-    def open_and_command():
-        open_ports()
-        session._stage.instance.run(2)
+    def send_commands(live):
+        live.session.instance.run(2)
         line = f"t06D8{struct.pack('<ff', 1, 0).hex()}\r".encode()
-        os.write(session._stage.connections._served["can0"].descriptor, line * 2000)
+        os.write(live.far_end, line * 2000)
 
-    session._open = open_and_command
-    session.start()
+    session = lab.prepare().start(send_commands).session
     assert "something else on the bus is commanding" in session.wait().reasons[0]
 
 

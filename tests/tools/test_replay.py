@@ -80,8 +80,8 @@ def test_a_conditional_fault_acts_when_it_did_unless_its_window_is_changed(lab, 
 
 def test_a_fault_on_demand_is_repeated_and_a_live_action_is_owned_up_to(lab, replay):
     live = lab.start(lab.scenario(faults=[LOSS | {"on_demand": True}]), "sim", None).until(0.1)
-    live.session._stage.instance.request_value("fault.packet_loss.demanded_s", 0.1)
-    live.until(0.5).controls.act("rearm")
+    live.session.instance.request_value("fault.packet_loss.demanded_s", 0.1)
+    live.until(0.5).rearm()
     run = live.wait()
     code, again = replay(run)
     assert code == 0 and again["faults"] == run.result["faults"] and again["faults"][0]["eligible"] == 50

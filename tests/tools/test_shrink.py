@@ -73,7 +73,7 @@ def test_another_check_breaking_does_not_count(lab, twinrig):
 def test_a_run_is_shrunk_with_its_seed_its_rig_and_what_its_test_injected(lab, twinrig):
     demanded = {"kind": "saturation", "torque": "0.005 N*m", "on_demand": True}
     live = lab.start(failing(lab, faults=[demanded]), seed=9).until(0.1)
-    live.session._stage.instance.request_value("fault.saturation.demanded_s", 0.4)
+    live.session.instance.request_value("fault.saturation.demanded_s", 0.4)
     code, shrunk = twinrig("shrink", live.wait().path, "--out", "small.scenario.yaml")
     assert code == 0 and "on_demand" not in shrunk["faults"][0]
     code, (result,) = twinrig(*shlex.split(shrunk["command"])[1:])

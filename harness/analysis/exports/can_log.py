@@ -1,4 +1,4 @@
-"""The frames that were on a run's CAN links, as BLF, ASC or a candump log."""
+"""Exports the frames that were on a run's CAN links, as BLF, ASC or a candump log."""
 
 import math
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def write_bus_log(run: Run, path: Path) -> int:
     import can
 
     links, begins_s, count = _can_links(run), math.floor(started_s(run)), 0
-    # A log has no comments, so the interface's name says the source.
+    # A log has no comments, so the interface's name gives the source.
     channels = {link: f"{run.source}{n}" if path.suffix == ".log" else n for n, link in enumerate(links)}
     writer: Any = {".blf": can.BLFWriter, ".asc": can.ASCWriter, ".log": can.CanutilsLogWriter}[path.suffix](path)
     with writer:
@@ -56,12 +56,12 @@ def _can_links(run: Run) -> list[str]:
     described = Document.read(run.path / "rig.yaml").tree.get("links", {})
     # An interface that is not one of ours is one of python-can's.
     serial = [name for name, point in plugins("links").items() if point.load().carries != "can"]
-    used = [name for name in run.record.plan.get("link_names", []) if name in described]
+    used = [name for name in run.record.plan.link_names if name in described]
     return [name for name in used if described[name].get("interface") not in serial]
 
 
 def _on_the_wire(run: Run, links: list[str], columns: list[str]) -> Iterator[Any]:
-    """Pieces of the log, with `unix_s`. Faults act on commands before the wire, and on feedback after it."""
+    """Yield pieces of the log, with `unix_s`. Faults act on commands before the wire, and on feedback after it."""
     for piece in run.record.frame_stream.pieces(columns):
         is_command = streams.is_among(piece, "direction", ["command"])
         was_sent = ~(is_command & streams.is_among(piece, "fate", NEVER_SENT))
@@ -77,7 +77,7 @@ def _unix_s(frames: Any) -> NDArray[np.float64]:
 
 
 def _in_order_of_time(run: Run, links: list[str]) -> Iterator[Any]:
-    """A frame is held back only while a later piece has an earlier one."""
+    """Yield the frames sorted by time, holding one back only while a later piece has an earlier one."""
     earliest_s = [_unix_s(piece).min(initial=np.inf) for piece in _on_the_wire(run, links, [*_TIMING])]
     to_come_s = np.minimum.accumulate([np.inf, *earliest_s[:0:-1]])[::-1]
     held: list[Any] = []

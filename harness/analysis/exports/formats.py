@@ -17,7 +17,7 @@ BUS_LOGS = (".blf", ".asc", ".log")
 
 
 def export_run(run: Run, target: Path, frames: bool = False) -> int:
-    """Returns the number of rows or frames. Signals are those of the running ticks. Raises FileError."""
+    """Export the scenario's ticks or its frames, and return how many. Raises FileError."""
     suffix = target.suffix.lower()
     if suffix not in (*_TABLES, *_EXTRAS, *BUS_LOGS):
         raise FileError(

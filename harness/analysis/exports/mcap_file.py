@@ -1,4 +1,4 @@
-"""A run's signals as MCAP: `wheel.sent.torque` is the field `torque` of JSON messages on the topic `/wheel/sent`."""
+"""Exports signals as MCAP: `wheel.sent.torque` is the field `torque` of JSON messages on the topic `/wheel/sent`."""
 
 import json
 from collections import defaultdict
@@ -59,12 +59,12 @@ def _messages(rows: Any, fields: Mapping[str, str]) -> list[bytes]:
 
 
 def _members(key: str, values: NDArray[np.float64]) -> list[str]:
-    """Each has a comma before it, and a NaN has none. Most signals repeat their values, which are spelt once."""
+    """Return each value as `,key:value`, or nothing for NaN. Each distinct value is formatted only once."""
     bits, places = np.unique(values.view(np.int64), return_inverse=True)
     texts = ["" if value != value else f",{key}:{_number(value)}" for value in bits.view(np.float64).tolist()]
     return [texts[place] for place in places.tolist()]
 
 
 def _number(value: float) -> str:
-    """JSON has no word for infinity, but its readers take 1e999 for it."""
+    """JSON has no infinity, but its readers parse 1e999 as that."""
     return repr(value).replace("inf", "1e999")

@@ -1,4 +1,4 @@
-"""A run's signals as ASAM MDF 4.10: one group, whose master channel is the run's time."""
+"""Exports a run's signals as ASAM MDF 4.10: one group, whose master channel is the run's time."""
 
 from datetime import UTC, datetime
 from pathlib import Path

@@ -1,7 +1,4 @@
-"""A run's signals or frames as CSV or Parquet.
-
-What every export says about the run that it came from.
-"""
+"""Exports a run's signals or frames as CSV or Parquet, and describes the run for every export."""
 
 import shutil
 import tempfile
@@ -23,23 +20,23 @@ _FRAME_TIMES = ("time", "rig_time", "delay", "content_age", "policy_time", "stam
 
 def describe(run: Run) -> dict[str, str]:
     facts = {key: run.result[key] for key in ("source", "verdict", "scenario", "rig", "seed")}
-    facts |= {"format": FORMAT, "run": run.path.name, "started": run.record.plan["started"]}
+    facts |= {"format": FORMAT, "run": run.path.name, "started": run.record.plan.started}
     return {key: str(value) for key, value in facts.items()}
 
 
 def started_s(run: Run) -> float:
-    """As Unix time; 0 for a folder that is cut off before it says."""
-    started = run.record.plan["started"]
+    """Return the run's start as Unix time, or 0 if its plan is missing."""
+    started = run.record.plan.started
     return datetime.fromisoformat(started).timestamp() if started else 0.0
 
 
 def write_csv(run: Run, path: Path, frames: bool) -> int:
-    """Each piece is written as a sheet of its own, and joined on."""
+    """Write the table piece by piece, and return the number of rows."""
     (pieces, units), rows = _pieces(run, frames), 0
     with path.open("wb") as file, tempfile.NamedTemporaryFile() as sheet:
         for piece in pieces:
             columns = [(heading_of(name, units.get(name)), piece[name]) for name in piece.column_names]
-            provenance = dict(provenance_columns(piece.num_rows, run.source, run.record.plan["started"]))
+            provenance = dict(provenance_columns(piece.num_rows, run.source, run.record.plan.started))
             if rows and "started" in provenance:
                 provenance["started"] = pa.nulls(piece.num_rows, pa.string())
             write_sheet(Path(sheet.name), [*columns, *provenance.items()])

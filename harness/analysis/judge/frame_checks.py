@@ -1,33 +1,30 @@
-"""Judges checks on frames from the frame log: period, jitter, latency, counter and checksum.
-
-Counters and checksums, worked out apart from the compiled code that makes them.
-
-`data` is one frame's bytes, or an array of integers `data[byte, frame]` for many frames of one length.
-"""
+"""Judges checks on frames from the frame log: period, jitter, latency, counter and checksum."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.analysis.judge.frame_log import Sightings, Unjudged, choose_bus, sightings
+from twinrig.analysis.judge.frame_log import LoggedFrames, Unjudged, choose_bus, frames_of
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline, Values
 from twinrig.config.units import show
 from twinrig.loop.io.frames import STAMP_RESOLUTION_NS
+from twinrig.record.plan import PlannedCheck, PlannedChecksum, PlannedMessage
 from twinrig.record.reader import RunFolder
+from twinrig.record.result import CheckResult
 from twinrig.schema.frame_check import in_ms
 
-Data = bytes | NDArray[np.int64]
+Data = bytes | NDArray[np.int64]  # one frame's bytes, or `data[byte, frame]` for many frames of one length
 
 _STOPPED_AFTER_GAPS = 3  # a message has stopped once it is silent for this many of its longest gaps
 _FRAMES_AT_ONCE = 2**14
 
 
 def read_field(data: Data, bits: Sequence[int]) -> Any:
-    """`bits` go from the least significant up. None if the frame is too short to have them."""
+    """Read a field whose `bits` go from the least significant up. Return None if the frame is too short."""
     if max(bits) >= 8 * len(data):
         return None
     return sum((data[place // 8] >> place % 8 & 1) << index for index, place in enumerate(bits))
@@ -46,19 +43,22 @@ def _crc8(data: Sequence[Any], polynomial: int, start: int, is_reflected: bool) 
     return _reflect(crc) if is_reflected else crc
 
 
-def checksum_of(data: Data, bits: Sequence[int], recipe: Mapping[str, Any], id_bytes: bytes) -> Any:
-    """Over the frame's other bytes. Where it shares a byte, its own bits count as zeros."""
+def checksum_of(data: Data, bits: Sequence[int], recipe: PlannedChecksum, id_bytes: bytes) -> Any:
+    """Compute a checksum over the frame's other bytes. In a shared byte, its own bits count as zeros.
+
+    This is deliberately independent of the compiled code that makes checksums.
+    """
     own = sum(1 << place for place in bits).to_bytes(len(data), "little")
     others = [data[index] & ~mask for index, mask in enumerate(own) if mask != 0xFF]
-    covered = [*recipe["prefix"], *(id_bytes if recipe["with_id"] else b"")]
-    covered += reversed(others) if recipe["order"] == "backward" else others
-    total = recipe["start"]
-    if recipe["kind"] == "crc8":
-        total = _crc8(covered, recipe["polynomial"], total, recipe["reflected"])
+    covered = [*recipe.prefix, *(id_bytes if recipe.with_id else b"")]
+    covered += reversed(others) if recipe.order == "backward" else others
+    total = recipe.start
+    if recipe.kind == "crc8":
+        total = _crc8(covered, recipe.polynomial or 0, total, recipe.reflected)
     else:
         for byte in covered:
-            total = total ^ byte if recipe["kind"] == "xor" else total + byte
-    return (total ^ recipe["final_xor"]) % 2 ** len(bits)
+            total = total ^ byte if recipe.kind == "xor" else total + byte
+    return (total ^ recipe.final_xor) % 2 ** len(bits)
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,13 @@ class Samples:
     margins: Values
     at_s: Values
     found: str
-    doubts: Values | float = 0.0  # how much of a breach could be the stamps' own
-    missing: str | None = None  # why they cannot show that the check held
+    uncertainties: Values | float = 0.0  # how much of a violation could be time-stamp error
+    missing: str | None = None  # why they cannot show that the check passed
     due_s: Values | float = 0.0  # from `at_s` to when a frame that failed to come was due
 
 
-def _per_frame(frames: Sightings, work: Callable[[NDArray[np.int64]], Any]) -> NDArray[np.int64]:
-    """`work` is given `data[byte, frame]` of frames of one length. Where it gives None, the result is -1."""
+def _per_frame(frames: LoggedFrames, work: Callable[[NDArray[np.int64]], Any]) -> NDArray[np.int64]:
+    """Apply `work` to `data[byte, frame]` for each frame length. Where it returns None, the result is -1."""
     results = np.full(len(frames), -1)
     for first in range(0, len(frames), _FRAMES_AT_ONCE):
         lengths = frames.lengths[first : first + _FRAMES_AT_ONCE]
@@ -86,7 +86,7 @@ def _per_frame(frames: Sightings, work: Callable[[NDArray[np.int64]], Any]) -> N
 
 
 def pair_replies(times_s: Values, numbers: Rows, requests: int, limit_s: float) -> Rows:
-    """For each of the first `requests` frames, which of the others ended its wait, or -1.
+    """Return, for each of the first `requests` frames, the index of the reply that ended its wait, or -1.
 
     A reply answers the oldest request that is still in time, and no other. Older ones wait no longer.
     """
@@ -109,60 +109,62 @@ def pair_replies(times_s: Values, numbers: Rows, requests: int, limit_s: float) 
     return replies
 
 
-class FrameJudging:
-    """Raises Unjudged."""
+class FrameEvaluator:
+    """Evaluates one check on frames. Raises Unjudged if the log cannot decide it."""
 
-    def __init__(self, record: RunFolder, check: Mapping[str, Any]) -> None:
-        self._keys = keys = check["frames"]
-        self._record, self._label, timeline = record, keys["message"]["label"], Timeline.of(record)
-        if not len(rows := timeline.rows(check["between_s"])):
+    def __init__(self, record: RunFolder, check: PlannedCheck) -> None:
+        assert check.frames
+        self._keys = keys = check.frames
+        self._record, self._label, timeline = record, keys.message.label, Timeline.of(record)
+        self._limits_s = keys.limits_s or (0.0, 0.0)
+        if not len(rows := timeline.rows(check.between_s)):
             raise Unjudged("its window has no data")
-        if record.closing.get("lost", {}).get("frames"):
+        if record.closing.lost and record.closing.lost.frames:
             raise Unjudged("frames are missing from the log")
         self._start_s, self._end_s, self._last_s = timeline.times[[rows[0], rows[-1], -1]]
-        self.link = choose_bus(record.plan, keys["axis"], keys["side"])
-        self._all = sightings(record, self.link, keys["message"], keys["direction"])
+        self.link = choose_bus(record.plan, keys.axis, keys.side)
+        self._all = frames_of(record, self.link, keys.message, keys.direction)
         self.frames = self._all.between(self._start_s, self._end_s)
-        self._replies = self._find_replies() if "reply" in keys else self.frames
+        self._replies = self._find_replies(keys.reply) if keys.reply else self.frames
         timed = np.append(self.frames.stamps_s, self._replies.between(self._start_s, math.inf).stamps_s)
         self.stamps = "kernel" if len(timed) and not np.isnan(timed).any() else "tick"
-        self.resolution_s = STAMP_RESOLUTION_NS / 1e9 if self.stamps == "kernel" else record.plan["period_s"]
+        self.resolution_s = STAMP_RESOLUTION_NS / 1e9 if self.stamps == "kernel" else record.plan.period_s
 
     def samples(self) -> Samples:
         rules = {"period": self._period, "jitter": self._period, "latency": self._latency}
-        return rules.get(self._keys["rule"], self._contents)()
+        return rules.get(self._keys.rule, self._contents)()
 
-    def _find_replies(self) -> Sightings:
+    def _find_replies(self, reply: PlannedMessage) -> LoggedFrames:
         keys = self._keys
-        is_same = keys["reply"]["id"] == keys["message"]["id"] and not keys["message"]["remote"]
-        back = {"command": "feedback", "feedback": "command"}[keys["direction"]] if is_same else None
-        return sightings(self._record, self.link, keys["reply"], back)
+        is_same = reply.id == keys.message.id and not keys.message.remote
+        back = {"command": "feedback", "feedback": "command"}[str(keys.direction)] if is_same else None
+        return frames_of(self._record, self.link, reply, back)
 
-    def _times(self, frames: Sightings) -> Values:
+    def _times(self, frames: LoggedFrames) -> Values:
         if self.stamps == "tick":
             return frames.ticks_s
         return np.where(np.isnan(frames.stamps_s), frames.ticks_s, frames.stamps_s)
 
     def _timed(self, margins: Values, at_s: Values, late_s: Values, found: str, missing: str | None) -> Samples:
-        """A tick that ran late stamps its frames wrongly, which proves nothing about their sender."""
-        low_s, high_s = self._keys["limits_s"]
-        leeway_s = (high_s - low_s) / 2 if self._keys["rule"] == "period" else high_s
-        doubts = late_s * (self.stamps == "tick")
-        if leeway_s < self.resolution_s - EPSILON_S:
-            doubts = doubts + self.resolution_s - 2 * EPSILON_S
+        """Add the time stamps' uncertainty. A late tick stamps frames wrongly, which is not their sender's fault."""
+        low_s, high_s = self._limits_s
+        tolerance_s = (high_s - low_s) / 2 if self._keys.rule == "period" else high_s
+        uncertainties = late_s * (self.stamps == "tick")
+        if tolerance_s < self.resolution_s - EPSILON_S:
+            uncertainties = uncertainties + self.resolution_s - 2 * EPSILON_S
             fix = "Raise the scenario's rate, or widen the limit" if self.stamps == "tick" else "Widen the limit"
-            missing = f"its leeway of {in_ms(leeway_s)} is finer than the {self.describe_stamps()}. {fix}"
-        return Samples(np.round(margins, 9) + 0.0, at_s, found, doubts, missing)
+            missing = f"its tolerance of {in_ms(tolerance_s)} is finer than the {self.describe_stamps()}. {fix}"
+        return Samples(np.round(margins, 9) + 0.0, at_s, found, uncertainties, missing)
 
     def describe_stamps(self) -> str:
-        return f"{self.stamps}'s stamps, which resolve {in_ms(self.resolution_s)}"
+        return f"{self.stamps}'s time stamps, which resolve {in_ms(self.resolution_s)}"
 
     def _period(self) -> Samples:
-        """The silences at the window's two ends can only be too long."""
-        (low_s, high_s), times = self._keys["limits_s"], self._times(self.frames)
+        """Return a margin for each interval. The gaps at the window's two ends can only be too long."""
+        (low_s, high_s), times = self._limits_s, self._times(self.frames)
         gaps_s = np.diff(times, prepend=self._start_s, append=self._end_s)
         intervals_s = gaps_s[1:-1]
-        if self._keys["rule"] == "jitter":
+        if self._keys.rule == "jitter":
             if len(intervals_s) < 2:
                 raise Unjudged(self._describe_count())
             low_s, high_s = intervals_s.mean() - high_s, intervals_s.mean() + high_s
@@ -176,12 +178,12 @@ class FrameJudging:
             found.append(f"none after {show(times[-1], 's')}")
         at_s = np.append(self.frames.ticks_s, self._end_s)
         missing = None if len(intervals_s) else self._describe_count()
-        words = ", and ".join(found) or self._describe_count()
-        samples = self._timed(margins, at_s, np.maximum(late_s[:-1], late_s[1:]), words, missing)
+        summary = ", and ".join(found) or self._describe_count()
+        samples = self._timed(margins, at_s, np.maximum(late_s[:-1], late_s[1:]), summary, missing)
         return replace(samples, due_s=np.minimum(high_s - gaps_s, 0.0))
 
     def _latency(self) -> Samples:
-        requests, replies, limit_s = self._all, self._replies, self._keys["limits_s"][1]
+        requests, replies, limit_s = self._all, self._replies, self._limits_s[1]
         times_s = np.append(self._times(requests), self._times(replies))
         enders = pair_replies(times_s, np.append(requests.numbers, replies.numbers), len(requests), limit_s)
         waits_s = np.append(times_s[len(requests) :], self._last_s)[enders] - times_s[: len(requests)]
@@ -197,66 +199,69 @@ class FrameJudging:
         return replace(samples, due_s=limit_s)
 
     def _contents(self) -> Samples:
-        """The margin is how many more frames may be wrong."""
+        """Check counters or checksums. The margin is how many more frames may be wrong."""
         keys, frames = self._keys, self.frames
-        values = _per_frame(frames, lambda data: read_field(data, keys["bits"]))
-        if keys["rule"] == "counter":
-            is_wrong = (values[:-1] < 0) | (values[1:] != (values[:-1] + 1) % keys["modulus"])
+        values = _per_frame(frames, lambda data: read_field(data, keys.bits))
+        if keys.rule == "counter":
+            is_wrong = (values[:-1] < 0) | (values[1:] != (values[:-1] + 1) % keys.modulus)
         else:
             is_wrong = (values < 0) | (values != _per_frame(frames, self._checksums))
         if not len(is_wrong):
             raise Unjudged(self._describe_count())
-        longest_s = max(np.diff(frames.ticks_s, prepend=self._start_s).max(), self._record.plan["period_s"])
+        longest_s = max(np.diff(frames.ticks_s, prepend=self._start_s).max(), self._record.plan.period_s)
         has_stopped = self._end_s - frames.ticks_s[-1] > _STOPPED_AFTER_GAPS * longest_s + EPSILON_S
-        margins = keys["tolerate"] - np.cumsum(is_wrong, dtype=np.float64)
+        margins = keys.tolerate - np.cumsum(is_wrong, dtype=np.float64)
         missing = f"{self._label} stopped at {show(frames.ticks_s[-1], 's')}" if has_stopped else None
         found = f"{is_wrong.sum()} of {len(is_wrong)} wrong"
         return Samples(margins, frames.ticks_s[-len(is_wrong) :], found, missing=missing)
 
     def _checksums(self, data: NDArray[np.int64]) -> Any:
         keys = self._keys
-        if max(keys["bits"]) >= 8 * len(data):
+        if not keys.checksum or max(keys.bits) >= 8 * len(data):
             return None
-        id_bytes = keys["message"]["id"].to_bytes(4 if self.frames.is_extended else 2)
-        return checksum_of(data, keys["bits"], keys["checksum"], id_bytes)
+        id_bytes = keys.message.id.to_bytes(4 if self.frames.is_extended else 2)
+        return checksum_of(data, keys.bits, keys.checksum, id_bytes)
 
     def _describe_count(self) -> str:
         came = {0: "never came", 1: "came only once", 2: "came only twice"}[min(len(self.frames), 2)]
         return f"{self._label} {came} on {self.link}"
 
 
-def judge_frames(record: RunFolder, check: Mapping[str, Any]) -> dict[str, Any]:
-    """What it adds to the result of a check that has neither passed nor broken."""
-    result: dict[str, Any] = {"unit": "s" if "limits_s" in check["frames"] else "", "vacuous": False}
+def judge_frames(record: RunFolder, result: CheckResult) -> None:
+    """Fill in the result of a check on frames, which so far has neither passed nor failed."""
+    is_timed = bool(result.frames and result.frames.limits_s)
+    result.unit, result.vacuous = "s" if is_timed else "", False
     try:
-        judging = FrameJudging(record, check)
-        result |= {"link": judging.link, "count": len(judging.frames)}
-        result |= {"stamps": judging.stamps, "resolution_s": judging.resolution_s}
-        samples = judging.samples()
-    except Unjudged as why:
-        return result | {"missing": str(why)}
-    worst, is_proved = int(np.argmin(samples.margins)), samples.margins + samples.doubts < 0
-    stamped = f", by the {judging.describe_stamps()}" if "limits_s" in check["frames"] else ""
-    result["expression"] = f"{check['expression']} (found: {samples.found}{stamped})"
-    if not is_proved.any() and (samples.missing or samples.margins[worst] < 0):
-        excuse = f"twinrig's own tick was too late near {show(samples.at_s[worst], 's')} to time the frame"
-        return result | {"missing": samples.missing or excuse}
-    worst_at_s = float(samples.at_s[worst])
-    result |= {"margin": float(samples.margins[worst]), "worst_at_s": worst_at_s}
-    result["values_at_worst"] = {"time": worst_at_s}
-    if not is_proved.any():
-        return result | {"passed": True}
-    broken_at_s = max(float((samples.at_s + samples.due_s)[is_proved][0]), 0.0)
-    return result | {"broken": True, "first_broken_at_s": broken_at_s}
+        evaluator = FrameEvaluator(record, result)
+        result.link, result.count = evaluator.link, len(evaluator.frames)
+        result.stamps, result.resolution_s = evaluator.stamps, evaluator.resolution_s
+        samples = evaluator.samples()
+    except Unjudged as reason:
+        result.missing = str(reason)
+        return
+    worst, is_violated = int(np.argmin(samples.margins)), samples.margins + samples.uncertainties < 0
+    stamped = f", by the {evaluator.describe_stamps()}" if is_timed else ""
+    result.expression += f" (found: {samples.found}{stamped})"
+    if not is_violated.any() and (samples.missing or samples.margins[worst] < 0):
+        late_tick = f"twinrig's own tick was too late near {show(samples.at_s[worst], 's')} to time the frame"
+        result.missing = samples.missing or late_tick
+        return
+    result.margin, result.worst_at_s = float(samples.margins[worst]), float(samples.at_s[worst])
+    result.values_at_worst = {"time": result.worst_at_s}
+    if is_violated.any():
+        result.failed = True
+        result.first_failed_at_s = max(float((samples.at_s + samples.due_s)[is_violated][0]), 0.0)
+    else:
+        result.passed = True
 
 
-def frame_margins(record: RunFolder, check: Mapping[str, Any]) -> Values:
-    """For each running row. A sample stands from the one before it."""
+def frame_margins(record: RunFolder, check: PlannedCheck) -> Values:
+    """Return the margin in each running row. A sample's margin applies from the previous sample on."""
     times = record.running["time"]
     try:
-        samples = FrameJudging(record, check).samples()
+        samples = FrameEvaluator(record, check).samples()
     except Unjudged:
         return np.full(len(times), np.nan)
     margins = np.append(samples.margins, np.nan)[np.searchsorted(samples.at_s, times - EPSILON_S)]
     np.fmin.at(margins, np.searchsorted(times, samples.at_s - EPSILON_S), samples.margins)
-    return np.where(times >= (check["between_s"] or (0.0,))[0] - EPSILON_S, margins, np.nan)
+    return np.where(times >= (check.between_s or (0.0,))[0] - EPSILON_S, margins, np.nan)

@@ -1,44 +1,51 @@
-"""Takes a scenario's measurements from the recorded rows, and holds them against their limits."""
+"""Takes a scenario's measurements from the recorded rows, and compares them with their limits."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+from collections.abc import Callable
 
 import numpy as np
 
 from twinrig.analysis.judge.temporal import EPSILON_S, Timeline, Values, rising_edges
 from twinrig.analysis.judge.values import describe_unknown, extremes_of, is_vacuous, values_of
 from twinrig.config.expressions import parse_condition, parse_value
+from twinrig.record.plan import PlannedMeasurement
 from twinrig.record.reader import RunFolder
+from twinrig.record.result import MeasurementResult
 from twinrig.schema.measurement import unit_of_result
 
 _RISE_LEVELS = (0.1, 0.9)
 
 
 class _NotTaken(Exception):
-    """The message says why."""
+    """The measurement could not be taken. The message says why."""
 
 
-class _Taking:
-    """One measurement, over a window that has rows."""
+class _Measurer:
+    """Takes one measurement, over a window that has rows."""
 
-    def __init__(self, record: RunFolder, planned: Mapping[str, Any]) -> None:
+    def __init__(self, record: RunFolder, planned: PlannedMeasurement) -> None:
         self._record, self._planned, self._timeline = record, planned, Timeline.of(record)
-        self._times, self._rows = self._timeline.times, self._timeline.rows(planned["between_s"])
+        self._times, self._rows = self._timeline.times, self._timeline.rows(planned.between_s)
+        self._target = planned.target or 0.0
         if not len(self._rows):
             raise _NotTaken("its window has no data")
 
     def value(self) -> float:
-        if (at_s := self._planned["at_s"]) is None:
-            row = self._event(self._planned["when"], self._rows[0])
+        if (at_s := self._planned.at_s) is None:
+            row = self._event(str(self._planned.when), self._rows[0])
         elif (row := self._timeline.row_at(at_s)) < 0 or not self._timeline.covers((at_s, at_s)):
             raise _NotTaken(f"the run has no data at {at_s:.4g} s")
         return float(self._values(row, row)[0])
 
     def time_from(self) -> float:
-        first = self._event(self._planned["expression"], self._rows[0])
-        return self._elapsed_s(self._times[first], self._event(self._planned["to"], first))
+        first = self._event(self._planned.expression, self._rows[0])
+        return self._elapsed_s(self._times[first], self._event(str(self._planned.to), first))
 
     def rise_time(self) -> float:
+        start_s, end_s = self.rise_interval_s()
+        return end_s - start_s
+
+    def rise_interval_s(self) -> tuple[float, float]:
         progress, times = self._progress(), self._times[self._rows]
         if progress[0] > _RISE_LEVELS[0]:
             raise _NotTaken("it is past 10 % of the step when its window opens")
@@ -49,17 +56,17 @@ class _Taking:
             after = int(np.argmax(progress >= level))
             around = slice(max(after - 1, 0), after + 1)
             crossings_s.append(float(np.interp(level, progress[around], times[around])))
-        return crossings_s[1] - crossings_s[0]
+        return crossings_s[0], crossings_s[1]
 
     def settling_time(self) -> float:
-        if (band := self._planned["band"]) is None:
-            band = self._planned["band_of_step"] * abs(self._step()[1])
-        outside = np.any([np.abs(self._window(sign) - self._planned["target"]) > band for sign in (-1, 1)], axis=0)
+        if (band := self._planned.band) is None:
+            band = (self._planned.band_of_step or 0.0) * abs(self._step()[1])
+        outside = np.any([np.abs(self._window(sign) - self._target) > band for sign in (-1, 1)], axis=0)
         if outside[-max(len(outside) // 10, 1) :].any():  # or a signal that is just passing through would count
             raise _NotTaken("it has not settled for the last tenth of its window")
         if not outside.any():
             return 0.0
-        return self._elapsed_s((self._planned["between_s"] or [0.0])[0], self._rows[outside][-1] + 1)
+        return self._elapsed_s((self._planned.between_s or [0.0])[0], self._rows[outside][-1] + 1)
 
     def overshoot(self) -> float:
         initial, size = self._step()
@@ -78,14 +85,14 @@ class _Taking:
         return float(self._window(1).max())
 
     def percentile(self) -> float:
-        return float(np.quantile(self._each_tick(), self._planned["rank"]))
+        return float(np.quantile(self._each_tick(), self._planned.rank or 0.0))
 
     def _elapsed_s(self, start_s: float, row: int) -> float:
-        """To the nanosecond, so that 0.8 s less 0.7 s is within a limit of 100 ms."""
+        """Round to the nanosecond, so that 0.8 s minus 0.7 s is within a limit of 100 ms."""
         return round(float(self._times[row] - start_s), 9)
 
     def _event(self, condition: str, first: int) -> int:
-        """The first row of the window, from `first` on, in which the condition turns true."""
+        """Return the first row of the window, from `first` on, in which the condition turns true."""
         parsed = parse_condition(condition, self._record.running.units)
         margins = extremes_of(self._record, parsed, 1, is_condition=True).values
         edges = first + np.flatnonzero(rising_edges(margins)[first : self._rows[-1] + 1])
@@ -98,7 +105,7 @@ class _Taking:
 
     def _values(self, first: int, last: int, sign: int = 0) -> Values:
         """Return each tick's newest sample, or with `sign` +1 its greatest and with -1 its least."""
-        record, expression = self._record, parse_value(self._planned["expression"], self._record.running.units)
+        record, expression = self._record, parse_value(self._planned.expression, self._record.running.units)
         values = (
             extremes_of(record, expression, sign, is_condition=False).values if sign else values_of(record, expression)
         )
@@ -108,63 +115,74 @@ class _Taking:
         return values
 
     def _window(self, sign: int = 0) -> Values:
-        if not self._timeline.covers(self._planned["between_s"]):
+        if not self._timeline.covers(self._planned.between_s):
             raise _NotTaken("the run ended before its window did")
         return self._values(self._rows[0], self._rows[-1], sign)
 
     def _each_tick(self) -> Values:
-        """A value stands through the missed ticks that follow it, so that statistics are weighted by time."""
+        """Return a value for every tick. Each is held through missed ticks, so that statistics are weighted by time."""
         ticks = self._timeline.ticks()
         spans = np.diff(ticks, append=ticks[-1] + 1)[self._rows]
-        if between_s := self._planned["between_s"]:
+        if between_s := self._planned.between_s:
             left_s = between_s[1] - self._times[self._rows[-1]] + EPSILON_S
             spans[-1] = min(spans[-1], int(left_s / self._timeline.period_s) + 1)
         return np.repeat(self._window(), spans)
 
     def _step(self) -> tuple[float, float]:
         """Return the value before the step, and the step's size with its sign."""
-        initial = self._window()[0] if self._planned["initial"] is None else self._planned["initial"]
-        if initial == self._planned["target"]:
+        initial = self._window()[0] if self._planned.initial is None else self._planned.initial
+        if initial == self._target:
             raise _NotTaken("it starts at its target, so there is no step")
-        return initial, self._planned["target"] - initial
+        return initial, self._target - initial
 
     def _progress(self) -> Values:
-        """0 before the step and 1 at its target, whichever way it goes."""
+        """Return the signal scaled to 0 before the step and 1 at its target."""
         initial, size = self._step()
         return (self._window() - initial) / size
 
 
-_KINDS: dict[str, Callable[[_Taking], float]] = {
-    "value": _Taking.value,
-    "time_from": _Taking.time_from,
-    "rise_time": _Taking.rise_time,
-    "settling_time": _Taking.settling_time,
-    "overshoot": _Taking.overshoot,
-    "rms": _Taking.rms,
-    "mean": _Taking.mean,
-    "lowest": _Taking.lowest,
-    "highest": _Taking.highest,
-    "percentile": _Taking.percentile,
+_KINDS: dict[str, Callable[[_Measurer], float]] = {
+    "value": _Measurer.value,
+    "time_from": _Measurer.time_from,
+    "rise_time": _Measurer.rise_time,
+    "settling_time": _Measurer.settling_time,
+    "overshoot": _Measurer.overshoot,
+    "rms": _Measurer.rms,
+    "mean": _Measurer.mean,
+    "lowest": _Measurer.lowest,
+    "highest": _Measurer.highest,
+    "percentile": _Measurer.percentile,
 }
 
 
-def take_measurement(record: RunFolder, planned: Mapping[str, Any]) -> dict[str, Any]:
-    """`passed` and `margin` are None for one that was taken and has no limits."""
-    kind, low, high = planned["kind"], planned["min"], planned["max"]
-    parse = parse_condition if kind == "time_from" else parse_value
-    expression = parse(planned["expression"], record.running.units)
-    result = {key: given for key, given in planned.items() if given is not None} | {
-        "value": None,
-        "unit": unit_of_result(kind, expression.unit),
-        "passed": None,
-        "broken": False,
-        "margin": None,
-        "vacuous": is_vacuous(record, expression),
-    }
+def rise_ends_at_s(record: RunFolder, planned: PlannedMeasurement) -> float | None:
+    """Return when the signal of a `rise_time` reached 90 % of its step, if it did."""
     try:
-        result["value"] = value = _KINDS[kind](_Taking(record, planned))
+        return _Measurer(record, planned).rise_interval_s()[1]
+    except _NotTaken:
+        return None
+
+
+def take_measurement(record: RunFolder, planned: PlannedMeasurement) -> MeasurementResult:
+    parse = parse_condition if planned.kind == "time_from" else parse_value
+    expression = parse(planned.expression, record.running.units)
+    result = MeasurementResult(
+        **{key: given for key, given in planned.to_json().items() if given is not None},
+        value=None,
+        unit=unit_of_result(planned.kind, expression.unit),
+        passed=None,
+        failed=False,
+        margin=None,
+        vacuous=is_vacuous(record, expression.signals),
+    )
+    try:
+        result.value = value = _KINDS[planned.kind](_Measurer(record, planned))
     except _NotTaken as reason:
-        return result | {"passed": False, "missing": str(reason)}
-    if margins := ([] if low is None else [value - low]) + ([] if high is None else [high - value]):
-        result |= {"margin": min(margins), "passed": min(margins) >= 0, "broken": min(margins) < 0}
+        result.passed, result.missing = False, str(reason)
+        return result
+    if planned.has_limits:
+        above_min = math.inf if planned.min is None else value - planned.min
+        below_max = math.inf if planned.max is None else planned.max - value
+        result.margin = margin = min(above_min, below_max)
+        result.passed, result.failed = margin >= 0, margin < 0
     return result

@@ -1,4 +1,4 @@
-"""Margins over stretches of time. Rows may be unevenly spaced, and the work is linear whatever a stretch's length."""
+"""Minima and maxima over sliding time windows. Rows may be unevenly spaced, and the cost is linear in their number."""
 
 import math
 from dataclasses import dataclass
@@ -16,18 +16,19 @@ EPSILON_S = 1e-9
 
 
 def reported(margin: float) -> float:
+    """Return a margin as it is stored, with an exact tie as 0."""
     return 0.0 if abs(margin) == HAIR else float(margin)
 
 
 def rising_edges(margins: Values) -> NDArray[np.bool_]:
-    """Where a condition turns true. One that is true in the first row has turned true there."""
+    """Flag the rows in which a condition turns true. Being true in the first row counts."""
     holds = margins > 0
     held: NDArray[np.bool_] = np.append(False, holds[:-1])
     return holds & ~held
 
 
 def _least_ahead(values: Values, span: int, beyond: float) -> Values:
-    """The least of values[i : i + span + 1] for each i. Cut into blocks of that length, each is a tail and a head."""
+    """Return the minimum of values[i : i + span + 1] for each i, from running minima within blocks of that length."""
     size = min(span, len(values)) + 1
     padded = np.pad(values, (0, size + -len(values) % size), constant_values=beyond).reshape(-1, size)
     heads = np.minimum.accumulate(padded, axis=1).ravel()
@@ -49,7 +50,7 @@ def window_means(values: NDArray[np.float64 | np.bool_], size: int) -> Values:
 
 @dataclass(frozen=True)
 class Timeline:
-    """When each running row was recorded. A missed tick has no row."""
+    """The times of the running rows. A missed tick has no row."""
 
     times: Values
     period_s: float
@@ -57,35 +58,35 @@ class Timeline:
 
     @classmethod
     def of(cls, record: RunFolder) -> "Timeline":
-        return cls(record.running["time"], record.plan["period_s"], record.ran_to_its_end)
+        return cls(record.running["time"], record.plan.period_s, record.ran_to_its_end)
 
     def rows(self, between_s: tuple[float, float] | None) -> Rows:
         start_s, end_s = between_s or (0.0, math.inf)
         return np.arange(np.searchsorted(self.times, start_s - EPSILON_S), self.row_at(end_s) + 1)
 
     def row_at(self, time_s: float) -> int:
-        """The last row at or before that time, or -1."""
+        """Return the last row at or before that time, or -1."""
         return int(np.searchsorted(self.times, time_s + EPSILON_S)) - 1
 
     def covers(self, between_s: tuple[float, float] | None) -> bool:
-        """The record goes on to the window's end. The last tick of a whole run lasts for a period."""
+        """Whether the record reaches the window's end. The last tick of a complete run lasts for a period."""
         if between_s is None or not len(self.times):
             return self.ran_to_its_end
         return bool(between_s[1] <= self.times[-1] + self.ran_to_its_end * self.period_s + EPSILON_S)
 
     def ticks(self) -> Rows:
-        """Counted from the first row."""
+        """Return each row's tick number, counted from the first row."""
         ticks: Rows = np.rint((self.times - self.times[0]) / self.period_s).astype(np.intp)
         return ticks
 
     def least_for(self, values: Values, duration_s: float, beyond: float) -> Values:
-        """From each row to the first that is at least `duration_s` later. `beyond` stands for what follows the run."""
+        """Return the minimum over at least `duration_s` from each row. `beyond` is the value after the run's end."""
         ticks = self.ticks()
         filled = np.repeat(values, np.diff(ticks, prepend=-1))  # a missed tick takes the row after it
         return _least_ahead(filled, math.ceil((duration_s - EPSILON_S) / self.period_s), beyond)[ticks]
 
     def greatest_within(self, values: Values, duration_s: float, beyond: float) -> Values:
-        """From each row to the last that is at most `duration_s` later."""
+        """Return the maximum over at most `duration_s` from each row."""
         ticks = self.ticks()
         filled = np.full(ticks[-1] + 1, -np.inf)
         filled[ticks] = values

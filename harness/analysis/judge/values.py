@@ -1,14 +1,13 @@
-"""Signals and expressions over the recorded rows, as far as they are known."""
+"""Evaluates signals and expressions over the recorded rows. An unknown value is NaN."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values
-from twinrig.config.expressions import Expression, names_in, parse_condition
+from twinrig.config.expressions import Expression
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.evaluator import HAIR, evaluate_table
 from twinrig.record.freshness import is_stale
@@ -16,7 +15,7 @@ from twinrig.record.reader import RunFolder
 
 
 def known_values(record: RunFolder, signal: str) -> Values:
-    """NaN where readback is too old to count."""
+    """Return a signal, with NaN where its readback is too old to count."""
     values = record.running[signal]
     values[is_stale(record.plan, signal, record.running.__getitem__)] = np.nan
     return values
@@ -34,7 +33,7 @@ def values_of(record: RunFolder, expression: Expression) -> Values:
 
 
 def margins_of(record: RunFolder, condition: Expression) -> Values:
-    """Above 0 where it is true, below 0 where it is false, and NaN where that is not known."""
+    """Return a condition's margin: above 0 where it is true, below 0 where it is false, and NaN where unknown."""
     return _margins(condition, _table(record, condition))
 
 
@@ -84,7 +83,7 @@ def extremes_of(record: RunFolder, expression: Expression, sign: int, *, is_cond
 
 def _replaced_samples(record: RunFolder, expression: Expression) -> tuple[Rows, Values, NDArray[np.bool_]]:
     """Return each replaced sample's row, its values of the expression's signals, and which of those it has."""
-    names, log = record.plan.get("sampled_signals", []), record.replaced_samples
+    names, log = record.plan.sampled_signals, record.replaced_samples
     places = np.array([expression.signals.index(name) if name in expression.signals else -1 for name in names], np.intp)
     if not log.rows or not (places >= 0).any():
         return np.empty(0, np.intp), np.empty((0, 0)), np.empty((0, 0), bool)
@@ -97,87 +96,28 @@ def _replaced_samples(record: RunFolder, expression: Expression) -> tuple[Rows, 
     return np.searchsorted(times, log_times[kept][first] - EPSILON_S), values, is_given
 
 
-def is_vacuous(record: RunFolder, expression: "Expression | Reading") -> bool:
-    """Whether it says nothing of the drive: it reads only a twin, or on `sim` compares the twin with itself."""
-    twins = tuple(
-        f"{name}.{kind}."
-        for name, axis in record.plan["axes"].items()
-        if not axis["is_twin"]
-        for kind in ("twin", "ahead")
-    )
-    twins += ("world.",) if record.plan.get("world_reads_twin") else ()
-    if expression.signals and all(signal.startswith(twins) for signal in expression.signals):
+def is_vacuous(record: RunFolder, signals: Sequence[str]) -> bool:
+    """Whether an expression with these signals says nothing about the device.
+
+    That is so if it reads only a twin, or only the tick's timing in virtual time, or compares a twin with itself.
+    """
+    plan = record.plan
+    modelled = [f"{name}.{kind}." for name, axis in plan.axes.items() if not axis.is_twin for kind in ("twin", "ahead")]
+    if plan.world_reads_twin:
+        modelled.append("world.")
+    if not plan.realtime:
+        modelled += ["tick.late", "tick.work", "tick.missed"]
+    if signals and all(signal.startswith(tuple(modelled)) for signal in signals):
         return True
     return any(
-        axis["is_twin"] and f"{name}.{quantity}" in expression.signals
-        for name, axis in record.plan["axes"].items()
+        signal.startswith((f"{name}.twin.{quantity}", f"{name}.ahead.{quantity}"))
+        for name, axis in plan.axes.items()
         for quantity in MEASURED
-        if any(
-            signal.startswith((f"{name}.twin.{quantity}", f"{name}.ahead.{quantity}")) for signal in expression.signals
-        )
+        if axis.is_twin and f"{name}.{quantity}" in signals
+        for signal in signals
     )
 
 
 def describe_unknown(times: Values) -> str:
     advice = ". If the first sample comes late, start its `between` later" if times[0] == 0 else ""
     return f"its signals are missing or not numbers in {len(times)} ticks, from {times[0]:.4g} s{advice}"
-
-
-class Reading(NamedTuple):
-    """The signals that a check, a measurement or a wait reads, and when."""
-
-    name: str
-    signals: Sequence[str]
-    from_s: float
-    until_s: float
-    is_window: bool  # as opposed to one instant, for which a recent sample is enough
-    is_judged: bool  # as opposed to a measurement without limits
-    planned: Mapping[str, Any] | None = None  # of a check or a measurement
-
-
-def readings_of(record: RunFolder) -> Iterator[Reading]:
-    def signals_in(item: Mapping[str, Any], *keys: str) -> list[str]:
-        names = (name for key in keys if item.get(key) for name in names_in(item[key]))
-        return [name for name in dict.fromkeys(names) if name in record.running]
-
-    end_s = record.running.last().get("time", 0.0)
-    for check in (check for check in record.plan["checks"] if check["kind"] != "frames"):
-        is_final = check["kind"] == "finally"
-        from_s, until_s = check["between_s"] or (end_s if is_final else 0.0, end_s)
-        until_s += check.get("within_s", 0.0) + check.get("held_for_s", 0.0)
-        signals = signals_in(check, "trigger", "expression")
-        yield Reading(f"the check {check['name']}", signals, from_s, until_s, not is_final, True, check)
-    for item in record.plan.get("measurements", ()):
-        is_instant = item["at_s"] is not None
-        from_s, until_s = (item["at_s"],) * 2 if is_instant else item["between_s"] or (0.0, end_s)
-        has_limits = item["min"] is not None or item["max"] is not None
-        signals = signals_in(item, "expression", "when", "to")
-        yield Reading(f"the measurement {item['name']}", signals, from_s, until_s, not is_instant, has_limits, item)
-    for wait in (wait for wait in record.events_of("waited") if "frame" not in wait):
-        signals = signals_in(wait, "condition")
-        yield Reading(f"the wait for `{wait['condition']}`", signals, wait["time_s"], wait["time_s"], False, True)
-
-
-def times_when_true(record: RunFolder, condition: str, from_s: float, until_s: float) -> Values:
-    times, margins = record.running["time"], margins_of(record, parse_condition(condition, record.running.units))
-    return times[(times >= from_s - EPSILON_S) & (times <= until_s + EPSILON_S) & (margins > 0)]
-
-
-def decided_at_s(record: RunFolder, reading: Reading) -> float:
-    """Return when later data stops mattering: once an `eventually` is met, or a `time_from` has reached its `to`."""
-    planned, until_s = reading.planned or {}, reading.until_s
-    if planned.get("kind") not in ("eventually", "time_from"):
-        return until_s
-    true_s = times_when_true(record, planned["expression"], reading.from_s, until_s)
-    if planned.get("to") and len(true_s):
-        true_s = times_when_true(record, planned["to"], true_s[0], until_s)
-    if planned.get("held_for_s"):
-        return min(_first_lasting_s(true_s, planned["held_for_s"], record.plan["period_s"]), until_s)
-    return float(true_s.min(initial=until_s))
-
-
-def _first_lasting_s(true_s: Values, held_for_s: float, period_s: float) -> float:
-    """Return the first time at which a condition had been true for that long without a break."""
-    ticks = max(round(held_for_s / period_s), 1)
-    is_unbroken = true_s[ticks:] - true_s[:-ticks] < (ticks + 0.5) * period_s
-    return float(true_s[ticks:][is_unbroken].min(initial=np.inf))

@@ -1,29 +1,27 @@
 """Validity of the commands: what was requested reached the wire, or the difference is recorded as a clamp."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
-from twinrig.analysis.judge.external import axes_with_role
 from twinrig.config.units import show
 from twinrig.record.reader import RunFolder
+from twinrig.record.result import RunResult
 
-Result = Mapping[str, Any]
 _LEAST_SHARE_SENT = 0.01  # of the largest request that was clamped
 
 
-def controllers_silent(record: RunFolder, _result: Result) -> Iterator[str]:
-    for name in axes_with_role(record, "served", "gateway"):
+def controllers_silent(record: RunFolder, _result: RunResult) -> Iterator[str]:
+    for name in record.plan.axes_with_role("served", "gateway"):
         counts = record.running[f"{name}.command.count"]
         if len(counts) and counts[-1] == counts[0]:
             yield f"its controller never commanded {name} during the run"
 
 
-def commands_clamped_away(record: RunFolder, result: Result) -> Iterator[str]:
+def commands_clamped_away(record: RunFolder, result: RunResult) -> Iterator[str]:
     signals = record.running
-    for name in result["clamps"]:
-        field = record.plan["axes"][name]["mode"].replace("impedance", "position")
+    for name in result.clamps:
+        field = record.plan.axes[name].setpoint_field
         requested = signals[f"{name}.command.{field}"][signals[f"{name}.clamped"] != 0]
         largest = float(requested[np.argmax(np.abs(requested))])
         if np.abs(signals[f"{name}.sent.{field}"]).max() < _LEAST_SHARE_SENT * abs(largest):
@@ -31,17 +29,17 @@ def commands_clamped_away(record: RunFolder, result: Result) -> Iterator[str]:
             yield f"{request} was requested of {name}, but its limits or its protocol's range let none of it through"
 
 
-def frames_unsent(record: RunFolder, result: Result) -> Iterator[str]:
-    for name, link in result["links"].items():
-        if link["unsent"] > record.plan["timing"]["max_missed"] * (link["sent"] + link["unsent"]):
-            yield f"{name}: {link['unsent']} frames were not sent, because its transmit queue was full"
+def frames_unsent(record: RunFolder, result: RunResult) -> Iterator[str]:
+    for name, link in result.links.items():
+        if link.unsent > record.plan.timing.max_missed * (link.sent + link.unsent):
+            yield f"{name}: {link.unsent} frames were not sent, because its transmit queue was full"
 
 
-def frames_blocked(_record: RunFolder, result: Result) -> Iterator[str]:
-    for name, counts in result.get("blocked_frames", {}).items():
+def frames_blocked(_record: RunFolder, result: RunResult) -> Iterator[str]:
+    for name, counts in result.blocked_frames.items():
         kinds = ", ".join(f"{count} of the kind {kind}" for kind, count in counts.items())
         yield (
             f"the gateway blocked frames that its controller sent to {name}: {kinds}. "
-            "`twinrig export --frames` shows each, with the fate `blocked`. "
+            "`twinrig export --frames` shows each, marked `blocked`. "
             "Change the controller, or list those kinds under the axis's `gateway_allows`"
         )

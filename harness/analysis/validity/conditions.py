@@ -1,11 +1,12 @@
 """The validity conditions. A run passes only when its own record shows that every one of them holds."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from twinrig.analysis.validity import commands, data, device, faults, stimulus
 from twinrig.record.reader import RunFolder
+from twinrig.record.result import RunResult
 from twinrig.util.reason_codes import ReasonCode as Code
 
 
@@ -14,8 +15,8 @@ class Condition:
     code: Code
     subject: Literal["stimulus", "device", "command", "fault", "data", "test"]
     statement: str  # what the record must show
-    find_gaps: Callable[[RunFolder, Mapping[str, Any]], Iterable[str]]  # yields a message for each way that it does not
-    # If it does not hold, a failed check may be the harness's doing, so the verdict is `invalid` all the same.
+    find_gaps: Callable[[RunFolder, RunResult], Iterable[str]]  # yields a message for each way in which it does not
+    # If such a condition is unmet, the harness may have caused a failed check, so the verdict is still `invalid`.
     hides_failure: bool = False
 
 
@@ -36,7 +37,7 @@ CONDITIONS = (
               stimulus.actions_not_done, hides_failure=True),
     Condition(Code.EFFECT_NOT_TESTED, "stimulus", "Each effect was commanded, and its outcome is known",
               stimulus.effects_not_tested, hides_failure=True),
-    Condition(Code.POLICY_SILENT, "stimulus", "Each policy outside the tick answered, and a test steered a manual one",
+    Condition(Code.POLICY_SILENT, "stimulus", "Each Python policy returned a command, and a test steered a manual one",
               stimulus.policies_silent, hides_failure=True),
     Condition(Code.DRIVE_NOT_ENABLED, "device",
               "Each commanded drive was enabled for at least half of each check's window",
@@ -45,7 +46,7 @@ CONDITIONS = (
               device.drives_dropped_out),
     Condition(Code.COMMAND_NOT_FOLLOWED, "device", "Each enabled drive followed its command with motion or torque",
               device.commands_not_followed),
-    Condition(Code.CONTROLLER_SILENT, "command", "A controller outside twinrig sent commands",
+    Condition(Code.CONTROLLER_SILENT, "command", "An external controller sent commands",
               commands.controllers_silent, hides_failure=True),
     Condition(Code.COMMAND_NOT_SENT, "command", "Clamping did not remove the whole command",
               commands.commands_clamped_away),
@@ -88,7 +89,7 @@ CONDITIONS = (
 # fmt: on
 
 
-def unmet_conditions(record: RunFolder, result: Mapping[str, Any]) -> Iterator[tuple[Condition, str]]:
+def unmet_conditions(record: RunFolder, result: RunResult) -> Iterator[tuple[Condition, str]]:
     """Yield each condition that the record does not show to hold, with a message that says why."""
     for condition in CONDITIONS:
         for message in condition.find_gaps(record, result):

@@ -1,24 +1,24 @@
 """Validity of the stimulus: everything that the scenario schedules was reached."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from twinrig.analysis.judge import authority, effects
 from twinrig.analysis.judge.temporal import EPSILON_S
-from twinrig.analysis.judge.values import readings_of
 from twinrig.analysis.validity.device import is_state_checked
+from twinrig.analysis.validity.readings import readings_of
 from twinrig.config.units import show
 from twinrig.loop.axis import State
+from twinrig.record.events import ActionDone, FaultInjected, FilesOpened, TestIncomplete, TestRequest, Waited
 from twinrig.record.reader import RunFolder
+from twinrig.record.result import RunResult
 
-Result = Mapping[str, Any]
 _LEAST_STIMULUS_SHARE = 0.1
 
 
-def run_cut_short(record: RunFolder, _result: Result) -> Iterator[str]:
+def run_cut_short(record: RunFolder, _result: RunResult) -> Iterator[str]:
     if not record.ran_to_its_end:
         yield "the record ends before the run did"
 
@@ -26,35 +26,35 @@ def run_cut_short(record: RunFolder, _result: Result) -> Iterator[str]:
 def _ends_before(record: RunFolder, time_s: float) -> str | None:
     """Say when the run ended, if that was before the given time. Its last tick lasts for a period."""
     plan, last = record.plan, record.running.last()
-    end_s = last.get("time", 0.0) + plan["period_s"]
-    if end_s > plan["duration_s"] - 0.6 * plan["period_s"]:  # a duration is rounded to whole ticks
-        end_s = max(end_s, plan["duration_s"])
+    end_s = last.get("time", 0.0) + plan.period_s
+    if end_s > plan.duration_s - 0.6 * plan.period_s:  # a duration is rounded to whole ticks
+        end_s = max(end_s, plan.duration_s)
     return f"the run ended at {show(end_s, 's')}" if record.ran_to_its_end and end_s + EPSILON_S < time_s else None
 
 
 def _policy_clock_ends_before(record: RunFolder, time_s: float) -> str | None:
-    """Waveforms follow the policy's clock, which a fault can slow, stall or restart."""
-    if not (record.plan["faults"] and record.ran_to_its_end and "policy.time" in record.running):
+    """Say how far the policy's clock got, if not to the given time. A fault can slow, stall or restart it."""
+    if not (record.plan.faults and record.ran_to_its_end and "policy.time" in record.running):
         return None
     readings_s = record.running["policy.time"]
     steps_s = np.diff(readings_s)
     # Its last reading lasts until the next would have come.
     last_step_s = float(np.median(steps_s[steps_s > 0][-5:])) if (steps_s > 0).any() else 0.0
-    if (reached_s := readings_s.max()) + last_step_s + record.plan["period_s"] >= time_s:
+    if (reached_s := readings_s.max()) + last_step_s + record.plan.period_s >= time_s:
         return None
     return f"under the faults the policy's clock reached only {show(reached_s, 's')}. Raise `duration`"
 
 
-def waveforms_cut_short(record: RunFolder, result: Result) -> Iterator[str]:
-    for stimulus in record.plan.get("stimuli", ()):
-        if ended := _ends_before(record, stimulus["ends_s"]) or _policy_clock_ends_before(record, stimulus["ends_s"]):
-            yield f"the waveform of `{stimulus['name']}` lasts until {show(stimulus['ends_s'], 's')}, but {ended}"
-    for name in record.plan.get("unread_inputs", ()):
+def waveforms_cut_short(record: RunFolder, result: RunResult) -> Iterator[str]:
+    for stimulus in record.plan.stimuli:
+        if ended := _ends_before(record, stimulus.ends_s) or _policy_clock_ends_before(record, stimulus.ends_s):
+            yield f"the waveform of `{stimulus.name}` lasts until {show(stimulus.ends_s, 's')}, but {ended}"
+    for name in record.plan.unread_inputs:
         yield f"nothing reads the input {name}. Connect it to the policy, or delete it"
-    for name in dict.fromkeys(expected["axis"] for expected in result["expect"] if expected["at_s"] is not None):
-        axis = record.plan["axes"][name]
-        field = str(axis["mode"]).replace("impedance", "position")
-        is_missed = axis["mode"] and "role" not in axis and _is_stimulus_missed(record, name, field)
+    for name in dict.fromkeys(expected.axis for expected in result.expect if expected.at_s is not None):
+        axis = record.plan.axes[name]
+        field = axis.setpoint_field
+        is_missed = axis.is_driven and _is_stimulus_missed(record, name, field)
         if is_missed and not is_state_checked(record, name, record.running["time"][-1], math.inf):
             advice = f"Add a `rearm` action, or check {name}.state"
             yield f"{name} was off before its {field} command began, and stayed off. {advice}"
@@ -67,44 +67,44 @@ def _is_stimulus_missed(record: RunFolder, name: str, field: str) -> bool:
     return not is_on[-1] and size[is_on].max(initial=0.0) < _LEAST_STIMULUS_SHARE * size.max()
 
 
-def windows_cut_short(record: RunFolder, result: Result) -> Iterator[str]:
-    """A window that never opened is left to the conditions on data and on faults."""
-    windows = [(f"the check {c['name']}", c.get("between_s")) for c in result["checks"] if "missing" not in c]
-    windows += [(f"the fault {fault['name']}", fault["window_s"]) for fault in result["faults"] if fault["eligible"]]
-    for name, window_s in windows:
-        if window_s and window_s[1] and (ended := _ends_before(record, window_s[1])):
-            yield f"{name} was to last until {show(window_s[1], 's')}, but {ended}"
-    for fault in result["faults"]:
-        needed_s = max(fault.get("triggered_for_s") or 0.0, fault.get("takes_effect_after_s", 0.0))
-        for first in np.flatnonzero(record.running[f"fault.{fault['name']}.active"])[:1] if needed_s else ():
-            until_s = record.running.row(first)["time"] + needed_s
-            if ended := _ends_before(record, until_s):
-                yield f"the fault {fault['name']} was to last until {show(until_s, 's')}, but {ended}"
+def windows_cut_short(record: RunFolder, result: RunResult) -> Iterator[str]:
+    """Find windows that outlast the run. One that never opened is left to the conditions on data and on faults."""
+    ends_s = [(f"the check {one.name}", one.between_s[1]) for one in result.checks if one.between_s and not one.missing]
+    for fault in result.faults:
+        if fault.eligible and fault.window_s and fault.window_s[1]:
+            ends_s.append((f"the fault {fault.name}", fault.window_s[1]))
+    for fault in result.faults:
+        needed_s = max(fault.triggered_for_s or 0.0, fault.takes_effect_after_s)
+        if needed_s and len(rows := np.flatnonzero(record.running[fault.active_signal])):
+            ends_s.append((f"the fault {fault.name}", record.running.row(rows[0])["time"] + needed_s))
+    for name, end_s in ends_s:
+        if ended := _ends_before(record, end_s):
+            yield f"{name} was to last until {show(end_s, 's')}, but {ended}"
     yield from _injections_cut_short(record)
 
 
 def _injections_cut_short(record: RunFolder) -> Iterator[str]:
-    """Find an on-demand fault that the run's end, or a shorter injection, cut short. A withdrawal is meant to."""
-    injections = record.events_of("injected")
+    """Find an on-demand fault that the run's end, or a shorter injection, cut short. A withdrawal is allowed to."""
+    injections = record.events_of(FaultInjected)
     for number, event in enumerate(injections):
-        if (event["duration_s"] or 0.0) <= 0:
+        if not event.duration_s or event.duration_s < 0:
             continue
-        until_s = event["time_s"] + event["duration_s"]
-        later = next((one for one in injections[number + 1 :] if one["fault"] == event["fault"]), None)
-        words = f"the fault {event['fault']} was to last until {show(until_s, 's')}"
+        until_s = event.time_s + event.duration_s
+        later = next((one for one in injections[number + 1 :] if one.fault == event.fault), None)
+        planned = f"the fault {event.fault} was to last until {show(until_s, 's')}"
         if not later and (ended := _ends_before(record, until_s)):
-            yield f"{words}, but {ended}"
-        elif later and 0 < (later["duration_s"] or 0.0) < until_s - later["time_s"] - EPSILON_S:
-            yield f"{words}, but a second, shorter injection replaced it. Wait before injecting it again"
+            yield f"{planned}, but {ended}"
+        elif later and 0 < (later.duration_s or 0.0) < until_s - later.time_s - EPSILON_S:
+            yield f"{planned}, but a second, shorter injection replaced it. Wait before injecting it again"
 
 
-def world_not_done(record: RunFolder, result: Result) -> Iterator[str]:
-    if not record.ran_to_its_end or result["final"].get("world.done") != 0:
+def world_not_done(record: RunFolder, result: RunResult) -> Iterator[str]:
+    if not record.ran_to_its_end or result.final.get("world.done") != 0:
         return
     # A drive that stays off after an expected event, or a policy that has lost authority, cannot finish the task.
     final = record.running.last()
-    is_stopped = any(final.get(f"{expected['axis']}.state") != State.ENABLED for expected in result["expect"])
-    is_stopped |= bool(record.plan.get("authority", {}).get("expect")) and final.get("authority.granted") == 0
+    is_stopped = any(final.get(f"{expected.axis}.state") != State.ENABLED for expected in result.expect)
+    is_stopped |= bool(record.plan.authority and record.plan.authority.expect) and final.get("authority.granted") == 0
     if not is_stopped and not any(one.is_judged and one.signals == ["world.done"] for one in readings_of(record)):
         yield (
             "the run ended before the world was done, so its outcome is unknown. Raise `duration`, "
@@ -112,48 +112,46 @@ def world_not_done(record: RunFolder, result: Result) -> Iterator[str]:
         )
 
 
-def actions_not_done(record: RunFolder, result: Result) -> Iterator[str]:
-    done = {event.get("number") for event in record.events_of("action") if event["worked"]}
-    for number, action in enumerate(record.plan["actions"]):
+def actions_not_done(record: RunFolder, result: RunResult) -> Iterator[str]:
+    done = {event.number for event in record.events_of(ActionDone) if event.succeeded}
+    for number, action in enumerate(record.plan.actions):
         if number not in done:
-            yield f"the action {action['do']} at {show(action['at_s'], 's')} was not done before the run ended"
-    rearms_s = [action["at_s"] for action in record.plan["actions"] if action["do"] == "rearm"]
-    first = next(iter(result["events"]), None)
-    if (
-        rearms_s
-        and first
-        and max(rearms_s) < first["time_s"]
-        and record.running.last()[f"{first['axis']}.state"] != State.ENABLED
-    ):
+            yield f"the action {action.do} at {show(action.at_s, 's')} was not done before the run ended"
+    rearms_s = [action.at_s for action in record.plan.actions if action.do == "rearm"]
+    if not rearms_s or not result.events:
+        return
+    first = result.events[0]
+    if max(rearms_s) < first.time_s and record.running.last()[f"{first.axis}.state"] != State.ENABLED:
         yield (
-            f"the rearm at {show(max(rearms_s), 's')} did nothing, since {first['axis']} dropped out only at "
-            f"{show(first['time_s'], 's')}. Move it later"
+            f"the rearm at {show(max(rearms_s), 's')} did nothing, since {first.axis} dropped out only at "
+            f"{show(first.time_s, 's')}. Move it later"
         )
 
 
-def effects_not_tested(record: RunFolder, result: Result) -> Iterator[str]:
-    yield from effects.undelivered(record, result["effects"]) if "effects" in result else ()
+def effects_not_tested(record: RunFolder, result: RunResult) -> Iterator[str]:
+    return effects.not_tested(record, result.effects)
 
 
-def policies_silent(record: RunFolder, result: Result) -> Iterator[str]:
-    if "shadow.answers" in record.running and not record.running.last().get("shadow.answers"):
-        yield "the candidate in shadow never answered"
-    if "policy.answers" in record.running and not record.running.last().get("policy.answers"):
-        yield "the policy never answered"
-    is_steered = record.events_of("ordered") or record.events_of("waited")
-    if record.plan.get("policy_kind") == "manual" and not is_steered:
+def policies_silent(record: RunFolder, _result: RunResult) -> Iterator[str]:
+    for signal, policy in (("shadow.answers", "the candidate in shadow"), ("policy.answers", "the policy")):
+        if signal in record.running and not record.running.last().get(signal):
+            yield f"{policy} never returned a command"
+    is_steered = bool(record.events_of(TestRequest)) or bool(record.events_of(Waited))
+    if record.plan.policy_kind == "manual" and not is_steered:
         yield "the policy is `manual`, and no test gave it a command. Run it with `bench.start` and `live.command`"
 
 
-def authority_never_granted(record: RunFolder, result: Result) -> Iterator[str]:
-    yield from authority.undelivered(record, result["authority"]) if "authority" in result else ()
+def authority_never_granted(record: RunFolder, result: RunResult) -> Iterator[str]:
+    if record.plan.authority and result.authority:
+        yield from authority.never_granted(record.plan.authority, result.authority)
 
 
-def test_incomplete(record: RunFolder, _result: Result) -> Iterator[str]:
-    yield from (event["reason"] for event in record.events_of("undelivered"))
+def test_incomplete(record: RunFolder, _result: RunResult) -> Iterator[str]:
+    return (event.reason for event in record.events_of(TestIncomplete))
 
 
-def unlisted_policy_files(record: RunFolder, _result: Result) -> Iterator[str]:
-    for event in record.events_of("opened_files") if "authority" in record.plan else ():
-        files = ", ".join(event["files"])
-        yield f"the {event['component']} read {files} after its authority was checked. List that under its `files:`"
+def unlisted_policy_files(record: RunFolder, _result: RunResult) -> Iterator[str]:
+    if record.plan.authority:
+        for event in record.events_of(FilesOpened):
+            files = ", ".join(event.files)
+            yield f"the {event.component} read {files} after its authority was checked. List that under its `files:`"

@@ -59,15 +59,15 @@ class OnlineTracker:
     def __init__(self, tracker: Tracker, reading: Reading, folder: Path, on_alarm: OnAlarm) -> None:
         self._tracker, self._reading, self._folder, self._on_alarm = tracker, reading, folder, on_alarm
         plan, model = RunFolder.read(folder).plan, tracker.stored.belief.model
-        modes = {name: Mode[about["mode"].upper()] for name, about in plan["axes"].items() if about["mode"]}
+        modes = {name: Mode[about.mode.upper()] for name, about in plan.axes.items() if about.mode}
         self._axis = axis = _tracked_axis(tracker, reading, folder.name, modes)
-        self._rig, self._mode, self._period_s = load_stored_rig(folder / "rig.yaml"), modes[axis], plan["period_s"]
+        self._rig, self._mode, self._period_s = load_stored_rig(folder / "rig.yaml"), modes[axis], plan.period_s
         longest_delay_s = model.parameters(model.values(np.full((1, len(model.names)), 1 - 1e-6)))[0, -1]
         self._lead_s = longest_delay_s + _LEAD_ROWS * self._period_s
-        self._schema, self._read_bytes = streams.signal_schema(plan["signals"]), 0
+        self._schema, self._read_bytes = streams.signal_schema(plan.signals), 0
         self._kept = self._schema.empty_table()
         self._alarms_told = len(tracker.alarms)
-        tracker.begin(folder.name, plan["duration_s"])
+        tracker.begin(folder.name, plan.duration_s)
 
     def _new_batches(self) -> Iterator[Any]:
         """The last may be half written, and is then read the next time."""
@@ -147,7 +147,6 @@ def follow_folder(follower: OnlineTracker, folder: Path, progress: Progress) -> 
 def follow_session(follower: OnlineTracker, session: Session, stride_s: float, progress: Progress) -> Run:
     """Runs it. If the tracker fails, the run is stopped."""
     try:
-        session.start()
         while session.is_running:
             session.advance(until_s=(session.time_s or 0.0) + stride_s)
             follower.poll(progress)

@@ -16,17 +16,13 @@ from twinrig.util.signals import ending_on_signals
 
 def _run_scenario(request: ChildRequest) -> dict[str, Any]:
     from twinrig.analysis.summary import summarise
-    from twinrig.runner.compilation import compile_run
     from twinrig.runner.options import prepare_cases
-    from twinrig.runner.session import Session
+    from twinrig.runner.session import execute
 
     if not (graphs := prepare_cases(request.targets[0], request.options, request.case)):
         raise FileError(f"{request.targets[0]}: no longer has {request.case}.")
-    compile_run(graphs[0])
     with ending_on_signals():
-        session = Session(graphs[0], request.options)
-        session.start()
-        print(summarise(session.wait().result))
+        print(summarise(execute(graphs[0], request.options).wait().evaluation))
     return {}
 
 

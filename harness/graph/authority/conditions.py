@@ -19,7 +19,7 @@ from twinrig.loop.jit.primitives import Struct, address_of, floats_at, stack_rec
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase, Values
 from twinrig.loop.program import Program
-from twinrig.record.freshness import is_stale
+from twinrig.record.freshness import ages_of
 from twinrig.schema.rig import Rig
 from twinrig.sdk.component import Component
 from twinrig.util.errors import ConfigError
@@ -109,19 +109,13 @@ class Conditions:
 
     def _ages(self, signals: Iterable[str]) -> dict[str, float]:
         """Each age that bears on the signals, with its limit. A world is as stale as the readback that moves it."""
-        sensors = {name: {"max_age_s": sensor.max_age} for name, sensor in self._rig.sensors.items()}
-        axes = {
-            name: {"max_ages_s": limits, "extras": self._rig.axes[name].blocks().extra_signals}
-            for name, limits in self._max_ages_s.items()
-        }
-        found: dict[str, float] = {}
-
-        def note(age: str) -> float:
-            owner, _, field = age.partition(".")
-            found[age] = self._max_ages_s[owner][field] if owner in axes else sensors[owner]["max_age_s"]
-            return 0.0
-
+        limits_s: dict[str, float] = {}
         for signal in (signal for signal in signals if signal in self._program.signals):
             for name in self._world_reads if signal.startswith("world.") else [signal]:
-                is_stale({"axes": axes, "sensors": sensors}, name, note)
-        return found
+                owner, _, field = name.partition(".")
+                if owner in self._max_ages_s:
+                    ages = ages_of(field, self._rig.axes[owner].blocks().extra_signals)
+                    limits_s |= {f"{owner}.{age}": self._max_ages_s[owner][age] for age in ages}
+                elif owner in self._rig.sensors and field != "age":
+                    limits_s[f"{owner}.age"] = self._rig.sensors[owner].max_age
+        return limits_s

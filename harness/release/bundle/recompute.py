@@ -58,14 +58,14 @@ def check_run(folder: Path) -> Comparison:
     stored, run = read_json(folder / RESULT_FILE), open_run(folder)
     if stored is None:  # it claims nothing, and counts as aborted
         return Comparison([])
-    if not run.record.closing or stored.get("event_count") != len(run.record.events):
+    if not run.record.is_closed or stored.get("event_count") != len(run.record.events):
         # It was written before the run ended, and only its verdict stands.
         return Comparison(_differences({"verdict": stored.get("verdict")}, {"verdict": run.verdict.value}))
-    recomputed = judge(RunFolder.read(folder))
+    recomputed = judge(RunFolder.read(folder)).to_json()
     # A run from an earlier release lacks the newer keys, which is no contradiction where they find nothing.
     found = {key: value for key, value in recomputed.items() if value or key in stored}
     differences = _differences(stored | {"path": None}, found | {"path": None})
-    if _rules_of(stored, "definition" in run.record.plan) == RULES_VERSION:
+    if _rules_of(stored, "definition" in run.record.plan.model_fields_set) == RULES_VERSION:
         return Comparison(differences)
     was, now = stored.get("verdict"), recomputed["verdict"]
     # Rules differ in what makes a test valid. No rules let a failed or an aborted run pass.

@@ -11,7 +11,10 @@ from twinrig.analysis.judge.checks import judge_check
 from twinrig.config.expressions import parse_condition
 from twinrig.config.units import show
 from twinrig.loop.axis import LIMIT_ROUNDING
+from twinrig.record.events import FinishedEarly
+from twinrig.record.plan import PlannedCheck
 from twinrig.record.reader import RunFolder
+from twinrig.record.result import CheckResult, EstimatedCheck
 from twinrig.record.verdict import Verdict
 from twinrig.release.gate import commands
 from twinrig.release.gate.answer import CriterionResult, counted, short
@@ -19,7 +22,7 @@ from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.release.gate.run_evidence import DAMAGE, RunEvidence
 from twinrig.util.errors import ConfigError
 
-_Judge = Callable[[Mapping[str, Any]], Iterable[dict[str, Any]]]
+_Judge = Callable[[PlannedCheck], Iterable[CheckResult | EstimatedCheck]]
 _LEAST_SHADOW_SHARE = 0.5  # of the mapped scenario's duration
 _DRAWN_MARGIN_SHARE = 0.1
 _NOT_READBACK = ("twin.", "ahead.", "command.", "sent.")
@@ -52,7 +55,7 @@ def examine_runs(case: EvidenceSet) -> None:
 
 def _changes_from_definition(attempt: RunEvidence) -> Iterator[str]:
     assert attempt.record
-    if "definition" not in attempt.record.plan:
+    if "definition" not in attempt.record.plan.model_fields_set:
         yield "an earlier release recorded it, which did not note whether the test was overridden"
     elif not attempt.definition:
         yield "it is a replay, or an episode of a study, and no run of a scenario file"
@@ -64,13 +67,11 @@ def _changes_from_definition(attempt: RunEvidence) -> Iterator[str]:
 def _early_finish(record: RunFolder) -> Iterator[str]:
     """A check without a window is about the scenario's whole duration, so a test must not cut that short."""
     plan, ended_s = record.plan, record.running.last().get("time", 0.0)
-    is_early = record.events_of("finished") and ended_s < plan["duration_s"] - 2 * plan["period_s"]
-    unbounded = [
-        check["name"] for check in plan["checks"] if not check["between_s"] and check["kind"] not in _DECIDED_ONCE
-    ]
+    is_early = record.events_of(FinishedEarly) and ended_s < plan.duration_s - 2 * plan.period_s
+    unbounded = [check.name for check in plan.checks if not check.between_s and check.kind not in _DECIDED_ONCE]
     if is_early and unbounded and not record.running.last().get("world.done"):
         yield (
-            f"its test finished it at {show(ended_s, 's')} of {show(plan['duration_s'], 's')}, and the check "
+            f"its test finished it at {show(ended_s, 's')} of {show(plan.duration_s, 's')}, and the check "
             f"{unbounded[0]} is about the whole duration. Wait for the run, or give the check a `between`"
         )
 
@@ -176,11 +177,11 @@ def map_invariants(case: EvidenceSet) -> list[dict[str, Any]]:
 def judge_by_map(case: EvidenceSet, attempt: RunEvidence, judge: _Judge) -> list[dict[str, Any]]:
     """Judge a run by the map's checks, since its own file may have loosened them. Return those that fail."""
     return [
-        found
+        found.to_json()
         for check in map_invariants(case)
         if _can_judge(attempt, check)
-        for found in judge(check)
-        if found["broken"]
+        for found in judge(PlannedCheck.model_validate(check))
+        if found.failed
     ]
 
 

@@ -26,7 +26,7 @@ def axes_measured(inventory: Inventory, analysis: Analysis) -> set[str]:
     if isinstance(reading := analysis.content.get("reading"), dict) and reading.get("axis"):
         return {str(reading["axis"])}
     plans = [run.record.plan for run in inventory.attempts if run.record and analysis.has_read(run)]
-    driven = [[name for name, axis in plan["axes"].items() if axis["mode"]] for plan in plans]
+    driven = [[name for name, axis in plan.axes.items() if axis.mode] for plan in plans]
     return {names[0] for names in driven if len(names) == 1}
 
 

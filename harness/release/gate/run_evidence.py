@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from twinrig.analysis.judge import external
 from twinrig.analysis.judge.verdict import failures_of, judge
 from twinrig.analysis.recordings import machine_trips, recording_sha256
 from twinrig.record.reader import IDENTITIES_FILE, RESULT_FILE, RunFolder, read_json
+from twinrig.record.result import RunResult
 from twinrig.record.verdict import RULES_VERSION, Verdict
 from twinrig.release.gate.answer import short
 from twinrig.sdk.fingerprint import digest_of
@@ -52,9 +52,10 @@ class RunEvidence:
     def from_folder(cls, folder: Path, path: str) -> "RunEvidence":
         try:
             record = RunFolder.read(folder)
-            attempt = cls(folder.name, path, judge(record), read_json(folder / IDENTITIES_FILE) or {}, record)
-            attempt.failures = list(_recorded_failures(record, attempt.result))
-            if record.plan.get("is_missing") or not attempt.identities:
+            result = judge(record)
+            attempt = cls(folder.name, path, result.to_json(), read_json(folder / IDENTITIES_FILE) or {}, record)
+            attempt.failures = list(_recorded_failures(record, result))
+            if record.plan.is_missing or not attempt.identities:
                 attempt.doubts.append("its plan or its identities are gone")
                 attempt.identities = {}
             attempt.hold_against(read_json(folder / RESULT_FILE), RESULT_FILE)
@@ -94,7 +95,7 @@ class RunEvidence:
     @property
     def served_drives(self) -> list[str]:
         """They were emulated, though the run is `hardware` if its controller was."""
-        return external.served_axes(self.record) if self.record else []
+        return self.record.plan.axes_with_role("served") if self.record else []
 
     def count_as(self, source: str) -> None:
         self.result = self.result | {"source": source}
@@ -165,11 +166,11 @@ class RunEvidence:
         }
 
 
-def _recorded_failures(record: RunFolder, result: Mapping[str, Any]) -> Iterator[str]:
+def _recorded_failures(record: RunFolder, result: RunResult) -> Iterator[str]:
     """Yield what broke in the run. That stands even if the run was invalid or aborted."""
     yield from (message for _, message in failures_of(record, result))
     yield from machine_trips(record)
-    yield from _unconfirmed_stops(result)
+    yield from _unconfirmed_stops(result.to_json())
 
 
 def _stated_failures(result: Mapping[str, Any]) -> list[str]:

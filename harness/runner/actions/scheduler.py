@@ -1,7 +1,4 @@
-"""Begins the actions that a run's scenario, its faults, its brakes or a test ask for.
-
-Carries out one action of a run, and puts it on record. If it fails, so does the run.
-"""
+"""Starts the actions that a scenario, its faults, its brakes or a test ask for. A failed action aborts the run."""
 
 import math
 from collections.abc import Mapping
@@ -10,135 +7,123 @@ from twinrig.graph.build import RunGraph
 from twinrig.graph.faults.wiring import choose_axis, fault_row
 from twinrig.loop.layout import Phase
 from twinrig.loop.procedure import DeviceError, Procedure
+from twinrig.record.events import ActionDone
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.brakes import Brakes
-from twinrig.runner.actions.command import RunningAction, perform
+from twinrig.runner.actions.command import ActionOutcome, RunningAction, perform
 from twinrig.runner.arming import ArmingSequence
+from twinrig.runner.executors.base import Executor
+from twinrig.runner.messages import RUN_ENDED_FIRST
+from twinrig.runner.options import Options
 from twinrig.runner.procedure_scheduler import Task
-from twinrig.runner.resources import Stage
 from twinrig.schema.scenario import REARM
 from twinrig.sdk.fault import RigFault
 from twinrig.util.reason_codes import ReasonCode
 
-ENDED = "the run ended first"
 
-
-class Performer:
-    def __init__(self, graph: RunGraph, stage: Stage, writer: RunWriter) -> None:
-        self._graph, self._stage, self._writer = graph, stage, writer
-
-    def abort(self, reason: str, code: ReasonCode) -> None:
-        self._writer.event("aborted", code=code, reason=reason)
-        self._stage.instance.request_stop()
-
-    def act(
-        self, name: str, number: int | None = None, axis: str | None = None, work: Procedure[str] | None = None
-    ) -> Procedure[str]:
-        """Does the `work`, or else the rig's action of that name."""
-        if self._stage.has_reached(Phase.STOPPING):
-            raise DeviceError(ENDED)  # a test's thread asked for it just too late
-        return (yield from self.act_even_in_a_stop(name, number, axis, work))
-
-    def act_even_in_a_stop(
-        self, name: str, number: int | None = None, axis: str | None = None, work: Procedure[str] | None = None
-    ) -> Procedure[str]:
-        instance = self._stage.instance
-        began_s, outcome, real_part = instance.time_s, (False, ENDED), None
-        try:
-            real_part = None if work else self._begin_real_part(name)
-            outcome = (True, (yield from work)) if work else (yield from self._perform(name, real_part))
-        except DeviceError as refusal:
-            outcome = False, str(refusal)
-        finally:
-            worked, output = outcome
-            self._writer.event(
-                "action",
-                name=name,
-                axis=axis,
-                number=number,
-                time_s=began_s,
-                ended_s=instance.time_s,
-                worked=worked,
-                output=output,
-            )
-        if not worked:
-            self.abort(f"the action {name} failed: {output}", ReasonCode.ACTION_FAILED)
-            raise DeviceError(output)
-        return real_part.output if real_part else output
-
-    def _begin_real_part(self, name: str) -> RunningAction | None:
-        rig = self._graph.rig
-        action = rig.keys.actions[name]
-        if not self._stage.runs_real_actions:
-            if not action.emulate:
-                raise DeviceError("its real command needs --arm, and it has no `emulate`")
-            return None
-        real_part = RunningAction(action, rig.document.path.resolve().parent)
-        self._stage.running_actions.append(real_part)
-        if not rig.realtime:  # where a command takes no time
-            real_part.wait()
-        return real_part
-
-    def _perform(self, name: str, real_part: RunningAction | None) -> Procedure[tuple[bool, str]]:
-        rig = self._graph.rig
-        action = rig.keys.actions[name]
-
-        def set_override(knob: str, value: float) -> None:
-            for axis in [action.axis] if action.axis else rig.axes:
-                self._stage.connections.set_override(axis, knob, value)
-
-        return perform(action, real_part, set_override)
-
-
-class Acting:
-    def __init__(self, graph: RunGraph, stage: Stage, writer: RunWriter, armings: Mapping[str, ArmingSequence]) -> None:
-        self._graph, self._stage, self._armings = graph, stage, armings
-        self._performer = Performer(graph, stage, writer)
-        self._instance, self._scheduler = stage.instance, stage.scheduler
+class ActionScheduler:
+    def __init__(
+        self,
+        graph: RunGraph,
+        options: Options,
+        writer: RunWriter,
+        executor: Executor,
+        armings: Mapping[str, ArmingSequence],
+    ) -> None:
+        self._rig, self._parts, self._writer = graph.rig, graph.parts, writer
+        self._executor, self._procedures, self._armings = executor, executor.procedures, armings
+        self._runs_real_actions = options.runs_real_actions(graph.rig)
         self._schedule = sorted(enumerate(graph.scenario.keys.actions), key=lambda item: item[1].at)
-        self._rig_faults = {fault.label: fault for fault in graph.parts.faults if isinstance(fault, RigFault)}
-        self._rig_faults_begun = dict.fromkeys(self._rig_faults, 0)
-        axes = graph.parts.axes
-        brakes = {name: brake for name in graph.parts.powered if (brake := axes[name].stop.brake)}
-        self.brakes = Brakes(stage, brakes, self._performer.act_even_in_a_stop)
+        self._faults = [fault for fault in graph.parts.faults if isinstance(fault, RigFault)]
+        self._fault_starts = {fault.label: 0 for fault in self._faults}
+        self.brakes = Brakes(executor, graph.parts, self._run_and_record)
 
     @property
     def next_due_s(self) -> float:
         return self._schedule[0][1].at if self._schedule else math.inf
 
     @property
-    def may_be_due_in_any_tick(self) -> bool:
-        return bool(self._rig_faults or self.brakes.axes)
+    def needs_every_tick(self) -> bool:
+        """Whether a fault or a brake may ask for an action in any tick."""
+        return bool(self._faults or self.brakes.axes)
 
-    def begin(self, name: str, axis: str | None = None, number: int | None = None) -> Task:
-        """One of the rig's actions, or a re-arming. If it fails, so does the run."""
-        parts = self._graph.parts
-        rearmed = choose_axis(axis, parts.modes.keys() - set(parts.external_axes)) if name == REARM else None
-        work = self._rearm(rearmed) if rearmed else None
-        return self._scheduler.add(self._performer.act(name, number, rearmed, work), rearmed)
+    def start(self, name: str, axis: str | None = None, number: int | None = None) -> Task[str]:
+        """Start one of the rig's actions, or `rearm`. `number` is its position in the scenario's list."""
+        driven = self._parts.modes.keys() - set(self._parts.external_axes)
+        rearmed = choose_axis(axis, driven) if name == REARM else None
+        return self._procedures.add(self._run_unless_stopping(name, number, rearmed), rearmed)
 
-    def begin_scheduled(self, time_s: float) -> None:
+    def start_scheduled(self, time_s: float) -> None:
         while self.next_due_s <= time_s:
             number, timed = self._schedule.pop(0)
-            self.begin(timed.do, timed.axis, number)
-            self._scheduler.poll()
+            self.start(timed.do, timed.axis, number)
+            self._procedures.poll()
 
-    def begin_those_of_faults(self) -> None:
-        for label, fault in self._rig_faults.items():
-            if self._scheduler[fault_row(fault, "eligible")] > self._rig_faults_begun[label]:
-                self._rig_faults_begun[label] += 1
-                self._scheduler.add(self._deliver(fault))
-                self._scheduler.poll()
+    def start_for_faults(self) -> None:
+        """Start the action of each fault whose window has opened again."""
+        for fault in self._faults:
+            if self._procedures[fault_row(fault, "eligible")] > self._fault_starts[fault.label]:
+                self._fault_starts[fault.label] += 1
+                self._procedures.add(self._inject(fault))
+                self._procedures.poll()
 
-    def abort(self, reason: str, code: ReasonCode) -> None:
-        self._performer.abort(reason, code)
+    def _inject(self, fault: RigFault) -> Procedure[None]:
+        yield from self._run_unless_stopping(fault.action)
+        applied = fault_row(fault, "applied")
+        self._executor.instance.request_value(applied, self._procedures[applied] + 1)
 
-    def _deliver(self, fault: RigFault) -> Procedure[None]:
-        yield from self._performer.act(fault.action)
-        self._instance.request_value(fault_row(fault, "applied"), self._scheduler[fault_row(fault, "applied")] + 1)
+    def _run_unless_stopping(self, name: str, number: int | None = None, rearmed: str | None = None) -> Procedure[str]:
+        if self._executor.has_reached(Phase.STOPPING):  # a test's thread asked for it just too late
+            raise DeviceError(RUN_ENDED_FIRST)
+        return (yield from self._run_and_record(name, number, rearmed))
+
+    def _run_and_record(self, name: str, number: int | None = None, rearmed: str | None = None) -> Procedure[str]:
+        """Run an action, and return all that it printed."""
+        instance = self._executor.instance
+        started_s, outcome, command = instance.time_s, ActionOutcome(False, RUN_ENDED_FIRST), None
+        try:
+            if rearmed:
+                outcome = ActionOutcome(True, (yield from self._rearm(rearmed)))
+            else:
+                command = self._start_command(name)
+                outcome = yield from self._perform(name, command)
+        except DeviceError as error:
+            outcome = ActionOutcome(False, str(error))
+        finally:  # also if the stop cancels it
+            done = ActionDone(
+                name=name, axis=rearmed, number=number, time_s=started_s, ended_s=instance.time_s, **outcome._asdict()
+            )
+            self._writer.add_event(done)
+        if not outcome.succeeded:
+            self._writer.add_abort(ReasonCode.ACTION_FAILED, f"the action {name} failed: {outcome.output}")
+            instance.request_stop()
+            raise DeviceError(outcome.output)
+        return command.output if command else outcome.output
+
+    def _start_command(self, name: str) -> RunningAction | None:
+        """Start the action's real command or SCPI lines, unless this run only emulates actions."""
+        action = self._rig.keys.actions[name]
+        if not self._runs_real_actions:
+            if not action.emulate:
+                raise DeviceError("its real command needs --arm, and it has no `emulate`")
+            return None
+        command = RunningAction(action, self._rig.document.path.resolve().parent)
+        self._executor.running_actions.append(command)
+        if not self._rig.realtime:  # in virtual time a command takes no time
+            command.wait()
+        return command
+
+    def _perform(self, name: str, command: RunningAction | None) -> Procedure[ActionOutcome]:
+        action = self._rig.keys.actions[name]
+
+        def set_override(override: str, value: float) -> None:
+            for axis in [action.axis] if action.axis else self._rig.axes:
+                self._executor.ports.set_override(axis, override, value)
+
+        return perform(action, command, set_override)
 
     def _rearm(self, axis: str) -> Procedure[str]:
-        was_needed = yield from self._armings[axis].rearm()
-        if axis in self.brakes.axes and self._stage.stop_row(f"{axis}:brake_engaged"):
+        was_disarmed = yield from self._armings[axis].rearm()
+        if axis in self.brakes.axes and self._executor.read_stop_row(self._parts.rows[axis].brake_engaged):
             yield from self.brakes.release(axis)
-        return "" if was_needed else "it was still armed"
+        return "" if was_disarmed else "it was still armed"

@@ -1,4 +1,4 @@
-"""A rig's emulators, served in real time by a process of their own."""
+"""Runs a rig's emulators in real time, in a process of their own."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -17,13 +17,13 @@ _LONGEST_PERIOD_NS, _SHORTEST_PERIOD_NS = 500_000, 50_000
 
 
 def wire_emulation(rig: Rig, links: Iterable[str], host_period_ns: int) -> tuple[Program, dict[str, Memory]]:
-    """Fast enough to answer within the host's tick."""
+    """Wire the emulators at a rate that lets them reply within one of the host's ticks."""
     program = Program(max(min(_LONGEST_PERIOD_NS, host_period_ns // 3), _SHORTEST_PERIOD_NS))
     return program, {name: wire_emulated_link(program, rig, name, program.period_ns // 2) for name in links}
 
 
 class EmulatorProcess:
-    """`emulation["wheel", "motor.true_velocity"]` reads the emulator's side of the wire, and knobs are set alike."""
+    """`emulator["wheel", "motor.true_velocity"]` reads the emulator's state, and assigning sets an override."""
 
     def __init__(self, rig: Rig, links: Iterable[str], host_period_ns: int = 1_000_000) -> None:
         program, self._memories = wire_emulation(rig, links, host_period_ns)
@@ -35,13 +35,13 @@ class EmulatorProcess:
                 self.ports[name] = rig.links[name].serve()
                 stack.callback(self.ports[name].close)
                 self.instance.view(memory, Port).descriptor = self.ports[name].descriptor
-            self.worker = EngineProcess(self.instance, [port.descriptor for port in self.ports.values()], "emulator")
-            stack.callback(self.worker.end)
+            self.process = EngineProcess(self.instance, [port.descriptor for port in self.ports.values()], "emulator")
+            stack.callback(self.process.end)
             self._cleanup = stack.pop_all()
 
     def __enter__(self) -> Self:
         try:
-            self.worker.launch()
+            self.process.launch()
         except BaseException:
             self.close()
             raise
@@ -60,13 +60,13 @@ class EmulatorProcess:
         self.instance[emulator_row(*place)] = value
 
     def let_brakes_follow_drives(self) -> None:
-        """For a host in another program, whose actions cannot reach the emulator."""
+        """Open each brake whenever its drive is enabled, for a host whose actions cannot reach the emulator."""
         for name, axis in self._rig.axes.items():
             if axis.stop.brake and axis.link in self.ports:
                 self[name, "braked"] = BRAKE_FOLLOWS_DRIVE
 
     def rig_document(self) -> Document:
-        """The rig, with the channels that lead to these emulators."""
+        """Return the rig, with the channels that lead to these emulators."""
         document = self._rig.document.copy()
         document.tree["clock"] = "realtime"
         for name, port in self.ports.items():

@@ -1,6 +1,6 @@
 """The process that runs a tick in real time: a run's engine, or an emulator.
 
-It imports as little as it can, so that it starts quickly, locks little memory, and has little to go wrong.
+It imports as little as it can, so that it starts quickly, locks little memory, and has little that can fail.
 """
 
 import ctypes
@@ -19,31 +19,33 @@ from twinrig.loop.natives import Native, NativeError, load_natives
 from twinrig.runner.executors import scheduling
 from twinrig.util.locks import is_raised
 
-_WATCH_S = 0.005
+_POLL_S = 0.005
 _STALLED_S = 1.0
 _FOREVER = 2**62
 
 
 @dataclass(frozen=True)
 class Launch:
+    """The launch parameters, which the process reads from its standard input."""
+
     descriptor: int
     size: int
     slots: list[tuple[int, loader.ObjectCode]]
     tick_code: loader.ObjectCode
     natives: list[tuple[int, Native]]
-    offsets: dict[str, int]  # of the machine's fields
+    offsets: dict[str, int]  # of the header's fields
     trips: dict[str, int]
     supervisor_pid: int
     stop_flags: list[int] = field(default_factory=list)
-    handover: bytes | None = None  # what closes the run if the supervisor dies; an emulator has none
+    shutdown: bytes | None = None  # a pickled `Shutdown`, for if the supervisor dies; an emulator has none
 
 
 def main() -> None:
     try:
         launch: Launch = pickle.load(sys.stdin.buffer)
-    except EOFError:  # the run was given up before it began
+    except EOFError:  # the run was cancelled before its launch
         return
-    answers = os.dup(sys.stdout.fileno())
+    replies = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # foreign code may print
     memory = mmap.mmap(launch.descriptor, launch.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     loader.load_all([launch.tick_code, *(code for _, code in launch.slots)])
@@ -54,36 +56,36 @@ def main() -> None:
     def request_stop(cause: str) -> None:
         header["stop_request"].value = header["stop_request"].value or launch.trips[cause]
 
-    if launch.handover:
+    if launch.shutdown:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: request_stop("SIGNAL"))
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     try:
         load_natives(address, launch.natives)
     except NativeError as error:
-        os.write(answers, json.dumps({"error": str(error)}).encode() + b"\n")
+        os.write(replies, json.dumps({"error": str(error)}).encode() + b"\n")
         return
-    ticking = threading.Thread(target=_tick, args=(launch, address, answers), daemon=True)
-    ticking.start()
-    if launch.handover is None:
+    tick_thread = threading.Thread(target=_tick, args=(launch, address, replies), daemon=True)
+    tick_thread.start()
+    if launch.shutdown is None:
         sys.stdin.buffer.read()  # the engine holds this pipe too, so an emulator outlasts both
         return
     while os.getppid() == launch.supervisor_pid:  # the supervisor ends this process once the run is closed
         if any(map(is_raised, launch.stop_flags)):
             request_stop("OPERATOR")
-        time.sleep(_WATCH_S)
+        time.sleep(_POLL_S)
 
     def await_tick() -> None:
-        seen = -1
-        while ticking.is_alive() and seen != header["sequence"].value:
-            seen = header["sequence"].value
-            ticking.join(_STALLED_S)
+        sequence = -1
+        while tick_thread.is_alive() and sequence != header["sequence"].value:
+            sequence = header["sequence"].value
+            tick_thread.join(_STALLED_S)
 
-    pickle.loads(launch.handover).close_orphaned_run(launch.descriptor, await_tick)
+    pickle.loads(launch.shutdown).close_orphaned_run(launch.descriptor, await_tick)
 
 
-def _tick(launch: Launch, address: int, answers: int) -> None:
-    entry, is_engine = loader.load(launch.tick_code), launch.handover is not None
+def _tick(launch: Launch, address: int, replies: int) -> None:
+    entry, is_engine = loader.load(launch.tick_code), launch.shutdown is not None
     has_priority = scheduling.take_priority(scheduling.ENGINE_PRIORITY if is_engine else scheduling.EMULATOR_PRIORITY)
     granted = {
         "realtime_priority": has_priority,
@@ -92,7 +94,7 @@ def _tick(launch: Launch, address: int, answers: int) -> None:
         "locked_memory": scheduling.lock_memory(),
         "thread": threading.get_native_id(),
     }
-    os.write(answers, json.dumps(granted).encode() + b"\n")
+    os.write(replies, json.dumps(granted).encode() + b"\n")
     loader.call(entry, address, _FOREVER)
 
 

@@ -1,4 +1,4 @@
-"""Starts and ends the process that runs a machine in real time."""
+"""Starts and ends the process that runs an instance in real time."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ _START_TIMEOUT_S = 120.0
 
 class EngineProcess:
     def __init__(self, instance: Instance, descriptors: Sequence[int], role: str) -> None:
-        """It inherits the descriptors under the same numbers. `role` is there to be seen in a list of processes."""
+        """Start the process, which inherits the descriptors. `role` only labels it in a list of processes."""
         self._instance = instance
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "twinrig.runner.executors.engine", role],
@@ -31,11 +31,11 @@ class EngineProcess:
             start_new_session=True,  # out of reach of Ctrl-C, and of signals to the supervisor's group
         )
         assert self._process.stdin and self._process.stdout
-        self._orders, self._answers = self._process.stdin, self._process.stdout
-        self.pid, self.lifeline = self._process.pid, self._orders.fileno()
+        self._stdin, self._stdout = self._process.stdin, self._process.stdout
+        self.pid, self.keep_alive_pipe = self._process.pid, self._stdin.fileno()
 
-    def launch(self, stop_flags: Sequence[int] = (), handover: bytes | None = None) -> dict[str, Any]:
-        """Start the tick, and return what the kernel granted it, with its thread's id."""
+    def launch(self, stop_flags: Sequence[int] = (), shutdown: bytes | None = None) -> dict[str, Any]:
+        """Start the tick, and return its priority, core, memory lock and thread id. Raises Blocked."""
         instance, fields, tick_code = self._instance, Header.dtype.fields, self._instance.compiled.tick_code
         assert fields and tick_code
         launch = Launch(
@@ -48,22 +48,22 @@ class EngineProcess:
             {trip.name: int(trip) for trip in Trip},
             os.getpid(),
             list(stop_flags),
-            handover,
+            shutdown,
         )
         with contextlib.suppress(BrokenPipeError):
-            pickle.dump(launch, self._orders)
-            self._orders.flush()
-        answers = select.poll()
-        answers.register(self._answers, select.POLLIN)
-        if answers.poll(1000 * _START_TIMEOUT_S) and (line := self._answers.readline()):
-            answer = dict(json.loads(line))
-            if "error" in answer:
-                raise Blocked(f"a model could not be loaded: {answer['error']}")
-            return answer
+            pickle.dump(launch, self._stdin)
+            self._stdin.flush()
+        poller = select.poll()
+        poller.register(self._stdout, select.POLLIN)
+        if poller.poll(1000 * _START_TIMEOUT_S) and (line := self._stdout.readline()):
+            reply = dict(json.loads(line))
+            if "error" in reply:
+                raise Blocked(f"a model could not be loaded: {reply['error']}")
+            return reply
         raise Blocked("the real-time process did not start. Its own error, if any, is printed above.")
 
     def has_ended(self) -> bool:
-        """It is left unreaped, so that its process id cannot pass to another while the guard may still use it."""
+        """Whether it has exited. It is not reaped, so that its id is not reused while the guard may signal it."""
         flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
         return self._process.returncode is not None or os.waitid(os.P_PID, self.pid, flags) is not None
 
@@ -72,9 +72,9 @@ class EngineProcess:
             os.kill(self.pid, signal.SIGKILL)
 
     def end(self) -> int:
-        """Returns its exit status, which is minus the signal that killed it."""
+        """Kill it, and return its exit status, which is minus the signal that killed it."""
         self.kill()
-        for pipe in (self._orders, self._answers):
+        for pipe in (self._stdin, self._stdout):
             with contextlib.suppress(OSError):
                 pipe.close()
         return self._process.wait()

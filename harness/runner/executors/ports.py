@@ -1,4 +1,4 @@
-"""Opens the links that a machine uses, with an emulator behind each that names no port."""
+"""Opens the links of a run, with an emulator behind each link that names no port."""
 
 import math
 import os
@@ -18,24 +18,24 @@ from twinrig.util.errors import Blocked
 
 
 def attach(instance: Instance, parts: GraphIndex, ports: dict[str, OpenPort]) -> None:
-    """A link with no port among these counts as lost."""
+    """Give the instance its ports' descriptors. A link that has no port here counts as lost."""
     for name, link in parts.links.items():
         if link.port:
             instance.view(link.port, Port).descriptor = ports[name].descriptor if name in ports else -1
 
 
 def emulated_links(rig: Rig, parts: GraphIndex) -> list[str]:
-    """Those whose emulators need a process."""
+    """Return the links whose emulators need a process of their own."""
     return [name for name, link in rig.links_of(parts.members).items() if rig.realtime and not link.channel]
 
 
-def facing_links(rig: Rig, parts: GraphIndex) -> dict[str, Link]:
-    """Those on which this run is the drive."""
+def controller_links(rig: Rig, parts: GraphIndex) -> dict[str, Link]:
+    """Return the links on which this run acts as the drive, toward an external controller."""
     return {name: rig.links[name] for axis in parts.external_axes if (name := rig.axes[axis].controller_link)}
 
 
-def _is_abandoned(alias: Path) -> bool:
-    """Whether a run that was killed left it. Its pty is then gone, or the number has been given to a newer one."""
+def _is_stale(alias: Path) -> bool:
+    """Whether a killed run left the alias behind. Its pty is then gone, or is newer than the alias."""
     if not (alias.is_symlink() and os.readlink(alias).startswith("/dev/pts/")):
         return False
     return not alias.exists() or alias.stat().st_ctime_ns > alias.lstat().st_mtime_ns
@@ -44,12 +44,12 @@ def _is_abandoned(alias: Path) -> bool:
 @contextmanager
 def _aliased(alias: Path, channel: str) -> Iterator[None]:
     try:
-        if _is_abandoned(alias) or (alias.is_symlink() and os.readlink(alias) == channel):
+        if _is_stale(alias) or (alias.is_symlink() and os.readlink(alias) == channel):
             alias.unlink()
         alias.symlink_to(channel)
     except OSError as error:
         why = "another run, or a file, has that name" if isinstance(error, FileExistsError) else error.strerror
-        raise Blocked(f"the alias {alias} cannot be made: {why}. Give the link another.") from error
+        raise Blocked(f"the alias {alias} cannot be created: {why}. Give the link another.") from error
     try:
         yield
     finally:
@@ -59,10 +59,10 @@ def _aliased(alias: Path, channel: str) -> Iterator[None]:
 
 
 def examine_adapter(rig: Rig, link: str, axes: Iterable[str]) -> list[Finding]:
-    """For the frames that those of the axes on the link write in one tick."""
-    ours = [axis for name, axis in rig.axes_on(link).items() if name in axes and axis.is_controlled]
+    """Check that the link's adapter can take the frames that these axes write in one tick."""
+    controlled = [axis for name, axis in rig.axes_on(link).items() if name in axes and axis.is_controlled]
     refuse_if_shared(rig.links[link])
-    return list(rig.links[link].examine_adapter(sum(axis.largest_burst for axis in ours))) if ours else []
+    return list(rig.links[link].examine_adapter(sum(axis.largest_burst for axis in controlled))) if controlled else []
 
 
 def refuse_if_shared(link: Link) -> None:
@@ -71,80 +71,80 @@ def refuse_if_shared(link: Link) -> None:
 
 
 class Ports:
-    """A process for the emulators is started here, and made to tick by `start_emulators`."""
+    """The open ports of a run. The emulators' process is created here, and `start_emulators` starts its tick."""
 
     def __init__(self, rig: Rig, parts: GraphIndex, instance: Instance, cleanup: ExitStack) -> None:
         self._rig, self._instance, self._cleanup = rig, instance, cleanup
-        self.ports: dict[str, OpenPort] = {}
-        self.emulation: EmulatorProcess | None = None
-        self._served: dict[str, EmulatorPort] = {}
+        self.open_ports: dict[str, OpenPort] = {}
+        self.emulator: EmulatorProcess | None = None
+        self.emulator_ports: dict[str, EmulatorPort] = {}
         self._relayed: dict[str, float] = {}
         if emulated := emulated_links(rig, parts):
-            self.emulation = EmulatorProcess(rig, emulated, instance.header.period_ns)
-            cleanup.callback(self.emulation.close)
-            self._served |= self.emulation.ports
+            self.emulator = EmulatorProcess(rig, emulated, instance.header.period_ns)
+            cleanup.callback(self.emulator.close)
+            self.emulator_ports |= self.emulator.ports
         for name, memory in parts.emulator_ports.items():
-            self._served[name] = self._as_used(name).serve_in_process()
-            cleanup.callback(self._served[name].close)
-            instance.view(memory, Port).descriptor = self._served[name].descriptor
+            self.emulator_ports[name] = self._link(name).serve_in_process()
+            cleanup.callback(self.emulator_ports[name].close)
+            instance.view(memory, Port).descriptor = self.emulator_ports[name].descriptor
         cleanup.callback(self._close_ports)
         for name, link in rig.links_of(parts.members).items():
             refuse_if_shared(link)
             self.open(name)
-        self.offered: dict[str, str] = {}  # the channels of ports made for a controller outside
-        self.far_ends: dict[str, Callable[[], OpenPort]] = {}  # for one in this process
-        for name in facing_links(rig, parts):
-            self._face(name)
-        attach(instance, parts, self.ports)
+        self.offered: dict[str, str] = {}  # the channels of the ports created for an external controller
+        self.far_ends: dict[str, Callable[[], OpenPort]] = {}  # opens that controller's end, if it is in this process
+        for name in controller_links(rig, parts):
+            self._open_to_controller(name)
+        attach(instance, parts, self.open_ports)
 
-    def _face(self, name: str) -> None:
+    def _open_to_controller(self, name: str) -> None:
         link = self._rig.links[name]
         if link.channel:
             refuse_if_shared(link)
             self.open(name)
             return
-        made = link.serve() if self._rig.realtime else link.serve_in_process()
-        self.ports[name] = OpenPort(made.descriptor, "emulated", made.close)
-        if self._rig.realtime and not made.channel:
+        port = link.serve() if self._rig.realtime else link.serve_in_process()
+        self.open_ports[name] = OpenPort(port.descriptor, "emulated", port.close)
+        if self._rig.realtime and not port.channel:
             raise Blocked(f"no controller could reach {name}. Give it a channel, such as a virtual CAN interface.")
-        self.far_ends |= {name: made.host_end} if made.host_end else {}
-        if made.channel:
-            self.offered[name] = made.channel
+        self.far_ends |= {name: port.host_end} if port.host_end else {}
+        if port.channel:
+            self.offered[name] = port.channel
             if link.alias:
                 self.offered[name] = os.path.abspath(self._rig.document.path.parent / os.path.expanduser(link.alias))
-                self._cleanup.enter_context(_aliased(Path(self.offered[name]), made.channel))
+                self._cleanup.enter_context(_aliased(Path(self.offered[name]), port.channel))
 
     def open(self, name: str) -> None:
-        """Afresh, if it was open. Raises Blocked."""
-        if port := self.ports.pop(name, None):
+        """Open a link's port, closing it first if it was open. Raises Blocked."""
+        if port := self.open_ports.pop(name, None):
             port.close()
-        link, served = self._as_used(name), self._served.get(name)
+        link, served = self._link(name), self.emulator_ports.get(name)
         if served and served.host_end:
-            self.ports[name] = served.host_end()
+            self.open_ports[name] = served.host_end()
         else:
-            self.ports[name] = (link.model_copy(update={"channel": served.channel}) if served else link).open()
+            self.open_ports[name] = (link.model_copy(update={"channel": served.channel}) if served else link).open()
 
-    def _as_used(self, name: str) -> Link:
+    def _link(self, name: str) -> Link:
         is_observed = any(axis.role == "observed" for axis in self._rig.axes_on(name).values())
         return self._rig.links[name].listening() if is_observed else self._rig.links[name]
 
     def start_emulators(self) -> None:
-        if self.emulation:
-            self.emulation.worker.launch()
+        if self.emulator:
+            self.emulator.process.launch()
 
-    def set_override(self, axis: str, knob: str, value: float) -> None:
-        """Does nothing to an axis that is not emulated or simulated here."""
-        for instance in (self._instance, self.emulation.instance if self.emulation else None):
-            if instance and emulator_row(axis, knob) in instance.compiled.rows:
-                instance[emulator_row(axis, knob)] = value
+    def set_override(self, axis: str, override: str, value: float) -> None:
+        """Set an override in the axis's emulator or simulation, if it has one."""
+        for instance in (self._instance, self.emulator.instance if self.emulator else None):
+            if instance and emulator_row(axis, override) in instance.compiled.rows:
+                instance[emulator_row(axis, override)] = value
 
     def relay_error(self, axis: str) -> None:
-        """From a fault in the tick to the emulators' process. It counts as applied only once it is there."""
+        """Pass a `drive_error` fault from the tick to the emulators' process. Only then does it count as applied."""
         row = emulator_row(axis, ERROR_OVERRIDE)
-        if self.emulation and (value := self._instance[row]) != self._relayed.get(axis, 0.0):
-            self.emulation.instance[row] = self._relayed[axis] = value
+        if self.emulator and (value := self._instance[row]) != self._relayed.get(axis, 0.0):
+            self.emulator.instance[row] = self._relayed[axis] = value
             self._instance.request_value(emulator_row(axis, "error_age"), 0.0 if value else math.inf)
 
     def _close_ports(self) -> None:
-        while self.ports:
-            self.ports.popitem()[1].close()
+        while self.open_ports:
+            self.open_ports.popitem()[1].close()

@@ -1,4 +1,4 @@
-"""Asks the kernel for what a hard deadline needs, and says what was refused."""
+"""Requests real-time priority, a pinned core and locked memory from the kernel."""
 
 import contextlib
 import ctypes
@@ -16,12 +16,12 @@ _MAX_SPIN_NS = 150_000
 
 
 def take_priority(priority: int) -> bool:
-    """For the calling thread. Under a lower limit the three priorities keep their order."""
+    """Give the calling thread real-time priority. Under a lower rtprio limit, the three levels keep their order."""
     ctypes.CDLL(None).prctl(_SET_TIMER_SLACK, 1, 0, 0, 0)
     allowed = resource.getrlimit(resource.RLIMIT_RTPRIO)[0]
-    for wanted in (priority, max(allowed - (GUARD_PRIORITY - priority), 1)):
+    for level in (priority, max(allowed - (GUARD_PRIORITY - priority), 1)):
         with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(wanted))
+            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(level))
             return True
     return False
 
@@ -44,5 +44,5 @@ def may_lock_memory() -> bool:
 
 
 def spin_ns(period_ns: int) -> int:
-    """A thread that spins for much more than a fifth of the time is throttled."""
+    """Return how long to busy-wait before a tick. The kernel throttles a thread that spins much more than this."""
     return min(_MAX_SPIN_NS, period_ns // 5)

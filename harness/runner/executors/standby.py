@@ -1,4 +1,4 @@
-"""A machine that does nothing but stop axes: for the guard, for a port that has come back, and for `twinrig stop`."""
+"""The standby: an instance that only stops axes. It runs if the engine dies or a port returns, and in `stop`."""
 
 import time
 from collections.abc import Collection, Iterable
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twinrig.graph.axis.braking import Abandoned
+from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.link.wiring import link_load
 from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
@@ -13,22 +14,23 @@ from twinrig.loop.axis import Activity
 from twinrig.loop.layout import Phase
 from twinrig.loop.machine import Instance
 from twinrig.loop.program import Program
-from twinrig.runner.actions.command import RunningAction
+from twinrig.runner.actions.command import ActionOutcome, RunningAction
 from twinrig.runner.executors.ports import attach
 from twinrig.schema.action import Action
 from twinrig.schema.rig import Rig
 from twinrig.sdk.link import MAX_LOAD, OpenPort
 
 _FRAMES_KEPT = 2**17
-_STOP_ROWS = ("took_s", "dropped", "faulted", "fault_code", "peak_voltage_v", "abandoned", "sank")
 _PERIODS_NS = (2_000_000, 5_000_000, 10_000_000, 20_000_000, 50_000_000)
 
 
 @dataclass(frozen=True)
 class AxisStop:
+    """The result of stopping one axis."""
+
     outcome: StopOutcome
     took_s: float
-    dropped: bool  # its power went while its load was neither parked nor braked
+    dropped: bool  # it lost power while its load was neither parked nor braked
     faulted: bool  # the drive was healthy when the stop began, and reported a fault during it
     fault_code: int
     peak_voltage_v: float  # on the bus, if the drive was healthy when the stop began
@@ -41,30 +43,38 @@ class AxisStop:
 
 
 def stops_of(instance: Instance, axes: Iterable[str]) -> dict[str, AxisStop]:
-    stops = {}
-    for name in axes:
-        outcome = StopOutcome(int(instance[f"{name}:outcome"]))
-        is_open = instance[f"{name}:stop:brake_within"] and not instance[f"{name}:brake_engaged"]
-        outcome = StopOutcome.NOT_HELD if is_open and outcome == StopOutcome.CONFIRMED else outcome
-        took_s, dropped, faulted, code, peak_v, abandoned, sank = (instance[f"{name}:{row}"] for row in _STOP_ROWS)
-        stops[name] = AxisStop(
-            outcome, took_s, bool(dropped), bool(faulted), int(code), peak_v, Abandoned(int(abandoned)), sank
-        )
-    return stops
+    return {name: _stop_of(instance, AxisRows(name)) for name in axes}
 
 
-def engage_when_held(instance: Instance, axis: str, action: Action, folder: Path) -> tuple[bool, str]:
-    """Where there is no conductor to do it, while another thread ticks the stop."""
-    deadline = time.monotonic() + instance[f"{axis}:stop:rest_within"]
-    while not instance[f"{axis}:wants_brake"] and instance.phase < Phase.STOPPED and time.monotonic() < deadline:
+def _stop_of(instance: Instance, rows: AxisRows) -> AxisStop:
+    stop = rows.stop
+    outcome = StopOutcome(int(instance[stop.outcome]))
+    is_brake_open = instance[stop.brake_within_s] and not instance[rows.brake_engaged]
+    return AxisStop(
+        outcome=StopOutcome.NOT_HELD if is_brake_open and outcome == StopOutcome.CONFIRMED else outcome,
+        took_s=instance[stop.took_s],
+        dropped=bool(instance[stop.dropped]),
+        faulted=bool(instance[stop.faulted]),
+        fault_code=int(instance[stop.fault_code]),
+        peak_voltage_v=instance[stop.peak_voltage_v],
+        abandoned=Abandoned(int(instance[stop.abandoned])),
+        sank_rad=instance[stop.sank_rad],
+    )
+
+
+def engage_when_held(instance: Instance, axis: str, action: Action, folder: Path) -> ActionOutcome:
+    """Engage a brake without a sequencer, while another thread runs the stop."""
+    rows = AxisRows(axis)
+    deadline_s = time.monotonic() + instance[rows.stop.rest_within_s]
+    while not instance[rows.stop.wants_brake] and instance.phase < Phase.STOPPED and time.monotonic() < deadline_s:
         time.sleep(instance.period_s)
-    worked, output = RunningAction(action, folder).wait()
-    instance[f"{axis}:brake_engaged"] = worked
-    return worked, output
+    outcome = RunningAction(action, folder).wait()
+    instance[rows.brake_engaged] = outcome.succeeded
+    return outcome
 
 
-def gentle_period_ns(rig: Rig, axes: list[str]) -> int:
-    """The shortest that leaves every link half empty."""
+def _low_load_period_ns(rig: Rig, axes: list[str]) -> int:
+    """Return the shortest period that uses at most half of each link's allowed load."""
     for period_ns in _PERIODS_NS:
         if all(link_load(rig, link, axes, period_ns / 1e9) <= MAX_LOAD / 2 for link in rig.links_of(axes)):
             break
@@ -72,14 +82,14 @@ def gentle_period_ns(rig: Rig, axes: list[str]) -> int:
 
 
 def wire_rig(rig: Rig, axes: Iterable[str], *, logs: bool = True) -> tuple[Program, GraphIndex]:
-    """Those of the axes that have a link, with no scenario."""
+    """Wire those of the axes that have a link, without a scenario."""
     linked = [name for name in axes if rig.members[name].link in rig.links_of([name])]
-    program = Program(gentle_period_ns(rig, linked))
+    program = Program(_low_load_period_ns(rig, linked))
     return program, wire_tick(program, rig, linked, ScenarioBinding(), logs=logs)
 
 
 def wire_stop(rig: Rig, axes: Iterable[str], *, logs: bool = True) -> tuple[Program, GraphIndex]:
-    """No more than a stop needs."""
+    """Wire only the steps that a stop needs."""
     program, parts = wire_rig(rig, axes, logs=logs)
     program.keep_phases(Phase.STOPPING | Phase.STOPPED)
     return program, parts
@@ -90,8 +100,8 @@ def build_standby(
 ) -> tuple[Instance, GraphIndex]:
     program, parts = wire_stop(rig, axes, logs=logs)
     for name in parts.axes.keys() & set(axes):
-        program.set(f"{name}:engaged", 1)
-        program.set(f"{name}:requested_activity", Activity.COMMAND)
+        program.set(parts.rows[name].engaged, 1)
+        program.set(parts.rows[name].requested_activity, Activity.COMMAND)
     instance = program.build(
         ring_frames=_FRAMES_KEPT, interpreted=interpreted, realtime=1, phase=Phase.STOPPING, close_request=1
     )

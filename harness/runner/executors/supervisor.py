@@ -1,4 +1,4 @@
-"""The supervisor's half of a real-time run: the engine's process, and the guard that takes over from it."""
+"""Starts the engine process, and the guard thread that runs the standby if the engine dies or hangs."""
 
 import math
 import threading
@@ -18,19 +18,19 @@ from twinrig.runner.executors.engine_process import EngineProcess
 from twinrig.runner.messages import describe_exit
 
 ENTRIES = {"loop.guard": guard_engine}
-_PATIENCE_S = 10.0  # how long the engine waits for Python, before and after the run
+_SEQUENCER_TIMEOUT_S = 10.0  # how long the engine waits for Python, before and after the run
 
 
 def hang_timeout_s(max_gap_s: float, period_s: float) -> float:
-    """Longer than any gap that the rig tolerates."""
+    """Return the time without a tick after which the engine counts as hung. It exceeds the rig's `max_gap`."""
     return max(1.5 * max_gap_s, 0.05) + 2 * period_s
 
 
 def engine_settings(max_gap_s: float, period_ns: int) -> dict[str, int]:
     period_s = period_ns / 1e9
-    # The guard's thread may lack priority and share its core, so its silence is given longer than the engine's.
+    # The guard's thread may lack priority and share its core, so its time-out is twice the engine's.
     hang_ticks = math.ceil(2 * hang_timeout_s(max_gap_s, period_s) / period_s)
-    timing = {"spin_ns": scheduling.spin_ns(period_ns), "patience_ticks": math.ceil(_PATIENCE_S / period_s)}
+    timing = {"spin_ns": scheduling.spin_ns(period_ns), "patience_ticks": math.ceil(_SEQUENCER_TIMEOUT_S / period_s)}
     return {"realtime": 1, "guarded": 1, "hang_ticks": hang_ticks, **timing}
 
 
@@ -47,18 +47,18 @@ class Supervisor:
         self._guard_ended = threading.Event()
         self._guard_ended.set()
 
-    def launch(self, stop_flags: Sequence[int], handover: bytes) -> dict[str, Any]:
+    def launch(self, stop_flags: Sequence[int], shutdown: bytes) -> dict[str, Any]:
         self._guard_ended.clear()
-        threading.Thread(target=self._stand_guard, name="twinrig guard", daemon=True).start()
-        while not self._instance.header.supervisor_beat:  # the engine would take a free mutex for a death
+        threading.Thread(target=self._run_guard, name="twinrig guard", daemon=True).start()
+        while not self._instance.header.supervisor_beat:  # the engine would read a free mutex as our death
             time.sleep(0.001)
-        granted = self.engine.launch(stop_flags, handover)
+        granted = self.engine.launch(stop_flags, shutdown)
         self._guard.engine_thread = granted.pop("thread")
         return granted
 
     @property
     def has_ended(self) -> bool:
-        """The tick has closed, or the guard has finished stopping in its place."""
+        """Whether the tick has closed, or the standby has finished the stop."""
         if not self._instance.header.sequence and self.engine.has_ended():
             self._guard.dismissed = 1
         return self._guard_ended.is_set()
@@ -70,20 +70,20 @@ class Supervisor:
     def describe_takeover(self) -> str:
         step = self._instance.header.current_step
         labels = self._instance.compiled.step_labels
-        place = f" in the block `{labels[step]}`" if 0 <= step < len(labels) else ""
+        location = f" in the block `{labels[step]}`" if 0 <= step < len(labels) else ""
         if self._guard.status == EngineStatus.HUNG:
-            return f"the engine hung{place}; the supervisor killed it and stopped the rig"
-        return f"the engine died ({describe_exit(self.end())}){place}; the supervisor stopped the rig"
+            return f"the engine hung{location}; the supervisor killed it and stopped the rig"
+        return f"the engine died ({describe_exit(self.end())}){location}; the supervisor stopped the rig"
 
     def end(self) -> int:
-        """If the tick is still going, the guard stops the motors as for any other death."""
+        """Kill the engine, and return its exit status. If its tick was still running, the standby stops the motors."""
         self._guard.dismissed = 1
         if not self._guard_ended.is_set():
             self.engine.kill()
             self._guard_ended.wait()
         return self.engine.end()
 
-    def _stand_guard(self) -> None:
+    def _run_guard(self) -> None:
         try:
             scheduling.take_priority(scheduling.GUARD_PRIORITY)
             loader.call(self._guard_entry, self._instance.address, self._guard_memory.ctypes.data)

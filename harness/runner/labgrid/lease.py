@@ -303,4 +303,4 @@ class LeaseWatch:
             is_last_look = self._ended.wait(POLL_S)
         self._is_lost = True
         self._instance.request_stop()
-        self._writer.event("aborted", code=ReasonCode.PLACE_LOST, reason=loss)
+        self._writer.add_abort(ReasonCode.PLACE_LOST, loss)

@@ -1,1 +1,1 @@
-"""Runs that a Python test steers."""
+"""Runs that a Python test controls."""

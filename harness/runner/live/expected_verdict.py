@@ -1,4 +1,4 @@
-"""What a test expects of a run."""
+"""The verdict that a test expects of a run, and the error if it gets another."""
 
 from dataclasses import dataclass
 
@@ -29,8 +29,8 @@ class ExpectedVerdict:
     reason: str = ""  # a reason code, or part of a message
 
     def is_met_by(self, run: Run) -> bool:
-        """No test can be content with a motor that may be running, or with a run that others cut off."""
-        if not run.result["stop"]["confirmed"] or _NEVER_EXPECTED.intersection(run.reason_codes):
+        """Whether the run ended as expected. An unconfirmed stop, or a run that was cut off, never does."""
+        if not run.evaluation.stop.confirmed or _NEVER_EXPECTED.intersection(run.reason_codes):
             return False
         return run.verdict == self.verdict and (
             self.reason in run.reason_codes or self.reason in "\n".join(run.reasons)
@@ -38,10 +38,12 @@ class ExpectedVerdict:
 
 
 class RunNotPassed(AssertionError):
-    """A run's outcome is not the one that its test wanted."""
+    """A run's outcome is not the one that its test expected."""
 
-    def __init__(self, run: Run, wanted: ExpectedVerdict) -> None:
-        reason = f", for the reason {wanted.reason!r}" if wanted.reason else ""
-        expected = "" if wanted == ExpectedVerdict() else f"\n  The test expected the verdict {wanted.verdict}{reason}."
-        super().__init__(summarise(run.result) + expected)
+    def __init__(self, run: Run, expected: ExpectedVerdict) -> None:
+        message = summarise(run.evaluation)
+        if expected != ExpectedVerdict():
+            reason = f", for the reason {expected.reason!r}" if expected.reason else ""
+            message += f"\n  The test expected the verdict {expected.verdict}{reason}."
+        super().__init__(message)
         self.run = run

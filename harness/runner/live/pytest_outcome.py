@@ -20,7 +20,7 @@ class TestOutcome:
 
     node_id: str
     require: str | None = None  # pytest's --require
-    unread: dict[Path, str] = field(default_factory=dict)  # why runs did not pass, until the test looks at that
+    unread: dict[Path, str] = field(default_factory=dict)  # the first reason of each run whose verdict is unread
     verdicts: dict[Path, Verdict] = field(default_factory=dict)  # by folder, since a `Run` holds mapped files
     _problems: dict[Verdict, str] = field(default_factory=dict)
 
@@ -30,14 +30,15 @@ class TestOutcome:
 
     def add_run(self, run: Run) -> Run:
         """Add the problems so far to the run, if it does not have them yet, and return it."""
-        from twinrig.runner.ledger_entries import amend_run
+        from twinrig.record.events import RunAborted, TestFailed, TestIncomplete
+        from twinrig.runner.results import amend_run
 
-        if (message := self._problems.get(Verdict.FAIL)) and not run.record.events_of("assertion"):
-            run = amend_run(run, "assertion", test=self.node_id, message=message)
+        if (message := self._problems.get(Verdict.FAIL)) and not run.record.events_of(TestFailed):
+            run = amend_run(run, TestFailed(test=self.node_id, message=message))
         if (message := self._problems.get(Verdict.ABORTED)) and run.verdict != Verdict.ABORTED:
-            run = amend_run(run, "aborted", code=ReasonCode.INTERRUPTED, reason=f"{self.node_id} was {message}")
+            run = amend_run(run, RunAborted(code=ReasonCode.INTERRUPTED, reason=f"{self.node_id} was {message}"))
         if (message := self._problems.get(Verdict.INVALID)) and run.verdict == Verdict.PASS:
-            run = amend_run(run, "undelivered", reason=f"{self.node_id} did not run to its end: {message}")
+            run = amend_run(run, TestIncomplete(reason=f"{self.node_id} did not run to its end: {message}"))
         self.verdicts[run.path] = run.verdict
         return run
 

@@ -13,7 +13,7 @@ from twinrig.loop.evaluator import HAIR
 from twinrig.record.verdict import Verdict
 from twinrig.runner.compilation import compile_components
 from twinrig.runner.options import Options
-from twinrig.runner.session import Session
+from twinrig.runner.session import execute
 from twinrig.studies.batch.job import SimulationJob
 from twinrig.studies.batch.reductions import parse_tally
 from twinrig.studies.batch.vectorised import BatchSimulator, Columns, NotVectorisable, joined
@@ -50,10 +50,9 @@ class Simulator:
 
     def _run_whole(self, values: Floats, episode: float) -> Columns:
         with tempfile.TemporaryDirectory(prefix="twinrig-episode-") as folder:
-            session = Session(
+            session = execute(
                 self.subject.assembled(list(values), int(episode)), Options(runs=Path(folder), is_scratch=True)
             )
-            session.start()
             return {
                 name: np.array([value], np.float64) for name, value in columns_of(session.wait(), self.subject).items()
             }
@@ -68,14 +67,14 @@ def columns_of(run: Run, subject: SimulationJob) -> dict[str, float]:
     ):
         is_judged = item["margin"] is not None and (item["passed"] or item.get("broken", True))
         found[f"check.{name}"] = item["margin"] or (HAIR if item["passed"] else -HAIR) if is_judged else np.nan
-    if run.record.plan["expect"]:
+    if run.record.plan.expect:
         found["check.expected events"] = 1.0 if all(item["passed"] for item in result["expect"]) else -1.0
     for tally in subject.tallies:
         expression = parse_tally(tally, run.signals.units)
         values = (margins_of if tally.is_condition else values_of)(run.record, expression)
         found[tally.column] = _TAKERS[tally.take](values) if len(values) else np.nan  # type: ignore[operator]
     for fault in result["faults"]:
-        is_read = fault["name"] not in run.record.plan["unheeded_faults"]
+        is_read = fault["name"] not in run.record.plan.unread_faults
         found[f"fault.{fault['name']}"] = is_read and fault.get("bound_s", fault["applied"]) > 0
     is_tripped = run.verdict in (Verdict.ABORTED, Verdict.BLOCKED)
     ended_s = run["time"][-1] if run.signals.rows else np.nan

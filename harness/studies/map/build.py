@@ -14,7 +14,7 @@ from twinrig.analysis.acceptance import CANDIDATE, EPISODES_FILE, MAP_FILE
 from twinrig.ledger.append import ledger_of
 from twinrig.ledger.authority_level import withdraw
 from twinrig.ledger.store import Ledger
-from twinrig.runner.plan import machine_of
+from twinrig.runner.plan import equipment_of
 from twinrig.schema.authority import Level
 from twinrig.schema.manifest import Manifest
 from twinrig.studies.batch.episodes import BASELINE, EpisodeFile
@@ -105,7 +105,7 @@ def _survey(survey: Sampler) -> dict[str, Any]:
         "world_hash": next(
             (part.identity.code_hash for part in study.graph.binding.components if part.key == "world"), None
         ),
-        **machine_of(study.graph),
+        **equipment_of(study.graph),
         "subject": study.subject.identity,
         "subjects": {
             group: {name: subject.identity for name, subject in subjects.items()}

@@ -42,7 +42,7 @@ def errors_of(bench: Run, simulation: Run, scenario: Scenario, margins: Mapping[
     """In closed loop, as long as both ran. A signal with no unit is a flag or a setting, and has no error to size."""
     times, other_times = bench["time"], simulation["time"]
     shared = times <= other_times.max(initial=-1.0)
-    of_axes = {f"{axis}.{field}" for axis in bench.record.plan["axes"] for field in _AXIS_FIELDS}
+    of_axes = {f"{axis}.{field}" for axis in bench.record.plan.axes for field in _AXIS_FIELDS}
     units = {
         name: unit
         for name, unit in bench.signals.units.items()

@@ -13,6 +13,7 @@ from twinrig.analysis.recordings import machine_trips
 from twinrig.analysis.run import Run, open_run
 from twinrig.config.document import Document, dotted
 from twinrig.config.yaml_tree import Scalar
+from twinrig.record.events import TestRequest
 from twinrig.record.reader import IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, read_json
 from twinrig.record.verdict import Verdict
 from twinrig.release.gate.criteria.boundary_tests import number_of
@@ -81,8 +82,8 @@ def _place(study: Study, run: Run) -> Placed:
         raise SetAside(f"it is {run.verdict}: {'; '.join(run.reasons)}")
     if run.source == "simulated":
         raise SetAside("it is a simulation itself")
-    if orders := run.record.events_of("ordered"):
-        raise SetAside(f"a test changed {orders[0]['what']} as it ran, which its scenario does not say")
+    if orders := run.record.events_of(TestRequest):
+        raise SetAside(f"a test changed {orders[0].what} as it ran, which its scenario does not say")
     written, plan = Document.read(run.path / "scenario.yaml"), run.record.plan
     leaves, paths = dict(_leaves(written.tree)), _paths(study)
     values = np.array(study.subject.nominal)
@@ -109,7 +110,7 @@ def _place(study: Study, run: Run) -> Placed:
         raise SetAside(f"it differs from the study's scenario in {', '.join(differing[:4])}, which the envelope lacks")
     if "world" in expected_code and identities.get("world_hash") != expected_code["world"].code_hash:
         raise SetAside("the code of its world is not the study's")
-    return Placed(run, values, plan["seed"], plan.get("episode", 0))
+    return Placed(run, values, plan.seed, plan.episode)
 
 
 def _paths(study: Study) -> dict[int, KeyPath]:

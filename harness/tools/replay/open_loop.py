@@ -54,7 +54,7 @@ def run_open_loop(
         raise FileError(f"{run.path}: its controller was outside twinrig, so its inputs are unknown. Use --checks.")
     policy, recorded_policy = (policy_among(connect(source, rig)) for source in (scenario, original))
     for axis in modes_of(scenario, rig, [policy]):
-        if not run.record.plan["axes"].get(axis, {}).get("mode"):
+        if not (axis in run.record.plan.axes and run.record.plan.axes[axis].mode):
             raise scenario.document.error(("policy",), f"commands {axis}, which the recording did not drive.")
     units = {policy.outputs[field]: unit for field, unit in policy.design.writes.items()}
     with scenario.document.locating("policy"):
@@ -99,13 +99,13 @@ def run_open_loop(
 
 
 def _is_command(run: Run, signal: str) -> bool:
-    return signal.partition(".command.")[0] in run.record.plan["axes"]
+    return signal.partition(".command.")[0] in run.record.plan.axes
 
 
 def _as_read(run: Run, signal: str) -> NDArray[np.float64]:
     """A row is recorded at the tick's end, so what is written after the policy was read one tick later."""
     owner, _, field = signal.partition(".")
-    if owner in run.record.plan["axes"] and (field.startswith("sent.") or field in ("clamped", "command.age")):
+    if owner in run.record.plan.axes and (field.startswith("sent.") or field in ("clamped", "command.age")):
         return np.concatenate([[0.0], run[signal][:-1]])
     return run[signal]
 

@@ -12,15 +12,17 @@ from twinrig.analysis.summary import summarise
 from twinrig.config.expressions import names_in
 from twinrig.config.units import show
 from twinrig.record import streams
+from twinrig.record.events import ControlSimulated, RunAborted, TestFailed, Waited
+from twinrig.record.plan import PlannedCheck, PlannedMeasurement
 from twinrig.record.reader import RunFolder
+from twinrig.record.result import RunResult
 from twinrig.record.verdict import Verdict
 from twinrig.schema.scenario import Scenario
 from twinrig.tools.replay.open_loop import Outputs, command_differences
-from twinrig.tools.replay.scratch import Result
 from twinrig.util.documents import plain
 from twinrig.util.reason_codes import ReasonCode
 
-_ABOUT_THE_OLD_CHECKS = ("assertion", "waited", "control")  # kinds of event
+_ABOUT_THE_OLD_CHECKS = (TestFailed, Waited, ControlSimulated)
 _NOTHING_JUDGED = "no check names an output of the policy, so none can tell it from the recorded one"
 _CHECKS_NOTICE = "From a recording, open-loop: nothing was run, and only the checks are new."
 _POLICY_NOTICE = (
@@ -29,36 +31,43 @@ _POLICY_NOTICE = (
 )
 
 
-def rejudge(run: Run, scenario: Scenario, outputs: Outputs | None = None) -> Result:
-    """The scenario's checks and measurements; with a policy's `outputs`, those that name one. Raises FileError."""
-    plan = {**run.record.plan, "expect": [], "signals": run.signals.units | (outputs.units if outputs else {})}
+def rejudge(run: Run, scenario: Scenario, outputs: Outputs | None = None) -> tuple[RunResult, dict[str, Any]]:
+    """Judge the scenario's checks and measurements on the recording. With `outputs`, judge those that name one.
+
+    Returns the result, and a description of what was judged. Raises FileError.
+    """
+    signals = run.signals.units | (outputs.units if outputs else {})
+    planned: dict[str, list[PlannedCheck | PlannedMeasurement]] = {key: [] for key in scenario.keys.judged}
     left_out = []
     for key, items in scenario.keys.judged.items():
-        plan[key] = []
         for index, item in enumerate(items):
             if outputs and not any(name in outputs.values for text in item.expressions for name in names_in(text)):
                 left_out.append(item.name)
                 continue
             with scenario.document.locating(key, index):
-                item.check_signals(plan["signals"])
-            plan[key].append(plain(item.planned()))
-    events = [event for event in run.record.events if event["kind"] not in _ABOUT_THE_OLD_CHECKS]
+                item.check_signals(signals)
+            planned[key].append(item.planned())
+    changes: dict[str, object] = {**planned, "expect": [], "signals": signals} | (
+        {"unwritten_signals": []} if outputs else {}
+    )
+    events = [event for event in run.record.events if not isinstance(event, _ABOUT_THE_OLD_CHECKS)]
     if outputs and outputs.failure:
-        events.append({"kind": "aborted", "code": ReasonCode.POLICY_RAISED, "reason": outputs.failure})
-    record = RunFolder(run.path, plan, events)
+        events.append(RunAborted(code=ReasonCode.POLICY_RAISED, reason=outputs.failure))
+    record = RunFolder(run.path, run.record.plan.model_copy(update=changes), events)
     if outputs:
         record.signal_table = _with_outputs(run.record.signal_table, outputs)
     result = judge(record)
     if outputs:
-        result.pop("policy", None)  # the rate and age of the recorded one
-        if ReasonCode.NO_CHECKS in result["reason_codes"]:
-            result["reasons"][result["reason_codes"].index(ReasonCode.NO_CHECKS)] = _NOTHING_JUDGED
-    if run.verdict.exit_code > max(Verdict.FAIL.exit_code, Verdict(result["verdict"]).exit_code):
-        result["verdict"] = run.verdict.value
+        result.policy = None  # its timing is that of the recorded policy
+        result.model_fields_set.discard("policy")
+        if ReasonCode.NO_CHECKS in result.reason_codes:
+            result.reasons[result.reason_codes.index(ReasonCode.NO_CHECKS)] = _NOTHING_JUDGED
+    if run.verdict.exit_code > max(Verdict.FAIL.exit_code, result.verdict.exit_code):
+        result.verdict = run.verdict
         code, reason = run.coded_reasons[0]
-        result["reasons"].insert(0, f"the recording itself is {run.verdict}: {reason}")
-        result["reason_codes"].insert(0, code)
-    result["recording"] = {
+        result.reasons.insert(0, f"the recording itself is {run.verdict}: {reason}")
+        result.reason_codes.insert(0, code)
+    return result, {
         "notice": _POLICY_NOTICE if outputs else _CHECKS_NOTICE,
         "open_loop": True,
         "original_verdict": run.verdict.value,
@@ -66,7 +75,6 @@ def rejudge(run: Run, scenario: Scenario, outputs: Outputs | None = None) -> Res
         "not_judged": left_out,
         "commands": plain(command_differences(run, outputs)) if outputs else [],
     }
-    return result
 
 
 def _with_outputs(table: Any, outputs: Outputs) -> Any:
@@ -80,8 +88,7 @@ def _with_outputs(table: Any, outputs: Outputs) -> Any:
     return table
 
 
-def describe_rejudged(result: Result) -> str:
-    about = result["recording"]
+def describe_rejudged(result: RunResult, about: Mapping[str, Any]) -> str:
     headline, _, details = summarise(result).partition("\n")
     lines = [f"{headline}, from a recording", f"  {about['notice']}", details]
     lines += [f"  policy {_describe_command(command)}" for command in about["commands"]]

@@ -10,13 +10,14 @@ import numpy as np
 from twinrig.analysis.run import Run
 from twinrig.config.units import show
 from twinrig.graph.build import RunGraph, build_graph
+from twinrig.record.events import ActionDone, FinishedEarly, Note, TestFailed, TestRequest, Waited
 from twinrig.record.reader import IDENTITIES_FILE, read_json
 from twinrig.runner.options import Options
 from twinrig.schema.rig import is_rig_override, load_rig
 from twinrig.sdk.fault import Fault, RigFault
 from twinrig.sdk.fingerprint import differs_from_stored
 from twinrig.tools.replay.recording import recorded_scenario, recorded_windows, refuse_if_external, virtual_rig
-from twinrig.tools.replay.scratch import judged_items, margin_changes
+from twinrig.tools.replay.scratch import margin_changes, margins_by_name
 from twinrig.util.errors import FileError
 
 
@@ -69,9 +70,9 @@ def _caveats(original: Run, graph: RunGraph, options: Options) -> Iterator[str]:
             yield f"the code of the {part.key} is not what was recorded: {hashes}"
     if options.overrides:
         yield f"it was changed: {', '.join(options.overrides)}"
-    if options.rig or (plan["form"], plan["realtime"]) != (rig.form, rig.realtime):
+    if options.rig or (plan.form, plan.realtime) != (rig.form, rig.realtime):
         yield (
-            f"the original ran on {plan['rig']} as {plan['form']} in {'real' if plan['realtime'] else 'virtual'} time, "
+            f"the original ran on {plan.rig} as {plan.form} in {'real' if plan.realtime else 'virtual'} time, "
             f"and this on {rig.name} as {rig.form} in {'real' if rig.realtime else 'virtual'} time"
         )
     if not original.record.ran_to_its_end:
@@ -85,31 +86,27 @@ def _live_doings(original: Run, graph: RunGraph) -> Iterator[str]:
     by_rig = {fault.action for fault in graph.scenario.faults if isinstance(fault, RigFault)}
     by_rig |= graph.rig.safety_actions
     for event in original.record.events:
-        if event["kind"] == "action":
-            if event.get("number") is None and event["name"] not in by_rig:
-                yield f"the action {event['name']}"
-        elif event["kind"] == "note" and event["text"].startswith("the test "):
-            yield event["text"].removeprefix("the test ")
-        elif event["kind"] == "ordered" and event["what"].startswith("the command"):
-            yield event["what"]
-        elif event["kind"] == "finished":
-            yield "the early finish"
-        elif event["kind"] == "assertion":
-            yield "an assertion that failed"
-        elif event["kind"] == "waited":
-            yield f"the wait for `{event['condition']}`"
+        match event:
+            case ActionDone(number=None) if event.name not in by_rig:
+                yield f"the action {event.name}"
+            case Note(by_test=True):
+                yield event.text.removeprefix("the test ")
+            case TestRequest(is_command=True):
+                yield event.what
+            case FinishedEarly():
+                yield "the early finish"
+            case TestFailed():
+                yield "an assertion that failed"
+            case Waited():
+                yield f"the wait for `{event.condition}`"
 
 
 def agreement(replay: Replay, again: Run) -> dict[str, Any]:
     original = replay.original
-    before, after = judged_items(original.result), judged_items(again.result)
-    changes = margin_changes(again.result, original.result)
+    before, after = margins_by_name(original.evaluation), margins_by_name(again.evaluation)
+    changes = margin_changes(again.evaluation, original.evaluation)
     margins = {
-        name: {
-            "original": before.get(name, {}).get("margin"),
-            "replay": after.get(name, {}).get("margin"),
-            "change": changes.get(name),
-        }
+        name: {"original": before.get(name), "replay": after.get(name), "change": changes.get(name)}
         for name in before | after
     }
     difference = _first_difference(original, again)

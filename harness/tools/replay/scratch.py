@@ -12,14 +12,14 @@ from typing import Any
 
 from twinrig.analysis.run import Run
 from twinrig.graph.build import RunGraph, build_graph
+from twinrig.record.result import RunResult
 from twinrig.runner.options import Options
-from twinrig.runner.session import Session
+from twinrig.runner.session import execute
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
 from twinrig.util.errors import FileError
 
 VIRTUAL_FORMS = ("sim", "lockstep")
-Result = dict[str, Any]  # the content of a `run.json`
 
 _MAY_NAME_FILES = ("world", "inputs", "policy", "faults")
 
@@ -27,33 +27,30 @@ _MAY_NAME_FILES = ("world", "inputs", "policy", "faults")
 @contextlib.contextmanager
 def scratch_run(graph: RunGraph) -> Iterator[Run]:
     with tempfile.TemporaryDirectory(prefix="twinrig-scratch-") as folder:
-        session = Session(graph, Options(runs=Path(folder), is_scratch=True))
-        session.start()
-        yield session.wait()
+        yield execute(graph, Options(runs=Path(folder), is_scratch=True)).wait()
 
 
 def simulate(
     scenario: Scenario, rig: Rig, seed: int | None = None, windows: Mapping[str, Sequence[float]] | None = None
-) -> Result:
+) -> RunResult:
     """The scenario's own blocks must be known to compile. Raises FileError."""
     if rig.realtime or not rig.is_substituted:
         raise ValueError("a scratch run needs a rig that was loaded as sim or lockstep")
     with scratch_run(build_graph(scenario, rig, seed, recorded_windows=windows)) as run:
-        return run.result
+        return run.evaluation
 
 
-def judged_items(result: Mapping[str, Any]) -> dict[str, Any]:
-    """By name, each check, and each measurement that has limits."""
-    limited = [item for item in result.get("measurements", ()) if item.get("margin") is not None]
-    return {item["name"]: item for item in (*limited, *result["checks"])}
+def margins_by_name(result: RunResult) -> dict[str, float | None]:
+    """Return the margin of each check, and of each measurement that has limits."""
+    return {item.name: item.margin for item in result.judged}
 
 
-def margin_changes(result: Mapping[str, Any], reference: Mapping[str, Any]) -> dict[str, float | None]:
-    """Each margin minus the reference's; None where either has none."""
-    others = {name: item["margin"] for name, item in judged_items(reference).items()}
+def margin_changes(result: RunResult, reference: RunResult) -> dict[str, float | None]:
+    """Return each margin minus the reference's, or None where either has none."""
+    others = margins_by_name(reference)
     return {
-        name: None if item["margin"] is None or others.get(name) is None else item["margin"] - others[name]
-        for name, item in judged_items(result).items()
+        name: None if margin is None or (other := others.get(name)) is None else margin - other
+        for name, margin in margins_by_name(result).items()
     }
 
 

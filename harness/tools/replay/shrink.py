@@ -4,18 +4,19 @@ The search is greedy: no single fault of the result can go, but another order mi
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from twinrig.analysis.run import Run
 from twinrig.graph.build import build_graph
+from twinrig.record.result import RunResult
 from twinrig.record.verdict import Verdict
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario, scenario_from
 from twinrig.sdk.fault import Fault
 from twinrig.tools.replay.recording import refuse_if_external, window_edges_s
-from twinrig.tools.replay.scratch import Result, judged_items, simulate
+from twinrig.tools.replay.scratch import simulate
 from twinrig.util.errors import FileError
 
 FaultKeys = dict[str, Any]  # as in the file
@@ -27,7 +28,7 @@ _DIGITS = 3
 @dataclass(frozen=True)
 class Shrunk:
     scenario: Scenario
-    result: Result  # of running it
+    result: RunResult  # of running it
     culprit: str | None  # what stays broken; None if the scenario did not fail, and so is as it was
     runs: int
 
@@ -36,7 +37,7 @@ def shrink(scenario: Scenario, rig: Rig, on_progress: Callable[[str], None] | No
     """Raises FileError."""
     refuse_if_external(scenario, "Try fewer faults on the rig, with --set.")
     result = simulate(scenario, rig)
-    if result["verdict"] != Verdict.FAIL:
+    if result.verdict != Verdict.FAIL:
         return Shrunk(scenario, result, None, 1)
     search = _Search(scenario, rig, result, on_progress or (lambda _: None))
     search.drop_faults()
@@ -74,18 +75,18 @@ def _seconds(time_s: float) -> str:
     return f"{time_s:.9f}".rstrip("0").rstrip(".") + " s"
 
 
-def _broken(result: Mapping[str, Any]) -> Iterator[str]:
-    """Checks first, and the one that broke earliest first among them."""
-    items = [item for item in judged_items(result).values() if item.get("broken")]
-    for item in sorted(items, key=lambda item: item.get("first_broken_at_s", math.inf)):
-        yield item["name"]
-    yield from (f"the expected {e['event']} of {e['axis']}" for e in result["expect"] if not e["passed"])
+def _broken(result: RunResult) -> Iterator[str]:
+    """Yield what failed, with the check that failed earliest first."""
+    checks = sorted((one for one in result.checks if one.failed), key=lambda one: one.first_failed_at_s or 0.0)
+    yield from (check.name for check in checks)
+    yield from (measurement.name for measurement in result.measurements if measurement.failed)
+    yield from (f"the expected {one.event} of {one.axis}" for one in result.expect if not one.passed)
 
 
 class _Search:
     """Holds the mildest scenario that is known to fail. Only one that has been run, and failed, replaces it."""
 
-    def __init__(self, scenario: Scenario, rig: Rig, result: Result, on_progress: Callable[[str], None]) -> None:
+    def __init__(self, scenario: Scenario, rig: Rig, result: RunResult, on_progress: Callable[[str], None]) -> None:
         self.scenario, self.result, self.runs = scenario, result, 1
         self.culprit = next(_broken(result))
         self._rig, self._on_progress = rig, on_progress
@@ -165,6 +166,6 @@ class _Search:
         except FileError:  # a value is out of its range, or a check names the fault that was dropped
             return False
         self.runs += 1
-        if still_fails := result["verdict"] == Verdict.FAIL and self.culprit in _broken(result):
+        if still_fails := result.verdict == Verdict.FAIL and self.culprit in _broken(result):
             self.scenario, self.result = candidate, result
         return still_fails

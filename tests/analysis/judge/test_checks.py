@@ -12,8 +12,9 @@ from twinrig import open_run
 from twinrig.analysis.judge.checks import judge_check, margins_over_time
 from twinrig.analysis.judge.verdict import judge
 from twinrig.analysis.summary import check_outcome, summarise
-from twinrig.record.writer import amend
+from twinrig.record.events import ControlSimulated, Note, Waited
 from twinrig.report.run_page import write_report
+from twinrig.runner.results import amend_run
 from twinrig.schema.check import Check
 from twinrig.util.errors import FileError
 
@@ -195,25 +196,32 @@ def test_torque_that_is_no_longer_reported_is_missing(lab):
 )
 def test_a_bad_check_names_its_key(lab, keys, words):
     with pytest.raises(FileError, match=re.escape(words)):
-        lab.session(lab.scenario(checks=[{"name": "x"} | keys]), form="sim")
+        lab.prepare(lab.scenario(checks=[{"name": "x"} | keys]), form="sim")
 
 
 @pytest.mark.parametrize(("held", "verdict"), [(True, "pass"), (False, "fail")])
 def test_a_wait_counts_as_a_check(lab, held, verdict):
-    run = amend(lab.run(lab.scenario(checks=None), form="sim"), "waited", condition="time > 1 s", time_s=0.5, held=held)
+    run = amend_run(
+        lab.run(lab.scenario(checks=None), form="sim"), Waited(condition="time > 1 s", time_s=0.5, held=held)
+    )
     assert run.verdict == verdict
-    assert "time > 1 s" in summarise(run.result)
+    assert "time > 1 s" in summarise(run.evaluation)
 
 
 def test_control_case_and_load_reach_the_summary_and_the_report(lab):
     run = lab.run(form="sim")
-    run.record.plan |= {"case": {"delay": "60 ms"}, "load": "dynamometer"}
+    run.record.plan.case, run.record.plan.load = {"delay": "60 ms"}, "dynamometer"
     faults = [{"name": "lag", "changed": True, "margins": {"sane": -0.25}}]
-    run = amend(run, "control", form="sim", faults=faults[:0])
-    run = amend(run, "control", form="sim", faults=[*faults, {"name": "idle", "changed": False, "margins": {}}])
+    run = amend_run(run, ControlSimulated(form="sim", faults=faults[:0]))
+    run = amend_run(
+        run, ControlSimulated(form="sim", faults=[*faults, {"name": "idle", "changed": False, "margins": {}}])
+    )
     assert run.result["control"]["faults"][:1] == faults
-    assert "test [delay=60 ms] on" in summarise(run.result)
-    for text in (summarise(run.result), write_report([run], lab.folder / "report.html").read_text(encoding="utf-8")):
+    assert "test [delay=60 ms] on" in summarise(run.evaluation)
+    for text in (
+        summarise(run.evaluation),
+        write_report([run], lab.folder / "report.html").read_text(encoding="utf-8"),
+    ):
         for words in ("delay=60 ms", "dynamometer", "sane -0.25 s", "changed nothing in the negative control: idle"):
             assert words in text
 
@@ -236,6 +244,6 @@ def test_a_folder_from_before_measurements_still_opens(lab, judged_again):
     for name in ("plan.json", "run.json"):
         stored = json.loads((path / name).read_text())
         (path / name).write_text(json.dumps({k: v for k, v in stored.items() if k not in ("measurements", "waits")}))
-    run = amend(open_run(path), "note", text="again") if judged_again else open_run(path)
-    assert summarise(run.result).startswith("PASS")
+    run = amend_run(open_run(path), Note(text="again")) if judged_again else open_run(path)
+    assert summarise(run.evaluation).startswith("PASS")
     assert write_report([run], lab.folder / "report.html").exists()

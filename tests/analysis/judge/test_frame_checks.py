@@ -118,7 +118,7 @@ def test_what_twinrig_sends_counts_when_it_left_and_what_it_hears_before_the_fau
     sent, heard, polled = run.result["checks"]
     assert (run.verdict, outcome(heard), outcome(polled)) == ("fail", "held", "held")
     assert sent["margin"] == pytest.approx(0.004 - 0.012)
-    assert "0x6d comes every 0 ms to 4 ms (found: intervals of 0 ms to 12 ms" in summarise(run.result)
+    assert "0x6d comes every 0 ms to 4 ms (found: intervals of 0 ms to 12 ms" in summarise(run.evaluation)
     wider = lab.scenario(checks=checks(sent={"message": SETPOINT, "period": ["0 ms", "14 ms"]}))
     assert rejudge(run, load_scenario(wider))["checks"][0]["margin"] == 0
 
@@ -186,4 +186,4 @@ def test_there_is_no_wire_in_sim_and_no_lanes_for_such_a_check(lab):
 )
 def test_bad_keys_are_refused_with_their_place(lab, keys, said):
     with pytest.raises(FileError, match=rf"scenario.yaml:\d+: checks\[0\].*{said}"):
-        lab.session(lab.scenario(checks=checks(bad=dict(keys))))
+        lab.prepare(lab.scenario(checks=checks(bad=dict(keys))))

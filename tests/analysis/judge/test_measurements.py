@@ -113,7 +113,7 @@ def test_an_aborted_run_gives_only_what_was_complete():
 )
 def test_a_limit_counts_as_a_check(lab, measurement, verdict, words):
     run = lab.run(lab.scenario(checks=None, measurements=[measurement]), form="sim")
-    assert (run.verdict, words in summarise(run.result)) == (verdict, True), run.reasons
+    assert (run.verdict, words in summarise(run.evaluation)) == (verdict, True), run.reasons
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_a_limit_counts_as_a_check(lab, measurement, verdict, words):
 )
 def test_a_bad_measurement_names_its_key(lab, keys, words):
     with pytest.raises(FileError, match=re.escape(words)):
-        lab.session(lab.scenario(measurements=[{"name": "x"} | keys]), form="sim")
+        lab.prepare(lab.scenario(measurements=[{"name": "x"} | keys]), form="sim")
 
 
 def test_commissioning_finds_a_sluggish_drive_and_reports_it(lab):

@@ -9,6 +9,7 @@ import pytest
 
 from support.lab import EXAMPLES, LOOSE_TIMING, profile
 from twinrig import open_run
+from twinrig.record.events import EngineLaunched
 
 OVERDOSES = {
     "faults[0].probability": "100 %",
@@ -95,7 +96,7 @@ def test_finally_is_judged_before_the_harness_stops_the_motor(lab):
 
 def test_lost_rows_invalidate(lab):
     live = lab.start(lab.scenario(duration="30 s"), form="sim")
-    live.session._stage.instance.run(12_000)  # with nobody collecting
+    live.session.instance.run(12_000)  # with nobody collecting
     run = live.wait()
     assert (run.verdict, "were lost" in run.reasons[0]) == ("invalid", True)
 
@@ -106,7 +107,7 @@ def test_a_stall_breaks_the_timing_budget_and_nothing_is_sent_in_a_burst(lab, pr
     changes = {"timing.max_missed": "1 %", "timing.max_gap": "1 s", "axes.wheel.limits.readback_age": "1 s"}
     changes |= {"axes.wheel.watchdog_waiver": "it would trip", "axes.wheel.emulator.watchdog": "0 s"}
     live = lab.start(lab.scenario(duration="2 s"), form="emulated", changes=changes).until(0.1)
-    pid = live.session.writer._record().events_of("launched")[0]["processes"][process]
+    pid = live.session.writer._record().events_of(EngineLaunched)[0]["processes"][process]
     os.kill(pid, signal.SIGSTOP)
     time.sleep(0.1)
     os.kill(pid, signal.SIGCONT)

@@ -37,7 +37,7 @@ def with_knob(code, knob, from_s=0.0, **keys):
     @breaks(code)
     def make(lab):
         live = lab.start(lab.scenario(**keys)).until(from_s)
-        live.turn(knob, 1)
+        live.override(knob, 1)
         return live.wait()
 
 
@@ -83,8 +83,8 @@ with_closing("frames_unsent", lambda closing: closing["links"]["can0"].update(un
 @breaks("readback_frozen")
 def frozen_for_a_while(lab):
     live = lab.start(lab.scenario(checks=[UNDER_30])).until(0.5)
-    live.turn("freezes_feedback", 1)
-    live.until(0.9).turn("freezes_feedback", 0)
+    live.override("freezes_feedback", 1)
+    live.until(0.9).override("freezes_feedback", 0)
     return live.wait()
 
 
@@ -153,7 +153,7 @@ def torque_limit_next_to_zero(lab):
 
 @breaks("no_readback")
 def silent_observed_drive(lab):
-    return lab.run(lab.scenario(policy=EXTERNAL), changes={"axes.wheel.role": "observed"}, knobs={"muted": 1})
+    return lab.run(lab.scenario(policy=EXTERNAL), changes={"axes.wheel.role": "observed"}, emulator={"muted": 1})
 
 
 @breaks("no_sample_in_window")
@@ -168,7 +168,7 @@ def window_between_two_samples(lab):
 def table_that_the_grant_does_not_cover(lab):
     table = lab.write("table.txt", "5")
     policy = python_policy(lab, f"def policy(inputs, time_s):\n    return float(open({str(table)!r}).read())\n")
-    fingerprint = lab.session(lab.scenario(policy=policy)).graph.binding.components[0].identity.fingerprint
+    fingerprint = lab.prepare(lab.scenario(policy=policy)).graph.binding.components[0].identity.fingerprint
     return lab.run(pilot(lab, {"policy": None}, None, {"policy_fingerprint": fingerprint}, policy=policy))
 
 
@@ -222,7 +222,7 @@ def test_a_check_that_cannot_see_the_dropout_excuses_nothing(lab, check):
 def test_a_state_check_does_not_excuse_a_drive_that_ignores_its_commands(lab, monkeypatch):
     sabotage.add_knobs(monkeypatch)
     run = lab.run(
-        lab.scenario(checks=[{"name": "on", "always": "wheel.state == enabled"}]), knobs={"ignores_setpoint": 1}
+        lab.scenario(checks=[{"name": "on", "always": "wheel.state == enabled"}]), emulator={"ignores_setpoint": 1}
     )
     assert run.reason_codes == ["command_not_followed"]
 
@@ -315,7 +315,7 @@ def test_ordinary_mistakes_do_not_pass(lab, keys, code):
 def test_an_injected_fault_must_last_as_long_as_was_asked(lab, injections, codes):
     live = lab.start(lab.scenario(faults=[LOSS | {"on_demand": True}]))
     for time_s, duration_s in injections:
-        live.until(time_s).controls.inject("packet_loss", duration_s)
+        live.until(time_s).inject("packet_loss", duration_s)
     assert live.wait().reason_codes == codes
 
 
@@ -326,7 +326,7 @@ def test_a_pulse_between_two_ticks_is_refused(lab):
 
 def test_finishing_a_live_run_before_its_waveform_ends_is_invalid(lab):
     live = lab.start().until(0.1)
-    live.controls.finish()
+    live.finish()
     assert live.wait().reason_codes == ["stimulus_incomplete"]
 
 

@@ -23,7 +23,7 @@ def turning(knob, value, share):
     def turn(start, healthy):
         live = start()
         live.session.advance(until_s=share * healthy["time"][-1])
-        live.turn(knob, value)
+        live.override(knob, value)
         return live.wait()
 
     return turn
@@ -31,7 +31,7 @@ def turning(knob, value, share):
 
 def finishing_early(start, healthy):
     live = start().until(EARLY * healthy["time"][-1])
-    live.controls.finish()
+    live.finish()
     return live.wait()
 
 

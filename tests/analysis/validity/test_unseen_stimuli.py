@@ -35,8 +35,8 @@ def test_the_only_check_that_reads_a_fault_must_overlap_it(lab, until, codes):
 @pytest.mark.parametrize(("wait_s", "codes"), [(0.0, ["test_incomplete"]), (0.1, [])])
 def test_a_command_that_is_replaced_at_once_was_not_tested(lab, wait_s, codes):
     live = lab.start(lab.scenario(policy={"kind": "manual", "axis": "wheel", "command": "velocity"}, checks=[WHOLE]))
-    live.controls.command("25 rad/s")
-    live.until(live.session.time_s + wait_s).controls.command("0 rad/s")
+    live.command("25 rad/s")
+    live.until(live.session.time_s + wait_s).command("0 rad/s")
     assert live.wait().reason_codes == codes
 
 
@@ -50,9 +50,9 @@ def test_a_fault_that_begins_in_the_last_checked_tick_was_not_tested(lab, start,
 def test_an_injection_that_is_withdrawn_at_once_was_not_tested(lab, wait_s, codes):
     fault = {"kind": "blackout", "direction": "command", "on_demand": True}
     live = lab.start(lab.scenario(faults=[fault], checks=[WHOLE])).until(0.2)
-    live.controls.inject("blackout", 0.05)
-    live.until(0.4).controls.inject("blackout", 0.5)
-    live.until(live.session.time_s + wait_s).controls.inject("blackout", -1.0)
+    live.inject("blackout", 0.05)
+    live.until(0.4).inject("blackout", 0.5)
+    live.until(live.session.time_s + wait_s).inject("blackout", -1.0)
     assert live.wait().reason_codes == codes
 
 
@@ -82,6 +82,6 @@ def test_a_check_on_something_else_covers_no_fault(lab, guard):
 @pytest.mark.parametrize(("speed", "codes"), [("55 rad/s", ["test_incomplete"]), ("0 rad/s", [])])
 def test_a_command_just_before_the_finish_was_not_tested(lab, speed, codes):
     live = lab.start(lab.scenario(policy={"kind": "manual", "axis": "wheel", "command": "velocity"}, checks=[WHOLE]))
-    live.until(0.2).controls.command(speed)
-    live.controls.finish()
+    live.until(0.2).command(speed)
+    live.finish()
     assert live.wait().reason_codes == codes

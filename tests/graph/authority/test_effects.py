@@ -87,8 +87,8 @@ def test_readback_from_before_the_action_never_confirms_it(lab, postcondition):
     effect = {"name": "stop", "when": "time >= 0.21 s", "postcondition": postcondition, "within": "20 ms"}
     still = profile("velocity", ("0 s", "0 rad/s"))
     live = lab.start(lab.scenario(policy=still, world={"kind": "shared_crossing"}, effects=[effect])).until(0.2)
-    live.turn("muted", 1)
-    live.until(0.235).turn("muted", 0)
+    live.override("muted", 1)
+    live.until(0.235).override("muted", 0)
     assert outcomes(live.wait()) == [(1, "unknown")]
 
 

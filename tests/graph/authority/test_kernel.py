@@ -44,8 +44,7 @@ def test_a_granted_policy_drives_as_it_would_alone_and_keeps_its_fingerprint(lab
 
 
 def test_a_scenario_without_these_keys_wires_none_of_it(lab):
-    session = lab.session(lab.scenario(), **SIM)
-    session.start()
+    session = lab.start(lab.scenario(), **SIM).session
     words = ("authority", "effect", "shadow", "formulas", "fallback", "proposed")
     assert not [row for row in session.instance.compiled.rows if any(word in row for word in words)]
     assert not session.raise_event("new_residual_mode")
@@ -123,10 +122,10 @@ def test_a_fallback_that_leaves_the_grant_gives_way_to_the_built_in_stop(lab):
 
 def test_readback_that_is_too_old_refuses(lab):
     live = lab.start(pilot(lab, expect=[{"event": "silence"}])).until(0.5)
-    live.turn("muted", 1)
+    live.override("muted", 1)
     run = live.until(0.7).session.abort("the test has seen enough")
     assert run["authority.granted"][run["time"] <= 0.5].all()
-    assert not run["authority.granted"][run["wheel.age"] > run.record.plan["axes"]["wheel"]["max_ages_s"]["age"]].max()
+    assert not run["authority.granted"][run["wheel.age"] > run.record.plan.axes["wheel"]["max_ages_s"]["age"]].max()
 
 
 def test_a_jump_of_position_counts_as_speed(lab):

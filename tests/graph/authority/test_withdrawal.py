@@ -125,8 +125,8 @@ def test_any_run_is_entered_once_there_is_a_ledger(lab):
 def test_a_person_withdraws_authority_from_a_run_that_is_under_way(lab):
     live = lab.start(pilot(lab, duration="60 s"), ODRIVE, None, LOOSE_TIMING).until(0.5)
     assert authority(lab, "withdraw", *WHO)[0] == 0
-    assert live.controls.wait_for("authority.level == 0 and abs(wheel.velocity) < 1 rad/s", 20) is not None
-    live.controls.finish()
+    assert live.wait_for("authority.level == 0 and abs(wheel.velocity) < 1 rad/s", 20) is not None
+    live.finish()
     assert "withdrawn" in reasons_refused(live.wait())
 
 

@@ -52,7 +52,7 @@ def commands_by_tick(lab, rig):
 def play(live, link, script):
     """Through the link's own framing. Returns the frames that came back."""
     ends, program = live.session.graph.rig.ends_of(link), Program(1_000_000)
-    far_end = live.session._stage.connections.far_ends[link]()
+    far_end = live.session.executor.ports.far_ends[link]()
     port = program.memory(Port, descriptor=far_end.descriptor, framing=ends.host_state)
     leaving, arrived = program.queue(MAX_FRAMES_PER_TICK), program.queue(MAX_FRAMES_PER_TICK)
     program.add("receive", ends.host.receive, memories=[port, arrived])
@@ -99,4 +99,4 @@ def test_it_is_decoded_obeyed_and_answered(lab, rig, role):
 @pytest.mark.parametrize("role", ["served", "gateway"])
 def test_a_protocol_that_only_its_asker_can_read_is_refused(lab, role):
     with pytest.raises(twinrig.FileError, match="replies do not say what they answer"):
-        lab.session(lab.scenario(policy=EXTERNAL), ASCII, changes=as_role(ASCII, role)[0])
+        lab.prepare(lab.scenario(policy=EXTERNAL), ASCII, changes=as_role(ASCII, role)[0])

@@ -175,7 +175,7 @@ def test_a_canopen_drive_sends_an_emergency(lab):
 
 def test_a_fault_of_the_drives_own_is_not_excused(lab):
     live = lab.start(lab.scenario(faults=[fault("drive_error", start="0.8 s")]), form="sim")
-    live.until(0.1).turn("injected_fault", 1)
+    live.until(0.1).override("injected_fault", 1)
     assert live.wait().verdict == "aborted"
 
 
@@ -188,9 +188,9 @@ def test_nor_is_one_after_the_controller_has_recovered(lab):
             ecu.enable()
         if count == 70:
             assert ecu.live.emulator("firmware.enabled")
-            ecu.live.turn("injected_fault", 1)
+            ecu.live.override("injected_fault", 1)
         if count == 71:
-            ecu.live.turn("injected_fault", 0)
+            ecu.live.override("injected_fault", 0)
 
     run = ecu.finish(also=recover_and_break)
     assert run.verdict == "aborted" and "the drive faulted" in run.reasons[0] and run["time"][-1] > 0.7
@@ -260,4 +260,4 @@ def test_what_is_unsafe_or_cannot_be_delivered_is_refused(lab, rig, changes, bad
     lab.write("vehicle.dbc", VEHICLE_DBC)
     policy = {"policy": EXTERNAL} if "axes.wheel.role" in changes else {}
     with pytest.raises(twinrig.FileError, match=rf"scenario.yaml:\d+: faults\[0\].*{words}"):
-        lab.session(lab.scenario(faults=[bad], **policy), rig, None, changes)
+        lab.prepare(lab.scenario(faults=[bad], **policy), rig, None, changes)

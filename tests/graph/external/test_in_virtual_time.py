@@ -42,21 +42,18 @@ def test_the_controller_drives_and_is_decoded_and_predicted(lab, role):
 
 @pytest.mark.parametrize(("role", "states", "turns"), [(SERVED, [8], 1), (SERVED, [8, 1], 0), (GATEWAY, [8], 0)])
 def test_only_a_served_drive_gets_what_was_sent_before_it_was_ready(lab, role, states, turns):
-    session = lab.session(lab.scenario(policy=EXTERNAL, duration="0.3 s"), ODRIVE, changes=role)
-    open_ports, ports = session._open, []
+    prepared, ports = lab.prepare(lab.scenario(policy=EXTERNAL, duration="0.3 s"), ODRIVE, changes=role), []
 
     def tell(command, layout, *values):
         os.write(ports[0].descriptor, Controller.line(NODE << 5 | command, struct.pack(layout, *values)))
 
-    def open_and_speak():
-        open_ports()
-        ports.extend(open_far_end() for open_far_end in session._stage.connections.far_ends.values())
+    def send_early(live):
+        ports.extend(open_far_end() for open_far_end in live.session.executor.ports.far_ends.values())
         tell(SET_MODE, "<II", 2, 1)
         for state in states:
             tell(SET_STATE, "<I", state)
 
-    session._open = open_and_speak
-    session.start()
+    session = prepared.start(send_early).session
     while session.is_running:
         tell(SET_VELOCITY, "<ff", 2, 0)
         session.advance(until_s=session.time_s + 0.01)
@@ -241,4 +238,4 @@ def test_the_world_loads_a_served_shaft(lab):
 )
 def test_what_cannot_work_is_refused(lab, changes, scenario, words):
     with pytest.raises(twinrig.FileError, match=words):
-        lab.session(lab.scenario(**scenario), changes=changes)
+        lab.prepare(lab.scenario(**scenario), changes=changes)

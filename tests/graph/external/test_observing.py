@@ -20,7 +20,7 @@ CHECKS = [
 
 def overhear(lab, frames, **scenario):
     """With its own emulator muted."""
-    live = lab.start(lab.scenario(**scenario), changes=OBSERVED, knobs={"muted": 1})
+    live = lab.start(lab.scenario(**scenario), changes=OBSERVED, emulator={"muted": 1})
     ticks = defaultdict(bytes)
     for frame in frames:
         line = f"r{frame['id']:03X}0\r".encode() if frame["remote"] else Controller.line(frame["id"], frame["data"])
@@ -51,7 +51,7 @@ def test_a_silent_bus_is_not_green(lab):
     checks = [{"name": "gentle", "never": "wheel.command.velocity > 30 rad/s"}]
     run = overhear(lab, [], policy=EXTERNAL, checks=checks)
     assert (run.verdict, run.reasons) == ("invalid", ["no readback of wheel was heard during the run"])
-    waiting = lab.run(lab.scenario(policy=EXTERNAL | {"wait": "0.2 s"}), changes=OBSERVED, knobs={"muted": 1})
+    waiting = lab.run(lab.scenario(policy=EXTERNAL | {"wait": "0.2 s"}), changes=OBSERVED, emulator={"muted": 1})
     assert waiting.verdict == "blocked"
     assert "no readback was heard" in waiting.reasons[0]
 
@@ -60,7 +60,7 @@ def test_a_silent_bus_is_not_green(lab):
 def test_either_kind_of_adapter_hears_and_only_a_lawicel_is_silenced(lab, adapter, sent):
     live = lab.start(lab.scenario(policy=EXTERNAL), changes=OBSERVED | {"links.can0.emulated_adapter": adapter})
     session = live.session
-    os.write(session._stage.connections.ports["can0"].descriptor, Controller.line(NODE << 5 | CLEAR_ERRORS, b"\0"))
+    os.write(session.executor.ports.open_ports["can0"].descriptor, Controller.line(NODE << 5 | CLEAR_ERRORS, b"\0"))
     live.until(0.5)
     assert session.instance.array(session.graph.parts.emulator_ports["can0"], Port.dtype)["received"] == sent
     assert live.wait()["wheel.age"][-1] < 0.02

@@ -135,7 +135,7 @@ def test_a_robots_own_file_with_its_faults(lab):
 def test_no_id_of_the_drives_protocol_is_sent(lab, rig, frame_id):
     lab.write("other.dbc", f'VERSION ""\nBO_ {frame_id} Other: 8 Node\n SG_ A : 0|8@1+ (1,0) [0|0] "" Node\n')
     with pytest.raises(twinrig.FileError, match="which the protocol of wheel uses"):
-        lab.session(lab.scenario(bus=[{"file": "other.dbc", "messages": {"Other": {"period": "1 s"}}}]), rig)
+        lab.prepare(lab.scenario(bus=[{"file": "other.dbc", "messages": {"Other": {"period": "1 s"}}}]), rig)
 
 
 @pytest.mark.parametrize(
@@ -164,13 +164,13 @@ def test_what_cannot_be_sent_is_refused(lab, entries, changes, words):
     lab.write("vehicle.dbc", VEHICLE_DBC)
     policy = {"policy": EXTERNAL} if "axes.wheel.role" in changes else {}
     with pytest.raises(twinrig.FileError, match=rf"scenario.yaml:\d+: bus\[.*{words}"):
-        lab.session(lab.scenario(bus=entries, **policy), changes=changes)
+        lab.prepare(lab.scenario(bus=entries, **policy), changes=changes)
 
 
 @pytest.mark.slow
 def test_a_flood_counts_in_the_load_beside_them(lab):
     lab.write("vehicle.dbc", VEHICLE_DBC)
     flood = [{"kind": "flood", "rate": "4800 Hz"}]
-    lab.session(lab.scenario(faults=flood))
+    lab.prepare(lab.scenario(faults=flood))
     with pytest.raises(twinrig.FileError, match="load of the link can0 to"):
-        lab.session(lab.scenario(faults=flood, bus=bus(FAST)))
+        lab.prepare(lab.scenario(faults=flood, bus=bus(FAST)))

@@ -105,8 +105,8 @@ def test_a_real_controller_against_a_served_drive_is_evidence_about_the_controll
     )
     assert run.verdict == "pass", run.reasons
     assert (run.source, run.result["sources"]) == ("hardware", {"wheel": "emulated", "policy": "hardware"})
-    assert "(hardware, against an emulated wheel)" in summarise(run.result).splitlines()[0]
-    assert "evidence about its controller alone" in summarise(run.result)
+    assert "(hardware, against an emulated wheel)" in summarise(run.evaluation).splitlines()[0]
+    assert "evidence about its controller alone" in summarise(run.evaluation)
 
 
 @slow
@@ -122,13 +122,10 @@ def test_it_passes_while_observed_and_twinrig_writes_no_frame(lab, serve, cleanu
     bench = serve("emulated-dbc", PATIENT)
     bus = cleanup.enter_context(closing(PtyBus(bench.channel)))
     rig = lab.rig("ecu-observed", PATIENT | {"links.can0.channel": bus.twinrig.channel})
-    session = lab.session(
-        example("ecu-cruise"), rig, None, CRUISE
-    )  # first, since compiling would hold up this process's bus
+    prepared = lab.prepare(example("ecu-cruise"), rig, None, CRUISE)  # first, as compiling would stall this bus
     start_ecu(bus.ecu.channel)
     wait_for(lambda: bench["motor.true_velocity"] > 15, "it turns")
-    session.start()
-    run = session.wait()
+    run = prepared.start().wait()
     assert run.verdict == "pass", run.reasons
     directions = {(frame["id"], frame["direction"]) for frame in run.frames.to_pylist()}
     assert directions == {(256, "command"), (257, "command"), *((i, "feedback") for i in (384, 385, 386))}

@@ -11,7 +11,7 @@ from twinrig.record.reader import IDENTITIES_FILE, read_json
 from twinrig.release.gate.decision import decide
 from twinrig.release.gate.summary import summarise_gate
 from twinrig.runner.options import Options, prepare_cases
-from twinrig.runner.session import Session
+from twinrig.runner.session import execute
 
 WAIVER = {"author": "test lead", "reason": "agreed at the review", "expires": "2999-01-01"}
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %"}
@@ -89,7 +89,7 @@ def test_waiving_a_scenarios_only_run_does_not_make_it_pass(lab):
 @pytest.mark.parametrize(("window", "decision"), [({}, "refusal"), ({"between": ["0 s", "0.4 s"]}, "rehearsal")])
 def test_a_long_test_that_was_finished_early_counts_only_if_its_checks_were_over(lab, window, decision):
     live = lab.start(scenario(lab, duration="8 h", checks=[UNDER_30 | window]), labels={"build": "1"}).until(0.5)
-    live.controls.finish()
+    live.finish()
     assert (live.wait().verdict, gate(lab)["decision"]) == ("pass", decision)
 
 
@@ -123,9 +123,7 @@ def test_the_seeds_of_a_matrix_are_cases_unless_one_seed_replaces_them(lab):
     file = scenario(lab, matrix={"seed": [1, 2]})
     run(lab, file, seed=7)
     assert gate(lab)["decision"] == "rehearsal"
-    first = Session(prepare_cases(file, options := Options("sim", runs=lab.runs, labels={"build": "1"}))[0], options)
-    first.start()
-    first.wait()
+    execute(prepare_cases(file, options := Options("sim", runs=lab.runs, labels={"build": "1"}))[0], options).wait()
     assert_refused(gate(lab), "test [seed=2]")
 
 

@@ -45,7 +45,7 @@ def made(tmp_path_factory):
                 lab.scenario(**{"name": name.replace(" ", "-"), "duration": "0.3 s"} | keys), labels={"build": "1.4"}
             )
             if name == "tripped":
-                live.until(0.1).turn("injected_fault", 1)
+                live.until(0.1).override("injected_fault", 1)
             runs[name] = live.wait().path
     return runs
 

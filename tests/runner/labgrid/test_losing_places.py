@@ -111,7 +111,7 @@ def test_an_exporter_that_goes_away(lab, labgrid, placed):
     labgrid.exporter.kill()
     assert_stopped_for(served, live.wait(), "its exporter rack went away")
     assert labgrid.holder is None
-    later = served.run(began_ns=live.session._options.began_ns)  # as the next run of the same command
+    later = served.run(began_ns=live.session.options.began_ns)  # as the next run of the same command
     assert later.verdict == "blocked" and "this command does not take it again" in later.reasons[0]
 
 

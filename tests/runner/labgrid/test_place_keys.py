@@ -2,6 +2,7 @@
 
 import pytest
 
+from twinrig.record.events import EngineLaunched
 from twinrig.runner.labgrid.lease import holding_place, place_environment
 from twinrig.schema.rig import load_rig
 from twinrig.tools.doctor import examine
@@ -61,7 +62,7 @@ def test_a_missing_client_blocks_a_run_before_anything_starts(lab):
     run = lab.run(rig=lab.rig(changes={"labgrid": KEYS}), form=None)
     assert run.verdict == "blocked"
     assert "there is no program" in run.reasons[0] and "TWINRIG_LABGRID_CLIENT" in run.reasons[0]
-    assert not run.record.events_of("launched")
+    assert not run.record.events_of(EngineLaunched)
 
 
 def test_the_doctor_asks_no_drive_without_the_place(lab):

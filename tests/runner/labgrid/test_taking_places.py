@@ -14,6 +14,7 @@ from support.labgrid import OTHER, PLACE, US, find_client
 from support.served import is_alive
 from support.stalls import must_stop
 from support.waiting import wait_for
+from twinrig.record.events import EngineLaunched, PlaceAcquired
 from twinrig.runner.labgrid.lease import holding_place, place_environment, refuse_if_place_lost
 from twinrig.schema.rig import load_rig
 from twinrig.tools.doctor import examine
@@ -39,7 +40,7 @@ def test_a_run_holds_the_place_from_before_lending_until_after_its_stop(lab, lab
     run = lab.run(lab.scenario(duration="0.3 s"), rig, None, arm=True)
     assert run.verdict == "pass", run.reasons
     assert (labgrid.holders, labgrid.holder) == ([US], None)
-    (event,) = run.record.events_of("place")
+    (event,) = run.record.events_of(PlaceAcquired)
     assert event == {"kind": "place", "name": PLACE, "coordinator": labgrid.address, "user": US, "acquired_by": "run"}
     wait_for(lambda: not is_alive(labgrid.keeper_pid), "the keeper has ended")
 
@@ -49,7 +50,7 @@ def test_another_holder_blocks_a_run_and_the_doctor_and_a_wait_can_be_given_up(l
     labgrid.call("acquire")
     run = served.run()
     assert run.verdict == "blocked" and f"{PLACE} is held by {OTHER}" in run.reasons[0]
-    assert not run.record.events_of("launched")
+    assert not run.record.events_of(EngineLaunched)
     findings = {finding.subject: finding for finding in examine(load_rig(served.rig))}
     assert findings["labgrid"].level == "problem" and OTHER in findings["labgrid"].found
     assert not [subject for subject in findings if subject.startswith(("can0", "wheel"))]
@@ -88,7 +89,7 @@ def test_a_place_acquired_by_hand_stays_acquired_and_serves_one_twinrig_at_a_tim
     first = lab.start(lab.scenario(duration="60 s"), rig, None).until(0.1)
     second = lab.run(rig=rig, form=None)
     assert second.verdict == "blocked" and f"is in use by {US}, process {os.getpid()}" in second.reasons[0]
-    assert first.session.abort("that will do").record.events_of("place")[0]["acquired_by"] == "hand"
+    assert first.session.abort("that will do").record.events_of(PlaceAcquired)[0]["acquired_by"] == "hand"
     assert (labgrid.holders, labgrid.holder) == ([US], US)
 
 

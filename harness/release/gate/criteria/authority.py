@@ -37,7 +37,7 @@ def _other_terms(case: EvidenceSet, pilot: RunEvidence) -> list[str]:
         # Under a ceiling that it exceeds, the kernel would have refused it.
         "maximum_speed_mps": not ceiling_mps or _greatest(pilot, "authority.speed") <= ceiling_mps,
         "commands": _kept_to_commands(case, pilot),
-        "devices": not case.other_devices(pilot) and case.grant.devices.keys() <= set(pilot.record.plan["axis_names"]),
+        "devices": not case.other_devices(pilot) and case.grant.devices.keys() <= set(pilot.record.plan.axis_names),
         "maximum_traffic": _kept_to(pilot, "authority.context.traffic", 0.0, case.grant.maximum_traffic),
         "envelope": all(
             _kept_to(pilot, f"authority.context.envelope.{key}", low.value, high.value)
@@ -66,7 +66,11 @@ def _kept_to_commands(case: EvidenceSet, pilot: RunEvidence) -> bool:
     """Where a manifest lists commands, any other must be 0."""
     assert pilot.record
     listed = {name: (low.value, high.value) for name, (low, high) in case.grant.commands.items()}
-    given = [f"{axis}.{field}" for axis in pilot.record.plan["authority"]["axes"] for field in SETPOINT]
+    given = [
+        f"{axis}.{field}"
+        for axis in (pilot.record.plan.authority.axes if pilot.record.plan.authority else ())
+        for field in SETPOINT
+    ]
     signals = {name: name.replace(".", ".command.") for name in given if listed}
     return all(
         _kept_to(pilot, signal, *listed.get(name, (0.0, 0.0)))
@@ -173,14 +177,20 @@ def _shadow(case: EvidenceSet, answer: CriterionResult) -> None:
 
 
 def _proposes_one_value(record: RunFolder) -> bool:
-    proposals = (record.running[signal] for signal in record.plan["shadow"]["compared"].values())
+    proposals = (
+        record.running[signal] for signal in (record.plan.shadow.compared.values() if record.plan.shadow else ())
+    )
     return all(len(np.unique(values[np.isfinite(values)])) <= 1 for values in proposals)
 
 
 def _would_be_violations(case: EvidenceSet, attempt: RunEvidence) -> list[dict[str, Any]]:
     """Return those of the run's own checks, and of the map's, which its file may have loosened."""
     own, record = list(attempt.result["shadow"].get("would_be_violations") or ()), attempt.record
-    of_map = judge_by_map(case, attempt, lambda check: estimate_checks(record, [check]) if record else [])
+    of_map = judge_by_map(
+        case,
+        attempt,
+        lambda check: estimate_checks(record, record.plan.shadow, [check]) if record and record.plan.shadow else [],
+    )
     return own + [check for check in of_map if all(check["name"] != one["name"] for one in own)]
 
 
@@ -267,7 +277,7 @@ def _read_back(answer: CriterionResult, attempt: RunEvidence) -> None:
     outcomes = Counter(effect["outcome"] for effect in effects)
     assert attempt.record
     # A drill may lose a command on purpose, and an action that a run's end cuts short has had no time.
-    expected = {planned["name"]: planned["expect"] for planned in attempt.record.plan["effects"]}
+    expected = {planned.name: planned.expect for planned in attempt.record.plan.effects}
     drilled = dict.fromkeys(set(expected.values()) - {"confirmed"}, " (as this drill expects)")
     counts = ", ".join(f"{count} {outcome}{drilled.get(outcome, '')}" for outcome, count in outcomes.items())
     answer.find(f"{attempt.title}: effects {counts}")

@@ -49,7 +49,7 @@ def departures(inventory: Inventory, mapped: Analysis, candidate: Mapping[str, A
             moved += _differences(Document.read(inventory.root / name).tree, ran, record.path)
     except DAMAGE:
         return ["its scenario, which cannot be read"]
-    moved += ["episode"] if record.plan.get("episode", 0) != candidate.get("episode", 0) else []
+    moved += ["episode"] if record.plan.episode != candidate.get("episode", 0) else []
     return list(dict.fromkeys(moved))
 
 

@@ -1,0 +1,278 @@
+"""The model of `plan.json`: all that is needed to judge a run from its folder alone.
+
+A field with a default is either optional, or missing from folders that earlier releases wrote.
+"""
+
+from typing import Any, Literal
+
+from twinrig.config.units import DisplayUnit, show
+from twinrig.util.stored import Stored, stored_as
+
+FORMAT = 1
+Window = tuple[float, float]
+
+
+class WithDisplayUnits(Stored):
+    display_units: dict[str, DisplayUnit] = {}  # by SI unit: the unit that the scenario used instead
+
+    def display_unit(self, si_unit: str) -> DisplayUnit:
+        return self.display_units.get(si_unit) or DisplayUnit(name=si_unit)
+
+    def show(self, value: float, si_unit: str) -> str:
+        """Format an SI value in the unit that the scenario used."""
+        return show(value, self.display_unit(si_unit))
+
+
+class PlannedMessage(Stored):
+    id: int
+    extended: bool | None
+    label: str
+    remote: bool
+
+
+class PlannedChecksum(Stored):
+    kind: Literal["crc8", "xor", "sum"]
+    polynomial: int | None
+    start: int
+    final_xor: int
+    reflected: bool
+    order: Literal["forward", "backward"]
+    prefix: list[int]
+    with_id: bool
+
+
+class PlannedFrameCheck(Stored):
+    """A check on frames, resolved to ids and bits so that no DBC file is needed to judge it."""
+
+    rule: str
+    message: PlannedMessage
+    axis: str | None
+    side: str | None
+    direction: str | None
+    reply: PlannedMessage | None = None
+    limits_s: Window | None = None  # of a period, a jitter or a latency
+    bits: list[int] = []  # of a counter or a checksum, from the least significant up
+    modulus: int = 0
+    tolerate: int = 0
+    checksum: PlannedChecksum | None = None
+
+
+class PlannedCheck(WithDisplayUnits):
+    name: str
+    kind: str
+    expression: str  # the condition whose margin is the check's
+    between_s: Window | None = None
+    trigger: str | None = None
+    within_s: float = 0.0
+    held_for_s: float = 0.0
+    age: str | None = None  # the signal that is 0 in the ticks that count
+    frames: PlannedFrameCheck | None = None
+
+
+class PlannedMeasurement(WithDisplayUnits):
+    name: str
+    kind: str
+    expression: str
+    between_s: Window | None = None
+    at_s: float | None = None
+    when: str | None = None
+    to: str | None = None
+    rank: float | None = None
+    band: float | None = None
+    band_of_step: float | None = None
+    target: float | None = None
+    initial: float | None = None
+    min: float | None = None
+    max: float | None = None
+
+    @property
+    def has_limits(self) -> bool:
+        return self.min is not None or self.max is not None
+
+
+class PlannedFault(WithDisplayUnits):
+    name: str
+    kind: str
+    family: str = ""
+    axes: list[str] = []
+    window_s: tuple[float, float | None] | None = None  # an open end is None
+    triggered_for_s: float | None = None
+    takes_effect_after_s: float = 0.0
+    is_baseline: bool = False  # its level is zero
+    is_swept: bool = False
+    stage: str | None = None  # an InjectionPoint
+    replaces_value: bool = False
+    repeats_frames: bool = False  # it replaces frames by older ones
+    limits_torque: bool = False
+    trips_drive: bool = False
+    read_through: list[str] | None = None  # the signals through which something reads what it changes
+    read_by_checks_alone: bool = False
+    acts_on_commands: bool = False
+
+    @property
+    def active_signal(self) -> str:
+        return f"fault.{self.name}.active"
+
+
+class PlannedAxis(Stored):
+    driver: str
+    mode: str | None  # None if the run does not command it
+    is_twin: bool
+    role: str | None = None  # only for an axis of an external controller
+    link: str | None = None
+    listen_only: bool = False
+    max_ages_s: dict[str, float]  # by the name of the age's signal
+    torque_limit: float | None = None
+    rest_velocity: float = 0.5
+    min_measured_speed: float = 0.0
+    extras: list[str] = []
+    announces_reboot: bool = False
+    watchdog_waiver: str | None = None
+
+    @property
+    def is_driven(self) -> bool:
+        """Whether twinrig's own policy commands it."""
+        return bool(self.mode) and self.role is None
+
+    @property
+    def is_uncommanded(self) -> bool:
+        return not self.mode and self.role is None
+
+    @property
+    def setpoint_field(self) -> str:
+        """The field of a command that its mode follows."""
+        return str(self.mode).replace("impedance", "position")
+
+
+class PlannedSensor(Stored):
+    max_age_s: float
+
+
+class PlannedBus(Stored):
+    axes: list[str]
+    side: str  # whether twinrig's peer on it is the "controller" or the "drive"
+    received_directions: list[str] = stored_as("heard")
+    may_stamp: bool = False  # whether the kernel may have time-stamped its frames
+
+
+class PlannedStimulus(Stored):
+    name: str
+    ends_s: float
+
+
+class PlannedAction(Stored):
+    at_s: float
+    do: str
+
+
+class ExpectedEvent(Stored):
+    axis: str
+    event: str
+    after_s: float
+    by_s: float | None
+
+
+class TimingBudget(Stored):
+    max_missed: float  # a share of the ticks
+    max_gap_s: float = stored_as("max_gap")
+
+
+class TestDefinition(Stored):
+    """The test as it was written, and what was changed from outside."""
+
+    __test__ = False  # for pytest
+
+    sha256: str
+    matrix: dict[str, list[str]]
+    case: dict[str, str]
+    test_values: list[str] = []
+    overrides: list[str] = []
+    files_sha256: str | None = None
+    test: str | None = None  # the pytest test that made the run
+
+
+class ContextSource(Stored):
+    """Where the authority monitor got one fact about its surroundings, such as the payload."""
+
+    measured: bool
+
+
+class AuthorityIdentity(Stored):
+    manifest_sha256: str
+    asset_id: str
+    policy_version: str
+    policy_fingerprint: str
+    stage: str
+    grant: dict[str, Any]  # the manifest's `authority` keys, in SI
+    context: dict[str, ContextSource]
+
+
+class PlannedAuthority(AuthorityIdentity):
+    axes: list[str]
+    levels: dict[str, str]  # by event: the level to which it lowers authority
+    expect: list[str]
+
+
+class PlannedEffect(Stored):
+    name: str
+    postcondition: str
+    signals: list[str]
+    sensor: str
+    deadline_s: float
+    idempotent: bool
+    optional: bool
+    expect: str
+
+
+class PlannedShadow(Stored):
+    candidate_fingerprint: str
+    incumbent_fingerprint: str
+    compared: dict[str, str]  # from the incumbent's outputs to the candidate's
+    estimated: dict[str, str]  # from live signals to the twin's estimates of them
+    loop: str
+
+
+class RunPlan(Stored):
+    format: int = FORMAT
+    started: str = ""
+    scenario: str
+    rig: str
+    form: str
+    realtime: bool
+    seed: int
+    episode: int = 0
+    case: dict[str, str] = {}
+    load: str | None = None
+    labels: dict[str, str] = {}
+    requirements: list[str] = []
+    definition: TestDefinition | None = None
+    stimuli: list[PlannedStimulus] = []
+    unread_inputs: list[str] = []
+    unwritten_signals: list[str] = []  # fields of a command that nothing sets, and that therefore read 0
+    world_reads_twin: bool = False
+    policy_kind: str | None = None
+    period_s: float
+    duration_s: float
+    signals: dict[str, str]  # with their units
+    sampled_signals: list[str] = []
+    axis_names: list[str] = []  # frames give an axis and a link by their places in these two lists
+    link_names: list[str] = []
+    buses: dict[str, PlannedBus] | None = None
+    axes: dict[str, PlannedAxis] = {}
+    external: bool = False
+    sensors: dict[str, PlannedSensor] = {}
+    timing: TimingBudget
+    unread_faults: list[str] = stored_as("unheeded_faults", [])
+    rig_overrides: list[str] = []
+    faults: list[PlannedFault] = []
+    actions: list[PlannedAction] = []
+    expect: list[ExpectedEvent] = []
+    checks: list[PlannedCheck] = []
+    measurements: list[PlannedMeasurement] = []
+    shadow: PlannedShadow | None = None
+    authority: PlannedAuthority | None = None
+    effects: list[PlannedEffect] = []
+    is_missing: bool = False  # true of the stand-in for a plan that could not be read
+
+    def axes_with_role(self, *roles: str) -> list[str]:
+        return [name for name, axis in self.axes.items() if axis.role in roles]

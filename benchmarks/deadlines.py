@@ -29,7 +29,7 @@ def lateness(bench: Workbench) -> Iterator[Figure | str]:
     yield f"twinrig wakes {scheduling.spin_ns(PERIOD_NS) // 1000} us early and spins; cyclictest only sleeps"
     try:
         with far_end(rig_file):
-            theirs_us = _cyclictest_us(len(ours_us), granted["core"] if granted["realtime_priority"] else None)
+            theirs_us = _cyclictest_us(len(ours_us), granted.core if granted.realtime_priority else None)
     except Unmeasured as error:
         raise Unmeasured(f"{error}. twinrig alone: {np.percentile(ours_us, 99):.2f} us at p99") from error
     for name, rank, most_ratio in (("median", 50, None), ("p99", 99, 1), ("worst", 100, None)):

@@ -17,7 +17,8 @@ from benchmarks.pacing import at_priority
 from benchmarks.workbench import FarEnd, Workbench, baseline_process, far_end, next_line, rig_tree
 from twinrig.graph.build import RunGraph
 from twinrig.loop.jit.cache import cache_folder
-from twinrig.record.reader import read_events
+from twinrig.record.events import EngineLaunched
+from twinrig.record.reader import RunFolder
 from twinrig.runner.executors import scheduling
 from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.runner.options import Options
@@ -99,8 +100,8 @@ def _kill_run_ms(graph: RunGraph, emulation: EmulatorProcess, victim: str, folde
         stack.callback(supervisor.kill)
         _await_turning(emulation)
         (run_folder,) = (folder / "runs").iterdir()
-        launched = next(event for event in read_events(run_folder) if event["kind"] == "launched")
-        handles = {name: os.pidfd_open(launched["processes"][name]) for name in ("engine", "supervisor")}
+        launched = RunFolder.read(run_folder).events_of(EngineLaunched)[0]
+        handles = {name: os.pidfd_open(launched.processes[name]) for name in ("engine", "supervisor")}
         for handle in handles.values():
             stack.callback(_end, handle)
         took_ms = _time_kill_ms(emulation, lambda: signal.pidfd_send_signal(handles[victim], signal.SIGKILL))

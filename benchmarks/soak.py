@@ -19,7 +19,7 @@ from benchmarks.workbench import Workbench, rig_tree
 from twinrig.analysis.judge.frame_log import NEVER_SENT
 from twinrig.analysis.run import Run, open_run
 from twinrig.record import streams
-from twinrig.record.reader import read_events
+from twinrig.record.reader import RunFolder
 from twinrig.record.verdict import Verdict
 
 _SAMPLE_S, _WARM_UP_S, _SHORTEST_S = 0.25, 3.0, 12.0
@@ -64,7 +64,7 @@ def losses(run: Run) -> dict[str, int]:
             rows_missing(ticks, recorded["tick.late"], plan["period_s"]) + unreached
         ),
         "frames by which log and port differ": sum(abs(counted[way] - logged[way]) for way in logged),
-        "rows and frames that found a ring full": sum(run.record.closing["lost"].values()),
+        "rows and frames that found a ring full": sum(run.record.closing.lost.to_json().values()),
     }
 
 
@@ -119,8 +119,8 @@ def _sample(supervisor: "subprocess.Popen[bytes]", runs: Path, duration_s: float
         if supervisor.poll() is not None:
             return {}
         time.sleep(_SAMPLE_S)
-        events = {event["kind"]: event for folder in runs.iterdir() for event in read_events(folder)}
-    pids, until_s = events["launched"]["processes"], time.monotonic() + duration_s - 1.0
+        events = {event.KIND: event for folder in runs.iterdir() for event in RunFolder.read(folder).events}
+    pids, until_s = events["launched"].processes, time.monotonic() + duration_s - 1.0
     samples: Samples = {}
     time.sleep(_WARM_UP_S)
     while time.monotonic() < until_s:

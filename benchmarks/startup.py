@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.figures import Figure, Unmeasured
 from benchmarks.workbench import Workbench, baseline_process, far_end, next_line, rig_tree
 from twinrig.analysis.run import open_run
-from twinrig.record.reader import read_events
+from twinrig.record.reader import RunFolder
 
 _POLL_S = 0.005
 
@@ -39,7 +39,7 @@ def _first_frame_s(runs: Path, cache: Path) -> float:
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
 
         def await_event(kind: str) -> None:
-            while not any(event["kind"] == kind for folder in runs.iterdir() for event in read_events(folder)):
+            while not any(kind == event.KIND for folder in runs.iterdir() for event in RunFolder.read(folder).events):
                 if run.poll() is not None:
                     raise Unmeasured(f"the run ended before it was {kind}: {run.communicate()[0].strip()}")
                 time.sleep(_POLL_S)

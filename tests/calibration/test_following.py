@@ -117,7 +117,7 @@ def test_an_alarm_withdraws_authority(lab, posterior):
     code, found = command(lab, posterior, "--scenario", "crossing-pilot", "--rig", ODRIVE, "--as", "lockstep", *binding)
     withdrawals = open_run(found["run"]["path"]).record.events_of(AuthorityWithdrawn)
     assert code >= 1
-    assert "new_residual_mode" in [withdrawal["event"] for withdrawal in withdrawals]
+    assert "new_residual_mode" in [withdrawal.event for withdrawal in withdrawals]
 
 
 @pytest.mark.slow

@@ -16,7 +16,8 @@ from support.served import NO_WATCHDOG
 from support.stalls import must_stop
 from support.waiting import wait_for
 from twinrig.analysis.run import open_run
-from twinrig.record.reader import read_events
+from twinrig.record.events import EngineLaunched
+from twinrig.record.reader import RunFolder
 
 pytestmark = pytest.mark.realtime
 
@@ -104,8 +105,8 @@ def test_resuming_stops_a_motor_that_lost_every_process_at_once(lab, serve, spaw
     path = write_campaign(lab, [scenario(lab, "long", "60 s")], [served.rig])
     campaign = spawn(path)
     wait_until_turning(served, campaign)
-    (launched,) = (event for event in read_events(next(lab.runs.glob("2*"))) if event["kind"] == "launched")
-    pids = [campaign.pid, *(launched["processes"][role] for role in ("engine", "supervisor"))]
+    (launched,) = RunFolder.read(next(lab.runs.glob("2*"))).events_of(EngineLaunched)
+    pids = [campaign.pid, *(launched.processes[role] for role in ("engine", "supervisor"))]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for pid in pids:
             os.kill(pid, number)

@@ -254,7 +254,7 @@ def test_two_nodes_arm_side_by_side_and_share_one_sync(lab, second):
         assert live.emulator("firmware.watchdog_trips", axis) == 1
     run = live.wait()
     assert run.verdict == "pass", run.reasons
-    assert [event["watchdog_proved"] for event in run.record.events_of(AxisArmed)] == [True, True]
+    assert [event.watchdog_verified for event in run.record.events_of(AxisArmed)] == [True, True]
     sent = [f for f in run.frames.to_pylist() if f["direction"] == "command" and 0.099 < f["time"] < 0.899]
     last_of_each_tick = {frame["time"]: frame["id"] for frame in sent}
     assert list(last_of_each_tick.values()) == [0x80] * 400 == [f["id"] for f in sent if f["id"] == 0x80]

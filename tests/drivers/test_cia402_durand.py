@@ -39,7 +39,7 @@ def test_it_is_armed_run_stopped_and_restored(lab, loop_s):
         assert run.reasons == []
         with must_stop():
             assert (drive.state, abs(drive.velocity) < 0.5) == (DISABLED, True)
-        assert run.record.events_of(AxisArmed)[0]["watchdog_proved"]
+        assert run.record.events_of(AxisArmed)[0].watchdog_verified
         assert drive.top_speed == pytest.approx(19.6, abs=0.2)  # its speed loop has no integrator
         assert [drive.objects.read(*key) for key in ((0x6072, 0), (0x1016, 1), (0x6060, 0))] == [3000, 0, 0]
         assert stop_rig(load_rig(rig)).confirmed

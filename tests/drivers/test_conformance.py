@@ -43,7 +43,7 @@ def test_it_is_identified_armed_and_stopped(lab, rig):
     assert live.emulator("firmware.watchdog_trips") == 1  # the proof
     run = live.wait()
     assert (run.verdict, run.source) == ("pass", "emulated"), run.reasons
-    assert run.record.events_of(AxisArmed)[0]["watchdog_proved"]
+    assert run.record.events_of(AxisArmed)[0].watchdog_verified
     assert run.result["stop"]["axes"]["wheel"]["took_s"] < 0.6  # coasting would take longer
     assert_stopped(live, run)
 

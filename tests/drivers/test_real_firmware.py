@@ -314,7 +314,7 @@ def test_a_cia402_drive_never_has_two_requests_outstanding(lab, rate, keys):
 )
 def test_a_cia402_drive_with_awkward_communication_settings_runs(lab, keys):
     run = lab.run(rig=CIA402, changes={f"axes.wheel.emulator.{key}": value for key, value in keys.items()})
-    assert (run.reasons, run.record.events_of(AxisArmed)[0]["watchdog_proved"]) == ([], True)
+    assert (run.reasons, run.record.events_of(AxisArmed)[0].watchdog_verified) == ([], True)
     if "sync_period" in keys:
         written = [frame["data"] for frame in frames_with_id(run, 0x601) if frame["data"][:3] == b"\x23\x06\x10"]
         assert [struct.unpack("<I", data[4:])[0] for data in (written[0], written[-1])] == [0, 2000]

@@ -86,6 +86,7 @@ def test_a_dead_truth_neither_passes_nor_confirms_a_stop_early(lab):
     program = prepared.graph.program
     (step,) = (step for step in program._steps if step.label == "encoder:emulator.send")
     step.rows[: len(step.block.reads)] = [program.row(program.set("uncoupled", 0.0))] * len(step.block.reads)
-    run = prepared.start().wait()
+    session = prepared.start().session
+    run = session.wait()
     assert (run.verdict, "almost no motion" in run.reasons[0]) == ("aborted", True)
     assert abs(session.instance["wheel:emulator.motor.true_velocity"]) < 1

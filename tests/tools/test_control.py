@@ -35,13 +35,13 @@ def test_each_effect_is_what_deleting_the_fault_gives(lab, rig, form):
 def test_a_check_may_name_the_fault_that_is_left_out(lab):
     excused = {"name": "excused", "always": "fault.weak.active > 0.5 or time > 0.1 s"}
     _, after = controlled(lab, lab.scenario(faults=[WEAK], checks=[excused]))
-    assert after.record.events_of(ControlSimulated)[0]["faults"][0]["margins"]["excused"] > 0
+    assert after.record.events_of(ControlSimulated)[0].faults[0]["margins"]["excused"] > 0
 
 
 def test_a_real_time_rig_is_controlled_on_its_twin(lab):
     scenario = lab.scenario(faults=[WEAK], checks=[TRACKS])
     after = control.negative_control(prepare(scenario, Options("emulated-odrive")), lab.run(scenario))
-    assert after.record.events_of(ControlSimulated)[0]["form"] == "sim"
+    assert after.record.events_of(ControlSimulated)[0].form == "sim"
 
 
 def test_a_blocked_run_says_that_it_has_no_control(lab):

@@ -107,7 +107,7 @@ def test_a_stall_breaks_the_timing_budget_and_nothing_is_sent_in_a_burst(lab, pr
     changes = {"timing.max_missed": "1 %", "timing.max_gap": "1 s", "axes.wheel.limits.readback_age": "1 s"}
     changes |= {"axes.wheel.watchdog_waiver": "it would trip", "axes.wheel.emulator.watchdog": "0 s"}
     live = lab.start(lab.scenario(duration="2 s"), form="emulated", changes=changes).until(0.1)
-    pid = live.session.writer._record().events_of(EngineLaunched)[0]["processes"][process]
+    pid = live.session.writer.record().events_of(EngineLaunched)[0].processes[process]
     os.kill(pid, signal.SIGSTOP)
     time.sleep(0.1)
     os.kill(pid, signal.SIGCONT)

@@ -125,7 +125,7 @@ def test_readback_that_is_too_old_refuses(lab):
     live.override("muted", 1)
     run = live.until(0.7).session.abort("the test has seen enough")
     assert run["authority.granted"][run["time"] <= 0.5].all()
-    assert not run["authority.granted"][run["wheel.age"] > run.record.plan.axes["wheel"]["max_ages_s"]["age"]].max()
+    assert not run["authority.granted"][run["wheel.age"] > run.record.plan.axes["wheel"].max_ages_s["age"]].max()
 
 
 def test_a_jump_of_position_counts_as_speed(lab):

@@ -89,7 +89,7 @@ def test_a_place_acquired_by_hand_stays_acquired_and_serves_one_twinrig_at_a_tim
     first = lab.start(lab.scenario(duration="60 s"), rig, None).until(0.1)
     second = lab.run(rig=rig, form=None)
     assert second.verdict == "blocked" and f"is in use by {US}, process {os.getpid()}" in second.reasons[0]
-    assert first.session.abort("that will do").record.events_of(PlaceAcquired)[0]["acquired_by"] == "hand"
+    assert first.session.abort("that will do").record.events_of(PlaceAcquired)[0].acquired_by == "hand"
     assert (labgrid.holders, labgrid.holder) == ([US], US)
 
 

@@ -1,30 +1,77 @@
-"""The frames that the host's blocks and the emulator share, and what the host's own commands amount to."""
+"""Frame helpers that the host and the emulator share, and the decoders of commands and feedback."""
 
 import math
 
-from twinrig.drivers.cia402.layout import CAN_ID, COUNT, ENTRIES, LENGTH, MODES, STRIDE
-from twinrig.drivers.cia402.objects import MODE_CODE_SUM, SDO_BYTES, Id, Nmt, Obj, Sdo, Word, word_of
-from twinrig.loop.axis import SENT, Mode
+from twinrig.drivers.cia402.objects import (
+    EMCY_ID,
+    FAULT_BIT,
+    MODE_CODE_SUM,
+    SDO_BYTES,
+    CobId,
+    Controlword,
+    DriveState,
+    ErrorCode,
+    Nmt,
+    NodeState,
+    Obj,
+    Sdo,
+    command_of,
+    drive_state_of,
+)
+from twinrig.drivers.cia402.pdo import CAN_ID, COUNT, ENTRIES, LENGTH, MODES, STRIDE
+from twinrig.loop.axis import NEVER, ErrorKind, Feedback, Mode, Sent, State
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import Disposition, Frame, Queue, frame_at, get_unsigned, push_frame, put_integer, to_signed
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.io.frames import (
+    Disposition,
+    Frame,
+    FrameClass,
+    Queue,
+    frame_at,
+    get_unsigned,
+    push_frame,
+    put_integer,
+    to_signed,
+)
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase, Values
 
-# The SI value of one count of each kind.
-STEPS = ("position_step_rad", "velocity_step_rad_s", "torque_step_nm", "current_step_a")
 RAD_S_PER_RPM = math.tau / 60
-_REGISTERS = ("mode", "position", "velocity", "torque", "velocity_offset", "torque_offset")
+# A one-value table, written by the feedback decoder and read by the encoder: the time of the last SDO response.
+REPLY_TIME_TABLE = (NEVER,)
+
+_CODE_WAIT_S = 0.05  # a statusword can show a fault before its error code arrives, and only the code shows a watchdog
+_MODE_WAIT_S = 0.05
+_POWERED = (DriveState.OPERATION_ENABLED, DriveState.QUICK_STOP_ACTIVE, DriveState.FAULT_REACTION_ACTIVE)
+_UNPOWERED = tuple(int(state) for state in DriveState if state not in _POWERED)
+
+
+class NodeParameters(Record):
+    axis: float
+    node: float
+
+
+class TemperatureParameters(Record):
+    temperature_key: float  # the vendor's temperature object, or 0
+    temperature_step_degc: float
+
+
+class Steps(Record):
+    """The SI value of one count of each quantity."""
+
+    position_step_rad: float
+    velocity_step_rad_s: float
+    torque_step_nm: float
+    current_step_a: float
 
 
 def to_counts(value: float, step: float, bits: int) -> int:
-    """Saturates. A NaN, which the wire cannot say, becomes 0."""
+    """Convert a value to a signed integer of `bits` bits, saturating. NaN becomes 0."""
     counts, half = value / step, float(1 << (bits - 1))
     return 0 if math.isnan(counts) else round(clamp(counts, -half, half - 1.0))
 
 
 def unwrap(counts: int, previous: float) -> float:
-    """A position of 32 bits, taken as the one nearest to the last."""
+    """Extend a 32-bit position to the value nearest to `previous`."""
     return previous + to_signed(counts - int(previous), 32)
 
 
@@ -36,38 +83,65 @@ def sdo_key(frame: Frame) -> int:
     return get_unsigned(frame, 1, 2) << 8 | get_unsigned(frame, 3, 1)
 
 
-def expedited_size(frame: Frame, kind: int) -> int:
-    """How many bytes of value an SDO of that kind carries in itself: 4 if it does not say, 0 if it is another kind."""
+def expedited_size(frame: Frame, specifier: int) -> int:
+    """Return the data size of an expedited SDO with this command specifier.
+
+    The size is 4 if the frame does not indicate one, and 0 if it is any other kind of SDO.
+    """
     command = get_unsigned(frame, 0, 1)
-    if command & Sdo.KIND != kind or not command & Sdo.EXPEDITED:
+    if command & Sdo.SPECIFIER != specifier or not command & Sdo.EXPEDITED:
         return 0
-    return 4 - (command >> 2 & 3) if command & Sdo.SIZED else 4
+    return 4 - (command >> 2 & 3) if command & Sdo.SIZE_INDICATED else 4
 
 
-def fill_sdo(frame: Frame, kind: int, key: int, size: int, value: int) -> None:
-    """With a `size` of 0 it carries no value."""
-    put_integer(frame, 0, 1, kind | ((4 - size) << 2 | Sdo.EXPEDITED | Sdo.SIZED if size else 0))
+def fill_sdo(frame: Frame, specifier: int, key: int, size: int, value: int) -> None:
+    """Write an SDO's header and its expedited value. With a `size` of 0 it carries no value."""
+    put_integer(frame, 0, 1, specifier | ((4 - size) << 2 | Sdo.EXPEDITED | Sdo.SIZE_INDICATED if size else 0))
     put_integer(frame, 1, 2, key >> 8)
     put_integer(frame, 3, 1, key & 0xFF)
     put_integer(frame, 4, size, value)
 
 
-def push(frames: Queue, clock: Clock, own: Struct, can_id: int, length: int, role: int) -> Struct:
-    return push_frame(frames, clock.now_ns, can_id, length, role, own.axis)
+def push(frames: Queue, clock: Clock, params: NodeParameters, can_id: int, length: int, role: int) -> Frame:
+    return push_frame(frames, clock.now_ns, can_id, length, role, params.axis)
 
 
-def find_pdo(layout: Struct, frame: Frame, to_drive: bool) -> int:
-    """Where its row begins, or -1 if it is not a PDO of the layout or is too short for one."""
+def find_pdo(layout: Values, frame: Frame, is_rpdo: bool) -> int:
+    """Return the offset of the frame's row in the layout table, or -1 if it is not a complete, mapped PDO."""
     table = values_of(layout)
     for row in range(0, layout.count, STRIDE):
-        if table[row + CAN_ID] == frame.id and (table[row + MODES] != 0.0) == to_drive:
+        if table[row + CAN_ID] == frame.id and (table[row + MODES] != 0.0) == is_rpdo:
             return row if frame.length >= table[row + LENGTH] and frame.flags == 0 else -1
     return -1
 
 
-def _note(key: int, value: int, own: Struct, state: Struct, sent: Struct) -> None:
+class _CommandParameters(Record):
+    node: float
+    master_node: float
+    limit_key: float
+    position_step_rad: float
+    velocity_step_rad_s: float
+    torque_step_nm: float
+    current_step_a: float
+
+
+class _CommandState(Record):
+    """The values last written to the drive's objects. Setpoints are in counts."""
+
+    mode: float
+    position: float
+    velocity: float
+    torque: float
+    velocity_offset: float
+    torque_offset: float
+    word: float  # the controlword's command
+    is_started: float  # 1 after NMT start
+
+
+def _record_write(key: int, value: int, params: _CommandParameters, state: _CommandState, sent: Sent) -> None:
+    """Record a value that the host wrote to an object."""
     if key == Obj.CONTROLWORD:
-        state.word = word_of(value)
+        state.word = command_of(value)
     elif key == Obj.MODE:
         state.mode = MODE_CODE_SUM - value if Mode.TORQUE <= MODE_CODE_SUM - value <= Mode.POSITION else 0
     elif key == Obj.TARGET_POSITION:
@@ -80,23 +154,21 @@ def _note(key: int, value: int, own: Struct, state: Struct, sent: Struct) -> Non
         state.torque = to_signed(value, 16)
     elif key == Obj.TORQUE_OFFSET:
         state.torque_offset = to_signed(value, 16)
-    elif key == own.limit_key:
-        sent.torque_limit = value * own.torque_step_nm
+    elif key == params.limit_key:
+        sent.torque_limit = value * params.torque_step_nm
     elif key == Obj.MAX_SPEED:
         sent.velocity_limit = value * RAD_S_PER_RPM
 
 
-@block(
-    writes=SENT,
-    parameters=["node", "master_node", "limit_key", *STEPS],
-    state=[*_REGISTERS, "word", "is_started"],
-    memories=[Queue, Values],
-)
+@block
 def decode_commands(
-    _: Record, sent: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, layout: Struct
+    _: Record, sent: Sent, params: _CommandParameters, state: _CommandState, clock: Clock, frames: Queue, layout: Values
 ) -> None:
-    """`sent.mode` is NONE unless this machine has started the node. The set-up does so only once the PDO map is in
-    place, so the other blocks take a mode as their leave to use PDOs."""
+    """Reconstruct the drive's command from the RPDOs, SDO downloads and NMT commands that were sent.
+
+    `sent.mode` is NONE until this instance has started the node. The set-up starts it only once the PDO map is written,
+    so the other blocks use PDOs only while `sent_mode` is set.
+    """
     table = values_of(layout)
     for index in range(frames.count):
         frame = frame_at(frames, index)
@@ -105,21 +177,174 @@ def decode_commands(
         row = find_pdo(layout, frame, True)
         if row >= 0:
             offset = 0
-            for place in range(int(table[row + COUNT])):
-                entry = int(table[row + ENTRIES + place])
-                _note(entry >> 8, get_unsigned(frame, offset, (entry & 0xFF) // 8), own, state, sent)
+            for number in range(int(table[row + COUNT])):
+                entry = int(table[row + ENTRIES + number])
+                _record_write(entry >> 8, get_unsigned(frame, offset, (entry & 0xFF) // 8), params, state, sent)
                 offset += (entry & 0xFF) // 8
-        elif frame.id == Id.HEARTBEAT + int(own.master_node):
+        elif frame.id == CobId.HEARTBEAT + int(params.master_node):
             sent.fed_time = clock.now_s
-        elif frame.id == Id.NMT and frame.length == 2 and (frame.data[1] == 0 or frame.data[1] == own.node):
+        elif frame.id == CobId.NMT and frame.length == 2 and (frame.data[1] == 0 or frame.data[1] == params.node):
             state.is_started = frame.data[0] == Nmt.START
-        elif is_sdo(frame, Id.SDO_REQUEST, own.node) and clock.phase <= Phase.STOPPING:  # later ones restore settings
-            size = expedited_size(frame, Sdo.WRITE)
+        elif (
+            is_sdo(frame, CobId.SDO_REQUEST, params.node) and clock.phase <= Phase.STOPPING
+        ):  # later writes restore settings
+            size = expedited_size(frame, Sdo.DOWNLOAD)
             if size:
-                _note(sdo_key(frame), get_unsigned(frame, 4, size), own, state, sent)
+                _record_write(sdo_key(frame), get_unsigned(frame, 4, size), params, state, sent)
     sent.mode = state.mode if state.is_started else 0.0
-    sent.position = state.position * own.position_step_rad
-    sent.velocity = (state.velocity_offset if sent.mode == Mode.POSITION else state.velocity) * own.velocity_step_rad_s
-    sent.torque = (state.torque if sent.mode == Mode.TORQUE else state.torque_offset) * own.torque_step_nm
-    if state.word != Word.QUICK_STOP:
-        sent.enabled = state.word == Word.ENABLE
+    sent.position = state.position * params.position_step_rad
+    sent.velocity = (
+        state.velocity_offset if sent.mode == Mode.POSITION else state.velocity
+    ) * params.velocity_step_rad_s
+    sent.torque = (state.torque if sent.mode == Mode.TORQUE else state.torque_offset) * params.torque_step_nm
+    if state.word != Controlword.QUICK_STOP:
+        sent.enabled = state.word == Controlword.ENABLE
+
+
+class _HostInputs(Record):
+    sent_mode: float
+
+
+class _FeedbackParameters(NodeParameters, TemperatureParameters, Steps):
+    pass
+
+
+class _FeedbackState(Record):
+    status: float  # a DriveState
+    code: float  # the current error code
+    counts: float  # the unwrapped position
+    mode_error: float
+    # When each value was last received.
+    status_s: float = NEVER
+    code_s: float = NEVER
+    position_s: float = NEVER
+    velocity_s: float = NEVER
+    # When each condition began.
+    faulted_s: float = math.inf
+    wrong_mode_s: float = math.inf
+
+
+@block
+def decode_feedback(
+    host: _HostInputs,
+    drive: Feedback,
+    params: _FeedbackParameters,
+    state: _FeedbackState,
+    clock: Clock,
+    frames: Queue,
+    layout: Values,
+    reply_time: Values,
+) -> None:
+    """Decode TPDOs, SDO responses, EMCY frames and boot-up messages."""
+    table = values_of(layout)
+    for index in range(frames.count):
+        frame = frame_at(frames, index)
+        # The PDO map is unknown until this instance has started the node.
+        row = find_pdo(layout, frame, False) if host.sent_mode else -1
+        if row >= 0:
+            frame.axis, frame.role = int(params.axis), FrameClass.FEEDBACK
+            offset = 0
+            for number in range(int(table[row + COUNT])):
+                entry = int(table[row + ENTRIES + number])
+                size = (entry & 0xFF) // 8
+                _decode_object(entry >> 8, get_unsigned(frame, offset, size), size, host, drive, params, state, clock)
+                offset += size
+        elif is_sdo(frame, CobId.SDO_REPLY, params.node):
+            # Keep faults off SDO responses: they share one id, so swapping their data would mix up objects.
+            frame.axis, frame.role = int(params.axis), FrameClass.QUERY
+            values_of(reply_time)[0] = max(values_of(reply_time)[0], clock.now_s)
+            size = expedited_size(frame, Sdo.UPLOAD)
+            if size:
+                _decode_object(sdo_key(frame), get_unsigned(frame, 4, size), size, host, drive, params, state, clock)
+            elif frame.data[0] == Sdo.DOWNLOAD_RESPONSE and sdo_key(frame) == Obj.CONTROLWORD:
+                _clear_stale_code(state, 0.0)
+        elif frame.id == EMCY_ID + int(params.node) and frame.length == 8 and frame.flags == 0:
+            frame.axis, frame.role = int(params.axis), FrameClass.FEEDBACK
+            _record_error_code(get_unsigned(frame, 0, 2), state, clock)
+        elif frame.id == CobId.HEARTBEAT + int(params.node) and frame.length == 1 and frame.flags == 0:
+            frame.axis, frame.role = int(params.axis), FrameClass.FEEDBACK
+            if frame.data[0] == NodeState.BOOT_UP:
+                drive.reboots += 1
+                state.status, state.code, state.counts, state.faulted_s = DriveState.NOT_READY, 0.0, 0.0, math.inf
+    drive.motion_time = min(state.position_s, state.velocity_s)
+    _update_status(drive, state, clock)
+
+
+def _is_watchdog(code: float) -> bool:
+    return code == ErrorCode.HEARTBEAT_LOST or code == ErrorCode.RPDO_TIMEOUT
+
+
+def _record_error_code(code: int, state: _FeedbackState, clock: Clock) -> None:
+    """Record an error code. A later watchdog code does not replace the code of an active fault."""
+    if code and not (_is_watchdog(code) and state.code and int(state.status) & FAULT_BIT):
+        state.code, state.code_s = code, clock.now_s
+
+
+def _clear_stale_code(state: _FeedbackState, after_s: float) -> None:
+    """Clear the error code if a statusword received more than `after_s` after it shows no fault."""
+    if not int(state.status) & FAULT_BIT and state.status_s > state.code_s + after_s:
+        state.code = 0.0
+
+
+def _decode_object(
+    key: int,
+    value: int,
+    size: int,
+    host: _HostInputs,
+    drive: Feedback,
+    params: _FeedbackParameters,
+    state: _FeedbackState,
+    clock: Clock,
+) -> None:
+    """Decode one object's value, from a TPDO or an SDO upload."""
+    if key == Obj.STATUSWORD and size >= 2:
+        if int(state.status) & FAULT_BIT and not value & FAULT_BIT:
+            state.code = 0.0
+        state.status, state.status_s = drive_state_of(value), clock.now_s
+        state.faulted_s = min(state.faulted_s, clock.now_s) if value & FAULT_BIT else math.inf
+        if not _is_watchdog(state.code):  # an EMCY with no fault after it was only a warning
+            _clear_stale_code(state, _CODE_WAIT_S)
+    elif key == Obj.POSITION_ACTUAL and size == 4:
+        state.counts, state.position_s = unwrap(value, state.counts), clock.now_s
+        drive.position = state.counts * params.position_step_rad
+    elif key == Obj.VELOCITY_ACTUAL and size == 4:
+        drive.velocity, state.velocity_s = to_signed(value, 32) * params.velocity_step_rad_s, clock.now_s
+    elif key == Obj.TORQUE_ACTUAL and size >= 2:
+        drive.torque, drive.torque_time = to_signed(value, 16) * params.torque_step_nm, clock.now_s
+    elif key == Obj.CURRENT_ACTUAL and size >= 2:
+        drive.current = to_signed(value, 16) * params.current_step_a
+    elif key == Obj.BUS_VOLTAGE and size == 4:
+        drive.bus_voltage = value / 1000.0
+    elif key == Obj.ERROR_CODE and size >= 2 and int(state.status) & FAULT_BIT:  # else it may be stale
+        _record_error_code(value & 0xFFFF, state, clock)
+    elif key == Obj.MODE_DISPLAY:
+        requested, actual = MODE_CODE_SUM - int(host.sent_mode), value & 0xFF
+        is_wrong = host.sent_mode != 0.0 and actual != requested and state.status == DriveState.OPERATION_ENABLED
+        state.wrong_mode_s = min(state.wrong_mode_s, clock.now_s) if is_wrong else math.inf
+        is_persistent = clock.now_s - state.wrong_mode_s > _MODE_WAIT_S
+        state.mode_error = ErrorCode.WRONG_MODE | requested << 8 | actual if is_persistent else 0
+    elif key == params.temperature_key and key:
+        drive.temperature = to_signed(value, 8 * size) * params.temperature_step_degc
+
+
+def _update_status(drive: Feedback, state: _FeedbackState, clock: Clock) -> None:
+    """Derive the drive's state, error and error kind from the latest statusword and error code."""
+    status, code = int(state.status), int(state.code)
+    if state.status_s == NEVER or (status & FAULT_BIT and not code and clock.now_s - state.faulted_s < _CODE_WAIT_S):
+        return
+    drive.status_time = state.status_s
+    # During the harness's own quick stop the drive is braking, and still controls the shaft.
+    is_braking = status == DriveState.QUICK_STOP_ACTIVE and clock.phase >= Phase.STOPPING
+    if status == DriveState.OPERATION_ENABLED or is_braking:
+        drive.state = State.ENABLED
+    else:
+        drive.state = State.IDLE if status in _UNPOWERED else State.BUSY
+    if status & FAULT_BIT or _is_watchdog(code):
+        drive.error = code if code else ErrorCode.GENERIC
+    elif status == DriveState.QUICK_STOP_ACTIVE and clock.phase == Phase.RUNNING:
+        drive.error = ErrorCode.QUICK_STOPPED
+    else:
+        drive.error = state.mode_error if status == DriveState.OPERATION_ENABLED else 0.0
+    drive.cause = (
+        ErrorKind.NONE if not drive.error else ErrorKind.WATCHDOG if _is_watchdog(drive.error) else ErrorKind.FAULT
+    )

@@ -1,4 +1,4 @@
-"""What an EDS or DCF file says of a drive."""
+"""Reader for a drive's device description: an EDS or DCF file."""
 
 import io
 import re
@@ -13,7 +13,7 @@ from twinrig.util.text import read_saved_text
 MAX_BYTES = 64 * 2**20
 # CiA 301's data types, as `struct` formats. Any other is read as text or bytes, and never written.
 _FORMATS = {1: "B", 2: "b", 3: "h", 4: "i", 5: "B", 6: "H", 7: "I", 8: "f"}
-# A key may be in any case. canopen knows only these spellings, and would take a value under another for missing.
+# EDS keys are case-insensitive, but canopen accepts only these spellings and ignores any other.
 _KEYS = {
     key.lower(): key
     for key in ("ParameterName", "ObjectType", "DataType", "AccessType", "PDOMapping", "DefaultValue", "ParameterValue")
@@ -22,21 +22,26 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class Entry:
+    """An object dictionary entry, as the file describes it."""
+
     name: str
     format: str | None
     readable: bool
     writable: bool
     mappable: bool
-    value: int | None  # a DCF's, or else the default
+    value: int | None  # a DCF's configured value, or else the default
 
     @property
     def size(self) -> int:
-        """In bytes, or 0 if it is not a number of up to 32 bits."""
+        """The size in bytes, or 0 unless it is a number of up to 32 bits."""
         return struct.calcsize(f"<{self.format}") if self.format else 0
 
 
 def parse_key(text: str) -> int | None:
-    """From `0x6065` or `0x607D:2`. The index is always hexadecimal; the subindex only after 0x."""
+    """Parse `0x6065` or `0x607D:2` as an object key, or return None.
+
+    The index is always hexadecimal. The subindex is decimal unless it starts with 0x.
+    """
     match = re.fullmatch(r"(?:0x)?([0-9a-f]{4})(?::(?:0x([0-9a-f]{1,2})|(\d{1,3})))?", text.lower())
     if not match:
         return None
@@ -45,6 +50,7 @@ def parse_key(text: str) -> int | None:
 
 
 def read_description(path: Path, node: int) -> dict[int, Entry]:
+    """Return the file's entries by object key. The result is cached until the file changes."""
     return _read(path, node, path.stat().st_mtime_ns)
 
 
@@ -53,10 +59,10 @@ def _read(path: Path, node: int, _modified_ns: int) -> dict[int, Entry]:
     from canopen.objectdictionary import ODVariable, eds
 
     entries = {}
-    text = "\n".join(map(_as_canopen_reads, read_saved_text(path, MAX_BYTES, "an EDS file").split("\n")))
+    text = "\n".join(map(_normalise_line, read_saved_text(path, MAX_BYTES, "an EDS file").split("\n")))
     try:
         dictionary = eds.import_eds(io.StringIO(text), node)  # type: ignore[no-untyped-call]
-    except Exception as error:  # canopen lets through whatever its parsing runs into
+    except Exception as error:  # canopen raises many types for a malformed file
         reason = str(error).partition("\n")[0]
         raise ConfigError(f"cannot be read as an EDS or DCF: {reason}. Use the vendor's file.", "eds") from error
     for item in dictionary.values():
@@ -73,7 +79,7 @@ def _read(path: Path, node: int, _modified_ns: int) -> dict[int, Entry]:
     return entries
 
 
-def _as_canopen_reads(line: str) -> str:
-    """Without its indent, too, which would make it a part of the value above."""
+def _normalise_line(line: str) -> str:
+    """Correct the case of a line's key, and remove any indent, which would continue the previous value."""
     key, equals, value = line.partition("=")
     return _KEYS.get(key.strip().lower(), key.strip()) + equals + value

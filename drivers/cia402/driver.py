@@ -1,31 +1,33 @@
-"""The driver of a CiA 402 drive on CANopen."""
+"""The `cia402` driver: identification, set-up and enabling of a CANopen drive."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
-from twinrig.drivers.cia402 import codec, emulator, encoder, feedback, hazards, parameters, setup
+from twinrig.drivers.cia402 import codec, emulator, encoder, hazards, parameters, setup
 from twinrig.drivers.cia402.config import PER_MILLE, SERIAL_NUMBER, Cia402Config, Cia402EmulatorConfig, mode_bit
 from twinrig.drivers.cia402.description import parse_key
-from twinrig.drivers.cia402.dictionary import dictionary_table, emulated_objects
-from twinrig.drivers.cia402.layout import TARGETS, layout_table
-from twinrig.drivers.cia402.messages import describe_error, describe_object, describe_status
+from twinrig.drivers.cia402.emulated_node import dictionary_table, emulated_objects
 from twinrig.drivers.cia402.objects import (
     EMULATOR_NAME,
     LSS_ID,
     MODE_CODE_SUM,
     PROFILE,
     SDO_BYTES,
-    Id,
+    CobId,
+    Controlword,
+    DriveState,
     Nmt,
     Obj,
     Sdo,
-    Status,
-    Word,
-    status_of,
+    describe_error,
+    describe_object,
+    describe_status,
+    drive_state_of,
 )
-from twinrig.drivers.cia402.sdo import ANSWERED_TABLE, SETTLE_S, Aborted, Client, Unanswered
+from twinrig.drivers.cia402.pdo import TARGETS, layout_table
+from twinrig.drivers.cia402.sdo import SETTLE_S, SdoAbortError, SdoClient, SdoTimeoutError
 from twinrig.drivers.cia402.setup import Settings
 from twinrig.drivers.setup import emulated_serial_number, other_commander
 from twinrig.loop.axis import Mode
@@ -36,14 +38,14 @@ from twinrig.sdk.link import Finding, refuse_problems
 
 _LISTEN_S, _SLOW_HEARTBEAT_S = 0.12, 1.0
 _CYCLE_TIME_WAIT_S = 0.2
-_POLLS_PER_READBACK = 4
+_POLLS_PER_FEEDBACK_AGE = 4
 _LOOP_GAIN_INDICES = (0x60F6, 0x60F9, 0x60FB)  # of the torque, velocity and position loops
 _RATING_TOLERANCE = 0.01
 _EMULATOR_SERIAL_NUMBER = 0xE0000000
-_ENABLING = (
-    (Word.SHUTDOWN, Status.READY_TO_SWITCH_ON),
-    (Word.SWITCH_ON, Status.SWITCHED_ON),
-    (Word.ENABLE, Status.OPERATION_ENABLED),
+_ENABLE_SEQUENCE = (
+    (Controlword.SHUTDOWN, DriveState.READY_TO_SWITCH_ON),
+    (Controlword.SWITCH_ON, DriveState.SWITCHED_ON),
+    (Controlword.ENABLE, DriveState.OPERATION_ENABLED),
 )
 
 
@@ -56,7 +58,7 @@ class Cia402(Cia402Config):
 
     @property
     def largest_burst(self) -> int:
-        return 4 + sum(pdo.to_drive for pdo in self.layout)  # with NMT, an SDO, the heartbeat and SYNC
+        return 4 + sum(pdo.is_rpdo for pdo in self.layout)  # the RPDOs, NMT, an SDO, the heartbeat and SYNC
 
     @property
     def polls_feed_watchdog(self) -> bool:
@@ -64,13 +66,13 @@ class Cia402(Cia402Config):
 
     def blocks(self) -> DriverBlocks:
         return DriverBlocks(
-            feedback.decode_feedback,
+            codec.decode_feedback,
             encoder.encode,
             codec.decode_commands,
             emulator.firmware,
             after_all=encoder.synchronise,
             mark_hazards=hazards.mark_hazards,
-            tables=[layout_table(self.layout), ANSWERED_TABLE],
+            tables=[layout_table(self.layout), codec.REPLY_TIME_TABLE],
         )
 
     def firmware_tables(self, firmware: Cia402EmulatorConfig) -> Sequence[ArrayLike]:
@@ -79,9 +81,13 @@ class Cia402(Cia402Config):
         objects = emulated_objects(self.node, saved, self._temperature_key, named)
         defaults: dict[int, int] = dict.fromkeys((Obj.MAX_TORQUE, Obj.MAX_CURRENT), firmware.max_torque)
         defaults[Obj.SYNC_PERIOD] = round(1e6 * firmware.sync_period)
-        second_watch = (self.heartbeat_node << 16 | 1000) * firmware.watches_master
+        second_consumer = (self.heartbeat_node << 16 | 1000) * firmware.watches_master
         absent = [] if firmware.has_error_behaviour else [Obj.ERROR_BEHAVIOUR]
-        return [dictionary_table(objects, {**defaults, Obj.WATCHED_HEARTBEAT + 1: second_watch}, absent, self.entries)]
+        return [
+            dictionary_table(
+                objects, {**defaults, Obj.CONSUMER_HEARTBEAT_TIME + 1: second_consumer}, absent, self.entries
+            )
+        ]
 
     def constants(self) -> Mapping[str, float]:
         return self.steps | {
@@ -90,19 +96,19 @@ class Cia402(Cia402Config):
             "neutral_mode": self.neutral_mode,
             "polls_torque": not self.maps(Obj.TORQUE_ACTUAL),
             "maps_mode": self.maps(Obj.MODE),
-            "sdo_gap_s": min(encoder.SDO_GAP_S, self.limits.readback_age / _POLLS_PER_READBACK),
+            "sdo_gap_s": min(encoder.SDO_GAP_S, self.limits.readback_age / _POLLS_PER_FEEDBACK_AGE),
             "limit_key": self.limit_key,
             "temperature_key": self._temperature_key,
             "temperature_step_degc": self.temperature_step,
         }
 
     def firmware_constants(self, firmware: Cia402EmulatorConfig) -> Mapping[str, float]:
-        usual = _EMULATOR_SERIAL_NUMBER + self.node
+        default = _EMULATOR_SERIAL_NUMBER + self.node
         return {
             **self.constants(),
             **{name: getattr(firmware, name) for name in emulator.SETTINGS},
             "node": firmware.node or self.node,
-            "serial_number": emulated_serial_number(firmware.serial_number, self.serial_number, SERIAL_NUMBER, usual),
+            "serial_number": emulated_serial_number(firmware.serial_number, self.serial_number, SERIAL_NUMBER, default),
             "supported_modes": sum(mode_bit(Mode[name.upper()]) for name in set(firmware.supported_modes)),
             "ignored_mode": MODE_CODE_SUM - Mode[firmware.ignored_mode.upper()] if firmware.ignored_mode else -1,
             "has_own_timeout": firmware.watchdog is not None,
@@ -111,35 +117,35 @@ class Cia402(Cia402Config):
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
         pdos = self.layout
         busiest = max(([pdo for pdo in pdos if pdo.serves(mode)] for mode in TARGETS), key=len)
-        cyclic = busiest + [pdo for pdo in pdos if not pdo.to_drive]
+        cyclic = busiest + [pdo for pdo in pdos if not pdo.is_rpdo]
         slow_hz = min(1 / encoder.SLOW_POLL_S, rate_hz)
         return [
-            *(Traffic(Message(pdo.can_id, bytes(pdo.length)), poll_hz, not pdo.to_drive) for pdo in cyclic),
-            Traffic(Message(Id.SYNC), poll_hz),
+            *(Traffic(Message(pdo.can_id, bytes(pdo.length)), poll_hz, not pdo.is_rpdo) for pdo in cyclic),
+            Traffic(Message(CobId.SYNC), poll_hz),
             Traffic(
-                Message(Id.HEARTBEAT, bytes(1)),
+                Message(CobId.HEARTBEAT, bytes(1)),
                 min(encoder.HEARTBEATS_PER_WATCHDOG / (self.watchdog or math.inf), rate_hz),
             ),
-            Traffic(Message(Id.SDO_REQUEST, bytes(SDO_BYTES)), slow_hz),
-            Traffic(Message(Id.SDO_REPLY, bytes(SDO_BYTES)), slow_hz, from_drive=True),
+            Traffic(Message(CobId.SDO_REQUEST, bytes(SDO_BYTES)), slow_hz),
+            Traffic(Message(CobId.SDO_REPLY, bytes(SDO_BYTES)), slow_hz, from_drive=True),
         ]
 
     def owns_frame(self, message: Message) -> bool:
-        shared = (Id.NMT, Id.SYNC, Id.HEARTBEAT + self.heartbeat_node, LSS_ID)
-        is_its_own = message.id < 0x800 and message.id & 0x7F == self.node
-        return is_its_own or message.id in shared or any(message.id == pdo.can_id for pdo in self.layout)
+        shared = (CobId.NMT, CobId.SYNC, CobId.HEARTBEAT + self.heartbeat_node, LSS_ID)
+        is_node_id = message.id < 0x800 and message.id & 0x7F == self.node
+        return is_node_id or message.id in shared or any(message.id == pdo.can_id for pdo in self.layout)
 
     def describe_error(self, code: int) -> str:
         return describe_error(code)
 
     def identify(self) -> Procedure[DeviceIdentity]:
-        heard: list[Message] = yield Listen(_LISTEN_S)
-        refuse_problems(self.survey(heard))
+        received: list[Message] = yield Listen(_LISTEN_S)
+        refuse_problems(self.survey(received))
         try:
             profile = (yield from self._client.read(Obj.DEVICE_TYPE)) & 0xFFFF
-        except Unanswered:
-            heard += yield Listen(_SLOW_HEARTBEAT_S)
-            raise DeviceError(self._explain_silence(heard)) from None
+        except SdoTimeoutError:
+            received += yield Listen(_SLOW_HEARTBEAT_S)
+            raise DeviceError(self._explain_silence(received)) from None
         if profile != PROFILE:
             raise DeviceError(f"node {self.node} has the device profile {profile}, not {PROFILE}. Correct `node`.")
         name = yield from self._client.read_if_present(Obj.DEVICE_NAME)
@@ -157,18 +163,20 @@ class Cia402(Cia402Config):
     def probe(self) -> Procedure[bool]:
         try:
             yield from self._client.read_bytes(Obj.DEVICE_TYPE, tries=1)
-        except DeviceError as refusal:
-            return isinstance(refusal, Aborted)
+        except DeviceError as error:
+            return isinstance(error, SdoAbortError)
         return True
 
-    def survey(self, heard: Sequence[Message]) -> Iterator[Finding]:
-        if nodes := _nodes_in(heard):
-            yield Finding("ok", "heartbeat", f"CANopen nodes heard: {', '.join(map(str, nodes))}")
+    def survey(self, received: Sequence[Message]) -> Iterator[Finding]:
+        if nodes := _heartbeat_nodes(received):
+            yield Finding("ok", "heartbeat", f"received heartbeats from CANopen nodes: {', '.join(map(str, nodes))}")
         if self.heartbeat_node in nodes:
-            found = f"node {self.heartbeat_node} is on the bus, and its heartbeat would feed this drive's watchdog"
+            found = (
+                f"node {self.heartbeat_node} is on the bus, and its heartbeat would keep this drive's watchdog alive"
+            )
             yield Finding("problem", "master node", found, "Set `master_node` to an id that no device has.")
-        ours = {Id.SYNC, Id.SDO_REQUEST + self.node, *(pdo.can_id for pdo in self.layout if pdo.to_drive)}
-        if any(message.id in ours and not message.flags for message in heard):
+        master_ids = {CobId.SYNC, CobId.SDO_REQUEST + self.node, *(pdo.can_id for pdo in self.layout if pdo.is_rpdo)}
+        if any(message.id in master_ids and not message.flags for message in received):
             found = f"something else on the bus is sending SYNC, or commanding node {self.node}"
             yield other_commander(found)
 
@@ -203,65 +211,76 @@ class Cia402(Cia402Config):
             yield from self.write_parameter(name, value)
 
     def clear_errors(self) -> Procedure[None]:
-        """It is the rising edge that resets, and a drive may sample the word only now and then."""
-        for word in (Word.DISABLE_VOLTAGE, Word.FAULT_RESET, Word.DISABLE_VOLTAGE):
+        """Pulse the fault reset bit. It acts on its rising edge, and a drive may sample the controlword slowly."""
+        for word in (Controlword.DISABLE_VOLTAGE, Controlword.FAULT_RESET, Controlword.DISABLE_VOLTAGE):
             yield from self._client.write(Obj.CONTROLWORD, 2, word)
             yield Wait(SETTLE_S)
 
     def enable(self) -> Procedure[None]:
-        # The tick begins by writing its period to the drive.
-        reply = yield Expect(lambda m: self._client.answers(m, Sdo.WRITTEN, Obj.CYCLE_TIME), _CYCLE_TIME_WAIT_S)
+        # The encoder first writes the SYNC period to 0x60C2.
+        reply = yield Expect(
+            lambda m: self._client.is_response(m, Sdo.DOWNLOAD_RESPONSE, Obj.INTERPOLATION_PERIOD), _CYCLE_TIME_WAIT_S
+        )
         try:
             if reply:
-                self._client.check(reply, f"take the SYNC period as its {describe_object(Obj.CYCLE_TIME)}")
-        except Aborted as abort:
+                self._client.raise_if_abort(
+                    reply, f"accept the SYNC period as its {describe_object(Obj.INTERPOLATION_PERIOD)}"
+                )
+        except SdoAbortError as abort:
             if not abort.is_absent:
                 raise DeviceError(f"{abort} Change the scenario's rate, or `feedback_rate`.") from abort
-        for word, status in _ENABLING:
+        for word, status in _ENABLE_SEQUENCE:
             yield from self._client.write(Obj.CONTROLWORD, 2, word)
             if not (yield from self._reaches(status)):
                 return
 
     def explain_refusal(self) -> Procedure[str]:
         statusword = yield from self._client.read(Obj.STATUSWORD)
-        if status_of(statusword) == Status.OPERATION_ENABLED:
-            return "it is enabled, but its TPDOs do not say so: it may not be answering SYNC"
-        return f"it stays in {describe_status(statusword)}"
+        if drive_state_of(statusword) == DriveState.OPERATION_ENABLED:
+            return "the drive is enabled, but no TPDO reports that: it may not be responding to SYNC"
+        return f"the drive stays in {describe_status(statusword)}"
 
     @property
-    def _client(self) -> Client:
-        return Client(self.node)
+    def _client(self) -> SdoClient:
+        return SdoClient(self.node)
 
     @property
     def _temperature_key(self) -> int:
         return parse_key(self.temperature_object or "") or 0
 
-    def _explain_silence(self, heard: Sequence[Message]) -> str:
-        nodes = _nodes_in(heard)
+    def _explain_silence(self, received: Sequence[Message]) -> str:
+        nodes = _heartbeat_nodes(received)
         if self.node in nodes:
             return (
-                "it is heard, but does not respond: reading its device type by SDO goes unanswered. Check that the "
-                "adapter is not in listen-only mode, and its transmit wiring; `twinrig stop` wakes a stopped node."
+                "the drive sends heartbeats, but does not respond to an SDO read of its device type. Check the "
+                "adapter's transmit wiring, and that it is not in listen-only mode. `twinrig stop` takes a node "
+                "out of NMT Stopped."
             )
         if nodes:
-            return f"node {self.node} does not answer, but node {', '.join(map(str, nodes))} is heard. Correct `node`."
-        return f"node {self.node} does not answer. Check its power and id, the wiring, the terminators and `bitrate`."
+            others = ", ".join(map(str, nodes))
+            return f"node {self.node} does not respond, but node {others} sends heartbeats. Correct `node`."
+        return f"node {self.node} does not respond. Check its power and id, the wiring, the termination and `bitrate`."
 
     def _check_ratings(self) -> Procedure[None]:
-        """Torque and current travel as shares of these, so a wrong one would scale every command and limit."""
+        """Compare the drive's rated torque and current with the rig's.
+
+        Torque and current are sent as fractions of these, so a wrong rating would scale every command and limit.
+        """
         for key, declared in ((Obj.RATED_TORQUE, self.rated_torque), (Obj.RATED_CURRENT, self.rated_current)):
             content = (yield from self._client.read_if_present(key)) if declared else None
             found = int.from_bytes(content or b"", "little") / PER_MILLE
             if declared and found and abs(found - declared) > max(_RATING_TOLERANCE * declared, 0.5 / PER_MILLE):
                 unit = "N*m" if key == Obj.RATED_TORQUE else "A"
-                disagreement = f"{found:g} {unit}, but the rig says {declared:g} {unit}"
-                raise DeviceError(f"its {describe_object(key)} is {disagreement}. Correct one.")
+                mismatch = f"{found:g} {unit}, but the rig says {declared:g} {unit}"
+                raise DeviceError(f"the drive's {describe_object(key)} is {mismatch}. Correct one of them.")
 
-    def _reaches(self, status: Status) -> Procedure[bool]:
-        statusword = yield from self._client.read_until(Obj.STATUSWORD, lambda word: status_of(word) == status)
-        return status_of(statusword) == status
+    def _reaches(self, status: DriveState) -> Procedure[bool]:
+        """Wait for a state, and return whether the drive reached it."""
+        statusword = yield from self._client.read_until(Obj.STATUSWORD, lambda word: drive_state_of(word) == status)
+        return drive_state_of(statusword) == status
 
 
-def _nodes_in(heard: Sequence[Message]) -> list[int]:
-    beats = (message for message in heard if len(message.data) == 1 and not message.flags)
-    return sorted({message.id - Id.HEARTBEAT for message in beats if 0 < message.id - Id.HEARTBEAT < 128})
+def _heartbeat_nodes(received: Sequence[Message]) -> list[int]:
+    """Return the node ids of the heartbeats among the messages."""
+    heartbeats = (message for message in received if len(message.data) == 1 and not message.flags)
+    return sorted({message.id - CobId.HEARTBEAT for message in heartbeats if 0 < message.id - CobId.HEARTBEAT < 128})

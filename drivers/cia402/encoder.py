@@ -1,38 +1,49 @@
-"""What the host sends in each tick.
+"""The encoder: the frames that the host sends in each tick.
 
-PDOs are used only on a node that this machine has started, since otherwise its map is not known. Stopping and
-reading back work by SDO, which needs no set-up. The stop's controlword goes first, then a procedure's request, then
-the tick's own settings and polls.
+PDOs are used only once this instance has started the node, since the PDO map is otherwise unknown. Stopping and polling
+use SDO, which needs no set-up.
+
+Only one SDO request is outstanding per node, because some drives drop a second. The priority is: the stop's
+controlword, a procedure's request, the encoder's own settings, and then polls.
 """
 
 import math
 
-from twinrig.drivers.cia402 import sdo
-from twinrig.drivers.cia402.codec import RAD_S_PER_RPM, STEPS, expedited_size, push, sdo_key, to_counts
-from twinrig.drivers.cia402.layout import CAN_ID, COUNT, ENTRIES, LENGTH, MODES, STRIDE
-from twinrig.drivers.cia402.objects import MODE_CODE_SUM, Id, Nmt, NodeState, Obj, Sdo, Word
-from twinrig.loop.axis import ENCODER_INPUTS, NEVER, Activity, ErrorKind, Mode, State
+from twinrig.drivers.cia402.codec import (
+    RAD_S_PER_RPM,
+    NodeParameters,
+    expedited_size,
+    fill_sdo,
+    is_sdo,
+    push,
+    sdo_key,
+    to_counts,
+)
+from twinrig.drivers.cia402.objects import MODE_CODE_SUM, SDO_BYTES, CobId, Controlword, Nmt, NodeState, Obj, Sdo
+from twinrig.drivers.cia402.pdo import CAN_ID, COUNT, ENTRIES, LENGTH, MODES, STRIDE
+from twinrig.loop.axis import NEVER, Activity, EncoderInputs, ErrorKind, Mode, State
 from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import FrameClass, Queue, copy_frame, frame_at, get_unsigned, push_frame, put_integer
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.io.frames import Frame, FrameClass, Queue, copy_frame, frame_at, get_unsigned, push_frame, put_integer
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase, Values
 
 SDO_GAP_S = 0.004
 SLOW_POLL_S = 0.02
-HEARTBEATS_PER_WATCHDOG = 10  # so that a link must lose nearly everything to trip it
-_GIVE_WAY_S = 0.03
+HEARTBEATS_PER_WATCHDOG = 10  # so that only a nearly total loss of frames trips the watchdog
+_PROCEDURE_PRIORITY_S = 0.03
+_SDO_TIMEOUT_S = 0.06  # three loops of a slow drive
+_STOP_SDO_TIMEOUT_S = 0.03
 _REPEAT_STOP_S = 0.02
 _IN_FLIGHT_S = 0.005
 _EVERY_MODE = -1
 _EPSILON_S = 1e-9
 _MOTION_POLLS = (int(Obj.STATUSWORD), int(Obj.VELOCITY_ACTUAL), int(Obj.POSITION_ACTUAL), int(Obj.TORQUE_ACTUAL))
-_STOP_ROUND = 3  # a stop does without the torque and the slow polls, so that a slow drive's readback stays fresh
-_ROUND = len(_MOTION_POLLS) + 1  # the last turn goes to one of the slow polls
+_POLLS_PER_STOP_ROUND = 3  # a stop skips the torque and slow polls, to keep a slow drive's feedback fresh
+_POLLS_PER_ROUND = len(_MOTION_POLLS) + 1  # the last turn goes to one of the slow polls
 
 
 def torque_limit_counts(limit_nm: float, step_nm: float) -> int:
-    """Rounded down, so that it never exceeds the rig's."""
+    """Convert a torque limit to counts, rounding down so that it never exceeds the rig's limit."""
     return int(clamp(limit_nm / step_nm + 1e-6, 0.0, 65535.0))
 
 
@@ -40,64 +51,124 @@ def speed_limit_rpm(limit_rad_s: float) -> int:
     return to_counts(limit_rad_s, RAD_S_PER_RPM, 32)
 
 
-@block(
-    reads=ENCODER_INPUTS,
-    parameters=[
-        *("axis", "node", "master_node", "watchdog_s", "poll_every"),
-        *("neutral_mode", "maps_mode", "sdo_gap_s", "limit_key", "temperature_key", "polls_torque", *STEPS),
-    ],
-    state={
-        **dict.fromkeys(("ticks", "last_activity", "word", "was_enabled", "hold_rad", "has_fed"), 0.0),
-        **dict.fromkeys(("cycle_writes", "polls", "slow_polls", "owes_word"), 0.0),
-        **dict.fromkeys(("heartbeat_s", "stop_s"), NEVER),
-        **sdo.STATE,
-        "cut_s": math.inf,
-    },
-    memories=[Queue, Values, Values],
-)
+class _Parameters(NodeParameters):
+    master_node: float
+    watchdog_s: float
+    poll_every: float  # ticks per SYNC
+    neutral_mode: float
+    maps_mode: float  # 1 if an RPDO carries the mode of operation
+    sdo_gap_s: float  # the minimum time between two of the encoder's own SDO requests
+    limit_key: float
+    temperature_key: float
+    polls_torque: float  # 1 if no TPDO carries the torque
+    position_step_rad: float
+    velocity_step_rad_s: float
+    torque_step_nm: float
+    current_step_a: float
+
+
+class _State(Record):
+    ticks: float
+    last_activity: float
+    word: float  # the current controlword
+    was_enabled: float
+    hold_rad: float  # the target position outside position commands
+    has_fed: float  # 1 once heartbeats have begun
+    cycle_writes: float  # the number of subindices of 0x60C2 still to be written
+    polls: float
+    slow_polls: float
+    owes_word: float  # 1 while a stop's controlword waits for the SDO channel
+    # When each was last sent: a heartbeat, a stop's controlword, any SDO request, and a procedure's SDO request.
+    heartbeat_s: float = NEVER
+    stop_s: float = NEVER
+    request_s: float = NEVER
+    procedure_s: float = NEVER
+    # A procedure's SDO request that waits for the channel, as two 32-bit halves.
+    is_held: float
+    held_low: float
+    held_high: float
+    cut_s: float = math.inf  # when the disable began
+
+
+@block
 def encode(
-    asked: Struct,
+    inputs: EncoderInputs,
     _: Record,
-    own: Struct,
-    state: Struct,
+    params: _Parameters,
+    state: _State,
     clock: Clock,
     frames: Queue,
-    layout: Struct,
-    answered: Struct,
+    layout: Values,
+    reply_time: Values,
 ) -> None:
-    is_cycle = state.ticks % own.poll_every == 0.0  # counted in silence too, to keep a link's axes in step
+    is_cycle = state.ticks % params.poll_every == 0.0  # also counted while silent, to keep a link's axes in step
     state.ticks += 1
-    if state.was_enabled and asked.drive_state != State.ENABLED:  # a mapped controlword never enables by itself
-        state.word = Word.DISABLE_VOLTAGE
-    state.was_enabled = asked.drive_state == State.ENABLED
-    sdo.hold_procedures_request(own, state, frames)
-    state.is_held = state.is_held != 0.0 and clock.phase != Phase.STOPPING  # it might be an enable
-    if state.is_held and not state.owes_word and sdo.is_free(state, clock, answered, sdo.PATIENCE_S):
-        frame = sdo.release_request(own, state, clock, frames)
-        if expedited_size(frame, Sdo.WRITE) and sdo_key(frame) == Obj.CONTROLWORD:
-            state.word = get_unsigned(frame, 4, 2)  # for a mapped controlword to repeat
-    # Without PDOs only a quick stop can hold a load. The set-up has made it one that stays enabled.
-    activity = Activity.BRAKE if asked.activity == Activity.HOLD and not asked.sent_mode else asked.activity
+    if state.was_enabled and inputs.drive_state != State.ENABLED:  # a mapped controlword must not re-enable it
+        state.word = Controlword.DISABLE_VOLTAGE
+    state.was_enabled = inputs.drive_state == State.ENABLED
+    _hold_procedure_request(params, state, frames)
+    state.is_held = state.is_held != 0.0 and clock.phase != Phase.STOPPING  # drop it: it could be an enable
+    if state.is_held and not state.owes_word and _is_sdo_free(state, clock, reply_time, _SDO_TIMEOUT_S):
+        frame = _release_procedure_request(params, state, clock, frames)
+        if expedited_size(frame, Sdo.DOWNLOAD) and sdo_key(frame) == Obj.CONTROLWORD:
+            state.word = get_unsigned(frame, 4, 2)  # a mapped controlword repeats this value
+    # Without PDOs only a quick stop can hold a load. The set-up selected a quick stop that stays enabled.
+    activity = Activity.BRAKE if inputs.activity == Activity.HOLD and not inputs.sent_mode else inputs.activity
     if activity != Activity.SILENT:
-        _push_cyclic(asked, activity, is_cycle, own, state, clock, frames, layout)
+        _push_cyclic(inputs, activity, is_cycle, params, state, clock, frames, layout)
     if state.owes_word:
-        if sdo.is_free(state, clock, answered, sdo.STOP_PATIENCE_S):
+        if _is_sdo_free(state, clock, reply_time, _STOP_SDO_TIMEOUT_S):
             state.owes_word, state.stop_s = 0.0, clock.now_s
-            sdo.request(Obj.CONTROLWORD, 2, int(state.word), FrameClass.STOP, own, state, clock, frames)
-    elif sdo.is_free(state, clock, answered, sdo.PATIENCE_S):
-        _push_request(asked, own, state, clock, frames, values_of(answered)[0])
+            _push_sdo(Obj.CONTROLWORD, 2, int(state.word), FrameClass.STOP, params, state, clock, frames)
+    elif _is_sdo_free(state, clock, reply_time, _SDO_TIMEOUT_S):
+        _push_request(inputs, params, state, clock, frames, values_of(reply_time)[0])
+
+
+def _is_sdo_free(state: _State, clock: Clock, reply_time: Values, timeout_s: float) -> bool:
+    """Whether the last SDO request has been answered or has timed out."""
+    return values_of(reply_time)[0] > state.request_s or clock.now_s - state.request_s >= timeout_s
+
+
+def _push_sdo(
+    key: int, size: int, value: int, role: int, params: _Parameters, state: _State, clock: Clock, frames: Queue
+) -> None:
+    """Send an SDO download, or an upload request if `size` is 0."""
+    frame = push(frames, clock, params, CobId.SDO_REQUEST + int(params.node), SDO_BYTES, role)
+    fill_sdo(frame, Sdo.DOWNLOAD if size else Sdo.UPLOAD, key, size, value)
+    state.request_s = clock.now_s
+
+
+def _hold_procedure_request(params: _Parameters, state: _State, frames: Queue) -> None:
+    """Move a procedure's SDO request from this tick's frames to the state, where it waits for the channel."""
+    count, frames.count = frames.count, 0
+    for index in range(count):
+        frame = frame_at(frames, index)
+        if is_sdo(frame, CobId.SDO_REQUEST, params.node) and frame.role == FrameClass.SETUP:
+            state.is_held, state.held_low, state.held_high = 1.0, get_unsigned(frame, 0, 4), get_unsigned(frame, 4, 4)
+        else:
+            copy_frame(frame_at(frames, frames.count), frame)
+            frames.count += 1
+
+
+def _release_procedure_request(params: _Parameters, state: _State, clock: Clock, frames: Queue) -> Frame:
+    frame = push(frames, clock, params, CobId.SDO_REQUEST + int(params.node), SDO_BYTES, FrameClass.SETUP)
+    put_integer(frame, 0, 4, int(state.held_low))
+    put_integer(frame, 4, 4, int(state.held_high))
+    state.is_held, state.request_s, state.procedure_s = 0.0, clock.now_s, clock.now_s
+    return frame
 
 
 def _push_cyclic(
-    asked: Struct,
+    inputs: EncoderInputs,
     activity: float,
     is_cycle: bool,
-    own: Struct,
-    state: Struct,
+    params: _Parameters,
+    state: _State,
     clock: Clock,
     frames: Queue,
-    layout: Struct,
+    layout: Values,
 ) -> None:
+    """Handle a stop, and send the RPDOs, SYNC and heartbeat that are due."""
     is_first = activity != state.last_activity
     if activity == Activity.ZERO_TORQUE and state.last_activity == Activity.KEEPALIVE:
         state.cycle_writes = 2.0
@@ -105,108 +176,128 @@ def _push_cyclic(
         state.last_activity = activity
         state.cut_s = min(state.cut_s, clock.now_s) if activity == Activity.DISABLE else math.inf
     if activity >= Activity.BRAKE:
-        _stop(asked, own, state, clock, frames, is_first)
-    if asked.sent_mode and (is_cycle or (is_first and activity >= Activity.HOLD)):
+        _schedule_stop(inputs, params, state, clock, frames, is_first)
+    if inputs.sent_mode and (is_cycle or (is_first and activity >= Activity.HOLD)):
         if activity >= Activity.ZERO_TORQUE:
-            _push_rpdos(asked, own, state, clock, frames, layout)
-        push(frames, clock, own, Id.SYNC, 0, FrameClass.QUERY)
-    _feed(asked, own, state, clock, frames)
+            _push_rpdos(inputs, params, state, clock, frames, layout)
+        push(frames, clock, params, CobId.SYNC, 0, FrameClass.QUERY)
+    _push_heartbeat(inputs, params, state, clock, frames)
 
 
-def _push_request(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, answered_s: float) -> None:
-    if asked.activity == Activity.SILENT or clock.now_s - state.request_s < own.sdo_gap_s - _EPSILON_S:
+def _push_request(
+    inputs: EncoderInputs, params: _Parameters, state: _State, clock: Clock, frames: Queue, reply_s: float
+) -> None:
+    """Use the free SDO channel for a pending setting, or else for a poll."""
+    if inputs.activity == Activity.SILENT or clock.now_s - state.request_s < params.sdo_gap_s - _EPSILON_S:
         return
-    if asked.drive_cause == ErrorKind.WATCHDOG and answered_s <= state.request_s and asked.activity > Activity.POLL:
-        # A node without 0x1029 may stop on a lost heartbeat, and then answers no SDO.
-        _push_pre_operational(own, clock, frames)
-    # A poll between two segments would end a procedure's transfer.
-    is_procedures = state.procedure_s == state.request_s
-    gives_way = is_procedures and clock.now_s - max(answered_s, state.procedure_s) < max(_GIVE_WAY_S, 2 * clock.dt_s)
-    if not (_write_setting(asked, own, state, clock, frames) or gives_way or state.cycle_writes):
-        _poll(asked, own, state, clock, frames)
+    if inputs.drive_cause == ErrorKind.WATCHDOG and reply_s <= state.request_s and inputs.activity > Activity.POLL:
+        # A node without 0x1029 may enter NMT Stopped on a lost heartbeat, and then ignores SDO.
+        _push_pre_operational(params, clock, frames)
+    # A poll between two segments would abort a procedure's segmented transfer.
+    last_was_procedure = state.procedure_s == state.request_s
+    defers_to_procedure = last_was_procedure and clock.now_s - max(reply_s, state.procedure_s) < max(
+        _PROCEDURE_PRIORITY_S, 2 * clock.dt_s
+    )
+    if not (_write_setting(inputs, params, state, clock, frames) or defers_to_procedure or state.cycle_writes):
+        _poll(inputs, params, state, clock, frames)
 
 
-def _push_pre_operational(own: Struct, clock: Clock, frames: Queue) -> None:
-    """It shuts out any PDO that would overwrite the controlword, and wakes a stopped node's SDO server."""
-    frame = push(frames, clock, own, Id.NMT, 2, FrameClass.STOP)
-    frame.data[0], frame.data[1] = Nmt.PRE_OPERATIONAL, int(own.node)
+def _push_pre_operational(params: _Parameters, clock: Clock, frames: Queue) -> None:
+    """Send NMT pre-operational.
+
+    This disables any RPDO that could overwrite the controlword, and restarts a stopped node's SDO server.
+    """
+    frame = push(frames, clock, params, CobId.NMT, 2, FrameClass.STOP)
+    frame.data[0], frame.data[1] = Nmt.PRE_OPERATIONAL, int(params.node)
 
 
-def _stop(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, is_first: bool) -> None:
-    is_cut = asked.activity == Activity.DISABLE
-    state.word = Word.DISABLE_VOLTAGE if is_cut else Word.QUICK_STOP
-    is_done = asked.drive_state == State.IDLE and asked.drive_status_time > state.cut_s + _IN_FLIGHT_S
-    # Not before the first cut has left: leaving operational while enabled makes some drives fault.
-    if is_cut and not is_first and state.stop_s >= state.cut_s and (asked.sent_mode or not is_done):
-        _push_pre_operational(own, clock, frames)
+def _schedule_stop(
+    inputs: EncoderInputs, params: _Parameters, state: _State, clock: Clock, frames: Queue, is_first: bool
+) -> None:
+    """Schedule the quick stop or disable voltage command, and repeat it until the drive reports idle."""
+    is_disable = inputs.activity == Activity.DISABLE
+    state.word = Controlword.DISABLE_VOLTAGE if is_disable else Controlword.QUICK_STOP
+    is_done = inputs.drive_state == State.IDLE and inputs.drive_status_time > state.cut_s + _IN_FLIGHT_S
+    # Wait until the first disable has been sent: some drives fault if they leave Operational while enabled.
+    if is_disable and not is_first and state.stop_s >= state.cut_s and (inputs.sent_mode or not is_done):
+        _push_pre_operational(params, clock, frames)
     if is_first or (
         not is_done
         and clock.now_s - state.stop_s >= max(_REPEAT_STOP_S, 2 * clock.dt_s)
-        and (asked.sent_mode or state.polls >= _STOP_ROUND)
+        and (inputs.sent_mode or state.polls >= _POLLS_PER_STOP_ROUND)
     ):
-        state.owes_word, state.polls = 1.0, 0.0  # a round of polls goes between two words, however slow the drive
+        state.owes_word, state.polls = 1.0, 0.0  # always poll a full round between two controlwords
 
 
-def _feed(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
-    """After a cut only an idle drive is fed, which spares it a fault. One that missed the cut must time out."""
-    if Activity.KEEPALIVE <= asked.activity <= Activity.BRAKE:
+def _push_heartbeat(inputs: EncoderInputs, params: _Parameters, state: _State, clock: Clock, frames: Queue) -> None:
+    """Send the heartbeat if it is due.
+
+    After a disable, only an idle drive gets heartbeats, which spares it a fault. A drive that missed the disable must
+    time out.
+    """
+    if Activity.KEEPALIVE <= inputs.activity <= Activity.BRAKE:
         state.has_fed = 1.0
-    elif not (state.has_fed and asked.drive_state == State.IDLE):
+    elif not (state.has_fed and inputs.drive_state == State.IDLE):
         return
-    if clock.now_s - state.heartbeat_s >= own.watchdog_s / HEARTBEATS_PER_WATCHDOG - _EPSILON_S:
+    if clock.now_s - state.heartbeat_s >= params.watchdog_s / HEARTBEATS_PER_WATCHDOG - _EPSILON_S:
         state.heartbeat_s = clock.now_s
-        role = FrameClass.POLL if asked.activity == Activity.COMMAND else FrameClass.SETUP
-        push(frames, clock, own, Id.HEARTBEAT + int(own.master_node), 1, role).data[0] = NodeState.OPERATIONAL
+        role = FrameClass.POLL if inputs.activity == Activity.COMMAND else FrameClass.SETUP
+        push(frames, clock, params, CobId.HEARTBEAT + int(params.master_node), 1, role).data[0] = NodeState.OPERATIONAL
 
 
-def _has_command(asked: Struct) -> bool:
-    return bool(asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD)
+def _has_command(inputs: EncoderInputs) -> bool:
+    return bool(inputs.activity == Activity.COMMAND or inputs.activity == Activity.HOLD)
 
 
-def _push_rpdos(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, layout: Struct) -> None:
+def _push_rpdos(
+    inputs: EncoderInputs, params: _Parameters, state: _State, clock: Clock, frames: Queue, layout: Values
+) -> None:
     # A target that followed an enabled drive's position would let it drift.
-    holds = asked.activity == Activity.ZERO_TORQUE and own.neutral_mode == Mode.POSITION and state.was_enabled
-    if not holds:
-        state.hold_rad = asked.drive_position
-    role = (
-        FrameClass.SETPOINT
-        if asked.activity == Activity.COMMAND
-        else FrameClass.SETUP
-        if asked.activity == Activity.ZERO_TORQUE
-        else FrameClass.STOP
+    holds_position = (
+        inputs.activity == Activity.ZERO_TORQUE and params.neutral_mode == Mode.POSITION and state.was_enabled
     )
-    needed = 1 << int(asked.mode) if _has_command(asked) else _EVERY_MODE
+    if not holds_position:
+        state.hold_rad = inputs.drive_position
+    if inputs.activity == Activity.COMMAND:
+        role = FrameClass.SETPOINT
+    else:
+        role = FrameClass.SETUP if inputs.activity == Activity.ZERO_TORQUE else FrameClass.STOP
+    mode_mask = 1 << int(inputs.mode) if _has_command(inputs) else _EVERY_MODE
     table = values_of(layout)
     for row in range(0, layout.count, STRIDE):
-        if int(table[row + MODES]) & needed:
-            frame = push(frames, clock, own, int(table[row + CAN_ID]), int(table[row + LENGTH]), role)
+        if int(table[row + MODES]) & mode_mask:
+            frame = push(frames, clock, params, int(table[row + CAN_ID]), int(table[row + LENGTH]), role)
             offset = 0
-            for place in range(int(table[row + COUNT])):
-                entry = int(table[row + ENTRIES + place])
-                put_integer(frame, offset, (entry & 0xFF) // 8, _value_of(entry >> 8, asked, own, state))
+            for number in range(int(table[row + COUNT])):
+                entry = int(table[row + ENTRIES + number])
+                put_integer(frame, offset, (entry & 0xFF) // 8, _value_of(entry >> 8, inputs, params, state))
                 offset += (entry & 0xFF) // 8
 
 
-def _value_of(key: int, asked: Struct, own: Struct, state: Struct) -> int:
-    mode = asked.mode if _has_command(asked) else 0.0
+def _value_of(key: int, inputs: EncoderInputs, params: _Parameters, state: _State) -> int:
+    """Return the value to send for a mapped object, in counts."""
+    mode = inputs.mode if _has_command(inputs) else 0.0
     if key == Obj.CONTROLWORD:
         return int(state.word)
     if key == Obj.MODE:
-        resting = own.neutral_mode if asked.activity == Activity.ZERO_TORQUE else asked.sent_mode
-        return MODE_CODE_SUM - int(mode if mode else resting)
-    if key == Obj.TARGET_POSITION:  # its low 32 bits, since the drive's count wraps too
-        return to_counts(asked.position if mode == Mode.POSITION else state.hold_rad, own.position_step_rad, 53)
+        default_mode = params.neutral_mode if inputs.activity == Activity.ZERO_TORQUE else inputs.sent_mode
+        return MODE_CODE_SUM - int(mode if mode else default_mode)
+    if key == Obj.TARGET_POSITION:  # only the low 32 bits are sent; the drive's count wraps too
+        return to_counts(inputs.position if mode == Mode.POSITION else state.hold_rad, params.position_step_rad, 53)
     if key == Obj.MAX_TORQUE or key == Obj.MAX_CURRENT:
-        return torque_limit_counts(asked.torque_limit, own.torque_step_nm)
+        return torque_limit_counts(inputs.torque_limit, params.torque_step_nm)
     if (key == Obj.TARGET_VELOCITY and mode == Mode.VELOCITY) or (key == Obj.VELOCITY_OFFSET and mode == Mode.POSITION):
-        return to_counts(asked.velocity, own.velocity_step_rad_s, 32)
+        return to_counts(inputs.velocity, params.velocity_step_rad_s, 32)
     if (key == Obj.TARGET_TORQUE and mode == Mode.TORQUE) or (key == Obj.TORQUE_OFFSET and mode > Mode.TORQUE):
-        return to_counts(asked.torque, own.torque_step_nm, 16)
+        return to_counts(inputs.torque, params.torque_step_nm, 16)
     return 0
 
 
-def _cycle_time(period_s: float) -> tuple[int, int]:
-    """As a byte and a power of ten: milliseconds where they are exact, since some drives take nothing else."""
+def _interpolation_period(period_s: float) -> tuple[int, int]:
+    """Return a period as the byte and the power of ten of object 0x60C2.
+
+    Milliseconds are used where they are exact, since some drives accept no other unit.
+    """
     exponent = -3
     while exponent > -6 and period_s * 10.0**-exponent < 25.5 and abs(period_s * 10.0**-exponent % 1.0 - 0.5) < 0.499:
         exponent -= 1
@@ -215,73 +306,86 @@ def _cycle_time(period_s: float) -> tuple[int, int]:
     return round(period_s * 10.0**-exponent), exponent
 
 
-def _write_setting(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> bool:
-    """The most urgent one that the drive has not been sent, if any."""
+def _write_setting(inputs: EncoderInputs, params: _Parameters, state: _State, clock: Clock, frames: Queue) -> bool:
+    """Write the most urgent setting that has not been sent yet. Return whether there was one."""
     is_stopping = state.last_activity >= Activity.HOLD and clock.phase == Phase.STOPPING
-    sets_limits = (asked.activity == Activity.COMMAND or is_stopping) and not asked.keeps_limits
-    torque, speed = torque_limit_counts(asked.torque_limit, own.torque_step_nm), speed_limit_rpm(asked.velocity_limit)
-    if state.cycle_writes and asked.activity == Activity.ZERO_TORQUE:  # only the tick knows its period
+    sets_limits = (inputs.activity == Activity.COMMAND or is_stopping) and not inputs.keeps_limits
+    torque, speed = (
+        torque_limit_counts(inputs.torque_limit, params.torque_step_nm),
+        speed_limit_rpm(inputs.velocity_limit),
+    )
+    if state.cycle_writes and inputs.activity == Activity.ZERO_TORQUE:  # only the tick knows its period
         state.cycle_writes -= 1
-        digits, exponent = _cycle_time(clock.dt_s * own.poll_every)
-        key, size, value = Obj.CYCLE_TIME + int(state.cycle_writes), 1, exponent if state.cycle_writes else digits
-    elif _has_command(asked) and asked.sent_mode and asked.mode != asked.sent_mode and not own.maps_mode:
-        key, size, value = Obj.MODE, 1, MODE_CODE_SUM - int(asked.mode)
-    elif sets_limits and torque != torque_limit_counts(asked.sent_torque_limit, own.torque_step_nm):
-        key, size, value = int(own.limit_key), 2, torque
-    elif sets_limits and speed != speed_limit_rpm(asked.sent_velocity_limit):
+        mantissa, exponent = _interpolation_period(clock.dt_s * params.poll_every)
+        key, size, value = (
+            Obj.INTERPOLATION_PERIOD + int(state.cycle_writes),
+            1,
+            exponent if state.cycle_writes else mantissa,
+        )
+    elif _has_command(inputs) and inputs.sent_mode and inputs.mode != inputs.sent_mode and not params.maps_mode:
+        key, size, value = Obj.MODE, 1, MODE_CODE_SUM - int(inputs.mode)
+    elif sets_limits and torque != torque_limit_counts(inputs.sent_torque_limit, params.torque_step_nm):
+        key, size, value = int(params.limit_key), 2, torque
+    elif sets_limits and speed != speed_limit_rpm(inputs.sent_velocity_limit):
         key, size, value = Obj.MAX_SPEED, 4, speed
     else:
         return False
-    sdo.request(key, size, value, FrameClass.SETUP, own, state, clock, frames)
+    _push_sdo(key, size, value, FrameClass.SETUP, params, state, clock, frames)
     return True
 
 
-def _poll(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
-    """While TPDOs should come, motion is not polled: that would hide a drive that has stopped hearing SYNC."""
-    if asked.sent_mode and asked.drive_cause == ErrorKind.NONE:
+def _poll(inputs: EncoderInputs, params: _Parameters, state: _State, clock: Clock, frames: Queue) -> None:
+    """Send the next SDO poll.
+
+    Motion is not polled while TPDOs are expected, since that would hide a drive that no longer responds to SYNC.
+    """
+    if inputs.sent_mode and inputs.drive_cause == ErrorKind.NONE:
         if clock.now_s - state.request_s >= SLOW_POLL_S - _EPSILON_S:
-            _poll_slowly(asked, own, state, clock, frames)
+            _poll_slowly(inputs, params, state, clock, frames)
         return
     turn = int(state.polls) % (
-        _STOP_ROUND if clock.phase == Phase.STOPPING and asked.drive_state != State.IDLE else _ROUND
+        _POLLS_PER_STOP_ROUND
+        if clock.phase == Phase.STOPPING and inputs.drive_state != State.IDLE
+        else _POLLS_PER_ROUND
     )
     state.polls += 1
     if turn < len(_MOTION_POLLS):
-        sdo.request(_MOTION_POLLS[turn], 0, 0, FrameClass.QUERY, own, state, clock, frames)
+        _push_sdo(_MOTION_POLLS[turn], 0, 0, FrameClass.QUERY, params, state, clock, frames)
     else:
-        _poll_slowly(asked, own, state, clock, frames)
+        _poll_slowly(inputs, params, state, clock, frames)
 
 
-def _poll_slowly(asked: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
-    if asked.activity == Activity.BRAKE:  # the stop backs off as it rises
-        sdo.request(Obj.BUS_VOLTAGE, 0, 0, FrameClass.QUERY, own, state, clock, frames)
+def _poll_slowly(inputs: EncoderInputs, params: _Parameters, state: _State, clock: Clock, frames: Queue) -> None:
+    """Send the next of the low-rate requests: error code, bus voltage, temperature, mode and torque limit."""
+    if inputs.activity == Activity.BRAKE:  # the stop reduces braking as the bus voltage rises
+        _push_sdo(Obj.BUS_VOLTAGE, 0, 0, FrameClass.QUERY, params, state, clock, frames)
         return
     count = int(state.slow_polls)
     state.slow_polls += 1
-    if own.polls_torque and count % 2 == 0:  # no TPDO carries it
-        sdo.request(Obj.TORQUE_ACTUAL, 0, 0, FrameClass.QUERY, own, state, clock, frames)
+    if params.polls_torque and count % 2 == 0:  # no TPDO carries it
+        _push_sdo(Obj.TORQUE_ACTUAL, 0, 0, FrameClass.QUERY, params, state, clock, frames)
         return
-    turn = (count // 2 if own.polls_torque else count) % 4
-    commanding = asked.activity == Activity.COMMAND
+    turn = (count // 2 if params.polls_torque else count) % 4
+    commanding = inputs.activity == Activity.COMMAND
     key, size, value = int(Obj.ERROR_CODE), 0, 0
     if turn == 1:
         key = Obj.BUS_VOLTAGE
-    elif turn == 3 and own.temperature_key:
-        key = int(own.temperature_key)
+    elif turn == 3 and params.temperature_key:
+        key = int(params.temperature_key)
     elif turn == 0 and commanding:
         key = Obj.MODE_DISPLAY
-    elif turn == 2 and commanding:  # again and again, in case the drive was busy when it changed
-        key, size, value = int(own.limit_key), 2, torque_limit_counts(asked.torque_limit, own.torque_step_nm)
-    sdo.request(key, size, value, FrameClass.SETUP if size else FrameClass.QUERY, own, state, clock, frames)
+    elif turn == 2 and commanding:  # rewrite the limit, in case a busy drive missed the change
+        key, size, value = int(params.limit_key), 2, torque_limit_counts(inputs.torque_limit, params.torque_step_nm)
+    _push_sdo(key, size, value, FrameClass.SETUP if size else FrameClass.QUERY, params, state, clock, frames)
 
 
-@block(memories=[Queue])
+@block
 def synchronise(_i: Record, _o: Record, _p: Record, _s: Record, clock: Clock, frames: Queue) -> None:
-    """Each axis that wants a SYNC has pushed one. The link sends a single one, after all their RPDOs."""
+    """Replace the SYNC frames that a link's axes pushed by a single one, after all their RPDOs."""
     kept, axis = 0, -1
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.id == Id.SYNC and frame.length == 0 and frame.flags == 0 and frame.role == FrameClass.QUERY:
+        if frame.id == CobId.SYNC and frame.length == 0 and frame.flags == 0 and frame.role == FrameClass.QUERY:
             axis = frame.axis if axis < 0 else axis
             continue
         if kept != index:
@@ -289,4 +393,4 @@ def synchronise(_i: Record, _o: Record, _p: Record, _s: Record, clock: Clock, fr
         kept += 1
     frames.count = kept
     if axis >= 0:
-        push_frame(frames, clock.now_ns, Id.SYNC, 0, FrameClass.QUERY, axis)
+        push_frame(frames, clock.now_ns, CobId.SYNC, 0, FrameClass.QUERY, axis)

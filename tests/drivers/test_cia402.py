@@ -1,17 +1,18 @@
-"""What is particular to CiA 402 in a run, judged from the emulator's side of the wire in lockstep."""
+"""Behaviour specific to CiA 402, checked against the emulator in lockstep."""
 
 import math
+import re
 
 import numpy as np
 import pytest
 
 from support.lab import frames_with_id, profile
 from twinrig.drivers.cia402.objects import Nmt, Obj
-from twinrig.drivers.cia402.sdo import Client
+from twinrig.drivers.cia402.sdo import SdoClient
 from twinrig.schema.rig import load_rig
 
 RIG = "emulated-cia402"
-USERS_MAP = {
+KEPT_MAP = {
     "mapping": "keep",
     "pdos": {
         "rpdo2": ["controlword", "target_velocity"],
@@ -20,7 +21,7 @@ USERS_MAP = {
         "tpdo3": ["0x60FD:0/32", "statusword", "torque_actual"],
     },
 }
-MAPS = pytest.mark.parametrize("keys", [{}, USERS_MAP], ids=["our map", "the user's map"])
+MAPS = pytest.mark.parametrize("keys", [{}, KEPT_MAP], ids=["default map", "kept map"])
 
 
 def wheel(keys=None, **emulator):
@@ -28,18 +29,19 @@ def wheel(keys=None, **emulator):
     return changes | {f"axes.wheel.emulator.{key}": value for key, value in emulator.items()}
 
 
-def writes(run, node=1):
-    """Each SDO write, as a key and a value."""
+def sdo_downloads(run, node=1):
+    """Return each SDO download as (object key, value)."""
     requests = [frame["data"] for frame in frames_with_id(run, 0x600 + node) if frame["data"][0] & 0xE0 == 0x20]
     return [(d[2] << 16 | d[1] << 8 | d[3], int.from_bytes(d[4:], "little")) for d in requests]
 
 
-def first_readings(run):
+def first_uploads(run):
+    """Return the first value that was read from each object."""
     replies = [frame["data"] for frame in reversed(frames_with_id(run, 0x581)) if frame["data"][0] & 0xE2 == 0x42]
     return {d[2] << 16 | d[1] << 8 | d[3]: int.from_bytes(d[4:], "little") for d in replies}
 
 
-def carry_out(live, procedure, axis="wheel"):
+def run_procedure(live, procedure, axis="wheel"):
     task = live.session._stage.scheduler.add(procedure, axis)
     while not task.done:
         live.session._stage.step()
@@ -47,7 +49,8 @@ def carry_out(live, procedure, axis="wheel"):
 
 
 def assert_restored(run):
-    before, after = first_readings(run), dict(writes(run))
+    """Assert that every written setting ends at its original value, and return those settings."""
+    before, after = first_uploads(run), dict(sdo_downloads(run))
     transient = {Obj.CONTROLWORD, Obj.TARGET_TORQUE, Obj.TARGET_VELOCITY, Obj.TARGET_POSITION}
     transient |= {Obj.TORQUE_OFFSET, Obj.VELOCITY_OFFSET}
     unused_entries = {key for key in after if 0x1600 <= key >> 8 < 0x1C00 and key not in before}
@@ -59,12 +62,18 @@ def assert_restored(run):
 def test_the_map_and_every_setting_are_restored(lab):
     run = lab.run(rig=RIG)
     assert run.verdict == "pass", run.reasons
-    assert {Obj.WATCHED_HEARTBEAT, Obj.MAX_TORQUE, Obj.CYCLE_TIME, 0x160001, 0x180301} <= assert_restored(run).keys()
-    assert (Obj.WATCHED_HEARTBEAT, 127 << 16 | 100) in writes(run)
+    assert {
+        Obj.CONSUMER_HEARTBEAT_TIME,
+        Obj.MAX_TORQUE,
+        Obj.INTERPOLATION_PERIOD,
+        0x160001,
+        0x180301,
+    } <= assert_restored(run).keys()
+    assert (Obj.CONSUMER_HEARTBEAT_TIME, 127 << 16 | 100) in sdo_downloads(run)
 
 
 @pytest.mark.parametrize(
-    ("rate", "keys", "digits", "exponent"),
+    ("rate", "keys", "mantissa", "exponent"),
     [
         ("500 Hz", {}, 2, -3),
         ("400 Hz", {}, 25, -4),
@@ -72,46 +81,48 @@ def test_the_map_and_every_setting_are_restored(lab):
         ("25 Hz", {}, 40, -3),
     ],
 )
-def test_the_drive_is_told_the_sync_period(lab, rate, keys, digits, exponent):
+def test_the_sync_period_is_written_to_the_drive(lab, rate, keys, mantissa, exponent):
     run = lab.run(lab.scenario(rate=rate), RIG, changes=wheel(keys))
     assert run.verdict == "pass", run.reasons
-    assert {(Obj.CYCLE_TIME, digits), (Obj.CYCLE_EXPONENT, exponent % 256)} <= set(writes(run))
+    assert {(Obj.INTERPOLATION_PERIOD, mantissa), (Obj.INTERPOLATION_EXPONENT, exponent % 256)} <= set(
+        sdo_downloads(run)
+    )
     times = [frame["time"] for frame in frames_with_id(run, 0x80) if 0.1 < frame["time"] < 0.9]
-    assert np.diff(times) == pytest.approx(digits * 10.0**exponent)
+    assert np.diff(times) == pytest.approx(mantissa * 10.0**exponent)
 
 
-def test_the_users_map_is_used_and_not_written(lab):
-    live = lab.start(rig=RIG, changes=wheel(USERS_MAP)).until(0.9)
+def test_a_kept_pdo_map_is_used_and_not_written(lab):
+    live = lab.start(rig=RIG, changes=wheel(KEPT_MAP)).until(0.9)
     assert live.emulator("motor.true_velocity") == pytest.approx(20, abs=1)
     run = live.wait()
     assert run.verdict == "pass", run.reasons
-    assert not [key for key, _ in writes(run) if 0x1400 <= key >> 8 < 0x1C00]
+    assert not [key for key, _ in sdo_downloads(run) if 0x1400 <= key >> 8 < 0x1C00]
 
 
-def test_a_kept_map_that_is_not_the_drives_is_refused(lab):
-    axis = load_rig(lab.rig(RIG, wheel(USERS_MAP))).axes["wheel"]
+def test_a_kept_map_that_differs_from_the_drives_is_refused(lab):
+    axis = load_rig(lab.rig(RIG, wheel(KEPT_MAP))).axes["wheel"]
     live = lab.start(lab.scenario(duration="9 s"), RIG)
-    refusal = carry_out(live, axis.prepare()).refusal
-    assert "RPDO2 holds target_position (0x607A:0), velocity_offset (0x60B1:0), but the rig says controlword" in refusal
+    refusal = run_procedure(live, axis.prepare()).refusal
+    assert re.search(r"RPDO2 .*0x607A:0.*0x60B1:0.*rig.*controlword", refusal)
 
 
-def test_a_refused_mapping_is_blocked_with_the_aborts_meaning_and_undone(lab):
+def test_an_aborted_remapping_blocks_the_run_and_is_undone(lab):
     run = lab.run(rig=RIG, changes=wheel(fixed_mapping=True))
     assert run.verdict == "blocked"
     assert "RPDO1 cannot be mapped" in run.reasons[0]
     assert "read-only (abort 0x06010002)" in run.reasons[0]
-    assert dict(writes(run))[0x140001] == 0x201
-    assert dict(writes(run))[0x140002] == 255
+    assert dict(sdo_downloads(run))[0x140001] == 0x201
+    assert dict(sdo_downloads(run))[0x140002] == 255
 
 
 @pytest.mark.parametrize(
     ("firmware", "words"),
     [
-        ({"supported_modes": ["velocity", "position"]}, ["no cyclic torque (10) mode", "value is not allowed"]),
-        ({"ignored_mode": "velocity"}, ["asked for cyclic velocity (9), but stays in cyclic position (8)"]),
+        ({"supported_modes": ["velocity", "position"]}, ["no cyclic torque (10)", "0x06090030"]),
+        ({"ignored_mode": "velocity"}, ["(9) was requested", "stays in cyclic position (8)"]),
     ],
 )
-def test_a_refused_mode_is_blocked_with_asked_and_actual(lab, firmware, words):
+def test_an_unavailable_mode_blocks_the_run_and_is_named(lab, firmware, words):
     run = lab.run(rig=RIG, changes=wheel(**firmware))
     assert run.verdict == "blocked"
     assert all(part in run.reasons[0] for part in words), run.reasons
@@ -119,14 +130,14 @@ def test_a_refused_mode_is_blocked_with_asked_and_actual(lab, firmware, words):
 
 
 @MAPS
-def test_a_mode_refused_while_enabled_aborts_with_asked_and_actual(lab, keys):
+def test_an_ignored_mode_change_aborts_and_names_both_modes(lab, keys):
     run = lab.run(rig=RIG, changes=wheel(keys, changes_mode_while_enabled=False))
     assert run.verdict == "aborted"
-    assert "cyclic velocity (9) was asked, but cyclic torque (10) is active" in run.reasons[0]
+    assert re.search(r"\(9\) was requested.*\(10\) is active", run.reasons[0])
     assert run["time"][-1] < 0.3
 
 
-def test_a_drive_with_only_position_mode_holds_still_until_it_is_commanded(lab):
+def test_a_position_only_drive_holds_position_until_commanded(lab):
     scenario = lab.scenario(policy=profile("position", ("0.3 s", "0 rad"), ("0.6 s", "2 rad")))
     changes = wheel({"use_modes": ["position"]}, supported_modes=["position"], position="7 rad")
     live = lab.start(scenario, RIG, changes=changes | wheel(changes_mode_while_enabled=False))
@@ -136,7 +147,7 @@ def test_a_drive_with_only_position_mode_holds_still_until_it_is_commanded(lab):
 
 
 @MAPS
-def test_an_old_target_does_not_act_on_enabling(lab, keys):
+def test_a_stale_target_has_no_effect_on_enabling(lab, keys):
     scenario = lab.scenario(policy=profile("velocity", ("0 s", "0 rad/s")), duration="0.2 s")
     live = lab.start(scenario, RIG, changes=wheel(keys, old_target_velocity="30 rad/s"))
     assert live.wait().verdict == "pass"
@@ -144,27 +155,27 @@ def test_an_old_target_does_not_act_on_enabling(lab, keys):
 
 
 @MAPS
-@pytest.mark.parametrize("option", [0, 2, 6], ids=["too fast to see", "ends disabled", "holds"])
-def test_a_quick_stop_may_end_in_either_state_and_no_enabling_word_follows(lab, keys, option):
+@pytest.mark.parametrize("option", [0, 2, 6], ids=["disables at once", "ramps, then disables", "ramps, then holds"])
+def test_every_quick_stop_option_stops_the_drive_and_no_enable_follows(lab, keys, option):
     live = lab.start(rig=RIG, changes=wheel(keys, quick_stop_option=option))
     run = live.wait()
     assert run.verdict == "pass", run.reasons
     assert not live.emulator("firmware.enabled")
     assert (run.result["stop"]["axes"]["wheel"]["took_s"] < 0.2) == bool(option)
-    words = [value for key, value in writes(run) if key == Obj.CONTROLWORD]
+    words = [value for key, value in sdo_downloads(run) if key == Obj.CONTROLWORD]
     assert set(words[words.index(0x02) :]) == {0x02, 0x00}
     if keys:
         words = [frame["data"][0] for frame in frames_with_id(run, 0x301)]
         assert set(words[words.index(0x02) :]) == {0x02, 0x00}
 
 
-def test_a_quick_stop_from_elsewhere_aborts_by_name(lab):
+def test_an_unrequested_quick_stop_aborts_the_run(lab):
     live = lab.start(rig=RIG, changes=wheel(quick_stop_option=6)).until(0.5)
-    carry_out(live, Client(1).write(Obj.CONTROLWORD, 2, 0x0B))
-    assert "quick stop, which twinrig did not ask for" in live.wait().reasons[0]
+    run_procedure(live, SdoClient(1).write(Obj.CONTROLWORD, 2, 0x0B))
+    assert "quick stop" in live.wait().reasons[0]
 
 
-def test_a_drive_that_stops_hearing_sync_is_reported_within_a_few_cycles(lab):
+def test_a_drive_that_ignores_sync_is_detected_within_a_few_cycles(lab):
     live = lab.start(rig=RIG, changes=wheel({"limits.readback_age": "8 ms"})).until(0.5)
     live.turn("firmware:hears_sync", 0)
     run = live.wait()
@@ -174,29 +185,29 @@ def test_a_drive_that_stops_hearing_sync_is_reported_within_a_few_cycles(lab):
     assert run.result["stop"]["confirmed"]  # by SDO
 
 
-def test_a_stopped_node_is_woken_to_be_cut(lab):
+def test_a_node_in_nmt_stopped_is_still_disabled(lab):
     live = lab.start(rig=RIG).until(0.5)
-    carry_out(live, Client(1).command(Nmt.STOP))
+    run_procedure(live, SdoClient(1).command(Nmt.STOP))
     assert live.wait().result["stop"]["confirmed"]
     assert not live.emulator("firmware.enabled")
 
 
-def test_a_drive_that_is_heard_but_deaf_is_told_from_one_at_another_id(lab):
-    assert "heard, but does not respond" in lab.run(rig=RIG, knobs={"deaf": 1}).reasons[0]
-    assert "node 1 does not answer, but node 9 is heard" in lab.run(rig=RIG, changes=wheel(node=9)).reasons[0]
+def test_an_unresponsive_node_is_distinguished_from_a_wrong_node_id(lab):
+    assert "listen-only" in lab.run(rig=RIG, knobs={"deaf": 1}).reasons[0]
+    assert "but node 9" in lab.run(rig=RIG, changes=wheel(node=9)).reasons[0]
 
 
 def test_a_device_with_the_masters_id_is_refused(lab):
-    assert "would feed this drive's watchdog" in lab.run(rig=RIG, changes=wheel(node=127)).reasons[0]
+    assert "master_node" in lab.run(rig=RIG, changes=wheel(node=127)).reasons[0]
 
 
 def test_a_wrong_rated_torque_is_refused(lab):
     axis = load_rig(lab.rig(RIG, wheel({"rated_torque": "0.6 N*m"}))).axes["wheel"]
-    refusal = carry_out(lab.start(rig=RIG), axis.identify()).refusal
-    assert "rated_torque (0x6076:0) is 0.5 N*m, but the rig says 0.6 N*m" in refusal
+    refusal = run_procedure(lab.start(rig=RIG), axis.identify()).refusal
+    assert re.search(r"0x6076:0.* 0\.5 N\*m.*rig.* 0\.6 N\*m", refusal)
 
 
-def test_an_emcy_is_named_and_slow_readings_arrive(lab):
+def test_an_emcy_is_named_and_polled_values_are_received(lab):
     live = lab.start(rig=RIG).until(0.5)
     assert live.controls.read("wheel.bus_voltage") == pytest.approx(24, abs=0.02)
     assert live.controls.read("wheel.temperature") == pytest.approx(25, abs=0.2)
@@ -205,7 +216,7 @@ def test_an_emcy_is_named_and_slow_readings_arrive(lab):
     assert "bus overvoltage (0x3210)" in live.wait().reasons[0]
 
 
-def test_position_is_followed_through_the_wrap_of_its_32_bits(lab):
+def test_position_is_unwrapped_beyond_32_bits(lab):
     scenario = lab.scenario(policy=profile("position", ("0 s", "0 rad"), ("0.6 s", "10 rad")), duration="1.2 s")
     keys = {"counts_per_turn": 2**30, "velocity_unit": "0.1 rpm"}  # so it wraps at two turns
     live = lab.start(scenario, RIG, changes=wheel(keys, position=f"{3 * math.pi} rad")).until(1.19)
@@ -214,15 +225,15 @@ def test_position_is_followed_through_the_wrap_of_its_32_bits(lab):
     assert live.controls.read("wheel.sent.position") == pytest.approx(10)
 
 
-def test_parameters_are_read_and_written_while_it_runs(lab):
+def test_parameters_can_be_read_and_written_during_a_run(lab):
     live, axis = lab.start(lab.scenario(duration="3 s"), RIG).until(0.3), load_rig(RIG).axes["wheel"]
-    assert carry_out(live, axis.write_parameter("0x6065:0", "0x1234")).refusal is None
-    assert carry_out(live, axis.read_parameter("6065")).result == "4660"
-    assert carry_out(live, axis.read_parameter("0x1008:0")).result == "twinrig emulator"
-    assert "no such object (abort 0x06020000)" in carry_out(live, axis.read_parameter("0x2345")).refusal
-    assert "read-only" in carry_out(live, axis.write_parameter("0x1000", "1")).refusal
-    assert "from -32768 to 65535" in carry_out(live, axis.write_parameter("0x605A", "70000")).refusal
-    assert "never" in carry_out(live, axis.write_parameter("0x1010:1", "0x65766173")).refusal
+    assert run_procedure(live, axis.write_parameter("0x6065:0", "0x1234")).refusal is None
+    assert run_procedure(live, axis.read_parameter("6065")).result == "4660"
+    assert run_procedure(live, axis.read_parameter("0x1008:0")).result == "twinrig emulator"
+    assert "no such object (abort 0x06020000)" in run_procedure(live, axis.read_parameter("0x2345")).refusal
+    assert "read-only" in run_procedure(live, axis.write_parameter("0x1000", "1")).refusal
+    assert "from -32768 to 65535" in run_procedure(live, axis.write_parameter("0x605A", "70000")).refusal
+    assert "never" in run_procedure(live, axis.write_parameter("0x1010:1", "0x65766173")).refusal
     assert live.wait().verdict == "pass"
     assert live.emulator("firmware.forbidden_frames") == 0
 
@@ -245,8 +256,8 @@ def speeds(inputs, outputs, parameters, state, clock):
     return lab.scenario(policy={"kind": "./speeds.py:speeds", "connect": connect}, **keys)
 
 
-@pytest.mark.parametrize("second", [{}, USERS_MAP | {"watchdog": "400 ms"}], ids=["alike", "out of step"])
-def test_two_nodes_arm_side_by_side_and_share_one_sync(lab, second):
+@pytest.mark.parametrize("second", [{}, KEPT_MAP | {"watchdog": "400 ms"}], ids=["same settings", "different settings"])
+def test_two_nodes_arm_concurrently_and_share_one_sync(lab, second):
     live = lab.start(two_speeds(lab), two_nodes(lab, **second)).until(0.9)
     for axis, speed in (("wheel", 20), ("other", -10)):
         assert live.emulator("motor.true_velocity", axis) == pytest.approx(speed, abs=1)
@@ -259,10 +270,10 @@ def test_two_nodes_arm_side_by_side_and_share_one_sync(lab, second):
     assert list(last_of_each_tick.values()) == [0x80] * 400 == [f["id"] for f in sent if f["id"] == 0x80]
 
 
-def test_a_command_fault_on_one_node_trips_it_while_the_other_is_fed(lab):
+def test_a_command_fault_trips_only_the_targeted_nodes_watchdog(lab):
     fault = {"kind": "packet_loss", "direction": "command", "axis": "wheel", "probability": "100 %", "start": "0.4 s"}
     live = lab.start(two_speeds(lab, faults=[fault]), two_nodes(lab)).until(0.45)
-    assert live.controls.read("wheel.age") < 0.005  # SYNC is spared, so the harness still sees
+    assert live.controls.read("wheel.age") < 0.005  # the fault skips SYNC, so feedback continues
     assert not live.until(0.52).emulator("firmware.enabled")
     assert live.until(0.9).emulator("motor.true_velocity", "other") == pytest.approx(-10, abs=1)
     assert [(event["axis"], event["event"]) for event in live.wait().result["events"]] == [("wheel", "watchdog")]
@@ -275,21 +286,21 @@ def test_a_second_node_with_no_watchdog_blocks_the_run(lab):
     assert run.reasons[0].startswith("other: its watchdog did not trip")
 
 
-def test_an_old_position_offset_is_zeroed_before_enabling(lab):
-    written = list(writes(lab.run(rig=RIG)))
+def test_a_stale_position_offset_is_zeroed_before_enabling(lab):
+    written = list(sdo_downloads(lab.run(rig=RIG)))
     assert written.index((0x60B000, 0)) < written.index((Obj.CONTROLWORD, 0x0F))
 
 
 def test_a_configured_parameter_is_set_for_the_run_and_restored(lab):
     run = lab.run(rig=RIG, changes=wheel({"configure": {"0x605A:0": "6"}, "snapshot": ["0x1008:0"]}))
     assert run.verdict == "pass", run.reasons
-    options = [value for key, value in writes(run) if key == Obj.QUICK_STOP_OPTION]
+    options = [value for key, value in sdo_downloads(run) if key == Obj.QUICK_STOP_OPTION]
     assert (options[0], options[-1]) == (6, 2)
 
 
 @MAPS
 @pytest.mark.parametrize("reaction", [1, 2, 3], ids=["fault", "disable voltage", "quick stop"])
-def test_any_reaction_to_a_lost_heartbeat_is_a_watchdog_trip_even_if_the_pdos_end(lab, keys, reaction):
+def test_every_reaction_to_a_lost_heartbeat_counts_as_a_watchdog_trip(lab, keys, reaction):
     fault = {
         "kind": "packet_loss",
         "direction": "command",
@@ -299,8 +310,8 @@ def test_any_reaction_to_a_lost_heartbeat_is_a_watchdog_trip_even_if_the_pdos_en
     }
     scenario = lab.scenario(faults=[fault], duration="2 s", actions=[{"at": "0.8 s", "do": "rearm"}])
     live = lab.start(scenario, RIG, changes=wheel(keys, quick_stop_option=6)).until(0.3)
-    carry_out(live, Client(1).write(Obj.ON_LOST_CONNECTION, 2, reaction))
-    carry_out(live, Client(1).write(Obj.ERROR_BEHAVIOUR, 1, 0))
+    run_procedure(live, SdoClient(1).write(Obj.ABORT_CONNECTION_OPTION, 2, reaction))
+    run_procedure(live, SdoClient(1).write(Obj.ERROR_BEHAVIOUR, 1, 0))
     assert not live.until(0.79).emulator("firmware.enabled")
     assert live.until(1.9).emulator("motor.true_velocity") == pytest.approx(20, abs=1)
     assert [event["event"] for event in live.wait().result["events"]] == ["watchdog"]

@@ -1,4 +1,4 @@
-"""The CiA 402 blocks on their own: noise, races between frames, and a stop with no set-up behind it."""
+"""The CiA 402 blocks in isolation: malformed frames, frame order, and stopping without set-up."""
 
 import math
 import random
@@ -48,7 +48,7 @@ def write(index, subindex, form, value):
 
 
 @pytest.mark.slow
-def test_noise_never_becomes_a_reading_and_the_next_frame_does(monkeypatch):
+def test_malformed_frames_are_ignored_and_the_next_valid_frame_is_decoded(monkeypatch):
     monkeypatch.setenv("NUMBA_BOUNDSCHECK", "1")
     decoder, noise = host(BLOCKS.decode_feedback), random.Random(1)
     decoder["position"] = decoder["velocity"] = math.nan
@@ -63,12 +63,14 @@ def test_noise_never_becomes_a_reading_and_the_next_frame_does(monkeypatch):
         decoder.step(STARTED, malformed)
     assert math.isnan(decoder["position"]) and math.isnan(decoder["velocity"])
     assert (decoder["state"], decoder["reboots"], decoder["error"]) == (State.UNKNOWN, 0, 0)
-    decoder.step(STARTED, [status(0x27, -100), Message(0x281, struct.pack("<ibhx", 50, 10, 0))])  # one is lengthened
+    decoder.step(
+        STARTED, [status(0x27, -100), Message(0x281, struct.pack("<ibhx", 50, 10, 0))]
+    )  # the second is too long
     assert (decoder["position"], decoder["velocity"]) == pytest.approx((-100 * RAD_PER_COUNT, 50 * RAD_PER_COUNT))
 
 
 @pytest.mark.slow
-def test_noise_does_not_crash_the_emulator_or_the_other_decoders(monkeypatch):
+def test_random_frames_do_not_crash_the_emulator_or_the_decoders(monkeypatch):
     monkeypatch.setenv("NUMBA_BOUNDSCHECK", "1")
     drive, decoders, noise = (
         booted_drive(),
@@ -82,16 +84,16 @@ def test_noise_does_not_crash_the_emulator_or_the_other_decoders(monkeypatch):
         command = noise.choice([0x22, 0x22, 0x40, noise.getrandbits(8)])
         frames = [Message(0x601, struct.pack("<BHBI", command, key >> 8, key & 0xFF, value)), Message(0, b"\1\1")]
         frames += [Message(can_id, noise.randbytes(noise.randrange(9))), Message(0x80)]
-        said = drive.step(messages=frames)
-        assert all(len(message.data) <= 8 for message in said)
+        replies = drive.step(messages=frames)
+        assert all(len(message.data) <= 8 for message in replies)
         for decoder in decoders:
-            decoder.step(STARTED if decoder is decoders[1] else {}, frames + said)
+            decoder.step(STARTED if decoder is decoders[1] else {}, frames + replies)
     assert Message(0x581, b"\x43\0\x10\0\x92\x01\x02\0") in drive.step(
         messages=[Message(0x601, b"\x40\0\x10" + bytes(5))]
     )
 
 
-def test_tpdos_are_not_believed_until_this_machine_has_started_the_node():
+def test_tpdos_are_ignored_until_the_node_has_been_started():
     decoder = host(BLOCKS.decode_feedback)
     decoder.step({}, [status(0x40, 5)])
     assert (decoder["state"], decoder["position"]) == (State.UNKNOWN, 0)
@@ -109,7 +111,7 @@ def test_tpdos_are_not_believed_until_this_machine_has_started_the_node():
         ([[emcy(0x8110)], *[[status(0x27)]] * 60, *[[status(0x08)]] * 60], 0x1000, ErrorKind.FAULT),
     ],
 )
-def test_a_fault_gets_the_right_code_whatever_the_order(ticks, error, cause):
+def test_a_fault_has_the_right_code_for_any_order_of_frames(ticks, error, cause):
     decoder, causes = host(BLOCKS.decode_feedback), set()
     for frames in [[status(0x27)], *ticks]:
         decoder.step(STARTED, frames)
@@ -118,16 +120,16 @@ def test_a_fault_gets_the_right_code_whatever_the_order(ticks, error, cause):
     assert cause != ErrorKind.WATCHDOG or ErrorKind.FAULT not in causes
 
 
-def test_the_emulator_refuses_a_mapping_out_of_order():
+def test_the_emulator_aborts_remapping_steps_in_the_wrong_order():
     drive = booted_drive()
 
     def abort_of(message):
-        (reply,) = (said.data for said in drive.step(messages=[message]) if said.id == 0x581)
+        (reply,) = (sent.data for sent in drive.step(messages=[message]) if sent.id == 0x581)
         return int.from_bytes(reply[4:], "little")
 
-    assert abort_of(write(0x1600, 0, "B", 0)) == 0x06010000  # the PDO is on
+    assert abort_of(write(0x1600, 0, "B", 0)) == 0x06010000  # the PDO is still enabled
     assert abort_of(write(0x1400, 1, "I", 0x80000201)) == 0
-    assert abort_of(write(0x1600, 1, "I", 0x60710010)) == 0x06010000  # it has entries
+    assert abort_of(write(0x1600, 1, "I", 0x60710010)) == 0x06010000  # the entry count is not 0
     assert abort_of(write(0x1600, 0, "B", 0)) == 0
     assert abort_of(write(0x1600, 1, "I", 0x60410010)) == 0x06040041
     assert [abort_of(write(0x1600, number, "I", 0x607A0020)) for number in (1, 2, 3)] == [0, 0, 0]
@@ -135,7 +137,7 @@ def test_the_emulator_refuses_a_mapping_out_of_order():
 
 
 @pytest.mark.parametrize("activity", [Activity.POLL, Activity.KEEPALIVE, Activity.BRAKE, Activity.DISABLE])
-def test_a_fresh_machine_sends_no_pdo_no_sync_and_no_enabling_word(activity):
+def test_without_set_up_the_encoder_sends_no_pdo_sync_or_enable(activity):
     encode = host(BLOCKS.encode)
     sent = [message for _ in range(100) for message in encode.step({"activity": activity})]
     assert {message.id for message in sent} <= {0x000, 0x601, 0x77F}
@@ -143,7 +145,7 @@ def test_a_fresh_machine_sends_no_pdo_no_sync_and_no_enabling_word(activity):
     assert words == {Activity.BRAKE: {0x02}, Activity.DISABLE: {0x00}}.get(activity, set())
 
 
-def test_a_drive_that_missed_the_cut_is_not_fed():
+def test_a_drive_that_missed_the_disable_gets_no_heartbeat():
     encode = host(BLOCKS.encode)
     encode.step({"activity": Activity.ZERO_TORQUE, "drive_state": State.ENABLED})
     assert 0x77F not in [message.id for _ in range(50) for message in encode.step({"activity": Activity.DISABLE})]

@@ -1,4 +1,4 @@
-"""The `canopen` package drives the emulator through python-can's slcan, over a pty, in real time."""
+"""The emulator against the `canopen` package as master, in real time over SLCAN on a pseudo-terminal."""
 
 from contextlib import contextmanager
 
@@ -23,9 +23,9 @@ COUNTS_PER_S = 52152  # 20 rad/s
 
 def dictionary():
     def variable(index, subindex, data_type):
-        made = ODVariable(f"{index:x}.{subindex}", index, subindex)
-        made.data_type = data_type
-        return made
+        entry = ODVariable(f"{index:x}.{subindex}", index, subindex)
+        entry.data_type = data_type
+        return entry
 
     objects = canopen.ObjectDictionary()
     for index, data_type in VARIABLES.items():
@@ -66,7 +66,7 @@ def spin_by_sdo(node, emulation):
     node.op_mode = "CYCLIC SYNCHRONOUS VELOCITY"
     node.state = "OPERATION ENABLED"
     node.sdo[0x60FF].raw = COUNTS_PER_S
-    wait_for(lambda: abs(emulation["wheel", "motor.true_velocity"] - 20) < 1, "it turns", 10)
+    wait_for(lambda: abs(emulation["wheel", "motor.true_velocity"] - 20) < 1, "the motor turns", 10)
 
 
 def remap(pdo, *indices):
@@ -78,7 +78,7 @@ def remap(pdo, *indices):
     pdo.save()
 
 
-def test_canopens_402_node_enables_moves_faults_and_resets_the_emulator(emulation):
+def test_the_canopen_package_enables_moves_and_resets_the_emulator(emulation):
     with master(emulation) as (network, node):
         assert node.sdo[0x1008].raw == "twinrig emulator"
         with pytest.raises(canopen.SdoAbortedError, match="0x06020000"):
@@ -92,16 +92,16 @@ def test_canopens_402_node_enables_moves_faults_and_resets_the_emulator(emulatio
         node.nmt.state = "OPERATIONAL"
         node.rpdo[2][0x60FF].raw = -COUNTS_PER_S
         node.rpdo[2].transmit()
-        assert node.sdo[0x60FF].raw == COUNTS_PER_S  # it waits for SYNC
+        assert node.sdo[0x60FF].raw == COUNTS_PER_S  # the RPDO applies at the next SYNC
 
         def reports_its_speed():
             network.sync.transmit()
             return abs(node.tpdo[2][0x606C].raw / COUNTS_PER_S + 1) < 0.05
 
-        wait_for(reports_its_speed, "it reports the commanded speed", 10)
+        wait_for(reports_its_speed, "the drive reports the commanded speed", 10)
 
         emulation["wheel", "injected_fault"] = 1
-        wait_for(lambda: node.state == "FAULT", "it faults", 10)
+        wait_for(lambda: node.state == "FAULT", "the drive faults", 10)
         assert [(error.code, error.register) for error in node.emcy.active] == [(0x2310, 0x03)]
         emulation["wheel", "injected_fault"] = 0
         node.reset_from_fault()
@@ -109,19 +109,19 @@ def test_canopens_402_node_enables_moves_faults_and_resets_the_emulator(emulatio
         assert node.emcy.active == []
 
 
-@pytest.mark.parametrize("left", ["the factory's map", "another map, and an RPDO waiting", "a stopped node"])
-def test_twinrig_stop_stops_a_drive_that_another_master_left_running(emulation, left):
+@pytest.mark.parametrize("left_with", ["the factory map", "another map and a pending RPDO", "a stopped node"])
+def test_twinrig_stop_stops_a_drive_that_another_master_left_running(emulation, left_with):
     with master(emulation) as (_, node):
         spin_by_sdo(node, emulation)
-        if "RPDO" in left:
+        if "RPDO" in left_with:
             remap(node.rpdo[1], 0x60FF, 0x6040)
             remap(node.tpdo[1], 0x6064, 0x606C)
-        node.nmt.state = "STOPPED" if "stopped" in left else "OPERATIONAL"
-        if "RPDO" in left:
+        node.nmt.state = "STOPPED" if "stopped" in left_with else "OPERATIONAL"
+        if "RPDO" in left_with:
             node.rpdo[1][0x60FF].raw, node.rpdo[1][0x6040].raw = COUNTS_PER_S, 0x0F
             node.rpdo[1].transmit()
-        state = "STOPPED" if "stopped" in left else "OPERATIONAL"
-        wait_for(lambda: node.nmt.wait_for_heartbeat() == state, f"it is {state}", 10)
+        state = "STOPPED" if "stopped" in left_with else "OPERATIONAL"
+        wait_for(lambda: node.nmt.wait_for_heartbeat() == state, f"the node is {state}", 10)
     assert emulation["wheel", "firmware.enabled"]
     report = stop_rig(rig_from(emulation.rig_document()))
     assert report.confirmed, report

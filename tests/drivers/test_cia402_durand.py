@@ -1,4 +1,4 @@
-"""The CiA 402 driver against a CANopen stack that others wrote, with a quick and a slow device loop."""
+"""The CiA 402 driver against durand, a third-party CANopen stack, with a fast and a slow device loop."""
 
 from contextlib import closing
 
@@ -29,7 +29,7 @@ axes:
 
 @pytest.mark.realtime
 @pytest.mark.parametrize("loop_s", [0.001, 0.02])
-def test_it_is_armed_run_stopped_and_restored(lab, loop_s):
+def test_the_drive_is_armed_run_stopped_and_restored(lab, loop_s):
     check = {"name": "speed", "always": "abs(wheel.velocity - 20 rad/s) < 1 rad/s", "between": ["0.7 s", "1 s"]}
     with closing(DurandDrive(loop_s)) as drive:
         lab.write("durand.eds", drive.node.eds.content)

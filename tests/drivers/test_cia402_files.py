@@ -1,4 +1,4 @@
-"""A CiA 402 axis's keys, and vendors' EDS and DCF files."""
+"""Validation of a CiA 402 axis's rig keys, and of vendors' EDS and DCF files."""
 
 import re
 
@@ -24,7 +24,7 @@ def axis_with(lab, **keys):
 
 
 def completed(lab, name):
-    """A vendor's file, with the torque limit and the heartbeat consumer that it lacks."""
+    """Copy a vendor's file, adding the torque limit and the heartbeat consumer that it lacks."""
     text = shared_data(f"bus/{name}").read_text(errors="replace")
     text += "\n[6072]\nParameterName=Max torque\nObjectType=7\nDataType=6\nAccessType=rw\n"
     if "[1016]" not in text:
@@ -35,29 +35,29 @@ def completed(lab, name):
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("technosoft_ipos.eds", "has no max_torque.*It has no watched_heartbeat"), ("pilz_prbt.dcf", "has no max_torque")],
+    [("technosoft_ipos.eds", "no max_torque.*0x1016:1"), ("pilz_prbt.dcf", "has no max_torque")],
 )
-def test_all_that_a_vendors_file_lacks_is_named_at_load(lab, name, words):
+def test_every_required_object_missing_from_a_vendor_file_is_reported(lab, name, words):
     with pytest.raises(FileError, match=words):
         axis_with(lab, eds=str(shared_data(f"bus/{name}")))
 
 
 @pytest.mark.parametrize("name", ["technosoft_ipos.eds", "pilz_prbt.dcf"])
-def test_the_modes_that_a_vendors_file_lacks_are_refused(lab, name):
+def test_modes_missing_from_a_vendor_file_are_refused(lab, name):
     rig = rig_with(lab, eds=str(completed(lab, name)))
     assert load_rig(rig).axes["wheel"].modes == frozenset()  # both have only profile and interpolated modes
     with pytest.raises(FileError, match="velocity mode"):
         lab.session(rig=rig)
 
 
-def test_a_dcfs_map_is_read_and_rpdos_with_unknown_objects_are_left_alone(lab):
+def test_a_dcf_map_is_read_without_rpdos_that_have_unknown_objects(lab):
     axis = axis_with(lab, eds=str(completed(lab, "pilz_prbt.dcf")), mapping="keep", node=3)
     assert [(pdo.name, pdo.can_id) for pdo in axis.layout] == [("tpdo1", 0x183), ("tpdo2", 0x283), ("tpdo3", 0x383)]
     assert axis.layout[0].keys == [Obj.STATUSWORD, Obj.MODE_DISPLAY]  # its third entry is beyond its count
 
 
 def test_a_kept_map_that_sends_no_position_is_refused(lab):
-    with pytest.raises(FileError, match="eds gives no position_actual"):  # that TPDO is off by default
+    with pytest.raises(FileError, match="eds maps no position_actual"):  # that TPDO is disabled by default
         axis_with(lab, eds=str(shared_data("bus/technosoft_ipos.eds")), mapping="keep")
 
 
@@ -77,11 +77,11 @@ def test_the_eds_decides_the_modes_and_which_objects_are_mapped(lab):
     ("keys", "words"),
     [
         ({"node": 0}, "node"),
-        ({"node": 64}, "master_node would be the drive's own id"),
+        ({"node": 64}, "master_node would be"),
         ({"watchdog": "70 s"}, "watchdog must be from 1 ms"),
-        ({"mapping": "keep"}, "mapping is keep, so"),
+        ({"mapping": "keep"}, "mapping is keep"),
         ({"pdos": {"tpdo5": ["statusword"]}}, "is not a PDO"),
-        ({"pdos": {"tpdo1": ["statusword"]}}, "pdos gives no position_actual"),
+        ({"pdos": {"tpdo1": ["statusword"]}}, "pdos maps no position_actual"),
         ({"pdos": {"tpdo1": ["statusword", "position_actual", "velocity_actual"]}}, "has 10 bytes"),
         ({"pdos": {"rpdo1": ["target_torq"]}}, "target_torque"),
         ({"pdos": {"rpdo1": ["0x60FE:1/32"]}}, "cannot use"),
@@ -92,13 +92,13 @@ def test_the_eds_decides_the_modes_and_which_objects_are_mapped(lab):
         ({"snapshot": ["Following error window"]}, "give the drive's `eds`"),
     ],
 )
-def test_bad_keys_are_refused_at_load(lab, keys, words):
+def test_invalid_keys_are_refused_at_load(lab, keys, words):
     with pytest.raises(FileError, match=re.escape(words)):
         axis_with(lab, **keys)
 
 
 @pytest.mark.parametrize("text", ["", "not an ini file", "[1000]\nDataType=seven\n", "[FileInfo]\n[DeviceInfo]\n"])
-def test_a_file_that_describes_no_drive_is_refused(lab, text):
+def test_a_file_that_is_not_a_drives_eds_is_refused(lab, text):
     with pytest.raises(FileError, match=r"eds (cannot be read|has no controlword)"):
         axis_with(lab, eds=str(lab.write("bad.eds", text)))
 

@@ -1,7 +1,7 @@
-"""A CiA 402 drive whose CANopen stack is durand's, behind an SLCAN adapter on a pseudo-terminal.
+"""A CiA 402 drive built on durand's CANopen stack, behind an SLCAN adapter on a pseudo-terminal.
 
-NMT, SDO, PDO, SYNC, EMCY and the EDS are durand's. The state machine, the heartbeat consumer and the motor are written
-here. Like a small controller, it has one receive buffer for each id, and looks at them once in each loop.
+durand provides NMT, SDO, PDO, SYNC, EMCY and the EDS. The state machine, the heartbeat consumer and the motor are
+implemented here. Like a small controller, the drive has one receive buffer per id, and reads each once per loop.
 """
 
 import math
@@ -45,7 +45,7 @@ class DurandDrive(NetworkABC):
         os.set_blocking(self._master, False)
         self.channel, self._loop_s, self._subscribers = os.ttyname(self._slave), loop_s, {}
         self.state, self.position, self.velocity, self.top_speed, self.dropped_requests = DISABLED, 0.0, 0.0, 0.0, 0
-        self._heartbeat_s, self._is_up = None, True
+        self._heartbeat_s, self._is_running = None, True
         self._scheduler = VirtualScheduler()
         durand.set_scheduler(self._scheduler)
         self.node = durand.MinimalNode(self, NODE)
@@ -54,7 +54,7 @@ class DurandDrive(NetworkABC):
             for index, (kind, value) in table.items():
                 self.objects[index] = durand.Variable(kind, access, value, name=f"Object {index:X}")
         self.objects[0x1016] = durand.Array(durand.Variable(Type.UNSIGNED32, "rw", 0, name="Entry"), 1, name="Consumer")
-        self.objects.download_callbacks[0x6040, 0].add(self._obey)
+        self.objects.download_callbacks[0x6040, 0].add(self._apply_controlword)
         self.objects.download_callbacks[0x1016, 1].add(lambda _: setattr(self, "_heartbeat_s", None))
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
@@ -70,16 +70,16 @@ class DurandDrive(NetworkABC):
             os.write(self._master, f"t{cob_id:03X}{len(msg)}{bytes(msg).hex()}\r".encode())
 
     def close(self):
-        self._is_up = False
+        self._is_running = False
         self._thread.join()
         os.close(self._master)
         os.close(self._slave)
 
     def _serve(self):
-        unfinished, buffers, due_s = b"", {}, time.monotonic()
-        while self._is_up:
+        partial_line, buffers, due_s = b"", {}, time.monotonic()
+        while self._is_running:
             if select.select([self._master], [], [], max(due_s - time.monotonic(), 0))[0]:
-                *lines, unfinished = (unfinished + os.read(self._master, 65536)).split(b"\r")
+                *lines, partial_line = (partial_line + os.read(self._master, 65536)).split(b"\r")
                 for line in (line for line in lines if line.startswith(b"t")):
                     self._receive(buffers, int(line[1:4], 16), bytes.fromhex(line[5:].decode()))
             if time.monotonic() >= due_s:
@@ -98,23 +98,23 @@ class DurandDrive(NetworkABC):
         for cob_id in sorted(buffers, key=lambda cob_id: (cob_id == 0x80, cob_id)):  # NMT first, and SYNC last
             if cob_id in self._subscribers:
                 self._subscribers[cob_id](cob_id, buffers[cob_id])
-        self._watch_heartbeat()
+        self._check_heartbeat()
         for _ in range(round(self._loop_s / _STEP_S)):
-            torque = self._turn()
+            torque = self._step_motor()
         readings = {0x6041: self.state, 0x6061: self.objects.read(0x6060, 0), 0x6077: 1000 * torque / RATED_NM}
         readings |= {0x6064: self.position * COUNTS_PER_RAD, 0x606C: self.velocity * COUNTS_PER_RAD}
         for index, value in readings.items():
             self.objects.write(index, 0, round(value))
         self._scheduler.run(self._loop_s)
 
-    def _watch_heartbeat(self):
-        allowed_s = (self.objects.read(0x1016, 1) & 0xFFFF) / 1000
-        if allowed_s and self._heartbeat_s and time.monotonic() - self._heartbeat_s > allowed_s:
+    def _check_heartbeat(self):
+        timeout_s = (self.objects.read(0x1016, 1) & 0xFFFF) / 1000
+        if timeout_s and self._heartbeat_s and time.monotonic() - self._heartbeat_s > timeout_s:
             self._heartbeat_s, self.state = None, FAULT
             self.objects.write(0x603F, 0, 0x8130)
             self.node.emcy.set(0x8130, 0x11)
 
-    def _obey(self, word):
+    def _apply_controlword(self, word):
         if self.state == FAULT:
             if word & 0x80:
                 self.state = DISABLED
@@ -129,7 +129,7 @@ class DurandDrive(NetworkABC):
         elif self.state in (READY, SWITCHED_ON, ENABLED):
             self.state = ENABLED if word & 8 and self.state != READY else SWITCHED_ON
 
-    def _turn(self):
+    def _step_motor(self):
         mode, limit, torque = self.objects.read(0x6060, 0), self.objects.read(0x6072, 0) * RATED_NM / 1000, 0.0
         if self.state == QUICK_STOP:
             torque = -_GAIN * self.velocity

@@ -1,44 +1,43 @@
-"""Which objects travel in which PDO, and that as a table for the tick."""
+"""PDO maps: which objects each PDO carries, and the table that the blocks read this from."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from twinrig.config.document import suggest
 from twinrig.drivers.cia402.description import Entry, parse_key
-from twinrig.drivers.cia402.messages import describe_object
 from twinrig.drivers.cia402.objects import (
     COMMANDS,
     MAPPING_OFFSET,
     PDO_ID_MASK,
-    PDO_OFF,
-    PDOS_EACH_WAY,
+    PDO_INVALID,
+    PDOS_PER_DIRECTION,
     READINGS,
-    RPDO_SETTINGS,
-    TPDO_SETTINGS,
-    Id,
+    RPDO_COMMUNICATION,
+    TPDO_COMMUNICATION,
+    CobId,
     Obj,
+    describe_object,
 )
 from twinrig.loop.axis import Mode
 from twinrig.util.errors import ConfigError
 
 TARGETS = {Mode.TORQUE: Obj.TARGET_TORQUE, Mode.VELOCITY: Obj.TARGET_VELOCITY, Mode.POSITION: Obj.TARGET_POSITION}
 ESSENTIAL = (Obj.STATUSWORD, Obj.POSITION_ACTUAL, Obj.VELOCITY_ACTUAL)
-PDO_NAMES = tuple(f"{way}pdo{number + 1}" for way in "rt" for number in range(PDOS_EACH_WAY))
+PDO_NAMES = tuple(f"{direction}pdo{number + 1}" for direction in "rt" for number in range(PDOS_PER_DIRECTION))
 MAX_ENTRIES = 8
-# A PDO's row of the table. `MODES` has bit `Mode` set for each that needs it, and is 0 for a TPDO. Each entry is
-# index << 16 | subindex << 8 | bits, as in the drive.
+# Columns of `layout_table`. `MODES` has a bit for each `Mode` that needs the PDO, and is 0 for a TPDO.
 CAN_ID, LENGTH, MODES, COUNT, ENTRIES = range(5)
 STRIDE = ENTRIES + MAX_ENTRIES
 
-_FIRST_REAL_KEY = 0x100000  # lower ones are padding
+_FIRST_OBJECT_KEY = 0x100000  # lower keys are dummy entries, used as padding
 _SIZES: dict[int, int] = {int(key): size for key, size in (COMMANDS | READINGS).items()}
-_ONLY_FOR: dict[int, tuple[Mode, ...]] = {
+_MODES_USING: dict[int, tuple[Mode, ...]] = {
     **{key: (mode,) for mode, key in TARGETS.items()},
     Obj.TORQUE_OFFSET: (Mode.VELOCITY, Mode.POSITION),
     Obj.VELOCITY_OFFSET: (Mode.POSITION,),
 }
-# No mode needs more than two frames. The controlword is left to SDO, so that no PDO can ever undo a stop.
-_OWN = {
+# No mode needs more than two frames. The controlword is written by SDO only, so that no PDO can undo a stop.
+_DEFAULT_MAP = {
     "rpdo": (
         (Obj.MODE, Obj.TARGET_VELOCITY, Obj.TORQUE_OFFSET),
         (Obj.TARGET_POSITION, Obj.VELOCITY_OFFSET),
@@ -53,12 +52,19 @@ _OWN = {
 
 @dataclass(frozen=True)
 class Pdo:
+    """A PDO and its mapping entries, each of which is `index << 16
+
+    subindex << 8
+
+    bits`.
+    """
+
     name: str
     can_id: int
     entries: tuple[int, ...]
 
     @property
-    def to_drive(self) -> bool:
+    def is_rpdo(self) -> bool:
         return self.name.startswith("r")
 
     @property
@@ -71,50 +77,59 @@ class Pdo:
 
     @property
     def is_usable(self) -> bool:
-        """An RPDO with an object that twinrig does not know is never sent: no value is sure to be harmless."""
+        """Whether the driver can send or decode this PDO.
+
+        An RPDO with an unknown object is never sent, because no value for that object is known to be safe.
+        """
         if any(entry % 8 for entry in self.entries) or not 0 < self.length <= 8:
             return False
         if any(8 * _SIZES[entry >> 8] != entry & 0xFF for entry in self.entries if entry >> 8 in _SIZES):
             return False
-        if self.to_drive:
-            return all(key in COMMANDS or key < _FIRST_REAL_KEY for key in self.keys)
+        if self.is_rpdo:
+            return all(key in COMMANDS or key < _FIRST_OBJECT_KEY for key in self.keys)
         return any(key in READINGS for key in self.keys)
 
     def serves(self, mode: Mode) -> bool:
-        return self.to_drive and any(mode in _ONLY_FOR.get(key, (mode,)) for key in self.keys)
+        """Whether this is an RPDO that must be sent in the given mode."""
+        return self.is_rpdo and any(mode in _MODES_USING.get(key, (mode,)) for key in self.keys)
 
 
-def settings_key(name: str, subindex: int) -> int:
-    return ((RPDO_SETTINGS if name.startswith("r") else TPDO_SETTINGS) + int(name[-1]) - 1) << 8 | subindex
+def communication_key(name: str, subindex: int) -> int:
+    """Return the key of one of a PDO's communication parameters."""
+    return ((RPDO_COMMUNICATION if name.startswith("r") else TPDO_COMMUNICATION) + int(name[-1]) - 1) << 8 | subindex
 
 
 def mapping_key(name: str, subindex: int) -> int:
-    return settings_key(name, subindex) + (MAPPING_OFFSET << 8)
+    """Return the key of one of a PDO's mapping parameters."""
+    return communication_key(name, subindex) + (MAPPING_OFFSET << 8)
 
 
-def usual_id(name: str, node: int) -> int:
-    return (Id.RPDO if name.startswith("r") else Id.TPDO) + 0x100 * (int(name[-1]) - 1) + node
+def default_cob_id(name: str, node: int) -> int:
+    return (CobId.RPDO if name.startswith("r") else CobId.TPDO) + 0x100 * (int(name[-1]) - 1) + node
 
 
 def describe_entries(entries: Sequence[int]) -> str:
     return ", ".join(describe_object(entry >> 8) for entry in entries) or "nothing"
 
 
-def own_layout(node: int, modes: frozenset[Mode], can_map: Callable[[int], bool]) -> Iterator[Pdo]:
-    def is_wanted(key: int) -> bool:
-        return key in ESSENTIAL or (can_map(key) and (key not in _ONLY_FOR or bool(modes & set(_ONLY_FOR[key]))))
+def default_layout(node: int, modes: frozenset[Mode], can_map: Callable[[int], bool]) -> Iterator[Pdo]:
+    """Yield the driver's default map, without the objects that are unmappable or that no mode uses."""
 
-    for way, groups in _OWN.items():
-        chosen = [tuple(key << 8 | 8 * _SIZES[key] for key in group if is_wanted(key)) for group in groups]
+    def is_included(key: int) -> bool:
+        return key in ESSENTIAL or (can_map(key) and (key not in _MODES_USING or bool(modes & set(_MODES_USING[key]))))
+
+    for direction, groups in _DEFAULT_MAP.items():
+        chosen = [tuple(key << 8 | 8 * _SIZES[key] for key in group if is_included(key)) for group in groups]
         for number, entries in enumerate(filter(None, chosen), 1):
-            yield Pdo(f"{way}{number}", usual_id(f"{way}{number}", node), entries)
+            yield Pdo(f"{direction}{number}", default_cob_id(f"{direction}{number}", node), entries)
 
 
 def listed_layout(node: int, listed: Mapping[str, Sequence[str]]) -> Iterator[Pdo]:
+    """Yield the map that a rig lists under `pdos`."""
     for name, items in listed.items():
         if name not in PDO_NAMES:
             raise ConfigError(f"is not a PDO. {suggest(name, PDO_NAMES)}", "pdos", name)
-        pdo = Pdo(name, usual_id(name, node), tuple(_entry(name, *item) for item in enumerate(items)))
+        pdo = Pdo(name, default_cob_id(name, node), tuple(_parse_entry(name, *item) for item in enumerate(items)))
         if not 0 < pdo.length <= 8:
             raise ConfigError(f"has {pdo.length} bytes; a PDO holds from 1 to 8. Move some objects.", "pdos", name)
         if not pdo.is_usable:
@@ -122,30 +137,33 @@ def listed_layout(node: int, listed: Mapping[str, Sequence[str]]) -> Iterator[Pd
         yield pdo
 
 
-def _entry(name: str, place: int, item: str) -> int:
+def _parse_entry(name: str, position: int, item: str) -> int:
     known = {key.name.lower(): key << 8 | 8 * size for key, size in (COMMANDS if name[0] == "r" else READINGS).items()}
     number, _, bits = item.partition("/")
     if (key := parse_key(number)) is not None and bits in ("8", "16", "24", "32"):
         return key << 8 | int(bits)
     if item not in known:
-        hint = f"{suggest(item, known)} Any other object is written with its bits, as in 0x60FD:0/32."
-        raise ConfigError(f"is {item}, which this PDO cannot carry. {hint}", "pdos", name, place)
+        hint = f"{suggest(item, known)} Write any other object with its length in bits, as in 0x60FD:0/32."
+        raise ConfigError(f"is {item}, which this PDO cannot carry. {hint}", "pdos", name, position)
     return known[item]
 
 
 def described_layout(node: int, entries: Mapping[int, Entry]) -> Iterator[Pdo]:
+    """Yield the enabled, usable PDOs of the map in an EDS or DCF."""
+
     def value(key: int) -> int:
         return (entries[key].value or 0) if key in entries else 0
 
     for name in PDO_NAMES:
-        identifier = value(settings_key(name, 1)) or usual_id(name, node)
+        cob_id = value(communication_key(name, 1)) or default_cob_id(name, node)
         count = min(value(mapping_key(name, 0)), MAX_ENTRIES + 1)
-        pdo = Pdo(name, identifier & PDO_ID_MASK, tuple(value(mapping_key(name, n + 1)) for n in range(count)))
-        if not identifier & PDO_OFF and pdo.can_id <= 0x7FF and count <= MAX_ENTRIES and pdo.is_usable:
+        pdo = Pdo(name, cob_id & PDO_ID_MASK, tuple(value(mapping_key(name, n + 1)) for n in range(count)))
+        if not cob_id & PDO_INVALID and pdo.can_id <= 0x7FF and count <= MAX_ENTRIES and pdo.is_usable:
             yield pdo
 
 
 def layout_table(pdos: Sequence[Pdo]) -> list[int]:
+    """Flatten a map into the table that the blocks read, with `STRIDE` values for each PDO."""
     table = []
     for pdo in pdos:
         modes = sum(1 << mode for mode in TARGETS if pdo.serves(mode))

@@ -1,1 +1,1 @@
-"""Links, and a folder for each protocol: its codec, driver and emulator."""
+"""Links and drivers. Each protocol has a package with its codec, driver and emulator."""

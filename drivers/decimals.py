@@ -1,34 +1,35 @@
-"""Reads and prints decimal numbers inside the tick. `text` is any array of character codes."""
+"""Parsing and printing of decimal numbers in compiled code. `text` is any array of character codes."""
 
 import math
 
 import numpy as np
 
 from twinrig.drivers.links.hex_text import LOWER_CASE_BIT
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Array
 
 POINT, MINUS, _PLUS, _ZERO, _EXPONENT = b".-+0e"
 LARGEST_PRINTED = 1e12  # so that a number's millionths fit in 64 bits, and three numbers in a frame
 
 
-def _character(text: Struct, index: int, end: int) -> int:
+def _character(text: Array[int], index: int, end: int) -> int:
     return int(np.int64(text[index])) if index < end else 0
 
 
-def read_sign(text: Struct, index: int, end: int) -> tuple[float, int]:
+def read_sign(text: Array[int], index: int, end: int) -> tuple[float, int]:
+    """Parse an optional sign. Return 1 or -1, and the index after it."""
     character = _character(text, index, end)
     return -1.0 if character == MINUS else 1.0, index + 1 if character in (_PLUS, MINUS) else index
 
 
-def read_digits(text: Struct, index: int, end: int, value: float) -> tuple[float, int]:
-    """`value` with the digits that stand there appended, and where they end."""
+def read_digits(text: Array[int], index: int, end: int, value: float) -> tuple[float, int]:
+    """Append the digits at `index` to `value`. Return the result, and the index after them."""
     while 0 <= _character(text, index, end) - _ZERO <= 9:
         value, index = 10.0 * value + (_character(text, index, end) - _ZERO), index + 1
     return value, index
 
 
-def read_decimal(text: Struct, start: int, end: int) -> tuple[float, int]:
-    """The number that starts there, or NaN; and where it ends."""
+def read_decimal(text: Array[int], start: int, end: int) -> tuple[float, int]:
+    """Parse the number at `start`. Return it, or NaN if there is none, and the index after it."""
     sign, first = read_sign(text, start, end)
     value, index = read_digits(text, first, end, 0.0)
     has_digits, exponent = index > first, 0.0
@@ -38,17 +39,17 @@ def read_decimal(text: Struct, start: int, end: int) -> tuple[float, int]:
         has_digits, exponent = has_digits or index > first, float(first - index)
     if has_digits and _character(text, index, end) | LOWER_CASE_BIT == _EXPONENT:
         exponent_sign, first = read_sign(text, index + 1, end)
-        written, index = read_digits(text, first, end, 0.0)
-        has_digits, exponent = index > first, exponent + exponent_sign * written
+        magnitude, index = read_digits(text, first, end, 0.0)
+        has_digits, exponent = index > first, exponent + exponent_sign * magnitude
     if not has_digits:
         return math.nan, index
     return sign * (value * 10.0**exponent if exponent >= 0.0 else value / 10.0**-exponent), index
 
 
-def print_scaled(text: Struct, start: int, end: int, scaled: int, decimals: int) -> int:
-    """Print `scaled`, which is not negative, with a point before its last `decimals` digits.
+def print_scaled(text: Array[int], start: int, end: int, scaled: int, decimals: int) -> int:
+    """Print a non-negative integer with a decimal point before its last `decimals` digits.
 
-    Returns where it ends. What would lie beyond `end` is left out.
+    Return the index after the text. Characters beyond `end` are dropped.
     """
     digits, rest = 1, scaled // 10
     while rest or digits <= decimals:
@@ -63,8 +64,8 @@ def print_scaled(text: Struct, start: int, end: int, scaled: int, decimals: int)
     return min(after, end)
 
 
-def print_decimal(text: Struct, start: int, end: int, value: float, decimals: int, is_padded: bool) -> int:
-    """Print a finite number, as `print_scaled` does. Unless it is padded, zeros after the point are left out."""
+def print_decimal(text: Array[int], start: int, end: int, value: float, decimals: int, is_padded: bool) -> int:
+    """Print a finite number, and return the index after it. Trailing zeros are kept only if `is_padded`."""
     if value < 0.0 and start < end:
         text[start] = MINUS
         start += 1

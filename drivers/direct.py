@@ -1,38 +1,36 @@
-"""The driver of a simulated axis. Its frames carry plain floats, so link faults act on it as on any other."""
+"""The driver of a simulated axis. It exchanges frames of plain floats, so link faults work as on any other axis."""
 
 import math
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import PrivateAttr
 
 from twinrig.config.fields import Unit
 from twinrig.loop.axis import (
     DRIVE_LIMITS,
-    ENCODER_INPUTS,
-    FEEDBACK,
-    FIRMWARE_INPUTS,
-    FIRMWARE_OUTPUTS,
-    SENT,
     SETPOINT,
     Activity,
+    EncoderInputs,
     ErrorKind,
+    Feedback,
+    FirmwareInputs,
+    FirmwareOutputs,
     Mode,
+    Sent,
     State,
 )
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import DATA_OFFSET, Frame, FrameClass, Message, Queue, frame_at, push_frame
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at
-from twinrig.loop.jit.structs import Record
+from twinrig.loop.jit.primitives import address_of, floats_at
+from twinrig.loop.jit.structs import Array, Record
 from twinrig.loop.layout import Clock
 from twinrig.loop.procedure import Procedure, Send
 from twinrig.sdk.driver import DeviceIdentity, Driver, DriverBlocks, SetpointField, Traffic
 
-_LIMIT_FLAGS = tuple(f"sends_{name}" for name in DRIVE_LIMITS)
 
-
-class Kind(IntEnum):
+class MessageId(IntEnum):
     SETPOINT = 1
     LIMITS = 2
     ENABLE = 3
@@ -41,79 +39,116 @@ class Kind(IntEnum):
     FEEDBACK = 6
 
 
-def _floats(frame: Frame) -> Any:
+class _Parameters(Record):
+    axis: float
+
+
+def _payload(frame: Frame) -> Array[float]:
     return floats_at(address_of(frame) + DATA_OFFSET)
 
 
-@block(reads=ENCODER_INPUTS, parameters=["axis", *_LIMIT_FLAGS], state=["started"], memories=[Queue])
-def encode(asked: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
-    if not state.started and asked.activity == Activity.COMMAND:
-        push_frame(frames, clock.now_ns, Kind.ENABLE, 0, FrameClass.SETUP, own.axis)
+class _EncoderParameters(_Parameters):
+    # 1 for each limit that the real driver would send.
+    sends_torque_limit: float
+    sends_velocity_limit: float
+
+
+class _EncoderState(Record):
+    started: float
+
+
+@block
+def encode(
+    inputs: EncoderInputs, _: Record, params: _EncoderParameters, state: _EncoderState, clock: Clock, frames: Queue
+) -> None:
+    if not state.started and inputs.activity == Activity.COMMAND:
+        push_frame(frames, clock.now_ns, MessageId.ENABLE, 0, FrameClass.SETUP, params.axis)
     state.started = 1.0
-    torque_limit = asked.torque_limit if own.sends_torque_limit else math.inf
-    velocity_limit = asked.velocity_limit if own.sends_velocity_limit else math.inf
-    if torque_limit != asked.sent_torque_limit or velocity_limit != asked.sent_velocity_limit:
-        values = _floats(push_frame(frames, clock.now_ns, Kind.LIMITS, 16, FrameClass.SETUP, own.axis))
+    torque_limit = inputs.torque_limit if params.sends_torque_limit else math.inf
+    velocity_limit = inputs.velocity_limit if params.sends_velocity_limit else math.inf
+    if torque_limit != inputs.sent_torque_limit or velocity_limit != inputs.sent_velocity_limit:
+        values = _payload(push_frame(frames, clock.now_ns, MessageId.LIMITS, 16, FrameClass.SETUP, params.axis))
         values[0], values[1] = torque_limit, velocity_limit
-    if asked.activity == Activity.DISABLE:
-        push_frame(frames, clock.now_ns, Kind.DISABLE, 0, FrameClass.STOP, own.axis)
-    elif asked.activity == Activity.COMMAND or asked.activity == Activity.HOLD:
-        role = FrameClass.SETPOINT if asked.activity == Activity.COMMAND else FrameClass.STOP
-        values = _floats(push_frame(frames, clock.now_ns, Kind.SETPOINT, 48, role, own.axis))
-        values[0], values[1], values[2] = asked.mode, asked.position, asked.velocity
-        values[3], values[4], values[5] = asked.torque, asked.kp, asked.kd
-    elif asked.activity >= Activity.KEEPALIVE:
-        braking = asked.activity == Activity.BRAKE
+    if inputs.activity == Activity.DISABLE:
+        push_frame(frames, clock.now_ns, MessageId.DISABLE, 0, FrameClass.STOP, params.axis)
+    elif inputs.activity == Activity.COMMAND or inputs.activity == Activity.HOLD:
+        role = FrameClass.SETPOINT if inputs.activity == Activity.COMMAND else FrameClass.STOP
+        values = _payload(push_frame(frames, clock.now_ns, MessageId.SETPOINT, 48, role, params.axis))
+        values[0], values[1], values[2] = inputs.mode, inputs.position, inputs.velocity
+        values[3], values[4], values[5] = inputs.torque, inputs.kp, inputs.kd
+    elif inputs.activity >= Activity.KEEPALIVE:
+        braking = inputs.activity == Activity.BRAKE
         frame = push_frame(
-            frames, clock.now_ns, Kind.SETPOINT, 48, FrameClass.STOP if braking else FrameClass.SETUP, own.axis
+            frames, clock.now_ns, MessageId.SETPOINT, 48, FrameClass.STOP if braking else FrameClass.SETUP, params.axis
         )
-        _floats(frame)[0] = Mode.VELOCITY if braking else Mode.TORQUE
+        _payload(frame)[0] = Mode.VELOCITY if braking else Mode.TORQUE
 
 
-def _obey(frame: Frame, drive: Struct) -> None:
-    values = _floats(frame)
-    if frame.id == Kind.SETPOINT:
+def _apply_command(frame: Frame, drive: Sent | FirmwareOutputs) -> None:
+    values = _payload(frame)
+    if frame.id == MessageId.SETPOINT:
         drive.mode, drive.position, drive.velocity = values[0], values[1], values[2]
         drive.torque, drive.kp, drive.kd = values[3], values[4], values[5]
-    elif frame.id == Kind.LIMITS:
+    elif frame.id == MessageId.LIMITS:
         drive.torque_limit, drive.velocity_limit = values[0], values[1]
-    elif frame.id == Kind.ENABLE or frame.id == Kind.DISABLE:
-        drive.enabled = frame.id == Kind.ENABLE
+    elif frame.id == MessageId.ENABLE or frame.id == MessageId.DISABLE:
+        drive.enabled = frame.id == MessageId.ENABLE
 
 
-@block(writes=SENT, parameters=["axis"], memories=[Queue])
-def decode_commands(_i: Record, sent: Struct, own: Struct, _s: Record, clock: Clock, frames: Queue) -> None:
+@block
+def decode_commands(_i: Record, sent: Sent, params: _Parameters, _s: Record, clock: Clock, frames: Queue) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.axis == own.axis:
-            _obey(frame, sent)
-            if frame.id == Kind.SETPOINT or frame.id == Kind.ENABLE:
+        if frame.axis == params.axis:
+            _apply_command(frame, sent)
+            if frame.id == MessageId.SETPOINT or frame.id == MessageId.ENABLE:
                 sent.fed_time = clock.now_s
 
 
-@block(writes=FEEDBACK, parameters=["axis", "torque_constant"], memories=[Queue])
-def decode_feedback(_i: Record, drive: Struct, own: Struct, _s: Record, clock: Clock, frames: Queue) -> None:
+class _FeedbackParameters(_Parameters):
+    torque_constant: float
+
+
+@block
+def decode_feedback(
+    _i: Record, drive: Feedback, params: _FeedbackParameters, _s: Record, clock: Clock, frames: Queue
+) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if frame.axis == own.axis:
-            values = _floats(frame)
+        if frame.axis == params.axis:
+            values = _payload(frame)
             drive.position, drive.velocity, drive.torque = values[0], values[1], values[2]
             drive.state, drive.cause, drive.error, drive.reboots = values[3], values[4], values[4], values[5]
-            drive.current = drive.torque / own.torque_constant
+            drive.current = drive.torque / params.torque_constant
             drive.motion_time = drive.torque_time = drive.status_time = clock.now_s
 
 
-@block(
-    reads=FIRMWARE_INPUTS,
-    writes=[*FIRMWARE_OUTPUTS, "cause", "reboots"],
-    parameters=["axis", "watchdog_s"],
-    state=["fed_s", "has_run", "was_booting"],
-    memories=[Queue, Queue],
-)
+class _FirmwareOutputs(FirmwareOutputs):
+    cause: float  # an ErrorKind
+    reboots: float
+
+
+class _FirmwareParameters(_Parameters):
+    watchdog_s: float
+
+
+class _FirmwareState(Record):
+    fed_s: float  # when the last frame that resets the watchdog was sent
+    has_run: float
+    was_booting: float
+
+
+@block
 def firmware(
-    inputs: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, commands: Struct, _replies: Struct
+    inputs: FirmwareInputs,
+    drive: _FirmwareOutputs,
+    params: _FirmwareParameters,
+    state: _FirmwareState,
+    clock: Clock,
+    commands: Queue,
+    _replies: Queue,
 ) -> None:
-    """Runs at the start of a tick, on the frames of the tick before. It starts enabled, so a batch needs no set-up."""
+    """Apply the previous tick's frames. The drive starts enabled, so that batch episodes need no set-up."""
     sent_s = clock.now_s - clock.dt_s
     if not state.has_run:
         state.has_run, state.fed_s, drive.enabled = 1.0, clock.now_s, 1.0
@@ -123,50 +158,68 @@ def firmware(
     state.was_booting = inputs.booting
     for index in range(commands.count):
         frame = frame_at(commands, index)
-        _obey(frame, drive)
-        if frame.id == Kind.SETPOINT or frame.id == Kind.ENABLE:
+        _apply_command(frame, drive)
+        if frame.id == MessageId.SETPOINT or frame.id == MessageId.ENABLE:
             state.fed_s = sent_s
-        elif frame.id == Kind.CLEAR:
+        elif frame.id == MessageId.CLEAR:
             drive.cause = ErrorKind.NONE
     if inputs.injected_fault:
         drive.cause = ErrorKind.FAULT
-    elif drive.enabled and not drive.cause and sent_s - state.fed_s > own.watchdog_s + 1e-9:
+    elif drive.enabled and not drive.cause and sent_s - state.fed_s > params.watchdog_s + 1e-9:
         drive.cause = ErrorKind.WATCHDOG
         drive.watchdog_trips += 1
     if drive.cause:
         drive.enabled = 0.0
 
 
-@block(
-    reads=["position", "velocity", "torque", "firmware_enabled", "firmware_cause", "firmware_reboots"],
-    parameters=["axis", "report_period_s"],
-    state=["next_s"],
-    memories=[Queue],
-)
-def report(drive: Struct, _o: Record, own: Struct, state: Struct, clock: Clock, replies: Struct) -> None:
+class _ReportInputs(Record):
+    position: float
+    velocity: float
+    torque: float
+    firmware_enabled: float
+    firmware_cause: float
+    firmware_reboots: float
+
+
+class _ReportParameters(_Parameters):
+    report_period_s: float
+
+
+class _ReportState(Record):
+    next_s: float
+
+
+@block
+def report(
+    drive: _ReportInputs, _o: Record, params: _ReportParameters, state: _ReportState, clock: Clock, replies: Queue
+) -> None:
+    """Send the feedback frame, after the motor has moved in this tick."""
     if clock.now_s < state.next_s - clock.dt_s / 2:
         return
-    state.next_s = clock.now_s + own.report_period_s
-    values = _floats(push_frame(replies, clock.now_ns, Kind.FEEDBACK, 48, FrameClass.FEEDBACK, own.axis))
+    state.next_s = clock.now_s + params.report_period_s
+    values = _payload(push_frame(replies, clock.now_ns, MessageId.FEEDBACK, 48, FrameClass.FEEDBACK, params.axis))
     values[0], values[1], values[2] = drive.position, drive.velocity, drive.torque
     values[3] = State.ENABLED if drive.firmware_enabled else State.IDLE
     values[4], values[5] = drive.firmware_cause, drive.firmware_reboots
 
 
 class Direct(Driver):
-    """A simulated axis: its twin, with no wire between."""
+    """A simulated axis, connected directly to its twin."""
 
     torque_constant: Annotated[float, Unit("N*m/A", above=0)] = math.nan
     torque_taper: bool = False
 
-    _original: Driver | None = PrivateAttr(None)  # the axis of the rig file, under `--as sim`
+    _original: Driver | None = PrivateAttr(None)  # the rig's axis that this replaces under `--as sim`
 
     needs_arming = False
     announces_reboot = True
 
     @classmethod
     def in_place_of(cls, axis: Driver) -> "Direct":
-        """Keep all that shapes the axis's behaviour. A twin has no temperature or supply, and no gear of its own."""
+        """Return a simulated substitute for an axis, with every setting that affects its behaviour.
+
+        A twin has no temperature or supply voltage, so those limits are removed. It also has no gearbox.
+        """
         unmodelled = {"temperature": math.inf, "bus_voltage": (-math.inf, math.inf)}
         simulated = cls.model_construct(
             driver="direct",
@@ -233,7 +286,10 @@ class Direct(Driver):
         return {"torque_constant": self.torque_constant, "report_period_s": 1 / self.feedback_rate, **flags}
 
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
-        return [Traffic(Message(Kind.SETPOINT), rate_hz), Traffic(Message(Kind.FEEDBACK), rate_hz, from_drive=True)]
+        return [
+            Traffic(Message(MessageId.SETPOINT), rate_hz),
+            Traffic(Message(MessageId.FEEDBACK), rate_hz, from_drive=True),
+        ]
 
     def describe_error(self, code: int) -> str:
         return ErrorKind(code).name.lower()
@@ -243,7 +299,7 @@ class Direct(Driver):
         return DeviceIdentity("twin", "none", is_emulator=True, streams_feedback=True)
 
     def clear_errors(self) -> Procedure[None]:
-        yield Send(Message(Kind.CLEAR))
+        yield Send(Message(MessageId.CLEAR))
 
     def enable(self) -> Procedure[None]:
-        yield Send(Message(Kind.ENABLE))
+        yield Send(Message(MessageId.ENABLE))

@@ -1,1 +1,1 @@
-"""Any CAN device that a DBC file describes."""
+"""Drives, sensors, rest-bus simulation and faults for CAN devices that a DBC file describes."""

@@ -1,26 +1,29 @@
-"""The keys with which a rig points into a DBC file. The driver and the sensor share them."""
+"""Rig keys that refer to a DBC file, shared by the driver, the sensor, the rest bus and the faults."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator
 
 from twinrig.config.fields import Config, ExistingFile, Integer, Unit
-from twinrig.drivers.setup import Measure
+from twinrig.drivers.signals import Scale
 from twinrig.sdk.checksum import Checksum
 
 
-def from_name(given: Any) -> Any:
+def from_name(given: object) -> object:
+    """Expand the shorthand `Message.Signal` to `{signal: Message.Signal}`."""
     return {"signal": given} if isinstance(given, str) else given
 
 
-def as_list(given: Any) -> Any:
+def as_list(given: object) -> object:
     return given if isinstance(given, list) else [given]
 
 
 class NumberConfig(Config):
+    """A numeric signal."""
+
     signal: str
-    unit: Measure | None = None  # what 1 of the DBC's scaled value is worth
-    wraps: Annotated[float, Unit("rad", above=0)] | None = None  # for an angle that starts again after this much
+    unit: Scale | None = None  # replaces the DBC's unit
+    wraps: Annotated[float, Unit("rad", above=0)] | None = None  # the angle at which the signal wraps
 
 
 Number = Annotated[NumberConfig, BeforeValidator(from_name, json_schema_input_type=NumberConfig | str)]
@@ -30,8 +33,8 @@ Names = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=lis
 Checksums = Annotated[list[Checksum], BeforeValidator(as_list, json_schema_input_type=list[Checksum] | Checksum)]
 
 
-class Guarded(Config):
-    """A DBC file, and what it does not say about its messages."""
+class DbcFileConfig(Config):
+    """A DBC file, with the id offset, rolling counters and checksums that the format cannot express."""
 
     file: ExistingFile
     id_offset: Integer = 0
@@ -39,7 +42,5 @@ class Guarded(Config):
     checksum: Checksums = []
 
 
-class Described(Guarded):
-    """A device that a DBC file describes."""
-
-    fixed: dict[str, str] = {}  # signals that always have one value
+class DbcDeviceConfig(DbcFileConfig):
+    fixed: dict[str, str] = {}  # signals with a constant value

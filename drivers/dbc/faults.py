@@ -1,25 +1,44 @@
-"""Faults for a controller on the bus: in the messages of a DBC file, and in what a served drive reports."""
+"""Faults that modify or drop DBC messages, or override a value that a served drive reports."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import model_validator
 
 from twinrig.config.fields import ExistingFile, Integer
 from twinrig.config.units import parse_quantity
-from twinrig.drivers.dbc import fault_blocks
-from twinrig.drivers.dbc.addresses import Ids
-from twinrig.drivers.dbc.catalogue import hint, raw_constant
-from twinrig.drivers.dbc.config import Checksums, Guarded, Names
-from twinrig.drivers.dbc.fault_targets import Passing, Traffic, ids_of_axis
-from twinrig.drivers.dbc.layout import Layout
-from twinrig.drivers.dbc.packing import Kind
-from twinrig.drivers.dbc.tables import MuxedMessage, as_tables
-from twinrig.drivers.setup import Measure
+from twinrig.drivers.dbc.addresses import IdFilter
+from twinrig.drivers.dbc.catalogue import hint, parse_raw_constant
+from twinrig.drivers.dbc.config import Checksums, DbcFileConfig, Names
+from twinrig.drivers.dbc.fault_targets import BusDescription, BusMessage, ids_of_axis
+from twinrig.drivers.dbc.layout import Layout, MuxedMessage, as_tables
+from twinrig.drivers.dbc.packing import (
+    NO_PAGE,
+    FieldKind,
+    Page,
+    force_choices,
+    get_bits,
+    get_counter,
+    matches_id,
+    matches_page,
+    page_at,
+    page_count,
+    passes_checksum,
+    put_bits,
+    write_checksum,
+)
+from twinrig.drivers.signals import Scale
 from twinrig.loop.axis import MEASURED
+from twinrig.loop.block import block, values_of
+from twinrig.loop.io.frames import Disposition, Flag, Frame, FrameClass, Queue, frame_at
+from twinrig.loop.jit.primitives import address_of, floats_at
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Values
 from twinrig.sdk.fault import (
     REPORTED,
+    Counters,
     Delivery,
     Family,
     Fault,
@@ -27,14 +46,138 @@ from twinrig.sdk.fault import (
     InjectionPoint,
     LinkFault,
     OverrideFault,
+    Window,
     choose_bus_axis,
+    is_lost,
 )
 from twinrig.sdk.restbus import MAX_MESSAGES
 from twinrig.util.errors import ConfigError
 
+_COUNTS = {f"count_{index}": -1.0 for index in range(MAX_MESSAGES)}  # the counter value to freeze, for each page
 
-class _Tampering(LinkFault):
-    """One of the kinds below, with its messages looked up."""
+
+class _Parameters(Record):
+    fault: float  # the fault's number
+
+
+class _DropParameters(_Parameters):
+    silent_axis: float  # the axis's number, or -1 for a DBC node
+
+
+def _is_faultable(frame: Frame) -> bool:
+    return bool(frame.role == FrameClass.SETPOINT or frame.role == FrameClass.POLL or frame.role == FrameClass.FEEDBACK)
+
+
+def _page_of(frame: Frame, pages: Values) -> int:
+    for index in range(page_count(pages) if _is_faultable(frame) and not is_lost(frame) else 0):
+        if matches_id(frame, page_at(pages, index)):
+            return index
+    return NO_PAGE
+
+
+def _is_valid(frame: Frame, page: Page) -> bool:
+    """Whether the frame has the described length and checksum.
+
+    Faults leave any other frame alone: if the description is wrong, its checksum bits could be a setpoint.
+    """
+    return bool(frame.length >= page.length and passes_checksum(frame, page))
+
+
+def _mark_applied(frame: Frame, disposition: int, fault: _Parameters, counters: Counters) -> None:
+    frame.disposition, frame.fault = disposition, int(fault.fault)
+    counters.applied += 1
+
+
+@block(state=_COUNTS)
+def freeze_counters(
+    window: Window, counters: Counters, fault: _Parameters, state: Record, _c: Clock, frames: Queue, pages: Values
+) -> None:
+    """Hold each message's rolling counter at its last value before the fault, and recompute the checksum."""
+    counts = floats_at(address_of(state))
+    for index in range(frames.count):
+        frame = frame_at(frames, index)
+        number = _page_of(frame, pages)
+        if number < 0:
+            continue
+        page = page_at(pages, number)
+        if not _is_valid(frame, page):
+            counters.eligible += window.active
+        elif not window.active or counts[number] < 0:
+            counts[number] = get_counter(frame, page)
+        else:
+            counters.eligible += 1
+            put_bits(frame, page.counter_lsb, page.counter_bits, page.counter_step, int(counts[number]))
+            write_checksum(frame, page)
+            _mark_applied(frame, Disposition.STALE, fault, counters)
+
+
+@block
+def spoil_checksums(
+    window: Window, counters: Counters, fault: _Parameters, _s: Record, _c: Clock, frames: Queue, pages: Values
+) -> None:
+    """Invert each frame's checksum. The rest is unchanged, so a device that ignores it gets valid data."""
+    for index in range(frames.count if window.active else 0):
+        frame = frame_at(frames, index)
+        number = _page_of(frame, pages)
+        if number < 0:
+            continue
+        page = page_at(pages, number)
+        counters.eligible += 1
+        if _is_valid(frame, page):
+            checksum = get_bits(frame, page.checksum_lsb, page.checksum_bits, page.checksum_step)
+            put_bits(frame, page.checksum_lsb, page.checksum_bits, page.checksum_step, ~checksum)
+            _mark_applied(frame, Disposition.CORRUPTED, fault, counters)
+
+
+@block
+def override_signal(
+    window: Window,
+    counters: Counters,
+    fault: _Parameters,
+    _s: Record,
+    _c: Clock,
+    frames: Queue,
+    pages: Values,
+    fields: Values,
+) -> None:
+    """Overwrite a signal in each matching frame, and recompute the checksum."""
+    for index in range(frames.count if window.active else 0):
+        frame = frame_at(frames, index)
+        for number in range(page_count(pages) if _page_of(frame, pages) >= 0 else 0):
+            page = page_at(pages, number)
+            if matches_id(frame, page) and matches_page(frame, page, fields):
+                counters.eligible += 1
+                if _is_valid(frame, page):
+                    force_choices(frame, page, fields)
+                    write_checksum(frame, page)
+                    _mark_applied(frame, Disposition.INJECTED, fault, counters)
+                break
+
+
+@block
+def drop_node(
+    window: Window, counters: Counters, fault: _DropParameters, _s: Record, _c: Clock, frames: Queue, ids: Values
+) -> None:
+    """Drop the frames of a DBC node, or all frames of an axis, including its replies during set-up.
+
+    `ids` is a flat list of `IdFilter` values.
+    """
+    filters = values_of(ids)
+    for index in range(frames.count if window.active else 0):
+        frame = frame_at(frames, index)
+        is_match = fault.silent_axis >= 0 and frame.axis == fault.silent_axis
+        for row in range(0, ids.count if fault.silent_axis >= 0 or _is_faultable(frame) else 0, 3):
+            has_format = filters[row + 2] < 0 or filters[row + 2] == frame.flags & Flag.EXTENDED
+            is_match = is_match or (has_format and frame.id & int(filters[row]) == filters[row + 1])
+        if is_match:
+            counters.eligible += 1
+            counters.applied += 1
+            if frame.disposition != Disposition.DROPPED:
+                frame.disposition, frame.fault = Disposition.DROPPED, int(fault.fault)
+
+
+class _ResolvedFault(LinkFault):
+    """A message fault whose messages have been looked up and turned into tables."""
 
     rows: list[list[float]]
     silent_axis: int = -1
@@ -42,28 +185,28 @@ class _Tampering(LinkFault):
     def tables(self) -> Sequence[Sequence[float]]:
         return self.rows[: len(self.block.memories) - 1]
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        """It falls short by the frames that were not as the DBC and `checksum` describe them."""
-        return Delivery(1.0, tally["applied"] / tally["eligible"], "", 0.0)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        """Return the fraction of eligible frames that were modified. Frames that fail `_is_valid` lower it."""
+        return Delivery(1.0, counters["applied"] / counters["eligible"], "", 0.0)
 
 
-class _Freezing(_Tampering):
-    block = fault_blocks.freeze_counters
+class _ResolvedFrozenCounter(_ResolvedFault):
+    block = freeze_counters
 
 
-class _Spoiling(_Tampering):
-    block = fault_blocks.spoil_checksums
+class _ResolvedWrongChecksum(_ResolvedFault):
+    block = spoil_checksums
 
 
-class _Overriding(_Tampering):
-    block = fault_blocks.override_signal
+class _ResolvedOverride(_ResolvedFault):
+    block = override_signal
 
 
-class _Dropping(_Tampering):
-    block = fault_blocks.drop_node
+class _ResolvedMissingNode(_ResolvedFault):
+    block = drop_node
 
 
-class _Misreporting(OverrideFault):
+class _ReportedValueOverride(OverrideFault):
     signal: str
     value: float
 
@@ -81,6 +224,8 @@ class _Misreporting(OverrideFault):
 
 
 class MessageFault(Fault):
+    """The keys common to faults on DBC messages."""
+
     direction: Literal["command", "feedback"] = "feedback"
     axis: str | None = None
     # For messages that neither the rig nor `bus:` describes.
@@ -93,7 +238,7 @@ class MessageFault(Fault):
 
     @model_validator(mode="after")
     def _check_description(self) -> Self:
-        for key in () if self.file else self.model_fields_set & Guarded.model_fields.keys() - {"file"}:
+        for key in () if self.file else self.model_fields_set & DbcFileConfig.model_fields.keys() - {"file"}:
             raise ConfigError(
                 "goes only with `file`. Give that too, or delete this to use the rig's or the bus's.", key
             )
@@ -103,123 +248,135 @@ class MessageFault(Fault):
     def family(self) -> Family:
         return "actuation" if self.direction == "command" else "observation"
 
-    def _traffic(self, around: FaultContext) -> tuple[Traffic, str]:
-        axis = choose_bus_axis(around.rig, self.axis, around.axes)
-        own = (
-            Guarded.model_construct(**{key: getattr(self, key) for key in Guarded.model_fields}) if self.file else None
+    def _bus(self, context: FaultContext) -> tuple[BusDescription, str]:
+        axis = choose_bus_axis(context.rig, self.axis, context.axes)
+        fault_keys = (
+            DbcFileConfig.model_construct(**{key: getattr(self, key) for key in DbcFileConfig.model_fields})
+            if self.file
+            else None
         )
-        return Traffic(around, axis, own), axis
+        return BusDescription(context, axis, fault_keys), axis
 
-    def _narrowed(self, found: list[Passing]) -> list[Passing]:
-        """Two drives of one make have the same names for their messages."""
-        return [one for one in found if one.owner in (None, self.axis) or not self.axis]
+    def _of_own_axis(self, entries: list[BusMessage]) -> list[BusMessage]:
+        """Exclude the messages of other axes. Two drives of the same make have the same message names."""
+        return [entry for entry in entries if entry.owner in (None, self.axis) or not self.axis]
 
-    def _on_link(self, kind: type[_Tampering], axis: str, *tables: object, silent_axis: int = -1) -> Fault:
+    def _resolve_as(self, kind: type[_ResolvedFault], axis: str, *tables: ArrayLike, silent_axis: int = -1) -> Fault:
         rows = [np.ravel(np.asarray(table)).tolist() for table in tables]
         return self.as_kind(kind, direction=self.direction, axis=axis, rows=rows, silent_axis=silent_axis)
 
 
-class GuardFault(MessageFault):
-    message: Names = []  # by default, all that have such a guard
+class ProtectionFault(MessageFault):
+    """A fault on a message's rolling counter or checksum."""
 
-    guard: ClassVar[str]
-    does: ClassVar[type[_Tampering]]
+    message: Names = []  # default: every message that has one
 
-    def resolved(self, around: FaultContext) -> Fault:
-        traffic, axis = self._traffic(around)
-        found = [one for name in self.message for one in traffic.named(name, self.direction, "message")]
+    protection: ClassVar[str]  # "counter" or "checksum"
+    resolved_kind: ClassVar[type[_ResolvedFault]]
+
+    def resolved(self, context: FaultContext) -> Fault:
+        bus, axis = self._bus(context)
+        entries = [entry for name in self.message for entry in bus.named(name, self.direction, "message")]
         if not self.message and self.file:
             raise ConfigError("is missing. With `file`, name the messages.", "message")
         if not self.message:
-            found = [one for one in traffic.known if one.direction == self.direction]
-            found = [one for one in found if not self.axis or one.owner == self.axis]
-        headers = [one.header() for one in self._narrowed(found)]
-        guarded = {(page.blank.id, page.blank.flags): page for page in headers if page.row.get(f"{self.guard}_bits")}
-        fix = f"Name it with `{self.guard}`, beside the `file` that has the message."
-        for name in (name for name in self.message if name not in {page.name for page in guarded.values()}):
-            raise ConfigError(f"names {name}, for which no {self.guard} is known. {fix}", "message")
-        if not guarded:
-            raise ConfigError(f"finds no {self.direction} message with a {self.guard} on the bus of {axis}. {fix}")
-        if len(guarded) > MAX_MESSAGES:
+            entries = [entry for entry in bus.known if entry.direction == self.direction]
+            entries = [entry for entry in entries if not self.axis or entry.owner == self.axis]
+        headers = [entry.header() for entry in self._of_own_axis(entries)]
+        protected = {
+            (page.blank.id, page.blank.flags): page for page in headers if page.row.get(f"{self.protection}_bits")
+        }
+        fix = f"Name it with `{self.protection}`, next to the `file` that has the message."
+        for name in (name for name in self.message if name not in {page.name for page in protected.values()}):
+            raise ConfigError(f"names {name}, for which no {self.protection} is known. {fix}", "message")
+        if not protected:
+            raise ConfigError(f"finds no {self.direction} message with a {self.protection} on the bus of {axis}. {fix}")
+        if len(protected) > MAX_MESSAGES:
             raise ConfigError(f"would act on over {MAX_MESSAGES} messages. Name fewer.", "message")
-        for page in guarded.values():
-            traffic.check_reach(page, self.direction)
-        return self._on_link(self.does, axis, *as_tables(list(guarded.values())))
+        for page in protected.values():
+            bus.check_safe_to_modify(page, self.direction)
+        return self._resolve_as(self.resolved_kind, axis, *as_tables(list(protected.values())))
 
 
-class FrozenCounter(GuardFault):
-    """A message's rolling counter stands still, under a checksum that is right."""
+class FrozenCounter(ProtectionFault):
+    """Freeze a message's rolling counter, and keep its checksum valid."""
 
-    guard, does = "counter", _Freezing
+    protection, resolved_kind = "counter", _ResolvedFrozenCounter
 
 
-class WrongChecksum(GuardFault):
-    """A message's checksum is wrong, and nothing else is."""
+class WrongChecksum(ProtectionFault):
+    """Corrupt a message's checksum, and leave its data unchanged."""
 
-    guard, does = "checksum", _Spoiling
+    protection, resolved_kind = "checksum", _ResolvedWrongChecksum
 
 
 class Override(MessageFault):
-    """A signal of a DBC message, or a value that a served drive reports, is as given."""
+    """Force a DBC signal, or a value that a served drive reports, to a constant."""
 
     signal: str
     value: str
-    unit: Measure | None = None  # what 1 of the DBC's scaled value is worth
+    unit: Scale | None = None  # replaces the DBC's unit
 
-    def resolved(self, around: FaultContext) -> Fault:
+    def resolved(self, context: FaultContext) -> Fault:
         if "." not in self.signal:
-            return self._misreporting(around)
-        traffic, axis = self._traffic(around)
-        if traffic.is_real and self.direction == "command":
-            found = f"is command, and a made-up value could take the real drive of {axis} beyond the rig's limits"
-            raise ConfigError(f"{found}. Serve the axis, or use --as emulated.", "direction")
-        found_in = self._narrowed(traffic.named(self.signal.partition(".")[0], self.direction, "signal"))
-        pages = [page for one in found_in for page in self._pages(one)]
+            return self._override_reported_value(context)
+        bus, axis = self._bus(context)
+        if bus.is_real and self.direction == "command":
+            problem = f"is command, and an injected value could take the real drive of {axis} beyond the rig's limits"
+            raise ConfigError(f"{problem}. Serve the axis, or use --as emulated.", "direction")
+        entries = self._of_own_axis(bus.named(self.signal.partition(".")[0], self.direction, "signal"))
+        pages = [page for entry in entries for page in self._pages(entry)]
         if not pages:
-            raise ConfigError(f"is {self.signal}, which belongs to another axis than {axis}. Correct one.", "signal")
-        return self._on_link(_Overriding, axis, *as_tables(pages))
+            raise ConfigError(f"is {self.signal}, which does not belong to {axis}. Correct one of them.", "signal")
+        return self._resolve_as(_ResolvedOverride, axis, *as_tables(pages))
 
-    def _pages(self, passing: Passing) -> list[MuxedMessage]:
-        layout = Layout(passing.keys, whole=False)
+    def _pages(self, entry: BusMessage) -> list[MuxedMessage]:
+        layout = Layout(entry.keys, whole=False)
         found = layout.catalogue.find(self.signal, "signal")
-        layout.add(found, False, found.field(Kind.CHOICE, raw=raw_constant(found, self.value, self.unit, "value")))
-        pages = [page for page in layout.pages() if any(row["kind"] == Kind.CHOICE for row in page.fields)]
+        layout.add(
+            found, False, found.field(FieldKind.CHOICE, raw=parse_raw_constant(found, self.value, self.unit, "value"))
+        )
+        pages = [page for page in layout.pages() if any(row["kind"] == FieldKind.CHOICE for row in page.fields)]
         if all(pages[0].row.get(f"checksum_{key}") == value for key, value in found.place.items()):
-            raise ConfigError(f"is {found}, the checksum, which is made right again. Use wrong_checksum.", "signal")
+            raise ConfigError(f"is {found}, the checksum, which is always recomputed. Use wrong_checksum.", "signal")
         return pages
 
-    def _misreporting(self, around: FaultContext) -> Fault:
+    def _override_reported_value(self, context: FaultContext) -> Fault:
         if self.signal not in REPORTED:
-            fix = f"Write Message.Signal, or what a drive reports. {hint(self.signal, REPORTED)}"
-            raise ConfigError(f"is {self.signal}, which is not known. {fix}", "signal")
+            fix = f"Write Message.Signal, or a value that a drive reports. {hint(self.signal, REPORTED)}"
+            raise ConfigError(f"is {self.signal}, which is unknown. {fix}", "signal")
         for key in (key for key in ("file", "unit") if getattr(self, key)):
             raise ConfigError("goes only with a signal of a DBC file. Delete it.", key)
         if self.direction == "command":
-            raise ConfigError(f"is command, but {self.signal} is what a drive reports. Delete it.", "direction")
-        axis = choose_bus_axis(around.rig, self.axis, around.axes, alone=True)
-        if around.rig.axes[axis].role != "served":
+            raise ConfigError(f"is command, but {self.signal} is feedback. Delete it.", "direction")
+        axis = choose_bus_axis(context.rig, self.axis, context.axes, alone=True)
+        if context.rig.axes[axis].role != "served":
             fix = "Name a signal of a DBC message, or use `stuck` on a policy inside twinrig."
-            raise ConfigError(f"is {self.signal}, which only a served drive can be made to misreport. {fix}", "signal")
+            raise ConfigError(f"is {self.signal}, which can be overridden only on a served drive. {fix}", "signal")
         try:
             value = parse_quantity(self.value).to(MEASURED[self.signal])
         except ConfigError as problem:
             raise ConfigError(str(problem), "value") from None
-        return self.as_kind(_Misreporting, axis=axis, signal=self.signal, value=value)
+        return self.as_kind(_ReportedValueOverride, axis=axis, signal=self.signal, value=value)
 
 
 class MissingNode(MessageFault):
-    """An axis, or a node of a DBC file, falls silent."""
+    """Drop all frames from an axis, or from a node of a DBC file."""
 
-    node: str | None = None  # the axis, if left out
+    node: str | None = None  # default: the axis's drive
 
-    def resolved(self, around: FaultContext) -> Fault:
+    def resolved(self, context: FaultContext) -> Fault:
         if self.node:
-            traffic, axis = self._traffic(around)
-            found = self._narrowed(traffic.sent_by(self.node, self.direction))
-            return self._on_link(_Dropping, axis, [Ids.of(one.header().blank) for one in found])
+            bus, axis = self._bus(context)
+            entries = self._of_own_axis(bus.sent_by(self.node, self.direction))
+            return self._resolve_as(
+                _ResolvedMissingNode, axis, [IdFilter.of(entry.header().blank) for entry in entries]
+            )
         if self.file or self.direction == "command":
             raise ConfigError(
-                "is missing. Without it an axis falls silent, which takes no `file` or `direction`.", "node"
+                "is missing. Without it the fault silences an axis, and takes no `file` or `direction`.", "node"
             )
-        axis = choose_bus_axis(around.rig, self.axis, around.axes, alone=True)
-        return self._on_link(_Dropping, axis, ids_of_axis(around, axis), silent_axis=list(around.rig.axes).index(axis))
+        axis = choose_bus_axis(context.rig, self.axis, context.axes, alone=True)
+        return self._resolve_as(
+            _ResolvedMissingNode, axis, ids_of_axis(context, axis), silent_axis=list(context.rig.axes).index(axis)
+        )

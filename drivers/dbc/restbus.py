@@ -1,47 +1,65 @@
-"""The rest of the bus: cyclic messages of a DBC file, with constants or the run's signals in them."""
+"""Rest-bus simulation: cyclic DBC messages that carry constants or signals of the run."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import BeforeValidator, PrivateAttr, model_validator
 
 from twinrig.config.fields import Config, Duration
-from twinrig.drivers.dbc.addresses import claimant
-from twinrig.drivers.dbc.catalogue import Catalogue, Found, measure_of, names_a_signal, raw_constant
-from twinrig.drivers.dbc.config import Guarded, Names
-from twinrig.drivers.dbc.layout import Layout, check_guards
-from twinrig.drivers.dbc.packing import COUNTERS, Kind, page_at, page_count, push_page
-from twinrig.drivers.dbc.tables import as_tables
-from twinrig.drivers.setup import Measure
+from twinrig.drivers.dbc.addresses import id_owner
+from twinrig.drivers.dbc.catalogue import Catalogue, SignalRef, is_signal_name, parse_raw_constant, scale_of
+from twinrig.drivers.dbc.config import DbcFileConfig, Names
+from twinrig.drivers.dbc.layout import Layout, as_tables, check_protection_patterns
+from twinrig.drivers.dbc.packing import FieldKind, RollingCounters, page_at, page_count, push_page
+from twinrig.drivers.signals import Scale
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import NOBODY, Flag, Queue
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.jit.primitives import address_of, floats_at
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Values
 from twinrig.schema.rig import Rig
 from twinrig.sdk.restbus import CyclicMessage, RestBus, SignalSource
 from twinrig.util.errors import ConfigError, KeyPath
 
-_TAPS = tuple(f"tap_{index}" for index in range(32))
+if TYPE_CHECKING:
+    from cantools.database import Message as DbcMessage
 
 
-@block(reads=_TAPS, parameters=["role"], state=COUNTERS | {"turn": 0.0}, memories=[Queue, Values, Values])
+_SOURCE_INPUTS = tuple(f"tap_{index}" for index in range(32))
+
+
+class _Parameters(Record):
+    role: float  # a FrameClass
+
+
+class _State(RollingCounters):
+    turn: float  # the next page
+
+
+@block(reads=_SOURCE_INPUTS)
 def send_message(
-    taps: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue, pages: Struct, fields: Struct
+    sources: Record,
+    _: Record,
+    params: _Parameters,
+    state: _State,
+    clock: Clock,
+    frames: Queue,
+    pages: Values,
+    fields: Values,
 ) -> None:
-    """The pages of a multiplexed message take turns."""
+    """Send one frame. The pages of a multiplexed message are sent in rotation."""
     page = page_at(pages, int(state.turn))
-    push_page(frames, clock.now_ns, int(own.role), NOBODY, page, fields, floats_at(address_of(taps)), state)
+    push_page(frames, clock.now_ns, int(params.role), NOBODY, page, fields, floats_at(address_of(sources)), state)
     state.turn = (state.turn + 1) % page_count(pages)
 
 
 class ValueConfig(Config):
     value: str  # a constant, or a signal of the run
-    unit: Measure | None = None  # what 1 of the DBC's scaled value is worth
-    initial: str | None = None  # until the run begins
+    unit: Scale | None = None  # replaces the DBC's unit
+    initial: str | None = None  # sent until the run begins
 
 
-def _from_value(given: Any) -> Any:
+def _from_value(given: object) -> object:
     return {"value": given} if isinstance(given, str) else given
 
 
@@ -52,57 +70,56 @@ class MessageConfig(Config):
     ] = {}
 
 
-class DbcBus(RestBus, Guarded):
+class DbcBus(RestBus, DbcFileConfig):
     """Cyclic messages from a DBC file."""
 
-    nodes: Names = []  # all that the file gives a cycle time
+    nodes: Names = []  # send every message of these nodes that has a cycle time
     messages: dict[str, MessageConfig | None] = {}
 
     _cyclics: list[CyclicMessage] = PrivateAttr()
 
     @model_validator(mode="after")
-    def _lay_out(self) -> Self:
-        catalogue, places = Catalogue(self.file), dict[str, KeyPath]()
-        check_guards(self, catalogue)
+    def _build_messages(self) -> Self:
+        catalogue, key_paths = Catalogue(self.file), dict[str, KeyPath]()
+        check_protection_patterns(self, catalogue)
         for node in self.nodes:
             cyclic = [message.name for message in catalogue.sent_by(node, ("nodes",)) if message.cycle_time]
             if not cyclic:
                 fix = "List them under `messages`, each with a `period`."
                 raise ConfigError(f"names {node}, none of whose messages has a cycle time in the DBC. {fix}", "nodes")
-            places |= dict.fromkeys(cyclic, ("nodes",))
-        places |= {name: ("messages", name) for name in self.messages}
-        if not places:
+            key_paths |= dict.fromkeys(cyclic, ("nodes",))
+        key_paths |= {name: ("messages", name) for name in self.messages}
+        if not key_paths:
             raise ConfigError("sends nothing. Give it `messages` or `nodes`.")
-        self._cyclics = [self._cyclic(catalogue.message(name, where), where) for name, where in places.items()]
+        self._cyclics = [self._cyclic(catalogue.message(name, where), where) for name, where in key_paths.items()]
         return self
 
-    def _cyclic(self, message: Any, where: KeyPath) -> CyclicMessage:
-        keys, layout, taps = (
-            self.messages.get(message.name) or MessageConfig(),
-            Layout(self, whole=False),
-            list[SignalSource](),
-        )
-        if not (keys.period or message.cycle_time):
+    def _cyclic(self, message: "DbcMessage", where: KeyPath) -> CyclicMessage:
+        keys = self.messages.get(message.name) or MessageConfig()
+        layout, sources = Layout(self, whole=False), list[SignalSource]()
+        period_s = keys.period or (message.cycle_time or 0) / 1000
+        if not period_s:
             raise ConfigError("has no cycle time in the DBC. Give it one, as in {period: 20 ms}.", *where)
         layout.use(message, True, where)
         for name, given in keys.signals.items():
             found = layout.catalogue.find(f"{message.name}.{name}", *where, "signals", name)
-            if names_a_signal(found, given.value):
-                factor = measure_of(found, given.unit).value
-                layout.add(found, True, found.number(Kind.NUMBER, len(taps), factor, bounded=True))
-                taps.append(_tap(found, given))
+            if is_signal_name(found, given.value):
+                factor = scale_of(found, given.unit).value
+                layout.add(found, True, found.number(FieldKind.NUMBER, len(sources), factor, bounded=True))
+                sources.append(_signal_source(found, given))
             elif given.initial is not None:
                 raise ConfigError(
                     "goes only with a signal of the run, not a constant. Delete it.", *found.where, "initial"
                 )
             else:
-                raw = raw_constant(found, given.value, given.unit, *found.where)
-                layout.add(found, True, found.field(Kind.MATCH, raw=raw))
-        if len(taps) > len(_TAPS):
-            raise ConfigError(f"follows {len(taps)} signals of the run; at most {len(_TAPS)} fit.", *where, "signals")
+                raw = parse_raw_constant(found, given.value, given.unit, *found.where)
+                layout.add(found, True, found.field(FieldKind.MATCH, raw=raw))
+        if len(sources) > len(_SOURCE_INPUTS):
+            raise ConfigError(
+                f"carries {len(sources)} signals of the run; at most {len(_SOURCE_INPUTS)} fit.", *where, "signals"
+            )
         pages = [page for page in layout.pages() if page.row["is_sent"]]
-        period_s = keys.period or message.cycle_time / 1000
-        return CyclicMessage(message.name, pages[0].blank, period_s, taps, send_message, as_tables(pages), {}, where)
+        return CyclicMessage(message.name, pages[0].blank, period_s, sources, send_message, as_tables(pages), {}, where)
 
     @property
     def cyclics(self) -> Sequence[CyclicMessage]:
@@ -110,20 +127,23 @@ class DbcBus(RestBus, Guarded):
 
     def check(self, rig: Rig, axis: str, to_controller: bool) -> None:
         link = str(rig.axes[axis].link)
-        carrier = str(rig.axes[axis].controller_link) if to_controller else link
+        sending_link = str(rig.axes[axis].controller_link) if to_controller else link
         for cyclic in self._cyclics:
-            if cyclic.blank.flags & Flag.FD and not rig.links[carrier].carries_fd:
+            if cyclic.blank.flags & Flag.FD and not rig.links[sending_link].carries_fd:
                 raise ConfigError(
-                    f"needs CAN FD for {cyclic.name}, and {carrier} carries none. Leave it out.", *cyclic.where
+                    f"needs CAN FD for {cyclic.name}, and {sending_link} does not support it. Leave it out.",
+                    *cyclic.where,
                 )
-            if owner := claimant(rig, link, cyclic.blank, to_drives=not to_controller):
-                found = f"would send {cyclic.name} with the id {cyclic.blank.id:#x}, which the protocol of {owner} uses"
-                raise ConfigError(f"{found}. Leave it out, or move one of them.", *cyclic.where)
+            if owner := id_owner(rig, link, cyclic.blank, to_drives=not to_controller):
+                problem = (
+                    f"would send {cyclic.name} with the id {cyclic.blank.id:#x}, which the protocol of {owner} uses"
+                )
+                raise ConfigError(f"{problem}. Leave it out, or change one of the ids.", *cyclic.where)
 
 
-def _tap(found: Found, given: ValueConfig) -> SignalSource:
-    measure, initial = measure_of(found, given.unit), None
+def _signal_source(found: SignalRef, given: ValueConfig) -> SignalSource:
+    scale, initial = scale_of(found, given.unit), None
     if given.initial is not None:
-        raw = raw_constant(found, given.initial, given.unit, *found.where, "initial")
-        initial = (raw * found.signal.scale + found.signal.offset) * measure.value
-    return SignalSource(given.value, str(measure.dimension), initial, found.where)
+        raw = parse_raw_constant(found, given.initial, given.unit, *found.where, "initial")
+        initial = (raw * found.signal.scale + found.signal.offset) * scale.value
+    return SignalSource(given.value, str(scale.dimension), initial, found.where)

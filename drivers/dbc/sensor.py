@@ -8,14 +8,23 @@ from typing import Annotated, Self
 from pydantic import Field, PrivateAttr, model_validator
 
 from twinrig.config.fields import Identifier
-from twinrig.drivers.dbc.config import Described, Number
-from twinrig.drivers.dbc.layout import Layout
-from twinrig.drivers.dbc.packing import COUNTERS, Kind, find_page, page_at, page_count, push_page, slots_of, unpack
-from twinrig.drivers.dbc.tables import MuxedMessage, as_tables, check_frames_fit
-from twinrig.drivers.setup import SHAFT
+from twinrig.drivers.dbc.config import DbcDeviceConfig, Number
+from twinrig.drivers.dbc.layout import Layout, MuxedMessage, as_tables, check_frames_fit
+from twinrig.drivers.dbc.packing import (
+    COUNTERS,
+    FieldKind,
+    RollingCounters,
+    find_page,
+    page_at,
+    page_count,
+    push_page,
+    slots_of,
+    unpack,
+)
+from twinrig.drivers.signals import SHAFT, SensorOutputs, Shaft, ShaftSlots
 from twinrig.loop.block import Block, block
 from twinrig.loop.io.frames import NOBODY, FrameClass, Queue, frame_at
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.jit.primitives import address_of, floats_at
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Values
 from twinrig.sdk.driver import Traffic
@@ -26,36 +35,51 @@ from twinrig.util.errors import ConfigError
 _MAX_SIGNALS = 32
 
 
-@block(
-    writes=["sample_time"], parameters=["signal_count"], state=COUNTERS | {"had": 0.0}, memories=[Queue, Values, Values]
-)
+class _DecoderParameters(Record):
+    signal_count: float
+
+
+class _DecoderState(RollingCounters):
+    had: float  # a bit for each signal received since the last complete sample
+
+
+@block
 def decode(
-    _: Record, sensor: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue, pages: Struct, fields: Struct
+    _: Record,
+    sensor: SensorOutputs,
+    params: _DecoderParameters,
+    state: _DecoderState,
+    clock: Clock,
+    frames: Queue,
+    pages: Values,
+    fields: Values,
 ) -> None:
-    """The signals come before `sample_time` among its outputs."""
+    """Decode the sensor's messages. A sample is complete once every signal has been received."""
     for index in range(frames.count):
         frame = frame_at(frames, index)
         number = find_page(frame, pages, fields, False, state)
         if number >= 0:
             unpack(frame, page_at(pages, number), fields, floats_at(address_of(sensor)))
             state.had = int(state.had) | int(page_at(pages, number).carries)
-    if state.had == (1 << int(own.signal_count)) - 1:
+    if state.had == (1 << int(params.signal_count)) - 1:
         sensor.sample_time, state.had = clock.now_s, 0.0
 
 
-@block(
-    reads=SHAFT,
-    parameters=[f"{name}_slot" for name in SHAFT],
-    state=COUNTERS | {f"slot_{index}": 0.0 for index in range(_MAX_SIGNALS + 1)},
-    memories=[Queue, Values, Values],
-)
+@block(state=COUNTERS | {f"slot_{index}": 0.0 for index in range(_MAX_SIGNALS + 1)})
 def emulate(
-    shaft: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue, pages: Struct, fields: Struct
+    shaft: Shaft,
+    _: Record,
+    params: ShaftSlots,
+    state: RollingCounters,
+    clock: Clock,
+    frames: Queue,
+    pages: Values,
+    fields: Values,
 ) -> None:
-    """What the sensor does not measure goes to a spare slot."""
+    """Send one sample of the shaft. Values that the sensor does not measure go to a spare slot."""
     slots = slots_of(state)
-    slots[int(own.position_slot)], slots[int(own.velocity_slot)] = shaft.position, shaft.velocity
-    slots[int(own.torque_slot)] = shaft.torque
+    slots[int(params.position_slot)], slots[int(params.velocity_slot)] = shaft.position, shaft.velocity
+    slots[int(params.torque_slot)] = shaft.torque
     for index in range(page_count(pages)):
         if page_at(pages, index).is_sent:
             push_page(frames, clock.now_ns, FrameClass.OTHER, NOBODY, page_at(pages, index), fields, slots, state)
@@ -66,7 +90,7 @@ def _decoder(signals: tuple[str, ...]) -> Block:
     return dataclasses.replace(decode, writes=(*signals, *decode.writes))
 
 
-class DbcSensor(Sensor, Described):
+class DbcSensor(Sensor, DbcDeviceConfig):
     """A sensor on CAN, from its DBC file."""
 
     signals: Annotated[dict[Identifier, Number], Field(min_length=1, max_length=_MAX_SIGNALS)]
@@ -75,15 +99,15 @@ class DbcSensor(Sensor, Described):
     _units: dict[str, str] = PrivateAttr()
 
     @model_validator(mode="after")
-    def _lay_out(self) -> Self:
+    def _build_pages(self) -> Self:
         layout, self._units = Layout(self), {}
         for slot, (name, keys) in enumerate(self.signals.items()):
             if name in decode.writes:
-                raise ConfigError("has a name that is taken. Rename it.", "signals", name)
+                raise ConfigError("is a reserved name. Rename it.", "signals", name)
             found = layout.catalogue.find(keys.signal, "signals", name)
-            measure = found.measure(keys, SHAFT.get(name))
-            layout.add(found, False, found.number(Kind.NUMBER, slot, measure.value, keys.wraps))
-            self._units[name] = str(measure.dimension)
+            scale = found.measure(keys, SHAFT.get(name))
+            layout.add(found, False, found.number(FieldKind.NUMBER, slot, scale.value, keys.wraps))
+            self._units[name] = str(scale.dimension)
         self._pages = layout.pages()
         return self
 

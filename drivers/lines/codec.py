@@ -1,4 +1,4 @@
-"""Finds lines in a stream, and reads and prints them by a pattern: a table with a row for each character or number."""
+"""Framing, parsing and printing of text lines. A pattern table has a row for each character or number in a line."""
 
 import math
 from enum import IntEnum
@@ -7,7 +7,7 @@ import numpy as np
 
 from twinrig.drivers.decimals import LARGEST_PRINTED, POINT, print_decimal, read_decimal, read_digits
 from twinrig.drivers.links.hex_text import CR, LF
-from twinrig.drivers.setup import SHAFT
+from twinrig.drivers.signals import SensorOutputs, Shaft, ShaftSlots
 from twinrig.loop.block import block, values_of
 from twinrig.loop.io.frames import (
     MAX_FRAME_BYTES,
@@ -21,13 +21,13 @@ from twinrig.loop.io.frames import (
     push_frame,
 )
 from twinrig.loop.io.stream import Port, framing, incoming_byte, pack_bytes
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at
-from twinrig.loop.jit.structs import Record
+from twinrig.loop.jit.primitives import address_of, floats_at
+from twinrig.loop.jit.structs import Array, Record
 from twinrig.loop.layout import Clock, Values
 
 
 class Token(IntEnum):
-    """A row is (token, slot, scale, wrap). Any token but these is a character."""
+    """The first value of a pattern row, which is (token, slot, scale, wrap). Any other token is a character code."""
 
     NUMBER = -1
     UNUSED_NUMBER = -2
@@ -37,11 +37,11 @@ SPACE, TAB = b" \t"
 _TILDE, _QUESTION = b"~?"
 _ROW = 4
 _DECIMALS = 5
-_IN_STEP = 0  # in `port.framing`: whether the next byte is known to start a line
+_SYNCHRONISED = 0  # in `port.framing`: whether the next byte is known to start a line
 
 
 def _unpack(port: Port, start: int, frames: Queue, now_ns: int) -> int:
-    """A port can open in the middle of a line, so nothing counts until one has ended."""
+    """Extract one line. Everything up to the first line ending is discarded, since a port can open mid-line."""
     end, is_text = start, True
     while end < port.incoming_count and incoming_byte(port, end) not in (CR, LF):
         is_text = is_text and (SPACE <= incoming_byte(port, end) <= _TILDE or incoming_byte(port, end) == TAB)
@@ -49,13 +49,13 @@ def _unpack(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     is_too_long = end - start >= MAX_FRAME_BYTES
     if end == port.incoming_count and not is_too_long:
         return 0
-    if port.framing[_IN_STEP] and (is_too_long or not is_text):
+    if port.framing[_SYNCHRONISED] and (is_too_long or not is_text):
         port.garbled += 1
-    elif port.framing[_IN_STEP] and end > start:
+    elif port.framing[_SYNCHRONISED] and end > start:
         frame = push_frame(frames, now_ns, 0, end + 1 - start, FrameClass.OTHER, NOBODY)
         for index in range(frame.length):
             frame.data[index] = port.incoming[start + index]
-    port.framing[_IN_STEP] = end < port.incoming_count
+    port.framing[_SYNCHRONISED] = end < port.incoming_count
     return int(min(end + 1, port.incoming_count) - start)
 
 
@@ -73,42 +73,44 @@ def _skip_blanks(frame: Frame, index: int) -> int:
 
 
 def _has_bare_point(frame: Frame, start: int, end: int) -> bool:
-    """A number with no digit after its point has lost its decimals on the way."""
+    """Whether the number has no digit after its decimal point, which means that characters were lost."""
     for index in range(start, end):
         if _character(frame, index) == POINT:
             return read_digits(frame.data, index + 1, end, 0.0)[1] == index + 1
     return False
 
 
-def _read_line(frame: Frame, pattern: Struct, slots: Struct, keeps: bool) -> bool:
-    """Whether the whole line fits the pattern."""
+def _parse_line(frame: Frame, pattern: Values, slots: Array[float], stores: bool) -> bool:
+    """Return whether the whole line matches the pattern. With `stores`, write its numbers to the slots."""
     rows, index = values_of(pattern), 0
     for row in range(0, pattern.count, _ROW):
         token, start = rows[row], _skip_blanks(frame, index)
         if token < 0:
             value, index = read_decimal(frame.data, start, frame.length)
-            fits = math.isfinite(value * rows[row + 2]) and not _has_bare_point(frame, start, index)
-            if keeps and token == Token.NUMBER:
+            matches = math.isfinite(value * rows[row + 2]) and not _has_bare_point(frame, start, index)
+            if stores and token == Token.NUMBER:
                 slot, value, wrap = int(rows[row + 1]), value * rows[row + 2], rows[row + 3]
                 if wrap and math.isfinite(slots[slot]):
                     value += wrap * np.rint((slots[slot] - value) / wrap)
                 slots[slot] = value
         elif token in (SPACE, TAB):
-            fits, index = start > index, start
+            matches, index = start > index, start
         else:
-            fits, index = _character(frame, start) == token, start + 1
-        if not fits:
+            matches, index = _character(frame, start) == token, start + 1
+        if not matches:
             return False
     return _character(frame, _skip_blanks(frame, index)) in (CR, LF)
 
 
-@block(writes=["sample_time"], memories=[Queue, Values])
-def decode(_i: Record, sensor: Struct, _p: Record, _s: Record, clock: Clock, frames: Queue, pattern: Struct) -> None:
-    """The signals come before `sample_time` among its outputs."""
+@block
+def decode(
+    _i: Record, sensor: SensorOutputs, _p: Record, _s: Record, clock: Clock, frames: Queue, pattern: Values
+) -> None:
+    """Decode each line that matches the pattern in full."""
     slots = floats_at(address_of(sensor))
     for index in range(frames.count):
-        if _read_line(frame_at(frames, index), pattern, slots, False):
-            _read_line(frame_at(frames, index), pattern, slots, True)
+        if _parse_line(frame_at(frames, index), pattern, slots, False):
+            _parse_line(frame_at(frames, index), pattern, slots, True)
             sensor.sample_time = clock.now_s
 
 
@@ -120,8 +122,11 @@ def _print_number(frame: Frame, value: float) -> None:
         append_byte(frame, _QUESTION)
 
 
-@block(reads=SHAFT, parameters=[f"{name}_slot" for name in SHAFT], memories=[Queue, Values])
-def emulate(shaft: Struct, _o: Record, own: Struct, _s: Record, clock: Clock, frames: Queue, pattern: Struct) -> None:
+@block
+def emulate(
+    shaft: Shaft, _o: Record, params: ShaftSlots, _s: Record, clock: Clock, frames: Queue, pattern: Values
+) -> None:
+    """Print one sample of the shaft."""
     frame, rows = push_frame(frames, clock.now_ns, 0, 0, FrameClass.OTHER, NOBODY), values_of(pattern)
     for row in range(0, pattern.count, _ROW):
         if rows[row] >= 0:
@@ -129,11 +134,11 @@ def emulate(shaft: Struct, _o: Record, own: Struct, _s: Record, clock: Clock, fr
             continue
         value = 0.0
         if rows[row] == Token.NUMBER:
-            value = shaft.position if rows[row + 1] == own.position_slot else value
-            value = shaft.velocity if rows[row + 1] == own.velocity_slot else value
-            value = shaft.torque if rows[row + 1] == own.torque_slot else value
+            value = shaft.position if rows[row + 1] == params.position_slot else value
+            value = shaft.velocity if rows[row + 1] == params.velocity_slot else value
+            value = shaft.torque if rows[row + 1] == params.torque_slot else value
         value /= rows[row + 2]
         _print_number(frame, value % abs(rows[row + 3] / rows[row + 2]) if rows[row + 3] else value)
-    if frame.length == MAX_FRAME_BYTES:  # cut short, so it must not end in a number
+    if frame.length == MAX_FRAME_BYTES:  # the line was truncated, so it must not end in a number
         frame.data[MAX_FRAME_BYTES - 2], frame.length = _QUESTION, MAX_FRAME_BYTES - 1
     append_byte(frame, LF)

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from twinrig.config.fields import Config, Identifier, Unit
 from twinrig.drivers.lines import codec
-from twinrig.drivers.setup import SHAFT, Measure
+from twinrig.drivers.signals import SHAFT, Scale
 from twinrig.loop.block import Block
 from twinrig.loop.io.frames import MAX_FRAME_BYTES, Message
 from twinrig.sdk.driver import Traffic
@@ -18,13 +18,15 @@ from twinrig.sdk.link import FramingPair, Link
 from twinrig.sdk.sensor import Sensor, SensorBlocks
 from twinrig.util.errors import ConfigError
 
-_USUAL_NUMBER_BYTES = 9
+_TYPICAL_NUMBER_BYTES = 9
 
 
 class Column(Config):
-    name: Identifier | None = None  # without one, the number is checked and left out
-    unit: Measure | None = None
-    wraps: Annotated[float, Unit("rad", above=0)] | None = None  # for an angle that starts again after this much
+    """One number in a line."""
+
+    name: Identifier | None = None  # without one, the number is parsed and discarded
+    unit: Scale | None = None
+    wraps: Annotated[float, Unit("rad", above=0)] | None = None  # the angle at which the value wraps
     prefix: str = ""
     suffix: str = ""
 
@@ -32,9 +34,7 @@ class Column(Config):
     def _check(self) -> Self:
         if self.name in SHAFT:
             if not self.unit:
-                raise ConfigError(
-                    f"is missing. Say what 1 in this column is worth, such as {SHAFT[self.name]}.", "unit"
-                )
+                raise ConfigError(f"is missing. Give the column's unit, such as {SHAFT[self.name]}.", "unit")
             self.unit.to(SHAFT[self.name], "unit")
         if self.wraps:
             if not self.unit:
@@ -42,7 +42,7 @@ class Column(Config):
             self.unit.to("rad", "unit")
         for key, text in (("prefix", self.prefix), ("suffix", self.suffix)):
             if not (text.isascii() and text.isprintable()):
-                raise ConfigError("must be printable ASCII, as the lines must be.", key)
+                raise ConfigError("must be printable ASCII.", key)
         if re.match(r"\s*[\d.eE]", self.suffix):
             raise ConfigError(f"is {self.suffix}, which would be read as part of the number. Delete it.", "suffix")
         return self
@@ -62,17 +62,17 @@ class LineSensor(Sensor):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not re.fullmatch(r"[\t -~]+", self.separator) or re.search(r"[-+.\deE]", self.separator):
-            fix = 'Write, say, "," or ";", or " " for any blanks.'
-            raise ConfigError(f"is {self.separator!r}, which cannot stand between numbers. {fix}", "separator")
+            fix = 'Use, for example, "," or ";", or " " for any whitespace.'
+            raise ConfigError(f"is {self.separator!r}, which cannot separate numbers. {fix}", "separator")
         taken = list(codec.decode.writes)
         for index, column in enumerate(self.columns):
             if column.name in taken:
-                raise ConfigError(f"is {column.name}, which is taken. Rename it.", "columns", index, "name")
+                raise ConfigError(f"is {column.name}, which is already in use. Rename it.", "columns", index, "name")
             taken += [column.name] if column.name else []
         if not self._signals:
             raise ConfigError("has no column with a `name`, so nothing would be read. Name one.", "columns")
         if len(self._pattern()) >= MAX_FRAME_BYTES:
-            raise ConfigError(f"make a line of over {MAX_FRAME_BYTES - 1} characters. Print fewer.", "columns")
+            raise ConfigError(f"make a line of over {MAX_FRAME_BYTES - 1} characters. Use fewer columns.", "columns")
         return self
 
     @property
@@ -82,7 +82,7 @@ class LineSensor(Sensor):
         }
 
     def _pattern(self) -> list[tuple[float, float, float, float]]:
-        """Blanks may stand anywhere but inside a number, so only a separator of blanks needs a row."""
+        """Return the pattern table. Blanks are allowed outside numbers, so only a blank separator needs a row."""
         rows: list[tuple[float, float, float, float]] = []
         for index, column in enumerate(self.columns):
             before = "".join(self.separator.split()) or self.separator[0] if index else ""
@@ -112,5 +112,5 @@ class LineSensor(Sensor):
         return {f"{name}_slot": names.index(name) if name in names else -1 for name in SHAFT}
 
     def traffic(self) -> list[Traffic]:
-        length = min(len(self._pattern()) + (_USUAL_NUMBER_BYTES - 1) * len(self.columns) + 1, MAX_FRAME_BYTES)
+        length = min(len(self._pattern()) + (_TYPICAL_NUMBER_BYTES - 1) * len(self.columns) + 1, MAX_FRAME_BYTES)
         return [Traffic(Message(0, bytes(length)), 1 / self.period, from_drive=True)]

@@ -1,4 +1,4 @@
-"""What every driver promises, on every link, judged from the emulator's side of the wire in lockstep."""
+"""The conformance suite: requirements on every driver and link, checked against the emulator in lockstep."""
 
 import math
 import os
@@ -20,8 +20,8 @@ BLACKOUT = {
     "start": "0.5 s",
     "duration": "0.4 s",
 }
-# For the drives that go unheard in a blackout, because their polls would feed the watchdog.
-PATIENT = {"axes.wheel.limits.readback_age": "2 s"}
+# Some drives send no feedback in a blackout: their polls are dropped too, since those would reset the watchdog.
+LONG_FEEDBACK_TIMEOUT = {"axes.wheel.limits.readback_age": "2 s"}
 REARM = [{"at": "1.2 s", "do": "rearm"}]
 
 
@@ -36,10 +36,10 @@ def assert_stopped(live, run):
     assert live.emulator("firmware.forbidden_frames") == 0
 
 
-def test_it_is_identified_armed_and_stopped(lab, rig):
+def test_the_drive_is_identified_armed_and_stopped(lab, rig):
     live = lab.start(rig=rig).until(0.9)
     assert live.emulator("motor.true_velocity") == pytest.approx(20, abs=1)
-    assert live.emulator("firmware.watchdog_trips") == 1  # the proof
+    assert live.emulator("firmware.watchdog_trips") == 1  # the watchdog test
     run = live.wait()
     assert (run.verdict, run.source) == ("pass", "emulated"), run.reasons
     assert run.record.events_of("armed")[0]["watchdog_proved"]
@@ -49,14 +49,14 @@ def test_it_is_identified_armed_and_stopped(lab, rig):
 
 @pytest.mark.parametrize("gearing", [{}, {"gear_ratio": 2, "direction": "reverse"}], ids=["direct", "geared"])
 @pytest.mark.parametrize(
-    ("command", "target", "truth", "expected"),
+    ("command", "target", "motor_signal", "expected"),
     [
         ("torque", "-0.03 N*m", "torque", pytest.approx(-0.03, abs=0.003)),
         ("velocity", "-15 rad/s", "true_velocity", pytest.approx(-15, abs=1)),
         ("position", "8 rad", "true_position", pytest.approx(3 + 8, abs=0.1)),
     ],
 )
-def test_each_mode_reaches_the_shaft_in_si_units(lab, rig, command, target, truth, expected, gearing):
+def test_each_mode_reaches_the_shaft_in_si_units(lab, rig, command, target, motor_signal, expected, gearing):
     scenario = lab.scenario(
         policy=profile(command, ("0 s", f"0 {target.split()[1]}"), ("0.5 s", target)), duration="1.3 s"
     )
@@ -66,22 +66,22 @@ def test_each_mode_reaches_the_shaft_in_si_units(lab, rig, command, target, trut
             lab.session(scenario, rig)
         return
     live = lab.start(scenario, rig, changes=changes).until(1.2)
-    assert live.emulator(f"motor.{truth}") == expected
+    assert live.emulator(f"motor.{motor_signal}") == expected
     assert live.controls.read("wheel.velocity") == pytest.approx(live.emulator("motor.true_velocity"), abs=1.5)
     assert live.controls.read("wheel.position") == pytest.approx(live.emulator("motor.true_position") - 3, abs=0.5)
     assert live.controls.read("wheel.torque") == pytest.approx(live.emulator("motor.torque"), abs=0.015)
     assert live.wait().verdict == "pass"
 
 
-def test_the_four_faults_pass_and_their_overdoses_fail(lab, rig):
+def test_the_four_faults_pass_at_their_nominal_levels_and_fail_at_extreme_ones(lab, rig):
     assert lab.run("lossy-link", rig).reasons == []
-    overdoses = {"faults[1].age": "1 s", "faults[2].skew": "50 %", "faults[3].torque": "0 N*m"}
-    for key, dose in ({"faults[0].probability": "100 %"} | overdoses).items():
-        run = lab.run("lossy-link", rig, changes={key: dose} | PATIENT)
+    extreme_levels = {"faults[1].age": "1 s", "faults[2].skew": "50 %", "faults[3].torque": "0 N*m"}
+    for key, level in ({"faults[0].probability": "100 %"} | extreme_levels).items():
+        run = lab.run("lossy-link", rig, changes={key: level} | LONG_FEEDBACK_TIMEOUT)
         assert run.verdict == "fail", (key, run.reasons)
 
 
-def test_the_rigs_torque_limit_holds_in_velocity_mode(lab, rig):
+def test_the_rigs_torque_limit_applies_in_velocity_mode(lab, rig):
     step = lab.scenario(policy=profile("velocity", ("0 s", "40 rad/s")), duration="0.3 s")
     live = lab.start(step, rig, changes={"axes.wheel.limits.torque": "0.05 N*m"})
     torques = [live.until(time_s).emulator("motor.torque") for time_s in np.arange(0.02, 0.28, 0.02)]
@@ -110,7 +110,9 @@ def test_a_drive_with_no_watchdog_is_refused_before_it_moves(lab, rig):
 
 def test_a_watchdog_trip_under_a_fault_is_a_result_and_stays_latched(lab, rig):
     check = {"name": "keeps-going", "always": "wheel.velocity > 15 rad/s", "between": ["0.4 s", "2 s"]}
-    live = lab.start(lab.scenario(faults=[BLACKOUT], duration="2 s", checks=[check]), rig, changes=PATIENT).until(1.9)
+    live = lab.start(
+        lab.scenario(faults=[BLACKOUT], duration="2 s", checks=[check]), rig, changes=LONG_FEEDBACK_TIMEOUT
+    ).until(1.9)
     assert not live.emulator("firmware.enabled")
     assert abs(live.emulator("motor.true_velocity")) < 1
     run = live.wait()
@@ -120,15 +122,17 @@ def test_a_watchdog_trip_under_a_fault_is_a_result_and_stays_latched(lab, rig):
     assert not [frame for frame in later if frame["role"] == "setpoint"]
 
 
-def test_it_can_be_rearmed_after_an_expected_watchdog_trip(lab, rig):
+def test_the_drive_can_be_rearmed_after_an_expected_watchdog_trip(lab, rig):
     scenario = lab.scenario(faults=[BLACKOUT], duration="2.6 s", expect=[{"event": "watchdog"}], actions=REARM)
-    live = lab.start(scenario, rig, changes=PATIENT).until(2.5)
+    live = lab.start(scenario, rig, changes=LONG_FEEDBACK_TIMEOUT).until(2.5)
     assert live.emulator("motor.true_velocity") == pytest.approx(20, abs=1)
     assert live.wait().reasons == []
 
 
 def test_a_reboot_aborts_and_the_drive_is_not_armed_again(lab, rig):
-    live = lab.start(lab.scenario(duration="3 s"), rig, changes=PATIENT | {"axes.wheel.emulator.boot_time": "20 ms"})
+    live = lab.start(
+        lab.scenario(duration="3 s"), rig, changes=LONG_FEEDBACK_TIMEOUT | {"axes.wheel.emulator.boot_time": "20 ms"}
+    )
     live.until(0.5).turn("powered", 0)
     live.until(0.51).turn("powered", 1)
     run = live.wait()
@@ -138,7 +142,7 @@ def test_a_reboot_aborts_and_the_drive_is_not_armed_again(lab, rig):
     assert_stopped(live, run)
 
 
-def test_it_can_be_rearmed_after_an_expected_reboot(lab, rig):
+def test_the_drive_can_be_rearmed_after_an_expected_reboot(lab, rig):
     actions = [{"at": "0.5 s", "do": "power_cycle"}, *REARM]
     live = lab.start(lab.scenario(duration="2.6 s", expect=[{"event": "reboot", "by": "1.5 s"}], actions=actions), rig)
     assert not live.until(1.19).emulator("firmware.enabled")
@@ -146,7 +150,7 @@ def test_it_can_be_rearmed_after_an_expected_reboot(lab, rig):
     assert live.wait().reasons == []
 
 
-def test_a_drive_fault_aborts_by_name(lab, rig):
+def test_a_drive_fault_aborts_the_run_and_is_named(lab, rig):
     live = lab.start(rig=rig).until(0.5)
     live.turn("injected_fault", 1)
     run = live.wait()
@@ -156,7 +160,7 @@ def test_a_drive_fault_aborts_by_name(lab, rig):
     assert_stopped(live, run)
 
 
-def test_a_fault_that_returns_is_given_up_on_and_never_enabled(lab, rig):
+def test_a_persistent_drive_fault_makes_rearming_fail(lab, rig):
     live = lab.start(lab.scenario(duration="9 s", expect=[{"event": "drive_fault"}], actions=REARM), rig).until(0.5)
     live.turn("injected_fault", 1)
     run = live.wait()
@@ -171,7 +175,7 @@ def test_a_faulted_drive_is_refused(lab, rig):
     assert live.emulator("motor.true_position") == 0
 
 
-def test_silence_aborts_and_the_stop_is_sent_but_not_claimed(lab, rig):
+def test_lost_feedback_aborts_and_the_stop_is_sent_but_unconfirmed(lab, rig):
     live = lab.start(rig=rig).until(0.5)
     live.turn("muted", 1)
     run = live.wait()
@@ -179,12 +183,12 @@ def test_silence_aborts_and_the_stop_is_sent_but_not_claimed(lab, rig):
     assert "silent" in run.reasons[0]
     assert not run.result["stop"]["confirmed"]
     assert not live.emulator("firmware.enabled")
-    assert live.emulator("firmware.watchdog_trips") == 1  # only the proof, so it was the stop that did it
+    assert live.emulator("firmware.watchdog_trips") == 1  # only the watchdog test, so the stop disabled the drive
 
 
-@pytest.mark.parametrize("knob", ["deaf", "muted"])
-def test_a_drive_that_does_not_hear_or_speak_is_refused(lab, rig, knob):
-    live = lab.start(rig=rig, knobs={knob: 1})
+@pytest.mark.parametrize("override", ["deaf", "muted"])
+def test_a_drive_that_does_not_receive_or_transmit_is_refused(lab, rig, override):
+    live = lab.start(rig=rig, knobs={override: 1})
     run = live.wait()
     assert run.verdict == "blocked", run.reasons
     assert not live.emulator("firmware.enabled")
@@ -198,7 +202,7 @@ def test_a_turning_shaft_is_refused(lab, rig):
     assert "turning" in run.reasons[0]
 
 
-def test_garbage_on_the_line_is_counted_and_never_becomes_a_reading(lab, rig):
+def test_garbage_on_the_line_is_counted_and_never_decoded(lab, rig):
     live, noise = lab.start(lab.scenario(duration="1.5 s"), rig), random.Random(1)
     for time_s in np.arange(0.5, 1.4, 0.05):
         live.until(time_s)
@@ -209,20 +213,20 @@ def test_garbage_on_the_line_is_counted_and_never_becomes_a_reading(lab, rig):
     assert next(iter(run.result["links"].values()))["garbled"] >= 10
 
 
-def test_a_readback_that_is_not_a_number_never_passes(lab, rig):
-    """Where the wire cannot say NaN, an emulator with no estimate reports an error."""
+def test_nan_feedback_never_passes(lab, rig):
+    """If the protocol cannot carry NaN, the emulator reports an error instead."""
     live = lab.start(rig=rig).until(0.5)
     live.turn("nan_feedback", 1)
     assert live.wait().verdict == "aborted"
     assert not live.emulator("firmware.enabled")
 
 
-def test_saturation_is_undone_by_the_stop(lab, rig):
+def test_the_stop_restores_the_torque_limit_after_a_saturation_fault(lab, rig):
     fault = {"kind": "saturation", "torque": "0.02 N*m", "start": "0.5 s"}
     live = lab.start(lab.scenario(faults=[fault]), rig).until(0.9)
     assert live.emulator("asked.torque_limit") == pytest.approx(0.02, rel=0.05)
     run = live.wait()
-    assert run.result["stop"]["axes"]["wheel"]["took_s"] < 0.3  # it braked with the rig's whole torque
+    assert run.result["stop"]["axes"]["wheel"]["took_s"] < 0.3  # it braked with the rig's full torque limit
     assert math.isclose(run.record.signal_table["wheel.sent.torque_limit"][-1].as_py(), 0.4, rel_tol=0.02)
 
 

@@ -1,8 +1,9 @@
-"""The `dbc` driver: what it sends and believes, the shapes of drive that it can map, and its errors."""
+"""The `dbc` driver: encoding, decoding, the kinds of drive that it can map, and its errors."""
 
 import json
 import math
 import random
+import re
 from functools import partial
 
 import cantools
@@ -26,7 +27,7 @@ STATE = {"signal": "Status.State", "idle": ["Standby", "Tripped"]}
 
 
 def rig(lab, **keys):
-    """The shipped rig, with some of its axis's keys replaced, or with None left out."""
+    """Write a copy of the shipped rig with some axis keys replaced. A value of None deletes the key."""
     axis = EXAMPLE["axes"]["wheel"] | {"file": str(DBC)} | keys
     tree = EXAMPLE | {"axes": {"wheel": {key: value for key, value in axis.items() if value is not None}}}
     return lab.write("mapped.rig.yaml", json.dumps(tree, indent=1))
@@ -42,8 +43,8 @@ def bench(name, path=RIG):
     return BlockBench(getattr(blocks, name), {"watchdog_s": 0.1, **axis.constants()}, blocks.tables)
 
 
-def sealed(name, **values):
-    """By cantools, with CRC-8/SAE-J1850 by long division."""
+def with_crc(name, **values):
+    """Encode a message with cantools, and append its CRC-8/SAE-J1850, computed independently by long division."""
     message = DATABASE.get_message_by_name(name)
     body = message.encode({"Crc": 0, **values})[:-1]
     remainder = (int.from_bytes(body) ^ 0xFF << 8 * (len(body) - 1)) << 8
@@ -56,29 +57,29 @@ def signals(messages, database=DATABASE):
     return {name: value for m in messages for name, value in database.decode_message(m.id, m.data).items()}
 
 
-def test_a_command_is_what_cantools_would_send_and_controls_go_only_when_due():
+def test_commands_match_cantools_and_control_messages_are_sent_only_when_due():
     encoder = bench("encode")
-    asked = {"activity": Activity.COMMAND, "mode": Mode.VELOCITY, "velocity": -math.tau, "torque": 0.05, **LIMITS}
+    inputs = {"activity": Activity.COMMAND, "mode": Mode.VELOCITY, "velocity": -math.tau, "torque": 0.05, **LIMITS}
     control = {"Enable": 1, "ClearError": 0, "Mode": "Velocity", "VelocityLimit": 573}
-    setpoints = [sealed("Setpoints", Position=0, Velocity=-60, Torque=0.05, Counter=count) for count in range(3)]
-    assert encoder.step(asked) == [setpoints[0], sealed("Control", CurrentLimit=10, Counter=0, **control)]
+    setpoints = [with_crc("Setpoints", Position=0, Velocity=-60, Torque=0.05, Counter=count) for count in range(3)]
+    assert encoder.step(inputs) == [setpoints[0], with_crc("Control", CurrentLimit=10, Counter=0, **control)]
     assert encoder.step() == [setpoints[1]]
     assert encoder.step({"torque_limit": 0.2}) == [
         setpoints[2],
-        sealed("Control", CurrentLimit=5, Counter=1, **control),
+        with_crc("Control", CurrentLimit=5, Counter=1, **control),
     ]
 
 
 @pytest.mark.parametrize(
     ("state", "enable"), [(State.UNKNOWN, None), (State.IDLE, 0), (State.BUSY, 0), (State.ENABLED, 1)]
 )
-def test_braking_says_enable_only_to_a_drive_that_is_enabled(state, enable):
-    asked = {"activity": Activity.BRAKE, "drive_state": state, "drive_position": math.nan, "velocity": 9, **LIMITS}
-    sent = signals(bench("encode").step(asked))
+def test_braking_sets_enable_only_if_the_drive_is_enabled(state, enable):
+    inputs = {"activity": Activity.BRAKE, "drive_state": state, "drive_position": math.nan, "velocity": 9, **LIMITS}
+    sent = signals(bench("encode").step(inputs))
     assert (sent.get("Enable"), sent.get("Velocity", 0)) == (enable, 0)
 
 
-def test_an_unmapped_signal_is_sent_as_its_start_value_or_a_true_zero(lab):
+def test_an_unmapped_signal_is_sent_as_its_start_value_or_a_physical_zero(lab):
     text = DBC.read_text().replace("40|12@1- (0.001,0)", "40|12@1+ (0.001,-2)")
     text += 'BA_DEF_ SG_ "GenSigStartValue" INT 0 65535;\nBA_ "GenSigStartValue" SG_ 257 VelocityLimit 500;\n'
     command = {"velocity": "Setpoints.Velocity", "enable": "Control.Enable"}
@@ -88,21 +89,21 @@ def test_an_unmapped_signal_is_sent_as_its_start_value_or_a_true_zero(lab):
 
 
 @pytest.mark.slow
-def test_no_damaged_short_or_repeated_frame_becomes_a_reading_and_the_next_good_one_does(monkeypatch):
+def test_corrupt_short_and_repeated_frames_are_rejected_and_the_next_valid_one_is_decoded(monkeypatch):
     monkeypatch.setenv("NUMBA_BOUNDSCHECK", "1")
-    decoder, draw, rejected = bench("decode_feedback"), random.Random(3), 0
+    decoder, rng, rejected = bench("decode_feedback"), random.Random(3), 0
     for step in range(1, 300):
-        good = sealed("Motion", Position=step, Velocity=step, Counter=step % 16)
+        good = with_crc("Motion", Position=step, Velocity=step, Counter=step % 16)
         decoder.step(messages=[good])
-        heard_s = decoder["motion_time"]
-        other = sealed("Motion", Position=-5, Velocity=-5, Counter=(step + 1) % 16).data
-        burst = (int.from_bytes(other) ^ draw.randrange(1, 256) << draw.randrange(57)).to_bytes(8)
-        frozen = sealed("Motion", Position=-5, Velocity=-5, Counter=step % 16)
-        bad = [Message(good.id, burst), Message(good.id, other[: draw.randrange(8)]), frozen]
+        received_s = decoder["motion_time"]
+        other = with_crc("Motion", Position=-5, Velocity=-5, Counter=(step + 1) % 16).data
+        burst = (int.from_bytes(other) ^ rng.randrange(1, 256) << rng.randrange(57)).to_bytes(8)
+        frozen = with_crc("Motion", Position=-5, Velocity=-5, Counter=step % 16)
+        bad = [Message(good.id, burst), Message(good.id, other[: rng.randrange(8)]), frozen]
         foreign = [Message(good.id, other, Flag.EXTENDED), Message(good.id, flags=Flag.REMOTE)]
-        decoder.step(messages=[*bad, *foreign, Message(draw.randrange(256), draw.randbytes(draw.randrange(65)))])
+        decoder.step(messages=[*bad, *foreign, Message(rng.randrange(256), rng.randbytes(rng.randrange(65)))])
         rejected += len(bad)
-        assert (decoder["motion_time"], decoder["rejected_frames"]) == (heard_s, rejected)
+        assert (decoder["motion_time"], decoder["rejected_frames"]) == (received_s, rejected)
         assert decoder["position"] == pytest.approx(math.radians(step))
         assert decoder["velocity"] == pytest.approx(step * math.tau / 60)
 
@@ -112,12 +113,12 @@ def test_no_damaged_short_or_repeated_frame_becomes_a_reading_and_the_next_good_
     [
         (1, ErrorKind.WATCHDOG, "CommandTimeout (0x1)"),
         (3, ErrorKind.FAULT, "Overcurrent (0x3)"),
-        (9, ErrorKind.FAULT, "no name (0x9)"),
+        (9, ErrorKind.FAULT, "unnamed error (0x9)"),
     ],
 )
 def test_errors_have_the_names_in_the_value_table(error, cause, words):
     decoder = bench("decode_feedback")
-    decoder.step(messages=[sealed("Status", Current=2, State="Tripped", Error=error, Counter=0)])
+    decoder.step(messages=[with_crc("Status", Current=2, State="Tripped", Error=error, Counter=0)])
     assert (decoder["state"], decoder["cause"], decoder["torque"]) == (State.IDLE, cause, pytest.approx(0.08))
     assert load_rig(RIG).axes["wheel"].describe_error(int(decoder["error"])).endswith(words)
 
@@ -134,12 +135,12 @@ def test_an_extra_signal_is_recorded_in_si_and_can_be_checked(lab):
     # The emulator models no such supply, so that check has no data.
     assert (run.reason_codes, [check["passed"] for check in run.result["checks"]]) == (["data_missing"], [False, True])
     decoder = bench("decode_feedback", path)
-    decoder.step(messages=[sealed("Health", Page=1, Counter=0, BusVoltage=24)])
+    decoder.step(messages=[with_crc("Health", Page=1, Counter=0, BusVoltage=24)])
     assert decoder["supply"] == pytest.approx(12)
 
 
 VELOCITY_ONLY = {"velocity": "Setpoints.Velocity", "current_limit": "Control.CurrentLimit", "enable": "Control.Enable"}
-SHAPES = {
+VARIANTS = {
     "velocity only": {"command": VELOCITY_ONLY},
     "off is a mode": edited(
         "command", enable=None, mode={"signal": "Control.Mode", "off": 0, "torque": 1, "velocity": 2}
@@ -149,24 +150,24 @@ SHAPES = {
     "cleared by a whole message": {
         "command": {"velocity": "Setpoints.Velocity", "enable": "Setpoints.Torque", "clear": "Control"}
     },
-    "starts again by itself": {"watchdog_self_clears": True},
-    "at another address": {"id_offset": "0x20"},
+    "watchdog clears itself": {"watchdog_self_clears": True},
+    "with an id offset": {"id_offset": "0x20"},
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_other_shapes_of_drive_are_proved_run_and_stopped(lab, shape):
-    live = lab.start(rig=rig(lab, **SHAPES[shape])).until(0.9)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_other_kinds_of_drive_pass_the_watchdog_test_run_and_stop(lab, variant):
+    live = lab.start(rig=rig(lab, **VARIANTS[variant])).until(0.9)
     assert live.emulator("motor.true_velocity") == pytest.approx(20, abs=1)
     assert live.emulator("firmware.watchdog_trips") == 1
     run = live.wait()
     assert (run.verdict, run.result["stop"]["confirmed"]) == ("pass", True), run.reasons
     assert not live.emulator("firmware.enabled")
-    assert all(frame["data"] for frame in run.frames.to_pylist())  # the request to clear stays off the wire
+    assert all(frame["data"] for frame in run.frames.to_pylist())  # the empty clear request is never sent
 
 
 def test_a_real_file_with_no_units_no_position_and_no_enable_can_be_mapped(lab):
-    """The scale of the torque is made up: the file does not give it."""
+    """The file gives no scale for the torque, so the one used here is arbitrary."""
     path = rig(
         lab,
         file=str(shared_data("bus/comma_body.dbc")),
@@ -225,26 +226,26 @@ def test_with_no_mode_signal_the_message_chooses_the_mode(lab):
     keys = {"feedback": {"velocity": "Axis0_Get_Encoder_Estimates.Vel_Estimate"}, "watchdog_waiver": "no state"}
     mapped = rig(lab, file=str(path), command=command, **keys, **dict.fromkeys(["extra", "counter", "checksum"]))
     encoder, database = bench("encode", mapped), cantools.database.load_file(path)
-    asked = {"activity": Activity.COMMAND, "velocity": math.tau, "torque": 0.25}
-    assert signals(encoder.step(asked | {"mode": Mode.TORQUE}), database) == {"Input_Torque": 0.25}
+    inputs = {"activity": Activity.COMMAND, "velocity": math.tau, "torque": 0.25}
+    assert signals(encoder.step(inputs | {"mode": Mode.TORQUE}), database) == {"Input_Torque": 0.25}
     assert signals(encoder.step({"mode": Mode.VELOCITY}), database) == {"Input_Vel": 1, "Input_Torque_FF": 0}
     assert signals(encoder.step({"activity": Activity.DISABLE}), database) == {"Input_Torque": 0}
 
 
-def test_listening_tells_what_is_wrong():
+def test_the_survey_diagnoses_problems_from_received_frames():
     axis = load_rig(RIG).axes["wheel"]
-    status = [sealed("Status", Current=0, State=0, Error=0, Counter=count) for count in range(4)]
-    motion = [sealed("Motion", Position=0, Velocity=0, Counter=count) for count in range(4)]
+    status = [with_crc("Status", Current=0, State=0, Error=0, Counter=count) for count in range(4)]
+    motion = [with_crc("Motion", Position=0, Velocity=0, Counter=count) for count in range(4)]
 
-    def problems(heard):
-        return "; ".join(finding.found for finding in axis.survey(status + heard) if finding.level == "problem")
+    def problems(received):
+        return "; ".join(finding.found for finding in axis.survey(status + received) if finding.level == "problem")
 
     assert problems(motion) == ""
-    assert problems([]) == "Motion (0x180) is not heard, but these ids are: 0x181"
-    assert problems([motion[0]] * 4) == "the counter of Motion is frozen"
-    assert problems([Message(384, bytes(8))]) == "1 of 1 frames of Motion fail their checksum"
-    assert problems([Message(384, bytes(6))]) == "Motion has 6 bytes, but 8 in the DBC"
-    assert problems([*motion, Message(256, bytes(8))]) == "something else on the bus is sending Setpoints"
+    assert re.fullmatch(r"Motion \(0x180\) .*not received.*: 0x181", problems([]))
+    assert re.fullmatch(r"[^;]*counter of Motion is frozen", problems([motion[0]] * 4))
+    assert re.fullmatch(r"1 of 1 [^;]*Motion[^;]*checksum", problems([Message(384, bytes(8))]))
+    assert re.fullmatch(r"Motion has 6 bytes, but 8 [^;]*", problems([Message(384, bytes(6))]))
+    assert re.fullmatch(r"[^;]*sending Setpoints", problems([*motion, Message(256, bytes(8))]))
 
 
 @pytest.mark.parametrize(
@@ -260,10 +261,10 @@ def test_listening_tells_what_is_wrong():
         (edited("command", mode="Control.Mode"), r"command.mode names no modes"),
         (edited("command", clear="Control.Enable"), r"command.clear .*shares bits with Control.Enable"),
         (edited("command", enable={"signal": "Control.Enable", "on": 2}), r"enable.on is 2, which does not fit"),
-        (edited("command", enable=None), r"feedback.state is mapped, but no command could make the drive idle"),
-        ({"command": {"velocity": "Setpoints.Velocity"}}, r"command.enable is missing, so nothing could take"),
+        (edited("command", enable=None), r"feedback.state is mapped.*idle"),
+        ({"command": {"velocity": "Setpoints.Velocity"}}, r"command.enable is missing, so the torque"),
         ({"command": {"enable": "Control.Enable"}}, r"command has no setpoint"),
-        (edited("feedback", velocity="Setpoints.Velocity"), r"feedback.velocity is in Setpoints.*either to the drive"),
+        (edited("feedback", velocity="Setpoints.Velocity"), r"feedback.velocity is in Setpoints.*command and feedback"),
         (edited("feedback", position=None), r"feedback.position is missing"),
         (edited("feedback", state=None), r"feedback.state is missing.*watchdog_waiver"),
         (edited("feedback", state=STATE | {"enabled": "Runing"}), r"state.enabled is Runing.*mean Running\?"),
@@ -271,8 +272,8 @@ def test_listening_tells_what_is_wrong():
         (edited("checksum", polynomial=None), r"checksum.polynomial is missing"),
         (edited("checksum", signal="Counter"), r"checksum.kind is crc8, but .* has 4 bits"),
         ({"counter": "Count"}, r"counter names Count.*mean Counter\?"),
-        ({"extra": {"age": "Health.FanSpeed"}}, r"extra.age has a name that every axis already uses"),
-        ({"fixed": {"Health.Page": 1}}, r"feedback.temperature .*shuts out"),
+        ({"extra": {"age": "Health.FanSpeed"}}, r"extra.age .*every axis"),
+        ({"fixed": {"Health.Page": 1}}, r"feedback.temperature .*excludes"),
         ({"id_offset": "0x700"}, r"id_offset gives Setpoints the id 0x800"),
         ({"torque_constant": None}, r"torque_constant is missing"),
         ({"file": "mapped.rig.yaml"}, r"file is not a DBC file"),

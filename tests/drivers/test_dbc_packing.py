@@ -1,4 +1,4 @@
-"""The compiled DBC codec against cantools, on other people's files and on one with every awkward layout."""
+"""The compiled DBC codec against cantools, on third-party files and on a file of unusual layouts."""
 
 import math
 import random
@@ -10,9 +10,8 @@ import pytest
 from support.blocks import BlockBench
 from support.lab import shared_data
 from twinrig.drivers.dbc import packing
-from twinrig.drivers.dbc.config import Described
-from twinrig.drivers.dbc.layout import Layout
-from twinrig.drivers.dbc.tables import as_tables
+from twinrig.drivers.dbc.config import DbcDeviceConfig
+from twinrig.drivers.dbc.layout import Layout, as_tables
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import Flag, Message, Queue, frame_at
 from twinrig.loop.jit.primitives import address_of, floats_at
@@ -69,17 +68,17 @@ def pack_one(inputs, _o, _p, state, _c, frames, pages, fields):
 
 
 class Codec:
-    """For the named messages, whose signals each get a slot, apart from multiplexers and those in `without`."""
+    """A packer and unpacker for some messages. Each signal gets a slot, except multiplexers and those in `without`."""
 
     def __init__(self, path, messages, without=(), **keys):
-        layout, self.slots = Layout(Described.model_validate({"file": str(path), **keys})), {}
+        layout, self.slots = Layout(DbcDeviceConfig.model_validate({"file": str(path), **keys})), {}
         for message in messages:
             names = [s.name for s in message.signals if not s.is_multiplexer and s.name not in without]
             self.slots[message.name] = dict(zip(names, SLOTS[: len(names)], strict=True))
             layout.use(layout.catalogue.messages[message.name], False, ())
             for slot, name in enumerate(names):
                 found = layout.catalogue.find(f"{message.name}.{name}")
-                layout.add(found, False, found.number(packing.Kind.NUMBER, slot, 1))
+                layout.add(found, False, found.number(packing.FieldKind.NUMBER, slot, 1))
         self.pages = layout.pages()
         self.unpacker, self.packer = (BlockBench(b, tables=as_tables(self.pages)) for b in (unpack_one, pack_one))
 
@@ -112,49 +111,49 @@ def same(values):
 
 
 def without_overlaps(message):
-    """cantools cannot decode a message whose signals overlap, so it is given those one at a time."""
+    """Split a message with overlapping signals into one per signal, since cantools cannot decode it whole."""
 
-    def holding(signals):
+    def with_signals(signals):
         header = (message.frame_id, message.name, message.length)
         return cantools.database.Message(*header, signals, is_extended_frame=message.is_extended_frame)
 
     try:
-        holding(message.signals)
+        with_signals(message.signals)
     except cantools.database.Error:
-        return [holding([signal]) for signal in message.signals]
+        return [with_signals([signal]) for signal in message.signals]
     return [message]
 
 
-def assert_agrees(codec, message, draw, rounds, is_whole):
+def assert_agrees(codec, message, rng, rounds, is_whole):
     flags, compared = Flag.EXTENDED * message.is_extended_frame, 0
     for _ in range(rounds):
-        data = draw.randbytes(message.length)
+        data = rng.randbytes(message.length)
         try:
-            theirs = message.decode(data, decode_choices=False)
-        except cantools.database.DecodeError:  # no such value of a multiplexer
+            expected = message.decode(data, decode_choices=False)
+        except cantools.database.DecodeError:  # an undefined multiplexer value
             continue
-        values = {name: value for name, value in theirs.items() if name in codec.slots[message.name]}
+        values = {name: value for name, value in expected.items() if name in codec.slots[message.name]}
         assert codec.unpack(Message(message.frame_id, data, flags)) == same(values), (message.name, data.hex())
         if not all(map(math.isfinite, values.values())):
             continue
-        ours = codec.pack(values, int(codec.unpacker["page"]))
-        assert (ours.id, ours.flags & Flag.EXTENDED) == (message.frame_id, flags)
-        assert message.decode(ours.data, decode_choices=False) == same(theirs), (message.name, values)
-        if message.name != "Wide" and is_whole:  # Wide's values round
+        packed = codec.pack(values, int(codec.unpacker["page"]))
+        assert (packed.id, packed.flags & Flag.EXTENDED) == (message.frame_id, flags)
+        assert message.decode(packed.data, decode_choices=False) == same(expected), (message.name, values)
+        if message.name != "Wide" and is_whole:  # its 64-bit values are rounded
             raw = message.decode(data, decode_choices=False, scaling=False)
-            assert ours.data == message.encode(raw, scaling=False, strict=False), (message.name, values)
+            assert packed.data == message.encode(raw, scaling=False, strict=False), (message.name, values)
         compared += 1
     assert compared, message.name
 
 
 def assert_agrees_with_cantools(path, rounds):
-    messages, draw = cantools.database.load_file(path, strict=False).messages, random.Random(path.name)
+    messages, rng = cantools.database.load_file(path, strict=False).messages, random.Random(path.name)
     parts = {message.name: without_overlaps(message) for message in messages}
     whole = [message for message in messages if parts[message.name] == [message]]
     codec = Codec(path, whole)
     for message in messages:
         for part in parts[message.name]:
-            assert_agrees(codec if part is message else Codec(path, [part]), part, draw, rounds, part is message)
+            assert_agrees(codec if part is message else Codec(path, [part]), part, rng, rounds, part is message)
     return len(messages)
 
 
@@ -162,7 +161,7 @@ def test_every_message_of_every_real_file_agrees_with_cantools_in_both_direction
     assert sum(assert_agrees_with_cantools(path, 10) for path in sorted(shared_data("bus").glob("*.dbc"))) > 0
 
 
-def test_so_do_wide_odd_and_multiplexed_signals(awkward):
+def test_wide_unaligned_and_multiplexed_signals_agree_with_cantools(awkward):
     assert_agrees_with_cantools(awkward, 400)
 
 
@@ -177,12 +176,12 @@ def test_a_real_log_decodes_as_in_cantools():
         assert codec.unpack(frame) == same(database.decode_message(frame.id, frame.data, decode_choices=False))
 
 
-def guarded(path, name, without, **keys):
+def codec_for(path, name, without, **keys):
     return Codec(path, [cantools.database.load_file(path, strict=False).get_message_by_name(name)], without, **keys)
 
 
 def test_a_value_that_does_not_fit_saturates(awkward):
-    codec = guarded(awkward, "Odd", ())
+    codec = codec_for(awkward, "Odd", ())
     assert codec.unpack(codec.pack({"A": 1e30, "B": 5, "C": -math.inf})) == {"A": 1031, "B": 0, "C": -500}
 
 
@@ -199,15 +198,15 @@ def test_a_value_that_does_not_fit_saturates(awkward):
     ],
 )
 def test_checksums_give_their_published_check_values(awkward, keys, check):
-    """Each is of the text 123456789."""
+    """A published check value is the checksum of the text 123456789."""
     checksum = {"signal": "Check", "kind": "crc8", "prefix": list(b"123"), **keys}
-    codec = guarded(awkward, "Digits", ["Check"], checksum=checksum)
+    codec = codec_for(awkward, "Digits", ["Check"], checksum=checksum)
     assert codec.pack({"Data": int.from_bytes(b"456789")}).data == bytes([check]) + b"456789"
 
 
-def test_a_checksum_can_share_a_byte_and_cover_the_id_and_a_counter_can_stop_short(awkward):
+def test_a_checksum_can_share_a_byte_and_cover_the_id_and_a_counter_can_wrap_early(awkward):
     checksum = {"signal": "Nib*", "kind": "sum", "with_id": True}
-    codec = guarded(awkward, "Summed", ["Count", "Nibble"], checksum=checksum, counter="Summed.Count")
+    codec = codec_for(awkward, "Summed", ["Count", "Nibble"], checksum=checksum, counter="Summed.Count")
     for count in (0, 1, 2, 0):
         frame = codec.pack({"Data": 0x030201})
         assert frame.data == bytes([1, 2, 3, (5 + 1 + 2 + 3 + count) << 4 | count])
@@ -215,12 +214,12 @@ def test_a_checksum_can_share_a_byte_and_cover_the_id_and_a_counter_can_stop_sho
         assert codec.unpack(frame) is None
 
 
-def test_commas_checksum_is_the_remainder_of_the_bytes_taken_backwards():
+def test_the_comma_body_checksum_is_a_crc_of_the_reversed_bytes():
     checksum = {"signal": "CHECKSUM", "kind": "crc8", "polynomial": "0xD5", "start": "0xFF", "order": "backward"}
-    path, draw = shared_data("bus/comma_body.dbc"), random.Random(2)
-    codec = guarded(path, "TORQUE_CMD", ["COUNTER", "CHECKSUM"], checksum=checksum, counter="COUNTER")
+    path, rng = shared_data("bus/comma_body.dbc"), random.Random(2)
+    codec = codec_for(path, "TORQUE_CMD", ["COUNTER", "CHECKSUM"], checksum=checksum, counter="COUNTER")
     for count in range(40):
-        frame = codec.pack({"TORQUE_L": draw.randint(-999, 999), "TORQUE_R": draw.randint(-999, 999)})
+        frame = codec.pack({"TORQUE_L": rng.randint(-999, 999), "TORQUE_R": rng.randint(-999, 999)})
         remainder = (int.from_bytes(frame.data[:5], "little") ^ 0xFF << 32) << 8
         while remainder > 0xFF:
             remainder ^= 0x1D5 << (remainder.bit_length() - 9)

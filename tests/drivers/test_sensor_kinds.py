@@ -1,4 +1,4 @@
-"""The blocks of the two kinds of independent sensor."""
+"""The blocks of the `dbc` and `lines` sensors."""
 
 import math
 import pickle
@@ -50,7 +50,7 @@ def benches(sensor):
     ],
     ids=["dbc", "lines"],
 )
-def test_it_reads_what_its_emulator_sends_and_leaves_the_frames_to_nobody(sensor):
+def test_a_sensor_decodes_its_emulators_frames_and_assigns_them_to_no_axis(sensor):
     decoder, emulator = benches(sensor())
     for position, velocity in [(1.5, -20.0), (-700.0, 0.0), (0.0004, 99.0)]:
         decoder.step(messages=emulator.step({"position": position, "velocity": velocity, "torque": 7}))
@@ -69,7 +69,7 @@ def test_an_absolute_encoders_lines_are_unwrapped():
         assert decoder["position"] == pytest.approx(position, abs=1e-4)
 
 
-def test_a_dbc_sensor_converts_to_si_and_has_a_sample_once_every_signal_has_come():
+def test_a_dbc_sensor_converts_to_si_and_completes_a_sample_once_every_signal_is_received():
     sensor = on_can({"velocity": "Shaft.Speed", "supply": "Health.BusVoltage"})
     assert sensor.blocks().signals == {"velocity": "rad/s", "supply": "V"}
     decoder, _ = benches(sensor)
@@ -84,7 +84,7 @@ def test_a_dbc_sensor_converts_to_si_and_has_a_sample_once_every_signal_has_come
     assert decoder["sample_time"] == sampled_s
 
 
-def test_a_damaged_or_repeated_frame_is_no_sample():
+def test_a_corrupt_or_repeated_frame_is_rejected():
     decoder, emulator = benches(on_can(counter="Counter", checksum=CRC))
     (first,), (second,) = (emulator.step({"position": position}) for position in (1, 2))
     decoder.step(messages=[first])
@@ -97,7 +97,7 @@ def test_a_damaged_or_repeated_frame_is_no_sample():
     assert decoder["position"] == pytest.approx(2, abs=1e-3)
 
 
-def test_an_angle_that_wraps_is_followed_over_many_turns():
+def test_a_wrapping_angle_is_unwrapped_over_many_turns():
     decoder, emulator = benches(
         on_can({"position": {"signal": "Shaft.Angle", "wraps": "1 turn"}, "velocity": "Shaft.Speed"})
     )
@@ -108,7 +108,7 @@ def test_an_angle_that_wraps_is_followed_over_many_turns():
         assert decoder["position"] == pytest.approx(position, abs=1e-3)
 
 
-class Listener:
+class LineReceiver:
     def __init__(self, sensor):
         self.port, (self.decoder, _) = FramingBench(sensor.framing().host), benches(sensor)
 
@@ -126,12 +126,12 @@ class Listener:
         return found
 
 
-def test_the_line_that_was_under_way_when_the_port_opened_is_dropped():
-    assert Listener(on_serial()).readings(b"5,6\r\n125,", b"6", b"\r\n") == [(125, 6)]
+def test_the_partial_first_line_is_dropped():
+    assert LineReceiver(on_serial()).readings(b"5,6\r\n125,", b"6", b"\r\n") == [(125, 6)]
 
 
-def test_numbers_are_read_in_their_usual_forms_and_nothing_else_is():
-    listener = Listener(on_serial())
+def test_only_well_formed_numbers_are_accepted():
+    listener = LineReceiver(on_serial())
     assert listener.readings(b"\n +1.5 ,\t-2e-3 \n.5,1E2\r007,-0\n") == [(1.5, -0.002), (0.5, 100), (7, 0)]
     bad = ["1", "1,", ",2", "1,2,3", "1,2,", "1.2.3,4", "1,-", "1,2e", "1,2.", "nan,1", "1,inf", "1,ovf", "1 2,3"]
     bad += ["1,1e999", "1,--2", "1,0x10", "1;2", "1,2\x00", "\xff1,2", "1,2" + "0" * 200, "9" * 5000 + "1,2"]
@@ -140,31 +140,33 @@ def test_numbers_are_read_in_their_usual_forms_and_nothing_else_is():
         assert listener.readings(line.encode("latin-1"), b"\n3,4\n") == [(3, 4)], line
 
 
-def test_labels_and_blanks_must_be_where_the_rig_says():
-    listener = Listener(on_serial([COLUMNS[0] | {"prefix": "angle:"}, COLUMNS[1] | {"suffix": " Nm"}], separator=" "))
+def test_prefixes_suffixes_and_blanks_must_match_the_rig():
+    listener = LineReceiver(
+        on_serial([COLUMNS[0] | {"prefix": "angle:"}, COLUMNS[1] | {"suffix": " Nm"}], separator=" ")
+    )
     lines = b"\nangle: 1   2 Nm\nangle:3\t4Nm\nangle:1.0-2 Nm\nngle:1 2 Nm\nangle:1 2 N\n"
     assert listener.readings(lines) == [(1, 2), (3, 4)]
 
 
-def test_split_joined_and_noisy_lines_give_exactly_the_whole_ones():
-    draw, stream, expected = random.Random(4), b"\n", []
+def test_only_intact_lines_are_decoded_from_a_fragmented_noisy_stream():
+    rng, stream, expected = random.Random(4), b"\n", []
     for _ in range(400):
-        pair = (round(draw.uniform(-900, 900), 3), round(draw.uniform(-9, 9), 3))
+        pair = (round(rng.uniform(-900, 900), 3), round(rng.uniform(-9, 9), 3))
         line = f"{pair[0]:.3f},{pair[1]:.3f}".encode()
-        cut = draw.randrange(1, len(line))
-        match draw.randrange(5):
+        cut = rng.randrange(1, len(line))
+        match rng.randrange(5):
             case 0:
-                line = line[:cut] + bytes(draw.choices(range(128, 256), k=draw.choice([1, 200]))) + line[cut:]
+                line = line[:cut] + bytes(rng.choices(range(128, 256), k=rng.choice([1, 200]))) + line[cut:]
             case 1:
-                line = line[: line.index(b",") + draw.randrange(2)]
+                line = line[: line.index(b",") + rng.randrange(2)]
             case 2:
                 line += line
             case _:
                 expected.append(pair)
-        stream += line + draw.choice([b"\n", b"\r\n"])
-    cuts = sorted(draw.sample(range(len(stream)), 900))
+        stream += line + rng.choice([b"\n", b"\r\n"])
+    cuts = sorted(rng.sample(range(len(stream)), 900))
     chunks = [stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-    assert Listener(on_serial()).readings(*chunks) == expected
+    assert LineReceiver(on_serial()).readings(*chunks) == expected
 
 
 @pytest.mark.parametrize(
@@ -174,11 +176,11 @@ def test_split_joined_and_noisy_lines_give_exactly_the_whole_ones():
         (lambda: on_can({"velocity": "Shaft.Angle"}), "does not convert to rad/s"),
         (lambda: on_serial([{"name": "torque"}]), "is missing"),
         (lambda: on_serial([{"name": "velocity", "unit": "Hz"}]), "does not convert to rad/s"),
-        (lambda: on_serial([{"name": "a"}, {"name": "a"}]), "is taken"),
+        (lambda: on_serial([{"name": "a"}, {"name": "a"}]), "already in use"),
         (lambda: on_serial([{}]), "nothing would be read"),
-        (lambda: on_serial(separator="."), "cannot stand between numbers"),
+        (lambda: on_serial(separator="."), "cannot separate"),
     ],
 )
-def test_mistakes_are_named(make, words):
+def test_invalid_keys_are_reported(make, words):
     with pytest.raises(ValidationError, match=words):
         make()

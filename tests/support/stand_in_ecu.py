@@ -1,7 +1,8 @@
-"""A vehicle's ECU, as another team would write it: with python-can and cantools, and nothing of twinrig's.
+"""A stand-in vehicle ECU. It uses only python-can and cantools, as another team's controller would.
 
-python stand_in_ecu.py PORT DBC [--flaw FLAW] holds the drive of example-drive.dbc at 200 rpm. It switches the drive off
-for good if that reports an error, or if the counter of its motion stands still. It sends for as long as it has a port.
+`python stand_in_ecu.py PORT DBC [--flaw FLAW]` runs the drive of example-drive.dbc at 200 rpm. It disables the drive
+permanently if the drive reports an error, or if the rolling counter of Motion freezes. It keeps sending until the port
+closes.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import cantools
 
 CYCLE_S = 0.01
 SPEED_RPM, CURRENT_LIMIT_A, SPEED_LIMIT_RPM = 200, 8, 500
-MOST_REPEATS = 5  # counted in frames, so that a pause of this process is not taken for a fault
+MAX_REPEATS = 5  # counted in frames, so that a pause of this process is not mistaken for a fault
 FLAWS = ("ignores-frozen-counter", "ignores-drive-fault")
 
 
@@ -33,7 +34,7 @@ class Ecu:
         self.stage, self.cycles = "waiting", 0
         self.motion_count, self.repeats = None, 0
 
-    def hear(self, frame):
+    def receive(self, frame):
         try:
             message = self.database.get_message_by_frame_id(frame.arbitration_id)
         except KeyError:
@@ -41,17 +42,17 @@ class Ecu:
         if len(frame.data) != message.length or crc8_sae_j1850(frame.data[:-1]) != frame.data[-1]:
             return
         if message.name == "Motion":
-            self._hear_motion(message.decode(frame.data))
+            self._on_motion(message.decode(frame.data))
         elif message.name == "Status":
-            self._hear_status(message.decode(frame.data))
+            self._on_status(message.decode(frame.data))
 
-    def _hear_motion(self, motion):
+    def _on_motion(self, motion):
         self.repeats = self.repeats + 1 if motion["Counter"] == self.motion_count else 0
         self.motion_count = motion["Counter"]
-        if self.repeats > MOST_REPEATS and self.flaw != "ignores-frozen-counter":
+        if self.repeats > MAX_REPEATS and self.flaw != "ignores-frozen-counter":
             self.stage = "off"
 
-    def _hear_status(self, status):
+    def _on_status(self, status):
         is_healthy = status["Error"] == "NoError"
         if self.stage == "waiting":
             self.stage = "clearing"
@@ -87,10 +88,10 @@ def main():
         time.sleep(0.02)
     bus = can.Bus(interface="slcan", channel=arguments.port, bitrate=1_000_000, sleep_after_open=0, ignore_config=True)
     ecu, due_s = Ecu(bus, database, arguments.flaw), time.monotonic()
-    with contextlib.suppress(can.CanError, OSError), bus:  # the port has gone
+    with contextlib.suppress(can.CanError, OSError), bus:  # the port has closed
         while True:
             if frame := bus.recv(CYCLE_S / 5):
-                ecu.hear(frame)
+                ecu.receive(frame)
             if time.monotonic() >= due_s:
                 ecu.command()
                 due_s = max(due_s + CYCLE_S, time.monotonic())

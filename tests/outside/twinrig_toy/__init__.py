@@ -1,26 +1,27 @@
-"""The smallest whole driver, kept outside the package as anyone else's would be.
+"""A minimal but complete driver, in a package of its own as a third party's would be.
 
-Its invented drive takes `(enable, torque)` on id 0x10, and answers an empty frame of that id with
-`(position, velocity)` on 0x11 and `(torque, status)` on 0x12. All are 32-bit floats in SI. Only commands feed its
-watchdog, and an `enable` of -1 clears an error.
+The fictional drive receives `(enable, torque)` on id 0x10. An empty frame with that id is a poll, to which it replies
+with `(position, velocity)` on 0x11 and `(torque, status)` on 0x12. All values are 32-bit floats in SI. Only commands
+reset its watchdog, and an `enable` of -1 clears an error.
 """
 
 import struct
 
 from twinrig.loop.axis import (
-    ENCODER_INPUTS,
-    FEEDBACK,
-    FIRMWARE_INPUTS,
-    FIRMWARE_OUTPUTS,
-    SENT,
     Activity,
+    EncoderInputs,
     ErrorKind,
+    Feedback,
+    FirmwareInputs,
+    FirmwareOutputs,
     Mode,
+    Sent,
     State,
 )
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import (
     Disposition,
+    Frame,
     FrameClass,
     Message,
     Queue,
@@ -29,6 +30,8 @@ from twinrig.loop.io.frames import (
     push_frame,
     put_float32,
 )
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock
 from twinrig.loop.procedure import DeviceError, Send, ask
 from twinrig.sdk.driver import DeviceIdentity, Driver, DriverBlocks, Traffic
 
@@ -36,31 +39,48 @@ COMMAND_ID, MOTION_ID, STATUS_ID = 0x10, 0x11, 0x12
 IDLE, ENABLED, TIMED_OUT, FAULTED = range(4)
 
 
-def push_pair(frames, clock, own, frame_id, role, first, second):
-    frame = push_frame(frames, clock.now_ns, frame_id, 8, role, own.axis)
+class Parameters(Record):
+    """The harness supplies these to a block that declares them."""
+
+    axis: float
+
+
+class FirmwareParameters(Parameters):
+    watchdog_s: float
+
+
+class FirmwareState(Record):
+    error: float
+    fed_s: float  # when the last command was received
+
+
+def push_pair(frames: Queue, clock: Clock, params: Parameters, frame_id: int, role: int, first: float, second: float):
+    frame = push_frame(frames, clock.now_ns, frame_id, 8, role, params.axis)
     put_float32(frame, 0, first)
     put_float32(frame, 4, second)
 
 
-@block(reads=ENCODER_INPUTS, parameters=["axis"], memories=[Queue])
-def encode(asked, outputs, own, state, clock, frames):
-    if asked.activity == Activity.COMMAND:
-        push_pair(frames, clock, own, COMMAND_ID, FrameClass.SETPOINT, 1.0, asked.torque)
-    elif asked.activity >= Activity.BRAKE:  # it cannot brake, so it coasts
-        push_pair(frames, clock, own, COMMAND_ID, FrameClass.STOP, 0.0, 0.0)
-    elif asked.activity >= Activity.KEEPALIVE:
-        push_pair(frames, clock, own, COMMAND_ID, FrameClass.SETUP, 1.0 * (asked.activity == Activity.ZERO_TORQUE), 0.0)
-    if asked.activity != Activity.SILENT:
-        push_frame(frames, clock.now_ns, COMMAND_ID, 0, FrameClass.QUERY, own.axis)
+@block
+def encode(inputs: EncoderInputs, outputs: Record, params: Parameters, state: Record, clock: Clock, frames: Queue):
+    if inputs.activity == Activity.COMMAND:
+        push_pair(frames, clock, params, COMMAND_ID, FrameClass.SETPOINT, 1.0, inputs.torque)
+    elif inputs.activity >= Activity.BRAKE:  # this drive cannot brake, so let it coast
+        push_pair(frames, clock, params, COMMAND_ID, FrameClass.STOP, 0.0, 0.0)
+    elif inputs.activity >= Activity.KEEPALIVE:
+        push_pair(
+            frames, clock, params, COMMAND_ID, FrameClass.SETUP, 1.0 * (inputs.activity == Activity.ZERO_TORQUE), 0.0
+        )
+    if inputs.activity != Activity.SILENT:
+        push_frame(frames, clock.now_ns, COMMAND_ID, 0, FrameClass.QUERY, params.axis)
 
 
-@block(writes=FEEDBACK, parameters=["axis"], memories=[Queue])
-def decode_feedback(inputs, drive, own, state, clock, frames):
+@block
+def decode_feedback(inputs: Record, drive: Feedback, params: Parameters, state: Record, clock: Clock, frames: Queue):
     for index in range(frames.count):
         frame = frame_at(frames, index)
         if frame.length != 8 or frame.id not in (MOTION_ID, STATUS_ID):
             continue
-        frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
+        frame.axis, frame.role = int(params.axis), FrameClass.FEEDBACK
         first, second = get_float32(frame, 0), get_float32(frame, 4)
         if frame.id == MOTION_ID:
             drive.position, drive.velocity, drive.motion_time = first, second, clock.now_s
@@ -73,49 +93,53 @@ def decode_feedback(inputs, drive, own, state, clock, frames):
             )
 
 
-def obey(frame, drive):
+def apply_command(frame: Frame, drive: Sent | FirmwareOutputs):
     drive.mode, drive.enabled, drive.torque = Mode.TORQUE, get_float32(frame, 0) > 0, get_float32(frame, 4)
-    drive.torque_limit = drive.velocity_limit = 1e3  # it has no limits of its own
+    drive.torque_limit = drive.velocity_limit = 1e3  # this drive has no limits
 
 
-@block(writes=SENT, memories=[Queue])
-def decode_commands(inputs, sent, own, state, clock, frames):
+@block
+def decode_commands(inputs: Record, sent: Sent, params: Record, state: Record, clock: Clock, frames: Queue):
     for index in range(frames.count):
         frame = frame_at(frames, index)
         if frame.id == COMMAND_ID and frame.length == 8 and frame.disposition != Disposition.UNSENT:
-            obey(frame, sent)
+            apply_command(frame, sent)
             sent.fed_time = clock.now_s
 
 
-@block(
-    reads=FIRMWARE_INPUTS,
-    writes=FIRMWARE_OUTPUTS,
-    parameters=["axis", "watchdog_s"],
-    state=["error", "fed_s"],
-    memories=[Queue, Queue],
-)
-def firmware(motor, drive, own, state, clock, commands, replies):
+@block
+def firmware(
+    motor: FirmwareInputs,
+    drive: FirmwareOutputs,
+    params: FirmwareParameters,
+    state: FirmwareState,
+    clock: Clock,
+    commands: Queue,
+    replies: Queue,
+):
     if motor.booting:
         drive.enabled = state.error = 0.0
     if motor.injected_fault:
         state.error = FAULTED
-    elif drive.enabled and clock.now_s - state.fed_s > own.watchdog_s:
+    elif drive.enabled and clock.now_s - state.fed_s > params.watchdog_s:
         state.error = TIMED_OUT
         drive.watchdog_trips += 1
     for index in range(commands.count):
         frame = frame_at(commands, index)
         if frame.id == COMMAND_ID and frame.length == 8:
-            obey(frame, drive)
+            apply_command(frame, drive)
             state.fed_s, state.error = clock.now_s, 0.0 if get_float32(frame, 0) < 0 else state.error
         elif frame.id == COMMAND_ID:
-            push_pair(replies, clock, own, MOTION_ID, FrameClass.FEEDBACK, motor.position, motor.velocity)
-            push_pair(replies, clock, own, STATUS_ID, FrameClass.FEEDBACK, motor.torque, state.error or drive.enabled)
+            push_pair(replies, clock, params, MOTION_ID, FrameClass.FEEDBACK, motor.position, motor.velocity)
+            push_pair(
+                replies, clock, params, STATUS_ID, FrameClass.FEEDBACK, motor.torque, state.error or drive.enabled
+            )
     if state.error:
         drive.enabled = 0.0
 
 
 class Toy(Driver):
-    """An invented drive, to show how a driver is added."""
+    """A fictional drive that shows how to add a driver."""
 
     @property
     def modes(self):
@@ -137,7 +161,7 @@ class Toy(Driver):
 
     def identify(self):
         if not (yield from self.probe()):
-            raise DeviceError("it does not answer. Check its power and wiring.")
+            raise DeviceError("the drive does not respond. Check its power and wiring.")
         return DeviceIdentity("toy", "1")
 
     def clear_errors(self):

@@ -1,0 +1,48 @@
+"""Signals that a rig file describes, shared by `dbc` and `lines`: scale factors, and the records of sensors."""
+
+import re
+from typing import Annotated
+
+from pydantic import PlainValidator, WithJsonSchema
+
+from twinrig.config.units import Quantity, parse_quantity
+from twinrig.loop.jit.structs import Record, units_of
+from twinrig.util.errors import ConfigError
+
+
+class Shaft(Record):
+    """The inputs of an emulated sensor. A sensor's signal with one of these names must have that dimension."""
+
+    position: Annotated[float, "rad"]
+    velocity: Annotated[float, "rad/s"]
+    torque: Annotated[float, "N*m"]
+
+
+class ShaftSlots(Record):
+    """The index of each field of `Shaft` among a sensor's signals."""
+
+    position_slot: float
+    velocity_slot: float
+    torque_slot: float
+
+
+class SensorOutputs(Record):
+    """The outputs of a sensor's decoder. The sensor inserts its signals before `sample_time`."""
+
+    sample_time: float
+
+
+SHAFT = units_of(Shaft)
+
+
+def parse_scale(given: str | float) -> Quantity:
+    """Parse a quantity, or a bare unit as 1 of that unit."""
+    is_bare_unit = isinstance(given, str) and not re.match(r"\s*[-+.\d](?!\s*/)", given)
+    scale = parse_quantity(f"1 {given}" if is_bare_unit else given)
+    if scale.value == 0:
+        raise ConfigError("is zero. Give the physical value of 1 in the device's data, as in 0.01 N*m.")
+    return scale
+
+
+# The physical value of 1 in a device's data: a unit such as `rpm`, or a quantity such as `-0.01 N*m`.
+Scale = Annotated[Quantity, PlainValidator(parse_scale), WithJsonSchema({"type": ["number", "string"]})]

@@ -80,7 +80,7 @@ class Cia402Config(Driver):
             )
         if self.limits.torque / self.gear_ratio < self.rated_torque / PER_MILLE:
             raise ConfigError(
-                "is over 1000 times the torque limit, which would round to 0. Check both.", "rated_torque"
+                "is over 1000 times the torque limit, so the limit would round to 0. Check both.", "rated_torque"
             )
         if self.entries is not None and Obj.CONTROLWORD not in self.entries:
             raise ConfigError(

@@ -252,7 +252,7 @@ def _has_command(inputs: EncoderInputs) -> bool:
 def _push_rpdos(
     inputs: EncoderInputs, params: _Parameters, state: _State, clock: Clock, frames: Queue, layout: Values
 ) -> None:
-    # A target that followed an enabled drive's position would let it drift.
+    # Freeze the target once enabled: a target that tracked the actual position would let the shaft drift.
     holds_position = (
         inputs.activity == Activity.ZERO_TORQUE and params.neutral_mode == Mode.POSITION and state.was_enabled
     )
@@ -314,7 +314,7 @@ def _write_setting(inputs: EncoderInputs, params: _Parameters, state: _State, cl
         torque_limit_counts(inputs.torque_limit, params.torque_step_nm),
         speed_limit_rpm(inputs.velocity_limit),
     )
-    if state.cycle_writes and inputs.activity == Activity.ZERO_TORQUE:  # only the tick knows its period
+    if state.cycle_writes and inputs.activity == Activity.ZERO_TORQUE:  # set-up code does not know the SYNC period
         state.cycle_writes -= 1
         mantissa, exponent = _interpolation_period(clock.dt_s * params.poll_every)
         key, size, value = (

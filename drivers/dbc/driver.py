@@ -84,7 +84,7 @@ class Dbc(Driver, DbcDeviceConfig):
         command, feedback = self.command, self.feedback
         if not self.torque_constant and (command.current or command.current_limit or self._torque_is_derived):
             raise ConfigError(
-                "is missing. It is needed because a current is mapped. Give it, as in 0.04 N*m/A.", "torque_constant"
+                "is missing, and a mapped current needs it. Give it, as in 0.04 N*m/A.", "torque_constant"
             )
         if not feedback.position and (max(self._modes) >= Mode.POSITION or not self.zeroes_position):
             fix = "Position setpoints, position limits and `origin: drive` need it. Map it, or delete those."
@@ -273,7 +273,9 @@ class Dbc(Driver, DbcDeviceConfig):
 
     def explain_refusal(self) -> Procedure[str]:
         yield from ()
-        return "the drive sends feedback, but does not accept commands: check the mapping, `counter` and `checksum`"
+        return (
+            "the drive sends feedback, but may not be accepting commands: check the mapping, `counter` and `checksum`"
+        )
 
 
 def _survey(pages: list[MuxedMessage], received: Sequence[Message]) -> Iterator[Finding]:

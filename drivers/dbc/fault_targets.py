@@ -41,7 +41,7 @@ class BusDescription:
         rig = context.rig
         link = rig.axes[axis].link
         if not link or rig.links[link].carries != "can":
-            raise ConfigError(f"needs a CAN bus, and {axis} has none here. Use a rig with one, and not --as sim.")
+            raise ConfigError(f"needs a CAN bus, and {axis} has none here. Use a rig that has one, without --as sim.")
         self.is_real = bool(rig.links[link].channel) and rig.axes[axis].role != "served"
         self._link, self.known = link, list[BusMessage]()
         if fault_keys:

@@ -240,7 +240,7 @@ class MessageFault(Fault):
     def _check_description(self) -> Self:
         for key in () if self.file else self.model_fields_set & DbcFileConfig.model_fields.keys() - {"file"}:
             raise ConfigError(
-                "goes only with `file`. Give that too, or delete this to use the rig's or the bus's.", key
+                "applies only with `file`. Add `file`, or delete this key to use the rig's or `bus:`'s setting.", key
             )
         return self
 
@@ -322,7 +322,7 @@ class Override(MessageFault):
             return self._override_reported_value(context)
         bus, axis = self._bus(context)
         if bus.is_real and self.direction == "command":
-            problem = f"is command, and an injected value could take the real drive of {axis} beyond the rig's limits"
+            problem = f"is command, but an injected value could take the real drive of {axis} beyond the rig's limits"
             raise ConfigError(f"{problem}. Serve the axis, or use --as emulated.", "direction")
         entries = self._of_own_axis(bus.named(self.signal.partition(".")[0], self.direction, "signal"))
         pages = [page for entry in entries for page in self._pages(entry)]
@@ -346,13 +346,13 @@ class Override(MessageFault):
             fix = f"Write Message.Signal, or a value that a drive reports. {hint(self.signal, REPORTED)}"
             raise ConfigError(f"is {self.signal}, which is unknown. {fix}", "signal")
         for key in (key for key in ("file", "unit") if getattr(self, key)):
-            raise ConfigError("goes only with a signal of a DBC file. Delete it.", key)
+            raise ConfigError("applies only to a signal of a DBC file. Delete it.", key)
         if self.direction == "command":
             raise ConfigError(f"is command, but {self.signal} is feedback. Delete it.", "direction")
         axis = choose_bus_axis(context.rig, self.axis, context.axes, alone=True)
         if context.rig.axes[axis].role != "served":
             fix = "Name a signal of a DBC message, or use `stuck` on a policy inside twinrig."
-            raise ConfigError(f"is {self.signal}, which can be overridden only on a served drive. {fix}", "signal")
+            raise ConfigError(f"is {self.signal}, but only a served drive allows that override. {fix}", "signal")
         try:
             value = parse_quantity(self.value).to(MEASURED[self.signal])
         except ConfigError as problem:

@@ -74,7 +74,9 @@ def check_frames_fit(pages: list[MuxedMessage], link: Link) -> None:
     """Raise ConfigError if a page needs CAN FD and the link lacks it."""
     for page in pages:
         if page.blank.flags & Flag.FD and not link.carries_fd:
-            raise ConfigError(f"carries no CAN FD, which the message {page.name} needs. Use a link that does.", "link")
+            raise ConfigError(
+                f"does not support CAN FD, which the message {page.name} needs. Use a link that does.", "link"
+            )
 
 
 @dataclass

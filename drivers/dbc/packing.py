@@ -32,7 +32,7 @@ class FieldKind(IntEnum):
     FILL = 2  # packed as `raw`, and never read
     MATCH = 3  # packed as `raw`; a frame with another value there is not this page
     CHOICE = 4  # the bits are `raw` when the slot is `meaning`
-    DEFAULT = 5  # has no bits: unpacking sets the slot to `meaning`
+    DEFAULT = 5  # no bits in the frame: unpacking sets the slot to `meaning`
     FLAG = 6  # the bits are non-zero when bit `meaning` of the slot is set
 
 

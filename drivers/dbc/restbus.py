@@ -109,7 +109,7 @@ class DbcBus(RestBus, DbcFileConfig):
                 sources.append(_signal_source(found, given))
             elif given.initial is not None:
                 raise ConfigError(
-                    "goes only with a signal of the run, not a constant. Delete it.", *found.where, "initial"
+                    "applies only to a signal of the run, not to a constant. Delete it.", *found.where, "initial"
                 )
             else:
                 raw = parse_raw_constant(found, given.value, given.unit, *found.where)

@@ -1,1 +1,1 @@
-"""Ports that frames travel through."""
+"""Links: the CAN and serial ports that carry frames."""

@@ -1,4 +1,4 @@
-"""Hexadecimal text in a port's buffers, for the adapters that speak in lines."""
+"""Hexadecimal text in a port's buffers, for adapters with a line protocol."""
 
 from twinrig.loop.io.stream import Port, emit, incoming_byte
 
@@ -8,7 +8,7 @@ LOWER_CASE_BIT = 0x20
 
 
 def read_hex(port: Port, start: int, digits: int) -> int:
-    """The number that starts there, or -1 if a character is not a digit."""
+    """Return the number at `start`, or -1 if a character is not a hexadecimal digit."""
     value = 0
     for index in range(start, start + digits):
         character = incoming_byte(port, index)

@@ -1,6 +1,7 @@
-"""The compiled half of the moteus driver. Every mode is the drive's mode 10, the only servo mode with a watchdog.
+"""The moteus encoder and decoders.
 
-A command and its query are separate frames, so that a fault on the commands does not blind the harness.
+Every control mode uses the drive's position mode (10), the only servo mode with a watchdog. A command and its query are
+separate frames, so that a fault injected on commands does not also interrupt feedback.
 """
 
 import math
@@ -17,7 +18,7 @@ from twinrig.drivers.moteus.protocol import (
     POSITION_RANGE_REV,
     READ,
     REPLY,
-    REPLY_WANTED,
+    REPLY_REQUESTED,
     WRITE,
     Code,
     DriveMode,
@@ -34,37 +35,85 @@ from twinrig.drivers.moteus.protocol import (
     size_of,
     wrapped,
 )
-from twinrig.loop.axis import ENCODER_INPUTS, FEEDBACK, SENT, Activity, ErrorKind, Mode, State
+from twinrig.loop.axis import (
+    Activity,
+    EncoderInputs,
+    ErrorKind,
+    Feedback,
+    Mode,
+    Sent,
+    State,
+)
 from twinrig.loop.block import block, clamp
 from twinrig.loop.io.frames import Disposition, Flag, Frame, FrameClass, Queue, frame_at, push_frame
-from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.jit.structs import Record
+from twinrig.loop.jit.structs import Record, units_of
 from twinrig.loop.layout import Clock
 
 COMMAND_BYTES, QUERY_BYTES, REPLY_BYTES = 48, 12, 48
-EXTRA_SIGNALS = {"limiting": ""}  # the code of whatever holds the torque back, or 0
-_PARAMETERS = ("axis", "node", "prefix", "host_node", "bit_rate_switch", "kp", "kd")
-_WHOLE_INT8_SCALE = 127
+_INT8_FULL_SCALE = 127
 _COUNTER_RANGE_MS = 2.0**32
-_LONGEST_WRAP_MS = 3_600_000.0  # a fall of the counter that is a step forward by less than this is its wrap
+_MAX_WRAP_STEP_MS = 3_600_000.0  # a decrease of the counter is a wrap if it equals a step forward of less than this
 
 
-def _begin(frames: Queue, clock: Clock, own: Struct, role: int) -> Struct:
-    identifier = frame_id(int(own.prefix), int(own.host_node), int(own.node)) + REPLY_WANTED * (
+class _Parameters(Record):
+    axis: float
+    node: float
+    prefix: float
+    host_node: float
+    bit_rate_switch: float
+    kp: float
+    kd: float
+
+
+class _EncoderParameters(_Parameters):
+    poll_every: float
+
+
+class _EncoderState(Record):
+    ticks: float
+    planned: float  # the estimated position of the drive's trajectory
+
+
+class _Limiting(Record):
+    limiting: float  # the code of the limit that is reducing the torque, or 0
+
+
+class _Feedback(Feedback, _Limiting):
+    pass
+
+
+class _DecoderState(Record):
+    uptime_ms: float
+    position_rev: float
+    wraps: float
+
+
+class _CommandState(Record):
+    has_position: float
+    kp_scale: float
+    kd_scale: float
+    integral_scale: float
+
+
+EXTRA_SIGNALS = units_of(_Limiting)
+
+
+def _begin_frame(frames: Queue, clock: Clock, params: _Parameters, role: int) -> Frame:
+    identifier = frame_id(int(params.prefix), int(params.host_node), int(params.node)) + REPLY_REQUESTED * (
         role == FrameClass.QUERY
     )
-    frame = push_frame(frames, clock.now_ns, identifier, 0, role, own.axis)
-    frame.flags = id_flags(identifier, own.bit_rate_switch != 0.0)
+    frame = push_frame(frames, clock.now_ns, identifier, 0, role, params.axis)
+    frame.flags = id_flags(identifier, params.bit_rate_switch != 0.0)
     return frame
 
 
-def _push_query(frames: Queue, clock: Clock, own: Struct) -> None:
-    frame = _begin(frames, clock, own, FrameClass.QUERY)
+def _push_query(frames: Queue, clock: Clock, params: _Parameters) -> None:
+    frame = _begin_frame(frames, clock, params, FrameClass.QUERY)
     append_header(frame, READ, INT8, 1, Register.MODE)
     append_header(frame, READ, FLOAT32, 4, Register.POSITION)
     append_header(frame, READ, INT16, 3, Register.VOLTAGE)
     append_header(frame, READ, INT32, 1, Register.MILLISECONDS)
-    append_header(frame, READ, INT16, 1, Register.MOTOR_TEMPERATURE)  # last: firmware that lacks it stops there
+    append_header(frame, READ, INT16, 1, Register.MOTOR_TEMPERATURE)  # last, as firmware without it stops here
     pad(frame)
 
 
@@ -76,61 +125,63 @@ def _write_stop(frame: Frame, torque_limit: float) -> None:
     pad(frame)
 
 
-def _needs_speed_limit(asked: Struct, state: Struct, dt_s: float) -> bool:
-    """The drive covers any position step at the whole limit, so on small steps a limit would make torque pulses."""
-    if asked.mode != Mode.POSITION or asked.activity not in (Activity.COMMAND, Activity.HOLD):
-        state.planned = asked.drive_position
-        return bool(asked.mode == Mode.VELOCITY)
-    step, reach = asked.position - state.planned, asked.velocity_limit * dt_s
-    state.planned = state.planned + clamp(step, -reach, reach) if abs(step) > reach else asked.position
+def _needs_speed_limit(request: EncoderInputs, state: _EncoderState, dt_s: float) -> bool:
+    """Whether to send a velocity limit. The drive covers any step at the full limit, so small steps would pulse."""
+    if request.mode != Mode.POSITION or request.activity not in (Activity.COMMAND, Activity.HOLD):
+        state.planned = request.drive_position
+        return bool(request.mode == Mode.VELOCITY)
+    step, reach = request.position - state.planned, request.velocity_limit * dt_s
+    state.planned = state.planned + clamp(step, -reach, reach) if abs(step) > reach else request.position
     return bool(abs(step) > reach)
 
 
-def _write_command(frame: Frame, asked: Struct, own: Struct, limits_speed: bool) -> None:
-    """All of it every time: the drive forgets limits, and takes an omitted position for 0."""
-    position, velocity, torque, kp_scale, kd_scale, tuned = math.nan, 0.0, 0.0, 0.0, 0.0, False
-    if asked.activity == Activity.BRAKE:
-        kd_scale = 1.0  # with no spring, whose anchor may have run far ahead of a shaft that was held back
-    elif asked.activity == Activity.ZERO_TORQUE:
-        position = asked.drive_position  # so that the spring is slack when the run switches it on
-    elif asked.mode == Mode.IMPEDANCE:
-        position, velocity, torque = asked.position, asked.velocity, asked.torque
-        kp_scale, kd_scale = asked.kp / own.kp, asked.kd / own.kd
-    elif asked.mode == Mode.VELOCITY or asked.mode == Mode.POSITION:
-        position = asked.position if asked.mode == Mode.POSITION else math.nan
-        velocity, torque, kp_scale, kd_scale, tuned = asked.velocity, asked.torque, 1.0, 1.0, True
+def _write_command(frame: Frame, request: EncoderInputs, params: _Parameters, limits_speed: bool) -> None:
+    """Write a complete command, since the drive resets omitted limits and reads an omitted position as 0."""
+    position, velocity, torque, kp_scale, kd_scale, uses_drive_tuning = math.nan, 0.0, 0.0, 0.0, 0.0, False
+    if request.activity == Activity.BRAKE:
+        kd_scale = 1.0  # damping only: the control position may be far ahead of a shaft that was held back
+    elif request.activity == Activity.ZERO_TORQUE:
+        position = request.drive_position  # so that the position error is zero when the run applies kp
+    elif request.mode == Mode.IMPEDANCE:
+        position, velocity, torque = request.position, request.velocity, request.torque
+        kp_scale, kd_scale = request.kp / params.kp, request.kd / params.kd
+    elif request.mode == Mode.VELOCITY or request.mode == Mode.POSITION:
+        position = request.position if request.mode == Mode.POSITION else math.nan
+        velocity, torque, kp_scale, kd_scale, uses_drive_tuning = request.velocity, request.torque, 1.0, 1.0, True
     else:
-        torque = asked.torque
+        torque = request.torque
     append_header(frame, WRITE, INT8, 1, Register.MODE)
     append_byte(frame, DriveMode.POSITION)
     append_header(frame, WRITE, FLOAT32, 6, Register.SET_POSITION)
-    for value in (wrapped(position / math.tau), velocity / math.tau, torque, kp_scale, kd_scale, asked.torque_limit):
+    for value in (wrapped(position / math.tau), velocity / math.tau, torque, kp_scale, kd_scale, request.torque_limit):
         append_float(frame, value)
     # Either limit makes the drive plan a trajectory to the position, which would distort an impedance.
     append_header(frame, WRITE, FLOAT32, 2, Register.VELOCITY_LIMIT)
-    append_float(frame, asked.velocity_limit / math.tau if tuned and limits_speed else NO_LIMIT)
+    append_float(frame, request.velocity_limit / math.tau if uses_drive_tuning and limits_speed else NO_LIMIT)
     append_float(frame, NO_LIMIT)
     append_header(frame, WRITE, INT8, 1, Register.INTEGRAL_SCALE)
-    append_byte(frame, _WHOLE_INT8_SCALE * tuned)
+    append_byte(frame, _INT8_FULL_SCALE * uses_drive_tuning)
     pad(frame)
 
 
-@block(reads=ENCODER_INPUTS, parameters=[*_PARAMETERS, "poll_every"], state=["ticks", "planned"], memories=[Queue])
-def encode(asked: Struct, _: Record, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
-    if asked.activity == Activity.SILENT:
+@block
+def encode(
+    request: EncoderInputs, _: Record, params: _EncoderParameters, state: _EncoderState, clock: Clock, frames: Queue
+) -> None:
+    if request.activity == Activity.SILENT:
         return
-    limits_speed = _needs_speed_limit(asked, state, clock.dt_s)
-    if asked.activity == Activity.DISABLE:
-        _write_stop(_begin(frames, clock, own, FrameClass.STOP), asked.torque_limit)
-    elif asked.activity == Activity.ZERO_TORQUE:
-        _write_command(_begin(frames, clock, own, FrameClass.SETUP), asked, own, limits_speed)
-    elif asked.activity >= Activity.COMMAND and asked.drive_state == State.ENABLED:  # any command would arm it
-        role = FrameClass.SETPOINT if asked.activity == Activity.COMMAND else FrameClass.STOP
-        _write_command(_begin(frames, clock, own, role), asked, own, limits_speed)
+    limits_speed = _needs_speed_limit(request, state, clock.dt_s)
+    if request.activity == Activity.DISABLE:
+        _write_stop(_begin_frame(frames, clock, params, FrameClass.STOP), request.torque_limit)
+    elif request.activity == Activity.ZERO_TORQUE:
+        _write_command(_begin_frame(frames, clock, params, FrameClass.SETUP), request, params, limits_speed)
+    elif request.activity >= Activity.COMMAND and request.drive_state == State.ENABLED:  # any command would arm it
+        role = FrameClass.SETPOINT if request.activity == Activity.COMMAND else FrameClass.STOP
+        _write_command(_begin_frame(frames, clock, params, role), request, params, limits_speed)
     state.ticks += 1
-    if state.ticks >= own.poll_every or asked.drive_state == State.UNKNOWN:
+    if state.ticks >= params.poll_every or request.drive_state == State.UNKNOWN:
         state.ticks = 0.0
-        _push_query(frames, clock, own)
+        _push_query(frames, clock, params)
 
 
 def _is_well_formed(frame: Frame) -> bool:
@@ -142,11 +193,11 @@ def _is_well_formed(frame: Frame) -> bool:
     return True
 
 
-def _note_status(drive: Struct, mode: float, code: float) -> None:
-    """The mode says whether all is well. A code alone does not: a timeout has none, and healthy limiting has one."""
+def _decode_status(drive: _Feedback, mode: float, code: float) -> None:
+    """Derive state and error from the mode. A timeout has no fault code, and normal limiting has one."""
     if mode == DriveMode.STOPPED or mode == DriveMode.FAULT:
         drive.state = State.IDLE
-    else:  # in a timeout it may still be driving the motor
+    else:  # after a timeout the drive may still produce torque
         drive.state = State.ENABLED if mode == DriveMode.POSITION else State.BUSY
     drive.error, drive.cause = 0.0, ErrorKind.NONE
     if mode == DriveMode.FAULT:
@@ -156,16 +207,16 @@ def _note_status(drive: Struct, mode: float, code: float) -> None:
     drive.limiting = code if code >= FIRST_LIMITING_CODE else 0.0
 
 
-def _note_uptime(drive: Struct, state: Struct, counter: float) -> None:
-    """The only sign of a reboot."""
+def _detect_reboot(drive: _Feedback, state: _DecoderState, counter: float) -> None:
+    """Detect a reboot from the millisecond counter, which is the only indication of one."""
     uptime_ms = counter % _COUNTER_RANGE_MS
-    if 0.0 < state.uptime_ms - uptime_ms < _COUNTER_RANGE_MS - _LONGEST_WRAP_MS:
+    if 0.0 < state.uptime_ms - uptime_ms < _COUNTER_RANGE_MS - _MAX_WRAP_STEP_MS:
         drive.reboots += 1
         drive.position, state.wraps = drive.position - state.wraps * POSITION_RANGE_REV * math.tau, 0.0
     state.uptime_ms = uptime_ms
 
 
-def _unwrap(position_rev: float, state: Struct) -> float:
+def _unwrap(position_rev: float, state: _DecoderState) -> float:
     step = position_rev - state.position_rev
     if abs(step) > 0.9 * POSITION_RANGE_REV:  # a smaller jump is the drive being zeroed
         state.wraps -= math.copysign(1.0, step)
@@ -173,8 +224,8 @@ def _unwrap(position_rev: float, state: Struct) -> float:
     return float(position_rev + state.wraps * POSITION_RANGE_REV)
 
 
-def _read_reply(frame: Frame, drive: Struct, state: Struct, now_s: float) -> bool:
-    """Whether it held readback."""
+def _read_reply(frame: Frame, drive: _Feedback, state: _DecoderState, now_s: float) -> bool:
+    """Decode a reply. Return True if it contained feedback."""
     mode, code, board, motor, motion, offset = math.nan, 0.0, math.nan, 0.0, 0, 0
     while offset < frame.length:
         operation, kind, count, first, start, offset = read_subframe(frame, offset)
@@ -199,33 +250,30 @@ def _read_reply(frame: Frame, drive: Struct, state: Struct, now_s: float) -> boo
             elif register == Register.FAULT:
                 code = value
             elif register == Register.MILLISECONDS and kind == INT32:
-                _note_uptime(drive, state, value)
+                _detect_reboot(drive, state, value)
     if motor != 0.0 and motor > board:  # 0 is what a drive with no thermistor reports
         drive.temperature = motor
     if motion == 3:
         drive.motion_time = now_s
     if not math.isnan(mode):
-        _note_status(drive, mode, code)
+        _decode_status(drive, mode, code)
         drive.status_time = now_s
     return motion != 0 or not math.isnan(mode)
 
 
-@block(
-    writes=[*FEEDBACK, *EXTRA_SIGNALS],
-    parameters=_PARAMETERS,
-    state=["uptime_ms", "position_rev", "wraps"],
-    memories=[Queue],
-)
-def decode_feedback(_: Record, drive: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
-    identifier = frame_id(int(own.prefix), int(own.node), int(own.host_node))
+@block
+def decode_feedback(
+    _: Record, drive: _Feedback, params: _Parameters, state: _DecoderState, clock: Clock, frames: Queue
+) -> None:
+    identifier = frame_id(int(params.prefix), int(params.node), int(params.host_node))
     for index in range(frames.count):
         frame = frame_at(frames, index)
         is_reply = frame.id == identifier and not frame.flags & Flag.REMOTE and _is_well_formed(frame)
         if is_reply and _read_reply(frame, drive, state, clock.now_s):
-            frame.axis, frame.role = int(own.axis), FrameClass.FEEDBACK
+            frame.axis, frame.role = int(params.axis), FrameClass.FEEDBACK
 
 
-def _note_write(sent: Struct, state: Struct, register: int, value: float) -> None:
+def _decode_write(sent: Sent, state: _CommandState, register: int, value: float) -> None:
     if register == Register.SET_POSITION:
         state.has_position = math.isfinite(value)
         sent.position = value * math.tau if state.has_position else 0.0
@@ -245,16 +293,13 @@ def _note_write(sent: Struct, state: Struct, register: int, value: float) -> Non
         state.integral_scale = value
 
 
-@block(
-    writes=SENT,
-    parameters=_PARAMETERS,
-    state=["has_position", "kp_scale", "kd_scale", "integral_scale"],
-    memories=[Queue],
-)
-def decode_commands(_: Record, sent: Struct, own: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
+@block
+def decode_commands(
+    _: Record, sent: Sent, params: _Parameters, state: _CommandState, clock: Clock, frames: Queue
+) -> None:
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if not is_addressed_to(frame, own.prefix, own.node) or frame.disposition == Disposition.UNSENT:
+        if not is_addressed_to(frame, params.prefix, params.node) or frame.disposition == Disposition.UNSENT:
             continue
         offset, is_command = 0, False
         while offset < frame.length:
@@ -264,11 +309,11 @@ def decode_commands(_: Record, sent: Struct, own: Struct, state: Struct, clock: 
                 if register == Register.MODE:
                     is_command, sent.enabled, sent.fed_time = True, value == DriveMode.POSITION, clock.now_s
                     for reset in range(len(COMMAND_DEFAULTS)):
-                        _note_write(sent, state, reset, COMMAND_DEFAULTS[reset])
+                        _decode_write(sent, state, reset, COMMAND_DEFAULTS[reset])
                 elif is_command:
-                    _note_write(sent, state, register, value)
+                    _decode_write(sent, state, register, value)
         if is_command:
-            sent.kp, sent.kd = state.kp_scale * own.kp, state.kd_scale * own.kd
+            sent.kp, sent.kd = state.kp_scale * params.kp, state.kd_scale * params.kd
             if not sent.enabled or (state.kp_scale == 0.0 and state.kd_scale == 0.0):
                 sent.mode = Mode.TORQUE
             elif not state.has_position:

@@ -1,4 +1,4 @@
-"""A moteus's keys in a rig file."""
+"""The rig file keys of a moteus and of its emulator."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -42,9 +42,9 @@ class MoteusConfig(Driver):
     def _check_keys(self) -> Self:
         if (self.kp is None) != (self.kd is None):
             raise ConfigError("is missing. Give both kp and kd, or neither.", "kp" if self.kp is None else "kd")
-        for key, gain, most in (("kp", self.kp, self.limits.kp), ("kd", self.kd, self.limits.kd)):
-            if gain and most and gain > most:
-                raise ConfigError(f"is {gain:g}, above its limit of {most:g}. Lower it, or raise limits.{key}.", key)
+        for key, gain, limit in (("kp", self.kp, self.limits.kp), ("kd", self.kd, self.limits.kd)):
+            if gain and limit and gain > limit:
+                raise ConfigError(f"is {gain:g}, above its limit of {limit:g}. Lower it, or raise limits.{key}.", key)
         if self.host_node == self.node:
-            raise ConfigError("is the drive's own node. Leave it out, for 0.", "host_node")
+            raise ConfigError("is the same as the drive's `node`. Delete it to use the default, 0.", "host_node")
         return self

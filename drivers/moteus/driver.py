@@ -1,4 +1,4 @@
-"""The driver of a moteus."""
+"""The driver for a moteus."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from twinrig.drivers.moteus.protocol import (
     EXACT_POSITION_REV,
     OLDEST_FIRMWARE,
     REGISTER_MAP_VERSION,
-    REPLY_WANTED,
+    REPLY_REQUESTED,
     Code,
     DriveMode,
     Register,
@@ -42,11 +42,11 @@ _PARAMETER_NAME = re.compile(r"[A-Za-z]\w*(\.\w+)+", re.ASCII)
 _ADDRESSING = re.compile(r"(id|can|uuid|aux\d\.uart)\.")
 _WATCHDOG = "servo.default_timeout_s"
 _CHECKED = (_WATCHDOG, "servopos.position_min", "servopos.position_max", "motor.poles")
-_LONGEST_NAME, _LONGEST_VALUE = 64, 24
+_MAX_NAME_LENGTH, _MAX_VALUE_LENGTH = 64, 24
 
 
 def read_words(payload: bytes) -> dict[int, int]:
-    """The int32 registers of a reply; none if it is malformed."""
+    """Return the int32 registers of a reply, or none if it is malformed."""
     frame, offset = Message(0, payload).as_frame(), 0
     words: dict[int, int] = {}
     while offset < len(payload):
@@ -83,7 +83,7 @@ class Moteus(MoteusConfig):
 
     @property
     def modes(self) -> frozenset[Mode]:
-        """An impedance is sent as multiples of the drive's gains, so those must be known."""
+        """Impedance mode needs `kp` and `kd` in the rig, because its gains are sent as scales of the drive's."""
         return super().modes | ({Mode.IMPEDANCE} if self.kp else set())
 
     def loop_gains(self, mode: Mode) -> Mapping[str, float]:
@@ -160,21 +160,22 @@ class Moteus(MoteusConfig):
         refuse_problems(self.survey((yield Listen(_LISTEN_S))))
         words = yield from self._read(IDENTITY_QUERY, Register.SERIAL_HIGH)
         if not words or Register.MODEL not in words or Register.REGISTER_MAP not in words:
-            raise DeviceError((yield from self._explain_silence()))
+            raise DeviceError((yield from self._diagnose_no_reply()))
         version = ".".join(str(part) for part in words[Register.FIRMWARE].to_bytes(4, "big")[1:])
         if words[Register.REGISTER_MAP] != REGISTER_MAP_VERSION:
             raise DeviceError(
-                f"its firmware, {version}, has register map {words[Register.REGISTER_MAP]}, and this driver knows "
-                f"{REGISTER_MAP_VERSION}. Flash firmware that has that one."
+                f"the drive's firmware, {version}, has register map {words[Register.REGISTER_MAP]}, but this driver "
+                f"supports only {REGISTER_MAP_VERSION}. Flash firmware with that register map."
             )
         if words[Register.FIRMWARE] < OLDEST_FIRMWARE:
             raise DeviceError(
-                f"its firmware, {version}, would run the wrong way and speed up when it is braked. "
+                f"the drive's firmware, {version}, would run the wrong way and speed up when braked. "
                 "Flash release 0.1-20250327 or later."
             )
         if not (yield from self._read(_UPTIME_QUERY, Register.MILLISECONDS)):
             raise DeviceError(
-                "it does not tell its millisecond counter, so a reboot would go unseen. Update its firmware."
+                "the drive does not report its millisecond counter, so a reboot would go unnoticed. "
+                "Update the firmware."
             )
         is_emulator = words[Register.MODEL] == EMULATOR_MODEL
         serial = "".join(f"{words.get(Register.SERIAL_HIGH - index, 0):08X}" for index in range(3))
@@ -183,30 +184,29 @@ class Moteus(MoteusConfig):
     def probe(self) -> Procedure[bool]:
         return (yield from self._read(IDENTITY_QUERY, Register.MODEL)) is not None
 
-    def survey(self, heard: Sequence[Message]) -> Iterator[Finding]:
-        """A moteus never speaks unasked, so all that can be heard is another host."""
-        if any(message.id >> 16 == self.prefix and message.id & 0xFF == self.node for message in heard):
-            found = f"something else on the bus is talking to node {self.node}"
-            yield other_commander(found)
+    def survey(self, received: Sequence[Message]) -> Iterator[Finding]:
+        """Look for another host. A moteus sends only replies, so listening reveals nothing else."""
+        if any(message.id >> 16 == self.prefix and message.id & 0xFF == self.node for message in received):
+            yield other_commander(f"something else on the bus is talking to node {self.node}")
 
     def check_parameter(self, name: str, value: str | None) -> None:
-        """The watchdog is proved only before arming, so no write may weaken it. Restoring it may."""
-        self._check_form(name, value)
+        """Refuse a write that would weaken the watchdog, which is tested only before arming. A restore is exempt."""
+        self._check_syntax(name, value)
         if name == _WATCHDOG and value and self.watchdog and not 0 < float(value) <= self.watchdog * (1 + 1e-6):
             raise ConfigError(
-                f"cannot be {value}: {name} must be above 0, and at most the rig's `watchdog`, {self.watchdog:g}."
+                f"cannot be {value}: {name} must be above 0, and at most the rig's `watchdog`, {self.watchdog:g} s."
             )
 
-    def _check_form(self, name: str, value: str | None) -> None:
-        if not _PARAMETER_NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
+    def _check_syntax(self, name: str, value: str | None) -> None:
+        if not _PARAMETER_NAME.fullmatch(name) or len(name) > _MAX_NAME_LENGTH:
             raise ConfigError("is not the name of a moteus setting. Write one such as servo.max_current_A.")
         if value is None:
             return
         if _ADDRESSING.match(name):
-            raise ConfigError("would change how the drive is reached. Set it with moteus_tool instead.")
+            raise ConfigError("would change the drive's address or communication settings. Set it with moteus_tool.")
         if name in self._settings():
             raise ConfigError("is set by the axis's keys kp, kd, on_timeout and limits.torque. Change those instead.")
-        if not NUMBER.fullmatch(value) or len(value) > _LONGEST_VALUE:
+        if not NUMBER.fullmatch(value) or len(value) > _MAX_VALUE_LENGTH:
             raise ConfigError(f"is {value!r}. Write a plain number in the drive's own units, or nan.")
 
     def read_parameter(self, name: str) -> Procedure[str]:
@@ -232,14 +232,14 @@ class Moteus(MoteusConfig):
         findings += self.examine_watchdog(values.get(_WATCHDOG), f"Set {_WATCHDOG} to {self.watchdog or 0:g}.")
         if unread := [name for name in _CHECKED if name not in values]:
             findings.append(Finding("warning", "settings", f"{', '.join(unread)} cannot be read", "Check with tview."))
-        return findings or [Finding("ok", "settings", "its watchdog and position bounds suit the rig")]
+        return findings or [Finding("ok", "settings", "the watchdog and position bounds match the rig")]
 
     def _problems(self, values: Mapping[str, float]) -> Iterator[tuple[str, str, str]]:
         if values.get("motor.poles") == 0:
-            yield "calibration", "its motor is not calibrated", "Run `moteus_tool --calibrate`."
+            yield "calibration", "the motor is not calibrated", "Run `moteus_tool --calibrate`."
         low, high = (values.get(f"servopos.position_{end}", math.nan) for end in ("min", "max"))
         if high - low <= _FACTORY_TRAVEL_REV * 1.001:
-            found = f"its position bounds are still {low:g} to {high:g} turns, so it could not move"
+            found = f"the position bounds are still {low:g} to {high:g} turns, so the motor could not move"
             yield "position bounds", found, "Set servopos.position_min and position_max to the travel, or to nan."
 
     def zero_position(self) -> Procedure[bool]:
@@ -247,19 +247,21 @@ class Moteus(MoteusConfig):
         return True
 
     def prepare(self) -> Procedure[None]:
-        """Setpoints and limits need nothing here: each command carries its own."""
+        """Set the timeout behaviour and the gains. Setpoints and limits are part of each command."""
         return self._console.change(self._settings())
 
     def clear_errors(self) -> Procedure[None]:
         yield Send(self.message(STOP, False))
 
-    def message(self, payload: bytes, reply_wanted: bool, node: int | None = None) -> Message:
-        identifier = protocol.frame_id(self.prefix, self.host_node, node or self.node) + REPLY_WANTED * reply_wanted
+    def message(self, payload: bytes, reply_requested: bool, node: int | None = None) -> Message:
+        identifier = (
+            protocol.frame_id(self.prefix, self.host_node, node or self.node) + REPLY_REQUESTED * reply_requested
+        )
         padded = payload.ljust(protocol.padded_length(len(payload)), bytes([protocol.PADDING]))
         return Message(identifier, padded, protocol.id_flags(identifier, self.bit_rate_switch))
 
     def _settings(self) -> dict[str, str]:
-        """As it comes, a drive that has timed out damps with up to 5 N*m, whatever limit its commands had."""
+        """Return the settings for a run. By default a timed-out drive damps with up to 5 N*m, ignoring any limit."""
         settings: dict[str, float] = {"servo.timeout_mode": DriveMode.STOPPED}
         if self.on_timeout == "damp":
             settings["servo.timeout_mode"] = DriveMode.ZERO_VELOCITY
@@ -274,7 +276,7 @@ class Moteus(MoteusConfig):
 
     def _refuse_unless_allowed(self, name: str, value: str | None) -> None:
         try:
-            self._check_form(name, value)
+            self._check_syntax(name, value)
         except ConfigError as problem:
             raise DeviceError(f"{name!r} {problem}") from problem
 
@@ -282,20 +284,20 @@ class Moteus(MoteusConfig):
         return message.id == protocol.frame_id(self.prefix, self.node, self.host_node)
 
     def _read(self, query: bytes, needed: Register) -> Procedure[dict[int, int] | None]:
-        question = self.message(query, True)
-        answer = yield from ask(question, lambda reply: self._is_reply(reply) and needed in read_words(reply.data))
-        return read_words(answer.data) if answer else None
+        query_frame = self.message(query, True)
+        response = yield from ask(query_frame, lambda reply: self._is_reply(reply) and needed in read_words(reply.data))
+        return read_words(response.data) if response else None
 
-    def _explain_silence(self) -> Procedure[str]:
+    def _diagnose_no_reply(self) -> Procedure[str]:
         yield Send(self.message(_MODE_QUERY, True, BROADCAST_NODE))
-        heard: list[Message] = yield Listen(2 * _LISTEN_S)
+        received: list[Message] = yield Listen(2 * _LISTEN_S)
         to_host = protocol.frame_id(self.prefix, 0, self.host_node)
-        nodes = sorted({m.id >> 8 & 0x7F for m in heard if m.id & ~0x7F00 == to_host and m.data[:2] == b"\x21\x00"})
+        nodes = sorted({m.id >> 8 & 0x7F for m in received if m.id & ~0x7F00 == to_host and m.data[:2] == b"\x21\x00"})
         if self.node in nodes:
-            return "it is heard, but does not tell its model and serial number. Update its firmware."
+            return "the drive replies, but does not report its model and serial number. Update the firmware."
         if nodes:
-            return f"node {self.node} does not answer, but node {', '.join(map(str, nodes))} does. Correct `node`."
+            return f"node {self.node} does not reply, but node {', '.join(map(str, nodes))} does. Correct `node`."
         return (
-            f"node {self.node} does not answer, nor does any other. Check its power, the wiring and terminators, "
+            f"node {self.node} does not reply, nor does any other. Check the power, wiring and terminators, "
             "`prefix`, and that the adapter is set for CAN FD at 1 and 5 Mbit/s."
         )

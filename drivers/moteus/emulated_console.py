@@ -1,17 +1,18 @@
-"""The emulator's text channel, and the configuration behind it."""
+"""The emulator's diagnostic stream, and the configuration that it reads and sets."""
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from twinrig.drivers.decimals import LARGEST_PRINTED, print_decimal, read_decimal
 from twinrig.drivers.links.hex_text import CR, LF
 from twinrig.drivers.moteus.protocol import append_byte
+from twinrig.loop.axis import FirmwareOutputs
 from twinrig.loop.io.frames import Frame
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Array, Record
 
-# Each setting, with its value in a new drive. Whole numbers come first.
+# Each setting with its factory default. Integer settings come first.
 _FACTORY = {
     "id.id": 1,
     "can.prefix": 0,
@@ -34,15 +35,19 @@ NODE, PREFIX, POLES, TIMEOUT_MODE, TIMEOUT_TORQUE, TIMEOUT_S, KP, KD, VELOCITY_L
 MAX_SLIP, MAX_CURRENT, MAX_VOLTAGE, MAX_TEMPERATURE, POSITION_MIN, POSITION_MAX = range(10, len(_FACTORY))
 FACTORY_SETTINGS = np.array(list(_FACTORY.values()))
 
-# The table `text` holds the line being typed, and after it the answers that wait to be polled.
-_LINE_BYTES, _ANSWER_BYTES = 128, 256
-TEXT_BYTES = _LINE_BYTES + _ANSWER_BYTES
-CONSOLE_STATE = ("typed", "unread")
+# The `text` table holds the command line being received, followed by the reply bytes that wait to be polled.
+_LINE_BYTES, _REPLY_BYTES = 128, 256
+TEXT_BYTES = _LINE_BYTES + _REPLY_BYTES
 
 _DECIMALS = 6
 
 
-def _text(characters: str) -> Any:
+class ConsoleState(Record):
+    typed: float  # bytes of the command line received so far
+    unread: float  # reply bytes that wait to be polled
+
+
+def _text(characters: str) -> NDArray[np.uint8]:
     return np.array(list(characters.encode()), np.uint8)
 
 
@@ -54,14 +59,14 @@ _OK, _UNKNOWN_COMMAND, _BAD_SETTING = map(_text, ("OK", "ERR unknown command", "
 _SPACE = ord(" ")
 
 
-def _begins(text: Any, start: int, end: int, word: Any) -> bool:
+def _starts_with(text: Array[float], start: int, end: int, word: NDArray[np.uint8]) -> bool:
     matched = 0
     while matched < min(len(word), end - start) and text[start + matched] == word[matched]:
         matched += 1
     return matched == len(word)
 
 
-def _find_setting(text: Any, start: int, end: int) -> int:
+def _find_setting(text: Array[float], start: int, end: int) -> int:
     for setting in range(len(_NAME_LENGTHS)):
         length, matched = _NAME_LENGTHS[setting], 0
         while matched < min(length, end - start) and text[start + matched] == _NAMES[setting, matched]:
@@ -71,34 +76,34 @@ def _find_setting(text: Any, start: int, end: int) -> int:
     return -1
 
 
-def _read_number(text: Any, start: int, end: int) -> float:
-    """Infinity if it is not one."""
-    if _begins(text, start, end, _NAN):
+def _read_number(text: Array[float], start: int, end: int) -> float:
+    """Parse a number. Return infinity if the text is not one."""
+    if _starts_with(text, start, end, _NAN):
         return math.nan
     value, index = read_decimal(text, start, end)
     return value if index == end and abs(value) < LARGEST_PRINTED else math.inf
 
 
-def _say(state: Struct, text: Any, character: int) -> None:
-    if state.unread < _ANSWER_BYTES:
+def _print_byte(state: ConsoleState, text: Array[float], character: int) -> None:
+    if state.unread < _REPLY_BYTES:
         text[_LINE_BYTES + int(state.unread)] = character
         state.unread += 1
 
 
-def _say_word(state: Struct, text: Any, word: Any) -> None:
+def _print_word(state: ConsoleState, text: Array[float], word: NDArray[np.uint8]) -> None:
     for index in range(len(word)):
-        _say(state, text, word[index])
+        _print_byte(state, text, word[index])
 
 
-def _say_number(state: Struct, text: Any, value: float, decimals: int) -> None:
+def _print_number(state: ConsoleState, text: Array[float], value: float, decimals: int) -> None:
     if math.isfinite(value):
         end = print_decimal(text, _LINE_BYTES + int(state.unread), TEXT_BYTES, value, decimals, True)
         state.unread = end - _LINE_BYTES
     else:
-        _say_word(state, text, _NAN)
+        _print_word(state, text, _NAN)
 
 
-def _set(drive: Struct, text: Any, end: int, settings: Any) -> bool:
+def _set(drive: FirmwareOutputs, text: Array[float], end: int, settings: Array[float]) -> bool:
     setting = _find_setting(text, len(_SET), end)
     value = _read_number(text, len(_SET) + _NAME_LENGTHS[setting] + 1, end) if setting >= 0 else math.inf
     if math.isinf(value) or (setting <= TIMEOUT_MODE and math.isnan(value)):
@@ -108,42 +113,50 @@ def _set(drive: Struct, text: Any, end: int, settings: Any) -> bool:
     return True
 
 
-def _obey_line(drive: Struct, state: Struct, text: Any, settings: Any) -> None:
+def _execute_line(drive: FirmwareOutputs, state: ConsoleState, text: Array[float], settings: Array[float]) -> None:
     end = int(state.typed)
-    if _begins(text, 0, end, _RESET):
+    if _starts_with(text, 0, end, _RESET):
         drive.restart = 1.0
         return
-    if _begins(text, 0, end, _GET):
+    if _starts_with(text, 0, end, _GET):
         setting = _find_setting(text, len(_GET), end)
         if setting < 0:
-            _say_word(state, text, _BAD_SETTING)
+            _print_word(state, text, _BAD_SETTING)
         else:
-            _say_number(state, text, settings[setting], 0 if setting <= TIMEOUT_MODE else _DECIMALS)
-    elif _begins(text, 0, end, _SET):
-        _say_word(state, text, _OK if _set(drive, text, end, settings) else _BAD_SETTING)
-    elif _begins(text, 0, end, _SAVE) or _begins(text, 0, end, _ERASE) or _begins(text, 0, end, _FLASH):
+            _print_number(state, text, settings[setting], 0 if setting <= TIMEOUT_MODE else _DECIMALS)
+    elif _starts_with(text, 0, end, _SET):
+        _print_word(state, text, _OK if _set(drive, text, end, settings) else _BAD_SETTING)
+    elif _starts_with(text, 0, end, _SAVE) or _starts_with(text, 0, end, _ERASE) or _starts_with(text, 0, end, _FLASH):
         drive.forbidden_frames += 1
-        _say_word(state, text, _OK)
+        _print_word(state, text, _OK)
     else:
-        _say_word(state, text, _OK if _begins(text, 0, end, _STOP_TELEMETRY) else _UNKNOWN_COMMAND)
-    _say(state, text, CR)
-    _say(state, text, LF)
+        _print_word(state, text, _OK if _starts_with(text, 0, end, _STOP_TELEMETRY) else _UNKNOWN_COMMAND)
+    _print_byte(state, text, CR)
+    _print_byte(state, text, LF)
 
 
-def take_text(frame: Frame, start: int, end: int, drive: Struct, state: Struct, text: Any, settings: Any) -> None:
+def receive_text(
+    frame: Frame,
+    start: int,
+    end: int,
+    drive: FirmwareOutputs,
+    state: ConsoleState,
+    text: Array[float],
+    settings: Array[float],
+) -> None:
     for index in range(start, end):
         if frame.data[index] == CR or frame.data[index] == LF:
             if state.typed:
-                _obey_line(drive, state, text, settings)
+                _execute_line(drive, state, text, settings)
             state.typed = 0.0
         elif state.typed < _LINE_BYTES:
             text[int(state.typed)] = frame.data[index]
             state.typed += 1
 
 
-def give_text(reply: Struct, most_bytes: int, state: Struct, text: Any) -> None:
-    """Append the count, and that many bytes of the answers."""
-    count = min(int(state.unread), most_bytes)
+def append_pending_text(reply: Frame, max_bytes: int, state: ConsoleState, text: Array[float]) -> None:
+    """Append a byte count and that many pending reply bytes."""
+    count = min(int(state.unread), max_bytes)
     append_byte(reply, count)
     for index in range(count):
         append_byte(reply, int(text[_LINE_BYTES + index]))

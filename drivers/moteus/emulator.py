@@ -1,16 +1,16 @@
-"""A moteus's firmware, at the level of CAN FD frames."""
+"""An emulator of the moteus firmware, at the level of CAN FD frames. Like the drive, it works in revolutions."""
 
 import math
-from typing import Any
 
 from twinrig.drivers.moteus import emulated_console as console
 from twinrig.drivers.moteus import protocol
-from twinrig.drivers.moteus.emulated_servo import SERVO_STATE, begin_command, run_servo
 from twinrig.drivers.moteus.protocol import (
     COMMAND_DEFAULTS,
     FLOAT32,
     INT32,
     MAX_BYTES,
+    OLDEST_FIRMWARE,
+    Code,
     DriveMode,
     Register,
     append_byte,
@@ -20,28 +20,268 @@ from twinrig.drivers.moteus.protocol import (
     size_of,
     wrapped,
 )
-from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
-from twinrig.loop.block import VALUES_BYTES, block
+from twinrig.loop.axis import (
+    FirmwareInputs,
+    FirmwareOutputs,
+    Mode,
+)
+from twinrig.loop.block import VALUES_BYTES, block, clamp
 from twinrig.loop.io.frames import Flag, Frame, FrameClass, Queue, frame_at, push_frame
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.jit.primitives import address_of, floats_at
+from twinrig.loop.jit.structs import Array, Record
 from twinrig.loop.layout import Clock, Values
 
 SERIAL_WORDS = ("serial_low", "serial_middle", "serial_high")
 SETTINGS = ("register_map", "torque_constant", "board_temperature", "calibrated")
-# One table holds the command being written, the one in force, the configuration and the text channel's buffers.
+# One table holds the command being written, the active command, the configuration and the console's buffers.
 _COMMAND_AT, _SETTINGS_AT = len(COMMAND_DEFAULTS), 2 * len(COMMAND_DEFAULTS)
 _TEXT_AT = _SETTINGS_AT + len(console.FACTORY_SETTINGS)
 TABLES = ((0.0,) * (_TEXT_AT + console.TEXT_BYTES),)
 
 _UNKNOWN_REGISTER, _READ_ONLY, _TOO_LONG = 1, 2, 2
-_FULL_REPLY_BYTES = 41  # beyond which the rest of a frame is skipped
-_LONGEST_ERROR_BYTES = 7
+_FULL_REPLY_BYTES = 41  # once the reply is longer, the rest of the request is skipped
+_MAX_ERROR_BYTES = 7
 _FLOAT_COUNTER_RANGE = 2**23
-_NO_SUCH = math.inf
+_NO_REGISTER = math.inf
 _POLES = 14
+_START_UP_S = 0.01
+_MIN_VOLTAGE_V = 4.0
+_FADE_REV = 0.02  # the distance past a bound over which outward torque fades to zero
+_SHORTED_DAMPING_NM_S_PER_REV = 0.1
+_ARRIVED_REV = 1e-6
 
 
-def _part(table: Struct, start: int) -> Any:
+class _Outputs(FirmwareOutputs):
+    reported_mode: float
+    reported_code: float
+
+
+class _Parameters(Record):
+    axis: float
+    node: float
+    prefix: float
+    watchdog_s: float
+    model: float
+    version: float
+    position_min: float
+    position_max: float
+    serial_low: float
+    serial_middle: float
+    serial_high: float
+    register_map: float
+    torque_constant: float
+    board_temperature: float
+    calibrated: float
+
+
+class _ServoState(Record):
+    has_run: float
+    booted_s: float
+    uptime_ms: float
+    has_command: float
+    commanded_s: float
+    started_s: float
+    ticked_s: float
+    target: float
+    control_position: float
+    control_velocity: float
+
+
+class _State(_ServoState, console.ConsoleState):
+    pass
+
+
+def _finite_or_zero(command: Array[float], register: int) -> float:
+    """Return a command register, or 0 if it is not finite."""
+    value = command[register]
+    return value if math.isfinite(value) else 0.0
+
+
+def _limit(commanded: float, configured: float) -> float:
+    value = configured if math.isnan(commanded) else commanded
+    return value if value >= 0.0 else math.inf
+
+
+def _beyond_bounds(position: float, command: Array[float], settings: Array[float]) -> float:
+    """Return the signed distance past the position bounds, or 0 within them."""
+    if _finite_or_zero(command, Register.IGNORE_BOUNDS):
+        return 0.0
+    return position - clamp(position, settings[console.POSITION_MIN], settings[console.POSITION_MAX])
+
+
+def _has_watchdog(mode: float) -> bool:
+    return mode == DriveMode.POSITION or mode == DriveMode.STAY_WITHIN
+
+
+def _enter_mode(
+    motor: FirmwareInputs, drive: _Outputs, state: _State, command: Array[float], settings: Array[float]
+) -> None:
+    mode = command[Register.MODE]
+    if mode != drive.reported_mode:
+        drive.reported_mode, state.control_position = mode, math.nan
+        if _has_watchdog(mode) and _beyond_bounds(motor.position / math.tau, command, settings):
+            drive.reported_mode, drive.reported_code = DriveMode.FAULT, Code.OUTSIDE_BOUNDS
+
+
+def _begin_command(
+    motor: FirmwareInputs, drive: _Outputs, state: _State, now_s: float, command: Array[float], settings: Array[float]
+) -> None:
+    position = motor.position / math.tau
+    state.commanded_s, state.target = now_s, position + wrapped(command[Register.SET_POSITION] - position)
+    if command[Register.MODE] == DriveMode.STOPPED:
+        drive.reported_mode, drive.reported_code = DriveMode.STOPPED, 0.0
+    elif drive.reported_mode == DriveMode.STOPPED:
+        drive.reported_mode, state.started_s = DriveMode.FIRST_STARTING, now_s
+    elif drive.reported_mode > DriveMode.LAST_STARTING and drive.reported_mode != DriveMode.TIMEOUT:
+        _enter_mode(motor, drive, state, command, settings)
+
+
+def _apply_protections(motor: FirmwareInputs, drive: _Outputs, params: _Parameters, settings: Array[float]) -> None:
+    code = 0
+    if motor.injected_fault:
+        code = Code.GATE_DRIVER
+    elif motor.bus_voltage > settings[console.MAX_VOLTAGE]:
+        code = Code.OVERVOLTAGE
+    elif motor.bus_voltage < _MIN_VOLTAGE_V:
+        code = Code.UNDERVOLTAGE
+    elif params.board_temperature > settings[console.MAX_TEMPERATURE]:
+        code = Code.OVERTEMPERATURE
+    elif not params.calibrated:
+        code = Code.NOT_CALIBRATED
+    drive.reported_code = code
+    if code:
+        drive.reported_mode = DriveMode.FAULT
+
+
+def _plan_trajectory(state: _State, velocity: float, top_speed: float, acceleration: float, dt_s: float) -> None:
+    """Choose the control velocity for the coming step."""
+    if math.isfinite(state.target):
+        gap = state.target - state.control_position
+        reach = 2.0 * acceleration * dt_s
+        settled = abs(gap) <= reach * dt_s and abs(state.control_velocity - velocity) <= reach
+        if abs(gap) < _ARRIVED_REV or (math.isinf(top_speed) if math.isinf(acceleration) else settled):
+            state.control_position, state.target = state.target, math.nan
+        elif math.isinf(acceleration) and abs(gap) <= top_speed * dt_s:
+            # However short the step, it is covered at the whole speed limit, and kd acts on that.
+            state.control_velocity, state.target = math.copysign(top_speed, gap), math.nan
+            state.control_position += gap - state.control_velocity * dt_s
+            return
+        else:
+            state.target += velocity * dt_s
+            velocity += math.copysign(min(abs(gap) / dt_s, math.sqrt(2.0 * acceleration * abs(gap))), gap)
+    velocity = clamp(velocity, -top_speed, top_speed)
+    change = acceleration * dt_s
+    state.control_velocity = clamp(velocity, state.control_velocity - change, state.control_velocity + change)
+
+
+def _follow_trajectory(
+    motor: FirmwareInputs,
+    drive: _Outputs,
+    params: _Parameters,
+    state: _State,
+    dt_s: float,
+    command: Array[float],
+    settings: Array[float],
+) -> None:
+    position = motor.position / math.tau
+    if math.isnan(state.control_position):
+        state.control_position = position
+        state.control_velocity = motor.velocity / math.tau if math.isfinite(motor.velocity) else 0.0
+    top_speed = _limit(command[Register.VELOCITY_LIMIT], settings[console.VELOCITY_LIMIT])
+    acceleration = _limit(command[Register.ACCELERATION_LIMIT], settings[console.ACCELERATION_LIMIT])
+    is_holding = drive.reported_mode == DriveMode.TIMEOUT
+    state.target = math.nan if is_holding else state.target
+    commanded_velocity = 0.0 if is_holding else _finite_or_zero(command, Register.SET_VELOCITY)
+    if params.version < OLDEST_FIRMWARE and command[Register.ACCELERATION_LIMIT] < 0.0:
+        # The negative limit is applied as it is, so the velocity moves away from its target.
+        direction = 1.0 if commanded_velocity > state.control_velocity else -1.0
+        state.control_velocity += direction * command[Register.ACCELERATION_LIMIT] * dt_s
+    else:
+        _plan_trajectory(state, commanded_velocity, top_speed, acceleration, dt_s)
+    slip = settings[console.MAX_SLIP]
+    state.control_position = clamp(state.control_position, position - slip, position + slip)
+    beyond = _beyond_bounds(state.control_position, command, settings)
+    state.control_position -= beyond
+    velocity = 0.0 if beyond * state.control_velocity > 0.0 else state.control_velocity
+    drive.kp = _finite_or_zero(command, Register.KP_SCALE) * settings[console.KP] / math.tau
+    drive.position, drive.velocity = state.control_position * math.tau, velocity * math.tau
+    drive.torque = 0.0 if is_holding else _finite_or_zero(command, Register.FEED_FORWARD)
+    if velocity:
+        # The motor model holds a position setpoint for a whole tick, which would add ripple to a moving one. So the
+        # proportional torque is applied as feed-forward, and its mean change over the tick as damping.
+        drive.torque += drive.kp * (drive.position - motor.position)
+        drive.kp, drive.kd = 0.0, drive.kd + drive.kp * dt_s / 2.0
+    state.control_position += state.control_velocity * dt_s
+
+
+def _limit_torque(
+    motor: FirmwareInputs, drive: _Outputs, params: _Parameters, command: Array[float], settings: Array[float]
+) -> None:
+    if drive.enabled and abs(motor.torque) >= 0.99 * drive.torque_limit:
+        drive.reported_code = Code.AT_TORQUE_LIMIT
+    drive.torque_limit = min(drive.torque_limit, abs(settings[console.MAX_CURRENT]) * params.torque_constant)
+    beyond = _beyond_bounds(motor.position / math.tau, command, settings)
+    demand = drive.torque + drive.kp * (drive.position - motor.position) + drive.kd * (drive.velocity - motor.velocity)
+    if drive.enabled and beyond * demand > 0.0:
+        drive.torque_limit = min(drive.torque_limit, abs(demand)) * max(1.0 - abs(beyond) / _FADE_REV, 0.0)
+        drive.reported_code = Code.AT_BOUND
+
+
+def _drive_motor(
+    motor: FirmwareInputs,
+    drive: _Outputs,
+    params: _Parameters,
+    state: _State,
+    dt_s: float,
+    command: Array[float],
+    settings: Array[float],
+) -> None:
+    timed_out = drive.reported_mode == DriveMode.TIMEOUT
+    mode = settings[console.TIMEOUT_MODE] if timed_out else drive.reported_mode
+    drive.enabled, drive.mode = 1.0, Mode.IMPEDANCE
+    drive.velocity = drive.torque = drive.kp = 0.0
+    drive.kd = _finite_or_zero(command, Register.KD_SCALE) * settings[console.KD] / math.tau
+    drive.torque_limit = _limit(abs(command[Register.TORQUE_LIMIT]), math.inf)
+    if timed_out or mode == DriveMode.ZERO_VELOCITY:
+        drive.torque_limit = _limit(settings[console.TIMEOUT_TORQUE], math.inf)
+    if mode == DriveMode.POSITION:
+        _follow_trajectory(motor, drive, params, state, dt_s, command, settings)
+    elif mode == DriveMode.CURRENT and not timed_out:
+        drive.torque, drive.kd = _finite_or_zero(command, Register.SET_Q_CURRENT) * params.torque_constant, 0.0
+    elif mode == DriveMode.BRAKE:
+        drive.kd = _SHORTED_DAMPING_NM_S_PER_REV / math.tau
+    elif mode != DriveMode.ZERO_VELOCITY:
+        drive.enabled = 0.0
+    _limit_torque(motor, drive, params, command, settings)
+
+
+def _run_servo(
+    motor: FirmwareInputs,
+    drive: _Outputs,
+    params: _Parameters,
+    state: _State,
+    clock: Clock,
+    command: Array[float],
+    settings: Array[float],
+) -> None:
+    if drive.reported_mode > DriveMode.FAULT:
+        _apply_protections(motor, drive, params, settings)
+    if DriveMode.FAULT < drive.reported_mode <= DriveMode.LAST_STARTING:
+        progress = (clock.now_s - state.started_s) / _START_UP_S
+        drive.reported_mode = DriveMode.FIRST_STARTING + min(int(3.0 * progress), 2)
+        if progress >= 1.0 - 1e-6:
+            _enter_mode(motor, drive, state, command, settings)
+    commanded_timeout_s = command[Register.WATCHDOG]
+    timeout_s = settings[console.TIMEOUT_S] if commanded_timeout_s == 0.0 else commanded_timeout_s
+    if _has_watchdog(drive.reported_mode) and clock.now_s - state.commanded_s > timeout_s:
+        drive.reported_mode, state.control_position = DriveMode.TIMEOUT, math.nan
+        drive.watchdog_trips += 1
+    # After missed ticks the motor model catches up, so the trajectory must advance by the same time.
+    dt_s, state.ticked_s = max(clock.now_s - state.ticked_s, clock.dt_s), clock.now_s
+    _drive_motor(motor, drive, params, state, dt_s, command, settings)
+
+
+def _table_at(table: Values, start: int) -> Array[float]:
     return floats_at(address_of(table) + VALUES_BYTES + 8 * start)
 
 
@@ -53,58 +293,64 @@ def _is_command_register(register: int) -> bool:
     )
 
 
-def _identity(register: int, own: Struct) -> float:
+def _identity(register: int, params: _Parameters) -> float:
     if Register.MODEL <= register <= Register.REGISTER_MAP:
-        return float((own.model, own.version, own.register_map)[register - Register.MODEL])
+        return float((params.model, params.version, params.register_map)[register - Register.MODEL])
     if Register.SERIAL_LOW <= register <= Register.SERIAL_HIGH:
-        return float((own.serial_low, own.serial_middle, own.serial_high)[register - Register.SERIAL_LOW])
-    return _NO_SUCH
+        return float((params.serial_low, params.serial_middle, params.serial_high)[register - Register.SERIAL_LOW])
+    return _NO_REGISTER
 
 
-def _value_of(register: int, kind: int, motor: Struct, drive: Struct, own: Struct, state: Struct) -> float:
-    """Of a register that is not part of the command."""
-    value = _NO_SUCH
+def _value_of(
+    register: int, kind: int, motor: FirmwareInputs, drive: _Outputs, params: _Parameters, state: _State
+) -> float:
+    """Return a register that is not part of the command."""
+    value = _NO_REGISTER
     if register <= Register.D_CURRENT:
-        turns, speed, current = motor.position / math.tau, motor.velocity / math.tau, motor.torque / own.torque_constant
+        turns, speed, current = (
+            motor.position / math.tau,
+            motor.velocity / math.tau,
+            motor.torque / params.torque_constant,
+        )
         value = (drive.reported_mode, wrapped(turns), speed, motor.torque, current, 0.0)[register]
     elif register == Register.MOTOR_TEMPERATURE:
         value = motor.temperature
     elif Register.VOLTAGE <= register <= Register.FAULT:
-        value = (motor.bus_voltage, own.board_temperature, drive.reported_code)[register - Register.VOLTAGE]
+        value = (motor.bus_voltage, params.board_temperature, drive.reported_code)[register - Register.VOLTAGE]
     elif register == Register.CONTROL_POSITION:
         value = state.control_position
     elif register == Register.MILLISECONDS:
         value = state.uptime_ms % _FLOAT_COUNTER_RANGE if kind == FLOAT32 else state.uptime_ms
     elif kind == INT32:
-        value = _identity(register, own)
+        value = _identity(register, params)
     return value
 
 
-def _append_error(reply: Struct, operation: int, register: int, code: int) -> None:
-    if reply.length + _LONGEST_ERROR_BYTES <= MAX_BYTES:
+def _append_error(reply: Frame, operation: int, register: int, code: int) -> None:
+    if reply.length + _MAX_ERROR_BYTES <= MAX_BYTES:
         append_byte(reply, operation)
         append_varuint(reply, register)
         append_varuint(reply, code)
 
 
 def _read(
-    reply: Struct,
+    reply: Frame,
     kind: int,
     count: int,
     first: int,
-    motor: Struct,
-    drive: Struct,
-    own: Struct,
-    state: Struct,
-    written: Any,
+    motor: FirmwareInputs,
+    drive: _Outputs,
+    params: _Parameters,
+    state: _State,
+    written: Array[float],
 ) -> bool:
-    """A failed read leaves nothing but its error."""
+    """Append the registers to the reply. If one fails, append only its error and return False."""
     start = reply.length
     append_header(reply, protocol.REPLY, kind, count, first)
     for register in range(first, first + count):
         is_command = _is_command_register(register)
-        value = written[register] if is_command else _value_of(register, kind, motor, drive, own, state)
-        is_unknown = value == _NO_SUCH and not is_command
+        value = written[register] if is_command else _value_of(register, kind, motor, drive, params, state)
+        is_unknown = value == _NO_REGISTER and not is_command
         if is_unknown or reply.length + size_of(kind) > MAX_BYTES:
             reply.length = start
             _append_error(reply, protocol.READ_ERROR, register, _UNKNOWN_REGISTER if is_unknown else _TOO_LONG)
@@ -113,8 +359,16 @@ def _read(
     return True
 
 
-def _write(register: int, value: float, motor: Struct, drive: Struct, own: Struct, state: Struct, written: Any) -> int:
-    """Returns the error's code, or 0."""
+def _write(
+    register: int,
+    value: float,
+    motor: FirmwareInputs,
+    drive: _Outputs,
+    params: _Parameters,
+    state: _State,
+    written: Array[float],
+) -> int:
+    """Write a register. Return the error code, or 0."""
     if register == Register.MODE:
         if not 0.0 <= value <= DriveMode.BRAKE:
             return _UNKNOWN_REGISTER
@@ -129,20 +383,22 @@ def _write(register: int, value: float, motor: Struct, drive: Struct, own: Struc
         drive.origin, motor.position = drive.origin + shift, motor.position - shift
         state.control_position -= shift / math.tau
     else:
-        return _UNKNOWN_REGISTER if _value_of(register, INT32, motor, drive, own, state) == _NO_SUCH else _READ_ONLY
+        return (
+            _UNKNOWN_REGISTER if _value_of(register, INT32, motor, drive, params, state) == _NO_REGISTER else _READ_ONLY
+        )
     return 0
 
 
-def _serve(
+def _handle_frame(
     frame: Frame,
-    reply: Struct,
-    motor: Struct,
-    drive: Struct,
-    own: Struct,
-    state: Struct,
-    written: Any,
-    settings: Any,
-    text: Any,
+    reply: Frame,
+    motor: FirmwareInputs,
+    drive: _Outputs,
+    params: _Parameters,
+    state: _State,
+    written: Array[float],
+    settings: Array[float],
+    text: Array[float],
 ) -> None:
     offset = 0
     while offset < frame.length and reply.length <= _FULL_REPLY_BYTES:
@@ -151,62 +407,58 @@ def _serve(
         if operation == protocol.WRITE:
             for register in range(first, first + count):
                 value = protocol.read_value(frame, start + (register - first) * size_of(kind), kind, register)
-                code = _write(register, value, motor, drive, own, state, written)
+                code = _write(register, value, motor, drive, params, state, written)
                 if code:
                     _append_error(reply, protocol.WRITE_ERROR, register, code)
         elif operation == protocol.READ:
-            if not frame.id & protocol.REPLY_WANTED:  # the firmware then takes its operands for subframes
+            if not frame.id & protocol.REPLY_REQUESTED:  # the firmware then parses its operands as subframes
                 offset = opcode_offset + 1
-            elif not _read(reply, kind, count, first, motor, drive, own, state, written):
+            elif not _read(reply, kind, count, first, motor, drive, params, state, written):
                 return
         elif operation == protocol.TEXT_TO_DRIVE and first == protocol.TEXT_CHANNEL:
-            console.take_text(frame, start, offset, drive, state, text, settings)
+            console.receive_text(frame, start, offset, drive, state, text, settings)
         elif operation == protocol.TEXT_POLL and first == protocol.TEXT_CHANNEL:
             append_byte(reply, protocol.TEXT_FROM_DRIVE)
             append_byte(reply, first)
-            console.give_text(reply, min(count, MAX_BYTES - reply.length - 1), state, text)
+            console.append_pending_text(reply, min(count, MAX_BYTES - reply.length - 1), state, text)
         elif operation != protocol.PADDING:
             return
 
 
-def _power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, now_s: float, settings: Any) -> None:
+def _power_on(
+    motor: FirmwareInputs, drive: _Outputs, params: _Parameters, state: _State, now_s: float, settings: Array[float]
+) -> None:
     drive.enabled = drive.reported_mode = drive.reported_code = 0.0
     drive.mode, drive.velocity_limit = Mode.IMPEDANCE, math.inf
-    if state.has_run:  # its encoder is absolute within one turn
+    if state.has_run:  # the encoder is absolute within one turn
         drive.origin += math.tau * round(motor.position / math.tau)
     state.booted_s = state.ticked_s = now_s
     state.typed = state.unread = 0.0
     for index in range(len(console.FACTORY_SETTINGS)):
         settings[index] = console.FACTORY_SETTINGS[index]
-    settings[console.NODE], settings[console.PREFIX], settings[console.TIMEOUT_S] = own.node, own.prefix, own.watchdog_s
-    settings[console.POLES] = _POLES * own.calibrated
-    settings[console.POSITION_MIN], settings[console.POSITION_MAX] = own.position_min, own.position_max
+    settings[console.NODE], settings[console.PREFIX], settings[console.TIMEOUT_S] = (
+        params.node,
+        params.prefix,
+        params.watchdog_s,
+    )
+    settings[console.POLES] = _POLES * params.calibrated
+    settings[console.POSITION_MIN], settings[console.POSITION_MAX] = params.position_min, params.position_max
 
 
-@block(
-    reads=FIRMWARE_INPUTS,
-    writes=[*FIRMWARE_OUTPUTS, "reported_mode", "reported_code"],
-    parameters=[
-        *("axis", "node", "prefix", "watchdog_s", "model", "version", "position_min", "position_max"),
-        *SERIAL_WORDS,
-        *SETTINGS,
-    ],
-    state=["has_run", "booted_s", "uptime_ms", "has_command", *SERVO_STATE, *console.CONSOLE_STATE],
-    memories=[Queue, Queue, Values],
-)
+@block
 def firmware(
-    motor: Struct,
-    drive: Struct,
-    own: Struct,
-    state: Struct,
+    motor: FirmwareInputs,
+    drive: _Outputs,
+    params: _Parameters,
+    state: _State,
     clock: Clock,
-    commands: Struct,
-    replies: Struct,
-    table: Struct,
+    commands: Queue,
+    replies: Queue,
+    table: Values,
 ) -> None:
-    written, command, settings = _part(table, 0), _part(table, _COMMAND_AT), _part(table, _SETTINGS_AT)
+    written, command, settings = _table_at(table, 0), _table_at(table, _COMMAND_AT), _table_at(table, _SETTINGS_AT)
     if motor.booting:
-        _power_on(motor, drive, own, state, clock.now_s, settings)
+        _power_on(motor, drive, params, state, clock.now_s, settings)
         return
     state.has_run, state.uptime_ms = 1.0, int(1000.0 * (clock.now_s - state.booted_s))
     for index in range(commands.count):
@@ -215,15 +467,15 @@ def firmware(
         if frame.id >> 16 != prefix or frame.id & 0xFF not in (node, protocol.BROADCAST_NODE):
             continue
         count, identifier = replies.count, protocol.frame_id(prefix, node, (frame.id >> 8) & 0x7F)
-        reply = push_frame(replies, clock.now_ns, identifier, 0, FrameClass.FEEDBACK, own.axis)
+        reply = push_frame(replies, clock.now_ns, identifier, 0, FrameClass.FEEDBACK, params.axis)
         reply.flags = protocol.id_flags(identifier, frame.flags & Flag.BIT_RATE_SWITCH != 0)
         state.has_command = 0.0
-        _serve(frame, reply, motor, drive, own, state, written, settings, _part(table, _TEXT_AT))
+        _handle_frame(frame, reply, motor, drive, params, state, written, settings, _table_at(table, _TEXT_AT))
         protocol.pad(reply)
-        if not frame.id & protocol.REPLY_WANTED:
+        if not frame.id & protocol.REPLY_REQUESTED:
             replies.count = count
-        if state.has_command:  # only now, so that the reply shows the state before it
+        if state.has_command:  # applied last, so that the reply shows the state before the command
             for register in range(len(COMMAND_DEFAULTS)):
                 command[register] = written[register]
-            begin_command(motor, drive, state, clock.now_s, command, settings)
-    run_servo(motor, drive, own, state, clock, command, settings)
+            _begin_command(motor, drive, state, clock.now_s, command, settings)
+    _run_servo(motor, drive, params, state, clock, command, settings)

@@ -1,4 +1,4 @@
-"""Which of a controller's frames to a moteus a gateway must block."""
+"""Classification of an external controller's moteus frames, for a gateway's filter."""
 
 import math
 
@@ -6,20 +6,25 @@ from twinrig.drivers.moteus import protocol
 from twinrig.drivers.moteus.protocol import DriveMode, Register
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import Frame, Hazard, Queue, frame_at
-from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 
-# The text channel takes a line in any pieces, so one frame cannot show whether it saves, restarts or moves the drive.
-_OF_TEXT = Hazard.CONFIGURE | Hazard.UNKNOWN
+# A diagnostic command may be split anywhere, so one frame does not show whether it saves, reboots or moves the drive.
+_TEXT_HAZARDS = Hazard.CONFIGURE | Hazard.UNKNOWN
 
 
-def _hazards_of_write(register: int, value: float, own: Struct) -> int:
-    if register in (Register.KP_SCALE, Register.KD_SCALE) and not own.kp:  # a multiple of gains that are not known
+class _Parameters(Record):
+    node: float
+    prefix: float
+    kp: float
+
+
+def _hazards_of_write(register: int, value: float, params: _Parameters) -> int:
+    if register in (Register.KP_SCALE, Register.KD_SCALE) and not params.kp:  # the gains being scaled are unknown
         return Hazard.NONE if 0.0 <= value <= 1.0 else Hazard.RAISED_LIMIT
     if register == Register.MODE:
         return Hazard.NONE if value in (DriveMode.STOPPED, DriveMode.POSITION, DriveMode.BRAKE) else Hazard.UNKNOWN
-    if register == Register.WATCHDOG:  # anything but 0 replaces the timeout that was proved
+    if register == Register.WATCHDOG:  # a non-zero value overrides the timeout that was tested
         return Hazard.NONE if value == 0.0 else Hazard.CONFIGURE
     if register == Register.IGNORE_BOUNDS:
         return Hazard.NONE if value == 0.0 else Hazard.RAISED_LIMIT
@@ -30,29 +35,31 @@ def _hazards_of_write(register: int, value: float, own: Struct) -> int:
     return Hazard.CONFIGURE if register >= Register.MODEL else Hazard.UNKNOWN
 
 
-def _hazards_of(frame: Frame, own: Struct) -> int:
+def _hazards_of(frame: Frame, params: _Parameters) -> int:
     hazards, offset, commands, has_mode = 0, 0, False, False
     while offset < frame.length:
         operation, kind, count, first, start, offset = protocol.read_subframe(frame, offset)
         if operation == protocol.WRITE:
             for register in range(first, first + count):
                 value = protocol.read_value(frame, start + (register - first) * protocol.size_of(kind), kind, register)
-                hazards |= _hazards_of_write(register, value, own)
+                hazards |= _hazards_of_write(register, value, params)
                 has_mode |= register == Register.MODE
                 if not has_mode and Register.SET_POSITION <= register <= Register.IGNORE_BOUNDS:
-                    hazards |= Hazard.UNKNOWN  # it is part of no command that was checked
+                    hazards |= Hazard.UNKNOWN  # with no mode write, it is not part of a checked command
                 commands |= register != Register.MODE or value != DriveMode.STOPPED
         elif operation == protocol.TEXT_TO_DRIVE and offset > start:
-            hazards |= _OF_TEXT
-        elif operation == protocol.MALFORMED or (operation == protocol.READ and not frame.id & protocol.REPLY_WANTED):
-            # With no reply wanted, the firmware takes a read's operands for further subframes.
+            hazards |= _TEXT_HAZARDS
+        elif operation == protocol.MALFORMED or (
+            operation == protocol.READ and not frame.id & protocol.REPLY_REQUESTED
+        ):
+            # If no reply is requested, the firmware parses a read's operands as further subframes.
             hazards |= Hazard.UNKNOWN
     is_broadcast = frame.id & protocol.BROADCAST_NODE == protocol.BROADCAST_NODE
     return hazards | (Hazard.BROADCAST if is_broadcast and commands else 0)
 
 
-@block(parameters=["node", "prefix", "kp"], memories=[Queue])
-def mark_hazards(_i: Record, _o: Record, own: Struct, _s: Record, _c: Clock, frames: Queue) -> None:
+@block
+def mark_hazards(_i: Record, _o: Record, params: _Parameters, _s: Record, _c: Clock, frames: Queue) -> None:
     for index in range(frames.count):
-        if protocol.is_addressed_to(frame_at(frames, index), own.prefix, own.node):
-            frame_at(frames, index).hazards = _hazards_of(frame_at(frames, index), own)
+        if protocol.is_addressed_to(frame_at(frames, index), params.prefix, params.node):
+            frame_at(frames, index).hazards = _hazards_of(frame_at(frames, index), params)

@@ -1,6 +1,6 @@
-"""The numbers of register map 5. Registers count in revolutions, at the output of the drive's own configured gear.
+"""Register map 5 of the moteus, and the frame ids and subframes of its multiplex protocol.
 
-Frame ids, and the subframes that fill a frame. The driver and the emulator share these.
+Registers are in revolutions, at the output of the gear ratio that is configured in the drive.
 """
 
 import math
@@ -15,13 +15,13 @@ REGISTER_MAP_VERSION = 5
 # The version word of release 0.1-20250327. Earlier firmware takes a negative limit literally, and accelerates away.
 OLDEST_FIRMWARE = 0x00010A
 EMULATOR_MODEL = 0x454D55  # "EMU"; every real board reports 0
-NO_LIMIT = -1.0  # of speed or acceleration; NaN would mean the configured one
+NO_LIMIT = -1.0  # for velocity or acceleration; NaN would select the configured limit
 POSITION_RANGE_REV = 65536.0  # a reported position wraps at half of this, either way
 EXACT_POSITION_REV = 2048.0
 FIRST_LIMITING_CODE = 96
 
 BROADCAST_NODE = 0x7F
-REPLY_WANTED = 0x8000
+REPLY_REQUESTED = 0x8000
 FIRST_EXTENDED_ID = 0x800
 MAX_BYTES = 64
 TEXT_CHANNEL = 1
@@ -76,7 +76,7 @@ class DriveMode(IntEnum):
     FIRST_STARTING = 2
     LAST_STARTING = 4
     CURRENT = 9
-    POSITION = 10  # which does torque, velocity and impedance too
+    POSITION = 10  # also used for torque, velocity and impedance control
     TIMEOUT = 11
     ZERO_VELOCITY = 12
     STAY_WITHIN = 13
@@ -84,7 +84,7 @@ class DriveMode(IntEnum):
 
 
 class Code(IntEnum):
-    """Those that the driver or the emulator gives. The first is ours: a timeout has a mode, and no code."""
+    """The fault codes that the driver or emulator uses. TIMEOUT is twinrig's own: the drive reports it as a mode."""
 
     TIMEOUT = 11
     GATE_DRIVER = 33
@@ -120,7 +120,7 @@ CODE_NAMES = {
     50: "velocity error too large",
 }
 
-# One step of a register as int8, int16 and int32; 0 for those that are plain integers.
+# The resolution of each register as int8, int16 and int32. It is 0 for plain integers.
 STEPS = np.zeros((max(Register) + 1, 3))
 STEPS[[Register.POSITION, Register.SET_POSITION, Register.STOP_POSITION]] = 0.01, 1e-4, 1e-5
 STEPS[[Register.CONTROL_POSITION, Register.REDEFINE_POSITION]] = STEPS[Register.POSITION]
@@ -133,7 +133,7 @@ STEPS[Register.VOLTAGE] = 0.5, 0.1, 1e-3
 STEPS[Register.WATCHDOG] = 0.01, 1e-3, 1e-6
 STEPS[[Register.KP_SCALE, Register.KD_SCALE, Register.INTEGRAL_SCALE]] = 1 / 127, 1 / 32767, 1 / (2**31 - 1)
 
-# What a write of the mode resets the command's registers to.
+# Writing the mode resets the command registers to these values.
 COMMAND_DEFAULTS = np.zeros(Register.IGNORE_BOUNDS + 1)
 COMMAND_DEFAULTS[[Register.KP_SCALE, Register.KD_SCALE, Register.INTEGRAL_SCALE]] = 1.0
 COMMAND_DEFAULTS[[Register.STOP_POSITION, Register.VELOCITY_LIMIT, Register.ACCELERATION_LIMIT]] = np.nan
@@ -163,7 +163,7 @@ def size_of(kind: int) -> int:
 
 
 def _read_varuint(frame: Frame, offset: int) -> tuple[int, int]:
-    """The number and the offset after it, which is past the frame's end if it was cut short."""
+    """Return the value and the offset after it. The offset is past the frame's end if the value is truncated."""
     value = 0
     for place in range(min(5, frame.length - offset)):
         byte = int(np.int64(frame.data[offset + place]))
@@ -174,9 +174,9 @@ def _read_varuint(frame: Frame, offset: int) -> tuple[int, int]:
 
 
 def read_subframe(frame: Frame, offset: int) -> tuple[int, int, int, int, int, int]:
-    """Its operation, type, count and first register, where its values start, and where it ends.
+    """Return a subframe's operation, type, count, first register, offset of values, and end.
 
-    An error has its code as the count. Text has its length as the count, and its channel as the register.
+    For an error, the count is the error code. For text, the count is the length and the register is the channel.
     """
     opcode = int(np.int64(frame.data[offset]))
     operation, kind, count, register, start, size = opcode, 0, 0, 0, offset + 1, 0
@@ -234,7 +234,7 @@ def append_float(frame: Frame, value: float) -> None:
 
 
 def append_value(frame: Frame, kind: int, register: int, value: float) -> None:
-    """Scaled integers truncate and saturate; plain ones wrap."""
+    """Append a register value. Scaled integers truncate and saturate, and plain ones wrap."""
     if kind == FLOAT32:
         append_float(frame, value)
         return
@@ -252,6 +252,6 @@ def pad(frame: Frame) -> None:
 
 
 def is_addressed_to(frame: Frame, prefix: float, node: float) -> bool:
-    """Whether that drive obeys the frame, whichever host sent it."""
+    """Whether the frame is addressed to that drive or broadcast, from any host."""
     destination = frame.id & BROADCAST_NODE
     return bool(frame.id >> 16 == prefix and destination in (int(node), BROADCAST_NODE))

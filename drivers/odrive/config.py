@@ -1,27 +1,33 @@
-"""An ODrive's keys in a rig file."""
+"""The rig file keys of an ODrive and of its emulator."""
 
 import math
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from twinrig.config.fields import ExistingFile, Integer, Speed, Time, Unit
 from twinrig.drivers.odrive import parameters
-from twinrig.drivers.odrive.dialects import Family
 from twinrig.drivers.odrive.endpoints import Endpoints, read_endpoints
 from twinrig.drivers.odrive.protocol import BROADCAST_NODE
 from twinrig.drivers.setup import emulated_serial_number
 from twinrig.sdk.driver import EmulatorConfig
 from twinrig.util.errors import ConfigError
 
-USUAL_FEEDBACK_PERIOD_S = 0.01
+DEFAULT_FEEDBACK_PERIOD_S = 0.01
 _SERIAL_NUMBER, _EMULATOR_SERIAL_NUMBER = "[0-9A-Fa-f]{1,12}", 0xE00000000001
 Node = Annotated[Integer, Field(ge=0, le=BROADCAST_NODE)]
 SerialNumber = Annotated[str, Field(pattern=f"^{_SERIAL_NUMBER}$")]
 
 
+def _as_text(value: object) -> object:
+    return str(value) if isinstance(value, float) else value  # YAML reads an unquoted 0.5 as a number
+
+
+FirmwareFamily = Annotated[Literal["0.5", "0.6"], BeforeValidator(_as_text)]
+
+
 class StoredSettings(EmulatorConfig):
-    """What an emulated ODrive has saved. Unless they are given, its limits are twice the rig's."""
+    """The saved configuration of an emulated ODrive. Its limits default to twice the rig's."""
 
     serial_number: SerialNumber | None = None
     calibrated: bool = True
@@ -29,7 +35,7 @@ class StoredSettings(EmulatorConfig):
     velocity_limit: Speed | None = None
     current_limit: Annotated[float, Unit("A", above=0)] | None = None
     brake_resistor: bool = True
-    regeneration_limit: Annotated[float, Unit("A", at_least=0)] = 0.01  # into the supply, if it has no resistor
+    regeneration_limit: Annotated[float, Unit("A", at_least=0)] = 0.01  # into the supply, with no brake resistor
 
     factory_settings = {
         **EmulatorConfig.factory_settings,
@@ -50,24 +56,24 @@ class StoredSettings(EmulatorConfig):
 
 
 class ODriveEmulatorConfig(StoredSettings):
-    firmware: Family | None = None
+    firmware: FirmwareFamily | None = None
     node: Node | None = None
-    version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d{1,2}\.\d{1,2}$")] | None = None  # what Get_Version says
+    version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d{1,2}\.\d{1,2}$")] | None = None  # as reported by Get_Version
     heartbeat_period: Time = 0.1  # 0 s turns a cyclic message off
-    feedback_period: Time = USUAL_FEEDBACK_PERIOD_S
+    feedback_period: Time = DEFAULT_FEEDBACK_PERIOD_S
     polls_feed_watchdog: bool = True
-    autobaud: bool = False  # 0.6: it is silent until it has seen some frames
-    remote_frames_only: bool = False  # as before 0.5.5, when an empty data frame was no poll
-    position_before_arming: bool | None = None  # if not, as in 0.5.6, estimates read 0 until the first arming
+    autobaud: bool = False  # 0.6: sends nothing until it has received some frames
+    remote_frames_only: bool = False  # as before 0.5.5, which did not accept an empty data frame as a poll
+    position_before_arming: bool | None = None  # if false, estimates read 0 until the first arming, as in 0.5.6
 
     factory_settings = {**StoredSettings.factory_settings, "autobaud": "true"}
 
 
 class ODriveConfig(parameters.MotorConfig):
-    firmware: Family
+    firmware: FirmwareFamily
     node: Node
     endpoints: ExistingFile | None = None  # 0.6: the vendor's flat_endpoints.json
-    encoder_cpr: Annotated[Integer, Field(gt=0)] = 8192  # 0.5: counts in a turn
+    encoder_cpr: Annotated[Integer, Field(gt=0)] = 8192  # 0.5: encoder counts per turn
 
     emulator_config = ODriveEmulatorConfig
 
@@ -75,20 +81,22 @@ class ODriveConfig(parameters.MotorConfig):
     def _check_against_firmware(self) -> Self:
         if self.firmware == "0.5":
             if self.serial_number:
-                raise ConfigError("cannot be checked: firmware 0.5 tells none over CAN. Delete it.", "serial_number")
+                raise ConfigError(
+                    "cannot be checked: firmware 0.5 does not report it over CAN. Delete it.", "serial_number"
+                )
             if math.isfinite(self.limits.temperature):
                 raise ConfigError(
-                    "cannot be watched: firmware 0.5 tells none over CAN. Delete it.", "limits", "temperature"
+                    "cannot be monitored: firmware 0.5 does not report it over CAN. Delete it.", "limits", "temperature"
                 )
             if self.endpoints:
                 raise ConfigError(
                     "is for firmware 0.6; 0.5 has no access to parameters over CAN. Delete it.", "endpoints"
                 )
         elif self.node == BROADCAST_NODE:
-            raise ConfigError("is 63, which in firmware 0.6 is the broadcast id. Give the drive one below 63.", "node")
+            raise ConfigError("is 63, the broadcast id in firmware 0.6. Give the drive a node id below 63.", "node")
         if (table := self.endpoint_table) and not table.firmware.startswith(f"{self.firmware}."):
             raise ConfigError(
-                f"is for firmware {table.firmware}, but the rig says {self.firmware}. Correct one.", "endpoints"
+                f"is for firmware {table.firmware}, but the rig says {self.firmware}. Correct one of them.", "endpoints"
             )
         return self
 

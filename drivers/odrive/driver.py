@@ -1,12 +1,22 @@
-"""The driver of an ODrive on CAN."""
+"""The driver for an ODrive on CAN."""
 
 import math
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from twinrig.drivers.odrive import codec, emulator, emulator_sdo, hazards, parameters, settings
-from twinrig.drivers.odrive.config import USUAL_FEEDBACK_PERIOD_S, ODriveConfig, ODriveEmulatorConfig
-from twinrig.drivers.odrive.dialects import DIALECTS, Dialect
+from twinrig.drivers.odrive import (
+    codec,
+    codec_0_5,
+    emulator,
+    emulator_0_5,
+    emulator_sdo,
+    hazards,
+    parameters,
+    protocol,
+    protocol_0_5,
+)
+from twinrig.drivers.odrive.config import DEFAULT_FEEDBACK_PERIOD_S, ODriveConfig, ODriveEmulatorConfig
 from twinrig.drivers.odrive.endpoints import Endpoint
 from twinrig.drivers.odrive.protocol import (
     BROADCAST_NODE,
@@ -21,9 +31,10 @@ from twinrig.drivers.odrive.protocol import (
     Command,
     ProcedureResult,
 )
-from twinrig.drivers.odrive.protocol_0_5 import EMULATOR_MARK, AxisError, OldCommand
+from twinrig.drivers.odrive.protocol_0_5 import EMULATOR_MARK, AxisError, Command05
 from twinrig.drivers.setup import other_commander
 from twinrig.loop.axis import Mode
+from twinrig.loop.block import Block
 from twinrig.loop.io.frames import Flag, Message
 from twinrig.loop.procedure import DeviceError, Expect, Listen, Procedure, Send, Wait, ask
 from twinrig.sdk.driver import DeviceIdentity, DriverBlocks, SetpointField, Traffic
@@ -36,8 +47,46 @@ _BEACON_PERIOD_S, _BEACONS = 0.05, 60
 _HOST_ONLY = (Command.SET_AXIS_STATE, Command.SET_INPUT_POS, Command.SET_INPUT_VEL, Command.SET_INPUT_TORQUE)
 
 
+@dataclass(frozen=True)
+class Dialect:
+    """The differences between CANSimple 0.5 and 0.6, which use the same ids and error bits for different things."""
+
+    encode: Block
+    decode_feedback: Block
+    firmware: Block
+    extra_signals: Mapping[str, str]
+    describe_error: Callable[[int], str]
+    clear_errors_data: bytes
+    slow_polls_at_once: int
+    position_before_arming: bool
+
+
+DIALECTS = {
+    "0.5": Dialect(
+        codec_0_5.encode,
+        codec_0_5.decode_feedback,
+        emulator_0_5.firmware,
+        codec_0_5.EXTRA_SIGNALS,
+        protocol_0_5.describe_errors,
+        clear_errors_data=b"",
+        slow_polls_at_once=2,
+        position_before_arming=False,
+    ),
+    "0.6": Dialect(
+        codec.encode,
+        codec.decode_feedback,
+        emulator.firmware,
+        {},
+        protocol.describe_errors,
+        clear_errors_data=b"\0",
+        slow_polls_at_once=1,
+        position_before_arming=True,
+    ),
+}
+
+
 class ODrive(ODriveConfig):
-    """An ODrive by CANSimple: 3.x with firmware 0.5, or Pro, S1 or Micro with 0.6."""
+    """An ODrive over CANSimple: a 3.x with firmware 0.5, or a Pro, S1 or Micro with firmware 0.6."""
 
     status_period_s = 0.25
     exact_position_rad = EXACT_POSITION_RAD
@@ -98,29 +147,29 @@ class ODrive(ODriveConfig):
 
     def firmware_constants(self, firmware: ODriveEmulatorConfig) -> Mapping[str, float]:
         version = list(emulator.VERSION)
-        if table := self.endpoint_table:  # so that a bench's own rig file can be emulated
+        if table := self.endpoint_table:  # match the endpoint table, so that a real bench's rig file can be emulated
             version[2:7] = map(int, [*table.hardware.split(".")[1:], *table.firmware.split(".")])
         if firmware.version:
             version[4:7] = map(int, firmware.version.split("."))
-        sees_position = firmware.position_before_arming
+        position_before_arming = firmware.position_before_arming
         return {
             **self.constants(),
             "node": self.node if firmware.node is None else firmware.node,
             **firmware.constants(self),
             "position_before_arming": self._emulated_dialect.position_before_arming
-            if sees_position is None
-            else sees_position,
+            if position_before_arming is None
+            else position_before_arming,
             **dict(zip(("version_low", "version_high"), struct.unpack("<II", bytes(version)), strict=True)),
             **{name: getattr(firmware, name) for name in emulator.SETTINGS},
         }
 
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
         polls_hz = 2 * poll_hz + self._dialect.slow_polls_at_once * min(1 / codec.SLOW_POLL_S, rate_hz)
-        unasked_hz = 1 / USUAL_FEEDBACK_PERIOD_S + 10
+        cyclic_hz = 1 / DEFAULT_FEEDBACK_PERIOD_S + 10
         return [
             Traffic(Message(0, bytes(8)), rate_hz),
             Traffic(Message(0, flags=Flag.REMOTE), polls_hz),
-            Traffic(Message(0, bytes(8)), polls_hz + unasked_hz, from_drive=True),
+            Traffic(Message(0, bytes(8)), polls_hz + cyclic_hz, from_drive=True),
         ]
 
     def owns_frame(self, message: Message) -> bool:
@@ -130,38 +179,39 @@ class ODrive(ODriveConfig):
         return self._dialect.describe_error(code)
 
     def identify(self) -> Procedure[DeviceIdentity]:
-        heard: list[Message] = yield Listen(_LISTEN_S)
-        if not any(self._is(Command.HEARTBEAT, message) for message in heard):
-            heard += yield Listen(2 * self.status_period_s)
-        if not any(self._is(Command.HEARTBEAT, message) for message in heard) and (yield from self.wake()):
-            heard += yield Listen(2 * self.status_period_s)
-        refuse_problems(self.survey(heard))
+        received: list[Message] = yield Listen(_LISTEN_S)
+        if not any(self._matches(Command.HEARTBEAT, message) for message in received):
+            received += yield Listen(2 * self.status_period_s)
+        if not any(self._matches(Command.HEARTBEAT, message) for message in received) and (yield from self.wake()):
+            received += yield Listen(2 * self.status_period_s)
+        refuse_problems(self.survey(received))
         version = yield from self._query(Command.GET_VERSION)
-        streams = sum(self._is(Command.GET_ENCODER_ESTIMATES, message) for message in heard) >= 3
+        streams = sum(self._matches(Command.GET_ENCODER_ESTIMATES, message) for message in received) >= 3
         if version is None and (yield from self.probe()):
             if self.firmware != "0.5":
                 raise DeviceError(
-                    "it does not answer Get_Version, so its firmware is 0.5, not 0.6. Correct `firmware`."
+                    "the drive does not reply to Get_Version, so its firmware is 0.5, not 0.6. Correct `firmware`."
                 )
-            padded = yield from self._query(OldCommand.GET_SENSORLESS_ERROR)
+            padded = yield from self._query(Command05.GET_SENSORLESS_ERROR)
             is_emulator = padded is not None and int.from_bytes(padded[4:], "little") == EMULATOR_MARK
             return DeviceIdentity("emulated ODrive" if is_emulator else "ODrive 3.x", "0.5", None, is_emulator, streams)
         if version is None:
             raise DeviceError(
-                "it is heard, but does not respond: Get_Version and Get_Bus_Voltage_Current go unanswered. "
+                "the drive sends heartbeats, but does not respond to Get_Version or Get_Bus_Voltage_Current. "
                 "Check that the adapter is not in listen-only mode, and its transmit wiring."
             )
         _, line, board, variant, major, minor, revision, _ = version
         if f"{major}.{minor}" != self.firmware:
             raise DeviceError(
-                f"it runs firmware {major}.{minor}.{revision}, but the rig says {self.firmware}. Correct one."
+                f"the drive runs firmware {major}.{minor}.{revision}, but the rig says {self.firmware}. "
+                "Correct one of them."
             )
         if self.firmware == "0.5":
-            raise DeviceError("it answers Get_Version, which firmware 0.5 does not. Correct `firmware`.")
+            raise DeviceError("the drive replies to Get_Version, which firmware 0.5 does not. Correct `firmware`.")
         if table := self.endpoint_table:
             table.check_device(f"{major}.{minor}.{revision}", (line, board, variant))
-        # Asked only now: the same frame would give a 0.5 axis a new node id.
-        address = yield from self._query(Command.ADDRESS, least_bytes=7)
+        # Sent only once the firmware is known: on 0.5 the same frame would set a new node id.
+        address = yield from self._query(Command.ADDRESS, min_bytes=7)
         return DeviceIdentity(
             "emulated ODrive" if line == EMULATOR_PRODUCT_LINE else f"ODrive {line}.{board}.{variant}",
             f"{major}.{minor}.{revision}",
@@ -171,7 +221,7 @@ class ODrive(ODriveConfig):
         )
 
     def wake(self) -> Procedure[bool]:
-        """Firmware 0.6 on autobaud says nothing until it has measured the bit rate of a host's frames."""
+        """Send beacon frames, since firmware 0.6 with autobaud is silent until it has detected the bit rate."""
         for _ in range(_BEACONS if self.firmware != "0.5" else 0):
             yield Send(self._message(Command.GET_VERSION, flags=Flag.REMOTE))
             if (yield Expect(lambda message: message.id // COMMANDS_PER_NODE == self.node, _BEACON_PERIOD_S)):
@@ -180,46 +230,49 @@ class ODrive(ODriveConfig):
 
     def check_settings(self) -> Procedure[list[Finding]]:
         if not (table := self.endpoint_table):
-            return [settings.UNREADABLE]
-        return (yield from settings.check_settings(self, parameters.paths_of(self.firmware, 0), table.by_name))
+            return [parameters.SETTINGS_UNREADABLE]
+        return (yield from parameters.check_settings(self, parameters.paths_of(self.firmware, 0), table.by_name))
 
     def probe(self) -> Procedure[bool]:
         return (yield from self._query(Command.GET_BUS_VOLTAGE_CURRENT)) is not None
 
-    def survey(self, heard: Sequence[Message]) -> Iterator[Finding]:
-        standard = [message for message in heard if not message.flags & Flag.EXTENDED]
+    def survey(self, received: Sequence[Message]) -> Iterator[Finding]:
+        standard = [message for message in received if not message.flags & Flag.EXTENDED]
         nodes = sorted({m.id // COMMANDS_PER_NODE for m in standard if m.id % COMMANDS_PER_NODE == Command.HEARTBEAT})
         if self.node in nodes:
-            yield Finding("ok", "heartbeat", f"ODrive nodes heard: {', '.join(map(str, nodes))}")
+            yield Finding("ok", "heartbeat", f"ODrive nodes found: {', '.join(map(str, nodes))}")
         elif nodes:
-            found = f"node {self.node} is not heard, but node {', '.join(map(str, nodes))} is"
+            found = f"node {self.node} sends no heartbeat, but node {', '.join(map(str, nodes))} does"
             yield Finding("problem", "node id", found, "Correct `node`, or the drive's node_id.")
         else:
-            fix = "Check its power, the wiring and terminators, that `bitrate` is the drive's, "
-            fix += "and that its heartbeat is on."
-            yield Finding("problem", "heartbeat", f"no heartbeat is heard from node {self.node}", fix)
-        if any(self._is(command, message, 4) for command in _HOST_ONLY for message in heard):
-            found = f"something else on the bus is commanding node {self.node}"
-            yield other_commander(found)
+            fix = "Check the power, wiring and terminators, that `bitrate` matches the drive's, "
+            fix += "and that the heartbeat is enabled."
+            yield Finding("problem", "heartbeat", f"no heartbeat was received from node {self.node}", fix)
+        if any(self._matches(command, message, 4) for command in _HOST_ONLY for message in received):
+            yield other_commander(f"something else on the bus is commanding node {self.node}")
 
     def check_parameter(self, name: str, value: str | None) -> None:
         endpoint = self._endpoint(name)
         if value is not None:
             parameters.check_writable(name)
-            held = endpoint.unpack(endpoint.pack(value))
+            stored_value = endpoint.unpack(endpoint.pack(value))
             paths = parameters.paths_of(self.firmware, 0)
-            parameters.check_against_rig(name, held, paths, self.watchdog, self.torque_constant, self.motor_direction)
+            parameters.check_against_rig(
+                name, stored_value, paths, self.watchdog, self.torque_constant, self.motor_direction
+            )
 
     def read_parameter(self, name: str) -> Procedure[str]:
         endpoint = self._endpoint(name)
         request = struct.pack("<BHB", SDO_READ, endpoint.id, 0)
-        answer = yield from ask(
+        reply = yield from ask(
             self._message(Command.RX_SDO, request),
-            lambda message: self._is(Command.TX_SDO, message, 4 + endpoint.size) and message.data[1:3] == request[1:3],
+            lambda message: (
+                self._matches(Command.TX_SDO, message, 4 + endpoint.size) and message.data[1:3] == request[1:3]
+            ),
         )
-        if answer is None:
-            raise DeviceError(f"a request to read {name} goes unanswered. Check the bus, and `endpoints`.")
-        return endpoint.unpack(answer.data[4:])
+        if reply is None:
+            raise DeviceError(f"the drive did not reply to a read of {name}. Check the bus, and `endpoints`.")
+        return endpoint.unpack(reply.data[4:])
 
     def write_parameter(self, name: str, value: str) -> Procedure[None]:
         parameters.check_writable(name)
@@ -228,12 +281,12 @@ class ODrive(ODriveConfig):
     def restore_setting(self, name: str, value: str) -> Procedure[None]:
         endpoint = self._endpoint(name)
         packed = endpoint.pack(value)
-        for _ in range(parameters.WRITE_TRIES):
+        for _ in range(parameters.WRITE_ATTEMPTS):
             yield Send(self._message(Command.RX_SDO, struct.pack("<BHB", SDO_WRITE, endpoint.id, 0) + packed))
-            yield Wait(_CONFIRMATION_S)  # from 0.6.11 a write is confirmed, by a frame that looks like a reading
+            yield Wait(_CONFIRMATION_S)  # from 0.6.11 on, a write is confirmed by a frame that looks like a read reply
             if (found := (yield from self.read_parameter(name))) == endpoint.unpack(packed):
                 return
-        raise parameters.not_written(name, value, found)
+        raise parameters.write_error(name, value, found)
 
     def _endpoint(self, name: str) -> Endpoint:
         if self.firmware == "0.5":
@@ -264,22 +317,22 @@ class ODrive(ODriveConfig):
         yield Send(self._message(Command.SET_AXIS_STATE, struct.pack("<II", AxisState.CLOSED_LOOP, 0)))
 
     def explain_refusal(self) -> Procedure[str]:
-        heartbeat = yield Expect(lambda message: self._is(Command.HEARTBEAT, message, 7), self.status_period_s)
+        heartbeat = yield Expect(lambda message: self._matches(Command.HEARTBEAT, message, 7), self.status_period_s)
         if self.firmware == "0.5":
             return parameters.UNCALIBRATED_0_5 if heartbeat and heartbeat.data[0] & AxisError.INVALID_STATE else ""
         result = heartbeat.data[5] if heartbeat else ProcedureResult.SUCCESS
         if result == ProcedureResult.NOT_CALIBRATED:
-            return "procedure result 14: it is not calibrated"
+            return "procedure result 14: the drive is not calibrated"
         return f"procedure result {result}" if result else ""
 
     def _message(self, command: int, data: bytes = b"", flags: int = 0) -> Message:
         return Message(self.node * COMMANDS_PER_NODE + command, data, flags)
 
-    def _is(self, command: int, message: Message, least_bytes: int = 7) -> bool:
-        wanted = message.id == self._message(command).id and not message.flags & Flag.EXTENDED
-        return wanted and len(message.data) >= least_bytes
+    def _matches(self, command: int, message: Message, min_bytes: int = 7) -> bool:
+        has_id = message.id == self._message(command).id and not message.flags & Flag.EXTENDED
+        return has_id and len(message.data) >= min_bytes
 
-    def _query(self, command: int, least_bytes: int = 8) -> Procedure[bytes | None]:
-        question = self._message(command, flags=Flag.REMOTE)
-        answer = yield from ask(question, lambda message: self._is(command, message, least_bytes))
-        return answer.data[:8] if answer else None
+    def _query(self, command: int, min_bytes: int = 8) -> Procedure[bytes | None]:
+        query = self._message(command, flags=Flag.REMOTE)
+        reply = yield from ask(query, lambda message: self._matches(command, message, min_bytes))
+        return reply.data[:8] if reply else None

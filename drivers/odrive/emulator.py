@@ -1,12 +1,12 @@
-"""An ODrive's firmware 0.6, at the level of CAN frames.
+"""An emulator of ODrive firmware 0.6, at the level of CAN frames.
 
-Where 0.6's behaviour is not documented this does what 0.5.6's source does, which is the harder case for a host: old
-setpoints survive, polls feed the watchdog, and the watchdog runs out in idle too.
+Where 0.6 is undocumented, this follows the source of 0.5.6, which is the harder case for a host: old setpoints
+persist, polls feed the watchdog, and the watchdog also expires in idle.
 """
 
 import math
 
-from twinrig.drivers.odrive.codec import command_of, obey_setting, push, push_floats
+from twinrig.drivers.odrive.codec import AxisParameters, apply_command, command_of, push, push_floats
 from twinrig.drivers.odrive.protocol import (
     BROADCAST_NODE,
     EMULATOR_PRODUCT_LINE,
@@ -15,10 +15,10 @@ from twinrig.drivers.odrive.protocol import (
     Error,
     ProcedureResult,
 )
-from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS, Mode
+from twinrig.loop.axis import FirmwareInputs, FirmwareOutputs, Mode
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import Flag, Frame, FrameClass, Queue, frame_at, get_float32, get_unsigned, put_integer
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 
 _AUTOBAUD_FRAMES = 10
@@ -28,104 +28,143 @@ MAX_MOTOR_TEMPERATURE_DEGC = 130.0
 INVERTER_TEMPERATURE_DEGC = 24.0
 VERSION = (2, EMULATOR_PRODUCT_LINE, 0, 0, 0, 6, 11, 0)
 SETTINGS = ("heartbeat_period", "feedback_period", "polls_feed_watchdog", "remote_frames_only", "autobaud")
-SAVED = ("calibrated", "saved_velocity_limit", "saved_current_limit", "brake_resistor", "regeneration_limit")
-PARAMETERS = (
-    "axis",
-    "node",
-    "torque_constant",
-    "motor_direction",
-    "watchdog_s",
-    "position_before_arming",
-    *SETTINGS,
-    *SAVED,
-)
-PARAMETERS_0_6 = (*PARAMETERS, "serial_number", "version_low", "version_high")
-STATE = (
-    "error",
-    "result",
-    "fed_s",
-    "heartbeat_s",
-    "feedback_s",
-    "has_armed",
-    "has_run",
-    "frames_seen",
-    "brake_resistor",
-    "regeneration_limit",
-)
 
 
-@block(reads=FIRMWARE_INPUTS, writes=FIRMWARE_OUTPUTS, parameters=PARAMETERS_0_6, state=STATE, memories=[Queue, Queue])
+class SavedConfig(Record):
+    """The parameters that the CAN and ASCII emulators share."""
+
+    torque_constant: float
+    calibrated: float
+    saved_velocity_limit: float
+    saved_current_limit: float
+    brake_resistor: float
+    regeneration_limit: float
+
+
+class _CanSettings(AxisParameters):
+    watchdog_s: float
+    position_before_arming: float
+    heartbeat_period: float
+    feedback_period: float
+    polls_feed_watchdog: float
+    remote_frames_only: float
+    autobaud: float
+
+
+class CanParameters(_CanSettings, SavedConfig):
+    """The parameters that the 0.5 and 0.6 CAN emulators share."""
+
+
+class FirmwareParameters(CanParameters):
+    serial_number: float
+    version_low: float
+    version_high: float
+
+
+class FirmwareState(Record):
+    error: float
+    result: float  # a ProcedureResult
+    fed_s: float  # when the watchdog was last fed
+    heartbeat_s: float  # when the next heartbeat is due
+    feedback_s: float  # when the next encoder estimates are due
+    has_armed: float
+    has_run: float
+    frames_seen: float
+    brake_resistor: float
+    regeneration_limit: float
+
+
+@block
 def firmware(
-    motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, commands: Struct, replies: Struct
+    motor: FirmwareInputs,
+    drive: FirmwareOutputs,
+    params: FirmwareParameters,
+    state: FirmwareState,
+    clock: Clock,
+    commands: Queue,
+    replies: Queue,
 ) -> None:
     if motor.booting:
-        power_on(motor, drive, own, state, clock)
+        power_on(motor, drive, params, state, clock)
     else:
-        serve(motor, drive, own, state, clock, commands, replies, own.watchdog_s)
+        run_firmware(motor, drive, params, state, clock, commands, replies, params.watchdog_s)
 
 
-def serve(
-    motor: Struct,
-    drive: Struct,
-    own: Struct,
-    state: Struct,
+def run_firmware(
+    motor: FirmwareInputs,
+    drive: FirmwareOutputs,
+    params: FirmwareParameters,
+    state: FirmwareState,
     clock: Clock,
-    commands: Struct,
-    replies: Struct,
+    commands: Queue,
+    replies: Queue,
     watchdog_s: float,
 ) -> None:
+    """Run one tick: handle received frames, apply the protections, and send the cyclic messages."""
     state.has_run, state.frames_seen = 1.0, state.frames_seen + commands.count
-    if own.autobaud and state.frames_seen <= _AUTOBAUD_FRAMES:
+    if params.autobaud and state.frames_seen <= _AUTOBAUD_FRAMES:
         return
     for index in range(commands.count):
         frame = frame_at(commands, index)
-        command = max(command_of(frame, own.node), command_of(frame, BROADCAST_NODE))
+        command = max(command_of(frame, params.node), command_of(frame, BROADCAST_NODE))
         if command < 0:
             continue
-        if is_poll(frame, own) and _answer(command, motor, drive, own, state, clock, replies):
-            state.fed_s = clock.now_s if own.polls_feed_watchdog else state.fed_s
+        if is_poll(frame, params) and _reply_to_poll(command, motor, drive, params, state, clock, replies):
+            state.fed_s = clock.now_s if params.polls_feed_watchdog else state.fed_s
         elif not frame.flags & Flag.REMOTE:
             state.fed_s = clock.now_s
-            _obey(frame, command, motor, drive, own, state)
-    protect(motor, drive, state, clock, watchdog_s)
-    if is_heartbeat_due(own, state, clock):
-        _answer(Command.HEARTBEAT, motor, drive, own, state, clock, replies)
-    if is_feedback_due(own, state, clock):
-        _answer(Command.GET_ENCODER_ESTIMATES, motor, drive, own, state, clock, replies)
+            _execute(frame, command, motor, drive, params, state)
+    apply_protections(motor, drive, state, clock, watchdog_s)
+    if is_heartbeat_due(params, state, clock):
+        _reply_to_poll(Command.HEARTBEAT, motor, drive, params, state, clock, replies)
+    if is_feedback_due(params, state, clock):
+        _reply_to_poll(Command.GET_ENCODER_ESTIMATES, motor, drive, params, state, clock, replies)
 
 
-def is_poll(frame: Frame, own: Struct) -> bool:
-    return bool(frame.flags & Flag.REMOTE or (frame.length == 0 and not own.remote_frames_only))
+def is_poll(frame: Frame, params: CanParameters) -> bool:
+    return bool(frame.flags & Flag.REMOTE or (frame.length == 0 and not params.remote_frames_only))
 
 
-def is_heartbeat_due(own: Struct, state: Struct, clock: Clock) -> bool:
-    if not own.heartbeat_period or clock.now_s < state.heartbeat_s:
+def is_heartbeat_due(params: CanParameters, state: FirmwareState, clock: Clock) -> bool:
+    if not params.heartbeat_period or clock.now_s < state.heartbeat_s:
         return False
-    state.heartbeat_s = max(state.heartbeat_s + own.heartbeat_period, clock.now_s)
+    state.heartbeat_s = max(state.heartbeat_s + params.heartbeat_period, clock.now_s)
     return True
 
 
-def is_feedback_due(own: Struct, state: Struct, clock: Clock) -> bool:
-    if not own.feedback_period or clock.now_s < state.feedback_s:
+def is_feedback_due(params: CanParameters, state: FirmwareState, clock: Clock) -> bool:
+    if not params.feedback_period or clock.now_s < state.feedback_s:
         return False
-    state.feedback_s = max(state.feedback_s + own.feedback_period, clock.now_s)
+    state.feedback_s = max(state.feedback_s + params.feedback_period, clock.now_s)
     return True
 
 
-def power_on(motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock) -> None:
+def power_on(
+    motor: FirmwareInputs, drive: FirmwareOutputs, params: SavedConfig, state: FirmwareState, clock: Clock
+) -> None:
     drive.enabled, drive.mode = 0.0, Mode.POSITION
     drive.position = drive.velocity = drive.torque = 0.0
-    drive.velocity_limit, drive.torque_limit = own.saved_velocity_limit, own.saved_current_limit * own.torque_constant
-    state.brake_resistor, state.regeneration_limit = own.brake_resistor, own.regeneration_limit
+    drive.velocity_limit, drive.torque_limit = (
+        params.saved_velocity_limit,
+        params.saved_current_limit * params.torque_constant,
+    )
+    state.brake_resistor, state.regeneration_limit = params.brake_resistor, params.regeneration_limit
     drive.origin += motor.position if state.has_run else 0.0  # an incremental encoder counts from 0 again
     state.error = state.result = state.has_armed = state.frames_seen = 0.0
     state.fed_s = state.heartbeat_s = state.feedback_s = clock.now_s
 
 
-def _obey(frame: Frame, command: int, motor: Struct, drive: Struct, own: Struct, state: Struct) -> None:
-    obey_setting(frame, command, own.torque_constant, drive)
+def _execute(
+    frame: Frame,
+    command: int,
+    motor: FirmwareInputs,
+    drive: FirmwareOutputs,
+    params: FirmwareParameters,
+    state: FirmwareState,
+) -> None:
+    apply_command(frame, command, params.torque_constant, drive)
     if command == Command.SET_AXIS_STATE and frame.length >= 4:
-        change_state(get_unsigned(frame, 0, 4), drive, own, state)
+        change_state(get_unsigned(frame, 0, 4), drive, params, state)
     elif command == Command.CLEAR_ERRORS:
         state.error = state.result = 0.0
     elif command == Command.SET_POSITION and frame.length >= 4:
@@ -138,23 +177,27 @@ def _obey(frame: Frame, command: int, motor: Struct, drive: Struct, own: Struct,
         drive.forbidden_frames += 1
 
 
-def change_state(wanted: int, drive: Struct, own: Struct, state: Struct) -> None:
-    if wanted == AxisState.IDLE:
+def change_state(
+    requested_state: int, drive: FirmwareOutputs, params: FirmwareParameters, state: FirmwareState
+) -> None:
+    if requested_state == AxisState.IDLE:
         drive.enabled = 0.0
-    elif wanted != AxisState.CLOSED_LOOP:
+    elif requested_state != AxisState.CLOSED_LOOP:
         drive.enabled, state.result = 0.0, ProcedureResult.INVALID_STATE
-    elif not own.calibrated:
+    elif not params.calibrated:
         state.result = ProcedureResult.NOT_CALIBRATED
     elif not state.error:
         drive.enabled, state.has_armed, state.result = 1.0, 1.0, ProcedureResult.SUCCESS
 
 
-def returns_too_much(motor: Struct, drive: Struct, state: Struct) -> bool:
-    returned_a = -motor.torque * motor.velocity / motor.bus_voltage
-    return bool(drive.enabled and not state.brake_resistor and returned_a > state.regeneration_limit)
+def exceeds_regeneration_limit(motor: FirmwareInputs, drive: FirmwareOutputs, state: FirmwareState) -> bool:
+    regenerated_a = -motor.torque * motor.velocity / motor.bus_voltage
+    return bool(drive.enabled and not state.brake_resistor and regenerated_a > state.regeneration_limit)
 
 
-def protect(motor: Struct, drive: Struct, state: Struct, clock: Clock, watchdog_s: float) -> None:
+def apply_protections(
+    motor: FirmwareInputs, drive: FirmwareOutputs, state: FirmwareState, clock: Clock, watchdog_s: float
+) -> None:
     error = int(state.error)
     if clock.now_s - state.fed_s > watchdog_s:
         drive.watchdog_trips += drive.enabled
@@ -162,7 +205,7 @@ def protect(motor: Struct, drive: Struct, state: Struct, clock: Clock, watchdog_
     error |= Error.GATE_DRIVER * (motor.injected_fault != 0.0)
     error |= Error.BUS_UNDERVOLTAGE * (motor.bus_voltage < BUS_VOLTAGE_RANGE_V[0])
     error |= Error.BUS_OVERVOLTAGE * (motor.bus_voltage > BUS_VOLTAGE_RANGE_V[1])
-    error |= Error.REGENERATION_OVERCURRENT * returns_too_much(motor, drive, state)
+    error |= Error.REGENERATION_OVERCURRENT * exceeds_regeneration_limit(motor, drive, state)
     error |= Error.MOTOR_TOO_HOT * (motor.temperature > MAX_MOTOR_TEMPERATURE_DEGC)
     if drive.enabled and abs(motor.velocity) > OVERSPEED_FACTOR * drive.velocity_limit:
         error |= Error.VELOCITY_LIMIT
@@ -171,17 +214,23 @@ def protect(motor: Struct, drive: Struct, state: Struct, clock: Clock, watchdog_
         drive.enabled, state.result = 0.0, ProcedureResult.DISARMED
 
 
-def _answer(
-    command: int, motor: Struct, drive: Struct, own: Struct, state: Struct, clock: Clock, replies: Struct
+def _reply_to_poll(
+    command: int,
+    motor: FirmwareInputs,
+    drive: FirmwareOutputs,
+    params: FirmwareParameters,
+    state: FirmwareState,
+    clock: Clock,
+    replies: Queue,
 ) -> bool:
-    """False if the command is not one that can be polled."""
+    """Push the reply to a poll. Return False if the command cannot be polled."""
     first, second = 0.0, 0.0
     if command in (Command.GET_VERSION, Command.HEARTBEAT, Command.GET_ERROR, Command.ADDRESS):
-        frame = push(replies, clock, own, command, 8, FrameClass.FEEDBACK)
+        frame = push(replies, clock, params, command, 8, FrameClass.FEEDBACK)
         if command == Command.GET_VERSION:
-            put_integer(frame, 0, 8, int(own.version_low) | int(own.version_high) << 32)
+            put_integer(frame, 0, 8, int(params.version_low) | int(params.version_high) << 32)
         elif command == Command.ADDRESS:
-            put_integer(frame, 0, 7, int(own.node) | int(own.serial_number) << 8)
+            put_integer(frame, 0, 7, int(params.node) | int(params.serial_number) << 8)
         elif command == Command.GET_ERROR:
             put_integer(frame, 0, 8, int(state.error) | int(state.error) << 32)
         else:
@@ -190,10 +239,10 @@ def _answer(
             frame.data[5], frame.data[6] = int(state.result), 1
         return True
     if command == Command.GET_ENCODER_ESTIMATES:
-        if state.has_armed or own.position_before_arming:
+        if state.has_armed or params.position_before_arming:
             first, second = motor.position / math.tau, motor.velocity / math.tau
     elif command == Command.GET_IQ:
-        first = second = own.motor_direction * motor.torque / own.torque_constant
+        first = second = params.motor_direction * motor.torque / params.torque_constant
     elif command == Command.GET_TEMPERATURE:
         first, second = INVERTER_TEMPERATURE_DEGC, motor.temperature
     elif command == Command.GET_BUS_VOLTAGE_CURRENT:
@@ -202,5 +251,5 @@ def _answer(
         first = second = motor.torque
     else:
         return False
-    push_floats(replies, clock, own, command, FrameClass.FEEDBACK, first, second)
+    push_floats(replies, clock, params, command, FrameClass.FEEDBACK, first, second)
     return True

@@ -1,4 +1,4 @@
-"""The vendor's flat_endpoints.json, which numbers the parameters of one firmware on one board."""
+"""ODrive's flat_endpoints.json, which lists the endpoint ids of one firmware version on one board."""
 
 import difflib
 import struct
@@ -16,7 +16,7 @@ from twinrig.util.documents import MAX_BYTES
 from twinrig.util.errors import ConfigError
 from twinrig.util.text import read_text
 
-# What fits in the four bytes that an SDO has for it.
+# The types that fit the four value bytes of an SDO.
 FORMATS = {
     "bool": "?",
     "uint8": "B",
@@ -27,7 +27,7 @@ FORMATS = {
     "int32": "i",
     "float": "f",
 }
-_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _VERSION = r"^\d{1,2}\.\d{1,3}\.\d{1,3}"
 
 
@@ -36,7 +36,7 @@ class Endpoint(BaseModel):
 
     id: Annotated[int, Field(ge=0, le=0xFFFF)]
     type: str
-    access: str = "rw"  # older files do not say
+    access: str = "rw"  # older files omit it
 
     @property
     def size(self) -> int:
@@ -51,11 +51,17 @@ class Endpoint(BaseModel):
             raise ConfigError("is read-only. List it under `snapshot` instead.")
         try:
             value = (
-                _TRUTH[text.lower()] if self.type == "bool" else float(text) if self.type == "float" else int(text, 0)
+                _BOOLEANS[text.lower()]
+                if self.type == "bool"
+                else float(text)
+                if self.type == "float"
+                else int(text, 0)
             )
             return struct.pack(self._format, value)
         except (KeyError, ValueError, OverflowError, struct.error):
-            raise ConfigError(f"is {text}, which is not a {self.type}. Give one, in the drive's units.") from None
+            raise ConfigError(
+                f"is {text}, which is not a {self.type}. Give a {self.type} in the drive's units."
+            ) from None
 
     def unpack(self, data: bytes) -> str:
         (value,) = struct.unpack_from(self._format, data)
@@ -87,12 +93,15 @@ class Endpoints:
         return endpoint
 
     def check_device(self, firmware: str, hardware: tuple[int, int, int]) -> None:
-        """With another firmware's numbers, a write would land on some other parameter, or call a function."""
+        """Raise DeviceError unless the table is for this firmware and board.
+
+        With the wrong ids, a write would change a different parameter, or call a function.
+        """
         board = ".".join(map(str, hardware))
         first = int(hardware[0] == EMULATOR_PRODUCT_LINE)  # an emulator has a product line of its own
         if firmware != self.firmware or board.split(".")[first:] != self.hardware.split(".")[first:]:
             raise DeviceError(
-                f"it runs firmware {firmware} on hardware {board}, but `endpoints` is for {self.firmware} on "
+                f"the drive runs firmware {firmware} on hardware {board}, but `endpoints` is for {self.firmware} on "
                 f"{self.hardware}. Use the flat_endpoints.json of its firmware and board."
             )
 
@@ -107,8 +116,8 @@ def _parse(content: bytes) -> Endpoints:
         file = _File.model_validate_json(content)
     except ValidationError as error:
         first = error.errors()[0]
-        flaw = f"{'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}"
+        detail = f"{'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}"
         raise ConfigError(
-            f"is not a flat_endpoints.json ({flaw}). Use the vendor's file as it is.", "endpoints"
+            f"is not a flat_endpoints.json ({detail}). Use ODrive's file unmodified.", "endpoints"
         ) from None
     return Endpoints(file.fw_version.partition("-")[0], file.hw_version, file.endpoints)

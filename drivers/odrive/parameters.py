@@ -1,41 +1,44 @@
-"""An ODrive's parameters by name, whichever protocol carries them: those that twinrig uses, and those it guards."""
+"""ODrive parameters, over either protocol: their paths, the rules for writing them, and checks against the rig."""
 
 import math
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
 from twinrig.config.fields import Integer, Unit
+from twinrig.loop.axis import LIMIT_ROUNDING
 from twinrig.loop.procedure import DeviceError, Procedure, Remember
 from twinrig.sdk.driver import Driver
+from twinrig.sdk.link import Finding
 from twinrig.util.errors import ConfigError
 
-UNCALIBRATED_0_5 = "firmware 0.5 says that when it is not calibrated"
-WRITE_TRIES = 3
+UNCALIBRATED_0_5 = "firmware 0.5 reports this when the drive is not calibrated"
+WRITE_ATTEMPTS = 3
 TORQUE_CONSTANT_TOLERANCE = 0.02
 
 
 def _check_sign(sign: int) -> int:
     if abs(sign) != 1:
-        raise ConfigError(f"is {sign}. Give 1 or -1, as calibration left it in the drive.")
+        raise ConfigError(f"is {sign}. Give 1 or -1, to match the drive's calibration.")
     return sign
 
 
-# Which way the phases turn against the encoder. Iq is reported the phases' way, and all else the encoder's.
+# The direction of the phases relative to the encoder. Iq has the sign of the phases, and all else that of the encoder.
 MotorDirection = Annotated[Integer, AfterValidator(_check_sign)]
 
 
 class MotorConfig(Driver):
-    """The keys that an ODrive has over CAN and over ASCII."""
+    """The keys that the CAN and ASCII drivers share."""
 
     torque_constant: Annotated[float, Unit("N*m/A", above=0)]
     motor_direction: MotorDirection = 1
 
 
 class Paths(NamedTuple):
-    """With `{}` for the axis's number. The defaults are the same in 0.5 and 0.6."""
+    """Parameter paths, with `{}` for the axis number. The defaults apply to both 0.5 and 0.6."""
 
     error: str
     error_detail: str
@@ -84,12 +87,12 @@ _PATHS = {
         brake_resistor="config.brake_resistor0.enable",
     ),
 }
-_GUARDED = {
-    r"(^|\.)(save|erase)_configuration$|^reboot$|^enter_dfu": "would save, erase or restart. Use odrivetool",
+_PROTECTED = {
+    r"(^|\.)(save|erase)_configuration$|^reboot$|^enter_dfu": "would save, erase or reboot. Use odrivetool",
     r"node_id|is_extended|baud_?rate$|protocol$|^config\.enable_(uart|can)": "would re-address it. Use odrivetool",
     r"\.requested_state$|\.controller\.input_|\.config\.startup_": "would move the motor. Command it from a policy",
-    r"\.(control|input)_mode$|\.input_(vel|torque)_scale$": "decides what twinrig's setpoints mean. Delete it",
-    r"(^|\.)(error|disarm_reason|pos_estimate)$": "is readback, which limits and checks rely on. Delete it",
+    r"\.(control|input)_mode$|\.input_(vel|torque)_scale$": "changes the meaning of twinrig's setpoints. Delete it",
+    r"(^|\.)(error|disarm_reason|pos_estimate)$": "is feedback, which limits and checks rely on. Delete it",
 }
 
 
@@ -98,7 +101,7 @@ def paths_of(firmware: str, motor: int) -> Paths:
 
 
 def check_writable(name: str) -> None:
-    for pattern, reason in _GUARDED.items():
+    for pattern, reason in _PROTECTED.items():
         if re.search(pattern, name):
             raise ConfigError(f"cannot be written: {name} {reason}.")
 
@@ -106,12 +109,15 @@ def check_writable(name: str) -> None:
 def check_against_rig(
     name: str, value: str, paths: Paths, watchdog_s: float | None, torque_constant: float, motor_direction: int
 ) -> None:
-    """These are proved or compared only before arming, so no write may part them from the rig. Restoring may."""
+    """Refuse a write that would make the watchdog or the motor constants disagree with the rig.
+
+    They are verified only before arming. Restoring a drive's own value does not go through this check.
+    """
     if name == paths.enable_watchdog and watchdog_s and value.lower() not in ("true", "1"):
-        raise ConfigError(f"cannot be {value}: without {name}, a dead host leaves the motor running.")
+        raise ConfigError(f"cannot be {value}: without {name}, a host failure leaves the motor running.")
     if name == paths.watchdog_timeout and watchdog_s and not 0 < float(value) <= watchdog_s * (1 + 1e-6):
         raise ConfigError(
-            f"cannot be {value}: {name} must be above 0, and at most the rig's `watchdog`, {watchdog_s:g}."
+            f"cannot be {value}: {name} must be above 0, and at most the rig's `watchdog`, {watchdog_s:g} s."
         )
     for path, declared, key in (
         (paths.torque_constant, torque_constant, "torque_constant"),
@@ -122,22 +128,24 @@ def check_against_rig(
 
 
 def remember_settings(axis: MotorConfig, paths: Paths, known: Container[str]) -> Procedure[None]:
-    """Those of the `known` that a run changes."""
+    """Record the settings that a run changes, so that they can be restored. Only `known` paths are read."""
     written = {path: (repr(value),) for path, value in limits_of(axis, paths).items()}
     for name in (name for name in paths.changed_by_a_run if name in known):
         yield Remember(name, (yield from axis.read_parameter(name)), written.get(name, ()))
 
 
 def limits_of(axis: MotorConfig, paths: Paths) -> dict[str, float]:
-    """The rig's speed and torque limits, in turn/s and A at the drive's shaft."""
+    """Return the rig's speed and torque limits, in turn/s and A at the drive's shaft."""
     return {
         paths.velocity_limit: axis.limits.velocity * axis.gear_ratio / math.tau,
         paths.current_limit: axis.limits.torque / axis.gear_ratio / axis.torque_constant,
     }
 
 
-def not_written(name: str, value: str, found: str) -> DeviceError:
-    return DeviceError(f"{name} reads {found} after {value} was written. It is read-only, or that is out of range.")
+def write_error(name: str, value: str, found: str) -> DeviceError:
+    return DeviceError(
+        f"{name} reads {found} after {value} was written. It is read-only, or the value is out of range."
+    )
 
 
 def configured_gains(configure: Mapping[str, str], gear_ratio: float) -> dict[str, float]:
@@ -154,3 +162,67 @@ def configured_gains(configure: Mapping[str, str], gear_ratio: float) -> dict[st
         for ending, (gain, scale) in known.items()
         if name.endswith(ending)
     }
+
+
+SETTINGS_UNREADABLE = Finding(
+    "warning",
+    "settings",
+    "the settings cannot be read over CAN without firmware 0.6 and `endpoints`, so the rig's limits will replace the "
+    "drive's own",
+    "Use odrivetool to go through the first-run checklist on the manual's ODrive page.",
+)
+_CHECKED = (
+    *("torque_constant", "motor_direction", "enable_watchdog", "watchdog_timeout", "velocity_limit", "current_limit"),
+    *("brake_resistor", "regeneration_limit", "bus_voltage", "motor_calibrated", "encoder_ready"),
+)
+_BOOLEAN_VALUES = {"true": 1.0, "false": 0.0}
+
+
+def check_settings(axis: MotorConfig, paths: Paths, known: Container[str]) -> Procedure[list[Finding]]:
+    """Compare the drive's settings with the rig. Warn of any that are not `known`, or cannot be read."""
+    values, unreadable = {}, []
+    for field, name in ((field, getattr(paths, field)) for field in _CHECKED if getattr(paths, field)):
+        text = axis.configure.get(name)
+        with suppress(DeviceError):
+            if text is None and name in known:
+                text = yield from axis.read_parameter(name)
+        if text is None:
+            unreadable.append(name)
+        else:
+            values[field] = _BOOLEAN_VALUES[text.lower()] if text.lower() in _BOOLEAN_VALUES else float(text)
+    findings = [Finding("problem", *problem) for problem in _problems(axis, paths, values)]
+    fix = f"Set {paths.enable_watchdog} to true, and {paths.watchdog_timeout} to {axis.watchdog or 0:g}."
+    findings += axis.examine_watchdog(values.get("watchdog_timeout") if values.get("enable_watchdog", 1) else 0.0, fix)
+    if unreadable:
+        findings.append(
+            Finding("warning", "settings", f"{', '.join(unreadable)} cannot be read", "Check with odrivetool.")
+        )
+    return findings or [Finding("ok", "settings", "the watchdog, limits and regeneration settings match the rig")]
+
+
+def _problems(axis: MotorConfig, paths: Paths, values: Mapping[str, float]) -> Iterator[tuple[str, str, str]]:
+    if not (values.get("motor_calibrated", 1) and values.get("encoder_ready", 1)):
+        yield "calibration", "the drive is not calibrated", "Calibrate the motor and encoder with odrivetool."
+    # Torque is commanded in N*m, but it is reported and limited in A.
+    constant = values.get("torque_constant", axis.torque_constant)
+    if not math.isclose(constant, axis.torque_constant, rel_tol=TORQUE_CONSTANT_TOLERANCE):
+        found = f"the drive's torque constant is {constant:g} N*m/A, but the rig says {axis.torque_constant:g}"
+        yield "torque constant", found, "Correct one of them."
+    if (direction := values.get("motor_direction", 0)) * axis.motor_direction < 0:  # 0 until the drive is calibrated
+        found = f"the drive's motor direction is {direction:g}, so torque would be read with the wrong sign"
+        yield "motor direction", found, f"Write `motor_direction: {-axis.motor_direction}` in the rig."
+    for field, unit in (("velocity_limit", "turn/s"), ("current_limit", "A")):
+        needed = limits_of(axis, paths)[getattr(paths, field)]
+        if (limit := values.get(field, math.inf)) * LIMIT_ROUNDING < needed:
+            found = f"the drive's {field.replace('_', ' ')} is {limit:g} {unit}, and the rig's limits need {needed:.4g}"
+            fix = f"Lower the rig's limit, or raise {getattr(paths, field)} in the drive or under `configure:`."
+            yield field.replace("_", " "), found, fix
+    regenerated_a = axis.limits.torque * axis.limits.velocity / max(values.get("bus_voltage", math.inf), 1.0)
+    allowed_a = -values.get("regeneration_limit", -math.inf)
+    if axis.stop.method == "brake" and not values.get("brake_resistor", 0) and allowed_a < regenerated_a:
+        found = f"the drive has no brake resistor and trips at {allowed_a:g} A of regenerative current, "
+        found += f"but a stop regenerates up to {regenerated_a:.2g} A"
+        fix = (
+            f"Fit and enable a resistor, or write `stop.method: coast`. With a battery, set {paths.regeneration_limit}."
+        )
+        yield "regeneration", found, fix

@@ -1,5 +1,7 @@
-"""CANSimple's numbers in firmware 0.6. An id is node * 32 + command; values are little-endian, in turns, N*m, A, V
-and degC. Where 0.5 gives a number another meaning, that is in `cansimple_0_5`."""
+"""CANSimple constants of firmware 0.6. Those that differ in 0.5 are in `protocol_0_5`.
+
+A CAN id is node * 32 + command. Values are little-endian, in turns, N*m, A, V and degC.
+"""
 
 import math
 from enum import IntEnum
@@ -8,7 +10,7 @@ COMMANDS_PER_NODE = 32
 BROADCAST_NODE = 63
 FEED_FORWARD_STEP = 0.001
 PASSTHROUGH = 1
-EXACT_POSITION_RAD = 2048 * math.tau  # a 32-bit float holds 8192 counts in a turn exactly up to here
+EXACT_POSITION_RAD = 2048 * math.tau  # up to here, a float32 resolves 8192 counts per turn
 CURRENT_MARGIN_A = 8.0  # 0.5 disarms when its current is this far above its limit
 SDO_READ, SDO_WRITE = 0, 1
 EMULATOR_PRODUCT_LINE = 0xEE  # in Get_Version, where a real board has a small number
@@ -37,7 +39,7 @@ class Command(IntEnum):
     REBOOT = 0x16
     GET_BUS_VOLTAGE_CURRENT = 0x17
     CLEAR_ERRORS = 0x18
-    SET_POSITION = 0x19  # in 0.5 it takes a count, and in 0.6 turns; four zero bytes mean the same to both
+    SET_POSITION = 0x19  # 0.5 takes a count and 0.6 takes turns; four zero bytes mean the same to both
     SET_POS_GAIN = 0x1A
     SET_VEL_GAINS = 0x1B
     GET_TORQUES = 0x1C
@@ -87,4 +89,4 @@ def describe_errors(code: int) -> str:
 
 
 def name_bits(code: int, bits: type[IntEnum]) -> str:
-    return ", ".join(bit.name.lower().replace("_", " ") for bit in bits if code & bit) or "an error with no name"
+    return ", ".join(bit.name.lower().replace("_", " ") for bit in bits if code & bit) or "unknown error"

@@ -1,14 +1,14 @@
-"""Firmware 0.5's numbers, where they are not 0.6's."""
+"""CANSimple constants of firmware 0.5, where they differ from 0.6."""
 
 from enum import IntEnum
 
 from twinrig.drivers.odrive.protocol import name_bits
 
-# 0.5 tells nothing about itself. Our emulator puts this after its sensorless error, where a drive has zeros.
+# Firmware 0.5 has no identification message. The emulator sends this after its sensorless error; a drive sends zeros.
 EMULATOR_MARK = int.from_bytes(b"EMUL", "little")
 
 
-class OldCommand(IntEnum):
+class Command05(IntEnum):
     GET_MOTOR_ERROR = 0x03
     GET_ENCODER_ERROR = 0x04
     GET_SENSORLESS_ERROR = 0x05
@@ -55,17 +55,17 @@ class ControllerError(IntEnum):
     SPINOUT = 0x80
 
 
-# The four error words do not fit in one signal. Above the axis's 32 bits, each part gets 7 for the place of its
-# lowest set bit, counted from 1.
-_PARTS: tuple[tuple[str, type[IntEnum]], ...] = (
+# The four error words do not fit in one signal. Above the 32 bits of the axis error, each component has 7 bits for the
+# position of its lowest set bit, counted from 1.
+_COMPONENTS: tuple[tuple[str, type[IntEnum]], ...] = (
     ("motor", MotorError),
     ("encoder", EncoderError),
     ("controller", ControllerError),
 )
-_AXIS_BITS, _PLACE_BITS = 32, 7
+_AXIS_BITS, _POSITION_BITS = 32, 7
 
 
-def _lowest_place(word: int) -> int:
+def _lowest_bit_position(word: int) -> int:
     for place in range(64):
         if word >> place & 1:
             return place + 1
@@ -73,21 +73,24 @@ def _lowest_place(word: int) -> int:
 
 
 def error_code(axis: int, motor: int, encoder: int, controller: int) -> int:
-    """A part's word counts only while the axis blames that part, since they are polled at different times."""
+    """Pack the four error words into one code.
+
+    The words are polled at different times, so a component's word counts only while the axis error flags it.
+    """
     code = axis
     if axis & AxisError.MOTOR_FAILED:
-        code |= _lowest_place(motor) << _AXIS_BITS
+        code |= _lowest_bit_position(motor) << _AXIS_BITS
     if axis & AxisError.ENCODER_FAILED:
-        code |= _lowest_place(encoder) << (_AXIS_BITS + _PLACE_BITS)
+        code |= _lowest_bit_position(encoder) << (_AXIS_BITS + _POSITION_BITS)
     if axis & AxisError.CONTROLLER_FAILED:
-        code |= _lowest_place(controller) << (_AXIS_BITS + 2 * _PLACE_BITS)
+        code |= _lowest_bit_position(controller) << (_AXIS_BITS + 2 * _POSITION_BITS)
     return code
 
 
 def describe_errors(code: int) -> str:
     axis = code % 2**_AXIS_BITS
     words = [f"{name_bits(axis, AxisError)} ({axis:#x})"]
-    for index, (part, bits) in enumerate(_PARTS):
-        if place := (code >> (_AXIS_BITS + index * _PLACE_BITS)) % 2**_PLACE_BITS:
-            words.append(f"{part}: {name_bits(1 << (place - 1), bits)} ({1 << (place - 1):#x})")
+    for index, (component, bits) in enumerate(_COMPONENTS):
+        if place := (code >> (_AXIS_BITS + index * _POSITION_BITS)) % 2**_POSITION_BITS:
+            words.append(f"{component}: {name_bits(1 << (place - 1), bits)} ({1 << (place - 1):#x})")
     return "; ".join(words)

@@ -1,1 +1,1 @@
-"""ODrive controllers, by their ASCII protocol."""
+"""ODrive controllers, over the ASCII protocol."""

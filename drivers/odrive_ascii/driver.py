@@ -1,4 +1,4 @@
-"""The driver of an ODrive on a serial port."""
+"""The driver for an ODrive on a serial port."""
 
 import math
 import re
@@ -9,9 +9,8 @@ from typing import Annotated
 from pydantic import Field, field_validator
 
 from twinrig.config.fields import Integer, Unit
-from twinrig.drivers.odrive import parameters, settings
-from twinrig.drivers.odrive.config import StoredSettings
-from twinrig.drivers.odrive.dialects import Family
+from twinrig.drivers.odrive import parameters
+from twinrig.drivers.odrive.config import FirmwareFamily, StoredSettings
 from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE, EXACT_POSITION_RAD, PASSTHROUGH, AxisState
 from twinrig.drivers.odrive.protocol_0_5 import AxisError, describe_errors
 from twinrig.drivers.odrive_ascii import codec, emulator, framing
@@ -19,8 +18,8 @@ from twinrig.drivers.odrive_ascii.protocol import (
     FIRST_PARAMETER_TAG,
     FIRST_STATUS_TAG,
     LAST_TAG,
-    LONGEST_NAME,
-    LONGEST_VALUE,
+    MAX_NAME_LENGTH,
+    MAX_VALUE_LENGTH,
     STATUS_READS,
     Kind,
     Property,
@@ -36,10 +35,10 @@ from twinrig.sdk.driver import DeviceIdentity, DriverBlocks, Traffic
 from twinrig.sdk.link import Finding, FramingPair, Link
 from twinrig.util.errors import ConfigError
 
-_TRUTH = {"true": "1", "false": "0"}
+_BOOLEANS = {"true": "1", "false": "0"}
 _NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)"
-_LONGEST_WRITTEN_VALUE = 24
-_OLDEST_REVISION = 4  # of 0.5; earlier ones print a letter after some numbers, or end no line
+_MAX_WRITTEN_LENGTH = 24
+_OLDEST_REVISION = 4  # of 0.5; earlier revisions print a letter after some numbers, or omit the line ending
 
 
 class AsciiEmulatorConfig(StoredSettings):
@@ -47,9 +46,9 @@ class AsciiEmulatorConfig(StoredSettings):
 
 
 class ODriveAscii(parameters.MotorConfig):
-    """One motor of an ODrive 3.x, by checksummed ASCII lines over its UART or USB."""
+    """One motor of an ODrive 3.x, over the checksummed ASCII protocol on UART or USB."""
 
-    firmware: Family = "0.5"
+    firmware: FirmwareFamily = "0.5"
     motor: Annotated[Integer, Field(ge=0, le=1)] = 0
     status_rate: Annotated[float, Unit("Hz", at_least=10)] = 20.0  # of state, errors and current
 
@@ -62,7 +61,7 @@ class ODriveAscii(parameters.MotorConfig):
     def _check_firmware(cls, firmware: str) -> str:
         if firmware != "0.5":
             raise ConfigError(
-                f"is {firmware}, which drops a reply while it sends another. Use CAN, and `driver: odrive`."
+                f"is {firmware}, which drops a reply while it is sending another. Use CAN, with `driver: odrive`."
             )
         return firmware
 
@@ -89,7 +88,7 @@ class ODriveAscii(parameters.MotorConfig):
         return parameters.configured_gains(self.configure, self.gear_ratio)
 
     def blocks(self) -> DriverBlocks:
-        # The emulator also has the parameters that the rig names, so that a bench's own rig file can be emulated.
+        # The emulator also gets the parameters that the rig names, so that a real bench's rig file can be emulated.
         table = table_of(dict.fromkeys([*names_of(self.motor), *self.configure, *self.snapshot]))
         return DriverBlocks(
             codec.decode_feedback, codec.encode, codec.decode_commands, emulator.firmware, tables=[table]
@@ -106,97 +105,107 @@ class ODriveAscii(parameters.MotorConfig):
 
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
         status_hz = min(self.status_rate, rate_hz)
-        questions = [(line("v 0 -12.345678 -0.123456"), rate_hz), (line("f 0"), poll_hz)]
-        questions += [(line(f"r {name}"), status_hz) for name in names_of(self.motor)[:STATUS_READS]]
-        questions += [(line(f"f {FIRST_STATUS_TAG}"), 2 * status_hz)]
-        answers = [("-123.456789 -12.345678", poll_hz), ("0.123456", STATUS_READS * status_hz)]
-        answers += [(f"invalid motor {FIRST_STATUS_TAG}", 2 * status_hz)]
-        return [Traffic(Message(0, data), per_s) for data, per_s in questions] + [
-            Traffic(Message(0, line(text) + b"\r"), per_s, from_drive=True) for text, per_s in answers
+        queries = [(line("v 0 -12.345678 -0.123456"), rate_hz), (line("f 0"), poll_hz)]
+        queries += [(line(f"r {name}"), status_hz) for name in names_of(self.motor)[:STATUS_READS]]
+        queries += [(line(f"f {FIRST_STATUS_TAG}"), 2 * status_hz)]
+        replies = [("-123.456789 -12.345678", poll_hz), ("0.123456", STATUS_READS * status_hz)]
+        replies += [(f"invalid motor {FIRST_STATUS_TAG}", 2 * status_hz)]
+        return [Traffic(Message(0, data), per_s) for data, per_s in queries] + [
+            Traffic(Message(0, line(text) + b"\r"), per_s, from_drive=True) for text, per_s in replies
         ]
 
     def describe_error(self, code: int) -> str:
         return describe_errors(code)
 
     def identify(self) -> Procedure[DeviceIdentity]:
-        hardware = yield from self._ask_identity("Hardware version: ")
-        firmware = yield from self._ask_identity("Firmware version: ")
+        hardware = yield from self._read_identity("Hardware version: ")
+        firmware = yield from self._read_identity("Firmware version: ")
         if not firmware.startswith(f"{self.firmware}."):
-            raise DeviceError(f"it runs firmware {firmware}, but the rig says {self.firmware}. Correct one.")
+            raise DeviceError(
+                f"the drive runs firmware {firmware}, but the rig says {self.firmware}. Correct one of them."
+            )
         if (revision := re.match(r"0\.5\.(\d+)", firmware)) and int(revision[1]) < _OLDEST_REVISION:
-            raise DeviceError(f"it runs firmware {firmware}, whose replies cannot be read reliably. Flash 0.5.6.")
-        serial_number = yield from self._ask_identity("Serial number: ")
+            raise DeviceError(
+                f"the drive runs firmware {firmware}, whose replies cannot be read reliably. Flash 0.5.6."
+            )
+        serial_number = yield from self._read_identity("Serial number: ")
         is_emulator = hardware.startswith(f"{EMULATOR_PRODUCT_LINE}.")
         return DeviceIdentity(
             "emulated ODrive" if is_emulator else f"ODrive {hardware}", firmware, serial_number, is_emulator
         )
 
-    def _ask_identity(self, label: str) -> Procedure[str]:
-        answer = yield from ask(Message(Kind.OTHER, line("i")), lambda message: message.data.startswith(label.encode()))
-        if answer is None:
+    def _read_identity(self, label: str) -> Procedure[str]:
+        reply = yield from ask(Message(Kind.OTHER, line("i")), lambda message: message.data.startswith(label.encode()))
+        if reply is None:
             raise DeviceError(
-                "the query `i` goes unanswered. Check its power, that TX and RX are crossed, that `baudrate` is the "
-                "drive's, that the port is set to the ASCII protocol, and that its firmware is 0.5.6."
+                "the drive did not reply to the `i` command. Check the power, that TX and RX are crossed, that "
+                "`baudrate` matches the drive's, that the port uses the ASCII protocol, and that the firmware is 0.5.6."
             )
-        return text_of(answer.data).removeprefix(label)
+        return text_of(reply.data).removeprefix(label)
 
     def probe(self) -> Procedure[bool]:
-        question = Message(Kind.MOTION, line(f"f {self.motor}"))
-        return (yield from ask(question, lambda message: message.id == Kind.MOTION)) is not None
+        query = Message(Kind.MOTION, line(f"f {self.motor}"))
+        return (yield from ask(query, lambda message: message.id == Kind.MOTION)) is not None
 
     def check_settings(self) -> Procedure[list[Finding]]:
         paths = parameters.paths_of(self.firmware, self.motor)
-        return settings.check_settings(self, paths, paths)
+        return parameters.check_settings(self, paths, paths)
 
     def check_parameter(self, name: str, value: str | None) -> None:
-        self._check_form(name, value)
+        self._check_syntax(name, value)
         if value is not None:
             paths, number = parameters.paths_of(self.firmware, self.motor), _as_number(value)
             parameters.check_against_rig(name, number, paths, self.watchdog, self.torque_constant, self.motor_direction)
 
     @staticmethod
-    def _check_form(name: str, value: str | None) -> None:
-        if len(name) > LONGEST_NAME or not re.fullmatch(r"\w+(\.\w+)*", name, re.ASCII):
-            raise ConfigError(f"names {name!r}. Give a path such as vbus_voltage, of up to {LONGEST_NAME} characters.")
+    def _check_syntax(name: str, value: str | None) -> None:
+        if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"\w+(\.\w+)*", name, re.ASCII):
+            raise ConfigError(
+                f"names {name!r}. Give a path such as vbus_voltage, of up to {MAX_NAME_LENGTH} characters."
+            )
         if name == "serial_number":
             raise ConfigError(
-                "names serial_number, which the drive cuts short. Delete it: every run records that anyway."
+                "names serial_number, which the drive truncates. Delete it: every run records the serial number."
             )
         if value is not None:
             parameters.check_writable(name)
-            if len(value) > _LONGEST_WRITTEN_VALUE or not re.fullmatch(_NUMBER, _as_number(value), re.ASCII):
+            if len(value) > _MAX_WRITTEN_LENGTH or not re.fullmatch(_NUMBER, _as_number(value), re.ASCII):
                 raise ConfigError(f"is {value}. Give a plain number in the drive's units, or true or false.")
 
     def read_parameter(self, name: str) -> Procedure[str]:
-        # A tag for each name, so that a late answer cannot pass for that of another parameter.
+        # Each name has its own tag, so that a late reply is not mistaken for another parameter's.
         tag = FIRST_PARAMETER_TAG + 2 * (zlib.crc32(name.encode()) % ((LAST_TAG - FIRST_PARAMETER_TAG) // 2))
         batch = line(f"f {tag}") + line(f"r {name}") + line(f"f {tag + 1}")
-        answer = yield from ask(Message(Kind.OTHER, batch), lambda message: message.id == tag)
-        if answer is None:
+        reply = yield from ask(Message(Kind.OTHER, batch), lambda message: message.id == tag)
+        if reply is None:
             raise DeviceError(
-                f"a request to read {name} goes unanswered. Check the line, and that its firmware is 0.5.6."
+                f"the drive did not reply to a read of {name}. Check the wiring, and that the firmware is 0.5.6."
             )
-        text = text_of(answer.data)
+        text = text_of(reply.data)
         if not re.fullmatch(f"{_NUMBER}|-?nan", text):
-            raise DeviceError(f"it answers `{text}` when {name} is read. Correct the name.")
-        if len(text) >= LONGEST_VALUE and "." not in text:
-            raise DeviceError(f"{name} reads {text}, and the drive cuts off any further digits. Use odrivetool for it.")
+            raise DeviceError(f"the drive replied `{text}` to a read of {name}. Correct the name.")
+        if len(text) >= MAX_VALUE_LENGTH and "." not in text:
+            raise DeviceError(
+                f"{name} reads {text}, and the drive cuts off any further digits. Read it with odrivetool."
+            )
         return text
 
     def write_parameter(self, name: str, value: str) -> Procedure[None]:
-        self._check_form(name, value)
+        self._check_syntax(name, value)
         yield from self._write(name, _as_number(value))
 
     def restore_setting(self, name: str, value: str) -> Procedure[None]:
         return self._write(name, value)
 
     def _write(self, name: str, value: str, kind: int = Kind.OTHER) -> Procedure[None]:
-        for _ in range(parameters.WRITE_TRIES):
+        for _ in range(parameters.WRITE_ATTEMPTS):
             yield Send(Message(kind, line(f"w {name} {value}")))
             found = yield from self.read_parameter(name)
-            if math.isclose(float(found), float(value), rel_tol=1e-5, abs_tol=1.5e-6):  # it is cut to nine characters
+            if math.isclose(
+                float(found), float(value), rel_tol=1e-5, abs_tol=1.5e-6
+            ):  # a reply has at most nine characters
                 return
-        raise parameters.not_written(name, value, found)
+        raise parameters.write_error(name, value, found)
 
     def prepare(self) -> Procedure[None]:
         paths = parameters.paths_of(self.firmware, self.motor)
@@ -204,12 +213,12 @@ class ODriveAscii(parameters.MotorConfig):
         yield Send(Message(Kind.SETPOINT, line(f"v {self.motor} 0 0")))
         yield Send(Message(Kind.SETPOINT, line(f"c {self.motor} 0")))
         turns_per_s, current_a = parameters.limits_of(self, paths).values()
-        wanted = {
+        settings = {
             Property.INPUT_MODE: PASSTHROUGH,
             Property.VELOCITY_LIMIT: round(turns_per_s, 6),
             Property.CURRENT_LIMIT: round(current_a, 6),
         }
-        for row, value in wanted.items():
+        for row, value in settings.items():
             yield from self._write(names_of(self.motor)[row], str(value), Kind.WRITE + row)
 
     def zero_position(self) -> Procedure[bool]:
@@ -217,7 +226,7 @@ class ODriveAscii(parameters.MotorConfig):
         return True
 
     def clear_errors(self) -> Procedure[None]:
-        # A watchdog that has not been fed would trip again at once.
+        # Feed the watchdog first, or it would trip again at once.
         yield Send(Message(Kind.OTHER, line(f"u {self.motor}") + line("sc")))
 
     def enable(self) -> Procedure[None]:
@@ -230,4 +239,4 @@ class ODriveAscii(parameters.MotorConfig):
 
 
 def _as_number(value: str) -> str:
-    return _TRUTH.get(value.lower(), value.lower())
+    return _BOOLEANS.get(value.lower(), value.lower())

@@ -1,11 +1,11 @@
-"""One axis of an ODrive with firmware 0.5.6, at the level of ASCII lines."""
+"""An emulator of one axis of ODrive firmware 0.5.6, at the level of ASCII lines."""
 
 import math
 
 from twinrig.drivers.decimals import POINT
 from twinrig.drivers.links.hex_text import CR, LF
-from twinrig.drivers.odrive.emulator import SAVED
-from twinrig.drivers.odrive.emulator_0_5 import STATE, change_state, clear_errors, protect, restart
+from twinrig.drivers.odrive.emulator import SavedConfig
+from twinrig.drivers.odrive.emulator_0_5 import FirmwareState, apply_protections, change_state, clear_errors, restart
 from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE, PASSTHROUGH, AxisState
 from twinrig.drivers.odrive_ascii.codec import (
     KEEPALIVE,
@@ -15,13 +15,14 @@ from twinrig.drivers.odrive_ascii.codec import (
     TORQUE,
     VELOCITY,
     WRITE,
-    obey_setpoint,
-    obey_write,
+    AxisParameters,
+    apply_setpoint,
+    apply_write,
 )
 from twinrig.drivers.odrive_ascii.protocol import (
     COLUMNS,
     INVALID_MOTOR,
-    LONGEST_VALUE,
+    MAX_VALUE_LENGTH,
     NAME,
     NAME_LENGTH,
     SPACE,
@@ -39,10 +40,9 @@ from twinrig.drivers.odrive_ascii.protocol import (
     read_number,
     word,
 )
-from twinrig.loop.axis import FIRMWARE_INPUTS, FIRMWARE_OUTPUTS
+from twinrig.loop.axis import FirmwareInputs, FirmwareOutputs
 from twinrig.loop.block import block, values_of
 from twinrig.loop.io.frames import Frame, FrameClass, Queue, append_byte, frame_at, push_frame
-from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.layout import Clock, Values
 
 _INFO, _SYSTEM, _CLEAR, _REBOOT, _SAVE, _ERASE, _COMMENT = b"iscrse;"
@@ -66,29 +66,31 @@ _FLOATS = tuple(
 )
 
 
-@block(
-    reads=FIRMWARE_INPUTS,
-    writes=FIRMWARE_OUTPUTS,
-    parameters=[
-        *("axis", "motor", "torque_constant", "motor_direction", "watchdog_s"),
-        *("serial_number", "minor", "revision", *SAVED),
-    ],
-    state=STATE,
-    memories=[Queue, Queue, Values],
-)
+class _WatchdogAndIdentity(AxisParameters):
+    watchdog_s: float
+    serial_number: float
+    minor: float
+    revision: float
+
+
+class _Parameters(_WatchdogAndIdentity, SavedConfig):
+    pass
+
+
+@block
 def firmware(
-    motor: Struct,
-    drive: Struct,
-    own: Struct,
-    state: Struct,
+    motor: FirmwareInputs,
+    drive: FirmwareOutputs,
+    params: _Parameters,
+    state: FirmwareState,
     clock: Clock,
-    commands: Struct,
-    replies: Struct,
-    names: Struct,
+    commands: Queue,
+    replies: Queue,
+    names: Values,
 ) -> None:
     if motor.booting:
-        restart(motor, drive, own, state, clock)
-        _reset_properties(own, names)
+        restart(motor, drive, params, state, clock)
+        _reset_properties(params, names)
         return
     state.has_run = 1.0
     for index in range(commands.count):
@@ -99,94 +101,99 @@ def firmware(
         if is_checked and not has_checksum(frame, length, end):
             continue
         first = replies.count
-        _obey(frame, length, motor, drive, own, state, clock, replies, names)
+        _execute(frame, length, motor, drive, params, state, clock, replies, names)
         for number in range(first, replies.count):
             reply = frame_at(replies, number)
             if is_checked:
                 put_checksum(reply)
             append_byte(reply, CR)
             append_byte(reply, LF)
-    is_on = _kept(names, Property.ENABLE_WATCHDOG) != 0.0
-    state.brake_resistor = _kept(names, Property.BRAKE_RESISTOR)
-    state.regeneration_limit = -_kept(names, Property.REGENERATION_LIMIT)
-    protect(motor, drive, own, state, clock, _kept(names, Property.WATCHDOG_TIMEOUT) if is_on else math.inf)
+    is_on = _stored_value(names, Property.ENABLE_WATCHDOG) != 0.0
+    state.brake_resistor = _stored_value(names, Property.BRAKE_RESISTOR)
+    state.regeneration_limit = -_stored_value(names, Property.REGENERATION_LIMIT)
+    apply_protections(
+        motor, drive, params, state, clock, _stored_value(names, Property.WATCHDOG_TIMEOUT) if is_on else math.inf
+    )
 
 
-def _kept(names: Struct, row: int) -> float:
+def _stored_value(names: Values, row: int) -> float:
     return float(values_of(names)[row * COLUMNS + VALUE])
 
 
-def _keep(names: Struct, row: int, value: float) -> None:
+def _store_value(names: Values, row: int, value: float) -> None:
     values_of(names)[row * COLUMNS + VALUE] = value
 
 
-def _reset_properties(own: Struct, names: Struct) -> None:
+def _reset_properties(params: _Parameters, names: Values) -> None:
     for row in range(names.count // COLUMNS):
-        _keep(names, row, float(PASSTHROUGH) if row == Property.INPUT_MODE else 0.0)
-    _keep(names, Property.TORQUE_CONSTANT, own.torque_constant)
-    _keep(names, Property.MOTOR_DIRECTION, own.motor_direction)
-    _keep(names, Property.BRAKE_RESISTOR, own.brake_resistor)
-    _keep(names, Property.REGENERATION_LIMIT, -own.regeneration_limit)
-    _keep(names, Property.MOTOR_CALIBRATED, own.calibrated)
-    _keep(names, Property.ENCODER_READY, own.calibrated)
-    if math.isfinite(own.watchdog_s):
-        _keep(names, Property.ENABLE_WATCHDOG, 1.0)
-        _keep(names, Property.WATCHDOG_TIMEOUT, own.watchdog_s)
+        _store_value(names, row, float(PASSTHROUGH) if row == Property.INPUT_MODE else 0.0)
+    _store_value(names, Property.TORQUE_CONSTANT, params.torque_constant)
+    _store_value(names, Property.MOTOR_DIRECTION, params.motor_direction)
+    _store_value(names, Property.BRAKE_RESISTOR, params.brake_resistor)
+    _store_value(names, Property.REGENERATION_LIMIT, -params.regeneration_limit)
+    _store_value(names, Property.MOTOR_CALIBRATED, params.calibrated)
+    _store_value(names, Property.ENCODER_READY, params.calibrated)
+    if math.isfinite(params.watchdog_s):
+        _store_value(names, Property.ENABLE_WATCHDOG, 1.0)
+        _store_value(names, Property.WATCHDOG_TIMEOUT, params.watchdog_s)
 
 
-def _reply(replies: Struct, clock: Clock, own: Struct) -> Struct:
-    return push_frame(replies, clock.now_ns, Kind.OTHER, 0, FrameClass.FEEDBACK, own.axis)
+def _reply(replies: Queue, clock: Clock, params: _Parameters) -> Frame:
+    return push_frame(replies, clock.now_ns, Kind.OTHER, 0, FrameClass.FEEDBACK, params.axis)
 
 
-def _obey(
+def _execute(
     frame: Frame,
     length: int,
-    motor: Struct,
-    drive: Struct,
-    own: Struct,
-    state: Struct,
+    motor: FirmwareInputs,
+    drive: FirmwareOutputs,
+    params: _Parameters,
+    state: FirmwareState,
     clock: Clock,
-    replies: Struct,
-    names: Struct,
+    replies: Queue,
+    names: Values,
 ) -> None:
     letter = character(frame, 0) if length else 0
     if letter in (TORQUE, VELOCITY, POSITION, MOTION, KEEPALIVE):
         number, start = read_number(frame, 1, length)
         if start < 0 or not 0.0 <= number < 2.0**32:
-            put_word(_reply(replies, clock, own), _BAD_FORMAT)
+            put_word(_reply(replies, clock, params), _BAD_FORMAT)
         elif number >= _MOTORS:
-            reply = _reply(replies, clock, own)
+            reply = _reply(replies, clock, params)
             put_word(reply, INVALID_MOTOR)
             put_digits(reply, int(number))
         elif letter == MOTION:
-            reply, is_ours = _reply(replies, clock, own), number == own.motor  # the other motor stands still
-            put_number(reply, motor.position / math.tau if is_ours else 0.0, True)
+            reply, is_emulated_motor = (
+                _reply(replies, clock, params),
+                number == params.motor,
+            )  # the other motor is at rest
+            put_number(reply, motor.position / math.tau if is_emulated_motor else 0.0, True)
             append_byte(reply, SPACE)
-            put_number(reply, motor.velocity / math.tau if is_ours else 0.0, True)
-        elif number == own.motor:
-            if letter == KEEPALIVE or obey_setpoint(frame, start, length, drive):
+            put_number(reply, motor.velocity / math.tau if is_emulated_motor else 0.0, True)
+        elif number == params.motor:
+            if letter == KEEPALIVE or apply_setpoint(frame, start, length, drive):
                 state.fed_s = clock.now_s
             else:
-                put_word(_reply(replies, clock, own), _BAD_FORMAT)
+                put_word(_reply(replies, clock, params), _BAD_FORMAT)
     elif letter in (READ, WRITE):
         name_end = find(frame, SPACE, 2, length)
         row = _find_property(frame, name_end, names)
         value, end = read_number(frame, name_end, length)
         if row < 0:
-            put_word(_reply(replies, clock, own), _NO_PROPERTY)
+            put_word(_reply(replies, clock, params), _NO_PROPERTY)
         elif letter == READ:
-            _put_value(_reply(replies, clock, own), row, _value_of(row, motor, drive, own, state, names))
+            _put_value(_reply(replies, clock, params), row, _value_of(row, motor, drive, params, state, names))
         elif end >= 0 and row == Property.REQUESTED_STATE:
-            change_state(int(value), motor, drive, own, state)
+            change_state(int(value), motor, drive, params, state)
             state.fed_s = clock.now_s if drive.enabled else state.fed_s
         elif end >= 0:
-            _keep(names, row, value)
-            obey_write(row, value, own.torque_constant, drive)
+            _store_value(names, row, value)
+            apply_write(row, value, params.torque_constant, drive)
     elif letter == _ENCODER and character(frame, 1) == _SYSTEM:  # only `esl MOTOR 0`, which zeroes the count
         drive.origin += motor.position
-        put_word(_reply(replies, clock, own), _ENCODER_SET)
+        put_word(_reply(replies, clock, params), _ENCODER_SET)
     elif letter == _INFO:
-        _tell_identity(replies, clock, own)
+        _send_identity(replies, clock, params)
     elif letter == _SYSTEM:
         action = character(frame, 1)
         if action == _CLEAR:
@@ -194,10 +201,10 @@ def _obey(
         drive.restart += action == _REBOOT
         drive.forbidden_frames += action in (_SAVE, _ERASE)
     else:
-        put_word(_reply(replies, clock, own), _UNKNOWN)
+        put_word(_reply(replies, clock, params), _UNKNOWN)
 
 
-def _find_property(frame: Frame, end: int, names: Struct) -> int:
+def _find_property(frame: Frame, end: int, names: Values) -> int:
     table = values_of(names)
     for start in range(0, names.count, COLUMNS):
         if table[start + NAME_LENGTH] == end - 2:
@@ -209,8 +216,10 @@ def _find_property(frame: Frame, end: int, names: Struct) -> int:
     return -1
 
 
-def _value_of(row: int, motor: Struct, drive: Struct, own: Struct, state: Struct, names: Struct) -> float:
-    value = _kept(names, row)
+def _value_of(
+    row: int, motor: FirmwareInputs, drive: FirmwareOutputs, params: _Parameters, state: FirmwareState, names: Values
+) -> float:
+    value = _stored_value(names, row)
     if row == Property.STATE:
         value = AxisState.CLOSED_LOOP if drive.enabled else AxisState.IDLE
     elif row == Property.ERROR:
@@ -218,7 +227,7 @@ def _value_of(row: int, motor: Struct, drive: Struct, own: Struct, state: Struct
     elif row == Property.ERROR_DETAIL:
         value = state.motor_error
     elif row == Property.CURRENT:
-        value = own.motor_direction * state.current
+        value = params.motor_direction * state.current
     elif row == Property.TEMPERATURE:
         value = motor.temperature
     elif row == Property.BUS_VOLTAGE:
@@ -226,25 +235,25 @@ def _value_of(row: int, motor: Struct, drive: Struct, own: Struct, state: Struct
     elif row == Property.VELOCITY_LIMIT:
         value = drive.velocity_limit / math.tau
     elif row == Property.CURRENT_LIMIT:
-        value = drive.torque_limit / own.torque_constant
+        value = drive.torque_limit / params.torque_constant
     elif row == Property.CONTROL_MODE:
         value = drive.mode
     return value
 
 
-def _put_value(reply: Struct, row: int, value: float) -> None:
+def _put_value(reply: Frame, row: int, value: float) -> None:
     put_number(reply, value, row in _FLOATS)
-    reply.length = min(reply.length, LONGEST_VALUE)
+    reply.length = min(reply.length, MAX_VALUE_LENGTH)
 
 
-def _tell_identity(replies: Struct, clock: Clock, own: Struct) -> None:
-    put_word(_reply(replies, clock, own), _HARDWARE)
-    reply = _reply(replies, clock, own)
+def _send_identity(replies: Queue, clock: Clock, params: _Parameters) -> None:
+    put_word(_reply(replies, clock, params), _HARDWARE)
+    reply = _reply(replies, clock, params)
     put_word(reply, _FIRMWARE)
-    put_digits(reply, int(own.minor))
+    put_digits(reply, int(params.minor))
     append_byte(reply, POINT)
-    put_digits(reply, int(own.revision))
-    reply = _reply(replies, clock, own)
+    put_digits(reply, int(params.revision))
+    reply = _reply(replies, clock, params)
     put_word(reply, _SERIAL)
     for place in range(11, -1, -1):
-        append_byte(reply, _HEX_DIGITS[int(own.serial_number) >> (4 * place) & 0xF])
+        append_byte(reply, _HEX_DIGITS[int(params.serial_number) >> (4 * place) & 0xF])

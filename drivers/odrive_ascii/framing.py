@@ -1,6 +1,6 @@
-"""Cuts a stream into lines, and at the host pairs each reply with its question.
+"""Line framing for the ASCII protocol. The host end also matches each reply to its request.
 
-Pairing is done here, before any fault, so that a frame which is then dropped or delayed cannot shift the others.
+Matching is done here, before faults are injected, so that a dropped or delayed frame cannot shift the other replies.
 """
 
 from twinrig.drivers.links.hex_text import CR, LF
@@ -18,14 +18,13 @@ from twinrig.drivers.odrive_ascii.protocol import (
 )
 from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Frame, FrameClass, Queue, push_frame
 from twinrig.loop.io.stream import Port, framing, incoming_byte, pack_bytes
-from twinrig.loop.jit.primitives import Struct
 
 _BANG = ord("!")
-_IS_SKIPPING = 0  # in the device's `port.framing`: the line under way is too long
+_IS_SKIPPING = 0  # index in the device's `port.framing`; set while an over-long line is being skipped
 _UNFINISHED, _DAMAGED = 0, -1
 
 
-def _push_line(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> Struct:
+def _push_line(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> Frame:
     frame = push_frame(frames, now_ns, Kind.OTHER, end - start, FrameClass.OTHER, NOBODY)
     for index in range(end - start):
         frame.data[index] = port.incoming[start + index]
@@ -33,21 +32,21 @@ def _push_line(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> 
 
 
 def _reply_end(port: Port, start: int) -> tuple[int, bool]:
-    """Where the reply that starts there ends, and whether it ends as it should. Noise ends it too."""
+    """Return the end of the reply at `start`, and whether it ends in CR LF. An unprintable byte also ends it."""
     for index in range(start, min(port.incoming_count, start + MAX_FRAME_BYTES - 1)):
         byte = incoming_byte(port, index)
         if byte == CR:
             if index + 1 == port.incoming_count:
                 return _UNFINISHED, False
-            is_whole = incoming_byte(port, index + 1) == LF
-            return index + 1 + is_whole, is_whole
+            is_complete = incoming_byte(port, index + 1) == LF
+            return index + 1 + is_complete, is_complete
         if byte < 0x20 or byte > 0x7E:
             return index + 1, False
     return start + MAX_FRAME_BYTES - 1 if port.incoming_count - start >= MAX_FRAME_BYTES else _UNFINISHED, False
 
 
 def _classify(frame: Frame) -> int:
-    """Marks motion and tags. Returns the tag, 0 for another sound line, or _DAMAGED."""
+    """Set the id of a motion or tag reply. Return the tag, 0 for any other valid line, or _DAMAGED."""
     length = checked_length(frame)
     if length < 0:
         return _DAMAGED
@@ -60,12 +59,12 @@ def _classify(frame: Frame) -> int:
     return 0
 
 
-def _take_batch(port: Port, start: int, tag: int, frames: Queue, now_ns: int) -> int:
-    """Push the lines after an opening tag. Returns where the batch ends, _UNFINISHED or _DAMAGED."""
+def _unpack_batch(port: Port, start: int, tag: int, frames: Queue, now_ns: int) -> int:
+    """Push the lines after an opening tag. Return the end of the batch, _UNFINISHED or _DAMAGED."""
     reads = 1 if tag >= FIRST_PARAMETER_TAG else STATUS_READS
     for place in range(reads + 1):
-        end, is_whole = _reply_end(port, start)
-        if not is_whole:
+        end, is_complete = _reply_end(port, start)
+        if not is_complete:
             return _UNFINISHED if end == _UNFINISHED else _DAMAGED
         frame = _push_line(port, start, end, frames, now_ns)
         found = _classify(frame)
@@ -79,22 +78,22 @@ def _take_batch(port: Port, start: int, tag: int, frames: Queue, now_ns: int) ->
 
 
 def unpack_at_host(port: Port, start: int, frames: Queue, now_ns: int) -> int:
-    end, is_whole = _reply_end(port, start)
+    end, is_complete = _reply_end(port, start)
     if end == _UNFINISHED:
         return 0
     before = frames.count
-    tag = _classify(_push_line(port, start, end, frames, now_ns)) if is_whole else _DAMAGED
+    tag = _classify(_push_line(port, start, end, frames, now_ns)) if is_complete else _DAMAGED
     if tag == _DAMAGED:
         frames.count = before
         port.garbled += 1
     elif tag and tag % 2 == 0:
-        batch_end = _take_batch(port, end, tag, frames, now_ns)
+        batch_end = _unpack_batch(port, end, tag, frames, now_ns)
         if batch_end == _UNFINISHED:
             frames.count = before
             return 0
         if batch_end != _DAMAGED:
             return batch_end - start
-        frames.count = before + 1  # the lines after the tag are taken one by one, and answer nothing
+        frames.count = before + 1  # the lines after the tag are then read singly, and match no request
         port.garbled += 1
     return end - start
 

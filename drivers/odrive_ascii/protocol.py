@@ -1,10 +1,8 @@
-"""The ASCII protocol's lines, and how replies are told apart.
+"""Lines, numbers and checksums of the ASCII protocol, and the tags that match replies to requests.
 
-A reply does not say what it answers, so one that is lost would shift all later ones. But a drive repeats the number
-of a motor that it does not have: `f 124` draws `invalid motor 124`. So reads go out in a batch between two such
-tags, an even one and the next. Values count only if both tags come back with the right number of lines between them.
-
-Words, decimal numbers and checksums in a frame that holds one line.
+A reply does not identify its request, so one lost reply would shift all later ones. However, a drive echoes the number
+of a motor that it does not have: `f 124` gets `invalid motor 124`. Reads are therefore sent in a batch between two such
+tags, an even number and the next. The values count only if both tags return with the right number of lines in between.
 """
 
 import functools
@@ -20,17 +18,16 @@ from twinrig.drivers.decimals import MINUS, print_decimal, print_scaled, read_de
 from twinrig.drivers.links.hex_text import CR, LF
 from twinrig.drivers.odrive.parameters import paths_of
 from twinrig.loop.io.frames import MAX_FRAME_BYTES, Frame, append_byte
-from twinrig.loop.jit.primitives import Struct
 
 SPACE, STAR = b" *"
 DECIMALS = 6
 
 
 class Property(IntEnum):
-    """The rows of the table of names. A status batch reads the first four, and then one of the next two."""
+    """The rows of the name table. A status batch reads the first four, and then one of the next two."""
 
     STATE = 0
-    ERROR = 1  # after the state, so that a drive is never seen idle before its reason is
+    ERROR = 1  # read after the state, so that a drive is never seen idle before its error is known
     ERROR_DETAIL = 2
     CURRENT = 3
     TEMPERATURE = 4
@@ -51,24 +48,24 @@ class Property(IntEnum):
 
 
 class Kind(IntEnum):
-    """A frame's id. The answer to a parameter's batch has that batch's tag instead."""
+    """A frame's id. The reply to a parameter read has its batch's tag instead."""
 
     OTHER = 0
     TAG = 1
     MOTION = 2
     SETPOINT = 3
     KEEPALIVE = 4
-    READ = 32  # plus the property, for the question and for the answer
+    READ = 32  # plus the property, for both the request and the reply
     WRITE = 64  # plus the property
 
 
 STATUS_READS = 5
 FIRST_STATUS_TAG, FIRST_PARAMETER_TAG, LAST_TAG = 100, 1000, 999_999
 TAGS_PER_ROUND = 4  # a batch with the temperature, and one with the bus voltage
-LONGEST_VALUE = 9  # characters, at which the drive cuts the answer to a read
-LONGEST_NAME = 62  # a batch must fit in one frame
-# A row of the table: the value that an emulator keeps, the name's length, and its characters.
-VALUE, NAME_LENGTH, NAME, COLUMNS = 0, 1, 2, 2 + LONGEST_NAME
+MAX_VALUE_LENGTH = 9  # the drive truncates the reply to a read at this many characters
+MAX_NAME_LENGTH = 62  # a batch must fit in one frame
+# A row of the name table: the value that the emulator stores, the name's length, and its characters.
+VALUE, NAME_LENGTH, NAME, COLUMNS = 0, 1, 2, 2 + MAX_NAME_LENGTH
 
 
 def word(text: str) -> NDArray[np.uint8]:
@@ -79,7 +76,7 @@ INVALID_MOTOR = word("invalid motor ")
 
 
 def line(text: str) -> bytes:
-    """Ends in LF alone: after a CR, that would be an empty line, which draws an error."""
+    """Return a line with its checksum. It ends in LF alone, since the drive would reject CR LF's empty second line."""
     return f"{text}*{functools.reduce(operator.xor, text.encode(), 0)}\n".encode()
 
 
@@ -93,7 +90,7 @@ def names_of(motor: int) -> list[str]:
 
 
 def table_of(names: Iterable[str]) -> list[list[int]]:
-    return [[0, len(name), *name.encode().ljust(LONGEST_NAME, b"\0")] for name in names]
+    return [[0, len(name), *name.encode().ljust(MAX_NAME_LENGTH, b"\0")] for name in names]
 
 
 _NAN, _INFINITY = (int.from_bytes(word, "big") for word in (b"nan", b"inf"))
@@ -103,17 +100,16 @@ def character(frame: Frame, index: int) -> int:
     return int(np.int64(frame.data[index]))
 
 
-def starts_with(frame: Frame, word: Struct) -> bool:
-    """`word` is an array of bytes."""
+def starts_with(frame: Frame, word: NDArray[np.uint8]) -> bool:
     index = 0
     while index < min(len(word), frame.length) and frame.data[index] == word[index]:
         index += 1
     return index == len(word)
 
 
-def find(frame: Frame, wanted: int, start: int, end: int) -> int:
-    """Or `end`."""
-    while start < end and character(frame, start) != wanted:
+def find(frame: Frame, target: int, start: int, end: int) -> int:
+    """Return the index of the first such character, or `end` if there is none."""
+    while start < end and character(frame, start) != target:
         start += 1
     return start
 
@@ -126,13 +122,13 @@ def _checksum(frame: Frame, end: int) -> int:
 
 
 def has_checksum(frame: Frame, star: int, end: int) -> bool:
-    """Whether what stands between the star and `end` is the XOR of all before it."""
+    """Whether the number between the star and `end` is the XOR of all characters before the star."""
     stated, index = read_digits(frame.data, star + 1, end, 0.0)
     return index == end and 2 <= end - star <= 4 and stated == _checksum(frame, star)
 
 
 def checked_length(frame: Frame) -> int:
-    """Of the text before the checksum, or -1 if that is missing or wrong, or the line has no end."""
+    """Return the length of the text before the checksum, or -1 if the checksum or line ending is missing or wrong."""
     end = int(frame.length)
     while end > 0 and character(frame, end - 1) in (CR, LF):
         end -= 1
@@ -141,7 +137,7 @@ def checked_length(frame: Frame) -> int:
 
 
 def read_number(frame: Frame, start: int, end: int) -> tuple[float, int]:
-    """The next word as a number, and where it ends. That is -1 if it is no number, or if `start` was -1."""
+    """Return the next word as a number, and its end. The end is -1 if it is not a number, or if `start` is -1."""
     if start < 0:
         return math.nan, -1
     while start < end and character(frame, start) == SPACE:
@@ -156,7 +152,7 @@ def read_number(frame: Frame, start: int, end: int) -> tuple[float, int]:
     return (value, end) if index == end and not math.isnan(value) else (math.nan, -1)
 
 
-def put_word(frame: Frame, word: Struct) -> None:
+def put_word(frame: Frame, word: NDArray[np.uint8]) -> None:
     for index in range(len(word)):
         append_byte(frame, int(np.int64(word[index])))
 
@@ -166,7 +162,7 @@ def put_digits(frame: Frame, value: int) -> None:
 
 
 def put_number(frame: Frame, value: float, is_padded: bool) -> None:
-    """To six decimals. Unless it is padded, zeros at the end are left out: the line is slow."""
+    """Append a number with six decimals. Unless `is_padded`, trailing zeros are omitted to save time on the wire."""
     if math.isfinite(value):
         start = int(np.int64(frame.length))
         frame.length = print_decimal(frame.data, start, MAX_FRAME_BYTES, value, DECIMALS, is_padded)

@@ -1,4 +1,4 @@
-"""Questions to a VESC and changes to its settings, for set-up code, over either link."""
+"""Request and reply exchanges with a VESC during set-up, over UART or CAN."""
 
 import math
 import struct
@@ -6,13 +6,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from twinrig.drivers.vesc import configuration
-from twinrig.drivers.vesc.protocol import SETTINGS, SETTINGS_OFFSET, Command, Tunnel, TunnelExit, UartExit, tunnel, wrap
+from twinrig.drivers.vesc import stored_config
+from twinrig.drivers.vesc.protocol import (
+    SETTINGS,
+    SETTINGS_OFFSET,
+    CanReassembler,
+    Command,
+    Tunnel,
+    UartReassembler,
+    tunnel,
+    wrap,
+)
 from twinrig.loop.io.frames import Message
 from twinrig.loop.procedure import DeviceError, Expect, Procedure, Send
 
-_TRIES = 3
-_ANSWER_S = 0.15
+_ATTEMPTS = 3
+_REPLY_TIMEOUT_S = 0.15
 _FLOATS = struct.Struct(f">{len(SETTINGS)}f")
 
 
@@ -22,51 +31,53 @@ class VescClient:
     host_id: int
 
     def messages(self, payload: bytes) -> list[Message]:
-        return [wrap(payload)] if self.node is None else tunnel(payload, self.host_id, self.node, Tunnel.ASK)
+        return [wrap(payload)] if self.node is None else tunnel(payload, self.host_id, self.node, Tunnel.REQUEST)
 
-    def tell(self, payload: bytes) -> Procedure[None]:
+    def send(self, payload: bytes) -> Procedure[None]:
         for message in self.messages(payload):
             yield Send(message)
 
-    def ask(self, question: bytes, least_bytes: int) -> Procedure[bytes | None]:
-        """Replies have no sequence number, but each begins with its question."""
-        answers: list[bytes] = []
+    def ask(self, query: bytes, min_bytes: int) -> Procedure[bytes | None]:
+        """Send a request and return its reply, or None. A reply is recognised by its echo of the request."""
+        replies: list[bytes] = []
 
-        def is_answer(take: Callable[[Message], bytes | None], message: Message) -> bool:
-            payload = take(message)
-            if payload and payload.startswith(question) and len(payload) >= least_bytes:
-                answers.append(payload)
-            return bool(answers)
+        def is_reply(feed: Callable[[Message], bytes | None], message: Message) -> bool:
+            payload = feed(message)
+            if payload and payload.startswith(query) and len(payload) >= min_bytes:
+                replies.append(payload)
+            return bool(replies)
 
-        for _ in range(_TRIES):
-            pieces = UartExit() if self.node is None else TunnelExit(self.node, self.host_id)
-            yield from self.tell(question)
-            if (yield Expect(partial(is_answer, pieces.take), _ANSWER_S)):
-                return answers[0]
+        for _ in range(_ATTEMPTS):
+            assembler = UartReassembler() if self.node is None else CanReassembler(self.node, self.host_id)
+            yield from self.send(query)
+            if (yield Expect(partial(is_reply, assembler.feed), _REPLY_TIMEOUT_S)):
+                return replies[0]
         return None
 
     def read_configuration(self, command: Command) -> Procedure[dict[str, float] | None]:
-        """None if it goes unanswered, and empty if its layout is not known."""
-        answer = yield from self.ask(bytes([command]), 5)
-        return None if answer is None else configuration.parse(answer)
+        """Return the fields of MCCONF or APPCONF: None if there is no reply, and empty for an unknown layout."""
+        reply = yield from self.ask(bytes([command]), 5)
+        return None if reply is None else stored_config.parse(reply)
 
     def read_settings(self) -> Procedure[dict[str, float]]:
-        answer = yield from self.ask(bytes([Command.GET_MCCONF_TEMP]), 1 + _FLOATS.size)
-        if answer is None:
-            raise DeviceError("GET_MCCONF_TEMP goes unanswered, so its limits cannot be read. Check its wiring.")
-        return dict(zip(SETTINGS, _FLOATS.unpack_from(answer, 1), strict=True))
+        reply = yield from self.ask(bytes([Command.GET_MCCONF_TEMP]), 1 + _FLOATS.size)
+        if reply is None:
+            raise DeviceError(
+                "the drive did not reply to GET_MCCONF_TEMP, so its limits cannot be read. Check the wiring."
+            )
+        return dict(zip(SETTINGS, _FLOATS.unpack_from(reply, 1), strict=True))
 
     def change_settings(self, changes: Mapping[str, float]) -> Procedure[None]:
-        """Until the drive reboots: the flag that stores them is never set."""
+        """Change settings until the drive reboots, and verify them. The store flag is never set."""
         before = yield from self.read_settings()
         header = bytes([Command.SET_MCCONF_TEMP]).ljust(SETTINGS_OFFSET, b"\0")
-        for _ in range(_TRIES):
-            yield from self.tell(header + _FLOATS.pack(*{**before, **changes}.values()))
+        for _ in range(_ATTEMPTS):
+            yield from self.send(header + _FLOATS.pack(*{**before, **changes}.values()))
             after = yield from self.read_settings()
-            missed = [name for name, value in changes.items() if not math.isclose(after[name], value, rel_tol=1e-6)]
-            if not missed:
+            mismatched = [name for name, value in changes.items() if not math.isclose(after[name], value, rel_tol=1e-6)]
+            if not mismatched:
                 return
-        name = missed[0]
+        name = mismatched[0]
         raise DeviceError(
             f"{name} was set to {changes[name]:g}, but reads {after[name]:g}. Check the board's own limits."
         )

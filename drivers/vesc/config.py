@@ -1,4 +1,4 @@
-"""A VESC's keys in a rig file."""
+"""The rig file keys of a VESC and of its emulator."""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -18,8 +18,8 @@ from twinrig.util.errors import ConfigError
 Node = Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)]
 Current = Annotated[float, Unit("A", above=0)]
 UUID = "[0-9A-Fa-f]{1,24}"
-USUAL_STATUS_HZ = 50.0
-FACTORY_SPEED_LAG_S = 2000 / 30000  # the speed tracker's kp over its ki
+DEFAULT_STATUS_HZ = 50.0
+FACTORY_SPEED_LAG_S = 2000 / 30000  # kp / ki of the speed tracker (PLL)
 _SLOWEST_FEEDBACK_HZ = 10.0  # a fault clears itself after 500 ms
 
 
@@ -28,12 +28,12 @@ class VescEmulatorConfig(EmulatorConfig):
     serial_number: Annotated[str, Field(pattern=f"^{UUID}$")] | None = None
     version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d\d$")] = "6.06"
     motor_current: Current | None = None
-    status_rate: Annotated[float, Unit("Hz", at_least=0)] | None = None  # 0 Hz is how a new drive comes
+    status_rate: Annotated[float, Unit("Hz", at_least=0)] | None = None  # the factory default is 0 Hz
     fet_temperature: Temperature = 24.0
-    s_pid_min_erpm: Annotated[float, Unit("", at_least=0)] = 0.0  # a new drive has 900
-    s_pid_ramp_erpms_s: Annotated[float, Unit("", at_least=0)] = 0.0  # no ramp; a new drive has 25000
+    s_pid_min_erpm: Annotated[float, Unit("", at_least=0)] = 0.0  # the factory default is 900
+    s_pid_ramp_erpms_s: Annotated[float, Unit("", at_least=0)] = 0.0  # 0 is no ramp; the factory default is 25000
     speed_lag: Time | None = None
-    speed_loop_lags: bool = False  # whether the speed loop uses the tracker, as on a new drive, or the fast estimate
+    speed_loop_lags: bool = False  # whether the speed loop uses the PLL (factory default) or the fast estimate
     sensor: Literal["encoder", "sensorless"] = "encoder"
     shuts_down: bool = False  # whether it is set to turn off when idle
 
@@ -53,10 +53,12 @@ class VescConfig(Driver):
     torque_constant: Annotated[float, Unit("N*m/A", above=0)]
     motor_current: Current | None = None  # the drive's Motor Current Max
     speed_lag: Time = FACTORY_SPEED_LAG_S
-    sensorless_below: Annotated[float, Unit("rad/s", at_least=0)] = 0.0  # its open-loop speed, at the output
+    sensorless_below: Annotated[float, Unit("rad/s", at_least=0)] = 0.0  # the open-loop speed, at the output shaft
     node: Node | None = None
-    host_id: Node | None = None  # on CAN: where tunnelled replies are sent
-    status_rate: Annotated[float, Unit("Hz", at_least=_SLOWEST_FEEDBACK_HZ)] | None = None  # on CAN: as in the drive
+    host_id: Node | None = None  # CAN only: the id that tunnelled replies are sent to
+    status_rate: Annotated[float, Unit("Hz", at_least=_SLOWEST_FEEDBACK_HZ)] | None = (
+        None  # CAN only: as set in the drive
+    )
 
     announces_reboot = True
     emulator_config = VescEmulatorConfig
@@ -66,22 +68,26 @@ class VescConfig(Driver):
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         if self.feedback_rate < _SLOWEST_FEEDBACK_HZ:
-            raise ConfigError("must be at least 10 Hz, since a VESC forgets a fault after 500 ms.", "feedback_rate")
+            raise ConfigError("must be at least 10 Hz, since a VESC clears a fault after 500 ms.", "feedback_rate")
         if self.node is not None and self.host_id == self.node:
             raise ConfigError("is the drive's own `node`. Choose an id that nothing on the bus has.", "host_id")
         if self.motor_current and self.limit_a > self.motor_current * (1 + 1e-9):
-            needed = f"takes {self.limit_a:.4g} A, more than the drive's motor_current of {self.motor_current:g} A"
+            needed = f"needs {self.limit_a:.4g} A, more than the drive's motor_current of {self.motor_current:g} A"
             raise ConfigError(f"{needed}. Lower it.", "limits", "torque")
         if self.sensorless_below and not self.truth and math.isfinite(self.limits.position[0]):
-            fix = "Give the axis a `truth` sensor, or delete it."
+            fix = "Give the axis a reference sensor (`truth`), or delete this limit."
             raise ConfigError(
-                f"cannot be kept, since a sensorless drive loses count at low speed. {fix}", "limits", "position"
+                f"cannot be enforced, since a sensorless drive loses count at low speed. {fix}", "limits", "position"
             )
         return self
 
     @classmethod
     def upgrade_stored(cls, keys: dict[str, Any]) -> None:
-        """Release 0.1 needed no `motor_current` on CAN, took any for another controller, and allowed a load."""
+        """Adapt the keys of a run stored by release 0.1.
+
+        That release needed no `motor_current` on CAN, accepted any value with an external controller, and allowed
+        `stop.brake` and `stop.park`.
+        """
         for key in ("brake", "park"):
             (keys.get("stop") or {}).pop(key, None)
         if "motor_current" not in keys or (keys.get("node") is None and keys.get("role", "driven") != "driven"):
@@ -90,9 +96,9 @@ class VescConfig(Driver):
 
     @property
     def dialogue(self) -> VescClient:
-        """Pieces of a reply do not name their sender, so each drive answers to a host id of its own."""
-        usual = ((self.node or 0) + 128) % BROADCAST_NODE
-        return VescClient(self.node, usual if self.host_id is None else self.host_id)
+        """The client for set-up. Reply fragments do not identify their sender, so each drive has its own host id."""
+        default_id = ((self.node or 0) + 128) % BROADCAST_NODE
+        return VescClient(self.node, default_id if self.host_id is None else self.host_id)
 
     @property
     def limit_a(self) -> float:
@@ -100,7 +106,7 @@ class VescConfig(Driver):
 
     @property
     def status_hz(self) -> float:
-        return self.status_rate or USUAL_STATUS_HZ
+        return self.status_rate or DEFAULT_STATUS_HZ
 
     def check_link(self, link: Link) -> None:
         is_can = link.carries == "can"
@@ -115,6 +121,9 @@ class VescConfig(Driver):
                 "motor_current",
             )
         if not is_can and self.role != "driven" and self.limit_a * LIMIT_ROUNDING < (self.motor_current or 0):
-            cause = "must be the torque limit's current: on a UART, another controller's speed commands would get less"
-            fix = f"Write {self.limit_a:.4g} A, and make that the Motor Current Max of a real drive."
+            cause = (
+                "must equal the current at the torque limit, or an external controller's speed commands over UART "
+                "would get less torque"
+            )
+            fix = f"Write {self.limit_a:.4g} A, and set a real drive's Motor Current Max to the same."
             raise ConfigError(f"{cause}. {fix}", "motor_current")

@@ -1,4 +1,4 @@
-"""The driver of a VESC."""
+"""The driver for a VESC."""
 
 import math
 import re
@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from twinrig.config.document import suggest
 from twinrig.drivers.setup import other_commander
-from twinrig.drivers.vesc import codec, configuration, emulator, feedback, hazards, protocol, settings
-from twinrig.drivers.vesc.config import USUAL_STATUS_HZ, UUID, VescConfig, VescEmulatorConfig
-from twinrig.drivers.vesc.packets import ENDS
+from twinrig.drivers.vesc import codec, emulator, feedback, hazards, protocol, settings, stored_config
+from twinrig.drivers.vesc.config import DEFAULT_STATUS_HZ, UUID, VescConfig, VescEmulatorConfig
+from twinrig.drivers.vesc.packets import FRAMING
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, SCALES, SETTINGS, Command, Packet, Tunnel
 from twinrig.loop.axis import Mode
 from twinrig.loop.io.frames import MAX_FRAME_BYTES, Flag, Message
@@ -22,20 +22,28 @@ from twinrig.sdk.link import Finding, FramingPair, refuse_problems
 from twinrig.util.errors import ConfigError
 
 _EMULATOR_UUID = "E00000000000000000000001"
-_USUAL_MOTOR_CURRENT_A = 60.0
-_OPEN_LOOP_ERPM, _TRACKER_KP = 1500.0, 2000.0  # of the emulator, as on a new drive
+_DEFAULT_MOTOR_CURRENT_A = 60.0
+_OPEN_LOOP_ERPM, _TRACKER_KP = 1500.0, 2000.0  # the emulator uses these factory defaults
 _LISTEN_S = 0.25
-_SETPOINTS = (0, Packet.SET_CURRENT, Packet.SET_CURRENT_BRAKE, Packet.SET_RPM, 4, 10, 12)  # with those that we lack
+_SETPOINTS = (
+    0,
+    Packet.SET_CURRENT,
+    Packet.SET_CURRENT_BRAKE,
+    Packet.SET_RPM,
+    4,
+    10,
+    12,
+)  # including those that twinrig never sends
 _LARGEST_SETTING = 1e9
-_CURRENT_LIMITS = "current_limits_mA"  # its name in the journal
+_CURRENT_LIMITS = "current_limits_mA"  # the name under which they are saved for restoring
 
 
 class Vesc(VescConfig):
-    """A VESC with a FOC motor, on a UART or, given a `node`, on CAN."""
+    """A VESC with a FOC motor, over UART or, if `node` is given, over CAN."""
 
     @property
     def modes(self) -> frozenset[Mode]:
-        """Its position command is an angle within one turn, reached the shorter way round, so it is not offered."""
+        """Position mode is not offered: a VESC's position command is an angle within one turn, by the shorter way."""
         return frozenset({Mode.TORQUE, Mode.VELOCITY})
 
     @property
@@ -77,11 +85,11 @@ class Vesc(VescConfig):
         return self.node is not None
 
     def framing(self) -> FramingPair | None:
-        return ENDS if self.node is None else None
+        return FRAMING if self.node is None else None
 
     def blocks(self) -> DriverBlocks:
         decode = feedback.decode_uart if self.node is None else feedback.decode_can
-        tables = ([math.nan] * len(SETTINGS), [0.0] * MAX_FRAME_BYTES)  # its unsaved settings, and a tunnelled payload
+        tables = ([math.nan] * len(SETTINGS), [0.0] * MAX_FRAME_BYTES)  # temporary settings; receive buffer
         return DriverBlocks(
             decode,
             codec.encode,
@@ -99,10 +107,10 @@ class Vesc(VescConfig):
             "torque_constant": self.torque_constant,
             "speed_lag": self.speed_lag,
             "may_lack_polls": self.role != "driven",
-            "motor_current": self.motor_current or _USUAL_MOTOR_CURRENT_A,
+            "motor_current": self.motor_current or _DEFAULT_MOTOR_CURRENT_A,
             "velocity_limit": self.limits.velocity * self.gear_ratio,
             "max_steps_age_s": max(self.limits.readback_age, 3 / self.status_hz),
-            # Only a timeout that has been proved can be left to stop the motor.
+            # Only a timeout that the watchdog test has verified can be relied on to stop the motor.
             "give_up_s": self.watchdog if self.watchdog and not self.watchdog_waiver else math.inf,
         }
 
@@ -112,38 +120,38 @@ class Vesc(VescConfig):
         major, minor = map(int, firmware.version.split("."))
         constants = {**self.constants(), "major": major, "minor": minor, "status_rate": self.status_hz}
         constants |= {"uuid_high": uuid >> 48, "uuid_low": uuid % 2**48}
-        own = {"motor_current", "status_rate", "fet_temperature", "s_pid_min_erpm", "s_pid_ramp_erpms_s"}
-        own |= {"speed_lag", "speed_loop_lags"}
+        overrides = {"motor_current", "status_rate", "fet_temperature", "s_pid_min_erpm", "s_pid_ramp_erpms_s"}
+        overrides |= {"speed_lag", "speed_loop_lags"}
         constants["open_loop_erpm"] = _OPEN_LOOP_ERPM * (firmware.sensor == "sensorless")
-        own |= set() if self.node is None else {"node"}
-        return constants | {name: getattr(firmware, name) for name in own if getattr(firmware, name) is not None}
+        overrides |= set() if self.node is None else {"node"}
+        return constants | {name: getattr(firmware, name) for name in overrides if getattr(firmware, name) is not None}
 
     def firmware_tables(self, firmware: VescEmulatorConfig) -> Sequence[ArrayLike]:
-        """With the two stored configurations: their lengths, and then their bytes."""
+        """Return the driver's tables, and one with the lengths and then the bytes of MCCONF and APPCONF."""
         constants = self.firmware_constants(firmware)
         watchdog_s = self.watchdog if firmware.watchdog is None else firmware.watchdog
         values = {
             "l_current_max": constants["motor_current"],
             "l_current_min": -constants["motor_current"],
-            "foc_sensor_mode": configuration.ENCODER_MODE * (firmware.sensor == "encoder"),
+            "foc_sensor_mode": stored_config.ENCODER_MODE * (firmware.sensor == "encoder"),
             "foc_pll_kp": _TRACKER_KP,
             "foc_pll_ki": _TRACKER_KP / max(constants["speed_lag"], 1e-4),
             "foc_openloop_rpm": _OPEN_LOOP_ERPM,
             "s_pid_min_erpm": firmware.s_pid_min_erpm,
             "timeout_msec": 1000 * (watchdog_s or 0.0),
-            "shutdown_mode": configuration.SHUTDOWN_AFTER_30_MINUTES
+            "shutdown_mode": stored_config.SHUTDOWN_AFTER_30_MINUTES
             if firmware.shuts_down
-            else configuration.ALWAYS_ON,
-            "app_to_use": configuration.UART_APP,
+            else stored_config.ALWAYS_ON,
+            "app_to_use": stored_config.UART_APP,
         }
-        layouts = configuration.layouts_of((int(constants["major"]), int(constants["minor"])))
+        layouts = stored_config.layouts_of((int(constants["major"]), int(constants["minor"])))
         motor, application = (layout.pack(values) for layout in layouts)
         return [*self.blocks().tables, [len(motor), len(application), *motor, *application]]
 
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
         if self.node is None:
             slow_hz = min(1 / codec.SLOW_POLL_S, poll_hz)
-            values = sum(size for bit, size in enumerate(protocol.VALUE_BYTES) if protocol.READBACK_MASK >> bit & 1)
+            values = sum(size for bit, size in enumerate(protocol.VALUE_BYTES) if protocol.FEEDBACK_MASK >> bit & 1)
             return [
                 Traffic(protocol.wrap(bytes(5)), rate_hz + poll_hz + slow_hz),
                 Traffic(protocol.wrap(bytes(5 + values)), poll_hz, from_drive=True),
@@ -153,8 +161,11 @@ class Vesc(VescConfig):
         return [
             Traffic(Message(0, bytes(4), Flag.EXTENDED), rate_hz),
             Traffic(Message(0, bytes(7), Flag.EXTENDED), slow_hz),
-            *(Traffic(piece, slow_hz, from_drive=True) for piece in protocol.tunnel(bytes(7), 0, 0, Tunnel.REPLY)),
-            Traffic(Message(0, bytes(8), Flag.EXTENDED), 2 * self.status_hz + USUAL_STATUS_HZ, from_drive=True),
+            *(
+                Traffic(fragment, slow_hz, from_drive=True)
+                for fragment in protocol.tunnel(bytes(7), 0, 0, Tunnel.REPLY)
+            ),
+            Traffic(Message(0, bytes(8), Flag.EXTENDED), 2 * self.status_hz + DEFAULT_STATUS_HZ, from_drive=True),
         ]
 
     def owns_frame(self, message: Message) -> bool:
@@ -169,20 +180,23 @@ class Vesc(VescConfig):
         version = yield from self.dialogue.ask(bytes([Command.FW_VERSION]), 3)
         if version is None:
             raise DeviceError(
-                "it does not answer FW_VERSION. Check its power, that TX and RX are crossed, that its UART app is on, "
-                "and that `baudrate` is the drive's."
+                "the drive did not reply to FW_VERSION. Check the power, that TX and RX are crossed, that the UART app "
+                "is enabled, and that `baudrate` matches the drive's."
                 if self.node is None
-                else "it is heard, but does not respond: FW_VERSION goes unanswered. Check that the adapter is not in "
-                "listen-only mode, and its transmit wiring."
+                else "the drive sends status messages, but does not respond to FW_VERSION. Check that the adapter is "
+                "not in listen-only mode, and its transmit wiring."
             )
         major, minor, board, uuid = protocol.parse_version(version)
         if major < 6:
             raise DeviceError(
-                f"it runs firmware {major}.{minor:02}, which may hide a timeout or a reboot. Install 6.00 or later."
+                f"the drive runs firmware {major}.{minor:02}, which may not report a timeout or a reboot. "
+                "Install 6.00 or later."
             )
         uptime = protocol.select(Command.GET_VALUES_SETUP_SELECTIVE, protocol.UPTIME_MASK)
         if self.node is None and (yield from self.dialogue.ask(uptime, len(uptime) + 4)) is None:
-            raise DeviceError("it does not tell its uptime, so a reboot would go unnoticed. Install standard firmware.")
+            raise DeviceError(
+                "the drive does not report its uptime, so a reboot would go unnoticed. Install standard firmware."
+            )
         is_emulator = board == protocol.EMULATOR_BOARD
         return DeviceIdentity(
             "emulated VESC" if is_emulator else f"VESC {board.decode('ascii', 'replace')}",
@@ -193,27 +207,29 @@ class Vesc(VescConfig):
         )
 
     def probe(self) -> Procedure[bool]:
-        question = protocol.select(Command.GET_VALUES_SELECTIVE, 1 << protocol.Value.CONTROLLER_ID)
-        return (yield from self.dialogue.ask(question, len(question) + 1)) is not None
+        query = protocol.select(Command.GET_VALUES_SELECTIVE, 1 << protocol.Value.CONTROLLER_ID)
+        return (yield from self.dialogue.ask(query, len(query) + 1)) is not None
 
-    def survey(self, heard: Sequence[Message]) -> Iterator[Finding]:
+    def survey(self, received: Sequence[Message]) -> Iterator[Finding]:
         if self.node is None:
             return
-        counts = Counter(divmod(message.id, 256) for message in heard if message.flags & Flag.EXTENDED)
+        counts = Counter(divmod(message.id, 256) for message in received if message.flags & Flag.EXTENDED)
         nodes = sorted(node for packet, node in counts if packet == Packet.STATUS)
         statuses = "In VESC Tool, turn on CAN status messages 1 and 5 at the rig's status_rate"
         if not nodes:
-            fix = f"{statuses}. Check its power, the wiring and terminators, and that `bitrate` is the drive's."
-            yield Finding("problem", "status", f"no status frame is heard from node {self.node}", fix)
+            fix = f"{statuses}. Check the power, wiring and terminators, and that `bitrate` matches the drive's."
+            yield Finding("problem", "status", f"no status frame was received from node {self.node}", fix)
         elif self.node not in nodes:
-            found = f"node {self.node} is not heard, but node {', '.join(map(str, nodes))} is"
+            found = f"node {self.node} sends no status frame, but node {', '.join(map(str, nodes))} does"
             yield Finding("problem", "node id", found, "Correct `node`, or the drive's VESC ID.")
         elif 2 * counts[Packet.STATUS_5, self.node] < counts[Packet.STATUS, self.node]:
-            yield Finding("problem", "status", "status 5, with its position, is missing or slow", f"{statuses}.")
+            yield Finding(
+                "problem", "status", "status 5, which carries the position, is missing or slow", f"{statuses}."
+            )
         else:
-            yield Finding("ok", "status", f"VESC nodes heard: {', '.join(map(str, nodes))}")
+            yield Finding("ok", "status", f"VESC nodes found: {', '.join(map(str, nodes))}")
         if self.dialogue.host_id in nodes:
-            found = f"replies would go to id {self.dialogue.host_id}, which is a drive's"
+            found = f"replies would go to id {self.dialogue.host_id}, which a drive already uses"
             yield Finding("problem", "host id", found, "Set `host_id` to an id that nothing on the bus has.")
         if any(counts[packet, node] for packet in _SETPOINTS for node in (self.node, BROADCAST_NODE)):
             yield other_commander(f"something else on the bus is commanding node {self.node}")
@@ -223,11 +239,11 @@ class Vesc(VescConfig):
 
     def check_parameter(self, name: str, value: str | None) -> None:
         if name not in SETTINGS:
-            raise ConfigError(f"is not among the settings that a VESC can change unsaved. {suggest(name, SETTINGS)}")
+            raise ConfigError(f"is not a setting that a VESC can change without saving. {suggest(name, SETTINGS)}")
         if value is None:
             return
         if name in SCALES:
-            raise ConfigError("is how the torque limit is kept. Set limits.torque instead.")
+            raise ConfigError("is used to enforce the torque limit. Set limits.torque instead.")
         try:
             is_number = abs(float(value)) <= _LARGEST_SETTING
         except ValueError:
@@ -264,9 +280,9 @@ class Vesc(VescConfig):
         limits = struct.pack(">ii", *map(int, value.split()))
         yield Send(protocol.can_message(Packet.CONF_CURRENT_LIMITS, self.node, limits))
         if (found := (yield from self._read_current_limits())) != value:
-            raise DeviceError(f"its current limits were set to {value} mA, but read {found}. Restart it.")
+            raise DeviceError(f"the current limits were set to {value} mA, but read {found}. Restart the drive.")
 
     def _read_current_limits(self) -> Procedure[str]:
         if not (motor := (yield from self.dialogue.read_configuration(Command.GET_MCCONF))):
-            raise DeviceError("its current limits cannot be read with GET_MCCONF. Check its wiring.")
+            raise DeviceError("the drive's current limits cannot be read with GET_MCCONF. Check the wiring.")
         return f"{1000 * motor['l_current_min']:.0f} {1000 * motor['l_current_max']:.0f}"

@@ -1,28 +1,34 @@
-"""Builds and reads packets in compiled code, for the driver and its emulator.
+"""Compiled helpers that build and parse VESC packets, and the UART framing. The driver and emulator share them.
 
-Finds packets in a UART's bytes. Nothing is escaped, so any 2 or 3 may be a start.
+The UART protocol has no escaping, so any byte 2 or 3 may be the start of a packet.
 """
 
 import math
 
 import numpy as np
 
-from twinrig.drivers.vesc.protocol import BROADCAST_NODE, END, LONG_PIECE, LONG_START, SHORT_START, WRAPPING_BYTES
+from twinrig.drivers.vesc.protocol import BROADCAST_NODE, END, FRAMING_BYTES, LONG_PIECE, LONG_START, SHORT_START
 from twinrig.loop.block import clamp
 from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Flag, Frame, FrameClass, Queue, push_frame, to_signed
 from twinrig.loop.io.stream import Port, framing, incoming_byte, pack_bytes
-from twinrig.loop.jit.primitives import Struct, float32_from_bits, float32_to_bits
+from twinrig.loop.jit.primitives import float32_from_bits, float32_to_bits
+from twinrig.loop.jit.structs import Array, Record
 from twinrig.loop.layout import Clock
 from twinrig.sdk.link import FramingPair
 
-PAYLOAD = 2  # where it begins, in a UART packet and in a short tunnelled one alike
+PAYLOAD = 2  # the payload's offset, both in a UART packet and in PROCESS_SHORT_BUFFER
 
 _INCOMPLETE, _INVALID = 0, -1
 _LONG_PAYLOADS = (256, 512)
 
 
-def crc_of(data: Struct, start: int, count: int) -> int:
-    """CRC-16/XMODEM, x^16 + x^12 + x^5 + 1. A table would be slower, since a tick finds it out of the cache."""
+class NodeParameters(Record):
+    axis: float
+    node: float  # negative on a UART
+
+
+def crc_of(data: Array[int] | Array[float], start: int, count: int) -> int:
+    """Return the CRC-16/XMODEM (x^16 + x^12 + x^5 + 1). A lookup table would be slower, because of cache misses."""
     crc = 0
     for index in range(start, start + count):
         top = crc >> 8 ^ int(np.int64(data[index]))
@@ -48,7 +54,7 @@ def put_big(frame: Frame, offset: int, size: int, value: int) -> None:
 
 
 def put_scaled(frame: Frame, offset: int, size: int, counts: float) -> None:
-    """Rounded, and held to the field's range: wrapping round would reverse a motor. The wire has no NaN."""
+    """Write a rounded value, with NaN as 0. It saturates, since an overflow would reverse the motor."""
     span = float(1 << 8 * size - 1)
     put_big(frame, offset, size, 0 if math.isnan(counts) else round(clamp(counts, -span, span - 1.0)))
 
@@ -62,44 +68,49 @@ def put_big_float(frame: Frame, offset: int, value: float) -> None:
     put_big(frame, offset, 4, float32_to_bits(value))
 
 
-def push_packet(frames: Queue, clock: Clock, own: Struct, command: int, payload_bytes: int, role: int) -> Struct:
-    """A UART packet, to be filled and then sealed."""
-    frame = push_frame(frames, clock.now_ns, command, payload_bytes + WRAPPING_BYTES, role, own.axis)
+def push_packet(
+    frames: Queue, clock: Clock, params: NodeParameters, command: int, payload_bytes: int, role: int
+) -> Frame:
+    """Push a UART packet. Fill in its payload, and then call `finish_packet`."""
+    frame = push_frame(frames, clock.now_ns, command, payload_bytes + FRAMING_BYTES, role, params.axis)
     frame.data[0], frame.data[1], frame.data[PAYLOAD] = SHORT_START, payload_bytes, command
     return frame
 
 
-def seal(frame: Frame) -> None:
-    put_big(frame, frame.length - 3, 2, crc_of(frame.data, PAYLOAD, frame.length - WRAPPING_BYTES))
+def finish_packet(frame: Frame) -> None:
+    """Write the CRC and the end byte."""
+    put_big(frame, frame.length - 3, 2, crc_of(frame.data, PAYLOAD, frame.length - FRAMING_BYTES))
     frame.data[frame.length - 1] = END
 
 
 def payload_length(frame: Frame) -> int:
-    """Of a UART packet; 0 unless it is intact."""
-    length = int(frame.length - WRAPPING_BYTES)
+    """Return the payload length of a UART packet, or 0 if the packet is damaged."""
+    length = int(frame.length - FRAMING_BYTES)
     if length < 1 or frame.data[0] != SHORT_START or frame.data[1] != length or frame.data[frame.length - 1] != END:
         return 0
     return length if get_big(frame, PAYLOAD + length, 2) == crc_of(frame.data, PAYLOAD, length) else 0
 
 
-def push_can(frames: Queue, clock: Clock, own: Struct, packet: int, node: float, length: int, role: int) -> Struct:
-    frame = push_frame(frames, clock.now_ns, packet * 256 + int(node), length, role, own.axis)
+def push_can(
+    frames: Queue, clock: Clock, params: NodeParameters, packet: int, node: float, length: int, role: int
+) -> Frame:
+    frame = push_frame(frames, clock.now_ns, packet * 256 + int(node), length, role, params.axis)
     frame.flags = Flag.EXTENDED
     return frame
 
 
 def packet_of(frame: Frame, node: float) -> int:
-    """The packet of a CAN frame whose id ends in that node, or -1."""
+    """Return the packet id of a CAN frame whose id ends in `node`, or -1 for any other frame."""
     return int(frame.id >> 8) if frame.flags == Flag.EXTENDED and frame.id & 0xFF == node else -1
 
 
 def packet_to(frame: Frame, node: float) -> int:
-    """The packet of a CAN frame that this node obeys, or -1."""
+    """Return the packet id of a CAN frame that is addressed to `node` or broadcast, or -1 for any other frame."""
     return max(packet_of(frame, node), packet_of(frame, float(BROADCAST_NODE)))
 
 
-def _measure(port: Port, start: int) -> int:
-    """The size of the packet that begins there."""
+def _packet_size(port: Port, start: int) -> int:
+    """Return the size of the packet at `start`, _INCOMPLETE or _INVALID."""
     header = incoming_byte(port, start)  # a start byte is also the size of its header
     if header != SHORT_START and header != LONG_START:
         return _INVALID
@@ -119,12 +130,12 @@ def _measure(port: Port, start: int) -> int:
 
 
 def _unpack_as_firmware(port: Port, start: int, frames: Queue, now_ns: int) -> int:
-    """With no time-out, so a false start holds up what follows until its length has arrived."""
-    size = _measure(port, start)
+    """Unpack with no timeout, so that a false start byte delays later packets until its length has arrived."""
+    size = _packet_size(port, start)
     if size == _INVALID:
         port.garbled += 1
         end = start + 1
-        while end < port.incoming_count and _measure(port, end) == _INVALID:
+        while end < port.incoming_count and _packet_size(port, end) == _INVALID:
             end += 1
         return end - start
     for offset in range(0, size, MAX_FRAME_BYTES):
@@ -136,14 +147,14 @@ def _unpack_as_firmware(port: Port, start: int, frames: Queue, now_ns: int) -> i
 
 
 def _unpack_as_host(port: Port, start: int, frames: Queue, now_ns: int) -> int:
-    """A whole packet behind an unfinished one shows that start to be false."""
+    """Unpack as the firmware does, but skip an incomplete packet that is followed by a complete one."""
     used = _unpack_as_firmware(port, start, frames, now_ns)
     if used == _INCOMPLETE:
         for later in range(start + 1, port.incoming_count):
-            if _measure(port, later) > 0:
+            if _packet_size(port, later) > 0:
                 port.garbled += 1
                 return later - start
     return used
 
 
-ENDS = FramingPair(framing(_unpack_as_host, pack_bytes), framing(_unpack_as_firmware, pack_bytes))
+FRAMING = FramingPair(framing(_unpack_as_host, pack_bytes), framing(_unpack_as_firmware, pack_bytes))

@@ -1,7 +1,7 @@
-"""The VESC protocol's numbers, and its packets as set-up code sees them. All values are big-endian.
+"""VESC protocol constants, and packet helpers for set-up code. All values are big-endian.
 
-A payload begins with its command. On a UART it travels between a length and a CRC. On CAN it is tunnelled, and the
-commonest commands have packets of their own; a 29-bit id is packet * 256 + the node that it is for or about.
+A payload begins with its command. On UART it is framed by a length and a CRC. On CAN it is tunnelled, and the most
+common commands have packets of their own. A 29-bit id is packet * 256 + the node that the frame is to or from.
 """
 
 import binascii
@@ -12,13 +12,13 @@ from enum import IntEnum
 from twinrig.loop.io.frames import Flag, Message
 
 SHORT_START, LONG_START, END = 2, 3, 3
-WRAPPING_BYTES = 5  # start, length, CRC, end
-LONG_PIECE = 256  # plus the command: the id of each frame of a UART packet that is too long for one
+FRAMING_BYTES = 5  # start, length, CRC, end
+LONG_PIECE = 256  # plus the command: the frame id of each fragment of a long UART packet
 BROADCAST_NODE = 255
-SHORT_BUFFER_BYTES, PIECE_BYTES = 6, 7
+SHORT_BUFFER_BYTES, FRAGMENT_BYTES = 6, 7
 RAD_S_PER_RPM = math.tau / 60
 TACHOMETER_STEPS = 6  # in one electrical turn
-MIN_CURRENT_A = 0.05  # asked for less, the drive releases its motor
+MIN_CURRENT_A = 0.05  # below this setpoint the drive releases the motor
 EMULATOR_BOARD = b"twinrig emulator"
 
 
@@ -80,13 +80,13 @@ class Packet(IntEnum):
     UPDATE_BAUD = 63
 
 
-COMMAND_OVER_PACKET = 5  # a setpoint's Command is its Packet plus this
+PACKET_TO_COMMAND = 5  # a setpoint's Command is its Packet plus this
 
 
 class Tunnel(IntEnum):
-    ASK = 0
+    REQUEST = 0
     REPLY = 1
-    TELL = 2
+    NO_REPLY = 2
 
 
 class Value(IntEnum):
@@ -109,7 +109,7 @@ class Value(IntEnum):
 
 VALUE_BYTES = (2, 2, 4, 4, 4, 4, 2, 4, 2, 4, 4, 4, 4, 4, 4, 1, 4, 1, 6, 4, 4, 1)  # by bit
 HEALTH_MASK = 1 << Value.FAULT | 1 << Value.STATUS
-READBACK_MASK = HEALTH_MASK | sum(
+FEEDBACK_MASK = HEALTH_MASK | sum(
     1 << Value[name] for name in ("FET_TEMPERATURE", "MOTOR_TEMPERATURE", "IQ", "ERPM", "INPUT_VOLTAGE", "TACHOMETER")
 )
 UPTIME_MASK = 1 << 21  # of GET_VALUES_SETUP_SELECTIVE: milliseconds since boot
@@ -169,7 +169,7 @@ _FAULTS = {
 
 def describe_error(error: int) -> str:
     fault = error & 0xFF
-    names = [f"{_FAULTS.get(fault, 'a fault with no name')} (fault {fault})"] if fault else []
+    names = [f"{_FAULTS.get(fault, 'unknown fault')} (fault {fault})"] if fault else []
     names += [name for bit, name in ((KILL_SWITCH, "kill switch"), (TIMED_OUT, "command timeout")) if error & bit]
     return ", ".join(names) or "no error"
 
@@ -179,7 +179,7 @@ def select(command: Command, mask: int) -> bytes:
 
 
 def parse_version(payload: bytes) -> tuple[int, int, bytes, bytes]:
-    """Major, minor, the board's name and its UUID, which old firmware leaves out. What follows varies."""
+    """Return the major and minor version, the board name and the UUID, which old firmware omits."""
     board, _, rest = payload[3:].partition(b"\0")
     return payload[1], payload[2], board, rest[:12] if len(rest) >= 12 else b""
 
@@ -197,21 +197,21 @@ def unwrap(message: Message) -> bytes | None:
     return payload if payload and wrap(payload).data == message.data else None
 
 
-class UartExit:
-    """Takes the payloads out of a UART's frames, and puts those of long packets together again."""
+class UartReassembler:
+    """Extracts payloads from UART frames, and reassembles those of long packets."""
 
     def __init__(self) -> None:
-        self._pieces = b""
+        self._fragments = b""
 
-    def take(self, message: Message) -> bytes | None:
+    def feed(self, message: Message) -> bytes | None:
         if message.id < LONG_PIECE:
             return unwrap(message)
-        self._pieces += message.data
-        header = self._pieces[0]  # a start byte is also the size of its header
-        end = header + int.from_bytes(self._pieces[1:header], "big")
-        if len(self._pieces) < end + 3:
+        self._fragments += message.data
+        header = self._fragments[0]  # a start byte is also the size of its header
+        end = header + int.from_bytes(self._fragments[1:header], "big")
+        if len(self._fragments) < end + 3:
             return None
-        packet, self._pieces = self._pieces, b""
+        packet, self._fragments = self._fragments, b""
         return packet[header:end] if packet[end : end + 2] == _crc(packet[header:end]) else None
 
 
@@ -223,30 +223,32 @@ def tunnel(payload: bytes, sender: int, receiver: int, mode: Tunnel) -> list[Mes
     header = bytes([sender, mode])
     if len(payload) <= SHORT_BUFFER_BYTES:
         return [can_message(Packet.PROCESS_SHORT_BUFFER, receiver, header + payload)]
-    offsets = range(0, len(payload), PIECE_BYTES)
-    pieces = [can_message(Packet.FILL_RX_BUFFER, receiver, bytes([n]) + payload[n : n + PIECE_BYTES]) for n in offsets]
+    offsets = range(0, len(payload), FRAGMENT_BYTES)
+    fragments = [
+        can_message(Packet.FILL_RX_BUFFER, receiver, bytes([n]) + payload[n : n + FRAGMENT_BYTES]) for n in offsets
+    ]
     trailer = header + len(payload).to_bytes(2, "big") + _crc(payload)
-    return [*pieces, can_message(Packet.PROCESS_RX_BUFFER, receiver, trailer)]
+    return [*fragments, can_message(Packet.PROCESS_RX_BUFFER, receiver, trailer)]
 
 
-class TunnelExit:
-    """Puts one node's tunnelled replies together again. A missing piece or a bad CRC loses that reply."""
+class CanReassembler:
+    """Reassembles one node's tunnelled replies. A missing fragment or a bad CRC discards the reply."""
 
     def __init__(self, node: int, host: int) -> None:
-        self._header, self._host, self._pieces = bytes([node, Tunnel.REPLY]), host, b""
+        self._header, self._host, self._fragments = bytes([node, Tunnel.REPLY]), host, b""
 
-    def take(self, message: Message) -> bytes | None:
-        """The payload that this frame completes, if any."""
+    def feed(self, message: Message) -> bytes | None:
+        """Return the payload that this frame completes, if any."""
         packet, data = message.id >> 8, message.data
         if message.flags != Flag.EXTENDED or message.id & 0xFF != self._host or not data:
             return None
         if packet in (Packet.FILL_RX_BUFFER, Packet.FILL_RX_BUFFER_LONG):
             size = 1 if packet == Packet.FILL_RX_BUFFER else 2
             offset = int.from_bytes(data[:size], "big")
-            self._pieces = self._pieces[:offset] + data[size:] if offset in (0, len(self._pieces)) else b""
+            self._fragments = self._fragments[:offset] + data[size:] if offset in (0, len(self._fragments)) else b""
         elif packet == Packet.PROCESS_SHORT_BUFFER and data[:2] == self._header:
             return data[2:] or None
         elif packet == Packet.PROCESS_RX_BUFFER and data[:2] == self._header:
-            payload, self._pieces = self._pieces, b""
+            payload, self._fragments = self._fragments, b""
             return payload if payload and data[2:6] == len(payload).to_bytes(2, "big") + _crc(payload) else None
         return None

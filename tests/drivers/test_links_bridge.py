@@ -20,7 +20,7 @@ from support.lab import ODRIVE
 from support.links import LINK_PATIENCE_S, Host, bridges_of, from_python_can, random_frames, to_python_can
 from support.waiting import wait_for
 from twinrig import Blocked, FileError
-from twinrig.drivers.links.bridge.can_relay import Trouble, classify
+from twinrig.drivers.links.bridge.can_relay import BusFailure, classify
 from twinrig.drivers.links.can.socketcan import RECORDS
 from twinrig.loop.io.frames import Flag, Message
 from twinrig.schema.rig import load_rig
@@ -133,18 +133,24 @@ def caused(error, cause):
 @pytest.mark.parametrize(
     ("error", "meaning"),
     [
-        (can.CanOperationError("Failed to send: The transmit queue is full"), Trouble.FULL),
-        (can.CanOperationError("xlCanTransmit failed (XL_ERR_QUEUE_IS_FULL)"), Trouble.FULL),
-        (can.CanTimeoutError(), Trouble.FULL),
-        (caused(can.CanOperationError("Failed to transmit"), OSError(errno.ENOBUFS, "")), Trouble.FULL),
-        (caused(can.CanOperationError("Could not write"), serial.SerialTimeoutException()), Trouble.FULL),
-        (can.CanOperationError("Bus error: the CAN controller is in bus-off state"), Trouble.BUS_OFF),
-        (can.CanOperationError("Controller is in BUSOFF state"), Trouble.BUS_OFF),
-        (can.CanOperationError("Error warning limit exceeded"), Trouble.BUS_ERRORS),
-        (caused(can.CanOperationError("The message could not be sent"), OSError(errno.ENODEV, "")), Trouble.GONE),
-        (caused(can.CanOperationError("Could not read"), serial.SerialException("read failed")), Trouble.GONE),
-        (ValueError("invalid literal for int() with base 16: 'full'"), Trouble.GARBLED),
-        (can.CanOperationError("error 77"), Trouble.UNKNOWN),
+        (can.CanOperationError("Failed to send: The transmit queue is full"), BusFailure.FULL),
+        (can.CanOperationError("xlCanTransmit failed (XL_ERR_QUEUE_IS_FULL)"), BusFailure.FULL),
+        (can.CanTimeoutError(), BusFailure.FULL),
+        (caused(can.CanOperationError("Failed to transmit"), OSError(errno.ENOBUFS, "")), BusFailure.FULL),
+        (caused(can.CanOperationError("Could not write"), serial.SerialTimeoutException()), BusFailure.FULL),
+        (can.CanOperationError("Bus error: the CAN controller is in bus-off state"), BusFailure.BUS_OFF),
+        (can.CanOperationError("Controller is in BUSOFF state"), BusFailure.BUS_OFF),
+        (can.CanOperationError("Error warning limit exceeded"), BusFailure.BUS_ERRORS),
+        (
+            caused(can.CanOperationError("The message could not be sent"), OSError(errno.ENODEV, "")),
+            BusFailure.DISCONNECTED,
+        ),
+        (
+            caused(can.CanOperationError("Could not read"), serial.SerialException("read failed")),
+            BusFailure.DISCONNECTED,
+        ),
+        (ValueError("invalid literal for int() with base 16: 'full'"), BusFailure.GARBLED),
+        (can.CanOperationError("error 77"), BusFailure.UNKNOWN),
     ],
     ids=str,
 )

@@ -9,7 +9,7 @@ import pytest
 from support.lab import EMULATED_RIGS, ODRIVE, frames_with_id, on_wheel, profile, while_stopping
 from twinrig import FileError
 from twinrig.drivers.links.can import socketcan
-from twinrig.drivers.vesc import configuration
+from twinrig.drivers.vesc import stored_config
 from twinrig.schema.rig import load_rig, load_stored_rig
 from twinrig.tools.doctor import examine
 
@@ -390,14 +390,14 @@ def test_a_vescs_speed_is_right_when_usb_delivers_it_in_batches(lab, rig, latenc
 
 @on_vescs
 def test_a_vesc_of_an_unknown_layout_keeps_its_limits(lab, monkeypatch, rig):
-    parse = configuration.parse
-    monkeypatch.setattr(configuration, "parse", lambda payload: parse(payload + b"\0"))
+    parse = stored_config.parse
+    monkeypatch.setattr(stored_config, "parse", lambda payload: parse(payload + b"\0"))
     assert "it may be sensorless" in lab.run(rig=rig).reasons[0]
     sensed = on_wheel(sensorless_below="0 rad/s")
     assert "is 8 A in size" in lab.run(rig=rig, changes=sensed | on_wheel(emulator__motor_current="8 A")).reasons[0]
     live = lab.start(rig=rig, changes=sensed)
     assert (live.wait().reasons, live.emulator("firmware.torque_limit")) == ([], pytest.approx(2.4))
-    monkeypatch.setattr(configuration, "parse", lambda _: {})
+    monkeypatch.setattr(stored_config, "parse", lambda _: {})
     assert "its current limits cannot be read" in lab.run(rig=rig, changes=sensed).reasons[0]
 
 

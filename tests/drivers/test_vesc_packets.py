@@ -12,7 +12,7 @@ import pytest
 
 from support.blocks import FramingBench
 from twinrig.drivers.vesc import codec, emulator, feedback, protocol
-from twinrig.drivers.vesc.packets import ENDS
+from twinrig.drivers.vesc.packets import FRAMING
 from twinrig.drivers.vesc.protocol import Command, Packet, Tunnel, can_message, wrap
 from twinrig.loop.axis import Activity, ErrorKind, Mode, State
 from twinrig.loop.io.frames import Flag, Message
@@ -30,7 +30,7 @@ def _check_bounds(monkeypatch):
 
 
 def values(erpm=0, iq=0, steps=0, fault=0, status=0):
-    return struct.pack(">BIhhiihiBB", 50, protocol.READBACK_MASK, 240, 250, iq, erpm, 240, steps, fault, status)
+    return struct.pack(">BIhhiihiBB", 50, protocol.FEEDBACK_MASK, 240, 250, iq, erpm, 240, steps, fault, status)
 
 
 def health(fault=0, node=NODE):
@@ -49,7 +49,7 @@ def damaged(message, noise):
 
 @pytest.mark.parametrize("end", ["host", "device"])
 def test_every_whole_packet_is_found_among_noise_however_it_is_split(end):
-    noise, port = random.Random(1), FramingBench(getattr(ENDS, end))
+    noise, port = random.Random(1), FramingBench(getattr(FRAMING, end))
     whole = [wrap(noise.randbytes(noise.randint(1, 91))) for _ in range(400)]
     junk = [b"", b"\xff", b"\x02", b"\x02\xff", b"\x03\x01", b"\x03\x02\x00", b"\x02\x00"]
     stream = b"".join(
@@ -64,14 +64,14 @@ def test_every_whole_packet_is_found_among_noise_however_it_is_split(end):
 
 def test_a_false_start_holds_the_firmware_up_but_not_the_host():
     stream = b"\x02\xff" + wrap(values()).data
-    assert FramingBench(ENDS.host).receive(stream) == [wrap(values())]
-    device = FramingBench(ENDS.device)
+    assert FramingBench(FRAMING.host).receive(stream) == [wrap(values())]
+    device = FramingBench(FRAMING.device)
     assert device.receive(stream) == []
     assert device.receive(bytes(260)) == [wrap(values())]
 
 
 def test_a_long_packet_of_text_arrives_in_pieces_and_is_not_garbage():
-    text, port = b"\x15" + b"x" * 299, FramingBench(ENDS.host)
+    text, port = b"\x15" + b"x" * 299, FramingBench(FRAMING.host)
     packet = b"\x03\x01\x2c" + text + binascii.crc_hqx(text, 0).to_bytes(2, "big") + b"\x03"
     *pieces, last = port.receive(packet[:100], packet[100:] + wrap(values()).data)
     assert (b"".join(piece.data for piece in pieces), last) == (packet, wrap(values()))
@@ -123,7 +123,7 @@ def test_a_damaged_or_foreign_tunnelled_reply_is_never_believed():
     for fault in range(1, 250):
         piece, trailer = health(255)
         bad = [[damaged(piece, noise), trailer], [piece, damaged(trailer, noise)], [trailer], health(255, NODE + 1)]
-        frames, tunnel_exit = [*noise.choice(bad), *health(fault)], protocol.TunnelExit(NODE, HOST)
+        frames, tunnel_exit = [*noise.choice(bad), *health(fault)], protocol.CanReassembler(NODE, HOST)
         host.step(messages=frames)
         assert host["error"] == fault
         assert [payload[5] for payload in map(tunnel_exit.take, frames) if payload] == [fault]
@@ -146,7 +146,7 @@ def test_random_packets_crash_nothing(node):
         payloads = [bytes([noise.choice(list(Command))]) + noise.randbytes(noise.randint(0, 90)) for _ in range(4)]
         frames = [wrap(payload) for payload in payloads]
         if node >= 0:
-            frames = [frame for payload in payloads for frame in protocol.tunnel(payload, HOST, NODE, Tunnel.ASK)]
+            frames = [frame for payload in payloads for frame in protocol.tunnel(payload, HOST, NODE, Tunnel.REQUEST)]
             for _ in range(8):
                 stray = can_message(noise.choice(list(Packet)), noise.choice([NODE, HOST]), noise.randbytes(8))
                 frames.insert(noise.randrange(len(frames)), noise.choice([stray, damaged(stray, noise)]))
@@ -167,7 +167,7 @@ def test_the_emulators_timeout_and_faults_heal_themselves():
 
     assert is_driving(1, messages=two_amps)
     assert is_driving(100, messages=[wrap(bytes([Command.ALIVE]))])
-    assert not is_driving(62, messages=[wrap(protocol.select(50, protocol.READBACK_MASK))])
+    assert not is_driving(62, messages=[wrap(protocol.select(50, protocol.FEEDBACK_MASK))])
     assert is_driving(1, messages=two_amps)
     assert not is_driving(1, {"injected_fault": 1}, two_amps)
     assert not is_driving(490, {"injected_fault": 0}, two_amps)
@@ -176,7 +176,7 @@ def test_the_emulators_timeout_and_faults_heal_themselves():
 
 def test_the_emulator_counts_frames_that_would_save():
     drive = bench(emulator.firmware, NODE)
-    stored = protocol.tunnel(bytes([Command.SET_MCCONF_TEMP, 1]) + bytes(35), HOST, NODE, Tunnel.TELL)
+    stored = protocol.tunnel(bytes([Command.SET_MCCONF_TEMP, 1]) + bytes(35), HOST, NODE, Tunnel.NO_REPLY)
     drive.step(messages=[can_message(63, 99, bytes(4)), can_message(22, NODE, bytes(8)), *stored])
     assert drive["forbidden_frames"] == 3
 

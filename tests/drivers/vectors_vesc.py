@@ -9,7 +9,7 @@ from pytest import approx
 from support.blocks import BlockBench, FramingBench
 from twinrig.drivers.vesc import codec, emulator, feedback, protocol
 from twinrig.drivers.vesc.client import VescClient
-from twinrig.drivers.vesc.packets import ENDS
+from twinrig.drivers.vesc.packets import FRAMING
 from twinrig.drivers.vesc.protocol import Command, Packet, Tunnel
 from twinrig.loop.axis import Activity, Mode, State
 from twinrig.loop.io.frames import Flag, Message
@@ -39,7 +39,7 @@ def message_of(vector):
     data = bytes.fromhex(vector["hex"])
     if vector["transport"] == "can":
         return Message(vector["can_id"], data, Flag.EXTENDED * vector["extended"] | Flag.REMOTE * vector["rtr"])
-    (message,) = FramingBench(ENDS.device if vector["direction"] == "to_device" else ENDS.host).receive(data)
+    (message,) = FramingBench(FRAMING.device if vector["direction"] == "to_device" else FRAMING.host).receive(data)
     assert message.data == data
     return message
 
@@ -107,14 +107,14 @@ def check_limits(vector, message, fields):
 
 def check_query(vector, message, fields):
     name = fields.get("inner", vector["message"]).removeprefix("COMM_")
-    if name not in ("FW_VERSION", "GET_VALUES_SELECTIVE") or fields.get("mode", Tunnel.ASK) != Tunnel.ASK:
+    if name not in ("FW_VERSION", "GET_VALUES_SELECTIVE") or fields.get("mode", Tunnel.REQUEST) != Tunnel.REQUEST:
         return False
     question = bytes([Command[name]]) + (struct.pack(">I", fields["mask"]) if "mask" in fields else b"")
     node, host = node_of(vector), fields.get("sender", 0)
     assert VescClient(None if node == UART else node, host).messages(question) == [message]
-    if fields.get("mask") == (protocol.READBACK_MASK if node == UART else protocol.HEALTH_MASK):
+    if fields.get("mask") == (protocol.FEEDBACK_MASK if node == UART else protocol.HEALTH_MASK):
         assert message in bench(codec.encode, node, host_id=host).step({"activity": Activity.POLL})
-    take = protocol.unwrap if node == UART else protocol.TunnelExit(min(node, 254), host).take
+    take = protocol.unwrap if node == UART else protocol.CanReassembler(min(node, 254), host).take
     (answer,) = filter(None, map(take, listener(vector).step(messages=[message])))
     assert answer.startswith(question)
     if "mask" in fields:
@@ -214,13 +214,13 @@ def check_tunnelled(vector, message, fields):
         return False
     frames = protocol.tunnel(payload, node, host_id, Tunnel.REPLY)
     assert message in frames
-    assert list(map(protocol.TunnelExit(node, host_id).take, frames))[-1] == payload
+    assert list(map(protocol.CanReassembler(node, host_id).take, frames))[-1] == payload
     if len(payload) == 7 and payload.startswith(health):
         host = bench(feedback.decode_can, node, host_id=host_id)
         host.step({"sent_enabled": 1}, frames)
         assert host["error"] == payload[5] | (payload[6] & 3) << 8
         if payload[6] <= 1:
-            question = protocol.tunnel(health, host_id, node, Tunnel.ASK)
+            question = protocol.tunnel(health, host_id, node, Tunnel.REQUEST)
             assert message in emulate(vector, {"fault": payload[5], "status": payload[6]}, question)
 
 

@@ -1,1 +1,1 @@
-"""A bridge: a process that relays a port which the tick cannot use directly."""
+"""Bridges: processes that relay a port which the tick cannot use directly."""

@@ -1,4 +1,4 @@
-"""The life of a bridge's process, whatever it carries. It imports little, so that it starts quickly."""
+"""The main loop of a bridge process, for CAN and serial ports. It has few imports, so that it starts quickly."""
 
 import contextlib
 import json
@@ -9,78 +9,95 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict, TypeVar
 
 READ_TIMEOUT_S = 0.02
-_STUCK_S = 1.0  # a library call that takes this long has hung, and only a new process will get the port back
+_STUCK_S = 1.0  # a library call that takes this long has hung, and only a new process can recover the port
 _WATCH_S = 0.05
-_SWITCH_S = 0.0005  # how long one direction may keep the other from the GIL
+_SWITCH_S = 0.0005  # how long one thread may hold the GIL while the other waits
 _NICENESS = -10
 
 
-class Relay(Protocol):
+_Item = TypeVar("_Item")
+_Config = TypeVar("_Config")
+
+
+class SerialPortConfig(TypedDict):
+    url: str
+    baud: int
+
+
+class CanBusConfig(TypedDict):
+    interface: str
+    channel: str | int
+    options: dict[str, Any]  # keyword arguments of `can.Bus`
+    stale_s: float
+    send_timeout_s: float
+
+
+class Relay(Protocol[_Item]):
     description: str
 
-    def take(self) -> Any:
-        """Wait for what the harness writes next. None once it has closed its end, and nothing is left."""
+    def receive_command(self) -> _Item | None:
+        """Wait for the next item from the harness. Return None once it has closed its end and all is read."""
 
-    def write(self, taken: Any) -> None:
-        """Pass that to the port. Raises if the port is lost."""
+    def write(self, item: _Item) -> None:
+        """Write an item to the port. Raise if the port is lost."""
 
     def read(self) -> None:
-        """Pass on what the port has within READ_TIMEOUT_S. Raises if the port is lost."""
+        """Forward to the harness whatever the port receives within READ_TIMEOUT_S. Raise if the port is lost."""
 
     def close(self) -> None: ...
 
 
-class _Pumps:
-    """A thread for each direction, since libraries offer only blocking calls."""
+class _RelayThreads:
+    """One thread for each direction, since the libraries offer only blocking calls."""
 
-    def __init__(self, relay: Relay) -> None:
+    def __init__(self, relay: Relay[_Item]) -> None:
         self._relay = relay
         self._ended = threading.Event()
-        self._calls_begun_s: dict[str, float] = {}
-        self._loss: str | None = None
+        self._call_start_s: dict[str, float] = {}
+        self._loss_reason: str | None = None
 
     def run(self) -> str | None:
-        """Returns why the port was lost, if it was."""
+        """Relay until either side closes. Return the reason if the port was lost."""
         reader, writer = (
             threading.Thread(target=self._repeat, args=(step,), daemon=True) for step in (self._read, self._write)
         )
         reader.start()
         writer.start()
-        suspects: set[tuple[str, float]] = set()
+        previously_late: set[tuple[str, float]] = set()
         while not self._ended.wait(_WATCH_S):
-            late = {call for call in self._calls_begun_s.copy().items() if time.monotonic() - call[1] > _STUCK_S}
-            if stuck := late & suspects:  # seen twice, since this whole process may have been paused
+            late = {call for call in self._call_start_s.copy().items() if time.monotonic() - call[1] > _STUCK_S}
+            if stuck := late & previously_late:  # must be seen twice, since the whole process may have been paused
                 return f"a {stuck.pop()[0]} has not returned for {_STUCK_S:g} s"
-            suspects = late
+            previously_late = late
         reader.join(_STUCK_S)
-        return self._loss
+        return self._loss_reason
 
     def _repeat(self, step: Callable[[], None]) -> None:
         try:
             while not self._ended.is_set():
                 step()
         except Exception as error:
-            self._loss = self._loss or describe(error)
+            self._loss_reason = self._loss_reason or describe(error)
             self._ended.set()
 
     def _read(self) -> None:
-        self._calls_begun_s["read"] = time.monotonic()
+        self._call_start_s["read"] = time.monotonic()
         self._relay.read()
 
     def _write(self) -> None:
-        if (taken := self._relay.take()) is None:
+        if (item := self._relay.receive_command()) is None:
             self._ended.set()
             return
-        self._calls_begun_s["write"] = time.monotonic()
-        self._relay.write(taken)
-        del self._calls_begun_s["write"]
+        self._call_start_s["write"] = time.monotonic()
+        self._relay.write(item)
+        del self._call_start_s["write"]
 
 
 def causes(error: BaseException | None) -> list[BaseException]:
-    """Libraries wrap the error that tells what happened."""
+    """Return an exception and its chain of causes. Libraries often wrap the informative one."""
     chain = []
     while error is not None and error not in chain:
         chain.append(error)
@@ -89,17 +106,17 @@ def causes(error: BaseException | None) -> list[BaseException]:
 
 
 def describe(error: BaseException) -> str:
-    words = ""
+    message = ""
     for cause in causes(error):
-        if (text := " ".join(str(cause).split()).rstrip(".")) not in words:
-            words += f": {text}" if words else text
-    return words or type(error).__name__
+        if (text := " ".join(str(cause).split()).rstrip(".")) not in message:
+            message += f": {text}" if message else text
+    return message or type(error).__name__
 
 
-def serve(open_relay: Callable[[socket.socket, dict[str, Any]], Relay]) -> None:
-    """The arguments are those of `start_bridge`. Never returns."""
-    port_name, descriptor, answering, order = sys.argv[1:]
-    # A service manager signals all of a run's processes at once, and the stop has yet to pass through this one.
+def serve(open_relay: Callable[[socket.socket, _Config], Relay[_Item]]) -> None:
+    """Run a bridge with the command-line arguments that `start_bridge` passes. Never returns."""
+    port_name, descriptor, status_write, config = sys.argv[1:]
+    # A service manager signals all of a run's processes at once, but the stop frames must still pass through this one.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(OSError):
@@ -107,22 +124,22 @@ def serve(open_relay: Callable[[socket.socket, dict[str, Any]], Relay]) -> None:
     sys.setswitchinterval(_SWITCH_S)
     harness = socket.socket(fileno=int(descriptor))
     try:
-        relay = open_relay(harness, json.loads(order))
+        relay = open_relay(harness, json.loads(config))
     except Exception as error:
-        _answer(int(answering), error=describe(error))
+        _send_status(int(status_write), error=describe(error))
         os._exit(1)
-    _answer(int(answering), description=relay.description)
-    if loss := _Pumps(relay).run():
+    _send_status(int(status_write), description=relay.description)
+    if loss_reason := _RelayThreads(relay).run():
         harness.shutdown(socket.SHUT_RDWR)
-    signal.setitimer(signal.ITIMER_REAL, _STUCK_S)  # ends this process, should printing or closing hang too
-    if loss:
+    signal.setitimer(signal.ITIMER_REAL, _STUCK_S)  # kills this process if printing or closing also hangs
+    if loss_reason:
         with contextlib.suppress(OSError):
-            print(f"twinrig: {port_name} was lost: {loss}", file=sys.stderr, flush=True)
+            print(f"twinrig: {port_name} was lost: {loss_reason}", file=sys.stderr, flush=True)
     with contextlib.suppress(Exception):
         relay.close()
-    os._exit(1 if loss else 0)
+    os._exit(1 if loss_reason else 0)
 
 
-def _answer(descriptor: int, **answer: str) -> None:
+def _send_status(descriptor: int, **status: str) -> None:
     with contextlib.suppress(OSError), open(descriptor, "w") as pipe:
-        print(json.dumps(answer), file=pipe)
+        print(json.dumps(status), file=pipe)

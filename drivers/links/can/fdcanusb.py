@@ -1,6 +1,6 @@
-"""mjbots' USB adapters, and a moteus that speaks their protocol on its own UART.
+"""The fdcanusb link: the line protocol of mjbots' USB adapters, which a moteus also uses on its UART.
 
-The fdcanusb's lines, as the host and an emulated adapter read and write them.
+Both ends are here: the host, and an emulated adapter.
 """
 
 import os
@@ -8,9 +8,10 @@ import re
 import select
 import time
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from twinrig.config.fields import Integer
@@ -18,28 +19,29 @@ from twinrig.drivers.links.hex_text import CR, LF, LOWER_CASE_BIT, is_hex, read_
 from twinrig.drivers.links.serial.port import SerialLink
 from twinrig.loop.io.frames import NOBODY, Flag, Frame, FrameClass, Message, Queue, push_frame
 from twinrig.loop.io.stream import Port, emit, framing, incoming_byte
+from twinrig.loop.jit.structs import Array
 from twinrig.sdk.link import Finding, FramingPair, LinkTiming
 
-# In `port.framing`: whether lines carry checksums now, and whether an emulated adapter keeps to them once it has seen
-# one, as a moteus's UART does. Otherwise it answers each line in kind, so that the vendor's client, which takes any
-# pty for a UART, can use it too.
+# Indices in `port.framing`. CHECKED: lines currently carry checksums. STAYS_CHECKED: an emulated adapter requires them
+# once it has received one, as a moteus UART does. Otherwise it uses a checksum only if the request had one, so that
+# mjbots' client, which treats any pty as a UART, also works.
 CHECKED, STAYS_CHECKED = range(2)
 
 _FIRST_EXTENDED_ID = 0x800
-_LONGEST_LINE = 200
+_MAX_LINE_LENGTH = 200
 _CHECKSUM_CHARACTERS = 4  # " *XX"
 _CRC_POLYNOMIAL = 0x97
 _PADDING = 0x50
 _SPACE, _STAR, _LAST_PRINTABLE = b" *~"
-_EXTENDED, _SWITCH, _FD, _REMOTE = b"EBFR"  # in lower case for the opposite
+_EXTENDED, _SWITCH, _FD, _REMOTE = b"EBFR"  # lower case clears the flag
 
 Rate = Annotated[Integer, Field(gt=0)]
-_CHARACTERS_AROUND_DATA = 28  # the longer direction's, with a checksum and the OK
-_ANSWER_S, _ONE_DRIVE_FRAMES = 0.2, 5
+_CHARACTERS_AROUND_DATA = 28  # in the longer direction, with a checksum and the OK
+_REPLY_TIMEOUT_S, _ONE_DRIVE_FRAMES = 0.2, 5
 _SETTING = re.compile(rb"^([01]|ERR.*)\r?\n", re.MULTILINE)
 
 
-def _text(characters: bytes) -> Any:
+def _text(characters: bytes) -> NDArray[np.uint8]:
     return np.array(list(characters), np.uint8)
 
 
@@ -57,7 +59,7 @@ _BAD_CHECKSUM, _BAD_COMMAND = _text(b"ERR checksum"), _text(b"ERR bad command")
 _NO_FILTER = _text(b" x-1")
 
 
-def _crc(characters: Any, start: int, end: int) -> int:
+def _crc(characters: Array[int], start: int, end: int) -> int:
     crc = 0
     for index in range(start, end):
         crc = int(np.int64(_CRC_TABLE[crc ^ int(np.int64(characters[index]))]))
@@ -65,11 +67,11 @@ def _crc(characters: Any, start: int, end: int) -> int:
 
 
 def _fd_length(length: int) -> int:
-    """The shortest that CAN FD has for so many bytes."""
+    """Return the shortest valid CAN FD length that holds `length` bytes."""
     return length if length <= 8 else (length + 3) // 4 * 4 if length <= 24 else min((length + 15) // 16 * 16, 64)
 
 
-def _begins(port: Port, start: int, end: int, word: Any) -> bool:
+def _starts_with(port: Port, start: int, end: int, word: NDArray[np.uint8]) -> bool:
     matched = 0
     while matched < min(len(word), end - start) and port.incoming[start + matched] == word[matched]:
         matched += 1
@@ -86,12 +88,12 @@ def _has_checksum(port: Port, start: int, end: int) -> bool:
     return bool(end - start > _CHECKSUM_CHARACTERS and port.incoming[end - 3] == _STAR)
 
 
-def _checksum_holds(port: Port, start: int, end: int) -> bool:
+def _is_checksum_valid(port: Port, start: int, end: int) -> bool:
     return bool(port.incoming[end - 4] == _SPACE and read_hex(port, end - 2, 2) == _crc(port.incoming, start, end - 3))
 
 
 def _read_fields(port: Port, start: int, end: int) -> tuple[int, int, int]:
-    """Of `ID DATA`: the id, or -1 if either is malformed; where the data start; and how many bytes they are."""
+    """Parse `ID DATA`. Return the id (-1 if either field is malformed), the data's offset, and its byte count."""
     id_end = _word_end(port, start, end)
     data_start = min(id_end + 1, end)
     digits = _word_end(port, data_start, end) - data_start
@@ -102,7 +104,7 @@ def _read_fields(port: Port, start: int, end: int) -> tuple[int, int, int]:
 
 
 def _with_letter(flags: int, letter: int) -> int:
-    """The flags after that letter, or -1 if it names none."""
+    """Return `flags` with a flag letter applied, or -1 if the letter is unknown."""
     upper, flag = letter & ~LOWER_CASE_BIT, 0
     flag += Flag.EXTENDED * (upper == _EXTENDED) + Flag.BIT_RATE_SWITCH * (upper == _SWITCH)
     flag += Flag.FD * (upper == _FD) + Flag.REMOTE * (upper == _REMOTE)
@@ -117,12 +119,14 @@ def _push(port: Port, frames: Queue, now_ns: int, frame_id: int, data_start: int
         frame.data[index] = read_hex(port, data_start + 2 * index, 2) if index < length else _PADDING
 
 
-def _emit_text(port: Port, text: Any) -> None:
+def _emit_text(port: Port, text: NDArray[np.uint8]) -> None:
     for index in range(len(text)):
         emit(port, text[index])
 
 
-def _emit_fields(port: Port, frame: Frame, id_digits: int, id_alphabet: Any, data_alphabet: Any) -> None:
+def _emit_fields(
+    port: Port, frame: Frame, id_digits: int, id_alphabet: NDArray[np.uint8], data_alphabet: NDArray[np.uint8]
+) -> None:
     while frame.id >> (4 * id_digits) > 0:
         id_digits += 1
     for place in range(id_digits - 1, -1, -1):
@@ -150,11 +154,11 @@ def _end_line(port: Port, start: int, with_return: bool) -> None:
     emit(port, LF)
 
 
-def _take_received(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> bool:
+def _parse_received(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> bool:
     frame_id, data_start, length = _read_fields(port, start, end)
     if frame_id < 0 or length != _fd_length(length):
         return False
-    flags = Flag.EXTENDED * (frame_id >= _FIRST_EXTENDED_ID) + Flag.FD * (length > 8)  # a UART tells none
+    flags = Flag.EXTENDED * (frame_id >= _FIRST_EXTENDED_ID) + Flag.FD * (length > 8)  # a UART sends no flags
     index = data_start + 2 * length + 1
     while index < end:
         word_end = _word_end(port, index, end)
@@ -164,33 +168,33 @@ def _take_received(port: Port, start: int, end: int, frames: Queue, now_ns: int)
     return True
 
 
-def _take_line(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> bool:
+def _parse_line(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> bool:
     has_checksum = _has_checksum(port, start, end)
-    if has_checksum and not _checksum_holds(port, start, end):
+    if has_checksum and not _is_checksum_valid(port, start, end):
         return False
-    if _begins(port, start, end, _ERROR):  # it may be the checksum that was refused
+    if _starts_with(port, start, end, _ERROR):  # accepted without a checksum, since the error may be about checksums
         port.refused += 1
         return True
     if port.framing[CHECKED] and not has_checksum:
         return False
     end -= _CHECKSUM_CHARACTERS * has_checksum
-    if _begins(port, start, end, _RECEIVED):
-        return _take_received(port, start + len(_RECEIVED), end, frames, now_ns)
-    return end - start == len(_OK) and _begins(port, start, end, _OK)
+    if _starts_with(port, start, end, _RECEIVED):
+        return _parse_received(port, start + len(_RECEIVED), end, frames, now_ns)
+    return end - start == len(_OK) and _starts_with(port, start, end, _OK)
 
 
 def unpack_at_host(port: Port, start: int, frames: Queue, now_ns: int) -> int:
-    """A line is also ended by the start of another, so that noise or a lost newline does not cost the next frame."""
+    """Unpack one line. `rcv ` also ends a line, so that noise or a lost newline does not lose the next frame."""
     if port.incoming[start] == CR or port.incoming[start] == LF:
         return 1
     is_text = True
     for end in range(start, port.incoming_count):
         character = incoming_byte(port, end)
         if character in (CR, LF):
-            port.garbled += not (is_text and _take_line(port, start, end, frames, now_ns))
+            port.garbled += not (is_text and _parse_line(port, start, end, frames, now_ns))
             return end - start
-        is_text = is_text and _SPACE <= character <= _LAST_PRINTABLE and end - start < _LONGEST_LINE
-        if end > start and character == _RECEIVED[0] and _begins(port, end, port.incoming_count, _RECEIVED):
+        is_text = is_text and _SPACE <= character <= _LAST_PRINTABLE and end - start < _MAX_LINE_LENGTH
+        if end > start and character == _RECEIVED[0] and _starts_with(port, end, port.incoming_count, _RECEIVED):
             port.garbled += 1
             return end - start
     return 0
@@ -211,9 +215,12 @@ def pack_at_host(frame: Frame, port: Port) -> None:
     _end_line(port, start, False)
 
 
-def _take_send(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> bool:
-    is_standard, is_extended = _begins(port, start, end, _SEND_STANDARD), _begins(port, start, end, _SEND_EXTENDED)
-    if not (is_standard or is_extended or _begins(port, start, end, _SEND)):
+def _parse_send(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> bool:
+    is_standard, is_extended = (
+        _starts_with(port, start, end, _SEND_STANDARD),
+        _starts_with(port, start, end, _SEND_EXTENDED),
+    )
+    if not (is_standard or is_extended or _starts_with(port, start, end, _SEND)):
         return False
     fields_start = start + (len(_SEND_STANDARD) if is_standard or is_extended else len(_SEND))
     frame_id, data_start, length = _read_fields(port, fields_start, end)
@@ -237,19 +244,21 @@ def unpack_at_adapter(port: Port, start: int, frames: Queue, now_ns: int) -> int
         return 0
     if end > start:
         has_checksum = _has_checksum(port, start, end)
-        holds = has_checksum and _checksum_holds(port, start, end)
-        port.framing[CHECKED] = (holds or port.framing[CHECKED] != 0) if port.framing[STAYS_CHECKED] else has_checksum
-        is_intact = holds or not (has_checksum or port.framing[CHECKED])
-        taken = is_intact and _take_send(port, start, end - _CHECKSUM_CHARACTERS * has_checksum, frames, now_ns)
-        port.garbled += not taken
-        answer_start = port.outgoing_count
-        _emit_text(port, _OK if taken else _BAD_COMMAND if is_intact else _BAD_CHECKSUM)
-        _end_line(port, answer_start, True)
+        is_valid = has_checksum and _is_checksum_valid(port, start, end)
+        port.framing[CHECKED] = (
+            (is_valid or port.framing[CHECKED] != 0) if port.framing[STAYS_CHECKED] else has_checksum
+        )
+        is_intact = is_valid or not (has_checksum or port.framing[CHECKED])
+        accepted = is_intact and _parse_send(port, start, end - _CHECKSUM_CHARACTERS * has_checksum, frames, now_ns)
+        port.garbled += not accepted
+        reply_start = port.outgoing_count
+        _emit_text(port, _OK if accepted else _BAD_COMMAND if is_intact else _BAD_CHECKSUM)
+        _end_line(port, reply_start, True)
     return end + 1 - start
 
 
 def pack_at_adapter(frame: Frame, port: Port) -> None:
-    if port.framing[CHECKED] and frame.length == 0:  # with no data and no flags, it would crash the vendor's client
+    if port.framing[CHECKED] and frame.length == 0:  # a line with no data and no flags would crash mjbots' client
         return
     start = port.outgoing_count
     _emit_text(port, _RECEIVED)
@@ -274,7 +283,7 @@ ADAPTER = framing(unpack_at_adapter, pack_at_adapter)
 
 
 class Fdcanusb(SerialLink):
-    """An fdcanusb or mjcanfd-usb-1x. It keeps its own bit rates; the rig's are used to judge the load."""
+    """An fdcanusb or mjcanfd-usb-1x. It keeps its own bit rates; the rig's are used to calculate the bus load."""
 
     bitrate: Rate = 1_000_000
     data_bitrate: Rate = 5_000_000
@@ -297,27 +306,25 @@ class Fdcanusb(SerialLink):
         return self.can_wire(self.bitrate, self.data_bitrate)
 
     def examine_adapter(self, burst_frames: int) -> Iterator[Finding]:
-        """Old firmware answers OK to a frame that it drops. The same releases do not retransmit."""
+        """Detect old firmware, which replies OK to frames that it drops, by its lack of automatic retransmission."""
         if not self.channel or self.emulated or self.checksum:
             return
-        answer, port = b"", self.open()
+        reply, port = b"", self.open()
         try:
             os.write(port.descriptor, b"conf get can.automatic_retransmission\n")
-            deadline = time.monotonic() + _ANSWER_S
+            deadline = time.monotonic() + _REPLY_TIMEOUT_S
             while (
-                not (setting := _SETTING.search(answer))
+                not (setting := _SETTING.search(reply))
                 and select.select([port.descriptor], [], [], max(deadline - time.monotonic(), 0))[0]
                 and time.monotonic() < deadline
             ):
-                answer += os.read(port.descriptor, 4096)
+                reply += os.read(port.descriptor, 4096)
         except OSError:  # the run or the doctor will report the port
             return
         finally:
             port.close()
         if setting and setting[1] == b"0":
-            found = (
-                "its adapter does not retransmit, and firmware of that age drops frames when several drives share it"
-            )
+            found = "the adapter does not retransmit, and such old firmware drops frames when several drives share it"
             fix = "Flash fdcanusb 0.1-20250919 or later, and set can.automatic_retransmission to 1."
             yield Finding("problem" if burst_frames > _ONE_DRIVE_FRAMES else "warning", "adapter", found, fix)
 

@@ -1,9 +1,7 @@
-"""Any interface of python-can, through a bridge.
+"""The link for any python-can interface, through a bridge process, and the validation of its options.
 
-Checks a rig's keys for a python-can interface, and gives them the types that it expects.
-
-Every bus takes `**kwargs` and ignores a misspelt key. So the keys are read from the bus's source, which also works
-where the vendor's library is not installed, and loads none where it is.
+Every python-can bus takes `**kwargs` and ignores a misspelt key. The valid keys are therefore read from the bus class's
+source code, which works without the vendor's library and never loads it.
 """
 
 import ast
@@ -22,13 +20,14 @@ from twinrig.config.document import suggest
 from twinrig.config.fields import Duration
 from twinrig.config.registry import plugins
 from twinrig.drivers.links.bridge.process import start_bridge
+from twinrig.drivers.links.bridge.relay import CanBusConfig
 from twinrig.drivers.links.can.socketcan import CanLink, interface_source
 from twinrig.drivers.links.serial import devices
 from twinrig.sdk.link import Finding, OpenPort, Source
 from twinrig.util.errors import ConfigError
 
-_TRUTHS = {"true": True, "false": False}
-_WANTED = {"bool": "true or false", "int": "a whole number", "float": "a number"}
+_BOOLEANS = {"true": True, "false": False}
+_TYPE_DESCRIPTIONS = {"bool": "true or false", "int": "a whole number", "float": "a number"}
 _INTEGER, _REAL = r"[-+]?(0|[1-9]\d*)|0[xX][0-9a-fA-F]+", r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?"
 
 _OWN_NAME = "bridged"
@@ -38,12 +37,12 @@ _FD_WITHOUT_A_KEY = ("slcan", "virtual")
 # Keys that tell apart two adapters with the same channel.
 _SELECTORS = ("address", "bus", "device", "device_id", "device_number", "host", "index", "serial", "unique_hardware_id")
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "slcan": {"sleep_after_open": 0},  # its 2 s would delay the stop after a port has come back
+    "slcan": {"sleep_after_open": 0},  # the default of 2 s would delay the stop after a reconnection
 }
 
 
 def interfaces() -> dict[str, tuple[str, str]]:
-    """Each with its module and class. Those of installed plug-ins are among them."""
+    """Return the module and class of each python-can interface, including installed plug-ins."""
     from can.interfaces import BACKENDS
 
     return BACKENDS
@@ -51,7 +50,7 @@ def interfaces() -> dict[str, tuple[str, str]]:
 
 @cache
 def known_keys(interface: str) -> dict[str, str] | None:
-    """Each with the name of its type, or "". None if the source does not tell."""
+    """Return each option of an interface with its type's name (or ""), or None if the source does not show them."""
     constructor = _find_constructor(*interfaces()[interface])
     if constructor is None:
         return None
@@ -66,25 +65,25 @@ def known_keys(interface: str) -> dict[str, str] | None:
     return {"can_filters": ""} | {name: kind for name, kind in keys.items() if name[0] != "_" and name != "kwargs"}
 
 
-def typed_options(interface: str, given: dict[str, Any], own_keys: list[str]) -> dict[str, Any]:
-    """`own_keys` are the link's, for a suggestion."""
+def typed_options(interface: str, given: dict[str, Any], link_keys: list[str]) -> dict[str, Any]:
+    """Check the options and convert them to the types that python-can expects. `link_keys` are also accepted."""
     known = known_keys(interface)
     for key in given:
-        if known is not None and key not in known and key not in own_keys:
-            raise ConfigError(f"is not a key of python-can's {interface}. {suggest(key, {*known, *own_keys})}", key)
-    return {key: _typed(key, value, (known or {}).get(key, "")) for key, value in given.items()}
+        if known is not None and key not in known and key not in link_keys:
+            raise ConfigError(f"is not a key of python-can's {interface}. {suggest(key, {*known, *link_keys})}", key)
+    return {key: _convert(key, value, (known or {}).get(key, "")) for key, value in given.items()}
 
 
-def _typed(key: str, given: Any, kind: str) -> Any:
+def _convert(key: str, given: Any, kind: str) -> Any:
     if given is None:
         raise ConfigError("is empty. Give it a value, or delete the key.", key)
     if kind == "str" and isinstance(given, str):
         return given
-    value = _guess(given)
+    value = _infer_type(given)
     fits = {"bool": (bool,), "int": (int,), "float": (int, float)}
     # Some flags are annotated as int.
     if kind in fits and type(value) not in fits[kind] and not (kind == "int" and isinstance(value, bool)):
-        raise ConfigError(f"is {given}; python-can needs {_WANTED[kind]} here, with no unit.", key)
+        raise ConfigError(f"is {given}; python-can needs {_TYPE_DESCRIPTIONS[kind]} here, with no unit.", key)
     if kind.endswith("BusState") and value not in ("ACTIVE", "PASSIVE"):
         raise ConfigError(f"is {given}; it must be ACTIVE or PASSIVE.", key)
     if "BitTiming" in kind and not isinstance(value, dict):
@@ -92,20 +91,20 @@ def _typed(key: str, given: Any, kind: str) -> Any:
     return value
 
 
-def _guess(given: Any) -> Any:
+def _infer_type(given: Any) -> Any:
     if isinstance(given, dict):
-        return {key: _guess(value) for key, value in given.items()}
+        return {key: _infer_type(value) for key, value in given.items()}
     if isinstance(given, list):
-        return [_guess(item) for item in given]
+        return [_infer_type(item) for item in given]
     if not isinstance(given, str):
         return given
     if re.fullmatch(_INTEGER, given):
         return int(given, 0)
-    return float(given) if re.fullmatch(_REAL, given) else _TRUTHS.get(given.lower(), given)
+    return float(given) if re.fullmatch(_REAL, given) else _BOOLEANS.get(given.lower(), given)
 
 
 def _find_constructor(module: str, name: str) -> ast.FunctionDef | None:
-    """None also if the class has a base of its own, which may take more keys."""
+    """Return the syntax tree of a bus's `__init__`. Return None if it is not found, or if a base may add options."""
     with contextlib.suppress(ImportError, OSError, SyntaxError, ValueError):
         spec = find_spec(module)
         if not spec or not spec.origin:
@@ -127,19 +126,19 @@ class BridgedCan(CanLink):
     model_config = ConfigDict(extra="allow")
 
     via: str | None = None  # with `interface: bridged`, python-can's name for the interface
-    stale_after: Duration = 0.05  # a frame that has waited this long for the adapter is given up
+    stale_after: Duration = 0.05  # a frame that has waited this long for the adapter is dropped
 
     @model_validator(mode="before")
     @classmethod
     def _check_interface(cls, given: Any) -> Any:
-        """Before the other keys, which mean nothing if this one is misspelt."""
+        """Check the interface first, since the other keys depend on it."""
         interface, via = given.get("interface"), given.get("via")
         if interface != _OWN_NAME:
             if interface not in interfaces():
                 hint = suggest(str(interface), {*plugins("links"), *interfaces()})
                 raise ConfigError(f"is {interface}, which neither twinrig nor python-can has. {hint}", "interface")
             if via is not None:
-                raise ConfigError(f"goes only with `interface: {_OWN_NAME}`. Delete it.", "via")
+                raise ConfigError(f"is valid only with `interface: {_OWN_NAME}`. Delete it.", "via")
         elif not isinstance(via, str):
             raise ConfigError(f"is missing. Name an interface of python-can. {suggest('', interfaces())}", "via")
         elif via not in interfaces():
@@ -174,16 +173,16 @@ class BridgedCan(CanLink):
 
     def open(self) -> OpenPort:
         options = self._options()
-        order = {
+        config: CanBusConfig = {
             "interface": self._backend,
             "channel": options.pop("channel"),
             "options": options,
             "stale_s": self.stale_after,
-            # Given no time, pyserial cuts a line short and says nothing. Given some, others wait for the bus.
+            # With a zero timeout, pyserial silently truncates a line. With any other, other libraries wait for the bus.
             "send_timeout_s": self.stale_after if self._serial_channel else 0,
         }
         fix = f"Plug the adapter in, install what python-can's {self._backend} needs, and check `channel`."
-        bridge = start_bridge("can_relay", socket.SOCK_SEQPACKET, str(self.port_name), order, fix)
+        bridge = start_bridge("can_relay", socket.SOCK_SEQPACKET, str(self.port_name), config, fix)
         return OpenPort(bridge.end.fileno(), self._source(bridge.description), bridge.close)
 
     @property
@@ -192,7 +191,7 @@ class BridgedCan(CanLink):
 
     @property
     def _serial_channel(self) -> str | None:
-        """Without its baud rate."""
+        """The serial port without its baud rate, or None if the interface is not on one."""
         channel = self.channel or ""
         is_serial = self._backend in _ON_SERIAL_PORTS or channel.startswith("/dev/")
         return channel.partition("@")[0] if is_serial else None
@@ -212,6 +211,8 @@ class BridgedCan(CanLink):
         if self._backend == "socketcan":
             return interface_source(str(self.channel))
         host = (self.model_extra or {}).get("host")
-        is_virtual = "virtual" in description.lower() or str(self.channel).startswith("vcan")  # vendors have them too
+        is_virtual = "virtual" in description.lower() or str(self.channel).startswith(
+            "vcan"
+        )  # some vendors have virtual buses
         is_real = not (self._backend in _WITHOUT_ADAPTER or is_virtual or (host and devices.is_loopback(host)))
         return "hardware" if is_real else "emulated"

@@ -1,6 +1,6 @@
-"""A serial CAN adapter: Lawicel, CANable and their like.
+"""The SLCAN link, for serial CAN adapters such as Lawicel and CANable.
 
-SLCAN's lines, as the host and an emulated adapter read and write them.
+Both ends of the line protocol are here: the host, and an emulated adapter.
 """
 
 from typing import Annotated, Literal, Self
@@ -21,7 +21,7 @@ _DATA, _REMOTE, _FD, _FAST_FD = b"trdb"  # in upper case for a 29-bit id
 _STATE, _ERROR, _QUEUED, _BUS_OFF = b"sezb"
 _OPEN, _CLOSE, _SPEED, _DATA_SPEED, _LISTEN, _MODE = b"OCSYLM"
 _TIMESTAMP_DIGITS = 4
-_LONGEST_LINE = 1 + 8 + 1 + 128 + _TIMESTAMP_DIGITS
+_MAX_LINE_LENGTH = 1 + 8 + 1 + 128 + _TIMESTAMP_DIGITS
 
 # An emulated adapter's state, in `port.framing`.
 IS_OPEN, SPEED_SET, BUS_SPEED, ACKNOWLEDGES = range(4)
@@ -33,14 +33,14 @@ _DATA_SPEED_CODES = {2_000_000: 2, 5_000_000: 5}
 
 
 def _line_end(port: Port, start: int) -> int:
-    """Where the line that starts there ends, or -1 if it has not ended yet.
+    """Return the end of the line at `start`, or -1 if it is incomplete.
 
-    A line is also ended by whatever cannot be inside one, so that noise or a lost CR costs one frame and not two.
+    Any byte that cannot occur inside a line also ends it, so that noise or a lost CR loses one frame instead of two.
     """
     for index in range(start + 1, port.incoming_count):
         character = incoming_byte(port, index)
         letter = character | LOWER_CASE_BIT
-        if character < 0x20 or character > 0x7E or letter in (_DATA, _REMOTE) or index - start > _LONGEST_LINE:
+        if character < 0x20 or character > 0x7E or letter in (_DATA, _REMOTE) or index - start > _MAX_LINE_LENGTH:
             return index
     return -1
 
@@ -119,28 +119,28 @@ def unpack_at_adapter(port: Port, start: int, frames: Queue, now_ns: int) -> int
         return 0
     is_open, silence, accepted = port.framing[IS_OPEN] & _OPENED, port.framing[IS_OPEN] & _SILENT, True
     is_lawicel = port.framing[ACKNOWLEDGES] != 0
-    is_whole = incoming_byte(port, end) == CR
-    if is_whole and first in (_OPEN, _CLOSE) and end - start == 1:
+    is_complete = incoming_byte(port, end) == CR
+    if is_complete and first in (_OPEN, _CLOSE) and end - start == 1:
         accepted = not (is_open and first == _OPEN)
-        # A CANable forgets M1 when it is opened.
+        # A CANable leaves silent mode (M1) when it is opened.
         port.framing[IS_OPEN] = _OPENED | (silence if is_lawicel else 0) if first == _OPEN else 0
-    elif is_whole and first == _LISTEN and end - start == 1:  # a CANable ignores it
+    elif is_complete and first == _LISTEN and end - start == 1:  # a CANable ignores it
         accepted = not is_open
         if accepted and is_lawicel:
             port.framing[IS_OPEN] = _OPENED | _SILENT
-    elif is_whole and first == _MODE and end - start == 2:  # to a Lawicel, an acceptance code that is too short
+    elif is_complete and first == _MODE and end - start == 2:  # a Lawicel reads this as a truncated acceptance code
         accepted = not is_open and not is_lawicel
         if accepted:
             port.framing[IS_OPEN] = _SILENT if read_hex(port, start + 1, 1) == 1 else 0
-    elif is_whole and first in (_SPEED, _DATA_SPEED) and end - start == 2:
+    elif is_complete and first in (_SPEED, _DATA_SPEED) and end - start == 2:
         accepted = not is_open
         if accepted and first == _SPEED:
             port.framing[SPEED_SET] = read_hex(port, start + 1, 1)
     else:
         count = frames.count
-        understood = is_whole and _parse_frame(port, start, end, frames, now_ns)
-        port.garbled += not understood
-        accepted = understood and is_open != 0 and silence == 0
+        is_parsed = is_complete and _parse_frame(port, start, end, frames, now_ns)
+        port.garbled += not is_parsed
+        accepted = is_parsed and is_open != 0 and silence == 0
         if silence or not _is_on_bus(port):
             frames.count = count
         if accepted and port.framing[ACKNOWLEDGES]:
@@ -167,7 +167,7 @@ class Slcan(SerialLink):
     tty_baudrate: Annotated[Integer, Field(gt=0, validation_alias=AliasChoices("tty_baudrate", "ttyBaudrate"))] = 115200
     emulated_adapter: Literal["canable", "lawicel"] = "canable"
 
-    _only_listens: bool = False
+    _is_listen_only: bool = False
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:
@@ -200,23 +200,23 @@ class Slcan(SerialLink):
 
     @property
     def can_be_silent(self) -> bool:
-        """A CANable leaves its silent mode when it is opened, and cannot be told from a Lawicel."""
+        """False: a CANable leaves silent mode when it is opened, and cannot be distinguished from a Lawicel."""
         return False
 
     def listening(self) -> Self:
         silent = self.model_copy()
-        silent._only_listens = True
+        silent._is_listen_only = True
         return silent
 
     def open_sequence(self) -> bytes:
-        # No empty line: a CANable would repeat whatever it was sent last.
+        # No empty line: a CANable would repeat its last command.
         data_speed = f"Y{_DATA_SPEED_CODES[self.data_bitrate]}\r" if self.data_bitrate else ""
         # A Lawicel refuses M1, opens on L, and refuses to open again. A CANable ignores L, and may ignore M1.
-        silence = "M1\rL\r" if self._only_listens else ""
+        silence = "M1\rL\r" if self._is_listen_only else ""
         return f"C\rS{_SPEED_CODES[self.bitrate]}\r{data_speed}{silence}O\r".encode()
 
     def close_sequence(self) -> bytes:
-        return b"C\rM0\r" if self._only_listens else b"C\r"  # or a CANable stays silent for its next user
+        return b"C\rM0\r" if self._is_listen_only else b"C\r"  # or a CANable stays silent for its next user
 
     def bottleneck_s(self, message: Message) -> float:
         return self.uart_time_s((11 if message.flags & Flag.EXTENDED else 6) + 2 * len(message.data))

@@ -1,7 +1,4 @@
-"""A CAN interface of the Linux kernel.
-
-Linux's `can_frame` and `canfd_frame`, one to a datagram.
-"""
+"""The SocketCAN link, and the framing of Linux's `can_frame` and `canfd_frame`, one per datagram."""
 
 import socket
 from collections.abc import Iterator
@@ -38,23 +35,23 @@ from twinrig.util.errors import Blocked
 _RECEIVE_BUFFER_BYTES = 2**22  # the kernel grants as much of it as net.core.rmem_max allows
 _INTERFACES = Path("/sys/class/net")
 _IS_UP = 0x1
-_USUAL_DATA_BITRATE = 5_000_000
-_USUAL_QUEUE_FRAMES = 10
+_DEFAULT_DATA_BITRATE = 5_000_000
+_DEFAULT_QUEUE_FRAMES = 10
 _CAN_HARDWARE_TYPE = 280
 
 
-def _noticed(port: Port, start: int, counter: int) -> int:
+def _notice_count(port: Port, start: int, counter: int) -> int:
     place = start + HEADER_BYTES + 2 * counter
     return incoming_byte(port, place) | incoming_byte(port, place + 1) << 8
 
 
-def _take_notice(port: Port, start: int) -> None:
-    unsent = _noticed(port, start, UNSENT)
+def _apply_notice(port: Port, start: int) -> None:
+    unsent = _notice_count(port, start, UNSENT)
     port.unsent += unsent
-    port.sent = max(port.sent - unsent, 0)  # they were counted as sent when the bridge took them
-    port.garbled += _noticed(port, start, GARBLED)
-    port.error_frames += _noticed(port, start, ERROR_FRAMES)
-    port.bus_off += _noticed(port, start, BUS_OFF)
+    port.sent = max(port.sent - unsent, 0)  # they were counted as sent when they reached the bridge
+    port.garbled += _notice_count(port, start, GARBLED)
+    port.error_frames += _notice_count(port, start, ERROR_FRAMES)
+    port.bus_off += _notice_count(port, start, BUS_OFF)
 
 
 def unpack_record(port: Port, start: int, frames: Queue, now_ns: int) -> int:
@@ -66,10 +63,10 @@ def unpack_record(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     for index in range(4):
         word |= incoming_byte(port, start + index) << (8 * index)
     if word == NOTICE_WORD:
-        _take_notice(port, start)
+        _apply_notice(port, start)
         return size
     if word == OVERFLOW_WORD:
-        port.overflow += _noticed(port, start, 0) * port.is_running
+        port.overflow += _notice_count(port, start, 0) * port.is_running
         return size
     if word & ERROR_BIT:
         port.error_frames += 1
@@ -126,9 +123,9 @@ class CanLink(Link):
 
 
 class SocketCan(CanLink):
-    """A CAN interface of the Linux kernel. Its bit rate is set with `ip link`; the rig's is used to judge the load."""
+    """A CAN interface of the Linux kernel. Set its bit rate with `ip link`; the rig's is used for the bus load."""
 
-    txqueuelen: Annotated[Integer, Field(gt=0)] = _USUAL_QUEUE_FRAMES  # of an emulated interface; a real one's is read
+    txqueuelen: Annotated[Integer, Field(gt=0)] = _DEFAULT_QUEUE_FRAMES  # for an emulated interface only
 
     serves_on_channel = True
 
@@ -148,7 +145,7 @@ class SocketCan(CanLink):
             return
         length = int((_INTERFACES / self.channel / "tx_queue_len").read_text()) if self.channel else self.txqueuelen
         if length < burst_frames:
-            found = f"its transmit queue holds {length} frames, and one tick may write {burst_frames}"
+            found = f"the transmit queue holds {length} frames, and one tick may write {burst_frames}"
             command = f"sudo ip link set {self.channel or 'INTERFACE'} txqueuelen {2 * burst_frames}"
             lead = (
                 "Run"
@@ -166,10 +163,10 @@ class SocketCan(CanLink):
         if int((interface / "type").read_text()) != _CAN_HARDWARE_TYPE:
             raise Blocked(f"{self.channel} is not a CAN interface. Correct `channel`; `ip link` lists them.")
         if not int((interface / "flags").read_text(), 16) & _IS_UP:
-            raise Blocked(f"{self.channel} is down. Run: {self._bring_up}")
+            raise Blocked(f"{self.channel} is down. Run: {self._bring_up_command}")
         if self.carries_fd and int((interface / "mtu").read_text()) < FD_BYTES:
             raise Blocked(
-                f"{self.channel} is not set up for CAN FD. Run: sudo ip link set {self.channel} down; {self._bring_up}"
+                f"{self.channel} is not set up for CAN FD. Run: sudo ip link set {self.channel} down; {self._bring_up_command}"
             )
         try:
             bus = can.Bus(interface="socketcan", channel=self.channel, fd=self.carries_fd, ignore_config=True)
@@ -181,30 +178,32 @@ class SocketCan(CanLink):
         return OpenPort(bus.fileno(), interface_source(str(self.channel)), bus.shutdown)
 
     def serve(self) -> EmulatorPort:
-        """On the rig's own channel, if that is a virtual one."""
+        """Open the emulator's end: the rig's channel, which must be virtual, or a socket pair if there is none."""
         if not self.channel:
-            return _stamping(self.serve_in_process())
+            return _with_timestamps(self.serve_in_process())
         port = self.open()
         if port.source == "hardware":
             port.close()
-            raise Blocked(f"{self.channel} is a real bus, where an emulator would answer for real drives. Use a vcan.")
+            raise Blocked(
+                f"{self.channel} is a real bus, where an emulator would reply in place of real drives. Use a vcan."
+            )
         return EmulatorPort(port.descriptor, port.close, self.channel)
 
     @property
-    def _bring_up(self) -> str:
+    def _bring_up_command(self) -> str:
         if interface_source(str(self.channel)) != "hardware":
             settings = f"mtu {FD_BYTES} up" if self.carries_fd else "up"
         else:
             settings = f"up type can bitrate {self.bitrate}"
             if self.carries_fd:
-                data_bitrate = self.data_bitrate or (_USUAL_DATA_BITRATE if self._fd_timing else self.bitrate)
+                data_bitrate = self.data_bitrate or (_DEFAULT_DATA_BITRATE if self._fd_timing else self.bitrate)
                 settings += f" dbitrate {data_bitrate} {self._fd_timing}".rstrip() + " fd on"
             settings += " restart-ms 100"  # or after a bus-off no frame would get through, not even a stop
         return f"sudo ip link set {self.channel} {settings}"
 
 
-def _stamping(pair: EmulatorPort) -> EmulatorPort:
-    """A socket pair that stands in for an interface gives the kernel's stamps too."""
+def _with_timestamps(pair: EmulatorPort) -> EmulatorPort:
+    """Enable kernel timestamps on a socket pair, so that it behaves like a CAN interface."""
     assert pair.host_end
     host = pair.host_end()
     for descriptor in (pair.descriptor, host.descriptor):

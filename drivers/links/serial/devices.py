@@ -1,4 +1,4 @@
-"""What can be found out about a serial channel, be it a path or a pyserial URL, without opening it."""
+"""Information about a serial channel (a path or a pyserial URL) that is available without opening it."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ NETWORK_SCHEMES = ("rfc2217", "socket")
 
 
 def scheme_of(channel: str) -> str:
-    """Empty for a path."""
+    """Return the URL scheme, which is empty for a path."""
     return channel.partition("://")[0].lower() if "://" in channel else ""
 
 
@@ -31,7 +31,7 @@ def local_path(channel: str) -> str | None:
 
 
 def port_name(channel: str) -> str:
-    """The same whatever wraps the port, and whatever options it is given."""
+    """Return a name for the physical port that is independent of any URL wrapper and options."""
     return local_path(channel) or (channel.partition("?")[0] if scheme_of(channel) in NETWORK_SCHEMES else channel)
 
 
@@ -42,7 +42,7 @@ def source_of(channel: str) -> Source:
 
 
 def is_loopback(host: str) -> bool:
-    """Also true of a host that cannot be looked up, since nothing shows that it is hardware."""
+    """Whether the host is this computer. One that does not resolve counts too, as it is not known to be hardware."""
     try:
         addresses = [ipaddress.ip_address(found[4][0]) for found in socket.getaddrinfo(host, None)]
     except (OSError, ValueError):
@@ -68,12 +68,13 @@ def diagnose_latency_timer(timer: Path) -> Iterator[Finding]:
 
 def is_pty(device: str) -> bool:
     with contextlib.suppress(OSError):
-        about = os.stat(device)
-        return stat.S_ISCHR(about.st_mode) and os.major(about.st_rdev) in _PTY_MAJORS
+        status = os.stat(device)
+        return stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) in _PTY_MAJORS
     return False
 
 
-def explain(device: str, error: Exception) -> str:
+def describe_open_error(device: str, error: Exception) -> str:
+    """Return the message, with its fix, for a port that failed to open."""
     code = getattr(error, "errno", None)
     if code == errno.ENOENT:
         present = sorted(str(path) for pattern in ("ttyACM*", "ttyUSB*") for path in Path("/dev").glob(pattern))
@@ -82,12 +83,15 @@ def explain(device: str, error: Exception) -> str:
     if code == errno.EACCES:
         return f"{device}: permission denied. Join its group (sudo usermod -aG dialout $USER), then log in again."
     if code == errno.EBUSY:
-        return f"{device} is held by another program. Find it with: sudo fuser -v {device}"
+        return f"{device} is in use by another program. Find it with: sudo fuser -v {device}"
     return f"{device} cannot be opened as a serial port ({error}). Correct `channel`."
 
 
 def other_users(channel: str) -> list[str]:
-    """Processes that have the device open, as far as this user can see. Whoever serves a pty may hold both its ends."""
+    """List the other processes that have the device open, as far as this user can see.
+
+    The process that serves a pty is not listed, although it may hold both ends.
+    """
     if not (device := local_path(channel)):
         return []
     target = os.path.realpath(device)
@@ -104,6 +108,7 @@ def other_users(channel: str) -> list[str]:
 
 
 def _descriptors_of(process: Path) -> Iterator[tuple[str, str]]:
+    """Yield each file descriptor of a process with its path. psutil's `open_files` would omit devices."""
     with contextlib.suppress(OSError):
         for number in os.listdir(process / "fd"):
             with contextlib.suppress(OSError):

@@ -1,7 +1,4 @@
-"""What every link on a serial port shares: opening a path or a pyserial URL, and making a pty for an emulator.
-
-A serial port that carries a driver's own protocol.
-"""
+"""Serial links: the base class that opens a path or pyserial URL, and the plain link for a drive's own protocol."""
 
 import contextlib
 import math
@@ -25,18 +22,16 @@ from twinrig.drivers.links.serial import devices
 from twinrig.sdk.link import EmulatorPort, Finding, FramingPair, Link, LinkTiming, OpenPort
 from twinrig.util.errors import Blocked, ConfigError
 
-# spy:// has a descriptor too, but would see nothing that went through it.
+# spy:// has a descriptor too, but would not log traffic that used it directly.
 _TERMINAL_SCHEMES = ("", "alt", "hwgrep")
-# What waits in a socket cannot be taken back, so little may wait: some 30 ticks' writes.
-_SEND_BUFFER_BYTES, _MOST_UNSENT_BYTES = 12288, 1024
-_UART_BITS_PER_CHARACTER = 10
-_URL_FIX = "Check `channel`, and that what it names is there."
-
-_BITS_PER_BYTE = 10.0  # with its start and stop bits
+# Data in a socket buffer cannot be discarded, so the buffers are kept small: about 30 ticks of writes.
+_SEND_BUFFER_BYTES, _MAX_UNSENT_BYTES = 12288, 1024
+_BITS_PER_BYTE = 10.0  # with the start and stop bits
+_URL_FIX = "Check `channel`, and that the device or server is available."
 
 
 class SerialLink(Link):
-    usb_latency: Time = 0.001  # an emulated adapter hands over what it has received at this interval
+    usb_latency: Time = 0.001  # an emulated adapter delivers received data at this interval
 
     @field_validator("channel")
     @classmethod
@@ -65,10 +60,10 @@ class SerialLink(Link):
         return devices.port_name(self.device) or None
 
     def uart_time_s(self, characters: int) -> float:
-        """On the way to an adapter. Native USB adapters and ptys ignore the baud rate."""
+        """Return the UART transfer time to an adapter. It is 0 for native USB adapters and ptys, which have no UART."""
         if not os.path.realpath(self.device).startswith(("/dev/ttyUSB", "/dev/ttyS", "/dev/ttyAMA", "/dev/ttyTHS")):
             return 0.0
-        return characters * _UART_BITS_PER_CHARACTER / self.baud
+        return characters * _BITS_PER_BYTE / self.baud
 
     def close_sequence(self) -> bytes:
         return b""
@@ -93,7 +88,7 @@ class SerialLink(Link):
             os.write(port.descriptor, self.open_sequence())
         except (OSError, termios.error) as error:
             close()
-            raise Blocked(f"{self.device} takes no data ({error}). Unplug it and plug it in again.") from error
+            raise Blocked(f"{self.device} does not accept data ({error}). Unplug it and plug it in again.") from error
         return OpenPort(port.descriptor, port.source, close)
 
     def serve(self) -> EmulatorPort:
@@ -124,17 +119,17 @@ def _open_terminal(channel: str, baud: int) -> OpenPort:
     try:
         port = serial.serial_for_url(channel, baud, timeout=0, write_timeout=0)
     except (serial.SerialException, ValueError, OverflowError) as error:
-        raise Blocked(devices.explain(devices.port_name(channel), error)) from error
+        raise Blocked(devices.describe_open_error(devices.port_name(channel), error)) from error
     os.set_blocking(port.fileno(), False)  # one of alt://'s classes blocks
     return OpenPort(port.fileno(), devices.source_of(str(port.port)), port.close)
 
 
 def _prepare_terminal(descriptor: int) -> None:
-    # With pyserial's VMIN of 0 an empty read returns 0, as a port that has been unplugged does.
+    # With pyserial's VMIN of 0, an empty read returns 0 and looks like an unplugged port.
     settings = termios.tcgetattr(descriptor)
     settings[6][termios.VMIN] = 1
     termios.tcsetattr(descriptor, termios.TCSANOW, settings)
-    termios.tcflush(descriptor, termios.TCIFLUSH)  # frames from before the run must not satisfy its waits
+    termios.tcflush(descriptor, termios.TCIFLUSH)  # discard frames from before the run
 
 
 def _open_socket(url: str, baud: int) -> OpenPort:
@@ -143,8 +138,8 @@ def _open_socket(url: str, baud: int) -> OpenPort:
     except serial.SerialException as error:
         raise Blocked(f"{url} cannot be opened ({error.__context__ or error}). {_URL_FIX}") from error
     with socket.socket(fileno=os.dup(port.fileno())) as connection:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a command would wait for the last's ACK
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a command would wait for the previous ACK
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
     return OpenPort(port.fileno(), devices.source_of(url), port.close)
 
 
@@ -155,7 +150,7 @@ def _open_bridge(url: str, baud: int) -> OpenPort:
 
 
 class PlainSerial(SerialLink):
-    """A UART or a USB serial port, straight to the drive."""
+    """A UART or USB serial port, connected directly to the drive."""
 
     baudrate: Annotated[Integer, Field(gt=0)] = 115200
 

@@ -1,6 +1,6 @@
-"""The fields of a VESC's stored configuration that decide whether a run can be trusted.
+"""The fields of a VESC's stored motor and app configuration that a run depends on.
 
-GET_MCCONF and GET_APPCONF answer with a signature, and then every setting in an order that the signature names.
+GET_MCCONF and GET_APPCONF reply with a signature, followed by all settings in the layout that the signature identifies.
 """
 
 import struct
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from twinrig.drivers.vesc.protocol import Command
 
 CURRENT_LIMITS_OFFSET = 8  # l_current_max and l_current_min, in every layout
-_MOST_CURRENT_A = 3000.0
-SENSORLESS_MODES = (0, 4)  # plain, and with HFI only to start
+_MAX_CURRENT_A = 3000.0
+SENSORLESS_MODES = (0, 4)  # sensorless, and HFI start
 ENCODER_MODE, UART_APP, ALWAYS_ON = 1, 3, 1
 APPS_WITH_AN_INPUT = (1, 2, 4, 5, 6, 9, 10)  # PPM, ADC, Nunchuk and pedal assist
 FIRST_TIMED_SHUTDOWN, SHUTDOWN_AFTER_30_MINUTES = 3, 7
@@ -43,7 +43,7 @@ def _application(signature: int, size: int) -> Layout:
     return Layout(Command.GET_APPCONF, signature, size, fields)
 
 
-# By the first firmware that has them.
+# Keyed by the first firmware version that uses them.
 LAYOUTS = {
     (6, 0): (_motor(776184161, 481, 152, 344), _application(486554156, 493)),
     (6, 5): (_motor(1065524471, 477, 148, 333), _application(2099347128, 278)),
@@ -57,7 +57,7 @@ def layouts_of(version: tuple[int, int]) -> tuple[Layout, Layout]:
 
 
 def parse(payload: bytes) -> dict[str, float]:
-    """Of a layout that is not known, return the current limits at most, since they have never moved."""
+    """Return the fields of a reply. For an unknown layout, return at most the current limits, whose offset is fixed."""
     found = (payload[0], int.from_bytes(payload[1:5], "big"), len(payload) - 1)
     for layout in (layout for pair in LAYOUTS.values() for layout in pair):
         if (layout.command, layout.signature, layout.size) == found:
@@ -66,6 +66,6 @@ def parse(payload: bytes) -> dict[str, float]:
             }
     if payload[0] == Command.GET_MCCONF and len(payload) >= 1 + CURRENT_LIMITS_OFFSET + 8:
         motoring_a, braking_a = struct.unpack_from(">ff", payload, 1 + CURRENT_LIMITS_OFFSET)
-        if 0 < motoring_a < _MOST_CURRENT_A and 0 < -braking_a < _MOST_CURRENT_A:
+        if 0 < motoring_a < _MAX_CURRENT_A and 0 < -braking_a < _MAX_CURRENT_A:
             return {"l_current_max": motoring_a, "l_current_min": braking_a}
     return {}

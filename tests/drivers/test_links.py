@@ -82,7 +82,7 @@ def damage(line, draws):
 
 
 def well_formed(stream):
-    """Every frame that some stretch of these bytes spells out in full, found another way than the parser's."""
+    """Return every complete frame that occurs in these bytes, independently of the parser under test."""
     frames = set()
     pattern = rb"(?=([trdb][0-7]\h{2}|[TRDB][01]\h{7})(\h)(\h*)\r)".replace(rb"\h", rb"[0-9a-fA-F]")
     for head, code, digits in re.findall(pattern, stream):
@@ -98,16 +98,16 @@ def well_formed(stream):
 @SLCAN_ENDS
 def test_slcan_lines_agree_with_python_can_in_both_directions(end):
     bench = FramingBench(end, OPEN_CANABLE)
-    with can.Bus("loop://", "slcan", sleep_after_open=0, timeout=20, ignore_config=True) as theirs:
-        wire = theirs.serialPortOrig
+    with can.Bus("loop://", "slcan", sleep_after_open=0, timeout=20, ignore_config=True) as reference:
+        wire = reference.serialPortOrig
         wire.reset_input_buffer()
         for frame in random_frames(300):
-            theirs.send(to_python_can(frame))
+            reference.send(to_python_can(frame))
             line = wire.read(wire.in_waiting)
             assert bench.receive(line) == [frame]
             assert bench.transmit(frame) == line
             wire.write(bench.transmit(frame))
-            assert from_python_can(theirs.recv(20)) == frame
+            assert from_python_can(reference.recv(20)) == frame
     assert counters(bench.receiver.port) == {}
 
 
@@ -132,7 +132,7 @@ def test_damaged_slcan_lines_give_no_false_frame_and_the_next_is_found(bounds_ch
         bench.receiver.port["framing"] = OPEN_CANABLE
         noise = draws.choice([damage(bench.transmit(frame), draws), draws.randbytes(draws.choice([1, 30, 300]))])
         found = bench.receive(noise)
-        bench.receiver.port["framing"] = OPEN_CANABLE  # noise may spell a command
+        bench.receiver.port["framing"] = OPEN_CANABLE  # noise may form an adapter command
         found += bench.receive(GOOD_LINE)
         assert found[-1:] == [GOOD], noise
         assert set(found[:-1]) <= well_formed(noise), noise
@@ -165,7 +165,7 @@ def test_endless_noise_does_not_fill_the_buffer(bounds_checked, end, filler):
         (b"t02720800", [], {"garbled": 1}),
     ],
 )
-def test_what_an_adapter_says_is_counted_as_what_it_is(line, frames, counted):
+def test_each_kind_of_adapter_message_increments_its_own_counter(line, frames, counted):
     bench = FramingBench(HOST)
     assert bench.receive(line + GOOD_LINE) == [*frames, GOOD]
     assert counters(bench.receiver.port) == counted
@@ -173,7 +173,7 @@ def test_what_an_adapter_says_is_counted_as_what_it_is(line, frames, counted):
 
 def test_an_emulated_lawicel_acknowledges_and_refuses():
     bench = FramingBench(ADAPTER, CLOSED_LAWICEL)
-    dialogue = [
+    exchanges = [
         (GOOD_LINE, b"\a", []),
         (b"S6\rO\r", b"\r\r", []),
         (GOOD_LINE, b"z\r", []),  # queued, but at the wrong bit rate
@@ -183,30 +183,30 @@ def test_an_emulated_lawicel_acknowledges_and_refuses():
         (b"t02\r", b"\a", []),
     ]
     port = bench.receiver.port
-    for said, answer, frames in dialogue:
+    for line_bytes, answer, frames in exchanges:
         port["outgoing_count"] = 0
-        assert bench.receive(said) == frames
+        assert bench.receive(line_bytes) == frames
         assert port["outgoing"][: port["outgoing_count"]].tobytes() == answer
 
 
-def test_a_run_passes_behind_a_lawicel(lab):
+def test_a_run_passes_with_a_lawicel_adapter(lab):
     run = lab.run(changes={"links.can0.emulated_adapter": "lawicel"})
     assert run.verdict == "pass", run.reasons
     assert counters(run.result["links"]["can0"] | {"lost_errno": 0}) == {}
 
 
 @pytest.mark.parametrize(
-    ("link", "said"), [("slcan", b"sb256256\r"), ("socketcan", struct.pack("=IB11x", layout.ERROR_BIT | 0x40, 8))]
+    ("link", "line_bytes"), [("slcan", b"sb256256\r"), ("socketcan", struct.pack("=IB11x", layout.ERROR_BIT | 0x40, 8))]
 )
-def test_bus_off_aborts_a_run_by_name(lab, link, said):
+def test_bus_off_aborts_a_run_and_is_given_as_the_reason(lab, link, line_bytes):
     live = lab.start(changes={"links.can0.interface": link}).until(0.5)
-    os.write(live.far_end, said)
+    os.write(live.far_end, line_bytes)
     run = live.wait()
     assert run.verdict == "aborted"
     assert "can0: the adapter went bus-off" in run.reasons[0]
 
 
-def test_a_full_serial_port_finishes_the_begun_frame_and_replays_nothing(pty):
+def test_a_full_serial_port_finishes_a_partial_frame_and_resends_nothing(pty):
     with contextlib.closing(slcan(pty.channel).open()) as port:
         read_until(pty.descriptor, b"O\r")
         bench, accepted = FramingBench(HOST), []
@@ -216,7 +216,9 @@ def test_a_full_serial_port_finishes_the_begun_frame_and_replays_nothing(pty):
             frames = [Message(tick, bytes([index]) * 64, Flag.FD) for index in range(7)]
             sender.step(messages=frames)
             accepted += [
-                f for f, fate in zip(frames, sender.frames()["disposition"], strict=True) if fate != Disposition.UNSENT
+                f
+                for f, disposition in zip(frames, sender.frames()["disposition"], strict=True)
+                if disposition != Disposition.UNSENT
             ]
         assert sender.port["outgoing_count"], "no frame was cut short"
         assert (sender.port["sent"], sender.port["unsent"]) == (len(accepted), 2800 - len(accepted))
@@ -248,11 +250,11 @@ def test_a_full_can_socket_counts_frames_as_unsent_and_replays_nothing():
 def test_can_records_agree_with_python_can_in_both_directions():
     bench = FramingBench(RECORDS, datagrams=True)
     for frame in random_frames(300):
-        theirs = bytearray(build_can_frame(to_python_can(frame)))
-        assert bench.receive(theirs) == [frame]
-        theirs[5] &= ~0x04  # CANFD_FDF, which the record's size already says
-        theirs[7] = 0  # len8_dlc, which the kernel ignores unless it is over 8
-        assert bench.transmit(frame) == theirs
+        reference = bytearray(build_can_frame(to_python_can(frame)))
+        assert bench.receive(reference) == [frame]
+        reference[5] &= ~0x04  # CANFD_FDF, which the record's size implies
+        reference[7] = 0  # len8_dlc, which the kernel ignores unless it is over 8
+        assert bench.transmit(frame) == reference
 
 
 def test_damaged_can_records_give_no_false_frame_and_the_next_is_found(bounds_checked):

@@ -39,19 +39,19 @@ class Adapter:
         self.host = Host(RECORDS, link.open())
         self._bus = listener.accept()[0]
         self._bus.settimeout(20)
-        self.options = self.hear()
+        self.options = self.next_event()
         (self.pid,) = bridges_of(link.port_name)
 
-    def hear(self):
-        heard = pickle.loads(self._bus.recv(4096))
-        return from_python_can(heard) if isinstance(heard, can.Message) else heard
+    def next_event(self):
+        received = pickle.loads(self._bus.recv(4096))
+        return from_python_can(received) if isinstance(received, can.Message) else received
 
-    def say(self, what):
-        self._bus.send(pickle.dumps(to_python_can(what) if isinstance(what, Message) else what))
+    def inject(self, event):
+        self._bus.send(pickle.dumps(to_python_can(event) if isinstance(event, Message) else event))
 
     def set(self, **attributes):
-        self.say(attributes)
-        while self.hear() != "set":
+        self.inject(attributes)
+        while self.next_event() != "set":
             pass
 
     def close(self):
@@ -61,7 +61,7 @@ class Adapter:
 
 @pytest.fixture
 def plug_in(lab, monkeypatch):
-    """Installs MockBus as python-can's interface `mock`, here and for the bridge."""
+    """Install MockBus as python-can's interface `mock`, in this process and in the bridge."""
     record = lab.folder / "mock-1.dist-info"
     record.mkdir()
     (record / "METADATA").write_text("Name: mock\nVersion: 1\n")
@@ -90,7 +90,7 @@ def plug_in(lab, monkeypatch):
         ({"interface": "fdcanusbb"}, "Did you mean fdcanusb"),
         ({"interface": "bridged"}, "via is missing"),
         ({"interface": "bridged", "via": "slcann"}, "via is slcann.*Did you mean slcan"),
-        ({"interface": "pcan", "via": "kvaser"}, "via goes only with"),
+        ({"interface": "pcan", "via": "kvaser"}, "via .*only with"),
         ({"interface": "pcan", "auto_rest": True}, "auto_rest is not a key.*Did you mean auto_reset"),
         ({"interface": "pcan", "bitrat": 1}, "Did you mean bitrate"),
         ({"interface": "pcan", "auto_reset": "maybe"}, "auto_reset is maybe.*true or false"),
@@ -114,7 +114,7 @@ def test_every_interface_loads_without_its_library_and_checks_its_keys(lab, inte
         link_of(lab, interface="bridged", via=interface, nonsense=1)
 
 
-def test_ports_are_told_apart_and_shared_ones_are_recognised(lab):
+def test_port_names_distinguish_adapters_and_identify_shared_ones(lab):
     links = [{"interface": "kvaser"}, {"interface": "gs_usb", "index": 0}, {"interface": "gs_usb", "index": 1}]
     assert len({link_of(lab, channel=0, **keys).port_name for keys in links}) == 3
     assert link_of(lab, interface="bridged", via="slcan", channel="/dev/ttyX@9600").port_name == "/dev/ttyX"
@@ -131,7 +131,7 @@ def caused(error, cause):
 
 
 @pytest.mark.parametrize(
-    ("error", "meaning"),
+    ("error", "failure"),
     [
         (can.CanOperationError("Failed to send: The transmit queue is full"), BusFailure.FULL),
         (can.CanOperationError("xlCanTransmit failed (XL_ERR_QUEUE_IS_FULL)"), BusFailure.FULL),
@@ -154,11 +154,11 @@ def caused(error, cause):
     ],
     ids=str,
 )
-def test_errors_are_told_apart(error, meaning):
-    assert classify(error) == meaning
+def test_exceptions_are_classified(error, failure):
+    assert classify(error) == failure
 
 
-def test_the_bridge_imports_little():
+def test_the_bridge_has_few_imports():
     words = [sys.executable, "-X", "importtime", "-P", "-m", "twinrig.drivers.links.bridge.can_relay"]
     imported = {line.split()[-1] for line in subprocess.run(words, capture_output=True, text=True).stderr.splitlines()}
     assert imported & {"can", "numpy", "pydantic"} == {"can"}
@@ -179,54 +179,56 @@ class TestWithAnAdapter:
         with contextlib.closing(link_of(lab, interface="virtual", channel="a", protocol="CAN_FD").open()) as port:
             assert port.source == "emulated"
 
-    def test_a_port_that_does_not_open_blocks_with_the_librarys_words(self, lab):
+    def test_a_port_that_does_not_open_blocks_with_the_librarys_message(self, lab):
         with pytest.raises(Blocked, match=r"absent cannot be opened \(.*No such file.*\)\. Plug the adapter in"):
             link_of(lab, interface="bridged", via="slcan", channel=str(lab.folder / "absent")).open()
 
     def test_frames_pass_both_ways_and_short_fd_frames_are_padded(self, plug_in):
         adapter, frames = plug_in(fd=True), random_frames(100)
         adapter.host.send(*frames, Message(5, b"\xff" * 10, Flag.FD))
-        assert [adapter.hear() for _ in frames] == frames
-        assert adapter.hear().data == b"\xff" * 10 + b"\0\0"
+        assert [adapter.next_event() for _ in frames] == frames
+        assert adapter.next_event().data == b"\xff" * 10 + b"\0\0"
         for frame in frames:
-            adapter.say(frame)
+            adapter.inject(frame)
         assert adapter.host.receive(100) == frames
 
     def test_error_frames_echoes_and_damage_never_become_frames(self, plug_in):
         adapter = plug_in()
-        adapter.say(can.Message(arbitration_id=0x40, is_error_frame=True))
-        adapter.say(can.Message(arbitration_id=1, is_rx=False))
-        adapter.say(can.Message(arbitration_id=1, dlc=8, data=b"cut"))
-        adapter.say(can.Message(arbitration_id=0x800, is_extended_id=False))
-        adapter.say(IndexError("string index out of range"))
-        adapter.say(NEW)
+        adapter.inject(can.Message(arbitration_id=0x40, is_error_frame=True))
+        adapter.inject(can.Message(arbitration_id=1, is_rx=False))
+        adapter.inject(can.Message(arbitration_id=1, dlc=8, data=b"cut"))
+        adapter.inject(can.Message(arbitration_id=0x800, is_extended_id=False))
+        adapter.inject(IndexError("string index out of range"))
+        adapter.inject(NEW)
         assert adapter.host.receive() == [NEW]
         assert [adapter.host[name] for name in ("error_frames", "garbled", "bus_off", "lost_errno")] == [1, 3, 0, 0]
 
-    @pytest.mark.parametrize("order", [{"state": can.BusState.ERROR}, can.CanOperationError("Bus off status")], ids=str)
-    def test_bus_off_is_not_a_lost_port(self, plug_in, order):
+    @pytest.mark.parametrize(
+        "injected", [{"state": can.BusState.ERROR}, can.CanOperationError("Bus off status")], ids=str
+    )
+    def test_bus_off_is_not_a_lost_port(self, plug_in, injected):
         adapter = plug_in()
-        adapter.say(order)
+        adapter.inject(injected)
         wait_for(lambda: adapter.host["bus_off"], "the bus is off", LINK_PATIENCE_S)
         assert not adapter.host["lost_errno"]
-        assert "flushed" in (adapter.hear(), isinstance(order, dict) and adapter.hear())
+        assert "flushed" in (adapter.next_event(), isinstance(injected, dict) and adapter.next_event())
 
     def test_a_full_queue_is_counted_emptied_and_never_replayed(self, plug_in):
         adapter = plug_in()
         adapter.set(send_error=can.CanOperationError("Transmit buffer full"))
-        for count in range(1, 11):  # for longer than unknown errors would be put up with
+        for count in range(1, 11):  # for longer than unknown errors are tolerated
             adapter.host.send(OLD)
-            assert adapter.hear() == "flushed"
+            assert adapter.next_event() == "flushed"
             wait_for(
                 lambda count=count: adapter.host["unsent"] == count, "the frame is counted as unsent", LINK_PATIENCE_S
             )
             time.sleep(0.04)
         adapter.set(send_error=None)
         adapter.host.send(NEW)
-        assert adapter.hear() == NEW
+        assert adapter.next_event() == NEW
         assert not adapter.host["lost_errno"]
 
-    def test_frames_that_waited_for_a_stalled_bridge_are_given_up(self, plug_in):
+    def test_frames_that_waited_for_a_stalled_bridge_are_dropped(self, plug_in):
         adapter = plug_in(stale_after="300 ms")
         os.kill(adapter.pid, signal.SIGSTOP)
         os.waitid(os.P_PID, adapter.pid, os.WSTOPPED)
@@ -235,7 +237,7 @@ class TestWithAnAdapter:
         os.kill(adapter.pid, signal.SIGCONT)
         wait_for(lambda: adapter.host["unsent"] == 20, "all are counted as unsent", LINK_PATIENCE_S)
         adapter.host.send(NEW)
-        assert adapter.hear() == NEW
+        assert adapter.next_event() == NEW
 
     @pytest.mark.parametrize(
         ("attributes", "words"),
@@ -246,7 +248,7 @@ class TestWithAnAdapter:
             ({"send_takes_s": 60}, "a write has not returned"),
         ],
     )
-    def test_an_adapter_that_is_gone_or_hung_is_a_lost_port(self, plug_in, capfd, attributes, words):
+    def test_a_disconnected_or_hung_adapter_is_a_lost_port(self, plug_in, capfd, attributes, words):
         adapter = plug_in()
         adapter.set(**attributes)
         adapter.host.send(OLD)
@@ -254,21 +256,21 @@ class TestWithAnAdapter:
         assert not adapter.host["bus_off"]
         assert words in capfd.readouterr().err
 
-    def test_it_outlives_one_holder_and_sends_what_is_waiting_after_the_last(self, plug_in):
+    def test_the_bridge_survives_one_process_closing_and_drains_after_the_last(self, plug_in):
         adapter, frames = plug_in(), random_frames(20)
         descriptor = adapter.host.port.descriptor
         engine = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE, pass_fds=[descriptor])
         with engine:
-            adapter.say(OLD)  # left unread, which makes the kernel report a reset
+            adapter.inject(OLD)  # left unread, which makes the kernel report a reset
             adapter.set(send_takes_s=0.02)
             os.kill(adapter.pid, signal.SIGTERM)
             adapter.host.send(*frames[:1])
-            assert adapter.hear() == frames[0]
+            assert adapter.next_event() == frames[0]
             adapter.host.send(*frames[1:])
             with open(os.devnull) as nothing:
                 os.dup2(nothing.fileno(), descriptor)  # as when this process dies
             adapter.set(label="still here")
             engine.kill()
-        heard = list(iter(adapter.hear, "shut down"))
-        assert len(heard) > 5
-        assert heard == frames[-len(heard) :]
+        received = list(iter(adapter.next_event, "shut down"))
+        assert len(received) > 5
+        assert received == frames[-len(received) :]

@@ -1,4 +1,4 @@
-"""Whole runs in real time, through the bridges and pyserial's URLs, with an emulator on a pty at the far end."""
+"""Complete real-time runs through the bridges and pyserial URLs, to an emulator on a pty."""
 
 import contextlib
 import os
@@ -48,12 +48,12 @@ def start(lab, rig, duration="30 s"):
 def assert_stopped_by_the_harness(emulation):
     with must_stop():
         assert not emulation["wheel", "firmware.enabled"]
-    assert emulation["wheel", "firmware.watchdog_trips"] == 1  # only the proof
+    assert emulation["wheel", "firmware.watchdog_trips"] == 1  # only the watchdog test
 
 
 @contextlib.contextmanager
 def device_server(scheme, device):
-    """Offers a pty on a loopback port, to one client. Yields its URL, and a function that hangs up."""
+    """Serve a pty to one client on a loopback port. Yield the URL and a function that disconnects."""
     ending = threading.Event()
 
     def serve():
@@ -63,7 +63,7 @@ def device_server(scheme, device):
         with listener.accept()[0] as client, serial.Serial(device, timeout=0) as port, contextlib.suppress(OSError):
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             outward = inward = lambda data: [data]
-            if scheme == "rfc2217":  # a pty has no modem lines, so its settings go to a stand-in
+            if scheme == "rfc2217":  # a pty has no modem lines, so a dummy port takes the settings
                 connection = types.SimpleNamespace(write=client.sendall)
                 telnet = serial.rfc2217.PortManager(serial.serial_for_url("loop://"), connection)
                 outward, inward = telnet.escape, telnet.filter
@@ -88,7 +88,7 @@ def device_server(scheme, device):
 
 def test_a_run_passes_through_python_cans_slcan_despite_noise(lab, emulation):
     live = start(lab, bridged_rig(lab, emulation), "1.5 s").until(0.3)
-    os.write(emulation.ports["can0"].descriptor, b"\xff\r")  # which wedges python-can's parser
+    os.write(emulation.ports["can0"].descriptor, b"\xff\r")  # this jams python-can's parser
     run = live.wait()
     assert (run.verdict, run.source) == ("pass", "emulated"), run.reasons
     assert run["wheel.velocity"][-1] == pytest.approx(20, abs=1)
@@ -154,13 +154,13 @@ def test_a_server_that_hangs_up_is_a_lost_port_and_one_that_is_absent_blocks(emu
             assert host.receive()
             hang_up()
             wait_for(lambda: host["lost_errno"], "the link is lost", LINK_PATIENCE_S)
-    with socket.socket() as deaf:  # bound, so that the port is ours, but not listening
-        deaf.bind(("127.0.0.1", 0))
+    with socket.socket() as reserved:  # bound to reserve the port, but not listening
+        reserved.bind(("127.0.0.1", 0))
         with pytest.raises(Blocked, match=r"refused.*Check `channel`"):
-            link.model_copy(update={"channel": f"{scheme}://127.0.0.1:{deaf.getsockname()[1]}"}).open()
+            link.model_copy(update={"channel": f"{scheme}://127.0.0.1:{reserved.getsockname()[1]}"}).open()
 
 
-def test_a_loop_gives_back_what_it_is_sent():
+def test_a_loop_url_echoes_what_is_sent():
     with contextlib.closing(Slcan(interface="slcan", channel="loop://", bitrate=1_000_000).open()) as port:
         host, frames = Host(slcan.HOST, port), [*random_frames(20), Message(1)]
         host.send(*frames)
@@ -168,7 +168,7 @@ def test_a_loop_gives_back_what_it_is_sent():
         assert port.source == "emulated"
 
 
-def test_alt_uses_the_descriptor_itself(emulation):
+def test_an_alt_url_uses_the_descriptor_without_a_bridge(emulation):
     url = f"alt://{emulation.ports['can0'].channel}?class=VTIMESerial"
     with contextlib.closing(Slcan(interface="slcan", channel=url, bitrate=1_000_000).open()) as port:
         assert os.isatty(port.descriptor)

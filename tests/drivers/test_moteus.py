@@ -1,4 +1,4 @@
-"""The moteus's own traps, in whole runs against its emulator."""
+"""moteus-specific behaviour, in complete runs against the emulator."""
 
 import math
 
@@ -29,8 +29,8 @@ def spring(lab):
     return lab.scenario(policy={"kind": "./spring.py:spring", "connect": connect}, duration="2 s")
 
 
-def typed(run):
-    """Everything that the host wrote to the text channel."""
+def console_text(run):
+    """Return all text that the host wrote to the diagnostic stream."""
     payloads = [frame["data"] for frame in run.frames.to_pylist()]
     return b"".join(data[3 : 3 + data[2]] for data in payloads if data[:2] == b"\x40\x01").decode()
 
@@ -44,7 +44,7 @@ def test_an_impedance_settles_where_its_five_terms_balance(lab, gearing):
     assert live.wait().verdict == "pass"
 
 
-def test_without_gains_there_is_no_impedance_and_the_drives_tuning_is_left(lab):
+def test_without_gains_impedance_mode_is_refused_and_the_drives_tuning_is_kept(lab):
     rig = lab.write(
         "plain.rig.yaml",
         "".join(line for line in lab.rig(RIG).open() if line.split(":")[0].strip() not in ("kp", "kd")),
@@ -53,17 +53,17 @@ def test_without_gains_there_is_no_impedance_and_the_drives_tuning_is_left(lab):
         lab.session(spring(lab), rig)
     run = lab.run(rig=rig)
     assert run.verdict == "pass", run.reasons
-    assert "pid_position" not in typed(run)
+    assert "pid_position" not in console_text(run)
 
 
-def test_settings_are_changed_for_the_run_and_put_back(lab):
-    changes = [line.split()[2:] for line in typed(lab.run(rig=RIG)).splitlines() if line.startswith("conf set")]
+def test_settings_are_changed_for_the_run_and_restored(lab):
+    changes = [line.split()[2:] for line in console_text(lab.run(rig=RIG)).splitlines() if line.startswith("conf set")]
     names = ["servo.timeout_mode", "servo.pid_position.kp", "servo.pid_position.kd"]
     assert [name for name, _ in changes] == names + names[::-1]
     assert [float(value) for _, value in changes] == pytest.approx([0, math.pi, 0.05 * math.pi, 0.05, 4, 12])
 
 
-def test_a_configured_slip_bounds_the_race_to_catch_up_and_is_put_back(lab):
+def test_max_position_slip_limits_the_catch_up_speed_and_is_restored(lab):
     held_back = {"kind": "saturation", "torque": "0.016 N*m", "start": "0.1 s", "duration": "0.5 s"}
     assert "velocity" in lab.run(lab.scenario(faults=[held_back]), RIG).reasons[0]
     run = lab.run(
@@ -71,12 +71,12 @@ def test_a_configured_slip_bounds_the_race_to_catch_up_and_is_put_back(lab):
     )
     assert run.verdict == "pass", run.reasons
     assert run["wheel.velocity"].max() < 30
-    assert "conf set servo.max_position_slip nan" in typed(run)
+    assert "conf set servo.max_position_slip nan" in console_text(run)
 
 
 @pytest.mark.parametrize(("on_timeout", "hardest_nm"), [("coast", 0), ("damp", 0.4)])
 def test_a_timeout_keeps_within_the_rigs_torque(lab, on_timeout, hardest_nm):
-    """Unheard, as if the host were dead. A new drive would brake with kd times the speed, 1 N*m."""
+    """The drive receives nothing, as after a host failure. By default it would brake with kd * speed, 1 N*m."""
     scenario = lab.scenario(policy=profile("velocity", ("0 s", "0 rad/s"), ("0.3 s", "40 rad/s")), duration="2 s")
     live = lab.start(scenario, RIG, changes=on_wheel(on_timeout=on_timeout, limits__readback_age="1 s")).until(0.6)
     live.turn("deaf", 1)
@@ -90,14 +90,14 @@ def test_a_timeout_keeps_within_the_rigs_torque(lab, on_timeout, hardest_nm):
     assert run.result["stop"]["confirmed"]
 
 
-def test_a_command_fault_neither_blinds_the_harness_nor_is_hidden_by_its_queries(lab):
+def test_a_command_fault_keeps_feedback_and_queries_do_not_hide_the_timeout(lab):
     run = lab.run(lab.scenario(faults=[BLACKOUT]), RIG)
     (event,) = run.result["events"]
     assert (event["event"], event["time_s"]) == ("watchdog", pytest.approx(0.6, abs=0.01))
     assert run["wheel.age"].max() < 0.005
 
 
-def test_a_reboot_between_two_queries_is_seen_though_the_commands_have_armed_it_again(lab):
+def test_a_reboot_between_two_queries_is_detected_after_commands_have_rearmed_the_drive(lab):
     changes = on_wheel(feedback_rate="10 Hz", emulator__boot_time="4 ms")
     live = lab.start(lab.scenario(duration="3 s"), RIG, changes=changes).until(0.5)
     live.session.advance(lambda: live.controls.read("wheel.age") == 0)
@@ -109,7 +109,7 @@ def test_a_reboot_between_two_queries_is_seen_though_the_commands_have_armed_it_
     assert run["time"][-1] < 0.75
 
 
-def test_limiting_is_recorded_and_is_no_fault(lab):
+def test_limiting_is_recorded_and_is_not_a_fault(lab):
     step = lab.scenario(policy=profile("velocity", ("0 s", "10 rad/s")), duration="0.1 s")
     run = lab.run(step, RIG, changes=on_wheel(limits__torque="0.05 N*m"))
     assert run.verdict == "pass", run.reasons
@@ -117,7 +117,7 @@ def test_limiting_is_recorded_and_is_no_fault(lab):
     assert not run["wheel.error"].any()
 
 
-def test_the_stop_does_not_chase_a_position_that_ran_ahead(lab):
+def test_the_stop_ignores_a_control_position_that_is_ahead_of_the_shaft(lab):
     held_back = {"kind": "saturation", "torque": "0.016 N*m", "start": "0.1 s"}
     live = lab.start(lab.scenario(faults=[held_back]), RIG).until(0.99)
     position = live.emulator("motor.true_position")
@@ -130,14 +130,14 @@ def test_the_stop_does_not_chase_a_position_that_ran_ahead(lab):
     ("keys", "words"),
     [
         (on_wheel(emulator__position_bounds=["-1 rad", "1 rad"], emulator__position="2 rad"), "position_max (code 39)"),
-        (on_wheel(emulator__calibrated=False), "its motor is not calibrated"),
-        (on_wheel(emulator__node=9), "node 1 does not answer, but node 9 does"),
+        (on_wheel(emulator__calibrated=False), "not calibrated"),
+        (on_wheel(emulator__node=9), "but node 9"),
         (on_wheel(emulator__register_map=4), "has register map 4"),
         (on_wheel(emulator__version="0.1.9"), "Flash release 0.1-20250327"),
-        (on_wheel(serial_number="12", emulator__serial_number="A" * 24), "its serial number is " + "A" * 24),
+        (on_wheel(serial_number="12", emulator__serial_number="A" * 24), "A" * 24),
     ],
 )
-def test_an_unfit_drive_is_refused_by_name(lab, keys, words):
+def test_an_unsuitable_drive_is_refused_with_the_reason(lab, keys, words):
     live = lab.start(rig=RIG, changes=keys)
     run = live.wait()
     assert run.verdict == "blocked"
@@ -150,7 +150,7 @@ def test_an_unfit_drive_is_refused_by_name(lab, keys, words):
     [{"links.can0.checksum": True}, on_wheel(node=126, prefix=0x123, host_node=5, bit_rate_switch=False)],
     ids=["checksum", "addresses"],
 )
-def test_other_lines_and_addresses_work(lab, changes):
+def test_other_links_and_addresses_work(lab, changes):
     run = lab.run(rig=RIG, changes=changes)
     assert run.verdict == "pass", run.reasons
     assert run["wheel.velocity"][-1] == pytest.approx(20, abs=1)

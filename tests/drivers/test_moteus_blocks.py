@@ -43,11 +43,11 @@ def test_only_arming_sends_a_command_to_a_drive_that_is_not_enabled(activity, st
 
 
 @pytest.mark.parametrize("mode", [Mode.TORQUE, Mode.VELOCITY, Mode.POSITION, Mode.IMPEDANCE])
-def test_every_command_is_whole_and_is_read_back_as_what_it_was(mode):
+def test_every_command_is_complete_and_decodes_to_what_was_requested(mode):
     encoder, sent = host_block(codec.encode), host_block(codec.decode_commands)
-    asked = {"activity": Activity.COMMAND, "drive_state": State.ENABLED, "mode": mode, "kp": 1, "torque_limit": 0.25}
+    request = {"activity": Activity.COMMAND, "drive_state": State.ENABLED, "mode": mode, "kp": 1, "torque_limit": 0.25}
     for _ in range(3):
-        frames = encoder.step(asked | {"sent_torque_limit": 0.25, "sent_mode": mode})
+        frames = encoder.step(request | {"sent_torque_limit": 0.25, "sent_mode": mode})
         written = registers(frames[0].data, SubframeType.WRITE)
         assert (written[0], written[0x25], written[0x29]) == (10, 0.25, -1)
         assert math.isnan(written[0x20]) == (mode < Mode.POSITION)
@@ -68,29 +68,29 @@ def test_a_counter_that_falls_is_a_reboot_unless_it_wrapped(counters, reboots):
     assert decoder["reboots"] == reboots
 
 
-def test_the_emulators_timeout_latches_and_queries_do_not_put_it_off():
+def test_the_emulators_timeout_latches_and_queries_do_not_feed_it():
     firmware = Firmware()
-    assert firmware.ask(command(x20=math.nan, x25=0.1) + b"\x11\x00") == b"\x21\x00\x00"  # the state before it
+    assert firmware.ask(command(x20=math.nan, x25=0.1) + b"\x11\x00") == b"\x21\x00\x00"  # the state before the command
     assert (firmware.wait(5), firmware["enabled"]) == ((3, 0), 0)
     assert [firmware.ask(b"\x11\x00")[2] for _ in range(100)][90::9] == [10, 11]
-    firmware.tell(SPIN)
+    firmware.send(SPIN)
     assert (firmware.wait(1), firmware["enabled"], firmware["torque_limit"]) == ((11, 0), 1, pytest.approx(4))
-    firmware.tell(STOP)
+    firmware.send(STOP)
     assert (firmware.wait(1), firmware["enabled"]) == ((0, 0), 0)
 
 
-def test_the_emulator_forgets_limits_and_takes_no_position_for_zero():
+def test_the_emulator_resets_omitted_limits_and_reads_an_omitted_position_as_zero():
     firmware = Firmware()
     firmware.step({"position": 1.0})
-    firmware.tell(command(x20=math.nan, x25=0.1, x27=math.nan))
+    firmware.send(command(x20=math.nan, x25=0.1, x27=math.nan))
     assert (firmware.wait(200), firmware["torque_limit"], firmware["position"]) == ((10, 0), pytest.approx(0.1), 1)
-    firmware.tell(command(x29=-1))
-    assert (firmware["torque_limit"], firmware["position"]) == (4, 0)  # what its current limit gives
+    firmware.send(command(x29=-1))
+    assert (firmware["torque_limit"], firmware["position"]) == (4, 0)  # the torque at its current limit
 
 
 def test_the_emulator_plans_a_move_within_its_limits():
     firmware, speeds = Firmware(), []
-    firmware.tell(command(x20=0.5, x27=math.nan, x28=2.0, x29=20.0))
+    firmware.send(command(x20=0.5, x27=math.nan, x28=2.0, x29=20.0))
     for _ in range(400):
         firmware.step()
         speeds.append(firmware["velocity"] / math.tau)
@@ -100,7 +100,7 @@ def test_the_emulator_plans_a_move_within_its_limits():
 
 def test_the_emulators_current_mode_has_no_watchdog_and_fades_past_a_bound():
     firmware = Firmware(position_min=-0.01, position_max=0.01)
-    firmware.tell(command(9, x1c=5.0))
+    firmware.send(command(9, x1c=5.0))
     assert (firmware.wait(300), firmware["torque"]) == ((9, 0), pytest.approx(0.2))
     firmware.step({"position": 0.02 * math.tau})
     assert (firmware["reported_code"], firmware["torque_limit"]) == (103, pytest.approx(0.1))
@@ -124,9 +124,9 @@ def test_the_emulator_counts_what_would_save_erase_or_readdress(line):
     assert firmware["forbidden_frames"] == 1
 
 
-def test_parameters_are_read_and_written_through_lost_replies_and_old_text():
+def test_parameters_are_read_and_written_despite_lost_replies_and_stale_text():
     firmware, axis, noise = Firmware(), driver(), random.Random(3)
-    firmware.tell(text_frame(b"conf get servo.max_voltage\n"))  # never collected
+    firmware.send(text_frame(b"conf get servo.max_voltage\n"))  # the reply is never polled
     lost = []
 
     def loses(reply):
@@ -140,7 +140,7 @@ def test_parameters_are_read_and_written_through_lost_replies_and_old_text():
     assert any(lost)
     with pytest.raises(DeviceError, match="ERR"):
         carry_out(axis.read_parameter("servo.nothing"), firmware)
-    with pytest.raises(DeviceError, match="unanswered"):
+    with pytest.raises(DeviceError, match="did not reply"):
         carry_out(axis.read_parameter("servo.max_voltage"), firmware, lambda reply: True)
 
 
@@ -199,5 +199,5 @@ def test_the_emulator_survives_fuzzed_requests(monkeypatch):
         requests = [Message(noise.choice([1, 0x8001]), random_payload(noise)) for _ in range(5)]
         sent.step(messages=requests)
         assert all(len(reply.data) <= 64 for reply in firmware.step(messages=requests))
-    firmware.tell(STOP)
+    firmware.send(STOP)
     assert firmware.ask(b"\x11\x00") == b"\x21\x00\x00"

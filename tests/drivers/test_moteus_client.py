@@ -1,4 +1,4 @@
-"""The vendor's own client drives the emulator over a pty."""
+"""mjbots' own client drives the emulator over a pty."""
 
 import asyncio
 import math
@@ -17,7 +17,7 @@ PATIENCE_S = 30
 
 
 async def until(exchange, holds):
-    """Repeats an exchange until its reply is right. On a busy computer the client gives up on some."""
+    """Repeat an exchange until the reply is right, since the client may time out on a busy computer."""
     deadline, reply = time.monotonic() + PATIENCE_S, None
     while not (reply and holds(reply.values)):
         assert time.monotonic() < deadline, reply

@@ -24,9 +24,9 @@ def both_ends(checksum=False):
 
 def answer(adapter, line):
     frames, port = adapter.receive(line), adapter.receiver.port
-    said = bytes(port["outgoing"][: port["outgoing_count"]])
+    output = bytes(port["outgoing"][: port["outgoing_count"]])
     port["outgoing_count"] = 0
-    return frames, said
+    return frames, output
 
 
 def random_message(noise):
@@ -43,7 +43,7 @@ def in_pieces(data, noise):
 @pytest.mark.parametrize(
     "message", [QUERY, Message(5, b"\x01"), Message(5, b"\x01", Flag.EXTENDED), Message(0x69, b"", Flag.REMOTE)]
 )
-def test_each_kind_of_frame_crosses_both_ways(message):
+def test_each_kind_of_frame_is_carried_in_both_directions(message):
     host, adapter = both_ends()
     assert answer(adapter, host.transmit(message)) == ([message], b"OK\r\n")
     assert host.receive(adapter.transmit(message)) == [message]
@@ -60,35 +60,35 @@ def test_the_host_ignores_unknown_flags_and_counts_refusals():
     "line", [b"can send 1", b"can send 1 123", b"can send 1 0G", b"can send 1 00 B F", b"can std 800 00", b"hello"]
 )
 def test_the_adapter_refuses_a_bad_line(line):
-    frames, said = answer(both_ends()[1], line + b"\n")
-    assert (frames, said[:3]) == ([], b"ERR")
+    frames, output = answer(both_ends()[1], line + b"\n")
+    assert (frames, output[:3]) == ([], b"ERR")
 
 
-def test_a_uart_keeps_to_checksums_once_it_has_seen_one():
+def test_a_uart_requires_checksums_once_it_has_received_one():
     (plain, _), (checked, adapter) = both_ends(), both_ends(checksum=True)
     assert answer(adapter, plain.transmit(QUERY)) == ([QUERY], b"OK\r\n")
     assert answer(adapter, checked.transmit(QUERY)) == ([QUERY], b"OK *BD\r\n")
-    frames, said = answer(adapter, plain.transmit(QUERY))
-    assert (frames, said[:14]) == ([], b"ERR checksum *")
+    frames, output = answer(adapter, plain.transmit(QUERY))
+    assert (frames, output[:14]) == ([], b"ERR checksum *")
     assert checked.receive(b"rcv 00000100 210000\r\n") == []
 
 
 @pytest.mark.parametrize("checksum", [False, True])
 @pytest.mark.slow
-def test_fuzzed_lines_cost_only_themselves(monkeypatch, checksum):
+def test_fuzzed_lines_do_not_affect_their_neighbours(monkeypatch, checksum):
     monkeypatch.setenv("NUMBA_BOUNDSCHECK", "1")
     (host, adapter), noise = both_ends(checksum), random.Random(4)
     for _ in range(500):
-        spoilt, *wanted = (random_message(noise) for _ in range(3))
+        corrupted, *expected = (random_message(noise) for _ in range(3))
         for writer, reader, separator in ((adapter, host, b""), (host, adapter, b"\n")):
-            line = bytearray(writer.transmit(spoilt))
+            line = bytearray(writer.transmit(corrupted))
             place = noise.randrange(1, len(line) - 2 - 13 * (not checksum))
             cut, flipped = line[:place], line[:place] + bytes([line[place] ^ 1]) + line[place + 1 :]
             junk = [b"\xff" + noise.randbytes(noise.choice([0, 5, 300, 5000])), line[:place] + b"\xff" + line[place:]]
             junk += [cut + b"?", *([flipped] if checksum else [])]
-            stream = writer.transmit(wanted[0]) + noise.choice(junk) + separator + writer.transmit(wanted[1])
+            stream = writer.transmit(expected[0]) + noise.choice(junk) + separator + writer.transmit(expected[1])
             found = reader.receive(*in_pieces(stream, noise))
-            assert [(frame.id, frame.data) for frame in found] == [(frame.id, frame.data) for frame in wanted]
+            assert [(frame.id, frame.data) for frame in found] == [(frame.id, frame.data) for frame in expected]
             reader.receiver.port["outgoing_count"] = 0
     assert host.receiver.port["garbled"] >= 500
 
@@ -97,14 +97,14 @@ def test_fuzzed_lines_cost_only_themselves(monkeypatch, checksum):
     ("reply", "burst_frames", "levels"),
     [(b"0\r\n", 10, ["problem"]), (b"0\r\n", 5, ["warning"]), (b"rcv 100 00\r\n1\r\n", 10, []), (b"", 10, [])],
 )
-def test_an_adapter_that_does_not_retransmit_is_found(reply, burst_frames, levels):
+def test_an_adapter_that_does_not_retransmit_is_detected(reply, burst_frames, levels):
     adapter, host = os.openpty()
     tty.setraw(host)
 
     def answer_the_query():
-        heard = b""
-        while b"conf get can.automatic_retransmission\n" not in heard:
-            heard += os.read(adapter, 4096)
+        received = b""
+        while b"conf get can.automatic_retransmission\n" not in received:
+            received += os.read(adapter, 4096)
         os.write(adapter, reply)
 
     threading.Thread(target=answer_the_query, daemon=True).start()

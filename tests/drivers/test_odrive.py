@@ -1,4 +1,4 @@
-"""What is particular to ODrive's CANSimple, in both firmware families."""
+"""ODrive-specific behaviour over CANSimple, with firmware 0.5 and 0.6."""
 
 import json
 import math
@@ -22,7 +22,7 @@ OLD, ASCII = "emulated-odrive-0.5", "emulated-odrive-ascii"
 on_can = pytest.mark.parametrize("rig", [ODRIVE, OLD])
 on_all = pytest.mark.parametrize("rig", [ODRIVE, OLD, ASCII])
 GAIN, TIMEOUT = "axis0.controller.config.vel_gain", "axis0.config.watchdog_timeout"
-# Invented numbers, in the vendor's format.
+# Made-up endpoint ids, in ODrive's file format.
 ENDPOINTS = {
     "vbus_voltage": {"id": 1, "type": "float", "access": "r"},
     "serial_number": {"id": 5, "type": "uint64", "access": "r"},
@@ -55,22 +55,22 @@ def endpoints(lab):
     ("rig", "changes", "words"),
     [
         (ODRIVE, on_wheel(emulator__firmware='"0.5"'), "its firmware is 0.5, not 0.6"),
-        (OLD, on_wheel(emulator__firmware='"0.6"'), "it runs firmware 0.6.11, but the rig says 0.5"),
-        (ASCII, on_wheel(emulator__version="0.6.9"), "it runs firmware 0.6.9, but the rig says 0.5"),
-        (ODRIVE, on_wheel(emulator__node=5), "node 3 is not heard, but node 5 is"),
-        (OLD, on_wheel(emulator__node=5), "node 3 is not heard, but node 5 is"),
-        (ODRIVE, on_wheel(serial_number="A1", emulator__serial_number="B2"), "its serial number is 0000000000B2"),
-        (ASCII, on_wheel(serial_number="A1", emulator__serial_number="B2"), "its serial number is 0000000000B2"),
+        (OLD, on_wheel(emulator__firmware='"0.6"'), "firmware 0.6.11"),
+        (ASCII, on_wheel(emulator__version="0.6.9"), "firmware 0.6.9"),
+        (ODRIVE, on_wheel(emulator__node=5), "but node 5"),
+        (OLD, on_wheel(emulator__node=5), "but node 5"),
+        (ODRIVE, on_wheel(serial_number="A1", emulator__serial_number="B2"), "0000000000B2"),
+        (ASCII, on_wheel(serial_number="A1", emulator__serial_number="B2"), "0000000000B2"),
         *((rig, on_wheel(emulator__calibrated=False), "not calibrated") for rig in (ODRIVE, OLD, ASCII)),
     ],
 )
-def test_the_wrong_device_is_refused_and_left_as_it_was(lab, rig, changes, words):
+def test_the_wrong_device_is_refused_and_not_changed(lab, rig, changes, words):
     assert words in refusal(lab.start(rig=rig, changes=changes))
 
 
 @on_can
-def test_a_drive_that_is_heard_but_deaf_is_named(lab, rig):
-    assert "heard, but does not respond" in refusal(lab.start(rig=rig, knobs={"deaf": 1}))
+def test_a_drive_that_sends_heartbeats_but_does_not_reply_is_refused(lab, rig):
+    assert "does not respond" in refusal(lab.start(rig=rig, knobs={"deaf": 1}))
 
 
 @on_can
@@ -82,7 +82,7 @@ def test_a_blackout_is_blocked_without_cyclic_feedback(lab, rig):
 
 @on_can
 @pytest.mark.parametrize("changes", [on_wheel(watchdog="20 ms"), on_wheel(emulator__remote_frames_only=True)], ids=str)
-def test_a_short_watchdog_and_old_polling_are_no_obstacle(lab, rig, changes):
+def test_a_short_watchdog_and_remote_frame_polling_work(lab, rig, changes):
     assert lab.run(rig=rig, changes=changes).reasons == []
 
 
@@ -94,7 +94,7 @@ def test_an_old_target_does_not_move_the_shaft(lab, rig):
 
     def open_with_old_targets():
         identify()
-        session._stage.instance.run(3)  # past its boot
+        session._stage.instance.run(3)  # until it has booted
         for row, value in {"mode": 2, "velocity": 30, "torque": 0.2, "position": 9}.items():
             session._stage.instance[f"wheel:emulator.firmware.{row}"] = value
 
@@ -117,7 +117,7 @@ def test_a_coasting_shaft_is_seen_while_the_estimates_read_zero(lab):
     assert live.emulator("firmware.watchdog_trips") == 0  # it was never enabled
 
 
-def test_0_5_names_the_part_that_failed(lab):
+def test_firmware_0_5_errors_name_the_failed_component(lab):
     assert "motor: gate driver (0x8)" in refusal(lab.start(rig=OLD, knobs={"injected_fault": 1}))
 
 
@@ -154,7 +154,7 @@ def test_parameters_are_configured_read_and_restored(lab, endpoints, rig):
         on_wheel(endpoints=str(endpoints)) if rig == ODRIVE else {}
     )
     live = lab.start(rig=rig, changes=changes).until(0.3)
-    assert live.emulator("firmware.watchdog_trips") == 1  # so the writes turned it on
+    assert live.emulator("firmware.watchdog_trips") == 1  # the writes enabled the watchdog
     assert float(live.controls.access_parameter(GAIN, None, None)) == 0.25
     assert float(live.controls.access_parameter("vbus_voltage", None, None)) == pytest.approx(24, abs=0.02)
     assert live.wait().reasons == []
@@ -164,7 +164,7 @@ def test_parameters_are_configured_read_and_restored(lab, endpoints, rig):
 
 @on_all
 @pytest.mark.parametrize(("declared", "read_nm"), [(-1, 0.02), (1, -0.02)])
-def test_torque_has_the_encoders_sign_when_the_phases_turn_the_other_way(lab, rig, declared, read_nm):
+def test_torque_has_the_encoders_sign_when_the_motor_direction_is_reversed(lab, rig, declared, read_nm):
     push = lab.scenario(policy=profile("torque", ("0 s", "0.02 N*m")), duration="0.4 s")
     live = lab.start(push, rig, changes=on_wheel(motor_direction=declared, emulator__motor_direction=-1))
     if rig == ASCII and declared == 1:
@@ -214,17 +214,17 @@ def test_unsafe_and_mistaken_writes_are_refused_on_loading(lab, endpoints, name,
         (ODRIVE, on_wheel(node=63), "broadcast"),
         (ODRIVE, on_wheel(snapshot=["vbus_voltage"]), "flat_endpoints.json"),
         (ODRIVE, on_wheel(endpoints=__file__), "is not a flat_endpoints.json"),
-        (OLD, on_wheel(serial_number="A1"), "tells none over CAN"),
+        (OLD, on_wheel(serial_number="A1"), "does not report it"),
         (OLD, on_wheel(snapshot=["vbus_voltage"]), "no access to parameters"),
         (ASCII, on_wheel(firmware='"0.6"'), "Use CAN"),
         (ASCII, on_wheel(configure={"axis0.requested_state": "8"}), "would move the motor"),
         (ASCII, on_wheel(configure={GAIN: "1!se"}), "plain number"),
-        (ASCII, on_wheel(configure={"axis0.error": "0"}), "is readback"),
+        (ASCII, on_wheel(configure={"axis0.error": "0"}), "is feedback"),
         (OLD, on_wheel(motor_direction=0), "Give 1 or -1"),
         (ASCII, on_wheel(snapshot=["x!se"]), "Give a path"),
     ],
 )
-def test_what_a_firmware_cannot_do_is_refused_on_loading(lab, rig, changes, words):
+def test_features_that_the_firmware_lacks_are_refused_on_loading(lab, rig, changes, words):
     with pytest.raises(FileError, match=words):
         lab.session(rig=rig, changes=changes)
 
@@ -252,17 +252,17 @@ def test_python_can_and_the_vendors_dbc_drive_the_emulator(lab, rig):
             message = database.get_message_by_name(f"Axis3_{name}")
             bus.send(can.Message(arbitration_id=message.frame_id, data=message.encode(signals), is_extended_id=False))
 
-        def wait_for(name, signal, wanted):
+        def wait_for(name, signal, expected):
             message, deadline_s = database.get_message_by_name(f"Axis3_{name}"), time.monotonic() + 30
             while time.monotonic() < deadline_s:
                 frame = bus.recv(0.1)
                 if (
                     frame
                     and frame.arbitration_id == message.frame_id
-                    and message.decode(frame.data, decode_choices=False)[signal] == wanted
+                    and message.decode(frame.data, decode_choices=False)[signal] == expected
                 ):
                     return
-            pytest.fail(f"{signal} never became {wanted}")
+            pytest.fail(f"{signal} never became {expected}")
 
         wait_for("Heartbeat", "Axis_State", 1)
         send("Set_Limits", Velocity_Limit=10, Current_Limit=10)

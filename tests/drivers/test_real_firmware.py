@@ -1,4 +1,4 @@
-"""What the drives' real firmware does that is awkward for a host, on emulators that do it too."""
+"""Quirks of the drives' real firmware that a host must handle, tested on emulators that reproduce them."""
 
 import math
 import struct
@@ -38,9 +38,9 @@ def problems(lab, rig, **keys):
 @pytest.mark.parametrize(
     ("rig", "keys", "words"),
     [
-        (ASCII, {"emulator__current_limit": "5 A"}, "its own current limit is 5 A, and the rig's limits need 10"),
-        (ASCII, {"emulator__velocity_limit": "2 turn/s"}, "its own velocity limit is 2 turn/s"),
-        (VESC_CAN, {"emulator__motor_current": "8 A"}, "its Motor Current Max is 8 A in size"),
+        (ASCII, {"emulator__current_limit": "5 A"}, "current limit is 5 A, and the rig's limits need 10"),
+        (ASCII, {"emulator__velocity_limit": "2 turn/s"}, "velocity limit is 2 turn/s"),
+        (VESC_CAN, {"emulator__motor_current": "8 A"}, "Motor Current Max is 8 A"),
         (VESC, {"emulator__motor_current": "100 A"}, "but the rig's `motor_current` is 60 A"),
         (CIA402, {"emulator__max_torque": 100}, "its own max_torque (0x6072:0) is 100"),
     ],
@@ -60,14 +60,14 @@ def test_a_run_does_not_raise_the_drives_own_limit(lab, rig, keys, words):
         (CIA402, {"emulator__max_torque": 100, "configure": {"0x6072": "900", "0x6073": "900"}}, 0.05),
     ],
 )
-def test_a_limit_that_the_rig_raises_in_writing_is_put_back(lab, rig, keys, own_nm):
+def test_a_limit_that_the_rig_raises_explicitly_is_restored(lab, rig, keys, own_nm):
     live = lab.start(rig=rig, changes=on_wheel(**keys))
     assert live.wait().reasons == []
     assert live.emulator("firmware.torque_limit") == pytest.approx(own_nm)
 
 
-def test_a_vesc_on_can_needs_its_motor_current_and_gets_its_limits_back(lab):
-    with pytest.raises(FileError, match="takes 100 A, more than the drive's motor_current"):
+def test_a_vesc_on_can_needs_motor_current_and_has_its_limits_restored(lab):
+    with pytest.raises(FileError, match=r"100 A.*motor_current"):
         lab.session(rig=VESC_CAN, changes=on_wheel(torque_constant="0.004 N*m/A"))
     text = "".join(line for line in lab.rig(VESC_CAN).open() if "motor_current" not in line)
     with pytest.raises(FileError, match="motor_current is missing"):
@@ -78,7 +78,7 @@ def test_a_vesc_on_can_needs_its_motor_current_and_gets_its_limits_back(lab):
 
 
 @pytest.mark.parametrize("rig", [ODRIVE, OLD_ODRIVE, MOTEUS, VESC, VESC_CAN, "emulated-dbc"])
-def test_a_stop_does_not_pump_up_a_supply_that_takes_nothing_back(lab, rig):
+def test_a_stop_does_not_overvolt_a_supply_that_cannot_sink_current(lab, rig):
     changes = on_wheel(emulator__supply_sink_current="0 A", emulator__inertia="1e-3 kg*m^2")
     live = lab.start(lab.scenario(policy=FAST, duration="2 s"), rig, changes=changes)
     run = live.wait()
@@ -99,7 +99,7 @@ def test_a_stop_keeps_the_bus_below_the_rigs_own_limit(lab):
 def test_an_odrive_without_a_brake_resistor_is_refused_or_aborts(lab, rig):
     run = lab.run(rig=rig, changes=on_wheel(emulator__brake_resistor=False))
     if rig == ASCII:
-        assert (run.verdict, "it has no brake resistor" in run.reasons[0]) == ("blocked", True)
+        assert (run.verdict, "no brake resistor" in run.reasons[0]) == ("blocked", True)
     else:  # its settings cannot be read
         assert (run.verdict, run.reason_codes) == ("aborted", ["fault_during_stop"])
     coasting = on_wheel(emulator__brake_resistor=False, stop__method="coast")
@@ -132,7 +132,7 @@ def test_a_saturation_under_load_does_not_disarm_an_odrive(lab, rig):
     assert run["wheel.torque"][[90, -1]] == pytest.approx([0.4, 0.05], abs=0.005)
 
 
-def test_an_odrive_on_autobaud_is_woken(lab):
+def test_an_odrive_on_autobaud_is_woken_by_beacons(lab):
     assert lab.run(changes=on_wheel(emulator__autobaud=True)).reasons == []
     assert problems(lab, ODRIVE, emulator__autobaud=True) == set()
 
@@ -142,7 +142,7 @@ def test_ascii_firmware_that_misprints_numbers_is_refused_by_name(lab):
 
 
 @pytest.mark.parametrize("rig", [ODRIVE, OLD_ODRIVE, ASCII, MOTEUS])
-def test_a_count_that_grew_over_the_night_is_zeroed_or_refused(lab, rig):
+def test_a_large_accumulated_position_is_zeroed_or_refused(lab, rig):
     far = on_wheel(emulator__position="3000 turn", emulator__encoder_noise=0)
     far |= on_wheel(emulator__position_before_arming=True) if rig == OLD_ODRIVE else {}
     move = lab.scenario(policy=profile("position", ("0 s", "0 rad"), ("0.3 s", "1 rad")))
@@ -154,7 +154,7 @@ def test_a_count_that_grew_over_the_night_is_zeroed_or_refused(lab, rig):
 
 
 def test_a_moteus_position_is_unwrapped(lab, monkeypatch):
-    monkeypatch.setattr("twinrig.drivers.moteus.driver.Moteus.exact_position_rad", math.inf)  # as an hour into a run
+    monkeypatch.setattr("twinrig.drivers.moteus.driver.Moteus.exact_position_rad", math.inf)  # as after an hour's run
     run = lab.run(rig=MOTEUS, changes=on_wheel(emulator__position="32767 turn", origin="drive"))
     assert run.reasons == []
     assert run["wheel.position"][-1] > 32769 * math.tau
@@ -206,7 +206,7 @@ def test_a_transmit_queue_that_is_too_short_is_refused_and_stop_frames_go_first(
 
 @pytest.mark.parametrize(("rig", "key"), [(VESC, "feedback_rate"), (VESC_CAN, "status_rate")])
 @pytest.mark.parametrize("rate", ["10 Hz", "15 Hz"])
-def test_a_slow_vesc_still_proves_its_watchdog(lab, rig, key, rate):
+def test_a_vesc_with_slow_feedback_passes_the_watchdog_test(lab, rig, key, rate):
     gentle = lab.scenario(policy=profile("torque", ("0 s", "0.017 N*m")))
     assert lab.run(gentle, rig, changes={f"axes.wheel.{key}": rate}).reasons == []
 
@@ -246,7 +246,7 @@ def test_a_vescs_speed_limit_trips_in_time_and_its_stop_brakes(lab, rig):
 
 
 @on_vescs
-def test_a_vesc_with_another_lag_than_the_rigs_is_refused(lab, rig):
+def test_a_vesc_whose_speed_lag_differs_from_the_rigs_is_refused(lab, rig):
     assert "Write `speed_lag: 10 ms`" in lab.run(rig=rig, changes=on_wheel(emulator__speed_lag="10 ms")).reasons[0]
     assert lab.run(rig=rig, changes=on_wheel(speed_lag="10 ms")).reasons == []
 
@@ -276,10 +276,10 @@ def test_a_brake_that_no_longer_slows_the_shaft_is_released(lab):
     live.turn("asked.load_torque", 0.08)  # which the brake balances at about 1 rad/s
     run = live.wait()
     assert run.result["stop"]["axes"]["wheel"]["braking_abandoned"] == "not_slowing"
-    assert while_stopping(run, "wheel.sent.enabled").sum() * 0.002 < 2  # 0.5 s after its last new low; not 10 s
+    assert while_stopping(run, "wheel.sent.enabled").sum() * 0.002 < 2  # 0.5 s after the speed stops falling, not 10 s
 
 
-def test_a_coarse_noisy_encoder_at_rest_is_not_taken_for_turning(lab):
+def test_a_coarse_noisy_encoder_at_rest_is_not_read_as_motion(lab):
     coarse = on_wheel(emulator__encoder_counts=1024, emulator__encoder_noise=0.8)
     for position in range(5):
         assert lab.run(changes=coarse | on_wheel(emulator__position=f"{position / 1000} rad")).reasons == []
@@ -311,7 +311,7 @@ def test_a_cia402_drive_never_has_two_requests_outstanding(lab, rate, keys):
 @pytest.mark.parametrize(
     "keys", [{"has_error_behaviour": False}, {"watches_master": True}, {"sync_period": "2 ms"}], ids=str
 )
-def test_a_cia402_drive_with_awkward_communication_settings_runs(lab, keys):
+def test_a_cia402_drive_with_unusual_communication_settings_runs(lab, keys):
     run = lab.run(rig=CIA402, changes={f"axes.wheel.emulator.{key}": value for key, value in keys.items()})
     assert (run.reasons, run.record.events_of("armed")[0]["watchdog_proved"]) == ([], True)
     if "sync_period" in keys:
@@ -359,12 +359,12 @@ def test_an_eds_that_contradicts_the_driver_is_refused_at_load(lab):
         (VESC_CAN, {"status", "watchdog", "sensor"}),
     ],
 )
-def test_doctor_lists_all_that_a_new_drive_needs_in_one_pass(lab, rig, subjects):
+def test_doctor_lists_all_problems_of_a_factory_default_drive_in_one_pass(lab, rig, subjects):
     assert problems(lab, rig, emulator__settings="factory") == subjects
 
 
 @pytest.mark.parametrize("rig", EMULATED_RIGS)
-def test_a_new_drive_does_not_move_unless_it_needs_no_change(lab, rig):
+def test_a_factory_default_drive_runs_only_if_it_needs_no_change(lab, rig):
     live = lab.start(rig=rig, changes=on_wheel(emulator__settings="factory"))
     assert live.wait().verdict == ("pass" if rig == CIA402 else "blocked")
     assert rig == CIA402 or abs(live.emulator("motor.true_position")) < 0.01
@@ -392,23 +392,23 @@ def test_a_vescs_speed_is_right_when_usb_delivers_it_in_batches(lab, rig, latenc
 def test_a_vesc_of_an_unknown_layout_keeps_its_limits(lab, monkeypatch, rig):
     parse = stored_config.parse
     monkeypatch.setattr(stored_config, "parse", lambda payload: parse(payload + b"\0"))
-    assert "it may be sensorless" in lab.run(rig=rig).reasons[0]
+    assert "may be sensorless" in lab.run(rig=rig).reasons[0]
     sensed = on_wheel(sensorless_below="0 rad/s")
-    assert "is 8 A in size" in lab.run(rig=rig, changes=sensed | on_wheel(emulator__motor_current="8 A")).reasons[0]
+    assert "is 8 A" in lab.run(rig=rig, changes=sensed | on_wheel(emulator__motor_current="8 A")).reasons[0]
     live = lab.start(rig=rig, changes=sensed)
     assert (live.wait().reasons, live.emulator("firmware.torque_limit")) == ([], pytest.approx(2.4))
     monkeypatch.setattr(stored_config, "parse", lambda _: {})
-    assert "its current limits cannot be read" in lab.run(rig=rig, changes=sensed).reasons[0]
+    assert "current limits cannot be read" in lab.run(rig=rig, changes=sensed).reasons[0]
 
 
-def test_a_vesc_that_would_be_wrong_is_refused_at_load(lab):
+def test_inconsistent_vesc_keys_are_refused_at_load(lab):
     with pytest.raises(FileError, match="loses count at low speed"):
         lab.session(rig=VESC, changes=on_wheel(sensorless_below="20 rad/s", limits__position=["-1 rad", "1 rad"]))
     with pytest.raises(FileError, match="Write 10 A"):
         load_rig(lab.rig(VESC, on_wheel(role="served")))
 
 
-def test_a_supply_that_was_turned_up_is_not_taken_for_regeneration(lab):
+def test_a_raised_supply_voltage_is_not_mistaken_for_regeneration(lab):
     live = lab.start(lab.scenario(policy=FAST)).until(0.6)
     live.turn("bus_voltage", 28)
     assert "braking_abandoned" not in live.wait().result["stop"]["axes"]["wheel"]
@@ -436,7 +436,7 @@ LABORATORY |= on_wheel(emulator__inertia="1e-3 kg*m^2", twin__inertia="1e-3 kg*m
 
 
 @pytest.mark.parametrize("rig", [ODRIVE, MOTEUS])
-def test_a_stop_backs_off_while_a_position_limit_is_far_and_keeps_one_that_is_near(lab, rig):
+def test_a_stop_reduces_braking_only_while_a_position_limit_is_far(lab, rig):
     far = lab.run(lab.scenario(policy=FAST), rig, changes=LABORATORY | on_wheel(limits__position=["-1 rad", "500 rad"]))
     assert (far.reasons, while_stopping(far, "wheel.bus_voltage").max() < 28) == ([], True)
     near = lab.run(lab.scenario(policy=FAST), rig, changes=LABORATORY | on_wheel(limits__position=["-1 rad", "60 rad"]))
@@ -451,7 +451,7 @@ def test_a_stop_backs_off_while_a_position_limit_is_far_and_keeps_one_that_is_ne
         (VESC, {"role": "served"}),
     ],
 )
-def test_a_vescs_rig_that_the_first_release_stored_still_opens(lab, rig, keys):
+def test_a_vesc_rig_stored_by_release_0_1_still_opens(lab, rig, keys):
     lines = lab.rig(rig, on_wheel(**keys)).read_text().splitlines(keepends=True)
     path = lab.write("rig.yaml", "".join(line for line in lines if rig == VESC or "motor_current" not in line))
     with pytest.raises(FileError):

@@ -1,7 +1,7 @@
-"""Every driver and emulator against bytes that the vendors' own encoders made.
+"""Every driver and emulator, checked against bytes from the vendors' own encoders.
 
-Each file `NAME.json` has a module `vectors_NAME.py` with `check(vector)`. That tests the vector in both
-directions, or returns False if twinrig does not use its message.
+Each file `NAME.json` has a module `vectors_NAME.py`. Its `check(vector)` tests the vector in both directions, or
+returns False if twinrig does not use that message.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""What is particular to a VESC, in whole runs."""
+"""VESC-specific behaviour, in complete runs."""
 
 import pytest
 
@@ -17,7 +17,7 @@ both = pytest.mark.parametrize("rig", [UART, CAN])
         (CAN, {"motor_current": "5 A"}, "takes 10 A"),
         (CAN, {"host_id": 10}, "own `node`"),
         (UART, {"motor_current": "5 A"}, "takes 10 A"),
-        (UART, {"feedback_rate": "1 Hz"}, "forgets a fault"),
+        (UART, {"feedback_rate": "1 Hz"}, "at least 10 Hz"),
         (UART, {"configure": {"l_max_erpms": "1"}}, "l_max_erpm"),
         (UART, {"configure": {"l_max_erpm": "nan"}}, "bare number"),
         (CAN, {"configure": {"l_current_max_scale": "1"}}, "limits.torque"),
@@ -44,7 +44,7 @@ def test_the_wrong_drive_is_refused(lab, rig, keys, words):
 
 
 @both
-def test_a_fault_that_heals_does_not_restart_the_motor(lab, rig):
+def test_a_fault_that_clears_itself_does_not_restart_the_motor(lab, rig):
     live = lab.start(lab.scenario(duration="2 s", expect=[{"event": "drive_fault"}]), rig).until(0.5)
     live.turn("injected_fault", 5)
     live.until(0.504).turn("injected_fault", 0)
@@ -80,7 +80,7 @@ def test_torque_keeps_its_sign_while_braking_in_reverse(lab, rig):
     assert live.controls.read("wheel.torque") == pytest.approx(0.04, abs=0.005)
 
 
-def test_the_drives_own_limit_comes_back_after_a_run_on_a_uart(lab):
+def test_the_drives_own_limit_is_restored_after_a_run_on_a_uart(lab):
     live = lab.start(rig=UART).until(0.5)
     assert live.emulator("firmware.torque_limit") == pytest.approx(0.4)
     assert live.wait().verdict == "pass"
@@ -88,13 +88,13 @@ def test_the_drives_own_limit_comes_back_after_a_run_on_a_uart(lab):
 
 
 @both
-def test_a_configured_setting_holds_while_the_tick_changes_the_limit(lab, rig):
+def test_a_configured_setting_persists_while_the_tick_changes_the_limit(lab, rig):
     scenario = lab.scenario(faults=[{"kind": "saturation", "torque": "0.2 N*m", "start": "0.2 s"}])
     live = lab.start(scenario, rig, changes=on_wheel(configure={"l_max_erpm": "700"})).until(0.9)
-    assert live.emulator("motor.true_velocity") == pytest.approx(10.5, abs=0.7)  # 100 rpm, and not the 20 rad/s asked
+    assert live.emulator("motor.true_velocity") == pytest.approx(10.5, abs=0.7)  # 100 rpm, not the requested 20 rad/s
 
 
-def test_a_new_drives_minimum_speed_leaves_slow_setpoints_without_torque(lab):
+def test_the_factory_minimum_erpm_gives_no_torque_at_slow_setpoints(lab):
     slow = lab.scenario(policy=profile("velocity", ("0 s", "10 rad/s")), duration="0.3 s")
     live = lab.start(slow, UART, changes=on_wheel(emulator__s_pid_min_erpm=900)).until(0.25)
     assert live.emulator("motor.true_velocity") == 0

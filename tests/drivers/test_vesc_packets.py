@@ -56,13 +56,13 @@ def test_every_whole_packet_is_found_among_noise_however_it_is_split(end):
         noise.choice([noise.choice(junk), noise.randbytes(30), damaged(wrap(values(n)), noise).data]) + message.data
         for n, message in enumerate(whole)
     )
-    stream += bytes(520 * (end == "device"))  # the firmware waits a false start out
+    stream += bytes(520 * (end == "device"))  # pad past any false start byte
     cuts = sorted({0, len(stream), *noise.sample(range(len(stream)), 900)})
     assert port.receive(*(stream[a:b] for a, b in itertools.pairwise(cuts))) == whole
     assert port.receiver.port["garbled"] > 200
 
 
-def test_a_false_start_holds_the_firmware_up_but_not_the_host():
+def test_a_false_start_byte_delays_the_firmware_but_not_the_host():
     stream = b"\x02\xff" + wrap(values()).data
     assert FramingBench(FRAMING.host).receive(stream) == [wrap(values())]
     device = FramingBench(FRAMING.device)
@@ -70,7 +70,7 @@ def test_a_false_start_holds_the_firmware_up_but_not_the_host():
     assert device.receive(bytes(260)) == [wrap(values())]
 
 
-def test_a_long_packet_of_text_arrives_in_pieces_and_is_not_garbage():
+def test_a_long_text_packet_arrives_in_fragments_and_is_not_counted_as_garbled():
     text, port = b"\x15" + b"x" * 299, FramingBench(FRAMING.host)
     packet = b"\x03\x01\x2c" + text + binascii.crc_hqx(text, 0).to_bytes(2, "big") + b"\x03"
     *pieces, last = port.receive(packet[:100], packet[100:] + wrap(values()).data)
@@ -94,7 +94,7 @@ def test_a_reply_may_be_longer_or_shorter_than_expected():
     assert host["velocity"] == pytest.approx(-700 * RAD_S_PER_ERPM)
 
 
-def test_position_carries_on_where_the_tachometer_wraps():
+def test_position_is_continuous_across_a_tachometer_wrap():
     host = bench(feedback.decode_uart)
     host.step(messages=[wrap(values(steps=2**31 - 1)), wrap(values(steps=-(2**31) + 1))])
     assert host["position"] == pytest.approx((2**31 + 1) * math.tau / 42, abs=1e-3)
@@ -105,11 +105,11 @@ def test_a_fault_is_not_hidden_by_a_later_reply_in_the_same_tick():
     host.step(messages=[wrap(values(fault=200)), wrap(values())])
     assert (host["cause"], protocol.describe_error(int(host["error"]))) == (
         ErrorKind.FAULT,
-        "a fault with no name (fault 200)",
+        "unknown fault (fault 200)",
     )
 
 
-def test_a_drive_with_current_flowing_is_never_called_idle():
+def test_a_drive_with_current_flowing_is_never_reported_idle():
     host = bench(feedback.decode_uart)
     states = []
     for reply in (values(iq=40), values(iq=40), values(iq=40, status=1), values(status=1)):
@@ -118,7 +118,7 @@ def test_a_drive_with_current_flowing_is_never_called_idle():
     assert states == [State.UNKNOWN, State.ENABLED, State.BUSY, State.IDLE]
 
 
-def test_a_damaged_or_foreign_tunnelled_reply_is_never_believed():
+def test_a_damaged_or_foreign_tunnelled_reply_is_ignored():
     noise, host = random.Random(3), bench(feedback.decode_can, NODE)
     for fault in range(1, 250):
         piece, trailer = health(255)
@@ -157,7 +157,7 @@ def test_random_packets_crash_nothing(node):
     assert drive["torque"] == pytest.approx(0.08)
 
 
-def test_the_emulators_timeout_and_faults_heal_themselves():
+def test_the_emulators_timeout_and_faults_do_not_latch():
     drive, two_amps = bench(emulator.firmware, watchdog_s=0.05), [setpoint(Command.SET_CURRENT, 2000)]
 
     def is_driving(ticks, inputs=None, messages=()):
@@ -181,22 +181,22 @@ def test_the_emulator_counts_frames_that_would_save():
     assert drive["forbidden_frames"] == 3
 
 
-def setpoints_of(encoder, asked):
-    return [message for message in encoder.step(asked) if message.id in (6, 7, 8)]
+def setpoints_of(encoder, request):
+    return [message for message in encoder.step(request) if message.id in (6, 7, 8)]
 
 
 @pytest.mark.parametrize("state", list(State))
-def test_only_a_drive_that_is_seen_running_is_braked(state):
+def test_only_a_drive_that_is_reported_enabled_is_braked(state):
     sent = setpoints_of(bench(codec.encode), {"activity": Activity.BRAKE, "drive_state": state, "torque_limit": 0.4})
     assert sent == ([setpoint(Command.SET_CURRENT_BRAKE, 10000)] if state == State.ENABLED else [])
 
 
 def test_no_setpoint_follows_a_gap_longer_than_the_timeout():
-    encoder, asked = bench(codec.encode, give_up_s=0.1), {"activity": Activity.COMMAND, "mode": Mode.TORQUE}
-    assert setpoints_of(encoder, asked | {"sent_fed_time": -0.09})
-    assert not setpoints_of(encoder, asked | {"sent_fed_time": -0.11})
+    encoder, request = bench(codec.encode, give_up_s=0.1), {"activity": Activity.COMMAND, "mode": Mode.TORQUE}
+    assert setpoints_of(encoder, request | {"sent_fed_time": -0.09})
+    assert not setpoints_of(encoder, request | {"sent_fed_time": -0.11})
 
 
 def test_a_setpoint_beyond_the_wires_range_keeps_its_sign():
-    asked = {"activity": Activity.COMMAND, "mode": Mode.VELOCITY, "velocity": 1e9}
-    assert setpoints_of(bench(codec.encode), asked) == [setpoint(Command.SET_RPM, 2**31 - 1)]
+    request = {"activity": Activity.COMMAND, "mode": Mode.VELOCITY, "velocity": 1e9}
+    assert setpoints_of(bench(codec.encode), request) == [setpoint(Command.SET_RPM, 2**31 - 1)]

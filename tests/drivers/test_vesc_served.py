@@ -1,4 +1,4 @@
-"""Other clients set an emulated VESC turning through its port, and a machine that knows nothing of that stops it."""
+"""Third-party clients start an emulated VESC through its port, and a stop with no knowledge of that brakes it."""
 
 import struct
 import time
@@ -61,5 +61,5 @@ def test_a_drive_left_running_by_another_client_is_braked_within_the_rigs_limit(
         with must_stop():
             assert abs(emulation["wheel", "motor.true_velocity"]) < 1
             assert not emulation["wheel", "firmware.enabled"]
-        assert emulation["wheel", "firmware.torque_limit"] == pytest.approx(2.4)  # its own: a stop writes none
+        assert emulation["wheel", "firmware.torque_limit"] == pytest.approx(2.4)  # unchanged: a stop writes no limit
         assert emulation["wheel", "firmware.forbidden_frames"] == 0

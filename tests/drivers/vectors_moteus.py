@@ -1,4 +1,4 @@
-"""One command has many encodings, so our encoder is compared by registers; our emulator's replies, by bytes."""
+"""Checks of moteus vectors. A command has many encodings, so it is compared by register, and a reply by bytes."""
 
 import itertools
 import math
@@ -55,7 +55,7 @@ def check(vector):
 
 
 def check_line(vector):
-    """Returns the frame that the line carries, if any."""
+    """Return the frame that the line carries, if any."""
     line, checksum = bytes.fromhex(vector["hex"]), vector["fields"]["checksum"]
     ends = Fdcanusb(interface="fdcanusb", checksum=checksum).ends(None)
     host, adapter = FramingBench(ends.host, ends.host_state), FramingBench(ends.device, (int(checksum), 0, 0, 0))
@@ -78,9 +78,9 @@ def check_line(vector):
 
 
 def check_request(vector, message):
-    axis, wanted = axis_for(vector), vector["fields"]["reply_required"]
-    ours = axis.message(message.data, wanted, vector["node"])
-    assert (ours.id, ours.flags & Flag.EXTENDED) == (message.id, message.flags & Flag.EXTENDED)
+    axis, reply_required = axis_for(vector), vector["fields"]["reply_required"]
+    actual = axis.message(message.data, reply_required, vector["node"])
+    assert (actual.id, actual.flags & Flag.EXTENDED) == (message.id, message.flags & Flag.EXTENDED)
     if vector["message"] in ("diagnostic_write", "diagnostic_read"):
         return check_text(vector, message, axis)
     writes = {register: scaled(register, kind, raw) for register, kind, raw in entries(vector, "write")}
@@ -89,8 +89,8 @@ def check_request(vector, message):
         return False
     firmware = Firmware(axis)
     replies = firmware.step(messages=[message])
-    assert len(replies) == wanted
-    if wanted:
+    assert len(replies) == reply_required
+    if reply_required:
         assert replies[0].id == axis.prefix << 16 | axis.node << 8 | axis.host_node
         answered = list(parse_frame(replies[0].data))
         if any(subframe.type == SubframeType.READ_ERROR for subframe in answered):
@@ -111,16 +111,20 @@ def check_request(vector, message):
 
 
 def check_encoder(axis, message, writes, reads):
-    asked = {0x20: 0.0, 0x21: 0.0, 0x22: 0.0, 0x23: 1.0, 0x24: 1.0, 0x25: 100.0} | writes
+    request = {0x20: 0.0, 0x21: 0.0, 0x22: 0.0, 0x23: 1.0, 0x24: 1.0, 0x25: 100.0} | writes
     inputs = {"activity": Activity.DISABLE if writes else Activity.POLL, "drive_state": State.ENABLED}
     if writes.get(0):
         sent = host_block(codec.decode_commands, axis)
         sent.step(messages=[message])
-        meant = {"position": asked[0x20] * math.tau, "velocity": asked[0x21] * math.tau, "torque": asked[0x22]}
-        meant |= {"kp": asked[0x23] * KP, "kd": asked[0x24] * KD, "torque_limit": asked[0x25]}
-        for name, value in meant.items():
+        expected_values = {
+            "position": request[0x20] * math.tau,
+            "velocity": request[0x21] * math.tau,
+            "torque": request[0x22],
+        }
+        expected_values |= {"kp": request[0x23] * KP, "kd": request[0x24] * KD, "torque_limit": request[0x25]}
+        for name, value in expected_values.items():
             assert sent[name] == close(value if name != "position" or math.isfinite(value) else 0), name
-        inputs |= meant | {"activity": Activity.COMMAND, "mode": Mode.IMPEDANCE}
+        inputs |= expected_values | {"activity": Activity.COMMAND, "mode": Mode.IMPEDANCE}
     *commands, query = host_block(codec.encode, axis).step(inputs)
     assert query.id == message.id | 0x8000
     assert {register for register, _ in reads} & {0, 15, *DECODED} <= {s.register for s in parse_frame(query.data)}
@@ -128,7 +132,7 @@ def check_encoder(axis, message, writes, reads):
         written = registers(commands[0].data, SubframeType.WRITE)
         assert commands[0].id == message.id & ~0x8000
         for register in (0, *range(0x20, 0x26)) if writes[0] else (0,):
-            assert written[register] == close(asked[register]), f"register {register:#x}"
+            assert written[register] == close(request[register]), f"register {register:#x}"
 
 
 def check_text(vector, message, axis):
@@ -143,7 +147,7 @@ def check_text(vector, message, axis):
         if channel != 1:
             return False
         assert poll_frame(most) == message.data
-        firmware.tell(text_frame(b"conf get id.id\n"))
+        firmware.send(text_frame(b"conf get id.id\n"))
         (reply,) = firmware.step(messages=[message])
         assert next(parse_frame(reply.data)).data == f"{axis.node}\r\n".encode()[:most]
     return True
@@ -178,7 +182,7 @@ def varuint(value):
 
 
 def request_for(wire):
-    """What draws this reply, with a subframe for each run of registers."""
+    """Return the query that produces this reply, with a subframe for each run of registers."""
     request = b""
     runs = itertools.groupby(enumerate(wire), lambda item: (item[1][0], item[1][1] - item[0], item[1][2]))
     for (operation, _, kind), members in runs:

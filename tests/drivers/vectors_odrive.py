@@ -1,4 +1,4 @@
-"""ODrive's vectors, through the compiled blocks and the set-up procedures."""
+"""Checks of ODrive vectors against the compiled blocks and the set-up procedures."""
 
 import math
 import struct
@@ -16,12 +16,12 @@ from twinrig.loop.io.frames import Flag, Message
 from twinrig.loop.procedure import Expect, Listen, Send
 from twinrig.sdk.limits import Limits
 
-TORQUE_CONSTANT = 0.5  # a power of two, so that converting loses nothing
+TORQUE_CONSTANT = 0.5  # a power of two, so that conversions are exact
 LIMITS = Limits.model_construct(velocity=math.tau, torque=5 * TORQUE_CONSTANT)
 HEALTHY = {"bus_voltage": 24.0, "temperature": 25.0, "booting": 0}
 WATCHDOG_BIT = {"0.5": 0x800, "0.6": 0x1000000}
 PART_BITS = {"Motor": 0x40, "Encoder": 0x100, "Controller": 0x200}
-# For each field of a setting: the row that it stands for, and that row's units in one of the wire's.
+# For each field of a command: its signal row, and the factor from wire units to that row's units.
 SETTINGS = {
     "Set_Input_Torque": (Mode.TORQUE, {"Input_Torque": ("torque", 1)}),
     "Set_Input_Vel": (Mode.VELOCITY, {"Input_Vel": ("velocity", math.tau), "Input_Torque_FF": ("torque", 1)}),
@@ -45,7 +45,7 @@ def single(value):
 
 
 def converse(procedure, answers):
-    """Runs a procedure against a device that says only these things. Returns what was sent, and the result."""
+    """Run a procedure against a device that sends only the given messages. Return what was sent, and the result."""
     sent, answer = [], None
     while True:
         try:
@@ -100,26 +100,28 @@ class CanVector:
         return converse(self.driver.identify(), [*answers, *usual])
 
     def assert_among(self, messages):
-        """The vendor pads to eight bytes, and the padding is optional."""
-        ours = [m.data.ljust(8, b"\0") for m in messages if (m.id, m.flags) == (self.message.id, self.message.flags)]
-        theirs = self.message.data.ljust(8, b"\0")
+        """Assert that the vector is one of the messages, ignoring ODrive's optional padding to eight bytes."""
+        actual = [m.data.ljust(8, b"\0") for m in messages if (m.id, m.flags) == (self.message.id, self.message.flags)]
+        reference = self.message.data.ljust(8, b"\0")
         if self.match == "exact":
-            assert theirs in ours, f"we send {[data.hex() for data in ours]}, not {theirs.hex()}"
+            assert reference in actual, f"the driver sends {[data.hex() for data in actual]}, not {reference.hex()}"
         elif self.match == "one_count":
-            assert struct.unpack("<fhh", ours[-1]) == pytest.approx(struct.unpack("<fhh", theirs), abs=1)
-            assert ours[-1][:4] == theirs[:4]
+            assert struct.unpack("<fhh", actual[-1]) == pytest.approx(struct.unpack("<fhh", reference), abs=1)
+            assert actual[-1][:4] == reference[:4]
 
     def assert_floats(self, data, *places):
         for place in places:
-            ours, theirs = (struct.unpack_from("<f", each, 4 * place)[0] for each in (data, self.message.data))
-            assert ours == theirs or (math.isnan(ours) and math.isnan(theirs)), f"the emulator sends {data.hex()}"
+            actual, reference = (struct.unpack_from("<f", each, 4 * place)[0] for each in (data, self.message.data))
+            assert actual == reference or (math.isnan(actual) and math.isnan(reference)), (
+                f"the emulator sends {data.hex()}"
+            )
 
 
 def setting(vector):
     mode, rows = SETTINGS[vector.name]
     values = {row: float(vector.fields[field]) * scale for field, (row, scale) in rows.items()}
-    asked = {"activity": Activity.COMMAND, "mode": mode, "sent_mode": mode, "sent_torque_limit": math.nan}
-    vector.assert_among(vector.host("encode").step(asked | values))
+    request = {"activity": Activity.COMMAND, "mode": mode, "sent_mode": mode, "sent_torque_limit": math.nan}
+    vector.assert_among(vector.host("encode").step(request | values))
     for reader in (vector.emulator(), vector.host("decode_commands")):
         reader.step(messages=[vector.message])
         for field, (row, scale) in rows.items():
@@ -165,7 +167,7 @@ def clear_errors(vector):
 
 
 def estop(vector):
-    """Only the emulator has a use for this and the next."""
+    """Check Estop on the emulator only: the driver never sends it, nor Reboot."""
     emulator = vector.emulator(node=0 if vector.node == 63 and vector.firmware == "0.6" else vector.node)
     emulator["enabled"] = 1
     emulator.step(messages=[vector.message])
@@ -183,8 +185,8 @@ def reboot(vector):
 
 def poll(vector):
     encoder = vector.host("encode")
-    ours = [m for _ in range(60) for m in encoder.step({"activity": Activity.POLL})] + vector.identified()[0]
-    if vector.message.data or Message(vector.message.id, flags=Flag.REMOTE) not in ours:
+    actual = [m for _ in range(60) for m in encoder.step({"activity": Activity.POLL})] + vector.identified()[0]
+    if vector.message.data or Message(vector.message.id, flags=Flag.REMOTE) not in actual:
         return False
     assert vector.message.id in [reply.id for reply in vector.emulator().step(messages=[vector.message])]
     return True
@@ -208,10 +210,12 @@ def heartbeat(vector):
     else:
         emulator.instance["block:state.motor_error"] = flags[PART_BITS["Motor"]]
         emulator.instance["block:state.controller_error"] = flags[PART_BITS["Controller"]]
-    ours, theirs = vector.reply(emulator), vector.message.data
-    assert (ours[:4], ours[5]) == (error.to_bytes(4, "little"), theirs[5])
-    assert vector.firmware == "0.6" or ours[7] & 1 == theirs[7] & 1
-    assert ours[4] == theirs[4] or state not in (1, 8) or (state == 8 and error)  # it is never in those
+    actual, reference = vector.reply(emulator), vector.message.data
+    assert (actual[:4], actual[5]) == (error.to_bytes(4, "little"), reference[5])
+    assert vector.firmware == "0.6" or actual[7] & 1 == reference[7] & 1
+    assert (
+        actual[4] == reference[4] or state not in (1, 8) or (state == 8 and error)
+    )  # states that the emulator never enters
     return True
 
 
@@ -277,8 +281,8 @@ def supply(vector):
     voltage = single(vector.fields["Bus_Voltage"])
     assert vector.decoded()["bus_voltage"] == close_to(voltage)
     power = single(vector.fields["Bus_Current"]) * voltage
-    ours = vector.reply(vector.emulator(), bus_voltage=voltage, torque=power, velocity=1)
-    vector.assert_floats(ours, *((0, 1) if voltage and math.isfinite(voltage) else (0,)))
+    actual = vector.reply(vector.emulator(), bus_voltage=voltage, torque=power, velocity=1)
+    vector.assert_floats(actual, *((0, 1) if voltage and math.isfinite(voltage) else (0,)))
     return True
 
 
@@ -298,8 +302,8 @@ def version(vector):
 def address(vector):
     serial_number = f"{vector.fields['Serial_Number']:012X}"
     assert vector.identified(vector.message)[1].serial_number == serial_number
-    ours = vector.reply(vector.emulator(serial_number=serial_number))
-    assert ours[:7] == bytes([vector.node]) + vector.message.data[1:7]
+    actual = vector.reply(vector.emulator(serial_number=serial_number))
+    assert actual[:7] == bytes([vector.node]) + vector.message.data[1:7]
     return True
 
 
@@ -334,7 +338,7 @@ class AsciiVector:
         return BlockBench(getattr(blocks, block), {"poll_every": 1, **self.driver.constants()}, blocks.tables)
 
     def emulated(self, data, motor=None, **settings):
-        """The emulator after it has been sent these bytes, and its answer."""
+        """Send bytes to an emulator, and return it with its reply."""
         blocks, end = self.driver.blocks(), FramingBench(self.driver.framing().device)
         constants = self.driver.firmware_constants(AsciiEmulatorConfig.model_construct(**settings))
         bench = BlockBench(blocks.firmware, {"watchdog_s": math.inf, **constants}, blocks.tables)
@@ -345,7 +349,7 @@ class AsciiVector:
         return FramingBench(self.driver.framing().host).receive(b"".join(map(reply, texts)))
 
     def assert_says(self, answer):
-        """twinrig always asks for a checksum, where a vector may have none."""
+        """Compare a reply with the vector. twinrig always uses checksums, so add any that the vector lacks."""
         assert answer == (self.data if b"*" in self.data else b"".join(map(reply, self.texts)))
 
     @property
@@ -364,9 +368,9 @@ def ascii_setpoint(vector):
     assert sorted(map(float, vector.fields.values())) == pytest.approx(sorted(numbers), rel=1e-6)
     values = {row: number * (1 if row == "torque" else math.tau) for row, number in rows.items()}
     sent = vector.host("encode").step({"activity": Activity.COMMAND, "mode": mode, **values})
-    ours = next(message.data for message in sent if message.data[:1] == vector.name.encode())
-    assert ours == line(text_of(ours))
-    assert [float(word) for word in text_of(ours).split()[1:]][: len(numbers) + 1] == pytest.approx(
+    actual = next(message.data for message in sent if message.data[:1] == vector.name.encode())
+    assert actual == line(text_of(actual))
+    assert [float(word) for word in text_of(actual).split()[1:]][: len(numbers) + 1] == pytest.approx(
         [vector.node, *numbers], abs=1e-6
     )
     emulator, answer = vector.emulated(vector.data)

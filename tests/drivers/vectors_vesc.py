@@ -1,4 +1,4 @@
-"""Checks a VESC vector against the driver's and the emulator's compiled blocks."""
+"""Checks of VESC vectors against the compiled blocks of the driver and the emulator."""
 
 import binascii
 import math
@@ -49,19 +49,19 @@ def node_of(vector):
 
 
 def listener(vector, **changes):
-    """An emulator that the vector is meant for, if only as one of all."""
+    """Return an emulator that the vector is addressed to, directly or by broadcast."""
     return bench(emulator.firmware, min(node_of(vector), 254), **changes)
 
 
-def assert_encoded(vector, message, asked):
+def assert_encoded(vector, message, request):
     if vector["match"] == "decode_only":
         return
-    (ours,) = [m for m in bench(codec.encode, node_of(vector)).step(asked) if m.id == message.id]
+    (actual,) = [m for m in bench(codec.encode, node_of(vector)).step(request) if m.id == message.id]
     if vector["match"] == "exact":
-        assert ours == message
+        assert actual == message
     else:
-        assert (len(ours.data), ours.flags) == (len(message.data), message.flags)
-        both = [m.data if vector["transport"] == "can" else protocol.unwrap(m)[1:] for m in (ours, message)]
+        assert (len(actual.data), actual.flags) == (len(message.data), message.flags)
+        both = [m.data if vector["transport"] == "can" else protocol.unwrap(m)[1:] for m in (actual, message)]
         for (one,), (other,) in zip(*(struct.iter_unpack(">i", data) for data in both), strict=True):
             assert abs(one - other) <= 1
 
@@ -77,8 +77,8 @@ def check_current(vector, message, fields):
 
 def check_brake(vector, message, fields):
     torque, drive = fields["current"] * TORQUE_CONSTANT, listener(vector)
-    asked = {"activity": Activity.BRAKE, "drive_state": State.ENABLED, "torque_limit": torque}
-    assert_encoded(vector, message, asked)
+    request = {"activity": Activity.BRAKE, "drive_state": State.ENABLED, "torque_limit": torque}
+    assert_encoded(vector, message, request)
     drive.step(messages=[message])
     if abs(fields["current"]) >= protocol.MIN_CURRENT_A:
         assert drive["torque_limit"] == approx(abs(torque), rel=1e-6, abs=0.0011 * TORQUE_CONSTANT)
@@ -86,8 +86,8 @@ def check_brake(vector, message, fields):
 
 
 def check_speed(vector, message, fields):
-    asked = {"activity": Activity.COMMAND, "mode": Mode.VELOCITY, "velocity": fields["erpm"] * RAD_S_PER_ERPM}
-    assert_encoded(vector, message, asked)
+    request = {"activity": Activity.COMMAND, "mode": Mode.VELOCITY, "velocity": fields["erpm"] * RAD_S_PER_ERPM}
+    assert_encoded(vector, message, request)
     drive = listener(vector)
     drive.step(messages=[message])
     assert drive["velocity"] / RAD_S_PER_ERPM == approx(max(-1e5, min(fields["erpm"], 1e5)), abs=1)  # its own limit
@@ -96,9 +96,13 @@ def check_speed(vector, message, fields):
 def check_limits(vector, message, fields):
     """The driver's limits are symmetric, so each half is compared with a frame of its own."""
     for current, half in ((-fields["current_min"], slice(0, 4)), (fields["current_max"], slice(4, 8))):
-        asked = {"activity": Activity.DISABLE, "torque_limit": current * TORQUE_CONSTANT, "sent_torque_limit": math.pi}
-        (ours,) = [m for m in bench(codec.encode, vector["node"]).step(asked) if m.id == message.id]
-        (one,), (other,) = (struct.unpack(">i", m.data[half]) for m in (ours, message))
+        request = {
+            "activity": Activity.DISABLE,
+            "torque_limit": current * TORQUE_CONSTANT,
+            "sent_torque_limit": math.pi,
+        }
+        (actual,) = [m for m in bench(codec.encode, vector["node"]).step(request) if m.id == message.id]
+        (one,), (other,) = (struct.unpack(">i", m.data[half]) for m in (actual, message))
         assert abs(one - other) <= (vector["match"] != "exact")
     drive = listener(vector)
     drive.step(messages=[message])
@@ -109,20 +113,20 @@ def check_query(vector, message, fields):
     name = fields.get("inner", vector["message"]).removeprefix("COMM_")
     if name not in ("FW_VERSION", "GET_VALUES_SELECTIVE") or fields.get("mode", Tunnel.REQUEST) != Tunnel.REQUEST:
         return False
-    question = bytes([Command[name]]) + (struct.pack(">I", fields["mask"]) if "mask" in fields else b"")
+    query = bytes([Command[name]]) + (struct.pack(">I", fields["mask"]) if "mask" in fields else b"")
     node, host = node_of(vector), fields.get("sender", 0)
-    assert VescClient(None if node == UART else node, host).messages(question) == [message]
+    assert VescClient(None if node == UART else node, host).messages(query) == [message]
     if fields.get("mask") == (protocol.FEEDBACK_MASK if node == UART else protocol.HEALTH_MASK):
         assert message in bench(codec.encode, node, host_id=host).step({"activity": Activity.POLL})
     take = protocol.unwrap if node == UART else protocol.CanReassembler(min(node, 254), host).take
     (answer,) = filter(None, map(take, listener(vector).step(messages=[message])))
-    assert answer.startswith(question)
+    assert answer.startswith(query)
     if "mask" in fields:
         assert len(answer) == 5 + sum(size for bit, size in enumerate(SIZES) if fields["mask"] >> bit & 1)
 
 
 def emulate(vector, fields, messages=()):
-    """What an emulator in the vector's state says. It reports the mean current, so it is asked in its first tick."""
+    """Return the messages of an emulator in the vector's state. Only in its first tick is its mean current exact."""
     timeout_s = 0 if fields.get("status", 0) & 1 else math.inf
     drive = listener(vector, fet_temperature=fields.get("temp_fet", 24), watchdog_s=timeout_s)
     motor = {"velocity": fields.get("erpm", 0) * RAD_S_PER_ERPM, "position": fields.get("tachometer", 0) * RAD_PER_STEP}
@@ -131,9 +135,9 @@ def emulate(vector, fields, messages=()):
     return drive.step(motor, messages)
 
 
-def assert_fields_agree(vector, ours, theirs, *spans):
+def assert_fields_agree(vector, actual, reference, *spans):
     for start, size in spans:
-        one, other = (int.from_bytes(data[start : start + size], "big", signed=True) for data in (ours, theirs))
+        one, other = (int.from_bytes(data[start : start + size], "big", signed=True) for data in (actual, reference))
         assert abs(one - other) <= (vector["match"] != "exact"), f"bytes {start} to {start + size}"
 
 
@@ -154,20 +158,20 @@ def check_status(vector, message, fields):
     host = bench(feedback.decode_can, vector["node"])
     host.step(messages=[message])
     assert_decoded(host, fields)
-    (ours,) = [m for m in emulate(vector, fields) if m.id == message.id]
+    (actual,) = [m for m in emulate(vector, fields) if m.id == message.id]
     spans = {Packet.STATUS: [(0, 4)], Packet.STATUS_4: [(0, 2), (2, 2)], Packet.STATUS_5: [(0, 4), (4, 2), (6, 2)]}
-    assert_fields_agree(vector, ours.data, message.data, *spans[message.id >> 8])
+    assert_fields_agree(vector, actual.data, message.data, *spans[message.id >> 8])
     if "current" in fields:
         way = math.copysign(1, fields["duty"] if abs(fields["duty"]) >= 0.001 else fields["erpm"])
         assert host["current"] == approx(way * fields["current"], abs=0.11)
         # Fast enough for the duty to have the speed's sign, whatever the current.
         spinning = {"erpm": way * 1e7, "avg_iq": way * fields["current"]}
-        (ours,) = [m for m in emulate(vector, spinning) if m.id == message.id]
-        assert_fields_agree(vector | {"match": "one_count"}, ours.data, message.data, (4, 2))
+        (actual,) = [m for m in emulate(vector, spinning) if m.id == message.id]
+        assert_fields_agree(vector | {"match": "one_count"}, actual.data, message.data, (4, 2))
 
 
 def check_values(vector, message, fields):
-    """The driver polls selectively, so a whole reply is given to it as one with every bit set."""
+    """Check a GET_VALUES reply. The driver polls selectively, so it gets the reply with every mask bit set."""
     payload, mask = protocol.unwrap(message), fields.get("mask", 2 ** len(SIZES) - 1)
     values = payload[5 if "mask" in fields else 1 :]
     selective = protocol.select(Command.GET_VALUES_SELECTIVE, mask)
@@ -177,15 +181,15 @@ def check_values(vector, message, fields):
     assert_decoded(host, fields)
     if {"fault", "status", "avg_iq"} <= fields.keys():
         assert host["error"] == fields["fault"] | fields["status"] << 8
-    question = selective if "mask" in fields else bytes([Command.GET_VALUES])
-    (ours,) = map(protocol.unwrap, emulate(vector, fields, [protocol.wrap(question)]))
-    assert ours.startswith(question)
-    # The emulator has no kill switch, and finds a fault of its own in a wild voltage or temperature.
+    query = selective if "mask" in fields else bytes([Command.GET_VALUES])
+    (actual,) = map(protocol.unwrap, emulate(vector, fields, [protocol.wrap(query)]))
+    assert actual.startswith(query)
+    # The emulator has no kill switch, and raises its own fault at an extreme voltage or temperature.
     is_healthy = 8 <= fields.get("v_in", 24) <= 57 and fields.get("temp_motor", 25) <= 100
     skipped = {"status": fields.get("status", 0) > 1, "fault": not (is_healthy or fields.get("fault"))}
     bits = [bit for name, bit in USED.items() if name in fields and not skipped.get(name)]
     spans = [(sum(SIZES[lower] for lower in range(bit) if mask >> lower & 1), SIZES[bit]) for bit in bits]
-    assert_fields_agree(vector, ours[len(question) :], values, *spans)
+    assert_fields_agree(vector, actual[len(query) :], values, *spans)
 
 
 def check_version(vector, message, fields):
@@ -195,12 +199,12 @@ def check_version(vector, message, fields):
     drive = listener(
         vector, major=major, minor=minor, uuid_high=int(uuid[:6].hex(), 16), uuid_low=int(uuid[6:].hex(), 16)
     )
-    (ours,) = drive.step(messages=[protocol.wrap(bytes([Command.FW_VERSION]))])
-    assert protocol.parse_version(protocol.unwrap(ours)) == (major, minor, protocol.EMULATOR_BOARD, uuid)
+    (actual,) = drive.step(messages=[protocol.wrap(bytes([Command.FW_VERSION]))])
+    assert protocol.parse_version(protocol.unwrap(actual)) == (major, minor, protocol.EMULATOR_BOARD, uuid)
 
 
 def check_tunnelled(vector, message, fields):
-    """A vector is one frame of a reply, so the rest is made up to fit it."""
+    """Check one frame of a tunnelled reply, by constructing the remaining frames to match it."""
     node, host_id, health = vector["node"], fields["target"], protocol.select(50, protocol.HEALTH_MASK)
     if "data" in fields:
         payload = bytes(fields["offset"]) + bytes.fromhex(fields["data"])
@@ -220,8 +224,8 @@ def check_tunnelled(vector, message, fields):
         host.step({"sent_enabled": 1}, frames)
         assert host["error"] == payload[5] | (payload[6] & 3) << 8
         if payload[6] <= 1:
-            question = protocol.tunnel(health, host_id, node, Tunnel.REQUEST)
-            assert message in emulate(vector, {"fault": payload[5], "status": payload[6]}, question)
+            query = protocol.tunnel(health, host_id, node, Tunnel.REQUEST)
+            assert message in emulate(vector, {"fault": payload[5], "status": payload[6]}, query)
 
 
 CHECKS = {

@@ -61,7 +61,7 @@ def test_a_bad_scenario(lab, right, wrong, message):
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
-        ("node: 3", "node: 63", "14: axes.wheel.node is 63, which"),
+        ("node: 3", "node: 63", "14: axes.wheel.node is 63,"),
         ("link: can0", "link: can1", "13: axes.wheel.link is can1"),
         ("    watchdog: 100 ms\n", "", "10: axes.wheel.watchdog is missing"),
         ("{velocity: 60 rad/s, ", "{", "17: axes.wheel.limits.velocity is missing"),

@@ -1,4 +1,4 @@
-"""The far end of a bus, which decodes with cantools and checks with arithmetic of its own."""
+"""An external node on a CAN bus. It decodes with cantools, and computes checksums independently of twinrig."""
 
 import itertools
 
@@ -40,7 +40,7 @@ VEHICLE = {"file": "vehicle.dbc", "counter": "Alive", "checksum": J1850}
 
 
 def crc8(data, polynomial=0x1D, start=0xFF, final_xor=0xFF):
-    """By long division."""
+    """Compute a CRC-8 by polynomial long division."""
     remainder = int.from_bytes(data) << 8 ^ start << 8 * len(data)
     while remainder.bit_length() > 8:
         remainder ^= (0x100 | polynomial) << remainder.bit_length() - 9
@@ -52,7 +52,7 @@ def is_sealed(data):
 
 
 class Listener(Controller):
-    """Commands an ODrive or the example drive every 10 ms, and notes when it heard each frame."""
+    """A controller that commands an ODrive or the example drive every 10 ms, and timestamps received frames."""
 
     def __init__(self, lab, changes, rig="emulated-odrive", dbc=None, **scenario):
         lab.write("vehicle.dbc", VEHICLE_DBC)
@@ -89,7 +89,7 @@ class Listener(Controller):
         return self.live.wait()
 
     def frames(self, name, start_s=0.01, end_s=9.0):
-        """Each as its time, its bytes and its signals."""
+        """Return the time, bytes and signals of each frame of that message in the interval."""
         message = self.database.get_message_by_name(name)
         return [
             (time_s, data, message.decode(data))

@@ -1,4 +1,4 @@
-"""What the tests of the links share."""
+"""Helpers for the link tests."""
 
 import random
 from pathlib import Path
@@ -50,7 +50,7 @@ def write_can_log(path, messages):
 
 
 def bridges_of(port_name):
-    """The process ids of the live bridges that hold this port."""
+    """Return the process ids of the running bridges that have this port open."""
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         try:
@@ -63,7 +63,7 @@ def bridges_of(port_name):
 
 
 class Host:
-    """The tick's two blocks, on a port that has been opened."""
+    """The tick's receive and transmit blocks, on an open port."""
 
     def __init__(self, framing, port):
         self.port, self._bench, self._arrived = port, FramingBench(framing), []

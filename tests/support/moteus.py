@@ -1,4 +1,4 @@
-"""The moteus blocks, each on its own, and the vendor's parser to judge their bytes."""
+"""Test benches for single moteus blocks, and mjbots' parser to check their output."""
 
 import math
 import struct
@@ -31,7 +31,7 @@ def host_block(block, axis=None):
 
 
 def registers(payload, operation=SubframeType.RESPONSE):
-    """As the vendor reads them, in its units."""
+    """Return the registers as mjbots' parser reads them, in the drive's units."""
     subframes = [subframe for subframe in parse_frame(payload) if subframe.type == operation]
     return {s.register: scale_register(s.register, s.resolution, s.value) for s in subframes}
 
@@ -43,7 +43,7 @@ def command(mode=10, **floats):
 
 
 class Firmware(BlockBench):
-    """Booted, with a shaft that stays where the test puts it. A tick is 1 ms."""
+    """A booted emulator whose shaft stays where the test sets it. A tick is 1 ms."""
 
     def __init__(self, axis=None, **parameters):
         self.axis = axis or driver()
@@ -55,7 +55,7 @@ class Firmware(BlockBench):
         self.step({"booting": 1, "bus_voltage": 24})
         self.step({"booting": 0})
 
-    def tell(self, payload):
+    def send(self, payload):
         assert self.step(messages=[self.axis.message(payload, False)]) == []
 
     def ask(self, payload):
@@ -64,7 +64,7 @@ class Firmware(BlockBench):
 
     def type(self, line):
         for start in range(0, len(line), 40):
-            self.tell(text_frame(line[start : start + 40].encode()))
+            self.send(text_frame(line[start : start + 40].encode()))
         answer = self.ask(poll_frame())
         return answer[3 : 3 + answer[2]].decode()
 

@@ -1,4 +1,4 @@
-"""A CAN bus whose nodes are SLCAN adapters on pseudo-terminals that twinrig did not make."""
+"""A CAN bus of SLCAN adapters on pseudo-terminals that are created outside twinrig."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ FRAME_LETTERS = b"tTrRdDbB"
 
 
 class Adapter:
-    """It keeps all that its user wrote."""
+    """One adapter on the bus. It records every line that its user writes."""
 
     def __init__(self, descriptor, channel, is_open=False):
         self.descriptor, self.channel, self.is_open = descriptor, channel, is_open
@@ -22,7 +22,7 @@ class Adapter:
         return [line for line in self.lines if line[:1] and line[:1] in FRAME_LETTERS]
 
     def deliver(self, frames):
-        """Whole lines only, however slowly its user reads."""
+        """Queue frames for the user. No line is cut, however slowly the user reads."""
         self._waiting = self._waiting + frames if self.is_open else b""
         with contextlib.suppress(BlockingIOError):
             self._waiting = self._waiting[os.write(self.descriptor, self._waiting) :]
@@ -36,7 +36,7 @@ class Adapter:
 
 
 class PtyBus:
-    """`bus.twinrig.channel` and `bus.ecu.channel` are ports. `drive` is the channel of an emulator to put on it."""
+    """A bus with the ports `twinrig.channel` and `ecu.channel`. `drive` is the channel of an emulator to connect."""
 
     def __init__(self, drive=None):
         self._descriptors, self._is_up = [], True

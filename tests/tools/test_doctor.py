@@ -21,7 +21,7 @@ def test_a_healthy_rig_has_no_problem(lab):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"axes.wheel.emulator.node": 5}, "node 3 is not heard, but node 5 is"),
+        ({"axes.wheel.emulator.node": 5}, "but node 5"),
         ({"axes.wheel.emulator.heartbeat_period": "0 s"}, "`bitrate`"),
         ({"axes.wheel.serial_number": "AB", "axes.wheel.emulator.serial_number": "CD"}, "serial number"),
         ({"axes.wheel.limits.bus_voltage": ["40 V", "50 V"]}, "bus voltage"),

@@ -166,7 +166,8 @@ class SocketCan(CanLink):
             raise Blocked(f"{self.channel} is down. Run: {self._bring_up_command}")
         if self.carries_fd and int((interface / "mtu").read_text()) < FD_BYTES:
             raise Blocked(
-                f"{self.channel} is not set up for CAN FD. Run: sudo ip link set {self.channel} down; {self._bring_up_command}"
+                f"{self.channel} is not set up for CAN FD. "
+                f"Run: sudo ip link set {self.channel} down; {self._bring_up_command}"
             )
         try:
             bus = can.Bus(interface="socketcan", channel=self.channel, fd=self.carries_fd, ignore_config=True)

@@ -31,7 +31,7 @@ from twinrig.schema.rig import load_rig
 
 pytestmark = pytest.mark.realtime
 MOTEUS = "emulated-moteus-socketcan"
-EMULATOR_PERIOD_NS = 4_000_000  # its usual tick would leave QEMU little time for anything else
+EMULATOR_PERIOD_NS = 4_000_000  # the default period would leave QEMU little time for anything else
 SLOW = {
     "timing.max_missed": "100 %",
     "timing.max_gap": "2 s",
@@ -127,11 +127,11 @@ def test_frames_agree_with_python_can_in_both_directions(vcan, link):
         with can.Bus(vcan, "socketcan", fd=True, ignore_config=True) as peer:
             for frame in FRAMES:
                 bench.transmitter.step(messages=[frame])
-                heard = peer.recv(10)
-                kinds = (heard.is_extended_id, heard.is_remote_frame, heard.is_fd, heard.bitrate_switch)
+                received = peer.recv(10)
+                kinds = (received.is_extended_id, received.is_remote_frame, received.is_fd, received.bitrate_switch)
                 flags = sum(flag for flag, is_set in zip(Flag, kinds, strict=True) if is_set)
-                assert Message(heard.arbitration_id, bytes(heard.data), flags) == frame
-                peer.send(heard)
+                assert Message(received.arbitration_id, bytes(received.data), flags) == frame
+                peer.send(received)
                 assert receive(bench, port) == [frame]
             for error_class, expected in ((0x08, (1, 0)), (0x40, (2, 1))):
                 peer.send(can.Message(arbitration_id=error_class, is_error_frame=True, is_extended_id=False, dlc=8))

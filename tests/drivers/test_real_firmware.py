@@ -177,7 +177,7 @@ def test_a_moteus_is_refused_on_a_real_slcan_adapter(lab):
 def test_the_command_that_brings_a_link_up_has_the_timing_of_a_moteus(lab, monkeypatch):
     monkeypatch.setattr("twinrig.drivers.links.can.socketcan.interface_source", lambda _: "hardware")
     link = {"interface": "socketcan", "channel": "can0", "fd": True}
-    command = load_rig(lab.rig(MOTEUS, {"links.can0": link})).links["can0"]._bring_up
+    command = load_rig(lab.rig(MOTEUS, {"links.can0": link})).links["can0"]._bring_up_command
     assert command.endswith(
         "dbitrate 5000000 sjw 10 dsjw 5 sample-point 0.666 dsample-point 0.666 fd on restart-ms 100"
     )

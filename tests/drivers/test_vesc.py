@@ -14,9 +14,9 @@ both = pytest.mark.parametrize("rig", [UART, CAN])
     ("rig", "keys", "words"),
     [
         (UART, {"node": 3}, "node has no use"),
-        (CAN, {"motor_current": "5 A"}, "takes 10 A"),
+        (CAN, {"motor_current": "5 A"}, "needs 10 A"),
         (CAN, {"host_id": 10}, "own `node`"),
-        (UART, {"motor_current": "5 A"}, "takes 10 A"),
+        (UART, {"motor_current": "5 A"}, "needs 10 A"),
         (UART, {"feedback_rate": "1 Hz"}, "at least 10 Hz"),
         (UART, {"configure": {"l_max_erpms": "1"}}, "l_max_erpm"),
         (UART, {"configure": {"l_max_erpm": "nan"}}, "bare number"),
@@ -33,7 +33,7 @@ def test_bad_keys_are_named(lab, rig, keys, words):
     [
         (UART, {"emulator__version": '"5.02"'}, "firmware 5.02"),
         (CAN, {"emulator__status_rate": "0 Hz"}, "turn on CAN status messages"),
-        (CAN, {"emulator__node": 11}, "but node 11 is"),
+        (CAN, {"emulator__node": 11}, "but node 11"),
         (CAN, {"serial_number": "AB12", "emulator__serial_number": "CD34"}, "CD34"),
     ],
 )

@@ -118,7 +118,7 @@ def check_query(vector, message, fields):
     assert VescClient(None if node == UART else node, host).messages(query) == [message]
     if fields.get("mask") == (protocol.FEEDBACK_MASK if node == UART else protocol.HEALTH_MASK):
         assert message in bench(codec.encode, node, host_id=host).step({"activity": Activity.POLL})
-    take = protocol.unwrap if node == UART else protocol.CanReassembler(min(node, 254), host).take
+    take = protocol.unwrap if node == UART else protocol.CanReassembler(min(node, 254), host).feed
     (answer,) = filter(None, map(take, listener(vector).step(messages=[message])))
     assert answer.startswith(query)
     if "mask" in fields:
@@ -218,7 +218,7 @@ def check_tunnelled(vector, message, fields):
         return False
     frames = protocol.tunnel(payload, node, host_id, Tunnel.REPLY)
     assert message in frames
-    assert list(map(protocol.CanReassembler(node, host_id).take, frames))[-1] == payload
+    assert list(map(protocol.CanReassembler(node, host_id).feed, frames))[-1] == payload
     if len(payload) == 7 and payload.startswith(health):
         host = bench(feedback.decode_can, node, host_id=host_id)
         host.step({"sent_enabled": 1}, frames)

@@ -176,7 +176,7 @@ class Slcan(SerialLink):
                 raise ConfigError(f"is {getattr(self, key)}; SLCAN offers {', '.join(map(str, codes))}.", key)
         _, at, baud = (self.channel or "").partition("@")
         if at and not (baud.isdecimal() and int(baud)):
-            raise ConfigError("has no baud rate after its @. Write, say, /dev/ttyUSB0@115200.", "channel")
+            raise ConfigError("has no baud rate after its @. Write, for example, /dev/ttyUSB0@115200.", "channel")
         return self
 
     @property

@@ -123,10 +123,10 @@ def test_a_damaged_or_foreign_tunnelled_reply_is_ignored():
     for fault in range(1, 250):
         piece, trailer = health(255)
         bad = [[damaged(piece, noise), trailer], [piece, damaged(trailer, noise)], [trailer], health(255, NODE + 1)]
-        frames, tunnel_exit = [*noise.choice(bad), *health(fault)], protocol.CanReassembler(NODE, HOST)
+        frames, reassembler = [*noise.choice(bad), *health(fault)], protocol.CanReassembler(NODE, HOST)
         host.step(messages=frames)
         assert host["error"] == fault
-        assert [payload[5] for payload in map(tunnel_exit.take, frames) if payload] == [fault]
+        assert [payload[5] for payload in map(reassembler.feed, frames) if payload] == [fault]
 
 
 def test_short_standard_and_foreign_status_frames_are_not_read():

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from twinrig.cli.output import Json, environment_variable, present, say, status_line
-from twinrig.release.gate.decision import GATE_FILE, REPORT_FILE
+from twinrig.release import GATE_FILE, REPORT_FILE
 from twinrig.util.errors import FileError
 
 

@@ -18,7 +18,7 @@ import typer
 from twinrig.cli import app
 from twinrig.cli.output import environment_variable, show_text
 from twinrig.config.registry import find_file
-from twinrig.release.gate.decision import GATE_FILE
+from twinrig.release import GATE_FILE
 from twinrig.util.documents import read_stored, write_file
 from twinrig.util.errors import FileError
 

@@ -144,7 +144,7 @@ def _ending(run: Run, hashes: Mapping[str, Any]) -> dict[str, Any]:
         "devices": (read_json(run.path / IDENTITIES_FILE) or {}).get("devices", {}),
         "checks": [_picked(check, "name", "passed", "broken", "margin", "unit") for check in result["checks"]],
         "faults": [_picked(fault, "name", "kind", "window_s", "applied") for fault in result["faults"]],
-        "closed": bool(run.record.closing),
+        "closed": run.record.is_closed,
         "files": hashes,
     }
 

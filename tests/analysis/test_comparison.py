@@ -51,7 +51,9 @@ def test_two_runs_a_side_do_not_pass_a_change_far_beyond_their_spread(lab):
 
     def verdict(*times_s):
         for run, time_s in zip(runs, times_s, strict=True):
-            run.result["measurements"] = [{"name": f"time-{n}", "unit": "s", "value": time_s} for n in range(10)]
+            first = run.evaluation.measurements[0]
+            changes = [{"name": f"time-{n}", "value": time_s} for n in range(10)]
+            run.evaluation.measurements = [first.model_copy(update=one) for one in changes]
         return compare(runs[:2], runs[2:])["verdict"]
 
     assert verdict(0.100, 0.102, 0.130, 0.132) == "incomplete"
@@ -92,7 +94,7 @@ def test_a_test_that_did_not_happen_is_not_unchanged(lab):
     first, second = lab.scenario(name="first", measurements=[TIMED]), lab.scenario(name="second", measurements=[TIMED])
     before = [twinrig.run(scenario, runs=lab.runs) for scenario in (first, second)]
     again = twinrig.run(first, runs=lab.runs)
-    assert compare(before, [again])["gaps"] == ["second has no delivered run in B"]
+    assert compare(before, [again])["gaps"] == ["second has no valid run in B"]
     tripped = twinrig.run(second, runs=lab.runs, set={"axes.wheel.twin.offset": "1 N*m"})
     assert "second was pass, and is now aborted" in compare(before, [again, tripped])["verdicts"][0]
     with pytest.raises(twinrig.FileError, match="share runs"):

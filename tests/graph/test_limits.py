@@ -162,7 +162,7 @@ def test_a_limited_value_that_goes_unheard_aborts(lab):
     )
     live.session.instance["wheel:encode:state.slow_poll_s"] = 1e9  # so only motion and torque are heard
     run = live.wait()
-    assert (run.verdict, "went unheard" in run.reasons[0]) == ("aborted", True)
+    assert (run.verdict, "was not reported" in run.reasons[0]) == ("aborted", True)
     assert run["time"][-1] == pytest.approx(1.2, abs=0.05)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from support.blocks import FramingBench
 from support.lab import LOOSE_TIMING, shared_data
+from support.traces import plan_with
 from twinrig import LiveRun
 from twinrig.analysis.judge.checks import judge_check
 from twinrig.api import ExpectedVerdict
@@ -71,8 +72,10 @@ def test_a_run_on_a_can_socket_is_judged_by_the_kernels_stamps(lab):
 def heard(times_s, duration_s, *, is_stamped, late_at_s=None):
     """A record of frames with the id 0x81 that came at those times."""
     bus = {"axes": ["wheel"], "side": "drive", "heard": ["feedback"], "may_stamp": is_stamped}
-    plan = {"period_s": TICK_S, "duration_s": duration_s, "faults": [], "axes": {"wheel": {}}, "buses": {"can0": bus}}
-    record = RunFolder(Path(), plan | {"link_names": ["can0"], "axis_names": ["wheel"]}, [])
+    names = {"link_names": ["can0"], "axis_names": ["wheel"]}
+    wheel = {"driver": "dbc", "mode": None, "is_twin": False, "max_ages_s": {}}
+    plan = plan_with(period_s=TICK_S, duration_s=duration_s, axes={"wheel": wheel}, buses={"can0": bus}, **names)
+    record = RunFolder(Path(), plan, [])
     rows = np.zeros((round(duration_s / TICK_S), len(TIMING_COLUMNS)))
     rows[:, 0] = rows[:, 1] = np.arange(len(rows)) * TICK_S
     rows[:, 2] = Phase.RUNNING
@@ -87,7 +90,9 @@ def heard(times_s, duration_s, *, is_stamped, late_at_s=None):
 
 
 def judged(record, **keys):
-    return judge_check(record, Check.model_validate({"name": "it", "frames": {"message": "0x81", **keys}}).planned())
+    return judge_check(
+        record, Check.model_validate({"name": "it", "frames": {"message": "0x81", **keys}}).planned()
+    ).to_json()
 
 
 def test_a_late_tick_proves_nothing_about_the_sender():

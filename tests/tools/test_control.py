@@ -2,19 +2,24 @@
 
 import pytest
 
-import twinrig.tools.replay.ablation as control
 from twinrig.analysis.run import open_run
 from twinrig.record.events import ControlSimulated
 from twinrig.runner.options import Options, prepare
+from twinrig.runner.results import amend_run
+from twinrig.tools.replay.ablation import negative_control
 
 WEAK = {"kind": "saturation", "name": "weak", "torque": "0.02 N*m", "duration": "0.3 s"}
 LATE = {"kind": "packet_loss", "name": "late", "direction": "command", "probability": "20 %", "start": "0.6 s"}
 TRACKS = {"name": "tracks", "always": "wheel.velocity >= 15 rad/s", "between": ["0.3 s", "0.5 s"]}
 
 
+def with_control(graph, run):
+    return amend_run(run, negative_control(graph, run))
+
+
 def controlled(lab, scenario, rig="sim", form=None):
     run = lab.run(scenario, rig, form)
-    return run, control.negative_control(prepare(scenario, Options(rig, form)), run)
+    return run, with_control(prepare(scenario, Options(rig, form)), run)
 
 
 @pytest.mark.parametrize(("rig", "form"), [("sim", "sim"), ("emulated-odrive", "lockstep")])
@@ -24,8 +29,8 @@ def test_each_effect_is_what_deleting_the_fault_gives(lab, rig, form):
     deleted = lab.run(lab.scenario(faults=[LATE], checks=[TRACKS]), rig, form)
     effect = before.result["checks"][0]["margin"] - deleted.result["checks"][0]["margin"]
     (event,) = open_run(after.path).record.events_of(ControlSimulated)
-    assert effect < -5 and event["form"] == form
-    assert event["faults"] == [
+    assert effect < -5 and event.form == form
+    assert event.to_json()["faults"] == [
         {"name": "weak", "changed": True, "margins": {"tracks": effect}},
         {"name": "late", "changed": False, "margins": {"tracks": 0.0}},
     ]
@@ -35,17 +40,17 @@ def test_each_effect_is_what_deleting_the_fault_gives(lab, rig, form):
 def test_a_check_may_name_the_fault_that_is_left_out(lab):
     excused = {"name": "excused", "always": "fault.weak.active > 0.5 or time > 0.1 s"}
     _, after = controlled(lab, lab.scenario(faults=[WEAK], checks=[excused]))
-    assert after.record.events_of(ControlSimulated)[0].faults[0]["margins"]["excused"] > 0
+    assert after.record.events_of(ControlSimulated)[0].faults[0].margins["excused"] > 0
 
 
 def test_a_real_time_rig_is_controlled_on_its_twin(lab):
     scenario = lab.scenario(faults=[WEAK], checks=[TRACKS])
-    after = control.negative_control(prepare(scenario, Options("emulated-odrive")), lab.run(scenario))
+    after = with_control(prepare(scenario, Options("emulated-odrive")), lab.run(scenario))
     assert after.record.events_of(ControlSimulated)[0].form == "sim"
 
 
 def test_a_blocked_run_says_that_it_has_no_control(lab):
     scenario = lab.scenario(faults=[WEAK])
-    after = control.negative_control(prepare(scenario, Options()), lab.run(scenario, require="hardware"))
+    after = with_control(prepare(scenario, Options()), lab.run(scenario, require="hardware"))
     assert after.verdict == "blocked" and not after.record.events_of(ControlSimulated)
     assert "no negative control" in after.result["notes"][-1]

@@ -60,7 +60,7 @@ def queue_overflow(record: RunFolder, result: RunResult) -> Iterator[str]:
 def observed_axes_silent(record: RunFolder, _result: RunResult) -> Iterator[str]:
     for name in record.plan.axes_with_role("observed"):
         if record.running.rows and not (record.running[f"{name}.age"] == 0).any():
-            yield f"no readback of {name} was received during the run"
+            yield f"no feedback of {name} was received during the run"
 
 
 def readback_frozen(record: RunFolder, _result: RunResult) -> Iterator[str]:
@@ -82,7 +82,7 @@ def readback_frozen(record: RunFolder, _result: RunResult) -> Iterator[str]:
         is_long = np.add.reduceat(intervals_s, starts) > axis.max_ages_s["age"]
         for interval in np.flatnonzero(is_long & (travel > _FROZEN_TRAVEL_RAD))[:1]:
             yield (
-                f"the readback of {name} is frozen from {show(times[starts[interval]], 's')}: its position "
+                f"the feedback of {name} is frozen from {show(times[starts[interval]], 's')}: its position "
                 f"stays the same while its velocity adds up to {show(travel[interval], 'rad')}"
             )
 
@@ -155,5 +155,5 @@ def nothing_checked(record: RunFolder, result: RunResult) -> Iterator[str]:
     elif all(are_vacuous):
         yield (
             "every check reads only the twin, a world that the twin moves or the timing of virtual time, or compares "
-            "the twin with itself. Check the readback"
+            "the twin with itself. Check the feedback"
         )

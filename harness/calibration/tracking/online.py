@@ -114,7 +114,8 @@ class OnlineTracker:
 
 def _is_alive(folder: Path) -> bool:
     return (
-        not RunFolder.read(folder).closing and time.time() - (folder / streams.SIGNALS_FILE).stat().st_mtime < STALLED_S
+        not RunFolder.read(folder).is_closed
+        and time.time() - (folder / streams.SIGNALS_FILE).stat().st_mtime < STALLED_S
     )
 
 

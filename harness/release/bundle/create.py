@@ -14,11 +14,12 @@ from twinrig.ledger.append import ledger_of
 from twinrig.ledger.audit import head_of
 from twinrig.ledger.store import Ledger
 from twinrig.record.discovery import LEDGER_FILE
+from twinrig.release import GATE_FILE, REPORT_FILE
 from twinrig.release.bundle.archive import is_plain_name, pack
 from twinrig.release.bundle.recompute import files_named_by
 from twinrig.release.bundle.signing import holds_private_key
 from twinrig.release.bundle.verify import verify_bundle
-from twinrig.release.gate.decision import GATE_FILE, REPORT_FILE, decide
+from twinrig.release.gate.decision import decide
 from twinrig.release.page import write_release_report
 from twinrig.util.documents import write_stored
 from twinrig.util.errors import FileError

@@ -13,8 +13,9 @@ from twinrig.analysis.run import open_run
 from twinrig.record.discovery import run_folders
 from twinrig.record.reader import IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, RunFolder, read_json
 from twinrig.record.verdict import RULES_VERSION, RULES_WITH_DEFINITIONS, Verdict
+from twinrig.release import GATE_FILE, REPORT_FILE
 from twinrig.release.gate.answer import HARDWARE
-from twinrig.release.gate.decision import GATE_FILE, REPORT_FILE, decide
+from twinrig.release.gate.decision import decide
 from twinrig.release.page import write_release_report
 from twinrig.schema.manifest import load_manifest
 from twinrig.util.documents import read_stored, sha256_of

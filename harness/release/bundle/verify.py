@@ -10,10 +10,10 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from twinrig.ledger.summary import in_words, printable
+from twinrig.release import GATE_FILE, REPORT_FILE
 from twinrig.release.bundle.archive import Listing, Refused, unpack
 from twinrig.release.bundle.signing import fingerprint
 from twinrig.release.gate.answer import counted
-from twinrig.release.gate.decision import GATE_FILE, REPORT_FILE
 from twinrig.util.errors import FileError
 
 _SUBJECT = ("policy_version", "build", "asset_id")

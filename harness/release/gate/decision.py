@@ -31,8 +31,6 @@ from twinrig.util.errors import FileError
 
 _IDENTITIES = ("build", "policy_version", "policy_fingerprint", "posterior_sha256", "asset_id", "commits", "firmware")
 
-GATE_FILE, REPORT_FILE = "gate.json", "report.html"
-
 
 def changes_since(previous: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
     return {

@@ -31,7 +31,7 @@ def judged(record, keys):
 
 def outcome(keys, x, **more):
     result = judged(trace(x=x, **more), keys)
-    return check_outcome(result), result["margin"]
+    return check_outcome(result), result.margin
 
 
 def formulas(a, b, hold):
@@ -74,8 +74,8 @@ def test_margins_agree_with_rtamt(kind):
         specification.parse()
         data = {"time": list(range(120))} | {name: values.tolist() for name, values in signals.items()}
         expected, found = specification.evaluate(data)[0][1], judged(trace(**signals), keys)
-        assert found["margin"] == pytest.approx(expected, abs=1e-12), seed
-        assert (found["passed"], found["broken"]) == (expected > 0, expected < 0), seed
+        assert found.margin == pytest.approx(expected, abs=1e-12), seed
+        assert (found.passed, found.failed) == (expected > 0, expected < 0), seed
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -96,38 +96,38 @@ def test_with_missed_ticks_it_agrees_with_the_definition_in_time(seed):
     )
     keys = ANSWERED | {"within": f"{within_ms} ms", "held_for": f"{hold_ms} ms"}
     found = judged(trace(ticks, x=x, go=go), keys)
-    assert found["margin"] == expected
-    assert found["worst_at_s"] == PERIOD_S * ticks[x == expected][0]
+    assert found.margin == expected
+    assert found.worst_at_s == PERIOD_S * ticks[x == expected][0]
 
 
 @pytest.mark.parametrize(
     ("keys", "x", "more", "expected"),
     [
-        ({"never": "x > 1 m"}, [0, 1], {}, ("held", 0)),
-        ({"never": "x >= 1 m"}, [0, 1], {}, ("BROKE", 0)),
+        ({"never": "x > 1 m"}, [0, 1], {}, ("passed", 0)),
+        ({"never": "x >= 1 m"}, [0, 1], {}, ("FAILED", 0)),
         ({"never": "x > 1 m"}, [0, NAN], {}, ("no data", 1)),
-        ({"eventually": "x >= 0 m"}, [-1, 0], {}, ("held", 0)),
-        (EVENTUALLY, [-1, 0], {}, ("BROKE", 0)),
+        ({"eventually": "x >= 0 m"}, [-1, 0], {}, ("passed", 0)),
+        (EVENTUALLY, [-1, 0], {}, ("FAILED", 0)),
         (EVENTUALLY, [-1, NAN], {}, ("no data", None)),
-        (EVENTUALLY, [NAN, 2], {}, ("held", 2)),
+        (EVENTUALLY, [NAN, 2], {}, ("passed", 2)),
         (EVENTUALLY, [-1, -2], {"aborted": True}, ("no data", None)),
-        (EVENTUALLY, [-1, 2], {"aborted": True}, ("held", 2)),
-        (EVENTUALLY | {"between": ["0 s", "10 ms"]}, [-1, -2, 3], {"aborted": True}, ("BROKE", -1)),
-        (EVENTUALLY | {"between": ["0 s", "20 ms"]}, [-1, -2], {}, ("BROKE", -1)),
+        (EVENTUALLY, [-1, 2], {"aborted": True}, ("passed", 2)),
+        (EVENTUALLY | {"between": ["0 s", "10 ms"]}, [-1, -2, 3], {"aborted": True}, ("FAILED", -1)),
+        (EVENTUALLY | {"between": ["0 s", "20 ms"]}, [-1, -2], {}, ("FAILED", -1)),
         (EVENTUALLY | {"between": ["0 s", "30 ms"]}, [-1, -2], {}, ("no data", None)),
-        (HELD, [-1, 3, 2, 4], {}, ("held", 2)),
-        (HELD, [-1, 3, 2, -4], {}, ("BROKE", -1)),
+        (HELD, [-1, 3, 2, 4], {}, ("passed", 2)),
+        (HELD, [-1, 3, 2, -4], {}, ("FAILED", -1)),
         (HELD, [-1, -1, 2, 4], {}, ("no data", None)),
         (HELD, [1, NAN, 1, -1], {}, ("no data", None)),
-        (HELD, [-1, 3, 2, -4], {"ticks": [0, 1, 3, 4]}, ("held", 2)),
+        (HELD, [-1, 3, 2, -4], {"ticks": [0, 1, 3, 4]}, ("passed", 2)),
         (HELD | {"held_for": "1 day"}, [1, 1], {}, ("no data", None)),
-        (ANSWERED, [-1, -1, 2, -1], {"go": [1, 1, 1, 1]}, ("held", 2)),
-        (ANSWERED, [-1, -1, 2, -1], {"go": [1, 1, 1, 1], "ticks": [0, 1, 3, 4]}, ("BROKE", -1)),
-        (ANSWERED, [5, -1, -2, -3, -4], {"go": [1, 0, 1, 0, 0]}, ("BROKE", -2)),
+        (ANSWERED, [-1, -1, 2, -1], {"go": [1, 1, 1, 1]}, ("passed", 2)),
+        (ANSWERED, [-1, -1, 2, -1], {"go": [1, 1, 1, 1], "ticks": [0, 1, 3, 4]}, ("FAILED", -1)),
+        (ANSWERED, [5, -1, -2, -3, -4], {"go": [1, 0, 1, 0, 0]}, ("FAILED", -2)),
         (ANSWERED, [1, 1], {"go": [0, 0]}, ("no data", None)),
         (ANSWERED, [1, -1, -1, -1], {"go": [1, 0, 1, 0]}, ("no data", None)),
-        (ANSWERED, [1, -1, -1, 3], {"go": [1, 0, 1, 0]}, ("held", 1)),
-        (ANSWERED, [-1, -1, -1, -1], {"go": [1, 0, 0, 1]}, ("BROKE", -1)),
+        (ANSWERED, [1, -1, -1, 3], {"go": [1, 0, 1, 0]}, ("passed", 1)),
+        (ANSWERED, [-1, -1, -1, -1], {"go": [1, 0, 0, 1]}, ("FAILED", -1)),
         (ANSWERED, [-1, NAN, -1], {"go": [1, 1, 1]}, ("no data", None)),
         (ANSWERED, [1, 1, 1], {"go": [1, NAN, 0]}, ("no data", None)),
         (ANSWERED, [1, 1, -1, -1, -1], {"go": [1, NAN, 1, 1, 1]}, ("no data", None)),
@@ -141,7 +141,7 @@ def test_a_missed_deadline_says_when_and_plots_only_what_was_owed():
     record = trace(x=[-9, -3, -2, -4, 1, -5, -1, -1, 1], go=[0, 1, 1, 1, 0, 0, 0, 0, 0])
     found = judged(record, ANSWERED)
     times = [found[key] for key in ("worst_trigger_at_s", "worst_at_s", "first_broken_at_s")]
-    assert (found["triggers"], times) == (1, [0.01, 0.02, 0.03])
+    assert (found.triggers, times) == (1, [0.01, 0.02, 0.03])
     np.testing.assert_array_equal(margins_over_time(record, found), [NAN, -3, -2, -4, *[NAN] * 5])
 
 
@@ -150,7 +150,7 @@ def test_a_million_rows_with_long_stretches_and_many_triggers():
     x[::100_000] = -1
     go = (np.arange(len(x)) % 2) * (np.arange(len(x)) < 500_000)
     found = judged(trace(x=x, go=go), ANSWERED | {"within": "2000 s", "held_for": "999.99 s"})
-    assert (found["triggers"], found["broken"]) == (250_000, True)
+    assert (found.triggers, found.failed) == (250_000, True)
 
 
 @pytest.mark.parametrize("twin", ["free", "ahead"])
@@ -199,7 +199,7 @@ def test_a_bad_check_names_its_key(lab, keys, words):
         lab.prepare(lab.scenario(checks=[{"name": "x"} | keys]), form="sim")
 
 
-@pytest.mark.parametrize(("held", "verdict"), [(True, "pass"), (False, "fail")])
+@pytest.mark.parametrize(("passed", "verdict"), [(True, "pass"), (False, "fail")])
 def test_a_wait_counts_as_a_check(lab, held, verdict):
     run = amend_run(
         lab.run(lab.scenario(checks=None), form="sim"), Waited(condition="time > 1 s", time_s=0.5, held=held)
@@ -228,13 +228,13 @@ def test_control_case_and_load_reach_the_summary_and_the_report(lab):
 
 def test_a_hosted_policy_has_its_rate_and_age(lab):
     record = lab.run(form="sim").record
-    assert "policy" not in judge(record)
+    assert judge(record).policy is None
     table, ticks = record.signal_table, np.arange(record.signal_table.num_rows)
     table = table.append_column(table.field("wheel.state").with_name("policy.answers"), [ticks // 5 * 1.0])
     age = table.schema.get_field_index("wheel.command.age")
     record.signal_table = table.set_column(age, table.field(age), [ticks % 5 * 0.002])
     del record.running
-    assert judge(record)["policy"] == pytest.approx({"rate_hz": 100, "max_age_s": 0.008}, rel=0.01)
+    assert judge(record).policy.to_json() == pytest.approx({"rate_hz": 100, "max_age_s": 0.008}, rel=0.01)
     assert "was 8 ms old at most" in summarise(judge(record))
 
 

@@ -79,7 +79,7 @@ def test_a_limit_finer_than_the_tick_is_undelivered_unless_it_is_surely_broken(l
     run = controller.live.wait()
     fine, near, far = run.result["checks"]
     assert run.verdict == "invalid"
-    assert "0.5 ms is finer than the tick's stamps, which resolve 2 ms" in outcome(fine) == outcome(near)
+    assert "0.5 ms is finer than the tick's time stamps, which resolve 2 ms" in outcome(fine) == outcome(near)
     assert (outcome(far), far["margin"]) == ("broken", pytest.approx(-0.005))
 
 
@@ -120,7 +120,7 @@ def test_what_twinrig_sends_counts_when_it_left_and_what_it_hears_before_the_fau
     assert sent["margin"] == pytest.approx(0.004 - 0.012)
     assert "0x6d comes every 0 ms to 4 ms (found: intervals of 0 ms to 12 ms" in summarise(run.evaluation)
     wider = lab.scenario(checks=checks(sent={"message": SETPOINT, "period": ["0 ms", "14 ms"]}))
-    assert rejudge(run, load_scenario(wider))["checks"][0]["margin"] == 0
+    assert rejudge(run, load_scenario(wider))[0].checks[0].margin == 0
 
 
 def test_counters_and_checksums_are_found_by_name_in_a_dbc(lab):

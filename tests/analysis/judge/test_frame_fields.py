@@ -26,15 +26,15 @@ def planned(**keys):
 )
 def test_checksums_have_their_catalogued_check_values(keys, check_value):
     whole = planned(checksum={"signal": "72|8@1", "kind": "crc8"} | keys)
-    assert checksum_of(b"123456789\xaa", whole["bits"], whole["checksum"], b"no") == check_value
+    assert checksum_of(b"123456789\xaa", whole.bits, whole.checksum, b"no") == check_value
     split = planned(checksum={"signal": "0|8@1", "kind": "crc8", "prefix": [0x31], "with_id": True} | keys)
-    assert checksum_of(b"\xaa456789", split["bits"], split["checksum"], b"23") == check_value
+    assert checksum_of(b"\xaa456789", split.bits, split.checksum, b"23") == check_value
 
 
 def test_a_checksum_that_shares_a_byte_counts_its_own_bits_as_zeros():
     nibble = planned(checksum={"signal": "8|4@1", "kind": "sum"})
-    assert checksum_of(b"\x03\x2f", nibble["bits"], nibble["checksum"], b"") == 3
-    assert read_field(b"\x03", nibble["bits"]) is None
+    assert checksum_of(b"\x03\x2f", nibble.bits, nibble.checksum, b"") == 3
+    assert read_field(b"\x03", nibble.bits) is None
 
 
 def divided(data, polynomial):
@@ -54,6 +54,6 @@ def test_commas_messages_are_read_as_cantools_and_their_recipe_say(name):
     generator = np.random.default_rng(1)
     for data in (generator.bytes(message.length) for _ in range(50)):
         decoded = message.decode(data, scaling=False)
-        assert read_field(data, counter["bits"]) == decoded["COUNTER"]
-        assert read_field(data, checksum["bits"]) == decoded["CHECKSUM"]
-        assert checksum_of(data, checksum["bits"], checksum["checksum"], b"") == divided(data[-2::-1], 0xD5)
+        assert read_field(data, counter.bits) == decoded["COUNTER"]
+        assert read_field(data, checksum.bits) == decoded["CHECKSUM"]
+        assert checksum_of(data, checksum.bits, checksum.checksum, b"") == divided(data[-2::-1], 0xD5)

@@ -20,7 +20,7 @@ FASTEST = {"name": "fastest", "highest": "wheel.command.velocity"}
 
 def taken(keys, x, **more):
     record = trace(x=x, **more)
-    return take_measurement(record, planned(Measurement, record, keys))
+    return take_measurement(record, planned(Measurement, record, keys)).to_json()
 
 
 @pytest.mark.parametrize(("initial", "target"), [(0, 4), (3, -5)])
@@ -148,5 +148,5 @@ def test_commissioning_finds_a_sluggish_drive_and_reports_it(lab):
     rise = run.result["measurements"][0]
     assert (run.verdict, rise["passed"], rise["margin"]) == ("fail", False, pytest.approx(0.08 - rise["value"]))
     page = write_report([run], lab.folder / "report.html").read_text(encoding="utf-8")
-    for words in (f"{rise['value']:.4g} s", "rise_time: wheel.velocity", "margin of stops-when-told"):
+    for words in (f"{1000 * rise['value']:.4g} ms", "rise_time: wheel.velocity", "margin of stops-when-told"):
         assert words in page

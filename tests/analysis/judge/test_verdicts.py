@@ -71,9 +71,9 @@ def test_an_undelivered_test_is_invalid(lab, keys, words):
 
 def test_the_highest_verdict_wins_and_broken_checks_are_still_listed(lab):
     run = lab.run(lab.scenario(checks=[BROKEN], faults=[LOSS | {"start": "5 s"}]))
-    assert (run.verdict, "slow broke" in run.reasons[-1]) == ("invalid", True)
+    assert (run.verdict, run.reason_codes[-1]) == ("invalid", "check_failed")
     aborted = lab.start(lab.scenario(checks=[BROKEN])).until(0.5).session.abort("enough")
-    assert (aborted.verdict, "slow broke" in aborted.reasons[-1]) == ("aborted", True)
+    assert (aborted.verdict, aborted.reason_codes[-1]) == ("aborted", "check_failed")
 
 
 def test_margins_are_signed_and_timed(lab):

@@ -179,7 +179,7 @@ def test_the_condition_alone_keeps_its_run_from_passing(lab, monkeypatch, code):
     assert (run.verdict, set(run.reason_codes)) == ("invalid", {code}), run.reasons
     assert json.loads((run.path / "run.json").read_text())["reason_codes"] == run.reason_codes
     monkeypatch.setattr(conditions, "CONDITIONS", [one for one in conditions.CONDITIONS if one.code != code])
-    assert judge(RunFolder.read(run.path))["verdict"] == "pass"
+    assert judge(RunFolder.read(run.path)).verdict == "pass"
 
 
 def test_each_condition_has_such_a_run():

@@ -62,18 +62,18 @@ DRIVE_SABOTAGES = {
 def sabotages_for(healthy):
     """Yield the name and the function of each sabotage that applies to that run's scenario."""
     plan = healthy.record.plan
-    yield from DRIVE_SABOTAGES.items() if any(axis["mode"] for axis in plan["axes"].values()) else ()
+    yield from DRIVE_SABOTAGES.items() if any(axis.mode for axis in plan.axes.values()) else ()
     # A scenario that schedules nothing, and has no world, defines no moment by which a run is too short.
-    if plan["stimuli"] or "world.done" in plan["signals"]:
+    if plan.stimuli or "world.done" in plan.signals:
         yield "test finishes early", finishing_early
         yield "duration is cut", changing({"duration": f"{EARLY * healthy['time'][-1]:.3f} s"})
     if points := Document.read(healthy.path / "scenario.yaml").tree["policy"].get("points"):
         yield "stimulus is zeroed", changing({"policy.points": [[time, "0 rad/s"] for time, _ in points]})
-    for index, fault in enumerate(plan["faults"]):
-        yield f"{fault['name']} starts after the run", changing({f"faults[{index}].start": "999 s"})
-    if any(fault["limits_torque"] for fault in plan["faults"]):
+    for index, fault in enumerate(plan.faults):
+        yield f"{fault.name} starts after the run", changing({f"faults[{index}].start": "999 s"})
+    if any(fault.limits_torque for fault in plan.faults):
         yield "drive ignores its torque limit", turning("ignores_limit", 1, 0)
-    if any(fault["read_through"] for fault in plan["faults"]):
+    if any(fault.read_through for fault in plan.faults):
         yield "policy reads no feedback", changing({"policy.feedback_gain": "0"})
 
 

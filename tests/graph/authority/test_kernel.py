@@ -31,7 +31,7 @@ def test_the_shipped_scenarios_pass_and_are_judged_alike_from_a_copy_of_the_fold
     assert run.verdict == "pass", run.reasons
     copy = shutil.copytree(run.path, lab.folder / "elsewhere")
     stored = json.loads((run.path / "run.json").read_text())
-    assert judge(RunFolder.read(copy)) == stored | {"path": str(copy)}
+    assert judge(RunFolder.read(copy)).to_json() == stored | {"path": str(copy)}
     assert stored.keys() & {"authority", "shadow"}
 
 
@@ -91,7 +91,7 @@ def test_a_refusal_hands_control_to_the_fallback_in_the_same_tick_though_the_pol
     assert np.array_equal(run["authority.granted"] == 0, late)
     assert run["wheel.sent.velocity"][late] == pytest.approx(10 * run["time"][late])
     assert run.verdict == "fail"
-    assert run.reasons == ["the kernel refused the policy at 0.5 s, for: emergency_stop"]
+    assert run.reason_codes == ["authority_violated"] and "0.5 s, for: emergency_stop" in run.reasons[0]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_readback_over_the_ceiling_refuses_and_authority_returns_only_after_a_pa
 
 def test_an_expected_refusal_that_never_comes_fails(lab):
     run = lab.run(pilot(lab, authority={"expect": ["zone"]}, duration="0.3 s"), **SIM)
-    assert (run.verdict, run.reasons) == ("fail", ["the expected refusal for zone never came"])
+    assert (run.verdict, run.reasons) == ("fail", ["the expected refusal for zone never occurred"])
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def test_a_recording_can_be_judged_again_but_not_run_again(lab):
     controller.hold(20, 1)
     run, graph = controller.live.wait(), controller.live.session.graph
     slow = load_scenario(lab.scenario(checks=[{"name": "slow", "never": "wheel.command.velocity > 10 rad/s"}]))
-    assert rejudge(run, slow)["verdict"] == "fail"
+    assert rejudge(run, slow)[0].verdict == "fail"
     with pytest.raises(FileError, match=r"is external.*--checks"):
         prepare_replay(run, Options())
     with pytest.raises(FileError, match="outside twinrig"):

@@ -68,7 +68,7 @@ def test_a_controller_that_never_speaks_is_not_green(lab, role):
     assert "never commanded wheel" in Controller(lab, role).live.wait().reasons[0]
     waiting = lab.run(lab.scenario(policy=EXTERNAL | {"wait": "0.2 s"}), changes=role)
     assert waiting.verdict == "blocked"
-    assert "no command for it was heard" in waiting.reasons[0]
+    assert "no command for it was received" in waiting.reasons[0]
 
 
 @both

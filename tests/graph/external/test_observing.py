@@ -41,7 +41,7 @@ def test_a_machine_that_is_already_running_is_decoded_predicted_and_left_alone(l
     ]
     assert {frame["direction"] for frame in frames} == {"command", "feedback"}
     assert run.result["notes"][-2:] == [
-        f"twinrig only listened on can0: it heard {len(frames)} frames, and sent 0; "
+        f"twinrig only listened on can0: it received {len(frames)} frames, and sent 0; "
         "its adapter may have acknowledged them",
         "twinrig neither limited nor stopped wheel, which may still be running",
     ]
@@ -50,7 +50,7 @@ def test_a_machine_that_is_already_running_is_decoded_predicted_and_left_alone(l
 def test_a_silent_bus_is_not_green(lab):
     checks = [{"name": "gentle", "never": "wheel.command.velocity > 30 rad/s"}]
     run = overhear(lab, [], policy=EXTERNAL, checks=checks)
-    assert (run.verdict, run.reasons) == ("invalid", ["no readback of wheel was heard during the run"])
+    assert (run.verdict, run.reasons) == ("invalid", ["no feedback of wheel was received during the run"])
     waiting = lab.run(lab.scenario(policy=EXTERNAL | {"wait": "0.2 s"}), changes=OBSERVED, emulator={"muted": 1})
     assert waiting.verdict == "blocked"
     assert "no readback was heard" in waiting.reasons[0]

@@ -17,7 +17,7 @@ def edit_events(folder, change):
     events = [json.loads(line) for line in (folder / "events.jsonl").read_text().splitlines()]
     change(events)
     (folder / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
-    (folder / "run.json").write_text(json.dumps(judge(RunFolder.read(folder))))
+    (folder / "run.json").write_text(json.dumps(judge(RunFolder.read(folder)).to_json()))
 
 
 def relabel_as_hardware(folder):

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from support import skips, stalls
+from support import retries, skips
 from support.lab import Lab
 from support.served import ServedBench
 
@@ -11,7 +11,7 @@ collect_ignore = ["examples/dock"]  # its scenarios need their own rig
 
 def pytest_configure(config):
     config.pluginmanager.register(skips)
-    config.pluginmanager.register(stalls)
+    config.pluginmanager.register(retries)
     # Under nohup, or in the background, a signal is ignored; and the processes that tests kill would inherit that.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -20,7 +20,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Real time cannot be hurried, so `make test` keeps only the kills and the demo of it."""
+    """Real-time tests are slow, so `make test` runs only the kill matrix and the demo among them."""
     for item in items:
         if item.get_closest_marker("realtime") and item.path.name not in ("test_kill_matrix.py", "test_commands.py"):
             item.add_marker(pytest.mark.slow)
@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _private_state(tmp_path_factory, monkeypatch):
-    """No test may see, or leave, the locks and dirty marks of this computer's real rigs."""
+    """No test may see, or leave, the locks and lock-out marks of this computer's real rigs."""
     monkeypatch.setenv("TWINRIG_STATE", str(tmp_path_factory.mktemp("state")))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("user-state")))
 

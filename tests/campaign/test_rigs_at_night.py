@@ -12,8 +12,8 @@ from support.campaigns import junit_totals, latest, outcomes, run_campaign, spaw
 from support.lab import cruise
 from support.labgrid import PLACE, US, Labgrid
 from support.pages import Page
+from support.retries import must_stop
 from support.served import NO_WATCHDOG
-from support.stalls import must_stop
 from support.waiting import wait_for
 from twinrig.analysis.run import open_run
 from twinrig.record.events import EngineLaunched

@@ -17,8 +17,8 @@ import pytest
 import typer
 
 from support.lab import LOOSE_TIMING, ODRIVE, assignments
+from support.retries import must_stop
 from support.served import NO_WATCHDOG
-from support.stalls import must_stop
 from support.waiting import wait_for
 from twinrig import open_run
 from twinrig.cli import terminal

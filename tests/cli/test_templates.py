@@ -14,8 +14,8 @@ import typer.main
 import yaml
 from typer.testing import CliRunner
 
+from support.retries import must_stop
 from support.served import NO_WATCHDOG
-from support.stalls import must_stop
 from twinrig.campaign.results.publish import ACCOUNT_FILE, INDEX_FILE, JUNIT_FILE, PLOTS_FILE, SUMMARY_FILE
 from twinrig.campaign.schema import load_campaign
 from twinrig.cli import app

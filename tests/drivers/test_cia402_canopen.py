@@ -7,7 +7,7 @@ import pytest
 from canopen.objectdictionary import ODRecord, ODVariable, datatypes
 from canopen.profiles.p402 import BaseNode402
 
-from support.stalls import must_stop
+from support.retries import must_stop
 from support.waiting import wait_for
 from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import load_rig, rig_from

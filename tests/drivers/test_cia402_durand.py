@@ -6,7 +6,7 @@ import pytest
 
 from support.durand_drive import DISABLED, DurandDrive
 from support.lab import LOOSE_TIMING
-from support.stalls import must_stop
+from support.retries import must_stop
 from twinrig.record.events import AxisArmed
 from twinrig.schema.rig import load_rig
 from twinrig.tools.stop import stop_rig

@@ -16,7 +16,7 @@ import serial.rfc2217
 
 from support.lab import LOOSE_TIMING, ODRIVE
 from support.links import LINK_PATIENCE_S, Host, bridges_of, random_frames
-from support.stalls import must_stop
+from support.retries import must_stop
 from support.waiting import wait_for
 from twinrig import Blocked, FileError
 from twinrig.drivers.links.can import slcan

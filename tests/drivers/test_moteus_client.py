@@ -8,7 +8,7 @@ import moteus
 import pytest
 from moteus import Register
 
-from support.stalls import must_stop
+from support.retries import must_stop
 from twinrig.schema.rig import load_rig
 from twinrig.tools.stop import stop_rig
 

@@ -9,7 +9,7 @@ import can
 import pytest
 import serial
 
-from support.stalls import must_stop
+from support.retries import must_stop
 from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import load_rig, rig_from
 from twinrig.tools.stop import stop_rig

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.lab import EMULATED_RIGS, profile, while_stopping
-from support.stalls import must_stop
+from support.retries import must_stop
 from support.waiting import wait_for
 from twinrig import FileError
 from twinrig.tools.stop import load_rig_to_stop

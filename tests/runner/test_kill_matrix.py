@@ -10,8 +10,8 @@ from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 import pytest
 
 from support.lab import EMULATED_RIGS, ODRIVE
+from support.retries import must_stop
 from support.served import NO_WATCHDOG, is_alive
-from support.stalls import must_stop
 from support.waiting import PATIENCE_S, wait_for
 from twinrig import open_run
 

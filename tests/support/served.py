@@ -10,7 +10,7 @@ import tty
 from pathlib import Path
 
 from support.lab import LOOSE_TIMING, ODRIVE
-from support.stalls import must_stop
+from support.retries import must_stop
 from support.waiting import wait_for
 from twinrig.record.events import EngineLaunched
 from twinrig.record.reader import RunFolder

@@ -71,7 +71,7 @@ CONDITIONS = (
               data.receive_backlog, hides_failure=True),
     Condition(Code.QUEUE_OVERFLOW, "data", "No frame was lost to a full queue",
               data.queue_overflow, hides_failure=True),
-    Condition(Code.NO_READBACK, "data", "Readback of each observed axis was received",
+    Condition(Code.NO_READBACK, "data", "Feedback of each observed axis was received",
               data.observed_axes_silent, hides_failure=True),
     Condition(Code.READBACK_FROZEN, "data", "A drive that reports motion also reports a changing position",
               data.readback_frozen, hides_failure=True),

@@ -64,7 +64,7 @@ def observed_axes_silent(record: RunFolder, _result: RunResult) -> Iterator[str]
 
 
 def readback_frozen(record: RunFolder, _result: RunResult) -> Iterator[str]:
-    """Find a interval with one unchanging position, over which the reported velocity adds up to a long way."""
+    """Find an interval with one unchanging position, over which the reported velocity adds up to a long way."""
     signals = record.running
     for name, axis in record.plan.axes.items():
         owner = f"{name}.drive" if f"{name}.drive.position" in signals else name

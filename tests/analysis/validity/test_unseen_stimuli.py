@@ -85,3 +85,47 @@ def test_a_command_just_before_the_finish_was_not_tested(lab, speed, codes):
     live.until(0.2).command(speed)
     live.finish()
     assert live.wait().reason_codes == codes
+
+
+@pytest.mark.parametrize(
+    "measurement",
+    [
+        {"rise_time": "wheel.velocity", "target": "20 rad/s", "max": "1 s"},
+        {"value": "wheel.torque", "when": "wheel.velocity > 10 rad/s", "max": "1 N*m"},
+    ],
+)
+@pytest.mark.parametrize(("start", "codes"), [("0.6 s", ["fault_no_effect"]), ("0.05 s", [])])
+def test_a_fault_after_the_only_measurement_was_taken_was_not_tested(lab, measurement, start, codes):
+    fault = {"kind": "gain", "factor": 0.95, "start": start, "duration": "0.1 s"}
+    scenario = lab.scenario(faults=[fault], checks=None, measurements=[{"name": "it", **measurement}])
+    assert lab.run(scenario).reason_codes == codes
+
+
+@pytest.mark.parametrize(("stall_start", "codes"), [("0.5 s", ["fault_no_effect"]), ("0.7 s", [])])
+def test_a_sensor_fault_during_a_policy_stall_was_not_tested(lab, stall_start, codes):
+    bias = {"kind": "bias", "offset": "5 rad/s", "start": "0.5 s", "duration": "60 ms"}
+    stall = {"kind": "policy_stall", "start": stall_start, "duration": "60 ms"}
+    scenario = lab.scenario(policy=cruise() | {"feedback_gain": 0.1}, faults=[bias, stall], checks=[WHOLE])
+    assert lab.run(scenario).reason_codes == codes
+
+
+@pytest.mark.parametrize("fault", [{"kind": "frozen_frames"}, {"kind": "stale_frames", "age": "20 ms"}])
+@pytest.mark.parametrize(("start", "codes"), [("0.6 s", ["fault_no_effect"]), ("0.1 s", [])])
+def test_repeating_a_constant_command_tests_nothing(lab, fault, start, codes):
+    window = {"direction": "command", "start": start, "duration": "60 ms"}
+    assert lab.run(lab.scenario(faults=[fault | window], checks=[WHOLE])).reason_codes == codes
+
+
+@pytest.mark.parametrize(
+    ("signal", "codes"),
+    [("wheel.command.torque", ["data_missing"]), ("wheel.sent.torque", ["data_missing"]), ("wheel.torque", [])],
+)
+def test_a_check_on_a_setpoint_that_nothing_sets_has_no_data(lab, signal, codes):
+    checks = [WHOLE, {"name": "gentle", "always": f"abs({signal}) < 1 N*m"}]
+    assert lab.run(lab.scenario(checks=checks)).reason_codes == codes
+
+
+def test_a_check_on_the_timing_of_virtual_time_checks_nothing(lab):
+    assert lab.run(lab.scenario(checks=[{"name": "punctual", "always": "tick.late < 1 ms"}])).reason_codes == [
+        "no_checks"
+    ]

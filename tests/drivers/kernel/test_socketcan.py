@@ -18,7 +18,7 @@ import pytest
 
 from support.blocks import FramingBench
 from support.lab import ODRIVE, Lab, cruise
-from support.stalls import must_stop
+from support.retries import must_stop
 from support.waiting import wait_for
 from twinrig import Blocked
 from twinrig.drivers.links.can.python_can import BridgedCan

@@ -10,9 +10,9 @@ import pytest
 
 from support.lab import ROOT
 from support.pty_bus import PtyBus
+from support.retries import must_stop
 from support.roles import CRUISE, PATIENT, example, slower_example_dbc
 from support.served import NO_WATCHDOG, is_alive
-from support.stalls import must_stop
 from support.waiting import PATIENCE_S, wait_for
 from twinrig import open_run
 from twinrig.analysis.summary import summarise

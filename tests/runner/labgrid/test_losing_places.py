@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from support.labgrid import OTHER, PLACE, SILENCE_S, US
-from support.stalls import must_stop
+from support.retries import must_stop
 from support.waiting import wait_for
 from twinrig.analysis.run import open_run
 from twinrig.api import ExpectedVerdict

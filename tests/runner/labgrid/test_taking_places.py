@@ -11,8 +11,8 @@ import pytest
 
 from support.lab import LOOSE_TIMING
 from support.labgrid import OTHER, PLACE, US, find_client
+from support.retries import must_stop
 from support.served import is_alive
-from support.stalls import must_stop
 from support.waiting import wait_for
 from twinrig.record.events import EngineLaunched, PlaceAcquired
 from twinrig.runner.labgrid.lease import holding_place, place_environment, refuse_if_place_lost

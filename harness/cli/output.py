@@ -1,7 +1,4 @@
-"""How commands talk: results on stdout, all else on stderr, and one JSON document where that is asked for.
-
-Changes the environment for the length of a command's step.
-"""
+"""Output and exit codes of commands: results go to stdout, and everything else to stderr."""
 
 import contextlib
 import functools
@@ -10,64 +7,66 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from twinrig.cli.terminal import can_redraw, fitted, is_held
+from twinrig.cli.terminal import can_redraw, fit_to_terminal, would_block
 from twinrig.record.verdict import USAGE_EXIT_CODE, Verdict
 from twinrig.util.errors import Blocked, FileError
 from twinrig.util.signals import describe_interruption, ending_on_signals
+from twinrig.util.tables import progress_bar
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and all else on stderr.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and everything else on stderr.")]
 _COLOURS = {"PASS": "green", "FAIL": "red", "INVALID": "yellow", "BLOCKED": "yellow", "ABORTED": "red"}
-_stdout = sys.stdout  # the real one, while a command's is redirected
+_stdout = sys.stdout  # the real stdout, while --json redirects `sys.stdout` to stderr
 
 
 def say(text: str) -> None:
-    """A closed terminal must not change an exit code."""
+    """Print a message on stderr. Write errors are ignored, so that a closed terminal cannot change the exit code."""
     with contextlib.suppress(OSError):
         typer.echo(text, err=True)
 
 
 def show_text(text: str) -> None:
-    """On stdout, or on stderr under --json. A verdict that starts it is coloured."""
+    """Print a result on stdout, or on stderr under --json. A verdict at its start is coloured."""
     word, space, rest = text.partition(" ")
     with contextlib.suppress(OSError):
         typer.echo((typer.style(word, fg=_COLOURS[word], bold=True) if word in _COLOURS else word) + space + rest)
 
 
-def show_json(document: Any) -> None:
+def show_json(document: object) -> None:
+    """Print a JSON document on the real stdout."""
     with contextlib.suppress(OSError):
         print(json.dumps(document, indent=1, allow_nan=False), file=_stdout, flush=True)
 
 
-def present(as_json: bool, document: Any, text: str) -> None:
+def present(as_json: bool, document: object, text: str) -> None:
+    """Print a result as JSON or as text."""
     show_json(document) if as_json else show_text(text)
 
 
 def guarded(command: Callable[..., int | None]) -> Callable[..., None]:
-    """Gives every command the same exit codes, and keeps a user's own prints out of its JSON."""
+    """Wrap a command so that errors become messages and exit codes, and a user's prints stay out of its JSON."""
 
     @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
+    def wrapper(**arguments: object) -> None:
         global _stdout
         _stdout, as_json = sys.stdout, arguments.get("as_json", False)
         try:
             with ending_on_signals(), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
                 code = command(**arguments) or 0
         except (Exception, KeyboardInterrupt) as error:
-            code, words = _explain(error)
-            say(words)
+            code, message = _exit_code_and_message(error)
+            say(message)
             if as_json:
-                show_json({"error": words})
+                show_json({"error": message})
         raise typer.Exit(code)
 
     return wrapper
 
 
-def _explain(error: BaseException) -> tuple[int, str]:
+def _exit_code_and_message(error: BaseException) -> tuple[int, str]:
     if isinstance(error, FileError):
         return USAGE_EXIT_CODE, str(error)
     if isinstance(error, Blocked):
@@ -79,12 +78,12 @@ def _explain(error: BaseException) -> tuple[int, str]:
 
 @contextlib.contextmanager
 def status_line() -> Iterator[Callable[[str], None]]:
-    """One line on a terminal that is rewritten as work goes on. Elsewhere it shows nothing."""
+    """Yield a function that rewrites one line of status. It shows nothing unless stderr is a terminal."""
 
     def update(text: str) -> None:
         if can_redraw():
             with contextlib.suppress(OSError):
-                print(f"\r\x1b[K{fitted([text])[0]}", end="", file=sys.stderr, flush=True)
+                print(f"\r\x1b[K{fit_to_terminal([text])[0]}", end="", file=sys.stderr, flush=True)
 
     try:
         yield update
@@ -94,23 +93,25 @@ def status_line() -> Iterator[Callable[[str], None]]:
 
 @contextlib.contextmanager
 def compile_progress() -> Iterator[Callable[[str, int, int], None]]:
+    """Yield a callback that shows which block is being compiled."""
     with status_line() as update:
         announced = False
 
         def progress(name: str, done: int, total: int) -> None:
             nonlocal announced
-            if is_held():  # a stop may be waiting for this
+            if would_block():  # a stop may be waiting for the compilation
                 return
             if not announced:
                 say("Compiling. This is done once, and takes up to a minute.")
                 announced = True
-            update(f"compiling {done + 1}/{total}  {name}" if name else "")
+            update(f"compiling {progress_bar(done / total)} {done + 1}/{total}  {name}" if name else "")
 
         yield progress
 
 
-@contextmanager
+@contextlib.contextmanager
 def environment_variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable for the duration of the block."""
     before = os.environ.get(name)
     os.environ[name] = value
     try:

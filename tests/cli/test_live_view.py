@@ -1,4 +1,4 @@
-"""The view of a run, on real pseudo-terminals."""
+"""The live view and the status line, on real pseudo-terminals."""
 
 import fcntl
 import json
@@ -25,9 +25,10 @@ from twinrig.cli import terminal
 from twinrig.cli.live_view import LiveView
 from twinrig.cli.output import compile_progress, status_line
 from twinrig.runner.sequencer import Conductor
+from twinrig.util.tables import aligned
 
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %", "start": "0.5 s", "duration": "0.3 s"}
-PATIENCE_S = 120
+TIMEOUT_S = 120
 _CODE = re.compile(r"\x1b\[[?\d;]*[A-Za-z]|\x1b[D78]|.", re.DOTALL)
 
 
@@ -43,7 +44,7 @@ class Terminal:
         return self.received.decode(errors="replace")
 
     def screen(self):
-        """What a person would see, with what has scrolled off."""
+        """Return the lines on the screen, including those that have scrolled off."""
         lines, row, column, saved = {}, 0, 0, (0, 0)
         for code in _CODE.findall(self.read(0.01)):
             if code in ("\n", "\x1bD"):
@@ -65,11 +66,13 @@ class Terminal:
         return [line for _, line in sorted(lines.items()) if line]
 
     def await_text(self, text):
-        return wait_for(lambda: text in "\n".join(screen := self.screen()) and screen, f"it shows {text}", PATIENCE_S)
+        return wait_for(
+            lambda: text in "\n".join(screen := self.screen()) and screen, f"the terminal shows {text}", TIMEOUT_S
+        )
 
-    def hold(self, is_held):
-        """As Ctrl-S and Ctrl-Q do."""
-        termios.tcflow(self.far, termios.TCOOFF if is_held else termios.TCOON)
+    def block(self, is_blocked):
+        """Suspend or resume output, as Ctrl-S and Ctrl-Q do."""
+        termios.tcflow(self.far, termios.TCOOFF if is_blocked else termios.TCOON)
 
     def hang_up(self):
         os.close(self.near)
@@ -78,7 +81,7 @@ class Terminal:
 
 @pytest.fixture
 def attach(monkeypatch):
-    """Makes a terminal, which by default is this process's stderr."""
+    """Return a function that creates a terminal, which by default becomes this process's stderr."""
     made, streams = [], []
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(terminal, "_FIRST_FRAME_S", 0.0)
@@ -99,24 +102,24 @@ def attach(monkeypatch):
             one.hang_up()
 
 
-def test_the_view_tells_what_the_record_does(lab):
+def test_the_view_shows_the_recorded_values(lab):
     session = lab.session(lab.scenario(faults=[LOSS]))
     view = LiveView(session)
     assert view.lines() == ["arming: test on emulated-odrive as lockstep"]
     session.start()
     session.advance(until_s=0.6)
-    time_s, (top, heads, wheel, bottom) = session.time_s, view.lines()
+    time_s, (top, headings, wheel, bottom) = session.time_s, view.lines()
     run = session.wait()
     row = round(time_s * 500)
     recorded = [f"{run[f'wheel.{part}velocity'][row]:.3f}" for part in ("command.", "", "twin.")]
-    assert top == "running 0.6 of 1 s [############........] test on emulated-odrive as lockstep"
-    assert heads.split() == ["axis", "state", "command", "readback", "twin"]
+    assert top == f"running 0.6 of 1 s [{'━' * 12:20}] test on emulated-odrive as lockstep"
+    assert headings.split() == ["axis", "state", "command", "feedback", "twin"]
     assert wheel.split() == ["wheel", "enabled", *recorded, "velocity,", "rad/s"]
     assert bottom == "virtual time   active faults: packet_loss"
     assert view.lines()[0].startswith("stopping") and view.lines()[2].split()[1] == "idle"
 
 
-def test_a_record_is_the_same_to_the_bit_with_and_without_the_view(lab, attach):
+def test_a_record_is_identical_with_and_without_the_view(lab, attach):
     scenario = lab.scenario(faults=[LOSS])
     plain, tty, session = lab.run(scenario), attach(), lab.session(scenario)
     view = LiveView(session)
@@ -130,7 +133,7 @@ def test_a_record_is_the_same_to_the_bit_with_and_without_the_view(lab, attach):
     assert tty.screen() == []
 
 
-def test_looking_writes_nothing_to_the_machine(lab):
+def test_the_view_does_not_change_the_state_of_the_run(lab):
     session = lab.start().until(0.5).session
     before = session.instance.save()
     assert "enabled" in LiveView(session).lines()[2]
@@ -145,26 +148,26 @@ def test_messages_are_never_drawn_over(attach):
         tty.await_text("and arm\nframe")
         os.write(tty.far, b"from another ")
         seen = next(frames)
-        wait_for(lambda: next(frames) > seen + 5, "more frames are drawn", PATIENCE_S)
+        wait_for(lambda: next(frames) > seen + 5, "more frames are drawn", TIMEOUT_S)
         os.write(tty.far, b"process\n")
         tty.await_text("process\nframe")
     assert tty.screen() == ["twinrig: STOP NOT CONFIRMED", "of wheel", "and arm", "from another process"]
 
 
-def test_a_held_terminal_holds_up_nobody_who_prints_and_loses_no_message(attach):
+def test_a_blocked_terminal_blocks_no_print_and_loses_no_message(attach):
     tty = attach()
     with terminal.live_lines(lambda: ["frame"]):
         tty.await_text("frame")
-        tty.hold(True)
+        tty.block(True)
         printer = threading.Thread(target=lambda: print("STOP NOT CONFIRMED", file=sys.stderr, flush=True))
         printer.start()
         printer.join(30)
-        was_held = printer.is_alive()
-        tty.hold(False)
-    assert (was_held, tty.screen()) == (False, ["STOP NOT CONFIRMED"])
+        was_blocked = printer.is_alive()
+        tty.block(False)
+    assert (was_blocked, tty.screen()) == (False, ["STOP NOT CONFIRMED"])
 
 
-def test_a_view_that_fails_still_passes_messages_on(attach):
+def test_a_view_that_fails_still_prints_messages(attach):
     tty = attach()
     with terminal.live_lines(lambda: [1 / 0]):
         tty.await_text("the view failed")
@@ -172,7 +175,7 @@ def test_a_view_that_fails_still_passes_messages_on(attach):
     assert tty.screen() == ["STOP NOT CONFIRMED"]
 
 
-def test_a_policy_that_prints_through_click_silences_no_later_message(attach):
+def test_a_policy_that_prints_through_click_does_not_suppress_later_messages(attach):
     tty = attach()
     with terminal.live_lines(lambda: ["frame"]):
         typer.echo("from a policy", err=True)
@@ -187,6 +190,15 @@ def test_lines_fit_a_small_terminal_and_names_stay_text(attach):
     with status_line() as update:
         update("x " * 50)
         assert tty.await_text(">") == ["x x x x x >"]
+
+
+def test_a_table_keeps_markup_as_text_and_is_never_wrapped(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    long_cell = "word " * 100 + "end"
+    assert aligned([["[red]a[/]", long_cell], ["速度", ":smile:"]]) == [
+        f"  [red]a[/]  {long_cell}",
+        "  速度       :smile:",
+    ]
 
 
 def test_a_dumb_terminal_or_a_pipe_gets_nothing(attach, monkeypatch, capfd):
@@ -205,74 +217,74 @@ def test_a_dumb_terminal_or_a_pipe_gets_nothing(attach, monkeypatch, capfd):
 
 
 @pytest.mark.realtime
-@pytest.mark.parametrize("mishap", ["held, then interrupted", "closed"])
-def test_a_terminal_that_is_held_or_closed_delays_neither_the_record_nor_the_stop(lab, attach, mishap):
-    tty, is_cut_short = attach(as_stderr=False), mishap.endswith("interrupted")
-    scenario = lab.scenario(duration="60 s" if is_cut_short else "2.5 s", rate="200 Hz")
-    words = [sys.executable, "-m", "twinrig", "run", scenario, "--rig", ODRIVE, "--runs", lab.runs, "--json"]
-    words += [f"--set={change}" for change in assignments(LOOSE_TIMING)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=tty.far, start_new_session=True) as process:
+@pytest.mark.parametrize("failure", ["blocked, then interrupted", "closed"])
+def test_a_terminal_that_is_blocked_or_closed_delays_neither_the_record_nor_the_stop(lab, attach, failure):
+    tty, is_interrupted = attach(as_stderr=False), failure.endswith("interrupted")
+    scenario = lab.scenario(duration="60 s" if is_interrupted else "2.5 s", rate="200 Hz")
+    command = [sys.executable, "-m", "twinrig", "run", scenario, "--rig", ODRIVE, "--runs", lab.runs, "--json"]
+    command += [f"--set={change}" for change in assignments(LOOSE_TIMING)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=tty.far, start_new_session=True) as process:
         try:
             tty.await_text("missed ticks: ")
-            tty.hang_up() if mishap == "closed" else tty.hold(True)
-            if is_cut_short:
+            tty.hang_up() if failure == "closed" else tty.block(True)
+            if is_interrupted:
                 process.send_signal(signal.SIGINT)
             (folder,) = lab.runs.iterdir()
             wait_for(
                 lambda: json.loads((folder / "run.json").read_text())["stop"]["axes"],
                 "the stop is recorded",
-                PATIENCE_S,
+                TIMEOUT_S,
             )
         finally:
-            if mishap != "closed":
-                tty.hold(False)
+            if failure != "closed":
+                tty.block(False)
         (result,) = json.loads(process.communicate(timeout=120)[0])
     assert result["stop"]["confirmed"] and open_run(folder).record.is_whole
-    assert result["reasons"] == ["interrupted by SIGINT"] * is_cut_short
+    assert result["reasons"] == ["interrupted by SIGINT"] * is_interrupted
 
 
 @pytest.mark.realtime
-def test_without_the_view_a_held_terminal_does_not_delay_the_last_resort(lab, serve, attach):
+def test_without_the_view_a_blocked_terminal_does_not_delay_the_last_resort(lab, serve, attach):
     resort = {"actions.power_off": {"command": "touch powered-off"}, "last_resort": "power_off"}
     served, tty = serve(changes=NO_WATCHDOG | resort), attach()
     live = lab.start(lab.scenario(duration="100 s", rate="100 Hz"), served.rig, None, arm=True).until(0.1)
-    tty.hold(True)
+    tty.block(True)
     try:
         served["muted"] = 1
-        wait_for((lab.folder / "powered-off").exists, "it is powered off", PATIENCE_S)
+        wait_for((lab.folder / "powered-off").exists, "it is powered off", TIMEOUT_S)
     finally:
-        tty.hold(False)
+        tty.block(False)
     assert not live.wait().result["stop"]["confirmed"] and "STOP NOT CONFIRMED" in tty.read(1.0)
 
 
 @pytest.mark.realtime
-def test_without_the_view_a_held_terminal_does_not_delay_the_stop_after_a_crash(lab, serve, attach, monkeypatch):
+def test_without_the_view_a_blocked_terminal_does_not_delay_the_stop_after_a_crash(lab, serve, attach, monkeypatch):
     served, tty, run_until = serve(changes=NO_WATCHDOG), attach(), Conductor.run_until
 
     def crash_once_turning(conductor):
         monkeypatch.setattr(Conductor, "run_until", run_until)
         run_until(conductor, lambda: served["motor.true_velocity"] > 15)
-        tty.hold(True)
-        raise RuntimeError("a mistake of ours")
+        tty.block(True)
+        raise RuntimeError("a bug in the harness")
 
     monkeypatch.setattr(Conductor, "run_until", crash_once_turning)
     live = lab.start(lab.scenario(duration="200 s", rate="100 Hz"), served.rig, None, arm=True)
     try:
         with must_stop():
-            wait_for(lambda: not served["firmware.enabled"], "the drive is disabled", PATIENCE_S)
+            wait_for(lambda: not served["firmware.enabled"], "the drive is disabled", TIMEOUT_S)
     finally:
-        tty.hold(False)
-    assert "a mistake of ours" in live.wait().reasons[0] and "Traceback" in tty.read(1.0)
+        tty.block(False)
+    assert "a bug in the harness" in live.wait().reasons[0] and "Traceback" in tty.read(1.0)
 
 
-def test_a_held_terminal_does_not_delay_compiling_which_a_stop_may_wait_for(attach):
+def test_a_blocked_terminal_does_not_delay_compiling_which_a_stop_may_wait_for(attach):
     tty = attach()
     with compile_progress() as progress:
-        tty.hold(True)
-        telling = threading.Thread(target=progress, args=("a block", 0, 1))
-        telling.start()
-        telling.join(10)
-        is_blocked = telling.is_alive()
-        tty.hold(False)
+        tty.block(True)
+        caller = threading.Thread(target=progress, args=("a block", 0, 1))
+        caller.start()
+        caller.join(10)
+        is_blocked = caller.is_alive()
+        tty.block(False)
         progress("a block", 0, 1)
     assert not is_blocked and "Compiling" in tty.read(1.0)

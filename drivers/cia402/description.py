@@ -10,7 +10,6 @@ from pathlib import Path
 from twinrig.util.errors import ConfigError
 from twinrig.util.text import read_saved_text
 
-MAX_BYTES = 64 * 2**20
 # CiA 301's data types, as `struct` formats. Any other is read as text or bytes, and never written.
 _FORMATS = {1: "B", 2: "b", 3: "h", 4: "i", 5: "B", 6: "H", 7: "I", 8: "f"}
 # A key may be in any case. canopen knows only these spellings, and would take a value under another for missing.
@@ -53,7 +52,7 @@ def _read(path: Path, node: int, _modified_ns: int) -> dict[int, Entry]:
     from canopen.objectdictionary import ODVariable, eds
 
     entries = {}
-    text = "\n".join(map(_as_canopen_reads, read_saved_text(path, MAX_BYTES, "an EDS file").split("\n")))
+    text = "\n".join(map(_as_canopen_reads, read_saved_text(path, "an EDS file").split("\n")))
     try:
         dictionary = eds.import_eds(io.StringIO(text), node)  # type: ignore[no-untyped-call]
     except Exception as error:  # canopen lets through whatever its parsing runs into

@@ -1,1 +1,1 @@
-"""Reading configuration: YAML, units, expressions, plug-ins and the user's Python files."""
+"""Reading of configuration: YAML, units, expressions, plug-ins and the user's Python files."""

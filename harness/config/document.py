@@ -1,6 +1,7 @@
-"""A YAML file as a tree that remembers where each key was written.
+"""A YAML file as a tree, with the file and line of each key for error messages.
 
-Every scalar stays text until a schema says what it is. So `1e-4`, `no`, `010` and `1:30` are never guessed at.
+Every scalar stays a string until a schema gives it a type, so the meaning of `1e-4`, `no`, `010` or `1:30` is never
+guessed.
 """
 
 import copy
@@ -13,20 +14,22 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from twinrig.config.messages import dotted, suggest, word_mistake
-from twinrig.config.yaml_tree import MAX_NESTING, Scalar, TreeReader, dump_tree
+from twinrig.config.messages import describe_validation_error, dotted, suggest
+from twinrig.config.yaml_tree import Scalar, TreeReader, dump_tree
 from twinrig.util.errors import ConfigError, FileError, KeyPath
 from twinrig.util.text import read_text
 
 __all__ = ["MAX_FILE_BYTES", "Document", "dotted", "suggest"]
-MAX_FILE_BYTES = 2**20
-MAX_COPIED_BYTES = 20 * 2**20
-_MAX_MISTAKES_SHOWN = 50
+MAX_FILE_BYTES = 2**20  # the YAML parser takes seconds for each MB
+MAX_COPIED_BYTES = 20 * 2**20  # larger files are referred to by their path, not copied into a run folder
+_MAX_ERRORS_SHOWN = 50
 Model = TypeVar("Model", bound=BaseModel)
 
 
 @dataclass
 class Document:
+    """A parsed file. `places` has the location of each key, and `overrides` the `--set` options applied."""
+
     path: Path
     tree: Any = None
     places: dict[KeyPath, str] = field(default_factory=dict)
@@ -34,9 +37,10 @@ class Document:
 
     @classmethod
     def read(cls, path: Path) -> "Document":
+        """Read a YAML file whose top level is a mapping. Raises FileError."""
         document = cls.parse(path, read_text(path, MAX_FILE_BYTES))
         if not isinstance(document.tree, dict):
-            raise FileError(f"{path}:1: holds no keys. It should start with `version: 1`.")
+            raise FileError(f"{path}:1: has no keys. It should start with `version: 1`.")
         return document
 
     @classmethod
@@ -48,7 +52,7 @@ class Document:
         return Document(self.path, copy.deepcopy(self.tree), dict(self.places), list(self.overrides))
 
     def to_yaml(self, name_file: Callable[[Scalar], str] = lambda value: str(value.files[0])) -> str:
-        """With absolute paths by default, so that it can be put in any folder."""
+        """Return the tree as YAML. By default its paths are made absolute, so that it can be saved in any folder."""
 
         def plain(node: Any) -> Any:
             if isinstance(node, dict):
@@ -62,7 +66,7 @@ class Document:
         return dump_tree(plain(self.tree))
 
     def packed(self, name: str) -> dict[str, bytes]:
-        """As `name.yaml`, with copies of the files that it names. A file too large to copy is named by its path."""
+        """Return the contents of `name.yaml` and of copies of the files that it names, by relative path."""
         contents: dict[str, bytes] = {}
         folders: dict[Path, str] = {}
 
@@ -80,6 +84,7 @@ class Document:
         return {f"{name}.yaml": self.to_yaml(name_copy).encode(), **contents}
 
     def at(self, path: KeyPath) -> Any:
+        """Return the value at a key path."""
         node = self.tree
         for part in path:
             node = node[part]
@@ -92,8 +97,6 @@ class Document:
         if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+|\[[^\]]+\])*", key.strip()):
             raise FileError(f"{place}: write KEY=VALUE, such as world.friction=0.5 or 'faults[1].age=1 s'.")
         parts = [word or index for word, index in re.findall(r"([\w-]+)|\[([^\]]+)\]", key)]
-        if len(parts) > MAX_NESTING:
-            raise FileError(f"{place}: nests over {MAX_NESTING} deep. Simplify it.")
         node, path = self.tree, KeyPath()
         for depth, part in enumerate(parts):
             if not isinstance(node, dict | list):
@@ -113,35 +116,39 @@ class Document:
         return path
 
     def place_of(self, path: KeyPath) -> str:
+        """Return the location of a key, or of its nearest parent if the key is not in the file."""
         nearest = next((path[:size] for size in range(len(path), 0, -1) if path[:size] in self.places), None)
         return self.places[nearest] if nearest else f"{self.path}:1"
 
     def error(self, path: KeyPath, message: str) -> FileError:
+        """Return an error with the location and name of a key in front of the message."""
         place = self.place_of(path)
         return FileError(f"{place}: {dotted(path)} {message}" if path else f"{place}: {message}")
 
     @contextmanager
     def locating(self, *path: str | int) -> Iterator[None]:
-        """Gives a file and line to any problem raised within."""
+        """Turn a ConfigError in the block into a FileError, located at or below the given key."""
         try:
             yield
-        except ConfigError as problem:
-            raise self.error((*path, *problem.where), str(problem)) from problem
+        except ConfigError as error:
+            raise self.error((*path, *error.where), str(error)) from error
 
-    def validate(self, model: type[Model], path: KeyPath = (), given: Any = None) -> Model:
+    def validate(self, model: type[Model], path: KeyPath = (), given: object = None) -> Model:
+        """Validate the value at `path`, or `given` in its place. Raises FileError with a line for each error."""
         try:
             tree = self.at(path) if given is None else given
             return model.model_validate(tree)
         except ValidationError as failure:
             details = sorted(failure.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-            mistakes = (word_mistake(model, detail) for detail in details[:_MAX_MISTAKES_SHOWN])
-            lines = [str(self.error((*path, *where), words)) for where, words in mistakes]
-            if len(details) > _MAX_MISTAKES_SHOWN:
-                lines.append(f"{self.path}: has {len(details) - _MAX_MISTAKES_SHOWN} more mistakes.")
+            errors = (describe_validation_error(model, detail) for detail in details[:_MAX_ERRORS_SHOWN])
+            lines = [str(self.error((*path, *where), message)) for where, message in errors]
+            if len(details) > _MAX_ERRORS_SHOWN:
+                lines.append(f"{self.path}: has {len(details) - _MAX_ERRORS_SHOWN} more errors.")
             raise FileError("\n".join(dict.fromkeys(lines))) from None
 
 
 def _index_in(items: list[Any], part: str, place: str) -> int:
+    """Return the index of the list item that `part` selects by its index, name or kind."""
     names = [item.get("name", item.get("kind")) if isinstance(item, dict) else None for item in items]
     if part.isdecimal() and int(part) < len(items):
         return int(part)

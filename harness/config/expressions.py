@@ -1,17 +1,17 @@
-"""Parses a condition on signals, checks its units, and turns it into the evaluator's program. Nothing is `eval`ed."""
+"""The parser of expressions on signals. It checks units and emits code for the evaluator, and never calls `eval`."""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from twinrig.config.document import suggest
+from twinrig.config.messages import suggest
 from twinrig.config.units import NO_DIMENSION, NUMBER, UNIT_NAME, Dimension, Quantity, dimension_of, parse_quantity
 from twinrig.loop.axis import State
 from twinrig.loop.evaluator import Op
 from twinrig.util.errors import ConfigError
 
-MAX_NESTING = 20  # three operands can wait at each level, and the evaluator's stack holds 64
-MAX_CHARACTERS = 2000
+MAX_NESTING = 20  # up to three operands are pending at each level, and the evaluator's stack holds 64
+MAX_CHARACTERS = 2000  # bounds the code that the tick evaluates
 _COMPARISONS = {"<=": Op.AT_MOST, "<": Op.BELOW, ">=": Op.AT_LEAST, ">": Op.ABOVE, "==": Op.EQUAL, "!=": Op.UNEQUAL}
 _FUNCTIONS = {"abs": Op.ABS, "sqrt": Op.SQRT, "min": Op.MIN, "max": Op.MAX}
 _CONSTANTS = {state.name.lower(): float(state) for state in State}
@@ -21,33 +21,38 @@ _TOKEN = re.compile(
     rf"\s*(?:(?P<hex>0[xX][0-9a-fA-F]+)|(?P<quantity>{NUMBER}(?:\s*/?{_FACTOR}(?:[*/·]{_FACTOR})*)?)"
     r"|(?P<name>[A-Za-z_]\w*(?:\.\w+)*)|(?P<symbol><=|>=|==|!=|\S))"
 )
-# In max(a, 0,5) there are two kinds of comma, so one may be a decimal.
+# max(a, 0,5) has commas with and without a space, so one may be a decimal comma.
 _DECIMAL_COMMA = re.compile(r"[(,]\s*-?\d+,\d[^(),]*,\s|,\s+-?\d+,\d")
 _COMMA_IN_NUMBER = re.compile(r"(?<![\w.])\d+,\d+")
-_LOOKALIKES = str.maketrans({"≤": "<=", "≥": ">=", "≠": "!=", "\N{MINUS SIGN}": "-"})
+_TO_ASCII = str.maketrans({"≤": "<=", "≥": ">=", "≠": "!=", "\N{MINUS SIGN}": "-"})
 
 
 @dataclass(frozen=True)
 class Expression:
+    """A parsed expression, as postfix code."""
+
     text: str
-    code: tuple[tuple[Op, float], ...]  # a SIGNAL's operand is its place in `signals`
+    code: tuple[tuple[Op, float], ...]  # a SIGNAL's operand is its index in `signals`
     signals: tuple[str, ...]
     unit: str  # of its value or its margin; empty if it has none, or mixes several
 
 
 @dataclass(frozen=True)
 class _Term:
+    """The type of a subexpression."""
+
     dimension: Dimension | None  # None for a condition whose parts have different units
     is_condition: bool = False
 
 
 def names_in(text: str) -> set[str]:
+    """Return every name in an expression, including functions and keywords."""
     return {token["name"] for token in _TOKEN.finditer(text) if token["name"]}
 
 
 def quantities_in(text: str) -> list[Quantity]:
     """Return the constants of an expression that is known to parse."""
-    tokens = _TOKEN.finditer(text.translate(_LOOKALIKES))
+    tokens = _TOKEN.finditer(text.translate(_TO_ASCII))
     return [parse_quantity(token["quantity"]) for token in tokens if token["quantity"]]
 
 
@@ -62,6 +67,7 @@ def parse_condition(text: str, units: Mapping[str, str]) -> Expression:
 
 
 def parse_value(text: str, units: Mapping[str, str]) -> Expression:
+    """Parse a numeric expression. `units` lists every signal that it may name. Raises ConfigError."""
     expression, is_condition = _Parser(text, units).parse()
     if is_condition:
         raise ConfigError("is a condition, but a number is needed here.")
@@ -69,7 +75,7 @@ def parse_value(text: str, units: Mapping[str, str]) -> Expression:
 
 
 class _Parser:
-    """Recursive descent, with Python's precedence. Code is emitted in postfix order as it goes."""
+    """A recursive-descent parser with Python's operator precedence, which emits postfix code."""
 
     def __init__(self, text: str, units: Mapping[str, str]) -> None:
         if len(text) > MAX_CHARACTERS:
@@ -77,25 +83,26 @@ class _Parser:
         if _DECIMAL_COMMA.search(text):
             raise ConfigError("seems to have a decimal comma. Use a point, or put a space after each comma.")
         self._text, self._units = text, units
-        found = _TOKEN.finditer(text.translate(_LOOKALIKES))
+        found = _TOKEN.finditer(text.translate(_TO_ASCII))
         self._tokens = [(str(token.lastgroup), token[str(token.lastgroup)]) for token in found]
         self._code: list[tuple[Op, float]] = []
         self._signals: list[str] = []
         self._nesting = 0
 
     def parse(self) -> tuple[Expression, bool]:
-        term = self._either()
+        term = self._disjunction()
         if self._tokens:
             raise self._unexpected()
         unit = str(term.dimension or "")
         return Expression(self._text, tuple(self._code), tuple(self._signals), unit), term.is_condition
 
     def _take(self, *accepted: str) -> str | None:
+        """Consume and return the next token, if it is one of those accepted."""
         return self._tokens.pop(0)[1] if self._tokens and self._tokens[0][1] in accepted else None
 
     def _unexpected(self) -> ConfigError:
         if not self._tokens:
-            return ConfigError("ends too early. Check its brackets, and quote it if it holds a comma.")
+            return ConfigError("ends too early. Check its brackets, and quote it if it contains a comma.")
         found = self._tokens[0][1]
         fixes = {"=": " Write == to compare.", "&": " Write `and`.", "|": " Write `or`.", ",": " Use a decimal point."}
         return ConfigError(
@@ -104,13 +111,13 @@ class _Parser:
 
     def _nested(self, rule: Callable[[], _Term]) -> _Term:
         self._nesting += 1
-        if self._nesting > MAX_NESTING or self._waiting_operands() > 3 * MAX_NESTING - 4:
+        if self._nesting > MAX_NESTING or self._stack_depth() > 3 * MAX_NESTING - 4:
             raise ConfigError(f"nests more than {MAX_NESTING} deep. Split it.")
         term = rule()
         self._nesting -= 1
         return term
 
-    def _waiting_operands(self) -> int:
+    def _stack_depth(self) -> int:
         return sum((op <= Op.SIGNAL) - (op >= Op.ADD) for op, _ in self._code)
 
     def _logical(self, word: str, op: Op, operand: Callable[[], _Term]) -> _Term:
@@ -123,7 +130,7 @@ class _Parser:
             left = _Term(left.dimension if left.dimension == right.dimension else None, True)
         return left
 
-    def _either(self) -> _Term:
+    def _disjunction(self) -> _Term:
         return self._logical("or", Op.OR, lambda: self._logical("and", Op.AND, self._negation))
 
     def _negation(self) -> _Term:
@@ -158,7 +165,7 @@ class _Parser:
     def _product(self) -> _Term:
         left = self._signed()
         while symbol := self._take("*", "/"):
-            first, second = self._number(left), self._number(self._signed())
+            first, second = self._dimension(left), self._dimension(self._signed())
             is_efficiency = symbol == "/" and first.is_power and second.is_power
             left = _Term(NO_DIMENSION if is_efficiency else first * second ** (1 if symbol == "*" else -1))
             self._code.append((Op.MULTIPLY if symbol == "*" else Op.DIVIDE, 0.0))
@@ -167,13 +174,13 @@ class _Parser:
     def _signed(self) -> _Term:
         if not (sign := self._take("-", "+")):
             return self._atom()
-        term = _Term(self._number(self._nested(self._signed)))
+        term = _Term(self._dimension(self._nested(self._signed)))
         self._code += [(Op.NEGATE, 0.0)] if sign == "-" else []
         return term
 
     def _atom(self) -> _Term:
         if self._take("("):
-            return self._closed(self._nested(self._either))
+            return self._close_bracket(self._nested(self._disjunction))
         if not self._tokens or self._tokens[0][0] == "symbol":
             raise self._unexpected()
         kind, word = self._tokens.pop(0)
@@ -182,7 +189,7 @@ class _Parser:
             self._code.append((Op.CONSTANT, quantity.value))
             return _Term(quantity.dimension)
         if self._take("("):
-            return self._closed(self._nested(lambda: self._call(word)))
+            return self._close_bracket(self._nested(lambda: self._call(word)))
         if word in _CONSTANTS:
             self._code.append((Op.CONSTANT, _CONSTANTS[word]))
             return _Term(NO_DIMENSION)
@@ -195,30 +202,31 @@ class _Parser:
     def _call(self, name: str) -> _Term:
         if name not in _FUNCTIONS:
             raise ConfigError(f"calls {name}(), which is not a function here. {suggest(name, _FUNCTIONS)}")
-        op, term = _FUNCTIONS[name], _Term(self._number(self._either()))
+        op, term = _FUNCTIONS[name], _Term(self._dimension(self._disjunction()))
         if op < Op.ADD:
             self._code.append((op, 0.0))
-            return _Term(self._number(term) ** 0.5) if op == Op.SQRT else term
+            return _Term(self._dimension(term) ** 0.5) if op == Op.SQRT else term
         while self._take(","):
-            self._same_dimension(term, self._either(), f"takes the {name} of")
+            self._same_dimension(term, self._disjunction(), f"takes the {name} of")
             self._code.append((op, 0.0))
         return term
 
-    def _closed(self, term: _Term) -> _Term:
+    def _close_bracket(self, term: _Term) -> _Term:
         if not self._take(")"):
             raise self._unexpected()
         return term
 
-    def _number(self, term: _Term) -> Dimension:
+    def _dimension(self, term: _Term) -> Dimension:
+        """Return the dimension of a term that must be a number."""
         if term.is_condition or term.dimension is None:
             raise ConfigError("calculates with a condition. Join conditions with `and`, `or` and `not`.")
         return term.dimension
 
     def _same_dimension(self, left: _Term, right: _Term, verb: str) -> Dimension:
-        first, second = self._number(left), self._number(right)
+        first, second = self._dimension(left), self._dimension(right)
         if not first.converts_to(second):
-            if NO_DIMENSION in (first, second) and (cut := _COMMA_IN_NUMBER.search(self._text)):
-                raise ConfigError(f"seems to have a decimal comma, in {cut[0]}. Use a point.")
+            if NO_DIMENSION in (first, second) and (number := _COMMA_IN_NUMBER.search(self._text)):
+                raise ConfigError(f"seems to have a decimal comma, in {number[0]}. Use a point.")
             sides = " and ".join(str(side) or "a bare number" for side in (first, second))
             raise ConfigError(f"{verb} {sides}. Give both sides the same kind of unit.")
         return first

@@ -1,13 +1,10 @@
-"""The base of every schema, and the types of their values.
-
-The `version` key of scenario and rig files.
-"""
+"""The base class of all file schemas, and the types of their fields."""
 
 import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import (
     AfterValidator,
@@ -17,9 +14,10 @@ from pydantic import (
     PlainValidator,
     WithJsonSchema,
 )
+from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import core_schema
 
-from twinrig.config.units import Quantity, check_number_length, parse_quantity, parse_unit
+from twinrig.config.units import Quantity, parse_quantity, parse_unit
 from twinrig.config.yaml_tree import locate
 from twinrig.util.errors import ConfigError
 
@@ -30,44 +28,43 @@ class Config(BaseModel):
 
 @dataclass(frozen=True)
 class Unit:
-    """Marks a float as a quantity, as in `Annotated[float, Unit("rad/s", at_least=0)]`. Bounds are in SI."""
+    """An annotation that makes a float a quantity: `Annotated[float, Unit("rad/s", at_least=0)]`. Bounds are in SI."""
 
     unit: str
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
 
-    def read(self, given: Any) -> float:
+    def read(self, given: object) -> float:
+        """Parse a quantity, check its dimension and bounds, and return it in SI. Raises ConfigError."""
         quantity = parse_quantity(given)
         value = quantity.to(self.unit)
         if self.at_least == 0 and self.at_most == 1 and not self.unit and 1 < value <= 100 and "%" not in quantity.text:
             raise ConfigError(f"is {quantity.text}; it must be from 0 to 1. Write {value:g} % or {value / 100:g}.")
-        for bound, words, broken in (
+        for bound, relation, is_violated in (
             (self.at_least, "at least", value < (self.at_least or 0)),
             (self.above, "more than", value <= (self.above or 0)),
             (self.at_most, "at most", value > (self.at_most or 0)),
         ):
-            if bound is not None and broken:
+            if bound is not None and is_violated:
                 size, unit = (100 * bound, "%") if "%" in quantity.text else (bound / self._factor, self.unit)
-                raise ConfigError(f"is {quantity.text}; it must be {words} " + f"{size:.10g} {unit}".rstrip() + ".")
+                raise ConfigError(f"is {quantity.text}; it must be {relation} " + f"{size:.10g} {unit}".rstrip() + ".")
         return value
 
     @property
     def _factor(self) -> float:
         return parse_unit(self.unit)[0]
 
-    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+    def __get_pydantic_core_schema__(self, source: object, handler: object) -> core_schema.CoreSchema:
         return core_schema.no_info_plain_validator_function(self.read)
 
-    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+    def __get_pydantic_json_schema__(self, schema: object, handler: object) -> JsonSchemaValue:
         if self.unit:
             return {"type": "string", "description": f"A number with a unit that converts to {self.unit}"}
         return {"type": ["number", "string"], "description": "A bare number or a percentage"}
 
 
-def _read_integer(given: Any) -> Any:
-    if isinstance(given, str):
-        check_number_length(given)
+def _read_integer(given: object) -> object:
     if isinstance(given, str) and re.fullmatch(r"0[xX][0-9a-fA-F]+", given):
         return int(given, 16)
     if isinstance(given, str) and re.fullmatch(r"0\d+", given):
@@ -87,7 +84,8 @@ def _check_label(name: str) -> str:
     return name
 
 
-def check_si_unit(unit: Any) -> str:
+def check_si_unit(unit: object) -> str:
+    """Return the declared unit of a signal as text. Raises ConfigError unless it is SI."""
     text = "" if unit in (None, "1") else str(unit)
     factor, dimension = parse_unit(text)
     if abs(factor - 1) > 1e-12:
@@ -95,7 +93,7 @@ def check_si_unit(unit: Any) -> str:
     return text
 
 
-def _existing_file(given: Any) -> Path:
+def _existing_file(given: object) -> Path:
     if not isinstance(given, str):
         raise ConfigError("must be a file's path.")
     path = locate(given)
@@ -121,7 +119,7 @@ Voltage = Annotated[float, Unit("V")]
 Temperature = Annotated[float, Unit("degC")]
 
 
-def _check_version(given: Any) -> int:
+def _check_version(given: object) -> int:
     if str(given) != "1":
         raise ConfigError(f"is {given}, but this twinrig reads version 1. Write `version: 1`, or upgrade twinrig.")
     return 1

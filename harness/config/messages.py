@@ -1,15 +1,16 @@
-"""The words for a mistake in a file's keys."""
+"""Error messages for invalid keys and values in a file."""
 
 import difflib
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, get_args
+from typing import get_args
 
 from pydantic import BaseModel
+from pydantic_core import ErrorDetails
 
 from twinrig.util.errors import ConfigError, KeyPath
 
-_SHAPES = {
+_EXPECTED_TYPES = {
     "dict_type": "keys and values",
     "model_type": "keys and values",
     "list_type": "a list, such as [a, b]",
@@ -23,6 +24,7 @@ _SHAPES = {
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
+    """Return a sentence that proposes the closest known name, or lists them all if none is close."""
     choices = sorted(known)
     if close := difflib.get_close_matches(wrong, choices, 1, 0.7):
         return f"Did you mean {close[0]}?"
@@ -30,41 +32,42 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
 
 
 def dotted(path: KeyPath) -> str:
+    """Format a key path, as in `faults[0].probability`."""
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
 
 
-def word_mistake(model: type[BaseModel], detail: Any) -> tuple[KeyPath, str]:
-    """One of pydantic's errors, as the key's path and the words that follow its name."""
+def describe_validation_error(model: type[BaseModel], detail: ErrorDetails) -> tuple[KeyPath, str]:
+    """Translate a pydantic error into a key path, and the message that follows the key's name."""
     where = tuple(part for part in detail["loc"] if part != "[key]")
     kind, given, context = detail["type"], detail["input"], detail.get("ctx", {})
-    if isinstance(problem := context.get("error"), ConfigError):
-        return (*where, *problem.where), str(problem)
+    if isinstance(error := context.get("error"), ConfigError):
+        return (*where, *error.where), str(error)
     if kind == "extra_forbidden":
         return where, f"is not a known key. {suggest(str(where[-1]), _keys_at(model, where[:-1]))}"
     if kind == "missing":
         return where, "is missing. Add it."
     if given is None:
         return where, "is empty. Give it a value, or delete the key."
-    if kind in _SHAPES:
-        return where, (f"is {given}; it" if isinstance(given, str) else "has the wrong shape; it") + (
-            f" must be {_SHAPES[kind]}."
-        )
+    if kind in _EXPECTED_TYPES:
+        found = f"is {given}" if isinstance(given, str) else "has the wrong type"
+        return where, f"{found}; it must be {_EXPECTED_TYPES[kind]}."
     if kind == "literal_error":
         return where, f"is {given}; it must be {context['expected']}."
     if kind == "too_long":
         return where, f"has {len(given)} items, and may have at most {context['max_length']}."
-    wanted = re.sub(r"^(Input|List|Tuple|Dictionary|String) should", "it must", detail["msg"])
-    return where, f"is {given}; {wanted}." if isinstance(given, str) else f"is wrong; {wanted}."
+    rule = re.sub(r"^(Input|List|Tuple|Dictionary|String) should", "it must", detail["msg"])
+    return where, f"is {given}; {rule}." if isinstance(given, str) else f"is invalid; {rule}."
 
 
 def _keys_at(model: type[BaseModel], path: KeyPath) -> list[str]:
+    """Return the keys that the schema allows under a key path."""
     for part in path:
         if isinstance(part, str) and part in model.model_fields:
             model = next(_models_in(model.model_fields[part].annotation), model)
-    return [about.alias or name for name, about in model.model_fields.items()]
+    return [field.alias or name for name, field in model.model_fields.items()]
 
 
-def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
         yield annotation
     for inner in get_args(annotation):

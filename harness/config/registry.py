@@ -1,13 +1,13 @@
-"""Finds what is installed: plug-ins by entry point, and shipped files by name."""
+"""Look-up of installed plug-ins by entry point, and of the files that ship with twinrig by name."""
 
 import os
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
-from twinrig.config.document import suggest
+from twinrig.config.messages import suggest
 from twinrig.util.errors import ConfigError, FileError
 
 Group = Literal["drivers", "sensors", "links", "faults", "buses", "policies", "worlds", "twins"]
@@ -15,16 +15,17 @@ FileKind = Literal["scenario", "rig", "study"]
 
 
 @cache
-def _all_entry_points() -> Any:
-    return entry_points()
+def _entry_points(group: Group) -> EntryPoints:
+    return entry_points(group=f"twinrig.{group}")
 
 
 def plugins(group: Group) -> dict[str, EntryPoint]:
-    return {point.name: point for point in _all_entry_points().select(group=f"twinrig.{group}")}
+    """Return the installed plug-ins of a group, by name."""
+    return {point.name: point for point in _entry_points(group)}
 
 
-def load_plugin(group: Group, name: Any, key: str) -> Any:
-    """`key` is where the file gave the name."""
+def load_plugin(group: Group, name: object, key: str) -> Any:
+    """Import a plug-in. Raises ConfigError, located at `key`, if the name is missing or unknown."""
     if not isinstance(name, str):
         raise ConfigError(f"is missing. Add it. {suggest('', plugins(group))}", key)
     if name not in plugins(group):
@@ -33,13 +34,14 @@ def load_plugin(group: Group, name: Any, key: str) -> Any:
 
 
 def shipped(kind: FileKind) -> dict[str, Path]:
+    """Return the files of one kind that ship with twinrig, by name."""
     suffix = f".{kind}.yaml"
     folder = Path(str(files("twinrig.rigs" if kind == "rig" else "twinrig.scenarios")))
     return {path.name.removesuffix(suffix): path for path in sorted(folder.glob(f"*{suffix}"))}
 
 
 def find_file(kind: FileKind, given: str | os.PathLike[str]) -> Path:
-    """A path, or else a shipped name."""
+    """Return the file at the given path, or else the shipped file of that name. Raises FileError."""
     path, names = Path(given), shipped(kind)
     if path.is_file():
         return path

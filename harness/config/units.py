@@ -1,4 +1,4 @@
-"""Quantities as people write them, turned into SI with radians and degrees Celsius."""
+"""Parsing and display of quantities. Values are converted to SI, with radians and degrees Celsius."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from twinrig.util.stored import Stored
 DAY_S = 86400
 # An angle counts as a dimension, so that 10 Hz is never taken for 10 rad/s.
 _BASE_UNITS = {"kilogram": "kg", "meter": "m", "second": "s", "ampere": "A", "kelvin": "degC", "radian": "rad"}
-_FAMILIAR = (
+_NAMED_UNITS = (
     *("rad/s", "rad/s^2", "m/s", "m/s^2", "N*m", "N", "V", "W", "Pa", "ohm"),
     *("N*m/rad", "N*m*s/rad", "N*m/A", "kg*m^2"),
 )
@@ -52,17 +52,18 @@ UNIT_NAME = r"(?:[°℃%]|[^\W\d_²³])[^\W\d²³]*"
 _QUANTITY = re.compile(rf"([-+]?{NUMBER})\s*(.*)", re.DOTALL)
 _UNIT = re.compile(rf"(?:1?\s*/)?(?>[\s*/()·⋅]*{UNIT_NAME}\)?(?:(?:\^|\*\*)-?\d|[²³])?\)?)+")
 _MINUS_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}", "--")
-_SEPARATED = re.compile(r"[-+]?(?:[\d.]*,|\d+['\N{RIGHT SINGLE QUOTATION MARK} ])\d(?!\s*/)")
-MAX_UNIT_CHARACTERS = 60
-MAX_NUMBER_CHARACTERS = 1000
+_HAS_SEPARATOR = re.compile(r"[-+]?(?:[\d.]*,|\d+['\N{RIGHT SINGLE QUOTATION MARK} ])\d(?!\s*/)")
+MAX_UNIT_CHARACTERS = 60  # pint's parsing time grows with the square of the length
 
 
 @dataclass(frozen=True)
 class Dimension:
+    """A physical dimension, as the exponent of each base unit."""
+
     exponents: tuple[float, ...] = (0.0,) * len(_BASE_UNITS)
 
     def __mul__(self, other: "Dimension") -> "Dimension":
-        return Dimension(tuple(mine + theirs for mine, theirs in zip(self.exponents, other.exponents, strict=True)))
+        return Dimension(tuple(left + right for left, right in zip(self.exponents, other.exponents, strict=True)))
 
     def __pow__(self, power: float) -> "Dimension":
         return Dimension(tuple(exponent * power for exponent in self.exponents))
@@ -76,8 +77,8 @@ class Dimension:
         return self == other or (self.is_power and other.is_power)
 
     def __str__(self) -> str:
-        if familiar := next((unit for unit in _FAMILIAR if dimension_of(unit).converts_to(self)), None):
-            return familiar
+        if named := next((unit for unit in _NAMED_UNITS if dimension_of(unit).converts_to(self)), None):
+            return named
         powers = [(symbol, power) for symbol, power in zip(_BASE_UNITS.values(), self.exponents, strict=True) if power]
         above = "*".join(symbol + (f"^{power:g}" if power != 1 else "") for symbol, power in powers if power > 0)
         below = "".join(f"/{symbol}" + (f"^{-power:g}" if power != -1 else "") for symbol, power in powers if power < 0)
@@ -96,6 +97,8 @@ class DisplayUnit(Stored):
 
 @dataclass(frozen=True)
 class Quantity:
+    """A value in SI, with its dimension and the text that the user wrote."""
+
     value: float
     dimension: Dimension
     text: str
@@ -114,12 +117,12 @@ class Quantity:
         if required == NO_DIMENSION:
             raise ConfigError(f"is {self.text}; it has no dimension. Write a bare number or a percentage.", *where)
         if self.dimension == NO_DIMENSION:
-            raise ConfigError(f"is {self.text}; it needs a unit. Write, say, {self.value:g} {unit}.", *where)
+            raise ConfigError(f"is {self.text}; it needs a unit. Write, for example, {self.value:g} {unit}.", *where)
         hint = ""
         if self.dimension.exponents[:-1] == required.exponents[:-1]:
             hint = " An angle must be named (rad, deg, turn, rpm) where there is one, and only there."
         raise ConfigError(
-            f"is {self.text}, which does not convert to {unit}. Write it in {unit} or the like.{hint}", *where
+            f"is {self.text}, which does not convert to {unit}. Write it in {unit} or a compatible unit.{hint}", *where
         )
 
 
@@ -145,15 +148,17 @@ def parse_unit(unit: str) -> tuple[float, Dimension]:
     unknown = ConfigError(f"has the unit {unit!r}, which is not known. Write units like ms, rad/s, rpm, N*m or kg*m^2.")
     if len(unit) > MAX_UNIT_CHARACTERS:
         raise ConfigError(f"has a unit of over {MAX_UNIT_CHARACTERS} characters. Write units like ms, rad/s or N*m.")
-    for phrase, meant in _PHRASES.items():
-        unit = re.sub(phrase, meant, unit)
+    for phrase, replacement in _PHRASES.items():
+        unit = re.sub(phrase, replacement, unit)
     if not _UNIT.fullmatch(unit):
         raise unknown
-    spelt = re.sub(UNIT_NAME, lambda name: _SPELLINGS.get(name[0], name[0]), unit).replace("⋅", "*")
+    respelled = re.sub(UNIT_NAME, lambda name: _SPELLINGS.get(name[0], name[0]), unit).replace("⋅", "*")
     try:
-        factor, base = _registry().get_base_units(_registry().parse_units("1" + spelt if spelt[0] == "/" else spelt))
+        factor, base = _registry().get_base_units(
+            _registry().parse_units("1" + respelled if respelled[0] == "/" else respelled)
+        )
         exponents = dict((1 * base).unit_items())
-    except Exception as error:  # pint raises many kinds for text that it cannot read
+    except Exception as error:  # pint raises many exception types for text that it cannot read
         raise unknown from error
     if not factor or not math.isfinite(factor) or set(exponents) - set(_BASE_UNITS):
         raise unknown
@@ -164,18 +169,18 @@ def dimension_of(unit: str) -> Dimension:
     return parse_unit(unit)[1]
 
 
-def parse_quantity(given: Any) -> Quantity:
+def parse_quantity(given: object) -> Quantity:
+    """Parse a number with its unit, such as "20 ms". Raises ConfigError."""
     if isinstance(given, Quantity):
         return given
     if isinstance(given, bool) or not isinstance(given, str | int | float):
         raise ConfigError("is empty. Give it a value." if given is None else "must be one number, with its unit.")
     text = " ".join(str(given).translate(_MINUS_SIGNS).split())
-    if _SEPARATED.match(text):
+    if _HAS_SEPARATOR.match(text):
         raise ConfigError(f"is {text}, which is ambiguous. Use a point for decimals, and no separator for thousands.")
     parts = _QUANTITY.fullmatch(text)
     if not parts:
-        raise ConfigError(f"is {text!r}, which does not start with a number. Write, say, 20 ms.")
-    check_number_length(parts[1])
+        raise ConfigError(f"is {text!r}, which does not start with a number. Write, for example, 20 ms.")
     factor, dimension = parse_unit(parts[2])
     # Rounded, so that 140 ms is the same float as 0.14 s.
     value = float(f"{float(parts[1]) * factor:.15g}")
@@ -191,11 +196,6 @@ def display_units_of(quantities: Iterable[Quantity | None]) -> dict[str, Display
         if quantity.display_unit.name:  # a bare factor, as in `2 * x`, says nothing about how to show a ratio
             first.setdefault(str(quantity.dimension), quantity.display_unit)
     return {si_unit: unit for si_unit, unit in first.items() if unit.scale != 1}
-
-
-def check_number_length(text: str) -> None:
-    if len(text) > MAX_NUMBER_CHARACTERS:
-        raise ConfigError(f"is a number of over {MAX_NUMBER_CHARACTERS} characters. Shorten it.")
 
 
 def show(value: float, unit: str | DisplayUnit) -> str:

@@ -1,1 +1,1 @@
-"""File formats that others define: CSV and DBC."""
+"""Readers and writers of third-party file formats: CSV and DBC."""

@@ -1,11 +1,10 @@
-"""Writes CSV in which every float keeps all its digits, and a spreadsheet takes no text for a formula."""
+"""A CSV writer that keeps floats at full precision, and escapes text that a spreadsheet would run as a formula."""
 
 import csv
 import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,19 +14,20 @@ _FORMULA = r"^([=+\-@\t\r])"
 
 
 def heading_of(name: str, unit: str | None) -> str:
+    """Return a heading such as `speed [rpm]`. A dimensionless column has `[-]`, and an unknown unit nothing."""
     return name if unit is None else f"{name} [{unit or '-'}]"
 
 
-def provenance_columns(rows: int, source: str, started: str | None) -> list[tuple[str, Any]]:
-    """Every row says its source, so that no cutting of the file loses it. The first has the date."""
+def provenance_columns(rows: int, source: str, started: str | None) -> list[tuple[str, pa.Array]]:
+    """Return the columns `source` and `started`. The source is in every row, so that any excerpt keeps it."""
     columns = [("source", pa.repeat(source, rows))]
     if started and rows:
         columns.append(("started", pa.concat_arrays([pa.array([started]), pa.nulls(rows - 1, pa.string())])))
     return columns
 
 
-def write_sheet(path: Path, columns: Sequence[tuple[str, Any]]) -> None:
-    """`columns` are headings with Arrow arrays. NaN becomes an empty cell."""
+def write_sheet(path: Path, columns: Sequence[tuple[str, pa.Array]]) -> None:
+    """Write columns, given as headings and values, to a CSV file. NaN becomes an empty cell."""
     header = io.StringIO()
     csv.writer(header, lineterminator="\n").writerow(re.sub(_FORMULA, r"'\1", heading) for heading, _ in columns)
     cells = [_as_cells(values) for _, values in columns]
@@ -39,7 +39,7 @@ def write_sheet(path: Path, columns: Sequence[tuple[str, Any]]) -> None:
         pyarrow.csv.write_csv(pa.table(cells, names=[str(n) for n in range(len(cells))]), file, options)
 
 
-def _as_cells(values: Any) -> Any:
+def _as_cells(values: pa.Array) -> pa.Array:
     if pa.types.is_floating(values.type):
         return pc.if_else(pc.is_nan(values), None, values)
     if pa.types.is_binary(values.type):  # without the 0x, a spreadsheet would take some for numbers

@@ -1,1 +1,1 @@
-"""Reads logs that were made elsewhere."""
+"""Readers of CSV and CAN logs that other tools recorded."""

@@ -1,10 +1,6 @@
-"""The frames of a CAN log, read by python-can. The content tells the format, since `.log` says little.
-
-Vector's binary log, which holds its frames in compressed containers.
-"""
+"""Reading of CAN logs with python-can: candump, Vector ASC and BLF, and PEAK TRC."""
 
 import contextlib
-import functools
 import io
 import re
 import struct
@@ -12,123 +8,69 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from twinrig.analysis.exports.can_log import SOURCE_MARK
-from twinrig.formats.csv_reader import MAX_BYTES
 from twinrig.logs.log import OWN_SOURCES, Values, from_unix, source_of
-from twinrig.util.archives import allowed_expansion_bytes
 from twinrig.util.errors import ConfigError, FileError
-from twinrig.util.text import check_size, decode_saved, read_saved_text, show_size
 
-_FILE_HEADER = struct.Struct("<4xL")  # its own length
-_OBJECT_HEADER = struct.Struct("<4s4xL4x")  # the signature, and the object's length
-_CONTAINER_HEADER_BYTES = 16
-_PIECE_BYTES = 2**20
+if TYPE_CHECKING:
+    from can import Message
 
-_SIGNS = {
+_TEXT_SIGNATURES = {
     "candump": r"^\s*(\([\d.]+\)\s+\S+\s+[0-9A-F]{3,8}#|(\([^)]+\))?\s*\w+\s+[0-9A-F]{3,8}\s+\[\d+\]\s)",
     "ASC": r"^(base (hex|dec)\b|Begin Triggerblock)",
     "TRC": r"^;(\$FILEVERSION|.*(PCAN|Message Number|Message\s+Time))",
 }
-_ON_SCREEN = re.compile(r"\s*(\([\d.]+\))\s+(\S+)\s+([0-9A-F]+)\s+\[(\d+)\]\s+(remote request|(?:[0-9A-F]{2} ?)*).*")
-_WHOLE_BYTES = re.compile(r"(?:##.|[^#]#|\s)(?:[0-9A-Fa-f]{2})+\s*[RT]?$")
+_CANDUMP_SCREEN_LINE = re.compile(
+    r"\s*(\([\d.]+\))\s+(\S+)\s+([0-9A-F]+)\s+\[(\d+)\]\s+(remote request|(?:[0-9A-F]{2} ?)*).*"
+)
+_ENDS_IN_WHOLE_BYTES = re.compile(r"(?:##.|[^#]#|\s)(?:[0-9A-Fa-f]{2})+\s*[RT]?$")
+# The types of TRC line that python-can skips by design: bus status, errors, user events and CAN XL.
+_TRC_SKIPPED_TYPES = {"FFFFFFFF", "Warng", "Error", "ST", "EC", "ER", "EV", "PE", "OF", "EN", "XL"}
+_BLF_CONTAINER_HEADER_BYTES = 32
 _SOURCES = "|".join(OWN_SOURCES)
-_FIRST_BYTES = 2**16
-_MAX_STEP_BACK_S = 1.0  # channels and directions are buffered apart
-
-
-def read_blf(path: Path, notes: list[str]) -> list[Any]:
-    """Raises Problem or FileError."""
-    import can
-
-    check_size(path, MAX_BYTES)
-    _check_expansion(path)
-    messages: list[Any] = []
-    try:
-        with path.open("rb") as file, can.BLFReader(file) as reader:
-            is_cut_off = reader.file_size > path.stat().st_size
-            with contextlib.suppress(*((struct.error,) if is_cut_off else ())):
-                messages.extend(reader)
-    except Exception as error:  # python-can raises many kinds for bytes that it cannot read
-        raise ConfigError(f"is a BLF file that is damaged after {len(messages)} frames. Copy it again.") from error
-    if is_cut_off:
-        notes.append("The file is cut off, and is read as far as it goes.")
-    return messages
-
-
-def first_content(start: bytes) -> bytes:
-    """What the first container begins with, given the file's first bytes."""
-    offset = start.find(b"LOBJ") + _OBJECT_HEADER.size + _CONTAINER_HEADER_BYTES
-    return next(_expanded(start[offset:]), start)
-
-
-def _check_expansion(path: Path) -> None:
-    """python-can expands each container whole, whatever size it declares."""
-    size_bytes, expanded = path.stat().st_size, 0
-    allowed = allowed_expansion_bytes(size_bytes)
-    with path.open("rb") as file:
-        for piece in (piece for body in _bodies(file, size_bytes) for piece in _expanded(body)):
-            if (expanded := expanded + len(piece)) > allowed:
-                raise ConfigError(
-                    f"expands to over {show_size(allowed)}, the most for a BLF file of its size. Copy it again."
-                )
-
-
-def _bodies(file: BinaryIO, size_bytes: int) -> Iterator[bytes]:
-    """As far as the file is sound."""
-    with contextlib.suppress(struct.error):
-        file.seek(_FILE_HEADER.unpack(file.read(_FILE_HEADER.size))[0])
-        while True:
-            signature, length = _OBJECT_HEADER.unpack(file.read(_OBJECT_HEADER.size))
-            if signature != b"LOBJ":
-                return
-            rest = length - _OBJECT_HEADER.size
-            yield file.read(rest if 0 <= rest < size_bytes else size_bytes)[_CONTAINER_HEADER_BYTES:]
-            file.read(length % 4)
-
-
-def _expanded(compressed: bytes) -> Iterator[bytes]:
-    """Nothing, if it is not compressed."""
-    inflater = zlib.decompressobj()
-    with contextlib.suppress(zlib.error):
-        while piece := inflater.decompress(compressed, _PIECE_BYTES):
-            yield piece
-            compressed = inflater.unconsumed_tail
+_SOURCE_MARK_WITHIN = 1024  # characters from the start of the content
+_MAX_STEP_BACK_S = 1.0  # loggers buffer channels and directions separately
 
 
 @dataclass(frozen=True)
 class Frames:
-    messages: list[Any]  # python-can's, in order of time
+    """The frames of a CAN log, sorted by time."""
+
+    messages: list["Message"]
     time_s: Values
     started: str | None
     source: str
     notes: list[str]
 
     def by_channel(self) -> dict[str, list[int]]:
+        """Return the indices of each channel's frames."""
         rows: dict[str, list[int]] = {}
         for row, message in enumerate(self.messages):
             rows.setdefault(str(message.channel), []).append(row)
         return rows
 
 
-def can_format_of(path: Path) -> str | None:
-    start = _first_bytes(path)
-    if start.startswith(b"LOGG") and b"\0" in start[:8]:
-        return "BLF"
-    text = decode_saved(start)[:4096]
-    return next((name for name, sign in _SIGNS.items() if re.search(sign, text, re.IGNORECASE | re.MULTILINE)), None)
+def is_blf(raw: bytes) -> bool:
+    return raw.startswith(b"LOGG") and b"\0" in raw[:8]
 
 
-def read_frames(path: Path, kind: str) -> Frames:
-    """Raises Problem or FileError."""
+def text_format_of(text: str) -> str | None:
+    """Return the format of a CAN log, or None for other text. The content decides, since `.log` could be anything."""
+    start, flags = text[:4096], re.IGNORECASE | re.MULTILINE
+    return next((name for name, signature in _TEXT_SIGNATURES.items() if re.search(signature, start, flags)), None)
+
+
+def read_frames(path: Path, content: str | bytes, kind: str) -> Frames:
+    """Parse a CAN log in the format `kind`, and leave out its error frames. Raises ConfigError and FileError."""
     notes: list[str] = []
-    everything = read_blf(path, notes) if kind == "BLF" else _read_text(path, kind, notes)
-    messages = [message for message in everything if not message.is_error_frame]
-    if len(messages) < len(everything):
-        notes.append(f"Error frames are left out: {len(everything) - len(messages)} of them.")
+    parsed = _parse_blf(content, notes) if isinstance(content, bytes) else _parse_text(path, content, kind, notes)
+    messages = [message for message in parsed if not message.is_error_frame]
+    if len(messages) < len(parsed):
+        notes.append(f"Error frames are left out: {len(parsed) - len(messages)} of them.")
     if not messages:
         raise ConfigError(f"is a {kind} log with no CAN frames in it.")
     stamps_s = np.array([message.timestamp for message in messages])
@@ -140,24 +82,30 @@ def read_frames(path: Path, kind: str) -> Frames:
             f"has a time that goes back by {behind_s.max():.6g} s, at frame {behind_s.argmax() + 1}. Split it there."
         )
     if kind == "candump" and np.count_nonzero(behind_s) > len(messages) / 2:
-        raise ConfigError("has times that count from the frame before, as `candump -td` writes them. Use `candump -l`.")
+        raise ConfigError("has times relative to the previous frame, as `candump -td` writes them. Use `candump -l`.")
     order = np.argsort(stamps_s, kind="stable")
     time_s, started = from_unix(stamps_s[order])
-    return Frames([messages[row] for row in order], time_s, started, _source(path, kind, messages), notes)
+    return Frames([messages[row] for row in order], time_s, started, _source(content, kind, messages), notes)
 
 
-def _first_bytes(path: Path) -> bytes:
+def _parse_blf(raw: bytes, notes: list[str]) -> list["Message"]:
+    import can
+
+    messages: list[Message] = []
     try:
-        if not path.is_file():  # a pipe can be read only once
-            return b""
-        with path.open("rb") as file:
-            return file.read(_FIRST_BYTES)
-    except OSError as error:
-        raise FileError(f"{path}: cannot be read: {error.strerror}.") from error
+        with can.BLFReader(io.BytesIO(raw)) as reader:
+            is_truncated = reader.file_size > len(raw)
+            with contextlib.suppress(struct.error) if is_truncated else contextlib.nullcontext():
+                messages.extend(reader)
+    except Exception as error:  # python-can raises many exception types for bytes that it cannot read
+        raise ConfigError(f"is a BLF file that is damaged after {len(messages)} frames. Copy it again.") from error
+    if is_truncated:
+        notes.append("The file is cut off. The frames before the cut are read.")
+    return messages
 
 
-class _Lines(io.StringIO):
-    """Knows how far python-can has read, since its errors do not say."""
+class _NumberedLines(io.StringIO):
+    """A text file that counts the lines read from it, because python-can's errors give no line number."""
 
     def __init__(self, lines: list[str]) -> None:
         super().__init__()
@@ -169,77 +117,96 @@ class _Lines(io.StringIO):
             yield self._lines[self.number - 1]
 
 
-def _read_text(path: Path, kind: str, notes: list[str]) -> list[Any]:
+def _parse_text(path: Path, text: str, kind: str, notes: list[str]) -> list["Message"]:
     import can
 
-    lines = read_saved_text(path, MAX_BYTES).split("\n")
-    lines = [_as_logged(line) for line in lines] if kind == "candump" else lines
-    file, messages, last_from = _Lines(lines), list[Any](), 0
-    reader: Any = {"candump": can.CanutilsLogReader, "ASC": can.ASCReader, "TRC": can.TRCReader}[kind](file)
-    if kind == "TRC":
-        reader._parse_line = functools.partial(_parse_trc_line, reader)
-    cut_off = f"The last line, {len(lines)}, is cut off, and is left out."
+    lines = text.split("\n")
+    if kind == "candump":
+        lines = [_to_candump_log_line(line) for line in lines]
+    file = _NumberedLines(lines)
+    reader = {"candump": can.CanutilsLogReader, "ASC": can.ASCReader, "TRC": can.TRCReader}[kind](file)
+    by_line: dict[int, Message] = {}
     try:
         for message in reader:
-            messages.append(message)
-            last_from = file.number
-    except Exception as error:
-        if not messages or file.number < len(lines):
-            fix = "Correct or delete that line."
-            fix = "Record with `candump -l`, which writes times." if kind == "candump" and not messages else fix
-            line = lines[file.number - 1].strip()[:60]
-            raise FileError(f"{path}:{file.number}: {line!r} is not a frame of a {kind} log. {fix}") from error
-        notes.append(cut_off)
-    if last_from == len(lines) and _is_clipped(lines[-1], messages):
+            by_line[file.number] = message
+        bad_line = _first_damaged_trc_line(lines, by_line) if kind == "TRC" else None
+    except Exception:  # python-can raises many exception types for text that it cannot read
+        bad_line = file.number
+    messages = list(by_line.values())
+    if bad_line and (bad_line < len(lines) or not messages):
+        fix = "Correct or delete that line."
+        if kind == "candump" and not messages:
+            fix = "Record with `candump -l`, which writes times."
+        shown = lines[bad_line - 1].strip()[:60]
+        raise FileError(f"{path}:{bad_line}: {shown!r} is not a frame of a {kind} log. {fix}")
+    if is_last_frame_truncated := len(lines) in by_line and _is_truncated(lines[-1], messages):
         messages.pop()
-        notes.append(cut_off)
-    if kind == "ASC":
-        _settle_asc_times(reader, lines, messages)
+    if bad_line or is_last_frame_truncated:
+        notes.append(f"The last line, {len(lines)}, is cut off, and is left out.")
+    if isinstance(reader, can.ASCReader):
+        if reader.timestamps_format == "relative":  # python-can would take each interval for a time
+            raise ConfigError("has `timestamps relative`. Save it again with absolute time stamps.")
+        start_s = _asc_start_s(lines)
+        for message in messages:
+            message.timestamp += start_s
     return messages
 
 
-def _parse_trc_line(reader: Any, line: str) -> Any:
-    """python-can would skip a line that lacks columns, with only a warning in its log."""
-    if not line or line.startswith(";"):
-        return None
-    return reader._parse_cols(tuple(line.split(maxsplit=reader._num_columns)))
+def _first_damaged_trc_line(lines: list[str], frames_by_line: dict[int, "Message"]) -> int | None:
+    """Find a line that python-can skipped because it lacks columns, which it reports only in its own log."""
+    for number, line in enumerate(lines, 1):
+        is_skipped = number not in frames_by_line and line.lstrip()[:1].isdigit()
+        if is_skipped and _TRC_SKIPPED_TYPES.isdisjoint(line.split()[1:4]):
+            return number
+    return None
 
 
-def _is_clipped(line: str, messages: list[Any]) -> bool:
-    """A line without an end is whole if it ends in a whole byte, and its frame is as long as the like of it."""
+def _is_truncated(line: str, messages: list["Message"]) -> bool:
+    """Whether a last line without a line end stops inside a byte, or has fewer bytes than earlier frames of its id."""
     *earlier, last = messages
     usual = max((len(other.data) for other in earlier if other.arbitration_id == last.arbitration_id), default=8)
-    return len(last.data) < usual or not re.search(_WHOLE_BYTES, line)
+    return len(last.data) < usual or not _ENDS_IN_WHOLE_BYTES.search(line)
 
 
-def _as_logged(line: str) -> str:
-    """What `candump -ta` shows, as `candump -l` writes it."""
+def _to_candump_log_line(line: str) -> str:
+    """Convert a line that `candump -ta` prints to the format of `candump -l`, and blank a comment."""
     if line.startswith("#"):
         return ""
-    if "[" not in line or not (shown := _ON_SCREEN.fullmatch(line)):
+    if "[" not in line or not (fields := _CANDUMP_SCREEN_LINE.fullmatch(line)):
         return line
-    stamp, channel, identifier, length, data = shown.groups()
+    stamp, channel, identifier, length, data = fields.groups()
     payload = "R" if data.startswith("remote") else ("#0" if len(length) == 2 else "") + data.replace(" ", "")
     return f"{stamp} {channel} {identifier}#{payload}"
 
 
-def _settle_asc_times(reader: Any, lines: list[str], messages: list[Any]) -> None:
-    if reader.timestamps_format == "relative":  # python-can would take each step for a time
-        raise ConfigError("has `timestamps relative`. Save it again with absolute time stamps.")
-    begins = [found[1] for line in lines[:20] if (found := re.match(r"(?i)begin triggerblock \w+ (.+)", line))]
-    with contextlib.suppress(ValueError, TypeError, AttributeError):  # a date in another language costs only the date
-        start_s = reader._datetime_to_timestamp((begins[0] if begins else reader.date).strip())
-        for message in messages:
-            message.timestamp += start_s
+def _asc_start_s(lines: list[str]) -> float:
+    """Return the Unix time at which an ASC log starts, or 0 if its date is missing or in an unknown language.
+
+    The date is parsed apart from the frames, because python-can reads no frame after a date that it cannot parse.
+    """
+    import can
+
+    header = "\n".join(lines[:20])
+    found = re.search(r"(?im)^begin triggerblock (\w+ .+)", header) or re.search(r"(?im)^\s*date\s+(.+)", header)
+    reader = can.ASCReader(io.StringIO(f"date {found[1]}" if found else ""), relative_timestamp=False)
+    with contextlib.suppress(ValueError):
+        list(reader)
+    return reader.start_time
 
 
-def _source(path: Path, kind: str, messages: list[Any]) -> str:
-    """What one of our own exports says."""
+def _source(content: str | bytes, kind: str, messages: list["Message"]) -> str:
+    """Return the source that one of twinrig's own exports states, or `imported` for any other log."""
     if kind == "candump":
-        found = [re.fullmatch(rf"({_SOURCES})\d+", channel) for channel in {str(m.channel) for m in messages}]
-        return source_of(name[1] for name in found if name)
-    start = _first_bytes(path)
-    if kind == "BLF":
-        start = first_content(start)
-    said = re.search(f"{SOURCE_MARK}({_SOURCES})", start[:1024].decode("latin-1"))
-    return source_of(said.groups() if said else ())
+        channels = {str(message.channel) for message in messages}
+        return source_of(name[1] for channel in channels if (name := re.fullmatch(rf"({_SOURCES})\d+", channel)))
+    start = _blf_start(content) if isinstance(content, bytes) else content[:_SOURCE_MARK_WITHIN]
+    return source_of(re.findall(f"{SOURCE_MARK}({_SOURCES})", start))
+
+
+def _blf_start(raw: bytes) -> str:
+    """Return the start of a BLF file's first container, because python-can's reader skips text markers."""
+    offset = raw.find(b"LOBJ") + _BLF_CONTAINER_HEADER_BYTES
+    start = raw[offset : offset + 2**16]
+    with contextlib.suppress(zlib.error):  # the container may be uncompressed
+        start = zlib.decompressobj().decompress(start, _SOURCE_MARK_WITHIN)
+    return start[:_SOURCE_MARK_WITHIN].decode("latin-1")

@@ -1,12 +1,11 @@
-"""Frames as a run's signals: a rig's driver decodes them with the very blocks that it uses in the tick."""
+"""Decoding of a CAN log with a rig's drivers, by the same blocks that decode frames during a run."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.config.document import suggest
+from twinrig.config.messages import suggest
 from twinrig.formats.headings import Heading
 from twinrig.graph.axis.wiring import wire_decoders
 from twinrig.logs.can_log import Frames
@@ -14,7 +13,6 @@ from twinrig.logs.log import Samples, Values
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Mode, State
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Flag, Frame, FrameClass, Queue, frame_at, push_copy
-from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Header, Phase
 from twinrig.loop.machine import Memory
@@ -23,7 +21,7 @@ from twinrig.schema.rig import Rig, load_rig
 from twinrig.util.errors import ConfigError, FileError
 
 _BATCH_FRAMES = 2**13
-_STAMP_OF = {
+_TIMESTAMP_OF = {
     **dict.fromkeys(("position", "velocity"), "motion_time"),
     **dict.fromkeys(("torque", "current"), "torque_time"),
     **{field: f"{field}_time" for field in ("temperature", "bus_voltage")},
@@ -32,19 +30,24 @@ _STAMP_OF = {
 _SENT = {"mode": "", "enabled": "", **SETPOINT, "torque_limit": DRIVE_LIMITS["torque_limit"]}
 
 
-@block(state=["next"], memories=[Queue, Queue, Header])
+class _Playback(Record):
+    next: float  # the index in the batch of the frame to play
+
+
+@block
 def play_frame(
-    _i: Record, _o: Record, _p: Record, state: Struct, _c: Clock, batch: Struct, arrived: Struct, instance: Struct
+    _i: Record, _o: Record, _p: Record, state: _Playback, _c: Clock, batch: Queue, received: Queue, header: Header
 ) -> None:
-    """Each tick brings one frame, and takes place at that frame's time."""
-    arrived.count = 0
-    instance.now_ns = push_copy(arrived, frame_at(batch, int(state.next))).time_ns
+    """Deliver one frame in each tick, and set the tick's time to the frame's."""
+    received.count = 0
+    header.now_ns = push_copy(received, frame_at(batch, int(state.next))).time_ns
     state.next = (state.next + 1) % batch.capacity
 
 
 def decode_by_driver(frames: Frames, given: str | Path, axis: str | None, notes: list[str]) -> list[Samples]:
+    """Return the signals of one axis, or of every CAN axis of the rig. Raises ConfigError and FileError."""
     rig = load_rig(given)
-    on_can = [name for name, keys in rig.axes.items() if keys.link and rig.links[keys.link].carries == "can"]
+    on_can = [name for name, config in rig.axes.items() if config.link and rig.links[config.link].carries == "can"]
     if axis and axis not in rig.axes:
         raise FileError(f"{given}: has no axis {axis}. {suggest(axis, rig.axes)}")
     if not on_can or (axis and axis not in on_can):
@@ -52,30 +55,31 @@ def decode_by_driver(frames: Frames, given: str | Path, axis: str | None, notes:
     columns, silent = [], []
     channels = {channel: np.array(rows) for channel, rows in frames.by_channel().items()}
     for name in [axis] if axis else on_can:
-        heard = {channel: _decode_axis(rig, name, frames, rows) for channel, rows in channels.items()}
-        heard = {channel: found for channel, found in heard.items() if found[0]}
-        if len(heard) > 1:
-            raise ConfigError(f"has frames that fit {name} on the channels {' and '.join(heard)}. Keep one channel.")
-        for samples, remarks in heard.values():
+        decoded = {channel: _decode_axis(rig, name, frames, rows) for channel, rows in channels.items()}
+        decoded = {channel: found for channel, found in decoded.items() if found[0]}
+        if len(decoded) > 1:
+            raise ConfigError(f"has frames for {name} on the channels {' and '.join(decoded)}. Keep one channel.")
+        for samples, axis_notes in decoded.values():
             columns += samples
-            notes += remarks
-        if not heard:
+            notes += axis_notes
+        if not decoded:
             silent.append(f"{name} ({rig.axes[name].driver} {rig.axes[name].address}".rstrip() + ")")
     if not columns:
         raise ConfigError(
-            f"has no readback of {' or '.join(silent)}. Check the rig's driver and node. "
+            f"has no feedback from {' or '.join(silent)}. Check the rig's driver and node. "
             "A CANopen log must include the start of its node."
         )
-    notes += [f"There is no readback of {name}." for name in silent]
+    notes += [f"There is no feedback from {name}." for name in silent]
     return columns
 
 
 def _decode_axis(rig: Rig, name: str, frames: Frames, rows: NDArray[np.intp]) -> tuple[list[Samples], list[str]]:
-    signals = _play(rig, name, _records(frames, rows))
+    """Return an axis's signals in the given frames, with notes. Both are empty if the axis sends no feedback."""
+    signals = _play(rig, name, _to_records(frames, rows))
     now_s = np.round(frames.time_s[rows] - frames.time_s[0], 9)
-    is_last = np.append(np.diff(now_s) > 0, True)  # of the frames that share a stamp
+    is_last = np.append(np.diff(now_s) > 0, True)  # of the frames that share a time stamp
     signals, rows, now_s = {key: values[is_last] for key, values in signals.items()}, rows[is_last], now_s[is_last]
-    fresh = {field: _is_fresh(signals[f"{name}:drive.{stamp}"], now_s) for field, stamp in _STAMP_OF.items()}
+    fresh = {field: _is_fresh(signals[f"{name}:drive.{stamp}"], now_s) for field, stamp in _TIMESTAMP_OF.items()}
     if not fresh["velocity"].any():
         return [], []
     units = {**MEASURED, "state": "", "error": "", **rig.axes[name].blocks().extra_signals}
@@ -85,7 +89,7 @@ def _decode_axis(rig: Rig, name: str, frames: Frames, rows: NDArray[np.intp]) ->
         origin = signals[f"{name}.position"][(fresh["position"] & (is_enabled | ~is_enabled.any())).argmax()]
         for key in ("position", "sent.position"):
             signals[f"{name}.{key}"] -= origin if np.isfinite(origin) else 0.0
-    is_commanded = np.isfinite(signals[f"{name}:wire.fed_time"])  # from then on, a command stands until the next
+    is_commanded = np.isfinite(signals[f"{name}:wire.fed_time"])  # a command stays in force until the next one
     if not is_commanded.any():
         notes.append(f"There are no commands to {name}.")
     else:
@@ -96,9 +100,9 @@ def _decode_axis(rig: Rig, name: str, frames: Frames, rows: NDArray[np.intp]) ->
         unknown = []
         if ((signals[f"{name}.state"] == State.ENABLED) & is_commanded & ~np.maximum.accumulate(is_enabled)).any():
             for field in ("enabled", "mode", "torque_limit"):
-                is_told = np.maximum.accumulate(signals[f"{name}.sent.{field}"] != 0)
-                fresh[f"sent.{field}"] = is_commanded & is_told
-                unknown += [f"{name}.sent.{field}"] if (is_commanded & ~is_told).any() else []
+                was_sent = np.maximum.accumulate(signals[f"{name}.sent.{field}"] != 0)
+                fresh[f"sent.{field}"] = is_commanded & was_sent
+                unknown += [f"{name}.sent.{field}"] if (is_commanded & ~was_sent).any() else []
             notes.append(f"The log begins with {name} running, so these are unknown until sent: {', '.join(unknown)}.")
     columns = []
     for field, unit in units.items():
@@ -109,7 +113,10 @@ def _decode_axis(rig: Rig, name: str, frames: Frames, rows: NDArray[np.intp]) ->
 
 
 def _is_fresh(stamp_s: Values, now_s: Values) -> NDArray[np.bool_]:
-    """Where position and velocity come in two frames, the stamp is the older one's; then the second frame counts."""
+    """Mark the frames that complete a new sample.
+
+    If position and velocity come in two frames, the time stamp is that of the older, and only the second is marked.
+    """
     changes = np.flatnonzero(np.isfinite(stamp_s) & (stamp_s != np.append(np.nan, stamp_s[:-1])))
     lag_s = now_s[changes] - stamp_s[changes]
     is_fresh = np.zeros(len(now_s), bool)
@@ -117,7 +124,8 @@ def _is_fresh(stamp_s: Values, now_s: Values) -> NDArray[np.bool_]:
     return is_fresh
 
 
-def _records(frames: Frames, rows: NDArray[np.intp]) -> NDArray[Any]:
+def _to_records(frames: Frames, rows: NDArray[np.intp]) -> NDArray[np.void]:
+    """Convert python-can's messages to the tick's frame records."""
     messages = [frames.messages[row] for row in rows]
     records = np.zeros(len(messages), Frame.dtype)
     records["time_ns"] = np.round((frames.time_s[rows] - frames.time_s[0]) * 1e9)
@@ -136,14 +144,14 @@ def _records(frames: Frames, rows: NDArray[np.intp]) -> NDArray[Any]:
     return records
 
 
-def _play(rig: Rig, name: str, records: NDArray[Any]) -> dict[str, Values]:
-    """Each signal after each frame. Both decoders see every frame, since a log seldom says who sent it."""
+def _play(rig: Rig, name: str, records: NDArray[np.void]) -> dict[str, Values]:
+    """Return every signal after each frame. Both decoders get every frame, since a log seldom gives the direction."""
     program = Program(period_ns=1_000_000)
-    batch, arrived = program.queue(_BATCH_FRAMES), program.queue(1)
-    program.add("play", play_frame, memories=[batch, arrived, Memory(0, 0)])
-    wiring = wire_decoders(program, rig, name, arrived, arrived)
-    private = [wiring.row(f"drive.{stamp}") for stamp in sorted(set(_STAMP_OF.values()))]
-    program.signals |= dict.fromkeys([*private, wiring.row("wire.fed_time"), f"{name}.sent.mode"], "")
+    batch, received = program.queue(_BATCH_FRAMES), program.queue(1)
+    program.add("play", play_frame, memories=[batch, received, Memory(0, 0)])
+    wiring = wire_decoders(program, rig, name, received, received)
+    internal = [wiring.row(f"drive.{stamp}") for stamp in sorted(set(_TIMESTAMP_OF.values()))]
+    program.signals |= dict.fromkeys([*internal, wiring.row("wire.fed_time"), f"{name}.sent.mode"], "")
     program.set(wiring.row("wire.fed_time"), -np.inf)
     instance = program.build(ring_rows=_BATCH_FRAMES, phase=Phase.RUNNING, start_tick=0)
     parts = []

@@ -1,4 +1,4 @@
-"""Says what each of a run's frames meant, by showing them one at a time to the driver's own decoders."""
+"""Descriptions of a run's frames in words, made by passing each frame through the driver's own decoders."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -15,12 +15,12 @@ from twinrig.schema.rig import Rig
 
 _SENT = SETPOINT | DRIVE_LIMITS
 _PERIOD_NS = 100_000
-_NOTHING = 1e-300  # a zero that was moved by some bits
-_SILENT_ROLES = {"other": "of no axis on this rig", "poll": "poll", "query": "query", "setup": "set-up"}
+_PERTURBED_ZERO = 1e-300  # anything smaller is a zero that `_fields_written` perturbed
+_ROLE_DESCRIPTIONS = {"other": "of no axis on this rig", "poll": "poll", "query": "query", "setup": "set-up"}
 
 
 class Decoder:
-    """For one axis. It must see frames in their order, since a protocol may have a state."""
+    """The decoders of one axis. Frames must be passed in order, since a protocol may have state."""
 
     def __init__(self, rig: Rig, name: str) -> None:
         self._name, self._axis = name, rig.axes[name]
@@ -30,16 +30,16 @@ class Decoder:
         self._instance = program.build(phase=Phase.RUNNING, start_tick=0)
 
     def read(self, frame: Mapping[str, Any]) -> list[str]:
-        """What the frame told of this axis. `frame` is a row of the frame log."""
+        """Return the commands or feedback for this axis in a frame, which is a row of the frame log."""
         is_command = frame["direction"] == "command"
         prefix = f"{self._name}:{'wire' if is_command else 'drive'}."
-        # A decoder may work out a rate of change, so its clock follows the frames'.
+        # A decoder may calculate a rate of change, so its clock must follow the frames' times.
         self._instance.header.tick = round(frame["rig_time"] * 1e9 / _PERIOD_NS) - 1
-        restated = self._written(prefix, None)  # some decoders write a value in every tick, whatever comes
+        always_written = self._fields_written(prefix, None)  # some decoders write a value in every tick
         before = self._values(prefix)
-        written = self._written(prefix, frame)
+        written = self._fields_written(prefix, frame)
         written -= {
-            field for field, value in self._values(prefix).items() if field in restated and value == before[field]
+            field for field, value in self._values(prefix).items() if field in always_written and value == before[field]
         }
         return list(self._commands(written) if is_command else self._feedback(written))
 
@@ -47,8 +47,11 @@ class Decoder:
         rows = self._instance.compiled.rows
         return {row.removeprefix(prefix): self._instance[row] for row in rows if row.startswith(prefix)}
 
-    def _written(self, prefix: str, frame: Mapping[str, Any] | None) -> set[str]:
-        """A value that is repeated looks untouched. So each is first moved by one bit, which a write undoes."""
+    def _fields_written(self, prefix: str, frame: Mapping[str, Any] | None) -> set[str]:
+        """Run one tick, and return the fields that the decoder wrote.
+
+        Writing an unchanged value would go unnoticed, so each value is first perturbed by one bit.
+        """
         for field, value in self._values(prefix).items():
             if field in _SENT or field in MEASURED:
                 self._instance[prefix + field] = math.nextafter(value, math.inf)
@@ -79,9 +82,9 @@ class Decoder:
         if "mode" in written:
             yield f"{mode} mode"
         for field, unit in _SENT.items():
-            is_idle = field in SETPOINT and field != mode and abs(instance[f"{name}:wire.{field}"]) < _NOTHING
+            is_idle = field in SETPOINT and field != mode and abs(instance[f"{name}:wire.{field}"]) < _PERTURBED_ZERO
             if field in written and not (is_idle and mode in written):
-                yield self._value(f"{name}.sent.{field}", unit)
+                yield self._describe(f"{name}.sent.{field}", unit)
 
     def _feedback(self, written: set[str]) -> Iterator[str]:
         instance, name = self._instance, self._name
@@ -91,20 +94,22 @@ class Decoder:
             yield f"error {self._axis.describe_error(error)}" if error else "no error"
         for field, unit in MEASURED.items():
             if (f"{field}_time" if field in SLOW else field) in written:
-                yield self._value(f"{name}.{field}", unit)
+                yield self._describe(f"{name}.{field}", unit)
 
-    def _value(self, row: str, unit: str) -> str:
+    def _describe(self, row: str, unit: str) -> str:
         value = self._instance[row]
-        return f"{row.rpartition('.')[2].replace('_', ' ')} {show(0.0 if abs(value) < _NOTHING else value, unit)}"
+        return (
+            f"{row.rpartition('.')[2].replace('_', ' ')} {show(0.0 if abs(value) < _PERTURBED_ZERO else value, unit)}"
+        )
 
 
 def meaning_of(frame: Mapping[str, Any], decoders: Mapping[str, Decoder]) -> str:
-    """`decoders` are those of the axes on the frame's link."""
-    told = {axis: words for axis, decoder in decoders.items() if (words := decoder.read(frame))}
-    meaning = "; ".join(f"{axis}: {', '.join(words)}" for axis, words in told.items())
+    """Describe a frame in words, given the decoders of the axes on its link."""
+    by_axis = {axis: items for axis, decoder in decoders.items() if (items := decoder.read(frame))}
+    meaning = "; ".join(f"{axis}: {', '.join(items)}" for axis, items in by_axis.items())
     if frame["role"] == "stop":
         return f"stop. {meaning}".strip()
-    is_for_anyone = frame["direction"] == "feedback" and frame["role"] == "other"
+    is_unclaimed = frame["direction"] == "feedback" and frame["role"] == "other"
     return meaning or (
-        "no value that a driver reads" if is_for_anyone else _SILENT_ROLES.get(frame["role"], frame["role"])
+        "no value that a driver reads" if is_unclaimed else _ROLE_DESCRIPTIONS.get(frame["role"], frame["role"])
     )

@@ -1,9 +1,4 @@
-"""A recording made elsewhere, whatever its format was.
-
-A log as the plainest of CSV files, which `read_log` reads back equal.
-
-Makes a log's times increase strictly, and says what was odd about them.
-"""
+"""An imported log, independent of its file format, and its time base."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -21,27 +16,26 @@ from twinrig.util.atomic import drafting
 
 CLEAN_TIME = "time [s]"  # the first heading of the CSV files that twinrig writes
 IMPORTED = "imported"
-OWN_SOURCES = ("simulated", "emulated", IMPORTED, "hardware")  # from the weakest
+OWN_SOURCES = ("simulated", "emulated", IMPORTED, "hardware")  # from the weakest evidence to the strongest
 Values = NDArray[np.float64]
 
+_UNIX_TIMES_S = (6e8, 4.2e9)  # 1989 to 2103; no computer's uptime is that long
+_GAP_STEPS = 4.5  # a pause of this many usual steps is a gap
+_UNEVEN_FRACTION = 0.1  # of the median step
 
-_UNIX_TIMES_S = (6e8, 4.2e9)  # 1989 to 2103; no machine has been up for that long
-_GAP_STEPS = 4.5
-_UNEVEN_SHARE = 0.1
 
-
-def source_of(words: Iterable[str]) -> str:
-    """The weakest that a log says of itself. Nothing signs that, so it is `imported` at best."""
-    return min([IMPORTED, *(word for word in words if word in OWN_SOURCES)], key=OWN_SOURCES.index)
+def source_of(claims: Iterable[str]) -> str:
+    """Return the weakest source that a log claims. A log is not signed, so the result is `imported` at best."""
+    return min([IMPORTED, *(claim for claim in claims if claim in OWN_SOURCES)], key=OWN_SOURCES.index)
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """How the frames of a CAN log become signals: by a DBC file, or by the drivers of a rig."""
+    """The means of decoding a CAN log into signals: a DBC file, or the drivers of a rig."""
 
     dbc: Path | None = None
     rig: str | Path | None = None
-    axis: str | None = None  # without it, every axis on a CAN link
+    axis: str | None = None  # by default, every axis on a CAN link
 
 
 @dataclass(frozen=True)
@@ -55,18 +49,20 @@ class Samples:
 
 @dataclass(frozen=True, eq=False)
 class Log:
+    """A table of signals over time. Columns are converted to numbers when they are requested."""
+
     path: Path
     time_s: Values  # strictly increasing
     started: str | None  # ISO 8601
     source: str
     notes: list[str]
     headings: Sequence[Heading]
-    read: Callable[[int], Values] = field(repr=False)  # a column, by its place among the headings
-    time_column: int | None = None  # the one that `time_s` came from
+    read: Callable[[int], Values] = field(repr=False)  # returns the column at an index of `headings`
+    time_column: int | None = None  # the index of the column that `time_s` came from
 
     @property
     def names(self) -> list[str]:
-        """Of the columns other than the time. Those that share a name keep their units."""
+        """The names of the columns other than the time. Columns that share a name are listed with their units."""
         plain = [heading.name for heading in self.headings]
         return [
             heading.name if plain.count(heading.name) == 1 else heading.text
@@ -75,13 +71,13 @@ class Log:
         ]
 
     def column(self, name: str) -> tuple[Values, str | None]:
-        """The values as written, with NaN where a row has no sample, and the file's unit. Raises Problem."""
+        """Return a column's values as written, with NaN where there is no sample, and its unit. Raises ConfigError."""
         index = find_column(self.headings, name, self.path)
         return self.read(index), self.headings[index].unit
 
 
 def write_clean(log: Log, columns: list[tuple[str, Values, str | None]], target: Path) -> None:
-    """`columns` are names, values and units."""
+    """Write columns (name, values, unit) as a plain CSV file that `read_log` reads back unchanged."""
     cells = [(CLEAN_TIME, pa.array(log.time_s))]
     cells += [(heading_of(name, unit), pa.array(values)) for name, values, unit in columns]
     with drafting(target) as draft:
@@ -90,38 +86,40 @@ def write_clean(log: Log, columns: list[tuple[str, Values, str | None]], target:
 
 @dataclass(frozen=True)
 class Timeline:
+    """A strictly increasing time base, and the mapping of a file's rows or frames onto it."""
+
     time_s: Values
-    slots: NDArray[np.intp]  # for each row or frame, its place in `time_s`
+    indices: NDArray[np.intp]  # for each row or frame, its index in `time_s`
 
     @classmethod
-    def merging(cls, stamps_s: Values) -> "Timeline":
-        """Rows with the same stamp become one."""
+    def from_stamps(cls, stamps_s: Values) -> "Timeline":
+        """Return the timeline in which rows with the same time stamp are merged."""
         return cls(*np.unique(stamps_s, return_inverse=True))
 
-    def place(self, values: Values, rows: NDArray[np.intp] | None = None) -> Values:
-        """Of several samples at one time, the last holds. `rows` are those that `values` are from, if not all."""
-        slots = self.slots if rows is None else self.slots[rows]
+    def align(self, values: Values, rows: NDArray[np.intp] | None = None) -> Values:
+        """Map values onto `time_s`, keeping the last at each time. `rows` are their source rows, if not all."""
+        indices = self.indices if rows is None else self.indices[rows]
         sampled = np.flatnonzero(~np.isnan(values))
         last = np.full(len(self.time_s), -1)
-        np.maximum.at(last, slots[sampled], sampled)
+        np.maximum.at(last, indices[sampled], sampled)
         return np.asarray(np.append(values, np.nan)[last])
 
 
-def spread(stamps_s: Values) -> Values:
-    """For a clock that is coarser than the sampling: the rows of each stamp share the time until the next."""
-    ticks_s, firsts, counts = np.unique(stamps_s, return_index=True, return_counts=True)
-    resolution_s = np.diff(ticks_s).min()
+def spread_evenly(stamps_s: Values) -> Values:
+    """Spread rows that share a time stamp evenly up to the next, for a clock that is coarser than the sampling."""
+    distinct_s, firsts, counts = np.unique(stamps_s, return_index=True, return_counts=True)
+    resolution_s = np.diff(distinct_s).min()
     usual = np.median(counts[1:-1] if len(counts) > 2 else counts.max())
-    shares, skipped = counts.astype(float), np.zeros(len(counts))
-    shares[[0, -1]] = np.maximum(counts[[0, -1]], usual)  # the log began and ended in the middle of a tick
-    skipped[0] = shares[0] - counts[0]
+    divisions, skipped = counts.astype(float), np.zeros(len(counts))
+    divisions[[0, -1]] = np.maximum(counts[[0, -1]], usual)  # the log began and ended between two clock steps
+    skipped[0] = divisions[0] - counts[0]
     within = np.arange(len(stamps_s)) - np.repeat(firsts - skipped, counts)
-    spread_s: Values = stamps_s + within * resolution_s / np.repeat(shares, counts)
+    spread_s: Values = stamps_s + within * resolution_s / np.repeat(divisions, counts)
     return spread_s
 
 
 def from_unix(stamps_s: Values) -> tuple[Values, str | None]:
-    """Unix times are counted from the first, whose date is returned. Others stay."""
+    """Make Unix times relative to the earliest, and return its date. Other times are returned unchanged."""
     first_s = float(stamps_s.min())
     if not _UNIX_TIMES_S[0] < first_s < _UNIX_TIMES_S[1]:
         return stamps_s, None
@@ -130,22 +128,24 @@ def from_unix(stamps_s: Values) -> tuple[Values, str | None]:
 
 
 def describe_gaps(time_s: Values) -> list[str]:
+    """Return a note on the gaps in a time base, if it has any."""
     steps_s = np.diff(time_s)
     if not (count := np.count_nonzero(_are_gaps(steps_s))):
         return []
-    words = "There is a gap" if count == 1 else f"There are {count} gaps, the longest"
-    return [f"{words} of {show(steps_s.max(), 's')}, after {time_s[steps_s.argmax()]:.6g} s."]
+    subject = "There is a gap" if count == 1 else f"There are {count} gaps, the longest"
+    return [f"{subject} of {show(steps_s.max(), 's')}, after {time_s[steps_s.argmax()]:.6g} s."]
 
 
 def describe_unevenness(time_s: Values) -> list[str]:
+    """Return a note if the time steps, apart from gaps, are uneven."""
     steps_s = np.diff(time_s)
     others_s, usual_s = steps_s[~_are_gaps(steps_s)], float(np.median(steps_s))
-    if np.abs(others_s - usual_s).max() <= _UNEVEN_SHARE * usual_s:
+    if np.abs(others_s - usual_s).max() <= _UNEVEN_FRACTION * usual_s:
         return []
     span = f"from {show(others_s.min(), 's')} to {show(others_s.max(), 's')}"
     return [f"The time steps are uneven: {span}, with a median of {show(usual_s, 's')}."]
 
 
 def _are_gaps(steps_s: Values) -> NDArray[np.bool_]:
-    """Frames come in bursts, so the pause between two bursts must count as a usual step."""
+    """Mark the gaps. A high quantile is the usual step, so that pauses between bursts of frames are not gaps."""
     return np.asarray(steps_s > _GAP_STEPS * np.quantile(steps_s, 0.97, method="lower"))

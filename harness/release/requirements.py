@@ -1,4 +1,4 @@
-"""A list of requirements, as spreadsheets and requirement tools save it."""
+"""A reader of requirement lists in CSV, as spreadsheets and requirements tools export them."""
 
 import csv
 import io
@@ -9,7 +9,6 @@ from pathlib import Path
 from twinrig.util.errors import FileError
 from twinrig.util.text import read_saved_text
 
-MAX_BYTES = 8 * 2**20
 _SEPARATORS = ",;\t|"
 _HEADINGS = {
     "id": ("id", "requirement id", "req id", "identifier", "key"),
@@ -27,33 +26,37 @@ class Requirement:
 
 
 def read_requirements(path: Path) -> list[Requirement]:
-    """Title rows, empty rows and other columns are passed over. Raises FileError."""
-    header, rows = _table(path)
-    columns = _columns(path, header)
+    """Read the requirements, skipping title rows, empty rows and unknown columns. Raises FileError."""
+    header, rows = _read_table(path)
+    columns = _find_columns(path, header)
     found: dict[str, tuple[int, Requirement]] = {}
     for line, cells in rows:
         if cells == header[1]:  # repeated on each page of an export
             continue
         if any(cells[len(header[1]) :]):
-            raise FileError(f"{path}:{line}: has more cells than the header. Quote text that holds the separator.")
+            raise FileError(f"{path}:{line}: has more cells than the header. Quote text that contains the separator.")
         name, text, runs = (_cell(cells, columns.get(key)) for key in _HEADINGS)
         if name.casefold() in ("total", "sum") and not text:
             continue
         if not name or "\n" in name:
-            raise FileError(f"{path}:{line}: has no id, or one of several lines. Give the row one, or delete it.")
+            raise FileError(f"{path}:{line}: has no id, or an id with a line break. Correct or delete the row.")
         if name in found:
             raise FileError(f"{path}:{line}: the id {name} is given twice (first on line {found[name][0]}). Keep one.")
-        if runs and not _count(runs):
+        if runs and not _parse_count(runs):
             raise FileError(f"{path}:{line}: hardware_runs is {runs}; it must be a whole number from 1 up, or empty.")
-        found[name] = line, Requirement(name, text, _count(runs))
+        found[name] = line, Requirement(name, text, _parse_count(runs))
     if not found:
         raise FileError(f"{path}:{header[0]}: has a header, and no requirement under it. Add a row for each.")
     return [requirement for _, requirement in found.values()]
 
 
-def _table(path: Path) -> tuple[_Row, list[_Row]]:
-    """The separator is the one that splits a header with an id into the most cells."""
-    text, tables, failure = read_saved_text(path, MAX_BYTES), [], None
+def _read_table(path: Path) -> tuple[_Row, list[_Row]]:
+    """Return the header and the rows under it.
+
+    The separator is the one that splits a header with an `id` into the most cells. Statistical dialect detection is
+    unreliable here, because the cells are prose.
+    """
+    text, tables, failure = read_saved_text(path), [], None
     for separator in _SEPARATORS:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         rows, line = list[_Row](), 1
@@ -66,7 +69,7 @@ def _table(path: Path) -> tuple[_Row, list[_Row]]:
         except csv.Error as error:
             failure = f"{path}:{line}: is not CSV: {error}. Save it as CSV."
             continue
-        start = next((n for n, (_, row) in enumerate(rows) if set(map(_title, row)) & set(_HEADINGS["id"])), None)
+        start = next((n for n, (_, row) in enumerate(rows) if set(map(_normalise, row)) & set(_HEADINGS["id"])), None)
         if start is not None:
             tables.append((rows[start], rows[start + 1 :], separator))
     if not tables:
@@ -77,7 +80,7 @@ def _table(path: Path) -> tuple[_Row, list[_Row]]:
 
 
 def _refuse_open_quote(path: Path, text: str, separator: str) -> None:
-    """It would swallow the rows after it, and their requirements would never be missed."""
+    """Raise FileError for an unclosed quote, which would silently merge the following requirements into one cell."""
     padding = " " if separator == "\t" else " \t"
     tidy = re.sub(f'"[{padding}]+(?=[{separator}\n])', '"', text + "\n")
     reader, line = csv.reader(io.StringIO(tidy), delimiter=separator, skipinitialspace=True, strict=True), 1
@@ -90,28 +93,29 @@ def _refuse_open_quote(path: Path, text: str, separator: str) -> None:
         ) from None
 
 
-def _count(cell: str) -> int | None:
-    """1.000 is refused, since it may be a thousand."""
+def _parse_count(cell: str) -> int | None:
+    """Return a whole number from 1 up, or None. `1.000` gives None, since it may mean a thousand."""
     is_number = re.fullmatch(r"\+?\d{1,6}([.,]\d{1,2}|([.,]\d+)?[eE]\+?0?\d)?", cell)
     value = float(cell.replace(",", ".")) if is_number else 0.0
     return int(value) if value >= 1 and value.is_integer() else None
 
 
-def _title(cell: str) -> str:
+def _normalise(cell: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", cell.casefold()))
 
 
-def _columns(path: Path, header: _Row) -> dict[str, int]:
-    titles, columns = [_title(cell) for cell in header[1]], {}
+def _find_columns(path: Path, header: _Row) -> dict[str, int]:
+    """Return the index of each known column that the header has."""
+    titles, columns = [_normalise(cell) for cell in header[1]], {}
     for key, names in _HEADINGS.items():
         if name := next((name for name in names if name in titles), None):
             if titles.count(name) > 1:
                 raise FileError(f"{path}:{header[0]}: has two columns called {name}. Keep one.")
             columns[key] = titles.index(name)
-    near = next((cell for cell in header[1] if {"run", "runs"} & set(_title(cell).split())), None)
-    if near and "hardware_runs" not in columns:
+    similar = next((cell for cell in header[1] if {"run", "runs"} & set(_normalise(cell).split())), None)
+    if similar and "hardware_runs" not in columns:
         raise FileError(
-            f"{path}:{header[0]}: has a column {near}. If it counts the runs needed, call it hardware_runs."
+            f"{path}:{header[0]}: has a column {similar}. If it counts the runs needed, call it hardware_runs."
         )
     return columns
 

@@ -17,8 +17,6 @@ EVENTS: tuple[str, ...] = get_args(WithdrawalEvent)
 BUILT_IN_FALLBACK = "braking"
 ALERT = "alert"  # the rig's action that tells a person
 
-MAX_RETRIES = 100
-
 
 class Refused(IntFlag):
     """The bits of `authority.refused`. Runs store them, so new ones go at the end."""
@@ -115,7 +113,7 @@ class Effect(Config):
     contradiction: str | None = None
     within: Duration
     idempotent: bool = False
-    retries: Annotated[Integer, Field(ge=0, le=MAX_RETRIES)] = 0
+    retries: Annotated[Integer, Field(ge=0)] = 0
     stops: str | None = None  # the axis that a retry tells to stop
     expect: Literal["confirmed", "contradicted", "unknown"] = "confirmed"
     optional: bool = False  # whether a run is valid though the action was never commanded

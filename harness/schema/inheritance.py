@@ -14,9 +14,7 @@ from twinrig.config.registry import shipped
 from twinrig.config.yaml_tree import locate
 from twinrig.util.errors import FileError, KeyPath
 
-MAX_ANCESTORS = 16
 MAX_CASES = 1000
-MAX_MATRIX_KEYS = 100
 MAX_MATRIX_VALUES = 10_000_000  # over all cases, since each holds a copy of the file
 
 
@@ -32,8 +30,8 @@ def read_extended(path: Path, descendants: tuple[Path, ...] = ()) -> Document:
     if found is None:
         raise document.error(("extends",), f"is {named}, but there is no file {locate(named)}, nor a shipped one.")
     lineage = (*descendants, path.resolve())
-    if found.resolve() in lineage or len(lineage) > MAX_ANCESTORS:
-        raise document.error(("extends",), f"is {named}, which leads in a circle, or over {MAX_ANCESTORS} files deep.")
+    if found.resolve() in lineage:
+        raise document.error(("extends",), f"is {named}, which leads in a circle.")
     base = read_extended(found, lineage)
     base.tree.pop("name", None)  # two scenarios of one name could not be told apart
     document.tree, document.places = _merged(base.tree, document.tree), base.places | document.places
@@ -58,8 +56,6 @@ class Matrix:
         matrix = document.tree.pop("matrix", None) or {}
         if not isinstance(matrix, dict):
             raise document.error(("matrix",), "must map keys to lists of values, as in {seed: [1, 2, 3]}.")
-        if len(matrix) > MAX_MATRIX_KEYS:
-            raise document.error(("matrix",), f"has {len(matrix)} keys, and may have at most {MAX_MATRIX_KEYS}.")
         for key, values in matrix.items():
             if not isinstance(values, list) or not values or not all(isinstance(value, str) for value in values):
                 raise document.error(("matrix", key), "must be a list of single values, such as [10 %, 20 %].")

@@ -14,7 +14,6 @@ from twinrig.util.errors import ConfigError
 Links = Mapping[str, Link]
 Axes = Mapping[str, Driver]
 Sensors = Mapping[str, Sensor]
-MAX_ENTRIES = 1000  # of links, of axes, and of sensors
 _ONLY_DRIVEN = {"odrive_ascii": "its replies do not say what they answer, so only the asker can read them"}
 
 
@@ -25,9 +24,6 @@ def check_known(name: str | None, known: Mapping[str, object], section: str, *wh
 
 
 def check_sharing(links: Links, axes: Axes, sensors: Sensors) -> None:
-    for section, count in (("links", len(links)), ("axes", len(axes)), ("sensors", len(sensors))):
-        if count > MAX_ENTRIES:
-            raise ConfigError(f"has {count} items, and may have at most {MAX_ENTRIES}.", section)
     ports: dict[str, str] = {}
     for name, link in links.items():
         if link.port_name and ports.setdefault(link.port_name, name) != name:

@@ -26,7 +26,6 @@ MAX_RATE_HZ = 50_000
 MAX_DURATION_S = 7 * 24 * 3600
 MAX_FAULTS = 100
 MAX_EFFECTS = 100
-MAX_ITEMS = 10_000  # of each other list
 REARM = "rearm"
 FALLBACK = ("authority", "fallback")
 
@@ -47,17 +46,17 @@ class ScenarioConfig(Config):
     seed: Annotated[Integer, Field(ge=0)] = 0
     episode: Annotated[Integer, Field(ge=0, lt=2**53)] = 0  # which of the seed's sets of random draws
     world: dict[str, Any] | None = None
-    inputs: Annotated[dict[Identifier, dict[str, Any]], Field(max_length=MAX_ITEMS)] = {}
+    inputs: dict[Identifier, dict[str, Any]] = {}
     policy: dict[str, Any]
     authority: AuthorityConfig | None = None
     effects: Annotated[list[Effect], Field(max_length=MAX_EFFECTS)] = []
     shadow: dict[str, Any] | None = None
-    bus: Annotated[list[dict[str, Any]], Field(max_length=MAX_ITEMS)] = []
+    bus: list[dict[str, Any]] = []
     faults: Annotated[list[dict[str, Any]], Field(max_length=MAX_FAULTS)] = []
-    actions: Annotated[list[TimedAction], Field(max_length=MAX_ITEMS)] = []
+    actions: list[TimedAction] = []
     expect: list[Expectation] = []
-    checks: Annotated[list[Check], Field(max_length=MAX_ITEMS)] = []
-    measurements: Annotated[list[Measurement], Field(max_length=MAX_ITEMS)] = []
+    checks: list[Check] = []
+    measurements: list[Measurement] = []
 
     @property
     def judged(self) -> dict[str, Sequence[Check | Measurement]]:

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of rigs: errors, text, files and locks."""
+"""General-purpose helpers that do not depend on rigs: errors, text, files and locks."""

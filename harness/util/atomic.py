@@ -1,4 +1,4 @@
-"""A file takes its place only when it is whole."""
+"""Atomic replacement of files: a reader sees either the old content or all of the new content."""
 
 import os
 from collections.abc import Iterator
@@ -7,19 +7,13 @@ from pathlib import Path
 
 from twinrig.util.errors import FileError
 
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Raises FileError in place of OSError."""
-    try:
-        yield
-    except OSError as error:
-        raise FileError(f"{path}: cannot be written: {error.strerror or error}. Give another place.") from error
+_DRAFT_NAME_CHARACTERS = 200  # of the target's name, which leaves room in the 255 bytes of a file name
 
 
 @contextmanager
-def replacing(target: Path, draft: Path) -> Iterator[Path]:
-    target.parent.mkdir(parents=True, exist_ok=True)
+def replacing(target: Path, suffix: str = "") -> Iterator[Path]:
+    """Yield a temporary path, and rename it to `target` if the block succeeds. Raises OSError."""
+    draft = target.parent / f".{target.name[:_DRAFT_NAME_CHARACTERS]}.{os.getpid()}.draft{suffix}"
     try:
         yield draft
         draft.replace(target)
@@ -28,8 +22,21 @@ def replacing(target: Path, draft: Path) -> Iterator[Path]:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError in the block into a FileError that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"{path}: cannot be written: {error.strerror or error}. Give another place.") from error
+
+
+@contextmanager
 def drafting(target: Path) -> Iterator[Path]:
-    """A path for a library that writes by name, or for what is too large to hold in memory. Raises FileError."""
-    with writing(target), replacing(target, target.parent / f".{os.getpid()}.draft{target.suffix.lower()}") as draft:
+    """Replace a user's output file. The temporary path keeps the suffix, from which libraries choose the format.
+
+    Raises FileError.
+    """
+    with writing(target), replacing(target, target.suffix.lower()) as draft:
+        draft.parent.mkdir(parents=True, exist_ok=True)
         draft.touch()
         yield draft

@@ -1,4 +1,4 @@
-"""The JSON documents that analyses leave behind. Each says what it is, and in which format."""
+"""Reading and writing of stored JSON documents. Each document states its kind and its format version."""
 
 import hashlib
 import json
@@ -15,11 +15,11 @@ from twinrig.util.errors import FileError
 from twinrig.util.text import read_text
 
 FORMAT = 1
-MAX_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20  # a document may come in a bundle, and parsed JSON takes many times its size in memory
 
 
 def plain(value: Any) -> Any:
-    """As strict JSON holds it: with null for a number that is not finite."""
+    """Convert a value to data that strict JSON can hold. NaN and infinity become None."""
     if hasattr(value, "tolist"):  # numpy is not imported here, so that `twinrig --help` starts quickly
         value = value.tolist()
     if hasattr(value, "to_json"):
@@ -32,36 +32,37 @@ def plain(value: Any) -> Any:
 
 
 def stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the content as a document, with its format version, kind and creation time."""
     header = {"format": FORMAT, "kind": kind, "created": datetime.now(UTC).isoformat(timespec="seconds")}
     return dict(plain({**header, **content}))
 
 
 def file_stem(name: str) -> str:
-    """A user's name for something, made fit to name a file."""
+    """Turn a name that a user chose into a safe file name."""
     return re.sub(r"[^\w.-]+", "-", name).strip("-.")
 
 
 def write_file(path: Path, content: str | bytes) -> Path:
-    """All of it or nothing. Raises FileError."""
+    """Write a file atomically, and return its path. Raises FileError."""
     raw = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    target = Path(os.path.realpath(path))  # a link stays a link
     with writing(path):
         if path.exists() and not path.is_file():  # such as /dev/null, which must not be replaced
             path.write_bytes(raw)
             return path
-        with replacing(target, target.parent / f".{target.name}.{os.getpid()}.draft") as draft:
+        with replacing(Path(os.path.realpath(path))) as draft:  # a symbolic link is followed, not replaced
+            draft.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(raw)
     return path
 
 
 def write_stored(path: Path, document: Mapping[str, Any]) -> Path:
-    """One line for each top-level key, since some hold thousands of numbers."""
+    """Write a document with one line for each top-level key, since some keys hold thousands of numbers."""
     lines = [f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in document.items()]
     return write_file(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def read_stored(path: Path, kind: str) -> dict[str, Any]:
-    """Raises FileError unless it is a document of that kind, in a format that this release reads."""
+    """Read a document. Raises FileError unless it is of the given kind, in a format that this release reads."""
     try:
         content = json.loads(read_text(path, MAX_BYTES))
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""The errors that a user is meant to read."""
+"""Errors whose messages are written for the user, and are shown without a traceback."""
 
 from twinrig.util.reason_codes import ReasonCode
 
@@ -6,11 +6,14 @@ KeyPath = tuple[str | int, ...]
 
 
 class FileError(Exception):
-    """A file or an option is wrong, and nothing was opened. Each line names the place and the fix."""
+    """An invalid file or option, found before any port was opened. Each line gives the location and the fix."""
 
 
 class ConfigError(ValueError):
-    """Raised while validating, by code that knows the key but not the file. The message follows the key's name."""
+    """An invalid value, raised by code that knows the key but not the file.
+
+    The message continues a sentence that starts with the key's name, as in "is missing. Add it."
+    """
 
     def __init__(self, message: str, *where: str | int) -> None:
         super().__init__(message)
@@ -18,7 +21,7 @@ class ConfigError(ValueError):
 
 
 class Blocked(Exception):
-    """A run cannot start. The message says why, and what to do."""
+    """A condition that prevents a run from starting. The message gives the cause and the fix."""
 
     def __init__(self, message: str, code: ReasonCode = ReasonCode.BLOCKED) -> None:
         super().__init__(message)

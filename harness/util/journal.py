@@ -1,4 +1,4 @@
-"""A file that is only ever added to, with one JSON document on each line. A line that was cut off is passed over."""
+"""Append-only files with one JSON document on each line. A truncated line is skipped on reading."""
 
 import contextlib
 import fcntl
@@ -13,14 +13,14 @@ from twinrig.util.errors import FileError
 
 
 def append_entry(path: Path, kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
-    """It is on the disk on return. Raises FileError."""
+    """Append an entry, flush it to the disk, and return it. Raises FileError."""
     entry = stamped(kind, content)
     try:
         with path.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            fcntl.flock(file, fcntl.LOCK_EX)  # on the journal itself: a lock file would stay in run folders
             size = os.fstat(file.fileno()).st_size
-            is_cut_off = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write(b"\n" * bool(is_cut_off) + json.dumps(entry).encode() + b"\n")
+            is_truncated = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write(b"\n" * bool(is_truncated) + json.dumps(entry).encode() + b"\n")
             file.flush()
             os.fsync(file)
     except OSError as error:
@@ -29,7 +29,7 @@ def append_entry(path: Path, kind: str, content: Mapping[str, Any]) -> dict[str,
 
 
 def read_entries(path: Path) -> list[dict[str, Any]]:
-    """A missing file has none. Raises FileError."""
+    """Return all entries, or none if the file does not exist. Raises FileError."""
     entries = []
     try:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:

@@ -1,9 +1,13 @@
-"""Flags between processes that a holder's death lowers: locks on files."""
+"""File locks (`flock`) between processes. The kernel releases a lock when its holder dies.
+
+Rig locks use `flock` directly, because they can be shared, and child processes inherit them with their descriptors.
+"""
 
 import fcntl
 
 
 def try_lock(descriptor: int, shared: bool = False) -> bool:
+    """Take the lock without waiting, and return whether that succeeded."""
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -12,6 +16,7 @@ def try_lock(descriptor: int, shared: bool = False) -> bool:
 
 
 def is_raised(descriptor: int) -> bool:
+    """Whether the file is locked exclusively through another descriptor."""
     if not try_lock(descriptor, shared=True):
         return True
     fcntl.flock(descriptor, fcntl.LOCK_UN)

@@ -1,10 +1,10 @@
-"""The stable codes of the reasons for a verdict. Programs read these, and people read the messages beside them."""
+"""Stable codes for the reasons of a verdict. Programs should test these codes, never the messages."""
 
 from enum import StrEnum, auto
 
 
 class ReasonCode(StrEnum):
-    """The values are stored in run folders, so none is ever renamed or reused."""
+    """A reason for a verdict. The values are stored in run folders, so none may be renamed or reused."""
 
     # The verdict `fail`.
     CHECK_FAILED = auto()

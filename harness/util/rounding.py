@@ -1,4 +1,4 @@
-"""Rounds the grids in a stored analysis, to keep its file small."""
+"""Rounding of the arrays in a stored analysis, to keep its file small."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,7 +1,4 @@
-"""The folder of locks and marks that every user of the computer shares.
-
-Who is running twinrig.
-"""
+"""The state folder, which holds the rig locks and lock-out marks of all users of this computer."""
 
 import contextlib
 import getpass
@@ -10,9 +7,11 @@ import os
 import re
 from pathlib import Path
 
+from twinrig.util.atomic import replacing
+
 
 def state_folder() -> Path:
-    """It outlives a reboot, as a dirty rig does."""
+    """Return the state folder, and create it if necessary. It survives a reboot, because a lock-out must."""
     folder = Path(os.environ.get("TWINRIG_STATE") or "/var/tmp/twinrig")
     if not folder.is_dir():
         folder.mkdir(parents=True, exist_ok=True)
@@ -22,15 +21,18 @@ def state_folder() -> Path:
 
 
 def digest(key: str) -> str:
+    """Return a short hash of a key, for use in a file name."""
     return hashlib.sha256(os.fsencode(key)).hexdigest()[:8]
 
 
 def state_path(key: str, suffix: str) -> Path:
+    """Return the path of the state file for a key, such as a port or an asset."""
     readable = re.sub(r"\W+", "-", key, flags=re.ASCII).strip("-")[-40:]
     return state_folder() / f"{readable}-{digest(key)}{suffix}"
 
 
 def open_shared(path: Path) -> int:
+    """Open or create a file that every user may write, and return its descriptor."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     with contextlib.suppress(PermissionError):
         os.fchmod(descriptor, 0o666)
@@ -38,18 +40,16 @@ def open_shared(path: Path) -> int:
 
 
 def replace_shared(path: Path, text: str) -> None:
-    """Replace a file at once and durably, so that a crash leaves either its old or its new content."""
-    draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
-    with open(open_shared(draft), "w", encoding="utf-8") as file:
+    """Replace a file atomically and durably, so that a crash leaves either its old or its new content."""
+    with replacing(path) as draft, open(open_shared(draft), "w", encoding="utf-8") as file:
         file.write(text)
         file.truncate()
         file.flush()
         os.fsync(file)
-    draft.replace(path)
 
 
 def user_name() -> str:
-    """In a container a user may have none."""
+    """Return the login name, or the user id where there is none, as in some containers."""
     try:
         return getpass.getuser()
     except (KeyError, OSError):

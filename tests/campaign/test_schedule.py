@@ -36,7 +36,7 @@ def test_every_test_has_its_first_seed_before_any_has_its_second(lab):
     ("keys", "words"),
     [
         ({"tests": ["lossy-lnk"]}, r":8: tests\[0\] is lossy-lnk, which is no file.*Did you mean lossy-link"),
-        ({"tests": []}, "tests is wrong; it must have at least 1"),
+        ({"tests": []}, "tests is invalid; it must have at least 1"),
         ({"tests": ["lossy-link", "lossy-*"]}, r"tests\[1\] gives lossy-link on sim, as tests\[0\] does"),
         ({"tests": [{"test": "lossy-link", "rigs": ["sin"]}]}, r"tests\[0\].rigs\[0\] is sin, which is no rig"),
         ({"tests": [{"test": "lossy-link", "set": {"rate": "5"}}]}, r"(?s)cannot run on sim.*rate is 5"),

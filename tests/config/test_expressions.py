@@ -12,14 +12,14 @@ from twinrig.util.errors import ConfigError
 UNITS = {"time": "s", "w.velocity": "rad/s", "w.state": "", "a.x": "", "a.y": ""}
 
 
-def judge(text, values):
+def evaluate(text, values):
     expression = parse_condition(text, UNITS)
-    margins, truths = evaluate_table(expression.code, np.array([[values[name]] for name in expression.signals], float))
-    return margins[0], truths[0]
+    margins, results = evaluate_table(expression.code, np.array([[values[name]] for name in expression.signals], float))
+    return margins[0], results[0]
 
 
 @pytest.mark.parametrize(
-    ("text", "margin", "holds"),
+    ("text", "margin", "is_true"),
     [
         ("abs(w.velocity - 30 rad/s) <= 2 rad/s", -18, False),
         ("w.velocity < 600 rpm and time >= 1500ms", 0.5, True),
@@ -34,19 +34,19 @@ def judge(text, values):
         ("w.state != enabled", 0, False),
     ],
 )
-def test_margins(text, margin, holds):
-    assert judge(text, {"time": 2, "w.velocity": 10, "w.state": 2}) == (pytest.approx(margin), holds)
+def test_margins(text, margin, is_true):
+    assert evaluate(text, {"time": 2, "w.velocity": 10, "w.state": 2}) == (pytest.approx(margin), is_true)
 
 
 @pytest.mark.parametrize("text", ["a.x < 1", "not a.x < 1", "a.x != 1", "a.y < 1 or a.x < 1", "max(a.y, a.x) < 1"])
-def test_nothing_holds_on_nan(text):
-    margin, holds = judge(text, {"a.x": math.nan, "a.y": 0})
+def test_every_condition_is_false_on_nan(text):
+    margin, is_true = evaluate(text, {"a.x": math.nan, "a.y": 0})
     assert math.isnan(margin)
-    assert not holds
+    assert not is_true
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("w.velocity < 30", "compares rad/s and a bare number"),
         ("w.velocity < 2,5 rad/s", "decimal comma, in 2,5"),
@@ -64,8 +64,8 @@ def test_nothing_holds_on_nan(text):
         ("-" * 1500 + "a.x < 1", "nests"),
     ],
 )
-def test_mistakes_are_named(text, words):
-    with pytest.raises(ConfigError, match=words):
+def test_an_invalid_expression_is_refused_with_the_cause(text, message):
+    with pytest.raises(ConfigError, match=message):
         parse_condition(text, UNITS)
 
 
@@ -90,7 +90,7 @@ conditions = st.recursive(
 
 @settings(derandomize=True, deadline=None, max_examples=200, database=None)
 @given(conditions, st.integers(-3, 3), st.integers(-3, 3))
-def test_truth_agrees_with_python_and_the_margin_with_truth(text, x, y):
-    margin, holds = judge(f"({text}) and a.x < 100", {"a.x": x, "a.y": y})
-    assert holds == eval(text.replace("a.", ""), {"x": x, "y": y})
-    assert margin >= 0 if holds else margin <= 0
+def test_the_result_agrees_with_python_and_with_the_sign_of_the_margin(text, x, y):
+    margin, is_true = evaluate(f"({text}) and a.x < 100", {"a.x": x, "a.y": y})
+    assert is_true == eval(text.replace("a.", ""), {"x": x, "y": y})
+    assert margin >= 0 if is_true else margin <= 0

@@ -1,4 +1,4 @@
-"""Each limit is the one that the manual states. Input at it is read, and input past it is refused in little memory."""
+"""Each limit matches the manual. Input at the limit is read, and larger input is refused using little memory."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from support.excess import MONSTERS
+from support.excess import EXTREME_INPUTS
 from support.lab import ROOT
 from support.limits import LIMITS
 from twinrig.release.bundle.archive import Refused
@@ -19,10 +19,10 @@ LOWERED_TO = 1000
 REFUSALS = (FileError, ConfigError, Refused)
 
 
-def test_the_manual_states_each_limit_as_the_code_has_it():
+def test_the_manual_lists_the_limits_in_the_code():
     section = (ROOT / "docs" / "files.md").read_text().partition("\n## Limits\n")[2].partition("\n## ")[0]
     _heading, *rows = re.findall(r"^\| (.+) \| (.+) \|$", section, re.MULTILINE)
-    assert set(rows) == {(limit.row, limit.shown(limit.most)) for limit in LIMITS.values()}
+    assert set(rows) == {(limit.row, limit.shown(limit.maximum)) for limit in LIMITS.values()}
 
 
 @pytest.fixture
@@ -33,15 +33,15 @@ def folder(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LIMITS)
-def test_input_at_a_limit_is_let_through(name, folder, monkeypatch):
+def test_input_at_a_limit_is_accepted(name, folder, monkeypatch):
     limit = LIMITS[name]
     if name.startswith("fmu"):
         pytest.importorskip("fmpy")
-    size = LOWERED_TO if limit.lowered else limit.most
+    size = LOWERED_TO if limit.lowered else limit.maximum
     for module in limit.lowered:
         monkeypatch.setattr(module, limit.constant, size)
-    if limit.then:
-        with pytest.raises(REFUSALS, match=limit.then) as caught:
+    if limit.next_error:
+        with pytest.raises(REFUSALS, match=limit.next_error) as caught:
             limit.attempt(folder, size)
         assert "larger than" not in str(caught.value)
     else:
@@ -53,23 +53,23 @@ def outcomes(tmp_path_factory):
     root = tmp_path_factory.mktemp("limits")
     # Arrow's own allocator, and each thread's heap, would reserve addresses that the cap counts.
     settings = {"PYTHONPATH": str(ROOT / "tests"), "ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "1"}
-    words = [sys.executable, "-m", "support.excess", root]
-    child = subprocess.run(words, env=os.environ | settings, capture_output=True, text=True, timeout=280)
+    command = [sys.executable, "-m", "support.excess", root]
+    child = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=280)
     shutil.rmtree(root)
     assert child.returncode == 0, child.stderr
     return json.loads(child.stdout)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*LIMITS, *MONSTERS])
+@pytest.mark.parametrize("name", [*LIMITS, *EXTREME_INPUTS])
 def test_input_past_a_limit_is_refused_under_a_memory_cap(name, outcomes):
     if name.startswith("fmu"):
         pytest.importorskip("fmpy")
     kind, message = outcomes[name]
     assert kind in [refusal.__name__ for refusal in REFUSALS], message
-    assert (LIMITS[name].words if name in LIMITS else MONSTERS[name][1]) in message
+    assert (LIMITS[name].message if name in LIMITS else EXTREME_INPUTS[name][1]) in message
 
 
 @pytest.mark.slow
-def test_the_memory_cap_binds(outcomes):
-    assert outcomes["the_cap"][0] == "MemoryError"
+def test_the_memory_cap_is_effective(outcomes):
+    assert outcomes["memory_cap"][0] == "MemoryError"

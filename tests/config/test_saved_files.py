@@ -1,4 +1,4 @@
-"""Each kind of file, as editors and other tools save it, gives the values of a clean one. A doubtful one is refused."""
+"""Each kind of file gives the same values in every supported encoding. An ambiguous file is refused."""
 
 import math
 import unicodedata
@@ -31,8 +31,11 @@ UNICODE = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
     "no-break spaces": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
 }
+PYTHON = {way: UNICODE[way] for way in ("clean", "byte-order mark", "CRLF", "CR")}
+PYTHON["declared Windows-1252"] = lambda text: f"# coding: cp1252\n{text}".encode("cp1252")
 WINDOWS = UNICODE | {"Windows-1252": lambda text: text.replace("\n", "\r\n").encode("cp1252")}
 DBC = """VERSION ""
 BU_: Drive
@@ -103,7 +106,7 @@ def csv_log(path):
     return log.time_s.tolist(), values.tolist(), unit
 
 
-# The text, how it may be saved, its reader, and what that must find.
+# For each kind: its text, the ways to save it, its reader, and the expected result.
 KINDS = {
     "scenario": (SCENARIO, UNICODE, scenario, ("Prüfung", 4, 1e-4, 2)),
     "rig": (
@@ -155,7 +158,7 @@ KINDS = {
         lambda path: read_public_key(path).public_bytes(Encoding.Raw, PublicFormat.Raw),
         bytes(range(32)),
     ),
-    "block": (BLOCK, WINDOWS, block, {"gain": 0.02}),
+    "block": (BLOCK, PYTHON, block, {"gain": 0.02}),
     "stored": (
         '{\n "format": 1, "kind": "map",\n "x": 1e-4}\n',
         UNICODE,
@@ -167,13 +170,13 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, kind):
-    text, ways, read, wanted = KINDS[kind]
+    text, ways, read, expected = KINDS[kind]
     (folder := tmp_path / unicodedata.normalize("NFD", "Prüfstand 2 (été)")).mkdir()
     found = {}
     for way, save in ways.items():
         (path := folder / f"é {way}{'.py' * (kind == 'block')}").write_bytes(save(text))
         found[way] = read(path)
-    assert found == dict.fromkeys(ways, wanted)
+    assert found == dict.fromkeys(ways, expected)
 
 
 def test_a_file_may_name_others_with_accents_and_spaces(lab):
@@ -184,22 +187,23 @@ def test_a_file_may_name_others_with_accents_and_spaces(lab):
     assert loaded.components["policy",].design().parameters == {"gain": 1}
 
 
-def test_a_mistake_in_a_block_saved_as_utf_16_gets_its_line(tmp_path):
-    (tmp_path / "b.py").write_bytes(BLOCK.replace("outputs.torque", "outputs.torq").encode("utf-16"))
+def test_an_error_in_a_block_saved_on_windows_has_its_line_number(tmp_path):
+    source = BLOCK.replace("outputs.torque", "outputs.torq").replace("\n", "\r\n")
+    (tmp_path / "b.py").write_bytes(source.encode("utf-8-sig"))
     with pytest.raises(ConfigError, match=r"b\.py:6: outputs\.torq is not declared"):
         block(tmp_path / "b.py")
 
 
-def test_python_that_is_valid_as_it_stands_is_not_tidied(tmp_path):
+def test_special_spaces_in_python_source_are_kept(tmp_path):
     (tmp_path / "b.py").write_text(BLOCK + "assert ord('\N{NO-BREAK SPACE}') == 0xA0\n")
     assert block(tmp_path / "b.py") == {"gain": 0.02}
 
 
 @pytest.mark.parametrize(
-    ("read", "content", "words"),
+    ("read", "content", "message"),
     [
-        (Document.read, b"a:\n\tb: 1", "f.py:2: holds a tab"),
-        (Document.read, b"a:\t1", "f.py:1: holds a tab"),
+        (Document.read, b"a:\n\tb: 1", "f.py:2: contains a tab"),
+        (Document.read, b"a:\t1", "f.py:1: contains a tab"),
         (Document.read, b"a: 1\nb: 5 \xb5s", "f.py:2: is not UTF-8 text"),
         (Document.read, b"values: [0,5, 0,7]", "f.py:1: values seems to have a decimal comma, in 0,5"),
         (Document.read, b"a: [[0 s, 1], [-1,5 s, 2]]", r"a\[1\] seems to have a decimal comma, in -1,5 s"),
@@ -212,12 +216,14 @@ def test_python_that_is_valid_as_it_stands_is_not_tidied(tmp_path):
         (dbc, DBC.replace("0.5", "0,5").encode(), "line 4 has a decimal comma"),
         (dbc, DBC.replace("1.5", "1,5").encode(), "line 4 has a decimal comma"),
         (read_requirements, b"PK\x03\x04", "is a workbook"),
+        (block, BLOCK.encode("utf-16"), r"f\.py.* Save it as UTF-8"),
+        (block, BLOCK.encode("cp1252"), r"f\.py.* Save it as UTF-8"),
         (block, b"if 1:\n        a = 1\n\tb = 2\n", r"inconsistent use of tabs .*f\.py, line 3"),
     ],
 )
-def test_a_doubtful_file_is_refused_with_the_cause(tmp_path, read, content, words):
+def test_an_invalid_or_ambiguous_file_is_refused_with_the_cause(tmp_path, read, content, message):
     (tmp_path / "f.py").write_bytes(content)
-    with pytest.raises((FileError, ConfigError), match=words):
+    with pytest.raises((FileError, ConfigError), match=message):
         read(tmp_path / "f.py")
 
 

@@ -43,12 +43,12 @@ from twinrig.util.errors import ConfigError
         ("80 \N{MASCULINE ORDINAL INDICATOR}C", "degC", 80),
     ],
 )
-def test_quantities_as_people_write_them(text, unit, value):
+def test_common_spellings_of_quantities_are_parsed(text, unit, value):
     assert parse_quantity(text).to(unit) == pytest.approx(value, rel=1e-12)
 
 
 @pytest.mark.parametrize(
-    ("text", "unit", "words"),
+    ("text", "unit", "message"),
     [
         ("10 Hz", "rad/s", "angle must be named"),
         ("10 rad/s", "Hz", "angle must be named"),
@@ -67,8 +67,8 @@ def test_quantities_as_people_write_them(text, unit, value):
         ("1 " + "a" * 50 + "!", "m", "not known"),
     ],
 )
-def test_what_is_ambiguous_is_refused(text, unit, words):
-    with pytest.raises(ConfigError, match=words):
+def test_an_ambiguous_or_invalid_quantity_is_refused(text, unit, message):
+    with pytest.raises(ConfigError, match=message):
         parse_quantity(text).to(unit)
 
 

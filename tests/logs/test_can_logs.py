@@ -58,12 +58,25 @@ def test_a_damaged_line_of_a_trace_is_refused(tmp_path, dbc):
         read_log(path, decoding=dbc)
 
 
-def test_a_bus_log_cannot_claim_to_be_of_hardware(lab, dbc):
+def test_status_lines_of_a_trace_are_skipped(lab, dbc):
+    text = ";$FILEVERSION=1.1\n;$STARTTIME=45838.5\n 1) 0.0 Rx 0100 3 0A 00 3C\n"
+    text += " 2) 1.0 Warng FFFFFFFF 4 00 00 00 08 BUSHEAVY\n 3) 500.0 Rx 0100 3 14 00 3C\n"
+    assert list(read_log(lab.write("a.trc", text), decoding=dbc).column("Speed")[0]) == [5, 10]
+
+
+def test_an_asc_date_in_an_unknown_language_loses_only_the_date(lab, dbc):
+    text = "date lun. juin 30 14:00:00.000 2025\nbase hex  timestamps absolute\ninternal events logged\n"
+    text += " 0.0 1 100 Rx d 3 0A 00 3C\n 0.5 1 100 Rx d 3 14 00 3C\n"
+    log = read_log(lab.write("a.asc", text), decoding=dbc)
+    assert (list(log.time_s), log.started) == ([0, 0.5], None)
+
+
+def test_a_can_log_cannot_claim_hardware_as_its_source(lab, dbc):
     path = lab.write("a.log", "(1.0) hardware0 100#00003C\n(2.0) hardware0 100#00003C\n")
     assert read_log(path, decoding=dbc).source == "imported"
 
 
-def test_candump_as_shown_on_a_screen_and_cut_off_with_two_buses(lab, dbc):
+def test_truncated_candump_screen_output_with_two_channels(lab, dbc):
     lines = [f" ({n:03}.000000)  can{n % 2}  100   [3]  0{n} 00 3C\n" for n in range(4)]
     log = read_log(lab.write("a.log", "".join(lines) + " (004.000000)  can0  100   [3]  01"), decoding=dbc)
     np.testing.assert_array_equal(samples(log, "can1.Motion.Speed"), [[1, 3], [0.5, 1.5]])
@@ -71,13 +84,13 @@ def test_candump_as_shown_on_a_screen_and_cut_off_with_two_buses(lab, dbc):
 
 
 @pytest.mark.parametrize(("end", "rows"), [("100#00003C", 3), ("100#00003", 2), ("100#00", 2), ("10", 2)])
-def test_a_last_line_without_an_end_counts_only_if_it_is_whole(lab, dbc, end, rows):
+def test_a_last_line_without_a_line_end_is_read_only_if_it_is_complete(lab, dbc, end, rows):
     log = read_log(lab.write("a.log", f"(1.0) can0 100#00003C\n(2.0) can0 100#00003C\n(3.0) can0 {end}"), decoding=dbc)
     assert (list(log.column("heat")[0]), len(log.notes)) == ([20] * rows, 3 - rows)
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("(1.0) can0 100#00003C\n(2.0) can0 100#00zz\n", r"a\.log:2"),
         ("  can0  100   [3]  00 00 3C\n", "candump -l"),
@@ -86,26 +99,26 @@ def test_a_last_line_without_an_end_counts_only_if_it_is_whole(lab, dbc, end, ro
         ("base hex timestamps relative\nno internal events logged\n 0.1 1 100 Rx d 3 00 00 3C\n", "absolute"),
     ],
 )
-def test_a_doubtful_can_log_is_refused(lab, dbc, text, words):
-    with pytest.raises(FileError, match=words):
+def test_an_invalid_can_log_is_refused(lab, dbc, text, message):
+    with pytest.raises(FileError, match=message):
         read_log(lab.write("a.log", text), decoding=dbc)
 
 
 @pytest.mark.parametrize(
-    ("decoding", "words"),
+    ("decoding", "message"),
     [
         (Decoding(), "--dbc FILE or --rig"),
         (Decoding(rig=ODRIVE, axis="whel"), "Did you mean wheel"),
         (Decoding(rig="emulated-odrive-ascii"), "CAN link"),
-        (Decoding(rig=ODRIVE), "no readback of wheel"),
+        (Decoding(rig=ODRIVE), "no feedback from wheel"),
     ],
 )
-def test_a_decoding_that_does_not_fit_is_refused(lab, decoding, words):
-    with pytest.raises(FileError, match=words):
+def test_an_unsuitable_decoding_is_refused(lab, decoding, message):
+    with pytest.raises(FileError, match=message):
         read_log(lab.write("a.log", "(1.0) can0 700#00\n(2.0) can0 700#00\n"), decoding=decoding)
 
 
-def test_a_driver_gives_si_at_the_output_shaft_and_does_not_guess_what_it_missed(lab):
+def test_a_driver_gives_si_at_the_output_shaft_and_omits_commands_sent_before_the_log(lab):
     changes = {"node": 2, "gear_ratio": 4, "direction": "reverse", "origin": "drive"}
     rig = lab.rig(changes={f"axes.wheel.{key}": value for key, value in changes.items()})
     count, node = 9000, 2 << 5  # more frames than are played at once
@@ -133,9 +146,11 @@ def test_a_runs_own_frames_decode_to_its_signals(lab, rig):
     first_s = run.frames["time"].to_numpy().min()
     for field in ("position", "velocity", "torque", "state", "sent.velocity", "sent.torque", "sent.enabled"):
         time_s, values = samples(log, f"wheel.{field}")
-        held = values[np.searchsorted(time_s + first_s, run["time"] + 1e-5) - 1]
-        origin = held[0] - run["wheel.position"][0] if field == "position" else 0.0  # a log keeps the drive's own
-        assert held - origin == pytest.approx(run[f"wheel.{field}"], abs=1e-9), field
+        resampled = values[np.searchsorted(time_s + first_s, run["time"] + 1e-5) - 1]
+        origin = (
+            resampled[0] - run["wheel.position"][0] if field == "position" else 0.0
+        )  # a log keeps the drive's origin
+        assert resampled - origin == pytest.approx(run[f"wheel.{field}"], abs=1e-9), field
         assert abs(origin) < 1e-3
         assert log.column(f"wheel.{field}")[1] == run.signals.units[f"wheel.{field}"]
     assert run["wheel.velocity"].max() > 10

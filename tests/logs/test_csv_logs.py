@@ -22,8 +22,8 @@ def read(tmp_path):
     return write_and_read
 
 
-def import_log(*words):
-    result = CliRunner().invoke(app, ["import", *map(str, words), "--json"])
+def import_log(*arguments):
+    result = CliRunner().invoke(app, ["import", *map(str, arguments), "--json"])
     return result.exit_code, json.loads(result.stdout)
 
 
@@ -42,6 +42,9 @@ SAVED = {
     "utf-16": ("t [s]\tspeed [rpm]\n" + ROWS.replace(",", "\t").replace("-", "\N{MINUS SIGN}")).encode("utf-16"),
     "all-quoted": '"t [s]","speed [rpm]"\n"0","10"\n"0,5","-2,25"\n"1","1500"\n',
     "remarks": 'note,t [s],speed [rpm]\n"a, ""b""\nc",0,10\n,0.5,-2.25\nx,1,"1,500.0"\n',
+    "blanks-and-commas": "time_s speed_rpm\n0 10,0\n0,5 -2,25\n1 1500,0\n",
+    "spaced-title": "Motor: EC 45 flat 70 W\ntime\tspeed [rpm]\n14:00:00\t10\n14:00:00,5\t-2,25\n14:00:01\t1500\n",
+    "utf-8-minus": "t [s],speed [rpm]\n" + ROWS.replace("-", "\N{MINUS SIGN}"),
     "footer": "t [s],speed [rpm]\n" + ROWS + "\nMean,502.6\nEnd of log\n",
     "cut-off": "t [s],speed [rpm]\n" + ROWS + "1.",
     "lost-power": "t [s],speed [rpm]\n" + ROWS + "\0" * 40,
@@ -55,7 +58,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_a_log_as_it_is_really_saved_reads_like_a_clean_one(read, name):
+def test_each_way_of_saving_a_log_gives_the_same_values(read, name):
     log = read(SAVED[name])
     values, unit = log.column("speed")
     assert (list(log.time_s), list(values), unit, log.source) == ([0, 0.5, 1], [10, -2.25, 1500], "rpm", "imported")
@@ -77,7 +80,7 @@ def test_dates_give_the_start(read, header, stamps, started):
 
 
 @pytest.mark.parametrize(
-    ("content", "words"),
+    ("content", "message"),
     [
         ("", "no row with two numbers"),
         (b"PK\x03\x04....", "workbook"),
@@ -92,20 +95,21 @@ def test_dates_give_the_start(read, header, stamps, started):
         ("time,x,y\n30 Jun 2025 14:00:00,1,2\n30 Jun 2025 14:00:01,1,2\n", "30 Jun 2025"),
         ("t [s],x\n1,1\n1,2\n", "same t in every row"),
         ("time,x\n30.06.2025 14:03,1\n30.06.2025 14:04,2\n", "no seconds"),
+        ("time,x\n1/2/2025 10:00:00,1\n2/1/2025 10:00:00,2\n", "day or its month first"),
         ("t [s],node,x\n" + "".join(f"{n // 2},{n % 2},{n}\n" for n in range(10)), "a row for each node"),
     ],
 )
-def test_a_doubtful_log_is_refused_with_the_cause(read, content, words):
-    with pytest.raises(FileError, match=rf"a\.csv.*{words}"):
+def test_an_invalid_or_ambiguous_log_is_refused_with_the_cause(read, content, message):
+    with pytest.raises(FileError, match=rf"a\.csv.*{message}"):
         read(content)
 
 
-@pytest.mark.parametrize(("said", "source"), [("hardware", "imported"), ("emulated", "emulated")])
-def test_a_log_cannot_claim_to_be_of_hardware(read, said, source):
-    assert read(f"time [s],x,source\n0,1,{said}\n1,2,{said}\n").source == source
+@pytest.mark.parametrize(("claimed", "source"), [("hardware", "imported"), ("emulated", "emulated")])
+def test_a_log_cannot_claim_hardware_as_its_source(read, claimed, source):
+    assert read(f"time [s],x,source\n0,1,{claimed}\n1,2,{claimed}\n").source == source
 
 
-def test_the_time_can_be_named_but_not_against_the_header(read):
+def test_time_options_apply_unless_they_contradict_the_header(read):
     assert list(read("x,ticks\n5,0\n6,140\n", time_column="Ticks", time_unit="ms").time_s) == [0, 0.14]
     with pytest.raises(FileError, match="by its header"):
         read("t [s],x\n0,1\n1,1\n", time_unit="ms")
@@ -116,23 +120,23 @@ def test_names_and_units(read):
         "time_s,speed_deg_s,Torque (Nm),omega_m,Temp [°C],x (raw),w [rpm],w [rad/s]\n"
         + "0,1,2,3,4,5,6,7\n1,1,2,3,4,5,6,7\n"
     )
-    asked = ["SPEED", "speed_deg_s", "torque (nm)", "omega_m", "temp", "x (raw)", "w [rad/s]"]
-    found = [(log.column(name)[0][0], log.column(name)[1]) for name in asked]
+    names = ["SPEED", "speed_deg_s", "torque (nm)", "omega_m", "temp", "x (raw)", "w [rad/s]"]
+    found = [(log.column(name)[0][0], log.column(name)[1]) for name in names]
     assert found == [(1, "deg/s"), (1, "deg/s"), (2, "Nm"), (3, None), (4, "degC"), (5, None), (7, "rad/s")]
     assert [log.column(name)[0][0] for name in log.names] == [1, 2, 3, 4, 5, 6, 7]
-    for name, words in (("Torqe", "Did you mean Torque"), ("w", "has 2"), ("speed [rpm]", "lacks")):
-        with pytest.raises(ConfigError, match=words):
+    for name, message in (("Torqe", "Did you mean Torque"), ("w", "has 2"), ("speed [rpm]", "lacks")):
+        with pytest.raises(ConfigError, match=message):
             log.column(name)
 
 
-def test_a_bad_cell_harms_only_its_column_and_a_missing_one_is_no_sample(read):
+def test_a_bad_cell_affects_only_its_column_and_an_empty_cell_is_nan(read):
     log = read("t [s],good,bad\n0,1,1\n1,,#DIV/0!\n2,N/A,3\n3,TRUE,4\n")
     np.testing.assert_array_equal(log.column("good")[0], [1, NAN, NAN, 1])
     with pytest.raises(ConfigError, match=r"#DIV/0!.*a\.csv:3"):
         log.column("bad")
 
 
-def test_rows_that_bring_other_columns_at_one_time_are_merged(read):
+def test_rows_with_different_columns_at_the_same_time_are_merged(read):
     log = read("t [s],a,b\n0,1,\n0,,2\n1,3,\n1,,4\n2,5,\n")
     np.testing.assert_array_equal([log.column("a")[0], log.column("b")[0]], [[1, 3, 5], [2, 4, NAN]])
     assert "merged" in log.notes[0]
@@ -147,16 +151,16 @@ def test_gaps_and_unevenness_are_kept_and_noted(read):
     times = [0, 1, 2.5, 3, 5, 4, 6, 7, 8, 9, 10, 50, 51]
     log = read("t [s],x\n" + "".join(f"{time},{time}\n" for time in times))
     assert list(log.time_s) == list(log.column("x")[0]) == sorted(times)
-    assert all(words in note for words, note in zip(("sorted", "gap of 40 s", "uneven"), log.notes, strict=True))
+    assert all(keyword in note for keyword, note in zip(("sorted", "gap of 40 s", "uneven"), log.notes, strict=True))
 
 
-def test_a_last_number_that_lost_its_end_is_left_out(read):
+def test_a_truncated_last_number_is_left_out(read):
     rows = "t [s],x\n" + "".join(f"{n},12.345\n" for n in range(12))
     assert len(read(rows[:-1]).time_s) == 12
     assert list(read(rows[:-6]).column("x")[0]) == [12.345] * 11
 
 
-def test_import_writes_what_reads_back_equal(read, tmp_path):
+def test_an_imported_file_reads_back_unchanged(read, tmp_path):
     log = read("stamp;=A1 [V];note;n\n2025-06-30 14:00:00,1;0,1234567890123456;a;\n2025-06-30 14:00:00,35;1e-300;b;7\n")
     code, found = import_log(log.path, "--out", tmp_path / "b.csv")
     clean = read_log(tmp_path / "b.csv")

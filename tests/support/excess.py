@@ -1,4 +1,4 @@
-"""A program that offers each reader too much, with little memory, and prints what each said."""
+"""A program that gives each reader oversized input under a memory cap, and prints the errors as JSON."""
 
 import contextlib
 import json
@@ -20,27 +20,20 @@ def _yaml(text):
     return lambda folder: read_yaml(folder, text)
 
 
-def _chain(first, link):
+def _alias_chain(first, link):
     return f"a0: &a0 {first}\n" + "".join(f"a{n}: &a{n} {link.replace('#', f'*a{n - 1}')}\n" for n in range(1, 40))
 
 
 # Far past a limit, where a reader that checked too late would hang or run out of memory.
-MONSTERS = {
-    "alias_bomb": (_yaml(_chain("[x]", "[#, #, #, #, #, #, #, #, #]")), "values once"),
-    "merge_bomb": (_yaml(_chain("{x: 1}", "{<<: [#, #, #, #, #, #, #, #, #]}")), "values once"),
+EXTREME_INPUTS = {
+    "alias_bomb": (_yaml(_alias_chain("[x]", "[#, #, #, #, #, #, #, #, #]")), "values once"),
+    "merge_bomb": (_yaml(_alias_chain("{x: 1}", "{<<: [#, #, #, #, #, #, #, #, #]}")), "values once"),
     "alias_loop": (_yaml("a: &a [*a]"), "inside its own anchor"),
     "merge_loop": (_yaml("a: &a {<<: *a}"), "inside its own anchor"),
     "brackets": (_yaml("a: " + "[" * 10**6), "nests over"),
     "endless_file": (lambda _: load_manifest("/dev/zero"), "is larger than"),
     "huge_matrix": (lambda folder: first_case(folder, listed("matrix", 40, "k#: [1, 2]")), "1099511627776 cases"),
-    **{
-        f"many_{key}": (
-            lambda folder, text=f"{key}: [&a {item}{',*a' * 10_000}]": load_scenario(folder, text),
-            "10001 items",
-        )
-        for key, item in (("checks", "{name: a, always: a > 0}"), ("bus", "{}"))
-    },
-    "many_mistakes": (lambda folder: load_scenario(folder, listed("#", 500, "k#: 1").replace("  ", "")), "450 more"),
+    "many_errors": (lambda folder: load_scenario(folder, listed("#", 500, "k#: 1").replace("  ", "")), "450 more"),
     "tower_of_powers": (lambda _: units.parse_unit("m**9**9**9"), "is not known"),
     "overflowing_unit": (lambda _: units.parse_unit("Ym^9*Ym^9"), "is not known"),
     "vanishing_unit": (lambda _: units.parse_unit("ym^9*ym^9"), "is not known"),
@@ -52,8 +45,8 @@ MONSTERS = {
 
 
 def _cap_memory():
-    """The libraries are loaded first, since they map far more than they use."""
-    for module in ("cantools", "canopen", "fmpy"):
+    """Limit the address space. The libraries are imported first, since they map far more than they use."""
+    for module in ("cantools", "chardet", "clevercsv", "fmpy"):
         with contextlib.suppress(ImportError):
             __import__(module)
     scenario.load_scenario("lossy-link")
@@ -73,7 +66,7 @@ def _outcome(folder, attempt, *size):
 if __name__ == "__main__":
     _cap_memory()
     root = Path(sys.argv[1])
-    outcomes = {name: _outcome(root / name, one.attempt, one.most + 1) for name, one in LIMITS.items()}
-    outcomes |= {name: _outcome(root / name, attempt) for name, (attempt, _) in MONSTERS.items()}
-    outcomes["the_cap"] = _outcome(root / "cap", lambda _: bytearray(2 * SPARE_MEMORY_BYTES))
+    outcomes = {name: _outcome(root / name, one.attempt, one.maximum + 1) for name, one in LIMITS.items()}
+    outcomes |= {name: _outcome(root / name, attempt) for name, (attempt, _) in EXTREME_INPUTS.items()}
+    outcomes["memory_cap"] = _outcome(root / "cap", lambda _: bytearray(2 * SPARE_MEMORY_BYTES))
     print(json.dumps(outcomes))

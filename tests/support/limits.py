@@ -1,6 +1,5 @@
-"""For each limit on input, something of a chosen size and the reader that it is given to."""
+"""For each limit on input, a function that builds input of a given size and reads it."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,35 +9,29 @@ from support.sized_inputs import (
     DBC,
     archive_of,
     assemble,
-    blf_of,
     describe_fmu,
     first_case,
     listed,
     load_scenario,
     padded,
-    read_bus_log,
     read_yaml,
     unpack,
     written,
 )
 from twinrig.campaign import schedule
 from twinrig.campaign import schema as campaign_schema
-from twinrig.config import document, expressions, units, user_code, yaml_tree
-from twinrig.drivers.cia402 import description
-from twinrig.formats import csv_reader, dbc
+from twinrig.config import document, expressions, units, yaml_tree
+from twinrig.formats import csv_layout, dbc
 from twinrig.graph.faults import windows
-from twinrig.logs import can_log
 from twinrig.logs.reading import read_log
-from twinrig.models.foreign import c_policy, fmu_description, onnx_policy
-from twinrig.release import requirements
-from twinrig.release.bundle import archive, signing
+from twinrig.models.foreign import fmu_description, onnx_policy
+from twinrig.release.bundle import archive
 from twinrig.runner.options import Options
-from twinrig.schema import authority, inheritance, rig_validation, scenario
+from twinrig.schema import inheritance, scenario
 from twinrig.schema.manifest import load_manifest
-from twinrig.schema.rig import load_rig
 from twinrig.sdk import restbus
 from twinrig.studies import schema as study_schema
-from twinrig.util import archives, digests, documents
+from twinrig.util import archives, documents, text
 from twinrig.util.text import show_size
 
 WIRING = "reads: {a: rad/s}, writes: {b: N*m}"
@@ -49,24 +42,24 @@ class Limit:
     row: str  # of the table in docs/files.md
     module: object
     constant: str
-    words: str  # of the refusal
+    message: str  # part of the error message
     attempt: Callable[[Path, int], object]
     shown: Callable[[int], str]
-    lowered: tuple = ()  # modules in which the test of the inside lowers it, since the real size would take long
-    then: str | None = None  # the other refusal that the made-up input meets, once it is within the limit
+    lowered: tuple = ()  # modules in which the at-limit test lowers the constant, since the real size would be slow
+    next_error: str | None = None  # the error that the synthetic input causes once it is within the limit
 
     @property
-    def most(self):
+    def maximum(self):
         return getattr(self.module, self.constant)
 
 
 LIMITS = {}
 
 
-def limit(row, module, constant, words, shown=None, **rest):
+def limit(row, module, constant, message, shown=None, **rest):
     def add(attempt):
         usual = show_size if constant.endswith("BYTES") else "{:,}".format
-        LIMITS[attempt.__name__] = Limit(row, module, constant, words, attempt, shown or usual, **rest)
+        LIMITS[attempt.__name__] = Limit(row, module, constant, message, attempt, shown or usual, **rest)
         return attempt
 
     return add
@@ -82,41 +75,36 @@ def manifest_bytes(folder, size):
     load_manifest(written(folder, '{"version": 1}'.ljust(size)))
 
 
-@limit("Its nesting, in levels", yaml_tree, "MAX_NESTING", "file:1: nests over")
+@limit("Nesting in such a file, in levels", yaml_tree, "MAX_NESTING", "file:1: nests over")
 def nesting(folder, size):
     read_yaml(folder, "a: " + "[" * size + "]" * size)
 
 
-@limit("Its nesting, in levels", yaml_tree, "MAX_NESTING", "file:2: nests over")
+@limit("Nesting in such a file, in levels", yaml_tree, "MAX_NESTING", "file:2: nests over")
 def nesting_through_an_alias(folder, size):
     read_yaml(folder, "a: &a [[1]]\nb: " + "[" * (size - 3) + "*a" + "]" * (size - 3))
 
 
-@limit("Its nesting, in levels", yaml_tree, "MAX_NESTING", "nests over")
+@limit("Nesting in such a file, in levels", yaml_tree, "MAX_NESTING", "nests over")
 def nesting_by_set(folder, size):
     read_yaml(folder, "b: 1").override(".".join("a" * size) + "=1")
 
 
-@limit("Its values, with aliases expanded", yaml_tree, "MAX_VALUES", "values once its aliases are expanded")
+@limit("Values in such a file, with aliases expanded", yaml_tree, "MAX_VALUES", "values once its aliases are expanded")
 def values(folder, size):
     copies, rest = divmod(size - 1002, 1000)
     read_yaml(folder, f"a: &a [{'x, ' * 999}]\nb: [{'*a, ' * copies}{'x, ' * rest}]")
 
 
-@limit("Its characters, with aliases expanded", yaml_tree, "MAX_EXPANDED_CHARACTERS", "characters once its aliases")
+@limit(
+    "Characters in such a file, with aliases expanded",
+    yaml_tree,
+    "MAX_EXPANDED_CHARACTERS",
+    "characters once its aliases",
+)
 def expanded_characters(folder, size):
     copies, rest = divmod(size - 10_002, 10_000)
     read_yaml(folder, f"a: &a {'x' * 10_000}\nb: [{'*a, ' * copies}{'x' * rest}]")
-
-
-@limit("A number, in characters", units, "MAX_NUMBER_CHARACTERS", "file:3: duration is a number of over")
-def quantity_characters(folder, size):
-    load_scenario(folder, f"duration: {'4.'.ljust(size, '0')} s")
-
-
-@limit("A number, in characters", units, "MAX_NUMBER_CHARACTERS", "file:3: seed is a number of over")
-def integer_characters(folder, size):
-    load_scenario(folder, f"seed: {'0x'.ljust(size, 'f')}")
 
 
 @limit("A unit, in characters", units, "MAX_UNIT_CHARACTERS", "has a unit of over")
@@ -166,12 +154,6 @@ def effects(folder, size):
     load_scenario(folder, listed("effects", size, "- {name: e#, when: a > 0, postcondition: a > 1, within: 1 s}"))
 
 
-@limit("An effect's `retries`", authority, "MAX_RETRIES", "file:3: effects[0].retries is 101")
-def retries(folder, size):
-    keys = "name: e, when: a > 0, postcondition: a > 1, within: 1 s, idempotent: true"
-    load_scenario(folder, f"effects: [{{{keys}, retries: {size}}}]")
-
-
 @limit("Signals in a condition of a fault, an effect or an authority", windows, "MAX_SIGNALS", "more than 16 signals")
 def signals_in_the_tick(folder, size):
     when = " + ".join(f"inputs.i{number}" for number in range(size))
@@ -185,40 +167,20 @@ def bus_messages(folder, size):
     assemble(folder, "bus:\n- file: bus.dbc\n  " + listed("messages", size, "  M#: {period: 1 s}"))
 
 
-@limit("`checks`, `measurements`, `actions`, `inputs` or `bus`", scenario, "MAX_ITEMS", "file:3: actions has 10001")
-def actions(folder, size):
-    load_scenario(folder, f"actions: [&a {{at: 1 s, do: rearm}}{',*a' * (size - 1)}]")
-
-
-@limit("Files that a scenario `extends`, one after another", inheritance, "MAX_ANCESTORS", "files deep")
-def ancestors(folder, size):
-    for number in range(size + 1):
-        written(folder, f"extends: f{number + 1}" if number < size else "seed: 1", f"f{number}")
-    inheritance.read_extended(folder / "f0")
-
-
 @limit("Cases of a `matrix`", inheritance, "MAX_CASES", "file:1: matrix has 1001 cases")
 def cases(folder, size):
     first_case(folder, f"matrix: {{seed: {list(range(size))}}}")
 
 
-@limit("Keys of a `matrix`", inheritance, "MAX_MATRIX_KEYS", "file:1: matrix has 101 keys")
-def matrix_keys(folder, size):
-    first_case(folder, listed("matrix", size, "k#: [1]"))
-
-
-@limit("Its cases times the file's values", inheritance, "MAX_MATRIX_VALUES", "has 1000 cases of 10001 values each")
+@limit(
+    "Cases of a `matrix`, times the values in the file",
+    inheritance,
+    "MAX_MATRIX_VALUES",
+    "has 1000 cases of 10001 values each",
+)
 def matrix_values(folder, size):
     others = -(-size // 1000) - 1003
     first_case(folder, f"matrix: {{seed: {list(range(1000))}}}\na: {[0] * others}")
-
-
-@limit("A rig's `links`, `axes` or `sensors`", rig_validation, "MAX_ENTRIES", "file:3: axes has 1001 items")
-def axes(folder, size):
-    first = "  wheel: &w {driver: direct, limits: {velocity: 1 rad/s, torque: 1 N*m}}\n"
-    load_rig(
-        written(folder, "version: 1\nname: large\n" + listed("axes", size - 1, "a#: *w").replace("\n", "\n" + first, 1))
-    )
 
 
 @limit("A study's `variables`", study_schema, "MAX_VARIABLES", "file:1: variables has 41 items")
@@ -230,95 +192,42 @@ def variables(folder, size):
     "A campaign's tests, times their rigs and seeds", campaign_schema, "MAX_TESTS", "file:4: tests come to more than"
 )
 def campaign_tests(folder, size):
-    text = f"version: 1\nname: large\nrigs: [sim]\ntests: [lossy-link]\nseeds: {list(range(size))}"
-    with mock.patch.multiple(schedule, compile_rig=mock.DEFAULT, compile_run=mock.DEFAULT):  # it is quicker
-        schedule.make_schedule(campaign_schema.load_campaign(written(folder, text)), Options())
+    campaign = f"version: 1\nname: large\nrigs: [sim]\ntests: [lossy-link]\nseeds: {list(range(size))}"
+    with mock.patch.multiple(schedule, compile_rig=mock.DEFAULT, compile_run=mock.DEFAULT):  # for speed
+        schedule.make_schedule(campaign_schema.load_campaign(written(folder, campaign)), Options())
 
 
-@limit("A CSV file or a CAN log", csv_reader, "MAX_BYTES", "is larger than 1 GB", lowered=(csv_reader,))
-def csv_bytes(folder, size):
-    read_log(padded(folder, "t [s],x\n0,1\n1,2\n", size))
+@limit("Any other file that is read, such as a log", text, "MAX_INPUT_BYTES", "is larger than 1 GB", next_error="BLF")
+def input_bytes(folder, size):
+    read_log(padded(folder, "LOGG", size))
 
 
-@limit("A CSV file or a CAN log", csv_reader, "MAX_BYTES", "is larger than 1 GB", lowered=(csv_reader, can_log))
-def candump_bytes(folder, size):
-    read_bus_log(padded(folder, "(1.0) can0 100#0100\n(2.0) can0 100#0200\n", size))
-
-
-@limit(
-    "A CSV file or a CAN log",
-    csv_reader,
-    "MAX_BYTES",
-    "is larger than 1 GB",
-    lowered=(csv_reader, can_log),
-    then="damaged",
-)
-def blf_bytes(folder, size):
-    os.truncate(path := blf_of(folder), size)
-    read_bus_log(path)
-
-
-@limit("Cells in a row of a CSV file", csv_reader, "MAX_COLUMNS", "20001 cells at line 2", lowered=(csv_reader,))
+@limit("Cells in a row of a CSV file", csv_layout, "MAX_COLUMNS", "cells at line 2", lowered=(csv_layout,))
 def cells(folder, size):
     read_log(written(folder, f"t [s],x\n0,1{',' * (size - 2)}\n1,2\n"))
 
 
-@limit("Cells in a row of a CSV file", csv_reader, "MAX_COLUMNS", "20001 cells at line 1502", lowered=(csv_reader,))
+@limit("Cells in a row of a CSV file", csv_layout, "MAX_COLUMNS", "cells at line 1502", lowered=(csv_layout,))
 def cells_far_down(folder, size):
     read_log(written(folder, "t [s],x\n" + "".join(f"{n},1\n" for n in range(1500)) + f"1500,1{',' * (size - 2)}\n"))
 
 
-@limit("Characters in each of its first 1,000 lines", csv_reader, "MAX_LINE_CHARACTERS", "characters at line 1")
-def line_characters(folder, size):
-    read_log(written(folder, "# ".ljust(size, "x") + "\nt [s],x\n0,1\n1,2\n"))
-
-
-@limit("A list of requirements", requirements, "MAX_BYTES", "is larger than 8 MB")
-def requirements_bytes(folder, size):
-    requirements.read_requirements(padded(folder, "id\nA\n", size))
-
-
-@limit("A DBC file", dbc, "MAX_BYTES", "is larger than 64 MB")
-def dbc_bytes(folder, size):
-    dbc.read_dbc(padded(folder, DBC, size))
-
-
-@limit("In it, a message's bytes, or a signal's start or bits", dbc, "MAX_LENGTH", "line 3 has a length")
+@limit("In a DBC file, a message's bytes, or a signal's start bit or length", dbc, "MAX_LENGTH", "line 3 has a length")
 def message_length(folder, size):
     dbc.read_dbc(written(folder, DBC.replace("Motion: 2", f"Motion: {size}")))
 
 
-@limit("In it, a message's bytes, or a signal's start or bits", dbc, "MAX_LENGTH", "line 4 has a length")
+@limit("In a DBC file, a message's bytes, or a signal's start bit or length", dbc, "MAX_LENGTH", "line 4 has a length")
 def signal_length(folder, size):
     dbc.read_dbc(written(folder, DBC.replace("0|16", f"0|{size}")))
 
 
-@limit("An EDS or DCF file", description, "MAX_BYTES", "is larger than 64 MB")
-def eds_bytes(folder, size):
-    description.read_description(padded(folder, "[DeviceInfo]\n", size), 1)
-
-
-@limit("A Python file", digests, "MAX_SOURCE_BYTES", "is larger than 64 MB")
-def python_bytes(folder, size):
-    user_code.UserCode(padded(folder, "a = 1\n", size))
-
-
-@limit("An ONNX model", onnx_policy, "MAX_MODEL_BYTES", "larger than 2 GB", lowered=(onnx_policy,), then="(?i)onnx")
+@limit(
+    "An ONNX model", onnx_policy, "MAX_MODEL_BYTES", "larger than 2 GB", lowered=(onnx_policy,), next_error="(?i)onnx"
+)
 def onnx_bytes(folder, size):
     policy = f"policy: {{kind: onnx, model: {padded(folder, '', size, 'model').name}, rate: 10 Hz, {WIRING}}}"
     load_scenario(folder, policy).components["policy",].design()
-
-
-@limit("A C library", c_policy, "MAX_LIBRARY_BYTES", "larger than 2 GB", lowered=(c_policy,), then="not a shared")
-def library_bytes(folder, size):
-    policy = f"policy: {{kind: c, library: {padded(folder, '', size, 'library').name}, {WIRING}}}"
-    load_scenario(folder, policy).components["policy",].design()
-
-
-@limit("A key", signing, "MAX_KEY_BYTES", "is larger than 1 MB")
-def key_bytes(folder, size):
-    signing.generate_keys(folder / "key", folder / "key.pub")
-    signing.read_public_key(written(folder, (folder / "key.pub").read_text().ljust(size)))
 
 
 @limit("A posterior, a map or another stored analysis", documents, "MAX_BYTES", "is larger than 64 MB")
@@ -332,7 +241,7 @@ def stored_bytes(folder, size):
     "MAX_MEMBERS",
     "it has 100001 members",
     lowered=(archive,),
-    then="was dropped",
+    next_error="was dropped",
 )
 def bundle_members(folder, size):
     unpack(archive_of(folder, {"a": ("", 0)}, size - 1))
@@ -343,37 +252,37 @@ def fmu_members(folder, size):
     describe_fmu(folder, members=size)
 
 
-@limit("A name in a bundle, in bytes", archive, "MAX_NAME_BYTES", "has a name", "{:,}".format, then="dropped")
+@limit("A name in a bundle, in bytes", archive, "MAX_NAME_BYTES", "has a name", "{:,}".format, next_error="dropped")
 def bundle_name_bytes(folder, size):
     unpack(archive_of(folder, {"a" * size: ("", 0)}))
 
 
-@limit("A name in a bundle, in levels", archive, "MAX_NAME_LEVELS", "has a name", then="was dropped")
+@limit("A name in a bundle, in levels", archive, "MAX_NAME_LEVELS", "has a name", next_error="was dropped")
 def bundle_name_levels(folder, size):
     unpack(archive_of(folder, {"/".join("a" * size): ("", 0)}))
 
 
-@limit("A bundle, an FMU or a BLF file, expanded", archives, "MAX_EXPANDED_BYTES", "would expand", then="was dropped")
+@limit("A bundle or an FMU, expanded", archives, "MAX_EXPANDED_BYTES", "would expand", next_error="was dropped")
 def bundle_expanded(folder, size):
     unpack(archive_of(folder, {"a": ("", size)}, archive_bytes=2**30))
 
 
-@limit("A bundle, an FMU or a BLF file, expanded", archives, "MAX_EXPANDED_BYTES", "would expand to over 16 GB")
+@limit("A bundle or an FMU, expanded", archives, "MAX_EXPANDED_BYTES", "would expand to over 16 GB")
 def fmu_expanded(folder, size):
     describe_fmu(folder, total_bytes=size)
 
 
-@limit("A bundle or a BLF file, expanded, in times its size", archives, "MAX_EXPANSION", "would expand", then="dropped")
+@limit("A bundle, expanded, in times its size", archives, "MAX_EXPANSION", "would expand", next_error="dropped")
 def bundle_expansion(folder, size):
     unpack(archive_of(folder, {"a": ("", size * 2**20)}, archive_bytes=2**20))
 
 
-@limit("But however small it is, it may expand to", archives, "ANY_ARCHIVE_MAY_HOLD_BYTES", "expands to over 32 MB")
-def blf_expanded(folder, size):
-    read_bus_log(blf_of(folder, size))
+@limit("A small bundle, expanded", archives, "ALWAYS_ALLOWED_BYTES", "would expand", next_error="dropped")
+def small_bundle_expanded(folder, size):
+    unpack(archive_of(folder, {"a": ("", size)}))
 
 
-@limit("A bundle's `hashes.json`", archive, "MAX_LIST_BYTES", "it is too large", then="hashes.sig was dropped")
+@limit("A bundle's `hashes.json`", archive, "MAX_LIST_BYTES", "it is too large", next_error="hashes.sig was dropped")
 def bundle_list(folder, size):
     unpack(archive_of(folder, {"hashes.json": ("{}", size)}, archive_bytes=2**20))
 

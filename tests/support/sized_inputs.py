@@ -1,16 +1,12 @@
-"""Makes files and archives of a chosen size, and hands them to their readers."""
+"""Builders of files and archives of a given size, and short forms of the functions that read them."""
 
 import io
 import os
-import struct
 import zipfile
-import zlib
 
-import can
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from twinrig.config import document
-from twinrig.logs.reading import Decoding, read_log
 from twinrig.models.foreign import fmu_description
 from twinrig.release.bundle import archive as archive_module
 from twinrig.runner.options import Options, prepare_cases
@@ -26,7 +22,7 @@ def written(folder, text, name="file"):
 
 
 def padded(folder, text, size_bytes, name="file"):
-    """With zeros, which take no room on the disk."""
+    """Write a file and extend it with zeros, which take no disk space."""
     os.truncate(path := written(folder, text, name), size_bytes)
     return path
 
@@ -44,6 +40,7 @@ def assemble(folder, text):
 
 
 def listed(key, count, item):
+    """Return a YAML key with `count` items, in each of which # is replaced by its index."""
     return f"{key}:\n" + "".join(f"  {item.replace('#', str(number))}\n" for number in range(count))
 
 
@@ -53,7 +50,7 @@ def first_case(folder, text):
 
 
 def archive_of(folder, declared, copies=0, archive_bytes=0):
-    """`declared` has each member's content and the size that the directory claims for it."""
+    """Write a zip archive. `declared` has each member's content, and the size that the directory states for it."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, (text, size_bytes) in declared.items():
@@ -77,19 +74,3 @@ def describe_fmu(folder, description_bytes=0, total_bytes=0, members=2):
     binary = ("", max(total_bytes - len(xml), 0))
     declared = {"modelDescription.xml": (xml, description_bytes), "binaries/linux64/m.so": binary}
     return fmu_description.Description(archive_of(folder, declared, members - 2))
-
-
-def blf_of(folder, expanded_bytes=1000):
-    """Two frames, and an object of no known type that fills the rest."""
-    with can.BLFWriter(path := folder / "bus.blf") as writer:
-        for time_s in (1.0, 2.0):
-            writer.on_message_received(can.Message(time_s, 256, is_extended_id=False, data=b"\1\0"))
-    rest = expanded_bytes - 2 * 48
-    body = zlib.compress(struct.pack("<4sHHLL", b"LOBJ", 32, 1, rest, 999).ljust(rest, b"\0"))
-    with path.open("ab") as file:
-        file.write(struct.pack("<4sHHLLH6xL4x", b"LOBJ", 16, 1, 32 + len(body), 10, 2, 1) + body + bytes(len(body) % 4))
-    return path
-
-
-def read_bus_log(path):
-    return read_log(path, decoding=Decoding(written(path.parent, DBC, "bus.dbc")))

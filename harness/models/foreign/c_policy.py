@@ -13,9 +13,7 @@ from twinrig.loop.natives import NativeError
 from twinrig.models.foreign.c_native import CNative, Slot
 from twinrig.sdk.component import BlockSpec, Foreign
 from twinrig.util.errors import ConfigError
-from twinrig.util.text import check_size
 
-MAX_LIBRARY_BYTES = 2 * 2**30
 _C_CLOCK = np.dtype([("time_s", "f8"), ("dt_s", "f8")])  # twinrig_clock
 
 
@@ -46,7 +44,6 @@ class CPolicy(Foreign):
     parameters: dict[Identifier, AnyQuantity] = {}
 
     def design(self) -> BlockSpec:
-        check_size(self.library, MAX_LIBRARY_BYTES)
         try:
             self._native().load()  # and dropped: the process that runs the tick loads a copy of its own
         except (NativeError, OSError) as error:

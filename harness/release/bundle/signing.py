@@ -15,7 +15,6 @@ from twinrig.util.atomic import writing
 from twinrig.util.errors import FileError
 from twinrig.util.text import read_text
 
-MAX_KEY_BYTES = 2**20
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----")
 _ADVICE = "`twinrig keygen` makes a pair."
 
@@ -76,7 +75,7 @@ def holds_private_key(path: Path) -> bool:
 
 def _key_text(path: Path) -> bytes:
     """A key that came by mail is often indented, or has gained empty lines."""
-    lines = (line.strip() for line in read_text(path, MAX_KEY_BYTES).splitlines())
+    lines = (line.strip() for line in read_text(path).splitlines())
     return "".join(f"{line}\n" for line in lines if line).encode()
 
 

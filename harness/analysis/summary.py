@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from twinrig.config.units import DisplayUnit, show
+from twinrig.config.units import show
 from twinrig.record.events import FaultInfluence
 from twinrig.record.plan import PlannedCheck, PlannedMeasurement
 from twinrig.record.result import (
@@ -245,7 +245,7 @@ def _rows_of_the_test(result: RunResult) -> Iterator[tuple[str, str]]:
     for signal, residual in result.residuals.items():
         is_simulated = result.sources.get(signal.partition(".")[0]) == "simulated"
         if not is_simulated and residual.rmse is not None and residual.max is not None:
-            rms, peak = (show(one, display_unit_of(result, residual.unit)) for one in (residual.rmse, residual.max))
+            rms, peak = (show(one, result.display_unit(residual.unit)) for one in (residual.rmse, residual.max))
             yield "twin", f"{signal} residual {rms} RMS, {peak} peak"
     yield from _rows_of_authority(result)
     if result.policy:
@@ -253,12 +253,6 @@ def _rows_of_the_test(result: RunResult) -> Iterator[tuple[str, str]]:
     if result.load:
         yield "load", describe_load(result.load)
     yield "timing", describe_timing(result.timing)
-
-
-def display_unit_of(result: RunResult, si_unit: str) -> DisplayUnit:
-    """Return the unit that the scenario's checks and measurements use for that kind of quantity."""
-    written = (item.display_units.get(si_unit) for item in (*result.checks, *result.measurements))
-    return next(filter(None, written), DisplayUnit(name=si_unit))
 
 
 def _rows_of_authority(result: RunResult) -> Iterator[tuple[str, str]]:

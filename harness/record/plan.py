@@ -3,6 +3,7 @@
 A field with a default is either optional, or missing from folders that earlier releases wrote.
 """
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from twinrig.config.units import DisplayUnit, show
@@ -21,6 +22,11 @@ class WithDisplayUnits(Stored):
     def show(self, value: float, si_unit: str) -> str:
         """Format an SI value in the unit that the scenario used."""
         return show(value, self.display_unit(si_unit))
+
+
+def display_unit_among(items: Iterable[WithDisplayUnits], si_unit: str) -> DisplayUnit:
+    """Return the first unit that these checks and measurements use for that kind of quantity."""
+    return next(filter(None, (item.display_units.get(si_unit) for item in items)), DisplayUnit(name=si_unit))
 
 
 class PlannedMessage(Stored):
@@ -273,6 +279,9 @@ class RunPlan(Stored):
     authority: PlannedAuthority | None = None
     effects: list[PlannedEffect] = []
     is_missing: bool = False  # true of the stand-in for a plan that could not be read
+
+    def display_unit(self, si_unit: str) -> DisplayUnit:
+        return display_unit_among([*self.checks, *self.measurements], si_unit)
 
     def axes_with_role(self, *roles: str) -> list[str]:
         return [name for name, axis in self.axes.items() if axis.role in roles]

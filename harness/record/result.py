@@ -1,5 +1,6 @@
 """The model of `run.json`: a run's verdict, and everything that was found on the way to it."""
 
+from twinrig.config.units import DisplayUnit
 from twinrig.record.events import EarlierWithdrawal, FaultCounts, LinkCounters, NegativeControl, StopResult
 from twinrig.record.plan import (
     AuthorityIdentity,
@@ -8,6 +9,7 @@ from twinrig.record.plan import (
     PlannedFault,
     PlannedMeasurement,
     TestDefinition,
+    display_unit_among,
 )
 from twinrig.record.verdict import Verdict
 from twinrig.util.stored import Number, Stored, stored_as
@@ -258,6 +260,9 @@ class RunResult(Stored):
         """The name of its test. Seeds are repeats of one test, and the other cases of a matrix are separate tests."""
         case = ", ".join(f"{key}={value}" for key, value in self.case.items() if key != "seed")
         return f"{self.scenario}[{case}]" if case else self.scenario
+
+    def display_unit(self, si_unit: str) -> DisplayUnit:
+        return display_unit_among([*self.checks, *self.measurements], si_unit)
 
     @property
     def judged(self) -> list[MeasurementResult | CheckResult]:

@@ -13,7 +13,6 @@ from twinrig.analysis.judge import checks, shadow
 from twinrig.analysis.judge.temporal import Values
 from twinrig.analysis.judge.values import known_values
 from twinrig.analysis.run import Run
-from twinrig.analysis.summary import display_unit_of
 from twinrig.config.units import DisplayUnit
 from twinrig.loop.axis import MEASURED
 from twinrig.record.reader import RunFolder
@@ -232,7 +231,7 @@ class Plots:
         """Return the unit in which a panel is drawn, which is the one that the scenario used."""
         if panel is self.timing:
             return DisplayUnit(name="us", scale=1e-6)
-        return panel.check.display_unit(panel.unit) if panel.check else display_unit_of(self._result, panel.unit)
+        return panel.check.display_unit(panel.unit) if panel.check else self._result.display_unit(panel.unit)
 
     def draw(self, panel: Panel) -> dict[str, Any]:
         """Return a panel's data for the page's script."""

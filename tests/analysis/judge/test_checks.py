@@ -199,11 +199,9 @@ def test_a_bad_check_names_its_key(lab, keys, words):
         lab.prepare(lab.scenario(checks=[{"name": "x"} | keys]), form="sim")
 
 
-@pytest.mark.parametrize(("passed", "verdict"), [(True, "pass"), (False, "fail")])
-def test_a_wait_counts_as_a_check(lab, held, verdict):
-    run = amend_run(
-        lab.run(lab.scenario(checks=None), form="sim"), Waited(condition="time > 1 s", time_s=0.5, held=held)
-    )
+@pytest.mark.parametrize(("met", "verdict"), [(True, "pass"), (False, "fail")])
+def test_a_wait_counts_as_a_check(lab, met, verdict):
+    run = amend_run(lab.run(lab.scenario(checks=None), form="sim"), Waited(condition="time > 1 s", time_s=0.5, met=met))
     assert run.verdict == verdict
     assert "time > 1 s" in summarise(run.evaluation)
 

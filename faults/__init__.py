@@ -1,1 +1,1 @@
-"""Faults of the link, the clock, the actuator and the sensor."""
+"""The built-in faults. `twinrig.sdk.fault` explains how to add one."""

@@ -1,20 +1,31 @@
-"""Faults of the policy's clock. They change when it runs and what it reads, never the tick."""
+"""Faults of the policy's clock. They change when the policy runs and what time it reads. The tick is unaffected."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 from twinrig.config.fields import Time, Unit
-from twinrig.faults.common import SIGMAS, has_opened, mean_dose
 from twinrig.loop.block import block, clamp
-from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 from twinrig.loop.random import uniform
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import FAULT_COUNTERS, Delivery, Family, Fault, InjectionPoint, Severities
+from twinrig.sdk.fault import (
+    SIGMAS,
+    Counters,
+    Delivery,
+    EdgeState,
+    Family,
+    Fault,
+    InjectionPoint,
+    Level,
+    Severities,
+    Window,
+    has_opened,
+    injected_mean,
+)
 
-_SLOWEST_SKEW, _FASTEST_SKEW = -1.0, 10.0
+_MIN_SKEW, _MAX_SKEW = -1.0, 10.0
 
 
 class ClockFault(Fault):
@@ -25,33 +36,49 @@ class ClockFault(Fault):
         return "observation"
 
 
-@block(reads=["active"], writes=[*FAULT_COUNTERS, "offset_s"], parameters=["skew"])
-def skew_clock(window: Struct, outputs: Struct, fault: Struct, _: Record, clock: Clock) -> None:
+class OffsetOutputs(Counters):
+    offset_s: float
+
+
+class MisreadingOutputs(Counters):
+    misreading_s: float
+
+
+class SkewParameters(Record):
+    skew: float
+
+
+@block
+def skew_clock(window: Window, outputs: OffsetOutputs, fault: SkewParameters, _s: Record, clock: Clock) -> None:
     if window.active:
         outputs.eligible += 1
         outputs.applied += fault.skew != 0.0
         outputs.dose += fault.skew * clock.dt_s
-    outputs.offset_s = outputs.dose  # what was gained stays
+    outputs.offset_s = outputs.dose  # the accumulated offset remains after the window closes
 
 
 class ClockSkew(ClockFault):
-    """Makes the policy's clock run fast (positive) or slow."""
+    """A constant rate error: the policy's clock runs fast (positive `skew`) or slow."""
 
-    skew: Annotated[float, Unit("", at_least=_SLOWEST_SKEW, at_most=_FASTEST_SKEW)]
+    skew: Annotated[float, Unit("", at_least=_MIN_SKEW, at_most=_MAX_SKEW)]
 
     block = skew_clock
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        return Delivery(self.skew, tally["dose"] / (tally["eligible"] * period_s), "", 0.01 * abs(self.skew))
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        return Delivery(self.skew, counters["dose"] / (counters["eligible"] * period_s), "", 0.01 * abs(self.skew))
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {"skew": (self.skew, 0.0, "")}
+        return {"skew": Level(self.skew, 0.0, "")}
 
 
-@block(reads=["active"], writes=[*FAULT_COUNTERS, "offset_s"], parameters=["drift"])
-def drift_clock(window: Struct, outputs: Struct, fault: Struct, _: Record, clock: Clock) -> None:
+class DriftParameters(Record):
+    drift: float
+
+
+@block
+def drift_clock(window: Window, outputs: OffsetOutputs, fault: DriftParameters, _s: Record, clock: Clock) -> None:
     if window.active:
-        skew = clamp(fault.drift * (outputs.eligible + 0.5) * clock.dt_s, _SLOWEST_SKEW, _FASTEST_SKEW)
+        skew = clamp(fault.drift * (outputs.eligible + 0.5) * clock.dt_s, _MIN_SKEW, _MAX_SKEW)
         outputs.eligible += 1
         outputs.applied += skew != 0.0
         outputs.dose += skew * clock.dt_s
@@ -59,23 +86,27 @@ def drift_clock(window: Struct, outputs: Struct, fault: Struct, _: Record, clock
 
 
 class ClockDrift(ClockFault):
-    """A skew that grows steadily from nothing."""
+    """A rate error of the policy's clock that grows linearly from zero."""
 
     drift: Annotated[float, Unit("1/s")]
 
     block = drift_clock
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
         return Delivery(
-            self.drift, 2 * tally["dose"] / (tally["eligible"] * period_s) ** 2, "1/s", 0.01 * abs(self.drift)
+            self.drift, 2 * counters["dose"] / (counters["eligible"] * period_s) ** 2, "1/s", 0.01 * abs(self.drift)
         )
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {"drift": (self.drift, 0.0, "1/s")}
+        return {"drift": Level(self.drift, 0.0, "1/s")}
 
 
-@block(reads=["active"], writes=[*FAULT_COUNTERS, "misreading_s"], parameters=["offset"])
-def offset_clock(window: Struct, outputs: Struct, fault: Struct, _s: Record, _c: Clock) -> None:
+class OffsetParameters(Record):
+    offset: float
+
+
+@block
+def offset_clock(window: Window, outputs: MisreadingOutputs, fault: OffsetParameters, _s: Record, _c: Clock) -> None:
     outputs.misreading_s = fault.offset * window.active
     outputs.eligible += window.active
     outputs.applied += outputs.misreading_s != 0.0
@@ -83,21 +114,25 @@ def offset_clock(window: Struct, outputs: Struct, fault: Struct, _s: Record, _c:
 
 
 class ClockOffset(ClockFault):
-    """Makes the policy's clock read ahead (positive) or behind, until the window closes."""
+    """A constant error: the policy's clock reads ahead (positive `offset`) or behind until the window closes."""
 
     offset: Annotated[float, Unit("s")]
 
     block = offset_clock
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
-        return mean_dose(self.offset, "s", tally)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+        return injected_mean(self.offset, "s", counters)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {"offset": (self.offset, 0.0, "s")}
+        return {"offset": Level(self.offset, 0.0, "s")}
 
 
-@block(reads=["active"], writes=[*FAULT_COUNTERS, "misreading_s"], parameters=["step"], state=["was_active"])
-def step_clock(window: Struct, outputs: Struct, fault: Struct, state: Struct, _: Record) -> None:
+class StepParameters(Record):
+    step: float
+
+
+@block
+def step_clock(window: Window, outputs: MisreadingOutputs, fault: StepParameters, state: EdgeState, _c: Clock) -> None:
     if has_opened(window, state):
         outputs.eligible += 1
         outputs.applied += fault.step != 0.0
@@ -106,38 +141,43 @@ def step_clock(window: Struct, outputs: Struct, fault: Struct, state: Struct, _:
 
 
 class ClockStep(ClockFault):
-    """Sets the policy's clock forward (positive) or back each time the window opens, for good."""
+    """A permanent jump of the policy's clock, forward (positive `step`) or back, each time the window opens."""
 
     step: Annotated[float, Unit("s")]
 
     block = step_clock
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
-        return mean_dose(self.step, "s", tally)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+        return injected_mean(self.step, "s", counters)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {"step": (self.step, 0.0, "s")}
+        return {"step": Level(self.step, 0.0, "s")}
 
 
-@block(reads=["active"], writes=[*FAULT_COUNTERS, "misreading_s"], parameters=["stream", "jitter"])
-def jitter_clock(window: Struct, outputs: Struct, fault: Struct, _: Record, clock: Clock) -> None:
+class JitterParameters(Record):
+    stream: float
+    jitter: float
+
+
+@block
+def jitter_clock(window: Window, outputs: MisreadingOutputs, fault: JitterParameters, _s: Record, clock: Clock) -> None:
     outputs.misreading_s = 0.0
     if window.active:
         outputs.misreading_s = fault.jitter * (2.0 * uniform(fault.stream, clock.episode, clock.tick, 0) - 1.0)
         outputs.eligible += 1
         outputs.applied += 1
-        outputs.dose += 2.0 * abs(outputs.misreading_s)  # whose mean is the jitter
+        outputs.dose += 2.0 * abs(outputs.misreading_s)  # the expected value of this term is `jitter`
 
 
 class ClockJitter(ClockFault):
-    """Makes each reading of the policy's clock wrong by up to `jitter`, either way."""
+    """A random error of up to plus or minus `jitter` in each reading of the policy's clock."""
 
     jitter: Time
 
     block = jitter_clock
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
-        return mean_dose(self.jitter, "s", tally, SIGMAS * self.jitter / math.sqrt(3 * tally["eligible"]))
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+        return injected_mean(self.jitter, "s", counters, SIGMAS * self.jitter / math.sqrt(3 * counters["eligible"]))
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {"jitter": (self.jitter, 0.0, "s")}
+        return {"jitter": Level(self.jitter, 0.0, "s")}

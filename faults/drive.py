@@ -1,22 +1,27 @@
-"""A drive that trips by itself.
-
-A drive that loses power and comes back.
-"""
+"""Faults of the drive itself: an internal error, or a power cycle."""
 
 from collections.abc import Mapping, Sequence
 
-from twinrig.faults.common import has_opened
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import ERROR_OVERRIDE, Delivery, Family, OverrideFault, RigFault, Severities
+from twinrig.sdk.fault import (
+    ERROR_OVERRIDE,
+    Delivery,
+    EdgeState,
+    Family,
+    OverrideFault,
+    RigFault,
+    Severities,
+    Window,
+    has_opened,
+)
 from twinrig.util.errors import ConfigError
 
 
 class DriveError(OverrideFault):
-    """An emulated drive faults, and says so in its own protocol."""
+    """An internal error of an emulated drive, which reports it in its own protocol."""
 
     trips_drive = True
 
@@ -36,16 +41,23 @@ class DriveError(OverrideFault):
         for name in axes:
             axis = rig.axes[name]
             if axis.link and axis.role != "served" and rig.links[axis.link].channel:
-                raise ConfigError(f"cannot make the real drive of {name} fault. Serve the axis, or use --as lockstep.")
+                raise ConfigError(
+                    f"cannot inject an error into the real drive of {name}. Give the axis `role: served`, "
+                    "or use --as lockstep."
+                )
 
 
-@block(reads=["active"], writes=["eligible"], state=["was_active"])
-def ask_for_action(window: Struct, tally: Struct, _p: Record, state: Struct, _c: Clock) -> None:
-    tally.eligible += has_opened(window, state)
+class ActionRequests(Record):
+    eligible: float  # the harness runs the action each time this increases, and keeps the other counters
+
+
+@block
+def ask_for_action(window: Window, counters: ActionRequests, _p: Record, state: EdgeState, _c: Clock) -> None:
+    counters.eligible += has_opened(window, state)
 
 
 class DriveRestart(RigFault):
-    """Carries out one of the rig's actions each time the window opens."""
+    """A restart of the drive: a rig action, `power_cycle` by default, runs each time the window opens."""
 
     action: str = "power_cycle"
 
@@ -56,8 +68,8 @@ class DriveRestart(RigFault):
     def family(self) -> Family:
         return "actuation"
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        return Delivery(tally["eligible"], tally["applied"], "", 0.0)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        return Delivery(counters["eligible"], counters["applied"], "", 0.0)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
         return {}

@@ -1,15 +1,25 @@
-"""A policy that stalls, runs below its rate, or restarts. Meanwhile the tick repeats its last command."""
+"""Faults that stall, slow or restart the policy. While the policy is not running, its last command is repeated."""
 
 from collections.abc import Mapping, Sequence
 
 from twinrig.config.fields import Fraction, Time
-from twinrig.faults.common import has_opened, share_dose
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import FAULT_COUNTERS, Delivery, Family, Fault, InjectionPoint, Severities
+from twinrig.sdk.fault import (
+    Counters,
+    Delivery,
+    EdgeState,
+    Family,
+    Fault,
+    InjectionPoint,
+    Level,
+    Severities,
+    Window,
+    has_opened,
+    injected_fraction,
+)
 
 
 class PolicyFault(Fault):
@@ -20,8 +30,20 @@ class PolicyFault(Fault):
         return "actuation"
 
 
-@block(reads=["active"], writes=[*FAULT_COUNTERS, "stalled"], parameters=["share"], state=["credit"])
-def slow_policy(window: Struct, outputs: Struct, fault: Struct, state: Struct, _: Record) -> None:
+class StallOutputs(Counters):
+    stalled: float
+
+
+class RateParameters(Record):
+    share: float
+
+
+class RateState(Record):
+    credit: float  # grows by `share` in each tick; the policy runs when it reaches 1
+
+
+@block
+def slow_policy(window: Window, outputs: StallOutputs, fault: RateParameters, state: RateState, _c: Clock) -> None:
     outputs.stalled = 0.0
     if window.active:
         state.credit += fault.share
@@ -32,50 +54,59 @@ def slow_policy(window: Struct, outputs: Struct, fault: Struct, state: Struct, _
 
 
 class PolicyStall(PolicyFault):
-    """Keeps the policy from running."""
+    """A stall: the policy does not run while the window is open."""
 
     block = slow_policy
 
     def parameters(self) -> Mapping[str, float]:
         return {"share": 0.0}
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        return share_dose(1.0, tally)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        return injected_fraction(1.0, counters)
 
 
 class PolicyRate(PolicyFault):
-    """Runs the policy at a `share` of the scenario's rate."""
+    """A reduced rate: the policy runs at the fraction `share` of the scenario's rate."""
 
     share: Fraction
 
     block = slow_policy
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        ran = 1 - tally["applied"] / tally["eligible"]
-        return Delivery(self.share / period_s, ran / period_s, "Hz", 1 / (tally["eligible"] * period_s))
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        run_fraction = 1 - counters["applied"] / counters["eligible"]
+        return Delivery(self.share / period_s, run_fraction / period_s, "Hz", 1 / (counters["eligible"] * period_s))
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {"share": (self.share, 1.0, "")}
+        return {"share": Level(self.share, 1.0, "")}
 
 
-@block(
-    reads=["active"],
-    writes=[*FAULT_COUNTERS, "stalled", "restart"],
-    parameters=["downtime"],
-    state=["was_active", "left_s"],
-)
-def restart_policy(window: Struct, outputs: Struct, fault: Struct, state: Struct, clock: Clock) -> None:
+class RestartOutputs(StallOutputs):
+    restart: float
+
+
+class RestartParameters(Record):
+    downtime: float
+
+
+class RestartState(EdgeState):
+    left_s: float  # the remaining downtime
+
+
+@block
+def restart_policy(
+    window: Window, outputs: RestartOutputs, fault: RestartParameters, state: RestartState, clock: Clock
+) -> None:
     outputs.restart = has_opened(window, state)
     if outputs.restart:
         state.left_s = fault.downtime
         outputs.eligible += 1
-        outputs.applied += clock.tick > 0  # before its first step there is nothing to lose
+        outputs.applied += clock.tick > 0  # a restart before the first step has no effect
     outputs.stalled = state.left_s > clock.dt_s / 2
     state.left_s -= clock.dt_s * outputs.stalled
 
 
 class PolicyRestart(PolicyFault):
-    """Each time the window opens, the policy is away for `downtime`, and then starts with its first state at time 0."""
+    """A restart each time the window opens: after `downtime`, the policy starts from its initial state at time 0."""
 
     downtime: Time = 0.0
 
@@ -89,8 +120,8 @@ class PolicyRestart(PolicyFault):
     def family(self) -> Family:
         return "state"
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        return Delivery(tally["eligible"], tally["applied"], "", 0.0 if self.start else 1.0)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        return Delivery(counters["eligible"], counters["applied"], "", 0.0 if self.start else 1.0)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {"downtime": (self.downtime, 0.0, "s")} if self.downtime else {}
+        return {"downtime": Level(self.downtime, 0.0, "s")} if self.downtime else {}

@@ -1,4 +1,4 @@
-"""Faults in what the policy is shown. Readback, and so every check and limit, keeps the truth."""
+"""Faults in the feedback that the policy sees. Checks and limits still use the unmodified feedback."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,31 +7,39 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from twinrig.config.fields import AnyQuantity, Fraction, Unit
-from twinrig.config.units import show
-from twinrig.faults.common import SIGMAS, mean_dose, share_dose
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.jit.primitives import address_of, floats_at
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 from twinrig.loop.random import normal, uniform
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
-    FAULT_COUNTERS,
+    SIGMAS,
     AxisFault,
+    Counters,
     Delivery,
     Family,
     InjectionPoint,
+    Level,
     Severities,
+    Window,
     check_lasts_a_tick,
+    injected_fraction,
+    injected_mean,
 )
 from twinrig.util.errors import ConfigError
 
-_WRITES = (*FAULT_COUNTERS, "value")
-_SLOTS = 128
+_SLOTS = 128  # the length of the history that `stale_state` keeps
+
+
+class SensorOutputs(Counters):
+    value: float  # the signal as the policy will see it
 
 
 class SensorFault(AxisFault):
+    """A fault in one feedback signal of an axis."""
+
     signal: Literal["position", "velocity", "torque", "current"] = "velocity"
 
     stage = InjectionPoint.SENSOR
@@ -45,8 +53,8 @@ class SensorFault(AxisFault):
         return MEASURED[self.signal]
 
 
-class SizedFault(SensorFault):
-    """One with an amount in its signal's unit."""
+class AmountFault(SensorFault):
+    """A sensor fault whose level is a quantity in the signal's unit. `key` names the field that holds it."""
 
     key: ClassVar[str]
     is_signed: ClassVar[bool] = False
@@ -59,58 +67,67 @@ class SizedFault(SensorFault):
     @model_validator(mode="after")
     def _check_amount(self) -> Self:
         if self.amount < 0 and not self.is_signed:
-            raise ConfigError(f"is {show(self.amount, self.unit)}; it must be 0 or more.", self.key)
+            raise ConfigError(f"is {getattr(self, self.key).text}; it must be 0 or more.", self.key)
         return self
 
     def parameters(self) -> Mapping[str, float]:
         return {self.key: self.amount}
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {self.key: (self.amount, 0.0, self.unit)}
+        return {self.key: Level(self.amount, 0.0, self.unit)}
 
 
-def _take_chance(window: Struct, seen: Struct) -> bool:
-    """A signal that the drive does not report gives none."""
-    is_eligible = window.active != 0.0 and math.isfinite(seen.value)
-    seen.eligible += is_eligible
+def _count_eligible(window: Window, outputs: SensorOutputs) -> bool:
+    """Count this tick as eligible if the window is open and the drive reports the signal. Return whether it is."""
+    is_eligible = window.active != 0.0 and math.isfinite(outputs.value)
+    outputs.eligible += is_eligible
     return is_eligible
 
 
-@block(reads=["active"], writes=_WRITES, parameters=["stream", "deviation"])
-def add_noise(window: Struct, seen: Struct, noise: Struct, _: Record, clock: Clock) -> None:
-    if _take_chance(window, seen):
+class NoiseParameters(Record):
+    stream: float
+    deviation: float
+
+
+@block
+def add_noise(window: Window, outputs: SensorOutputs, noise: NoiseParameters, _s: Record, clock: Clock) -> None:
+    if _count_eligible(window, outputs):
         error = noise.deviation * normal(noise.stream, clock.episode, clock.tick, 0)
-        seen.value += error
-        seen.applied += 1
-        seen.dose += error * error
+        outputs.value += error
+        outputs.applied += 1
+        outputs.dose += error * error
 
 
-class Noise(SizedFault):
-    """Adds white Gaussian noise of a standard `deviation`."""
+class Noise(AmountFault):
+    """White Gaussian noise with the given standard `deviation`."""
 
     deviation: AnyQuantity
 
     key = "deviation"
     block = add_noise
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        count = tally["eligible"]
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        count = counters["eligible"]
         return Delivery(
-            self.amount, math.sqrt(tally["dose"] / count), self.unit, SIGMAS * self.amount / math.sqrt(2 * count)
+            self.amount, math.sqrt(counters["dose"] / count), self.unit, SIGMAS * self.amount / math.sqrt(2 * count)
         )
 
 
-@block(reads=["active"], writes=_WRITES, parameters=["offset"])
-def add_bias(window: Struct, seen: Struct, bias: Struct, _s: Record, _c: Clock) -> None:
-    if _take_chance(window, seen):
-        truth = seen.value
-        seen.value += bias.offset
-        seen.applied += seen.value != truth
-        seen.dose += seen.value - truth
+class BiasParameters(Record):
+    offset: float
 
 
-class Bias(SizedFault):
-    """Adds an `offset`."""
+@block
+def add_bias(window: Window, outputs: SensorOutputs, bias: BiasParameters, _s: Record, _c: Clock) -> None:
+    if _count_eligible(window, outputs):
+        original = outputs.value
+        outputs.value += bias.offset
+        outputs.applied += outputs.value != original
+        outputs.dose += outputs.value - original
+
+
+class Bias(AmountFault):
+    """A constant `offset` added to the signal."""
 
     offset: AnyQuantity
 
@@ -118,47 +135,63 @@ class Bias(SizedFault):
     is_signed = True
     block = add_bias
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
-        return mean_dose(self.amount, self.unit, tally)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+        return injected_mean(self.amount, self.unit, counters)
 
 
-@block(reads=["active"], writes=_WRITES, parameters=["step"])
-def quantise(window: Struct, seen: Struct, grid: Struct, _s: Record, _c: Clock) -> None:
-    if _take_chance(window, seen) and grid.step:
-        truth = seen.value
-        seen.value = grid.step * ((truth / grid.step + 0.5) // 1.0)
-        seen.applied += seen.value != truth
-        seen.dose = max(seen.dose, abs(seen.value - truth))
+class QuantisationParameters(Record):
+    step: float
 
 
-class Quantisation(SizedFault):
-    """Rounds to the nearest multiple of a `step`."""
+@block
+def quantise(window: Window, outputs: SensorOutputs, fault: QuantisationParameters, _s: Record, _c: Clock) -> None:
+    if _count_eligible(window, outputs) and fault.step:
+        original = outputs.value
+        outputs.value = fault.step * ((original / fault.step + 0.5) // 1.0)
+        outputs.applied += outputs.value != original
+        outputs.dose = max(outputs.dose, abs(outputs.value - original))
+
+
+class Quantisation(AmountFault):
+    """Quantisation: the signal is rounded to the nearest multiple of `step`."""
 
     step: AnyQuantity
 
     key = "step"
     block = quantise
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        """Twice the worst error, which reaches the step only if the signal moves."""
-        return Delivery(self.amount, 2 * tally["dose"], self.unit, self.amount)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        """Report twice the largest rounding error. That reaches `step` only if the signal moves."""
+        return Delivery(self.amount, 2 * counters["dose"], self.unit, self.amount)
 
 
-@block(
-    reads=["active"], writes=_WRITES, parameters=["stream", "probability", "holds", "instead"], state={"last": math.nan}
-)
-def withhold(window: Struct, seen: Struct, fault: Struct, state: Struct, clock: Clock) -> None:
+class DropoutParameters(Record):
+    stream: float
+    probability: float
+    holds: float  # 1 to replace a missing sample with the last good one
+    instead: float  # the replacement otherwise
+
+
+class DropoutState(Record):
+    last: float = math.nan
+
+
+@block
+def withhold(
+    window: Window, outputs: SensorOutputs, fault: DropoutParameters, state: DropoutState, clock: Clock
+) -> None:
+    """Replace the sample, with the fault's probability, by the last good sample or by a fixed value."""
     if math.isnan(state.last):
-        state.last = seen.value
-    if _take_chance(window, seen) and uniform(fault.stream, clock.episode, clock.tick, 0) < fault.probability:
-        seen.value = state.last if fault.holds else fault.instead
-        seen.applied += 1
+        state.last = outputs.value
+    if _count_eligible(window, outputs) and uniform(fault.stream, clock.episode, clock.tick, 0) < fault.probability:
+        outputs.value = state.last if fault.holds else fault.instead
+        outputs.applied += 1
     else:
-        state.last = seen.value
+        state.last = outputs.value
 
 
 class Dropout(SensorFault):
-    """With a probability a sample is missing, and the policy `reads` the last one, zero or NaN."""
+    """Missing samples: with the given `probability`, the policy `reads` the last good sample, zero or NaN."""
 
     probability: Fraction = 1.0
     reads: Literal["last", "zero", "nan"] = "last"
@@ -170,18 +203,18 @@ class Dropout(SensorFault):
         return self.probability == 1
 
     def parameters(self) -> Mapping[str, float]:
-        instead = math.nan if self.reads == "nan" else 0.0
-        return {"probability": self.probability, "holds": self.reads == "last", "instead": instead}
+        replacement = math.nan if self.reads == "nan" else 0.0
+        return {"probability": self.probability, "holds": self.reads == "last", "instead": replacement}
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        return share_dose(self.probability, tally)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        return injected_fraction(self.probability, counters)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {"probability": (self.probability, 0.0, "")}
+        return {"probability": Level(self.probability, 0.0, "")}
 
 
 class Stuck(SensorFault):
-    """Shows a fixed `value`, or the last one before the window opened."""
+    """A stuck sensor, which reads a fixed `value`, or its last value before the window opened."""
 
     value: AnyQuantity | None = None
 
@@ -197,32 +230,45 @@ class Stuck(SensorFault):
         return self
 
     def parameters(self) -> Mapping[str, float]:
-        instead = self.value.to(self.unit, "value") if self.value else 0.0
-        return {"probability": 1.0, "holds": self.value is None, "instead": instead}
+        replacement = self.value.to(self.unit, "value") if self.value else 0.0
+        return {"probability": 1.0, "holds": self.value is None, "instead": replacement}
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        return share_dose(1.0, tally)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        return injected_fraction(1.0, counters)
 
 
-@block(reads=["active"], writes=_WRITES, parameters=["age"], state=[*(f"slot_{n}" for n in range(_SLOTS)), "stored"])
-def age_value(window: Struct, seen: Struct, stale: Struct, state: Struct, clock: Clock) -> None:
-    """The slots are a ring of samples, as many ticks apart as it takes to span the age."""
+class AgeParameters(Record):
+    age: float
+
+
+class HistoryState(Record):
+    """The named part of the state, which comes after the slots of the history."""
+
+    stored: float  # samples written so far
+
+
+@block(state=[*(f"slot_{n}" for n in range(_SLOTS)), "stored"])
+def age_value(window: Window, outputs: SensorOutputs, fault: AgeParameters, state: HistoryState, clock: Clock) -> None:
+    """Replace the sample by an older one from a ring buffer, which is decimated as needed to span the age."""
     slots = floats_at(address_of(state))
-    age_ticks = int(stale.age / clock.dt_s + 0.5 + 1e-9)
+    age_ticks = int(fault.age / clock.dt_s + 0.5 + 1e-9)
     stride = age_ticks // (_SLOTS - 1) + 1
     while state.stored <= clock.tick // stride:
-        slots[int(state.stored) % _SLOTS] = seen.value
+        slots[int(state.stored) % _SLOTS] = outputs.value
         state.stored += 1
-    if _take_chance(window, seen):
+    if _count_eligible(window, outputs):
         sample = max(clock.tick - age_ticks + stride // 2, 0) // stride
-        seen.value = slots[sample % _SLOTS]
+        outputs.value = slots[sample % _SLOTS]
         age_s = (clock.tick - sample * stride) * clock.dt_s
-        seen.applied += age_s > 0.0
-        seen.dose = max(seen.dose, age_s)
+        outputs.applied += age_s > 0.0
+        outputs.dose = max(outputs.dose, age_s)
 
 
 class StaleState(SensorFault):
-    """Shows the value of `age` ago, with no sign that it is old: the first one, until there is enough history."""
+    """A stale signal: the policy sees the value from `age` earlier, with nothing to show that it is old.
+
+    Until there is enough history, the policy sees the first value of the run.
+    """
 
     age: Annotated[float, Unit("s", at_least=0, at_most=60)]
 
@@ -235,8 +281,8 @@ class StaleState(SensorFault):
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
         check_lasts_a_tick(self.age, period_s, "age")
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        return Delivery(self.age, tally["dose"], "s", period_s + self.age / _SLOTS)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        return Delivery(self.age, counters["dose"], "s", period_s + self.age / _SLOTS)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {"age": (self.age, 0.0, "s")}
+        return {"age": Level(self.age, 0.0, "s")}

@@ -1,1 +1,1 @@
-"""Faults in the frames on a link."""
+"""Faults that act on the frames of a link."""

@@ -1,4 +1,7 @@
-"""Frames that never arrive."""
+"""Link faults that drop frames: at random, in bursts, or all of them.
+
+`PacketLoss` and its block, `drop_frames`, are the example to copy for a new fault.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,65 +9,85 @@ from typing import ClassVar
 
 from twinrig.config.fields import Duration, Fraction
 from twinrig.config.units import show
-from twinrig.faults.common import SIGMAS, share_dose
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import Disposition, Frame, Queue, frame_at
-from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 from twinrig.loop.random import uniform
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import FAULT_COUNTERS, LINK_PARAMETERS, Delivery, LinkFault, Severities, is_targeted
+from twinrig.sdk.fault import (
+    SIGMAS,
+    Counters,
+    Delivery,
+    Level,
+    LinkFault,
+    LinkParameters,
+    Severities,
+    Window,
+    injected_fraction,
+    is_targeted,
+)
 from twinrig.util.errors import ConfigError
 
-_RISK_OF_LONGER_SILENCE = 0.01
+_LONGER_GAP_PROBABILITY = 0.01  # the accepted chance that a gap in traffic exceeds the estimate of `silences_s`
 
 
-def _drop(frame: Frame, fault: Struct, tally: Struct) -> None:
-    """Where two faults drop one frame, both count it, and the log names the first."""
-    if frame.disposition != Disposition.DROPPED:
-        frame.disposition, frame.fault = Disposition.DROPPED, int(fault.fault)
-    tally.applied += 1
+class RandomParameters(LinkParameters):
+    """The parameters of a `RandomFault`'s block. Each field takes the value of the key with the same name."""
+
+    probability: float
 
 
-@block(reads=["active"], writes=FAULT_COUNTERS, parameters=[*LINK_PARAMETERS, "probability"], memories=[Queue])
-def drop_frames(window: Struct, tally: Struct, loss: Struct, _: Record, clock: Clock, frames: Queue) -> None:
+class RandomFault(LinkFault):
+    """A link fault that affects each frame with a given probability."""
+
+    probability: Fraction
+
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        return injected_fraction(self.probability, counters)
+
+    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+        return {"probability": Level(self.probability, baseline=0.0, unit="")}
+
+
+@block
+def drop_frames(
+    window: Window, counters: Counters, fault: RandomParameters, _state: Record, clock: Clock, frames: Queue
+) -> None:
+    """Drop each targeted frame of this tick with the fault's probability."""
     if not window.active:
         return
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if is_targeted(frame, loss):
-            tally.eligible += 1
-            if uniform(loss.stream, clock.episode, clock.tick, frame.draw) < loss.probability:
-                _drop(frame, loss, tally)
+        if is_targeted(frame, fault):
+            counters.eligible += 1
+            # Unlike `index`, `frame.draw` stays the same when other faults add or remove frames.
+            if uniform(fault.stream, clock.episode, clock.tick, frame.draw) < fault.probability:
+                _drop(frame, fault, counters)
 
 
-class ChanceFault(LinkFault):
-    """One that takes frames with a probability."""
-
-    probability: Fraction
-
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        return share_dose(self.probability, tally)
-
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {"probability": (self.probability, 0.0, "")}
+def _drop(frame: Frame, fault: LinkParameters, counters: Counters) -> None:
+    """Mark a frame as dropped. If two faults drop the same frame, both count it, and the frame log names the first."""
+    if frame.disposition != Disposition.DROPPED:
+        frame.disposition, frame.fault = Disposition.DROPPED, int(fault.fault)
+    counters.applied += 1
 
 
-class PacketLoss(ChanceFault):
-    """Drops each frame with a probability."""
+class PacketLoss(RandomFault):
+    """Random loss: each frame is dropped with the given `probability`."""
 
     block = drop_frames
 
     def silences_s(self, period_s: float, window_s: float) -> float:
         if self.probability in (0, 1):
             return window_s * self.probability
-        chances = max(window_s / period_s * (1 - self.probability), 1.0)
-        return min(window_s, period_s * math.log(_RISK_OF_LONGER_SILENCE / chances) / math.log(self.probability))
+        # A gap can start after each frame that gets through, and lasts n ticks or more with a chance of probability^n.
+        gap_count = max(window_s / period_s * (1 - self.probability), 1.0)
+        return min(window_s, period_s * math.log(_LONGER_GAP_PROBABILITY / gap_count) / math.log(self.probability))
 
 
 class Blackout(LinkFault):
-    """Drops every frame."""
+    """Total loss: every frame is dropped."""
 
     probability: ClassVar[float] = 1.0
     block = drop_frames
@@ -73,43 +96,51 @@ class Blackout(LinkFault):
     def replaces_value(self) -> bool:
         return not self.message
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        return share_dose(self.probability, tally)
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        return injected_fraction(self.probability, counters)
 
     def silences_s(self, period_s: float, window_s: float) -> float:
         return window_s
 
 
-@block(
-    reads=["active"],
-    writes=FAULT_COUNTERS,
-    parameters=[*LINK_PARAMETERS, "probability", "length"],
-    state=["is_down", "open_s"],
-    memories=[Queue],
-)
-def drop_bursts(window: Struct, tally: Struct, loss: Struct, state: Struct, clock: Clock, frames: Queue) -> None:
-    """A chain of two states (Gilbert, 1960). It runs outside the window too, so moving that moves no burst."""
-    draw, ending = uniform(loss.stream, clock.episode, clock.tick, 0), clock.dt_s / loss.length
+class BurstParameters(RandomParameters):
+    length: float
+
+
+class BurstState(Record):
+    is_down: float  # 1 during a burst
+    open_s: float  # the total time for which the window has been open
+
+
+@block
+def drop_bursts(
+    window: Window, counters: Counters, fault: BurstParameters, state: BurstState, clock: Clock, frames: Queue
+) -> None:
+    """Drop frames while a two-state Markov chain is in its bad state (Gilbert, 1960).
+
+    The chain also runs while the window is closed, so moving the window does not move the bursts.
+    """
+    draw, end_probability = uniform(fault.stream, clock.episode, clock.tick, 0), clock.dt_s / fault.length
     if clock.first:
-        state.is_down = draw < loss.probability
+        state.is_down = draw < fault.probability
     elif state.is_down:
-        state.is_down = draw >= ending
+        state.is_down = draw >= end_probability
     else:
-        state.is_down = draw * (1.0 - loss.probability) < ending * loss.probability
+        state.is_down = draw * (1.0 - fault.probability) < end_probability * fault.probability
     if not window.active:
         return
     state.open_s += clock.dt_s
-    tally.dose = state.open_s  # for the tolerance, which depends on how many bursts there was time for
+    counters.dose = state.open_s  # the tolerance depends on how many bursts fit into this time
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        if is_targeted(frame, loss):
-            tally.eligible += 1
+        if is_targeted(frame, fault):
+            counters.eligible += 1
             if state.is_down:
-                _drop(frame, loss, tally)
+                _drop(frame, fault, counters)
 
 
-class BurstLoss(ChanceFault):
-    """Drops every frame in bursts of a mean `length`, which take up a share of the time."""
+class BurstLoss(RandomFault):
+    """Loss in bursts of a mean `length`, which together cover the fraction `probability` of the time."""
 
     length: Duration
 
@@ -118,22 +149,25 @@ class BurstLoss(ChanceFault):
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
         if self.length < period_s:
             raise ConfigError(
-                f"is less than a tick. Make it {show(period_s, 's')} or more, or use packet_loss.", "length"
+                f"is shorter than one tick. Make it at least {show(period_s, 's')}, or use packet_loss.", "length"
             )
-        if self.probability > (most := self.length / (self.length + period_s)):
+        if self.probability > (maximum := self.length / (self.length + period_s)):
             raise ConfigError(
-                f"leaves no tick between bursts. Keep it under {most:.3g}, or use blackout.", "probability"
+                f"leaves no tick between bursts. Keep it below {maximum:.3g}, or use blackout.", "probability"
             )
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery:
-        share, one_burst = self.probability, self.length / tally["dose"]
-        deviation = (1 - share) * math.sqrt(2 * share * one_burst)
-        # Among few bursts, a single long one is likelier than the deviation says.
-        return Delivery(share, tally["applied"] / tally["eligible"], "", SIGMAS * (deviation + one_burst))
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+        burst_fraction = self.length / counters["dose"]  # of the window, for one burst of mean length
+        deviation = (1 - self.probability) * math.sqrt(2 * self.probability * burst_fraction)
+        # With few bursts, one long burst is more likely than the standard deviation suggests.
+        tolerance = SIGMAS * (deviation + burst_fraction)
+        return Delivery(self.probability, counters["applied"] / counters["eligible"], "", tolerance)
 
     def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {**super().severities(rig, axes), "length": (self.length, 0.0, "s")}
+        return {**super().severities(rig, axes), "length": Level(self.length, baseline=0.0, unit="s")}
 
     def silences_s(self, period_s: float, window_s: float) -> float:
-        bursts = max(window_s * self.probability / self.length, 1.0)
-        return min(window_s, self.length * math.log(bursts / _RISK_OF_LONGER_SILENCE)) if self.probability else 0.0
+        if not self.probability:
+            return 0.0
+        burst_count = max(window_s * self.probability / self.length, 1.0)
+        return min(window_s, self.length * math.log(burst_count / _LONGER_GAP_PROBABILITY))

@@ -1,9 +1,4 @@
-"""Finds the policy, world or twin that a file's `kind` names.
-
-What every policy, world and twin is to the harness: keys that give a block with its numbers and wiring.
-
-The decorators that define a policy, a world or a twin.
-"""
+"""Policies, worlds and twins, together called components: their base classes, decorators and loader."""
 
 import dataclasses
 import typing
@@ -31,57 +26,46 @@ from twinrig.loop.natives import Native
 from twinrig.loop.program import Program
 from twinrig.util.errors import ConfigError, KeyPath
 
-HostedFunction = Callable[[Sequence[float], float], Sequence[float]]
-
+HostedFunction = Callable[[Sequence[float], float], Sequence[float]]  # (inputs, time_s) -> outputs
 ComponentKind = Literal["policy", "world", "twin"]
-
-__all__ = [
-    "BlockDefinition",
-    "BlockSpec",
-    "Component",
-    "Foreign",
-    "HostedPolicy",
-    "component_keys",
-    "keys_of",
-    "load_component",
-    "policy",
-    "twin",
-    "units_of",
-    "world",
-]  # fmt: skip
 
 
 class HostedPolicy(NamedTuple):
-    step: HostedFunction  # from inputs and time to outputs
+    """A running policy in plain Python, which is called from outside the tick."""
+
+    step: HostedFunction
     code: UserCode | None = None  # the copy of the user's file that `step` runs
 
 
 @dataclass(frozen=True)
 class BlockSpec:
-    """A block with its numbers and its wiring. `reads` and `writes` map its fields to their units."""
+    """A block with its parameter values and wiring. `reads` and `writes` map its fields to their units."""
 
     block: Block
     parameters: Mapping[str, float]
     reads: Mapping[str, str]
     writes: Mapping[str, str]
     connect: Mapping[str, str]
-    tables: Sequence[ArrayLike] = ()  # its memories, which are `VALUES`
-    native: Native | None = None  # one more memory, after those
-    hosted: Callable[[], HostedPolicy] | None = None  # starts code in plain Python, afresh for each run
+    tables: Sequence[ArrayLike] = ()  # passed to the block as `Values` memories
+    native: Native | None = None  # passed as one more memory, after the tables
+    hosted: Callable[[], HostedPolicy] | None = None  # starts a fresh copy of a plain Python policy for each run
     files: Sequence[Path] = ()  # foreign code and its data, for the fingerprint. The main file comes first
-    code: UserCode | None = None  # the user's Python file that defines it
+    code: UserCode | None = None  # the user's Python file that defines the block
     ignores: Sequence[str] = ()  # inputs that have no effect with these parameters
 
     def memories(self, program: Program) -> list[Memory]:
+        """Allocate the block's memories in a program."""
         return [*map(program.values, self.tables), *([program.native(self.native)] if self.native else [])]
 
 
 class Component(Config):
+    """The base class for the keys of a policy, a world or a twin."""
+
     kind: str = ""
     connect: dict[str, str] = {}
 
     def settings(self) -> Mapping[str, Any]:
-        """Return the keys that set its behaviour, for its fingerprint. Those at their defaults are left out."""
+        """Return the keys that determine the behaviour, for the fingerprint. Keys at their defaults are omitted."""
         fields = type(self).model_fields
         keys = sorted(fields.keys() - {"kind", "connect"})
         return {key: getattr(self, key) for key in keys if getattr(self, key) != fields[key].default}
@@ -92,47 +76,49 @@ class Component(Config):
         return 0.0
 
     def check_timing(self, rate_hz: float, duration_s: float) -> None:
-        """Raises Problem if it could not act in such a run."""
+        """Raise ConfigError if the component cannot work at this rate, or within this duration."""
 
     def design(self) -> BlockSpec:
-        """May raise Problem."""
+        """Return the block that implements the component. Raises ConfigError if the keys do not allow one."""
         raise NotImplementedError
 
 
 class Foreign(Component):
-    """Code that cannot declare its own signals, so the file does: names and SI units, in the code's own order."""
+    """A component whose code cannot declare its signals. The file lists them with SI units, in the code's order."""
 
     reads: dict[Identifier, SiUnit] = {}
     writes: Annotated[dict[Identifier, SiUnit], Field(min_length=1)]
 
 
-def _read_undeclared(given: Any) -> float:
+def _parse_without_unit(given: Any) -> float:
+    """Return the SI value of a parameter that is declared as a plain `float`."""
     quantity = parse_quantity(given)
     if quantity.text.lower().endswith("hz"):
         raise ConfigError(
-            f"is {quantity.text}, which could be a rate or a speed, and the block declares no unit for it. "
+            f"is {quantity.text}, which could be a frequency or a rotational speed, and the parameter has no unit. "
             'Declare one, as in Annotated[float, "Hz"], or write 1/s or turn/s.'
         )
     return quantity.value
 
 
-_UNDECLARED_UNIT = Annotated[float, PlainValidator(_read_undeclared), WithJsonSchema({"type": ["number", "string"]})]
+_UNDECLARED_UNIT = Annotated[float, PlainValidator(_parse_without_unit), WithJsonSchema({"type": ["number", "string"]})]
 
 
 @dataclass(frozen=True)
 class BlockDefinition:
-    """What `@policy`, `@world` and `@twin` return."""
+    """A function decorated with `@policy`, `@world` or `@twin`, and its declarations."""
 
     sort: ComponentKind
     block: Block
-    fields: Mapping[str, tuple[Any, Any]]
+    fields: Mapping[str, tuple[Any, Any]]  # each parameter's type and default, for pydantic
     reads: Mapping[str, str]
     writes: Mapping[str, str]
     connect: Mapping[str, str] = field(default_factory=dict)
-    code: UserCode | None = None  # the user's file that it was loaded from
+    code: UserCode | None = None  # the user's file that contains the definition
 
     @cached_property
     def keys(self) -> type[Component]:
+        """The pydantic model that validates the block's keys in a scenario or rig file."""
         definition = self
 
         class Defined(Component):
@@ -164,17 +150,17 @@ def _decorator(sort: ComponentKind) -> Callable[..., Callable[[Callable[..., Non
         """Define a block: `function(inputs, outputs, parameters, state, clock)`, compiled into the tick.
 
         `reads` and `writes` map names to SI units. `connect` gives default signals for them. `parameters` is a class
-        with annotated fields, or maps names to units. `state` lists names that start at 0, or gives first values.
-        A `Record` class can stand for `reads`, `writes` or `state`, so that mypy checks the function.
+        with annotated fields, or maps names to units. `state` lists names that start at 0, or gives initial values.
+        A `Record` class can be given for `reads`, `writes` or `state`, so that mypy checks the function.
         """
         fields = _fields_of(parameters)
-        inputs, outputs = (structs.units_of(one) if isinstance(one, type) else one or {} for one in (reads, writes))
-        first_values = structs.first_values_of(state) if isinstance(state, type) else state
+        inputs, outputs = (structs.units_of(side) if isinstance(side, type) else side or {} for side in (reads, writes))
+        initial_values = structs.first_values_of(state) if isinstance(state, type) else state
         declare = block(
             reads=list(inputs),
             writes=list(outputs),
             parameters=list(fields),
-            state=first_values,
+            state=initial_values,
             memories=(),
             own_clock=sort == "policy",
         )
@@ -188,7 +174,7 @@ policy, world, twin = _decorator("policy"), _decorator("world"), _decorator("twi
 
 
 def _fields_of(parameters: Any) -> dict[str, tuple[Any, Any]]:
-    """Each parameter's type and default, from a mapping, a dataclass, a NamedTuple, a pydantic model or any class."""
+    """Return each parameter's type and default, from a mapping, dataclass, NamedTuple, pydantic model or class."""
     if parameters is None:
         return {}
     if isinstance(parameters, Mapping):
@@ -205,21 +191,21 @@ def _fields_of(parameters: Any) -> dict[str, tuple[Any, Any]]:
             defaults = {name: parameters._field_defaults.get(name, ...) for name in hints}
         else:
             defaults = {name: getattr(parameters, name, ...) for name in hints}
-        fields = {name: (_typed(name, hints[name]), default) for name, default in defaults.items()}
-    if taken := set(fields) & set(Component.model_fields):
-        raise TypeError(f"a parameter cannot be called {taken.pop()}, which is a key of every block")
+        fields = {name: (_field_type(name, hints[name]), default) for name, default in defaults.items()}
+    if reserved := set(fields) & set(Component.model_fields):
+        raise TypeError(f"a parameter cannot be called {reserved.pop()}, since that key is reserved")
     return fields
 
 
-def _typed(name: str, hint: Any) -> Any:
+def _field_type(name: str, hint: Any) -> Any:
     if hint is float:
         return _UNDECLARED_UNIT
     if hint in (int, bool):
         return hint
-    for note in typing.get_args(hint)[1:] if typing.get_origin(hint) is Annotated else ():
-        if isinstance(note, str | Unit):
-            return Annotated[float, Unit(note) if isinstance(note, str) else note]
-    raise TypeError(f'parameter {name} must be a float, an int, a bool or, say, Annotated[float, "rad/s"]')
+    for item in typing.get_args(hint)[1:] if typing.get_origin(hint) is Annotated else ():
+        if isinstance(item, str | Unit):
+            return Annotated[float, Unit(item) if isinstance(item, str) else item]
+    raise TypeError(f'parameter {name} must be a float, an int, a bool, or like Annotated[float, "rad/s"]')
 
 
 _GROUPS: dict[ComponentKind, Group] = {"policy": "policies", "world": "worlds", "twin": "twins"}
@@ -228,15 +214,16 @@ _GROUPS: dict[ComponentKind, Group] = {"policy": "policies", "world": "worlds", 
 def load_component(
     document: Document, path: KeyPath, sort: ComponentKind, default_kind: str | None = None
 ) -> Component:
+    """Validate the keys at `path` against the component that their `kind` names."""
     with document.locating(*path):
         keys = component_keys(document.at(path).get("kind", default_kind), sort)
     return document.validate(keys, path)
 
 
 def component_keys(kind: Any, sort: ComponentKind) -> type[Component]:
-    """Raises Problem."""
+    """Return the model of the keys of an installed kind, or of `./file.py:function`. Raises ConfigError."""
     if isinstance(kind, str) and ".py" in kind:
-        found = _from_file(kind)
+        found = _load_from_file(kind)
         if not isinstance(found, BlockDefinition) or found.sort != sort:
             raise ConfigError(f"is {kind}, which is not decorated with @twinrig.{sort}(...).", "kind")
     else:
@@ -248,17 +235,18 @@ def component_keys(kind: Any, sort: ComponentKind) -> type[Component]:
 
 
 def units_of(keys: type[BaseModel]) -> dict[str, Unit]:
-    """Of the keys that are one quantity each."""
+    """Return the unit of each key that holds a single quantity."""
     units = {}
-    for name, about in keys.model_fields.items():
-        options = typing.get_args(about.annotation) if typing.get_origin(about.annotation) is typing.Union else ()
-        notes = [*about.metadata, *(note for option in options for note in getattr(option, "__metadata__", ()))]
-        if unit := next((note for note in notes if isinstance(note, Unit)), None):
+    for name, info in keys.model_fields.items():
+        options = typing.get_args(info.annotation) if typing.get_origin(info.annotation) is typing.Union else ()
+        metadata = [*info.metadata, *(item for option in options for item in getattr(option, "__metadata__", ()))]
+        if unit := next((item for item in metadata if isinstance(item, Unit)), None):
             units[name] = unit
     return units
 
 
 def keys_of(plugin: Any) -> Any:
+    """Return the model of a plug-in's keys. A plug-in is either that model or a `BlockDefinition`."""
     return plugin.keys if isinstance(plugin, BlockDefinition) else plugin
 
 
@@ -266,15 +254,16 @@ def _check_definition(definition: BlockDefinition) -> None:
     try:
         definition.block.check_fields()
     except CompileError as error:
-        raise ConfigError(f"has a mistake: {error}", "kind") from error
+        raise ConfigError(f"has an error: {error}", "kind") from error
     for name, unit in {**definition.reads, **definition.writes}.items():
         try:
             check_si_unit(unit)
-        except ConfigError as problem:
-            raise ConfigError(f"declares {name}, which {problem}", "kind") from problem
+        except ConfigError as error:
+            raise ConfigError(f"declares {name}, which {error}", "kind") from error
 
 
-def _from_file(kind: str) -> Any:
+def _load_from_file(kind: str) -> Any:
+    """Run the user's file, and return the member that `kind` names."""
     file, colon, name = kind.rpartition(":")
     if not colon or not file.endswith(".py"):
         raise ConfigError(f"is {kind}. Write the file and the function, as in ./hold.py:hold.", "kind")

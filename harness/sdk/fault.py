@@ -1,10 +1,30 @@
-"""The keys that every fault has, and what a kind of fault must supply. Provisional for third parties."""
+"""Base classes and records for writing a fault. This interface is provisional for third parties.
+
+A fault has two parts:
+
+- A `Fault` subclass, whose fields are the keys of the fault's entry in a scenario file. It runs as plain Python, before
+  and after the run.
+- A block, which is compiled into the tick and injects the fault. The harness decides when the fault's window is open,
+  and tells the block through `Window.active`.
+
+To add a fault, start from `PacketLoss` in faults/link/loss.py:
+
+1. Choose an `InjectionPoint`. It determines where in the tick the block runs, and what the block can read and write.
+2. Write the block. Its inputs extend `Window` and its outputs extend `Counters`. Take random numbers from
+   `twinrig.loop.random` with the `stream` parameter, so that seeded runs repeat and other faults cannot shift them.
+3. Subclass `LinkFault`, `AxisFault` or `Fault`. Declare the keys, and set `block`. Unless the base class does so, also
+   set `stage` and `family`.
+4. Override `dose` to compute the injected level from the counters, and `severities` to name the keys that set it.
+5. Register the class in the `twinrig.faults` entry-point group. The entry point's name is the `kind` in scenario files.
+
+A run is invalid if a fault was never applied, or if its injected level is too far from the requested level.
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -20,34 +40,65 @@ from twinrig.util.errors import ConfigError
 if TYPE_CHECKING:
     from twinrig.schema.rig import Rig
 
-Family = Literal["observation", "state", "dynamics", "actuation", "task"]
+Family = Literal["observation", "state", "dynamics", "actuation", "task"]  # the category under which reports list it
+
+
+class InjectionPoint(Enum):
+    """The place in the tick where a fault's block runs."""
+
+    # On a link. The block's memories are this tick's frames, its own queue if `remembers_s` asks for one, and `tables`.
+    LINK = "link"
+    # On the policy's clock. The block may write any of CLOCK_EFFECTS, and runs once more for each missed tick.
+    CLOCK = "clock"
+    # Between the policy and the rig's limits. The block edits the fields of `Command` in place. It may read
+    # `commanding`, `readback_<signal>` (measured feedback) and `sent_<field>` (the last command on the wire).
+    ACTUATOR = "actuator"
+    # Between the feedback and the policy. The block edits the policy's inputs in place: any signal by its name, and
+    # the one that the fault's `signal` key selects as `value`.
+    SENSOR = "sensor"
+    # Inside an emulated drive. There is no block: the harness sets an override, and keeps the counters.
+    DRIVE = "drive"
+    # On the rig. The block adds 1 to `eligible` to request the fault's `action`. The harness adds 1 to `applied` once
+    # the action has run.
+    RIG = "rig"
+
+
+CLOCK_EFFECTS = (
+    "offset_s",  # time that the policy's clock has gained; this also changes when the policy runs
+    "misreading_s",  # an error in the clock's reading only
+    "stalled",  # 1 to keep the policy from running
+    "restart",  # 1 to restart the policy, with its initial state and its clock at 0
+)
+# The overrides of an emulated drive: ERROR_OVERRIDE, and `reported_<signal>` for each signal in REPORTED.
+ERROR_OVERRIDE = "injected_fault"
+REPORTED = ("position", "velocity", "torque", "temperature", "bus_voltage")
 
 
 class Window(Record):
     """The input of every fault's block."""
 
-    active: float  # 1 inside the fault's window
+    active: float  # 1 while the fault's window is open
 
 
 class Counters(Record):
-    """The totals that every fault's block adds to."""
+    """The outputs of every fault's block. They accumulate over the run, and are then passed to `Fault.dose`."""
 
-    eligible: float  # frames or ticks that it could have acted on
-    applied: float  # those that it did act on
-    dose: float  # the sum of the levels that it injected, in the fault's own unit
-    bound_s: float  # for how long a limit that it set was binding
+    eligible: float  # frames or ticks that the fault could have affected
+    applied: float  # frames or ticks that it did affect
+    dose: float  # a running statistic of the injected level, usually its sum, in a unit of the fault's choice
+    bound_s: float  # for a fault that imposes a limit, the time spent at that limit
 
 
 class FaultParameters(Record):
-    """The parameters that the harness supplies to a fault's block."""
+    """Parameters that the harness supplies to any block that declares them."""
 
-    stream: float  # for random draws
-    fault: float  # the fault's number
-    axis: float  # its axis's number, or -1 for all
+    stream: float  # the fault's own random stream
+    fault: float  # the fault's index in the scenario
+    axis: float  # the index of its axis, or -1 for all axes
 
 
 class LinkParameters(FaultParameters):
-    """A link fault also gets the ids that its `message` key lists, and -1 for the rest."""
+    """Parameters supplied to a link fault's block: the frame ids in its `message` key, padded with -1."""
 
     message_0: float
     message_1: float
@@ -59,120 +110,80 @@ class LinkParameters(FaultParameters):
     message_7: float
 
 
-FAULT_COUNTERS, SUPPLIED, LINK_PARAMETERS = names_of(Counters), names_of(FaultParameters), names_of(LinkParameters)
-MESSAGES = LINK_PARAMETERS[len(SUPPLIED) :]
-# The knobs of an emulated drive that a fault can hold: its error, and `reported_` before one of these.
-ERROR_OVERRIDE = "injected_fault"
-REPORTED = ("position", "velocity", "torque", "temperature", "bus_voltage")
+class EdgeState(Record):
+    """The state of a block that acts once each time its window opens. See `has_opened`."""
 
-# Each key that sets how hard a fault hits, with its SI value, the harmless value, and the unit.
-Severities = Mapping[str, tuple[float, float, str]]
+    was_active: float
 
 
-class InjectionPoint(Enum):
-    """Where in the tick a fault's block runs, and what else it is given."""
-
-    LINK = "link"  # the queue of this tick's frames, then its own queue if it asks for one, then its tables
-    CLOCK = "clock"  # may write any of CLOCK_EFFECTS; runs once more for each missed tick
-    ACTUATOR = "actuator"  # writes the fields of a command, in place; may read `readback_*`, `sent_*`, `commanding`
-    SENSOR = "sensor"  # writes what the policy is shown, in place: each field by name, and `value` for its `signal`
-    DRIVE = "drive"  # has no block: the harness holds a knob of an emulated drive, and keeps the totals
-    RIG = "rig"  # adds 1 to `eligible` to have the fault's `action` carried out, which then adds 1 to `applied`
+FAULT_COUNTERS, LINK_PARAMETERS = names_of(Counters), names_of(LinkParameters)
+_MESSAGE_PARAMETERS = LINK_PARAMETERS[len(names_of(FaultParameters)) :]
 
 
-# What the policy's clock has gained, which also moves when it runs; an error in its reading alone; 1 to keep it from
-# running; and 1 to restart it, with its first state and its clock at 0.
-CLOCK_EFFECTS = ("offset_s", "misreading_s", "stalled", "restart")
+class Level(NamedTuple):
+    """The SI value of a key that sets a fault's strength."""
+
+    value: float
+    baseline: float  # the value at which the fault has no effect
+    unit: str
+
+
+Severities = Mapping[str, Level]  # by key
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """What a fault was asked for and what it delivered, in one unit. A run is invalid if they are too far apart."""
+    """A fault's requested and injected levels. The run is invalid if they differ by more than the tolerance."""
 
-    asked: float
-    delivered: float
+    asked: float  # the requested level
+    delivered: float  # the injected level
     unit: str
     tolerance: float
 
 
 @dataclass(frozen=True)
 class FaultContext:
-    """What a fault finds in a run."""
+    """The parts of a run that `Fault.resolved` can look up."""
 
     rig: "Rig"
-    axes: Collection[str]  # those in use
-    left: Collection[str]  # those that a controller outside commands
+    axes: Collection[str]  # the axes that the scenario uses
+    left: Collection[str]  # the axes that an external controller commands
     buses: Sequence[PlacedRestBus]
 
 
-def choose_bus_axis(rig: "Rig", given: str | None, used: Collection[str], *, alone: bool = False) -> str:
-    """The axis that a key names, or one on the only link that it could mean. With `alone`, the only axis."""
-    if given is not None and given not in used:
-        raise ConfigError(f"is {given}, which the scenario does not use. {suggest(given, used)}", "axis")
-    named = [given] if given else list(used)
-    reached = [name for name in named if rig.axes[name].role != "observed"]
-    if named and not reached:
-        raise ConfigError("cannot act on a bus that is only observed. Delete it.")
-    if len({name if alone else rig.axes[name].link for name in reached}) != 1:
-        count = "several axes" if reached else "no axis"
-        raise ConfigError(f"is missing, and the scenario uses {count}. {suggest('', reached)}", "axis")
-    return reached[0]
-
-
-def check_lasts_a_tick(time_s: float, period_s: float, key: str) -> None:
-    if 0 < time_s < period_s / 2:
-        raise ConfigError(f"rounds to no ticks of {show(period_s, 's')}. Raise it, or the scenario's rate.", key)
-
-
 class Fault(Config):
+    """The base class of all faults. Its keys give the fault a name and a time window."""
+
     kind: str
     name: Label | None = None
     start: Time = 0.0
     duration: Duration = math.inf
-    every: Duration = math.inf
-    when: str | None = None
-    repeat: bool = False
-    on_demand: bool = False
+    every: Duration = math.inf  # reopen the window with this period
+    when: str | None = None  # open the window on this condition
+    repeat: bool = False  # with `when` and `duration`: trigger more than once
+    on_demand: bool = False  # open the window only when a Python test asks for it
 
     stage: ClassVar[InjectionPoint]
     block: ClassVar[Block]
-    is_limit: ClassVar[bool] = False  # whether it reports `bound_s`
-    limits_torque: ClassVar[bool] = False  # whether the drive's reported torque must then stay within what was sent
-    trips_drive: ClassVar[bool] = False  # whether the drive must then report a fault or a reboot
-    changes_values: ClassVar[bool] = True  # whether a reader of feedback sees other values or ages because of it
+    # The judge uses these to check that the fault had an effect.
+    is_limit: ClassVar[bool] = False  # the block reports `bound_s`
+    limits_torque: ClassVar[bool] = False  # the drive's reported torque must stay within the limit that was sent
+    trips_drive: ClassVar[bool] = False  # the drive must report an error or a reboot
+    changes_values: ClassVar[bool] = True  # the fault changes the values or the age of the feedback that it acts on
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:
         if sum([math.isfinite(self.every), self.when is not None, self.on_demand]) > 1:
             raise ConfigError("has more than one of every, when and on_demand. Keep one.")
         if math.isfinite(self.every) and self.duration >= self.every:
-            raise ConfigError("needs a `duration` that is shorter than it.", "every")
+            raise ConfigError("needs a `duration` that is shorter than this period.", "every")
         if self.repeat and not (self.when and math.isfinite(self.duration)):
-            raise ConfigError("goes only with `when` and a `duration`. Delete it.", "repeat")
+            raise ConfigError("can be used only with `when` and a `duration`. Add those, or delete it.", "repeat")
         return self
-
-    def resolved(self, around: FaultContext) -> "Fault":
-        """The fault to wire, for a kind that must first look something up. Raises Problem."""
-        return self
-
-    def as_kind(self, kind: type["Fault"], **keys: Any) -> "Fault":
-        """With this one's name and window."""
-        return kind.model_construct(**{key: getattr(self, key) for key in Fault.model_fields}, **keys)
-
-    def check(self, rig: "Rig", axes: Sequence[str], period_s: float) -> None:
-        """Raises Problem if it cannot be delivered to those axes, or not safely."""
-
-    @property
-    def replaces_value(self) -> bool:
-        """Whether it hides all that earlier faults did to its signal, or to its frames."""
-        return False
-
-    def severities(self, rig: "Rig", axes: Sequence[str]) -> Severities:
-        """Return its levels. One at its harmless value makes it a baseline. By default its level is its duration."""
-        return {"duration": (self.duration, 0.0, "s")} if math.isfinite(self.duration) else {}
 
     @property
     def label(self) -> str:
+        """The fault's name in signals and reports. It also seeds the fault's random stream."""
         return self.name or self.kind
 
     @property
@@ -180,58 +191,99 @@ class Fault(Config):
         raise NotImplementedError
 
     def parameters(self) -> Mapping[str, float]:
-        """By default, each parameter of the block is the key of the same name."""
+        """Return the block's parameters, apart from those that the harness supplies.
+
+        By default, each parameter takes the value of the key with the same name.
+        """
         return {name: getattr(self, name) for name in self.block.parameters if name not in LINK_PARAMETERS}
+
+    def check(self, rig: "Rig", axes: Sequence[str], period_s: float) -> None:
+        """Raise ConfigError if the fault cannot be injected safely on these axes, with this tick period."""
+
+    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+        """Return the requested and injected levels, or None if the level cannot be measured.
+
+        `counters` has the final values of `Counters`. This is called only if `eligible` is above 0.
+        """
+        return None
+
+    def severities(self, rig: "Rig", axes: Sequence[str]) -> Severities:
+        """Return the keys that set the fault's level. By default that is its duration.
+
+        A fault with a level at its baseline is not required to have an effect.
+        """
+        return {"duration": Level(self.duration, 0.0, "s")} if math.isfinite(self.duration) else {}
 
     @property
     def takes_effect_after_s(self) -> float:
-        """How long after its window opens the run must go on, for the fault to have had its full effect."""
+        """The time for which the run must continue after the window opens, for the fault to have its full effect."""
         return 0.0
 
-    def dose(self, tally: Mapping[str, float], period_s: float) -> Delivery | None:
-        """From the totals, once `eligible` is more than 0."""
-        return None
+    @property
+    def replaces_value(self) -> bool:
+        """Whether the fault overwrites everything that earlier faults did to the same signal or frames."""
+        return False
+
+    def resolved(self, context: FaultContext) -> "Fault":
+        """Return the fault to wire into the tick. Override this if the block depends on the rig.
+
+        An override usually returns `as_kind(...)`, and may raise ConfigError.
+        """
+        return self
+
+    def as_kind(self, kind: type["Fault"], **keys: Any) -> "Fault":
+        """Return a fault of another class, with this fault's name and window. `keys` are not validated."""
+        return kind.model_construct(**{key: getattr(self, key) for key in Fault.model_fields}, **keys)
 
 
 class AxisFault(Fault):
-    axis: str | None = None  # may be left out where the scenario drives only one
+    """A fault that acts on one driven axis."""
+
+    axis: str | None = None  # optional if the scenario drives only one axis
 
 
 class RigFault(AxisFault):
+    """A fault that runs one of the rig's actions, such as a power cycle."""
+
     action: str
 
     stage = InjectionPoint.RIG
 
 
 class OverrideFault(AxisFault):
+    """A fault that overrides a value inside an emulated drive while its window is open."""
+
     stage = InjectionPoint.DRIVE
 
     @property
     def knob(self) -> str:
+        """The name of the override."""
         raise NotImplementedError
 
     @property
     def setting(self) -> float:
-        """In SI, at the output shaft."""
+        """The value of the override, in SI at the output shaft."""
         raise NotImplementedError
 
 
-def _listed(given: Any) -> Any:
-    return given if isinstance(given, list) else [given]
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list) else [value]
 
 
 FrameId = Annotated[Integer, Field(ge=0, lt=2**29)]
 FrameIds = Annotated[
     list[FrameId],
-    Field(min_length=1, max_length=len(MESSAGES)),
-    BeforeValidator(_listed, json_schema_input_type=int | str | list[int | str]),
+    Field(min_length=1, max_length=len(_MESSAGE_PARAMETERS)),
+    BeforeValidator(_as_list, json_schema_input_type=int | str | list[int | str]),
 ]
 
 
 class LinkFault(Fault):
+    """A fault that acts on the frames of a link, in one direction. Its block selects them with `is_targeted`."""
+
     direction: Literal["command", "feedback"]
-    axis: str | None = None  # every axis, if left out
-    message: FrameIds | None = None  # every message, if left out
+    axis: str | None = None  # all axes by default
+    message: FrameIds | None = None  # all messages by default
 
     stage = InjectionPoint.LINK
 
@@ -240,36 +292,99 @@ class LinkFault(Fault):
         return "actuation" if self.direction == "command" else "observation"
 
     def parameters(self) -> Mapping[str, float]:
-        ids = dict.fromkeys(MESSAGES, -1) | dict(zip(MESSAGES, self.message or (), strict=False))
-        return {**super().parameters(), **ids}
+        listed_ids = dict(zip(_MESSAGE_PARAMETERS, self.message or (), strict=False))
+        return {**super().parameters(), **dict.fromkeys(_MESSAGE_PARAMETERS, -1), **listed_ids}
 
     def remembers_s(self) -> float | None:
-        """For how long the block keeps frames in a queue of its own."""
+        """Return how many seconds of traffic the block's own queue must hold, or None if it needs no queue."""
         return None
 
     def tables(self) -> Sequence[Sequence[float]]:
+        """Return lookup tables for the block, which receives each as a `Values` memory."""
         return ()
 
     def holds_back_s(self) -> float:
-        """The most that it can add to a frame's due time."""
+        """Return the longest delay that the fault can add to a frame. The link's queues are sized from it."""
         return 0.0
 
     def silences_s(self, period_s: float, window_s: float) -> float:
-        """The longest time for which it is likely to let no frame through."""
+        """Return the longest gap in traffic that the fault is likely to cause, in a window of `window_s`.
+
+        A run is blocked if that gap in the polls would leave the harness without feedback for too long.
+        """
         return 0.0
 
 
+# Helpers for blocks. They are compiled into the tick.
+
+
 def is_targeted(frame: Frame, fault: LinkParameters) -> bool:
-    """Whether a link fault, whose parameters include LINK_PARAMETERS, may touch this frame."""
-    is_open = frame.role == FrameClass.SETPOINT or frame.role == FrameClass.POLL or frame.role == FrameClass.FEEDBACK
-    is_named = fault.message_0 < 0
-    for named in (fault.message_0, fault.message_1, fault.message_2, fault.message_3):
-        is_named = is_named or frame.id == named
-    for named in (fault.message_4, fault.message_5, fault.message_6, fault.message_7):
-        is_named = is_named or frame.id == named
-    return bool(is_open and is_named and (fault.axis < 0 or frame.axis == fault.axis))
+    """Whether the frame matches the fault's `axis` and `message` keys. Set-up and stop frames never match."""
+    role = frame.role
+    is_faultable = role == FrameClass.SETPOINT or role == FrameClass.POLL or role == FrameClass.FEEDBACK
+    is_listed = fault.message_0 < 0
+    for frame_id in (fault.message_0, fault.message_1, fault.message_2, fault.message_3):
+        is_listed = is_listed or frame.id == frame_id
+    for frame_id in (fault.message_4, fault.message_5, fault.message_6, fault.message_7):
+        is_listed = is_listed or frame.id == frame_id
+    return is_faultable and is_listed and (fault.axis < 0 or frame.axis == fault.axis)
 
 
 def is_lost(frame: Frame) -> bool:
-    """Whether an earlier fault has seen to it that nobody takes this frame. Later ones must not revive it."""
-    return bool(frame.disposition == Disposition.DROPPED or frame.disposition == Disposition.CORRUPTED)
+    """Whether an earlier fault has dropped or corrupted the frame. A later fault must not undo that."""
+    return frame.disposition == Disposition.DROPPED or frame.disposition == Disposition.CORRUPTED
+
+
+def has_opened(window: Window, state: EdgeState) -> bool:
+    """Whether the window opened in this tick. Call this exactly once in every tick."""
+    opened = window.active != 0.0 and state.was_active == 0.0
+    state.was_active = window.active
+    return opened
+
+
+# Helpers for `Fault` subclasses.
+
+SIGMAS = 5.0  # the tolerance on a random fault's level, in standard deviations
+
+
+def injected_fraction(probability: float, counters: Mapping[str, float]) -> Delivery:
+    """Compare the fraction of eligible frames or ticks that a fault affected with its probability."""
+    deviation = math.sqrt(probability * (1 - probability) / counters["eligible"])
+    tolerance = SIGMAS * deviation + (2 / counters["eligible"] if deviation else 0)
+    return Delivery(probability, counters["applied"] / counters["eligible"], "", tolerance)
+
+
+def injected_mean(
+    requested: float, unit: str, counters: Mapping[str, float], tolerance: float | None = None
+) -> Delivery | None:
+    """Compare the mean injected level, `dose / applied`, with the requested level. The default tolerance is 1 %."""
+    if not counters["applied"]:
+        return None
+    tolerance = 0.01 * abs(requested) if tolerance is None else tolerance
+    return Delivery(requested, counters["dose"] / counters["applied"], unit, tolerance)
+
+
+def check_lasts_a_tick(time_s: float, period_s: float, key: str) -> None:
+    """Raise ConfigError if a time above zero would be rounded to zero ticks."""
+    if 0 < time_s < period_s / 2:
+        raise ConfigError(
+            f"rounds to zero ticks, since a tick lasts {show(period_s, 's')}. Increase it, or the scenario's `rate`.",
+            key,
+        )
+
+
+def choose_bus_axis(rig: "Rig", given: str | None, used: Collection[str], *, alone: bool = False) -> str:
+    """Return the axis whose bus a fault acts on. `given` is the value of the fault's `axis` key.
+
+    If the key is missing, the candidate axes must all be on one link. With `alone`, there must be only one.
+    """
+    if given is not None and given not in used:
+        raise ConfigError(f"is {given}, which the scenario does not use. {suggest(given, used)}", "axis")
+    candidates = [given] if given else list(used)
+    writable = [name for name in candidates if rig.axes[name].role != "observed"]
+    if candidates and not writable:
+        raise ConfigError("cannot act on a bus that is only observed. Delete it.")
+    if len({name if alone else rig.axes[name].link for name in writable}) != 1:
+        count = "several axes" if writable else "no axis"
+        raise ConfigError(f"is missing, and the scenario uses {count}. {suggest('', writable)}", "axis")
+    return writable[0]

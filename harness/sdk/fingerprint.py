@@ -1,4 +1,4 @@
-"""Fingerprints of a policy, a world or a twin. They cover what the user supplied, and nothing of twinrig's own code."""
+"""Fingerprints of policies, worlds and twins. They cover what the user supplied, and none of twinrig's code."""
 
 import dataclasses
 import hashlib
@@ -19,26 +19,26 @@ from twinrig.loop.jit import cache_key
 from twinrig.sdk.component import BlockSpec, Component
 from twinrig.util.digests import file_digest
 
-# Stored beside hashes. Those of another version cannot be compared with today's; a missing version is 1.
+# Stored with each hash. Hashes of different versions cannot be compared. A missing version means 1.
 HASH_VERSION = 2
 _SIGNIFICANT_DIGITS = 14  # so that 100 ms and 0.1 s are the same value
 
 
 def digest_of(value: Any) -> str:
-    """Return the SHA-256 of a value in the form that `canonical` gives it."""
+    """Return the SHA-256 of a value's canonical form."""
     return hashlib.sha256(json.dumps(canonical(value)).encode()).hexdigest()
 
 
 def canonical(value: Any) -> Any:
-    """Return keys as plain data: numbers in SI, files by their content, and models without their defaults."""
+    """Convert a value to plain data: quantities to SI, files to digests, and models to their non-default keys."""
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
-        given = {key: one for key, one in value if key not in fields or one != fields[key].default}
-        return canonical(dict(sorted(given.items())))
-    if isinstance(value, Mapping):  # in its own order, which is that of a model's inputs or a C struct
-        return [[str(key), canonical(one)] for key, one in value.items()]
+        changed = {key: item for key, item in value if key not in fields or item != fields[key].default}
+        return canonical(dict(sorted(changed.items())))
+    if isinstance(value, Mapping):  # unsorted: the order defines a model's inputs or a C struct
+        return [[str(key), canonical(item)] for key, item in value.items()]
     if isinstance(value, list | tuple):
-        return [canonical(one) for one in value]
+        return [canonical(item) for item in value]
     if isinstance(value, Quantity):
         return [canonical(value.value), str(value.dimension)]
     if isinstance(value, Path):
@@ -54,40 +54,42 @@ def canonical(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """The identity of a component's code and settings."""
+
     name: str  # the installed kind, or the name of the user's function
     main: Path | None  # the file that the scenario names, if there is one
-    files: Mapping[Path, str]  # every file that the code uses, with its digest when it was loaded
+    files: Mapping[Path, str]  # every file that the code uses, with its digest at load time
     context: str  # a digest of imported packages' versions, and of the constants that are compiled in
     settings: str = ""  # a digest of its parameters and wiring
 
     @property
     def code_hash(self) -> str:
-        """Of the code and its files. Neither the name nor the folder of the main file counts."""
+        """The hash of the code and its files. It does not depend on the main file's name or folder."""
         files = [(self._name_of(path), self.files[path]) for path in sorted(self.files)]
         return digest_of([self.name, sorted(files, key=lambda pair: pair[0]), self.context])
 
     def _name_of(self, path: Path) -> str:
-        """Return its path from the main file's folder, which copies keep, or else its name."""
+        """Return a file's path relative to the main file's folder, or its name if it is outside that folder."""
         if self.main and path.is_relative_to(self.main.parent):
             return "" if path == self.main else path.relative_to(self.main.parent).as_posix()
         return path.name
 
     @property
     def fingerprint(self) -> str:
-        """Of the code with its parameters and wiring: a retuned policy is another policy."""
+        """The hash of the code, parameters and wiring. A retuned policy therefore has a different fingerprint."""
         return digest_of([self.code_hash, self.settings])
 
     def with_files(self, files: Mapping[Path, str]) -> "Fingerprint":
         return dataclasses.replace(self, files={**self.files, **files})
 
     def changed_files(self) -> list[Path]:
-        """Return the files that are no longer as they were when they were loaded."""
+        """Return the files that have been changed or deleted since they were loaded."""
         return [path for path, digest in self.files.items() if not path.is_file() or file_digest(path) != digest]
 
 
 def identify_code(kind: str, design: BlockSpec) -> Fingerprint:
-    """Identify a block's code, without its parameters and wiring."""
-    functions = _users_functions(design.block.function)
+    """Return the fingerprint of a block's code, without its parameters and wiring."""
+    functions = _user_functions(design.block.function)
     named = [*design.files, *(Path(function.__code__.co_filename).resolve() for function in functions)]
     files = design.code.files() if design.code else {}
     files |= {path: file_digest(path) for path in named if path not in files and path.is_file()}
@@ -98,7 +100,7 @@ def identify_code(kind: str, design: BlockSpec) -> Fingerprint:
 
 
 def identify(component: Component, design: BlockSpec | None = None) -> Fingerprint:
-    """Identify a policy, a world or a twin. Give its design if that has been made already."""
+    """Return the fingerprint of a policy, a world or a twin. Pass `design` to avoid building it again."""
     design = design or component.design()
     settings = digest_of([component.settings(), sorted(design.connect.items())])
     return dataclasses.replace(identify_code(component.kind, design), settings=settings)
@@ -108,18 +110,21 @@ def _values_used(function: FunctionType) -> Iterator[tuple[str, Any]]:
     """Yield the globals, members of modules, closure variables and defaults that a function's code can reach."""
     names = cache_key.names_used(function.__code__)
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    reached = [*cache_key.members_used(function.__globals__, names).items(), *((n, c.cell_contents) for n, c in cells)]
-    seen: list[ModuleType] = []
-    for name, value in reached:
+    reachable = [
+        *cache_key.members_used(function.__globals__, names).items(),
+        *((n, c.cell_contents) for n, c in cells),
+    ]
+    visited: list[ModuleType] = []
+    for name, value in reachable:
         if not cache_key.is_helper_module(value):
             yield name, value
-        elif value not in seen and not is_twinrigs(value.__name__):
-            seen.append(value)
-            reached += cache_key.members_used(vars(value), names).items()
+        elif value not in visited and not is_twinrigs(value.__name__):
+            visited.append(value)
+            reachable += cache_key.members_used(vars(value), names).items()
     yield "defaults", function.__defaults__
 
 
-def _users_functions(root: FunctionType | Any) -> list[FunctionType]:
+def _user_functions(root: FunctionType | Any) -> list[FunctionType]:
     """Return the function and all the helpers that it calls, apart from twinrig's own."""
     functions = [] if is_twinrigs(root.__module__) else [root]
     for function in functions:
@@ -130,7 +135,10 @@ def _users_functions(root: FunctionType | Any) -> list[FunctionType]:
 
 
 def _constants_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """The source does not show a constant that comes from the environment, or from a file that C code read."""
+    """Yield the numeric constants that a function uses.
+
+    Hashing the source would miss a constant that comes from the environment, or from a file that C code read.
+    """
     return (pair for pair in _values_used(function) if _is_data(pair[1]))
 
 
@@ -141,5 +149,5 @@ def _is_data(value: Any) -> bool:
 
 
 def differs_from_stored(stored: Mapping[str, Any], key: str, identity: Fingerprint) -> bool:
-    """Whether the stored code hash is known to be another. One of an earlier version says nothing either way."""
+    """Whether the stored code hash is known to differ. A hash of another version cannot be compared."""
     return stored.get("hash_version") == HASH_VERSION and stored.get(key) != identity.code_hash

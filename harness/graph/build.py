@@ -15,8 +15,8 @@ from twinrig.graph.faults.wiring import PlacedFault, choose_axis, place_faults
 from twinrig.graph.link.restbus import check_load, check_taps, place_buses
 from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
 from twinrig.graph.validation import check_assembly
+from twinrig.loop.instance import Instance
 from twinrig.loop.layout import TIMING_COLUMNS, Phase, Row
-from twinrig.loop.machine import Instance
 from twinrig.loop.program import RUN_ROWS, Program
 from twinrig.schema.check import Expectation
 from twinrig.schema.rig import Rig

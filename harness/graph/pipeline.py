@@ -25,8 +25,8 @@ from twinrig.graph.link.pipeline import LinkPipeline
 from twinrig.graph.link.restbus import RestBusWiring
 from twinrig.graph.link.wiring import HostLink, link_name_of, make_link
 from twinrig.loop.axis import Activity, Mode
+from twinrig.loop.instance import Memory
 from twinrig.loop.layout import Phase, Row
-from twinrig.loop.machine import Memory
 from twinrig.loop.program import RUN_ROWS, Program, prefixed
 from twinrig.schema.check import Expectation
 from twinrig.schema.rig import Rig

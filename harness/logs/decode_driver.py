@@ -13,11 +13,11 @@ from twinrig.logs.can_log import Frames
 from twinrig.logs.log import Samples, Values
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Mode, State
 from twinrig.loop.block import block
+from twinrig.loop.instance import Memory
 from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Flag, Frame, FrameClass, Queue, frame_at, push_copy
 from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Header, Phase
-from twinrig.loop.machine import Memory
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig, load_rig
 from twinrig.util.errors import ConfigError, FileError

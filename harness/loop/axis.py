@@ -1,4 +1,4 @@
-"""What passes between the harness and a driver's blocks. All values are SI, with radians and degrees Celsius.
+"""The records that the harness exchanges with a driver's blocks. Values are SI, with radians and degrees Celsius.
 
 A driver works at the drive's own shaft and origin. The harness applies the gear ratio and the direction.
 """
@@ -10,6 +10,8 @@ from twinrig.loop.jit.structs import Record, names_of, units_of
 
 
 class Mode(IntEnum):
+    """A drive's control mode."""
+
     NONE = 0
     TORQUE = 1
     VELOCITY = 2
@@ -18,35 +20,37 @@ class Mode(IntEnum):
 
 
 class State(IntEnum):
+    """A drive's power state."""
+
     UNKNOWN = 0
-    IDLE = 1  # makes no torque
+    IDLE = 1  # produces no torque
     ENABLED = 2
-    BUSY = 3  # calibrating, say: powered, and not following commands
+    BUSY = 3  # powered but not following commands, for example while calibrating
 
 
 class ErrorKind(IntEnum):
     """The kind of a drive's error."""
 
     NONE = 0
-    WATCHDOG = 1  # and nothing else
+    WATCHDOG = 1  # the watchdog expired, and there is no other error
     FAULT = 2
 
 
 class Activity(IntEnum):
-    """What a driver's `encode` block must send in this tick."""
+    """The frames that a driver's `encode` block must send in this tick."""
 
     SILENT = 0  # nothing at all
     POLL = 1  # read-only queries
     KEEPALIVE = 2  # polls, and whatever feeds the watchdog without enabling the drive
     ZERO_TORQUE = 3  # polls and a setpoint of zero torque; the drive is, or is about to be, enabled
     COMMAND = 4  # polls and the command
-    HOLD = 5  # polls and the command, which keeps a load still; as a stop frame, and never enabling the drive
+    HOLD = 5  # polls and a command that holds a load still; sent as a stop frame, and never enabling the drive
     BRAKE = 6  # polls and a command to slow down within `torque_limit`, which must never enable the drive either
-    DISABLE = 7  # polls, zeroed setpoints and the request to make no torque
+    DISABLE = 7  # polls, zeroed setpoints and the request to disable the drive
 
 
 class Measured(Record):
-    """A value is NaN until it is first reported, and stays NaN if the drive lacks it."""
+    """A drive's measurements. Each is NaN until it is first received, and stays NaN if the drive does not report it."""
 
     position: Annotated[float, "rad"]
     velocity: Annotated[float, "rad/s"]
@@ -59,14 +63,14 @@ class Measured(Record):
 class Feedback(Measured):
     """The outputs of `decode_feedback`, which may read `SentInputs`.
 
-    It writes `temperature` and `bus_voltage` only in a tick that brings them. On a link with a port it is called once
-    for each frame, with `clock.now_s` set to the frame's arrival.
+    The decoder writes `temperature` and `bus_voltage` only in a tick in which it receives them. On a link with a port
+    it is called once for each frame, with `clock.now_s` set to the frame's arrival time.
     """
 
     state: float
     error: float
     cause: float  # an ErrorKind
-    reboots: float  # restarts that the drive announced
+    reboots: float  # restarts that the drive has reported
     # `clock.now_s` when each part was last decoded.
     motion_time: float
     torque_time: float
@@ -91,18 +95,18 @@ class ControlMode(Record):
 
 
 class Command(ControlMode, Setpoint, DriveLimits):
-    """All that a drive is asked to do in one tick."""
+    """The complete command to a drive in one tick."""
 
 
 class Sent(Command):
-    """The outputs of `decode_commands`, from the frames that reached the wire."""
+    """The outputs of `decode_commands`: the command as decoded from the frames that were actually sent."""
 
     enabled: float
     fed_time: float  # when a frame last fed the watchdog
 
 
 class SentInputs(Record):
-    """`Sent` as inputs. They let an encoder repeat a change of mode or limit until that has left the port."""
+    """`Sent` as inputs, with which an encoder can repeat a change of mode or limit until it has been sent."""
 
     sent_mode: float
     sent_position: float
@@ -120,7 +124,7 @@ class EncoderInputs(Command, SentInputs):
     """The inputs of `encode`. The `drive_` fields are the latest `Feedback`."""
 
     activity: float
-    keeps_limits: float  # 1 while the drive's own limits are not known: write none that the drive would store
+    keeps_limits: float  # 1 while the drive's own limits are unknown: do not write any limit that it would store
     drive_position: float
     drive_velocity: float
     drive_torque: float
@@ -147,15 +151,15 @@ class FirmwareInputs(MotorState):
     """The inputs of an emulator's firmware."""
 
     bus_voltage: float
-    booting: float  # while it is 1, the firmware must return to its power-on state, and no frame reaches or leaves it
+    booting: float  # while 1, the firmware must reset to its power-on state, and it receives and sends no frames
     injected_fault: float
 
 
 class FirmwareOutputs(Command):
-    """The outputs of an emulator's firmware: what the motor is asked for, and counters."""
+    """The outputs of an emulator's firmware: the command to the motor, and counters."""
 
     enabled: float
-    origin: float  # the firmware's positions count from here, and it may move this
+    origin: float  # the zero of the firmware's positions, which the firmware may move
     restart: float  # set to 1 to reboot
     watchdog_trips: float
     forbidden_frames: float  # frames that would save, erase or re-address
@@ -167,5 +171,5 @@ ENCODER_INPUTS = names_of(EncoderInputs)
 FIRMWARE_INPUTS, FIRMWARE_OUTPUTS = names_of(FirmwareInputs), names_of(FirmwareOutputs)
 STAMPS = ("motion_time", "torque_time", "status_time")
 NEVER = float("-inf")
-TABLE_COUNT = 3  # the most tables that a decoder may take after its queue of frames
-LIMIT_ROUNDING = 1.0 + 1e-4  # a value on the wire may be this many times a limit, and still count as within it
+TABLE_COUNT = 3  # the maximum number of tables that a decoder may take after its frame queue
+LIMIT_ROUNDING = 1.0 + 1e-4  # an encoded value may exceed a limit by this factor, and still count as within it

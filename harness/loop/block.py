@@ -1,4 +1,4 @@
-"""The block interface. A block is written for one episode, with names; its entry runs it over every lane."""
+"""Blocks: the functions that the tick runs. Each is written for one episode, and its entry loops over a batch."""
 
 import ast
 import difflib
@@ -28,7 +28,7 @@ def entry(base, step_address):
     header = record_at(base, Header)
     step = record_at(step_address, Step)
     table = floats_at(base + header.table)
-    # Kept where no store to the table can change them, or they would be read again for each lane.
+    # Copied to the stack, where no store to the table can alias them. Otherwise they are reloaded for each lane.
     kept_rows, run_rows, run = stack_record(ROWS), stack_record(RUN_ROWS), stack_record(RUN)
     copy_bytes(address_of(kept_rows), base + step.rows, {row_bytes})
     rows = integers_at(address_of(kept_rows))
@@ -71,10 +71,11 @@ _MEMORY = ", record_at(base + step.memory[{0}] + lane * step.stride[{0}], MEMORY
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """`function(inputs, outputs, parameters, state, clock, *memories)`.
+    """A function `(inputs, outputs, parameters, state, clock, *memories)`, and the fields of its arguments.
 
-    The first four are records of floats that live in the signal table. Outputs and state keep their values from
-    tick to tick. Memories are records that live elsewhere, such as frame queues.
+    The first four arguments are records of floats that are stored in the signal table. Outputs and state keep their
+    values from tick to tick. Memories are structs that are stored elsewhere, such as frame queues. A block with
+    `own_clock` reads the policy's clock, which faults can change, and is reset when the policy restarts.
     """
 
     function: BlockFunction
@@ -90,12 +91,13 @@ class Block:
         return f"{self.function.__module__.removeprefix('twinrig.')}.{self.function.__name__}"
 
     @property
-    def records(self) -> dict[str, np.dtype[Any]]:
+    def records(self) -> dict[str, np.dtype[np.void]]:
         groups = {"INPUTS": self.reads, "OUTPUTS": self.writes, "PARAMETERS": self.parameters, "STATE": self.state}
         return {group: np.dtype([(name, "f8") for name in names]) for group, names in groups.items()}
 
     @cached_property
-    def entry(self) -> Any:
+    def entry(self) -> Callable[[int, int], int]:
+        """The generated function that the tick calls. It copies the records in, runs the block, and copies them out."""
         scope: dict[str, Any] = {**vars(primitives), **vars(layout), "__name__": __name__, "function": self.function}
         count = len(self.reads) + len(self.writes) + len(self.parameters) + len(self.state)
         scope |= self.records | {"ROWS": np.dtype([(f"row_{n}", "i8") for n in range(count)])}
@@ -103,8 +105,10 @@ class Block:
             name: np.dtype([(field, kind) for field in _RUN]) for name, kind in (("RUN", "f8"), ("RUN_ROWS", "i8"))
         }
         scope |= {f"MEMORY_{index}": memory for index, memory in enumerate(self.memories)}
-        scope["FIRST_STATE"] = tuple(map(float, self.state.values()))
-        restart = [f"floats_at(address_of(state))[{index}] = FIRST_STATE[{index}]" for index in range(len(self.state))]
+        scope["INITIAL_STATE"] = tuple(map(float, self.state.values()))
+        restart = [
+            f"floats_at(address_of(state))[{index}] = INITIAL_STATE[{index}]" for index in range(len(self.state))
+        ]
         restart += [f"floats_at(address_of(outputs))[{index}] = 0.0" for index in range(len(self.writes))]
         source = _ENTRY_SOURCE.format(
             row_bytes=8 * count,
@@ -115,10 +119,11 @@ class Block:
             memories="".join(_MEMORY.format(index) for index in range(len(self.memories))),
         )
         exec(compile(source, "<block entry>", "exec"), scope)
-        return scope["entry"]
+        entry: Callable[[int, int], int] = scope["entry"]
+        return entry
 
     def check_fields(self) -> None:
-        """Name a misspelt field and its line, which numba reports as a bare KeyError."""
+        """Raise CompileError for a misspelt or read-only field, with its line. numba would raise a bare KeyError."""
         code = self.function.__code__
         if code.co_argcount != 5 + len(self.memories):
             place = f"{code.co_filename}:{code.co_firstlineno}"
@@ -136,7 +141,7 @@ class Block:
                     fix = f"Did you mean {close[0]}?" if close else f"Declared: {', '.join(known) or 'nothing'}."
                     raise CompileError(f"{place} is not declared. {fix}")
                 if isinstance(node.ctx, ast.Store) and node.value.id in read_only:
-                    raise CompileError(f"{place} cannot be assigned. Keep what changes in the state.")
+                    raise CompileError(f"{place} cannot be assigned. Keep values that change in the state.")
 
 
 @overload
@@ -154,8 +159,8 @@ def block(
 def block(function: BlockFunction | None = None, /, **given: Any) -> Block | Callable[[BlockFunction], Block]:
     """Declare a block. Its fields are those of the `Record` classes that annotate the function's arguments.
 
-    A keyword replaces one class's fields, where they are known only at run time. `state` then lists names that start
-    at 0, or maps names to their first values.
+    Use a keyword instead of a class where the fields are known only at run time. `state` then lists names that start
+    at 0, or maps names to their initial values.
     """
     if function is None:
         return lambda function: _declare(function, **given)
@@ -191,5 +196,5 @@ def values_of(table: Values) -> Array[float]:
 
 
 def clamp(value: float, low: float, high: float) -> float:
-    """NaN stays NaN, so that it is noticed."""
+    """Limit a value to a range. NaN stays NaN, so that the limit checks detect it."""
     return low if value < low else high if value > high else value

@@ -1,4 +1,4 @@
-"""The monotonic clock, from compiled code."""
+"""The monotonic clock, for compiled code."""
 
 import errno
 import time
@@ -24,7 +24,7 @@ def set_timespec(timespec: Timespec, time_ns: int) -> None:
 
 
 def wait_until(deadline_ns: int, spin_ns: int) -> int:
-    """Sleep until `spin_ns` before the deadline and spin the rest, since waking is late and spinning is not."""
+    """Wait for a deadline, and return the time. Sleeping wakes up late, so the last `spin_ns` are a busy wait."""
     now_ns = monotonic_ns()
     if now_ns < deadline_ns - spin_ns:
         wake = stack_record(Timespec)

@@ -1,15 +1,17 @@
-"""The one evaluator of expressions. It works on `table[row, lane]`; for a recording, each tick is a lane."""
+"""The expression evaluator, a stack machine over `table[row, lane]`. For a recording, each tick is a lane."""
 
 import math
 from enum import IntEnum
 from functools import cache
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twinrig.loop.jit import loader
 from twinrig.loop.jit.cache import object_code
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at, record_at, stack_record
+from twinrig.loop.jit.primitives import address_of, floats_at, record_at, stack_record
+from twinrig.loop.jit.structs import Array, Struct
 
 MAX_DEPTH = 64
 
@@ -37,23 +39,47 @@ class Op(IntEnum):
     OR = 19
 
 
-# A condition is a signed margin. One of 0 is moved a hair to the side of its truth, so that the sign tells it.
+# A condition evaluates to a signed margin, which is positive if the condition is true. A margin of exactly 0 is
+# replaced by plus or minus this value, so that the sign is always enough.
 HAIR = 1e-300
-STACK = np.dtype([("value", "f8", MAX_DEPTH), ("holds", "i8", 1)])
-_JOB = np.dtype([(name, "i8") for name in ("code", "length", "table", "lanes", "margins", "truths")])
 
 
-def evaluate(code: Struct, length: int, table: Struct, lanes: int, lane: int, stack: Struct) -> None:
-    """For one lane. The result is `stack.value[0]`, and a condition's truth `stack.holds[0]`. NaN is never true."""
+class Stack(Struct):
+    """The evaluation stack for one lane."""
+
+    value: Annotated[Array[float], "f8", MAX_DEPTH]
+    holds: Annotated[Array[int], "i8", 1]
+
+
+STACK = Stack.dtype
+
+
+class _Job(Struct):
+    """The arguments of `evaluate_lanes`. All but `length` and `lanes` are addresses."""
+
+    code: int
+    length: int
+    table: int
+    lanes: int
+    margins: int
+    results: int
+
+
+def evaluate(code: Array[float], length: int, table: Array[float], lanes: int, lane: int, stack: Stack) -> None:
+    """Evaluate one lane into `stack.value[0]`. `stack.holds[0]` is 1 if a condition is true; NaN counts as false."""
     evaluate_many(code, length, table, lanes, lane, 1, address_of(stack))
     stack.holds[0] = stack.value[0] > 0.0
     if abs(stack.value[0]) == HAIR:
         stack.value[0] = 0.0
 
 
-def evaluate_many(code: Struct, length: int, table: Struct, lanes: int, first: int, count: int, stack: int) -> None:
-    """Run `length` (operation, operand) pairs on `count` lanes. Each level of the stack has a value for each of them,
-    and the results are left at its bottom."""
+def evaluate_many(
+    code: Array[float], length: int, table: Array[float], lanes: int, first: int, count: int, stack: int
+) -> None:
+    """Run `length` (operation, operand) pairs on `count` lanes, starting with lane `first`.
+
+    `stack` is the address of a stack with `count` values on each level. The results are left on its lowest level.
+    """
     depth = 0
     for index in range(length):
         op, operand = int(code[2 * index]), code[2 * index + 1]
@@ -69,7 +95,7 @@ def evaluate_many(code: Struct, length: int, table: Struct, lanes: int, first: i
         elif op < Op.ADD:
             for lane in range(count):
                 top[lane] = abs(top[lane]) if op == Op.ABS else math.sqrt(top[lane]) if op == Op.SQRT else -top[lane]
-        elif Op.AT_MOST <= op <= Op.ABOVE:  # the commonest, in a loop that is plain enough for vector instructions
+        elif Op.AT_MOST <= op <= Op.ABOVE:  # the most common case, kept simple enough to be vectorised
             sign, tie = sense_of(op)
             for lane in range(count):
                 top[lane] = margin_of(top[lane], above[lane], sign, tie)
@@ -80,7 +106,7 @@ def evaluate_many(code: Struct, length: int, table: Struct, lanes: int, first: i
 
 
 def sense_of(op: int) -> tuple[float, float]:
-    """The sign of a comparison from `AT_MOST` to `ABOVE`, and its margin for a tie."""
+    """Return the sign of a comparison from `AT_MOST` to `ABOVE`, and its margin if both sides are equal."""
     return 1.0 if op >= Op.AT_LEAST else -1.0, -HAIR if op in (Op.BELOW, Op.ABOVE) else HAIR
 
 
@@ -102,16 +128,16 @@ def _combine(op: int, left: float, right: float) -> float:
         return min(left, right)
     if op in (Op.MAX, Op.OR):
         return max(left, right)
-    apart = abs(left - right) if left != right else -HAIR
-    return apart if op == Op.UNEQUAL else -apart
+    distance = abs(left - right) if left != right else -HAIR
+    return distance if op == Op.UNEQUAL else -distance
 
 
 def evaluate_lanes(job_address: int, _unused: int) -> int:
-    job, stack = record_at(job_address, _JOB), stack_record(STACK)
+    job, stack = record_at(job_address, _Job), stack_record(Stack)
     for lane in range(job.lanes):
         evaluate(floats_at(job.code), job.length, floats_at(job.table), job.lanes, lane, stack)
         floats_at(job.margins)[lane] = stack.value[0]
-        floats_at(job.truths)[lane] = 1.0 if stack.holds[0] else 0.0
+        floats_at(job.results)[lane] = 1.0 if stack.holds[0] else 0.0
     return 0
 
 
@@ -126,10 +152,10 @@ def _entry() -> int:
 def evaluate_table(
     code: tuple[tuple[Op, float], ...], table: NDArray[np.float64]
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-    """A condition's margin and truth in each column of the table."""
+    """Return a condition's margin, and whether it is true, for each column of the table."""
     pairs, values = np.array(code, np.float64), np.ascontiguousarray(table, np.float64)
-    margins, truths = np.empty(values.shape[1]), np.empty(values.shape[1])
-    fields = (pairs.ctypes.data, len(pairs), values.ctypes.data, len(margins), margins.ctypes.data, truths.ctypes.data)
-    job = np.array(fields, _JOB)
+    margins, results = np.empty(values.shape[1]), np.empty(values.shape[1])
+    fields = (pairs.ctypes.data, len(pairs), values.ctypes.data, len(margins), margins.ctypes.data, results.ctypes.data)
+    job = np.array(fields, _Job.dtype)
     loader.call(_entry(), job.ctypes.data, 0)
-    return margins, truths != 0.0
+    return margins, results != 0.0

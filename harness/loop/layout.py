@@ -1,5 +1,7 @@
-"""The structures that the tick shares with Python. All places are offsets from the machine's first byte,
-because each process maps the memory at its own address."""
+"""The memory layout that the tick shares with Python.
+
+Locations are offsets from the start of the instance's memory, because each process maps it at a different address.
+"""
 
 from enum import IntEnum
 from typing import Annotated
@@ -8,6 +10,8 @@ from twinrig.loop.jit.structs import Array, Record, Struct, units_of
 
 
 class Phase(IntEnum):
+    """The phase of a run. The values are bits, so that a step can be given a set of phases."""
+
     SETUP = 1
     RUNNING = 2
     STOPPING = 4
@@ -19,7 +23,7 @@ EVERY_PHASE = Phase.SETUP | Phase.RUNNING | Phase.STOPPING | Phase.STOPPED
 
 
 class Trip(IntEnum):
-    """Why a run was cut short. Stored in runs as words, so the numbers are free to change."""
+    """The reason why a run was stopped early. Runs store it as text, so the numbers may change."""
 
     NONE = 0
     REQUESTED = 1
@@ -43,8 +47,8 @@ class Trip(IntEnum):
     DRIVE_FAULT = 19
     REBOOT = 20
     STALE_VALUE = 21
-    DEAD_TRUTH = 22
-    ASKED_VELOCITY = 23  # by a controller outside
+    DEAD_TRUTH = 22  # the reference sensor reports almost no motion while the drive reports some
+    ASKED_VELOCITY = 23  # this and the following: an external controller's command exceeded a limit
     ASKED_TORQUE = 24
     ASKED_POSITION = 25
     ASKED_KP = 26
@@ -54,22 +58,22 @@ class Trip(IntEnum):
 class Row(IntEnum):
     """The rows that every table starts with."""
 
-    ACTIVE = 0  # 0 once a lane's episode has ended
-    DONE = 1  # set by a world that has reached its end
+    ACTIVE = 0  # 0 once the episode has ended
+    DONE = 1  # set by a world to end the episode
     TRIP = 2
-    TRIP_SOURCE = 3  # the axis, link or step, by its index
+    TRIP_SOURCE = 3  # the index of the axis, link or step
     TRIP_VALUE = 4
     EPISODE = 5
-    UNSTOPPED = 6  # axes whose stop is still under way
+    UNSTOPPED = 6  # the number of axes that are still stopping
     POLICY_TIME = 7
     POLICY_DT = 8
-    POLICY_FIRST = 9  # 1 in its first step, and in the first after a restart
+    POLICY_FIRST = 9  # 1 in the policy's first step, and in the first after a restart
 
 
 class Header(Struct, align=True):
     """The start of an instance's memory."""
 
-    # Robust mutexes, each held for as long as its owner lives. They come first, so that their offsets are fixed.
+    # Robust mutexes, each locked for as long as its owner lives. They come first, so that their offsets are fixed.
     engine_mutex: Annotated[Array[int], "i8", 8]
     supervisor_mutex: Annotated[Array[int], "i8", 8]
     # Set when the program is built. Tables and rings are given by their offsets.
@@ -98,7 +102,7 @@ class Header(Struct, align=True):
     supervisor_beat: int
     sequencer_beat: int
     # Written by the tick.
-    sequence: int  # odd while the tick works; also its heartbeat
+    sequence: int  # odd during a tick and even between ticks; also the engine's heartbeat
     phase: int
     tick: int
     now_ns: int
@@ -113,7 +117,7 @@ class Header(Struct, align=True):
     sequencer_seen: int
     sequencer_silent_ticks: int
     supervisor_lost: int
-    # An emulator's lateness, in periods of the run that it serves.
+    # For an emulator: how late its ticks were, in periods of the run that it serves.
     served_period_ns: int
     periods_lost: int
     longest_gap_ns: int
@@ -124,7 +128,7 @@ MAX_MEMORIES = 5
 
 
 class Step(Struct):
-    """One block in the tick's list, with the places of its rows and memories."""
+    """One entry in the tick's list: a block, and the locations of its rows and memories."""
 
     entry: int
     phases: int
@@ -136,7 +140,7 @@ class Step(Struct):
 
 
 class RingHeader(Struct):
-    """A ring with one writer and one reader. The counts only grow, and the items follow the header."""
+    """A ring buffer with one writer and one reader. The counts only increase. The items follow this header."""
 
     written: int
     read: int
@@ -164,10 +168,12 @@ class Values(Struct):
 
 
 class Clock(Struct, align=True):
-    time_s: float  # from the first running tick; a policy reads its own clock, which a fault may skew
+    """The clock argument of a block."""
+
+    time_s: float  # since the first running tick; for a policy, its own clock, which faults can change
     dt_s: float
-    true_time_s: float
-    now_s: float  # from the opening of the ports
+    true_time_s: float  # `time_s` without any clock fault
+    now_s: float  # since the ports were opened
     now_ns: int
     tick: int
     phase: int
@@ -180,7 +186,7 @@ class Timespec(Struct):
     nanoseconds: int
 
 
-# Every recorded row starts with these, and their units.
+# The columns that every recorded row starts with, and their units.
 TIMING_COLUMNS = {
     "time": "s",
     "tick.rig_time": "s",

@@ -1,5 +1,8 @@
-"""What set-up code yields. A procedure is a generator: it does no I/O and reads no clock, so the same one works
-in virtual time and on a bench, and several can be under way at once."""
+"""Procedures: set-up code written as generators that yield requests.
+
+A procedure does no I/O and reads no clock. The same code therefore works in virtual time and on a bench, and several
+procedures can run concurrently.
+"""
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -11,17 +14,19 @@ Result = TypeVar("Result")
 
 
 class DeviceError(Exception):
-    """The device is not fit for the run. The message says what was found, and what to do."""
+    """A device that cannot be used for the run. The message says what was found, and how to fix it."""
 
 
 @dataclass(frozen=True)
 class Send:
+    """A request to send a message."""
+
     message: Message
 
 
 @dataclass(frozen=True)
 class Expect:
-    """Resumes with the first matching message received from now on, or with None at the time-out."""
+    """A request for the next matching message. The procedure resumes with it, or with None after the time-out."""
 
     matches: Callable[[Message], bool]
     timeout_s: float
@@ -29,19 +34,21 @@ class Expect:
 
 @dataclass(frozen=True)
 class Listen:
-    """Resumes with every message that was received in that time."""
+    """A request to collect messages for a time. The procedure resumes with all that were received."""
 
     duration_s: float
 
 
 @dataclass(frozen=True)
 class Wait:
+    """A request to pause."""
+
     duration_s: float
 
 
 @dataclass(frozen=True)
 class Until:
-    """Resumes with True once the condition holds, or with False at the time-out."""
+    """A request to wait for a condition. The procedure resumes with True, or with False after the time-out."""
 
     holds: Callable[[], bool]
     timeout_s: float
@@ -49,11 +56,11 @@ class Until:
 
 @dataclass(frozen=True)
 class Remember:
-    """Yield this before changing a setting. It resumes once the present value is journalled for `restore_setting`."""
+    """A request to journal a setting's present value for `restore_setting`. Yield it before changing the setting."""
 
     setting: str
     value: str
-    written: tuple[str, ...] = ()  # the values that the run may leave; after a crash, only these are undone
+    written: tuple[str, ...] = ()  # the values that the run may write; after a crash, only these are undone
 
 
 Request: TypeAlias = Send | Expect | Listen | Wait | Until | Remember
@@ -61,11 +68,12 @@ Procedure: TypeAlias = Generator[Request, Any, Result]
 
 
 def ask(
-    question: Message, matches: Callable[[Message], bool], timeout_s: float = 0.1, tries: int = 3
+    request: Message, matches: Callable[[Message], bool], timeout_s: float = 0.1, tries: int = 3
 ) -> Procedure[Message | None]:
+    """Send a request and return the matching reply, or None if every attempt times out."""
     for _ in range(tries):
-        yield Send(question)
-        answer: Message | None = yield Expect(matches, timeout_s)
-        if answer is not None:
-            return answer
+        yield Send(request)
+        reply: Message | None = yield Expect(matches, timeout_s)
+        if reply is not None:
+            return reply
     return None

@@ -1,14 +1,14 @@
-"""Wires blocks to rows and memories, and lays the result out as a machine."""
+"""The builder that wires blocks to rows and memories, and lays them out as an `Instance`."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from twinrig.loop.block import Block
+from twinrig.loop.instance import TICK, CompiledProgram, Instance, Memory
 from twinrig.loop.io.frames import Frame, HostRequest, Queue
 from twinrig.loop.jit import cache, interpreter
 from twinrig.loop.jit.structs import Struct
@@ -24,11 +24,10 @@ from twinrig.loop.layout import (
     Step,
     Values,
 )
-from twinrig.loop.machine import TICK, CompiledProgram, Instance, Memory
 from twinrig.loop.natives import Native
 from twinrig.loop.tick import FOREVER, run_ticks
 
-# Field to row. A string is a prefix that every field's name is appended to.
+# A map from a block's fields to rows, or a prefix that is put before each field's name.
 Wiring = Mapping[str, str] | str
 
 RUN_ROWS = {row: f"run:{row.name.lower()}" for row in Row} | {Row.POLICY_TIME: "policy.time", Row.DONE: "world.done"}
@@ -52,45 +51,51 @@ class _Step:
 
 
 class Program:
-    """Rows come into being when first named. Public signals have dots; a colon marks a private row."""
+    """A list of steps under construction, with its signal table and memories.
+
+    A row is created when it is first named. Public signals have dotted names, and a colon marks a private row.
+    """
 
     def __init__(self, period_ns: int, lanes: int = 1) -> None:
         self.period_ns, self.lanes = period_ns, lanes
         self.signals: dict[str, str] = {}  # the recorded rows, and their units
         self._rows = {name: int(row) for row, name in RUN_ROWS.items()}
-        self._first_values: dict[str, ArrayLike] = dict.fromkeys(self._rows, 0.0)
-        self._first_values |= {RUN_ROWS[Row.ACTIVE]: 1.0, RUN_ROWS[Row.EPISODE]: np.arange(lanes)}
+        self._initial_values: dict[str, ArrayLike] = dict.fromkeys(self._rows, 0.0)
+        self._initial_values |= {RUN_ROWS[Row.ACTIVE]: 1.0, RUN_ROWS[Row.EPISODE]: np.arange(lanes)}
         self._steps: list[_Step] = []
         self._contents: list[tuple[int, bytes]] = []
         self._natives: list[tuple[int, Native]] = []
         self._size = 0
         self._reserve(Header.dtype.itemsize)
         self._queues: list[Memory] = []
-        self.sampled_signals: list[str] = []  # those that can have several samples in one tick
-        # `build` moves these two to their real places.
+        self.sampled_signals: list[str] = []  # signals that can have several samples in one tick
+        # Placeholders, which `build` replaces with the real ring buffers.
         self.frame_log, self.sample_log = (self.memory(RingHeader, per_lane=False) for _ in range(2))
 
     def row(self, name: str) -> int:
         return self._rows.setdefault(name, len(self._rows))
 
     def set(self, name: str, value: ArrayLike) -> str:
-        """Give a row its first value: one for all lanes, or one for each."""
+        """Set a row's initial value, either one for all lanes or one for each. Return the row's name."""
         self.row(name)
-        self._first_values[name] = value
+        self._initial_values[name] = value
         return name
 
     def default(self, name: str, value: float) -> str:
-        """For a row that another step may or may not write."""
+        """Set a row's initial value unless it has one. Use this for a row that another step may or may not write."""
         self.row(name)
-        self._first_values.setdefault(name, value)
+        self._initial_values.setdefault(name, value)
         return name
 
     def signal(self, name: str, unit: str, value: float = 0.0) -> str:
+        """Declare a row that is recorded in every tick."""
         self.signals[name] = unit
         return self.set(name, value)
 
-    def memory(self, struct: type[Struct], extra_bytes: int = 0, *, per_lane: bool = True, **fields: Any) -> Memory:
-        """Reserve a struct, with `extra_bytes` after it. `fields` are its first values."""
+    def memory(
+        self, struct: type[Struct], extra_bytes: int = 0, *, per_lane: bool = True, **fields: ArrayLike
+    ) -> Memory:
+        """Allocate a struct, with `extra_bytes` after it. `fields` are its initial values."""
         stride = -(-(struct.dtype.itemsize + extra_bytes) // _ALIGNMENT) * _ALIGNMENT
         copies = self.lanes if per_lane else 1
         offset = self._reserve(stride * copies)
@@ -112,9 +117,9 @@ class Program:
         return memory
 
     def native(self, native: Native) -> Memory:
-        """`Values` that are filled in by the process that runs the tick."""
+        """Allocate `Values` that the process that runs the tick fills in when it loads the native code."""
         if self.lanes > 1:
-            raise ValueError("foreign code has one state, so it cannot run in lanes")
+            raise ValueError("native code has only one state, so it cannot run a batch of episodes")
         memory = self.values([0.0] * native.count)
         self._natives.append((memory.offset + Values.dtype.itemsize, native))
         return memory
@@ -132,9 +137,13 @@ class Program:
         catches_up: bool = False,
         gate: str = RUN_ROWS[Row.ACTIVE],
     ) -> None:
-        """Append a step. Its parameters and state are the rows `label:name`, so any of them can be swept."""
+        """Append a step. Its parameters are the rows `label:name`, so any of them can be swept.
+
+        The step runs in the given `phases`, where the row `gate` is not 0. With `catches_up`, it runs once more for
+        each missed tick.
+        """
         if len(memories) != len(block.memories) or any(step.label == label for step in self._steps):
-            raise ValueError(f"step {label} is there twice, or has the wrong number of memories")
+            raise ValueError(f"step {label} is a duplicate, or has the wrong number of memories")
         if len(memories) > MAX_MEMORIES:
             raise ValueError(f"step {label} has more than {MAX_MEMORIES} memories")
         inputs, outputs = (
@@ -142,49 +151,53 @@ class Program:
             for wiring, names in ((reads, block.reads), (writes, block.writes))
         )
         for name in outputs:
-            self._first_values.setdefault(name, 0.0)
-        own = [self.set(f"{label}:{name}", (parameters or {})[name]) for name in block.parameters]
-        own += [self.set(f"{label}:state.{name}", value) for name, value in block.state.items()]
-        rows = [self.row(name) for name in (*inputs, *outputs, *own)]
+            self._initial_values.setdefault(name, 0.0)
+        private_rows = [self.set(f"{label}:{name}", (parameters or {})[name]) for name in block.parameters]
+        private_rows += [self.set(f"{label}:state.{name}", value) for name, value in block.state.items()]
+        rows = [self.row(name) for name in (*inputs, *outputs, *private_rows)]
         self._steps.append(_Step(label, block, rows, memories, phases, catches_up, self.row(gate)))
 
     def review(self) -> None:
-        """From here on in the tick, a trip or a finished world has taken effect."""
+        """Append a step that ends the running phase after a trip or a world's `done`, so that later steps see it."""
         if self.lanes > 1 and not self._steps:  # in a batch nothing happens between two ticks
             return
         self._steps.append(_Step("review", None, [], (), Phase.SETUP | Phase.RUNNING))
 
-    def drop_unread(self, prefix: str, wanted: Iterable[str]) -> None:
-        """Drops the steps whose labels start so, unless another step uses a row that does, or one is `wanted`."""
+    def drop_unread(self, prefix: str, required: Iterable[str]) -> None:
+        """Remove the steps whose labels start with `prefix`, unless a row with that prefix is in use.
+
+        A row is in use if another step is wired to it, or if it is listed in `required`.
+        """
         others = [step for step in self._steps if not step.label.startswith(prefix)]
-        used = {row for step in others for row in step.rows} | {self._rows.get(name) for name in wanted}
+        used = {row for step in others for row in step.rows} | {self._rows.get(name) for name in required}
         if not any(row in used for name, row in self._rows.items() if name.startswith(prefix)):
             self._steps = others
 
     def keep_phases(self, phases: int) -> None:
-        """Drops the steps that run in none of these, so that they need not be compiled."""
+        """Remove the steps that run in none of these phases, so that they need not be compiled."""
         self._steps = [step for step in self._steps if step.phases & phases]
 
     @property
     def size(self) -> int:
-        """Of its memories, in bytes."""
+        """The total size of the memories, in bytes."""
         return self._size
 
     def first_values(self) -> dict[str, float]:
-        """In the first lane."""
-        return {name: float(np.ravel(value)[0]) for name, value in self._first_values.items()}
+        """Return each row's initial value in the first lane."""
+        return {name: float(np.ravel(value)[0]) for name, value in self._initial_values.items()}
 
     def differs_from(self, other: "Program") -> bool:
-        """In what its memories first hold."""
+        """Whether the initial contents of the two programs' memories differ."""
         return self._contents != other._contents
 
     @property
     def has_outside_code(self) -> bool:
-        """Whether the tick calls code that twinrig did not write, and that might therefore never return."""
+        """Whether the tick calls code from outside twinrig, which might never return."""
         modules = (step.block.function.__module__ for step in self._steps if step.block)
         return bool(self._natives) or any(not module.startswith("twinrig.") for module in modules)
 
     def entries(self) -> dict[str, Callable[[int, int], int]]:
+        """Return the functions to compile, by name."""
         blocks = {self._entry_name(step): step.block.entry for step in self._steps if step.block}
         return {TICK: run_ticks, **blocks}
 
@@ -197,8 +210,11 @@ class Program:
         interpreted: bool = False,
         **settings: int,
     ) -> Instance:
-        """`settings` are fields of the machine's header. An `interpreted` machine runs only in this process."""
-        if unwritten := set(self._rows) - set(self._first_values):
+        """Compile the program and lay it out in memory. `settings` are fields of `Header`.
+
+        An `interpreted` instance needs no compiler, and runs only in this process.
+        """
+        if unwritten := set(self._rows) - set(self._initial_values):
             raise ValueError(f"nothing writes the rows {sorted(unwritten)}")
         code = {} if interpreted else cache.object_code(self.entries())
         row_bytes = 8 * (len(TIMING_COLUMNS) + len(self.signals))
@@ -206,17 +222,17 @@ class Program:
         samples = self._ring(ring_samples, Sample.dtype.itemsize)
         logs = {self.frame_log: frames, self.sample_log: samples}
         steps = np.zeros(len(self._steps), Step.dtype)
-        for laid_out, step in zip(steps, self._steps, strict=True):
-            laid_out["phases"], laid_out["catches_up"] = step.phases, step.catches_up
-            laid_out["gate"], laid_out["rows"] = step.gate * self.lanes, self._store_rows(step.rows)
+        for entry, step in zip(steps, self._steps, strict=True):
+            entry["phases"], entry["catches_up"] = step.phases, step.catches_up
+            entry["gate"], entry["rows"] = step.gate * self.lanes, self._store_rows(step.rows)
             if interpreted and step.block:
-                laid_out["entry"] = interpreter.register(step.block.entry)
+                entry["entry"] = interpreter.register(step.block.entry)
             for index, memory in enumerate(step.memories):
-                laid_out["memory"][index] = logs.get(memory, memory.offset)
-                laid_out["stride"][index] = memory.stride
+                entry["memory"][index] = logs.get(memory, memory.offset)
+                entry["stride"][index] = memory.stride
         table = np.empty((len(self._rows), self.lanes))
         for name, row in self._rows.items():
-            table[row] = self._first_values[name]
+            table[row] = self._initial_values[name]
         header = np.zeros((), Header.dtype)
         fields = {
             "lanes": self.lanes,
@@ -251,10 +267,10 @@ class Program:
         return Instance.create(compiled, [(0, header.tobytes()), *self._contents])
 
     def _entry_name(self, step: _Step) -> str:
-        """Blocks that one factory made share a function's name, so later ones take their step's too."""
+        """Return a unique name for a step's block. If another block has its name, add the step's label."""
         assert step.block
-        namesake = next(s.block for s in self._steps if s.block and s.block.name == step.block.name)
-        return step.block.name if namesake is step.block else f"{step.block.name} ({step.label})"
+        first_with_name = next(s.block for s in self._steps if s.block and s.block.name == step.block.name)
+        return step.block.name if first_with_name is step.block else f"{step.block.name} ({step.label})"
 
     def _ring(self, items: int, item_bytes: int) -> int:
         capacity = 1 << (items - 1).bit_length()

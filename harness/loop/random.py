@@ -1,4 +1,4 @@
-"""Random numbers with no state: a draw is a function of its stream, episode, tick and index alone."""
+"""Stateless random numbers: a draw depends only on its stream, episode, tick and index."""
 
 import hashlib
 import math
@@ -7,12 +7,12 @@ import numpy as np
 
 
 def stream_of(seed: int, name: str) -> float:
-    """48 bits, which a row of the signal table holds exactly."""
+    """Return the stream for a seed and a name. It has 48 bits, so a row of the signal table holds it exactly."""
     return float(int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:6], "big"))
 
 
 def _mix(state: np.uint64, value: int) -> np.uint64:
-    """One round of SplitMix64 (Steele, Lea and Flood, 2014)."""
+    """Apply one round of SplitMix64 (Steele, Lea and Flood, 2014)."""
     bits = state + np.uint64(value + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -20,10 +20,11 @@ def _mix(state: np.uint64, value: int) -> np.uint64:
 
 
 def uniform(stream: float, episode: int, tick: int, index: int) -> float:
-    """From 0 up to, and never reaching, 1."""
+    """Return a uniform draw from [0, 1)."""
     return float(_mix(_mix(_mix(np.uint64(stream), episode), tick), index) >> np.uint64(11)) / 2.0**53
 
 
 def normal(stream: float, episode: int, tick: int, index: int) -> float:
+    """Return a standard normal draw (Box-Muller). It uses the uniform draws `2 * index` and `2 * index + 1`."""
     radius = math.sqrt(-2.0 * math.log(1.0 - uniform(stream, episode, tick, 2 * index)))
     return radius * math.cos(math.tau * uniform(stream, episode, tick, 2 * index + 1))

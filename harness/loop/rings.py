@@ -1,9 +1,10 @@
-"""Rings between the tick and Python: the compiled writer's half, and Python's view."""
+"""Ring buffers between the tick and Python: the compiled writer's functions, and Python's view."""
 
+import mmap
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from twinrig.loop.jit.primitives import address_of, fence
 from twinrig.loop.jit.structs import view
@@ -13,12 +14,11 @@ RING_BYTES = RingHeader.dtype.itemsize
 
 
 def item_address(ring: RingHeader, count: int) -> int:
-    address: int = address_of(ring) + RING_BYTES + (count & (ring.capacity - 1)) * ring.item_bytes
-    return address
+    return address_of(ring) + RING_BYTES + (count & (ring.capacity - 1)) * ring.item_bytes
 
 
 def claim(ring: RingHeader) -> int:
-    """The address of the next free item, or 0 if the reader has fallen a whole ring behind."""
+    """Return the address of the next free item. If the ring is full, count the item as lost and return 0."""
     if ring.written - ring.read < ring.capacity:
         return item_address(ring, ring.written)
     ring.lost += 1
@@ -26,12 +26,15 @@ def claim(ring: RingHeader) -> int:
 
 
 def publish(ring: RingHeader) -> None:
+    """Make the claimed item visible to the reader."""
     fence()
     ring.written += 1
 
 
 class Ring:
-    def __init__(self, memory: Any, offset: int, dtype: np.dtype[Any]) -> None:
+    """Python's view of a ring buffer in shared memory."""
+
+    def __init__(self, memory: mmap.mmap, offset: int, dtype: np.dtype[Any]) -> None:
         self.header = view(RingHeader, memory, offset)
         self._items: NDArray[Any] = np.ndarray(self.header.capacity, dtype, memory, offset + RING_BYTES)
 
@@ -44,7 +47,7 @@ class Ring:
         return self.header.lost
 
     def since(self, first: int) -> NDArray[Any]:
-        """A copy of the items from number `first` on, none of which may have been released."""
+        """Return a copy of the items from number `first` on. They must not have been released."""
         return self._items.take(np.arange(first, self.written) % len(self._items), axis=0)
 
     def unread(self) -> NDArray[Any]:
@@ -58,8 +61,8 @@ class Ring:
         self.release(len(items))
         return items
 
-    def put(self, item: Any) -> None:
+    def put(self, item: ArrayLike) -> None:
         if self.written - self.header.read >= len(self._items):
-            raise BufferError("the tick is not taking orders")
+            raise BufferError("the request queue is full: the tick is not reading it")
         self._items[self.written % len(self._items)] = item
         self.header.written += 1

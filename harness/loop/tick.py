@@ -1,6 +1,6 @@
-"""The tick: wait for the deadline, run the steps of the present phase, record a row.
+"""The tick: wait for the deadline, run the steps of the current phase, and record a row.
 
-It is the same for every rig and for batch simulation. What differs is the list of steps.
+The same code serves every rig and batch simulation. Only the list of steps differs.
 """
 
 import errno
@@ -22,21 +22,21 @@ from twinrig.loop.layout import SUPERVISOR_MUTEX_OFFSET, TIMING_COLUMNS, Header,
 from twinrig.loop.rings import claim, item_address, publish
 
 STEP_BYTES = Step.dtype.itemsize
-REVIEW = 0  # a step with this entry reviews the phase, so that a trip stops the motors in the same tick
+REVIEW = 0  # the entry of a step that runs `_review_phase`, so that a trip stops the motors in the same tick
 FOREVER = 2**62
 _TIMING_COUNT = len(TIMING_COLUMNS)
 _BUSY = errno.EBUSY
 
 
 def run_ticks(base: int, count: int) -> int:
-    """Run `count` ticks, or until the machine closes. In virtual time, also return when the phase changes."""
+    """Run `count` ticks, or until the instance closes. In virtual time, also return when the phase changes."""
     header = record_at(base, Header)
     if header.guarded:
         mutex_lock(base)
     if header.realtime and header.origin_ns == 0:
         header.origin_ns = monotonic_ns()
     for _ in range(count):
-        entered_in = header.phase
+        initial_phase = header.phase
         woke_ns = _await_tick(header) if header.realtime else 0
         header.sequence += 1
         fence()
@@ -49,7 +49,7 @@ def run_ticks(base: int, count: int) -> int:
         header.tick += 1
         fence()
         header.sequence += 1
-        if header.phase == Phase.CLOSED or (header.phase != entered_in and not header.realtime):
+        if header.phase == Phase.CLOSED or (header.phase != initial_phase and not header.realtime):
             break
     if header.guarded:
         mutex_unlock(base)
@@ -61,7 +61,7 @@ def _await_tick(header: Header) -> int:
     deadline_ns = header.origin_ns + header.tick * header.period_ns
     woke_ns = wait_until(deadline_ns, header.spin_ns)
     late_ns = woke_ns - deadline_ns
-    # Ticks whose time has passed are skipped, so nothing is ever sent in a burst.
+    # Ticks whose deadlines have passed are skipped, so that frames are never sent in a burst.
     header.skipped = late_ns // header.period_ns
     header.tick += header.skipped
     if header.served_period_ns:
@@ -87,17 +87,20 @@ def _begin_tick(header: Header) -> None:
 
 
 def _watch_supervisor(header: Header) -> None:
-    """Silence is counted in ticks that ran, so a pause of the whole computer is not taken for a hang."""
+    """Trip if the supervisor has died or hung.
+
+    Time-outs count only ticks that ran, so a pause of the whole computer is not mistaken for a hang.
+    """
     if not header.supervisor_lost:
-        beating = header.supervisor_beat != header.supervisor_seen
+        has_heartbeat = header.supervisor_beat != header.supervisor_seen
         header.supervisor_seen = header.supervisor_beat
-        header.supervisor_silent_ticks = 0 if beating else header.supervisor_silent_ticks + 1
+        header.supervisor_silent_ticks = 0 if has_heartbeat else header.supervisor_silent_ticks + 1
         if mutex_trylock(address_of(header) + SUPERVISOR_MUTEX_OFFSET) != _BUSY:
             header.supervisor_lost = 1
             _trip(header, Trip.SUPERVISOR_DIED, 0)
         elif header.supervisor_silent_ticks > header.hang_ticks:
             _trip(header, Trip.SUPERVISOR_HUNG, 0)
-    # A run ends by itself. Set-up and restoring wait for Python, but not for ever.
+    # The running phase ends without Python's help. Set-up and restoring need Python, so they have a time-out.
     waiting = header.sequencer_beat == header.sequencer_seen and header.phase & (Phase.SETUP | Phase.STOPPED)
     header.sequencer_seen = header.sequencer_beat
     header.sequencer_silent_ticks = header.sequencer_silent_ticks + 1 if waiting else 0
@@ -106,6 +109,7 @@ def _watch_supervisor(header: Header) -> None:
 
 
 def _trip(header: Header, cause: int, source: int) -> None:
+    """Record a trip in every lane that has none yet."""
     table = floats_at(address_of(header) + header.table)
     if header.phase <= Phase.RUNNING:
         for lane in range(header.lanes):
@@ -115,6 +119,7 @@ def _trip(header: Header, cause: int, source: int) -> None:
 
 
 def _take_requests(header: Header) -> None:
+    """Apply the values and queue the frames that Python has requested."""
     base = address_of(header)
     requests = record_at(base + header.requests, RingHeader)
     while requests.read < requests.written:
@@ -122,7 +127,7 @@ def _take_requests(header: Header) -> None:
         request = record_at(item_address(requests, requests.read), HostRequest)
         if not request.queue:
             floats_at(base + header.table)[request.row] = request.value
-        elif header.phase != Phase.STOPPING:  # an "enable" that was on its way must not undo the stop
+        elif header.phase != Phase.STOPPING:  # a pending enable frame must not undo the stop
             frame = push_copy(record_at(base + request.queue, Queue), request.frame)
             frame.time_ns = header.now_ns
             frame.due_ns = header.now_ns
@@ -155,15 +160,16 @@ def _shift_time(header: Header, ticks: int) -> None:
 
 
 def _review_phase(header: Header) -> None:
+    """End the running phase once every episode has tripped or finished. In a batch, deactivate those that have."""
     table = floats_at(address_of(header) + header.table)
     lanes = header.lanes
-    going = 0
-    if_ended = 0.0 if header.batch else 1.0
+    running_count = 0
+    active_if_ended = 0.0 if header.batch else 1.0
     for lane in range(lanes):
-        goes = (table[Row.TRIP * lanes + lane] == Trip.NONE) & (table[Row.DONE * lanes + lane] == 0.0)
-        going += goes
-        table[Row.ACTIVE * lanes + lane] *= 1.0 if goes else if_ended
-    if going == 0:
+        is_running = (table[Row.TRIP * lanes + lane] == Trip.NONE) & (table[Row.DONE * lanes + lane] == 0.0)
+        running_count += is_running
+        table[Row.ACTIVE * lanes + lane] *= 1.0 if is_running else active_if_ended
+    if running_count == 0:
         _end_running(header)
 
 

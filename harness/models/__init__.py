@@ -1,1 +1,1 @@
-"""Twins of an axis, the emulator's motor, worlds and policies."""
+"""The built-in models: twins, the emulator's motor, worlds and policies."""

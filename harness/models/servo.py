@@ -1,35 +1,66 @@
-"""A drive's control loops, and friction that sticks. The twin and the emulator's motor both use them."""
+"""A drive's control loops and a friction step with stiction, shared by the twins and the emulator's motor."""
 
 import math
 from dataclasses import dataclass
 from typing import Annotated
 
 from twinrig.config.fields import Unit
-from twinrig.loop.axis import DRIVE_LIMITS, SETPOINT, Mode
+from twinrig.loop.axis import Command, Mode
 from twinrig.loop.block import clamp
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record, units_of
 
-# What a model of an axis reads. `load_torque` acts on the shaft from outside; `tapers` is 1 for a drive whose torque
-# mode fades near the speed limit.
-DRIVE_INPUTS = {"enabled": "", "mode": "", **SETPOINT, **DRIVE_LIMITS, "load_torque": "N*m", "tapers": ""}
-MOTION = {"position": "rad", "velocity": "rad/s", "torque": "N*m"}
+
+class Enable(Record):
+    enabled: float
+
+
+class DriveInputs(Enable, Command):
+    """The inputs of a model of an axis."""
+
+    load_torque: Annotated[float, "N*m"]  # an external torque on the shaft
+    tapers: float  # 1 if the drive reduces its torque near the velocity limit in torque mode
+
+
+class Motion(Record):
+    """The outputs that every model of an axis must write."""
+
+    position: Annotated[float, "rad"]
+    velocity: Annotated[float, "rad/s"]
+    torque: Annotated[float, "N*m"]
+
+
+class ServoGains(Record):
+    """`LoopGains` as the parameters of a built-in block."""
+
+    velocity_gain: float
+    velocity_integrator_gain: float
+    position_gain: float
+
+
+class ServoState(Record):
+    integral: float  # of the velocity loop, as a torque
+
+
+DRIVE_INPUTS, MOTION = units_of(DriveInputs), units_of(Motion)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoopGains:
-    """The parameters that `servo_torque` reads, for those of a user's twin to inherit."""
+    """The parameters that `servo_torque` reads. The parameters of a user's twin can inherit from this class."""
 
     velocity_gain: Annotated[float, Unit("N*m*s/rad", at_least=0)]
     velocity_integrator_gain: Annotated[float, Unit("N*m/rad", at_least=0)] = 0.0
     position_gain: Annotated[float, Unit("1/s", at_least=0)] = 20.0
 
 
-def servo_torque(drive: Struct, gains: Struct, state: Struct, position: float, velocity: float, dt_s: float) -> float:
-    """The torque that the drive asks of its motor: position P, into velocity PI, into the torque limit."""
+def servo_torque(
+    drive: DriveInputs, gains: LoopGains | ServoGains, state: ServoState, position: float, velocity: float, dt_s: float
+) -> float:
+    """Return the drive's torque demand: a position P loop, a velocity PI loop and the torque limit, in cascade."""
     if not drive.enabled:
         state.integral = 0.0
         return 0.0
-    torque: float = drive.torque
+    torque = drive.torque
     error = 0.0
     if drive.mode == Mode.IMPEDANCE:
         torque += drive.kp * (drive.position - position) + drive.kd * (drive.velocity - velocity)
@@ -45,12 +76,12 @@ def servo_torque(drive: Struct, gains: Struct, state: Struct, position: float, v
             low, high = -drive.velocity_limit - velocity, drive.velocity_limit - velocity
             torque = clamp(torque, gains.velocity_gain * low, gains.velocity_gain * high)
     limited = clamp(torque, -drive.torque_limit, drive.torque_limit)
-    if limited == torque or error * torque < 0.0:  # no wind-up against the limit
+    if limited == torque or error * torque < 0.0:  # anti-windup
         state.integral += gains.velocity_integrator_gain * error * dt_s
     return limited
 
 
 def next_velocity(velocity: float, torque: float, dry: float, viscous: float, inertia: float, dt_s: float) -> float:
-    """One implicit step, so that dry friction holds a shaft exactly still and never reverses it."""
+    """Return the velocity after one step. The step is implicit, so dry friction stops a shaft but never reverses it."""
     momentum = inertia * velocity + torque * dt_s
     return math.copysign(max(abs(momentum) - dry * dt_s, 0.0), momentum) / (inertia + viscous * dt_s)

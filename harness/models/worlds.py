@@ -1,14 +1,11 @@
-"""A vehicle that two measured wheels drive.
-
-A load for a dynamometer to play.
-"""
+"""General-purpose worlds: a differential-drive vehicle, and a road load for a dynamometer."""
 
 import math
 from dataclasses import dataclass
 from typing import Annotated
 
 from twinrig.config.fields import Angle, Speed, Torque, Unit
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 from twinrig.sdk.component import world
 
@@ -19,19 +16,28 @@ Ratio = Annotated[float, Unit("", above=0)]
 @dataclass(frozen=True)
 class Chassis:
     wheel_radius: Length
-    track: Length  # from one wheel to the other
-    gear_ratio: Ratio = 1.0  # turns of the axis for one of the wheel
+    track: Length  # the distance between the wheels
+    gear_ratio: Ratio = 1.0  # turns of the axis for each turn of the wheel
     start_x: Annotated[float, Unit("m")] = 0.0
     start_y: Annotated[float, Unit("m")] = 0.0
     start_heading: Angle = 0.0
 
 
-@world(
-    parameters=Chassis,
-    reads={"left": "rad/s", "right": "rad/s"},
-    writes={"x": "m", "y": "m", "heading": "rad", "speed": "m/s", "yaw_rate": "rad/s"},
-)
-def differential_drive(wheels: Struct, body: Struct, chassis: Struct, state: Struct, clock: Clock) -> None:
+class Wheels(Record):
+    left: Annotated[float, "rad/s"]
+    right: Annotated[float, "rad/s"]
+
+
+class Body(Record):
+    x: Annotated[float, "m"]
+    y: Annotated[float, "m"]
+    heading: Annotated[float, "rad"]
+    speed: Annotated[float, "m/s"]
+    yaw_rate: Annotated[float, "rad/s"]
+
+
+@world(parameters=Chassis, reads=Wheels, writes=Body)
+def differential_drive(wheels: Wheels, body: Body, chassis: Chassis, state: Record, clock: Clock) -> None:
     """The pose of a vehicle on two wheels that do not slip. Heading counts anticlockwise from the x axis."""
     radius_m = chassis.wheel_radius / chassis.gear_ratio
     speed = 0.5 * radius_m * (wheels.left + wheels.right)
@@ -39,7 +45,7 @@ def differential_drive(wheels: Struct, body: Struct, chassis: Struct, state: Str
     if clock.first:
         body.x, body.y, body.heading = chassis.start_x, chassis.start_y, chassis.start_heading
     else:
-        # Along the chord of an arc, which is exact for steady wheels at any rate of ticks.
+        # Move along the chord of the arc, which is exact at any tick rate if the wheel speeds are constant.
         arc_m = 0.5 * (body.speed + speed) * clock.dt_s
         half_turn = 0.25 * (body.yaw_rate + yaw_rate) * clock.dt_s
         chord_m = arc_m * math.sin(half_turn) / half_turn if half_turn else arc_m
@@ -55,11 +61,19 @@ class Road:
     viscous: Annotated[float, Unit("N*m*s/rad", at_least=0)] = 0.0
     drag: Annotated[float, Unit("N*m*s^2/rad^2", at_least=0)] = 0.0
     grade: Annotated[float, Unit("N*m")] = 0.0
-    creep_velocity: Speed = 1.0  # rolling resistance fades below this, or the load would chatter at rest
+    creep_velocity: Speed = 1.0  # rolling resistance fades below this speed, so the load does not chatter at rest
 
 
-@world(parameters=Road, reads={"velocity": "rad/s"}, writes={"torque": "N*m"})
-def road_load(shaft: Struct, load: Struct, road: Struct, state: Struct, clock: Clock) -> None:
+class Shaft(Record):
+    velocity: Annotated[float, "rad/s"]
+
+
+class LoadTorque(Record):
+    torque: Annotated[float, "N*m"]
+
+
+@world(parameters=Road, reads=Shaft, writes=LoadTorque)
+def road_load(shaft: Shaft, load: LoadTorque, road: Road, state: Record, clock: Clock) -> None:
     """The torque that rolling resistance, drag and a grade put on a shaft."""
     rolling = road.rolling * math.tanh(shaft.velocity / road.creep_velocity)
     load.torque = -(road.grade + rolling + (road.viscous + road.drag * abs(shaft.velocity)) * shaft.velocity)

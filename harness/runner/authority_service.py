@@ -11,7 +11,7 @@ from twinrig.graph.authority.wiring import fact_row, raised_row
 from twinrig.ledger.append import ledger_of
 from twinrig.ledger.authority_level import standing_of, withdraw
 from twinrig.ledger.store import Ledger
-from twinrig.loop.machine import Instance
+from twinrig.loop.instance import Instance
 from twinrig.record.reader import RunFolder
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.command import RunningAction

@@ -8,8 +8,8 @@ from twinrig.graph.axis.braking import Abandoned
 from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.axis import SETPOINT
+from twinrig.loop.instance import Instance
 from twinrig.loop.layout import Row, Trip
-from twinrig.loop.machine import Instance
 from twinrig.loop.program import RUN_ROWS
 from twinrig.sdk.driver import Driver
 from twinrig.util.reason_codes import ReasonCode

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from twinrig.graph.pipeline import GraphIndex
+from twinrig.loop.instance import Instance
 from twinrig.loop.io.frames import Direction, Message
-from twinrig.loop.machine import Instance
 from twinrig.loop.procedure import DeviceError, Expect, Listen, Procedure, Request, Send, Until, Wait
 
 _PENDING = object()

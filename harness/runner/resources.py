@@ -11,9 +11,9 @@ from typing import Any
 from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.build import RunGraph
 from twinrig.graph.pipeline import GraphIndex
+from twinrig.loop.instance import Instance
 from twinrig.loop.io.frames import FRAME_BYTES
 from twinrig.loop.layout import Phase, Sample, Trip
-from twinrig.loop.machine import Instance
 from twinrig.loop.natives import NativeError
 from twinrig.loop.procedure import Procedure
 from twinrig.loop.tick import FOREVER

@@ -16,8 +16,8 @@ from twinrig.analysis.run import Run
 from twinrig.config.document import suggest
 from twinrig.graph.build import RunGraph
 from twinrig.graph.external.modes import external_of
+from twinrig.loop.instance import Instance
 from twinrig.loop.layout import Phase
-from twinrig.loop.machine import Instance
 from twinrig.record.writer import RunWriter
 from twinrig.runner.authority_service import AuthorityService
 from twinrig.runner.executors.ports import facing_links

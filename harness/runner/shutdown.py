@@ -17,8 +17,8 @@ from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.external.blocks import HAZARDS
 from twinrig.graph.faults.wiring import fault_row
 from twinrig.graph.pipeline import GraphIndex
+from twinrig.loop.instance import CompiledProgram, Instance
 from twinrig.loop.io.stream import COUNTERS, Port
-from twinrig.loop.machine import CompiledProgram, Instance
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.command import RunningAction
 from twinrig.runner.authority_service import AuthorityService

@@ -14,9 +14,9 @@ from twinrig.graph.external.modes import OPEN, external_of
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.graph.validation import describe_blinding
 from twinrig.loop.axis import Activity
+from twinrig.loop.instance import Instance
 from twinrig.loop.io.stream import Port
 from twinrig.loop.layout import Phase
-from twinrig.loop.machine import Instance
 from twinrig.loop.procedure import DeviceError, Procedure, Until
 from twinrig.models.policies.external import External
 from twinrig.record.writer import RunWriter

@@ -18,10 +18,10 @@ from twinrig.config.units import parse_quantity
 from twinrig.config.user_code import UserCode
 from twinrig.config.yaml_tree import add_companions, locate
 from twinrig.loop.block import Block, block
+from twinrig.loop.instance import Memory
 from twinrig.loop.jit import structs
 from twinrig.loop.jit.loader import CompileError
 from twinrig.loop.jit.structs import Record
-from twinrig.loop.machine import Memory
 from twinrig.loop.natives import Native
 from twinrig.loop.program import Program
 from twinrig.util.errors import ConfigError, KeyPath

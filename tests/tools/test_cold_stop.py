@@ -9,10 +9,10 @@ import pytest
 from support.lab import EMULATED_RIGS, cruise, on_wheel
 from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.emulation.wiring import emulator_row
+from twinrig.loop.instance import Memory
 from twinrig.loop.io.stream import Port
 from twinrig.loop.jit import cache
 from twinrig.loop.layout import Step
-from twinrig.loop.machine import Memory
 from twinrig.runner.executors import standby
 from twinrig.schema.rig import load_rig
 from twinrig.sdk.link import OpenPort

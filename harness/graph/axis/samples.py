@@ -14,11 +14,11 @@ from twinrig.graph.axis.monitor import TRIP, raise_axis_trip
 from twinrig.graph.link.wiring import HostLink
 from twinrig.loop.axis import TABLE_COUNT
 from twinrig.loop.block import VALUES_BYTES, Block, block, values_of
+from twinrig.loop.instance import Memory
 from twinrig.loop.io.frames import Frame, Queue, copy_frame, frame_at, whole_periods_waited_ns
 from twinrig.loop.jit.primitives import Struct, address_of, floats_at, integers_at, record_at, stack_record
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase, RingHeader, Sample, Trip, Values
-from twinrig.loop.machine import Memory
 from twinrig.loop.program import TRIP_WIRING, Program, Wiring
 from twinrig.loop.rings import claim, publish
 from twinrig.schema.rig import Rig

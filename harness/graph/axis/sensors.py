@@ -7,7 +7,7 @@ from twinrig.graph.axis.reference_sensor import TRUE_FIELDS
 from twinrig.graph.axis.samples import Route, wire_sampling_decoder
 from twinrig.graph.link.wiring import HostLink
 from twinrig.loop.axis import NEVER
-from twinrig.loop.machine import Memory
+from twinrig.loop.instance import Memory
 from twinrig.loop.program import TRIP_WIRING, Program, prefixed
 from twinrig.schema.rig import Rig
 

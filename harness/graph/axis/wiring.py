@@ -16,9 +16,9 @@ from twinrig.graph.external import blocks, command_decoder
 from twinrig.graph.link.wiring import HostLink, poll_every
 from twinrig.loop.axis import COMMAND, DRIVE_LIMITS, FEEDBACK, MEASURED, NEVER, SENT, SETPOINT, STAMPS, Activity, Mode
 from twinrig.loop.block import Block
+from twinrig.loop.instance import Memory
 from twinrig.loop.io.frames import Hazard
 from twinrig.loop.layout import Phase, Row
-from twinrig.loop.machine import Memory
 from twinrig.loop.program import RUN_ROWS, TRIP_WIRING, Program, Wiring, prefixed
 from twinrig.schema.check import Expectation
 from twinrig.schema.rig import Rig

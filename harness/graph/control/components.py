@@ -10,8 +10,8 @@ from twinrig.config.units import dimension_of
 from twinrig.graph.axis.wiring import ISSUED_TIME
 from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.loop.block import Block
+from twinrig.loop.instance import Memory
 from twinrig.loop.layout import TIMING_COLUMNS, Phase, Row
-from twinrig.loop.machine import Memory
 from twinrig.loop.program import RUN_ROWS, Program
 from twinrig.loop.random import stream_of
 from twinrig.models.policies.external import External

@@ -10,10 +10,10 @@ from twinrig.graph.axis.sensors import wire_emulated_sensor
 from twinrig.graph.emulation import device
 from twinrig.graph.emulation.twins import drive_gains, wire_model
 from twinrig.loop.axis import FIRMWARE_INPUTS, MOTOR, Mode
+from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
 from twinrig.loop.io.stream import Port
 from twinrig.loop.layout import Phase
-from twinrig.loop.machine import Memory
 from twinrig.loop.program import Program, prefixed
 from twinrig.loop.random import stream_of
 from twinrig.models.plants.mechanics import LOAD

@@ -14,10 +14,10 @@ from twinrig.graph.external.modes import OPEN
 from twinrig.graph.link import wiring
 from twinrig.graph.link.wiring import HostLink
 from twinrig.loop.axis import DRIVE_LIMITS, MOTOR, SENT, SETPOINT, Mode
+from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
 from twinrig.loop.io.frames import NOBODY, Direction
 from twinrig.loop.layout import Phase
-from twinrig.loop.machine import Memory
 from twinrig.loop.program import TRIP_WIRING, Program, prefixed
 from twinrig.models.policies.external import External
 from twinrig.schema.rig import Rig

@@ -13,9 +13,9 @@ from twinrig.graph.control import policy_clock
 from twinrig.graph.faults import windows
 from twinrig.graph.link.wiring import HostLink, link_name_of
 from twinrig.loop.axis import SENT
+from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
 from twinrig.loop.layout import Phase
-from twinrig.loop.machine import Memory
 from twinrig.loop.program import Program, prefixed
 from twinrig.loop.random import stream_of
 from twinrig.schema.rig import Rig

@@ -12,11 +12,11 @@ from twinrig.config.units import dimension_of, show
 from twinrig.graph.axis.wiring import BEFORE_STOP
 from twinrig.graph.link.wiring import HostLink, link_load, link_name_of
 from twinrig.loop.block import block
+from twinrig.loop.instance import Memory
 from twinrig.loop.io.frames import Flag, FrameClass, Message
 from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase
-from twinrig.loop.machine import Memory
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 from twinrig.graph.axis.monitor import watch_port
 from twinrig.loop.block import block
+from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
 from twinrig.loop.io.frames import Direction, FrameClass, Queue, frame_at, push_copy
 from twinrig.loop.io.stream import Framing, Port
 from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase
-from twinrig.loop.machine import Memory
 from twinrig.loop.program import TRIP_WIRING, Program
 from twinrig.schema.rig import Rig
 from twinrig.sdk.driver import Driver, Traffic

@@ -1,7 +1,8 @@
-"""A port on which each read and each write carries one frame, as on a CAN socket. It keeps the kernel's time stamps."""
+"""Datagram ports, such as CAN sockets: one frame for each read or write, with the kernel's time stamps."""
 
 import socket
 import time
+from typing import Annotated
 
 import numpy as np
 
@@ -22,35 +23,62 @@ from twinrig.loop.io.stream import (
     write_pending,
 )
 from twinrig.loop.jit.primitives import LibcFunction, address_of, clock_gettime, read, stack_record
-from twinrig.loop.jit.structs import Record
+from twinrig.loop.jit.structs import Array, Int32, Record, Struct
 from twinrig.loop.layout import Clock, Phase, Timespec
 
 _recvmsg, _getsockopt = LibcFunction("recvmsg", 64), LibcFunction("getsockopt")
 _REALTIME, _SOCKET_LEVEL = time.CLOCK_REALTIME, socket.SOL_SOCKET
 _CLOCK_TRIES = 8
-_READS_PER_SLOT = 4  # error frames and garbled ones are read too, and take no slot
+_READS_PER_SLOT = 4  # error frames and garbled frames are read too, but take no slot in the queue
 _SO_MEMINFO = 55
-_MEMORY_INFO = np.dtype([("sizes", "u4", 8), ("drops", "u4"), ("size", "i4")])  # Linux's sk_meminfo, and its length
 _MEMORY_INFO_BYTES = 36
-_FULL_SOCKET_FRAMES = 8  # a socket that overflowed holds at least this many, so a tick with fewer need not ask
-_HAS_STAMPS, _ORIGIN_NS = 0, 1  # in `port.framing`. The first is 0 until the socket has been asked, and then 1 or -1
-_OPTION = np.dtype([("value", "i4"), ("size", "i4")])
-# Linux's msghdr, an iovec, and room for one control message that holds a timespec.
-_RECEIPT = np.dtype(
-    [
-        *((name, "i8") for name in ("peer", "peer_size", "parts", "part_count", "control", "control_size", "flags")),
-        *((name, "i8") for name in ("buffer", "buffer_size", "note_size")),
-        *((name, "i4") for name in ("level", "kind")),
-        *((name, "i8") for name in ("seconds", "nanoseconds")),
-    ]
-)
-_PARTS_OFFSET, _CONTROL_OFFSET, _CONTROL_BYTES = 56, 72, 32
+_FULL_SOCKET_FRAMES = 8  # a socket that overflowed holds at least this many frames, so fewer need no check
+_HAS_STAMPS, _ORIGIN_NS = 0, 1  # indices into `port.framing`. The first is 0 until queried, then 1 (yes) or -1 (no)
+_IOVEC_OFFSET, _CONTROL_OFFSET, _CONTROL_BYTES = 56, 72, 32  # in `_MessageHeader`
 
 
-def _learn_clock(port: Port, clock: Clock) -> None:
-    """No tick begins before its time, so the earliest one shows where the rig's clock starts. It then stays put."""
+class _SocketOption(Struct):
+    value: Int32
+    size: Int32
+
+
+class _MemoryInfo(Struct):
+    """Linux's sk_meminfo, followed by its length."""
+
+    sizes: Annotated[Array[int], "u4", 8]
+    drops: Annotated[int, "u4"]
+    size: Int32
+
+
+class _MessageHeader(Struct):
+    """The argument of `recvmsg`, followed by the structs that it points to."""
+
+    # msghdr
+    peer: int
+    peer_size: int
+    iovec: int
+    iovec_count: int
+    control: int
+    control_size: int
+    flags: int
+    # iovec
+    buffer: int
+    buffer_size: int
+    # cmsghdr, with a timespec as its data
+    message_size: int
+    level: Int32
+    kind: Int32
+    seconds: int
+    nanoseconds: int
+
+
+def _find_clock_origin(port: Port, clock: Clock) -> None:
+    """Estimate the zero of the rig's clock on the monotonic clock, if the socket has time stamps.
+
+    A tick never starts early, so the earliest tick of set-up gives the best estimate. It is fixed after set-up.
+    """
     if port.framing[_HAS_STAMPS] == 0:
-        option = stack_record(_OPTION)
+        option = stack_record(_SocketOption)
         option.size = 4
         _getsockopt(port.descriptor, _SOCKET_LEVEL, SO_TIMESTAMPNS, address_of(option), address_of(option) + 4)
         port.framing[_HAS_STAMPS] = 1 if option.value else -1
@@ -60,8 +88,11 @@ def _learn_clock(port: Port, clock: Clock) -> None:
             port.framing[_ORIGIN_NS] = origin_ns
 
 
-def _on_monotonic_clock(stamp_ns: int) -> int:
-    """The kernel stamps by the calendar, which can be set. 0 if the two clocks cannot be read close together."""
+def _to_monotonic_ns(stamp_ns: int) -> int:
+    """Convert a kernel time stamp from the wall clock, which can be stepped, to the monotonic clock.
+
+    Return 0 if the two clocks cannot be read close enough together.
+    """
     now = stack_record(Timespec)
     for _ in range(_CLOCK_TRIES):
         before_ns = monotonic_ns()
@@ -73,29 +104,29 @@ def _on_monotonic_clock(stamp_ns: int) -> int:
 
 
 def _read_one(port: Port) -> int:
-    """Returns when it came, on the monotonic clock, or 0 if that is not known."""
+    """Read one datagram. Return its arrival time on the monotonic clock, or 0 if that is unknown."""
     port.incoming_count = 0
     if not port.framing[_ORIGIN_NS]:
         note_read(port, read(port.descriptor, address_of(port), BUFFER_BYTES))
         return 0
-    receipt = stack_record(_RECEIPT)
-    receipt.buffer, receipt.buffer_size = address_of(port), BUFFER_BYTES
-    receipt.parts, receipt.part_count = address_of(receipt) + _PARTS_OFFSET, 1
-    receipt.control, receipt.control_size = address_of(receipt) + _CONTROL_OFFSET, _CONTROL_BYTES
-    note_read(port, _recvmsg(port.descriptor, address_of(receipt), 0))
-    if receipt.level != _SOCKET_LEVEL or receipt.kind != SO_TIMESTAMPNS:
+    header = stack_record(_MessageHeader)
+    header.buffer, header.buffer_size = address_of(port), BUFFER_BYTES
+    header.iovec, header.iovec_count = address_of(header) + _IOVEC_OFFSET, 1
+    header.control, header.control_size = address_of(header) + _CONTROL_OFFSET, _CONTROL_BYTES
+    note_read(port, _recvmsg(port.descriptor, address_of(header), 0))
+    if header.level != _SOCKET_LEVEL or header.kind != SO_TIMESTAMPNS:
         return 0
-    return _on_monotonic_clock(receipt.seconds * NS_PER_S + receipt.nanoseconds)
+    return _to_monotonic_ns(header.seconds * NS_PER_S + header.nanoseconds)
 
 
 def _stamp(frame: Frame, port: Port, at_ns: int) -> None:
-    after_s = (at_ns - port.framing[_ORIGIN_NS] - frame.time_ns + 0.5) / NS_PER_S  # the half keeps it from being 0
+    after_s = (at_ns - port.framing[_ORIGIN_NS] - frame.time_ns + 0.5) / NS_PER_S  # +0.5: 0 means no stamp
     frame.stamp_after_s = after_s if at_ns else 0.0
 
 
 def _count_kernel_drops(port: Port) -> None:
     """Count the frames that the kernel dropped during the run, because the socket's receive buffer was full."""
-    info = stack_record(_MEMORY_INFO)
+    info = stack_record(_MemoryInfo)
     info.size = _MEMORY_INFO_BYTES
     size_address = address_of(info) + _MEMORY_INFO_BYTES
     if _getsockopt(port.descriptor, _SOCKET_LEVEL, _SO_MEMINFO, address_of(info), size_address) == 0:
@@ -104,12 +135,14 @@ def _count_kernel_drops(port: Port) -> None:
 
 
 def datagram_framing(unpack: Unpack, pack: Pack) -> Framing:
-    @block(memories=[Port, Queue])
+    """Return the blocks that read and write a datagram port."""
+
+    @block
     def receive(_i: Record, _o: Record, _p: Record, _s: Record, clock: Clock, port: Port, frames: Queue) -> None:
-        _learn_clock(port, clock)
+        _find_clock_origin(port, clock)
         frames.count, reads, is_empty = 0, 0, False
         while frames.count < frames.capacity and reads < _READS_PER_SLOT * frames.capacity:
-            came_ns, index = _read_one(port), frames.count
+            arrival_ns, index = _read_one(port), frames.count
             is_empty = port.incoming_count == 0
             if is_empty:
                 break
@@ -117,14 +150,14 @@ def datagram_framing(unpack: Unpack, pack: Pack) -> Framing:
             port.incoming_count, reads = 0, reads + 1
             if frames.count > index:
                 frame = frame_at(frames, index)
-                _stamp(frame, port, came_ns)
-                stamped_wait_ns = port.framing[_ORIGIN_NS] + clock.now_ns - came_ns
-                add_wait(frame, stamped_wait_ns if came_ns and port.is_realtime else time_behind_ns(port, clock))
+                _stamp(frame, port, arrival_ns)
+                stamped_wait_ns = port.framing[_ORIGIN_NS] + clock.now_ns - arrival_ns
+                add_wait(frame, stamped_wait_ns if arrival_ns and port.is_realtime else time_behind_ns(port, clock))
         if reads >= _FULL_SOCKET_FRAMES:
             _count_kernel_drops(port)
         finish_reading(port, frames, clock, not is_empty)
 
-    @block(memories=[Port, Queue])
+    @block
     def transmit(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, port: Port, frames: Queue) -> None:
         for index in range(frames.count):
             frame = frame_at(frames, index)

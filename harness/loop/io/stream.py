@@ -1,4 +1,4 @@
-"""Moves frames through a descriptor from inside the tick. A link supplies only its framing."""
+"""Ports that the tick reads and writes, and the blocks for a byte stream. A link supplies only `pack` and `unpack`."""
 
 import errno as error_numbers
 import os
@@ -21,7 +21,7 @@ from twinrig.loop.jit.primitives import (
     tcflush,
     write,
 )
-from twinrig.loop.jit.structs import Array, Record, Struct
+from twinrig.loop.jit.structs import Array, Int32, Record, Struct
 from twinrig.loop.layout import Clock, Phase
 
 BUFFER_BYTES = 4096
@@ -51,28 +51,33 @@ class Port(Struct):
     bus_off: int
     overflow: int
     framing: Annotated[Array[int], "i8", 4]  # the framing's own state
-    asks_first: int  # whether it checks for input before a read: 0 until that is decided, and then 1 or -1
+    asks_first: int  # whether to check for input before reading: 0 until decided, then 1 (yes) or -1 (no)
     read_at_ns: int
-    is_behind: int  # 1 if the last tick could not take all that had arrived
+    is_behind: int  # 1 if the last tick could not read all pending input
     behind_since_ns: int
-    backlog_ns: int  # the longest that a frame of the run lay unread, in whole periods
-    is_realtime: int  # the kernel's time stamps mean nothing in virtual time
-    is_running: int  # from the second running tick on: what was lost before the run does not count
+    backlog_ns: int  # the longest time that a frame waited to be read during the run, in whole periods
+    is_realtime: int  # kernel time stamps are meaningless in virtual time
+    is_running: int  # 1 from the second running tick on, so that losses before the run are not counted
     kernel_drops: int
-    queue_length: int  # of an emulated interface: the frames that it takes in one tick. 0 is no limit
+    queue_length: int  # for an emulated interface, the frames that it accepts in one tick; 0 means no limit
 
 
 _AGAIN, _INTERRUPTED, _NO_BUFFERS = error_numbers.EAGAIN, error_numbers.EINTR, error_numbers.ENOBUFS
 _HUNG_UP = error_numbers.EIO
 _DISCARD_OUTPUT = termios.TCOFLUSH
 _MAX_READS = 256
-_FULL_READ_BYTES = 2048  # a terminal hands over at most 4095 bytes at once, so a long read may have left more
-_LONGEST_WAIT_US = 2**31 - 1
+_FULL_READ_BYTES = 2048  # a tty returns at most 4095 bytes at once, so a long read may not have emptied it
+_MAX_WAIT_US = 2**31 - 1
 _ioctl, _isatty, _scheduler_of = LibcFunction("ioctl"), LibcFunction("isatty"), LibcFunction("sched_getscheduler")
-_FIFO, _COUNT_INPUT, _COUNT = os.SCHED_FIFO, termios.FIONREAD, np.dtype([("bytes", "i4")])
+_FIFO, _COUNT_INPUT = os.SCHED_FIFO, termios.FIONREAD
 
-# unpack(port, start, frames, now_ns) looks at port.incoming[start : port.incoming_count]. It returns how many bytes
-# it has dealt with, having pushed a frame or counted them as garbled; or 0 if it needs more.
+
+class _ByteCount(Struct):
+    bytes: Int32
+
+
+# unpack(port, start, frames, now_ns) parses port.incoming[start : port.incoming_count]. It returns the number of bytes
+# that it consumed, either by pushing a frame or by counting them as garbled, or 0 if it needs more input.
 Unpack = Callable[[Port, int, Queue, int], int]
 # pack(frame, port) appends the frame's bytes with `emit`.
 Pack = Callable[[Frame, Port], None]
@@ -80,20 +85,21 @@ Pack = Callable[[Frame, Port], None]
 
 @dataclass(frozen=True)
 class Framing:
-    """One end of a link: the two blocks that read and write its port."""
+    """The two blocks that read and write one end of a link."""
 
     receive: Block
     transmit: Block
 
 
 def emit(port: Port, byte: int) -> None:
+    """Append a byte to the port's output buffer."""
     if port.outgoing_count < BUFFER_BYTES:
         port.outgoing[port.outgoing_count] = byte
         port.outgoing_count += 1
 
 
 def pack_bytes(frame: Frame, port: Port) -> None:
-    """For a serial protocol, whose frames hold all that is on the wire, checksum included."""
+    """Pack a frame of a serial protocol, whose data is already the complete packet with its checksum."""
     for index in range(frame.length):
         emit(port, frame.data[index])
 
@@ -102,15 +108,16 @@ def incoming_byte(port: Port, index: int) -> int:
     return int(np.int64(port.incoming[index]))
 
 
-def _note_failure(port: Port) -> None:
+def _record_error(port: Port) -> None:
     code = errno()
     if code != _AGAIN and code != _INTERRUPTED and code != _NO_BUFFERS:
         port.lost_errno = code
 
 
 def note_read(port: Port, count: int) -> None:
+    """Update the port with the result of a `read`: a byte count, 0 for a hang-up, or -1 for an error."""
     if count < 0:
-        _note_failure(port)
+        _record_error(port)
     elif count == 0:
         port.lost_errno = _HUNG_UP
     else:
@@ -118,24 +125,25 @@ def note_read(port: Port, count: int) -> None:
 
 
 def _can_skip_reading(port: Port, clock: Clock) -> bool:
-    """To read an empty terminal is to wait for the kernel's thread that fills it, which has no priority.
+    """Whether a real-time tick can skip reading an empty tty.
 
-    A fast tick or a stop has no time for that, so it asks first, and lets bytes be a little late, as any adapter's are.
-    If the silence lasts it does read, so that a longer delay counts as missed ticks, and a hang-up is noticed.
+    Reading an empty tty waits for the kernel thread that fills it, which has no real-time priority. A fast tick or a
+    stop cannot afford that, so it checks for input first. Bytes may then be slightly late, as with any adapter.
+    After MAX_UNREAD_NS it reads anyway, so that a longer delay shows as missed ticks, and a hang-up is detected.
     """
-    is_hurried = clock.dt_s <= FAST_PERIOD_S or clock.phase == Phase.STOPPING
-    if not is_hurried or clock.now_ns - port.read_at_ns >= MAX_UNREAD_NS:
+    is_urgent = clock.dt_s <= FAST_PERIOD_S or clock.phase == Phase.STOPPING
+    if not is_urgent or clock.now_ns - port.read_at_ns >= MAX_UNREAD_NS:
         return False
     if port.asks_first == 0:
         port.asks_first = 1 if _scheduler_of(0) == _FIFO and _isatty(port.descriptor) else -1
     if port.asks_first < 0:
         return False
-    waiting = stack_record(_COUNT)
+    waiting = stack_record(_ByteCount)
     return bool(_ioctl(port.descriptor, _COUNT_INPUT, address_of(waiting)) == 0 and waiting.bytes == 0)
 
 
 def _read_some(port: Port, clock: Clock) -> bool:
-    """Whether the port may hold more."""
+    """Read once, and return whether the port may have more input."""
     if _can_skip_reading(port, clock):
         return False
     port.read_at_ns = clock.now_ns
@@ -146,7 +154,7 @@ def _read_some(port: Port, clock: Clock) -> bool:
 
 
 def add_wait(frame: Frame, waited_ns: int) -> None:
-    frame.waited_us = min(frame.waited_us + max(waited_ns, 0) // 1000, _LONGEST_WAIT_US)
+    frame.waited_us = min(frame.waited_us + max(waited_ns, 0) // 1000, _MAX_WAIT_US)
 
 
 def time_behind_ns(port: Port, clock: Clock) -> int:
@@ -166,11 +174,11 @@ def finish_reading(port: Port, frames: Queue, clock: Clock, is_behind: bool) -> 
 
 
 def write_pending(port: Port) -> int:
-    """Write what the port takes, keep the rest, and return how many bytes went."""
+    """Write as much of the output buffer as the port accepts, keep the rest, and return the number written."""
     pending = address_of(port) + BUFFER_BYTES
     count: int = write(port.descriptor, pending, port.outgoing_count)
     if count < 0:
-        _note_failure(port)
+        _record_error(port)
         return 0
     port.outgoing_count -= count
     copy_bytes(pending, pending + count, port.outgoing_count)
@@ -184,9 +192,9 @@ def mark_unsent(port: Port, frame: Frame) -> None:
 
 
 def framing(unpack: Unpack, pack: Pack) -> Framing:
-    """For a stream of bytes."""
+    """Return the blocks that read and write a byte stream."""
 
-    @block(memories=[Port, Queue])
+    @block
     def receive(_i: Record, _o: Record, _p: Record, _s: Record, clock: Clock, port: Port, frames: Queue) -> None:
         frames.count, more = 0, False
         for _ in range(_MAX_READS):
@@ -197,7 +205,7 @@ def framing(unpack: Unpack, pack: Pack) -> Framing:
                 if used == 0:
                     break
                 start += used
-            if start == 0 and port.incoming_count == BUFFER_BYTES:  # noise with no end in sight
+            if start == 0 and port.incoming_count == BUFFER_BYTES:  # a full buffer with no frame in it
                 start = BUFFER_BYTES
                 port.garbled += 1
             port.incoming_count -= start
@@ -208,7 +216,7 @@ def framing(unpack: Unpack, pack: Pack) -> Framing:
             add_wait(frame_at(frames, index), time_behind_ns(port, clock))
         finish_reading(port, frames, clock, more or frames.count == frames.capacity)
 
-    @block(memories=[Port, Queue])
+    @block
     def transmit_stream(
         _i: Record, _o: Record, _p: Record, _s: Record, clock: Clock, port: Port, frames: Queue
     ) -> None:
@@ -216,7 +224,7 @@ def framing(unpack: Unpack, pack: Pack) -> Framing:
             # Old setpoints are waiting in the kernel, and the stop must not queue behind them.
             tcflush(port.descriptor, _DISCARD_OUTPUT)
             port.congested = port.outgoing_count = 0
-        begun = port.outgoing_count  # the rest of a frame that was cut short, or an adapter's own replies
+        started_bytes = port.outgoing_count  # the rest of a partly written frame, or an adapter's own replies
         packed = 0
         while packed < min(frames.count, MAX_FRAMES_PER_TICK):
             if port.outgoing_count > BUFFER_BYTES - MAX_PACKED_BYTES:
@@ -225,13 +233,13 @@ def framing(unpack: Unpack, pack: Pack) -> Framing:
             port.frame_ends[packed] = port.outgoing_count
             packed += 1
         written = write_pending(port) if port.outgoing_count else 0
-        # A frame that has begun is finished later. One that has not is given up: it would be old by then.
+        # A partly written frame is finished later. A frame that was not started is dropped, since it would be stale.
         for index in range(frames.count):
-            if index < packed and written > begun:
-                begun = port.frame_ends[index]
+            if index < packed and written > started_bytes:
+                started_bytes = port.frame_ends[index]
                 port.sent += 1
             else:
                 mark_unsent(port, frame_at(frames, index))
-        port.outgoing_count = max(begun - written, 0)
+        port.outgoing_count = max(started_bytes - written, 0)
 
     return Framing(receive, transmit_stream)

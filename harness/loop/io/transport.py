@@ -1,4 +1,4 @@
-"""Blocks that carry frames from queue to queue: past the faults, into the log, and across an emulated wire."""
+"""Blocks that move frames between queues: through the faults, into the frame log, and across an emulated wire."""
 
 import math
 
@@ -14,26 +14,26 @@ from twinrig.loop.io.frames import (
     frame_at,
     push_copy,
 )
-from twinrig.loop.jit.primitives import Struct, record_at
+from twinrig.loop.jit.primitives import record_at
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase, RingHeader
 from twinrig.loop.rings import claim, publish
 
-_DRAWS_PER_KIND = 256
+_DRAWS_PER_CLASS = 256
 
 
-@block(memories=[Queue])
+@block
 def number_frames(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, frames: Queue) -> None:
-    """Number each frame among those of its axis and role, so that no other traffic shifts its random draws."""
+    """Number each frame within its axis and class, so that other traffic does not shift its random draws."""
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        frame.draw = (frame.axis * 8 + frame.role) * _DRAWS_PER_KIND
+        frame.draw = (frame.axis * 8 + frame.role) * _DRAWS_PER_CLASS
         for earlier in range(index):
             frame.draw += frame_at(frames, earlier).axis == frame.axis and frame_at(frames, earlier).role == frame.role
 
 
-@block(memories=[Queue, Queue])
-def copy_frames(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, source: Struct, target: Struct) -> None:
+@block
+def copy_frames(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, source: Queue, target: Queue) -> None:
     target.count = 0
     for index in range(source.count):
         push_copy(target, frame_at(source, index))
@@ -48,72 +48,103 @@ def _log(log: RingHeader, frame: Frame, link: float, direction: float, policy_ti
     return address
 
 
-@block(reads=["policy_time"], parameters=["link", "direction"], memories=[Queue, Queue, RingHeader])
+class LogInputs(Record):
+    policy_time: float
+
+
+class LogParameters(Record):
+    link: float
+    direction: float
+
+
+@block
 def log_frames(
-    inputs: Struct, _o: Record, place: Struct, _s: Record, _c: Clock, frames: Queue, fates: Queue, log: RingHeader
+    inputs: LogInputs,
+    _o: Record,
+    parameters: LogParameters,
+    _s: Record,
+    _c: Clock,
+    frames: Queue,
+    outcomes: Queue,
+    log: RingHeader,
 ) -> None:
-    """Log the bytes that were on the wire, with what became of each frame's counterpart in `fates`."""
+    """Log each frame as it was on the wire, with the disposition of the frame at the same index in `outcomes`."""
     for index in range(frames.count):
-        address = _log(log, frame_at(frames, index), place.link, place.direction, inputs.policy_time)
+        address = _log(log, frame_at(frames, index), parameters.link, parameters.direction, inputs.policy_time)
         if address:
-            entry, fated = record_at(address, Frame), frame_at(fates, index)
-            entry.disposition, entry.fault, entry.due_ns, entry.added_age_ns = (
-                fated.disposition,
-                fated.fault,
-                fated.due_ns,
-                fated.added_age_ns,
-            )
+            entry, outcome = record_at(address, Frame), frame_at(outcomes, index)
+            entry.disposition, entry.fault = outcome.disposition, outcome.fault
+            entry.due_ns, entry.added_age_ns = outcome.due_ns, outcome.added_age_ns
             publish(log)
 
 
-def _is_overruled(frame: Frame, fresh: Queue) -> bool:
-    """A delayed setpoint must not follow the stop of its axis: some drives would start again."""
-    for index in range(fresh.count):
-        if frame_at(fresh, index).role == FrameClass.STOP and frame_at(fresh, index).axis == frame.axis:
+def _is_axis_stopping(frame: Frame, incoming: Queue) -> bool:
+    """Whether `incoming` has a stop frame for this frame's axis. A setpoint after it could restart some drives."""
+    for index in range(incoming.count):
+        if frame_at(incoming, index).role == FrameClass.STOP and frame_at(incoming, index).axis == frame.axis:
             return True
     return False
 
 
-@block(reads=["policy_time"], parameters=["link", "direction", "logs"], memories=[Queue, Queue, Queue, RingHeader])
+class ReleaseParameters(LogParameters):
+    logs: float  # 1 to log the frames that are dropped
+
+
+@block
 def release_frames(
-    inputs: Struct,
+    inputs: LogInputs,
     _o: Record,
-    place: Struct,
+    parameters: ReleaseParameters,
     _s: Record,
     clock: Clock,
-    fresh: Queue,
-    held: Struct,
-    due: Struct,
+    incoming: Queue,
+    held: Queue,
+    due: Queue,
     log: RingHeader,
 ) -> None:
-    """Empty `fresh`. Frames whose time has come go to `due`, dropped ones to the log, and the rest wait in `held`."""
+    """Empty `incoming`. Frames that are due go to `due`, dropped frames to the log, and the rest wait in `held`."""
     due.count = 0
     waiting = held.count
     held.count = 0
-    for index in range(waiting + fresh.count):
-        frame = frame_at(held, index) if index < waiting else frame_at(fresh, index - waiting)
-        if index < waiting and (clock.phase > Phase.RUNNING or _is_overruled(frame, fresh)):
+    for index in range(waiting + incoming.count):
+        frame = frame_at(held, index) if index < waiting else frame_at(incoming, index - waiting)
+        if index < waiting and (clock.phase > Phase.RUNNING or _is_axis_stopping(frame, incoming)):
             frame.disposition = Disposition.UNSENT
         if frame.disposition == Disposition.DROPPED or frame.disposition == Disposition.UNSENT:
-            if place.logs and _log(log, frame, place.link, Direction.COMMAND, inputs.policy_time):
+            if parameters.logs and _log(log, frame, parameters.link, Direction.COMMAND, inputs.policy_time):
                 publish(log)
         else:
             push_copy(due if frame.due_ns <= clock.now_ns else held, frame)
-    fresh.count = 0
+    incoming.count = 0
 
 
-@block(
-    writes=["free_ns"],
-    parameters=["bits_per_s", "data_speedup", "bits_per_byte", "lookahead_ns", "batch_ns"],
-    memories=[Queue, Queue, Queue],
-)
+class WireOutputs(Record):
+    free_ns: float  # when the wire will next be idle
+
+
+class WireParameters(Record):
+    bits_per_s: float
+    data_speedup: float  # CAN FD's data bit rate over the nominal one
+    bits_per_byte: float  # for a serial line; 0 for CAN
+    lookahead_ns: float
+    batch_ns: float  # the interval at which an adapter delivers frames, or 0
+
+
+@block
 def cross_wire(
-    _i: Record, bus: Struct, wire: Struct, _s: Record, clock: Clock, fresh: Queue, held: Struct, due: Struct
+    _i: Record,
+    bus: WireOutputs,
+    wire: WireParameters,
+    _s: Record,
+    clock: Clock,
+    incoming: Queue,
+    held: Queue,
+    due: Queue,
 ) -> None:
-    """Frames take their turn on the wire. They come out when their last bit has crossed it, or in the next batch."""
-    for index in range(fresh.count):
-        frame = frame_at(fresh, index)
-        if held.count == held.capacity:  # an adapter whose queue is full says nothing
+    """Model the transmission time. A frame is due once its last bit has been sent, or with the next batch."""
+    for index in range(incoming.count):
+        frame = frame_at(incoming, index)
+        if held.count == held.capacity:  # an adapter with a full queue drops frames silently
             continue
         bits = wire.bits_per_byte * frame.length
         if not wire.bits_per_byte:
@@ -121,7 +152,7 @@ def cross_wire(
         bus.free_ns = max(bus.free_ns, clock.now_ns) + bits / wire.bits_per_s * 1e9
         due_ns = math.ceil(bus.free_ns / wire.batch_ns) * wire.batch_ns if wire.batch_ns else bus.free_ns
         push_copy(held, frame).due_ns = int(due_ns)
-    fresh.count = 0
+    incoming.count = 0
     due.count = 0
     waiting = held.count
     held.count = 0
@@ -130,11 +161,11 @@ def cross_wire(
         push_copy(due if frame.due_ns <= clock.now_ns + wire.lookahead_ns and due.count < due.capacity else held, frame)
 
 
-@block(memories=[Queue, Queue])
+@block
 def put_stop_frames_first(
-    _i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, frames: Queue, rest: Struct
+    _i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, frames: Queue, rest: Queue
 ) -> None:
-    """So that a full transmit queue refuses polls, and not the last axis's stop."""
+    """Move stop frames to the front, so that a full transmit queue drops polls instead of the last axis's stop."""
     count, frames.count, rest.count = frames.count, 0, 0
     for index in range(count):
         push_copy(frames if frame_at(frames, index).role == FrameClass.STOP else rest, frame_at(frames, index))
@@ -142,15 +173,21 @@ def put_stop_frames_first(
         push_copy(frames, frame_at(rest, index))
 
 
-@block(reads=["blocked"], memories=[Queue, Queue])
-def pass_frames(inputs: Struct, _o: Record, _p: Record, _s: Record, _c: Clock, source: Struct, target: Struct) -> None:
-    """Append `source` to `target`, unless the way is blocked."""
+class PassInputs(Record):
+    blocked: float
+
+
+@block
+def pass_frames(
+    inputs: PassInputs, _o: Record, _p: Record, _s: Record, _c: Clock, source: Queue, target: Queue
+) -> None:
+    """Append `source` to `target`, unless `blocked` is set."""
     if not inputs.blocked:
         for index in range(source.count):
             push_copy(target, frame_at(source, index))
 
 
-@block(memories=[Queue, Queue])
-def clear_queues(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, first: Struct, second: Struct) -> None:
+@block
+def clear_queues(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, first: Queue, second: Queue) -> None:
     first.count = 0
     second.count = 0

@@ -1,65 +1,67 @@
-"""Compiled code, kept in the user's cache folder under a hash of everything that shaped it.
-
-Lends the other cores to work that holds the GIL, and whose results are files.
-"""
+"""The compile cache: object code in the user's cache folder, stored under a hash of everything that affects it."""
 
 import contextlib
 import hashlib
 import os
 import signal
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from types import FunctionType
+from typing import NoReturn, cast
 from weakref import WeakKeyDictionary
 
+import platformdirs
+
 from twinrig.loop.jit import cache_key
-from twinrig.loop.jit.loader import CompileError, ObjectCode, target_cpu
+from twinrig.loop.jit.loader import CompileError, Entry, ObjectCode, target_cpu
 from twinrig.loop.threads import core_count, signal_when_parent_dies
+from twinrig.util.atomic import drafting
+from twinrig.util.errors import FileError
 
-_MOST_PROCESSES, _LEAST_ITEMS_EACH = 8, 3
+_MAX_PROCESSES, _MIN_ITEMS_PER_PROCESS = 8, 3
 
-Progress = Callable[[str, int, int], None]  # what is being compiled, how many are done, how many in all
+Progress = Callable[[str, int, int], None]  # (name being compiled, number done, total)
 _in_memory: dict[str, ObjectCode] = {}
-_keys: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_keys: WeakKeyDictionary[Entry, str] = WeakKeyDictionary()
 
 
 @contextlib.contextmanager
-def forked_help(work: Callable[[str], None], items: Sequence[str]) -> Iterator[None]:
-    """While the caller goes through the items from the first, forks go through them from the last.
+def forked_workers(work: Callable[[str], None], items: Sequence[str]) -> Iterator[None]:
+    """Fork workers that process the items from the last, while the caller processes them from the first.
 
-    Nothing waits for a fork or relies on one, so it does no harm if it fails, or finds a lock of another thread taken.
+    Compiling holds the GIL, so it needs processes, and their results are files. The caller never waits for a worker or
+    depends on one. So it is harmless if a worker fails, or blocks on a lock that another thread held at the fork.
     """
-    count = min(core_count(), _MOST_PROCESSES, len(items) // _LEAST_ITEMS_EACH) - 1
-    forks: list[int] = []
+    count = min(core_count(), _MAX_PROCESSES, len(items) // _MIN_ITEMS_PER_PROCESS) - 1
+    workers: list[int] = []
     try:
         with contextlib.suppress(OSError), warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about those locks
+            warnings.simplefilter("ignore", DeprecationWarning)  # the warning about forking a process that has threads
             for number in range(count):
-                if not (process := os.fork()):
-                    _help(work, items[::-1][number::count])
-                forks.append(process)
+                if not (pid := os.fork()):
+                    _run_worker(work, items[::-1][number::count])
+                workers.append(pid)
         yield
     finally:
-        for process in forks:
+        for pid in workers:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
-                os.kill(process, signal.SIGKILL)
-                os.waitpid(process, 0)
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
 
 
-def _help(work: Callable[[str], None], items: Sequence[str]) -> NoReturn:
+def _run_worker(work: Callable[[str], None], items: Sequence[str]) -> NoReturn:
     try:
         signal_when_parent_dies(signal.SIGKILL)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
-        # It must hold no port or lock of its parent. The numbers stay taken, since objects here still own them.
-        nowhere = os.open(os.devnull, os.O_RDWR)
+        # Release the parent's ports and locks. The descriptors are not closed, since Python objects still own them.
+        null = os.open(os.devnull, os.O_RDWR)
         for descriptor in map(int, os.listdir("/proc/self/fd")):
-            os.dup2(nowhere, descriptor)
+            os.dup2(null, descriptor)
         for item in items:
             work(item)
     finally:
@@ -67,42 +69,42 @@ def _help(work: Callable[[str], None], items: Sequence[str]) -> NoReturn:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("TWINRIG_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "twinrig"
+    """Return the folder that TWINRIG_CACHE names, or else the user's cache folder for twinrig."""
+    return Path(os.environ.get("TWINRIG_CACHE") or platformdirs.user_cache_dir("twinrig"))
 
 
-def object_code(entries: Mapping[str, Any], progress: Progress | None = None) -> dict[str, ObjectCode]:
-    """The code of each named entry function, compiling those that are not in the cache."""
+def object_code(entries: Mapping[str, Entry], progress: Progress | None = None) -> dict[str, ObjectCode]:
+    """Return the code of each named entry function, compiling those that are not in the cache."""
     symbols = {name: _symbol(function) for name, function in entries.items()}
-    missing = list({symbol: name for name, symbol in symbols.items() if not _recall(symbol)}.values())
+    missing = list({symbol: name for name, symbol in symbols.items() if not _load(symbol)}.values())
     if missing:
         _compile_all({name: (entries[name], symbols[name]) for name in missing}, progress or (lambda *_: None))
     return {name: _in_memory[symbol] for name, symbol in symbols.items()}
 
 
-def is_compiled(entries: Mapping[str, Any]) -> bool:
-    return all(_recall(_symbol(function)) for function in entries.values())
+def is_compiled(entries: Mapping[str, Entry]) -> bool:
+    return all(_load(_symbol(function)) for function in entries.values())
 
 
-def _compile_all(missing: Mapping[str, tuple[Any, str]], progress: Progress) -> None:
-    """Other cores only fill the cache. Whatever they have not finished is compiled here, so errors arise here."""
+def _compile_all(missing: Mapping[str, tuple[Entry, str]], progress: Progress) -> None:
+    """Compile the missing entries. Workers only fill the cache, so any error is raised in this process."""
     names = list(missing)
     progress(names[0], 0, len(names))
     from twinrig.loop.jit.compiler import compile_entry, prepared
 
     def compile_if_missing(name: str) -> None:
         function, symbol = missing[name]
-        if not _recall(symbol):
-            _remember(compile_entry(function, symbol, _check_bounds()), cache_key.is_cacheable(_keys[function]))
+        if not _load(symbol):
+            code = compile_entry(cast(FunctionType, function), symbol, _check_bounds())
+            _store(code, cache_key.is_cacheable(_keys[function]))
 
-    with prepared(), forked_help(compile_if_missing, names):
-        for done, (name, following) in enumerate(zip(names, [*names[1:], ""], strict=True), 1):
+    with prepared(), forked_workers(compile_if_missing, names):
+        for done, (name, next_name) in enumerate(zip(names, [*names[1:], ""], strict=True), 1):
             try:
                 compile_if_missing(name)
             except CompileError as error:
                 raise CompileError(f"{name} does not compile: {error}") from error
-            progress(following, done, len(names))
+            progress(next_name, done, len(names))
 
 
 def _check_bounds() -> bool:
@@ -112,31 +114,30 @@ def _check_bounds() -> bool:
 @cache
 def _toolchain() -> str:
     here = Path(__file__).parent
-    own = [(here / name).read_bytes() for name in ("compiler.py", "lowering.py")]
-    return hashlib.sha256(repr((sys.version, version("numba"), target_cpu(), own)).encode()).hexdigest()
+    sources = [(here / name).read_bytes() for name in ("compiler.py", "lowering.py")]
+    return hashlib.sha256(repr((sys.version, version("numba"), target_cpu(), sources)).encode()).hexdigest()
 
 
-def _symbol(function: Any) -> str:
-    if function not in _keys:  # a user's file is run afresh for each scenario, so its functions are new ones
-        _keys[function] = cache_key.cache_key(function)
+def _symbol(function: Entry) -> str:
+    if function not in _keys:  # weak keys, because a user's file is run again for each scenario
+        _keys[function] = cache_key.cache_key(cast(FunctionType, function))
     key = f"{_toolchain()}{_check_bounds()}{_keys[function]}"
     return "twinrig_" + hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def _recall(symbol: str) -> bool:
+def _load(symbol: str) -> bool:
+    """Load a symbol's code into memory if it is in the cache, and return whether it is."""
     if symbol not in _in_memory:
         with contextlib.suppress(OSError, ValueError):
             _in_memory[symbol] = ObjectCode.from_bytes((cache_folder() / symbol).read_bytes())
     return symbol in _in_memory
 
 
-def _remember(code: ObjectCode, on_disk: bool) -> None:
+def _store(code: ObjectCode, on_disk: bool) -> None:
     _in_memory[code.symbol] = code
     if not on_disk:
         return
-    # A cache that cannot be written costs time, not results.
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, FileError):  # an unwritable cache only makes the next start slower
         cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-        with tempfile.NamedTemporaryFile(dir=cache_folder(), delete=False) as file:
-            file.write(code.to_bytes())
-        os.replace(file.name, cache_folder() / code.symbol)
+        with drafting(cache_folder() / code.symbol) as draft:
+            draft.write_bytes(code.to_bytes())

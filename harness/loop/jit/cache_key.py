@@ -1,4 +1,4 @@
-"""The key of the compile cache: a hash of a function's bytecode, constants and helpers, in whatever file."""
+"""The key of the compile cache: a hash of a function's bytecode, its constants, and every helper that it calls."""
 
 import hashlib
 import opcode
@@ -23,8 +23,8 @@ _LOAD_GLOBAL, _NAMES_WITHOUT_EXTENDED_ARG = opcode.opmap["LOAD_GLOBAL"], 128
 
 
 def helper_of(value: Any) -> FunctionType | None:
-    """The Python function behind a helper, whether or not its author decorated it with `njit`."""
-    if _is_numbas(value):
+    """Return the Python function behind a helper, with or without `njit`. Return None for any other value."""
+    if _is_numba_object(value):
         value = getattr(value, "py_func", None)
     if isinstance(value, FunctionType) and (value.__module__ or "").partition(".")[0] not in _NATIVE_PACKAGES:
         return value
@@ -32,12 +32,12 @@ def helper_of(value: Any) -> FunctionType | None:
 
 
 def wrapped_function(value: Any) -> FunctionType | None:
-    """Return the Python function behind a helper, also where numba compiles it itself, as with `vectorize`."""
-    inner = (getattr(value, name, None) for name in ("_dispatcher", "_pyfunc", "_defn") if _is_numbas(value))
+    """Like `helper_of`, but also unwrap functions that numba compiles itself, as with `vectorize`."""
+    inner = (getattr(value, name, None) for name in ("_dispatcher", "_pyfunc", "_defn") if _is_numba_object(value))
     return next(filter(None, map(helper_of, (value, *inner))), None)
 
 
-def _is_numbas(value: Any) -> bool:
+def _is_numba_object(value: Any) -> bool:
     return type(value).__module__.startswith("numba.")
 
 
@@ -50,7 +50,7 @@ def names_used(code: CodeType) -> list[str]:
 
 
 def globals_used(function: FunctionType) -> dict[str, Any]:
-    """Return the globals that a function loads. An attribute that has a global's name does not count."""
+    """Return the globals that a function loads, ignoring attributes that have the same name as a global."""
     names = sorted({name for part in _code_objects(function.__code__) for name in _global_names(part)})
     return members_used(function.__globals__, names)
 
@@ -68,7 +68,7 @@ def members_used(namespace: dict[str, Any], names: list[str]) -> dict[str, Any]:
 
 
 def cache_key(function: FunctionType) -> str:
-    """Return a key that changes whenever the machine code may. It is unique if some value could not be hashed."""
+    """Return a key that changes whenever the machine code may change. If a value cannot be hashed, it is random."""
     hasher = _Hasher()
     key = hasher.of_function(function)
     return key if hasher.is_complete else _UNCACHEABLE + secrets.token_hex(16)
@@ -79,7 +79,7 @@ def is_cacheable(key: str) -> bool:
 
 
 def _is_library_member(value: Any) -> bool:
-    """Whether it is a function, class or type that numba implements, so that its name says all about it."""
+    """Whether the value is a function, class or type that numba implements, and so is identified by its name."""
     if isinstance(value, np.ufunc):
         return value in (getattr(sys.modules.get(name), value.__name__, None) for name in ("numpy", "scipy.special"))
     module = getattr(value, "__module__", None) or ""
@@ -97,7 +97,7 @@ def _code_objects(code: CodeType) -> Iterator[CodeType]:
 
 @lru_cache(256)
 def _describe_dtype(dtype: np.dtype[Any], _is_aligned: bool) -> str:
-    """numpy spells one out slowly, and every block names the same few. Alignment is no part of their equality."""
+    """Return a dtype's repr, which is slow to compute. Dtypes that differ only in alignment compare equal."""
     return repr(dtype)
 
 
@@ -152,6 +152,6 @@ class _Hasher:
             return repr(value)
         if isinstance(value, type) and issubclass(value, tuple):  # a named tuple's class
             return repr((getattr(value, "_fields", ()), getattr(value, "_field_defaults", {})))
-        # Compiled code cannot use a plain class, apart from raising it. A `jitclass` is not plain.
-        self.is_complete &= (isinstance(value, type) and not _is_numbas(value)) or _is_library_member(value)
+        # Compiled code can only raise a plain class, so its name is enough. That is not true of a `jitclass`.
+        self.is_complete &= (isinstance(value, type) and not _is_numba_object(value)) or _is_library_member(value)
         return f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}"

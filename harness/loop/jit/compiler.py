@@ -1,4 +1,4 @@
-"""Turns a Python function, and the helpers that it calls, into one self-contained object file with numba."""
+"""The compiler, which uses numba to turn a function and its helpers into one self-contained object file."""
 
 import dis
 import gc
@@ -27,7 +27,7 @@ _helpers: dict[tuple[str, bool], Any] = {}
 
 @contextmanager
 def prepared() -> Iterator[None]:
-    """For a spell of compiling: numba's tables are loaded, and the collector does not keep searching them."""
+    """Prepare for compiling: load numba's tables, and keep the garbage collector from scanning them repeatedly."""
     thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
@@ -50,7 +50,7 @@ def compile_entry(function: FunctionType, symbol: str, check_bounds: bool) -> Ob
     compiled = dispatcher.overloads[signature]
     if compiled.library.has_dynamic_globals:
         raise CompileError("it uses a global array over 1 MB, or a ctypes pointer; these cannot be compiled in")
-    # Or a choice between a cell's old value and a new one becomes a masked store, which is slow on some processors.
+    # Without `volatile`, keeping a cell's old value becomes a masked store, which is slow on some processors.
     module = llvm.parse_assembly(_VECTOR_STORE.sub("store volatile ", compiled.library.get_llvm_str()))
     for value in (*module.functions, *module.global_variables):
         if value.name == compiled.fndesc.llvm_func_name:
@@ -58,17 +58,20 @@ def compile_entry(function: FunctionType, symbol: str, check_bounds: bool) -> Ob
         elif not value.is_declaration:
             value.linkage = "internal"
     cpu, features = target_cpu()
-    machine = llvm.Target.from_default_triple().create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
+    target = llvm.Target.from_default_triple().create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
     passes = llvm.create_new_module_pass_manager()
     passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
     imports = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
     if any(name.startswith(("NRT_", "Py", "_Py", "numba_gil")) for name in imports):
-        raise CompileError("it allocates or calls into Python (an array, a list, print); a block works on numbers")
-    return ObjectCode(symbol, imports, machine.emit_object(module))
+        raise CompileError(
+            "it allocates memory or calls into Python (an array, a list, print); a block can use only numbers"
+        )
+    return ObjectCode(symbol, imports, target.emit_object(module))
 
 
 def _jit(function: FunctionType, check_bounds: bool, callers: tuple[FunctionType, ...]) -> Any:
+    """Return a numba dispatcher for a copy of the function, with its globals translated for compiled code."""
     if function in callers:
         raise CompileError(f"{function.__name__}() calls itself; write it as a loop")
     key = (cache_key.cache_key(function), check_bounds)
@@ -96,7 +99,7 @@ def _jit(function: FunctionType, check_bounds: bool, callers: tuple[FunctionType
         cells = tuple(CellType(translate(cell.cell_contents)) for cell in function.__closure__ or ())
         copy = FunctionType(function.__code__, {"__name__": __name__, **scope}, None, function.__defaults__, cells)
         _helpers[key] = numba.njit(
-            _nrt=False,  # refuses allocation
+            _nrt=False,  # makes allocation a compile error
             error_model="numpy",  # x / 0 is inf or NaN, which the limits catch, and costs no branch
             boundscheck=check_bounds,
             forceinline=True,
@@ -109,9 +112,9 @@ def _jit(function: FunctionType, check_bounds: bool, callers: tuple[FunctionType
 
 
 def _compile_once_for_all_constants(helper: Any) -> None:
-    """numba compiles a helper anew for each constant that it is passed, though inlining folds them anyway.
+    """Keep numba from specialising a helper for each constant argument, since inlining folds constants anyway.
 
-    A user's helper is left alone: it may need the constant, to index a tuple of mixed types.
+    This is not applied to a user's helper, which may need the constant to index a tuple of mixed types.
     """
     template_for = helper.get_call_template
     helper.get_call_template = lambda given, named: template_for(tuple(map(numba.types.unliteral, given)), named)
@@ -124,22 +127,22 @@ def _namespace(name: str, members: dict[str, Any]) -> ModuleType:
 
 
 def _explain(error: Exception, function: FunctionType) -> str:
-    """The cause and its place, out of numba's many paragraphs."""
+    """Extract the cause and its source line from numba's long error message."""
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
     causes = [
         line.strip() for line in text.splitlines() if line.strip() and not line.startswith(("Failed in ", "During"))
     ]
     cause = causes[0] if causes else type(error).__name__
     if "NRT" in text or re.search(r"function (zeros|ones|empty|full|array|arange)\b", cause):
-        cause = "it allocates (an array, a list or a string); a block works on numbers"
+        cause = "it allocates memory (an array, a list or a string); a block can use only numbers"
     elif undefined := re.search(r"name '(\w+)' is not defined", text):
         for helper in _helpers_of(function):
             for instruction in dis.get_instructions(helper):
                 if instruction.opname == "LOAD_GLOBAL" and instruction.argval == undefined[1] and instruction.positions:
                     return f"{helper.__code__.co_filename}:{instruction.positions.lineno}: {undefined[0]}"
     places = re.findall(r'File "([^"]+)", line (\d+)', text) + re.findall(r" at (\S+) \((\d+)\)", text)
-    own = [f"{file}:{line}: " for file, line in places if "/numba/" not in file and not file.startswith("<")]
-    return "".join(own[:1]) + cause
+    user_places = [f"{file}:{line}: " for file, line in places if "/numba/" not in file and not file.startswith("<")]
+    return "".join(user_places[:1]) + cause
 
 
 def _helpers_of(function: FunctionType) -> Iterator[FunctionType]:

@@ -1,6 +1,6 @@
-"""Runs the tick's blocks as plain Python, on the same memory, for a stop that cannot wait for the compiler.
+"""Python implementations of `primitives`, so that blocks can run uncompiled, on the same memory.
 
-It gives `primitives` their bodies through ctypes. A tick then takes milliseconds, which is enough to stop a drive.
+This is for a stop that cannot wait for the compiler. A tick then takes milliseconds, which is fast enough for a stop.
 """
 
 import ctypes
@@ -9,16 +9,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from twinrig.loop.jit.loader import Entry
 from twinrig.loop.jit.primitives import LibcFunction, Primitive
 from twinrig.loop.jit.structs import c_type_of, dtype_of
 
-Entry = Callable[[int, int], int]
 _entries: list[Entry] = []
 _FLOATS, _INTEGERS = ctypes.POINTER(ctypes.c_double), ctypes.POINTER(ctypes.c_int64)
 
 
 class _Stack(threading.local):
-    """Compiled code may keep only the address of a stack record, so each is kept until its block returns."""
+    """The records from `stack_record`. A block may keep only their addresses, so they live until it returns."""
 
     def __init__(self) -> None:
         self.records: list[Any] = []
@@ -83,6 +83,6 @@ def body_of(primitive: Primitive) -> Callable[..., Any]:
 
 
 def register(entry: Entry) -> int:
-    """Return the number that stands for the entry's address in a step."""
+    """Return a handle that a step can store in place of the entry's address."""
     _entries.append(entry)
     return len(_entries)

@@ -1,16 +1,17 @@
-"""Loads compiled object code into this process. It needs neither numba nor numpy, so an engine starts quickly."""
+"""The loader of compiled object code. It imports neither numba nor numpy, so that the engine starts quickly."""
 
 import ctypes
 import hashlib
 import json
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import llvmlite.binding as llvm
+
+Entry = Callable[[int, int], int]  # the signature of every function that is compiled on its own
 
 # numba's own calling convention: status = entry(&result, &exception, a, b)
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -19,11 +20,13 @@ _loading = threading.Lock()
 
 
 class CompileError(Exception):
-    """A function cannot be compiled for the tick."""
+    """A failure to compile a function for the tick."""
 
 
 @dataclass(frozen=True)
 class ObjectCode:
+    """An object file with one entry point, and the C functions that it imports."""
+
     symbol: str
     imports: list[str]
     code: bytes
@@ -44,22 +47,25 @@ class ObjectCode:
 
 @cache
 def target_cpu() -> tuple[str, str]:
-    """The processor's name and features, as numba chooses them."""
+    """Return the processor's name and features, chosen in the same way as numba chooses them."""
     if name := os.environ.get("NUMBA_CPU_NAME"):
         return name, os.environ.get("NUMBA_CPU_FEATURES", "")
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
 @cache
-def _linker() -> Any:
+def _linker() -> llvm.ExecutionEngine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    target = llvm.Target.from_default_triple().create_target_machine(jit=True)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
 
 
 def load_all(codes: Sequence[ObjectCode]) -> list[int]:
-    """The address of each code's entry. Loaded together they share pages, which a tick that wakes cold must fetch."""
+    """Load the codes, and return the address of each entry.
+
+    Codes that are loaded together share memory pages, so a tick that starts with cold caches has fewer to fetch.
+    """
     with _loading:
         linker, new = _linker(), {code.symbol: code for code in codes if code.symbol not in _addresses}
         for name in {name for code in new.values() for name in code.imports}:
@@ -83,7 +89,7 @@ def _find_import(name: str) -> int:
 
     if address := _helperlib.c_helpers.get(name.removeprefix("numba_")):  # type: ignore[attr-defined]  # not in its stub
         return int(address)
-    raise CompileError(f"it needs the C function {name}, which this system lacks")
+    raise CompileError(f"it needs the C function {name}, which this system does not have")
 
 
 def call(address: int, first: int, second: int) -> int:

@@ -1,4 +1,4 @@
-"""The LLVM bodies of `primitives`. Imported only when something must be compiled."""
+"""LLVM implementations of `primitives`. This module is imported only when something must be compiled."""
 
 from collections.abc import Callable
 from functools import cache
@@ -56,7 +56,7 @@ def _copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 class _Distinct(ir.MDValue):  # type: ignore[misc]
-    """Metadata with an identity of its own, which llvmlite has no way to ask for."""
+    """A `distinct` metadata node, which llvmlite has no API for."""
 
     def descr(self, text: list[str]) -> None:
         text.append("distinct ")
@@ -73,11 +73,11 @@ def _lane_group(module: Any) -> Any:
 def _next_lane(typing: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         module = builder.module
-        promise = module.add_metadata(["llvm.loop.parallel_accesses", _lane_group(module)])
+        parallel_accesses = module.add_metadata(["llvm.loop.parallel_accesses", _lane_group(module)])
         loop = _Distinct(module, [], str(len(module.metadata)))
-        loop.operands = (loop, promise)
+        loop.operands = (loop, parallel_accesses)
 
-        def branch_back(target: Any) -> Any:  # numba's next branch, which is the loop's own
+        def branch_back(target: Any) -> Any:  # the next branch that numba emits is the loop's back edge
             del builder.branch
             instruction = builder.branch(target)
             instruction.set_metadata("llvm.loop", loop)

@@ -1,7 +1,7 @@
-"""The low-level operations of the tick: raw memory, and calls into libc.
+"""The low-level operations of the tick: raw memory access, and calls into libc.
 
-They are placeholders here, so that importing a block does not import numba. `lowering` gives them compiled bodies,
-and `interpreter` gives them Python ones.
+They are only declared here, so that importing a block does not import numba. `lowering` implements them for compiled
+code, and `interpreter` for plain Python.
 """
 
 from collections.abc import Callable
@@ -64,7 +64,7 @@ integers_at: Callable[[int], Array[int]] = Primitive("integers_at")
 copy_bytes: Callable[[int, int, int], None] = Primitive("copy_bytes")  # (target, source, count); they may overlap
 gather = Primitive("gather")  # (record, table, rows, first, lane): field i = table[rows[first + i] + lane]
 scatter = Primitive("scatter")  # the reverse of gather
-# Last in a loop over lanes. It promises that no lane gathers what another scatters, so that several can run at once.
+# Call last in a loop over lanes. It declares the lanes independent of each other, so that LLVM can vectorise the loop.
 next_lane = Primitive("next_lane")
 call_entry = Primitive("call_entry")  # (entry_address, a, b) -> 0, or non-zero if it raised
 # (address, *arguments) -> the C function's `int` result. An integer is passed as a 64-bit word, a float as a double.

@@ -15,7 +15,7 @@ _Item = TypeVar("_Item")
 
 
 class Array(Protocol[_Item]):
-    """Numbers in a row, indexed without bounds checks."""
+    """An array of numbers, indexed without bounds checks."""
 
     def __getitem__(self, index: int, /) -> _Item: ...
 
@@ -52,7 +52,7 @@ class Struct:
 class Record(Struct):
     """A block's inputs, outputs, parameters or state. Each field is a float in a row of the signal table.
 
-    A default is the first value of a state field, which is otherwise 0. `Annotated[float, "rad/s"]` gives a unit.
+    A default is the initial value of a state field, which is otherwise 0. `Annotated[float, "rad/s"]` gives a unit.
     """
 
     @classmethod
@@ -71,7 +71,7 @@ def units_of(record: type[Record]) -> dict[str, str]:
 
 
 def first_values_of(record: type[Record]) -> dict[str, float]:
-    """Return each field's default, or 0."""
+    """Return each field's initial value: its default, or 0."""
     return {name: float(getattr(record, name, 0.0)) for name in record.field_types}
 
 
@@ -117,5 +117,5 @@ StructType = TypeVar("StructType", bound=Struct)
 
 
 def view(struct: type[StructType], buffer: Any, offset: int = 0) -> StructType:
-    """Return the struct at that place in a writable buffer, for use from Python."""
+    """Return the struct at an offset in a writable buffer, for use from Python."""
     return typing.cast(StructType, c_type_of(struct.dtype).from_buffer(buffer, offset))

@@ -1,1 +1,1 @@
-"""The worlds and policies of the shipped studies."""
+"""The worlds and policies of the example studies."""

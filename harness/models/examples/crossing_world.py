@@ -1,7 +1,8 @@
-"""The shared crossing: a warehouse robot whose aisle crosses a lane for people and forklifts.
+"""The `shared_crossing` world: a warehouse robot's aisle crosses a traffic lane for people and forklifts.
 
-The robot's front starts at 0. After `run_up` comes the stop boundary, and `stop_boundary` later the lane. An actor's
-gap runs from its front to the robot's near side, and is negative once it has entered the aisle.
+The robot's front starts at 0. The stop boundary is at `run_up`, and the lane begins `stop_boundary` beyond it. An
+actor is the person or forklift. Its gap is the distance from its front to the robot's near side, and is negative once
+it has entered the aisle.
 """
 
 import math
@@ -11,7 +12,8 @@ from typing import Annotated
 
 from twinrig.config.fields import Duration, Fraction, Time, Unit
 from twinrig.loop.block import clamp
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.jit.primitives import address_of, floats_at
+from twinrig.loop.jit.structs import Record, names_of
 from twinrig.loop.layout import Clock
 from twinrig.loop.random import normal, uniform
 from twinrig.models.examples.braking import GRAVITY_M_S2, Friction
@@ -21,13 +23,13 @@ from twinrig.sdk.component import world
 PERSON_SIZE_M = (0.6, 0.6)  # length and width
 FORKLIFT_SIZE_M = (2.5, 1.2)
 LANE_WIDTH_M = 1.2
-FAR_M = 10.0  # gaps and clearances go no higher, so that they are finite without an actor
-_AT_REST_M_S, _UNDER_WAY_M_S = 0.02, 0.1
-_CREEP_M_S = 0.1  # slip is a share of the speed, but of no less than this
-_SLOTS = 16  # of the delay line, which is table state so that each lane can have its own latency
+FAR_M = 10.0  # the cap on gaps and clearances, which keeps them finite when there is no actor
+_AT_REST_M_S, _MOVING_M_S = 0.02, 0.1
+_CREEP_M_S = 0.1  # slip is relative to the speed, or to this value at lower speeds
+_SLOTS = 16  # the length of the delay line, which is kept in the state so that each episode can have its own latency
 
 Distance = Annotated[float, Unit("m", at_least=0)]
-Pace = Annotated[float, Unit("m/s", above=0)]
+LinearSpeed = Annotated[float, Unit("m/s", above=0)]
 Acceleration = Annotated[float, Unit("m/s^2", above=0)]
 
 
@@ -46,15 +48,15 @@ class _Draw(IntEnum):
     FALSE_ALARM = 5
     FALSE_GAP = 6
     NOISE = 7
-    GROUND_SPEED = 9  # a normal draw takes two indices, from twice its own
+    GROUND_SPEED = 9  # a normal draw n uses the uniform draws 2n and 2n + 1
 
 
 @dataclass(frozen=True)
 class Warehouse:
     mass: Annotated[float, Unit("kg", above=0)] = 60.0
     payload: Annotated[float, Unit("kg", at_least=0)] = 90.0
-    driven_share: Annotated[float, Unit("", above=0, at_most=1)] = 0.8  # of the robot's weight; casters bear the rest
-    payload_share: Fraction = 0.5  # likewise, of the payload's
+    driven_share: Annotated[float, Unit("", above=0, at_most=1)] = 0.8  # of the robot's weight, on the driven wheels
+    payload_share: Fraction = 0.5  # of the payload's weight, on the driven wheels; casters carry the rest
     length: Length = 0.9
     width: Length = 0.7
     wheel_radius: Length = 0.1
@@ -74,12 +76,12 @@ class Warehouse:
 
     actor_probability: Fraction = 0.7
     forklift_share: Fraction = 0.3
-    person_speed: Pace = 1.4
-    forklift_speed: Pace = 2.0
+    person_speed: LinearSpeed = 1.4
+    forklift_speed: LinearSpeed = 2.0
     speed_spread: Annotated[float, Unit("", at_least=0, at_most=0.9)] = 0.2
     arrival: Time = 3.0  # when the actor would enter the aisle
     arrival_spread: Time = 2.0
-    arrival_distance: Distance = 0.0  # if above 0, it comes into sight when the robot is that far from the lane
+    arrival_distance: Distance = 0.0  # if above 0, the actor appears when the robot is this far from the lane
     gives_way: bool = True
     give_way_gap: Distance = 0.5
 
@@ -94,29 +96,59 @@ class Warehouse:
     stream: Annotated[float, Unit("", at_least=0)] = 0.0
 
 
+class WheelInput(Record):
+    wheel_velocity: Annotated[float, "rad/s"]
+
+
+class Scene(Record):
+    position: Annotated[float, "m"]
+    to_boundary: Annotated[float, "m"]
+    actor_gap: Annotated[float, "m"]
+    detected_gap: Annotated[float, "m"]
+    clearance: Annotated[float, "m"]
+    least_clearance: Annotated[float, "m"]
+    friction: float
+    actor: float
+    detected: float
+    violation: float
+    collision: float
+    needless_stop: float
+    done: float
+    speed: Annotated[float, "m/s"]
+    slip_speed: Annotated[float, "m/s"]
+    ground_speed: Annotated[float, "m/s"]
+    needed_torque: Annotated[float, "N*m"]
+    travel_time: Annotated[float, "s"]
+    energy: Annotated[float, "J"]
+
+
+class SceneState(Record):
+    """The named part of the state, which comes after the slots of the delay line."""
+
+    ticks: float
+    frames: float  # detector frames so far
+    actor_speed: float
+    arrival_s: float
+    decided: float  # 1 once the actor has chosen whether to give way
+    gave_way: float
+    under_way: float  # 1 while the robot is moving
+
+
 @world(
     parameters=Warehouse,
-    state=[
-        *(f"rim_speed_{slot}" for slot in range(_SLOTS)),  # first, where `_delayed` finds them
-        *("ticks", "frames", "actor_speed", "arrival_s", "decided", "gave_way", "under_way"),
-    ],
-    reads={"wheel_velocity": "rad/s"},
-    writes={
-        **dict.fromkeys(("position", "to_boundary", "actor_gap", "detected_gap", "clearance", "least_clearance"), "m"),
-        **dict.fromkeys(("friction", "actor", "detected", "violation", "collision", "needless_stop", "done"), ""),
-        **dict.fromkeys(("speed", "slip_speed", "ground_speed"), "m/s"),
-        **{"needed_torque": "N*m", "travel_time": "s", "energy": "J"},
-    },
+    state=[*(f"rim_speed_{slot}" for slot in range(_SLOTS)), *names_of(SceneState)],
+    reads=WheelInput,
+    writes=Scene,
     connect={"wheel_velocity": "wheel.velocity"},
 )
-def shared_crossing(inputs: Struct, scene: Struct, site: Struct, state: Struct, clock: Clock) -> None:
-    """A robot that follows the measured wheel through a slipping tyre, to a crossing with people and forklifts."""
+def shared_crossing(inputs: WheelInput, scene: Scene, site: Warehouse, state: SceneState, clock: Clock) -> None:
+    """A robot, driven by the measured wheel through a tyre model, at a crossing with people and forklifts."""
     if not state.ticks:
         _draw_actor(scene, site, state, clock.episode)
         scene.least_clearance = FAR_M
     scene.travel_time = state.ticks * clock.dt_s
     rim_speed = inputs.wheel_velocity * site.wheel_radius / site.gear_ratio
-    _roll(scene, site, _delayed(state, rim_speed, site.latency / clock.dt_s), clock.dt_s)
+    _move_robot(scene, site, _delayed(state, rim_speed, site.latency / clock.dt_s), clock.dt_s)
     noise = normal(site.stream, clock.episode, int(state.ticks), _Draw.GROUND_SPEED)
     scene.ground_speed = scene.speed + site.ground_speed_noise * noise
     _move_actor(scene, site, state)
@@ -127,39 +159,39 @@ def shared_crossing(inputs: Struct, scene: Struct, site: Struct, state: Struct, 
     state.ticks += 1
 
 
-def _draw_actor(scene: Struct, site: Struct, state: Struct, episode: int) -> None:
+def _draw_actor(scene: Scene, site: Warehouse, state: SceneState, episode: int) -> None:
     if uniform(site.stream, episode, 0, _Draw.PRESENCE) < site.actor_probability:
         is_forklift = uniform(site.stream, episode, 0, _Draw.KIND) < site.forklift_share
         scene.actor = Actor.FORKLIFT if is_forklift else Actor.PERSON
-    usual_speed = site.forklift_speed if scene.actor == Actor.FORKLIFT else site.person_speed
-    state.actor_speed = usual_speed * (1.0 + site.speed_spread * _either_way(site, episode, _Draw.SPEED))
-    timed_s = site.arrival + site.arrival_spread * _either_way(site, episode, _Draw.ARRIVAL)
-    state.arrival_s = math.inf if site.arrival_distance else timed_s
+    nominal_speed = site.forklift_speed if scene.actor == Actor.FORKLIFT else site.person_speed
+    state.actor_speed = nominal_speed * (1.0 + site.speed_spread * _symmetric_draw(site, episode, _Draw.SPEED))
+    scheduled_s = site.arrival + site.arrival_spread * _symmetric_draw(site, episode, _Draw.ARRIVAL)
+    state.arrival_s = math.inf if site.arrival_distance else scheduled_s
 
 
-def _either_way(site: Struct, episode: int, index: int) -> float:
+def _symmetric_draw(site: Warehouse, episode: int, index: int) -> float:
+    """Return a uniform draw from [-1, 1)."""
     return 2.0 * uniform(site.stream, episode, 0, index) - 1.0
 
 
-def _delayed(state: Struct, value: float, delay_ticks: float) -> float:
-    """Keeps every `stride`th value, so that any delay fits, and reads between them along straight lines."""
+def _delayed(state: SceneState, value: float, delay_ticks: float) -> float:
+    """Return the value from `delay_ticks` ago. The line is decimated to fit any delay, and interpolated linearly."""
     line, tick = floats_at(address_of(state)), int(state.ticks)
     stride = int(delay_ticks / (_SLOTS - 2)) + 1
     if tick % stride == 0:
         line[tick // stride % _SLOTS] = value
-    place = max(tick - delay_ticks, 0.0) / stride
-    earlier: float = line[int(place) % _SLOTS]
-    later: float = line[(int(place) + 1) % _SLOTS]
-    return earlier + (place - int(place)) * (later - earlier)
+    position = max(tick - delay_ticks, 0.0) / stride
+    earlier = line[int(position) % _SLOTS]
+    later = line[(int(position) + 1) % _SLOTS]
+    return earlier + (position - int(position)) * (later - earlier)
 
 
-def _grip_n(scene: Struct, site: Struct) -> float:
-    grip: float = scene.friction * GRAVITY_M_S2 * (site.driven_share * site.mass + site.payload_share * site.payload)
-    return grip
+def _grip_n(scene: Scene, site: Warehouse) -> float:
+    return scene.friction * GRAVITY_M_S2 * (site.driven_share * site.mass + site.payload_share * site.payload)
 
 
-def _roll(scene: Struct, site: Struct, rim_speed: float, dt_s: float) -> None:
-    """The tyre's force grows with slip up to the grip. The step is implicit, since a slow tyre is very stiff."""
+def _move_robot(scene: Scene, site: Warehouse, rim_speed: float, dt_s: float) -> None:
+    """Advance the robot. Tyre force grows with slip, up to the grip. The step is implicit, since that is stiff."""
     dry = site.aisle_friction if scene.position < site.run_up else site.crossing_friction
     scene.friction = dry + site.wetness * (site.wet_friction - dry)
     mass, grip = site.mass + site.payload, _grip_n(scene, site)
@@ -171,39 +203,39 @@ def _roll(scene: Struct, site: Struct, rim_speed: float, dt_s: float) -> None:
     scene.slip_speed = rim_speed - scene.speed
     force += site.rolling_resistance * mass * GRAVITY_M_S2 * clamp(rim_speed / _CREEP_M_S, -1.0, 1.0)
     scene.needed_torque = force * site.wheel_radius / (site.gear_ratio * site.driven_wheels)
-    scene.energy += max(force * rim_speed, 0.0) * dt_s  # braking wins nothing back
+    scene.energy += max(force * rim_speed, 0.0) * dt_s  # no regeneration
 
 
-def _actor_size_m(scene: Struct) -> tuple[float, float]:
+def _actor_size_m(scene: Scene) -> tuple[float, float]:
     return FORKLIFT_SIZE_M if scene.actor == Actor.FORKLIFT else PERSON_SIZE_M
 
 
-def _unhindered_gap(state: Struct, time_s: float) -> float:
-    gap: float = state.actor_speed * (state.arrival_s - time_s)
-    return gap
+def _free_gap(state: SceneState, time_s: float) -> float:
+    """Return the gap that the actor would have at this time if it did not give way."""
+    return state.actor_speed * (state.arrival_s - time_s)
 
 
-def _move_actor(scene: Struct, site: Struct, state: Struct) -> None:
-    """At `give_way_gap` it waits for a robot that already blocks the lane. Otherwise it goes on, come what may."""
+def _move_actor(scene: Scene, site: Warehouse, state: SceneState) -> None:
+    """Advance the actor. At `give_way_gap` it waits if the robot already blocks the lane, and otherwise never stops."""
     to_lane = scene.to_boundary + site.stop_boundary
     if state.arrival_s == math.inf and to_lane <= site.arrival_distance:
         state.arrival_s = scene.travel_time + site.sight / state.actor_speed
-    gap = _unhindered_gap(state, scene.travel_time) if scene.actor else FAR_M
+    gap = _free_gap(state, scene.travel_time) if scene.actor else FAR_M
     if gap <= site.give_way_gap and not state.decided:
         state.decided = 1.0
         state.gave_way = site.gives_way != 0.0 and to_lane < site.required_clearance
     scene.actor_gap = site.give_way_gap if state.gave_way else min(gap, FAR_M)
 
 
-def _is_in_view(scene: Struct, site: Struct, gap: float) -> bool:
-    """From the shelves' edge until it has left the aisle."""
+def _is_in_view(scene: Scene, site: Warehouse, gap: float) -> bool:
+    """Whether the actor is visible: it has passed the edge of the shelves, and has not yet left the aisle."""
     return bool(scene.actor != Actor.NONE and -(site.width + _actor_size_m(scene)[0]) <= gap <= site.sight)
 
 
-def _detect(scene: Struct, site: Struct, state: Struct, episode: int) -> None:
-    """One frame, of an older scene. The detector looks ahead, for things that move."""
+def _detect(scene: Scene, site: Warehouse, state: SceneState, episode: int) -> None:
+    """Produce one detector frame, which shows the scene of one latency ago. It detects only moving actors ahead."""
     frame = int(state.frames)
-    gap = _unhindered_gap(state, scene.travel_time - site.detector_latency)
+    gap = _free_gap(state, scene.travel_time - site.detector_latency)
     moving = _is_in_view(scene, site, gap) and not (state.gave_way and gap <= site.give_way_gap)
     scene.detected, scene.detected_gap = 0.0, FAR_M
     if scene.to_boundary + site.stop_boundary < 0.0:
@@ -216,20 +248,20 @@ def _detect(scene: Struct, site: Struct, state: Struct, episode: int) -> None:
         scene.detected_gap = site.sight * uniform(site.stream, episode, frame, _Draw.FALSE_GAP)
 
 
-def _score(scene: Struct, site: Struct, state: Struct) -> None:
-    """Robot and actor are rectangles, and the actor keeps to the lane's near edge."""
+def _score(scene: Scene, site: Warehouse, state: SceneState) -> None:
+    """Update the clearance and the outcome. Robot and actor are rectangles, and the actor keeps to the near edge."""
     actor_length, actor_width = _actor_size_m(scene)
     to_lane = scene.to_boundary + site.stop_boundary
     along = max(to_lane, -to_lane - actor_width - site.length, 0.0)
     across = max(scene.actor_gap, -scene.actor_gap - actor_length - site.width, 0.0)
     scene.clearance = min(math.hypot(along, across), FAR_M)
     if scene.clearance == 0.0:
-        # Less the distance still needed to stop, so that a search can tell a touch from a wreck.
+        # Subtract the remaining stopping distance, so that a search can tell a light impact from a severe one.
         scene.clearance -= 0.5 * (site.mass + site.payload) * scene.speed**2 / _grip_n(scene, site)
         scene.collision = 1.0
     scene.least_clearance = min(scene.least_clearance, scene.clearance)
     scene.violation = scene.collision != 0.0 or scene.least_clearance < site.required_clearance
-    if scene.speed > _UNDER_WAY_M_S:
+    if scene.speed > _MOVING_M_S:
         state.under_way = 1.0
     elif state.under_way and scene.speed < _AT_REST_M_S:
         state.under_way = 0.0

@@ -1,8 +1,8 @@
-"""Policies and worlds whose code is not compiled by twinrig: Python, ONNX, C and FMUs."""
+"""Policies and worlds that twinrig does not compile: plain Python, ONNX, C and FMUs."""
 
 import os
 
 
 def include_folder() -> str:
-    """Where `twinrig_policy.h` is."""
+    """Return the folder that contains `twinrig_policy.h`."""
     return os.path.dirname(__file__)

@@ -1,4 +1,4 @@
-"""Loads a policy that was built against `twinrig_policy.h`. The engine imports this, so it imports little."""
+"""The loader of a C policy. The engine imports this module, so it must not import numpy or pydantic."""
 
 import ctypes
 import mmap
@@ -7,14 +7,15 @@ import weakref
 from enum import IntEnum
 from pathlib import Path
 
-from twinrig.loop.natives import NativeError
-from twinrig.models.foreign.library import Library
+from twinrig.loop.natives import Library, NativeError
 
 VERSION = 1
 _MAX_STATE_BYTES = 1 << 26
 
 
 class Slot(IntEnum):
+    """The indices of the values that `CNative.load` returns."""
+
     INIT = 0
     STEP = 1
     STATE = 2
@@ -39,7 +40,7 @@ class CNative:
         return [library.address("twinrig_init"), library.address("twinrig_step"), state, state_words]
 
     def _state_bytes(self, library: Library) -> int:
-        """Also checks what else the library declares."""
+        """Check the library's declaration against the scenario, and return the size of its state."""
         name = self._path.name
         try:
             sizes = library.address("twinrig_policy")
@@ -52,5 +53,5 @@ class CNative:
             if given != declared:
                 raise NativeError(f"`{key}` lists {given}, but TWINRIG_POLICY in {name} declares {declared}")
         if state_bytes > _MAX_STATE_BYTES:
-            raise NativeError(f"{name} declares {state_bytes} bytes of state; the most is {_MAX_STATE_BYTES}")
+            raise NativeError(f"{name} declares {state_bytes} bytes of state; the maximum is {_MAX_STATE_BYTES}")
         return int(state_bytes)

@@ -1,39 +1,40 @@
-"""A policy in a shared library, which is stepped inside the tick."""
+"""The `c` policy: a shared library that is called inside the tick."""
 
 from functools import cache
 
-import numpy as np
-
 from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier
 from twinrig.loop.block import Block, block, values_of
-from twinrig.loop.jit.primitives import Struct, address_of, call_c, integers_at, stack_record
-from twinrig.loop.jit.structs import Record
+from twinrig.loop.jit.primitives import address_of, call_c, integers_at, stack_record
+from twinrig.loop.jit.structs import Record, Struct
 from twinrig.loop.layout import Clock, Values
 from twinrig.loop.natives import NativeError
 from twinrig.models.foreign.c_native import CNative, Slot
 from twinrig.sdk.component import BlockSpec, Foreign
 from twinrig.util.errors import ConfigError
-from twinrig.util.text import check_size
 
-MAX_LIBRARY_BYTES = 2 * 2**30
-_C_CLOCK = np.dtype([("time_s", "f8"), ("dt_s", "f8")])  # twinrig_clock
+
+class _CClock(Struct):
+    """`twinrig_clock` in twinrig_policy.h."""
+
+    time_s: float
+    dt_s: float
 
 
 @cache
 def _c_block(reads: tuple[str, ...], writes: tuple[str, ...], parameters: tuple[str, ...]) -> Block:
-    @block(reads=reads, writes=writes, parameters=parameters, memories=[Values], own_clock=True)
-    def step_c(inputs: Struct, outputs: Struct, own: Struct, _s: Record, clock: Clock, memory: Struct) -> None:
+    @block(reads=reads, writes=writes, parameters=parameters, own_clock=True)
+    def step_c(inputs: Record, outputs: Record, values: Record, _s: Record, clock: Clock, memory: Values) -> None:
         slots = values_of(memory)
         state = int(slots[Slot.STATE])
         if clock.first:
             for word in range(int(slots[Slot.STATE_WORDS])):
                 integers_at(state)[word] = 0
-            if call_c(int(slots[Slot.INIT]), state, address_of(own)):
+            if call_c(int(slots[Slot.INIT]), state, address_of(values)):
                 raise RuntimeError
-        shown = stack_record(_C_CLOCK)
-        shown.time_s, shown.dt_s = clock.time_s, clock.dt_s
+        c_clock = stack_record(_CClock)
+        c_clock.time_s, c_clock.dt_s = clock.time_s, clock.dt_s
         step = int(slots[Slot.STEP])
-        if call_c(step, state, address_of(own), address_of(inputs), address_of(outputs), address_of(shown)):
+        if call_c(step, state, address_of(values), address_of(inputs), address_of(outputs), address_of(c_clock)):
             raise RuntimeError
 
     return step_c
@@ -46,9 +47,8 @@ class CPolicy(Foreign):
     parameters: dict[Identifier, AnyQuantity] = {}
 
     def design(self) -> BlockSpec:
-        check_size(self.library, MAX_LIBRARY_BYTES)
         try:
-            self._native().load()  # and dropped: the process that runs the tick loads a copy of its own
+            self._native().load()  # only as a check: the process that runs the tick loads its own copy
         except (NativeError, OSError) as error:
             raise ConfigError(f"cannot be used: {error}.", "library") from error
         step = _c_block(tuple(self.reads), tuple(self.writes), tuple(self.parameters))

@@ -1,20 +1,18 @@
-"""A world in a co-simulation FMU, which is stepped inside the tick.
+"""The `fmu` world: a co-simulation FMU that is stepped inside the tick.
 
-FMI 3's functions take FMI 2's arguments and then some more, which FMI 2's ignore. So one block calls both.
+FMI 3's functions take FMI 2's arguments followed by some more, which FMI 2's functions ignore. One block therefore
+serves both versions.
 """
 
 import math
 from functools import cache
-from typing import Any
 
-import numpy as np
 from pydantic import field_validator
 
 from twinrig.config.document import suggest
 from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier
 from twinrig.loop.block import VALUES_BYTES, Block, block, values_of
 from twinrig.loop.jit.primitives import (
-    Struct,
     address_of,
     call_c,
     float32_from_bits,
@@ -25,7 +23,7 @@ from twinrig.loop.jit.primitives import (
     integers_at,
     stack_record,
 )
-from twinrig.loop.jit.structs import Record
+from twinrig.loop.jit.structs import Array, Record, Struct
 from twinrig.loop.layout import Clock, Values
 from twinrig.models.foreign.fmu_description import describe
 from twinrig.models.foreign.fmu_native import WARNING, Column, Encoding, FmuNative, Slot
@@ -34,31 +32,46 @@ from twinrig.util.errors import ConfigError
 
 _BOOLEANS = {"false": 0, "true": 1}
 _COLUMNS = len(Column)
-# A narrower number is the low bytes of a word.
-_ACCESS = np.dtype([("reference", "i8"), ("bits", "i8")])
-_OUTCOME = np.dtype([("event", "i8"), ("terminate", "i8"), ("early", "i8"), ("reached_s", "f8")])
 
 
-def _columns(memory: Struct, index: int) -> Any:
+class _Access(Struct):
+    """The arguments of a getter or setter. A narrower number occupies the low bytes of its word."""
+
+    reference: int
+    bits: int
+
+
+class _StepResult(Struct):
+    """The output arguments of fmi3DoStep."""
+
+    event: int
+    terminate: int
+    early: int
+    reached_s: float
+
+
+def _columns(memory: Values, index: int) -> Array[float]:
+    """Return the row of the variable table for one input or output. Index it with `Column`."""
     return floats_at(address_of(memory) + VALUES_BYTES + 8 * (Slot.VARIABLES + index * _COLUMNS))
 
 
-def _require(memory: Struct, succeeded: bool) -> None:
+def _require(memory: Values, succeeded: bool) -> None:
+    """Mark the FMU as failed and abort the run, unless `succeeded`."""
     if not succeeded:
         integers_at(int(values_of(memory)[Slot.FAILED]))[0] = 1
         raise RuntimeError
 
 
-def _access(memory: Struct, variable: Any, bits: int) -> int:
-    """Calls the variable's getter or setter."""
-    access, instance = stack_record(_ACCESS), int(values_of(memory)[Slot.INSTANCE])
+def _access(memory: Values, variable: Array[float], bits: int) -> int:
+    """Call the variable's getter or setter, and return the value's bits."""
+    access, instance = stack_record(_Access), int(values_of(memory)[Slot.INSTANCE])
     access.reference, access.bits = int(variable[Column.REFERENCE]), bits
     status = call_c(int(variable[Column.FUNCTION]), instance, address_of(access), 1, address_of(access) + 8, 1)
     _require(memory, status <= WARNING)
     return int(access.bits)
 
 
-def _set(memory: Struct, index: int, signal: float) -> None:
+def _set(memory: Values, index: int, signal: float) -> None:
     variable = _columns(memory, index)
     value = (signal - variable[Column.OFFSET]) / variable[Column.FACTOR]
     if variable[Column.ENCODING] == Encoding.FLOAT:
@@ -69,7 +82,7 @@ def _set(memory: Struct, index: int, signal: float) -> None:
     _access(memory, variable, bits)
 
 
-def _get(memory: Struct, index: int) -> float:
+def _get(memory: Values, index: int) -> float:
     variable = _columns(memory, index)
     bits = _access(memory, variable, 0)
     if variable[Column.ENCODING] == Encoding.FLOAT:
@@ -82,19 +95,21 @@ def _get(memory: Struct, index: int) -> float:
     return float(value * variable[Column.FACTOR] + variable[Column.OFFSET])
 
 
-def _advance(memory: Struct, from_s: float, dt_s: float) -> None:
-    slots, outcome = values_of(memory), stack_record(_OUTCOME)
-    at = address_of(outcome)
-    status = call_c(int(slots[Slot.DO_STEP]), int(slots[Slot.INSTANCE]), from_s, dt_s, 1, at, at + 8, at + 16, at + 24)
-    _require(memory, status <= WARNING and not outcome.terminate)
+def _advance(memory: Values, from_s: float, dt_s: float) -> None:
+    slots, result = values_of(memory), stack_record(_StepResult)
+    base = address_of(result)
+    status = call_c(
+        int(slots[Slot.DO_STEP]), int(slots[Slot.INSTANCE]), from_s, dt_s, 1, base, base + 8, base + 16, base + 24
+    )
+    _require(memory, status <= WARNING and not result.terminate)
 
 
 @cache
 def _fmu_block(reads: tuple[str, ...], writes: tuple[str, ...]) -> Block:
     input_count, output_count = len(reads), len(writes)
 
-    @block(reads=reads, writes=writes, memories=[Values])
-    def step_fmu(inputs: Struct, outputs: Struct, _p: Record, _s: Record, clock: Clock, memory: Struct) -> None:
+    @block(reads=reads, writes=writes)
+    def step_fmu(inputs: Record, outputs: Record, _p: Record, _s: Record, clock: Clock, memory: Values) -> None:
         # Catching up on missed ticks would step it again after a failure, which FMI forbids.
         _require(memory, not integers_at(int(values_of(memory)[Slot.FAILED]))[0])
         if clock.tick > 0:
@@ -116,7 +131,7 @@ class FmuWorld(Foreign):
 
     @field_validator("parameters", mode="before")
     @classmethod
-    def _count_booleans(cls, given: Any) -> Any:
+    def _booleans_as_numbers(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
         return {name: _BOOLEANS.get(str(value).lower(), value) for name, value in given.items()}

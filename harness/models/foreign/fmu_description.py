@@ -1,4 +1,4 @@
-"""What an FMU says of itself: its binary, its variables and their units."""
+"""An FMU's model description: its binary, its variables and their units."""
 
 import platform
 import re
@@ -18,7 +18,7 @@ from twinrig.util.text import show_size
 MAX_DESCRIPTION_BYTES = 512 * 2**20
 _ZERO_CELSIUS_K = 273.15
 _MAX_SUGGESTED = 20
-# For each version, a type's accessor, encoding and size in bytes.
+# For each FMI version and type: the accessor's name, the encoding, and the size in bytes.
 _TYPES: dict[int, dict[str, tuple[str, Encoding, int]]] = {
     2: {
         "Real": ("Real", Encoding.FLOAT, 8),
@@ -46,7 +46,7 @@ class Description:
             members = _members(path)
             # Exporters often break the schema in ways that do not matter here.
             model = read_model_description(str(path), validate=False)
-        except Exception as error:  # FMPy raises plain ones
+        except Exception as error:  # FMPy raises plain `Exception`
             raise ConfigError(f"is {path.name}, which cannot be read as an FMU: {error}", "file") from error
         self.version = int(model.fmiVersion.partition(".")[0])
         if self.version not in _TYPES or model.coSimulation is None:
@@ -65,7 +65,7 @@ class Description:
         return self._variable(name, readable, "outputs and local variables", dimension_of(unit), where)
 
     def start(self, name: str, value: float, dimension: Dimension, *where: str) -> tuple[Variable, float]:
-        """The variable, and the value in its own unit."""
+        """Return a settable variable, and its start value converted to the FMU's unit."""
         settable = [
             known
             for known, variable in self._variables.items()
@@ -77,46 +77,48 @@ class Description:
         value = (value - variable.offset) / variable.factor
         if variable.encoding != Encoding.FLOAT:
             span = 2 if variable.encoding == Encoding.BOOLEAN else 256**variable.size_bytes
-            least = -span // 2 if variable.encoding == Encoding.SIGNED else 0
-            if value != round(value) or not least <= value < least + span:
+            lowest = -span // 2 if variable.encoding == Encoding.SIGNED else 0
+            if value != round(value) or not lowest <= value < lowest + span:
                 raise ConfigError(
-                    f"is {value:g}; it must be a whole number from {least} to {least + span - 1}.", *where
+                    f"is {value:g}; it must be a whole number from {lowest} to {lowest + span - 1}.", *where
                 )
         return variable, value
 
-    def _variable(self, name: str, known: list[str], sort: str, wanted: Dimension, where: tuple[str, ...]) -> Variable:
+    def _variable(
+        self, name: str, known: list[str], category: str, expected: Dimension, where: tuple[str, ...]
+    ) -> Variable:
         if name not in known:
             hint = suggest(name, known)
             if len(known) > _MAX_SUGGESTED and hint.startswith("Known"):
                 hint = "`fmpy info` lists them."
-            raise ConfigError(f"names {name}, which is not among the FMU's {sort}. {hint}", *where)
+            raise ConfigError(f"names {name}, which is not among the FMU's {category}. {hint}", *where)
         found = self._variables[name]
         if found.type not in _TYPES[self.version] or found.dimensions:
             raise ConfigError(f"names {name}, which is not a single number or Boolean in the FMU.", *where)
         variable = Variable(name, found.valueReference, *_TYPES[self.version][found.type])
         unit = found.unit or (found.declaredType and found.declaredType.unit)
-        meaning = _meaning(unit, self._base_units.get(unit)) if unit else None
-        if meaning is None:
+        conversion = _conversion(unit, self._base_units.get(unit)) if unit else None
+        if conversion is None:
             return variable
-        dimension, factor, offset = meaning
-        if dimension != wanted:
-            raise ConfigError(f"is in {str(wanted) or 'no unit'}, but the FMU has {name} in {unit}.", *where)
+        dimension, factor, offset = conversion
+        if dimension != expected:
+            raise ConfigError(f"is in {str(expected) or 'no unit'}, but the FMU has {name} in {unit}.", *where)
         is_difference = found.relativeQuantity or (found.declaredType and found.declaredType.relativeQuantity)
         return replace(variable, factor=factor, offset=0.0 if is_difference else offset)
 
 
 def describe(path: Path) -> Description:
     status = path.stat()
-    return _described(path, status.st_mtime_ns, status.st_size)
+    return _cached_description(path, status.st_mtime_ns, status.st_size)
 
 
 @lru_cache(maxsize=4)
-def _described(path: Path, _modified_ns: int, _size_bytes: int) -> Description:
+def _cached_description(path: Path, _modified_ns: int, _size_bytes: int) -> Description:
     return Description(path)
 
 
 def _members(path: Path) -> list[str]:
-    """No ratio is asked of it, since a model's binary may be mostly zeros."""
+    """List the archive within the size limits. The compression ratio is not limited: a binary may be mostly zeros."""
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
     if len(members) > MAX_MEMBERS:
@@ -134,13 +136,13 @@ def _binary(identifier: str, members: list[str], name: str) -> str:
         if (binary := f"binaries/{folder}/{identifier}.so") in members:
             return binary
     present = sorted({member.split("/")[1] for member in members if re.match("binaries/.+/.", member)})
-    lacking = f"is {name}, which has no binary for {' or '.join(folders)}; it has {', '.join(present) or 'none'}."
-    raise ConfigError(f"{lacking} Export it for Linux, or build its sources with `fmpy compile`.", "file")
+    problem = f"is {name}, which has no binary for {' or '.join(folders)}; it has {', '.join(present) or 'none'}."
+    raise ConfigError(f"{problem} Export it for Linux, or build its sources with `fmpy compile`.", "file")
 
 
-def _meaning(unit: str, base: Any) -> tuple[Dimension, float, float] | None:
-    """A unit's dimension, and the factor and offset to a signal. None if neither its definition nor its name tells."""
-    named = _by_name(unit)
+def _conversion(unit: str, base: Any) -> tuple[Dimension, float, float] | None:
+    """Return an FMU unit's dimension, factor and offset, from its definition or its name. Return None if unknown."""
+    named = _conversion_by_name(unit)
     if base is None:
         return named
     dimension = Dimension(tuple(map(float, (base.kg, base.m, base.s, base.A, base.K, base.rad))))
@@ -150,7 +152,7 @@ def _meaning(unit: str, base: Any) -> tuple[Dimension, float, float] | None:
     return dimension, base.factor, base.offset - (_ZERO_CELSIUS_K if dimension == dimension_of("degC") else 0.0)
 
 
-def _by_name(unit: str) -> tuple[Dimension, float, float] | None:
+def _conversion_by_name(unit: str) -> tuple[Dimension, float, float] | None:
     if unit == "K":
         return dimension_of("degC"), 1.0, -_ZERO_CELSIUS_K
     spelt = re.sub(r"(?<=[A-Za-z])(-?\d)", r"^\1", unit).replace(".", "*")  # Modelica writes kg.m2

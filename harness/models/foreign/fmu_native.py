@@ -1,4 +1,4 @@
-"""Unpacks, loads and initialises an FMU. The engine imports this, so it imports neither FMPy nor numpy."""
+"""The loader of an FMU. The engine imports this module, so it must not import FMPy or numpy."""
 
 import ctypes
 import subprocess
@@ -13,12 +13,11 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from twinrig.loop.natives import NativeError
-from twinrig.models.foreign.library import Library, address_of_function
+from twinrig.loop.natives import Library, NativeError, address_of_function
 
-WARNING = 1  # the worst status after which an FMU may go on
+WARNING = 1  # the worst status after which an FMU may continue
 _CO_SIMULATION = 1
-_FORWARDED = 8  # how many of a message's integer, and of its floating-point, arguments are passed on to printf
+_FORWARDED = 8  # the number of integer arguments, and of floating-point ones, that are passed on to printf
 _FMI2_LOGGER = ctypes.CFUNCTYPE(
     None, c_void_p, c_char_p, c_int, c_char_p, c_char_p, *[c_void_p] * _FORWARDED, *[c_double] * _FORWARDED
 )
@@ -26,6 +25,8 @@ _FMI3_LOGGER = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p, c_char_p)
 
 
 class Slot(IntEnum):
+    """The indices of the values that `FmuNative.load` returns."""
+
     INSTANCE = 0
     DO_STEP = 1
     FAILED = 2  # the address of a word that the tick sets
@@ -33,6 +34,8 @@ class Slot(IntEnum):
 
 
 class Column(IntEnum):
+    """The columns of the variable table."""
+
     FUNCTION = 0
     REFERENCE = 1
     ENCODING = 2
@@ -50,7 +53,7 @@ class Encoding(IntEnum):
 
 @dataclass(frozen=True)
 class Variable:
-    """Its value as a signal is `factor` times the FMU's, plus `offset`."""
+    """An FMU variable. The signal's value is `factor` times the FMU's value, plus `offset`."""
 
     name: str
     reference: int
@@ -93,15 +96,17 @@ class FmuNative:
 
 
 class _Instance:
+    """An unpacked and instantiated FMU."""
+
     def __init__(self, version: int, name: str) -> None:
         self.handle, self.failed = 0, ctypes.c_int64(1)  # until it is initialised
         self._version, self._name = version, name
         self._messages: deque[str] = deque(maxlen=3)
         self._library: Library | None = None
         self._folder = Path(tempfile.mkdtemp(prefix="twinrig-fmu-"))
-        # An FMU may read its resources in any step, and an engine ends by being killed. So another process removes
-        # the folder, when this one closes the pipe or dies.
-        self._sweeper = subprocess.Popen(
+        # An FMU may read its resources in any step, and the engine may be killed. A separate process therefore removes
+        # the folder when this process closes the pipe or dies.
+        self._cleaner = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r line; rm -rf -- "$0"', self._folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -126,14 +131,14 @@ class _Instance:
             arguments = (token.encode(), bytes(resources) + b"/", *flags, None, c_size_t(0), None, self._logger, None)
         self.handle = library.call(function, b"world", *arguments, result=c_void_p) or 0
         if not self.handle:
-            raise self._refusal("could not be instantiated")
+            raise self._error("could not be instantiated")
 
     def initialise(self, starts: list[tuple[Variable, float]]) -> None:
         experiment = (False, c_double(0), c_double(0), False, c_double(0))  # no tolerance, from 0 s, with no end
         if self._version == 2:
             self._require("refused to start at 0 s", "SetupExperiment", *experiment)
         for variable, value in starts:
-            # A narrower integer is the low bytes of a wide one.
+            # A narrower integer occupies the low bytes of a wide one.
             stored: Any = ctypes.c_int64(round(value))
             if variable.encoding == Encoding.FLOAT:
                 stored = c_double(value) if variable.size_bytes == 8 else ctypes.c_float(value)
@@ -152,23 +157,23 @@ class _Instance:
 
     def close(self) -> None:
         try:
-            # After a fatal error no call is allowed, so one that has failed is only abandoned.
+            # FMI allows no call after a fatal error, so a failed instance is abandoned without being freed.
             if self._library and not self.failed.value:
                 self._call("Terminate")
                 self._call("FreeInstance")
                 self._library.close()
         finally:
-            self._sweeper.communicate(b"\n")
+            self._cleaner.communicate(b"\n")
 
     def _call(self, function: str, *arguments: Any) -> int:
         assert self._library
         return int(self._library.call(f"fmi{self._version}{function}", c_void_p(self.handle), *arguments))
 
-    def _require(self, otherwise: str, function: str, *arguments: Any) -> None:
+    def _require(self, failure: str, function: str, *arguments: Any) -> None:
         if self._call(function, *arguments) > WARNING:
-            raise self._refusal(otherwise)
+            raise self._error(failure)
 
-    def _refusal(self, what: str) -> NativeError:
+    def _error(self, what: str) -> NativeError:
         return NativeError(": ".join([f"{self._name} {what}", *self._messages]))
 
     def _log(self, text: bytes | None) -> None:
@@ -176,7 +181,10 @@ class _Instance:
         print(f"{self._name}: {self._messages[-1]}", file=sys.stderr, flush=True)
 
     def _log_formatted(self, _environment: int, _name: bytes, _status: int, _category: bytes, *message: Any) -> None:
-        """FMI 2's logger is variadic, which ctypes lacks. But Linux passes such arguments as it does named ones."""
+        """Format and log an FMI 2 message.
+
+        The logger is variadic, which ctypes does not support. On Linux such arguments are passed like named ones.
+        """
         template, words, floats = message[0] or b"", message[1 : 1 + _FORWARDED], message[1 + _FORWARDED :]
         if template.count(b"%") + template.count(b"*") > _FORWARDED:
             self._log(template)

@@ -1,4 +1,4 @@
-"""A policy in an ONNX model, which the supervisor evaluates at its own rate."""
+"""The `onnx` policy: an ONNX model that the supervisor evaluates at its own rate."""
 
 import os
 import re
@@ -21,42 +21,42 @@ from twinrig.util.digests import file_digest
 from twinrig.util.errors import ConfigError
 from twinrig.util.text import read_bytes
 
-MAX_MODEL_BYTES = 2 * 2**30  # all that ONNX can keep in one file
+MAX_MODEL_BYTES = 2 * 2**30  # the largest file that ONNX supports
 # A tensor's external_data entry in protobuf: the key "location", then the tag and the length of its value.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 _ELEMENTS = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(float16)": np.float16}
 
 
 class Scaling(Config):
-    """A signal is `offset` plus `scale` times the model's number."""
+    """The scaling of one signal, which equals `offset` plus `scale` times the model's value."""
 
     offset: AnyQuantity | None = None
     scale: AnyQuantity | None = None
 
 
 class _Network:
-    """A model that has been tried once. It keeps nothing between calls, so runs can share it."""
+    """A loaded model, checked by one trial evaluation. It is stateless, so runs can share it."""
 
     def __init__(self, model: Path, _digests: tuple[str, ...], history: int, inputs: int, outputs: int) -> None:
-        """The digests of its files only keep an edited model from being found in the cache."""
+        """Load the model. `_digests` is only part of the cache key, so that an edited model is loaded again."""
         self._session = _open(model)
         tensors = self._session.get_inputs()
         if len(tensors) != 1 or tensors[0].type not in _ELEMENTS:
             found = ", ".join(f"{tensor.name}, a {tensor.type}" for tensor in tensors) or "nothing"
             raise ConfigError(f"takes {found}. Export it with one input, a tensor of floats.", "model")
         self._input, self._element = tensors[0].name, _ELEMENTS[tensors[0].type]
-        self._shape = _fitting_shape(tensors[0].shape, history, inputs)
+        self._shape = _matching_shape(tensors[0].shape, history, inputs)
         self._output = self._session.get_outputs()[0].name
         try:
             given = self(np.zeros((history, inputs))).size
-        except Exception as error:  # onnxruntime's have no other base
+        except Exception as error:  # onnxruntime's errors have no narrower base class
             raise ConfigError(f"fails on an input of shape {list(self._shape)}: {error}", "model") from error
         if given != outputs:
             raise ConfigError(f"lists {outputs}, but the model's first output, {self._output}, has {given}.", "writes")
 
     def __call__(self, observations: NDArray[np.float64]) -> NDArray[np.float64]:
-        fed = {self._input: observations.astype(self._element).reshape(self._shape)}
-        return np.asarray(self._session.run([self._output], fed)[0], np.float64).ravel()
+        inputs = {self._input: observations.astype(self._element).reshape(self._shape)}
+        return np.asarray(self._session.run([self._output], inputs)[0], np.float64).ravel()
 
 
 _network = lru_cache(maxsize=4)(_Network)
@@ -79,13 +79,16 @@ def _open(model: Path) -> Any:
         raise ConfigError(f"cannot be loaded as an ONNX model: {error}", "model") from error
 
 
-def _fitting_shape(declared: Sequence[Any], history: int, inputs: int) -> tuple[int, ...]:
-    """The observations are flat or in rows, after any batch axes. A size that is not a number is free."""
+def _matching_shape(declared: Sequence[Any], history: int, inputs: int) -> tuple[int, ...]:
+    """Return the input shape that matches the model's: flat or one row per step, after any batch dimensions.
+
+    A declared size that is not a number matches any size.
+    """
     flat, in_rows = (history * inputs,), (history, inputs)
     for last in (in_rows, flat) if len(declared) > 2 else (flat, in_rows):
         shape = (1,) * (len(declared) - len(last)) + last
         sizes = zip(declared, shape, strict=False)
-        if len(shape) == len(declared) and all(size == fed or not isinstance(size, int) for size, fed in sizes):
+        if len(shape) == len(declared) and all(size == actual or not isinstance(size, int) for size, actual in sizes):
             return shape
     given = f"{inputs} `reads` with a `history` of {history} give {[1, *flat]} or {[1, *in_rows]}"
     raise ConfigError(f"takes the shape {list(declared)}, but {given}.", "model")
@@ -103,7 +106,7 @@ def _files_of(model: Path) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _with_weights(given: Any, read_path: Callable[[Any], Path]) -> Path:
+def _read_model_path(given: Any, read_path: Callable[[Any], Path]) -> Path:
     model = read_path(given)
     add_companions(given, _files_of(model))
     return model
@@ -112,7 +115,7 @@ def _with_weights(given: Any, read_path: Callable[[Any], Path]) -> Path:
 class OnnxPolicy(Hosted):
     """An ONNX model, evaluated at its own rate outside the tick."""
 
-    model: Annotated[ExistingFile, WrapValidator(_with_weights)]
+    model: Annotated[ExistingFile, WrapValidator(_read_model_path)]
     history: Annotated[int, Field(ge=1, le=10_000)] = 1
     scaling: dict[Identifier, Scaling] = {}
 
@@ -136,7 +139,7 @@ class OnnxPolicy(Hosted):
 
             return HostedPolicy(step)
 
-        return self.mailbox_design(hosted=start, files=files)
+        return self.mailbox_design(start, files)
 
     def _scaling_of(self, units: Mapping[str, str]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         offsets, scales = [], []

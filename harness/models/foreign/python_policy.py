@@ -1,4 +1,4 @@
-"""A policy in plain Python, which the supervisor calls at its own rate."""
+"""The `python` policy: plain Python code that the supervisor calls at its own rate."""
 
 import inspect
 import re
@@ -29,11 +29,11 @@ class Inputs(Mapping[str, float]):
 
     def __getitem__(self, name: str) -> float:
         if name not in vars(self):
-            raise KeyError(self._lacking(name))
+            raise KeyError(self._missing_message(name))
         return float(vars(self)[name])
 
     def __getattr__(self, name: str) -> float:
-        raise AttributeError(self._lacking(name))
+        raise AttributeError(self._missing_message(name))
 
     def __iter__(self) -> Iterator[str]:
         return iter(vars(self))
@@ -44,13 +44,13 @@ class Inputs(Mapping[str, float]):
     def __repr__(self) -> str:
         return f"Inputs({vars(self)})"
 
-    def _lacking(self, name: str) -> str:
+    def _missing_message(self, name: str) -> str:
         return f"{name} is not among the policy's `reads`. {suggest(str(name), vars(self))}"
 
 
 @dataclass(frozen=True)
 class Source:
-    code: UserCode  # as it was when the scenario was loaded; a run imports its own
+    code: UserCode  # as loaded with the scenario; each run imports its own copy
     name: str
 
 
@@ -63,11 +63,11 @@ def _read_source(given: Any) -> Source:
         raise ConfigError(f"names {file}, but there is no file {path}. Paths are relative to this file.")
     try:
         code = UserCode(path)
-    except ConfigError as problem:
-        raise ConfigError(str(problem)) from problem  # without its key, which is `kind`
+    except ConfigError as error:
+        raise ConfigError(str(error)) from error  # drop the error's key, which is `kind`
     members = vars(code.module)
     if isinstance(members.get(name), BlockDefinition):
-        raise ConfigError(f"names {name}, which is decorated to be compiled. Write kind: {given} instead.")
+        raise ConfigError(f"names {name}, which is decorated as a compiled block. Write kind: {given} instead.")
     if not callable(members.get(name)):
         known = [key for key, value in members.items() if callable(value)]
         raise ConfigError(f"names {name}, which is not a function or class in {file}. {suggest(name, known)}")
@@ -76,7 +76,7 @@ def _read_source(given: Any) -> Source:
 
 
 def _in_si(given: Any) -> Any:
-    """A file's scalars are all text, so this tells Booleans, integers and quantities from the rest."""
+    """Convert the Booleans, integers and quantities in a parameter, since every scalar is read from a file as text."""
     if isinstance(given, list):
         return [_in_si(item) for item in given]
     if isinstance(given, dict):
@@ -90,19 +90,20 @@ def _in_si(given: Any) -> Any:
     return given
 
 
-def _outputs_of(answer: Any, names: Sequence[str], policy: str) -> list[float]:
-    if not isinstance(answer, Mapping):
+def _outputs_of(result: Any, names: Sequence[str], policy: str) -> list[float]:
+    """Validate a policy's return value, and return its outputs in the order of `writes`."""
+    if not isinstance(result, Mapping):
         if len(names) > 1:
-            raise TypeError(f"{policy} returned {answer!r}; it must return a mapping with {', '.join(names)}")
-        answer = {names[0]: answer}
+            raise TypeError(f"{policy} returned {result!r}; it must return a mapping with {', '.join(names)}")
+        result = {names[0]: result}
     outputs = []
     for name in names:
-        if name not in answer:
-            raise ValueError(f"{policy} returned no {name}; it returned {', '.join(map(str, answer)) or 'nothing'}")
+        if name not in result:
+            raise ValueError(f"{policy} returned no {name}; it returned {', '.join(map(str, result)) or 'nothing'}")
         try:
-            outputs.append(float(answer[name].__float__()))  # unlike float() alone, this refuses text
+            outputs.append(float(result[name].__float__()))  # unlike float() alone, this rejects text
         except (AttributeError, TypeError, ValueError):
-            raise TypeError(f"{policy} returned {answer[name]!r} for {name}, which is not a number") from None
+            raise TypeError(f"{policy} returned {result[name]!r} for {name}, which is not a number") from None
     return outputs
 
 
@@ -111,10 +112,10 @@ class PythonPolicy(Hosted):
 
     function: Annotated[Source, PlainValidator(_read_source), WithJsonSchema({"type": "string"})]
     parameters: dict[Identifier, Annotated[Any, PlainValidator(_in_si), WithJsonSchema({})]] = {}
-    files: list[ExistingFile] = []  # more to be hashed, such as weights that it opens once it is running
+    files: list[ExistingFile] = []  # extra files to fingerprint, such as weights that are opened during the run
 
     def settings(self) -> Mapping[str, Any]:
-        """Its files count by their content, whether they are listed or were seen to be opened."""
+        """Omit `files`, since files are fingerprinted by content, whether they are listed or opened by the code."""
         keys = {key: value for key, value in super().settings().items() if key != "files"}
         return keys | {"function": self.function.name, "parameters": sorted(self.parameters.items())}
 
@@ -128,21 +129,21 @@ class PythonPolicy(Hosted):
                 )
         else:
             self._check_call(found, ("inputs", "time_s"), self.parameters, "function")
-        return self.mailbox_design(hosted=self._start, files=self.files, code=self.function.code)
+        return self.mailbox_design(self._start, self.files, self.function.code)
 
-    def _check_call(self, called: Any, arguments: tuple[str, ...], keywords: Mapping[str, Any], key: str) -> None:
+    def _check_call(self, target: Any, arguments: tuple[str, ...], keywords: Mapping[str, Any], key: str) -> None:
         try:
-            signature = inspect.signature(called)
+            signature = inspect.signature(target)
         except ValueError:  # compiled code may have none
             return
         try:
             signature.bind(*arguments, **keywords)
         except TypeError as error:
             call = f"{self.function.name}({', '.join([*arguments, *(f'{name}=...' for name in keywords)])})"
-            raise ConfigError(f"leads to the call {call}, which fails: {error}.", key) from error
+            raise ConfigError(f"would result in the call {call}, which fails: {error}.", key) from error
 
     def _start(self) -> HostedPolicy:
-        """The file is run again, so that its globals are fresh too."""
+        """Create the policy for one run. The file is executed again, so that its globals are reset too."""
         name, reads, writes = self.function.name, list(self.reads), list(self.writes)
         code, parameters = UserCode(self.function.code.path), deepcopy(self.parameters)
         found = getattr(code.module, name)
@@ -153,7 +154,7 @@ class PythonPolicy(Hosted):
             named = Inputs(dict(zip(reads, map(float, inputs), strict=True)))
             # Isolating takes about a millisecond, so only code that imports inside a function pays for it.
             with code.isolated() if code.imports_late else nullcontext(), code.recording():
-                answer = policy(named, time_s)
-            return _outputs_of(answer, writes, name)
+                result = policy(named, time_s)
+            return _outputs_of(result, writes, name)
 
         return HostedPolicy(step, code)

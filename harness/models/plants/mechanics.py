@@ -1,70 +1,104 @@
-"""What a shaft carries: friction, gravity, end stops and a flexible load. Twin and emulator share it."""
+"""Shaft mechanics for the twin and the emulator: friction, gravity, end stops and a flexible load."""
 
 import math
+from typing import Annotated
 
 from twinrig.loop.block import clamp
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
 from twinrig.models.servo import next_velocity
 
 LOAD = ("gravity_torque", "gravity_angle", "load_inertia", "stiffness", "damping")
-FRICTION = ("viscous_friction", "viscous_asymmetry", "coulomb_friction", "breakaway_friction", "stribeck_velocity")
-END_STOPS = ("end_stop_low", "end_stop_high")
-# The shaft less the load. Being relative, this state lets the load follow when a twin restarts from readback.
-TWIST = ("twist", "twist_rate")
-LOAD_MOTION = {"load_position": "rad", "load_velocity": "rad/s"}
+
+
+class Mechanics(Record):
+    """The mechanical parameters, which `Rigid` documents as keys."""
+
+    inertia: float
+    viscous_friction: float
+    viscous_asymmetry: float
+    coulomb_friction: float
+    breakaway_friction: float
+    stribeck_velocity: float
+    gain: float
+    offset: float
+    gravity_torque: float
+    gravity_angle: float
+    load_inertia: float
+    stiffness: float
+    damping: float
+
+
+class EndStops(Record):
+    end_stop_low: float
+    end_stop_high: float
+
+
+class Mechanism(Mechanics, EndStops):
+    """All the parameters that `move` reads."""
+
+
+class Twist(Record):
+    """The shaft's motion minus the load's. It is relative so that the load follows when a twin is reset to feedback."""
+
+    twist: float
+    twist_rate: float
+
+
+class LoadMotion(Record):
+    load_position: Annotated[float, "rad"]
+    load_velocity: Annotated[float, "rad/s"]
 
 
 def move(
-    model: Struct,
-    state: Struct,
+    model: Mechanism,
+    state: Twist,
     position: float,
     velocity: float,
     torque: float,
     dry: float,
-    early_share: float,
+    early_fraction: float,
     dt_s: float,
 ) -> tuple[float, float]:
-    """The shaft's position and velocity after one step under `torque`, against the friction `dry`.
+    """Return the shaft's position and velocity after one step under `torque`, against the dry friction `dry`.
 
-    A rigid shaft covers `early_share` of the step at its old velocity. Gravity is taken there, which makes the step
-    symplectic for any share, so that a pendulum neither gains energy nor loses it.
+    A rigid shaft moves at its old velocity for `early_fraction` of the step, and gravity is evaluated at that point.
+    This makes the step symplectic for any fraction, so a pendulum neither gains nor loses energy.
     """
     if model.load_inertia > 0.0:
         return _move_two_masses(model, state, position, velocity, torque, dry, dt_s)
-    torque += _gravity(model, position + early_share * velocity * dt_s)
-    after = next_velocity(velocity, torque, dry, _viscous(model, velocity), model.inertia, dt_s)
-    free = position + (early_share * velocity + (1.0 - early_share) * after) * dt_s
-    reached = _within_stops(model, position, free)
-    return reached, after if reached == free else 0.0
+    torque += _gravity(model, position + early_fraction * velocity * dt_s)
+    new_velocity = next_velocity(velocity, torque, dry, _viscous(model, velocity), model.inertia, dt_s)
+    unlimited = position + (early_fraction * velocity + (1.0 - early_fraction) * new_velocity) * dt_s
+    limited = _within_stops(model, position, unlimited)
+    return limited, new_velocity if limited == unlimited else 0.0
 
 
-def dry_friction(model: Struct, velocity: float) -> float:
-    """Stribeck's curve, from the breakaway friction at rest to Coulomb's at speed."""
-    dry: float = model.coulomb_friction
+def dry_friction(model: Mechanism, velocity: float) -> float:
+    """Return the friction on the Stribeck curve, from breakaway friction at rest to Coulomb friction at speed."""
+    dry = model.coulomb_friction
     if model.breakaway_friction > 0.0:
         dry += (model.breakaway_friction - dry) * math.exp(-min((velocity / model.stribeck_velocity) ** 2, 50.0))
     return dry
 
 
-def _viscous(model: Struct, velocity: float) -> float:
-    share: float = 1.0 + (model.viscous_asymmetry if velocity > 0.0 else -model.viscous_asymmetry)
-    viscous: float = model.viscous_friction
-    return viscous * share
+def _viscous(model: Mechanism, velocity: float) -> float:
+    factor = 1.0 + (model.viscous_asymmetry if velocity > 0.0 else -model.viscous_asymmetry)
+    return model.viscous_friction * factor
 
 
-def _gravity(model: Struct, position: float) -> float:
+def _gravity(model: Mechanism, position: float) -> float:
     return -model.gravity_torque * math.sin(position + model.gravity_angle) if model.gravity_torque else 0.0
 
 
-def _within_stops(model: Struct, start: float, end: float) -> float:
-    """A load that is already beyond a stop, as after a restart from readback, goes no further and does not jump."""
+def _within_stops(model: Mechanism, start: float, end: float) -> float:
+    """Limit a move to the end stops. A load that a reset put past a stop goes no further, and does not jump."""
     return clamp(end, min(model.end_stop_low, start), max(model.end_stop_high, start))
 
 
 def _move_two_masses(
-    model: Struct, state: Struct, position: float, velocity: float, torque: float, dry: float, dt_s: float
+    model: Mechanism, state: Twist, position: float, velocity: float, torque: float, dry: float, dt_s: float
 ) -> tuple[float, float]:
-    """The spring follows the implicit midpoint rule, which keeps its energy and is stable at any stiffness."""
+    """Step a shaft and a flexible load by the implicit midpoint rule, which conserves energy at any stiffness."""
     load_position, load_velocity = position - state.twist, velocity - state.twist_rate
     # Over the step the coupling carries preload + drag * (the new twist rate).
     preload = model.stiffness * (state.twist + 0.25 * state.twist_rate * dt_s)
@@ -75,16 +109,18 @@ def _move_two_masses(
     coasting = (model.load_inertia * load_velocity + (preload + gravity) * dt_s) / dragged_inertia
     following = drag * dt_s / dragged_inertia
     viscous = _viscous(model, velocity) + drag * (1.0 - following)
-    after = next_velocity(velocity, torque - preload + drag * coasting, dry, viscous, model.inertia, dt_s)
-    load_after = coasting + following * after
-    free = load_position + 0.5 * (load_velocity + load_after) * dt_s
-    reached = _within_stops(model, load_position, free)
-    if reached != free:
-        load_after = 0.0
-        after = next_velocity(velocity, torque - preload, dry, _viscous(model, velocity) + drag, model.inertia, dt_s)
-    turned = 0.5 * (velocity + after) * dt_s
-    state.twist += turned - (reached - load_position)
-    state.twist_rate = after - load_after
-    if abs(state.twist) + abs(state.twist_rate) < 1e-30:  # or they would decay into subnormal numbers, which are slow
+    new_velocity = next_velocity(velocity, torque - preload + drag * coasting, dry, viscous, model.inertia, dt_s)
+    new_load_velocity = coasting + following * new_velocity
+    unlimited = load_position + 0.5 * (load_velocity + new_load_velocity) * dt_s
+    limited = _within_stops(model, load_position, unlimited)
+    if limited != unlimited:
+        new_load_velocity = 0.0
+        new_velocity = next_velocity(
+            velocity, torque - preload, dry, _viscous(model, velocity) + drag, model.inertia, dt_s
+        )
+    rotation = 0.5 * (velocity + new_velocity) * dt_s
+    state.twist += rotation - (limited - load_position)
+    state.twist_rate = new_velocity - new_load_velocity
+    if abs(state.twist) + abs(state.twist_rate) < 1e-30:  # avoid subnormal numbers, which are slow
         state.twist = state.twist_rate = 0.0
-    return position + turned, after
+    return position + rotation, new_velocity

@@ -1,4 +1,4 @@
-"""The default twin: a load with viscous and Coulomb friction, behind the drive's loops."""
+"""The default twin: an inertia with viscous and Coulomb friction, under the drive's control loops."""
 
 import math
 from typing import Annotated, Self
@@ -7,26 +7,32 @@ from pydantic import model_validator
 
 from twinrig.config.fields import Angle, Duration, Speed, Time, Torque, Unit
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import names_of, units_of
 from twinrig.loop.layout import Clock
-from twinrig.models.plants.mechanics import END_STOPS, FRICTION, LOAD, LOAD_MOTION, TWIST, dry_friction, move
-from twinrig.models.servo import DRIVE_INPUTS, MOTION, servo_torque
+from twinrig.models.plants.mechanics import EndStops, LoadMotion, Mechanics, Mechanism, Twist, dry_friction, move
+from twinrig.models.servo import DRIVE_INPUTS, MOTION, DriveInputs, Motion, ServoGains, ServoState, servo_torque
 from twinrig.sdk.component import BlockSpec, Component
 from twinrig.util.errors import ConfigError
 
-MECHANICS = ("inertia", *FRICTION, "gain", "offset", *LOAD)
-LOOP_GAINS = ("velocity_gain", "velocity_integrator_gain", "position_gain")
+LOOP_GAINS = names_of(ServoGains)
 MAX_STEP_S = 250e-6
 _DEFAULT_BANDWIDTH_RAD_S = 60.0
 
 
-@block(
-    reads=DRIVE_INPUTS,
-    writes=MOTION | LOAD_MOTION,
-    parameters=MECHANICS + END_STOPS + LOOP_GAINS,
-    state=["integral", *TWIST],
-)
-def rigid(drive: Struct, shaft: Struct, model: Struct, state: Struct, clock: Clock) -> None:
+class RigidOutputs(Motion, LoadMotion):
+    """The motion of the shaft, and of a flexible load."""
+
+
+class RigidParameters(Mechanism, ServoGains):
+    """The parameters that `Rigid.numbers` returns."""
+
+
+class RigidState(ServoState, Twist):
+    """The state of the velocity loop and the spring."""
+
+
+@block
+def rigid(drive: DriveInputs, shaft: RigidOutputs, model: RigidParameters, state: RigidState, clock: Clock) -> None:
     steps = math.ceil(clock.dt_s / MAX_STEP_S - 1e-9)
     dt_s = clock.dt_s / steps
     for _ in range(steps):
@@ -40,8 +46,8 @@ def rigid(drive: Struct, shaft: Struct, model: Struct, state: Struct, clock: Clo
 class Twin(Component):
     """The keys that the harness reads from any twin."""
 
-    delay: Annotated[Time, Unit("s", at_least=0, at_most=10)] = 0.0  # from a command to its effect in readback
-    horizon: Duration = 0.1  # how often `ahead` restarts from readback
+    delay: Annotated[Time, Unit("s", at_least=0, at_most=10)] = 0.0  # from a command to its effect on feedback
+    horizon: Duration = 0.1  # how often the `ahead` prediction is reset to feedback
 
 
 class Rigid(Twin):
@@ -50,16 +56,16 @@ class Rigid(Twin):
     kind: str = "rigid"
     inertia: Annotated[float, Unit("kg*m^2", above=0)]
     viscous_friction: Annotated[float, Unit("N*m*s/rad", at_least=0)] = 0.0
-    viscous_asymmetry: Annotated[float, Unit("", at_least=-1, at_most=1)] = 0.0  # more forwards, and less backwards
+    viscous_asymmetry: Annotated[float, Unit("", at_least=-1, at_most=1)] = 0.0  # positive: more friction forwards
     coulomb_friction: Torque = 0.0
     breakaway_friction: Torque | None = None  # the dry friction at rest
-    stribeck_velocity: Speed = 0.5  # over which that gives way to Coulomb's
-    gain: Annotated[float, Unit("", above=0)] = 1.0  # the true torque over the reported one
+    stribeck_velocity: Speed = 0.5  # the speed over which breakaway friction falls to Coulomb friction
+    gain: Annotated[float, Unit("", above=0)] = 1.0  # actual torque divided by reported torque
     offset: Annotated[float, Unit("N*m")] = 0.0
     gravity_torque: Torque = 0.0  # with the arm horizontal
     gravity_angle: Angle = 0.0  # of the arm from straight down, at position 0
     end_stops: tuple[Angle, Angle] | None = None
-    load_inertia: Annotated[float, Unit("kg*m^2", at_least=0)] = 0.0  # beyond the spring; `inertia` is before it
+    load_inertia: Annotated[float, Unit("kg*m^2", at_least=0)] = 0.0  # on the far side of the spring from `inertia`
     stiffness: Annotated[float, Unit("N*m/rad", at_least=0)] = 0.0
     damping: Annotated[float, Unit("N*m*s/rad", at_least=0)] = 0.0
     velocity_gain: Annotated[float, Unit("N*m*s/rad", at_least=0)] | None = None
@@ -71,15 +77,17 @@ class Rigid(Twin):
         if self.end_stops and self.end_stops[0] >= self.end_stops[1]:
             raise ConfigError("must be [LOW, HIGH], with LOW below HIGH.", "end_stops")
         if self.load_inertia and not self.stiffness:
-            raise ConfigError("is missing, and `load_inertia` needs it. Add a rigid load to `inertia`.", "stiffness")
+            raise ConfigError(
+                "is missing, and `load_inertia` needs it. For a rigid load, add its inertia to `inertia`.", "stiffness"
+            )
         if (self.stiffness or self.damping) and "load_inertia" not in self.model_fields_set:
             raise ConfigError("is missing, so `stiffness` and `damping` have nothing to act on.", "load_inertia")
         return self
 
     def numbers(self) -> dict[str, float]:
-        """Loop gains that are not given are those of a gently tuned drive."""
-        numbers = {name: getattr(self, name) for name in MECHANICS + LOOP_GAINS}
-        numbers |= zip(END_STOPS, self.end_stops or (-math.inf, math.inf), strict=True)
+        """Return the block's parameters. Loop gains that are not given default to a conservative tuning."""
+        numbers = {name: getattr(self, name) for name in names_of(Mechanics) + LOOP_GAINS}
+        numbers |= zip(names_of(EndStops), self.end_stops or (-math.inf, math.inf), strict=True)
         numbers["breakaway_friction"] = self.breakaway_friction or 0.0
         if self.velocity_gain is None:
             numbers["velocity_gain"] = _DEFAULT_BANDWIDTH_RAD_S * self.inertia
@@ -88,5 +96,5 @@ class Rigid(Twin):
         return numbers
 
     def design(self) -> BlockSpec:
-        writes = MOTION | LOAD_MOTION if self.load_inertia else MOTION
+        writes = units_of(RigidOutputs) if self.load_inertia else MOTION
         return BlockSpec(rigid, self.numbers(), DRIVE_INPUTS, writes, self.connect)

@@ -1,4 +1,4 @@
-"""The `external` policy: a box on the bus, such as a vehicle's ECU."""
+"""The `external` policy: a separate controller on the bus, such as a vehicle's ECU."""
 
 from typing import Annotated, Literal
 
@@ -10,12 +10,12 @@ from twinrig.util.errors import ConfigError
 
 
 class External(Component):
-    """A controller outside twinrig, whose axes are served, relayed or observed."""
+    """An external controller, whose axes are served, relayed or observed."""
 
-    axes: Annotated[list[str], Field(min_length=1)] | None = None  # by default, all that have such a role
-    mode: Literal["torque", "velocity", "position", "impedance"] | None = None  # assumed until a frame tells it
-    wait: Time = 10.0  # for its first command, with which the run starts
-    start: str | None = None  # a rig action that starts it, once its frames would be heard
+    axes: Annotated[list[str], Field(min_length=1)] | None = None  # by default, all axes with such a role
+    mode: Literal["torque", "velocity", "position", "impedance"] | None = None  # assumed until a frame sets it
+    wait: Time = 10.0  # the time-out for its first command, which starts the run
+    start: str | None = None  # a rig action that starts the controller, run once twinrig is ready to receive
     load: dict[str, str] = {}  # for a served axis, the signal that is the torque on its shaft
 
     def design(self) -> BlockSpec:

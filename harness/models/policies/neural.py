@@ -1,4 +1,4 @@
-"""The `neural` policy: one hidden layer, whose weights are ordinary parameters, so that each lane can have its own."""
+"""The `neural` policy: one hidden layer. Its weights are block parameters, so each episode can have its own."""
 
 import math
 from functools import cache
@@ -8,35 +8,45 @@ from pydantic import Field, model_validator
 
 from twinrig.config.fields import AnyQuantity, Identifier, Integer, Number
 from twinrig.loop.block import Block, block, clamp
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.jit.primitives import address_of, floats_at
+from twinrig.loop.jit.structs import Record, names_of
 from twinrig.loop.layout import Clock
 from twinrig.sdk.component import BlockSpec, Component
 from twinrig.util.errors import ConfigError
 
-_SIZES = ("inputs", "hidden", "outputs")
-_SCALES_AT = len(_SIZES)
+
+class LayerSizes(Record):
+    """The first parameters. They are followed by a midpoint and a half-width for each signal, and then the weights."""
+
+    inputs: float
+    hidden: float
+    outputs: float
+
+
+_SIZES = names_of(LayerSizes)
+_SCALES_OFFSET = len(_SIZES)
 Ranges = dict[Identifier, tuple[AnyQuantity, AnyQuantity]]
 
 
-def infer(inputs: Struct, outputs: Struct, network: Struct, state: Struct, clock: Clock) -> None:
-    """After the sizes come a middle and a half-width for each read and write, and then the weights."""
-    seen, result = floats_at(address_of(inputs)), floats_at(address_of(outputs))
+def infer(inputs: Record, outputs: Record, network: LayerSizes, state: Record, clock: Clock) -> None:
+    """Evaluate the network, with tanh activations and with inputs and outputs scaled to [-1, 1]."""
+    values, result = floats_at(address_of(inputs)), floats_at(address_of(outputs))
     numbers, reads, writes = floats_at(address_of(network)), int(network.inputs), int(network.outputs)
-    at = _SCALES_AT + 2 * (reads + writes)
+    offset = _SCALES_OFFSET + 2 * (reads + writes)
     for write in range(writes):
-        result[write] = numbers[at + write]
-    at += writes
+        result[write] = numbers[offset + write]
+    offset += writes
     for _ in range(int(network.hidden)):
-        total = numbers[at]
+        total = numbers[offset]
         for read in range(reads):
-            scale = _SCALES_AT + 2 * read
-            total += numbers[at + 1 + read] * clamp((seen[read] - numbers[scale]) / numbers[scale + 1], -1.0, 1.0)
+            scale = _SCALES_OFFSET + 2 * read
+            total += numbers[offset + 1 + read] * clamp((values[read] - numbers[scale]) / numbers[scale + 1], -1.0, 1.0)
         activation = math.tanh(total)
         for write in range(writes):
-            result[write] += numbers[at + 1 + reads + write] * activation
-        at += 1 + reads + writes
+            result[write] += numbers[offset + 1 + reads + write] * activation
+        offset += 1 + reads + writes
     for write in range(writes):
-        scale = _SCALES_AT + 2 * (reads + write)
+        scale = _SCALES_OFFSET + 2 * (reads + write)
         result[write] = numbers[scale] + numbers[scale + 1] * clamp(result[write], -1.0, 1.0)
 
 
@@ -46,7 +56,7 @@ def _block(reads: tuple[str, ...], writes: tuple[str, ...], parameters: tuple[st
 
 
 class Neural(Component):
-    """A small network with no memory. Each read and write has a range, which the network sees as -1 to 1."""
+    """A small feed-forward network. Each signal has a range, which is scaled to [-1, 1]."""
 
     reads: Annotated[Ranges, Field(min_length=1, max_length=8)]
     writes: Annotated[Ranges, Field(min_length=1, max_length=4)]
@@ -60,14 +70,19 @@ class Neural(Component):
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
         for name in self.reads.keys() & self.writes.keys():
-            raise ConfigError("is the name of a read too. Rename one.", "writes", name)
+            raise ConfigError("is also listed in `reads`. Rename one of them.", "writes", name)
         for side in ("reads", "writes"):
             for name, (low, high) in getattr(self, side).items():
                 if low.dimension != high.dimension or low.value >= high.value:
-                    raise ConfigError("must be [LOW, HIGH] in like units, with LOW below HIGH.", side, name)
+                    raise ConfigError(
+                        "must be [LOW, HIGH] in units of the same dimension, with LOW below HIGH.", side, name
+                    )
         if self.weights is not None and len(self.weights) != self.weight_count:
-            wanted = f"a network of this shape has {self.weight_count}"
-            raise ConfigError(f"has {len(self.weights)} numbers, and {wanted}. Delete the key, and tune it.", "weights")
+            raise ConfigError(
+                f"has {len(self.weights)} numbers, but a network of this shape has {self.weight_count}. "
+                "Delete the key, and tune the policy again.",
+                "weights",
+            )
         return self
 
     def design(self) -> BlockSpec:

@@ -8,21 +8,41 @@ from twinrig.config.fields import AnyQuantity, Time
 from twinrig.config.units import dimension_of, parse_quantity
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.block import block, clamp
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 from twinrig.sdk.component import BlockSpec, Component
 from twinrig.util.errors import ConfigError
 
 
-@block(
-    reads=["measured", "wanted"],
-    writes=["command", "error"],
-    parameters=["kp", "ki", "kd", "limit", "derivative_filter", "setpoint", "is_constant"],
-    state=["integral", "previous", "rate"],
-    own_clock=True,
-)
-def regulate(inputs: Struct, outputs: Struct, gains: Struct, state: Struct, clock: Clock) -> None:
-    """The derivative is of the measurement, so that a step of the setpoint gives no kick."""
+class PidInputs(Record):
+    measured: float
+    wanted: float  # the setpoint, if it is a signal
+
+
+class PidOutputs(Record):
+    command: float
+    error: float
+
+
+class PidParameters(Record):
+    kp: float
+    ki: float
+    kd: float
+    limit: float
+    derivative_filter: float
+    setpoint: float
+    is_constant: float  # 1 to use `setpoint` instead of the input
+
+
+class PidState(Record):
+    integral: float
+    previous: float  # the last measurement
+    rate: float  # its filtered derivative
+
+
+@block(own_clock=True)
+def regulate(inputs: PidInputs, outputs: PidOutputs, gains: PidParameters, state: PidState, clock: Clock) -> None:
+    """Run one PID step. The derivative acts on the measurement, so a setpoint step causes no derivative kick."""
     outputs.error = (gains.setpoint if gains.is_constant else inputs.wanted) - inputs.measured
     if not clock.first and clock.dt_s > 0.0:
         change = inputs.measured - state.previous
@@ -31,12 +51,12 @@ def regulate(inputs: Struct, outputs: Struct, gains: Struct, state: Struct, cloc
     integral = state.integral + gains.ki * outputs.error * clock.dt_s
     unlimited = gains.kp * outputs.error + integral - gains.kd * state.rate
     outputs.command = clamp(unlimited, -gains.limit, gains.limit)
-    if outputs.command == unlimited or outputs.error * unlimited < 0.0:  # no wind-up against the limit
+    if outputs.command == unlimited or outputs.error * unlimited < 0.0:  # anti-windup
         state.integral = integral
 
 
 class Pid(Component):
-    """Holds an axis's velocity or position at a setpoint, which is a quantity or a signal."""
+    """A PID controller for an axis's velocity or position. The setpoint is a quantity or a signal."""
 
     axis: str
     controls: Literal["velocity", "position"]
@@ -55,13 +75,13 @@ class Pid(Component):
         units = {"kp": gain, "ki": gain * second**-1, "kd": gain * second, "limit": dimension_of(commanded)}
         numbers |= {key: getattr(self, key).to(str(unit), key) for key, unit in units.items() if getattr(self, key)}
         if numbers["limit"] <= 0:
-            raise ConfigError("must be more than 0. It holds in both directions.", "limit")
+            raise ConfigError("must be more than 0. It applies in both directions.", "limit")
         seen = f"{self.axis}.seen.{self.controls}"
         is_constant = not re.match(r"[A-Za-z_]", self.setpoint)
         try:
             numbers["setpoint"] = parse_quantity(self.setpoint).to(measured) if is_constant else 0.0
-        except ConfigError as problem:
-            raise ConfigError(str(problem), "setpoint") from problem
+        except ConfigError as error:
+            raise ConfigError(str(error), "setpoint") from error
         wiring = {"measured": seen, "wanted": seen if is_constant else self.setpoint}
         wiring["command"] = f"{self.axis}.command.{self.command}"
         reads, writes = {"measured": measured, "wanted": measured}, {"command": commanded, "error": measured}

@@ -1,49 +1,66 @@
-"""The `profile` policy, which commands an axis along a waveform; and a waveform as another policy's input.
-
-The `manual` policy: a command that a test sets as it goes.
-"""
+"""Open-loop stimulus: the `profile` and `manual` policies, and waveforms as inputs to another policy."""
 
 from typing import ClassVar, Literal
 
 from twinrig.config.fields import Number
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Values
-from twinrig.models.policies.waveform import OSCILLATION, Waveform, sample
+from twinrig.models.policies.waveform import Oscillation, Waveform, sample
 from twinrig.sdk.component import BlockSpec, Component
 
 CommandKind = Literal["torque", "velocity", "position"]
 
 
-@block(
-    reads=["seen"],
-    writes=["command", "target"],
-    parameters=["feedback_gain", *OSCILLATION],
-    memories=[Values],
-    own_clock=True,
-)
-def follow_profile(inputs: Struct, outputs: Struct, own: Struct, _: Record, clock: Clock, points: Struct) -> None:
-    outputs.target = sample(points, own, clock.time_s)
+class ProfileInputs(Record):
+    seen: float
+
+
+class ProfileOutputs(Record):
+    command: float
+    target: float
+
+
+class FeedbackGain(Record):
+    feedback_gain: float
+
+
+class ProfileParameters(FeedbackGain, Oscillation):
+    """The waveform, and an optional proportional correction."""
+
+
+@block(own_clock=True)
+def follow_profile(
+    inputs: ProfileInputs, outputs: ProfileOutputs, profile: ProfileParameters, _: Record, clock: Clock, points: Values
+) -> None:
+    outputs.target = sample(points, profile, clock.time_s)
     outputs.command = outputs.target
-    if own.feedback_gain:
-        outputs.command += own.feedback_gain * (outputs.target - inputs.seen)
+    if profile.feedback_gain:
+        outputs.command += profile.feedback_gain * (outputs.target - inputs.seen)
 
 
-@block(writes=["value"], parameters=OSCILLATION, memories=[Values], own_clock=True)
-def play_waveform(_i: Record, outputs: Struct, wave: Struct, _s: Record, clock: Clock, points: Struct) -> None:
+class WaveformOutputs(Record):
+    value: float
+
+
+@block(own_clock=True)
+def play_waveform(
+    _i: Record, outputs: WaveformOutputs, wave: Oscillation, _s: Record, clock: Clock, points: Values
+) -> None:
     outputs.value = sample(points, wave, clock.time_s)
 
 
 class Input(Waveform):
+    """A waveform under a scenario's `inputs`."""
+
     def design(self) -> BlockSpec:
         wave = self.wave(self.own_unit)
         return BlockSpec(play_waveform, wave.parameters, {}, {"value": self.own_unit}, {}, [wave.points])
 
 
 class Profile(Waveform):
-    """Commands an axis along points, a step, a ramp, a sine, a chirp, a PRBS or a CSV file."""
+    """A command that follows points, a step, a ramp, a sine, a chirp, a PRBS or a CSV file."""
 
     axis: str
     command: CommandKind
@@ -63,16 +80,32 @@ class Profile(Waveform):
         )
 
 
-@block(reads=["position"], writes=["command"], parameters=["value", "is_set", "holds_position"], own_clock=True)
-def repeat_command(inputs: Struct, outputs: Struct, test: Struct, _s: Record, clock: Clock) -> None:
-    if test.is_set:
-        outputs.command = test.value
-    elif test.holds_position and clock.first:
+class ManualInputs(Record):
+    position: float
+
+
+class ManualOutputs(Record):
+    command: float
+
+
+class ManualParameters(Record):
+    value: float
+    is_set: float  # 1 once the test has set `value`
+    holds_position: float  # 1 to hold the initial position until then
+
+
+@block(own_clock=True)
+def repeat_command(
+    inputs: ManualInputs, outputs: ManualOutputs, manual: ManualParameters, _s: Record, clock: Clock
+) -> None:
+    if manual.is_set:
+        outputs.command = manual.value
+    elif manual.holds_position and clock.first:
         outputs.command = inputs.position
 
 
 class Manual(Component):
-    """Sends what a Python test gives to `live.command(...)`; until then, it asks for no motion."""
+    """A command that a Python test sets with `live.command(...)`. Until it does, no motion is commanded."""
 
     axis: str
     command: CommandKind

@@ -1,4 +1,4 @@
-"""A value over time, as a file gives it: points, a step, a ramp, a sine, a chirp, a PRBS, or a CSV file."""
+"""Waveforms in scenario files: points, a step, a ramp, a sine, a chirp, a PRBS, or a CSV file."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,18 +12,29 @@ from twinrig.config.fields import AnyQuantity, Config, Duration, ExistingFile, T
 from twinrig.config.units import Quantity
 from twinrig.formats.series import read_series
 from twinrig.loop.block import values_of
-from twinrig.loop.jit.primitives import Struct
+from twinrig.loop.jit.structs import Record, names_of
+from twinrig.loop.layout import Values
 from twinrig.sdk.component import Component
 from twinrig.util.errors import ConfigError
 
 Frequency = Annotated[float, Unit("Hz", at_least=0)]
-OSCILLATION = ("amplitude", "start", "frequency", "sweep_rate", "length", "repeat")
-_AFTER_A_STEP_S = 1e-6
+_STEP_MARGIN_S = 1e-6
 _PRBS_BITS = 10  # x^10 + x^7 + 1, which repeats after 1023 bits
 
 
-def interpolate(points: Struct, time_s: float) -> float:
-    """Along straight lines between (time, value) pairs, and level beyond the first and the last."""
+class Oscillation(Record):
+    """A sine or chirp that is added to a waveform's points, and the repetition of those points."""
+
+    amplitude: float
+    start: float
+    frequency: float
+    sweep_rate: float  # in Hz/s
+    length: float  # the duration of the sine
+    repeat: float  # the period with which the points repeat
+
+
+def interpolate(points: Values, time_s: float) -> float:
+    """Interpolate linearly between (time, value) pairs. The value is constant before the first and after the last."""
     pairs = values_of(points)
     low, high = 0, points.count // 2
     while high - low > 1:
@@ -32,13 +43,14 @@ def interpolate(points: Struct, time_s: float) -> float:
             low = middle
         else:
             high = middle
-    value: float = pairs[2 * low + 1]
+    value = pairs[2 * low + 1]
     if high < points.count // 2 and time_s > pairs[2 * low]:
         value += (pairs[2 * high + 1] - value) * (time_s - pairs[2 * low]) / (pairs[2 * high] - pairs[2 * low])
     return value
 
 
-def sample(points: Struct, wave: Struct, time_s: float) -> float:
+def sample(points: Values, wave: Oscillation, time_s: float) -> float:
+    """Return a waveform's value at a time."""
     since_s = time_s - wave.start
     if since_s > wave.repeat:
         time_s = wave.start + since_s % wave.repeat
@@ -61,29 +73,29 @@ class Step(Config):
     at: Time = 0.0
 
 
-class Swing(Config):
+class Periodic(Config):
     amplitude: AnyQuantity
     offset: AnyQuantity | None = None
     start: Time = 0.0
 
 
-class Sine(Swing):
+class Sine(Periodic):
     frequency: Frequency
 
 
-class Chirp(Swing):
+class Chirp(Periodic):
     begin: Frequency = Field(alias="from")
     to: Frequency
     duration: Duration
 
 
-class Prbs(Swing):
+class Prbs(Periodic):
     bit: Duration
 
 
 class Csv(Config):
     file: ExistingFile
-    time: str | None = None  # columns by name; the first and the second, if left out
+    time: str | None = None  # column names; by default the first and second columns
     value: str | None = None
     time_unit: str | None = None  # needed unless the header has it, as in `time [ms]`
     unit: str | None = None
@@ -91,25 +103,29 @@ class Csv(Config):
 
 @dataclass
 class Wave:
+    """A waveform in SI, in the form that `sample` reads."""
+
     points: list[tuple[float, float]]
     oscillation: dict[str, float] = field(default_factory=dict)
 
     @property
     def parameters(self) -> dict[str, float]:
-        return dict.fromkeys(OSCILLATION, 0.0) | {"length": math.inf, "repeat": math.inf} | self.oscillation
+        return dict.fromkeys(names_of(Oscillation), 0.0) | {"length": math.inf, "repeat": math.inf} | self.oscillation
 
 
 def _check_peaks(points: NDArray[np.float64], rate_hz: float) -> None:
     """Refuse a pulse that begins and ends between two ticks, and so would never be commanded."""
     times_s, values = points.T
     ticks_s = (np.floor(times_s * rate_hz + 1e-6) + np.array([[-1.0], [0.0], [1.0]])) / rate_hz
-    around = np.interp(ticks_s, times_s, values)
-    is_missed = np.maximum(values - around.max(axis=0), around.min(axis=0) - values) > 0.5 * np.ptp(values)
+    sampled = np.interp(ticks_s, times_s, values)
+    is_missed = np.maximum(values - sampled.max(axis=0), sampled.min(axis=0) - values) > 0.5 * np.ptp(values)
     for time_s in times_s[is_missed & (times_s > 0)][:1]:
-        raise ConfigError(f"has a pulse at {time_s:g} s that falls between two ticks. Lengthen it, or raise `rate`.")
+        raise ConfigError(f"has a pulse at {time_s:g} s that falls between two ticks. Lengthen it, or increase `rate`.")
 
 
 class Waveform(Component):
+    """The keys of a waveform, of which exactly one must be given."""
+
     points: Annotated[list[tuple[Time, AnyQuantity]], Field(min_length=1)] | None = None
     step: Step | None = None
     ramp: Ramp | None = None
@@ -125,17 +141,19 @@ class Waveform(Component):
             raise ConfigError("needs exactly one of points, step, ramp, sine, chirp, prbs and csv.")
         for index, (earlier, later) in enumerate(zip(self.points or [], (self.points or [])[1:], strict=False), 1):
             if later[0] < earlier[0]:
-                raise ConfigError("is earlier than the point before it. Put them in order of time.", "points", index)
+                raise ConfigError("is earlier than the point before it. Sort the points by time.", "points", index)
         return self
 
     def check_timing(self, rate_hz: float, duration_s: float) -> None:
         wave = self.wave(self.own_unit)
         begins_s = max(wave.points[0][0], wave.parameters["start"])
         if begins_s >= duration_s:
-            raise ConfigError(f"begins at {begins_s:g} s, when the run is over. Its times count from the run's start.")
+            raise ConfigError(f"begins at {begins_s:g} s, when the run is over. Times count from the start of the run.")
         fastest_hz = max(self.chirp.begin, self.chirp.to) if self.chirp else wave.parameters["frequency"]
         if max(fastest_hz, 0.499 / self.prbs.bit if self.prbs else 0.0) >= rate_hz / 2:
-            raise ConfigError(f"changes too fast to be sampled at {rate_hz:g} Hz. Slow it, or raise `rate`.")
+            raise ConfigError(
+                f"changes too fast to be sampled at {rate_hz:g} Hz. Lower its frequency, or increase `rate`."
+            )
         if self.points:
             _check_peaks(np.array(wave.points, float), rate_hz)
 
@@ -143,19 +161,19 @@ class Waveform(Component):
     def schedule_ends_s(self) -> float:
         if self.chirp:
             return self.chirp.start + self.chirp.duration
-        if swing := self.sine or self.prbs:  # which repeat for as long as the run lasts
-            return swing.start
+        if periodic := self.sine or self.prbs:  # these repeat until the run ends
+            return periodic.start
         *earlier, (last_s, last) = self.wave(self.own_unit).points
-        # A ramp may end with the run. A step needs a tick of its own, unless it is to zero, as the stop is.
-        return last_s + _AFTER_A_STEP_S * any(time_s == last_s and value != last != 0 for time_s, value in earlier)
+        # A ramp may end together with the run. A step needs one more tick, unless it goes to zero, as the stop does.
+        return last_s + _STEP_MARGIN_S * any(time_s == last_s and value != last != 0 for time_s, value in earlier)
 
     @property
     def own_unit(self) -> str:
-        """That of its first value."""
+        """The SI unit of the waveform's first value."""
         if self.csv:
             return str(self._series()[1].dimension)
-        change, swing = self.step or self.ramp, self.sine or self.chirp or self.prbs
-        return str((change.to if change else swing.amplitude if swing else (self.points or [])[0][1]).dimension)
+        change, periodic = self.step or self.ramp, self.sine or self.chirp or self.prbs
+        return str((change.to if change else periodic.amplitude if periodic else (self.points or [])[0][1]).dimension)
 
     def wave(self, unit: str) -> Wave:
         def value(quantity: Quantity | None, *where: str | int) -> float:
@@ -164,35 +182,39 @@ class Waveform(Component):
         if self.points:
             return Wave([(at_s, value(level, "points", index, 1)) for index, (at_s, level) in enumerate(self.points)])
         if self.csv:
-            pairs, one = self._series()
-            return Wave([(time_s, number * value(one, "csv", "unit")) for time_s, number in pairs])
+            pairs, unit_value = self._series()
+            return Wave([(time_s, number * value(unit_value, "csv", "unit")) for time_s, number in pairs])
         if change := self.step or self.ramp:
             key = "step" if self.step else "ramp"
             span = (change.at,) * 2 if isinstance(change, Step) else (change.start, change.start + change.duration)
             return Wave([(span[0], value(change.begin, key, "from")), (span[1], value(change.to, key, "to"))])
         key = "sine" if self.sine else "chirp" if self.chirp else "prbs"
-        swing: Swing = getattr(self, key)
-        return _swinging(swing, value(swing.amplitude, key, "amplitude"), value(swing.offset, key, "offset"))
+        periodic: Periodic = getattr(self, key)
+        return _periodic_wave(
+            periodic, value(periodic.amplitude, key, "amplitude"), value(periodic.offset, key, "offset")
+        )
 
     def _series(self) -> tuple[list[tuple[float, float]], Quantity]:
         assert self.csv
         try:
             return read_series(self.csv.file, (self.csv.time, self.csv.value), (self.csv.time_unit, self.csv.unit))
-        except ConfigError as problem:
-            raise ConfigError(str(problem), "csv") from problem
+        except ConfigError as error:
+            raise ConfigError(str(error), "csv") from error
 
 
-def _swinging(swing: Swing, amplitude: float, offset: float) -> Wave:
-    oscillation = {"amplitude": amplitude, "start": swing.start}
-    if isinstance(swing, Sine):
-        return Wave([(0.0, offset)], oscillation | {"frequency": swing.frequency})
-    if isinstance(swing, Chirp):
-        sweep = {"frequency": swing.begin, "sweep_rate": (swing.to - swing.begin) / swing.duration}
-        return Wave([(0.0, offset)], oscillation | sweep | {"length": swing.duration})
-    assert isinstance(swing, Prbs)
-    points, register, bits = [(swing.start, offset)], 0x2A5, 2**_PRBS_BITS - 1
+def _periodic_wave(periodic: Periodic, amplitude: float, offset: float) -> Wave:
+    oscillation = {"amplitude": amplitude, "start": periodic.start}
+    if isinstance(periodic, Sine):
+        return Wave([(0.0, offset)], oscillation | {"frequency": periodic.frequency})
+    if isinstance(periodic, Chirp):
+        sweep = {"frequency": periodic.begin, "sweep_rate": (periodic.to - periodic.begin) / periodic.duration}
+        return Wave([(0.0, offset)], oscillation | sweep | {"length": periodic.duration})
+    assert isinstance(periodic, Prbs)
+    points, register, bits = [(periodic.start, offset)], 0x2A5, 2**_PRBS_BITS - 1
     for index in range(bits):
         level = offset + (amplitude if register & 1 else -amplitude)
-        points += [(max(swing.start + edge * swing.bit - 1e-9, swing.start), level) for edge in (index, index + 1)]
+        points += [
+            (max(periodic.start + edge * periodic.bit - 1e-9, periodic.start), level) for edge in (index, index + 1)
+        ]
         register = (register << 1 | ((register >> 9) ^ (register >> 6)) & 1) & bits
-    return Wave(points, {"start": swing.start, "repeat": bits * swing.bit})
+    return Wave(points, {"start": periodic.start, "repeat": bits * periodic.bit})

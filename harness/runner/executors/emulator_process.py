@@ -7,8 +7,8 @@ from typing import Self
 from twinrig.config.document import Document
 from twinrig.graph.emulation.device import BRAKE_FOLLOWS_DRIVE
 from twinrig.graph.emulation.wiring import emulator_row, wire_emulated_link
+from twinrig.loop.instance import Instance, Memory
 from twinrig.loop.io.stream import Port
-from twinrig.loop.machine import Instance, Memory
 from twinrig.loop.program import Program
 from twinrig.runner.executors.engine_process import EngineProcess
 from twinrig.schema.rig import Rig

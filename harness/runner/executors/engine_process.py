@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from twinrig.loop.instance import Instance
 from twinrig.loop.layout import Header, Trip
-from twinrig.loop.machine import Instance
 from twinrig.runner.executors.engine import Launch
 from twinrig.util.errors import Blocked
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from twinrig.config.user_code import UserCode, is_twinrigs
+from twinrig.loop.instance import Instance, Memory
 from twinrig.loop.layout import Values
-from twinrig.loop.machine import Instance, Memory
 from twinrig.models.policies.mailbox import Slot
 from twinrig.sdk.component import BlockSpec, HostedFunction
 from twinrig.util.errors import Blocked

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from twinrig.graph.emulation.wiring import emulator_row
 from twinrig.graph.pipeline import GraphIndex
+from twinrig.loop.instance import Instance
 from twinrig.loop.io.stream import Port
-from twinrig.loop.machine import Instance
 from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import ERROR_OVERRIDE

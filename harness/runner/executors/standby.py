@@ -10,8 +10,8 @@ from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.link.wiring import link_load
 from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
 from twinrig.loop.axis import Activity
+from twinrig.loop.instance import Instance
 from twinrig.loop.layout import Phase
-from twinrig.loop.machine import Instance
 from twinrig.loop.program import Program
 from twinrig.runner.actions.command import RunningAction
 from twinrig.runner.executors.ports import attach

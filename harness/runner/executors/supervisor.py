@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from twinrig.loop.guard import BEAT_NS, EngineStatus, Guard, guard_engine
+from twinrig.loop.instance import Instance
 from twinrig.loop.jit import loader
 from twinrig.loop.jit.cache import object_code
 from twinrig.loop.jit.structs import view
-from twinrig.loop.machine import Instance
 from twinrig.runner.executors import scheduling
 from twinrig.runner.executors.engine_process import EngineProcess
 from twinrig.runner.messages import describe_exit

@@ -2,7 +2,7 @@
 
 import threading
 
-from twinrig.loop.machine import Instance
+from twinrig.loop.instance import Instance
 
 _STALLED_S = 1.0
 

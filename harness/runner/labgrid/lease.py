@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from twinrig.loop.machine import Instance
+from twinrig.loop.instance import Instance
 from twinrig.record.writer import RunWriter
 from twinrig.runner.labgrid.client import CALL_TIMEOUT_S, POLL_S, Client, rest
 from twinrig.runner.labgrid.lease_file import LeaseFiles, LeaseRequest

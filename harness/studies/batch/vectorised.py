@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from twinrig.config.expressions import names_in
 from twinrig.graph.build import RunGraph, build_batch
 from twinrig.graph.faults.wiring import fault_row
+from twinrig.loop.instance import Instance
 from twinrig.loop.layout import Phase, Row
-from twinrig.loop.machine import Instance
 from twinrig.loop.program import RUN_ROWS
 from twinrig.schema.scenario import Scenario
 from twinrig.sdk.fault import RigFault

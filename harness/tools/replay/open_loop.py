@@ -14,9 +14,9 @@ from twinrig.graph.control.components import connect, modes_of, policy_among
 from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.wiring import PlacedFault
 from twinrig.graph.pipeline import ScenarioBinding, wire_tick
+from twinrig.loop.instance import Instance
 from twinrig.loop.jit.cache import Progress
 from twinrig.loop.layout import Phase, Row, Trip
-from twinrig.loop.machine import Instance
 from twinrig.loop.natives import NativeError
 from twinrig.loop.program import RUN_ROWS, Program
 from twinrig.runner.compilation import compile_components

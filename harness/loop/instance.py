@@ -1,4 +1,4 @@
-"""Python's handle on a laid-out program: one piece of memory that another process can share."""
+"""A built program in memory, which can be shared with another process, and Python's access to it."""
 
 import ctypes
 import mmap
@@ -26,15 +26,19 @@ _SNAPSHOT_TRIES = 100
 
 @dataclass(frozen=True)
 class Memory:
+    """The location of a struct in an instance's memory."""
+
     offset: int
-    stride: int  # from one lane's copy to the next; 0 if the lanes share one
+    stride: int  # bytes between the copies of two lanes; 0 if all lanes share one copy
 
 
 @dataclass(frozen=True)
 class CompiledProgram:
+    """A program's code and layout: what another process needs, besides the shared memory, to run it."""
+
     size: int
     rows: dict[str, int]
-    columns: dict[str, str]  # of a recorded row, with their units
+    columns: dict[str, str]  # the columns of a recorded row, with their units
     step_labels: list[str]
     step_code: list[ObjectCode | None]
     tick_code: ObjectCode | None  # None if the blocks are interpreted
@@ -43,8 +47,10 @@ class CompiledProgram:
 
 
 class Instance:
+    """A running or runnable program: its header, signal table and ring buffers, in one block of shared memory."""
+
     def __init__(self, compiled: CompiledProgram, descriptor: int) -> None:
-        """Takes over the descriptor of memory that is already laid out."""
+        """Map memory that is already initialised, and take ownership of its descriptor."""
         self.compiled, self.descriptor = compiled, descriptor
         weakref.finalize(self, os.close, descriptor)
         self._memory = mmap.mmap(descriptor, compiled.size)
@@ -80,12 +86,12 @@ class Instance:
 
     @property
     def now_s(self) -> float:
-        """On the rig's clock, which counts from the first tick."""
+        """The time on the rig's clock, which counts from the first tick."""
         return max(self.header.tick - 1, 0) * self.header.period_ns / 1e9
 
     @property
     def time_s(self) -> float | None:
-        """From the first running tick. It stands still after the last."""
+        """The time since the first running tick, or None before it. It stops advancing when the run ends."""
         start_tick = self.header.start_tick
         if start_tick < 0:
             return None
@@ -96,11 +102,11 @@ class Instance:
         return float(self.table[self.compiled.rows[row], 0])
 
     def __setitem__(self, row: str, value: ArrayLike) -> None:
-        """For rows that the tick only reads, or while it is not running. Otherwise use `request_value`."""
+        """Write a row directly. While the tick is running, use `request_value` for any row that the tick writes."""
         self.table[self.compiled.rows[row]] = value
 
     def snapshot(self) -> NDArray[np.float64]:
-        """The first lane between two ticks; or as it stands, if the tick has died in the middle of one."""
+        """Return a consistent copy of the first lane. If the engine died during a tick, it may be inconsistent."""
         for _ in range(_SNAPSHOT_TRIES):
             before = self.header.sequence
             values = self.table[:, 0].copy()
@@ -113,7 +119,7 @@ class Instance:
         return self._memory[:]
 
     def restore(self, saved: bytes) -> None:
-        """While it is not running."""
+        """Restore the memory from `save`. The tick must not be running."""
         self._memory[:] = saved
 
     def view(self, memory: Memory, struct: type[StructType]) -> StructType:
@@ -134,11 +140,13 @@ class Instance:
         return self._requests.written > self._requests.header.read
 
     def request_value(self, row: str, value: float) -> None:
+        """Ask the tick to write a row at the start of its next pass."""
         request = np.zeros((), HostRequest.dtype)
         request["row"], request["value"] = self.compiled.rows[row] * self.table.shape[1], value
         self._requests.put(request)
 
     def request_frame(self, queue: Memory, message: Message, axis: int = NOBODY) -> None:
+        """Ask the tick to add a set-up frame to a queue at the start of its next pass."""
         request = np.zeros((), HostRequest.dtype)
         request["queue"] = queue.offset
         frame = request["frame"]
@@ -151,7 +159,7 @@ class Instance:
             self.header.stop_request = cause
 
     def entry_slots(self) -> list[tuple[int, ObjectCode]]:
-        """Where each step's address belongs. The process that runs the tick fills them in."""
+        """Return each step's code, and the offset at which the process that runs the tick must store its address."""
         first = self.header.steps
         return [
             (first + index * Step.dtype.itemsize, code) for index, code in enumerate(self.compiled.step_code) if code
@@ -173,7 +181,7 @@ class Instance:
         if self.compiled.tick_code:
             loader.call(self.link_here(), self.address, ticks)
         else:
-            with np.errstate(all="ignore"):  # compiled code wraps integers and makes NaN without a warning
+            with np.errstate(all="ignore"):  # as in compiled code, integers wrap and NaN arises without a warning
                 run_ticks(self.address, ticks)
 
 
@@ -183,4 +191,4 @@ def _make_robust_mutex(address: int) -> None:
     libc.pthread_mutexattr_setpshared(attributes, 1)
     libc.pthread_mutexattr_setrobust(attributes, 1)
     if failure := libc.pthread_mutex_init(ctypes.c_void_p(address), attributes):
-        raise OSError(failure, "cannot make a robust mutex")
+        raise OSError(failure, "cannot create a robust mutex")

@@ -1,4 +1,4 @@
-"""Each fault delivers its dose, as seen in the frame log or at the policy's input."""
+"""Faults are injected at the requested level, as measured in the frame log or at the policy's input."""
 
 import math
 import struct
@@ -22,7 +22,7 @@ def dropped_at(run):
 
 
 @FORMS
-def test_loss_drops_its_share_inside_its_window(lab, form):
+def test_packet_loss_drops_the_requested_fraction_within_its_window(lab, form):
     run = lab.run(lab.scenario(faults=[LOSS], policy=RAMP), form=form)
     dropped = dropped_at(run)
     assert 0.2 <= min(dropped) <= max(dropped) < 0.8
@@ -32,30 +32,30 @@ def test_loss_drops_its_share_inside_its_window(lab, form):
     assert list(unchanged) == pytest.approx(dropped)
 
 
-def test_loss_takes_polls_too_since_they_feed_the_watchdog(lab):
+def test_packet_loss_also_drops_polls_that_feed_the_watchdog(lab):
     run = lab.run(lab.scenario(faults=[LOSS | {"probability": "100 %"}]))
     assert {frame["fate"] for frame in frames_of(run, "poll") if 0.2 <= frame["time"] < 0.8} == {"dropped"}
     assert [event["event"] for event in run.result["events"]] == ["watchdog"]
 
 
 @FORMS
-def test_feedback_loss_blinds_the_policy_and_not_the_harness(lab, form):
+def test_feedback_loss_affects_the_policy_but_not_the_harness(lab, form):
     run = lab.run(lab.scenario(faults=[LOSS | {"direction": "feedback", "probability": "100 %"}]), form=form)
     assert run["wheel.seen.age"].max() == pytest.approx(0.6)
     assert run["wheel.age"].max() == 0
 
 
-def test_draws_depend_on_seed_and_name_and_on_nothing_else(lab):
+def test_random_draws_depend_only_on_the_seed_and_the_fault_name(lab):
     alone = dropped_at(lab.run(lab.scenario(faults=[LOSS])))
-    company = [{"kind": "stale_frames", "direction": "command", "age": "4 ms"}, LOSS]
-    company.insert(0, LOSS | {"name": "other", "direction": "feedback"})
-    assert dropped_at(lab.run(lab.scenario(faults=company))) == alone
+    combined = [{"kind": "stale_frames", "direction": "command", "age": "4 ms"}, LOSS]
+    combined.insert(0, LOSS | {"name": "other", "direction": "feedback"})
+    assert dropped_at(lab.run(lab.scenario(faults=combined))) == alone
     assert dropped_at(lab.run(lab.scenario(faults=[LOSS]), form="sim")) == alone
     assert dropped_at(lab.run(lab.scenario(faults=[LOSS]), seed=1)) != alone
 
 
 @FORMS
-def test_stale_feedback_is_the_truth_of_its_age_ago(lab, form):
+def test_stale_feedback_equals_earlier_feedback(lab, form):
     stale = {"kind": "stale_frames", "direction": "feedback", "age": "40 ms", "start": "0.5 s"}
     run = lab.run(lab.scenario(faults=[stale], policy=RAMP), form=form)
     assert list(run["wheel.seen.velocity"][250:]) == list(run["wheel.velocity"][230:-20])
@@ -66,7 +66,7 @@ def test_stale_feedback_is_the_truth_of_its_age_ago(lab, form):
 
 
 @FORMS
-def test_stale_content_is_the_oldest_until_there_is_enough(lab, form):
+def test_stale_frames_repeat_the_oldest_content_until_there_is_enough_history(lab, form):
     stale = {"kind": "stale_frames", "direction": "command", "age": "0.6 s", "start": "0.1 s"}
     run = lab.run(lab.scenario(faults=[stale], policy=RAMP), form=form)
     assert run["wheel.sent.velocity"][50:300] == pytest.approx(0)
@@ -74,12 +74,12 @@ def test_stale_content_is_the_oldest_until_there_is_enough(lab, form):
 
 
 @pytest.mark.parametrize("skew", [0.25, -0.25])
-def test_skew_moves_the_policys_clock_and_the_offset_stays(lab, skew):
+def test_skew_shifts_the_policy_clock_and_the_offset_remains(lab, skew):
     fault = {"kind": "clock_skew", "skew": skew, "start": "0.2 s", "duration": "0.4 s"}
     run = lab.run(lab.scenario(faults=[fault], policy=RAMP))
-    gained = run["policy.time"] - run["time"]
-    assert gained[:100] == pytest.approx(0, abs=1e-12)
-    assert gained[300:] == pytest.approx(0.4 * skew)
+    offset_s = run["policy.time"] - run["time"]
+    assert offset_s[:100] == pytest.approx(0, abs=1e-12)
+    assert offset_s[300:] == pytest.approx(0.4 * skew)
     assert np.diff(run["time"]) == pytest.approx(0.002)
     assert np.count_nonzero(run["wheel.command.age"]) == (50 if skew < 0 else 0)
     last = frames_of(run, "setpoint")[-1]
@@ -95,7 +95,12 @@ def test_saturation_lowers_the_drives_own_limit_and_restores_it(lab):
     limits = [
         (f["time"], struct.unpack("<ff", f["data"])[1] * 0.04) for f in frames_of(run, "setup") if f["id"] == 0x6F
     ]
-    steps = [(0.1, 0.24), (0.102, 0.08), (0.104, 0.02), (0.4, 0.4)]  # of 4 A, which the drive's current can follow
+    steps = [
+        (0.1, 0.24),
+        (0.102, 0.08),
+        (0.104, 0.02),
+        (0.4, 0.4),
+    ]  # steps of 4 A, which the drive's current can follow
     assert [one for one in limits if 0 <= one[0] < 1] == [pytest.approx(step) for step in steps]
     assert run.result["faults"][0]["bound_s"] == pytest.approx(0.3, abs=0.01)
 

@@ -14,7 +14,7 @@ FORMS = pytest.mark.parametrize("form", ["sim", "lockstep"])
 SERIAL_RIGS = pytest.mark.parametrize("rig", ["emulated-vesc", "emulated-odrive-ascii"])
 RAMP = profile("velocity", ("0 s", "0 rad/s"), ("1 s", "20 rad/s"))
 READS_FEEDBACK = [{"name": "seen", "always": "abs(wheel.seen.velocity) < 99 rad/s"}]
-STEP = 0.04  # of the ramp, in one tick
+STEP = 0.04  # the ramp's increase in one tick
 SET_INPUT_VELOCITY = 3 << 5 | 0x0D
 
 
@@ -43,15 +43,15 @@ def ticks_behind(run):
 
 
 @FORMS
-def test_bursts_have_their_share_and_their_mean_length(lab, form):
+def test_bursts_have_the_requested_fraction_and_mean_length(lab, form):
     run = run_with(lab, fault("burst_loss", "feedback", probability="25 %", length="10 ms"), duration="8 s", form=form)
-    blind = run["wheel.seen.age"] > 0
-    assert blind.mean() == pytest.approx(0.25, abs=0.06)
-    assert blind.sum() / np.count_nonzero(np.diff(blind.astype(int)) == 1) == pytest.approx(5, abs=1)
+    is_stale = run["wheel.seen.age"] > 0
+    assert is_stale.mean() == pytest.approx(0.25, abs=0.06)
+    assert is_stale.sum() / np.count_nonzero(np.diff(is_stale.astype(int)) == 1) == pytest.approx(5, abs=1)
 
 
 @FORMS
-def test_a_blackout_lets_nothing_through(lab, form):
+def test_a_blackout_drops_every_frame(lab, form):
     run = run_with(lab, fault("blackout", start="0.2 s", duration="40 ms"), form=form)
     assert list(ticks_behind(run)) == [0] * 100 + list(range(1, 21)) + [0] * 380
 
@@ -64,12 +64,12 @@ def test_a_delayed_command_reaches_the_wire_late(lab, form):
 
 
 @FORMS
-def test_delayed_feedback_is_the_truth_of_before(lab, form):
+def test_delayed_feedback_equals_earlier_feedback(lab, form):
     run = run_with(lab, fault("delay", "feedback", delay="20 ms"), form=form)
     assert list(run["wheel.seen.velocity"][10:]) == list(run["wheel.velocity"][:-10])
 
 
-def test_jitter_spreads_the_delay_evenly(lab):
+def test_jitter_is_uniformly_distributed(lab):
     run = run_with(lab, fault("delay", delay="30 ms", jitter="20 ms"))
     delays = np.array([frame["delay"] for frame in frames_of(run, "setpoint")])
     assert (delays.min(), delays.max()) == (0.01, 0.05)
@@ -90,8 +90,8 @@ def test_a_reordered_command_follows_the_next_one(lab, form):
 @FORMS
 def test_reordered_feedback_leaves_the_policy_with_the_older_sample(lab, form):
     run = run_with(lab, fault("reordering", "feedback", probability="100 %", start="0.5 s"), form=form)
-    truth, seen = run["wheel.velocity"], run["wheel.seen.velocity"]
-    lags = [tick - np.flatnonzero(truth[: tick + 1] == seen[tick])[-1] for tick in range(250, 500)]
+    measured, seen = run["wheel.velocity"], run["wheel.seen.velocity"]
+    lags = [tick - np.flatnonzero(measured[: tick + 1] == seen[tick])[-1] for tick in range(250, 500)]
     assert max(lags) == 2 and np.count_nonzero(lags) >= 200  # an ODrive may send two samples in one tick
 
 
@@ -111,12 +111,12 @@ def test_frozen_feedback_looks_fresh(lab, form):
 
 
 @pytest.mark.parametrize("message", [SET_INPUT_VELOCITY, [1, 2, 3, 4, 5, 6, 7, hex(SET_INPUT_VELOCITY)]])
-def test_a_fault_can_be_narrowed_to_messages(lab, message):
+def test_a_fault_can_be_restricted_to_listed_messages(lab, message):
     run = run_with(lab, fault("packet_loss", probability="30 %", message=message))
     assert {frame["id"] for frame in run.frames.to_pylist() if frame["fault"]} == {SET_INPUT_VELOCITY}
 
 
-def test_a_dropped_frame_stays_dropped_and_later_faults_move_no_draw(lab):
+def test_other_faults_neither_restore_a_dropped_frame_nor_shift_the_draws(lab):
     def dropped(run):
         return [(frame["time"], frame["fault"]) for frame in frames_of(run, "setpoint") if frame["fate"] == "dropped"]
 
@@ -128,24 +128,24 @@ def test_a_dropped_frame_stays_dropped_and_later_faults_move_no_draw(lab):
 
 
 @SERIAL_RIGS
-def test_a_drive_never_obeys_a_corrupted_command(lab, rig):
+def test_a_drive_never_accepts_a_corrupted_command(lab, rig):
     twice = [fault("corruption", probability="20 %", name=name, duration="0.9 s") for name in ("one", "other")]
     live = start(lab, *twice, rig=rig)
-    obeyed = [live.until(0.002 * tick).emulator("firmware.velocity") for tick in range(10, 300)]
+    accepted = [live.until(0.002 * tick).emulator("firmware.velocity") for tick in range(10, 300)]
     assert live.emulator("firmware.forbidden_frames") == 0
     run = live.wait()
     assert run.verdict == "pass", run.reasons
     frames = frames_of(run, "setpoint")
     is_intact = np.array([frame["fate"] == "delivered" for frame in frames])
     assert 1 - is_intact[:450].mean() == pytest.approx(0.36, abs=0.08)
-    sound = np.append(run["wheel.command.velocity"][is_intact], 0)
-    assert np.abs(np.subtract.outer(obeyed, sound)).min(axis=1).max() < 0.4 * STEP
+    intact_commands = np.append(run["wheel.command.velocity"][is_intact], 0)
+    assert np.abs(np.subtract.outer(accepted, intact_commands)).min(axis=1).max() < 0.4 * STEP
     for data in (frame["data"] for frame in frames if frame["fate"] == "corrupted"):
         if rig == "emulated-vesc":
             assert binascii.crc_hqx(data[2:-1], 0) and not {2, 3, 4} & set(data[1:-1])
         else:
-            text, stated = re.fullmatch(rb"(v [-\d. ]+)\*(\d+)\n", data).groups()
-            assert np.bitwise_xor.reduce(list(text)) != int(stated)
+            text, checksum = re.fullmatch(rb"(v [-\d. ]+)\*(\d+)\n", data).groups()
+            assert np.bitwise_xor.reduce(list(text)) != int(checksum)
 
 
 @pytest.mark.parametrize("rig", ["sim", "emulated-vesc", "emulated-odrive-ascii"])
@@ -168,25 +168,25 @@ def test_drives_ignore_a_flood(lab, rig):
     assert run["wheel.velocity"][-1] == pytest.approx(20, abs=2)
 
 
-def test_a_flood_in_bursts_holds_the_commands_up(lab):
+def test_a_flood_in_bursts_delays_the_commands(lab):
     live = start(lab, fault("flood", rate="1000 Hz", burst=32, start="0.2 s"))
     lags_s = [0.002 * tick - live.until(0.002 * tick).emulator("firmware.velocity") / 20 for tick in range(50, 170)]
     assert max(lags_s[50:]) - max(lags_s[:50]) == pytest.approx(32 * 120e-6, abs=0.0019)
 
 
 @pytest.mark.parametrize(
-    ("kind", "mild", "blinding"),
+    ("kind", "mild", "severe"),
     [
         ("blackout", {"duration": "50 ms"}, {"duration": "0.3 s"}),
         ("delay", {"delay": "60 ms"}, {"delay": "60 ms", "jitter": "50 ms"}),
         ("burst_loss", {"probability": "20 %", "length": "6 ms"}, {"probability": "20 %", "length": "50 ms"}),
     ],
 )
-def test_a_fault_that_would_blind_the_harness_is_blocked(lab, kind, mild, blinding):
+def test_a_fault_that_would_leave_the_harness_without_feedback_is_blocked(lab, kind, mild, severe):
     polled = {"axes.wheel.emulator.feedback_period": "0 s"}
     run_with(lab, fault(kind, **mild), changes=polled)
-    run = start(lab, fault(kind, **blinding), changes=polled).wait()
-    assert run.verdict == "blocked" and "hold back the polls" in run.reasons[0]
+    run = start(lab, fault(kind, **severe), changes=polled).wait()
+    assert run.verdict == "blocked" and "polls" in run.reasons[0]
 
 
 @pytest.mark.parametrize(
@@ -195,14 +195,14 @@ def test_a_fault_that_would_blind_the_harness_is_blocked(lab, kind, mild, blindi
         ("emulated-odrive", fault("corruption", probability="1 %"), "needs a serial link"),
         ("emulated-vesc", fault("flood", rate="100 Hz"), "needs a CAN bus"),
         ("emulated-dbc", fault("flood", rate="100 Hz"), "not known to ignore"),
-        ("emulated-odrive", fault("flood", rate="7000 Hz"), "no room for the stop"),
-        ("emulated-odrive", fault("flood", rate="100 Hz", message="0x7FF"), "makes its own frames"),
+        ("emulated-odrive", fault("flood", rate="7000 Hz"), "rate.*no bandwidth"),
+        ("emulated-odrive", fault("flood", rate="100 Hz", message="0x7FF"), "message.*its own frames"),
         ("emulated-odrive", fault("delay", delay="5 ms", jitter="6 ms"), "more than the delay"),
-        ("emulated-odrive", fault("delay", delay="0.1 ms"), "rounds to no ticks"),
+        ("emulated-odrive", fault("delay", delay="0.1 ms"), "delay.*zero ticks"),
         ("emulated-odrive", fault("burst_loss", probability="95 %", length="4 ms"), "no tick between"),
     ],
 )
-def test_what_is_unsafe_or_cannot_be_delivered_is_refused(lab, rig, bad, words):
+def test_an_unsafe_or_impossible_fault_is_refused(lab, rig, bad, words):
     with pytest.raises(FileError, match=words):
         start(lab, bad, rig=rig)
 
@@ -213,6 +213,6 @@ def test_severities_name_the_faults_own_keys_and_values(lab, name):
     for placed in graph.binding.faults:
         severities = placed.fault.severities(graph.rig, placed.axes)
         assert severities
-        for key, (value, harmless, _) in severities.items():
+        for key, (value, baseline, _) in severities.items():
             given = getattr(placed.fault, key)
-            assert value == getattr(given, "value", given) != harmless
+            assert value == getattr(given, "value", given) != baseline

@@ -1,4 +1,4 @@
-"""Faults of the clock, the policy, the actuator and the sensor, and the windows that every fault has."""
+"""Faults of the clock, the policy, the actuator and the sensor, and the time windows of all faults."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ def run_with(lab, *faults, policy=RAMP, form="sim", **keys):
     return run
 
 
-def gained(run):
+def clock_offset_s(run):
     return run["policy.time"] - run["time"]
 
 
@@ -31,51 +31,53 @@ def error(run, signal="velocity"):
     return run[f"wheel.seen.{signal}"] - run[f"wheel.{signal}"]
 
 
-def deceived_ticks(run):
+def faulted_ticks(run):
     return list(np.flatnonzero(error(run)))
 
 
 def test_every_repeats_the_window(lab):
     run = run_with(lab, BIAS | {"start": "0.1 s", "duration": "20 ms", "every": "0.3 s"})
-    assert deceived_ticks(run) == [*range(50, 60), *range(200, 210), *range(350, 360)]
+    assert faulted_ticks(run) == [*range(50, 60), *range(200, 210), *range(350, 360)]
 
 
-def test_when_holds_the_window_open_from_the_tick_after(lab):
+def test_when_opens_the_window_one_tick_after_its_condition_is_true(lab):
     run = run_with(lab, BIAS | {"when": "wheel.velocity > 10 rad/s"}, policy=THERE_AND_BACK)
-    assert deceived_ticks(run) == list(np.flatnonzero(run["wheel.velocity"] > 10) + 1)
+    assert faulted_ticks(run) == list(np.flatnonzero(run["wheel.velocity"] > 10) + 1)
 
 
 @pytest.mark.parametrize("repeat", [False, True])
 def test_when_with_a_duration_fires_once_unless_it_repeats(lab, repeat):
     window = {"when": "abs(wheel.command.velocity - 10 rad/s) < 0.5 rad/s", "duration": "10 ms", "repeat": repeat}
     run = run_with(lab, BIAS | window, policy=THERE_AND_BACK)
-    assert deceived_ticks(run) == [*range(120, 125), *(range(370, 375) if repeat else ())]
+    assert faulted_ticks(run) == [*range(120, 125), *(range(370, 375) if repeat else ())]
 
 
-def test_a_condition_that_never_holds_makes_the_run_invalid(lab):
+def test_a_condition_that_is_never_true_makes_the_run_invalid(lab):
     run = lab.run(lab.scenario(faults=[BIAS | {"when": "wheel.velocity < -5 rad/s"}]), form="sim")
     assert run.verdict == "invalid" and "never opened" in run.reasons[0]
 
 
 @FORMS
-def test_an_offset_ends_with_its_window_and_steps_stay(lab, form):
+def test_a_clock_offset_ends_with_its_window_and_a_clock_step_remains(lab, form):
     step = {"kind": "clock_step", "step": "-10 ms", "start": "0.7 s", "duration": "2 ms", "every": "0.2 s"}
-    ramp = profile("velocity", ("0 s", "0 rad/s"), ("0.978 s", "19.56 rad/s"))  # as far as the policy's clock gets
+    ramp = profile(
+        "velocity", ("0 s", "0 rad/s"), ("0.978 s", "19.56 rad/s")
+    )  # ends at the last time that the policy's clock reaches
     run = run_with(lab, {"kind": "clock_offset", "offset": "50 ms"} | MIDDLE, step, policy=ramp, form=form)
     expected = np.repeat([0, 0.05, 0, -0.01, -0.02], [100, 200, 50, 100, 50])
-    assert gained(run) == pytest.approx(expected, abs=1e-9)
+    assert clock_offset_s(run) == pytest.approx(expected, abs=1e-9)
     assert run["wheel.sent.velocity"] == pytest.approx(20 * (run["time"] + expected), abs=1e-4)
 
 
-def test_drift_gains_with_the_square_of_time(lab):
+def test_drift_gives_an_offset_that_grows_with_the_square_of_time(lab):
     run = run_with(lab, {"kind": "clock_drift", "drift": "50 %/s"} | MIDDLE)
-    assert gained(run) == pytest.approx(0.25 * np.clip(run["time"] - 0.2, 0, 0.4) ** 2, abs=0.0021)
+    assert clock_offset_s(run) == pytest.approx(0.25 * np.clip(run["time"] - 0.2, 0, 0.4) ** 2, abs=0.0021)
 
 
-def test_clock_jitter_is_even_within_its_bounds(lab):
-    misread = gained(run_with(lab, {"kind": "clock_jitter", "jitter": "0.5 ms"}))
-    assert 0.00049 < np.abs(misread).max() <= 0.0005
-    assert (misread.mean(), misread.std()) == pytest.approx((0, 0.0005 / 3**0.5), abs=4e-5)
+def test_clock_jitter_is_uniform_within_its_bounds(lab):
+    errors_s = clock_offset_s(run_with(lab, {"kind": "clock_jitter", "jitter": "0.5 ms"}))
+    assert 0.00049 < np.abs(errors_s).max() <= 0.0005
+    assert (errors_s.mean(), errors_s.std()) == pytest.approx((0, 0.0005 / 3**0.5), abs=4e-5)
 
 
 @FORMS
@@ -83,17 +85,17 @@ def test_a_stalled_policys_last_command_is_repeated(lab, form):
     run = run_with(lab, {"kind": "policy_stall"} | MIDDLE, form=form)
     assert run["wheel.command.age"].max() == pytest.approx(0.4)
     assert set(run["wheel.sent.velocity"][100:300]) == {run["wheel.sent.velocity"][99]}
-    assert gained(run)[300:] == pytest.approx(0, abs=1e-9)
+    assert clock_offset_s(run)[300:] == pytest.approx(0, abs=1e-9)
 
 
-def test_a_slow_policy_runs_in_its_share_of_ticks(lab):
+def test_a_slowed_policy_runs_in_the_requested_fraction_of_ticks(lab):
     run = run_with(lab, {"kind": "policy_rate", "share": "10 %"} | MIDDLE)
     assert list(np.flatnonzero(run["wheel.command.age"][100:300] == 0)) == list(range(9, 200, 10))
     assert run.result["faults"][0]["dose"]["delivered"] == pytest.approx(50)
 
 
 @FORMS
-def test_a_restarted_policy_is_away_and_then_starts_from_the_top(lab, form):
+def test_a_restarted_policy_pauses_and_then_starts_from_time_zero(lab, form):
     ramp = profile("velocity", ("0 s", "0 rad/s"), ("0.5 s", "10 rad/s"))
     run = run_with(lab, {"kind": "policy_restart", "start": "0.5 s", "downtime": "0.1 s"}, policy=ramp, form=form)
     assert run["wheel.command.age"].max() == pytest.approx(0.1)
@@ -109,7 +111,7 @@ def test_a_restarted_drive_reboots_and_is_not_driven_again(lab, form):
 
 
 @FORMS
-def test_a_rate_limit_bounds_the_slope_and_says_for_how_long(lab, form):
+def test_a_rate_limit_bounds_the_slope_and_reports_the_time_at_the_limit(lab, form):
     policy = profile("velocity", ("0 s", "20 rad/s"), ("1 s", "20 rad/s"))
     run = run_with(lab, {"kind": "rate_limit", "rate": "50 rad/s^2"}, policy=policy, form=form)
     assert run["wheel.sent.velocity"] == pytest.approx(np.minimum(50 * (run["time"] + 0.002), 20), abs=1e-4)
@@ -117,7 +119,7 @@ def test_a_rate_limit_bounds_the_slope_and_says_for_how_long(lab, form):
 
 
 @FORMS
-def test_a_dead_zone_swallows_small_commands_of_either_sign(lab, form):
+def test_a_dead_zone_zeroes_small_commands_of_either_sign(lab, form):
     policy = profile("torque", ("0 s", "-0.03 N*m"), ("1 s", "0.03 N*m"))
     run = run_with(lab, {"kind": "dead_zone", "width": "0.01 N*m"}, policy=policy, form=form)
     expected = np.interp(run["time"], [0, 1 / 3, 2 / 3, 1], [-0.02, 0, 0, 0.02])
@@ -142,7 +144,7 @@ def test_gain_scales_the_command_but_not_beyond_the_rigs_limit(lab, form):
 
 
 @FORMS
-def test_a_hot_motor_is_left_with_its_continuous_torque(lab, form):
+def test_a_hot_motor_is_derated_to_its_continuous_torque(lab, form):
     derating = {"kind": "thermal_derating", "torque": "0.015 N*m", "time_constant": "0.5 s"}
     policy = profile("torque", ("0 s", "0.03 N*m"), ("1 s", "0.03 N*m"))
     run = run_with(lab, derating, policy=policy, form=form)
@@ -158,7 +160,7 @@ def test_derating_lowers_the_drives_own_limit_and_restores_it(lab):
 
 
 @FORMS
-def test_noise_is_white_with_its_deviation_whatever_else_is_added(lab, form):
+def test_noise_is_white_and_independent_of_other_faults(lab, form):
     noise = {"kind": "noise", "deviation": "0.5 rad/s"}
     alone = error(run_with(lab, noise, form=form))
     assert (alone.mean(), alone.std()) == pytest.approx((0, 0.5), abs=0.07)
@@ -176,7 +178,7 @@ def test_quantisation_rounds_to_the_nearest_step(lab, form):
 
 
 @pytest.mark.parametrize("reads", ["last", "zero", "nan"])
-def test_a_dropout_takes_its_share_of_samples(lab, reads):
+def test_a_dropout_replaces_the_requested_fraction_of_samples(lab, reads):
     dropout = {"kind": "dropout", "signal": "position", "probability": "30 %", "reads": reads, "start": "0.2 s"}
     run = run_with(lab, dropout)
     missing, seen = np.flatnonzero(error(run, "position")), run["wheel.seen.position"]
@@ -189,13 +191,13 @@ def test_a_stuck_sensor_shows_its_last_value_or_a_given_one(lab, form):
     given = {"kind": "stuck", "name": "given", "signal": "torque", "value": "0.3 N*m"}
     run = run_with(lab, {"kind": "stuck"} | MIDDLE, given, form=form)
     assert set(run["wheel.seen.velocity"][100:300]) == {run["wheel.velocity"][99]}
-    assert deceived_ticks(run) == list(range(100, 300))
+    assert faulted_ticks(run) == list(range(100, 300))
     assert set(run["wheel.seen.torque"]) == {0.3}
 
 
 @FORMS
 @pytest.mark.parametrize(("ticks", "slack"), [(20, 0), (126, 0), (127, 1), (300, 1)])
-def test_stale_state_is_the_truth_of_its_age_ago(lab, form, ticks, slack):
+def test_stale_state_equals_earlier_feedback(lab, form, ticks, slack):
     run = run_with(lab, {"kind": "stale_state", "signal": "position", "age": f"{2 * ticks} ms"}, form=form)
     later = np.arange(ticks + 50, 500)
     sampled = [np.flatnonzero(run["wheel.position"] == seen)[0] for seen in run["wheel.seen.position"][later]]
@@ -206,15 +208,15 @@ def test_stale_state_is_the_truth_of_its_age_ago(lab, form, ticks, slack):
     ("bad", "words"),
     [
         ({"kind": "noise", "signal": "position", "deviation": "1 rad/s"}, "deviation.*does not convert to rad"),
-        ({"kind": "quantisation", "step": "-1 rad/s"}, "step.*0 or more"),
+        ({"kind": "quantisation", "step": "-10 rpm"}, "step is -10 rpm.*0 or more"),
         ({"kind": "stuck", "value": 3}, "value.*needs a unit"),
-        ({"kind": "dead_zone", "width": "1 V"}, "width.*unit chooses the setpoint"),
+        ({"kind": "dead_zone", "width": "1 V"}, "width.*selects the setpoint"),
         ({"kind": "rate_limit", "rate": "-1 N*m/s"}, "rate.*more than 0"),
-        ({"kind": "drive_restart", "action": "unplug"}, "action.*lacks"),
+        ({"kind": "drive_restart", "action": "unplug"}, "action.*unplug"),
         (BIAS | {"every": "1 s"}, "needs a `duration`"),
         (BIAS | {"repeat": True}, "only with `when`"),
     ],
 )
-def test_bad_keys_are_named(lab, bad, words):
+def test_an_error_names_the_bad_key(lab, bad, words):
     with pytest.raises(FileError, match=words):
         run_with(lab, bad)

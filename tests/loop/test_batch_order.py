@@ -1,4 +1,4 @@
-"""Like episodes share a batch, and their results come back in the order asked for."""
+"""Similar episodes are grouped into batches, and their results are returned in the requested order."""
 
 import numpy as np
 import pytest
@@ -9,16 +9,16 @@ from twinrig.studies.study import load_study
 
 
 @pytest.mark.parametrize("shape", [(0, 2), (LANES + 1, 0), (LANES + 1, 1), (5 * LANES - 7, 3)])
-def test_every_episode_has_one_place(shape):
+def test_every_episode_appears_once(shape):
     assert sorted(alike_together(np.random.default_rng(0).random(shape))) == list(range(shape[0]))
 
 
-def test_a_batch_spans_a_part_of_each_key():
+def test_a_batch_covers_a_narrow_range_of_each_parameter():
     values = np.random.default_rng(0).random((16 * LANES, 2))
     assert np.ptp(values[alike_together(values)].reshape(16, LANES, 2), axis=1).max() < 0.35
 
 
-def test_the_order_changes_no_result():
+def test_the_order_does_not_change_the_results():
     study, count = load_study("braking-lab"), 2 * LANES + 5
     values, numbers = study.envelope.draw(np.random.default_rng(0), count)[1].values, np.arange(count, dtype=float)
     with WorkerPool() as runner:

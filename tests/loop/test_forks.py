@@ -1,4 +1,4 @@
-"""The forks that help to fill the cache."""
+"""The forked workers that fill the compile cache."""
 
 import os
 import socket
@@ -17,15 +17,15 @@ def two_cores(monkeypatch):
     monkeypatch.setattr(cache, "core_count", lambda: 2)
 
 
-def test_a_fork_begins_at_the_end_holds_nothing_and_is_not_waited_for(tmp_path):
+def test_a_worker_starts_from_the_last_item_releases_descriptors_and_is_not_waited_for(tmp_path):
     def work(item):
         (tmp_path / "draft").write_text(f"{item} {os.getpid()}")
         (tmp_path / "draft").rename(tmp_path / "begun")
         time.sleep(600)
 
     near, far = socket.socketpair()
-    with far, cache.forked_help(work, ITEMS):
-        wait_for((tmp_path / "begun").exists, "the fork has begun")
+    with far, cache.forked_workers(work, ITEMS):
+        wait_for((tmp_path / "begun").exists, "the worker has started")
         near.close()
         assert far.recv(1, socket.MSG_DONTWAIT) == b""
     item, process = (tmp_path / "begun").read_text().split()
@@ -34,12 +34,12 @@ def test_a_fork_begins_at_the_end_holds_nothing_and_is_not_waited_for(tmp_path):
         os.kill(int(process), 0)
 
 
-def test_the_work_goes_on_if_no_process_can_be_made(monkeypatch):
+def test_the_caller_continues_if_fork_fails(monkeypatch):
     def refuse():
         raise BlockingIOError
 
     monkeypatch.setattr(os, "fork", refuse)
     done = []
-    with cache.forked_help(done.append, ITEMS):
+    with cache.forked_workers(done.append, ITEMS):
         done.append("by the caller")
     assert done == ["by the caller"]

@@ -1,4 +1,4 @@
-"""A port that asks whether there are bytes before it reads."""
+"""A port that checks for input before it reads."""
 
 import socket
 
@@ -22,8 +22,8 @@ BYTES = framing(unpack_byte, pack_bytes)
     ("period_ns", "phase", "skipped_ticks"),
     [(100_000, Phase.SETUP, MAX_UNREAD_NS // 100_000 - 1), (1_000_000, Phase.STOPPING, 2), (1_000_000, Phase.SETUP, 0)],
 )
-def test_bytes_are_read_at_once_and_silence_only_now_and_then(period_ns, phase, skipped_ticks):
-    near, far = socket.socketpair()  # whose end of file shows to a read alone
+def test_input_is_read_at_once_and_an_empty_port_only_periodically(period_ns, phase, skipped_ticks):
+    near, far = socket.socketpair()  # only a read detects that its other end has closed
     with near, far:
         near.setblocking(False)
         program = Program(period_ns)

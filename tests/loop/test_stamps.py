@@ -1,4 +1,4 @@
-"""The kernel's time stamps, and checks that are judged by them."""
+"""The kernel's time stamps, and frame checks that use them."""
 
 import time
 from pathlib import Path
@@ -40,27 +40,27 @@ def test_frames_that_are_read_in_one_tick_keep_their_own_times(has_stamps):
     assert len(bench.receiver.step()) == 2
     frames = bench.receiver.frames()
     assert list(frames["time_ns"]) == list(frames["due_ns"]) == [1_000_000] * 2
-    apart_s = np.diff(stamps_s(frames))[0]
+    interval_s = np.diff(stamps_s(frames))[0]
     assert (
-        spans[1][0] - spans[0][1] - 1e-5 < apart_s < spans[1][1] - spans[0][0] + 1e-5
+        spans[1][0] - spans[0][1] - 1e-5 < interval_s < spans[1][1] - spans[0][0] + 1e-5
         if has_stamps
-        else np.isnan(apart_s)
+        else np.isnan(interval_s)
     )
 
 
 @pytest.mark.slow
 @pytest.mark.realtime
 def test_a_run_on_a_can_socket_is_judged_by_the_kernels_stamps(lab):
-    asked = {"message": 0x69, "remote": True, "reply": 0x69, "latency": "500 ms"}
+    poll = {"message": 0x69, "remote": True, "reply": 0x69, "latency": "500 ms"}
     checks = [{"name": "beat", "frames": {"message": 0x61, "period": ["0 s", "500 ms"]}}]
-    scenario = lab.scenario(rate="100 Hz", duration="60 s", checks=[*checks, {"name": "poll", "frames": asked}])
+    scenario = lab.scenario(rate="100 Hz", duration="60 s", checks=[*checks, {"name": "poll", "frames": poll}])
     started = lab.start(scenario, "emulated-odrive-socketcan", "emulated", LOOSE_TIMING)
     live = LiveRun(started.session, ExpectedVerdict())
     sent = live.send_frame(0x321, b"\x01")
-    beat = live.wait_for_frame(0x61, after=sent, timeout_s=2)
+    heartbeat = live.wait_for_frame(0x61, after=sent, timeout_s=2)
     live.wait_until(1.0)
     run = live.finish()
-    assert (sent.stamps, beat.stamps, sent.time_s < beat.time_s) == ("kernel", "kernel", True)
+    assert (sent.stamps, heartbeat.stamps, sent.time_s < heartbeat.time_s) == ("kernel", "kernel", True)
     assert {(check["stamps"], check["resolution_s"]) for check in run.result["checks"]} == {("kernel", 1e-5)}
     frames = [frame for frame in run.frames.to_pylist() if frame["time"] > 0]
     early_s = np.array([f["rig_time"] - f["stamp"] for f in frames if f["direction"] == "feedback" and f["stamp"]])
@@ -68,8 +68,8 @@ def test_a_run_on_a_can_socket_is_judged_by_the_kernels_stamps(lab):
     assert np.abs(early_s).max() < 0.5
 
 
-def heard(times_s, duration_s, *, is_stamped, late_at_s=None):
-    """A record of frames with the id 0x81 that came at those times."""
+def received(times_s, duration_s, *, is_stamped, late_at_s=None):
+    """Return a run folder with frames of id 0x81, received at these times."""
     bus = {"axes": ["wheel"], "side": "drive", "heard": ["feedback"], "may_stamp": is_stamped}
     plan = {"period_s": TICK_S, "duration_s": duration_s, "faults": [], "axes": {"wheel": {}}, "buses": {"can0": bus}}
     record = RunFolder(Path(), plan | {"link_names": ["can0"], "axis_names": ["wheel"]}, [])
@@ -86,28 +86,28 @@ def heard(times_s, duration_s, *, is_stamped, late_at_s=None):
     return record
 
 
-def judged(record, **keys):
+def judge(record, **keys):
     return judge_check(record, Check.model_validate({"name": "it", "frames": {"message": "0x81", **keys}}).planned())
 
 
-def test_a_late_tick_proves_nothing_about_the_sender():
+def test_a_late_tick_does_not_fail_the_sender():
     times_s = np.array([0.095, 0.195, 0.345, 0.395, 0.495])
     limits = ["80 ms", "120 ms"]
-    assert judged(heard(times_s, 0.55, is_stamped=False), period=limits)["broken"]
-    assert judged(heard(times_s, 0.55, is_stamped=True, late_at_s=0.35), period=limits)["broken"]
-    excused = judged(heard(times_s, 0.55, is_stamped=False, late_at_s=0.35), period=limits)
-    assert (excused["passed"], excused["broken"]) == (False, False)
-    assert "own tick was too late near 0.35 s" in excused["missing"]
+    assert judge(received(times_s, 0.55, is_stamped=False), period=limits)["broken"]
+    assert judge(received(times_s, 0.55, is_stamped=True, late_at_s=0.35), period=limits)["broken"]
+    inconclusive = judge(received(times_s, 0.55, is_stamped=False, late_at_s=0.35), period=limits)
+    assert (inconclusive["passed"], inconclusive["broken"]) == (False, False)
+    assert "0.35 s" in inconclusive["missing"]
 
 
 def test_a_real_inverters_log_gives_its_published_figures():
     with can.CanutilsLogReader(shared_data("bus/wavesculptor_20.log")) as log:
         times_s = np.array([message.timestamp for message in log if message.arbitration_id == 0x81])
     times_s += 0.1 - times_s[0]
-    stamped, ticked = (heard(times_s, round(times_s[-1], 1) + 0.1, is_stamped=known) for known in (True, False))
-    # It comes every 200.07 ms on average, and 155 to 247 ms apart.
-    assert judged(stamped, period=["150 ms", "300 ms"])["margin"] == pytest.approx(0.005, abs=0.0006)
-    assert judged(stamped, period=["100 ms", "240 ms"])["margin"] == pytest.approx(-0.007, abs=0.0006)
-    assert judged(stamped, jitter="50 ms")["margin"] == pytest.approx(0.05 - 0.04693, abs=0.0006)
-    coarse = judged(ticked, jitter="80 ms")
+    stamped, ticked = (received(times_s, round(times_s[-1], 1) + 0.1, is_stamped=known) for known in (True, False))
+    # The published period is 200.07 ms on average, and ranges from 155 to 247 ms.
+    assert judge(stamped, period=["150 ms", "300 ms"])["margin"] == pytest.approx(0.005, abs=0.0006)
+    assert judge(stamped, period=["100 ms", "240 ms"])["margin"] == pytest.approx(-0.007, abs=0.0006)
+    assert judge(stamped, jitter="50 ms")["margin"] == pytest.approx(0.05 - 0.04693, abs=0.0006)
+    coarse = judge(ticked, jitter="80 ms")
     assert (coarse["stamps"], coarse["margin"]) == ("tick", pytest.approx(0.08 - 0.04693, abs=TICK_S))

@@ -1,4 +1,4 @@
-"""A user's own policy and world, by the decorators that ours use."""
+"""Policies and worlds that a user defines with the public decorators."""
 
 import pytest
 
@@ -49,7 +49,7 @@ def test_a_policy_with_any_kind_of_parameters_holds_its_speed(lab, gains):
     assert lab.run(scenario(lab, gains))["wheel.velocity"][-1] == pytest.approx(10.47, abs=0.2)
 
 
-def test_it_compiles_again_only_when_it_or_a_helper_changes(lab, monkeypatch):
+def test_a_policy_is_recompiled_only_when_it_or_a_helper_changes(lab, monkeypatch):
     compiled_names(scenario(lab))
     monkeypatch.setenv("TWINRIG_CACHE", str(lab.folder / "cache"))
     uses_helper = {"preamble": f"import shaping\n{GAINS}", "last_line": "outputs.torque = shaping.shape(error)"}
@@ -86,12 +86,12 @@ def test_numba_helpers_arrays_and_special_functions_work(lab):
         ({"kind": "./hold.py:holt"}, "Did you mean hold"),
     ],
 )
-def test_mistakes_are_readable(lab, mistake, words):
+def test_an_error_names_the_mistake_and_its_location(lab, mistake, words):
     with pytest.raises(FileError, match=words):
         compiled_names(scenario(lab, **mistake))
 
 
-def test_a_world_follows_readback_and_ends_the_run(lab):
+def test_a_world_follows_feedback_and_ends_the_run(lab):
     lab.write(
         "cart.py",
         "import twinrig\n"
@@ -115,3 +115,17 @@ def test_a_damaged_cache_file_is_compiled_again(lab, monkeypatch):
     stored.write_bytes(stored.read_bytes()[:-1])
     cache._in_memory.pop(stored.name)
     assert compiled_names(path) == ["policy"]
+
+
+def test_the_cache_folder_is_the_users_unless_twinrig_cache_is_set(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("TWINRIG_CACHE", raising=False)
+    assert cache.cache_folder() == tmp_path / "twinrig"
+    monkeypatch.setenv("TWINRIG_CACHE", str(tmp_path / "chosen"))
+    assert cache.cache_folder() == tmp_path / "chosen"
+
+
+def test_an_unwritable_cache_does_not_prevent_compiling(lab, monkeypatch):
+    compiled_names(scenario(lab))
+    monkeypatch.setenv("TWINRIG_CACHE", str(lab.write("a-file", "") / "cache"))
+    assert compiled_names(scenario(lab, last_line="outputs.torque = 0.00432")) == ["policy"]

@@ -1,4 +1,4 @@
-"""The adaptive policy's estimator, in 32 worlds at once, under faults and where it is blind."""
+"""The adaptive policy's estimator, in a batch of 32 worlds: under faults, and at the limits of what it observes."""
 
 import json
 
@@ -12,7 +12,7 @@ from twinrig.sdk.component import load_component
 
 POLICY = {"kind": "adaptive", "approach_speed": "1.2 m/s", "brake_onset": "0.7 m", "stopping_distance": "0.7 m"}
 PAYLOAD_KG, WETNESS, LATENCY_S = np.random.default_rng(0).uniform([0, 0, 0.062], [180, 1, 0.141], (32, 3)).T
-# Of the robot as a whole, since the casters bear some of its weight.
+# The effective friction of the whole robot, whose casters carry some of its weight.
 GRIP = (0.61 + WETNESS * (0.34 - 0.61)) * (0.8 * 60 + 0.5 * PAYLOAD_KG) / (60 + PAYLOAD_KG)
 FALLBACK_SPEED_M_S = 0.924
 
@@ -34,7 +34,7 @@ class Drive:
         return not self.measured.any() and self.safe_speed == pytest.approx(FALLBACK_SPEED_M_S, abs=1e-3)
 
 
-def test_it_reads_sensors_and_none_of_the_worlds_truth():
+def test_the_policy_reads_only_sensors():
     design = load_component(
         load_scenario("crossing-encounter", [f"policy={json.dumps(POLICY)}"]).document, ("policy",), "policy"
     ).design()
@@ -42,7 +42,7 @@ def test_it_reads_sensors_and_none_of_the_worlds_truth():
     assert {design.connect[name] for name in design.reads} == sensors
 
 
-def test_it_measures_grip_and_latency_and_drives_by_them():
+def test_the_policy_measures_grip_and_latency_and_sets_its_speed_from_them():
     drive = Drive()
     assert drive.measured.all()
     assert drive.friction / GRIP == pytest.approx(0.94, abs=0.09)
@@ -51,10 +51,10 @@ def test_it_measures_grip_and_latency_and_drives_by_them():
     assert FALLBACK_SPEED_M_S < drive.safe_speed[GRIP.argmin()] < drive.safe_speed[GRIP.argmax()] - 0.05
 
 
-def test_a_late_link_counts_as_latency_and_slows_it():
-    drive, usual = Drive({"kind": "delay", "direction": "command", "delay": "60 ms"}), Drive()
+def test_link_delay_is_measured_as_latency_and_lowers_the_speed():
+    drive, nominal = Drive({"kind": "delay", "direction": "command", "delay": "60 ms"}), Drive()
     assert drive.latency == pytest.approx(LATENCY_S + 0.06, abs=0.015)
-    assert (drive.safe_speed <= usual.safe_speed).all() and drive.safe_speed.mean() < usual.safe_speed.mean() - 0.04
+    assert (drive.safe_speed <= nominal.safe_speed).all() and drive.safe_speed.mean() < nominal.safe_speed.mean() - 0.04
 
 
 @pytest.mark.parametrize(
@@ -66,25 +66,25 @@ def test_a_late_link_counts_as_latency_and_slows_it():
         {"kind": "noise", "deviation": "2 rad/s"},
     ],
 )
-def test_loss_delay_and_noise_leave_it_measuring_and_never_much_too_bold(fault):
+def test_estimates_stay_accurate_under_loss_delay_and_noise(fault):
     drive = Drive(fault)
     assert drive.measured.all()
     assert drive.friction / GRIP == pytest.approx(0.94, abs=0.11)
     assert (drive.latency > LATENCY_S - 0.015).all()
 
 
-def test_a_noisy_ground_speed_makes_it_more_careful_and_then_give_up():
-    usual, noisy, useless = (Drive(rows={"world:ground_speed_noise": noise}) for noise in (0.01, 0.03, 0.3))
-    assert noisy.friction.mean() < 0.95 * usual.friction.mean()
+def test_ground_speed_noise_lowers_the_estimate_and_then_causes_the_fallback():
+    nominal, noisy, useless = (Drive(rows={"world:ground_speed_noise": noise}) for noise in (0.01, 0.03, 0.3))
+    assert noisy.friction.mean() < 0.95 * nominal.friction.mean()
     assert useless.has_fallen_back()
 
 
-def test_a_stuck_wheel_speed_makes_it_fall_back():
+def test_a_stuck_wheel_speed_causes_the_fallback():
     assert Drive({"kind": "stuck", "start": "0.1 s"}, changes=["faults[0].value=0 rad/s"]).has_fallen_back()
 
 
 @pytest.mark.parametrize("stuck_at", ["0 m/s", "0.3 m/s", "1 m/s"])
-def test_a_stuck_ground_speed_makes_it_fall_back(stuck_at):
+def test_a_stuck_ground_speed_causes_the_fallback(stuck_at):
     stuck = [
         f"inputs.stuck={{points: [[0 s, {stuck_at}], [1 s, {stuck_at}]]}}",
         "policy.connect.ground_speed=inputs.stuck",
@@ -92,20 +92,20 @@ def test_a_stuck_ground_speed_makes_it_fall_back(stuck_at):
     assert Drive(changes=stuck).has_fallen_back()
 
 
-def test_it_is_blind_to_a_floor_that_it_has_not_launched_on():
+def test_a_change_of_floor_after_the_launch_is_not_detected():
     dry = {"world:wetness": 0}
-    usual, oily = Drive(rows=dry), Drive(rows=dry | {"world:crossing_friction": 0.1})
+    nominal, oily = Drive(rows=dry), Drive(rows=dry | {"world:crossing_friction": 0.1})
     oily.instance.run(150)
     assert (lanes_of(oily.instance, "world.friction") == 0.1).all()
-    assert oily.measured.all() and (oily.friction == usual.friction).all()
+    assert oily.measured.all() and (oily.friction == nominal.friction).all()
 
 
-def test_it_is_blind_to_a_link_that_slows_after_the_launch():
+def test_link_delay_that_starts_after_the_launch_is_not_detected():
     drive = Drive({"kind": "delay", "direction": "command", "delay": "60 ms", "start": "1 s"})
     assert drive.measured.all() and (drive.latency == Drive().latency).all()
 
 
-def test_it_is_blind_to_the_detectors_latency_and_can_violate_for_that():
+def test_detector_latency_is_not_measured_and_can_cause_a_violation():
     def violations(latency_s):
         rows = {"world:actor_probability": 1, "world:arrival_distance": 1.1, "world:detector_latency": latency_s}
         drive = Drive(rows=rows)
@@ -116,7 +116,7 @@ def test_it_is_blind_to_the_detectors_latency_and_can_violate_for_that():
 
 
 @pytest.mark.slow
-def test_it_measures_through_an_emulated_drive(lab):
+def test_the_estimator_works_through_an_emulated_drive(lab):
     run = lab.run("crossing-encounter", "emulated-odrive", "lockstep", {"policy": POLICY})
     assert run.verdict == "pass"
     assert run["policy.measured"][100] == 1

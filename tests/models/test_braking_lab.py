@@ -1,3 +1,5 @@
+"""The braking lab against its closed-form solution, alone and in batches."""
+
 import math
 
 import numpy as np
@@ -42,24 +44,24 @@ def test_the_published_table(lab, friction, latency_s, nominal, coverage):
         assert clearance is None or final["world.clearance"] == pytest.approx(clearance, abs=0.004)
 
 
-def test_256_lanes_have_the_bits_of_one(lab):
+def test_a_batch_of_256_episodes_matches_single_runs_bit_for_bit(lab):
     draws = np.random.default_rng(0)
     friction, latency_s = draws.uniform(0.2, 0.8, 256), draws.uniform(0, 0.3, 256)
     friction[0], latency_s[0] = 0.42, 0.14
-    together = roll_out("braking-lab", 256, {"world:friction": friction, "world:latency": latency_s})
-    clearances = lanes_of(together, "world.clearance")
+    batch = roll_out("braking-lab", 256, {"world:friction": friction, "world:latency": latency_s})
+    clearances = lanes_of(batch, "world.clearance")
     assert clearances == pytest.approx(
         [closed_form(*pair, COVERAGE) for pair in zip(friction, latency_s, strict=True)], abs=6e-4
     )
-    assert 0 < lanes_of(together, "world.crashed").sum() < 256
+    assert 0 < lanes_of(batch, "world.crashed").sum() < 256
     for lane in range(256):
         alone = roll_out("braking-lab", 1, {"world:friction": friction[lane], "world:latency": latency_s[lane]})
         assert alone["world.clearance"] == clearances[lane]
     assert lab.run("braking-lab", "sim", None).result["final"]["world.clearance"] == clearances[0]
 
 
-def test_lanes_have_their_own_frames_and_draws(lab):
-    together = roll_out("lossy-link", 8, {})
-    assert len(set(lanes_of(together, "fault.packet_loss.applied"))) > 4
-    assert roll_out("lossy-link", 1, {"run:episode": 5})["wheel.position"] == lanes_of(together, "wheel.position")[5]
-    assert lab.run("lossy-link", "sim", None).result["final"]["wheel.position"] == together["wheel.position"]
+def test_each_episode_of_a_batch_has_its_own_frames_and_random_draws(lab):
+    batch = roll_out("lossy-link", 8, {})
+    assert len(set(lanes_of(batch, "fault.packet_loss.applied"))) > 4
+    assert roll_out("lossy-link", 1, {"run:episode": 5})["wheel.position"] == lanes_of(batch, "wheel.position")[5]
+    assert lab.run("lossy-link", "sim", None).result["final"]["wheel.position"] == batch["wheel.position"]

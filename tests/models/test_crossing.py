@@ -1,3 +1,5 @@
+"""The `shared_crossing` world and the `crossing` policy."""
+
 import numpy as np
 import pytest
 
@@ -5,7 +7,7 @@ from support.batches import batch_machine, lanes_of
 from twinrig.schema.rig import load_rig
 from twinrig.schema.scenario import load_scenario
 
-EVERYBODY = {"world:forklift_share": 0.3, "world:arrival": 3.0, "world:arrival_spread": 2.0}
+MIXED_ACTORS = {"world:forklift_share": 0.3, "world:arrival": 3.0, "world:arrival_spread": 2.0}
 
 
 def roll_out(lanes, rows, ticks=5001):
@@ -43,30 +45,30 @@ def test_a_skid_slows_the_chassis_at_the_limit_of_grip(lab, payload_kg, wetness,
 
 
 @pytest.mark.parametrize("latency_s", [0, 0.003, 0.062, 0.141, 0.5])
-def test_the_tyre_feels_the_wheel_a_latency_later(lab, latency_s):
+def test_the_tyre_follows_the_wheel_after_the_latency(lab, latency_s):
     run = cross(lab, world__latency=f"{latency_s} s", world__actor_probability=0)
     expected = np.interp(run["time"] - latency_s, run["time"], 0.025 * run["wheel.velocity"])
     assert run["world.speed"] + run["world.slip_speed"] == pytest.approx(expected, abs=1e-9 + 0.01 * latency_s)
 
 
-def test_an_empty_crossing_costs_the_kinetic_energy_and_the_rolling(lab):
+def test_energy_on_an_empty_crossing_is_kinetic_energy_plus_rolling_loss(lab):
     final = cross(lab, world__actor_probability=0, world__peak_slip="0.1 %").result["final"]
     assert final["world.travel_time"] == pytest.approx(5 / 1.2 + 1.2 / (2 * 0.8) + 0.1, abs=0.02)
     assert final["world.energy"] == pytest.approx(0.5 * 180 * 1.2**2 + 0.015 * 180 * 9.81 * 5, rel=0.03)
 
 
-def test_the_detector_is_late_noisy_and_misses_as_stated(lab):
+def test_the_detector_has_the_configured_latency_noise_and_miss_rate(lab):
     run = cross(lab, world__person_speed="0.5 m/s", world__speed_spread=0, world__detector_period="4 ms")
     gap, detected, shown = (run[f"world.{name}"][::2] for name in ("actor_gap", "detected", "detected_gap"))
-    then = gap + 0.5 * 0.15
-    in_view = then >= -1.3
+    earlier_gap = gap + 0.5 * 0.15
+    in_view = earlier_gap >= -1.3
     assert not detected[~in_view].any()
     assert detected[in_view].mean() == pytest.approx(0.9, abs=0.03)
-    error = (shown - then)[detected == 1]
+    error = (shown - earlier_gap)[detected == 1]
     assert (error.mean(), error.std()) == pytest.approx((0, 0.05), abs=0.005)
 
 
-def test_a_blind_robot_collides(lab):
+def test_a_robot_that_detects_nothing_collides(lab):
     changes = {"world__arrival": "3.1 s", "world__arrival_spread": "0 s", "world__speed_spread": 0}
     run = cross(lab, world__miss_probability=1, **changes)
     final = run.result["final"]
@@ -86,16 +88,16 @@ def test_false_alarms_cause_needless_stops():
     assert not stops[:16].any() and stops[16:].sum() > 4
 
 
-def test_actors_are_drawn_as_stated_and_by_the_stream():
-    rows = EVERYBODY | {"world:actor_probability": 0.7}
+def test_actors_are_drawn_with_the_configured_probabilities_from_the_stream():
+    rows = MIXED_ACTORS | {"world:actor_probability": 0.7}
     actors = [lanes_of(roll_out(1000, rows | {"world:stream": stream}, ticks=5), "world.actor") for stream in (1, 2)]
     assert np.bincount(actors[0].astype(int)) / 1000 == pytest.approx([0.3, 0.49, 0.21], abs=0.05)
     assert (actors[0] != actors[1]).mean() > 0.5
 
 
-def test_a_hard_world_breaks_a_fast_approach_and_a_slow_one_mends_it():
+def test_a_fast_approach_fails_in_a_hard_world_and_a_slow_one_passes():
     def violations(speed, rows):
-        """Among fast forklifts that arrive at about the time when the robot would."""
+        """Count the violations with fast forklifts that arrive at about the same time as the robot."""
         arrival_s = 2.9 / speed + speed / (2 * 0.8) + np.linspace(-0.5, 1, 64)
         forklifts = {"world:forklift_share": 1, "world:forklift_speed": 2.4, "world:arrival": arrival_s}
         certain = {f"world:{key}": 0 for key in ("arrival_spread", "speed_spread", "miss_probability")}
@@ -108,10 +110,10 @@ def test_a_hard_world_breaks_a_fast_approach_and_a_slow_one_mends_it():
     assert violations(0.4, hard) == 0
 
 
-def test_a_lane_has_the_bits_of_the_same_episode_alone():
+def test_an_episode_in_a_batch_matches_a_single_run_bit_for_bit():
     latency_s = np.linspace(0.062, 0.141, 8)
-    together = roll_out(8, EVERYBODY | {"world:latency": latency_s})
-    alone = roll_out(1, EVERYBODY | {"world:latency": latency_s[5], "run:episode": 5})
+    batch = roll_out(8, MIXED_ACTORS | {"world:latency": latency_s})
+    alone = roll_out(1, MIXED_ACTORS | {"world:latency": latency_s[5], "run:episode": 5})
     for signal in ("world.least_clearance", "world.energy", "world.travel_time"):
-        assert alone[signal] == lanes_of(together, signal)[5]
-    assert len(set(lanes_of(together, "world.energy"))) == 8
+        assert alone[signal] == lanes_of(batch, signal)[5]
+    assert len(set(lanes_of(batch, "world.energy"))) == 8

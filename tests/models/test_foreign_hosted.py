@@ -66,7 +66,7 @@ def test_a_class_gets_its_parameters_and_is_fresh_in_each_run(lab):
         run = lab.run(scenario, "sim", None)
         assert run.verdict == "pass", run.reasons
         assert list(np.unique(run["policy.calls"])[-100:]) == list(range(2, 202, 2))
-        # Where the policy's torque meets the twin's friction.
+        # The speed at which the policy's torque equals the twin's friction.
         assert run["wheel.velocity"][-1] == pytest.approx((0.008 * 10 * np.pi - 0.01) / 0.0082, abs=0.01)
     start = design_of(lab, policy).hosted
     assert start().step([0.0], 0.0) == start().step([0.0], 0.0) == pytest.approx([0.08 * np.pi, 2])
@@ -81,14 +81,14 @@ def test_a_function_gets_parameters_as_keywords_and_may_return_a_bare_number(lab
 @pytest.mark.parametrize(
     ("answer", "words"),
     [
-        ("{'torqe': 0}", "policy returned no torque; it returned torqe"),
-        ("{'torque': '0.1'}", "policy returned '0.1' for torque, which is not a number"),
-        ("None", "policy returned None for torque"),
-        ("inputs.sped", "sped is not among the policy's `reads`. Did you mean speed?"),
+        ("{'torqe': 0}", "no torque; it returned torqe"),
+        ("{'torque': '0.1'}", "'0.1' for torque"),
+        ("None", "None for torque"),
+        ("inputs.sped", "Did you mean speed?"),
         ("1 / 0", "division by zero"),
     ],
 )
-def test_a_bad_answer_aborts_and_says_why(lab, answer, words):
+def test_a_bad_return_value_aborts_with_a_reason(lab, answer, words):
     run = simulate(lab, python(lab, f"def policy(inputs, time_s):\n    return {answer}"))
     assert run.verdict == "aborted"
     assert words in run.reasons[0]
@@ -98,7 +98,7 @@ def test_a_bad_answer_aborts_and_says_why(lab, answer, words):
     ("text", "keys", "words"),
     [
         ("def polcy(inputs, time_s): ...", {}, "Did you mean polcy?"),
-        ("def policy(inputs): ...", {}, "the call policy(inputs, time_s), which fails: too many positional"),
+        ("def policy(inputs): ...", {}, "too many positional"),
         ("class policy: ...", {}, "lacks __call__"),
         (COUNTING + "policy = Hold", {"parameters": {"target": 1}}, "missing a required argument: 'gains'"),
         ("policy = print", {"parameters": {"gain": "3 bogus"}}, "policy.parameters.gain has the unit 'bogus'"),
@@ -111,7 +111,7 @@ def test_a_python_policy_is_checked_at_load(lab, text, keys, words):
     assert words in lab.refusal(policy=python(lab, text, **keys))
 
 
-def test_the_hash_covers_the_file_its_neighbours_and_listed_files(lab):
+def test_the_hash_covers_the_file_its_imports_and_listed_files(lab):
     files = {"gains.py": "from deeper import GAIN", "deeper.py": "GAIN = 0.0", "weights.bin": "", "unused.py": ""}
     files["mine.py"] = "import gains\ndef policy(inputs, time_s): return gains.GAIN"
     for name, text in files.items():
@@ -124,11 +124,11 @@ def test_the_hash_covers_the_file_its_neighbours_and_listed_files(lab):
 
 
 @pytest.mark.realtime
-def test_a_policy_that_sleeps_fails_on_age_while_the_tick_goes_on(lab):
+def test_a_policy_that_sleeps_fails_the_age_check_without_delaying_the_tick(lab):
     checks = [{"name": "fresh", "always": "wheel.command.age <= 25 ms"}]
     run = lab.run(lab.scenario(policy=python(lab, SLEEPY), checks=checks), ODRIVE, "emulated", LOOSE_TIMING)
     assert run.verdict == "fail", run.reasons
-    # Had a sleep held up the tick, no row would lie within it.
+    # If a sleep had blocked the tick, no rows would be recorded during it.
     rows_per_answer = np.unique(run["policy.answers"], return_counts=True)[1]
     assert np.median(rows_per_answer[9::10]) >= 10
     assert run["wheel.command.age"].max() >= 0.03
@@ -149,7 +149,7 @@ def test_the_late_policy_fails_in_real_time(lab):
 
 
 def linear(lab, weights, shape, **keys):
-    """A policy whose model flattens its input, and multiplies it by the weights."""
+    """Return the keys of a policy whose model flattens its input and multiplies it by the weights."""
     onnx = pytest.importorskip("onnx")
     pytest.importorskip("onnxruntime")
     make, floats = onnx.helper, onnx.TensorProto.FLOAT

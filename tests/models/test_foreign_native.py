@@ -81,7 +81,7 @@ def fmus(tmp_path_factory):
 
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
-    """The temporary folder of this process and its children."""
+    """Give this process and its children a temporary folder of their own."""
     folder = tmp_path / "scratch"
     folder.mkdir()
     monkeypatch.setenv("TMPDIR", str(folder))
@@ -162,7 +162,7 @@ def test_the_library_is_hashed(lab, library):
         ("TWINRIG_POLICY(1, 4, 3, 0);", "does not export twinrig_init"),
     ],
 )
-def test_a_library_that_does_not_fit_is_refused(lab, declaration, words):
+def test_a_library_that_does_not_match_the_scenario_is_refused(lab, declaration, words):
     source = lab.write("bad.c", f'#include "twinrig_policy.h"\n{declaration}\n')
     message = lab.refusal(policy=hold(build_policy(source, lab.folder / "bad.so")))
     assert "policy.library" in message
@@ -196,7 +196,7 @@ def test_a_failed_step_aborts_and_leaves_no_files(lab, fmus, version, scratch):
 
 
 @pytest.mark.parametrize("version", [2, 3])
-def test_an_fmu_that_does_not_initialise_says_why(lab, fmus, version, scratch):
+def test_an_fmu_that_fails_to_initialise_blocks_the_run_with_its_message(lab, fmus, version, scratch):
     run = twinrig.run(lab.scenario(world=cart(fmus[version], radius="-250 mm")), runs=lab.runs)
     assert run.verdict == "blocked"
     assert "could not be initialised: radius -0.25 is bad" in run.reasons[0]
@@ -216,7 +216,7 @@ def test_an_fmu_that_does_not_initialise_says_why(lab, fmus, version, scratch):
         ({"file": str(SOURCES / "cart.c")}, "cannot be read as an FMU"),
     ],
 )
-def test_keys_that_do_not_fit_the_fmu_are_refused(lab, fmus, changes, words):
+def test_keys_that_do_not_match_the_fmu_are_refused(lab, fmus, changes, words):
     assert words in lab.refusal(world=cart(fmus[3]) | changes)
 
 
@@ -233,7 +233,7 @@ def test_the_missing_extra_is_named(lab, fmus, monkeypatch):
     assert "twinrig[fmu]" in lab.refusal(world=cart(shutil.copy(fmus[2], lab.folder)))
 
 
-def test_the_engine_imports_little_for_them():
+def test_the_native_loaders_import_no_heavy_packages():
     modules = "twinrig.models.foreign.c_native, twinrig.models.foreign.fmu_native"
     script = f"import sys, {modules}; sys.exit(bool({{'numpy', 'fmpy', 'pydantic'}} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
@@ -246,5 +246,5 @@ def test_a_c_policy_and_an_fmu_on_an_emulated_rig(lab, library, fmus, scratch):
     assert np.median(run["wheel.velocity"][-100:]) == pytest.approx(200 * np.pi / 30, abs=4)
     turned = run["wheel.position"][-1] - run["wheel.position"][0]
     assert run["world.position"][-1] - 2 == pytest.approx(0.05 * turned, rel=0.25)
-    assert -run["world.countdown"] == pytest.approx(run["time"] / PERIOD_S)  # missed ticks are made up for
+    assert -run["world.countdown"] == pytest.approx(run["time"] / PERIOD_S)  # the FMU catches up on missed ticks
     wait_for(lambda: not list(scratch.glob("twinrig-fmu-*")), "the unpacked FMU is removed", 10)

@@ -1,3 +1,5 @@
+"""Gravity, end stops and flexible loads, against closed-form solutions."""
+
 import math
 
 import numpy as np
@@ -12,7 +14,7 @@ FORMS = pytest.mark.parametrize("form", ["sim", "lockstep"])
 
 
 def start(lab, form, torque=0.0, duration="1 s", emulator=None, **twin):
-    """The twin and the emulator's motor are the same frictionless load."""
+    """Start a run in which the twin and the emulator's motor are the same frictionless load."""
     changes = {f"axes.wheel.twin.{key}": value for key, value in (FRICTIONLESS | twin).items()}
     changes["axes.wheel.emulator"] = {"encoder_counts": 2**24, "heating": "0 K/s", **(emulator or {})}
     scenario = lab.scenario(policy=profile("torque", ("0 s", f"{torque} N*m")), duration=duration)
@@ -34,10 +36,10 @@ def spring(load_inertia, stiffness, damping=0.0):
 
 
 @pytest.mark.parametrize("load_inertia", [0, 6e-4])
-def test_a_pendulum_has_its_period_and_keeps_its_swing(lab, load_inertia):
+def test_a_pendulum_has_the_exact_period_and_keeps_its_amplitude(lab, load_inertia):
     load = spring(load_inertia, 1e4) if load_inertia else {}
     run = start(lab, "sim", duration="3 s", gravity_torque="0.05 N*m", gravity_angle="1 rad", **load).wait()
-    mean, geometric = 1.0, math.cos(0.5)  # the exact period is the small one over their arithmetic-geometric mean
+    mean, geometric = 1.0, math.cos(0.5)  # exact period = small-angle period / arithmetic-geometric mean of these
     for _ in range(5):
         mean, geometric = (mean + geometric) / 2, math.sqrt(mean * geometric)
     exact_s = math.tau * math.sqrt((INERTIA + load_inertia) / 0.05) / mean
@@ -120,6 +122,6 @@ def test_the_emulator_can_be_rigid_under_a_flexible_twin(lab):
         ({"stiffness": "1 N*m/rad"}, "twin.load_inertia is missing"),
     ],
 )
-def test_half_a_load_is_refused(lab, keys, words):
+def test_inconsistent_load_keys_are_refused(lab, keys, words):
     with pytest.raises(FileError, match=words):
         start(lab, "sim", **keys)

@@ -1,3 +1,5 @@
+"""The `neural` policy."""
+
 import json
 
 import numpy as np
@@ -19,7 +21,7 @@ NETWORK = {
 INPUTS = {"target": {"sine": {"amplitude": "30 rad/s", "frequency": "2 Hz"}}}
 
 
-def test_it_computes_the_documented_network_with_its_scaling(lab):
+def test_the_output_matches_the_documented_network_and_scaling(lab):
     run = lab.run(lab.scenario(policy=NETWORK, inputs=INPUTS), "sim", None)
     rpm = np.pi / 30
     seen = np.clip([(run["inputs.target"] - 50 * rpm) / (150 * rpm), run["wheel.seen.velocity"] / 5], -1, 1)
@@ -31,7 +33,7 @@ def test_it_computes_the_documented_network_with_its_scaling(lab):
     assert run["policy.spare"] == pytest.approx(0.25 + 0.25 * expected[1])
 
 
-def test_other_weights_are_another_policy_with_the_same_code(lab):
+def test_different_weights_change_the_fingerprint_but_not_the_code_hash(lab):
     first, second = (
         identify(
             load_scenario(lab.scenario(policy=NETWORK | {"weights": weights.tolist()}, inputs=INPUTS)).components[
@@ -46,12 +48,12 @@ def test_other_weights_are_another_policy_with_the_same_code(lab):
 @pytest.mark.parametrize(
     ("key", "value", "words"),
     [
-        ("weights", [1, 2], "policy.weights has 2 numbers, and a network of this shape has 17"),
+        ("weights", [1, 2], "policy.weights has 2 .* 17"),
         ("weights[0]", "nan", r"policy.weights\[0\]"),
         ("reads.speed", ["5 rad/s", "5 rad/s"], "policy.reads.speed must be .LOW, HIGH."),
-        ("reads.speed", ["0 m", "5 rad/s"], "in like units"),
+        ("reads.speed", ["0 m", "5 rad/s"], "policy.reads.speed .*same dimension"),
         ("reads.speed", ["0 m", "5 m"], "speed"),
-        ("writes", {"speed": [0, 1], "spare": [0, 1]}, "policy.writes.speed is the name of a read too"),
+        ("writes", {"speed": [0, 1], "spare": [0, 1]}, "policy.writes.speed .*`reads`"),
         ("hidden", 17, "policy.hidden"),
     ],
 )

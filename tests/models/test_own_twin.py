@@ -1,3 +1,5 @@
+"""A twin that a user defines with `@twinrig.twin`."""
+
 import numpy as np
 import pytest
 
@@ -40,13 +42,13 @@ def spin_up(time_s):
 
 
 @pytest.mark.parametrize("delay_s", [0, 0.02])
-def test_it_is_the_plant_on_sim(lab, delay_s):
+def test_a_users_twin_is_the_plant_in_simulation(lab, delay_s):
     run = run_fan(lab, delay=f"{delay_s} s")
     assert run["wheel.velocity"] == pytest.approx(spin_up(run["time"] - delay_s), abs=0.06)
     assert run["wheel.twin.air_power"] == pytest.approx(1e-4 * run["wheel.velocity"] ** 3, abs=0.006)
 
 
-def test_it_predicts_an_emulated_drive_and_restarts_at_its_horizon(lab):
+def test_a_users_twin_predicts_an_emulated_drive_and_is_reset_at_its_horizon(lab):
     short, long = (run_fan(lab, "lockstep", horizon=horizon) for horizon in ("10 ms", "200 ms"))
     assert short["wheel.twin.velocity"] == pytest.approx(spin_up(short["time"]), abs=0.06)
     errors = [run.result["residuals"]["wheel.velocity"]["ahead_rmse"] for run in (short, long)]
@@ -66,7 +68,7 @@ def test_it_predicts_an_emulated_drive_and_restarts_at_its_horizon(lab):
         ("writes=MOTION, reads=DRIVE_INPUTS", "servo_torque()", "needs velocity_gain.*LoopGains"),
     ],
 )
-def test_a_twin_that_does_not_fit_is_refused_at_load(lab, arguments, body, words):
+def test_a_twin_with_the_wrong_interface_is_refused_at_load(lab, arguments, body, words):
     source = f"{FAN}\n@twinrig.twin({arguments})\ndef odd(drive, shaft, model, state, clock):\n    {body}\n"
     with pytest.raises(FileError, match=f"axes.wheel.twin.*{words}"):
         lab.session(form="sim", changes={"axes.wheel.twin": {"kind": f"{lab.write('odd.py', source)}:odd"}})

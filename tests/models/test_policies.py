@@ -28,7 +28,7 @@ def command(lab, rate="500 Hz", duration="1 s", **shape):
     ],
     ids=["step", "ramp", "sine", "chirp"],
 )
-def test_each_shape(lab, shape, expected):
+def test_each_waveform_matches_its_formula(lab, shape, expected):
     time_s, sent = command(lab, **shape)
     assert sent == pytest.approx(expected(time_s), abs=1e-9)
 
@@ -53,7 +53,7 @@ def test_a_prbs_is_of_maximal_length_and_repeats(lab):
     ],
     ids=["clean", "no-header", "german-spreadsheet", "utf-16-tabs"],
 )
-def test_csv_as_it_is_really_saved(lab, saved, keys):
+def test_csv_files_are_read_as_spreadsheets_save_them(lab, saved, keys):
     (lab.folder / "w.csv").write_bytes(saved)
     time_s, sent = command(lab, csv={"file": "w.csv", **keys})
     assert sent == pytest.approx(np.minimum(5 * time_s, 2.5))
@@ -75,7 +75,7 @@ def test_csv_as_it_is_really_saved(lab, saved, keys):
         ("t [s],w [rpm]\n0,0\n1,2,5\n", "more cells"),
     ],
 )
-def test_a_doubtful_csv_is_refused(lab, saved, words):
+def test_an_ambiguous_or_damaged_csv_is_refused(lab, saved, words):
     lab.write("w.csv", saved)
     with pytest.raises(FileError, match=words):
         command(lab, csv={"file": "w.csv"})
@@ -84,7 +84,7 @@ def test_a_doubtful_csv_is_refused(lab, saved, words):
 PID = {"kind": "pid", "axis": "wheel", "controls": "velocity", "kp": "0.01 N*m*s/rad"}
 
 
-def test_a_p_controller_leaves_the_closed_forms_error_and_an_integral_removes_it(lab):
+def test_p_control_leaves_the_expected_steady_state_error_and_pi_control_removes_it(lab):
     proportional = lab.run(lab.scenario(policy=PID | {"setpoint": "20 rad/s"}), "sim", None)
     assert proportional["wheel.velocity"][-1] == pytest.approx((0.01 * 20 - 0.01) / (0.01 + 2e-4), rel=1e-4)
     keys = {"setpoint": "inputs.speed", "ki": "0.1 N*m/rad", "limit": "0.05 N*m"}
@@ -93,10 +93,10 @@ def test_a_p_controller_leaves_the_closed_forms_error_and_an_integral_removes_it
     )
     assert run["wheel.velocity"][-1] == pytest.approx(20, abs=0.02)
     assert run["wheel.command.torque"].max() == 0.05
-    assert run["wheel.velocity"].max() < 22  # wound up, it would overshoot far more
+    assert run["wheel.velocity"].max() < 22  # without anti-windup the overshoot would be much larger
 
 
-def test_the_derivative_opposes_the_measurement(lab):
+def test_the_derivative_term_acts_on_the_measurement(lab):
     keys = {"controls": "position", "setpoint": "1 rad", "kp": "0.2 N*m/rad", "kd": "0.02 N*m*s/rad"}
     run = lab.run(lab.scenario(policy=PID | keys), "sim", None)
     position = run["wheel.seen.position"]
@@ -108,12 +108,12 @@ def test_the_derivative_opposes_the_measurement(lab):
 @pytest.mark.parametrize(
     ("keys", "words"), [({"kp": "1 N*m/rad"}, "policy.kp"), ({"setpoint": "inputs.x"}, "not a signal")]
 )
-def test_pid_mistakes(lab, keys, words):
+def test_bad_pid_keys_are_refused(lab, keys, words):
     with pytest.raises(FileError, match=words):
         lab.session(lab.scenario(policy=PID | {"setpoint": "1 rad/s"} | keys))
 
 
-def test_what_could_never_act_is_refused_or_invalid(lab):
+def test_a_stimulus_or_fault_with_no_possible_effect_is_refused_or_invalid(lab):
     with pytest.raises(FileError, match="too fast"):
         command(lab, sine={"amplitude": "1 rad/s", "frequency": "250 Hz"})
     lab.write("w.csv", "t [ms],w [rpm]\n0,5\n")
@@ -126,4 +126,4 @@ def test_what_could_never_act_is_refused_or_invalid(lab):
         {"kind": "stuck", "signal": signal, "name": signal, "start": "0.5 s"} for signal in ("position", "velocity")
     ]
     run = lab.run(lab.scenario(policy=holding, faults=faults))
-    assert run.reason_codes == ["fault_no_effect"] and run.reasons[0].startswith("the fault position had no effect")
+    assert run.reason_codes == ["fault_no_effect"] and "fault position " in run.reasons[0]

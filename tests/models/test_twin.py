@@ -1,3 +1,5 @@
+"""The default twin, and how the emulator's motor differs from it."""
+
 import numpy as np
 import pytest
 
@@ -25,7 +27,7 @@ def test_friction_holds_the_shaft_exactly_still(lab):
     assert not push(lab, 0.0099)["wheel.position"].any()
 
 
-def test_on_sim_the_twin_is_the_axis_even_through_a_watchdog_trip(lab):
+def test_in_simulation_the_twin_equals_the_axis_even_through_a_watchdog_trip(lab):
     run = lab.run("lossy-link", form="sim", changes={"faults[0].probability": "100 %"})
     assert list(run["wheel.twin.velocity"]) == list(run["wheel.velocity"])
 
@@ -35,14 +37,14 @@ def test_the_twin_models_the_watchdog(lab):
     assert run["time"][np.flatnonzero(run["wheel.twin.torque"])[-1]] == pytest.approx(0.3, abs=0.006)
 
 
-def test_the_twin_never_reads_the_emulator_and_ahead_drifts_less(lab):
+def test_the_twin_is_independent_of_the_emulator_and_the_ahead_prediction_drifts_less(lab):
     light, heavy = (push(lab, 0.03, "lockstep", emulator__inertia=f"{value} kg*m^2") for value in (4e-4, 8e-4))
     assert list(light["wheel.twin.velocity"]) == list(heavy["wheel.twin.velocity"])
     residual = heavy.result["residuals"]["wheel.velocity"]
     assert residual["rmse"] > 3 * residual["ahead_rmse"] > 0
 
 
-def test_the_emulators_motor_has_what_the_twin_lacks(lab):
+def test_the_emulators_motor_has_effects_that_the_twin_does_not_model(lab):
     stuck = push(lab, 0.014, "lockstep")  # above Coulomb friction, and below breakaway
     assert abs(stuck["wheel.position"][-1]) < 1e-3 < stuck["wheel.twin.position"][-1]
     lagging = push(lab, 0.1, "lockstep", emulator__current_lag="20 ms")
@@ -62,7 +64,7 @@ def test_residuals_use_fresh_samples_only(lab):
     assert run.result["residuals"]["wheel.velocity"]["samples"] == 100
 
 
-def test_frames_take_their_time_on_the_wire(lab):
+def test_transfer_time_delays_frames_on_the_emulated_wire(lab):
     def lag_s(transfer_time):
         changes = {
             "links.can0.bitrate": 50000,
@@ -71,8 +73,8 @@ def test_frames_take_their_time_on_the_wire(lab):
         }
         changes |= {"axes.wheel.emulator.feedback_period": "0 s"}
         frames = lab.run(lab.scenario(rate="100 Hz"), changes=changes).frames.to_pylist()
-        asked = [f["time"] for f in frames if f["id"] == 0x74 and f["remote"] and f["time"] > 0]
-        answered = [f["time"] for f in frames if f["id"] == 0x74 and not f["remote"] and f["time"] > asked[0]]
-        return answered[0] - asked[0]
+        requests_s = [f["time"] for f in frames if f["id"] == 0x74 and f["remote"] and f["time"] > 0]
+        replies_s = [f["time"] for f in frames if f["id"] == 0x74 and not f["remote"] and f["time"] > requests_s[0]]
+        return replies_s[0] - requests_s[0]
 
     assert (lag_s(False), lag_s(True)) == (pytest.approx(0.01), pytest.approx(0.02))

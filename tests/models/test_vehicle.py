@@ -1,3 +1,5 @@
+"""The `differential_drive` world."""
+
 import numpy as np
 import pytest
 

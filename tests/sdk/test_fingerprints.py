@@ -1,4 +1,4 @@
-"""A fingerprint covers all that the user supplied and nothing of twinrig's. The compile cache never runs old code."""
+"""Fingerprints cover all of the user's code and none of twinrig's, and the compile cache never returns stale code."""
 
 import os
 import subprocess
@@ -52,12 +52,12 @@ def fingerprint(scenario):
         ),
     ],
 )
-def test_an_edited_helper_is_compiled_again_and_is_another_policy(lab, decorator):
+def test_an_edited_helper_is_recompiled_and_changes_the_fingerprint(lab, decorator):
     first, second = (command_and_fingerprint(lab, compiled_policy(lab, speed, decorator)) for speed in (5.0, 7.0))
     assert (first[0], second[0]) == (5.0, 7.0) and first[1] != second[1]
 
 
-def test_modules_of_one_name_in_two_folders_stay_apart(tmp_path):
+def test_modules_with_the_same_name_in_two_folders_are_not_confused(tmp_path):
     labs = [Lab(tmp_path / name) for name in ("one", "other")]
     for lab in labs:
         lab.folder.mkdir()
@@ -66,7 +66,7 @@ def test_modules_of_one_name_in_two_folders_stay_apart(tmp_path):
     assert "helpers" not in sys.modules
 
 
-def test_comments_layout_and_the_folder_leave_a_fingerprint_as_it_is(lab, tmp_path_factory):
+def test_comments_layout_and_the_folder_do_not_change_a_fingerprint(lab, tmp_path_factory):
     before, elsewhere = fingerprint(compiled_policy(lab)), Lab(tmp_path_factory.mktemp("elsewhere"))
     scenario = compiled_policy(elsewhere)
     elsewhere.write("mine.py", '"""A docstring."""\n# A comment.\n' + POLICY.replace("speed(1.0)", "speed(\n 1.0\n)"))
@@ -95,7 +95,7 @@ def test_a_fingerprint_depends_neither_on_twinrigs_code_nor_on_the_version_of_py
     ],
     ids=["on import", "while running", "for update", "in a thread"],
 )
-def test_a_file_that_a_python_policy_opens_is_part_of_it_and_is_kept(lab, text):
+def test_a_file_that_a_python_policy_opens_is_fingerprinted_and_stored(lab, text):
     lab.write("mine.py", f"import os\nTABLE = os.path.join(os.path.dirname(__file__), 'table.txt')\n{text}")
     found = []
     for speed in (5, 7):
@@ -105,7 +105,7 @@ def test_a_file_that_a_python_policy_opens_is_part_of_it_and_is_kept(lab, text):
     assert sorted(copy.read_text() for copy in lab.runs.rglob("*table.txt")) == ["5", "7"]
 
 
-def test_files_of_one_name_in_two_folders_cannot_be_swapped_unnoticed(lab):
+def test_swapping_two_files_with_the_same_name_changes_the_fingerprint(lab):
     lab.write("mine.py", "def policy(inputs, time_s):\n    return 0.0\n")
     scenario, found = lab.scenario(policy=HOSTED | {"files": ["left/gain.txt", "right/gain.txt"]}), set()
     for gains in ("12", "21"):
@@ -126,7 +126,7 @@ def test_a_module_that_is_imported_by_name_is_found_and_loaded_afresh(lab):
     assert [speed for speed, _ in found] == [5, 7] and found[0][1] != found[1][1]
 
 
-def test_the_external_weights_of_an_onnx_model_are_part_of_it_and_are_kept(lab):
+def test_the_external_weights_of_an_onnx_model_are_fingerprinted_and_stored(lab):
     onnx = pytest.importorskip("onnx")
     make, floats, found = onnx.helper, onnx.TensorProto.FLOAT, []
     policy = {key: HOSTED[key] for key in ("rate", "writes")} | {"kind": "onnx", "model": "net.onnx"}

@@ -1,4 +1,4 @@
-"""Runs one compiled block on its own, on frames or bytes that a test supplies."""
+"""Fixtures that run one compiled block alone, on frames or bytes that a test supplies."""
 
 import socket
 
@@ -10,8 +10,11 @@ from twinrig.loop.program import Program
 
 
 class BlockBench:
-    """`bench.step({"activity": 4}, [message])` sets inputs, fills the block's first queue, runs one tick, and returns
-    what is then in its last queue. `bench["velocity"]` reads an output."""
+    """A program with a single block.
+
+    `bench.step({"activity": 4}, [message])` sets inputs, fills the block's first queue, runs one tick, and returns the
+    contents of its last queue. `bench["velocity"]` reads an output.
+    """
 
     def __init__(self, block, parameters=None, tables=(), period_s=0.001):
         program = Program(round(period_s * 1e9))
@@ -41,7 +44,7 @@ class BlockBench:
         return self.instance.array(self._port, Port.dtype)
 
     def frames(self, queue=-1):
-        """As records, with their roles and axes."""
+        """Return a queue's frames as numpy records, which include their classes and axes."""
         count = int(self.instance.array(self._queues[queue], Queue.dtype)["count"])
         return self.instance.array(self._queues[queue], Frame.dtype, count, Queue.dtype.itemsize)
 
@@ -58,12 +61,12 @@ class BlockBench:
             for frame, message in zip(frames, messages, strict=True):
                 message.fill(frame)
         self.instance.run(1)
-        assert not self.instance["run:trip"], "the block raised, as when an index is out of bounds"
+        assert not self.instance["run:trip"], "the block raised an exception, for example for an index out of bounds"
         return [Message.from_frame(frame) for frame in self.frames()] if self._queues else []
 
 
 class FramingBench:
-    """One end of a link, on a socket whose other end the test holds."""
+    """One end of a link, on a socket pair whose other end belongs to the test."""
 
     def __init__(self, framing, state=(0, 0, 0, 0), datagrams=False):
         self.near, self.far = socket.socketpair(type=socket.SOCK_SEQPACKET if datagrams else socket.SOCK_STREAM)
@@ -78,7 +81,7 @@ class FramingBench:
         self.far.close()
 
     def receive(self, *chunks):
-        """The messages found in these bytes, which arrive a chunk in each tick."""
+        """Send one chunk of bytes in each tick, and return the messages that are unpacked."""
         found = []
         for chunk in chunks:
             if chunk:
@@ -87,7 +90,7 @@ class FramingBench:
         return found
 
     def transmit(self, *messages):
-        """The bytes that these messages become."""
+        """Return the bytes that these messages are packed into."""
         self.transmitter.step(messages=messages)
         try:
             return self.far.recv(2**16)

@@ -1,4 +1,4 @@
-/* A PI speed controller that also reports its own insides. */
+/* A PI speed controller that also reports its internal counters. */
 #include "twinrig_policy.h"
 
 enum { TARGET, KP, FAIL_AT };

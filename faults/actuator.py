@@ -80,10 +80,8 @@ def _limit_torque(
     if command.mode != Mode.TORQUE:
         # The drive closes the loop, so lower its own torque limit. That counts only once it has been sent.
         command.torque_limit = torque_nm
-        active_limit_nm, is_saturated = (
-            inputs.sent_torque_limit,
-            max(reported_nm, state.mean_nm) >= _NEAR_LIMIT * torque_nm,
-        )
+        active_limit_nm = inputs.sent_torque_limit
+        is_saturated = max(reported_nm, state.mean_nm) >= _NEAR_LIMIT * torque_nm
     if active_limit_nm <= torque_nm * (1 + _LIMIT_ROUNDING) + 1e-9:
         # A limit well below this fault's was set by another fault, and does not count as this one's level.
         lowest_nm = active_limit_nm if active_limit_nm >= torque_nm * (1 - _LIMIT_ROUNDING) else torque_nm

@@ -12,7 +12,7 @@ from twinrig.graph.build import RunGraph
 from twinrig.ledger.append import ledger_of
 from twinrig.ledger.authority_level import standing_of, withdraw
 from twinrig.ledger.store import Ledger
-from twinrig.loop.machine import Instance
+from twinrig.loop.instance import Instance
 from twinrig.record.events import ActionDone, AuthorityChecked, AuthorityLevelRead, AuthorityWithdrawn, DeviceIdentified
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.command import ActionOutcome, RunningAction

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from twinrig.graph.build import RunGraph
-from twinrig.loop.machine import Instance
+from twinrig.loop.instance import Instance
 from twinrig.record.events import PlaceAcquired
 from twinrig.record.writer import RunWriter
 from twinrig.runner.executors.ports import Ports, controller_links, examine_adapter

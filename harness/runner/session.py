@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from twinrig.analysis.run import Run
 from twinrig.config.document import suggest
 from twinrig.graph.build import RunGraph
+from twinrig.loop.instance import Instance
 from twinrig.loop.jit.cache import Progress
 from twinrig.loop.layout import Phase
-from twinrig.loop.machine import Instance
 from twinrig.record.events import Event
 from twinrig.runner.compilation import compile_run
 from twinrig.runner.executors.base import Executor

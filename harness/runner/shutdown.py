@@ -13,8 +13,8 @@ from twinrig.config.units import show
 from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.faults.wiring import fault_row
 from twinrig.graph.pipeline import GraphIndex
+from twinrig.loop.instance import CompiledProgram, Instance
 from twinrig.loop.io.stream import COUNTERS, Port
-from twinrig.loop.machine import CompiledProgram, Instance
 from twinrig.record.events import (
     ActionDone,
     EmulatorTiming,

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from twinrig.graph.build import RunGraph
+from twinrig.loop.instance import Instance
 from twinrig.loop.io.frames import FRAME_BYTES
 from twinrig.loop.layout import Phase, Sample
-from twinrig.loop.machine import Instance
 from twinrig.loop.procedure import Procedure, Result
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.command import RunningAction

@@ -9,8 +9,8 @@ import numpy as np
 
 from twinrig.config.user_code import UserCode, is_twinrigs
 from twinrig.graph.build import RunGraph
+from twinrig.loop.instance import Instance, Memory
 from twinrig.loop.layout import Values
-from twinrig.loop.machine import Instance, Memory
 from twinrig.models.policies.mailbox import Slot
 from twinrig.record.events import FilesOpened
 from twinrig.record.writer import RunWriter

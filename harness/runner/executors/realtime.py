@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from twinrig.graph.axis.stop_sequence import StopOutcome
 from twinrig.graph.pipeline import GraphIndex
+from twinrig.loop.instance import Instance
 from twinrig.loop.layout import Phase, Trip
-from twinrig.loop.machine import Instance
 from twinrig.loop.procedure import Procedure, Result
 from twinrig.loop.tick import FOREVER
 from twinrig.record.events import EmulatorTiming, EngineLaunched

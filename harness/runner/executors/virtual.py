@@ -2,8 +2,8 @@
 
 import threading
 
+from twinrig.loop.instance import Instance
 from twinrig.loop.layout import Phase
-from twinrig.loop.machine import Instance
 from twinrig.loop.natives import NativeError
 from twinrig.runner.executors.base import Executor
 from twinrig.runner.executors.standby import stops_of

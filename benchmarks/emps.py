@@ -28,7 +28,6 @@ from twinrig.calibration.predictor import CalibratedTwin, load_belief
 from twinrig.calibration.rollout import Rollouts
 from twinrig.calibration.twin_file import CalibrationConfig, load_specification
 from twinrig.calibration.validation import validate
-from twinrig.util.documents import write_stored
 from twinrig.util.tables import aligned
 
 ROOT = Path(__file__).parents[1]
@@ -86,7 +85,7 @@ def calibrated(
 ) -> CalibratedTwin:
     """`keys` stand for keys of the twin file."""
     changed = dataclasses.replace(specification, keys=specification.keys.model_copy(update=keys))
-    return load_belief(write_stored(folder / "posterior.json", calibrate(changed, [data], folder, form=form)))
+    return load_belief(calibrate(changed, [data], folder, form=form).write(folder / "posterior.json"))
 
 
 def _scores(numbers: Mapping[str, float], model: Model, validation: Recording) -> list[str]:
@@ -109,15 +108,15 @@ def figures(data: Path, folder: Path) -> Iterator[str]:
     for form, keys in (("given", {}), ("best", {}), (steadiest, {"horizon": horizon_s})):
         began_s = time.monotonic()
         stored = calibrated(specification, estimation, folder, form, **keys)
-        content, took_s = stored.content, time.monotonic() - began_s
+        content, took_s = stored.posterior.content, time.monotonic() - began_s
         name = f"{content['form']}, {content['diagnostics']['fit_horizon_s']:g} s"
         state = "converged" if content["diagnostics"]["converged"] else "NOT CONVERGED"
         yield f"\n{name}: calibrated in {took_s:.0f} s, {state}"
         for parameter, about in content["parameters"].items():
             yield f"  {parameter} {about['median']:.4g} ({about['low']:.4g} to {about['high']:.4g}) {about['unit']}"
-        result = validate(stored, [validation])
+        result = validate(stored, [validation]).to_json()
         held = [f"{result['signals']['position']['coverage']:.1%}", "pass" if result["passed"] else "fail"]
-        rows.append([name, *_scores(content["model"]["parameters"], stored.belief.model, validation), *held])
+        rows.append([name, *_scores(content["model"]["parameters"], stored.model, validation), *held])
     yield "\nOn validation.csv (imported). The best published open-loop RMSE that we know is dynoNet's 2.64 mm."
     header = ["", "force error", "open loop, from rest", "from the measured speed", "95% band holds", "validation"]
     yield from aligned([header, *rows])

@@ -1,1 +1,1 @@
-"""Calibrating a twin to recordings, validating it, and tracking its parameters."""
+"""System identification of a twin: Bayesian calibration, validation, parameter tracking and experiment design."""

@@ -1,12 +1,11 @@
-"""What a machine was told and what it did, on an even grid of time."""
+"""A recording: the inputs and measured outputs of one axis, on a uniform time grid."""
 
 import dataclasses
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -14,18 +13,20 @@ from numpy.typing import NDArray
 from scipy.signal import savgol_filter
 
 from twinrig.calibration.model import Floats
+from twinrig.config.units import DisplayUnit
 from twinrig.loop.axis import Mode
+from twinrig.record.analyses.posterior import RecordingInfo
 from twinrig.release.gate.answer import SOURCES
 
 MIN_ROWS = 40
-_SMOOTHED_ROWS = 9
-_DOUBT = 7.0  # steps of the noise: three of its deviations, if it is correlated by 0.9
-_MARK_ROWS, _MARKS_KEPT = 48, 200
+_SMOOTHING_ROWS = 9
+_NOISE_BOUND = 7.0  # in noise increments: three standard deviations of noise with an autocorrelation of 0.9
+_FINGERPRINT_ROWS, _STORED_FINGERPRINTS = 48, 200
 
 
 @dataclass(frozen=True)
 class Recording:
-    """Row k of `measured` follows from the inputs up to row k - 1."""
+    """Inputs and measurements. Row k of `measured` is the response to the inputs up to row k - 1."""
 
     name: str
     sha256: str
@@ -33,19 +34,20 @@ class Recording:
     date: str
     period_s: float
     time_s: Floats
-    inputs: dict[str, Floats]  # all that a drive gives a twin
-    measured: dict[str, Floats]  # NaN where there is no fresh sample
-    starts: NDArray[np.intp]  # the first row, and each that follows a gap
-    signals: tuple[str, ...]  # those of `measured` that are compared with the twin
+    inputs: dict[str, Floats]  # one column for each of DRIVE_INPUTS
+    measured: dict[str, Floats]  # NaN where there is no new sample
+    segment_starts: NDArray[np.intp]  # the first row, and each row that follows a gap
+    signals: tuple[str, ...]  # the measured signals that the twin is fitted to
     notes: tuple[str, ...] = ()
-    stated: Mapping[str, float] = field(default_factory=dict)  # the drive's loop gains and delay, by a run's own rig
+    rig_parameters: Mapping[str, float] = field(default_factory=dict)  # loop gains and delay, from a run's rig
     axis: str | None = None  # a log may name none
+    display_units: Mapping[str, DisplayUnit] = field(default_factory=dict)  # of a log's measured signals
 
     @classmethod
     def of_arrays(
         cls, name: str, period_s: float, time_s: Floats, inputs: dict[str, Floats], measured: dict[str, Floats]
     ) -> "Recording":
-        """One stretch that comes from no file, and so is never named among a document's data."""
+        """Build a recording of one segment. It has no file, so it must not be listed in a stored result."""
         return cls(name, "", "", "", period_s, time_s, inputs, measured, np.zeros(1, np.intp), tuple(measured))
 
     @property
@@ -53,87 +55,92 @@ class Recording:
         return len(self.time_s)
 
     @property
-    def stretches(self) -> list[slice]:
-        return [slice(*ends) for ends in zip(self.starts, [*self.starts[1:], self.rows], strict=True)]
+    def segments(self) -> list[slice]:
+        """The row ranges between gaps."""
+        return [slice(*ends) for ends in zip(self.segment_starts, [*self.segment_starts[1:], self.rows], strict=True)]
 
     @property
-    def closes_loop(self) -> bool:
+    def is_closed_loop(self) -> bool:
+        """Whether the drive runs its own velocity or position loop at any time."""
         return bool(np.isin(self.inputs["mode"], (Mode.VELOCITY, Mode.POSITION)).any())
 
-    def still_errors(self, signal: str, horizon_s: float = math.inf) -> Floats:
-        """Those of a twin that never moves, and takes up the position so often."""
-        known = np.isfinite(self.measured[signal])
-        values, spans = self.measured[signal][known], (self.time_s[known] - self.time_s[0]) // horizon_s
+    def standstill_residuals(self, signal: str, horizon_s: float = math.inf) -> Floats:
+        """Return the residuals of a model that predicts no motion, and resets its position every `horizon_s`."""
+        sampled = np.isfinite(self.measured[signal])
+        values, horizons = self.measured[signal][sampled], (self.time_s[sampled] - self.time_s[0]) // horizon_s
         if signal != "position":
             return values
-        _, firsts, span_of = np.unique(spans, return_index=True, return_inverse=True)
-        return np.asarray(values - values[firsts][span_of])
+        _, firsts, horizon_of = np.unique(horizons, return_index=True, return_inverse=True)
+        return np.asarray(values - values[firsts][horizon_of])
 
-    def start_doubts(self, rows: slice) -> Floats:
-        """How far the noise there may have put the position and velocity that begin a stretch."""
-        position, velocity = (self._roughness(signal, rows) for signal in ("position", "velocity"))
+    def initial_state_bounds(self, rows: slice) -> Floats:
+        """Return the largest errors that noise could cause in the position and velocity at the start of `rows`."""
+        position, velocity = (self._noise_increment(signal, rows) for signal in ("position", "velocity"))
         velocity = velocity if "velocity" in self.measured else position / self.period_s
-        return np.array([_DOUBT * position, _DOUBT * velocity])
+        return np.array([_NOISE_BOUND * position, _NOISE_BOUND * velocity])
 
     def _samples(self, signal: str, rows: slice) -> Floats:
         return self.measured[signal][rows] if signal in self.measured else np.array([])
 
-    def _roughness(self, signal: str, rows: slice) -> float:
-        """The deviation of the noise's steps, from third differences, which smooth motion hardly adds to."""
+    def _noise_increment(self, signal: str, rows: slice) -> float:
+        """Estimate the standard deviation of the noise increments. Third differences remove smooth motion."""
         values = self._samples(signal, rows)
-        jerks = np.diff(values[np.isfinite(values)][:MIN_ROWS], 3)
-        return math.sqrt(np.mean(jerks**2) / 6) if len(jerks) else 0.0
+        differences = np.diff(values[np.isfinite(values)][:MIN_ROWS], 3)
+        return math.sqrt(np.mean(differences**2) / 6) if len(differences) else 0.0
 
     @cached_property
     def motion(self) -> Floats:
-        """Position and velocity in each row, for a twin to start from. NaN if nothing measured tells of it."""
+        """The smoothed position and velocity in each row, to initialise a twin from. NaN where unknown."""
         motion = np.full((self.rows, 2), np.nan)
-        for rows in self.stretches:
-            position, velocity = (self._filled(signal, rows) for signal in ("position", "velocity"))
+        for rows in self.segments:
+            position, velocity = (self._interpolate(signal, rows) for signal in ("position", "velocity"))
             if position is not None:
-                motion[rows, 0] = _smoothed(position, 0)
-                motion[rows, 1] = _smoothed(position, 1) / self.period_s
+                motion[rows, 0] = _smooth(position, 0)
+                motion[rows, 1] = _smooth(position, 1) / self.period_s
             if velocity is not None:
-                motion[rows, 1] = _smoothed(velocity, 0)
-        motion[self.starts] = np.nan_to_num(motion[self.starts])
+                motion[rows, 1] = _smooth(velocity, 0)
+        motion[self.segment_starts] = np.nan_to_num(motion[self.segment_starts])
         return motion
 
-    def _filled(self, signal: str, rows: slice) -> Floats | None:
+    def _interpolate(self, signal: str, rows: slice) -> Floats | None:
         values = self._samples(signal, rows)
-        known = np.flatnonzero(np.isfinite(values))
-        return np.interp(np.arange(len(values)), known, values[known]) if len(known) else None
+        sampled = np.flatnonzero(np.isfinite(values))
+        return np.interp(np.arange(len(values)), sampled, values[sampled]) if len(sampled) else None
 
-    def scored_only(self, rows: slice) -> "Recording":
-        """The same manoeuvre, with no samples outside those rows."""
+    def with_samples_only_in(self, rows: slice) -> "Recording":
+        """Return a copy with all the inputs, and no measurements outside `rows`."""
         measured = {signal: np.full(self.rows, np.nan) for signal in self.measured}
         for signal, values in measured.items():
             values[rows] = self.measured[signal][rows]
         return dataclasses.replace(self, measured=measured)
 
     def first(self, rows: int) -> "Recording":
-        inputs, measured = (
-            {name: values[:rows] for name, values in part.items()} for part in (self.inputs, self.measured)
+        """Return a copy that ends after that many rows."""
+        return dataclasses.replace(
+            self,
+            time_s=self.time_s[:rows],
+            inputs={name: values[:rows] for name, values in self.inputs.items()},
+            measured={name: values[:rows] for name, values in self.measured.items()},
+            segment_starts=self.segment_starts[self.segment_starts < rows],
         )
-        starts = self.starts[self.starts < rows]
-        return dataclasses.replace(self, time_s=self.time_s[:rows], inputs=inputs, measured=measured, starts=starts)
 
     @cached_property
-    def _marks(self) -> NDArray[np.uint64]:
-        """Hashes of how the samples rise and fall, which survive a change of units, a cut or a new file format."""
-        marks = [np.array([], np.uint64)]
-        # A torque that only echoes its command is the same whenever the manoeuvre is.
+    def _fingerprints(self) -> NDArray[np.uint64]:
+        """Hashes of the rise-and-fall pattern in each window. They survive cuts, unit changes and format changes."""
+        hashes = [np.array([], np.uint64)]
+        # A torque that only echoes its command is identical in every run of the same excitation.
         for values in (values for name, values in self.measured.items() if name != "torque" or name in self.signals):
             steps = np.diff(values[np.isfinite(values)])
-            if len(steps) > _MARK_ROWS:
+            if len(steps) > _FINGERPRINT_ROWS:
                 sizes = np.abs(steps)
                 shape = (steps[1:] > 0) + 2 * (sizes[1:] > 1.001 * sizes[:-1]) + 4 * (sizes[1:] < 0.999 * sizes[:-1])
-                # A smooth or repeating stretch looks the same in any recording, so only an irregular one counts.
-                unlike = [np.append(np.zeros(lag, bool), shape[lag:] != shape[:-lag]) for lag in range(1, 7)]
-                changes = [sliding_window_view(lagged, _MARK_ROWS).sum(axis=1) for lagged in unlike]
-                windows = sliding_window_view(shape.astype(np.uint64), _MARK_ROWS)
-                salts = np.frombuffer(hashlib.shake_128(b"marks").digest(8 * _MARK_ROWS), np.uint64)
-                marks.append((windows @ salts)[np.min(changes, axis=0) >= _MARK_ROWS // 3] >> np.uint64(12))
-        return np.unique(np.concatenate(marks))
+                # Smooth or periodic windows look the same in any recording, so only irregular ones are used.
+                differs = [np.append(np.zeros(lag, bool), shape[lag:] != shape[:-lag]) for lag in range(1, 7)]
+                changes = [sliding_window_view(lagged, _FINGERPRINT_ROWS).sum(axis=1) for lagged in differs]
+                windows = sliding_window_view(shape.astype(np.uint64), _FINGERPRINT_ROWS)
+                salts = np.frombuffer(hashlib.shake_128(b"marks").digest(8 * _FINGERPRINT_ROWS), np.uint64)
+                hashes.append((windows @ salts)[np.min(changes, axis=0) >= _FINGERPRINT_ROWS // 3] >> np.uint64(12))
+        return np.unique(np.concatenate(hashes))
 
     @cached_property
     def content_hash(self) -> str:
@@ -142,25 +149,35 @@ class Recording:
             digest.update(np.nan_to_num(self.measured[signal]).astype(np.float32).tobytes())
         return digest.hexdigest()
 
-    def described(self) -> dict[str, Any]:
-        facts = {"name": self.name, "sha256": self.sha256, "source": self.source, "date": self.date, "rows": self.rows}
-        facts |= {"duration_s": self.rows * self.period_s, "notes": self.notes, "content_sha256": self.content_hash}
-        return facts | {"axis": self.axis, "marks": self._marks[:_MARKS_KEPT].tolist()}
+    @property
+    def info(self) -> RecordingInfo:
+        return RecordingInfo.of(
+            name=self.name,
+            sha256=self.sha256,
+            source=self.source,
+            date=self.date,
+            rows=self.rows,
+            duration_s=self.rows * self.period_s,
+            notes=self.notes,
+            content_sha256=self.content_hash,
+            axis=self.axis,
+            fingerprints=self._fingerprints[:_STORED_FINGERPRINTS],
+        )
 
-    def shares_samples_with(self, described: Mapping[str, Any]) -> bool:
-        if self.sha256 == described["sha256"] or self.content_hash == described["content_sha256"]:
+    def shares_samples_with(self, other: RecordingInfo) -> bool:
+        if self.sha256 == other.sha256 or self.content_hash == other.content_sha256:
             return True
-        theirs = np.array(described["marks"], np.uint64)
-        comparable = self._marks[self._marks <= theirs.max(initial=0)]
-        shared = len(np.intersect1d(comparable, theirs))
-        return shared >= max(3, 0.2 * min(len(comparable), len(theirs)))
+        stored = np.array(other.fingerprints, np.uint64)
+        comparable = self._fingerprints[self._fingerprints <= stored.max(initial=0)]  # only the smallest are stored
+        shared = len(np.intersect1d(comparable, stored))
+        return shared >= max(3, 0.2 * min(len(comparable), len(stored)))
 
 
-def _smoothed(values: Floats, derivative: int) -> Floats:
-    if len(values) < _SMOOTHED_ROWS:
+def _smooth(values: Floats, derivative: int) -> Floats:
+    if len(values) < _SMOOTHING_ROWS:
         return values if not derivative else np.gradient(values) if len(values) > 1 else 0 * values
-    return np.asarray(savgol_filter(values, _SMOOTHED_ROWS, 2, derivative))
+    return np.asarray(savgol_filter(values, _SMOOTHING_ROWS, 2, derivative))
 
 
-def weakest_source(recordings: list[Recording]) -> str:
+def weakest_source(recordings: Sequence[Recording]) -> str:
     return min((recording.source for recording in recordings), key=SOURCES.index)

@@ -1,53 +1,111 @@
-"""A twin file, loaded: its model forms, and how to read recordings for them."""
+"""The twin file: the model to fit, its priors and alternatives, how to read the data, and the tolerances."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
 
-from twinrig.calibration.loaders import Reading, reading_from
+from pydantic import Field, model_validator
+
+from twinrig.calibration.loaders import INPUT_COLUMNS, factor_to_si
 from twinrig.calibration.model import Model, load_model
-from twinrig.calibration.schema import TwinConfig
-from twinrig.config.document import Document
+from twinrig.config.document import Document, suggest
+from twinrig.config.fields import AnyQuantity, Config, Duration, ExistingFile, FileVersion, Fraction, Identifier, Label
+from twinrig.config.registry import shipped
+from twinrig.config.units import DisplayUnit
+from twinrig.config.yaml_tree import locate
 from twinrig.models.servo import MOTION
+from twinrig.record.analyses.posterior import ColumnMapping, ReadOptions
+from twinrig.schema.distribution import DistributionConfig
 from twinrig.util.errors import ConfigError, KeyPath
 
-OWN_FORM = "given"
+GIVEN_FORM = "given"  # the model form under the file's own `model` and `priors`
+_COLUMNS = ("time", *INPUT_COLUMNS, *MOTION)
+_Value = TypeVar("_Value")
+
+
+class ColumnConfig(Config):
+    """A column of a log. Its name alone is short for `{column: NAME}`."""
+
+    column: str
+    unit: str | None = None
+    scale: AnyQuantity | None = None  # converts the column to the signal, such as 35 N/V
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, given: Any) -> Any:
+        return {"column": given} if isinstance(given, str) else given
+
+
+class DecodeConfig(Config):
+    dbc: ExistingFile | None = None
+    rig: str | None = None
+
+
+class ErrorLimitsConfig(Config):
+    rmse: AnyQuantity | None = None
+    p99: AnyQuantity | None = None
+    max: AnyQuantity | None = None
+
+
+class TolerancesConfig(Config):
+    position: ErrorLimitsConfig | None = None
+    velocity: ErrorLimitsConfig | None = None
+    torque: ErrorLimitsConfig | None = None
+    coverage: Fraction = 0.85  # the minimum share of samples within the 95% prediction band
+    autocorrelation: Fraction = 1.0  # the maximum, at a lag of one sample
+    extrapolation: Fraction = 1.0  # the maximum share of samples outside the calibrated range
+
+
+class AlternativeConfig(Config):
+    """An alternative model, as changes to the file's model and priors. One of another `kind` inherits nothing."""
+
+    model: dict[str, Any] = {}
+    priors: dict[str, DistributionConfig] = {}
+
+
+class TwinConfig(Config):
+    version: FileVersion
+    name: Label
+    description: str = ""
+    model: dict[str, Any] = {}
+    priors: Annotated[dict[str, DistributionConfig], Field(min_length=1)]
+    rivals: dict[Identifier, AlternativeConfig] | None = None
+    axis: str | None = None  # for runs and CAN logs that have several
+    columns: dict[str, ColumnConfig] = {}
+    decode: DecodeConfig = DecodeConfig()
+    signals: Annotated[list[Literal["position", "velocity", "torque"]], Field(min_length=1)] | None = None
+    horizon: Duration | None = None
+    run_to_run: Fraction | None = None  # the minimum relative variation of each parameter between runs
+    tolerances: TolerancesConfig = TolerancesConfig()
 
 
 @dataclass(frozen=True)
 class CalibrationConfig:
+    """A loaded twin file."""
+
     document: Document
     keys: TwinConfig
     model: Model
-    rivals: list[Model]
-    reading: Reading
-    limits: dict[str, dict[str, float]]  # on each signal's error
+    rivals: list[Model]  # the alternative models
+    reading: ReadOptions
+    limits: dict[str, dict[str, float]]  # on the residuals in SI, by signal and statistic
+    display_units: dict[str, DisplayUnit]  # of the priors and tolerances, by parameter or signal
 
 
 def load_specification(path: str | os.PathLike[str]) -> CalibrationConfig:
+    """Read and check a twin file. Raises FileError."""
     document = Document.read(Path(path))
     if document.tree.get("kind") == "posterior":
         raise document.error((), "is a posterior, and a twin file is needed here.")
     keys = document.validate(TwinConfig)
-    given, priors = _placed(keys.model, "model"), _placed(keys.priors, "priors")
-    for name in given.keys() & priors.keys():
-        raise document.error(("priors", name), "also has a value under `model`. Keep one.")
-    model = load_model(document, OWN_FORM, given, priors, ("model",))
-    rivals = []
-    for name, rival in (keys.rivals or {}).items():
-        if name in (OWN_FORM, "best"):
-            raise document.error(("rivals", name), "has a name that --form already uses. Rename it.")
-        inherits = rival.model.get("kind", model.kind) == model.kind
-        own_keys, own_priors = (
-            _placed(rival.model, "rivals", name, "model"),
-            _placed(rival.priors, "rivals", name, "priors"),
-        )
-        kept_keys = {key: value for key, value in given.items() if inherits or key == "motion"}
-        kept_priors = {key: value for key, value in priors.items() if inherits and key not in rival.model}
-        if not kept_priors | own_priors:
-            raise document.error(("rivals", name), "has nothing to fit. Give it `priors`.")
-        rivals.append(load_model(document, name, kept_keys | own_keys, kept_priors | own_priors, ("rivals", name)))
+    model, *alternatives = _load_models(document, keys)
+    all_priors = [*(alternative.priors for alternative in (keys.rivals or {}).values()), keys.priors]
+    # The upper bound is preferred, because a lower bound of zero is often written in any unit.
+    units = {
+        name: (prior.high or prior.example).display_unit for priors in all_priors for name, prior in priors.items()
+    }
     limits: dict[str, dict[str, float]] = {}
     for signal in MOTION:
         for statistic, limit in getattr(keys.tolerances, signal) or ():
@@ -56,8 +114,52 @@ def load_specification(path: str | os.PathLike[str]) -> CalibrationConfig:
                     if limit.value <= 0:
                         raise ConfigError(f"is {limit.text}; it must be more than 0.")
                     limits.setdefault(signal, {})[statistic] = limit.to(model.unit(signal))
-    return CalibrationConfig(document, keys, model, rivals, reading_from(document, keys, model), limits)
+                    units.setdefault(signal, limit.display_unit)
+    return CalibrationConfig(document, keys, model, alternatives, _read_options(document, keys, model), limits, units)
 
 
-def _placed(items: dict[str, Any], *path: str) -> dict[str, tuple[KeyPath, Any]]:
-    return {name: ((*path, name), value) for name, value in items.items()}
+def _load_models(document: Document, keys: TwinConfig) -> list[Model]:
+    """Return the file's own model, followed by its alternatives."""
+    values, priors = _with_paths(keys.model, "model"), _with_paths(keys.priors, "priors")
+    for name in values.keys() & priors.keys():
+        raise document.error(("priors", name), "also has a value under `model`. Keep one.")
+    models = [load_model(document, GIVEN_FORM, values, priors, ("model",))]
+    for name, alternative in (keys.rivals or {}).items():
+        if name in (GIVEN_FORM, "best"):
+            raise document.error(("rivals", name), "has a name that --form already uses. Rename it.")
+        inherits = alternative.model.get("kind", models[0].kind) == models[0].kind
+        form_values = {key: value for key, value in values.items() if inherits or key == "motion"}
+        form_values |= _with_paths(alternative.model, "rivals", name, "model")
+        form_priors = {key: value for key, value in priors.items() if inherits and key not in alternative.model}
+        form_priors |= _with_paths(alternative.priors, "rivals", name, "priors")
+        if not form_priors:
+            raise document.error(("rivals", name), "has nothing to fit. Give it `priors`.")
+        models.append(load_model(document, name, form_values, form_priors, ("rivals", name)))
+    return models
+
+
+def _with_paths(items: Mapping[str, _Value], *parent: str) -> dict[str, tuple[KeyPath, _Value]]:
+    return {name: ((*parent, name), value) for name, value in items.items()}
+
+
+def _read_options(document: Document, keys: TwinConfig, model: Model) -> ReadOptions:
+    columns = {}
+    for name, column in keys.columns.items():
+        scale = column.scale.text if column.scale else None
+        with document.locating("columns", name):
+            if name not in _COLUMNS:
+                raise ConfigError(f"is not an input or output of a twin. {suggest(name, _COLUMNS)}")
+            if name == "time" and scale:
+                raise ConfigError("does not apply to the time column. Give its `unit` instead.", "scale")
+            if column.unit is not None:
+                factor_to_si(name, column.unit, scale, model)  # checks the dimension
+        columns[name] = ColumnMapping(column=column.column, unit=column.unit, scale=scale)
+    if columns and not (columns.keys() & MOTION.keys() and columns.keys() & INPUT_COLUMNS.keys() - {"load"}):
+        raise document.error(
+            ("columns",), "needs an input (effort, velocity_command or position_command), and position or velocity."
+        )
+    rig = document.tree.get("decode", {}).get("rig")
+    if rig is not None and rig not in shipped("rig") and not Path(rig := str(locate(rig))).is_file():
+        raise document.error(("decode", "rig"), f"is {keys.decode.rig}, but there is no such file or built-in rig.")
+    dbc = str(keys.decode.dbc) if keys.decode.dbc else None
+    return ReadOptions.of(columns=columns, axis=keys.axis, signals=keys.signals, dbc=dbc, rig=rig)

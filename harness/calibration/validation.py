@@ -1,19 +1,18 @@
-"""Holds a posterior against data that it was not fitted to, by the tolerances that were sealed in it.
+"""Validation and verification of a calibrated twin.
 
-Whether a model's code solves its equations. That is another question than whether they are the right ones.
+Validation compares its predictions with independent data, against the tolerances stored in the posterior.
+Verification checks that the model's code solves its equations accurately, whether or not they are the right ones.
 """
 
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from scipy.stats import chi2
 
 from twinrig.calibration.dataset import Recording, weakest_source
-from twinrig.calibration.fit.covariance import autocovariance, correlation_rows
-from twinrig.calibration.fit.discrepancy import Discrepancy
+from twinrig.calibration.fit.covariance import autocorrelation_time, autocovariance
 from twinrig.calibration.model import Floats, Model
 from twinrig.calibration.predictor import CalibratedTwin, Prediction, Predictor
 from twinrig.calibration.rollout import Rollouts
@@ -21,206 +20,231 @@ from twinrig.config.units import show
 from twinrig.loop.axis import Mode
 from twinrig.models.plants.rigid import MAX_STEP_S
 from twinrig.models.servo import DRIVE_INPUTS
+from twinrig.record.analyses.posterior import Tolerances
+from twinrig.record.analyses.validation import (
+    ClosedFormCheck,
+    Extrapolation,
+    SignalResult,
+    StepSizeCheck,
+    ValidationDocument,
+    VelocityRegion,
+    Verification,
+    Whiteness,
+)
 from twinrig.sdk.fingerprint import differs_from_stored, identify_code
-from twinrig.util.documents import stamped
 from twinrig.util.errors import FileError
 
-_ERROR_SHARE = 0.25  # of the tolerance, that the step's size may use up
-_CLOSED_FORM_SHARE = 0.01
-_LONGEST_S = 30.0
-_ROWS = 2000
-
-_REGIONS, _LAGS = 6, 20
-_STATISTICS = {"rmse": "RMS error", "p99": "99th percentile of the error", "max": "largest error"}
-
-
-def verify(belief: Predictor, recording: Recording, scales: Mapping[str, float]) -> dict[str, Any]:
-    """`scales` has, for each signal, an error that would matter."""
-    recording = recording.first(round(_LONGEST_S / recording.period_s))
-    steps = {signal: _refine(belief, recording, signal, scale) for signal, scale in scales.items()}
-    closed = list(_closed_forms(belief)) if belief.model.kind == "rigid" else []
-    passed = all(item["passed"] for item in (*steps.values(), *closed))
-    return {"passed": passed, "step_size": steps, "closed_forms": closed}
+_REGIONS, _WHITENESS_LAGS = 6, 20
+_STATISTIC_NAMES = {"rmse": "RMS error", "p99": "99th percentile of the error", "max": "largest error"}
+_INTEGRATION_ERROR_SHARE = 0.25  # of the tolerance
+_STEP_CHECK_DURATION_S = 30.0
+_CLOSED_FORM_TOLERANCE = 0.01  # relative
+_CLOSED_FORM_ROWS = 2000
 
 
-def _refine(belief: Predictor, recording: Recording, signal: str, scale: float) -> dict[str, Any]:
-    """The shipped model takes short steps of its own, so refining starts below those."""
-    own = math.ceil(recording.period_s / MAX_STEP_S - 1e-9) if belief.model.kind == "rigid" else 1
-    rollouts, divisions = Rollouts(belief.model, recording, belief.horizons_s[signal]), [1, 2 * own, 4 * own, 16 * own]
-    *coarser, finest = (rollouts.predict(belief.best[None], divisions=count)[signal][0] for count in divisions)
-    errors = [float(np.sqrt(np.mean((values - finest) ** 2))) for values in coarser]
-    is_exact, limit = errors[0] <= 1e-3 * scale, _ERROR_SHARE * scale
-    return {
-        "steps_s": [recording.period_s / max(count, own) for count in divisions[:-1]],
-        "errors": errors,
-        "order": math.log(errors[0] / errors[2], 4) if min(errors) > 0 else None,
-        "limit": limit,
-        "passed": bool(is_exact or errors[2] < errors[0] <= limit),
-    }
-
-
-def _closed_forms(belief: Predictor) -> Iterator[dict[str, Any]]:
-    """At the fitted numbers, with the terms that have no closed form left out."""
-    model = belief.model
-    best = model.numbers | dict(zip(model.names, belief.best, strict=True))
-    best |= dict.fromkeys(("gravity_torque", "offset", "breakaway_friction", "viscous_asymmetry", "delay"), 0.0)
-    best |= {"gain": 1.0, "end_stop_low": -math.inf, "end_stop_high": math.inf}
-    inertia, dry = best["inertia"] + best["load_inertia"], best["coulomb_friction"]
-    rate = max(best["viscous_friction"] / inertia, 1e-9)
-    time_s = np.arange(_ROWS) * min(3 / rate, 2.0) / _ROWS
-    rigid = best | {"inertia": inertia, "load_inertia": 0.0}
-    exact = -np.expm1(-rate * time_s) / rate
-    yield _compared("spin-up against friction", _pushed(model, rigid, dry + inertia, time_s), exact)
-    if dry > 0:
-        yield _compared("dry friction holds", 1 + _pushed(model, rigid, 0.9 * dry, time_s), np.ones(_ROWS))
-    if best["load_inertia"]:
-        first, second = best["inertia"], best["load_inertia"]
-        frequency = math.sqrt(best["stiffness"] * inertia / (first * second))
-        time_s = np.arange(_ROWS) * 2 * math.tau / frequency / _ROWS
-        lossless = best | dict.fromkeys(("viscous_friction", "coulomb_friction", "damping"), 0.0)
-        exact = time_s + second / first * np.sin(frequency * time_s) / frequency
-        yield _compared("two masses ring", _pushed(model, lossless, inertia, time_s), exact)
-
-
-def _pushed(model: Model, numbers: dict[str, float], torque: float, time_s: Floats) -> Floats:
-    """The velocity from rest, under a steady torque."""
-    given = {"enabled": 1.0, "mode": Mode.TORQUE, "torque": torque, "torque_limit": math.inf}
-    inputs = {name: np.full(len(time_s), given.get(name, 0.0), np.float64) for name in DRIVE_INPUTS}
-    recording = Recording.of_arrays("", time_s[1], time_s, inputs, {})
-    fixed = dataclasses.replace(model, numbers=numbers, priors={})
-    return np.asarray(Rollouts(fixed, recording).predict(np.empty((1, 0)))["velocity"][0])
-
-
-def _compared(name: str, found: Floats, exact: Floats) -> dict[str, Any]:
-    error = float(np.abs(found - exact).max() / np.abs(exact).max())
-    return {"name": name, "relative_error": error, "limit": _CLOSED_FORM_SHARE, "passed": error <= _CLOSED_FORM_SHARE}
-
-
-def validate(stored: CalibratedTwin, recordings: Sequence[Recording]) -> dict[str, Any]:
-    """Raises FileError."""
-    belief, content, tolerances = stored.belief, stored.content, stored.content["tolerances"]
+def validate(twin: CalibratedTwin, recordings: Sequence[Recording]) -> ValidationDocument:
+    """Validate and verify the twin. Raises FileError for data that cannot be used, such as the calibration data."""
+    predictor, posterior, tolerances = twin.predictor, twin.document, twin.document.tolerances
     for recording in recordings:
-        stored.check_modes(recording.name, np.unique(recording.inputs["mode"]))
-        for fitted in content["data"]:
+        twin.check_modes(recording.name, np.unique(recording.inputs["mode"]))
+        for fitted in posterior.recordings:
             if recording.shares_samples_with(fitted):
                 raise FileError(
-                    f"{recording.name}: holds the same samples as {fitted['name']}, which the posterior was fitted to. "
-                    "Validate on another manoeuvre."
+                    f"{recording.name}: has the same samples as {fitted.name}, which the posterior was fitted to. "
+                    "Validate on independent data."
                 )
     signals, traces, reasons = {}, [], []
-    for signal, discrepancy in stored.discrepancies.items():
-        having = [recording for recording in recordings if signal in recording.measured]
-        if not having:
-            reasons.append(f"{signal} has tolerances, and the data has no samples of it")
+    for signal, discrepancy in twin.discrepancies.items():
+        relevant = [recording for recording in recordings if signal in recording.measured]
+        if not relevant:
+            reasons.append(f"{signal} has tolerances, but the data has no samples of it")
             continue
-        predictions = [belief.predict(recording, signal) for recording in having]
-        whole = Prediction(*map(np.concatenate, zip(*(vars(p).values() for p in predictions), strict=True)))
-        free = np.concatenate([belief.predict(recording, signal, math.inf).errors for recording in having])
-        signals[signal] = {"unit": belief.model.unit(signal), "horizon_s": belief.horizons_s[signal]}
-        signals[signal] |= _measure(whole, discrepancy) | {"free_run_rmse": _rms(free)}
-        for recording, prediction in zip(having, predictions, strict=True):
-            traces.append({"data": recording.name, "signal": signal, **prediction.trace(discrepancy)})
-            # Each by itself, or a long easy record would hide a short bad one.
-            name = f" in {recording.name}" if len(having) > 1 else ""
-            found = _measure(prediction, discrepancy) | {"unit": belief.model.unit(signal)}
-            reasons += [f"{signal}{name}: {breach}" for breach in _breaches(found, signal, tolerances)]
-    scales = {signal: min(limits.values()) for signal, limits in tolerances["signals"].items()}
-    if signals and not any(_rejects_stillness(stored, recording) for recording in recordings):
+        predictions = [predictor.predict(recording, signal) for recording in relevant]
+        pooled = Prediction(*map(np.concatenate, zip(*(vars(p).values() for p in predictions), strict=True)))
+        free_run = np.concatenate([predictor.predict(recording, signal, math.inf).residuals for recording in relevant])
+        signals[signal] = _evaluate(twin, signal, pooled)
+        signals[signal].free_run_rmse = _rms(free_run)
+        for recording, prediction in zip(relevant, predictions, strict=True):
+            traces.append(prediction.trace(recording.name, signal, discrepancy))
+            # Each recording must pass by itself, or a long easy one would hide a short bad one.
+            where = f" in {recording.name}" if len(relevant) > 1 else ""
+            violations = _violations(_evaluate(twin, signal, prediction), signal, tolerances)
+            reasons += [f"{signal}{where}: {violation}" for violation in violations]
+    if signals and not any(_standstill_model_fails(twin, recording) for recording in recordings):
         reasons.append(
-            "a twin that never moves would meet the tolerances too, so this tests nothing; "
-            "give livelier data, or calibrate with tighter tolerances"
+            "a model that never moves would also meet the tolerances, so this data tests nothing; "
+            "give data with more motion, or calibrate with tighter tolerances"
         )
-    liveliest = max(recordings, key=lambda recording: np.nanstd(recording.motion[:, 1]))
-    verification = verify(belief, liveliest, scales)
-    reasons += [] if verification["passed"] else ["the model's code fails its verification"]
-    reasons += [] if content["diagnostics"]["converged"] else ["the posterior's sampler had not converged"]
-    changed = differs_from_stored(content["model"], "code_hash", identify_code(belief.model.kind, belief.model.design))
-    result = {
-        "name": content["name"],
-        "source": weakest_source(list(recordings)),
-        "passed": not reasons,
-        "reasons": reasons,
-        "warnings": ["The model's code has changed since the calibration."] if changed else [],
-        "posterior_sha256": stored.posterior.sha256,
-        "form": content["form"],
-        "tolerances": tolerances,
-        "signals": signals,
-        "velocity_unit": belief.model.unit("velocity"),
-        "torque_unit": belief.model.unit("torque"),
-        "verification": verification,
-        "data": [recording.described() for recording in recordings],
-        "traces": traces,
-    }
-    return stamped("validation", result)
+    most_dynamic = max(recordings, key=lambda recording: np.nanstd(recording.motion[:, 1]))
+    tightest = {signal: min(limits.values()) for signal, limits in tolerances.signals.items()}
+    verification = verify(predictor, most_dynamic, tightest)
+    if not verification.passed:
+        reasons.append("the model's code failed verification")
+    if not posterior.diagnostics.converged:
+        reasons.append("the posterior's sampler had not converged")
+    code = identify_code(twin.model.kind, twin.model.design)
+    has_changed = differs_from_stored(posterior.model.to_json(), "code_hash", code)
+    return ValidationDocument.create(
+        name=posterior.name,
+        source=weakest_source(recordings),
+        passed=not reasons,
+        reasons=reasons,
+        warnings=["The model's code has changed since the calibration."] if has_changed else [],
+        posterior_sha256=twin.posterior.sha256,
+        form=posterior.form,
+        tolerances=tolerances,
+        signals=signals,
+        velocity_unit=twin.model.unit("velocity"),
+        torque_unit=twin.model.unit("torque"),
+        verification=verification,
+        recordings=[recording.info for recording in recordings],
+        traces=traces,
+    )
 
 
 def _rms(values: Floats) -> float:
     return float(np.sqrt(np.mean(values**2)))
 
 
-def _sizes(errors: Floats) -> dict[str, float]:
-    return {"rmse": _rms(errors), "p99": np.quantile(np.abs(errors), 0.99), "max": np.abs(errors).max()}
+def _error_statistics(residuals: Floats) -> dict[str, float]:
+    return {"rmse": _rms(residuals), "p99": np.quantile(np.abs(residuals), 0.99), "max": np.abs(residuals).max()}
 
 
-def _rejects_stillness(stored: CalibratedTwin, recording: Recording) -> bool:
+def _standstill_model_fails(twin: CalibratedTwin, recording: Recording) -> bool:
+    """Whether a model that predicts no motion would exceed a tolerance on this recording."""
     return any(
-        _sizes(recording.still_errors(signal, stored.belief.horizons_s[signal]))[statistic] > limit
-        for signal, limits in stored.content["tolerances"]["signals"].items()
+        _error_statistics(recording.standstill_residuals(signal, twin.predictor.horizons_s[signal]))[statistic] > limit
+        for signal, limits in twin.document.tolerances.signals.items()
         if signal in recording.measured
         for statistic, limit in limits.items()
     )
 
 
-def _measure(prediction: Prediction, discrepancy: Discrepancy) -> dict[str, Any]:
-    errors, (middle, half) = prediction.errors, prediction.band(discrepancy)
-    is_inside, is_beyond = np.abs(prediction.measured - middle) <= half, discrepancy.is_extrapolating(prediction.places)
-    beyond = prediction.places[is_beyond]
-    velocity = np.nan_to_num(prediction.places[:, 0])
+def _evaluate(twin: CalibratedTwin, signal: str, prediction: Prediction) -> SignalResult:
+    discrepancy, residuals, points = twin.discrepancies[signal], prediction.residuals, prediction.operating_points
+    centre, half_width = prediction.band(discrepancy)
+    in_band, extrapolated = np.abs(prediction.measured - centre) <= half_width, discrepancy.is_extrapolating(points)
+    extrapolated_ranges = {
+        name: [values.min(), values.max()]
+        for name, values in zip(("velocity", "torque"), points[extrapolated].T, strict=True)
+        if len(values)
+    }
+    velocity = np.nan_to_num(points[:, 0])
     edges = np.linspace(velocity.min(), velocity.max(), _REGIONS + 1)
     region_of = np.searchsorted(edges[1:-1], velocity)
-    return {
-        "samples": len(errors),
-        **_sizes(errors),
-        "bias": errors.mean(),
-        "rmse_with_discrepancy": _rms(prediction.measured - middle),
-        "coverage": is_inside.mean(),
-        "band": np.median(half),
-        "whiteness": _whiteness(np.nan_to_num(errors)),
-        "regions": [
-            {"velocity": edges[n : n + 2], "share": own.mean(), "rmse": _rms(errors[own]), "bias": errors[own].mean()}
-            | {"coverage": is_inside[own].mean(), "extrapolating": is_beyond[own].mean()}
-            for n in range(_REGIONS)
-            if (own := region_of == n).any()
-        ],
-        "extrapolation": {"share": is_beyond.mean()}
-        | {
-            name: [own.min(), own.max()] for name, own in zip(("velocity", "torque"), beyond.T, strict=True) if len(own)
-        },
-    }
+    regions = [
+        VelocityRegion.of(
+            velocity=edges[n : n + 2],
+            share=in_region.mean(),
+            rmse=_rms(residuals[in_region]),
+            bias=residuals[in_region].mean(),
+            coverage=in_band[in_region].mean(),
+            extrapolating=extrapolated[in_region].mean(),
+        )
+        for n in range(_REGIONS)
+        if (in_region := region_of == n).any()
+    ]
+    return SignalResult.of(
+        unit=twin.model.unit(signal),
+        horizon_s=twin.predictor.horizons_s[signal],
+        samples=len(residuals),
+        **_error_statistics(residuals),
+        bias=residuals.mean(),
+        rmse_with_discrepancy=_rms(prediction.measured - centre),
+        coverage=in_band.mean(),
+        band_half_width=np.median(half_width),
+        whiteness=_test_whiteness(np.nan_to_num(residuals)),
+        regions=regions,
+        extrapolation=Extrapolation.of(share=extrapolated.mean(), **extrapolated_ranges),
+    )
 
 
-def _whiteness(errors: Floats) -> dict[str, Any]:
-    """By the test of Ljung and Box (1978)."""
-    count, lagged = len(errors), autocovariance(errors - errors.mean())
-    correlations = lagged[1 : min(_LAGS, count // 4) + 1] / (lagged[0] or 1.0)
+def _test_whiteness(residuals: Floats) -> Whiteness:
+    """Apply the test of Ljung and Box (1978)."""
+    count, lagged = len(residuals), autocovariance(residuals - residuals.mean())
+    correlations = lagged[1 : min(_WHITENESS_LAGS, count // 4) + 1] / (lagged[0] or 1.0)
     statistic = count * (count + 2) * np.sum(correlations**2 / (count - np.arange(1, len(correlations) + 1)))
-    chance = chi2.sf(statistic, len(correlations))
-    return {
-        "autocorrelation": correlations[0],
-        "independent_samples": count / correlation_rows(errors),
-        "p_value": chance,
-        "is_white": bool(chance >= 0.01),
-    }
+    p_value = chi2.sf(statistic, len(correlations))
+    return Whiteness.of(
+        autocorrelation=correlations[0],
+        independent_samples=count / autocorrelation_time(residuals),
+        p_value=p_value,
+        is_white=p_value >= 0.01,
+    )
 
 
-def _breaches(found: Mapping[str, Any], signal: str, tolerances: Mapping[str, Any]) -> Iterator[str]:
-    for statistic, limit in tolerances["signals"][signal].items():
-        if not found[statistic] <= limit:
-            values = (show(value, found["unit"]) for value in (found[statistic], limit))
-            yield "the {} is {}, over the tolerance of {}".format(_STATISTICS[statistic], *values)
-    if found["coverage"] < (least := tolerances["coverage"]):
-        yield f"the 95% band holds {found['coverage']:.1%} of the samples, under the {least:.0%} required"
-    if abs(correlation := found["whiteness"]["autocorrelation"]) > (most := tolerances["autocorrelation"]):
-        yield f"the errors' autocorrelation is {correlation:.2f}, over the tolerance of {most:g}"
-    if (share := found["extrapolation"]["share"]) > (most := tolerances["extrapolation"]):
-        yield f"{share:.1%} of the samples lie beyond the fitted data, over the {most:.0%} allowed"
+def _violations(result: SignalResult, signal: str, tolerances: Tolerances) -> Iterator[str]:
+    for statistic, limit in tolerances.signals[signal].items():
+        if not (value := getattr(result, statistic)) <= limit:  # NaN fails too
+            name, unit = _STATISTIC_NAMES[statistic], result.unit
+            yield f"the {name} is {show(value, unit)}, over the tolerance of {show(limit, unit)}"
+    if result.coverage < tolerances.coverage:
+        yield f"the 95% band covers {result.coverage:.1%} of the samples, under the {tolerances.coverage:.0%} required"
+    if abs(correlation := result.whiteness.autocorrelation) > tolerances.autocorrelation:
+        yield f"the residual autocorrelation is {correlation:.2f}, over the tolerance of {tolerances.autocorrelation:g}"
+    if (share := result.extrapolation.share) > (allowed := tolerances.extrapolation):
+        yield f"{share:.1%} of the samples are outside the calibrated range, over the {allowed:.0%} allowed"
+
+
+def verify(predictor: Predictor, recording: Recording, tolerances: Mapping[str, float]) -> Verification:
+    """Check the numerical accuracy of the model. `tolerances` has the smallest error that matters in each signal."""
+    recording = recording.first(round(_STEP_CHECK_DURATION_S / recording.period_s))
+    steps = {signal: _check_step_size(predictor, recording, signal, limit) for signal, limit in tolerances.items()}
+    closed_forms = list(_check_closed_forms(predictor)) if predictor.model.kind == "rigid" else []
+    passed = all(check.passed for check in steps.values()) and all(check.passed for check in closed_forms)
+    return Verification(passed=passed, step_size=steps, closed_forms=closed_forms)
+
+
+def _check_step_size(predictor: Predictor, recording: Recording, signal: str, tolerance: float) -> StepSizeCheck:
+    """Refine the integration step, and check that the prediction converges."""
+    # The built-in model subdivides each period itself, so refinement must start below its own step.
+    built_in = math.ceil(recording.period_s / MAX_STEP_S - 1e-9) if predictor.model.kind == "rigid" else 1
+    substeps = [1, 2 * built_in, 4 * built_in, 16 * built_in]
+    rollouts = Rollouts(predictor.model, recording, predictor.horizons_s[signal])
+    *coarser, finest = (rollouts.predict(predictor.best_fit[None], substeps=count)[signal][0] for count in substeps)
+    errors = [_rms(values - finest) for values in coarser]
+    is_negligible, limit = errors[0] <= 1e-3 * tolerance, _INTEGRATION_ERROR_SHARE * tolerance
+    return StepSizeCheck.of(
+        steps_s=[recording.period_s / max(count, built_in) for count in substeps[:-1]],
+        errors=errors,
+        order=math.log(errors[0] / errors[2], 4) if min(errors) > 0 else None,
+        limit=limit,
+        passed=is_negligible or errors[2] < errors[0] <= limit,
+    )
+
+
+def _check_closed_forms(predictor: Predictor) -> Iterator[ClosedFormCheck]:
+    """Compare the rigid model with analytical solutions at the best fit, without the terms that have none."""
+    model, rows = predictor.model, _CLOSED_FORM_ROWS
+    best = model.numbers | dict(zip(model.names, predictor.best_fit, strict=True))
+    best |= dict.fromkeys(("gravity_torque", "offset", "breakaway_friction", "viscous_asymmetry", "delay"), 0.0)
+    best |= {"gain": 1.0, "end_stop_low": -math.inf, "end_stop_high": math.inf}
+    inertia, coulomb = best["inertia"] + best["load_inertia"], best["coulomb_friction"]
+    rate = max(best["viscous_friction"] / inertia, 1e-9)
+    time_s = np.arange(rows) * min(3 / rate, 2.0) / rows
+    rigid = best | {"inertia": inertia, "load_inertia": 0.0}
+    exact = -np.expm1(-rate * time_s) / rate
+    yield _compare("spin-up against friction", _step_response(model, rigid, coulomb + inertia, time_s), exact)
+    if coulomb > 0:
+        yield _compare("dry friction holds", 1 + _step_response(model, rigid, 0.9 * coulomb, time_s), np.ones(rows))
+    if best["load_inertia"]:
+        motor, load = best["inertia"], best["load_inertia"]
+        resonance_rad_s = math.sqrt(best["stiffness"] * inertia / (motor * load))
+        time_s = np.arange(rows) * 2 * math.tau / resonance_rad_s / rows
+        lossless = best | dict.fromkeys(("viscous_friction", "coulomb_friction", "damping"), 0.0)
+        exact = time_s + load / motor * np.sin(resonance_rad_s * time_s) / resonance_rad_s
+        yield _compare("two masses ring", _step_response(model, lossless, inertia, time_s), exact)
+
+
+def _step_response(model: Model, numbers: dict[str, float], torque: float, time_s: Floats) -> Floats:
+    """Simulate the velocity from rest under a constant torque."""
+    constants = {"enabled": 1.0, "mode": Mode.TORQUE, "torque": torque, "torque_limit": math.inf}
+    inputs = {name: np.full(len(time_s), constants.get(name, 0.0), np.float64) for name in DRIVE_INPUTS}
+    recording = Recording.of_arrays("", time_s[1], time_s, inputs, {})
+    fixed = dataclasses.replace(model, numbers=numbers, priors={})
+    return np.asarray(Rollouts(fixed, recording).predict(np.empty((1, 0)))["velocity"][0])
+
+
+def _compare(name: str, simulated: Floats, exact: Floats) -> ClosedFormCheck:
+    error, limit = float(np.abs(simulated - exact).max() / np.abs(exact).max()), _CLOSED_FORM_TOLERANCE
+    return ClosedFormCheck.of(name=name, relative_error=error, limit=limit, passed=error <= limit)

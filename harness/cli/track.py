@@ -1,18 +1,13 @@
-"""`track`.
+"""The `track` and `suggest` commands."""
 
-`suggest`.
-"""
-
-import dataclasses
 import math
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from twinrig.cli.calibrate import KeepOption, PosteriorFile, TwinOption, check_destination, deliver
+from twinrig.cli.calibrate import OutOption, PosteriorFile, TwinOption, check_destination, output_result
 from twinrig.cli.output import Json, compile_progress, present, say, show_json, show_text, status_line
 from twinrig.cli.run import NO_RIG_GIVEN, FormOption, RigOption, SetOption
 from twinrig.record.verdict import Verdict
@@ -21,13 +16,14 @@ from twinrig.util.errors import ConfigError, FileError
 
 if TYPE_CHECKING:
     from twinrig.analysis.run import Run
-    from twinrig.calibration.loaders import Reading
     from twinrig.calibration.tracking.online import OnlineTracker
     from twinrig.calibration.tracking.tracker import Tracker
+    from twinrig.record.analyses.posterior import ReadOptions
+    from twinrig.record.analyses.track import Alarm
 
-AxisOption = Annotated[str | None, typer.Option("--axis", help="The axis, where there are several.", metavar="AXIS")]
+AxisOption = Annotated[str | None, typer.Option("--axis", help="The axis, if there are several.", metavar="AXIS")]
 
-_MAX_TICKS = 30_000  # of which every draw's motion is held at once
+_MAX_TICKS = 30_000  # the simulated motion of every draw is held in memory at once
 
 
 def track(
@@ -35,15 +31,16 @@ def track(
     data: Annotated[
         list[Path] | None, typer.Argument(help="Run folders, CSV files or CAN logs, oldest first.", metavar="[DATA]...")
     ] = None,
-    false_alarms: Annotated[str, typer.Option(help="The share of healthy runs that may alarm.", metavar="RATE")] = "1%",
-    out: KeepOption = None,
+    false_alarms: Annotated[str, typer.Option(help="The accepted false alarm rate per run.", metavar="RATE")] = "1%",
+    out: OutOption = None,
     twin: TwinOption = None,
     axis: AxisOption = None,
     follow: Annotated[
-        Path | None, typer.Option(help="Track this run, or the next in this folder, as it goes on.", metavar="DIR")
+        Path | None, typer.Option(help="Track this run, or the next one in this folder, live.", metavar="DIR")
     ] = None,
     scenario: Annotated[
-        str | None, typer.Option(help="Run this, and let an alarm withdraw its authority.", metavar="FILE")
+        str | None,
+        typer.Option(help="Run and track this scenario. An alarm can withdraw its authority.", metavar="FILE"),
     ] = None,
     rig: RigOption = None,
     form: FormOption = None,
@@ -52,49 +49,55 @@ def track(
     runs: Annotated[Path | None, typer.Option(help=HELP["runs"], metavar="DIR")] = None,
     as_json: Json = False,
 ) -> int:
-    """Follow a twin's parameters through data or a live run. Exits with 1 if no values of them explain it."""
+    """Track a twin's parameters through data or a live run. Exits with 1 if no parameter values explain the data."""
+    from twinrig.calibration.display_units import track_in_units, user_units
     from twinrig.calibration.loaders import read_recordings
     from twinrig.calibration.predictor import load_belief
+    from twinrig.calibration.summary import describe_track
     from twinrig.calibration.tracking import online
-    from twinrig.calibration.tracking.tracker import Tracker, describe_track
+    from twinrig.calibration.tracking.tracker import Tracker
     from twinrig.calibration.tracking.tracker import track as track_recordings
     from twinrig.calibration.twin_file import load_specification
+    from twinrig.record.analyses.track import RunOutcome
 
     if sum(map(bool, (data, follow, scenario))) != 1:
-        raise FileError("Give one thing to track: DATA, --follow DIR or --scenario FILE.")
+        raise FileError("Give exactly one of DATA, --follow DIR or --scenario FILE.")
     for flag, given in {"--rig": rig, "--as": form, "--arm": arm, "--set": changes, "--runs": runs}.items():
         if given and not scenario:
-            raise FileError(f"{flag}: goes only with --scenario. Leave it out.")
-    rate = _read_rate(false_alarms)
+            raise FileError(f"{flag}: is valid only with --scenario. Leave it out.")
+    rate = _parse_false_alarm_rate(false_alarms)
     check_destination(out, "track")
-    stored = load_belief(posterior)
-    reading = load_specification(twin).reading if twin else stored.reading
-    reading = dataclasses.replace(reading, axis=axis or reading.axis)
-    tracker, run = Tracker(stored, rate), None
+    calibrated = load_belief(posterior)
+    config = load_specification(twin) if twin else None
+    reading = (config or calibrated).reading
+    reading = reading.model_copy(update={"axis": axis or reading.axis})
+    tracker, run = Tracker(calibrated, rate), None
     if scenario:
         options = Options(rig, form, arm, overrides=changes or [], runs=runs or Path("runs"))
-        run, follower = _run_and_track(tracker, reading, scenario, options)
-        if run.verdict.exit_code > Verdict.FAIL.exit_code and not tracker.has_judged:
-            say("Too little of the run took place to be tracked.")
+        run, online_tracker = _run_and_track(tracker, reading, scenario, options)
+        if run.verdict.exit_code > Verdict.FAIL.exit_code and not tracker.has_tested_run:
+            say("The run ended too early to be tracked.")
             if as_json:
                 show_json({"run": run.result})
             return run.verdict.exit_code
-        result = follower.document() | {"run": {key: run.result[key] for key in ("path", "verdict", "reasons")}}
+        result = online_tracker.document()
+        result.run = RunOutcome.of(**{key: run.result[key] for key in ("path", "verdict", "reasons")})
     elif follow:
         folder = online.await_run(follow, lambda: say(f"Waiting for a run to begin in {follow}."))
-        follower = online.OnlineTracker(tracker, reading, folder.absolute(), _announce)
+        online_tracker = online.OnlineTracker(tracker, reading, folder.absolute(), _print_alarm)
         with status_line() as update:
-            online.follow_folder(follower, folder, update)
-        result = follower.document()
+            online.follow_folder(online_tracker, folder, update)
+        result = online_tracker.document()
     else:
-        recordings = read_recordings(data or [], reading, stored.belief.model)
+        recordings = read_recordings(data or [], reading, calibrated.model)
         with status_line() as update:
             result = track_recordings(tracker, recordings, update)
-    deliver(result, out, describe_track(result), as_json)
-    return max(int(bool(result["alarms"])), run.verdict.exit_code if run else 0)
+    shown = track_in_units(result, user_units(config, []))
+    output_result(result, shown, describe_track(shown), out, as_json)
+    return max(int(bool(result.alarms)), run.verdict.exit_code if run else 0)
 
 
-def _read_rate(text: str) -> float:
+def _parse_false_alarm_rate(text: str) -> float:
     from twinrig.config.units import parse_quantity
 
     try:
@@ -106,14 +109,14 @@ def _read_rate(text: str) -> float:
     return rate
 
 
-def _announce(alarm: Mapping[str, Any]) -> None:
-    from twinrig.calibration.tracking.tracker import describe_alarm
+def _print_alarm(alarm: "Alarm") -> None:
+    from twinrig.calibration.summary import describe_alarm
 
     say(f"ALARM {describe_alarm(alarm)}")
 
 
 def _run_and_track(
-    tracker: "Tracker", reading: "Reading", scenario: str, options: Options
+    tracker: "Tracker", reading: "ReadOptions", scenario: str, options: Options
 ) -> tuple["Run", "OnlineTracker"]:
     from twinrig.analysis.summary import summarise
     from twinrig.calibration.tracking import online
@@ -128,78 +131,81 @@ def _run_and_track(
         compile_run(graph, progress)
     session = Session(graph, options)
 
-    def on_alarm(alarm: Mapping[str, Any]) -> None:
-        withdraws = session.raise_event(alarm["kind"])
-        _announce(alarm)
+    def on_alarm(alarm: "Alarm") -> None:
+        withdraws = session.raise_event(alarm.kind)
+        _print_alarm(alarm)
         say(
-            "That withdraws authority."
+            "This alarm withdraws authority."
             if withdraws
-            else "No manifest withdraws authority for that, so nothing changes."
+            else "No manifest withdraws authority on this alarm, so the run continues unchanged."
         )
 
-    follower = online.OnlineTracker(tracker, reading, session.writer.path, on_alarm)
+    online_tracker = online.OnlineTracker(tracker, reading, session.writer.path, on_alarm)
     with status_line() as update:
-        run = online.follow_session(follower, session, tracker.window_s / 2, update)
+        run = online.follow_session(online_tracker, session, tracker.window_s / 2, update)
     show_text(summarise(run.result))
-    return run, follower
+    return run, online_tracker
 
 
 def suggest(
     posterior: PosteriorFile,
-    rig: Annotated[str, typer.Option("--rig", help="The rig whose limits it must fit.", metavar="RIG")],
+    rig: Annotated[str, typer.Option("--rig", help="The rig whose limits apply.", metavar="RIG")],
     out: Annotated[Path, typer.Option(help="The scenario file to write.", metavar="FILE")],
     axis: AxisOption = None,
-    duration: Annotated[str, typer.Option(help="Of the manoeuvre.", metavar="TIME")] = "5 s",
+    duration: Annotated[str, typer.Option(help="The duration of the excitation.", metavar="TIME")] = "5 s",
     rate: Annotated[
-        str | None, typer.Option(help="Of the scenario. Without it, 500 Hz if the rig can.", metavar="HZ")
+        str | None, typer.Option(help="The tick rate. Default: 500 Hz, if the rig allows it.", metavar="HZ")
     ] = None,
-    start: Annotated[str, typer.Option(help="Where an axis with position limits will be.", metavar="ANGLE")] = "0 rad",
+    start: Annotated[str, typer.Option(help="The start position, if the axis has limits.", metavar="ANGLE")] = "0 rad",
     as_json: Json = False,
 ) -> None:
-    """Write the scenario that is expected to tell the most about a posterior, within a rig's limits."""
-    from twinrig.calibration.design import output
-    from twinrig.calibration.design.output import describe_suggestion
+    """Write the scenario that is expected to narrow a posterior the most, within a rig's limits."""
+    from twinrig.calibration.design import scenario_writer
     from twinrig.calibration.design.search import Search
     from twinrig.calibration.predictor import load_belief
+    from twinrig.calibration.summary import describe_suggestion
     from twinrig.config import document
     from twinrig.schema.rig import load_rig
     from twinrig.util.documents import write_file
 
-    duration_s, start_rad = _read("--duration", duration, "s", 1, 60), _read("--start", start, "rad")
-    if out.is_dir() or (out.is_file() and not _is_replaceable(out, output.HEADING)):
-        raise FileError(f"--out {out}: is there already, and is not what `suggest` wrote. Give another name.")
-    stored, loaded = load_belief(posterior), load_rig(rig)
-    if stored.belief.model.motion != "rotary":
-        raise FileError(
-            f"{posterior}: is of a linear machine, and a rig's axes turn. Calibrate it at the motor's shaft."
-        )
-    axis = axis or (next(iter(loaded.axes)) if len(loaded.axes) == 1 else stored.reading.axis) or ""
-    if axis not in loaded.axes:
-        lacking = f"has no axis {axis}" if axis else "has several axes"
-        raise FileError(f"{rig}: {lacking}. Give --axis. {document.suggest(axis, loaded.axes)}")
-    low, high = loaded.axes[axis].limits.position
+    duration_s, start_rad = _parse_option("--duration", duration, "s", 1, 60), _parse_option("--start", start, "rad")
+    if out.is_dir() or (out.is_file() and not _is_replaceable(out, scenario_writer.HEADING)):
+        raise FileError(f"--out {out}: already exists, and was not written by `suggest`. Give another name.")
+    calibrated, loaded_rig = load_belief(posterior), load_rig(rig)
+    if calibrated.model.motion != "rotary":
+        raise FileError(f"{posterior}: has a linear model, but a rig's axes are rotary. Calibrate at the motor shaft.")
+    axis = axis or (next(iter(loaded_rig.axes)) if len(loaded_rig.axes) == 1 else calibrated.reading.axis) or ""
+    if axis not in loaded_rig.axes:
+        problem = f"has no axis {axis}" if axis else "has several axes"
+        raise FileError(f"{rig}: {problem}. Give --axis. {document.suggest(axis, loaded_rig.axes)}")
+    low, high = loaded_rig.axes[axis].limits.position
     if not low < start_rad < high:
-        raise FileError(f"--start {start}: is not within the position limits of {axis}. Give where it will be.")
-    if start_rad and loaded.axes[axis].zeroes_position:
+        raise FileError(f"--start {start}: is outside the position limits of {axis}. Give its actual start position.")
+    if start_rad and loaded_rig.axes[axis].zeroes_position:
         raise FileError(f"--start {start}: {axis} counts its position from where it starts. Leave it out.")
-    rate_hz = output.fastest_rate_hz(loaded, axis, _read("--rate", rate, "Hz", 50, 10_000) if rate else None)
+    rate_hz = scenario_writer.fastest_rate_hz(
+        loaded_rig, axis, _parse_option("--rate", rate, "Hz", 50, 10_000) if rate else None
+    )
     if duration_s * rate_hz > _MAX_TICKS:
         raise FileError(f"--duration {duration}: is over {_MAX_TICKS} ticks at {rate_hz:g} Hz. Shorten it.")
-    search = Search(stored, loaded, axis, duration_s, rate_hz, start_rad)
+    search = Search(calibrated, loaded_rig, axis, duration_s, rate_hz, start_rad)
     with status_line() as update:
         ranking = search.ranking(update)
-    write_file(out, output.scenario_text(ranking[0], stored.content["name"], loaded, axis, rate_hz, start_rad))
-    result = search.document(ranking) | {"path": str(out)}
+    write_file(
+        out, scenario_writer.scenario_text(ranking[0], calibrated.document.name, loaded_rig, axis, rate_hz, start_rad)
+    )
+    result = search.document(ranking, out)
     command = shlex.join(["twinrig", "run", str(out), "--rig", rig])
-    present(as_json, result, f"{describe_suggestion(result)}\nWrote the first to {out}. Next: {command}")
+    present(as_json, result.to_json(), f"{describe_suggestion(result)}\nWrote the best to {out}. Next: {command}")
 
 
 def _is_replaceable(path: Path, heading: str) -> bool:
+    """Whether the file is empty or starts with the heading that `suggest` writes."""
     with path.open("rb") as file:
         return file.read(len(heading)) in (b"", heading.encode())
 
 
-def _read(flag: str, text: str, unit: str, low: float = -math.inf, high: float = math.inf) -> float:
+def _parse_option(flag: str, text: str, unit: str, low: float = -math.inf, high: float = math.inf) -> float:
     from twinrig.config.units import parse_quantity
 
     try:

@@ -1,4 +1,4 @@
-"""What is believed of one quantity, as a prior or in an envelope."""
+"""The probability distribution of one quantity, as a prior or as a variable of an envelope."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from twinrig.config.fields import AnyQuantity, Config, Unit
 from twinrig.config.units import Quantity
 from twinrig.util.errors import ConfigError
 
-_NEEDS = {
+_REQUIRED_KEYS = {
     "uniform": ("low", "high"),
     "loguniform": ("low", "high"),
     "normal": ("mean", "sd"),
@@ -21,17 +21,17 @@ _NEEDS = {
     "discrete": ("values",),
     "fixed": ("value",),
 }
-_TINY = 1e-16
+_MIN_PROBABILITY = 1e-16
 
 
 @dataclass(frozen=True)
 class Distribution:
     kind: str
-    numbers: tuple[float, ...]  # in the order of its keys
+    numbers: tuple[float, ...]  # its parameters in SI, in the order of _REQUIRED_KEYS
     weights: tuple[float, ...] = ()
 
     def from_normal(self, deviates: ArrayLike) -> NDArray[np.float64]:
-        """The values that are as rare as those standard normal ones."""
+        """Map standard normal deviates to the values at the same quantiles."""
         from scipy.special import ndtr
 
         deviates = np.asarray(deviates, np.float64)
@@ -41,27 +41,28 @@ class Distribution:
             return np.asarray(self.numbers[0] * np.exp(self.numbers[1] * deviates))
         return self.quantile(ndtr(deviates))
 
-    def quantile(self, shares: ArrayLike) -> NDArray[np.float64]:
+    def quantile(self, probabilities: ArrayLike) -> NDArray[np.float64]:
+        """Evaluate the inverse of the cumulative distribution function."""
         from scipy.special import ndtri
 
-        shares, (first, *_, last) = np.asarray(shares, np.float64), (*self.numbers, self.numbers[-1])
+        probabilities, (first, *_, last) = np.asarray(probabilities, np.float64), (*self.numbers, self.numbers[-1])
         if self.kind == "uniform":
-            return np.asarray(first + (last - first) * shares)
+            return np.asarray(first + (last - first) * probabilities)
         if self.kind == "loguniform":
-            return np.asarray(first * np.exp(math.log(last / first) * shares))
+            return np.asarray(first * np.exp(math.log(last / first) * probabilities))
         if self.kind in ("normal", "lognormal"):
-            return self.from_normal(ndtri(np.clip(shares, _TINY, 1 - _TINY)))
-        return np.array(self.numbers)[choose(self.weights, shares)]
+            return self.from_normal(ndtri(np.clip(probabilities, _MIN_PROBABILITY, 1 - _MIN_PROBABILITY)))
+        return np.array(self.numbers)[choose(self.weights, probabilities)]
 
 
-def choose(weights: ArrayLike, shares: ArrayLike) -> NDArray[np.intp]:
-    """The index that each share of the total weight falls on."""
+def choose(weights: ArrayLike, probabilities: ArrayLike) -> NDArray[np.intp]:
+    """Map each cumulative probability to the index of a weighted choice."""
     edges = np.cumsum(weights, dtype=np.float64)
-    return np.asarray(np.searchsorted(edges[:-1] / edges[-1], shares, "right"))
+    return np.asarray(np.searchsorted(edges[:-1] / edges[-1], probabilities, "right"))
 
 
 class DistributionConfig(Config):
-    """Or, for short, [LOW, HIGH] for a uniform one."""
+    """A probability distribution. [LOW, HIGH] is short for a uniform one."""
 
     distribution: Literal["uniform", "loguniform", "normal", "lognormal", "discrete", "fixed"]
     low: AnyQuantity | None = None
@@ -76,7 +77,7 @@ class DistributionConfig(Config):
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_out(cls, given: Any) -> Any:
+    def _expand_shorthand(cls, given: Any) -> Any:
         if isinstance(given, list) and len(given) == 2:
             return {"distribution": "uniform", "low": given[0], "high": given[1]}
         if not isinstance(given, dict):
@@ -84,13 +85,13 @@ class DistributionConfig(Config):
         return given
 
     @model_validator(mode="after")
-    def _check_shape(self) -> Self:
-        needed = _NEEDS[self.distribution]
-        allowed = (*needed, "distribution", *(["weights"] if self.distribution == "discrete" else []))
+    def _check_keys(self) -> Self:
+        required = _REQUIRED_KEYS[self.distribution]
+        allowed = (*required, "distribution", *(["weights"] if self.distribution == "discrete" else []))
         for key in DistributionConfig.model_fields:
             if key not in allowed and getattr(self, key) is not None:
-                raise ConfigError(f"does not go with {self.distribution}, which takes {' and '.join(needed)}.", key)
-        for key in needed:
+                raise ConfigError(f"does not go with {self.distribution}, which takes {' and '.join(required)}.", key)
+        for key in required:
             if getattr(self, key) in (None, []):
                 raise ConfigError(f"is missing, and {self.distribution} needs it. Add it.", key)
         if self.low and self.high and self.low.dimension == self.high.dimension and self.low.value >= self.high.value:
@@ -104,14 +105,15 @@ class DistributionConfig(Config):
 
     @property
     def example(self) -> Quantity:
-        """One of its quantities, which shows the dimension."""
+        """One of the given quantities, from which to take the dimension."""
         return next(q for q in (self.low, self.mean, self.median, self.value, *(self.values or ())) if q)
 
     def resolved(self, to_si: Callable[[Quantity], float]) -> Distribution:
+        """Convert to a `Distribution` in SI."""
         if self.distribution in ("discrete", "fixed"):
             values = self.values or [self.example]
             return Distribution(
                 self.distribution, tuple(map(to_si, values)), tuple(self.weights or [1.0] * len(values))
             )
-        given = (getattr(self, key) for key in _NEEDS[self.distribution])
+        given = (getattr(self, key) for key in _REQUIRED_KEYS[self.distribution])
         return Distribution(self.distribution, tuple(to_si(q) if isinstance(q, Quantity) else q for q in given))

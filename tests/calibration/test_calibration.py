@@ -1,4 +1,4 @@
-"""What `calibrate` learns: through the wire, for a user's own model, and of rival forms."""
+"""Calibration from emulated runs, of a user's own model, and with alternative model forms."""
 
 import json
 import shutil
@@ -12,9 +12,10 @@ from support.calibration import WHEEL_TWIN, calibrated, medians, recordings, val
 from support.cli import twinrig
 from support.lab import ODRIVE, profile
 from twinrig import FileError
-from twinrig.calibration.estimate import admit
+from twinrig.calibration.estimate import prepare_inputs
 from twinrig.calibration.twin_file import load_specification
 from twinrig.graph.emulation.wiring import emulator_settings
+from twinrig.record.analyses.posterior import PosteriorDocument
 from twinrig.schema.rig import load_rig
 
 FAN = """
@@ -30,7 +31,7 @@ def fan(drive, shaft, model, state, clock):
     shaft.position += shaft.velocity * clock.dt_s
 """
 FAN_PRIORS = {"inertia": (1e-4, 1e-3, "kg*m^2"), "drag": (0, 1e-3, "N*m*s^2/rad^2")}
-PUSHES = profile(
+TORQUE_STEPS = profile(
     "torque",
     ("0 s", "0.04 N*m"),
     ("0.5 s", "0.04 N*m"),
@@ -42,31 +43,31 @@ PUSHES = profile(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rig", [ODRIVE, "emulated-vesc"])
-def test_an_emulators_hidden_parameters_are_recovered_through_the_wire(lab, rig):
+def test_an_emulators_parameters_are_recovered_from_its_feedback(lab, rig):
     twin = lab.write("wheel.twin.yaml", WHEEL_TWIN.read_text() + "rivals: {}\n")
-    stored, truth = calibrated(twin, lab.run("identify", rig).path), emulator_settings(load_rig(rig), "wheel")
-    assert stored.content["source"] == "emulated"
+    fitted, true_values = calibrated(twin, lab.run("identify", rig).path), emulator_settings(load_rig(rig), "wheel")
+    assert fitted.document.source == "emulated"
     for name, share in (("inertia", 0.04), ("viscous_friction", 0.1), ("coulomb_friction", 0.06)):
-        assert medians(stored)[name] == pytest.approx(getattr(truth, name), rel=share)
-    other, pointing = lab.scenario(policy=PUSHES, duration="2 s"), {"posterior": str(stored.posterior.path)}
-    before, after = (lab.run(other, rig, changes=changes) for changes in ({}, {"axes.wheel.twin": pointing}))
-    assert after["wheel.velocity"].tolist() == before["wheel.velocity"].tolist()  # the truth has not moved
+        assert medians(fitted)[name] == pytest.approx(getattr(true_values, name), rel=share)
+    other, with_posterior = lab.scenario(policy=TORQUE_STEPS, duration="2 s"), {"posterior": str(fitted.posterior.path)}
+    before, after = (lab.run(other, rig, changes=changes) for changes in ({}, {"axes.wheel.twin": with_posterior}))
+    assert after["wheel.velocity"].tolist() == before["wheel.velocity"].tolist()  # the emulated plant is unchanged
     errors = [run.result["residuals"]["wheel.velocity"]["rmse"] for run in (before, after)]
     assert errors[1] <= errors[0] / 2
-    assert validated(stored, lab.run("commissioning", rig).path)["passed"]
+    assert validated(fitted, lab.run("commissioning", rig).path).passed
 
 
 def fan_speeds(torque):
-    speed, found = 0.0, []
-    for held in torque.tolist():
-        found.append(speed)
+    speed, history = 0.0, []
+    for applied in torque.tolist():
+        history.append(speed)
         for _ in range(10):
-            speed += (held - 1e-4 * speed * abs(speed)) / 4e-4 * known_twins.PERIOD_S / 10
-    return np.array(found)
+            speed += (applied - 1e-4 * speed * abs(speed)) / 4e-4 * known_twins.PERIOD_S / 10
+    return np.array(history)
 
 
 @pytest.mark.slow
-def test_a_users_own_model_is_fitted_and_goes_with_a_run(lab):
+def test_a_users_own_model_is_fitted_and_stored_with_a_run(lab):
     (lab.folder / "models").mkdir()
     lab.write("models/fan.py", FAN)
     lab.write("models/air.py", "def drag_of(drag, speed):\n    return drag * speed * abs(speed)\n")
@@ -74,21 +75,23 @@ def test_a_users_own_model_is_fitted_and_goes_with_a_run(lab):
     rng = np.random.default_rng(0)
     torque = known_twins.steps_of_torque(rng)
     log = known_twins.write_log(lab.folder / "fan.csv", torque, fan_speeds(torque) + rng.normal(0, 0.1, len(torque)))
-    stored = calibrated(twin, log, out=lab.folder / "results" / "fan.json")
-    assert medians(stored) == pytest.approx({"inertia": 4e-4, "drag": 1e-4}, rel=0.03)
+    fitted = calibrated(twin, log, out=lab.folder / "results" / "fan.json")
+    assert medians(fitted) == pytest.approx({"inertia": 4e-4, "drag": 1e-4}, rel=0.03)
 
     rig = lab.rig(changes={"axes.wheel.twin": {"posterior": "results/fan.json"}})
-    run = lab.run(lab.scenario(policy=PUSHES | {"points": PUSHES["points"][:2]}, duration="0.5 s"), rig, "sim")
+    run = lab.run(
+        lab.scenario(policy=TORQUE_STEPS | {"points": TORQUE_STEPS["points"][:2]}, duration="0.5 s"), rig, "sim"
+    )
     assert run["wheel.velocity"] == pytest.approx(20 * np.tanh(5 * run["time"]), abs=0.4)
     assert (run["wheel.twin.velocity_low"] < run["wheel.twin.velocity_high"]).all()
     for folder in ("models", "results"):
         shutil.rmtree(lab.folder / folder)
-    done = twinrig("replay", run.path, "--runs", lab.runs)
-    assert done.exit_code == 0, done.output
+    result = twinrig("replay", run.path, "--runs", lab.runs)
+    assert result.exit_code == 0, result.output
 
 
 def flexible_speeds(torque, motor=3e-4, load=3e-4, stiffness=0.5, damping=5e-4, viscous=8e-4):
-    """The states are the two velocities and the twist."""
+    """Simulate a two-mass system, whose states are the two velocities and the shaft twist."""
     rates = [
         np.array([-viscous - damping, damping, -stiffness]) / motor,
         np.array([damping, -damping, stiffness]) / load,
@@ -99,18 +102,18 @@ def flexible_speeds(torque, motor=3e-4, load=3e-4, stiffness=0.5, damping=5e-4, 
 
 
 @pytest.mark.slow
-def test_a_flexible_load_wins_the_comparison_of_forms_only_where_there_is_one(lab):
+def test_the_flexible_form_is_selected_only_for_a_flexible_load(lab):
     priors = {"inertia": (1e-4, 1e-3, "kg*m^2"), "viscous_friction": (0, 2e-3, "N*m*s/rad")}
     twin, rng = lab.write("load.twin.yaml", known_twins.twin_text(priors)), np.random.default_rng(0)
     torque = known_twins.steps_of_torque(rng)
     noise = rng.normal(0, 0.05, len(torque))
     flexible = known_twins.write_log(lab.folder / "flexible.csv", torque, flexible_speeds(torque) + noise)
     rigid = known_twins.write_log(lab.folder / "rigid.csv", torque, known_twins.speeds(torque, 6e-4, 8e-4, 0.0) + noise)
-    stored = calibrated(twin, flexible, form="best")
-    assert stored.content["form"] == "flexible"
-    wanted = {"inertia": 3e-4, "load_inertia": 3e-4, "stiffness": 0.5}
-    assert {name: medians(stored)[name] for name in wanted} == pytest.approx(wanted, rel=0.05)
-    assert calibrated(twin, rigid, form="best").content["form"] == "given"
+    fitted = calibrated(twin, flexible, form="best")
+    assert fitted.document.form == "flexible"
+    expected = {"inertia": 3e-4, "load_inertia": 3e-4, "stiffness": 0.5}
+    assert {name: medians(fitted)[name] for name in expected} == pytest.approx(expected, rel=0.05)
+    assert calibrated(twin, rigid, form="best").document.form == "given"
 
 
 def test_a_resaved_copy_does_not_count_twice(lab):
@@ -119,21 +122,21 @@ def test_a_resaved_copy_does_not_count_twice(lab):
     copy = lab.write("copy.csv", log.read_text().replace(",", ";"))
     cut = lab.write("cut.csv", "\n".join(log.read_text().splitlines()[:900]))
     twin = lab.write("known.twin.yaml", known_twins.twin_text())
-    admitted = admit(load_specification(twin), recordings(twin, log, copy, cut))
-    assert [recording.name for recording in admitted.recordings] == ["log.csv", "cut.csv"]
-    assert "copy.csv holds the same samples as log.csv, so they count once" in admitted.warnings[0]
-    assert "cut.csv repeats samples of log.csv" in admitted.warnings[1]
+    inputs = prepare_inputs(load_specification(twin), recordings(twin, log, copy, cut))
+    assert [recording.name for recording in inputs.recordings] == ["log.csv", "cut.csv"]
+    assert "copy.csv has the same samples as log.csv" in inputs.warnings[0]
+    assert "cut.csv repeats samples of log.csv" in inputs.warnings[1]
 
 
-def test_what_the_twin_file_leaves_open_of_the_drive_comes_from_the_runs_rig(lab):
+def test_unspecified_drive_parameters_come_from_the_runs_rig(lab):
     priors = {name: prior for name, prior in known_twins.PRIORS.items() if name != "delay"}
     twin = lab.write("bare.twin.yaml", known_twins.twin_text(priors, "rivals: {}\n"))
     run = lab.run("commissioning", "sim", None, changes={"axes.wheel.twin.viscous_friction": "3e-4 N*m*s/rad"})
-    stored = calibrated(twin, run.path)
-    assert medians(stored) == pytest.approx({"inertia": 4e-4, "viscous_friction": 3e-4, "coulomb_friction": 0.01})
-    assert "velocity_gain 0.025 N*m*s/rad" in stored.content["warnings"][0]
+    fitted = calibrated(twin, run.path)
+    assert medians(fitted) == pytest.approx({"inertia": 4e-4, "viscous_friction": 3e-4, "coulomb_friction": 0.01})
+    assert "velocity_gain 0.025 N*m*s/rad" in fitted.document.warnings[0]
     other = lab.run("identify", "sim", None, changes={"axes.wheel.twin.viscous_friction": "3e-4 N*m*s/rad"})
-    assert validated(stored, other.path)["reasons"] == []  # though its errors are those of rounding
+    assert validated(fitted, other.path).reasons == []  # although the residuals are only rounding errors
 
     retuned = lab.run("commissioning", "sim", None, changes={"axes.wheel.twin.velocity_gain": "0.03 N*m*s/rad"})
     with pytest.raises(FileError, match=r"model\.velocity_gain is missing"):
@@ -141,24 +144,49 @@ def test_what_the_twin_file_leaves_open_of_the_drive_comes_from_the_runs_rig(lab
 
 
 @pytest.mark.slow
-def test_a_fit_that_explains_nothing_says_so_and_does_not_validate(lab):
+def test_a_poor_fit_gives_a_warning_and_fails_validation(lab):
     rng, logs = np.random.default_rng(0), []
     for name in ("fitted.csv", "other.csv"):
         torque = known_twins.steps_of_torque(rng, 1200)
         logs.append(known_twins.write_log(lab.folder / name, -torque, known_twins.speeds(torque, 5e-4, 6e-4, 0.008)))
-    stored = calibrated(lab.write("known.twin.yaml", known_twins.twin_text(more="rivals: {}\n")), logs[0])
-    assert "little better than one that never moves" in stored.content["warnings"][0]
-    assert any("never moves" in reason for reason in validated(stored, logs[1])["reasons"])
+    fitted = calibrated(lab.write("known.twin.yaml", known_twins.twin_text(more="rivals: {}\n")), logs[0])
+    assert "never moves" in fitted.document.warnings[0]
+    assert any("never moves" in reason for reason in validated(fitted, logs[1]).reasons)
 
 
-def test_the_command_replaces_no_data_and_names_its_forms(lab):
+def test_the_command_does_not_overwrite_data_and_suggests_a_form(lab):
     rng = np.random.default_rng(0)
     log = known_twins.noisy_log(lab.folder / "log.csv", rng, known_twins.draw_truth(rng))
     twin, before = lab.write("known.twin.yaml", known_twins.twin_text()), log.read_bytes()
-    done = twinrig("calibrate", twin, log, "--out", log, "--json")
-    assert done.exit_code == 2
-    assert "is there already, and is no posterior" in json.loads(done.stdout)["error"]
+    result = twinrig("calibrate", twin, log, "--out", log, "--json")
+    assert result.exit_code == 2
+    assert "not a posterior" in json.loads(result.stdout)["error"]
     assert log.read_bytes() == before
-    done = twinrig("calibrate", twin, log, "--out", lab.folder / "p.json", "--form", "flexibel")
-    assert done.exit_code == 2
-    assert "Did you mean flexible?" in done.output
+    result = twinrig("calibrate", twin, log, "--out", lab.folder / "p.json", "--form", "flexibel")
+    assert result.exit_code == 2
+    assert "Did you mean flexible?" in result.output
+
+
+def test_results_are_shown_in_the_users_units_and_stored_in_si(lab):
+    true_values = {"inertia": 5e-4, "viscous_friction": 6e-4, "coulomb_friction": 0.008, "delay": 0.006}
+    log, other = (
+        known_twins.noisy_log(lab.folder / f"log{seed}.csv", np.random.default_rng(seed), true_values, 0.1)
+        for seed in (0, 1)
+    )
+    priors = known_twins.PRIORS | {"delay": (2, 20, "ms")}
+    more = "rivals: {}\ntolerances: {velocity: {rmse: 3 rpm}}\n"
+    twin, out = lab.write("known.twin.yaml", known_twins.twin_text(priors, more)), lab.folder / "posterior.json"
+
+    summary = twinrig("calibrate", twin, log, "--out", out).stdout
+    posterior = PosteriorDocument.read(out)
+    delay, velocity = posterior.parameters["delay"], posterior.fit["velocity"]
+    assert (delay.unit, delay.median, velocity.unit) == ("s", pytest.approx(0.006, rel=0.1), "rad/s")
+    for text in (summary, out.with_suffix(".html").read_text()):
+        assert f"{1e3 * delay.median:.4g} ms" in text
+        assert f"{velocity.rmse * 30 / np.pi:.4g} rpm" in text
+
+    assert "rmse 3 rpm" in twinrig("validate", out, other, "--twin", twin).stdout
+    assert " ms " in twinrig("track", out, other, "--twin", twin).stdout
+    table = np.loadtxt(other, delimiter=",", skiprows=1) * [1, 1, 30 / np.pi]
+    np.savetxt(other, table, "%.9g", ",", header="time [s],torque [N*m],speed [rpm]", comments="")
+    assert "rmse 3 rpm" in twinrig("validate", out, other).stdout  # the unit of the log's column

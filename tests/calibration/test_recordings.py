@@ -1,4 +1,4 @@
-"""Data reaches a fit alike from a run, an export, a CAN log and an untidy CSV file."""
+"""A run, its export, a CAN log and an irregular CSV file all give the same fit."""
 
 import can
 import numpy as np
@@ -10,10 +10,10 @@ from support.cli import twinrig
 from support.lab import ODRIVE
 from support.links import write_can_log
 from twinrig import FileError
-from twinrig.calibration.fit.least_squares import freed, search
+from twinrig.calibration.fit.least_squares import prefer_free_run, search
 from twinrig.calibration.twin_file import load_specification
 
-TRUTH = {"inertia": 5e-4, "viscous_friction": 6e-4, "coulomb_friction": 0.008, "delay": 0.006}
+TRUE_VALUES = {"inertia": 5e-4, "viscous_friction": 6e-4, "coulomb_friction": 0.008, "delay": 0.006}
 HEADER = "time [s],torque [N*m],speed [rad/s]"
 DBC = """VERSION ""
 BU_: drive
@@ -26,7 +26,7 @@ BO_ 257 motion: 4 drive
 
 def best_fit(twin, data):
     model = load_specification(twin).model
-    fit = freed(search(model, recordings(twin, data), 0.1))
+    fit = prefer_free_run(search(model, recordings(twin, data), 0.1))
     return dict(zip(model.names, fit.values, strict=True))
 
 
@@ -39,7 +39,7 @@ def save(path, table):
 def table():
     rng = np.random.default_rng(0)
     torque = known_twins.steps_of_torque(rng)
-    speed = known_twins.speeds(torque, **TRUTH) + rng.normal(0, 0.05, len(torque))
+    speed = known_twins.speeds(torque, **TRUE_VALUES) + rng.normal(0, 0.05, len(torque))
     return np.column_stack([np.arange(len(torque)) * known_twins.PERIOD_S, torque, speed])
 
 
@@ -51,27 +51,27 @@ def twin(lab):
 def test_gaps_are_left_out(lab, twin, table):
     log = save(lab.folder / "gaps.csv", np.delete(table, np.r_[500:800, 1500:1650], axis=0))
     (recording,) = recordings(twin, log)
-    assert (recording.rows, recording.starts.tolist()) == (2050, [0, 500, 1200])
+    assert (recording.rows, recording.segment_starts.tolist()) == (2050, [0, 500, 1200])
     assert "2 gaps" in " ".join(recording.notes)
-    assert best_fit(twin, log) == pytest.approx(TRUTH, rel=0.03)
+    assert best_fit(twin, log) == pytest.approx(TRUE_VALUES, rel=0.03)
 
 
-def test_logs_of_one_name_stay_apart(lab, twin, table):
+def test_logs_with_the_same_file_name_get_distinct_names(lab, twin, table):
     for day in ("monday", "tuesday"):
         (lab.folder / day).mkdir()
     logs = [save(lab.folder / "monday" / "log.csv", table[:100]), save(lab.folder / "tuesday" / "log.csv", table[100:])]
     assert [recording.name for recording in recordings(twin, *logs)] == ["log.csv", str(logs[1])]
 
 
-def test_uneven_and_repeated_stamps_and_lost_rows_change_little(lab, twin, table):
+def test_timestamp_jitter_and_repeated_or_lost_rows_barely_change_the_fit(lab, twin, table):
     rng = np.random.default_rng(1)
     uneven = table.copy()
     uneven[:, 0] += rng.uniform(-0.3, 0.3, len(table)) * known_twins.PERIOD_S
     uneven[:, 2] = np.interp(uneven[:, 0], table[:, 0], table[:, 2])
     log = save(lab.folder / "uneven.csv", np.repeat(uneven, rng.choice([0, 1, 2], len(table), p=[0.05, 0.9, 0.05]), 0))
-    found = best_fit(twin, log)
-    assert found.pop("delay") == pytest.approx(TRUTH["delay"], abs=0.001)
-    assert found == pytest.approx({name: TRUTH[name] for name in found}, rel=0.03)
+    estimates = best_fit(twin, log)
+    assert estimates.pop("delay") == pytest.approx(TRUE_VALUES["delay"], abs=0.001)
+    assert estimates == pytest.approx({name: TRUE_VALUES[name] for name in estimates}, rel=0.03)
 
 
 def test_a_can_log_is_decoded_by_a_dbc(lab, table):
@@ -85,7 +85,7 @@ def test_a_can_log_is_decoded_by_a_dbc(lab, table):
         recordings(lab.write("plain.twin.yaml", known_twins.twin_text()), log)
     lab.write("drive.dbc", DBC)
     twin = lab.write("bus.twin.yaml", known_twins.twin_text(more="decode: {dbc: drive.dbc}\n"))
-    assert best_fit(twin, log) == pytest.approx(TRUTH, rel=0.05)
+    assert best_fit(twin, log) == pytest.approx(TRUE_VALUES, rel=0.05)
     assert recordings(twin, log)[0].date.startswith("2023-11-14")
 
 
@@ -109,12 +109,12 @@ def test_a_runs_export_and_its_frames_give_the_runs_fit(lab):
     assert exported == pytest.approx(direct, rel=0.005)
     assert decoded == pytest.approx(direct, rel=0.05)
     original, *copies = (recordings(twin, path)[0] for path in paths)
-    assert [copy.shares_samples_with(original.described()) for copy in copies] == [True, True]
+    assert [copy.shares_samples_with(original.info) for copy in copies] == [True, True]
     assert [copy.source for copy in copies] == ["emulated", "imported"]
 
 
 @pytest.mark.parametrize(
-    ("header", "rows", "words"),
+    ("header", "rows", "pattern"),
     [
         (HEADER, 20, "fewer than 40 samples"),
         ("time [s],torque [N*m],sped [rad/s]", 200, "columns.velocity.*Did you mean sped"),
@@ -123,7 +123,7 @@ def test_a_runs_export_and_its_frames_give_the_runs_fit(lab):
         ("time,torque [N*m],speed [rad/s]", 200, "columns.time.unit"),
     ],
 )
-def test_a_log_that_does_not_suit_is_refused(lab, twin, table, header, rows, words):
+def test_an_unusable_log_is_refused(lab, twin, table, header, rows, pattern):
     log = save(lab.folder / "log.csv", table[:rows])
     log.write_text(log.read_text().replace(HEADER, header))
     with pytest.raises(FileError, match=f"log.csv.*{words}"):

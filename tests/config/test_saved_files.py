@@ -7,7 +7,7 @@ import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from support.lab import EXAMPLES, ROOT
-from twinrig.calibration.schema import TwinConfig
+from twinrig.calibration.twin_file import TwinConfig
 from twinrig.config.document import Document
 from twinrig.config.expressions import parse_condition
 from twinrig.drivers.cia402.description import read_description

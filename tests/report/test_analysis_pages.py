@@ -89,13 +89,13 @@ def test_a_posterior_that_cannot_be_trusted_says_so_first(tmp_path):
 
 def test_a_failed_validation_shows_its_reason_its_breach_and_its_spike(tmp_path):
     validation = stored("validation")
-    assert "broke" not in page_of(validation, tmp_path).words
+    assert "failed" not in page_of(validation, tmp_path).words
     signal = next(iter(validation["signals"]))
     trace = next(trace for trace in validation["traces"] if trace["signal"] == signal)
     trace["measured"][7], trace["twin"][8] = trace["twin"][7] + 55, None
     validation["signals"][signal]["rmse"] = 55
     page = page_of(validation | {"passed": False, "reasons": ["it is far off"]}, tmp_path)
-    assert page.is_in_order("fail", "it is far off", "RMS error 55", "broke", "Verification")
+    assert page.is_in_order("fail", "it is far off", "RMS error 55", "failed", "Verification")
     times, residuals = page.line("plain")
     assert (times[np.nanargmax(residuals)], np.nanmax(residuals)) == pytest.approx((trace["time_s"][7], 55))
 

@@ -1,4 +1,4 @@
-"""Calibrates and validates as the commands do, in this process."""
+"""Helpers that calibrate and validate as the commands do, but in the test's process."""
 
 import json
 
@@ -9,34 +9,34 @@ from twinrig.calibration.predictor import load_belief
 from twinrig.calibration.twin_file import load_specification
 from twinrig.calibration.validation import validate
 from twinrig.config.registry import find_file
-from twinrig.util.documents import write_stored
 
 WHEEL_TWIN = find_file("scenario", "identify").with_name("wheel.twin.yaml")
 STORED = SAMPLES / "calibration-1"
-# Of the wheel of emulated-odrive, fitted to a run of `identify`.
+# The posterior of emulated-odrive's wheel, fitted to a run of `identify`.
 WHEEL_POSTERIOR = STORED / "posterior.json"
 
 
 def recordings(twin, *data):
-    specification = load_specification(twin)
-    return read_recordings(data, specification.reading, specification.model)
+    config = load_specification(twin)
+    return read_recordings(data, config.reading, config.model)
 
 
 def calibrated(twin, *data, out=None, **options):
     out = out or twin.with_name("posterior.json")
-    content = calibrate(load_specification(twin), recordings(twin, *data), out.parent, **options)
-    return load_belief(write_stored(out, content))
+    posterior = calibrate(load_specification(twin), recordings(twin, *data), out.parent, **options)
+    return load_belief(posterior.write(out))
 
 
-def validated(stored, *data):
-    return validate(stored, read_recordings(data, stored.reading, stored.belief.model))
+def validated(calibrated_twin, *data):
+    return validate(calibrated_twin, read_recordings(data, calibrated_twin.reading, calibrated_twin.model))
 
 
-def medians(stored):
-    return {name: about["median"] for name, about in stored.content["parameters"].items()}
+def medians(calibrated_twin):
+    return {name: estimate.median for name, estimate in calibrated_twin.document.parameters.items()}
 
 
 def edited_posterior(folder, edit):
+    """Write a copy of the sample posterior after `edit` has changed its JSON in place."""
     content = json.loads(WHEEL_POSTERIOR.read_text())
     edit(content)
     (folder / "edited.json").write_text(json.dumps(content))

@@ -1,4 +1,4 @@
-"""Logs of a machine whose parameters are known, made with none of twinrig's code."""
+"""Synthetic logs of a motor with known parameters, generated without any of twinrig's code."""
 
 import numpy as np
 from scipy.signal import lfilter
@@ -18,6 +18,7 @@ def twin_text(priors=PRIORS, more=""):
 
 
 def draw_truth(rng):
+    """Draw true parameter values from the priors."""
     return {name: rng.uniform(low, high) for name, (low, high, _) in PRIORS.items()}
 
 
@@ -27,20 +28,24 @@ def steps_of_torque(rng, rows=2500, largest=0.05):
 
 
 def speeds(torque, inertia, viscous_friction, coulomb_friction, delay=0.0):
-    """The exact solution over each tenth of a period."""
+    """Simulate the velocity, using the exact solution over each tenth of a period."""
     step_s = PERIOD_S / 10
-    pushed = np.concatenate([[0.0], np.cumsum(torque) * PERIOD_S])
+    cumulative_impulse = np.concatenate([[0.0], np.cumsum(torque) * PERIOD_S])
     edges_s = np.arange(10 * len(torque) + 1) * step_s - delay
-    impulses = np.where(edges_s < 0, edges_s * torque[0], np.interp(edges_s, np.arange(len(pushed)) * PERIOD_S, pushed))
-    decay, speed, found = np.exp(-viscous_friction / inertia * step_s), 0.0, []
-    for felt in (np.diff(impulses) / step_s).tolist():
-        found.append(speed)
-        if speed or abs(felt) > coulomb_friction:
-            way = 1.0 if (speed or felt) > 0 else -1.0
-            final = (felt - way * coulomb_friction) / viscous_friction
+    impulses = np.where(
+        edges_s < 0,
+        edges_s * torque[0],
+        np.interp(edges_s, np.arange(len(cumulative_impulse)) * PERIOD_S, cumulative_impulse),
+    )
+    decay, speed, history = np.exp(-viscous_friction / inertia * step_s), 0.0, []
+    for applied in (np.diff(impulses) / step_s).tolist():
+        history.append(speed)
+        if speed or abs(applied) > coulomb_friction:
+            direction = 1.0 if (speed or applied) > 0 else -1.0
+            final = (applied - direction * coulomb_friction) / viscous_friction
             speed = final + (speed - final) * decay
-            speed = speed if speed * way > 0 else 0.0
-    return np.array(found[::10])
+            speed = speed if speed * direction > 0 else 0.0
+    return np.array(history[::10])
 
 
 def coloured_noise(rng, rows, sd, correlation=0.9):

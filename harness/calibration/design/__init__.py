@@ -1,1 +1,1 @@
-"""Choosing the next excitation."""
+"""Experiment design: choosing the excitation that is expected to narrow a posterior the most."""

@@ -1,4 +1,4 @@
-"""The manoeuvres that `suggest` chooses among, each as the keys of a `profile` policy."""
+"""The excitation signals that `suggest` chooses from, each expressed as the keys of a `profile` policy."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from twinrig.config.units import show
 from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.models.policies.waveform import Waveform
 
-# Over one cycle, as shares of its time and of the amplitude.
+# The corners of one cycle, as fractions of its duration and of the amplitude.
 _CYCLES: dict[str, list[tuple[float, float]]] = {
     "steps": [(0, 0.3), (1 / 6, 1), (2 / 6, 0), (3 / 6, -0.3), (4 / 6, -1), (5 / 6, 0)],
     "reversals": [(0, 1), (0.25, -1), (0.75, 1)],
@@ -19,8 +19,8 @@ _CYCLES: dict[str, list[tuple[float, float]]] = {
     "ramps": [(0, 0), (0.25, 1), (0.75, -1)],
 }
 _CYCLE_COUNTS = (1, 3, 10)
-_REST_S = 0.1  # before it, so that the start is measured
-_LEAST_TICKS = 5  # for which a level is held
+_REST_S = 0.1  # before the excitation, so that the initial state is measured
+_MIN_TICKS = 5  # for which each level is held
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Excitation:
         return float(f"{8 * self.cycles / self.duration_s:.2g}")
 
     def keys(self, amplitude: float) -> dict[str, Any]:
+        """Return the waveform keys of a `profile` policy."""
         unit, length_s = SETPOINT[self.command], self.duration_s - _REST_S
         swing = {"amplitude": show(amplitude, unit), "start": show(_REST_S, "s")}
         if self.shape == "PRBS":
@@ -63,18 +64,21 @@ class Excitation:
         return {"points": [[f"{at_s:.3f} s", show(level * amplitude + 0.0, unit)] for at_s, level in points]}
 
     def unit_commands(self, time_s: Floats) -> Floats:
-        """For an amplitude of 1, read from its keys as a run would read them."""
+        """Sample the command at amplitude 1. It is built from the keys, so that it matches what a run would send."""
         wave = Waveform.model_validate({"kind": "profile", **self.keys(1.0)}).wave(SETPOINT[self.command])
         numbers = wave.parameters
-        since_s = time_s - numbers["start"]
-        turns = (numbers["frequency"] + 0.5 * numbers["sweep_rate"] * since_s) * since_s
-        swing = numbers["amplitude"] * np.sin(2 * np.pi * turns) * ((since_s >= 0) & (since_s <= numbers["length"]))
+        elapsed_s = time_s - numbers["start"]
+        cycles = (numbers["frequency"] + 0.5 * numbers["sweep_rate"] * elapsed_s) * elapsed_s
+        swing = (
+            numbers["amplitude"] * np.sin(2 * np.pi * cycles) * ((elapsed_s >= 0) & (elapsed_s <= numbers["length"]))
+        )
         return np.asarray(np.interp(time_s, *np.transpose(wave.points)) + swing)
 
 
-def manoeuvres(modes: Sequence[Mode], duration_s: float, period_s: float) -> Iterator[Excitation]:
+def candidate_excitations(modes: Sequence[Mode], duration_s: float, period_s: float) -> Iterator[Excitation]:
+    """Generate every excitation in these modes that is slow enough for the tick period."""
     for mode in modes:
         for shape in (*_CYCLES, "chirp", "PRBS"):
             for cycles in _CYCLE_COUNTS if shape != "coast-downs" or mode == Mode.TORQUE else ():
-                if duration_s / cycles / 10 >= _LEAST_TICKS * period_s:
+                if duration_s / cycles / 10 >= _MIN_TICKS * period_s:
                     yield Excitation(mode, shape, cycles, duration_s)

@@ -1,18 +1,15 @@
-"""Of the manoeuvres that fit a rig's limits, the one that is expected to tell the most about a posterior.
-
-Tries commands on a posterior's draws, and holds the motion against a rig's limits.
-"""
+"""The search for the excitation with the largest expected information gain that stays within a rig's limits."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
 from twinrig.calibration.dataset import Recording
-from twinrig.calibration.design.excitation import Excitation, manoeuvres
-from twinrig.calibration.loaders import telling_signals
+from twinrig.calibration.design.excitation import Excitation, candidate_excitations
+from twinrig.calibration.loaders import informative_signals
 from twinrig.calibration.model import Floats
 from twinrig.calibration.predictor import CalibratedTwin, Predictor
 from twinrig.calibration.rollout import Rollouts
@@ -20,51 +17,61 @@ from twinrig.config.units import show
 from twinrig.graph.axis.wiring import braking_deceleration
 from twinrig.loop.axis import Mode
 from twinrig.models.servo import DRIVE_INPUTS
+from twinrig.record.analyses.suggestion import (
+    ExpectedPrecision,
+    RankedExcitation,
+    RejectedExcitation,
+    SuggestionDocument,
+)
 from twinrig.schema.rig import Rig
 from twinrig.sdk.driver import Driver
-from twinrig.util.documents import stamped
 from twinrig.util.errors import FileError
 
-USABLE_SHARE = 0.8  # of each limit
-HELD_DRAWS = 0.99  # the share of them that must keep within that
+_USABLE_SHARE = 0.8  # of each limit
+_CONFIDENCE = 0.99  # the share of draws that must stay within the usable range
 _MOVING_SHARE = 0.01  # of the speed limit
 
 _MODES = (Mode.TORQUE, Mode.VELOCITY, Mode.POSITION)
-_SCOUT_DRAWS, _RANKING_DRAWS = 8, 64  # the winner is then tried on all
-_SHRINK, _MAX_RUNGS = 0.85, 40
-_MAX_COLUMNS = 400  # of each signal
-_MAX_VALUES = 10**7  # likewise, over all draws
+_SCREENING_DRAWS, _RANKING_DRAWS = 8, 64  # the best candidate is then checked on all draws
+_SHRINK, _MAX_ATTEMPTS = 0.85, 40
+_MAX_BINS = 400  # time bins per signal
+_MAX_VALUES = 10**7  # simulated values per signal, over all draws
 
 
 @dataclass(frozen=True)
-class Outcome:
-    motion: dict[str, Floats]  # a row for each draw
-    shares: dict[str, float]  # of each limit, which nearly all draws keep within
-    least_speed: float  # which nearly all draws reach
+class Response:
+    """The simulated response of posterior draws to one excitation."""
+
+    motion: dict[str, Floats]  # one row per draw
+    shares: dict[str, float]  # the share of each limit that nearly all draws stay within
+    min_peak_speed: float  # that nearly all draws reach
     moves: bool
 
     @property
-    def breach(self) -> str | None:
+    def exceeded_limit(self) -> str | None:
+        """The name of the limit that is exceeded the most, if any is."""
         limit = max(self.shares, key=lambda name: self.shares[name])
-        return limit if self.shares[limit] > USABLE_SHARE else None
+        return limit if self.shares[limit] > _USABLE_SHARE else None
 
 
 class LimitCheck:
-    def __init__(self, belief: Predictor, rig: Rig, axis: str, time_s: Floats, start: float) -> None:
-        """The axis is at rest at the position `start`."""
-        self._model, self._time_s, self._start = belief.model, time_s, start
+    """Simulation of commands on posterior draws, to compare the motion with the limits of an axis."""
+
+    def __init__(self, predictor: Predictor, rig: Rig, axis: str, time_s: Floats, start: float) -> None:
+        """Set up for an axis that is at rest at the position `start`."""
+        self._model, self._time_s, self._start = predictor.model, time_s, start
         self.axis: Driver = rig.axes[axis]
         limits = self.axis.limits
-        self._room = (start - limits.position[0], limits.position[1] - start)
+        self._clearance = (start - limits.position[0], limits.position[1] - start)
         self._deceleration = braking_deceleration(rig, axis)
 
-    def objection(self, mode: Mode) -> str | None:
-        """Why no manoeuvre in that mode will do."""
+    def rejection_reason(self, mode: Mode) -> str | None:
+        """Return the reason why this mode cannot be used, if there is one."""
         if mode not in self.axis.modes:
             return "since the drive has no such mode"
         if mode == Mode.TORQUE and (self.axis.stop.park or self.axis.stop.brake):
             return "since a load that needs a brake or a park pose could fall"
-        if mode != Mode.TORQUE and (gains := self._model.guessed_gains):
+        if mode != Mode.TORQUE and (gains := self._model.missing_gains):
             return f"since the posterior has no {' or '.join(gains)}"
         if mode == Mode.POSITION and not self.axis.zeroes_position:
             return "since the axis keeps the drive's origin, and would jump to the first command"
@@ -72,155 +79,181 @@ class LimitCheck:
 
     def largest_amplitude(self, mode: Mode) -> float:
         limits = self.axis.limits
-        travel = min(*self._room, limits.velocity * self._time_s[-1] / 4)
-        return USABLE_SHARE * {Mode.TORQUE: limits.torque, Mode.VELOCITY: limits.velocity, Mode.POSITION: travel}[mode]
+        travel = min(*self._clearance, limits.velocity * self._time_s[-1] / 4)
+        return _USABLE_SHARE * {Mode.TORQUE: limits.torque, Mode.VELOCITY: limits.velocity, Mode.POSITION: travel}[mode]
 
-    def run(self, mode: Mode, commands: Floats, draws: Floats) -> Outcome:
+    def run(self, mode: Mode, commands: Floats, draws: Floats) -> Response:
         limits, rows = self.axis.limits, len(self._time_s)
-        given = dict.fromkeys(DRIVE_INPUTS, 0.0) | {"enabled": 1.0, "mode": mode, "tapers": self.axis.tapers_torque}
-        given |= {"torque_limit": limits.torque, "velocity_limit": limits.velocity}
-        inputs = {name: np.full(rows, float(value)) for name, value in given.items()} | {mode.name.lower(): commands}
+        constants = dict.fromkeys(DRIVE_INPUTS, 0.0) | {"enabled": 1.0, "mode": mode, "tapers": self.axis.tapers_torque}
+        constants |= {"torque_limit": limits.torque, "velocity_limit": limits.velocity}
+        inputs = {name: np.full(rows, float(value)) for name, value in constants.items()}
+        inputs[mode.name.lower()] = commands
         at_rest = {"position": np.full(rows, self._start)}
         period_s = float(self._time_s[1])
-        recording = Recording.of_arrays("the manoeuvre", period_s, self._time_s, inputs, at_rest)
+        recording = Recording.of_arrays("the excitation", period_s, self._time_s, inputs, at_rest)
         motion = Rollouts(self._model, recording).predict(draws)
         speeds = np.abs(motion["velocity"])
         peaks = {"velocity": speeds.max(axis=1) / limits.velocity}
         peaks["torque"] = np.abs(motion["torque"]).max(axis=1) / limits.torque
-        if math.isfinite(min(self._room)):
-            stops = motion["position"] - self._start + motion["velocity"] * (period_s + speeds / self._deceleration / 2)
-            peaks["position"] = np.maximum(-stops.min(axis=1) / self._room[0], stops.max(axis=1) / self._room[1])
-        # A draw that has blown up breaks every limit.
+        if math.isfinite(min(self._clearance)):
+            braking_distances = motion["velocity"] * (period_s + speeds / self._deceleration / 2)
+            stops = motion["position"] - self._start + braking_distances
+            below, above = self._clearance
+            peaks["position"] = np.maximum(-stops.min(axis=1) / below, stops.max(axis=1) / above)
+        # A simulation that has diverged exceeds every limit.
         shares = {
-            n: float(np.quantile(np.nan_to_num(p, nan=1e9), HELD_DRAWS, method="higher")) for n, p in peaks.items()
+            n: float(np.quantile(np.nan_to_num(p, nan=1e9), _CONFIDENCE, method="higher")) for n, p in peaks.items()
         }
-        least = float(np.quantile(np.nan_to_num(peaks["velocity"]), 1 - HELD_DRAWS, method="lower"))
-        return Outcome(motion, shares, least * limits.velocity, least >= _MOVING_SHARE)
+        min_peak_share = float(np.quantile(np.nan_to_num(peaks["velocity"]), 1 - _CONFIDENCE, method="lower"))
+        return Response(motion, shares, min_peak_share * limits.velocity, min_peak_share >= _MOVING_SHARE)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    manoeuvre: Excitation
+    excitation: Excitation
     amplitude: float
     shares: Mapping[str, float]
-    least_speed: float
+    min_peak_speed: float
     gain_bits: float
     expected_sds: Floats
 
 
 def expected_information(draws: Floats, predictions: Floats) -> tuple[float, Floats]:
-    """The gain in bits and each parameter's deviation afterwards, from each draw's predictions in units of the error.
+    """Return the expected information gain in bits, and each parameter's standard deviation afterwards.
 
-    The gain is that of a Gaussian with the predictions' covariance. Draws that lie along a ridge and predict alike add
-    nothing to it, however the ridge bends. The deviations are those of the best linear estimate.
+    `predictions` has one row per draw, in units of the residual's standard deviation. The gain is that of a Gaussian
+    with their covariance, so draws along a ridge that predict alike add nothing, even if the ridge is curved. The
+    standard deviations are those of the best linear estimate.
     """
     count, size = draws.shape
-    spread = (predictions - predictions.mean(axis=0)) / math.sqrt(count - 1)
-    variances, directions = np.linalg.eigh(spread @ spread.T)
+    deviations = (predictions - predictions.mean(axis=0)) / math.sqrt(count - 1)
+    variances, directions = np.linalg.eigh(deviations @ deviations.T)
     variances, directions = np.maximum(variances[::-1][: 2 * size], 0.0), directions[:, ::-1][:, : 2 * size]
-    told = ((draws - draws.mean(axis=0)).T @ directions) ** 2 @ (variances / (1 + variances)) / (count - 1)
-    left = np.maximum(draws.var(axis=0, ddof=1) - told, 0.0)
-    return float(np.sum(np.log2(1 + variances[:size])) / 2), np.sqrt(left)
+    explained = ((draws - draws.mean(axis=0)).T @ directions) ** 2 @ (variances / (1 + variances)) / (count - 1)
+    remaining = np.maximum(draws.var(axis=0, ddof=1) - explained, 0.0)
+    return float(np.sum(np.log2(1 + variances[:size])) / 2), np.sqrt(remaining)
 
 
 class Search:
     def __init__(
-        self, stored: CalibratedTwin, rig: Rig, axis: str, duration_s: float, rate_hz: float, start: float
+        self, twin: CalibratedTwin, rig: Rig, axis: str, duration_s: float, rate_hz: float, start: float
     ) -> None:
-        self._stored, self._rig, self._axis, self._duration_s = stored, rig, axis, duration_s
+        self._twin, self._rig, self._axis, self._duration_s = twin, rig, axis, duration_s
         self._time_s = np.arange(round(duration_s * rate_hz)) / rate_hz
-        self._rehearsal = LimitCheck(stored.belief, rig, axis, self._time_s, start)
-        self._usual = stored.usual_errors()
+        self._limit_check = LimitCheck(twin.predictor, rig, axis, self._time_s, start)
+        self._baselines = twin.residual_thresholds()
         self._sample_s = 1 / min(rate_hz, rig.axes[axis].feedback_rate)
         self._start = start
-        self.ruled_out: list[dict[str, str]] = []
+        self.ruled_out: list[RejectedExcitation] = []
 
     def ranking(self, progress: Callable[[str], None]) -> list[Candidate]:
-        """The best first. Raises FileError if there is none."""
-        objections = {mode: self._rehearsal.objection(mode) for mode in _MODES}
+        """Rank the excitations, best first. Raises FileError if none fits the limits."""
+        mode_reasons = {mode: self._limit_check.rejection_reason(mode) for mode in _MODES}
         self.ruled_out = [
-            {"manoeuvre": f"{m.name.lower()} mode", "reason": why} for m, why in objections.items() if why
+            RejectedExcitation.of(title=f"{mode.name.lower()} mode", reason=reason)
+            for mode, reason in mode_reasons.items()
+            if reason
         ]
-        tried = list(manoeuvres([m for m in _MODES if not objections[m]], self._duration_s, self._time_s[1]))
-        draws, ranking = self._stored.belief.draws[: _MAX_VALUES // len(self._time_s)], list[Candidate]()
-        for number, manoeuvre in enumerate(tried, 1):
-            progress(f"manoeuvre {number} of {len(tried)}")
-            largest = self._rehearsal.largest_amplitude(manoeuvre.mode)
-            ranking += self._fitted(manoeuvre, largest, draws[:_SCOUT_DRAWS], draws[:_RANKING_DRAWS])
-        proved: list[Candidate] = []
+        modes = [mode for mode, reason in mode_reasons.items() if not reason]
+        excitations = list(candidate_excitations(modes, self._duration_s, self._time_s[1]))
+        draws, ranking = self._twin.predictor.draws[: _MAX_VALUES // len(self._time_s)], list[Candidate]()
+        for number, excitation in enumerate(excitations, 1):
+            progress(f"excitation {number} of {len(excitations)}")
+            largest = self._limit_check.largest_amplitude(excitation.mode)
+            ranking += self._fit_to_limits(excitation, largest, draws[:_SCREENING_DRAWS], draws[:_RANKING_DRAWS])
+        confirmed: list[Candidate] = []
         while ranking := sorted(ranking, key=lambda candidate: -candidate.gain_bits):
-            if any(ranking[0] is one for one in proved):
+            if any(ranking[0] is candidate for candidate in confirmed):
                 return ranking
-            progress("trying the best on every draw")
-            found = list(self._fitted(ranking[0].manoeuvre, ranking[0].amplitude, draws))
-            proved, ranking = proved + found, ranking[1:] + found
-        reasons = "; ".join(dict.fromkeys(row["reason"] for row in self.ruled_out))
+            progress("checking the best on every draw")
+            checked = list(self._fit_to_limits(ranking[0].excitation, ranking[0].amplitude, draws))
+            confirmed, ranking = confirmed + checked, ranking[1:] + checked
+        reasons = "; ".join(dict.fromkeys(row.reason for row in self.ruled_out))
         raise FileError(
-            f"{self._rig.name}: no manoeuvre suits {self._axis} for nearly all draws. They are ruled "
-            f"out {reasons or 'as too fast for the rate'}. Narrow the priors, or change --duration."
+            f"{self._rig.name}: no excitation of {self._axis} is feasible for nearly all posterior draws. "
+            f"They are ruled out {reasons or 'as too fast for the tick rate'}. Narrow the priors, or change --duration."
         )
 
-    def _fitted(self, manoeuvre: Excitation, amplitude: float, *samples: Floats) -> Iterator[Candidate]:
-        """At its largest amplitude that fits, if any. A few draws find that cheaply, and more must then bear it out."""
-        commands, breach, left = manoeuvre.unit_commands(self._time_s), None, list(samples)
-        for _ in range(_MAX_RUNGS):
+    def _fit_to_limits(self, excitation: Excitation, amplitude: float, *draw_sets: Floats) -> Iterator[Candidate]:
+        """Yield the excitation at the largest amplitude that fits the limits, if there is one.
+
+        A small set of draws finds the amplitude cheaply, and each larger set must then confirm it.
+        """
+        commands, rejection, remaining = excitation.unit_commands(self._time_s), None, list(draw_sets)
+        for _ in range(_MAX_ATTEMPTS):
             amplitude = float(f"{amplitude:.3g}")
-            outcome = self._rehearsal.run(manoeuvre.mode, amplitude * commands, left[0])
-            if outcome.breach:
-                breach = {"manoeuvre": manoeuvre.title(amplitude), "reason": f"by the {outcome.breach} limit"}
-                # Friction makes the motion fall faster than the amplitude, so a whole correction would overshoot.
-                amplitude *= np.clip((USABLE_SHARE / outcome.shares[outcome.breach]) ** 0.5, 0.3, _SHRINK)
-            elif len(left) > 1:
-                left.pop(0)
+            response = self._limit_check.run(excitation.mode, amplitude * commands, remaining[0])
+            if response.exceeded_limit:
+                rejection = RejectedExcitation.of(
+                    title=excitation.title(amplitude), reason=f"by the {response.exceeded_limit} limit"
+                )
+                # With friction the motion falls faster than the amplitude, so a full correction would overshoot.
+                amplitude *= np.clip((_USABLE_SHARE / response.shares[response.exceeded_limit]) ** 0.5, 0.3, _SHRINK)
+            elif len(remaining) > 1:
+                remaining.pop(0)
             else:
                 break
-        self.ruled_out += [breach] if breach else []
-        if not outcome.breach and not outcome.moves:
-            self.ruled_out.append({"manoeuvre": manoeuvre.title(amplitude), "reason": "since the axis may hardly move"})
-        elif not outcome.breach:
-            draws, weighted = left[0], self._weighted(manoeuvre.mode, outcome)
-            gain_bits, _ = expected_information(draws[:_RANKING_DRAWS], weighted[:_RANKING_DRAWS])  # alike for all
-            _, expected_sds = expected_information(draws, weighted)
-            yield Candidate(manoeuvre, amplitude, outcome.shares, outcome.least_speed, gain_bits, expected_sds)
+        self.ruled_out += [rejection] if rejection else []
+        if not response.exceeded_limit and not response.moves:
+            self.ruled_out.append(
+                RejectedExcitation.of(title=excitation.title(amplitude), reason="since the axis may hardly move")
+            )
+        elif not response.exceeded_limit:
+            draws, normalised = remaining[0], self._normalise(excitation.mode, response)
+            # Every candidate is ranked on the same draws.
+            gain_bits, _ = expected_information(draws[:_RANKING_DRAWS], normalised[:_RANKING_DRAWS])
+            _, expected_sds = expected_information(draws, normalised)
+            yield Candidate(excitation, amplitude, response.shares, response.min_peak_speed, gain_bits, expected_sds)
 
-    def _weighted(self, mode: Mode, outcome: Outcome) -> Floats:
-        """What a calibration would compare, averaged over short stretches, over the error of such an average."""
-        telling = telling_signals(list(self._usual), mode)
-        rows, parts = math.ceil(len(self._time_s) / _MAX_COLUMNS), []
-        for signal, usual in self._usual.items():
-            whole = outcome.motion[signal][:, : len(self._time_s) // rows * rows]
-            worth = (signal in telling) * rows * self._time_s[1] / max(usual.memory_s, self._sample_s)
-            parts.append(whole.reshape(len(whole), -1, rows).mean(axis=2) * math.sqrt(worth / usual.variance))
+    def _normalise(self, mode: Mode, response: Response) -> Floats:
+        """Average the signals that a calibration would fit over short bins, and divide by each bin's standard error."""
+        informative = informative_signals(list(self._baselines), mode)
+        rows, parts = math.ceil(len(self._time_s) / _MAX_BINS), []
+        for signal, baseline in self._baselines.items():
+            trimmed = response.motion[signal][:, : len(self._time_s) // rows * rows]
+            spacing_s = max(baseline.correlation_time_s, self._sample_s)
+            independent_samples = (signal in informative) * rows * self._time_s[1] / spacing_s
+            bin_means = trimmed.reshape(len(trimmed), -1, rows).mean(axis=2)
+            parts.append(bin_means * math.sqrt(independent_samples / baseline.variance))
         return np.asarray(np.nan_to_num(np.concatenate(parts, axis=1)))
 
-    def document(self, ranking: list[Candidate]) -> dict[str, Any]:
-        content, belief, parameters = self._stored.content, self._stored.belief, {}
-        for name, now, after in zip(belief.model.names, belief.draws.std(axis=0), ranking[0].expected_sds, strict=True):
-            after = min(math.hypot(after, content["run_to_run"]["sd"][name]), now)  # which no one run can narrow
-            parameters[name] = {"unit": belief.model.unit(name), "sd": now, "expected_sd": after}
-            parameters[name]["narrowing"] = now / after if after else 1.0
-        result = {
-            "name": content["name"],
-            "source": "simulated",
-            "posterior_sha256": self._stored.posterior.sha256,
-            "rig": self._rig.name,
-            "axis": self._axis,
-            "duration_s": self._duration_s,
-            "ranking": [
-                {"manoeuvre": one.manoeuvre.title(one.amplitude), "gain_bits": one.gain_bits}
-                | {f"{limit}_share": share for limit, share in one.shares.items()}
-                for one in ranking
+    def document(self, ranking: list[Candidate], scenario_path: Path) -> SuggestionDocument:
+        posterior, model, parameters = self._twin.document, self._twin.model, {}
+        sds = self._twin.predictor.draws.std(axis=0)
+        for name, sd, after in zip(model.names, sds, ranking[0].expected_sds, strict=True):
+            # One more run cannot reduce the run-to-run variation.
+            expected_sd = min(math.hypot(after, posterior.run_to_run.sd[name]), sd)
+            parameters[name] = ExpectedPrecision.of(
+                unit=model.unit(name),
+                sd=sd,
+                expected_sd=expected_sd,
+                narrowing=sd / expected_sd if expected_sd else 1.0,
+            )
+        return SuggestionDocument.create(
+            name=posterior.name,
+            source="simulated",
+            posterior_sha256=self._twin.posterior.sha256,
+            rig=self._rig.name,
+            axis=self._axis,
+            duration_s=self._duration_s,
+            ranking=[
+                RankedExcitation.of(
+                    title=candidate.excitation.title(candidate.amplitude),
+                    gain_bits=candidate.gain_bits,
+                    **{f"{limit}_share": share for limit, share in candidate.shares.items()},
+                )
+                for candidate in ranking
             ],
-            "ruled_out": self.ruled_out,
-            "parameters": parameters,
-            "notes": list(self._notes()),
-        }
-        return stamped("suggestion", result)
+            ruled_out=self.ruled_out,
+            parameters=parameters,
+            notes=list(self._notes()),
+            path=str(scenario_path),
+        )
 
     def _notes(self) -> Iterator[str]:
-        limits = self._rehearsal.axis.limits
-        yield "The gains suppose errors like those of the calibration. A livelier manoeuvre often has larger ones."
+        limits = self._limit_check.axis.limits
+        yield "The gains assume residuals like the calibration's. A stronger excitation often has larger ones."
         if math.isfinite(limits.position[0]):
-            yield f"It fits the position limits from {show(self._start, 'rad')}. Begin there, or give --start."
+            yield f"Position limits were checked from {show(self._start, 'rad')}. Start there, or give --start."
         if math.isfinite(limits.temperature) or math.isfinite(limits.bus_voltage[0]):
-            yield "A twin predicts neither temperature nor bus voltage, so only the run itself watches those limits."
+            yield "The twin predicts neither temperature nor bus voltage, so only the run checks those limits."

@@ -1,8 +1,7 @@
-"""Draws from the posterior, until they can be trusted or the budget is spent."""
+"""Ensemble MCMC sampling of the posterior, until it converges or reaches the maximum number of rounds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import emcee
 import numpy as np
@@ -11,8 +10,8 @@ from scipy.stats import multivariate_t
 from twinrig.calibration.fit.likelihood import Likelihood
 from twinrig.calibration.model import Floats
 
-MAX_RHAT, LEAST_EFFECTIVE_DRAWS = 1.05, 400
-KEPT_DRAWS = 1000
+_MAX_RHAT, _MIN_EFFECTIVE_SIZE = 1.05, 400
+_KEPT_DRAWS = 1000
 _ROUND_STEPS, _MAX_ROUNDS = 40, 30
 
 
@@ -20,39 +19,43 @@ _ROUND_STEPS, _MAX_ROUNDS = 40, 30
 class Sample:
     points: Floats
     rhat: Floats
-    effective_draws: Floats
+    effective_size: Floats
 
     @property
     def has_converged(self) -> bool:
-        return bool(self.rhat.max() <= MAX_RHAT and self.effective_draws.min() >= LEAST_EFFECTIVE_DRAWS)
+        return bool(self.rhat.max() <= _MAX_RHAT and self.effective_size.min() >= _MIN_EFFECTIVE_SIZE)
 
 
-def sample(likelihood: Likelihood, rng: np.random.Generator, progress: Callable[[str], None]) -> Sample:
-    """Fresh points from a fitted bell mix quickly where the posterior is one; differences between walkers follow its
-    ridges where it is not. The bell is refitted between rounds, and the first third of the chain is dropped."""
+def sample_posterior(likelihood: Likelihood, rng: np.random.Generator, progress: Callable[[str], None]) -> Sample:
+    """Sample with a mix of independence proposals and differential evolution.
+
+    Independence proposals from a fitted Student-t mix quickly if the posterior is nearly Gaussian, and differential
+    evolution follows its ridges if it is not. The proposal distribution is refitted after each round, and the first
+    third of the chain is discarded as burn-in.
+    """
     centre, covariance = likelihood.fit.point, likelihood.covariance
     dimensions, walkers = len(centre), max(4 * len(centre), 24)
-    state: Any = emcee.State(_first_points(centre, covariance, walkers, rng))
+    state = emcee.State(_start_points(centre, covariance, walkers, rng))
     state.random_state = np.random.RandomState(rng.integers(2**32)).get_state()
     chain = np.empty((0, walkers, dimensions))
-    for done in range(_MAX_ROUNDS):
-        moves = [(_jump_within(centre, covariance), 0.6), (emcee.moves.DEMove(sigma=0.3), 0.4)]
+    for round_index in range(_MAX_ROUNDS):
+        moves = [(_independence_move(centre, covariance), 0.6), (emcee.moves.DEMove(sigma=0.3), 0.4)]
         sampler = emcee.EnsembleSampler(walkers, dimensions, likelihood, moves=moves, vectorize=True)
         with np.errstate(invalid="ignore"):
             state = sampler.run_mcmc(state, _ROUND_STEPS, skip_initial_state_check=True)
         chain = np.concatenate([chain, sampler.get_chain()])
         kept = chain[len(chain) // 3 :]
         points = kept.reshape(-1, dimensions)
-        found = Sample(points[rng.permutation(len(points))[:KEPT_DRAWS]], _rhat(kept), _effective_draws(kept))
-        progress(f"sampling: {found.effective_draws.min():.0f} of {LEAST_EFFECTIVE_DRAWS} effective draws")
-        if found.has_converged and done >= 2:
+        sample = Sample(points[rng.permutation(len(points))[:_KEPT_DRAWS]], _rhat(kept), _effective_size(kept))
+        progress(f"sampling: effective sample size {sample.effective_size.min():.0f} of {_MIN_EFFECTIVE_SIZE}")
+        if sample.has_converged and round_index >= 2:
             break
         centre, covariance = points.mean(axis=0), np.atleast_2d(np.cov(points.T)) + 1e-9 * covariance
-    return found
+    return sample
 
 
-def _first_points(centre: Floats, covariance: Floats, count: int, rng: np.random.Generator) -> Floats:
-    """A point beyond a wall is drawn back toward the centre, which keeps it on a ridge."""
+def _start_points(centre: Floats, covariance: Floats, count: int, rng: np.random.Generator) -> Floats:
+    """Draw the walkers' start points. One outside the cube is moved toward the centre, which keeps it on a ridge."""
     offsets = rng.multivariate_normal(
         np.zeros(len(centre)), covariance, 50 * count, method="eigh", check_valid="ignore"
     )
@@ -62,28 +65,34 @@ def _first_points(centre: Floats, covariance: Floats, count: int, rng: np.random
     return np.asarray(centre + offsets[best] * np.where(room[best] > 1, 1.0, 0.9 * room[best])[:, None])
 
 
-def _jump_within(centre: Floats, covariance: Floats) -> Any:
-    sizes, directions = np.linalg.eigh(covariance)
-    stretch = directions * np.sqrt(np.maximum(sizes, 1e-16 * sizes.max()))
-    bell, shrink = multivariate_t(np.zeros(len(centre)), df=8), np.linalg.inv(stretch)
+def _independence_move(centre: Floats, covariance: Floats) -> emcee.moves.MHMove:
+    """Build a Metropolis-Hastings move that proposes from a Student-t distribution."""
+    variances, directions = np.linalg.eigh(covariance)
+    scale = directions * np.sqrt(np.maximum(variances, 1e-16 * variances.max()))
+    proposal, inverse_scale = multivariate_t(np.zeros(len(centre)), df=8), np.linalg.inv(scale)
 
-    def propose(points: Floats, random: Any) -> tuple[Floats, Floats]:
-        fresh = np.reshape(bell.rvs(len(points), random_state=random), points.shape)
-        return centre + fresh @ stretch.T, bell.logpdf((points - centre) @ shrink.T) - bell.logpdf(fresh)
+    def propose(points: Floats, random: np.random.RandomState) -> tuple[Floats, Floats]:
+        deviates = np.reshape(proposal.rvs(len(points), random_state=random), points.shape)
+        log_ratios = proposal.logpdf((points - centre) @ inverse_scale.T) - proposal.logpdf(deviates)
+        return centre + deviates @ scale.T, log_ratios
 
     return emcee.moves.MHMove(propose)
 
 
 def _rhat(chain: Floats) -> Floats:
-    """Split R-hat (Gelman and Rubin, 1992), over each half of each walker."""
+    """Return the split R-hat (Gelman and Rubin, 1992), with each half of each walker as one chain."""
     half = len(chain) // 2
     parts = np.concatenate([chain[:half], chain[half : 2 * half]], axis=1)
     within = parts.var(axis=0, ddof=1).mean(axis=0) + 1e-300
     return np.asarray(np.sqrt((half - 1) / half + parts.mean(axis=0).var(axis=0, ddof=1) / within))
 
 
-def _effective_draws(chain: Floats) -> Floats:
-    """From how much the walkers' means differ, which a walker that is stuck shows up in."""
+def _effective_size(chain: Floats) -> Floats:
+    """Estimate the effective sample size from the variance between the walkers' means, as in batch means.
+
+    `emcee.autocorr` does not suit. It subtracts each walker's own mean, so it misses a stuck walker, and it
+    overestimates the sample size of chains as short as these.
+    """
     count = chain.shape[0] * chain.shape[1]
     between = chain.mean(axis=0).var(axis=0, ddof=1) / chain.shape[1] + 1e-300
     return np.asarray(np.minimum(chain.var(axis=(0, 1)) / between, count))

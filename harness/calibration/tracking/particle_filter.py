@@ -1,8 +1,8 @@
-"""A particle filter over a twin's parameters, which drift slowly and now and then step.
+"""A Rao-Blackwellised particle filter for parameters that drift slowly and occasionally step.
 
-A particle is one history of steps. Given that history the parameters are taken as Gaussian, and are updated by an
-iterated Kalman step (Chen and Liu, 2000), so that a few particles do even where the data is very sharp. All is in the
-prior's unit cube.
+A particle is one history of steps. Given that history, the parameters are Gaussian and are updated by an iterated
+Kalman step (Chen and Liu, 2000), so a few particles are enough even for very informative data. All coordinates are
+those of the prior's unit cube.
 """
 
 from collections.abc import Callable
@@ -16,34 +16,36 @@ from twinrig.calibration.fit.least_squares import PRIOR_PRECISION
 from twinrig.calibration.model import Floats, Model
 
 Indices = NDArray[np.intp]
-# The errors at each point, over their deviation, for a twin that carries on from each of those particles.
-Errors = Callable[[Floats, Indices], Floats]
+# Returns the normalised residuals at each point, simulated from the state of the particle with the matching index.
+ResidualFunction = Callable[[Floats, Indices], Floats]
 PARTICLES = 16
-DRIFT_SHARE = 0.015  # of a value, in a second; it grows with the root of the time
-STEPS_PER_S = 0.002  # of each parameter
-_TEMPER = 0.35  # of the weights by which branches are kept, so that a faint step lives long enough to prove itself
-_KEPT_SHARE = 0.5  # of a draw's distance from the mean; the particle's own covariance has the rest of the spread
-_ITERATIONS, _NUDGE, _EDGE = 3, 1e-4, 1e-6
+_RELATIVE_DRIFT = 0.015  # relative to the value, over one second. It grows with the square root of time
+_STEPS_PER_S = 0.002  # the prior rate of steps in each parameter
+_TEMPERING = 0.35  # the exponent on the resampling weights, so that a small step survives until data confirms it
+_SHRINKAGE = 0.5  # of a draw's distance from the mean. The particle's covariance supplies the rest of the variance
+_ITERATIONS, _DIFFERENCE_STEP, _MARGIN = 3, 1e-4, 1e-6
 _DEVIATES = np.linspace(-5.0, 5.0, 2001)
 
 
-def points_of(model: Model, values: Floats) -> Floats:
-    """The inverse of `model.values`."""
-    shares = ndtr(_DEVIATES)
+def _to_unit_cube(model: Model, values: Floats) -> Floats:
+    """Map parameter values to the unit cube. This is the inverse of `model.values`."""
+    probabilities = ndtr(_DEVIATES)
     pairs = zip(model.priors.values(), values.T, strict=True)
-    return np.stack([np.interp(own, prior.quantile(shares), shares) for prior, own in pairs], axis=1)
+    return np.stack(
+        [np.interp(column, prior.quantile(probabilities), probabilities) for prior, column in pairs], axis=1
+    )
 
 
-def linearised(errors: Errors, points: Floats, parents: Indices) -> tuple[Floats, Floats]:
-    """At each point the errors, and a row for each coordinate of how it lessens them."""
+def _linearise(evaluate: ResidualFunction, points: Floats, parents: Indices) -> tuple[Floats, Floats]:
+    """Return the residuals at each point, and their negative Jacobian with one row per coordinate."""
     count, size = points.shape
-    nudges = _NUDGE * np.clip(np.minimum(points, 1 - points), 1e-2, None) * np.where(points < 0.5, 1, -1)
-    tried = points[:, None] + np.eye(size + 1, size, -1) * nudges[:, None]
-    found = errors(tried.reshape(-1, size), np.repeat(parents, size + 1)).reshape(count, size + 1, -1)
-    return found[:, 0], (found[:, :1] - found[:, 1:]) / nudges[:, :, None]
+    steps = _DIFFERENCE_STEP * np.clip(np.minimum(points, 1 - points), 1e-2, None) * np.where(points < 0.5, 1, -1)
+    perturbed = points[:, None] + np.eye(size + 1, size, -1) * steps[:, None]
+    residuals = evaluate(perturbed.reshape(-1, size), np.repeat(parents, size + 1)).reshape(count, size + 1, -1)
+    return residuals[:, 0], (residuals[:, :1] - residuals[:, 1:]) / steps[:, :, None]
 
 
-def _times(matrices: Floats, vectors: Floats) -> Floats:
+def _multiply(matrices: Floats, vectors: Floats) -> Floats:
     return np.asarray((matrices @ vectors[..., None])[..., 0])
 
 
@@ -51,42 +53,46 @@ def _inverse(matrices: Floats) -> Floats:
     return np.asarray(np.linalg.inv(matrices), np.float64)
 
 
-def _least_in_cube(precision: Floats, pull: Floats) -> Floats:
-    """Where x'Px/2 - pull'x is least. A coordinate that would leave the cube is held at its wall."""
+def _minimise_in_cube(precision: Floats, linear_term: Floats) -> Floats:
+    """Minimise x'Px/2 - b'x within the unit cube. A penalty holds each coordinate that would leave it at its bound."""
     for _ in range(3):
-        points = np.linalg.solve(precision, pull[..., None])[..., 0]
-        inside = np.clip(points, _EDGE, 1 - _EDGE)
-        holds = 1e6 * np.einsum("...ii->...i", precision) * (np.abs(points - inside) > _EDGE)
-        precision, pull = precision + holds[..., None] * np.eye(pull.shape[-1]), pull + holds * inside
+        points = np.linalg.solve(precision, linear_term[..., None])[..., 0]
+        inside = np.clip(points, _MARGIN, 1 - _MARGIN)
+        penalties = 1e6 * np.einsum("...ii->...i", precision) * (np.abs(points - inside) > _MARGIN)
+        precision = precision + penalties[..., None] * np.eye(linear_term.shape[-1])
+        linear_term = linear_term + penalties * inside
     return np.asarray(inside)
 
 
-def _cost(misses: Floats, offsets: Floats, precision: Floats) -> Floats:
-    return np.asarray(np.sum(misses**2, axis=-1) + np.sum(offsets * _times(precision, offsets), axis=-1))
+def _cost(residuals: Floats, offsets: Floats, precision: Floats) -> Floats:
+    return np.asarray(np.sum(residuals**2, axis=-1) + np.sum(offsets * _multiply(precision, offsets), axis=-1))
 
 
-def _log_evidence(cost: Floats, before: Floats, after: Floats) -> Floats:
-    """By Laplace's method, from the precisions before and after the data."""
-    return np.asarray(0.5 * (np.linalg.slogdet(before)[1] - np.linalg.slogdet(after)[1] - cost))
+def _log_evidence(cost: Floats, prior_precision: Floats, posterior_precision: Floats) -> Floats:
+    """Return the log marginal likelihood by Laplace's method, from the prior and posterior precisions."""
+    return np.asarray(0.5 * (np.linalg.slogdet(prior_precision)[1] - np.linalg.slogdet(posterior_precision)[1] - cost))
 
 
-def descend(
-    errors: Errors, parents: Indices, points: Floats, centres: Floats, precision: Floats, iterations: int
+def gauss_newton(
+    evaluate: ResidualFunction, parents: Indices, points: Floats, centres: Floats, precision: Floats, iterations: int
 ) -> tuple[Floats, Floats, Floats]:
-    """From each point toward the mode of the errors and a Gaussian prior: the points, their precisions and costs."""
-    stride = np.ones((len(points), 1))
-    best, goal, after, least = points, points, precision, np.full(len(points), np.inf)
+    """Take damped Gauss-Newton steps from each point toward the posterior mode, under a Gaussian prior.
+
+    Returns the best points, their posterior precisions and their costs.
+    """
+    step_length = np.ones((len(points), 1))
+    best, target, posterior_precision, best_cost = points, points, precision, np.full(len(points), np.inf)
     for _ in range(iterations):
-        misses, slopes = linearised(errors, points, parents)
-        cost, information = _cost(misses, points - centres, precision), slopes @ slopes.transpose(0, 2, 1)
-        pull = _times(precision, centres) + _times(information, points) + _times(slopes, misses)
-        is_better = (cost < least)[:, None]
-        best, least = np.where(is_better, points, best), np.minimum(cost, least)
-        after = np.where(is_better[..., None], precision + information, after)
-        goal = np.where(is_better, _least_in_cube(precision + information, pull), goal)
-        stride = np.where(is_better, 1.0, stride / 3)
-        points = best + stride * (goal - best)
-    return best, after, least
+        residuals, jacobian = _linearise(evaluate, points, parents)
+        cost, information = _cost(residuals, points - centres, precision), jacobian @ jacobian.transpose(0, 2, 1)
+        linear_term = _multiply(precision, centres) + _multiply(information, points) + _multiply(jacobian, residuals)
+        is_better = (cost < best_cost)[:, None]
+        best, best_cost = np.where(is_better, points, best), np.minimum(cost, best_cost)
+        posterior_precision = np.where(is_better[..., None], precision + information, posterior_precision)
+        target = np.where(is_better, _minimise_in_cube(precision + information, linear_term), target)
+        step_length = np.where(is_better, 1.0, step_length / 3)
+        points = best + step_length * (target - best)
+    return best, posterior_precision, best_cost
 
 
 @dataclass
@@ -94,68 +100,78 @@ class ParticleFilter:
     means: Floats
     covariances: Floats
     weights: Floats
-    sizes: Floats  # each value, in the cube's units
+    magnitudes: Floats  # each value in cube coordinates
     rng: np.random.Generator
 
     @classmethod
     def from_draws(cls, model: Model, draws: Floats, rng: np.random.Generator) -> "ParticleFilter":
-        """Shrunk toward their mean, so that the mixture has the posterior's covariance (Liu and West, 2001)."""
-        points = points_of(model, draws)
+        """Initialise from posterior draws, shrunk toward their mean to keep the covariance (Liu and West, 2001)."""
+        points = _to_unit_cube(model, draws)
         middle, chosen = points.mean(axis=0), points[rng.choice(len(points), PARTICLES // 2)]
-        offsets = _KEPT_SHARE * np.concatenate([chosen - middle, middle - chosen])
-        covariance = (1 - _KEPT_SHARE**2) * np.atleast_2d(np.cov(points.T)) + 1e-14 * np.eye(len(middle))
-        slopes = (model.values(middle + _EDGE / 10) - model.values(middle)) / (_EDGE / 10)
-        sizes = np.minimum(np.sqrt(np.mean(draws**2, axis=0)) / slopes, 1.0)
-        means = np.clip(middle + offsets, _EDGE, 1 - _EDGE)
-        return cls(means, np.tile(covariance, (PARTICLES, 1, 1)), np.full(PARTICLES, 1 / PARTICLES), sizes, rng)
+        offsets = _SHRINKAGE * np.concatenate([chosen - middle, middle - chosen])
+        covariance = (1 - _SHRINKAGE**2) * np.atleast_2d(np.cov(points.T)) + 1e-14 * np.eye(len(middle))
+        jacobian = (model.values(middle + _MARGIN / 10) - model.values(middle)) / (_MARGIN / 10)
+        magnitudes = np.minimum(np.sqrt(np.mean(draws**2, axis=0)) / jacobian, 1.0)
+        means = np.clip(middle + offsets, _MARGIN, 1 - _MARGIN)
+        return cls(means, np.tile(covariance, (PARTICLES, 1, 1)), np.full(PARTICLES, 1 / PARTICLES), magnitudes, rng)
 
     @property
     def leader(self) -> int:
+        """The index of the particle with the largest weight."""
         return int(np.argmax(self.weights))
 
-    def update(self, errors: Errors, duration_s: float) -> Indices:
-        """Each particle branches: no step, a step in one parameter, or in all. Returns each survivor's parent."""
+    def update(self, evaluate: ResidualFunction, duration_s: float) -> Indices:
+        """Update with one window of data, and return the parent of each surviving particle.
+
+        Each particle branches into: no step, a step in each single parameter, and a step in all of them.
+        """
         count, size = self.means.shape
-        stepping = np.vstack([np.zeros(size), np.eye(size), np.ones(size)])
-        chance = min(STEPS_PER_S * duration_s, 0.01)
-        log_chances = np.log([1.0, *[chance] * size, chance**2])
-        variances = (DRIFT_SHARE * self.sizes) ** 2 * duration_s + stepping / PRIOR_PRECISION
-        before = _inverse(self.covariances[:, None] + variances[:, :, None] * np.eye(size))
-        misses, slopes = (part[:, None] for part in linearised(errors, self.means, np.arange(count)))
-        after, means = before + slopes @ slopes.swapaxes(-1, -2), self.means[:, None]
-        moves = _least_in_cube(after, _times(after, means) + _times(slopes, misses)) - means
-        cost = _cost(misses - _times(slopes.swapaxes(-1, -2), moves), moves, before)
-        guessed = _log_evidence(cost, before, after)
-        priors = np.log(self.weights + 1e-300)[:, None] + log_chances
-        kept, inclusion = _choose(_normalised(_TEMPER * (priors + guessed)).ravel(), self.rng)
-        own = parents, _ = np.unravel_index(kept, guessed.shape)
-        found = descend(errors, parents, (means + moves)[own], self.means[parents], before[own], _ITERATIONS)
-        self.means, self.covariances = found[0], _inverse(found[1])
-        self.weights = _normalised(priors[own] + _log_evidence(found[2], before[own], found[1]) - np.log(inclusion))
+        step_masks = np.vstack([np.zeros(size), np.eye(size), np.ones(size)])
+        step_probability = min(_STEPS_PER_S * duration_s, 0.01)
+        log_branch_priors = np.log([1.0, *[step_probability] * size, step_probability**2])
+        variances = (_RELATIVE_DRIFT * self.magnitudes) ** 2 * duration_s + step_masks / PRIOR_PRECISION
+        prior_precision = _inverse(self.covariances[:, None] + variances[:, :, None] * np.eye(size))
+        residuals, jacobian = (part[:, None] for part in _linearise(evaluate, self.means, np.arange(count)))
+        posterior_precision, means = prior_precision + jacobian @ jacobian.swapaxes(-1, -2), self.means[:, None]
+        linear_term = _multiply(posterior_precision, means) + _multiply(jacobian, residuals)
+        moves = _minimise_in_cube(posterior_precision, linear_term) - means
+        cost = _cost(residuals - _multiply(jacobian.swapaxes(-1, -2), moves), moves, prior_precision)
+        linearised_evidence = _log_evidence(cost, prior_precision, posterior_precision)
+        log_priors = np.log(self.weights + 1e-300)[:, None] + log_branch_priors
+        kept, inclusion = _resample(_normalise(_TEMPERING * (log_priors + linearised_evidence)).ravel(), self.rng)
+        branches = parents, _ = np.unravel_index(kept, linearised_evidence.shape)
+        self.means, precisions, costs = gauss_newton(
+            evaluate, parents, (means + moves)[branches], self.means[parents], prior_precision[branches], _ITERATIONS
+        )
+        self.covariances = _inverse(precisions)
+        self.weights = _normalise(
+            log_priors[branches] + _log_evidence(costs, prior_precision[branches], precisions) - np.log(inclusion)
+        )
         return parents
 
-    def quantiles(self, shares: Floats) -> Floats:
-        """A row for each share, of the mixture cut off at the cube's walls."""
+    def quantiles(self, probabilities: Floats) -> Floats:
+        """Return one row of quantiles per probability, for the mixture truncated to the cube, by bisection."""
         sds = np.sqrt(np.maximum(np.einsum("nii->ni", self.covariances), 1e-24))
         below, within = ndtr(-self.means / sds), ndtr((1 - self.means) / sds) - ndtr(-self.means / sds)
-        low, high = np.zeros((len(shares), 1, sds.shape[1])), np.ones((len(shares), 1, sds.shape[1]))
+        low, high = np.zeros((len(probabilities), 1, sds.shape[1])), np.ones((len(probabilities), 1, sds.shape[1]))
         for _ in range(28):
             middle = (low + high) / 2
-            is_low = (self.weights @ ((ndtr((middle - self.means) / sds) - below) / within) < shares[:, None])[:, None]
+            cumulative = self.weights @ ((ndtr((middle - self.means) / sds) - below) / within)
+            is_low = (cumulative < probabilities[:, None])[:, None]
             low, high = np.where(is_low, middle, low), np.where(is_low, high, middle)
         return np.asarray((low + high)[:, 0] / 2)
 
 
-def _normalised(logs: Floats) -> Floats:
-    weights = np.exp(logs - logs.max())
+def _normalise(log_weights: Floats) -> Floats:
+    weights = np.exp(log_weights - log_weights.max())
     return np.asarray(weights / weights.sum())
 
 
-def _choose(weights: Floats, rng: np.random.Generator) -> tuple[Indices, Floats]:
-    """Which to keep, none twice, and the chance that each had (Fearnhead and Clifford, 2003)."""
+def _resample(weights: Floats, rng: np.random.Generator) -> tuple[Indices, Floats]:
+    """Resample without duplicates (Fearnhead and Clifford, 2003). Returns the indices and inclusion probabilities."""
     weights = weights + 1e-200
-    falling = np.sort(weights)[::-1]
-    rests = np.cumsum(falling[::-1])[::-1][:PARTICLES]
-    inclusion = np.minimum(weights / np.min(rests / (PARTICLES - np.arange(PARTICLES))), 1.0)
+    descending = np.sort(weights)[::-1]
+    tail_sums = np.cumsum(descending[::-1])[::-1][:PARTICLES]
+    inclusion = np.minimum(weights / np.min(tail_sums / (PARTICLES - np.arange(PARTICLES))), 1.0)
     kept = np.searchsorted(np.cumsum(inclusion), np.arange(PARTICLES) + rng.uniform(1e-6, 1 - 1e-6))
     return kept, inclusion[kept]

@@ -1,4 +1,4 @@
-"""Tracking beside a run, on an emulated drive whose motor has much that the twin lacks."""
+"""Tracking during a run, on an emulated drive whose motor has effects that the twin does not model."""
 
 import json
 import shutil
@@ -31,7 +31,7 @@ FLEXIBLE = {"inertia": "2.3e-4 kg*m^2", "load_inertia": "2.3e-4 kg*m^2", "stiffn
 FLEXIBLE = {f"axes.wheel.emulator.{key}": value for key, value in FLEXIBLE.items()}
 
 
-def shaking(lab, duration="2.5 s"):
+def prbs_scenario(lab, duration="2.5 s"):
     prbs = {"amplitude": "5 rad/s", "bit": "0.15 s"}
     return lab.scenario(
         duration=duration, policy={"kind": "profile", "axis": "wheel", "command": "velocity", "prbs": prbs}
@@ -42,8 +42,8 @@ def settings(changes):
     return [word for assignment in assignments(changes) for word in ("--set", assignment)]
 
 
-def command(lab, posterior, *words):
-    result = CliRunner().invoke(app, ["track", *map(str, (posterior, "--runs", lab.runs, "--json", *words))])
+def command(lab, posterior, *arguments):
+    result = CliRunner().invoke(app, ["track", *map(str, (posterior, "--runs", lab.runs, "--json", *arguments))])
     return result.exit_code, json.loads(result.stdout)
 
 
@@ -57,40 +57,41 @@ def posterior(tmp_path_factory):
 
 @pytest.mark.parametrize(("changes", "code"), [({}, 0), (FLEXIBLE, 1)])
 def test_a_scenario_alarms_only_with_a_flexible_load(lab, posterior, changes, code):
-    found = command(lab, posterior, "--scenario", shaking(lab), "--rig", ODRIVE, "--as", "lockstep", *settings(changes))
-    assert (found[0], bool(found[1]["alarms"])) == (code, bool(changes))
-    assert (found[1]["source"], found[1]["run"]["verdict"]) == ("emulated", "pass")
+    options = ["--rig", ODRIVE, "--as", "lockstep", *settings(changes)]
+    exit_code, document = command(lab, posterior, "--scenario", prbs_scenario(lab), *options)
+    assert (exit_code, bool(document["alarms"])) == (code, bool(changes))
+    assert (document["source"], document["run"]["verdict"]) == ("emulated", "pass")
 
 
 @pytest.mark.slow
-def test_a_run_that_is_read_as_it_grows_is_tracked_as_the_whole_is(lab, posterior):
-    run, stored = lab.run(shaking(lab), changes=FLEXIBLE), load_belief(posterior)
-    whole = track(Tracker(stored), read_recordings([run.path], stored.reading, stored.belief.model))
+def test_incremental_tracking_matches_tracking_of_the_finished_run(lab, posterior):
+    run, twin = lab.run(prbs_scenario(lab), changes=FLEXIBLE), load_belief(posterior)
+    whole = track(Tracker(twin), read_recordings([run.path], twin.reading, twin.model))
     growing = shutil.copytree(run.path, lab.folder / run.path.name)
     table, alarms = run.record.signal_table, []
     content = b"".join([table.schema.serialize(), *(batch.serialize() for batch in table.to_batches(37))])
-    follower = online.OnlineTracker(Tracker(stored), stored.reading, growing, alarms.append)
+    online_tracker = online.OnlineTracker(Tracker(twin), twin.reading, growing, alarms.append)
     for end in range(0, len(content) + 30011, 30011):
         (growing / "signals.arrows").write_bytes(content[:end])
-        follower.poll()
-    pieces = follower.document()
-    assert pieces["traces"]["time_s"] == whole["traces"]["time_s"]
-    assert pieces["statistic"] == pytest.approx(whole["statistic"], rel=0.02)
-    assert [alarm["time_s"] for alarm in alarms] == pytest.approx([alarm["time_s"] for alarm in whole["alarms"]])
+        online_tracker.poll()
+    incremental = online_tracker.document()
+    assert incremental.traces.time_s == whole.traces.time_s
+    assert incremental.statistic == pytest.approx(whole.statistic, rel=0.02)
+    assert [alarm.time_s for alarm in alarms] == pytest.approx([alarm.time_s for alarm in whole.alarms])
     assert alarms
 
 
 @pytest.mark.slow
-def test_a_run_that_is_blocked_is_not_quiet(lab, posterior):
+def test_a_blocked_run_is_not_reported_as_healthy(lab, posterior):
     rig = lab.rig(changes={"links.can0.channel": str(lab.folder / "no-port")})
-    code, found = command(lab, posterior, "--scenario", shaking(lab), "--rig", rig)
-    assert (code, found["run"]["verdict"]) == (4, "blocked")
-    assert "alarms" not in found
+    code, document = command(lab, posterior, "--scenario", prbs_scenario(lab), "--rig", rig)
+    assert (code, document["run"]["verdict"]) == (4, "blocked")
+    assert "alarms" not in document
 
 
 def test_a_tracker_that_fails_stops_the_run(lab, posterior, monkeypatch):
-    monkeypatch.setattr(Tracker, "take", lambda *_: 1 / 0)
-    code, _ = command(lab, posterior, "--scenario", shaking(lab, "20 s"), "--rig", ODRIVE, "--as", "lockstep")
+    monkeypatch.setattr(Tracker, "process", lambda *_: 1 / 0)
+    code, _ = command(lab, posterior, "--scenario", prbs_scenario(lab, "20 s"), "--rig", ODRIVE, "--as", "lockstep")
     run = open_run(next(lab.runs.glob("*/run.json")))
     assert (code, run.verdict, run.result["stop"]["confirmed"]) == (5, "aborted", True)
     assert "the tracker failed" in run.reasons[0]
@@ -99,22 +100,24 @@ def test_a_tracker_that_fails_stops_the_run(lab, posterior, monkeypatch):
 
 @pytest.mark.slow
 def test_a_friction_step_in_a_closed_loop_is_drift(lab, posterior):
-    live, stored = lab.start(shaking(lab, "6 s")).until(2.1), load_belief(posterior)
+    live, twin = lab.start(prbs_scenario(lab, "6 s")).until(2.1), load_belief(posterior)
     live.turn("motor:coulomb_friction", 0.03)
     live.turn("motor:breakaway_friction", 1.3 * 0.03)
-    result = track(Tracker(stored), read_recordings([live.wait().path], stored.reading, stored.belief.model))
-    found = {name: about["median"] for name, about in result["parameters"].items()}
-    assert result["alarms"] == []
-    assert "coulomb_friction" in result["drifted"]
-    # At the one speed of this manoeuvre, only the sum of the two frictions is well known.
-    assert found["coulomb_friction"] + 5 * found["viscous_friction"] == pytest.approx(0.03 + 5 * 2.5e-4, rel=0.1)
+    result = track(Tracker(twin), read_recordings([live.wait().path], twin.reading, twin.model))
+    medians = {name: parameter.median for name, parameter in result.parameters.items()}
+    assert result.alarms == []
+    assert "coulomb_friction" in result.drifted
+    # This excitation has a single speed, so only the total friction is identifiable.
+    assert medians["coulomb_friction"] + 5 * medians["viscous_friction"] == pytest.approx(0.03 + 5 * 2.5e-4, rel=0.1)
 
 
 @pytest.mark.slow
 def test_an_alarm_withdraws_authority(lab, posterior):
-    binding = settings({"axes.wheel.emulator.coulomb_friction": "0.2 N*m"})  # far beyond the prior
-    code, found = command(lab, posterior, "--scenario", "crossing-pilot", "--rig", ODRIVE, "--as", "lockstep", *binding)
-    withdrawals = open_run(found["run"]["path"]).record.events_of("withdrawal")
+    jammed = settings({"axes.wheel.emulator.coulomb_friction": "0.2 N*m"})  # far beyond the prior
+    code, document = command(
+        lab, posterior, "--scenario", "crossing-pilot", "--rig", ODRIVE, "--as", "lockstep", *jammed
+    )
+    withdrawals = open_run(document["run"]["path"]).record.events_of("withdrawal")
     assert code >= 1
     assert "new_residual_mode" in [withdrawal["event"] for withdrawal in withdrawals]
 
@@ -123,11 +126,11 @@ def test_an_alarm_withdraws_authority(lab, posterior):
 @pytest.mark.realtime
 def test_another_process_follows_the_next_run(lab, posterior):
     lab.runs.mkdir()
-    words = [sys.executable, "-m", "twinrig", "track", posterior, "--follow", lab.runs, "--json"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    arguments = [sys.executable, "-m", "twinrig", "track", posterior, "--follow", lab.runs, "--json"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert "Waiting" in process.stderr.readline()
-            run = lab.run(shaking(lab, "4 s"), form="emulated", changes=FLEXIBLE | LOOSE_TIMING)
+            run = lab.run(prbs_scenario(lab, "4 s"), form="emulated", changes=FLEXIBLE | LOOSE_TIMING)
             output, errors = process.communicate(timeout=100)
         finally:
             process.kill()

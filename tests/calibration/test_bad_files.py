@@ -77,7 +77,7 @@ def test_lint_names_the_line_and_the_fix(lab, old, new, pattern):
     ],
 )
 def test_an_edited_posterior_is_refused(tmp_path, edit, pattern):
-    with pytest.raises(FileError, match=f"edited.json.*{words}"):
+    with pytest.raises(FileError, match=f"edited.json.*{pattern}"):
         load_belief(edited_posterior(tmp_path, edit))
 
 

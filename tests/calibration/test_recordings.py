@@ -126,5 +126,5 @@ def test_a_runs_export_and_its_frames_give_the_runs_fit(lab):
 def test_an_unusable_log_is_refused(lab, twin, table, header, rows, pattern):
     log = save(lab.folder / "log.csv", table[:rows])
     log.write_text(log.read_text().replace(HEADER, header))
-    with pytest.raises(FileError, match=f"log.csv.*{words}"):
+    with pytest.raises(FileError, match=f"log.csv.*{pattern}"):
         recordings(twin, log)

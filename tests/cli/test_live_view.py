@@ -24,7 +24,7 @@ from twinrig import open_run
 from twinrig.cli import terminal
 from twinrig.cli.live_view import LiveView
 from twinrig.cli.output import compile_progress, status_line
-from twinrig.runner.sequencer import Conductor
+from twinrig.runner.sequencer import Sequencer
 from twinrig.util.tables import aligned
 
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %", "start": "0.5 s", "duration": "0.3 s"}
@@ -103,7 +103,8 @@ def attach(monkeypatch):
 
 
 def test_the_view_shows_the_recorded_values(lab):
-    session = lab.prepare(lab.scenario(faults=[LOSS]))
+    first_lines, prepared = [], lab.prepare(lab.scenario(faults=[LOSS]))
+    session = prepared.start(on_created=lambda created: first_lines.extend(LiveView(created).lines())).session
     view = LiveView(session)
     assert first_lines == ["arming: test on emulated-odrive as lockstep"]
     session.advance(until_s=0.6)
@@ -257,11 +258,11 @@ def test_without_the_view_a_blocked_terminal_does_not_delay_the_last_resort(lab,
 
 @pytest.mark.realtime
 def test_without_the_view_a_blocked_terminal_does_not_delay_the_stop_after_a_crash(lab, serve, attach, monkeypatch):
-    served, tty, run_until = serve(changes=NO_WATCHDOG), attach(), Conductor.run_until
+    served, tty, run_until = serve(changes=NO_WATCHDOG), attach(), Sequencer.run_scenario
 
-    def crash_once_turning(conductor):
-        monkeypatch.setattr(Conductor, "run_until", run_until)
-        run_until(conductor, lambda: served["motor.true_velocity"] > 15)
+    def crash_once_turning(sequencer):
+        monkeypatch.setattr(Sequencer, "run_scenario", run_until)
+        run_until(sequencer, lambda: served["motor.true_velocity"] > 15)
         tty.block(True)
         raise RuntimeError("a bug in the harness")
 

@@ -1,4 +1,4 @@
-"""Assembles a scenario on a rig, with no port opened and nothing compiled."""
+"""The entry point that builds a scenario's graph on a rig. It opens no port and compiles nothing."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,12 +9,13 @@ import numpy as np
 
 from twinrig.config.expressions import names_in
 from twinrig.graph.authority.conditions import without_shadow
+from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.control import components
-from twinrig.graph.external.modes import outside_modes
+from twinrig.graph.external.modes import external_modes
 from twinrig.graph.faults.wiring import PlacedFault, choose_axis, place_faults
-from twinrig.graph.link.restbus import check_load, check_taps, place_buses
+from twinrig.graph.link.restbus import check_load, check_signal_sources, place_buses
 from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
-from twinrig.graph.validation import check_assembly
+from twinrig.graph.validation import check_graph
 from twinrig.loop.layout import TIMING_COLUMNS, Phase, Row
 from twinrig.loop.machine import Instance
 from twinrig.loop.program import RUN_ROWS, Program
@@ -27,6 +28,8 @@ from twinrig.util.errors import KeyPath
 
 @dataclass(frozen=True)
 class RunGraph:
+    """A scenario wired to a rig, ready to be compiled."""
+
     scenario: Scenario
     rig: Rig
     binding: ScenarioBinding
@@ -38,7 +41,10 @@ class RunGraph:
         return self.scenario.period_ns / 1e9
 
     def blinding_fault(self, axis: str) -> tuple[PlacedFault, float] | None:
-        """A command fault that, with those that overlap it, would hold back an axis's polls for too long."""
+        """Return a command fault that would block the axis's polls for too long, and for how long.
+
+        Overlapping faults are added together.
+        """
         end_s, silences = self.scenario.keys.duration, []
         for placed in self.binding.faults if self.rig.axes[axis].polls_feed_watchdog else ():
             fault = placed.fault
@@ -55,11 +61,11 @@ class RunGraph:
     def signals_carrying(self, placed: PlacedFault) -> list[str] | None:
         """Return the `seen` signals through which a fault on feedback reaches something that reads them.
 
-        Return None for any other fault, and where the reader is a controller outside twinrig.
+        Return None for any other fault, and where the reader is an external controller.
         """
         fault = placed.fault
         if fault.stage is InjectionPoint.SENSOR:
-            altered = [f"{axis}.seen.{getattr(fault, 'signal', 'velocity')}" for axis in placed.axes]
+            altered = [AxisRows(axis).seen.row(getattr(fault, "signal", "velocity")) for axis in placed.axes]
             return [signal for signal in altered if signal in self._signals_read]
         if (
             not isinstance(fault, LinkFault)
@@ -69,10 +75,11 @@ class RunGraph:
             return None
         carrying = []
         for axis in placed.axes:
-            read = [signal for signal in self._signals_read if signal.startswith(f"{axis}.seen.")]
+            seen = AxisRows(axis).seen
+            read = [signal for signal in self._signals_read if signal.startswith(seen.prefix)]
             # A lost frame can leave a steady value as it was. The value's age then shows the loss.
             reads_motion = any(signal.endswith((".position", ".velocity")) for signal in read)
-            carrying += [*read, *([f"{axis}.seen.age"] if reads_motion or (read and not fault.message) else [])]
+            carrying += [*read, *([seen.age] if reads_motion or (read and not fault.message) else [])]
         return sorted(set(carrying))
 
     def is_read_by_checks_alone(self, placed: PlacedFault) -> bool:
@@ -85,18 +92,20 @@ class RunGraph:
         return [placed.fault.label for placed in self.binding.faults if self.signals_carrying(placed) == []]
 
     def unread_inputs(self) -> list[str]:
-        """Return the waveforms under `inputs` that neither a block, nor a check, nor the rest of the bus reads."""
-        read = self._signals_read | {signal for part in self.binding.components for signal in part.inputs.values()}
+        """Return the waveforms under `inputs` that neither a block, nor a check, nor a rest-bus message reads."""
+        read = self._signals_read | {
+            signal for component in self.binding.components for signal in component.inputs.values()
+        }
         names = [path[1] for path in self.scenario.components if path[0] == "inputs"]
         return [name for name in names if f"inputs.{name}" not in read]
 
     @cached_property
     def _signals_acted_on(self) -> set[str]:
-        """Those that a block, a formula or the rest of the bus reads. A policy in shadow has no effect on the run."""
-        designs = [part.design for part in self.binding.components if part.key != "shadow"]
+        """The signals that a block, a condition or a rest-bus message reads. A shadow policy does not count."""
+        designs = [component.design for component in self.binding.components if component.key != "shadow"]
         read = {design.connect[field] for design in designs for field in design.reads if field not in design.ignores}
-        taps = [tap.signal for bus in self.scenario.buses for cyclic in bus.cyclics for tap in cyclic.taps]
-        return read | {name for text in self.scenario.formulas + taps for name in names_in(text)}
+        sources = [source.signal for bus in self.scenario.buses for cyclic in bus.cyclics for source in cyclic.taps]
+        return read | {name for text in self.scenario.formulas + sources for name in names_in(text)}
 
     @cached_property
     def _signals_read(self) -> set[str]:
@@ -105,7 +114,7 @@ class RunGraph:
     def _scheduled(self) -> Iterator[tuple[KeyPath, float, float]]:
         """Yield the key, the start and the end of everything that the scenario schedules."""
         keys = self.scenario.keys
-        yield from ((path, 0.0, part.schedule_ends_s) for path, part in self.scenario.components.items())
+        yield from ((path, 0.0, component.schedule_ends_s) for path, component in self.scenario.components.items())
         for number, fault in enumerate(self.scenario.faults):
             is_timed = not (fault.when or fault.on_demand)
             key = "start" if fault.start >= keys.duration else "duration"
@@ -115,20 +124,22 @@ class RunGraph:
         yield from ((("actions", number, "at"), action.at, action.at) for number, action in enumerate(keys.actions))
 
     def warnings(self) -> Iterator[str]:
-        """What is well-formed, but would make the run invalid."""
+        """Yield a message for everything that is well-formed but would make the run invalid."""
         keys, document = self.scenario.keys, self.scenario.document
-        expects = keys.expect or keys.effects or (keys.authority and keys.authority.expect)
-        if not (keys.checks or expects or any(measurement.has_limits for measurement in keys.measurements)):
+        has_expectations = keys.expect or keys.effects or (keys.authority and keys.authority.expect)
+        if not (keys.checks or has_expectations or any(measurement.has_limits for measurement in keys.measurements)):
             yield str(document.error((), "has no checks, so a run would be invalid. Add `checks:`."))
         for path, start_s, end_s in self._scheduled():
             if start_s >= keys.duration:
                 yield str(document.error(path, "comes after the run's end, so a run would be invalid."))
             elif keys.duration + 1e-9 < end_s < math.inf:
-                words = f"lasts until {end_s:g} s, and the run ends at {keys.duration:g} s, so a run would be invalid."
-                yield str(document.error(path, f"{words} Shorten it, or raise `duration`."))
+                problem = (
+                    f"lasts until {end_s:g} s, and the run ends at {keys.duration:g} s, so a run would be invalid."
+                )
+                yield str(document.error(path, f"{problem} Shorten it, or raise `duration`."))
         for placed in (placed for placed in self.binding.faults if self.signals_carrying(placed) == []):
-            words = "changes only feedback that nothing reads, so a run would be invalid."
-            yield str(document.error(("faults", placed.number), f"{words} Connect the policy to that `seen` signal."))
+            problem = "changes only feedback that nothing reads, so a run would be invalid."
+            yield str(document.error(("faults", placed.number), f"{problem} Connect the policy to that `seen` signal."))
 
 
 def build_graph(
@@ -140,62 +151,71 @@ def build_graph(
     logs: bool = True,
     recorded_windows: Mapping[str, Sequence[float]] | None = None,
 ) -> RunGraph:
-    """Raises FileError. `recorded_windows` has, for each fault, the times at which it opened and closed by turns."""
+    """Wire the scenario to the rig. Raise FileError if they do not fit together.
+
+    `recorded_windows` replays faults: for each, it alternates between the times at which it opened and closed.
+    """
     document, keys = scenario.document, scenario.keys
-    connected = [components.route(scenario, part) for part in components.connect(scenario, rig)]
-    modes = components.modes_of(scenario, rig, [part for part in connected if part.key not in ("fallback", "shadow")])
-    left = outside_modes(scenario, rig)
-    modes |= left
-    used = _members_named(scenario, rig, connected, modes)
+    bound = [components.reroute(scenario, component) for component in components.connect(scenario, rig)]
+    modes = components.modes_of(
+        scenario, rig, [component for component in bound if component.key not in ("fallback", "shadow")]
+    )
+    external = external_modes(scenario, rig)
+    modes |= external
+    used = _members_used(scenario, rig, bound, modes)
     expectations: dict[str, list[Expectation]] = {axis: [] for axis in modes}
-    for index, expected in enumerate(keys.expect):
-        with document.locating("expect", index):
+    for number, expected in enumerate(keys.expect):
+        with document.locating("expect", number):
             expectations[choose_axis(expected.axis, modes)].append(expected)
-    buses = place_buses(scenario, rig, modes, left)
-    around, signals = FaultContext(rig, [axis for axis in used if axis in rig.axes], left, buses), None
-    # A fault's condition can be parsed only once the signals are known, and is then wired in with the rest.
+    buses = place_buses(scenario, rig, modes, external)
+    context, signals = FaultContext(rig, [axis for axis in used if axis in rig.axes], external, buses), None
+    # A fault's condition can be parsed only once the signals are known, so such a scenario is wired twice.
     for _ in range(2 if any(fault.when is not None for fault in scenario.faults) else 1):
-        faults = place_faults(scenario, around, modes, signals)
+        faults = place_faults(scenario, context, modes, signals)
         chosen_seed = keys.seed if seed is None else seed
-        test = ScenarioBinding(
-            modes, connected, faults, expectations, chosen_seed, recorded_windows or {}, scenario, buses
+        binding = ScenarioBinding(
+            modes, bound, faults, expectations, chosen_seed, recorded_windows or {}, scenario, buses
         )
         program = Program(scenario.period_ns, lanes)
         program.set(RUN_ROWS[Row.EPISODE], keys.episode + np.arange(lanes))
-        parts, signals = wire_tick(program, rig, used, test, logs=logs), without_shadow(program.signals)
-    for part in connected:
-        with document.locating(*part.path):
-            part.check_inputs(program.signals)
+        index, signals = wire_tick(program, rig, used, binding, logs=logs), without_shadow(program.signals)
+    for component in bound:
+        with document.locating(*component.path):
+            component.check_inputs(program.signals)
     for key, items in keys.judged.items():
-        for index, item in enumerate(items):
-            with document.locating(key, index):
+        for number, item in enumerate(items):
+            with document.locating(key, number):
                 item.check_signals(TIMING_COLUMNS | program.signals)
-    check_taps(scenario, signals or {})
-    graph = RunGraph(scenario, rig, test, program, parts)
-    check_assembly(graph)
+    check_signal_sources(scenario, signals or {})
+    graph = RunGraph(scenario, rig, binding, program, index)
+    check_graph(graph)
     check_load(scenario, rig, buses, used)
     return graph
 
 
 def judged_expressions(scenario: Scenario) -> list[str]:
+    """Return the text of every expression in the scenario's checks and measurements."""
     return [text for items in scenario.keys.judged.values() for item in items for text in item.expressions]
 
 
-def _members_named(
-    scenario: Scenario, rig: Rig, connected: list[components.BoundComponent], commanded: Collection[str]
+def _members_used(
+    scenario: Scenario, rig: Rig, bound: list[components.BoundComponent], commanded: Collection[str]
 ) -> list[str]:
-    texts = [signal for part in connected for signal in part.design.connect.values()]
+    """Return the axes and sensors that the scenario commands or reads."""
+    texts = [signal for component in bound for signal in component.design.connect.values()]
     texts += judged_expressions(scenario)
     texts += [fault.when for fault in scenario.faults if fault.when] + scenario.formulas
-    texts += [tap.signal for bus in scenario.buses for cyclic in bus.cyclics for tap in cyclic.taps]
+    texts += [source.signal for bus in scenario.buses for cyclic in bus.cyclics for source in cyclic.taps]
     owners = {name.partition(".")[0] for text in texts for name in names_in(text) if "." in name}
     for name in owners & rig.axes.keys() - set(commanded):
         if rig.axes[name].role == "served":
-            raise scenario.document.error(("policy",), f"must be external, since the scenario names the served {name}.")
+            raise scenario.document.error(
+                ("policy",), f"must be external, since the scenario uses the served axis {name}."
+            )
     return [member for member in rig.members if member in owners or member in commanded]
 
 
 def build_batch(graph: RunGraph) -> Instance:
-    """Already running, and recording nothing."""
+    """Build an instance for batch episodes. It starts in the running phase, and records nothing."""
     graph.program.signals.clear()
     return graph.program.build(batch=1, duration_ticks=graph.scenario.ticks, phase=Phase.RUNNING, start_tick=0)

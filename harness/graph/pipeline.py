@@ -1,4 +1,4 @@
-"""The order of the tick's steps, for a run and for a rig on its own."""
+"""The order of the tick's steps, for a run or for a rig on its own."""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -15,19 +15,22 @@ from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.axis.wiring import ISSUED_TIME, AxisWiring
 from twinrig.graph.control import policy_clock, shadow
 from twinrig.graph.control.components import BoundComponent
+from twinrig.graph.control.policy_clock import POLICY_CLOCK, POLICY_DUE
 from twinrig.graph.emulation import twins
 from twinrig.graph.emulation.wiring import wire_emulated_link, wire_simulated
 from twinrig.graph.external.links import ExternalLink, ForwardedLink, GatewayLink, ObservedLink, ServedLink
-from twinrig.graph.external.modes import OPEN, external_of
+from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.overrides import OverrideWiring
-from twinrig.graph.faults.wiring import POLICY_CLOCK, FaultWiring, PlacedFault
-from twinrig.graph.link.pipeline import LinkPipeline
+from twinrig.graph.faults.wiring import FaultWiring, PlacedFault
+from twinrig.graph.link import wiring as link_wiring
 from twinrig.graph.link.restbus import RestBusWiring
-from twinrig.graph.link.wiring import HostLink, link_name_of, make_link
+from twinrig.graph.link.wiring import HostLink, direct_link_name, link_name_of, make_link, served_link_name
 from twinrig.loop.axis import Activity, Mode
+from twinrig.loop.io import transport
+from twinrig.loop.io.frames import Direction
 from twinrig.loop.layout import Phase, Row
 from twinrig.loop.machine import Memory
-from twinrig.loop.program import RUN_ROWS, Program, prefixed
+from twinrig.loop.program import RUN_ROWS, Program
 from twinrig.schema.check import Expectation
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
@@ -36,40 +39,38 @@ from twinrig.sdk.fault import Fault, InjectionPoint
 from twinrig.sdk.restbus import PlacedRestBus
 from twinrig.sdk.sensor import Sensor
 
-_DUE = f"{POLICY_CLOCK}due"
-
 
 @dataclass(frozen=True)
 class ScenarioBinding:
-    """What a scenario adds to a rig."""
+    """The parts that a scenario adds to a rig. It is empty for a rig on its own."""
 
     modes: Mapping[str, Mode] = field(default_factory=dict)
     components: Sequence[BoundComponent] = ()
     faults: Sequence[PlacedFault] = ()
     expectations: Mapping[str, Sequence[Expectation]] = field(default_factory=dict)
     seed: int = 0
-    recorded_windows: Mapping[str, Sequence[float]] = field(default_factory=dict)  # by fault, for a replay
+    recorded_windows: Mapping[str, Sequence[float]] = field(default_factory=dict)  # for a replay, by fault
     scenario: Scenario | None = None  # for its authority, effects and shadow
     buses: Sequence[PlacedRestBus] = ()
 
 
 @dataclass(frozen=True)
 class GraphIndex:
-    """Where things are in a program. It can be pickled, for an engine that has to close a run by itself."""
+    """The axes, links and memories of a program. It can be pickled, for an engine that has to close a run by itself."""
 
     axis_names: list[str]  # all of the rig's, since frames and trips give an axis by its number
-    axes: dict[str, Driver]  # those in use
+    axes: dict[str, Driver]  # the axes in use
     sensors: dict[str, Sensor]
-    max_ages_s: dict[str, dict[str, float]]  # for each axis, by the signal that has the age
+    max_ages_s: dict[str, dict[str, float]]  # by axis, and then by the age's signal
     modes: dict[str, Mode]
     links: dict[str, HostLink]
     emulator_ports: dict[str, Memory]  # of the links whose emulators are in this program
     faults: list[Fault]
     mailboxes: dict[str, Memory]
     grant: ResolvedGrant | None = None  # of a run under authority
-    planned: dict[str, Any] = field(default_factory=dict)  # what the run folder is told of authority, effects, shadow
-    external_axes: list[str] = field(default_factory=list)  # the axes that a controller outside commands
-    relayed_errors: list[str] = field(default_factory=list)  # axes with a `drive_error` for another process's emulator
+    planned: dict[str, Any] = field(default_factory=dict)  # the plan's `authority`, `effects` and `shadow`
+    external_axes: list[str] = field(default_factory=list)  # the axes that an external controller commands
+    relayed_errors: list[str] = field(default_factory=list)  # axes whose `drive_error` goes to another process
 
     @cached_property
     def rows(self) -> dict[str, AxisRows]:
@@ -86,155 +87,254 @@ class GraphIndex:
 
     def link_of(self, member: str) -> HostLink:
         link = self.members[member].link
-        return self.links.get(f"{link}:served") or self.links.get(link or "") or self.links[f"{member}:direct"]
+        return (
+            self.links.get(served_link_name(link)) or self.links.get(link or "") or self.links[direct_link_name(member)]
+        )
 
 
 def wire_tick(
-    program: Program, rig: Rig, used: Sequence[str], test: ScenarioBinding, *, logs: bool = True
+    program: Program, rig: Rig, used: Sequence[str], binding: ScenarioBinding, *, logs: bool = True
 ) -> GraphIndex:
+    """Add all of the tick's steps, for the axes and sensors in `used`. `logs` turns the frame log on."""
     used = rig.with_companions(used)
     members: dict[str, list[str]] = {}
     for name in used:
         members.setdefault(link_name_of(rig, name), []).append(name)
-    hosts = {name: make_link(program, rig, name, n, members[name]) for n, name in enumerate(members)}
+    links = {name: make_link(program, rig, name, number, members[name]) for number, name in enumerate(members)}
     axes = {name: AxisWiring(program, rig, name) for name in used if name in rig.axes}
     axes_on = {link: [axes[name] for name in names if name in axes] for link, names in members.items()}
-    faults = FaultWiring(program, rig, test.faults, test.seed)
-    knobs, buses = OverrideWiring(program, rig, test.faults), RestBusWiring(program, rig, test.buses)
-    outside = _outside_links(program, rig, test, hosts, axes_on)
-    left = {axis.name for link in outside.values() for axis in link.axes}
-
-    passages = {
-        name: LinkPipeline(program, rig, link, axes_on[name], faults, buses, logs, outside.get(name))
-        for name, link in hosts.items()
+    faults = FaultWiring(program, rig, binding.faults, binding.seed)
+    overrides, buses = OverrideWiring(program, rig, binding.faults), RestBusWiring(program, rig, binding.buses)
+    external_links = _make_external_links(program, rig, binding, links, axes_on)
+    external_axes = {axis.name for link in external_links.values() for axis in link.axes}
+    pipelines = {
+        name: _LinkPipeline(program, rig, link, axes_on[name], faults, buses, logs, external_links.get(name))
+        for name, link in links.items()
     }
-    faults.windows(axes, test.recorded_windows)
-    knobs.turn()
-    for link in hosts.values():
-        if link.name in outside:
-            outside[link.name].play_drives()
+
+    # 1. Fault windows.
+    faults.open_windows(axes, binding.recorded_windows)
+    overrides.apply()
+
+    # 2. Simulated and served drives, and the feedback from every link.
+    for link in links.values():
+        if link.name in external_links:
+            external_links[link.name].emulate_drives()
         elif not link.port:
             member = members[link.name][0]
-            wire_simulated(program, rig, member, test.modes.get(member, Mode.NONE), link.leaving, link.arrived)
-        passages[link.name].feedback()
-        for name in (name for name in members[link.name] if name in rig.sensors):
-            sensors.wire_sensor(program, rig, name, link)
-    knobs.tally()
-    for name, axis in axes.items():
-        if truth := rig.axes[name].truth:
-            sensors.wire_truth(program, rig, name, truth, axis.max_age_s)
-        faults.sensor(name)
-        axis.watch(test.expectations.get(name, ()), OPEN if name in left else None)
-        if name in test.modes and name in rig.twins and not rig.axes[name].shaft:
-            coupled = rig.coupled_to(name)
-            load_torque = f"{coupled}.torque" if coupled in axes else None
-            twins.wire_predictions(program, rig, name, test.modes[name], load_torque)
-    program.review()
-    for foreign in outside.values():
-        foreign.hear_commands()
-    mailboxes, terms, planned = _wire_control(program, rig, test, axes, left, faults)
-    program.review()
-    for passage in passages.values():
-        passage.commands(test.modes)
-    in_lockstep = [] if rig.realtime else [name for name in hosts if name in rig.links]
-    ports = {name: wire_emulated_link(program, rig, name, program.period_ns) for name in in_lockstep}
+            wire_simulated(program, rig, member, binding.modes.get(member, Mode.NONE), link.leaving, link.arrived)
+        pipelines[link.name].wire_feedback()
+        for name in members[link.name]:
+            if name in rig.sensors:
+                sensors.wire_sensor(program, rig, name, link)
+    overrides.count()
 
-    for name in test.modes:
+    # 3. Reference sensors, sensor faults, monitors and predictions.
+    for name, axis in axes.items():
+        if reference := rig.axes[name].truth:
+            sensors.wire_reference_sensor(program, rig, name, reference, axis.max_age_s)
+        faults.inject_on_sensor(axis)
+        axis.monitor(binding.expectations.get(name, ()), is_external=name in external_axes)
+        if name in binding.modes and name in rig.twins and not rig.axes[name].shaft:
+            coupled = rig.coupled_to(name)
+            load_torque = axes[coupled].rows.feedback.torque if coupled in axes else None
+            twins.wire_predictions(program, rig, name, binding.modes[name], load_torque)
+    program.review()
+
+    # 4. Commands, from an external controller or from the policy.
+    for external in external_links.values():
+        external.receive_commands()
+    mailboxes, grant, planned = _wire_control(program, rig, binding, axes, external_axes, faults)
+    program.review()
+
+    # 5. Stop sequences, encoding, link faults and transmission.
+    for pipeline in pipelines.values():
+        pipeline.wire_commands(binding.modes)
+
+    # 6. Emulators that run in lockstep with the tick.
+    in_lockstep = [] if rig.realtime else [name for name in links if name in rig.links]
+    emulator_ports = {name: wire_emulated_link(program, rig, name, program.period_ns) for name in in_lockstep}
+
+    for name in binding.modes:
         if not rig.axes[name].needs_arming:
-            for row, value in (("requested_activity", Activity.COMMAND), ("engaged", 1), ("watched", 1)):
-                program.set(axes[name].row(row), value)
+            rows = axes[name].rows
+            for row, value in ((rows.requested_activity, Activity.COMMAND), (rows.engaged, 1), (rows.watched, 1)):
+                program.set(row, value)
+    controller_links = [link.controller for link in external_links.values() if isinstance(link, ForwardedLink)]
     return GraphIndex(
-        list(rig.axes),
-        {name: rig.axes[name] for name in axes},
-        {name: rig.sensors[name] for name in used if name in rig.sensors},
-        {name: axis.max_ages_s for name, axis in axes.items()},
-        dict(test.modes),
-        hosts | {link.facing.name: link.facing for link in outside.values() if isinstance(link, ForwardedLink)},
-        ports,
-        [placed.fault for placed in test.faults],
-        mailboxes,
-        terms,
-        planned,
-        [name for name in axes if name in left],
-        knobs.relayed,
+        axis_names=list(rig.axes),
+        axes={name: rig.axes[name] for name in axes},
+        sensors={name: rig.sensors[name] for name in used if name in rig.sensors},
+        max_ages_s={name: axis.max_ages_s for name, axis in axes.items()},
+        modes=dict(binding.modes),
+        links=links | {link.name: link for link in controller_links},
+        emulator_ports=emulator_ports,
+        faults=[placed.fault for placed in binding.faults],
+        mailboxes=mailboxes,
+        grant=grant,
+        planned=planned,
+        external_axes=[name for name in axes if name in external_axes],
+        relayed_errors=overrides.relayed_axes,
     )
 
 
-def _outside_links(
+def _make_external_links(
     program: Program,
     rig: Rig,
-    test: ScenarioBinding,
-    hosts: Mapping[str, HostLink],
+    binding: ScenarioBinding,
+    links: Mapping[str, HostLink],
     axes_on: Mapping[str, list[AxisWiring]],
 ) -> dict[str, ExternalLink]:
-    """A gateway's axis is twinrig's own, unless the scenario leaves it to the controller outside."""
-    external, outside = external_of(test.scenario), dict[str, ExternalLink]()
-    numbers = itertools.count(len(hosts))  # of the links that face a controller
+    """Return the externally commanded links. twinrig drives a gateway's axis itself unless the policy is external."""
+    external, external_links = external_of(binding.scenario), dict[str, ExternalLink]()
+    numbers = itertools.count(len(links))  # of the links to the controller
     for name, axes in axes_on.items():
         role = rig.axes[axes[0].name].role if axes else "driven"
         if role == "observed":
-            outside[name] = ObservedLink(program, rig, external, hosts[name], axes)
+            external_links[name] = ObservedLink(program, rig, external, links[name], axes)
         elif role == "served":
-            outside[name] = ServedLink(program, rig, external, hosts[name], axes, next(numbers))
-        elif role == "gateway" and external and axes[0].name in test.modes:
-            outside[name] = GatewayLink(program, rig, external, hosts[name], axes, next(numbers))
-    return outside
+            external_links[name] = ServedLink(program, rig, external, links[name], axes, next(numbers))
+        elif role == "gateway" and external and axes[0].name in binding.modes:
+            external_links[name] = GatewayLink(program, rig, external, links[name], axes, next(numbers))
+    return external_links
 
 
 def _wire_control(
     program: Program,
     rig: Rig,
-    test: ScenarioBinding,
+    binding: ScenarioBinding,
     axes: Mapping[str, AxisWiring],
-    left: Collection[str],
+    external_axes: Collection[str],
     faults: FaultWiring,
-) -> tuple[dict[str, Memory], ResolvedGrant | None, dict[str, Any]]:
-    """From the world to the rig's limits. Returns the mailboxes of Python code, and `terms` and `planned`."""
-    scenario, parts = test.scenario, test.components
-    memories = {part.key: part.wire(program, test.seed, catches_up=True) for part in parts if part.key == "world"}
-    kernel, effects, planned = None, None, dict[str, Any]()
+) -> tuple[dict[str, Memory], ResolvedGrant | None, dict[str, object]]:
+    """Add the steps from the world to the rig's limits. Return the `mailboxes`, `grant` and `planned` of the index."""
+    scenario, components, modes, seed = binding.scenario, binding.components, binding.modes, binding.seed
+    memories = {bound.key: bound.wire(program, seed, catches_up=True) for bound in components if bound.key == "world"}
+    authority, effects, planned = None, None, dict[str, object]()
     if scenario and (scenario.keys.authority or scenario.keys.effects):
         max_ages_s = {name: axis.max_ages_s for name, axis in axes.items()}
-        formulas = Conditions(program, rig, max_ages_s, parts, scenario.components.get(("world",)))
-        kernel = AuthorityWiring(program, rig, scenario, parts) if scenario.keys.authority else None
-        effects = EffectWiring(program, rig, scenario, formulas)
-        effects.read_back(test.modes, parts)
-    memories |= _wire_policies(program, test, faults)
+        conditions = Conditions(program, rig, max_ages_s, components, scenario.components.get(("world",)))
+        authority = AuthorityWiring(program, rig, scenario, components) if scenario.keys.authority else None
+        effects = EffectWiring(program, rig, scenario, conditions)
+        effects.verify(modes, components)
+    memories |= _wire_policies(program, binding, faults)
     if scenario and scenario.keys.shadow:
-        planned["shadow"] = shadow.wire_estimate(program, rig, scenario, parts, test.modes, test.seed, _DUE)
-    if kernel:
-        kernel.wire(axes, formulas)
-        planned["authority"] = kernel.planned
+        planned["shadow"] = shadow.wire_estimate(program, rig, scenario, components, modes, seed)
+    if authority:
+        authority.wire(axes, conditions)
+        planned["authority"] = authority.planned
     for name, axis in axes.items():
-        if name in test.modes and name not in left:
-            axis.begin_command(test.modes[name])
+        is_driven = name in modes and name not in external_axes
+        if is_driven:
+            axis.begin_command(modes[name])
             if effects:
-                effects.retry(axis, test.modes[name])
-            faults.actuator(axis)
-        axis.limit(driven=name in test.modes and name not in left)
+                effects.retry(axis, modes[name])
+            faults.inject_on_actuator(axis)
+        axis.limit_command(is_driven=is_driven)
     if effects and effects.planned:
         effects.begin()
         planned["effects"] = effects.planned
-    mailboxes = {part.key: memories[part.key][0] for part in parts if part.design.hosted}
-    return mailboxes, kernel.terms if kernel else None, planned
+    mailboxes = {bound.key: memories[bound.key][0] for bound in components if bound.design.hosted}
+    return mailboxes, authority.resolved if authority else None, planned
 
 
-def _wire_policies(program: Program, test: ScenarioBinding, faults: FaultWiring) -> dict[str, list[Memory]]:
-    """The inputs, a shadow and the policy on the policy's clock, and then the fallback on the true one."""
-    on_own_clock = [part for part in test.components if part.key not in ("world", "fallback")]
-    on_own_clock.sort(key=lambda part: part.key == "policy")  # last, so that a shadow sees just what it sees
-    if not on_own_clock:
+def _wire_policies(program: Program, binding: ScenarioBinding, faults: FaultWiring) -> dict[str, list[Memory]]:
+    """Add the inputs, any shadow and the policy on the policy's clock, and then the fallback on the run's clock."""
+    on_policy_clock = [bound for bound in binding.components if bound.key not in ("world", "fallback")]
+    on_policy_clock.sort(key=lambda bound: bound.key == "policy")  # last, so that a shadow gets the same inputs
+    if not on_policy_clock:
         return {}
-    faults.clock()
-    clock = prefixed(POLICY_CLOCK, policy_clock.pace_policy.writes)
+    faults.inject_on_clock()
+    clock = POLICY_CLOCK.wiring(policy_clock.schedule_policy.writes)
     clock |= {"time": program.signal(RUN_ROWS[Row.POLICY_TIME], "s"), "dt": RUN_ROWS[Row.POLICY_DT]}
     clock |= {"first": RUN_ROWS[Row.POLICY_FIRST]}
-    if not on_own_clock[-1].design.hosted:  # whose commands are as old as the inputs that they answer
+    if not on_policy_clock[-1].design.hosted:  # a hosted policy's command is as old as the inputs that it answers
         clock["issued_time"] = ISSUED_TIME
-    is_true = program.lanes > 1 and not any(placed.fault.stage is InjectionPoint.CLOCK for placed in test.faults)
-    program.add(
-        "policy:pace", policy_clock.pace_truly if is_true else policy_clock.pace_policy, "", clock, phases=Phase.RUNNING
-    )
-    memories = {part.key: part.wire(program, test.seed, gate=_DUE) for part in on_own_clock}
-    fallbacks = [part for part in test.components if part.key == "fallback"]
-    return memories | {part.key: part.wire(program, test.seed, catches_up=True) for part in fallbacks}
+    has_clock_fault = any(placed.fault.stage is InjectionPoint.CLOCK for placed in binding.faults)
+    is_regular = program.lanes > 1 and not has_clock_fault  # a batch never misses a tick
+    schedule = policy_clock.schedule_every_tick if is_regular else policy_clock.schedule_policy
+    program.add("policy:pace", schedule, "", clock, phases=Phase.RUNNING)
+    memories = {bound.key: bound.wire(program, binding.seed, gate=POLICY_DUE) for bound in on_policy_clock}
+    fallbacks = [bound for bound in binding.components if bound.key == "fallback"]
+    return memories | {bound.key: bound.wire(program, binding.seed, catches_up=True) for bound in fallbacks}
+
+
+@dataclass(frozen=True)
+class _LinkPipeline:
+    """The order of the steps that one link's frames pass through."""
+
+    program: Program
+    rig: Rig
+    link: HostLink
+    axes: list[AxisWiring]
+    faults: FaultWiring
+    buses: RestBusWiring
+    logs: bool
+    external: ExternalLink | None
+
+    @property
+    def _forwarded(self) -> ForwardedLink | None:
+        return self.external if isinstance(self.external, ForwardedLink) else None
+
+    def wire_feedback(self) -> None:
+        """Decode the feedback before the faults for limits and checks, and after the faults for the policy."""
+        program, link = self.program, self.link
+        link_wiring.wire_receive(program, self.rig, link)
+        override = self.external.override_feedback if self.external else None
+        for axis in self.axes:
+            axis.decode_feedback(link.arrived, override=override, link=link)
+        if self.faults.faults_on(link, "feedback") or self._forwarded:
+            self._wire_faulted_feedback()
+            return
+        if self.logs:
+            link_wiring.wire_feedback_log(program, link, link.arrived)
+        for axis in self.axes:
+            axis.convert_feedback(axis.rows.drive, seen=True)
+
+    def wire_commands(self, modes: Mapping[str, Mode]) -> None:
+        """Send the commands, unless the link is only observed, and decode what was on the wire."""
+        link = self.link
+        if not link.is_only_heard:
+            self._wire_sending(modes)
+        for axis in self.axes:
+            # An external controller may send any field.
+            mode = Mode.IMPEDANCE if self.external else modes.get(axis.name, Mode.NONE)
+            axis.decode_sent(link.arrived if link.is_only_heard else link.leaving, mode)
+            if self.external:
+                self.external.complete_sent(axis)
+
+    def _wire_faulted_feedback(self) -> None:
+        program, link = self.program, self.link
+        faulted, seen = program.queue(link.capacity), program.queue(link.capacity)
+        program.add(link.label("copy"), transport.copy_frames, memories=[link.arrived, faulted])
+        if self.external:
+            self.external.claim_feedback(faulted)
+        self.buses.send(link, faulted, to_controller=True)
+        self.faults.inject_on_link(link, "feedback", faulted)
+        if self.logs:
+            link_wiring.wire_feedback_log(program, link, faulted)
+        delay_s = self.faults.max_delay_s(link, "feedback")
+        link_wiring.wire_release(program, link, Direction.FEEDBACK, faulted, seen, delay_s, logs=False)
+        for axis in self.axes:
+            axis.decode_feedback(seen, seen=True)
+        if self._forwarded:
+            self._forwarded.forward_feedback(seen)
+
+    def _wire_sending(self, modes: Mapping[str, Mode]) -> None:
+        link, forwarded = self.link, self._forwarded
+        if forwarded:
+            forwarded.forward_commands()
+        driven = [] if self.external else [axis for axis in self.axes if axis.name in modes]
+        if not link.port:
+            for axis in driven:
+                axis.clamp_to_protocol(modes[axis.name])
+        for axis in self.axes:
+            axis.encode(link, forwarded.suppress_own_frames if forwarded else None)
+        for axis in {self.rig.axes[axis.name].driver: axis for axis in self.axes}.values():  # one for each driver
+            axis.encode_link_frames(link.fresh)
+        if link.port:
+            for axis in driven:
+                axis.compare_encoded(link.fresh, modes[axis.name])
+        self.buses.send(link, link.fresh, to_controller=False)
+        self.faults.inject_on_link(link, "command", link.fresh)
+        link_wiring.wire_transmit(self.program, self.rig, link, self.faults.max_delay_s(link, "command"), self.logs)

@@ -1,10 +1,11 @@
-"""Refuses what a scenario and a rig each allow, but cannot do together."""
+"""Checks of what a scenario and a rig each allow, but cannot do together."""
 
 import math
 from typing import TYPE_CHECKING
 
 from twinrig.config.document import suggest
 from twinrig.config.units import dimension_of
+from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.emulation import wiring
 from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.wiring import choose_axis
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
     from twinrig.graph.build import RunGraph
 
 
-def check_assembly(graph: "RunGraph") -> None:
-    """Raises FileError."""
+def check_graph(graph: "RunGraph") -> None:
+    """Raise FileError if the scenario cannot run on the rig."""
     _check_setpoint_faults(graph)
     _check_external(graph)
     _check_actions(graph)
@@ -28,13 +29,13 @@ def check_assembly(graph: "RunGraph") -> None:
 
 
 def check_action(rig: Rig, name: str) -> None:
-    """Raises Problem unless the action would really do something on this form of the rig."""
+    """Raise ConfigError unless the action exists and has an effect on this form of the rig."""
     if name not in rig.keys.actions:
         raise ConfigError(f"is {name}, which the rig {rig.name} lacks. {suggest(name, [REARM, *rig.keys.actions])}")
     action = rig.keys.actions[name]
     if rig.is_substituted and not action.emulate:
         raise ConfigError(
-            f"is {name}, and with --as no real command is run. Say what it does to an emulator, under the "
+            f"is {name}, and with --as no real command is run. Give its effect on an emulator under the "
             f"rig's actions.{name}.emulate."
         )
     if rig.form == "bench" and not (action.command or action.scpi):
@@ -42,13 +43,13 @@ def check_action(rig: Rig, name: str) -> None:
 
 
 def _check_setpoint_faults(graph: "RunGraph") -> None:
-    driving = [part.design for part in graph.binding.components if part.key != "shadow"]
-    commanded = {design.connect.get(field) for design in driving for field in design.writes}
+    designs = [component.design for component in graph.binding.components if component.key != "shadow"]
+    commanded = {design.connect.get(field) for design in designs for field in design.writes}
     for placed in graph.binding.faults:
         mode = getattr(placed.fault, "mode", None) if placed.fault.stage is InjectionPoint.ACTUATOR else None
-        if mode and (signal := f"{placed.axes[0]}.command.{mode.name.lower()}") not in commanded:
+        if mode and (signal := AxisRows(placed.axes[0]).command.row(mode.name.lower())) not in commanded:
             raise graph.scenario.document.error(
-                ("faults", placed.number), f"acts on {signal}, by its unit, and nothing commands that. Change the unit."
+                ("faults", placed.number), f"has the unit of {signal}, and nothing commands that. Change the unit."
             )
 
 
@@ -62,7 +63,9 @@ def _check_external(graph: "RunGraph") -> None:
             if signal not in signals or dimension_of(signals[signal]) != dimension_of("N*m"):
                 torques = [name for name, unit in signals.items() if unit == "N*m"]
                 fix = suggest(signal, torques)
-                raise graph.scenario.document.error(("policy", "load", axis), f"is {signal}, which is no torque. {fix}")
+                raise graph.scenario.document.error(
+                    ("policy", "load", axis), f"is {signal}, which is not a torque. {fix}"
+                )
 
 
 def _check_actions(graph: "RunGraph") -> None:
@@ -74,15 +77,15 @@ def _check_actions(graph: "RunGraph") -> None:
         if isinstance(fault, RigFault):
             with graph.scenario.document.locating("faults", index, "action"):
                 check_action(graph.rig, fault.action)
-    for index, timed in enumerate(graph.scenario.keys.actions):
+    for index, action in enumerate(graph.scenario.keys.actions):
         with graph.scenario.document.locating("actions", index):
-            if timed.do == REARM:
-                choose_axis(timed.axis, graph.binding.modes.keys() - set(graph.parts.external_axes))
-            elif timed.axis:
+            if action.do == REARM:
+                choose_axis(action.axis, graph.binding.modes.keys() - set(graph.parts.external_axes))
+            elif action.axis:
                 raise ConfigError("goes only with `do: rearm`. Delete it.", "axis")
-        if timed.do != REARM:
+        if action.do != REARM:
             with graph.scenario.document.locating("actions", index, "do"):
-                check_action(graph.rig, timed.do)
+                check_action(graph.rig, action.do)
 
 
 def _check_links(graph: "RunGraph") -> None:
@@ -101,17 +104,19 @@ def _check_links(graph: "RunGraph") -> None:
         if not axis.may_stream_feedback and (blinding := graph.blinding_fault(name)):
             raise document.error(("faults", blinding[0].number), describe_blinding(name, blinding[1]))
     for name in rig.links_of(graph.parts.members):
-        is_ours = all(axis.is_controlled for axis in rig.axes_on(name).values())
-        if is_ours and (load := link_load(rig, name, graph.parts.axes, graph.period_s)) > MAX_LOAD:
+        is_controlled = all(axis.is_controlled for axis in rig.axes_on(name).values())
+        if is_controlled and (load := link_load(rig, name, graph.parts.axes, graph.period_s)) > MAX_LOAD:
             raise document.error(
                 ("rate",),
-                f"would take {load:.0%} of the link {name}, and at most {MAX_LOAD:.0%} "
-                "fits. Lower it, or the axes' feedback_rate, or raise the link's bit rate.",
+                f"would take {load:.0%} of the link {name}, and the limit is {MAX_LOAD:.0%}. "
+                "Lower it or the axes' feedback_rate, or raise the link's bit rate.",
             )
 
 
 def describe_blinding(axis: str, silence_s: float) -> str:
+    """Return the message for a fault that `RunGraph.blinding_fault` found."""
     return (
-        f"would hold back the polls of {axis} for up to {silence_s:.3g} s, and it sends no feedback unasked, so its "
-        "limits could not be watched. Turn on its cyclic feedback, soften the fault, or raise limits.readback_age."
+        f"would hold back the polls of {axis} for up to {silence_s:.3g} s, and it sends no feedback unless polled, "
+        "so its limits could not be monitored. Turn on its cyclic feedback, lower the fault level, "
+        "or raise limits.readback_age."
     )

@@ -4,8 +4,7 @@ import os
 import signal
 
 from twinrig.config.units import show
-from twinrig.graph.axis.braking import Abandoned
-from twinrig.graph.axis.stop_sequence import StopOutcome
+from twinrig.graph.axis.stop_sequence import Abandoned, StopOutcome
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.layout import Row, Trip

@@ -1,4 +1,4 @@
-"""The keys that keep an axis safe: its limits, and how it stops."""
+"""The keys that keep an axis safe: its limits and its stop."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -8,12 +8,12 @@ from pydantic import model_validator
 from twinrig.config.fields import Angle, Config, Duration, Fraction, Speed, Temperature, Unit, Voltage
 from twinrig.util.errors import ConfigError
 
-# Unless the rig gives them, kp and kd may ask for the whole torque limit at these errors, and no sooner.
+# By default, kp and kd are limited to the gains that give the full torque limit at these errors.
 _FULL_TORQUE_AT_RAD, _FULL_TORQUE_AT_RAD_S = 0.01, 1.0
 
 
 class Limits(Config):
-    """At the output shaft. No scenario can raise them."""
+    """An axis's limits, at the output shaft. No scenario can raise them."""
 
     velocity: Speed
     torque: Annotated[float, Unit("N*m", above=0)]
@@ -44,13 +44,15 @@ class Limits(Config):
 
 
 class Park(Config):
+    """The position that a load is moved to before the drive is disabled."""
+
     position: Angle
     velocity: Speed
     tolerance: Annotated[float, Unit("rad", above=0)] = 0.05
 
 
 class Brake(Config):
-    """Two of the rig's actions."""
+    """A holding brake. `engage` and `release` name actions of the rig."""
 
     engage: str
     release: str
@@ -59,6 +61,8 @@ class Brake(Config):
 
 
 class Stop(Config):
+    """The way that an axis is stopped."""
+
     park: Park | None = None
     brake: Brake | None = None
     method: Literal["brake", "coast"] = "brake"

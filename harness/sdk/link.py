@@ -1,7 +1,4 @@
-"""The keys that every link has, and what a kind of link must supply. Provisional for third parties.
-
-How much of a wire's time frames take.
-"""
+"""The base class of links, with the keys that every link has. Provisional for third parties."""
 
 import math
 import socket
@@ -16,14 +13,14 @@ from twinrig.loop.procedure import DeviceError
 
 Source = Literal["simulated", "emulated", "hardware"]
 SOURCES: tuple[Source, ...] = ("simulated", "emulated", "hardware")  # weakest first
-OTHER_COMMANDER = "other commander"  # the subject of a finding after which nothing more is sent
+OTHER_COMMANDER = "other commander"  # a finding's subject: another host is commanding, so nothing more is sent
 
 MAX_LOAD = 0.9  # the rest is for the stop, and for stuff bits beyond the average
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One line of `doctor`. Whatever is not fine says its fix."""
+    """One line of `twinrig doctor`. A warning or a problem comes with its fix."""
 
     level: Literal["ok", "warning", "problem"]
     subject: str
@@ -32,13 +29,15 @@ class Finding:
 
 
 def refuse_problems(findings: Iterable[Finding]) -> None:
-    """Raises Refusal with every problem among them."""
+    """Raise DeviceError with all findings of the level `problem`, if there are any."""
     if problems := [f"{finding.found}. {finding.fix}" for finding in findings if finding.level == "problem"]:
         raise DeviceError(" And ".join(problems))
 
 
 @dataclass(frozen=True)
 class OpenPort:
+    """The host's end of a link, once it is open."""
+
     descriptor: int  # non-blocking
     source: Source
     close: Callable[[], None]
@@ -46,7 +45,7 @@ class OpenPort:
 
 @dataclass(frozen=True)
 class EmulatorPort:
-    """The emulator's end of a link. The host opens `channel`, or is given `host_end` if there is no name for it."""
+    """The emulator's end of a link. The host opens `channel`, or calls `host_end` if the port has no name."""
 
     descriptor: int
     close: Callable[[], None]
@@ -56,7 +55,7 @@ class EmulatorPort:
 
 @dataclass(frozen=True)
 class LinkTiming:
-    """How long frames take. `bits_per_byte` is 0 on CAN."""
+    """The bit rates that give a frame's time on the wire. `bits_per_byte` is 0 on CAN."""
 
     bits_per_s: float
     data_speedup: float = 1.0
@@ -65,6 +64,8 @@ class LinkTiming:
 
 @dataclass(frozen=True)
 class FramingPair:
+    """The framings of a link's two ends."""
+
     host: Framing
     device: Framing
     device_state: tuple[int, int, int, int] = field(default=(0, 0, 0, 0))  # the first value of `port.framing`
@@ -72,15 +73,17 @@ class FramingPair:
 
 
 class Link(Config):
+    """An entry under a rig's `links:`."""
+
     interface: str
-    channel: str | None = None  # without one, a port is made and an emulator is put behind it
-    alias: str | None = None  # a path at which a controller outside finds the port that twinrig makes for it
+    channel: str | None = None  # without one, twinrig creates a port with an emulator behind it
+    alias: str | None = None  # a path at which an external controller finds the port that twinrig creates
     emulated: bool = False  # the channel leads to `twinrig emulate`, which sets this in the rig that it writes
     transfer_time: bool = True  # whether an emulator makes frames take their time on the wire
 
     carries: ClassVar[Literal["can", "bytes"]] = "can"
     datagrams: ClassVar[bool] = False
-    serves_on_channel: ClassVar[bool] = False  # whether `serve` uses `channel`, in place of a port of its own making
+    serves_on_channel: ClassVar[bool] = False  # whether `serve` uses `channel`, instead of creating a port
 
     @property
     def carries_fd(self) -> bool:
@@ -88,71 +91,76 @@ class Link(Config):
 
     @property
     def port_name(self) -> str | None:
-        """What two rigs would share if they named the same physical port."""
+        """The name of the physical port, by which two rigs that share it are detected."""
         return self.channel
 
     @property
     def emulated_batch_s(self) -> float:
-        """The interval at which an emulated adapter hands what it has received to the host."""
+        """The interval at which an emulated adapter passes received frames to the host."""
         return 0.0
 
     @property
     def emulated_queue_length(self) -> int:
-        """The frames that an emulated interface takes in one tick, or 0 for any number."""
+        """The number of frames that an emulated interface accepts in one tick, or 0 for no limit."""
         return 0
 
     @property
     def can_be_silent(self) -> bool:
-        """Whether `listening` is known to keep its adapter from acknowledging frames."""
+        """Whether `listening` is known to keep the adapter from acknowledging frames."""
         return self.listening() is not self
 
     def examine_adapter(self, burst_frames: int) -> Iterator[Finding]:
-        """Check that it can send that many frames at once. The caller holds the port's lock, and has not opened it."""
+        """Check that the adapter can send that many frames at once. The port is locked, and not yet open."""
         yield from ()
 
     def with_fd_timing(self, timing: str) -> Self:
-        """The same link, for a device that needs those `ip link` arguments for its bit timing."""
+        """Return this link, set up for a device that needs those `ip link` arguments for its bit timing."""
         return self
 
     def ends(self, protocol: FramingPair | None) -> FramingPair:
-        """`protocol` is the driver's own framing, for a link that carries plain bytes."""
+        """Return the framings of both ends. `protocol` is the driver's own, for a link that carries plain bytes."""
         raise NotImplementedError
 
     def wire(self) -> LinkTiming:
+        """Return the link's timing."""
         raise NotImplementedError
 
     def can_wire(self, bitrate: int, data_bitrate: int | None) -> LinkTiming:
         return LinkTiming(bitrate if self.transfer_time else math.inf, (data_bitrate or bitrate) / bitrate)
 
     def open(self) -> OpenPort:
-        """Raises Blocked, with the fix."""
+        """Open the host's end. Raise Blocked, with the fix, if that fails."""
         raise NotImplementedError
 
     def listening(self) -> Self:
-        """The same link, for a node that must not even acknowledge a frame, where its adapter can do that."""
+        """Return this link in listen-only mode, which does not even acknowledge frames, if the adapter has one."""
         return self
 
     def other_users(self) -> list[str]:
-        """Programs that have the port open, where that would steal frames."""
+        """Return the other programs that have the port open, if they could take its frames."""
         return []
 
     def open_sequence(self) -> bytes:
-        """What the host says to an adapter once the port is open."""
+        """Return the bytes that the host sends to the adapter after opening the port."""
         return b""
 
     def bottleneck_s(self, message: Message) -> float:
-        """A frame's time on a slower stretch than the bus, such as a UART to the adapter."""
+        """Return a frame's time on a section that is slower than the bus, such as a UART to the adapter."""
         return 0.0
 
     def diagnose(self) -> Iterator[Finding]:
+        """Yield findings about the link for `twinrig doctor`."""
         yield from ()
 
     def serve(self) -> EmulatorPort:
-        """Make a port for an emulator in another process."""
+        """Create a port for an emulator in another process."""
         return self.serve_in_process()
 
     def serve_in_process(self) -> EmulatorPort:
-        """A socket pair hands bytes over at once, which a pty does not, so lockstep runs repeat exactly."""
+        """Create a port for an emulator in this process.
+
+        A socket pair delivers bytes at once, unlike a pty, so lockstep runs repeat exactly.
+        """
         host, device = socket.socketpair(type=socket.SOCK_SEQPACKET if self.datagrams else socket.SOCK_STREAM)
         host.setblocking(False)
         device.setblocking(False)
@@ -171,11 +179,12 @@ class Link(Config):
 
 
 def timed_wire(link: Link) -> LinkTiming:
-    """As a real one would be, even if its emulator lets frames take no time."""
+    """Return the timing of the real link, even if `transfer_time` is off for its emulator."""
     return link.model_copy(update={"transfer_time": True}).wire()
 
 
 def wire_share(wire: LinkTiming, message: Message, per_s: float) -> float:
+    """Return the share of the wire's time that a message takes at that rate."""
     length = len(message.data)
     bits = wire.bits_per_byte * length or can_bits(length, message.flags, wire.data_speedup)
     return per_s * bits / wire.bits_per_s

@@ -1,4 +1,4 @@
-"""An entry of a scenario's `bus:`, and what a kind of them must supply. Provisional for third parties."""
+"""The base class of rest-bus simulations, the entries of a scenario's `bus:`. Provisional for third parties."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,15 +22,18 @@ class SignalSource:
     """A signal of the run that a message carries."""
 
     signal: str
-    unit: str  # SI, of the dimension that it must have
-    initial: float | None  # what is sent until the run has given it a value
+    unit: str  # the SI unit of the dimension that the signal must have
+    initial: float | None  # the value to send until the run has given the signal one
     where: KeyPath
 
 
 @dataclass(frozen=True)
 class CyclicMessage:
-    """`block` appends the message to a queue, with the parameter `role`. It reads the taps in their order, and any
-    further inputs are spare. Its other memories are the tables."""
+    """A message that is sent periodically.
+
+    `block` appends it to a queue, with the parameter `role`. The block's inputs are the `taps` in order, and any
+    further inputs are unused. Its other memories are the `tables`.
+    """
 
     name: str
     blank: Message
@@ -43,19 +46,23 @@ class CyclicMessage:
 
 
 class RestBus(Config):
+    """An entry of a scenario's `bus:`."""
+
     kind: str = "dbc"
-    axis: str | None = None  # whose bus it is; may be left out where the scenario's axes share one
+    axis: str | None = None  # the axis whose bus it uses; may be left out where the scenario's axes share one
 
     @property
     def cyclics(self) -> Sequence[CyclicMessage]:
         raise NotImplementedError
 
     def check(self, rig: "Rig", axis: str, to_controller: bool) -> None:
-        """Raises Problem if it cannot go on that axis's bus, or not safely."""
+        """Raise ConfigError unless the messages can be sent safely on that axis's bus."""
 
 
 @dataclass(frozen=True)
 class PlacedRestBus:
+    """A rest bus with its index in the scenario and the axis whose bus it uses."""
+
     bus: RestBus
     number: int
     axis: str

@@ -1,4 +1,4 @@
-"""The keys that every independent sensor has, and what a kind of sensor must supply. Provisional for third parties."""
+"""The base class of independent sensors, with the keys that they all have. Provisional for third parties."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ from twinrig.util.errors import ConfigError
 
 @dataclass(frozen=True)
 class SensorBlocks:
-    """The first memory of each block is a queue of frames, and any further ones are the `tables`.
+    """A sensor's blocks. The first memory of each is a queue of frames, and any further ones are the `tables`.
 
-    `decode` writes each of `signals` in SI, and `sample_time`, which is `clock.now_s` when it last had them all. It
-    leaves the frames' axis and role alone, so no fault touches them.
+    `decode` writes each of `signals` in SI, and sets `sample_time` to `clock.now_s` when it has a complete sample. It
+    leaves the frames' axis and role unchanged, so no fault acts on them.
 
-    `emulate` may read the true `position`, `velocity` and `torque` of a shaft. Each time it is called it pushes the
-    frames of one sample. The harness records any other signal of an emulated sensor as missing.
+    `emulate` may read the actual `position`, `velocity` and `torque` of a shaft. Each call pushes the frames of one
+    sample. The harness records any other signal of an emulated sensor as missing.
     """
 
     decode: Block
@@ -34,25 +34,26 @@ class Sensor(Config):
 
     kind: str
     link: str
-    axis: str | None = None  # the shaft that it is on, for its emulator
+    axis: str | None = None  # the axis whose shaft its emulator measures
     period: Duration = 0.01  # how often it sends
     max_age: Duration = 0.1
 
     def check_link(self, link: Link) -> None:
-        """Raises Problem if it cannot be read over that link."""
+        """Raise ConfigError if the sensor cannot be read over the link."""
         if link.carries != "can":
             raise ConfigError(f"is a {link.interface} link, but a {self.kind} sensor needs CAN.", "link")
 
     def framing(self) -> FramingPair | None:
-        """For a link that carries plain bytes."""
+        """Return the sensor's own framing, for a link that carries plain bytes."""
         return None
 
     def blocks(self) -> SensorBlocks:
         raise NotImplementedError
 
     def constants(self) -> Mapping[str, float]:
-        """Parameters of the blocks."""
+        """Return the parameters of the blocks."""
         return {}
 
     def traffic(self) -> list[Traffic]:
+        """Return the messages that the sensor puts on the link."""
         raise NotImplementedError

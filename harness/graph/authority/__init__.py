@@ -1,1 +1,1 @@
-"""The authority monitor and effects in the graph."""
+"""The authority kernel, and the verification of effects."""

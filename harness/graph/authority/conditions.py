@@ -1,7 +1,4 @@
-"""Wires the expressions that authority and effects read, and knows how old their readback may be.
-
-Works out an expression in the tick, from readback that is fresh enough to count.
-"""
+"""The expressions that authority and effects evaluate in the tick. Stale feedback makes an expression unknown."""
 
 import itertools
 import math
@@ -15,7 +12,7 @@ from twinrig.graph.faults import windows
 from twinrig.graph.faults.windows import MAX_SIGNALS, OPERANDS
 from twinrig.loop.block import block, values_of
 from twinrig.loop.evaluator import STACK, evaluate
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at, stack_record
+from twinrig.loop.jit.primitives import address_of, floats_at, stack_record
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase, Values
 from twinrig.loop.program import Program
@@ -30,62 +27,86 @@ AGES = tuple(f"age_{index}" for index in range(MAX_AGES))
 ZERO = "formulas:zero"
 
 
-@block(reads=[*OPERANDS, *AGES], writes=["value", "age"], parameters=[*AGES, "is_condition"], memories=[Values])
-def evaluate_formula(inputs: Struct, result: Struct, limits: Struct, _s: Record, _c: Clock, code: Struct) -> None:
-    """A condition gives 1 or 0. Either gives NaN if it is not known. `age` is that of the oldest sample."""
-    stack, given = stack_record(STACK), floats_at(address_of(inputs))
-    evaluate(values_of(code), code.count // 2, given, 1, 0, stack)
+class Result(Record):
+    value: float
+    age: float  # of the oldest sample that it used
+
+
+class ResultKind(Record):
+    is_condition: float
+
+
+@block(reads=[*OPERANDS, *AGES], parameters=[*AGES, "is_condition"])
+def evaluate_expression(
+    inputs: Record, result: Result, limits: ResultKind, _s: Record, _c: Clock, code: Values
+) -> None:
+    """Evaluate a value, or a condition as 1 or 0. The result is NaN if any age is above its limit."""
+    stack, operands = stack_record(STACK), floats_at(address_of(inputs))
+    evaluate(values_of(code), code.count // 2, operands, 1, 0, stack)
     result.value = stack.holds[0] if limits.is_condition and not math.isnan(stack.value[0]) else stack.value[0]
     result.age = 0.0
     for index in range(MAX_AGES):
-        age = given[MAX_SIGNALS + index]
+        age = operands[MAX_SIGNALS + index]
         result.age = max(result.age, age)
         if not age <= floats_at(address_of(limits))[index]:
             result.value = math.nan
 
 
+def age_row(result_row: str) -> str:
+    """Return the row with the age of an expression's result."""
+    return f"{result_row}:age"
+
+
 def without_shadow(signals: Mapping[str, str]) -> dict[str, str]:
-    """What may be read on the way to the wire."""
+    """Return the signals that may be read on the path to the wire."""
     return {name: unit for name, unit in signals.items() if not name.startswith("shadow.")}
 
 
 class Conditions:
+    """A builder of the steps that evaluate expressions."""
+
     def __init__(
         self,
         program: Program,
         rig: Rig,
         max_ages_s: Mapping[str, Mapping[str, float]],
-        parts: Sequence[BoundComponent],
+        components: Sequence[BoundComponent],
         world: Component | None,
     ) -> None:
         self._program, self._rig, self._max_ages_s = program, rig, max_ages_s
-        self._world_reads = [signal for part in parts if part.key == "world" for signal in part.inputs.values()]
-        numbers = {name for part in parts if part.key == "world" for name in part.design.block.parameters}
+        self._world_reads = [
+            signal for component in components if component.key == "world" for signal in component.inputs.values()
+        ]
+        parameters = {
+            name for component in components if component.key == "world" for name in component.design.block.parameters
+        }
         self._parameters = {
-            f"world.{name}": next((note.unit for note in field.metadata if isinstance(note, Unit)), "")
+            f"world.{name}": next((metadata.unit for metadata in field.metadata if isinstance(metadata, Unit)), "")
             for name, field in (type(world).model_fields.items() if world else ())
-            if name in numbers
+            if name in parameters
         }
         program.set(ZERO, 0.0)
-        program.add("formulas:time", windows.tell_time, "", {"time": "time"}, phases=Phase.RUNNING)
+        program.add("formulas:time", windows.publish_time, "", {"time": windows.TIME}, phases=Phase.RUNNING)
 
     @property
     def units(self) -> dict[str, str]:
-        """Of all that may be named so far: the signals, and the world's parameters."""
+        """The unit of each name that an expression can use so far: the signals and the world's parameters."""
         return self._parameters | without_shadow(self._program.signals) | {"time": "s"}
 
     def condition(self, text: str, row: str) -> Expression:
-        """Raises Problem. The row is 1, 0, or NaN while it is not known."""
+        """Evaluate a condition into `row`: 1, 0, or NaN while it is unknown. Raise ConfigError if it is invalid."""
         return self._wire(parse_condition(text, self.units), row, is_condition=True)
 
     def value(self, text: str, unit: str, row: str) -> Expression:
+        """Evaluate a value into `row`. Raise ConfigError unless it has the dimension of `unit`."""
         expression = parse_value(text, self.units)
         if dimension_of(expression.unit) != dimension_of(unit):
-            found, wanted = (f"in {name}" if name else "a bare number" for name in (expression.unit, unit))
-            raise ConfigError(f"is {text}, which is {found}; it must be {wanted}.")
+            found, required = (f"in {name}" if name else "a bare number" for name in (expression.unit, unit))
+            raise ConfigError(f"is {text}, which is {found}; it must be {required}.")
         return self._wire(expression, row, is_condition=False)
 
     def is_measured(self, expression: Expression) -> bool:
+        """Whether the expression reads any signal, rather than only constants and parameters."""
         return any(name in self._program.signals for name in expression.signals)
 
     def _wire(self, expression: Expression, row: str, is_condition: bool) -> Expression:
@@ -98,9 +119,9 @@ class Conditions:
         limits = dict.fromkeys(AGES, 0.0) | dict(zip(AGES, ages.values(), strict=False))
         program.add(
             row,
-            evaluate_formula,
+            evaluate_expression,
             reads,
-            {"value": row, "age": f"{row}:age"},
+            {"value": row, "age": age_row(row)},
             limits | {"is_condition": is_condition},
             [program.values(expression.code)],
             phases=Phase.RUNNING,
@@ -108,20 +129,20 @@ class Conditions:
         return expression
 
     def _ages(self, signals: Iterable[str]) -> dict[str, float]:
-        """Each age that bears on the signals, with its limit. A world is as stale as the readback that moves it."""
+        """Return the limit of each age that the signals depend on. A world is as stale as the feedback it reads."""
         sensors = {name: {"max_age_s": sensor.max_age} for name, sensor in self._rig.sensors.items()}
         axes = {
             name: {"max_ages_s": limits, "extras": self._rig.axes[name].blocks().extra_signals}
             for name, limits in self._max_ages_s.items()
         }
-        found: dict[str, float] = {}
+        limits_s: dict[str, float] = {}
 
-        def note(age: str) -> float:
+        def record_age(age: str) -> float:
             owner, _, field = age.partition(".")
-            found[age] = self._max_ages_s[owner][field] if owner in axes else sensors[owner]["max_age_s"]
+            limits_s[age] = self._max_ages_s[owner][field] if owner in axes else sensors[owner]["max_age_s"]
             return 0.0
 
         for signal in (signal for signal in signals if signal in self._program.signals):
             for name in self._world_reads if signal.startswith("world.") else [signal]:
-                is_stale({"axes": axes, "sensors": sensors}, name, note)
-        return found
+                is_stale({"axes": axes, "sensors": sensors}, name, record_age)
+        return limits_s

@@ -1,10 +1,9 @@
-"""A manifest's grant as it bears on one scenario and rig: what is known before the first tick."""
+"""A manifest's grant, resolved for one scenario and rig before the first tick."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 from zoneinfo import ZoneInfo
 
 from twinrig.config.document import suggest
@@ -18,9 +17,9 @@ from twinrig.sdk.component import load_component
 from twinrig.sdk.fingerprint import identify
 
 Bounds = dict[str, tuple[float, float]]
-_NEEDED = {
+_REQUIRED_KEYS = {
     "valid_from": "the date of the evidence, such as 2026-03-31",
-    "valid_for": "how long the evidence holds, such as 90 d",
+    "valid_for": "how long the evidence stays valid, such as 90 d",
     "maximum_speed_mps": "the speed ceiling",
     "fallback": f"{BUILT_IN_FALLBACK}, or the kind of the scenario's fallback",
 }
@@ -28,29 +27,31 @@ _NEEDED = {
 
 @dataclass(frozen=True)
 class ResolvedGrant:
-    """It can be pickled, for an engine that has to close a run by itself."""
+    """The terms of a grant for one run. It can be pickled, for an engine that has to close the run by itself."""
 
     asset_id: str
     manifest_sha256: str
-    levels: dict[str, Level]  # to which each of `withdraw_on` lowers authority
-    is_its_rig: bool
+    levels: dict[str, Level]  # the level that each event of `withdraw_on` lowers authority to
+    is_granted_rig: bool
     devices: dict[str, str]
     is_bench: bool
     valid: tuple[datetime, datetime]
     time_zone: str
-    date: datetime | None  # that a rehearsal pretends
+    date: datetime | None  # a simulated date, never on a bench
     alert: Action | None
 
     def is_the_asset(self, serial_numbers: Mapping[str, str | None]) -> bool:
-        """A twin or an emulator that has no serial number may stand in for a device."""
+        """Whether the rig and its devices are the granted ones. Off the bench, a missing serial number matches."""
         given = {axis: serial_numbers.get(axis) or ("" if self.is_bench else n) for axis, n in self.devices.items()}
-        return self.is_its_rig and all(given[axis].lower() == number.lower() for axis, number in self.devices.items())
+        return self.is_granted_rig and all(
+            given[axis].lower() == number.lower() for axis, number in self.devices.items()
+        )
 
     def now(self) -> datetime:
         return self.date or datetime.now(UTC)
 
     def calendar(self, start: datetime) -> dict[str, float]:
-        """The kernel's facts of time, for a run that starts then."""
+        """Return the kernel's time inputs for a run that starts at `start`."""
         local = start.astimezone(UTC if self.time_zone == "UTC" else ZoneInfo(self.time_zone))
         return {
             "day_s": 3600 * local.hour + 60 * local.minute + local.second + local.microsecond / 1e6,
@@ -60,7 +61,7 @@ class ResolvedGrant:
 
 
 def checked_grant(scenario: Scenario) -> tuple[AuthorityConfig, Manifest, Grant]:
-    """Raises FileError unless the manifest has all that the kernel cannot do without."""
+    """Return the scenario's authority keys, manifest and grant. Raise FileError if a required key is missing."""
     keys, manifest = scenario.keys.authority, scenario.manifest
     assert keys and manifest
     for key in ("asset_id", "policy_version", "authority"):
@@ -68,7 +69,7 @@ def checked_grant(scenario: Scenario) -> tuple[AuthorityConfig, Manifest, Grant]
             raise manifest.document.error((key,), "is missing, and a run under authority needs it. Add it.")
     grant = manifest.keys.authority
     assert grant
-    for key, meaning in _NEEDED.items():
+    for key, meaning in _REQUIRED_KEYS.items():
         if getattr(grant, key) is None:
             raise manifest.document.error(("authority", key), f"is missing, and the kernel needs it. Add {meaning}.")
     if keys.fallback is None and grant.fallback != BUILT_IN_FALLBACK:
@@ -78,17 +79,17 @@ def checked_grant(scenario: Scenario) -> tuple[AuthorityConfig, Manifest, Grant]
     return keys, manifest, grant
 
 
-def terms_of(scenario: Scenario, rig: Rig) -> ResolvedGrant:
+def resolve_grant(scenario: Scenario, rig: Rig) -> ResolvedGrant:
     keys, manifest, grant = checked_grant(scenario)
     assert grant.valid_from and grant.expires
     is_bench, events = rig.form == "bench", manifest.keys.withdraw_on
     if is_bench and events and ALERT not in rig.keys.actions:
         raise rig.document.error(
-            ("actions", ALERT), "is missing, and a withdrawal of authority must reach a person. Add that action."
+            ("actions", ALERT), "is missing, and a withdrawal of authority must alert a person. Add that action."
         )
     for axis in (axis for axis in grant.devices if axis not in rig.axes):
-        lacking = f"is not an axis of the rig {rig.name}. {suggest(axis, rig.axes)}"
-        raise manifest.document.error(("authority", "devices", axis), lacking)
+        problem = f"is not an axis of the rig {rig.name}. {suggest(axis, rig.axes)}"
+        raise manifest.document.error(("authority", "devices", axis), problem)
     return ResolvedGrant(
         str(manifest.keys.asset_id),
         manifest.sha256,
@@ -103,8 +104,11 @@ def terms_of(scenario: Scenario, rig: Rig) -> ResolvedGrant:
     )
 
 
-def bound_fingerprint(manifest: Manifest, rig: Rig, found: str) -> str:
-    """Return the fingerprint that authority is bound to. A rehearsal may give an installed policy's keys instead."""
+def bound_fingerprint(manifest: Manifest, rig: Rig, actual: str) -> str:
+    """Return the fingerprint that authority is bound to.
+
+    Off the bench, the manifest may give the keys of an installed policy instead.
+    """
     if manifest.keys.policy_fingerprint:
         return manifest.keys.policy_fingerprint
     described = manifest.keys.authority.policy if manifest.keys.authority else None
@@ -112,41 +116,45 @@ def bound_fingerprint(manifest: Manifest, rig: Rig, found: str) -> str:
         with manifest.document.locating("authority", "policy"):
             return identify(load_component(manifest.document, ("authority", "policy"), "policy")).fingerprint
     raise manifest.document.error(
-        ("policy_fingerprint",), f"is missing, and authority is bound to it. That of this policy is {found}."
+        ("policy_fingerprint",), f"is missing, and authority is bound to it. This policy's fingerprint is {actual}."
     )
 
 
 def command_bounds(manifest: Manifest, rig: Rig, modes: Mapping[str, Mode]) -> dict[str, Bounds]:
-    """Within the rig's limits. Where the manifest lists commands, any other must be 0."""
+    """Return each axis's permitted setpoints, within the rig's limits.
+
+    If the manifest lists any commands, every unlisted one must be 0.
+    """
     listed = manifest.keys.authority.commands if manifest.keys.authority else {}
     known = [f"{axis}.{field}" for axis in rig.axes for field in SETPOINT]
     for name, (low, _) in listed.items():
         if name not in known:
-            raise manifest.document.error(("authority", "commands", name), f"is no command. {suggest(name, known)}")
+            raise manifest.document.error(("authority", "commands", name), f"is not a command. {suggest(name, known)}")
         with manifest.document.locating("authority", "commands", name):
             low.to(SETPOINT[name.partition(".")[2]])
     bounds = {}
     for axis, mode in modes.items():
         limits = rig.axes[axis].limits
-        own: Bounds = dict.fromkeys(("kp", "kd"), (0.0, math.inf))
-        own["position"] = limits.position if mode >= Mode.POSITION else (0.0, 0.0)
-        own |= {"velocity": (-limits.velocity, limits.velocity), "torque": (-limits.torque, limits.torque)}
-        for field, (least, most) in own.items() if listed else ():
+        ranges: Bounds = dict.fromkeys(("kp", "kd"), (0.0, math.inf))
+        ranges["position"] = limits.position if mode >= Mode.POSITION else (0.0, 0.0)
+        ranges |= {"velocity": (-limits.velocity, limits.velocity), "torque": (-limits.torque, limits.torque)}
+        for field, (rig_low, rig_high) in ranges.items() if listed else ():
             ends = [end.value for end in listed.get(f"{axis}.{field}", ())] or [0.0, 0.0]
-            own[field] = max(least, ends[0]), min(most, ends[1])
-        bounds[axis] = own
+            ranges[field] = max(rig_low, ends[0]), min(rig_high, ends[1])
+        bounds[axis] = ranges
     return bounds
 
 
 def grants_modes(grant: Grant, modes: Mapping[str, Mode]) -> bool:
+    """Whether the grant lists the outermost command of each axis's mode, or lists no commands at all."""
     outermost = {axis: ("kp", "kd") if mode == Mode.IMPEDANCE else (mode.name.lower(),) for axis, mode in modes.items()}
     return not grant.commands or all(
         any(f"{axis}.{field}" in grant.commands for field in fields) for axis, fields in outermost.items()
     )
 
 
-def describe_grant(manifest: Manifest, grant: Grant) -> dict[str, Any]:
-    """As a run folder keeps it."""
+def describe_grant(manifest: Manifest, grant: Grant) -> dict[str, object]:
+    """Return the grant as the run's plan stores it."""
     assert grant.valid_from and grant.expires
     described = grant.model_dump(exclude={"valid_from", "valid_for", "hours", "envelope", "commands", "policy"})
     for key, ranges in (("envelope", grant.envelope), ("commands", grant.commands)):

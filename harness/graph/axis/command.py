@@ -1,12 +1,12 @@
-"""A command's way from the policy to the driver: past the actuator faults, then the rig's limits."""
+"""The blocks that take a command from the policy to the driver: past the actuator faults, then the rig's limits."""
 
 import math
 
-from twinrig.graph.axis.monitor import TRIP, raise_trip
-from twinrig.loop.axis import COMMAND, SETPOINT, Activity, Mode
+from twinrig.graph.axis.monitor import RunTrip, raise_trip
+from twinrig.loop.axis import SETPOINT, Activity, Command, ControlMode, DriveLimits, Mode, Setpoint
 from twinrig.loop.block import block, clamp
 from twinrig.loop.io.frames import FrameClass, Queue, frame_at
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at
+from twinrig.loop.jit.primitives import address_of, floats_at
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase, Trip
 
@@ -14,79 +14,173 @@ _FLOAT32_ROUNDING = 1e-6
 _SETPOINT_COUNT = len(SETPOINT)
 
 
-@block(
-    reads=[*SETPOINT, "issued_time", "requested_activity"],
-    writes=[*COMMAND, "age", "commanding"],
-    parameters=["mode", "torque_limit", "velocity_limit"],
-)
-def begin_command(policy: Struct, asked: Struct, rig: Struct, _: Record, clock: Clock) -> None:
-    """A fresh copy each tick for the faults to work on, so that what the policy asked stays on record."""
-    asked.position, asked.velocity, asked.torque = policy.position, policy.velocity, policy.torque
-    asked.kp, asked.kd = policy.kp, policy.kd
-    asked.mode, asked.torque_limit, asked.velocity_limit = rig.mode, rig.torque_limit, rig.velocity_limit
-    asked.age = clock.time_s - policy.issued_time
-    asked.commanding = policy.requested_activity == Activity.COMMAND
+class PolicyCommand(Setpoint):
+    issued_time: float
+    requested_activity: float
 
 
-@block(
-    reads=[*COMMAND, "age", "commanding", "origin"],
-    writes=[*COMMAND, *TRIP, "clamped"],
-    parameters=["axis", "ratio", "torque", "velocity", "position_low", "position_high", "kp", "kd", "max_age"],
-)
-def limit_command(asked: Struct, order: Struct, limit: Struct, _: Record, clock: Clock) -> None:
-    """Clamp, and convert to the drive's shaft. Outside the run it orders just the rig's limits, which restores them."""
-    running = clock.phase == Phase.RUNNING and asked.commanding
+class RequestedCommand(Command):
+    age: float
+    commanding: float  # 1 while the axis is armed and follows commands
+
+
+class CommandDefaults(ControlMode, DriveLimits):
+    """The mode and the drive limits that each command starts with."""
+
+
+@block
+def begin_command(
+    policy: PolicyCommand, requested: RequestedCommand, rig: CommandDefaults, _s: Record, clock: Clock
+) -> None:
+    """Copy the policy's command for the faults to change, so that the original is still recorded."""
+    requested.position, requested.velocity, requested.torque = policy.position, policy.velocity, policy.torque
+    requested.kp, requested.kd = policy.kp, policy.kd
+    requested.mode, requested.torque_limit, requested.velocity_limit = rig.mode, rig.torque_limit, rig.velocity_limit
+    requested.age = clock.time_s - policy.issued_time
+    requested.commanding = policy.requested_activity == Activity.COMMAND
+
+
+class LimiterInputs(RequestedCommand):
+    origin: float
+
+
+class LimitedCommand(Command, RunTrip):
+    clamped: float
+
+
+class CommandLimits(Record):
+    axis: float
+    ratio: float
+    torque: float
+    velocity: float
+    position_low: float
+    position_high: float
+    kp: float
+    kd: float
+    max_age: float
+
+
+@block
+def limit_command(
+    requested: LimiterInputs, limited: LimitedCommand, limit: CommandLimits, _s: Record, clock: Clock
+) -> None:
+    """Clamp the command to the rig's limits, and convert it to the drive's shaft.
+
+    Outside the run only the rig's own limits are written, which restores any that a fault lowered.
+    """
+    running = clock.phase == Phase.RUNNING and requested.commanding
     gear = abs(limit.ratio)
-    order.torque_limit = (clamp(asked.torque_limit, 0.0, limit.torque) if running else limit.torque) / gear
-    order.velocity_limit = (clamp(asked.velocity_limit, 0.0, limit.velocity) if running else limit.velocity) * gear
-    order.clamped = 0.0
+    limited.torque_limit = (clamp(requested.torque_limit, 0.0, limit.torque) if running else limit.torque) / gear
+    limited.velocity_limit = (
+        clamp(requested.velocity_limit, 0.0, limit.velocity) if running else limit.velocity
+    ) * gear
+    limited.clamped = 0.0
     if not running:
         return
-    if not math.isfinite(asked.position + asked.velocity + asked.torque + asked.kp + asked.kd + order.torque_limit):
-        order.torque_limit = limit.torque / gear
-        raise_trip(order, Trip.NAN_COMMAND, limit.axis, math.nan)
+    if not math.isfinite(
+        requested.position + requested.velocity + requested.torque + requested.kp + requested.kd + limited.torque_limit
+    ):
+        limited.torque_limit = limit.torque / gear
+        raise_trip(limited, Trip.NAN_COMMAND, limit.axis, math.nan)
         return
-    if asked.age > limit.max_age:
-        raise_trip(order, Trip.COMMAND_AGE, limit.axis, asked.age)
-    position = clamp(asked.position, limit.position_low, limit.position_high) if asked.mode >= Mode.POSITION else 0.0
-    velocity = clamp(asked.velocity, -limit.velocity, limit.velocity)
-    torque = clamp(asked.torque, -limit.torque, limit.torque)
-    moved = asked.mode >= Mode.POSITION and position != asked.position
-    kp, kd = clamp(asked.kp, 0.0, limit.kp), clamp(asked.kd, 0.0, limit.kd)
-    order.clamped = moved or velocity != asked.velocity or torque != asked.torque or kp != asked.kp or kd != asked.kd
-    order.mode, order.position = asked.mode, (position + asked.origin) * limit.ratio
-    order.velocity, order.torque = velocity * limit.ratio, torque / limit.ratio
-    order.kp, order.kd = kp / gear**2, kd / gear**2
+    if requested.age > limit.max_age:
+        raise_trip(limited, Trip.COMMAND_AGE, limit.axis, requested.age)
+    position = (
+        clamp(requested.position, limit.position_low, limit.position_high) if requested.mode >= Mode.POSITION else 0.0
+    )
+    velocity = clamp(requested.velocity, -limit.velocity, limit.velocity)
+    torque = clamp(requested.torque, -limit.torque, limit.torque)
+    is_position_clamped = requested.mode >= Mode.POSITION and position != requested.position
+    kp, kd = clamp(requested.kp, 0.0, limit.kp), clamp(requested.kd, 0.0, limit.kd)
+    limited.clamped = (
+        is_position_clamped
+        or velocity != requested.velocity
+        or torque != requested.torque
+        or kp != requested.kp
+        or kd != requested.kd
+    )
+    limited.mode, limited.position = requested.mode, (position + requested.origin) * limit.ratio
+    limited.velocity, limited.torque = velocity * limit.ratio, torque / limit.ratio
+    limited.kp, limited.kd = kp / gear**2, kd / gear**2
 
 
-def _differs(ordered: float, encoded: float, step: float) -> bool:
-    return not abs(ordered - encoded) <= step + _FLOAT32_ROUNDING * abs(ordered)
+def _differs(limited: float, encoded: float, step: float) -> bool:
+    return not abs(limited - encoded) <= step + _FLOAT32_ROUNDING * abs(limited)
 
 
-@block(
-    reads=["mode", *(f"{kind}_{field}" for kind in ("order", "encoded") for field in SETPOINT)],
-    writes=["clamped"],
-    parameters=["axis", *(f"{field}_step" for field in SETPOINT)],
-    memories=[Queue],
-)
-def compare_encoded(both: Struct, axis: Struct, own: Struct, _s: Record, _c: Clock, frames: Queue) -> None:
-    """Record a clamp if the protocol could not carry the order: a value out of range, or a field that it lacks."""
+class EncodingInputs(ControlMode):
+    limited_position: float
+    limited_velocity: float
+    limited_torque: float
+    limited_kp: float
+    limited_kd: float
+    encoded_position: float
+    encoded_velocity: float
+    encoded_torque: float
+    encoded_kp: float
+    encoded_kd: float
+
+
+class ClampFlag(Record):
+    clamped: float
+
+
+class EncodingTolerances(Record):
+    axis: float
+    position_step: float
+    velocity_step: float
+    torque_step: float
+    kp_step: float
+    kd_step: float
+
+
+@block
+def compare_encoded(
+    both: EncodingInputs, axis: ClampFlag, rules: EncodingTolerances, _s: Record, _c: Clock, frames: Queue
+) -> None:
+    """Record a clamp if the protocol could not carry the command: a value is out of range, or a field is missing."""
     has_setpoint = False
     for index in range(frames.count):
-        has_setpoint |= frame_at(frames, index).role == FrameClass.SETPOINT and frame_at(frames, index).axis == own.axis
-    differs = _differs(both.order_torque, both.encoded_torque, own.torque_step)
-    differs |= both.mode >= Mode.VELOCITY and _differs(both.order_velocity, both.encoded_velocity, own.velocity_step)
-    differs |= both.mode >= Mode.POSITION and _differs(both.order_position, both.encoded_position, own.position_step)
-    differs |= both.mode == Mode.IMPEDANCE and _differs(both.order_kp, both.encoded_kp, own.kp_step)
-    differs |= both.mode == Mode.IMPEDANCE and _differs(both.order_kd, both.encoded_kd, own.kd_step)
+        has_setpoint |= (
+            frame_at(frames, index).role == FrameClass.SETPOINT and frame_at(frames, index).axis == rules.axis
+        )
+    differs = _differs(both.limited_torque, both.encoded_torque, rules.torque_step)
+    differs |= both.mode >= Mode.VELOCITY and _differs(
+        both.limited_velocity, both.encoded_velocity, rules.velocity_step
+    )
+    differs |= both.mode >= Mode.POSITION and _differs(
+        both.limited_position, both.encoded_position, rules.position_step
+    )
+    differs |= both.mode == Mode.IMPEDANCE and _differs(both.limited_kp, both.encoded_kp, rules.kp_step)
+    differs |= both.mode == Mode.IMPEDANCE and _differs(both.limited_kd, both.encoded_kd, rules.kd_step)
     if has_setpoint and differs:
         axis.clamped = 1.0
 
 
-@block(writes=[*SETPOINT, "clamped"], parameters=[f"{field}_{side}" for field in SETPOINT for side in ("low", "high")])
-def clamp_to_ranges(_i: Record, order: Struct, ranges: Struct, _s: Record, _c: Clock) -> None:
-    values, bounds = floats_at(address_of(order)), floats_at(address_of(ranges))
+class ClampedSetpoint(Setpoint):
+    clamped: float
+
+
+class SetpointRanges(Record):
+    """The bounds of each field, in the order of `Setpoint`."""
+
+    position_low: float
+    position_high: float
+    velocity_low: float
+    velocity_high: float
+    torque_low: float
+    torque_high: float
+    kp_low: float
+    kp_high: float
+    kd_low: float
+    kd_high: float
+
+
+@block
+def clamp_to_ranges(_i: Record, setpoint: ClampedSetpoint, ranges: SetpointRanges, _s: Record, _c: Clock) -> None:
+    """Clamp a simulated axis's setpoint to the ranges that its real protocol can carry."""
+    values, bounds = floats_at(address_of(setpoint)), floats_at(address_of(ranges))
     for index in range(_SETPOINT_COUNT):
-        carried = clamp(values[index], bounds[2 * index], bounds[2 * index + 1])
-        if carried != values[index]:
-            values[index], order.clamped = carried, 1.0
+        bounded = clamp(values[index], bounds[2 * index], bounds[2 * index + 1])
+        if bounded != values[index]:
+            values[index], setpoint.clamped = bounded, 1.0

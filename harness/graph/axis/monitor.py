@@ -1,43 +1,96 @@
-"""Watches true readback and the ports, and trips the run within the tick that shows trouble."""
+"""Monitors of feedback and ports. Each trips the run in the same tick that shows the problem."""
 
 import math
 
-from twinrig.graph.axis.gearing import READBACK
+from twinrig.graph.axis.gearing import AxisFeedback
 from twinrig.loop.axis import Activity, ErrorKind, State
 from twinrig.loop.block import block
 from twinrig.loop.io.stream import Port
-from twinrig.loop.jit.primitives import Struct
-from twinrig.loop.jit.structs import Record
+from twinrig.loop.jit.structs import Record, names_of
 from twinrig.loop.layout import Clock, Trip
 
-TRIP = ("trip", "trip_source", "trip_value")
-EVENTS = ("watchdog", "reboot", "drive_fault", "silence")
-_LIMITS = (
-    "velocity",
-    "torque",
-    "position_low",
-    "position_high",
-    "deceleration",
-    "temperature",
-    "voltage_low",
-    "voltage_high",
-)
+
+class RunTrip(Record):
+    """The run's trip rows, which all monitors share."""
+
+    trip: float  # a Trip
+    trip_source: float  # the index of the axis or link
+    trip_value: float
 
 
-def raise_trip(run: Struct, cause: int, source: float, value: float) -> None:
-    """The first cause is the one that is kept."""
+class AxisTrip(RunTrip):
+    must_coast: float  # 1 if this axis must not be braked under power
+
+
+class EventCounts(Record):
+    watchdog: float
+    reboot: float
+    drive_fault: float
+    silence: float
+
+
+class ExpectedEvents(Record):
+    """For each event, how many the scenario expects and the earliest time for them."""
+
+    watchdog_count: float
+    watchdog_after: float
+    reboot_count: float
+    reboot_after: float
+    drive_fault_count: float
+    drive_fault_after: float
+    silence_count: float
+    silence_after: float
+
+
+class LimitInputs(AxisFeedback):
+    watched: float
+    requested_activity: float
+    command_fault_time: float
+
+
+class LimitOutputs(AxisTrip):
+    violation: float  # a Trip
+    violating_value: float
+
+
+class FeedbackLimits(Record):
+    axis: float
+    max_slow_age: float
+    velocity: float
+    torque: float
+    position_low: float
+    position_high: float
+    deceleration: float
+    temperature: float
+    voltage_low: float
+    voltage_high: float
+
+
+class LimitState(Record):
+    excused_s: float  # the last time at which missing values were acceptable
+
+
+EVENTS = names_of(EventCounts)
+
+
+def raise_trip(run: RunTrip, cause: int, source: float, value: float) -> None:
+    """Trip the run, unless it has tripped already."""
     if run.trip == Trip.NONE:
         run.trip, run.trip_source, run.trip_value = cause, source, value
 
 
-def raise_axis_trip(run: Struct, cause: int, source: float, value: float) -> None:
-    """Also mark the axis itself, since another axis may have tripped first. Only a position limit allows braking."""
+def raise_axis_trip(run: AxisTrip, cause: int, source: float, value: float) -> None:
+    """Trip the run and make this axis coast. Only a position limit still allows braking.
+
+    The axis has its own flag because the run keeps only its first trip, which may be another axis's.
+    """
     raise_trip(run, cause, source, value)
     if cause != Trip.POSITION:
         run.must_coast = 1.0
 
 
-def _violation(axis: Struct, limit: Struct) -> tuple[int, float]:
+def _violation(axis: LimitInputs, limit: FeedbackLimits) -> tuple[int, float]:
+    """Return the first limit that the feedback violates, and the violating value."""
     has_voltage_limit = math.isfinite(limit.voltage_low)
     if (
         not (math.isfinite(axis.position) and math.isfinite(axis.velocity))
@@ -50,8 +103,8 @@ def _violation(axis: Struct, limit: Struct) -> tuple[int, float]:
         return Trip.VELOCITY, axis.velocity
     if abs(axis.torque) > limit.torque:
         return Trip.TORQUE, axis.torque
-    at_rest = axis.position + axis.velocity * (axis.age + abs(axis.velocity) / (2.0 * limit.deceleration))
-    for position in (axis.position, at_rest):
+    stopping_position = axis.position + axis.velocity * (axis.age + abs(axis.velocity) / (2.0 * limit.deceleration))
+    for position in (axis.position, stopping_position):
         if position < limit.position_low or position > limit.position_high:
             return Trip.POSITION, position
     if axis.temperature > limit.temperature:
@@ -61,48 +114,69 @@ def _violation(axis: Struct, limit: Struct) -> tuple[int, float]:
     return Trip.NONE, 0.0
 
 
-def _oldest_limited_value_s(axis: Struct, limit: Struct) -> float:
+def _oldest_limited_value_s(axis: LimitInputs, limit: FeedbackLimits) -> float:
     torque_s = axis.torque_age if math.isfinite(axis.torque_age) else 0.0  # some drives never report it
     temperature_s = axis.temperature_age if math.isfinite(limit.temperature) else 0.0
     return float(max(torque_s, temperature_s, axis.bus_voltage_age if math.isfinite(limit.voltage_low) else 0.0))
 
 
-@block(
-    reads=[*READBACK, "watched", "requested_activity", "command_fault_time"],
-    writes=[*TRIP, "must_coast", "violation", "violating_value"],
-    parameters=["axis", "max_slow_age", *_LIMITS],
-    state=["excused_s"],
-)
-def watch_limits(axis: Struct, outputs: Struct, limit: Struct, state: Struct, clock: Clock) -> None:
-    """Until an axis is watched a violation is only reported, so that arming can refuse instead."""
+@block
+def monitor_limits(
+    axis: LimitInputs, outputs: LimitOutputs, limit: FeedbackLimits, state: LimitState, clock: Clock
+) -> None:
+    """Compare feedback with the rig's limits.
+
+    Until the axis is `watched`, a violation is only reported, so that arming can be refused instead.
+    """
     cause, value = _violation(axis, limit)
     outputs.violation, outputs.violating_value = cause, value
     if cause != Trip.NONE and axis.watched:
         raise_axis_trip(outputs, cause, limit.axis, value)
-    # A value may go unheard while its axis is not armed, or while a command fault takes its polls.
+    # A value may be missing while its axis is not armed, or while a command fault drops its polls.
     state.excused_s = max(
         state.excused_s, axis.command_fault_time if axis.requested_activity == Activity.COMMAND else clock.now_s
     )
-    unheard_s = _oldest_limited_value_s(axis, limit)
-    if min(unheard_s, clock.now_s - state.excused_s) > limit.max_slow_age and axis.age < unheard_s / 2:
-        raise_axis_trip(outputs, Trip.STALE_VALUE, limit.axis, unheard_s)
+    oldest_s = _oldest_limited_value_s(axis, limit)
+    if min(oldest_s, clock.now_s - state.excused_s) > limit.max_slow_age and axis.age < oldest_s / 2:
+        raise_axis_trip(outputs, Trip.STALE_VALUE, limit.axis, oldest_s)
 
 
-@block(
-    reads=["state", "error", "cause", "reboots", "age", "status_age", "command_fault_time"],
-    writes=[*TRIP, "requested_activity", *EVENTS],
-    parameters=[
-        "axis",
-        "max_age",
-        "max_status_age",
-        "excuse_s",
-        "announces_reboot",
-        *(f"{e}_{p}" for e in EVENTS for p in ("count", "after")),
-    ],
-    state={"reboots": 0.0, "is_silent": 0.0, "is_explained": 1.0},
-)
-def watch_drive(drive: Struct, outputs: Struct, own: Struct, state: Struct, clock: Clock) -> None:
-    """Count what befalls an armed drive. An event that the test meant to cause stops that axis; any other, the run."""
+class DriveStatus(Record):
+    state: float
+    error: float
+    cause: float
+    reboots: float
+    age: float
+    status_age: float
+    command_fault_time: float
+
+
+class EventOutputs(RunTrip, EventCounts):
+    requested_activity: float
+
+
+class EventRules(ExpectedEvents):
+    axis: float
+    max_age: float
+    max_status_age: float
+    excuse_s: float  # how long after a command fault a watchdog trip is still expected
+    announces_reboot: float
+
+
+class EventState(Record):
+    reboots: float
+    is_silent: float
+    is_explained: float = 1.0  # 0 while the reason that the drive stopped is still unknown
+
+
+@block
+def monitor_events(
+    drive: DriveStatus, outputs: EventOutputs, rules: EventRules, state: EventState, clock: Clock
+) -> None:
+    """Count the watchdog trips, reboots, faults and silences of an armed drive.
+
+    An expected event disables that axis. Any other event trips the run.
+    """
     rebooted = drive.reboots != state.reboots
     state.reboots = drive.reboots
     if outputs.requested_activity != Activity.COMMAND and not (
@@ -111,37 +185,37 @@ def watch_drive(drive: Struct, outputs: Struct, own: Struct, state: Struct, cloc
         return
     if outputs.requested_activity == Activity.COMMAND:
         state.is_silent = state.is_explained = 0.0
-    silent = drive.age > own.max_age or drive.status_age > own.max_status_age
-    excused, cause, value = False, Trip.NONE, drive.error
+    silent = drive.age > rules.max_age or drive.status_age > rules.max_status_age
+    is_expected, cause, value = False, Trip.NONE, drive.error
     is_back = state.is_silent != 0.0 and not silent and drive.status_age == 0.0 and drive.cause == ErrorKind.NONE
-    if rebooted or (is_back and not own.announces_reboot):
+    if rebooted or (is_back and not rules.announces_reboot):
         # A drive with no boot message shows its restart only by coming back from silence with no error.
         state.is_explained = 1.0
-        expected = outputs.reboot < own.reboot_count and clock.time_s >= own.reboot_after
-        if expected or rebooted:
+        expects_reboot = outputs.reboot < rules.reboot_count and clock.time_s >= rules.reboot_after
+        if expects_reboot or rebooted:
             outputs.reboot += 1
-            excused, cause = expected, Trip.REBOOT
+            is_expected, cause = expects_reboot, Trip.REBOOT
     elif drive.cause == ErrorKind.WATCHDOG:
         state.is_explained = 1.0
-        excused = outputs.watchdog < own.watchdog_count and clock.time_s >= own.watchdog_after
-        excused = excused or state.is_silent != 0.0 or clock.now_s - drive.command_fault_time <= own.excuse_s
+        is_expected = outputs.watchdog < rules.watchdog_count and clock.time_s >= rules.watchdog_after
+        is_expected = is_expected or state.is_silent != 0.0 or clock.now_s - drive.command_fault_time <= rules.excuse_s
         outputs.watchdog += 1
         cause = Trip.WATCHDOG
     elif drive.cause == ErrorKind.FAULT:
         state.is_explained = 1.0
-        excused = outputs.drive_fault < own.drive_fault_count and clock.time_s >= own.drive_fault_after
+        is_expected = outputs.drive_fault < rules.drive_fault_count and clock.time_s >= rules.drive_fault_after
         outputs.drive_fault += 1
         cause = Trip.DRIVE_FAULT
     elif silent and not state.is_silent:
         state.is_silent = 1.0
-        excused = outputs.silence < own.silence_count and clock.time_s >= own.silence_after
-        excused = excused or (outputs.reboot < own.reboot_count and clock.time_s >= own.reboot_after)
+        is_expected = outputs.silence < rules.silence_count and clock.time_s >= rules.silence_after
+        is_expected = is_expected or (outputs.reboot < rules.reboot_count and clock.time_s >= rules.reboot_after)
         outputs.silence += 1
-        cause, value = Trip.SILENCE, drive.age if drive.age > own.max_age else drive.status_age
+        cause, value = Trip.SILENCE, drive.age if drive.age > rules.max_age else drive.status_age
     elif drive.state != State.ENABLED and not state.is_silent:
         state.is_explained = 1.0
-        excused = outputs.reboot < own.reboot_count and clock.time_s >= own.reboot_after
-        if excused and own.announces_reboot:  # only its own word counts, which may follow
+        is_expected = outputs.reboot < rules.reboot_count and clock.time_s >= rules.reboot_after
+        if is_expected and rules.announces_reboot:  # only its boot message counts, and that may still arrive
             state.is_explained, state.is_silent = 0.0, 1.0
         else:
             outputs.reboot += 1
@@ -149,14 +223,23 @@ def watch_drive(drive: Struct, outputs: Struct, own: Struct, state: Struct, cloc
     if cause != Trip.NONE:
         # Latched here, because some drives would start again at the next setpoint.
         outputs.requested_activity = Activity.DISABLE
-        if not excused or clock.tick < 0:
-            raise_trip(outputs, cause, own.axis, value)
+        if not is_expected or clock.tick < 0:
+            raise_trip(outputs, cause, rules.axis, value)
 
 
-@block(writes=[*TRIP, "lost"], parameters=["link"], memories=[Port])
-def watch_port(_i: Record, outputs: Struct, own: Struct, _s: Record, _c: Clock, port: Port) -> None:
+class PortOutputs(RunTrip):
+    lost: float
+
+
+class LinkNumber(Record):
+    link: float
+
+
+@block
+def monitor_port(_i: Record, outputs: PortOutputs, parameters: LinkNumber, _s: Record, _c: Clock, port: Port) -> None:
+    """Trip the run if the port is lost or its CAN controller is bus-off."""
     outputs.lost = port.lost_errno != 0
     if port.lost_errno:
-        raise_trip(outputs, Trip.LINK_LOST, own.link, port.lost_errno)
+        raise_trip(outputs, Trip.LINK_LOST, parameters.link, port.lost_errno)
     elif port.bus_off:
-        raise_trip(outputs, Trip.BUS_OFF, own.link, 0.0)
+        raise_trip(outputs, Trip.BUS_OFF, parameters.link, 0.0)

@@ -1,6 +1,6 @@
-"""Wires a decoder on a real or emulated port, where several samples of one signal can arrive in one tick.
+"""Frame-by-frame decoding, for ports on which several samples of one signal can arrive in one tick.
 
-Keeps the samples that a newer one replaces within a tick, so that limits and checks see every sample.
+A sample that a newer one replaces within the tick is still compared with the limits, and logged for the checks.
 """
 
 import math
@@ -10,32 +10,45 @@ from functools import cache
 
 import numpy as np
 
-from twinrig.graph.axis.monitor import TRIP, raise_axis_trip
+from twinrig.graph.axis.monitor import AxisTrip, raise_axis_trip
+from twinrig.graph.axis.rows import RowGroup
 from twinrig.graph.link.wiring import HostLink
 from twinrig.loop.axis import TABLE_COUNT
 from twinrig.loop.block import VALUES_BYTES, Block, block, values_of
 from twinrig.loop.io.frames import Frame, Queue, copy_frame, frame_at, whole_periods_waited_ns
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at, integers_at, record_at, stack_record
-from twinrig.loop.jit.structs import Record
+from twinrig.loop.jit.primitives import address_of, floats_at, integers_at, record_at, stack_record
+from twinrig.loop.jit.structs import Record, names_of
 from twinrig.loop.layout import Clock, Phase, RingHeader, Sample, Trip, Values
 from twinrig.loop.machine import Memory
 from twinrig.loop.program import TRIP_WIRING, Program, Wiring
 from twinrig.loop.rings import claim, publish
 from twinrig.schema.rig import Rig
 
-# One row for each signal that a decoder's output becomes. `trip` is what leaving `low` to `high` raises, if anything.
-ROUTE = np.dtype([(name, "f8") for name in ("output", "signal", "scale", "has_origin", "low", "high", "trip", "axis")])
-# The list of replaced values starts with their count. Each then has its frame's index, its output's index and itself.
+
+class RouteEntry(Record):
+    """A `Route` as a row of a table."""
+
+    output: float  # the index of the decoder's output
+    signal: float  # an index into the program's `sampled_signals`
+    scale: float
+    has_origin: float
+    low: float
+    high: float
+    trip: float  # the Trip for a value outside `low` to `high`, if any
+    axis: float
+
+
+# The list of replaced values starts with their count. Each entry is a frame index, an output index and a value.
 REPLACED_WIDTH = 3
-_ROUTE_BYTES, _ROUTE_WIDTH = ROUTE.itemsize, ROUTE.itemsize // 8
+_ROUTE_BYTES, _ROUTE_WIDTH = RouteEntry.dtype.itemsize, len(names_of(RouteEntry))
 _QUEUE_OF_ONE = np.dtype([("header", Queue), ("frames", Frame, 2)])
 
 
 @cache
-def frame_by_frame(decoder: Block, outputs_watched: tuple[int, ...]) -> Block:
-    """Wrap a decoder so that it gets one frame at a time, at its time of arrival, and list the values it replaces."""
+def frame_by_frame(decoder: Block, tracked_outputs: tuple[int, ...]) -> Block:
+    """Wrap a decoder so that it gets one frame at a time, at its arrival time, and list the values it replaces."""
     decode, table_count = decoder.function, len(decoder.memories) - 1
-    copies = np.dtype([("before", "i8", len(decoder.writes)), ("is_new", "i8", len(decoder.writes))])
+    history_layout = np.dtype([("before", "i8", len(decoder.writes)), ("is_new", "i8", len(decoder.writes))])
 
     @block(
         reads=decoder.reads,
@@ -45,58 +58,74 @@ def frame_by_frame(decoder: Block, outputs_watched: tuple[int, ...]) -> Block:
         memories=[Queue, Values, *[Values] * TABLE_COUNT],
     )
     def decode_each(
-        inputs: Struct,
-        outputs: Struct,
-        own: Struct,
-        state: Struct,
+        inputs: Record,
+        outputs: Record,
+        parameters: Record,
+        state: Record,
         clock: Clock,
         frames: Queue,
-        replaced: Struct,
-        first: Struct,
-        second: Struct,
-        third: Struct,
+        replaced: Values,
+        first: Values,
+        second: Values,
+        third: Values,
     ) -> None:
-        single, kept = record_at(address_of(stack_record(_QUEUE_OF_ONE)), Queue), stack_record(copies)
-        bits, listed, count = integers_at(address_of(outputs)), values_of(replaced), 0
+        single, history = record_at(address_of(stack_record(_QUEUE_OF_ONE)), Queue), stack_record(history_layout)
+        bits, entries, count = integers_at(address_of(outputs)), values_of(replaced), 0
         single.capacity, single.count = 1, min(frames.count, 1)
-        for output in outputs_watched:
-            kept.before[output] = bits[output]
+        for output in tracked_outputs:
+            history.before[output] = bits[output]
         for index in range(max(frames.count, 1)):  # a tick without frames still advances the decoder's time-outs
-            frame, shown = frame_at(frames, index), frame_at(single, 0)
-            copy_frame(shown, frame)
+            frame, current = frame_at(frames, index), frame_at(single, 0)
+            copy_frame(current, frame)
             waited_ns = whole_periods_waited_ns(frame, clock) if frames.count and frame.waited_us else 0
             clock.now_s = (clock.now_ns - waited_ns) / 1e9
-            decode(inputs, outputs, own, state, clock, single, *(first, second, third)[:table_count])
-            frame.axis, frame.role = shown.axis, shown.role
+            decode(inputs, outputs, parameters, state, clock, single, *(first, second, third)[:table_count])
+            frame.axis, frame.role = current.axis, current.role
             replaces = False
-            for output in outputs_watched:
-                replaces |= kept.is_new[output] != 0 and bits[output] != kept.before[output]
-            for output in outputs_watched:
-                if replaces and kept.is_new[output]:
+            for output in tracked_outputs:
+                replaces |= history.is_new[output] != 0 and bits[output] != history.before[output]
+            for output in tracked_outputs:
+                if replaces and history.is_new[output]:
                     at, count = 1 + REPLACED_WIDTH * count, count + 1
-                    listed[at], listed[at + 1], listed[at + 2] = index, output, floats_at(address_of(kept))[output]
-                    kept.is_new[output] = 0
-                kept.is_new[output] |= bits[output] != kept.before[output]
-                kept.before[output] = bits[output]
-        listed[0] = count
+                    entries[at], entries[at + 1], entries[at + 2] = (
+                        index,
+                        output,
+                        floats_at(address_of(history))[output],
+                    )
+                    history.is_new[output] = 0
+                history.is_new[output] |= bits[output] != history.before[output]
+                history.before[output] = bits[output]
+        entries[0] = count
 
     return decode_each
 
 
-@block(reads=["origin", "watched"], writes=[*TRIP, "must_coast"], memories=[Values, Values, RingHeader])
+class SampleInputs(Record):
+    origin: float
+    watched: float
+
+
+@block
 def check_and_log_replaced(
-    axis: Struct, run: Struct, _p: Record, _s: Record, clock: Clock, replaced: Struct, routes: Struct, log: RingHeader
+    axis: SampleInputs,
+    run: AxisTrip,
+    _p: Record,
+    _s: Record,
+    clock: Clock,
+    replaced: Values,
+    routes: Values,
+    log: RingHeader,
 ) -> None:
     """Compare each replaced value with the rig's limits, and log it for the checks."""
-    listed, frame_index, sample = values_of(replaced), -1.0, 0
-    for at in range(1, 1 + REPLACED_WIDTH * int(listed[0]), REPLACED_WIDTH):
-        if listed[at] != frame_index:
-            frame_index, sample = listed[at], log.written
+    entries, frame_index, sample = values_of(replaced), -1.0, 0
+    for at in range(1, 1 + REPLACED_WIDTH * int(entries[0]), REPLACED_WIDTH):
+        if entries[at] != frame_index:
+            frame_index, sample = entries[at], log.written
         for number in range(routes.count // _ROUTE_WIDTH):
-            route = record_at(address_of(routes) + VALUES_BYTES + number * _ROUTE_BYTES, ROUTE)
-            if route.output != listed[at + 1]:
+            route = record_at(address_of(routes) + VALUES_BYTES + number * _ROUTE_BYTES, RouteEntry)
+            if route.output != entries[at + 1]:
                 continue
-            value = listed[at + 2] * route.scale - route.has_origin * axis.origin
+            value = entries[at + 2] * route.scale - route.has_origin * axis.origin
             if route.trip and axis.watched and not route.low <= value <= route.high:
                 raise_axis_trip(run, Trip.NAN_READBACK if math.isnan(value) else int(route.trip), route.axis, value)
             address = claim(log) if clock.phase == Phase.RUNNING else 0
@@ -108,7 +137,7 @@ def check_and_log_replaced(
 
 @dataclass(frozen=True)
 class Route:
-    """How one output of a decoder becomes a recorded signal."""
+    """The mapping from one output of a decoder to a recorded signal."""
 
     output: str
     signal: str
@@ -133,37 +162,43 @@ def _limit_of(rig: Rig, route: Route) -> tuple[float, float, Trip, int]:
 
 
 def padded_tables(program: Program, tables: Sequence[Memory]) -> list[Memory]:
-    """Return the tables, filled up to the number that a wrapped decoder takes."""
+    """Return the tables, padded to the number that a wrapped decoder takes."""
     return [*tables, *[program.values([])] * TABLE_COUNT][:TABLE_COUNT]
 
 
 def wire_sampling_decoder(
     program: Program,
     rig: Rig,
-    member: str,
+    device: RowGroup,
     link: HostLink,
     decoder: Block,
-    wiring: tuple[Wiring, Wiring, Mapping[str, float], Sequence[Memory]],
+    *,
+    reads: Wiring,
+    writes: Wiring,
+    parameters: Mapping[str, float],
+    tables: Sequence[Memory],
     routes: Sequence[Route],
     axis_rows: Mapping[str, str],
 ) -> None:
-    """`wiring` is the decoder's reads, writes, parameters and tables. `axis_rows` names rows of the limited axis."""
-    reads, writes, parameters, tables = wiring
+    """Add a decoder that runs once for each frame, and the step that checks and logs the replaced samples.
+
+    `axis_rows` has the rows `origin`, `watched` and `must_coast` of the axis whose limits apply.
+    """
     outputs = [decoder.writes.index(route.output) for route in routes]
-    watched = tuple(dict.fromkeys(outputs))
-    replaced = program.values([0.0] * (1 + REPLACED_WIDTH * link.capacity * len(watched)), per_lane=True)
+    tracked = tuple(dict.fromkeys(outputs))
+    replaced = program.values([0.0] * (1 + REPLACED_WIDTH * link.capacity * len(tracked)), per_lane=True)
     memories = [link.arrived, replaced, *padded_tables(program, tables)]
-    program.add(f"{member}:decode", frame_by_frame(decoder, watched), reads, writes, parameters, memories)
-    rows = [
+    program.add(device.label("decode"), frame_by_frame(decoder, tracked), reads, writes, parameters, memories)
+    entries = [
         (output, number, route.scale, route.has_origin, *_limit_of(rig, route))
         for number, (output, route) in enumerate(zip(outputs, routes, strict=True), len(program.sampled_signals))
     ]
     program.sampled_signals += [route.signal for route in routes]
     program.add(
-        f"{member}:replaced",
+        device.label("replaced"),
         check_and_log_replaced,
         {field: axis_rows[field] for field in check_and_log_replaced.reads},
         TRIP_WIRING | {"must_coast": axis_rows["must_coast"]},
-        memories=[replaced, program.values(rows), program.sample_log],
+        memories=[replaced, program.values(entries), program.sample_log],
         phases=Phase.SETUP | Phase.RUNNING,
     )

@@ -1,61 +1,176 @@
-"""Wires independent sensors: their decoding, their emulation, and their standing in as an axis's truth."""
+"""Independent sensors: their decoding, their emulation, and their use as an axis's reference sensor."""
 
 import math
+from collections.abc import Mapping
 
-from twinrig.graph.axis import reference_sensor
-from twinrig.graph.axis.reference_sensor import TRUE_FIELDS
+from twinrig.graph.axis.monitor import AxisTrip, raise_axis_trip
+from twinrig.graph.axis.rows import AxisRows, EmulatorRows, SensorRows
 from twinrig.graph.axis.samples import Route, wire_sampling_decoder
 from twinrig.graph.link.wiring import HostLink
 from twinrig.loop.axis import NEVER
+from twinrig.loop.block import block
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase, Trip
 from twinrig.loop.machine import Memory
-from twinrig.loop.program import TRIP_WIRING, Program, prefixed
+from twinrig.loop.program import TRIP_WIRING, Program
 from twinrig.schema.rig import Rig
+
+SHAFT_FIELDS = ("position", "velocity", "torque")  # those that a reference sensor can measure
+_SMOOTHING_S = 0.01
+# A reference sensor has failed if it reports less than this share of the drive's speed for this long.
+_MIN_SPEED_SHARE, _DISAGREEMENT_S = 0.1, 0.5
+
+
+class SampleTime(Record):
+    sample_time: float
+
+
+class SampleAge(Record):
+    age: float
+
+
+@block
+def update_age(sensor: SampleTime, outputs: SampleAge, _p: Record, _s: Record, clock: Clock) -> None:
+    outputs.age = clock.now_s - sensor.sample_time
+
+
+class Due(Record):
+    due: float
+
+
+class SamplePeriod(Record):
+    period: float
+
+
+class NextSample(Record):
+    next_s: float
+
+
+@block
+def schedule_sample(_i: Record, outputs: Due, sensor: SamplePeriod, state: NextSample, clock: Clock) -> None:
+    outputs.due = clock.now_s >= state.next_s - 1e-9
+    if outputs.due:
+        state.next_s = max(state.next_s + sensor.period, clock.now_s)
+
+
+class ReferenceInputs(Record):
+    drive_position: float
+    drive_velocity: float
+    drive_torque: float
+    drive_age: float
+    sensor_position: float
+    sensor_velocity: float
+    sensor_torque: float
+    sensor_age: float
+    origin: float
+    watched: float
+
+
+class ReferenceOutputs(AxisTrip):
+    position: float
+    velocity: float
+    torque: float
+    age: float
+    worst_velocity: float
+
+
+class ReferenceParameters(Record):
+    has_position: float
+    has_velocity: float
+    has_torque: float
+    max_age: float
+    axis: float
+    rest_velocity: float
+
+
+class ReferenceState(Record):
+    position: float = math.nan
+    time_s: float = math.nan
+    velocity: float  # differentiated from the position
+    agreed_s: float  # when the sensor and the drive last agreed
+
+
+@block
+def apply_reference_sensor(
+    inputs: ReferenceInputs, axis: ReferenceOutputs, sensor: ReferenceParameters, state: ReferenceState, clock: Clock
+) -> None:
+    """Replace the drive's feedback with whatever the sensor measures. A position sensor also gives the velocity."""
+    if sensor.has_position and inputs.sensor_age == 0.0:
+        if not math.isnan(state.position):
+            interval_s = clock.now_s - state.time_s
+            rate = (inputs.sensor_position - state.position) / interval_s
+            state.velocity += (rate - state.velocity) * interval_s / (interval_s + _SMOOTHING_S)
+        state.position, state.time_s = inputs.sensor_position, clock.now_s
+    axis.position = inputs.sensor_position - inputs.origin if sensor.has_position else inputs.drive_position
+    derived = state.velocity if sensor.has_position else inputs.drive_velocity
+    axis.velocity = inputs.sensor_velocity if sensor.has_velocity else derived
+    axis.torque = inputs.sensor_torque if sensor.has_torque else inputs.drive_torque
+    # The axis counts as silent if either the drive or the sensor is.
+    axis.age = inputs.drive_age if inputs.drive_age > sensor.max_age else inputs.sensor_age
+    # The sensor can fail too, as when its coupling breaks. That must not hide motion that the drive reports.
+    axis.worst_velocity = inputs.drive_velocity if abs(inputs.drive_velocity) > abs(axis.velocity) else axis.velocity
+    min_plausible_speed = _MIN_SPEED_SHARE * abs(inputs.drive_velocity)
+    if not inputs.watched or min_plausible_speed <= max(abs(axis.velocity), sensor.rest_velocity):
+        state.agreed_s = clock.now_s
+    elif clock.now_s - state.agreed_s > _DISAGREEMENT_S and clock.phase <= Phase.RUNNING:
+        raise_axis_trip(axis, Trip.DEAD_TRUTH, sensor.axis, inputs.drive_velocity)
 
 
 def wire_sensor(program: Program, rig: Rig, name: str, link: HostLink) -> None:
-    sensor = rig.sensors[name]
-    blocks = sensor.blocks()
-    writes = {field: program.signal(f"{name}.{field}", unit, math.nan) for field, unit in blocks.signals.items()}
+    """Add the steps that decode a sensor's frames into its signals."""
+    sensor, rows = rig.sensors[name], SensorRows(name)
+    blocks, constants = sensor.blocks(), sensor.constants()
+    writes = {field: program.signal(rows.signals.row(field), unit, math.nan) for field, unit in blocks.signals.items()}
     # An emulated sensor measures only its shaft. Its other signals stay NaN, whatever filler it sends.
-    unmodelled = [field for field in blocks.signals if field not in TRUE_FIELDS and rig.emulates(name)]
-    writes |= prefixed(f"{name}:", unmodelled) | {"sample_time": program.set(f"{name}:sample_time", NEVER)}
+    unmodelled = [field for field in blocks.signals if field not in SHAFT_FIELDS and rig.emulates(name)]
+    writes |= rows.wiring(unmodelled) | {"sample_time": program.set(rows.sample_time, NEVER)}
     tables = [program.values(table) for table in blocks.tables]
     if link.port:
-        routes = [Route(field, f"{name}.{field}") for field in blocks.signals]
-        rows = dict.fromkeys(("origin", "watched", "must_coast"), program.set(f"{name}:zero", 0.0))
-        for axis in [axis for axis, keys in rig.axes.items() if keys.truth == name][:1]:
-            fields = [field for field in TRUE_FIELDS if field in blocks.signals]
-            routes += [Route(field, f"{axis}.{field}", 1.0, field == "position", axis) for field in fields]
-            rows = {"origin": f"{axis}:truth_origin", "watched": f"{axis}:watched", "must_coast": f"{axis}:must_coast"}
-        rows = {field: program.default(row, 0.0) for field, row in rows.items()}
-        wiring = ("", writes, sensor.constants(), tables)
-        wire_sampling_decoder(program, rig, name, link, blocks.decode, wiring, routes, rows)
+        routes = [Route(field, rows.signals.row(field)) for field in blocks.signals]
+        axis_rows = dict.fromkeys(("origin", "watched", "must_coast"), program.set(rows.row("zero"), 0.0))
+        if axis_name := next((axis for axis, config in rig.axes.items() if config.truth == name), None):
+            axis, fields = AxisRows(axis_name), [field for field in SHAFT_FIELDS if field in blocks.signals]
+            routes += [Route(field, axis.feedback.row(field), 1.0, field == "position", axis_name) for field in fields]
+            axis_rows = {"origin": axis.reference_origin, "watched": axis.watched, "must_coast": axis.must_coast}
+        wire_sampling_decoder(
+            program,
+            rig,
+            rows,
+            link,
+            blocks.decode,
+            reads="",
+            writes=writes,
+            parameters=constants,
+            tables=tables,
+            routes=routes,
+            axis_rows={field: program.default(row, 0.0) for field, row in axis_rows.items()},
+        )
     else:
         memories = [link.arrived, *tables][: len(blocks.decode.memories)]
-        program.add(f"{name}:decode", blocks.decode, "", writes, sensor.constants(), memories)
-    program.add(
-        f"{name}:ageing", reference_sensor.age_sample, writes, {"age": program.signal(f"{name}.age", "s", math.inf)}
-    )
+        program.add(rows.label("decode"), blocks.decode, "", writes, constants, memories)
+    program.add(rows.label("ageing"), update_age, writes, {"age": program.signal(rows.age, "s", math.inf)})
 
 
-def wire_emulated_sensor(program: Program, rig: Rig, name: str, shaft: dict[str, str], frames: Memory) -> None:
-    """`shaft` has the rows of the true position, velocity and torque."""
-    sensor, own = rig.sensors[name], f"{name}:emulator."
+def wire_emulated_sensor(program: Program, rig: Rig, name: str, shaft: Mapping[str, str], frames: Memory) -> None:
+    """Add the steps that send an emulated sensor's frames. `shaft` maps `SHAFT_FIELDS` to the rows that it measures."""
+    sensor, rows = rig.sensors[name], EmulatorRows(name)
     blocks = sensor.blocks()
-    program.add(f"{own}pace", reference_sensor.pace_sensor, "", own, {"period": sensor.period})
+    program.add(rows.label("pace"), schedule_sample, "", rows.prefix, {"period": sensor.period})
     memories = [frames, *map(program.values, blocks.tables)][: len(blocks.emulate.memories)]
-    program.add(f"{own}send", blocks.emulate, shaft, own, sensor.constants(), memories, gate=f"{own}due")
-
-
-def wire_truth(program: Program, rig: Rig, axis: str, sensor: str, max_age_s: float) -> None:
-    measured = rig.sensors[sensor].blocks().signals
-    reads = {f"drive_{field}": f"{axis}.drive.{field}" for field in (*TRUE_FIELDS, "age")}
-    reads |= {f"sensor_{f}": f"{sensor}.{f}" if f in measured else reads[f"drive_{f}"] for f in TRUE_FIELDS}
-    reads |= {"sensor_age": f"{sensor}.age", "origin": program.set(f"{axis}:truth_origin", 0.0)}
-    has = {f"has_{field}": float(field in measured) for field in TRUE_FIELDS}
-    writes = (
-        prefixed(f"{axis}.", reference_sensor.adopt_truth.writes) | TRIP_WIRING | {"must_coast": f"{axis}:must_coast"}
+    program.add(
+        rows.label("send"), blocks.emulate, shaft, rows.prefix, sensor.constants(), memories, gate=rows.row("due")
     )
-    reads["watched"] = f"{axis}:watched"
-    has |= {"axis": list(rig.axes).index(axis), "rest_velocity": rig.axes[axis].stop.rest_velocity}
-    program.add(f"{axis}:truth", reference_sensor.adopt_truth, reads, writes, has | {"max_age": max_age_s})
+
+
+def wire_reference_sensor(program: Program, rig: Rig, name: str, sensor: str, max_age_s: float) -> None:
+    """Add the step that replaces the feedback of the axis `name` with a sensor's measurements."""
+    axis, sensor_rows, measured = AxisRows(name), SensorRows(sensor), rig.sensors[sensor].blocks().signals
+    reads = axis.drive_feedback.wiring_as("drive_", (*SHAFT_FIELDS, "age"))
+    for field in SHAFT_FIELDS:
+        reads[f"sensor_{field}"] = (sensor_rows.signals if field in measured else axis.drive_feedback).row(field)
+    reads |= {"sensor_age": sensor_rows.age, "origin": program.set(axis.reference_origin, 0.0), "watched": axis.watched}
+    writes = axis.feedback.wiring((*SHAFT_FIELDS, "age")) | TRIP_WIRING
+    writes |= {"worst_velocity": axis.worst_velocity, "must_coast": axis.must_coast}
+    parameters = {f"has_{field}": float(field in measured) for field in SHAFT_FIELDS} | {"max_age": max_age_s}
+    parameters |= {"axis": list(rig.axes).index(name), "rest_velocity": rig.axes[name].stop.rest_velocity}
+    program.add(axis.label("truth"), apply_reference_sensor, reads, writes, parameters)

@@ -1,4 +1,4 @@
-"""Connects a scenario's policy and world to signals, and finds out from that which axes it drives."""
+"""The connection of a scenario's policy, world and inputs to signals, which decides the axes that it drives."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,6 +7,7 @@ from functools import cache
 
 from twinrig.config.document import suggest
 from twinrig.config.units import dimension_of
+from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.axis.wiring import ISSUED_TIME
 from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.loop.block import Block
@@ -22,15 +23,17 @@ from twinrig.sdk.component import BlockSpec
 from twinrig.sdk.fingerprint import Fingerprint, identify
 from twinrig.util.errors import ConfigError
 
-_OWN_NAMESPACES = ("world", "policy", "inputs", "fault", "tick", "time", "authority", "effect")
+_RESERVED_NAMESPACES = ("world", "policy", "inputs", "fault", "tick", "time", "authority", "effect")
 
 
 @dataclass(frozen=True)
 class BoundComponent:
+    """A policy, world or input of a scenario, with the signals that it is connected to."""
+
     path: tuple[str, ...]  # in the scenario: `world`, `policy`, `shadow`, the fallback, or one of `inputs`
     design: BlockSpec
     identity: Fingerprint
-    # Signals that stand in for those that it names. The design stays as it is, and so does its fingerprint.
+    # Replacements for the signals that it names. The design stays as it is, and so does its fingerprint.
     routes: Mapping[str, str] = dataclasses.field(default_factory=dict)
     input_routes: Mapping[str, str] = dataclasses.field(default_factory=dict)
     label_prefix: str = ""
@@ -41,31 +44,32 @@ class BoundComponent:
 
     @property
     def inputs(self) -> dict[str, str]:
-        named = {field: self.design.connect[field] for field in self.design.reads}
-        return {field: self.input_routes.get(signal, signal) for field, signal in named.items()}
+        signals = {field: self.design.connect[field] for field in self.design.reads}
+        return {field: self.input_routes.get(signal, signal) for field, signal in signals.items()}
 
     @property
     def outputs(self) -> dict[str, str]:
-        """An output that is not connected becomes a signal of its own."""
+        """The signal of each output. An output that is not connected becomes a signal of its own."""
         if self.path[0] == "inputs":
             return dict.fromkeys(self.design.writes, self.key)
-        named = {field: self.design.connect.get(field, f"{self.key}.{field}") for field in self.design.writes}
-        return {field: self.routes.get(signal, signal) for field, signal in named.items()}
+        signals = {field: self.design.connect.get(field, f"{self.key}.{field}") for field in self.design.writes}
+        return {field: self.routes.get(signal, signal) for field, signal in signals.items()}
 
     def wire(
         self, program: Program, seed: int, *, gate: str = RUN_ROWS[Row.ACTIVE], catches_up: bool = False
     ) -> list[Memory]:
+        """Add the component's step, and return its memories."""
         design, outputs = self.design, self.outputs
         for field, unit in design.writes.items():
             if outputs[field] != design.connect.get(field):
                 program.signal(outputs[field], unit)
         if design.hosted:
-            answered = "shadow:answered_time" if self.key == "shadow" else ISSUED_TIME
-            outputs |= {ANSWERED_TIME: answered, ANSWERS: program.signal(f"{self.key}.answers", "")}
+            answered_time = "shadow:answered_time" if self.key == "shadow" else ISSUED_TIME
+            outputs |= {ANSWERED_TIME: answered_time, ANSWERS: program.signal(f"{self.key}.answers", "")}
         memories = design.memories(program)
         program.add(
             self.label_prefix + self.key,
-            _on_true_clock(design.block) if self.path == FALLBACK else design.block,
+            _on_run_clock(design.block) if self.path == FALLBACK else design.block,
             self.inputs,
             outputs,
             {**design.parameters, "stream": stream_of(seed, self.key)},
@@ -77,11 +81,12 @@ class BoundComponent:
         return memories
 
     def check_inputs(self, signals: dict[str, str]) -> None:
+        """Raise ConfigError unless each input is one of `signals`, with the right dimension."""
         for field, unit in self.design.reads.items():
             signal = self.inputs[field]
             if signal in TIMING_COLUMNS:
                 raise ConfigError(
-                    f"is {signal}, which cannot be connected. A block has clock.time_s.", "connect", field
+                    f"is {signal}, which cannot be connected. Use clock.time_s in the block.", "connect", field
                 )
             if signal not in signals:
                 raise ConfigError(f"is {signal}, which is not a signal. {suggest(signal, signals)}", "connect", field)
@@ -89,34 +94,46 @@ class BoundComponent:
 
 
 @cache
-def _on_true_clock(block: Block) -> Block:
-    """A fallback must not share the faults of the policy's clock."""
+def _on_run_clock(block: Block) -> Block:
+    """Return the block on the run's clock. A fallback must not share the faults of the policy's clock."""
     return dataclasses.replace(block, own_clock=False)
 
 
-def policy_among(parts: Iterable[BoundComponent]) -> BoundComponent:
-    return next(part for part in parts if part.key == "policy")
+def policy_among(components: Iterable[BoundComponent]) -> BoundComponent:
+    return next(component for component in components if component.key == "policy")
 
 
-def route(scenario: Scenario, part: BoundComponent) -> BoundComponent:
-    """Turns commands away from their axes: a policy's to the kernel, and the others' to signals of their own."""
-    commands = [signal for _, _, signal in _commands([part])]
-    if part.key == "policy" and scenario.keys.authority:
-        return dataclasses.replace(part, routes={name: name.replace(".command.", ".proposed.") for name in commands})
-    if part.key not in ("fallback", "shadow"):
-        return part
-    routes = {name: f"{part.key}.{name}" for name in commands}
-    own = {f"policy.{field}": f"{part.key}.{field}" for field in part.design.writes if field not in part.design.connect}
-    return dataclasses.replace(part, routes=routes, input_routes=own | (routes if part.key == "shadow" else {}))
+def reroute(scenario: Scenario, component: BoundComponent) -> BoundComponent:
+    """Divert commands: a policy's to the authority kernel, and a fallback's or shadow's to signals of their own."""
+    commands = [signal for _, _, signal in _commands([component])]
+    if component.key == "policy" and scenario.keys.authority:
+        return dataclasses.replace(component, routes={name: _proposed_signal(name) for name in commands})
+    if component.key not in ("fallback", "shadow"):
+        return component
+    routes = {name: f"{component.key}.{name}" for name in commands}
+    own_outputs = {
+        f"policy.{field}": f"{component.key}.{field}"
+        for field in component.design.writes
+        if field not in component.design.connect
+    }
+    return dataclasses.replace(
+        component, routes=routes, input_routes=own_outputs | (routes if component.key == "shadow" else {})
+    )
+
+
+def _proposed_signal(command_signal: str) -> str:
+    axis, _, field = command_signal.split(".")
+    return AxisRows(axis).proposed.row(field)
 
 
 def connect(scenario: Scenario, rig: Rig) -> list[BoundComponent]:
-    connected = []
+    """Check and bind each of the scenario's components, except an external policy."""
+    bound = []
     for path, component in scenario.components.items():
         with scenario.document.locating(*path):
-            named = getattr(component, "axis", None)
-            if isinstance(named, str) and named not in rig.axes:
-                raise ConfigError(f"is {named}, which the rig {rig.name} lacks. {suggest(named, rig.axes)}", "axis")
+            axis = getattr(component, "axis", None)
+            if isinstance(axis, str) and axis not in rig.axes:
+                raise ConfigError(f"is {axis}, which the rig {rig.name} lacks. {suggest(axis, rig.axes)}", "axis")
             if isinstance(component, External):
                 if path != ("policy",):
                     raise ConfigError("is external, which only the scenario's own policy can be.", "kind")
@@ -124,8 +141,8 @@ def connect(scenario: Scenario, rig: Rig) -> list[BoundComponent]:
             component.check_timing(scenario.keys.rate, scenario.keys.duration)
             design = component.design()
             _check_connections(design, rig)
-            connected.append(BoundComponent(path, design, identify(component, design)))
-    return connected
+            bound.append(BoundComponent(path, design, identify(component, design)))
+    return bound
 
 
 def _check_connections(design: BlockSpec, rig: Rig) -> None:
@@ -133,60 +150,65 @@ def _check_connections(design: BlockSpec, rig: Rig) -> None:
     for field, signal in design.connect.items():
         if field not in fields:
             raise ConfigError(f"is not an input or output of the block. {suggest(field, fields)}", "connect", field)
-        owner, _, rest = signal.partition(".")
-        if owner not in rig.members and owner not in _OWN_NAMESPACES:
-            lacking = f"is {signal}, but the rig {rig.name} has no axis {owner}."
-            raise ConfigError(f"{lacking} {suggest(owner, rig.axes)}", "connect", field)
+        owner, _, name = signal.partition(".")
+        if owner not in rig.members and owner not in _RESERVED_NAMESPACES:
+            problem = f"is {signal}, but the rig {rig.name} has no axis {owner}."
+            raise ConfigError(f"{problem} {suggest(owner, rig.axes)}", "connect", field)
         if field in design.writes:
-            if owner not in rig.axes or rest not in (f"command.{name}" for name in SETPOINT):
+            if owner not in rig.axes or name not in (f"command.{name}" for name in SETPOINT):
                 raise ConfigError(
-                    f"is {signal}, but an output can go only to a command, such as "
+                    f"is {signal}, but an output can be connected only to a command, such as "
                     f"{next(iter(rig.axes))}.command.torque.",
                     "connect",
                     field,
                 )
-            _check_unit(field, design.writes[field], signal, SETPOINT[rest.removeprefix("command.")])
+            _check_unit(field, design.writes[field], signal, SETPOINT[name.removeprefix("command.")])
     for field in design.reads:
         if field not in design.connect:
             raise ConfigError(
-                f"lacks the input {field}. Write, say, connect: {{{field}: wheel.seen.velocity}}.", "connect"
+                f"lacks the input {field}. Add it, as in connect: {{{field}: wheel.seen.velocity}}.", "connect"
             )
 
 
 def _check_unit(field: str, declared: str, signal: str, unit: str) -> None:
     if dimension_of(declared) != dimension_of(unit):
-        found = f"is {signal}, in {unit or 'no unit'}, but the block declares {field} in {declared or 'no unit'}."
-        raise ConfigError(f"{found} Connect another signal, or correct the block.", "connect", field)
+        problem = f"is {signal}, in {unit or 'no unit'}, but the block declares {field} in {declared or 'no unit'}."
+        raise ConfigError(f"{problem} Connect another signal, or correct the block.", "connect", field)
 
 
-def _commands(connected: list[BoundComponent]) -> Iterator[tuple[BoundComponent, str, str]]:
-    for part in connected:
-        for field in part.design.writes:
-            if signal := part.design.connect.get(field):
-                yield part, field, signal
+def _commands(components: list[BoundComponent]) -> Iterator[tuple[BoundComponent, str, str]]:
+    """Yield the component, the field and the signal of each output that is connected to a command."""
+    for component in components:
+        for field in component.design.writes:
+            if signal := component.design.connect.get(field):
+                yield component, field, signal
 
 
-def modes_of(scenario: Scenario, rig: Rig, connected: list[BoundComponent]) -> dict[str, Mode]:
-    """The outermost field that is commanded sets an axis's mode; the others feed forward."""
+def modes_of(scenario: Scenario, rig: Rig, components: list[BoundComponent]) -> dict[str, Mode]:
+    """Return the mode of each commanded axis. The outermost commanded field sets it, and the others feed forward."""
     modes: dict[str, Mode] = {}
-    taken: set[str] = set()
-    for part, field, signal in _commands(connected):
+    written: set[str] = set()
+    for component, field, signal in _commands(components):
         axis, _, name = signal.split(".")
-        if signal in taken:
-            raise scenario.document.error((*part.path, "connect", field), f"is {signal}, which is written twice.")
-        taken.add(signal)
+        if signal in written:
+            raise scenario.document.error((*component.path, "connect", field), f"is {signal}, which is written twice.")
+        written.add(signal)
         modes[axis] = max(modes.get(axis, Mode.NONE), Mode.IMPEDANCE if name in ("kp", "kd") else Mode[name.upper()])
-    for part, _, signal in _commands(connected):
+    for component, _, signal in _commands(components):
         axis = signal.partition(".")[0]
         role = rig.axes[axis].role
         if role in ("served", "observed") or (
             role == "gateway" and isinstance(scenario.components["policy",], External)
         ):
-            words = f"commands {axis}, whose role in the rig {rig.name} is {role}: a controller outside commands it."
-            raise scenario.document.error(part.path, f"{words} Use `kind: external`, or change the role.")
+            problem = (
+                f"commands {axis}, whose role in the rig {rig.name} is {role}: an external controller commands it."
+            )
+            raise scenario.document.error(component.path, f"{problem} Use `kind: external`, or change the role.")
         if modes[axis] not in rig.axes[axis].modes:
-            offered = ", ".join(mode.name.lower() for mode in sorted(rig.axes[axis].modes))
+            available = ", ".join(mode.name.lower() for mode in sorted(rig.axes[axis].modes))
             driver = rig.axes[axis].as_written.driver
-            lacking = f"commands {axis} in {modes[axis].name.lower()} mode, which its {driver} lacks."
-            raise scenario.document.error(part.path, f"{lacking} It has: {offered or 'none that twinrig can use'}.")
+            problem = f"commands {axis} in {modes[axis].name.lower()} mode, which its {driver} lacks."
+            raise scenario.document.error(
+                component.path, f"{problem} It supports: {available or 'none that twinrig can use'}."
+            )
     return {axis: modes[axis] for axis in rig.axes if axis in modes}

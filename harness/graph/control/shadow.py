@@ -1,24 +1,21 @@
-"""Wires a candidate in shadow, and the twin and world that estimate what it would have done.
+"""The twin and world that estimate what a shadow policy would have done.
 
-All of it writes only `shadow.*`, which nothing on the way to the wire may name.
-
-What stands between a candidate in shadow and the twin that it drives.
+These steps write only `shadow.*` rows, which nothing on the path to the wire may read.
 """
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.control.components import BoundComponent, modes_of
+from twinrig.graph.control.policy_clock import POLICY_DUE
 from twinrig.graph.emulation import twins
-from twinrig.loop.axis import SENT, SETPOINT, Mode
+from twinrig.loop.axis import SENT, SETPOINT, ControlMode, Mode, Sent, Setpoint
 from twinrig.loop.block import block, clamp
-from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.program import Program, prefixed
-from twinrig.models.plants import prediction
 from twinrig.models.servo import MOTION
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
@@ -26,26 +23,43 @@ from twinrig.schema.scenario import Scenario
 ESTIMATE = "shadow.estimate."
 
 
-@block(
-    reads=SETPOINT,
-    writes=[*SENT, "clamped"],
-    parameters=["mode", "torque", "velocity", "position_low", "position_high"],
-)
-def pretend_to_send(asked: Struct, sent: Struct, limit: Struct, _s: Record, clock: Clock) -> None:
-    """Within the rig's limits, over a perfect link. After a command that is not a number the twin coasts."""
+class ClampedSent(Sent):
+    clamped: float
+
+
+class ShadowLimits(ControlMode):
+    torque: float
+    velocity: float
+    position_low: float
+    position_high: float
+
+
+@block
+def send_to_twin(command: Setpoint, sent: ClampedSent, limit: ShadowLimits, _s: Record, clock: Clock) -> None:
+    """Clamp a command and pass it to the twin, as over a perfect link. If it is not finite, the twin coasts."""
     sent.mode, sent.torque_limit, sent.velocity_limit = limit.mode, limit.torque, limit.velocity
-    sent.enabled = math.isfinite(asked.position + asked.velocity + asked.torque + asked.kp + asked.kd)
+    sent.enabled = math.isfinite(command.position + command.velocity + command.torque + command.kp + command.kd)
     sent.fed_time, sent.clamped = clock.now_s, 1.0
     if sent.enabled:
-        sent.position = clamp(asked.position, limit.position_low, limit.position_high)
-        sent.velocity = clamp(asked.velocity, -limit.velocity, limit.velocity)
-        sent.torque = clamp(asked.torque, -limit.torque, limit.torque)
-        sent.kp, sent.kd = max(asked.kp, 0.0), max(asked.kd, 0.0)
-        sent.clamped = sent.position != asked.position or sent.velocity != asked.velocity or sent.torque != asked.torque
+        sent.position = clamp(command.position, limit.position_low, limit.position_high)
+        sent.velocity = clamp(command.velocity, -limit.velocity, limit.velocity)
+        sent.torque = clamp(command.torque, -limit.torque, limit.torque)
+        sent.kp, sent.kd = max(command.kp, 0.0), max(command.kd, 0.0)
+        sent.clamped = (
+            sent.position != command.position or sent.velocity != command.velocity or sent.torque != command.torque
+        )
 
 
-@block(reads=["done"], writes=["going"])
-def go_until_done(world: Struct, outputs: Struct, _p: Record, _s: Record, _c: Clock) -> None:
+class WorldDone(Record):
+    done: float
+
+
+class WorldRunning(Record):
+    going: float
+
+
+@block
+def run_until_done(world: WorldDone, outputs: WorldRunning, _p: Record, _s: Record, _c: Clock) -> None:
     outputs.going = not world.done
 
 
@@ -53,67 +67,82 @@ def wire_estimate(
     program: Program,
     rig: Rig,
     scenario: Scenario,
-    parts: Sequence[BoundComponent],
+    components: Sequence[BoundComponent],
     driven: Mapping[str, Mode],
     seed: int,
-    due: str,
-) -> dict[str, Any]:
-    """Returns what the run folder is told. A second copy of the candidate steers by the estimate, where it can."""
-    by_key = {part.key: part for part in parts}
+) -> dict[str, object]:
+    """Wire the estimate, and return its entry for the run's plan.
+
+    If the candidate can be copied, a second copy of it closes the loop around the twin.
+    """
+    by_key = {component.key: component for component in components}
     candidate, incumbent, world = by_key["shadow"], by_key["policy"], by_key.get("world")
     modes = modes_of(scenario, rig, [candidate])
     for axis in modes:
         if axis not in driven or axis not in rig.twins:
-            lacking = "the scenario does not drive" if axis not in driven else "has no twin to estimate its effect"
-            raise scenario.document.error(("shadow",), f"commands {axis}, which {lacking}.")
-    live = dataclasses.replace(candidate, path=("policy",), routes={}).outputs  # as it would name them, if it drove
-    closes_loop = not (candidate.design.hosted or candidate.design.native)  # whose copies might share their state
-    names = {name: ESTIMATE + name if closes_loop else candidate.outputs[field] for field, name in live.items()}
-    names |= {name: ESTIMATE + name for name in (world.outputs.values() if world else ()) if name.startswith("world.")}
+            problem = "the scenario does not drive" if axis not in driven else "has no twin to estimate its effect"
+            raise scenario.document.error(("shadow",), f"commands {axis}, which {problem}.")
+    live_outputs = dataclasses.replace(
+        candidate, path=("policy",), routes={}
+    ).outputs  # their names if it were the policy
+    closes_loop = not (candidate.design.hosted or candidate.design.native)  # two copies of foreign code may share state
+    estimated = {
+        name: ESTIMATE + name if closes_loop else candidate.outputs[field] for field, name in live_outputs.items()
+    }
+    estimated |= {
+        name: ESTIMATE + name for name in (world.outputs.values() if world else ()) if name.startswith("world.")
+    }
     for axis in modes:
-        names |= {f"{axis}.{seen}{field}": f"{ESTIMATE}{axis}.{field}" for field in MOTION for seen in ("", "seen.")}
-        names[f"{axis}.clamped"] = f"{ESTIMATE}{axis}.clamped"
+        rows = AxisRows(axis)
+        for field in MOTION:
+            estimated[rows.feedback.row(field)] = estimated[rows.seen.row(field)] = ESTIMATE + rows.feedback.row(field)
+        estimated[rows.clamped] = ESTIMATE + rows.clamped
         _wire_twin(program, rig, axis)
     if world:
         going = program.set("shadow:going", 1.0)
-        _copy(world, names).wire(program, seed, gate=going, catches_up=True)
+        _copy(world, estimated).wire(program, seed, gate=going, catches_up=True)
         done = {"done": program.default(f"{ESTIMATE}world.done", 0.0)}
-        program.add("shadow:done", go_until_done, done, {"going": going}, phases=Phase.RUNNING)
+        program.add("shadow:done", run_until_done, done, {"going": going}, phases=Phase.RUNNING)
     if closes_loop:
-        _copy(dataclasses.replace(candidate, path=("policy",)), names).wire(program, seed, gate=due)
+        _copy(dataclasses.replace(candidate, path=("policy",)), estimated).wire(program, seed, gate=POLICY_DUE)
     for axis, mode in modes.items():
-        _wire_command(program, rig, axis, mode, names)
-    theirs = dataclasses.replace(incumbent, routes={}).outputs.values()
+        _wire_command(program, rig, axis, mode, estimated)
+    incumbent_outputs = dataclasses.replace(incumbent, routes={}).outputs.values()
     return {
         "candidate_fingerprint": candidate.identity.fingerprint,
         "incumbent_fingerprint": incumbent.identity.fingerprint,
-        "compared": {name: candidate.outputs[field] for field, name in live.items() if name in theirs},
-        "estimated": names,
+        "compared": {
+            name: candidate.outputs[field] for field, name in live_outputs.items() if name in incumbent_outputs
+        },
+        "estimated": estimated,
         "loop": "closed" if closes_loop else "open",
     }
 
 
-def _copy(part: BoundComponent, names: Mapping[str, str]) -> BoundComponent:
-    """It keeps its key, and so draws the same random numbers."""
-    plain = dataclasses.replace(part, routes={})
+def _copy(component: BoundComponent, estimated: Mapping[str, str]) -> BoundComponent:
+    """Return a copy that reads and writes estimated signals. It keeps its key, and so draws the same random numbers."""
+    plain = dataclasses.replace(component, routes={})
     routes = {name: ESTIMATE + name for name in plain.outputs.values()}
-    return dataclasses.replace(plain, routes=routes, input_routes=names, label_prefix=ESTIMATE)
+    return dataclasses.replace(plain, routes=routes, input_routes=estimated, label_prefix=ESTIMATE)
+
+
+def _sent_rows(axis: str) -> dict[str, str]:
+    return prefixed(f"{ESTIMATE}{axis}:sent.", SENT)
 
 
 def _wire_twin(program: Program, rig: Rig, axis: str) -> None:
     label = ESTIMATE + axis
     for field, unit in twins.checked_design(rig, axis).writes.items():
         program.signal(f"{label}.{field}", unit)
-    twins.wire_model(program, rig, axis, label, prefixed(f"{label}:sent.", SENT), math.inf, None, Phase.RUNNING)
-    once = {"horizon": math.inf}
-    program.add(f"{label}:start", prediction.restart, f"{axis}.", f"{label}.", once, phases=Phase.RUNNING)
+    twins.wire_model(program, rig, axis, label, _sent_rows(axis), math.inf, None, Phase.RUNNING)
+    twins.wire_restart(program, axis, label, "start", math.inf)
 
 
-def _wire_command(program: Program, rig: Rig, axis: str, mode: Mode, names: Mapping[str, str]) -> None:
-    label, limits = ESTIMATE + axis, rig.axes[axis].limits
-    reads = {field: names.get(f"{axis}.command.{field}", program.set("shadow:zero", 0.0)) for field in SETPOINT}
-    writes = prefixed(f"{label}:sent.", SENT) | {"clamped": program.signal(f"{label}.clamped", "")}
+def _wire_command(program: Program, rig: Rig, axis: str, mode: Mode, estimated: Mapping[str, str]) -> None:
+    label, rows, limits = ESTIMATE + axis, AxisRows(axis), rig.axes[axis].limits
+    reads = {field: estimated.get(rows.command.row(field), program.set("shadow:zero", 0.0)) for field in SETPOINT}
+    writes = _sent_rows(axis) | {"clamped": program.signal(ESTIMATE + rows.clamped, "")}
     low, high = limits.position if mode >= Mode.POSITION else (-math.inf, math.inf)
     bounds = {"mode": mode, "torque": limits.torque, "velocity": limits.velocity}
     bounds |= {"position_low": low, "position_high": high}
-    program.add(f"{label}:send", pretend_to_send, reads, writes, bounds, phases=Phase.RUNNING)
+    program.add(f"{label}:send", send_to_twin, reads, writes, bounds, phases=Phase.RUNNING)

@@ -1,4 +1,4 @@
-"""Wires an axis's twin: beside the hardware to predict it, or in its place."""
+"""The wiring of an axis's twin, which predicts the hardware or replaces it."""
 
 import itertools
 import math
@@ -7,6 +7,7 @@ from typing import Any
 
 from twinrig.config.document import suggest
 from twinrig.config.units import dimension_of
+from twinrig.graph.axis.rows import AxisRows
 from twinrig.loop.axis import SENT, Mode
 from twinrig.loop.layout import EVERY_PHASE, Phase
 from twinrig.loop.program import Program, prefixed
@@ -22,10 +23,10 @@ _BAND_DRAWS = 8
 
 
 def checked_design(rig: Rig, name: str) -> BlockSpec:
-    """The axis's twin, once it is known to fit between a drive's commands and its readback."""
+    """Return the block of the axis's twin. Raise FileError if the twin is missing or has the wrong interface."""
     with rig.document.locating("axes", name):
         if name not in rig.twins:
-            raise ConfigError("is missing, and `sim` has nothing else to simulate. Give at least its inertia.", "twin")
+            raise ConfigError("is missing, and `sim` needs a twin to simulate. Give at least its inertia.", "twin")
     with rig.document.locating("axes", name, "twin"):
         design = rig.twins[name].design()
         check_twin(design)
@@ -33,6 +34,7 @@ def checked_design(rig: Rig, name: str) -> BlockSpec:
 
 
 def check_twin(design: BlockSpec) -> None:
+    """Raise ConfigError unless the block takes a drive's commands and gives its feedback."""
     if design.connect:
         raise ConfigError("is given, but a twin is always connected to its own axis. Delete it.", "connect")
     _check_signals(design)
@@ -46,7 +48,7 @@ def check_twin(design: BlockSpec) -> None:
 def _check_signals(design: BlockSpec) -> None:
     for field in design.reads:
         if field not in DRIVE_INPUTS:
-            raise ConfigError(f"reads {field}, which a drive does not give. {suggest(field, DRIVE_INPUTS)}", "kind")
+            raise ConfigError(f"reads {field}, which a drive does not supply. {suggest(field, DRIVE_INPUTS)}", "kind")
     for field, unit in MOTION.items():
         if field not in design.writes:
             raise ConfigError(
@@ -59,7 +61,7 @@ def _check_signals(design: BlockSpec) -> None:
 
 
 def _check_servo(design: BlockSpec) -> None:
-    """The compiler would report each of these as a missing field, deep in a helper that the user did not write."""
+    """Check the fields that `servo_torque` needs. The compiler would report them deep inside that helper."""
     for needed, declared, fix in (
         ([field for field in DRIVE_INPUTS if field != "load_torque"], design.reads, "Declare reads=DRIVE_INPUTS"),
         (LOOP_GAINS, design.parameters, "Let its parameters inherit from twinrig.models.servo.LoopGains"),
@@ -88,75 +90,82 @@ def wire_model(
     watchdog_s: float,
     load_torque: str | None,
     phases: int = EVERY_PHASE,
-    draw: Mapping[str, float] | None = None,
+    overrides: Mapping[str, float] | None = None,
 ) -> None:
-    """One instance of the twin, fed `commands` after its delay. It writes the rows `label.*`."""
+    """Add one instance of the twin, which gets `commands` after its delay and writes the rows `label.*`.
+
+    `overrides` replaces some of the twin's parameters.
+    """
     design = checked_design(rig, name)
-    numbers = {"delay": getattr(rig.twins[name], "delay", 0.0), **design.parameters, **(draw or {})}
-    delay_s = numbers["delay"] + rig.axes[name].velocity_delay_s
+    parameters = {"delay": getattr(rig.twins[name], "delay", 0.0), **design.parameters, **(overrides or {})}
+    delay_s = parameters["delay"] + rig.axes[name].velocity_delay_s
     history = program.values([0.0] * prediction.history_length(delay_s, program.period_ns / 1e9), per_lane=True)
-    felt = prefixed(f"{label}:felt.", DRIVE_INPUTS)
-    felt["load_torque"] = load_torque or program.set(felt["load_torque"], 0.0)
-    program.set(felt["tapers"], rig.axes[name].tapers_torque)
+    delayed = prefixed(f"{label}:felt.", DRIVE_INPUTS)
+    delayed["load_torque"] = load_torque or program.set(delayed["load_torque"], 0.0)
+    program.set(delayed["tapers"], rig.axes[name].tapers_torque)
     timing = {"delay": delay_s, "watchdog_s": watchdog_s}
     program.add(
-        f"{label}:delay", prediction.await_command, commands, felt, timing, [history], phases=phases, catches_up=True
+        f"{label}:delay", prediction.await_command, commands, delayed, timing, [history], phases=phases, catches_up=True
     )
     tables = design.memories(program)
-    program.add(label, design.block, felt, f"{label}.", numbers, tables, phases=phases, catches_up=True)
+    program.add(label, design.block, delayed, f"{label}.", parameters, tables, phases=phases, catches_up=True)
 
 
 def wire_predictions(program: Program, rig: Rig, name: str, mode: Mode, load_torque: str | None) -> None:
-    """After this tick's readback, from the commands that were sent up to the tick before."""
+    """Add the `twin` and `ahead` predictions. They run after this tick's feedback, on the commands sent before it."""
     horizon_s = getattr(rig.twins[name], "horizon", Twin.model_fields["horizon"].default)
     for instance, restart_s in (("twin", math.inf), ("ahead", horizon_s)):
         label = f"{name}.{instance}"
         for field, unit in checked_design(rig, name).writes.items():
             program.signal(f"{label}.{field}", unit)
-        _wire_beside(program, rig, name, label, load_torque, restart_s, drive_gains(rig, name, mode))
+        _wire_prediction(program, rig, name, label, load_torque, restart_s, drive_gains(rig, name, mode))
     if name in rig.posteriors:
         _wire_bands(program, rig, name, load_torque)
 
 
-def _wire_beside(
+def _wire_prediction(
     program: Program,
     rig: Rig,
     name: str,
     label: str,
     load_torque: str | None,
     restart_s: float = math.inf,
-    draw: Mapping[str, float] | None = None,
+    overrides: Mapping[str, float] | None = None,
 ) -> None:
-    sent, watchdog_s = prefixed(f"{name}.sent.", SENT), rig.axes[name].watchdog or math.inf
-    wire_model(program, rig, name, label, sent, watchdog_s, load_torque, Phase.RUNNING, draw)
-    _wire_restart(program, name, label, "restart", restart_s)
+    sent, watchdog_s = AxisRows(name).sent.wiring(SENT), rig.axes[name].watchdog or math.inf
+    wire_model(program, rig, name, label, sent, watchdog_s, load_torque, Phase.RUNNING, overrides)
+    wire_restart(program, name, label, "restart", restart_s)
 
 
-def _wire_restart(program: Program, name: str, label: str, step: str, restart_s: float) -> None:
-    restarts = {"horizon": restart_s}
-    program.add(f"{label}:{step}", prediction.restart, f"{name}.", f"{label}.", restarts, phases=Phase.RUNNING)
+def wire_restart(program: Program, name: str, label: str, step: str, restart_s: float) -> None:
+    """Add a step that resets a prediction to the axis's feedback, at the start and then every `restart_s`."""
+    feedback, restarts = AxisRows(name).feedback.prefix, {"horizon": restart_s}
+    program.add(f"{label}:{step}", prediction.restart, feedback, f"{label}.", restarts, phases=Phase.RUNNING)
 
 
 def _wire_bands(program: Program, rig: Rig, name: str, load_torque: str | None) -> None:
-    """Each signal is predicted over the horizon that its discrepancy was learnt for. A batch has no data in them."""
+    """Add the uncertainty bands of a calibrated twin. In a batch they stay NaN.
+
+    Each signal is predicted over the horizon for which its discrepancy was fitted.
+    """
     posterior = rig.posteriors[name]
     horizons_s = {signal: horizon_s or math.inf for signal, horizon_s in posterior.content["horizons_s"].items()}
+    bands = {signal: f"{name}.twin.{signal}_" for signal in horizons_s}  # the prefix of each band's signals
     for signal, side in itertools.product(horizons_s, span_band.writes):
-        program.signal(f"{name}.twin.{signal}_{side}", MOTION[signal], math.nan)
+        program.signal(bands[signal] + side, MOTION[signal], math.nan)
     if program.lanes > 1:
         return
     draws = posterior.representative(max(_BAND_DRAWS, len(posterior.fitted) + 2))
     for group, horizon_s in enumerate(dict.fromkeys(horizons_s.values())):
         best, *others = labels = [f"{name}:band{group}.{number}" for number in range(len(draws) + 1)]
         for label, draw in zip(labels, [None, *draws], strict=True):
-            _wire_beside(program, rig, name, label, load_torque, draw=draw)
-        for signal in (signal for signal, own_s in horizons_s.items() if own_s == horizon_s):
-            _wire_band(
-                program, f"{name}.twin.{signal}_", signal, best, others, posterior.content["discrepancy"][signal]
-            )
-        # After the bands, since a prediction that has already taken up this tick's sample could not miss it.
+            _wire_prediction(program, rig, name, label, load_torque, overrides=draw)
+        for signal in (signal for signal, signal_horizon_s in horizons_s.items() if signal_horizon_s == horizon_s):
+            discrepancy = posterior.content["discrepancy"][signal]
+            _wire_band(program, bands[signal], signal, best, others, discrepancy)
+        # After the bands, since a prediction that was just reset to this tick's sample would always match it.
         for label in labels if math.isfinite(horizon_s) else ():
-            _wire_restart(program, name, label, "again", horizon_s)
+            wire_restart(program, name, label, "again", horizon_s)
 
 
 def _wire_band(
@@ -165,8 +174,8 @@ def _wire_band(
     reads = {"best": f"{best}.{signal}", "before": program.set(f"{best}.zero", 0.0)}
     for label in others:
         squares = f"{label}.{signal}_squares"
-        own = reads | {"draw": f"{label}.{signal}"}
-        program.add(squares, add_square, own, {"squares": squares}, phases=Phase.RUNNING)
+        inputs = reads | {"draw": f"{label}.{signal}"}
+        program.add(squares, add_square, inputs, {"squares": squares}, phases=Phase.RUNNING)
         reads["before"] = squares
     reads |= {"squares": reads["before"], **prefixed(f"{best}.", ("velocity", "torque"))}
     grid = {"draws": len(others), "noise": discrepancy["noise"], "nodes": len(discrepancy["mean"])}

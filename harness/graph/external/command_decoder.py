@@ -1,10 +1,11 @@
-"""Hears a controller outside frame by frame: which frames are for which axis, and the most that any asked for."""
+"""Frame-by-frame decoding of an external controller's commands: each frame's axis, and the largest values sent."""
 
 import math
 from functools import cache
 
-from twinrig.graph.axis.monitor import TRIP, raise_trip
-from twinrig.loop.axis import LIMIT_ROUNDING, SENT, TABLE_COUNT, Mode
+from twinrig.graph.axis.monitor import LinkNumber, RunTrip, raise_trip
+from twinrig.graph.external.blocks import Gate
+from twinrig.loop.axis import LIMIT_ROUNDING, Mode, Sent
 from twinrig.loop.block import Block, block, values_of
 from twinrig.loop.io.frames import (
     NOBODY,
@@ -18,116 +19,133 @@ from twinrig.loop.io.frames import (
     frame_at,
     push_copy,
 )
-from twinrig.loop.jit.primitives import Struct, record_at
+from twinrig.loop.jit.primitives import record_at
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, RingHeader, Trip, Values
 from twinrig.loop.rings import claim, publish
 
-# Of this tick's frames, at the drive's shaft. The positions are infinite, and crossed, if none was asked for.
-EXTREMES = (
-    *("most_velocity", "most_torque", "most_torque_limit", "most_kp", "most_kd"),
-    *("least_position", "most_position", "has_nan"),
-)
-_UNFED = -1.0
-_MOST_KEPT = 64
+_NOT_FED = -1.0
+_MAX_BUFFERED_FRAMES = 64
 
 
-def _settings_of(asked: Struct) -> tuple[float, ...]:
-    return asked.position, asked.velocity, asked.torque, asked.mode, asked.enabled, asked.torque_limit
+class Extremes(Record):
+    """The values of largest magnitude in this tick's frames, at the drive's shaft."""
+
+    most_velocity: float
+    most_torque: float
+    most_torque_limit: float
+    most_kp: float
+    most_kd: float
+    least_position: float  # +inf if no position was commanded
+    most_position: float  # -inf if no position was commanded
+    has_nan: float
+
+
+class ExternalCommand(Sent, Extremes):
+    """The last command of the tick, and the extremes of all of them."""
+
+
+class AxisNumber(Record):
+    axis: float
+
+
+def _settings_of(command: ExternalCommand) -> tuple[float, ...]:
+    return command.position, command.velocity, command.torque, command.mode, command.enabled, command.torque_limit
 
 
 def _larger(first: float, second: float) -> float:
     return second if abs(second) > abs(first) else first
 
 
-def _note_extremes(asked: Struct) -> None:
-    if not math.isfinite(asked.position + asked.velocity + asked.torque + asked.kp + asked.kd):
-        asked.has_nan = 1.0
-    asked.most_velocity = _larger(asked.most_velocity, asked.velocity)
-    asked.most_torque = _larger(asked.most_torque, asked.torque)
-    asked.most_torque_limit = _larger(asked.most_torque_limit, asked.torque_limit if asked.enabled else 0.0)
-    asked.most_kp, asked.most_kd = _larger(asked.most_kp, asked.kp), _larger(asked.most_kd, asked.kd)
-    if asked.mode >= Mode.POSITION and asked.fed_time > 0.0:
-        asked.least_position = min(asked.least_position, asked.position)
-        asked.most_position = max(asked.most_position, asked.position)
+def _update_extremes(command: ExternalCommand) -> None:
+    if not math.isfinite(command.position + command.velocity + command.torque + command.kp + command.kd):
+        command.has_nan = 1.0
+    command.most_velocity = _larger(command.most_velocity, command.velocity)
+    command.most_torque = _larger(command.most_torque, command.torque)
+    command.most_torque_limit = _larger(command.most_torque_limit, command.torque_limit if command.enabled else 0.0)
+    command.most_kp, command.most_kd = _larger(command.most_kp, command.kp), _larger(command.most_kd, command.kd)
+    if command.mode >= Mode.POSITION and command.fed_time > 0.0:
+        command.least_position = min(command.least_position, command.position)
+        command.most_position = max(command.most_position, command.position)
 
 
 @cache
 def frame_by_frame(decoder: Block) -> Block:
-    """A driver's `decode_commands` keeps only the last of a tick's commands, and the drive would get them all."""
+    """Wrap a driver's `decode_commands` so that it gets one frame at a time.
+
+    On its own it keeps only the last command of a tick, but the drive would receive them all.
+    """
     decode, table_count = decoder.function, len(decoder.memories) - 1
 
     @block(
         reads=decoder.reads,
-        writes=[*SENT, *EXTREMES],
         parameters=dict.fromkeys([*decoder.parameters, "axis"]),
         state=decoder.state,
-        memories=[Queue, *[Values] * TABLE_COUNT],
     )
-    def hear_commands(
-        inputs: Struct,
-        asked: Struct,
-        own: Struct,
-        state: Struct,
+    def decode_each_command(
+        inputs: Record,
+        command: ExternalCommand,
+        parameters: AxisNumber,
+        state: Record,
         clock: Clock,
         frames: Queue,
-        first: Struct,
-        second: Struct,
-        third: Struct,
+        first: Values,
+        second: Values,
+        third: Values,
     ) -> None:
-        asked.most_velocity = asked.most_torque = asked.most_torque_limit = asked.has_nan = 0.0
-        asked.most_kp = asked.most_kd = 0.0
-        asked.least_position, asked.most_position = math.inf, -math.inf
-        count, shown, kept = frames.count, frame_at(frames, 0), frame_at(frames, frames.capacity)
-        copy_frame(kept, shown)
+        command.most_velocity = command.most_torque = command.most_torque_limit = command.has_nan = 0.0
+        command.most_kp = command.most_kd = 0.0
+        command.least_position, command.most_position = math.inf, -math.inf
+        count, current, saved = frames.count, frame_at(frames, 0), frame_at(frames, frames.capacity)
+        copy_frame(saved, current)
         for index in range(count):
-            frame = frame_at(frames, index) if index else kept
+            frame = frame_at(frames, index) if index else saved
             if (
                 frame.role == FrameClass.FEEDBACK
                 or frame.role == FrameClass.QUERY
                 or frame.disposition == Disposition.BLOCKED
             ):
                 continue
-            copy_frame(shown, frame)
-            before, fed_time = _settings_of(asked), asked.fed_time
-            frames.count, asked.fed_time = 1, _UNFED
-            shown.role = FrameClass.SETPOINT if shown.role == FrameClass.OTHER else shown.role
-            decode(inputs, asked, own, state, clock, frames, *(first, second, third)[:table_count])
-            is_fed = asked.fed_time != _UNFED
-            asked.fed_time = asked.fed_time if is_fed else fed_time
-            if is_fed or (_settings_of(asked) != before and not math.isnan(sum(before))):
-                frame.axis = int(own.axis)
-            _note_extremes(asked)
-        copy_frame(shown, kept)
+            copy_frame(current, frame)
+            before, fed_time = _settings_of(command), command.fed_time
+            frames.count, command.fed_time = 1, _NOT_FED
+            current.role = FrameClass.SETPOINT if current.role == FrameClass.OTHER else current.role
+            decode(inputs, command, parameters, state, clock, frames, *(first, second, third)[:table_count])
+            is_fed = command.fed_time != _NOT_FED
+            command.fed_time = command.fed_time if is_fed else fed_time
+            if is_fed or (_settings_of(command) != before and not math.isnan(sum(before))):
+                frame.axis = int(parameters.axis)
+            _update_extremes(command)
+        copy_frame(current, saved)
         frames.count = count
 
-    return hear_commands
+    return decode_each_command
 
 
-@block(reads=["open"], memories=[Queue, Queue])
-def keep_until_open(way: Struct, _o: Record, _p: Record, _s: Record, _c: Clock, frames: Queue, kept: Struct) -> None:
-    """The last early frame of each id, for a controller that enables its drive only once."""
-    if not way.open:
+@block
+def buffer_until_open(gate: Gate, _o: Record, _p: Record, _s: Record, _c: Clock, frames: Queue, buffer: Queue) -> None:
+    """Buffer the last frame of each id until the gate opens, for a controller that enables its drive only once."""
+    if not gate.open:
         for index in range(frames.count):
-            frame, count, kept.count = frame_at(frames, index), kept.count, 0
-            for place in range(count):
-                if frame_at(kept, place).id != frame.id or frame_at(kept, place).flags != frame.flags:
-                    push_copy(kept, frame_at(kept, place))
-            if kept.count < _MOST_KEPT:
-                push_copy(kept, frame)
-    elif kept.count:
+            frame, count, buffer.count = frame_at(frames, index), buffer.count, 0
+            for slot in range(count):
+                if frame_at(buffer, slot).id != frame.id or frame_at(buffer, slot).flags != frame.flags:
+                    push_copy(buffer, frame_at(buffer, slot))
+            if buffer.count < _MAX_BUFFERED_FRAMES:
+                push_copy(buffer, frame)
+    elif buffer.count:
         for index in range(frames.count):
-            push_copy(kept, frame_at(frames, index))
+            push_copy(buffer, frame_at(frames, index))
         frames.count = 0
-        for place in range(kept.count):
-            push_copy(frames, frame_at(kept, place))
-        kept.count = 0
+        for slot in range(buffer.count):
+            push_copy(frames, frame_at(buffer, slot))
+        buffer.count = 0
 
 
-@block(reads=["open"], memories=[Queue, Queue])
-def swap_until_open(way: Struct, _o: Record, _p: Record, _s: Record, _c: Clock, one: Struct, other: Struct) -> None:
-    """Of two queues with the same capacity."""
-    if not way.open:
+@block
+def swap_until_open(gate: Gate, _o: Record, _p: Record, _s: Record, _c: Clock, one: Queue, other: Queue) -> None:
+    """Swap the contents of two queues of equal capacity while the gate is closed."""
+    if not gate.open:
         spare = frame_at(one, one.capacity)
         for index in range(max(one.count, other.count)):
             copy_frame(spare, frame_at(one, index))
@@ -136,62 +154,91 @@ def swap_until_open(way: Struct, _o: Record, _p: Record, _s: Record, _c: Clock, 
         one.count, other.count = other.count, one.count
 
 
-@block(parameters=["claims_all"], memories=[Queue, Values])
-def claim_commands(_i: Record, _o: Record, own: Struct, _s: Record, _c: Clock, frames: Queue, owners: Struct) -> None:
-    """Gives commands their axis, and puts them within the reach of faults.
+class ClaimRules(Record):
+    claims_all: float  # 1 if every frame on the link is a command
 
-    `owners` lists ids and their axes by turns, and then has room for those that are yet to be decoded.
+
+@block
+def claim_commands(
+    _i: Record, _o: Record, rules: ClaimRules, _s: Record, _c: Clock, frames: Queue, owners: Values
+) -> None:
+    """Assign commands to their axes and class them as setpoints, so that faults can act on them.
+
+    `owners` holds pairs of a frame id and an axis, followed by free pairs for the ids that are decoded later.
     """
-    listed = values_of(owners)
+    pairs = values_of(owners)
     for index in range(frames.count):
         frame = frame_at(frames, index)
         if frame.role != FrameClass.OTHER:
             continue
-        place = 0
-        while place < owners.count and listed[place + 1] != NOBODY and listed[place] != frame.id:
-            place += 2
-        if place < owners.count and listed[place + 1] == NOBODY:
-            listed[place], listed[place + 1] = frame.id, frame.axis
-        elif place < owners.count and frame.axis == NOBODY:
-            frame.axis = int(listed[place + 1])
-        if own.claims_all or frame.axis != NOBODY or frame.flags & Flag.REMOTE:
+        slot = 0
+        while slot < owners.count and pairs[slot + 1] != NOBODY and pairs[slot] != frame.id:
+            slot += 2
+        if slot < owners.count and pairs[slot + 1] == NOBODY:
+            pairs[slot], pairs[slot + 1] = frame.id, frame.axis
+        elif slot < owners.count and frame.axis == NOBODY:
+            frame.axis = int(pairs[slot + 1])
+        if rules.claims_all or frame.axis != NOBODY or frame.flags & Flag.REMOTE:
             frame.role = FrameClass.SETPOINT
 
 
-@block(memories=[Queue])
-def disown_frames(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, frames: Queue) -> None:
-    """A decoder of feedback may have named the axis of a frame that it then did not understand."""
+@block
+def clear_unclaimed_axes(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, frames: Queue) -> None:
+    """Clear the axis of unclaimed frames. A feedback decoder may have set it on a frame that it could not decode."""
     for index in range(frames.count):
         if frame_at(frames, index).role == FrameClass.OTHER:
             frame_at(frames, index).axis = NOBODY
 
 
-@block(reads=["policy_time"], parameters=["link"], memories=[Queue, RingHeader])
-def log_heard(inputs: Struct, _o: Record, own: Struct, _s: Record, _c: Clock, frames: Queue, log: RingHeader) -> None:
-    """On an observed bus both directions arrive. What is not known to be a command is logged as feedback."""
+class PolicyTime(Record):
+    policy_time: float
+
+
+@block
+def log_observed_frames(
+    inputs: PolicyTime, _o: Record, parameters: LinkNumber, _s: Record, _c: Clock, frames: Queue, log: RingHeader
+) -> None:
+    """Log an observed bus, on which both directions arrive. A frame not known to be a command counts as feedback."""
     for index in range(frames.count):
         address = claim(log)
         if address:
             entry = record_at(address, Frame)
             copy_frame(entry, frame_at(frames, index))
-            entry.link, entry.policy_time_s = int(own.link), inputs.policy_time
+            entry.link, entry.policy_time_s = int(parameters.link), inputs.policy_time
             entry.direction = Direction.COMMAND if entry.role == FrameClass.SETPOINT else Direction.FEEDBACK
             publish(log)
 
 
-@block(
-    reads=[*EXTREMES, "origin", "open"],
-    writes=TRIP,
-    parameters=["axis", "ratio", "velocity", "torque", "position_low", "position_high", "kp", "kd", "guards_limit"],
-)
-def guard_command(asked: Struct, run: Struct, limit: Struct, _s: Record, _c: Clock) -> None:
-    """Another's frame cannot be clamped. So one beyond a limit ends the run, and is never forwarded."""
-    if not asked.open:
+class GuardInputs(Extremes):
+    origin: float
+    open: float
+
+
+class GuardLimits(Record):
+    axis: float
+    ratio: float
+    velocity: float
+    torque: float
+    position_low: float
+    position_high: float
+    kp: float
+    kd: float
+    guards_limit: float  # 1 if a raised torque limit trips the run too
+
+
+@block
+def guard_command(command: GuardInputs, run: RunTrip, limit: GuardLimits, _s: Record, _c: Clock) -> None:
+    """Trip the run on a command beyond a limit. An external frame cannot be clamped, so it is never forwarded."""
+    if not command.open:
         return
-    # Some protocols carry a torque limit in each setpoint. Raising it takes away all that holds the rig's.
-    torque = _larger(asked.most_torque, asked.most_torque_limit if limit.guards_limit else 0.0) * limit.ratio
-    velocity, kp, kd = asked.most_velocity / limit.ratio, asked.most_kp * limit.ratio**2, asked.most_kd * limit.ratio**2
-    if asked.has_nan:
+    # Some protocols carry a torque limit in each setpoint. If that is raised, nothing enforces the rig's limit.
+    torque = _larger(command.most_torque, command.most_torque_limit if limit.guards_limit else 0.0) * limit.ratio
+    velocity, kp, kd = (
+        command.most_velocity / limit.ratio,
+        command.most_kp * limit.ratio**2,
+        command.most_kd * limit.ratio**2,
+    )
+    if command.has_nan:
         raise_trip(run, Trip.NAN_COMMAND, limit.axis, math.nan)
     elif abs(velocity) > LIMIT_ROUNDING * limit.velocity:
         raise_trip(run, Trip.ASKED_VELOCITY, limit.axis, velocity)
@@ -201,8 +248,8 @@ def guard_command(asked: Struct, run: Struct, limit: Struct, _s: Record, _c: Clo
         raise_trip(run, Trip.ASKED_KP, limit.axis, kp)
     elif not 0.0 <= kd <= LIMIT_ROUNDING * limit.kd:
         raise_trip(run, Trip.ASKED_KD, limit.axis, kd)
-    elif asked.least_position <= asked.most_position:
-        for at_drive in (asked.least_position, asked.most_position):
-            position = at_drive / limit.ratio - asked.origin
+    elif command.least_position <= command.most_position:
+        for at_drive in (command.least_position, command.most_position):
+            position = at_drive / limit.ratio - command.origin
             if not limit.position_low <= position <= limit.position_high:
                 raise_trip(run, Trip.ASKED_POSITION, limit.axis, position)

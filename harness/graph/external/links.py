@@ -1,4 +1,4 @@
-"""Wires the links of axes whose controller is outside twinrig.
+"""The wiring of links whose axes an external controller commands.
 
 A gateway has two links, and forwards between them. A served axis is a gateway whose drive is an emulator in the same
 tick, behind a link with no port. An observed axis has one link, and no step that could write to it.
@@ -7,26 +7,29 @@ tick, behind a link with no port. An observed axis has one link, and no step tha
 from collections.abc import Sequence
 
 from twinrig.graph.axis import gearing
+from twinrig.graph.axis.rows import AxisRows, RowGroup
 from twinrig.graph.axis.wiring import BEFORE_STOP, AxisWiring
-from twinrig.graph.emulation.wiring import emulator_row, wire_devices
+from twinrig.graph.emulation.wiring import wire_emulated_drive
 from twinrig.graph.external import blocks, command_decoder
 from twinrig.graph.external.modes import OPEN
 from twinrig.graph.link import wiring
-from twinrig.graph.link.wiring import HostLink
-from twinrig.loop.axis import DRIVE_LIMITS, MOTOR, SENT, SETPOINT, Mode
+from twinrig.graph.link.wiring import POLICY_TIME_WIRING, HostLink
+from twinrig.loop.axis import MOTOR, SETPOINT, Mode
 from twinrig.loop.io import transport
 from twinrig.loop.io.frames import NOBODY, Direction
+from twinrig.loop.jit.structs import names_of
 from twinrig.loop.layout import Phase
 from twinrig.loop.machine import Memory
-from twinrig.loop.program import TRIP_WIRING, Program, prefixed
+from twinrig.loop.program import TRIP_WIRING, Program
 from twinrig.models.policies.external import External
 from twinrig.schema.rig import Rig
 
 _IDS_TO_LEARN = 64
+_GATE = {"open": OPEN}
 
 
 class ExternalLink:
-    """The link to some drives. Each role adds its own steps where the tick asks for them."""
+    """A link to externally commanded drives. Each role is a subclass that fills in these points of the tick."""
 
     def __init__(
         self, program: Program, rig: Rig, external: External | None, drives: HostLink, axes: Sequence[AxisWiring]
@@ -34,43 +37,46 @@ class ExternalLink:
         self._program, self._rig, self._external, self.drives, self.axes = program, rig, external, drives, axes
         program.default(OPEN, 0.0)
 
-    def play_drives(self) -> None:
-        """First in the tick, on the commands of the tick before."""
+    def emulate_drives(self) -> None:
+        """Run any emulated drives. This comes first in the tick, and uses the previous tick's commands."""
 
-    def tell_truth(self, axis: AxisWiring) -> None:
-        """Overrules what was decoded of its feedback."""
+    def override_feedback(self, axis: AxisWiring) -> None:
+        """Overwrite the axis's decoded feedback, if there is a better source."""
 
-    def expose_feedback(self, frames: Memory) -> None:
-        self._program.add(f"{self.drives.name}:claim_feedback", blocks.claim_feedback, memories=[frames])
+    def claim_feedback(self, frames: Memory) -> None:
+        self._program.add(self.drives.label("claim_feedback"), blocks.claim_feedback, memories=[frames])
 
-    def hear_commands(self) -> None:
-        """Before the tick's last review, so that a command beyond a limit is cut in the tick that brought it."""
+    def receive_commands(self) -> None:
+        """Receive and decode the controller's frames.
+
+        This comes before the tick's last review, so that a command beyond a limit is cut off in the tick it arrives.
+        """
         raise NotImplementedError
 
     def complete_sent(self, axis: AxisWiring) -> None:
-        """So that the twin has all that it needs."""
-        self._program.signal(f"{axis.name}.sent.mode", "")
-        self._assume(axis, f"{axis.name}.sent.", hears_state=self.drives.is_only_heard)
+        """Fill in the `sent` values that the twin needs and the frames did not carry."""
+        self._program.signal(axis.rows.sent.row("mode"), "")
+        self._assume_settings(axis, axis.rows.sent, uses_drive_state=self.drives.is_only_heard)
 
-    def _hear(self, axis: AxisWiring, frames: Memory) -> None:
-        program, reads, public = self._program, _heard_rows(axis), f"{axis.name}.command."
-        axis.hear(frames, axis.row("heard."))
+    def _decode_commands(self, axis: AxisWiring, frames: Memory) -> None:
+        program, rows, reads = self._program, axis.rows, _command_inputs(axis.rows)
+        axis.decode_external_commands(frames)
         for field, unit in {**SETPOINT, "mode": "", "enabled": "", "age": "s", "count": ""}.items():
-            program.signal(public + field, unit)
-        program.add(axis.row("heard"), gearing.convert_sent, reads, public, {"ratio": self._rig.axes[axis.name].ratio})
-        self._assume(axis, public, hears_state=False)
-        program.add(axis.row("count"), blocks.count_commands, reads, public)
+            program.signal(rows.command.row(field), unit)
+        gear = {"ratio": self._rig.axes[axis.name].ratio}
+        program.add(rows.label("heard"), gearing.convert_sent, reads, rows.command.prefix, gear)
+        self._assume_settings(axis, rows.command, uses_drive_state=False)
+        program.add(rows.label("count"), blocks.count_commands, reads, rows.command.prefix)
 
-    def _assume(self, axis: AxisWiring, prefix: str, *, hears_state: bool) -> None:
+    def _assume_settings(self, axis: AxisWiring, command: RowGroup, *, uses_drive_state: bool) -> None:
         mode = Mode[self._external.mode.upper()] if self._external and self._external.mode else Mode.NONE
-        limits = self._rig.axes[axis.name].limits
+        limits, reads = self._rig.axes[axis.name].limits, {"state": axis.rows.feedback.state}
         assumed = {"torque_limit": limits.torque, "velocity_limit": limits.velocity}
-        assumed |= {"mode": mode, "hears_state": hears_state}
-        writes = prefixed(prefix, ("mode", "enabled", *DRIVE_LIMITS))
-        self._program.add(f"{prefix}:assume", blocks.assume_settings, f"{axis.name}.", writes, assumed)
+        assumed |= {"mode": mode, "hears_state": uses_drive_state}
+        self._program.add(command.label(":assume"), blocks.assume_settings, reads, command.prefix, assumed)
 
-    def _claim(self, frames: Memory) -> None:
-        """An id belongs to an axis if twinrig would use it to drive that axis, or once it has been decoded for it."""
+    def _claim_commands(self, frames: Memory) -> None:
+        """Assign frames to axes. An id belongs to an axis if twinrig would use it, or once it is decoded for it."""
         owners = {
             flow.message.id: axis.number
             for axis in self.axes
@@ -79,29 +85,28 @@ class ExternalLink:
         }
         memories = [frames, self._program.values([*owners.items(), *[(0, NOBODY)] * _IDS_TO_LEARN])]
         rules = {"claims_all": not self.drives.is_only_heard}
-        self._program.add(f"{self.drives.name}:claim_commands", command_decoder.claim_commands, "", "", rules, memories)
+        self._program.add(self.drives.label("claim_commands"), command_decoder.claim_commands, "", "", rules, memories)
 
 
-def _heard_rows(axis: AxisWiring) -> dict[str, str]:
-    return prefixed(axis.row("heard."), (*SENT, *command_decoder.EXTREMES)) | {
-        "origin": axis.row("origin"),
-        "open": OPEN,
-    }
+def _command_inputs(rows: AxisRows) -> dict[str, str]:
+    return rows.external.wiring(names_of(command_decoder.ExternalCommand)) | {"origin": rows.origin} | _GATE
 
 
 class ObservedLink(ExternalLink):
-    def hear_commands(self) -> None:
+    """A bus that twinrig only listens to."""
+
+    def receive_commands(self) -> None:
         program, drives = self._program, self.drives
-        program.add(f"{drives.name}:disown", command_decoder.disown_frames, memories=[drives.arrived])
+        program.add(drives.label("disown"), command_decoder.clear_unclaimed_axes, memories=[drives.arrived])
         for axis in self.axes:
-            self._hear(axis, drives.arrived)
-        self._claim(drives.arrived)
-        reads, logged = {"policy_time": "policy.time"}, [drives.arrived, program.frame_log]
-        program.add(f"{drives.name}:log_heard", command_decoder.log_heard, reads, "", {"link": drives.number}, logged)
+            self._decode_commands(axis, drives.arrived)
+        self._claim_commands(drives.arrived)
+        log, memories = command_decoder.log_observed_frames, [drives.arrived, program.frame_log]
+        program.add(drives.label("log_heard"), log, POLICY_TIME_WIRING, "", {"link": drives.number}, memories)
 
 
 class ForwardedLink(ExternalLink):
-    """One with a second link, which faces the controller."""
+    """A link to drives, paired with a second link to the controller."""
 
     def __init__(
         self,
@@ -110,98 +115,101 @@ class ForwardedLink(ExternalLink):
         external: External | None,
         drives: HostLink,
         axes: Sequence[AxisWiring],
-        number: int,
+        controller_link_number: int,
     ) -> None:
-        """`number` is that of the second link."""
         super().__init__(program, rig, external, drives, axes)
         first = rig.axes[axes[0].name]
-        self.facing = wiring.make_facing_link(program, rig, str(first.controller_link), number)
+        self.controller = wiring.make_controller_link(program, rig, str(first.controller_link), controller_link_number)
+        assert self.controller.port
+        self._port, self._framing = self.controller.port, wiring.controller_framing(rig, self.controller)
         self._is_on_can = rig.links[str(first.link)].carries == "can"
 
-    def pass_feedback(self, shown: Memory) -> None:
-        """What the faults have left of it."""
-        program, facing, leaving = self._program, self.facing, self.facing.port_and(self.facing.leaving)
-        program.add(f"{facing.name}:clear", transport.clear_queues, memories=[facing.leaving, facing.leaving])
-        self._forward("out", shown, facing.leaving, Phase.STOPPED)
-        wiring.wire_outbox(program, facing, facing.leaving)
-        program.add(f"{facing.name}:transmit", wiring.facing_end(self._rig, facing).transmit, memories=leaving)
-        program.add(f"{facing.name}:excuse", blocks.excuse_absence, memories=leaving[:1])
-        wiring.wire_log(program, facing, facing.leaving, Direction.FEEDBACK)
+    def forward_feedback(self, frames: Memory) -> None:
+        """Send the controller the feedback that has passed the faults."""
+        program, link = self._program, self.controller
+        program.add(link.label("clear"), transport.clear_queues, memories=[link.leaving, link.leaving])
+        self._forward("out", frames, link.leaving, Phase.STOPPED)
+        wiring.wire_outbox(program, link, link.leaving)
+        program.add(link.label("transmit"), self._framing.transmit, memories=[self._port, link.leaving])
+        program.add(link.label("excuse"), blocks.ignore_unsent_outside_run, memories=[self._port])
+        wiring.wire_log(program, link, link.leaving, Direction.FEEDBACK)
 
-    def hear_commands(self) -> None:
-        program, facing = self._program, self.facing
+    def receive_commands(self) -> None:
+        program, link = self._program, self.controller
         self._receive()
-        # Until the controller's frames count, twinrig's own are heard instead: they are what the drive has had.
-        pair = [facing.arrived, program.queue(facing.capacity)]
-        program.add(f"{facing.name}:own", transport.copy_frames, memories=[self.drives.leaving, pair[1]])
-        program.add(f"{facing.name}:swap", command_decoder.swap_until_open, {"open": OPEN}, memories=pair)
+        # Until the controller's frames take effect, twinrig's own are decoded instead: the drive has received those.
+        pair = [link.arrived, program.queue(link.capacity)]
+        program.add(link.label("own"), transport.copy_frames, memories=[self.drives.leaving, pair[1]])
+        program.add(link.label("swap"), command_decoder.swap_until_open, _GATE, memories=pair)
         for axis in self.axes:
-            self._hear(axis, facing.arrived)
-        program.add(f"{facing.name}:swap_back", command_decoder.swap_until_open, {"open": OPEN}, memories=pair)
-        self._claim(facing.arrived)
-        wiring.wire_log(program, facing, facing.arrived, Direction.COMMAND)
+            self._decode_commands(axis, link.arrived)
+        program.add(link.label("swap_back"), command_decoder.swap_until_open, _GATE, memories=pair)
+        self._claim_commands(link.arrived)
+        wiring.wire_log(program, link, link.arrived, Direction.COMMAND)
 
-    def pass_commands(self) -> None:
-        self._forward("in", self.facing.arrived, self.drives.fresh, Phase.RUNNING)
+    def forward_commands(self) -> None:
+        self._forward("in", self.controller.arrived, self.drives.fresh, Phase.RUNNING)
 
-    def give_way(self, axis: AxisWiring) -> None:
-        """On a serial line the answers to a gateway's own polls would be taken for the controller's."""
-        reads = {"open": OPEN, "count": f"{axis.name}.command.count"}
-        self._program.add(axis.row("give_way"), blocks.give_way, reads, axis.row(""), {"feeds": self._is_on_can})
+    def suppress_own_frames(self, axis: AxisWiring) -> None:
+        rows, reads = axis.rows, _GATE | {"count": axis.rows.command.count}
+        # No keep-alives on a serial line, where the controller would take the replies for its own.
+        rules = {"feeds": self._is_on_can}
+        self._program.add(rows.label("give_way"), blocks.suppress_own_frames, reads, {"activity": rows.activity}, rules)
 
     def _receive(self) -> None:
-        facing, receive = self.facing, wiring.facing_end(self._rig, self.facing).receive
-        self._program.add(f"{facing.name}:receive", receive, memories=facing.port_and(facing.arrived))
-        if self._rig.links[facing.name].channel:  # a port that twinrig made only waits for its user
-            wiring.wire_watch(self._program, facing)
+        link = self.controller
+        self._program.add(link.label("receive"), self._framing.receive, memories=[self._port, link.arrived])
+        if self._rig.links[link.name].channel:  # a port that twinrig created is not lost while nothing has it open
+            wiring.wire_port_monitor(self._program, link)
 
-    def _forward(self, way: str, source: Memory, target: Memory, last_phase: Phase) -> None:
-        label = f"{self.drives.name}:forward_{way}"
-        # All that is on a serial line is for its drive. A bus has others on it.
-        is_addressed = way == "in" and not self._is_on_can
-        writes = {"time": self.axes[0].row("addressed_time") if is_addressed else f"{label}.time"}
-        rules = {"last_phase": last_phase}
-        self._program.add(label, blocks.forward_frames, {"open": OPEN}, writes, rules, [source, target])
+    def _forward(self, direction: str, source: Memory, target: Memory, last_phase: Phase) -> None:
+        label = self.drives.label(f"forward_{direction}")
+        # Every frame on a serial line is for its one drive. A bus has other nodes too.
+        is_addressed = direction == "in" and not self._is_on_can
+        writes = {"time": self.axes[0].rows.addressed_time if is_addressed else f"{label}.time"}
+        self._program.add(label, blocks.forward_frames, _GATE, writes, {"last_phase": last_phase}, [source, target])
 
 
 class GatewayLink(ForwardedLink):
+    """Real or separately emulated drives, which the gateway's filter and the rig's limits protect."""
+
     def _receive(self) -> None:
         super()._receive()
         for axis in self.axes:
-            axis.screen(self.facing.arrived, OPEN)
+            axis.filter_hazards(self.controller.arrived)
 
-    def _hear(self, axis: AxisWiring, frames: Memory) -> None:
-        super()._hear(axis, frames)
-        keys, reads = self._rig.axes[axis.name], _heard_rows(axis)
-        bounds = {"axis": axis.number, "ratio": keys.ratio, "velocity": keys.limits.velocity}
-        bounds |= {"torque": keys.limits.torque, **keys.gain_limits}
-        bounds["guards_limit"] = "raised_limit" not in keys.gateway_allows
-        bounds["position_low"], bounds["position_high"] = keys.limits.position
-        self._program.add(
-            axis.row("guard"), command_decoder.guard_command, reads, TRIP_WIRING, bounds, phases=BEFORE_STOP
-        )
+    def _decode_commands(self, axis: AxisWiring, frames: Memory) -> None:
+        super()._decode_commands(axis, frames)
+        config, reads, label = self._rig.axes[axis.name], _command_inputs(axis.rows), axis.rows.label("guard")
+        bounds = {"axis": axis.number, "ratio": config.ratio, "velocity": config.limits.velocity}
+        bounds |= {"torque": config.limits.torque, **config.gain_limits}
+        bounds["guards_limit"] = "raised_limit" not in config.gateway_allows
+        bounds["position_low"], bounds["position_high"] = config.limits.position
+        self._program.add(label, command_decoder.guard_command, reads, TRIP_WIRING, bounds, phases=BEFORE_STOP)
 
 
 class ServedLink(ForwardedLink):
-    def play_drives(self) -> None:
+    """Drives that are emulated in this tick."""
+
+    def emulate_drives(self) -> None:
         program, rig, drives = self._program, self._rig, self.drives
-        program.add(f"{drives.name}:clear", transport.clear_queues, memories=[drives.arrived, drives.arrived])
+        program.add(drives.label("clear"), transport.clear_queues, memories=[drives.arrived, drives.arrived])
         for name in (axis.name for axis in self.axes):
             load = self._external.load.get(name) if self._external else None
-            wire_devices(program, rig, name, drives.leaving, drives.arrived, load and program.default(load, 0.0))
+            wire_emulated_drive(program, rig, name, drives.leaving, drives.arrived, load and program.default(load, 0.0))
 
-    def tell_truth(self, axis: AxisWiring) -> None:
-        own, raw = emulator_row(axis.name, ""), axis.row("drive.")
-        reads = prefixed(f"{own}motor.", MOTOR) | {"injected_fault": f"{own}injected_fault"}
-        reads["bus_voltage"] = f"{own}supply.voltage"
+    def override_feedback(self, axis: AxisWiring) -> None:
+        rows, emulator = axis.rows, axis.rows.emulator
+        reads = emulator.motor.wiring(MOTOR)
+        reads |= {"injected_fault": emulator.injected_fault, "bus_voltage": emulator.bus_voltage}
         for field in ("origin", "enabled", "watchdog_trips"):
-            reads[field] = self._program.default(f"{own}firmware.{field}", 0.0)
-        self._program.add(axis.row("truth"), blocks.tell_truth, reads, raw, {"ratio": self._rig.axes[axis.name].ratio})
+            reads[field] = self._program.default(emulator.firmware.row(field), 0.0)
+        gear = {"ratio": self._rig.axes[axis.name].ratio}
+        self._program.add(rows.label("truth"), blocks.read_served_model, reads, rows.drive.prefix, gear)
 
     def _receive(self) -> None:
         super()._receive()
-        if self._is_on_can:  # only here, since a real drive must get no old frame
-            kept = [self.facing.arrived, self._program.queue(self.facing.capacity)]
-            self._program.add(
-                f"{self.facing.name}:keep", command_decoder.keep_until_open, {"open": OPEN}, memories=kept
-            )
+        if self._is_on_can:  # a gateway does not buffer, since a real drive must never get an old frame
+            link = self.controller
+            queues = [link.arrived, self._program.queue(link.capacity)]
+            self._program.add(link.label("keep"), command_decoder.buffer_until_open, _GATE, memories=queues)

@@ -1,1 +1,1 @@
-"""Faults in the graph."""
+"""The wiring of faults, and the windows in which they act."""

@@ -1,42 +1,72 @@
-"""Wires the faults that act inside an emulated drive.
-
-Faults that hold a knob of an emulated drive for as long as their window is open.
-"""
+"""Faults that override a value inside an emulated drive while their window is open."""
 
 import math
 from collections.abc import Sequence
 
-from twinrig.graph.emulation.wiring import emulator_row
-from twinrig.graph.faults.wiring import PlacedFault, fault_row
+from twinrig.graph.axis.rows import AxisRows
+from twinrig.graph.faults.wiring import FaultRows, PlacedFault
 from twinrig.loop.axis import State
 from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import ERROR_OVERRIDE, OverrideFault
-
-_AGES = {"position": "age", "velocity": "age"}
+from twinrig.sdk.fault import ERROR_OVERRIDE, OverrideFault, Window
 
 
-@block(reads=["active"], writes=["knob"], parameters=["rest"], state=["was_active"])
-def release_knob(window: Struct, drive: Struct, own: Struct, state: Struct, _c: Clock) -> None:
-    """Once, so that a test may turn the same knob. It comes before any fault's hold, so that windows may overlap."""
+class Override(Record):
+    value: float
+
+
+class RestValue(Record):
+    rest: float
+
+
+class PreviousWindow(Record):
+    was_active: float
+
+
+@block
+def release_override(window: Window, drive: Override, parameters: RestValue, state: PreviousWindow, _c: Clock) -> None:
+    """Reset the override once, when the window closes, so that a test can set the same override afterwards."""
     if state.was_active and not window.active:
-        drive.knob = own.rest
+        drive.value = parameters.rest
     state.was_active = window.active
 
 
-@block(reads=["active"], writes=["knob"], parameters=["setting"])
-def hold_knob(window: Struct, drive: Struct, own: Struct, _s: Record, _c: Clock) -> None:
+class Setting(Record):
+    setting: float
+
+
+@block
+def hold_override(window: Window, drive: Override, parameters: Setting, _s: Record, _c: Clock) -> None:
     if window.active:
-        drive.knob = own.setting
+        drive.value = parameters.setting
 
 
-@block(reads=["active", "events", "state"], writes=["count", "after"], state={"events": math.nan, "has_raised": 0.0})
-def excuse_drive_fault(drive: Struct, expected: Struct, _p: Record, state: Struct, clock: Clock) -> None:
-    """Until it has been reported, which may be after the window has closed, and the drive is running again."""
+class DriveFaults(Window):
+    events: float  # the drive faults counted so far
+    state: float
+
+
+class ExpectedFaults(Record):
+    count: float
+    after: float
+
+
+class ExpectationState(Record):
+    events: float = math.nan  # the count when the window opened
+    has_raised: float  # 1 once the expected count has been raised
+
+
+@block
+def expect_drive_fault(
+    drive: DriveFaults, expected: ExpectedFaults, _p: Record, state: ExpectationState, clock: Clock
+) -> None:
+    """Make the event monitor expect the injected drive fault.
+
+    That lasts until the fault has been reported, which may be after the window closes, and the drive is enabled again.
+    """
     if drive.active and math.isnan(state.events):
         state.events, expected.after = drive.events, min(expected.after, clock.time_s)
     if not drive.active and drive.events > state.events and drive.state == State.ENABLED:
@@ -46,20 +76,41 @@ def excuse_drive_fault(drive: Struct, expected: Struct, _p: Record, state: Struc
         expected.count, state.has_raised = drive.events + 1.0, 1.0
 
 
-@block(reads=["active", "age"], writes=["eligible", "applied"], state={"opened_s": math.nan})
-def tally_knob(window: Struct, tally: Struct, _p: Record, state: Struct, clock: Clock) -> None:
-    """`age` is that of the last news which the knob would have changed. A lie that nobody was told does not count."""
+class ReportAge(Window):
+    age: float  # of the last report that the override would change
+
+
+class OverrideCounters(Record):
+    eligible: float
+    applied: float
+
+
+class WindowStart(Record):
+    opened_s: float = math.nan
+
+
+@block
+def count_override(window: ReportAge, counters: OverrideCounters, _p: Record, state: WindowStart, clock: Clock) -> None:
+    """Count the ticks of the window. The override counts as applied only once a report has carried it."""
     if not window.active:
         state.opened_s = math.nan
         return
     state.opened_s = clock.now_s if math.isnan(state.opened_s) else state.opened_s
-    tally.eligible += 1
-    tally.applied += window.age <= clock.now_s - state.opened_s
+    counters.eligible += 1
+    counters.applied += window.age <= clock.now_s - state.opened_s
 
 
-@block(reads=["active", "age"], writes=["current"], state={"lied_s": -math.inf})
-def forget_current(window: Struct, axis: Struct, _p: Record, state: Struct, clock: Clock) -> None:
-    """It is known only from the drive's frames, which a false torque makes false until the next true one."""
+class Current(Record):
+    current: float
+
+
+class LastOverride(Record):
+    lied_s: float = -math.inf  # when the torque was last overridden
+
+
+@block
+def invalidate_current(window: ReportAge, axis: Current, _p: Record, state: LastOverride, clock: Clock) -> None:
+    """Set the current to NaN while its last report is affected by a torque override, since it has no other source."""
     if window.active:
         state.lied_s = clock.now_s
     if window.age >= clock.now_s - state.lied_s:
@@ -67,40 +118,47 @@ def forget_current(window: Struct, axis: Struct, _p: Record, state: Struct, cloc
 
 
 class OverrideWiring:
-    def __init__(self, program: Program, rig: Rig, placed: Sequence[PlacedFault]) -> None:
+    """A builder of the steps of a scenario's `OverrideFault`s."""
+
+    def __init__(self, program: Program, rig: Rig, faults: Sequence[PlacedFault]) -> None:
         self._program, self._rig = program, rig
-        self._faults = [(one.fault, one.axes[0]) for one in placed if isinstance(one.fault, OverrideFault)]
+        self._faults = [(placed.fault, placed.axes[0]) for placed in faults if isinstance(placed.fault, OverrideFault)]
 
     @property
-    def relayed(self) -> list[str]:
-        """The axes whose drive error must be carried to an emulator in another process."""
+    def relayed_axes(self) -> list[str]:
+        """The axes whose injected drive error must be relayed to an emulator in another process."""
         axes = [(axis, self._rig.axes[axis]) for _, axis in self._faults if self._rig.realtime]
         return list(dict.fromkeys(name for name, axis in axes if axis.link and axis.role != "served"))
 
-    def turn(self) -> None:
-        """After the windows, and before the drives."""
-        for step, writer in (("release", release_knob), ("hold", hold_knob)):
+    def apply(self) -> None:
+        """Set the overrides. This comes after the windows and before the drives."""
+        program = self._program
+        # All releases come first, so that windows on the same override can overlap.
+        for step, writer in (("release", release_override), ("hold", hold_override)):
             for fault, axis in self._faults:
+                rows = FaultRows(fault)
                 values = {"setting": fault.setting, "rest": 0.0 if fault.knob == ERROR_OVERRIDE else math.nan}
-                knob = {"knob": self._program.set(emulator_row(axis, fault.knob), values["rest"])}
-                self._program.add(
-                    fault_row(fault, step), writer, fault_row(fault, ""), knob, values, phases=Phase.RUNNING
-                )
-        for fault, axis in (pair for pair in self._faults if pair[0].knob == ERROR_OVERRIDE):
-            reads = {"active": fault_row(fault, "active"), "events": f"{axis}.events.drive_fault"}
-            reads["state"] = f"{axis}.state"
-            label, expected = fault_row(fault, "excuse"), f"{axis}:events:drive_fault_"
-            self._program.add(label, excuse_drive_fault, reads, expected, phases=Phase.RUNNING)
+                override = {"value": program.set(AxisRows(axis).emulator.row(fault.knob), values["rest"])}
+                program.add(rows.label(step), writer, rows.prefix, override, values, phases=Phase.RUNNING)
+        for fault, axis in self._faults:
+            if fault.knob == ERROR_OVERRIDE:
+                rows, axis_rows = FaultRows(fault), AxisRows(axis)
+                reads = {"active": rows.active, "events": axis_rows.events.row("drive_fault")}
+                reads["state"] = axis_rows.feedback.state
+                expected = axis_rows.expected_drive_faults.prefix
+                program.add(rows.label("excuse"), expect_drive_fault, reads, expected, phases=Phase.RUNNING)
 
-    def tally(self) -> None:
-        """Once the tick's feedback has been decoded."""
+    def count(self) -> None:
+        """Update the faults' counters. This comes after the tick's feedback has been decoded."""
         program = self._program
         for fault, axis in self._faults:
-            own, reported = fault_row(fault, ""), fault.knob.removeprefix("reported_")
-            age = f"{axis}.seen.{_AGES.get(reported, f'{reported}_age')}"
+            rows, axis_rows, field = FaultRows(fault), AxisRows(axis), fault.knob.removeprefix("reported_")
             if fault.knob == ERROR_OVERRIDE:
-                age = program.set(emulator_row(axis, "error_age"), math.inf if axis in self.relayed else 0.0)
-            reads = {"active": f"{own}active", "age": age}
-            program.add(f"{own}tally", tally_knob, reads, own, phases=Phase.RUNNING)
-            if reported == "torque":
-                program.add(f"{own}current", forget_current, reads, f"{axis}.", phases=Phase.RUNNING)
+                age = program.set(axis_rows.emulator.error_age, math.inf if axis in self.relayed_axes else 0.0)
+            else:
+                age = axis_rows.seen.age if field in ("position", "velocity") else axis_rows.seen.row(f"{field}_age")
+            reads = {"active": rows.active, "age": age}
+            program.add(rows.label("tally"), count_override, reads, rows.prefix, phases=Phase.RUNNING)
+            if field == "torque":
+                feedback = axis_rows.feedback.prefix
+                program.add(rows.label("current"), invalidate_current, reads, feedback, phases=Phase.RUNNING)

@@ -1,38 +1,61 @@
-"""When a fault acts: by time, by a condition on signals, on a test's demand, or as it did in a recording."""
+"""The window in which a fault acts: set by time, by a condition on signals, by a test, or by a recording."""
 
 import math
 
 from twinrig.loop.block import block, values_of
 from twinrig.loop.evaluator import STACK, evaluate
-from twinrig.loop.jit.primitives import Struct, address_of, floats_at, stack_record
+from twinrig.loop.jit.primitives import address_of, floats_at, stack_record
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Values
+from twinrig.sdk.fault import Window
 
 MAX_SIGNALS = 16
 OPERANDS = tuple(f"signal_{index}" for index in range(MAX_SIGNALS))
+TIME = "time"  # the row of the run's time, which conditions can read
 _EPSILON_S = 1e-10  # times in files are decimal, and ticks are whole nanoseconds
 
 
-@block(writes=["time"])
-def tell_time(_i: Record, outputs: Struct, _p: Record, _s: Record, clock: Clock) -> None:
+class Time(Record):
+    time: float
+
+
+@block
+def publish_time(_i: Record, outputs: Time, _p: Record, _s: Record, clock: Clock) -> None:
     outputs.time = clock.time_s
 
 
-@block(reads=OPERANDS, writes=["holds"], memories=[Values])
-def evaluate_condition(signals: Struct, outputs: Struct, _p: Record, _s: Record, _c: Clock, code: Struct) -> None:
+class Condition(Record):
+    holds: float
+
+
+@block(reads=OPERANDS)
+def evaluate_condition(signals: Record, outputs: Condition, _p: Record, _s: Record, _c: Clock, code: Values) -> None:
     stack = stack_record(STACK)
     evaluate(values_of(code), code.count // 2, floats_at(address_of(signals)), 1, 0, stack)
     outputs.holds = stack.holds[0]
 
 
-@block(
-    reads=["holds"],
-    writes=["active", "demanded_s"],
-    parameters=["start", "duration", "every", "is_triggered", "repeat"],
-    state={"opened_s": math.nan, "held": 0.0, "until_s": -math.inf},
-)
-def open_window(condition: Struct, window: Struct, fault: Struct, state: Struct, clock: Clock) -> None:
-    """A test opens it by ordering `demanded_s`, and closes it by ordering a negative one."""
+class WindowOutputs(Window):
+    demanded_s: float  # a test writes a duration here to open the window, or a negative one to close it
+
+
+class Schedule(Record):
+    start: float
+    duration: float
+    every: float
+    is_triggered: float  # 1 if the fault has a `when`
+    repeat: float
+
+
+class WindowState(Record):
+    opened_s: float = math.nan
+    held: float  # whether the condition was true in the previous tick
+    until_s: float = -math.inf  # the end of the window that a test opened
+
+
+@block
+def open_window(condition: Condition, window: WindowOutputs, fault: Schedule, state: WindowState, clock: Clock) -> None:
+    """Decide whether the fault is active in this tick."""
     if window.demanded_s:
         state.until_s, window.demanded_s = clock.time_s + window.demanded_s, 0.0
     elapsed_s = clock.time_s - fault.start + _EPSILON_S
@@ -50,15 +73,20 @@ def open_window(condition: Struct, window: Struct, fault: Struct, state: Struct,
     window.active = is_open or clock.time_s + _EPSILON_S < state.until_s
 
 
-@block(writes=["active"], state=["passed"], memories=[Values])
-def replay_window(_i: Record, window: Struct, _p: Record, state: Struct, clock: Clock, edges: Struct) -> None:
-    """The edges are the times at which it opened and closed, by turns."""
+class ReplayState(Record):
+    passed: float  # the number of edges so far
+
+
+@block
+def replay_window(_i: Record, window: Window, _p: Record, state: ReplayState, clock: Clock, edges: Values) -> None:
+    """Open and close the window as in a recording. `edges` alternates between opening and closing times."""
     while state.passed < edges.count and values_of(edges)[int(state.passed)] <= clock.time_s + _EPSILON_S:
         state.passed += 1
     window.active = int(state.passed) % 2
 
 
-@block(reads=["active"], writes=["time"])
-def note_command_fault(window: Struct, axis: Struct, _p: Record, _s: Record, clock: Clock) -> None:
+@block
+def stamp_command_fault(window: Window, axis: Time, _p: Record, _s: Record, clock: Clock) -> None:
+    """Record when a fault on the axis's command frames was last active."""
     if window.active:
         axis.time = clock.now_s

@@ -1,4 +1,4 @@
-"""Wires a scenario's faults into their stages of the tick."""
+"""The wiring of a scenario's faults, each at its injection point in the tick."""
 
 import itertools
 import math
@@ -7,31 +7,41 @@ from dataclasses import dataclass
 
 from twinrig.config.document import suggest
 from twinrig.config.expressions import Expression, parse_condition
-from twinrig.graph.axis.gearing import READBACK
+from twinrig.graph.axis.gearing import FEEDBACK_UNITS
+from twinrig.graph.axis.rows import RowGroup
 from twinrig.graph.axis.wiring import AxisWiring
 from twinrig.graph.control import policy_clock
+from twinrig.graph.control.policy_clock import POLICY_CLOCK
 from twinrig.graph.faults import windows
 from twinrig.graph.link.wiring import HostLink, link_name_of
 from twinrig.loop.axis import SENT
 from twinrig.loop.io import transport
 from twinrig.loop.layout import Phase
 from twinrig.loop.machine import Memory
-from twinrig.loop.program import Program, prefixed
+from twinrig.loop.program import Program
 from twinrig.loop.random import stream_of
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
 from twinrig.sdk.fault import CLOCK_EFFECTS, FAULT_COUNTERS, AxisFault, Fault, FaultContext, InjectionPoint, LinkFault
 from twinrig.util.errors import ConfigError
 
-POLICY_CLOCK = "policy:clock."
+
+class FaultRows(RowGroup):
+    """Handles of one fault's rows: its window, its counters and its block's other outputs."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(f"fault.{fault.label}.")
+        self.active = self.row("active")
+        self.applied = self.row("applied")
+        self.condition = self.row("holds")
 
 
 def fault_row(fault: Fault, name: str) -> str:
-    return f"fault.{fault.label}.{name}"
+    return FaultRows(fault).row(name)
 
 
 def choose_axis(given: str | None, candidates: Collection[str]) -> str:
-    """The axis that a key names, or the only one that it could mean."""
+    """Return the axis that an `axis` key names, or the only candidate if the key is left out."""
     if given is None and len(candidates) == 1:
         return next(iter(candidates))
     if given is None:
@@ -44,20 +54,22 @@ def choose_axis(given: str | None, candidates: Collection[str]) -> str:
 
 @dataclass(frozen=True)
 class PlacedFault:
+    """A fault with its index in the scenario, its axes and its parsed `when`."""
+
     fault: Fault
     number: int
-    axes: list[str]  # those that it acts on
+    axes: list[str]  # the axes that it acts on
     condition: Expression | None
 
 
 def place_faults(
-    scenario: Scenario, around: FaultContext, driven: Collection[str], signals: Mapping[str, str] | None
+    scenario: Scenario, context: FaultContext, driven: Collection[str], signals: Mapping[str, str] | None
 ) -> list[PlacedFault]:
-    """Conditions are left out until the signals are known."""
-    placed, rig, used = [], around.rig, around.axes
-    for number, listed in enumerate(scenario.faults):
+    """Resolve and check each fault. Conditions are left out while `signals` is None."""
+    placed, rig, used = [], context.rig, context.axes
+    for number, written in enumerate(scenario.faults):
         with scenario.document.locating("faults", number):
-            fault, axes = listed.resolved(around), []
+            fault, axes = written.resolved(context), []
             if isinstance(fault, AxisFault):
                 axes = [choose_axis(fault.axis, driven)]
             elif isinstance(fault, LinkFault):
@@ -74,44 +86,48 @@ def place_faults(
 
 
 class FaultWiring:
+    """A builder of the steps of a scenario's faults, with one method for each injection point."""
+
     def __init__(self, program: Program, rig: Rig, placed: Sequence[PlacedFault], seed: int) -> None:
         self._program, self._rig, self._placed, self._seed = program, rig, placed, seed
 
-    def windows(self, axes: Mapping[str, AxisWiring], recorded: Mapping[str, Sequence[float]]) -> None:
-        """They come first in the tick, so a condition sees the signals of the tick before."""
+    def open_windows(self, axes: Mapping[str, AxisWiring], recorded: Mapping[str, Sequence[float]]) -> None:
+        """Decide which faults are active. This comes first in the tick, so conditions see the previous tick."""
         program = self._program
         if any(placed.condition for placed in self._placed):
-            program.add("time", windows.tell_time, "", {"time": "time"}, phases=Phase.RUNNING)
+            program.add("time", windows.publish_time, "", {"time": windows.TIME}, phases=Phase.RUNNING)
         for placed in self._placed:
-            fault, label = placed.fault, fault_row(placed.fault, "window")
-            for total in FAULT_COUNTERS:
-                program.set(fault_row(fault, total), 0.0)
-            for signal in ("active", "applied"):
-                program.signal(fault_row(fault, signal), "")
-            own = fault_row(fault, "")
+            fault, rows = placed.fault, FaultRows(placed.fault)
+            label = rows.label("window")
+            for counter in FAULT_COUNTERS:
+                program.set(rows.row(counter), 0.0)
+            for signal in (rows.active, rows.applied):
+                program.signal(signal, "")
             if fault.label in recorded:
                 edges = [program.values(recorded[fault.label])]
-                program.add(label, windows.replay_window, "", own, memories=edges, phases=Phase.RUNNING)
+                program.add(label, windows.replay_window, "", rows.prefix, memories=edges, phases=Phase.RUNNING)
             else:
-                self._condition(placed)
-                span = {"start": math.inf if fault.on_demand else fault.start, "is_triggered": fault.when is not None}
-                span |= {"duration": fault.duration, "every": fault.every, "repeat": fault.repeat}
-                program.add(label, windows.open_window, own, own, span, phases=Phase.RUNNING)
-            for axis in placed.axes if isinstance(fault, LinkFault) and fault.direction == "command" else ():
-                noted = {"time": axes[axis].row("command_fault_time")}
-                program.add(f"{label}.{axis}", windows.note_command_fault, own, noted, phases=Phase.RUNNING)
+                self._evaluate_condition(placed.condition, rows)
+                schedule = {"start": math.inf if fault.on_demand else fault.start, "duration": fault.duration}
+                schedule |= {"every": fault.every, "is_triggered": fault.when is not None, "repeat": fault.repeat}
+                program.add(label, windows.open_window, rows.prefix, rows.prefix, schedule, phases=Phase.RUNNING)
+            if isinstance(fault, LinkFault) and fault.direction == "command":
+                for axis in placed.axes:
+                    stamp = {"time": axes[axis].rows.command_fault_time}
+                    program.add(
+                        f"{label}.{axis}", windows.stamp_command_fault, rows.prefix, stamp, phases=Phase.RUNNING
+                    )
             if fault.stage is InjectionPoint.RIG:
                 self._add(placed, "rig", {}, {})
 
-    def _condition(self, placed: PlacedFault) -> None:
-        program, holds = self._program, self._program.set(fault_row(placed.fault, "holds"), 0.0)
-        if placed.condition:
-            reads = dict(itertools.zip_longest(windows.OPERANDS, placed.condition.signals, fillvalue="time"))
-            code = [program.values(placed.condition.code)]
-            label = fault_row(placed.fault, "when")
-            program.add(label, windows.evaluate_condition, reads, {"holds": holds}, memories=code, phases=Phase.RUNNING)
+    def _evaluate_condition(self, condition: Expression | None, rows: FaultRows) -> None:
+        program, writes = self._program, {"holds": self._program.set(rows.condition, 0.0)}
+        if condition:
+            reads = dict(itertools.zip_longest(windows.OPERANDS, condition.signals, fillvalue=windows.TIME))
+            label, code = rows.label("when"), [program.values(condition.code)]
+            program.add(label, windows.evaluate_condition, reads, writes, memories=code, phases=Phase.RUNNING)
 
-    def on_link(self, link: HostLink, direction: str) -> list[tuple[PlacedFault, LinkFault]]:
+    def faults_on(self, link: HostLink, direction: str) -> list[tuple[PlacedFault, LinkFault]]:
         return [
             (placed, placed.fault)
             for placed in self._placed
@@ -120,40 +136,41 @@ class FaultWiring:
             and any(link_name_of(self._rig, axis) == link.name for axis in placed.axes)
         ]
 
-    def held_s(self, link: HostLink, direction: str) -> float:
-        return sum(fault.holds_back_s() for _, fault in self.on_link(link, direction))
+    def max_delay_s(self, link: HostLink, direction: str) -> float:
+        return sum(fault.holds_back_s() for _, fault in self.faults_on(link, direction))
 
-    def link(self, link: HostLink, direction: str, frames: Memory) -> None:
-        program, faults = self._program, self.on_link(link, direction)
+    def inject_on_link(self, link: HostLink, direction: str, frames: Memory) -> None:
+        program, faults = self._program, self.faults_on(link, direction)
         if faults:
-            program.add(
-                f"{link.name}:number_{direction}", transport.number_frames, memories=[frames], phases=Phase.RUNNING
-            )
+            label = link.label(f"number_{direction}")
+            program.add(label, transport.number_frames, memories=[frames], phases=Phase.RUNNING)
         for placed, fault in faults:
-            remembers_s = fault.remembers_s()
-            own = [] if remembers_s is None else [program.queue(link.room_for(remembers_s))]
-            self._add(placed, link.name, {}, {}, [frames, *own, *map(program.values, fault.tables())])
+            history_s = fault.remembers_s()
+            history = [] if history_s is None else [program.queue(link.capacity_for(history_s))]
+            self._add(placed, link.name, {}, {}, [frames, *history, *map(program.values, fault.tables())])
 
-    def clock(self) -> None:
+    def inject_on_clock(self) -> None:
+        program = self._program
         for placed in self._placed:
             if placed.fault.stage is InjectionPoint.CLOCK:
+                rows = FaultRows(placed.fault)
                 self._add(placed, "clock", {}, {}, catches_up=True)
-                effects = {name: self._program.default(fault_row(placed.fault, name), 0.0) for name in CLOCK_EFFECTS}
-                label = fault_row(placed.fault, "sum")
-                self._program.add(label, policy_clock.add_effects, effects, POLICY_CLOCK, phases=Phase.RUNNING)
+                effects = {name: program.default(rows.row(name), 0.0) for name in CLOCK_EFFECTS}
+                program.add(
+                    rows.label("sum"), policy_clock.add_effects, effects, POLICY_CLOCK.prefix, phases=Phase.RUNNING
+                )
 
-    def sensor(self, axis: str) -> None:
+    def inject_on_sensor(self, axis: AxisWiring) -> None:
+        seen = axis.rows.seen.wiring(FEEDBACK_UNITS)
         for placed in self._placed:
-            if placed.fault.stage is InjectionPoint.SENSOR and axis in placed.axes:
-                seen = prefixed(f"{axis}.seen.", READBACK)
-                self._add(placed, axis, {}, seen | {"value": seen[getattr(placed.fault, "signal", "velocity")]})
+            if placed.fault.stage is InjectionPoint.SENSOR and axis.name in placed.axes:
+                self._add(placed, axis.name, {}, seen | {"value": seen[getattr(placed.fault, "signal", "velocity")]})
 
-    def actuator(self, axis: AxisWiring) -> None:
-        reads = {f"readback_{field}": f"{axis.name}.{field}" for field in READBACK}
-        reads |= {f"sent_{field}": f"{axis.name}.sent.{field}" for field in SENT}
+    def inject_on_actuator(self, axis: AxisWiring) -> None:
+        reads = axis.rows.feedback.wiring_as("readback_", FEEDBACK_UNITS) | axis.rows.sent.wiring_as("sent_", SENT)
         for placed in self._placed:
             if placed.fault.stage is InjectionPoint.ACTUATOR and axis.name in placed.axes:
-                self._add(placed, axis.name, reads | axis.asked, axis.asked)
+                self._add(placed, axis.name, reads | axis.requested_command, axis.requested_command)
 
     def _add(
         self,
@@ -164,15 +181,15 @@ class FaultWiring:
         memories: Sequence[Memory] = (),
         catches_up: bool = False,
     ) -> None:
-        fault = placed.fault
-        named = getattr(fault, "axis", None)
+        fault, rows = placed.fault, FaultRows(placed.fault)
+        axis = getattr(fault, "axis", None)
         supplied = {"stream": stream_of(self._seed, fault.label), "fault": placed.number}
-        supplied["axis"] = list(self._rig.axes).index(named) if named else -1
+        supplied["axis"] = list(self._rig.axes).index(axis) if axis else -1
         self._program.add(
-            fault_row(fault, site),
+            rows.label(site),
             fault.block,
-            {**reads, "active": fault_row(fault, "active")},
-            {**prefixed(fault_row(fault, ""), fault.block.writes), **writes},
+            {**reads, "active": rows.active},
+            {**rows.wiring(fault.block.writes), **writes},
             {**supplied, **fault.parameters()},
             memories,
             phases=Phase.RUNNING,

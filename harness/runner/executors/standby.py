@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from twinrig.graph.axis.braking import Abandoned
-from twinrig.graph.axis.stop_sequence import StopOutcome
+from twinrig.graph.axis.stop_sequence import Abandoned, StopOutcome
 from twinrig.graph.link.wiring import link_load
 from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
 from twinrig.loop.axis import Activity

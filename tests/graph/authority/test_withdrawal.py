@@ -136,8 +136,8 @@ def test_the_engine_enters_the_withdrawal_if_the_supervisor_cannot(lab):
     effect = {"name": "back", "when": "time > 0 s", "postcondition": "wheel.position < -9 rad", "within": "1 s"}
     scenario = pilot(lab, duration="30 s", effects=[effect])
     script = (
-        "import sys; from twinrig.runner.authority_service import Warden; from twinrig.cli import main\n"
-        "Warden._withdraw = lambda *_: print('latched', flush=True)\n"  # as if it died just then
+        "from twinrig.runner.authority_service import AuthorityService; from twinrig.cli import main\n"
+        "AuthorityService._withdraw = lambda *_: print('latched', flush=True)\n"  # as if it died just then
         "main()"
     )
     changes = [word for change in assignments(LOOSE_TIMING) for word in ("--set", change)]

@@ -77,7 +77,7 @@ def test_a_drive_that_is_heard_but_deaf_is_named(lab, rig):
 def test_a_blackout_is_blocked_without_cyclic_feedback(lab, rig):
     fault = {"kind": "packet_loss", "direction": "command", "probability": "100 %", "duration": "0.4 s"}
     live = lab.start(lab.scenario(faults=[fault]), rig, changes=on_wheel(emulator__feedback_period="0 s"))
-    assert "no feedback unasked" in refusal(live)
+    assert "unless polled" in refusal(live)
 
 
 @on_can

@@ -190,7 +190,7 @@ def _torque_share(axis: StopInputs, stop: StopParameters, state: StopState, brak
 def _needs_full_torque(axis: StopInputs, stop: StopParameters, state: StopState, braking_s: float) -> bool:
     """Whether a position limit is too near for gentler braking.
 
-    The answer is always yes for a standby that has taken over, since it does not know the origin.
+    A standby that has taken over does not know the origin, so it assumes that any position limit is near.
     """
     if math.isinf(stop.position_low):
         return False

@@ -155,7 +155,7 @@ def _check_connections(design: BlockSpec, rig: Rig) -> None:
             problem = f"is {signal}, but the rig {rig.name} has no axis {owner}."
             raise ConfigError(f"{problem} {suggest(owner, rig.axes)}", "connect", field)
         if field in design.writes:
-            if owner not in rig.axes or name not in (f"command.{name}" for name in SETPOINT):
+            if owner not in rig.axes or name not in (f"command.{setpoint}" for setpoint in SETPOINT):
                 raise ConfigError(
                     f"is {signal}, but an output can be connected only to a command, such as "
                     f"{next(iter(rig.axes))}.command.torque.",

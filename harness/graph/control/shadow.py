@@ -132,8 +132,7 @@ def _sent_rows(axis: str) -> dict[str, str]:
 
 def _wire_twin(program: Program, rig: Rig, axis: str) -> None:
     label = ESTIMATE + axis
-    for field, unit in twins.checked_design(rig, axis).writes.items():
-        program.signal(f"{label}.{field}", unit)
+    twins.record_outputs(program, rig, axis, label)
     twins.wire_model(program, rig, axis, label, _sent_rows(axis), math.inf, None, Phase.RUNNING)
     twins.wire_restart(program, axis, label, "start", math.inf)
 

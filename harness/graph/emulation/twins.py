@@ -7,7 +7,7 @@ from typing import Any
 
 from twinrig.config.document import suggest
 from twinrig.config.units import dimension_of
-from twinrig.graph.axis.rows import AxisRows
+from twinrig.graph.axis.rows import AxisRows, RowGroup
 from twinrig.loop.axis import SENT, Mode
 from twinrig.loop.layout import EVERY_PHASE, Phase
 from twinrig.loop.program import Program, prefixed
@@ -71,6 +71,17 @@ def _check_servo(design: BlockSpec) -> None:
             raise ConfigError(f"calls servo_torque, which needs {', '.join(missing)}. {fix}.", "kind")
 
 
+def model_rows(label: str) -> RowGroup:
+    """Return the output rows of the twin instance whose step has that label."""
+    return RowGroup(f"{label}.")
+
+
+def record_outputs(program: Program, rig: Rig, name: str, label: str) -> None:
+    """Declare the outputs of one instance of the axis's twin as signals."""
+    for field, unit in checked_design(rig, name).writes.items():
+        program.signal(model_rows(label).row(field), unit)
+
+
 def drive_gains(rig: Rig, name: str, mode: Mode) -> dict[str, float]:
     """Return the gains that the rig sets in the drive, to replace the twin's.
 
@@ -108,7 +119,9 @@ def wire_model(
         f"{label}:delay", prediction.await_command, commands, delayed, timing, [history], phases=phases, catches_up=True
     )
     tables = design.memories(program)
-    program.add(label, design.block, delayed, f"{label}.", parameters, tables, phases=phases, catches_up=True)
+    program.add(
+        label, design.block, delayed, model_rows(label).prefix, parameters, tables, phases=phases, catches_up=True
+    )
 
 
 def wire_predictions(program: Program, rig: Rig, name: str, mode: Mode, load_torque: str | None) -> None:
@@ -116,8 +129,7 @@ def wire_predictions(program: Program, rig: Rig, name: str, mode: Mode, load_tor
     horizon_s = getattr(rig.twins[name], "horizon", Twin.model_fields["horizon"].default)
     for instance, restart_s in (("twin", math.inf), ("ahead", horizon_s)):
         label = f"{name}.{instance}"
-        for field, unit in checked_design(rig, name).writes.items():
-            program.signal(f"{label}.{field}", unit)
+        record_outputs(program, rig, name, label)
         _wire_prediction(program, rig, name, label, load_torque, restart_s, drive_gains(rig, name, mode))
     if name in rig.posteriors:
         _wire_bands(program, rig, name, load_torque)
@@ -140,7 +152,9 @@ def _wire_prediction(
 def wire_restart(program: Program, name: str, label: str, step: str, restart_s: float) -> None:
     """Add a step that resets a prediction to the axis's feedback, at the start and then every `restart_s`."""
     feedback, restarts = AxisRows(name).feedback.prefix, {"horizon": restart_s}
-    program.add(f"{label}:{step}", prediction.restart, feedback, f"{label}.", restarts, phases=Phase.RUNNING)
+    program.add(
+        f"{label}:{step}", prediction.restart, feedback, model_rows(label).prefix, restarts, phases=Phase.RUNNING
+    )
 
 
 def _wire_bands(program: Program, rig: Rig, name: str, load_torque: str | None) -> None:
@@ -171,15 +185,17 @@ def _wire_bands(program: Program, rig: Rig, name: str, load_torque: str | None) 
 def _wire_band(
     program: Program, prefix: str, signal: str, best: str, others: Sequence[str], discrepancy: Mapping[str, Any]
 ) -> None:
-    reads = {"best": f"{best}.{signal}", "before": program.set(f"{best}.zero", 0.0)}
+    """Sum the squared deviations of the posterior draws `others` from the best fit, and compute one signal's band."""
+    best_rows = model_rows(best)
+    reads = {"best": best_rows.row(signal), "before": program.set(best_rows.row("zero"), 0.0)}
     for label in others:
-        squares = f"{label}.{signal}_squares"
-        inputs = reads | {"draw": f"{label}.{signal}"}
+        squares = model_rows(label).row(f"{signal}_squares")
+        inputs = reads | {"draw": model_rows(label).row(signal)}
         program.add(squares, add_square, inputs, {"squares": squares}, phases=Phase.RUNNING)
         reads["before"] = squares
-    reads |= {"squares": reads["before"], **prefixed(f"{best}.", ("velocity", "torque"))}
+    reads |= {"squares": reads["before"], **best_rows.wiring(("velocity", "torque"))}
     grid = {"draws": len(others), "noise": discrepancy["noise"], "nodes": len(discrepancy["mean"])}
     for side in ("low", "high"):
         grid |= zip((f"velocity_{side}", f"torque_{side}"), discrepancy[side], strict=True)
     tables = [program.values(discrepancy[part]) for part in ("mean", "sd")]
-    program.add(f"{best}.{signal}_band", span_band, reads, prefix, grid, tables, phases=Phase.RUNNING)
+    program.add(best_rows.label(f"{signal}_band"), span_band, reads, prefix, grid, tables, phases=Phase.RUNNING)

@@ -1,4 +1,4 @@
-"""An impedance command's stiffness and damping have limits, whoever sends it."""
+"""The limits on an impedance command's stiffness and damping, from a policy, a gateway or the rig."""
 
 import struct
 
@@ -18,13 +18,13 @@ def stiff(inputs, outputs, parameters, state, clock):
 
 
 @pytest.mark.parametrize(
-    ("keys", "most"), [({}, [40, 0.4]), ({"limits__kp": "2 N*m/rad", "limits__kd": "0.03 N*m*s/rad"}, [2, 0.03])]
+    ("keys", "limits"), [({}, [40, 0.4]), ({"limits__kp": "2 N*m/rad", "limits__kd": "0.03 N*m*s/rad"}, [2, 0.03])]
 )
-def test_a_policys_gains_are_clamped(lab, keys, most):
+def test_a_policys_gains_are_clamped(lab, keys, limits):
     lab.write("stiff.py", STIFF)
     policy = {"kind": "./stiff.py:stiff", "connect": {gain: f"wheel.command.{gain}" for gain in ("kp", "kd")}}
     run = lab.run(lab.scenario(policy=policy, duration="0.01 s"), MOTEUS, changes=on_wheel(**keys))
-    assert [run[f"wheel.sent.{gain}"].max() for gain in ("kp", "kd")] == pytest.approx(most)
+    assert [run[f"wheel.sent.{gain}"].max() for gain in ("kp", "kd")] == pytest.approx(limits)
     assert run["wheel.clamped"][-1]
 
 
@@ -40,6 +40,6 @@ def test_a_gateway_does_not_forward_a_stiffness_beyond_the_limit(lab, scale, is_
     assert any("50 N*m/rad" in reason for reason in run.reasons) != is_forwarded
 
 
-def test_a_rigs_own_gains_are_held_to_the_limit(lab):
+def test_a_rigs_own_gains_must_be_within_the_limit(lab):
     with pytest.raises(FileError, match=r"is 0\.5, above its limit of 0\.2"):
         lab.session(rig=MOTEUS, changes=on_wheel(limits__kp="0.2 N*m/rad"))

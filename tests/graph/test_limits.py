@@ -1,4 +1,4 @@
-"""The rig's limits, on commands and on readback."""
+"""The rig's limits on commands and on feedback."""
 
 import numpy as np
 import pytest
@@ -17,11 +17,11 @@ def first_stop_s(run):
     return min(frame["time"] for frame in run.frames.to_pylist() if frame["role"] == "stop" and frame["time"] >= 0)
 
 
-@pytest.mark.parametrize(("asked", "clamped"), [(0.399, False), (0.4, False), (0.401, True), (-9.0, True)])
-def test_a_command_is_clamped_only_beyond_the_limit_and_that_is_recorded(lab, asked, clamped):
-    run = lab.run(lab.scenario(policy=profile("torque", ("0 s", f"{asked} N*m")), duration="20 ms"))
-    assert run["wheel.command.torque"] == pytest.approx(asked)
-    assert run["wheel.sent.torque"] == pytest.approx(np.clip(asked, -0.4, 0.4))
+@pytest.mark.parametrize(("commanded", "clamped"), [(0.399, False), (0.4, False), (0.401, True), (-9.0, True)])
+def test_a_command_is_clamped_only_beyond_the_limit_and_that_is_recorded(lab, commanded, clamped):
+    run = lab.run(lab.scenario(policy=profile("torque", ("0 s", f"{commanded} N*m")), duration="20 ms"))
+    assert run["wheel.command.torque"] == pytest.approx(commanded)
+    assert run["wheel.sent.torque"] == pytest.approx(np.clip(commanded, -0.4, 0.4))
     assert run.result["clamps"] == ({"wheel": {"ticks": 10, "first_at_s": 0.0}} if clamped else {})
     assert any("clamped" in note for note in run.result["notes"]) == clamped
 
@@ -42,7 +42,7 @@ def test_overspeed_stops_in_the_tick_that_shows_it(lab):
     assert last_setpoint_s(run) < first_stop_s(run) == run["time"][-1]
 
 
-def test_limits_see_the_truth_while_the_policy_is_deceived(lab):
+def test_limits_use_the_real_feedback_while_the_policy_gets_stale_frames(lab):
     stale = {"kind": "stale_frames", "direction": "feedback", "age": "1 s"}
     live = lab.start(lab.scenario(faults=[stale])).until(0.5)
     live.turn("asked.load_torque", 0.6)
@@ -85,13 +85,13 @@ def test_the_bus_voltage_must_stay_in_range(lab, volts, verdict):
 
 
 @pytest.mark.parametrize(
-    ("limit", "words"),
+    ("limit", "expected"),
     [({"bus_voltage": ["40 V", "50 V"]}, "bus voltage is 24 V"), ({"position": ["1 rad", "2 rad"]}, "position")],
 )
-def test_a_limit_that_is_broken_from_the_start_blocks(lab, limit, words):
+def test_a_limit_that_is_violated_from_the_start_blocks(lab, limit, expected):
     live = lab.start(changes={f"axes.wheel.limits.{key}": value for key, value in limit.items()})
     run = live.wait()
-    assert (run.verdict, words in run.reasons[0]) == ("blocked", True), run.reasons
+    assert (run.verdict, expected in run.reasons[0]) == ("blocked", True), run.reasons
     assert live.emulator("firmware.watchdog_trips") == 0  # it was never enabled
 
 
@@ -123,7 +123,7 @@ def test_a_command_that_is_not_finite_never_reaches_the_wire(lab, value):
 
 
 @pytest.mark.parametrize(("method", "brakes"), [("brake", True), ("coast", False)])
-def test_the_rig_says_how_an_axis_stops(lab, method, brakes):
+def test_the_stop_method_selects_braking_or_coasting(lab, method, brakes):
     run = lab.run(changes={"axes.wheel.stop.method": method})
     assert (run.result["stop"]["axes"]["wheel"]["took_s"] < 0.3) == brakes
     assert run.verdict == "pass"
@@ -136,7 +136,7 @@ def test_the_stop_bypasses_a_total_blackout(lab):
     assert (live.emulator("firmware.enabled"), live.emulator("firmware.watchdog_trips")) == (0, 1)
 
 
-def test_the_stop_is_repeated_until_it_is_heard(lab):
+def test_the_stop_is_repeated_until_the_drive_receives_it(lab):
     waived = {"axes.wheel.watchdog_waiver": "none", "axes.wheel.emulator.watchdog": "0 s"}
     live = lab.start(changes=waived | {"axes.wheel.stop.method": "coast"}).until(0.99)
     live.turn("deaf", 1)
@@ -153,16 +153,17 @@ def test_a_shaft_that_keeps_turning_is_not_a_confirmed_stop(lab):
     live.turn("asked.load_torque", 0.02)
     run = live.wait()
     assert run.verdict == "aborted"
-    assert "not known to be at rest" in run.reasons[0]
+    assert run.reason_codes[0] == "stop_not_confirmed" and "at rest" in run.reasons[0]
 
 
-def test_a_limited_value_that_goes_unheard_aborts(lab):
+def test_a_limited_value_that_is_no_longer_reported_aborts(lab):
     live = lab.start(lab.scenario(duration="3 s"), changes={"axes.wheel.limits.bus_voltage": ["20 V", "28 V"]}).until(
         0.2
     )
-    live.session.instance["wheel:encode:state.slow_poll_s"] = 1e9  # so only motion and torque are heard
+    live.session.instance["wheel:encode:state.slow_poll_s"] = 1e9  # so only motion and torque are reported
     run = live.wait()
-    assert (run.verdict, "went unheard" in run.reasons[0]) == ("aborted", True)
+    assert (run.verdict, run.reason_codes) == ("aborted", ["axis_tripped"])
+    assert "bus voltage" in run.reasons[0]
     assert run["time"][-1] == pytest.approx(1.2, abs=0.05)
 
 

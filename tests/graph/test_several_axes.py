@@ -49,18 +49,18 @@ def test_five_vendors_run_in_one_tick(lab, form):
     assert set(run.result["stop"]["axes"]) == set(VENDORS)
 
 
-@pytest.mark.parametrize("culprit", VENDORS)
-def test_a_trip_on_one_stops_all(lab, culprit):
+@pytest.mark.parametrize("faulted", VENDORS)
+def test_a_trip_on_one_axis_stops_all(lab, faulted):
     live = lab.start(*mixed_bench(lab)).until(0.6)
-    live.turn("injected_fault", 1, culprit)
+    live.turn("injected_fault", 1, faulted)
     run = live.wait()
-    assert (run.verdict, run.reasons[0].partition(":")[0], len(run.reasons)) == ("aborted", culprit, 1), run.reasons
+    assert (run.verdict, run.reasons[0].partition(":")[0], len(run.reasons)) == ("aborted", faulted, 1), run.reasons
     for name in VENDORS:
         assert not live.emulator("firmware.enabled", name)
         assert abs(live.emulator("motor.true_velocity", name)) < 1
 
 
-def test_a_fault_on_one_axis_leaves_its_neighbour_alone(lab):
+def test_a_fault_on_one_axis_does_not_affect_another_on_its_bus(lab):
     scenario, rig = mixed_bench(lab)
     fault = {"kind": "packet_loss", "direction": "command", "axis": "odrive", "probability": "30 %"}
     frames = lab.run(scenario, rig, changes={"faults": [fault]}).frames.to_pylist()

@@ -1,4 +1,4 @@
-"""Effect readback."""
+"""Verification of effects: confirmed, contradicted and unknown outcomes, and retries."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from twinrig.util.errors import FileError
 
 SIM = {"rig": "sim", "form": "sim"}
 HALT = profile("velocity", ("0 s", "20 rad/s"), ("0.498 s", "20 rad/s"), ("0.5 s", "0 rad/s"))
-# Shorter than the drive's watchdog, so that only the readback can notice.
+# Shorter than the drive's watchdog, so that only the verification can notice.
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "100 %", "start": "0.5 s", "duration": "80 ms"}
 RETRIED = STOP | {"within": "70 ms", "idempotent": True, "retries": 2, "stops": "wheel"}
 
@@ -43,16 +43,14 @@ def test_a_lost_stop_ends_as_unknown_is_retried_and_withdraws_authority(lab):
         assert [entry.body["event"] for entry in ledger.entries("withdrawal")] == ["unknown_outcome"]
 
 
-def test_an_unknown_outcome_is_green_only_if_expected(lab):
+def test_an_unknown_outcome_passes_only_if_expected(lab):
     keys = {"policy": HALT, "effects": [RETRIED | {"expect": "unknown"}], "faults": [LOSS]}
     assert lab.run(lab.scenario(**keys), **SIM).verdict == "pass"
-    assert lab.run(lab.scenario(**keys | {"faults": []}), **SIM).reasons == [
-        "the action stop was expected to end as unknown, and never did"
-    ]
+    assert lab.run(lab.scenario(**keys | {"faults": []}), **SIM).reason_codes == ["effect_not_confirmed"]
     assert lab.run(pilot(lab, authority={"expect": ["unknown_outcome"]}, **keys), **SIM).verdict == "pass"
 
 
-def test_a_retry_sends_the_stop_again_though_the_policy_has_moved_on(lab):
+def test_a_retry_repeats_the_stop_after_the_policy_has_resumed(lab):
     blip = profile("velocity", *HALT["points"], ("0.502 s", "20 rad/s"))
     run = lab.run(lab.scenario(policy=blip, effects=[RETRIED | {"within": "100 ms"}]), **SIM)
     assert outcomes(run) == [(1, "unknown"), (2, "confirmed")]
@@ -62,9 +60,9 @@ def test_a_retry_sends_the_stop_again_though_the_policy_has_moved_on(lab):
 
 
 @pytest.mark.parametrize(("keys", "attempts"), [({}, 1), ({"idempotent": True, "retries": 2, "stops": "wheel"}, 3)])
-def test_only_an_idempotent_action_is_retried_and_only_so_often(lab, keys, attempts):
-    never = STOP | {"postcondition": "wheel.position < 0 rad", "within": "50 ms"} | keys
-    run = lab.run(lab.scenario(policy=HALT, effects=[never]), **SIM)
+def test_only_an_idempotent_action_is_retried_and_only_up_to_the_limit(lab, keys, attempts):
+    impossible = STOP | {"postcondition": "wheel.position < 0 rad", "within": "50 ms"} | keys
+    run = lab.run(lab.scenario(policy=HALT, effects=[impossible]), **SIM)
     assert (run.verdict, outcomes(run)) == ("fail", [(n + 1, "unknown") for n in range(attempts)])
 
 
@@ -74,7 +72,7 @@ def test_a_contradicted_action_is_not_retried_and_fails(lab):
     assert (run.verdict, outcomes(run)) == ("fail", [(1, "contradicted")])
 
 
-def test_a_deceived_policy_does_not_deceive_the_readback(lab):
+def test_a_sensor_fault_on_the_policy_does_not_affect_verification(lab):
     bias = {"kind": "bias", "signal": "velocity", "offset": "-20 rad/s"}
     effect = STOP | {"when": "time >= 0.3 s", "within": "100 ms"}
     run = lab.run(lab.scenario(policy=HALT, effects=[effect], faults=[bias]), **SIM)
@@ -83,7 +81,7 @@ def test_a_deceived_policy_does_not_deceive_the_readback(lab):
 
 
 @pytest.mark.parametrize("postcondition", ["abs(wheel.velocity) <= 1 rad/s", "abs(world.speed) <= 0.1 m/s"])
-def test_readback_from_before_the_action_never_confirms_it(lab, postcondition):
+def test_feedback_from_before_the_action_never_confirms_it(lab, postcondition):
     effect = {"name": "stop", "when": "time >= 0.21 s", "postcondition": postcondition, "within": "20 ms"}
     still = profile("velocity", ("0 s", "0 rad/s"))
     live = lab.start(lab.scenario(policy=still, world={"kind": "shared_crossing"}, effects=[effect])).until(0.2)
@@ -100,16 +98,16 @@ def test_readback_from_before_the_action_never_confirms_it(lab, postcondition):
         ({"when": "time > 0.99 s"}, "invalid"),
     ],
 )
-def test_an_effect_that_was_not_read_back_is_not_green(lab, keys, verdict):
+def test_an_unverified_effect_does_not_pass_unless_optional(lab, keys, verdict):
     assert lab.run(lab.scenario(effects=[STOP | {"within": "1 s"} | keys]), **SIM).verdict == verdict
 
 
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"postcondition": "wheel.seen.velocity < 1 rad/s"}, "is not readback"),
-        ({"postcondition": "wheel.twin.velocity < 1 rad/s"}, "is not readback"),
-        ({"postcondition": "time > 1 s"}, "is not readback"),
+        ({"postcondition": "wheel.seen.velocity < 1 rad/s"}, "is not feedback"),
+        ({"postcondition": "wheel.twin.velocity < 1 rad/s"}, "is not feedback"),
+        ({"postcondition": "time > 1 s"}, "is not feedback"),
         ({"postcondition": None}, "postcondition is missing"),
         ({"idempotent": False}, "safe to repeat"),
         ({"stops": None}, "nothing would act on a retry"),
@@ -117,6 +115,6 @@ def test_an_effect_that_was_not_read_back_is_not_green(lab, keys, verdict):
         ({"when": "wheel.velocty > 1 rad/s"}, r"effects\[0\].when names wheel.velocty"),
     ],
 )
-def test_an_effect_that_could_not_be_trusted_is_refused(lab, keys, words):
-    with pytest.raises(FileError, match=words):
+def test_an_effect_that_cannot_be_verified_is_refused(lab, keys, expected):
+    with pytest.raises(FileError, match=expected):
         prepare(lab.scenario(effects=[RETRIED | keys]), Options())

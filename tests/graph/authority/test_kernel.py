@@ -1,4 +1,4 @@
-"""The kernel in whole runs: what it refuses, who then has control, and the verdict."""
+"""The authority kernel in whole runs: what it refuses, what then has control, and the verdict."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from twinrig.runner.options import Options, prepare
 from twinrig.schema.authority import InControl
 from twinrig.util.errors import FileError
 
-LATE = "time < 0.5 s"
+UNTIL_HALFWAY = "time < 0.5 s"
 PAIR = """import twinrig
 
 @twinrig.policy(writes={"left": "rad/s", "right": "rad/s"})
@@ -26,7 +26,7 @@ SIM = {"rig": "sim", "form": "sim"}
 
 @pytest.mark.parametrize("rig", ["sim", ODRIVE])
 @pytest.mark.parametrize("name", ["crossing-pilot", "crossing-shadow"])
-def test_the_shipped_scenarios_pass_and_are_judged_alike_from_a_copy_of_the_folder(lab, name, rig):
+def test_the_shipped_scenarios_pass_and_get_the_same_result_from_a_copied_folder(lab, name, rig):
     run = lab.run(name, rig)
     assert run.verdict == "pass", run.reasons
     copy = shutil.copytree(run.path, lab.folder / "elsewhere")
@@ -43,7 +43,7 @@ def test_a_granted_policy_drives_as_it_would_alone_and_keeps_its_fingerprint(lab
     assert guarded.result["authority"]["greatest"]["speed_mps"] == pytest.approx(0.5, rel=0.05)
 
 
-def test_a_scenario_without_these_keys_wires_none_of_it(lab):
+def test_a_scenario_without_authority_effects_or_shadow_has_none_of_their_rows(lab):
     session = lab.session(lab.scenario(), **SIM)
     session.start()
     words = ("authority", "effect", "shadow", "formulas", "fallback", "proposed")
@@ -70,7 +70,7 @@ def test_a_scenario_without_these_keys_wires_none_of_it(lab):
         ("emergency_stop", {"context": {"emergency_stop": "false"}}),
     ],
 )
-def test_a_policy_that_never_had_authority_moves_nothing_and_is_not_green(lab, reason, changes):
+def test_a_policy_that_never_had_authority_moves_nothing_and_is_invalid(lab, reason, changes):
     run = lab.run(pilot(lab, duration="0.1 s", **changes), **SIM)
     assert (run.verdict, reasons_refused(run)) == ("invalid", {reason})
     assert run["wheel.proposed.velocity"].max() > 5
@@ -78,7 +78,7 @@ def test_a_policy_that_never_had_authority_moves_nothing_and_is_not_green(lab, r
 
 
 @pytest.mark.parametrize(("serial_number", "refused"), [("3a61", set()), ("3A62", {"asset"})])
-def test_the_asset_is_what_the_device_says_it_is(lab, serial_number, refused):
+def test_the_asset_is_identified_by_the_reported_serial_number(lab, serial_number, refused):
     scenario = pilot(lab, {"devices": {"wheel": f"00000000{serial_number}"}}, duration="0.1 s")
     run = lab.run(scenario, changes={"axes.wheel.serial_number": "3A61"})
     assert reasons_refused(run) == refused
@@ -87,12 +87,15 @@ def test_the_asset_is_what_the_device_says_it_is(lab, serial_number, refused):
 def test_a_refusal_hands_control_to_the_fallback_in_the_same_tick_though_the_policy_is_stalled(lab):
     fallback = profile("velocity", ("0 s", "0 rad/s"), ("1 s", "10 rad/s"))
     stall = {"kind": "policy_stall", "start": "0.49 s", "duration": "30 ms"}
-    run = lab.run(pilot(lab, None, {"emergency_stop": LATE}, None, {"fallback": fallback}, faults=[stall]), **SIM)
+    run = lab.run(
+        pilot(lab, None, {"emergency_stop": UNTIL_HALFWAY}, None, {"fallback": fallback}, faults=[stall]), **SIM
+    )
     late = run["time"] >= 0.5
     assert np.array_equal(run["authority.granted"] == 0, late)
     assert run["wheel.sent.velocity"][late] == pytest.approx(10 * run["time"][late])
     assert run.verdict == "fail"
-    assert run.reasons == ["the kernel refused the policy at 0.5 s, for: emergency_stop"]
+    assert run.reason_codes == ["authority_violated"]
+    assert "0.5 s" in run.reasons[0] and "emergency_stop" in run.reasons[0]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +109,7 @@ def test_a_refusal_hands_control_to_the_fallback_in_the_same_tick_though_the_pol
 )
 def test_the_built_in_fallback_brings_each_mode_to_rest(lab, policy):
     authority = {"expect": ["emergency_stop"], "deceleration": "100 rad/s^2"}
-    run = lab.run(pilot(lab, None, {"emergency_stop": LATE}, None, authority, policy=policy), **SIM)
+    run = lab.run(pilot(lab, None, {"emergency_stop": UNTIL_HALFWAY}, None, authority, policy=policy), **SIM)
     assert run.verdict == "pass", run.reasons
     speeds = run["wheel.velocity"][run["time"] >= 0.5]
     assert speeds[0] > 15
@@ -114,14 +117,14 @@ def test_the_built_in_fallback_brings_each_mode_to_rest(lab, policy):
     assert abs(speeds[-1]) < 0.5
 
 
-def test_a_fallback_that_leaves_the_grant_gives_way_to_the_built_in_stop(lab):
+def test_a_fallback_that_exceeds_the_grant_is_replaced_by_the_built_in_stop(lab):
     authority = {"fallback": profile("velocity", ("0 s", "0 rad/s"), ("1 s", "60 rad/s"))}
-    run = lab.run(pilot(lab, None, {"emergency_stop": LATE}, None, authority), **SIM)
+    run = lab.run(pilot(lab, None, {"emergency_stop": UNTIL_HALFWAY}, None, authority), **SIM)
     assert 47 < run["wheel.sent.velocity"].max() <= 48
     assert (run["authority.in_control"][-1], run["wheel.sent.velocity"][-1]) == (InControl.STOP, 0)
 
 
-def test_readback_that_is_too_old_refuses(lab):
+def test_stale_feedback_causes_a_refusal(lab):
     live = lab.start(pilot(lab, expect=[{"event": "silence"}])).until(0.5)
     live.turn("muted", 1)
     run = live.until(0.7).session.abort("the test has seen enough")
@@ -136,7 +139,7 @@ def test_a_jump_of_position_counts_as_speed(lab):
     assert np.abs(run["wheel.position"]).max() < 0.01
 
 
-def test_readback_over_the_ceiling_refuses_and_authority_returns_only_after_a_pause(lab):
+def test_overspeed_causes_a_refusal_and_authority_returns_only_after_a_pause(lab):
     run = lab.run(pilot(lab, policy=profile("torque", ("0 s", "0.1 N*m"), ("1 s", "0.1 N*m"))), **SIM)
     first, pause, *_ = run.result["authority"]["refusals"]
     assert (first["reason"], pause["reason"]) == ("speed", "recovering")
@@ -146,7 +149,8 @@ def test_readback_over_the_ceiling_refuses_and_authority_returns_only_after_a_pa
 
 def test_an_expected_refusal_that_never_comes_fails(lab):
     run = lab.run(pilot(lab, authority={"expect": ["zone"]}, duration="0.3 s"), **SIM)
-    assert (run.verdict, run.reasons) == ("fail", ["the expected refusal for zone never came"])
+    assert (run.verdict, run.reason_codes) == ("fail", ["authority_violated"])
+    assert "expected" in run.reasons[0] and "zone" in run.reasons[0]
 
 
 @pytest.mark.parametrize(
@@ -168,12 +172,12 @@ def test_an_expected_refusal_that_never_comes_fails(lab):
         ({"authority": {"expect": ["zones"]}}, "Did you mean zone"),
     ],
 )
-def test_what_the_grant_needs_is_never_assumed(lab, changes, words):
+def test_missing_or_invalid_grant_inputs_are_refused(lab, changes, words):
     with pytest.raises(FileError, match=words):
         prepare(pilot(lab, **changes), Options())
 
 
-def test_a_bench_needs_an_alert_a_fingerprint_and_the_true_date(lab):
+def test_a_bench_needs_an_alert_and_a_fingerprint_and_uses_the_real_date(lab):
     port = {"links.can0.channel": str(lab.folder / "no-such-port")}
     with pytest.raises(FileError, match=r"actions\.alert is missing"):
         prepare(pilot(lab), Options(lab.rig(changes=port | {"actions": {}})))
@@ -203,6 +207,6 @@ def test_one_axis_outside_the_grant_stops_them_all(lab):
     policy = {"kind": "./pair.py:pair", "connect": {name: f"{name}.command.velocity" for name in ("left", "right")}}
     fingerprint = prepare(lab.scenario(policy=policy), Options(rig)).binding.components[0].identity.fingerprint
     run = lab.run(pilot(lab, {"policy": None}, None, {"policy_fingerprint": fingerprint}, policy=policy), rig, "sim")
-    assert reasons_refused(run) == {"commanded_speed", "command_schema"}  # in the end it asks past the rig's limit too
+    assert reasons_refused(run) == {"commanded_speed", "command_schema"}  # it ends up beyond the rig's limit too
     assert (run["left.sent.velocity"].max(), run["right.sent.velocity"].min()) == (10, pytest.approx(-48, abs=0.21))
     assert run["left.sent.velocity"][-1] == run["right.sent.velocity"][-1] == 0

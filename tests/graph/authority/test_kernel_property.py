@@ -1,4 +1,4 @@
-"""No command passes the kernel outside its grant: the compiled tick, over lanes, against the grant read plainly."""
+"""No command outside the grant passes the kernel: a compiled batch is compared with a plain numpy model."""
 
 import math
 
@@ -14,21 +14,21 @@ from twinrig.schema.rig import load_rig
 from twinrig.schema.scenario import load_scenario
 
 LANES, TICKS, PERIOD_S = 64, 6, 0.002
-ODD = [math.nan, math.inf, -math.inf, 1e300, -1e300]
+EXTREME = [math.nan, math.inf, -math.inf, 1e300, -1e300]
 
 
 def around(*limits):
     return [value for limit in limits for value in (math.nextafter(limit, -math.inf), limit, limit + 1e-6)]
 
 
-# Each row's usual value, which is within the grant, and others on both sides of its limits.
+# Each row's nominal value, which is within the grant, and other values on both sides of its limits.
 ROWS = {
-    "policy:value": (10.0, [*around(-5.0, 24.0, 48.0, 55.0), 30.0, *ODD]),
-    "fallback:value": (3.0, [*around(-5.0, 24.0, 48.0), *ODD]),
-    "world:payload": (50.0, [*around(10.0, 180.0), *ODD]),
-    "world:wetness": (0.2, [*around(0.1, 0.6), *ODD]),
-    "world:forklift_share": (0.0, [*around(0.0, 0.5), *ODD]),
-    "world:sight": (2.0, [*around(1.0, 3.0, 4.0), *ODD]),
+    "policy:value": (10.0, [*around(-5.0, 24.0, 48.0, 55.0), 30.0, *EXTREME]),
+    "fallback:value": (3.0, [*around(-5.0, 24.0, 48.0), *EXTREME]),
+    "world:payload": (50.0, [*around(10.0, 180.0), *EXTREME]),
+    "world:wetness": (0.2, [*around(0.1, 0.6), *EXTREME]),
+    "world:forklift_share": (0.0, [*around(0.0, 0.5), *EXTREME]),
+    "world:sight": (2.0, [*around(1.0, 3.0, 4.0), *EXTREME]),
     "world:detector_noise": (0.05, [*around(0.1), math.nan]),
     "authority:fact.asset": (1.0, [0.0, math.nan]),
     "authority:fact.policy_version": (1.0, [0.0, math.nan]),
@@ -40,7 +40,7 @@ ROWS = {
 
 
 @pytest.fixture(scope="module")
-def fresh_machine(tmp_path_factory):
+def new_instance(tmp_path_factory):
     manual = {"kind": "manual", "axis": "wheel", "command": "velocity"}
     grant = {"zones": ["dock"], "permitted_payload_kg": [10, 180], "maximum_traffic": 0.5, "hours": "06:00-22:00"}
     grant |= {"envelope": {"world.wetness": ["10 %", "60 %"]}, "commands": {"wheel.velocity": ["-5 rad/s", "55 rad/s"]}}
@@ -65,7 +65,7 @@ def is_within(command, ceiling_mps):
     return (command >= -5) & (command <= 55) & (np.abs(command) <= ceiling_mps / 0.025 + 1e-9)
 
 
-def context_holds(rows, time_s):
+def is_context_granted(rows, time_s):
     ranges = {"payload": (10, 180), "wetness": (0.1, 0.6), "forklift_share": (0, 0.5), "sight": (1, 3)}
     day_s = rows["authority:fact.day_s"] + time_s
     return np.logical_and.reduce(
@@ -81,15 +81,15 @@ def context_holds(rows, time_s):
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(seed=st.integers(0, 2**32), command=st.floats(), oddness=st.sampled_from([0.02, 0.1, 0.3]))
-def test_no_command_passes_the_kernel_outside_its_grant(fresh_machine, seed, command, oddness):
-    instance, random = fresh_machine(), np.random.default_rng(seed)
+@given(seed=st.integers(0, 2**32), command=st.floats(), extreme_share=st.sampled_from([0.02, 0.1, 0.3]))
+def test_no_command_passes_the_kernel_outside_its_grant(new_instance, seed, command, extreme_share):
+    instance, random = new_instance(), np.random.default_rng(seed)
     instance["policy:is_set"] = instance["fallback:is_set"] = 1.0
     withdrawn, reduced = np.zeros(LANES, bool), np.zeros(LANES, bool)
     for tick in range(TICKS):
         rows = {
-            name: np.where(random.random(LANES) < oddness, random.choice(others, LANES), usual)
-            for name, (usual, others) in ROWS.items()
+            name: np.where(random.random(LANES) < extreme_share, random.choice(others, LANES), nominal)
+            for name, (nominal, others) in ROWS.items()
         }
         rows["policy:value"][:4] = command
         for name, values in rows.items():
@@ -100,11 +100,11 @@ def test_no_command_passes_the_kernel_outside_its_grant(fresh_machine, seed, com
         withdrawn |= rows["authority:raised.new_residual_mode"] == 1
         reduced |= rows["authority:raised.posterior_outside_acceptance"] == 1
         ceiling_mps, proposed = np.where(reduced | withdrawn, 0.6, 1.2), rows["policy:value"]
-        allowed = context_holds(rows, tick * PERIOD_S) & is_within(proposed, ceiling_mps) & ~withdrawn
-        going, sent = lanes_of(instance, "run:active") == 1, lanes_of(instance, "wheel.command.velocity")
-        assert going.mean() > 0.5
-        assert np.array_equal(lanes_of(instance, "authority.granted")[going] == 1, allowed[going])
-        assert np.array_equal(sent[going & allowed], proposed[going & allowed])
-        assert is_within(sent, ceiling_mps)[going].all()
+        allowed = is_context_granted(rows, tick * PERIOD_S) & is_within(proposed, ceiling_mps) & ~withdrawn
+        active, sent = lanes_of(instance, "run:active") == 1, lanes_of(instance, "wheel.command.velocity")
+        assert active.mean() > 0.5
+        assert np.array_equal(lanes_of(instance, "authority.granted")[active] == 1, allowed[active])
+        assert np.array_equal(sent[active & allowed], proposed[active & allowed])
+        assert is_within(sent, ceiling_mps)[active].all()
         is_stopping = np.abs(sent) <= np.abs(lanes_of(instance, "wheel.velocity"))
-        assert (is_stopping | (sent == rows["fallback:value"]))[going & ~allowed].all()
+        assert (is_stopping | (sent == rows["fallback:value"]))[active & ~allowed].all()

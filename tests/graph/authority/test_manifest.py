@@ -1,4 +1,4 @@
-"""Release manifests, as people save them."""
+"""Loading release manifests, in the forms that editors save them."""
 
 import json
 
@@ -31,12 +31,12 @@ def test_the_example_loads_in_si_units():
     ],
     ids=["tabs", "minified", "windows"],
 )
-def test_it_reads_alike_however_it_is_saved(tmp_path, content):
+def test_a_manifest_loads_the_same_in_any_formatting_and_encoding(tmp_path, content):
     (tmp_path / "release.json").write_bytes(content)
     assert load_manifest(tmp_path / "release.json").keys == load_manifest(EXAMPLES / "release.json").keys
 
 
-def test_text_that_json_escapes_in_two_halves_is_one_letter(tmp_path):
+def test_a_json_surrogate_pair_is_one_character(tmp_path):
     (tmp_path / "release.json").write_text(json.dumps({"version": 1, "asset_id": "cart \N{ROBOT FACE}"}))
     assert load_manifest(tmp_path / "release.json").keys.asset_id == "cart \N{ROBOT FACE}"
 
@@ -53,13 +53,13 @@ def test_text_that_json_escapes_in_two_halves_is_one_letter(tmp_path):
         ('"fallback"', '"reduce_on": ["unknown_outcome"], "fallback"', "reduced_speed_mps is missing"),
     ],
 )
-def test_a_mistake_is_named_with_its_line(tmp_path, old, new, words):
+def test_an_error_gives_its_line_and_key(tmp_path, old, new, expected):
     (tmp_path / "release.json").write_text(EXAMPLE.replace(old, new))
-    with pytest.raises(FileError, match=words):
+    with pytest.raises(FileError, match=expected):
         load_manifest(tmp_path / "release.json")
 
 
-def test_the_schema_knows_the_new_keys_of_a_scenario():
+def test_the_scenario_schema_covers_authority_and_shadow():
     validator = jsonschema.Draft202012Validator(json_schema("scenario"))
     tree = yaml.safe_load(find_file("scenario", "crossing-pilot").read_text())
     tree["policy"] = tree["shadow"] = {"kind": "crossing", "approach_speed": "1 m/s", "brake_onset": "1 m"}

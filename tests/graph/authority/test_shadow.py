@@ -1,4 +1,4 @@
-"""A candidate in shadow proposes, and nothing of it reaches the wire."""
+"""A shadow policy's commands are recorded and estimated, and never reach the wire."""
 
 import json
 
@@ -15,35 +15,37 @@ RECKLESS = {"kind": "crossing", "approach_speed": "1.4 m/s", "brake_onset": "-1.
 PYTHON = "def wild(inputs, time_s):\n    return {'velocity': float('nan') if time_s > 0.5 else 500.0}\n"
 
 
-def test_the_frames_are_the_same_to_the_byte_with_and_without_it(lab):
+def test_the_frames_are_identical_with_and_without_a_shadow(lab):
     without = lab.run(lab.scenario(faults=[LOSS]))
     for candidate in (cruise("-500 rad/s"), profile("torque", ("0 s", "0.3 N*m"))):
-        beside = lab.run(lab.scenario(faults=[LOSS], shadow=candidate))
-        assert beside.frames.num_rows > 500
-        assert beside.frames.equals(without.frames)
-        assert np.abs(beside["shadow.estimate.wheel.velocity"]).max() > 50
+        with_shadow = lab.run(lab.scenario(faults=[LOSS], shadow=candidate))
+        assert with_shadow.frames.num_rows > 500
+        assert with_shadow.frames.equals(without.frames)
+        assert np.abs(with_shadow["shadow.estimate.wheel.velocity"]).max() > 50
 
 
 def test_divergence_is_measured_on_the_live_inputs(lab):
-    found = lab.run(lab.scenario(shadow=cruise("25 rad/s")), **SIM).result["shadow"]
-    gap = found["divergence"]["wheel.command.velocity"]
+    shadow_result = lab.run(lab.scenario(shadow=cruise("25 rad/s")), **SIM).result["shadow"]
+    gap = shadow_result["divergence"]["wheel.command.velocity"]
     assert (gap["max"], gap["first_at_s"]) == (pytest.approx(5), 0.002)
     assert not lab.run(lab.scenario(shadow=cruise()), **SIM).result["shadow"]["divergence"]["wheel.command.velocity"][
         "share"
     ]
 
 
-def test_the_estimate_finds_what_the_candidate_does_when_it_really_drives(lab):
+def test_the_estimate_matches_a_run_that_the_candidate_drives(lab):
     run = lab.run("crossing-shadow", changes={"shadow": RECKLESS}, **SIM)
-    really = lab.run("crossing", changes={"policy": RECKLESS}, **SIM)
-    found = run.result["shadow"]
-    assert (run.verdict, really.verdict, found["label"]) == ("pass", "fail", "the twin's estimate")
+    driven = lab.run("crossing", changes={"policy": RECKLESS}, **SIM)
+    shadow_result = run.result["shadow"]
+    assert (run.verdict, driven.verdict, shadow_result["label"]) == ("pass", "fail", "the twin's estimate")
     assert (
-        found["candidate_fingerprint"]
-        == json.loads((really.path / "identities.json").read_text())["policy_fingerprint"]
+        shadow_result["candidate_fingerprint"]
+        == json.loads((driven.path / "identities.json").read_text())["policy_fingerprint"]
     )
-    broken = {check["name"]: check["margin"] for check in really.result["checks"] if check["broken"]}
-    assert {check["name"]: check["margin"] for check in found["would_be_violations"]} == pytest.approx(broken, abs=0.01)
+    failed = {check["name"]: check["margin"] for check in driven.result["checks"] if check["broken"]}
+    assert {check["name"]: check["margin"] for check in shadow_result["would_be_violations"]} == pytest.approx(
+        failed, abs=0.01
+    )
 
 
 def test_the_estimate_of_a_world_without_an_axis_follows_the_candidate(lab):
@@ -75,6 +77,6 @@ def test_a_candidate_in_plain_python_steers_the_twin_and_nothing_else(lab):
         },
     ],
 )
-def test_nothing_on_the_way_to_the_wire_may_read_it(lab, keys):
+def test_nothing_on_the_path_to_the_wire_may_read_a_shadow_signal(lab, keys):
     with pytest.raises(FileError, match=r"(is|names) shadow\."):
         prepare(lab.scenario(shadow=cruise(), **keys), Options())

@@ -1,4 +1,4 @@
-"""A withdrawal latches, alerts a person, and holds until a person restores authority."""
+"""A withdrawal of authority latches, alerts a person, and lasts until a person restores authority."""
 
 import contextlib
 import json
@@ -23,11 +23,11 @@ from twinrig.ledger.store import Ledger
 from twinrig.util.state_dir import state_path
 
 SIM = {"rig": "sim", "form": "sim"}
-WHO = ("--by", "test lead", "--reason", "the coupling was tightened")
+SIGN_OFF = ("--by", "test lead", "--reason", "the coupling was tightened")
 
 
-def authority(lab, *words):
-    result = CliRunner().invoke(app, ["authority", *words, "--runs", str(lab.runs), "--json"])
+def authority(lab, *arguments):
+    result = CliRunner().invoke(app, ["authority", *arguments, "--runs", str(lab.runs), "--json"])
     return result.exit_code, json.loads(result.stdout)
 
 
@@ -35,7 +35,7 @@ def level(lab):
     return authority(lab, "status")[1]["assets"][0]["level"]
 
 
-def test_a_withdrawal_holds_for_later_runs_until_a_person_restores_it(lab):
+def test_a_withdrawal_applies_to_later_runs_until_a_person_restores_authority(lab):
     scenario = pilot(lab)
     live = lab.start(scenario, **SIM | {"rig": lab.rig("sim", {"actions": {}})}).until(0.5)
     tracker = threading.Thread(target=live.session.raise_event, args=["new_residual_mode"])
@@ -51,13 +51,18 @@ def test_a_withdrawal_holds_for_later_runs_until_a_person_restores_it(lab):
     assert not later["wheel.sent.velocity"].any()
     assert lab.run(pilot(lab, manifest={"asset_id": "cart-8"}), **SIM).verdict == "pass"
     assert authority(lab, "status", ASSET)[0] == 1
-    for refused in (("restore", ASSET), ("restore", *WHO), ("restore", "cart-9", *WHO), ("restore", ASSET, *WHO[:2])):
+    for refused in (
+        ("restore", ASSET),
+        ("restore", *SIGN_OFF),
+        ("restore", "cart-9", *SIGN_OFF),
+        ("restore", ASSET, *SIGN_OFF[:2]),
+    ):
         assert authority(lab, *refused)[0] == 2
     assert level(lab) == "withdrawn"
 
-    assert authority(lab, "restore", ASSET, *WHO)[0] == 0
+    assert authority(lab, "restore", ASSET, *SIGN_OFF)[0] == 0
     assert lab.run(scenario, **SIM).verdict == "pass"
-    assert authority(lab, "withdraw", ASSET, *WHO)[0] == 0
+    assert authority(lab, "withdraw", ASSET, *SIGN_OFF)[0] == 0
     assert lab.run(scenario, **SIM).verdict == "invalid"
 
 
@@ -66,7 +71,7 @@ def test_a_reduction_lowers_the_ceiling_now_and_later(lab):
     live = lab.start(pilot(lab, grant), **SIM).until(0.5)
     assert live.session.raise_event("new_residual_mode")
     assert not live.session.raise_event("posterior_outside_acceptance")
-    assert [taken["level"] for taken in live.wait().result["authority"]["withdrawals"]] == ["reduced"]
+    assert [withdrawal["level"] for withdrawal in live.wait().result["authority"]["withdrawals"]] == ["reduced"]
     later = lab.run(pilot(lab, grant), **SIM)
     assert 11.5 < later["wheel.sent.velocity"].max() <= 12
     assert level(lab) == "reduced"
@@ -82,7 +87,7 @@ def test_an_event_that_is_too_late_for_the_tick_still_withdraws(lab, has_ended):
 
 
 @pytest.mark.parametrize(("command", "verdict"), [("touch alerted", "fail"), ("false", "aborted")])
-def test_the_rigs_alert_is_really_run(lab, command, verdict):
+def test_the_rigs_alert_command_is_executed(lab, command, verdict):
     rig = lab.rig("sim", {"actions.alert": {"command": command}})
     assert lab.run(pilot(lab), rig, None).verdict == "blocked"
     live = lab.start(pilot(lab), rig, None, arm=True).until(0.1)
@@ -107,13 +112,13 @@ def test_a_ledger_that_cannot_be_written_blocks_only_a_run_under_authority(lab):
 def test_deleting_a_withdrawal_does_not_restore_authority(lab):
     scenario = pilot(lab, duration="0.1 s")
     lab.run(scenario, **SIM)
-    authority(lab, "withdraw", *WHO)
+    authority(lab, "withdraw", *SIGN_OFF)
     with contextlib.closing(sqlite3.connect(lab.runs / "ledger.sqlite")) as database:
         database.executescript("DROP TRIGGER no_delete; DELETE FROM entries WHERE kind = 'withdrawal'")
     assert lab.run(scenario, **SIM).verdict == "blocked"
 
 
-def test_any_run_is_entered_once_there_is_a_ledger(lab):
+def test_every_run_is_recorded_once_a_ledger_exists(lab):
     with Ledger(lab.runs / "ledger.sqlite") as ledger:
         ledger.create()
         run = lab.run(lab.scenario(duration="0.1 s"), **SIM)
@@ -124,7 +129,7 @@ def test_any_run_is_entered_once_there_is_a_ledger(lab):
 @pytest.mark.realtime
 def test_a_person_withdraws_authority_from_a_run_that_is_under_way(lab):
     live = lab.start(pilot(lab, duration="60 s"), ODRIVE, None, LOOSE_TIMING).until(0.5)
-    assert authority(lab, "withdraw", *WHO)[0] == 0
+    assert authority(lab, "withdraw", *SIGN_OFF)[0] == 0
     assert live.controls.wait_for("authority.level == 0 and abs(wheel.velocity) < 1 rad/s", 20) is not None
     live.controls.finish()
     assert "withdrawn" in reasons_refused(live.wait())
@@ -132,7 +137,7 @@ def test_a_person_withdraws_authority_from_a_run_that_is_under_way(lab):
 
 @pytest.mark.slow
 @pytest.mark.realtime
-def test_the_engine_enters_the_withdrawal_if_the_supervisor_cannot(lab):
+def test_the_engine_records_the_withdrawal_if_the_supervisor_dies(lab):
     effect = {"name": "back", "when": "time > 0 s", "postcondition": "wheel.position < -9 rad", "within": "1 s"}
     scenario = pilot(lab, duration="30 s", effects=[effect])
     script = (
@@ -140,9 +145,9 @@ def test_the_engine_enters_the_withdrawal_if_the_supervisor_cannot(lab):
         "AuthorityService._withdraw = lambda *_: print('latched', flush=True)\n"  # as if it died just then
         "main()"
     )
-    changes = [word for change in assignments(LOOSE_TIMING) for word in ("--set", change)]
-    words = [sys.executable, "-c", script, "run", scenario, "--rig", ODRIVE, "--runs", lab.runs, *changes]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as supervisor:
+    changes = [argument for change in assignments(LOOSE_TIMING) for argument in ("--set", change)]
+    arguments = [sys.executable, "-c", script, "run", scenario, "--rig", ODRIVE, "--runs", lab.runs, *changes]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as supervisor:
         assert supervisor.stdout.readline() == "latched\n"
         os.kill(supervisor.pid, signal.SIGKILL)
     with Ledger(lab.runs / "ledger.sqlite") as ledger:
@@ -151,15 +156,15 @@ def test_the_engine_enters_the_withdrawal_if_the_supervisor_cannot(lab):
     assert open_run(lab.runs / entry.subject).result["stop"]["confirmed"]
 
 
-def test_a_withdrawal_holds_in_every_folder_of_runs_and_every_copy_of_the_ledger(lab):
+def test_a_withdrawal_applies_in_every_runs_folder_and_every_copy_of_the_ledger(lab):
     scenario, first = pilot(lab), lab.runs
     assert lab.run(scenario, **SIM).verdict == "pass"
     copy = shutil.copytree(first, lab.folder / "copy")
-    assert authority(lab, "withdraw", ASSET, *WHO)[0] == 0
+    assert authority(lab, "withdraw", ASSET, *SIGN_OFF)[0] == 0
     for folder in (copy, lab.folder / "new"):
         lab.runs = folder
         assert (reasons_refused(lab.run(scenario, **SIM)), level(lab)) == ({"withdrawn"}, "withdrawn")
-    assert authority(lab, "restore", ASSET, *WHO)[0] == 0
+    assert authority(lab, "restore", ASSET, *SIGN_OFF)[0] == 0
     assert lab.run(scenario, **SIM).verdict == "pass"
     lab.runs = first  # its ledger has not seen the restoration
     assert level(lab) == "withdrawn"
@@ -172,7 +177,7 @@ def test_a_withdrawal_holds_in_every_folder_of_runs_and_every_copy_of_the_ledger
         ({"format": 2}, "withdrawn"),
     ],
 )
-def test_a_stored_mark_is_read_and_an_unknown_one_withdraws(lab, stored, expected):
+def test_a_stored_withdrawal_is_read_and_an_unknown_format_counts_as_withdrawn(lab, stored, expected):
     assert lab.run(pilot(lab), **SIM).verdict == "pass"
     state_path(f"asset {ASSET}", ".5a.withdrawal").write_text(json.dumps(stored))
     assert level(lab) == expected

@@ -1,4 +1,4 @@
-"""What the other commands make of a controller outside."""
+"""Replay, lint, emulate and doctor with an external controller."""
 
 import os
 
@@ -36,7 +36,7 @@ def test_a_recording_can_be_judged_again_but_not_run_again(lab):
     assert "its controller cannot be simulated" in negative_control(graph, run).result["notes"][-1]
 
 
-def test_lint_makes_up_a_served_rig(lab):
+def test_lint_assumes_a_served_rig_for_an_external_policy(lab):
     def errors(expression):
         scenario = lab.scenario(policy=EXTERNAL | {"start": "ignition"}, checks=[{"name": "a", "always": expression}])
         return lint_file(str(scenario), Options())["errors"]
@@ -46,7 +46,7 @@ def test_lint_makes_up_a_served_rig(lab):
     assert lint_file(str(example("ecu-frozen-counter")), Options())["errors"] == []
 
 
-def test_emulating_on_a_port_that_twinrig_did_not_make_needs_arm(lab):
+def test_emulating_on_an_existing_port_needs_arm(lab):
     rig = str(lab.rig("emulated-odrive", {"links.can0": {"interface": "socketcan", "channel": "vcan-absent"}}))
     with pytest.raises(Blocked, match=r"not armed.*vcan-absent"):
         emulate(rig)
@@ -60,18 +60,18 @@ def test_emulating_on_a_port_that_twinrig_did_not_make_needs_arm(lab):
         ("ecu-observed", ["ecu-cruise"]),
     ],
 )
-def test_the_shipped_files_are_sound(rig, scenarios):
+def test_the_shipped_files_pass_lint(rig, scenarios):
     for given in (rig, *map(example, scenarios)):
         assert lint_file(given, Options(rig)) == {"file": given, "ok": True, "errors": [], "warnings": []}
 
 
-def test_a_served_drive_is_left_to_a_run():
+def test_a_served_drive_is_emulated_only_by_a_run():
     with pytest.raises(FileError, match="its drives are served"):
         emulate("ecu-served")
     assert "a run makes its port" in next(examine(load_rig("ecu-served", "lockstep"))).found
 
 
-def test_an_alias_is_taken_from_a_dead_run_only(tmp_path):
+def test_an_alias_is_taken_over_only_from_a_dead_run(tmp_path):
     alias, (master, slave) = tmp_path / "ecu", os.openpty()
     alias.symlink_to(os.ttyname(slave))
     with pytest.raises(Blocked, match="another run"), _aliased(alias, "ours"):

@@ -1,4 +1,4 @@
-"""Drive errors, lies, frozen counters, wrong checksums and missing nodes, as heard from the far end of the wire."""
+"""Drive errors, overrides, frozen counters, wrong checksums and missing nodes, as an external controller gets them."""
 
 import math
 import struct
@@ -11,7 +11,7 @@ from support.far_bus import DBC_RIG, DRIVE_DBC, J1850, VEHICLE, VEHICLE_DBC, Lis
 from support.lab import ODRIVE, frames_with_id
 from support.roles import ESTIMATES, EXTERNAL, GATEWAY, HEARTBEAT, NODE, SERVED
 
-both = pytest.mark.parametrize(
+served_and_gateway = pytest.mark.parametrize(
     "role", [SERVED, pytest.param(GATEWAY, marks=pytest.mark.slow)], ids=["served", "gateway"]
 )
 INSIDE, AFTER = (0.205, 0.4), (0.405, 0.6)
@@ -23,21 +23,21 @@ def fault(kind, **keys):
     return {"kind": kind, "start": "0.2 s", "duration": "0.2 s"} | keys
 
 
-def passed(ecu, **keys):
+def finish_passing(ecu, **keys):
     run = ecu.finish(**keys)
     assert run.verdict == "pass", run.reasons
     return run
 
 
 def odrive_frames(ecu, command, start_s, end_s):
-    heard = zip(ecu.times, ecu.heard, strict=True)
-    return [data for time, (frame_id, data) in heard if frame_id == NODE << 5 | command and start_s <= time < end_s]
+    received = zip(ecu.times, ecu.heard, strict=True)
+    return [data for time, (frame_id, data) in received if frame_id == NODE << 5 | command and start_s <= time < end_s]
 
 
-@both
+@served_and_gateway
 def test_a_frozen_counter_keeps_its_checksum_and_its_content(lab, role):
     ecu = Listener(lab, role, DBC_RIG, faults=[fault("frozen_counter", message="Motion")])
-    run = passed(ecu)
+    run = finish_passing(ecu)
     assert len(set(ecu.values("Motion.Counter", 0.2, 0.4))) == 1
     assert len(set(ecu.values("Motion.Counter", *AFTER))) == len(set(ecu.values("Status.Counter", *INSIDE))) == 16
     assert all(is_sealed(data) for _, data, _ in ecu.frames("Motion"))
@@ -46,19 +46,19 @@ def test_a_frozen_counter_keeps_its_checksum_and_its_content(lab, role):
     assert run["wheel.age"].max() < 0.005
 
 
-@both
+@served_and_gateway
 def test_a_wrong_checksum_changes_nothing_else(lab, role):
-    plain, spoilt = (Listener(lab, role, DBC_RIG, faults=faults) for faults in ([], [fault("wrong_checksum")]))
-    passed(plain), passed(spoilt)
-    assert [data[:-1] for _, data in spoilt.heard] == [data[:-1] for _, data in plain.heard]
+    plain, corrupted = (Listener(lab, role, DBC_RIG, faults=faults) for faults in ([], [fault("wrong_checksum")]))
+    finish_passing(plain), finish_passing(corrupted)
+    assert [data[:-1] for _, data in corrupted.heard] == [data[:-1] for _, data in plain.heard]
     for name in ("Motion", "Status", "Health"):
-        assert {is_sealed(data) for _, data, _ in spoilt.frames(name, *INSIDE)} == {False}
-        assert {is_sealed(data) for _, data, _ in spoilt.frames(name, *AFTER)} == {True}
+        assert {is_sealed(data) for _, data, _ in corrupted.frames(name, *INSIDE)} == {False}
+        assert {is_sealed(data) for _, data, _ in corrupted.frames(name, *AFTER)} == {True}
 
 
 @pytest.mark.parametrize("kind", ["frozen_counter", "wrong_checksum"])
 @pytest.mark.slow
-def test_a_drive_rejects_such_commands_and_its_stop_is_untouched(lab, kind):
+def test_a_drive_rejects_corrupted_commands_and_its_stop_is_unaffected(lab, kind):
     faults = [fault(kind, direction="command", duration="0.3 s")]
     run = lab.run(lab.scenario(duration="0.5 s", faults=faults, expect=[{"event": "watchdog"}]), DBC_RIG)
     assert run.verdict == "pass", run.reasons
@@ -69,25 +69,25 @@ def test_a_drive_rejects_such_commands_and_its_stop_is_untouched(lab, kind):
 
 def through_a_gateway(lab, faults, seal=True):
     ecu = Listener(lab, GATEWAY, faults=faults)
-    say = ecu.say if seal else lambda name, **signals: ecu.send(1280, bytes([7, signals["Alive"], 0]))
-    run = ecu.finish(also=lambda count: say("Request", Lamp=7, Alive=count % 16))
+    send = ecu.say if seal else lambda name, **signals: ecu.send(1280, bytes([7, signals["Alive"], 0]))
+    run = ecu.finish(also=lambda count: send("Request", Lamp=7, Alive=count % 16))
     frames = [frame for frame in frames_with_id(run, 1280) if frame["link"] == "can0"]
     return run, [frame["data"] for frame in frames if INSIDE[0] <= frame["time"] < INSIDE[1]]
 
 
 @pytest.mark.slow
-def test_a_message_that_only_passes_through_a_gateway(lab):
-    own = VEHICLE | {"direction": "command"}
+def test_faults_act_on_a_message_that_only_passes_through_a_gateway(lab):
+    on_commands = VEHICLE | {"direction": "command"}
     faults = [
-        fault("frozen_counter", message="Request", **own),
-        fault("override", signal="Request.Lamp", value=9, **own),
+        fault("frozen_counter", message="Request", **on_commands),
+        fault("override", signal="Request.Lamp", value=9, **on_commands),
     ]
     run, frames = through_a_gateway(lab, faults)
     assert run.verdict == "pass", run.reasons
     assert len(frames) > 15 and len(set(frames)) == 1 and frames[0][0] == 9 and is_sealed(frames[0])
 
 
-def test_frames_that_are_not_as_described_are_left_alone_and_the_run_is_invalid(lab):
+def test_frames_that_do_not_match_the_dbc_are_unchanged_and_the_run_is_invalid(lab):
     run, frames = through_a_gateway(
         lab, [fault("wrong_checksum", message="Request", direction="command", **VEHICLE)], False
     )
@@ -95,14 +95,14 @@ def test_frames_that_are_not_as_described_are_left_alone_and_the_run_is_invalid(
     assert {data[2] for data in frames} == {0}
 
 
-@both
-def test_an_overridden_signal_lies_alone_and_only_on_its_page(lab, role):
+@served_and_gateway
+def test_an_override_changes_only_its_signal_and_only_in_its_multiplexed_message(lab, role):
     faults = [
         fault("override", name="still", signal="Motion.Velocity", value="-1 turn/s"),
         {"kind": "override", "signal": "Health.BusVoltage", "value": "9 V", "when": "wheel.velocity > 5 rad/s"},
     ]
     ecu = Listener(lab, role, DBC_RIG, faults=faults)
-    run = passed(ecu)
+    run = finish_passing(ecu)
     assert set(ecu.values("Motion.Velocity", *INSIDE)) == {-60} and min(ecu.values("Motion.Velocity", *AFTER)) > 100
     assert set(ecu.values("Health.BusVoltage", *INSIDE)) == {9}
     assert set(ecu.values("Health.MotorTemperature")) == {25}
@@ -110,22 +110,22 @@ def test_an_overridden_signal_lies_alone_and_only_on_its_page(lab, role):
     assert run["wheel.velocity"][100:].min() > 10 and np.abs(run["wheel.bus_voltage"][50:] - 24).max() < 0.1
 
 
-def test_any_served_drive_misreports_at_its_output_shaft(lab):
+def test_an_override_on_a_served_drive_is_given_at_the_output_shaft(lab):
     faults = [fault("override", name="slow", signal="velocity", value="1 rad/s")]
     faults += [
         fault("override", signal="position", value="-3 rad"),
         fault("override", name="later", signal="velocity", value="1 rad/s", duration="50 ms"),
     ]
     ecu = Listener(lab, SERVED | {"axes.wheel.gear_ratio": 2}, faults=faults)
-    run = passed(ecu)
-    told = np.array([struct.unpack("<ff", data) for data in odrive_frames(ecu, ESTIMATES, *INSIDE)]) * math.tau
-    assert len(told) > 10 and told[:, 1] == pytest.approx(2) and np.ptp(told[:, 0]) == 0
+    run = finish_passing(ecu)
+    reported = np.array([struct.unpack("<ff", data) for data in odrive_frames(ecu, ESTIMATES, *INSIDE)]) * math.tau
+    assert len(reported) > 10 and reported[:, 1] == pytest.approx(2) and np.ptp(reported[:, 0]) == 0
     assert run["wheel.seen.position"][150] == pytest.approx(-3)
     assert ecu.speeds_heard()[-1] > 10 and run["wheel.velocity"][100:].min() > 5 and run["wheel.position"].min() > -0.1
 
 
 @pytest.mark.parametrize(
-    ("signal", "value", "told", "number"),
+    ("signal", "value", "dbc_signal", "number"),
     [
         ("torque", "0.2 N*m", "Status.Current", 5),
         ("temperature", "180 degC", "Health.MotorTemperature", 180),
@@ -133,24 +133,24 @@ def test_any_served_drive_misreports_at_its_output_shaft(lab):
     ],
 )
 @pytest.mark.slow
-def test_the_readback_never_takes_up_a_lie(lab, signal, value, told, number):
+def test_the_recorded_feedback_is_not_affected_by_an_override(lab, signal, value, dbc_signal, number):
     ecu = Listener(lab, SERVED, DBC_RIG, faults=[fault("override", signal=signal, value=value)])
-    run = passed(ecu)
-    assert set(ecu.values(told, *INSIDE)) == {number} and number not in ecu.values(told, *AFTER)
+    run = finish_passing(ecu)
+    assert set(ecu.values(dbc_signal, *INSIDE)) == {number} and number not in ecu.values(dbc_signal, *AFTER)
     assert run[f"wheel.{signal}"][100:200] != pytest.approx(float(value.split()[0]), rel=0.3)
     assert not (run["wheel.current"][100:] > 4).any()
 
 
-def test_a_lie_that_the_controller_never_asks_for_is_no_test(lab):
+def test_an_override_that_the_controller_never_polls_makes_the_run_invalid(lab):
     run = Listener(lab, SERVED, faults=[fault("override", signal="temperature", value="90 degC")]).finish()
     assert run.verdict == "invalid" and run.result["faults"][0]["applied"] == 0
 
 
-@both
+@served_and_gateway
 @pytest.mark.parametrize("rig", [ODRIVE, DBC_RIG])
 def test_a_drive_error_is_reported_in_its_protocol_and_the_run_goes_on(lab, role, rig):
     ecu = Listener(lab, role, rig, faults=[fault("drive_error", duration="4 ms")], expect=[{"event": "drive_fault"}])
-    run = passed(ecu)
+    run = finish_passing(ecu)
     if rig == ODRIVE:
         errors = [{data[:5] for data in odrive_frames(ecu, HEARTBEAT, *span)} for span in ((0.02, 0.2), AFTER)]
         assert errors == [{struct.pack("<IB", 0, 8)}, {struct.pack("<IB", 0x20, 1)}]
@@ -173,17 +173,17 @@ def test_a_canopen_drive_sends_an_emergency(lab):
     assert 0.2 <= first["time"] < 0.21 and any(first["data"][:2])
 
 
-def test_a_fault_of_the_drives_own_is_not_excused(lab):
+def test_a_drive_fault_before_the_injected_one_aborts_the_run(lab):
     live = lab.start(lab.scenario(faults=[fault("drive_error", start="0.8 s")]), form="sim")
     live.until(0.1).turn("injected_fault", 1)
     assert live.wait().verdict == "aborted"
 
 
 @pytest.mark.slow
-def test_nor_is_one_after_the_controller_has_recovered(lab):
+def test_a_drive_fault_after_the_controller_has_recovered_aborts_the_run(lab):
     ecu = Listener(lab, GATEWAY, duration="1 s", faults=[fault("drive_error", duration="50 ms")])
 
-    def recover_and_break(count):
+    def recover_and_fault(count):
         if count == 40:
             ecu.enable()
         if count == 70:
@@ -192,45 +192,45 @@ def test_nor_is_one_after_the_controller_has_recovered(lab):
         if count == 71:
             ecu.live.turn("injected_fault", 0)
 
-    run = ecu.finish(also=recover_and_break)
+    run = ecu.finish(also=recover_and_fault)
     assert run.verdict == "aborted" and "the drive faulted" in run.reasons[0] and run["time"][-1] > 0.7
 
 
-@both
+@served_and_gateway
 def test_a_missing_axis_leaves_the_rest_of_the_bus(lab, role):
     ecu = Listener(lab, role, bus=BUS, faults=[fault("missing_node")])
-    run = passed(ecu)
-    heard = {
+    run = finish_passing(ecu)
+    received = {
         frame_id for time, (frame_id, _) in zip(ecu.times, ecu.heard, strict=True) if INSIDE[0] <= time < INSIDE[1]
     }
-    assert heard == {1024, 1025, 1040} and odrive_frames(ecu, ESTIMATES, *AFTER)
+    assert received == {1024, 1025, 1040} and odrive_frames(ecu, ESTIMATES, *AFTER)
     assert run["wheel.age"].max() < 0.02
 
 
 def test_a_missing_node_leaves_the_other_nodes(lab):
     ecu = Listener(lab, SERVED, bus=BUS, faults=[fault("missing_node", node="Battery")])
-    assert passed(ecu).result["faults"][0]["applied"] == 24
+    assert finish_passing(ecu).result["faults"][0]["applied"] == 24
     assert [len(ecu.frames(name, *INSIDE)) > 0 for name in ("Pack", "Cells", "Speeds")] == [False, False, True]
     assert ecu.frames("Pack", *AFTER) and odrive_frames(ecu, ESTIMATES, *INSIDE)
 
 
 @pytest.mark.parametrize(
-    "never",
+    "inactive",
     [fault(kind) for kind in ("drive_error", "frozen_counter", "wrong_checksum", "missing_node")]
     + [fault("override", signal="Motion.Velocity", value="0 rpm")],
-    ids=lambda never: never["kind"],
+    ids=lambda inactive: inactive["kind"],
 )
-def test_one_that_never_applied_makes_the_run_invalid(lab, never):
-    faults = [never | {"start": "0 s", "when": "wheel.velocity > 50 rad/s"}]
+def test_a_fault_that_was_never_injected_makes_the_run_invalid(lab, inactive):
+    faults = [inactive | {"start": "0 s", "when": "wheel.velocity > 50 rad/s"}]
     run = Listener(lab, SERVED, DBC_RIG, duration="0.1 s", faults=faults).finish()
-    assert run.verdict == "invalid" and never["kind"] in run.reasons[0]
+    assert run.verdict == "invalid" and inactive["kind"] in run.reasons[0]
 
 
 FALSE_CHECKSUM = {"file": str(DRIVE_DBC), "checksum": J1850 | {"signal": "Velocity", "kind": "sum", "polynomial": None}}
 
 
 @pytest.mark.parametrize(
-    ("rig", "changes", "bad", "words"),
+    ("rig", "changes", "bad", "expected"),
     [
         (ODRIVE, REAL, fault("drive_error"), "real drive"),
         (ODRIVE, REAL | GATEWAY, fault("drive_error"), "real drive"),
@@ -256,7 +256,7 @@ FALSE_CHECKSUM = {"file": str(DRIVE_DBC), "checksum": J1850 | {"signal": "Veloci
         (DBC_RIG, {"axes.wheel.role": "observed"}, fault("missing_node"), "only observed"),
     ],
 )
-def test_what_is_unsafe_or_cannot_be_delivered_is_refused(lab, rig, changes, bad, words):
+def test_a_fault_that_is_unsafe_or_cannot_be_injected_is_refused(lab, rig, changes, bad, expected):
     lab.write("vehicle.dbc", VEHICLE_DBC)
     policy = {"policy": EXTERNAL} if "axes.wheel.role" in changes else {}
     with pytest.raises(twinrig.FileError, match=rf"scenario.yaml:\d+: faults\[0\].*{words}"):

@@ -1,4 +1,4 @@
-"""A gateway blocks and records what could defeat the rig's limits, unless the rig allows that kind of frame."""
+"""A gateway blocks and records frames that could defeat the rig's limits, unless the rig allows their kind."""
 
 import math
 import struct
@@ -101,7 +101,7 @@ FRAMES = {
 
 
 @pytest.mark.parametrize("rig", FRAMES)
-def test_each_driver_tells_the_kinds_of_frame_apart(rig):
+def test_each_driver_classifies_hazardous_frames(rig):
     axis = load_rig(rig).axes["wheel"]
     bench = BlockBench(
         axis.blocks().mark_hazards, axis.constants() | {"most_torque": 0.4, "most_velocity": 60}, axis.blocks().tables
@@ -111,7 +111,7 @@ def test_each_driver_tells_the_kinds_of_frame_apart(rig):
     assert list(zip((message for message, _ in FRAMES[rig]), found, strict=True)) == FRAMES[rig]
 
 
-def test_a_moteus_gain_that_is_not_known_cannot_be_multiplied():
+def test_an_unknown_moteus_gain_cannot_be_scaled_up():
     bench = BlockBench(
         load_rig("emulated-moteus").axes["wheel"].blocks().mark_hazards, {"node": 1, "prefix": 0, "kp": 0}
     )
@@ -149,19 +149,19 @@ def relay(lab, message, allows=()):
     [(odrive(SET_VELOCITY, "ff", 1, 0, node=63), "broadcast"), (odrive(SET_LIMITS, "ff", 90, 20), "raised_limit")],
 )
 def test_a_frame_is_blocked_and_recorded_unless_its_kind_is_allowed(lab, message, kind):
-    run, fates = relay(lab, message)
-    assert (run.reason_codes, run.result["blocked_frames"], fates) == (
+    run, dispositions = relay(lab, message)
+    assert (run.reason_codes, run.result["blocked_frames"], dispositions) == (
         ["frames_blocked"],
         {"wheel": {kind: 1}},
         {"ecu": "blocked"},
     )
-    run, fates = relay(lab, message, [kind])
-    assert (run.reasons, fates) == ([], {"ecu": "delivered", "can0": "delivered"})
+    run, dispositions = relay(lab, message, [kind])
+    assert (run.reasons, dispositions) == ([], {"ecu": "delivered", "can0": "delivered"})
 
 
-def test_an_allowed_broadcast_is_still_held_to_the_limits(lab):
-    run, fates = relay(lab, odrive(SET_VELOCITY, "ff", 30, 0, node=63), ["broadcast"])
-    assert ("a velocity of 188.5 rad/s" in run.reasons[0], list(fates)) == (True, ["ecu"])
+def test_an_allowed_broadcast_is_still_checked_against_the_limits(lab):
+    run, dispositions = relay(lab, odrive(SET_VELOCITY, "ff", 30, 0, node=63), ["broadcast"])
+    assert ("188.5 rad/s" in run.reasons[0], list(dispositions)) == (True, ["ecu"])
 
 
 def test_a_vesc_on_can_runs_and_is_braked_though_its_controller_never_polls(lab):

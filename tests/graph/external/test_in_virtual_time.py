@@ -21,12 +21,12 @@ from support.roles import (
 )
 from twinrig.loop.io.stream import Port
 
-both = pytest.mark.parametrize("role", [SERVED, GATEWAY], ids=["served", "gateway"])
+served_and_gateway = pytest.mark.parametrize("role", [SERVED, GATEWAY], ids=["served", "gateway"])
 BRAKE = {"axes.wheel.stop.brake": {"engage": "alert", "release": "alert"}}
 FOLLOWS = [{"name": "follows", "finally": "abs(wheel.velocity - wheel.command.velocity) < 1 rad/s"}]
 
 
-@both
+@served_and_gateway
 def test_the_controller_drives_and_is_decoded_and_predicted(lab, role):
     checks = [*FOLLOWS, {"name": "twin", "follows_twin": "wheel.velocity", "band": "5 rad/s"}]
     controller = Controller(lab, role, checks=checks)
@@ -45,20 +45,20 @@ def test_only_a_served_drive_gets_what_was_sent_before_it_was_ready(lab, role, s
     session = lab.session(lab.scenario(policy=EXTERNAL, duration="0.3 s"), ODRIVE, changes=role)
     open_ports, ports = session._open, []
 
-    def tell(command, layout, *values):
+    def send(command, layout, *values):
         os.write(ports[0].descriptor, Controller.line(NODE << 5 | command, struct.pack(layout, *values)))
 
-    def open_and_speak():
+    def open_and_send():
         open_ports()
         ports.extend(open_far_end() for open_far_end in session._stage.connections.far_ends.values())
-        tell(SET_MODE, "<II", 2, 1)
+        send(SET_MODE, "<II", 2, 1)
         for state in states:
-            tell(SET_STATE, "<I", state)
+            send(SET_STATE, "<I", state)
 
-    session._open = open_and_speak
+    session._open = open_and_send
     session.start()
     while session.is_running:
-        tell(SET_VELOCITY, "<ff", 2, 0)
+        send(SET_VELOCITY, "<ff", 2, 0)
         session.advance(until_s=session.time_s + 0.01)
     run = session.wait()
     ports[0].close()
@@ -66,16 +66,16 @@ def test_only_a_served_drive_gets_what_was_sent_before_it_was_ready(lab, role, s
     assert ("drive_not_enabled" in run.reason_codes) != turns
 
 
-@both
-def test_a_controller_that_never_speaks_is_not_green(lab, role):
-    assert "never commanded wheel" in Controller(lab, role).live.wait().reasons[0]
+@served_and_gateway
+def test_a_controller_that_never_sends_does_not_pass(lab, role):
+    assert Controller(lab, role).live.wait().reason_codes[0] == "controller_silent"
     waiting = lab.run(lab.scenario(policy=EXTERNAL | {"wait": "0.2 s"}), changes=role)
     assert waiting.verdict == "blocked"
-    assert "no command for it was heard" in waiting.reasons[0]
+    assert "no command" in waiting.reasons[0]
 
 
-@both
-def test_faults_act_both_ways(lab, role):
+@served_and_gateway
+def test_faults_act_in_both_directions(lab, role):
     faults = [
         {"kind": "delay", "direction": "command", "delay": "40 ms"},
         {"kind": "blackout", "direction": "feedback", "start": "0.5 s", "duration": "0.3 s"},
@@ -83,18 +83,18 @@ def test_faults_act_both_ways(lab, role):
     controller = Controller(lab, role, faults=faults)
     controller.enable()
     controller.hold(20, 0.52)
-    heard = len(controller.heard)
+    received_count = len(controller.heard)
     controller.hold(20, 0.78)
-    assert len(controller.heard) == heard
+    assert len(controller.heard) == received_count
     controller.hold(20, 2)
     run = controller.live.wait()
     assert run.verdict == "pass", run.reasons
-    asked, sent = (run["time"][np.argmax(run[f"wheel.{name}.velocity"] > 0)] for name in ("command", "sent"))
-    assert sent - asked == pytest.approx(0.04)
+    commanded, sent = (run["time"][np.argmax(run[f"wheel.{name}.velocity"] > 0)] for name in ("command", "sent"))
+    assert sent - commanded == pytest.approx(0.04)
     assert run["wheel.age"].max() < 0.02
 
 
-@both
+@served_and_gateway
 def test_a_controller_that_falls_silent_trips_the_watchdog(lab, role):
     controller = Controller(lab, role, expect=[{"event": "watchdog", "after": "0.3 s", "by": "0.6 s"}])
     controller.enable()
@@ -124,14 +124,14 @@ def test_a_command_beyond_a_limit_never_reaches_the_drive_and_the_stop_is_not_ov
         controller.enable()
     run = controller.live.wait()
     assert run.verdict == "aborted"
-    assert "asked for a velocity of 61 rad/s" in run.reasons[0]
+    assert "velocity of 61 rad/s" in run.reasons[0]
     assert run["wheel.sent.velocity"].max() == pytest.approx(20)
     assert run.result["stop"]["confirmed"]
     assert not controller.live.emulator("firmware.enabled")
 
 
 @pytest.mark.parametrize(
-    ("frames", "words"),
+    ("frames", "expected"),
     [
         ([(SET_VELOCITY, "ff", 10, 0), (SET_VELOCITY, "ff", 0, 0)], "a velocity of 62.83"),
         ([(SET_VELOCITY, "ff", 0, float("nan")), (SET_VELOCITY, "ff", 0, 0)], "not a finite number"),
@@ -139,7 +139,7 @@ def test_a_command_beyond_a_limit_never_reaches_the_drive_and_the_stop_is_not_ov
     ],
     ids=["velocity", "nan", "position"],
 )
-def test_every_frame_of_a_tick_is_held_to_the_limits(lab, frames, words):
+def test_every_frame_of_a_tick_is_checked_against_the_limits(lab, frames, expected):
     controller = Controller(lab, GATEWAY | {"axes.wheel.limits.position": ["-5 rad", "5 rad"]})
     controller.enable()
     controller.hold(0, 0.1)
@@ -148,13 +148,13 @@ def test_every_frame_of_a_tick_is_held_to_the_limits(lab, frames, words):
         controller.tell(*frame)
     run = controller.live.wait()
     assert run.verdict == "aborted"
-    assert words in run.reasons[0]
+    assert expected in run.reasons[0]
     later = [frame for frame in run.frames.to_pylist() if frame["link"] == "can0" and frame["time"] > sent_s]
     assert {frame["role"] for frame in later if frame["direction"] == "command"} <= {"stop", "poll", "setup"}
 
 
-@both
-def test_a_fault_on_one_axis_finds_its_commands(lab, role):
+@served_and_gateway
+def test_a_fault_on_one_axis_drops_only_its_commands(lab, role):
     fault = {"kind": "blackout", "direction": "command", "axis": "wheel", "start": "0.2 s", "duration": "50 ms"}
     controller = Controller(lab, role, faults=[fault], duration="0.3 s")
     controller.enable()
@@ -165,7 +165,7 @@ def test_a_fault_on_one_axis_finds_its_commands(lab, role):
     assert dropped == [NODE << 5 | SET_VELOCITY] * 5
 
 
-def test_a_gateway_stops_a_drive_that_it_is_allowed_to_command_blindly(lab):
+def test_a_gateway_stops_a_silent_drive_whose_commands_it_cannot_decode(lab):
     link = {"interface": "serial", "baudrate": 460800}
     changes = GATEWAY | {
         "links.ecu": link,
@@ -185,7 +185,7 @@ def test_a_gateway_stops_a_drive_that_it_is_allowed_to_command_blindly(lab):
 
 @pytest.mark.parametrize(("length", "per_tick"), [(8, 10), (0, 22)], ids=["longest", "shortest"])
 def test_no_frame_of_a_full_bus_is_lost_or_late(lab, length, per_tick):
-    """At 1 Mbit/s a frame takes at least 47 + 8 * length us. That load goes each way."""
+    """Fill the bus in both directions. At 1 Mbit/s a frame takes at least 47 + 8 * length us."""
     controller = Controller(lab, GATEWAY | {"links.can0.transfer_time": False}, rate="1000 Hz", duration="0.3 s")
     session = controller.live.session
     at_drive = session.instance.array(session.graph.parts.emulator_ports["can0"], Port.dtype)
@@ -222,16 +222,16 @@ def test_the_world_loads_a_served_shaft(lab):
 
 
 @pytest.mark.parametrize(
-    ("changes", "scenario", "words"),
+    ("changes", "scenario", "expected"),
     [
         ({}, {"policy": EXTERNAL}, "twinrig itself drives every axis"),
         (GATEWAY | BRAKE, {}, "may take the power away while the brake is open"),
         ({"axes.wheel.role": "observed", "axes.wheel.serial_number": "1A"}, {}, "needs frames to be sent"),
-        (SERVED, {}, "a controller outside commands it"),
+        (SERVED, {}, "an external controller commands it"),
         ({"axes.wheel.role": "gateway"}, {}, "ecu_link is missing"),
         (GATEWAY | {"axes.wheel.ecu_link": "can0"}, {}, "stands between two"),
         (SERVED, {"policy": EXTERNAL, "faults": [{"kind": "clock_skew", "skew": "1 %"}]}, "Use a fault on frames"),
-        (SERVED, {"policy": EXTERNAL | {"load": {"wheel": "wheel.velocity"}}}, "no torque"),
+        (SERVED, {"policy": EXTERNAL | {"load": {"wheel": "wheel.velocity"}}}, "not a torque"),
         (
             {"axes.wheel.role": "observed"},
             {"policy": EXTERNAL, "faults": [{"kind": "blackout", "direction": "command"}]},
@@ -239,6 +239,6 @@ def test_the_world_loads_a_served_shaft(lab):
         ),
     ],
 )
-def test_what_cannot_work_is_refused(lab, changes, scenario, words):
-    with pytest.raises(twinrig.FileError, match=words):
+def test_an_invalid_combination_of_role_and_scenario_is_refused(lab, changes, scenario, expected):
+    with pytest.raises(twinrig.FileError, match=expected):
         lab.session(lab.scenario(**scenario), changes=changes)

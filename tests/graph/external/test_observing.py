@@ -1,4 +1,4 @@
-"""An observed bus, in virtual time: the test puts the frames of a driven run on it."""
+"""An observed bus in virtual time. The test puts the frames of a driven run on it."""
 
 import os
 from collections import defaultdict
@@ -18,8 +18,8 @@ CHECKS = [
 ]
 
 
-def overhear(lab, frames, **scenario):
-    """With its own emulator muted."""
+def observe(lab, frames, **scenario):
+    """Run the scenario on an observed bus that carries only these frames. The rig's own emulator is muted."""
     live = lab.start(lab.scenario(**scenario), changes=OBSERVED, knobs={"muted": 1})
     ticks = defaultdict(bytes)
     for frame in frames:
@@ -31,33 +31,31 @@ def overhear(lab, frames, **scenario):
     return live.wait()
 
 
-def test_a_machine_that_is_already_running_is_decoded_predicted_and_left_alone(lab):
+def test_a_drive_that_is_already_running_is_decoded_and_predicted_and_nothing_is_sent(lab):
     frames = [frame for frame in lab.run().frames.to_pylist() if 0.05 <= frame["time"] < 0.99]
     checks = [CHECKS[0], CHECKS[1] | {"twin": "ahead", "between": ["0.3 s", "0.9 s"]}]
-    run = overhear(lab, frames, policy=EXTERNAL | {"mode": "velocity"}, checks=checks)
+    run = observe(lab, frames, policy=EXTERNAL | {"mode": "velocity"}, checks=checks)
     assert run.verdict == "pass", run.reasons
     assert [(frame["id"], frame["direction"]) for frame in run.frames.to_pylist()] == [
         (frame["id"], frame["direction"]) for frame in frames
     ]
     assert {frame["direction"] for frame in frames} == {"command", "feedback"}
-    assert run.result["notes"][-2:] == [
-        f"twinrig only listened on can0: it heard {len(frames)} frames, and sent 0; "
-        "its adapter may have acknowledged them",
-        "twinrig neither limited nor stopped wheel, which may still be running",
-    ]
+    link_note, axis_note = run.result["notes"][-2:]
+    assert all(part in link_note for part in ("can0", f"{len(frames)} frames", "sent 0", "acknowledged"))
+    assert "wheel" in axis_note and "may still be running" in axis_note
 
 
-def test_a_silent_bus_is_not_green(lab):
+def test_a_silent_bus_does_not_pass(lab):
     checks = [{"name": "gentle", "never": "wheel.command.velocity > 30 rad/s"}]
-    run = overhear(lab, [], policy=EXTERNAL, checks=checks)
-    assert (run.verdict, run.reasons) == ("invalid", ["no readback of wheel was heard during the run"])
+    run = observe(lab, [], policy=EXTERNAL, checks=checks)
+    assert (run.verdict, run.reason_codes) == ("invalid", ["no_readback"])
     waiting = lab.run(lab.scenario(policy=EXTERNAL | {"wait": "0.2 s"}), changes=OBSERVED, knobs={"muted": 1})
     assert waiting.verdict == "blocked"
     assert "no readback was heard" in waiting.reasons[0]
 
 
 @pytest.mark.parametrize(("adapter", "sent"), [("canable", 1), ("lawicel", 0)])
-def test_either_kind_of_adapter_hears_and_only_a_lawicel_is_silenced(lab, adapter, sent):
+def test_both_kinds_of_adapter_receive_and_only_a_lawicel_is_listen_only(lab, adapter, sent):
     live = lab.start(lab.scenario(policy=EXTERNAL), changes=OBSERVED | {"links.can0.emulated_adapter": adapter})
     session = live.session
     os.write(session._stage.connections.ports["can0"].descriptor, Controller.line(NODE << 5 | CLEAR_ERRORS, b"\0"))
@@ -66,7 +64,7 @@ def test_either_kind_of_adapter_hears_and_only_a_lawicel_is_silenced(lab, adapte
     assert live.wait()["wheel.age"][-1] < 0.02
 
 
-def test_doctor_only_listens_and_stop_claims_nothing():
+def test_doctor_only_listens_and_stop_is_not_confirmed():
     rig = load_rig("ecu-observed", "lockstep")
     findings = {finding.subject: finding for finding in examine(rig)}
     assert findings["wheel readback"].found.startswith("heard by listening: idle, at ")

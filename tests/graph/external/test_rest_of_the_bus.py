@@ -1,4 +1,4 @@
-"""A scenario's `bus:`, as heard from the far end of the wire."""
+"""A scenario's `bus:` messages, as received at the far end of the link."""
 
 import math
 
@@ -29,7 +29,7 @@ def test_the_tests_own_checksum_gives_the_published_check_value():
 
 
 @pytest.mark.parametrize("role", [SERVED, GATEWAY], ids=["served", "gateway"])
-def test_constants_arrive_on_time_counted_and_sealed_and_never_reach_the_drive(lab, role):
+def test_constant_messages_arrive_on_time_with_counter_and_checksum_and_never_reach_the_drive(lab, role):
     ecu = Listener(lab, role, bus=bus(nodes="Battery"))
     run = ecu.finish()
     assert run.verdict == "pass", run.reasons
@@ -42,7 +42,7 @@ def test_constants_arrive_on_time_counted_and_sealed_and_never_reach_the_drive(l
     assert {frame["direction"] for frame in frames_with_id(run, 1024)} == {"feedback"}
 
 
-def test_signals_follow_inputs_and_the_shaft_and_pages_take_turns(lab):
+def test_signals_follow_inputs_and_the_shaft_and_multiplexed_messages_alternate(lab):
     messages = pack(Voltage="inputs.volts") | {"Cells": {"signals": {"First": "3.7 V", "Second": "3.9 V"}}}
     pedal = {"value": "inputs.volts", "unit": "0.1 V"}
     messages["Speeds"] = {"period": "7 ms", "signals": {"Wheel": "wheel.velocity", "Pedal": pedal}}
@@ -65,20 +65,22 @@ def on_the_drives_link(lab, messages, **scenario):
     return run.frames.to_pylist()
 
 
-def test_on_a_drives_link_they_begin_with_arming_and_cease_at_the_stop(lab):
+def test_messages_on_a_drives_link_begin_with_arming_and_end_at_the_stop(lab):
     messages = pack(Voltage={"value": "inputs.volts", "initial": "12 V"})
     messages["Cells"] = {"signals": {"First": {"value": "inputs.volts", "unit": "100 V"}}}
     frames = on_the_drives_link(lab, messages)
-    packs, cells = ([frame for frame in frames if frame["id"] == wanted] for wanted in (1024, 1025))
+    packs, cells = ([frame for frame in frames if frame["id"] == frame_id] for frame_id in (1024, 1025))
     stop = next(n for n, frame in enumerate(frames) if frame["role"] == "stop" and (frame["time"] or 0) > 0)
     assert not [frame for frame in frames[stop:] if frame["id"] in (1024, 1025)]
-    assert frames.index(packs[0]) > next(n for n, frame in enumerate(frames) if frame["id"] == 3 << 5)  # its version
+    assert frames.index(packs[0]) > next(
+        n for n, frame in enumerate(frames) if frame["id"] == 3 << 5
+    )  # the version query
     volts = [int.from_bytes(frame["data"][:2], "little") / 100 for frame in packs]
     assert set(volts[:-30]) == {12} and 40 <= min(volts[-30:]) < max(volts) <= 46
     assert len(cells) == 6  # it has no initial value, so it waits for the run
 
 
-def test_link_faults_reach_them(lab):
+def test_link_faults_act_on_rest_bus_messages(lab):
     loss = {"kind": "blackout", "direction": "feedback", "message": 1024, "start": "0.2 s", "duration": "0.2 s"}
     ecu = Listener(lab, SERVED, bus=bus(), faults=[loss])
     assert ecu.finish().result["faults"][0]["applied"] == 20
@@ -94,10 +96,10 @@ def test_the_same_scenario_runs_where_there_is_no_bus(lab):
 def test_a_real_port_needs_arming(lab):
     lab.write("vehicle.dbc", VEHICLE_DBC)
     run = lab.run(lab.scenario(bus=bus()), form=None, changes={"links.can0.channel": str(lab.folder / "port")})
-    assert run.verdict == "blocked" and "Give --arm" in run.reasons[0]
+    assert run.verdict == "blocked" and run.reason_codes == ["not_armed"]
 
 
-def test_a_robots_own_file_with_its_faults(lab):
+def test_a_real_robots_dbc_file_works_with_message_faults(lab):
     path = shared_data("bus/comma_body.dbc")
     checksum = {"signal": "CHECKSUM", "kind": "crc8", "polynomial": "0xD5", "start": "0xFF", "order": "backward"}
     speeds = {"SPEED_L": {"value": "wheel.velocity", "unit": "rpm"}, "SPEED_R": "-120"}
@@ -139,7 +141,7 @@ def test_no_id_of_the_drives_protocol_is_sent(lab, rig, frame_id):
 
 
 @pytest.mark.parametrize(
-    ("entries", "changes", "words"),
+    ("entries", "changes", "expected"),
     [
         (bus({}), {}, "sends nothing"),
         (bus({"Pak": None}), {}, "Did you mean Pack"),
@@ -160,7 +162,7 @@ def test_no_id_of_the_drives_protocol_is_sent(lab, rig, frame_id):
         (bus(), {"axes.wheel.role": "observed"}, "only observed"),
     ],
 )
-def test_what_cannot_be_sent_is_refused(lab, entries, changes, words):
+def test_a_message_that_cannot_be_sent_is_refused(lab, entries, changes, expected):
     lab.write("vehicle.dbc", VEHICLE_DBC)
     policy = {"policy": EXTERNAL} if "axes.wheel.role" in changes else {}
     with pytest.raises(twinrig.FileError, match=rf"scenario.yaml:\d+: bus\[.*{words}"):
@@ -168,7 +170,7 @@ def test_what_cannot_be_sent_is_refused(lab, entries, changes, words):
 
 
 @pytest.mark.slow
-def test_a_flood_counts_in_the_load_beside_them(lab):
+def test_a_flood_is_added_to_the_rest_bus_load(lab):
     lab.write("vehicle.dbc", VEHICLE_DBC)
     flood = [{"kind": "flood", "rate": "4800 Hz"}]
     lab.session(lab.scenario(faults=flood))

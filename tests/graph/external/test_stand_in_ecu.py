@@ -1,4 +1,4 @@
-"""A controller in a process of its own, which shares no code with twinrig, on pseudo-terminals in real time."""
+"""An external controller in its own process, on pseudo-terminals in real time. It shares no code with twinrig."""
 
 import os
 import subprocess
@@ -30,7 +30,7 @@ LISTENING = [b"C", b"S8", b"M1", b"L", b"O", b"C", b"M0"]
 
 @pytest.fixture(autouse=True)
 def _slower_reports(lab):
-    """For copies of rigs."""
+    """Write the DBC file that copies of the shipped rigs refer to, with slower reports."""
     lab.write(DBC.name, slower_example_dbc())
 
 
@@ -52,7 +52,7 @@ def start_ecu(cleanup):
 
 @pytest.fixture
 def run_with_ecu(lab, start_ecu):
-    """On a port that twinrig makes, so with no --arm."""
+    """Return a function that runs a scenario on a port that twinrig creates, which needs no --arm."""
 
     def run(scenario, rig, changes, *options):
         start_ecu(lab.folder / "ecu", *options)
@@ -70,7 +70,7 @@ def on_bus(bus):
 
 
 @pytest.mark.parametrize("role", ["served", pytest.param("gateway", marks=slow)])
-def test_it_passes_on_a_port_that_twinrig_made(lab, run_with_ecu, capsys, role):
+def test_the_controller_passes_on_a_port_that_twinrig_created(lab, run_with_ecu, capsys, role):
     run = run_with_ecu(example("ecu-cruise"), f"ecu-{role}", CRUISE)
     assert run.verdict == "pass", run.reasons
     assert run["wheel.velocity"][-1] == pytest.approx(20.94, abs=1)
@@ -80,7 +80,7 @@ def test_it_passes_on_a_port_that_twinrig_made(lab, run_with_ecu, capsys, role):
 
 @slow
 @pytest.mark.parametrize("role", ["served", "gateway"])
-def test_it_passes_on_a_bus_that_twinrig_may_use_only_when_armed(lab, cleanup, start_ecu, role):
+def test_the_controller_passes_on_an_existing_bus_only_when_armed(lab, cleanup, start_ecu, role):
     bus = cleanup.enter_context(closing(PtyBus()))
     arguments = (example("ecu-cruise"), lab.rig(f"ecu-{role}"), None, PATIENT | CRUISE | on_bus(bus))
     assert "not armed" in lab.run(*arguments).reasons[0]
@@ -114,11 +114,11 @@ def test_stop_reaches_a_run_that_holds_only_the_port_of_its_controller(lab, clea
     rig = lab.rig("ecu-served", PATIENT | on_bus(cleanup.enter_context(closing(PtyBus()))))
     live = lab.start(example("ecu-cruise"), rig, None, {"policy.wait": "0 s", "duration": "60 s"}, arm=True)
     assert "it was told to stop, and did" in stop_rig(load_rig(rig)).notes[-1]
-    assert live.wait().reasons[0] == "stopped by `twinrig stop`"
+    assert live.wait().reason_codes[0] == "operator_stop"
 
 
 @slow
-def test_it_passes_while_observed_and_twinrig_writes_no_frame(lab, serve, cleanup, start_ecu):
+def test_the_controller_passes_while_observed_and_twinrig_writes_no_frame(lab, serve, cleanup, start_ecu):
     bench = serve("emulated-dbc", PATIENT)
     bus = cleanup.enter_context(closing(PtyBus(bench.channel)))
     rig = lab.rig("ecu-observed", PATIENT | {"links.can0.channel": bus.twinrig.channel})
@@ -126,7 +126,7 @@ def test_it_passes_while_observed_and_twinrig_writes_no_frame(lab, serve, cleanu
         example("ecu-cruise"), rig, None, CRUISE
     )  # first, since compiling would hold up this process's bus
     start_ecu(bus.ecu.channel)
-    wait_for(lambda: bench["motor.true_velocity"] > 15, "it turns")
+    wait_for(lambda: bench["motor.true_velocity"] > 15, "the motor turns")
     session.start()
     run = session.wait()
     assert run.verdict == "pass", run.reasons
@@ -149,13 +149,13 @@ def test_it_passes_while_observed_and_twinrig_writes_no_frame(lab, serve, cleanu
         ("gateway", "drive-fault", "lets-go"),
     ],
 )
-def test_it_fails_for_its_flaw_and_passes_without(run_with_ecu, role, fault, check):
-    sound = run_with_ecu(example(f"ecu-{fault}"), f"ecu-{role}", REACTION)
-    assert sound.verdict == "pass", sound.reasons
+def test_the_controller_fails_with_a_flaw_and_passes_without_it(run_with_ecu, role, fault, check):
+    correct = run_with_ecu(example(f"ecu-{fault}"), f"ecu-{role}", REACTION)
+    assert correct.verdict == "pass", correct.reasons
     flawed = run_with_ecu(example(f"ecu-{fault}"), f"ecu-{role}", REACTION, "--flaw", f"ignores-{fault}")
     assert flawed.verdict == "fail", flawed.reasons
     (reason,) = flawed.reasons
-    assert reason.startswith(f"the check {check} broke")
+    assert flawed.reason_codes == ["check_failed"] and check in reason
     assert reason.endswith(f"faults active: {flawed.result['faults'][0]['name']}")
 
 
@@ -174,7 +174,7 @@ def test_killing_a_gateway_stops_the_motor_although_the_controller_keeps_sending
     )
     folder, processes = bench.wait_until_turning()
     trips = bench["firmware.watchdog_trips"]
-    for number in (SIGSTOP, SIGKILL)[len(victims) == 1 :]:  # frozen first, so that neither sees the other die
+    for number in (SIGSTOP, SIGKILL)[len(victims) == 1 :]:  # frozen first, so that neither detects the other's death
         for victim in victims:
             os.kill(processes[victim], number)
     bench.wait_until_stopped()
@@ -183,7 +183,7 @@ def test_killing_a_gateway_stops_the_motor_although_the_controller_keeps_sending
     sent = len(bus.ecu.frames)
     wait_for(lambda: len(bus.ecu.frames) > sent + 20, "the controller has sent more")
     controls = [frame for frame in bus.ecu.frames[sent:] if frame.startswith(b"t101")]
-    assert all(int(frame[5:7], 16) & 1 for frame in controls), "it no longer asks for power"
+    assert all(int(frame[5:7], 16) & 1 for frame in controls), "the controller no longer requests enable"
     assert ecu.poll() is None
     with must_stop():
         assert not bench["firmware.enabled"]

@@ -103,7 +103,7 @@ def test_an_unverified_effect_does_not_pass_unless_optional(lab, keys, verdict):
 
 
 @pytest.mark.parametrize(
-    ("keys", "words"),
+    ("keys", "expected"),
     [
         ({"postcondition": "wheel.seen.velocity < 1 rad/s"}, "is not feedback"),
         ({"postcondition": "wheel.twin.velocity < 1 rad/s"}, "is not feedback"),

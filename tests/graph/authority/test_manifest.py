@@ -42,7 +42,7 @@ def test_a_json_surrogate_pair_is_one_character(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "words"),
+    ("old", "new", "expected"),
     [
         ("[0, 180]", "[180, 0]", ":9: authority.permitted_payload_kg must be .lower, higher."),
         ("1.2,", "NaN,", ":11: authority.maximum_speed_mps"),

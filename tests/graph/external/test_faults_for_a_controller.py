@@ -259,5 +259,5 @@ FALSE_CHECKSUM = {"file": str(DRIVE_DBC), "checksum": J1850 | {"signal": "Veloci
 def test_a_fault_that_is_unsafe_or_cannot_be_injected_is_refused(lab, rig, changes, bad, expected):
     lab.write("vehicle.dbc", VEHICLE_DBC)
     policy = {"policy": EXTERNAL} if "axes.wheel.role" in changes else {}
-    with pytest.raises(twinrig.FileError, match=rf"scenario.yaml:\d+: faults\[0\].*{words}"):
+    with pytest.raises(twinrig.FileError, match=rf"scenario.yaml:\d+: faults\[0\].*{expected}"):
         lab.session(lab.scenario(faults=[bad], **policy), rig, None, changes)

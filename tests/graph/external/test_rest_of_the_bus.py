@@ -165,7 +165,7 @@ def test_no_id_of_the_drives_protocol_is_sent(lab, rig, frame_id):
 def test_a_message_that_cannot_be_sent_is_refused(lab, entries, changes, expected):
     lab.write("vehicle.dbc", VEHICLE_DBC)
     policy = {"policy": EXTERNAL} if "axes.wheel.role" in changes else {}
-    with pytest.raises(twinrig.FileError, match=rf"scenario.yaml:\d+: bus\[.*{words}"):
+    with pytest.raises(twinrig.FileError, match=rf"scenario.yaml:\d+: bus\[.*{expected}"):
         lab.session(lab.scenario(bus=entries, **policy), changes=changes)
 
 

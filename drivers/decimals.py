@@ -1,6 +1,7 @@
 """Parsing and printing of decimal numbers in compiled code. `text` is any array of character codes."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,24 +12,27 @@ POINT, MINUS, _PLUS, _ZERO, _EXPONENT = b".-+0e"
 LARGEST_PRINTED = 1e12  # so that a number's millionths fit in 64 bits, and three numbers in a frame
 
 
-def _character(text: Array[int], index: int, end: int) -> int:
+Characters = Array[Any]  # character codes, as bytes in a frame or as floats in a table
+
+
+def _character(text: Characters, index: int, end: int) -> int:
     return int(np.int64(text[index])) if index < end else 0
 
 
-def read_sign(text: Array[int], index: int, end: int) -> tuple[float, int]:
+def read_sign(text: Characters, index: int, end: int) -> tuple[float, int]:
     """Parse an optional sign. Return 1 or -1, and the index after it."""
     character = _character(text, index, end)
     return -1.0 if character == MINUS else 1.0, index + 1 if character in (_PLUS, MINUS) else index
 
 
-def read_digits(text: Array[int], index: int, end: int, value: float) -> tuple[float, int]:
+def read_digits(text: Characters, index: int, end: int, value: float) -> tuple[float, int]:
     """Append the digits at `index` to `value`. Return the result, and the index after them."""
     while 0 <= _character(text, index, end) - _ZERO <= 9:
         value, index = 10.0 * value + (_character(text, index, end) - _ZERO), index + 1
     return value, index
 
 
-def read_decimal(text: Array[int], start: int, end: int) -> tuple[float, int]:
+def read_decimal(text: Characters, start: int, end: int) -> tuple[float, int]:
     """Parse the number at `start`. Return it, or NaN if there is none, and the index after it."""
     sign, first = read_sign(text, start, end)
     value, index = read_digits(text, first, end, 0.0)
@@ -46,7 +50,7 @@ def read_decimal(text: Array[int], start: int, end: int) -> tuple[float, int]:
     return sign * (value * 10.0**exponent if exponent >= 0.0 else value / 10.0**-exponent), index
 
 
-def print_scaled(text: Array[int], start: int, end: int, scaled: int, decimals: int) -> int:
+def print_scaled(text: Characters, start: int, end: int, scaled: int, decimals: int) -> int:
     """Print a non-negative integer with a decimal point before its last `decimals` digits.
 
     Return the index after the text. Characters beyond `end` are dropped.
@@ -64,7 +68,7 @@ def print_scaled(text: Array[int], start: int, end: int, scaled: int, decimals: 
     return min(after, end)
 
 
-def print_decimal(text: Array[int], start: int, end: int, value: float, decimals: int, is_padded: bool) -> int:
+def print_decimal(text: Characters, start: int, end: int, value: float, decimals: int, is_padded: bool) -> int:
     """Print a finite number, and return the index after it. Trailing zeros are kept only if `is_padded`."""
     if value < 0.0 and start < end:
         text[start] = MINUS

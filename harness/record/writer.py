@@ -30,7 +30,7 @@ _RESERVE_FILE, _RESERVE_BYTES = "reserve", 2**16  # deleted when the disk is ful
 
 
 def _replace(path: Path, content: Stored | Mapping[str, Any]) -> None:
-    with replacing(path, path.with_suffix(".draft")) as draft:
+    with replacing(path) as draft:
         draft.write_text(json.dumps(plain(content), indent=1) + "\n")
 
 

@@ -4,6 +4,7 @@ import socket
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 
@@ -15,21 +16,29 @@ from twinrig.loop.block import block, values_of
 from twinrig.loop.clock import monotonic_ns
 from twinrig.loop.io.frames import Flag, Message, Queue
 from twinrig.loop.io.stream import BUFFER_BYTES, MAX_FRAMES_PER_TICK, Port
-from twinrig.loop.jit.primitives import Struct, address_of, read, write
-from twinrig.loop.jit.structs import Record
+from twinrig.loop.jit.primitives import address_of, read, write
+from twinrig.loop.jit.structs import Array, Record, Struct
 from twinrig.loop.layout import Clock, Values
 from twinrig.loop.program import Program
 from twinrig.runner.executors import scheduling
 from twinrig.schema.rig import Rig, load_rig
 
-_SCRIPT = np.dtype([("incoming", "u1", BUFFER_BYTES), ("descriptor", "i8"), ("tick", "i8")])  # the bytes follow
-_SCRIPT_BYTES = _SCRIPT.itemsize
+
+class _Script(Struct):
+    """The bytes to write follow it."""
+
+    incoming: Annotated[Array[int], "u1", BUFFER_BYTES]
+    descriptor: int
+    tick: int
+
+
+_SCRIPT_BYTES = _Script.dtype.itemsize
 _FRAME_TOLERANCE = 0.1
 
 
-@block(memories=[_SCRIPT, Values, Values])
+@block
 def read_and_write(
-    _i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, script: Struct, offsets: Struct, took_ns: Struct
+    _i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, script: _Script, offsets: Values, took_ns: Values
 ) -> None:
     """It times itself, so that none of the tick's own work counts as I/O."""
     start, end = int(values_of(offsets)[script.tick]), int(values_of(offsets)[script.tick + 1])
@@ -77,14 +86,14 @@ def bare_io_us(run: Run, rig_file: Path) -> float:
     first, ticks = int(running[0]), int(running[-1]) + 1
     chunks = _bytes_of_each_tick(run, rig, ticks)
     content, program = np.frombuffer(b"".join(chunks), np.uint8), Program(PERIOD_NS)
-    script, took_ns = program.memory(_SCRIPT, len(content)), program.values(np.zeros(ticks))
+    script, took_ns = program.memory(_Script, len(content)), program.values(np.zeros(ticks))
     program.add("bare", read_and_write, memories=[script, program.values(np.cumsum([0, *map(len, chunks)])), took_ns])
     instance = program.build(realtime=1, spin_ns=scheduling.spin_ns(PERIOD_NS))
     instance.array(script, content.dtype, len(content), _SCRIPT_BYTES)[:] = content
     instance.link_here()
     (link,) = rig.links.values()
     with far_end(rig_file) as far, closing(link.model_copy(update={"channel": far.channel}).open()) as port:
-        instance.array(script, _SCRIPT)["descriptor"] = port.descriptor
+        instance.view(script, _Script).descriptor = port.descriptor
 
         def replay() -> float:
             instance.run(first)

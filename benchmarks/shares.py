@@ -8,7 +8,6 @@ import numpy as np
 from benchmarks.workbench import Workbench, rig_tree
 from twinrig.loop.block import block
 from twinrig.loop.clock import monotonic_ns
-from twinrig.loop.jit.primitives import Struct
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.program import Program
@@ -18,8 +17,12 @@ _LEAST_SHARE = 0.02
 _WRAP_NS = 2**50  # so that a float holds every nanosecond
 
 
-@block(writes=["ns"])
-def read_clock(_i: Record, now: Struct, _p: Record, _s: Record, _c: Clock) -> None:
+class _Reading(Record):
+    ns: float
+
+
+@block
+def read_clock(_i: Record, now: _Reading, _p: Record, _s: Record, _c: Clock) -> None:
     now.ns = monotonic_ns() % _WRAP_NS
 
 

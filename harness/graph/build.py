@@ -16,6 +16,7 @@ from twinrig.graph.faults.wiring import PlacedFault, choose_axis, place_faults
 from twinrig.graph.link.restbus import check_load, check_signal_sources, place_buses
 from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
 from twinrig.graph.validation import check_graph
+from twinrig.loop.instance import Instance
 from twinrig.loop.layout import TIMING_COLUMNS, Phase, Row
 from twinrig.loop.program import RUN_ROWS, Program
 from twinrig.schema.check import Expectation

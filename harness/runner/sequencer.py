@@ -41,7 +41,7 @@ class Sequencer:
     def __init__(self, graph: RunGraph, options: Options, writer: RunWriter) -> None:
         self._graph, self._options, self._writer = graph, options, writer
         self._resources = RunResources(graph, options, writer)
-        self._policies = PolicyHosts(graph, writer, self.abort)
+        self._policies = PolicyHosts(graph, writer)
         self._crashes: list[Exception] = []
         self._caller = threading.current_thread()
         self.authority = AuthorityService.of(graph, options, writer)

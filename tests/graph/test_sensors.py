@@ -57,10 +57,9 @@ def test_a_silent_reference_sensor_aborts_and_any_other_silent_sensor_invalidate
 
 
 def test_a_sensor_that_never_sends_blocks(lab):
-    session = lab.prepare(rig=rig_with(lab))
-    session.graph.program.set("encoder:emulator.pace:state.next_s", 1e9)
-    session.start()
-    run = session.wait()
+    prepared = lab.prepare(rig=rig_with(lab))
+    prepared.graph.program.set("encoder:emulator.pace:state.next_s", 1e9)
+    run = prepared.start().wait()
     assert run.verdict == "blocked" and run.reasons[0].startswith("encoder:") and "sample" in run.reasons[0]
 
 
@@ -82,7 +81,7 @@ def test_a_reference_sensor_must_measure_the_shaft(lab):
 
 
 def test_an_uncoupled_reference_sensor_neither_passes_nor_confirms_a_stop_early(lab):
-    session = lab.prepare(
+    prepared = lab.prepare(
         lab.scenario(policy=cruise("40 rad/s")), rig_with(lab), changes={"axes.wheel.stop.method": "coast"}
     )
     program = prepared.graph.program

@@ -18,6 +18,7 @@ from twinrig.analysis.judge.verdict import judge
 from twinrig.analysis.run import open_run
 from twinrig.record import streams
 from twinrig.record import streams as streams_module
+from twinrig.record.plan import PlannedChecksum, PlannedEffect
 from twinrig.record.reader import RunFolder, Signals
 from twinrig.record.streams import Stream
 from twinrig.report.run_page import write_report
@@ -58,7 +59,7 @@ def test_batches_and_pieces_change_no_signal_and_no_figure(runs, monkeypatch):
     whole = open_run(runs[0])
     in_small_pieces(monkeypatch)
     record = RunFolder.read(runs[1])
-    assert judge(record) | {"path": ""} == whole.result | {"path": ""}
+    assert judge(record).to_json() | {"path": ""} == whole.result | {"path": ""}
     assert all(check["margin"] is not None for check in whole.result["checks"])
     table = whole.record.signal_table
     for name in table.column_names:
@@ -99,7 +100,7 @@ def test_an_mf4_file_is_whole_when_written_in_pieces(runs, tmp_path, monkeypatch
 def test_nothing_holds_all_the_batches_at_once(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(Stream, "table", property(lambda _: pytest.fail("a whole stream was made one table")))
     run = open_run(runs[1])
-    assert judge(run.record)["checks"] == run.result["checks"]
+    assert judge(run.record).checks == run.evaluation.checks
     write_report([run], tmp_path / "a.html")
     assert export_run(run, tmp_path / "a.parquet") == 500
     assert export_run(run, tmp_path / "a.blf") > 2000
@@ -127,7 +128,7 @@ def test_columns_are_read_as_often_for_many_attempts_as_for_few(monkeypatch):
     reads, read = [], Signals.__getitem__
     monkeypatch.setattr(Signals, "__getitem__", lambda signals, name: reads.append(name) or read(signals, name))
     planned = {"name": "it", "signals": ["x"], "postcondition": "x > 0 m"}
-    planned |= dict.fromkeys(("sensor", "deadline_s", "idempotent"))
+    planned |= {"sensor": "x", "deadline_s": 1.0, "idempotent": False, "optional": False, "expect": "confirmed"}
     counts = []
     for attempts in (2, 50):
         columns = {
@@ -136,9 +137,9 @@ def test_columns_are_read_as_often_for_many_attempts_as_for_few(monkeypatch):
             "outcome": [0, 1] * attempts,
         }
         record = trace(x=np.arange(2 * attempts), **{effect_row("it", key): rows for key, rows in columns.items()})
-        record.plan.effects = [planned]
+        record.plan.effects = [PlannedEffect(**planned)]
         reads.clear()
-        assert [attempt["readback"]["x"] for attempt in judge_effects(record)] == list(range(1, 2 * attempts, 2))
+        assert [attempt.readback["x"] for attempt in judge_effects(record)] == list(range(1, 2 * attempts, 2))
         counts.append(len(reads))
     assert counts[0] == counts[1]
 
@@ -172,7 +173,7 @@ def test_replies_are_paired_as_a_queue_would_pair_them(frames, limit):
 def test_fields_of_many_frames_are_those_of_each(kind):
     frames = np.random.default_rng(1).integers(0, 256, (20, 8))
     recipe = {"kind": kind, "polynomial": 0x31, "reflected": True, "start": 0xFF, "final_xor": 3}
-    recipe |= {"prefix": [7], "with_id": True, "order": "backward"}
+    recipe = PlannedChecksum(**recipe, prefix=[7], with_id=True, order="backward")
     each, wide, own = [bytes(frame.tolist()) for frame in frames], range(5, 37), range(12, 20)
     assert read_field(frames.T, wide).tolist() == [int.from_bytes(data, "little") >> 5 & 2**32 - 1 for data in each]
     assert checksum_of(frames.T, own, recipe, b"id").tolist() == [checksum_of(d, own, recipe, b"id") for d in each]

@@ -9,6 +9,8 @@ from support.pages import MARKUP, Page, in_browser
 from twinrig.analysis.run import Run, open_run
 from twinrig.record import streams
 from twinrig.record.events import ActionDone, TestFailed
+from twinrig.record.plan import RunPlan
+from twinrig.record.result import RunResult
 from twinrig.report.plots import downsample, fault_windows, lateness_histogram
 from twinrig.report.run_page import write_report
 from twinrig.runner.results import amend_run
@@ -32,19 +34,19 @@ def rewritten(run, rows, **columns):
     table = run.record.signal_table
     columns = {"time": np.arange(rows) * run.record.plan.period_s} | columns
     arrays = [columns[name] if name in columns else np.resize(run[name], rows) for name in table.column_names]
-    record = type(run.record)(run.path, run.record.plan | {"realtime": True}, run.record.events)
+    record = type(run.record)(run.path, run.record.plan.model_copy(update={"realtime": True}), run.record.events)
     record.signal_table = pa.Table.from_arrays(arrays, schema=table.schema)
-    return Run(record, run.result)
+    return Run(record, run.evaluation)
 
 
 def test_verdict_reason_and_source_come_first(lab):
     run = lab.run(lab.scenario(faults=[LOSS], checks=[SLOW]))
     text = report(lab, run).text
-    order = ["Something that had to hold", run.reasons[0], "No hardware was involved", "Checks", "Faults", "Stop"]
+    order = ["A check or a limit failed", run.reasons[0], "No hardware was involved", "Checks", "Faults", "Stop"]
     assert [text.index(words) for words in order] == sorted(text.index(words) for words in order)
     assert f"{run.result['checks'][0]['margin']:+.4g} rad/s" in text
-    assert f"applied {run.result['faults'][0]['applied']} of" in text
-    assert "lateness" not in text
+    assert f"applied to {run.result['faults'][0]['applied']} of" in text
+    assert "start latency" not in text
 
 
 def test_plots_hold_the_recorded_values(lab):
@@ -52,7 +54,7 @@ def test_plots_hold_the_recorded_values(lab):
     page = report(lab, run)
     for role in ("twin", "ahead", "seen", "command"):
         np.testing.assert_array_equal(page.line(role)[1], run[f"wheel.{role}.velocity"])
-    np.testing.assert_array_equal(page.line("readback"), [run["time"], run["wheel.velocity"]])
+    np.testing.assert_array_equal(page.line("measured"), [run["time"], run["wheel.velocity"]])
     times, margins = page.line("margin")
     assert np.nanmin(margins) == run.result["checks"][0]["margin"]
     assert times[~np.isnan(margins)][[0, -1]] == pytest.approx([0.1, 0.9])
@@ -68,7 +70,9 @@ def test_plots_hold_the_recorded_values(lab):
 )
 def test_a_run_with_hardware_does_not_deny_it(lab, sources, words):
     run = lab.run()
-    text = report(lab, Run(run.record, run.result | {"sources": sources, "source": sources["wheel"]})).text
+    text = report(
+        lab, Run(run.record, run.evaluation.model_copy(update={"sources": sources, "source": sources["wheel"]}))
+    ).text
     assert words in text
     assert "No hardware" not in text
 
@@ -96,7 +100,7 @@ def test_a_blocked_run_says_why(lab):
 def test_a_folder_that_is_cut_off_is_reported_as_aborted(lab, name, kept):
     path = lab.run(lab.scenario(faults=[LOSS])).path
     os.truncate(path / name, int(kept * (path / name).stat().st_size))
-    assert "The test was cut short" in report(lab, open_run(path)).text
+    assert "stopped before its end" in report(lab, open_run(path)).text
 
 
 def test_a_place_that_cannot_be_written_is_a_file_error(lab):
@@ -119,7 +123,7 @@ def test_an_hour_stays_small_and_keeps_its_spike(lab):
     velocity, late_s = np.zeros(rows), np.zeros(rows)
     velocity[1_234_567], late_s[7] = 55.0, 0.02
     hour = rewritten(run, rows, **{"wheel.velocity": velocity, "tick.late": late_s})
-    times, values = report(lab, hour).line("readback")
+    times, values = report(lab, hour).line("measured")
     assert (lab.folder / "report.html").stat().st_size < 15e6
     assert (times[values.argmax()], values.max()) == pytest.approx((1_234_567 / 500, 55.0))
     histogram = lateness_histogram(hour.record)
@@ -130,7 +134,7 @@ def test_an_hour_stays_small_and_keeps_its_spike(lab):
 def crowded(lab, axes, faults):
     """40 s of noise in every signal, with thousands of windows, events, waits and failures."""
     run, rows = lab.run(lab.scenario(faults=[LOSS], checks=[SLOW])), 20_000
-    plan, result, units = run.record.plan, run.result, dict(run.signals.units)
+    plan, result, units = run.record.plan.to_json(), run.result, dict(run.signals.units)
     noise = np.random.default_rng(1).uniform(0, 0.01, rows)
     columns = dict.fromkeys(units, noise) | {"time": np.arange(rows) * plan["period_s"]}
     columns["tick.phase"] = np.resize(run["tick.phase"], rows)
@@ -152,16 +156,16 @@ def crowded(lab, axes, faults):
         "waits": [{"condition": f"time > {n} ms", "time_s": s, "held": n < 4999} for n, s in enumerate(times_s)],
         "reasons": [f"failure {number} " + "x" * 2000 for number in range(5000)],
     }
-    record = type(run.record)(run.path, plan, run.record.events)
+    record = type(run.record)(run.path, RunPlan.of(**plan), run.record.events)
     schema = streams.signal_schema({name: units.get(name, "") for name in columns})
     record.signal_table = pa.Table.from_arrays(list(columns.values()), schema=schema)
-    return Run(record, result)
+    return Run(record, RunResult.of(**result))
 
 
 def test_a_crowded_run_stays_small_and_leaves_out_no_spike_and_no_failure(lab):
     page = report(lab, crowded(lab, axes=12, faults=60))
     assert (lab.folder / "report.html").stat().st_size < 15e6
-    assert page.line("readback")[1].max() == 55.0
+    assert page.line("measured")[1].max() == 55.0
     for words in ("act4999 failed", "time > 4999 ms failed", "margin of check199", "in 1,250 windows", "And 4960 more"):
         assert words in page.words
     marks = page.data[0]["marks"]
@@ -177,7 +181,7 @@ def test_a_crowded_run_draws_in_a_browser(lab):
 
 
 def test_among_many_runs_the_worst_are_plotted(lab, monkeypatch):
-    monkeypatch.setattr("twinrig.report.run_page._MOST_PLOTTED", 1)
+    monkeypatch.setattr("twinrig.report.run_page._MAX_PLOTTED", 1)
     page = report(lab, lab.run(), lab.run(lab.scenario(checks=[SLOW])))
     assert page.is_in_order("run 1 of 2", "only the worst are plotted", "500 ticks", "run 2 of 2", "margin of slow")
     assert "margin of sane" not in page.words

@@ -48,7 +48,7 @@ def test_the_proof_is_made_enabled_at_zero_torque(lab):
 def test_a_waiver_skips_the_proof_and_every_run_says_so(lab):
     run = lab.run(changes=NO_WATCHDOG)
     assert run.verdict == "pass"
-    assert "NOT proved" in run.result["notes"][0]
+    assert "NOT tested" in run.result["notes"][0]
     assert NO_WATCHDOG["axes.wheel.watchdog_waiver"] in run.result["notes"][0]
 
 

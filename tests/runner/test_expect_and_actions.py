@@ -50,7 +50,7 @@ def test_an_event_before_its_time_aborts_and_one_after_it_fails(lab, form):
 @pytest.mark.parametrize("event", ["watchdog", *CAUSES])
 def test_an_expected_event_that_never_comes_fails(lab, form, event):
     run = lab.run(lab.scenario(expect=[{"event": event}]), form=form)
-    assert (run.verdict, "never came" in run.reasons[0]) == ("fail", True)
+    assert (run.verdict, run.reason_codes[0]) == ("fail", "expected_event_missing")
 
 
 def test_no_check_passes_on_the_readback_of_a_silent_drive(lab):

@@ -35,7 +35,7 @@ def test_an_arm_is_lowered_to_its_park_pose_before_its_power_goes(lab, form):
 
 def test_the_watchdog_is_proved_only_at_the_park_pose(lab):
     live = lab.start(rig=lab.rig(changes=PARK | {"axes.wheel.emulator.position": "0.1 rad"}))
-    assert "park pose" in live.wait().reasons[0]
+    assert "park position" in live.wait().reasons[0]
     assert live.emulator("firmware.watchdog_trips") == 0
 
 

@@ -34,7 +34,7 @@ def test_a_frame_is_sent_past_the_faults_and_a_wait_is_the_runs_check(lab):
 
 def test_a_wait_that_runs_out_fails_the_run_and_our_own_frames_do_not_meet_it(lab):
     live = public(lab.start(lab.scenario(checks=None)))
-    with pytest.raises(RunNotPassed, match=r"a frame 0x6d on can0` ran out at 0\.05 s") as raised:
+    with pytest.raises(RunNotPassed, match=r"a frame 0x6d on can0` timed out at 0\.05 s") as raised:
         live.wait_for_frame(SETPOINT, timeout_s=0.05)
     assert raised.value.run.verdict == "fail"
 

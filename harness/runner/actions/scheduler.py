@@ -16,6 +16,7 @@ from twinrig.runner.executors.base import Executor
 from twinrig.runner.messages import RUN_ENDED_FIRST
 from twinrig.runner.options import Options
 from twinrig.runner.procedure_scheduler import Task
+from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import REARM
 from twinrig.sdk.fault import RigFault
 from twinrig.util.reason_codes import ReasonCode
@@ -30,13 +31,13 @@ class ActionScheduler:
         executor: Executor,
         armings: Mapping[str, ArmingSequence],
     ) -> None:
-        self._rig, self._parts, self._writer = graph.rig, graph.parts, writer
+        self._parts = graph.parts
         self._executor, self._procedures, self._armings = executor, executor.procedures, armings
-        self._runs_real_actions = options.runs_real_actions(graph.rig)
+        self._runner = _ActionRunner(graph.rig, options.runs_real_actions(graph.rig), writer, executor)
         self._schedule = sorted(enumerate(graph.scenario.keys.actions), key=lambda item: item[1].at)
         self._faults = [fault for fault in graph.parts.faults if isinstance(fault, RigFault)]
         self._fault_starts = {fault.label: 0 for fault in self._faults}
-        self.brakes = Brakes(executor, graph.parts, self._run_and_record)
+        self.brakes = Brakes(executor, graph.parts, self._runner.run)
 
     @property
     def next_due_s(self) -> float:
@@ -75,15 +76,30 @@ class ActionScheduler:
     def _run_unless_stopping(self, name: str, number: int | None = None, rearmed: str | None = None) -> Procedure[str]:
         if self._executor.has_reached(Phase.STOPPING):  # a test's thread asked for it just too late
             raise DeviceError(RUN_ENDED_FIRST)
-        return (yield from self._run_and_record(name, number, rearmed))
+        return (yield from self._runner.run(name, number, rearmed, self._rearm(rearmed) if rearmed else None))
 
-    def _run_and_record(self, name: str, number: int | None = None, rearmed: str | None = None) -> Procedure[str]:
-        """Run an action, and return all that it printed."""
+    def _rearm(self, axis: str) -> Procedure[str]:
+        was_disarmed = yield from self._armings[axis].rearm()
+        if axis in self.brakes.axes and self._executor.read_stop_row(self._parts.rows[axis].brake_engaged):
+            yield from self.brakes.release(axis)
+        return "" if was_disarmed else "it was still armed"
+
+
+class _ActionRunner:
+    """Runs one action, and records it."""
+
+    def __init__(self, rig: Rig, runs_real_actions: bool, writer: RunWriter, executor: Executor) -> None:
+        self._rig, self._runs_real_actions, self._writer, self._executor = rig, runs_real_actions, writer, executor
+
+    def run(
+        self, name: str, number: int | None = None, axis: str | None = None, instead: Procedure[str] | None = None
+    ) -> Procedure[str]:
+        """Run the rig's action of that name, or the procedure `instead`. Returns all that it printed."""
         instance = self._executor.instance
         started_s, outcome, command = instance.time_s, ActionOutcome(False, RUN_ENDED_FIRST), None
         try:
-            if rearmed:
-                outcome = ActionOutcome(True, (yield from self._rearm(rearmed)))
+            if instead:
+                outcome = ActionOutcome(True, (yield from instead))
             else:
                 command = self._start_command(name)
                 outcome = yield from self._perform(name, command)
@@ -91,7 +107,7 @@ class ActionScheduler:
             outcome = ActionOutcome(False, str(error))
         finally:  # also if the stop cancels it
             done = ActionDone(
-                name=name, axis=rearmed, number=number, time_s=started_s, ended_s=instance.time_s, **outcome._asdict()
+                name=name, axis=axis, number=number, time_s=started_s, ended_s=instance.time_s, **outcome._asdict()
             )
             self._writer.add_event(done)
         if not outcome.succeeded:
@@ -121,9 +137,3 @@ class ActionScheduler:
                 self._executor.ports.set_override(axis, override, value)
 
         return perform(action, command, set_override)
-
-    def _rearm(self, axis: str) -> Procedure[str]:
-        was_disarmed = yield from self._armings[axis].rearm()
-        if axis in self.brakes.axes and self._executor.read_stop_row(self._parts.rows[axis].brake_engaged):
-            yield from self.brakes.release(axis)
-        return "" if was_disarmed else "it was still armed"

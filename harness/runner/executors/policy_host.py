@@ -26,8 +26,8 @@ Abort = Callable[[str, ReasonCode], None]
 class PolicyHosts:
     """The hosts of a run's Python policies. It is false if there are none."""
 
-    def __init__(self, graph: RunGraph, writer: RunWriter, abort: Abort) -> None:
-        self._graph, self._writer, self._abort = graph, writer, abort
+    def __init__(self, graph: RunGraph, writer: RunWriter) -> None:
+        self._graph, self._writer = graph, writer
         self._components = {part.key: part for part in graph.binding.components if part.design.hosted}
         self._hosts: dict[str, PolicyHost] = {}
 
@@ -36,8 +36,14 @@ class PolicyHosts:
 
     def start(self, instance: Instance) -> None:
         """Create each policy before arming, since loading a model can outlast `command_age`. Raises Blocked."""
+        writer = self._writer
+
+        def abort(reason: str, code: ReasonCode) -> None:
+            writer.add_abort(code, reason)
+            instance.request_stop()
+
         for key, part in self._components.items():
-            self._hosts[key] = PolicyHost(instance, self._graph.parts.mailboxes[key], part.design, self._abort)
+            self._hosts[key] = PolicyHost(instance, self._graph.parts.mailboxes[key], part.design, abort)
             if self._graph.rig.realtime:
                 self._hosts[key].serve_in_background()
 

@@ -74,7 +74,7 @@ class Ports:
     """The open ports of a run. The emulators' process is created here, and `start_emulators` starts its tick."""
 
     def __init__(self, rig: Rig, parts: GraphIndex, instance: Instance, cleanup: ExitStack) -> None:
-        self._rig, self._instance, self._cleanup = rig, instance, cleanup
+        self._rig, self._instance = rig, instance
         self.open_ports: dict[str, OpenPort] = {}
         self.emulator: EmulatorProcess | None = None
         self.emulator_ports: dict[str, EmulatorPort] = {}
@@ -94,10 +94,10 @@ class Ports:
         self.offered: dict[str, str] = {}  # the channels of the ports created for an external controller
         self.far_ends: dict[str, Callable[[], OpenPort]] = {}  # opens that controller's end, if it is in this process
         for name in controller_links(rig, parts):
-            self._open_to_controller(name)
+            self._open_to_controller(name, cleanup)
         attach(instance, parts, self.open_ports)
 
-    def _open_to_controller(self, name: str) -> None:
+    def _open_to_controller(self, name: str, cleanup: ExitStack) -> None:
         link = self._rig.links[name]
         if link.channel:
             refuse_if_shared(link)
@@ -112,7 +112,7 @@ class Ports:
             self.offered[name] = port.channel
             if link.alias:
                 self.offered[name] = os.path.abspath(self._rig.document.path.parent / os.path.expanduser(link.alias))
-                self._cleanup.enter_context(_aliased(Path(self.offered[name]), port.channel))
+                cleanup.enter_context(_aliased(Path(self.offered[name]), port.channel))
 
     def open(self, name: str) -> None:
         """Open a link's port, closing it first if it was open. Raises Blocked."""

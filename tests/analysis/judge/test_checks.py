@@ -140,7 +140,7 @@ def test_a_pass_needs_data_and_a_break_needs_proof(keys, x, more, expected):
 def test_a_missed_deadline_says_when_and_plots_only_what_was_owed():
     record = trace(x=[-9, -3, -2, -4, 1, -5, -1, -1, 1], go=[0, 1, 1, 1, 0, 0, 0, 0, 0])
     found = judged(record, ANSWERED)
-    times = [found[key] for key in ("worst_trigger_at_s", "worst_at_s", "first_broken_at_s")]
+    times = [found.worst_trigger_at_s, found.worst_at_s, found.first_failed_at_s]
     assert (found.triggers, times) == (1, [0.01, 0.02, 0.03])
     np.testing.assert_array_equal(margins_over_time(record, found), [NAN, -3, -2, -4, *[NAN] * 5])
 

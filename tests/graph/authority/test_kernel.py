@@ -44,8 +44,7 @@ def test_a_granted_policy_drives_as_it_would_alone_and_keeps_its_fingerprint(lab
 
 
 def test_a_scenario_without_authority_effects_or_shadow_has_none_of_their_rows(lab):
-    session = lab.prepare(lab.scenario(), **SIM)
-    session.start()
+    session = lab.start(lab.scenario(), **SIM).session
     words = ("authority", "effect", "shadow", "formulas", "fallback", "proposed")
     assert not [row for row in session.instance.compiled.rows if any(word in row for word in words)]
     assert not session.raise_event("new_residual_mode")

@@ -33,7 +33,7 @@ def test_a_recording_can_be_judged_again_but_not_run_again(lab):
         run_open_loop(run, slow)
     with pytest.raises(FileError, match="is external"):
         shrink(graph.scenario, graph.rig)
-    assert "its controller cannot be simulated" in negative_control(graph, run).result["notes"][-1]
+    assert "its controller cannot be simulated" in negative_control(graph, run).text
 
 
 def test_lint_assumes_a_served_rig_for_an_external_policy(lab):

@@ -47,15 +47,13 @@ def test_only_a_served_drive_gets_what_was_sent_before_it_was_ready(lab, role, s
     def send(command, layout, *values):
         os.write(ports[0].descriptor, Controller.line(NODE << 5 | command, struct.pack(layout, *values)))
 
-    def open_and_send():
-        open_ports()
-        ports.extend(open_far_end() for open_far_end in session.executor.ports.far_ends.values())
+    def send_early(live):
+        ports.extend(open_far_end() for open_far_end in live.session.executor.ports.far_ends.values())
         send(SET_MODE, "<II", 2, 1)
         for state in states:
             send(SET_STATE, "<I", state)
 
-    session._open = open_and_send
-    session.start()
+    session = prepared.start(send_early).session
     while session.is_running:
         send(SET_VELOCITY, "<ff", 2, 0)
         session.advance(until_s=session.time_s + 0.01)

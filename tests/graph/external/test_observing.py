@@ -51,7 +51,7 @@ def test_a_silent_bus_does_not_pass(lab):
     assert (run.verdict, run.reason_codes) == ("invalid", ["no_readback"])
     waiting = lab.run(lab.scenario(policy=EXTERNAL | {"wait": "0.2 s"}), changes=OBSERVED, emulator={"muted": 1})
     assert waiting.verdict == "blocked"
-    assert "no readback was heard" in waiting.reasons[0]
+    assert "no feedback was received" in waiting.reasons[0]
 
 
 @pytest.mark.parametrize(("adapter", "sent"), [("canable", 1), ("lawicel", 0)])

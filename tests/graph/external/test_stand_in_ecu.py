@@ -125,8 +125,7 @@ def test_the_controller_passes_while_observed_and_twinrig_writes_no_frame(lab, s
     prepared = lab.prepare(example("ecu-cruise"), rig, None, CRUISE)  # first, as compiling would stall this bus
     start_ecu(bus.ecu.channel)
     wait_for(lambda: bench["motor.true_velocity"] > 15, "the motor turns")
-    session.start()
-    run = session.wait()
+    run = prepared.start().wait()
     assert run.verdict == "pass", run.reasons
     directions = {(frame["id"], frame["direction"]) for frame in run.frames.to_pylist()}
     assert directions == {(256, "command"), (257, "command"), *((i, "feedback") for i in (384, 385, 386))}

@@ -1,1 +1,1 @@
-"""Studies of a scenario over an envelope of simulated worlds."""
+"""Monte Carlo studies of a scenario over an envelope of operating conditions."""

@@ -1,7 +1,4 @@
-"""A study file: a scenario, the worlds that it is meant for, and what is to be accepted.
-
-A study's `tune:` keys.
-"""
+"""The keys of a study file: a scenario, its envelope of operating conditions, and the acceptance thresholds."""
 
 from datetime import date
 from typing import Annotated, Any, Literal
@@ -23,10 +20,6 @@ from twinrig.schema.distribution import DistributionConfig
 from twinrig.sdk.fault import Family
 
 MAX_VARIABLES = 40
-
-
-def _count(least: int, most: int) -> Any:
-    return Field(ge=least, le=most)
 
 
 class VariableConfig(DistributionConfig):
@@ -52,7 +45,7 @@ class EnvelopeConfig(Config):
 
 
 class PosteriorConfig(Config):
-    """Or, for short, the file. Its parameters go to an axis's twin, or to the keys that `as` names."""
+    """A posterior, whose parameters set an axis's twin or the keys that `as` names. A file name alone also works."""
 
     file: ExistingFile
     axis: str | None = None
@@ -60,7 +53,7 @@ class PosteriorConfig(Config):
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_out(cls, given: Any) -> Any:
+    def _expand_short_form(cls, given: object) -> object:
         return {"file": given} if isinstance(given, str) else given
 
 
@@ -71,9 +64,9 @@ class Accept(Config):
 
 
 class Usefulness(Config):
-    done: str | None = None  # at the end; by default, that the world has ended by itself
-    well: str | None = None  # at the end
-    off_course: str | None = None  # at any time
+    done: str | None = None  # evaluated at the end; the default is that the world has finished
+    well: str | None = None  # evaluated at the end
+    off_course: str | None = None  # evaluated in every tick
 
 
 class MetricConfig(Config):
@@ -88,12 +81,14 @@ class CellAxis(Config):
 
 
 class Effort(Config):
-    draws: Annotated[Integer, _count(64, 10**8)] = 4096
-    rare: Annotated[Integer, _count(0, 10**6)] = 4096
-    most: Annotated[Integer, _count(64, 10**8)] = 50_000  # draws, where none of them fails
-    coverage: Annotated[Integer, _count(16, 10**6)] = 4096
-    repeats: Annotated[Integer, _count(1, 1000)] | None = None
-    grid: Annotated[Integer, _count(3, 1025)] | None = None
+    """Sample sizes. `draws` is for Monte Carlo sampling, and `rare` for importance sampling."""
+
+    draws: Annotated[Integer, Field(ge=64, le=10**8)] = 4096
+    rare: Annotated[Integer, Field(ge=0, le=10**6)] = 4096
+    most: Annotated[Integer, Field(ge=64, le=10**8)] = 50_000  # the limit on Monte Carlo samples, if `draws` are too few
+    coverage: Annotated[Integer, Field(ge=16, le=10**6)] = 4096
+    repeats: Annotated[Integer, Field(ge=1, le=1000)] | None = None
+    grid: Annotated[Integer, Field(ge=3, le=1025)] | None = None
     search: Literal["boundary", "full"] = "boundary"
 
 
@@ -123,7 +118,7 @@ class StudyConfig(Config):
     rivals: dict[Identifier, dict[str, Any]] = {}
     plane: Plane | None = None
     cells: dict[Literal["object", "environment", "actor"], CellAxis] = {}
-    candidates: Annotated[Integer, _count(0, 100)] = 6
+    candidates: Annotated[Integer, Field(ge=0, le=100)] = 6
     effort: Effort = Effort()
     tune: dict[str, Any] | None = None
 
@@ -132,7 +127,7 @@ class TuneConfig(Config):
     policy: str | None = None  # one of the study's `policies`, or `baseline`; by default the scenario's
     parameters: Annotated[dict[str, tuple[AnyQuantity, AnyQuantity]], Field(min_length=1, max_length=40)]
     tail: Annotated[float, Unit("", above=0, at_most=0.5)] = 0.05
-    reserves: dict[str, AnyQuantity] = {}  # for each check, what its tail's mean margin must reach
+    reserves: dict[str, AnyQuantity] = {}  # for each check, the minimum tail mean of its margin
     draws: Annotated[Integer, Field(ge=16, le=16_384)] = 256
     population: Annotated[Integer, Field(ge=5, le=256)] = 12
     generations: Annotated[Integer, Field(ge=1, le=10_000)] = 20

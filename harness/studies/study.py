@@ -1,9 +1,4 @@
-"""A study file, loaded and checked against its scenario and rig.
-
-Refuses a study whose keys are well-formed, but would not do what they say.
-
-`--set`, for a study: its own keys, or those of its scenario and rig.
-"""
+"""Loading a study file, and checking it against its scenario and rig."""
 
 import contextlib
 import dataclasses
@@ -12,33 +7,33 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from twinrig.analysis.acceptance import CANDIDATE
 from twinrig.config.document import Document, suggest
 from twinrig.config.expressions import names_in
 from twinrig.config.registry import FileKind, find_file, shipped
+from twinrig.config.units import DisplayUnit, show
 from twinrig.config.yaml_tree import locate
 from twinrig.graph.build import RunGraph
 from twinrig.loop.axis import MEASURED
+from twinrig.record.analyses.map import STUDY_MODEL, Better
 from twinrig.schema.inheritance import read_extended
 from twinrig.schema.posterior import Posterior, read_posterior
 from twinrig.schema.rig import DEFAULT_RIG, is_rig_override
 from twinrig.schema.scenario import ScenarioConfig
-from twinrig.studies.batch.episodes import BASELINE, OWN_MODEL
 from twinrig.studies.batch.job import Reduction, SimulationJob, SweptParameter
-from twinrig.studies.batch.reductions import parse_tally
 from twinrig.studies.envelope import Envelope, Variable
 from twinrig.studies.envelope_file import build_envelope
 from twinrig.studies.schema import MetricConfig, StudyConfig
 from twinrig.util.errors import ConfigError, FileError, KeyPath
 
-_OVERWRITTEN = "is a variable of the envelope, which would overwrite it."
+BASELINE = "baseline"  # the name that a map gives to the study's `baseline:` policy
+_SCENARIO_KEYS = ScenarioConfig.model_fields.keys() - StudyConfig.model_fields.keys()
+_OVERWRITTEN = "is a variable of the envelope, so the sampled values would overwrite it."
+_RESERVED = "uses a name that is reserved. Rename it."
 
-_OF_THE_SCENARIO = ScenarioConfig.model_fields.keys() - StudyConfig.model_fields.keys()
-
-# Taken wherever the world has the signal.
-_USUAL_METRICS = {
+# Each is computed whenever the world has its signal.
+_DEFAULT_METRICS = {
     "clearance": MetricConfig(of="world.clearance", take="least", better="higher"),
     "collisions": MetricConfig(of="world.collision", take="greatest"),
     "crashes": MetricConfig(of="world.crashed", take="greatest"),
@@ -46,21 +41,271 @@ _USUAL_METRICS = {
     "energy": MetricConfig(of="world.energy"),
     "travel_time": MetricConfig(of="world.travel_time"),
 }
-_SURE_DEVIATIONS = 5.2  # 1e-7 lies beyond
-_HALVINGS = 7
+_REQUIRED_SIGMAS = 5.2  # every value this close to the median must be valid; a probability of 1e-7 lies beyond
+_BISECTIONS = 7
 
 
-def check_it_can_fail(graph: RunGraph) -> None:
+@dataclass(frozen=True)
+class Metric:
+    unit: str
+    better: Better
+
+
+@dataclass(frozen=True)
+class Study:
+    """A checked study file, with a simulation job for each policy and each alternative model."""
+
+    document: Document
+    keys: StudyConfig
+    envelope: Envelope
+    policies: dict[str, SimulationJob]  # the policy under study first
+    alternatives: dict[str, SimulationJob]  # the policy under study, in each alternative model
+    metrics: dict[str, Metric]
+    graph: RunGraph  # of the policy under study, with every variable at its median
+
+    @property
+    def subject(self) -> SimulationJob:
+        """The job of the policy under study, in the study's own model."""
+        return self.policies[CANDIDATE]
+
+    @property
+    def models(self) -> dict[str, SimulationJob]:
+        """The policy under study in each model, the study's own first."""
+        return {STUDY_MODEL: self.subject, **self.alternatives}
+
+    @property
+    def objective(self) -> str:
+        return self.keys.objective or ("travel_time" if "travel_time" in self.metrics else "duration")
+
+    @property
+    def units(self) -> dict[str, str]:
+        """The SI unit of each variable and metric."""
+        of_variables = {variable.key: variable.unit for variable in self.envelope.variables}
+        return of_variables | {name: metric.unit for name, metric in self.metrics.items()}
+
+    @property
+    def display_units(self) -> dict[str, DisplayUnit]:
+        """The unit that the file uses for each variable, and for each metric that has cell edges."""
+        of_cells = {axis.of: axis.edges[0].display_unit for axis in self.keys.cells.values()}
+        return of_cells | {key: given.example.display_unit for key, given in self.keys.envelope.variables.items()}
+
+    def show(self, variable: Variable, value: float) -> str:
+        """Format a variable's value in the unit that the file uses."""
+        return show(value, self.display_units.get(variable.key, variable.unit))
+
+    def describe_mismatch(self, folder: Path) -> str:
+        """Return the error message for a map that was made from a different study."""
+        return (
+            f"{self.document.path}: is not the study that {folder} was made from, or has changed. "
+            "Map it again, or give the same --set."
+        )
+
+
+def load_study(given: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Study:
+    """Load and check a study, without compiling anything. Raises FileError."""
+    document = Document.read(find_file("study", given))
+    job_overrides = _override_study(document, overrides)
+    if "policy" in document.tree and "scenario" not in document.tree:
+        raise document.error((), "is a scenario, but a study is needed here. A study names a scenario and an envelope.")
+    keys = document.validate(StudyConfig)
+    job = _load_job(document, keys, job_overrides)
+    posterior = read_posterior(keys.posterior.file) if keys.posterior else None
+    job, targets = _apply_posterior(document, keys, job, posterior) if posterior else (job, {})
+    envelope = build_envelope(document, keys.envelope, posterior, targets)
+    variables = tuple(_limit_to_valid(document, job, envelope, variable) for variable in envelope.variables)
+    envelope = dataclasses.replace(envelope, variables=variables)
+    parameters = [_swept_parameter(document, envelope, variable) for variable in variables]
+    job = dataclasses.replace(job, parameters=_widen_to_plane(document, keys, parameters))
+    graph = job.assembled()
+    _check_can_fail(graph)
+    signals = graph.program.signals
+    reductions, metrics = _build_reductions(document, keys, signals, signals)
+    job = dataclasses.replace(job, reductions=reductions)
+    policies = _policy_jobs(document, keys, job)
+    if STUDY_MODEL in keys.rivals:
+        raise document.error(("rivals", STUDY_MODEL), _RESERVED)
+    alternatives = {name: job.with_keys(changes, document, ("rivals", name)) for name, changes in keys.rivals.items()}
+    _check_overrides(document, keys, envelope, job_overrides)
+    for other in (*policies.values(), *alternatives.values()):
+        _build_reductions(document, keys, other.assembled().program.signals, signals)
+    study = Study(document, keys, envelope, policies, alternatives, metrics, graph)
+    _check_objective_and_cells(study)
+    return study
+
+
+def _override_study(document: Document, assignments: Iterable[str]) -> list[str]:
+    """Apply the `--set` assignments to the study's own keys, and return those for its scenario or rig."""
+    others = []
+    for given in assignments:
+        assignment = given.strip().removeprefix("set.")
+        if re.split(r"[^\w-]", assignment)[0] in _SCENARIO_KEYS or is_rig_override(assignment):
+            others.append(assignment)
+        else:
+            document.override(_bracket_variable(document, given.strip()), f"--set {given}")
+    return others
+
+
+def _bracket_variable(document: Document, assignment: str) -> str:
+    """Put a variable's key in brackets, because its dots would otherwise be read as nested keys."""
+    with contextlib.suppress(KeyError, TypeError):
+        for key in document.tree["envelope"]["variables"]:
+            if match := re.match(rf"envelope\.variables\.{re.escape(key)}(?=\s*[.=\[])", assignment):
+                return f"envelope.variables[{key}]{assignment[match.end() :]}"
+    return assignment
+
+
+def _load_job(document: Document, keys: StudyConfig, overrides: Iterable[str]) -> SimulationJob:
+    """Read the study's scenario and rig, and apply the study's `set:` and then the overrides."""
+    scenario = read_extended(_find_named_file(document, "scenario"))
+    if "matrix" in scenario.tree:
+        raise scenario.error(("matrix",), "cannot be mapped. Make its keys `discrete` variables of the envelope.")
+    rig = Document.read(_find_named_file(document, "rig"))
+    job = SimulationJob(scenario, rig).with_keys(keys.set, document, ("set",))
+    for assignment in overrides:
+        (job.rig if is_rig_override(assignment) else job.scenario).override(assignment)
+    return job
+
+
+def _find_named_file(document: Document, kind: FileKind) -> Path:
+    name = document.tree.get(kind) or DEFAULT_RIG
+    if not (path := locate(name) if locate(name).is_file() else shipped(kind).get(name)):
+        fix = suggest(name, shipped(kind))
+        raise document.error((kind,), f"is {name}, but there is no file {locate(name)}, nor a shipped {kind}. {fix}")
+    return path
+
+
+def _apply_posterior(
+    document: Document, keys: StudyConfig, job: SimulationJob, posterior: Posterior
+) -> tuple[SimulationJob, dict[str, str]]:
+    """Return the job with the posterior's model as the axis's twin, and the key that each parameter sets."""
+    assert keys.posterior
+    names, axes = list(posterior.content["draws"]), list(job.rig.tree.get("axes") or ())
+    with document.locating("posterior"):
+        if targets := keys.posterior.keys:
+            for name in targets.keys() - set(names):
+                raise ConfigError(f"is not a parameter of the posterior. {suggest(name, names)}", "as", name)
+            if len(set(targets.values())) < len(targets):
+                raise ConfigError("assigns two parameters to one key. Give each parameter its own key.", "as")
+            return job, targets
+        axis = keys.posterior.axis or (axes[0] if len(axes) == 1 else "")
+        if axis not in axes:
+            raise ConfigError(f"must name one of the rig's axes. {suggest(axis, axes)}", "axis")
+        if posterior.content["model"]["motion"] != "rotary":
+            raise ConfigError("models linear motion, but a rig's axes are rotary. Assign its parameters with `as`.")
+    twin = f"axes.{axis}.twin"
+    job = job.with_keys({twin: posterior.twin_keys()}, document, ("posterior",))
+    return job, {name: f"{twin}.{name}" for name in names}
+
+
+def _swept_parameter(document: Document, envelope: Envelope, variable: Variable) -> SweptParameter:
+    low, high = envelope.bounds(variable)
+    nominal = float(envelope.nominal[envelope.keys.index(variable.key)])
+    path = ("envelope", "variables", variable.key) if variable.distributions else ("posterior",)
+    return SweptParameter(variable.key, variable.unit, low, nominal, high, document.place_of(path))
+
+
+def _limit_to_valid(document: Document, job: SimulationJob, envelope: Envelope, variable: Variable) -> Variable:
+    """Limit a variable to the values that its key accepts.
+
+    Invalid values far out in a tail count as violations. Any that are more likely need an explicit `range`.
+    """
+    parameter = _swept_parameter(document, envelope, variable)
+    job = dataclasses.replace(job, parameters=(parameter,))
+    job.assembled()
+    limits, required = list(variable.limits), envelope.bounds(variable, _REQUIRED_SIGMAS)
+    for side, (invalid, valid) in enumerate(zip((parameter.low, parameter.high), required, strict=True)):
+        if not _error_for(job, invalid):
+            continue
+        if error := _error_for(job, valid):
+            raise FileError(
+                f"{error} The envelope can draw this value. Give the variable a `range` and an `out_of_range` rule."
+            )
+        # Without bisection, the valid part of the tail would hide any violation probability far below 1e-7.
+        for _ in range(_BISECTIONS):
+            middle = (valid + invalid) / 2
+            valid, invalid = (valid, middle) if _error_for(job, middle) else (middle, invalid)
+        limits[side] = valid
+    return dataclasses.replace(variable, limits=(limits[0], limits[1]))
+
+
+def _error_for(job: SimulationJob, value: float) -> str:
+    """Return the error that this value of the job's only parameter causes, or "" if it is valid."""
+    try:
+        job.assembled([value])
+    except FileError as error:
+        return str(error)
+    return ""
+
+
+def _widen_to_plane(
+    document: Document, keys: StudyConfig, parameters: Iterable[SweptParameter]
+) -> tuple[SweptParameter, ...]:
+    """Widen the bounds of the plane's two parameters to the plane's ranges."""
+    by_key, plane = {parameter.key: parameter for parameter in parameters}, keys.plane
+    if not plane:
+        return tuple(by_key.values())
+    for side, key, ends in (("x", plane.x, plane.x_range), ("y", plane.y, plane.y_range)):
+        with document.locating("plane"):
+            if key not in by_key or plane.x == plane.y:
+                problem = "must be one of the envelope's variables, and x and y must differ."
+                raise ConfigError(f"{problem} {suggest(key, by_key)}", side)
+            old = by_key[key]
+            low, high = (end.to(old.unit, f"{side}_range") for end in ends) if ends else (old.low, old.high)
+            if low >= high:
+                raise ConfigError("must be [LOW, HIGH], with LOW below HIGH.", f"{side}_range")
+        by_key[key] = dataclasses.replace(old, low=min(low, old.low), high=max(high, old.high))
+    return tuple(by_key.values())
+
+
+def _build_reductions(
+    document: Document, keys: StudyConfig, signals: dict[str, str], candidate_signals: dict[str, str]
+) -> tuple[tuple[Reduction, ...], dict[str, Metric]]:
+    """Return the reductions for the metrics and the usefulness conditions, and the metrics.
+
+    The signals of the policy under study select the default metrics. Every other job must have those signals too.
+    """
+    reductions, metrics = [], {"duration": Metric("s", "lower")}
+    defaults = {name: metric for name, metric in _DEFAULT_METRICS.items() if metric.of in candidate_signals}
+    for name, metric in (defaults | keys.metrics).items():
+        reductions.append(Reduction(f"metric.{name}", metric.of, metric.take, False))
+        with document.locating("metrics", name, "of"):
+            if name == "duration":
+                raise ConfigError("belongs to a metric whose name is reserved. Rename the metric.")
+            metrics[name] = Metric(signals.get(metric.of) or reductions[-1].parse(signals).unit, metric.better)
+    conditions = dict(keys.usefulness)
+    conditions["done"] = conditions["done"] or ("world.done != 0" if "world.done" in candidate_signals else None)
+    for name, text in conditions.items():
+        with document.locating("usefulness", name):
+            if text:
+                reductions.append(Reduction(name, text, "greatest" if name == "off_course" else "last", True))
+                reductions[-1].parse(signals)
+    return tuple(reductions), metrics
+
+
+def _policy_jobs(document: Document, keys: StudyConfig, job: SimulationJob) -> dict[str, SimulationJob]:
+    jobs = {CANDIDATE: job}
+    if keys.baseline:
+        jobs[BASELINE] = job.with_keys({"policy": keys.baseline}, document, (BASELINE,))
+    for name, policy in keys.policies.items():
+        path: KeyPath = ("policies", name)
+        if name in (CANDIDATE, BASELINE):
+            raise document.error(path, _RESERVED)
+        jobs[name] = job.with_keys({"policy": policy}, document, path)
+    return jobs
+
+
+def _check_can_fail(graph: RunGraph) -> None:
+    """Refuse a scenario in which no simulated episode could fail."""
     keys, document = graph.scenario.keys, graph.scenario.document
-    judged: list[Any] = [*keys.checks, *(item for item in keys.measurements if item.has_limits)]
+    judged = (*keys.checks, *(measurement for measurement in keys.measurements if measurement.has_limits))
     if not judged:
         raise document.error((), "has no checks, so no episode could fail. Add `checks:`.")
-    if all(item.kind == "follows_twin" or _is_vacuous(graph, item.expressions) for item in judged):
-        words = "has only checks against the twin, and in a map the axis is its twin, so no episode could fail."
-        raise document.error((), f"{words} Add another check.")
+    if all(item.kind == "follows_twin" or _compares_with_twin(graph, item.expressions) for item in judged):
+        problem = "has only checks against the twin. A map simulates the axis with its twin, so no episode could fail."
+        raise document.error((), f"{problem} Add another check.")
 
 
-def _is_vacuous(graph: RunGraph, expressions: Sequence[str]) -> bool:
+def _compares_with_twin(graph: RunGraph, expressions: Sequence[str]) -> bool:
     names = {name for text in expressions for name in names_in(text)}
     return any(
         f"{axis}.{field}" in names and name.startswith((f"{axis}.twin.{field}", f"{axis}.ahead.{field}"))
@@ -70,7 +315,8 @@ def _is_vacuous(graph: RunGraph, expressions: Sequence[str]) -> bool:
     )
 
 
-def check_changes(document: Document, keys: StudyConfig, envelope: Envelope, assignments: Sequence[str]) -> None:
+def _check_overrides(document: Document, keys: StudyConfig, envelope: Envelope, assignments: Sequence[str]) -> None:
+    """Refuse a `--set` or an alternative model that sets a variable, and an alternative model that sets a check."""
     for assignment in assignments:
         if (key := assignment.partition("=")[0].strip()) in envelope.keys:
             raise FileError(f"--set {assignment}: {key} {_OVERWRITTEN} Change envelope.variables.{key} instead.")
@@ -79,220 +325,17 @@ def check_changes(document: Document, keys: StudyConfig, envelope: Envelope, ass
             if key in envelope.keys:
                 raise document.error(("rivals", name, key), _OVERWRITTEN)
             if re.match(r"(checks|measurements|expect)\b", key):
-                raise document.error(("rivals", name, key), "changes what is judged. A rival may change only models.")
+                problem = "changes the pass criteria. An entry of `rivals` may change only models."
+                raise document.error(("rivals", name, key), problem)
 
 
-def check_names(document: Document, keys: StudyConfig, envelope: Envelope, metrics: dict[str, Any]) -> None:
-    if keys.objective and keys.objective not in metrics:
-        raise document.error(("objective",), f"is not one of the metrics. {suggest(keys.objective, metrics)}")
-    units = {v.key: v.unit for v in envelope.variables} | {name: about["unit"] for name, about in metrics.items()}
+def _check_objective_and_cells(study: Study) -> None:
+    document, keys, units = study.document, study.keys, study.units
+    if keys.objective and keys.objective not in study.metrics:
+        raise document.error(("objective",), f"is not one of the metrics. {suggest(keys.objective, study.metrics)}")
     for name, axis in keys.cells.items():
         with document.locating("cells", name):
             if axis.of not in units:
                 raise ConfigError(f"is neither a variable nor a metric. {suggest(axis.of, units)}", "of")
             if (edges := [edge.to(units[axis.of], "edges") for edge in axis.edges]) != sorted(set(edges)):
-                raise ConfigError("must rise.", "edges")
-
-
-def override_study(document: Document, assignments: Iterable[str]) -> list[str]:
-    """Applies those that are the study's, and returns the others."""
-    others = []
-    for given in assignments:
-        assignment = given.strip().removeprefix("set.")
-        if re.split(r"[^\w-]", assignment)[0] in _OF_THE_SCENARIO or is_rig_override(assignment):
-            others.append(assignment)
-        else:
-            document.override(_bracketed(document, given.strip()), f"--set {given}")
-    return others
-
-
-def _bracketed(document: Document, assignment: str) -> str:
-    """A variable's key has dots of its own."""
-    with contextlib.suppress(KeyError, TypeError):
-        for key in document.tree["envelope"]["variables"]:
-            if found := re.match(rf"envelope\.variables\.{re.escape(key)}(?=\s*[.=\[])", assignment):
-                return f"envelope.variables[{key}]{assignment[found.end() :]}"
-    return assignment
-
-
-@dataclass(frozen=True)
-class Study:
-    document: Document
-    keys: StudyConfig
-    envelope: Envelope
-    policies: dict[str, SimulationJob]  # the candidate first
-    rivals: dict[str, SimulationJob]  # the candidate, in other models
-    metrics: dict[str, dict[str, str]]  # the unit of each, and which way is better
-    graph: RunGraph  # of the candidate, in the nominal world
-
-    @property
-    def subject(self) -> SimulationJob:
-        return self.policies[CANDIDATE]
-
-    @property
-    def objective(self) -> str:
-        return self.keys.objective or ("travel_time" if "travel_time" in self.metrics else "duration")
-
-    def mismatch_with(self, folder: Path) -> str:
-        """The refusal of a map that is of another study."""
-        return (
-            f"{self.document.path}: is not the study that {folder} was made from, or has changed. "
-            "Map it again, or give the same --set."
-        )
-
-
-def load_study(given: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Study:
-    """Raises FileError. Nothing is compiled."""
-    document = Document.read(find_file("study", given))
-    passed_on = override_study(document, overrides)
-    if "policy" in document.tree and "scenario" not in document.tree:
-        raise document.error((), "is a scenario, and a study is needed here: one names a scenario and an envelope.")
-    keys = document.validate(StudyConfig)
-    scenario = read_extended(_named(document, "scenario"))
-    if "matrix" in scenario.tree:
-        raise scenario.error(("matrix",), "cannot be mapped. Give its keys to the study's envelope, as `discrete`.")
-    base = SimulationJob(scenario, Document.read(_named(document, "rig"))).changed(keys.set, document, ("set",))
-    for assignment in passed_on:
-        (base.rig if is_rig_override(assignment) else base.scenario).override(assignment)
-    posterior = read_posterior(keys.posterior.file) if keys.posterior else None
-    base, targets = _with_posterior(document, keys, base, posterior) if posterior else (base, {})
-    envelope = build_envelope(document, keys.envelope, posterior, targets)
-    envelope = dataclasses.replace(
-        envelope, variables=tuple(_simulable(document, base, envelope, v) for v in envelope.variables)
-    )
-    knobs = tuple(
-        _knob(document, envelope, v, nominal) for v, nominal in zip(envelope.variables, envelope.nominal, strict=True)
-    )
-    base = dataclasses.replace(base, knobs=_reaching_the_plane(document, keys, knobs))
-    graph = base.assembled()
-    check_it_can_fail(graph)
-    tallies, metrics = _tallies(document, keys, graph.program.signals, graph.program.signals)
-    base = dataclasses.replace(base, tallies=tallies)
-    policies = {CANDIDATE: base}
-    others: dict[KeyPath, Any] = {(BASELINE,): keys.baseline} if keys.baseline else {}
-    for path, policy in (others | {("policies", name): policy for name, policy in keys.policies.items()}).items():
-        if len(path) > 1 and path[-1] in (CANDIDATE, BASELINE):
-            raise document.error(path, "has a name that the map uses itself. Rename it.")
-        policies[str(path[-1])] = base.changed({"policy": policy}, document, path)
-    if OWN_MODEL in keys.rivals:
-        raise document.error(("rivals", OWN_MODEL), "has a name that the map uses itself. Rename it.")
-    rivals = {name: base.changed(changes, document, ("rivals", name)) for name, changes in keys.rivals.items()}
-    check_changes(document, keys, envelope, passed_on)
-    for subject in (*policies.values(), *rivals.values()):
-        _tallies(document, keys, subject.assembled().program.signals, graph.program.signals)
-    check_names(document, keys, envelope, metrics)
-    return Study(document, keys, envelope, policies, rivals, metrics, graph)
-
-
-def _named(document: Document, kind: FileKind) -> Path:
-    name = document.tree.get(kind) or DEFAULT_RIG
-    if not (found := locate(name) if locate(name).is_file() else shipped(kind).get(name)):
-        fix = suggest(name, shipped(kind))
-        raise document.error((kind,), f"is {name}, but there is no file {locate(name)}, nor a shipped {kind}. {fix}")
-    return found
-
-
-def _with_posterior(
-    document: Document, keys: StudyConfig, base: SimulationJob, posterior: Posterior
-) -> tuple[SimulationJob, dict[str, str]]:
-    """The subject, with the posterior's model as the axis's twin; and the key that each parameter goes to."""
-    assert keys.posterior
-    names, axes = list(posterior.content["draws"]), list(base.rig.tree.get("axes") or ())
-    with document.locating("posterior"):
-        if keys.posterior.keys:
-            for name in keys.posterior.keys.keys() - set(names):
-                raise ConfigError(f"is not a parameter of the posterior. {suggest(name, names)}", "as", name)
-            if len(set(keys.posterior.keys.values())) < len(keys.posterior.keys):
-                raise ConfigError("sends two parameters to one key. Give each its own.", "as")
-            return base, keys.posterior.keys
-        axis = keys.posterior.axis or (axes[0] if len(axes) == 1 else "")
-        if axis not in axes:
-            raise ConfigError(f"must name one of the rig's axes. {suggest(axis, axes)}", "axis")
-        if posterior.content["model"]["motion"] != "rotary":
-            raise ConfigError("is of a linear motion, and a rig's axes turn. Give its parameters to keys, under `as`.")
-    twin = f"axes.{axis}.twin"
-    return base.changed({twin: posterior.twin_keys()}, document, ("posterior",)), {
-        name: f"{twin}.{name}" for name in names
-    }
-
-
-def _knob(document: Document, envelope: Envelope, variable: Variable, nominal: float) -> SweptParameter:
-    low, high = envelope.hull(variable)
-    place = ("envelope", "variables", variable.key) if variable.distributions else ("posterior",)
-    return SweptParameter(variable.key, variable.unit, low, float(nominal), high, document.place_of(place))
-
-
-def _simulable(document: Document, base: SimulationJob, envelope: Envelope, variable: Variable) -> Variable:
-    """A tail that its key refuses needs a range, unless it is so far out that it can count as violations."""
-    knob = _knob(document, envelope, variable, envelope.nominal[envelope.keys.index(variable.key)])
-    alone = dataclasses.replace(base, knobs=(knob,))
-    alone.assembled()
-    limits = list(variable.limits)
-    for side, (farthest, sure) in enumerate(
-        zip((knob.low, knob.high), envelope.hull(variable, _SURE_DEVIATIONS), strict=True)
-    ):
-        if _refusal(alone, farthest):
-            if refusal := _refusal(alone, sure):
-                raise FileError(
-                    f"{refusal} The envelope draws that. Give the variable a `range`, and its `out_of_range`."
-                )
-            for _ in range(_HALVINGS):  # or a probability far below 1e-7 would drown in a tail that can be run
-                middle = (sure + farthest) / 2
-                sure, farthest = (sure, middle) if _refusal(alone, middle) else (middle, farthest)
-            limits[side] = sure
-    return dataclasses.replace(variable, limits=(limits[0], limits[1]))
-
-
-def _refusal(subject: SimulationJob, value: float) -> str:
-    try:
-        subject.assembled([value])
-    except FileError as error:
-        return str(error)
-    return ""
-
-
-def _reaching_the_plane(
-    document: Document, keys: StudyConfig, knobs: tuple[SweptParameter, ...]
-) -> tuple[SweptParameter, ...]:
-    by_key = {knob.key: knob for knob in knobs}
-    for side in "xy" if keys.plane else ():
-        key, ends = getattr(keys.plane, side), getattr(keys.plane, f"{side}_range")
-        with document.locating("plane"):
-            if key not in by_key or (keys.plane and keys.plane.x == keys.plane.y):
-                raise ConfigError(
-                    f"must be one of the envelope's variables, and not the other side's. {suggest(key, by_key)}", side
-                )
-            low, high = (
-                (end.to(by_key[key].unit, f"{side}_range") for end in ends)
-                if ends
-                else (by_key[key].low, by_key[key].high)
-            )
-            if low >= high:
-                raise ConfigError("must be [LOW, HIGH], with LOW below HIGH.", f"{side}_range")
-        by_key[key] = dataclasses.replace(by_key[key], low=min(low, by_key[key].low), high=max(high, by_key[key].high))
-    return tuple(by_key.values())
-
-
-def _tallies(
-    document: Document, keys: StudyConfig, signals: dict[str, str], candidates: dict[str, str]
-) -> tuple[tuple[Reduction, ...], dict[str, Any]]:
-    """The candidate's signals decide what is taken, and every other policy and model must have those too."""
-    tallies, metrics = [], {"duration": {"unit": "s", "better": "lower"}}
-    usual = {name: metric for name, metric in _USUAL_METRICS.items() if metric.of in candidates}
-    for name, metric in (usual | keys.metrics).items():
-        tallies.append(Reduction(f"metric.{name}", metric.of, metric.take, False))
-        with document.locating("metrics", name, "of"):
-            if name == "duration":
-                raise ConfigError("is for a metric that the map has itself. Rename it.")
-            metrics[name] = {
-                "unit": signals.get(metric.of) or parse_tally(tallies[-1], signals).unit,
-                "better": metric.better,
-            }
-    conditions = dict(keys.usefulness)
-    conditions["done"] = conditions["done"] or ("world.done != 0" if "world.done" in candidates else None)
-    for name, text in conditions.items():
-        with document.locating("usefulness", name):
-            if text:
-                tallies.append(Reduction(name, text, "greatest" if name == "off_course" else "last", True))
-                parse_tally(tallies[-1], signals)
-    return tuple(tallies), metrics
+                raise ConfigError("must be in increasing order.", "edges")

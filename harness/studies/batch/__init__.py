@@ -1,1 +1,1 @@
-"""Simulating many episodes at once."""
+"""Batch simulation of episodes."""

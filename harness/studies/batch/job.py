@@ -1,9 +1,9 @@
-"""What is simulated: a scenario on a rig, the keys that vary, and what is taken from each episode."""
+"""A simulation job: a scenario on a rig, the parameters that vary, and the results to keep from each episode."""
 
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from twinrig.config.document import Document
+from twinrig.config.expressions import Expression, parse_condition, parse_value
 from twinrig.graph.build import RunGraph, build_graph
 from twinrig.graph.control.components import policy_among
 from twinrig.loop.jit import cache_key
@@ -21,100 +22,120 @@ from twinrig.util.errors import KeyPath
 
 @dataclass(frozen=True)
 class SweptParameter:
-    """A key that varies, and the values that it may take."""
+    """A key that varies between episodes, with its bounds and its nominal value."""
 
     key: str
     unit: str
     low: float
     nominal: float
     high: float
-    place: str  # in the study, for errors
+    place: str  # the file and line to name in errors
 
-    def text(self, value: float) -> str:
-        return f"{value:.15g} {self.unit}".rstrip()
+    def assignment(self, value: float) -> str:
+        """Return the `KEY=VALUE` text that sets the parameter."""
+        return f"{self.key}={value:.15g} {self.unit}".rstrip()
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """One number from an episode: the least, greatest or last value of an expression."""
+    """One result of an episode: the minimum, maximum or last value of an expression."""
 
     column: str
     expression: str
     take: Literal["least", "greatest", "last"]
-    is_condition: bool
+    is_condition: bool  # if so, its value is the condition's margin
     between_s: tuple[float, float] | None = None
+
+    def parse(self, signals: dict[str, str]) -> Expression:
+        """Parse the expression, given each signal's unit. Raises ConfigError."""
+        return (parse_condition if self.is_condition else parse_value)(self.expression, signals | {"time": "s"})
 
 
 @dataclass(frozen=True)
 class SimulationJob:
     scenario: Document
     rig: Document
-    knobs: tuple[SweptParameter, ...] = ()
-    tallies: tuple[Reduction, ...] = ()  # beside the scenario's checks
+    parameters: tuple[SweptParameter, ...] = ()
+    reductions: tuple[Reduction, ...] = ()  # in addition to the scenario's checks
 
-    def documents(self, values: Sequence[float] | None = None, episode: int | None = None) -> tuple[Document, Document]:
+    @property
+    def nominal(self) -> list[float]:
+        return [parameter.nominal for parameter in self.parameters]
+
+    @property
+    def usefulness_conditions(self) -> list[str]:
+        return [reduction.expression for reduction in self.reductions if reduction.column in ("done", "well")]
+
+    def documents(self, values: Iterable[float] | None = None, episode: int | None = None) -> tuple[Document, Document]:
+        """Return copies of the scenario and the rig, with the parameters set to `values` or else to nominal."""
         scenario, rig = self.scenario.copy(), self.rig.copy()
-        for knob, value in zip(self.knobs, self.nominal if values is None else values, strict=True):
-            (rig if is_rig_override(f"{knob.key}=") else scenario).override(
-                f"{knob.key}={knob.text(value)}", knob.place
-            )
+        for parameter, value in zip(self.parameters, self.nominal if values is None else values, strict=True):
+            document = rig if is_rig_override(f"{parameter.key}=") else scenario
+            document.override(parameter.assignment(value), parameter.place)
         if episode is not None:
             scenario.override(f"episode={episode}")
         return scenario, rig
 
-    @property
-    def nominal(self) -> list[float]:
-        return [knob.nominal for knob in self.knobs]
-
-    @property
-    def usefulness(self) -> list[str]:
-        """The conditions that make an episode useful."""
-        return [tally.expression for tally in self.tallies if tally.column in ("done", "well")]
-
-    def assembled(self, values: Sequence[float] | None = None, episode: int | None = None, **options: Any) -> RunGraph:
-        """Raises FileError."""
+    def assembled(self, values: Iterable[float] | None = None, episode: int | None = None, **options: Any) -> RunGraph:
+        """Build the run graph of one episode. `options` go to `build_graph`. Raises FileError."""
         scenario, rig = self.documents(values, episode)
         return build_graph(scenario_from(scenario), rig_from(rig, "sim"), **options)
 
-    def policy_fingerprint(self, values: Sequence[float] | None = None) -> str:
+    def policy_fingerprint(self, values: Iterable[float] | None = None) -> str:
         return policy_among(self.assembled(values).binding.components).identity.fingerprint
 
-    def changed(self, changes: Mapping[str, Any], origin: Document, path: KeyPath) -> "SimulationJob":
-        """With those keys set to values that stand in `origin`, under `path`. A single value needs no key there."""
+    def with_keys(self, changes: Mapping[str, object], origin: Document, path: KeyPath) -> "SimulationJob":
+        """Return a copy with some keys of the scenario or the rig replaced.
+
+        Errors in a new value point to `origin`: to its key under `path` if there is one, and otherwise to `path`.
+        """
         scenario, rig = self.scenario.copy(), self.rig.copy()
         for key, value in changes.items():
-            document, own = rig if is_rig_override(f"{key}=") else scenario, (*path, key)
-            own = own if own in origin.places else path
-            *parents, last = target = document.override(f"{key}=0", origin.place_of(own))
+            document = rig if is_rig_override(f"{key}=") else scenario
+            source = (*path, key) if (*path, key) in origin.places else path
+            *parents, last = target = document.override(f"{key}=0", origin.place_of(source))
             document.at(tuple(parents))[last] = copy.deepcopy(value)
             document.places |= {
-                (*target, *at[len(own) :]): p for at, p in origin.places.items() if at[: len(own)] == own
+                (*target, *at[len(source) :]): place
+                for at, place in origin.places.items()
+                if at[: len(source)] == source
             }
         return dataclasses.replace(self, scenario=scenario, rig=rig)
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        """All that another computer needs."""
+        """Every file that another computer needs to run the job."""
         graph = self.assembled()
         return graph.scenario.document.packed("scenario") | graph.rig.packed()
 
     @cached_property
     def identity(self) -> str:
-        """Changes whenever its results might."""
+        """A hash of everything that can change the job's results."""
         graph = self.assembled(logs=False)
-        code = [cache_key.cache_key(entry) for entry in graph.program.entries().values()]  # type: ignore[arg-type]
-        code = list(
-            filter(cache_key.is_cacheable, code)
-        )  # the other keys are random, and the fingerprints cover their code
-        code += [part.identity.fingerprint for part in graph.binding.components]  # for files too large to be packed
-        knobs = [dataclasses.replace(knob, place="") for knob in self.knobs]
-        described = (version("twinrig"), sorted(self.files.items()), code, knobs, self.tallies)
-        return hashlib.sha256(repr(described).encode()).hexdigest()
+        keys = [cache_key.cache_key(entry) for entry in graph.program.entries().values()]  # type: ignore[arg-type]
+        # A key that is not cacheable is random. The fingerprints cover that code, and files too large to be packed.
+        code = [key for key in keys if cache_key.is_cacheable(key)]
+        code += [part.identity.fingerprint for part in graph.binding.components]
+        parameters = [dataclasses.replace(parameter, place="") for parameter in self.parameters]
+        inputs = (version("twinrig"), sorted(self.files.items()), code, parameters, self.reductions)
+        return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
-    def unpacked(self, files: Mapping[str, bytes], folder: Path) -> "SimulationJob":
-        for name, content in files.items():
+    def pack(self) -> "PackedJob":
+        return PackedJob(self.identity, self.files, self.parameters, self.reductions)
+
+
+@dataclass(frozen=True)
+class PackedJob:
+    """A job in the form that is sent to a cluster worker, which shares no files with the study."""
+
+    identity: str
+    files: Mapping[str, bytes]
+    parameters: tuple[SweptParameter, ...]
+    reductions: tuple[Reduction, ...]
+
+    def unpack(self, folder: Path) -> SimulationJob:
+        for name, content in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
-        return SimulationJob(
-            Document.read(folder / "scenario.yaml"), Document.read(folder / "rig.yaml"), self.knobs, self.tallies
-        )
+        scenario, rig = Document.read(folder / "scenario.yaml"), Document.read(folder / "rig.yaml")
+        return SimulationJob(scenario, rig, self.parameters, self.reductions)

@@ -1,6 +1,6 @@
-"""Shares episodes among cores or a cluster, and keeps finished tasks, so that a study that is killed resumes.
+"""A pool that distributes episodes over cores or a Dask cluster, and checkpoints them so that a study can resume.
 
-An episode's result follows from its values and its number alone, so it does not matter who runs it.
+An episode's result depends only on its values and its number, so it does not matter which worker runs it.
 """
 
 import contextlib
@@ -10,93 +10,101 @@ import zipfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from twinrig.loop.threads import core_count
 from twinrig.studies.batch.job import SimulationJob
-from twinrig.studies.batch.simulator import Simulator, run_remotely, without_documents
-from twinrig.studies.batch.vectorised import LANES, Columns, alike_together, joined
+from twinrig.studies.batch.simulator import Simulator, run_on_worker
+from twinrig.studies.batch.vectorised import LANES, Columns, alike_together, concatenate
 from twinrig.studies.envelope import Floats
 from twinrig.util.documents import write_file
 from twinrig.util.errors import Blocked, FileError
 
-_SLOW_TASK_EPISODES = 8
-_CONNECT_S = 10
+if TYPE_CHECKING:
+    from distributed import Client
+
+_SEQUENTIAL_TASK_EPISODES = 8
+_CONNECT_TIMEOUT_S = 10
 
 
 class WorkerPool:
+    """Worker threads, or a Dask client if `scheduler` gives an address.
+
+    Each finished task is saved in the folder `checkpoints`. `progress` is called with the number of episodes so far.
+    """
+
     def __init__(
         self,
-        kept: Path | None = None,
+        checkpoints: Path | None = None,
         workers: int | None = None,
         scheduler: str | None = None,
         progress: Callable[[int], None] = lambda _: None,
     ) -> None:
-        """`kept` is the folder for finished tasks. `progress` is told the count of episodes so far."""
-        self.rollouts = self.resumed = 0
-        self._kept, self._progress = kept, progress
+        self.episode_count = self.resumed_count = 0
+        self._checkpoints, self._progress = checkpoints, progress
         self._simulators: dict[str, Simulator] = {}
         self._client = _connect(scheduler) if scheduler else None
-        self._pool = ThreadPoolExecutor(workers or core_count(), "twinrig episodes")
+        self._threads = ThreadPoolExecutor(workers or core_count(), "twinrig episodes")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)
         if self._client:
             self._client.close()
 
-    def simulator(self, subject: SimulationJob) -> Simulator:
-        if subject.identity not in self._simulators:
-            self._simulators[subject.identity] = Simulator(subject)
-        return self._simulators[subject.identity]
+    def simulator(self, job: SimulationJob) -> Simulator:
+        if job.identity not in self._simulators:
+            self._simulators[job.identity] = Simulator(job)
+        return self._simulators[job.identity]
 
-    def run(self, subject: SimulationJob, values: Floats, episodes: Floats) -> Columns:
-        """One episode for each row of values."""
-        simulator = self.simulator(subject)
-        order = np.arange(len(values)) if simulator.why_slow else alike_together(values)
-        columns = self._run_tasks(simulator, values[order], np.asarray(episodes, np.float64)[order])
-        places = np.argsort(order)
-        return {name: column[places] for name, column in columns.items()}
+    def run(self, job: SimulationJob, values: Floats, numbers: Floats) -> Columns:
+        """Run one episode for each row of values, and return the results in the same order."""
+        simulator = self.simulator(job)
+        order = np.arange(len(values)) if simulator.sequential_reason else alike_together(values)
+        columns = self._run_tasks(simulator, values[order], np.asarray(numbers, np.float64)[order])
+        inverse = np.argsort(order)
+        return {name: column[inverse] for name, column in columns.items()}
 
-    def _run_tasks(self, simulator: Simulator, values: Floats, episodes: Floats) -> Columns:
-        size = _SLOW_TASK_EPISODES if simulator.why_slow else LANES * (2 if len(values) >= 32 * LANES else 1)
-        tasks = [(values[n : n + size], episodes[n : n + size]) for n in range(0, len(values), size)]
-        paths = [self._path(simulator.subject, *task) for task in tasks]
-        recalled = list(map(_recall, paths))
-        pending = [None if old else self._submit(simulator, *task) for old, task in zip(recalled, tasks, strict=True)]
+    def _run_tasks(self, simulator: Simulator, values: Floats, numbers: Floats) -> Columns:
+        batches = 2 if len(values) >= 32 * LANES else 1
+        size = _SEQUENTIAL_TASK_EPISODES if simulator.sequential_reason else batches * LANES
+        tasks = [(values[n : n + size], numbers[n : n + size]) for n in range(0, len(values), size)]
+        paths = [self._checkpoint_path(simulator.subject, *task) for task in tasks]
+        saved = list(map(_load_checkpoint, paths))
+        pending = [None if old else self._submit(simulator, *task) for old, task in zip(saved, tasks, strict=True)]
         parts = []
-        for path, old, result, (own, _) in zip(paths, recalled, pending, tasks, strict=True):
-            parts.append(result() if result else old)
-            if path and result:
-                _remember(path, parts[-1])
-            self.rollouts += len(own)
-            self.resumed += len(own) * (not result)
-            self._progress(self.rollouts)
-        return joined(parts)
+        for path, old, wait, (task_values, _) in zip(paths, saved, pending, tasks, strict=True):
+            parts.append(wait() if wait else old)
+            if not wait:
+                self.resumed_count += len(task_values)
+            elif path:
+                _save_checkpoint(path, parts[-1])
+            self.episode_count += len(task_values)
+            self._progress(self.episode_count)
+        return concatenate(parts)
 
-    def _submit(self, simulator: Simulator, values: Floats, episodes: Floats) -> Callable[[], Columns]:
-        subject = simulator.subject
+    def _submit(self, simulator: Simulator, values: Floats, numbers: Floats) -> Callable[[], Columns]:
+        """Start a task, and return a function that waits for its result."""
         if self._client:
-            shipped = (subject.identity, without_documents(subject), subject.files)
-            return self._client.submit(run_remotely, *shipped, values, episodes, pure=False).result  # type: ignore[no-any-return]
-        if simulator.why_slow:  # Python's own work, which threads would not speed up
-            return lambda: simulator.run(values, episodes)
-        return self._pool.submit(simulator.run, values, episodes).result
+            future = self._client.submit(run_on_worker, simulator.subject.pack(), values, numbers, pure=False)
+            return future.result  # type: ignore[no-any-return]
+        if simulator.sequential_reason:  # such episodes hold the GIL, so threads would not be faster
+            return lambda: simulator.run(values, numbers)
+        return self._threads.submit(simulator.run, values, numbers).result
 
-    def _path(self, subject: SimulationJob, values: Floats, episodes: Floats) -> Path | None:
-        if not self._kept:
+    def _checkpoint_path(self, job: SimulationJob, values: Floats, numbers: Floats) -> Path | None:
+        if not self._checkpoints:
             return None
-        return (
-            self._kept
-            / f"{hashlib.sha256(subject.identity.encode() + values.tobytes() + episodes.tobytes()).hexdigest()}.npz"
-        )
+        digest = hashlib.sha256(job.identity.encode() + values.tobytes() + numbers.tobytes()).hexdigest()
+        return self._checkpoints / f"{digest}.npz"
 
 
-def _recall(path: Path | None) -> Columns:
+def _load_checkpoint(path: Path | None) -> Columns:
+    """Return a task's saved results, or nothing if the file is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
         if path:
             with np.load(path) as stored:
@@ -104,25 +112,25 @@ def _recall(path: Path | None) -> Columns:
     return {}
 
 
-def _remember(path: Path, columns: Columns) -> None:
+def _save_checkpoint(path: Path, columns: Columns) -> None:
     content = io.BytesIO()
     np.savez(content, names=list(columns), values=list(columns.values()))
     write_file(path, content.getvalue())
 
 
-def _connect(address: str) -> Any:
+def _connect(address: str) -> "Client":
     try:
         from distributed import Client
     except ImportError:
         raise FileError("--scheduler needs Dask. Install twinrig with its extra: pip install '.[dask]'") from None
     try:
-        client = Client(address, timeout=_CONNECT_S, set_as_default=False)
+        client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except ValueError as error:
-        raise FileError(f"--scheduler {address}: {error}. Write, say, tcp://127.0.0.1:8786.") from error
+        raise FileError(f"--scheduler {address}: {error}. Give an address such as tcp://127.0.0.1:8786.") from error
     except OSError as error:
-        raise Blocked(f"no Dask scheduler answers at {address}.") from error
+        raise Blocked(f"no Dask scheduler responds at {address}.") from error
     try:
-        client.wait_for_workers(1, timeout=_CONNECT_S)
+        client.wait_for_workers(1, timeout=_CONNECT_TIMEOUT_S)
     except TimeoutError:
         client.close()
         raise Blocked(f"the Dask scheduler at {address} has no worker. Start one with: dask worker {address}") from None

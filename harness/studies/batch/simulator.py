@@ -1,8 +1,6 @@
-"""Runs a subject's episodes: in lanes where it can, and otherwise one by one, as whole runs."""
+"""The simulator of a job's episodes. It runs them in vectorised batches if it can, and otherwise as full runs."""
 
-import dataclasses
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +12,14 @@ from twinrig.record.verdict import Verdict
 from twinrig.runner.compilation import compile_components
 from twinrig.runner.options import Options
 from twinrig.runner.session import Session
-from twinrig.studies.batch.job import SimulationJob
-from twinrig.studies.batch.reductions import parse_tally
-from twinrig.studies.batch.vectorised import BatchSimulator, Columns, NotVectorisable, joined
+from twinrig.studies.batch.job import PackedJob, SimulationJob
+from twinrig.studies.batch.vectorised import BatchSimulator, Columns, NotVectorisable, concatenate
 from twinrig.studies.envelope import Floats
 from twinrig.util.reason_codes import ReasonCode
 
-_TAKERS = {"least": np.min, "greatest": np.max, "last": lambda values: values[-1]}
-# Reasons that are no violation in an episode, or that a column of their own accounts for. A fault need not act in
-# every episode, and `usefulness` judges a world that is not done. Episodes in lanes are judged the same way.
+_REDUCERS = {"least": np.min, "greatest": np.max, "last": lambda values: values[-1]}
+# Reasons that are not violations in an episode, or that have a column of their own. A fault need not be injected in
+# every episode, and `usefulness` covers a world that does not finish. Vectorised episodes are judged in the same way.
 _IN_COLUMNS = frozenset(
     {ReasonCode.CHECK_FAILED, ReasonCode.MEASUREMENT_FAILED, ReasonCode.DATA_MISSING, ReasonCode.NO_SAMPLE_IN_WINDOW}
     | {ReasonCode.FAULT_NOT_INJECTED, ReasonCode.FAULT_LEVEL_MISSED, ReasonCode.FAULT_NO_EFFECT}
@@ -32,23 +29,31 @@ _IN_COLUMNS = frozenset(
 
 
 class Simulator:
-    def __init__(self, subject: SimulationJob) -> None:
-        """Raises FileError."""
-        self.subject, self.why_slow = subject, ""
-        compile_components(subject.assembled())
+    def __init__(self, job: SimulationJob) -> None:
+        """Compile the job. Raises FileError."""
+        self.subject = job
+        self.sequential_reason = ""  # why the episodes cannot be vectorised, if they cannot
+        compile_components(job.assembled())
         try:
-            self._lanes: BatchSimulator | None = BatchSimulator(subject)
+            self._batch: BatchSimulator | None = BatchSimulator(job)
         except NotVectorisable as reason:
-            self._lanes, self.why_slow = None, str(reason)
+            self._batch, self.sequential_reason = None, str(reason)
 
-    def run(self, values: Floats, episodes: Floats) -> Columns:
-        """`check.NAME` is a margin, above 0 if it held, and NaN if it could not be judged. `fault.NAME` is 1 if
-        it applied. `unsound` is 1 if the run failed or was invalid for some other reason than its checks."""
-        if self._lanes:
-            return self._lanes.run(values, episodes)
-        return joined([self._run_whole(*pair) for pair in zip(values, episodes, strict=True)])
+    def run(self, values: Floats, numbers: Floats) -> Columns:
+        """Run one episode for each row of values. Return a column for each of the job's reductions, and these:
 
-    def _run_whole(self, values: Floats, episode: float) -> Columns:
+        - `check.NAME`: the margin, which is positive if the check passed, and NaN if it could not be judged.
+        - `fault.NAME`: 1 if the fault was injected.
+        - `tripped`: 1 if the run was aborted or blocked.
+        - `other_failure`: 1 if the run failed or was invalid for a reason other than its checks.
+        - `metric.duration`: the time at which the episode ended.
+        """
+        if self._batch:
+            return self._batch.run(values, numbers)
+        return concatenate([self.run_in_full(*pair) for pair in zip(values, numbers, strict=True)])
+
+    def run_in_full(self, values: Floats, episode: float) -> Columns:
+        """Run one episode as an ordinary run, which is recorded and then judged."""
         with tempfile.TemporaryDirectory(prefix="twinrig-episode-") as folder:
             session = Session(
                 self.subject.assembled(list(values), int(episode)), Options(runs=Path(folder), is_scratch=True)
@@ -59,45 +64,38 @@ class Simulator:
             }
 
 
-def columns_of(run: Run, subject: SimulationJob) -> dict[str, float]:
-    """What a simulator would give for an episode, from a run of it on any rig."""
-    result, found = run.result, {}
-    limited = [item for item in result["measurements"] if "min" in item or "max" in item]
-    for name, item in (
-        (item["name"], item) for item in (*limited, *result["checks"]) if item["kind"] != "follows_twin"
-    ):
-        is_judged = item["margin"] is not None and (item["passed"] or item.get("broken", True))
-        found[f"check.{name}"] = item["margin"] or (HAIR if item["passed"] else -HAIR) if is_judged else np.nan
+def columns_of(run: Run, job: SimulationJob) -> dict[str, float]:
+    """Compute an episode's columns from a recorded run of it, on any rig."""
+    result, columns = run.result, {}
+    with_limits = [item for item in result["measurements"] if "min" in item or "max" in item]
+    for item in (*with_limits, *result["checks"]):
+        if item["kind"] != "follows_twin":
+            is_judged = item["margin"] is not None and (item["passed"] or item.get("broken", True))
+            margin = item["margin"] or (HAIR if item["passed"] else -HAIR)
+            columns[f"check.{item['name']}"] = margin if is_judged else np.nan
     if run.record.plan["expect"]:
-        found["check.expected events"] = 1.0 if all(item["passed"] for item in result["expect"]) else -1.0
-    for tally in subject.tallies:
-        expression = parse_tally(tally, run.signals.units)
-        values = (margins_of if tally.is_condition else values_of)(run.record, expression)
-        found[tally.column] = _TAKERS[tally.take](values) if len(values) else np.nan  # type: ignore[operator]
+        columns["check.expected events"] = 1.0 if all(item["passed"] for item in result["expect"]) else -1.0
+    for reduction in job.reductions:
+        expression = reduction.parse(run.signals.units)
+        values = (margins_of if reduction.is_condition else values_of)(run.record, expression)
+        columns[reduction.column] = _REDUCERS[reduction.take](values) if len(values) else np.nan  # type: ignore[operator]
     for fault in result["faults"]:
         is_read = fault["name"] not in run.record.plan["unheeded_faults"]
-        found[f"fault.{fault['name']}"] = is_read and fault.get("bound_s", fault["applied"]) > 0
+        columns[f"fault.{fault['name']}"] = is_read and fault.get("bound_s", fault["applied"]) > 0
     is_tripped = run.verdict in (Verdict.ABORTED, Verdict.BLOCKED)
-    ended_s = run["time"][-1] if run.signals.rows else np.nan
-    return dict(sorted(found.items())) | {
+    return dict(sorted(columns.items())) | {
         "tripped": is_tripped,
-        "unsound": not is_tripped and not _IN_COLUMNS.issuperset(run.reason_codes),
-        "metric.duration": ended_s,
+        "other_failure": not is_tripped and not _IN_COLUMNS.issuperset(run.reason_codes),
+        "metric.duration": run["time"][-1] if run.signals.rows else np.nan,
     }
 
 
-_remote: dict[str, tuple[Simulator, tempfile.TemporaryDirectory[str]]] = {}
+_worker_simulators: dict[str, tuple[Simulator, tempfile.TemporaryDirectory[str]]] = {}
 
 
-def run_remotely(
-    identity: str, bare: SimulationJob, files: Mapping[str, bytes], values: Floats, episodes: Floats
-) -> Columns:
-    """On a worker, which shares no files with the study, and keeps its simulators from task to task."""
-    if identity not in _remote:
+def run_on_worker(job: PackedJob, values: Floats, numbers: Floats) -> Columns:
+    """Run a task on a cluster worker, which keeps its simulators from one task to the next."""
+    if job.identity not in _worker_simulators:
         folder = tempfile.TemporaryDirectory(prefix="twinrig-worker-")
-        _remote.setdefault(identity, (Simulator(bare.unpacked(files, Path(folder.name))), folder))
-    return _remote[identity][0].run(values, episodes)
-
-
-def without_documents(subject: SimulationJob) -> SimulationJob:
-    return dataclasses.replace(subject, scenario=None, rig=None)  # type: ignore[arg-type]
+        _worker_simulators.setdefault(job.identity, (Simulator(job.unpack(Path(folder.name))), folder))
+    return _worker_simulators[job.identity][0].run(values, numbers)

@@ -1,4 +1,7 @@
-"""Runs a subject's episodes side by side, in the lanes of the tick that a bench runs."""
+"""Vectorised simulation: the tick that runs on a bench, stepping a whole batch of episodes at once.
+
+Each episode of a batch has one lane, which is a column of the signal table.
+"""
 
 import itertools
 import math
@@ -13,185 +16,201 @@ from twinrig.graph.build import RunGraph, build_batch
 from twinrig.graph.faults.wiring import fault_row
 from twinrig.loop.layout import Phase, Row
 from twinrig.loop.machine import Instance
-from twinrig.loop.program import RUN_ROWS
+from twinrig.loop.program import RUN_ROWS, Program
 from twinrig.schema.scenario import Scenario
 from twinrig.sdk.fault import RigFault
 from twinrig.studies.batch.job import Reduction, SimulationJob
-from twinrig.studies.batch.reductions import LAST_TIME, parse_tally, wire_tallies
+from twinrig.studies.batch.reductions import END_TIME_ROW, add_reductions, result_row
 from twinrig.studies.envelope import Floats
 from twinrig.util.errors import ConfigError
 
 Columns = dict[str, Floats]
-_Line = tuple[int, float, float]  # a power of the key, its factor, and what is added
-LANES = 272  # no power of two, or the rows of the table would all compete for the same few places in the cache
-_MAX_MACHINE_BYTES = 2**26
-_TICKS_AT_ONCE = 20_000  # between which Ctrl-C is heard
+_Fit = tuple[int, float, float]  # (power, slope, intercept): row = intercept + slope * parameter**power
+LANES = 272  # not a power of two, which would map all rows of the table to the same few cache sets
+_MAX_INSTANCE_BYTES = 2**26
+_TICKS_PER_CALL = 20_000  # Python handles Ctrl-C between calls
 
 
 class NotVectorisable(Exception):
-    """Why a subject's episodes must be run one by one."""
+    """A job's episodes must be run one at a time. The message says why."""
 
 
 def check_tallies(scenario: Scenario) -> list[Reduction]:
-    """A check against the twin is left out: here the axis is its twin."""
-    tallies = []
+    """Return a reduction for each check. Checks against the twin are skipped, since the twin simulates the axis."""
+    reductions = []
     for check in (check for check in scenario.keys.checks if check.kind != "follows_twin"):
         if check.kind in ("whenever", "frames") or check.held_for:
-            raise NotVectorisable(f"the check {check.name} looks over a stretch of time")
+            raise NotVectorisable(f"check {check.name} needs the signal history")
         text = f"not ({check.never})" if check.kind == "never" else check.expressions[0]
         take = "last" if check.kind == "finally" else "greatest" if check.kind == "eventually" else "least"
-        tallies.append(Reduction(f"check.{check.name}", text, take, True, check.between))  # type: ignore[arg-type]
-    return tallies
+        reductions.append(Reduction(f"check.{check.name}", text, take, True, check.between))  # type: ignore[arg-type]
+    return reductions
 
 
-def _check_plain(graph: RunGraph) -> None:
-    keys = graph.scenario.keys
-    for is_there, what in (
-        (any(part.design.hosted or part.design.native for part in graph.binding.components), "foreign code"),
+def _check_vectorisable(graph: RunGraph) -> None:
+    keys, components = graph.scenario.keys, graph.binding.components
+    for is_used, feature in (
+        (any(part.design.hosted or part.design.native for part in components), "Python, C, ONNX or FMU code"),
         (keys.actions or any(isinstance(fault, RigFault) for fault in graph.scenario.faults), "rig actions"),
         (keys.expect, "expected events"),
-        (keys.effects, "effects"),
-        (keys.authority, "an authority"),
+        (keys.effects, "`effects`"),
+        (keys.authority, "an `authority`"),
         (any(measurement.has_limits for measurement in keys.measurements), "measurements with limits"),
     ):
-        if is_there:
-            raise NotVectorisable(f"the scenario has {what}")
+        if is_used:
+            raise NotVectorisable(f"the scenario has {feature}")
 
 
-def _line_through(keys: tuple[float, float, float], rows: tuple[float, float, float]) -> _Line:
-    """Through the outer points, and as near as may be to the middle one."""
-    if np.allclose(rows, keys, rtol=1e-13, atol=0):
+def _fit_row(values: tuple[float, float, float], rows: tuple[float, float, float]) -> _Fit:
+    """Fit a linear or a reciprocal function through the outer points, and keep the one closer to the middle point."""
+    if np.allclose(rows, values, rtol=1e-13, atol=0):
         return 1, 1.0, 0.0
-    lines = []
-    for power in (1, -1) if keys[0] > 0 else (1,):
-        slope = (rows[2] - rows[0]) / (keys[2] ** power - keys[0] ** power)
-        lines.append((power, slope, rows[0] - slope * keys[0] ** power))
-    return min(lines, key=lambda line: abs(line[2] + line[1] * keys[1] ** line[0] - rows[1]))
+    fits = []
+    for power in (1, -1) if values[0] > 0 else (1,):
+        slope = (rows[2] - rows[0]) / (values[2] ** power - values[0] ** power)
+        fits.append((power, slope, rows[0] - slope * values[0] ** power))
+    return min(fits, key=lambda fit: abs(fit[2] + fit[1] * values[1] ** fit[0] - rows[1]))
 
 
 class BatchSimulator:
-    """Which rows a key reaches is found by trying it. That is then checked against episodes assembled one by one."""
+    """A simulator that sets each episode's parameters directly in the rows of the signal table.
 
-    def __init__(self, subject: SimulationJob) -> None:
-        """Raises NotInLanes, or FileError."""
-        self._subject, self._own = subject, threading.local()
-        nominal = subject.assembled(logs=False)
-        _check_plain(nominal)
-        self.tallies = [*check_tallies(nominal.scenario), *subject.tallies]
+    It finds the rows that a parameter affects by building the graph with trial values. It then verifies the result
+    against episodes that were built one at a time.
+    """
+
+    def __init__(self, job: SimulationJob) -> None:
+        """Probe and verify the job. Raises NotVectorisable or FileError."""
+        self._job, self._per_thread = job, threading.local()
+        nominal = job.assembled(logs=False)
+        _check_vectorisable(nominal)
+        self._reductions = [*check_tallies(nominal.scenario), *job.reductions]
         try:
-            for tally in self.tallies:
-                parse_tally(tally, nominal.program.signals)
+            for reduction in self._reductions:
+                reduction.parse(nominal.program.signals)
         except ConfigError:
-            raise NotVectorisable("a check reads the tick's own timing") from None
-        self._applied = {
+            raise NotVectorisable("a check reads the timing of the tick") from None
+        self._fault_rows = {
             f"fault.{fault.label}": fault_row(fault, "bound_s" if fault.is_limit else "applied")
             for fault in nominal.scenario.faults
         }
-        self._unread = [f"fault.{name}" for name in nominal.unread_faults()]
-        self._first = nominal.program.first_values()
-        self._slopes = [self._probe(index) for index in range(len(subject.knobs))]
-        # Queues and histories are sized by the values that the machine is built with.
-        self._roomiest = [
-            max((knob.nominal, knob.low, knob.high), key=lambda value, n=n: self._with(n, value).program.size)  # type: ignore[misc]
-            for n, knob in enumerate(subject.knobs)
-        ]
-        lane_bytes = subject.assembled(self._roomiest, logs=False).program.size
-        self.count = int(np.clip(_MAX_MACHINE_BYTES // lane_bytes, 1, LANES))
-        self._compare()
+        self._unread_faults = [f"fault.{name}" for name in nominal.unread_faults()]
+        self._nominal_rows = nominal.program.first_values()
+        self._fits = [self._probe(index) for index in range(len(job.parameters))]
+        # Queues and delay lines are sized when the graph is built, so build it with the values that need most memory.
+        self._sizing_values = [self._value_needing_most_memory(index) for index in range(len(job.parameters))]
+        lane_bytes = job.assembled(self._sizing_values, logs=False).program.size
+        self._lanes = int(np.clip(_MAX_INSTANCE_BYTES // lane_bytes, 1, LANES))
+        self._verify()
 
-    def _with(self, index: int, value: float) -> RunGraph:
-        values = self._subject.nominal
+    def run(self, values: Floats, numbers: Floats) -> Columns:
+        """Run one episode for each row of values. This is thread-safe, because each thread has its own instance."""
+        local = self._per_thread
+        if not hasattr(local, "instance"):
+            local.instance = self._instantiate(self._job.assembled(self._sizing_values, lanes=self._lanes, logs=False))
+            local.instance.link_here()
+            local.initial_state = local.instance.save()
+        instance, tables = local.instance, []
+        rows = self._row_values(values) | {RUN_ROWS[Row.EPISODE]: numbers}
+        indices, inputs = [instance.compiled.rows[row] for row in rows], np.array(list(rows.values()))
+        for first in range(0, len(values), self._lanes):
+            used = min(len(values) - first, self._lanes)
+            instance.restore(local.initial_state)
+            instance.table[indices, :used] = inputs[:, first : first + used]
+            instance.table[Row.DONE, used:], instance.table[Row.ACTIVE, used:] = 1.0, 0.0
+            tables.append(self._run_to_end(instance)[:, :used])
+        return self._to_columns(np.hstack(tables))
+
+    def _program_with(self, index: int, value: float) -> Program:
+        """Build the program with one parameter changed from nominal."""
+        values = self._job.nominal
         values[index] = value
-        return self._subject.assembled(values, logs=False)
+        return self._job.assembled(values, logs=False).program
 
-    def _probe(self, index: int) -> dict[str, _Line]:
-        """For each row that the key changes."""
-        knob, lines = self._subject.knobs[index], {}
-        low, high = (self._with(index, value).program.first_values() for value in (knob.low, knob.high))
-        if not low.keys() == high.keys() == self._first.keys():
-            raise NotVectorisable(f"{knob.key} changes how the tick is wired")
-        for row in self._first:
-            if not np.array_equal([low[row], high[row]], [self._first[row]] * 2, equal_nan=True):
-                lines[row] = _line_through((knob.low, knob.nominal, knob.high), (low[row], self._first[row], high[row]))
-        if (
-            not lines
-            and knob.low < knob.high
-            and self._with(index, knob.low).program.differs_from(self._with(index, knob.high).program)
-        ):
-            raise NotVectorisable(f"{knob.key} is part of a table, and no single number")
-        return lines
+    def _value_needing_most_memory(self, index: int) -> float:
+        parameter = self._job.parameters[index]
+        values = (parameter.nominal, parameter.low, parameter.high)
+        return max(values, key=lambda value: self._program_with(index, value).size)
 
-    def _rows(self, values: Floats) -> Columns:
+    def _probe(self, index: int) -> dict[str, _Fit]:
+        """Return a fit for each row that the parameter affects."""
+        parameter, nominal = self._job.parameters[index], self._nominal_rows
+        at_low, at_high = self._program_with(index, parameter.low), self._program_with(index, parameter.high)
+        low, high = at_low.first_values(), at_high.first_values()
+        if not low.keys() == high.keys() == nominal.keys():
+            raise NotVectorisable(f"{parameter.key} changes the structure of the run graph")
+        fits = {
+            row: _fit_row((parameter.low, parameter.nominal, parameter.high), (low[row], nominal[row], high[row]))
+            for row in nominal
+            if not np.array_equal([low[row], high[row]], [nominal[row]] * 2, equal_nan=True)
+        }
+        if not fits and parameter.low < parameter.high and at_low.differs_from(at_high):
+            raise NotVectorisable(f"{parameter.key} is part of a table")
+        return fits
+
+    def _row_values(self, values: Floats) -> Columns:
+        """Return the initial values of the affected rows. The effects of several parameters on a row add up."""
         rows: Columns = {}
-        for column, lines in zip(values.T, self._slopes, strict=True):
-            for row, (power, slope, intercept) in lines.items():
-                own = intercept + slope * column**power
-                rows[row] = rows[row] + own - self._first[row] if row in rows else own
+        for column, fits in zip(values.T, self._fits, strict=True):
+            for row, (power, slope, intercept) in fits.items():
+                fitted = intercept + slope * column**power
+                rows[row] = rows[row] + fitted - self._nominal_rows[row] if row in rows else fitted
         return rows
 
-    def _compare(self) -> None:
-        knobs = self._subject.knobs
-        # Rounded as a file would have them, since the last bit can decide a whole number of ticks.
-        ends = np.array([float(f"{v:.15g}") for knob in knobs for v in (knob.low, knob.nominal, knob.high)])
-        ends = ends.reshape(-1, 3)
-        trials = np.array([[ends[n, (turn + n) % 3] for n in range(len(knobs))] for turn in range(3)] + [ends[:, 1]])
-        together = self.run(trials, np.arange(len(trials), dtype=np.float64))
+    def _verify(self) -> None:
+        """Check on four trial episodes that the batch gives the same results as separately built graphs."""
+        parameters = self._job.parameters
+        # Round as an override does, because the last bit can change a whole number of ticks.
+        levels = np.array([float(f"{v:.15g}") for p in parameters for v in (p.low, p.nominal, p.high)]).reshape(-1, 3)
+        rotations = [[levels[n, (shift + n) % 3] for n in range(len(parameters))] for shift in range(3)]
+        trials = np.array([*rotations, levels[:, 1]])
+        batch = self.run(trials, np.arange(len(trials), dtype=np.float64))
         for episode, values in enumerate(trials):
-            graph = self._subject.assembled(values, episode, logs=False)
-            first, expected = graph.program.first_values(), self._rows(values[None])
-            agrees = all(np.allclose(first.get(row, np.nan), value, rtol=1e-9) for row, value in expected.items())
-            alone = self._columns(self._finish(self._build(graph)))
-            if not agrees or not all(np.allclose(alone[c][0], together[c][episode], 1e-6, 1e-9, True) for c in alone):
-                raise NotVectorisable("a key that varies does more than set one of the tick's numbers")
+            graph = self._job.assembled(values, episode, logs=False)
+            built, fitted = graph.program.first_values(), self._row_values(values[None])
+            rows_agree = all(np.allclose(built.get(row, np.nan), value, rtol=1e-9) for row, value in fitted.items())
+            single = self._to_columns(self._run_to_end(self._instantiate(graph)))
+            results_agree = all(
+                np.allclose(single[name][0], batch[name][episode], rtol=1e-6, atol=1e-9, equal_nan=True)
+                for name in single
+            )
+            if not (rows_agree and results_agree):
+                raise NotVectorisable("a variable does more than set a numeric parameter of the simulation")
 
-    def _build(self, graph: RunGraph) -> Instance:
-        program = graph.program
-        tallied = [name for tally in self.tallies for name in names_in(tally.expression)]
+    def _instantiate(self, graph: RunGraph) -> Instance:
+        needed = [name for reduction in self._reductions for name in names_in(reduction.expression)]
+        # The twin's predictions would take two thirds of the time, so drop those that nothing reads.
         for axis, prediction in itertools.product(graph.parts.axes, ("twin", "ahead")):
-            program.drop_unread(f"{axis}.{prediction}", tallied)  # which would take two thirds of the time
-        wire_tallies(program, self.tallies)
+            graph.program.drop_unread(f"{axis}.{prediction}", needed)
+        add_reductions(graph.program, self._reductions)
         return build_batch(graph)
 
-    def run(self, values: Floats, episodes: Floats) -> Columns:
-        """Threads may call this at once: each has a machine of its own."""
-        if not hasattr(self._own, "instance"):
-            self._own.instance = self._build(self._subject.assembled(self._roomiest, lanes=self.count, logs=False))
-            self._own.instance.link_here()
-            self._own.fresh = self._own.instance.save()
-        instance, tables = self._own.instance, []
-        rows = self._rows(values) | {RUN_ROWS[Row.EPISODE]: episodes}
-        numbers, given = [instance.compiled.rows[row] for row in rows], np.array(list(rows.values()))
-        for first in range(0, len(values), self.count):
-            used = min(len(values) - first, self.count)
-            instance.restore(self._own.fresh)
-            instance.table[numbers, :used] = given[:, first : first + used]
-            instance.table[Row.DONE, used:], instance.table[Row.ACTIVE, used:] = 1.0, 0.0
-            tables.append(self._finish(instance)[:, :used])
-        return self._columns(np.hstack(tables))
-
-    def _finish(self, instance: Instance) -> Floats:
-        """The rows that `_columns` reads. Python does little for each batch, since other threads wait for it."""
+    def _run_to_end(self, instance: Instance) -> Floats:
+        """Run a batch, and return the rows that `_to_columns` needs. Keep this short: it holds the GIL."""
         while instance.phase != Phase.CLOSED:
-            instance.run(_TICKS_AT_ONCE)
-        tallied = [f"tally:{tally.column}" for tally in self.tallies]
-        wanted = (*tallied, *self._applied.values(), RUN_ROWS[Row.TRIP], LAST_TIME)
-        return instance.table[[instance.compiled.rows[row] for row in wanted]]
+            instance.run(_TICKS_PER_CALL)
+        rows = (*map(result_row, self._reductions), *self._fault_rows.values(), RUN_ROWS[Row.TRIP], END_TIME_ROW)
+        return instance.table[[instance.compiled.rows[row] for row in rows]]
 
-    def _columns(self, table: Floats) -> Columns:
-        tallied, applied, (tripped, ended_s) = table[: len(self.tallies)], table[len(self.tallies) : -2], table[-2:]
-        names = (tally.column for tally in self.tallies)
-        columns = dict(zip(names, np.where(np.isinf(tallied), np.nan, tallied), strict=True))
-        columns |= zip(self._applied, np.sign(applied), strict=True)
-        columns |= dict.fromkeys(self._unread, np.zeros(len(ended_s)))
+    def _to_columns(self, table: Floats) -> Columns:
+        count = len(self._reductions)
+        results, injected, (tripped, end_times_s) = table[:count], table[count:-2], table[-2:]
+        names = (reduction.column for reduction in self._reductions)
+        columns = dict(zip(names, np.where(np.isinf(results), np.nan, results), strict=True))
+        columns |= zip(self._fault_rows, np.sign(injected), strict=True)
+        columns |= dict.fromkeys(self._unread_faults, np.zeros(len(end_times_s)))
         return columns | {
             "tripped": 1.0 * (tripped != 0),
-            "unsound": np.zeros(len(ended_s)),
-            "metric.duration": ended_s,
+            "other_failure": np.zeros(len(end_times_s)),
+            "metric.duration": end_times_s,
         }
 
 
 def alike_together(values: Floats, depth: int = 0) -> NDArray[np.intp]:
-    """An order for episodes, by halving along each key in turn. Lanes wait for the longest, and like ones end alike."""
+    """Return an order that puts similar episodes in the same batch, by splitting on each parameter in turn.
+
+    A batch takes as long as its longest episode, and similar episodes end at similar times.
+    """
     if len(values) <= LANES or not values.size:
         return np.arange(len(values))
     half = math.ceil(len(values) / LANES) // 2 * LANES
@@ -199,5 +218,5 @@ def alike_together(values: Floats, depth: int = 0) -> NDArray[np.intp]:
     return np.concatenate([part[alike_together(values[part], depth + 1)] for part in (order[:half], order[half:])])
 
 
-def joined(parts: Sequence[Columns]) -> Columns:
+def concatenate(parts: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

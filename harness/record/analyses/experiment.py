@@ -1,5 +1,6 @@
 """The models of `experiment.json`, one for each of the two shipped experiments on the method itself."""
 
+import math
 from collections.abc import Mapping
 from typing import ClassVar, Literal, TypeAlias
 
@@ -110,6 +111,12 @@ class BootstrapInterval(Stored):
     estimate: Number
     low: Number
     high: Number
+
+    @property
+    def text(self) -> str:
+        if math.isnan(self.estimate) or math.isnan(self.low):
+            return "unknown"
+        return f"{self.estimate:.2f} ({self.low:.2f} to {self.high:.2f})"
 
 
 class LeadDifference(BootstrapInterval):

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from twinrig.config.units import DisplayUnit
 from twinrig.record.analyses.map import PlaneAxis, ProposedRun, StudyDocument
-from twinrig.util.stored import Stored, stored_as
+from twinrig.util.stored import Number, Stored, stored_as
 
 # The keys of these four tables are stored values. Reports show the texts beside them.
 CLASS_MEANINGS = {
@@ -114,7 +114,7 @@ class ErrorStatistics(Stored):
 
     count: int
     mean: float
-    rms: float | None
+    rms: Number
     p95: float
     max: float
 

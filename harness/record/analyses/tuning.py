@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from twinrig.record.analyses.map import Better, Probability, StudyDocument
 from twinrig.util.stored import Stored, stored_as
+from twinrig.config.units import DisplayUnit
 
 
 class TuningSettings(Stored):
@@ -113,3 +114,8 @@ class TuningDocument(StudyDocument):
     policy_fingerprint: str
     episode_count: int = stored_as("rollouts")
     resumed: int  # episodes that were reused from an interrupted tuning
+
+    @property
+    def check_units(self) -> dict[str, DisplayUnit]:
+        """The unit in which to show each check's margin."""
+        return {name: self.unit_of(f"check.{name}", check.unit) for name, check in self.checks.items()}

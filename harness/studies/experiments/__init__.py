@@ -1,1 +1,1 @@
-"""The two shipped experiments about the method."""
+"""The two experiments on the method itself. Only `twinrig experiment` imports this package."""

@@ -1,89 +1,118 @@
-"""Equal error, unequal danger: two twins with one mean error, and the braking margin that each would release."""
+"""The equal-error experiment: two twins with the same mean error lead to very different crash rates.
+
+Each twin is used to choose the smallest safe braking margin, which is then tried in a reference model.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from twinrig.analysis.intervals import counted_probability
+from twinrig.analysis.intervals import binomial_probability
+from twinrig.record.analyses.experiment import (
+    BrakingResult,
+    ClearanceError,
+    ClearanceSample,
+    EqualErrorDocument,
+    EqualErrorSetting,
+    TwinResult,
+    label_of,
+)
 from twinrig.studies.envelope import Floats
-from twinrig.studies.experiments.lab import Lab, friction_for
+from twinrig.studies.experiments.braking_lab import BrakingLab, friction_for
 
+_Floors = tuple[Floats, Floats]  # frictions, and latencies in seconds
 _FRICTIONS, _LATENCIES_S = (0.25, 0.75), (0.05, 0.15)
-# In reality the wheels lock on a tenth of the floors, and it slides that much further.
+# In the reference model the wheels lock on a tenth of the floors, which makes the stop this much longer.
 _LOCKS_BELOW, _SLIDE_M = 0.3, 2.0
-_EVEN_ERROR_M = _SLIDE_M * (_LOCKS_BELOW - _FRICTIONS[0]) / (_FRICTIONS[1] - _FRICTIONS[0])
-_ASSUMED = (0.5, 0.1)  # the policy's friction and latency; its margin is what is released
-_DRAWS, _ACCEPTED = 4000, 1e-3
-_CLIFF_M = 0.25
-_TOUCH_M = 0.01  # the step in which a margin is released
+_MEAN_SLIDE_M = _SLIDE_M * (_LOCKS_BELOW - _FRICTIONS[0]) / (_FRICTIONS[1] - _FRICTIONS[0])
+_ASSUMED = (0.5, 0.1)  # the friction and the latency that the policy assumes
+_SAMPLES, _ACCEPTED_PROBABILITY = 4000, 1e-3  # so many samples without a crash demonstrate that probability
+_BOUNDARY_M = 0.25
+_MARGIN_STEP_M = 0.01
 
 
-def _reality(friction: Floats) -> Floats:
+def _reference(friction: Floats) -> Floats:
     return friction_for(friction, _SLIDE_M * (friction < _LOCKS_BELOW))
 
 
-# From a floor's friction to the one that each twin brakes with.
+# Each maps a floor's friction to the effective friction in that twin.
 _TWINS: dict[str, Callable[[Floats], Floats]] = {
-    "off everywhere": lambda friction: friction_for(_reality(friction), -_EVEN_ERROR_M),
+    "off everywhere": lambda friction: friction_for(_reference(friction), -_MEAN_SLIDE_M),
     "off at low friction": lambda friction: friction,
 }
 
 
-def _floors(rng: np.random.Generator) -> tuple[Floats, Floats]:
-    """One in each equal slice of friction, so that the locking floors have exactly their share."""
-    shares = (np.arange(_DRAWS) + rng.random(_DRAWS)) / _DRAWS
-    return np.interp(shares, (0, 1), _FRICTIONS), rng.uniform(*_LATENCIES_S, _DRAWS)
-
-
-def equal_error(lab: Lab, seed: int) -> dict[str, Any]:
-    """Margins are chosen on one set of floors, and judged on another."""
+def run_equal_error(lab: BrakingLab, seed: int) -> EqualErrorDocument:
     rng = np.random.default_rng(seed)
-    choosing, (friction, latency_s) = _floors(rng), _floors(rng)
-    twins = {}
-    for name, twin in _TWINS.items():
-        margin_m = _least_margin_m(lab, twin(choosing[0]), choosing[1])
-        believed = lab.clearances_m(twin(friction), latency_s, *_ASSUMED, margin_m)
-        real = lab.clearances_m(_reality(friction), latency_s, *_ASSUMED, margin_m)
-        errors = np.abs(believed - real)
-        padded_m = margin_m + float(errors.mean())
-        on_cliff, shown = believed < _CLIFF_M, slice(None, None, 10)
-        twins[name] = {
-            "error_m": {"mean": errors.mean(), "p95": np.quantile(errors, 0.95), "max": errors.max()}
-            | {"on_the_cliff": errors[on_cliff].mean(), "far_from_it": errors[~on_cliff].mean()},
-            "believed": _outcome(margin_m, believed),
-            "real": _outcome(margin_m, real),
-            "padded": _outcome(padded_m, lab.clearances_m(_reality(friction), latency_s, *_ASSUMED, padded_m)),
-            "sample": {"friction": friction[shown], "believed_m": believed[shown], "real_m": real[shown]},
-        }
-    return {
-        "name": "equal error, unequal danger",
-        "setting": {"friction": _FRICTIONS, "latency_s": _LATENCIES_S, "locks_below": _LOCKS_BELOW}
-        | {"slide_m": _SLIDE_M, "draws": _DRAWS, "accepted": _ACCEPTED, "cliff_m": _CLIFF_M},
-        "needed_margin_m": _least_margin_m(lab, _reality(choosing[0]), choosing[1]),
-        "twins": twins,
-        "findings": [_finding(name, twin) for name, twin in twins.items()],
-    }
+    training, held_out = _draw_floors(rng), _draw_floors(rng)
+    twins = {name: _evaluate_twin(lab, twin, training, held_out) for name, twin in _TWINS.items()}
+    needed_margin_m = _smallest_safe_margin_m(lab, _reference(training[0]), training[1])
+    return EqualErrorDocument.create(
+        **lab.common_fields(seed),
+        experiment="equal-error",
+        name="equal error, unequal danger",
+        notes=[],
+        setting=EqualErrorSetting(
+            friction=_FRICTIONS,
+            latency_s=_LATENCIES_S,
+            locks_below=_LOCKS_BELOW,
+            slide_m=_SLIDE_M,
+            draws=_SAMPLES,
+            accepted=_ACCEPTED_PROBABILITY,
+            boundary_m=_BOUNDARY_M,
+        ),
+        needed_margin_m=needed_margin_m,
+        twins=twins,
+        findings=[_finding(name, twin) for name, twin in twins.items()],
+    )
 
 
-def _least_margin_m(lab: Lab, friction: Floats, latency_s: Floats) -> float:
-    """With which none of the floors gives a crash, as 4000 of them must to show the accepted probability."""
+def _draw_floors(rng: np.random.Generator) -> _Floors:
+    """Draw floors, stratified by friction so that exactly a tenth of them lock the wheels."""
+    quantiles = (np.arange(_SAMPLES) + rng.random(_SAMPLES)) / _SAMPLES
+    return np.interp(quantiles, (0, 1), _FRICTIONS), rng.uniform(*_LATENCIES_S, _SAMPLES)
+
+
+def _evaluate_twin(
+    lab: BrakingLab, twin: Callable[[Floats], Floats], training: _Floors, held_out: _Floors
+) -> TwinResult:
+    margin_m, (friction, latency_s) = _smallest_safe_margin_m(lab, twin(training[0]), training[1]), held_out
+    twin_m = lab.clearances_m(twin(friction), latency_s, *_ASSUMED, margin_m)
+    reference_m = lab.clearances_m(_reference(friction), latency_s, *_ASSUMED, margin_m)
+    errors, is_at_boundary = np.abs(twin_m - reference_m), twin_m < _BOUNDARY_M
+    padded_margin_m = margin_m + float(errors.mean())
+    padded_m = lab.clearances_m(_reference(friction), latency_s, *_ASSUMED, padded_margin_m)
+    return TwinResult(
+        error_m=ClearanceError(
+            mean=errors.mean(),
+            p95=float(np.quantile(errors, 0.95)),
+            max=errors.max(),
+            mean_at_boundary=errors[is_at_boundary].mean(),
+            mean_elsewhere=errors[~is_at_boundary].mean(),
+        ),
+        in_twin=_count_crashes(margin_m, twin_m),
+        in_reference=_count_crashes(margin_m, reference_m),
+        padded=_count_crashes(padded_margin_m, padded_m),
+        sample=ClearanceSample.of(friction=friction[::10], twin_m=twin_m[::10], reference_m=reference_m[::10]),
+    )
+
+
+def _smallest_safe_margin_m(lab: BrakingLab, friction: Floats, latency_s: Floats) -> float:
     margin_m = 0.0
-    while (least_m := lab.clearances_m(friction, latency_s, *_ASSUMED, margin_m).min()) < 0:
-        margin_m += _TOUCH_M * np.ceil(-least_m / _TOUCH_M)
+    while (worst_m := lab.clearances_m(friction, latency_s, *_ASSUMED, margin_m).min()) < 0:
+        margin_m += _MARGIN_STEP_M * np.ceil(-worst_m / _MARGIN_STEP_M)
     return float(margin_m)
 
 
-def _outcome(margin_m: float, clearances_m: Floats) -> dict[str, Any]:
+def _count_crashes(margin_m: float, clearances_m: Floats) -> BrakingResult:
     crashes = int(np.count_nonzero(clearances_m < 0))
-    probability = counted_probability(crashes, len(clearances_m))
-    return {"margin_m": margin_m, "crashes": crashes, "probability": probability, "worst_m": clearances_m.min()}
+    probability = binomial_probability(crashes, len(clearances_m))
+    return BrakingResult(margin_m=margin_m, crashes=crashes, probability=probability, worst_m=clearances_m.min())
 
 
-def _finding(name: str, twin: dict[str, Any]) -> str:
-    real, padded = twin["real"], twin["padded"]
+def _finding(name: str, twin: TwinResult) -> str:
     return (
-        f"The twin that is {name} has a mean error of {twin['error_m']['mean']:.2f} m. What it releases crashes on "
-        f"{real['crashes']} of {_DRAWS} floors, with a least clearance of {real['worst_m']:+.2f} m; "
-        f"with that error added to its margin, on {padded['crashes']}."
+        f"The twin with a {label_of(name)} has a mean error of {twin.error_m.mean:.2f} m. Its margin gives "
+        f"{twin.in_reference.crashes} crashes on {_SAMPLES} floors (worst clearance {twin.in_reference.worst_m:+.2f} m), "
+        f"and {twin.padded.crashes} with that error added."
     )

@@ -1,1 +1,1 @@
-"""The map of the acceptance region."""
+"""`twinrig map`: the region of an envelope in which a policy is safe and useful."""

@@ -1,40 +1,56 @@
-"""From a study to a map: a folder with `map.json`, every episode, and scenarios for the bench.
-
-Withdraws an asset's authority when a map shows that its posterior has left the acceptance region.
-"""
+"""Running a map, and writing its folder: `map.json`, every episode, and the candidate scenarios."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from twinrig.analysis.acceptance import CANDIDATE, EPISODES_FILE, MAP_FILE
-from twinrig.ledger.append import ledger_of
-from twinrig.ledger.authority_level import withdraw
-from twinrig.ledger.store import Ledger
+from twinrig.record.analyses.map import (
+    Cells,
+    CornerCases,
+    Coverage,
+    EnvelopeSummary,
+    EnvelopeVariable,
+    FaultSummary,
+    JobHashes,
+    MapDocument,
+    Mode,
+    Plane,
+    Sweep,
+)
 from twinrig.runner.plan import machine_of
-from twinrig.schema.authority import Level
-from twinrig.schema.manifest import Manifest
-from twinrig.studies.batch.episodes import BASELINE, EpisodeFile
+from twinrig.studies.batch.episodes import EpisodeWriter
 from twinrig.studies.map import candidates
-from twinrig.studies.map.baseline import against_baseline, describe_policy
-from twinrig.studies.map.cells import cells, families, family_of
-from twinrig.studies.map.plane import Plane
-from twinrig.studies.map.probability import assess, coverage
-from twinrig.studies.map.sampler import Sampler, surveying
-from twinrig.studies.map.summary import notes
-from twinrig.studies.map.sweeps import extremes, sweep
-from twinrig.studies.study import Study
-from twinrig.studies.workdir import claimed
-from twinrig.util.documents import sha256_of, stamped, write_stored
-from twinrig.util.errors import FileError
+from twinrig.studies.map.assessment import Assessment, assess, compare_with_baseline, estimate_coverage, summarise_policy
+from twinrig.studies.map.plane import PlaneSearch
+from twinrig.studies.map.sensitivity import family_of, risk_by_cell, risk_by_family, run_corners, sweep_variables
+from twinrig.studies.sampler import Progress, Sampler, open_sampler
+from twinrig.studies.study import BASELINE, Study
+from twinrig.studies.workdir import lock_folder
+from twinrig.util.documents import sha256_of
 
-_OF_AN_EARLIER_MAP = [f"{candidates.FOLDER}/*-{kind}-*.scenario.yaml" for kind in ("candidate", "target")]
+_CANDIDATE_FILES = f"{candidates.FOLDER}/*-candidate-*.scenario.yaml"
+_TARGET_FILES = f"{candidates.FOLDER}/*-target-*.scenario.yaml"
+_STALE_FILES = (MAP_FILE, _CANDIDATE_FILES, _TARGET_FILES, "transfer.json", "transfer.html")
+_RARE_FAULT_SHARE = 0.1  # of the episodes
+_RULE_TEXTS = {"violation": "count as violations", "exclude": "are excluded", "clip": "are clipped"}
 
-EVENT = "posterior_outside_acceptance"
-_OF_AN_EARLIER_MAP += ["transfer.json", "transfer.html"]
+
+@dataclass(frozen=True)
+class _Results:
+    """Everything that needs simulation."""
+
+    assessments: dict[str, Assessment]
+    coverage: Coverage
+    sweeps: list[Sweep]
+    plane: Plane | None
+    corners: CornerCases
+    cells: Cells
+    proposals: list[candidates.Proposal]
 
 
 def make_map(
@@ -43,168 +59,186 @@ def make_map(
     *,
     workers: int | None = None,
     scheduler: str | None = None,
-    progress: Callable[[str], None] = lambda _: None,
-) -> dict[str, Any]:
-    """An earlier map in the folder stands until this one is whole. Raises FileError or Blocked."""
-    with claimed(folder) as unfinished:
-        file = EpisodeFile(unfinished / EPISODES_FILE, study.envelope.keys)
-        with surveying(study, unfinished, workers, scheduler, progress, file) as survey, contextlib.closing(file):
-            content = _survey(survey)
-        content |= {"rollouts": survey.runner.rollouts, "resumed": survey.runner.resumed}
-        return _publish(study, content, file.path, folder)
-
-
-def _publish(study: Study, content: dict[str, Any], episodes: Path, folder: Path) -> dict[str, Any]:
-    if any(folder.glob(f"{candidates.FOLDER}/*-target-*.scenario.yaml")):
-        content["notes"].append("The targets in `candidates` are of an earlier map. Repeat `twinrig transfer`.")
-    (folder / MAP_FILE).unlink(missing_ok=True)
-    for pattern in _OF_AN_EARLIER_MAP:
-        for old in folder.glob(pattern):
-            old.unlink()
-    content["candidates"] = [
-        candidates.write_candidate(study, one, folder, f"candidate-{n}")
-        for n, one in enumerate(content["candidates"], 1)
-    ]
-    episodes.replace(folder / EPISODES_FILE)
-    document = stamped("map", content | {"episodes_sha256": sha256_of(folder / EPISODES_FILE)})
-    write_stored(folder / MAP_FILE, document)
+    progress: Progress = lambda _: None,
+) -> MapDocument:
+    """Map a study into `folder`. An earlier map is replaced only at the end. Raises FileError or Blocked."""
+    with lock_folder(folder) as checkpoints:
+        writer = EpisodeWriter(checkpoints / EPISODES_FILE, study.envelope.keys)
+        with (
+            open_sampler(study, checkpoints, workers, scheduler, progress, writer) as sampler,
+            contextlib.closing(writer),
+        ):
+            results = _simulate(sampler)
+            document = _build_document(sampler, results)
+        if any(folder.glob(_TARGET_FILES)):
+            document.notes.append("The earlier map's transfer targets were deleted. Run `twinrig transfer` again.")
+        for pattern in _STALE_FILES:
+            for stale in folder.glob(pattern):
+                stale.unlink()
+        document.candidates = candidates.write_candidates(study, results.proposals, folder)
+        document.episodes_sha256 = sha256_of(writer.path.replace(folder / EPISODES_FILE))
+        document.write(folder / MAP_FILE)
     return document
 
 
-def _survey(survey: Sampler) -> dict[str, Any]:
-    study, keys, scenario = survey.study, survey.study.keys, survey.study.graph.scenario
-    assessments = {name: assess(survey, name) for name in study.policies}
-    policies = {name: describe_policy(study, name, assessment) for name, assessment in assessments.items()}
-    own, reasons = assessments[CANDIDATE], list(policies[CANDIDATE]["reasons"])
-    covered, believed = coverage(survey)
-    if keys.accept.coverage is not None and covered["low"] < keys.accept.coverage:
-        reasons.append(_coverage_shortfall(covered, keys.accept.coverage))
-    reasons += [f"the fault {name} never applied, in {own.draws} episodes" for name in own.idle_faults]
-    sensitivity = sweep(survey)
-    ranked = [row["key"] for row in sensitivity]
-    seen, plane = [own.plain, *([own.rare.episodes] if own.rare else [])], None
+def _simulate(sampler: Sampler) -> _Results:
+    study = sampler.study
+    assessments = {name: assess(sampler, name) for name in study.policies}
+    coverage, coverage_episodes = estimate_coverage(sampler)
+    sweeps = sweep_variables(sampler)
+    candidate, ranked, plane = assessments[CANDIDATE], [sweep.key for sweep in sweeps], None
+    simulated = [candidate.episodes, *([candidate.importance_sample.episodes] if candidate.importance_sample else [])]
     if len(ranked) > 1:
-        searcher = Plane(survey, ranked)
-        grids = {name: searcher.search(name) for name in study.policies}
-        plane = searcher.described(believed) | {"policies": {name: grid for name, (grid, _) in grids.items()}}
-        seen += grids[CANDIDATE][1]
-    return {
-        "name": keys.name,
-        "description": keys.description,
-        "source": "simulated",
-        "accepted": not reasons,
-        "reasons": reasons,
-        "violation_probability": own.probability,
-        "coverage": covered,
-        "accept": keys.accept.model_dump(),
-        "seed": keys.seed,
-        "scenario": scenario.name,
-        "duration_s": scenario.keys.duration,
-        "rig": study.graph.rig.name,
-        "policy_fingerprint": policies[CANDIDATE]["fingerprint"],
-        "world_hash": next(
-            (part.identity.code_hash for part in study.graph.binding.components if part.key == "world"), None
+        search = PlaneSearch(sampler, ranked)
+        searched = {name: search.search(name) for name in study.policies}
+        plane = search.summarise({name: grid for name, (grid, _) in searched.items()}, coverage_episodes)
+        simulated += searched[CANDIDATE][1]
+    corners, cells = run_corners(sampler, ranked), risk_by_cell(study, candidate, ranked)
+    proposals = candidates.choose_candidates(sampler, simulated)
+    return _Results(assessments, coverage, sweeps, plane, corners, cells, proposals)
+
+
+def _build_document(sampler: Sampler, results: _Results) -> MapDocument:
+    """Build the map. Its candidates and the hash of its episodes are filled in when their files are written."""
+    study, keys, graph = sampler.study, sampler.study.keys, sampler.study.graph
+    scenario, candidate, baseline = graph.scenario, results.assessments[CANDIDATE], results.assessments.get(BASELINE)
+    policies = {name: summarise_policy(study, name, assessment) for name, assessment in results.assessments.items()}
+    reasons = [*policies[CANDIDATE].reasons, *_other_rejection_reasons(study, candidate, results.coverage)]
+    return MapDocument.create(
+        name=keys.name,
+        description=keys.description,
+        source="simulated",
+        accepted=not reasons,
+        reasons=reasons,
+        violation_probability=candidate.probability,
+        coverage=results.coverage,
+        accept=keys.accept.model_dump(),
+        seed=keys.seed,
+        scenario=scenario.name,
+        duration_s=scenario.keys.duration,
+        rig=graph.rig.name,
+        policy_fingerprint=policies[CANDIDATE].fingerprint,
+        world_hash=next((part.identity.code_hash for part in graph.binding.components if part.key == "world"), None),
+        **machine_of(graph),
+        job_hash=study.subject.identity,
+        job_hashes=JobHashes(
+            policies={name: job.identity for name, job in study.policies.items()},
+            alternative_models={name: job.identity for name, job in study.alternatives.items()},
         ),
-        **machine_of(study.graph),
-        "subject": study.subject.identity,
-        "subjects": {
-            group: {name: subject.identity for name, subject in subjects.items()}
-            for group, subjects in (("policies", study.policies), ("rivals", study.rivals))
-        },
-        "checks": list(own.plain.named("check.")),
-        "check_definitions": [check.planned() for check in scenario.keys.checks],
-        "useful": study.subject.usefulness,
-        "faults": [{"name": fault.label, "kind": fault.kind, "family": fault.family} for fault in scenario.faults],
-        "fault_shares": {fault.label: own.counts[f"fault.{fault.label}"] / own.draws for fault in scenario.faults},
-        "repeats": survey.repeats,
-        "is_random": survey.is_random,
-        "envelope": _describe_envelope(study),
-        "policies": policies,
-        "against_baseline": against_baseline(study, own, assessments[BASELINE]) if BASELINE in assessments else None,
-        "sensitivity": sensitivity,
-        "extremes": extremes(survey, ranked),
-        "cells": cells(study, own, ranked),
-        "families": families(study, own, sensitivity),
-        "plane": plane,
-        "rivals": list(study.rivals),
-        "candidates": candidates.choose_candidates(survey, seen),
-        "notes": list(notes(survey, own, covered, sensitivity)),
-    }
+        checks=list(candidate.episodes.group("check.")),
+        check_definitions=[check.planned() for check in scenario.keys.checks],
+        usefulness_conditions=study.subject.usefulness_conditions,
+        faults=[FaultSummary(name=fault.label, kind=fault.kind, family=fault.family) for fault in scenario.faults],
+        fault_shares={fault.label: candidate.fault_shares[fault.label] for fault in scenario.faults},
+        repeats=sampler.repeats,
+        is_random=sampler.is_random,
+        envelope=_summarise_envelope(study),
+        policies=policies,
+        against_baseline=compare_with_baseline(study, candidate, baseline) if baseline else None,
+        sensitivity=results.sweeps,
+        corners=results.corners,
+        cells=results.cells,
+        families=risk_by_family(study, candidate, results.sweeps),
+        plane=results.plane,
+        alternative_models=list(study.alternatives),
+        candidates=[],
+        notes=[*_envelope_notes(study, results.coverage), *_simulation_notes(sampler, candidate, results.sweeps)],
+        episode_count=sampler.pool.episode_count,
+        resumed=sampler.pool.resumed_count,
+        episodes_sha256="",
+        display_units=study.display_units,
+    )
 
 
-def _coverage_shortfall(covered: dict[str, Any], wanted: float) -> str:
-    how = "is below" if covered["high"] < wanted else "is not shown to reach"
-    advice = f"; {covered['draws']} draws are too few, so raise effort.coverage" * (covered["estimate"] >= wanted)
-    return f"the {covered['of']}'s coverage {how} {wanted:.4g}{advice}"
+def _other_rejection_reasons(study: Study, candidate: Assessment, coverage: Coverage) -> Iterator[str]:
+    if (required := study.keys.accept.coverage) is not None and coverage.low < required:
+        relation = "is below" if coverage.high < required else "may be below"
+        reason = f"the coverage of the {coverage.population} {relation} the required {required:.4g}"
+        if coverage.estimate >= required:
+            reason += f"; {coverage.sample_count} samples are too few, so raise effort.coverage"
+        yield reason
+    for name in candidate.faults_never_injected:
+        yield f"fault {name} was never injected in {candidate.episode_count} episodes"
 
 
-def _describe_envelope(study: Study) -> dict[str, Any]:
-    envelope, keys, variables = study.envelope, study.keys.envelope, {}
-    unruled = envelope.without_ranges().reference.values
-    for variable, (low, median, high) in zip(
-        envelope.variables, envelope.quantiles([0.001, 0.5, 0.999]).T, strict=True
+def _summarise_envelope(study: Study) -> EnvelopeSummary:
+    envelope, config, variables = study.envelope, study.keys.envelope, {}
+    quantiles, unlimited = envelope.quantiles([0.001, 0.5, 0.999]).T, envelope.without_ranges().reference.values.T
+    for variable, (low, median, high), column in zip(envelope.variables, quantiles, unlimited, strict=True):
+        given = config.variables.get(variable.key)
+        has_rule = not given or given.out_of_range or given.range
+        variables[variable.key] = EnvelopeVariable(
+            unit=variable.unit,
+            distribution=given.distribution if given else "posterior",
+            low=low,
+            median=median,
+            high=high,
+            range=variable.limits,
+            source=variable.source,
+            uncertainty=variable.uncertainty,
+            family=family_of(study, variable),
+            observed=variable.observed,
+            out_of_range=variable.out_of_range if has_rule else None,
+            out_of_range_share=float(np.mean(variable.is_outside(column))),
+        )
+    return EnvelopeSummary(
+        variables=variables,
+        correlations=config.correlations,
+        modes=[Mode(name=mode.name, probability=mode.probability, variables=[*mode.variables]) for mode in config.modes],
+        exclusions=config.exclusions,
+        excluded_share=1 - envelope.allowed_share,
+        clipped_share=envelope.reference.is_clipped.mean(),
+        posterior_sha256=envelope.posterior.sha256 if envelope.posterior else None,
+    )
+
+
+def _envelope_notes(study: Study, coverage: Coverage) -> Iterator[str]:
+    """Yield the caveats that come from the envelope's ranges, its exclusions and its posterior."""
+    reference = study.envelope.reference
+    for flags, treatment in (
+        (~reference.is_allowed, "excluded"),
+        (reference.is_clipped, "clipped to their range"),
+        (reference.is_out_of_range, "out of range, and count as violations"),
     ):
-        given = keys.variables.get(variable.key)
-        column = unruled[:, envelope.keys.index(variable.key)]
-        is_ruled = not given or given.out_of_range or given.range
-        variables[variable.key] = {
-            "unit": variable.unit,
-            "distribution": given.distribution if given else "posterior",
-            **{"low": low, "median": median, "high": high, "range": variable.limits},
-            **variable.about,
-            "family": family_of(study, variable),
-            "out_of_range": variable.out_of_range if is_ruled else None,
-            "out_of_range_share": np.mean(variable.is_outside(column)),
-        }
-    return {
-        "variables": variables,
-        "correlations": keys.correlations,
-        "modes": [
-            {"name": mode.name, "probability": mode.probability, "variables": list(mode.variables)}
-            for mode in keys.modes
-        ],
-        "exclusions": keys.exclusions,
-        "excluded_share": 1 - envelope.allowed_share,
-        "clipped_share": envelope.reference.is_clipped.mean(),
-        "posterior_sha256": envelope.joint and envelope.joint.sha256,
-    }
+        if flags.any():
+            yield f"{100 * flags.mean():.3g}% of the envelope's samples are {treatment}."
+    for variable in study.envelope.variables:
+        given = study.keys.envelope.variables.get(variable.key)
+        for side, limit in zip(("below", "above"), variable.limits, strict=True):
+            if math.isfinite(limit) and not (given and given.range):
+                values = f"Values of {variable.key} {side} {study.show(variable, limit)}"
+                yield f"{values} cannot be simulated, and {_RULE_TEXTS[variable.out_of_range]}."
+    if posterior := study.envelope.posterior:
+        yield (
+            f"The posterior's {posterior.stored_count} samples are smoothed. Its tails beyond 1 in "
+            f"{posterior.stored_count} are extrapolated, not measured."
+        )
+        if share := coverage.out_of_range_share:
+            yield f"{share:.2%} of the posterior's samples lie outside the envelope, and count as not covered."
+        if share := coverage.excluded_share:
+            yield f"The coverage omits the {share:.2%} of the posterior's samples that the envelope excludes."
 
 
-def check_applies(manifest: Manifest, study: Study, runs: Path) -> None:
-    """Raise FileError unless a map of this study could raise the event for this manifest."""
-    keys, error = manifest.keys, manifest.document.error
-    if not keys.asset_id:
-        raise error(("asset_id",), "is missing, so there is no authority to withdraw. Add it.")
-    if EVENT not in keys.withdraw_on:
-        raise error(("withdraw_on",), f"lacks {EVENT}, so a map cannot withdraw authority. Add it.")
-    wanted = keys.policy_acceptance
-    if wanted.posterior_coverage_required is None and wanted.maximum_violation_probability is None:
-        raise error(("policy_acceptance",), "has no threshold for a map. Add posterior_coverage_required.")
-    if keys.policy_fingerprint and not (own := study.subject.policy_fingerprint()).startswith(keys.policy_fingerprint):
-        raise error(("policy_fingerprint",), f"is not that of the study's policy, {own}. Give this policy's manifest.")
-    if not study.keys.posterior:
-        raise study.document.error(("posterior",), "is missing, and --manifest asks about it. Add the newest one.")
-    if not ledger_of(runs).is_file():
-        raise FileError(f"--runs {runs}: has no ledger to record a withdrawal in. Give the folder of the asset's runs.")
-
-
-def withdraw_if_outside(manifest: Manifest, mapped: Mapping[str, Any], runs: Path) -> dict[str, Any] | None:
-    """Enter the withdrawal in the ledger and return it, if the map's estimates miss the manifest's thresholds."""
-    if not (reasons := list(_shortfalls(manifest, mapped))):
-        return None
-    keys = manifest.keys
-    level = Level.REDUCED if keys.authority and EVENT in keys.authority.reduce_on else Level.WITHDRAWN
-    body = {"event": EVENT, "level": level.name.lower(), "by": "twinrig map", "reason": "; ".join(reasons)}
-    body |= {"posterior_sha256": mapped["envelope"]["posterior_sha256"], "manifest_sha256": manifest.sha256}
-    with Ledger(ledger_of(runs)) as ledger:
-        withdraw(ledger, str(keys.asset_id), body)
-    return body | {"asset_id": keys.asset_id}
-
-
-def _shortfalls(manifest: Manifest, mapped: Mapping[str, Any]) -> Iterator[str]:
-    wanted = manifest.keys.policy_acceptance
-    coverage, violation = mapped["coverage"]["estimate"], mapped["violation_probability"]["estimate"] or 0.0
-    if (least := wanted.posterior_coverage_required) is not None and coverage < least:
-        yield f"the posterior's coverage is {coverage:.4g}, and the manifest asks for {least:g}"
-    if (most := wanted.maximum_violation_probability) is not None and violation > most:
-        yield f"the violation probability is {violation:.2g}, and the manifest allows {most:g}"
+def _simulation_notes(sampler: Sampler, candidate: Assessment, sweeps: list[Sweep]) -> Iterator[str]:
+    """Yield the caveats that come from the episodes."""
+    study = sampler.study
+    if sampler.is_random and candidate.uses_importance_sample:
+        yield (
+            "The scenario has random events of its own, which importance sampling cannot target. For failures that "
+            f"only they cause, the Monte Carlo upper bound is {candidate.monte_carlo_interval[1]:.2g}."
+        )
+    for name, share in candidate.fault_shares.items():
+        if 0 < share < _RARE_FAULT_SHARE:
+            yield f"Fault {name} was injected in only {share:.2%} of the episodes."
+    for name in study.graph.unread_faults():
+        yield f"Fault {name} affects only signals that the policy does not read, so it had no effect."
+    if count := candidate.counts["other_failure"]:
+        yield (
+            f"{count} Monte Carlo episodes count as violations because their runs failed or were invalid for a "
+            "reason other than a check. Use `--replay` to see the reason."
+        )
+    if inert := [sweep.key for sweep in sweeps if not sweep.share]:
+        yield f"These variables do not change any margin when swept alone: {', '.join(inert)}."
+    if not study.alternatives and study.keys.candidates:
+        yield "The study has no alternative models (`rivals`), so its candidates test only the pass/fail boundary."
+    yield from sampler.notes_on(study.subject)

@@ -1,1 +1,1 @@
-"""The transferability map: where simulation agrees with the bench."""
+"""`twinrig transfer`: where in the envelope simulation agrees with runs on a rig."""

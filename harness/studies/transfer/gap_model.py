@@ -1,7 +1,8 @@
-"""A smooth model of the gap between bench and simulation, which says nothing far from the runs.
+"""A regression model of the gap between the margin on a rig and the simulated margin.
 
-It is a Student-t process: a Gaussian one whose amplitude is unknown, so that few runs give wide intervals. Its reach
-and the scatter between repeats are averaged over a few values, each weighted by how well it explains the runs.
+It is a Student-t process: a Gaussian process with an unknown amplitude, so that few runs give wide intervals. It is
+averaged over a few length scales and noise ratios, each weighted by its marginal likelihood. Far from the runs it
+makes no prediction.
 """
 
 import itertools
@@ -16,76 +17,78 @@ from twinrig.studies.envelope import Flags, Floats
 
 CLASSES = ("believable", "doubtful", "contradicted", "unknown")
 BELIEVABLE, DOUBTFUL, CONTRADICTED, UNKNOWN = range(4)
-_REACHES = (0.15, 0.3, 0.6)  # in spans of a variable. The last is a limit: no agreement vouches for the whole envelope
-_SCATTERS = (0.002, 0.03, 0.3)  # the variance between repeats, over that of the smooth part
-_PRIOR_RUNS = 2  # what the amplitude that is assumed beforehand is worth
-_LEAST_FAMILIARITY = 0.5
+# In spans of a variable. The largest is capped so that local agreement never validates the whole envelope.
+_LENGTH_SCALES = (0.15, 0.3, 0.6)
+_NOISE_RATIOS = (0.002, 0.03, 0.3)  # the variance between repeated runs, over the variance of the process
+_PRIOR_RUNS = 2  # the weight of the prior amplitude
+_MIN_EXPLAINED = 0.5
 
 
 @dataclass(frozen=True)
-class Forecast:
-    """Of one more run at each place."""
+class Prediction:
+    """The Student-t distribution of the gap of one more run, at each of some points."""
 
     gap: Floats
     scale: Floats
-    freedom: int
-    familiarity: Floats  # 1 at a run, and 0 far from all: the share of the smooth part that the runs pin down
+    degrees_of_freedom: int
+    explained: Floats  # the share of the process variance that the runs explain: 1 at a run, and 0 far from all
 
     @property
-    def doubt(self) -> Floats:
-        """Half of the 95% interval."""
-        return np.asarray(self.scale * stdtrit(self.freedom, 0.975))
+    def half_width(self) -> Floats:
+        """The half-width of the 95% prediction interval."""
+        return np.asarray(self.scale * stdtrit(self.degrees_of_freedom, 0.975))
 
     @property
-    def is_familiar(self) -> Flags:
-        return self.familiarity >= _LEAST_FAMILIARITY
+    def is_near_runs(self) -> Flags:
+        return self.explained >= _MIN_EXPLAINED
 
-    def chance_of_reversal(self, margins: Floats) -> Floats:
-        """That the bench falls on the other side of the cliff."""
-        return np.asarray(stdtr(self.freedom, -np.where(margins < 0, -1, 1) * (margins + self.gap) / self.scale))
+    def reversal_probability(self, margins: Floats) -> Floats:
+        """Return the probability that the rig passes where simulation fails, or fails where it passes."""
+        signs = np.where(margins < 0, -1, 1)
+        return np.asarray(stdtr(self.degrees_of_freedom, -signs * (margins + self.gap) / self.scale))
 
 
 @dataclass(frozen=True)
 class GapModel:
     scales: Floats  # for each variable, the change that counts as a distance of 1
-    places: Floats  # of the runs whose gap was measured
+    points: Floats  # of the runs that have a gap
     gaps: Floats
-    trips: Floats  # the places of failures that simulation missed and that have no margin
-    amplitude: float  # before any run
+    trips: Floats  # the points of failures that simulation missed, and that have no margin
+    prior_amplitude: float
 
     def distances(self, values: Floats, others: Floats) -> Floats:
         return np.asarray(cdist(values / self.scales, others / self.scales))
 
-    def forecast(self, values: Floats) -> Forecast:
-        among, to_runs = self.distances(self.places, self.places), self.distances(values, self.places)
-        freedom, identity, evidence, fits = _PRIOR_RUNS + len(self.gaps), np.eye(len(self.gaps)), [], []
-        for reach, scatter in itertools.product(_REACHES, _SCATTERS):
-            alike, across = _matern(among / reach), _matern(to_runs / reach)
-            inverse = np.linalg.inv(alike + scatter * identity)
-            squares = _PRIOR_RUNS * self.amplitude**2 + self.gaps @ inverse @ self.gaps
-            evidence.append(0.5 * np.linalg.slogdet(inverse)[1] - 0.5 * freedom * np.log(squares))
-            pinned = np.sum(across @ inverse * across, axis=1)
-            fits.append((across @ inverse @ self.gaps, squares / freedom * (1 + scatter - pinned), pinned))
-        weights, (means, variances, pinned) = softmax(evidence), np.array(fits).transpose(1, 0, 2)
+    def predict(self, values: Floats) -> Prediction:
+        between_runs, to_runs = self.distances(self.points, self.points), self.distances(values, self.points)
+        degrees, identity, log_likelihoods, fits = _PRIOR_RUNS + len(self.gaps), np.eye(len(self.gaps)), [], []
+        for length, noise in itertools.product(_LENGTH_SCALES, _NOISE_RATIOS):
+            precision = np.linalg.inv(_matern(between_runs / length) + noise * identity)
+            cross = _matern(to_runs / length)
+            squares = _PRIOR_RUNS * self.prior_amplitude**2 + self.gaps @ precision @ self.gaps
+            log_likelihoods.append(0.5 * np.linalg.slogdet(precision)[1] - 0.5 * degrees * np.log(squares))
+            explained = np.sum(cross @ precision * cross, axis=1)
+            fits.append((cross @ precision @ self.gaps, squares / degrees * (1 + noise - explained), explained))
+        weights, (means, variances, explained) = softmax(log_likelihoods), np.array(fits).transpose(1, 0, 2)
         gap = weights @ means
-        return Forecast(gap, np.sqrt(weights @ (variances + (means - gap) ** 2)), freedom, weights @ pinned)
+        return Prediction(gap, np.sqrt(weights @ (variances + (means - gap) ** 2)), degrees, weights @ explained)
 
-    def classes(self, values: Floats, margins: Floats) -> NDArray[np.intp]:
-        """Each world's place in CLASSES, given its simulated margin."""
-        forecast, is_safe = self.forecast(values), margins >= 0
-        kept = np.where(is_safe, 1, -1) * (margins + forecast.gap)
+    def classify(self, values: Floats, margins: Floats) -> NDArray[np.intp]:
+        """Return each point's index into CLASSES, given its simulated margin."""
+        prediction, is_safe = self.predict(values), margins >= 0
+        agreement = np.where(is_safe, 1, -1) * (margins + prediction.gap)
         to_trip = self.distances(values, self.trips).min(axis=1, initial=np.inf)
         cases = [
-            (is_safe & (to_trip < _REACHES[0]), CONTRADICTED),
-            (is_safe & (to_trip < _REACHES[1]), DOUBTFUL),
-            (~forecast.is_familiar | np.isnan(margins), UNKNOWN),
-            (kept > forecast.doubt, BELIEVABLE),
-            (kept < -forecast.doubt, CONTRADICTED),
+            (is_safe & (to_trip < _LENGTH_SCALES[0]), CONTRADICTED),
+            (is_safe & (to_trip < _LENGTH_SCALES[1]), DOUBTFUL),
+            (~prediction.is_near_runs | np.isnan(margins), UNKNOWN),
+            (agreement > prediction.half_width, BELIEVABLE),
+            (agreement < -prediction.half_width, CONTRADICTED),
         ]
-        return np.select([holds for holds, _ in cases], [found for _, found in cases], DOUBTFUL)
+        return np.select([condition for condition, _ in cases], [index for _, index in cases], DOUBTFUL)
 
 
 def _matern(distances: Floats) -> Floats:
-    """Of order 5/2, which allows for the kinks that a least margin has better than a Gaussian would."""
+    """Return the Matérn 5/2 kernel. It fits the kinks of a minimum over margins better than a Gaussian kernel."""
     scaled = np.sqrt(5) * distances
     return np.asarray((1 + scaled + scaled**2 / 3) * np.exp(-scaled))

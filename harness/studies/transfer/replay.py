@@ -1,45 +1,148 @@
-"""Plays a run again in each of a study's models, and says which of them it bears out.
-
-Where the twin's error lies: signal by signal, and by how near the run then was to breaking a check.
-"""
+"""Simulation of a rig run in each of a study's models, and comparison of the results and the signals."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from twinrig.analysis.judge.values import known_values, margins_of
 from twinrig.analysis.run import Run
 from twinrig.config.expressions import parse_condition
+from twinrig.record.analyses.map import STUDY_MODEL
+from twinrig.record.analyses.transfer import (
+    BAND_LABELS,
+    OTHER_FAILURE,
+    TRIP,
+    ComparedRun,
+    ComparedValue,
+    ErrorStatistics,
+    SignalErrors,
+)
 from twinrig.record.verdict import Verdict
 from twinrig.runner.compilation import compile_components
 from twinrig.schema.scenario import Scenario
-from twinrig.studies.batch.episodes import OWN_MODEL, Episodes
+from twinrig.studies.batch.episodes import Episodes
 from twinrig.studies.batch.job import SimulationJob
 from twinrig.studies.batch.simulator import columns_of
 from twinrig.studies.envelope import Floats, ParameterSamples
 from twinrig.studies.study import Study
-from twinrig.studies.transfer.runs import Placed, trip_of
+from twinrig.studies.transfer.runs import MatchedRun, first_trip
 from twinrig.tools.replay.scratch import scratch_run
 
-BANDS = ("on the cliff", "near it", "far from it")
 _AXIS_FIELDS = ("position", "velocity", "torque")
 
 
-TRIP, OTHER = "a trip", "something that has no margin"
+@dataclass(frozen=True)
+class Outcome:
+    """The result of one run, on a rig or in simulation."""
+
+    margin: float
+    checks: dict[str, float]
+    metrics: dict[str, float]
+    failures: tuple[str, ...]  # names of checks, TRIP or OTHER_FAILURE
+
+    @classmethod
+    def of(cls, run: Run, job: SimulationJob) -> "Outcome":
+        columns = {name: np.array([value], np.float64) for name, value in columns_of(run, job).items()}
+        episode = Episodes(ParameterSamples.of(np.zeros((1, 0))), np.zeros(1), columns)
+        checks = {name: float(column[0]) for name, column in episode.group("check.").items()}
+        metrics = {name: float(column[0]) for name, column in episode.group("metric.").items()}
+        is_tripped = bool(episode.tripped[0])
+        # A check that was not judged because of a trip is not a second failure.
+        failures = [name for name, margin in checks.items() if margin < 0 or (np.isnan(margin) and not is_tripped)]
+        if is_tripped:
+            failures.append(TRIP)
+        elif run.verdict == Verdict.FAIL and not failures:
+            failures.append(OTHER_FAILURE)
+        return cls(float(episode.margin[0]), checks, metrics, tuple(failures))
+
+    @property
+    def measured_margin(self) -> float | None:
+        """The margin, if it measures the distance to failure. After a trip, for example, it does not."""
+        is_finite = np.isfinite([self.margin, *self.checks.values()]).all()
+        return self.margin if is_finite and not {TRIP, OTHER_FAILURE} & set(self.failures) else None
 
 
 @dataclass(frozen=True)
-class Errors:
-    nearness: Floats  # in each tick: the least margin, which is below 0 beyond the cliff
-    signals: dict[str, Floats]  # bench less simulation
+class Residuals:
+    """A rig run's signals minus the simulated ones, tick by tick."""
+
+    margins: Floats  # the rig run's smallest margin in each tick
+    signals: dict[str, Floats]
     units: dict[str, str]
 
 
-def errors_of(bench: Run, simulation: Run, scenario: Scenario, margins: Mapping[str, float]) -> Errors:
-    """In closed loop, as long as both ran. A signal with no unit is a flag or a setting, and has no error to size."""
+@dataclass(frozen=True)
+class ReplayedRun:
+    matched: MatchedRun
+    on_rig: Outcome
+    models: dict[str, Outcome]
+    residuals: Residuals  # of the study's own model
+
+    def missed_by(self, model: str = STUDY_MODEL) -> list[str]:
+        """Return the failures on the rig that the model did not predict."""
+        return [failure for failure in self.on_rig.failures if failure not in self.models[model].failures]
+
+    def agrees_with(self, model: str) -> bool:
+        return set(self.models[model].failures) == set(self.on_rig.failures)
+
+    def gap(self, model: str = STUDY_MODEL) -> float | None:
+        """Return the rig's margin minus the model's. It is negative if the model was optimistic."""
+        measured, predicted = self.on_rig.measured_margin, self.models[model].measured_margin
+        return None if measured is None or predicted is None else measured - predicted
+
+    def summarise(self, keys: list[str]) -> ComparedRun:
+        run, simulated = self.matched.run, self.models[STUDY_MODEL]
+        gaps = {model: gap for model in self.models if (gap := self.gap(model)) is not None}
+        return ComparedRun(
+            name=run.path.name,
+            path=str(run.path),
+            source=run.source,
+            verdict=run.verdict.value,
+            **{key: run.result[key] for key in ("scenario", "rig", "form")},
+            seed=self.matched.seed,
+            episode=self.matched.episode,
+            values=dict(zip(keys, self.matched.values, strict=True)),
+            margin=self.on_rig.measured_margin,
+            failures=list(self.on_rig.failures),
+            trip=first_trip(run),
+            missed=self.missed_by(),
+            gap=self.gap(),
+            margins={model: outcome.measured_margin for model, outcome in self.models.items()},
+            correct_models=[model for model in self.models if self.agrees_with(model)],
+            wrong_models=[model for model in self.models if not self.agrees_with(model)],
+            closest_model=min(gaps, key=lambda model: abs(gaps[model]), default=None),
+            checks=_pair_up(self.on_rig.checks, simulated.checks),
+            metrics=_pair_up(self.on_rig.metrics, simulated.metrics),
+        )
+
+
+def _pair_up(on_rig: dict[str, float], simulated: dict[str, float]) -> dict[str, ComparedValue]:
+    return {name: ComparedValue(on_rig=value, simulated=simulated.get(name)) for name, value in on_rig.items()}
+
+
+def replay(study: Study, matched: MatchedRun) -> ReplayedRun:
+    on_rig, models, residuals = Outcome.of(matched.run, study.subject), {}, None
+    for model, job in study.models.items():
+        with run_simulation(job, matched.values, matched.episode, matched.seed) as run:
+            models[model] = Outcome.of(run, job)
+            residuals = residuals or _residuals(matched.run, run, study.graph.scenario, on_rig.checks)
+    assert residuals
+    return ReplayedRun(matched, on_rig, models, residuals)
+
+
+def run_simulation(
+    job: SimulationJob, values: Floats, episode: int, seed: int | None = None
+) -> AbstractContextManager[Run]:
+    """Simulate one episode as a full run. A batch episode could not have its own seed, and records no signals."""
+    graph = job.assembled(values, episode, seed=seed)
+    compile_components(graph)
+    return scratch_run(graph)
+
+
+def _residuals(bench: Run, simulation: Run, scenario: Scenario, margins: Mapping[str, float]) -> Residuals:
+    """Compare the closed-loop signals for as long as both runs lasted. Flags and settings have no unit: skip them."""
     times, other_times = bench["time"], simulation["time"]
     shared = times <= other_times.max(initial=-1.0)
     of_axes = {f"{axis}.{field}" for axis in bench.record.plan["axes"] for field in _AXIS_FIELDS}
@@ -52,138 +155,49 @@ def errors_of(bench: Run, simulation: Run, scenario: Scenario, margins: Mapping[
         name: known_values(bench.record, name)[shared] - np.interp(times[shared], other_times, simulation[name])
         for name in units
     }
-    return Errors(_nearness(bench, scenario, margins)[shared], signals, units)
+    return Residuals(_margin_by_tick(bench, scenario, margins)[shared], signals, units)
 
 
-def _nearness(run: Run, scenario: Scenario, margins: Mapping[str, float]) -> Floats:
-    """A check that holds at every moment has a margin in each tick. Any other has one for the whole run."""
-    times, rest = run["time"], dict(margins)
-    nearness = np.full(len(times), np.inf)
+def _margin_by_tick(run: Run, scenario: Scenario, margins: Mapping[str, float]) -> Floats:
+    """Return the smallest margin in each tick. Only `always` and `never` checks vary; others use the run's margin."""
+    times, constant = run["time"], dict(margins)
+    smallest = np.full(len(times), np.inf)
     for check in scenario.keys.checks:
         if check.kind in ("always", "never") and not check.held_for:
             condition = parse_condition(check.expressions[0], run.signals.units)
-            own = margins_of(run.record, condition) * (-1 if check.kind == "never" else 1)
+            by_tick = margins_of(run.record, condition) * (-1 if check.kind == "never" else 1)
             start_s, end_s = check.between or (0.0, np.inf)
-            nearness = np.fmin(nearness, np.where((times >= start_s) & (times <= end_s), own, np.inf))
-            rest.pop(check.name, None)
-    return np.asarray(np.fmin(nearness, np.fmin.reduce([np.inf, *rest.values()])))
+            smallest = np.fmin(smallest, np.where((times >= start_s) & (times <= end_s), by_tick, np.inf))
+            constant.pop(check.name, None)
+    return np.asarray(np.fmin(smallest, np.fmin.reduce([np.inf, *constant.values()])))
 
 
-def by_band(errors: Floats, nearness: Floats, edges: Sequence[float]) -> dict[str, dict[str, float] | None]:
-    """The first band takes in all that lies beyond the cliff."""
-    bands, found = np.searchsorted(edges, nearness), {}
-    for number, band in enumerate(BANDS):
-        own = errors[(bands == number) & np.isfinite(errors)]
-        found[band] = _sized(own) if len(own) else None
-    return found
+def errors_by_band(errors: Floats, margins: Floats, edges: Sequence[float]) -> dict[str, ErrorStatistics | None]:
+    """Group errors by the margin at which they occurred. The first band includes all negative margins."""
+    bands = np.searchsorted(edges, margins)
+    return {band: _statistics(errors[(bands == n) & np.isfinite(errors)]) for n, band in enumerate(BAND_LABELS)}
 
 
-def _sized(errors: Floats) -> dict[str, float]:
+def _statistics(errors: Floats) -> ErrorStatistics | None:
+    if not len(errors):
+        return None
     sizes = np.abs(errors)
-    tails = {"p95": float(np.quantile(sizes, 0.95)), "max": float(sizes.max())}
-    return {"count": len(errors), "mean": float(errors.mean()), "rms": float(np.sqrt(np.mean(sizes**2))), **tails}
+    return ErrorStatistics(
+        count=len(errors),
+        mean=errors.mean(),
+        rms=np.sqrt(np.mean(sizes**2)),
+        p95=float(np.quantile(sizes, 0.95)),
+        max=sizes.max(),
+    )
 
 
-def describe_signals(runs: Sequence[Errors], edges: Sequence[float]) -> dict[str, Any]:
-    """A signal that never differs is left out."""
-    found = {}
+def signal_errors(runs: Sequence[Residuals], edges: Sequence[float]) -> dict[str, SignalErrors]:
+    """Pool each signal's residuals over the runs. A signal that never differs is omitted."""
+    results = {}
     for name, unit in {name: unit for run in runs for name, unit in run.units.items()}.items():
-        having = [run for run in runs if name in run.signals]
-        errors = np.concatenate([run.signals[name] for run in having])
+        with_signal = [run for run in runs if name in run.signals]
+        errors = np.concatenate([run.signals[name] for run in with_signal])
         if (np.abs(errors) > 1e-12).any():
-            nearness = np.concatenate([run.nearness for run in having])
-            found[name] = {"unit": unit, "bands": by_band(errors, nearness, edges)}
-    return found
-
-
-@dataclass(frozen=True)
-class Outcome:
-    margin: float
-    checks: dict[str, float]
-    metrics: dict[str, float]
-    failures: tuple[str, ...]  # the names of checks, TRIP or OTHER
-
-    @classmethod
-    def of(cls, run: Run, subject: SimulationJob) -> "Outcome":
-        columns = {name: np.array([value], np.float64) for name, value in columns_of(run, subject).items()}
-        episode = Episodes(ParameterSamples.of(np.zeros((1, 0))), np.zeros(1), columns)
-        checks, metrics = (
-            {name: float(own[0]) for name, own in episode.named(prefix).items()} for prefix in ("check.", "metric.")
-        )
-        is_tripped = bool(columns["tripped"][0])
-        # A check that a trip cut short is not judged, and that is no second failure.
-        failures = [name for name, margin in checks.items() if margin < 0 or (np.isnan(margin) and not is_tripped)]
-        failures += [TRIP] if is_tripped else [OTHER] if run.verdict == Verdict.FAIL and not failures else []
-        return cls(float(episode.margin[0]), checks, metrics, tuple(failures))
-
-    @property
-    def is_measured(self) -> bool:
-        """Whether its margin says how near it came. A trip says only that it failed."""
-        return not {TRIP, OTHER} & set(self.failures) and bool(np.isfinite([self.margin, *self.checks.values()]).all())
-
-
-@dataclass(frozen=True)
-class Replayed:
-    placed: Placed
-    bench: Outcome
-    models: dict[str, Outcome]
-    errors: Errors  # of the study's own model
-
-    def missed_by(self, model: str = OWN_MODEL) -> list[str]:
-        return [failure for failure in self.bench.failures if failure not in self.models[model].failures]
-
-    def supports(self, model: str) -> bool:
-        return set(self.models[model].failures) == set(self.bench.failures)
-
-    def gap(self, model: str = OWN_MODEL) -> float | None:
-        """Below 0, the model was too hopeful."""
-        predicted = self.models[model]
-        return self.bench.margin - predicted.margin if self.bench.is_measured and predicted.is_measured else None
-
-    def described(self, keys: list[str]) -> dict[str, Any]:
-        run, own = self.placed.run, self.models[OWN_MODEL]
-        gaps = {model: gap for model in self.models if (gap := self.gap(model)) is not None}
-        return {
-            **{"name": run.path.name, "path": str(run.path), "source": run.source, "verdict": run.verdict.value},
-            **{key: run.result[key] for key in ("scenario", "rig", "form")},
-            **{"seed": self.placed.seed, "episode": self.placed.episode},
-            "values": dict(zip(keys, self.placed.values, strict=True)),
-            "margin": self.bench.margin if self.bench.is_measured else None,
-            "failures": self.bench.failures,
-            "trip": trip_of(run),
-            "missed": self.missed_by(),
-            "gap": self.gap(),
-            "margins": {model: found.margin if found.is_measured else None for model, found in self.models.items()},
-            "supports": [model for model in self.models if self.supports(model)],
-            "refutes": [model for model in self.models if not self.supports(model)],
-            "nearest": min(gaps, key=lambda model: abs(gaps[model]), default=None),
-            "checks": _side_by_side(self.bench.checks, own.checks),
-            "metrics": _side_by_side(self.bench.metrics, own.metrics),
-        }
-
-
-def _side_by_side(bench: dict[str, float], simulated: dict[str, float]) -> dict[str, Any]:
-    return {name: {"bench": value, "simulated": simulated.get(name)} for name, value in bench.items()}
-
-
-def models_of(study: Study) -> dict[str, SimulationJob]:
-    return {OWN_MODEL: study.subject, **study.rivals}
-
-
-def simulated(
-    subject: SimulationJob, values: Floats, episode: int, seed: int | None = None
-) -> AbstractContextManager[Run]:
-    """A whole run and not a lane, since each has its own seed, and its signals are wanted."""
-    graph = subject.assembled(list(values), episode, seed=seed)
-    compile_components(graph)
-    return scratch_run(graph)
-
-
-def replay(study: Study, placed: Placed) -> Replayed:
-    bench, models, errors = Outcome.of(placed.run, study.subject), {}, None
-    for model, subject in models_of(study).items():
-        with simulated(subject, placed.values, placed.episode, placed.seed) as run:
-            models[model] = Outcome.of(run, subject)
-            errors = errors or errors_of(placed.run, run, study.graph.scenario, bench.checks)
-    assert errors
-    return Replayed(placed, bench, models, errors)
+            margins = np.concatenate([run.margins for run in with_signal])
+            results[name] = SignalErrors(unit=unit, bands=errors_by_band(errors, margins, edges))
+    return results

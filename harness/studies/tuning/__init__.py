@@ -1,1 +1,1 @@
-"""Tuning a policy's parameters over an envelope."""
+"""`twinrig tune`: optimisation of a policy's parameters over an envelope."""

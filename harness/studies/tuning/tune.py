@@ -1,32 +1,55 @@
-"""From a study to a tuned policy: a folder with `tuning.json`, and a scenario that has the policy.
+"""Running a tuning, and writing its folder: `tuning.json`, and a scenario with the tuned policy.
 
-A tuning, for a terminal.
+Each search is a differential evolution in which all trials share their samples and random numbers. A second set of
+samples selects the best of the searches, and a third, held-out set evaluates the result.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from scipy.optimize import differential_evolution
+from scipy.stats import qmc
 
-from twinrig.analysis.intervals import counted_probability
-from twinrig.config.units import show
-from twinrig.studies.batch.episodes import BASELINE, play
+from twinrig.analysis.intervals import binomial_probability
+from twinrig.record.analyses.tuning import (
+    AblationResult,
+    EvaluationScore,
+    Objective,
+    SearchResult,
+    SeedResult,
+    TrainingScore,
+    TunedCheck,
+    TunedParameter,
+    TuningDocument,
+)
+from twinrig.studies.batch.episodes import simulate
 from twinrig.studies.batch.job import SimulationJob
-from twinrig.studies.envelope import Floats
-from twinrig.studies.map.cells import family_of
-from twinrig.studies.map.sampler import Sampler, surveying
-from twinrig.studies.map.summary import of_speed, of_usefulness
-from twinrig.studies.study import Study
-from twinrig.studies.tuning.problem import WEIGHTS, TuningProblem, tuning_problem
-from twinrig.studies.tuning.search import Draws, Fit, fit, scores
-from twinrig.studies.workdir import claimed, write_scenario
-from twinrig.util.documents import stamped, write_stored
-from twinrig.util.tables import aligned
+from twinrig.studies.batch.pool import WorkerPool
+from twinrig.studies.envelope import Floats, ParameterSamples
+from twinrig.studies.map.sensitivity import family_of
+from twinrig.studies.sampler import Progress, Sampler, open_sampler
+from twinrig.studies.study import BASELINE, Study
+from twinrig.studies.tuning.problem import Performance, TuningProblem, tuning_problem
+from twinrig.studies.workdir import lock_folder, write_scenario
 
 TUNING_FILE = "tuning.json"
-EVERYTHING = "everything"
+_ALL_VARIABLES = "everything"  # the stored name of the ablation that fixes all of them
+_CHUNK_EPISODES = 2**16
+
+
+@dataclass(frozen=True)
+class SampleSet:
+    samples: ParameterSamples
+    numbers: Floats
+
+
+@dataclass(frozen=True)
+class Optimum:
+    point: Floats
+    history: list[TrainingScore]  # the best score so far, after each generation
 
 
 def tune_policy(
@@ -35,154 +58,176 @@ def tune_policy(
     *,
     workers: int | None = None,
     scheduler: str | None = None,
-    progress: Callable[[str], None] = lambda _: None,
-) -> dict[str, Any]:
-    """An earlier tuning in the folder stands until this one is whole. Raises FileError or Blocked."""
+    progress: Progress = lambda _: None,
+) -> TuningDocument:
+    """Tune a policy into `folder`. An earlier tuning is replaced only at the end. Raises FileError or Blocked."""
     problem = tuning_problem(study)
-    with claimed(folder) as unfinished:
-        with surveying(study, unfinished, workers, scheduler, progress) as survey:
-            content = _Tuner(problem, survey).tune()
+    with lock_folder(folder) as checkpoints:
+        with open_sampler(study, checkpoints, workers, scheduler, progress) as sampler:
+            document = _Tuner(problem, sampler).tune()
         (folder / TUNING_FILE).unlink(missing_ok=True)
-        content |= _write_scenario(problem, [about["value"] for about in content["parameters"].values()], folder)
-        document = stamped("tuning", content | {"rollouts": survey.runner.rollouts, "resumed": survey.runner.resumed})
-        write_stored(folder / TUNING_FILE, document)
+        point = [parameter.value for parameter in document.parameters.values()]
+        # Without the envelope's variables, the scenario differs from the study's only in its policy and its name.
+        tuned = dataclasses.replace(problem.job, parameters=problem.parameters)
+        document.scenario_file = write_scenario(tuned.documents(point)[0], folder, name=f"{study.keys.name}-tuned")
+        document.policy_fingerprint = tuned.policy_fingerprint(point)
+        document.write(folder / TUNING_FILE)
     return document
 
 
+def measure_points(problem: TuningProblem, pool: WorkerPool, points: Floats, data: SampleSet) -> list[Performance]:
+    """Run each row of parameters on all the samples."""
+    count, results = len(data.samples), []
+    size = max(_CHUNK_EPISODES // count, 1)
+    for group in np.split(points, range(size, len(points), size)):
+        rows = np.tile(np.arange(count), len(group))
+        samples = data.samples[rows]
+        samples = dataclasses.replace(samples, values=np.hstack([samples.values, np.repeat(group, count, axis=0)]))
+        episodes = simulate(pool, problem.job, samples, data.numbers[rows])
+        results += [problem.measure(episodes[first : first + count]) for first in range(0, len(rows), count)]
+    return results
+
+
+def optimise(problem: TuningProblem, pool: WorkerPool, data: SampleSet, rng: np.random.Generator) -> Optimum:
+    bounds = np.array([[parameter.low, parameter.high] for parameter in problem.parameters])
+    best: list[tuple[float, Floats, Performance]] = []  # after each generation
+
+    def generation_costs(columns: Floats) -> Floats:
+        points = problem.rounded(columns.T)
+        results = measure_points(problem, pool, points, data)
+        costs = [problem.cost(result) for result in results]
+        best.append(min([*best[-1:], *zip(costs, points, results, strict=True)], key=lambda trial: trial[0]))
+        return np.array(costs)
+
+    initial = qmc.scale(qmc.LatinHypercube(len(bounds), seed=rng).random(problem.config.population), *bounds.T)
+    options = {"tol": 0, "polish": False, "updating": "deferred", "vectorized": True}
+    differential_evolution(generation_costs, bounds, maxiter=problem.config.generations, init=initial, seed=rng, **options)
+    return Optimum(best[-1][1], [TrainingScore(**vars(result), feasible=cost < 1) for cost, _, result in best])
+
+
 class _Tuner:
-    def __init__(self, problem: TuningProblem, survey: Sampler) -> None:
-        self.problem, self.survey, self.study, self.keys = problem, survey, problem.study, problem.keys
-        self.fresh = self.draws("tuning evaluation", self.keys.evaluation)
+    def __init__(self, problem: TuningProblem, sampler: Sampler) -> None:
+        self.problem, self.sampler, self.study, self.config = problem, sampler, problem.study, problem.config
+        self.held_out = self._draw("tuning evaluation", self.config.evaluation)
 
-    def draws(self, series: str, count: int) -> Draws:
-        """Two series share no worlds and no episode numbers, with each other or with a map."""
-        return Draws(self.study.envelope.draw(self.survey.rng(series), count)[1], self.survey.numbers(series, count))
-
-    def fit(self, seed: int, frozen: str = "", columns: list[int] | None = None) -> Fit:
-        self.survey.announce(f"with {frozen} frozen" if frozen else f"seed {seed + 1} of {self.keys.seeds}")
-        draws, envelope = self.draws(f"tuning {seed}", self.keys.draws), self.study.envelope
-        if columns:
-            values = draws.worlds.values.copy()
-            values[:, columns] = envelope.nominal[columns]
-            draws = dataclasses.replace(draws, worlds=envelope.ruled(values))
-        return fit(self.problem, self.survey.runner, draws, self.survey.rng(f"tuning search {seed}"))
-
-    def tune(self) -> dict[str, Any]:
-        problem, study, keys = self.problem, self.study, self.keys
-        self.survey.runner.simulator(problem.subject)  # here, so that its errors do not pass through the optimiser
-        fits = [self.fit(seed) for seed in range(keys.seeds)]
-        points = np.array([one.point for one in fits])
-        # The evaluation's draws take no part in the choice, or they would flatter the chosen one.
-        self.survey.announce("choosing among the seeds")
-        choosing = scores(problem, self.survey.runner, points, self.draws("tuning choice", keys.evaluation))
-        chosen = int(np.argmin([problem.cost(score) for score in choosing]))
-        seeds = [self.described(one) | {"chosen": n == chosen, "history": one.history} for n, one in enumerate(fits)]
-        ablation = [
-            {"frozen": name, "variables": [study.envelope.keys[column] for column in columns]}
-            | self.described(self.fit(0, name, columns))
-            for name, columns in self.ablations().items()
+    def tune(self) -> TuningDocument:
+        """Run all searches. The scenario file and its fingerprint are filled in when that file is written."""
+        problem, study, config, pool = self.problem, self.study, self.config, self.sampler.pool
+        pool.simulator(problem.job)  # compile now, so that an error is not wrapped by the optimiser
+        optima = [self._search(seed, f"seed {seed + 1} of {config.seeds}") for seed in range(config.seeds)]
+        points = np.array([optimum.point for optimum in optima])
+        # Selecting on the held-out samples would bias the evaluation of the selected search.
+        self.sampler.status = "selecting the best seed"
+        selection = measure_points(problem, pool, points, self._draw("tuning choice", config.evaluation))
+        chosen = int(np.argmin([problem.cost(result) for result in selection]))
+        seeds = [
+            SeedResult(**dict(self._evaluate(optimum)), chosen=n == chosen, history=optimum.history)
+            for n, optimum in enumerate(optima)
         ]
-        evaluation = {"tuned": seeds[chosen]["evaluation"], "untuned": self.evaluated(problem.start)}
-        evaluation |= {BASELINE: self.evaluated(study.policies[BASELINE])} if BASELINE in study.policies else {}
-        reasons = list(self.objections(seeds[chosen]))
-        return {
-            **{"name": study.keys.name, "source": "simulated", "passed": not reasons, "reasons": reasons},
-            **{"seed": study.keys.seed, "scenario": study.graph.scenario.name, "subject": problem.subject.identity},
-            "settings": keys.model_dump(exclude={"parameters", "reserves"}),
-            "objective": {"name": study.objective, **study.metrics[study.objective]},
-            "checks": {
-                name: {"unit": problem.units.get(name, ""), "reserve": problem.reserves.get(name, 0.0)}
-                for name in choosing[0]["tail_margins"]
+        ablation = [self._ablate(name, columns) for name, columns in self._ablation_groups().items()]
+        evaluation = {"tuned": seeds[chosen].evaluation, "untuned": self._evaluate_job(problem.untuned)}
+        if BASELINE in study.policies:
+            evaluation[BASELINE] = self._evaluate_job(study.policies[BASELINE])
+        reasons, objective = list(self._failure_reasons(seeds[chosen])), study.metrics[study.objective]
+        return TuningDocument.create(
+            name=study.keys.name,
+            source="simulated",
+            passed=not reasons,
+            reasons=reasons,
+            seed=study.keys.seed,
+            scenario=study.graph.scenario.name,
+            job_hash=problem.job.identity,
+            settings=config.model_dump(exclude={"parameters", "reserves"}),
+            objective=Objective(name=study.objective, unit=objective.unit, better=objective.better),
+            checks={
+                name: TunedCheck(unit=problem.margin_units.get(name, ""), reserve=problem.reserves.get(name, 0.0))
+                for name in selection[0].tail_margins
             },
-            "useful_share": study.keys.accept.useful_share,
-            "parameters": {
-                knob.key: {"value": column[chosen], "unit": knob.unit, "low": knob.low, "high": knob.high}
-                | {"least": column.min(), "greatest": column.max()}
-                for knob, column in zip(problem.parameters, points.T, strict=True)
+            useful_share=study.keys.accept.useful_share,
+            parameters={
+                parameter.key: TunedParameter(
+                    value=column[chosen],
+                    unit=parameter.unit,
+                    low=parameter.low,
+                    high=parameter.high,
+                    min_found=column.min(),
+                    max_found=column.max(),
+                )
+                for parameter, column in zip(problem.parameters, points.T, strict=True)
             },
-            **{"evaluation": evaluation, "seeds": seeds, "ablation": ablation},
-            "notes": list(self.notes(points[chosen])),
-        }
+            evaluation=evaluation,
+            seeds=seeds,
+            ablation=ablation,
+            notes=list(self._notes(points[chosen])),
+            scenario_file="",
+            policy_fingerprint="",
+            episode_count=pool.episode_count,
+            resumed=pool.resumed_count,
+            display_units=problem.display_units,
+        )
 
-    def ablations(self) -> dict[str, list[int]]:
-        """The columns that each freezes."""
+    def _draw(self, series: str, count: int) -> SampleSet:
+        """Draw a named series, which is independent of every other series and of a map's."""
+        _, samples = self.study.envelope.draw(self.sampler.rng(series), count)
+        return SampleSet(samples, self.sampler.numbers(series, count))
+
+    def _search(self, seed: int, status: str, fixed_columns: list[int] | None = None) -> Optimum:
+        self.sampler.status = status
+        data, envelope = self._draw(f"tuning {seed}", self.config.draws), self.study.envelope
+        if fixed_columns:
+            values = data.samples.values.copy()
+            values[:, fixed_columns] = envelope.nominal[fixed_columns]
+            data = SampleSet(envelope.apply_rules(values), data.numbers)
+        return optimise(self.problem, self.sampler.pool, data, self.sampler.rng(f"tuning search {seed}"))
+
+    def _ablation_groups(self) -> dict[str, list[int]]:
+        """Return the columns of the variables that each ablation fixes at their medians."""
+        if self.config.ablation == "none":
+            return {}
         groups: dict[str, list[int]] = {}
-        for column, variable in enumerate(self.study.envelope.variables if self.keys.ablation != "none" else ()):
-            name = family_of(self.study, variable) if self.keys.ablation == "families" else variable.key
+        for column, variable in enumerate(self.study.envelope.variables):
+            name = family_of(self.study, variable) if self.config.ablation == "families" else variable.key
             groups.setdefault(name, []).append(column)
-        return groups | ({EVERYTHING: list(range(len(self.study.envelope.keys)))} if len(groups) > 1 else {})
+        return groups | ({_ALL_VARIABLES: list(range(len(self.study.envelope.keys)))} if len(groups) > 1 else {})
 
-    def described(self, found: Fit) -> dict[str, Any]:
-        self.survey.announce("evaluating")
-        [score] = scores(self.problem, self.survey.runner, found.point[None], self.fresh)
-        values = {knob.key: value for knob, value in zip(self.problem.parameters, found.point, strict=True)}
-        return {"values": values, "training": found.history[-1], "evaluation": _with_interval(score)}
+    def _ablate(self, name: str, columns: list[int]) -> AblationResult:
+        result = self._evaluate(self._search(0, f"with {name} fixed", columns))
+        return AblationResult(**dict(result), frozen=name, variables=[self.study.envelope.keys[n] for n in columns])
 
-    def evaluated(self, subject: SimulationJob) -> dict[str, Any]:
-        episodes = play(self.survey.runner, subject, self.fresh.worlds, self.fresh.numbers)
-        return _with_interval(self.problem.score(episodes))
+    def _evaluate(self, optimum: Optimum) -> SearchResult:
+        self.sampler.status = "evaluating"
+        [result] = measure_points(self.problem, self.sampler.pool, optimum.point[None], self.held_out)
+        values = {parameter.key: value for parameter, value in zip(self.problem.parameters, optimum.point, strict=True)}
+        return SearchResult(values=values, training=optimum.history[-1], evaluation=_with_interval(result))
 
-    def objections(self, seed: dict[str, Any]) -> Iterator[str]:
-        """A reserve is there to be drawn on by fresh worlds, so of those only a margin of 0 is asked."""
-        score, wanted = seed["evaluation"], self.study.keys.accept.useful_share
-        if not seed["training"]["feasible"]:
-            yield "the search found no parameters that keep the reserves and are useful enough"
-        for name in (name for name, margin in score["tail_margins"].items() if not margin >= 0):
-            yield f"on fresh draws, the tail's mean margin of {name} is negative"
-        if score["useful_share"] < wanted:
-            yield f"it is useful in {score['useful_share']:.1%} of the fresh draws, and {wanted:.1%} is required"
+    def _evaluate_job(self, job: SimulationJob) -> EvaluationScore:
+        episodes = simulate(self.sampler.pool, job, self.held_out.samples, self.held_out.numbers)
+        return _with_interval(self.problem.measure(episodes))
 
-    def notes(self, point: Floats) -> Iterator[str]:
-        knobs = self.problem.parameters
-        shares = [(value - knob.low) / (knob.high - knob.low) for knob, value in zip(knobs, point, strict=True)]
-        if pressed := [knob.key for knob, share in zip(knobs, shares, strict=True) if not 0.01 < share < 0.99]:
-            yield f"These end at a bound of their range: {', '.join(pressed)}."
-        yield from of_usefulness(self.problem.subject)
+    def _failure_reasons(self, seed: SeedResult) -> Iterator[str]:
+        """Judge the chosen search. A reserve allows for unseen samples, so those only need a margin of zero."""
+        score, required = seed.evaluation, self.study.keys.accept.useful_share
+        if not seed.training.feasible:
+            yield "the search found no parameters that meet the reserves and are useful often enough"
+        for name, margin in score.tail_margins.items():
+            if margin is None or not margin >= 0:
+                yield f"on held-out samples, the tail margin of check {name} is negative"
+        if score.useful_share < required:
+            yield f"it is useful in {score.useful_share:.1%} of the held-out samples; {required:.1%} is required"
+
+    def _notes(self, point: Floats) -> Iterator[str]:
+        at_bounds = [
+            parameter.key
+            for parameter, value in zip(self.problem.parameters, point, strict=True)
+            if not 0.01 < (value - parameter.low) / (parameter.high - parameter.low) < 0.99
+        ]
+        if at_bounds:
+            yield f"These parameters ended at a bound of their range: {', '.join(at_bounds)}."
         if any(key.partition(".")[0] == "policy" for key in self.study.keys.set):
-            yield "The study's `set` changes the policy. Take that out before you map the tuned scenario."
-        yield from of_speed(self.survey, self.problem.subject)
+            yield "The study's `set` changes the policy. Remove that change before you map the tuned scenario."
+        yield from self.sampler.notes_on(self.problem.job)
 
 
-def _with_interval(score: dict[str, Any]) -> dict[str, Any]:
-    return score | {"violation_probability": counted_probability(score["violations"], score["episodes"])}
-
-
-def _write_scenario(problem: TuningProblem, point: list[float], folder: Path) -> dict[str, str]:
-    """The study's scenario, with nothing changed but the policy and the name."""
-    tuned = dataclasses.replace(problem.subject, knobs=problem.parameters)
-    file = write_scenario(tuned.documents(point)[0], folder, name=f"{problem.study.keys.name}-tuned")
-    return {"scenario_file": file, "policy_fingerprint": tuned.policy_fingerprint(point)}
-
-
-def describe_tuning(found: Mapping[str, Any]) -> str:
-    verdict, how = ("PASS", "holds") if found["passed"] else ("FAIL", "falls short")
-    lines = [f"{verdict} {found['name']}: the tuned policy {how} ({found['source']}, {found['rollouts']} episodes)"]
-    lines += [f"  because  {reason}" for reason in found["reasons"]]
-    named = {key: about for key, about in found["parameters"].items() if not key.startswith(f"{WEIGHTS}[")}
-    rows = [
-        [key, show(about["value"], about["unit"]), f"{about['least']:.4g} to {show(about['greatest'], about['unit'])}"]
-        for key, about in named.items()
-    ]
-    if weights := len(found["parameters"]) - len(named):
-        rows.append([WEIGHTS, f"{weights} numbers", ""])
-    settings = found["settings"]
-    lines += ["", *aligned([["", "tuned", f"over {settings['seeds']} seeds"], *rows]), ""]
-    lines.append(
-        f"  On {settings['evaluation']} fresh draws from the whole envelope. "
-        f"A tail is the mean of the worst {100 * settings['tail']:g}%."
-    )
-    return "\n".join([*lines, *_table(found), *(f"  note  {note}" for note in found["notes"])])
-
-
-def _table(found: Mapping[str, Any]) -> list[str]:
-    scores = dict(found["evaluation"])
-    scores |= {f"seed {n}": seed["evaluation"] for n, seed in enumerate(found["seeds"], 1)}
-    scores |= {f"seed 1, {row['frozen']} frozen": row["evaluation"] for row in found["ablation"]}
-    checks, objective = found["checks"], found["objective"]
-    rows = [["", *(f"tail margin: {name}" for name in checks), f"tail {objective['name']}", "useful", "violations"]]
-    for label, score in scores.items():
-        tails = [(score["tail_margins"][name], about["unit"]) for name, about in checks.items()]
-        tails.append((score["tail_objective"], objective["unit"]))
-        shown = ["unknown" if value is None else show(round(value, 12), unit) for value, unit in tails]
-        rows.append([label, *shown, f"{score['useful_share']:.1%}", str(score["violations"])])
-    return aligned(rows)
+def _with_interval(result: Performance) -> EvaluationScore:
+    probability = binomial_probability(result.violations, result.episodes)
+    return EvaluationScore(**vars(result), violation_probability=probability)

@@ -1,6 +1,7 @@
 """The commands `map`, `tune`, `transfer` and `experiment`."""
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +10,6 @@ import typer
 from twinrig.cli.output import Json, present, status_line
 from twinrig.record.verdict import Verdict
 from twinrig.util.errors import FileError
-from collections.abc import Mapping
 
 if TYPE_CHECKING:
     from twinrig.record.analyses.map import StudyDocument
@@ -72,7 +72,9 @@ def map_study(
         Path | None,
         typer.Option(help="Withdraw this manifest's authority if the posterior misses its thresholds.", metavar="FILE"),
     ] = None,
-    runs: Annotated[Path, typer.Option(help="The folder of the ledger and of replayed runs.", metavar="DIR")] = Path("runs"),
+    runs: Annotated[Path, typer.Option(help="The folder of the ledger and of replayed runs.", metavar="DIR")] = Path(
+        "runs"
+    ),
     as_json: Json = False,
 ) -> int:
     """Map where a policy is safe and useful, in simulation. Exits with 1 if the policy is not accepted."""
@@ -180,7 +182,9 @@ def transfer(
 
 def experiment(
     name: Annotated[str, typer.Argument(help="equal-error or open-hypothesis.", metavar="NAME")],
-    out: Annotated[Path | None, typer.Option(help="The output folder. By default runs/NAME.experiment.", metavar="DIR")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The output folder. By default runs/NAME.experiment.", metavar="DIR")
+    ] = None,
     seed: Annotated[int, typer.Option(help="The random seed.", metavar="N", min=0)] = 1,
     workers: Workers = None,
     as_json: Json = False,

@@ -1,48 +1,57 @@
-"""What the pages of tunings and of the shipped experiments draw."""
+"""The charts of a tuning's page and of the experiments' pages."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
+import numpy as np
+
+from twinrig.record.analyses import experiment
+from twinrig.record.analyses.experiment import EqualErrorDocument, HypothesisDocument, TwinResult
+from twinrig.record.analyses.tuning import TuningDocument
 from twinrig.report import charts
 from twinrig.report.charts import Chart
 
-Stored = Mapping[str, Any]
+# For the templates.
+parse_tuning, parse_experiment = TuningDocument.model_validate, experiment.parse_experiment
+label_of = experiment.label_of
 
 
-def search(tuning: Stored, check: str | None = None) -> Chart:
-    """Each seed's best so far, on its own draws: the tail of a check's margin, or else of the objective."""
+def convergence(tuning: TuningDocument, check: str | None = None) -> Chart:
+    """Draw each seed's best training score by generation: the tail margin of a check, or else the objective."""
+    unit = tuning.check_units[check] if check else tuning.unit_of(tuning.objective.name, tuning.objective.unit)
     traces = []
-    for number, seed in enumerate(tuning["seeds"]):
-        values = [score["tail_margins"][check] if check else score["tail_objective"] for score in seed["history"]]
+    for number, seed in enumerate(tuning.seeds):
+        tails = [score.tail_margins[check] if check else score.tail_objective for score in seed.history]
+        values = np.array(tails, float) / unit.scale
         line = charts.curve(f"seed {number + 1}", list(range(len(values))), values, charts.colour_of(number))
         traces.append(line | {"mode": "lines+markers", "marker": {"size": 4}})
     if check:
-        ends, reserve = [0, max(len(trace["x"]) for trace in traces) - 1], tuning["checks"][check]["reserve"]
-        traces.append(charts.curve("reserve", ends, [reserve] * 2, charts.RED, dash="dash"))
+        ends, reserve = [0, max(len(seed.history) for seed in tuning.seeds) - 1], tuning.checks[check].reserve
+        traces.append(charts.curve("reserve", ends, [reserve / unit.scale] * 2, charts.RED, dash="dash"))
     return charts.chart(traces, charts.axis("generation", tickformat="d"), {})
 
 
-def clearances(twin: Stored, twins: Mapping[str, Stored]) -> Chart:
-    """To the same scale as the other twins."""
-    every = [value for one in twins.values() for key in ("believed_m", "real_m") for value in one["sample"][key]]
-    sample, ends = twin["sample"], [min(every) - 0.2, max(every) + 0.2]
+def clearances(result: EqualErrorDocument, twin: TwinResult) -> Chart:
+    """Draw clearance against friction in a twin and in the reference model, on the same scale as the other twins."""
+    values = [value for other in result.twins.values() for value in (*other.sample.twin_m, *other.sample.reference_m)]
     traces = [
-        charts.dots("in the twin", sample["friction"], sample["believed_m"], charts.ORANGE, size=4),
-        charts.dots("in the simulated reality", sample["friction"], sample["real_m"], charts.NAVY, size=4),
+        charts.dots("twin", twin.sample.friction, twin.sample.twin_m, charts.ORANGE, size=4),
+        charts.dots("reference model", twin.sample.friction, twin.sample.reference_m, charts.NAVY, size=4),
     ]
-    height = charts.axis("clearance", "m", range=ends)
-    return charts.chart(traces, charts.axis("friction"), height, shapes=[charts.rule("y", 0)])
+    y_axis = charts.axis("clearance", "m", range=[min(values) - 0.2, max(values) + 0.2])
+    return charts.chart(traces, charts.axis("friction"), y_axis, shapes=[charts.rule("y", 0)])
 
 
-def areas(groups: Mapping[str, Stored]) -> Chart:
-    predictors, traces = list(next(iter(groups.values()))["areas"]), []
-    for number, name in enumerate(predictors):
-        own = [group["areas"][name] for group in groups.values()]
-        rows = [row + 0.22 * (number - (len(predictors) - 1) / 2) for row in range(len(own))]
-        colour = charts.colour_of(number)
-        x = [end for area in own for end in (area["low"], area["high"], math.nan)]
-        traces.append(charts.curve("", x, [row for row in rows for _ in range(3)], colour) | {"hoverinfo": "x"})
-        traces.append(charts.dots(name, [area["estimate"] for area in own], rows, colour, size=8) | {"hoverinfo": "x"})
-    across, down = charts.axis("area under the ROC curve"), charts.rows_axis(list(groups))
-    return charts.chart(traces, across, down | {"showgrid": False}, shapes=[charts.rule("x", 0.5, charts.GREY)])
+def roc_areas(result: HypothesisDocument) -> Chart:
+    """Draw each predictor's area under the ROC curve with its interval, in a row for each group of pairs."""
+    traces = []
+    for number, name in enumerate(result.predictors):
+        areas, colour = [group.areas[name] for group in result.groups.values()], charts.colour_of(number)
+        rows = [row + 0.22 * (number - (len(result.predictors) - 1) / 2) for row in range(len(areas))]
+        ends = [end for area in areas for end in (area.low, area.high, math.nan)]
+        traces.append(charts.curve("", ends, np.repeat(rows, 3), colour) | {"hoverinfo": "x"})
+        estimates = [area.estimate for area in areas]
+        traces.append(charts.dots(label_of(name), estimates, rows, colour, size=8) | {"hoverinfo": "x"})
+    y_axis = charts.rows_axis([label_of(name) for name in result.groups]) | {"showgrid": False}
+    return charts.chart(
+        traces, charts.axis("area under the ROC curve"), y_axis, shapes=[charts.rule("x", 0.5, charts.GREY)]
+    )

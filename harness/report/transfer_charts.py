@@ -1,62 +1,68 @@
-"""What the page of a transferability map draws."""
-
-from collections.abc import Mapping
-from typing import Any
+"""The charts of a transfer's page."""
 
 import numpy as np
 
-from twinrig.report import charts, map_charts
+from twinrig.record.analyses import transfer as records
+from twinrig.record.analyses.map import model_label
+from twinrig.record.analyses.transfer import TransferDocument
+from twinrig.report import charts
 from twinrig.report.charts import Chart, Trace
+from twinrig.report.map_charts import PlaneView
 
-Stored = Mapping[str, Any]
+# For the template.
+parse, BAND_LABELS, CLASS_MEANINGS = TransferDocument.model_validate, records.BAND_LABELS, records.CLASS_MEANINGS
+
 _CLASS_COLOURS = {"believable": "#9ccbe6", "doubtful": "#f9d98b", "contradicted": "#e58a80", "unknown": "#eceff3"}
 _RUN_MARKS = {
     "passed": (charts.NAVY, "circle"),
-    "failed, as foreseen": (charts.NAVY, "x"),
+    "predicted failure": (charts.NAVY, "x"),
     "missed failure": (charts.RED, "x"),
 }
 
 
-def classes(found: Stored) -> Chart:
-    plane, count = found["plane"], len(found["plane"]["classes"])
-    colours = [_CLASS_COLOURS[name] for name in plane["classes"]]
+def classes(transfer: TransferDocument) -> Chart:
+    """Draw the class of each node of the plane, with the runs and the targets."""
+    assert transfer.plane
+    plane, view = transfer.plane, PlaneView(transfer.plane, transfer.variable_units)
+    colours, count = [_CLASS_COLOURS[name] for name in plane.classes], len(plane.classes)
     steps = [[(n + end) / count, colour] for n, colour in enumerate(colours) for end in (0, 1)]
-    quiet = {"showscale": False, "hoverinfo": "x+y"}
-    traces = [map_charts.surface(plane, plane["class"], steps, zmin=-0.5, zmax=count - 0.5, **quiet)]
-    traces += [charts.swatch(name, colour) for name, colour in zip(plane["classes"], colours, strict=True)]
-    traces += map_charts.boundary(plane, plane["margin"], "simulated cliff")
-    traces += [map_charts.numbered("to run next", plane, found["candidates"])] if found["candidates"] else []
-    return charts.chart([*traces, *_runs(found)], map_charts.side(plane["x"]), map_charts.side(plane["y"]))
+    traces = [view.heat_map(plane.class_index, steps, zmin=-0.5, zmax=count - 0.5, showscale=False, hoverinfo="x+y")]
+    traces += [charts.swatch(name, colour) for name, colour in zip(plane.classes, colours, strict=True)]
+    traces += view.boundary(plane.margin, "simulated pass/fail boundary")
+    traces += [view.numbered("to run next", transfer.targets)] if transfer.targets else []
+    return view.chart([*traces, *_run_marks(transfer, view)])
 
 
-def gap(found: Stored) -> Chart:
-    plane = found["plane"]
-    reach = float(np.nan_to_num(np.abs(np.array(plane["gap"], float))).max()) or 1.0
-    traces = [map_charts.surface(plane, plane["gap"], charts.RED_TO_BLUE, zmin=-reach, zmax=reach, hoverongaps=False)]
-    traces += [*map_charts.boundary(plane, plane["margin"], ""), *(run | {"showlegend": False} for run in _runs(found))]
-    return charts.chart(traces, map_charts.side(plane["x"]), map_charts.side(plane["y"]))
+def gap(transfer: TransferDocument) -> Chart:
+    """Draw the predicted gap over the plane."""
+    assert transfer.plane
+    plane, view = transfer.plane, PlaneView(transfer.plane, transfer.variable_units)
+    limit = float(np.nan_to_num(np.abs(np.array(plane.gap, float))).max()) or 1.0
+    surface = view.heat_map(plane.gap, charts.RED_TO_BLUE, zmin=-limit, zmax=limit, hoverongaps=False)
+    marks = [trace | {"showlegend": False} for trace in _run_marks(transfer, view)]
+    return view.chart([surface, *view.boundary(plane.margin, ""), *marks])
 
 
-def _runs(found: Stored) -> list[Trace]:
+def _run_marks(transfer: TransferDocument, view: PlaneView) -> list[Trace]:
     traces = []
     for number, (name, (colour, symbol)) in enumerate(_RUN_MARKS.items()):
-        if runs := [run for run in found["runs"] if bool(run["failures"]) + bool(run["missed"]) == number]:
-            x, y = ([run["values"][found["plane"][side]["key"]] for run in runs] for side in "xy")
-            hover, edge = [f"{run['scenario']} ({run['source']})" for run in runs], {"color": "#fff", "width": 1}
+        if runs := [run for run in transfer.runs if bool(run.failures) + bool(run.missed) == number]:
+            x, y = view.locate([run.values for run in runs])
+            hover, edge = [f"{run.scenario} ({run.source})" for run in runs], {"color": "#fff", "width": 1}
             traces.append(charts.dots(name, x, y, colour, hover, size=10, symbol=symbol, line=edge))
     return traces
 
 
-def margins(found: Stored) -> Chart:
-    """On the diagonal, a model was right. Below zero on one axis alone, it was on the wrong side of the cliff."""
-    traces, known = [], [0.0]
-    for number, model in enumerate(found["models"]):
-        runs = [run for run in found["runs"] if None not in (run["margin"], run["margins"][model])]
-        x, y = [run["margins"][model] for run in runs], [run["margin"] for run in runs]
-        colour, hover = charts.colour_of(number), [run["scenario"] for run in runs]
-        traces.append(charts.dots(model, x, y, colour, hover, size=8, symbol="circle-open" if number else "circle"))
-        known += x + y
-    ends = [min(known), max(known)]
+def margins(transfer: TransferDocument) -> Chart:
+    """Draw each run's margin on the rig against its margin in each model. A perfect model lies on the diagonal."""
+    traces, shown = [], [0.0]
+    for number, model in enumerate(transfer.models):
+        runs = [run for run in transfer.runs if None not in (run.margin, run.margins[model])]
+        x, y = np.array([run.margins[model] for run in runs], float), np.array([run.margin for run in runs], float)
+        hover, symbol = [run.scenario for run in runs], "circle-open" if number else "circle"
+        traces.append(charts.dots(model_label(model), x, y, charts.colour_of(number), hover, size=8, symbol=symbol))
+        shown += [*x, *y]
+    ends = [min(shown), max(shown)]
     return charts.chart(
         [charts.curve("", ends, ends, charts.GREY, dash="dot"), *traces],
         charts.axis("simulated margin"),

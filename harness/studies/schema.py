@@ -85,7 +85,9 @@ class Effort(Config):
 
     draws: Annotated[Integer, Field(ge=64, le=10**8)] = 4096
     rare: Annotated[Integer, Field(ge=0, le=10**6)] = 4096
-    most: Annotated[Integer, Field(ge=64, le=10**8)] = 50_000  # the limit on Monte Carlo samples, if `draws` are too few
+    most: Annotated[Integer, Field(ge=64, le=10**8)] = (
+        50_000  # the limit on Monte Carlo samples, if `draws` are too few
+    )
     coverage: Annotated[Integer, Field(ge=16, le=10**6)] = 4096
     repeats: Annotated[Integer, Field(ge=1, le=1000)] | None = None
     grid: Annotated[Integer, Field(ge=3, le=1025)] | None = None

@@ -297,10 +297,12 @@ def _policy_jobs(document: Document, keys: StudyConfig, job: SimulationJob) -> d
 def _check_can_fail(graph: RunGraph) -> None:
     """Refuse a scenario in which no simulated episode could fail."""
     keys, document = graph.scenario.keys, graph.scenario.document
-    judged = (*keys.checks, *(measurement for measurement in keys.measurements if measurement.has_limits))
-    if not judged:
+    measurements = [measurement for measurement in keys.measurements if measurement.has_limits]
+    if not keys.checks and not measurements:
         raise document.error((), "has no checks, so no episode could fail. Add `checks:`.")
-    if all(item.kind == "follows_twin" or _compares_with_twin(graph, item.expressions) for item in judged):
+    expressions = [check.expressions for check in keys.checks if check.kind != "follows_twin"]
+    expressions += [measurement.expressions for measurement in measurements]
+    if all(_compares_with_twin(graph, texts) for texts in expressions):
         problem = "has only checks against the twin. A map simulates the axis with its twin, so no episode could fail."
         raise document.error((), f"{problem} Add another check.")
 

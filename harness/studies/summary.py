@@ -44,7 +44,9 @@ def describe_map(mapped: MapDocument) -> str:
     lines = [
         f"{verdict} {mapped.name}: the policy is {result} ({mapped.source}, {mapped.episode_count} episodes)",
         *_lines("reason", mapped.reasons),
-        _line("violation", f"probability {describe_probability(probability)}, 95% interval, by {probability.method_label}"),
+        _line(
+            "violation", f"probability {describe_probability(probability)}, 95% interval, by {probability.method_label}"
+        ),
         _line("coverage", f"{covered} (lower bound {coverage.low:.2%})"),
         _line("sensitivity", influences or "no single variable changes the margin"),
         _line("corners", f"{corners.violated} of {corners.count} corner cases fail"),

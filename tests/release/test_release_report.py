@@ -118,7 +118,9 @@ def test_a_policys_report_shows_its_twin_its_region_and_its_pilots(tmp_path, mad
     release.edit("map/map.json", lambda found: found.update(policy_fingerprint=release.fingerprint))
     page, console = in_browser(write_policy_report(release))
     assert console == []
-    assert page.is_in_order("Within the 95% band", "Least margin of policy", "emulated 1 confirmed", "estimate would")
+    assert page.is_in_order(
+        "Within the 95% band", "Smallest margin of policy", "emulated 1 confirmed", "estimate would"
+    )
     assert "boundary" in page.drawn
     assert "is not shown" not in page.words.replace("is not shown to", "")
 

@@ -45,7 +45,9 @@ def with_markup(document, *names):
 def mapped(tmp_path_factory):
     folder = tmp_path_factory.mktemp("map")
     keys = {"baseline": TIMID, "policies": {"other": TIMID}, "rivals": {"faster": {"world.speed": "3.4 m/s"}}}
-    return make_map(studies.study(folder, usefulness={"well": "world.clearance < 2 m"}, **keys), folder / "out")
+    return make_map(
+        studies.study(folder, usefulness={"well": "world.clearance < 2 m"}, **keys), folder / "out"
+    ).to_json()
 
 
 def test_a_share_is_never_rounded_up_to_a_threshold_of_nines():
@@ -120,7 +122,7 @@ def test_a_map_draws_each_policy_with_the_draws_over_it(tmp_path, mapped):
     page, plane = page_of(mapped, tmp_path), mapped["plane"]
     surfaces = [trace["z"] for trace in page.traces(type="heatmap") if "zmin" in trace]
     assert surfaces == [grid["margin"] for grid in plane["policies"].values()]
-    assert page.traces(name="drawn worlds")[1]["x"] == plane["overlay"]["x"]
+    assert page.traces(name="samples")[1]["x"] == plane["overlay"]["x"]
     assert page.traces(name="candidates")[0]["y"] == [one["values"][plane["y"]["key"]] for one in mapped["candidates"]]
     assert page.traces(name="boundary")
     assert page.traces(name="not useful")
@@ -152,19 +154,21 @@ def test_in_a_browser_a_maps_names_stay_text(tmp_path, mapped):
     assert console == []
     for label in ("world.friction", "other"):
         assert label + MARKUP in page.drawn
-    assert f"in the model faster{MARKUP}" in page.words
+    assert f"Margin: faster{MARKUP}" in page.words
 
 
 @pytest.mark.slow
 def test_in_a_browser_a_transfer_shows_each_run_and_a_missed_failure(tmp_path):
     found = read_stored(HERE / "transfer.json", "transfer")
-    assert page_of(found, tmp_path).traces(name="given")[0]["y"] == [run["margin"] for run in found["runs"]]
+    assert page_of(found, tmp_path).traces(name="study model")[0]["y"] == [run["margin"] for run in found["runs"]]
     run = found["runs"][0]
     run |= {"margin": None, "failures": ["a trip"], "missed": ["a trip"], "trip": "wheel: too fast"}
     document = with_markup(found | {"missed": [run["name"]]}, "late_camera", "world.latency")
     page, console = in_browser(write_page(document, tmp_path / "page.html"))
     assert console == []
-    assert page.is_in_order("missed a failure in 1 of 5 runs", "missed: a trip", "wheel: too fast", "simulation itself")
+    assert page.is_in_order(
+        "missed a failure in 1 of 5 runs", "missed: a safety trip", "wheel: too fast", "simulation itself"
+    )
     assert page.traces(name="missed failure")[0]["x"] == [run["values"][found["plane"]["x"]["key"]]]
     assert page.traces(type="heatmap")[0]["z"] == found["plane"]["class"]
     assert f"late_camera{MARKUP}" in page.drawn

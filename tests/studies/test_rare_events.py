@@ -1,4 +1,4 @@
-"""Small probabilities, against the braking lab's closed form."""
+"""Estimates of small probabilities, compared with the braking lab's closed form."""
 
 import dataclasses
 
@@ -11,9 +11,9 @@ from twinrig.schema.distribution import Distribution
 from twinrig.studies.batch.episodes import Episodes
 from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.envelope import Envelope, Variable
-from twinrig.studies.map.importance_sampling import RareSearch
-from twinrig.studies.map.probability import assess
-from twinrig.studies.map.sampler import Sampler
+from twinrig.studies.map.assessment import assess
+from twinrig.studies.map.importance_sampling import ImportanceSampler
+from twinrig.studies.sampler import Sampler
 
 CORRELATED = {
     "variables": {"world.friction": studies.FRICTION, "world.latency": studies.LATENCY},
@@ -23,16 +23,14 @@ EFFORT = {"draws": 1024, "rare": 2048}
 
 
 def estimates(study, seeds):
-    """Estimate, low, high and rollouts, for each seed."""
+    """Return rows of estimates, lower bounds, upper bounds and episode counts, with a column for each seed."""
     rows = []
-    with WorkerPool() as runner:
+    with WorkerPool() as pool:
         for seed in seeds:
-            before, seeded = (
-                runner.rollouts,
-                dataclasses.replace(study, keys=study.keys.model_copy(update={"seed": seed})),
-            )
-            found = assess(Sampler(seeded, runner), "policy").probability
-            rows.append([found["estimate"], found["low"], found["high"], runner.rollouts - before])
+            before = pool.episode_count
+            seeded = dataclasses.replace(study, keys=study.keys.model_copy(update={"seed": seed}))
+            result = assess(Sampler(seeded, pool), "policy").probability
+            rows.append([result.estimate, result.low, result.high, pool.episode_count - before])
     return np.array(rows, float).T
 
 
@@ -42,38 +40,38 @@ def one_region(folder, margin):
 
 
 def two_regions(folder):
-    """A crash on a slippery floor, or a stop far too early on a grippy one, in a single check."""
+    """Return a study whose one check fails in two regions: a crash at low friction, and an early stop at high."""
     check = {"name": "near", "finally": "world.clearance > 0 m and world.clearance < 1.43 m"}
     envelope = {"variables": {"world.friction": studies.FRICTION, "world.latency": studies.LATENCY}}
     study = studies.study(folder, envelope=envelope, set={"checks": [check]}, effort=EFFORT)
     deviates = np.linspace(-9, 9, 400_001)
     room = studies.clearance(np.inf, 0.095 * np.exp(0.2 * deviates)) - 1.43
-    most = np.log(studies.SPEED**2 / (2 * studies.GRAVITY * np.maximum(room, 1e-9)) / 0.48) / 0.14
-    early, late = np.average(ndtr(-most), weights=np.exp(-0.5 * deviates**2)), studies.crash_probability()
+    threshold = np.log(studies.SPEED**2 / (2 * studies.GRAVITY * np.maximum(room, 1e-9)) / 0.48) / 0.14
+    early, late = np.average(ndtr(-threshold), weights=np.exp(-0.5 * deviates**2)), studies.crash_probability()
     assert 0.1 < early / late < 10
     return study, early + late
 
 
 def test_a_probability_far_below_the_accepted_one_is_still_estimated(tmp_path):
-    study, truth = one_region(tmp_path, 0.6)
+    study, exact = one_region(tmp_path, 0.6)
     estimate, low, high, _ = estimates(study, range(2))
-    assert truth < 1e-5
-    assert np.all((low < estimate) & (estimate < high) & (np.abs(estimate / truth - 1) < 0.25))
+    assert exact < 1e-5
+    assert np.all((low < estimate) & (estimate < high) & (np.abs(estimate / exact - 1) < 0.25))
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(("case", "near"), [(0.2, 1e-4), (0.52, 1e-6), ("two regions", None)])
-def test_the_interval_holds_the_truth(tmp_path, case, near):
-    study, truth = one_region(tmp_path, case) if near else two_regions(tmp_path)
-    estimate, low, high, rollouts = estimates(study, range(100))
-    held, error = np.sum((low <= truth) & (truth <= high)), np.sqrt(np.mean((estimate / truth - 1) ** 2))
-    saving = 1 / (truth * error**2) / rollouts.mean()
+def test_the_interval_covers_the_exact_probability(tmp_path, case, near):
+    study, exact = one_region(tmp_path, case) if near else two_regions(tmp_path)
+    estimate, low, high, episodes = estimates(study, range(100))
+    covered, error = np.sum((low <= exact) & (exact <= high)), np.sqrt(np.mean((estimate / exact - 1) ** 2))
+    saving = 1 / (exact * error**2) / episodes.mean()
     print(
-        f"truth {truth:.3g}: held {held}, high/low {np.median(high / low):.2f}, error {error:.3f}, saving {saving:.0f}"
+        f"exact {exact:.3g}: covered {covered}, high/low {np.median(high / low):.2f}, error {error:.3f}, saving {saving:.0f}"
     )
-    assert 0.5 < truth / (near or truth) < 2
-    assert held >= 85
+    assert 0.5 < exact / (near or exact) < 2
+    assert covered >= 85
     assert error < 0.2
     assert np.median(high / low) <= 5
     assert saving >= 300 or near != 1e-6
@@ -82,10 +80,10 @@ def test_the_interval_holds_the_truth(tmp_path, case, near):
 def test_no_failure_seen_is_a_bound_and_never_zero(tmp_path):
     safe = {"variables": {"world.friction": [0.5, 0.6]}}
     study = studies.study(tmp_path, envelope=safe, accept={"violation_probability": 0.005})
-    with WorkerPool() as runner:
-        found = assess(Sampler(study, runner), "policy").probability
-    assert found["estimate"] is None
-    assert 0.004 < found["high"] <= 0.005
+    with WorkerPool() as pool:
+        result = assess(Sampler(study, pool), "policy").probability
+    assert result.estimate is None
+    assert 0.004 < result.high <= 0.005
 
 
 def test_an_exclusion_conditions_the_probability(tmp_path):
@@ -98,17 +96,21 @@ def test_an_exclusion_conditions_the_probability(tmp_path):
 
 
 @pytest.mark.slow
-def test_variables_that_do_not_matter_do_not_spoil_it(tmp_path):
-    idle = {
+def test_irrelevant_variables_do_not_degrade_the_estimate(tmp_path):
+    irrelevant = {
         f"world.{name}": [f"{value} {unit}", f"{value + 1e-9} {unit}"]
         for name, value, unit in [("speed", 3.2, "m/s"), ("obstacle", 5.5, "m")]
     }
-    idle |= {f"axes.wheel.twin.{name}": [0.5, 0.9] for name in ("gain", "viscous_asymmetry")}
-    idle |= {f"axes.wheel.twin.{name}": ["0 N*m", "1 N*m"] for name in ("offset", "gravity_torque", "coulomb_friction")}
-    study = studies.study(tmp_path, envelope=CORRELATED | {"variables": CORRELATED["variables"] | idle}, effort=EFFORT)
+    irrelevant |= {f"axes.wheel.twin.{name}": [0.5, 0.9] for name in ("gain", "viscous_asymmetry")}
+    irrelevant |= {
+        f"axes.wheel.twin.{name}": ["0 N*m", "1 N*m"] for name in ("offset", "gravity_torque", "coulomb_friction")
+    }
+    study = studies.study(
+        tmp_path, envelope=CORRELATED | {"variables": CORRELATED["variables"] | irrelevant}, effort=EFFORT
+    )
     _, low, high, _ = estimates(study, range(20))
-    truth = studies.crash_probability(correlation=-0.3)
-    assert np.sum((low <= truth) & (truth <= high)) >= 16
+    exact = studies.crash_probability(correlation=-0.3)
+    assert np.sum((low <= exact) & (exact <= high)) >= 16
     assert np.median(high / low) <= 2
 
 
@@ -118,16 +120,16 @@ def test_two_regions_among_ten_variables_at_low_effort():
     normal = Distribution("normal", (0.0, 1.0))
     envelope = Envelope(tuple(Variable(f"z{n}", "", (normal,)) for n in range(10)), np.eye(10))
 
-    def trial(worlds, *_):
-        margins = 4.75 - np.maximum(worlds.values.sum(axis=1) / np.sqrt(10), -worlds.values[:, 0])
-        return Episodes(worlds, np.zeros(len(worlds)), {"check.clear": margins, "tripped": np.zeros(len(worlds))})
+    def simulate(samples, *_):
+        margins = 4.75 - np.maximum(samples.values.sum(axis=1) / np.sqrt(10), -samples.values[:, 0])
+        return Episodes(samples, np.zeros(len(samples)), {"check.clear": margins, "tripped": np.zeros(len(samples))})
 
-    rows, truth = [], 2 * ndtr(-4.75)
+    rows, exact = [], 2 * ndtr(-4.75)
     for rng in map(np.random.default_rng, range(20)):
-        points, worlds = envelope.draw(rng, 512)
-        found = RareSearch(envelope, trial, rng, 1024).estimate(points, trial(worlds))
-        rows.append([*found.interval, found.effective_failures])
+        points, samples = envelope.draw(rng, 512)
+        result = ImportanceSampler(envelope, simulate, rng, 1024).estimate(points, simulate(samples))
+        rows.append([*result.interval, result.effective_failures])
     estimate, low, high, effective = np.array(rows).T
     assert np.median(effective) > 60
-    assert np.sum((low <= truth) & (truth <= high)) >= 14  # short of 95%, as the manual says
-    assert np.sqrt(np.mean((estimate / truth - 1) ** 2)) < 0.25
+    assert np.sum((low <= exact) & (exact <= high)) >= 14  # below the nominal 95%, as the manual states
+    assert np.sqrt(np.mean((estimate / exact - 1) ** 2)) < 0.25

@@ -1,10 +1,10 @@
-"""An episode in a lane is the same as a whole run of it."""
+"""A batch episode gives the same results as a full run."""
 
 import numpy as np
 import pytest
 
 from support import studies
-from twinrig.studies.batch.episodes import play
+from twinrig.studies.batch.episodes import simulate
 from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.batch.simulator import Simulator
 from twinrig.studies.envelope import ParameterSamples
@@ -27,21 +27,21 @@ VARIABLES = {
 }
 
 
-def lossy(folder, variables=VARIABLES, **changes):
+def lossy_study(folder, variables=VARIABLES, **changes):
     changes = {"duration": "1.5 s", "checks": CHECKS, "faults": FAULTS} | changes
     metrics = {"fastest": {"of": "wheel.velocity", "take": "greatest"}, "turned": {"of": "wheel.position"}}
     return studies.study(folder, scenario="lossy-link", set=changes, envelope={"variables": variables}, metrics=metrics)
 
 
-def test_lanes_agree_with_whole_runs_under_faults(tmp_path):
-    study = lossy(tmp_path)
+def test_batch_episodes_agree_with_full_runs_under_faults(tmp_path):
+    study = lossy_study(tmp_path)
     simulator, values = Simulator(study.subject), study.envelope.draw(np.random.default_rng(0), 3)[1].values
-    assert not simulator.why_slow
-    together = simulator.run(values, np.array([5.0, 6.0, 2.0**45]))
+    assert not simulator.sequential_reason
+    batch = simulator.run(values, np.array([5.0, 6.0, 2.0**45]))
     for lane, episode in enumerate((5, 6, 2**45)):
-        alone = simulator._run_whole(values[lane], episode)
-        assert {name: own[0] for name, own in alone.items()} == pytest.approx({n: v[lane] for n, v in together.items()})
-    assert len(set(together["metric.turned"])) == 3
+        single = simulator.run_in_full(values[lane], episode)
+        assert {name: one[0] for name, one in single.items()} == pytest.approx({n: v[lane] for n, v in batch.items()})
+    assert len(set(batch["metric.turned"])) == 3
 
 
 @pytest.mark.parametrize(
@@ -50,34 +50,34 @@ def test_lanes_agree_with_whole_runs_under_faults(tmp_path):
         (
             {"checks": [{"name": "settles", "eventually": "wheel.velocity > 25 rad/s", "held_for": "0.1 s"}]},
             VARIABLES,
-            "stretch of time",
+            "signal history",
         ),
         ({}, {"policy.points[1][1]": ["10 rad/s", "30 rad/s"]}, "part of a table"),
     ],
 )
-def test_what_lanes_cannot_do_is_run_one_by_one(tmp_path, changes, variables, reason):
-    study = lossy(tmp_path, variables, **changes)
-    with WorkerPool() as runner:
-        episodes = play(runner, study.subject, study.envelope.draw(np.random.default_rng(0), 2)[1], np.arange(2.0))
-        assert reason in runner.simulator(study.subject).why_slow
+def test_a_job_that_cannot_be_vectorised_runs_one_episode_at_a_time(tmp_path, changes, variables, reason):
+    study = lossy_study(tmp_path, variables, **changes)
+    with WorkerPool() as pool:
+        episodes = simulate(pool, study.subject, study.envelope.draw(np.random.default_rng(0), 2)[1], np.arange(2.0))
+        assert reason in pool.simulator(study.subject).sequential_reason
     assert np.isfinite(episodes.margin).all()
     assert len(set(episodes.columns["metric.turned"])) == 2
 
 
-def test_a_tripped_limit_is_a_violation_though_every_check_held(tmp_path):
+def test_a_tripped_limit_is_a_violation_though_every_check_passed(tmp_path):
     checks = [{"name": "lenient", "always": "wheel.velocity < 1000 rad/s"}]
-    study = lossy(tmp_path, {"axes.wheel.twin.offset": ["0 N*m", "1 N*m"]}, checks=checks)
-    with WorkerPool() as runner:
-        episodes = play(runner, study.subject, ParameterSamples.of(np.array([[0.0], [1.0]])), np.arange(2.0))
+    study = lossy_study(tmp_path, {"axes.wheel.twin.offset": ["0 N*m", "1 N*m"]}, checks=checks)
+    with WorkerPool() as pool:
+        episodes = simulate(pool, study.subject, ParameterSamples.of(np.array([[0.0], [1.0]])), np.arange(2.0))
     assert (episodes.columns["check.lenient"] > 0).all()
     assert episodes.violated.tolist() == [False, True]
 
 
-def test_a_check_whose_window_never_came_is_no_pass(tmp_path):
+def test_a_check_whose_window_never_opens_does_not_pass(tmp_path):
     checks = [{"name": "late", "always": "world.clearance > 0 m", "between": ["3 s", "8 s"]}]
     study = studies.study(
         tmp_path, set={"checks": checks}, envelope={"variables": {"world.speed": ["1 m/s", "3.2 m/s"]}}
     )
-    with WorkerPool() as runner:
-        episodes = play(runner, study.subject, ParameterSamples.of(np.array([[1.0], [3.2]])), np.arange(2.0))
+    with WorkerPool() as pool:
+        episodes = simulate(pool, study.subject, ParameterSamples.of(np.array([[1.0], [3.2]])), np.arange(2.0))
     assert episodes.violated.tolist() == [False, True]

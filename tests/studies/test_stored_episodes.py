@@ -1,4 +1,4 @@
-"""A map's episodes, as the first release wrote them, still open: for a replay, and for the gate."""
+"""A map's episodes in format 1 can be read for a replay, and by the gate."""
 
 import pytest
 
@@ -10,13 +10,13 @@ from twinrig.studies.batch.episodes import read_episode
 FOLDER = SAMPLES / "map-folder-1"
 
 
-def test_one_episode():
+def test_one_episode_is_read_by_its_id():
     episode = read_episode(FOLDER, 5)
     assert (episode["stage"], episode["episode"], episode["outcome"]) == ("plain", 507940012294149, "done_well")
     assert (episode["world.friction"], episode["margin"]) == pytest.approx((0.4264616, 0.9397754))
 
 
-def test_the_gate_works_out_the_maps_figures_again():
+def test_the_gate_recomputes_the_maps_figures():
     inventory = search(FOLDER)
     (analysis,) = inventory.analyses
     episodes = Episodes.read(inventory, analysis)

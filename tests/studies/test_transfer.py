@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from support.lab import LOOSE_TIMING, SAMPLES, Lab
+from twinrig.record.analyses.transfer import TransferDocument
 from twinrig.studies.map.build import make_map
 from twinrig.studies.study import load_study
-from twinrig.studies.transfer.build import NothingLearnt, describe_transfer, make_transfer
-from twinrig.studies.transfer.runs import place_runs
+from twinrig.studies.summary import describe_transfer
+from twinrig.studies.transfer.build import NoComparableRuns, make_transfer
+from twinrig.studies.transfer.runs import match_runs
 from twinrig.util.documents import read_stored
 from twinrig.util.errors import FileError
 
@@ -39,7 +41,7 @@ TRIPPING = HEAVY | {"axes.wheel.limits.velocity": "44.5 rad/s"}  # it overshoots
 
 
 class Bench:
-    """A map of the crossing, and runs of its worlds."""
+    """A map of the crossing, and an emulated rig on which to run its scenario."""
 
     def __init__(self, folder):
         self.lab, self.folder = Lab(folder), folder / "map"
@@ -62,87 +64,87 @@ def bench(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def candidates(bench):
-    runs = [bench.lab.run(bench.folder / one["file"]) for one in bench.mapped["candidates"]]
+    runs = [bench.lab.run(bench.folder / one.file) for one in bench.mapped.candidates]
     return runs, bench.transfer(*runs)
 
 
-def class_at(found, values):
-    plane = found["plane"]
-    column, row = (np.argmin(np.abs(np.array(plane[side]["values"]) - values[plane[side]["key"]])) for side in "xy")
-    return plane["classes"][plane["class"][row][column]]
+def class_at(result, values):
+    plane = result.plane
+    column, row = (np.argmin(np.abs(np.array(axis.values) - values[axis.key])) for axis in (plane.x, plane.y))
+    return plane.classes[plane.class_index[row][column]]
 
 
-def test_a_candidate_is_simulated_as_the_map_did_and_tells_the_models_apart(bench, candidates):
-    runs, found = candidates
-    assert (found["kind"], found["source"], len(found["runs"])) == ("transfer", "emulated", 3)
-    for candidate, run, row in zip(bench.mapped["candidates"], runs, found["runs"], strict=True):
-        assert row["values"] == pytest.approx(candidate["values"])
-        assert row["margins"] == pytest.approx(candidate["margins"], abs=1e-9)
-        assert row["margin"] == run.result["checks"][0]["margin"]
-        assert row["gap"] == pytest.approx(row["margin"] - candidate["margins"]["given"])
-        assert row["refutes"] == [name for name, m in candidate["margins"].items() if (m < 0) != (row["margin"] < 0)]
-    assert found["models"]["late_camera"]["refuted"] > found["models"]["given"]["refuted"]
+def test_a_candidate_is_simulated_as_the_map_did_and_distinguishes_the_models(bench, candidates):
+    runs, result = candidates
+    assert (result.kind, result.source, len(result.runs)) == ("transfer", "emulated", 3)
+    for candidate, run, row in zip(bench.mapped.candidates, runs, result.runs, strict=True):
+        assert row.values == pytest.approx(candidate.values)
+        assert row.margins == pytest.approx(candidate.margins, abs=1e-9)
+        assert row.margin == run.result["checks"][0]["margin"]
+        assert row.gap == pytest.approx(row.margin - candidate.margins["given"])
+        assert row.wrong_models == [name for name, m in candidate.margins.items() if (m < 0) != (row.margin < 0)]
+    assert result.models["late_camera"].wrong > result.models["given"].wrong
 
 
 @pytest.mark.slow
-def test_the_error_is_given_signal_by_signal_and_by_nearness(bench):
+def test_the_error_is_reported_by_signal_and_by_distance_from_the_boundary(bench):
     run, twin = bench.run(0.8, HEAVY), bench.run(0.8, form="sim")
-    found, rows = bench.transfer(run), min(run.signals.rows, twin.signals.rows)
+    result, rows = bench.transfer(run), min(run.signals.rows, twin.signals.rows)
     errors = run["wheel.velocity"][:rows] - twin["wheel.velocity"][:rows]
-    margins, edges = run["world.clearance"][:rows] - 0.25, list(found["bands"].values())
-    bands = found["signals"]["wheel.velocity"]["bands"]
-    assert bands["on the cliff"]["max"] == pytest.approx(np.abs(errors[margins <= edges[0]]).max())
-    assert bands["far from it"]["rms"] == pytest.approx(np.sqrt(np.mean(errors[margins > edges[1]] ** 2)))
-    assert "world.clearance" in found["signals"] and "world.travel_time" not in found["signals"]
-    assert found["gaps"]["far from it"] is None
+    margins, edges = run["world.clearance"][:rows] - 0.25, list(result.bands.values())
+    bands = result.signals["wheel.velocity"].bands
+    assert bands["on the cliff"].max == pytest.approx(np.abs(errors[margins <= edges[0]]).max())
+    assert bands["far from it"].rms == pytest.approx(np.sqrt(np.mean(errors[margins > edges[1]] ** 2)))
+    assert "world.clearance" in result.signals and "world.travel_time" not in result.signals
+    assert result.gaps["far from it"] is None
 
 
-def test_one_comfortable_run_speaks_for_its_neighbourhood_alone(bench):
-    found = bench.transfer(bench.run(1.9, {"world.latency": "65 ms"}))
-    assert not found["missed"]
-    assert class_at(found, found["runs"][0]["values"]) == "believable"
-    assert class_at(found, {"world.arrival_distance": 0.7, "world.latency": 0.135}) == "unknown"
-    plane = found["plane"]
-    assert np.isnan(np.array(plane["gap"], float)[np.array(plane["class"]) == 3]).all()
-    (target,) = found["candidates"]
-    assert abs(target["margins"]["given"]) < 0.1 < found["runs"][0]["margin"]
+def test_one_run_with_a_wide_margin_validates_only_its_neighbourhood(bench):
+    result = bench.transfer(bench.run(1.9, {"world.latency": "65 ms"}))
+    assert not result.missed
+    assert class_at(result, result.runs[0].values) == "believable"
+    assert class_at(result, {"world.arrival_distance": 0.7, "world.latency": 0.135}) == "unknown"
+    plane = result.plane
+    assert np.isnan(np.array(plane.gap, float)[np.array(plane.class_index) == 3]).all()
+    (target,) = result.targets
+    assert abs(target.margins["given"]) < 0.1 < result.runs[0].margin
 
 
 @pytest.mark.slow
 def test_a_failure_that_simulation_missed_is_contradicted_and_gives_targets(bench):
-    safe = next(one for one in bench.mapped["candidates"] if one["margins"]["given"] > 0)
-    runs = [bench.lab.run(bench.folder / safe["file"], changes=HEAVY, seed=seed) for seed in (0, 1, 2)]
-    found = bench.transfer(*runs)
-    assert runs[0].path.name in found["missed"] and found["runs"][0]["missed"] == ["clear"]
-    assert found["plane"]["shares"]["contradicted"] > 0
-    targets = [one for one in found["candidates"] if one["run"]]
-    assert len(targets) == 3 and all(one["margins"]["given"] > 0 for one in targets)
-    again = bench.transfer(*(bench.lab.run(bench.folder / one["file"], changes=HEAVY) for one in targets))
-    assert [bool(row["missed"]) for row in again["runs"]][::2] == [True, False]  # they bracket the rig's own cliff
-    assert any(runs[0].path.name in note for note in again["notes"])
+    safe = next(one for one in bench.mapped.candidates if one.margins["given"] > 0)
+    runs = [bench.lab.run(bench.folder / safe.file, changes=HEAVY, seed=seed) for seed in (0, 1, 2)]
+    result = bench.transfer(*runs)
+    assert runs[0].path.name in result.missed and result.runs[0].missed == ["clear"]
+    assert result.plane.shares["contradicted"] > 0
+    targets = [one for one in result.targets if one.run]
+    assert len(targets) == 3 and all(one.margins["given"] > 0 for one in targets)
+    again = bench.transfer(*(bench.lab.run(bench.folder / one.file, changes=HEAVY) for one in targets))
+    assert [bool(row.missed) for row in again.runs][::2] == [True, False]  # they bracket the rig's boundary
+    assert any(runs[0].path.name in note for note in again.notes)
     written = {f"candidates/{path.name}" for path in bench.folder.glob("candidates/*")}
-    assert written == {one["file"] for one in (*bench.mapped["candidates"], *again["candidates"])}
+    assert written == {one.file for one in (*bench.mapped.candidates, *again.targets)}
 
 
 def test_a_trip_is_a_missed_failure_with_no_margin(bench):
     run = bench.run(changes=TRIPPING)
     assert run.verdict == "aborted"
-    found = bench.transfer(run)
-    (row,) = found["runs"]
-    assert (row["missed"], row["margin"], row["gap"]) == (["a trip"], None, None)
-    assert class_at(found, row["values"]) == "contradicted"
-    assert found["envelope"]["shares"]["believable"] == 0
-    assert sum(one["run"] == run.path.name for one in found["candidates"]) == 3
-    assert "beyond the rig's limit" in describe_transfer(found)
+    result = bench.transfer(run)
+    (row,) = result.runs
+    assert (row.missed, row.margin, row.gap) == (["a trip"], None, None)
+    assert class_at(result, row.values) == "contradicted"
+    assert result.envelope.shares["believable"] == 0
+    assert sum(one.run == run.path.name for one in result.targets) == 3
+    assert "beyond the rig's limit" in describe_transfer(result)
 
 
-def test_a_run_is_placed_by_its_own_values_seed_and_episode(bench):
+def test_a_run_is_matched_by_its_own_values_seed_and_episode(bench):
     run = bench.run(1.2, {"episode": 5, "world.payload": "90000 g"}, seed=7)  # the default, written out
-    (placed,), aside = place_runs(bench.study, [run.path])
-    assert (placed.values.tolist(), placed.seed, placed.episode, aside) == ([1.2, 0.1], 7, 5, [])
+    (matched,), excluded = match_runs(bench.study, [run.path])
+    assert (matched.values.tolist(), matched.seed, matched.episode, excluded) == ([1.2, 0.1], 7, 5, [])
 
 
-def test_runs_that_teach_nothing_are_listed_with_the_reason_and_change_nothing(bench, candidates, tmp_path):
+def test_runs_that_cannot_be_compared_are_listed_with_the_reason_and_change_nothing(bench, candidates, tmp_path):
     interrupted = bench.lab.start(bench.scenario).until(0.5)
     interrupted.session.abort("the operator left")
     cut = shutil.copytree(candidates[0][0].path, tmp_path / "cut")
@@ -150,7 +152,7 @@ def test_runs_that_teach_nothing_are_listed_with_the_reason_and_change_nothing(b
     folders = {
         "policy_fingerprint": bench.run(changes={"policy.brake_onset": "0.8 m"}).path,
         "in world.sight": bench.run(changes={"world.sight": "1 m"}).path,
-        "simulation itself": bench.run(form="sim").path,
+        "itself a simulation": bench.run(form="sim").path,
         "it is invalid": bench.run(
             changes={"faults": [{"kind": "packet_loss", "direction": "command", "probability": 0.1, "start": "9 s"}]}
         ).path,
@@ -159,10 +161,10 @@ def test_runs_that_teach_nothing_are_listed_with_the_reason_and_change_nothing(b
         "cannot be read": cut,
     }
     before = (bench.folder / "transfer.json").read_bytes()
-    with pytest.raises(NothingLearnt) as refusal:
+    with pytest.raises(NoComparableRuns) as error:
         make_transfer(bench.study, bench.folder, list(folders.values()))
-    for words, about in zip(folders, refusal.value.set_aside, strict=True):
-        assert words in about["reason"]
+    for fragment, excluded in zip(folders, error.value.excluded, strict=True):
+        assert fragment in excluded.reason
     assert (bench.folder / "transfer.json").read_bytes() == before
 
 
@@ -181,30 +183,31 @@ def roof(inputs, outputs, given, state, clock):
     make_map(study, lab.folder / "map")
     same, other = lab.run(scenario), lab.run(scenario)
     (next(other.path.glob("scenario-files/*/roof.py"))).write_text(code.replace("- inputs", "+ inputs"))
-    found = make_transfer(study, lab.folder / "map", [lab.runs])
-    assert [(row["name"], row["values"]) for row in found["runs"]] == [(same.path.name, {"world.ceiling": 30})]
-    assert "world.kind" in found["set_aside"][0]["reason"]
-    assert found["plane"] is None and found["signals"]["world.room"]["bands"]["on the cliff"] is None
+    result = make_transfer(study, lab.folder / "map", [lab.runs])
+    assert [(row.name, row.values) for row in result.runs] == [(same.path.name, {"world.ceiling": 30})]
+    assert "world.kind" in result.excluded_runs[0].reason
+    assert result.plane is None and result.signals["world.room"].bands["on the cliff"] is None
 
 
 def test_a_missing_or_stale_map_and_missing_runs_are_refused(bench, candidates, tmp_path):
     runs, changed = [candidates[0][0].path], load_study(bench.study.document.path, ["set={world.sight: 1 m}"])
-    for study, folder, given, words in (
+    for study, folder, given, fragment in (
         (bench.study, tmp_path, runs, "twinrig map"),
         (changed, bench.folder, runs, "Map it again"),
-        (bench.study, bench.folder, [tmp_path], "no run is there"),
+        (bench.study, bench.folder, [tmp_path], "no runs found"),
         (bench.study, bench.folder, [*runs, tmp_path / "typo"], "no such folder"),
     ):
-        with pytest.raises(FileError, match=words):
+        with pytest.raises(FileError, match=fragment):
             make_transfer(study, folder, given)
 
 
-def test_the_first_format_still_opens():
-    assert "(emulated)" in describe_transfer(read_stored(SAMPLE, "transfer"))
+def test_a_file_of_format_1_opens():
+    assert "(emulated)" in describe_transfer(TransferDocument.read(SAMPLE))
+    assert TransferDocument.read(SAMPLE).to_json() == read_stored(SAMPLE, "transfer")
 
 
 @pytest.mark.slow
-def test_the_command_exits_with_1_for_a_missed_failure_and_with_3_for_no_lesson(bench):
+def test_the_command_exits_with_1_for_a_missed_failure_and_with_3_if_no_run_is_comparable(bench):
     fine, tripped = bench.run(), bench.run(changes=TRIPPING)
     for runs, code in (([fine], 0), ([bench.run(form="sim")], 3), ([fine, tripped], 1)):
         done = bench.lab.command("transfer", "small.study.yaml", *(run.path for run in runs), "--out", "map", "--json")
@@ -219,22 +222,22 @@ def test_the_candidates_of_the_shipped_crossing_run_on_an_emulated_rig_and_updat
     effort = "effort={draws: 256, rare: 0, most: 256, coverage: 16, repeats: 1, grid: 17}"
     study, folder = load_study("crossing", [effort, "policies={}", "baseline=", "candidates=3"]), lab.runs / "map"
     mapped = make_map(study, folder)
-    for candidate in mapped["candidates"]:
-        lab.run(folder / candidate["file"])
-    found = make_transfer(study, folder, [lab.runs])
-    assert (found["source"], found["set_aside"]) == ("emulated", [])
-    for candidate, row in zip(mapped["candidates"], found["runs"], strict=True):
-        assert row["margins"] == pytest.approx(candidate["margins"], abs=1e-6)
-        assert row["supports"] and row["refutes"] and abs(row["gap"]) < 0.1
-    assert min(found["plane"]["shares"][name] for name in ("believable", "unknown")) > 0
+    for candidate in mapped.candidates:
+        lab.run(folder / candidate.file)
+    result = make_transfer(study, folder, [lab.runs])
+    assert (result.source, result.excluded_runs) == ("emulated", [])
+    for candidate, row in zip(mapped.candidates, result.runs, strict=True):
+        assert row.margins == pytest.approx(candidate.margins, abs=1e-6)
+        assert row.correct_models and row.wrong_models and abs(row.gap) < 0.1
+    assert min(result.plane.shares[name] for name in ("believable", "unknown")) > 0
 
 
 @pytest.mark.slow
 @pytest.mark.realtime
 def test_a_candidate_in_real_time_updates_the_map(bench):
-    candidate = bench.mapped["candidates"][0]
-    found = bench.transfer(bench.lab.run(bench.folder / candidate["file"], form="emulated", changes=LOOSE_TIMING))
-    (row,) = found["runs"]
-    assert (found["source"], row["form"]) == ("emulated", "emulated")
-    assert row["margins"] == pytest.approx(candidate["margins"], abs=1e-9)
-    assert found["plane"]["shares"]["unknown"] < 1
+    candidate = bench.mapped.candidates[0]
+    result = bench.transfer(bench.lab.run(bench.folder / candidate.file, form="emulated", changes=LOOSE_TIMING))
+    (row,) = result.runs
+    assert (result.source, row.form) == ("emulated", "emulated")
+    assert row.margins == pytest.approx(candidate.margins, abs=1e-9)
+    assert result.plane.shares["unknown"] < 1

@@ -1,12 +1,13 @@
-"""Many episodes side by side, for tests of worlds and policies."""
+"""Batches of episodes, for tests of worlds and policies."""
 
 from twinrig.graph.build import build_batch, build_graph
 
 
 def batch_machine(scenario, rig, lanes):
-    """On a simulated rig. Set rows such as `world:friction` lane by lane, then run it."""
+    """Build a batch on a simulated rig. Set rows such as `world:friction` for each episode, and then run it."""
     return build_batch(build_graph(scenario, rig, lanes=lanes, logs=False))
 
 
 def lanes_of(instance, row):
+    """Return a row's value in each episode of the batch."""
     return instance.table[instance.compiled.rows[row]].copy()

@@ -1,4 +1,4 @@
-"""Studies of the braking lab, and its stepped closed form."""
+"""Studies of the braking lab, and its closed-form solution in discrete time."""
 
 import json
 
@@ -33,16 +33,16 @@ def study(folder, **keys):
 
 
 def clearance(friction, latency_s, margin=0.2):
-    """Of the coverage policy."""
+    """Return the final clearance of the braking lab's own policy."""
     onset = SPEED**2 / (2 * 0.35 * GRAVITY) + SPEED * 0.18 + margin
     steps = np.ceil((5.5 - onset) / (SPEED * STEP)) + np.ceil(np.asarray(latency_s) / STEP - 1e-9)
     return 5.5 - SPEED * STEP * steps - SPEED**2 / (2 * np.asarray(friction) * GRAVITY)
 
 
 def crash_probability(margin=0.2, correlation=0.0):
-    """Over latency by quadrature, and over friction exactly."""
+    """Return the crash probability, integrating over latency numerically and over friction exactly."""
     deviates = np.linspace(-9, 9, 400_001)
     room = clearance(np.inf, 0.095 * np.exp(0.2 * deviates), margin)
-    least = np.log(SPEED**2 / (2 * GRAVITY * np.maximum(room, 1e-9)) / 0.48) / 0.14
-    chances = ndtr((least - correlation * deviates) / np.sqrt(1 - correlation**2))
-    return float(np.average(chances, weights=np.exp(-0.5 * deviates**2)))
+    threshold = np.log(SPEED**2 / (2 * GRAVITY * np.maximum(room, 1e-9)) / 0.48) / 0.14
+    probabilities = ndtr((threshold - correlation * deviates) / np.sqrt(1 - correlation**2))
+    return float(np.average(probabilities, weights=np.exp(-0.5 * deviates**2)))

@@ -335,7 +335,7 @@ class MapDocument(StudyDocument):
     job_hashes: JobHashes = stored_as("subjects")
     checks: list[str]
     check_definitions: list[CheckDefinition] | None = None
-    usefulness_conditions: list[str] = stored_as("useful") 
+    usefulness_conditions: list[str] = stored_as("useful")
     faults: list[FaultSummary]
     fault_shares: dict[str, float]  # the share of Monte Carlo episodes in which each fault was injected
     repeats: int  # episodes for each sample of the coverage, the sweeps and the corners

@@ -5,9 +5,9 @@ A tail mean is the mean over the worst `settings.tail` of the episodes, also kno
 
 from typing import ClassVar
 
+from twinrig.config.units import DisplayUnit
 from twinrig.record.analyses.map import Better, Probability, StudyDocument
 from twinrig.util.stored import Stored, stored_as
-from twinrig.config.units import DisplayUnit
 
 
 class TuningSettings(Stored):

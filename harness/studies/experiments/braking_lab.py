@@ -1,7 +1,5 @@
 """Batch simulation of the braking-lab scenario, which both experiments use."""
 
-from typing import TypedDict
-
 import numpy as np
 from numpy.typing import ArrayLike
 

@@ -1,11 +1,9 @@
 """The experiments by name, and their terminal summaries."""
 
-import math
 from collections.abc import Callable
 
 from twinrig.config.document import suggest
 from twinrig.record.analyses.experiment import (
-    BootstrapInterval,
     EqualErrorDocument,
     ExperimentDocument,
     HypothesisDocument,

@@ -111,8 +111,9 @@ def _count_crashes(margin_m: float, clearances_m: Floats) -> BrakingResult:
 
 
 def _finding(name: str, twin: TwinResult) -> str:
+    actual = twin.in_reference
     return (
         f"The twin with a {label_of(name)} has a mean error of {twin.error_m.mean:.2f} m. Its margin gives "
-        f"{twin.in_reference.crashes} crashes on {_SAMPLES} floors (worst clearance {twin.in_reference.worst_m:+.2f} m), "
+        f"{actual.crashes} crashes on {_SAMPLES} floors (worst clearance {actual.worst_m:+.2f} m), "
         f"and {twin.padded.crashes} with that error added."
     )

@@ -3,7 +3,6 @@
 Each site has a reference model, which stands in for reality, and a simulator calibrated from a few of its stops.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -138,7 +137,9 @@ def _simulate_pairs(lab: BrakingLab, sites: Sites, rng: np.random.Generator) -> 
     """Return each pair's three predictor scores, which grow with the risk, and its crash share in the reference."""
     models, shape = (sites.simulator, sites.reference), (_SITES, _POLICIES, 1)
     grid = [line.ravel() for line in np.meshgrid(np.linspace(-3, 3, 7), (-2.0, 0.0, 2.0))]
-    distance_error = np.abs(np.subtract(*(lab.stopping_distances_m(*floors.at(*grid)) for floors in models))).mean(axis=1)
+    distance_error = np.abs(np.subtract(*(lab.stopping_distances_m(*floors.at(*grid)) for floors in models))).mean(
+        axis=1
+    )
     residuals = np.subtract(*(lab.trajectories_m(*floors.at(np.zeros(1), np.zeros(1))) for floors in models))
     trajectory_error = np.sqrt(np.mean(residuals**2, axis=(1, 2)))
     policy = (  # as a designer who has only the simulator might choose it

@@ -25,7 +25,13 @@ from twinrig.record.analyses.map import (
 from twinrig.runner.plan import machine_of
 from twinrig.studies.batch.episodes import EpisodeWriter
 from twinrig.studies.map import candidates
-from twinrig.studies.map.assessment import Assessment, assess, compare_with_baseline, estimate_coverage, summarise_policy
+from twinrig.studies.map.assessment import (
+    Assessment,
+    assess,
+    compare_with_baseline,
+    estimate_coverage,
+    summarise_policy,
+)
 from twinrig.studies.map.plane import PlaneSearch
 from twinrig.studies.map.sensitivity import family_of, risk_by_cell, risk_by_family, run_corners, sweep_variables
 from twinrig.studies.sampler import Progress, Sampler, open_sampler
@@ -184,7 +190,9 @@ def _summarise_envelope(study: Study) -> EnvelopeSummary:
     return EnvelopeSummary(
         variables=variables,
         correlations=config.correlations,
-        modes=[Mode(name=mode.name, probability=mode.probability, variables=[*mode.variables]) for mode in config.modes],
+        modes=[
+            Mode(name=mode.name, probability=mode.probability, variables=[*mode.variables]) for mode in config.modes
+        ],
         exclusions=config.exclusions,
         excluded_share=1 - envelope.allowed_share,
         clipped_share=envelope.reference.is_clipped.mean(),

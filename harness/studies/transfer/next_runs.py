@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from twinrig.record.analyses.map import STUDY_MODEL
 from twinrig.record.analyses.transfer import AROUND_FAILURE, MOST_UNCERTAIN, TRIP, Target
 from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.envelope import Floats, ParameterSamples
@@ -15,7 +16,6 @@ from twinrig.studies.sampler import Sampler
 from twinrig.studies.study import Study
 from twinrig.studies.transfer.gap_model import GapModel
 from twinrig.studies.transfer.replay import Outcome, ReplayedRun, run_simulation
-from twinrig.record.analyses.map import STUDY_MODEL
 
 _NEIGHBOURS, _NEIGHBOUR_SIGMA = 256, 0.1  # samples around a failure, and their spread in spans of each variable
 _MARGINS_IN_GAPS = (0.5, 1.0, 2.0)  # simulated margins that should bracket the rig's own pass/fail boundary

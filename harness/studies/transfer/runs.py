@@ -86,7 +86,9 @@ def _match(study: Study, run: Run) -> MatchedRun:
     if run.source == "simulated":
         raise _NotComparable("it is itself a simulation")
     if orders := run.record.events_of("ordered"):
-        raise _NotComparable(f"a test changed {orders[0]['what']} during the run, and its scenario does not record that")
+        raise _NotComparable(
+            f"a test changed {orders[0]['what']} during the run, and its scenario does not record that"
+        )
     written, plan = Document.read(run.path / "scenario.yaml"), run.record.plan
     leaves, paths = dict(_leaves(written.tree)), _variable_paths(study)
     values = np.array(study.subject.nominal)
@@ -140,7 +142,7 @@ def _default(study: Study, path: KeyPath) -> object:
     scenario = study.graph.scenario
     owners: dict[KeyPath, BaseModel] = {("faults", n): fault for n, fault in enumerate(scenario.faults)}
     owners |= scenario.components.items()
-    field = type(owners[path[:-1]]).model_fields.get(path[-1]) if path[:-1] in owners else None
+    field = type(owners[path[:-1]]).model_fields.get(str(path[-1])) if path[:-1] in owners else None
     return None if field is None or field.is_required() else field.default
 
 

@@ -101,7 +101,9 @@ def optimise(problem: TuningProblem, pool: WorkerPool, data: SampleSet, rng: np.
 
     initial = qmc.scale(qmc.LatinHypercube(len(bounds), seed=rng).random(problem.config.population), *bounds.T)
     options = {"tol": 0, "polish": False, "updating": "deferred", "vectorized": True}
-    differential_evolution(generation_costs, bounds, maxiter=problem.config.generations, init=initial, seed=rng, **options)
+    differential_evolution(
+        generation_costs, bounds, maxiter=problem.config.generations, init=initial, seed=rng, **options
+    )
     return Optimum(best[-1][1], [TrainingScore(**vars(result), feasible=cost < 1) for cost, _, result in best])
 
 

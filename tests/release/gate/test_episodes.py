@@ -13,7 +13,7 @@ from twinrig.studies.study import load_study
 @pytest.mark.slow
 def test_a_real_maps_episodes_give_its_figures(tmp_path):
     study = load_study(str(EXAMPLES / "braking-lab.study.yaml"), ["effort.grid=5", "candidates=0"])
-    stated = make_map(study, tmp_path / "map", workers=1)
+    stated = make_map(study, tmp_path / "map", workers=1).to_json()
     inventory = search(tmp_path)
     episodes = Episodes.read(inventory, inventory.analyses[0])
     assert stated["violation_probability"]["method"] == "importance sampling"

@@ -67,9 +67,8 @@ def test_the_interval_covers_the_exact_probability(tmp_path, case, near):
     estimate, low, high, episodes = estimates(study, range(100))
     covered, error = np.sum((low <= exact) & (exact <= high)), np.sqrt(np.mean((estimate / exact - 1) ** 2))
     saving = 1 / (exact * error**2) / episodes.mean()
-    print(
-        f"exact {exact:.3g}: covered {covered}, high/low {np.median(high / low):.2f}, error {error:.3f}, saving {saving:.0f}"
-    )
+    print(f"exact {exact:.3g}: covered {covered}, high/low {np.median(high / low):.2f}")
+    print(f"error {error:.3f}, saving {saving:.0f}")
     assert 0.5 < exact / (near or exact) < 2
     assert covered >= 85
     assert error < 0.2

@@ -153,7 +153,7 @@ class MetricSummary(Stored):
 class PolicyResult(Stored):
     """One policy's results. The counts are of its Monte Carlo episodes."""
 
-    role: Literal["candidate", "baseline", "other"]
+    role: str  # "candidate", "baseline" or "other"
     fingerprint: str
     accepted: bool
     reasons: list[str]

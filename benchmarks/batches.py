@@ -70,11 +70,11 @@ def batches(bench: Workbench) -> Iterator[Figure]:
     study, count = load_study(_STUDY), 2048 if bench.quick else 16_384
     values, numbers = study.envelope.draw(np.random.default_rng(0), count)[1].values, np.arange(count)
     with WorkerPool(workers=1) as one, WorkerPool(workers=2) as two:
-        if not np.allclose(one.run(study.subject, values, numbers)["check.clear"], _fused(values), atol=1e-9):
+        if not np.allclose(one.run(study.job, values, numbers)["check.clear"], _fused(values), atol=1e-9):
             raise Unmeasured("the fused loop does not give the same clearances")
         alone_us, shared_us, fused_us, python_us = _quickest_us(
-            (lambda: one.run(study.subject, values, numbers), count),
-            (lambda: two.run(study.subject, values, numbers), count),
+            (lambda: one.run(study.job, values, numbers), count),
+            (lambda: two.run(study.job, values, numbers), count),
             (lambda: _fused(values), count),
             (lambda: [_clearance(*row) for row in values[:200].tolist()], 200),
         )

@@ -13,7 +13,7 @@ from twinrig.calibration.fit.least_squares import Fit
 from twinrig.calibration.fit.likelihood import Likelihood
 from twinrig.calibration.loaders import read_recordings
 from twinrig.calibration.model import Floats
-from twinrig.calibration.twin_file import load_specification
+from twinrig.calibration.twin_file import load_twin_file
 from twinrig.loop.threads import core_count
 
 _TWIN = """version: 1
@@ -60,7 +60,7 @@ def likelihood(bench: Workbench) -> Iterator[Figure | str]:
     measured = exact + _NOISE_RAD_S * rng.standard_normal(_ROWS)
     rows = [f"{n * _PERIOD_S:.3f},{torque[n]},{measured[n]}" for n in range(_ROWS)]
     log = bench.write(".csv", "\n".join(["time [s],torque [N*m],speed [rad/s]", *rows]))
-    specification = load_specification(bench.write(".twin.yaml", _TWIN))
+    specification = load_twin_file(bench.write(".twin.yaml", _TWIN))
     recordings = read_recordings([log], specification.reading, specification.model)
     ours = Likelihood(Fit.at(specification.model, recordings, math.inf, np.full(len(_TRUTH), 0.5)).improve(2))
     points = rng.multivariate_normal(ours.fit.point, ours.covariance, _WALKERS)

@@ -20,13 +20,13 @@ from scipy import signal
 
 from twinrig.calibration.dataset import Recording
 from twinrig.calibration.estimate import calibrate
-from twinrig.calibration.fit.least_squares import DEFAULT_HORIZON_S, lengthened, search
-from twinrig.calibration.fit.model_selection import usual_rivals
+from twinrig.calibration.fit.least_squares import DEFAULT_HORIZON_S, extend_horizon, search
+from twinrig.calibration.fit.model_selection import default_alternatives
 from twinrig.calibration.loaders import read_recordings
 from twinrig.calibration.model import Floats, Model
-from twinrig.calibration.predictor import CalibratedTwin, load_belief
+from twinrig.calibration.predictor import CalibratedTwin, load_calibrated_twin
 from twinrig.calibration.rollout import Rollouts
-from twinrig.calibration.twin_file import CalibrationConfig, load_specification
+from twinrig.calibration.twin_file import CalibrationConfig, load_twin_file
 from twinrig.calibration.validation import validate
 from twinrig.util.tables import aligned
 
@@ -71,10 +71,10 @@ def held_out_drifts_mm(model: Model, estimation: Recording) -> dict[tuple[str, f
     """For each friction law and fitting horizon: fitted to the record's start, run free, and scored on its end."""
     start = estimation.first(round(_FITTED_SHARE * estimation.rows))
     plain, drifts_mm = search(model, [start], DEFAULT_HORIZON_S), {}
-    for form in [model, *(rival for rival in usual_rivals(plain) if rival.form != "flexible")]:
+    for form in [model, *(rival for rival in default_alternatives(plain) if rival.form != "flexible")]:
         fit = search(form, [start], DEFAULT_HORIZON_S, plain.point)
         for horizon_s in HORIZONS_S:
-            fit = lengthened(fit, horizon_s)
+            fit = extend_horizon(fit, horizon_s)
             drift_mm = open_loop_rmse_mm(form, fit.values, estimation, from_rest=False, first_row=start.rows)
             drifts_mm[form.form, horizon_s] = drift_mm
     return drifts_mm
@@ -85,7 +85,7 @@ def calibrated(
 ) -> CalibratedTwin:
     """`keys` stand for keys of the twin file."""
     changed = dataclasses.replace(specification, keys=specification.keys.model_copy(update=keys))
-    return load_belief(calibrate(changed, [data], folder, form=form).write(folder / "posterior.json"))
+    return load_calibrated_twin(calibrate(changed, [data], folder, form=form).write(folder / "posterior.json"))
 
 
 def _scores(numbers: Mapping[str, float], model: Model, validation: Recording) -> list[str]:
@@ -95,7 +95,7 @@ def _scores(numbers: Mapping[str, float], model: Model, validation: Recording) -
 
 
 def figures(data: Path, folder: Path) -> Iterator[str]:
-    specification = load_specification(TWIN_FILE)
+    specification = load_twin_file(TWIN_FILE)
     model, paths = specification.model, [data / "estimation.csv", data / "validation.csv"]
     estimation, validation = read_recordings(paths, specification.reading, model)
     drifts_mm = held_out_drifts_mm(model, estimation)

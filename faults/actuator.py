@@ -17,11 +17,11 @@ from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
     AxisFault,
     Counters,
-    Delivery,
     Family,
+    InjectedLevel,
     InjectionPoint,
     Level,
-    Severities,
+    Levels,
     Window,
     injected_mean,
 )
@@ -111,14 +111,14 @@ class Saturation(ActuatorFault):
     block = saturate
     is_limit = limits_torque = True
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         return (
-            Delivery(self.torque, counters["dose"], "N*m", _LIMIT_ROUNDING * self.torque)
+            InjectedLevel(self.torque, counters["dose"], "N*m", _LIMIT_ROUNDING * self.torque)
             if counters["applied"]
             else None
         )
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"torque": Level(self.torque, rig.axes[axes[0]].limits.torque, "N*m")}
 
 
@@ -166,10 +166,10 @@ class ThermalDerating(Saturation):
 
     block = derate
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         """Accept any limit down to the continuous torque, since how far the limit falls depends on the load."""
-        level = super().dose(counters, period_s)
-        return level and dataclasses.replace(level, tolerance=max(level.tolerance, level.delivered - level.asked))
+        level = super().injected_level(counters, period_s)
+        return level and dataclasses.replace(level, tolerance=max(level.tolerance, level.injected - level.requested))
 
 
 class SetpointInputs(ActuatorInputs):
@@ -230,14 +230,16 @@ class SetpointFault(ActuatorFault):
     def parameters(self) -> Mapping[str, float]:
         return {self.key: self.amount.value, "mode": self.mode}
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         """Report the level, which can be measured only once the command has exceeded it."""
         requested = self.amount.value
         return (
-            Delivery(requested, counters["dose"], self.units[self.mode], 0.01 * requested) if counters["dose"] else None
+            InjectedLevel(requested, counters["dose"], self.units[self.mode], 0.01 * requested)
+            if counters["dose"]
+            else None
         )
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {self.key: Level(self.amount.value, 0.0, self.units[self.mode])}
 
 
@@ -282,7 +284,7 @@ class RateLimit(SetpointFault):
     block = limit_rate
     is_limit = True
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         limits = rig.axes[axes[0]].limits
         baselines = {Mode.TORQUE: limits.torque / _INSTANT_S, Mode.VELOCITY: limits.velocity / _INSTANT_S}
         rate = self.rate.value
@@ -371,8 +373,8 @@ class Gain(ActuatorFault):
 
     block = scale
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         return injected_mean(self.factor, "", counters)
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"factor": Level(self.factor, 1.0, "")}

@@ -13,13 +13,13 @@ from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
     SIGMAS,
     Counters,
-    Delivery,
     EdgeState,
     Family,
     Fault,
+    InjectedLevel,
     InjectionPoint,
     Level,
-    Severities,
+    Levels,
     Window,
     has_opened,
     injected_mean,
@@ -64,10 +64,10 @@ class ClockSkew(ClockFault):
 
     block = skew_clock
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
-        return Delivery(self.skew, counters["dose"] / (counters["eligible"] * period_s), "", 0.01 * abs(self.skew))
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
+        return InjectedLevel(self.skew, counters["dose"] / (counters["eligible"] * period_s), "", 0.01 * abs(self.skew))
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"skew": Level(self.skew, 0.0, "")}
 
 
@@ -92,12 +92,12 @@ class ClockDrift(ClockFault):
 
     block = drift_clock
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
-        return Delivery(
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
+        return InjectedLevel(
             self.drift, 2 * counters["dose"] / (counters["eligible"] * period_s) ** 2, "1/s", 0.01 * abs(self.drift)
         )
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"drift": Level(self.drift, 0.0, "1/s")}
 
 
@@ -120,10 +120,10 @@ class ClockOffset(ClockFault):
 
     block = offset_clock
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         return injected_mean(self.offset, "s", counters)
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"offset": Level(self.offset, 0.0, "s")}
 
 
@@ -147,10 +147,10 @@ class ClockStep(ClockFault):
 
     block = step_clock
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         return injected_mean(self.step, "s", counters)
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"step": Level(self.step, 0.0, "s")}
 
 
@@ -176,8 +176,8 @@ class ClockJitter(ClockFault):
 
     block = jitter_clock
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         return injected_mean(self.jitter, "s", counters, SIGMAS * self.jitter / math.sqrt(3 * counters["eligible"]))
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"jitter": Level(self.jitter, 0.0, "s")}

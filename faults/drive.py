@@ -8,12 +8,12 @@ from twinrig.loop.layout import Clock
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
     ERROR_OVERRIDE,
-    Delivery,
     EdgeState,
     Family,
+    InjectedLevel,
+    Levels,
     OverrideFault,
     RigFault,
-    Severities,
     Window,
     has_opened,
 )
@@ -30,7 +30,7 @@ class DriveError(OverrideFault):
         return "actuation"
 
     @property
-    def knob(self) -> str:
+    def override(self) -> str:
         return ERROR_OVERRIDE
 
     @property
@@ -68,8 +68,8 @@ class DriveRestart(RigFault):
     def family(self) -> Family:
         return "actuation"
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
-        return Delivery(counters["eligible"], counters["applied"], "", 0.0)
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
+        return InjectedLevel(counters["eligible"], counters["applied"], "", 0.0)
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {}

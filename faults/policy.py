@@ -9,13 +9,13 @@ from twinrig.loop.layout import Clock
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
     Counters,
-    Delivery,
     EdgeState,
     Family,
     Fault,
+    InjectedLevel,
     InjectionPoint,
     Level,
-    Severities,
+    Levels,
     Window,
     has_opened,
     injected_fraction,
@@ -65,7 +65,7 @@ class PolicyStall(PolicyFault):
     def parameters(self) -> Mapping[str, float]:
         return {"share": 0.0}
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         return injected_fraction(1.0, counters)
 
 
@@ -76,11 +76,13 @@ class PolicyRate(PolicyFault):
 
     block = slow_policy
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         run_fraction = 1 - counters["applied"] / counters["eligible"]
-        return Delivery(self.share / period_s, run_fraction / period_s, "Hz", 1 / (counters["eligible"] * period_s))
+        return InjectedLevel(
+            self.share / period_s, run_fraction / period_s, "Hz", 1 / (counters["eligible"] * period_s)
+        )
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"share": Level(self.share, 1.0, "")}
 
 
@@ -124,8 +126,8 @@ class PolicyRestart(PolicyFault):
     def family(self) -> Family:
         return "state"
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
-        return Delivery(counters["eligible"], counters["applied"], "", 0.0 if self.start else 1.0)
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
+        return InjectedLevel(counters["eligible"], counters["applied"], "", 0.0 if self.start else 1.0)
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"downtime": Level(self.downtime, 0.0, "s")} if self.downtime else {}

@@ -18,11 +18,11 @@ from twinrig.sdk.fault import (
     SIGMAS,
     AxisFault,
     Counters,
-    Delivery,
     Family,
+    InjectedLevel,
     InjectionPoint,
     Level,
-    Severities,
+    Levels,
     Window,
     check_lasts_a_tick,
     injected_fraction,
@@ -73,7 +73,7 @@ class AmountFault(SensorFault):
     def parameters(self) -> Mapping[str, float]:
         return {self.key: self.amount}
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {self.key: Level(self.amount, 0.0, self.unit)}
 
 
@@ -106,9 +106,9 @@ class Noise(AmountFault):
     key = "deviation"
     block = add_noise
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         count = counters["eligible"]
-        return Delivery(
+        return InjectedLevel(
             self.amount, math.sqrt(counters["dose"] / count), self.unit, SIGMAS * self.amount / math.sqrt(2 * count)
         )
 
@@ -135,7 +135,7 @@ class Bias(AmountFault):
     is_signed = True
     block = add_bias
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         return injected_mean(self.amount, self.unit, counters)
 
 
@@ -160,9 +160,9 @@ class Quantisation(AmountFault):
     key = "step"
     block = quantise
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         """Report twice the largest rounding error. That reaches `step` only if the signal moves."""
-        return Delivery(self.amount, 2 * counters["dose"], self.unit, self.amount)
+        return InjectedLevel(self.amount, 2 * counters["dose"], self.unit, self.amount)
 
 
 class DropoutParameters(Record):
@@ -206,10 +206,10 @@ class Dropout(SensorFault):
         replacement = math.nan if self.reads == "nan" else 0.0
         return {"probability": self.probability, "holds": self.reads == "last", "instead": replacement}
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         return injected_fraction(self.probability, counters)
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"probability": Level(self.probability, 0.0, "")}
 
 
@@ -233,7 +233,7 @@ class Stuck(SensorFault):
         replacement = self.value.to(self.unit, "value") if self.value else 0.0
         return {"probability": 1.0, "holds": self.value is None, "instead": replacement}
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         return injected_fraction(1.0, counters)
 
 
@@ -281,8 +281,8 @@ class StaleState(SensorFault):
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
         check_lasts_a_tick(self.age, period_s, "age")
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
-        return Delivery(self.age, counters["dose"], "s", period_s + self.age / _SLOTS)
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
+        return InjectedLevel(self.age, counters["dose"], "s", period_s + self.age / _SLOTS)
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"age": Level(self.age, 0.0, "s")}

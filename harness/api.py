@@ -22,7 +22,7 @@ from twinrig.schema.rig import Rig, is_rig_override, load_rig
 from twinrig.tools.replay.ablation import negative_control
 from twinrig.util.errors import ConfigError, FileError
 from twinrig.util.reason_codes import ReasonCode
-from twinrig.util.signals import ending_on_signals
+from twinrig.util.signals import terminate_on_signals
 
 __all__ = ["Bench", "ExpectedVerdict", "LiveRun", "RunNotPassed", "run"]
 
@@ -71,7 +71,7 @@ def run(
     graph = prepare(scenario, options)
     if test:
         _refuse_changed_safeguards(graph.rig, options, _assignments(set))
-    with ending_on_signals():
+    with terminate_on_signals():
         finished = execute(graph, options).wait()
     if test:
         test.verdicts[finished.path] = finished.verdict

@@ -19,7 +19,7 @@ from twinrig.runner.live.pytest_outcome import CURRENT_TEST, NO_RUN_PROPERTY, Te
 from twinrig.runner.options import HELP, Options, parse_labels, prepare_cases
 from twinrig.util.errors import Blocked, FileError
 from twinrig.util.reason_codes import ReasonCode
-from twinrig.util.signals import describe_interruption, ending_on_signals
+from twinrig.util.signals import describe_interruption, terminate_on_signals
 
 if TYPE_CHECKING:
     from twinrig.analysis.run import Run
@@ -137,7 +137,7 @@ class ScenarioItem(pytest.Item):
 def bench(request: pytest.FixtureRequest) -> Iterator[Bench]:
     """Runs scenarios on the rig that --rig names: `bench.run(path)`, or `bench.start(path)` and then `.wait()`."""
     made = _make_bench(request.node)
-    with ending_on_signals():
+    with terminate_on_signals():
         try:
             yield made
         finally:  # runs that another fixture began in its teardown
@@ -196,7 +196,7 @@ def pytest_fixture_setup(
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     __tracebackhide__ = True
-    with ending_on_signals() if isinstance(item, ScenarioItem) else contextlib.nullcontext():
+    with terminate_on_signals() if isinstance(item, ScenarioItem) else contextlib.nullcontext():
         try:
             result = yield
         except BaseException as error:

@@ -8,8 +8,17 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import twinrig
-from twinrig.loop.jit.primitives import Record
-from twinrig.models.servo import DRIVE_INPUTS, MOTION, LoopGains, next_velocity, servo_torque
+from twinrig.loop.layout import Clock
+from twinrig.models.servo import (
+    DRIVE_INPUTS,
+    MOTION,
+    DriveInputs,
+    LoopGains,
+    Motion,
+    ServoState,
+    next_velocity,
+    servo_torque,
+)
 
 STEP_S = 0.005
 
@@ -22,7 +31,7 @@ class Wheel(LoopGains):
 
 
 @twinrig.twin(parameters=Wheel, state=["integral"], reads=DRIVE_INPUTS, writes=MOTION)
-def wheel(drive: Record, shaft: Record, model: Record, state: Record, clock: Record) -> None:
+def wheel(drive: DriveInputs, shaft: Motion, model: Wheel, state: ServoState, clock: Clock) -> None:
     steps = math.ceil(clock.dt_s / STEP_S - 1e-9)
     dt_s = clock.dt_s / steps
     for _ in range(steps):

@@ -70,7 +70,7 @@ class Cia402(Cia402Config):
             encoder.encode,
             codec.decode_commands,
             emulator.firmware,
-            after_all=encoder.synchronise,
+            encode_link=encoder.synchronise,
             mark_hazards=hazards.mark_hazards,
             tables=[layout_table(self.layout), codec.REPLY_TIME_TABLE],
         )
@@ -140,7 +140,7 @@ class Cia402(Cia402Config):
 
     def identify(self) -> Procedure[DeviceIdentity]:
         received: list[Message] = yield Listen(_LISTEN_S)
-        refuse_problems(self.survey(received))
+        refuse_problems(self.scan_bus(received))
         try:
             profile = (yield from self._client.read(Obj.DEVICE_TYPE)) & 0xFFFF
         except SdoTimeoutError:
@@ -167,7 +167,7 @@ class Cia402(Cia402Config):
             return isinstance(error, SdoAbortError)
         return True
 
-    def survey(self, received: Sequence[Message]) -> Iterator[Finding]:
+    def scan_bus(self, received: Sequence[Message]) -> Iterator[Finding]:
         if nodes := _heartbeat_nodes(received):
             yield Finding("ok", "heartbeat", f"received heartbeats from CANopen nodes: {', '.join(map(str, nodes))}")
         if self.heartbeat_node in nodes:
@@ -234,7 +234,7 @@ class Cia402(Cia402Config):
             if not (yield from self._reaches(status)):
                 return
 
-    def explain_refusal(self) -> Procedure[str]:
+    def explain_disabled(self) -> Procedure[str]:
         statusword = yield from self._client.read(Obj.STATUSWORD)
         if drive_state_of(statusword) == DriveState.OPERATION_ENABLED:
             return "the drive is enabled, but no TPDO reports that: it may not be responding to SYNC"

@@ -120,7 +120,7 @@ class EmulatorParameters(NodeParameters):
 class EmulatorState(Record):
     nmt: float  # a NodeState
     status: float  # a DriveState
-    told_status: float  # `status` in the previous tick; a change triggers the event-driven TPDOs
+    previous_status: float  # `status` in the previous tick; a change triggers the event-driven TPDOs
     word: float  # the last controlword command
     syncs: float
     sent_bytes: float  # progress of a segmented upload, or -1

@@ -117,9 +117,9 @@ def firmware(
         _receive(frame_at(commands, index), motor, drive, params, state, clock, replies, objects)
     _serve_pending_sdo(motor, drive, params, state, clock, replies, objects)
     _drive_motor(motor, drive, params, state, clock, objects)
-    if state.status != state.told_status and state.nmt == NodeState.OPERATIONAL:
+    if state.status != state.previous_status and state.nmt == NodeState.OPERATIONAL:
         send_tpdos(0, params, clock, replies, objects)
-    state.told_status = state.status
+    state.previous_status = state.status
     period_s = get(objects, Obj.PRODUCER_HEARTBEAT_TIME) / 1000.0
     if period_s and state.nmt != NodeState.BOOT_UP and clock.now_s - state.heartbeat_s >= period_s - 1e-9:
         _send_heartbeat(params, state, clock, replies)

@@ -77,7 +77,7 @@ class _State(Record):
     cycle_writes: float  # the number of subindices of 0x60C2 still to be written
     polls: float
     slow_polls: float
-    owes_word: float  # 1 while a stop's controlword waits for the SDO channel
+    is_stop_word_pending: float  # 1 while a stop's controlword waits for the SDO channel
     # When each was last sent: a heartbeat, a stop's controlword, any SDO request, and a procedure's SDO request.
     heartbeat_s: float = NEVER
     stop_s: float = NEVER
@@ -108,7 +108,7 @@ def encode(
     state.was_enabled = inputs.drive_state == State.ENABLED
     _hold_procedure_request(params, state, frames)
     state.is_held = state.is_held != 0.0 and clock.phase != Phase.STOPPING  # drop it: it could be an enable
-    if state.is_held and not state.owes_word and _is_sdo_free(state, clock, reply_time, _SDO_TIMEOUT_S):
+    if state.is_held and not state.is_stop_word_pending and _is_sdo_free(state, clock, reply_time, _SDO_TIMEOUT_S):
         frame = _release_procedure_request(params, state, clock, frames)
         if expedited_size(frame, Sdo.DOWNLOAD) and sdo_key(frame) == Obj.CONTROLWORD:
             state.word = get_unsigned(frame, 4, 2)  # a mapped controlword repeats this value
@@ -116,9 +116,9 @@ def encode(
     activity = Activity.BRAKE if inputs.activity == Activity.HOLD and not inputs.sent_mode else inputs.activity
     if activity != Activity.SILENT:
         _push_cyclic(inputs, activity, is_cycle, params, state, clock, frames, layout)
-    if state.owes_word:
+    if state.is_stop_word_pending:
         if _is_sdo_free(state, clock, reply_time, _STOP_SDO_TIMEOUT_S):
-            state.owes_word, state.stop_s = 0.0, clock.now_s
+            state.is_stop_word_pending, state.stop_s = 0.0, clock.now_s
             _push_sdo(Obj.CONTROLWORD, 2, int(state.word), FrameClass.STOP, params, state, clock, frames)
     elif _is_sdo_free(state, clock, reply_time, _SDO_TIMEOUT_S):
         _push_request(inputs, params, state, clock, frames, values_of(reply_time)[0])
@@ -226,7 +226,7 @@ def _schedule_stop(
         and clock.now_s - state.stop_s >= max(_REPEAT_STOP_S, 2 * clock.dt_s)
         and (inputs.sent_mode or state.polls >= _POLLS_PER_STOP_ROUND)
     ):
-        state.owes_word, state.polls = 1.0, 0.0  # always poll a full round between two controlwords
+        state.is_stop_word_pending, state.polls = 1.0, 0.0  # always poll a full round between two controlwords
 
 
 def _push_heartbeat(inputs: EncoderInputs, params: _Parameters, state: _State, clock: Clock, frames: Queue) -> None:

@@ -44,9 +44,7 @@ def claimed_ids(member: Any) -> tuple[list[IdFilter], list[IdFilter]] | None:
             ]
             return own, [IdFilter(to_node, prefix | 0x7F)]
         case "vesc" if member.node is not None:
-            return [IdFilter(0xFF, member.node, 1), IdFilter(0xFF, member.dialogue.host_id, 1)], [
-                IdFilter(0xFF, 0xFF, 1)
-            ]
+            return [IdFilter(0xFF, member.node, 1), IdFilter(0xFF, member.client.host_id, 1)], [IdFilter(0xFF, 0xFF, 1)]
     return None
 
 

@@ -127,7 +127,7 @@ class _FeedbackState(Slots):
     velocity_s: float = NEVER
     state_s: float = NEVER
     error_s: float = NEVER
-    starved_s: float = NEVER  # the last time at which commands had paused for longer than the watchdog
+    command_gap_s: float = NEVER  # the last time at which commands had paused for longer than the watchdog
     timed_out: float
     rejected_frames: float
 
@@ -305,10 +305,10 @@ def _update_status(
     drive.error = code | int(state.flags) << ERROR_BITS
     # Some drives time out with no error code. Infer a timeout if the drive goes idle after a gap in the commands.
     if sent.sent_enabled and now_s - sent.sent_fed_time > params.watchdog_s:
-        state.starved_s = now_s
+        state.command_gap_s = now_s
     if not sent.sent_enabled or drive.state == State.ENABLED:
         state.timed_out = 0.0
-    elif params.infers_watchdog and now_s - state.starved_s < params.status_period_s + _LATE_STATUS_S:
+    elif params.infers_watchdog and now_s - state.command_gap_s < params.status_period_s + _LATE_STATUS_S:
         state.timed_out = 1.0
     if state.cause == ErrorKind.FAULT or state.flags > 1:
         drive.cause = ErrorKind.FAULT

@@ -253,9 +253,9 @@ class Dbc(Driver, DbcDeviceConfig):
     def identify(self) -> Procedure[DeviceIdentity]:
         """Identify the drive by listening, since a DBC defines no request that is known to be harmless."""
         received: list[Message] = yield Listen(_LISTEN_S)
-        if any(finding.level == "problem" for finding in self.survey(received)):
+        if any(finding.level == "problem" for finding in self.scan_bus(received)):
             received += yield Listen(3 * max(self.status_period, self.limits.readback_age))
-        refuse_problems(self.survey(received))
+        refuse_problems(self.scan_bus(received))
         return DeviceIdentity(f"a device of {self.file.name}", "not reported", streams_feedback=True)
 
     def probe(self) -> Procedure[bool]:
@@ -263,7 +263,7 @@ class Dbc(Driver, DbcDeviceConfig):
         ids = {page.blank.id for page in self._pages if page.slots & _MOTION_SLOTS}
         return (yield Expect(lambda message: message.id in ids, self.status_period)) is not None
 
-    def survey(self, received: Sequence[Message]) -> Iterator[Finding]:
+    def scan_bus(self, received: Sequence[Message]) -> Iterator[Finding]:
         return _survey(self._pages, received)
 
     def clear_errors(self) -> Procedure[None]:
@@ -271,7 +271,7 @@ class Dbc(Driver, DbcDeviceConfig):
             yield Send(dataclasses.replace(page.blank, data=b""))  # a request to `encode`
             yield Wait(2 * codec.CLEAR_S)
 
-    def explain_refusal(self) -> Procedure[str]:
+    def explain_disabled(self) -> Procedure[str]:
         yield from ()
         return (
             "the drive sends feedback, but may not be accepting commands: check the mapping, `counter` and `checksum`"

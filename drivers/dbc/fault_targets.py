@@ -56,7 +56,7 @@ class BusDescription:
         for placed in context.buses:
             if isinstance(placed.bus, DbcBus) and rig.axes[placed.axis].link == link:
                 direction = "feedback" if placed.to_controller else "command"
-                self._add(placed.bus, {cyclic.name: direction for cyclic in placed.bus.cyclics})
+                self._add(placed.bus, {cyclic.name: direction for cyclic in placed.bus.cyclic_messages})
         if not self.known:
             raise ConfigError(
                 f"is missing, and neither the rig nor `bus:` gives a DBC file for the bus of {axis}.", "file"
@@ -94,7 +94,7 @@ class BusDescription:
         """
         directions = {entry.message.name: entry.direction for entry in entries if entry.direction}
         selected = [entry for entry in entries if entry.direction == direction]
-        is_relayed = self._axis in self._context.left and (
+        is_relayed = self._axis in self._context.external_axes and (
             direction == "command" or self._context.rig.axes[self._axis].role == "gateway"
         )
         if self._fault_keys or is_relayed:

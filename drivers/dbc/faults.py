@@ -39,10 +39,10 @@ from twinrig.loop.layout import Clock, Values
 from twinrig.sdk.fault import (
     REPORTED,
     Counters,
-    Delivery,
     Family,
     Fault,
     FaultContext,
+    InjectedLevel,
     InjectionPoint,
     LinkFault,
     OverrideFault,
@@ -112,7 +112,7 @@ def freeze_counters(
 
 
 @block
-def spoil_checksums(
+def invert_checksums(
     window: Window, counters: Counters, fault: _Parameters, _s: Record, _c: Clock, frames: Queue, pages: Values
 ) -> None:
     """Invert each frame's checksum. The rest is unchanged, so a device that ignores it gets valid data."""
@@ -185,9 +185,9 @@ class _ResolvedFault(LinkFault):
     def tables(self) -> Sequence[Sequence[float]]:
         return self.rows[: len(self.block.memories) - 1]
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         """Return the fraction of eligible frames that were modified. Frames that fail `_is_valid` lower it."""
-        return Delivery(1.0, counters["applied"] / counters["eligible"], "", 0.0)
+        return InjectedLevel(1.0, counters["applied"] / counters["eligible"], "", 0.0)
 
 
 class _ResolvedFrozenCounter(_ResolvedFault):
@@ -195,7 +195,7 @@ class _ResolvedFrozenCounter(_ResolvedFault):
 
 
 class _ResolvedWrongChecksum(_ResolvedFault):
-    block = spoil_checksums
+    block = invert_checksums
 
 
 class _ResolvedOverride(_ResolvedFault):
@@ -215,7 +215,7 @@ class _ReportedValueOverride(OverrideFault):
         return "observation"
 
     @property
-    def knob(self) -> str:
+    def override(self) -> str:
         return f"reported_{self.signal}"
 
     @property

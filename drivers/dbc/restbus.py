@@ -13,7 +13,7 @@ from twinrig.drivers.dbc.layout import Layout, as_tables, check_protection_patte
 from twinrig.drivers.dbc.packing import FieldKind, RollingCounters, page_at, page_count, push_page
 from twinrig.drivers.signals import Scale
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import NOBODY, Flag, Queue
+from twinrig.loop.io.frames import NO_INDEX, Flag, Queue
 from twinrig.loop.jit.primitives import address_of, floats_at
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Values
@@ -49,7 +49,7 @@ def send_message(
 ) -> None:
     """Send one frame. The pages of a multiplexed message are sent in rotation."""
     page = page_at(pages, int(state.turn))
-    push_page(frames, clock.now_ns, int(params.role), NOBODY, page, fields, floats_at(address_of(sources)), state)
+    push_page(frames, clock.now_ns, int(params.role), NO_INDEX, page, fields, floats_at(address_of(sources)), state)
     state.turn = (state.turn + 1) % page_count(pages)
 
 
@@ -122,7 +122,7 @@ class DbcBus(RestBus, DbcFileConfig):
         return CyclicMessage(message.name, pages[0].blank, period_s, sources, send_message, as_tables(pages), {}, where)
 
     @property
-    def cyclics(self) -> Sequence[CyclicMessage]:
+    def cyclic_messages(self) -> Sequence[CyclicMessage]:
         return self._cyclics
 
     def check(self, rig: Rig, axis: str, to_controller: bool) -> None:

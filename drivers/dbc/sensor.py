@@ -23,7 +23,7 @@ from twinrig.drivers.dbc.packing import (
 )
 from twinrig.drivers.signals import SHAFT, SensorOutputs, Shaft, ShaftSlots
 from twinrig.loop.block import Block, block
-from twinrig.loop.io.frames import NOBODY, FrameClass, Queue, frame_at
+from twinrig.loop.io.frames import NO_INDEX, FrameClass, Queue, frame_at
 from twinrig.loop.jit.primitives import address_of, floats_at
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Values
@@ -82,7 +82,7 @@ def emulate(
     slots[int(params.torque_slot)] = shaft.torque
     for index in range(page_count(pages)):
         if page_at(pages, index).is_sent:
-            push_page(frames, clock.now_ns, FrameClass.OTHER, NOBODY, page_at(pages, index), fields, slots, state)
+            push_page(frames, clock.now_ns, FrameClass.OTHER, NO_INDEX, page_at(pages, index), fields, slots, state)
 
 
 @cache

@@ -11,7 +11,7 @@ from twinrig.drivers.signals import SensorOutputs, Shaft, ShaftSlots
 from twinrig.loop.block import block, values_of
 from twinrig.loop.io.frames import (
     MAX_FRAME_BYTES,
-    NOBODY,
+    NO_INDEX,
     Frame,
     FrameClass,
     Queue,
@@ -52,7 +52,7 @@ def _unpack(port: Port, start: int, frames: Queue, now_ns: int) -> int:
     if port.framing[_SYNCHRONISED] and (is_too_long or not is_text):
         port.garbled += 1
     elif port.framing[_SYNCHRONISED] and end > start:
-        frame = push_frame(frames, now_ns, 0, end + 1 - start, FrameClass.OTHER, NOBODY)
+        frame = push_frame(frames, now_ns, 0, end + 1 - start, FrameClass.OTHER, NO_INDEX)
         for index in range(frame.length):
             frame.data[index] = port.incoming[start + index]
     port.framing[_SYNCHRONISED] = end < port.incoming_count
@@ -127,7 +127,7 @@ def emulate(
     shaft: Shaft, _o: Record, params: ShaftSlots, _s: Record, clock: Clock, frames: Queue, pattern: Values
 ) -> None:
     """Print one sample of the shaft."""
-    frame, rows = push_frame(frames, clock.now_ns, 0, 0, FrameClass.OTHER, NOBODY), values_of(pattern)
+    frame, rows = push_frame(frames, clock.now_ns, 0, 0, FrameClass.OTHER, NO_INDEX), values_of(pattern)
     for row in range(0, pattern.count, _ROW):
         if rows[row] >= 0:
             append_byte(frame, int(rows[row]))

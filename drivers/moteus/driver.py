@@ -157,7 +157,7 @@ class Moteus(MoteusConfig):
         return f"{CODE_NAMES.get(code, 'unknown fault')} ({'mode' if code == Code.TIMEOUT else 'code'} {code})"
 
     def identify(self) -> Procedure[DeviceIdentity]:
-        refuse_problems(self.survey((yield Listen(_LISTEN_S))))
+        refuse_problems(self.scan_bus((yield Listen(_LISTEN_S))))
         words = yield from self._read(IDENTITY_QUERY, Register.SERIAL_HIGH)
         if not words or Register.MODEL not in words or Register.REGISTER_MAP not in words:
             raise DeviceError((yield from self._diagnose_no_reply()))
@@ -184,7 +184,7 @@ class Moteus(MoteusConfig):
     def probe(self) -> Procedure[bool]:
         return (yield from self._read(IDENTITY_QUERY, Register.MODEL)) is not None
 
-    def survey(self, received: Sequence[Message]) -> Iterator[Finding]:
+    def scan_bus(self, received: Sequence[Message]) -> Iterator[Finding]:
         """Look for another host. A moteus sends only replies, so listening reveals nothing else."""
         if any(message.id >> 16 == self.prefix and message.id & 0xFF == self.node for message in received):
             yield other_commander(f"something else on the bus is talking to node {self.node}")

@@ -184,7 +184,7 @@ class ODrive(ODriveConfig):
             received += yield Listen(2 * self.status_period_s)
         if not any(self._matches(Command.HEARTBEAT, message) for message in received) and (yield from self.wake()):
             received += yield Listen(2 * self.status_period_s)
-        refuse_problems(self.survey(received))
+        refuse_problems(self.scan_bus(received))
         version = yield from self._query(Command.GET_VERSION)
         streams = sum(self._matches(Command.GET_ENCODER_ESTIMATES, message) for message in received) >= 3
         if version is None and (yield from self.probe()):
@@ -236,7 +236,7 @@ class ODrive(ODriveConfig):
     def probe(self) -> Procedure[bool]:
         return (yield from self._query(Command.GET_BUS_VOLTAGE_CURRENT)) is not None
 
-    def survey(self, received: Sequence[Message]) -> Iterator[Finding]:
+    def scan_bus(self, received: Sequence[Message]) -> Iterator[Finding]:
         standard = [message for message in received if not message.flags & Flag.EXTENDED]
         nodes = sorted({m.id // COMMANDS_PER_NODE for m in standard if m.id % COMMANDS_PER_NODE == Command.HEARTBEAT})
         if self.node in nodes:
@@ -316,7 +316,7 @@ class ODrive(ODriveConfig):
     def enable(self) -> Procedure[None]:
         yield Send(self._message(Command.SET_AXIS_STATE, struct.pack("<II", AxisState.CLOSED_LOOP, 0)))
 
-    def explain_refusal(self) -> Procedure[str]:
+    def explain_disabled(self) -> Procedure[str]:
         heartbeat = yield Expect(lambda message: self._matches(Command.HEARTBEAT, message, 7), self.status_period_s)
         if self.firmware == "0.5":
             return parameters.UNCALIBRATED_0_5 if heartbeat and heartbeat.data[0] & AxisError.INVALID_STATE else ""

@@ -233,7 +233,7 @@ class ODriveAscii(parameters.MotorConfig):
         name = names_of(self.motor)[Property.REQUESTED_STATE]
         yield Send(Message(Kind.WRITE + Property.REQUESTED_STATE, line(f"w {name} {AxisState.CLOSED_LOOP.value}")))
 
-    def explain_refusal(self) -> Procedure[str]:
+    def explain_disabled(self) -> Procedure[str]:
         error = yield from self.read_parameter(names_of(self.motor)[Property.ERROR])
         return parameters.UNCALIBRATED_0_5 if int(error) & AxisError.INVALID_STATE else ""
 

@@ -16,7 +16,7 @@ from twinrig.drivers.odrive_ascii.protocol import (
     read_number,
     starts_with,
 )
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Frame, FrameClass, Queue, push_frame
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, NO_INDEX, Frame, FrameClass, Queue, push_frame
 from twinrig.loop.io.stream import Port, framing, incoming_byte, pack_bytes
 
 _BANG = ord("!")
@@ -25,7 +25,7 @@ _UNFINISHED, _DAMAGED = 0, -1
 
 
 def _push_line(port: Port, start: int, end: int, frames: Queue, now_ns: int) -> Frame:
-    frame = push_frame(frames, now_ns, Kind.OTHER, end - start, FrameClass.OTHER, NOBODY)
+    frame = push_frame(frames, now_ns, Kind.OTHER, end - start, FrameClass.OTHER, NO_INDEX)
     for index in range(end - start):
         frame.data[index] = port.incoming[start + index]
     return frame

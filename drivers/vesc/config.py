@@ -95,7 +95,7 @@ class VescConfig(Driver):
             keys["motor_current"] = f"{torque_nm / parse_quantity(keys['torque_constant']).to('N*m/A')!r} A"
 
     @property
-    def dialogue(self) -> VescClient:
+    def client(self) -> VescClient:
         """The client for set-up. Reply fragments do not identify their sender, so each drive has its own host id."""
         default_id = ((self.node or 0) + 128) % BROADCAST_NODE
         return VescClient(self.node, default_id if self.host_id is None else self.host_id)

@@ -102,7 +102,7 @@ class Vesc(VescConfig):
     def constants(self) -> Mapping[str, float]:
         return {
             "node": -1 if self.node is None else self.node,
-            "host_id": self.dialogue.host_id,
+            "host_id": self.client.host_id,
             "pole_pairs": self.pole_pairs,
             "torque_constant": self.torque_constant,
             "speed_lag": self.speed_lag,
@@ -176,8 +176,8 @@ class Vesc(VescConfig):
 
     def identify(self) -> Procedure[DeviceIdentity]:
         if self.node is not None:
-            refuse_problems(self.survey((yield Listen(_LISTEN_S))))
-        version = yield from self.dialogue.ask(bytes([Command.FW_VERSION]), 3)
+            refuse_problems(self.scan_bus((yield Listen(_LISTEN_S))))
+        version = yield from self.client.ask(bytes([Command.FW_VERSION]), 3)
         if version is None:
             raise DeviceError(
                 "the drive did not reply to FW_VERSION. Check the power, that TX and RX are crossed, that the UART app "
@@ -193,7 +193,7 @@ class Vesc(VescConfig):
                 "Install 6.00 or later."
             )
         uptime = protocol.select(Command.GET_VALUES_SETUP_SELECTIVE, protocol.UPTIME_MASK)
-        if self.node is None and (yield from self.dialogue.ask(uptime, len(uptime) + 4)) is None:
+        if self.node is None and (yield from self.client.ask(uptime, len(uptime) + 4)) is None:
             raise DeviceError(
                 "the drive does not report its uptime, so a reboot would go unnoticed. Install standard firmware."
             )
@@ -208,9 +208,9 @@ class Vesc(VescConfig):
 
     def probe(self) -> Procedure[bool]:
         query = protocol.select(Command.GET_VALUES_SELECTIVE, 1 << protocol.Value.CONTROLLER_ID)
-        return (yield from self.dialogue.ask(query, len(query) + 1)) is not None
+        return (yield from self.client.ask(query, len(query) + 1)) is not None
 
-    def survey(self, received: Sequence[Message]) -> Iterator[Finding]:
+    def scan_bus(self, received: Sequence[Message]) -> Iterator[Finding]:
         if self.node is None:
             return
         counts = Counter(divmod(message.id, 256) for message in received if message.flags & Flag.EXTENDED)
@@ -228,8 +228,8 @@ class Vesc(VescConfig):
             )
         else:
             yield Finding("ok", "status", f"VESC nodes found: {', '.join(map(str, nodes))}")
-        if self.dialogue.host_id in nodes:
-            found = f"replies would go to id {self.dialogue.host_id}, which a drive already uses"
+        if self.client.host_id in nodes:
+            found = f"replies would go to id {self.client.host_id}, which a drive already uses"
             yield Finding("problem", "host id", found, "Set `host_id` to an id that nothing on the bus has.")
         if any(counts[packet, node] for packet in _SETPOINTS for node in (self.node, BROADCAST_NODE)):
             yield other_commander(f"something else on the bus is commanding node {self.node}")
@@ -252,18 +252,18 @@ class Vesc(VescConfig):
             raise ConfigError(f"is {value}; it must be a bare number within +-1e9, in the unit that VESC Tool stores.")
 
     def read_parameter(self, name: str) -> Procedure[str]:
-        return f"{(yield from self.dialogue.read_settings())[name]:.9g}"
+        return f"{(yield from self.client.read_settings())[name]:.9g}"
 
     def write_parameter(self, name: str, value: str) -> Procedure[None]:
-        yield from self.dialogue.change_settings({name: float(value)})
+        yield from self.client.change_settings({name: float(value)})
 
     def prepare(self) -> Procedure[None]:
         assert self.motor_current
         if self.node is None:
-            before, scale = (yield from self.dialogue.read_settings()), self.limit_a / self.motor_current
+            before, scale = (yield from self.client.read_settings()), self.limit_a / self.motor_current
             for name in SCALES:
                 yield Remember(name, repr(before[name]), (repr(scale), repr(math.sqrt(scale))))
-            yield from self.dialogue.change_settings(dict.fromkeys(SCALES, scale))
+            yield from self.client.change_settings(dict.fromkeys(SCALES, scale))
             return
         milliamps = min(round(1000 * self.limit_a), 2**31 - 1)
         yield Remember(_CURRENT_LIMITS, (yield from self._read_current_limits()), (f"{-milliamps} {milliamps}",))
@@ -283,6 +283,6 @@ class Vesc(VescConfig):
             raise DeviceError(f"the current limits were set to {value} mA, but read {found}. Restart the drive.")
 
     def _read_current_limits(self) -> Procedure[str]:
-        if not (motor := (yield from self.dialogue.read_configuration(Command.GET_MCCONF))):
+        if not (motor := (yield from self.client.read_configuration(Command.GET_MCCONF))):
             raise DeviceError("the drive's current limits cannot be read with GET_MCCONF. Check the wiring.")
         return f"{1000 * motor['l_current_min']:.0f} {1000 * motor['l_current_max']:.0f}"

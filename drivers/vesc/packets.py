@@ -9,7 +9,7 @@ import numpy as np
 
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, END, FRAMING_BYTES, LONG_PIECE, LONG_START, SHORT_START
 from twinrig.loop.block import clamp
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Flag, Frame, FrameClass, Queue, push_frame, to_signed
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, NO_INDEX, Flag, Frame, FrameClass, Queue, push_frame, to_signed
 from twinrig.loop.io.stream import Port, framing, incoming_byte, pack_bytes
 from twinrig.loop.jit.primitives import float32_from_bits, float32_to_bits
 from twinrig.loop.jit.structs import Array, Record
@@ -140,7 +140,7 @@ def _unpack_as_firmware(port: Port, start: int, frames: Queue, now_ns: int) -> i
         return end - start
     for offset in range(0, size, MAX_FRAME_BYTES):
         kind = incoming_byte(port, start + incoming_byte(port, start)) + (LONG_PIECE if size > MAX_FRAME_BYTES else 0)
-        frame = push_frame(frames, now_ns, kind, min(size - offset, MAX_FRAME_BYTES), FrameClass.OTHER, NOBODY)
+        frame = push_frame(frames, now_ns, kind, min(size - offset, MAX_FRAME_BYTES), FrameClass.OTHER, NO_INDEX)
         for index in range(frame.length):
             frame.data[index] = port.incoming[start + offset + index]
     return size

@@ -14,9 +14,9 @@ _RELATIVE_TOLERANCE, _LAG_TOLERANCE = 0.01, 0.1
 
 
 def check_settings(axis: VescConfig) -> Procedure[list[Finding]]:
-    motor = yield from axis.dialogue.read_configuration(Command.GET_MCCONF)
-    application = yield from axis.dialogue.read_configuration(Command.GET_APPCONF)
-    scales = yield from axis.dialogue.read_settings()
+    motor = yield from axis.client.read_configuration(Command.GET_MCCONF)
+    application = yield from axis.client.read_configuration(Command.GET_APPCONF)
+    scales = yield from axis.client.read_settings()
     findings = list(_check_scales(axis, scales))
     if not motor:
         found = "the drive's current limits cannot be read with GET_MCCONF, so a run could raise them"

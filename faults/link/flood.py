@@ -8,20 +8,20 @@ from pydantic import Field
 from twinrig.config.fields import Integer, Unit
 from twinrig.faults.link.queues import make_room_ahead
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import NOBODY, Disposition, FrameClass, Message, Queue, can_bits, frame_at, push_frame
+from twinrig.loop.io.frames import NO_INDEX, Disposition, FrameClass, Message, Queue, can_bits, frame_at, push_frame
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
     Counters,
-    Delivery,
     FaultParameters,
+    InjectedLevel,
     Level,
+    Levels,
     LinkFault,
-    Severities,
     Window,
 )
-from twinrig.sdk.link import MAX_LOAD, timed_wire, wire_share
+from twinrig.sdk.link import MAX_LOAD, real_timing, wire_share
 from twinrig.util.errors import ConfigError
 
 # All supported drives ignore this id. For an ODrive it is command 0, which does nothing if it has data. For a moteus it
@@ -60,7 +60,7 @@ def flood_bus(
         make_room_ahead(frames, count)
         frames.count = 0
         for _ in range(count):
-            frame = push_frame(frames, clock.now_ns, _ID, _LENGTH, FrameClass.OTHER, NOBODY)
+            frame = push_frame(frames, clock.now_ns, _ID, _LENGTH, FrameClass.OTHER, NO_INDEX)
             frame.disposition, frame.fault = Disposition.INJECTED, int(flood.fault)
         frames.count += existing
         counters.applied += 1
@@ -70,7 +70,7 @@ def flood_bus(
 def _max_rate_hz(rig: Rig, name: str, period_s: float) -> float:
     """Return the highest flood rate that fits beside the link's own traffic, on the bus and through its adapter."""
     link = rig.links[name]
-    wire = timed_wire(link)
+    wire = real_timing(link)
     bus_load = adapter_load = 0.0
     for axis in rig.axes_on(name).values():
         for flow in axis.traffic(1 / period_s, min(1 / period_s, axis.feedback_rate)):
@@ -106,13 +106,13 @@ class Flood(LinkFault):
                     f"would leave no bandwidth for the stop on {link}. Make it at most {int(max_hz)} Hz.", "rate"
                 )
 
-    def silences_s(self, period_s: float, window_s: float) -> float:
+    def longest_gap_s(self, period_s: float, window_s: float) -> float:
         burst_s = self.burst * can_bits(_LENGTH, 0, 1.0) / _SLOW_BUS_BITS_PER_S
         return min(self.burst / self.rate, burst_s) if self.rate else 0.0
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         open_s = counters["eligible"] * period_s
-        return Delivery(self.rate, counters["dose"] / open_s, "Hz", 0.01 * self.rate + self.burst / open_s)
+        return InjectedLevel(self.rate, counters["dose"] / open_s, "Hz", 0.01 * self.rate + self.burst / open_s)
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"rate": Level(self.rate, 0.0, "Hz")}

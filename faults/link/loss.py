@@ -18,18 +18,18 @@ from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
     SIGMAS,
     Counters,
-    Delivery,
+    InjectedLevel,
     Level,
+    Levels,
     LinkFault,
     LinkParameters,
-    Severities,
     Window,
     injected_fraction,
     is_targeted,
 )
 from twinrig.util.errors import ConfigError
 
-_LONGER_GAP_PROBABILITY = 0.01  # the accepted chance that a gap in traffic exceeds the estimate of `silences_s`
+_LONGER_GAP_PROBABILITY = 0.01  # the accepted chance that a gap in traffic exceeds the estimate of `longest_gap_s`
 
 
 class RandomParameters(LinkParameters):
@@ -43,10 +43,10 @@ class RandomFault(LinkFault):
 
     probability: Fraction
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         return injected_fraction(self.probability, counters)
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"probability": Level(self.probability, baseline=0.0, unit="")}
 
 
@@ -78,7 +78,7 @@ class PacketLoss(RandomFault):
 
     block = drop_frames
 
-    def silences_s(self, period_s: float, window_s: float) -> float:
+    def longest_gap_s(self, period_s: float, window_s: float) -> float:
         if self.probability in (0, 1):
             return window_s * self.probability
         # A gap can start after each frame that gets through, and lasts n ticks or more with a chance of probability^n.
@@ -96,10 +96,10 @@ class Blackout(LinkFault):
     def replaces_value(self) -> bool:
         return not self.message
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         return injected_fraction(self.probability, counters)
 
-    def silences_s(self, period_s: float, window_s: float) -> float:
+    def longest_gap_s(self, period_s: float, window_s: float) -> float:
         return window_s
 
 
@@ -156,17 +156,17 @@ class BurstLoss(RandomFault):
                 f"leaves no tick between bursts. Keep it below {maximum:.3g}, or use blackout.", "probability"
             )
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         burst_fraction = self.length / counters["dose"]  # of the window, for one burst of mean length
         deviation = (1 - self.probability) * math.sqrt(2 * self.probability * burst_fraction)
         # With few bursts, one long burst is more likely than the standard deviation suggests.
         tolerance = SIGMAS * (deviation + burst_fraction)
-        return Delivery(self.probability, counters["applied"] / counters["eligible"], "", tolerance)
+        return InjectedLevel(self.probability, counters["applied"] / counters["eligible"], "", tolerance)
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
-        return {**super().severities(rig, axes), "length": Level(self.length, baseline=0.0, unit="s")}
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
+        return {**super().levels(rig, axes), "length": Level(self.length, baseline=0.0, unit="s")}
 
-    def silences_s(self, period_s: float, window_s: float) -> float:
+    def longest_gap_s(self, period_s: float, window_s: float) -> float:
         if not self.probability:
             return 0.0
         burst_count = max(window_s * self.probability / self.length, 1.0)

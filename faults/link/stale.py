@@ -12,11 +12,11 @@ from twinrig.loop.layout import Clock
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
     Counters,
-    Delivery,
+    InjectedLevel,
     Level,
+    Levels,
     LinkFault,
     LinkParameters,
-    Severities,
     Window,
     injected_fraction,
     is_lost,
@@ -106,13 +106,13 @@ class StaleFrames(LinkFault):
     block = age_frames
     repeats_frames = True
 
-    def remembers_s(self) -> float:
+    def history_s(self) -> float:
         return self.age + _SLOWEST_MESSAGE_S
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
-        return Delivery(self.age, counters["dose"], "s", max(0.5 * self.age, 2 * period_s))
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
+        return InjectedLevel(self.age, counters["dose"], "s", max(0.5 * self.age, 2 * period_s))
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"age": Level(self.age, 0.0, "s")}
 
 
@@ -144,8 +144,8 @@ class FrozenFrames(LinkFault):
     block = freeze_frames
     repeats_frames = True
 
-    def remembers_s(self) -> float:
+    def history_s(self) -> float:
         return 0.0  # the smallest queue has room for one frame of each message
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         return injected_fraction(1.0, counters)

@@ -10,7 +10,7 @@ from twinrig.config.fields import Time, Unit
 from twinrig.faults.link.loss import RandomFault, RandomParameters
 from twinrig.faults.link.queues import find_message, remove_frame
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import NOBODY, Disposition, FrameClass, Queue, frame_at, push_copy
+from twinrig.loop.io.frames import NO_INDEX, Disposition, FrameClass, Queue, frame_at, push_copy
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 from twinrig.loop.random import uniform
@@ -18,11 +18,11 @@ from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import (
     SIGMAS,
     Counters,
-    Delivery,
+    InjectedLevel,
     Level,
+    Levels,
     LinkFault,
     LinkParameters,
-    Severities,
     Window,
     check_lasts_a_tick,
     is_lost,
@@ -81,19 +81,19 @@ class Delay(LinkFault):
         return self
 
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
-        check_lasts_a_tick(self.holds_back_s(), period_s, "delay")
+        check_lasts_a_tick(self.max_delay_s(), period_s, "delay")
 
-    def holds_back_s(self) -> float:
+    def max_delay_s(self) -> float:
         return self.delay + self.jitter
 
-    def silences_s(self, period_s: float, window_s: float) -> float:
-        return min(window_s, self.holds_back_s())
+    def longest_gap_s(self, period_s: float, window_s: float) -> float:
+        return min(window_s, self.max_delay_s())
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         tolerance = period_s / 2 + SIGMAS * self.jitter / math.sqrt(3 * counters["eligible"])
-        return Delivery(self.delay, counters["dose"] / counters["eligible"], "s", tolerance)
+        return InjectedLevel(self.delay, counters["dose"] / counters["eligible"], "s", tolerance)
 
-    def severities(self, rig: Rig, axes: Sequence[str]) -> Severities:
+    def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         jitter = {"jitter": Level(self.jitter, 0.0, "s")} if self.jitter else {}
         return {**jitter, "delay": Level(self.delay, 0.0, "s")}
 
@@ -105,7 +105,7 @@ def _take_out(frames: Queue, index: int) -> bool:
     """
     frame = frame_at(frames, index)
     if frame.role == FrameClass.FEEDBACK:
-        frame.length, frame.axis, frame.role = 0, NOBODY, FrameClass.OTHER
+        frame.length, frame.axis, frame.role = 0, NO_INDEX, FrameClass.OTHER
         return False
     remove_frame(frames, index)
     return True
@@ -147,10 +147,10 @@ class Reordering(RandomFault):
 
     block = swap_frames
 
-    def remembers_s(self) -> float:
+    def history_s(self) -> float:
         return 0.0  # the smallest queue has room for one frame of each message
 
-    def silences_s(self, period_s: float, window_s: float) -> float:
+    def longest_gap_s(self, period_s: float, window_s: float) -> float:
         return period_s
 
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 MAP_FILE, EPISODES_FILE = "map.json", "episodes.parquet"
 CANDIDATE = "policy"  # the name that a map gives to the policy under study
-CLIFF_SHARE = 0.1  # a margin below this share of the typical margin counts as on the pass/fail boundary
+BOUNDARY_SHARE = 0.1  # a margin below this share of the typical margin counts as on the pass/fail boundary
 _MIN_EFFECTIVE_FAILURES = 10
 
 
@@ -19,7 +19,7 @@ def has_enough_failures(terms: NDArray[np.float64]) -> bool:
     return bool(terms.any() and terms.sum() ** 2 >= _MIN_EFFECTIVE_FAILURES * np.sum(terms**2))
 
 
-def usual_margin(margins: NDArray[np.float64]) -> float | None:
+def typical_margin(margins: NDArray[np.float64]) -> float | None:
     """Return the typical margin, which is the lower quartile of the positive ones, or None if there are none.
 
     The median would be too large: an episode that never meets a hazard has the largest margin possible.
@@ -28,7 +28,7 @@ def usual_margin(margins: NDArray[np.float64]) -> float | None:
     return float(np.quantile(safe, 0.25)) if len(safe) else None
 
 
-def mean_gain(differences: NDArray[np.float64]) -> tuple[float, float]:
+def mean_difference(differences: NDArray[np.float64]) -> tuple[float, float]:
     """Return the mean of paired differences between two policies, and the half-width of its 95% interval."""
     finite = differences[np.isfinite(differences)]
     if len(finite) < 2:

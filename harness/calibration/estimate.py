@@ -15,7 +15,7 @@ from twinrig.calibration.fit.discrepancy import fit_discrepancy
 from twinrig.calibration.fit.least_squares import Fit, horizon_for, prefer_free_run, search
 from twinrig.calibration.fit.likelihood import Likelihood, find_unidentifiable
 from twinrig.calibration.fit.mcmc import sample_posterior
-from twinrig.calibration.fit.model_selection import compare_forms, usual_rivals
+from twinrig.calibration.fit.model_selection import compare_forms, default_alternatives
 from twinrig.calibration.loaders import rebase_paths
 from twinrig.calibration.model import DELAY, Floats
 from twinrig.calibration.predictor import Predictor
@@ -182,7 +182,7 @@ def _fit_form(
     horizon_s = horizon_for(recordings, config.keys.horizon)
     progress("searching for the best fit")
     fit = search(config.model, recordings, horizon_s)
-    models = [fit.model, *(usual_rivals(fit) if config.keys.rivals is None else config.rivals)]
+    models = [fit.model, *(default_alternatives(fit) if config.keys.rivals is None else config.rivals)]
     forms = [model.form for model in models]
     if form not in (*forms, "best"):
         raise FileError(f"--form {form}: there is no such model form. {suggest(form, [*forms, 'best'])}")

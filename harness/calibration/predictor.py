@@ -173,7 +173,7 @@ class CalibratedTwin:
             )
 
 
-def load_belief(path: Path) -> CalibratedTwin:
+def load_calibrated_twin(path: Path) -> CalibratedTwin:
     """Read a posterior file and load its model. Raises FileError."""
     posterior = read_posterior(path)
     document, fitted = posterior.document, posterior.document.model

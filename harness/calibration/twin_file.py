@@ -94,7 +94,7 @@ class CalibrationConfig:
     display_units: dict[str, DisplayUnit]  # of the priors and tolerances, by parameter or signal
 
 
-def load_specification(path: str | os.PathLike[str]) -> CalibrationConfig:
+def load_twin_file(path: str | os.PathLike[str]) -> CalibrationConfig:
     """Read and check a twin file. Raises FileError."""
     document = Document.read(Path(path))
     if document.tree.get("kind") == "posterior":

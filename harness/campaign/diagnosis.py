@@ -8,7 +8,7 @@ import numpy as np
 from twinrig.analysis.history import PastRun
 from twinrig.analysis.run import Run
 from twinrig.campaign.results.changes import changes_since_last_pass
-from twinrig.logs.frame_meanings import Decoder, meaning_of
+from twinrig.logs.frame_meanings import Decoder, describe_frame
 from twinrig.record import streams
 from twinrig.schema.rig import Rig
 
@@ -64,7 +64,7 @@ def _frames_around(run: Run, rig: Rig, event_s: float) -> Iterator[dict[str, Any
             decoders[row["link"]] = {
                 axis: Decoder(rig, axis) for axis in _axes_on(run, row["link"]) if axis in rig.axes
             }
-        meaning = meaning_of(row, decoders[row["link"]])
+        meaning = describe_frame(row, decoders[row["link"]])
         if number in shown or number in last_heard:
             yield {
                 **{key: row[key] for key in ("link", "direction", "id", "fate", "fault")},

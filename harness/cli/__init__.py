@@ -20,7 +20,7 @@ from twinrig.cli import (
     studies,
     track,
 )
-from twinrig.cli.output import guarded
+from twinrig.cli.output import with_exit_codes
 
 app = typer.Typer(
     help="Hardware-in-the-loop tests with a digital twin. Start with `twinrig demo`.",
@@ -42,7 +42,7 @@ _PANELS: dict[str, tuple[Callable[..., int | None], ...]] = {
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
-        app.command(_command.__name__.partition("_")[0], rich_help_panel=_panel)(guarded(_command))
+        app.command(_command.__name__.partition("_")[0], rich_help_panel=_panel)(with_exit_codes(_command))
 
 
 def _print_version(wanted: bool) -> None:

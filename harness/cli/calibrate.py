@@ -36,10 +36,10 @@ def calibrate(
     from twinrig.calibration.display_units import posterior_in_units, user_units
     from twinrig.calibration.loaders import read_recordings
     from twinrig.calibration.summary import describe_posterior
-    from twinrig.calibration.twin_file import load_specification
+    from twinrig.calibration.twin_file import load_twin_file
 
     check_destination(out, "posterior")
-    config = load_specification(twin)
+    config = load_twin_file(twin)
     recordings = read_recordings(data, config.reading, config.model)
     with status_line() as update:
         posterior = estimate.calibrate(config, recordings, out.parent, form=form, seed=seed, progress=update)
@@ -59,13 +59,13 @@ def validate(
     from twinrig.calibration import validation
     from twinrig.calibration.display_units import user_units, validation_in_units
     from twinrig.calibration.loaders import read_recordings
-    from twinrig.calibration.predictor import load_belief
+    from twinrig.calibration.predictor import load_calibrated_twin
     from twinrig.calibration.summary import describe_validation
-    from twinrig.calibration.twin_file import load_specification
+    from twinrig.calibration.twin_file import load_twin_file
 
     check_destination(out, "validation")
-    calibrated = load_belief(posterior)
-    config = load_specification(twin) if twin else None
+    calibrated = load_calibrated_twin(posterior)
+    config = load_twin_file(twin) if twin else None
     recordings = read_recordings(data, (config or calibrated).reading, calibrated.model)
     result = validation.validate(calibrated, recordings)
     if config and any(limits != result.tolerances.signals.get(signal) for signal, limits in config.limits.items()):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from twinrig.cli.output import Json, compile_progress, present, say, status_line
+from twinrig.cli.output import Json, compile_progress, present, print_message, status_line
 from twinrig.runner.options import HELP, Options, parse_labels
 from twinrig.util.errors import Blocked, FileError
 
@@ -61,11 +61,11 @@ def nightly(
 
             def tell(line: str) -> None:
                 update("")
-                say(line)
+                print_message(line)
 
             account = sit(schedule, "fresh" if fresh else "resume" if resume else None, out, tell, update)
     index = (out or Path(account["path"])).absolute() / INDEX_FILE
-    say("")
+    print_message("")
     present(as_json, account, f"{summarise_night(account)}\nIndex: {index}")
     return int(account["exit_code"])
 

@@ -82,10 +82,10 @@ def _lint_analysis(path: Path, changes: Sequence[str]) -> dict[str, Any] | None:
             make_schedule(load_campaign(path), Options(overrides=changes))
         elif path.name.endswith(".twin.yaml") or "priors" in keys:
             from twinrig.calibration.rollout import compile_model
-            from twinrig.calibration.twin_file import load_specification
+            from twinrig.calibration.twin_file import load_twin_file
 
             _refuse_changes(path, changes)
-            specification = load_specification(path)
+            specification = load_twin_file(path)
             for model in (specification.model, *specification.rivals):
                 compile_model(model)
         elif path.name.endswith(".study.yaml") or "envelope" in keys:

@@ -14,7 +14,7 @@ import typer
 from twinrig.cli.terminal import can_redraw, fit_to_terminal, would_block
 from twinrig.record.verdict import USAGE_EXIT_CODE, Verdict
 from twinrig.util.errors import Blocked, FileError
-from twinrig.util.signals import describe_interruption, ending_on_signals
+from twinrig.util.signals import describe_interruption, terminate_on_signals
 from twinrig.util.tables import progress_bar
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and everything else on stderr.")]
@@ -22,7 +22,7 @@ _COLOURS = {"PASS": "green", "FAIL": "red", "INVALID": "yellow", "BLOCKED": "yel
 _stdout = sys.stdout  # the real stdout, while --json redirects `sys.stdout` to stderr
 
 
-def say(text: str) -> None:
+def print_message(text: str) -> None:
     """Print a message on stderr. Write errors are ignored, so that a closed terminal cannot change the exit code."""
     with contextlib.suppress(OSError):
         typer.echo(text, err=True)
@@ -46,7 +46,7 @@ def present(as_json: bool, document: object, text: str) -> None:
     show_json(document) if as_json else show_text(text)
 
 
-def guarded(command: Callable[..., int | None]) -> Callable[..., None]:
+def with_exit_codes(command: Callable[..., int | None]) -> Callable[..., None]:
     """Wrap a command so that errors become messages and exit codes, and a user's prints stay out of its JSON."""
 
     @functools.wraps(command)
@@ -54,11 +54,11 @@ def guarded(command: Callable[..., int | None]) -> Callable[..., None]:
         global _stdout
         _stdout, as_json = sys.stdout, arguments.get("as_json", False)
         try:
-            with ending_on_signals(), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            with terminate_on_signals(), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
                 code = command(**arguments) or 0
         except (Exception, KeyboardInterrupt) as error:
             code, message = _exit_code_and_message(error)
-            say(message)
+            print_message(message)
             if as_json:
                 show_json({"error": message})
         raise typer.Exit(code)
@@ -102,7 +102,7 @@ def compile_progress() -> Iterator[Callable[[str, int, int], None]]:
             if would_block():  # a stop may be waiting for the compilation
                 return
             if not announced:
-                say("Compiling. This is done once, and takes up to a minute.")
+                print_message("Compiling. This is done once, and takes up to a minute.")
                 announced = True
             update(f"compiling {progress_bar(done / total)} {done + 1}/{total}  {name}" if name else "")
 

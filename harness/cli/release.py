@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from twinrig.cli.output import Json, environment_variable, present, say, status_line
+from twinrig.cli.output import Json, environment_variable, present, print_message, status_line
 from twinrig.release import GATE_FILE, REPORT_FILE
 from twinrig.util.errors import FileError
 
@@ -37,7 +37,7 @@ def gate(
     with status_line() as update:
         answer = decide(manifest, runs, progress=update, policy=policy)
     if not runs.exists():
-        say(f"There is no folder {runs}, and so no evidence. Give --runs.")
+        print_message(f"There is no folder {runs}, and so no evidence. Give --runs.")
     text = summarise_gate(answer, shlex.quote(str(runs)))
     if out:
         beside = [manifest.parent / given["path"] for given in answer["inputs"] if given["root"] == "manifest"]

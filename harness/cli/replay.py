@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from twinrig.cli.output import Json, compile_progress, present, say, status_line
+from twinrig.cli.output import Json, compile_progress, present, print_message, status_line
 from twinrig.cli.run import NO_RIG_GIVEN, SetOption, run_one
 from twinrig.runner.options import HELP, Options
 from twinrig.util.errors import FileError
@@ -119,7 +119,7 @@ def shrink(
     scratch.check_destination(out, scenario.document.path)
     chosen = recording.virtual_rig(run, rig, form, changes)
     if not (rig or run):
-        say(NO_RIG_GIVEN)
+        print_message(NO_RIG_GIVEN)
     with compile_progress() as progress:
         compile_run(build_graph(scenario, chosen), progress)
     with status_line() as update:

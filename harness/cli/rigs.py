@@ -15,7 +15,7 @@ from typing import Annotated, Any
 
 import typer
 
-from twinrig.cli.output import Json, compile_progress, present, say, status_line
+from twinrig.cli.output import Json, compile_progress, present, print_message, status_line
 from twinrig.cli.run import FormOption, SetOption
 from twinrig.record.verdict import Verdict
 from twinrig.util.errors import Blocked, FileError
@@ -118,7 +118,7 @@ def stop(
         report = stop_rig(loaded, clear_errors)
     finally:  # only now, since a print can block for ever
         if mistake:
-            say(f"{mistake}\nThe stop went ahead, with just the rig's links and drives.")
+            print_message(f"{mistake}\nThe stop went ahead, with just the rig's links and drives.")
     document = {"rig": loaded.name, **dataclasses.asdict(report)}
     present(as_json, document, "\n".join(stop_lines(document)))
     return 0 if report.confirmed else Verdict.ABORTED.exit_code
@@ -173,7 +173,7 @@ def emulate(
         ]
         try:
             present(as_json, {"rig": loaded.name, "source": "emulated", "channels": channels}, "\n".join(lines))
-            say("Serving. Press Ctrl-C to end.")
+            print_message("Serving. Press Ctrl-C to end.")
             while not emulation.process.has_ended():
                 time.sleep(0.2)
         except KeyboardInterrupt:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from twinrig.cli.live_view import LiveView
-from twinrig.cli.output import Json, compile_progress, present, say, show_json, show_text, status_line
+from twinrig.cli.output import Json, compile_progress, present, print_message, show_json, show_text, status_line
 from twinrig.cli.terminal import live_lines
 from twinrig.config.registry import shipped
 from twinrig.runner.options import HELP, Options, parse_labels, prepare_cases
@@ -63,11 +63,13 @@ def demo(
         return _demo_release(out, as_json)
     from twinrig.report.run_page import write_report
 
-    say(f"Running {name} on {_DEMO_RIG}: an emulated ODrive behind a serial CAN adapter, on a pseudo-terminal.")
+    print_message(
+        f"Running {name} on {_DEMO_RIG}: an emulated ODrive behind a serial CAN adapter, on a pseudo-terminal."
+    )
     (finished,) = _run_all([name], Options(_DEMO_RIG, runs=out / "runs"))
     late_run = str(finished.path) if ReasonCode.TIMING_BUDGET_EXCEEDED in finished.reason_codes else None
     if late_run:
-        say(_TOO_BUSY)
+        print_message(_TOO_BUSY)
         labels = {"in place of the late run": finished.path.name}
         (finished,) = _run_all([name], Options(_DEMO_RIG, "lockstep", labels=labels, runs=out / "runs"))
     page = write_report([finished], out.absolute() / "report.html")
@@ -106,7 +108,7 @@ def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
     if errors:
         raise FileError("\n".join(dict.fromkeys(errors)))
     if options.rig is None:
-        say(NO_RIG_GIVEN)
+        print_message(NO_RIG_GIVEN)
     with compile_progress() as progress:
         for graph in graphs:
             compile_run(graph, progress)
@@ -121,9 +123,9 @@ def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
         if was_interrupted or ReasonCode.OPERATOR_STOP in one.reason_codes:
             break
     if left := [graph.scenario.title for graph in graphs[len(finished) :]]:
-        say(f"Not run: {', '.join(left)}")
+        print_message(f"Not run: {', '.join(left)}")
     if any(not event.realtime_priority for one in finished for event in one.record.events_of(EngineLaunched)):
-        say(f"Without real-time priority, ticks can be late by milliseconds. {HOW_TO_GET_PRIORITY}")
+        print_message(f"Without real-time priority, ticks can be late by milliseconds. {HOW_TO_GET_PRIORITY}")
     return finished
 
 

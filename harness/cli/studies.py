@@ -117,13 +117,13 @@ def _replay(study: "Study", folder: Path, number: int, runs: Path, as_json: bool
         job, mapped_hash = study.alternatives.get(row["model"]), hashes.alternative_models.get(row["model"])
     if not job or job.identity != mapped_hash:
         raise FileError(study.describe_mismatch(folder))
-    graph = job.assembled([row[key] for key in study.envelope.keys], row["episode"])
+    graph = job.to_graph([row[key] for key in study.envelope.keys], row["episode"])
     compile_run(graph)
     run, _ = run_one(graph, Options(runs=runs, labels={"map": study.keys.name, "episode": str(number)}))
     present(
         as_json,
         run.result,
-        f"{summarise(run.result)}\nIn the map its outcome was {row['outcome']}, with margin {row['margin']:.4g}.",
+        f"{summarise(run.evaluation)}\nIn the map its outcome was {row['outcome']}, with margin {row['margin']:.4g}.",
     )
     return run.verdict.exit_code
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from twinrig.cli.calibrate import OutOption, PosteriorFile, TwinOption, check_destination, output_result
-from twinrig.cli.output import Json, compile_progress, present, say, show_json, show_text, status_line
+from twinrig.cli.output import Json, compile_progress, present, print_message, show_json, show_text, status_line
 from twinrig.cli.run import NO_RIG_GIVEN, FormOption, RigOption, SetOption
 from twinrig.record.verdict import Verdict
 from twinrig.runner.options import HELP, Options, prepare
@@ -52,12 +52,12 @@ def track(
     """Track a twin's parameters through data or a live run. Exits with 1 if no parameter values explain the data."""
     from twinrig.calibration.display_units import track_in_units, user_units
     from twinrig.calibration.loaders import read_recordings
-    from twinrig.calibration.predictor import load_belief
+    from twinrig.calibration.predictor import load_calibrated_twin
     from twinrig.calibration.summary import describe_track
     from twinrig.calibration.tracking import online
     from twinrig.calibration.tracking.tracker import Tracker
     from twinrig.calibration.tracking.tracker import track as track_recordings
-    from twinrig.calibration.twin_file import load_specification
+    from twinrig.calibration.twin_file import load_twin_file
     from twinrig.record.analyses.track import RunOutcome
 
     if sum(map(bool, (data, follow, scenario))) != 1:
@@ -67,8 +67,8 @@ def track(
             raise FileError(f"{flag}: is valid only with --scenario. Leave it out.")
     rate = _parse_false_alarm_rate(false_alarms)
     check_destination(out, "track")
-    calibrated = load_belief(posterior)
-    config = load_specification(twin) if twin else None
+    calibrated = load_calibrated_twin(posterior)
+    config = load_twin_file(twin) if twin else None
     reading = (config or calibrated).reading
     reading = reading.model_copy(update={"axis": axis or reading.axis})
     tracker, run = Tracker(calibrated, rate), None
@@ -76,14 +76,14 @@ def track(
         options = Options(rig, form, arm, overrides=changes or [], runs=runs or Path("runs"))
         run, online_tracker = _run_and_track(tracker, reading, scenario, options)
         if run.verdict.exit_code > Verdict.FAIL.exit_code and not tracker.has_tested_run:
-            say("The run ended too early to be tracked.")
+            print_message("The run ended too early to be tracked.")
             if as_json:
                 show_json({"run": run.result})
             return run.verdict.exit_code
         result = online_tracker.document()
         result.run = RunOutcome.of(**{key: run.result[key] for key in ("path", "verdict", "reasons")})
     elif follow:
-        folder = online.await_run(follow, lambda: say(f"Waiting for a run to begin in {follow}."))
+        folder = online.await_run(follow, lambda: print_message(f"Waiting for a run to begin in {follow}."))
         online_tracker = online.OnlineTracker(tracker, reading, folder.absolute(), _print_alarm)
         with status_line() as update:
             online.follow_folder(online_tracker, folder, update)
@@ -112,7 +112,7 @@ def _parse_false_alarm_rate(text: str) -> float:
 def _print_alarm(alarm: "Alarm") -> None:
     from twinrig.calibration.summary import describe_alarm
 
-    say(f"ALARM {describe_alarm(alarm)}")
+    print_message(f"ALARM {describe_alarm(alarm)}")
 
 
 def _run_and_track(
@@ -126,7 +126,7 @@ def _run_and_track(
     graph = prepare(scenario, options)
     online.prepare_for(tracker, reading, graph)
     if options.rig is None:
-        say(NO_RIG_GIVEN)
+        print_message(NO_RIG_GIVEN)
     with compile_progress() as progress:
         compile_run(graph, progress)
     session = execute(graph, options)
@@ -134,7 +134,7 @@ def _run_and_track(
     def on_alarm(alarm: "Alarm") -> None:
         withdraws = session.raise_event(alarm.kind)
         _print_alarm(alarm)
-        say(
+        print_message(
             "This alarm withdraws authority."
             if withdraws
             else "No manifest withdraws authority on this alarm, so the run continues unchanged."
@@ -162,7 +162,7 @@ def suggest(
     """Write the scenario that is expected to narrow a posterior the most, within a rig's limits."""
     from twinrig.calibration.design import scenario_writer
     from twinrig.calibration.design.search import Search
-    from twinrig.calibration.predictor import load_belief
+    from twinrig.calibration.predictor import load_calibrated_twin
     from twinrig.calibration.summary import describe_suggestion
     from twinrig.config import document
     from twinrig.schema.rig import load_rig
@@ -171,7 +171,7 @@ def suggest(
     duration_s, start_rad = _parse_option("--duration", duration, "s", 1, 60), _parse_option("--start", start, "rad")
     if out.is_dir() or (out.is_file() and not _is_replaceable(out, scenario_writer.HEADING)):
         raise FileError(f"--out {out}: already exists, and was not written by `suggest`. Give another name.")
-    calibrated, loaded_rig = load_belief(posterior), load_rig(rig)
+    calibrated, loaded_rig = load_calibrated_twin(posterior), load_rig(rig)
     if calibrated.model.motion != "rotary":
         raise FileError(f"{posterior}: has a linear model, but a rig's axes are rotary. Calibrate at the motor shaft.")
     axis = axis or (next(iter(loaded_rig.axes)) if len(loaded_rig.axes) == 1 else calibrated.reading.axis) or ""

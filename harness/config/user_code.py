@@ -42,7 +42,7 @@ def _is_user_file(file: str, folder: str) -> bool:
     return not (file.startswith((*_STANDARD_LIBRARY, *_SYSTEM_FOLDERS)) or _GENERATED.search(file))
 
 
-def is_twinrigs(module_name: str | None) -> bool:
+def is_twinrig_module(module_name: str | None) -> bool:
     """Whether a module is part of twinrig."""
     return (module_name or "").partition(".")[0] == "twinrig"
 
@@ -139,7 +139,7 @@ class UserCode:
     def _is_reloadable(self, name: str, module: ModuleType) -> bool:
         if (
             name == "__main__"
-            or is_twinrigs(name)
+            or is_twinrig_module(name)
             or name.startswith("twinrig_user_")
             or name in sys.stdlib_module_names
         ):
@@ -224,7 +224,7 @@ class _SourceFinder:
         self._code, self._thread = code, threading.get_ident()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if is_twinrigs(name) or threading.get_ident() != self._thread:
+        if is_twinrig_module(name) or threading.get_ident() != self._thread:
             return None
         finders = (finder for finder in sys.meta_path if not isinstance(finder, _SourceFinder))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
@@ -243,7 +243,7 @@ def _is_opened_by_user(code: UserCode, frame: FrameType | None, is_recording_thr
     """
     while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
         module_name = frame.f_globals.get("__name__")
-        if is_twinrigs(module_name):
+        if is_twinrig_module(module_name):
             return False
         if code.owns(frame) or (
             is_recording_thread and module_name and code.is_user_file(frame.f_globals.get("__file__"))

@@ -26,7 +26,7 @@ def provenance_columns(rows: int, source: str, started: str | None) -> list[tupl
     return columns
 
 
-def write_sheet(path: Path, columns: Sequence[tuple[str, pa.Array]]) -> None:
+def write_csv_table(path: Path, columns: Sequence[tuple[str, pa.Array]]) -> None:
     """Write columns, given as headings and values, to a CSV file. NaN becomes an empty cell."""
     header = io.StringIO()
     csv.writer(header, lineterminator="\n").writerow(re.sub(_FORMULA, r"'\1", heading) for heading, _ in columns)

@@ -40,7 +40,7 @@ class RunGraph:
     def period_s(self) -> float:
         return self.scenario.period_ns / 1e9
 
-    def blinding_fault(self, axis: str) -> tuple[PlacedFault, float] | None:
+    def poll_blocking_fault(self, axis: str) -> tuple[PlacedFault, float] | None:
         """Return a command fault that would block the axis's polls for too long, and for how long.
 
         Overlapping faults are added together.
@@ -51,7 +51,7 @@ class RunGraph:
             if isinstance(fault, LinkFault) and fault.direction == "command" and axis in placed.axes:
                 window_s = max(min(fault.duration, end_s - fault.start), 0.0)
                 until_s = end_s if fault.when or fault.on_demand or fault.every < end_s else fault.start + window_s
-                silences.append((placed, until_s, fault.silences_s(self.period_s, window_s)))
+                silences.append((placed, until_s, fault.longest_gap_s(self.period_s, window_s)))
         for placed, until_s, _ in silences:
             total_s = sum(s for other, end, s in silences if other.fault.start < until_s and placed.fault.start < end)
             if total_s >= self.parts.max_ages_s[axis]["age"] - self.period_s:
@@ -104,7 +104,9 @@ class RunGraph:
         """The signals that a block, a condition or a rest-bus message reads. A shadow policy does not count."""
         designs = [component.design for component in self.binding.components if component.key != "shadow"]
         read = {design.connect[field] for design in designs for field in design.reads if field not in design.ignores}
-        sources = [source.signal for bus in self.scenario.buses for cyclic in bus.cyclics for source in cyclic.taps]
+        sources = [
+            source.signal for bus in self.scenario.buses for cyclic in bus.cyclic_messages for source in cyclic.sources
+        ]
         return read | {name for text in self.scenario.formulas + sources for name in names_in(text)}
 
     @cached_property
@@ -205,7 +207,7 @@ def _members_used(
     texts = [signal for component in bound for signal in component.design.connect.values()]
     texts += judged_expressions(scenario)
     texts += [fault.when for fault in scenario.faults if fault.when] + scenario.formulas
-    texts += [source.signal for bus in scenario.buses for cyclic in bus.cyclics for source in cyclic.taps]
+    texts += [source.signal for bus in scenario.buses for cyclic in bus.cyclic_messages for source in cyclic.sources]
     owners = {name.partition(".")[0] for text in texts for name in names_in(text) if "." in name}
     for name in owners & rig.axes.keys() - set(commanded):
         if rig.axes[name].role == "served":

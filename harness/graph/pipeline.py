@@ -70,14 +70,14 @@ class GraphIndex:
     grant: ResolvedGrant | None = None  # of a run under authority
     planned: dict[str, Any] = field(default_factory=dict)  # the plan's `authority`, `effects` and `shadow`
     external_axes: list[str] = field(default_factory=list)  # the axes that an external controller commands
-    relayed_errors: list[str] = field(default_factory=list)  # axes whose `drive_error` goes to another process
+    relayed_error_axes: list[str] = field(default_factory=list)  # axes whose `drive_error` goes to another process
 
     @cached_property
     def rows(self) -> dict[str, AxisRows]:
         return {name: AxisRows(name) for name in self.axes}
 
     @property
-    def powered(self) -> list[str]:
+    def armed_axes(self) -> list[str]:
         """The axes that this run arms, and must stop."""
         return [name for name in self.modes if self.axes[name].is_controlled]
 
@@ -174,7 +174,7 @@ def wire_tick(
         grant=grant,
         planned=planned,
         external_axes=[name for name in axes if name in external_axes],
-        relayed_errors=overrides.relayed_axes,
+        relayed_error_axes=overrides.relayed_axes,
     )
 
 
@@ -294,12 +294,12 @@ class _LinkPipeline:
     def wire_commands(self, modes: Mapping[str, Mode]) -> None:
         """Send the commands, unless the link is only observed, and decode what was on the wire."""
         link = self.link
-        if not link.is_only_heard:
+        if not link.is_observed:
             self._wire_sending(modes)
         for axis in self.axes:
             # An external controller may send any field.
             mode = Mode.IMPEDANCE if self.external else modes.get(axis.name, Mode.NONE)
-            axis.decode_sent(link.arrived if link.is_only_heard else link.leaving, mode)
+            axis.decode_sent(link.arrived if link.is_observed else link.leaving, mode)
             if self.external:
                 self.external.complete_sent(axis)
 

@@ -101,8 +101,8 @@ def _check_links(graph: "RunGraph") -> None:
                 f"is too low to feed the {axis.watchdog:g} s watchdog of {name}. "
                 f"Make it at least {2 / (axis.watchdog or 1):g} Hz.",
             )
-        if not axis.may_stream_feedback and (blinding := graph.blinding_fault(name)):
-            raise document.error(("faults", blinding[0].number), describe_blinding(name, blinding[1]))
+        if not axis.may_stream_feedback and (blinding := graph.poll_blocking_fault(name)):
+            raise document.error(("faults", blinding[0].number), describe_blocked_polls(name, blinding[1]))
     for name in rig.links_of(graph.parts.members):
         is_controlled = all(axis.is_controlled for axis in rig.axes_on(name).values())
         if is_controlled and (load := link_load(rig, name, graph.parts.axes, graph.period_s)) > MAX_LOAD:
@@ -113,8 +113,8 @@ def _check_links(graph: "RunGraph") -> None:
             )
 
 
-def describe_blinding(axis: str, silence_s: float) -> str:
-    """Return the message for a fault that `RunGraph.blinding_fault` found."""
+def describe_blocked_polls(axis: str, silence_s: float) -> str:
+    """Return the message for a fault that `RunGraph.poll_blocking_fault` found."""
     return (
         f"would hold back the polls of {axis} for up to {silence_s:.3g} s, and it sends no feedback unless polled, "
         "so its limits could not be monitored. Turn on its cyclic feedback, lower the fault level, "

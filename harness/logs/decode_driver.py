@@ -13,7 +13,7 @@ from twinrig.logs.log import Samples, Values
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Mode, State
 from twinrig.loop.block import block
 from twinrig.loop.instance import Memory
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, NOBODY, Flag, Frame, FrameClass, Queue, frame_at, push_copy
+from twinrig.loop.io.frames import MAX_FRAME_BYTES, NO_INDEX, Flag, Frame, FrameClass, Queue, frame_at, push_copy
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Header, Phase
 from twinrig.loop.program import Program
@@ -140,7 +140,7 @@ def _to_records(frames: Frames, rows: NDArray[np.intp]) -> NDArray[np.void]:
         records["flags"] += np.array([getattr(message, attribute) for message in messages], bool) * np.int16(flag)
     padded = b"".join(message.data[:MAX_FRAME_BYTES].ljust(MAX_FRAME_BYTES, b"\0") for message in messages)
     records["data"] = np.frombuffer(padded, np.uint8).reshape(-1, MAX_FRAME_BYTES)
-    records["role"], records["axis"], records["fault"] = FrameClass.SETPOINT, NOBODY, NOBODY
+    records["role"], records["axis"], records["fault"] = FrameClass.SETPOINT, NO_INDEX, NO_INDEX
     return records
 
 

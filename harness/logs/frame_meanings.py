@@ -8,7 +8,7 @@ from twinrig.config.units import show
 from twinrig.graph.axis.gearing import SLOW
 from twinrig.graph.axis.wiring import wire_decoders
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, Mode, State
-from twinrig.loop.io.frames import NOBODY, Flag, Frame, FrameClass, Message, Queue
+from twinrig.loop.io.frames import NO_INDEX, Flag, Frame, FrameClass, Message, Queue
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig
@@ -68,8 +68,8 @@ class Decoder:
         if frame:
             record = instance.array(self._queues[frame["direction"]], Frame.dtype, (), Queue.dtype.itemsize)
             Message(frame["id"], frame["data"], sum(flag for flag in Flag if frame[flag.name.lower()])).fill(record)
-            record["role"], record["fault"] = FrameClass[frame["role"].upper()], NOBODY
-            record["axis"] = self._number if frame["axis"] == self._name else NOBODY
+            record["role"], record["fault"] = FrameClass[frame["role"].upper()], NO_INDEX
+            record["axis"] = self._number if frame["axis"] == self._name else NO_INDEX
             record["time_ns"] = instance.header.tick * instance.header.period_ns
         instance.run(1)
         instance.rows.take()
@@ -103,7 +103,7 @@ class Decoder:
         )
 
 
-def meaning_of(frame: Mapping[str, Any], decoders: Mapping[str, Decoder]) -> str:
+def describe_frame(frame: Mapping[str, Any], decoders: Mapping[str, Decoder]) -> str:
     """Describe a frame in words, given the decoders of the axes on its link."""
     by_axis = {axis: items for axis, decoder in decoders.items() if (items := decoder.read(frame))}
     meaning = "; ".join(f"{axis}: {', '.join(items)}" for axis, items in by_axis.items())

@@ -10,9 +10,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from twinrig.config.units import show
-from twinrig.formats.csv_writer import heading_of, provenance_columns, write_sheet
+from twinrig.formats.csv_writer import heading_of, provenance_columns, write_csv_table
 from twinrig.formats.headings import Heading, find_column
-from twinrig.util.atomic import drafting
+from twinrig.util.atomic import replacing_output
 
 CLEAN_TIME = "time [s]"  # the first heading of the CSV files that twinrig writes
 IMPORTED = "imported"
@@ -80,8 +80,8 @@ def write_clean(log: Log, columns: list[tuple[str, Values, str | None]], target:
     """Write columns (name, values, unit) as a plain CSV file that `read_log` reads back unchanged."""
     cells = [(CLEAN_TIME, pa.array(log.time_s))]
     cells += [(heading_of(name, unit), pa.array(values)) for name, values, unit in columns]
-    with drafting(target) as draft:
-        write_sheet(draft, [*cells, *provenance_columns(len(log.time_s), log.source, log.started)])
+    with replacing_output(target) as draft:
+        write_csv_table(draft, [*cells, *provenance_columns(len(log.time_s), log.source, log.started)])
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Op(IntEnum):
 
 # A condition evaluates to a signed margin, which is positive if the condition is true. A margin of exactly 0 is
 # replaced by plus or minus this value, so that the sign is always enough.
-HAIR = 1e-300
+TIE_MARGIN = 1e-300
 
 
 class Stack(Struct):
@@ -69,7 +69,7 @@ def evaluate(code: Array[float], length: int, table: Array[float], lanes: int, l
     """Evaluate one lane into `stack.value[0]`. `stack.holds[0]` is 1 if a condition is true; NaN counts as false."""
     evaluate_many(code, length, table, lanes, lane, 1, address_of(stack))
     stack.holds[0] = stack.value[0] > 0.0
-    if abs(stack.value[0]) == HAIR:
+    if abs(stack.value[0]) == TIE_MARGIN:
         stack.value[0] = 0.0
 
 
@@ -107,7 +107,7 @@ def evaluate_many(
 
 def sense_of(op: int) -> tuple[float, float]:
     """Return the sign of a comparison from `AT_MOST` to `ABOVE`, and its margin if both sides are equal."""
-    return 1.0 if op >= Op.AT_LEAST else -1.0, -HAIR if op in (Op.BELOW, Op.ABOVE) else HAIR
+    return 1.0 if op >= Op.AT_LEAST else -1.0, -TIE_MARGIN if op in (Op.BELOW, Op.ABOVE) else TIE_MARGIN
 
 
 def margin_of(left: float, right: float, sign: float, tie: float) -> float:
@@ -128,7 +128,7 @@ def _combine(op: int, left: float, right: float) -> float:
         return min(left, right)
     if op in (Op.MAX, Op.OR):
         return max(left, right)
-    distance = abs(left - right) if left != right else -HAIR
+    distance = abs(left - right) if left != right else -TIE_MARGIN
     return distance if op == Op.UNEQUAL else -distance
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from twinrig.loop.io.frames import NOBODY, Frame, FrameClass, HostRequest, Message, Queue
+from twinrig.loop.io.frames import NO_INDEX, Frame, FrameClass, HostRequest, Message, Queue
 from twinrig.loop.jit import loader, structs
 from twinrig.loop.jit.loader import ObjectCode
 from twinrig.loop.jit.structs import StructType
@@ -145,12 +145,12 @@ class Instance:
         request["row"], request["value"] = self.compiled.rows[row] * self.table.shape[1], value
         self._requests.put(request)
 
-    def request_frame(self, queue: Memory, message: Message, axis: int = NOBODY) -> None:
+    def request_frame(self, queue: Memory, message: Message, axis: int = NO_INDEX) -> None:
         """Ask the tick to add a set-up frame to a queue at the start of its next pass."""
         request = np.zeros((), HostRequest.dtype)
         request["queue"] = queue.offset
         frame = request["frame"]
-        frame["role"], frame["axis"], frame["fault"] = FrameClass.SETUP, axis, NOBODY
+        frame["role"], frame["axis"], frame["fault"] = FrameClass.SETUP, axis, NO_INDEX
         message.fill(frame)
         self._requests.put(request)
 

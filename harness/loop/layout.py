@@ -94,7 +94,7 @@ class Header(Struct, align=True):
     batch: int
     guarded: int
     hang_ticks: int
-    patience_ticks: int
+    sequencer_timeout_ticks: int
     # Written from outside the tick.
     start_request: int
     stop_request: int

@@ -191,7 +191,7 @@ class Program:
         return self._contents != other._contents
 
     @property
-    def has_outside_code(self) -> bool:
+    def has_user_code(self) -> bool:
         """Whether the tick calls code from outside twinrig, which might never return."""
         modules = (step.block.function.__module__ for step in self._steps if step.block)
         return bool(self._natives) or any(not module.startswith("twinrig.") for module in modules)
@@ -250,7 +250,7 @@ class Program:
             "start_tick": -1,
             "current_step": -1,
             "duration_ticks": FOREVER,
-            "patience_ticks": FOREVER,
+            "sequencer_timeout_ticks": FOREVER,
         }
         for name, value in (fields | settings).items():
             header[name] = value

@@ -104,7 +104,7 @@ def _watch_supervisor(header: Header) -> None:
     waiting = header.sequencer_beat == header.sequencer_seen and header.phase & (Phase.SETUP | Phase.STOPPED)
     header.sequencer_seen = header.sequencer_beat
     header.sequencer_silent_ticks = header.sequencer_silent_ticks + 1 if waiting else 0
-    if header.phase == Phase.SETUP and header.sequencer_silent_ticks > header.patience_ticks:
+    if header.phase == Phase.SETUP and header.sequencer_silent_ticks > header.sequencer_timeout_ticks:
         _trip(header, Trip.SUPERVISOR_HUNG, 0)
 
 
@@ -186,7 +186,7 @@ def _end_tick(header: Header) -> None:
         if floats_at(address_of(header) + header.table)[Row.UNSTOPPED * header.lanes] == 0.0:
             header.phase = Phase.STOPPED
     elif header.phase == Phase.STOPPED:
-        abandoned = header.supervisor_lost or header.sequencer_silent_ticks > header.patience_ticks
+        abandoned = header.supervisor_lost or header.sequencer_silent_ticks > header.sequencer_timeout_ticks
         if header.close_request or abandoned:
             header.phase = Phase.CLOSED
 

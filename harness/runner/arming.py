@@ -188,7 +188,7 @@ class ArmingSequence:
         self._request(Activity.ZERO_TORQUE)
         yield from self._axis.enable()
         if not (yield from self._await_status(lambda: self._state == State.ENABLED and not self._error_kind)):
-            explanation = yield from self._axis.explain_refusal()
+            explanation = yield from self._axis.explain_disabled()
             error = self._error if self._scheduler[self._rows.drive.error] else ""
             reasons = "; ".join(filter(None, [error, explanation])) or "and gives no reason"
             raise DeviceError(f"it does not enable ({reasons}). Check its calibration and settings.")

@@ -71,7 +71,10 @@ class AuthorityService:
         except FileError as error:
             raise Blocked(f"{_LEVEL_UNKNOWN}: {error}") from error
         grant, now, self._level_in_tick = self._grant, self._grant.now(), self._level
-        facts = grant.calendar(now) | {"asset": grant.is_the_asset(dict(serial_numbers)), "standing": self._level}
+        facts = grant.time_inputs(now) | {
+            "asset": grant.is_granted_asset(dict(serial_numbers)),
+            "standing": self._level,
+        }
         for name, value in facts.items():
             instance.request_value(fact_row(name), value)
         self._writer.add_event(

@@ -4,7 +4,7 @@ import os
 import signal
 
 from twinrig.config.units import show
-from twinrig.graph.axis.stop_sequence import Abandoned, StopOutcome
+from twinrig.graph.axis.stop_sequence import BrakingAbort, StopOutcome
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.instance import Instance
@@ -29,10 +29,10 @@ STOP_OUTCOMES = {
     StopOutcome.PORT_LOST: "its port is gone",
 }
 _WHY_BRAKING_ENDED = {
-    Abandoned.SPEED_ROSE: "its speed rose",
-    Abandoned.NOT_SLOWING: "its speed no longer fell",
-    Abandoned.BUS_VOLTAGE: "its supply does not absorb the braking energy",
-    Abandoned.TORQUE: "it braked with more than the rig's torque limit",
+    BrakingAbort.SPEED_ROSE: "its speed rose",
+    BrakingAbort.NOT_SLOWING: "its speed no longer fell",
+    BrakingAbort.BUS_VOLTAGE: "its supply does not absorb the braking energy",
+    BrakingAbort.TORQUE: "it braked with more than the rig's torque limit",
 }
 _PROCESS_TRIPS = {
     Trip.SIGNAL: "the real-time process was ended by a signal",
@@ -116,5 +116,5 @@ def describe_exit(status: int) -> str:
     return signal.Signals(-status).name if -status in set(signal.Signals) else f"exit status {status}"
 
 
-def describe_abandoned(axis: str, cause: Abandoned) -> str:
+def describe_abandoned(axis: str, cause: BrakingAbort) -> str:
     return f"the stop gave up braking {axis}: {_WHY_BRAKING_ENDED[cause]}, so it was left to coast"

@@ -36,9 +36,7 @@ def _buses(rig: Rig, parts: GraphIndex) -> dict[str, dict[str, Any]]:
     buses = {}
     for name in (name for name, link in parts.links.items() if link.port):
         external = [axis for axis in parts.external_axes if parts.axes[axis].controller_link == name]
-        received = (
-            ["command", "feedback"] if parts.links[name].is_only_heard else ["command" if external else "feedback"]
-        )
+        received = ["command", "feedback"] if parts.links[name].is_observed else ["command" if external else "feedback"]
         buses[name] = {
             "axes": external or [axis for axis, keys in parts.axes.items() if keys.link == name],
             "side": "controller" if external else "drive",
@@ -84,7 +82,7 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
                 "mode": parts.modes[name].name.lower() if name in parts.modes else None,
                 "is_twin": axis.link is None,
                 **({"role": axis.role, "link": axis.link} if name in parts.external_axes else {}),
-                **({"listen_only": rig.links[str(axis.link)].can_be_silent} if axis.role == "observed" else {}),
+                **({"listen_only": rig.links[str(axis.link)].has_listen_only} if axis.role == "observed" else {}),
                 "max_ages_s": parts.max_ages_s[name],
                 "torque_limit": axis.limits.torque,
                 "rest_velocity": axis.stop.rest_velocity,
@@ -128,7 +126,7 @@ def _definition_of(graph: RunGraph, options: Options) -> dict[str, Any] | None:
 def _planned_fault(graph: RunGraph, placed: PlacedFault) -> dict[str, Any]:
     fault, written = placed.fault, graph.scenario.faults[placed.number]
     as_written = graph.scenario.document.tree["faults"][placed.number]
-    levels = fault.severities(graph.rig, placed.axes)
+    levels = fault.levels(graph.rig, placed.axes)
     swept = [path[2] for path in graph.scenario.swept if path[:2] == ("faults", placed.number) and len(path) > 2]
     return {
         "name": written.label,

@@ -14,7 +14,7 @@ from pathlib import Path
 from twinrig.schema.rig import Rig
 from twinrig.sdk.driver import Driver
 from twinrig.util.errors import Blocked
-from twinrig.util.locks import is_raised, try_lock
+from twinrig.util.locks import is_locked, try_lock
 from twinrig.util.state_dir import digest, open_shared, state_path, user_name
 
 _RETRY_S = 0.02
@@ -99,7 +99,7 @@ class RigLock:
 
     def acquire(self, purpose: str, wait_s: float) -> None:
         deadline = time.monotonic() + wait_s
-        while (busy := self._try_all(self._is_shared)) is not None or any(map(is_raised, self.stop_flags)):
+        while (busy := self._try_all(self._is_shared)) is not None or any(map(is_locked, self.stop_flags)):
             self._unlock(self.locks)
             if time.monotonic() >= deadline:
                 holder = self._holder(busy) if busy is not None else "`twinrig stop` is stopping the rig"

@@ -137,7 +137,7 @@ class Sequencer:
         if self.authority:
             self.authority.serve(self.executor.instance)
         self._policies.serve()
-        for axis in self._graph.parts.relayed_errors:
+        for axis in self._graph.parts.relayed_error_axes:
             self.executor.ports.relay_error(axis)
         self.actions.start_for_faults()
 

@@ -87,7 +87,7 @@ class Shutdown:
     def close_orphaned_run(self, descriptor: int, await_tick: Callable[[], None]) -> None:
         """Finish the run in the engine process, whose tick is already stopping the axes."""
         instance, writer, parts = Instance(self._compiled, descriptor), RunWriter.resume(self._run_path), self._parts
-        for axis in parts.powered:
+        for axis in parts.armed_axes:
             brake, rows = parts.axes[axis].stop.brake, parts.rows[axis]
             if brake and self._actions and instance[rows.engaged] and not instance[rows.brake_engaged]:
                 outcome = engage_when_held(instance, axis, self._actions[brake.engage], self._rig_folder)
@@ -97,7 +97,7 @@ class Shutdown:
         writer.append_samples(instance.samples.since(writer.samples_written))
         reason = "the supervisor died before it had closed the run"
         writer.add_event(RunAborted(code=ReasonCode.PROCESS_LOST, reason=reason, unless_explained=True))
-        self.close(instance, writer, stops_of(instance, parts.powered))
+        self.close(instance, writer, stops_of(instance, parts.armed_axes))
         if parts.grant:
             AuthorityService.take_over(parts.grant, writer, self._rig_folder).close(instance)
         finish_run(writer, under_authority=bool(parts.grant))
@@ -144,9 +144,9 @@ def _counts_of(fault: Fault, instance: Instance) -> FaultCounts:
     counts = FaultCounts(eligible=int(counters["eligible"]), applied=int(counters["applied"]))
     if fault.is_limit:
         counts.bound_s = counters["bound_s"]
-    if counts.eligible and (level := fault.dose(counters, instance.period_s)):
+    if counts.eligible and (level := fault.injected_level(counters, instance.period_s)):
         counts.level = FaultLevel(
-            requested=level.asked, injected=level.delivered, unit=level.unit, tolerance=level.tolerance
+            requested=level.requested, injected=level.injected, unit=level.unit, tolerance=level.tolerance
         )
     return counts
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from twinrig.graph.build import RunGraph
 from twinrig.graph.external.modes import OPEN, external_of
-from twinrig.graph.validation import describe_blinding
+from twinrig.graph.validation import describe_blocked_polls
 from twinrig.loop.axis import Activity, Mode
 from twinrig.loop.io.stream import Port
 from twinrig.loop.layout import Phase
@@ -97,7 +97,7 @@ class Startup:
         parts, instance = self._parts, self._executor.instance
         if not parts.external_axes:
             return
-        powered = [name for name in parts.external_axes if name in parts.powered]
+        powered = [name for name in parts.external_axes if name in parts.armed_axes]
         self._run_all({name: self._armings[name].configure_emulated() for name in self._served_axes})
         self._run_all({name: self._armings[name].release_to_external() for name in powered})
         if self._executor.has_reached(Phase.STOPPING):
@@ -158,9 +158,9 @@ class Startup:
         port = self._executor.ports.open_ports[self._parts.link_of(name).name]
         source = "emulated" if identity.is_emulator else port.source
         self._record_source(DeviceIdentified(axis=name, source=source, **dataclasses.asdict(identity)))
-        if not identity.streams_feedback and (blinding := self._graph.blinding_fault(name)):
+        if not identity.streams_feedback and (blinding := self._graph.poll_blocking_fault(name)):
             placed, silence_s = blinding
-            raise Blocked(f"the fault {placed.fault.label} {describe_blinding(name, silence_s)}")
+            raise Blocked(f"the fault {placed.fault.label} {describe_blocked_polls(name, silence_s)}")
 
     def _record_source(self, device: DeviceIdentified) -> None:
         self._writer.add_event(device)

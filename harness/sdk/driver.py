@@ -58,7 +58,7 @@ class DriverBlocks:
     decode_commands: Block
     firmware: Block
     report: Block | None = None  # for a firmware that replies after its motor has moved, not before
-    after_all: Block | None = None  # runs once for each link, after the `encode` of all its axes: for SYNC, say
+    encode_link: Block | None = None  # runs once for each link, after the `encode` of all its axes: for SYNC, say
     mark_hazards: Block | None = None  # for a gateway: sets `hazards` in each of the controller's frames
     tables: Sequence[ArrayLike] = ()
     extra_signals: Mapping[str, str] = field(default_factory=dict)  # further outputs of `decode_feedback`
@@ -287,7 +287,7 @@ class Driver(Config):
         """Send one read-only query, and return whether it got a reply."""
         raise NotImplementedError
 
-    def survey(self, received: Sequence[Message]) -> Iterator[Finding]:
+    def scan_bus(self, received: Sequence[Message]) -> Iterator[Finding]:
         """Yield findings for `twinrig doctor` from frames that were received without sending any."""
         yield from ()
 
@@ -358,7 +358,7 @@ class Driver(Config):
         """Request that the drive enables, while the tick sends zero torque. Feedback must then confirm it."""
         yield from ()
 
-    def explain_refusal(self) -> Procedure[str]:
+    def explain_disabled(self) -> Procedure[str]:
         """Return the reason that the drive stays disabled, if it reports one besides its error code."""
         yield from ()
         return ""

@@ -14,7 +14,7 @@ To add a fault, start from `PacketLoss` in faults/link/loss.py:
    `twinrig.loop.random` with the `stream` parameter, so that seeded runs repeat and other faults cannot shift them.
 3. Subclass `LinkFault`, `AxisFault` or `Fault`. Declare the keys, and set `block`. Unless the base class does so, also
    set `stage` and `family`.
-4. Override `dose` to compute the injected level from the counters, and `severities` to name the keys that set it.
+4. Override `injected_level` to compute the injected level from the counters, and `levels` to name the keys that set it.
 5. Register the class in the `twinrig.faults` entry-point group. The entry point's name is the `kind` in scenario files.
 
 A run is invalid if a fault was never applied, or if its injected level is too far from the requested level.
@@ -46,7 +46,7 @@ Family = Literal["observation", "state", "dynamics", "actuation", "task"]  # the
 class InjectionPoint(Enum):
     """The place in the tick where a fault's block runs."""
 
-    # On a link. The block's memories are this tick's frames, its own queue if `remembers_s` asks for one, and `tables`.
+    # On a link. The block's memories are this tick's frames, its own queue if `history_s` asks for one, and `tables`.
     LINK = "link"
     # On the policy's clock. The block may write any of CLOCK_EFFECTS, and runs once more for each missed tick.
     CLOCK = "clock"
@@ -81,7 +81,7 @@ class Window(Record):
 
 
 class Counters(Record):
-    """The outputs of every fault's block. They accumulate over the run, and are then passed to `Fault.dose`."""
+    """The outputs of every fault's block. They accumulate over the run, and then go to `Fault.injected_level`."""
 
     eligible: float  # frames or ticks that the fault could have affected
     applied: float  # frames or ticks that it did affect
@@ -128,15 +128,15 @@ class Level(NamedTuple):
     unit: str
 
 
-Severities = Mapping[str, Level]  # by key
+Levels = Mapping[str, Level]  # by key
 
 
 @dataclass(frozen=True)
-class Delivery:
+class InjectedLevel:
     """A fault's requested and injected levels. The run is invalid if they differ by more than the tolerance."""
 
-    asked: float  # the requested level
-    delivered: float  # the injected level
+    requested: float
+    injected: float
     unit: str
     tolerance: float
 
@@ -147,7 +147,7 @@ class FaultContext:
 
     rig: "Rig"
     axes: Collection[str]  # the axes that the scenario uses
-    left: Collection[str]  # the axes that an external controller commands
+    external_axes: Collection[str]  # the axes that an external controller commands
     buses: Sequence[PlacedRestBus]
 
 
@@ -201,14 +201,14 @@ class Fault(Config):
     def check(self, rig: "Rig", axes: Sequence[str], period_s: float) -> None:
         """Raise ConfigError if the fault cannot be injected safely on these axes, with this tick period."""
 
-    def dose(self, counters: Mapping[str, float], period_s: float) -> Delivery | None:
+    def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         """Return the requested and injected levels, or None if the level cannot be measured.
 
         `counters` has the final values of `Counters`. This is called only if `eligible` is above 0.
         """
         return None
 
-    def severities(self, rig: "Rig", axes: Sequence[str]) -> Severities:
+    def levels(self, rig: "Rig", axes: Sequence[str]) -> Levels:
         """Return the keys that set the fault's level. By default that is its duration.
 
         A fault with a level at its baseline is not required to have an effect.
@@ -257,7 +257,7 @@ class OverrideFault(AxisFault):
     stage = InjectionPoint.DRIVE
 
     @property
-    def knob(self) -> str:
+    def override(self) -> str:
         """The name of the override."""
         raise NotImplementedError
 
@@ -296,7 +296,7 @@ class LinkFault(Fault):
         listed_ids = dict(zip(_MESSAGE_PARAMETERS, self.message or (), strict=False))
         return {**super().parameters(), **dict.fromkeys(_MESSAGE_PARAMETERS, -1), **listed_ids}
 
-    def remembers_s(self) -> float | None:
+    def history_s(self) -> float | None:
         """Return how many seconds of traffic the block's own queue must hold, or None if it needs no queue."""
         return None
 
@@ -304,11 +304,11 @@ class LinkFault(Fault):
         """Return lookup tables for the block, which receives each as a `Values` memory."""
         return ()
 
-    def holds_back_s(self) -> float:
+    def max_delay_s(self) -> float:
         """Return the longest delay that the fault can add to a frame. The link's queues are sized from it."""
         return 0.0
 
-    def silences_s(self, period_s: float, window_s: float) -> float:
+    def longest_gap_s(self, period_s: float, window_s: float) -> float:
         """Return the longest gap in traffic that the fault is likely to cause, in a window of `window_s`.
 
         A run is blocked if that gap in the polls would leave the harness without feedback for too long.
@@ -348,21 +348,21 @@ def has_opened(window: Window, state: EdgeState) -> bool:
 SIGMAS = 5.0  # the tolerance on a random fault's level, in standard deviations
 
 
-def injected_fraction(probability: float, counters: Mapping[str, float]) -> Delivery:
+def injected_fraction(probability: float, counters: Mapping[str, float]) -> InjectedLevel:
     """Compare the fraction of eligible frames or ticks that a fault affected with its probability."""
     deviation = math.sqrt(probability * (1 - probability) / counters["eligible"])
     tolerance = SIGMAS * deviation + (2 / counters["eligible"] if deviation else 0)
-    return Delivery(probability, counters["applied"] / counters["eligible"], "", tolerance)
+    return InjectedLevel(probability, counters["applied"] / counters["eligible"], "", tolerance)
 
 
 def injected_mean(
     requested: float, unit: str, counters: Mapping[str, float], tolerance: float | None = None
-) -> Delivery | None:
+) -> InjectedLevel | None:
     """Compare the mean injected level, `dose / applied`, with the requested level. The default tolerance is 1 %."""
     if not counters["applied"]:
         return None
     tolerance = 0.01 * abs(requested) if tolerance is None else tolerance
-    return Delivery(requested, counters["dose"] / counters["applied"], unit, tolerance)
+    return InjectedLevel(requested, counters["dose"] / counters["applied"], unit, tolerance)
 
 
 def check_lasts_a_tick(time_s: float, period_s: float, key: str) -> None:

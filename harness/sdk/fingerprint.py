@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from twinrig.config.units import Quantity
-from twinrig.config.user_code import is_twinrigs
+from twinrig.config.user_code import is_twinrig_module
 from twinrig.loop.jit import cache_key
 from twinrig.sdk.component import BlockSpec, Component
 from twinrig.util.digests import file_digest
@@ -118,7 +118,7 @@ def _values_used(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for name, value in reachable:
         if not cache_key.is_helper_module(value):
             yield name, value
-        elif value not in visited and not is_twinrigs(value.__name__):
+        elif value not in visited and not is_twinrig_module(value.__name__):
             visited.append(value)
             reachable += cache_key.members_used(vars(value), names).items()
     yield "defaults", function.__defaults__
@@ -126,10 +126,10 @@ def _values_used(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 def _user_functions(root: FunctionType | Any) -> list[FunctionType]:
     """Return the function and all the helpers that it calls, apart from twinrig's own."""
-    functions = [] if is_twinrigs(root.__module__) else [root]
+    functions = [] if is_twinrig_module(root.__module__) else [root]
     for function in functions:
         for helper in filter(None, (cache_key.wrapped_function(value) for _, value in _values_used(function))):
-            if helper not in functions and not is_twinrigs(helper.__module__):
+            if helper not in functions and not is_twinrig_module(helper.__module__):
                 functions.append(helper)
     return functions
 

@@ -105,7 +105,7 @@ class Link(Config):
         return 0
 
     @property
-    def can_be_silent(self) -> bool:
+    def has_listen_only(self) -> bool:
         """Whether `listening` is known to keep the adapter from acknowledging frames."""
         return self.listening() is not self
 
@@ -178,7 +178,7 @@ class Link(Config):
         return EmulatorPort(device.fileno(), close, host_end=host_end)
 
 
-def timed_wire(link: Link) -> LinkTiming:
+def real_timing(link: Link) -> LinkTiming:
     """Return the timing of the real link, even if `transfer_time` is off for its emulator."""
     return link.model_copy(update={"transfer_time": True}).wire()
 

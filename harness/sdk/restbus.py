@@ -31,14 +31,14 @@ class SignalSource:
 class CyclicMessage:
     """A message that is sent periodically.
 
-    `block` appends it to a queue, with the parameter `role`. The block's inputs are the `taps` in order, and any
+    `block` appends it to a queue, with the parameter `role`. The block's inputs are the `sources` in order, and any
     further inputs are unused. Its other memories are the `tables`.
     """
 
     name: str
     blank: Message
     period_s: float
-    taps: Sequence[SignalSource]
+    sources: Sequence[SignalSource]
     block: Block
     tables: Sequence[ArrayLike]
     parameters: Mapping[str, float]
@@ -52,7 +52,7 @@ class RestBus(Config):
     axis: str | None = None  # the axis whose bus it uses; may be left out where the scenario's axes share one
 
     @property
-    def cyclics(self) -> Sequence[CyclicMessage]:
+    def cyclic_messages(self) -> Sequence[CyclicMessage]:
         raise NotImplementedError
 
     def check(self, rig: "Rig", axis: str, to_controller: bool) -> None:

@@ -64,14 +64,14 @@ class Study:
     graph: RunGraph  # of the policy under study, with every variable at its median
 
     @property
-    def subject(self) -> SimulationJob:
+    def job(self) -> SimulationJob:
         """The job of the policy under study, in the study's own model."""
         return self.policies[CANDIDATE]
 
     @property
     def models(self) -> dict[str, SimulationJob]:
         """The policy under study in each model, the study's own first."""
-        return {STUDY_MODEL: self.subject, **self.alternatives}
+        return {STUDY_MODEL: self.job, **self.alternatives}
 
     @property
     def objective(self) -> str:
@@ -116,7 +116,7 @@ def load_study(given: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     envelope = dataclasses.replace(envelope, variables=variables)
     parameters = [_swept_parameter(document, envelope, variable) for variable in variables]
     job = dataclasses.replace(job, parameters=_widen_to_plane(document, keys, parameters))
-    graph = job.assembled()
+    graph = job.to_graph()
     _check_can_fail(graph)
     signals = graph.program.signals
     reductions, metrics = _build_reductions(document, keys, signals, signals)
@@ -127,7 +127,7 @@ def load_study(given: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     alternatives = {name: job.with_keys(changes, document, ("rivals", name)) for name, changes in keys.rivals.items()}
     _check_overrides(document, keys, envelope, job_overrides)
     for other in (*policies.values(), *alternatives.values()):
-        _build_reductions(document, keys, other.assembled().program.signals, signals)
+        _build_reductions(document, keys, other.to_graph().program.signals, signals)
     study = Study(document, keys, envelope, policies, alternatives, metrics, graph)
     _check_objective_and_cells(study)
     return study
@@ -211,7 +211,7 @@ def _limit_to_valid(document: Document, job: SimulationJob, envelope: Envelope, 
     """
     parameter = _swept_parameter(document, envelope, variable)
     job = dataclasses.replace(job, parameters=(parameter,))
-    job.assembled()
+    job.to_graph()
     limits, required = list(variable.limits), envelope.bounds(variable, _REQUIRED_SIGMAS)
     for side, (invalid, valid) in enumerate(zip((parameter.low, parameter.high), required, strict=True)):
         if not _error_for(job, invalid):
@@ -231,7 +231,7 @@ def _limit_to_valid(document: Document, job: SimulationJob, envelope: Envelope, 
 def _error_for(job: SimulationJob, value: float) -> str:
     """Return the error that this value of the job's only parameter causes, or "" if it is valid."""
     try:
-        job.assembled([value])
+        job.to_graph([value])
     except FileError as error:
         return str(error)
     return ""

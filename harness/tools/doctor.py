@@ -60,9 +60,9 @@ def examine_axis(
     inspection: ProbeSession, name: str, source: str, period_s: float, findings: list[Finding]
 ) -> Procedure[None]:
     axis, scheduler = inspection.parts.axes[name], inspection.scheduler
-    surveyed = list(axis.survey((yield Listen(_LISTEN_S))))
+    surveyed = list(axis.scan_bus((yield Listen(_LISTEN_S))))
     if _has_problem(surveyed) and (yield from axis.wake()):
-        surveyed = list(axis.survey((yield Listen(_LISTEN_S))))
+        surveyed = list(axis.scan_bus((yield Listen(_LISTEN_S))))
     findings += surveyed
     if _has_problem(surveyed):
         # So that a drive which answers, though it reports nothing unasked, needs only one round of changes.
@@ -256,7 +256,7 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
     if (
         any(axis.role == "observed" for axis in rig.axes_on(name).values())
         and rig.links[name].channel
-        and not rig.links[name].can_be_silent
+        and not rig.links[name].has_listen_only
     ):
         found = "its adapter may acknowledge frames, and with a wrong bit rate may disturb the bus"
         yield Finding("warning", name, found, "Use SocketCAN, and bring the interface up with `listen-only on`.")
@@ -282,7 +282,7 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
     assert memory
     port = inspection.instance.view(memory, Port)
     # Opening can cut one line, or draw one refusal; or three, to put any adapter in listen-only mode.
-    most_refused = 3 if inspection.parts.links[name].is_only_heard else 1
+    most_refused = 3 if inspection.parts.links[name].is_observed else 1
     if port.garbled > 1 or port.error_frames or port.refused > most_refused:
         found = f"{port.garbled} garbled, {port.error_frames} error frames, {port.refused} refused by the adapter"
         yield Finding("warning", name, found, "Check that the port is the adapter, the bit rate, and the terminators.")

@@ -8,7 +8,7 @@ from twinrig.config.document import Document
 from twinrig.config.expressions import names_in
 from twinrig.config.registry import find_file, shipped
 from twinrig.graph.build import RunGraph, build_graph, judged_expressions
-from twinrig.graph.emulation.twins import checked_design
+from twinrig.graph.emulation.twins import checked_twin_spec
 from twinrig.graph.emulation.wiring import emulator_settings
 from twinrig.graph.external.modes import external_of
 from twinrig.loop.jit.cache import Progress
@@ -36,7 +36,7 @@ def lint_file(given: str, options: Options, progress: Progress | None = None) ->
                 if axis.link and (axis.emulator or not rig.links[axis.link].channel):
                     emulator_settings(rig, name)
                 if name in rig.twins:
-                    checked_design(rig, name)
+                    checked_twin_spec(rig, name)
                 if name in rig.posteriors:
                     warnings += _posterior_warnings(rig, name)
         else:
@@ -51,7 +51,7 @@ def lint_file(given: str, options: Options, progress: Progress | None = None) ->
 
 
 def _posterior_warnings(rig: Rig, axis: str) -> list[str]:
-    content, identity = rig.posteriors[axis].content, identify(rig.twins[axis], checked_design(rig, axis))
+    content, identity = rig.posteriors[axis].content, identify(rig.twins[axis], checked_twin_spec(rig, axis))
     doubts = {
         "comes from a sampler that had not converged": not content["diagnostics"]["converged"],
         "was fitted with other code for its model": differs_from_stored(content["model"], "code_hash", identity),

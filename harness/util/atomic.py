@@ -31,7 +31,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def drafting(target: Path) -> Iterator[Path]:
+def replacing_output(target: Path) -> Iterator[Path]:
     """Replace a user's output file. The temporary path keeps the suffix, from which libraries choose the format.
 
     Raises FileError.

@@ -15,7 +15,7 @@ def try_lock(descriptor: int, shared: bool = False) -> bool:
     return True
 
 
-def is_raised(descriptor: int) -> bool:
+def is_locked(descriptor: int) -> bool:
     """Whether the file is locked exclusively through another descriptor."""
     if not try_lock(descriptor, shared=True):
         return True

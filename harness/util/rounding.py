@@ -4,6 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def shortened(values: NDArray[np.float64]) -> NDArray[np.float64]:
+def round_significant(values: NDArray[np.float64]) -> NDArray[np.float64]:
     """Round to four significant digits."""
     return np.array([float(f"{value:.4g}") for value in values.flat]).reshape(values.shape)

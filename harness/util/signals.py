@@ -36,7 +36,7 @@ def _handling(numbers: list[signal.Signals], handler: Callable[[int, FrameType |
             signal.signal(number, previous)
 
 
-def ending_on_signals() -> AbstractContextManager[None]:
+def terminate_on_signals() -> AbstractContextManager[None]:
     """Raise `Terminated` on SIGTERM and SIGHUP within the block.
 
     A signal that the program already handles is left alone, and so is SIGHUP under nohup. A shell starts its

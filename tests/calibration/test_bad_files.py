@@ -8,7 +8,7 @@ from support.calibration import STORED, WHEEL_POSTERIOR, WHEEL_TWIN, edited_post
 from support.cli import twinrig
 from support.lab import EXAMPLES
 from twinrig import FileError
-from twinrig.calibration.predictor import load_belief
+from twinrig.calibration.predictor import load_calibrated_twin
 
 TWIN = """version: 1
 name: rotor
@@ -78,7 +78,7 @@ def test_lint_names_the_line_and_the_fix(lab, old, new, pattern):
 )
 def test_an_edited_posterior_is_refused(tmp_path, edit, pattern):
     with pytest.raises(FileError, match=f"edited.json.*{pattern}"):
-        load_belief(edited_posterior(tmp_path, edit))
+        load_calibrated_twin(edited_posterior(tmp_path, edit))
 
 
 def test_a_file_of_the_wrong_kind_is_identified(lab):
@@ -89,7 +89,7 @@ def test_a_file_of_the_wrong_kind_is_identified(lab):
         (WHEEL_TWIN, "is not a posterior"),
     ):
         with pytest.raises(FileError, match=pattern):
-            load_belief(path)
+            load_calibrated_twin(path)
     result = twinrig("calibrate", WHEEL_POSTERIOR, "log.csv", "--out", lab.folder / "new.json")
     assert result.exit_code == 2
     assert "is a posterior, and a twin file is needed" in result.output

@@ -13,7 +13,7 @@ from support.cli import twinrig
 from support.lab import ODRIVE, profile
 from twinrig import FileError
 from twinrig.calibration.estimate import prepare_inputs
-from twinrig.calibration.twin_file import load_specification
+from twinrig.calibration.twin_file import load_twin_file
 from twinrig.graph.emulation.wiring import emulator_settings
 from twinrig.record.analyses.posterior import PosteriorDocument
 from twinrig.schema.rig import load_rig
@@ -122,7 +122,7 @@ def test_a_resaved_copy_does_not_count_twice(lab):
     copy = lab.write("copy.csv", log.read_text().replace(",", ";"))
     cut = lab.write("cut.csv", "\n".join(log.read_text().splitlines()[:900]))
     twin = lab.write("known.twin.yaml", known_twins.twin_text())
-    inputs = prepare_inputs(load_specification(twin), recordings(twin, log, copy, cut))
+    inputs = prepare_inputs(load_twin_file(twin), recordings(twin, log, copy, cut))
     assert [recording.name for recording in inputs.recordings] == ["log.csv", "cut.csv"]
     assert "copy.csv has the same samples as log.csv" in inputs.warnings[0]
     assert "cut.csv repeats samples of log.csv" in inputs.warnings[1]

@@ -6,12 +6,12 @@ import pytest
 from support import known_twins
 from twinrig.calibration.estimate import calibrate
 from twinrig.calibration.loaders import read_recordings
-from twinrig.calibration.twin_file import load_specification
+from twinrig.calibration.twin_file import load_twin_file
 
 
 def fitted(folder, logs, **options):
     (folder / "known.twin.yaml").write_text(known_twins.twin_text(more="rivals: {}\n"))
-    config = load_specification(folder / "known.twin.yaml")
+    config = load_twin_file(folder / "known.twin.yaml")
     return calibrate(config, read_recordings(logs, config.reading, config.model), folder, **options)
 
 

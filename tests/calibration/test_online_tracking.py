@@ -12,7 +12,7 @@ from support.changes import calibrated
 from support.lab import LOOSE_TIMING, ODRIVE, Lab, assignments
 from twinrig.analysis.run import open_run
 from twinrig.calibration.loaders import read_recordings
-from twinrig.calibration.predictor import load_belief
+from twinrig.calibration.predictor import load_calibrated_twin
 from twinrig.calibration.tracking import online
 from twinrig.calibration.tracking.tracker import Tracker, track
 from twinrig.cli import app
@@ -66,7 +66,7 @@ def test_a_scenario_alarms_only_with_a_flexible_load(lab, posterior, changes, co
 
 @pytest.mark.slow
 def test_incremental_tracking_matches_tracking_of_the_finished_run(lab, posterior):
-    run, twin = lab.run(prbs_scenario(lab), changes=FLEXIBLE), load_belief(posterior)
+    run, twin = lab.run(prbs_scenario(lab), changes=FLEXIBLE), load_calibrated_twin(posterior)
     whole = track(Tracker(twin), read_recordings([run.path], twin.reading, twin.model))
     growing = shutil.copytree(run.path, lab.folder / run.path.name)
     table, alarms = run.record.signal_table, []
@@ -101,7 +101,7 @@ def test_a_tracker_that_fails_stops_the_run(lab, posterior, monkeypatch):
 
 @pytest.mark.slow
 def test_a_friction_step_in_a_closed_loop_is_drift(lab, posterior):
-    live, twin = lab.start(prbs_scenario(lab, "6 s")).until(2.1), load_belief(posterior)
+    live, twin = lab.start(prbs_scenario(lab, "6 s")).until(2.1), load_calibrated_twin(posterior)
     live.override("motor:coulomb_friction", 0.03)
     live.override("motor:breakaway_friction", 1.3 * 0.03)
     result = track(Tracker(twin), read_recordings([live.wait().path], twin.reading, twin.model))

@@ -10,7 +10,7 @@ import pytest
 from support.calibration import calibrated, medians, recordings, validated
 from support.cli import twinrig
 from support.lab import EXAMPLES, ROOT, shared_data
-from twinrig.calibration.twin_file import load_specification
+from twinrig.calibration.twin_file import load_twin_file
 
 EMPS = EXAMPLES / "emps.twin.yaml"
 
@@ -27,7 +27,7 @@ def held_out():
 
 
 def test_the_benchmark_reproduces_the_published_scores(benchmark, held_out):
-    model = load_specification(EMPS).model
+    model = load_twin_file(EMPS).model
     assert benchmark.force_error_percent(benchmark.PUBLISHED, held_out) == pytest.approx(5.9824, abs=0.005)
     values = np.array([benchmark.PUBLISHED[name] for name in model.names])
     assert benchmark.open_loop_rmse_mm(model, values, held_out) == pytest.approx(9.22, abs=0.15)

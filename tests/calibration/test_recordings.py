@@ -11,7 +11,7 @@ from support.lab import ODRIVE
 from support.links import write_can_log
 from twinrig import FileError
 from twinrig.calibration.fit.least_squares import prefer_free_run, search
-from twinrig.calibration.twin_file import load_specification
+from twinrig.calibration.twin_file import load_twin_file
 
 TRUE_VALUES = {"inertia": 5e-4, "viscous_friction": 6e-4, "coulomb_friction": 0.008, "delay": 0.006}
 HEADER = "time [s],torque [N*m],speed [rad/s]"
@@ -25,7 +25,7 @@ BO_ 257 motion: 4 drive
 
 
 def best_fit(twin, data):
-    model = load_specification(twin).model
+    model = load_twin_file(twin).model
     fit = prefer_free_run(search(model, recordings(twin, data), 0.1))
     return dict(zip(model.names, fit.values, strict=True))
 

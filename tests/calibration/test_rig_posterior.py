@@ -12,7 +12,7 @@ from support.cli import twinrig
 from support.lab import ODRIVE, assignments, profile
 from twinrig import FileError
 from twinrig.calibration.loaders import read_recordings
-from twinrig.calibration.predictor import load_belief
+from twinrig.calibration.predictor import load_calibrated_twin
 from twinrig.graph.build import build_graph
 from twinrig.graph.emulation.wiring import emulator_settings
 from twinrig.schema.posterior import read_posterior
@@ -61,7 +61,7 @@ def widen_draws(content):
 
 @pytest.mark.parametrize(("edit", "share"), [(dict, 0.1), (widen_draws, 0.3)])
 def test_the_band_in_the_tick_matches_the_offline_prediction(lab, edit, share):
-    twin = load_belief(edited_posterior(lab.folder, edit))
+    twin = load_calibrated_twin(edited_posterior(lab.folder, edit))
     # No noise, because an offline prediction corrects the first sample's noise and the tick cannot.
     run = lab.run(
         "commissioning", changes=with_posterior(twin.posterior.path) | {"axes.wheel.emulator.encoder_noise": 0}
@@ -110,7 +110,7 @@ def test_on_sim_the_check_is_vacuous(lab):
 def test_a_batch_runs_no_draws(lab):
     (scenario,) = load_cases(lab.scenario(checks=[IN_BAND]), [])
     programs = [build_graph(scenario, rig_with(with_posterior(), "sim"), lanes=lanes).program for lanes in (1, 4)]
-    assert ["models.plants.prediction.span_band" in program.entries() for program in programs] == [True, False]
+    assert ["models.plants.prediction.prediction_band" in program.entries() for program in programs] == [True, False]
 
 
 def test_lint_warns_of_a_posterior_that_cannot_be_trusted(lab):

@@ -11,7 +11,7 @@ from support.lab import ODRIVE
 from twinrig.calibration.design.excitation import candidate_excitations
 from twinrig.calibration.design.scenario_writer import HEADING
 from twinrig.calibration.design.search import LimitCheck, expected_information
-from twinrig.calibration.predictor import load_belief
+from twinrig.calibration.predictor import load_calibrated_twin
 from twinrig.calibration.summary import describe_suggestion
 from twinrig.cli import app
 from twinrig.loop.axis import Mode
@@ -119,7 +119,7 @@ def test_a_stuck_axis_does_not_pass(lab, posterior):
 
 def test_a_load_that_could_fall_gets_no_torque_mode(lab, posterior):
     rig = load_rig(lab.rig(changes={"axes.wheel.stop.park": {"position": "0 rad", "velocity": "1 rad/s"}}))
-    limit_check = LimitCheck(load_belief(posterior).predictor, rig, "wheel", np.arange(10.0), 0.0)
+    limit_check = LimitCheck(load_calibrated_twin(posterior).predictor, rig, "wheel", np.arange(10.0), 0.0)
     assert "could fall" in limit_check.rejection_reason(Mode.TORQUE)
 
 

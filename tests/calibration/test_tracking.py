@@ -11,7 +11,7 @@ from support import known_twins
 from support.changes import calibrated, changing_speeds
 from support.lab import EXAMPLES, SAMPLES, shared_data
 from twinrig.calibration.loaders import read_recordings
-from twinrig.calibration.predictor import ResidualThreshold, load_belief
+from twinrig.calibration.predictor import ResidualThreshold, load_calibrated_twin
 from twinrig.calibration.tracking.tracker import Tracker, track
 from twinrig.cli import app
 from twinrig.report.rendering import write_page
@@ -28,7 +28,7 @@ class Motor:
         self.true_values = known_twins.draw_truth(rng)
         log = known_twins.noisy_log(folder / "fitted.csv", rng, self.true_values)
         self.path = calibrated(folder, known_twins.twin_text(more="rivals: {}\n"), [log])
-        self.twin = load_belief(self.path)
+        self.twin = load_calibrated_twin(self.path)
 
     def log(self, seed, rows=2500, noise=0.5, **changes):
         rng = np.random.default_rng([seed, 1])
@@ -175,7 +175,7 @@ def test_slow_drift_is_followed(motor):
 @pytest.mark.slow
 def test_emps_alarms_only_with_an_unmodelled_force(tmp_path):
     twin = (EXAMPLES / "emps.twin.yaml").read_text() + "rivals: {}\n"
-    twin = load_belief(calibrated(tmp_path, twin, [shared_data("emps/estimation.csv")]))
+    twin = load_calibrated_twin(calibrated(tmp_path, twin, [shared_data("emps/estimation.csv")]))
     result = tracked(twin, [shared_data("emps/validation.csv")])
     assert result.alarms == result.drifted == []
     table = np.genfromtxt(shared_data("emps/validation.csv"), delimiter=",", names=True, max_rows=4000)

@@ -10,9 +10,9 @@ from support.calibration import STORED, WHEEL_POSTERIOR, calibrated, recordings,
 from support.cli import twinrig
 from twinrig import FileError
 from twinrig.calibration.fit.discrepancy import fit_discrepancy
-from twinrig.calibration.predictor import Predictor, load_belief
+from twinrig.calibration.predictor import Predictor, load_calibrated_twin
 from twinrig.calibration.summary import describe_posterior, describe_validation
-from twinrig.calibration.twin_file import load_specification
+from twinrig.calibration.twin_file import load_twin_file
 from twinrig.calibration.validation import verify
 from twinrig.record.analyses.posterior import PosteriorDocument
 from twinrig.record.analyses.suggestion import SuggestionDocument
@@ -148,14 +148,14 @@ def test_verification_fails_a_model_whose_step_is_too_long_for_it(lab, log, iner
     priors = {"inertia": (1e-6, 1e-2, "kg*m^2"), "drag": (0, 1e-2, "N*m*s/rad")}
     twin = lab.write("euler.twin.yaml", known_twins.twin_text(priors, "model: {kind: ./euler.py:euler}\n"))
     best = np.array([inertia, 1.5e-3])
-    predictor = Predictor(load_specification(twin).model, best, best[None], {"velocity": np.inf})
+    predictor = Predictor(load_twin_file(twin).model, best, best[None], {"velocity": np.inf})
     result = verify(predictor, recordings(twin, log)[0], {"velocity": 0.3})
     assert result.passed == passes
     assert (result.step_size["velocity"].errors[0] > 0.3) != passes
 
 
 def test_the_stored_samples_still_open(lab):
-    posterior, validation = load_belief(WHEEL_POSTERIOR), ValidationDocument.read(STORED / "validation.json")
+    posterior, validation = load_calibrated_twin(WHEEL_POSTERIOR), ValidationDocument.read(STORED / "validation.json")
     assert "inertia           0.0004687 kg*m^2" in describe_posterior(posterior.document)
     assert describe_validation(validation).startswith("PASS validation of wheel, form given (emulated)")
     assert validation.posterior_sha256 == sha256_of(WHEEL_POSTERIOR)

@@ -238,7 +238,7 @@ def test_the_survey_diagnoses_problems_from_received_frames():
     motion = [with_crc("Motion", Position=0, Velocity=0, Counter=count) for count in range(4)]
 
     def problems(received):
-        return "; ".join(finding.found for finding in axis.survey(status + received) if finding.level == "problem")
+        return "; ".join(finding.found for finding in axis.scan_bus(status + received) if finding.level == "problem")
 
     assert problems(motion) == ""
     assert re.fullmatch(r"Motion \(0x180\) .*not received.*: 0x181", problems([]))

@@ -12,7 +12,7 @@ from support.blocks import BlockBench, FramingBench
 from support.lab import ROOT
 from twinrig.drivers.dbc.sensor import DbcSensor
 from twinrig.drivers.lines.sensor import LineSensor
-from twinrig.loop.io.frames import NOBODY, Flag, FrameClass, Message
+from twinrig.loop.io.frames import NO_INDEX, Flag, FrameClass, Message
 
 DBC = ROOT / "rigs" / "example-drive.dbc"
 CRC = {"signal": "Crc", "kind": "crc8", "polynomial": "0x1D", "start": "0xFF", "final_xor": "0xFF"}
@@ -56,7 +56,7 @@ def test_a_sensor_decodes_its_emulators_frames_and_assigns_them_to_no_axis(senso
         decoder.step(messages=emulator.step({"position": position, "velocity": velocity, "torque": 7}))
         assert decoder["position"] == pytest.approx(position, abs=1e-4)
         assert decoder["velocity"] == pytest.approx(velocity, abs=0.006)
-        assert {(frame["axis"], frame["role"]) for frame in decoder.frames()} == {(NOBODY, FrameClass.OTHER)}
+        assert {(frame["axis"], frame["role"]) for frame in decoder.frames()} == {(NO_INDEX, FrameClass.OTHER)}
     assert decoder["sample_time"] >= 0.002
 
 

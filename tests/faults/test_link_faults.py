@@ -211,8 +211,8 @@ def test_an_unsafe_or_impossible_fault_is_refused(lab, rig, bad, words):
 def test_severities_name_the_faults_own_keys_and_values(lab, name):
     graph = prepare(name, Options("sim", None, runs=lab.runs))
     for placed in graph.binding.faults:
-        severities = placed.fault.severities(graph.rig, placed.axes)
-        assert severities
-        for key, (value, baseline, _) in severities.items():
+        levels = placed.fault.levels(graph.rig, placed.axes)
+        assert levels
+        for key, (value, baseline, _) in levels.items():
             given = getattr(placed.fault, key)
             assert value == getattr(given, "value", given) != baseline

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from support.batches import batch_machine, lanes_of
+from support.batches import build_test_batch, episode_values
 from twinrig.schema.rig import load_rig
 from twinrig.schema.scenario import load_scenario
 from twinrig.sdk.component import load_component
@@ -21,14 +21,14 @@ class Drive:
     def __init__(self, *faults, changes=(), rows=None):
         quiet = ["world.actor_probability=0", "world.false_alarm_probability=0"]
         given = [f"policy={json.dumps(POLICY)}", f"faults={json.dumps(faults)}", *quiet, *changes]
-        self.instance = batch_machine(load_scenario("crossing-encounter", given), load_rig("sim"), len(GRIP))
+        self.instance = build_test_batch(load_scenario("crossing-encounter", given), load_rig("sim"), len(GRIP))
         worlds = {"world:payload": PAYLOAD_KG, "world:wetness": WETNESS, "world:latency": LATENCY_S}
         for row, values in (worlds | (rows or {})).items():
             self.instance[row] = values
         self.instance.run(160)
 
     def __getattr__(self, output):
-        return lanes_of(self.instance, f"policy.{output}")
+        return episode_values(self.instance, f"policy.{output}")
 
     def has_fallen_back(self):
         return not self.measured.any() and self.safe_speed == pytest.approx(FALLBACK_SPEED_M_S, abs=1e-3)
@@ -47,7 +47,7 @@ def test_the_policy_measures_grip_and_latency_and_sets_its_speed_from_them():
     assert drive.measured.all()
     assert drive.friction / GRIP == pytest.approx(0.94, abs=0.09)
     assert drive.latency == pytest.approx(LATENCY_S, abs=0.015)
-    assert lanes_of(drive.instance, "world.speed") == pytest.approx(drive.safe_speed, abs=0.05)
+    assert episode_values(drive.instance, "world.speed") == pytest.approx(drive.safe_speed, abs=0.05)
     assert FALLBACK_SPEED_M_S < drive.safe_speed[GRIP.argmin()] < drive.safe_speed[GRIP.argmax()] - 0.05
 
 
@@ -96,7 +96,7 @@ def test_a_change_of_floor_after_the_launch_is_not_detected():
     dry = {"world:wetness": 0}
     nominal, oily = Drive(rows=dry), Drive(rows=dry | {"world:crossing_friction": 0.1})
     oily.instance.run(150)
-    assert (lanes_of(oily.instance, "world.friction") == 0.1).all()
+    assert (episode_values(oily.instance, "world.friction") == 0.1).all()
     assert oily.measured.all() and (oily.friction == nominal.friction).all()
 
 
@@ -110,7 +110,7 @@ def test_detector_latency_is_not_measured_and_can_cause_a_violation():
         rows = {"world:actor_probability": 1, "world:arrival_distance": 1.1, "world:detector_latency": latency_s}
         drive = Drive(rows=rows)
         drive.instance.run(400)
-        return lanes_of(drive.instance, "world.violation").mean()
+        return episode_values(drive.instance, "world.violation").mean()
 
     assert violations(0.15) == 0 and violations(0.6) > 0.9
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from support.batches import batch_machine, lanes_of
+from support.batches import build_test_batch, episode_values
 from twinrig.schema.rig import load_rig
 from twinrig.schema.scenario import load_scenario
 
@@ -25,7 +25,7 @@ def closed_form(friction, latency_s, assumed):
 
 
 def roll_out(name, lanes, rows):
-    instance = batch_machine(load_scenario(name), load_rig("sim"), lanes)
+    instance = build_test_batch(load_scenario(name), load_rig("sim"), lanes)
     for row, values in rows.items():
         instance[row] = values
     instance.run(10_000)
@@ -49,11 +49,11 @@ def test_a_batch_of_256_episodes_matches_single_runs_bit_for_bit(lab):
     friction, latency_s = draws.uniform(0.2, 0.8, 256), draws.uniform(0, 0.3, 256)
     friction[0], latency_s[0] = 0.42, 0.14
     batch = roll_out("braking-lab", 256, {"world:friction": friction, "world:latency": latency_s})
-    clearances = lanes_of(batch, "world.clearance")
+    clearances = episode_values(batch, "world.clearance")
     assert clearances == pytest.approx(
         [closed_form(*pair, COVERAGE) for pair in zip(friction, latency_s, strict=True)], abs=6e-4
     )
-    assert 0 < lanes_of(batch, "world.crashed").sum() < 256
+    assert 0 < episode_values(batch, "world.crashed").sum() < 256
     for lane in range(256):
         alone = roll_out("braking-lab", 1, {"world:friction": friction[lane], "world:latency": latency_s[lane]})
         assert alone["world.clearance"] == clearances[lane]
@@ -62,6 +62,6 @@ def test_a_batch_of_256_episodes_matches_single_runs_bit_for_bit(lab):
 
 def test_each_episode_of_a_batch_has_its_own_frames_and_random_draws(lab):
     batch = roll_out("lossy-link", 8, {})
-    assert len(set(lanes_of(batch, "fault.packet_loss.applied"))) > 4
-    assert roll_out("lossy-link", 1, {"run:episode": 5})["wheel.position"] == lanes_of(batch, "wheel.position")[5]
+    assert len(set(episode_values(batch, "fault.packet_loss.applied"))) > 4
+    assert roll_out("lossy-link", 1, {"run:episode": 5})["wheel.position"] == episode_values(batch, "wheel.position")[5]
     assert lab.run("lossy-link", "sim", None).result["final"]["wheel.position"] == batch["wheel.position"]

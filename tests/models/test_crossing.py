@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.batches import batch_machine, lanes_of
+from support.batches import build_test_batch, episode_values
 from twinrig.schema.rig import load_rig
 from twinrig.schema.scenario import load_scenario
 
@@ -11,7 +11,7 @@ MIXED_ACTORS = {"world:forklift_share": 0.3, "world:arrival": 3.0, "world:arriva
 
 
 def roll_out(lanes, rows, ticks=5001):
-    instance = batch_machine(load_scenario("crossing"), load_rig("sim"), lanes)
+    instance = build_test_batch(load_scenario("crossing"), load_rig("sim"), lanes)
     for row, values in rows.items():
         instance[row] = values
     instance.run(ticks)
@@ -84,13 +84,15 @@ def test_an_actor_waits_for_a_robot_that_is_already_in_the_lane(lab):
 
 def test_false_alarms_cause_needless_stops():
     rows = {"world:actor_probability": 0, "world:false_alarm_probability": np.repeat([0, 0.02], 16), "policy:hold": 1}
-    stops = lanes_of(roll_out(32, rows), "world.needless_stop")
+    stops = episode_values(roll_out(32, rows), "world.needless_stop")
     assert not stops[:16].any() and stops[16:].sum() > 4
 
 
 def test_actors_are_drawn_with_the_configured_probabilities_from_the_stream():
     rows = MIXED_ACTORS | {"world:actor_probability": 0.7}
-    actors = [lanes_of(roll_out(1000, rows | {"world:stream": stream}, ticks=5), "world.actor") for stream in (1, 2)]
+    actors = [
+        episode_values(roll_out(1000, rows | {"world:stream": stream}, ticks=5), "world.actor") for stream in (1, 2)
+    ]
     assert np.bincount(actors[0].astype(int)) / 1000 == pytest.approx([0.3, 0.49, 0.21], abs=0.05)
     assert (actors[0] != actors[1]).mean() > 0.5
 
@@ -102,7 +104,7 @@ def test_a_fast_approach_fails_in_a_hard_world_and_a_slow_one_passes():
         forklifts = {"world:forklift_share": 1, "world:forklift_speed": 2.4, "world:arrival": arrival_s}
         certain = {f"world:{key}": 0 for key in ("arrival_spread", "speed_spread", "miss_probability")}
         instance = roll_out(64, rows | forklifts | certain | {"policy:approach_speed": speed})
-        return lanes_of(instance, "world.violation").sum()
+        return episode_values(instance, "world.violation").sum()
 
     hard = {"world:wetness": 1, "world:payload": 180, "world:latency": 0.141}
     easy = {"world:wetness": 0, "world:payload": 0, "world:latency": 0.062}
@@ -115,5 +117,5 @@ def test_an_episode_in_a_batch_matches_a_single_run_bit_for_bit():
     batch = roll_out(8, MIXED_ACTORS | {"world:latency": latency_s})
     alone = roll_out(1, MIXED_ACTORS | {"world:latency": latency_s[5], "run:episode": 5})
     for signal in ("world.least_clearance", "world.energy", "world.travel_time"):
-        assert alone[signal] == lanes_of(batch, signal)[5]
-    assert len(set(lanes_of(batch, "world.energy"))) == 8
+        assert alone[signal] == episode_values(batch, signal)[5]
+    assert len(set(episode_values(batch, "world.energy"))) == 8

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.batches import lanes_of
+from support.batches import episode_values
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 from twinrig.models.worlds import differential_drive
@@ -19,11 +19,15 @@ def test_steady_wheels_give_exact_arcs_even_at_a_slow_rate():
     program.add("world", differential_drive.block, wheels, "world.", numbers)
     instance = program.build(batch=1, phase=Phase.RUNNING, start_tick=0)
     instance.run(21)
-    assert lanes_of(instance, "world.speed") == pytest.approx([0.5, 0.5, 0])
-    assert lanes_of(instance, "world.yaw_rate") == pytest.approx([0, 1, 1])
-    assert lanes_of(instance, "world.heading") == pytest.approx([0.5, 2.5, 2.5])
-    assert lanes_of(instance, "world.x") == pytest.approx([1 + np.cos(0.5), 1 + 0.5 * (np.sin(2.5) - np.sin(0.5)), 1])
-    assert lanes_of(instance, "world.y") == pytest.approx([2 + np.sin(0.5), 2 - 0.5 * (np.cos(2.5) - np.cos(0.5)), 2])
+    assert episode_values(instance, "world.speed") == pytest.approx([0.5, 0.5, 0])
+    assert episode_values(instance, "world.yaw_rate") == pytest.approx([0, 1, 1])
+    assert episode_values(instance, "world.heading") == pytest.approx([0.5, 2.5, 2.5])
+    assert episode_values(instance, "world.x") == pytest.approx(
+        [1 + np.cos(0.5), 1 + 0.5 * (np.sin(2.5) - np.sin(0.5)), 1]
+    )
+    assert episode_values(instance, "world.y") == pytest.approx(
+        [2 + np.sin(0.5), 2 - 0.5 * (np.cos(2.5) - np.cos(0.5)), 2]
+    )
 
 
 def test_the_pose_follows_a_measured_wheel(lab):

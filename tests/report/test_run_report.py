@@ -54,7 +54,7 @@ def test_plots_hold_the_recorded_values(lab):
     page = report(lab, run)
     for role in ("twin", "ahead", "seen", "command"):
         np.testing.assert_array_equal(page.line(role)[1], run[f"wheel.{role}.velocity"])
-    np.testing.assert_array_equal(page.line("measured"), [run["time"], run["wheel.velocity"]])
+    np.testing.assert_array_equal(page.line("readback"), [run["time"], run["wheel.velocity"]])
     times, margins = page.line("margin")
     assert np.nanmin(margins) == run.result["checks"][0]["margin"]
     assert times[~np.isnan(margins)][[0, -1]] == pytest.approx([0.1, 0.9])
@@ -123,7 +123,7 @@ def test_an_hour_stays_small_and_keeps_its_spike(lab):
     velocity, late_s = np.zeros(rows), np.zeros(rows)
     velocity[1_234_567], late_s[7] = 55.0, 0.02
     hour = rewritten(run, rows, **{"wheel.velocity": velocity, "tick.late": late_s})
-    times, values = report(lab, hour).line("measured")
+    times, values = report(lab, hour).line("readback")
     assert (lab.folder / "report.html").stat().st_size < 15e6
     assert (times[values.argmax()], values.max()) == pytest.approx((1_234_567 / 500, 55.0))
     histogram = lateness_histogram(hour.record)
@@ -165,7 +165,7 @@ def crowded(lab, axes, faults):
 def test_a_crowded_run_stays_small_and_leaves_out_no_spike_and_no_failure(lab):
     page = report(lab, crowded(lab, axes=12, faults=60))
     assert (lab.folder / "report.html").stat().st_size < 15e6
-    assert page.line("measured")[1].max() == 55.0
+    assert page.line("readback")[1].max() == 55.0
     for words in ("act4999 failed", "time > 4999 ms failed", "margin of check199", "in 1,250 windows", "And 4960 more"):
         assert words in page.words
     marks = page.data[0]["marks"]
@@ -224,5 +224,5 @@ def test_in_a_browser_it_draws_and_zooms_without_errors_and_markup_stays_text(la
     page, console = in_browser(path, ZOOM_ONE_PLOT)
     assert console == ["the margin shows 0.25,0.5"]
     assert f"test_it: {MARKUP}" in page.text
-    for label in (f"action {MARKUP}", "packet_loss", "readback", "10 µs"):
+    for label in (f"action {MARKUP}", "packet_loss", "measured", "10 µs"):
         assert label in page.drawn

@@ -90,7 +90,7 @@ def test_set_reaches_a_variable_and_the_scenario(tmp_path):
     changes = ["envelope.variables.world.friction.median=0.6", "policy.margin=0.5 m", "set.world.speed=2 m/s"]
     study = load_study(studies.write_study(tmp_path), changes)
     assert study.envelope.nominal[0] == pytest.approx(0.6, rel=1e-3)
-    assert [study.subject.scenario.at(key) for key in (("policy", "margin"), ("world", "speed"))] == ["0.5 m", "2 m/s"]
+    assert [study.job.scenario.at(key) for key in (("policy", "margin"), ("world", "speed"))] == ["0.5 m", "2 m/s"]
     with pytest.raises(FileError, match="would overwrite it"):
         load_study(studies.write_study(tmp_path), ["world.friction=0.3"])
 

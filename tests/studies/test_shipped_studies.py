@@ -32,7 +32,7 @@ def test_the_crossings_coarse_twin_and_rate_change_little():
         study = load_study("crossing", [*changes, "policies={}", "rivals={}", "baseline="])
         _, samples = study.envelope.draw(np.random.default_rng(0), 128)
         with WorkerPool() as pool:
-            return simulate(pool, study.subject, samples, episode_numbers(0, "test", 128)).margin
+            return simulate(pool, study.job, samples, episode_numbers(0, "test", 128)).margin
 
     difference = margins() - margins("set={rate: 1 kHz}")
     assert abs(difference.mean()) < 0.01 and np.percentile(abs(difference), 80) < 0.01

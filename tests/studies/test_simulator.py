@@ -35,7 +35,7 @@ def lossy_study(folder, variables=VARIABLES, **changes):
 
 def test_batch_episodes_agree_with_full_runs_under_faults(tmp_path):
     study = lossy_study(tmp_path)
-    simulator, values = Simulator(study.subject), study.envelope.draw(np.random.default_rng(0), 3)[1].values
+    simulator, values = Simulator(study.job), study.envelope.draw(np.random.default_rng(0), 3)[1].values
     assert not simulator.sequential_reason
     batch = simulator.run(values, np.array([5.0, 6.0, 2.0**45]))
     for lane, episode in enumerate((5, 6, 2**45)):
@@ -58,8 +58,8 @@ def test_batch_episodes_agree_with_full_runs_under_faults(tmp_path):
 def test_a_job_that_cannot_be_vectorised_runs_one_episode_at_a_time(tmp_path, changes, variables, reason):
     study = lossy_study(tmp_path, variables, **changes)
     with WorkerPool() as pool:
-        episodes = simulate(pool, study.subject, study.envelope.draw(np.random.default_rng(0), 2)[1], np.arange(2.0))
-        assert reason in pool.simulator(study.subject).sequential_reason
+        episodes = simulate(pool, study.job, study.envelope.draw(np.random.default_rng(0), 2)[1], np.arange(2.0))
+        assert reason in pool.simulator(study.job).sequential_reason
     assert np.isfinite(episodes.margin).all()
     assert len(set(episodes.columns["metric.turned"])) == 2
 
@@ -68,7 +68,7 @@ def test_a_tripped_limit_is_a_violation_though_every_check_passed(tmp_path):
     checks = [{"name": "lenient", "always": "wheel.velocity < 1000 rad/s"}]
     study = lossy_study(tmp_path, {"axes.wheel.twin.offset": ["0 N*m", "1 N*m"]}, checks=checks)
     with WorkerPool() as pool:
-        episodes = simulate(pool, study.subject, ParameterSamples.of(np.array([[0.0], [1.0]])), np.arange(2.0))
+        episodes = simulate(pool, study.job, ParameterSamples.of(np.array([[0.0], [1.0]])), np.arange(2.0))
     assert (episodes.columns["check.lenient"] > 0).all()
     assert episodes.violated.tolist() == [False, True]
 
@@ -79,5 +79,5 @@ def test_a_check_whose_window_never_opens_does_not_pass(tmp_path):
         tmp_path, set={"checks": checks}, envelope={"variables": {"world.speed": ["1 m/s", "3.2 m/s"]}}
     )
     with WorkerPool() as pool:
-        episodes = simulate(pool, study.subject, ParameterSamples.of(np.array([[1.0], [3.2]])), np.arange(2.0))
+        episodes = simulate(pool, study.job, ParameterSamples.of(np.array([[1.0], [3.2]])), np.arange(2.0))
     assert episodes.violated.tolist() == [False, True]

@@ -28,7 +28,7 @@ def wheel_study(folder, **changes):
 
 def one_episode(study):
     with WorkerPool() as pool:
-        return simulate(pool, study.subject, ParameterSamples.of(np.array([study.subject.nominal])), np.zeros(1))
+        return simulate(pool, study.job, ParameterSamples.of(np.array([study.job.nominal])), np.zeros(1))
 
 
 def test_a_fault_that_is_never_injected_rejects_the_map_and_covers_no_family(tmp_path):

@@ -4,7 +4,7 @@ import socket
 
 import numpy as np
 
-from twinrig.loop.io.frames import NOBODY, Frame, Message, Queue
+from twinrig.loop.io.frames import NO_INDEX, Frame, Message, Queue
 from twinrig.loop.io.stream import Port
 from twinrig.loop.program import Program
 
@@ -56,7 +56,7 @@ class BlockBench:
         if messages:
             frames = self.frames(0)
             frames[:] = np.zeros((), Frame.dtype)
-            frames["axis"] = frames["fault"] = NOBODY
+            frames["axis"] = frames["fault"] = NO_INDEX
             frames["role"] = role
             for frame, message in zip(frames, messages, strict=True):
                 message.fill(frame)

@@ -5,8 +5,8 @@ import json
 from support.lab import SAMPLES
 from twinrig.calibration.estimate import calibrate
 from twinrig.calibration.loaders import read_recordings
-from twinrig.calibration.predictor import load_belief
-from twinrig.calibration.twin_file import load_specification
+from twinrig.calibration.predictor import load_calibrated_twin
+from twinrig.calibration.twin_file import load_twin_file
 from twinrig.calibration.validation import validate
 from twinrig.config.registry import find_file
 
@@ -17,14 +17,14 @@ WHEEL_POSTERIOR = STORED / "posterior.json"
 
 
 def recordings(twin, *data):
-    config = load_specification(twin)
+    config = load_twin_file(twin)
     return read_recordings(data, config.reading, config.model)
 
 
 def calibrated(twin, *data, out=None, **options):
     out = out or twin.with_name("posterior.json")
-    posterior = calibrate(load_specification(twin), recordings(twin, *data), out.parent, **options)
-    return load_belief(posterior.write(out))
+    posterior = calibrate(load_twin_file(twin), recordings(twin, *data), out.parent, **options)
+    return load_calibrated_twin(posterior.write(out))
 
 
 def validated(calibrated_twin, *data):

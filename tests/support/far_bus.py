@@ -47,7 +47,7 @@ def crc8(data, polynomial=0x1D, start=0xFF, final_xor=0xFF):
     return remainder ^ final_xor
 
 
-def is_sealed(data):
+def has_valid_crc(data):
     return crc8(data[:-1]) == data[-1]
 
 

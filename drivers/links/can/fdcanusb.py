@@ -17,7 +17,7 @@ from pydantic import Field
 from twinrig.config.fields import Integer
 from twinrig.drivers.links.hex_text import CR, LF, LOWER_CASE_BIT, is_hex, read_hex
 from twinrig.drivers.links.serial.port import SerialLink
-from twinrig.loop.io.frames import NOBODY, Flag, Frame, FrameClass, Message, Queue, push_frame
+from twinrig.loop.io.frames import NO_INDEX, Flag, Frame, FrameClass, Message, Queue, push_frame
 from twinrig.loop.io.stream import Port, emit, framing, incoming_byte
 from twinrig.loop.jit.structs import Array
 from twinrig.sdk.link import Finding, FramingPair, LinkTiming
@@ -113,7 +113,7 @@ def _with_letter(flags: int, letter: int) -> int:
 
 def _push(port: Port, frames: Queue, now_ns: int, frame_id: int, data_start: int, length: int, flags: int) -> None:
     length = 0 if flags & Flag.REMOTE else length
-    frame = push_frame(frames, now_ns, frame_id, _fd_length(length), FrameClass.OTHER, NOBODY)
+    frame = push_frame(frames, now_ns, frame_id, _fd_length(length), FrameClass.OTHER, NO_INDEX)
     frame.flags = flags
     for index in range(frame.length):
         frame.data[index] = read_hex(port, data_start + 2 * index, 2) if index < length else _PADDING

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field, model_validator
 from twinrig.config.fields import Integer
 from twinrig.drivers.links.hex_text import CR, LF, LOWER_CASE_BIT, emit_hex, is_hex, read_hex
 from twinrig.drivers.links.serial.port import SerialLink
-from twinrig.loop.io.frames import NOBODY, Flag, Frame, FrameClass, Message, Queue, push_frame
+from twinrig.loop.io.frames import NO_INDEX, Flag, Frame, FrameClass, Message, Queue, push_frame
 from twinrig.loop.io.stream import Port, emit, framing, incoming_byte
 from twinrig.sdk.link import FramingPair, LinkTiming
 from twinrig.util.errors import ConfigError
@@ -59,7 +59,7 @@ def _parse_frame(port: Port, start: int, end: int, frames: Queue, now_ns: int) -
     # Some adapters print meaningless data after a remote frame.
     if letter != _REMOTE and end - data_start - 2 * length not in (0, _TIMESTAMP_DIGITS):
         return False
-    frame = push_frame(frames, now_ns, frame_id, length, FrameClass.OTHER, NOBODY)
+    frame = push_frame(frames, now_ns, frame_id, length, FrameClass.OTHER, NO_INDEX)
     frame.flags = Flag.EXTENDED * extended + Flag.REMOTE * (letter == _REMOTE) + Flag.FD * is_fd
     frame.flags += Flag.BIT_RATE_SWITCH * (letter == _FAST_FD)
     for index in range(length):
@@ -199,7 +199,7 @@ class Slcan(SerialLink):
         return self.can_wire(self.bitrate, self.data_bitrate)
 
     @property
-    def can_be_silent(self) -> bool:
+    def has_listen_only(self) -> bool:
         """False: a CANable leaves silent mode when it is opened, and cannot be distinguished from a Lawicel."""
         return False
 

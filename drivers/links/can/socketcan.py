@@ -27,7 +27,7 @@ from twinrig.drivers.links.can.layout import (
     WAIT_STEP_NS,
 )
 from twinrig.loop.io.datagram import datagram_framing
-from twinrig.loop.io.frames import NOBODY, Flag, Frame, FrameClass, Queue, ask_for_stamps, push_frame
+from twinrig.loop.io.frames import NO_INDEX, Flag, Frame, FrameClass, Queue, ask_for_stamps, push_frame
 from twinrig.loop.io.stream import Port, add_wait, emit, incoming_byte
 from twinrig.sdk.link import EmulatorPort, Finding, FramingPair, Link, LinkTiming, OpenPort, Source
 from twinrig.util.errors import Blocked
@@ -77,7 +77,7 @@ def unpack_record(port: Port, start: int, frames: Queue, now_ns: int) -> int:
         port.garbled += 1
         return size
     length = 0 if word & REMOTE_BIT else incoming_byte(port, start + 4)
-    frame = push_frame(frames, now_ns, frame_id, length, FrameClass.OTHER, NOBODY)
+    frame = push_frame(frames, now_ns, frame_id, length, FrameClass.OTHER, NO_INDEX)
     frame.flags = Flag.EXTENDED * (word & EXTENDED_BIT != 0) + Flag.REMOTE * (word & REMOTE_BIT != 0)
     add_wait(frame, incoming_byte(port, start + WAIT_BYTE) * WAIT_STEP_NS)
     if size == FD_BYTES:

@@ -8,7 +8,7 @@ from twinrig.analysis.exports.mcap_file import write_mcap
 from twinrig.analysis.exports.mdf_file import write_mf4
 from twinrig.analysis.exports.tables import write_csv, write_parquet
 from twinrig.analysis.run import Run
-from twinrig.util.atomic import drafting
+from twinrig.util.atomic import replacing_output
 from twinrig.util.errors import FileError
 
 _TABLES = {".csv": write_csv, ".parquet": write_parquet}
@@ -31,7 +31,7 @@ def export_run(run: Run, target: Path, frames: bool = False) -> int:
             raise FileError(f"--to {target}: needs {module}. Install it: pip install 'twinrig[{suffix[1:]}]'")
         if not run.signals.rows:
             raise FileError(f"{run.path}: has no signals, since it was {run.verdict} before its first tick.")
-    with drafting(target) as draft:
+    with replacing_output(target) as draft:
         if suffix in _TABLES:
             return _TABLES[suffix](run, draft, frames)
         return _EXTRAS[suffix][0](run, draft) if suffix in _EXTRAS else write_bus_log(run, draft)

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from twinrig.analysis.run import Run
-from twinrig.formats.csv_writer import heading_of, provenance_columns, write_sheet
+from twinrig.formats.csv_writer import heading_of, provenance_columns, write_csv_table
 
 FORMAT = 1
 
@@ -39,7 +39,7 @@ def write_csv(run: Run, path: Path, frames: bool) -> int:
             provenance = dict(provenance_columns(piece.num_rows, run.source, run.record.plan.started))
             if rows and "started" in provenance:
                 provenance["started"] = pa.nulls(piece.num_rows, pa.string())
-            write_sheet(Path(sheet.name), [*columns, *provenance.items()])
+            write_csv_table(Path(sheet.name), [*columns, *provenance.items()])
             with Path(sheet.name).open("rb") as written:
                 if rows:
                     written.readline()  # its headings

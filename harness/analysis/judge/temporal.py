@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.loop.evaluator import HAIR
+from twinrig.loop.evaluator import TIE_MARGIN
 from twinrig.record.reader import RunFolder
 
 Values = NDArray[np.float64]
@@ -17,7 +17,7 @@ EPSILON_S = 1e-9
 
 def reported(margin: float) -> float:
     """Return a margin as it is stored, with an exact tie as 0."""
-    return 0.0 if abs(margin) == HAIR else float(margin)
+    return 0.0 if abs(margin) == TIE_MARGIN else float(margin)
 
 
 def rising_edges(margins: Values) -> NDArray[np.bool_]:

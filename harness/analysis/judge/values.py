@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values
 from twinrig.config.expressions import Expression
 from twinrig.loop.axis import MEASURED
-from twinrig.loop.evaluator import HAIR, evaluate_table
+from twinrig.loop.evaluator import TIE_MARGIN, evaluate_table
 from twinrig.record.freshness import is_stale
 from twinrig.record.reader import RunFolder
 
@@ -40,7 +40,9 @@ def margins_of(record: RunFolder, condition: Expression) -> Values:
 def _margins(condition: Expression, table: Values) -> Values:
     margins, truths = evaluate_table(condition.code, table)
     ties = margins == 0
-    margins[ties] = np.where(truths[ties], HAIR, -HAIR)  # so that min, max and negation carry the truth along
+    margins[ties] = np.where(
+        truths[ties], TIE_MARGIN, -TIE_MARGIN
+    )  # so that min, max and negation carry the truth along
     return margins
 
 

@@ -13,7 +13,7 @@ from twinrig.calibration.fit.covariance import autocorrelation_time
 from twinrig.calibration.model import Floats
 from twinrig.models.plants.prediction import NORMAL_95
 from twinrig.record.analyses.posterior import DiscrepancyGrid
-from twinrig.util.rounding import shortened
+from twinrig.util.rounding import round_significant
 
 _NODES = 33  # along each side of the grid. The data spans its middle half
 _LENGTH_SCALE_NODES = 3.0
@@ -47,8 +47,8 @@ class Discrepancy:
         return DiscrepancyGrid.of(
             low=self.low,
             high=self.high,
-            mean=shortened(self.mean),
-            sd=shortened(self.sd),
+            mean=round_significant(self.mean),
+            sd=round_significant(self.sd),
             has_data=self.has_data.astype(int),
             noise=self.noise,
             rms=np.sqrt(np.mean(self.at(operating_points)[0] ** 2)),

@@ -199,10 +199,10 @@ def search(model: Model, recordings: Sequence[Recording], horizon_s: float, near
     costs = np.concatenate([screening.cost(batch) for batch in np.split(candidates, len(candidates) // 8)])
     starts = candidates[np.argsort(costs)[:_START_POINTS]]
     fits = [Fit.at(model, recordings, short_s, start).improve(1, evaluations=15) for start in starts]
-    return lengthened(min(fits, key=lambda fit: float(fit.cost(fit.point[None])[0])).improve(2), horizon_s)
+    return extend_horizon(min(fits, key=lambda fit: float(fit.cost(fit.point[None])[0])).improve(2), horizon_s)
 
 
-def lengthened(fit: Fit, horizon_s: float) -> Fit:
+def extend_horizon(fit: Fit, horizon_s: float) -> Fit:
     """Extend the horizon in stages and refit at each, because a long horizon has many local minima."""
     recordings = [residuals.recording for residuals in fit.residuals]
     duration_s = max(recording.rows * recording.period_s for recording in recordings)

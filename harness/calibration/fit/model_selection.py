@@ -15,7 +15,7 @@ _TRAINING_SHARE = 0.7
 _REQUIRED_ERROR_RATIO = 0.95  # a form is chosen over a simpler one only if it reduces the error below this ratio
 
 
-def usual_rivals(fit: Fit) -> list[Model]:
+def default_alternatives(fit: Fit) -> list[Model]:
     """Return the default alternatives to the rigid model: other friction laws, and a flexible load.
 
     Their priors are scaled from the fit.

@@ -11,7 +11,7 @@ from twinrig.campaign.child.launcher import ChildRequest
 from twinrig.campaign.child.process_tree import end_with, go_on_minded
 from twinrig.util.documents import write_stored
 from twinrig.util.errors import Blocked, FileError
-from twinrig.util.signals import ending_on_signals
+from twinrig.util.signals import terminate_on_signals
 
 
 def _run_scenario(request: ChildRequest) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def _run_scenario(request: ChildRequest) -> dict[str, Any]:
 
     if not (graphs := prepare_cases(request.targets[0], request.options, request.case)):
         raise FileError(f"{request.targets[0]}: no longer has {request.case}.")
-    with ending_on_signals():
+    with terminate_on_signals():
         print(summarise(execute(graphs[0], request.options).wait().evaluation))
     return {}
 
@@ -29,7 +29,7 @@ def _run_scenario(request: ChildRequest) -> dict[str, Any]:
 def _under_pytest(request: ChildRequest) -> dict[str, Any]:
     from twinrig.campaign.child import pytest_runner
 
-    with ending_on_signals():  # so that every fixture is torn down, such as one that switches a supply off
+    with terminate_on_signals():  # so that every fixture is torn down, such as one that switches a supply off
         return pytest_runner.collect(request) if request.kind == "collect" else pytest_runner.run_node(request)
 
 
@@ -37,7 +37,7 @@ def _check(request: ChildRequest) -> dict[str, Any]:
     from twinrig.campaign.health import check_health
     from twinrig.schema.rig import load_rig
 
-    with ending_on_signals():
+    with terminate_on_signals():
         return check_health(load_rig(request.options.rig), request.options.began_ns, request.cool_below_degc).stored()
 
 

@@ -40,7 +40,7 @@ class ResolvedGrant:
     date: datetime | None  # a simulated date, never on a bench
     alert: Action | None
 
-    def is_the_asset(self, serial_numbers: Mapping[str, str | None]) -> bool:
+    def is_granted_asset(self, serial_numbers: Mapping[str, str | None]) -> bool:
         """Whether the rig and its devices are the granted ones. Off the bench, a missing serial number matches."""
         given = {axis: serial_numbers.get(axis) or ("" if self.is_bench else n) for axis, n in self.devices.items()}
         return self.is_granted_rig and all(
@@ -50,7 +50,7 @@ class ResolvedGrant:
     def now(self) -> datetime:
         return self.date or datetime.now(UTC)
 
-    def calendar(self, start: datetime) -> dict[str, float]:
+    def time_inputs(self, start: datetime) -> dict[str, float]:
         """Return the kernel's time inputs for a run that starts at `start`."""
         local = start.astimezone(UTC if self.time_zone == "UTC" else ZoneInfo(self.time_zone))
         return {

@@ -106,9 +106,9 @@ class AuthorityWiring:
 
     def wire(self, axes: Mapping[str, AxisWiring], conditions: Conditions) -> None:
         program, grant = self._program, self._grant
-        facts = self.resolved.calendar(self.resolved.now()) | {
+        facts = self.resolved.time_inputs(self.resolved.now()) | {
             "standing": Level.FULL,
-            "asset": self.resolved.is_the_asset({}),
+            "asset": self.resolved.is_granted_asset({}),
         }
         facts["policy_version"] = self._policy.identity.fingerprint.startswith(self._bound_fingerprint)
         facts["modes"] = grants.grants_modes(grant, self._modes)

@@ -39,7 +39,7 @@ class StopOutcome(IntEnum):
     NOT_HELD = 6
 
 
-class Abandoned(IntEnum):
+class BrakingAbort(IntEnum):
     """The reason that braking ended before the shaft was at rest."""
 
     NO = 0
@@ -208,13 +208,13 @@ def _brake(axis: StopInputs, outputs: StopOutputs, stop: StopParameters, state: 
     backs_off = stop.backs_off and not _needs_full_torque(axis, stop, state, braking_s)
     # `twinrig stop` writes no limit, so the drive may brake with more torque than the rig allows.
     if axis.keeps_limits and backs_off and axis.torque * math.copysign(1.0, -axis.velocity) > stop.trip_torque:
-        outputs.abandoned = Abandoned.TORQUE
+        outputs.abandoned = BrakingAbort.TORQUE
         return Activity.DISABLE
     share = _torque_share(axis, stop, state, braking_s) if backs_off else 1.0
     if not share and math.isfinite(stop.position_low):  # stay powered, in case the limit comes near
         share, state.slowed_s = _MIN_TORQUE_SHARE, braking_s
     if not share or braking_s - state.slowed_s > _STALLED_S + stop.feedback_lag_s:
-        outputs.abandoned = Abandoned.NOT_SLOWING if share else Abandoned.BUS_VOLTAGE
+        outputs.abandoned = BrakingAbort.NOT_SLOWING if share else BrakingAbort.BUS_VOLTAGE
         return Activity.DISABLE
     outputs.torque_limit *= share
     return Activity.BRAKE
@@ -256,7 +256,7 @@ def _powered_activity(
     is_lagging = braking_s < stop.feedback_lag_s  # feedback may still show the motion from before the stop
     state.slowest = max(speed if is_lagging else min(state.slowest, speed), stop.park_velocity)
     if not speed <= state.slowest + _RUNAWAY_SHARE * stop.velocity_limit:
-        outputs.abandoned = Abandoned.SPEED_ROSE
+        outputs.abandoned = BrakingAbort.SPEED_ROSE
         return Activity.DISABLE
     if is_lagging or speed < _PROGRESS_SHARE * state.marked_speed:
         state.marked_speed, state.slowed_s = speed, braking_s

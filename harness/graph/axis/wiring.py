@@ -312,9 +312,9 @@ class AxisWiring:
             self._program.add(rows.label("ranges"), command.clamp_to_ranges, "", writes, bounds, phases=Phase.RUNNING)
 
     def encode_link_frames(self, frames: Memory) -> None:
-        """Add the driver's `after_all` block, which runs once for the whole link."""
-        if self._blocks.after_all:
-            self._add_driver_step("after_all", self._blocks.after_all, "", self.rows.row("after_all."), frames)
+        """Add the driver's `encode_link` block, which runs once for the whole link."""
+        if self._blocks.encode_link:
+            self._add_driver_step("after_all", self._blocks.encode_link, "", self.rows.row("after_all."), frames)
 
     def filter_hazards(self, frames: Memory) -> None:
         """Block the external controller's frames that the rig does not allow through a gateway."""

@@ -12,7 +12,7 @@ from twinrig.loop.axis import SENT, Mode
 from twinrig.loop.layout import EVERY_PHASE, Phase
 from twinrig.loop.program import Program, prefixed
 from twinrig.models.plants import prediction
-from twinrig.models.plants.prediction import add_square, span_band
+from twinrig.models.plants.prediction import add_square, prediction_band
 from twinrig.models.plants.rigid import LOOP_GAINS, Twin
 from twinrig.models.servo import DRIVE_INPUTS, MOTION, servo_torque
 from twinrig.schema.rig import Rig, twin_keys
@@ -22,7 +22,7 @@ from twinrig.util.errors import ConfigError
 _BAND_DRAWS = 8
 
 
-def checked_design(rig: Rig, name: str) -> BlockSpec:
+def checked_twin_spec(rig: Rig, name: str) -> BlockSpec:
     """Return the block of the axis's twin. Raise FileError if the twin is missing or has the wrong interface."""
     with rig.document.locating("axes", name):
         if name not in rig.twins:
@@ -78,7 +78,7 @@ def model_rows(label: str) -> RowGroup:
 
 def record_outputs(program: Program, rig: Rig, name: str, label: str) -> None:
     """Declare the outputs of one instance of the axis's twin as signals."""
-    for field, unit in checked_design(rig, name).writes.items():
+    for field, unit in checked_twin_spec(rig, name).writes.items():
         program.signal(model_rows(label).row(field), unit)
 
 
@@ -107,7 +107,7 @@ def wire_model(
 
     `overrides` replaces some of the twin's parameters.
     """
-    design = checked_design(rig, name)
+    design = checked_twin_spec(rig, name)
     parameters = {"delay": getattr(rig.twins[name], "delay", 0.0), **design.parameters, **(overrides or {})}
     delay_s = parameters["delay"] + rig.axes[name].velocity_delay_s
     history = program.values([0.0] * prediction.history_length(delay_s, program.period_ns / 1e9), per_lane=True)
@@ -116,7 +116,7 @@ def wire_model(
     program.set(delayed["tapers"], rig.axes[name].tapers_torque)
     timing = {"delay": delay_s, "watchdog_s": watchdog_s}
     program.add(
-        f"{label}:delay", prediction.await_command, commands, delayed, timing, [history], phases=phases, catches_up=True
+        f"{label}:delay", prediction.delay_command, commands, delayed, timing, [history], phases=phases, catches_up=True
     )
     tables = design.memories(program)
     program.add(
@@ -165,7 +165,7 @@ def _wire_bands(program: Program, rig: Rig, name: str, load_torque: str | None) 
     posterior = rig.posteriors[name]
     horizons_s = {signal: horizon_s or math.inf for signal, horizon_s in posterior.content["horizons_s"].items()}
     bands = {signal: f"{name}.twin.{signal}_" for signal in horizons_s}  # the prefix of each band's signals
-    for signal, side in itertools.product(horizons_s, span_band.writes):
+    for signal, side in itertools.product(horizons_s, prediction_band.writes):
         program.signal(bands[signal] + side, MOTION[signal], math.nan)
     if program.lanes > 1:
         return
@@ -198,4 +198,4 @@ def _wire_band(
     for side in ("low", "high"):
         grid |= zip((f"velocity_{side}", f"torque_{side}"), discrepancy[side], strict=True)
     tables = [program.values(discrepancy[part]) for part in ("mean", "sd")]
-    program.add(best_rows.label(f"{signal}_band"), span_band, reads, prefix, grid, tables, phases=Phase.RUNNING)
+    program.add(best_rows.label(f"{signal}_band"), prediction_band, reads, prefix, grid, tables, phases=Phase.RUNNING)

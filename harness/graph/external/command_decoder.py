@@ -8,7 +8,7 @@ from twinrig.graph.external.blocks import Gate
 from twinrig.loop.axis import LIMIT_ROUNDING, Mode, Sent
 from twinrig.loop.block import Block, block, values_of
 from twinrig.loop.io.frames import (
-    NOBODY,
+    NO_INDEX,
     Direction,
     Disposition,
     Flag,
@@ -172,13 +172,13 @@ def claim_commands(
         if frame.role != FrameClass.OTHER:
             continue
         slot = 0
-        while slot < owners.count and pairs[slot + 1] != NOBODY and pairs[slot] != frame.id:
+        while slot < owners.count and pairs[slot + 1] != NO_INDEX and pairs[slot] != frame.id:
             slot += 2
-        if slot < owners.count and pairs[slot + 1] == NOBODY:
+        if slot < owners.count and pairs[slot + 1] == NO_INDEX:
             pairs[slot], pairs[slot + 1] = frame.id, frame.axis
-        elif slot < owners.count and frame.axis == NOBODY:
+        elif slot < owners.count and frame.axis == NO_INDEX:
             frame.axis = int(pairs[slot + 1])
-        if rules.claims_all or frame.axis != NOBODY or frame.flags & Flag.REMOTE:
+        if rules.claims_all or frame.axis != NO_INDEX or frame.flags & Flag.REMOTE:
             frame.role = FrameClass.SETPOINT
 
 
@@ -187,7 +187,7 @@ def clear_unclaimed_axes(_i: Record, _o: Record, _p: Record, _s: Record, _c: Clo
     """Clear the axis of unclaimed frames. A feedback decoder may have set it on a frame that it could not decode."""
     for index in range(frames.count):
         if frame_at(frames, index).role == FrameClass.OTHER:
-            frame_at(frames, index).axis = NOBODY
+            frame_at(frames, index).axis = NO_INDEX
 
 
 class PolicyTime(Record):

@@ -17,7 +17,7 @@ from twinrig.graph.link.wiring import POLICY_TIME_WIRING, HostLink
 from twinrig.loop.axis import MOTOR, SETPOINT, Mode
 from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
-from twinrig.loop.io.frames import NOBODY, Direction
+from twinrig.loop.io.frames import NO_INDEX, Direction
 from twinrig.loop.jit.structs import names_of
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import TRIP_WIRING, Program
@@ -56,7 +56,7 @@ class ExternalLink:
     def complete_sent(self, axis: AxisWiring) -> None:
         """Fill in the `sent` values that the twin needs and the frames did not carry."""
         self._program.signal(axis.rows.sent.row("mode"), "")
-        self._assume_settings(axis, axis.rows.sent, uses_drive_state=self.drives.is_only_heard)
+        self._assume_settings(axis, axis.rows.sent, uses_drive_state=self.drives.is_observed)
 
     def _decode_commands(self, axis: AxisWiring, frames: Memory) -> None:
         program, rows, reads = self._program, axis.rows, _command_inputs(axis.rows)
@@ -83,8 +83,8 @@ class ExternalLink:
             for flow in self._rig.axes[axis.name].traffic(1.0, 1.0)
             if flow.message.id and not flow.from_drive  # some drivers state only a size
         }
-        memories = [frames, self._program.values([*owners.items(), *[(0, NOBODY)] * _IDS_TO_LEARN])]
-        rules = {"claims_all": not self.drives.is_only_heard}
+        memories = [frames, self._program.values([*owners.items(), *[(0, NO_INDEX)] * _IDS_TO_LEARN])]
+        rules = {"claims_all": not self.drives.is_observed}
         self._program.add(self.drives.label("claim_commands"), command_decoder.claim_commands, "", "", rules, memories)
 
 

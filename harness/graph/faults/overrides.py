@@ -137,11 +137,11 @@ class OverrideWiring:
         for step, writer in (("release", release_override), ("hold", hold_override)):
             for fault, axis in self._faults:
                 rows = FaultRows(fault)
-                values = {"setting": fault.setting, "rest": 0.0 if fault.knob == ERROR_OVERRIDE else math.nan}
-                override = {"value": program.set(AxisRows(axis).emulator.row(fault.knob), values["rest"])}
+                values = {"setting": fault.setting, "rest": 0.0 if fault.override == ERROR_OVERRIDE else math.nan}
+                override = {"value": program.set(AxisRows(axis).emulator.row(fault.override), values["rest"])}
                 program.add(rows.label(step), writer, rows.prefix, override, values, phases=Phase.RUNNING)
         for fault, axis in self._faults:
-            if fault.knob == ERROR_OVERRIDE:
+            if fault.override == ERROR_OVERRIDE:
                 rows, axis_rows = FaultRows(fault), AxisRows(axis)
                 reads = {"active": rows.active, "events": axis_rows.events.row("drive_fault")}
                 reads["state"] = axis_rows.feedback.state
@@ -152,8 +152,8 @@ class OverrideWiring:
         """Update the faults' counters. This comes after the tick's feedback has been decoded."""
         program = self._program
         for fault, axis in self._faults:
-            rows, axis_rows, field = FaultRows(fault), AxisRows(axis), fault.knob.removeprefix("reported_")
-            if fault.knob == ERROR_OVERRIDE:
+            rows, axis_rows, field = FaultRows(fault), AxisRows(axis), fault.override.removeprefix("reported_")
+            if fault.override == ERROR_OVERRIDE:
                 age = program.set(axis_rows.emulator.error_age, math.inf if axis in self.relayed_axes else 0.0)
             else:
                 age = axis_rows.seen.age if field in ("position", "velocity") else axis_rows.seen.row(f"{field}_age")

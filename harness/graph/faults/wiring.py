@@ -137,7 +137,7 @@ class FaultWiring:
         ]
 
     def max_delay_s(self, link: HostLink, direction: str) -> float:
-        return sum(fault.holds_back_s() for _, fault in self.faults_on(link, direction))
+        return sum(fault.max_delay_s() for _, fault in self.faults_on(link, direction))
 
     def inject_on_link(self, link: HostLink, direction: str, frames: Memory) -> None:
         program, faults = self._program, self.faults_on(link, direction)
@@ -145,7 +145,7 @@ class FaultWiring:
             label = link.label(f"number_{direction}")
             program.add(label, transport.number_frames, memories=[frames], phases=Phase.RUNNING)
         for placed, fault in faults:
-            history_s = fault.remembers_s()
+            history_s = fault.history_s()
             history = [] if history_s is None else [program.queue(link.capacity_for(history_s))]
             self._add(placed, link.name, {}, {}, [frames, *history, *map(program.values, fault.tables())])
 

@@ -18,7 +18,7 @@ from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
 from twinrig.sdk.fault import choose_bus_axis
-from twinrig.sdk.link import MAX_LOAD, timed_wire, wire_share
+from twinrig.sdk.link import MAX_LOAD, real_timing, wire_share
 from twinrig.sdk.restbus import MAX_MESSAGES, CyclicMessage, PlacedRestBus
 from twinrig.util.errors import ConfigError
 
@@ -82,7 +82,7 @@ def place_buses(
             link = rig.axes[axis].link
             if link and rig.links[link].carries != "can":
                 raise ConfigError(f"needs a CAN bus, and {axis} is on a serial line. Delete it, or use another rig.")
-            for cyclic in bus.cyclics:
+            for cyclic in bus.cyclic_messages:
                 if cyclic.period_s < period_s * (1 - 1e-6):
                     fix = f"Raise the rate to {show(1 / cyclic.period_s, 'Hz')}, or give it a longer `period`."
                     raise ConfigError(f"would send {cyclic.name} more often than once a tick. {fix}", *cyclic.where)
@@ -101,7 +101,7 @@ def check_signal_sources(scenario: Scenario, signals: Mapping[str, str]) -> None
     """Raise FileError unless each signal that a message carries exists and has the right dimension."""
     for number, bus in enumerate(scenario.buses):
         with scenario.document.locating("bus", number):
-            for source in (source for cyclic in bus.cyclics for source in cyclic.taps):
+            for source in (source for cyclic in bus.cyclic_messages for source in cyclic.sources):
                 if source.signal not in signals:
                     raise ConfigError(
                         f"is {source.signal}, which is not a signal. {suggest(source.signal, signals)}", *source.where
@@ -124,10 +124,10 @@ def check_load(scenario: Scenario, rig: Rig, placed: Sequence[PlacedRestBus], us
     for entry in (entry for entry in placed if rig.axes[entry.axis].link):
         name = str(rig.axes[entry.axis].controller_link if entry.to_controller else rig.axes[entry.axis].link)
         link = rig.links[name]
-        wire = timed_wire(link)
+        wire = real_timing(link)
         base_load = 0.0 if entry.to_controller else link_load(rig, name, used, scenario.period_ns / 1e9)
         on_bus, to_adapter = loads.get(name, (base_load, base_load))
-        flows = [(cyclic.blank, 1 / cyclic.period_s) for cyclic in entry.bus.cyclics]
+        flows = [(cyclic.blank, 1 / cyclic.period_s) for cyclic in entry.bus.cyclic_messages]
         if name not in loads and not entry.to_controller:  # a flood's own check allows only for the drives
             flows += [(Message(0, bytes(8)), vars(fault)["rate"]) for fault in scenario.faults if fault.kind == "flood"]
         for message, per_s in flows:
@@ -154,14 +154,14 @@ class RestBusWiring:
         first_tick = int(to_controller)  # feedback leaves before the tick's world and inputs have run
         for position, (placed, cyclic) in enumerate(self._messages_on(link, to_controller)):
             label = f"bus:{placed.number}.{cyclic.name}"
-            rows, sources = RowGroup(f"{label}."), [source.signal for source in cyclic.taps]
-            for index, source in enumerate(cyclic.taps):
+            rows, sources = RowGroup(f"{label}."), [source.signal for source in cyclic.sources]
+            for index, source in enumerate(cyclic.sources):
                 if source.initial is not None:
                     sources[index] = row = rows.row(f"tap_{index}")
                     start = {"initial": source.initial, "first_tick": first_tick}
                     program.add(row, apply_initial_value, {"value": source.signal}, {"value": row}, start)
             # A message waits for a signal that has no value yet, rather than send a made-up zero.
-            waits = any(source.initial is None for source in cyclic.taps)
+            waits = any(source.initial is None for source in cyclic.sources)
             schedule = {"period_ns": round(cyclic.period_s * 1e9), "first_tick": first_tick if waits else -1}
             schedule["offset_ns"] = position * program.period_ns  # spreads the messages over several ticks
             # Nothing is sent toward a drive until it has been identified.
@@ -183,4 +183,4 @@ class RestBusWiring:
     def _messages_on(self, link: HostLink, to_controller: bool) -> Iterator[tuple[PlacedRestBus, CyclicMessage]]:
         for placed in self._placed:
             if link_name_of(self._rig, placed.axis) == link.name and placed.to_controller == to_controller:
-                yield from ((placed, cyclic) for cyclic in placed.bus.cyclics)
+                yield from ((placed, cyclic) for cyclic in placed.bus.cyclic_messages)

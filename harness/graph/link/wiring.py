@@ -15,7 +15,7 @@ from twinrig.loop.layout import Clock, Phase, Row
 from twinrig.loop.program import RUN_ROWS, TRIP_WIRING, Program
 from twinrig.schema.rig import Rig
 from twinrig.sdk.driver import Driver, Traffic
-from twinrig.sdk.link import timed_wire, wire_share
+from twinrig.sdk.link import real_timing, wire_share
 from twinrig.sdk.sensor import Sensor
 
 _PORT_FRAMES_PER_TICK, _OUTBOX_FRAMES = 256, 4
@@ -71,7 +71,7 @@ class HostLink:
     fresh: Memory  # this tick's commands, before the faults
     leaving: Memory  # the commands that are due
     outbox: Memory  # raw frames that a test sends
-    is_only_heard: bool = False  # an observed link, on which `arrived` has the commands too
+    is_observed: bool = False  # an observed link, on which `arrived` has the commands too
 
     def capacity_for(self, duration_s: float) -> int:
         """Return a queue length that can hold the link's frames for that long."""
@@ -171,7 +171,7 @@ def wire_receive(program: Program, rig: Rig, link: HostLink) -> None:
 
 def wire_feedback_log(program: Program, link: HostLink, dispositions: Memory) -> None:
     """Log the received frames, each with the disposition of its counterpart in `dispositions`."""
-    if link.is_only_heard:  # logged later, once commands have been separated from feedback
+    if link.is_observed:  # logged later, once commands have been separated from feedback
         return
     memories = [link.arrived, dispositions, program.frame_log]
     program.add(
@@ -214,7 +214,7 @@ def wire_transmit(program: Program, rig: Rig, link: HostLink, max_delay_s: float
 def link_load(rig: Rig, name: str, used: Collection[str], period_s: float) -> float:
     """Return the utilisation, from 0 to 1, of the link's busiest section."""
     link = rig.links[name]
-    wire = timed_wire(link) if link.channel else link.wire()
+    wire = real_timing(link) if link.channel else link.wire()
     senders = [member for member in rig.members_on(name) if member in used or member in rig.sensors]
     flows = [flow for member in senders for flow in traffic_of(rig.members[member], period_s)]
     busy = [0.0, 0.0]  # toward the drive, and from it

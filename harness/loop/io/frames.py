@@ -69,7 +69,7 @@ class Flag(IntEnum):
 
 
 MAX_FRAME_BYTES = 96  # a CAN FD frame, or a packet or line of a serial protocol
-NOBODY = -1  # in `Frame.axis` or `Frame.fault`: none
+NO_INDEX = -1  # in `Frame.axis` or `Frame.fault`: none
 
 
 class Frame(Struct):
@@ -188,7 +188,7 @@ def push_frame(queue: Queue, now_ns: int, frame_id: int, length: int, role: int,
     frame.length = length
     frame.flags = 0
     frame.axis = int(axis)
-    frame.fault = NOBODY
+    frame.fault = NO_INDEX
     frame.role = role
     frame.disposition = Disposition.DELIVERED
     for index in range(length):

@@ -19,7 +19,7 @@ import platformdirs
 from twinrig.loop.jit import cache_key
 from twinrig.loop.jit.loader import CompileError, Entry, ObjectCode, target_cpu
 from twinrig.loop.threads import core_count, signal_when_parent_dies
-from twinrig.util.atomic import drafting
+from twinrig.util.atomic import replacing_output
 from twinrig.util.errors import FileError
 
 _MAX_PROCESSES, _MIN_ITEMS_PER_PROCESS = 8, 3
@@ -139,5 +139,5 @@ def _store(code: ObjectCode, on_disk: bool) -> None:
         return
     with contextlib.suppress(OSError, FileError):  # an unwritable cache only makes the next start slower
         cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-        with drafting(cache_folder() / code.symbol) as draft:
+        with replacing_output(cache_folder() / code.symbol) as draft:
             draft.write_bytes(code.to_bytes())

@@ -7,15 +7,12 @@ code, and `interpreter` for plain Python.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias, overload
+from typing import Any, Protocol, overload
 
 import numpy as np
 
 from twinrig.loop.jit import structs
 from twinrig.loop.jit.structs import Array, StructType
-
-# A mutable struct in compiled code. Its fields are those of a numpy structured dtype.
-Struct: TypeAlias = Any
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ NORMAL_95 = 1.959964
 
 
 def history_length(delay_s: float, period_s: float) -> int:
-    """Return the number of floats that `await_command` needs as its memory."""
+    """Return the number of floats that `delay_command` needs as its memory."""
     return (math.ceil(delay_s / period_s) + 2) * _WIDTH
 
 
@@ -38,7 +38,7 @@ class DelayState(Record):
 
 
 @block
-def await_command(
+def delay_command(
     sent: SentCommand, delayed: DelayedCommand, model: DelayParameters, state: DelayState, clock: Clock, memory: Values
 ) -> None:
     """Apply the delay and the drive's watchdog to the commands that were sent up to the last tick."""
@@ -149,7 +149,7 @@ class BandParameters(Record):
 
 
 @block
-def span_band(
+def prediction_band(
     twin: BandInputs, band: Band, grid: BandParameters, _s: Record, _c: Clock, means: Values, sds: Values
 ) -> None:
     """Compute the 95 % band of a calibrated twin from its posterior draws, model discrepancy and noise.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.analysis.acceptance import CANDIDATE, EPISODES_FILE, has_enough_failures, mean_gain
+from twinrig.analysis.acceptance import CANDIDATE, EPISODES_FILE, has_enough_failures, mean_difference
 from twinrig.analysis.intervals import binomial_interval, refutes, weighted_interval
 from twinrig.release.gate.inventory import Analysis, Inventory
 from twinrig.util.documents import sha256_of
@@ -113,4 +113,4 @@ class Episodes:
         values, numbers = self[column], self["episode"]
         ours, theirs = self.rows("plain"), self.rows("plain", baseline)
         _, first, second = np.intersect1d(numbers[ours], numbers[theirs], return_indices=True)
-        return mean_gain((values[ours][first] - values[theirs][second]) * (1 if better == "higher" else -1))
+        return mean_difference((values[ours][first] - values[theirs][second]) * (1 if better == "higher" else -1))

@@ -15,7 +15,7 @@ class Brakes:
     def __init__(self, executor: Executor, parts: GraphIndex, run_action: Callable[[str], Procedure[str]]) -> None:
         """`run_action` raises DeviceError if the action fails."""
         self._executor, self._rows, self._run_action = executor, parts.rows, run_action
-        self.axes = {name: brake for name in parts.powered if (brake := parts.axes[name].stop.brake)}
+        self.axes = {name: brake for name in parts.armed_axes if (brake := parts.axes[name].stop.brake)}
         self._requested: set[str] = set()
 
     def engage(self, axis: str) -> Procedure[None]:

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from twinrig.loop.jit import loader
 from twinrig.loop.natives import Native, NativeError, load_natives
 from twinrig.runner.executors import scheduling
-from twinrig.util.locks import is_raised
+from twinrig.util.locks import is_locked
 
 _POLL_S = 0.005
 _STALLED_S = 1.0
@@ -71,7 +71,7 @@ def main() -> None:
         sys.stdin.buffer.read()  # the engine holds this pipe too, so an emulator outlasts both
         return
     while os.getppid() == launch.supervisor_pid:  # the supervisor ends this process once the run is closed
-        if any(map(is_raised, launch.stop_flags)):
+        if any(map(is_locked, launch.stop_flags)):
             request_stop("OPERATOR")
         time.sleep(_POLL_S)
 

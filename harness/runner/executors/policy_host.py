@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from twinrig.config.user_code import UserCode, is_twinrigs
+from twinrig.config.user_code import UserCode, is_twinrig_module
 from twinrig.graph.build import RunGraph
 from twinrig.loop.instance import Instance, Memory
 from twinrig.loop.layout import Values
@@ -125,5 +125,5 @@ class PolicyHost:
 
 def _describe(error: BaseException) -> str:
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-    is_user_code = not is_twinrigs(frame.f_globals.get("__name__"))
+    is_user_code = not is_twinrig_module(frame.f_globals.get("__name__"))
     return f"{type(error).__name__}: {error}" + (f" ({frame.f_code.co_filename}:{line})" if is_user_code else "")

@@ -45,7 +45,7 @@ class RealtimeExecutor(Executor):
     def start(self) -> None:
         rig, resources = self._graph.rig, self.resources
         ports, emulator = self.ports.open_ports, self.ports.emulator
-        standby, self._standby_parts = build_standby(rig, self._graph.parts.powered, ports)
+        standby, self._standby_parts = build_standby(rig, self._graph.parts.armed_axes, ports)
         # The engine holds the locks too, so that the rig stays locked until both processes are gone.
         assert resources.rig_lock
         locks, stop_flags = resources.rig_lock.locks, resources.rig_lock.stop_flags
@@ -100,7 +100,7 @@ class RealtimeExecutor(Executor):
         return probe.run_all(procedures)
 
     def close_record(self) -> None:
-        stops = stops_of(self.instance, self._graph.parts.powered)
+        stops = stops_of(self.instance, self._graph.parts.armed_axes)
         if self.supervisor.took_over:
             self._writer.add_abort(ReasonCode.PROCESS_LOST, self.supervisor.describe_takeover())
             stops = self._record_standby(self.supervisor.standby, self._standby_parts)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twinrig.graph.axis.rows import AxisRows
-from twinrig.graph.axis.stop_sequence import Abandoned, StopOutcome
+from twinrig.graph.axis.stop_sequence import BrakingAbort, StopOutcome
 from twinrig.graph.link.wiring import link_load
 from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
 from twinrig.loop.axis import Activity
@@ -33,7 +33,7 @@ class AxisStop:
     faulted: bool  # the drive was healthy when the stop began, and reported a fault during it
     fault_code: int
     peak_voltage_v: float  # on the bus, if the drive was healthy when the stop began
-    abandoned: Abandoned
+    abandoned: BrakingAbort
     sank_rad: float  # the furthest that its load moved while the drive held it
 
     @property
@@ -56,7 +56,7 @@ def _stop_of(instance: Instance, rows: AxisRows) -> AxisStop:
         faulted=bool(instance[stop.faulted]),
         fault_code=int(instance[stop.fault_code]),
         peak_voltage_v=instance[stop.peak_voltage_v],
-        abandoned=Abandoned(int(instance[stop.abandoned])),
+        abandoned=BrakingAbort(int(instance[stop.abandoned])),
         sank_rad=instance[stop.sank_rad],
     )
 

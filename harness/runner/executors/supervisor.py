@@ -30,7 +30,10 @@ def engine_settings(max_gap_s: float, period_ns: int) -> dict[str, int]:
     period_s = period_ns / 1e9
     # The guard's thread may lack priority and share its core, so its time-out is twice the engine's.
     hang_ticks = math.ceil(2 * hang_timeout_s(max_gap_s, period_s) / period_s)
-    timing = {"spin_ns": scheduling.spin_ns(period_ns), "patience_ticks": math.ceil(_SEQUENCER_TIMEOUT_S / period_s)}
+    timing = {
+        "spin_ns": scheduling.spin_ns(period_ns),
+        "sequencer_timeout_ticks": math.ceil(_SEQUENCER_TIMEOUT_S / period_s),
+    }
     return {"realtime": 1, "guarded": 1, "hang_ticks": hang_ticks, **timing}
 
 

@@ -44,7 +44,7 @@ class VirtualExecutor(Executor):
         """A run in virtual time holds no lock, so `twinrig stop` does not reach it."""
 
     def close_record(self) -> None:
-        stops = stops_of(self.instance, self._graph.parts.powered)
+        stops = stops_of(self.instance, self._graph.parts.armed_axes)
         if self._hung_block:
             self._writer.add_abort(ReasonCode.POLICY_RAISED, f"the block `{self._hung_block}` never returned")
             stops = {}  # in virtual time no motor outlasts the tick
@@ -56,7 +56,7 @@ class VirtualExecutor(Executor):
         self._await_interrupted_ticks()
         if self._hung_block:
             return
-        if not self._graph.program.has_outside_code:
+        if not self._graph.program.has_user_code:
             self.instance.run(ticks)
             return
         self._is_idle.clear()

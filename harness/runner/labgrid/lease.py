@@ -30,7 +30,7 @@ from twinrig.runner.messages import AFTER_PLACE_LOST, PLACE_LOST
 from twinrig.runner.rig_lock import UnconfirmedStops
 from twinrig.schema.rig import Place, Rig, read_address
 from twinrig.util.errors import Blocked, ConfigError
-from twinrig.util.locks import is_raised, try_lock
+from twinrig.util.locks import is_locked, try_lock
 from twinrig.util.reason_codes import ReasonCode
 from twinrig.util.state_dir import state_path
 
@@ -157,7 +157,7 @@ class Lease:
         status = self.files.read()
         if status.keeper_pid == self._keeper_pid and (status.loss or status.state != "held"):
             return status.loss or "it has been released"
-        if status.keeper_pid != self._keeper_pid or not is_raised(self.files.status):
+        if status.keeper_pid != self._keeper_pid or not is_locked(self.files.status):
             return "the process that watched it died"
         self.is_keeper_lost = time.monotonic() > status.known_until_s + _KEEPER_GRACE_S
         return "the process that watched it hangs" if self.is_keeper_lost else None

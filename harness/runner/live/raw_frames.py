@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from twinrig.analysis.judge.frame_log import Unjudged, choose_bus
 from twinrig.graph.faults.wiring import choose_axis
-from twinrig.loop.io.frames import NOBODY, Direction, Disposition, Flag, FrameClass, Message, stamps_s
+from twinrig.loop.io.frames import NO_INDEX, Direction, Disposition, Flag, FrameClass, Message, stamps_s
 from twinrig.loop.layout import Row
 from twinrig.loop.procedure import Procedure, Until
 from twinrig.loop.program import RUN_ROWS
@@ -91,7 +91,7 @@ class RawBus:
             frames = instance.frames.since(first)
             is_raw = (
                 (frames["role"] == FrameClass.OTHER)
-                & (frames["axis"] == NOBODY)
+                & (frames["axis"] == NO_INDEX)
                 & (frames["disposition"] != Disposition.UNSENT)
             )
             is_raw &= (frames["link"] == self._link.number) & ~np.isin(frames["direction"], self._received_directions)
@@ -150,7 +150,7 @@ class RawBus:
 
     def _check_may_send(self, message: Message) -> None:
         rig, name = self._session.graph.rig, self._name
-        if self._link.is_only_heard:
+        if self._link.is_observed:
             raise ValueError(f"twinrig only listens on {name}, and sends nothing there")
         if rig.links[name].carries != "can":
             raise ValueError(f"{name} is a serial line, where every byte is the drive's protocol. Raw frames need CAN")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pyarrow import parquet
 
 from twinrig.analysis.acceptance import EPISODES_FILE
-from twinrig.loop.evaluator import HAIR
+from twinrig.loop.evaluator import TIE_MARGIN
 from twinrig.loop.random import stream_of
 from twinrig.studies.batch.job import SimulationJob
 from twinrig.studies.batch.pool import WorkerPool
@@ -70,7 +70,7 @@ class Episodes:
         margins = np.array([*self.group("check.").values(), np.full(len(self), np.inf)])
         smallest: Floats = np.nanmin(margins, axis=0)
         must_fail = np.isnan(margins).any(axis=0) | self.failed_outside_checks
-        return np.where(must_fail, np.minimum(smallest, -HAIR), smallest)
+        return np.where(must_fail, np.minimum(smallest, -TIE_MARGIN), smallest)
 
     @property
     def violated(self) -> Flags:

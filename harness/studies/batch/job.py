@@ -76,13 +76,13 @@ class SimulationJob:
             scenario.override(f"episode={episode}")
         return scenario, rig
 
-    def assembled(self, values: Iterable[float] | None = None, episode: int | None = None, **options: Any) -> RunGraph:
+    def to_graph(self, values: Iterable[float] | None = None, episode: int | None = None, **options: Any) -> RunGraph:
         """Build the run graph of one episode. `options` go to `build_graph`. Raises FileError."""
         scenario, rig = self.documents(values, episode)
         return build_graph(scenario_from(scenario), rig_from(rig, "sim"), **options)
 
     def policy_fingerprint(self, values: Iterable[float] | None = None) -> str:
-        return policy_among(self.assembled(values).binding.components).identity.fingerprint
+        return policy_among(self.to_graph(values).binding.components).identity.fingerprint
 
     def with_keys(self, changes: Mapping[str, object], origin: Document, path: KeyPath) -> "SimulationJob":
         """Return a copy with some keys of the scenario or the rig replaced.
@@ -105,13 +105,13 @@ class SimulationJob:
     @cached_property
     def files(self) -> dict[str, bytes]:
         """Every file that another computer needs to run the job."""
-        graph = self.assembled()
+        graph = self.to_graph()
         return graph.scenario.document.packed("scenario") | graph.rig.packed()
 
     @cached_property
     def identity(self) -> str:
         """A hash of everything that can change the job's results."""
-        graph = self.assembled(logs=False)
+        graph = self.to_graph(logs=False)
         keys = [cache_key.cache_key(entry) for entry in graph.program.entries().values()]  # type: ignore[arg-type]
         # A key that is not cacheable is random. The fingerprints cover that code, and files too large to be packed.
         code = [key for key in keys if cache_key.is_cacheable(key)]

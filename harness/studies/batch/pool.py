@@ -17,7 +17,7 @@ import numpy as np
 from twinrig.loop.threads import core_count
 from twinrig.studies.batch.job import SimulationJob
 from twinrig.studies.batch.simulator import Simulator, run_on_worker
-from twinrig.studies.batch.vectorised import LANES, Columns, alike_together, concatenate
+from twinrig.studies.batch.vectorised import LANES, Columns, concatenate, group_similar
 from twinrig.studies.envelope import Floats
 from twinrig.util.documents import write_file
 from twinrig.util.errors import Blocked, FileError
@@ -64,7 +64,7 @@ class WorkerPool:
     def run(self, job: SimulationJob, values: Floats, numbers: Floats) -> Columns:
         """Run one episode for each row of values, and return the results in the same order."""
         simulator = self.simulator(job)
-        order = np.arange(len(values)) if simulator.sequential_reason else alike_together(values)
+        order = np.arange(len(values)) if simulator.sequential_reason else group_similar(values)
         columns = self._run_tasks(simulator, values[order], np.asarray(numbers, np.float64)[order])
         inverse = np.argsort(order)
         return {name: column[inverse] for name, column in columns.items()}
@@ -73,7 +73,7 @@ class WorkerPool:
         batches = 2 if len(values) >= 32 * LANES else 1
         size = _SEQUENTIAL_TASK_EPISODES if simulator.sequential_reason else batches * LANES
         tasks = [(values[n : n + size], numbers[n : n + size]) for n in range(0, len(values), size)]
-        paths = [self._checkpoint_path(simulator.subject, *task) for task in tasks]
+        paths = [self._checkpoint_path(simulator.job, *task) for task in tasks]
         saved = list(map(_load_checkpoint, paths))
         pending = [None if old else self._submit(simulator, *task) for old, task in zip(saved, tasks, strict=True)]
         parts = []
@@ -90,7 +90,7 @@ class WorkerPool:
     def _submit(self, simulator: Simulator, values: Floats, numbers: Floats) -> Callable[[], Columns]:
         """Start a task, and return a function that waits for its result."""
         if self._client:
-            future = self._client.submit(run_on_worker, simulator.subject.pack(), values, numbers, pure=False)
+            future = self._client.submit(run_on_worker, simulator.job.pack(), values, numbers, pure=False)
             return future.result  # type: ignore[no-any-return]
         if simulator.sequential_reason:  # such episodes hold the GIL, so threads would not be faster
             return lambda: simulator.run(values, numbers)

@@ -7,10 +7,11 @@ import numpy as np
 
 from twinrig.analysis.judge.values import margins_of, values_of
 from twinrig.analysis.run import Run
-from twinrig.loop.evaluator import HAIR
+from twinrig.loop.evaluator import TIE_MARGIN
 from twinrig.record.verdict import Verdict
 from twinrig.runner.compilation import compile_components
 from twinrig.runner.options import Options
+from twinrig.runner.session import execute
 from twinrig.studies.batch.job import PackedJob, SimulationJob
 from twinrig.studies.batch.vectorised import BatchSimulator, Columns, NotVectorisable, concatenate
 from twinrig.studies.envelope import Floats
@@ -30,9 +31,9 @@ _IN_COLUMNS = frozenset(
 class Simulator:
     def __init__(self, job: SimulationJob) -> None:
         """Compile the job. Raises FileError."""
-        self.subject = job
+        self.job = job
         self.sequential_reason = ""  # why the episodes cannot be vectorised, if they cannot
-        compile_components(job.assembled())
+        compile_components(job.to_graph())
         try:
             self._batch: BatchSimulator | None = BatchSimulator(job)
         except NotVectorisable as reason:
@@ -55,11 +56,9 @@ class Simulator:
         """Run one episode as an ordinary run, which is recorded and then judged."""
         with tempfile.TemporaryDirectory(prefix="twinrig-episode-") as folder:
             session = execute(
-                self.subject.assembled(list(values), int(episode)), Options(runs=Path(folder), is_scratch=True)
+                self.job.to_graph(list(values), int(episode)), Options(runs=Path(folder), is_scratch=True)
             )
-            return {
-                name: np.array([value], np.float64) for name, value in columns_of(session.wait(), self.subject).items()
-            }
+            return {name: np.array([value], np.float64) for name, value in columns_of(session.wait(), self.job).items()}
 
 
 def columns_of(run: Run, job: SimulationJob) -> dict[str, float]:
@@ -69,7 +68,7 @@ def columns_of(run: Run, job: SimulationJob) -> dict[str, float]:
     for item in (*with_limits, *result["checks"]):
         if item["kind"] != "follows_twin":
             is_judged = item["margin"] is not None and (item["passed"] or item.get("broken", True))
-            margin = item["margin"] or (HAIR if item["passed"] else -HAIR)
+            margin = item["margin"] or (TIE_MARGIN if item["passed"] else -TIE_MARGIN)
             columns[f"check.{item['name']}"] = margin if is_judged else np.nan
     if run.record.plan.expect:
         columns["check.expected events"] = 1.0 if all(item["passed"] for item in result["expect"]) else -1.0
@@ -78,7 +77,7 @@ def columns_of(run: Run, job: SimulationJob) -> dict[str, float]:
         values = (margins_of if reduction.is_condition else values_of)(run.record, expression)
         columns[reduction.column] = _REDUCERS[reduction.take](values) if len(values) else np.nan  # type: ignore[operator]
     for fault in result["faults"]:
-        is_read = fault["name"] not in run.record.plan.unheeded_faults
+        is_read = fault["name"] not in run.record.plan.unread_faults
         columns[f"fault.{fault['name']}"] = is_read and fault.get("bound_s", fault["applied"]) > 0
     is_tripped = run.verdict in (Verdict.ABORTED, Verdict.BLOCKED)
     return dict(sorted(columns.items())) | {

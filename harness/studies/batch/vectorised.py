@@ -35,7 +35,7 @@ class NotVectorisable(Exception):
     """A job's episodes must be run one at a time. The message says why."""
 
 
-def check_tallies(scenario: Scenario) -> list[Reduction]:
+def check_reductions(scenario: Scenario) -> list[Reduction]:
     """Return a reduction for each check. Checks against the twin are skipped, since the twin simulates the axis."""
     reductions = []
     for check in (check for check in scenario.keys.checks if check.kind != "follows_twin"):
@@ -82,9 +82,9 @@ class BatchSimulator:
     def __init__(self, job: SimulationJob) -> None:
         """Probe and verify the job. Raises NotVectorisable or FileError."""
         self._job, self._per_thread = job, threading.local()
-        nominal = job.assembled(logs=False)
+        nominal = job.to_graph(logs=False)
         _check_vectorisable(nominal)
-        self._reductions = [*check_tallies(nominal.scenario), *job.reductions]
+        self._reductions = [*check_reductions(nominal.scenario), *job.reductions]
         try:
             for reduction in self._reductions:
                 reduction.parse(nominal.program.signals)
@@ -99,7 +99,7 @@ class BatchSimulator:
         self._fits = [self._probe(index) for index in range(len(job.parameters))]
         # Queues and delay lines are sized when the graph is built, so build it with the values that need most memory.
         self._sizing_values = [self._value_needing_most_memory(index) for index in range(len(job.parameters))]
-        lane_bytes = job.assembled(self._sizing_values, logs=False).program.size
+        lane_bytes = job.to_graph(self._sizing_values, logs=False).program.size
         self._lanes = int(np.clip(_MAX_INSTANCE_BYTES // lane_bytes, 1, LANES))
         self._verify()
 
@@ -107,7 +107,7 @@ class BatchSimulator:
         """Run one episode for each row of values. This is thread-safe, because each thread has its own instance."""
         local = self._per_thread
         if not hasattr(local, "instance"):
-            local.instance = self._instantiate(self._job.assembled(self._sizing_values, lanes=self._lanes, logs=False))
+            local.instance = self._instantiate(self._job.to_graph(self._sizing_values, lanes=self._lanes, logs=False))
             local.instance.link_here()
             local.initial_state = local.instance.save()
         instance, tables = local.instance, []
@@ -125,7 +125,7 @@ class BatchSimulator:
         """Build the program with one parameter changed from nominal."""
         values = self._job.nominal
         values[index] = value
-        return self._job.assembled(values, logs=False).program
+        return self._job.to_graph(values, logs=False).program
 
     def _value_needing_most_memory(self, index: int) -> float:
         parameter = self._job.parameters[index]
@@ -166,7 +166,7 @@ class BatchSimulator:
         trials = np.array([*rotations, levels[:, 1]])
         batch = self.run(trials, np.arange(len(trials), dtype=np.float64))
         for episode, values in enumerate(trials):
-            graph = self._job.assembled(values, episode, logs=False)
+            graph = self._job.to_graph(values, episode, logs=False)
             built, fitted = graph.program.first_values(), self._row_values(values[None])
             rows_agree = all(np.allclose(built.get(row, np.nan), value, rtol=1e-9) for row, value in fitted.items())
             single = self._to_columns(self._run_to_end(self._instantiate(graph)))
@@ -206,7 +206,7 @@ class BatchSimulator:
         }
 
 
-def alike_together(values: Floats, depth: int = 0) -> NDArray[np.intp]:
+def group_similar(values: Floats, depth: int = 0) -> NDArray[np.intp]:
     """Return an order that puts similar episodes in the same batch, by splitting on each parameter in turn.
 
     A batch takes as long as its longest episode, and similar episodes end at similar times.
@@ -215,7 +215,7 @@ def alike_together(values: Floats, depth: int = 0) -> NDArray[np.intp]:
         return np.arange(len(values))
     half = math.ceil(len(values) / LANES) // 2 * LANES
     order = np.argsort(values[:, depth % values.shape[1]])
-    return np.concatenate([part[alike_together(values[part], depth + 1)] for part in (order[:half], order[half:])])
+    return np.concatenate([part[group_similar(values[part], depth + 1)] for part in (order[:half], order[half:])])
 
 
 def concatenate(parts: Sequence[Columns]) -> Columns:

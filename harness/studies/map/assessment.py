@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from twinrig.analysis.acceptance import CANDIDATE, has_enough_failures, mean_gain
+from twinrig.analysis.acceptance import CANDIDATE, has_enough_failures, mean_difference
 from twinrig.analysis.intervals import binomial_interval, binomial_probability, refutes
 from twinrig.record.analyses.map import (
     IMPORTANCE_SAMPLING,
@@ -213,7 +213,7 @@ def compare_with_baseline(study: Study, policy: Assessment, baseline: Assessment
     """Compare paired episodes. An accepted policy wins if the baseline is rejected, or is worse on the objective."""
     metrics = {}
     for name, values in policy.episodes.group("metric.").items():
-        mean, half_width = mean_gain(values - baseline.episodes.columns[f"metric.{name}"])
+        mean, half_width = mean_difference(values - baseline.episodes.columns[f"metric.{name}"])
         metric = study.metrics[name]
         metrics[name] = MetricDifference(
             unit=metric.unit, better=metric.better, difference=mean, low=mean - half_width, high=mean + half_width

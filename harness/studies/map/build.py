@@ -22,7 +22,7 @@ from twinrig.record.analyses.map import (
     Plane,
     Sweep,
 )
-from twinrig.runner.plan import machine_of
+from twinrig.runner.plan import equipment_of
 from twinrig.studies.batch.episodes import EpisodeWriter
 from twinrig.studies.map import candidates
 from twinrig.studies.map.assessment import (
@@ -125,15 +125,15 @@ def _build_document(sampler: Sampler, results: _Results) -> MapDocument:
         rig=graph.rig.name,
         policy_fingerprint=policies[CANDIDATE].fingerprint,
         world_hash=next((part.identity.code_hash for part in graph.binding.components if part.key == "world"), None),
-        **machine_of(graph),
-        job_hash=study.subject.identity,
+        **equipment_of(graph),
+        job_hash=study.job.identity,
         job_hashes=JobHashes(
             policies={name: job.identity for name, job in study.policies.items()},
             alternative_models={name: job.identity for name, job in study.alternatives.items()},
         ),
         checks=list(candidate.episodes.group("check.")),
         check_definitions=[check.planned() for check in scenario.keys.checks],
-        usefulness_conditions=study.subject.usefulness_conditions,
+        usefulness_conditions=study.job.usefulness_conditions,
         faults=[FaultSummary(name=fault.label, kind=fault.kind, family=fault.family) for fault in scenario.faults],
         fault_shares={fault.label: candidate.fault_shares[fault.label] for fault in scenario.faults},
         repeats=sampler.repeats,
@@ -249,4 +249,4 @@ def _simulation_notes(sampler: Sampler, candidate: Assessment, sweeps: list[Swee
         yield f"These variables do not change any margin when swept alone: {', '.join(inert)}."
     if not study.alternatives and study.keys.candidates:
         yield "The study has no alternative models (`rivals`), so its candidates test only the pass/fail boundary."
-    yield from sampler.notes_on(study.subject)
+    yield from sampler.notes_on(study.job)

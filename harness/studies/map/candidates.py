@@ -32,7 +32,7 @@ class Proposal:
 
     def write(self, study: Study, folder: Path, label: str) -> ProposedRun:
         """Write the episode as a scenario in the map's folder."""
-        scenario, _ = study.subject.documents(self.values.values(), self.episode)
+        scenario, _ = study.job.documents(self.values.values(), self.episode)
         name, margins = f"{study.keys.name}-{label}", self.margins.values()
         listed = ", ".join(f"{model_label(model)} {margin:+.3g}" for model, margin in self.margins.items())
         description = f"Near the pass/fail boundary. Simulated margins: {listed}."

@@ -12,7 +12,7 @@ from twinrig.record.analyses.map import Overlay, Plane, PlaneAxis, PolicyGrid
 from twinrig.studies.batch.episodes import Episodes
 from twinrig.studies.envelope import Flags, Floats, ParameterSamples
 from twinrig.studies.sampler import Sampler
-from twinrig.util.rounding import shortened
+from twinrig.util.rounding import round_significant
 
 # Takes the rows and columns of some nodes. Returns their margins, and numbers that are positive where they are useful.
 Probe = Callable[[NDArray[np.intp], NDArray[np.intp]], tuple[Floats, Floats]]
@@ -88,7 +88,7 @@ class PlaneSearch:
         self._y = self._axis_values(self._columns[1], given.y_range if given else None)
 
     def _axis_values(self, column: int, ends: tuple[Quantity, Quantity] | None) -> Floats:
-        envelope, parameter = self._sampler.envelope, self._sampler.study.subject.parameters[column]
+        envelope, parameter = self._sampler.envelope, self._sampler.study.job.parameters[column]
         low, high = envelope.quantiles([0.001, 0.999])[:, column]
         padding = _PADDING * (high - low)
         low, high = max(low - padding, parameter.low), min(high + padding, parameter.high)
@@ -115,7 +115,7 @@ class PlaneSearch:
 
         grid = search_grid(self._size, probe, full=sampler.study.keys.effort.search == "full")
         result = PolicyGrid.of(
-            margin=shortened(grid.margin),
+            margin=round_significant(grid.margin),
             safe=(grid.margin >= 0).astype(int),
             useful=(grid.classes == _ACCEPTED).astype(int),
             simulated=grid.is_simulated.astype(int),

@@ -183,6 +183,6 @@ def family_of(study: Study, variable: Variable) -> str:
     if variable.family:
         return variable.family
     if variable.key.startswith("faults["):
-        index = study.subject.scenario.copy().override(f"{variable.key}=0")[1]
+        index = study.job.scenario.copy().override(f"{variable.key}=0")[1]
         return study.graph.scenario.faults[int(index)].family
     return next((name for name, pattern in _FAMILY_PATTERNS.items() if re.search(pattern, variable.key)), "dynamics")

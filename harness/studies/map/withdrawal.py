@@ -25,9 +25,7 @@ def check_manifest_applies(manifest: Manifest, study: Study, runs: Path) -> None
     thresholds = keys.policy_acceptance
     if thresholds.posterior_coverage_required is None and thresholds.maximum_violation_probability is None:
         raise error(("policy_acceptance",), "has no threshold for a map. Add posterior_coverage_required.")
-    if keys.policy_fingerprint and not (actual := study.subject.policy_fingerprint()).startswith(
-        keys.policy_fingerprint
-    ):
+    if keys.policy_fingerprint and not (actual := study.job.policy_fingerprint()).startswith(keys.policy_fingerprint):
         raise error(
             ("policy_fingerprint",), f"does not match the study's policy, {actual}. Give that policy's manifest."
         )

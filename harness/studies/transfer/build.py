@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute, parquet
 
-from twinrig.analysis.acceptance import CANDIDATE, CLIFF_SHARE, EPISODES_FILE, MAP_FILE, usual_margin
+from twinrig.analysis.acceptance import BOUNDARY_SHARE, CANDIDATE, EPISODES_FILE, MAP_FILE, typical_margin
 from twinrig.record.analyses.map import STUDY_MODEL, MapDocument, Plane
 from twinrig.record.analyses.transfer import (
     BAND_LABELS,
@@ -32,7 +32,7 @@ from twinrig.studies.transfer.replay import ReplayedRun, errors_by_band, replay,
 from twinrig.studies.transfer.runs import find_runs, match_runs
 from twinrig.util.documents import sha256_of
 from twinrig.util.errors import FileError
-from twinrig.util.rounding import shortened
+from twinrig.util.rounding import round_significant
 
 TRANSFER_FILE = "transfer.json"
 _MAX_EPISODES = 4096
@@ -57,7 +57,7 @@ class _MapEpisodes:
     def typical_margin(self) -> float:
         """The lower quartile of the positive margins, or of the violations' sizes if no episode is safe."""
         sizes = np.abs(self.margins[np.isfinite(self.margins)])
-        return usual_margin(self.margins) or (float(np.quantile(sizes, 0.25)) if len(sizes) else 1.0)
+        return typical_margin(self.margins) or (float(np.quantile(sizes, 0.25)) if len(sizes) else 1.0)
 
 
 def make_transfer(
@@ -73,7 +73,7 @@ def make_transfer(
     for number, run in enumerate(matched, 1):
         progress(f"simulating run {number} of {len(matched)}")
         replayed.append(replay(study, run))
-    spans, edges = _spans(study, mapped), (CLIFF_SHARE * episodes.typical_margin, episodes.typical_margin)
+    spans, edges = _spans(study, mapped), (BOUNDARY_SHARE * episodes.typical_margin, episodes.typical_margin)
     model = _fit_gap_model(study, mapped, replayed, spans, edges[0])
     progress("choosing targets")
     targets = next_runs.around_failures(study, replayed, model, spans)
@@ -108,7 +108,7 @@ def _read_map(study: Study, folder: Path) -> MapDocument:
     if not (folder / MAP_FILE).is_file():
         raise FileError(f"{folder}: has no {MAP_FILE}. Make it with `twinrig map`, or give its folder to --out.")
     mapped = MapDocument.read(folder / MAP_FILE)
-    if mapped.job_hash != study.subject.identity:
+    if mapped.job_hash != study.job.identity:
         raise FileError(f"{study.describe_mismatch(folder)} The runs need not be repeated.")
     return mapped
 
@@ -179,8 +179,8 @@ def _classify_plane(study: Study, plane: Plane, model: GapModel) -> TransferPlan
         shares=_class_shares(classes),
         margin=margins,
         class_index=classes.reshape(margins.shape),
-        gap=shortened(np.where(is_known, prediction.gap, np.nan)).reshape(margins.shape),
-        half_width=shortened(np.where(is_known, prediction.half_width, np.nan)).reshape(margins.shape),
+        gap=round_significant(np.where(is_known, prediction.gap, np.nan)).reshape(margins.shape),
+        half_width=round_significant(np.where(is_known, prediction.half_width, np.nan)).reshape(margins.shape),
     )
 
 

@@ -53,7 +53,7 @@ def _bracketing_points(sampler: Sampler, run: ReplayedRun, spans: Floats) -> Ite
     study, centre = sampler.study, run.matched.values
     offsets = sampler.rng("targets").normal(0, _NEIGHBOUR_SIGMA, (_NEIGHBOURS, len(centre))) * spans
     offsets[:, [variable.is_discrete for variable in study.envelope.variables]] = 0
-    low, high = np.array([(parameter.low, parameter.high) for parameter in study.subject.parameters]).T
+    low, high = np.array([(parameter.low, parameter.high) for parameter in study.job.parameters]).T
     values = reset_rig_variables(study, np.clip(centre + offsets, low, high))
     is_usable = study.envelope.apply_rules(values).is_usable
     values = values[is_usable] if is_usable.any() else values

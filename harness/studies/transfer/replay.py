@@ -123,7 +123,7 @@ def _pair_up(on_rig: dict[str, float], simulated: dict[str, float]) -> dict[str,
 
 
 def replay(study: Study, matched: MatchedRun) -> ReplayedRun:
-    on_rig, models, residuals = Outcome.of(matched.run, study.subject), {}, None
+    on_rig, models, residuals = Outcome.of(matched.run, study.job), {}, None
     for model, job in study.models.items():
         with run_simulation(job, matched.values, matched.episode, matched.seed) as run:
             models[model] = Outcome.of(run, job)
@@ -136,7 +136,7 @@ def run_simulation(
     job: SimulationJob, values: Floats, episode: int, seed: int | None = None
 ) -> AbstractContextManager[Run]:
     """Simulate one episode as a full run. A batch episode could not have its own seed, and records no signals."""
-    graph = job.assembled(values, episode, seed=seed)
+    graph = job.to_graph(values, episode, seed=seed)
     compile_components(graph)
     return scratch_run(graph)
 

@@ -87,18 +87,16 @@ def _match(study: Study, run: Run) -> MatchedRun:
     if run.source == "simulated":
         raise _NotComparable("it is itself a simulation")
     if orders := run.record.events_of(TestRequest):
-        raise _NotComparable(
-            f"a test changed {orders[0]['what']} during the run, and its scenario does not record that"
-        )
+        raise _NotComparable(f"a test changed {orders[0].what} during the run, and its scenario does not record that")
     written, plan = Document.read(run.path / "scenario.yaml"), run.record.plan
     leaves, paths = dict(_leaves(written.tree)), _variable_paths(study)
-    values = np.array(study.subject.nominal)
+    values = np.array(study.job.nominal)
     for n, path in paths.items():
         if (value := number_of(leaves.get(path, _default(study, path)))) is None:
             raise _NotComparable(f"its scenario has no numeric value for {dotted(path)}")
         values[n] = value
     try:
-        graph = study.subject.assembled(list(values))
+        graph = study.job.to_graph(list(values))
     except FileError as error:
         raise _NotComparable(f"the study cannot simulate it: {error}") from None
     identities = read_json(run.path / IDENTITIES_FILE) or {}
@@ -117,7 +115,7 @@ def _match(study: Study, run: Run) -> MatchedRun:
         raise _NotComparable(f"it differs from the study's scenario in {names}, which the envelope does not vary")
     if "world" in expected_code and identities.get("world_hash") != expected_code["world"].code_hash:
         raise _NotComparable("the code of its world differs from the study's")
-    return MatchedRun(run, values, plan["seed"], plan.get("episode", 0))
+    return MatchedRun(run, values, plan.seed, plan.episode)
 
 
 def _variable_paths(study: Study) -> dict[int, KeyPath]:

@@ -10,7 +10,7 @@ from twinrig.analysis.acceptance import CANDIDATE
 from twinrig.config.document import suggest
 from twinrig.config.expressions import parse_condition
 from twinrig.config.units import DisplayUnit
-from twinrig.loop.evaluator import HAIR
+from twinrig.loop.evaluator import TIE_MARGIN
 from twinrig.models.policies.neural import Neural
 from twinrig.sdk.component import load_component
 from twinrig.studies.batch.episodes import Episodes
@@ -74,7 +74,7 @@ class TuningProblem:
         tail, sign, margins = self.config.tail, self._sign, {}
         for name, column in episodes.group("check.").items():
             must_fail = np.isnan(column) | episodes.failed_outside_checks
-            margins[name] = tail_mean(np.where(must_fail, np.fmin(column, -HAIR), column), tail)
+            margins[name] = tail_mean(np.where(must_fail, np.fmin(column, -TIE_MARGIN), column), tail)
         objective = episodes.columns[f"metric.{self.study.objective}"]
         objective = objective[np.isfinite(objective)]
         return Performance(
@@ -140,7 +140,7 @@ def tuning_problem(study: Study) -> TuningProblem:
         parameters += [SweptParameter(name, unit, low.value, middle, high.value, place) for name in names]
     job = dataclasses.replace(job, parameters=(*untuned.parameters, *parameters))
     for bounds in ([parameter.low for parameter in parameters], [parameter.high for parameter in parameters]):
-        job.assembled([*untuned.nominal, *bounds])  # raises if the policy refuses a bound
+        job.to_graph([*untuned.nominal, *bounds])  # raises if the policy refuses a bound
     units = _margin_units(untuned)
     with document.locating("tune", "reserves"):
         for name in config.reserves.keys() - units.keys():
@@ -150,7 +150,7 @@ def tuning_problem(study: Study) -> TuningProblem:
 
 
 def _margin_units(job: SimulationJob) -> dict[str, str]:
-    graph = job.assembled()
+    graph = job.to_graph()
     signals = graph.program.signals | {"time": "s"}
     checks = [check for check in graph.scenario.keys.checks if check.kind not in ("follows_twin", "frames")]
     return {check.name: parse_condition(check.expressions[-1], signals).unit for check in checks}

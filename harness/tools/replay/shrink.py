@@ -121,7 +121,7 @@ class _Search:
 
     def soften(self, index: int) -> None:
         placed = build_graph(self.scenario, self._rig).binding.faults[index]
-        for key, (value, harmless, unit) in placed.fault.severities(self._rig, placed.axes).items():
+        for key, (value, harmless, unit) in placed.fault.levels(self._rig, placed.axes).items():
             self._bisect(index, placed.fault, key, value, harmless, unit)
 
     def _bisect(self, index: int, fault: Fault, key: str, failing: float, harmless: float, unit: str) -> None:

@@ -10,7 +10,7 @@ from twinrig import FileError
 from twinrig.analysis.summary import summarise
 from twinrig.release.gate.decision import decide
 from twinrig.schema.scenario import load_scenario
-from twinrig.studies.batch.vectorised import NotVectorisable, check_tallies
+from twinrig.studies.batch.vectorised import NotVectorisable, check_reductions
 from twinrig.tools.replay.rejudge import rejudge
 
 SETPOINT, BEAT, ESTIMATE = (NODE << 5 | command for command in (SET_VELOCITY, HEARTBEAT, ESTIMATES))
@@ -165,7 +165,7 @@ def test_there_is_no_wire_in_sim_and_no_lanes_for_such_a_check(lab):
     assert run.verdict == "invalid"
     assert "wheel has no wire on this rig" in run.reasons[0]
     with pytest.raises(NotVectorisable):
-        check_tallies(load_scenario(scenario))
+        check_reductions(load_scenario(scenario))
 
 
 @pytest.mark.parametrize(

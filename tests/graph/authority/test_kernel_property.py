@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.authority import pilot
-from support.batches import batch_machine, lanes_of
+from support.batches import build_test_batch, episode_values
 from support.lab import Lab
 from twinrig.schema.rig import load_rig
 from twinrig.schema.scenario import load_scenario
@@ -58,7 +58,7 @@ def new_instance(tmp_path_factory):
         world={"kind": "shared_crossing", "run_up": "1000 m"},
     )
     scenario, rig = load_scenario(path), load_rig("sim")
-    return lambda: batch_machine(scenario, rig, LANES)
+    return lambda: build_test_batch(scenario, rig, LANES)
 
 
 def is_within(command, ceiling_mps):
@@ -101,10 +101,10 @@ def test_no_command_passes_the_kernel_outside_its_grant(new_instance, seed, comm
         reduced |= rows["authority:raised.posterior_outside_acceptance"] == 1
         ceiling_mps, proposed = np.where(reduced | withdrawn, 0.6, 1.2), rows["policy:value"]
         allowed = is_context_granted(rows, tick * PERIOD_S) & is_within(proposed, ceiling_mps) & ~withdrawn
-        active, sent = lanes_of(instance, "run:active") == 1, lanes_of(instance, "wheel.command.velocity")
+        active, sent = episode_values(instance, "run:active") == 1, episode_values(instance, "wheel.command.velocity")
         assert active.mean() > 0.5
-        assert np.array_equal(lanes_of(instance, "authority.granted")[active] == 1, allowed[active])
+        assert np.array_equal(episode_values(instance, "authority.granted")[active] == 1, allowed[active])
         assert np.array_equal(sent[active & allowed], proposed[active & allowed])
         assert is_within(sent, ceiling_mps)[active].all()
-        is_stopping = np.abs(sent) <= np.abs(lanes_of(instance, "wheel.velocity"))
+        is_stopping = np.abs(sent) <= np.abs(episode_values(instance, "wheel.velocity"))
         assert (is_stopping | (sent == rows["fallback:value"]))[active & ~allowed].all()

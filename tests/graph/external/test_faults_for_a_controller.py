@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import twinrig
-from support.far_bus import DBC_RIG, DRIVE_DBC, J1850, VEHICLE, VEHICLE_DBC, Listener, is_sealed
+from support.far_bus import DBC_RIG, DRIVE_DBC, J1850, VEHICLE, VEHICLE_DBC, Listener, has_valid_crc
 from support.lab import ODRIVE, frames_with_id
 from support.roles import ESTIMATES, EXTERNAL, GATEWAY, HEARTBEAT, NODE, SERVED
 
@@ -40,7 +40,7 @@ def test_a_frozen_counter_keeps_its_checksum_and_its_content(lab, role):
     run = finish_passing(ecu)
     assert len(set(ecu.values("Motion.Counter", 0.2, 0.4))) == 1
     assert len(set(ecu.values("Motion.Counter", *AFTER))) == len(set(ecu.values("Status.Counter", *INSIDE))) == 16
-    assert all(is_sealed(data) for _, data, _ in ecu.frames("Motion"))
+    assert all(has_valid_crc(data) for _, data, _ in ecu.frames("Motion"))
     assert np.diff(ecu.values("Motion.Position", *INSIDE)).min() > 0
     assert (run.result["faults"][0]["applied"], run.result["faults"][0]["family"]) == (100, "observation")
     assert run["wheel.age"].max() < 0.005
@@ -52,8 +52,8 @@ def test_a_wrong_checksum_changes_nothing_else(lab, role):
     finish_passing(plain), finish_passing(corrupted)
     assert [data[:-1] for _, data in corrupted.heard] == [data[:-1] for _, data in plain.heard]
     for name in ("Motion", "Status", "Health"):
-        assert {is_sealed(data) for _, data, _ in corrupted.frames(name, *INSIDE)} == {False}
-        assert {is_sealed(data) for _, data, _ in corrupted.frames(name, *AFTER)} == {True}
+        assert {has_valid_crc(data) for _, data, _ in corrupted.frames(name, *INSIDE)} == {False}
+        assert {has_valid_crc(data) for _, data, _ in corrupted.frames(name, *AFTER)} == {True}
 
 
 @pytest.mark.parametrize("kind", ["frozen_counter", "wrong_checksum"])
@@ -84,7 +84,7 @@ def test_faults_act_on_a_message_that_only_passes_through_a_gateway(lab):
     ]
     run, frames = through_a_gateway(lab, faults)
     assert run.verdict == "pass", run.reasons
-    assert len(frames) > 15 and len(set(frames)) == 1 and frames[0][0] == 9 and is_sealed(frames[0])
+    assert len(frames) > 15 and len(set(frames)) == 1 and frames[0][0] == 9 and has_valid_crc(frames[0])
 
 
 def test_frames_that_do_not_match_the_dbc_are_unchanged_and_the_run_is_invalid(lab):
@@ -106,7 +106,7 @@ def test_an_override_changes_only_its_signal_and_only_in_its_multiplexed_message
     assert set(ecu.values("Motion.Velocity", *INSIDE)) == {-60} and min(ecu.values("Motion.Velocity", *AFTER)) > 100
     assert set(ecu.values("Health.BusVoltage", *INSIDE)) == {9}
     assert set(ecu.values("Health.MotorTemperature")) == {25}
-    assert all(is_sealed(data) for _, data in ecu.heard)
+    assert all(has_valid_crc(data) for _, data in ecu.heard)
     assert run["wheel.velocity"][100:].min() > 10 and np.abs(run["wheel.bus_voltage"][50:] - 24).max() < 0.1
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import twinrig
-from support.far_bus import DBC_RIG, VEHICLE, VEHICLE_DBC, Listener, crc8, is_sealed
+from support.far_bus import DBC_RIG, VEHICLE, VEHICLE_DBC, Listener, crc8, has_valid_crc
 from support.lab import frames_with_id, shared_data
 from support.roles import EXTERNAL, GATEWAY, SERVED
 
@@ -37,7 +37,7 @@ def test_constant_messages_arrive_on_time_with_counter_and_checksum_and_never_re
     assert len(times) > 55 and np.diff(times) == pytest.approx(0.01)
     assert {(s["Voltage"], s["Temperature"], str(s["State"]), s["Charge"]) for s in decoded} == {(48, -5, "Closed", 80)}
     assert set(np.diff([signals["Alive"] for signals in decoded]) % 15) == {1}
-    assert all(map(is_sealed, frames))
+    assert all(map(has_valid_crc, frames))
     assert np.diff([time for time, _, _ in ecu.frames("Cells")]) == pytest.approx(0.05)
     assert {frame["direction"] for frame in frames_with_id(run, 1024)} == {"feedback"}
 

@@ -14,7 +14,7 @@ from support.evidence import unanswered, whats
 from support.lab import EXAMPLES, ROOT, Lab
 from support.release import CHECKS, Release, make_runs
 from twinrig.calibration.loaders import read_recordings
-from twinrig.calibration.twin_file import load_specification
+from twinrig.calibration.twin_file import load_twin_file
 from twinrig.cli import app
 from twinrig.ledger.append import enter_document, ledger_of
 from twinrig.ledger.store import Ledger
@@ -335,7 +335,7 @@ class TestFurther:
         assert "says hardware, but counts as imported" in summarise_gate(gate)
 
     def test_a_run_is_known_by_the_hash_that_a_calibration_gives_it(self, made):
-        specification = load_specification(ROOT / "scenarios" / "wheel.twin.yaml")
+        specification = load_twin_file(ROOT / "scenarios" / "wheel.twin.yaml")
         (recording,) = read_recordings([made["near"]], specification.reading, specification.model)
         assert RunEvidence.from_folder(made["near"], "near").recording_sha256 == recording.sha256
 

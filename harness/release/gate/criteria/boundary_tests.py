@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from twinrig.analysis.acceptance import CLIFF_SHARE, usual_margin
+from twinrig.analysis.acceptance import BOUNDARY_SHARE, typical_margin
 from twinrig.analysis.judge.metrics import torque_shortfall
 from twinrig.config.document import Document
 from twinrig.config.units import parse_quantity
@@ -137,8 +137,8 @@ class Trial:
         return is_measured and 2 * self.error_of(first) <= self.error_of(second)
 
 
-def answer_rivals(answer: CriterionResult, trials: Sequence[Trial], usual_margin: float) -> None:
-    least = _LEAST_DIFFERENCE * usual_margin
+def answer_rivals(answer: CriterionResult, trials: Sequence[Trial], typical_margin: float) -> None:
+    least = _LEAST_DIFFERENCE * typical_margin
     models = list(dict.fromkeys(model for trial in trials for model in trial.predicted))
     if not any(
         min(trial.predicted.values(), default=0) < 0 <= max(trial.predicted.values(), default=0) for trial in trials
@@ -225,7 +225,7 @@ def _probe(case: EvidenceSet, answer: CriterionResult, candidates: list[Candidat
     elif not on_cliff:
         answer.lack("no candidate lies near the cliff; widen the study's search", commands.MAP)
     else:
-        answer_rivals(answer, trials, near.get("margin", 0.0) / CLIFF_SHARE)
+        answer_rivals(answer, trials, near.get("margin", 0.0) / BOUNDARY_SHARE)
     weakest = None if unrun else next((source for source in sources if source != "hardware"), "hardware")
     answer.rest_on(weakest, "each of the map's candidates", command)
 
@@ -237,7 +237,7 @@ def _near_margins(case: EvidenceSet) -> dict[str, float]:
         episodes = Episodes.read(case.inventory, newest)
         plain = episodes.rows("plain")
         for column in ("margin", *(f"check.{name}" for name in newest.content["checks"])):
-            found[column] = CLIFF_SHARE * (usual_margin(episodes[column][plain]) or 0.0)
+            found[column] = BOUNDARY_SHARE * (typical_margin(episodes[column][plain]) or 0.0)
     return found
 
 

@@ -1,4 +1,8 @@
-"""Ledger and run folder vouch for each other: one holds the record's hashes, the other the ledger's head."""
+"""Cross-checks between a ledger and its run folders, so that a change to either one is detected.
+
+The ledger stores the hashes of each run's files. Each run folder stores the ledger's head, which is the number and
+hash of its last entry, as it was when the run was entered.
+"""
 
 import contextlib
 import hashlib
@@ -7,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from twinrig.ledger.store import Entry
+from twinrig.record.events import ControlSimulated, Note, RunAborted, TestFailed, TestIncomplete
 from twinrig.record.reader import EVENTS_FILE, IDENTITIES_FILE, PLAN_FILE, RunFolder
 from twinrig.record.streams import FRAMES_FILE, SAMPLES_FILE, SIGNALS_FILE
 from twinrig.util.documents import sha256_of
@@ -14,38 +19,40 @@ from twinrig.util.documents import sha256_of
 HEADS_FILE = "ledger-heads.jsonl"
 _FORMAT = 1
 _RECORD_FILES = (PLAN_FILE, IDENTITIES_FILE, EVENTS_FILE, SIGNALS_FILE, FRAMES_FILE, SAMPLES_FILE)
-_AMENDMENTS = ("assertion", "aborted", "undelivered", "note", "control")
+# The events that may be added to a finished run. None of them can improve its verdict.
+_AMENDMENTS = (TestFailed, RunAborted, TestIncomplete, Note, ControlSimulated)
 
 
 def record_hashes(folder: Path) -> dict[str, str | None]:
     return {name: sha256_of(folder / name) if (folder / name).is_file() else None for name in _RECORD_FILES}
 
 
-def changed_files(folder: Path, entered: Entry) -> list[str]:
-    """Since a run's entry. Its test may add events afterwards, of kinds that cannot better the verdict."""
-    hashes, due = record_hashes(folder), entered.body.get("files", {})
-    changed = [name for name in _RECORD_FILES if hashes[name] != due.get(name)]
+def changed_files(folder: Path, entry: Entry) -> list[str]:
+    """Return the files that differ from the hashes in a `run` entry. Amendments do not count as changes."""
+    hashes, expected = record_hashes(folder), entry.body.get("files", {})
+    changed = [name for name in _RECORD_FILES if hashes[name] != expected.get(name)]
     if EVENTS_FILE in changed and hashes[EVENTS_FILE]:
-        count = entered.body.get("event_count", 0)
+        count = entry.body.get("event_count", 0)
         first_lines = b"".join((folder / EVENTS_FILE).read_bytes().splitlines(keepends=True)[:count])
-        is_amended = all(event.KIND in _AMENDMENTS for event in RunFolder.read(folder).events[count:])
-        if is_amended and hashlib.sha256(first_lines).hexdigest() == due.get(EVENTS_FILE):
+        is_amended = all(isinstance(event, _AMENDMENTS) for event in RunFolder.read(folder).events[count:])
+        if is_amended and hashlib.sha256(first_lines).hexdigest() == expected.get(EVENTS_FILE):
             changed.remove(EVENTS_FILE)
     return changed
 
 
-def note_head(folder: Path, added: Sequence[Entry]) -> None:
-    """A folder that cannot be written stays entered, and is no witness."""
+def store_head(folder: Path, added: Sequence[Entry]) -> None:
+    """Store the new head in a run folder. If the folder is read-only, the entries remain without a cross-check."""
     if added:
         with contextlib.suppress(OSError), (folder / HEADS_FILE).open("a") as file:
             file.write(json.dumps({"format": _FORMAT, "number": added[-1].number, "hash": added[-1].hash}) + "\n")
 
 
 def noted_heads(folder: Path) -> list[tuple[int, str]]:
+    """Return the number and hash of each ledger head that a run folder has stored."""
     heads = []
     with contextlib.suppress(OSError):
         for line in (folder / HEADS_FILE).read_bytes().splitlines():
-            with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):  # a line that is cut off
+            with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):  # a truncated line
                 head = json.loads(line)
                 heads.append((int(head["number"]), str(head["hash"])))
     return heads

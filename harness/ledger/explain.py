@@ -1,143 +1,155 @@
-"""Why an action was allowed, traced through ten objects, from the ledger alone."""
+"""The explanation of an action from the ledger alone: why it was allowed, and what its outcome was.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+An explanation has ten sections, from the intent to the recovery. Its JSON calls them `objects`.
+"""
 
-from twinrig.ledger.store import Entry, Ledger
-from twinrig.ledger.summary import in_words, printable
+from collections.abc import Sequence
+from typing import TypedDict
+
+from twinrig.ledger.store import Body, Entry, Ledger
+from twinrig.ledger.summary import in_words, label_field, printable
 from twinrig.util.errors import FileError
 
-_MOST_NAMED = 8
-_DEVICE = ("model", "serial_number", "firmware", "source")
-_CONTEXT = {"speed": "speed_mps", "payload": "payload_kg", "zone": "in_a_granted_zone"}
-_Facts = dict[str, Any]
+_MAX_LISTED = 8  # actions in an error message
+_DEVICE_KEYS = ("model", "serial_number", "firmware", "source")
+_WORLD_STATE_KEYS = {"speed": "speed_mps", "payload": "payload_kg", "zone": "in_a_granted_zone"}
+_CONTROLLERS = {"policy": "The policy", "fallback": "The fallback policy", "stop": "The stop command"}
+
+
+class Explanation(TypedDict):
+    action: str
+    source: str | None
+    outcome: str | None
+    why: str
+    objects: dict[str, Body]
+    missing: list[str]  # the sections for which the ledger has no data
+    entries: list[int]  # the numbers of the entries that were used
 
 
 def actions(ledger: Ledger, run: str | None = None) -> list[str]:
-    """Each as RUN/ID, where RUN is the name of a run's folder."""
+    """List the actions as RUN/ID, where RUN is the name of a run folder."""
     subjects = dict.fromkeys(entry.subject for entry in ledger.entries("action"))
     return [subject for subject in subjects if run in (None, subject.partition("/")[0])]
 
 
-def explain_action(ledger: Ledger, action: str) -> dict[str, Any]:
-    """`objects` has the ten, and `missing` names those of which the ledger says nothing. Raises FileError."""
-    own = ledger.entries(subject=action) if "/" in action else []
-    own = own or ledger.entries(subject=_find(ledger, action))
-    subject = own[0].subject
-    of_run = ledger.entries(subject=subject.partition("/")[0])
-    start, grant, ending = (_last(of_run, kind) for kind in ("start", "grant", "run"))
-    proposal, authorisation, done, readback, outcome = (
-        _last(own, kind) for kind in ("proposal", "authorisation", "action", "readback", "outcome")
+def explain_action(ledger: Ledger, action: str) -> Explanation:
+    """Explain the action that RUN/ID, or the end of it, identifies. Raises FileError unless exactly one matches."""
+    action_entries = ledger.entries(subject=action) if "/" in action else []
+    action_entries = action_entries or ledger.entries(subject=_find_action(ledger, action))
+    subject = action_entries[0].subject
+    run_entries = ledger.entries(subject=subject.partition("/")[0])
+    start, grant, result = (_last_body(run_entries, kind) for kind in ("start", "grant", "run"))
+    proposal, authorisation, attempt, readback, outcome = (
+        _last_body(action_entries, kind) for kind in ("proposal", "authorisation", "action", "readback", "outcome")
     )
-    allowed = authorisation.get("allowed") or {}
-    faults = [fault["name"] for fault in ending.get("faults", ()) if fault.get("applied")]
-    devices = {axis: _known(found, *_DEVICE) for axis, found in ending.get("devices", {}).items()}
-    aftermath = _aftermath(ledger, subject, grant.get("asset_id"))
-    objects = {
-        "intent": _known(start, "intended_use", "scenario", "requirements"),
-        "identity": _known(grant, "asset_id", "policy_version")
-        | _known(start | {"devices": devices}, "policy_fingerprint", "rig", "devices"),
-        "world state": {_CONTEXT.get(key, key): value for key, value in allowed.get("context", {}).items()},
-        "context": _known(grant, "stage", "date")
-        | _known(start | {"faults_in_the_run": faults}, "form", "seed", "labels", "faults_in_the_run")
-        | _known({"unmeasured": _unmeasured(grant)}, "unmeasured"),
-        "reasoning": _known(proposal, "proposed"),
-        "authority": _authority(grant, allowed),
-        "action": _known(done, "name", "attempt", "time_s", "idempotent", "command"),
-        "evidence": _known(readback, "postcondition", "sensor", "deadline_s", "readback"),
-        "outcome": _known(outcome, "outcome", "outcome_at_s", "cut_short"),
-        "release or recovery": _recovery(ending, aftermath),
+    decision = authorisation.get("allowed") or {}
+    faults = [fault["name"] for fault in result.get("faults", ()) if fault.get("applied")]
+    devices = {axis: _filled(device, *_DEVICE_KEYS) for axis, device in result.get("devices", {}).items()}
+    unmeasured = [key for key, source in grant.get("context", {}).items() if not source["measured"]]
+    follow_ups = _follow_ups(ledger, subject, grant.get("asset_id"))
+    sections = {
+        "intent": _filled(start, "intended_use", "scenario", "requirements"),
+        "identity": _filled(grant, "asset_id", "policy_version")
+        | _filled(start | {"devices": devices}, "policy_fingerprint", "rig", "devices"),
+        "world state": {_WORLD_STATE_KEYS.get(key, key): value for key, value in decision.get("context", {}).items()},
+        "context": _filled(grant, "stage", "date")
+        | _filled(start | {"faults_in_the_run": faults}, "form", "seed", "labels", "faults_in_the_run")
+        | _filled({"unmeasured": unmeasured}, "unmeasured"),
+        "reasoning": _filled(proposal, "proposed"),
+        "authority": _authority_section(grant, decision),
+        "action": _filled(attempt, "name", "attempt", "time_s", "idempotent", "command"),
+        "evidence": _filled(readback, "postcondition", "sensor", "deadline_s", "readback"),
+        "outcome": _filled(outcome, "outcome", "outcome_at_s", "cut_short"),
+        "release or recovery": _recovery_section(result, follow_ups),
     }
     return {
         "action": subject,
-        "source": done.get("source"),
+        "source": attempt.get("source"),
         "outcome": outcome.get("outcome"),
-        "why": _why(done, grant, allowed),
-        "objects": objects,
-        "missing": [name for name, facts in objects.items() if not facts],
-        "entries": sorted(entry.number for entry in (*of_run, *own, *aftermath)),
+        "why": _describe_decision(attempt, grant, decision),
+        "objects": sections,
+        "missing": [name for name, fields in sections.items() if not fields],
+        "entries": sorted(entry.number for entry in (*run_entries, *action_entries, *follow_ups)),
     }
 
 
-def _why(done: _Facts, grant: _Facts, allowed: _Facts) -> str:
-    if not allowed:
-        return "Nothing allowed it: the run was not under authority."
-    if allowed["granted"]:
-        words = f"The kernel found the policy within its grant for {grant.get('asset_id')} in that tick."
+def describe_explanation(explanation: Explanation, damage: Sequence[str]) -> str:
+    lines = [f"{explanation['action']}: {explanation['outcome']} ({explanation['source']})", explanation["why"]]
+    lines += [f"  THE LEDGER IS DAMAGED: {text}" for text in damage]
+    for number, (name, fields) in enumerate(explanation["objects"].items(), 1):
+        texts = [": ".join(label_field(key, value)) for key, value in fields.items()] or ["NOT RECORDED"]
+        lines += [f"{'' if row else f'{number:3} {name}':25}{text}" for row, text in enumerate(texts)]
+    lines.append(f"Ledger entries used: {in_words(explanation['entries'])}")
+    return "\n".join(map(printable, lines))
+
+
+def _describe_decision(attempt: Body, grant: Body, decision: Body) -> str:
+    if not decision:
+        return "The action was not authorised, because the run was not under authority."
+    if decision["granted"]:
+        text = f"In that tick, the authority kernel found the policy within its grant for {grant.get('asset_id')}."
     else:
-        words = f"The kernel REFUSED the policy in that tick, for: {in_words(allowed['refused'])}."
-        words += f" The {allowed['in_control']} was in control."
-    is_retry = done.get("attempt", 1) > 1 and done.get("idempotent")
-    return words + (" It is a retry, which only an idempotent action may have." if is_retry else "")
+        controller = _CONTROLLERS.get(decision["in_control"], decision["in_control"])
+        text = f"In that tick, the authority kernel REFUSED the policy (reason: {in_words(decision['refused'])})."
+        text += f" {controller} was in control."
+    is_retry = attempt.get("attempt", 1) > 1 and attempt.get("idempotent")
+    return text + (" This attempt is a retry, which is allowed because the action is idempotent." if is_retry else "")
 
 
-def _unmeasured(grant: _Facts) -> list[str]:
-    return [key for key, given in grant.get("context", {}).items() if not given["measured"]]
-
-
-def _authority(grant: _Facts, allowed: _Facts) -> _Facts:
-    if not allowed or not grant:
+def _authority_section(grant: Body, decision: Body) -> Body:
+    if not decision or not grant:
         return {}
-    terms = grant.get("grant", {})
-    findings = _known(allowed, "granted", "refused", "level", "in_control")
-    return findings | _known(grant, "manifest_sha256") | _known(terms, *terms)
+    limits = grant.get("grant", {})
+    fields = _filled(decision, "granted", "refused", "level", "in_control")
+    return fields | _filled(grant, "manifest_sha256") | _filled(limits, *limits)
 
 
-def _aftermath(ledger: Ledger, subject: str, asset: str | None) -> list[Entry]:
-    """The outcomes of its later attempts, its run's withdrawals, and the restoration that ended those."""
+def _follow_ups(ledger: Ledger, subject: str, asset: str | None) -> list[Entry]:
+    """Return the outcomes of the action's later attempts, its run's withdrawals, and the restoration after those."""
     run, action = subject.partition("/")[0], subject.rpartition(".")[0]
     attempts = [entry for entry in ledger.entries("outcome") if entry.subject.rpartition(".")[0] == action]
     own_number = max((entry.number for entry in attempts if entry.subject == subject), default=0)
-    of_asset = ledger.entries(subject=asset) if asset else []
-    withdrawals = [entry for entry in of_asset if entry.kind == "withdrawal" and entry.body.get("run") == run]
+    asset_entries = ledger.entries(subject=asset) if asset else []
+    withdrawals = [entry for entry in asset_entries if entry.kind == "withdrawal" and entry.body.get("run") == run]
     restorations = [
-        e for e in of_asset if withdrawals and e.kind == "restoration" and e.number > withdrawals[-1].number
+        entry
+        for entry in asset_entries
+        if withdrawals and entry.kind == "restoration" and entry.number > withdrawals[-1].number
     ]
     return [*(entry for entry in attempts if entry.number > own_number), *withdrawals, *restorations[:1]]
 
 
-def _recovery(ending: _Facts, aftermath: Sequence[Entry]) -> _Facts:
-    facts: _Facts = {}
-    for entry in aftermath:
+def _recovery_section(result: Body, follow_ups: Sequence[Entry]) -> Body:
+    fields: Body = {}
+    for entry in follow_ups:
         if entry.kind == "outcome":
-            facts[f"attempt_{entry.body['attempt']}"] = _known(entry.body, "time_s", "outcome")
+            fields[f"attempt_{entry.body['attempt']}"] = _filled(entry.body, "time_s", "outcome")
         else:
-            told = _known(entry.body, "event", "level", "time_s", "by", "reason")
-            facts[f"{entry.kind}_in_entry_{entry.number}"] = told
-    if aftermath and aftermath[-1].kind == "withdrawal":
-        facts["restored"] = False
-    if ending:
-        facts |= {
-            "verdict_of_the_run": ending.get("verdict"),
-            "stop_confirmed": ending.get("stop", {}).get("confirmed"),
-        }
-    return facts
+            details = _filled(entry.body, "event", "level", "time_s", "by", "reason")
+            fields[f"{entry.kind}_in_entry_{entry.number}"] = details
+    if follow_ups and follow_ups[-1].kind == "withdrawal":
+        fields["restored"] = False
+    if result:
+        fields["verdict_of_the_run"] = result.get("verdict")
+        fields["stop_confirmed"] = result.get("stop", {}).get("confirmed")
+    return fields
 
 
-def describe_explanation(explanation: Mapping[str, Any], damage: Sequence[str]) -> str:
-    lines = [f"{explanation['action']}: {explanation['outcome']} ({explanation['source']})", explanation["why"]]
-    lines += [f"  THE LEDGER IS DAMAGED: {text}" for text in damage]
-    for number, (name, facts) in enumerate(explanation["objects"].items(), 1):
-        told = [f"{key}: {in_words(value)}" for key, value in facts.items()] or ["NOT ON RECORD"]
-        lines += [f"{'' if row else f'{number:3} {name}':25}{text}" for row, text in enumerate(told)]
-    lines.append(f"from the entries {in_words(explanation['entries'])}")
-    return "\n".join(map(printable, lines))
-
-
-def _find(ledger: Ledger, action: str) -> str:
+def _find_action(ledger: Ledger, action: str) -> str:
     known = actions(ledger)
-    fitting = [subject for subject in known if subject.endswith(action if "/" in action else f"/{action}")]
-    if len(fitting) == 1:
-        return fitting[0]
-    trouble = f"{len(fitting)} actions end in {action}" if fitting else f"holds no action {action}"
-    newest = [printable(subject) for subject in (fitting or known)[-_MOST_NAMED:]]
-    advice = "The newest are these; `twinrig explain` lists all:" if newest else "Only a run under authority has any."
-    raise FileError("\n  ".join([f"{ledger.path}: {trouble}. {advice}", *newest]))
+    matches = [subject for subject in known if subject.endswith(action if "/" in action else f"/{action}")]
+    if len(matches) == 1:
+        return matches[0]
+    problem = f"{len(matches)} actions end in {action}" if matches else f"has no action {action}"
+    newest = [printable(subject) for subject in (matches or known)[-_MAX_LISTED:]]
+    advice = "`twinrig explain` lists them all. The newest are:" if newest else "Only runs with `effects` have actions."
+    raise FileError("\n  ".join([f"{ledger.path}: {problem}. {advice}", *newest]))
 
 
-def _last(entries: Sequence[Entry], kind: str) -> _Facts:
+def _last_body(entries: Sequence[Entry], kind: str) -> Body:
     return next((entry.body for entry in reversed(entries) if entry.kind == kind), {})
 
 
-def _known(body: Mapping[str, Any], *keys: str) -> _Facts:
+def _filled(body: Body, *keys: str) -> Body:
+    """Return those of the keys that have a value that is not empty."""
     return {key: body[key] for key in keys if body.get(key) not in (None, "", [], {})}

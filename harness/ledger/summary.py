@@ -1,12 +1,11 @@
-"""Ledger entries in words."""
+"""Formatting of ledger entries for the terminal."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from twinrig.ledger.store import Entry
 
-# What a line of the listing tells of each kind. Any other kind shows its whole body.
-_GIST = {
+# The keys that a listing shows for each kind of entry. For any other kind it shows the whole body.
+_LISTED_KEYS = {
     "start": ("scenario", "rig", "form", "seed"),
     "run": ("verdict", "source"),
     "grant": ("asset_id", "policy_version", "stage", "source"),
@@ -24,14 +23,16 @@ _GIST = {
     "gate": ("decision", "source"),
     "risk": ("text", "author"),
 }
+_UNIT_SUFFIXES = {"s": "s", "mps": "m/s", "kg": "kg"}
 
 
 def printable(text: str) -> str:
-    """Names and notes come from files, and must not move a terminal's cursor or begin a line of their own."""
+    """Escape control characters, so that text from a file cannot move the cursor or start a new line."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
-def in_words(value: Any, is_nested: bool = False) -> str:
+def in_words(value: object, is_nested: bool = False) -> str:
+    """Format a JSON value on one line, without quotes."""
     if isinstance(value, Mapping) and value:
         text = ", ".join(f"{key} {in_words(item, True)}" for key, item in value.items())
         return f"({text})" if is_nested else text
@@ -45,12 +46,24 @@ def in_words(value: Any, is_nested: bool = False) -> str:
     return "none" if value in (None, [], {}) else str(value)
 
 
+def label_field(key: str, value: object, is_nested: bool = False) -> tuple[str, str]:
+    """Return the label and the text of an entry's field: `time_s` with the value 2 gives "time" and "2 s"."""
+    name, _, suffix = key.rpartition("_")
+    if "." in key:  # a signal's name
+        return key, in_words(value, is_nested)
+    if name and suffix in _UNIT_SUFFIXES and value is not None:
+        text = " to ".join(map(in_words, value)) if isinstance(value, list) else in_words(value)
+        return name.replace("_", " "), f"{text} {_UNIT_SUFFIXES[suffix]}"
+    return key.replace("_", " "), in_words(value, is_nested)
+
+
 def describe_risk(risk: Entry) -> str:
     return printable(f"{risk.subject}{': ' if risk.subject else ''}{risk.body.get('text')} ({risk.body.get('author')})")
 
 
 def describe_entry(entry: Entry) -> str:
-    gist = {key: entry.body[key] for key in _GIST.get(entry.kind, entry.body) if key in entry.body}
+    keys = [key for key in _LISTED_KEYS.get(entry.kind, entry.body) if key in entry.body]
+    fields = ", ".join(" ".join(label_field(key, entry.body[key], is_nested=True)) for key in keys)
     is_hash = len(entry.subject) == len(entry.hash) and entry.subject.isalnum()
     subject = entry.subject[:12] if is_hash else entry.subject or "-"
-    return printable(f"{entry.number:5}  {entry.time[:19]}  {entry.kind:13}  {subject}  {in_words(gist)}")
+    return printable(f"{entry.number:5}  {entry.time[:19]}  {entry.kind:13}  {subject}  {fields or 'none'}")

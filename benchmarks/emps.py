@@ -108,15 +108,16 @@ def figures(data: Path, folder: Path) -> Iterator[str]:
     for form, keys in (("given", {}), ("best", {}), (steadiest, {"horizon": horizon_s})):
         began_s = time.monotonic()
         stored = calibrated(specification, estimation, folder, form, **keys)
-        content, took_s = stored.posterior.content, time.monotonic() - began_s
-        name = f"{content['form']}, {content['diagnostics']['fit_horizon_s']:g} s"
-        state = "converged" if content["diagnostics"]["converged"] else "NOT CONVERGED"
+        posterior, took_s = stored.posterior.document, time.monotonic() - began_s
+        name = f"{posterior.form}, {posterior.diagnostics.fit_horizon_s:g} s"
+        state = "converged" if posterior.diagnostics.converged else "NOT CONVERGED"
         yield f"\n{name}: calibrated in {took_s:.0f} s, {state}"
-        for parameter, about in content["parameters"].items():
-            yield f"  {parameter} {about['median']:.4g} ({about['low']:.4g} to {about['high']:.4g}) {about['unit']}"
-        result = validate(stored, [validation]).to_json()
-        held = [f"{result['signals']['position']['coverage']:.1%}", "pass" if result["passed"] else "fail"]
-        rows.append([name, *_scores(content["model"]["parameters"], stored.model, validation), *held])
+        for parameter, estimate in posterior.parameters.items():
+            yield f"  {parameter} {estimate.median:.4g} ({estimate.low:.4g} to {estimate.high:.4g}) {estimate.unit}"
+        result = validate(stored, [validation])
+        outcome = [f"{result.signals['position'].coverage:.1%}", "pass" if result.passed else "fail"]
+        best_fit = {key: value for key, value in posterior.model.parameters.items() if value is not None}
+        rows.append([name, *_scores(best_fit, stored.model, validation), *outcome])
     yield "\nOn validation.csv (imported). The best published open-loop RMSE that we know is dynoNet's 2.64 mm."
     header = ["", "force error", "open loop, from rest", "from the measured speed", "95% band holds", "validation"]
     yield from aligned([header, *rows])

@@ -9,6 +9,7 @@ from twinrig.cli.output import Json, present, status_line
 from twinrig.util.errors import ConfigError, FileError
 
 if TYPE_CHECKING:
+    from twinrig.report.rendering import Analysis
     from twinrig.util.stored import StoredDocument
 
 Data = Annotated[list[Path], typer.Argument(help="Run folders, CSV files or CAN logs.", metavar="DATA...")]
@@ -88,9 +89,7 @@ def check_destination(out: Path | None, kind: str) -> None:
             raise FileError(f"--out {out}: already exists, and is not a {kind} file. Give another name.") from None
 
 
-def output_result(
-    result: "StoredDocument", shown: "StoredDocument", text: str, out: Path | None, as_json: bool
-) -> None:
+def output_result(result: "StoredDocument", shown: "Analysis", text: str, out: Path | None, as_json: bool) -> None:
     """Print a result, and write it with its report if `out` is given. `shown` is its copy in the user's units."""
     from twinrig.report.rendering import write_page
 
@@ -99,7 +98,7 @@ def output_result(
         del recording["marks"]
     if out:
         brief["path"] = str(result.write(out))
-        brief["report"] = str(write_page(shown.to_json(), out.with_suffix(".html")))
+        brief["report"] = str(write_page(shown, out.with_suffix(".html")))
         text += f"\nWrote {out} and {brief['report']}"
     present(as_json, brief, text)
 

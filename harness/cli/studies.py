@@ -12,7 +12,6 @@ from twinrig.record.verdict import Verdict
 from twinrig.util.errors import FileError
 
 if TYPE_CHECKING:
-    from twinrig.record.analyses.map import StudyDocument
     from twinrig.studies.study import Study
 
 StudyArgument = Annotated[str, typer.Argument(help="A study file, or the name of a shipped study.", metavar="STUDY")]
@@ -46,12 +45,6 @@ def _output_folder(study: "Study", out: Path | None, suffix: str = "map") -> Pat
     return out or Path("runs") / f"{file_stem(study.keys.name)}.{suffix}"
 
 
-def _write_page(document: "StudyDocument", path: Path) -> Path:
-    from twinrig.report.rendering import write_page
-
-    return write_page(document.to_json() | {"display_units": document.display_units}, path)
-
-
 def _present(as_json: bool, content: Mapping[str, object], text: str, path: Path, page: Path) -> None:
     """Print a result and where it was written. The JSON omits the large grids of a plane."""
     brief = {key: value for key, value in content.items() if key != "plane"} | {"path": str(path), "report": str(page)}
@@ -78,6 +71,7 @@ def map_study(
     as_json: Json = False,
 ) -> int:
     """Map where a policy is safe and useful, in simulation. Exits with 1 if the policy is not accepted."""
+    from twinrig.report.rendering import write_page
     from twinrig.schema.manifest import load_manifest
     from twinrig.studies.map.build import make_map
     from twinrig.studies.map.withdrawal import check_manifest_applies, withdraw_if_outside
@@ -92,7 +86,7 @@ def map_study(
     with status_line() as update:
         mapped = make_map(loaded, folder, workers=workers, scheduler=scheduler, progress=update)
     withdrawal = release and withdraw_if_outside(release, mapped, runs)
-    page, text = _write_page(mapped, folder / "map.html"), describe_map(mapped)
+    page, text = write_page(mapped, folder / "map.html"), describe_map(mapped)
     if withdrawal:
         text += "\nThe authority of {asset_id} is now {level} ({event}): {reason}.".format(**withdrawal)
     elif release:
@@ -138,6 +132,7 @@ def tune(
     as_json: Json = False,
 ) -> int:
     """Tune a policy for the worst cases of a study, in simulation. Exits with 1 if it misses the requirements."""
+    from twinrig.report.rendering import write_page
     from twinrig.studies.summary import describe_tuning
     from twinrig.studies.tuning.tune import tune_policy
 
@@ -145,7 +140,7 @@ def tune(
     folder = _output_folder(loaded, out, "tuning")
     with status_line() as update:
         tuning = tune_policy(loaded, folder, workers=workers, scheduler=scheduler, progress=update)
-    page, scenario = _write_page(tuning, folder / "tuning.html"), folder / tuning.scenario_file
+    page, scenario = write_page(tuning, folder / "tuning.html"), folder / tuning.scenario_file
     kept = [change for change in changes or () if not change.startswith(("tune", "policy", "set.policy"))]
     options = [word for change in (*kept, f"scenario={scenario.absolute()}") for word in ("--set", change)]
     command = shlex.join(["twinrig", "map", study, *options])
@@ -162,6 +157,7 @@ def transfer(
     as_json: Json = False,
 ) -> int:
     """Compare a map with runs on a rig. Exits with 1 if simulation missed a failure."""
+    from twinrig.report.rendering import write_page
     from twinrig.studies.summary import describe_excluded, describe_transfer
     from twinrig.studies.transfer.build import TRANSFER_FILE, NoComparableRuns, make_transfer
 
@@ -175,7 +171,7 @@ def transfer(
         content = {"error": message, "set_aside": [run.to_json() for run in error.excluded]}
         present(as_json, content, "\n".join([message, *describe_excluded(error.excluded)]))
         return Verdict.INVALID.exit_code
-    page = _write_page(result, folder / "transfer.html")
+    page = write_page(result, folder / "transfer.html")
     _present(as_json, result.to_json(), describe_transfer(result), folder / TRANSFER_FILE, page)
     return 1 if result.missed else 0
 
@@ -195,6 +191,6 @@ def experiment(
 
     with status_line() as update:
         result = run_experiment(name, seed, workers, update)
-    folder, content = out or Path("runs") / f"{name}.experiment", result.to_json()
-    path, page = result.write(folder / "experiment.json"), write_page(content, folder / "experiment.html")
-    _present(as_json, content, describe_experiment(result), path, page)
+    folder = out or Path("runs") / f"{name}.experiment"
+    path, page = result.write(folder / "experiment.json"), write_page(result, folder / "experiment.html")
+    _present(as_json, result.to_json(), describe_experiment(result), path, page)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from twinrig.record.analyses.posterior import DiscrepancyGrid, PosteriorDocument, PredictionTrace
 from twinrig.record.analyses.track import TrackDocument
-from twinrig.record.analyses.validation import ValidationDocument, VelocityRegion
+from twinrig.record.analyses.validation import VelocityRegion
 from twinrig.report import charts
 from twinrig.report.charts import Chart
 from twinrig.report.plots import packed_line
@@ -16,11 +16,6 @@ from twinrig.report.plots import packed_line
 _PAIR_DRAWS = 500
 _BINS = 24
 _GUTTER = 0.1  # as a share of one panel of the corner plot
-
-# The templates get their typed document from these.
-as_posterior = PosteriorDocument.model_validate
-as_validation = ValidationDocument.model_validate
-as_track = TrackDocument.model_validate
 
 
 def pairs(posterior: PosteriorDocument) -> Chart:

@@ -1,44 +1,62 @@
-"""From templates to one HTML file that needs no network. Whatever a template prints is escaped.
-
-The page of a stored analysis, made from that document alone.
-"""
+"""Rendering of Jinja templates into self-contained HTML files. All values are HTML-escaped."""
 
 import math
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from twinrig.config.units import DisplayUnit, show
+from twinrig.record.analyses.experiment import ExperimentDocument
+from twinrig.record.analyses.map import MapDocument
+from twinrig.record.analyses.posterior import PosteriorDocument
+from twinrig.record.analyses.track import TrackDocument
+from twinrig.record.analyses.transfer import TransferDocument
+from twinrig.record.analyses.tuning import TuningDocument
+from twinrig.record.analyses.validation import ValidationDocument
 from twinrig.report import calibration_charts, map_charts, study_charts, transfer_charts
 from twinrig.report.charts import SERIES_COLOURS
 from twinrig.schema.posterior import posterior_notes
 from twinrig.util.documents import write_file
 
+# The documents that have a page. Its template is named after the document's kind.
+Analysis: TypeAlias = (
+    PosteriorDocument
+    | ValidationDocument
+    | TrackDocument
+    | MapDocument
+    | TransferDocument
+    | TuningDocument
+    | ExperimentDocument
+)
+
 _SOURCE_MEANINGS = {
-    "hardware": "This rests on measurements of real hardware.",
-    "imported": "This rests on a log made elsewhere. twinrig did not see what it was measured on.",
-    "emulated": "This rests on an emulated controller and motor, so it is no evidence about hardware.",
-    "simulated": "This rests on models, so it is no evidence about hardware.",
+    "hardware": "This is based on measurements of real hardware.",
+    "imported": "This is based on an imported log. twinrig cannot verify what equipment it came from.",
+    "emulated": "This is based on an emulated controller and motor, so it is no evidence about hardware.",
+    "simulated": "This is based on simulation, so it is no evidence about hardware.",
 }
-_MOST_ROWS = 40  # in a table that a long record could fill
-_PLOT = '<div class="plot '
-
-_KINDS = ("posterior", "validation", "track", "map", "transfer", "tuning", "experiment")
+_MAX_TABLE_ROWS = 40
+_PLOT_TAG = '<div class="plot '
 
 
-def render(template: str, **context: Any) -> Markup:
+def render(template: str, **context: object) -> Markup:
     return Markup(_environment().get_template(template).render(context))
 
 
 def write_html(path: Path, title: str, body: Markup) -> Path:
-    """Raises FileError."""
-    plotly_js = get_plotlyjs() if _PLOT in body else ""
+    """Write a complete page, with Plotly embedded if the body has plots. Raises FileError."""
+    plotly_js = get_plotlyjs() if _PLOT_TAG in body else ""
     return write_file(path, str(render("base.html", title=title, body=body, plotly_js=plotly_js)))
+
+
+def write_page(document: Analysis, path: Path) -> Path:
+    """Write the page of an analysis, from that document alone. Raises FileError."""
+    body = render(f"{document.kind}.html", document=document, posterior_notes=posterior_notes)
+    return write_html(path, f"{document.name}: {document.kind} ({document.source})", body)
 
 
 @cache
@@ -51,11 +69,11 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"quantity": quantity, "share": share, "chance": chance}
-    environment.filters |= {"whole": _whole, "moment": _moment, "tone": _tone}
+    environment.filters |= {"whole": _format_count, "moment": _format_time, "tone": _status_class}
     environment.globals |= {
         "fault_colours": SERIES_COLOURS,
         "source_meanings": _SOURCE_MEANINGS,
-        "most_rows": _MOST_ROWS,
+        "most_rows": _MAX_TABLE_ROWS,
     }
     for module in (calibration_charts, map_charts, study_charts, transfer_charts):
         environment.globals[module.__name__.rpartition(".")[2]] = module
@@ -68,7 +86,7 @@ def quantity(value: float | None, unit: str | DisplayUnit = "") -> str:
 
 
 def share(value: float | None) -> str:
-    """Near 100 %, with two digits of what is lacking."""
+    """Format a ratio as a percentage. Near 100 %, the shortfall keeps two significant digits."""
     if value is None:
         return "unknown"
     digits = 1 - math.floor(math.log10(1 - value)) if 0.99 < value < 1 else 3
@@ -76,27 +94,20 @@ def share(value: float | None) -> str:
 
 
 def chance(value: float | None) -> str:
+    """Format a probability, with an exponent if it is below 0.01."""
     if value is None:
         return "unknown"
     return f"{value:.3g}" if value >= 0.01 or not value else f"{value:.1e}".replace("e-0", "e-")
 
 
-def _whole(value: float | None) -> str:
+def _format_count(value: float | None) -> str:
     return "unknown" if value is None else f"{value:,.0f}"
 
 
-def _moment(text: str | None) -> str:
+def _format_time(text: str | None) -> str:
     return f"{text[:16].replace('T', ' ')} UTC" if text else ""
 
 
-def _tone(word: str) -> str:
-    """The class that colours a word."""
+def _status_class(word: str) -> str:
+    """Return the CSS class that colours a status word."""
     return word.lower().replace(" ", "-")
-
-
-def write_page(document: Mapping[str, Any], path: Path) -> Path:
-    """Raises FileError if the page cannot be written."""
-    if (kind := document["kind"]) not in _KINDS:
-        raise ValueError(f"a {kind} has no page")
-    body = render(f"{kind}.html", document=document, posterior_notes=posterior_notes)
-    return write_html(path, f"{document['name']}: {kind} ({document['source']})", body)

@@ -11,7 +11,6 @@ from twinrig.report import charts
 from twinrig.report.charts import Chart
 
 # For the templates.
-parse_tuning, parse_experiment = TuningDocument.model_validate, experiment.parse_experiment
 label_of = experiment.label_of
 
 

@@ -10,7 +10,7 @@ from twinrig.report.charts import Chart, Trace
 from twinrig.report.map_charts import PlaneView
 
 # For the template.
-parse, BAND_LABELS, CLASS_MEANINGS = TransferDocument.model_validate, records.BAND_LABELS, records.CLASS_MEANINGS
+BAND_LABELS, CLASS_MEANINGS = records.BAND_LABELS, records.CLASS_MEANINGS
 
 _CLASS_COLOURS = {"believable": "#9ccbe6", "doubtful": "#f9d98b", "contradicted": "#e58a80", "unknown": "#eceff3"}
 _RUN_MARKS = {

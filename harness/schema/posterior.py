@@ -12,7 +12,7 @@ from twinrig.config.document import Document
 from twinrig.config.yaml_tree import Scalar
 from twinrig.record.analyses.posterior import PosteriorDocument
 from twinrig.sdk.component import Component, load_component
-from twinrig.util.documents import read_stored, sha256_of
+from twinrig.util.documents import sha256_of
 
 _EXCHANGE_ROUNDS = 3
 
@@ -22,7 +22,6 @@ class Posterior:
     path: Path
     sha256: str
     document: PosteriorDocument
-    content: dict[str, Any]  # the JSON from which `document` was validated
 
     @property
     def fitted(self) -> list[str]:
@@ -66,8 +65,8 @@ class Posterior:
 
 def read_posterior(path: Path) -> Posterior:
     """Read and validate a posterior file. Raises FileError."""
-    content = read_stored(path, PosteriorDocument.KIND)
-    return Posterior(path, sha256_of(path), PosteriorDocument.parse(content, path), content)
+    document = PosteriorDocument.read(path)
+    return Posterior(path, sha256_of(path), document)
 
 
 def posterior_notes(posterior: PosteriorDocument) -> list[str]:

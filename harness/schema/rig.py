@@ -116,17 +116,17 @@ def twin_keys(given: dict[str, Any], posterior: Posterior | None) -> dict[str, A
 
 
 def _check_suits(posterior: Posterior, given: dict[str, Any]) -> None:
-    model = posterior.content["model"]
-    if model["motion"] != "rotary":
+    model = posterior.document.model
+    if model.motion != "rotary":
         raise ConfigError(
-            f"is of {model['motion']} motion, in metres and newtons, and a rig's axes turn. Calibrate at the shaft: "
+            f"is of {model.motion} motion, in metres and newtons, and a rig's axes turn. Calibrate at the shaft: "
             "delete `motion` from the twin file, and give its columns a `scale` to radians and N*m.",
             POSTERIOR,
         )
     if fitted := [name for name in given if name in posterior.fitted]:
         raise ConfigError(f"was fitted, so the posterior gives it. Delete {', '.join(fitted)} here.", fitted[0])
-    if str(given.get("kind", model["kind"])).rpartition(":")[2] != model["kind"].rpartition(":")[2]:
-        raise ConfigError(f"is {given['kind']}, and the posterior is of {model['kind']}. Delete it.", "kind")
+    if str(given.get("kind", model.kind)).rpartition(":")[2] != model.kind.rpartition(":")[2]:
+        raise ConfigError(f"is {given['kind']}, and the posterior is of {model.kind}. Delete it.", "kind")
 
 
 class Timing(Config):

@@ -116,11 +116,11 @@ def _posterior_variables(
     document: Document, config: EnvelopeConfig, posterior: Posterior, targets: dict[str, str]
 ) -> list[Variable]:
     """Return the variables that only the posterior provides, and check the units of those that both have."""
-    content, variables = posterior.content, []
-    source = f"posterior of {content['name']} ({content['source']})"
-    observed = max(data["date"] for data in content["data"])[:10]
+    stored, variables = posterior.document, []
+    source = f"posterior of {stored.name} ({stored.source})"
+    observed = max(recording.date for recording in stored.recordings)[:10]
     for name, key in targets.items():
-        unit = content["parameters"][name]["unit"] or getattr(units_of(type(posterior.twin())).get(name), "unit", "")
+        unit = stored.parameters[name].unit or getattr(units_of(type(posterior.twin())).get(name), "unit", "")
         if key not in config.variables:
             variables.append(Variable(key, unit, (), source=source, uncertainty="the posterior's", observed=observed))
         elif config.variables[key].example.dimension != dimension_of(unit):
@@ -131,11 +131,11 @@ def _posterior_variables(
 
 def _resample_posterior(posterior: Posterior, targets: dict[str, str]) -> PosteriorSamples:
     """Smooth the posterior's samples, reflect them into the priors' support, and sort them."""
-    stored, priors = posterior.draws(list(targets)), posterior.content["model"]["priors"]
+    stored, priors = posterior.draws(list(targets)), posterior.document.model.priors
     rows = _smooth(stored)
     for name, column, original in zip(targets, rows.T, stored.T, strict=True):
-        if (prior := priors.get(name)) and prior["kind"] in ("uniform", "loguniform"):
-            low, high = min(prior["numbers"][0], original.min()), max(prior["numbers"][1], original.max())
+        if (prior := priors.get(name)) and prior.kind in ("uniform", "loguniform"):
+            low, high = min(prior.numbers[0], original.min()), max(prior.numbers[1], original.max())
         else:  # a parameter that was never negative stays non-negative
             low, high = 0.0 if original.min() >= 0 else -np.inf, np.inf
         column[:] = np.where(column < low, 2 * low - column, np.where(column > high, 2 * high - column, column))

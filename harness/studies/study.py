@@ -179,7 +179,7 @@ def _apply_posterior(
 ) -> tuple[SimulationJob, dict[str, str]]:
     """Return the job with the posterior's model as the axis's twin, and the key that each parameter sets."""
     assert keys.posterior
-    names, axes = list(posterior.content["draws"]), list(job.rig.tree.get("axes") or ())
+    names, axes = list(posterior.document.draws), list(job.rig.tree.get("axes") or ())
     with document.locating("posterior"):
         if targets := keys.posterior.keys:
             for name in targets.keys() - set(names):
@@ -190,7 +190,7 @@ def _apply_posterior(
         axis = keys.posterior.axis or (axes[0] if len(axes) == 1 else "")
         if axis not in axes:
             raise ConfigError(f"must name one of the rig's axes. {suggest(axis, axes)}", "axis")
-        if posterior.content["model"]["motion"] != "rotary":
+        if posterior.document.model.motion != "rotary":
             raise ConfigError("models linear motion, but a rig's axes are rotary. Assign its parameters with `as`.")
     twin = f"axes.{axis}.twin"
     job = job.with_keys({twin: posterior.twin_keys()}, document, ("posterior",))

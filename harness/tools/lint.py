@@ -51,10 +51,10 @@ def lint_file(given: str, options: Options, progress: Progress | None = None) ->
 
 
 def _posterior_warnings(rig: Rig, axis: str) -> list[str]:
-    content, identity = rig.posteriors[axis].content, identify(rig.twins[axis], checked_twin_spec(rig, axis))
+    stored, identity = rig.posteriors[axis].document, identify(rig.twins[axis], checked_twin_spec(rig, axis))
     doubts = {
-        "comes from a sampler that had not converged": not content["diagnostics"]["converged"],
-        "was fitted with other code for its model": differs_from_stored(content["model"], "code_hash", identity),
+        "comes from a sampler that had not converged": not stored.diagnostics.converged,
+        "was fitted with other code for its model": differs_from_stored(stored.model.to_json(), "code_hash", identity),
     }
     place = ("axes", axis, "twin", "posterior")
     return [str(rig.document.error(place, f"{doubt}. Calibrate again.")) for doubt, holds in doubts.items() if holds]

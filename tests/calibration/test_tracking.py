@@ -14,6 +14,7 @@ from twinrig.calibration.loaders import read_recordings
 from twinrig.calibration.predictor import ResidualThreshold, load_calibrated_twin
 from twinrig.calibration.tracking.tracker import Tracker, track
 from twinrig.cli import app
+from twinrig.record.analyses.track import TrackDocument
 from twinrig.report.rendering import write_page
 from twinrig.util.documents import read_stored, sha256_of
 
@@ -142,7 +143,7 @@ def test_the_false_alarm_rate_is_met_under_correlated_noise():
 
 
 def test_a_track_of_format_1_opens(tmp_path):
-    document = read_stored(SAMPLES / "calibration-1" / "track.json", "track")
+    document = TrackDocument.read(SAMPLES / "calibration-1" / "track.json")
     assert "new_residual_mode" in write_page(document, tmp_path / "track.html").read_text()
 
 

@@ -11,10 +11,20 @@ from support.calibration import STORED, WHEEL_POSTERIOR
 from support.cli import twinrig
 from support.lab import SAMPLES
 from support.pages import MARKUP, Page, in_browser
+from twinrig.record.analyses.map import MapDocument
+from twinrig.record.analyses.posterior import PosteriorDocument
+from twinrig.record.analyses.track import TrackDocument
+from twinrig.record.analyses.transfer import TransferDocument
+from twinrig.record.analyses.tuning import TuningDocument
+from twinrig.record.analyses.validation import ValidationDocument
 from twinrig.report.rendering import chance, share, write_page
 from twinrig.studies.map.build import make_map
 from twinrig.util.documents import read_stored
 
+MODELS = {
+    model.KIND: model
+    for model in (PosteriorDocument, ValidationDocument, TrackDocument, MapDocument, TransferDocument, TuningDocument)
+}
 HERE = Path(__file__).parent
 TIMID = {"kind": "braking", "assumed_friction": 0.1, "assumed_latency": "0.3 s", "margin": "0 m"}
 ZOOM_THE_FIRST = """
@@ -28,8 +38,13 @@ def stored(kind):
     return read_stored(STORED / f"{kind}.json", kind)
 
 
-def page_of(document, folder):
-    return Page.read(write_page(document, folder / "page.html"))
+def write(content, folder):
+    """Write the page of an analysis that is given as JSON."""
+    return write_page(MODELS[content["kind"]].model_validate(content), folder / "page.html")
+
+
+def page_of(content, folder):
+    return Page.read(write(content, folder))
 
 
 def with_markup(document, *names):
@@ -141,7 +156,7 @@ def test_a_map_never_shows_a_chance_of_zero_and_needs_no_plane(tmp_path, mapped)
     ("kind", "names"), [("posterior", ["wheel", "inertia"]), ("validation", ["wheel"]), ("track", ["flexible.csv"])]
 )
 def test_in_a_browser_a_twins_page_zooms_and_markup_stays_text(tmp_path, kind, names):
-    page, console = in_browser(write_page(with_markup(stored(kind), *names), tmp_path / "page.html"), ZOOM_THE_FIRST)
+    page, console = in_browser(write(with_markup(stored(kind), *names), tmp_path), ZOOM_THE_FIRST)
     assert console == ["0.25,0.5"]
     assert names[0] + MARKUP in page.text
     assert all(name + MARKUP in page.drawn for name in names[1:])
@@ -150,7 +165,7 @@ def test_in_a_browser_a_twins_page_zooms_and_markup_stays_text(tmp_path, kind, n
 @pytest.mark.slow
 def test_in_a_browser_a_maps_names_stay_text(tmp_path, mapped):
     document = with_markup(mapped, "world.friction", "other", "faster")
-    page, console = in_browser(write_page(document, tmp_path / "page.html"))
+    page, console = in_browser(write(document, tmp_path))
     assert console == []
     for label in ("world.friction", "other"):
         assert label + MARKUP in page.drawn
@@ -164,7 +179,7 @@ def test_in_a_browser_a_transfer_shows_each_run_and_a_missed_failure(tmp_path):
     run = found["runs"][0]
     run |= {"margin": None, "failures": ["a trip"], "missed": ["a trip"], "trip": "wheel: too fast"}
     document = with_markup(found | {"missed": [run["name"]]}, "late_camera", "world.latency")
-    page, console = in_browser(write_page(document, tmp_path / "page.html"))
+    page, console = in_browser(write(document, tmp_path))
     assert console == []
     assert page.is_in_order(
         "missed a failure in 1 of 5 runs", "missed: a safety trip", "wheel: too fast", "simulation itself"
@@ -178,7 +193,7 @@ def test_in_a_browser_a_transfer_shows_each_run_and_a_missed_failure(tmp_path):
 def test_in_a_browser_a_tuning_shows_fresh_draws_and_each_search(tmp_path):
     found = read_stored(SAMPLES / "tuning-1.json", "tuning")
     parameter = next(iter(found["parameters"]))
-    page, console = in_browser(write_page(with_markup(found, parameter, "clear"), tmp_path / "page.html"))
+    page, console = in_browser(write(with_markup(found, parameter, "clear"), tmp_path))
     assert console == []
     margin = found["evaluation"]["tuned"]["tail_margins"]["clear"]
     assert page.is_in_order(f"tuned {margin:+.4g} m", parameter + MARKUP, "chosen")

@@ -54,7 +54,7 @@ def test_a_file_of_format_1_opens(name, tmp_path):
     content = read_stored(SAMPLES / f"{name}-1.json", "experiment")
     assert parse_experiment(content).to_json() == content
     assert "Simulation only" in describe_experiment(parse_experiment(content))
-    assert "Simulation only" in write_page(content, tmp_path / "page.html").read_text()
+    assert "Simulation only" in write_page(parse_experiment(content), tmp_path / "page.html").read_text()
 
 
 @pytest.mark.slow

@@ -120,7 +120,7 @@ def test_a_policy_that_never_arrives_is_rejected_though_it_is_safe(tmp_path):
 def test_a_file_of_format_1_opens(tmp_path):
     result = MapDocument.read(SAMPLES / "map-1.json")
     assert "0.0004 (0.00033 to 0.00047)" in describe_map(result)
-    assert "Map of lab" in write_page(result.to_json(), tmp_path / "map.html").read_text()
+    assert "Map of lab" in write_page(result, tmp_path / "map.html").read_text()
 
 
 @pytest.mark.parametrize("name", ["map-1.json", "map-folder-1/map.json"])
@@ -137,7 +137,7 @@ def test_a_damaged_map_is_refused_with_the_key(tmp_path):
 
 def test_the_units_of_the_study_file_are_shown_and_not_stored(mapped, tmp_path):
     folder, result = mapped
-    page = write_page(result.to_json() | {"display_units": result.display_units}, tmp_path / "map.html")
+    page = write_page(result, tmp_path / "map.html")
     assert "world.latency (ms)" in page.read_text()
     stored = read_stored(folder / "out" / "map.json", "map")
     assert "display_units" not in stored

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from twinrig.config.document import suggest
 from twinrig.config.units import dimension_of
@@ -15,6 +14,7 @@ from twinrig.models.plants import prediction
 from twinrig.models.plants.prediction import add_square, prediction_band
 from twinrig.models.plants.rigid import LOOP_GAINS, Twin
 from twinrig.models.servo import DRIVE_INPUTS, MOTION, servo_torque
+from twinrig.record.analyses.posterior import DiscrepancyGrid
 from twinrig.schema.rig import Rig, twin_keys
 from twinrig.sdk.component import BlockSpec
 from twinrig.util.errors import ConfigError
@@ -163,7 +163,7 @@ def _wire_bands(program: Program, rig: Rig, name: str, load_torque: str | None) 
     Each signal is predicted over the horizon for which its discrepancy was fitted.
     """
     posterior = rig.posteriors[name]
-    horizons_s = {signal: horizon_s or math.inf for signal, horizon_s in posterior.content["horizons_s"].items()}
+    horizons_s = {signal: horizon_s or math.inf for signal, horizon_s in posterior.document.horizons_s.items()}
     bands = {signal: f"{name}.twin.{signal}_" for signal in horizons_s}  # the prefix of each band's signals
     for signal, side in itertools.product(horizons_s, prediction_band.writes):
         program.signal(bands[signal] + side, MOTION[signal], math.nan)
@@ -175,7 +175,7 @@ def _wire_bands(program: Program, rig: Rig, name: str, load_torque: str | None) 
         for label, draw in zip(labels, [None, *draws], strict=True):
             _wire_prediction(program, rig, name, label, load_torque, overrides=draw)
         for signal in (signal for signal, signal_horizon_s in horizons_s.items() if signal_horizon_s == horizon_s):
-            discrepancy = posterior.content["discrepancy"][signal]
+            discrepancy = posterior.document.discrepancy[signal]
             _wire_band(program, bands[signal], signal, best, others, discrepancy)
         # After the bands, since a prediction that was just reset to this tick's sample would always match it.
         for label in labels if math.isfinite(horizon_s) else ():
@@ -183,7 +183,7 @@ def _wire_bands(program: Program, rig: Rig, name: str, load_torque: str | None) 
 
 
 def _wire_band(
-    program: Program, prefix: str, signal: str, best: str, others: Sequence[str], discrepancy: Mapping[str, Any]
+    program: Program, prefix: str, signal: str, best: str, others: Sequence[str], discrepancy: DiscrepancyGrid
 ) -> None:
     """Sum the squared deviations of the posterior draws `others` from the best fit, and compute one signal's band."""
     best_rows = model_rows(best)
@@ -194,8 +194,8 @@ def _wire_band(
         program.add(squares, add_square, inputs, {"squares": squares}, phases=Phase.RUNNING)
         reads["before"] = squares
     reads |= {"squares": reads["before"], **best_rows.wiring(("velocity", "torque"))}
-    grid = {"draws": len(others), "noise": discrepancy["noise"], "nodes": len(discrepancy["mean"])}
-    for side in ("low", "high"):
-        grid |= zip((f"velocity_{side}", f"torque_{side}"), discrepancy[side], strict=True)
-    tables = [program.values(discrepancy[part]) for part in ("mean", "sd")]
+    grid = {"draws": len(others), "noise": discrepancy.noise, "nodes": len(discrepancy.mean)}
+    for side, ends in (("low", discrepancy.low), ("high", discrepancy.high)):
+        grid |= zip((f"velocity_{side}", f"torque_{side}"), ends, strict=True)
+    tables = [program.values(discrepancy.mean), program.values(discrepancy.sd)]
     program.add(best_rows.label(f"{signal}_band"), prediction_band, reads, prefix, grid, tables, phases=Phase.RUNNING)

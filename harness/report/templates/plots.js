@@ -13,55 +13,55 @@ const STYLES = {
   low: {width: 0},
   high: {width: 0},
 };
-// A band is two lines, of which the high one follows the low one.
+// A band is two lines. The high one must come directly after the low one, because it fills down to the previous trace.
 const BAND = {low: {showlegend: false}, high: {fill: "tonexty", fillcolor: "rgba(228,87,46,0.2)"}};
 const LEGEND = {orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", bgcolor: "rgba(0,0,0,0)", traceorder: "normal"};
 const LABELS = new Set(["name", "text", "hovertext", "ticktext", "ticksuffix"]);
-const MOST_NAMES = 15;
+const MAX_MARK_LABELS = 15;
 const AXIS = {gridcolor: "#e9ecf0", linecolor: "#aab2bd", zeroline: false, showline: true, mirror: true, exponentformat: "SI"};
 
-// Plotly reads its labels as HTML.
-const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const unpack = (text) => new Float64Array(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer);
+// Plotly interprets labels as HTML, so they must be escaped.
+const escapeHtml = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const decodeFloats = (text) => new Float64Array(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer);
 const faultColour = (number) => FAULT_COLOURS[number % FAULT_COLOURS.length];
 const boxes = (windows, low, high) => windows.map(([from, to]) => `M${from},${low}H${to}V${high}H${from}Z`).join("");
 const timeAxis = (timeline) => ({...AXIS, range: [...timeline.range], ticksuffix: " s", exponentformat: "none"});
 
-function withLabelsAsText(value, isLabel = false) {
-  if (typeof value === "string") return isLabel ? asText(value) : value;
-  if (Array.isArray(value)) return value.map((item) => withLabelsAsText(item, isLabel));
+function escapeLabels(value, isLabel = false) {
+  if (typeof value === "string") return isLabel ? escapeHtml(value) : value;
+  if (Array.isArray(value)) return value.map((item) => escapeLabels(item, isLabel));
   if (value === null || typeof value !== "object") return value;
-  return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, withLabelsAsText(item, LABELS.has(key))]));
+  return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, escapeLabels(item, LABELS.has(key))]));
 }
 
-function faultShapes(timeline, look) {
+function faultShapes(timeline, styleOf) {
   return timeline.faults.flatMap((fault, number) => fault.windows.length
-    ? [{type: "path", fillcolor: faultColour(number), line: {width: 0}, layer: "below", ...look(fault, number)}] : []);
+    ? [{type: "path", fillcolor: faultColour(number), line: {width: 0}, layer: "below", ...styleOf(fault, number)}] : []);
 }
 
-// Each name stands at the start of its first window that is in view.
-function faultNames({faults, range: [left, right]}) {
+// Label each fault at the start of its first visible window.
+function faultLabels({faults, range: [left, right]}) {
   return faults.flatMap((fault, number) => fault.windows.filter(([, to]) => to > left).slice(0, 1).map(([from]) => ({
-    text: asText(fault.name), x: Math.max(from, left), y: number + 0.5, showarrow: false,
+    text: escapeHtml(fault.name), x: Math.max(from, left), y: number + 0.5, showarrow: false,
     xanchor: from > right - 0.12 * (right - left) ? "right" : "left",
   })));
 }
 
-// Plotly takes long over each shape and label, so all marks are one path, and only the first in view are named.
-function markNames({marks, range: [left, right]}) {
-  return marks.filter(({at_s}) => at_s >= left && at_s <= right).slice(0, MOST_NAMES).map((mark, number) => ({
-    text: asText(mark.name), x: mark.at_s, xanchor: "left", yref: "paper", y: 1, yshift: -13 * (number % 5),
+// Plotly is slow with many shapes and labels, so all event marks share one path and only the first few have labels.
+function markLabels({marks, range: [left, right]}) {
+  return marks.filter(({at_s}) => at_s >= left && at_s <= right).slice(0, MAX_MARK_LABELS).map((mark, number) => ({
+    text: escapeHtml(mark.name), x: mark.at_s, xanchor: "left", yref: "paper", y: 1, yshift: -13 * (number % 5),
     showarrow: false, font: {color: "#7a1f6e"}, bgcolor: "rgba(255,255,255,0.75)",
   }));
 }
 
-const namesOn = (div, timeline) =>
-  div.dataset.kind === "faults" ? faultNames(timeline) : div.classList.contains("wide") ? markNames(timeline) : [];
+const labelsFor = (div, timeline) =>
+  div.dataset.kind === "faults" ? faultLabels(timeline) : div.classList.contains("wide") ? markLabels(timeline) : [];
 
 const FIGURES = {
-  // Any plot that is not over time, in Plotly's own terms.
+  // A plot without a shared time axis, given as Plotly traces and layout.
   chart(data) {
-    const {traces, layout} = withLabelsAsText(data);
+    const {traces, layout} = escapeLabels(data);
     for (const key of Object.keys(layout).filter((key) => /^[xy]axis/.test(key))) {
       layout[key] = {...AXIS, automargin: true, ...layout[key]};
     }
@@ -71,19 +71,19 @@ const FIGURES = {
   lines(data, timeline, div) {
     const hasLegend = div.classList.contains("wide") || data.lines.length > 1;
     const traces = data.lines.map((line, number) => ({
-      name: asText(line.name), x: unpack(line.x), y: unpack(line.y), mode: "lines", line: STYLES[line.role],
+      name: escapeHtml(line.name), x: decodeFloats(line.x), y: decodeFloats(line.y), mode: "lines", line: STYLES[line.role],
       legendrank: -number, yhoverformat: ".5~g", legendgroup: line.role in BAND ? "band" : "", ...BAND[line.role],
     }));
     const shapes = faultShapes(timeline, (fault) => ({path: boxes(fault.windows, 0, 1), yref: "paper", opacity: 0.12}));
     if (timeline.marks.length) {
-      const path = timeline.marks.map(({at_s}) => `M${at_s},0V1`).join(""), isCrowded = timeline.marks.length > MOST_NAMES;
+      const path = timeline.marks.map(({at_s}) => `M${at_s},0V1`).join(""), isCrowded = timeline.marks.length > MAX_MARK_LABELS;
       const line = {color: "#7a1f6e", width: 1, dash: isCrowded ? "solid" : "dot"};
       shapes.push({type: "path", path, yref: "paper", line, ...isCrowded && {layer: "below", opacity: 0.15}});
     }
-    const annotations = namesOn(div, timeline);
+    const annotations = labelsFor(div, timeline);
     if (data.worst) {
       const marker = {color: data.broken ? "#bb1f26" : "#17753a", size: 8};
-      traces.push({name: "the check's margin", x: [data.worst[0]], y: [data.worst[1]], mode: "markers", marker, cliponaxis: false});
+      traces.push({name: "worst margin", x: [data.worst[0]], y: [data.worst[1]], mode: "markers", marker, cliponaxis: false});
       shapes.push({type: "line", xref: "paper", x0: 0, x1: 1, y0: 0, y1: 0, line: {color: "#bb1f26", width: 1.5}});
     }
     return [traces, {
@@ -99,7 +99,7 @@ const FIGURES = {
     return [[], {
       xaxis: {...timeAxis(timeline), visible: false}, yaxis: {range: [count, 0], visible: false, fixedrange: true},
       shapes: faultShapes(timeline, (fault, number) => ({path: boxes(fault.windows, number + 0.06, number + 0.94), opacity: 0.4})),
-      annotations: faultNames(timeline),
+      annotations: faultLabels(timeline),
       margin: {l: 52, r: 24, t: 1, b: 1},
     }];
   },
@@ -126,14 +126,14 @@ function zoomTogether(div, timeline) {
     if (!("xaxis.range[0]" in change || "xaxis.range[1]" in change || "xaxis.autorange" in change)) return;
     timeline.range = change["xaxis.autorange"] ? [timeline.start_s, timeline.end_s] : [...div.layout.xaxis.range];
     for (const plot of timeline.plots) {
-      Plotly.relayout(plot, {"xaxis.range": [...timeline.range], annotations: namesOn(plot, timeline)});
+      Plotly.relayout(plot, {"xaxis.range": [...timeline.range], annotations: labelsFor(plot, timeline)});
     }
   });
 }
 
 function draw(div) {
-  const timeline = waiting.get(div);
-  if (!waiting.delete(div)) return;
+  const timeline = undrawn.get(div);
+  if (!undrawn.delete(div)) return;
   const [traces, layout] = FIGURES[div.dataset.kind](JSON.parse(div.firstElementChild.textContent), timeline, div);
   const font = {family: getComputedStyle(div).fontFamily, size: 10.5, color: "#1b2430"};
   const config = {displayModeBar: false, doubleClick: "autosize", showTips: false, typesetMath: false};
@@ -141,9 +141,9 @@ function draw(div) {
   if (["lines", "faults"].includes(div.dataset.kind)) zoomTogether(div, timeline);
 }
 
-// A plot is drawn when it comes near the screen, so that a page of many runs opens at once.
-const waiting = new Map();
-const watcher = new IntersectionObserver(
+// Draw each plot only when it nears the viewport, so that a page with many runs opens quickly.
+const undrawn = new Map();
+const observer = new IntersectionObserver(
   (entries) => entries.filter((entry) => entry.isIntersecting).forEach((entry) => draw(entry.target)),
   {rootMargin: "3000px"},
 );
@@ -153,9 +153,9 @@ for (const script of document.querySelectorAll("script.timeline")) {
   timelines.set(script.parentElement, {...timeline, range: [timeline.start_s, timeline.end_s]});
 }
 for (const div of document.querySelectorAll(".plot")) {
-  waiting.set(div, timelines.get(div.closest(":has(> script.timeline)")));
-  watcher.observe(div);
+  undrawn.set(div, timelines.get(div.closest(":has(> script.timeline)")));
+  observer.observe(div);
 }
-const shown = () => [...waiting.keys()].filter((div) => !div.closest("details:not([open])"));
-shown().filter((div) => div.closest("article") === document.querySelector(".plot").closest("article")).forEach(draw);
-addEventListener("beforeprint", () => shown().forEach(draw));
+const printable = () => [...undrawn.keys()].filter((div) => !div.closest("details:not([open])"));
+printable().filter((div) => div.closest("article") === document.querySelector(".plot").closest("article")).forEach(draw);
+addEventListener("beforeprint", () => printable().forEach(draw));

@@ -51,8 +51,8 @@ def measure(bench: Workbench, duration_s: float) -> Iterator[Figure | str]:
 def losses(run: Run) -> dict[str, int]:
     """From the folder: a tick has a row unless it was skipped, and ports count their frames."""
     plan, recorded = run.record.plan, run.record.recorded
-    ticks = np.rint((recorded["tick.rig_time"] - run.record.started_s) / plan["period_s"])
-    unreached = max(round(plan["duration_s"] / plan["period_s"]) - 1 - ticks[-1], 0)
+    ticks = np.rint((recorded["tick.rig_time"] - run.record.started_s) / plan.period_s)
+    unreached = max(round(plan.duration_s / plan.period_s) - 1 - ticks[-1], 0)
     logged = {"sent": 0, "received": 0}
     for piece in run.frame_pieces():
         is_command = streams.is_among(piece, "direction", ["command"])
@@ -60,9 +60,7 @@ def losses(run: Run) -> dict[str, int]:
         logged["received"] += int((~is_command).sum())
     counted = {way: sum(link[way] for link in run.result["links"].values()) for way in logged}
     return {
-        "ticks that ran, and have no row": int(
-            rows_missing(ticks, recorded["tick.late"], plan["period_s"]) + unreached
-        ),
+        "ticks that ran, and have no row": int(rows_missing(ticks, recorded["tick.late"], plan.period_s) + unreached),
         "frames by which log and port differ": sum(abs(counted[way] - logged[way]) for way in logged),
         "rows and frames that found a ring full": sum(run.record.closing.lost.to_json().values()),
     }

@@ -27,11 +27,11 @@ def read_clock(_i: Record, now: _Reading, _p: Record, _s: Record, _c: Clock) -> 
 
 
 def _time_each_step(program: Program) -> list[str]:
-    """Returns their labels. The signal `clock.N` is read before step N."""
-    steps, program._steps = program._steps, []
+    """Insert a clock reading before each step N, as the signal `clock.N`, and return the steps' labels."""
+    steps = program.steps
     for number in range(len(steps) + 1):
-        program.add(f"clock {number}", read_clock, writes={"ns": program.signal(f"clock.{number}", "")})
-        program._steps += steps[number : number + 1]
+        writes = {"ns": program.signal(f"clock.{number}", "")}
+        program.add(f"clock {number}", read_clock, writes=writes, index=2 * number)
     return [step.label if step.phases & Phase.RUNNING else "" for step in steps]
 
 

@@ -23,10 +23,10 @@ NO_RIG_GIVEN = "No --rig was given, so this is the shipped rig `sim`: one simula
 RigOption = Annotated[str | None, typer.Option("--rig", help=HELP["rig"], metavar="RIG")]
 FormOption = Annotated[str | None, typer.Option("--as", help=HELP["as"], metavar="FORM")]
 SetOption = Annotated[list[str] | None, typer.Option("--set", help=HELP["set"], metavar="KEY=VALUE")]
-_DEMO_RIG = "emulated-odrive"
+DEMO_RIG = "emulated-odrive"
 _TOO_BUSY = (
     "\nThis computer did not keep real time, so that run is invalid. "
-    f"`twinrig doctor {_DEMO_RIG}` measures its timing.\n"
+    f"`twinrig doctor {DEMO_RIG}` measures its timing.\n"
     "The demo goes on in virtual time (--as lockstep), and reports that run.\n"
 )
 
@@ -64,14 +64,14 @@ def demo(
     from twinrig.report.run_page import write_report
 
     print_message(
-        f"Running {name} on {_DEMO_RIG}: an emulated ODrive behind a serial CAN adapter, on a pseudo-terminal."
+        f"Running {name} on {DEMO_RIG}: an emulated ODrive behind a serial CAN adapter, on a pseudo-terminal."
     )
-    (finished,) = _run_all([name], Options(_DEMO_RIG, runs=out / "runs"))
+    (finished,) = _run_all([name], Options(DEMO_RIG, runs=out / "runs"))
     late_run = str(finished.path) if ReasonCode.TIMING_BUDGET_EXCEEDED in finished.reason_codes else None
     if late_run:
         print_message(_TOO_BUSY)
         labels = {"in place of the late run": finished.path.name}
-        (finished,) = _run_all([name], Options(_DEMO_RIG, "lockstep", labels=labels, runs=out / "runs"))
+        (finished,) = _run_all([name], Options(DEMO_RIG, "lockstep", labels=labels, runs=out / "runs"))
     page = write_report([finished], out.absolute() / "report.html")
     present(as_json, {**finished.result, "report": str(page), "late_run": late_run}, f"Report: {page}")
     return finished.verdict.exit_code

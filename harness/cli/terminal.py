@@ -21,8 +21,8 @@ from rich.cells import cell_len, set_cell_size
 
 from twinrig.util.text import without_controls
 
-_FRAME_S = 0.1
-_FIRST_FRAME_S = 0.3  # so that quick work finishes before anything is drawn
+REDRAW_PERIOD_S = 0.1
+FIRST_DRAW_DELAY_S = 0.3  # so that quick work finishes before anything is drawn
 _DEFAULT_SIZE = (80, 24)
 _DOWN, _SAVE, _RESTORE, _ERASE_BELOW, _ERASE_LINE = "\x1bD", "\x1b7", "\x1b8", "\x1b[J", "\x1b[K"
 _NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
@@ -111,7 +111,7 @@ class _Panel(threading.Thread):
         self.join()
 
     def run(self) -> None:
-        due_s = time.monotonic() + _FIRST_FRAME_S
+        due_s = time.monotonic() + FIRST_DRAW_DELAY_S
         while True:
             with contextlib.suppress(queue.Empty):
                 message = self._messages.get(timeout=max(due_s - time.monotonic(), 0.0))
@@ -121,7 +121,7 @@ class _Panel(threading.Thread):
                 _write(*message)
             if time.monotonic() >= due_s:
                 self._draw()
-                due_s = time.monotonic() + _FRAME_S
+                due_s = time.monotonic() + REDRAW_PERIOD_S
 
     def _draw(self) -> None:
         if not can_redraw():

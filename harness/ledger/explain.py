@@ -87,10 +87,10 @@ def _describe_decision(attempt: Body, grant: Body, decision: Body) -> str:
     if not decision:
         return "The action was not authorised, because the run was not under authority."
     if decision["granted"]:
-        text = f"In that tick, the authority kernel found the policy within its grant for {grant.get('asset_id')}."
+        text = f"In that tick, the authority monitor found the policy within its grant for {grant.get('asset_id')}."
     else:
         controller = _CONTROLLERS.get(decision["in_control"], decision["in_control"])
-        text = f"In that tick, the authority kernel REFUSED the policy (reason: {in_words(decision['refused'])})."
+        text = f"In that tick, the authority monitor REFUSED the policy (reason: {in_words(decision['refused'])})."
         text += f" {controller} was in control."
     is_retry = attempt.get("attempt", 1) > 1 and attempt.get("idempotent")
     return text + (" This attempt is a retry, which is allowed because the action is idempotent." if is_retry else "")

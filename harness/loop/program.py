@@ -40,7 +40,7 @@ def prefixed(prefix: str, fields: Iterable[str]) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class _Step:
+class ProgramStep:
     label: str
     block: Block | None
     rows: list[int]
@@ -62,7 +62,7 @@ class Program:
         self._rows = {name: int(row) for row, name in RUN_ROWS.items()}
         self._initial_values: dict[str, ArrayLike] = dict.fromkeys(self._rows, 0.0)
         self._initial_values |= {RUN_ROWS[Row.ACTIVE]: 1.0, RUN_ROWS[Row.EPISODE]: np.arange(lanes)}
-        self._steps: list[_Step] = []
+        self._steps: list[ProgramStep] = []
         self._contents: list[tuple[int, bytes]] = []
         self._natives: list[tuple[int, Native]] = []
         self._size = 0
@@ -136,11 +136,12 @@ class Program:
         phases: int = EVERY_PHASE,
         catches_up: bool = False,
         gate: str = RUN_ROWS[Row.ACTIVE],
+        index: int | None = None,
     ) -> None:
-        """Append a step. Its parameters are the rows `label:name`, so any of them can be swept.
+        """Append a step, or insert it at `index`.
 
-        The step runs in the given `phases`, where the row `gate` is not 0. With `catches_up`, it runs once more for
-        each missed tick.
+        Its parameters are the rows `label:name`, so any of them can be swept. The step runs in the given `phases`,
+        where the row `gate` is not 0. With `catches_up`, it runs once more for each missed tick.
         """
         if len(memories) != len(block.memories) or any(step.label == label for step in self._steps):
             raise ValueError(f"step {label} is a duplicate, or has the wrong number of memories")
@@ -155,13 +156,14 @@ class Program:
         private_rows = [self.set(f"{label}:{name}", (parameters or {})[name]) for name in block.parameters]
         private_rows += [self.set(f"{label}:state.{name}", value) for name, value in block.state.items()]
         rows = [self.row(name) for name in (*inputs, *outputs, *private_rows)]
-        self._steps.append(_Step(label, block, rows, memories, phases, catches_up, self.row(gate)))
+        step = ProgramStep(label, block, rows, memories, phases, catches_up, self.row(gate))
+        self._steps.insert(len(self._steps) if index is None else index, step)
 
     def review(self) -> None:
         """Append a step that ends the running phase after a trip or a world's `done`, so that later steps see it."""
         if self.lanes > 1 and not self._steps:  # in a batch nothing happens between two ticks
             return
-        self._steps.append(_Step("review", None, [], (), Phase.SETUP | Phase.RUNNING))
+        self._steps.append(ProgramStep("review", None, [], (), Phase.SETUP | Phase.RUNNING))
 
     def drop_unread(self, prefix: str, required: Iterable[str]) -> None:
         """Remove the steps whose labels start with `prefix`, unless a row with that prefix is in use.
@@ -176,6 +178,11 @@ class Program:
     def keep_phases(self, phases: int) -> None:
         """Remove the steps that run in none of these phases, so that they need not be compiled."""
         self._steps = [step for step in self._steps if step.phases & phases]
+
+    @property
+    def steps(self) -> tuple[ProgramStep, ...]:
+        """The steps so far, in the order in which they run."""
+        return tuple(self._steps)
 
     @property
     def size(self) -> int:
@@ -266,7 +273,7 @@ class Program:
         )
         return Instance.create(compiled, [(0, header.tobytes()), *self._contents])
 
-    def _entry_name(self, step: _Step) -> str:
+    def _entry_name(self, step: ProgramStep) -> str:
         """Return a unique name for a step's block. If another block has its name, add the step's label."""
         assert step.block
         first_with_name = next(s.block for s in self._steps if s.block and s.block.name == step.block.name)

@@ -44,7 +44,7 @@ FRAME_SCHEMA = pa.schema(
 
 Table: TypeAlias = pa.Table  # pyarrow ships no type information
 PIECE_ROWS = 2**15
-_BATCHES_AT_ONCE = 256
+BATCHES_AT_ONCE = 256
 
 
 def signal_schema(units: Mapping[str, str]) -> Any:
@@ -218,8 +218,8 @@ class _MappedColumns:
 
     def column(self, place: int) -> NDArray[np.float64]:
         values, shifts = np.empty(self.rows), self._places + place * self._counts - self._firsts
-        for batch in range(0, len(shifts), _BATCHES_AT_ONCE):
-            some, first = slice(batch, batch + _BATCHES_AT_ONCE), self._firsts[batch]
+        for batch in range(0, len(shifts), BATCHES_AT_ONCE):
+            some, first = slice(batch, batch + BATCHES_AT_ONCE), self._firsts[batch]
             places = np.repeat(shifts[some], self._counts[some])
             places += np.arange(first, first + len(places))
             values[first : first + len(places)] = self._floats[places]

@@ -35,7 +35,7 @@ _GRANT_LABELS = {
 }
 
 _PAGE_POINTS = 360_000  # at 22 bytes each, beside 5 MB of plotly.js and the tables
-_MAX_PLOTTED = 50  # runs on one page; with more, their lines would be too coarse to read
+MAX_PLOTTED_RUNS = 50  # runs on one page; with more, their lines would be too coarse to read
 _MEANINGS = {
     Verdict.PASS: "The test took place as written, and every check passed.",
     Verdict.FAIL: "A check or a limit failed.",
@@ -71,7 +71,7 @@ def write_report(runs: Sequence[Run], path: Path) -> Path:
         raise FileError(f"{path}: a report needs at least one run. Name a run folder.")
     worst = max((run.verdict for run in runs), key=lambda verdict: verdict.exit_code)
     title = summary.headline(runs[0].evaluation) if len(runs) == 1 else f"{worst.upper()}  {len(runs)} runs"
-    plotted = sorted(range(len(runs)), key=lambda number: -runs[number].verdict.exit_code)[:_MAX_PLOTTED]
+    plotted = sorted(range(len(runs)), key=lambda number: -runs[number].verdict.exit_code)[:MAX_PLOTTED_RUNS]
     views = [_view(run, _PAGE_POINTS // len(plotted) * (number in plotted)) for number, run in enumerate(runs)]
     return write_html(path, title, render("run.html", views=views, worst=worst, summary=summary, first_rows=first_rows))
 

@@ -92,7 +92,7 @@ def test_demo(lab):
 @pytest.mark.realtime
 def test_a_late_demo_says_so_and_goes_on_in_virtual_time(twinrig, lab, monkeypatch):
     hasty = {"timing.max_gap": "0.001 us", "axes.wheel.watchdog": "400 ms", "axes.wheel.limits.readback_age": "400 ms"}
-    monkeypatch.setattr("twinrig.cli.run._DEMO_RIG", str(lab.rig(changes=hasty)))
+    monkeypatch.setattr("twinrig.cli.run.DEMO_RIG", str(lab.rig(changes=hasty)))
     done = twinrig("demo", lab.scenario(), "--json")
     found = json.loads(done.stdout)
     late = open_run(found["late_run"])
@@ -103,7 +103,7 @@ def test_a_late_demo_says_so_and_goes_on_in_virtual_time(twinrig, lab, monkeypat
 
 
 def test_a_demo_that_is_invalid_for_another_reason_stays_so(twinrig, lab, monkeypatch):
-    monkeypatch.setattr("twinrig.cli.run._DEMO_RIG", "sim")
+    monkeypatch.setattr("twinrig.cli.run.DEMO_RIG", "sim")
     done = twinrig("demo", lab.scenario(checks=None), "--json")
     assert (done.exit_code, json.loads(done.stdout)["late_run"]) == (3, None)
 

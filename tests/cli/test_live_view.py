@@ -84,8 +84,8 @@ def attach(monkeypatch):
     """Return a function that creates a terminal, which by default becomes this process's stderr."""
     made, streams = [], []
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(terminal, "_FIRST_FRAME_S", 0.0)
-    monkeypatch.setattr(terminal, "_FRAME_S", 0.005)
+    monkeypatch.setattr(terminal, "FIRST_DRAW_DELAY_S", 0.0)
+    monkeypatch.setattr(terminal, "REDRAW_PERIOD_S", 0.005)
 
     def make(as_stderr=True, **size):
         made.append(Terminal(**size))

@@ -51,8 +51,8 @@ def runs(tmp_path_factory):
 
 def in_small_pieces(monkeypatch):
     monkeypatch.setattr(streams_module, "PIECE_ROWS", 60)
-    monkeypatch.setattr(streams_module, "_BATCHES_AT_ONCE", 5)
-    monkeypatch.setattr("twinrig.analysis.judge.frame_checks._FRAMES_AT_ONCE", 50)
+    monkeypatch.setattr(streams_module, "BATCHES_AT_ONCE", 5)
+    monkeypatch.setattr("twinrig.analysis.judge.frame_checks.FRAMES_AT_ONCE", 50)
 
 
 def test_batches_and_pieces_change_no_signal_and_no_figure(runs, monkeypatch):

@@ -181,7 +181,7 @@ def test_a_crowded_run_draws_in_a_browser(lab):
 
 
 def test_among_many_runs_the_worst_are_plotted(lab, monkeypatch):
-    monkeypatch.setattr("twinrig.report.run_page._MAX_PLOTTED", 1)
+    monkeypatch.setattr("twinrig.report.run_page.MAX_PLOTTED_RUNS", 1)
     page = report(lab, lab.run(), lab.run(lab.scenario(checks=[SLOW])))
     assert page.is_in_order("run 1 of 2", "only the worst are plotted", "500 ticks", "run 2 of 2", "margin of slow")
     assert "margin of sane" not in page.words

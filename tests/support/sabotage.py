@@ -1,65 +1,86 @@
-"""Ways to break a test without touching its checks. The emulated drive gets extra knobs for them."""
+"""Extra emulator overrides that make a drive misbehave, so that a test is invalid although its checks may pass."""
 
 import math
 
+from twinrig.graph.axis.rows import EmulatorRows
 from twinrig.graph.emulation import wiring
-from twinrig.graph.emulation.wiring import emulator_row
+from twinrig.graph.external import links
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import Queue, frame_at, push_copy
-
-KNOBS = ("ignores_setpoint", "ignores_limit", "freezes_feedback", "feedback_delay_s")
-
-
-@block(reads=["ignores_setpoint", "ignores_limit"], writes=["position", "velocity", "torque", "torque_limit"])
-def ignore_commands(knobs, asked, _parameters, _state, _clock):
-    if knobs.ignores_setpoint:
-        asked.position, asked.velocity, asked.torque = 0.0, 0.0, 0.0
-    if knobs.ignores_limit:
-        asked.torque_limit = 0.4
+from twinrig.loop.jit.structs import Record, names_of
+from twinrig.loop.layout import Clock
 
 
-@block(
-    reads=["freezes_feedback"],
-    writes=["position", "velocity", "torque"],
-    state=dict.fromkeys(("position", "velocity", "torque"), math.nan),
-)
-def freeze_feedback(knobs, sensed, _parameters, held, _clock):
-    if not knobs.freezes_feedback or math.isnan(held.position):
-        held.position, held.velocity, held.torque = sensed.position, sensed.velocity, sensed.torque
-    sensed.position, sensed.velocity, sensed.torque = held.position, held.velocity, held.torque
+class Overrides(Record):
+    ignores_setpoint: float
+    ignores_limit: float
+    freezes_feedback: float
+    feedback_delay_s: float
 
 
-@block(reads=["feedback_delay_s"], memories=[Queue, Queue])
-def delay_replies(knobs, _outputs, _parameters, _state, clock, replies, held):
+class Motion(Record):
+    position: float
+    velocity: float
+    torque: float
+
+
+class MotorCommand(Motion):
+    torque_limit: float
+
+
+class LastMotion(Record):
+    position: float = math.nan
+    velocity: float = math.nan
+    torque: float = math.nan
+
+
+@block
+def ignore_commands(overrides: Overrides, command: MotorCommand, _p: Record, _s: Record, _c: Clock) -> None:
+    if overrides.ignores_setpoint:
+        command.position, command.velocity, command.torque = 0.0, 0.0, 0.0
+    if overrides.ignores_limit:
+        command.torque_limit = 0.4
+
+
+@block
+def freeze_feedback(overrides: Overrides, sensed: Motion, _p: Record, last: LastMotion, _c: Clock) -> None:
+    if not overrides.freezes_feedback or math.isnan(last.position):
+        last.position, last.velocity, last.torque = sensed.position, sensed.velocity, sensed.torque
+    sensed.position, sensed.velocity, sensed.torque = last.position, last.velocity, last.torque
+
+
+@block
+def delay_replies(
+    overrides: Overrides, _o: Record, _p: Record, _s: Record, clock: Clock, replies: Queue, delayed: Queue
+) -> None:
     for index in range(replies.count):
-        push_copy(held, frame_at(replies, index)).due_ns = clock.now_ns + int(1e9 * knobs.feedback_delay_s)
-    waiting, held.count, replies.count = held.count, 0, 0
+        push_copy(delayed, frame_at(replies, index)).due_ns = clock.now_ns + int(1e9 * overrides.feedback_delay_s)
+    waiting, delayed.count, replies.count = delayed.count, 0, 0
     for index in range(waiting):
-        frame = frame_at(held, index)
-        push_copy(replies if frame.due_ns <= clock.now_ns and replies.count < replies.capacity else held, frame)
+        frame = frame_at(delayed, index)
+        push_copy(replies if frame.due_ns <= clock.now_ns and replies.count < replies.capacity else delayed, frame)
 
 
-def add_knobs(monkeypatch):
-    """Until a knob is turned, the drive behaves as it does without them."""
-    sense, wire_motor, wire_replies = wiring._sense, wiring._wire_motor, wiring._wire_replies
+def add_overrides(monkeypatch):
+    """Give every emulated drive the `Overrides`. While they are all 0, the drive behaves normally."""
+    wire_emulated_drive = wiring.wire_emulated_drive
 
-    def sense_and_freeze(program, name, axis, label, settings):
-        for knob in KNOBS:
-            program.default(emulator_row(name, knob), 0.0)
-        sense(program, name, axis, label, settings)
-        own = emulator_row(name, "")
-        program.add(f"{own}{label}.freeze", freeze_feedback, own, f"{own}sensed.")
+    def wire_with_overrides(program, rig, name, commands, replies, *more):
+        wire_emulated_drive(program, rig, name, commands, replies, *more)
+        rows = EmulatorRows(name)
+        for override in names_of(Overrides):
+            program.default(rows.row(override), 0.0)
+        # Feedback is frozen before each step that reads it. Only some drivers have a `report` step.
+        for before, added, writes in (
+            ("listen", freeze_feedback, rows.sensed),
+            ("motor", ignore_commands, rows.motor_command),
+            ("report", freeze_feedback, rows.sensed),
+        ):
+            labels = [step.label for step in program.steps]
+            if before != "report" or rows.label(before) in labels:
+                index = labels.index(rows.label(before))
+                program.add(rows.label(f"sabotage.{before}"), added, rows.prefix, writes.prefix, index=index)
+        program.add(rows.label("sabotage.delay"), delay_replies, rows.prefix, memories=[replies, program.queue(4096)])
 
-    def ignore_and_wire_motor(program, rig, name, *more):
-        own = emulator_row(name, "")
-        program.add(f"{own}ignore", ignore_commands, own, f"{own}asked.")
-        wire_motor(program, rig, name, *more)
-
-    def delay_and_wire_replies(program, rig, name, inbox, outbox, replies, settings):
-        wire_replies(program, rig, name, inbox, outbox, replies, settings)
-        own = emulator_row(name, "")
-        program.add(f"{own}delay", delay_replies, own, memories=[replies, program.queue(4096)])
-
-    monkeypatch.setattr(wiring, "_sense", sense_and_freeze)
-    monkeypatch.setattr(wiring, "_wire_motor", ignore_and_wire_motor)
-    monkeypatch.setattr(wiring, "_wire_replies", delay_and_wire_replies)
+    for module in (wiring, links):
+        monkeypatch.setattr(module, "wire_emulated_drive", wire_with_overrides)

@@ -20,7 +20,7 @@ from twinrig.schema.frame_check import in_ms
 Data = bytes | NDArray[np.int64]  # one frame's bytes, or `data[byte, frame]` for many frames of one length
 
 _STOPPED_AFTER_GAPS = 3  # a message has stopped once it is silent for this many of its longest gaps
-_FRAMES_AT_ONCE = 2**14
+FRAMES_AT_ONCE = 2**14
 
 
 def read_field(data: Data, bits: Sequence[int]) -> Any:
@@ -76,8 +76,8 @@ class Samples:
 def _per_frame(frames: LoggedFrames, work: Callable[[NDArray[np.int64]], Any]) -> NDArray[np.int64]:
     """Apply `work` to `data[byte, frame]` for each frame length. Where it returns None, the result is -1."""
     results = np.full(len(frames), -1)
-    for first in range(0, len(frames), _FRAMES_AT_ONCE):
-        lengths = frames.lengths[first : first + _FRAMES_AT_ONCE]
+    for first in range(0, len(frames), FRAMES_AT_ONCE):
+        lengths = frames.lengths[first : first + FRAMES_AT_ONCE]
         for length in np.unique(lengths):
             rows = first + np.flatnonzero(lengths == length)
             if (result := work(frames.padded[rows, :length].T.astype(np.int64, order="C"))) is not None:

@@ -33,11 +33,11 @@ def with_keys(code, **keys):
     RUNS[code] = lambda lab: lab.run(lab.scenario(**keys))
 
 
-def with_knob(code, knob, from_s=0.0, **keys):
+def with_knob(code, override, from_s=0.0, **keys):
     @breaks(code)
     def make(lab):
         live = lab.start(lab.scenario(**keys)).until(from_s)
-        live.override(knob, 1)
+        live.override(override, 1)
         return live.wait()
 
 
@@ -174,7 +174,7 @@ def table_that_the_grant_does_not_cover(lab):
 
 @pytest.mark.parametrize("code", RUNS)
 def test_the_condition_alone_keeps_its_run_from_passing(lab, monkeypatch, code):
-    sabotage.add_knobs(monkeypatch)
+    sabotage.add_overrides(monkeypatch)
     run = RUNS[code](lab)
     assert (run.verdict, set(run.reason_codes)) == ("invalid", {code}), run.reasons
     assert json.loads((run.path / "run.json").read_text())["reason_codes"] == run.reason_codes
@@ -220,7 +220,7 @@ def test_a_check_that_cannot_see_the_dropout_excuses_nothing(lab, check):
 
 
 def test_a_state_check_does_not_excuse_a_drive_that_ignores_its_commands(lab, monkeypatch):
-    sabotage.add_knobs(monkeypatch)
+    sabotage.add_overrides(monkeypatch)
     run = lab.run(
         lab.scenario(checks=[{"name": "on", "always": "wheel.state == enabled"}]), emulator={"ignores_setpoint": 1}
     )

@@ -19,11 +19,11 @@ DOES_NOT_PASS = {
 EARLY = 0.25  # of the healthy run's length
 
 
-def turning(knob, value, share):
+def turning(override, value, share):
     def turn(start, healthy):
         live = start()
         live.session.advance(until_s=share * healthy["time"][-1])
-        live.override(knob, value)
+        live.override(override, value)
         return live.wait()
 
     return turn
@@ -87,7 +87,7 @@ def cases():
 
 @pytest.mark.parametrize(("name", "rig"), list(cases()))
 def test_no_sabotaged_run_passes(lab, monkeypatch, tmp_path_factory, record_property, name, rig):
-    sabotage.add_knobs(monkeypatch)
+    sabotage.add_overrides(monkeypatch)
     rig_file = lab.rig(rig, {"name": ODRIVE})  # the name that the shipped manifest grants authority to
 
     def start(changes=None):

@@ -1,1 +1,1 @@
-"""Each figure of twinrig beside a baseline from the same run. `python -m benchmarks --help` lists them."""
+"""Benchmarks, each measured together with its baseline. `python -m benchmarks --help` lists them."""

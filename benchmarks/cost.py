@@ -1,11 +1,11 @@
-"""How much work a tick is."""
+"""The CPU time of a tick."""
 
 import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
 from benchmarks import baselines
-from benchmarks.figures import Figure, Unmeasured
+from benchmarks.figures import Figure, MeasurementError
 from benchmarks.floor import bare_io_us, frames_per_tick
 from benchmarks.workbench import Workbench, median_work_us, rig_tree, time_baseline
 from twinrig.util.errors import FileError
@@ -23,33 +23,33 @@ _POLICY_LINE = "    outputs.{axis} = target + 0.5 * (target - inputs.{axis}_seen
 def _compare(bench: Workbench, driver: str, rig: dict[str, Any], duration_s: float) -> Iterator[Figure | str]:
     rig_file = bench.write(".rig.yaml", rig)
     run = bench.run(rig_file, duration_s)
-    ours_us, floor_us, python = (
+    twinrig_us, floor_us, python = (
         median_work_us(run),
         bare_io_us(run, rig_file),
         time_baseline(driver, rig_file, duration_s),
     )
-    yield Figure(f"{driver}: in all", "us", ours_us, python["work_us"])
+    yield Figure(f"{driver}: total", "us", twinrig_us, python.work_us)
     beyond = f"{driver}: beyond {floor_us:.1f} us of bare I/O"
-    yield Figure(beyond, "us", ours_us - floor_us, python["work_us"] - floor_us, most_ratio=0.1)
-    yield f"frames a tick, both ways: {frames_per_tick(run):.1f} for twinrig, {python['frames']:.1f} for the baseline"
+    yield Figure(beyond, "us", twinrig_us - floor_us, python.work_us - floor_us, max_ratio=0.1)
+    yield f"frames per tick, in both directions: {frames_per_tick(run):.1f} for twinrig, {python.frames_per_tick:.1f} for the baseline"
 
 
 def work(bench: Workbench) -> Iterator[Figure | str]:
-    """Median work in a tick. Baseline: a python-can loop (timeout=0) that does the same job, paced alike."""
+    """Median work in a tick. Baseline: a python-can loop (timeout=0) that does the same job, with the same pacing."""
     yield from _compare(bench, "odrive", rig_tree(), bench.seconds(5))
 
 
-def drivers(bench: Workbench) -> Iterator[Figure | str | Unmeasured]:
-    """Median work in a tick, on wires that take no time. Baseline: each driver's usual Python path, paced alike."""
+def drivers(bench: Workbench) -> Iterator[Figure | str | MeasurementError]:
+    """Median work in a tick, without transfer time. Baseline: each drive's usual Python library."""
     for module in pkgutil.iter_modules(baselines.__path__):
         try:
             yield from _compare(bench, module.name, rig_tree(module.name, transfer_time=False), bench.seconds(2))
-        except (Unmeasured, FileError) as error:
-            yield Unmeasured(f"{module.name}: {error}")
+        except (MeasurementError, FileError) as error:
+            yield MeasurementError(f"{module.name}: {error}")
 
 
 def axes(bench: Workbench) -> Iterator[Figure]:
-    """Median work in a tick, for ODrives on one link. Baseline: that many times the work for one."""
+    """Median work in a tick, for ODrives on one link. Baseline: the work for one axis, times the axes."""
     work_us = {}
     for count in _AXIS_COUNTS:
         names = ["wheel", *(f"wheel_{number}" for number in range(1, count))]
@@ -60,5 +60,5 @@ def axes(bench: Workbench) -> Iterator[Figure]:
         connect = {f"{name}_seen": f"{name}.seen.velocity" for name in names}
         policy = {"kind": f"./{path.name}:cruise", "connect": connect | {n: f"{n}.command.velocity" for n in names}}
         work_us[count] = median_work_us(bench.run(bench.write(".rig.yaml", rig), bench.seconds(2), policy))
-        name, most_ratio = (f"{count} axes", 1) if count > 1 else ("1 axis", None)
-        yield Figure(name, "us", work_us[count], count * work_us[1], most_ratio)
+        name, max_ratio = (f"{count} axes", 1) if count > 1 else ("1 axis", None)
+        yield Figure(name, "us", work_us[count], count * work_us[1], max_ratio)

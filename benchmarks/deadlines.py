@@ -1,4 +1,4 @@
-"""How well deadlines are kept."""
+"""Missed ticks and start latency."""
 
 import shutil
 import subprocess
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.figures import Figure, Unmeasured
+from benchmarks.figures import Figure, MeasurementError
 from benchmarks.pacing import PERIOD_NS
-from benchmarks.workbench import Workbench, far_end, rig_tree, time_baseline
+from benchmarks.workbench import Workbench, emulated_drive, rig_tree, time_baseline
 from twinrig.record.events import EngineLaunched
 from twinrig.runner.executors import scheduling
 
@@ -16,30 +16,35 @@ from twinrig.runner.executors import scheduling
 def busy(bench: Workbench) -> Iterator[Figure]:
     """Missed ticks beside a busy Python thread in the user's process. Baseline: the python-can loop."""
     rig_file, duration_s = bench.write(".rig.yaml", rig_tree()), bench.seconds(5)
-    timing = bench.run(rig_file, duration_s, busy=True).result["timing"]
+    timing = bench.run(rig_file, duration_s, busy=True).evaluation.timing
     python = time_baseline("odrive", rig_file, duration_s, busy=True)
-    yield Figure(f"missed, of {timing['ticks']} ticks", "", timing["missed"], python["missed"], most_ratio=0.01)
+    yield Figure(f"missed, of {timing.ticks} ticks", "", timing.missed, python.missed, max_ratio=0.01)
 
 
 def lateness(bench: Workbench) -> Iterator[Figure | str]:
-    """How late a tick begins. Baseline: cyclictest at the same period, priority and core, beside an idle emulator."""
+    """Start latency of a tick. Baseline: cyclictest at the same period, priority and core, beside an idle emulator."""
     rig_file = bench.write(".rig.yaml", rig_tree())
     run = bench.run(rig_file, bench.seconds(10))
-    ours_us, (granted,) = 1e6 * run["tick.late"], run.record.events_of(EngineLaunched)
+    twinrig_us, (launched,) = 1e6 * run["tick.late"], run.record.events_of(EngineLaunched)
     yield f"twinrig wakes {scheduling.spin_ns(PERIOD_NS) // 1000} us early and spins; cyclictest only sleeps"
     try:
-        with far_end(rig_file):
-            theirs_us = _cyclictest_us(len(ours_us), granted.core if granted.realtime_priority else None)
-    except Unmeasured as error:
-        raise Unmeasured(f"{error}. twinrig alone: {np.percentile(ours_us, 99):.2f} us at p99") from error
-    for name, rank, most_ratio in (("median", 50, None), ("p99", 99, 1), ("worst", 100, None)):
-        yield Figure(name, "us", float(np.percentile(ours_us, rank)), float(np.percentile(theirs_us, rank)), most_ratio)
+        with emulated_drive(rig_file):
+            cyclictest_us = _cyclictest_us(len(twinrig_us), launched.core if launched.realtime_priority else None)
+    except MeasurementError as error:
+        raise MeasurementError(f"{error}. twinrig alone: {np.percentile(twinrig_us, 99):.2f} us at p99") from error
+    for name, rank, max_ratio in (("median", 50, None), ("p99", 99, 1), ("worst", 100, None)):
+        yield Figure(
+            name, "us", float(np.percentile(twinrig_us, rank)), float(np.percentile(cyclictest_us, rank)), max_ratio
+        )
 
 
 def _cyclictest_us(loops: int, core: int | None) -> list[float]:
-    """With no core, at ordinary priority. --default-system keeps it from tuning the computer, as twinrig does not."""
+    """Run cyclictest, at normal priority if `core` is None, and return each latency.
+
+    --default-system stops it from tuning the computer, because twinrig does no such tuning.
+    """
     if not (program := shutil.which("cyclictest")):
-        raise Unmeasured("cyclictest is not installed; it is in the package rt-tests")
+        raise MeasurementError("cyclictest is not installed; it is in the package rt-tests")
     command = [
         program,
         "--default-system",
@@ -54,5 +59,5 @@ def _cyclictest_us(loops: int, core: int | None) -> list[float]:
     rows = [line.split(":") for line in done.stdout.splitlines()]  # thread, loop, nanoseconds
     late_us = [int(row[2]) / 1e3 for row in rows if len(row) == 3 and all(cell.strip().isdigit() for cell in row)]
     if done.returncode or not late_us:
-        raise Unmeasured(f"cyclictest failed: {' '.join(done.stderr.split())}")
+        raise MeasurementError(f"cyclictest failed: {' '.join(done.stderr.split())}")
     return late_us

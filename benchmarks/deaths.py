@@ -1,4 +1,4 @@
-"""How soon a motor is told to stop once a process is killed, or by `twinrig stop`."""
+"""The time until a drive receives a stop, after a process is killed or after `twinrig stop`."""
 
 import contextlib
 import multiprocessing
@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks.figures import Figure, Unmeasured
+from benchmarks.figures import Figure, MeasurementError
 from benchmarks.pacing import at_priority
-from benchmarks.workbench import FarEnd, Workbench, baseline_process, far_end, next_line, rig_tree
+from benchmarks.workbench import EmulatedDrive, Workbench, baseline_process, emulated_drive, next_line, rig_tree
 from twinrig.graph.build import RunGraph
 from twinrig.loop.jit.cache import cache_folder
 from twinrig.record.events import EngineLaunched
@@ -25,32 +25,34 @@ from twinrig.runner.options import Options
 from twinrig.runner.session import execute
 
 _TURNING_RAD_S, _AT_REST_RAD_S = 5.0, 0.1
-_WATCH_S, _PATIENCE_S = 100e-6, 20.0
+_STOP_POLL_S, _TIMEOUT_S = 100e-6, 20.0
 
 
 def kill(bench: Workbench) -> Iterator[Figure | str]:
-    """From SIGKILL until the emulator obeys a stop. Baseline: the python-can loop, which leaves it to the watchdog."""
+    """From SIGKILL until the emulator applies a stop. Baseline: the python-can loop, which relies on the watchdog."""
     rig = rig_tree()
     rig["axes"]["wheel"]["watchdog_waiver"] = "the drive is an emulator, and is armed a hundred times"
     kills = 2 if bench.quick else 50
-    with far_end(bench.write(".rig.yaml", rig)) as far:
+    with emulated_drive(bench.write(".rig.yaml", rig)) as drive:
         watchdog_ms = []
         for _ in range(1 if bench.quick else 3):
-            with baseline_process("odrive", far, _PATIENCE_S) as process:
+            with baseline_process("odrive", drive, _TIMEOUT_S) as process:
                 next_line(process)
-                _await_turning(far.emulation)
-                watchdog_ms.append(_time_kill_ms(far.emulation, process.kill))
-        options = Options(bench.write(".rig.yaml", far.emulation.rig_document().to_yaml()), arm=True)
-        graph = bench.assemble(options, _PATIENCE_S)
-        for victim in ("engine", "supervisor"):
-            ours_ms = [_kill_run_ms(graph, far.emulation, victim, bench.new_folder()) for _ in range(kills)]
+                _await_turning(drive.emulation)
+                watchdog_ms.append(_time_kill_ms(drive.emulation, process.kill))
+        options = Options(bench.write(".rig.yaml", drive.emulation.rig_document().to_yaml()), arm=True)
+        graph = bench.build_graph(options, _TIMEOUT_S)
+        for role in ("engine", "supervisor"):
+            twinrig_ms = [_kill_run_ms(graph, drive.emulation, role, bench.new_folder()) for _ in range(kills)]
             for name, reduce in (("median", statistics.median), ("worst", max)):
-                yield Figure(f"{victim}: {name} of {kills} kills", "ms", reduce(ours_ms), reduce(watchdog_ms), most=10)
-    yield "these include the frame's time on the wire, and up to one period each of the emulator and of its watcher"
+                yield Figure(
+                    f"{role}: {name} of {kills} kills", "ms", reduce(twinrig_ms), reduce(watchdog_ms), maximum=10
+                )
+    yield "these include the frame's time on the wire, and up to one emulator period and one polling period"
 
 
 def stop(bench: Workbench) -> Iterator[Figure]:
-    """From typing `twinrig stop` until a turning drive is disabled. Baseline: the same, with its code compiled."""
+    """From typing `twinrig stop` until a turning drive is disabled. Baseline: the same with a warm cache."""
     rig = rig_tree()
     rig["axes"]["wheel"] |= {"stop": {"method": "coast"}}
     rig["axes"]["wheel"]["emulator"]["watchdog"] = "0 s"
@@ -60,38 +62,43 @@ def stop(bench: Workbench) -> Iterator[Figure]:
         (corrupt / path.relative_to(cache_folder())).write_bytes(path.read_bytes()[:100])
     caches = {"empty": bench.new_folder(), "corrupt": corrupt, "unwritable": bench.write(".file", "") / "cache"}
     repeats = 1 if bench.quick else 5
-    with far_end(bench.write(".rig.yaml", rig)) as far:
-        served = bench.write(".rig.yaml", far.emulation.rig_document().to_yaml())
+    with emulated_drive(bench.write(".rig.yaml", rig)) as drive:
+        served = bench.write(".rig.yaml", drive.emulation.rig_document().to_yaml())
 
         def median_s(cache: Path) -> float:
-            return statistics.median(_time_stop_s(far, served, cache) for _ in range(repeats))
+            return statistics.median(_time_stop_s(drive, served, cache) for _ in range(repeats))
 
         warm_s = median_s(cache_folder())
         for name, cache in caches.items():
-            yield Figure(f"{name} cache, median of {repeats}", "s", median_s(cache), warm_s, most=round(warm_s + 1, 2))
+            yield Figure(
+                f"{name} cache, median of {repeats}", "s", median_s(cache), warm_s, maximum=round(warm_s + 1, 2)
+            )
 
 
-def _time_stop_s(far: FarEnd, rig_file: Path, cache: Path) -> float:
-    with baseline_process("odrive", far, _PATIENCE_S):  # which is killed, and leaves the motor running
-        _await_turning(far.emulation)
+def _time_stop_s(drive: EmulatedDrive, rig_file: Path, cache: Path) -> float:
+    with baseline_process("odrive", drive, _TIMEOUT_S):  # killing it leaves the motor running
+        _await_turning(drive.emulation)
     environment = os.environ | {"TWINRIG_CACHE": str(cache), "PYTHONDONTWRITEBYTECODE": ""}
-    began_s = time.monotonic()
+    start_s = time.monotonic()
     command = [sys.executable, "-m", "twinrig", "stop", str(rig_file)]
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
-        _await(lambda: not far.emulation["wheel", "firmware.enabled"], "the drive to be disabled")
-        took_s = time.monotonic() - began_s
+        _await(lambda: not drive.emulation["wheel", "firmware.enabled"], "the drive to be disabled")
+        elapsed_s = time.monotonic() - start_s
     if process.returncode:
-        raise Unmeasured("the stop was not confirmed")
-    return took_s
+        raise MeasurementError("the stop was not confirmed")
+    return elapsed_s
 
 
 def _supervise(graph: RunGraph, folder: Path) -> None:
-    os.environ["TWINRIG_STATE"] = str(folder / "state")  # or the mark that one death leaves would block the next run
+    os.environ["TWINRIG_STATE"] = str(folder / "state")  # a lock-out after one kill must not block the next run
     execute(graph, Options(arm=True, runs=folder / "runs")).wait()
 
 
-def _kill_run_ms(graph: RunGraph, emulation: EmulatorProcess, victim: str, folder: Path) -> float:
-    """The supervisor is forked, since importing twinrig a hundred times would take minutes."""
+def _kill_run_ms(graph: RunGraph, emulation: EmulatorProcess, role: str, folder: Path) -> float:
+    """Start a run, kill one of its processes, and return the time until the stop.
+
+    The supervisor is forked, because importing twinrig a hundred times would take minutes.
+    """
     _await(lambda: abs(emulation["wheel", "motor.true_velocity"]) < _AT_REST_RAD_S, "the motor to come to rest")
     supervisor = multiprocessing.get_context("fork").Process(target=_supervise, args=(graph, folder))
     supervisor.start()
@@ -103,14 +110,14 @@ def _kill_run_ms(graph: RunGraph, emulation: EmulatorProcess, victim: str, folde
         launched = RunFolder.read(run_folder).events_of(EngineLaunched)[0]
         handles = {name: os.pidfd_open(launched.processes[name]) for name in ("engine", "supervisor")}
         for handle in handles.values():
-            stack.callback(_end, handle)
-        took_ms = _time_kill_ms(emulation, lambda: signal.pidfd_send_signal(handles[victim], signal.SIGKILL))
+            stack.callback(_kill_and_wait, handle)
+        elapsed_ms = _time_kill_ms(emulation, lambda: signal.pidfd_send_signal(handles[role], signal.SIGKILL))
         _await(lambda: not emulation["wheel", "firmware.enabled"], "the drive to be disabled")
-        return took_ms
+        return elapsed_ms
 
 
-def _end(handle: int) -> None:
-    """The survivor would take a second to close a run that nobody reads."""
+def _kill_and_wait(handle: int) -> None:
+    """Kill a process and wait for it. Closing the run properly would take a second, and its record is not needed."""
     with contextlib.suppress(ProcessLookupError):
         signal.pidfd_send_signal(handle, signal.SIGKILL)
     select.select([handle], [], [])
@@ -118,19 +125,19 @@ def _end(handle: int) -> None:
 
 
 def _time_kill_ms(emulation: EmulatorProcess, send: Callable[[], None]) -> float:
-    def is_told_to_stop() -> bool:
+    def is_stop_commanded() -> bool:
         return emulation["wheel", "firmware.velocity"] == 0 or not emulation["wheel", "firmware.enabled"]
 
-    def watch() -> float:
-        if is_told_to_stop():
-            raise Unmeasured("the motor was stopped before the kill")
+    def measure_ms() -> float:
+        if is_stop_commanded():
+            raise MeasurementError("the motor was stopped before the kill")
         killed_s = time.monotonic()
         send()
-        _await(is_told_to_stop, "a stop", _WATCH_S)
+        _await(is_stop_commanded, "a stop", _STOP_POLL_S)
         return 1e3 * (time.monotonic() - killed_s)
 
-    # Below all that is being timed, so that it delays none of them.
-    return at_priority(scheduling.EMULATOR_PRIORITY - 1, watch, pinned=False)
+    # Poll at a lower priority than the timed processes, so that polling cannot delay them.
+    return at_priority(scheduling.EMULATOR_PRIORITY - 1, measure_ms, pinned=False)
 
 
 def _await_turning(emulation: EmulatorProcess) -> None:
@@ -142,9 +149,9 @@ def _await_turning(emulation: EmulatorProcess) -> None:
     _await(is_driven, "the motor to turn")
 
 
-def _await(holds: Callable[[], bool], what: str, poll_s: float = 0.003) -> None:
-    deadline_s = time.monotonic() + _PATIENCE_S
-    while not holds():
+def _await(condition: Callable[[], bool], what: str, poll_s: float = 0.003) -> None:
+    deadline_s = time.monotonic() + _TIMEOUT_S
+    while not condition():
         if time.monotonic() > deadline_s:
-            raise Unmeasured(f"waited {_PATIENCE_S:g} s for {what}")
+            raise MeasurementError(f"waited {_TIMEOUT_S:g} s for {what}")
         time.sleep(poll_s)

@@ -1,4 +1,4 @@
-"""The EMPS benchmark (Janot, Gautier and Brunot, 2019), scored as its makers do.
+"""The EMPS benchmark (Janot, Gautier and Brunot, 2019), scored as its authors score it.
 
     OPENBLAS_NUM_THREADS=1 python -m benchmarks.emps
 
@@ -13,7 +13,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy import signal
@@ -32,23 +31,27 @@ from twinrig.util.tables import aligned
 
 ROOT = Path(__file__).parents[1]
 TWIN_FILE = ROOT / "tests" / "examples" / "emps.twin.yaml"
-# The makers' offset is -3.1648 N, on the other side of the equation.
+# The authors' offset is -3.1648 N, on the other side of the equation.
 PUBLISHED = {"inertia": 95.1089, "viscous_friction": 203.5034, "coulomb_friction": 20.3935, "offset": 3.1648}
 HORIZONS_S = (0.1, 0.5, 2.0, 30.0)  # the last is longer than the record
 _DROPPED_ROWS, _DECIMATION, _UNSCORED_ROWS = 49, 10, 20
 _FITTED_SHARE = 0.7
 
 
-def force_error_percent(numbers: Mapping[str, float], recording: Recording) -> float:
-    """Of the force that a rigid load would need for the measured motion, filtered and decimated."""
+def force_error_percent(parameters: Mapping[str, float], recording: Recording) -> float:
+    """Return the relative error of the force that the model needs for the measured motion, filtered and decimated."""
     position = signal.filtfilt(*signal.butter(4, 100, fs=1 / recording.period_s), recording.measured["position"])
     velocity = np.gradient(position, recording.period_s)
-    way, dry = np.sign(velocity), numbers["coulomb_friction"]
-    if numbers.get("breakaway_friction"):
-        dry += (numbers["breakaway_friction"] - dry) * np.exp(-((velocity / numbers["stribeck_velocity"]) ** 2))
-    viscous = numbers["viscous_friction"] * (1 + numbers.get("viscous_asymmetry", 0.0) * way)
-    needed = numbers["inertia"] * np.gradient(velocity, recording.period_s) + viscous * velocity + dry * way
-    modelled, applied = _decimated(needed - numbers["offset"]), _decimated(recording.inputs["torque"])
+    direction, friction = np.sign(velocity), parameters["coulomb_friction"]
+    if parameters.get("breakaway_friction"):
+        friction += (parameters["breakaway_friction"] - friction) * np.exp(
+            -((velocity / parameters["stribeck_velocity"]) ** 2)
+        )
+    viscous = parameters["viscous_friction"] * (1 + parameters.get("viscous_asymmetry", 0.0) * direction)
+    needed = (
+        parameters["inertia"] * np.gradient(velocity, recording.period_s) + viscous * velocity + friction * direction
+    )
+    modelled, applied = _decimated(needed - parameters["offset"]), _decimated(recording.inputs["torque"])
     return float(100 * np.linalg.norm(modelled - applied) / np.linalg.norm(applied))
 
 
@@ -68,11 +71,14 @@ def open_loop_rmse_mm(
 
 
 def held_out_drifts_mm(model: Model, estimation: Recording) -> dict[tuple[str, float], float]:
-    """For each friction law and fitting horizon: fitted to the record's start, run free, and scored on its end."""
+    """Fit each friction law and horizon to the start of the record, and return its open-loop RMSE on the rest."""
     start = estimation.first(round(_FITTED_SHARE * estimation.rows))
-    plain, drifts_mm = search(model, [start], DEFAULT_HORIZON_S), {}
-    for form in [model, *(rival for rival in default_alternatives(plain) if rival.form != "flexible")]:
-        fit = search(form, [start], DEFAULT_HORIZON_S, plain.point)
+    rigid_fit, drifts_mm = search(model, [start], DEFAULT_HORIZON_S), {}
+    for form in [
+        model,
+        *(alternative for alternative in default_alternatives(rigid_fit) if alternative.form != "flexible"),
+    ]:
+        fit = search(form, [start], DEFAULT_HORIZON_S, rigid_fit.point)
         for horizon_s in HORIZONS_S:
             fit = extend_horizon(fit, horizon_s)
             drift_mm = open_loop_rmse_mm(form, fit.values, estimation, from_rest=False, first_row=start.rows)
@@ -80,38 +86,36 @@ def held_out_drifts_mm(model: Model, estimation: Recording) -> dict[tuple[str, f
     return drifts_mm
 
 
-def calibrated(
-    specification: CalibrationConfig, data: Recording, folder: Path, form: str, **keys: Any
-) -> CalibratedTwin:
-    """`keys` stand for keys of the twin file."""
-    changed = dataclasses.replace(specification, keys=specification.keys.model_copy(update=keys))
+def calibrated(config: CalibrationConfig, data: Recording, folder: Path, form: str, **keys: float) -> CalibratedTwin:
+    """Calibrate one model form. `keys` override keys of the twin file."""
+    changed = dataclasses.replace(config, keys=config.keys.model_copy(update=keys))
     return load_calibrated_twin(calibrate(changed, [data], folder, form=form).write(folder / "posterior.json"))
 
 
-def _scores(numbers: Mapping[str, float], model: Model, validation: Recording) -> list[str]:
-    values = np.array([numbers[name] for name in model.names])
+def _scores(parameters: Mapping[str, float], model: Model, validation: Recording) -> list[str]:
+    values = np.array([parameters[name] for name in model.names])
     drifts_mm = [open_loop_rmse_mm(model, values, validation, from_rest=from_rest) for from_rest in (True, False)]
-    return [f"{force_error_percent(numbers, validation):.2f} %", *(f"{drift_mm:.2f} mm" for drift_mm in drifts_mm)]
+    return [f"{force_error_percent(parameters, validation):.2f} %", *(f"{drift_mm:.2f} mm" for drift_mm in drifts_mm)]
 
 
 def figures(data: Path, folder: Path) -> Iterator[str]:
-    specification = load_twin_file(TWIN_FILE)
-    model, paths = specification.model, [data / "estimation.csv", data / "validation.csv"]
-    estimation, validation = read_recordings(paths, specification.reading, model)
+    config = load_twin_file(TWIN_FILE)
+    model, paths = config.model, [data / "estimation.csv", data / "validation.csv"]
+    estimation, validation = read_recordings(paths, config.reading, model)
     drifts_mm = held_out_drifts_mm(model, estimation)
     yield "Open-loop RMSE on the held-out end of estimation.csv, by form and fitting horizon (imported)"
     forms = dict.fromkeys(form for form, _ in drifts_mm)
     table = [[form, *(f"{drifts_mm[form, horizon_s]:.2f} mm" for horizon_s in HORIZONS_S)] for form in forms]
     yield from aligned([["", *(f"{horizon_s:g} s" for horizon_s in HORIZONS_S)], *table])
-    steadiest, horizon_s = min(drifts_mm, key=drifts_mm.__getitem__)
+    best_form, horizon_s = min(drifts_mm, key=drifts_mm.__getitem__)
     rows = [["published parameters", *_scores(PUBLISHED, model, validation), "", ""]]
-    for form, keys in (("given", {}), ("best", {}), (steadiest, {"horizon": horizon_s})):
-        began_s = time.monotonic()
-        stored = calibrated(specification, estimation, folder, form, **keys)
-        posterior, took_s = stored.posterior.document, time.monotonic() - began_s
+    for form, keys in (("given", {}), ("best", {}), (best_form, {"horizon": horizon_s})):
+        start_s = time.monotonic()
+        stored = calibrated(config, estimation, folder, form, **keys)
+        posterior, elapsed_s = stored.posterior.document, time.monotonic() - start_s
         name = f"{posterior.form}, {posterior.diagnostics.fit_horizon_s:g} s"
         state = "converged" if posterior.diagnostics.converged else "NOT CONVERGED"
-        yield f"\n{name}: calibrated in {took_s:.0f} s, {state}"
+        yield f"\n{name}: calibrated in {elapsed_s:.0f} s, {state}"
         for parameter, estimate in posterior.parameters.items():
             yield f"  {parameter} {estimate.median:.4g} ({estimate.low:.4g} to {estimate.high:.4g}) {estimate.unit}"
         result = validate(stored, [validation])
@@ -119,14 +123,14 @@ def figures(data: Path, folder: Path) -> Iterator[str]:
         best_fit = {key: value for key, value in posterior.model.parameters.items() if value is not None}
         rows.append([name, *_scores(best_fit, stored.model, validation), *outcome])
     yield "\nOn validation.csv (imported). The best published open-loop RMSE that we know is dynoNet's 2.64 mm."
-    header = ["", "force error", "open loop, from rest", "from the measured speed", "95% band holds", "validation"]
+    header = ["", "force error", "open loop, from rest", "from the measured speed", "95% band coverage", "validation"]
     yield from aligned([header, *rows])
 
 
 def main() -> int:
     data = Path(os.environ.get("TWINRIG_DATA", ROOT.parent / "shared" / "data")) / "emps"
     if not (data / "estimation.csv").is_file():
-        print(f"NOT MEASURED: there is no {data}/estimation.csv. TWINRIG_DATA names the folder that holds emps.")
+        print(f"NOT MEASURED: there is no {data}/estimation.csv. TWINRIG_DATA names the folder that contains emps.")
         return 1
     with tempfile.TemporaryDirectory(prefix="twinrig-emps-") as folder:
         for line in figures(data, Path(folder)):

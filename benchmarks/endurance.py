@@ -1,4 +1,4 @@
-"""The scenario of the long benchmarks: faults that never let up, and every kind of check and measurement."""
+"""The scenario of the long benchmarks: continuous faults, and every kind of check and measurement."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ _STEADY = ["2 s", "9 s"]
 
 
 def endurance_scenario(duration_s: float, *, judges_frames: bool) -> dict[str, Any]:
-    """At 1 kHz, for 10 s or more. Frames keep to their limits only in virtual time."""
+    """Return a 1 kHz scenario that lasts 10 s or more. Its frame checks pass only in virtual time."""
     speed, step = "wheel.velocity", {"target": "30 rad/s", "between": ["0 s", "9 s"]}
     faults = [
         {"kind": "packet_loss", "direction": "command", "probability": "5 %"},
@@ -30,7 +30,7 @@ def endurance_scenario(duration_s: float, *, judges_frames: bool) -> dict[str, A
             "between": ["0 s", f"{duration_s - 3} s"],
         },
     ]
-    # The ODrive has no counter or checksum, so any number of its frames may be wrong. The work is the same.
+    # The ODrive has no counter or checksum, so these checks tolerate any number of errors. Their cost is the same.
     setpoint, any_number = {"message": "0x6D"}, {"tolerate": 10**9}
     frames = {
         "cadence": {"message": "0x61", "period": ["50 ms", "150 ms"]},

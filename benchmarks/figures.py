@@ -1,4 +1,4 @@
-"""A measured figure, and how it is printed."""
+"""A measured figure, and its formatting."""
 
 import math
 from dataclasses import dataclass
@@ -7,34 +7,34 @@ _COLUMNS = "  {:46} {:>11} {:>11} {:>8}  {:18} {}"
 HEADER = _COLUMNS.format("", "twinrig", "baseline", "ratio", "target", "")
 
 
-class Unmeasured(Exception):
+class MeasurementError(Exception):
     """A measurement could not be made, or would not have been fair."""
 
 
 @dataclass(frozen=True)
 class Figure:
-    """The target, if there is one, is a highest ratio, a highest value or a lowest value. NaN is shown as none."""
+    """A value with its baseline and an optional target. NaN is printed as "none"."""
 
     name: str
     unit: str
-    ours: float
+    value: float
     baseline: float
-    most_ratio: float | None = None
-    most: float | None = None
-    least: float | None = None
+    max_ratio: float | None = None
+    maximum: float | None = None
+    minimum: float | None = None
 
     def __str__(self) -> str:
         target, is_met = "", None
-        if self.most_ratio is not None:
-            target, is_met = f"ratio <= {self.most_ratio:g}", self.ours <= self.most_ratio * self.baseline
-        elif self.most is not None:
-            target, is_met = f"<= {self.most:g} {self.unit}", self.ours <= self.most
-        elif self.least is not None:
-            target, is_met = f">= {self.least:g} {self.unit}", self.ours >= self.least
-        ratio = f"{self.ours / self.baseline:.3g}" if self.baseline > 0 and not math.isnan(self.ours) else "-"
-        ours, baseline = (
+        if self.max_ratio is not None:
+            target, is_met = f"ratio <= {self.max_ratio:g}", self.value <= self.max_ratio * self.baseline
+        elif self.maximum is not None:
+            target, is_met = f"<= {self.maximum:g} {self.unit}", self.value <= self.maximum
+        elif self.minimum is not None:
+            target, is_met = f">= {self.minimum:g} {self.unit}", self.value >= self.minimum
+        ratio = f"{self.value / self.baseline:.3g}" if self.baseline > 0 and not math.isnan(self.value) else "-"
+        measured, baseline = (
             "none" if math.isnan(value) else f"{round(value, 2):.5g} {self.unit}".strip()
-            for value in (self.ours, self.baseline)
+            for value in (self.value, self.baseline)
         )
         outcome = "" if is_met is None else "met" if is_met else "MISSED"
-        return _COLUMNS.format(self.name, ours, baseline, ratio, target, outcome).rstrip()
+        return _COLUMNS.format(self.name, measured, baseline, ratio, target, outcome).rstrip()

@@ -1,4 +1,4 @@
-"""The cost of the bare I/O: one read and one write in each tick, replaying the bytes of a run to a new emulator."""
+"""The cost of the bare I/O: one read and one write per tick, which replay a run's bytes to a new emulator."""
 
 import socket
 from collections import defaultdict
@@ -8,9 +8,9 @@ from typing import Annotated
 
 import numpy as np
 
-from benchmarks.figures import Unmeasured
+from benchmarks.figures import MeasurementError
 from benchmarks.pacing import PERIOD_NS, at_priority
-from benchmarks.workbench import far_end
+from benchmarks.workbench import emulated_drive
 from twinrig.analysis.run import Run
 from twinrig.loop.block import block, values_of
 from twinrig.loop.clock import monotonic_ns
@@ -24,34 +24,34 @@ from twinrig.runner.executors import scheduling
 from twinrig.schema.rig import Rig, load_rig
 
 
-class _Script(Struct):
-    """The bytes to write follow it."""
+class _Replay(Struct):
+    """The state of the replay. The bytes to write follow it in memory."""
 
     incoming: Annotated[Array[int], "u1", BUFFER_BYTES]
     descriptor: int
     tick: int
 
 
-_SCRIPT_BYTES = _Script.dtype.itemsize
+_REPLAY_BYTES = _Replay.dtype.itemsize
 _FRAME_TOLERANCE = 0.1
 
 
 @block
 def read_and_write(
-    _i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, script: _Script, offsets: Values, took_ns: Values
+    _i: Record, _o: Record, _p: Record, _s: Record, _c: Clock, state: _Replay, offsets: Values, elapsed_ns: Values
 ) -> None:
-    """It times itself, so that none of the tick's own work counts as I/O."""
-    start, end = int(values_of(offsets)[script.tick]), int(values_of(offsets)[script.tick + 1])
-    began_ns = monotonic_ns()
-    read(script.descriptor, address_of(script), BUFFER_BYTES)
+    """Read and write once, and time only that, so that the tick's overhead does not count as I/O."""
+    start, end = int(values_of(offsets)[state.tick]), int(values_of(offsets)[state.tick + 1])
+    start_ns = monotonic_ns()
+    read(state.descriptor, address_of(state), BUFFER_BYTES)
     if end > start:
-        write(script.descriptor, address_of(script) + _SCRIPT_BYTES + start, end - start)
-    values_of(took_ns)[script.tick] = monotonic_ns() - began_ns
-    script.tick += 1
+        write(state.descriptor, address_of(state) + _REPLAY_BYTES + start, end - start)
+    values_of(elapsed_ns)[state.tick] = monotonic_ns() - start_ns
+    state.tick += 1
 
 
 def _bytes_of_each_tick(run: Run, rig: Rig, ticks: int) -> list[bytes]:
-    """From the start of set-up, packed by the link's own framing."""
+    """Return the bytes that the run sent in each tick, including set-up, in the link's framing."""
     sent = defaultdict(list)
     for frame in run.frames.to_pylist():
         if frame["direction"] == "command" and frame["fate"] == "delivered":
@@ -80,28 +80,30 @@ def frames_per_tick(run: Run) -> float:
 
 
 def bare_io_us(run: Run, rig_file: Path) -> float:
-    """The median over the run's running ticks, with the engine's pacing, priority and core."""
+    """Return the median I/O time in the running ticks, with the engine's pacing, priority and core."""
     rig = load_rig(rig_file)
     running = np.round(run["tick.rig_time"] * 1e9 / PERIOD_NS).astype(int)
     first, ticks = int(running[0]), int(running[-1]) + 1
     chunks = _bytes_of_each_tick(run, rig, ticks)
     content, program = np.frombuffer(b"".join(chunks), np.uint8), Program(PERIOD_NS)
-    script, took_ns = program.memory(_Script, len(content)), program.values(np.zeros(ticks))
-    program.add("bare", read_and_write, memories=[script, program.values(np.cumsum([0, *map(len, chunks)])), took_ns])
+    state, elapsed_ns = program.memory(_Replay, len(content)), program.values(np.zeros(ticks))
+    program.add("bare", read_and_write, memories=[state, program.values(np.cumsum([0, *map(len, chunks)])), elapsed_ns])
     instance = program.build(realtime=1, spin_ns=scheduling.spin_ns(PERIOD_NS))
-    instance.array(script, content.dtype, len(content), _SCRIPT_BYTES)[:] = content
+    instance.array(state, content.dtype, len(content), _REPLAY_BYTES)[:] = content
     instance.link_here()
     (link,) = rig.links.values()
-    with far_end(rig_file) as far, closing(link.model_copy(update={"channel": far.channel}).open()) as port:
-        instance.view(script, _Script).descriptor = port.descriptor
+    with emulated_drive(rig_file) as drive, closing(link.model_copy(update={"channel": drive.channel}).open()) as port:
+        instance.view(state, _Replay).descriptor = port.descriptor
 
         def replay() -> float:
             instance.run(first)
-            before = far.frames
+            before = drive.frames
             instance.run(ticks - first)
-            return (far.frames - before) / len(running)
+            return (drive.frames - before) / len(running)
 
         replayed = at_priority(scheduling.ENGINE_PRIORITY, replay)
     if abs(replayed / frames_per_tick(run) - 1) > _FRAME_TOLERANCE:
-        raise Unmeasured(f"the replay moved {replayed:.2f} frames a tick, and the run {frames_per_tick(run):.2f}")
-    return float(np.median(instance.array(took_ns, np.dtype("f8"), ticks, Values.dtype.itemsize)[running])) / 1e3
+        raise MeasurementError(
+            f"the replay moved {replayed:.2f} frames per tick, but the run moved {frames_per_tick(run):.2f}"
+        )
+    return float(np.median(instance.array(elapsed_ns, np.dtype("f8"), ticks, Values.dtype.itemsize)[running])) / 1e3

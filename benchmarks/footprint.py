@@ -1,4 +1,4 @@
-"""What a process holds, as Linux tells it."""
+"""A process's use of memory, descriptors and threads, read from /proc."""
 
 import os
 import re
@@ -8,17 +8,17 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Footprint:
-    own_mb: float  # anonymous memory, which only the process can give back
-    shared_mb: float  # the rings, whose pages count once they have been touched
+    private_mb: float  # anonymous memory, which the kernel cannot reclaim
+    shared_mb: float  # the pages of the ring buffers that have been touched
     descriptors: int
     threads: int
 
     @classmethod
     def of(cls, pid: int) -> "Footprint | None":
-        """None once the process has ended."""
+        """Return None if the process has ended."""
         try:
             status = dict(re.findall(r"(\w+):\s+(\d+)", Path(f"/proc/{pid}/status").read_text()))
-            own, shared = (int(status[key]) / 1024 for key in ("RssAnon", "RssShmem"))
-            return cls(own, shared, len(os.listdir(f"/proc/{pid}/fd")), int(status["Threads"]))
+            private, shared = (int(status[key]) / 1024 for key in ("RssAnon", "RssShmem"))
+            return cls(private, shared, len(os.listdir(f"/proc/{pid}/fd")), int(status["Threads"]))
         except (OSError, KeyError):
             return None

@@ -1,6 +1,6 @@
-"""A gateway's delay and frame rate, timed from the far ends of its two ports.
+"""A gateway's delay and frame rate, measured outside its two ports.
 
-python -m benchmarks.gateway ECU_PORT DRIVE_PORT is the baseline's relay.
+python -m benchmarks.gateway ECU_PORT DRIVE_PORT runs the baseline relay.
 """
 
 import contextlib
@@ -17,9 +17,9 @@ from dataclasses import dataclass
 import can
 import numpy as np
 
-from benchmarks.figures import Figure, Unmeasured
+from benchmarks.figures import Figure, MeasurementError
 from benchmarks.pacing import PERIOD_NS, at_priority
-from benchmarks.workbench import ROOT, Workbench, far_end, rig_tree
+from benchmarks.workbench import ROOT, Workbench, emulated_drive, rig_tree
 from twinrig.runner.executors import scheduling
 
 FULL_BUS_PER_S = 1e6 / 111  # frames of 8 bytes with no stuff bits, at 1 Mbit/s
@@ -39,12 +39,12 @@ class Trial:
         return float(np.percentile(self.delays_us, percentile))
 
     @property
-    def kept_up(self) -> bool:
+    def is_sustained(self) -> bool:
         return not self.lost and self.delay_us(99) < _BACKLOG_US
 
 
-class Wires:
-    """The controller's end of one pty and the drive's end of another, with an emulator behind that."""
+class RelayPorts:
+    """The two ptys around a relay: one from the controller, and one to an emulated drive."""
 
     def __init__(self, emulator: str, cleanup: contextlib.ExitStack) -> None:
         (self.ecu, self.ecu_port), (self.drive, self.drive_port) = os.openpty(), os.openpty()
@@ -56,75 +56,77 @@ class Wires:
         self.channels = os.ttyname(self.ecu_port), os.ttyname(self.drive_port)
 
     def _exchange(self, timeout_s: float, outlet: int) -> bytes:
-        """Returns what came out at `outlet`. The drive's feedback goes the other way meanwhile."""
+        """Return the bytes that have arrived at `outlet`, and pass the drive's feedback to the relay."""
         ready = select.select([outlet, self.ecu, self._emulator], [], [], timeout_s)[0]
-        came = os.read(outlet, 65536) if outlet in ready else b""
+        received = os.read(outlet, 65536) if outlet in ready else b""
         if self.ecu in ready:
             os.read(self.ecu, 65536)
         if self._emulator in ready:
-            _offer(self.drive, os.read(self._emulator, 65536))
-        return came
+            _try_write(self.drive, os.read(self._emulator, 65536))
+        return received
 
     def await_relay(self, process: "subprocess.Popen[bytes]") -> None:
-        deadline_s, came = time.monotonic() + _START_S, b""
-        while _LINE % 0 not in came:
+        deadline_s, received = time.monotonic() + _START_S, b""
+        while _LINE % 0 not in received:
             if process.poll() is not None or time.monotonic() > deadline_s:
-                raise Unmeasured("the relay forwarded nothing")
-            _offer(self.ecu, _SETPOINT + _LINE % 0)
-            came = self.serve(0.02)
+                raise MeasurementError("the relay forwarded nothing")
+            _try_write(self.ecu, _SETPOINT + _LINE % 0)
+            received = self.serve(0.02)
         self.serve(0.3)
 
     def serve(self, duration_s: float) -> bytes:
-        """Lets the relay talk to the emulator."""
-        end_s, came = time.monotonic() + duration_s, b""
+        """Connect the relay to the emulator for a time, and return what the relay sent."""
+        end_s, received = time.monotonic() + duration_s, b""
         while time.monotonic() < end_s:
-            came += (chunk := self._exchange(0.001, self.drive))
-            _offer(self._emulator, chunk)
-        return came
+            received += (chunk := self._exchange(0.001, self.drive))
+            _try_write(self._emulator, chunk)
+        return received
 
     def _has_backlog(self, outlet: int) -> bool:
-        end_s, came = time.monotonic() + _DRAIN_S, b""
+        end_s, received = time.monotonic() + _DRAIN_S, b""
         while time.monotonic() < end_s:
-            came += self._exchange(0.001, outlet)
-        return bool(_NUMBERED.search(came))
+            received += self._exchange(0.001, outlet)
+        return bool(_NUMBERED.search(received))
 
     def load(self, per_s: float, duration_s: float, outlet: int) -> Trial:
-        """Frames that the port has no room for wait, and their delay counts from when they were first offered."""
+        """Send numbered frames at a fixed rate. A frame's delay includes any wait for room in the port."""
         count = round(per_s * duration_s)
         content = memoryview(b"".join(_LINE % number for number in range(count)))
         sent_s, chunks, due, written = np.zeros(count), [], 0, 0
-        began_s = time.monotonic()
-        while (now_s := time.monotonic()) < began_s + duration_s + _DRAIN_S:
-            due, before = min(int((now_s - began_s) * per_s) + 1, count), due
+        start_s = time.monotonic()
+        while (now_s := time.monotonic()) < start_s + duration_s + _DRAIN_S:
+            due, before = min(int((now_s - start_s) * per_s) + 1, count), due
             sent_s[before:due] = now_s
-            written += _offer(self.ecu, content[written : due * _LINE_BYTES])
-            if came := self._exchange(1 / FULL_BUS_PER_S / 2, outlet):
-                chunks.append((time.monotonic(), came))
-        _offer(self.ecu, content[written : written + -written % _LINE_BYTES])
-        while self._has_backlog(outlet):  # which must not count against the next trial
+            written += _try_write(self.ecu, content[written : due * _LINE_BYTES])
+            if received := self._exchange(1 / FULL_BUS_PER_S / 2, outlet):
+                chunks.append((time.monotonic(), received))
+        _try_write(self.ecu, content[written : written + -written % _LINE_BYTES])
+        while self._has_backlog(outlet):  # drain it, so that it does not affect the next trial
             pass
-        ends = np.cumsum([len(came) for _, came in chunks])
-        found = {int(line[1], 16): line.end() for line in _NUMBERED.finditer(b"".join(came for _, came in chunks))}
-        came_s = np.array([time_s for time_s, _ in chunks])[np.searchsorted(ends, list(found.values()))]
-        return Trial(count - len(found), list(1e6 * (came_s - sent_s[list(found)])) or [np.inf])
+        ends = np.cumsum([len(received) for _, received in chunks])
+        found = {
+            int(line[1], 16): line.end() for line in _NUMBERED.finditer(b"".join(received for _, received in chunks))
+        }
+        received_s = np.array([time_s for time_s, _ in chunks])[np.searchsorted(ends, list(found.values()))]
+        return Trial(count - len(found), list(1e6 * (received_s - sent_s[list(found)])) or [np.inf])
 
 
-def _offer(descriptor: int, content: bytes | memoryview) -> int:
+def _try_write(descriptor: int, content: bytes | memoryview) -> int:
     with contextlib.suppress(BlockingIOError):
         return os.write(descriptor, content) if content else 0
     return 0
 
 
-def _timed(wires: Wires, per_s: float, duration_s: float, outlet: int) -> Trial:
-    return at_priority(scheduling.EMULATOR_PRIORITY, lambda: wires.load(per_s, duration_s, outlet), pinned=False)
+def _timed(ports: RelayPorts, per_s: float, duration_s: float, outlet: int) -> Trial:
+    return at_priority(scheduling.EMULATOR_PRIORITY, lambda: ports.load(per_s, duration_s, outlet), pinned=False)
 
 
-def _command(bench: Workbench, wires: Wires, is_ours: bool) -> list[str]:
-    if not is_ours:
-        return ["benchmarks.gateway", *wires.channels]
+def _command(bench: Workbench, ports: RelayPorts, is_twinrig: bool) -> list[str]:
+    if not is_twinrig:
+        return ["benchmarks.gateway", *ports.channels]
     rig = rig_tree()
     rig["links"] = {
-        n: rig["links"]["can0"] | {"channel": c} for n, c in zip(("ecu", "can0"), wires.channels, strict=True)
+        n: rig["links"]["can0"] | {"channel": c} for n, c in zip(("ecu", "can0"), ports.channels, strict=True)
     }
     rig["axes"]["wheel"] |= {"role": "gateway", "ecu_link": "ecu"}
     scenario = {"version": 1, "name": "relay", "rate": f"{1e9 / PERIOD_NS:g} Hz", "duration": "600 s"}
@@ -132,44 +134,44 @@ def _command(bench: Workbench, wires: Wires, is_ours: bool) -> list[str]:
     return ["twinrig", "run", str(files[0]), f"--rig={files[1]}", "--arm", f"--runs={bench.new_folder()}"]
 
 
-def _trials(bench: Workbench, is_ours: bool) -> tuple[float, dict[float, Trial]]:
-    """The median delay of a bare pty, and then ever higher loads: to a full bus, and on until one is too much."""
+def _trials(bench: Workbench, is_twinrig: bool) -> tuple[float, dict[float, Trial]]:
+    """Return a bare pty's median delay, and a trial for each load. Above a full bus, stop at the first overload."""
     with contextlib.ExitStack() as cleanup:
-        wires = Wires(cleanup.enter_context(far_end(bench.write(".rig.yaml", rig_tree()))).channel, cleanup)
-        bare_us = _timed(wires, FULL_BUS_PER_S, 0.3, wires.ecu_port).delay_us(50)
-        command = [sys.executable, "-m", *_command(bench, wires, is_ours)]
+        ports = RelayPorts(cleanup.enter_context(emulated_drive(bench.write(".rig.yaml", rig_tree()))).channel, cleanup)
+        bare_us = _timed(ports, FULL_BUS_PER_S, 0.3, ports.ecu_port).delay_us(50)
+        command = [sys.executable, "-m", *_command(bench, ports, is_twinrig)]
         process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         try:
-            wires.await_relay(process)
+            ports.await_relay(process)
             trials: dict[float, Trial] = {}
             for load in _LOADS:
-                if load <= 1 or trials[max(trials)].kept_up:
+                if load <= 1 or trials[max(trials)].is_sustained:
                     duration_s = bench.seconds(5 if load == 1 else 1)
-                    trials[load] = _timed(wires, load * FULL_BUS_PER_S, duration_s, wires.drive)
+                    trials[load] = _timed(ports, load * FULL_BUS_PER_S, duration_s, ports.drive)
             if process.poll() is not None:
-                raise Unmeasured("the relay ended under the load")
+                raise MeasurementError("the relay ended under the load")
             return bare_us, trials
         finally:
             process.terminate()
-            while process.poll() is None:  # its stop needs the drive
-                wires.serve(0.05)
+            while process.poll() is None:  # twinrig needs the drive's replies to confirm its stop
+                ports.serve(0.05)
 
 
 def gateway(bench: Workbench) -> Iterator[Figure | str]:
-    """Frames of a 1 Mbit/s bus, controller to drive. Baseline: a python-can relay (select, timeout=0), at priority."""
-    (our_bare_us, ours), (bare_us, python) = (_trials(bench, is_ours) for is_ours in (True, False))
-    yield Figure("full bus: frames lost, or left behind", "", ours[1].lost, python[1].lost, most=0)
+    """Frames of a 1 Mbit/s bus, controller to drive. Baseline: a python-can relay (select, timeout=0), real-time."""
+    (twinrig_bare_us, twinrig), (bare_us, python) = (_trials(bench, is_twinrig) for is_twinrig in (True, False))
+    yield Figure("full bus: frames lost or overdue", "", twinrig[1].lost, python[1].lost, maximum=0)
     for name, load, rank in (("eighth of a bus", _LOADS[0], 50), ("full bus", 1, 50), ("full bus", 1, 99)):
-        added_us = ours[load].delay_us(rank) - our_bare_us, python[load].delay_us(rank) - bare_us
-        yield Figure(f"{name}: delay beyond a pty's, p{rank}", "us", *added_us, most=PERIOD_NS / 1e3)
-    for whose, trials in (("twinrig", ours), ("the baseline", python)):
-        highest = max((load for load, trial in trials.items() if trial.kept_up), default=0.0)
+        added_us = twinrig[load].delay_us(rank) - twinrig_bare_us, python[load].delay_us(rank) - bare_us
+        yield Figure(f"{name}: delay beyond a pty's, p{rank}", "us", *added_us, maximum=PERIOD_NS / 1e3)
+    for name, trials in (("twinrig", twinrig), ("the baseline", python)):
+        highest = max((load for load, trial in trials.items() if trial.is_sustained), default=0.0)
         found = f"{'at least ' * (highest == _LOADS[-1])}{highest * FULL_BUS_PER_S:,.0f} frames/s"
-        yield f"highest rate tried with no loss or backlog, for {whose}: {found} ({highest:g} of a full bus)"
+        yield f"highest rate tried with no loss or backlog, for {name}: {found} ({highest:g} of a full bus)"
 
 
 def relay(*channels: str) -> None:
-    """It forwards each frame as soon as it can, and does nothing else: no limits, no record."""
+    """Forward each frame as soon as possible, without checking limits or recording."""
     buses = [can.Bus(channel, "slcan", bitrate=1_000_000, sleep_after_open=0, timeout=0) for channel in channels]
 
     def forward() -> None:

@@ -27,12 +27,12 @@ class Twin:
 
 
 class Job:
-    """A tick stores the readback here, sends what `decide` returns, and ends with `finish`."""
+    """The state of a baseline. Each tick stores its feedback here, sends the result of `decide`, and calls `finish`."""
 
     def __init__(self, period_s: float) -> None:
         self.period_s, self.horizon_ticks = period_s, round(HORIZON_S / period_s)
         self.position = self.velocity = self.torque = self.temperature = self.bus_voltage = 0.0
-        self.now_s = self.heard_s = self.asked = self.command = 0.0
+        self.now_s = self.received_s = self.requested = self.command = 0.0
         self.ticks = self.fresh_ticks = self.state = self.error = 0
         self.tripped = False
         self.twin, self.ahead, self.commands = Twin(period_s), Twin(period_s), [0.0] * round(DELAY_S / period_s)
@@ -42,17 +42,17 @@ class Job:
     def log(self, data: bytes | bytearray, can_id: int = 0) -> None:
         self.frames.append((self.now_s, can_id, data))
 
-    def hear(self, position: float, velocity: float) -> None:
-        self.position, self.velocity, self.heard_s = position, velocity, self.now_s
+    def update_feedback(self, position: float, velocity: float) -> None:
+        self.position, self.velocity, self.received_s = position, velocity, self.now_s
 
     def decide(self) -> float:
-        """The velocity to command, in rad/s."""
-        is_fresh = self.now_s - self.heard_s <= MAX_AGE_S
-        within = abs(self.velocity) <= VELOCITY_LIMIT and abs(self.torque) <= TORQUE_LIMIT and is_fresh
-        self.tripped = self.tripped or not within or bool(self.error)
+        """Check the limits and run the policy. Return the velocity command in rad/s."""
+        is_fresh = self.now_s - self.received_s <= MAX_AGE_S
+        is_within_limits = abs(self.velocity) <= VELOCITY_LIMIT and abs(self.torque) <= TORQUE_LIMIT and is_fresh
+        self.tripped = self.tripped or not is_within_limits or bool(self.error)
         target = CRUISE_RAD_S * min(self.now_s / RAMP_S, 1.0)
-        self.asked = target + FEEDBACK_GAIN * (target - self.velocity)
-        self.command = 0.0 if self.tripped else max(-VELOCITY_LIMIT, min(VELOCITY_LIMIT, self.asked))
+        self.requested = target + FEEDBACK_GAIN * (target - self.velocity)
+        self.command = 0.0 if self.tripped else max(-VELOCITY_LIMIT, min(VELOCITY_LIMIT, self.requested))
         return self.command
 
     def finish(self) -> None:
@@ -60,13 +60,13 @@ class Job:
         if self.ticks % self.horizon_ticks == 0:
             ahead.position, ahead.velocity = self.position, self.velocity
         self.commands.append(self.command)
-        felt = self.commands.pop(0)
-        twin.step(felt)
-        ahead.step(felt)
-        age_s = self.now_s - self.heard_s
-        readback = (self.position, self.velocity, self.torque, self.temperature, self.bus_voltage, self.state, age_s)
+        delayed_command = self.commands.pop(0)
+        twin.step(delayed_command)
+        ahead.step(delayed_command)
+        age_s = self.now_s - self.received_s
+        feedback = (self.position, self.velocity, self.torque, self.temperature, self.bus_voltage, self.state, age_s)
         predicted = (twin.position, twin.velocity, twin.torque, ahead.position, ahead.velocity, ahead.torque)
-        self.rows.append((self.now_s, *readback, *predicted, self.asked, self.command))
+        self.rows.append((self.now_s, *feedback, *predicted, self.requested, self.command))
         self.ticks += 1
         self.fresh_ticks += not age_s
         self.now_s = self.ticks * self.period_s

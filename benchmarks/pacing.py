@@ -1,4 +1,4 @@
-"""Paces a baseline as the engine paces its tick, in a process that holds little else.
+"""The process that runs a baseline, with the same pacing as the engine's tick.
 
 python -m benchmarks.pacing NAME CHANNEL SECONDS PERIOD_NS [busy] prints a line once it is ready, then figures as JSON.
 """
@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from benchmarks.job import Job
 from twinrig.runner.executors import scheduling
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def at_priority(priority: int, function: Callable[[], T], *, pinned: bool = True) -> T:
-    """In a thread of its own, so that no later thread or process inherits the priority."""
+    """Call a function at real-time priority. It gets its own thread, so that nothing else inherits the priority."""
 
     def call() -> T:
         if scheduling.take_priority(priority) and pinned:
@@ -34,14 +34,17 @@ def at_priority(priority: int, function: Callable[[], T], *, pinned: bool = True
 
 
 def keep_busy(duration_s: float) -> None:
-    """Plain Python arithmetic, as a test might do beside the loop."""
+    """Do Python arithmetic for a time, as a test might while the loop runs."""
     end_s = time.monotonic() + duration_s
     while time.monotonic() < end_s:
         sum(number * number for number in range(1000))
 
 
-def pace(tick: Callable[[], None], seconds: float, period_ns: int) -> dict[str, Any]:
-    """Absolute deadlines, a sleep and then a spin, and no burst after a late tick. Misses count as in a run."""
+def pace(tick: Callable[[], None], seconds: float, period_ns: int) -> dict[str, float | list[int]]:
+    """Call `tick` periodically, and count the missed ticks as a run does.
+
+    Deadlines are absolute. Each wait sleeps and then spins, and a late tick is not followed by a burst.
+    """
     ticks, per_second = round(seconds * 1e9 / period_ns), 10**9 // period_ns
     missed = [min(per_second, ticks - first) for first in range(0, ticks, per_second)]
     spin_ns, origin_ns = scheduling.spin_ns(period_ns), time.monotonic_ns()
@@ -71,7 +74,7 @@ def main(name: str, channel: str, seconds: str, period_ns: str, busy: str = "") 
         threading.Thread(target=keep_busy, args=(float(seconds),), daemon=True).start()
     figures = at_priority(scheduling.ENGINE_PRIORITY, lambda: pace(tick, float(seconds), int(period_ns)))
     print(json.dumps(figures | {"fresh": job.fresh_ticks, "tripped": job.tripped}), flush=True)
-    os._exit(0)  # the port is left open, which libraries complain of on an orderly exit
+    os._exit(0)  # the port is left open, which some libraries would report on a normal exit
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What it takes to open, judge, report and export a long recording. Each job has a process of its own."""
+"""The time and memory to open, judge, report and export a long recording. Each job runs in its own process."""
 
 import shutil
 import subprocess
@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from benchmarks.endurance import endurance_scenario
-from benchmarks.figures import Figure, Unmeasured
+from benchmarks.figures import Figure, MeasurementError
 from benchmarks.footprint import Footprint
 from benchmarks.workbench import ROOT, Workbench, rig_tree
 from twinrig.analysis.exports.formats import export_run
@@ -25,9 +25,9 @@ from twinrig.runner.options import Options, prepare
 
 _FLUSH_S = 0.05  # a run in real time writes a batch this often
 _SAMPLE_S = 0.005
-_LINEAR = 15.0  # for ten times the length; the rest is for caches, and for a machine whose speed comes and goes
-_MOST_REPORT_MB = 15
-Job = Callable[[Path, Path], object]  # of a run's folder, and a folder to write in
+_MAX_RATIO = 15.0  # for ten times the length, with a margin for cache effects and varying CPU speed
+_MAX_REPORT_MB = 15
+Job = Callable[[Path, Path], object]  # takes a run folder and an output folder
 
 
 def _export(name: str, frames: bool = False) -> Job:
@@ -58,11 +58,11 @@ def _compare(bench: Workbench, warm_up: Path, long_s: int, jobs: dict[str, Job])
     for name in jobs:
         short_s, short_mb = _cost(name, warm_up, short, out)
         short_page_mb = _page_mb(out)
-        took_s, took_mb = _cost(name, warm_up, long, out)
-        yield Figure(f"{name}: time", "s", took_s, short_s, _LINEAR)
-        yield Figure(f"{name}: memory", "MB", took_mb, short_mb, _LINEAR)
+        elapsed_s, peak_mb = _cost(name, warm_up, long, out)
+        yield Figure(f"{name}: time", "s", elapsed_s, short_s, _MAX_RATIO)
+        yield Figure(f"{name}: memory", "MB", peak_mb, short_mb, _MAX_RATIO)
         if name == "report":
-            yield Figure("report: size", "MB", _page_mb(out), short_page_mb, most=_MOST_REPORT_MB)
+            yield Figure("report: size", "MB", _page_mb(out), short_page_mb, maximum=_MAX_REPORT_MB)
     for folder in (short, long, out):
         shutil.rmtree(folder)
 
@@ -72,11 +72,11 @@ def _page_mb(out: Path) -> float:
 
 
 def record(bench: Workbench, duration_s: float) -> Path:
-    """Made in virtual time, and then cut into the batches that real time would have written."""
+    """Make a run in virtual time, and split its streams into the small batches that a real-time run writes."""
     options = Options(bench.write(".rig.yaml", rig_tree()), "lockstep", runs=bench.folder / "runs")
     graph = prepare(bench.write(".scenario.yaml", endurance_scenario(duration_s, judges_frames=True)), options)
     compile_run(graph)
-    run = bench.carry_out(graph, options)
+    run = bench.execute_run(graph, options)
     for name in (streams.SIGNALS_FILE, streams.FRAMES_FILE):
         _rebatch(run.path / name, round(duration_s / _FLUSH_S))
     return run.path
@@ -93,25 +93,28 @@ def _rebatch(path: Path, batches: int) -> None:
 
 
 def _cost(job: str, *folders: Path) -> tuple[float, float]:
-    """Linux keeps no peak of anonymous memory, so it is sampled. Mapped pages of the recording are not counted."""
+    """Return a job's CPU time in s and its peak anonymous memory in MB, which excludes the mapped recording.
+
+    Linux does not track that peak, so it is sampled.
+    """
     command, peak_mb = [sys.executable, "-m", "benchmarks.recording", job, *map(str, folders)], 0.0
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
         while process.poll() is None:
-            peak_mb = max(peak_mb, found.own_mb if (found := Footprint.of(process.pid)) else 0.0)
+            peak_mb = max(peak_mb, found.private_mb if (found := Footprint.of(process.pid)) else 0.0)
             time.sleep(_SAMPLE_S)
         if process.returncode:
-            raise Unmeasured(f"{job} failed; its error is printed above")
+            raise MeasurementError(f"{job} failed; its error is printed above")
         return float(process.communicate()[0]), peak_mb
 
 
-def _do(job: str, warm_up: Path, folder: Path, out: Path) -> None:
-    """Imports would hide how the time grows, so a short recording goes first."""
+def _run_job(job: str, warm_up: Path, folder: Path, out: Path) -> None:
+    """Print a job's CPU time. It first runs on a short recording, so that the time excludes imports."""
     work = (_JOBS | _SLOW_JOBS)[job]
     work(warm_up, out)
-    began_s = time.process_time()
+    start_s = time.process_time()
     work(folder, out)
-    print(time.process_time() - began_s)
+    print(time.process_time() - start_s)
 
 
 if __name__ == "__main__":
-    _do(sys.argv[1], *map(Path, sys.argv[2:5]))
+    _run_job(sys.argv[1], *map(Path, sys.argv[2:5]))

@@ -1,4 +1,4 @@
-"""Where the time of a tick goes."""
+"""The time that each step of a tick takes."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.program import Program
 from twinrig.runner.options import Options
 
-_LEAST_SHARE = 0.02
-_WRAP_NS = 2**50  # so that a float holds every nanosecond
+_MIN_SHARE = 0.02
+_WRAP_NS = 2**50  # keeps nanoseconds exact in a float
 
 
 class _Reading(Record):
@@ -36,17 +36,19 @@ def _time_each_step(program: Program) -> list[str]:
 
 
 def steps(bench: Workbench) -> Iterator[str]:
-    """Median time in each step of an ODrive's tick. The clock is read between the steps, which adds to each."""
+    """Median time in each step of an ODrive's tick. The clock is read between the steps, which adds overhead."""
     options = Options(bench.write(".rig.yaml", rig_tree()), runs=bench.folder / "runs")
-    graph = bench.assemble(options, bench.seconds(3))
+    graph = bench.build_graph(options, bench.seconds(3))
     labels = _time_each_step(graph.program)
-    run = bench.carry_out(graph, options)
+    run = bench.execute_run(graph, options)
     clocks_us = [run[f"clock.{number}"] / 1e3 for number in range(len(labels) + 1)]
-    took_us = [float(np.median(after - before)) for before, after in itertools.pairwise(clocks_us)]
-    shares = [(us, label) for us, label in zip(took_us, labels, strict=True) if label]
-    shares.append((float(np.median(1e6 * run["tick.work"] - clocks_us[-1] + clocks_us[0])), "orders, guard and record"))
+    elapsed_us = [float(np.median(after - before)) for before, after in itertools.pairwise(clocks_us)]
+    shares = [(us, label) for us, label in zip(elapsed_us, labels, strict=True) if label]
+    shares.append(
+        (float(np.median(1e6 * run["tick.work"] - clocks_us[-1] + clocks_us[0])), "host requests, guard and record")
+    )
     total_us = sum(us for us, _ in shares)
-    small_us = [us for us, _ in shares if us < _LEAST_SHARE * total_us]
-    large = sorted((share for share in shares if share[0] >= _LEAST_SHARE * total_us), reverse=True)
-    for us, label in (*large, (sum(small_us), f"{len(small_us)} other steps"), (total_us, "in all")):
+    small_us = [us for us, _ in shares if us < _MIN_SHARE * total_us]
+    large = sorted((share for share in shares if share[0] >= _MIN_SHARE * total_us), reverse=True)
+    for us, label in (*large, (sum(small_us), f"{len(small_us)} other steps"), (total_us, "total")):
         yield f"{label:32} {us:6.2f} us {us / total_us:5.0%}"

@@ -13,43 +13,44 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.endurance import endurance_scenario
-from benchmarks.figures import HEADER, Figure, Unmeasured
+from benchmarks.figures import HEADER, Figure, MeasurementError
 from benchmarks.footprint import Footprint
 from benchmarks.workbench import Workbench, rig_tree
 from twinrig.analysis.judge.frame_log import NEVER_SENT
 from twinrig.analysis.run import Run, open_run
 from twinrig.record import streams
+from twinrig.record.events import AxisArmed, EngineLaunched
 from twinrig.record.reader import RunFolder
 from twinrig.record.verdict import Verdict
 
 _SAMPLE_S, _WARM_UP_S, _SHORTEST_S = 0.25, 3.0, 12.0
-_MOST_GROWTH_MB = 2.0  # numpy's store of small blocks takes minutes to fill; in 20, this is under 2 bytes a tick
+_MAX_GROWTH_MB = 2.0  # numpy's cache of small blocks grows for minutes; over 20 minutes this is 2 bytes per tick
 Samples = dict[str, list[Footprint]]  # by process
 
 
 def soak(bench: Workbench) -> Iterator[Figure | str]:
-    """A minute at 1 kHz with five faults. Baseline: none lost, and each process as it was at the start."""
+    """A minute at 1 kHz with five faults. Baseline: no losses, and each process at the start of the run."""
     yield from measure(bench, _SHORTEST_S if bench.quick else 60.0)
 
 
 def measure(bench: Workbench, duration_s: float) -> Iterator[Figure | str]:
-    """Raises Unmeasured after its last figure, if the run did not hold."""
-    run, samples = _watched_run(bench, duration_s)
-    timing, frames = run.result["timing"], run.record.frame_stream.rows
-    yield f"{run.verdict}: {timing['ticks']} ticks, of which {timing['missed']} were missed, and {frames} frames"
-    figures = [Figure(name, "", lost, 0, most=0) for name, lost in losses(run).items()]
-    for process, taken in samples.items():
-        figures += growth(process, taken)
+    """Yield the figures, and then raise MeasurementError if the run did not pass or a figure exceeds its limit."""
+    run, samples = _run_and_sample(bench, duration_s)
+    timing, frames = run.evaluation.timing, run.record.frame_stream.rows
+    yield f"{run.verdict}: {timing.ticks} ticks, of which {timing.missed} were missed, and {frames} frames"
+    figures = [Figure(name, "", lost, 0, maximum=0) for name, lost in losses(run).items()]
+    for process, footprints in samples.items():
+        figures += growth(process, footprints)
     yield from figures
-    rings = (f"{process} {taken[-1].shared_mb:.0f} MB" for process, taken in samples.items())
-    yield f"Shared rings, which are of a fixed size, as far as they were touched: {', '.join(rings)}"
-    failures = [figure.name for figure in figures if figure.most is not None and figure.ours > figure.most]
+    rings = (f"{process} {footprints[-1].shared_mb:.0f} MB" for process, footprints in samples.items())
+    yield f"Touched pages of the shared ring buffers, whose size is fixed: {', '.join(rings)}"
+    failures = [figure.name for figure in figures if figure.maximum is not None and figure.value > figure.maximum]
     if failures or run.verdict != Verdict.PASS:
-        raise Unmeasured(f"the soak did not hold: {'; '.join(failures + run.reasons)}")
+        raise MeasurementError(f"the soak test failed: {'; '.join(failures + run.reasons)}")
 
 
 def losses(run: Run) -> dict[str, int]:
-    """From the folder: a tick has a row unless it was skipped, and ports count their frames."""
+    """Count lost rows and frames. Each tick that was not skipped must have a row, and each counted frame an entry."""
     plan, recorded = run.record.plan, run.record.recorded
     ticks = np.rint((recorded["tick.rig_time"] - run.record.started_s) / plan.period_s)
     unreached = max(round(plan.duration_s / plan.period_s) - 1 - ticks[-1], 0)
@@ -58,38 +59,40 @@ def losses(run: Run) -> dict[str, int]:
         is_command = streams.is_among(piece, "direction", ["command"])
         logged["sent"] += int((is_command & ~streams.is_among(piece, "fate", NEVER_SENT)).sum())
         logged["received"] += int((~is_command).sum())
-    counted = {way: sum(link[way] for link in run.result["links"].values()) for way in logged}
+    counted = {
+        direction: sum(getattr(link, direction) for link in run.evaluation.links.values()) for direction in logged
+    }
     return {
-        "ticks that ran, and have no row": int(rows_missing(ticks, recorded["tick.late"], plan.period_s) + unreached),
-        "frames by which log and port differ": sum(abs(counted[way] - logged[way]) for way in logged),
-        "rows and frames that found a ring full": sum(run.record.closing.lost.to_json().values()),
+        "ticks without a recorded row": int(rows_missing(ticks, recorded["tick.late"], plan.period_s) + unreached),
+        "frame count: log against port": sum(abs(counted[direction] - logged[direction]) for direction in logged),
+        "rows and frames lost to a full ring buffer": sum(run.record.closing.lost.to_json().values()),
     }
 
 
 def rows_missing(ticks: np.ndarray, late_s: np.ndarray, period_s: float) -> int:
-    """A row's lateness counts from the first tick that was skipped, so its whole periods explain a gap before it."""
+    """Count missing rows, except those of skipped ticks: a row that is N periods late follows N skipped ticks."""
     skipped = np.rint(late_s * 1e9) // round(period_s * 1e9)
     return int(np.maximum(np.diff(ticks, prepend=-1) - 1 - skipped, 0).sum())
 
 
 def growth(process: str, samples: list[Footprint]) -> list[Figure]:
-    """The last fifth against the first. A write in progress holds a descriptor, so the fewest count."""
+    """Compare the last fifth of the samples with the first. Counts are minima, as a write briefly opens a file."""
     fifth = max(len(samples) // 5, 1)
     early, late = samples[:fifth], samples[-fifth:]
-    early_mb, late_mb = (statistics.median(sample.own_mb for sample in part) for part in (early, late))
+    early_mb, late_mb = (statistics.median(sample.private_mb for sample in part) for part in (early, late))
     opened = [min(sample.descriptors for sample in part) for part in (early, late)]
     threads = [min(sample.threads for sample in part) for part in (early, late)]
     return [
-        Figure(f"{process}: own memory", "MB", late_mb, early_mb, most=round(early_mb + _MOST_GROWTH_MB, 1)),
-        Figure(f"{process}: descriptors", "", opened[1], opened[0], most=opened[0]),
-        Figure(f"{process}: threads", "", threads[1], threads[0], most=threads[0]),
+        Figure(f"{process}: private memory", "MB", late_mb, early_mb, maximum=round(early_mb + _MAX_GROWTH_MB, 1)),
+        Figure(f"{process}: descriptors", "", opened[1], opened[0], maximum=opened[0]),
+        Figure(f"{process}: threads", "", threads[1], threads[0], maximum=threads[0]),
     ]
 
 
-def _watched_run(bench: Workbench, duration_s: float) -> tuple[Run, Samples]:
+def _run_and_sample(bench: Workbench, duration_s: float) -> tuple[Run, Samples]:
     scenario = bench.write(".scenario.yaml", endurance_scenario(duration_s, judges_frames=False))
     tree = rig_tree()
-    # A computer that stalls is not what is measured here, and over many minutes any will.
+    # Tolerate stalls. Any computer has some over many minutes, and they are not what is measured here.
     tree["timing"]["max_gap"] = tree["axes"]["wheel"]["watchdog"] = "1 s"
     tree["axes"]["wheel"]["limits"]["readback_age"] = "1 s"
     runs, rig = bench.new_folder(), bench.write(".rig.yaml", tree)
@@ -106,23 +109,23 @@ def _watched_run(bench: Workbench, duration_s: float) -> tuple[Run, Samples]:
         supervisor.wait()
         if not samples:
             output.seek(0)
-            raise Unmeasured(f"the run ended too soon: {output.read().strip()}")
+            raise MeasurementError(f"the run ended too soon: {output.read().strip()}")
     return open_run(next(runs.iterdir())), samples
 
 
 def _sample(supervisor: "subprocess.Popen[bytes]", runs: Path, duration_s: float) -> Samples:
-    """While it runs, and not once it is being judged."""
-    events: dict[str, dict[str, dict[str, int]]] = {}
-    while "armed" not in events:
+    """Sample each process during the run, and stop before the run is judged."""
+    record = None
+    while not (record and record.events_of(AxisArmed)):
         if supervisor.poll() is not None:
             return {}
         time.sleep(_SAMPLE_S)
-        events = {event.KIND: event for folder in runs.iterdir() for event in RunFolder.read(folder).events}
-    pids, until_s = events["launched"].processes, time.monotonic() + duration_s - 1.0
+        record = next(map(RunFolder.read, runs.iterdir()), None)
+    pids, until_s = record.events_of(EngineLaunched)[0].processes, time.monotonic() + duration_s - 1.0
     samples: Samples = {}
     time.sleep(_WARM_UP_S)
     while time.monotonic() < until_s:
-        footprints = {process: found for process, pid in pids.items() if (found := Footprint.of(pid))}
+        footprints = {process: footprint for process, pid in pids.items() if (footprint := Footprint.of(pid))}
         if len(footprints) < len(pids):
             break
         for process, footprint in footprints.items():
@@ -136,14 +139,14 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=20.0, help="20 by default; each takes 70 MB of disk")
     duration_s = 60 * parser.parse_args().minutes
     if not _SHORTEST_S <= duration_s <= 7 * 24 * 3600:
-        parser.error(f"--minutes must be from {_SHORTEST_S / 60:g} to a week's.")
+        parser.error(f"--minutes must be from {_SHORTEST_S / 60:g} to one week.")
     print(HEADER.rstrip(), flush=True)
     with tempfile.TemporaryDirectory(prefix="twinrig-soak-") as folder:
-        os.environ["TWINRIG_STATE"] = f"{folder}/state"  # away from the locks and dirty marks of real rigs
+        os.environ["TWINRIG_STATE"] = f"{folder}/state"  # separate from the locks and lock-outs of real rigs
         try:
             for line in measure(Workbench(Path(folder), quick=False), duration_s):
                 print(line if isinstance(line, Figure) else f"    {line}", flush=True)
-        except Unmeasured as error:
+        except MeasurementError as error:
             print(f"FAILED: {error}")
             return 1
     return 0

@@ -1,4 +1,4 @@
-"""The job that every benchmark times: one velocity loop, by twinrig or by a baseline, against an emulator."""
+"""The job that every benchmark times: one velocity loop, run by twinrig or by a baseline, against an emulator."""
 
 import json
 import subprocess
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.figures import Unmeasured
+from benchmarks.figures import MeasurementError
 from benchmarks.pacing import PERIOD_NS, keep_busy
 from twinrig.analysis.run import Run
 from twinrig.config.document import Document
@@ -38,8 +38,8 @@ CRUISE = {
 _BOOT_S = 0.5
 
 
-class FarEnd:
-    """The emulator of a rig with one link, for a host other than a run that makes its own."""
+class EmulatedDrive:
+    """The emulator of a rig with one link, for programs that do not start their own."""
 
     def __init__(self, rig: Rig, emulation: EmulatorProcess, period_ns: int = PERIOD_NS) -> None:
         ((name, memory),) = wire_emulation(rig, rig.links, period_ns)[1].items()
@@ -53,24 +53,24 @@ class FarEnd:
 
     @property
     def frames(self) -> int:
-        """So far, in both directions."""
+        """So drive, in both directions."""
         return self.commands + int(self._port["sent"])
 
 
 @contextmanager
-def far_end(rig_file: Path, period_ns: int = PERIOD_NS) -> Iterator[FarEnd]:
+def emulated_drive(rig_file: Path, period_ns: int = PERIOD_NS) -> Iterator[EmulatedDrive]:
     rig = load_rig(rig_file)
     compile_rig(rig)
     with EmulatorProcess(rig, rig.links, period_ns) as emulation:
         time.sleep(_BOOT_S)
-        yield FarEnd(rig, emulation, period_ns)
+        yield EmulatedDrive(rig, emulation, period_ns)
 
 
 @contextmanager
 def baseline_process(
-    driver: str, far: FarEnd, duration_s: float, busy: bool = False
+    driver: str, drive: EmulatedDrive, duration_s: float, busy: bool = False
 ) -> Iterator["subprocess.Popen[str]"]:
-    command = [sys.executable, "-m", "benchmarks.pacing", driver, far.channel, str(duration_s), str(far.period_ns)]
+    command = [sys.executable, "-m", "benchmarks.pacing", driver, drive.channel, str(duration_s), str(drive.period_ns)]
     with subprocess.Popen(command + ["busy"] * busy, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -81,21 +81,36 @@ def baseline_process(
 def next_line(process: "subprocess.Popen[str]") -> str:
     assert process.stdout
     if not (line := process.stdout.readline()):
-        raise Unmeasured("the baseline failed; its error is printed above")
+        raise MeasurementError("the baseline failed; its error is printed above")
     return str(line)
+
+
+@dataclass(frozen=True)
+class BaselineResult:
+    work_us: float  # the median
+    missed: int
+    missed_by_second: list[int]
+    ran: int  # the number of ticks
+    fresh: int  # ticks that received new feedback
+    tripped: bool
+    emulator_missed: int
+    frames_per_tick: float
 
 
 def time_baseline(
     driver: str, rig_file: Path, duration_s: float, busy: bool = False, period_ns: int = PERIOD_NS
-) -> dict[str, Any]:
-    """The figures of `pace`, the emulator's misses, and the frames that crossed the wire in each tick that ran."""
-    with far_end(rig_file, period_ns) as far, baseline_process(driver, far, duration_s, busy) as process:
+) -> BaselineResult:
+    """Run a driver's baseline against a new emulator."""
+    with emulated_drive(rig_file, period_ns) as drive, baseline_process(driver, drive, duration_s, busy) as process:
         next_line(process)
-        before, emulator = far.frames, far.emulation.instance.header
+        before, emulator = drive.frames, drive.emulation.instance.header
         emulator["periods_lost"] = 0
-        figures: dict[str, Any] = json.loads(next_line(process))
-        figures["emulator_missed"] = int(emulator["periods_lost"])
-        return figures | {"frames": (far.frames - before) / figures["ran"]}
+        figures = json.loads(next_line(process))
+        return BaselineResult(
+            **figures,
+            emulator_missed=int(emulator["periods_lost"]),
+            frames_per_tick=(drive.frames - before) / figures["ran"],
+        )
 
 
 def median_work_us(run: Run) -> float:
@@ -103,10 +118,10 @@ def median_work_us(run: Run) -> float:
 
 
 def rig_tree(driver: str = "odrive", *, transfer_time: bool = True) -> dict[str, Any]:
-    """The driver's shipped rig. Missed ticks are a figure here, so they must not end the run."""
+    """Return the driver's shipped rig, with a timing budget so loose that missed ticks are only measured."""
     name = next((name for name in shipped("rig") if name.replace("-", "_") == f"emulated_{driver}"), None)
     if name is None:
-        raise Unmeasured(f"no rig emulated-{driver} is shipped")
+        raise MeasurementError(f"no rig emulated-{driver} is shipped")
     tree: dict[str, Any] = Document.read(find_file("rig", name)).tree
     tree["timing"] = {"max_missed": "100 %", "max_gap": "200 ms"}
     for link in tree["links"].values():
@@ -120,12 +135,12 @@ class Workbench:
     quick: bool
 
     def __post_init__(self) -> None:
-        for path in find_file("rig", "emulated-odrive").parent.iterdir():  # what rigs name, such as DBC files
+        for path in find_file("rig", "emulated-odrive").parent.iterdir():  # files that rigs refer to, such as DBCs
             if path.is_file() and path.suffix not in (".py", ".yaml"):
                 (self.folder / path.name).write_bytes(path.read_bytes())
 
-    def seconds(self, usual_s: float) -> float:
-        return 1.0 if self.quick else usual_s
+    def seconds(self, full_s: float) -> float:
+        return 1.0 if self.quick else full_s
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
@@ -135,7 +150,7 @@ class Workbench:
             file.write(content if isinstance(content, str) else json.dumps(content))
         return Path(file.name)
 
-    def assemble(
+    def build_graph(
         self, options: Options, duration_s: float, policy: Mapping[str, Any] = CRUISE, period_ns: int = PERIOD_NS
     ) -> RunGraph:
         scenario = {
@@ -159,14 +174,14 @@ class Workbench:
         period_ns: int = PERIOD_NS,
     ) -> Run:
         options = Options(rig_file, runs=self.folder / "runs")
-        return self.carry_out(self.assemble(options, duration_s, policy, period_ns), options, busy)
+        return self.execute_run(self.build_graph(options, duration_s, policy, period_ns), options, busy)
 
-    def carry_out(self, graph: RunGraph, options: Options, busy: bool = False) -> Run:
-        """A whole run, with its supervisor in this process. One that does not pass has not done the job."""
+    def execute_run(self, graph: RunGraph, options: Options, busy: bool = False) -> Run:
+        """Execute a run with this process as its supervisor. Raises MeasurementError unless it passes."""
         session = execute(graph, options)
         if busy:
             keep_busy(graph.scenario.keys.duration)
         run = session.wait()
         if run.verdict != Verdict.PASS:
-            raise Unmeasured(f"the run was {run.verdict}: {'; '.join(run.reasons)}")
+            raise MeasurementError(f"the run was {run.verdict}: {'; '.join(run.reasons)}")
         return run

@@ -15,7 +15,7 @@ NODE, MASTER_NODE = 1, 127
 RAD_PER_COUNT, NM_PER_COUNT = math.tau / 16384, 0.5e-3
 CYCLIC_VELOCITY = 9
 HEARTBEAT_S = 0.01
-# A PDO's settings index, its CAN id less the node, and its entries. Velocity mode needs only the one RPDO.
+# A PDO's settings index, its CAN id minus the node id, and its entries. Velocity mode needs only the one RPDO.
 PDOS = (
     (0x1400, 0x200, (0x60600008, 0x60FF0020, 0x60B20010)),
     (0x1800, 0x180, (0x60410010, 0x60640020, 0x60770010)),
@@ -40,9 +40,9 @@ def _write(bus: can.BusABC, index: int, subindex: int, size: int, value: int) ->
             reply = bus.recv(0.01)
             if reply and reply.arbitration_id == 0x580 + NODE and reply.data[1:4] == request[1:4]:
                 if reply.data[0] != 0x60:
-                    raise RuntimeError(f"the drive refuses {index:#x}:{subindex}: {reply.data.hex()}")
+                    raise RuntimeError(f"the drive rejected {index:#x}:{subindex}: {reply.data.hex()}")
                 return
-    raise TimeoutError(f"the drive does not answer a write to {index:#x}:{subindex}")
+    raise TimeoutError(f"the drive did not reply to a write to {index:#x}:{subindex}")
 
 
 def _set_up(bus: can.BusABC) -> None:
@@ -59,12 +59,12 @@ def _set_up(bus: can.BusABC) -> None:
 
 
 def _close(bus: can.BusABC) -> None:
-    with suppress(can.CanError):  # the emulator's pty may have gone first
+    with suppress(can.CanError):  # the emulator's pty may have closed first
         bus.shutdown()
 
 
 def python_tick(channel: str, job: Job) -> Callable[[], None]:
-    """The drive is left disabled: it answers SYNC all the same."""
+    """Return the tick. The drive stays disabled, since it replies to SYNC in any state."""
     bus = can.Bus(interface="slcan", channel=channel, bitrate=1_000_000, timeout=0, sleep_after_open=0)
     _set_up(bus)
     heartbeat_due_s = 0.0
@@ -81,7 +81,7 @@ def python_tick(channel: str, job: Job) -> Callable[[], None]:
                 word, position, torque = STATUS.unpack_from(message.data)
                 job.state, job.position, job.torque = word & 0x6F, position * RAD_PER_COUNT, torque * NM_PER_COUNT
             elif message.arbitration_id == 0x280 + NODE and message.dlc >= SPEED.size:
-                job.hear(job.position, SPEED.unpack_from(message.data)[0] * RAD_PER_COUNT)
+                job.update_feedback(job.position, SPEED.unpack_from(message.data)[0] * RAD_PER_COUNT)
             elif message.arbitration_id == 0x80 + NODE:
                 job.error = int.from_bytes(message.data[:2], "little")
         send(0x200 + NODE, COMMAND.pack(CYCLIC_VELOCITY, round(job.decide() / RAD_PER_COUNT), 0))

@@ -34,7 +34,7 @@ def _crc(data: bytes | bytearray) -> int:
 
 
 def python_tick(channel: str, job: Job) -> Callable[[], None]:
-    """The commands leave the drive disabled, which costs the host the same."""
+    """Return the tick. Its commands leave the drive disabled, which does not change the host's work."""
     database: Any = cantools.database.load_file(find_file("rig", "emulated-dbc").with_name("example-drive.dbc"))
     bus = can.Bus(interface="slcan", channel=channel, bitrate=1_000_000, timeout=0, sleep_after_open=0)
     reports = {message.frame_id: message for message in database.messages if "Drive" in message.senders}
@@ -61,7 +61,7 @@ def python_tick(channel: str, job: Job) -> Callable[[], None]:
                 continue
             counts[message.frame_id] = values["Counter"]
             if "Position" in values:
-                job.hear(math.radians(values["Position"]), values["Velocity"] * _RAD_S_PER_RPM)
+                job.update_feedback(math.radians(values["Position"]), values["Velocity"] * _RAD_S_PER_RPM)
             elif "Current" in values:
                 job.torque, job.state, job.error = values["Current"] * TORQUE_CONSTANT, values["State"], values["Error"]
             elif "BusVoltage" in values:

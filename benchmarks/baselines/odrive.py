@@ -1,4 +1,4 @@
-"""An ODrive through python-can's slcan: the frames of our driver, and the same job, in plain Python."""
+"""An ODrive through python-can's slcan: the frames of twinrig's driver, and the same job, in plain Python."""
 
 import math
 import struct
@@ -56,7 +56,7 @@ class Loop:
                 continue
             if command == GET_ESTIMATES:
                 turns, turns_per_s = FLOATS.unpack(data)
-                job.hear(turns * math.tau, turns_per_s * math.tau)
+                job.update_feedback(turns * math.tau, turns_per_s * math.tau)
             elif command == GET_IQ:
                 job.torque = FLOATS.unpack(data)[1] * TORQUE_CONSTANT
             elif command == HEARTBEAT:

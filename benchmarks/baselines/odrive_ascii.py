@@ -12,7 +12,7 @@ from benchmarks.job import TORQUE_CONSTANT, Job
 
 _STATUS_PERIOD_S = 0.01  # as in the rig emulated-odrive-ascii
 _READS = ("axis0.current_state", "axis0.error", "axis0.motor.error", "axis0.motor.current_control.Iq_measured")
-_LAST_READS = ("axis0.motor.fet_thermistor.temperature", "vbus_voltage")  # these take turns
+_LAST_READS = ("axis0.motor.fet_thermistor.temperature", "vbus_voltage")  # read alternately
 _TAG = b"invalid motor "
 _FIRST_TAG, _TAGS = 100, 900
 
@@ -39,7 +39,7 @@ class _Host:
             text, _, checksum = reply.partition(b"*")
             try:
                 if int(checksum) == reduce(xor, text, 0):
-                    self._take(text)
+                    self._parse_reply(text)
             except ValueError:
                 self._last_tag = 0
         now_s = time.monotonic()
@@ -54,7 +54,7 @@ class _Host:
             job.log(line)
         job.finish()
 
-    def _take(self, text: bytes) -> None:
+    def _parse_reply(self, text: bytes) -> None:
         job = self._job
         if text.startswith(_TAG):
             tag = int(text[len(_TAG) :])
@@ -69,7 +69,7 @@ class _Host:
             self._last_tag, self._values = tag, []
         elif b" " in text:
             position, velocity = text.split()
-            job.hear(float(position) * math.tau, float(velocity) * math.tau)
+            job.update_feedback(float(position) * math.tau, float(velocity) * math.tau)
         else:
             self._values.append(float(text))
 

@@ -1,4 +1,4 @@
-"""The VESC driver's tick on a UART, as a careful user would write it with pyserial and struct."""
+"""The VESC driver's tick on a UART, in plain Python with pyserial and struct."""
 
 import math
 import struct
@@ -28,7 +28,7 @@ def python_tick(channel: str, job: Job) -> Callable[[], None]:
 
     def decode(payload: bytearray) -> None:
         _, _, fet, motor, iq, erpm, volts, steps, fault, status = _VALUES.unpack_from(payload)
-        job.hear(steps * math.tau / (6 * _POLE_PAIRS), erpm * _RAD_S_PER_ERPM)
+        job.update_feedback(steps * math.tau / (6 * _POLE_PAIRS), erpm * _RAD_S_PER_ERPM)
         job.torque, job.temperature, job.bus_voltage = iq / 100 * TORQUE_CONSTANT, max(fet, motor) / 10, volts / 10
         job.error, job.state = fault, status
 

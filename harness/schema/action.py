@@ -1,9 +1,9 @@
-"""The keys of a rig action: something done to the bench by a command, or by SCPI lines."""
+"""The schema of a rig action: a command or SCPI lines that operate bench equipment, such as a relay or a supply."""
 
 import os
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -25,45 +25,59 @@ Effect = Literal[
 
 _VARIABLE = re.compile(r"\$\{env:(\w+)\}")
 WITHHELD = "(withheld)"
-WHY_WITHHELD = "a run folder's copy of the rig lacks its arguments. Give your own rig with --rig."
+WHY_WITHHELD = "its arguments are left out of a run folder's copy of the rig. Give your own rig with --rig."
 
 
 def with_variables(text: str) -> str:
     """Replace each `${env:NAME}` with the environment's value. Raises ValueError if that is not set."""
     if unset := [name for name in _VARIABLE.findall(text) if name not in os.environ]:
         raise ValueError(f"the environment variable {unset[0]} is not set")
-    return _VARIABLE.sub(lambda found: os.environ[found[1]], text)
+    return _VARIABLE.sub(lambda match: os.environ[match[1]], text)
 
 
-def _split_words(given: Any) -> Any:
+def _split_command(given: object) -> object:
     import shlex
 
     try:
         return shlex.split(given) if isinstance(given, str) else given
     except ValueError as error:
-        raise ConfigError(f"cannot be split into words: {error}. Write it as a list.") from error
+        raise ConfigError(f"cannot be split into arguments: {error}. Write it as a list.") from error
 
 
 class Scpi(Config):
-    port: str  # a serial device, or a pyserial URL such as socket://host:5025
-    baudrate: Integer = 9600
-    lines: Annotated[list[Label], Field(min_length=1)]
-    pause: Time = 0.0  # between lines
+    """SCPI lines to send to an instrument."""
+
+    port: str = Field(description="A serial device, or a pyserial URL such as `socket://host:5025`.")
+    baudrate: Integer = Field(default=9600, description="The baud rate of a serial port.")
+    lines: list[Label] = Field(
+        min_length=1, description="The lines to send, of which each one that contains `?` must get a reply."
+    )
+    pause: Time = Field(default=0.0, description="The time to wait between two lines.")
 
 
 class Action(Config):
-    command: Annotated[list[str], BeforeValidator(_split_words), Field(min_length=1)] | None = None  # no shell
-    scpi: Scpi | None = None
-    timeout: Duration = 10.0
-    public: bool = False  # whether run folders may keep the command's arguments and output
-    emulate: Effect | None = None  # what it does to emulated and simulated axes
-    takes: Time | None = None  # how long `emulate` needs to have its effect
-    axis: str | None = None  # the one that `emulate` acts on; all, if left out
+    """An operation on the bench, and its effect on emulated and simulated axes."""
 
-    _secrets: tuple[str, ...] = ()
+    command: Annotated[list[str], BeforeValidator(_split_command), Field(min_length=1)] | None = Field(
+        default=None,
+        description="The program and its arguments, as text or a list, run in the rig's folder without a shell.",
+    )
+    scpi: Scpi | None = Field(default=None, description="SCPI lines to send to an instrument, instead of a command.")
+    timeout: Duration = Field(
+        default=10.0, description="The time after which an unfinished action fails, and its command is killed."
+    )
+    public: bool = Field(default=False, description="Whether run folders may store the command's arguments and output.")
+    emulate: Effect | None = Field(default=None, description="The action's effect on emulated and simulated axes.")
+    takes: Time | None = Field(
+        default=None,
+        description="The time until `emulate` takes effect: by default 0.1 s for a brake, and 0 s otherwise.",
+    )
+    axis: str | None = Field(default=None, description="The axis that `emulate` acts on; by default, all of them.")
+
+    _secret_variables: tuple[str, ...] = ()
 
     @model_validator(mode="after")
-    def _check_it_does_something(self) -> Self:
+    def _check_keys(self) -> Self:
         if self.command and self.scpi:
             raise ConfigError("has both command and scpi. Keep one.")
         if self.command and re.match(r"\w+=", self.command[0]):
@@ -74,25 +88,26 @@ class Action(Config):
 
     @property
     def program(self) -> str:
-        """The first word of its command, even if a list's first item has several."""
+        """The first word of the command, even if the first item of a list has several words."""
         return next(iter(" ".join(self.command or ()).split()), "")
 
     @property
     def is_withheld(self) -> bool:
+        """Whether the command's arguments were removed when the rig was copied into a run folder."""
         return WITHHELD in (self.command or ())
 
     @property
     def variables(self) -> list[str]:
-        """The environment variables that it names."""
+        """The environment variables that the action refers to with `${env:NAME}`."""
         texts = self.command or ([self.scpi.port, *self.scpi.lines] if self.scpi else [])
         return [name for text in texts for name in _VARIABLE.findall(text)]
 
     def keep_secret(self, variables: Iterable[str]) -> None:
-        """A command inherits the variables that the rig's other actions name, and may print them."""
-        self._secrets = tuple(variables)
+        """Hide these variables too. A command inherits those of the rig's other actions, and may print them."""
+        self._secret_variables = tuple(variables)
 
     def without_secrets(self, text: str) -> str:
-        """Put each variable's name back in the place of its value."""
-        for name in sorted({*self.variables, *self._secrets}, key=lambda name: -len(os.environ.get(name, ""))):
+        """Return the text with the value of each secret variable replaced by `${env:NAME}`."""
+        for name in sorted({*self.variables, *self._secret_variables}, key=lambda name: -len(os.environ.get(name, ""))):
             text = text.replace(value, f"${{env:{name}}}") if (value := os.environ.get(name)) else text
         return text

@@ -1,4 +1,4 @@
-"""Scenarios made from others: `extends`, and the cases of a `matrix`."""
+"""Scenario reuse: `extends`, and the cases of a `matrix`."""
 
 import contextlib
 import itertools
@@ -14,43 +14,48 @@ from twinrig.config.registry import shipped
 from twinrig.config.yaml_tree import locate
 from twinrig.util.errors import FileError, KeyPath
 
-MAX_ANCESTORS = 16
 MAX_CASES = 1000
-MAX_MATRIX_KEYS = 100
 MAX_MATRIX_VALUES = 10_000_000  # over all cases, since each holds a copy of the file
 
 
 def read_extended(path: Path, descendants: tuple[Path, ...] = ()) -> Document:
-    """Keys are merged at every depth. A list, or a block of another `kind`, replaces the base's; null removes it."""
+    """Read a scenario file and merge it into the one that it `extends`.
+
+    Keys are merged at every depth. A list, or a block of another `kind`, replaces the base's. Null removes a key.
+    """
     document = Document.read(path)
     if "extends" not in document.tree:
         return document
-    named = document.tree.pop("extends")
-    if not isinstance(named, str):
+    name = document.tree.pop("extends")
+    if not isinstance(name, str):
         raise document.error(("extends",), "must be one scenario: a path, or a shipped name.")
-    found = locate(named) if os.path.isfile(locate(named)) else shipped("scenario").get(named)
-    if found is None:
-        raise document.error(("extends",), f"is {named}, but there is no file {locate(named)}, nor a shipped one.")
-    lineage = (*descendants, path.resolve())
-    if found.resolve() in lineage or len(lineage) > MAX_ANCESTORS:
-        raise document.error(("extends",), f"is {named}, which leads in a circle, or over {MAX_ANCESTORS} files deep.")
-    base = read_extended(found, lineage)
-    base.tree.pop("name", None)  # two scenarios of one name could not be told apart
+    base_path = locate(name) if os.path.isfile(locate(name)) else shipped("scenario").get(name)
+    if base_path is None:
+        raise document.error(("extends",), f"is {name}, but there is no file {locate(name)} or shipped scenario.")
+    chain = (*descendants, path.resolve())
+    if base_path.resolve() in chain:
+        raise document.error(("extends",), f"is {name}, which leads in a circle.")
+    base = read_extended(base_path, chain)
+    base.tree.pop("name", None)  # each scenario needs a name of its own
     document.tree, document.places = _merged(base.tree, document.tree), base.places | document.places
     return document
 
 
-def _merged(base: Any, own: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(own, dict)) or own.get("kind", base.get("kind")) != base.get("kind"):
-        return own
-    both = base | {key: _merged(base.get(key), value) for key, value in own.items()}
-    return {key: value for key, value in both.items() if value is not None or key not in base}
+def _merged(base: Any, child: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(child, dict)) or child.get("kind", base.get("kind")) != base.get(
+        "kind"
+    ):
+        return child
+    merged = base | {key: _merged(base.get(key), value) for key, value in child.items()}
+    return {key: value for key, value in merged.items() if value is not None or key not in base}
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """A scenario's `matrix`: keys with lists of values, of which each combination is one case."""
+
     values: Mapping[str, Sequence[str]]  # by key, as written
-    paths: Mapping[str, KeyPath]  # where each key leads in the scenario
+    paths: Mapping[str, KeyPath]  # the scenario's key that each one sets
 
     @classmethod
     def take_from(cls, document: Document) -> "Matrix":
@@ -58,22 +63,20 @@ class Matrix:
         matrix = document.tree.pop("matrix", None) or {}
         if not isinstance(matrix, dict):
             raise document.error(("matrix",), "must map keys to lists of values, as in {seed: [1, 2, 3]}.")
-        if len(matrix) > MAX_MATRIX_KEYS:
-            raise document.error(("matrix",), f"has {len(matrix)} keys, and may have at most {MAX_MATRIX_KEYS}.")
         for key, values in matrix.items():
             if not isinstance(values, list) or not values or not all(isinstance(value, str) for value in values):
                 raise document.error(("matrix", key), "must be a list of single values, such as [10 %, 20 %].")
-        return cls(matrix, {key: _set(document.copy(), key, values[0]) for key, values in matrix.items()})
+        return cls(matrix, {key: _set_value(document.copy(), key, values[0]) for key, values in matrix.items()})
 
-    def without(self, document: Document, assignments: Collection[str]) -> dict[str, list[str]]:
-        """Return the values of the keys that those assignments leave free."""
+    def free_values(self, document: Document, assignments: Collection[str]) -> dict[str, list[str]]:
+        """Return the values of the keys that none of the assignments sets."""
         changed = document.copy()
         pinned = {changed.override(assignment) for assignment in assignments}
         return {key: list(map(str, values)) for key, values in self.values.items() if self.paths[key] not in pinned}
 
     def cases(self, document: Document, overrides: Collection[str] = ()) -> Iterator[tuple[dict[str, str], Document]]:
-        """Yield each combination of values, and the document with those set. An overridden key stays out."""
-        varied = self.without(document, overrides)
+        """Yield each combination of values, and the document with those values. Overridden keys are not varied."""
+        varied = self.free_values(document, overrides)
         if (count := math.prod(map(len, varied.values()))) > MAX_CASES:
             raise document.error(("matrix",), f"has {count} cases, and at most {MAX_CASES} are allowed. Split it.")
         if count * len(document.places) > MAX_MATRIX_VALUES:
@@ -84,22 +87,21 @@ class Matrix:
         for values in itertools.product(*varied.values()):
             case, variant = dict(zip(varied, values, strict=True)), document.copy()
             for key, value in case.items():
-                _set(variant, key, value)
+                _set_value(variant, key, value)
             yield case, variant
 
     def listed_values_of(self, variant: Document) -> dict[str, str]:
         """Return, for each key, the listed value that the scenario has. A key with any other value is left out."""
-        found: dict[str, str] = {}
+        listed: dict[str, str] = {}
         for key, values in self.values.items():
-            with contextlib.suppress(
-                LookupError, TypeError
-            ):  # an override gave it another value, or replaced its parent
+            # An override may have given the key another value, or replaced its parent.
+            with contextlib.suppress(LookupError, TypeError):
                 given = "".join(str(variant.at(self.paths[key])).split())
-                found[key] = {"".join(value.split()): str(value) for value in values}[given]
-        return found
+                listed[key] = {"".join(value.split()): str(value) for value in values}[given]
+        return listed
 
 
-def _set(document: Document, key: str, value: str) -> KeyPath:
+def _set_value(document: Document, key: str, value: str) -> KeyPath:
     try:
         return document.override(f"{key}={value}", document.places.get(("matrix", key)))
     except FileError as error:

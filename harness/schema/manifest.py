@@ -1,6 +1,6 @@
-"""A release manifest: the authority that is asked for a policy. It is JSON, and its keys carry their units.
+"""The schema of a release manifest, which states the authority requested for a policy and the evidence required.
 
-The keys of a release manifest that only the gate reads. All are optional.
+A manifest is JSON. Keys that take a bare number have the unit in their name.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ WAIVER_SUBJECTS = ("question", "requirement", "run", "scenario", "entry")
 
 WithdrawalEvent = Literal["unknown_outcome", "new_residual_mode", "posterior_outside_acceptance"]
 MAX_VALIDITY_S = 100 * 366 * DAY_S
-_ESCAPE = re.compile(r"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGNORECASE)
+_SURROGATE_PAIR = re.compile(r"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGNORECASE)
 
 
 def _check_hash(given: str) -> str:
@@ -38,40 +38,48 @@ def _check_hash(given: str) -> str:
 def _check_version(given: str) -> str:
     if not re.fullmatch(rf".+@[0-9a-f]{{{SHORTEST_HASH}}}", given.strip()):
         raise ConfigError(
-            f"is {given}; it must be a scenario's version as the gate gives it, such as hold@0a1b2c3d4e5f."
+            f"is {given}; it must be a scenario's version as the gate prints it, such as hold@0a1b2c3d4e5f."
         )
     return given.strip()
 
 
-def _read_posteriors(given: Any) -> str | dict[str, str]:
+def _read_posteriors(given: object) -> str | dict[str, str]:
     if isinstance(given, dict):
         return {str(axis): _check_hash(str(sha256)) for axis, sha256 in given.items()}
     return _check_hash(str(given))
 
 
-def _read_day(given: Any) -> date:
+def _read_date(given: object) -> date:
     try:
         return date.fromisoformat(str(given).strip())
     except ValueError:
-        raise ConfigError(f"is {given}; it must be a day, written as YYYY-MM-DD.") from None
+        raise ConfigError(f"is {given}; it must be a date, written as YYYY-MM-DD.") from None
 
 
 Hash = Annotated[str, AfterValidator(_check_hash)]
 Posteriors = Annotated[
     str | dict[str, str], PlainValidator(_read_posteriors), WithJsonSchema({"type": ["string", "object"]})
 ]
-Day = Annotated[date, PlainValidator(_read_day), WithJsonSchema({"type": "string", "format": "date"})]
+Date = Annotated[date, PlainValidator(_read_date), WithJsonSchema({"type": "string", "format": "date"})]
 
 
 class Waiver(Config):
-    question: Annotated[Integer, Field(ge=1, le=8)] | None = None
-    requirement: Label | None = None
-    run: Label | None = None  # the name of a run's folder
-    scenario: Annotated[str, AfterValidator(_check_version)] | None = None  # a version that another has replaced
-    entry: Annotated[Integer, Field(ge=1)] | None = None  # of the ledger, for an analysis that is gone
-    author: Label
-    reason: Label
-    expires: Day  # the last day on which it holds, in UTC
+    """A signed, time-limited exception to one of the release gate's criteria."""
+
+    question: Annotated[Integer, Field(ge=1, le=8)] | None = Field(
+        default=None, description="The number of the gate's question that is waived."
+    )
+    requirement: Label | None = Field(default=None, description="The id of the requirement that is waived.")
+    run: Label | None = Field(default=None, description="The folder name of the run that is waived.")
+    scenario: Annotated[str, AfterValidator(_check_version)] | None = Field(
+        default=None, description="A replaced or retired scenario version, as `NAME@HASH`, whose runs no longer count."
+    )
+    entry: Annotated[Integer, Field(ge=1)] | None = Field(
+        default=None, description="The ledger's number of an analysis whose file no longer exists."
+    )
+    author: Label = Field(description="The person who grants the waiver.")
+    reason: Label = Field(description="The justification for the waiver.")
+    expires: Date = Field(description="The last day on which the waiver applies, as `YYYY-MM-DD` in UTC.")
 
     @model_validator(mode="after")
     def _check_subject(self) -> "Waiver":
@@ -81,40 +89,62 @@ class Waiver(Config):
 
 
 class KnownIssue(Config):
-    id: Label
-    summary: Label
-    requirements: list[Label] = []
-    blocking: bool = False
+    """A known defect that is listed with the release."""
+
+    id: Label = Field(description="The issue's id, such as a ticket number.")
+    summary: Label = Field(description="A description in one line.")
+    requirements: list[Label] = Field(default=[], description="The ids of the requirements that it affects.")
+    blocking: bool = Field(default=False, description="Whether the issue prevents the release.")
 
 
 class GateConfig(Config):
-    profile: Literal["transfer", "requirements"] = "transfer"
-    scenario: Label | None = None  # for the commands that a refusal suggests; the gate never opens it
-    policy_fingerprint: Hash | None = None  # as in a run's identities.json
-    posterior_sha256: Posteriors | None = None  # of the twin's posterior file, or of each axis's
-    build: Label | None = None  # as given to `--label build=...`
-    requirements: Label | None = None  # a CSV file, relative to the manifest
-    hardware_runs: Annotated[Integer, Field(ge=1)] = 1  # for a requirement that gives no number of its own
-    previous: Label | None = None  # the gate.json of the last release, relative to the manifest
-    known_issues: list[KnownIssue] = []
-    waivers: list[Waiver] = []
+    """The keys of a manifest that only the release gate reads. All are optional."""
+
+    profile: Literal["transfer", "requirements"] = Field(
+        default="transfer", description="The set of criteria that the gate applies."
+    )
+    scenario: Label | None = Field(
+        default=None, description="The scenario to name in suggested commands; the gate never opens it."
+    )
+    policy_fingerprint: Hash | None = Field(
+        default=None,
+        description="At least 12 digits of the released policy's fingerprint, from a run's `identities.json`.",
+    )
+    posterior_sha256: Posteriors | None = Field(
+        default=None, description="The SHA-256 of the twin's posterior file, or `{AXIS: HASH}` for several axes."
+    )
+    build: Label | None = Field(default=None, description="The build under release, as given to `--label build=...`.")
+    requirements: Label | None = Field(
+        default=None, description="The CSV file of requirements, relative to the manifest."
+    )
+    hardware_runs: Integer = Field(
+        default=1,
+        ge=1,
+        description="The number of hardware runs needed for a requirement that gives no number of its own.",
+    )
+    previous: Label | None = Field(
+        default=None, description="The previous release's `gate.json`, relative to the manifest, for a list of changes."
+    )
+    known_issues: list[KnownIssue] = Field(default=[], description="The known defects of this release.")
+    waivers: list[Waiver] = Field(default=[], description="The exceptions to the gate's criteria.")
 
 
-def _read_moment(given: Any) -> datetime:
+def _read_timestamp(given: object) -> datetime:
     try:
-        moment = datetime.fromisoformat(str(given).strip())
+        timestamp = datetime.fromisoformat(str(given).strip())
     except ValueError:
         raise ConfigError(
-            f"is {given}, which is not a date. Write, say, 2026-03-31 or 2026-03-31T08:00+01:00."
+            f"is {given}, which is not a date. Write it like 2026-03-31 or 2026-03-31T08:00+01:00."
         ) from None
-    if not 1970 < moment.year < 3000:
+    if not 1970 < timestamp.year < 3000:
         raise ConfigError(f"is {given}, and its year must be from 1971 to 2999.")
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return timestamp if timestamp.tzinfo else timestamp.replace(tzinfo=UTC)
 
 
-def _read_hours(given: Any) -> tuple[int, int]:
-    found = re.fullmatch(r"(\d\d?):([0-5]\d)\s*[-\N{EN DASH}]\s*(\d\d?):([0-5]\d)", str(given).strip())
-    start_s, end_s = (3600 * int(found[n]) + 60 * int(found[n + 1]) if found else 0 for n in (1, 3))
+def _read_hours(given: object) -> tuple[int, int]:
+    """Return the start and end in seconds from midnight. An end before the start is on the next day."""
+    match = re.fullmatch(r"(\d\d?):([0-5]\d)\s*[-\N{EN DASH}]\s*(\d\d?):([0-5]\d)", str(given).strip())
+    start_s, end_s = (3600 * int(match[n]) + 60 * int(match[n + 1]) if match else 0 for n in (1, 3))
     if start_s == end_s or start_s >= DAY_S or end_s > DAY_S:
         raise ConfigError(f"is {given}; it must be two different times of day, such as 06:00-22:00.")
     return start_s, end_s
@@ -124,7 +154,7 @@ def _check_time_zone(name: str) -> str:
     try:
         _ = name == "UTC" or ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        raise ConfigError(f"is {name}, which is not a time zone here. Write, say, Europe/Paris or UTC.") from None
+        raise ConfigError(f"is {name}, which is not a known time zone. Write it like Europe/Paris.") from None
     return name
 
 
@@ -141,7 +171,7 @@ def _check_range(bounds: tuple[Quantity, Quantity]) -> tuple[Quantity, Quantity]
     return bounds
 
 
-Moment = Annotated[datetime, PlainValidator(_read_moment), WithJsonSchema({"type": "string"})]
+Timestamp = Annotated[datetime, PlainValidator(_read_timestamp), WithJsonSchema({"type": "string"})]
 Hours = Annotated[tuple[int, int], PlainValidator(_read_hours), WithJsonSchema({"type": "string"})]
 Interval = Annotated[tuple[Number, Number], AfterValidator(_check_order)]
 Range = Annotated[tuple[AnyQuantity, AnyQuantity], AfterValidator(_check_range)]
@@ -150,24 +180,52 @@ Positive = Annotated[float, Unit("", above=0)]
 
 
 class Grant(Config):
-    """What is left out is not limited. The gate and the kernel each say what they cannot do without."""
+    """The limits within which the policy may operate.
 
-    zones: list[Label] = []
-    permitted_payload_kg: Interval | None = None
-    valid_from: Moment | None = None  # the date of the evidence
-    valid_for: Period | None = None
-    maximum_speed_mps: Positive | None = None
-    fallback: Label | None = None
-    hours: Hours | None = None  # seconds from midnight; an end before the start is on the next day
-    time_zone: Annotated[str, AfterValidator(_check_time_zone)] = "UTC"
-    maximum_traffic: Annotated[float, Unit("", at_least=0)] | None = None
-    envelope: dict[Label, Range] = {}
-    commands: dict[Label, Range] = {}  # such as wheel.velocity
-    rigs: list[Label] = []  # those that are the asset, besides one that is named after it
-    devices: dict[Label, Label] = {}  # the serial number that each axis must give
-    policy: dict[str, Any] | None = None  # for rehearsals: a shipped policy's keys, in place of its fingerprint
-    reduce_on: list[WithdrawalEvent] = []  # those of `withdraw_on` that only lower the ceiling
-    reduced_speed_mps: Positive | None = None
+    An omitted key sets no limit. The gate and the authority kernel each report the keys that they require.
+    """
+
+    zones: list[Label] = Field(default=[], description="The zones in which the policy may operate.")
+    permitted_payload_kg: Interval | None = Field(default=None, description="The `[LOWEST, HIGHEST]` payload, in kg.")
+    valid_from: Timestamp | None = Field(
+        default=None, description="The date of the evidence, from which the grant is valid."
+    )
+    valid_for: Period | None = Field(default=None, description="How long the grant is valid, such as `90 d`.")
+    maximum_speed_mps: Positive | None = Field(
+        default=None, description="The limit on commanded and measured speed, in m/s."
+    )
+    fallback: Label | None = Field(
+        default=None, description="The name of the fallback behaviour; `braking` is the built-in stop."
+    )
+    hours: Hours | None = Field(
+        default=None, description="The daily operating hours, such as `06:00-22:00`, which may span midnight."
+    )
+    time_zone: Annotated[str, AfterValidator(_check_time_zone)] = Field(
+        default="UTC", description="The time zone of `hours`, such as `Europe/Paris`."
+    )
+    maximum_traffic: Annotated[float, Unit("", at_least=0)] | None = Field(
+        default=None, description="The highest count that the scenario's `context.traffic` may have."
+    )
+    envelope: dict[Label, Range] = Field(
+        default={}, description="The `[LOW, HIGH]` range of each operating condition, by name."
+    )
+    commands: dict[Label, Range] = Field(
+        default={},
+        description="The only commands allowed, each with its `[LOW, HIGH]` range, such as for `wheel.velocity`.",
+    )
+    rigs: list[Label] = Field(
+        default=[], description="The rigs that count as the asset, besides one that is named after `asset_id`."
+    )
+    devices: dict[Label, Label] = Field(default={}, description="The serial number that each axis's drive must report.")
+    policy: dict[str, Any] | None = Field(
+        default=None, description="For rehearsals only: the keys of an installed policy, instead of its fingerprint."
+    )
+    reduce_on: list[WithdrawalEvent] = Field(
+        default=[], description="The events of `withdraw_on` that only lower the speed limit to `reduced_speed_mps`."
+    )
+    reduced_speed_mps: Positive | None = Field(
+        default=None, description="The speed limit after an event of `reduce_on`, in m/s."
+    )
 
     @property
     def expires(self) -> datetime | None:
@@ -176,64 +234,93 @@ class Grant(Config):
     @model_validator(mode="after")
     def _check_reduction(self) -> Self:
         if self.reduce_on and self.reduced_speed_mps is None:
-            raise ConfigError("is missing, and reduce_on needs it. Add the lower ceiling.", "reduced_speed_mps")
+            raise ConfigError("is missing, and reduce_on needs it. Add the reduced speed limit.", "reduced_speed_mps")
         if self.reduced_speed_mps and self.maximum_speed_mps and self.reduced_speed_mps >= self.maximum_speed_mps:
             raise ConfigError("must be less than maximum_speed_mps.", "reduced_speed_mps")
         return self
 
 
 class Acceptance(Config):
-    posterior_coverage_required: Fraction | None = None
-    minimum_clearance_m: Number | None = None
-    maximum_violation_probability: Fraction | None = None
+    """The thresholds that the policy's map must meet."""
+
+    posterior_coverage_required: Fraction | None = Field(
+        default=None, description="The fraction of the posterior in which the policy must pass its checks."
+    )
+    minimum_clearance_m: Number | None = Field(
+        default=None, description="The clearance, in m, that a check of the map and of the runs must require."
+    )
+    maximum_violation_probability: Fraction | None = Field(
+        default=None, description="The highest acceptable probability that an episode fails a check."
+    )
 
 
-class Claimed(Config):
-    credible_interval: Interval
+class ClaimedParameter(Config):
+    """A claim about the value of one parameter of the real equipment."""
+
+    credible_interval: Interval = Field(description="The claimed `[LOW, HIGH]` interval of the parameter.")
 
 
 class ManifestConfig(GateConfig):
-    """Nearly all is optional, so that the gate can name what is missing in its refusal."""
+    """A release manifest. Nearly every key is optional here, so that the gate can list those that are missing."""
 
-    version: FileVersion
-    policy_version: Label | None = None
-    asset_id: Label | None = None
-    twin_model_family: str = ""
-    intended_use: str = ""
-    authority: Grant | None = None
-    withdraw_on: list[WithdrawalEvent] = []
-    outcome_readback: str = ""
-    policy_acceptance: Acceptance = Field(default_factory=Acceptance)
-    evidence_window: Period | None = None
-    real_posterior: dict[Label, Claimed] = {}
+    version: FileVersion = Field(description="The version of the file format, which is 1.")
+    policy_version: Label | None = Field(default=None, description="Your name for the version of the policy.")
+    asset_id: Label | None = Field(default=None, description="Your name for the robot or equipment.")
+    twin_model_family: str = Field(default="", description="The kind of model that represents the equipment, in words.")
+    intended_use: str = Field(default="", description="The decision that the policy is meant to make, in words.")
+    authority: Grant | None = Field(
+        default=None, description="The grant: the limits within which the policy may operate."
+    )
+    withdraw_on: list[WithdrawalEvent] = Field(default=[], description="The events that withdraw the grant.")
+    outcome_readback: str = Field(
+        default="", description="The condition, on measured signals, that confirms the outcome of an action."
+    )
+    policy_acceptance: Acceptance = Field(
+        default_factory=Acceptance, description="The thresholds that the policy's map must meet."
+    )
+    evidence_window: Period | None = Field(
+        default=None, description="The maximum age of evidence, such as `30 d`; by default, `authority.valid_for`."
+    )
+    real_posterior: dict[Label, ClaimedParameter] = Field(
+        default={}, description="Claimed intervals of parameters by name, which the gate compares with the posterior."
+    )
 
     @model_validator(mode="after")
     def _check_events(self) -> Self:
         for index, event in enumerate(self.authority.reduce_on if self.authority else ()):
             if event not in self.withdraw_on:
                 raise ConfigError(
-                    f"is {event}, which withdraw_on lacks. Add it there.", "authority", "reduce_on", index
+                    f"is {event}, which is not in withdraw_on. Add it there.", "authority", "reduce_on", index
                 )
         return self
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A loaded and validated manifest file."""
+
     document: Document
     keys: ManifestConfig
     sha256: str  # of the file's bytes
 
 
 def _as_yaml(text: str) -> str:
-    """Read as YAML, each key keeps its line. But JSON alone has tabs between values, and escapes in two halves."""
-    return _ESCAPE.sub(lambda found: json.loads(f'"{found[0]}"') if found[1] else found[0], text.replace("\t", " "))
+    """Rewrite JSON so that the YAML parser, which records each key's line, can read it.
+
+    Unlike JSON, YAML allows neither tabs between values nor escaped surrogate pairs.
+    """
+    return _SURROGATE_PAIR.sub(
+        lambda match: json.loads(f'"{match[0]}"') if match[1] else match[0], text.replace("\t", " ")
+    )
 
 
 def load_manifest(given: str | os.PathLike[str]) -> Manifest:
-    """Raises FileError."""
+    """Read and validate a manifest file. Raises FileError."""
     document = Document.parse(path := Path(given), _as_yaml(read_text(path, MAX_FILE_BYTES)))
     if not isinstance(document.tree, dict):
-        raise FileError(f'{path}:1: holds no keys. A manifest starts with {{"version": 1.')
-    if found := document.tree.keys() & {"axes", "rate", "format"}:
-        raise FileError(f"{path}:1: has the key {min(found)}, so it is not a release manifest, which is needed here.")
+        raise FileError(f'{path}:1: has no keys. A manifest starts with {{"version": 1.')
+    if foreign_keys := document.tree.keys() & {"axes", "rate", "format"}:
+        raise FileError(
+            f"{path}:1: has the key {min(foreign_keys)}, so it is not a release manifest, which is needed here."
+        )
     return Manifest(document, document.validate(ManifestConfig), hashlib.sha256(path.read_bytes()).hexdigest())

@@ -1,9 +1,9 @@
-"""The keys of a measurement."""
+"""The schema of a scenario's `measurements`."""
 
 from collections.abc import Mapping
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from twinrig.config.expressions import parse_condition, parse_value, quantities_in
 from twinrig.config.fields import AnyQuantity, Config, Fraction, Label, Time
@@ -12,11 +12,11 @@ from twinrig.record.plan import PlannedMeasurement
 from twinrig.schema.check import Kinds, Window, choose_kind, parse_key
 from twinrig.util.errors import ConfigError
 
-_SETTLING_BAND = 0.02  # of the step
-_TARGET = {"target": "the value that the step goes to"}
+_DEFAULT_SETTLING_BAND = 0.02  # as a fraction of the step
+_TARGET = {"target": "the final value of the step"}
 _KINDS: Kinds = {
     "value": ({}, ("at", "when")),
-    "time_from": ({"to": "the condition that stops the clock"}, ()),
+    "time_from": ({"to": "the condition that ends the interval"}, ()),
     "rise_time": (_TARGET, ("initial",)),
     "settling_time": (_TARGET, ("initial", "band")),
     "overshoot": (_TARGET, ("initial",)),
@@ -24,9 +24,9 @@ _KINDS: Kinds = {
     "mean": ({}, ()),
     "lowest": ({}, ()),
     "highest": ({}, ()),
-    "percentile": ({"rank": "which percentile it is, such as 99 %"}, ()),
+    "percentile": ({"rank": "the percentile, such as 99 %"}, ()),
 }
-_CONDITIONS = ("time_from", "to", "when")
+_CONDITION_KEYS = ("time_from", "to", "when")
 
 
 def unit_of_result(kind: str, unit_of_expression: str) -> str:
@@ -34,27 +34,54 @@ def unit_of_result(kind: str, unit_of_expression: str) -> str:
 
 
 class Measurement(Config):
-    name: Label
-    value: str | None = None
-    time_from: str | None = None
-    rise_time: str | None = None
-    settling_time: str | None = None
-    overshoot: str | None = None
-    rms: str | None = None
-    mean: str | None = None
-    lowest: str | None = None
-    highest: str | None = None
-    percentile: str | None = None
-    at: Time | None = None
-    when: str | None = None
-    to: str | None = None
-    target: AnyQuantity | None = None
-    initial: AnyQuantity | None = None
-    band: AnyQuantity | None = None
-    rank: Fraction | None = None
-    between: Window | None = None
-    min: AnyQuantity | None = None
-    max: AnyQuantity | None = None
+    """A figure computed from the recorded signals, with optional limits."""
+
+    name: Label = Field(description="The measurement's name in results and reports.")
+    value: str | None = Field(
+        default=None, description="An expression to sample once, `at` a time or `when` a condition becomes true."
+    )
+    time_from: str | None = Field(
+        default=None, description="A condition; the result is the time from when it becomes true until `to` does."
+    )
+    rise_time: str | None = Field(
+        default=None, description="An expression whose time from 10 % to 90 % of a step is measured."
+    )
+    settling_time: str | None = Field(
+        default=None,
+        description="An expression whose time from the window's start until it stays in `band` is measured.",
+    )
+    overshoot: str | None = Field(
+        default=None, description="An expression whose peak beyond `target` is measured, as a fraction of the step."
+    )
+    rms: str | None = Field(default=None, description="An expression whose time-weighted RMS is measured.")
+    mean: str | None = Field(default=None, description="An expression whose time-weighted mean is measured.")
+    lowest: str | None = Field(default=None, description="An expression whose minimum is measured.")
+    highest: str | None = Field(default=None, description="An expression whose maximum is measured.")
+    percentile: str | None = Field(
+        default=None, description="An expression whose time-weighted percentile at `rank` is measured."
+    )
+    at: Time | None = Field(default=None, description="With `value`: the time of the sample.")
+    when: str | None = Field(default=None, description="With `value`: the condition that triggers the sample.")
+    to: str | None = Field(default=None, description="With `time_from`: the condition that ends the interval.")
+    target: AnyQuantity | None = Field(
+        default=None, description="With `rise_time`, `settling_time` or `overshoot`: the final value of the step."
+    )
+    initial: AnyQuantity | None = Field(
+        default=None, description="The value before the step; by default, the value at the window's start."
+    )
+    band: AnyQuantity | None = Field(
+        default=None, description="With `settling_time`: a quantity, or a percentage of the step; 2 % by default."
+    )
+    rank: Fraction | None = Field(default=None, description="With `percentile`: the percentile, such as `99 %`.")
+    between: Window | None = Field(
+        default=None, description="The time window `[FROM, TO]` that is measured; by default the whole run."
+    )
+    min: AnyQuantity | None = Field(
+        default=None, description="The lower limit of the result, below which the run fails."
+    )
+    max: AnyQuantity | None = Field(
+        default=None, description="The upper limit of the result, above which the run fails."
+    )
 
     @property
     def kind(self) -> str:
@@ -62,29 +89,29 @@ class Measurement(Config):
 
     @property
     def has_limits(self) -> bool:
-        """Which make it count as a check."""
+        """Whether it has `min` or `max`, and so counts as a check."""
         return self.min is not None or self.max is not None
 
     @property
     def expressions(self) -> list[str]:
-        """All its text that names signals."""
-        return list(self._texts().values())
+        """Every expression of the measurement."""
+        return list(self._expressions_by_key().values())
 
     def check_signals(self, units: Mapping[str, str]) -> None:
-        """Raises Problem unless its expressions parse with these signals, and its quantities suit their units."""
+        """Check the expressions and units against the run's signals, given as units by name. Raises ConfigError."""
         parsed = {
-            key: parse_key(parse_condition if key in _CONDITIONS else parse_value, text, units, key)
-            for key, text in self._texts().items()
+            key: parse_key(parse_condition if key in _CONDITION_KEYS else parse_value, text, units, key)
+            for key, text in self._expressions_by_key().items()
         }
         measured = parsed[self.kind]
         if not measured.signals:
             raise ConfigError(
                 "names no signal, so there is nothing to measure. Name one, such as wheel.torque.", self.kind
             )
-        wanted = dict.fromkeys(("target", "initial"), measured.unit)
-        wanted |= dict.fromkeys(("min", "max"), unit_of_result(self.kind, measured.unit))
-        wanted |= {"band": measured.unit} if self._band_of_step() is None else {}
-        for key, unit in wanted.items():
+        required_units = dict.fromkeys(("target", "initial"), measured.unit)
+        required_units |= dict.fromkeys(("min", "max"), unit_of_result(self.kind, measured.unit))
+        required_units |= {"band": measured.unit} if self._band_of_step() is None else {}
+        for key, unit in required_units.items():
             if (quantity := getattr(self, key)) is not None:
                 quantity.to(unit, key)
         if self.min and self.max and self.min.value > self.max.value:
@@ -116,20 +143,21 @@ class Measurement(Config):
             planned.display_units = units
         return planned
 
-    def _texts(self) -> dict[str, str]:
+    def _expressions_by_key(self) -> dict[str, str]:
         return {key: text for key in (self.kind, "to", "when") if (text := getattr(self, key)) is not None}
 
     def _band_of_step(self) -> float | None:
+        """Return the settling band as a fraction of the step, or None if it is an absolute quantity."""
         if self.band is None:
-            return _SETTLING_BAND if self.kind == "settling_time" else None
+            return _DEFAULT_SETTLING_BAND if self.kind == "settling_time" else None
         return self.band.value if "%" in self.band.text and self.band.dimension == NO_DIMENSION else None
 
     @model_validator(mode="after")
-    def _check_shape(self) -> Self:
+    def _check_keys(self) -> Self:
         if self.kind == "value" and (self.at is None) == (self.when is None):
             raise ConfigError("needs exactly one of `at`, a time, and `when`, a condition.")
         if self.at is not None and self.between:
-            raise ConfigError("does not go with `at`, which names one tick. Delete it.", "between")
+            raise ConfigError("cannot be used with `at`, which names one tick. Delete it.", "between")
         if self.band and self.band.value <= 0:
             raise ConfigError(f"is {self.band.text}; it must be more than 0.", "band")
         return self

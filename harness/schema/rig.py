@@ -1,9 +1,4 @@
-"""A rig file: where a scenario runs.
-
-An axis's `twin:`, which gives its numbers or points at a posterior that has them.
-
-A rig's `labgrid` key: the place that stands for its bench.
-"""
+"""The schema and loader of a rig file, which describes the bench: its links, axes, sensors and actions."""
 
 import dataclasses
 import math
@@ -29,14 +24,14 @@ from twinrig.sdk.link import FramingPair, Link
 from twinrig.sdk.sensor import Sensor
 from twinrig.util.errors import ConfigError, FileError
 
-_USUAL_PORT = 20408
-
-POSTERIOR = "posterior"
-
 Form = Literal["sim", "lockstep", "emulated"]
 DEFAULT_RIG = "sim"
-DIRECT = "direct"
-_DRIVEN = {"role": "driven", "ecu_link": None}
+DIRECT = "direct"  # the driver of a simulated axis
+POSTERIOR = "posterior"
+_LABGRID_PORT = 20408
+_TEXT = WithJsonSchema({"type": "string"})
+_DRIVEN_ROLE = {"role": "driven", "ecu_link": None}
+# Signal prefixes, which no axis or sensor may have as its name.
 _RESERVED_NAMES = (
     "world",
     "policy",
@@ -54,21 +49,22 @@ _RESERVED_NAMES = (
 )
 
 
-def _read_name(given: Any) -> str:
+def _read_place_name(given: object) -> str:
     if not isinstance(given, str) or not re.fullmatch(r"\w[\w.:@/+-]*", given):
         raise ConfigError("must be the name of one place, such as bench-3. `labgrid-client places` lists them.")
     return str(given)
 
 
-def read_address(given: Any) -> str:
-    found = isinstance(given, str) and re.fullmatch(r"(\w[\w.-]*|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?", given)
-    if not found or not 0 < (port := int(found[2] or _USUAL_PORT)) < 2**16:
-        raise ConfigError(f"is {given!r}; write HOST:PORT, such as labgrid.example.org:{_USUAL_PORT}.")
-    return f"{found[1]}:{port}"
+def read_address(given: object) -> str:
+    """Return a labgrid coordinator's address as HOST:PORT. Raises ConfigError."""
+    match = isinstance(given, str) and re.fullmatch(r"(\w[\w.-]*|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?", given)
+    if not match or not 0 < (port := int(match[2] or _LABGRID_PORT)) < 2**16:
+        raise ConfigError(f"is {given!r}; write HOST:PORT, such as labgrid.example.org:{_LABGRID_PORT}.")
+    return f"{match[1]}:{port}"
 
 
-def _read_program(given: Any) -> str:
-    """It need not exist yet: a stop, or a run with `--as`, does without it."""
+def _read_client_path(given: object) -> str:
+    """Resolve the path of labgrid-client. It need not exist, since `twinrig stop` and `--as` do not use it."""
     if not isinstance(given, str) or not given.strip() or not given.isprintable():
         raise ConfigError("must be the path of labgrid-client.")
     if "/" not in given:
@@ -76,81 +72,63 @@ def _read_program(given: Any) -> str:
     return str(Path(getattr(given, "folder", "."), os.path.expanduser(given)).absolute())
 
 
-_TEXT = WithJsonSchema({"type": "string"})
-
-
 class Place(Config):
-    place: Annotated[str, PlainValidator(_read_name), _TEXT]
-    coordinator: Annotated[str, PlainValidator(read_address), _TEXT] | None = None
-    client: Annotated[str, PlainValidator(_read_program), _TEXT] | None = None
-    max_silence: Annotated[float, Unit("s", at_least=5, at_most=600)] = 20.0
+    """The labgrid place that must be acquired before the bench is used."""
 
-
-class _Pointer(Config):
-    posterior: ExistingFile
-
-
-def load_twin(document: Document, axis: str) -> tuple[Component, Posterior | None]:
-    """Raises FileError."""
-    path = ("axes", axis, "twin")
-    given = document.at(path)
-    if POSTERIOR not in given:
-        return load_component(document, path, "twin", "rigid"), None
-    file = document.validate(_Pointer, path, {POSTERIOR: given[POSTERIOR]}).posterior
-    try:
-        posterior = read_posterior(file)
-    except FileError as error:
-        raise document.error((*path, POSTERIOR), f"cannot be used. {error}") from None
-    with document.locating(*path):
-        _check_suits(posterior, given)
-    if ".py" in (kind := posterior.twin_keys()["kind"]):
-        given.setdefault("kind", kind)  # so that a run folder packs the model's file like any other that a rig names
-    draft = Document(document.path, {"axes": {axis: {"twin": twin_keys(given, posterior)}}}, document.places)
-    return load_component(draft, path, "twin"), posterior
-
-
-def twin_keys(given: dict[str, Any], posterior: Posterior | None) -> dict[str, Any]:
-    """With the best fit in place of the key `posterior`."""
-    own = {key: value for key, value in given.items() if key != POSTERIOR}
-    return (posterior.twin_keys() if posterior else {}) | own
-
-
-def _check_suits(posterior: Posterior, given: dict[str, Any]) -> None:
-    model = posterior.content["model"]
-    if model["motion"] != "rotary":
-        raise ConfigError(
-            f"is of {model['motion']} motion, in metres and newtons, and a rig's axes turn. Calibrate at the shaft: "
-            "delete `motion` from the twin file, and give its columns a `scale` to radians and N*m.",
-            POSTERIOR,
-        )
-    if fitted := [name for name in given if name in posterior.fitted]:
-        raise ConfigError(f"was fitted, so the posterior gives it. Delete {', '.join(fitted)} here.", fitted[0])
-    if str(given.get("kind", model["kind"])).rpartition(":")[2] != model["kind"].rpartition(":")[2]:
-        raise ConfigError(f"is {given['kind']}, and the posterior is of {model['kind']}. Delete it.", "kind")
+    place: Annotated[str, PlainValidator(_read_place_name), _TEXT] = Field(
+        description="The full name of the place; an alias is not accepted."
+    )
+    coordinator: Annotated[str, PlainValidator(read_address), _TEXT] | None = Field(
+        default=None, description="The coordinator's `HOST` or `HOST:PORT`; by default, the variable `LG_COORDINATOR`."
+    )
+    client: Annotated[str, PlainValidator(_read_client_path), _TEXT] | None = Field(
+        default=None,
+        description="The path of labgrid-client; by default, `TWINRIG_LABGRID_CLIENT` or the one on `PATH`.",
+    )
+    max_silence: Annotated[float, Unit("s", at_least=5, at_most=600)] = Field(
+        default=20.0, description="How long the coordinator may go without confirming the place, from 5 s to 10 min."
+    )
 
 
 class Timing(Config):
-    max_missed: Fraction = 0.01
-    max_gap: Duration = 0.05
+    """The real-time budget. A run that exceeds it is invalid."""
+
+    max_missed: Fraction = Field(
+        default=0.01, description="The largest fraction of ticks that may miss their deadline."
+    )
+    max_gap: Duration = Field(default=0.05, description="The longest allowed gap between ticks.")
 
 
 class RigConfig(Config):
-    version: FileVersion
-    name: Label
-    description: str = ""
-    clock: Literal["realtime", "virtual"] = "realtime"
-    links: dict[Identifier, dict[str, Any]] = {}
-    axes: Annotated[dict[Identifier, dict[str, Any]], Field(min_length=1)]
-    sensors: dict[Identifier, dict[str, Any]] = {}
-    timing: Timing = Timing()
-    actions: dict[Identifier, Action] = {}
-    last_resort: str | None = None
-    before_arming: str | None = None
-    labgrid: Place | None = None
+    """A rig file. The keys of each link, axis and sensor are validated by its plugin."""
+
+    version: FileVersion = Field(description="The version of the file format, which is 1.")
+    name: Label = Field(description="The rig's name in results and reports.")
+    description: str = Field(default="", description="Free text, which `twinrig list` shows.")
+    clock: Literal["realtime", "virtual"] = Field(
+        default="realtime",
+        description="Whether ticks follow the computer's clock, or run as fast as possible in virtual time.",
+    )
+    links: dict[Identifier, dict[str, Any]] = Field(
+        default={}, description="The buses and serial ports by name, of which one with no `channel` gets an emulator."
+    )
+    axes: dict[Identifier, dict[str, Any]] = Field(min_length=1, description="The motors with their drives, by name.")
+    sensors: dict[Identifier, dict[str, Any]] = Field(default={}, description="The independent sensors, by name.")
+    timing: Timing = Field(default=Timing(), description="The real-time budget, beyond which a run is invalid.")
+    actions: dict[Identifier, Action] = Field(
+        default={}, description="Operations on the bench by name, such as a power cycle."
+    )
+    last_resort: str | None = Field(default=None, description="The action to run when a stop is not confirmed.")
+    before_arming: str | None = Field(
+        default=None, description="The action to run before the ports are opened, such as flashing firmware."
+    )
+    labgrid: Place | None = Field(default=None, description="The labgrid place that a real-time run must acquire.")
 
 
 @dataclass(frozen=True)
 class Rig:
+    """A loaded and validated rig, in the form in which it is to be run."""
+
     document: Document
     keys: RigConfig
     links: dict[str, Link]
@@ -158,10 +136,10 @@ class Rig:
     sensors: dict[str, Sensor]
     twins: dict[str, Component]
     realtime: bool
-    is_substituted: bool  # `--as` put emulators or twins in place of what the file describes
-    posteriors: dict[str, Posterior]  # of the twins that point at one
-    overrides: Sequence[str] = ()  # from the command line, and changing what is tested
-    written_twins: Mapping[str, Component] = dataclasses.field(default_factory=dict)  # of a bench, before any change
+    is_substituted: bool  # `--as` replaced the file's devices with emulators or twins
+    posteriors: dict[str, Posterior]  # by axis, for calibrated twins
+    overrides: Sequence[str] = ()  # the command-line assignments that change what is tested
+    written_twins: Mapping[str, Component] = dataclasses.field(default_factory=dict)  # a bench's, before overrides
 
     @property
     def name(self) -> str:
@@ -169,6 +147,7 @@ class Rig:
 
     @property
     def form(self) -> str:
+        """How the rig runs: sim, lockstep, emulated or bench."""
         links = [self.links[axis.link] for axis in self.axes.values() if axis.link]
         if not links:
             return "sim"
@@ -177,11 +156,12 @@ class Rig:
 
     @property
     def place(self) -> Place | None:
-        """The one that a run must hold. A stand-in touches no bench."""
+        """The labgrid place that a run must acquire. None in virtual time or with `--as`, which use no bench."""
         return self.keys.labgrid if self.realtime and not self.is_substituted else None
 
     @property
     def members(self) -> dict[str, Driver | Sensor]:
+        """The axes and sensors, by name."""
         return {**self.axes, **self.sensors}
 
     @property
@@ -194,30 +174,32 @@ class Rig:
         }
 
     def packed(self) -> dict[str, bytes]:
-        """Its files for a run folder, without the arguments of commands that are not `public`."""
+        """Return the rig's files for a run folder, without the arguments of commands that are not `public`."""
         document = self.document.copy()
         for name, action in self.keys.actions.items():
             if action.command and action.command != [action.program] and not action.public:
-                document.tree["actions"][name] = document.tree["actions"][name] | {
-                    "command": [action.program, WITHHELD]
-                }
+                actions = document.tree["actions"]
+                actions[name] = actions[name] | {"command": [action.program, WITHHELD]}
         return document.packed("rig")
 
     def with_companions(self, members: Iterable[str]) -> list[str]:
-        """Those axes and sensors, with each axis's truth, and the shaft that turns any that is not real."""
-        wanted = set(members)
-        for _ in range(3):  # a sensor needs its axis, that one its shaft's, and that one its truth
-            for name in list(wanted):
+        """Return the given axes and sensors, and those that they depend on.
+
+        An axis needs its reference sensor. An emulated or simulated device needs the axis whose shaft it is on.
+        """
+        needed = set(members)
+        for _ in range(3):  # the longest chain: sensor, its axis, the axis on that shaft, its reference sensor
+            for name in list(needed):
                 member = self.members[name]
                 is_real = member.link in self.links and bool(self.links[member.link].channel)
                 if isinstance(member, Sensor):
-                    wanted |= set() if is_real else {self.shaft_of(name)}
+                    needed |= set() if is_real else {self.shaft_of(name)}
                 else:
-                    wanted |= {other for other in (member.truth, None if is_real else member.shaft) if other}
-        return [name for name in self.members if name in wanted]
+                    needed |= {other for other in (member.truth, None if is_real else member.shaft) if other}
+        return [name for name in self.members if name in needed]
 
     def emulates(self, member: str) -> bool:
-        """Whether that axis or sensor is twinrig's own model, and not a device at the far end of a port."""
+        """Return whether an axis or sensor is a model inside twinrig, and not a device on a port."""
         link = self.links.get(self.members[member].link or "")
         is_served = getattr(self.members[member], "role", None) == "served"
         return link is None or is_served or not link.channel or link.emulated
@@ -229,18 +211,19 @@ class Rig:
         return rig_validation.shaft_of(sensor, self.sensors[sensor], self.axes)
 
     def coupled_to(self, axis: str) -> str | None:
-        """The second motor on that axis's shaft."""
+        """Return the second motor on an axis's shaft, if there is one."""
         return next((name for name, other in self.axes.items() if other.shaft == axis), None)
 
     def members_on(self, link: str) -> list[str]:
         return [name for name, member in self.members.items() if member.link == link]
 
     def ends_of(self, link: str) -> FramingPair:
-        speakers = [*self.members_on(link), *(name for name, axis in self.axes.items() if axis.controller_link == link)]
-        return self.links[link].ends(self.members[speakers[0]].framing())
+        """Return the framing of both ends of a link."""
+        devices = [*self.members_on(link), *(name for name, axis in self.axes.items() if axis.controller_link == link)]
+        return self.links[link].ends(self.members[devices[0]].framing())
 
     def links_of(self, members: Iterable[str]) -> dict[str, Link]:
-        """Those on which twinrig is a host, or listens."""
+        """Return the links to these devices and to those they depend on, except links to an external controller."""
         names = {self.members[name].link for name in self.with_companions(members)}
         names -= {axis.controller_link for axis in self.axes.values()}
         return {name: link for name, link in self.links.items() if name in names}
@@ -250,7 +233,7 @@ class Rig:
 
 
 def is_rig_override(assignment: str) -> bool:
-    """Whether a `--set` starts with a key that only a rig has."""
+    """Return whether a `--set` assignment starts with a key that only a rig has."""
     keys = "axes|sensors|links|timing|clock|last_resort|before_arming|labgrid"
     return bool(re.match(rf"\s*({keys})\s*[.\[=]", assignment))
 
@@ -261,7 +244,10 @@ def load_rig(
     overrides: Iterable[str] = (),
     test_values: Iterable[str] = (),
 ) -> Rig:
-    """`overrides` come from the command line. `test_values` come from a test's code, and are applied after them."""
+    """Load a rig by path or shipped name. Raises FileError.
+
+    `overrides` come from the command line. `test_values` come from a test's code, and are applied after them.
+    """
     document = Document.read(find_file("rig", given or DEFAULT_RIG))
     changes = apply_overrides(document, list(overrides))
     for assignment in test_values:
@@ -277,7 +263,7 @@ def load_rig(
 
 
 def load_stored_rig(path: Path, form: str | None = None, overrides: Iterable[str] = ()) -> Rig:
-    """A run folder's rig, of this release or an earlier one. It must never be used to open a port."""
+    """Load a run folder's rig, which an earlier release may have written. Never use it to open a port."""
     document = Document.read(path)
     for name, keys in (document.tree.get("axes") or {}).items():
         with document.locating("axes", name):
@@ -287,6 +273,7 @@ def load_stored_rig(path: Path, form: str | None = None, overrides: Iterable[str
 
 
 def rig_from(document: Document, form: str | None = None) -> Rig:
+    """Validate a parsed rig file, and convert it to `form` if one is given. Raises FileError."""
     if form is not None and form not in get_args(Form):
         raise FileError(f"--as {form}: it must be sim, lockstep or emulated. A bench is run without --as.")
     if "axes" not in document.tree and ("checks" in document.tree or "policy" in document.tree):
@@ -307,10 +294,10 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
     twins = {name: twin for name, (twin, _) in loaded.items()}
     posteriors = {name: posterior for name, (_, posterior) in loaded.items() if posterior}
     for name, axis in axes.items():
-        knows_braking = axis.limits.deceleration or getattr(twins.get(name), "inertia", None)
-        if math.isfinite(axis.limits.position[0]) and not knows_braking:
-            place = ("axes", name, "limits", "deceleration")
-            raise document.error(place, "is missing. Position limits need it, or a twin's inertia.")
+        has_deceleration = axis.limits.deceleration or getattr(twins.get(name), "inertia", None)
+        if math.isfinite(axis.limits.position[0]) and not has_deceleration:
+            path = ("axes", name, "limits", "deceleration")
+            raise document.error(path, "is missing. Position limits need it, or a twin's inertia.")
     with document.locating():
         rig_validation.check_sharing(links, axes, sensors)
         rig_validation.check_roles(links, axes, sensors)
@@ -325,7 +312,10 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
                 )
     if form == "sim":
         direct = load_plugin("drivers", DIRECT, "driver")
-        axes, links = {name: direct.in_place_of(axis).model_copy(update=_DRIVEN) for name, axis in axes.items()}, {}
+        axes, links = (
+            {name: direct.in_place_of(axis).model_copy(update=_DRIVEN_ROLE) for name, axis in axes.items()},
+            {},
+        )
     elif form:
         links = {name: link.model_copy(update={"channel": None}) for name, link in links.items()}
     realtime = form == "emulated" if form else keys.clock == "realtime"
@@ -335,8 +325,8 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
 def _load_link(document: Document, name: str) -> Link:
     with document.locating("links", name):
         interface = document.at(("links", name)).get("interface")
-        is_foreign = isinstance(interface, str) and interface not in plugins("links")  # python-can may know it
-        kind: type[Link] = load_plugin("links", "bridged" if is_foreign else interface, "interface")
+        is_unknown = isinstance(interface, str) and interface not in plugins("links")  # it may be python-can's
+        kind: type[Link] = load_plugin("links", "bridged" if is_unknown else interface, "interface")
     return document.validate(kind, ("links", name))
 
 
@@ -354,8 +344,8 @@ def _load_axis(document: Document, name: str, links: dict[str, Link]) -> Driver:
             axis.check_link(links[str(axis.link)])
             if axis.watchdog is None and not axis.watchdog_waiver and axis.is_controlled:
                 raise ConfigError(
-                    "is missing. Without one, a dead host leaves the motor running. Turn it on in the drive and give "
-                    "its time here, or give the reason for doing without as watchdog_waiver.",
+                    "is missing. Without one, a dead host leaves the motor running. Enable it in the drive and give "
+                    "its timeout here, or give the reason for running without one as watchdog_waiver.",
                     "watchdog",
                 )
         for index, parameter in enumerate(axis.snapshot):
@@ -376,3 +366,46 @@ def _load_sensor(document: Document, name: str, links: dict[str, Link]) -> Senso
         rig_validation.check_known(sensor.link, links, "links", "link")
         sensor.check_link(links[sensor.link])
     return sensor
+
+
+class _PosteriorKey(Config):
+    posterior: ExistingFile
+
+
+def load_twin(document: Document, axis: str) -> tuple[Component, Posterior | None]:
+    """Load an axis's twin, and the posterior that it names, if any. Raises FileError."""
+    path = ("axes", axis, "twin")
+    given = document.at(path)
+    if POSTERIOR not in given:
+        return load_component(document, path, "twin", "rigid"), None
+    file = document.validate(_PosteriorKey, path, {POSTERIOR: given[POSTERIOR]}).posterior
+    try:
+        posterior = read_posterior(file)
+    except FileError as error:
+        raise document.error((*path, POSTERIOR), f"cannot be used. {error}") from None
+    with document.locating(*path):
+        _check_posterior(posterior, given)
+    if ".py" in (kind := posterior.twin_keys()["kind"]):
+        given.setdefault("kind", kind)  # so that the model's file is copied into the run folder with the rig's others
+    resolved = Document(document.path, {"axes": {axis: {"twin": twin_keys(given, posterior)}}}, document.places)
+    return load_component(resolved, path, "twin"), posterior
+
+
+def twin_keys(given: dict[str, Any], posterior: Posterior | None) -> dict[str, Any]:
+    """Return a twin's keys, with the key `posterior` replaced by that posterior's best fit."""
+    explicit = {key: value for key, value in given.items() if key != POSTERIOR}
+    return (posterior.twin_keys() if posterior else {}) | explicit
+
+
+def _check_posterior(posterior: Posterior, given: dict[str, Any]) -> None:
+    model = posterior.content["model"]
+    if model["motion"] != "rotary":
+        raise ConfigError(
+            f"describes {model['motion']} motion, in m and N, but a rig's axes are rotary. Calibrate at the shaft: "
+            "delete `motion` from the twin file, and give its columns a `scale` to radians and N*m.",
+            POSTERIOR,
+        )
+    if fitted := [name for name in given if name in posterior.fitted]:
+        raise ConfigError(f"was fitted, so the posterior gives it. Delete {', '.join(fitted)} here.", fitted[0])
+    if str(given.get("kind", model["kind"])).rpartition(":")[2] != model["kind"].rpartition(":")[2]:
+        raise ConfigError(f"is {given['kind']}, but the posterior's model is {model['kind']}. Delete it.", "kind")

@@ -1,4 +1,4 @@
-"""What must hold between the entries of a rig, each of which is valid on its own."""
+"""Consistency checks between the links, axes, sensors and actions of a rig."""
 
 from collections.abc import Mapping
 
@@ -14,20 +14,18 @@ from twinrig.util.errors import ConfigError
 Links = Mapping[str, Link]
 Axes = Mapping[str, Driver]
 Sensors = Mapping[str, Sensor]
-MAX_ENTRIES = 1000  # of links, of axes, and of sensors
-_ONLY_DRIVEN = {"odrive_ascii": "its replies do not say what they answer, so only the asker can read them"}
+_DRIVEN_ONLY = {"odrive_ascii": "its replies do not identify the request, so only the sender can decode them"}
 
 
 def check_known(name: str | None, known: Mapping[str, object], section: str, *where: str) -> None:
+    """Raise ConfigError unless `name` is defined under the rig's key `section`."""
     if name not in known:
-        found = "is missing" if name is None else f"is {name}, which is not under `{section}:`"
-        raise ConfigError(f"{found}. {suggest(name or '', known)}", *where)
+        problem = "is missing" if name is None else f"is {name}, which is not under `{section}:`"
+        raise ConfigError(f"{problem}. {suggest(name or '', known)}", *where)
 
 
 def check_sharing(links: Links, axes: Axes, sensors: Sensors) -> None:
-    for section, count in (("links", len(links)), ("axes", len(axes)), ("sensors", len(sensors))):
-        if count > MAX_ENTRIES:
-            raise ConfigError(f"has {count} items, and may have at most {MAX_ENTRIES}.", section)
+    """Refuse two links on one port, two drives at one address, and two protocols on one serial line."""
     ports: dict[str, str] = {}
     for name, link in links.items():
         if link.port_name and ports.setdefault(link.port_name, name) != name:
@@ -41,74 +39,75 @@ def check_sharing(links: Links, axes: Axes, sensors: Sensors) -> None:
     protocols: dict[str, tuple[str, str]] = {}
     members = [("axes", name, axis.link, axis.driver) for name, axis in axes.items() if axis.link]
     for section, name, link_name, protocol in members + [("sensors", n, s.link, n) for n, s in sensors.items()]:
-        first, spoken = protocols.setdefault(link_name, (name, protocol))
-        if links[link_name].carries == "bytes" and spoken != protocol:
+        first, first_protocol = protocols.setdefault(link_name, (name, protocol))
+        if links[link_name].carries == "bytes" and first_protocol != protocol:
             raise ConfigError(
-                f"is {link_name}, a serial line that {first} has. Give it its own.", section, name, "link"
+                f"is {link_name}, a serial line that {first} already uses. Give each its own.", section, name, "link"
             )
 
 
 def check_roles(links: Links, axes: Axes, sensors: Sensors) -> None:
-    """A link is forwarded, served or listened to as a whole."""
+    """Check each axis's `role`. All axes on a link need the same one, since it applies to the whole link."""
     members: dict[str, Driver | Sensor] = {**axes, **sensors}
     for name, axis in axes.items():
         where = ("axes", name)
-        if axis.ecu_link and axis.role != "gateway":
-            raise ConfigError("goes only with `role: gateway`. Delete it.", *where, "ecu_link")
-        if axis.gateway_allows and axis.role != "gateway":
-            raise ConfigError("goes only with `role: gateway`. Delete it.", *where, "gateway_allows")
+        for key in ("ecu_link", "gateway_allows"):
+            if getattr(axis, key) and axis.role != "gateway":
+                raise ConfigError("can be used only with `role: gateway`. Delete it.", *where, key)
         if axis.role != "driven" and not axis.link:
             raise ConfigError(f"is {axis.role}, which needs a driver with a link.", *where, "role")
         if axis.role == "gateway":
             check_known(axis.ecu_link, links, "links", *where, "ecu_link")
             if links[str(axis.ecu_link)].carries != links[str(axis.link)].carries:
-                raise ConfigError(f"must carry what {axis.link} does. Give it a like interface.", *where, "ecu_link")
+                raise ConfigError(f"must be the same kind of link as {axis.link}: CAN or serial.", *where, "ecu_link")
             axis.check_link(links[str(axis.ecu_link)])
         if axis.role != "driven":
-            _check_left_to_another(axis, *where)
+            _check_external_axis(axis, *where)
         if axis.role == "gateway" and not axis.blocks().mark_hazards:
             cause = f"is gateway, but the {axis.driver} driver cannot tell which frames to block."
             raise ConfigError(f"{cause} Use `role: observed`.", *where, "role")
         if axis.role == "observed" and links[str(axis.link)].carries != "can":
-            raise ConfigError("is observed, and only a CAN bus can be listened to. Use a gateway.", *where, "role")
+            raise ConfigError("is observed, but only a CAN bus can be monitored. Use a gateway.", *where, "role")
         for key in ("truth", "shaft") if axis.role == "served" else ():
             if getattr(axis, key) or name in (other.shaft for other in axes.values()):
-                raise ConfigError("is not for a served axis, whose motor is a model. Delete it.", *where, key)
+                raise ConfigError("cannot be used on a served axis, whose motor is a model. Delete it.", *where, key)
         for other_name, other in members.items():
-            is_alike = (getattr(other, "role", None), getattr(other, "controller_link", None)) == (
-                axis.role,
-                axis.controller_link,
-            )
-            is_sharing = other.link == axis.link and other_name in axes
-            is_facing = axis.controller_link and axis.controller_link in (
+            other_controller_link = getattr(other, "controller_link", None)
+            has_same_role = getattr(other, "role", None) == axis.role and other_controller_link == axis.controller_link
+            shares_drive_link = other.link == axis.link and other_name in axes
+            shares_controller_link = axis.controller_link and axis.controller_link in (
                 other.link,
-                getattr(other, "controller_link", None),
+                other_controller_link,
             )
-            if (is_sharing or is_facing) and not (is_alike and is_sharing) and axis.role != "driven":
+            is_conflict = not has_same_role if shares_drive_link else shares_controller_link
+            if is_conflict and axis.role != "driven":
                 raise ConfigError(
                     f"shares a link with {other_name}, so they need the same role and links.", *where, "role"
                 )
         if axis.ecu_link and axis.ecu_link == axis.link:
-            raise ConfigError("is the drive's own link. A gateway stands between two.", *where, "ecu_link")
+            raise ConfigError("is the drive's own link. A gateway needs two links.", *where, "ecu_link")
     for name, link in links.items():
         if link.alias and (link.channel or name not in {axis.controller_link for axis in axes.values()}):
             raise ConfigError(
-                "is only for a link with no channel that faces a controller. Delete it.", "links", name, "alias"
+                "is only for a link to an external controller that has no channel. Delete it.", "links", name, "alias"
             )
 
 
-def _check_left_to_another(axis: Driver, *where: str) -> None:
-    if why := _ONLY_DRIVEN.get(axis.driver):
-        raise ConfigError(f"is {axis.role}, which {axis.driver} cannot be: {why}. Use the drive's CAN.", *where, "role")
+def _check_external_axis(axis: Driver, *where: str) -> None:
+    """Refuse the keys that cannot work when an external controller commands the axis."""
+    if reason := _DRIVEN_ONLY.get(axis.driver):
+        raise ConfigError(f"is {axis.role}, which {axis.driver} does not support: {reason}. Use CAN.", *where, "role")
     if axis.stop.brake:
-        words = "needs `role: driven`: a controller outside may take the power away while the brake is open."
-        raise ConfigError(f"{words} Let it work the brake.", *where, "stop", "brake")
+        cause = "needs `role: driven`: an external controller could disable the drive while the brake is released."
+        raise ConfigError(f"{cause} Let that controller operate the brake.", *where, "stop", "brake")
     for key in ("configure", "snapshot", "serial_number") if axis.role == "observed" else ():
         if getattr(axis, key):
-            raise ConfigError("needs frames to be sent, and this axis is only observed. Delete it.", *where, key)
+            raise ConfigError("needs frames to be sent, but this axis is only observed. Delete it.", *where, key)
 
 
 def check_shafts(links: Links, axes: Axes, sensors: Sensors) -> None:
+    """Check the motors that share a shaft, the reference sensors, and the axes of emulated sensors."""
+
     def is_real(member: Driver | Sensor) -> bool:
         return bool(member.link and links[member.link].channel)
 
@@ -130,7 +129,9 @@ def check_shafts(links: Links, axes: Axes, sensors: Sensors) -> None:
             if not shared or any(dimension_of(signals[field]) != dimension_of(MEASURED[field]) for field in shared):
                 raise ConfigError(
                     f"is {axis.truth}, which must have a signal called position (an angle), velocity or torque.",
-                    *("axes", name, "truth"),
+                    "axes",
+                    name,
+                    "truth",
                 )
     for name, sensor in sensors.items():
         if sensor.axis:
@@ -143,11 +144,12 @@ def check_shafts(links: Links, axes: Axes, sensors: Sensors) -> None:
 
 
 def shaft_of(name: str, sensor: Sensor, axes: Axes) -> str:
-    """The axis whose motion an emulated sensor reports."""
+    """Return the axis whose motion an emulated sensor reports."""
     return sensor.axis or next((axis for axis in axes if axes[axis].truth == name), next(iter(axes)))
 
 
 def check_actions(actions: Mapping[str, Action], last_resort: str | None, axes: Axes) -> None:
+    """Check each axis's park position and holding brake, and the names that actions use and are used by."""
     for name, axis in axes.items():
         park, brake, where = axis.stop.park, axis.stop.brake, ("axes", name, "stop")
         for key in ("engage", "release") if brake else ():
@@ -155,7 +157,7 @@ def check_actions(actions: Mapping[str, Action], last_resort: str | None, axes: 
         if axis.stop.has_load and axis.stop.method == "coast":
             raise ConfigError("needs `method: brake`, so that the drive holds the load.", *where)
         if axis.stop.has_load and not (axis.hold_mode and Mode.VELOCITY in axis.modes):
-            fix = "Delete it, and carry the load with a brake that closes by itself."
+            fix = "Delete it, and hold the load with a fail-safe brake."
             cause = f"needs a drive that can hold a load still, and this {axis.driver} axis cannot."
             raise ConfigError(f"{cause} {fix}", *where, "brake" if brake else "park")
         if park and (axis.origin == "start" or axis.truth):
@@ -163,7 +165,7 @@ def check_actions(actions: Mapping[str, Action], last_resort: str | None, axes: 
         if park and not (
             park.velocity < axis.limits.velocity and axis.limits.position[0] <= park.position <= axis.limits.position[1]
         ):
-            raise ConfigError("is beyond the axis's limits. Move it, or slow it.", *where, "park")
+            raise ConfigError("is beyond the axis's limits. Change its position or velocity.", *where, "park")
     if last_resort:
         check_known(last_resort, actions, "actions", "last_resort")
     for name, action in actions.items():

@@ -1,4 +1,4 @@
-"""A scenario file: what is tested."""
+"""The schema and loader of a scenario file, which describes a test: its policy, world, faults and checks."""
 
 import dataclasses
 import os
@@ -26,55 +26,90 @@ MAX_RATE_HZ = 50_000
 MAX_DURATION_S = 7 * 24 * 3600
 MAX_FAULTS = 100
 MAX_EFFECTS = 100
-MAX_ITEMS = 10_000  # of each other list
 REARM = "rearm"
 FALLBACK = ("authority", "fallback")
 
 
 class TimedAction(Config):
-    at: Time
-    do: str  # one of the rig's actions, or `rearm`
-    axis: str | None = None  # for `rearm`
+    """An action to run at a given time."""
+
+    at: Time = Field(description="The time at which the action starts.")
+    do: str = Field(description="One of the rig's actions, or `rearm` to clear an axis's errors and enable it again.")
+    axis: str | None = Field(default=None, description="With `rearm`: the axis to re-arm.")
 
 
 class ScenarioConfig(Config):
-    version: FileVersion
-    name: Label
-    description: str = ""
-    requirements: list[Label] = []
-    rate: Annotated[float, Unit("Hz", at_least=1, at_most=MAX_RATE_HZ)]
-    duration: Annotated[float, Unit("s", above=0, at_most=MAX_DURATION_S)]
-    seed: Annotated[Integer, Field(ge=0)] = 0
-    episode: Annotated[Integer, Field(ge=0, lt=2**53)] = 0  # which of the seed's sets of random draws
-    world: dict[str, Any] | None = None
-    inputs: Annotated[dict[Identifier, dict[str, Any]], Field(max_length=MAX_ITEMS)] = {}
-    policy: dict[str, Any]
-    authority: AuthorityConfig | None = None
-    effects: Annotated[list[Effect], Field(max_length=MAX_EFFECTS)] = []
-    shadow: dict[str, Any] | None = None
-    bus: Annotated[list[dict[str, Any]], Field(max_length=MAX_ITEMS)] = []
-    faults: Annotated[list[dict[str, Any]], Field(max_length=MAX_FAULTS)] = []
-    actions: Annotated[list[TimedAction], Field(max_length=MAX_ITEMS)] = []
-    expect: list[Expectation] = []
-    checks: Annotated[list[Check], Field(max_length=MAX_ITEMS)] = []
-    measurements: Annotated[list[Measurement], Field(max_length=MAX_ITEMS)] = []
+    """A scenario file. The keys of each policy, world, fault and bus are validated by its plugin."""
+
+    version: FileVersion = Field(description="The version of the file format, which is 1.")
+    name: Label = Field(description="The scenario's name in results and reports.")
+    description: str = Field(default="", description="Free text, which `twinrig list` shows.")
+    requirements: list[Label] = Field(
+        default=[], description="The ids of the requirements that it tests, which are stored in the run and in JUnit."
+    )
+    rate: Annotated[float, Unit("Hz", at_least=1, at_most=MAX_RATE_HZ)] = Field(
+        description="The tick rate, from 1 Hz to 50 kHz."
+    )
+    duration: Annotated[float, Unit("s", above=0, at_most=MAX_DURATION_S)] = Field(
+        description="The length of the run, up to 7 days, unless the world ends it sooner."
+    )
+    seed: Integer = Field(default=0, ge=0, description="The seed of every random draw.")
+    episode: Integer = Field(
+        default=0,
+        ge=0,
+        lt=2**53,
+        description="Which of the seed's sets of random draws is used, to repeat one episode of a map.",
+    )
+    world: dict[str, Any] | None = Field(
+        default=None, description="A model of the surroundings, such as a vehicle or a road load."
+    )
+    inputs: dict[Identifier, dict[str, Any]] = Field(
+        default={}, description="Waveforms by name, which the policy reads as `inputs.NAME`."
+    )
+    policy: dict[str, Any] = Field(description="The controller or motion profile that commands the axes.")
+    authority: AuthorityConfig | None = Field(
+        default=None, description="The release manifest whose grant is enforced on the policy."
+    )
+    effects: list[Effect] = Field(
+        default=[],
+        max_length=MAX_EFFECTS,
+        description="The policy's discrete actions whose outcome is verified from feedback.",
+    )
+    shadow: dict[str, Any] | None = Field(
+        default=None,
+        description="A candidate policy that runs on the same inputs, and whose commands are only recorded.",
+    )
+    bus: list[dict[str, Any]] = Field(
+        default=[], description="Rest-bus simulation: the messages of the other nodes on a bus."
+    )
+    faults: list[dict[str, Any]] = Field(default=[], max_length=MAX_FAULTS, description="The faults to inject.")
+    actions: list[TimedAction] = Field(default=[], description="The actions to run at given times.")
+    expect: list[Expectation] = Field(
+        default=[], description="The drive events that must occur, and that would otherwise abort the run."
+    )
+    checks: list[Check] = Field(default=[], description="The pass/fail criteria.")
+    measurements: list[Measurement] = Field(
+        default=[], description="The figures to compute from the recording, with optional limits."
+    )
 
     @property
     def judged(self) -> dict[str, Sequence[Check | Measurement]]:
-        """What is worked out from the record, by its key."""
+        """The checks and the measurements, by their key in the file."""
         return {"checks": self.checks, "measurements": self.measurements}
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """One loaded and validated case of a scenario."""
+
     document: Document
     keys: ScenarioConfig
-    components: dict[tuple[str, ...], Component]  # the world, the inputs and the policies, by their place in the file
+    components: dict[tuple[str, ...], Component]  # the world, the inputs and the policies, by key path
     faults: list[Fault]
     case: dict[str, str] = dataclasses.field(default_factory=dict)  # its values from the matrix
     manifest: Manifest | None = None
     buses: Sequence[RestBus] = ()
-    definition: TestDefinition | None = None  # none for a scenario that a study or a tool has made
+    definition: TestDefinition | None = None  # None for a scenario generated by a study or a tool
     swept: Sequence[KeyPath] = ()  # the keys that its matrix sets
 
     @property
@@ -95,10 +130,10 @@ class Scenario:
 
     @property
     def formulas(self) -> list[str]:
-        """All the text of its authority and its effects that names signals."""
-        texts = [
-            text for e in self.keys.effects for text in (e.when, self.postcondition_of(e), e.contradiction) if text
-        ]
+        """Every expression in its `authority`, its `effects` and its manifest's envelope."""
+        texts: list[str] = []
+        for effect in self.keys.effects:
+            texts += filter(None, (effect.when, self.postcondition_of(effect), effect.contradiction))
         grant = self.manifest.keys.authority if self.manifest else None
         texts += grant.envelope if grant else ()
         return texts + (self.keys.authority.context.formulas if self.keys.authority else [])
@@ -110,37 +145,41 @@ class Scenario:
 def load_cases(
     given: str | os.PathLike[str], overrides: Sequence[str] = (), test_values: Sequence[str] = ()
 ) -> list[Scenario]:
-    """Return one scenario for each case of its matrix. A key that is set leaves the matrix.
+    """Return one scenario for each case of its matrix. A key that is overridden is not varied.
 
     `overrides` come from the command line. `test_values` come from a test's code, and are applied after them.
     """
     document = read_extended(find_file("scenario", given))
     sha256 = written_digest(document)
-    of_matrix = apply_overrides(document, [change for change in overrides if change.startswith("matrix")])
+    matrix_changes = apply_overrides(document, [change for change in overrides if change.startswith("matrix")])
     for assignment in (change for change in test_values if change.startswith("matrix")):
         document.override(assignment)
-    outside, own = ([one for one in changes if not one.startswith("matrix")] for changes in (overrides, test_values))
+    from_command = [change for change in overrides if not change.startswith("matrix")]
+    from_test = [change for change in test_values if not change.startswith("matrix")]
     matrix, scenarios = Matrix.take_from(document), []
-    required = matrix.without(document, [change for change in (*outside, *own) if change.startswith("seed=")])
-    for case, variant in matrix.cases(document, [*outside, *own]):
-        changed = apply_overrides(variant, outside)
-        for assignment in own:
+    required = matrix.free_values(
+        document, [change for change in (*from_command, *from_test) if change.startswith("seed=")]
+    )
+    for case, variant in matrix.cases(document, [*from_command, *from_test]):
+        changed = apply_overrides(variant, from_command)
+        for assignment in from_test:
             variant.override(assignment)
         listed = matrix.listed_values_of(variant)
-        chosen = [matrix.paths[key] for key in listed]  # an override to a listed value only selects that case
-        changes = [*of_matrix, *(change for change, path in changed.items() if path not in chosen)]
-        own_case = {key: value for key, value in listed.items() if key in required}
-        definition = TestDefinition(sha256, required, own_case, list(test_values), changes)
-        scenarios.append(dataclasses.replace(scenario_from(variant), case=case, definition=definition, swept=chosen))
+        swept = [matrix.paths[key] for key in listed]  # an override to a listed value only selects that case
+        changes = [*matrix_changes, *(change for change, path in changed.items() if path not in swept)]
+        required_case = {key: value for key, value in listed.items() if key in required}
+        definition = TestDefinition(sha256, required, required_case, list(test_values), changes)
+        scenarios.append(dataclasses.replace(scenario_from(variant), case=case, definition=definition, swept=swept))
     return scenarios
 
 
 def load_scenario(given: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Scenario:
-    """Its first case."""
+    """Load a scenario by path or shipped name. With a matrix, return its first case. Raises FileError."""
     return load_cases(given, list(overrides))[0]
 
 
 def scenario_from(document: Document) -> Scenario:
+    """Validate a parsed scenario that has no `extends` or `matrix` left. Raises FileError."""
     if "axes" in document.tree:
         raise document.error(("axes",), "belongs in a rig file, but a scenario is needed here. Give rigs to --rig.")
     if not document.tree.keys() & {"policy", "rate", "duration", "checks"}:
@@ -171,7 +210,7 @@ def scenario_from(document: Document) -> Scenario:
         for index, effect in enumerate(keys.effects):
             if not scenario.postcondition_of(effect):
                 raise ConfigError(
-                    "is missing. Add the condition that shows success.", "effects", index, "postcondition"
+                    "is missing. Add the condition that confirms the action.", "effects", index, "postcondition"
                 )
     return scenario
 

@@ -1,33 +1,50 @@
-"""The keys that keep an axis safe: its limits, and how it stops."""
+"""The keys that keep an axis safe: its limits and its stop."""
 
 import math
 from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from twinrig.config.fields import Angle, Config, Duration, Fraction, Speed, Temperature, Unit, Voltage
 from twinrig.config.units import DisplayUnit, display_units_in, show
 from twinrig.util.errors import ConfigError
 
-# Unless the rig gives them, kp and kd may ask for the whole torque limit at these errors, and no sooner.
+# By default, kp and kd are limited to the gains that give the full torque limit at these errors.
 _FULL_TORQUE_AT_RAD, _FULL_TORQUE_AT_RAD_S = 0.01, 1.0
 
 
 class Limits(Config):
-    """At the output shaft. No scenario can raise them."""
+    """An axis's limits, at the output shaft. No scenario can raise them."""
 
-    velocity: Speed
-    torque: Annotated[float, Unit("N*m", above=0)]
-    torque_tolerance: Fraction = 0.1  # a drive held at its limit reports a torque that ripples about it
-    kp: Annotated[float, Unit("N*m/rad", above=0)] | None = None
-    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = None
-    position: tuple[Angle, Angle] = (-math.inf, math.inf)
-    deceleration: Annotated[float, Unit("rad/s^2", above=0)] | None = None
-    temperature: Temperature = math.inf
-    bus_voltage: tuple[Voltage, Voltage] = (-math.inf, math.inf)
-    readback_age: Duration = 0.1
-    command_age: Duration = 0.5
+    velocity: Speed = Field(description="The highest speed that may be commanded or reached.")
+    torque: Annotated[float, Unit("N*m", above=0)] = Field(description="The highest torque that may be commanded.")
+    torque_tolerance: Fraction = Field(
+        default=0.1, description="The fraction by which reported torque may ripple above the limit."
+    )
+    kp: Annotated[float, Unit("N*m/rad", above=0)] | None = Field(
+        default=None,
+        description="The highest stiffness that a command may request; by default, `torque` over 0.01 rad.",
+    )
+    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = Field(
+        default=None, description="The highest damping that a command may request; by default, `torque` over 1 rad/s."
+    )
+    position: tuple[Angle, Angle] = Field(
+        default=(-math.inf, math.inf),
+        description="The `[LOW, HIGH]` angles; the run aborts when the axis could no longer brake inside them.",
+    )
+    deceleration: Annotated[float, Unit("rad/s^2", above=0)] | None = Field(
+        default=None,
+        description="The deceleration that braking can rely on; by default, half of `torque` over the inertia.",
+    )
+    temperature: Temperature = Field(default=math.inf, description="The highest temperature that the drive may report.")
+    bus_voltage: tuple[Voltage, Voltage] = Field(
+        default=(-math.inf, math.inf), description="The `[LOW, HIGH]` range of the DC bus voltage."
+    )
+    readback_age: Duration = Field(
+        default=0.1, description="The longest time without feedback, which must cover at least three polls."
+    )
+    command_age: Duration = Field(default=0.5, description="The longest time without a new command from the policy.")
     _display_units: dict[str, DisplayUnit] = {}
 
     @model_validator(mode="wrap")
@@ -62,27 +79,41 @@ class Limits(Config):
 
 
 class Park(Config):
-    position: Angle
-    velocity: Speed
-    tolerance: Annotated[float, Unit("rad", above=0)] = 0.05
+    """The position that a load is moved to before the drive is disabled."""
+
+    position: Angle = Field(description="The angle at which the load can rest without torque.")
+    velocity: Speed = Field(description="The speed of the move to that angle.")
+    tolerance: Annotated[float, Unit("rad", above=0)] = Field(
+        default=0.05, description="How far from `position` the axis may be, and still count as parked."
+    )
 
 
 class Brake(Config):
-    """Two of the rig's actions."""
+    """A holding brake. `engage` and `release` name actions of the rig."""
 
-    engage: str
-    release: str
-    within: Duration = 2.0  # for how long the drive holds the load while it waits for the brake
-    tolerance: Annotated[float, Unit("rad", above=0)] = 0.5  # how far the load may sink while the drive holds it
+    engage: str = Field(description="The rig's action that engages the brake.")
+    release: str = Field(description="The rig's action that releases the brake.")
+    within: Duration = Field(
+        default=2.0, description="The longest time that the drive holds the load while the brake engages."
+    )
+    tolerance: Annotated[float, Unit("rad", above=0)] = Field(
+        default=0.5, description="The angle by which the load may sink while the drive holds it."
+    )
 
 
 class Stop(Config):
-    park: Park | None = None
-    brake: Brake | None = None
-    method: Literal["brake", "coast"] = "brake"
-    rest_velocity: Speed = 0.5
-    idle_within: Duration = 1.0
-    rest_within: Duration = 10.0
+    """The way that an axis is stopped."""
+
+    park: Park | None = Field(default=None, description="A position to move to before the drive is disabled.")
+    brake: Brake | None = Field(default=None, description="A holding brake to engage before the drive is disabled.")
+    method: Literal["brake", "coast"] = Field(
+        default="brake", description="Whether the axis brakes to rest before it is disabled, or coasts."
+    )
+    rest_velocity: Speed = Field(default=0.5, description="The speed below which the axis counts as at rest.")
+    idle_within: Duration = Field(default=1.0, description="The time allowed for the drive to report that it is idle.")
+    rest_within: Duration = Field(
+        default=10.0, description="The time allowed for braking and parking, and again for coasting."
+    )
 
     @property
     def has_load(self) -> bool:

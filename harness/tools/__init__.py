@@ -1,1 +1,1 @@
-"""The commands that work on a rig or a file without a test: doctor, lint and stop."""
+"""Commands that do not run a test as defined: doctor, lint, stop, replay and shrink."""

@@ -1,8 +1,8 @@
-"""Checks a file as far as is possible with no port open."""
+"""`twinrig lint`: validate a scenario or a rig, and compile its blocks, without opening a port."""
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from twinrig.config.document import Document
 from twinrig.config.expressions import names_in
@@ -26,7 +26,15 @@ _AXIS_SIGNAL = re.compile(
 )
 
 
-def lint_file(given: str, options: Options, progress: Progress | None = None) -> dict[str, Any]:
+class LintResult(TypedDict):
+    file: str
+    ok: bool
+    errors: list[str]
+    warnings: list[str]
+
+
+def lint_file(given: str, options: Options, progress: Progress | None = None) -> LintResult:
+    """Check one scenario or rig, given by path or shipped name. Errors are returned, not raised."""
     errors: list[str] = []
     warnings: list[str] = []
     try:
@@ -40,9 +48,12 @@ def lint_file(given: str, options: Options, progress: Progress | None = None) ->
                 if name in rig.posteriors:
                     warnings += _posterior_warnings(rig, name)
         else:
-            # As in `run`, a change to the rig applies to the default one if none is named.
-            needs_rig = options.rig or any(map(is_rig_override, options.overrides))
-            for graph in prepare_cases(given, options) if needs_rig else _on_any_rig(given, options):
+            # As in `twinrig run`, an override of a rig's key applies to the default rig if none is named.
+            if options.rig or any(map(is_rig_override, options.overrides)):
+                graphs = prepare_cases(given, options)
+            else:
+                graphs = [_build_on_simulated_rig(case) for case in load_cases(given, options.overrides)]
+            for graph in graphs:
                 compile_components(graph, progress)
                 warnings += [warning for warning in graph.warnings() if warning not in warnings]
     except FileError as error:
@@ -52,12 +63,18 @@ def lint_file(given: str, options: Options, progress: Progress | None = None) ->
 
 def _posterior_warnings(rig: Rig, axis: str) -> list[str]:
     content, identity = rig.posteriors[axis].content, identify(rig.twins[axis], checked_design(rig, axis))
-    doubts = {
+    problems = {
         "comes from a sampler that had not converged": not content["diagnostics"]["converged"],
-        "was fitted with other code for its model": differs_from_stored(content["model"], "code_hash", identity),
+        "was fitted with a different version of the model's code": differs_from_stored(
+            content["model"], "code_hash", identity
+        ),
     }
-    place = ("axes", axis, "twin", "posterior")
-    return [str(rig.document.error(place, f"{doubt}. Calibrate again.")) for doubt, holds in doubts.items() if holds]
+    path = ("axes", axis, "twin", "posterior")
+    return [
+        str(rig.document.error(path, f"{problem}. Calibrate again."))
+        for problem, applies in problems.items()
+        if applies
+    ]
 
 
 def _is_rig(given: str) -> bool:
@@ -68,45 +85,42 @@ def _is_rig(given: str) -> bool:
     return bool({"axes", "links"} & Document.read(Path(given)).tree.keys())
 
 
-def _on_any_rig(given: str, options: Options) -> list[RunGraph]:
-    return [_on_a_rig_to_suit(case) for case in load_cases(given, options.overrides)]
-
-
-def _on_a_rig_to_suit(scenario: Scenario) -> RunGraph:
-    """A simulated one, that has whatever axes and actions the scenario asks for."""
+def _build_on_simulated_rig(scenario: Scenario) -> RunGraph:
+    """Build the scenario on a generated rig that has the axes and actions which it names."""
     if external := external_of(scenario):
-        return _on_a_served_rig(scenario, external)
+        return _build_on_served_rig(scenario, external)
     document = Document.read(find_file("rig", DEFAULT_RIG))
     (template,) = document.tree["axes"].values()
-    document.tree["axes"] = dict.fromkeys(_axes_connected(scenario) or document.tree["axes"], template)
-    document.tree["actions"] = _made_up_actions(scenario)
+    document.tree["axes"] = dict.fromkeys(_connected_axes(scenario) or document.tree["axes"], template)
+    document.tree["actions"] = _placeholder_actions(scenario)
     return build_graph(scenario, rig_from(document))
 
 
-def _on_a_served_rig(scenario: Scenario, external: External) -> RunGraph:
+def _build_on_served_rig(scenario: Scenario, external: External) -> RunGraph:
+    """Build a scenario for an external controller on a generated rig of served axes."""
     document = Document.read(find_file("rig", _SERVED_RIG))
     (template,), (link,) = document.tree["axes"].values(), document.tree["links"].values()
     texts = judged_expressions(scenario)
-    named = [found[1] for text in texts for name in names_in(text) if (found := _AXIS_SIGNAL.match(name))]
+    named = [match[1] for text in texts for name in names_in(text) if (match := _AXIS_SIGNAL.match(name))]
     named += [axis for fault in scenario.faults if (axis := getattr(fault, "axis", None))]
-    axes = external.axes or [*named, *external.load, *_axes_connected(scenario)] or list(document.tree["axes"])
+    axes = external.axes or [*named, *external.load, *_connected_axes(scenario)] or list(document.tree["axes"])
     document.tree["axes"] = {name: {**template, "link": f"{name}_bus"} for name in axes}
     document.tree["links"] = {f"{name}_bus": link for name in axes}
-    document.tree["actions"] = _made_up_actions(scenario, external.start or REARM)
+    document.tree["actions"] = _placeholder_actions(scenario, external.start or REARM)
     try:
         return build_graph(scenario, rig_from(document, "lockstep"))
     except FileError as error:
-        raise FileError(f"{error} (The drive of {_SERVED_RIG} stood in. For yours, give --rig.)") from error
+        raise FileError(f"{error} (Checked with the drive of {_SERVED_RIG}. To use yours, give --rig.)") from error
 
 
-def _made_up_actions(scenario: Scenario, *more: str) -> dict[str, dict[str, str]]:
+def _placeholder_actions(scenario: Scenario, *more: str) -> dict[str, dict[str, str]]:
     actions = [action.do for action in scenario.keys.actions] + [getattr(f, "action", REARM) for f in scenario.faults]
     return {name: {"emulate": "nothing"} for name in (*actions, *more) if name != REARM}
 
 
-def _axes_connected(scenario: Scenario) -> list[str]:
+def _connected_axes(scenario: Scenario) -> list[str]:
     signals: list[str] = []
     for path, component in scenario.components.items():
         with scenario.document.locating(*path):
             signals += [] if isinstance(component, External) else component.design().connect.values()
-    return [found[1] for signal in signals if (found := _AXIS_SIGNAL.match(signal))]
+    return [match[1] for signal in signals if (match := _AXIS_SIGNAL.match(signal))]

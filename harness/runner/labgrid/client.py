@@ -1,4 +1,4 @@
-"""Calls `labgrid-client`, and reads what it prints. labgrid is never imported: its pyserial would replace ours."""
+"""A wrapper for the `labgrid-client` command. labgrid is never imported, since its fork of pyserial conflicts."""
 
 import contextlib
 import os
@@ -14,80 +14,81 @@ from typing import IO
 
 from twinrig.loop.threads import signal_when_parent_dies
 
-Pause = Callable[[], None]  # lets a moment pass; whatever it raises ends the call
+Pause = Callable[[], None]  # waits briefly between two polls; an exception from it cancels the call
 
 CALL_TIMEOUT_S = 30.0  # the coordinator itself waits 10 s for an exporter
 POLL_S = 0.02
-# With these the client would act on other places than ours, or drive a target into a state.
-_UNWANTED_VARIABLES = ("LG_ENV", "LG_PLACE", "PLACE", "LG_STATE", "STATE", "LG_INITIAL_STATE", "LG_TOKEN")
+# With these the client would act on other places, or switch a target to a labgrid state.
+_HIDDEN_VARIABLES = ("LG_ENV", "LG_PLACE", "PLACE", "LG_STATE", "STATE", "LG_INITIAL_STATE", "LG_TOKEN")
 
 
 class LabgridError(Exception):
-    """The message goes on from "the place cannot be had: "."""
+    """A failed call. The message continues the sentence "the place cannot be acquired: "."""
 
 
-class NoAnswer(LabgridError):
-    """What was asked may have been done all the same."""
+class NoReply(LabgridError):
+    """The coordinator did not reply. The request may have been carried out anyway."""
 
 
 @dataclass(frozen=True)
 class PlaceStatus:
-    """A place as the coordinator has it."""
+    """The state of a place, as the coordinator reports it."""
 
     holder: str | None
-    changed: str  # tells one acquisition from the next
+    changed: str  # a time stamp, which distinguishes one acquisition from the next
     reservation: str | None
     resources: frozenset[tuple[str, str, str]]  # those acquired with it: exporter, group and name
-    gone_exporters: list[str]
+    missing_exporters: list[str]
 
 
-def rest() -> None:
+def sleep_briefly() -> None:
     time.sleep(POLL_S)
 
 
 @dataclass(frozen=True)
 class Client:
-    """For a process with one thread, since its children are set up between fork and exec."""
+    """Calls of `labgrid-client` for one place. Use it only in a single-threaded process, since it uses preexec_fn."""
 
     program: str
     coordinator: str
     place: str
 
-    def call(self, *words: str, pause: Pause = rest, timeout_s: float = CALL_TIMEOUT_S) -> str:
+    def call(self, *arguments: str, pause: Pause = sleep_briefly, timeout_s: float = CALL_TIMEOUT_S) -> str:
+        """Run one subcommand, and return its output. Raises LabgridError."""
         deadline = time.monotonic() + timeout_s
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-            process = self.start(words, output, errors)
+            process = self.start(arguments, output, errors)
             try:
                 while process.poll() is None:
                     if time.monotonic() >= deadline:
-                        raise NoAnswer(f"the coordinator {self.coordinator} did not answer within {timeout_s:.0f} s")
+                        raise NoReply(f"the coordinator {self.coordinator} did not reply within {timeout_s:.0f} s")
                     pause()
             finally:
                 end_process(process)
-            said = _read(errors).strip().splitlines() or [f"it ended with status {process.returncode}"]
-            if process.returncode and "Could not connect" in said[-1]:
-                raise NoAnswer(f"the coordinator {self.coordinator} cannot be reached")
+            error_lines = _read(errors).strip().splitlines() or [f"it exited with status {process.returncode}"]
+            if process.returncode and "Could not connect" in error_lines[-1]:
+                raise NoReply(f"the coordinator {self.coordinator} cannot be reached")
             if process.returncode:
-                complaint = re.sub(r"^(\S+: Error|Server error): (Error: )?", "", said[-1]).rstrip(".")
-                raise LabgridError(f"`labgrid-client {words[0]}` says: {complaint}")
+                message = re.sub(r"^(\S+: Error|Server error): (Error: )?", "", error_lines[-1]).rstrip(".")
+                raise LabgridError(f"`labgrid-client {arguments[0]}` failed: {message}")
             return _read(output)
 
-    def show(self, pause: Pause = rest, timeout_s: float = CALL_TIMEOUT_S) -> PlaceStatus:
+    def show(self, pause: Pause = sleep_briefly, timeout_s: float = CALL_TIMEOUT_S) -> PlaceStatus:
         text = self.call("show", pause=pause, timeout_s=timeout_s)
-        # The last of each wins, since a comment comes first and may have several lines.
+        # The last match wins, since the place's comment comes first and could contain similar lines.
         fields = dict(re.findall(r"^  (acquired|changed|reservation): (.*)$", text, re.MULTILINE))
-        named = re.search(r"^Place '(.*)':$", text, re.MULTILINE)
-        if not named or not {"acquired", "changed"} <= fields.keys():
+        heading = re.search(r"^Place '(.*)':$", text, re.MULTILINE)
+        if not heading or not {"acquired", "changed"} <= fields.keys():
             raise LabgridError(f"{self.program} does not describe a place as labgrid-client does")
-        if named[1] != self.place:  # the client takes any part of a name, and so might take the next bench
-            raise LabgridError(f"the coordinator has no place of just that name, though it has {named[1]}")
-        listed = re.findall(r"^(Acquired|Orphaned) resource '.*' \((.*?)/(.*?)/.*?/(.*)\):?$", text, re.MULTILINE)
+        if heading[1] != self.place:  # the client accepts part of a name, which could match another bench
+            raise LabgridError(f"the coordinator has no place with exactly that name, only {heading[1]}")
+        resources = re.findall(r"^(Acquired|Orphaned) resource '.*' \((.*?)/(.*?)/.*?/(.*)\):?$", text, re.MULTILINE)
         return PlaceStatus(
             None if fields["acquired"] == "None" else fields["acquired"],
             fields["changed"],
             fields.get("reservation"),
-            frozenset((exporter, group, name) for _, exporter, group, name in listed),
-            [exporter for state, exporter, _, _ in listed if state == "Orphaned"],
+            frozenset((exporter, group, name) for _, exporter, group, name in resources),
+            [exporter for state, exporter, _, _ in resources if state == "Orphaned"],
         )
 
     def reserve(self) -> str:
@@ -101,12 +102,12 @@ class Client:
         return owner[1] if owner else None
 
     def start(
-        self, words: tuple[str, ...], output: IO[bytes] | int, errors: IO[bytes] | int
+        self, arguments: tuple[str, ...], output: IO[bytes] | int, errors: IO[bytes] | int
     ) -> subprocess.Popen[bytes]:
-        environment = {name: value for name, value in os.environ.items() if name not in _UNWANTED_VARIABLES}
+        environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN_VARIABLES}
         try:
             return subprocess.Popen(
-                [self.program, "-x", self.coordinator, "-p", self.place, *words],
+                [self.program, "-x", self.coordinator, "-p", self.place, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=errors,
@@ -124,27 +125,27 @@ class HolderChanged:
 
 
 @dataclass(frozen=True)
-class ResourceGone:
+class ResourceDeleted:
     resource: tuple[str, str, str]
 
 
 class Monitor:
-    """One client that stays connected, and is told of each change as it happens."""
+    """A `labgrid-client monitor` process, which stays connected and reports each change at once."""
 
     def __init__(self, client: Client) -> None:
         self._heading = f"Place {client.place} changed:"
         self._process = client.start(("monitor",), subprocess.PIPE, subprocess.DEVNULL)
-        self._unfinished, self._is_about_place = b"", False
+        self._partial_line, self._is_about_place = b"", False
         self.has_ended = False
 
-    def listen(self, timeout_s: float) -> list[HolderChanged | ResourceGone]:
+    def read_changes(self, timeout_s: float) -> list[HolderChanged | ResourceDeleted]:
         assert self._process.stdout
         if not select.select([] if self.has_ended else [self._process.stdout], [], [], timeout_s)[0]:
             return []
-        heard = os.read(self._process.stdout.fileno(), 2**16)
-        self.has_ended = not heard
-        *lines, self._unfinished = (self._unfinished + heard).split(b"\n")
-        return [change for line in lines if (change := self._read_line(line.decode(errors="replace")))]
+        data = os.read(self._process.stdout.fileno(), 2**16)
+        self.has_ended = not data
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        return [change for line in lines if (change := self._parse_line(line.decode(errors="replace")))]
 
     def close(self) -> None:
         assert self._process.stdout
@@ -152,18 +153,18 @@ class Monitor:
         self._process.stdout.close()
         self.has_ended = True
 
-    def _read_line(self, line: str) -> HolderChanged | ResourceGone | None:
+    def _parse_line(self, line: str) -> HolderChanged | ResourceDeleted | None:
         if line.startswith(("Place ", "Resource ")):
             self._is_about_place = line == self._heading
-        if gone := re.fullmatch(r"Resource (.*?)/(.*?)/.*?/(.*) deleted", line):
-            return ResourceGone((gone[1], gone[2], gone[3]))
+        if deleted := re.fullmatch(r"Resource (.*?)/(.*?)/.*?/(.*) deleted", line):
+            return ResourceDeleted((deleted[1], deleted[2], deleted[3]))
         if self._is_about_place and (holders := re.fullmatch(r"  acquired: (.*) -> (.*)", line)):
             return HolderChanged(holders[1], None if holders[2] == "None" else holders[2])
         return None
 
 
 def end_process(process: subprocess.Popen[bytes]) -> None:
-    """Gently at first, so that it can close its tunnel to a proxy."""
+    """Terminate a client, and kill it if it has not exited after a moment in which to close its proxy tunnel."""
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(0.3)

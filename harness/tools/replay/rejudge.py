@@ -1,14 +1,13 @@
-"""Judges other checks, or another policy's commands, against a recording. Nothing is run on a rig, or stored."""
+"""Judge a recording with other checks, or with another policy's commands. No rig is used, and nothing is stored."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
 
 from twinrig.analysis.judge.verdict import judge
 from twinrig.analysis.run import Run
-from twinrig.analysis.summary import summarise
+from twinrig.analysis.summary import display_unit_of, summarise
 from twinrig.config.expressions import names_in
 from twinrig.config.units import show
 from twinrig.record import streams
@@ -18,39 +17,50 @@ from twinrig.record.reader import RunFolder
 from twinrig.record.result import RunResult
 from twinrig.record.verdict import Verdict
 from twinrig.schema.scenario import Scenario
-from twinrig.tools.replay.open_loop import Outputs, command_differences
+from twinrig.tools.replay.open_loop import CommandDifference, PolicyOutputs, command_differences
 from twinrig.util.documents import plain
 from twinrig.util.reason_codes import ReasonCode
 
-_ABOUT_THE_OLD_CHECKS = (TestFailed, Waited, ControlSimulated)
-_NOTHING_JUDGED = "no check names an output of the policy, so none can tell it from the recorded one"
+_EVENTS_OF_ORIGINAL_CHECKS = (TestFailed, Waited, ControlSimulated)
+_NOTHING_JUDGED = "no check names an output of the policy, so the new policy was not tested"
 _CHECKS_NOTICE = "From a recording, open-loop: nothing was run, and only the checks are new."
 _POLICY_NOTICE = (
-    "From a recording, open-loop: the policy was given the recorded inputs, which do not answer its commands. "
+    "From a recording, open-loop: the policy was given the recorded inputs, which do not respond to its commands. "
     "This says nothing about how the closed loop would behave."
 )
 
 
-def rejudge(run: Run, scenario: Scenario, outputs: Outputs | None = None) -> tuple[RunResult, dict[str, Any]]:
+class RejudgeDetails(TypedDict):
+    """The key `recording` of the JSON output."""
+
+    notice: str
+    open_loop: bool
+    original_verdict: str
+    checks_from: str
+    not_judged: list[str]
+    commands: list[CommandDifference]
+
+
+def rejudge(run: Run, scenario: Scenario, outputs: PolicyOutputs | None = None) -> tuple[RunResult, RejudgeDetails]:
     """Judge the scenario's checks and measurements on the recording. With `outputs`, judge those that name one.
 
     Returns the result, and a description of what was judged. Raises FileError.
     """
     signals = run.signals.units | (outputs.units if outputs else {})
     planned: dict[str, list[PlannedCheck | PlannedMeasurement]] = {key: [] for key in scenario.keys.judged}
-    left_out = []
+    not_judged = []
     for key, items in scenario.keys.judged.items():
         for index, item in enumerate(items):
             if outputs and not any(name in outputs.values for text in item.expressions for name in names_in(text)):
-                left_out.append(item.name)
+                not_judged.append(item.name)
                 continue
             with scenario.document.locating(key, index):
                 item.check_signals(signals)
             planned[key].append(item.planned())
-    changes: dict[str, object] = {**planned, "expect": [], "signals": signals} | (
-        {"unwritten_signals": []} if outputs else {}
-    )
-    events = [event for event in run.record.events if not isinstance(event, _ABOUT_THE_OLD_CHECKS)]
+    changes: dict[str, object] = {**planned, "expect": [], "signals": signals}
+    if outputs:
+        changes["unwritten_signals"] = []
+    events = [event for event in run.record.events if not isinstance(event, _EVENTS_OF_ORIGINAL_CHECKS)]
     if outputs and outputs.failure:
         events.append(RunAborted(code=ReasonCode.POLICY_RAISED, reason=outputs.failure))
     record = RunFolder(run.path, run.record.plan.model_copy(update=changes), events)
@@ -58,7 +68,7 @@ def rejudge(run: Run, scenario: Scenario, outputs: Outputs | None = None) -> tup
         record.signal_table = _with_outputs(run.record.signal_table, outputs)
     result = judge(record)
     if outputs:
-        result.policy = None  # its timing is that of the recorded policy
+        result.policy = None  # the recorded timing statistics are not those of this policy
         result.model_fields_set.discard("policy")
         if ReasonCode.NO_CHECKS in result.reason_codes:
             result.reasons[result.reason_codes.index(ReasonCode.NO_CHECKS)] = _NOTHING_JUDGED
@@ -72,13 +82,13 @@ def rejudge(run: Run, scenario: Scenario, outputs: Outputs | None = None) -> tup
         "open_loop": True,
         "original_verdict": run.verdict.value,
         "checks_from": str(scenario.document.path),
-        "not_judged": left_out,
+        "not_judged": not_judged,
         "commands": plain(command_differences(run, outputs)) if outputs else [],
     }
 
 
-def _with_outputs(table: Any, outputs: Outputs) -> Any:
-    """Through the rows of the stop, an output keeps its last value, as in a run."""
+def _with_outputs(table: pa.Table, outputs: PolicyOutputs) -> pa.Table:
+    """Replace the policy's signals in the table. During the stop each keeps its last value, as in a run."""
     running = np.column_stack(list(outputs.values.values()))
     rows = np.pad(running, ((0, table.num_rows - len(running)), (0, 0)), mode="edge")
     new = pa.Table.from_batches([streams.signal_batch(streams.signal_schema(outputs.units), rows)])
@@ -88,21 +98,22 @@ def _with_outputs(table: Any, outputs: Outputs) -> Any:
     return table
 
 
-def describe_rejudged(result: RunResult, about: Mapping[str, Any]) -> str:
-    headline, _, details = summarise(result).partition("\n")
-    lines = [f"{headline}, from a recording", f"  {about['notice']}", details]
-    lines += [f"  policy {_describe_command(command)}" for command in about["commands"]]
-    if about["not_judged"]:
-        lines += [f"  note   not judged, since they name no output of the policy: {', '.join(about['not_judged'])}"]
-    return "\n".join([*lines, f"  note   the run's own verdict is {about['original_verdict']}, and stays so"])
+def describe_rejudged(result: RunResult, details: RejudgeDetails) -> str:
+    headline, _, body = summarise(result).partition("\n")
+    lines = [f"{headline}, from a recording", f"  {details['notice']}", body]
+    lines += [f"  policy {_describe_command(command, result)}" for command in details["commands"]]
+    if details["not_judged"]:
+        lines += [f"  note   not judged, since they name no output of the policy: {', '.join(details['not_judged'])}"]
+    return "\n".join([*lines, f"  note   the recorded run keeps its verdict: {details['original_verdict']}"])
 
 
-def _describe_command(command: Mapping[str, Any]) -> str:
-    if not command["differing"]:
+def _describe_command(command: CommandDifference, result: RunResult) -> str:
+    if command["first_at_s"] is None:
         return f"{command['signal']} is as recorded in all {command['ticks']} ticks"
-    words = f"{command['signal']} differs in {command['differing']} of {command['ticks']} ticks"
-    words += f", from {show(command['first_at_s'], 's')}"
-    if command["rms"] is None:
-        return words
-    rms, most = show(command["rms"], command["unit"]), show(command["max"], command["unit"])
-    return f"{words}: by {rms} RMS, and {most} at most ({show(command['max_at_s'], 's')})"
+    text = f"{command['signal']} differs in {command['differing']} of {command['ticks']} ticks"
+    text += f", from {show(command['first_at_s'], 's')}"
+    if command["rms"] is None or command["max"] is None or command["max_at_s"] is None:
+        return text
+    unit = display_unit_of(result, command["unit"])
+    rms, peak = show(command["rms"], unit), show(command["max"], unit)
+    return f"{text}: by {rms} RMS, and by {peak} at most (at {show(command['max_at_s'], 's')})"

@@ -31,7 +31,7 @@ def _compare(bench: Workbench, driver: str, rig: dict[str, Any], duration_s: flo
     yield Figure(f"{driver}: total", "us", twinrig_us, python.work_us)
     beyond = f"{driver}: beyond {floor_us:.1f} us of bare I/O"
     yield Figure(beyond, "us", twinrig_us - floor_us, python.work_us - floor_us, max_ratio=0.1)
-    yield f"frames per tick, in both directions: {frames_per_tick(run):.1f} for twinrig, {python.frames_per_tick:.1f} for the baseline"
+    yield f"frames per tick: {frames_per_tick(run):.1f} for twinrig, {python.frames_per_tick:.1f} for Python"
 
 
 def work(bench: Workbench) -> Iterator[Figure | str]:

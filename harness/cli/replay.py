@@ -14,7 +14,7 @@ from twinrig.util.errors import FileError
 if TYPE_CHECKING:
     from twinrig.analysis.run import Run
     from twinrig.schema.scenario import Scenario
-    from twinrig.tools.replay.shrink import Shrunk
+    from twinrig.tools.replay.shrink import ShrinkResult
 
 _OtherRig = Annotated[str | None, typer.Option("--rig", help="A rig, instead of the run's own.", metavar="RIG")]
 _VirtualForm = Annotated[str | None, typer.Option("--as", help="Run the rig as sim or lockstep.", metavar="FORM")]
@@ -54,19 +54,23 @@ def _run_again(original: "Run", options: Options, as_json: bool) -> int:
     from twinrig.record.events import TestIncomplete
     from twinrig.runner.compilation import compile_run
     from twinrig.runner.results import amend_run
-    from twinrig.tools.replay.recording import was_steered
-    from twinrig.tools.replay.replay import agreement, describe_agreement, prepare_replay
+    from twinrig.tools.replay.recording import had_test_commands
+    from twinrig.tools.replay.replay import compare_with_original, describe_agreement, prepare_replay
 
     prepared = prepare_replay(original, options)
     with compile_progress() as progress:
         compile_run(prepared.graph, progress)
     again, _ = run_one(prepared.graph, prepared.options)
-    if was_steered(original):
+    if had_test_commands(original):
         again = amend_run(
             again, TestIncomplete(reason="the original's test gave commands, which a replay cannot repeat")
         )
-    found = agreement(prepared, again)
-    present(as_json, {**again.result, "replay": found}, f"{summarise(again.evaluation)}\n{describe_agreement(found)}")
+    found = compare_with_original(prepared, again)
+    present(
+        as_json,
+        {**again.result, "replay": found},
+        f"{summarise(again.evaluation)}\n{describe_agreement(found, again.evaluation)}",
+    )
     return again.verdict.exit_code
 
 
@@ -107,16 +111,16 @@ def shrink(
     from twinrig.runner.compilation import compile_run
     from twinrig.schema.rig import is_rig_override
     from twinrig.schema.scenario import load_scenario
-    from twinrig.tools.replay import recording, scratch
+    from twinrig.tools.replay import recording
     from twinrig.tools.replay import shrink as shrinking
 
     changes = changes or []
     run = open_run(source) if Path(source).is_dir() or Path(source).name == RESULT_FILE else None
     if run:
-        scenario = shrinking.with_demands_timed(recording.recorded_scenario(run, changes), run)
+        scenario = shrinking.with_injections_timed(recording.recorded_scenario(run, changes), run)
     else:
         scenario = load_scenario(source, [change for change in changes if not is_rig_override(change)])
-    scratch.check_destination(out, scenario.document.path)
+    shrinking.check_destination(out, scenario.document.path)
     chosen = recording.virtual_rig(run, rig, form, changes)
     if not (rig or run):
         print_message(NO_RIG_GIVEN)
@@ -128,36 +132,36 @@ def shrink(
     words = ["twinrig", "run", str(out), "--rig", rig or (str(chosen.document.path) if run else chosen.name)]
     words += ["--as", chosen.form, *(word for change in filter(is_rig_override, changes) for word in ("--set", change))]
     command, text = shlex.join(words), _describe(scenario, shrunk)
-    if shrunk.culprit:
-        heading = f"Shrunk from {source}. It fails, by {shrunk.culprit}, with:\n{command}"
-        scratch.save_scenario(shrunk.scenario, out, heading, name=f"{scenario.name}-shrunk")
+    if shrunk.failed_check:
+        heading = f"Shrunk from {source}. It fails, by {shrunk.failed_check}, with:\n{command}"
+        shrinking.save_scenario(shrunk.scenario, out, heading, name=f"{scenario.name}-shrunk")
         text += f"\nWrote {out}. Run it with: {command}"
     document = {
         **{
             key: getattr(shrunk.result, key)
             for key in ("scenario", "rig", "form", "seed", "source", "verdict", "reasons")
         },
-        "check": shrunk.culprit,
+        "check": shrunk.failed_check,
         "faults_before": scenario.keys.faults,
         "faults": shrunk.scenario.keys.faults,
         "runs": shrunk.runs,
-        "out": str(out.absolute()) if shrunk.culprit else None,
-        "command": command if shrunk.culprit else None,
+        "out": str(out.absolute()) if shrunk.failed_check else None,
+        "command": command if shrunk.failed_check else None,
     }
     present(as_json, document, text)
-    return 0 if shrunk.culprit else shrunk.result.verdict.exit_code or _NOTHING_TO_SHRINK_EXIT_CODE
+    return 0 if shrunk.failed_check else shrunk.result.verdict.exit_code or _NOTHING_TO_SHRINK_EXIT_CODE
 
 
-def _describe(before: "Scenario", shrunk: "Shrunk") -> str:
+def _describe(before: "Scenario", shrunk: "ShrinkResult") -> str:
     result, after = shrunk.result, shrunk.scenario
     where = f"{before.name} on {result.rig} as {result.form} ({result.source})"
-    if not shrunk.culprit:
+    if not shrunk.failed_check:
         opening = f"{where} does not fail: its verdict is {result.verdict}. Nothing was shrunk or written."
         return "\n".join([opening, *(f"  - {reason}" for reason in result.reasons)])
     if not after.faults:
-        return f"{where} fails with no faults at all: {shrunk.culprit} breaks by itself."
+        return f"{where} fails with no faults at all: {shrunk.failed_check} breaks by itself."
     lines = [
-        f"{where} still fails, by {shrunk.culprit}, with {len(after.faults)} of {len(before.faults)} faults. "
+        f"{where} still fails, by {shrunk.failed_check}, with {len(after.faults)} of {len(before.faults)} faults. "
         f"That took {shrunk.runs} runs."
     ]
     left = {fault.label: keys for fault, keys in zip(after.faults, after.keys.faults, strict=True)}

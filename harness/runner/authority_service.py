@@ -13,7 +13,14 @@ from twinrig.ledger.append import ledger_of
 from twinrig.ledger.authority_level import standing_of, withdraw
 from twinrig.ledger.store import Ledger
 from twinrig.loop.instance import Instance
-from twinrig.record.events import ActionDone, AuthorityChecked, AuthorityLevelRead, AuthorityWithdrawn, DeviceIdentified
+from twinrig.record.events import (
+    ActionDone,
+    AuthorityChecked,
+    AuthorityLevelRead,
+    AuthorityWithdrawn,
+    DeviceIdentified,
+    EarlierWithdrawal,
+)
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.command import ActionOutcome, RunningAction
 from twinrig.runner.options import Options
@@ -142,7 +149,11 @@ class AuthorityService:
         others = [one for one in found["withdrawals"] if one.get("run") != self._writer.path.name]
         if others and (level := Level[found["level"].upper()]) < self._level:
             self._level = level
-            self._writer.add_event(AuthorityLevelRead(level=found["level"], withdrawals=others))
+            self._writer.add_event(
+                AuthorityLevelRead(
+                    level=found["level"], withdrawals=[EarlierWithdrawal.model_validate(one) for one in others]
+                )
+            )
 
     def _watch_ledger(self) -> None:
         """Notice withdrawals that a person or another run makes during this run."""

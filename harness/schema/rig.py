@@ -398,14 +398,14 @@ def twin_keys(given: dict[str, Any], posterior: Posterior | None) -> dict[str, A
 
 
 def _check_posterior(posterior: Posterior, given: dict[str, Any]) -> None:
-    model = posterior.content["model"]
-    if model["motion"] != "rotary":
+    model = posterior.document.model
+    if model.motion != "rotary":
         raise ConfigError(
-            f"describes {model['motion']} motion, in m and N, but a rig's axes are rotary. Calibrate at the shaft: "
+            f"describes {model.motion} motion, in m and N, but a rig's axes are rotary. Calibrate at the shaft: "
             "delete `motion` from the twin file, and give its columns a `scale` to radians and N*m.",
             POSTERIOR,
         )
     if fitted := [name for name in given if name in posterior.fitted]:
         raise ConfigError(f"was fitted, so the posterior gives it. Delete {', '.join(fitted)} here.", fitted[0])
-    if str(given.get("kind", model["kind"])).rpartition(":")[2] != model["kind"].rpartition(":")[2]:
-        raise ConfigError(f"is {given['kind']}, but the posterior's model is {model['kind']}. Delete it.", "kind")
+    if str(given.get("kind", model.kind)).rpartition(":")[2] != model.kind.rpartition(":")[2]:
+        raise ConfigError(f"is {given['kind']}, but the posterior's model is {model.kind}. Delete it.", "kind")

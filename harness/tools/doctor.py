@@ -97,7 +97,7 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
     if (
         any(axis.role == "observed" for axis in rig.axes_on(name).values())
         and rig.links[name].channel
-        and not rig.links[name].can_be_silent
+        and not rig.links[name].has_listen_only
     ):
         text = "its adapter may acknowledge frames, and with a wrong bit rate may disturb the bus"
         yield Finding("warning", name, text, "Use SocketCAN, and bring the interface up with `listen-only on`.")
@@ -123,7 +123,7 @@ def examine_link(rig: Rig, name: str, period_ns: int, cleanup: ExitStack) -> Ite
     assert memory
     port = session.instance.view(memory, Port)
     # Opening a port can garble one line and cause one refusal, or three while listen-only mode is being set.
-    max_refused = 3 if session.parts.links[name].is_only_heard else 1
+    max_refused = 3 if session.parts.links[name].is_observed else 1
     if port.garbled > 1 or port.error_frames or port.refused > max_refused:
         text = f"{port.garbled} garbled, {port.error_frames} error frames, {port.refused} refused by the adapter"
         yield Finding("warning", name, text, "Check that the port is the adapter, the bit rate, and the terminators.")
@@ -176,9 +176,9 @@ def _examine_axis(
 ) -> Procedure[None]:
     """Check a drive's address, identity, settings, state, noise and round-trip time."""
     axis, scheduler = session.parts.axes[name], session.scheduler
-    scan = list(axis.survey((yield Listen(_LISTEN_S))))
+    scan = list(axis.scan_bus((yield Listen(_LISTEN_S))))
     if _has_problem(scan) and (yield from axis.wake()):
-        scan = list(axis.survey((yield Listen(_LISTEN_S))))
+        scan = list(axis.scan_bus((yield Listen(_LISTEN_S))))
     findings += scan
     if _has_problem(scan):
         # A drive may reply to queries though it sends no cyclic frames. Then all its settings are reported at once.

@@ -62,11 +62,11 @@ def lint_file(given: str, options: Options, progress: Progress | None = None) ->
 
 
 def _posterior_warnings(rig: Rig, axis: str) -> list[str]:
-    content, identity = rig.posteriors[axis].content, identify(rig.twins[axis], checked_design(rig, axis))
+    stored, identity = rig.posteriors[axis].document, identify(rig.twins[axis], checked_twin_spec(rig, axis))
     problems = {
-        "comes from a sampler that had not converged": not content["diagnostics"]["converged"],
+        "comes from a sampler that had not converged": not stored.diagnostics.converged,
         "was fitted with a different version of the model's code": differs_from_stored(
-            content["model"], "code_hash", identity
+            stored.model.to_json(), "code_hash", identity
         ),
     }
     path = ("axes", axis, "twin", "posterior")

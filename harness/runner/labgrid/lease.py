@@ -63,7 +63,7 @@ class Lease:
         status = self.files.read()
         if status.daemon_pid == self._daemon_pid and (status.loss or status.state != "held"):
             return status.loss or "it has been released"
-        if status.daemon_pid != self._daemon_pid or not is_raised(self.files.status):
+        if status.daemon_pid != self._daemon_pid or not is_locked(self.files.status):
             return "the lease daemon died"
         self.is_daemon_hung = time.monotonic() > status.known_until_s + _DAEMON_GRACE_S
         return "the lease daemon hangs" if self.is_daemon_hung else None

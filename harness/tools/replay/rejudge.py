@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from twinrig.analysis.judge.verdict import judge
 from twinrig.analysis.run import Run
-from twinrig.analysis.summary import display_unit_of, summarise
+from twinrig.analysis.summary import summarise
 from twinrig.config.expressions import names_in
 from twinrig.config.units import show
 from twinrig.record import streams
@@ -114,6 +114,6 @@ def _describe_command(command: CommandDifference, result: RunResult) -> str:
     text += f", from {show(command['first_at_s'], 's')}"
     if command["rms"] is None or command["max"] is None or command["max_at_s"] is None:
         return text
-    unit = display_unit_of(result, command["unit"])
+    unit = result.display_unit(command["unit"])
     rms, peak = show(command["rms"], unit), show(command["max"], unit)
     return f"{text}: by {rms} RMS, and by {peak} at most (at {show(command['max_at_s'], 's')})"

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow bench lint format
+.PHONY: demo test test-slow bench docs reference lint format
 
 demo: .venv/product
 	$(BIN)/twinrig demo
@@ -17,6 +17,12 @@ test-slow: .venv/tests .venv/labgrid/bin/labgrid-client
 
 bench: .venv/tests
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
+docs: .venv/docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+reference: .venv/product
+	$(BIN)/python docs/reference/generate.py
 
 # mypy and import-linter follow the folders' import names through these links.
 lint: .venv/linters
@@ -47,7 +53,10 @@ $(BIN)/python:
 .venv/linters: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[test,lint]' && touch $@ .venv/tests .venv/product
 
-# In an environment of its own, since labgrid brings a fork of pyserial that would replace ours.
+.venv/docs: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[docs]' && touch $@ .venv/product
+
+# labgrid has an environment of its own, because it installs a fork of pyserial that would replace ours.
 .venv/labgrid/bin/labgrid-client: | $(BIN)/python
 	$(BIN)/python -m venv .venv/labgrid
 	.venv/labgrid/bin/pip install --quiet 'labgrid>=26,<27'

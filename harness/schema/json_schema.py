@@ -18,7 +18,7 @@ _CALIBRATED_TWIN = {
     "properties": {"posterior": {"type": "string", "description": "A file written by `twinrig calibrate`."}},
 }
 # These keys are removed before a scenario is validated, so no model has them.
-_REUSE_KEYS = {
+REUSE_KEYS = {
     "extends": {"type": "string", "description": "A base scenario to inherit keys from: a path or a shipped name."},
     "matrix": {
         "type": "object",
@@ -57,7 +57,7 @@ def json_schema(kind: FileKind) -> Schema:
         _replace(keys, "world", any_plugin("worlds", "kind", _USER_CODE))
         _replace(keys, "shadow", {"$ref": "#/properties/policy"})
         _replace(definitions["AuthorityConfig"]["properties"], "fallback", {"$ref": "#/properties/policy"})
-        keys |= _REUSE_KEYS
+        keys |= REUSE_KEYS
         keys["inputs"]["additionalProperties"] = schema_of(plugins("policies")["profile"].load().as_input)
         schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["extends", "name"]}]
         keys["faults"]["items"] = any_plugin("faults", "kind")

@@ -8,7 +8,9 @@ from markdown_it import MarkdownIt
 
 from support.lab import ROOT
 
-PAGES = ["README.md", "CONTRIBUTING.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
+_DOCS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))
+GENERATED_PAGES = [page for page in _DOCS if page.startswith("docs/reference/")]
+PAGES = ["README.md", "CONTRIBUTING.md", *(page for page in _DOCS if page not in GENERATED_PAGES)]
 PROGRAMS = ("twinrig", "pytest", "make")
 _NAMES_A_PROGRAM = re.compile(rf"(?:^|[=/(|;&:] ?|sudo |-m )((?:{'|'.join(PROGRAMS)})(?: .*|$))")
 _PLACEHOLDER = re.compile(r"\[.*|.*\.\.\.\]?|[A-Z][A-Z_]*([=:/][A-Z_]+)?\]?")

@@ -142,5 +142,7 @@ MAKE = {
     "make test-slow": {"PYTEST_ARGS": "tests/docs/test_pages.py -k 'restbus or rigs.md'"},
     "make format": {},
     "make lint": {},
+    "make reference": {},
+    "make docs": {},
     "make bench": {"BENCH_ARGS": "--quick work"},
 }

@@ -1,6 +1,7 @@
-"""What can be held against the manual without running it."""
+"""Checks of the manual that run none of its commands."""
 
 import re
+import runpy
 from urllib.parse import unquote
 
 import pytest
@@ -78,8 +79,20 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in manual.anchors(str(target.relative_to(ROOT))), link
 
 
-def test_the_readme_leads_to_every_page():
-    assert not set(manual.PAGES) - {"README.md", *manual.links("README.md")}
+def test_the_readme_or_the_index_links_to_every_page():
+    linked = {*manual.links("README.md"), *(f"docs/{link}" for link in manual.links("docs/index.md"))}
+    assert not {*manual.PAGES, *manual.GENERATED_PAGES} - {"README.md", *linked}
+
+
+def test_the_reference_pages_match_the_schemas():
+    pages = runpy.run_path(str(ROOT / "docs/reference/generate.py"))["pages"]()
+    stored = {page.rpartition("/")[2]: (ROOT / page).read_text(encoding="utf-8") for page in manual.GENERATED_PAGES}
+    assert stored == pages, "run `make reference`"
+
+
+@pytest.mark.parametrize("page", manual.GENERATED_PAGES)
+def test_every_key_and_option_has_a_description(page):
+    assert not re.findall(r"^\| (`.*?`) .*\|  \|$", (ROOT / page).read_text(encoding="utf-8"), re.MULTILINE)
 
 
 def test_the_first_screen_has_the_demo_and_its_picture():

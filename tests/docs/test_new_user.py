@@ -42,7 +42,7 @@ def clone_into(folder):
 
 def lend_programs(venv):
     """pip writes no script for a package that it finds already there."""
-    for name in ("pytest", "mypy", "lint-imports", "ruff"):
+    for name in ("pytest", "mypy", "lint-imports", "mkdocs", "ruff"):
         if (ours := Path(sys.executable).with_name(name)).exists():
             content = ours.read_bytes()
             if content.startswith(b"#!"):

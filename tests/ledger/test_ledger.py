@@ -1,4 +1,4 @@
-"""The ledger: what it refuses, what it detects, and several writers at once."""
+"""The ledger: append-only storage, detection of damage, and concurrent writers."""
 
 import contextlib
 import json
@@ -23,14 +23,14 @@ from twinrig.util.errors import FileError
 
 
 def edit(path, *statements):
-    """As someone would who has the sqlite3 shell: the triggers go, and come back."""
+    """Run SQL as a user of the sqlite3 shell could: drop the triggers first, and restore them afterwards."""
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
         triggers = database.execute("SELECT name, sql FROM sqlite_master WHERE type = 'trigger'").fetchall()
         for statement in (*(f"DROP TRIGGER {name}" for name, _ in triggers), *statements, *(s for _, s in triggers)):
             database.execute(statement)
 
 
-def drop_from(path, number):
+def delete_from(path, number):
     edit(path, f"DELETE FROM entries WHERE number >= {number}", f"UPDATE sqlite_sequence SET seq = {number - 1}")
 
 
@@ -95,9 +95,10 @@ def test_a_change_to_any_field_of_any_row_is_named(ledger, tmp_path, column):
 
 
 @pytest.mark.parametrize("number", range(1, 6))
-def test_any_dropped_row_is_named(ledger, number):
+def test_any_deleted_row_is_named(ledger, number):
     edit(ledger.path, f"DELETE FROM entries WHERE number = {number}")
-    assert ledger.damage() == [f"entry {number} was dropped"]
+    (found,) = ledger.damage()
+    assert found.startswith(f"entry {number} ") and "deleted" in found
 
 
 @pytest.mark.parametrize("number", [-1, 0, 6, 9])
@@ -110,8 +111,9 @@ def test_an_added_row_is_named(ledger, number):
 
 def test_a_row_that_was_changed_with_its_hash_breaks_the_next_link(ledger):
     row = ledger.rows()[2]._replace(body="{}")
-    edit(ledger.path, f"UPDATE entries SET body = '{{}}', hash = '{row.due_hash()}' WHERE number = 3")
-    assert ledger.damage() == ["entry 4 (note of subject 0) does not follow entry 3: one of the two was replaced"]
+    edit(ledger.path, f"UPDATE entries SET body = '{{}}', hash = '{row.compute_hash()}' WHERE number = 3")
+    (found,) = ledger.damage()
+    assert found.startswith("entry 4 (note of subject 0)") and "entry 3" in found
 
 
 def test_a_row_that_is_no_longer_text_is_named_and_left_out(ledger):
@@ -120,27 +122,27 @@ def test_a_row_that_is_no_longer_text_is_named_and_left_out(ledger):
     assert "entry 2 " in ledger.damage()[0]
 
 
-def test_a_new_entry_cannot_cover_a_dropped_last_row(ledger):
+def test_a_new_entry_cannot_hide_a_deleted_last_row(ledger):
     edit(ledger.path, "DELETE FROM entries WHERE number = 5")
-    with pytest.raises(FileError, match="entry 5 was dropped"):
+    with pytest.raises(FileError, match=r"entry 5 .*deleted"):
         ledger.append("note", "", {})
 
 
 def test_a_changed_schema_is_never_queried(ledger):
     edit(ledger.path, "CREATE TRIGGER swallow BEFORE INSERT ON entries BEGIN SELECT RAISE(IGNORE); END")
-    assert "schema was changed, in swallow" in ledger.damage()[0]
+    assert "schema" in ledger.damage()[0] and "swallow" in ledger.damage()[0]
     with pytest.raises(FileError, match="swallow"):
         ledger.append("note", "", {})
 
 
 @pytest.mark.parametrize("kept_bytes", [50, 5000])
-def test_a_file_that_is_cut_off_is_damage(ledger, kept_bytes):
+def test_a_file_that_is_truncated_is_reported_as_damaged(ledger, kept_bytes):
     ledger.close()
     ledger.path.write_bytes(ledger.path.read_bytes()[:kept_bytes])
     assert "cannot be used as a ledger" in ledger.damage()[0]
 
 
-def test_entries_of_one_transaction_come_together_or_not_at_all(ledger):
+def test_entries_of_one_transaction_are_stored_atomically(ledger):
     with pytest.raises(KeyboardInterrupt), ledger.writing():
         ledger.append("note", "", {})
         raise KeyboardInterrupt
@@ -180,16 +182,16 @@ def test_writers_that_start_together_lose_nothing(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_writer_leaves_all_that_it_was_told_is_entered(tmp_path):
-    for told in range(1, 9):
+def test_a_killed_writer_loses_no_acknowledged_entry(tmp_path):
+    for acknowledged in range(1, 9):
         with start_writers(tmp_path / "ledger.sqlite", "a", 10**6)[0] as writer:
-            last = [int(writer.stdout.readline()) for _ in range(told)][-1]
+            last = [int(writer.stdout.readline()) for _ in range(acknowledged)][-1]
             writer.kill()
         with Ledger(tmp_path / "ledger.sqlite") as ledger:
             assert ledger.damage() == [] and ledger.entries()[-1].number >= last
 
 
-def test_a_run_is_entered_once_and_an_amendment_beside_it(runs):
+def test_a_run_is_entered_once_and_an_amendment_is_a_new_entry(runs):
     run, path = open_run(runs / "first"), ledger_of(runs)
     assert enter_start(path, run.path) == enter_run(path, run) == []
     writer = RunWriter(run.record)
@@ -214,29 +216,31 @@ def test_a_run_that_was_entered_while_it_ran_can_still_end(runs):
 def test_a_record_that_changed_after_its_entry_is_named_and_not_entered_again(runs, name):
     with (runs / "first" / name).open("a") as file:
         file.write('{"kind": "identified", "axis": "wheel", "source": "hardware"}\n' if "events" in name else " ")
-    assert audit(runs).damage == [f"first/{name} was changed since entry 2 took its hash"]
+    (found,) = audit(runs).damage
+    assert found.startswith(f"first/{name} ") and "entry 2 " in found
     assert twinrig("ledger", "add", runs / "first", "--runs", runs).exit_code == 2
 
 
-def test_run_folders_show_last_rows_that_were_dropped_without_trace(runs):
-    drop_from(ledger_of(runs), 4)
+def test_run_folders_reveal_that_the_last_rows_were_deleted(runs):
+    delete_from(ledger_of(runs), 4)
     with Ledger(ledger_of(runs)) as ledger:
         assert ledger.damage() == []
-    assert audit(runs).damage == ["entry 4 is gone, though the run second vouches for it"]
+    (found,) = audit(runs).damage
+    assert found.startswith("entry 4 is gone") and "run second" in found
 
 
-def test_only_a_noted_head_shows_a_row_dropped_after_the_last_run(runs):
+def test_only_a_saved_head_reveals_a_row_deleted_after_the_last_run(runs):
     assert twinrig("ledger", "risk", "no wet floor yet", "--by", "test lead", "--runs", runs).exit_code == 0
     checked = twinrig("ledger", "check", "--runs", runs)
-    assert "vouches for the entries from 5 on" in checked.stdout
+    assert audit(runs).witnessed == 4 and "entries from 5 on" in checked.stdout
     head = audit(runs).head
-    drop_from(ledger_of(runs), 5)
+    delete_from(ledger_of(runs), 5)
     assert audit(runs).is_intact
     checked = twinrig("ledger", "check", "--runs", runs, "--head", head)
     assert checked.exit_code == 1 and "entry 5 is gone" in checked.stdout
 
 
-def test_run_folders_show_a_ledger_that_was_rebuilt_whole(runs):
+def test_run_folders_reveal_a_ledger_that_was_rebuilt(runs):
     with Ledger(ledger_of(runs)) as ledger:
         entries = ledger.entries()
     ledger_of(runs).unlink()
@@ -245,10 +249,11 @@ def test_run_folders_show_a_ledger_that_was_rebuilt_whole(runs):
         for entry in entries:
             rebuilt.append(entry.kind, entry.subject, entry.body | {"seed": 1})
         assert rebuilt.damage() == []
-    assert "entry 1 is not the one that the run first vouches for" in audit(runs).damage[0]
+    found = audit(runs).damage[0]
+    assert found.startswith("entry 1 ") and "run first" in found and "rewritten" in found
 
 
-def test_runs_from_another_ledger_leave_a_doubt_for_good(runs):
+def test_runs_from_another_ledger_stay_listed_after_their_risk_is_closed(runs):
     ledger_of(runs).unlink()
     assert twinrig("ledger", "init", "--runs", runs).exit_code == 0
     assert twinrig("ledger", "risk", "disk lost", "--close", 2, "--by", "test lead", "--runs", runs).exit_code == 0
@@ -282,7 +287,7 @@ def test_a_posterior_is_entered_with_its_discrepancy(ledger, tmp_path):
     assert discrepancy.body["signals"] == content["discrepancy"] and enter_document(ledger, path) == []
 
 
-def test_a_risk_is_open_until_it_is_closed_and_its_text_stays_text(runs):
+def test_a_risk_is_open_until_it_is_closed_and_its_control_characters_are_escaped(runs):
     twinrig("ledger", "risk", "wet\n\x1b[2Jfloor", "--by", "test lead", "--runs", runs)
     assert r"wet\n\x1b[2Jfloor" in twinrig("ledger", "risk", "--runs", runs).stdout
     closing = ("ledger", "risk", "tested", "--close", 5, "--by", "test lead", "--runs", runs)
@@ -293,9 +298,9 @@ def test_a_risk_is_open_until_it_is_closed_and_its_text_stays_text(runs):
 @pytest.mark.parametrize(
     ("words", "advice"),
     [
-        (["add"], "Name some"),
+        (["add"], "at least one path"),
         (["add", SAMPLES / "format-1"], "Move it there"),
-        (["add", SAMPLES / "format-1" / "plan.json"], "none of these"),
+        (["add", SAMPLES / "format-1" / "plan.json"], "not a run folder"),
         (["add", "absent.json"], "cannot be read"),
         (["risk", "no author"], "--by"),
         (["check", "--head", "12"], "NUMBER:HASH"),

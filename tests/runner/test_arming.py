@@ -130,7 +130,7 @@ def test_stop_works_with_a_mistake_elsewhere_in_the_rig(serve):
     assert (done.returncode, "needs a unit" in done.stderr, "wheel: stopped" in done.stdout) == (0, True, True)
 
 
-def test_only_its_own_stop_clears_a_drives_dirty_mark(lab):
+def test_only_its_own_stop_clears_a_drives_lockout(lab):
     port = {"links.can0.channel": str(lab.folder / "port")}
     mine, other = (UnconfirmedStops(load_rig(lab.rig(changes=port | {"axes.wheel.node": n})), ["can0"]) for n in (3, 4))
     mine.mark("wheel", "a long first reason")

@@ -126,7 +126,7 @@ def test_a_signal_to_the_engine_while_a_test_holds_the_gil(serve, number, reason
     assert_aftermath(bench, victim, folder, processes, reason)
 
 
-def test_both_killed_at_once_leaves_the_watchdog_and_a_dirty_rig(serve):
+def test_both_killed_at_once_leaves_the_watchdog_and_a_locked_out_rig(serve):
     bench = serve()
     victim, folder, processes = run_cli(bench)
     time.sleep(0.5)
@@ -135,7 +135,7 @@ def test_both_killed_at_once_leaves_the_watchdog_and_a_dirty_rig(serve):
             os.kill(processes[role], number)
     _, blocked = assert_aftermath(bench, victim, folder, processes, "never closed", confirmed=False, next_run="blocked")
     assert bench["firmware.watchdog_trips"] == 2
-    assert "dirty" in blocked.reasons[0]
+    assert blocked.reason_codes[0] == "rig_locked_out"
     assert bench.lab.command("stop", bench.rig).returncode == 0
     assert bench.run().verdict == "pass"
 
@@ -195,7 +195,7 @@ def test_the_port_stays_away_so_the_last_resort_is_used(serve):
     run, blocked = assert_aftermath(
         bench, victim, folder, processes, "NOT CONFIRMED", confirmed=False, next_run="blocked"
     )
-    assert "dirty" in blocked.reasons[0]
+    assert blocked.reason_codes[0] == "rig_locked_out"
     assert "STOP NOT CONFIRMED" in bench.output
     assert (bench.lab.folder / "powered-off").exists()
     assert [action["name"] for action in run.result["actions"]] == ["power_off"]
@@ -231,7 +231,7 @@ def test_the_drive_falls_silent(serve):
     assert_aftermath(bench, *started, "fell silent", confirmed=False, next_run="blocked")
     assert bench.lab.command("stop", bench.rig).returncode == 5
     bench["muted"] = 0
-    assert "dirty" in bench.run().reasons[0]
+    assert bench.run().reason_codes[0] == "rig_locked_out"
 
 
 @pytest.fixture
@@ -317,7 +317,7 @@ def test_each_driver_is_recovered_after_both_are_killed(serve, rig):
         wait_for(lambda: bench["firmware.watchdog_trips"] >= 2, "the watchdog trips")
         wait_for(lambda: abs(bench["motor.true_velocity"]) < 0.5, "the shaft is at rest")
     assert bench["firmware.watchdog_trips"] == 2
-    assert "dirty" in bench.run().reasons[0]
+    assert bench.run().reason_codes[0] == "rig_locked_out"
     stopped = bench.lab.command("stop", bench.rig, "--clear-errors")
     assert stopped.returncode == 0, stopped
     assert bench.run().reasons == []

@@ -1,4 +1,4 @@
-"""A rig that the first release left dirty is still dirty after an upgrade."""
+"""A rig that the first release locked out is still locked out after an upgrade."""
 
 import os
 import shutil

@@ -1,12 +1,16 @@
 """Each kind of stored document has a sample under some tests/**/stored, so that later releases must open it."""
 
 import ast
+import importlib
 import json
+import pkgutil
 import re
 import zipfile
 
 from support.lab import ROOT
+from twinrig.record import analyses
 from twinrig.util.documents import FORMAT
+from twinrig.util.stored import StoredDocument
 
 SAMPLES = sorted({path for folder in (ROOT / "tests").rglob("stored") for path in folder.rglob("*") if path.is_file()})
 KIND_ARGUMENT = {"stamped": 0, "append_entry": 1, "read_stored": 1}
@@ -21,14 +25,23 @@ def contents():
             yield str(path), path.read_bytes()
 
 
+def kinds_of_subclasses(base):
+    for model in base.__subclasses__():
+        if hasattr(model, "KIND"):
+            yield model.KIND
+        yield from kinds_of_subclasses(model)
+
+
 def kinds_in_the_code():
+    for module in pkgutil.iter_modules(analyses.__path__):
+        importlib.import_module(f"{analyses.__name__}.{module.name}")
+    yield from kinds_of_subclasses(StoredDocument)
     texts = [path.read_text() for path in (ROOT / "harness").rglob("*.py")]
-    yield from re.findall(r'^    KIND = "(.+)"$', "\n".join(texts), re.MULTILINE)  # of each StoredDocument
     for text in (text for text in texts if any(f"{name}(" in text for name in KIND_ARGUMENT)):
         for call in (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)):
-            place = KIND_ARGUMENT.get(getattr(call.func, "id", None) or getattr(call.func, "attr", None))
-            if place is not None and isinstance(call.args[place], ast.Constant):
-                yield call.args[place].value
+            index = KIND_ARGUMENT.get(getattr(call.func, "id", None) or getattr(call.func, "attr", None))
+            if index is not None and isinstance(call.args[index], ast.Constant):
+                yield call.args[index].value
 
 
 def kinds_with_a_sample():
@@ -37,12 +50,12 @@ def kinds_with_a_sample():
         yield from (found.get("kind") for found in map(json.loads, texts) if found.get("format") == FORMAT)
 
 
-def test_each_kind_has_a_sample_in_the_present_format():
+def test_each_kind_has_a_sample_in_the_current_format():
     kinds = set(kinds_in_the_code())
-    assert {"posterior", "gate", "note"} <= kinds  # one for each way in which a kind is named
+    assert {"tuning", "gate", "note"} <= kinds  # one for each way in which the code declares a kind
     assert sorted(kinds - set(kinds_with_a_sample())) == []
 
 
 def test_no_sample_names_the_computer_that_made_it():
-    telling = re.compile(rb'/(?:tmp|home|root|work|Users|var)/[\w./-]*|"host": ?"(?!bench")[^"]*"')
-    assert {name: found[0] for name, content in contents() if (found := telling.search(content))} == {}
+    host_details = re.compile(rb'/(?:tmp|home|root|work|Users|var)/[\w./-]*|"host": ?"(?!bench")[^"]*"')
+    assert {name: found[0] for name, content in contents() if (found := host_details.search(content))} == {}

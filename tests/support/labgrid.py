@@ -1,4 +1,4 @@
-"""labgrid's real coordinator and exporter on loopback, with one place, and the people who use it."""
+"""labgrid's real coordinator and exporter on loopback, with one place and two users."""
 
 import contextlib
 import json
@@ -32,14 +32,14 @@ def find_client():
     return Path(client).resolve()
 
 
-def _steering_variables():
+def _connection_variables():
     return [name for name in os.environ if name.startswith("LG_") or name.lower().endswith("_proxy")]
 
 
 @contextlib.contextmanager
 def forked_client():
     python = find_client().with_name("python3")
-    environment = {name: value for name, value in os.environ.items() if name not in _steering_variables()}
+    environment = {name: value for name, value in os.environ.items() if name not in _connection_variables()}
     with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
         words = [python, "-I", "-u", Path(__file__).with_name("labgrid_forks.py"), folder]
         with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as server:
@@ -51,7 +51,7 @@ def forked_client():
 class Labgrid:
     def __init__(self, folder, monkeypatch, client=None):
         self.client, self._folder, self._started = client or find_client(), folder, []
-        for name in _steering_variables():
+        for name in _connection_variables():
             monkeypatch.delenv(name)
         for name, value in zip(("LG_HOSTNAME", "LG_USERNAME"), US.split("/"), strict=True):
             monkeypatch.setenv(name, value)
@@ -66,7 +66,7 @@ class Labgrid:
         self.address = found[1]
 
     def export(self):
-        """Gives the place a resource."""
+        """Start an exporter, and give the place its resource."""
         words = ("-c", self.address, "-n", "rack", "--hostname", "127.0.0.1", "exported.yaml")
         self.exporter, _ = self._serve("exporter", "creating poll task", *words)
         self.call("add-match", "rack/bench/*")
@@ -78,7 +78,7 @@ class Labgrid:
         self.start(self.address.rpartition(":")[2])
 
     def keys(self, **more):
-        """As changes to a rig. No computer is slow enough to pass for a silent coordinator."""
+        """Return the rig's `labgrid` key. `max_silence` is long, so that a slow computer cannot exceed it."""
         usual = {"place": PLACE, "coordinator": self.address, "client": str(self.client)}
         return {"labgrid": usual | {"max_silence": f"{SILENCE_S} s"} | more}
 
@@ -100,7 +100,7 @@ class Labgrid:
 
     @property
     def holders(self):
-        """Everyone who has acquired the place, in order, from the coordinator's own account."""
+        """Everyone who has acquired the place, in order, from the coordinator's log."""
         return re.findall(rf"^{PLACE}: place acquired by (\S+)$", self.log, re.MULTILINE)
 
     @property
@@ -110,19 +110,19 @@ class Labgrid:
 
     @property
     def status(self):
-        """What the last keeper that this test's twinrig started has written down."""
+        """The status file of this test's latest lease daemon."""
         for path in Path(os.environ["TWINRIG_STATE"]).glob("*.place"):
             with contextlib.suppress(ValueError):
                 return json.loads(path.read_text())
         return {}
 
     @property
-    def keeper_pid(self):
+    def daemon_pid(self):
         return self.status.get("keeper_pid")
 
     def close(self):
-        if (keeper := self.keeper_pid) and is_alive(keeper):
-            os.kill(keeper, signal.SIGKILL)
+        if (pid := self.daemon_pid) and is_alive(pid):
+            os.kill(pid, signal.SIGKILL)
         for process in self._started:
             process.kill()
             process.wait()

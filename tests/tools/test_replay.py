@@ -98,7 +98,9 @@ def test_changed_code_is_pointed_out(lab, replay):
     run = lab.run(lab.scenario(), "sim", None)
     identities = json.loads((run.path / "identities.json").read_text())
     (run.path / "identities.json").write_text(json.dumps(identities | {"policy_hash": "0" * 64}))
-    assert "the code of the policy is not what was recorded" in replay(run, as_json=False)[1]
+    (caveat,) = replay(run)[1]["replay"]["caveats"]
+    assert "policy" in caveat and identities["policy_hash"][:12] in caveat and "0" * 12 in caveat
+    assert caveat in replay(run, as_json=False)[1]
 
 
 def test_a_named_port_is_left_alone_without_rig_and_arm(lab, replay):

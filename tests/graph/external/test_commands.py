@@ -29,7 +29,7 @@ def test_a_recording_can_be_judged_again_but_not_run_again(lab):
     assert rejudge(run, slow)[0].verdict == "fail"
     with pytest.raises(FileError, match=r"is external.*--checks"):
         prepare_replay(run, Options())
-    with pytest.raises(FileError, match="outside twinrig"):
+    with pytest.raises(FileError, match="external controller"):
         run_open_loop(run, slow)
     with pytest.raises(FileError, match="is external"):
         shrink(graph.scenario, graph.rig)
@@ -68,7 +68,7 @@ def test_the_shipped_files_pass_lint(rig, scenarios):
 def test_a_served_drive_is_emulated_only_by_a_run():
     with pytest.raises(FileError, match="its drives are served"):
         emulate("ecu-served")
-    assert "a run makes its port" in next(examine(load_rig("ecu-served", "lockstep"))).found
+    assert "a run creates this port" in next(examine(load_rig("ecu-served", "lockstep"))).found
 
 
 def test_an_alias_is_taken_over_only_from_a_dead_run(tmp_path):

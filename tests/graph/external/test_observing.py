@@ -67,7 +67,7 @@ def test_both_kinds_of_adapter_receive_and_only_a_lawicel_is_listen_only(lab, ad
 def test_doctor_only_listens_and_stop_is_not_confirmed():
     rig = load_rig("ecu-observed", "lockstep")
     findings = {finding.subject: finding for finding in examine(rig)}
-    assert findings["wheel readback"].found.startswith("heard by listening: idle, at ")
+    assert findings["wheel readback"].level == "ok" and "idle, at " in findings["wheel readback"].found
     assert findings["wheel controller"].level == "warning"
     report = stop_rig(rig)
     assert not report.confirmed

@@ -130,7 +130,7 @@ def test_the_controller_passes_while_observed_and_twinrig_writes_no_frame(lab, s
     directions = {(frame["id"], frame["direction"]) for frame in run.frames.to_pylist()}
     assert directions == {(256, "command"), (257, "command"), *((i, "feedback") for i in (384, 385, 386))}
     doctor, stop = lab.command("doctor", rig), lab.command("stop", rig)
-    assert (doctor.returncode, "its commands are heard" in doctor.stdout) == (0, True), doctor.stdout
+    assert (doctor.returncode, "its commands are received" in doctor.stdout) == (0, True), doctor.stdout
     assert (stop.returncode, "NOT CONFIRMED: it is only observed" in stop.stdout) == (5, True), stop.stdout
     assert (bus.twinrig.lines, bus.twinrig.unfinished) == (2 * LISTENING, b"")
     assert bench["motor.true_velocity"] > 15

@@ -22,5 +22,5 @@ def labgrid(tmp_path, monkeypatch, quick_client):
 
 @pytest.fixture
 def placed(labgrid, serve):
-    """Makes a bench that stands for the place. Its drive has no watchdog, so only twinrig can stop it."""
+    """Return a function that makes a bench with a place. Its drive has no watchdog, so only twinrig stops it."""
     return lambda changes=None, **keys: serve(changes=NO_WATCHDOG | labgrid.keys(**keys) | (changes or {}))

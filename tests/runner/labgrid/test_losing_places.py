@@ -1,4 +1,4 @@
-"""Every way of losing a place stops the motor, as the emulator sees it."""
+"""Every way of losing a place stops the motor. The emulator's own state confirms the stop."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ from twinrig.runner.labgrid import lease
 
 pytestmark = pytest.mark.realtime
 
-# It keeps the GIL from when the motor turns until the test writes to its stdin.
+# This test holds the GIL from when the motor turns until its stdin is closed.
 GIL_HOLDER = """
 import ctypes
 
@@ -28,7 +28,7 @@ def test_busy(bench):
     ctypes.PyDLL(None).read(0, ctypes.create_string_buffer(1), 1)
     live.wait()
 """
-# In a keeper, the clock is ahead by a second for each byte of a file.
+# Advances the lease daemon's clock by one second for each byte of a file.
 SKIPPING_CLOCK = """
 import os, sys, time
 
@@ -43,10 +43,11 @@ def turning(lab, served):
     return live
 
 
-def assert_stopped_for(served, run, how):
+def assert_stopped_for(served, run, cause):
     with must_stop():
         assert not served["firmware.enabled"] and abs(served["motor.true_velocity"]) < 1
-    assert (run.verdict, run.reasons) == ("aborted", [f"the labgrid place was lost: {PLACE}: {how}"])
+    assert (run.verdict, run.reason_codes) == ("aborted", ["place_lost"])
+    assert PLACE in run.reasons[0] and cause in run.reasons[0]
     assert run.result["stop"]["confirmed"]
     assert not ExpectedVerdict(Verdict.ABORTED).is_met_by(run)
 
@@ -56,25 +57,25 @@ def test_a_kick_stops_the_motor_while_the_test_holds_the_gil_and_cannot_be_expec
     test = lab.write("test_busy.py", GIL_HOLDER.format(scenario=str(lab.scenario(duration="100 s"))))
     reading, writing = os.pipe()
     with open(reading) as stdin, open(writing, "w"):
-        victim = served.spawn("pytest", test, "-s", stdin=stdin)
+        process = served.spawn("pytest", test, "-s", stdin=stdin)
         folder, _ = served.wait_until_turning()
         wait_for((lab.folder / "busy").exists, "it holds the GIL")
         labgrid.call("release", "--kick")
         served.wait_until_stopped()
     labgrid.call("acquire")
-    assert victim.wait(60) != 0
-    assert_stopped_for(served, open_run(folder), "somebody released it, or kicked us out")
+    assert process.wait(60) != 0
+    assert_stopped_for(served, open_run(folder), "released")
     assert labgrid.holder == OTHER
 
 
 def test_a_place_that_its_user_releases_and_acquires_by_hand_is_no_longer_ours(lab, labgrid, placed):
     served = placed()
     live = turning(lab, served)
-    os.kill(labgrid.keeper_pid, signal.SIGSTOP)  # so that it learns of both at once
+    os.kill(labgrid.daemon_pid, signal.SIGSTOP)  # so that it receives both changes at once
     labgrid.call("release", who=US)
     labgrid.call("acquire", who=US)
-    os.kill(labgrid.keeper_pid, signal.SIGCONT)
-    assert_stopped_for(served, live.wait(), "somebody released it, or kicked us out")
+    os.kill(labgrid.daemon_pid, signal.SIGCONT)
+    assert_stopped_for(served, live.wait(), "released")
     assert labgrid.holder == US
 
 
@@ -82,7 +83,7 @@ def test_a_coordinator_that_restarts(lab, labgrid, placed):
     served = placed()
     live = turning(lab, served)
     labgrid.restart()
-    assert_stopped_for(served, live.wait(), f"the connection to the coordinator {labgrid.address} broke")
+    assert_stopped_for(served, live.wait(), f"connection to the coordinator {labgrid.address}")
     assert not labgrid.holders
 
 
@@ -99,28 +100,28 @@ def test_a_coordinator_that_answers_keeps_the_run_going_and_one_that_hangs_ends_
     assert live.session.is_running
     labgrid.coordinator.send_signal(signal.SIGSTOP)
     os.truncate(skipped, 5 * SILENCE_S // 2)
-    assert_stopped_for(served, live.wait(), f"the coordinator {labgrid.address} has not confirmed it for 600 s")
+    assert_stopped_for(served, live.wait(), f"{labgrid.address} has not confirmed it for {SILENCE_S} s")
     labgrid.coordinator.send_signal(signal.SIGCONT)
     wait_for(lambda: labgrid.holder is None, "the place is free")
 
 
-def test_an_exporter_that_goes_away(lab, labgrid, placed):
+def test_an_exporter_that_goes_offline(lab, labgrid, placed):
     labgrid.export()
     served = placed()
     live = turning(lab, served)
     labgrid.exporter.kill()
-    assert_stopped_for(served, live.wait(), "its exporter rack went away")
+    assert_stopped_for(served, live.wait(), "exporter rack")
     assert labgrid.holder is None
     later = served.run(began_ns=live.session.options.began_ns)  # as the next run of the same command
-    assert later.verdict == "blocked" and "this command does not take it again" in later.reasons[0]
+    assert (later.verdict, later.reason_codes[0]) == ("blocked", "place_lost")
 
 
-@pytest.mark.parametrize(("number", "fate"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "hangs")])
-def test_a_keeper_that_fails(lab, labgrid, placed, monkeypatch, number, fate):
+@pytest.mark.parametrize(("number", "failure"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "hangs")])
+def test_a_lease_daemon_that_fails(lab, labgrid, placed, monkeypatch, number, failure):
     served = placed()
     live = turning(lab, served)
-    os.kill(labgrid.keeper_pid, number)
-    if fate == "hangs":
+    os.kill(labgrid.daemon_pid, number)
+    if failure == "hangs":
         monkeypatch.setattr(lease, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + SILENCE_S + 2))
-    assert_stopped_for(served, live.wait(), f"the process that watched it {fate}")
+    assert_stopped_for(served, live.wait(), f"daemon {failure}")
     assert labgrid.holder is None

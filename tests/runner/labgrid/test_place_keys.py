@@ -18,8 +18,8 @@ def _no_settings(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def stand_in(lab, script):
-    """A program in the place of the client, which connects to nothing."""
+def fake_client(lab, script):
+    """Write a shell script that replaces labgrid-client and connects to nothing."""
     path = lab.write("client", f"#!/bin/sh\n{script}\n")
     path.chmod(0o755)
     return str(path)
@@ -52,7 +52,7 @@ def test_a_bad_key_is_named_and_does_not_prevent_a_stop(lab, key, value, fix):
 
 
 @pytest.mark.parametrize("form", ["sim", "lockstep", "emulated"])
-def test_a_stand_in_takes_no_place(lab, form):
+def test_a_simulated_or_emulated_rig_acquires_no_place(lab, form):
     rig = load_rig(lab.rig(changes={"labgrid": KEYS}), form)
     with holding_place(rig, 0.0):
         assert place_environment(rig) == {}
@@ -65,7 +65,7 @@ def test_a_missing_client_blocks_a_run_before_anything_starts(lab):
     assert not run.record.events_of(EngineLaunched)
 
 
-def test_the_doctor_asks_no_drive_without_the_place(lab):
+def test_the_doctor_queries_no_drive_without_the_place(lab):
     findings = examine(load_rig(lab.rig(changes={"labgrid": KEYS})))
     first, second = next(findings), next(findings)
     assert (first.level, first.subject, second.subject) == ("problem", "labgrid", "links")
@@ -74,16 +74,16 @@ def test_the_doctor_asks_no_drive_without_the_place(lab):
 @pytest.mark.parametrize(("variable", "words"), [("", "no coordinator is named"), ("a b", "LG_COORDINATOR is 'a b'")])
 def test_no_coordinator_is_assumed(lab, monkeypatch, variable, words):
     monkeypatch.setenv("LG_COORDINATOR", variable)
-    monkeypatch.setenv("TWINRIG_LABGRID_CLIENT", stand_in(lab, "exit 1"))
+    monkeypatch.setenv("TWINRIG_LABGRID_CLIENT", fake_client(lab, "exit 1"))
     rig = load_rig(lab.rig(changes={"labgrid": {"place": "bench-3"}}))
     with pytest.raises(Blocked, match=words), holding_place(rig, 0.0):
         pass
 
 
 @pytest.mark.parametrize(
-    ("script", "words"), [("echo fine", "does not describe a place"), ("echo broken >&2; exit 3", "says: broken")]
+    ("script", "words"), [("echo fine", "does not describe a place"), ("echo broken >&2; exit 3", "failed: broken")]
 )
 def test_a_program_that_is_no_client_gives_no_place(lab, script, words):
-    rig = load_rig(lab.rig(changes={"labgrid": KEYS | {"client": stand_in(lab, script)}}))
+    rig = load_rig(lab.rig(changes={"labgrid": KEYS | {"client": fake_client(lab, script)}}))
     with pytest.raises(Blocked, match=words), holding_place(rig, 0.0):
         pass

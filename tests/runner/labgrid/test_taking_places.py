@@ -1,4 +1,4 @@
-"""Who gets a place, and that it is given back. The coordinator's own log says who holds it."""
+"""Acquiring and releasing a place. The coordinator's log shows who holds it."""
 
 import os
 import re
@@ -32,7 +32,7 @@ with holding_place(load_rig(sys.argv[1]), 0.0):
 """
 
 
-def test_a_run_holds_the_place_from_before_lending_until_after_its_stop(lab, labgrid, monkeypatch):
+def test_a_run_holds_the_place_from_before_its_pre_arm_action_until_after_its_stop(lab, labgrid, monkeypatch):
     monkeypatch.setenv("LG_ENV", "a file that the client must not read")
     look = {"command": ["grep", "-q", f"acquired by {US}", str(lab.folder / "labgrid" / "coordinator.log")]}
     keys = labgrid.keys(client=str(find_client()))
@@ -41,8 +41,14 @@ def test_a_run_holds_the_place_from_before_lending_until_after_its_stop(lab, lab
     assert run.verdict == "pass", run.reasons
     assert (labgrid.holders, labgrid.holder) == ([US], None)
     (event,) = run.record.events_of(PlaceAcquired)
-    assert event == {"kind": "place", "name": PLACE, "coordinator": labgrid.address, "user": US, "acquired_by": "run"}
-    wait_for(lambda: not is_alive(labgrid.keeper_pid), "the keeper has ended")
+    assert event.to_json() == {
+        "kind": "place",
+        "name": PLACE,
+        "coordinator": labgrid.address,
+        "user": US,
+        "acquired_by": "run",
+    }
+    wait_for(lambda: not is_alive(labgrid.daemon_pid), "the lease daemon has ended")
 
 
 def test_another_holder_blocks_a_run_and_the_doctor_and_a_wait_can_be_given_up(lab, labgrid, placed):
@@ -93,14 +99,14 @@ def test_a_place_acquired_by_hand_stays_acquired_and_serves_one_twinrig_at_a_tim
     assert (labgrid.holders, labgrid.holder) == ([US], US)
 
 
-def test_the_doctor_frees_a_place_whose_keeper_was_killed_with_the_rest(lab, labgrid):
+def test_the_doctor_frees_a_place_whose_lease_daemon_was_killed_with_its_parent(lab, labgrid):
     rig = lab.rig(changes=LOOSE_TIMING | labgrid.keys())
-    victim = subprocess.Popen([sys.executable, "-c", HOLDER, rig], stdin=subprocess.PIPE)
-    wait_for(lambda: labgrid.status.get("state") == "held" or victim.poll() is not None, "it holds the place")
+    process = subprocess.Popen([sys.executable, "-c", HOLDER, rig], stdin=subprocess.PIPE)
+    wait_for(lambda: labgrid.status.get("state") == "held" or process.poll() is not None, "it holds the place")
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in (victim.pid, labgrid.keeper_pid):
+        for pid in (process.pid, labgrid.daemon_pid):
             os.kill(pid, number)
-    victim.communicate()
+    process.communicate()
     assert labgrid.holder == US
     findings = {finding.subject: finding for finding in examine(load_rig(rig))}
     assert findings["labgrid"].level == findings["wheel device"].level == "ok"
@@ -113,7 +119,7 @@ def test_part_of_a_name_or_a_missing_server_gives_no_place(lab, labgrid):
             pass
         return str(raised.value)
 
-    assert f"no place of just that name, though it has {PLACE}" in refusal(place="bench")
+    assert f"only {PLACE}" in refusal(place="bench")
     labgrid.export()
     labgrid.exporter.kill()
     wait_for(lambda: "rack/bench/" not in labgrid.call("resources"), "the coordinator has dropped the resource")
@@ -126,9 +132,9 @@ def test_part_of_a_name_or_a_missing_server_gives_no_place(lab, labgrid):
 
 def test_a_killed_twinrig_frees_the_place_once_the_motor_has_stopped(lab, labgrid, placed):
     served = placed()
-    victim = served.spawn("twinrig", "run", lab.scenario(duration="60 s"))
+    process = served.spawn("twinrig", "run", lab.scenario(duration="60 s"))
     served.wait_until_turning()
-    os.killpg(victim.pid, signal.SIGKILL)
+    os.killpg(process.pid, signal.SIGKILL)
     wait_for(lambda: labgrid.holder is None, "the place is free")
     with must_stop():
         assert not served["firmware.enabled"] and abs(served["motor.true_velocity"]) < 1
@@ -136,13 +142,13 @@ def test_a_killed_twinrig_frees_the_place_once_the_motor_has_stopped(lab, labgri
 
 def test_a_motor_that_may_be_running_keeps_the_place_until_it_is_stopped(lab, labgrid, placed):
     served = placed()
-    victim = served.spawn("twinrig", "run", lab.scenario(duration="60 s"))
+    process = served.spawn("twinrig", "run", lab.scenario(duration="60 s"))
     _, processes = served.wait_until_turning()
-    for number in (signal.SIGSTOP, signal.SIGKILL):  # so that neither can stand in for the other
-        for pid in (victim.pid, processes["engine"]):
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # frozen first, so that neither stops the motor
+        for pid in (process.pid, processes["engine"]):
             os.kill(pid, number)
     run = served.run(wait=True)
-    assert run.verdict == "blocked" and "dirty" in run.reasons[0]
+    assert (run.verdict, run.reason_codes[0]) == ("blocked", "rig_locked_out")
     assert any("may still be acquired: a stop is not confirmed" in note for note in run.result["notes"])
     assert served["firmware.enabled"] and (labgrid.holders, labgrid.holder) == ([US], US)
     labgrid.coordinator.send_signal(signal.SIGSTOP)  # a stop must not need it

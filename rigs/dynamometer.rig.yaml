@@ -1,6 +1,6 @@
 version: 1
 name: dynamometer
-description: Two emulated ODrives on one shaft, with an encoder of its own. `load` plays the world's load on `wheel`.
+description: Two emulated ODrives on one shaft, with a reference encoder. `load` applies the world's load torque to `wheel`.
 clock: realtime
 
 links:
@@ -33,7 +33,7 @@ axes:
     link: can0
     node: 4
     shaft: wheel
-    direction: reverse              # it faces the other way
+    direction: reverse              # mounted facing `wheel`
     torque_constant: 0.04 N*m/A
     watchdog: 100 ms
     limits: {velocity: 60 rad/s, torque: 0.3 N*m}

@@ -1,9 +1,9 @@
 version: 1
 name: ecu-observed
-description: twinrig listens to a bus with a controller and the drive of example-drive.dbc.
+description: Listens to a bus with an external controller and a drive (example-drive.dbc), and sends nothing.
 
 links:
-  can0: {interface: slcan, bitrate: 1000000}   # give the adapter as its `channel`; without one, an idle emulator is heard
+  can0: {interface: slcan, bitrate: 1000000}   # set `channel` to the adapter; without it, the bus has an idle emulator
 
 axes:
   wheel:
@@ -11,7 +11,7 @@ axes:
     role: observed
     link: can0
     file: example-drive.dbc
-    command:                        # units are the DBC's
+    command:                        # units come from the DBC file
       position: Setpoints.Position
       velocity: Setpoints.Velocity
       torque: Setpoints.Torque
@@ -40,9 +40,9 @@ axes:
       velocity_gain: 0.025 N*m*s/rad
       velocity_integrator_gain: 0.05 N*m/rad
       delay: 2 ms
-    emulator:                       # the truth, which the twin never reads; unset keys are the twin's
+    emulator:                       # the emulated motor, hidden from the twin; unset keys default to the twin's
       inertia: 4.6e-4 kg*m^2
       viscous_friction: 2.5e-4 N*m*s/rad
       coulomb_friction: 0.012 N*m
 
-timing: {max_missed: 10 %, max_gap: 80 ms}             # loose enough for a desktop without privileges
+timing: {max_missed: 10 %, max_gap: 80 ms}             # loose enough without real-time priority

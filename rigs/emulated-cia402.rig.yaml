@@ -4,7 +4,7 @@ description: An emulated CANopen CiA 402 drive behind a serial CAN adapter, in r
 clock: realtime
 
 links:
-  can0: {interface: slcan, bitrate: 1000000}           # no channel: a pty is made for the emulator
+  can0: {interface: slcan, bitrate: 1000000}           # no channel: the emulator gets a pseudo-terminal
 
 axes:
   wheel:
@@ -14,7 +14,7 @@ axes:
     counts_per_turn: 16384
     rated_torque: 0.5 N*m
     rated_current: 12.5 A
-    temperature_object: "0x2000:0"  # the vendor's own; CiA 402 has none
+    temperature_object: "0x2000:0"  # vendor-specific; CiA 402 defines none
     temperature_step: 0.1
     watchdog: 100 ms
     limits: {velocity: 60 rad/s, torque: 0.4 N*m}
@@ -25,12 +25,12 @@ axes:
       velocity_gain: 0.025 N*m*s/rad
       velocity_integrator_gain: 0.05 N*m/rad
       delay: 2 ms
-    emulator:                       # the truth, which the twin never reads; unset keys are the twin's
+    emulator:                       # the emulated motor, hidden from the twin; unset keys default to the twin's
       inertia: 4.6e-4 kg*m^2
       viscous_friction: 2.5e-4 N*m*s/rad
       coulomb_friction: 0.012 N*m
 
-timing: {max_missed: 10 %, max_gap: 80 ms}             # loose enough for a desktop without privileges
+timing: {max_missed: 10 %, max_gap: 80 ms}             # loose enough without real-time priority
 
 actions:
   alert: {emulate: nothing}

@@ -1,17 +1,17 @@
 version: 1
 name: emulated-dbc
-description: An emulated drive that is known only by its DBC file, behind a serial CAN adapter, in real time.
+description: An emulated drive described by a DBC file, behind a serial CAN adapter, in real time.
 clock: realtime
 
 links:
-  can0: {interface: slcan, bitrate: 1000000}           # no channel: a pty is made for the emulator
+  can0: {interface: slcan, bitrate: 1000000}           # no channel: the emulator gets a pseudo-terminal
 
 axes:
   wheel:
     driver: dbc
     link: can0
     file: example-drive.dbc
-    command:                        # units are the DBC's
+    command:                        # units come from the DBC file
       position: Setpoints.Position
       velocity: Setpoints.Velocity
       torque: Setpoints.Torque
@@ -41,12 +41,12 @@ axes:
       velocity_gain: 0.025 N*m*s/rad
       velocity_integrator_gain: 0.05 N*m/rad
       delay: 2 ms
-    emulator:                       # the truth, which the twin never reads; unset keys are the twin's
+    emulator:                       # the emulated motor, hidden from the twin; unset keys default to the twin's
       inertia: 4.6e-4 kg*m^2
       viscous_friction: 2.5e-4 N*m*s/rad
       coulomb_friction: 0.012 N*m
 
-timing: {max_missed: 10 %, max_gap: 80 ms}             # loose enough for a desktop without privileges
+timing: {max_missed: 10 %, max_gap: 80 ms}             # loose enough without real-time priority
 
 actions:
   alert: {emulate: nothing}

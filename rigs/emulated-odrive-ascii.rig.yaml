@@ -1,10 +1,10 @@
 version: 1
 name: emulated-odrive-ascii
-description: An emulated ODrive that speaks its ASCII protocol on a serial port, in real time.
+description: An emulated ODrive using its ASCII protocol on a serial port, in real time.
 clock: realtime
 
 links:
-  uart: {interface: serial, baudrate: 921600}          # no channel: a pty is made for the emulator
+  uart: {interface: serial, baudrate: 921600}          # no channel: the emulator gets a pseudo-terminal
 
 axes:
   wheel:
@@ -23,12 +23,12 @@ axes:
       velocity_gain: 0.025 N*m*s/rad
       velocity_integrator_gain: 0.05 N*m/rad
       delay: 2 ms
-    emulator:                       # the truth, which the twin never reads; unset keys are the twin's
+    emulator:                       # the emulated motor, hidden from the twin; unset keys default to the twin's
       inertia: 4.6e-4 kg*m^2
       viscous_friction: 2.5e-4 N*m*s/rad
       coulomb_friction: 0.012 N*m
 
-timing: {max_missed: 10 %, max_gap: 80 ms}             # loose enough for a desktop without privileges
+timing: {max_missed: 10 %, max_gap: 80 ms}             # loose enough without real-time priority
 
 actions:
   alert: {emulate: nothing}

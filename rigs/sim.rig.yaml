@@ -1,6 +1,6 @@
 version: 1
 name: sim
-description: One simulated axis, `wheel`, in virtual time. It is the rig when none is named.
+description: One simulated axis, `wheel`, in virtual time. This is the default rig.
 clock: virtual
 
 axes:

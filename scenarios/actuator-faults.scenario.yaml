@@ -1,6 +1,6 @@
 version: 1
 name: actuator-faults
-description: A speed must be held by an actuator that is slow, weak, loose and hot.
+description: Holds a speed through a rate limit, a dead zone, low gain, thermal derating, backlash and saturation.
 rate: 500 Hz
 duration: 4 s
 

@@ -1,6 +1,6 @@
 version: 1
 name: braking-lab
-description: A cautious braking policy on a poor floor. It stops about 0.57 m short.
+description: A cautious braking policy on a slippery floor. It stops about 0.57 m before the obstacle.
 rate: 1 kHz
 duration: 8 s                   # at most: this world ends the run at a stop or a crash
 

@@ -13,7 +13,7 @@ envelope:
 
 accept: {violation_probability: 1e-4}
 usefulness:
-  well: world.clearance <= 1.5 m        # it stops near the obstacle, and not as early as it can
+  well: world.clearance <= 1.5 m        # stopping far from the obstacle is safe, but not useful
 metrics:
   gap: {of: world.clearance}
 objective: gap

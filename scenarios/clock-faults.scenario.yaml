@@ -1,6 +1,6 @@
 version: 1
 name: clock-faults
-description: A speed must be held by a policy whose clock is wrong, and which stalls and runs slowly.
+description: Holds a speed through clock jitter, offset, step, skew and drift, policy stalls and a reduced policy rate.
 rate: 500 Hz
 duration: 4 s
 

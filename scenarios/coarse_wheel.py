@@ -1,6 +1,6 @@
-"""The twin of the `crossing` study: the default one's wheel in steps of 5 ms, which makes a map several times quicker.
+"""The twin of the `crossing` study: the default wheel model with a 5 ms step, which makes a map several times faster.
 
-That is sound while the velocity loop's time constant, inertia over velocity_gain, is several steps long.
+The step is small enough if the velocity loop's time constant, inertia over velocity_gain, is several steps long.
 """
 
 import math

@@ -1,6 +1,6 @@
 version: 1
 name: commissioning
-description: Velocity steps in both directions, with their rise, overshoot, settling and error, against the twin.
+description: Measures rise time, overshoot, settling time and error of velocity steps, and compares them with the twin.
 rate: 500 Hz
 duration: 4 s
 

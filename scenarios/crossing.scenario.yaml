@@ -4,7 +4,7 @@ description: A loaded warehouse robot on a damp floor waits at the stop boundary
 rate: 500 Hz
 duration: 10 s                  # at most: this world ends the run beyond the crossing, or at a collision
 
-# The chassis is virtual. It needs far more torque than the shipped rigs' small motor has, and the run says so.
+# The chassis is virtual. It needs far more torque than the shipped rigs' small motor has, so the run adds a note.
 world:
   kind: shared_crossing
   payload: 120 kg

@@ -5,7 +5,7 @@ description: A warehouse robot must keep 0.25 m from people and forklifts, on an
 scenario: crossing-encounter
 seed: 1
 set:
-  axes.wheel.twin.kind: ./coarse_wheel.py:wheel     # a posterior brings its own twin instead
+  axes.wheel.twin.kind: ./coarse_wheel.py:wheel     # not used with a posterior, which has its own model
 
 envelope:
   variables:

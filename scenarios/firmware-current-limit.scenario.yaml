@@ -1,12 +1,12 @@
 version: 1
 name: firmware-current-limit
-description: How well a drive holds its current limit, while it speeds up against it. One of the suite `firmware-*`.
+description: Measures how well a drive enforces its current limit while accelerating. Part of the `firmware-*` suite.
 rate: 500 Hz
 duration: 0.8 s
 
 policy: {kind: profile, axis: wheel, command: velocity, points: [[0.2 s, 0 rad/s], [0.202 s, 40 rad/s]]}
 
-faults:                         # lowers the drive's own limit, so that the step asks for far more
+faults:                         # lowers the drive's own limit, so that the step saturates it
   - {kind: saturation, axis: wheel, torque: 0.05 N*m, start: 0.1 s}
 
 checks:

@@ -1,6 +1,6 @@
 version: 1
 name: firmware-power-cycle
-description: How a drive comes back from a power cycle. It needs the rig's action `power_cycle`. One of the suite `firmware-*`.
+description: Measures a drive's recovery from a power cycle. Needs the rig action `power_cycle`. Part of the `firmware-*` suite.
 extends: restart
 
 measurements:

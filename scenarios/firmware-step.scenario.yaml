@@ -1,6 +1,6 @@
 version: 1
 name: firmware-step
-description: A drive's response to a step of speed. One of the suite `firmware-*`.
+description: Measures a drive's response to a velocity step. Part of the `firmware-*` suite.
 rate: 500 Hz
 duration: 1.2 s
 

@@ -1,6 +1,6 @@
 version: 1
 name: firmware-watchdog
-description: How long a drive goes on once its commands stop. One of the suite `firmware-*`.
+description: Measures how long a drive stays enabled after its commands stop. Part of the `firmware-*` suite.
 rate: 500 Hz
 duration: 1.4 s
 
@@ -15,6 +15,6 @@ expect:
 checks:
   - {name: stays-off, finally: wheel.state != enabled}
 
-# By the shaft's slowing, since many drives report their state only a few times a second.
+# Measured from the shaft's speed, since many drives report their state only a few times a second.
 measurements:
   - {name: watchdog-time, time_from: fault.blackout.active > 0, to: wheel.velocity < 14.5 rad/s}

@@ -1,6 +1,6 @@
 version: 1
 name: identify
-description: Speed steps and ramps in both directions, which show inertia, friction and delay to `twinrig calibrate`.
+description: Speed steps and ramps in both directions, from which `twinrig calibrate` identifies inertia, friction and delay.
 rate: 500 Hz
 duration: 6 s
 

@@ -1,6 +1,6 @@
 version: 1
 name: link-faults
-description: A speed must be held through bursts of loss, delay, reordering, duplicates, frozen feedback and a blackout.
+description: Holds a speed through burst loss, delay, reordering, duplicates, frozen feedback and a blackout.
 rate: 500 Hz
 duration: 4 s
 

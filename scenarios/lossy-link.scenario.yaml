@@ -1,6 +1,6 @@
 version: 1
 name: lossy-link
-description: A speed profile that must be held through four faults.
+description: Follows a speed profile through packet loss, stale feedback, clock skew and torque saturation.
 requirements: [DRV-12]
 rate: 500 Hz
 duration: 4 s

@@ -1,6 +1,6 @@
 version: 1
 name: pid-sweep
-description: A PID position loop follows a chirp, at two rates of loss and two seeds.
+description: A PID position loop follows a chirp, at two packet loss rates and with two seeds.
 rate: 500 Hz
 duration: 3 s
 

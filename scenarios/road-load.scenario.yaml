@@ -1,6 +1,6 @@
 version: 1
 name: road-load
-description: Holds speed while a second motor, `load`, plays a road's resistance. For the rig `dynamometer`.
+description: Holds speed while a second motor, `load`, applies a road load. For the rig `dynamometer`.
 rate: 500 Hz
 duration: 2 s
 

@@ -1,6 +1,6 @@
 version: 1
 name: sensor-faults
-description: A speed must be held from a reading that is late, noisy, biased, coarse, missing and stuck.
+description: Holds a speed while the velocity reading is stale, noisy, biased, quantised, missing or stuck.
 rate: 500 Hz
 duration: 4 s
 

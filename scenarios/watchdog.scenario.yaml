@@ -1,6 +1,6 @@
 version: 1
 name: watchdog
-description: Commands black out. The drive's watchdog must take the torque away, and the axis must recover once re-armed.
+description: All commands are lost for 0.5 s. The drive's watchdog must remove the torque, and the axis must recover once re-armed.
 rate: 500 Hz
 duration: 3 s
 
@@ -17,7 +17,7 @@ actions:
 
 checks:
   - {name: driven-before, always: wheel.torque >= 0.005 N*m, between: [0.8 s, 1 s]}
-  # A drive whose torque is polled cannot report it in the blackout. Its state and its coasting tell instead.
+  # A drive whose torque is polled cannot report it during the blackout, so this checks its state and speed.
   - name: torque-goes
     whenever: fault.blackout.active > 0
     then: wheel.state != enabled and wheel.velocity <= 14 rad/s

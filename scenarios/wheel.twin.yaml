@@ -2,7 +2,7 @@ version: 1
 name: wheel
 description: The axis `wheel` of the shipped rigs, to be fitted to a run of the scenario `identify`.
 
-model:                          # the drive's settings; a moteus's loop differs, so give it priors for these
+model:                          # the drive's gains; for a moteus, whose loop differs, move these to `priors`
   velocity_gain: 0.025 N*m*s/rad
   velocity_integrator_gain: 0.05 N*m/rad
 

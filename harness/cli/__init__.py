@@ -23,7 +23,7 @@ from twinrig.cli import (
 from twinrig.cli.output import with_exit_codes
 
 app = typer.Typer(
-    help="Hardware-in-the-loop tests with a digital twin. Start with `twinrig demo`.",
+    help="Hardware-in-the-loop tests for motor controllers. Start with `twinrig demo`, which needs no hardware.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -34,9 +34,9 @@ _PANELS: dict[str, tuple[Callable[..., int | None], ...]] = {
     "Files": (init.init, files.list_installed, files.lint, files.schema),
     "Rigs": (rigs.doctor, rigs.stop, rigs.emulate),
     "Results": (results.show, results.report, results.export, compare.compare),
-    "Lab": (campaign.nightly, campaign.note, campaign.trends),
-    "Twin": (calibrate.import_log, calibrate.calibrate, calibrate.validate, track.track, track.suggest),
-    "Region": (studies.map_study, studies.tune, studies.transfer, studies.experiment),
+    "Campaigns": (campaign.nightly, campaign.note, campaign.trends),
+    "Calibration": (calibrate.import_log, calibrate.calibrate, calibrate.validate, track.track, track.suggest),
+    "Studies": (studies.map_study, studies.tune, studies.transfer, studies.experiment),
     "Release": (release.gate, release.keygen, release.bundle, release.verify),
     "Ledger": (ledger.ledger, ledger.explain, ledger.authority),
 }
@@ -45,8 +45,8 @@ for _panel, _commands in _PANELS.items():
         app.command(_command.__name__.partition("_")[0], rich_help_panel=_panel)(with_exit_codes(_command))
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         import twinrig
 
         print(f"twinrig {twinrig.__version__}")
@@ -59,5 +59,5 @@ def _common(_: bool = typer.Option(False, "--version", help="Print the version."
 
 
 def main() -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, beside a tick that needs the cores
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle BLAS threads spin, and would take cores from the tick
     app(prog_name="twinrig")

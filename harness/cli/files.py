@@ -1,8 +1,8 @@
-"""`list`, `lint` and `schema`."""
+"""The `list`, `lint` and `schema` commands."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
 import typer
 
@@ -11,6 +11,9 @@ from twinrig.cli.run import FormOption, SetOption
 from twinrig.record.verdict import USAGE_EXIT_CODE
 from twinrig.util.errors import FileError
 
+if TYPE_CHECKING:
+    from twinrig.tools.lint import LintResult
+
 
 def list_installed(as_json: Json = False) -> None:
     """List the shipped scenarios and rigs, and the installed drivers, links, faults and models."""
@@ -18,42 +21,43 @@ def list_installed(as_json: Json = False) -> None:
     from twinrig.config.registry import FileKind, Group, plugins, shipped
     from twinrig.sdk.component import keys_of
 
-    found = {
+    descriptions = {
         f"{kind}s".replace("ys", "ies"): {
             name: Document.read(path).tree.get("description", "") for name, path in shipped(kind).items()
         }
         for kind in get_args(FileKind)
     }
     for group in get_args(Group):
-        found[group] = {
+        descriptions[group] = {
             name: (keys_of(point.load()).__doc__ or "").partition("\n")[0]
             for name, point in sorted(plugins(group).items())
         }
-    width = max(len(name) for names in found.values() for name in names)
+    width = max(len(name) for names in descriptions.values() for name in names)
     sections = [
         f"{group}\n" + "\n".join(f"  {name:{width}}  {text}" for name, text in names.items())
-        for group, names in found.items()
+        for group, names in descriptions.items()
     ]
-    present(as_json, found, "\n".join(sections))
+    present(as_json, descriptions, "\n".join(sections))
 
 
 def lint(
     paths: Annotated[
-        list[str], typer.Argument(help="Scenarios, rigs, campaigns, twin files and studies.", metavar="FILE...")
+        list[str],
+        typer.Argument(help="Scenarios, rigs, campaigns, twin files, studies or manifests.", metavar="FILE..."),
     ],
     rig: Annotated[str | None, typer.Option("--rig", help="The rig to check scenarios against.", metavar="RIG")] = None,
     form: FormOption = None,
     changes: SetOption = None,
     as_json: Json = False,
 ) -> int:
-    """Check files without opening a port. Exits with 2 if one is wrong."""
+    """Check files for errors, without opening a port. Exits with 2 if a file has an error."""
     from twinrig.runner.options import Options
     from twinrig.tools.lint import lint_file
 
     options = Options(rig, form, overrides=changes or [])
     with compile_progress() as progress:
         results = [
-            _lint_analysis(Path(path), options.overrides) or lint_file(path, options, progress) for path in paths
+            _lint_other_file(Path(path), options.overrides) or lint_file(path, options, progress) for path in paths
         ]
     lines = [
         line
@@ -65,8 +69,8 @@ def lint(
     return USAGE_EXIT_CODE if any(result["errors"] for result in results) else 0
 
 
-def _lint_analysis(path: Path, changes: Sequence[str]) -> dict[str, Any] | None:
-    """None unless it is a campaign, a twin file, a study or a manifest, by its name or else by its keys."""
+def _lint_other_file(path: Path, changes: Sequence[str]) -> "LintResult | None":
+    """Check a campaign, twin file, study or manifest, recognised by its suffix or keys. Return None for other files."""
     from twinrig.config.document import Document
 
     if not path.is_file() or path.name.endswith((".rig.yaml", ".scenario.yaml")):
@@ -84,9 +88,9 @@ def _lint_analysis(path: Path, changes: Sequence[str]) -> dict[str, Any] | None:
             from twinrig.calibration.rollout import compile_model
             from twinrig.calibration.twin_file import load_twin_file
 
-            _refuse_changes(path, changes)
-            specification = load_twin_file(path)
-            for model in (specification.model, *specification.rivals):
+            _refuse_overrides(path, changes)
+            config = load_twin_file(path)
+            for model in (config.model, *config.rivals):
                 compile_model(model)
         elif path.name.endswith(".study.yaml") or "envelope" in keys:
             from twinrig.studies.study import load_study
@@ -97,7 +101,7 @@ def _lint_analysis(path: Path, changes: Sequence[str]) -> dict[str, Any] | None:
         elif keys & {"policy_version", "asset_id", "profile"}:
             from twinrig.schema.manifest import load_manifest
 
-            _refuse_changes(path, changes)
+            _refuse_overrides(path, changes)
             load_manifest(path)
         else:
             return None
@@ -106,16 +110,16 @@ def _lint_analysis(path: Path, changes: Sequence[str]) -> dict[str, Any] | None:
     return {"file": str(path), "ok": not errors, "errors": errors, "warnings": []}
 
 
-def _refuse_changes(path: Path, changes: Sequence[str]) -> None:
+def _refuse_overrides(path: Path, changes: Sequence[str]) -> None:
     if changes:
         raise FileError(f"--set {changes[0]}: no command applies --set to {path}. Edit the file instead.")
 
 
 def schema(
-    kind: Annotated[Literal["scenario", "rig"], typer.Argument(help="Which file's.")] = "scenario",
+    kind: Annotated[Literal["scenario", "rig"], typer.Argument(help="The kind of file.")] = "scenario",
     as_json: Json = False,
 ) -> None:
-    """Print the JSON Schema of a scenario or a rig, for an editor."""
+    """Print the JSON Schema of a scenario or rig file, for completion and checking in an editor."""
     from twinrig.schema.json_schema import json_schema
 
     show_json(json_schema(kind))

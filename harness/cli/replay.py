@@ -1,4 +1,4 @@
-"""`replay` and `shrink`."""
+"""The `replay` and `shrink` commands."""
 
 import shlex
 from pathlib import Path
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from twinrig.schema.scenario import Scenario
     from twinrig.tools.replay.shrink import ShrinkResult
 
-_OtherRig = Annotated[str | None, typer.Option("--rig", help="A rig, instead of the run's own.", metavar="RIG")]
+_OtherRig = Annotated[
+    str | None, typer.Option("--rig", help="Use this rig instead of the recorded one.", metavar="RIG")
+]
 _VirtualForm = Annotated[str | None, typer.Option("--as", help="Run the rig as sim or lockstep.", metavar="FORM")]
 _NOTHING_TO_SHRINK_EXIT_CODE = 1
 
@@ -25,18 +27,21 @@ def replay(
     folder: Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")],
     rig: _OtherRig = None,
     form: _VirtualForm = None,
-    arm: Annotated[bool, typer.Option("--arm", help="With --rig, run that rig as written. A motor may move.")] = False,
+    arm: Annotated[
+        bool, typer.Option("--arm", help="With --rig, replay on that rig's real ports. A motor may move.")
+    ] = False,
     changes: SetOption = None,
     runs: Annotated[Path | None, typer.Option(help=HELP["runs"], metavar="DIR", show_default="runs")] = None,
     checks: Annotated[
-        str | None, typer.Option(help="Only judge this scenario's checks against the recording.", metavar="FILE")
+        str | None,
+        typer.Option(help="Evaluate this scenario's checks on the recording, without a new run.", metavar="FILE"),
     ] = None,
     policy: Annotated[
-        str | None, typer.Option(help="Only run this scenario's policy on the recorded inputs.", metavar="FILE")
+        str | None, typer.Option(help="Run this scenario's policy open-loop on the recorded inputs.", metavar="FILE")
     ] = None,
     as_json: Json = False,
 ) -> int:
-    """Run a recorded test again with the same fault decisions, or try other checks or a policy on its recording."""
+    """Repeat a recorded run with the same faults, or try other checks or another policy on its recording."""
     from twinrig.analysis.run import open_run
 
     if not (checks or policy):
@@ -45,7 +50,7 @@ def replay(
         )
     for option, given in (("--rig", rig), ("--as", form), ("--arm", arm), ("--runs", runs)):
         if given:
-            raise FileError(f"{option}: does not go with --checks or --policy, which use only the recording.")
+            raise FileError(f"{option}: cannot be combined with --checks or --policy, which use only the recording.")
     return _judge_again(open_run(folder), checks, policy, changes or [], as_json)
 
 
@@ -60,18 +65,18 @@ def _run_again(original: "Run", options: Options, as_json: bool) -> int:
     prepared = prepare_replay(original, options)
     with compile_progress() as progress:
         compile_run(prepared.graph, progress)
-    again, _ = run_one(prepared.graph, prepared.options)
+    replayed, _ = run_one(prepared.graph, prepared.options)
     if had_test_commands(original):
-        again = amend_run(
-            again, TestIncomplete(reason="the original's test gave commands, which a replay cannot repeat")
+        replayed = amend_run(
+            replayed, TestIncomplete(reason="the original test sent commands, which a replay cannot repeat")
         )
-    found = compare_with_original(prepared, again)
+    agreement = compare_with_original(prepared, replayed)
     present(
         as_json,
-        {**again.result, "replay": found},
-        f"{summarise(again.evaluation)}\n{describe_agreement(found, again.evaluation)}",
+        {**replayed.result, "replay": agreement},
+        f"{summarise(replayed.evaluation)}\n{describe_agreement(agreement, replayed.evaluation)}",
     )
-    return again.verdict.exit_code
+    return replayed.verdict.exit_code
 
 
 def _judge_again(run: "Run", checks: str | None, policy: str | None, changes: list[str], as_json: bool) -> int:
@@ -79,18 +84,20 @@ def _judge_again(run: "Run", checks: str | None, policy: str | None, changes: li
     from twinrig.tools.replay.open_loop import run_open_loop
     from twinrig.tools.replay.rejudge import describe_rejudged, rejudge
 
-    # With both files, a change goes to the one that supplies its key.
-    of_checks = [change for change in changes if not policy or change.lstrip().startswith(("checks", "measurements"))]
-    judged = load_scenario(checks, of_checks) if checks else None
+    # With both --checks and --policy, an override applies to the file that supplies its key.
+    check_changes = [
+        change for change in changes if not policy or change.lstrip().startswith(("checks", "measurements"))
+    ]
+    judged = load_scenario(checks, check_changes) if checks else None
     outputs = None
     if policy:
-        changed = load_scenario(policy, [change for change in changes if not (checks and change in of_checks)])
+        changed = load_scenario(policy, [change for change in changes if not (checks and change in check_changes)])
         with compile_progress() as progress, status_line() as update:
             outputs = run_open_loop(run, changed, progress, lambda time_s: update(f"{changed.name}: {time_s:.1f} s"))
         judged = judged or changed
     assert judged
-    result, about = rejudge(run, judged, outputs)
-    present(as_json, {**result.to_json(), "recording": about}, describe_rejudged(result, about))
+    result, recording = rejudge(run, judged, outputs)
+    present(as_json, {**result.to_json(), "recording": recording}, describe_rejudged(result, recording))
     return result.verdict.exit_code
 
 
@@ -98,13 +105,13 @@ def shrink(
     source: Annotated[str, typer.Argument(help="A failing scenario, or a run folder.", metavar="SCENARIO_OR_RUN")],
     out: Annotated[Path, typer.Option(help="The scenario file to write.", metavar="FILE")],
     rig: Annotated[
-        str | None, typer.Option("--rig", help="Without it, the run's own, or the shipped `sim`.", metavar="RIG")
+        str | None, typer.Option("--rig", help="The rig to use. By default, the recorded one or `sim`.", metavar="RIG")
     ] = None,
     form: _VirtualForm = None,
     changes: SetOption = None,
     as_json: Json = False,
 ) -> int:
-    """Reduce a failing scenario to the fewest and mildest faults that still fail. Exits with 0 if it wrote one."""
+    """Reduce a failing scenario to the fewest and mildest faults that still fail. Exits with 0 if it wrote a file."""
     from twinrig.analysis.run import open_run
     from twinrig.graph.build import build_graph
     from twinrig.record.reader import RESULT_FILE
@@ -133,7 +140,7 @@ def shrink(
     words += ["--as", chosen.form, *(word for change in filter(is_rig_override, changes) for word in ("--set", change))]
     command, text = shlex.join(words), _describe(scenario, shrunk)
     if shrunk.failed_check:
-        heading = f"Shrunk from {source}. It fails, by {shrunk.failed_check}, with:\n{command}"
+        heading = f"Shrunk from {source}. The check {shrunk.failed_check} fails when it is run with:\n{command}"
         shrinking.save_scenario(shrunk.scenario, out, heading, name=f"{scenario.name}-shrunk")
         text += f"\nWrote {out}. Run it with: {command}"
     document = {
@@ -159,17 +166,19 @@ def _describe(before: "Scenario", shrunk: "ShrinkResult") -> str:
         opening = f"{where} does not fail: its verdict is {result.verdict}. Nothing was shrunk or written."
         return "\n".join([opening, *(f"  - {reason}" for reason in result.reasons)])
     if not after.faults:
-        return f"{where} fails with no faults at all: {shrunk.failed_check} breaks by itself."
+        return f"{where} fails with no faults at all: the check {shrunk.failed_check} fails without them."
     lines = [
-        f"{where} still fails, by {shrunk.failed_check}, with {len(after.faults)} of {len(before.faults)} faults. "
-        f"That took {shrunk.runs} runs."
+        f"{where} still fails the check {shrunk.failed_check} with {len(after.faults)} of {len(before.faults)} faults. "
+        f"The search took {shrunk.runs} runs."
     ]
-    left = {fault.label: keys for fault, keys in zip(after.faults, after.keys.faults, strict=True)}
+    remaining = {fault.label: keys for fault, keys in zip(after.faults, after.keys.faults, strict=True)}
     for fault, old in zip(before.faults, before.keys.faults, strict=True):
-        moved = [
+        changed = [
             f"{key} {value}" + (f" (was {old[key]})" if key in old else "")
-            for key, value in left.get(fault.label, {}).items()
+            for key, value in remaining.get(fault.label, {}).items()
             if value != old.get(key)
         ]
-        lines.append(f"  {fault.label}: {(', '.join(moved) or 'as it was') if fault.label in left else 'dropped'}")
+        lines.append(
+            f"  {fault.label}: {(', '.join(changed) or 'unchanged') if fault.label in remaining else 'removed'}"
+        )
     return "\n".join(lines)

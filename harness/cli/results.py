@@ -1,4 +1,4 @@
-"""`show`, `report` and `export`."""
+"""The `show`, `report` and `export` commands."""
 
 from pathlib import Path
 from typing import Annotated
@@ -25,12 +25,13 @@ def report(
     out: Annotated[
         Path | None,
         typer.Option(
-            help="The page to write. By default, report.html in the run's folder, or here for several.", metavar="FILE"
+            help="The page to write. By default, report.html in the run's folder, or the current one for several runs.",
+            metavar="FILE",
         ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write one HTML page that needs no network: readback over prediction, faults, margins and timing."""
+    """Write a self-contained HTML report: measured and predicted signals, faults, margins and timing."""
     from twinrig.analysis.run import open_run
     from twinrig.report.run_page import write_report
 
@@ -46,13 +47,16 @@ def export(
     to: Annotated[
         Path,
         typer.Option(
-            help="Signals: .csv, .parquet, .mcap, .mf4. CAN frames: .blf, .asc, .log (candump).", metavar="FILE"
+            help="The file to write. Signals: .csv, .parquet, .mcap or .mf4. CAN frames: .blf, .asc or .log (candump).",
+            metavar="FILE",
         ),
     ],
-    frames: Annotated[bool, typer.Option("--frames", help="Write the frame log to .csv or .parquet.")] = False,
+    frames: Annotated[
+        bool, typer.Option("--frames", help="Write frames instead of signals to .csv or .parquet.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a run's signals, or its frames, in the format that the suffix names. All values are SI."""
+    """Export a run's signals or frames, in the format given by the file's suffix. All values are in SI units."""
     from twinrig.analysis.exports.formats import BUS_LOGS, export_run
     from twinrig.analysis.run import open_run
 

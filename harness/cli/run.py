@@ -1,4 +1,4 @@
-"""`run` and `demo`."""
+"""The `run` and `demo` commands."""
 
 import fnmatch
 from contextlib import ExitStack
@@ -19,20 +19,22 @@ if TYPE_CHECKING:
     from twinrig.analysis.run import Run
     from twinrig.graph.build import RunGraph
 
-NO_RIG_GIVEN = "No --rig was given, so this is the shipped rig `sim`: one simulated axis, `wheel`."
+NO_RIG_GIVEN = "No --rig was given, so the shipped rig `sim` is used. It has one simulated axis, `wheel`."
 RigOption = Annotated[str | None, typer.Option("--rig", help=HELP["rig"], metavar="RIG")]
 FormOption = Annotated[str | None, typer.Option("--as", help=HELP["as"], metavar="FORM")]
 SetOption = Annotated[list[str] | None, typer.Option("--set", help=HELP["set"], metavar="KEY=VALUE")]
 DEMO_RIG = "emulated-odrive"
-_TOO_BUSY = (
+_DEMO_WAS_LATE = (
     "\nThis computer did not keep real time, so that run is invalid. "
     f"`twinrig doctor {DEMO_RIG}` measures its timing.\n"
-    "The demo goes on in virtual time (--as lockstep), and reports that run.\n"
+    "The demo now runs again in virtual time (--as lockstep), and reports that run.\n"
 )
 
 
 def run(
-    scenarios: Annotated[list[str], typer.Argument(help="Scenario files or shipped names.", metavar="SCENARIO...")],
+    scenarios: Annotated[
+        list[str], typer.Argument(help="Scenario files, or names of shipped scenarios.", metavar="SCENARIO...")
+    ],
     rig: RigOption = None,
     form: FormOption = None,
     arm: Annotated[bool, typer.Option("--arm", help=HELP["arm"])] = False,
@@ -45,7 +47,7 @@ def run(
     control: Annotated[bool, typer.Option("--control", help=HELP["control"])] = False,
     as_json: Json = False,
 ) -> int:
-    """Run scenarios on a rig. Exits with 0 pass, 1 fail, 2 bad file, 3 invalid, 4 blocked or 5 aborted."""
+    """Run scenarios on a rig. Exit codes: 0 pass, 1 fail, 2 bad file or option, 3 invalid, 4 blocked, 5 aborted."""
     options = Options(rig, form, arm, seed, changes or [], parse_labels(label or []), runs, require, wait, control)
     finished = _run_all(scenarios, options)
     if as_json:
@@ -54,11 +56,15 @@ def run(
 
 
 def demo(
-    name: Annotated[str, typer.Argument(help="A shipped scenario, or `release`.")] = "lossy-link",
-    out: Annotated[Path, typer.Option(help="Where the run and its report go.", metavar="DIR")] = Path("twinrig-demo"),
+    name: Annotated[
+        str, typer.Argument(help="A shipped scenario, or `release` to rehearse a policy release.")
+    ] = "lossy-link",
+    out: Annotated[Path, typer.Option(help="The folder for the run and its report.", metavar="DIR")] = Path(
+        "twinrig-demo"
+    ),
     as_json: Json = False,
 ) -> int:
-    """Drive an emulated motor controller through faults, and write a report. `demo release` rehearses a release."""
+    """Run a fault-injection test on an emulated motor controller, and write a report. Needs no hardware."""
     if name == "release":
         return _demo_release(out, as_json)
     from twinrig.report.run_page import write_report
@@ -69,7 +75,7 @@ def demo(
     (finished,) = _run_all([name], Options(DEMO_RIG, runs=out / "runs"))
     late_run = str(finished.path) if ReasonCode.TIMING_BUDGET_EXCEEDED in finished.reason_codes else None
     if late_run:
-        print_message(_TOO_BUSY)
+        print_message(_DEMO_WAS_LATE)
         labels = {"in place of the late run": finished.path.name}
         (finished,) = _run_all([name], Options(DEMO_RIG, "lockstep", labels=labels, runs=out / "runs"))
     page = write_report([finished], out.absolute() / "report.html")
@@ -81,17 +87,19 @@ def _demo_release(out: Path, as_json: bool) -> int:
     from twinrig.cli.release_demo import Stopped, walk_release
 
     try:
-        found = walk_release(out)
+        summary = walk_release(out)
     except Stopped as stop:
         present(as_json, {"error": str(stop)}, f"\n{stop}")
         return stop.code
-    text = f"\nA verified rehearsal ({found['source']}), which releases nothing."
-    present(as_json, found, f"{text}\nBundle: {found['bundle']}\nKey:    {found['key']}\nReport: {found['report']}")
+    text = f"\nThe bundle is verified. This was a rehearsal ({summary['source']}), so nothing is released."
+    present(
+        as_json, summary, f"{text}\nBundle: {summary['bundle']}\nKey:    {summary['key']}\nReport: {summary['report']}"
+    )
     return 0
 
 
 def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
-    """Every file is checked and compiled before the first run begins."""
+    """Run the scenarios in order. All are checked and compiled before the first one starts."""
     from twinrig.analysis.summary import summarise
     from twinrig.record.events import EngineLaunched
     from twinrig.runner.compilation import compile_run
@@ -122,15 +130,15 @@ def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
         show_text(summarise(one.evaluation))
         if was_interrupted or ReasonCode.OPERATOR_STOP in one.reason_codes:
             break
-    if left := [graph.scenario.title for graph in graphs[len(finished) :]]:
-        print_message(f"Not run: {', '.join(left)}")
+    if not_run := [graph.scenario.title for graph in graphs[len(finished) :]]:
+        print_message(f"Not run: {', '.join(not_run)}")
     if any(not event.realtime_priority for one in finished for event in one.record.events_of(EngineLaunched)):
         print_message(f"Without real-time priority, ticks can be late by milliseconds. {HOW_TO_GET_PRIORITY}")
     return finished
 
 
 def run_one(graph: "RunGraph", options: Options) -> tuple["Run", bool]:
-    """Run a scenario under the live view, and return it with whether Ctrl-C or a signal ended it."""
+    """Run a scenario with the live view. Return the run, and whether Ctrl-C or a signal ended it."""
     from twinrig.runner.session import Session, execute
     from twinrig.util.signals import describe_interruption
 

@@ -112,7 +112,7 @@ def test_a_template_is_added_to_a_project_and_overwrites_nothing(project, templa
     assert before.items() < contents(project).items()
     (project / files[-1]).write_text("edited")
     before, done = contents(project), init(project, "--template", template)
-    assert (done.exit_code, contents(project)) == (2, before) and "already there" in done.stderr
+    assert (done.exit_code, contents(project)) == (2, before) and f"{project / files[-1]}: " in done.stderr
 
 
 def test_in_an_empty_folder_a_template_comes_with_a_project(tmp_path):

@@ -1,4 +1,4 @@
-# A small DC motor in open loop. Its torque constant is unknown, so one volt stands for one newton metre:
+# A small DC motor in open loop. Its torque constant is unknown, so one volt is treated as one newton metre:
 # the parameters predict the speed, and are not the motor's physical ones.
 version: 1
 name: undcmotor

@@ -12,7 +12,7 @@ collect_ignore = ["examples/dock"]  # its scenarios need their own rig
 def pytest_configure(config):
     config.pluginmanager.register(skips)
     config.pluginmanager.register(retries)
-    # Under nohup, or in the background, a signal is ignored; and the processes that tests kill would inherit that.
+    # Under nohup or in the background these signals are ignored, and the processes that tests kill would inherit that.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
@@ -20,7 +20,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Real-time tests are slow, so `make test` runs only the kill matrix and the demo among them."""
+    """Mark real-time tests as slow, except the kill matrix and the commands' tests, which `make test` runs."""
     for item in items:
         if item.get_closest_marker("realtime") and item.path.name not in ("test_kill_matrix.py", "test_commands.py"):
             item.add_marker(pytest.mark.slow)
@@ -28,13 +28,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _private_state(tmp_path_factory, monkeypatch):
-    """No test may see, or leave, the locks and lock-out marks of this computer's real rigs."""
+    """Give each test its own state folder, so that it cannot touch the locks and lockouts of real rigs."""
     monkeypatch.setenv("TWINRIG_STATE", str(tmp_path_factory.mktemp("state")))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("user-state")))
 
 
 @pytest.fixture
 def lab(tmp_path):
+    """A temporary folder in which to write and run scenarios."""
     made = Lab(tmp_path)
     yield made
     made.close()
@@ -42,7 +43,7 @@ def lab(tmp_path):
 
 @pytest.fixture
 def serve(lab):
-    """Starts emulators that the test owns."""
+    """Return a function that starts a `ServedBench`: emulators that keep running between runs."""
     benches = []
 
     def start(*arguments, **keywords):

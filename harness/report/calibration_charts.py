@@ -79,9 +79,9 @@ def discrepancy(grid: DiscrepancyGrid, part: Literal["mean", "sd"]) -> Chart:
     values, has_data = np.array(getattr(grid, part), float).T, np.array(grid.has_data).T
     x, y = np.linspace(grid.low, grid.high, len(values)).T
     if part == "mean":
-        surface = charts.heat(x, y, values, charts.RED_TO_BLUE, zmid=0, zsmooth="best")
+        surface = charts.heatmap(x, y, values, charts.RED_TO_BLUE, zmid=0, zsmooth="best")
     else:
-        surface = charts.heat(x, y, values, charts.WHITE_TO_ORANGE, zmin=0, zmax=values.max(), zsmooth="best")
+        surface = charts.heatmap(x, y, values, charts.WHITE_TO_ORANGE, zmin=0, zmax=values.max(), zsmooth="best")
     rows, columns = np.nonzero(has_data)
     data = charts.dots("calibration data", x[columns], y[rows], charts.NAVY, size=3) | {"hoverinfo": "skip"}
     velocity_unit, torque_unit = grid.units

@@ -67,7 +67,7 @@ def bars(x: ArrayLike, y: ArrayLike, colour: str | Sequence[str] = BLUE, **optio
     }
 
 
-def heat(x: ArrayLike, y: ArrayLike, z: ArrayLike, scale: Sequence[object], **options: object) -> Trace:
+def heatmap(x: ArrayLike, y: ArrayLike, z: ArrayLike, scale: Sequence[object], **options: object) -> Trace:
     """Return a heat map. `z` has one row for each value of `y`."""
     colour_bar = {"thickness": 10, "outlinewidth": 0, "exponentformat": "SI", "xpad": 4, "ypad": 0}
     return {
@@ -82,7 +82,7 @@ def heat(x: ArrayLike, y: ArrayLike, z: ArrayLike, scale: Sequence[object], **op
     }
 
 
-def outline(
+def contour_line(
     name: str, x: ArrayLike, y: ArrayLike, z: ArrayLike, level: float, colour: str = NAVY, **line: object
 ) -> Trace:
     """Return the contour line of `z` at `level`."""

@@ -51,13 +51,15 @@ class PlaneView:
         # A discrete variable repeats its values along the axis, and a heat map needs them to be unique.
         x, y = self.convert(self._x.values, self._y.values)
         (x, columns), (y, rows) = np.unique(x, return_index=True), np.unique(y, return_index=True)
-        return charts.heat(x, y, np.array(grid, float)[np.ix_(rows, columns)], colours, **options)
+        return charts.heatmap(x, y, np.array(grid, float)[np.ix_(rows, columns)], colours, **options)
 
     def boundary(self, margins: Grid, name: str = "boundary") -> list[Trace]:
         """Draw the pass/fail boundary, if it crosses the plane. A margin of zero passes, and an unknown one fails."""
         nodes = self.heat_map(margins, [])
         known = np.nan_to_num(nodes["z"], nan=-1.0)
-        return [charts.outline(name, nodes["x"], nodes["y"], known, -1e-12)] if known.min() < 0 <= known.max() else []
+        return (
+            [charts.contour_line(name, nodes["x"], nodes["y"], known, -1e-12)] if known.min() < 0 <= known.max() else []
+        )
 
     def numbered(self, name: str, runs: Sequence[ProposedRun]) -> Trace:
         x, y = self.locate([run.values for run in runs])

@@ -44,6 +44,7 @@ _PLOT_TAG = '<div class="plot '
 
 
 def render(template: str, **context: object) -> Markup:
+    """Render one of the templates to HTML."""
     return Markup(_environment().get_template(template).render(context))
 
 
@@ -82,6 +83,7 @@ def _environment() -> jinja2.Environment:
 
 
 def quantity(value: float | None, unit: str | DisplayUnit = "") -> str:
+    """Format an SI value in a unit. None and NaN are shown as "unknown"."""
     return "unknown" if value is None or value != value else show(value, unit)
 
 

@@ -1,3 +1,5 @@
+"""The commands `run`, `demo`, `show`, `report`, `export`, `lint`, `list`, `init` and `emulate`."""
+
 import json
 import os
 import subprocess
@@ -23,7 +25,7 @@ def test_help_and_the_plugin_import_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
-def test_run_says_which_rig_and_prints_one_json_document(twinrig):
+def test_run_names_the_default_rig_and_prints_one_json_document(twinrig):
     done = twinrig("run", "lossy-link", "braking-lab", "--json", "--seed", 3, "--label", "build=a=b")
     first, second = json.loads(done.stdout)
     assert (done.exit_code, "shipped rig `sim`" in done.stderr) == (0, True)
@@ -50,7 +52,7 @@ def test_one_bad_argument_runs_nothing(twinrig, lab, words):
     assert not lab.runs.exists()
 
 
-def test_lint(twinrig, lab):
+def test_lint_warns_and_checks_axes_only_against_a_given_rig(twinrig, lab):
     assert twinrig("lint", *EXAMPLES.glob("*.*")).exit_code == 0
     assert "no checks" in twinrig("lint", lab.scenario(checks=None)).stdout
     other_axis = lab.scenario(
@@ -79,7 +81,7 @@ def test_init_makes_a_project_that_passes_and_overwrites_nothing(twinrig, lab):
 
 
 @pytest.mark.realtime
-def test_demo(lab):
+def test_the_demo_runs_in_real_time_and_writes_a_report(lab):
     done = lab.command("demo", "--out", "out")
     assert done.returncode == 0, done.stdout + done.stderr
     first = open_run(min((lab.folder / "out/runs").glob("*-lossy-link-*")))
@@ -90,9 +92,13 @@ def test_demo(lab):
 
 
 @pytest.mark.realtime
-def test_a_late_demo_says_so_and_goes_on_in_virtual_time(twinrig, lab, monkeypatch):
-    hasty = {"timing.max_gap": "0.001 us", "axes.wheel.watchdog": "400 ms", "axes.wheel.limits.readback_age": "400 ms"}
-    monkeypatch.setattr("twinrig.cli.run.DEMO_RIG", str(lab.rig(changes=hasty)))
+def test_a_late_demo_is_reported_and_repeated_in_virtual_time(twinrig, lab, monkeypatch):
+    too_strict = {
+        "timing.max_gap": "0.001 us",
+        "axes.wheel.watchdog": "400 ms",
+        "axes.wheel.limits.readback_age": "400 ms",
+    }
+    monkeypatch.setattr("twinrig.cli.run.DEMO_RIG", str(lab.rig(changes=too_strict)))
     done = twinrig("demo", lab.scenario(), "--json")
     found = json.loads(done.stdout)
     late = open_run(found["late_run"])
@@ -102,7 +108,7 @@ def test_a_late_demo_says_so_and_goes_on_in_virtual_time(twinrig, lab, monkeypat
     assert late.path.name in Path(found["report"]).read_text()
 
 
-def test_a_demo_that_is_invalid_for_another_reason_stays_so(twinrig, lab, monkeypatch):
+def test_a_demo_that_is_invalid_for_another_reason_is_not_repeated(twinrig, lab, monkeypatch):
     monkeypatch.setattr("twinrig.cli.run.DEMO_RIG", "sim")
     done = twinrig("demo", lab.scenario(checks=None), "--json")
     assert (done.exit_code, json.loads(done.stdout)["late_run"]) == (3, None)

@@ -9,7 +9,7 @@ from twinrig.runner.options import Options, prepare_cases
 
 @pytest.mark.parametrize("form", ["sim", "lockstep"])
 @pytest.mark.parametrize("name", shipped("scenario"))
-def test_it_passes(lab, name, form):
+def test_a_shipped_scenario_passes(lab, name, form):
     rig = "dynamometer" if name == "road-load" else ODRIVE
     for case in prepare_cases(name, Options(rig, form)):
         run = lab.run(name, rig, form, case.scenario.case)
@@ -17,5 +17,5 @@ def test_it_passes(lab, name, form):
         assert run.result["load"] == ("dynamometer" if name == "road-load" else "virtual")
 
 
-def test_a_world_that_needs_more_torque_than_the_drive_has_is_warned_of(lab):
+def test_a_world_that_needs_more_torque_than_the_drive_has_adds_a_note(lab):
     assert any("the world needed up to" in note for note in lab.run("crossing", "sim", None).result["notes"])

@@ -1,3 +1,5 @@
+"""The pytest plugin: collection of scenario files, the `bench` fixture, outcomes and JUnit."""
+
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -127,7 +129,7 @@ def test_abandoned(bench):
 """
 
 
-def test_nothing_hides_a_test_that_did_not_happen(project):
+def test_xfail_or_an_expected_abort_cannot_hide_a_test_that_did_not_run(project):
     assert "3 errors" in run_pytest(project, project.write("test_hiding.py", HIDING)).stdout
 
 

@@ -76,7 +76,7 @@ def test_where_hardware_is_required_a_test_that_begins_no_run_does_not_pass(lab,
     assert (done.returncode == 0, "started no run" in done.stdout) == (passes, not passes)
 
 
-def test_a_test_that_ignores_a_bad_verdict_of_twinrig_run_is_red(lab):
+def test_a_test_that_ignores_a_bad_verdict_of_twinrig_run_is_an_error(lab):
     text = """
 import twinrig
 def cut_short(): return twinrig.run("hold.yaml", set={"duration": "0.1 s"})
@@ -87,6 +87,6 @@ def test_expects(): assert cut_short().verdict == "invalid"
     assert "1 passed, 1 error" in done.stdout and "never read its verdict" in done.stdout
 
 
-def test_require_hardware_reaches_twinrig_run(lab):
+def test_require_hardware_applies_to_twinrig_run(lab):
     done = run_pytest(lab, "import twinrig\ndef test_it(): twinrig.run('hold.yaml')", "--require", "hardware")
     assert (done.returncode, "was blocked" in done.stdout) == (1, True)

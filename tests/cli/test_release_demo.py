@@ -1,3 +1,5 @@
+"""`twinrig demo release`."""
+
 import json
 import re
 import subprocess
@@ -17,7 +19,7 @@ def commands_in(text):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_the_walk_ends_as_a_verified_rehearsal(lab):
+def test_the_demo_ends_as_a_verified_rehearsal(lab):
     out = lab.folder / "a {review}, #1"
     out.mkdir()
     (out / "key.pub").write_text("the user's own")
@@ -41,7 +43,7 @@ def test_the_walk_ends_as_a_verified_rehearsal(lab):
 
 @pytest.fixture
 def signing_only(monkeypatch):
-    """For what surrounds the walk: it skips all but a bundle, which holds the given answer."""
+    """Replace the demo's steps by one that only writes its output files. Return the bundle's gate document."""
     gate = {"decision": "rehearsal", "source": "emulated", "answers": [{"answered": True}]}
 
     def sign():
@@ -56,7 +58,7 @@ def signing_only(monkeypatch):
     return gate
 
 
-def test_a_second_walk_loses_no_file(tmp_path, signing_only):
+def test_a_second_demo_overwrites_no_file(tmp_path, signing_only):
     release_demo.walk_release(tmp_path)
     (tmp_path / "report.html").write_text("with a reviewer's remarks")
     release_demo.walk_release(tmp_path)
@@ -70,14 +72,14 @@ def test_a_second_walk_loses_no_file(tmp_path, signing_only):
     assert [path.name for path in tmp_path.glob("*.pub")] == ["key.pub"]
 
 
-def test_a_walk_that_ends_as_a_refusal_is_no_success(tmp_path, signing_only):
+def test_a_demo_that_ends_in_a_refusal_fails(tmp_path, signing_only):
     signing_only["decision"] = "refusal"
     with pytest.raises(release_demo.Stopped):
         release_demo.walk_release(tmp_path)
     assert not (tmp_path / "bundle.zip").exists()
 
 
-def test_a_file_is_no_folder_to_walk_in(lab):
+def test_an_output_path_that_is_a_file_is_refused(lab):
     done = lab.command("demo", "release", "--out", lab.write("taken", "text"), "--json")
     assert done.returncode == 2
     assert "Give another folder" in json.loads(done.stdout)["error"]

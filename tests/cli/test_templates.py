@@ -1,4 +1,4 @@
-"""What `init` writes for systemd, GitHub Actions and GitLab CI."""
+"""The files that `twinrig init` writes for systemd, GitHub Actions and GitLab CI."""
 
 import json
 import os
@@ -20,8 +20,8 @@ from twinrig.campaign.results.publish import ACCOUNT_FILE, INDEX_FILE, JUNIT_FIL
 from twinrig.campaign.schema import load_campaign
 from twinrig.cli import app
 
-ODD = 'bänch 100% $HOME it\'s "so"'
-RIGS = [f"{ODD}.rig.yaml", "-second.rig.yaml"]
+AWKWARD_NAME = 'bänch 100% $HOME it\'s "so"'
+RIGS = [f"{AWKWARD_NAME}.rig.yaml", "-second.rig.yaml"]
 STOPS = [["stop", "my night.campaign.yaml"]]
 GITHUB, GITLAB = ".github/workflows/twinrig-nightly.yml", "ci/twinrig-nightly.gitlab-ci.yml"
 SERVICE, TIMER = "ci/twinrig-nightly.service", "ci/twinrig-nightly.timer"
@@ -37,20 +37,20 @@ def contents(folder):
 
 @pytest.fixture
 def project(tmp_path):
-    """One that is already there, with a campaign of its own."""
-    (folder := tmp_path / ODD).mkdir()
+    """An existing project with its own campaign."""
+    (folder := tmp_path / AWKWARD_NAME).mkdir()
     campaign = {"version": 1, "name": "mine", "rigs": RIGS, "tests": ["lossy-link"]}
     (folder / "my night.campaign.yaml").write_text(yaml.safe_dump(campaign, allow_unicode=True), encoding="utf-8")
     return folder
 
 
-def accepted(words):
-    """The options as the command would get them. It is not carried out."""
+def parsed_options(words):
+    """Parse a command line without running it, and return its options."""
     return typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:]).params
 
 
 def assert_runs_the_campaign(words):
-    options = accepted(words)
+    options = parsed_options(words)
     assert words[:2] == ["nightly", "my night.campaign.yaml"]
     assert (options["arm"], options["require"], options["fresh"], str(options["out"])) == (
         True,
@@ -75,7 +75,7 @@ def unit_words(line):
 
 
 def in_shell(script, folder, exit_code=0):
-    """The script's exit code, and each call that it makes of a stand-in for twinrig."""
+    """Run a script with a fake `twinrig` on its PATH. Return its exit code, and the arguments of each call."""
     (tools := folder.parent / "tools").mkdir(exist_ok=True)
     (calls := tools / "calls").write_text("")
     (tools / "twinrig").write_text(f'#!/bin/sh\nprintf "%s\\t" "$@" >>"$CALLS"\necho >>"$CALLS"\nexit {exit_code}\n')
@@ -94,7 +94,7 @@ def test_plain_init_writes_a_campaign_and_names_the_templates(tmp_path):
     assert named | {"hold.py", "nightly.campaign.yaml"} == set(contents(tmp_path))
 
 
-def test_plain_init_keeps_a_campaign_that_is_there_and_says_so(tmp_path):
+def test_plain_init_keeps_and_reports_an_existing_campaign(tmp_path):
     (mine := tmp_path / "nightly.campaign.yaml").write_text("mine")
     done = init(tmp_path)
     assert (done.exit_code, mine.read_text(), (tmp_path / "hold.py").exists()) == (0, "mine", True)
@@ -142,11 +142,11 @@ def test_the_service_has_real_time_limits_and_stops_every_rig(project, monkeypat
     assert os.access(program, os.X_OK) and [words[1:] for words in after[:1]] == STOPS
     assert [line.startswith("-") for line in service["ExecStopPost"]] == [False, True]
     assert [unit_words(line)[1:] for line in service["ExecStop"]] == STOPS
-    assert all(accepted(words[1:]) for words in after)
+    assert all(parsed_options(words[1:]) for words in after)
     assert_runs_the_campaign(start)
 
 
-def test_the_service_leaves_no_earlier_night_to_be_read_as_this_one(project):
+def test_the_service_deletes_the_previous_results_before_it_starts(project):
     init(project, "--template", "systemd")
     (project / "night").mkdir()
     for name in (ACCOUNT_FILE, JUNIT_FILE, SUMMARY_FILE, INDEX_FILE, PLOTS_FILE, "trends.html", "mine.txt"):
@@ -156,14 +156,14 @@ def test_the_service_leaves_no_earlier_night_to_be_read_as_this_one(project):
 
 
 @pytest.mark.realtime
-def test_the_stop_reaches_every_rig_that_the_campaign_has_by_then_whatever_else_is_wrong(lab, serve):
+def test_stopping_a_campaign_stops_its_rigs_despite_a_missing_rig_and_a_bad_key(lab, serve):
     served = serve(changes=NO_WATCHDOG)
-    victim = served.spawn("twinrig", "run", lab.scenario(duration="100 s", rate="100 Hz"))
+    process = served.spawn("twinrig", "run", lab.scenario(duration="100 s", rate="100 Hz"))
     _, processes = served.wait_until_turning()
-    for number in (signal.SIGSTOP, signal.SIGKILL):  # as systemd ends what a crashed campaign left
-        for pid in (victim.pid, processes["engine"]):
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # as systemd kills the processes of a crashed campaign
+        for pid in (process.pid, processes["engine"]):
             os.kill(pid, number)
-    victim.wait()
+    process.wait()
     assert served["firmware.enabled"]
     keys = {"rigs": ["deleted.rig.yaml", {"rig": served.rig.name}], "budget": "a mistake"}
     done = lab.command("stop", lab.write("my.campaign.yaml", json.dumps(keys)))
@@ -174,13 +174,13 @@ def test_the_stop_reaches_every_rig_that_the_campaign_has_by_then_whatever_else_
 
 
 @pytest.mark.parametrize(("rigs", "code"), [(["sim"], 0), ([], 2), ([{"as": "sim"}], 2)])
-def test_a_campaign_counts_as_stopped_only_if_its_rigs_can_be_told(lab, rigs, code):
+def test_a_campaign_counts_as_stopped_only_if_its_rigs_can_be_read(lab, rigs, code):
     campaign = lab.write("my.campaign.yaml", json.dumps({"rigs": rigs}))
     done = CliRunner().invoke(app, ["stop", str(campaign), "--json"])
     assert (done.exit_code, json.loads(done.stdout).get("confirmed", False)) == (code, code == 0)
 
 
-@pytest.mark.parametrize("name", ["énv 50%", ODD, "ends in \\"])
+@pytest.mark.parametrize("name", ["énv 50%", AWKWARD_NAME, "ends in \\"])
 def test_systemd_accepts_the_units(tmp_path, monkeypatch, name):
     if not shutil.which("systemd-analyze"):
         pytest.skip("there is no systemd-analyze on PATH")
@@ -194,7 +194,7 @@ def test_systemd_accepts_the_units(tmp_path, monkeypatch, name):
     assert done.returncode == 0 and "twinrig" not in done.stdout + done.stderr, done
 
 
-def test_the_workflow_takes_the_bench_alone_and_always_stops_it(project):
+def test_the_workflow_uses_the_bench_exclusively_and_always_stops_it(project):
     init(project, "--template", "github")
     workflow = yaml.safe_load((project / GITHUB).read_text(encoding="utf-8"))
     assert set(workflow[True]) == {"schedule", "workflow_dispatch"}  # to PyYAML, `on` is true
@@ -204,22 +204,22 @@ def test_the_workflow_takes_the_bench_alone_and_always_stops_it(project):
     code, (start,) = in_shell(run["run"], project, 4)
     assert code == 4 and "/home/a b/twinrig-runs/lab/arm" in start
     assert in_shell(stop["run"], project, 5) == (5, STOPS)
-    code, (drawing,) = in_shell(trends["run"], project, 1)
-    assert (code, in_shell(trends["run"], project, 2)[0]) == (0, 1) and accepted(drawing)
+    code, (trends_call,) = in_shell(trends["run"], project, 1)
+    assert (code, in_shell(trends["run"], project, 2)[0]) == (0, 1) and parsed_options(trends_call)
     (project / "night").mkdir()
     (project / "night/summary.md").write_text("all well")
     assert (in_shell(summary["run"], project)[0], (project.parent / "tools/page").read_text()) == (0, "all well")
     assert_runs_the_campaign(start)
 
 
-def test_the_gitlab_job_takes_the_bench_alone_and_always_stops_it(project):
+def test_the_gitlab_job_uses_the_bench_exclusively_and_always_stops_it(project):
     init(project, "--template", "gitlab")
     (job,) = yaml.safe_load((project / GITLAB).read_text(encoding="utf-8")).values()
     assert [rule["if"] for rule in job["rules"]] == [f'$CI_PIPELINE_SOURCE == "{s}"' for s in ("schedule", "web")]
     assert (job["resource_group"], job["interruptible"]) == ("twinrig-bench", False)
     assert job["artifacts"] == {"when": "always", "paths": ["night/"], "reports": {"junit": "night/junit.xml"}}
-    code, (*stops, drawing) = in_shell(*job["after_script"], project, 5)
-    assert (code, stops) == (5, STOPS) and accepted(drawing)
+    code, (*stops, trends_call) = in_shell(*job["after_script"], project, 5)
+    assert (code, stops) == (5, STOPS) and parsed_options(trends_call)
     code, (start,) = in_shell(*job["script"], project, 4)
     assert code == 4
     assert_runs_the_campaign(start)

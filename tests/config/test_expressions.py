@@ -1,3 +1,5 @@
+"""Conditions: their results, their margins and their error messages."""
+
 import math
 
 import numpy as np

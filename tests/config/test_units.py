@@ -1,3 +1,5 @@
+"""Parsing quantities with units."""
+
 import math
 import re
 

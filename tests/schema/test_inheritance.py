@@ -1,3 +1,5 @@
+"""`extends` and `matrix` in scenario files."""
+
 import shutil
 
 import pytest
@@ -16,7 +18,7 @@ def test_extends_merges_keys_and_replaces_lists(lab):
     assert (policy.feedback_gain, len(policy.points), len(scenario.keys.checks)) == (0, 4, 4)
 
 
-def test_paths_and_errors_belong_to_the_file_that_has_them_and_a_run_keeps_copies(lab):
+def test_paths_and_errors_refer_to_the_base_file_and_a_run_stores_a_copy(lab):
     (lab.folder / "base").mkdir()
     lab.write("base/w.csv", "t [s],w [rad/s]\n0,3\n")
     policy = {"kind": "profile", "axis": "wheel", "command": "velocity", "csv": {"file": "w.csv"}}
@@ -31,7 +33,7 @@ def test_paths_and_errors_belong_to_the_file_that_has_them_and_a_run_keeps_copie
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("extends: c.yaml", "circle"),
         ("extends: absent.yaml", "no file"),
@@ -41,8 +43,8 @@ def test_paths_and_errors_belong_to_the_file_that_has_them_and_a_run_keeps_copie
         (f"extends: lossy-link\nname: x\nmatrix: {{seed: {list(range(40))}, name: {list(range(40))}}}", "1600 cases"),
     ],
 )
-def test_mistakes(lab, text, words):
-    with pytest.raises(FileError, match=words):
+def test_a_bad_extends_or_matrix_is_refused(lab, text, message):
+    with pytest.raises(FileError, match=message):
         load_cases(lab.write("c.yaml", text))
 
 

@@ -1,4 +1,4 @@
-"""A bad file gets its line, key and fix. A file as people save it reads like a clean one."""
+"""Loading scenarios and rigs. An error names the file, the line, the key and the fix."""
 
 import jsonschema
 import pytest
@@ -54,7 +54,7 @@ def refusal(lab, scenario=SCENARIO, rig=RIG, overrides=()):
         ("[DRV-12]", "[DRV-12", "5: is not valid YAML"),
     ],
 )
-def test_a_bad_scenario(lab, right, wrong, message):
+def test_an_error_in_a_scenario_names_its_line_and_key(lab, right, wrong, message):
     assert refusal(lab, SCENARIO.replace(right, wrong)).startswith(f"s.yaml:{message}")
 
 
@@ -69,7 +69,7 @@ def test_a_bad_scenario(lab, right, wrong, message):
         ("inertia: 4.6e-4", "inertial: 4.6e-4", "26: axes.wheel.emulator.inertial is not a known key"),
     ],
 )
-def test_a_bad_rig(lab, right, wrong, message):
+def test_an_error_in_a_rig_names_its_line_and_key(lab, right, wrong, message):
     assert refusal(lab, rig=RIG.replace(right, wrong)).startswith(f"r.yaml:{message}")
 
 
@@ -82,7 +82,7 @@ def test_a_bad_rig(lab, right, wrong, message):
         ("rate", "KEY=VALUE"),
     ],
 )
-def test_a_bad_set_names_itself(lab, assignment, words):
+def test_an_error_in_an_override_names_the_override(lab, assignment, words):
     message = refusal(lab, overrides=[assignment])
     assert message.startswith(f"--set {assignment}:")
     assert words in message
@@ -99,7 +99,7 @@ def test_a_document_marker_changes_nothing(lab):
     assert marked.keys == load_scenario(EXAMPLES / "lossy-link.scenario.yaml").keys
 
 
-def test_words_that_yaml_would_guess_at_stay_text(lab):
+def test_text_is_not_converted_to_yaml_booleans_or_numbers(lab):
     assert load_scenario("lossy-link", ["name=no", "requirements=[1.10, on]"]).keys.requirements == ["1.10", "on"]
 
 
@@ -115,12 +115,12 @@ def test_words_that_yaml_would_guess_at_stay_text(lab):
     ],
     ids=["alias-bomb", "alias-loop", "deep", "huge", "empty", "list"],
 )
-def test_monsters_are_refused(lab, text):
+def test_an_oversized_or_malformed_document_is_refused(lab, text):
     assert refusal(lab, text).startswith("s.yaml")
 
 
 @pytest.mark.parametrize("kind", ["scenario", "rig"])
-def test_the_json_schema_takes_the_shipped_files_and_no_misspelt_key(kind):
+def test_the_json_schema_accepts_the_shipped_files_and_rejects_an_unknown_key(kind):
     validator = jsonschema.Draft202012Validator(json_schema(kind))
     for path in shipped(kind).values():
         tree = yaml.safe_load(path.read_text())

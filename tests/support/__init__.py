@@ -1,5 +1,6 @@
-"""What the tests share."""
+"""Helpers that the tests share."""
 
 import os
 
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the command does, and before numpy loads: its idle threads spin
+# Idle BLAS threads spin. As in the `twinrig` command, this must be set before numpy is imported.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

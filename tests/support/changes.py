@@ -1,4 +1,4 @@
-"""Logs of a machine that has changed since it was calibrated, and a posterior to hold them against."""
+"""Logs of a plant that has changed since its calibration, and the posterior to compare them with."""
 
 import numpy as np
 
@@ -13,19 +13,22 @@ def calibrated(folder, twin_text, paths):
 
 
 def changing_speeds(torque, inertia, viscous_friction, coulomb_friction, delay, load_share=0.0, resonance_hz=0.0):
-    """`coulomb_friction` may differ from row to row. `load_share` of the inertia is on a spring, damped by 5%."""
+    """Simulate the velocity of a plant whose `coulomb_friction` may differ from row to row.
+
+    `load_share` of the inertia is coupled through a spring, with 5 % damping.
+    """
     step_s = PERIOD_S / 10
     rows = np.clip((np.arange(10 * len(torque)) + 0.5) * step_s - delay, 0, None) // PERIOD_S
     frictions = np.repeat(np.broadcast_to(coulomb_friction, len(torque)), 10)
     motor, load = (1 - load_share) * inertia, load_share * inertia
     reduced, rate = motor * load / inertia, 2 * np.pi * resonance_hz
     speed = load_speed = twist = 0.0
-    found = []
-    for felt, dry in zip(torque[rows.astype(int)].tolist(), frictions.tolist(), strict=True):
-        found.append(speed)
+    history = []
+    for applied, friction in zip(torque[rows.astype(int)].tolist(), frictions.tolist(), strict=True):
+        history.append(speed)
         spring = reduced * rate * (rate * twist + 0.1 * (speed - load_speed))
-        free = speed + (felt - spring - viscous_friction * speed) / motor * step_s
-        speed = max(abs(free) - dry / motor * step_s, 0.0) * (1 if free > 0 else -1)
+        free = speed + (applied - spring - viscous_friction * speed) / motor * step_s
+        speed = max(abs(free) - friction / motor * step_s, 0.0) * (1 if free > 0 else -1)
         load_speed += spring / load * step_s if load else 0.0
         twist += (speed - load_speed) * step_s
-    return np.array(found[::10])
+    return np.array(history[::10])

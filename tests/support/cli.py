@@ -1,4 +1,4 @@
-"""The `twinrig` command, in this process."""
+"""Runs the `twinrig` command in the test's process."""
 
 from typer.testing import CliRunner
 

@@ -61,15 +61,17 @@ class Listener(Controller):
         self.database = cantools.database.load_file(dbc or DRIVE_DBC, strict=False)
         self.database.add_dbc_string(VEHICLE_DBC)
 
-    def say(self, name, **signals):
+    def send_message(self, name, **signals):
         message = self.database.get_message_by_name(name)
         data = message.encode(dict.fromkeys((signal.name for signal in message.signals), 0) | signals)
         self.send(message.frame_id, data[:-1] + bytes([crc8(data[:-1])]))
 
     def _command(self, count, speed_rpm):
         if self._is_dbc:
-            self.say("Setpoints", Velocity=speed_rpm, Counter=count % 16)
-            self.say("Control", Enable=int(count > 0), Mode=2, CurrentLimit=9, VelocityLimit=500, Counter=count % 16)
+            self.send_message("Setpoints", Velocity=speed_rpm, Counter=count % 16)
+            self.send_message(
+                "Control", Enable=int(count > 0), Mode=2, CurrentLimit=9, VelocityLimit=500, Counter=count % 16
+            )
         else:
             if not count:
                 self.enable()

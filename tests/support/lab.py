@@ -1,4 +1,4 @@
-"""Writes scenarios and rigs for a test, runs them, and reaches the emulator's side of the wire."""
+"""Writes scenarios and rigs for a test, runs them, and gives access to the emulator."""
 
 import itertools
 import json
@@ -22,7 +22,7 @@ from twinrig.util.errors import FileError
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "tests" / "examples"
-SAMPLES = ROOT / "tests" / "stored"  # what released versions stored
+SAMPLES = ROOT / "tests" / "stored"  # files written by released versions
 ODRIVE = "emulated-odrive"
 # One for each driver and link. Each has a single axis, `wheel`, with the same load and limits.
 EMULATED_RIGS = [name for name in shipped("rig") if name.startswith("emulated-")]
@@ -31,7 +31,7 @@ LOOSE_TIMING = {"timing.max_missed": "100 %", "timing.max_gap": "200 ms"}
 
 
 def shared_data(name):
-    """Other people's recordings and device descriptions, which are read in place."""
+    """Return the path of a third-party recording or device description. Skips the test if it is missing."""
     folder = Path(os.environ.get("TWINRIG_DATA", ROOT.parent / "shared" / "data"))
     if not (folder / name).exists():
         pytest.skip(f"{folder} lacks the data file {name}" if folder.is_dir() else NO_DATA_FOLDER)
@@ -47,7 +47,7 @@ def cruise(speed="20 rad/s"):
 
 
 def on_wheel(**keys):
-    """Changes to a rig's axis, with `__` for a dot."""
+    """Return overrides for the axis `wheel`. In a key, `__` means a dot."""
     return {f"axes.wheel.{key.replace('__', '.')}": value for key, value in keys.items()}
 
 
@@ -78,7 +78,7 @@ class Live(LiveRun):
         self.session.executor.ports.set_override(axis, name, value)
 
     def emulator(self, row, axis="wheel"):
-        """Read the emulator's state in lockstep. `row` is, say, motor.true_velocity or firmware.enabled."""
+        """Read the emulator's state in lockstep. `row` is a name such as motor.true_velocity."""
         return self.session.instance[emulator_row(axis, row)]
 
     @property
@@ -94,7 +94,7 @@ class PreparedRun:
         self.graph, self._options, self._sessions = graph, options, sessions
 
     def start(self, on_launched=None, on_created=lambda session: None):
-        """`on_launched` is given the Live once its ports are open, before any drive is identified."""
+        """Start the run. `on_launched` is called once its ports are open, before any drive is identified."""
 
         def keep(session):
             self._sessions.append(session)
@@ -105,6 +105,8 @@ class PreparedRun:
 
 
 class Lab:
+    """A test's folder, with the scenarios, rigs and runs that it creates."""
+
     def __init__(self, folder):
         self.folder, self.runs = folder, folder / "runs"
         self._numbers = itertools.count()
@@ -115,14 +117,14 @@ class Lab:
         return self.folder / name
 
     def scenario(self, **keys):
-        """By default: up to 20 rad/s, for a second, with one easy check. A key given as None is left out."""
+        """Write a scenario, by default a 1 s run at 20 rad/s that always passes. A key given as None is left out."""
         usual = {"version": 1, "name": "test", "rate": "500 Hz", "duration": "1 s", "policy": cruise()}
         usual["checks"] = [{"name": "sane", "always": "time >= 0 s"}]
         tree = {key: value for key, value in (usual | keys).items() if value is not None}
         return self.write(f"s{next(self._numbers)}.scenario.yaml", json.dumps(tree, indent=1))
 
     def rig(self, base=ODRIVE, changes=None):
-        """A copy of a rig with some keys changed, such as {"axes.wheel.node": 4}."""
+        """Write a copy of a rig with some keys changed, such as {"axes.wheel.node": 4}."""
         document = Document.read(find_file("rig", base))
         for assignment in assignments(changes):
             document.override(assignment)
@@ -138,13 +140,13 @@ class Lab:
         return PreparedRun(graph, chosen, self._sessions)
 
     def refusal(self, **keys):
-        """Why a scenario with these keys cannot be run on the simulated rig."""
+        """Return the error message that a scenario with these keys gives on the simulated rig."""
         with pytest.raises(FileError) as caught:
             prepare(self.scenario(**keys), Options("sim"))
         return str(caught.value)
 
     def start(self, *arguments, emulator=None, **options):
-        """`emulator` has overrides that are set before the drive is identified."""
+        """Start a run. `emulator` has overrides that are set before the drive is identified."""
 
         def set_overrides(live):
             for name, value in (emulator or {}).items():
@@ -156,7 +158,7 @@ class Lab:
         return self.start(*arguments, **options).wait()
 
     def command(self, *arguments, **keywords):
-        """`twinrig`, in a process of its own."""
+        """Run the `twinrig` command in a subprocess."""
         words = [sys.executable, "-m", "twinrig", *map(str, arguments)]
         return subprocess.run(words, cwd=self.folder, capture_output=True, text=True, timeout=240, **keywords)
 

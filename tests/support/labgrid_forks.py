@@ -1,6 +1,6 @@
-"""labgrid's own client without its second of imports: a server imports it once, and forks for each call.
+"""A fork server for labgrid-client, which saves its import time of about a second on each call.
 
-Run by labgrid's Python with a folder, it writes a `labgrid-client` there, and serves that until its stdin closes.
+Run it with labgrid's Python and a folder. It writes a `labgrid-client` there, and serves calls until its stdin closes.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Reads a report as a person would, and opens it in Chromium."""
+"""Parses a report's text and plots, and opens it in Chromium."""
 
 import base64
 import json
@@ -21,12 +21,12 @@ for (const plot of document.querySelectorAll(".plot:not(details *, :has(svg))"))
 for (const part of document.querySelectorAll(".content"))
   if (part.scrollWidth > part.clientWidth) console.log("it is too wide");
 for (const link of document.links)
-  if (!document.querySelector(link.getAttribute("href"))) console.log(`${link.hash} is nowhere`);
+  if (!document.querySelector(link.getAttribute("href"))) console.log(`${link.hash} has no target`);
 </script>"""
 
 
 class Page(HTMLParser):
-    """What a reader sees, and the data of the plots."""
+    """The visible text of a page, and the data of its plots."""
 
     def __init__(self, source):
         super().__init__()
@@ -85,7 +85,7 @@ def _chromium(path, *flags):
 
 
 def in_browser(path, script=""):
-    """The page once all is drawn, and its console. The page's own policy makes an error there of any request."""
+    """Return the rendered page and its console messages. Its content security policy logs any request as an error."""
     with path.open("a") as file:
         file.write(f"{_INSPECT}<script>{script}</script>")
     done = _chromium(path, "dump-dom")
@@ -95,7 +95,7 @@ def in_browser(path, script=""):
 
 
 def printed_sheets(path):
-    """The drawing operators of each sheet."""
+    """Print the page to PDF, and return the drawing operators of each sheet."""
     _chromium(path, f"print-to-pdf={path.with_suffix('.pdf')}")
     pdf, sheets = path.with_suffix(".pdf").read_bytes(), []
     for number in re.findall(rb"/Contents (\d+) 0 R", pdf):

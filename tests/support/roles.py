@@ -1,4 +1,4 @@
-"""A controller outside twinrig, in virtual time: the test itself, on the far end of the port that faces it."""
+"""An external controller in virtual time: the test itself sends the frames, on the controller's port."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ GATEWAY = {
     "links.ecu": {"interface": "slcan", "bitrate": 1000000},
 }
 EXTERNAL = {"kind": "external", "wait": "0 s"}
-# On a busy computer the controller may be kept waiting for tenths of a second.
+# On a busy computer, the controller may be delayed by tenths of a second.
 PATIENT = LOOSE_TIMING | {"axes.wheel.watchdog": "800 ms", "axes.wheel.limits.readback_age": "800 ms"}
 CRUISE = {"policy.wait": "60 s", "duration": "1.5 s", "checks[2].always": "wheel.command.age < 800 ms"}
 CRUISE |= {"checks[3].band": "15 rad/s"}
@@ -27,13 +27,13 @@ def example(name):
 
 
 def slower_example_dbc():
-    """python-can reads byte by byte, and on a busy computer falls behind 700 frames a second."""
+    """Return the example DBC with longer cycle times. On a busy computer, python-can cannot read 700 frames/s."""
     text = (ROOT / "rigs" / "example-drive.dbc").read_text()
     return text.replace("BO_ 384 2;", "BO_ 384 20;").replace("BO_ 385 5;", "BO_ 385 20;")
 
 
 class Controller:
-    """Speaks SLCAN, and an ODrive's CANSimple."""
+    """A controller that sends an ODrive's CANSimple commands over SLCAN."""
 
     def __init__(self, lab, changes, rig=ODRIVE, **scenario):
         self.live = lab.start(lab.scenario(**{"policy": EXTERNAL} | scenario), rig, changes=changes)
@@ -60,7 +60,7 @@ class Controller:
         self.tell(SET_STATE, "I", 8)
 
     def hold(self, speed_rad_s, until_s):
-        """Commands that speed every 10 ms, for as long as the run goes on. None sends nothing."""
+        """Command a speed every 10 ms, until `until_s` or the end of the run. None sends nothing."""
         session = self.live.session
         while session.is_running and session.time_s < until_s:
             if speed_rad_s is not None:

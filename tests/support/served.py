@@ -1,4 +1,4 @@
-"""An emulator that the test owns, so that it outlives whatever is killed, and a rig file that leads to it."""
+"""An emulator that runs independently of twinrig's runs, so that a test can kill them, and a rig file for it."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ NO_WATCHDOG = {"axes.wheel.watchdog_waiver": "this test is about the harness", "
 
 
 def is_alive(pid):
-    """A process shows as a zombie while its other threads are still ending, and hold its locks."""
+    """Whether a process exists. A zombie counts while it has other threads, since those still hold its locks."""
     try:
         state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
         return state != "Z" or len(os.listdir(f"/proc/{pid}/task")) > 1
@@ -68,8 +68,10 @@ class Cable:
 
 
 class ServedBench:
+    """An emulator process in place of a real bench. Index it by row to read or set the state of `wheel`."""
+
     def __init__(self, lab, base=ODRIVE, changes=None, with_cable=False):
-        self.lab, self._cleanup, self._victims = lab, contextlib.ExitStack(), []
+        self.lab, self._cleanup, self._processes = lab, contextlib.ExitStack(), []
         emulated = lab.rig(base, LOOSE_TIMING | {"axes.wheel.limits.readback_age": "400 ms"} | (changes or {}))
         rig = load_rig(emulated)
         compile_rig(rig)
@@ -90,22 +92,22 @@ class ServedBench:
         self.emulation["wheel", row] = value
 
     def spawn(self, module, *arguments, **keywords):
-        """`twinrig` or `pytest` on this rig, as the leader of a process group of its own."""
+        """Start `twinrig` or `pytest` on this rig, in a new process group."""
         words = [sys.executable, "-m", module, *arguments, f"--rig={self.rig}", "--arm", f"--runs={self.lab.runs}"]
         with (self.lab.folder / "output.txt").open("a") as output:
-            victim = subprocess.Popen(
+            process = subprocess.Popen(
                 words, cwd=self.lab.folder, stdout=output, stderr=output, start_new_session=True, **keywords
             )
-        self._victims.append(victim)
-        return victim
+        self._processes.append(process)
+        return process
 
     @property
     def output(self):
         return (self.lab.folder / "output.txt").read_text()
 
     def wait_until_turning(self):
-        """Returns the run's folder, and its processes' ids by role."""
-        wait_for(lambda: self["motor.true_velocity"] > 15 or self._victims[-1].poll() is not None, "it turns")
+        """Wait until the motor turns. Return the run's folder, and its process ids by role."""
+        wait_for(lambda: self["motor.true_velocity"] > 15 or self._processes[-1].poll() is not None, "it turns")
         assert self["motor.true_velocity"] > 15, self.output
         folder = max(self.lab.runs.iterdir())
         launched = RunFolder.read(folder).events_of(EngineLaunched)[0]
@@ -117,12 +119,12 @@ class ServedBench:
             wait_for(lambda: abs(self["motor.true_velocity"]) < 0.5, "the shaft is at rest", 10)
 
     def run(self, scenario=None, **options):
-        """From this process."""
+        """Run a scenario on this rig, in the test's process."""
         return self.lab.run(scenario or self.lab.scenario(duration="0.3 s"), self.rig, None, arm=True, **options)
 
     def close(self):
-        for victim in self._victims:
-            victim.kill()
-            victim.wait()
+        for process in self._processes:
+            process.kill()
+            process.wait()
         self.lab.close()
         self._cleanup.close()

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-# The one excuse, since other people's data cannot be shipped or installed.
+# The only skip that is allowed, since third-party data cannot be shipped or installed.
 NO_DATA_FOLDER = "there is no folder of other people's data; TWINRIG_DATA names it"
 
 

@@ -1,4 +1,4 @@
-"""Records made from arrays, for judging without running anything."""
+"""Builds run records from arrays, so that checks can be evaluated without a run."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def plan_with(**fields):
 
 
 def trace(ticks=None, aborted=False, **signals):
-    """Signals in metres, at 100 Hz. `ticks` are those that ran; by default, all."""
+    """Return a record of signals in metres, at 100 Hz. `ticks` lists the ticks that ran, by default all."""
     rows = len(next(iter(signals.values())))
     times = PERIOD_S * np.array(range(rows) if ticks is None else ticks)
     units = TIMING_COLUMNS | {"time": "s"} | dict.fromkeys(signals, "m")

@@ -1,4 +1,4 @@
-"""Waits on the wall clock for what another thread or process does."""
+"""Waits in real time for another thread or process."""
 
 import time
 
@@ -6,7 +6,7 @@ PATIENCE_S = 60
 
 
 def wait_for(condition, what, timeout_s=PATIENCE_S):
-    """Returns what `condition` gave, once that is true."""
+    """Poll `condition` until its result is true, and return that result. Fails after `timeout_s`."""
     deadline_s = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline_s, f"timed out waiting until {what}"

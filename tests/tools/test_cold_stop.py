@@ -1,4 +1,4 @@
-"""`twinrig stop` with nothing compiled runs the same blocks in Python."""
+"""With an empty compile cache, `twinrig stop` runs the same blocks in Python."""
 
 import shutil
 from pathlib import Path
@@ -20,7 +20,7 @@ from twinrig.tools import stop
 
 
 def stop_frames(lab, rig, interpreted):
-    """A second machine stops a drive that a run has left turning, while the run's emulator answers it."""
+    """Stop a turning drive from a second instance, against the run's emulator. Return the frames of the stop."""
     live = lab.start(lab.scenario(duration="9 s"), rig).until(0.5)
     session, loaded = live.session, live.session.graph.rig
     ((name, link),) = session.graph.parts.links.items()

@@ -1,4 +1,4 @@
-"""The negative control."""
+"""The negative control (`--control`): simulating a scenario again without each fault."""
 
 import pytest
 
@@ -17,14 +17,14 @@ def with_control(graph, run):
     return amend_run(run, negative_control(graph, run))
 
 
-def controlled(lab, scenario, rig="sim", form=None):
+def run_with_control(lab, scenario, rig="sim", form=None):
     run = lab.run(scenario, rig, form)
     return run, with_control(prepare(scenario, Options(rig, form)), run)
 
 
 @pytest.mark.parametrize(("rig", "form"), [("sim", "sim"), ("emulated-odrive", "lockstep")])
-def test_each_effect_is_what_deleting_the_fault_gives(lab, rig, form):
-    before, after = controlled(lab, lab.scenario(faults=[WEAK, LATE], checks=[TRACKS]), rig, form)
+def test_each_effect_equals_the_margin_change_from_deleting_the_fault(lab, rig, form):
+    before, after = run_with_control(lab, lab.scenario(faults=[WEAK, LATE], checks=[TRACKS]), rig, form)
     assert len(list(lab.runs.iterdir())) == 1
     deleted = lab.run(lab.scenario(faults=[LATE], checks=[TRACKS]), rig, form)
     effect = before.result["checks"][0]["margin"] - deleted.result["checks"][0]["margin"]
@@ -39,17 +39,17 @@ def test_each_effect_is_what_deleting_the_fault_gives(lab, rig, form):
 
 def test_a_check_may_name_the_fault_that_is_left_out(lab):
     excused = {"name": "excused", "always": "fault.weak.active > 0.5 or time > 0.1 s"}
-    _, after = controlled(lab, lab.scenario(faults=[WEAK], checks=[excused]))
+    _, after = run_with_control(lab, lab.scenario(faults=[WEAK], checks=[excused]))
     assert after.record.events_of(ControlSimulated)[0].faults[0].margins["excused"] > 0
 
 
-def test_a_real_time_rig_is_controlled_on_its_twin(lab):
+def test_the_control_for_a_real_time_rig_is_simulated(lab):
     scenario = lab.scenario(faults=[WEAK], checks=[TRACKS])
     after = with_control(prepare(scenario, Options("emulated-odrive")), lab.run(scenario))
     assert after.record.events_of(ControlSimulated)[0].form == "sim"
 
 
-def test_a_blocked_run_says_that_it_has_no_control(lab):
+def test_a_blocked_run_notes_that_it_has_no_control(lab):
     scenario = lab.scenario(faults=[WEAK])
     after = with_control(prepare(scenario, Options()), lab.run(scenario, require="hardware"))
     assert after.verdict == "blocked" and not after.record.events_of(ControlSimulated)

@@ -1,3 +1,5 @@
+"""`twinrig doctor`."""
+
 import json
 import os
 import struct
@@ -8,14 +10,14 @@ from twinrig.schema.rig import load_rig
 from twinrig.tools.doctor import examine
 
 
-def troubles(rig, periods_ns=(), form="lockstep"):
+def problems(rig, periods_ns=(), form="lockstep"):
     found = [finding for finding in examine(load_rig(rig, form), periods_ns) if finding.level == "problem"]
     assert all(finding.fix for finding in found)
     return " | ".join(f"{finding.found}. {finding.fix}" for finding in found)
 
 
 def test_a_healthy_rig_has_no_problem(lab):
-    assert troubles(lab.rig()) == ""
+    assert problems(lab.rig()) == ""
 
 
 @pytest.mark.parametrize(
@@ -29,22 +31,22 @@ def test_a_healthy_rig_has_no_problem(lab):
     ],
 )
 def test_each_problem_is_named_with_its_fix(lab, changes, words):
-    assert words in troubles(lab.rig(changes=changes))
+    assert words in problems(lab.rig(changes=changes))
 
 
-def test_a_scenario_that_does_not_fit_the_link(lab):
+def test_a_rate_that_overloads_the_link_is_a_problem(lab):
     rig = lab.rig(changes={"links.can0.bitrate": 250000})
-    assert troubles(rig, [4_000_000]) == ""
-    assert "Stay below about" in troubles(rig, [1_000_000])
+    assert problems(rig, [4_000_000]) == ""
+    assert "Stay below about" in problems(rig, [1_000_000])
     refused = lab.command("run", lab.scenario(rate="1 kHz"), "--rig", rig)
     assert (refused.returncode, "of the link can0" in refused.stderr) == (2, True)
 
 
-def test_a_missing_port(lab):
-    assert "does not exist" in troubles(lab.rig(changes={"links.can0.channel": str(lab.folder / "absent")}), form=None)
+def test_a_missing_port_is_a_problem(lab):
+    assert "does not exist" in problems(lab.rig(changes={"links.can0.channel": str(lab.folder / "absent")}), form=None)
 
 
-def test_another_commander_blocks_a_run(lab):
+def test_another_controller_on_the_bus_blocks_a_run(lab):
     def send_commands(live):
         live.session.instance.run(2)
         line = f"t06D8{struct.pack('<ff', 1, 0).hex()}\r".encode()
@@ -55,7 +57,7 @@ def test_another_commander_blocks_a_run(lab):
 
 
 @pytest.mark.realtime
-def test_the_doctor_moves_nothing_and_measures(serve):
+def test_the_doctor_measures_timing_without_moving_the_motor(serve):
     bench = serve()
     done = bench.lab.command("doctor", bench.rig, "--json")
     subjects = {finding["subject"] for finding in json.loads(done.stdout)["findings"]}
@@ -66,7 +68,7 @@ def test_the_doctor_moves_nothing_and_measures(serve):
 
 
 @pytest.mark.realtime
-def test_a_wrong_bit_rate(serve):
+def test_a_wrong_bit_rate_is_a_problem(serve):
     bench = serve()
     done = bench.lab.command("doctor", bench.rig, "--set", "links.can0.bitrate=500000")
     assert (done.returncode, "`bitrate`" in done.stdout) == (4, True)

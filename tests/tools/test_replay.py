@@ -45,7 +45,7 @@ def replay(lab, monkeypatch):
     return invoke
 
 
-def holding(lab, kp=0.01, **keys):
+def speed_loop_scenario(lab, kp=0.01, **keys):
     policy = {"kind": f"{lab.write('hold.py', HOLD)}:hold", "kp": f"{kp} N*m*s/rad"}
     return lab.scenario(**{"policy": policy, "checks": [SLOW, GENTLE], **keys})
 
@@ -78,7 +78,7 @@ def test_a_conditional_fault_acts_when_it_did_unless_its_window_is_changed(lab, 
     assert open_run(longer["path"])["fault.saturation.active"].sum() == 100
 
 
-def test_a_fault_on_demand_is_repeated_and_a_live_action_is_owned_up_to(lab, replay):
+def test_a_fault_on_demand_is_repeated_and_a_live_action_gives_a_caveat(lab, replay):
     live = lab.start(lab.scenario(faults=[LOSS | {"on_demand": True}]), "sim", None).until(0.1)
     live.session.instance.request_value("fault.packet_loss.demanded_s", 0.1)
     live.until(0.5).rearm()
@@ -88,13 +88,13 @@ def test_a_fault_on_demand_is_repeated_and_a_live_action_is_owned_up_to(lab, rep
     assert "cannot repeat: the action rearm" in again["replay"]["caveats"][0]
 
 
-def test_timed_faults_go_on_where_the_recording_ends(lab, replay):
+def test_timed_faults_continue_after_the_recording_ends(lab, replay):
     run = lab.start(lab.scenario(faults=[LOSS | {"start": "0.5 s"}]), "sim", None).until(0.2).session.abort("enough")
     code, again = replay(run)
     assert code == 0 and not again["replay"]["verdict_agrees"] and "ends early" in again["replay"]["caveats"][0]
 
 
-def test_changed_code_is_pointed_out(lab, replay):
+def test_changed_policy_code_gives_a_caveat(lab, replay):
     run = lab.run(lab.scenario(), "sim", None)
     identities = json.loads((run.path / "identities.json").read_text())
     (run.path / "identities.json").write_text(json.dumps(identities | {"policy_hash": "0" * 64}))
@@ -103,7 +103,7 @@ def test_changed_code_is_pointed_out(lab, replay):
     assert caveat in replay(run, as_json=False)[1]
 
 
-def test_a_named_port_is_left_alone_without_rig_and_arm(lab, replay):
+def test_a_real_port_is_not_used_without_rig_and_arm(lab, replay):
     far_end, port = pty.openpty()
     try:
         rig = lab.rig(changes={"links.can0.channel": os.ttyname(port)})
@@ -121,8 +121,8 @@ def test_a_named_port_is_left_alone_without_rig_and_arm(lab, replay):
 
 
 @pytest.mark.realtime
-def test_rig_and_arm_run_in_real_time_and_that_recording_serves_too(lab, replay):
-    scenario = holding(lab, duration="0.5 s", faults=[SKEW])
+def test_rig_and_arm_run_in_real_time_and_that_run_can_be_replayed(lab, replay):
+    scenario = speed_loop_scenario(lab, duration="0.5 s", faults=[SKEW])
     _, again = replay(lab.run(scenario), "--rig", lab.rig(changes=LOOSE_TIMING), "--arm")
     assert again["form"] == "emulated" and not again["replay"]["identical"]
     real = open_run(again["path"])
@@ -153,7 +153,7 @@ def test_a_bad_recording_never_passes(lab, replay):
 
 
 def test_the_recorded_policy_gives_the_recorded_commands(lab, replay):
-    scenario = holding(lab, faults=[SKEW, LOSS | {"direction": "feedback"}])
+    scenario = speed_loop_scenario(lab, faults=[SKEW, LOSS | {"direction": "feedback"}])
     run = lab.run(scenario)
     code, judged = replay(run, "--policy", scenario)
     assert code == 0 and judged["recording"]["commands"][0]["differing"] == 0
@@ -161,7 +161,7 @@ def test_the_recorded_policy_gives_the_recorded_commands(lab, replay):
 
 
 def test_a_changed_policy_is_compared_and_judged(lab, replay):
-    run, changed = lab.run(holding(lab), "sim", None), holding(lab, kp=0.02)
+    run, changed = lab.run(speed_loop_scenario(lab), "sim", None), speed_loop_scenario(lab, kp=0.02)
     before = contents(lab.runs)
     code, judged = replay(run, "--policy", changed)
     (command,), more = judged["recording"]["commands"], 0.01 * (20 - run["wheel.seen.velocity"])
@@ -171,15 +171,17 @@ def test_a_changed_policy_is_compared_and_judged(lab, replay):
     assert contents(lab.runs) == before
 
 
-def test_a_policy_that_no_check_looks_at_does_not_pass(lab, replay):
-    code, judged = replay(lab.run(holding(lab), "sim", None), "--policy", lab.scenario(policy=cruise(), checks=[SLOW]))
+def test_a_policy_whose_outputs_have_no_check_does_not_pass(lab, replay):
+    code, judged = replay(
+        lab.run(speed_loop_scenario(lab), "sim", None), "--policy", lab.scenario(policy=cruise(), checks=[SLOW])
+    )
     assert code == 3 and "no check names an output" in judged["reasons"][-1]
     differing = {command["signal"] for command in judged["recording"]["commands"] if command["differing"]}
     assert differing == {"wheel.command.torque", "wheel.command.velocity"}
 
 
-def test_a_python_policy_answers_a_tick_later_and_its_error_aborts(lab, replay):
-    run = lab.run(holding(lab), "sim", None)
+def test_a_python_policy_has_one_tick_of_delay_and_its_error_aborts(lab, replay):
+    run = lab.run(speed_loop_scenario(lab), "sim", None)
     lab.write("plain.py", "def push(inputs, time_s, until):\n    assert time_s < until\n    return 0.01 * inputs.speed")
     policy = {
         "kind": "python",

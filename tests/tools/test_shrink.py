@@ -10,7 +10,7 @@ from twinrig.cli import app
 from twinrig.schema.scenario import load_scenario
 
 WEAK = {"kind": "saturation", "torque": "0.005 N*m", "start": "0.1 s"}
-IDLE = [
+HARMLESS = [
     {"kind": "packet_loss", "direction": "command", "probability": "10 %"},
     {"kind": "clock_skew", "skew": "1 %"},
 ]
@@ -39,9 +39,9 @@ def failing(lab, **keys):
     return lab.scenario(**{"rate": "100 Hz", "duration": "0.7 s", "faults": [WEAK], "checks": [TRACKS], **keys})
 
 
-def test_only_the_guilty_fault_is_left_and_no_milder_one_fails(lab, twinrig):
+def test_only_the_fault_that_causes_the_failure_remains_and_a_milder_one_passes(lab, twinrig):
     lab.write("go.py", OWN_POLICY)
-    scenario = failing(lab, faults=[IDLE[0], WEAK, IDLE[1]], policy={"kind": "./go.py:go"})
+    scenario = failing(lab, faults=[HARMLESS[0], WEAK, HARMLESS[1]], policy={"kind": "./go.py:go"})
     code, shrunk = twinrig("shrink", scenario, "--out", "else/where/small.scenario.yaml")
     assert (code, shrunk["check"]) == (0, "tracks") and not lab.runs.exists()
     (fault,) = load_scenario(shrunk["out"]).faults
@@ -53,7 +53,7 @@ def test_only_the_guilty_fault_is_left_and_no_milder_one_fails(lab, twinrig):
         assert twinrig(*again, "--set", f"faults[0].{milder}")[0] == 0
 
 
-def test_a_severity_is_bisected_to_the_edge_of_failure(lab, twinrig):
+def test_a_fault_level_is_bisected_to_the_pass_fail_boundary(lab, twinrig):
     always = {"kind": "saturation", "torque": "0.012 N*m", "when": "time >= 0 s"}
     _, shrunk = twinrig("shrink", failing(lab, faults=[always]), "--out", "small.scenario.yaml")
     (fault,) = load_scenario(shrunk["out"]).faults
@@ -63,8 +63,8 @@ def test_a_severity_is_bisected_to_the_edge_of_failure(lab, twinrig):
     ] == [1, 0]
 
 
-def test_another_check_breaking_does_not_count(lab, twinrig):
-    loss = IDLE[0] | {"start": "0.6 s", "probability": "50 %"}
+def test_the_failure_of_another_check_does_not_count(lab, twinrig):
+    loss = HARMLESS[0] | {"start": "0.6 s", "probability": "50 %"}
     lossless = {"name": "lossless", "always": "fault.packet_loss.applied < 0.5"}
     _, shrunk = twinrig("shrink", failing(lab, faults=[WEAK, loss], checks=[lossless, TRACKS]), "--out", "s.yaml")
     assert shrunk["check"] == "tracks" and twinrig("run", shrunk["out"])[1][0]["checks"][1]["broken"]
@@ -80,25 +80,25 @@ def test_a_run_is_shrunk_with_its_seed_its_rig_and_what_its_test_injected(lab, t
     assert (code, result["seed"], result["rig"], result["form"]) == (1, 9, "emulated-odrive", "lockstep")
 
 
-def test_a_scenario_that_does_not_fail_is_said_not_to(lab, twinrig):
-    code, text = twinrig("shrink", failing(lab, faults=IDLE), "--out", "small.yaml", as_json=False)
+def test_a_scenario_that_does_not_fail_is_not_shrunk(lab, twinrig):
+    code, text = twinrig("shrink", failing(lab, faults=HARMLESS), "--out", "small.yaml", as_json=False)
     assert code == 1 and "does not fail: its verdict is pass" in text
     assert twinrig("shrink", failing(lab, checks=None), "--out", "small.yaml")[0] == 3
     assert not (lab.folder / "small.yaml").exists()
 
 
-def test_a_failure_that_needs_no_fault_is_said_to(lab, twinrig):
-    hopeless = failing(lab, checks=[TRACKS | {"always": "wheel.velocity >= 50 rad/s"}])
-    code, text = twinrig("shrink", hopeless, "--out", "small.yaml", as_json=False)
+def test_a_failure_that_needs_no_fault_is_shrunk_to_no_faults(lab, twinrig):
+    scenario = failing(lab, checks=[TRACKS | {"always": "wheel.velocity >= 50 rad/s"}])
+    code, text = twinrig("shrink", scenario, "--out", "small.yaml", as_json=False)
     assert code == 0 and "fails with no faults at all" in text and not load_scenario("small.yaml").faults
 
 
 def test_bad_usage_is_refused_before_any_run(lab, twinrig):
     scenario = failing(lab)
-    for words, said in (
+    for words, message in (
         (["--out", "small.yaml", "--as", "emulated"], "virtual time"),
         (["--out", scenario], "is the scenario that is being shrunk"),
         (["--out", lab.folder], "is a folder"),
     ):
         code, refusal = twinrig("shrink", scenario, *words)
-        assert code == 2 and said in refusal["error"]
+        assert code == 2 and message in refusal["error"]

@@ -1,4 +1,4 @@
-"""Reads and rewrites zip archives, for tests that spoil a bundle."""
+"""Reads and rewrites zip archives, for tests that tamper with a bundle."""
 
 import warnings
 import zipfile
@@ -12,7 +12,7 @@ def members_of(path):
 
 
 def write_archive(path, members, *more, method=zipfile.ZIP_DEFLATED):
-    """`more` are pairs of name and content, and may repeat a name."""
+    """Write a zip archive. `more` are extra pairs of name and content, which may repeat a name."""
     with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(path, "w", method, compresslevel=9) as archive:
         for name, content in (*members.items(), *more):
             archive.writestr(name, content)

@@ -1,4 +1,4 @@
-"""Writes campaigns and runs them, and makes nights out of a journal alone."""
+"""Writes and runs campaigns, and builds campaign journals without starting child processes."""
 
 import json
 import subprocess
@@ -20,7 +20,7 @@ def write_campaign(lab, tests, rigs=("sim",), **keys):
 
 
 def run_campaign(lab, campaign, *words):
-    """Its account, which must agree with its exit code."""
+    """Run a campaign and return its results, which must agree with its exit code."""
     done = lab.command("nightly", campaign, "--json", *words)
     account = json.loads(done.stdout)
     assert account.get("exit_code") == done.returncode, done.stderr
@@ -47,7 +47,7 @@ def junit_totals(path):
 
 
 class PaperNight:
-    """A night whose runs are made in this process."""
+    """A campaign run whose tests run in the test's own process."""
 
     def __init__(self, lab, tests, rig="bench"):
         jobs = [{"job": number, "test": test, "rig": rig, "seed": None} for number, test in enumerate(tests, 1)]

@@ -1,4 +1,4 @@
-"""Spoils and relabels copies of evidence, for the tests of the gate."""
+"""Edits and relabels copies of evidence, for the tests of the release gate."""
 
 import json
 
@@ -13,7 +13,7 @@ def edit_json(path, change):
 
 
 def edit_events(folder, change):
-    """And stores the verdict that follows, as the run itself would have."""
+    """Edit a run's events, and store the resulting verdict as the run itself would have."""
     events = [json.loads(line) for line in (folder / "events.jsonl").read_text().splitlines()]
     change(events)
     (folder / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
@@ -21,7 +21,7 @@ def edit_events(folder, change):
 
 
 def relabel_as_hardware(folder):
-    """A forgery: no test here has hardware, so this copy of an emulated run is only made to say that it had."""
+    """Falsely label a copy of an emulated run as hardware, to test the gate's rules without hardware."""
 
     def relabel(events):
         for event in events:

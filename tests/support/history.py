@@ -1,4 +1,4 @@
-"""Made-up histories, as pruning leaves them."""
+"""Synthetic run histories, in the form that pruning stores."""
 
 import itertools
 import json
@@ -14,7 +14,7 @@ def night_name(night):
 
 
 def past(night, margin=5.0, *, firmware="1.0", limit="25 rad/s", check="overspeed", settings=None, **changes):
-    """One run of `hold` on the rig `bench`, which fails if its margin is negative."""
+    """Return a run of `hold` on the rig `bench`, which fails if its margin is negative."""
     number = next(_numbers)
     started = datetime(2026, 1, 1, 2, tzinfo=UTC) + timedelta(days=night, milliseconds=number + 1)
     timing = {"clock": "realtime", "ticks": 1000, "missed": 1, "emulator_missed": 0, "longest_gap_s": 0.002}
@@ -38,7 +38,7 @@ def past(night, margin=5.0, *, firmware="1.0", limit="25 rad/s", check="overspee
 
 
 def blocked(night, **changes):
-    """It met no device, so it knows neither source nor firmware."""
+    """Return a blocked run. It identified no device, so its source and firmware are unknown."""
     unknown = {"source": "simulated", "timing": {"clock": "realtime", "ticks": 0}, "checks": []}
     return past(night, firmware="", verdict="blocked", reasons=["no such port"], **unknown, **changes)
 

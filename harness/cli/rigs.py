@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from twinrig.cli.output import Json, compile_progress, present, print_message, status_line
-from twinrig.cli.run import FormOption, SetOption
+from twinrig.cli.run import FormOption
 from twinrig.record.verdict import Verdict
 from twinrig.util.errors import Blocked, FileError
 from twinrig.util.signals import deferring_signals
@@ -24,6 +24,12 @@ if TYPE_CHECKING:
 _CAMPAIGN_SUFFIXES = (".campaign.yaml", ".campaign.yml")
 
 RigArgument = Annotated[str, typer.Argument(help="A rig file, or the name of a shipped rig.", metavar="RIG")]
+_RigSetOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", help="Change a key of the rig, such as axes.wheel.node=3. May be repeated.", metavar="KEY=VALUE"
+    ),
+]
 _EMULATED_RIG_HEADING = "# Written by `twinrig emulate`, which may replace it. Delete this line to keep it.\n"
 
 
@@ -69,7 +75,7 @@ def doctor(
         list[str] | None, typer.Option(help="Check link load and jitter at this scenario's rate. May be repeated.")
     ] = None,
     form: FormOption = None,
-    changes: SetOption = None,
+    changes: _RigSetOption = None,
     as_json: Json = False,
 ) -> int:
     """Check a rig's ports, drives and timing without moving anything. Exits with 4 if it finds a problem."""
@@ -104,7 +110,7 @@ def stop(
     clear_errors: Annotated[
         bool, typer.Option("--clear-errors", help="After the stop, clear the drives' latched errors.")
     ] = False,
-    changes: SetOption = None,
+    changes: _RigSetOption = None,
     as_json: Json = False,
 ) -> int:
     """Stop every axis now, even during a run. Exits with 5 unless the drives' feedback confirms the stop."""
@@ -132,7 +138,7 @@ def emulate(
     arm: Annotated[
         bool, typer.Option("--arm", help="Allow transmitting on a virtual CAN interface that the rig names.")
     ] = False,
-    changes: SetOption = None,
+    changes: _RigSetOption = None,
     as_json: Json = False,
 ) -> None:
     """Run a rig's emulated drives on pseudo-terminals, for other programs to connect to, until Ctrl-C."""

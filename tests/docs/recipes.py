@@ -73,7 +73,7 @@ def _nothing(terminal):
     pass
 
 
-_WALK = "tests/cli/test_release_demo.py::test_the_walk_ends_as_a_verified_rehearsal"
+_WALK = "tests/cli/test_release_demo.py::test_the_demo_ends_as_a_verified_rehearsal"
 RECIPES = {
     "CONTRIBUTING.md": Recipe(run_by="tests/docs/test_new_user.py::test_make"),
     "README.md": Recipe(run_by="tests/docs/test_new_user.py::test_the_readme_works_from_a_wheel"),

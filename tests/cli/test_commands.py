@@ -81,7 +81,7 @@ def test_init_makes_a_project_that_passes_and_overwrites_nothing(twinrig, lab):
 
 
 @pytest.mark.realtime
-def test_the_demo_runs_in_real_time_and_writes_a_report(lab):
+def test_demo_runs_in_real_time_and_writes_a_report(lab):
     done = lab.command("demo", "--out", "out")
     assert done.returncode == 0, done.stdout + done.stderr
     first = open_run(min((lab.folder / "out/runs").glob("*-lossy-link-*")))

@@ -5,27 +5,28 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from twinrig.analysis.run import Run, open_run
 from twinrig.analysis.settings import changed_settings
 from twinrig.config.document import suggest
-from twinrig.config.units import Quantity, parse_quantity
+from twinrig.config.units import DisplayUnit, Quantity, parse_quantity
+from twinrig.record.analyses.comparison import ComparedFigure, Comparison
 from twinrig.record.events import RunBlocked
+from twinrig.record.plan import display_unit_among
 from twinrig.record.reader import PLAN_FILE
 from twinrig.record.verdict import Verdict
 from twinrig.sdk.link import SOURCES
-from twinrig.util.documents import stamped
 from twinrig.util.errors import ConfigError, FileError
 from twinrig.util.reason_codes import ReasonCode
 
-_FALSE_ALARMS = 0.01  # the probability of any false alarm when nothing has changed
-_SPREADS = 3.0
-_SUSPECT_SPREADS = 10.0  # with few runs Student's bound is wider still, and must not pass such a change
-# In real time a figure can stay on one value by luck, though a tick's jitter would move it.
-_FINEST_TICKS, _FINEST_SHARE = 2, 0.01
+_FALSE_ALARM_PROBABILITY = 0.01  # the probability of any false alarm when nothing has changed
+_SIGMAS = 3.0
+_INCONCLUSIVE_SIGMAS = 10.0  # a change this large is never reported as none, even within Student's bound
+# The resolution in real time, where a few runs can agree exactly by chance although the ticks have jitter.
+_RESOLUTION_TICKS, _RESOLUTION_FRACTION = 2, 0.01
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,20 @@ class Tolerance:
             raise FileError(f"--tolerance {self.pattern}: it {error}") from None
 
 
+class _Figure(NamedTuple):
+    test: str
+    kind: Literal["measurement", "margin"]
+    name: str
+    unit: str
+
+
 def runs_in(folder: Path) -> list[Run]:
     if not (found := sorted(plan.parent for plan in folder.rglob(PLAN_FILE))):
-        raise FileError(f"{folder}: holds no run. Name a folder that `twinrig run --runs` wrote to.")
+        raise FileError(f"{folder}: contains no run. Name a folder that `twinrig run --runs` wrote to.")
     return [open_run(path) for path in found]
 
 
-def compare(before: Sequence[Run], after: Sequence[Run], tolerances: Sequence[Tolerance] = ()) -> dict[str, Any]:
+def compare(before: Sequence[Run], after: Sequence[Run], tolerances: Sequence[Tolerance] = ()) -> Comparison:
     """Return the comparison document. If several tolerances match a figure, the last applies. Raises FileError."""
     if {run.path.resolve() for run in before} & {run.path.resolve() for run in after}:
         raise FileError("the two sets share runs, which would hide a change. Name two separate folders.")
@@ -74,37 +82,35 @@ def compare(before: Sequence[Run], after: Sequence[Run], tolerances: Sequence[To
         pair = [[run for run in side.get(test, ()) if _is_valid(run)] for side in sides]
         gaps += [f"{test} has no valid run in {name}" for name, runs in zip("AB", pair, strict=True) if not runs]
         pairs |= {test: pair} if all(pair) else {}
-    figures = {test: [_figures(runs) for runs in pair] for test, pair in pairs.items()}
-    count, names = sum(len(old) for old, _ in figures.values()), {n for old, _ in figures.values() for _, n, _ in old}
+    values = {test: [_values_by_figure(runs) for runs in pair] for test, pair in pairs.items()}
+    baseline = [figure for old, _ in values.values() for figure in old]
+    names = {figure.name for figure in baseline}
     for pattern in (one.pattern for one in tolerances if names and not any(map(one.covers, names))):
         raise FileError(f"--tolerance {pattern}: no figure has that name. {suggest(pattern, names)}")
-    items = []
-    for test, (old, new) in figures.items():
-        gaps += [f"{test}: {key[1]} is in {'A' if key in old else 'B'} alone" for key in old.keys() ^ new.keys()]
-        for kind, name, unit in (key for key in old if key in new):
-            tolerance = next((one for one in reversed(tolerances) if one.covers(name)), None)
-            found = _compare_figure(old[kind, name, unit], new[kind, name, unit], unit, pairs[test], tolerance, count)
-            items.append({"test": test, "kind": kind, "name": name, "unit": unit, **found})
+    compared: list[ComparedFigure] = []
+    for test, (old, new) in values.items():
+        gaps += [f"{test}: {one.name} is only in {'A' if one in old else 'B'}" for one in old.keys() ^ new.keys()]
+        for figure in (figure for figure in old if figure in new):
+            tolerance = next((one for one in reversed(tolerances) if one.covers(figure.name)), None)
+            compared.append(_compare_figure(figure, old[figure], new[figure], pairs[test], tolerance, len(baseline)))
     gaps += [
-        f"{item['test']}: {item['name']} differs, and too few runs show its spread. Repeat them, or give --tolerance"
-        for item in items
-        if item["changed"] is None
+        f"{one.test}: {one.name} differs, and too few runs show its spread. Repeat them, or give --tolerance"
+        for one in compared
+        if one.changed is None
     ]
     verdicts = list(_changed_verdicts(*sides))
-    is_changed = bool(verdicts) or any(item["changed"] for item in items)
-    content = {
-        "verdict": "changed" if is_changed else "incomplete" if gaps or not items else "unchanged",
-        "source": min(
-            (run.source for run in (*before, *after) if _is_valid(run)), key=SOURCES.index, default="simulated"
-        ),
-        "runs": [len(before), len(after)],
-        "figures": items,
-        "verdicts": verdicts,
-        "gaps": gaps or ([] if items else ["the runs have no measurement or margin to compare"]),
-        "left_out": left_out,
-        "settings": changed_settings(pairs),
-    }
-    return stamped("comparison", content)
+    is_changed = bool(verdicts) or any(one.changed for one in compared)
+    sources = [run.source for run in (*before, *after) if _is_valid(run)]
+    return Comparison.create(
+        verdict="changed" if is_changed else "incomplete" if gaps or not compared else "unchanged",
+        source=min(sources, key=SOURCES.index, default="simulated"),
+        runs=[len(before), len(after)],
+        figures=compared,
+        verdicts=verdicts,
+        gaps=gaps or ([] if compared else ["the runs have no measurement or margin to compare"]),
+        left_out=left_out,
+        settings=changed_settings(pairs),
+    )
 
 
 def _is_valid(run: Run) -> bool:
@@ -125,19 +131,25 @@ def _by_test(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return grouped
 
 
-def _figures(runs: Sequence[Run]) -> dict[tuple[str, str, str], list[float]]:
-    found: dict[tuple[str, str, str], list[float]] = {}
+def _values_by_figure(runs: Sequence[Run]) -> dict[_Figure, list[float]]:
+    values: dict[_Figure, list[float]] = {}
     for result in (run.evaluation for run in runs):
-        taken = [("measurement", one.name, one.unit, one.value) for one in result.measurements]
-        for kind, name, unit, value in taken + [("margin", one.name, one.unit, one.margin) for one in result.checks]:
+        taken = [(_Figure(result.title, "measurement", one.name, one.unit), one.value) for one in result.measurements]
+        taken += [(_Figure(result.title, "margin", one.name, one.unit), one.margin) for one in result.checks]
+        for figure, value in taken:
             if value is not None:
-                found.setdefault((kind, name, unit), []).append(value)
-    return found
+                values.setdefault(figure, []).append(value)
+    return values
+
+
+def _display_unit(figure: _Figure, run: Run) -> DisplayUnit:
+    items = run.evaluation.checks if figure.kind == "margin" else run.evaluation.measurements
+    return display_unit_among([one for one in items if one.name == figure.name], figure.unit)
 
 
 def _compare_figure(
-    old: list[float], new: list[float], unit: str, pair: list[list[Run]], tolerance: Tolerance | None, count: int
-) -> dict[str, Any]:
+    figure: _Figure, old: list[float], new: list[float], pair: list[list[Run]], tolerance: Tolerance | None, count: int
+) -> ComparedFigure:
     """Without a tolerance, a change must exceed both three standard deviations and Student's bound on the means."""
     from scipy.special import stdtrit
 
@@ -149,26 +161,34 @@ def _compare_figure(
     )
     plans = [run.record.plan for runs in pair for run in runs]
     is_realtime, size = any(plan.realtime for plan in plans), max(abs(before), abs(after))
-    allowed = max(_FINEST_SHARE * size, _FINEST_TICKS * plans[0].period_s * (unit == "s")) if is_realtime else 0.0
+    allowed = (
+        max(_RESOLUTION_FRACTION * size, _RESOLUTION_TICKS * plans[0].period_s * (figure.unit == "s"))
+        if is_realtime
+        else 0.0
+    )
     is_known = spread is not None or (not is_realtime and plans[0].seed == plans[1].seed)
     suspect = math.inf
     if tolerance:
-        allowed, is_known = tolerance.around(before, unit), True
+        allowed, is_known = tolerance.around(before, figure.unit), True
     elif spread:
-        bound = stdtrit(degrees_of_freedom, 1 - _FALSE_ALARMS / 2 / count) * math.sqrt(1 / len(old) + 1 / len(new))
-        allowed, suspect = max(allowed, spread * max(_SPREADS, bound)), max(allowed, spread * _SUSPECT_SPREADS)
+        bound = stdtrit(degrees_of_freedom, 1 - _FALSE_ALARM_PROBABILITY / 2 / count) * math.sqrt(
+            1 / len(old) + 1 / len(new)
+        )
+        allowed, suspect = max(allowed, spread * max(_SIGMAS, bound)), max(allowed, spread * _INCONCLUSIVE_SIGMAS)
     is_beyond = abs(after - before) > allowed + 1e-9 * size
     is_undecided = not is_known if is_beyond else abs(after - before) > suspect + 1e-9 * size
-    return {
-        "before": before,
-        "after": after,
-        "change": after - before,
-        "spread": spread,
-        "counts": [len(old), len(new)],
-        "allowed": allowed,
-        "by": "tolerance" if tolerance else "spread",
-        "changed": None if is_undecided else bool(is_beyond),
-    }
+    return ComparedFigure(
+        **figure._asdict(),
+        display_unit=_display_unit(figure, pair[0][0]),
+        before=before,
+        after=after,
+        change=after - before,
+        spread=spread,
+        counts=(len(old), len(new)),
+        allowed=allowed,
+        by="tolerance" if tolerance else "spread",
+        changed=None if is_undecided else bool(is_beyond),
+    )
 
 
 def _changed_verdicts(before: Mapping[str, list[Run]], after: Mapping[str, list[Run]]) -> Iterator[str]:

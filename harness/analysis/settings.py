@@ -6,6 +6,7 @@ from typing import Any
 
 from twinrig.analysis.run import Run
 from twinrig.config.document import Document
+from twinrig.record.analyses.comparison import ChangedSetting
 from twinrig.record.events import DeviceIdentified
 from twinrig.record.reader import IDENTITIES_FILE, read_json
 from twinrig.util.errors import FileError
@@ -44,7 +45,7 @@ def settings_of(run: Run) -> dict[str, str]:
     return {key: value for key, value in found.items() if key not in _IGNORED}
 
 
-def changed_settings(pairs: Mapping[str, Sequence[Sequence[Run]]]) -> list[dict[str, Any]]:
+def changed_settings(pairs: Mapping[str, Sequence[Sequence[Run]]]) -> list[ChangedSetting]:
     """Return the settings that differ. `pairs` has, for each test, its runs before and its runs after."""
     changes: dict[tuple[str, str, str], list[str]] = {}
     for test, pair in pairs.items():
@@ -53,4 +54,4 @@ def changed_settings(pairs: Mapping[str, Sequence[Sequence[Run]]]) -> list[dict[
             before, after = (" or ".join(sorted({one.get(key, "not set") for one in side})) for side in sides)
             if before != after:
                 changes.setdefault((key, before, after), []).append(test)
-    return [{"key": key, "before": old, "after": new, "tests": tests} for (key, old, new), tests in changes.items()]
+    return [ChangedSetting(key=key, before=old, after=new, tests=tests) for (key, old, new), tests in changes.items()]

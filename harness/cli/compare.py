@@ -1,14 +1,17 @@
 """The `compare` command."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from twinrig.cli.output import Json, present
 from twinrig.config.units import show
 from twinrig.util.tables import aligned
+
+if TYPE_CHECKING:
+    from twinrig.record.analyses.comparison import Comparison
 
 _OUTCOMES = {"unchanged": ("PASS", 0), "changed": ("FAIL", 1), "incomplete": ("INVALID", 3)}
 
@@ -30,21 +33,22 @@ def compare(
 
     tolerances = [comparison.Tolerance.parse(text) for text in tolerance or ()]
     document = comparison.compare(comparison.runs_in(before), comparison.runs_in(after), tolerances)
-    present(as_json, document, "\n".join(_lines(document)))
-    return _OUTCOMES[document["verdict"]][1]
+    present(as_json, document.to_json(), "\n".join(_lines(document)))
+    return _OUTCOMES[document.verdict][1]
 
 
-def _lines(document: Mapping[str, Any]) -> Iterator[str]:
-    changed = sum(bool(figure["changed"]) for figure in document["figures"])
-    word, counts = _OUTCOMES[document["verdict"]][0], "{} runs against {}".format(*document["runs"])
-    yield f"{word} {changed} of {len(document['figures'])} figures changed ({document['source']}, {counts})"
-    yield from (f"  verdict   {text}" for text in document["verdicts"])
-    yield from (f"  gap       {text}" for text in document["gaps"])
+def _lines(document: "Comparison") -> Iterator[str]:
+    changed = sum(bool(figure.changed) for figure in document.figures)
+    word, counts = _OUTCOMES[document.verdict][0], "{} runs against {}".format(*document.runs)
+    yield f"{word} {changed} of {len(document.figures)} figures changed ({document.source}, {counts})"
+    yield from (f"  verdict   {text}" for text in document.verdicts)
+    yield from (f"  gap       {text}" for text in document.gaps)
     rows = [["test", "figure", "A", "B", "allowed", ""]]
-    for figure in sorted(document["figures"], key=lambda figure: not figure["changed"]):
-        before, after, allowed = (show(figure[key], figure["unit"]) for key in ("before", "after", "allowed"))
-        name = figure["name"] + (" (margin)" if figure["kind"] == "margin" else "")
-        rows.append([figure["test"], name, before, after, f"±{allowed}", "CHANGED" if figure["changed"] else ""])
-    yield from ["", *aligned(rows), ""] if document["figures"] else []
-    yield from (f"  setting   {one['key']}: {one['before']} -> {one['after']}" for one in document["settings"])
-    yield from (f"  note      {text}" for text in document["left_out"])
+    for figure in sorted(document.figures, key=lambda figure: not figure.changed):
+        unit = figure.display_unit or figure.unit
+        before, after, allowed = (show(value, unit) for value in (figure.before, figure.after, figure.allowed))
+        name = figure.name + (" (margin)" if figure.kind == "margin" else "")
+        rows.append([figure.test, name, before, after, f"±{allowed}", "CHANGED" if figure.changed else ""])
+    yield from ["", *aligned(rows), ""] if document.figures else []
+    yield from (f"  setting   {one.key}: {one.before} -> {one.after}" for one in document.settings)
+    yield from (f"  note      {text}" for text in document.left_out)

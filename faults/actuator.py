@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from twinrig.config.fields import AnyQuantity, Duration, Torque, Unit
 from twinrig.config.units import Quantity, dimension_of
@@ -106,7 +106,7 @@ def saturate(
 class Saturation(ActuatorFault):
     """Torque saturation: the axis can produce no more than `torque`."""
 
-    torque: Torque
+    torque: Torque = Field(description="The torque limit while the window is open.")
 
     block = saturate
     is_limit = limits_torque = True
@@ -161,8 +161,10 @@ def derate(
 class ThermalDerating(Saturation):
     """Thermal derating: the motor heats with torque squared, and its limit falls to the continuous `torque`."""
 
-    torque: Annotated[float, Unit("N*m", above=0)]
-    time_constant: Duration
+    torque: Annotated[float, Unit("N*m", above=0)] = Field(
+        description="The continuous torque, to which the limit falls as the motor heats."
+    )
+    time_constant: Duration = Field(description="The motor's thermal time constant.")
 
     block = derate
 
@@ -277,7 +279,9 @@ def limit_rate(
 class RateLimit(SetpointFault):
     """A slew-rate limit on a setpoint."""
 
-    rate: AnyQuantity
+    rate: AnyQuantity = Field(
+        description="The steepest slope, whose unit selects the setpoint: torque, velocity or position per second."
+    )
 
     key = "rate"
     units = {Mode.TORQUE: "N*m/s", Mode.VELOCITY: "rad/s^2", Mode.POSITION: "rad/s"}
@@ -311,7 +315,9 @@ def deaden(inputs: ActuatorInputs, command: SetpointOutputs, zone: WidthParamete
 class DeadZone(SetpointFault):
     """A dead zone: a setpoint within `width` of zero becomes zero, and any other moves `width` towards zero."""
 
-    width: AnyQuantity
+    width: AnyQuantity = Field(
+        description="The zone's width on each side of zero, whose unit selects torque, velocity or position."
+    )
 
     block = deaden
 
@@ -342,7 +348,9 @@ def add_play(
 class Backlash(SetpointFault):
     """Backlash: after a reversal, the setpoint stays constant until the command has moved by `width`."""
 
-    width: AnyQuantity
+    width: AnyQuantity = Field(
+        description="The total play, whose unit selects the setpoint: torque, velocity or position."
+    )
 
     block = add_play
 
@@ -369,7 +377,9 @@ def scale(inputs: ActuatorInputs, command: GainOutputs, gain: GainParameters, _s
 class Gain(ActuatorFault):
     """A gain error: the setpoint of the axis's control mode is multiplied by `factor`."""
 
-    factor: Annotated[float, Unit("", at_least=-10, at_most=10)]
+    factor: Annotated[float, Unit("", at_least=-10, at_most=10)] = Field(
+        description="The factor that multiplies the setpoint, from -10 to 10."
+    )
 
     block = scale
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated
 
+from pydantic import Field
+
 from twinrig.config.fields import Time, Unit
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.structs import Record
@@ -60,7 +62,9 @@ def skew_clock(window: Window, outputs: OffsetOutputs, fault: SkewParameters, _s
 class ClockSkew(ClockFault):
     """A constant rate error: the policy's clock runs fast (positive `skew`) or slow."""
 
-    skew: Annotated[float, Unit("", at_least=_MIN_SKEW, at_most=_MAX_SKEW)]
+    skew: Annotated[float, Unit("", at_least=_MIN_SKEW, at_most=_MAX_SKEW)] = Field(
+        description="The rate error, such as `5 %`, which is positive for a fast clock."
+    )
 
     block = skew_clock
 
@@ -88,7 +92,7 @@ def drift_clock(window: Window, outputs: OffsetOutputs, fault: DriftParameters, 
 class ClockDrift(ClockFault):
     """A rate error of the policy's clock that grows linearly from zero."""
 
-    drift: Annotated[float, Unit("1/s")]
+    drift: Annotated[float, Unit("1/s")] = Field(description="How fast the rate error grows, such as `5 %/s`.")
 
     block = drift_clock
 
@@ -116,7 +120,7 @@ def offset_clock(window: Window, outputs: MisreadingOutputs, fault: OffsetParame
 class ClockOffset(ClockFault):
     """A constant error: the policy's clock reads ahead (positive `offset`) or behind until the window closes."""
 
-    offset: Annotated[float, Unit("s")]
+    offset: Annotated[float, Unit("s")] = Field(description="How far the clock reads ahead, or behind if negative.")
 
     block = offset_clock
 
@@ -143,7 +147,7 @@ def step_clock(window: Window, outputs: MisreadingOutputs, fault: StepParameters
 class ClockStep(ClockFault):
     """A permanent jump of the policy's clock, forward (positive `step`) or back, each time the window opens."""
 
-    step: Annotated[float, Unit("s")]
+    step: Annotated[float, Unit("s")] = Field(description="The size of each jump, which is negative for a jump back.")
 
     block = step_clock
 
@@ -172,7 +176,7 @@ def jitter_clock(window: Window, outputs: MisreadingOutputs, fault: JitterParame
 class ClockJitter(ClockFault):
     """A random error of up to plus or minus `jitter` in each reading of the policy's clock."""
 
-    jitter: Time
+    jitter: Time = Field(description="The largest error of a reading, in either direction.")
 
     block = jitter_clock
 

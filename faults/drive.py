@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from pydantic import Field
+
 from twinrig.loop.block import block
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
@@ -59,7 +61,7 @@ def ask_for_action(window: Window, counters: ActionRequests, _p: Record, state: 
 class DriveRestart(RigFault):
     """A restart of the drive: a rig action, `power_cycle` by default, runs each time the window opens."""
 
-    action: str = "power_cycle"
+    action: str = Field(default="power_cycle", description="The rig action that restarts the drive.")
 
     block = ask_for_action
     trips_drive = True

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from pydantic import Field
+
 from twinrig.config.fields import Fraction, Time
 from twinrig.loop.block import block
 from twinrig.loop.jit.structs import Record
@@ -72,7 +74,7 @@ class PolicyStall(PolicyFault):
 class PolicyRate(PolicyFault):
     """A reduced rate: the policy runs at the fraction `share` of the scenario's rate."""
 
-    share: Fraction
+    share: Fraction = Field(description="The policy's rate, as a fraction of the scenario's rate.")
 
     block = slow_policy
 
@@ -114,7 +116,7 @@ def restart_policy(
 class PolicyRestart(PolicyFault):
     """A restart each time the window opens: after `downtime`, the policy starts from its initial state at time 0."""
 
-    downtime: Time = 0.0
+    downtime: Time = Field(default=0.0, description="How long the policy is stopped before it starts again.")
 
     block = restart_policy
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from twinrig.config.fields import AnyQuantity, Fraction, Unit
 from twinrig.loop.axis import MEASURED
@@ -40,7 +40,9 @@ class SensorOutputs(Counters):
 class SensorFault(AxisFault):
     """A fault in one feedback signal of an axis."""
 
-    signal: Literal["position", "velocity", "torque", "current"] = "velocity"
+    signal: Literal["position", "velocity", "torque", "current"] = Field(
+        default="velocity", description="The feedback signal that is altered on its way to the policy."
+    )
 
     stage = InjectionPoint.SENSOR
 
@@ -101,7 +103,7 @@ def add_noise(window: Window, outputs: SensorOutputs, noise: NoiseParameters, _s
 class Noise(AmountFault):
     """White Gaussian noise with the given standard `deviation`."""
 
-    deviation: AnyQuantity
+    deviation: AnyQuantity = Field(description="The standard deviation of the noise, in the signal's unit.")
 
     key = "deviation"
     block = add_noise
@@ -129,7 +131,7 @@ def add_bias(window: Window, outputs: SensorOutputs, bias: BiasParameters, _s: R
 class Bias(AmountFault):
     """A constant `offset` added to the signal."""
 
-    offset: AnyQuantity
+    offset: AnyQuantity = Field(description="The amount that is added, in the signal's unit.")
 
     key = "offset"
     is_signed = True
@@ -155,7 +157,7 @@ def quantise(window: Window, outputs: SensorOutputs, fault: QuantisationParamete
 class Quantisation(AmountFault):
     """Quantisation: the signal is rounded to the nearest multiple of `step`."""
 
-    step: AnyQuantity
+    step: AnyQuantity = Field(description="The resolution, in the signal's unit.")
 
     key = "step"
     block = quantise
@@ -193,8 +195,12 @@ def withhold(
 class Dropout(SensorFault):
     """Missing samples: with the given `probability`, the policy `reads` the last good sample, zero or NaN."""
 
-    probability: Fraction = 1.0
-    reads: Literal["last", "zero", "nan"] = "last"
+    probability: Fraction = Field(
+        default=1.0, description="The probability that the sample is missing in a given tick."
+    )
+    reads: Literal["last", "zero", "nan"] = Field(
+        default="last", description="The value that the policy reads in place of a missing sample."
+    )
 
     block = withhold
 
@@ -216,7 +222,10 @@ class Dropout(SensorFault):
 class Stuck(SensorFault):
     """A stuck sensor, which reads a fixed `value`, or its last value before the window opened."""
 
-    value: AnyQuantity | None = None
+    value: AnyQuantity | None = Field(
+        default=None,
+        description="The value that the sensor reads, which by default is its last before the window opened.",
+    )
 
     block = withhold
 
@@ -270,7 +279,9 @@ class StaleState(SensorFault):
     Until there is enough history, the policy sees the first value of the run.
     """
 
-    age: Annotated[float, Unit("s", at_least=0, at_most=60)]
+    age: Annotated[float, Unit("s", at_least=0, at_most=60)] = Field(
+        description="The age of the value that the policy reads, up to 60 s."
+    )
 
     block = age_value
 

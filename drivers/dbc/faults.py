@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from twinrig.config.fields import ExistingFile, Integer
 from twinrig.config.units import parse_quantity
@@ -226,13 +226,16 @@ class _ReportedValueOverride(OverrideFault):
 class MessageFault(Fault):
     """The keys common to faults on DBC messages."""
 
-    direction: Literal["command", "feedback"] = "feedback"
-    axis: str | None = None
-    # For messages that neither the rig nor `bus:` describes.
-    file: ExistingFile | None = None
-    id_offset: Integer = 0
-    counter: Names = []
-    checksum: Checksums = []
+    direction: Literal["command", "feedback"] = Field(
+        default="feedback", description="Whether the fault acts on commands to the drive or on feedback from it."
+    )
+    axis: str | None = Field(default=None, description="The axis whose bus and messages are affected.")
+    file: ExistingFile | None = Field(
+        default=None, description="A DBC file, for messages that neither the rig nor `bus:` describes."
+    )
+    id_offset: Integer = Field(default=0, description="With `file`: a number that is added to each of its frame ids.")
+    counter: Names = Field(default=[], description="With `file`: the signals that are rolling counters.")
+    checksum: Checksums = Field(default=[], description="With `file`: the checksum signals and their algorithms.")
 
     stage = InjectionPoint.LINK
 
@@ -269,7 +272,9 @@ class MessageFault(Fault):
 class ProtectionFault(MessageFault):
     """A fault on a message's rolling counter or checksum."""
 
-    message: Names = []  # default: every message that has one
+    message: Names = Field(
+        default=[], description="The names of the messages to act on, by default all that have the counter or checksum."
+    )
 
     protection: ClassVar[str]  # "counter" or "checksum"
     resolved_kind: ClassVar[type[_ResolvedFault]]
@@ -313,9 +318,11 @@ class WrongChecksum(ProtectionFault):
 class Override(MessageFault):
     """Force a DBC signal, or a value that a served drive reports, to a constant."""
 
-    signal: str
-    value: str
-    unit: Scale | None = None  # replaces the DBC's unit
+    signal: str = Field(
+        description="`Message.Signal`, or a served drive's position, velocity, torque, temperature or bus_voltage."
+    )
+    value: str = Field(description="The constant that the signal is forced to.")
+    unit: Scale | None = Field(default=None, description="The signal's unit, which replaces the one in the DBC file.")
 
     def resolved(self, context: FaultContext) -> Fault:
         if "." not in self.signal:
@@ -363,7 +370,9 @@ class Override(MessageFault):
 class MissingNode(MessageFault):
     """Drop all frames from an axis, or from a node of a DBC file."""
 
-    node: str | None = None  # default: the axis's drive
+    node: str | None = Field(
+        default=None, description="The DBC node whose messages are dropped, instead of those of the axis's drive."
+    )
 
     def resolved(self, context: FaultContext) -> Fault:
         if self.node:

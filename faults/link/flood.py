@@ -85,9 +85,13 @@ def _max_rate_hz(rig: Rig, name: str, period_s: float) -> float:
 class Flood(LinkFault):
     """Extra CAN traffic that the drives ignore: `rate` frames per second, in groups of `burst`."""
 
-    direction: Literal["command"] = "command"
-    rate: Annotated[float, Unit("Hz", at_least=0)]
-    burst: Annotated[Integer, Field(ge=1, le=_MAX_BURST)] = 1
+    direction: Literal["command"] = Field(
+        default="command", description="Always `command`, since the extra frames are sent ahead of the commands."
+    )
+    rate: Annotated[float, Unit("Hz", at_least=0)] = Field(description="The number of extra frames per second.")
+    burst: Integer = Field(
+        default=1, ge=1, le=_MAX_BURST, description="The number of frames that are sent together, up to 32."
+    )
 
     block = flood_bus
 

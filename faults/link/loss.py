@@ -7,6 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+from pydantic import Field
+
 from twinrig.config.fields import Duration, Fraction
 from twinrig.config.units import show
 from twinrig.loop.block import block
@@ -41,7 +43,7 @@ class RandomParameters(LinkParameters):
 class RandomFault(LinkFault):
     """A link fault that affects each frame with a given probability."""
 
-    probability: Fraction
+    probability: Fraction = Field(description="The probability that a given frame is affected.")
 
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         return injected_fraction(self.probability, counters)
@@ -142,7 +144,7 @@ def drop_bursts(
 class BurstLoss(RandomFault):
     """Loss in bursts of a mean `length`, which together cover the fraction `probability` of the time."""
 
-    length: Duration
+    length: Duration = Field(description="The mean length of a burst, which must be at least one tick.")
 
     block = drop_bursts
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated
 
+from pydantic import Field
+
 from twinrig.config.fields import Unit
 from twinrig.faults.link.queues import find_message, is_same_message
 from twinrig.loop.block import block
@@ -101,7 +103,9 @@ def age_frames(
 class StaleFrames(LinkFault):
     """Stale data: each frame arrives on time, with the content that its message had `age` earlier."""
 
-    age: Annotated[float, Unit("s", at_least=0, at_most=60)]
+    age: Annotated[float, Unit("s", at_least=0, at_most=60)] = Field(
+        description="The age of each frame's content, up to 60 s."
+    )
 
     block = age_frames
     repeats_frames = True

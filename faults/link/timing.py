@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from twinrig.config.fields import Time, Unit
 from twinrig.faults.link.loss import RandomFault, RandomParameters
@@ -63,8 +63,10 @@ def delay_frames(
 class Delay(LinkFault):
     """Added latency: each frame is late by `delay`, plus or minus up to `jitter`."""
 
-    delay: Annotated[float, Unit("s", at_least=0, at_most=60)]
-    jitter: Time = 0.0
+    delay: Annotated[float, Unit("s", at_least=0, at_most=60)] = Field(
+        description="The mean delay that is added to each frame, up to 60 s."
+    )
+    jitter: Time = Field(default=0.0, description="The largest random deviation from `delay`, in either direction.")
 
     block = delay_frames
 

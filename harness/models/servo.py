@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Annotated
 
+from pydantic import Field
+
 from twinrig.config.fields import Unit
 from twinrig.loop.axis import Command, Mode
 from twinrig.loop.block import clamp
@@ -48,9 +50,15 @@ DRIVE_INPUTS, MOTION = units_of(DriveInputs), units_of(Motion)
 class LoopGains:
     """The parameters that `servo_torque` reads. The parameters of a user's twin can inherit from this class."""
 
-    velocity_gain: Annotated[float, Unit("N*m*s/rad", at_least=0)]
-    velocity_integrator_gain: Annotated[float, Unit("N*m/rad", at_least=0)] = 0.0
-    position_gain: Annotated[float, Unit("1/s", at_least=0)] = 20.0
+    velocity_gain: Annotated[
+        float, Unit("N*m*s/rad", at_least=0), Field(description="The proportional gain of the drive's velocity loop.")
+    ]
+    velocity_integrator_gain: Annotated[
+        float, Unit("N*m/rad", at_least=0), Field(description="The integral gain of the drive's velocity loop.")
+    ] = 0.0
+    position_gain: Annotated[
+        float, Unit("1/s", at_least=0), Field(description="The proportional gain of the drive's position loop.")
+    ] = 20.0
 
 
 def servo_torque(

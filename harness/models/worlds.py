@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Annotated
 
+from pydantic import Field
+
 from twinrig.config.fields import Angle, Speed, Torque, Unit
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
@@ -15,12 +17,12 @@ Ratio = Annotated[float, Unit("", above=0)]
 
 @dataclass(frozen=True)
 class Chassis:
-    wheel_radius: Length
-    track: Length  # the distance between the wheels
-    gear_ratio: Ratio = 1.0  # turns of the axis for each turn of the wheel
-    start_x: Annotated[float, Unit("m")] = 0.0
-    start_y: Annotated[float, Unit("m")] = 0.0
-    start_heading: Angle = 0.0
+    wheel_radius: Annotated[Length, Field(description="The radius of each wheel.")]
+    track: Annotated[Length, Field(description="The distance between the wheels.")]
+    gear_ratio: Annotated[Ratio, Field(description="The turns of the axis for each turn of the wheel.")] = 1.0
+    start_x: Annotated[float, Unit("m"), Field(description="The initial x coordinate.")] = 0.0
+    start_y: Annotated[float, Unit("m"), Field(description="The initial y coordinate.")] = 0.0
+    start_heading: Annotated[Angle, Field(description="The initial heading, anticlockwise from the x axis.")] = 0.0
 
 
 class Wheels(Record):
@@ -57,11 +59,19 @@ def differential_drive(wheels: Wheels, body: Body, chassis: Chassis, state: Reco
 
 @dataclass(frozen=True)
 class Road:
-    rolling: Torque = 0.0
-    viscous: Annotated[float, Unit("N*m*s/rad", at_least=0)] = 0.0
-    drag: Annotated[float, Unit("N*m*s^2/rad^2", at_least=0)] = 0.0
-    grade: Annotated[float, Unit("N*m")] = 0.0
-    creep_velocity: Speed = 1.0  # rolling resistance fades below this speed, so the load does not chatter at rest
+    rolling: Annotated[Torque, Field(description="The rolling resistance, as a torque that opposes the motion.")] = 0.0
+    viscous: Annotated[
+        float, Unit("N*m*s/rad", at_least=0), Field(description="The viscous resistance per unit of speed.")
+    ] = 0.0
+    drag: Annotated[
+        float,
+        Unit("N*m*s^2/rad^2", at_least=0),
+        Field(description="The aerodynamic resistance per unit of speed squared."),
+    ] = 0.0
+    grade: Annotated[float, Unit("N*m"), Field(description="The constant torque of a slope, positive uphill.")] = 0.0
+    creep_velocity: Annotated[
+        Speed, Field(description="The speed below which rolling resistance fades, to avoid chatter at rest.")
+    ] = 1.0
 
 
 class Shaft(Record):

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, Field, PlainValidator, WithJsonSchema, create_model
+from pydantic.fields import FieldInfo
 
 from twinrig.config.document import Document, suggest
 from twinrig.config.fields import Config, Identifier, SiUnit, Unit, check_si_unit
@@ -61,8 +62,8 @@ class BlockSpec:
 class Component(Config):
     """The base class for the keys of a policy, a world or a twin."""
 
-    kind: str = ""
-    connect: dict[str, str] = {}
+    kind: str = Field(default="", description="The name of an installed model, or your own as `./FILE.py:FUNCTION`.")
+    connect: dict[str, str] = Field(default={}, description="The signal that each input and output is connected to.")
 
     def settings(self) -> Mapping[str, Any]:
         """Return the keys that determine the behaviour, for the fingerprint. Keys at their defaults are omitted."""
@@ -86,8 +87,12 @@ class Component(Config):
 class Foreign(Component):
     """A component whose code cannot declare its signals. The file lists them with SI units, in the code's order."""
 
-    reads: dict[Identifier, SiUnit] = {}
-    writes: Annotated[dict[Identifier, SiUnit], Field(min_length=1)]
+    reads: dict[Identifier, SiUnit] = Field(
+        default={}, description="The names of the inputs and their SI units, in the code's order."
+    )
+    writes: dict[Identifier, SiUnit] = Field(
+        min_length=1, description="The names of the outputs and their SI units, in the code's order."
+    )
 
 
 def _parse_without_unit(given: Any) -> float:
@@ -198,6 +203,10 @@ def _fields_of(parameters: Any) -> dict[str, tuple[Any, Any]]:
 
 
 def _field_type(name: str, hint: Any) -> Any:
+    """Return a parameter's pydantic type. A `Field` as the last annotation is kept, for its description."""
+    if typing.get_origin(hint) is Annotated and isinstance(info := hint.__metadata__[-1], FieldInfo):
+        *rest, _ = typing.get_args(hint)
+        return Annotated[_field_type(name, Annotated[*rest] if len(rest) > 1 else rest[0]), info]
     if hint is float:
         return _UNDECLARED_UNIT
     if hint in (int, bool):

@@ -154,14 +154,25 @@ class FaultContext:
 class Fault(Config):
     """The base class of all faults. Its keys give the fault a name and a time window."""
 
-    kind: str
-    name: Label | None = None
-    start: Time = 0.0
-    duration: Duration = math.inf
-    every: Duration = math.inf  # reopen the window with this period
-    when: str | None = None  # open the window on this condition
-    repeat: bool = False  # with `when` and `duration`: trigger more than once
-    on_demand: bool = False  # open the window only when a Python test asks for it
+    kind: str = Field(description="The type of fault, as `twinrig list` names it.")
+    name: Label | None = Field(
+        default=None, description="The fault's name in signals and reports, which is its `kind` by default."
+    )
+    start: Time = Field(default=0.0, description="The time at which the fault's window opens.")
+    duration: Duration = Field(
+        default=math.inf, description="How long the window stays open, which by default is until the run ends."
+    )
+    every: Duration = Field(
+        default=math.inf, description="The period with which the window opens again, which must exceed `duration`."
+    )
+    when: str | None = Field(default=None, description="A condition that opens the window, evaluated from `start` on.")
+    repeat: bool = Field(
+        default=False,
+        description="With `when` and `duration`: whether the window opens each time the condition becomes true.",
+    )
+    on_demand: bool = Field(
+        default=False, description="Whether the window opens only when a Python test calls `live.inject`."
+    )
 
     stage: ClassVar[InjectionPoint]
     block: ClassVar[Block]
@@ -240,13 +251,15 @@ class Fault(Config):
 class AxisFault(Fault):
     """A fault that acts on one driven axis."""
 
-    axis: str | None = None  # optional if the scenario drives only one axis
+    axis: str | None = Field(
+        default=None, description="The axis to act on, which is needed if the scenario drives several."
+    )
 
 
 class RigFault(AxisFault):
     """A fault that runs one of the rig's actions, such as a power cycle."""
 
-    action: str
+    action: str = Field(description="The rig action to run.")
 
     stage = InjectionPoint.RIG
 
@@ -282,9 +295,15 @@ FrameIds = Annotated[
 class LinkFault(Fault):
     """A fault that acts on the frames of a link, in one direction. Its block selects them with `is_targeted`."""
 
-    direction: Literal["command", "feedback"]
-    axis: str | None = None  # all axes by default
-    message: FrameIds | None = None  # all messages by default
+    direction: Literal["command", "feedback"] = Field(
+        description="Whether the fault acts on commands to the drive or on feedback from it."
+    )
+    axis: str | None = Field(
+        default=None, description="The axis whose frames are affected, instead of those of all axes."
+    )
+    message: FrameIds | None = Field(
+        default=None, description="A frame id, or a list of up to eight, to act on instead of all frames."
+    )
 
     stage = InjectionPoint.LINK
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from twinrig.config.fields import Time, Unit
 from twinrig.loop.jit.structs import Record
@@ -18,17 +19,19 @@ Friction = Annotated[float, Unit("", above=0)]
 
 @dataclass(frozen=True)
 class Floor:
-    speed: Annotated[float, Unit("m/s", at_least=0)] = 3.2
-    obstacle: Annotated[float, Unit("m", above=0)] = 5.5
-    friction: Friction = 0.6
-    latency: Time = 0.05
+    speed: Annotated[float, Unit("m/s", at_least=0), Field(description="The initial speed.")] = 3.2
+    obstacle: Annotated[float, Unit("m", above=0), Field(description="The initial distance to the obstacle.")] = 5.5
+    friction: Annotated[Friction, Field(description="The floor's coefficient of friction.")] = 0.6
+    latency: Annotated[Time, Field(description="The time from the brake command to the start of braking.")] = 0.05
 
 
 @dataclass(frozen=True)
 class Assumptions:
-    assumed_friction: Friction
-    assumed_latency: Time
-    margin: Annotated[float, Unit("m")]
+    assumed_friction: Annotated[Friction, Field(description="The coefficient of friction that the policy assumes.")]
+    assumed_latency: Annotated[Time, Field(description="The brake latency that the policy assumes.")]
+    margin: Annotated[
+        float, Unit("m"), Field(description="A distance that is added to the expected stopping distance.")
+    ]
 
 
 class Brake(Record):

@@ -9,6 +9,8 @@ import math
 from dataclasses import dataclass
 from typing import Annotated
 
+from pydantic import Field
+
 from twinrig.config.fields import Time, Unit
 from twinrig.loop.block import clamp
 from twinrig.loop.jit.structs import Record
@@ -31,14 +33,16 @@ _MISMATCH_FILTER_S, _MAX_MISMATCH_M_S = 0.2, 0.2  # an accelerating wheel leads 
 
 @dataclass(frozen=True)
 class Approach:
-    approach_speed: Annotated[float, Unit("m/s", at_least=0)]
-    brake_onset: Annotated[float, Unit("m")]  # before the stop boundary
-    acceleration: Acceleration = 0.8
-    deceleration: Acceleration = 3.0
-    alert_gap: Distance = 2.0  # detections further away than this are ignored
-    hold: Time = 0.5  # how long a detection stays valid, to bridge missed frames
-    wheel_radius: Length = Warehouse.wheel_radius
-    gear_ratio: Ratio = Warehouse.gear_ratio
+    approach_speed: Annotated[float, Unit("m/s", at_least=0), Field(description="The cruising speed.")]
+    brake_onset: Annotated[
+        float, Unit("m"), Field(description="How far before the stop boundary the robot may begin to brake.")
+    ]
+    acceleration: Annotated[Acceleration, Field(description="The rate at which the commanded speed rises.")] = 0.8
+    deceleration: Annotated[Acceleration, Field(description="The rate at which the commanded speed falls.")] = 3.0
+    alert_gap: Annotated[Distance, Field(description="The distance beyond which a detection is ignored.")] = 2.0
+    hold: Annotated[Time, Field(description="How long a detection stays valid, to bridge missed frames.")] = 0.5
+    wheel_radius: Annotated[Length, Field(description="The assumed wheel radius.")] = Warehouse.wheel_radius
+    gear_ratio: Annotated[Ratio, Field(description="The assumed gear ratio.")] = Warehouse.gear_ratio
 
 
 class CrossingInputs(Record):
@@ -81,19 +85,33 @@ def crossing(
 
 @dataclass(frozen=True)
 class Adaptation:
-    approach_speed: Annotated[float, Unit("m/s", at_least=0)]  # the maximum
-    brake_onset: Annotated[float, Unit("m")]  # before the stop boundary
-    stopping_distance: Distance  # measured from the point where an actor becomes visible
-    detector_latency: Time = 0.25  # assumed, since the policy cannot measure it
-    grip_share: Annotated[float, Unit("", above=0, at_most=1)] = 0.85  # margin for a worse floor ahead
-    fallback_friction: Friction = 0.18
-    fallback_latency: Time = 0.2
-    launch_speed: LinearSpeed = 0.6
-    acceleration: Acceleration = 0.8
-    alert_gap: Distance = 2.0
-    hold: Time = 0.5
-    wheel_radius: Length = Warehouse.wheel_radius
-    gear_ratio: Ratio = Warehouse.gear_ratio
+    approach_speed: Annotated[float, Unit("m/s", at_least=0), Field(description="The highest speed allowed.")]
+    brake_onset: Annotated[
+        float, Unit("m"), Field(description="How far before the stop boundary the robot may begin to brake.")
+    ]
+    stopping_distance: Annotated[
+        Distance, Field(description="The distance allowed for a stop, from where an actor becomes visible.")
+    ]
+    detector_latency: Annotated[Time, Field(description="The detector latency that the policy assumes.")] = 0.25
+    grip_share: Annotated[
+        float, Unit("", above=0, at_most=1), Field(description="The fraction of the measured grip that is relied on.")
+    ] = 0.85
+    fallback_friction: Annotated[
+        Friction, Field(description="The friction that is assumed while there is no measurement.")
+    ] = 0.18
+    fallback_latency: Annotated[
+        Time, Field(description="The latency that is assumed while there is no measurement.")
+    ] = 0.2
+    launch_speed: Annotated[
+        LinearSpeed, Field(description="The speed step from rest that measures grip and latency.")
+    ] = 0.6
+    acceleration: Annotated[
+        Acceleration, Field(description="The rate at which the commanded speed changes after the launch.")
+    ] = 0.8
+    alert_gap: Annotated[Distance, Field(description="The distance beyond which a detection is ignored.")] = 2.0
+    hold: Annotated[Time, Field(description="How long a detection stays valid, to bridge missed frames.")] = 0.5
+    wheel_radius: Annotated[Length, Field(description="The assumed wheel radius.")] = Warehouse.wheel_radius
+    gear_ratio: Annotated[Ratio, Field(description="The assumed gear ratio.")] = Warehouse.gear_ratio
 
 
 class AdaptiveInputs(CrossingInputs):

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated
 
+from pydantic import Field
+
 from twinrig.config.fields import Duration, Fraction, Time, Unit
 from twinrig.loop.block import clamp
 from twinrig.loop.jit.primitives import address_of, floats_at
@@ -53,47 +55,85 @@ class _Draw(IntEnum):
 
 @dataclass(frozen=True)
 class Warehouse:
-    mass: Annotated[float, Unit("kg", above=0)] = 60.0
-    payload: Annotated[float, Unit("kg", at_least=0)] = 90.0
-    driven_share: Annotated[float, Unit("", above=0, at_most=1)] = 0.8  # of the robot's weight, on the driven wheels
-    payload_share: Fraction = 0.5  # of the payload's weight, on the driven wheels; casters carry the rest
-    length: Length = 0.9
-    width: Length = 0.7
-    wheel_radius: Length = 0.1
-    gear_ratio: Ratio = 4.0
-    driven_wheels: Annotated[float, Unit("", at_least=1)] = 2.0
-    peak_slip: Annotated[float, Unit("", above=0, at_most=1)] = 0.1
-    rolling_resistance: Fraction = 0.015
-    latency: Annotated[float, Unit("s", at_least=0, at_most=1)] = 0.1
+    mass: Annotated[float, Unit("kg", above=0), Field(description="The mass of the empty robot.")] = 60.0
+    payload: Annotated[float, Unit("kg", at_least=0), Field(description="The mass of the payload.")] = 90.0
+    driven_share: Annotated[
+        float,
+        Unit("", above=0, at_most=1),
+        Field(description="The fraction of the robot's weight on the driven wheels."),
+    ] = 0.8
+    payload_share: Annotated[
+        Fraction, Field(description="The fraction of the payload's weight on the driven wheels.")
+    ] = 0.5
+    length: Annotated[Length, Field(description="The robot's length.")] = 0.9
+    width: Annotated[Length, Field(description="The robot's width.")] = 0.7
+    wheel_radius: Annotated[Length, Field(description="The radius of a driven wheel.")] = 0.1
+    gear_ratio: Annotated[Ratio, Field(description="The turns of the axis for each turn of the wheel.")] = 4.0
+    driven_wheels: Annotated[
+        float, Unit("", at_least=1), Field(description="The number of wheels that share the driving torque.")
+    ] = 2.0
+    peak_slip: Annotated[
+        float,
+        Unit("", above=0, at_most=1),
+        Field(description="The slip ratio at which the tyre reaches its full grip."),
+    ] = 0.1
+    rolling_resistance: Annotated[Fraction, Field(description="The coefficient of rolling resistance.")] = 0.015
+    latency: Annotated[
+        float,
+        Unit("s", at_least=0, at_most=1),
+        Field(description="The delay from the axis's motion to the tyre's, up to 1 s."),
+    ] = 0.1
 
-    run_up: Distance = 1.5
-    stop_boundary: Distance = 1.4
-    required_clearance: Distance = 0.25
-    aisle_friction: Friction = 0.61
-    crossing_friction: Friction = 0.52  # from the stop boundary on
-    wet_friction: Friction = 0.34
-    wetness: Fraction = 0.0
+    run_up: Annotated[Distance, Field(description="The distance from the start to the stop boundary.")] = 1.5
+    stop_boundary: Annotated[
+        Distance, Field(description="The distance from the stop boundary to the traffic lane.")
+    ] = 1.4
+    required_clearance: Annotated[
+        Distance, Field(description="The distance to an actor below which there is a violation.")
+    ] = 0.25
+    aisle_friction: Annotated[Friction, Field(description="The dry floor's friction before the stop boundary.")] = 0.61
+    crossing_friction: Annotated[Friction, Field(description="The dry floor's friction past the stop boundary.")] = 0.52
+    wet_friction: Annotated[Friction, Field(description="The friction of a fully wet floor.")] = 0.34
+    wetness: Annotated[Fraction, Field(description="How wet the floor is, from 0 (dry) to 1 (fully wet).")] = 0.0
 
-    actor_probability: Fraction = 0.7
-    forklift_share: Fraction = 0.3
-    person_speed: LinearSpeed = 1.4
-    forklift_speed: LinearSpeed = 2.0
-    speed_spread: Annotated[float, Unit("", at_least=0, at_most=0.9)] = 0.2
-    arrival: Time = 3.0  # when the actor would enter the aisle
-    arrival_spread: Time = 2.0
-    arrival_distance: Distance = 0.0  # if above 0, the actor appears when the robot is this far from the lane
-    gives_way: bool = True
-    give_way_gap: Distance = 0.5
+    actor_probability: Annotated[
+        Fraction, Field(description="The probability that a person or forklift (an actor) comes.")
+    ] = 0.7
+    forklift_share: Annotated[Fraction, Field(description="The probability that the actor is a forklift.")] = 0.3
+    person_speed: Annotated[LinearSpeed, Field(description="The mean speed of a person.")] = 1.4
+    forklift_speed: Annotated[LinearSpeed, Field(description="The mean speed of a forklift.")] = 2.0
+    speed_spread: Annotated[
+        float,
+        Unit("", at_least=0, at_most=0.9),
+        Field(description="The largest relative deviation of an actor's speed from its mean."),
+    ] = 0.2
+    arrival: Annotated[Time, Field(description="The mean time at which the actor would enter the aisle.")] = 3.0
+    arrival_spread: Annotated[Time, Field(description="The largest deviation from `arrival`, either way.")] = 2.0
+    arrival_distance: Annotated[
+        Distance, Field(description="If above 0, the actor appears when the robot is this far from the lane.")
+    ] = 0.0
+    gives_way: Annotated[bool, Field(description="Whether the actor waits if the robot blocks the lane.")] = True
+    give_way_gap: Annotated[
+        Distance, Field(description="The distance from the robot's path at which the actor gives way.")
+    ] = 0.5
 
-    sight: Length = 2.0  # shelves hide an actor whose gap is larger
-    detector_period: Duration = 0.05
-    detector_latency: Time = 0.15
-    detector_noise: Distance = 0.05
-    miss_probability: Fraction = 0.1
-    false_alarm_probability: Fraction = 0.002
-    ground_speed_noise: Annotated[float, Unit("m/s", at_least=0)] = 0.01
+    sight: Annotated[
+        Length, Field(description="The distance from the robot's path beyond which shelves hide an actor.")
+    ] = 2.0
+    detector_period: Annotated[Duration, Field(description="The time between the detector's frames.")] = 0.05
+    detector_latency: Annotated[Time, Field(description="The age of the scene in each detector frame.")] = 0.15
+    detector_noise: Annotated[Distance, Field(description="The standard deviation of a detected distance.")] = 0.05
+    miss_probability: Annotated[Fraction, Field(description="The probability that a frame misses an actor.")] = 0.1
+    false_alarm_probability: Annotated[
+        Fraction, Field(description="The probability of a false detection in a frame.")
+    ] = 0.002
+    ground_speed_noise: Annotated[
+        float, Unit("m/s", at_least=0), Field(description="The standard deviation of the ground-speed sensor's noise.")
+    ] = 0.01
 
-    stream: Annotated[float, Unit("", at_least=0)] = 0.0
+    stream: Annotated[
+        float, Unit("", at_least=0), Field(description="The random stream, which twinrig sets from the seed.")
+    ] = 0.0
 
 
 class WheelInput(Record):

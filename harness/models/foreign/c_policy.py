@@ -2,6 +2,8 @@
 
 from functools import cache
 
+from pydantic import Field
+
 from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier
 from twinrig.loop.block import Block, block, values_of
 from twinrig.loop.jit.primitives import address_of, call_c, integers_at, stack_record
@@ -43,8 +45,10 @@ def _c_block(reads: tuple[str, ...], writes: tuple[str, ...], parameters: tuple[
 class CPolicy(Foreign):
     """A shared library that was built against twinrig_policy.h, stepped inside the tick."""
 
-    library: ExistingFile
-    parameters: dict[Identifier, AnyQuantity] = {}
+    library: ExistingFile = Field(description="The shared library's file.")
+    parameters: dict[Identifier, AnyQuantity] = Field(
+        default={}, description="Named quantities, which the library receives in SI and in this order."
+    )
 
     def design(self) -> BlockSpec:
         try:

@@ -7,7 +7,7 @@ serves both versions.
 import math
 from functools import cache
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from twinrig.config.document import suggest
 from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier
@@ -125,9 +125,11 @@ def _fmu_block(reads: tuple[str, ...], writes: tuple[str, ...]) -> Block:
 class FmuWorld(Foreign):
     """An FMI 2 or FMI 3 co-simulation FMU, stepped inside the tick."""
 
-    file: ExistingFile
-    parameters: dict[str, AnyQuantity] = {}
-    variables: dict[Identifier, str] = {}  # the FMU's names for inputs and outputs, where they differ
+    file: ExistingFile = Field(description="The FMU's file, which must have a Linux binary.")
+    parameters: dict[str, AnyQuantity] = Field(default={}, description="Start values, by the FMU's variable names.")
+    variables: dict[Identifier, str] = Field(
+        default={}, description="The FMU's names for inputs and outputs, where they differ."
+    )
 
     @field_validator("parameters", mode="before")
     @classmethod

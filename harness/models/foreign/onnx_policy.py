@@ -30,8 +30,12 @@ _ELEMENTS = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(
 class Scaling(Config):
     """The scaling of one signal, which equals `offset` plus `scale` times the model's value."""
 
-    offset: AnyQuantity | None = None
-    scale: AnyQuantity | None = None
+    offset: AnyQuantity | None = Field(
+        default=None, description="The signal's value when the model's value is 0, which is 0 by default."
+    )
+    scale: AnyQuantity | None = Field(
+        default=None, description="The change in the signal for a change of 1 in the model's value, by default 1 in SI."
+    )
 
 
 class _Network:
@@ -115,9 +119,15 @@ def _read_model_path(given: Any, read_path: Callable[[Any], Path]) -> Path:
 class OnnxPolicy(Hosted):
     """An ONNX model, evaluated at its own rate outside the tick."""
 
-    model: Annotated[ExistingFile, WrapValidator(_read_model_path)]
-    history: Annotated[int, Field(ge=1, le=10_000)] = 1
-    scaling: dict[Identifier, Scaling] = {}
+    model: Annotated[ExistingFile, WrapValidator(_read_model_path)] = Field(
+        description="The ONNX file, whose model has one input tensor of floats."
+    )
+    history: int = Field(
+        default=1, ge=1, le=10_000, description="The number of observations in the model's input, oldest first."
+    )
+    scaling: dict[Identifier, Scaling] = Field(
+        default={}, description="The scaling between each signal and the model's value."
+    )
 
     def design(self) -> BlockSpec:
         fields = {**self.reads, **self.writes}

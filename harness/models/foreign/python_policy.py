@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
-from pydantic import PlainValidator, WithJsonSchema
+from pydantic import Field, PlainValidator, WithJsonSchema
 
 from twinrig.config.document import suggest
 from twinrig.config.fields import ExistingFile, Identifier
@@ -110,9 +110,15 @@ def _outputs_of(result: Any, names: Sequence[str], policy: str) -> list[float]:
 class PythonPolicy(Hosted):
     """Any Python callable, or a class of them, called at its own rate outside the tick."""
 
-    function: Annotated[Source, PlainValidator(_read_source), WithJsonSchema({"type": "string"})]
-    parameters: dict[Identifier, Annotated[Any, PlainValidator(_in_si), WithJsonSchema({})]] = {}
-    files: list[ExistingFile] = []  # extra files to fingerprint, such as weights that are opened during the run
+    function: Annotated[Source, PlainValidator(_read_source), WithJsonSchema({"type": "string"})] = Field(
+        description="The callable or class, as `FILE.py:NAME`."
+    )
+    parameters: dict[Identifier, Annotated[Any, PlainValidator(_in_si), WithJsonSchema({})]] = Field(
+        default={}, description="Keyword arguments for the class, or else for each call, with quantities in SI."
+    )
+    files: list[ExistingFile] = Field(
+        default=[], description="Extra files to fingerprint, such as weights that are opened during the run."
+    )
 
     def settings(self) -> Mapping[str, Any]:
         """Omit `files`, since files are fingerprinted by content, whether they are listed or opened by the code."""

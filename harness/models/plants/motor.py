@@ -104,21 +104,39 @@ def _estimate_motion(shaft: MotorOutputs, encoder_rad: float, count_rad: float, 
 class Motor(Rigid):
     """The motor's keys under an axis's `emulator:`. Keys that the twin also has default to the twin's values."""
 
-    position: Angle = 0.0
-    velocity: Annotated[float, Unit("rad/s")] = 0.0
-    current_lag: Time = 0.0005
-    cogging: Torque | None = None
-    cogging_periods: Annotated[Integer, Field(ge=0)] = 42  # in one turn
-    encoder_counts: Annotated[Integer, Field(ge=4)] = 16384
-    encoder_noise: Annotated[float, Unit("", at_least=0)] = 0.5  # rms, in counts
-    torque_noise: Annotated[float, Unit("N*m", at_least=0)] | None = None  # rms, on the reported torque and current
-    encoder_slip: Fraction = 0.0  # the fraction of the motion that the encoder misses
-    ambient_temperature: Temperature = 25.0
-    heating: Annotated[float, Unit("K/s", at_least=0)] = 1.0  # at the rig's torque limit
-    cooling_time: Duration = 60.0
-    supply_resistance: Annotated[float, Unit("V/A", above=0)] = 0.3
-    supply_capacitance: Annotated[float, Unit("A*s/V", above=0)] = 0.002
-    supply_sink_current: Annotated[float, Unit("A", at_least=0)] = math.inf  # 0 A for a laboratory supply
+    position: Angle = Field(default=0.0, description="The encoder's position at the start.")
+    velocity: Annotated[float, Unit("rad/s")] = Field(default=0.0, description="The shaft's velocity at the start.")
+    current_lag: Time = Field(default=0.0005, description="The time constant of the current loop.")
+    cogging: Torque | None = Field(
+        default=None, description="The amplitude of the cogging torque, by default 15 % of the Coulomb friction."
+    )
+    cogging_periods: Integer = Field(default=42, ge=0, description="The number of cogging periods in one turn.")
+    encoder_counts: Integer = Field(default=16384, ge=4, description="The number of encoder counts in one turn.")
+    encoder_noise: Annotated[float, Unit("", at_least=0)] = Field(
+        default=0.5, description="The encoder's RMS noise, in counts."
+    )
+    torque_noise: Annotated[float, Unit("N*m", at_least=0)] | None = Field(
+        default=None,
+        description="The RMS noise on the reported torque and current, by default 0.2 % of the torque limit.",
+    )
+    encoder_slip: Fraction = Field(default=0.0, description="The fraction of the motion that the encoder misses.")
+    ambient_temperature: Temperature = Field(
+        default=25.0, description="The temperature at which the motor starts, and to which it cools."
+    )
+    heating: Annotated[float, Unit("K/s", at_least=0)] = Field(
+        default=1.0, description="How fast the motor heats at the rig's torque limit."
+    )
+    cooling_time: Duration = Field(default=60.0, description="The motor's thermal time constant.")
+    supply_resistance: Annotated[float, Unit("V/A", above=0)] = Field(
+        default=0.3, description="The internal resistance of the power supply."
+    )
+    supply_capacitance: Annotated[float, Unit("A*s/V", above=0)] = Field(
+        default=0.002, description="The capacitance of the DC bus."
+    )
+    supply_sink_current: Annotated[float, Unit("A", at_least=0)] = Field(
+        default=math.inf,
+        description="The most current that the supply can absorb, which is 0 A for a laboratory supply.",
+    )
 
     def torque_noise_rms(self, torque_limit: float) -> float:
         return _TORQUE_NOISE_SHARE * torque_limit if self.torque_noise is None else self.torque_noise

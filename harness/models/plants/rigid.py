@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from twinrig.config.fields import Angle, Duration, Speed, Time, Torque, Unit
 from twinrig.loop.block import block
@@ -46,31 +46,64 @@ def rigid(drive: DriveInputs, shaft: RigidOutputs, model: RigidParameters, state
 class Twin(Component):
     """The keys that the harness reads from any twin."""
 
-    delay: Annotated[Time, Unit("s", at_least=0, at_most=10)] = 0.0  # from a command to its effect on feedback
-    horizon: Duration = 0.1  # how often the `ahead` prediction is reset to feedback
+    delay: Annotated[Time, Unit("s", at_least=0, at_most=10)] = Field(
+        default=0.0, description="The time from a command to its effect on feedback, up to 10 s."
+    )
+    horizon: Duration = Field(default=0.1, description="How often the `ahead` prediction is reset to feedback.")
 
 
 class Rigid(Twin):
     """A load with viscous and Coulomb friction, and optionally gravity, end stops and a second mass on a spring."""
 
-    kind: str = "rigid"
-    inertia: Annotated[float, Unit("kg*m^2", above=0)]
-    viscous_friction: Annotated[float, Unit("N*m*s/rad", at_least=0)] = 0.0
-    viscous_asymmetry: Annotated[float, Unit("", at_least=-1, at_most=1)] = 0.0  # positive: more friction forwards
-    coulomb_friction: Torque = 0.0
-    breakaway_friction: Torque | None = None  # the dry friction at rest
-    stribeck_velocity: Speed = 0.5  # the speed over which breakaway friction falls to Coulomb friction
-    gain: Annotated[float, Unit("", above=0)] = 1.0  # actual torque divided by reported torque
-    offset: Annotated[float, Unit("N*m")] = 0.0
-    gravity_torque: Torque = 0.0  # with the arm horizontal
-    gravity_angle: Angle = 0.0  # of the arm from straight down, at position 0
-    end_stops: tuple[Angle, Angle] | None = None
-    load_inertia: Annotated[float, Unit("kg*m^2", at_least=0)] = 0.0  # on the far side of the spring from `inertia`
-    stiffness: Annotated[float, Unit("N*m/rad", at_least=0)] = 0.0
-    damping: Annotated[float, Unit("N*m*s/rad", at_least=0)] = 0.0
-    velocity_gain: Annotated[float, Unit("N*m*s/rad", at_least=0)] | None = None
-    velocity_integrator_gain: Annotated[float, Unit("N*m/rad", at_least=0)] | None = None
-    position_gain: Annotated[float, Unit("1/s", at_least=0)] = 20.0
+    kind: str = Field(default="rigid", description="The twin's model: `rigid`, or your own as `./FILE.py:FUNCTION`.")
+    inertia: Annotated[float, Unit("kg*m^2", above=0)] = Field(
+        description="The moment of inertia, which with `load_inertia` is that of the motor's side alone."
+    )
+    viscous_friction: Annotated[float, Unit("N*m*s/rad", at_least=0)] = Field(
+        default=0.0, description="The friction torque per unit of speed."
+    )
+    viscous_asymmetry: Annotated[float, Unit("", at_least=-1, at_most=1)] = Field(
+        default=0.0, description="The fraction by which viscous friction is higher forwards and lower backwards."
+    )
+    coulomb_friction: Torque = Field(default=0.0, description="The dry friction while the shaft turns.")
+    breakaway_friction: Torque | None = Field(
+        default=None,
+        description="The dry friction at rest, by default the Coulomb friction (1.3 times that in an emulator).",
+    )
+    stribeck_velocity: Speed = Field(
+        default=0.5, description="The speed over which breakaway friction falls to Coulomb friction."
+    )
+    gain: Annotated[float, Unit("", above=0)] = Field(
+        default=1.0, description="The actual torque divided by the reported torque."
+    )
+    offset: Annotated[float, Unit("N*m")] = Field(
+        default=0.0, description="A constant torque on the shaft, such as a hoist's load."
+    )
+    gravity_torque: Torque = Field(default=0.0, description="The torque of gravity with the arm horizontal.")
+    gravity_angle: Angle = Field(default=0.0, description="The arm's angle from straight down at position 0.")
+    end_stops: tuple[Angle, Angle] | None = Field(
+        default=None, description="The positions of two inelastic end stops, as `[LOW, HIGH]`."
+    )
+    load_inertia: Annotated[float, Unit("kg*m^2", at_least=0)] = Field(
+        default=0.0, description="The inertia of a second mass beyond a spring, or 0 for a rigid load."
+    )
+    stiffness: Annotated[float, Unit("N*m/rad", at_least=0)] = Field(
+        default=0.0, description="The stiffness of the spring between `inertia` and `load_inertia`."
+    )
+    damping: Annotated[float, Unit("N*m*s/rad", at_least=0)] = Field(
+        default=0.0, description="The damping of the spring between `inertia` and `load_inertia`."
+    )
+    velocity_gain: Annotated[float, Unit("N*m*s/rad", at_least=0)] | None = Field(
+        default=None,
+        description="The proportional gain of the drive's velocity loop, by default derived from `inertia`.",
+    )
+    velocity_integrator_gain: Annotated[float, Unit("N*m/rad", at_least=0)] | None = Field(
+        default=None,
+        description="The integral gain of the drive's velocity loop, by default `velocity_gain` times 2/s.",
+    )
+    position_gain: Annotated[float, Unit("1/s", at_least=0)] = Field(
+        default=20.0, description="The proportional gain of the drive's position loop."
+    )
 
     @model_validator(mode="after")
     def _check_load(self) -> Self:

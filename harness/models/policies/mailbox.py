@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated
 
+from pydantic import Field
+
 from twinrig.config.fields import Time, Unit
 from twinrig.config.user_code import UserCode
 from twinrig.loop.block import Block, block, values_of
@@ -85,8 +87,11 @@ def _mailbox_block(reads: tuple[str, ...], writes: tuple[str, ...]) -> Block:
 class Hosted(Foreign):
     """The keys of a policy that the supervisor runs outside the tick, at its own rate."""
 
-    rate: Annotated[float, Unit("Hz", above=0)]
-    latency: Time = 0.0  # of its replies in virtual time; in real time the actual computing time applies
+    rate: Annotated[float, Unit("Hz", above=0)] = Field(description="The highest rate at which the policy is called.")
+    latency: Time = Field(
+        default=0.0,
+        description="The time that a call takes in virtual time; in real time the actual computing time applies.",
+    )
 
     def mailbox_design(
         self, start: Callable[[], HostedPolicy], files: Sequence[Path], code: UserCode | None = None

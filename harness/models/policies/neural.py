@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import Annotated, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
@@ -58,10 +58,16 @@ def _block(reads: tuple[str, ...], writes: tuple[str, ...], parameters: tuple[st
 class Neural(Component):
     """A small feed-forward network. Each signal has a range, which is scaled to [-1, 1]."""
 
-    reads: Annotated[Ranges, Field(min_length=1, max_length=8)]
-    writes: Annotated[Ranges, Field(min_length=1, max_length=4)]
-    hidden: Annotated[Integer, Field(ge=1, le=16)] = 4
-    weights: list[Number] | None = None  # all 0 unless given
+    reads: Ranges = Field(
+        min_length=1, max_length=8, description="Up to eight inputs, each with its range as `[LOW, HIGH]`."
+    )
+    writes: Ranges = Field(
+        min_length=1, max_length=4, description="Up to four outputs, each with its range as `[LOW, HIGH]`."
+    )
+    hidden: Integer = Field(default=4, ge=1, le=16, description="The number of hidden units, up to 16.")
+    weights: list[Number] | None = Field(
+        default=None, description="The weights that `twinrig tune` writes, which are all 0 by default."
+    )
 
     @property
     def weight_count(self) -> int:

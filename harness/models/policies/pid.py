@@ -4,6 +4,8 @@ import math
 import re
 from typing import Literal
 
+from pydantic import Field
+
 from twinrig.config.fields import AnyQuantity, Time
 from twinrig.config.units import dimension_of, parse_quantity
 from twinrig.loop.axis import SETPOINT
@@ -58,15 +60,23 @@ def regulate(inputs: PidInputs, outputs: PidOutputs, gains: PidParameters, state
 class Pid(Component):
     """A PID controller for an axis's velocity or position. The setpoint is a quantity or a signal."""
 
-    axis: str
-    controls: Literal["velocity", "position"]
-    command: Literal["torque", "velocity"] = "torque"
-    setpoint: str
-    kp: AnyQuantity
-    ki: AnyQuantity | None = None
-    kd: AnyQuantity | None = None
-    limit: AnyQuantity | None = None
-    derivative_filter: Time = 0.0
+    axis: str = Field(description="The axis to control.")
+    controls: Literal["velocity", "position"] = Field(description="The quantity to control.")
+    command: Literal["torque", "velocity"] = Field(
+        default="torque", description="The quantity that the controller's output commands."
+    )
+    setpoint: str = Field(description="A constant quantity, or a signal such as `inputs.target`.")
+    kp: AnyQuantity = Field(description="The proportional gain.")
+    ki: AnyQuantity | None = Field(default=None, description="The integral gain, which is 0 by default.")
+    kd: AnyQuantity | None = Field(
+        default=None, description="The derivative gain, which acts on the measurement and is 0 by default."
+    )
+    limit: AnyQuantity | None = Field(
+        default=None, description="The output limit in both directions, at which the integrator stops."
+    )
+    derivative_filter: Time = Field(
+        default=0.0, description="The time constant of the low-pass filter on the derivative."
+    )
 
     def design(self) -> BlockSpec:
         measured, commanded = SETPOINT[self.controls], SETPOINT[self.command]

@@ -2,6 +2,8 @@
 
 from typing import ClassVar, Literal
 
+from pydantic import Field
+
 from twinrig.config.fields import Number
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.block import block
@@ -62,9 +64,11 @@ class Input(Waveform):
 class Profile(Waveform):
     """A command that follows points, a step, a ramp, a sine, a chirp, a PRBS or a CSV file."""
 
-    axis: str
-    command: CommandKind
-    feedback_gain: Number = 0.0
+    axis: str = Field(description="The axis to command.")
+    command: CommandKind = Field(description="The quantity that the waveform commands.")
+    feedback_gain: Number = Field(
+        default=0.0, description="The multiple of the error, as the policy reads it, that is added to the command."
+    )
 
     as_input: ClassVar[type[Input]] = Input
 
@@ -107,8 +111,8 @@ def repeat_command(
 class Manual(Component):
     """A command that a Python test sets with `live.command(...)`. Until it does, no motion is commanded."""
 
-    axis: str
-    command: CommandKind
+    axis: str = Field(description="The axis to command.")
+    command: CommandKind = Field(description="The quantity that `live.command` sets.")
 
     def design(self) -> BlockSpec:
         wiring = {"position": f"{self.axis}.position", "command": f"{self.axis}.command.{self.command}"}

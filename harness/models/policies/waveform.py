@@ -61,44 +61,71 @@ def sample(points: Values, wave: Oscillation, time_s: float) -> float:
 
 
 class Ramp(Config):
-    to: AnyQuantity
-    begin: AnyQuantity | None = Field(None, alias="from")
-    start: Time = 0.0
-    duration: Duration
+    """A linear change from one value to another."""
+
+    to: AnyQuantity = Field(description="The final value.")
+    begin: AnyQuantity | None = Field(
+        default=None, alias="from", description="The initial value, which is 0 by default."
+    )
+    start: Time = Field(default=0.0, description="The time at which the ramp begins.")
+    duration: Duration = Field(description="The length of the ramp.")
 
 
 class Step(Config):
-    to: AnyQuantity
-    begin: AnyQuantity | None = Field(None, alias="from")
-    at: Time = 0.0
+    """An instant change from one value to another."""
+
+    to: AnyQuantity = Field(description="The value after the step.")
+    begin: AnyQuantity | None = Field(
+        default=None, alias="from", description="The value before the step, which is 0 by default."
+    )
+    at: Time = Field(default=0.0, description="The time of the step.")
 
 
 class Periodic(Config):
-    amplitude: AnyQuantity
-    offset: AnyQuantity | None = None
-    start: Time = 0.0
+    """The keys common to waveforms that oscillate about an offset."""
+
+    amplitude: AnyQuantity = Field(description="The peak deviation from `offset`.")
+    offset: AnyQuantity | None = Field(default=None, description="The centre value, which is 0 by default.")
+    start: Time = Field(default=0.0, description="The time at which the oscillation begins.")
 
 
 class Sine(Periodic):
-    frequency: Frequency
+    """A sine wave that lasts until the run ends."""
+
+    frequency: Frequency = Field(description="The frequency of the sine wave.")
 
 
 class Chirp(Periodic):
-    begin: Frequency = Field(alias="from")
-    to: Frequency
-    duration: Duration
+    """A sine wave whose frequency is swept linearly."""
+
+    begin: Frequency = Field(alias="from", description="The initial frequency.")
+    to: Frequency = Field(description="The final frequency.")
+    duration: Duration = Field(description="The length of the sweep.")
 
 
 class Prbs(Periodic):
-    bit: Duration
+    """A pseudo-random binary sequence, which repeats after 1,023 bits."""
+
+    bit: Duration = Field(description="The duration of one bit.")
 
 
 class Csv(Config):
-    file: ExistingFile
-    time: str | None = None  # column names; by default the first and second columns
-    value: str | None = None
-    time_unit: str | None = None  # needed unless the header has it, as in `time [ms]`
-    unit: str | None = None
+    """A waveform read from two columns of a CSV file."""
+
+    file: ExistingFile = Field(description="The CSV file.")
+    time: str | None = Field(
+        default=None, description="The name of the time column, which is needed if there are more than two columns."
+    )
+    value: str | None = Field(
+        default=None, description="The name of the value column, which is needed if there are more than two columns."
+    )
+    time_unit: str | None = Field(
+        default=None, description="The unit of the times, which is needed unless the header has it, as in `time [ms]`."
+    )
+    unit: str | None = Field(
+        default=None,
+        description="The unit of the values, which is needed unless the header has it, as in `speed [rpm]`.",
+    )
 
 
 @dataclass
@@ -126,13 +153,15 @@ def _check_peaks(points: NDArray[np.float64], rate_hz: float) -> None:
 class Waveform(Component):
     """The keys of a waveform, of which exactly one must be given."""
 
-    points: Annotated[list[tuple[Time, AnyQuantity]], Field(min_length=1)] | None = None
-    step: Step | None = None
-    ramp: Ramp | None = None
-    sine: Sine | None = None
-    chirp: Chirp | None = None
-    prbs: Prbs | None = None
-    csv: Csv | None = None
+    points: Annotated[list[tuple[Time, AnyQuantity]], Field(min_length=1)] | None = Field(
+        default=None, description="`[TIME, VALUE]` pairs, which are joined by straight lines."
+    )
+    step: Step | None = Field(default=None, description="A step from one value to another.")
+    ramp: Ramp | None = Field(default=None, description="A linear ramp from one value to another.")
+    sine: Sine | None = Field(default=None, description="A sine wave.")
+    chirp: Chirp | None = Field(default=None, description="A sine wave with a linear frequency sweep.")
+    prbs: Prbs | None = Field(default=None, description="A pseudo-random binary sequence.")
+    csv: Csv | None = Field(default=None, description="A time series from a CSV file.")
 
     @model_validator(mode="after")
     def _check_one_shape(self) -> Self:

@@ -79,10 +79,13 @@ RECIPES = {
     "README.md": Recipe(run_by="tests/docs/test_new_user.py::test_the_readme_works_from_a_wheel"),
     "docs/authority.md": Recipe(),
     "docs/bench.md": Recipe(bench, is_realtime=True),
+    "docs/blocks.md": Recipe(),
     "docs/bundles.md": Recipe(after("docs/gate.md")),
     "docs/calibration.md": Recipe(copy_of("scenarios/wheel.twin.yaml")),
+    "docs/checks.md": Recipe(),
     "docs/crossing.md": Recipe(),
     "docs/drivers/README.md": Recipe(),
+    "docs/faults.md": Recipe(),
     "docs/firmware.md": Recipe(),
     "docs/foreign.md": Recipe(is_realtime=True),
     "docs/gate.md": Recipe(),
@@ -105,6 +108,7 @@ RECIPES = {
     "docs/tuning.md": Recipe(),
     "docs/tutorial.md": Recipe(_nothing, is_realtime=True),
     "docs/unattended.md": Recipe(),
+    "docs/validity.md": Recipe(),
 }
 
 RUN_ELSEWHERE = {

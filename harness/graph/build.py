@@ -91,6 +91,14 @@ class RunGraph:
         """Return the faults on feedback that nothing reads."""
         return [placed.fault.label for placed in self.binding.faults if self.signals_carrying(placed) == []]
 
+    @property
+    def is_open_loop(self) -> bool:
+        """Whether the policy's commands depend only on the time and on waveforms."""
+        policies = [component.design for component in self.binding.components if component.key == "policy"]
+        read = [design.connect[field] for design in policies for field in design.reads if field not in design.ignores]
+        has_other_source = self.parts.external_axes or self.scenario.keys.authority
+        return bool(policies) and not has_other_source and all(signal.startswith("inputs.") for signal in read)
+
     def unread_inputs(self) -> list[str]:
         """Return the waveforms under `inputs` that neither a block, nor a check, nor a rest-bus message reads."""
         read = self._signals_read | {

@@ -269,6 +269,7 @@ class RunPlan(Stored):
     sensors: dict[str, PlannedSensor] = {}
     timing: TimingBudget
     unread_faults: list[str] = stored_as("unheeded_faults", [])
+    open_loop: bool = False  # whether the policy reads no feedback
     rig_overrides: list[str] = []
     faults: list[PlannedFault] = []
     actions: list[PlannedAction] = []

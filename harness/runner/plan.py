@@ -97,6 +97,7 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
         "sensors": {name: {"max_age_s": sensor.max_age} for name, sensor in parts.sensors.items()},
         "timing": rig.keys.timing.model_dump(),
         "unheeded_faults": graph.unread_faults(),
+        **({"open_loop": True} if graph.is_open_loop else {}),
         "rig_overrides": rig.document.overrides,
         "faults": [_planned_fault(graph, placed) for placed in graph.binding.faults],
         "actions": [{"at_s": action.at, "do": action.do} for action in scenario.keys.actions],

@@ -8,7 +8,7 @@ import numpy as np
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values, greatest_before, window_means
 from twinrig.analysis.judge.values import is_vacuous
 from twinrig.analysis.summary import describe_levels
-from twinrig.analysis.validity.readings import decided_at_s, readings_of
+from twinrig.analysis.validity.readings import Reading, decided_at_s, readings_of
 from twinrig.config.units import show
 from twinrig.loop.axis import SETPOINT, State
 from twinrig.record.plan import PlannedFault
@@ -41,6 +41,8 @@ def _why_no_effect(record: RunFolder, fault: FaultResult, events: list[DriveEven
     has_tripped = any(event.axis in fault.axes and event.time_s >= began_s for event in events)
     if fault.name in record.plan.unread_faults:
         return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
+    if len(rows) and _only_commands_are_checked(record, fault):
+        return "the checks read only the command, and the policy reads no feedback. Check the axis's feedback"
     if len(rows) and _is_too_late(record, fault, began_s):
         return "it began too late for any check to see it. Start it earlier, or add a check that covers it"
     if len(rows) and fault.read_by_checks_alone and not _is_read_by_a_check(record, fault, rows):
@@ -71,21 +73,40 @@ def _is_too_late(record: RunFolder, fault: PlannedFault, began_s: float) -> bool
     return began_s + _TICKS_TO_SHOW * record.plan.period_s > judged_until_s + EPSILON_S
 
 
-def _last_judged_s(record: RunFolder, fault: PlannedFault) -> float:
-    """Return the end of the last window that is judged. Anything but a check or a measurement may judge any time."""
+def _may_judge_anything(record: RunFolder) -> bool:
+    """Whether something besides checks on signals and measurements judges the run."""
     plan = record.plan
-    if plan.expect or plan.effects or plan.authority or record.has_python_test or any(c.frames for c in plan.checks):
+    has_frame_checks = any(check.frames for check in plan.checks)
+    return bool(plan.expect or plan.effects or plan.authority or record.has_python_test or has_frame_checks)
+
+
+def _judged_readings(record: RunFolder) -> list[Reading]:
+    return [one for one in readings_of(record) if one.is_judged and not is_vacuous(record, one.signals)]
+
+
+def _open_loop_commands(record: RunFolder, fault: PlannedFault) -> tuple[str, ...]:
+    """Return the prefixes of the signals that are computed before the fault acts, and that no feedback can change."""
+    if not record.plan.open_loop or fault.stage == "clock":
+        return ()
+    return ("inputs.", *(f"{name}.command." for name in record.plan.axes))
+
+
+def _only_commands_are_checked(record: RunFolder, fault: PlannedFault) -> bool:
+    signals = {signal for reading in _judged_readings(record) for signal in reading.signals} - {"time"}
+    commands = _open_loop_commands(record, fault)
+    return bool(signals) and all(signal.startswith(commands) for signal in signals) and not _may_judge_anything(record)
+
+
+def _last_judged_s(record: RunFolder, fault: PlannedFault) -> float:
+    """Return the end of the last window in which the fault could change a verdict."""
+    plan = record.plan
+    if _may_judge_anything(record):
         return math.inf
     # A check on the tick, or on another axis that nothing moves, cannot see the fault.
     idle = [name for name, axis in plan.axes.items() if name not in fault.axes and axis.is_uncommanded]
     unaffected = ("tick.", *(f"{name}." for name in idle if plan.load != "dynamometer"))
-    judged = (
-        reading
-        for reading in readings_of(record)
-        if reading.is_judged
-        and not is_vacuous(record, reading.signals)
-        and not all(signal.startswith(unaffected) for signal in reading.signals)
-    )
+    unaffected += _open_loop_commands(record, fault)
+    judged = (one for one in _judged_readings(record) if not all(name.startswith(unaffected) for name in one.signals))
     return max((decided_at_s(record, reading) for reading in judged), default=math.inf)
 
 

@@ -129,3 +129,18 @@ def test_a_check_on_the_timing_of_virtual_time_checks_nothing(lab):
     assert lab.run(lab.scenario(checks=[{"name": "punctual", "always": "tick.late < 1 ms"}])).reason_codes == [
         "no_checks"
     ]
+
+
+@pytest.mark.parametrize(
+    ("fault", "feedback_gain", "codes"),
+    [
+        ({"kind": "packet_loss", "direction": "command", "probability": "20 %"}, 0, ["fault_no_effect"]),
+        ({"kind": "gain", "factor": 0.9}, 0, ["fault_no_effect"]),
+        ({"kind": "gain", "factor": 0.9}, 0.1, []),
+        ({"kind": "clock_jitter", "jitter": "1 ms"}, 0, []),
+    ],
+)
+def test_a_check_on_an_open_loop_command_covers_no_fault(lab, fault, feedback_gain, codes):
+    checks = [{"name": "slow", "always": "wheel.command.velocity < 100 rad/s"}]
+    scenario = lab.scenario(policy=cruise() | {"feedback_gain": feedback_gain}, faults=[fault], checks=checks)
+    assert lab.run(scenario).reason_codes == codes

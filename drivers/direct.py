@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Annotated
 
-from pydantic import PrivateAttr
+from pydantic import Field, PrivateAttr
 
 from twinrig.config.fields import Unit
 from twinrig.loop.axis import (
@@ -206,8 +206,12 @@ def report(
 class Direct(Driver):
     """A simulated axis, connected directly to its twin."""
 
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)] = math.nan
-    torque_taper: bool = False
+    torque_constant: Annotated[float, Unit("N*m/A", above=0)] = Field(
+        default=math.nan, description="The torque per ampere, without which the axis reports no current."
+    )
+    torque_taper: bool = Field(
+        default=False, description="Whether torque mode reduces the torque near the velocity limit, as an ODrive does."
+    )
 
     _original: Driver | None = PrivateAttr(None)  # the rig's axis that this replaces under `--as sim`
 

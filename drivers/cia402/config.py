@@ -29,39 +29,96 @@ def mode_bit(mode: Mode) -> int:
 
 
 class Cia402EmulatorConfig(EmulatorConfig):
-    node: Node | None = None
-    serial_number: Annotated[str, Field(pattern=f"^{SERIAL_NUMBER}$")] | None = None
-    heartbeat_period: Annotated[Time, Field(le=65.535)] = 0.1
-    supported_modes: list[ModeName] = ["torque", "velocity", "position"]
-    ignored_mode: ModeName | None = None  # a mode that is advertised and accepted, but never entered
-    changes_mode_while_enabled: bool = True
-    fixed_mapping: bool = False
-    quick_stop_option: Annotated[Integer, Field(ge=0, le=8)] = 2
-    old_target_velocity: Annotated[float, Unit("rad/s")] = 0.0  # a leftover target; the drive then boots in CSV
-    hears_sync: bool = True
-    loop_period: Time = 0.001  # one SDO request is served per loop, and any other is dropped
-    has_error_behaviour: bool = True  # without 0x1029, a lost heartbeat puts the node in NMT Stopped
-    sync_period: Time = 0.0  # stored in 0x1006; a gap in SYNC of 1.5 periods is a fault
-    watches_master: bool = False  # whether 0x1016:2 already monitors twinrig's heartbeat
-    max_torque: Annotated[Integer, Field(ge=0, le=65535)] = 3000  # in 0x6072 and 0x6073: thousandths of the rating
+    node: Node | None = Field(default=None, description="The emulated drive's node id; by default, the rig's.")
+    serial_number: Annotated[str, Field(pattern=f"^{SERIAL_NUMBER}$")] | None = Field(
+        default=None, description="The serial number in 0x1018:4, in hexadecimal; by default, the rig's."
+    )
+    heartbeat_period: Annotated[Time, Field(le=65.535)] = Field(
+        default=0.1, description="The period of the drive's own heartbeat (0x1017), which `0 s` turns off."
+    )
+    supported_modes: list[ModeName] = Field(
+        default=["torque", "velocity", "position"],
+        description="The cyclic modes that the drive lists in 0x6502 and accepts.",
+    )
+    ignored_mode: ModeName | None = Field(
+        default=None, description="A mode that the drive lists and accepts, but never enters."
+    )
+    changes_mode_while_enabled: bool = Field(
+        default=True, description="Whether the drive accepts a change of mode while it is enabled."
+    )
+    fixed_mapping: bool = Field(default=False, description="Whether the drive refuses changes to its PDO map.")
+    quick_stop_option: Annotated[Integer, Field(ge=0, le=8)] = Field(
+        default=2, description="The stored quick stop option code (0x605A)."
+    )
+    old_target_velocity: Annotated[float, Unit("rad/s")] = Field(
+        default=0.0, description="A leftover target velocity, with which the drive boots in cyclic velocity mode."
+    )
+    hears_sync: bool = Field(default=True, description="Whether the drive responds to SYNC.")
+    loop_period: Time = Field(
+        default=0.001, description="The drive's loop period, in which it serves one SDO request and drops any other."
+    )
+    has_error_behaviour: bool = Field(
+        default=True, description="Whether the drive has 0x1029, without which a lost heartbeat puts it in NMT Stopped."
+    )
+    sync_period: Time = Field(
+        default=0.0, description="The stored SYNC period (0x1006); unless it is `0 s`, a gap of 1.5 periods is a fault."
+    )
+    watches_master: bool = Field(
+        default=False, description="Whether the stored entry 0x1016:2 already monitors twinrig's heartbeat."
+    )
+    max_torque: Annotated[Integer, Field(ge=0, le=65535)] = Field(
+        default=3000, description="The stored limit in 0x6072 and 0x6073, in thousandths of the rating."
+    )
 
     factory_settings = {"heartbeat_period": "0 s"}
 
 
 class Cia402Config(Driver):
-    node: Node
-    master_node: Node | None = None
-    eds: ExistingFile | None = None
-    counts_per_turn: Annotated[float, Unit("", above=0)]
-    velocity_unit: Speed | None = None  # default: one count per second
-    rated_torque: Annotated[float, Unit("N*m", above=0)]
-    rated_current: Annotated[float, Unit("A", above=0)] | None = None
-    limit_by: Literal["max_torque", "max_current"] = "max_torque"
-    use_modes: list[ModeName] | None = None
-    mapping: Literal["set", "keep"] = "set"
-    pdos: dict[str, list[str]] = {}
-    temperature_object: str | None = None
-    temperature_step: Annotated[float, Unit("", above=0)] = 1.0  # degrees Celsius per count
+    node: Node = Field(description="The drive's node id, from 1 to 127.")
+    master_node: Node | None = Field(
+        default=None,
+        description="The unused node id whose heartbeat this drive monitors; by default, 128 minus `node`.",
+    )
+    eds: ExistingFile | None = Field(
+        default=None,
+        description="The drive's EDS or DCF, which gives its modes, its optional objects and its parameters' names.",
+    )
+    counts_per_turn: Annotated[float, Unit("", above=0)] = Field(
+        description="The position counts in one turn of the drive's shaft."
+    )
+    velocity_unit: Speed | None = Field(
+        default=None,
+        description="The speed of one velocity count, such as `0.1 rpm`; by default, one position count per second.",
+    )
+    rated_torque: Annotated[float, Unit("N*m", above=0)] = Field(
+        description="The rated torque, which is checked against 0x6076 if the drive has that object."
+    )
+    rated_current: Annotated[float, Unit("A", above=0)] | None = Field(
+        default=None, description="The rated current (0x6075), without which the axis has no `current` signal."
+    )
+    limit_by: Literal["max_torque", "max_current"] = Field(
+        default="max_torque",
+        description="The object that holds the torque limit: `max_torque` (0x6072) or `max_current` (0x6073).",
+    )
+    use_modes: list[ModeName] | None = Field(
+        default=None, description="The modes that a run may use; by default, all that the `eds` and the PDO map have."
+    )
+    mapping: Literal["set", "keep"] = Field(
+        default="set",
+        description="Whether twinrig writes the PDO map (`set`), or only checks the drive's own (`keep`).",
+    )
+    pdos: dict[str, list[str]] = Field(
+        default={},
+        description=(
+            "The objects of each PDO, such as `rpdo1: [controlword, target_velocity]`, in place of the default map."
+        ),
+    )
+    temperature_object: str | None = Field(
+        default=None, description="The index and subindex of the vendor's temperature object, such as `0x2000:1`."
+    )
+    temperature_step: Annotated[float, Unit("", above=0)] = Field(
+        default=1.0, description="The degrees Celsius in one count of `temperature_object`."
+    )
 
     announces_reboot = True
     emulator_config = Cia402EmulatorConfig

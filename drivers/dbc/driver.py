@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Self
 
-from pydantic import PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from twinrig.config.fields import Duration, Identifier, Unit
 from twinrig.drivers.dbc import codec, emulator
@@ -39,19 +39,29 @@ _RESERVED_NAMES = ("age", "torque_age", "status_age", "clamped", "command", "sen
 
 
 class DbcEmulatorConfig(EmulatorConfig):
-    # The limit stored in the drive, at the output shaft. It applies where no signal carries one.
-    torque_limit: Annotated[float, Unit("N*m", above=0)] = math.inf
+    torque_limit: Annotated[float, Unit("N*m", above=0)] = Field(
+        default=math.inf,
+        description="The drive's stored torque limit at the output shaft, used if no signal carries one.",
+    )
 
 
 class Dbc(Driver, DbcDeviceConfig):
     """Any CAN drive that sends cyclic feedback, described by its DBC file."""
 
-    command: CommandConfig
-    feedback: FeedbackConfig
-    extra: dict[Identifier, Number] = {}
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)] | None = None
-    status_period: Duration = 0.1
-    watchdog_self_clears: bool = False
+    command: CommandConfig = Field(description="The DBC signals that twinrig sends to the drive.")
+    feedback: FeedbackConfig = Field(description="The DBC signals that the drive reports.")
+    extra: dict[Identifier, Number] = Field(
+        default={}, description="Further DBC signals to record and check, by the name that each gets under the axis."
+    )
+    torque_constant: Annotated[float, Unit("N*m/A", above=0)] | None = Field(
+        default=None, description="The torque per ampere, which is needed if a current signal stands for a torque."
+    )
+    status_period: Duration = Field(
+        default=0.1, description="The period at which the drive reports its state and its error."
+    )
+    watchdog_self_clears: bool = Field(
+        default=False, description="Whether the next command restarts the drive after a watchdog time-out."
+    )
 
     emulator_config = DbcEmulatorConfig
 

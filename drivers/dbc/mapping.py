@@ -33,30 +33,42 @@ _USABLE = {
 
 
 class SwitchConfig(Config):
-    signal: str
-    on: Values = ["1"]
-    off: Values = ["0"]
+    signal: str = Field(description="The DBC signal, as `Message.Signal`.")
+    on: Values = Field(
+        default=["1"], description="The values that mean on, as raw integers or names from the value table."
+    )
+    off: Values = Field(default=["0"], description="The values that mean off.")
 
 
 class ModeConfig(Config):
-    signal: str
-    off: Values = []
-    torque: Values = []
-    velocity: Values = []
-    position: Values = []
-    impedance: Values = []
+    signal: str = Field(description="The DBC signal that selects the control mode, as `Message.Signal`.")
+    off: Values = Field(
+        default=[], description="The values that disable the drive, as raw integers or names from the value table."
+    )
+    torque: Values = Field(default=[], description="The values that select torque mode.")
+    velocity: Values = Field(default=[], description="The values that select velocity mode.")
+    position: Values = Field(default=[], description="The values that select position mode.")
+    impedance: Values = Field(default=[], description="The values that select impedance mode.")
 
 
 class StateConfig(Config):
-    signal: str
-    enabled: Values = ["1"]
-    idle: Values = ["0"]
+    signal: str = Field(description="The DBC signal that reports the drive's state, as `Message.Signal`.")
+    enabled: Values = Field(
+        default=["1"], description="The values that mean enabled, as raw integers or names from the value table."
+    )
+    idle: Values = Field(
+        default=["0"], description="The values that mean idle; a value in neither list counts as powered and busy."
+    )
 
 
 class ErrorConfig(Config):
-    signal: str
-    none: Values = ["0"]
-    watchdog: Values = []
+    signal: str = Field(description="The DBC signal that reports the error code, as `Message.Signal`.")
+    none: Values = Field(
+        default=["0"], description="The values that mean no error, as raw integers or names from the value table."
+    )
+    watchdog: Values = Field(
+        default=[], description="The values that mean a watchdog time-out; a value in neither list is a drive fault."
+    )
 
 
 def _or_name(keys: type[Config]) -> BeforeValidator:
@@ -64,18 +76,28 @@ def _or_name(keys: type[Config]) -> BeforeValidator:
 
 
 class CommandConfig(Config):
-    position: Number | None = None
-    velocity: Number | None = None
-    torque: Number | None = None
-    current: Number | None = None
-    kp: Number | None = None
-    kd: Number | None = None
-    torque_limit: Number | None = None
-    current_limit: Number | None = None
-    velocity_limit: Number | None = None
-    mode: Annotated[ModeConfig, _or_name(ModeConfig)] | None = None
-    enable: Annotated[SwitchConfig, _or_name(SwitchConfig)] | None = None
-    clear: Annotated[SwitchConfig, _or_name(SwitchConfig)] | None = None  # or the name of a whole message
+    position: Number | None = Field(default=None, description="The signal for the position setpoint.")
+    velocity: Number | None = Field(default=None, description="The signal for the velocity setpoint.")
+    torque: Number | None = Field(default=None, description="The signal for the torque setpoint.")
+    current: Number | None = Field(default=None, description="The signal for a current setpoint, in place of `torque`.")
+    kp: Number | None = Field(default=None, description="The signal for the stiffness in impedance mode.")
+    kd: Number | None = Field(default=None, description="The signal for the damping in impedance mode.")
+    torque_limit: Number | None = Field(default=None, description="The signal that carries the rig's torque limit.")
+    current_limit: Number | None = Field(
+        default=None,
+        description="The signal that carries the rig's torque limit as a current, in place of `torque_limit`.",
+    )
+    velocity_limit: Number | None = Field(default=None, description="The signal that carries the rig's velocity limit.")
+    mode: Annotated[ModeConfig, _or_name(ModeConfig)] | None = Field(
+        default=None,
+        description="The signal that selects the control mode; without it, the message or multiplexed page does.",
+    )
+    enable: Annotated[SwitchConfig, _or_name(SwitchConfig)] | None = Field(
+        default=None, description="The signal that enables the drive."
+    )
+    clear: Annotated[SwitchConfig, _or_name(SwitchConfig)] | None = Field(
+        default=None, description="The signal that clears errors, or the name of a whole message that does."
+    )
 
     @property
     def has_switch(self) -> bool:
@@ -90,16 +112,25 @@ class CommandConfig(Config):
 
 
 class FeedbackConfig(Config):
-    velocity: Number
-    position: Number | None = None
-    torque: Number | None = None
-    current: Number | None = None
-    temperature: Number | None = None
-    bus_voltage: Number | None = None
-    state: Annotated[StateConfig, _or_name(StateConfig)] | None = None
-    error: Annotated[ErrorConfig, _or_name(ErrorConfig)] | None = None
-    error_flags: Annotated[list[str], Field(max_length=_MAX_FLAGS)] = []
-    watchdog_flag: str | None = None
+    velocity: Number = Field(description="The signal for the measured velocity.")
+    position: Number | None = Field(
+        default=None, description="The signal for the measured position; without it, velocity is integrated."
+    )
+    torque: Number | None = Field(default=None, description="The signal for the measured torque.")
+    current: Number | None = Field(default=None, description="The signal for the measured motor current.")
+    temperature: Number | None = Field(default=None, description="The signal for the temperature.")
+    bus_voltage: Number | None = Field(default=None, description="The signal for the DC bus voltage.")
+    state: Annotated[StateConfig, _or_name(StateConfig)] | None = Field(
+        default=None,
+        description="The signal that shows whether the drive is enabled, without which the watchdog cannot be tested.",
+    )
+    error: Annotated[ErrorConfig, _or_name(ErrorConfig)] | None = Field(
+        default=None, description="The signal for the error code."
+    )
+    error_flags: Annotated[list[str], Field(max_length=_MAX_FLAGS)] = Field(
+        default=[], description="The error signals of a drive that has one flag for each error."
+    )
+    watchdog_flag: str | None = Field(default=None, description="The flag signal that reports a watchdog time-out.")
 
 
 def _choices(found: SignalRef, slot: Slot, default: int, meanings: dict[str, tuple[int, list[str]]]) -> list[Row]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import BeforeValidator, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from twinrig.config.fields import Config, Duration
 from twinrig.drivers.dbc.addresses import id_owner
@@ -54,9 +54,12 @@ def send_message(
 
 
 class ValueConfig(Config):
-    value: str  # a constant, or a signal of the run
-    unit: Scale | None = None  # replaces the DBC's unit
-    initial: str | None = None  # sent until the run begins
+    value: str = Field(description="A constant, or the name of a signal of the run.")
+    unit: Scale | None = Field(
+        default=None,
+        description="The value of 1 in the DBC's scaled signal, such as `0.1 rpm`; by default, the DBC's unit.",
+    )
+    initial: str | None = Field(default=None, description="The constant to send until the run begins.")
 
 
 def _from_value(given: object) -> object:
@@ -64,17 +67,26 @@ def _from_value(given: object) -> object:
 
 
 class MessageConfig(Config):
-    period: Duration | None = None
+    period: Duration | None = Field(
+        default=None, description="The time between frames; by default, the DBC's cycle time."
+    )
     signals: dict[
         str, Annotated[ValueConfig, BeforeValidator(_from_value, json_schema_input_type=ValueConfig | str | float)]
-    ] = {}
+    ] = Field(
+        default={},
+        description="The values of the message's signals; one that is left out has its start value, or zero.",
+    )
 
 
 class DbcBus(RestBus, DbcFileConfig):
     """Cyclic messages from a DBC file."""
 
-    nodes: Names = []  # send every message of these nodes that has a cycle time
-    messages: dict[str, MessageConfig | None] = {}
+    nodes: Names = Field(
+        default=[], description="Senders in the DBC file, of which every message that has a cycle time is sent."
+    )
+    messages: dict[str, MessageConfig | None] = Field(
+        default={}, description="The messages to send, by their names in the DBC file."
+    )
 
     _cyclics: list[CyclicMessage] = PrivateAttr()
 

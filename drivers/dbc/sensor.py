@@ -93,7 +93,9 @@ def _decoder(signals: tuple[str, ...]) -> Block:
 class DbcSensor(Sensor, DbcDeviceConfig):
     """A sensor on CAN, from its DBC file."""
 
-    signals: Annotated[dict[Identifier, Number], Field(min_length=1, max_length=_MAX_SIGNALS)]
+    signals: Annotated[dict[Identifier, Number], Field(min_length=1, max_length=_MAX_SIGNALS)] = Field(
+        description="The DBC signals to record, by the name that each gets under the sensor."
+    )
 
     _pages: list[MuxedMessage] = PrivateAttr()
     _units: dict[str, str] = PrivateAttr()

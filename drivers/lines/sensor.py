@@ -24,11 +24,15 @@ _TYPICAL_NUMBER_BYTES = 9
 class Column(Config):
     """One number in a line."""
 
-    name: Identifier | None = None  # without one, the number is parsed and discarded
-    unit: Scale | None = None
-    wraps: Annotated[float, Unit("rad", above=0)] | None = None  # the angle at which the value wraps
-    prefix: str = ""
-    suffix: str = ""
+    name: Identifier | None = Field(
+        default=None, description="The signal's name; without one, the number is parsed and discarded."
+    )
+    unit: Scale | None = Field(default=None, description="The value of 1 in this column, such as `deg` or `0.001 N*m`.")
+    wraps: Annotated[float, Unit("rad", above=0)] | None = Field(
+        default=None, description="The angle at which the value wraps around, such as `1 turn`."
+    )
+    prefix: str = Field(default="", description="The text before the number, such as `T=`.")
+    suffix: str = Field(default="", description="The text after the number.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -56,8 +60,10 @@ def _decoder(signals: tuple[str, ...]) -> Block:
 class LineSensor(Sensor):
     """An instrument that prints one line of numbers for each sample."""
 
-    columns: Annotated[list[Column], Field(min_length=1)]
-    separator: str = ","
+    columns: Annotated[list[Column], Field(min_length=1)] = Field(description="The numbers in each line, in order.")
+    separator: str = Field(
+        default=",", description="The text between columns, where a space stands for any run of spaces and tabs."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -15,26 +15,51 @@ SERIAL_NUMBER = "[0-9A-Fa-f]{1,24}"
 
 
 class MoteusEmulatorConfig(EmulatorConfig):
-    node: Node | None = None
-    serial_number: Annotated[str, Field(pattern=f"^{SERIAL_NUMBER}$")] | None = None
-    version: Annotated[str, Field(pattern=r"^\d\d?\.\d\d?\.\d\d?$")] = "1.1.0"
-    register_map: Annotated[Integer, Field(ge=0, le=255)] = REGISTER_MAP_VERSION
-    position_bounds: tuple[Angle, Angle] = (-math.inf, math.inf)  # at the drive's shaft
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)] = 0.04
-    board_temperature: Temperature = 24.0
-    calibrated: bool = True
+    node: Node | None = Field(default=None, description="The emulated drive's id; by default, the rig's.")
+    serial_number: Annotated[str, Field(pattern=f"^{SERIAL_NUMBER}$")] | None = Field(
+        default=None, description="The serial number that it reports, in hexadecimal; by default, the rig's."
+    )
+    version: Annotated[str, Field(pattern=r"^\d\d?\.\d\d?\.\d\d?$")] = Field(
+        default="1.1.0", description="The firmware version that it reports."
+    )
+    register_map: Annotated[Integer, Field(ge=0, le=255)] = Field(
+        default=REGISTER_MAP_VERSION, description="The version of the register map that it reports."
+    )
+    position_bounds: tuple[Angle, Angle] = Field(
+        default=(-math.inf, math.inf),
+        description="The stored `servopos` bounds at the drive's shaft, as `[LOW, HIGH]`.",
+    )
+    torque_constant: Annotated[float, Unit("N*m/A", above=0)] = Field(
+        default=0.04, description="The emulated motor's torque per ampere."
+    )
+    board_temperature: Temperature = Field(default=24.0, description="The board temperature that it reports.")
+    calibrated: bool = Field(
+        default=True, description="Whether the motor is calibrated, without which the drive does not arm."
+    )
 
     factory_settings = {"watchdog": "100 ms", "calibrated": "false", "position_bounds": ["-0.01 turn", "0.01 turn"]}
 
 
 class MoteusConfig(Driver):
-    node: Node = 1
-    prefix: Annotated[Integer, Field(ge=0, lt=2**13)] = 0
-    host_node: Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)] = 0
-    bit_rate_switch: bool = True
-    kp: Annotated[float, Unit("N*m/rad", above=0)] | None = None  # at the output shaft; set for the run
-    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = None
-    on_timeout: Literal["coast", "damp"] = "coast"
+    node: Node = Field(default=1, description="The drive's `id.id`.")
+    prefix: Annotated[Integer, Field(ge=0, lt=2**13)] = Field(default=0, description="The drive's `can.prefix`.")
+    host_node: Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)] = Field(
+        default=0, description="The source address of twinrig's frames."
+    )
+    bit_rate_switch: bool = Field(
+        default=True, description="Whether frames switch to the data rate, or are sent whole at the arbitration rate."
+    )
+    kp: Annotated[float, Unit("N*m/rad", above=0)] | None = Field(
+        default=None,
+        description="The drive's stiffness at the output shaft, set for the run; by default, its own is kept.",
+    )
+    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = Field(
+        default=None, description="The drive's damping at the output shaft, which must be given together with `kp`."
+    )
+    on_timeout: Literal["coast", "damp"] = Field(
+        default="coast",
+        description="Whether the drive coasts when its watchdog trips, or brakes with `kd` up to the torque limit.",
+    )
 
     emulator_config = MoteusEmulatorConfig
 

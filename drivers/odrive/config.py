@@ -29,13 +29,25 @@ FirmwareFamily = Annotated[Literal["0.5", "0.6"], BeforeValidator(_as_text)]
 class StoredSettings(EmulatorConfig):
     """The saved configuration of an emulated ODrive. Its limits default to twice the rig's."""
 
-    serial_number: SerialNumber | None = None
-    calibrated: bool = True
-    motor_direction: parameters.MotorDirection | None = None
-    velocity_limit: Speed | None = None
-    current_limit: Annotated[float, Unit("A", above=0)] | None = None
-    brake_resistor: bool = True
-    regeneration_limit: Annotated[float, Unit("A", at_least=0)] = 0.01  # into the supply, with no brake resistor
+    serial_number: SerialNumber | None = Field(
+        default=None, description="The serial number that it reports, in hexadecimal; by default, the rig's."
+    )
+    calibrated: bool = Field(
+        default=True, description="Whether the motor and encoder are calibrated, without which the drive does not arm."
+    )
+    motor_direction: parameters.MotorDirection | None = Field(
+        default=None, description="The stored motor direction, 1 or -1; by default, the rig's."
+    )
+    velocity_limit: Speed | None = Field(
+        default=None, description="The stored velocity limit; by default, twice the rig's."
+    )
+    current_limit: Annotated[float, Unit("A", above=0)] | None = Field(
+        default=None, description="The stored current limit; by default, twice the current at the rig's torque limit."
+    )
+    brake_resistor: bool = Field(default=True, description="Whether a brake resistor is fitted and enabled.")
+    regeneration_limit: Annotated[float, Unit("A", at_least=0)] = Field(
+        default=0.01, description="The current into the supply above which a drive with no brake resistor faults."
+    )
 
     factory_settings = {
         **EmulatorConfig.factory_settings,
@@ -56,24 +68,45 @@ class StoredSettings(EmulatorConfig):
 
 
 class ODriveEmulatorConfig(StoredSettings):
-    firmware: FirmwareFamily | None = None
-    node: Node | None = None
-    version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d{1,2}\.\d{1,2}$")] | None = None  # as reported by Get_Version
-    heartbeat_period: Time = 0.1  # 0 s turns a cyclic message off
-    feedback_period: Time = DEFAULT_FEEDBACK_PERIOD_S
-    polls_feed_watchdog: bool = True
-    autobaud: bool = False  # 0.6: sends nothing until it has received some frames
-    remote_frames_only: bool = False  # as before 0.5.5, which did not accept an empty data frame as a poll
-    position_before_arming: bool | None = None  # if false, estimates read 0 until the first arming, as in 0.5.6
+    firmware: FirmwareFamily | None = Field(
+        default=None, description="The emulated drive's firmware family; by default, the rig's."
+    )
+    node: Node | None = Field(default=None, description="The emulated drive's node id; by default, the rig's.")
+    version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d{1,2}\.\d{1,2}$")] | None = Field(
+        default=None, description="The firmware version that it reports to Get_Version."
+    )
+    heartbeat_period: Time = Field(default=0.1, description="The period of the heartbeat, which `0 s` turns off.")
+    feedback_period: Time = Field(
+        default=DEFAULT_FEEDBACK_PERIOD_S,
+        description="The period of the cyclic encoder estimates, which `0 s` turns off.",
+    )
+    polls_feed_watchdog: bool = Field(
+        default=True, description="Whether a poll resets the watchdog, as a command does."
+    )
+    autobaud: bool = Field(
+        default=False, description="With 0.6, whether the drive sends nothing until it has received some frames."
+    )
+    remote_frames_only: bool = Field(
+        default=False, description="Whether only remote frames count as polls, as before firmware 0.5.5."
+    )
+    position_before_arming: bool | None = Field(
+        default=None,
+        description="Whether estimates are valid before the first arming, or read 0; by default, false for 0.5.",
+    )
 
     factory_settings = {**StoredSettings.factory_settings, "autobaud": "true"}
 
 
 class ODriveConfig(parameters.MotorConfig):
-    firmware: FirmwareFamily
-    node: Node
-    endpoints: ExistingFile | None = None  # 0.6: the vendor's flat_endpoints.json
-    encoder_cpr: Annotated[Integer, Field(gt=0)] = 8192  # 0.5: encoder counts per turn
+    firmware: FirmwareFamily = Field(description="The firmware family, which is checked against the drive.")
+    node: Node = Field(description="The axis's CAN node id, from 0 to 62, or to 63 with firmware 0.5.")
+    endpoints: ExistingFile | None = Field(
+        default=None,
+        description="With 0.6, the vendor's `flat_endpoints.json`, which gives access to the drive's parameters.",
+    )
+    encoder_cpr: Annotated[Integer, Field(gt=0)] = Field(
+        default=8192, description="With 0.5, the encoder counts per turn, which give the speed before the first arming."
+    )
 
     emulator_config = ODriveEmulatorConfig
 

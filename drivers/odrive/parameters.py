@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, NamedTuple
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from twinrig.config.fields import Integer, Unit
 from twinrig.loop.axis import LIMIT_ROUNDING
@@ -33,8 +33,12 @@ MotorDirection = Annotated[Integer, AfterValidator(_check_sign)]
 class MotorConfig(Driver):
     """The keys that the CAN and ASCII drivers share."""
 
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)]
-    motor_direction: MotorDirection = 1
+    torque_constant: Annotated[float, Unit("N*m/A", above=0)] = Field(
+        description="The drive's torque constant, which is checked to 2 % if its parameters can be read."
+    )
+    motor_direction: MotorDirection = Field(
+        default=1, description="The drive's calibrated direction, 1 or -1, which signs the reported torque and current."
+    )
 
 
 class Paths(NamedTuple):

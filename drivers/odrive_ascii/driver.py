@@ -42,15 +42,19 @@ _OLDEST_REVISION = 4  # of 0.5; earlier revisions print a letter after some numb
 
 
 class AsciiEmulatorConfig(StoredSettings):
-    version: Annotated[str, Field(pattern=r"^0\.\d{1,2}\.\d{1,2}$")] = "0.5.6"
+    version: Annotated[str, Field(pattern=r"^0\.\d{1,2}\.\d{1,2}$")] = Field(
+        default="0.5.6", description="The firmware version that it reports."
+    )
 
 
 class ODriveAscii(parameters.MotorConfig):
     """One motor of an ODrive 3.x, over the checksummed ASCII protocol on UART or USB."""
 
-    firmware: FirmwareFamily = "0.5"
-    motor: Annotated[Integer, Field(ge=0, le=1)] = 0
-    status_rate: Annotated[float, Unit("Hz", at_least=10)] = 20.0  # of state, errors and current
+    firmware: FirmwareFamily = Field(default="0.5", description="The firmware family, which must be 0.5.")
+    motor: Annotated[Integer, Field(ge=0, le=1)] = Field(default=0, description="The board's motor, 0 or 1.")
+    status_rate: Annotated[float, Unit("Hz", at_least=10)] = Field(
+        default=20.0, description="The rate at which state, errors and current are read, at least 10 Hz."
+    )
 
     emulator_config = AsciiEmulatorConfig
     status_period_s = 0.1

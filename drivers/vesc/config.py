@@ -24,18 +24,35 @@ _SLOWEST_FEEDBACK_HZ = 10.0  # a fault clears itself after 500 ms
 
 
 class VescEmulatorConfig(EmulatorConfig):
-    node: Node | None = None
-    serial_number: Annotated[str, Field(pattern=f"^{UUID}$")] | None = None
-    version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d\d$")] = "6.06"
-    motor_current: Current | None = None
-    status_rate: Annotated[float, Unit("Hz", at_least=0)] | None = None  # the factory default is 0 Hz
-    fet_temperature: Temperature = 24.0
-    s_pid_min_erpm: Annotated[float, Unit("", at_least=0)] = 0.0  # the factory default is 900
-    s_pid_ramp_erpms_s: Annotated[float, Unit("", at_least=0)] = 0.0  # 0 is no ramp; the factory default is 25000
-    speed_lag: Time | None = None
-    speed_loop_lags: bool = False  # whether the speed loop uses the PLL (factory default) or the fast estimate
-    sensor: Literal["encoder", "sensorless"] = "encoder"
-    shuts_down: bool = False  # whether it is set to turn off when idle
+    node: Node | None = Field(default=None, description="The emulated drive's VESC ID; by default, the rig's.")
+    serial_number: Annotated[str, Field(pattern=f"^{UUID}$")] | None = Field(
+        default=None, description="The UUID that it reports, in hexadecimal; by default, the rig's."
+    )
+    version: Annotated[str, Field(pattern=r"^\d{1,2}\.\d\d$")] = Field(
+        default="6.06", description="The firmware version that it reports."
+    )
+    motor_current: Current | None = Field(
+        default=None, description="The stored Motor Current Max; by default, the rig's."
+    )
+    status_rate: Annotated[float, Unit("Hz", at_least=0)] | None = Field(
+        default=None, description="The rate of its CAN status messages; by default the rig's, and 0 Hz on a new drive."
+    )
+    fet_temperature: Temperature = Field(default=24.0, description="The MOSFET temperature that it reports.")
+    s_pid_min_erpm: Annotated[float, Unit("", at_least=0)] = Field(
+        default=0.0, description="The speed loop's Minimum ERPM, which is 900 on a new drive."
+    )
+    s_pid_ramp_erpms_s: Annotated[float, Unit("", at_least=0)] = Field(
+        default=0.0, description="The speed loop's ramp in ERPM/s, or 0 for none; it is 25000 on a new drive."
+    )
+    speed_lag: Time | None = Field(default=None, description="The lag of its speed estimate; by default, the rig's.")
+    speed_loop_lags: bool = Field(
+        default=False,
+        description="Whether the speed loop uses the lagging PLL estimate, as on a new drive, or the fast one.",
+    )
+    sensor: Literal["encoder", "sensorless"] = Field(
+        default="encoder", description="Whether the motor has an encoder or runs sensorless."
+    )
+    shuts_down: bool = Field(default=False, description="Whether the drive is set to turn off when idle.")
 
     factory_settings = {
         **{"watchdog": "1 s", "status_rate": "0 Hz", "s_pid_min_erpm": "900", "s_pid_ramp_erpms_s": "25000"},
@@ -49,15 +66,28 @@ class VescEmulatorConfig(EmulatorConfig):
 
 
 class VescConfig(Driver):
-    pole_pairs: Annotated[Integer, Field(ge=1, le=127)]
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)]
-    motor_current: Current | None = None  # the drive's Motor Current Max
-    speed_lag: Time = FACTORY_SPEED_LAG_S
-    sensorless_below: Annotated[float, Unit("rad/s", at_least=0)] = 0.0  # the open-loop speed, at the output shaft
-    node: Node | None = None
-    host_id: Node | None = None  # CAN only: the id that tunnelled replies are sent to
-    status_rate: Annotated[float, Unit("Hz", at_least=_SLOWEST_FEEDBACK_HZ)] | None = (
-        None  # CAN only: as set in the drive
+    pole_pairs: Annotated[Integer, Field(ge=1, le=127)] = Field(
+        description="The motor's pole pairs, which convert the drive's electrical turns to shaft turns."
+    )
+    torque_constant: Annotated[float, Unit("N*m/A", above=0)] = Field(description="The torque for one ampere of Iq.")
+    motor_current: Current | None = Field(
+        default=None, description="The drive's Motor Current Max, which is required unless the axis is only observed."
+    )
+    speed_lag: Time = Field(
+        default=FACTORY_SPEED_LAG_S,
+        description="The lag of the drive's speed estimate, which is its Speed Tracker Kp divided by Ki.",
+    )
+    sensorless_below: Annotated[float, Unit("rad/s", at_least=0)] = Field(
+        default=0.0,
+        description="A sensorless motor's open-loop speed at the output shaft, below which motion is unknown.",
+    )
+    node: Node | None = Field(default=None, description="On CAN, the drive's VESC ID, from 0 to 254.")
+    host_id: Node | None = Field(
+        default=None,
+        description="On CAN, the unused id that the drive's replies go to; by default, (`node` + 128) mod 255.",
+    )
+    status_rate: Annotated[float, Unit("Hz", at_least=_SLOWEST_FEEDBACK_HZ)] | None = Field(
+        default=None, description="On CAN, the rate of status messages 1 and 5, as set in the drive; by default, 50 Hz."
     )
 
     announces_reboot = True

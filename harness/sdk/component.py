@@ -61,8 +61,12 @@ class BlockSpec:
 class Component(Config):
     """The base class for the keys of a policy, a world or a twin."""
 
-    kind: str = ""
-    connect: dict[str, str] = {}
+    kind: str = Field(
+        default="", description="The name of a shipped or installed model, or `FILE.py:NAME` for your own."
+    )
+    connect: dict[str, str] = Field(
+        default={}, description="The signal of the run that each of the model's inputs or outputs is connected to."
+    )
 
     def settings(self) -> Mapping[str, Any]:
         """Return the keys that determine the behaviour, for the fingerprint. Keys at their defaults are omitted."""
@@ -86,8 +90,12 @@ class Component(Config):
 class Foreign(Component):
     """A component whose code cannot declare its signals. The file lists them with SI units, in the code's order."""
 
-    reads: dict[Identifier, SiUnit] = {}
-    writes: Annotated[dict[Identifier, SiUnit], Field(min_length=1)]
+    reads: dict[Identifier, SiUnit] = Field(
+        default={}, description="The model's inputs with their SI units, in the order that its code expects."
+    )
+    writes: Annotated[dict[Identifier, SiUnit], Field(min_length=1)] = Field(
+        description="The model's outputs with their SI units, in the order that its code gives them."
+    )
 
 
 def _parse_without_unit(given: Any) -> float:

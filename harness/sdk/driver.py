@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 from numpy.typing import ArrayLike
+from pydantic import Field
 
 from twinrig.config.fields import Config, Duration, Label, Time, Unit
 from twinrig.loop.axis import DRIVE_LIMITS, Mode
@@ -26,10 +27,17 @@ CURRENT_NOISE_A = 0.5  # the peaks of an unfiltered current measurement
 class EmulatorConfig(Config):
     """An emulated drive's own settings, under an axis's `emulator:`. Those left out match the rig's."""
 
-    watchdog: Time | None = None  # 0 s turns it off
-    serial_number: str | None = None
-    boot_time: Time = 0.3
-    settings: Literal["commissioned", "factory"] = "commissioned"
+    watchdog: Time | None = Field(
+        default=None,
+        description="The emulated drive's watchdog time-out, which `0 s` turns off; by default, the rig's.",
+    )
+    serial_number: str | None = Field(
+        default=None, description="The serial number that it reports; by default, the rig's."
+    )
+    boot_time: Time = Field(default=0.3, description="The time that the drive takes to restart after a power cycle.")
+    settings: Literal["commissioned", "factory"] = Field(
+        default="commissioned", description="Whether the drive starts set up for the rig, or with its factory settings."
+    )
 
     factory_settings: ClassVar[Mapping[str, Any]] = {"watchdog": "0 s"}  # the keys that differ on a new drive
 
@@ -89,27 +97,63 @@ class Traffic:
 class Driver(Config):
     """An axis in a rig file. A driver subclasses this, adds its own keys, and registers under `twinrig.drivers`."""
 
-    driver: str
-    link: str | None = None
-    role: Literal["driven", "served", "gateway", "observed"] = "driven"
-    ecu_link: str | None = None  # a gateway's link to the external controller
-    gateway_allows: list[HazardName] = []  # kinds of frame that a gateway would otherwise block
-    serial_number: str | None = None
-    watchdog: Duration | None = None
-    watchdog_waiver: Label | None = None
-    gear_ratio: Annotated[float, Unit("", above=0)] = 1.0  # turns of the drive's shaft for one of the output
-    direction: Literal["forward", "reverse"] = "forward"
-    origin: Literal["start", "drive"] | None = None
-    feedback_rate: Annotated[float, Unit("Hz", above=0)] = math.inf  # at most the scenario's rate
-    limits: Limits
-    stop: Stop = Stop()
-    truth: str | None = None  # a reference sensor, which replaces the drive's own feedback
-    shaft: str | None = None  # the axis whose shaft this motor shares, as in a dynamometer
-    configure: dict[str, str] = {}  # device parameters to set for the run, in the device's own units
-    snapshot: list[str] = []  # further parameters to record
-    adjustable: list[str] = []  # parameters that a test may change, besides the loop gains
-    twin: dict[str, Any] | None = None
-    emulator: dict[str, Any] = {}
+    driver: str = Field(description="The name of the driver, or `direct` for a simulated axis.")
+    link: str | None = Field(
+        default=None, description="The link that the drive is on, which every driver but `direct` needs."
+    )
+    role: Literal["driven", "served", "gateway", "observed"] = Field(
+        default="driven",
+        description="Whether twinrig drives the axis, or emulates, relays or observes it for an external controller.",
+    )
+    ecu_link: str | None = Field(default=None, description="A gateway's link to the external controller.")
+    gateway_allows: list[HazardName] = Field(
+        default=[], description="The kinds of frame that a gateway forwards although it would normally block them."
+    )
+    serial_number: str | None = Field(
+        default=None, description="The drive's serial number; if it is given, any other device is refused."
+    )
+    watchdog: Duration | None = Field(
+        default=None, description="The watchdog time-out that is set in the drive, which is tested before any motion."
+    )
+    watchdog_waiver: Label | None = Field(
+        default=None, description="The reason for skipping the watchdog test, which every run records."
+    )
+    gear_ratio: Annotated[float, Unit("", above=0)] = Field(
+        default=1.0, description="The turns of the drive's shaft for one turn of the output shaft."
+    )
+    direction: Literal["forward", "reverse"] = Field(
+        default="forward", description="Whether the output shaft counts in the drive's direction, or in reverse."
+    )
+    origin: Literal["start", "drive"] | None = Field(
+        default=None,
+        description="Where position 0 is; by default the drive's zero if there are position limits, else the start.",
+    )
+    feedback_rate: Annotated[float, Unit("Hz", above=0)] = Field(
+        default=math.inf,
+        description="The rate at which the drive is polled; by default, and at most, the scenario's rate.",
+    )
+    limits: Limits = Field(description="The limits at the output shaft, which no scenario or fault can raise.")
+    stop: Stop = Field(default=Stop(), description="How the axis is stopped at the end of a run.")
+    truth: str | None = Field(
+        default=None,
+        description="The reference sensor that limits, checks and the stop use in place of the drive's feedback.",
+    )
+    shaft: str | None = Field(default=None, description="The axis whose shaft this motor shares, as in a dynamometer.")
+    configure: dict[str, str] = Field(
+        default={},
+        description="Drive parameters to set for the run and restore afterwards, in the drive's names and units.",
+    )
+    snapshot: list[str] = Field(default=[], description="Further drive parameters to record with the run.")
+    adjustable: list[str] = Field(
+        default=[], description="Drive parameters that a test may change, besides the loop gains."
+    )
+    twin: dict[str, Any] | None = Field(
+        default=None, description="The model of the axis, without which it has no prediction and cannot be simulated."
+    )
+    emulator: dict[str, Any] = Field(
+        default={},
+        description="The emulated drive's settings and motor, which default to those of the rig and the twin.",
+    )
 
     emulator_config: ClassVar[type[EmulatorConfig]] = EmulatorConfig
     status_period_s: ClassVar[float] = 0.0  # the longest that a healthy drive takes to report its state

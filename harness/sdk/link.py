@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Self
 
+from pydantic import Field
+
 from twinrig.config.fields import Config
 from twinrig.loop.io.frames import Message, can_bits
 from twinrig.loop.io.stream import Framing
@@ -75,11 +77,21 @@ class FramingPair:
 class Link(Config):
     """An entry under a rig's `links:`."""
 
-    interface: str
-    channel: str | None = None  # without one, twinrig creates a port with an emulator behind it
-    alias: str | None = None  # a path at which an external controller finds the port that twinrig creates
-    emulated: bool = False  # the channel leads to `twinrig emulate`, which sets this in the rig that it writes
-    transfer_time: bool = True  # whether an emulator makes frames take their time on the wire
+    interface: str = Field(description="The kind of link, or the name of any python-can interface.")
+    channel: str | None = Field(
+        default=None,
+        description="The device, network interface or URL; without one, twinrig creates a port with an emulator.",
+    )
+    alias: str | None = Field(
+        default=None, description="A fixed path at which an external controller finds the port that twinrig creates."
+    )
+    emulated: bool = Field(
+        default=False,
+        description="Whether the channel leads to `twinrig emulate`, which sets this key in the rig that it writes.",
+    )
+    transfer_time: bool = Field(
+        default=True, description="Whether an emulator's frames take as long as they would on the wire."
+    )
 
     carries: ClassVar[Literal["can", "bytes"]] = "can"
     datagrams: ClassVar[bool] = False

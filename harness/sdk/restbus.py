@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
+from pydantic import Field
 
 from twinrig.config.fields import Config
 from twinrig.loop.block import Block
@@ -48,8 +49,11 @@ class CyclicMessage:
 class RestBus(Config):
     """An entry of a scenario's `bus:`."""
 
-    kind: str = "dbc"
-    axis: str | None = None  # the axis whose bus it uses; may be left out where the scenario's axes share one
+    kind: str = Field(default="dbc", description="The kind of rest-bus simulation.")
+    axis: str | None = Field(
+        default=None,
+        description="The axis whose bus is used, which is needed if the scenario's axes are on several links.",
+    )
 
     @property
     def cyclic_messages(self) -> Sequence[CyclicMessage]:

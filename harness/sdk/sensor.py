@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
+from pydantic import Field
 
 from twinrig.config.fields import Config, Duration
 from twinrig.loop.block import Block
@@ -32,11 +33,14 @@ class SensorBlocks:
 class Sensor(Config):
     """An entry under a rig's `sensors:`. Nothing is ever sent to one. Kinds register under `twinrig.sensors`."""
 
-    kind: str
-    link: str
-    axis: str | None = None  # the axis whose shaft its emulator measures
-    period: Duration = 0.01  # how often it sends
-    max_age: Duration = 0.1
+    kind: str = Field(description="The kind of sensor, such as `dbc` or `lines`.")
+    link: str = Field(description="The link that the sensor is on.")
+    axis: str | None = Field(
+        default=None,
+        description="The axis that an emulated sensor measures; by default, the one whose `truth` it is, or the first.",
+    )
+    period: Duration = Field(default=0.01, description="The time between the sensor's samples.")
+    max_age: Duration = Field(default=0.1, description="The greatest age at which a sample still counts.")
 
     def check_link(self, link: Link) -> None:
         """Raise ConfigError if the sensor cannot be read over the link."""

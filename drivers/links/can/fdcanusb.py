@@ -285,10 +285,18 @@ ADAPTER = framing(unpack_at_adapter, pack_at_adapter)
 class Fdcanusb(SerialLink):
     """An fdcanusb or mjcanfd-usb-1x. It keeps its own bit rates; the rig's are used to calculate the bus load."""
 
-    bitrate: Rate = 1_000_000
-    data_bitrate: Rate = 5_000_000
-    baudrate: Rate = 921_600
-    checksum: bool = False  # for a moteus's UART; the USB adapters refuse it
+    bitrate: Rate = Field(
+        default=1_000_000,
+        description="The arbitration bit rate in bit/s, which is used only to calculate the bus load.",
+    )
+    data_bitrate: Rate = Field(
+        default=5_000_000, description="The CAN FD data rate in bit/s, which is used only to calculate the bus load."
+    )
+    baudrate: Rate = Field(default=921_600, description="The baud rate, for a moteus's own UART.")
+    checksum: bool = Field(
+        default=False,
+        description="Whether each line has a CRC-8, which a moteus's UART accepts and the USB adapters refuse.",
+    )
 
     @property
     def baud(self) -> int:

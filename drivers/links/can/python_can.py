@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from twinrig.config.document import suggest
 from twinrig.config.fields import Duration
@@ -125,8 +125,10 @@ class BridgedCan(CanLink):
 
     model_config = ConfigDict(extra="allow")
 
-    via: str | None = None  # with `interface: bridged`, python-can's name for the interface
-    stale_after: Duration = 0.05  # a frame that has waited this long for the adapter is dropped
+    via: str | None = Field(default=None, description="With `interface: bridged`, python-can's name for the interface.")
+    stale_after: Duration = Field(
+        default=0.05, description="The time after which a frame that is still waiting for the adapter is dropped."
+    )
 
     @model_validator(mode="before")
     @classmethod

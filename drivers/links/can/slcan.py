@@ -162,10 +162,19 @@ ADAPTER = framing(unpack_at_adapter, pack_at_adapter)
 class Slcan(SerialLink):
     """A serial CAN adapter, such as a CANable."""
 
-    bitrate: Integer
-    data_bitrate: Integer | None = None  # turns CAN FD on
-    tty_baudrate: Annotated[Integer, Field(gt=0, validation_alias=AliasChoices("tty_baudrate", "ttyBaudrate"))] = 115200
-    emulated_adapter: Literal["canable", "lawicel"] = "canable"
+    bitrate: Integer = Field(
+        description="The CAN bit rate in bit/s: 10000, 20000, 50000, 100000, 125000, 250000, 500000 or 1000000."
+    )
+    data_bitrate: Integer | None = Field(
+        default=None, description="The CAN FD data rate in bit/s, 2000000 or 5000000, which turns CAN FD on."
+    )
+    tty_baudrate: Annotated[Integer, Field(gt=0, validation_alias=AliasChoices("tty_baudrate", "ttyBaudrate"))] = Field(
+        default=115200,
+        description="The baud rate of an adapter behind a UART; python-can's `ttyBaudrate` is also accepted.",
+    )
+    emulated_adapter: Literal["canable", "lawicel"] = Field(
+        default="canable", description="The adapter to emulate, of which only `lawicel` acknowledges and refuses lines."
+    )
 
     _is_listen_only: bool = False
 

@@ -105,9 +105,11 @@ RECORDS = datagram_framing(unpack_record, pack_record)
 class CanLink(Link):
     """A link whose descriptor carries the kernel's CAN records."""
 
-    bitrate: Annotated[Integer, Field(gt=0)] = 1_000_000
-    data_bitrate: Annotated[Integer, Field(gt=0)] | None = None
-    fd: bool = False
+    bitrate: Annotated[Integer, Field(gt=0)] = Field(default=1_000_000, description="The CAN bit rate in bit/s.")
+    data_bitrate: Annotated[Integer, Field(gt=0)] | None = Field(
+        default=None, description="The CAN FD data rate in bit/s, which turns CAN FD on; by default, `bitrate`."
+    )
+    fd: bool = Field(default=False, description="Whether the bus uses CAN FD.")
 
     datagrams = True
 
@@ -125,7 +127,10 @@ class CanLink(Link):
 class SocketCan(CanLink):
     """A CAN interface of the Linux kernel. Set its bit rate with `ip link`; the rig's is used for the bus load."""
 
-    txqueuelen: Annotated[Integer, Field(gt=0)] = _DEFAULT_QUEUE_FRAMES  # for an emulated interface only
+    txqueuelen: Annotated[Integer, Field(gt=0)] = Field(
+        default=_DEFAULT_QUEUE_FRAMES,
+        description="The transmit queue of an emulated interface, in frames; a real one's is read from the kernel.",
+    )
 
     serves_on_channel = True
 

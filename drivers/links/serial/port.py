@@ -31,7 +31,9 @@ _URL_FIX = "Check `channel`, and that the device or server is available."
 
 
 class SerialLink(Link):
-    usb_latency: Time = 0.001  # an emulated adapter delivers received data at this interval
+    usb_latency: Time = Field(
+        default=0.001, description="The interval at which an emulated adapter delivers the data that it has received."
+    )
 
     @field_validator("channel")
     @classmethod
@@ -152,7 +154,9 @@ def _open_bridge(url: str, baud: int) -> OpenPort:
 class PlainSerial(SerialLink):
     """A UART or USB serial port, connected directly to the drive."""
 
-    baudrate: Annotated[Integer, Field(gt=0)] = 115200
+    baudrate: Annotated[Integer, Field(gt=0)] = Field(
+        default=115200, description="The baud rate, with 8 data bits, no parity and one stop bit."
+    )
 
     carries = "bytes"
 

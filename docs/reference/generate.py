@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from pydantic import BaseModel
+from pydantic import BaseModel, WithJsonSchema
 from pydantic.fields import FieldInfo
 
 from twinrig.calibration.twin_file import TwinConfig
@@ -22,7 +22,7 @@ from twinrig.schema.manifest import ManifestConfig
 from twinrig.schema.rig import RigConfig
 from twinrig.schema.scenario import ScenarioConfig
 from twinrig.sdk.component import BlockDefinition, Component, keys_of
-from twinrig.sdk.driver import Driver
+from twinrig.sdk.driver import Driver, EmulatorConfig
 from twinrig.sdk.fault import Fault
 from twinrig.sdk.link import Link
 from twinrig.sdk.restbus import RestBus
@@ -66,6 +66,8 @@ class Page:
         for name, entry_point in sorted(plugins(group).items()):
             plugin = entry_point.load()
             self.add_keys(f"`{selector}: {name}`", keys_of(plugin), base, level=3)
+            if base is Driver:
+                self.add_keys(f"`{name}: emulator`", plugin.emulator_config, EmulatorConfig, level=4)
             if isinstance(plugin, BlockDefinition):
                 for verb, signals in (("Reads", plugin.reads), ("Writes", plugin.writes)):
                     listed = ", ".join(f"`{key}`" + (f" ({unit})" if unit else "") for key, unit in signals.items())
@@ -97,6 +99,8 @@ class Page:
         origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
         if unit := next((item for item in metadata if isinstance(item, Unit)), None):
             return unit.unit or "number or %"
+        if any(isinstance(one, WithJsonSchema) and one.json_schema == {"type": "string"} for one in metadata):
+            return _TYPE_NAMES.get(annotation, "text")
         if origin is Annotated:
             return self._value(arguments[0], arguments[1:])
         if origin is Literal:
@@ -187,6 +191,8 @@ def pages() -> dict[str, str]:
     drivers = Page("Axis and driver keys", "[Drivers](../drivers/README.md) explains how to set up each drive.")
     drivers.add_plugins("drivers", "Keys of every axis", Driver, "driver")
 
+    drivers.add_keys("Keys under every axis's `emulator`", EmulatorConfig)
+
     links = Page("Link keys", "[Links](../links.md) explains which adapter to use.")
     links.add_plugins("links", "Keys of every link", Link, "interface")
 
@@ -201,7 +207,7 @@ def pages() -> dict[str, str]:
         "Calibration and study keys",
         "See [Calibration](../calibration.md), [Maps](../maps.md) and [Tuning](../tuning.md).",
     )
-    for heading, model in (("Twin file", TwinConfig), ("Study file", StudyConfig), ("Tuning file", TuneConfig)):
+    for heading, model in (("Twin file", TwinConfig), ("Study file", StudyConfig), ("The `tune` key of a study", TuneConfig)):
         analyses.add_keys(heading, model)
 
     manifest = Page("Manifest keys", "See [Authority](../authority.md) and [The release gate](../gate.md).")

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from twinrig.analysis.run import Run, open_run
+from twinrig.analysis.summary import display_unit_of
 from twinrig.analysis.settings import changed_settings
 from twinrig.config.document import suggest
 from twinrig.config.units import DisplayUnit, Quantity, parse_quantity
@@ -142,9 +143,9 @@ def _values_by_figure(runs: Sequence[Run]) -> dict[_Figure, list[float]]:
     return values
 
 
-def _display_unit(figure: _Figure, run: Run) -> DisplayUnit:
+def _display_unit(figure: _Figure, run: Run) -> DisplayUnit | None:
     items = run.evaluation.checks if figure.kind == "margin" else run.evaluation.measurements
-    return display_unit_among([one for one in items if one.name == figure.name], figure.unit)
+    return next((display_unit_of(one) for one in items if one.name == figure.name), None)
 
 
 def _compare_figure(

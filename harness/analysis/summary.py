@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from twinrig.config.units import show
+from twinrig.config.units import DisplayUnit, show
 from twinrig.record.events import FaultInfluence
 from twinrig.record.plan import PlannedCheck, PlannedMeasurement
 from twinrig.record.result import (
@@ -114,12 +114,17 @@ def describe_measurement(measurement: PlannedMeasurement) -> str:
     return ", ".join(parts) + _describe_window(measurement)
 
 
+def display_unit_of(item: CheckResult | MeasurementResult) -> DisplayUnit:
+    """Return the unit in which to show a check's margin or a measurement's value."""
+    return DisplayUnit(name="%", scale=0.01) if item.kind == "overshoot" else item.display_unit(item.unit)
+
+
 def describe_value(measurement: MeasurementResult, value: float | None = None) -> str:
     """Format a measurement's value, or another number of the same unit, in the unit that the scenario used."""
     value = measurement.value if value is None else value
     if value is None:
         return ""
-    return show(100 * value, "%") if measurement.kind == "overshoot" else measurement.show(value, measurement.unit)
+    return show(value, display_unit_of(measurement))
 
 
 def describe_limits(measurement: MeasurementResult) -> str:

@@ -28,9 +28,11 @@ _Value = TypeVar("_Value")
 class ColumnConfig(Config):
     """A column of a log. Its name alone is short for `{column: NAME}`."""
 
-    column: str
-    unit: str | None = None
-    scale: AnyQuantity | None = None  # converts the column to the signal, such as 35 N/V
+    column: str = Field(description="The name of the column in the log.")
+    unit: str | None = Field(default=None, description="The column's unit; by default, the one in the log.")
+    scale: AnyQuantity | None = Field(
+        default=None, description="The factor that converts the column to the signal, such as `35 N/V`."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -39,46 +41,85 @@ class ColumnConfig(Config):
 
 
 class DecodeConfig(Config):
-    dbc: ExistingFile | None = None
-    rig: str | None = None
+    dbc: ExistingFile | None = Field(default=None, description="The DBC file that describes the frames.")
+    rig: str | None = Field(
+        default=None, description="The rig whose drivers decode the frames, as a file or a shipped name."
+    )
 
 
 class ErrorLimitsConfig(Config):
-    rmse: AnyQuantity | None = None
-    p99: AnyQuantity | None = None
-    max: AnyQuantity | None = None
+    rmse: AnyQuantity | None = Field(default=None, description="The limit on the RMS error.")
+    p99: AnyQuantity | None = Field(default=None, description="The limit on the 99th percentile of the absolute error.")
+    max: AnyQuantity | None = Field(default=None, description="The limit on the largest absolute error.")
 
 
 class TolerancesConfig(Config):
-    position: ErrorLimitsConfig | None = None
-    velocity: ErrorLimitsConfig | None = None
-    torque: ErrorLimitsConfig | None = None
-    coverage: Fraction = 0.85  # the minimum share of samples within the 95% prediction band
-    autocorrelation: Fraction = 1.0  # the maximum, at a lag of one sample
-    extrapolation: Fraction = 1.0  # the maximum share of samples outside the calibrated range
+    position: ErrorLimitsConfig | None = Field(
+        default=None, description="The limits on the position error; by default, derived from the fit."
+    )
+    velocity: ErrorLimitsConfig | None = Field(
+        default=None, description="The limits on the velocity error; by default, derived from the fit."
+    )
+    torque: ErrorLimitsConfig | None = Field(
+        default=None, description="The limits on the torque error; by default, derived from the fit."
+    )
+    coverage: Fraction = Field(default=0.85, description="The minimum share of samples within the 95% prediction band.")
+    autocorrelation: Fraction = Field(
+        default=1.0, description="The maximum autocorrelation of the residuals, at a lag of one sample."
+    )
+    extrapolation: Fraction = Field(
+        default=1.0,
+        description="The maximum share of samples whose velocity and torque are outside the calibrated range.",
+    )
 
 
 class AlternativeConfig(Config):
     """An alternative model, as changes to the file's model and priors. One of another `kind` inherits nothing."""
 
-    model: dict[str, Any] = {}
-    priors: dict[str, DistributionConfig] = {}
+    model: dict[str, Any] = Field(default={}, description="The known values that replace or add to the file's `model`.")
+    priors: dict[str, DistributionConfig] = Field(
+        default={}, description="The priors that replace or add to the file's `priors`."
+    )
 
 
 class TwinConfig(Config):
-    version: FileVersion
-    name: Label
-    description: str = ""
-    model: dict[str, Any] = {}
-    priors: Annotated[dict[str, DistributionConfig], Field(min_length=1)]
-    rivals: dict[Identifier, AlternativeConfig] | None = None
-    axis: str | None = None  # for runs and CAN logs that have several
-    columns: dict[str, ColumnConfig] = {}
-    decode: DecodeConfig = DecodeConfig()
-    signals: Annotated[list[Literal["position", "velocity", "torque"]], Field(min_length=1)] | None = None
-    horizon: Duration | None = None
-    run_to_run: Fraction | None = None  # the minimum relative variation of each parameter between runs
-    tolerances: TolerancesConfig = TolerancesConfig()
+    version: FileVersion = Field(description="The version of the file format, which is 1.")
+    name: Label = Field(description="The twin's name in the posterior and in reports.")
+    description: str = Field(default="", description="Free text.")
+    model: dict[str, Any] = Field(
+        default={},
+        description="The twin's `kind` (by default `rigid`), its `motion` (`rotary` or `linear`), and the known "
+        "values of its keys.",
+    )
+    priors: dict[str, DistributionConfig] = Field(
+        min_length=1,
+        description="The parameters to fit, each with its prior: any numeric key of the model, or `delay`.",
+    )
+    rivals: dict[Identifier, AlternativeConfig] | None = Field(
+        default=None,
+        description="The alternative model forms to compare, by name; by default the built-in ones, and none for `{}`.",
+    )
+    axis: str | None = Field(default=None, description="The axis to fit, if a run or a CAN log has several.")
+    columns: dict[str, ColumnConfig] = Field(
+        default={},
+        description="The log's column for `time`, for each input (`effort`, `velocity_command`, `position_command`, "
+        "`load`) and for each measurement (`position`, `velocity`, `torque`).",
+    )
+    decode: DecodeConfig = Field(default=DecodeConfig(), description="How to decode a CAN log.")
+    signals: Annotated[list[Literal["position", "velocity", "torque"]], Field(min_length=1)] | None = Field(
+        default=None, description="The measured signals to fit; by default, chosen from the data and its control mode."
+    )
+    horizon: Duration | None = Field(
+        default=None,
+        description="The interval at which the twin restarts from the measured motion; by default, chosen by the fit.",
+    )
+    run_to_run: Fraction | None = Field(
+        default=None, description="The minimum relative variation of each parameter between runs, such as `2 %`."
+    )
+    tolerances: TolerancesConfig = Field(
+        default=TolerancesConfig(),
+        description="The pass/fail limits of `twinrig validate`, which are stored in the posterior.",
+    )
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from twinrig.config.fields import AnyQuantity, Config, Unit
 from twinrig.config.units import Quantity
@@ -64,16 +64,22 @@ def choose(weights: ArrayLike, probabilities: ArrayLike) -> NDArray[np.intp]:
 class DistributionConfig(Config):
     """A probability distribution. [LOW, HIGH] is short for a uniform one."""
 
-    distribution: Literal["uniform", "loguniform", "normal", "lognormal", "discrete", "fixed"]
-    low: AnyQuantity | None = None
-    high: AnyQuantity | None = None
-    mean: AnyQuantity | None = None
-    sd: AnyQuantity | None = None
-    median: AnyQuantity | None = None
-    sigma: Annotated[float, Unit("", above=0, at_most=10)] | None = None  # of the logarithm
-    values: list[AnyQuantity] | None = None
-    weights: list[Annotated[float, Unit("", above=0)]] | None = None
-    value: AnyQuantity | None = None
+    distribution: Literal["uniform", "loguniform", "normal", "lognormal", "discrete", "fixed"] = Field(
+        description="The type of distribution, which decides the other keys that it needs."
+    )
+    low: AnyQuantity | None = Field(default=None, description="With `uniform` or `loguniform`: the lower bound.")
+    high: AnyQuantity | None = Field(default=None, description="With `uniform` or `loguniform`: the upper bound.")
+    mean: AnyQuantity | None = Field(default=None, description="With `normal`: the mean.")
+    sd: AnyQuantity | None = Field(default=None, description="With `normal`: the standard deviation.")
+    median: AnyQuantity | None = Field(default=None, description="With `lognormal`: the median.")
+    sigma: Annotated[float, Unit("", above=0, at_most=10)] | None = Field(
+        default=None, description="With `lognormal`: the standard deviation of the natural logarithm."
+    )
+    values: list[AnyQuantity] | None = Field(default=None, description="With `discrete`: the possible values.")
+    weights: list[Annotated[float, Unit("", above=0)]] | None = Field(
+        default=None, description="With `discrete`: the relative probability of each value; by default, all are equal."
+    )
+    value: AnyQuantity | None = Field(default=None, description="With `fixed`: the value.")
 
     @model_validator(mode="before")
     @classmethod

@@ -3,6 +3,7 @@
 How one try of a test came out: by its run folders, and by what its process said or failed to say.
 """
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ from twinrig.record.reader import RunFolder
 from twinrig.record.verdict import Verdict
 from twinrig.runner.messages import describe_exit
 from twinrig.sdk.link import SOURCES
+from twinrig.util.errors import FileError
 from twinrig.util.reason_codes import ReasonCode
 
 _POLL_S = 0.05
@@ -64,12 +66,12 @@ def worst_of(runs: Sequence[Run]) -> Run | None:
 
 
 def conclude(
-    ended: ChildResult, runs: Sequence[Run], why_cut: str | None, dirt: str | None = None, required: str | None = None
+    ended: ChildResult, runs: Sequence[Run], why_cut: str | None, dirt: str | None = None, elsewhere: Sequence[Run] = ()
 ) -> dict[str, Any]:
     """The fields of an entry in the journal. `why_cut` is given if the process was told to end.
 
-    `dirt` is why the rig is now dirty, and `required` is the source that `--require` names. The outcome is None if it
-    was cut from outside while it was starting up.
+    `dirt` is why the rig is now dirty, `runs` are those on the job's rig, and `elsewhere` are the test's other runs.
+    The outcome is None if it was cut from outside while it was starting up.
     """
     outcome, reasons = _judge(ended, runs)
     is_unfinished = ended.answer is None or outcome == Verdict.ABORTED
@@ -78,8 +80,8 @@ def conclude(
         outcome, reasons = Verdict.ABORTED, [why_cut, *reasons]
     if dirt and outcome == Verdict.PASS:  # by a run that it began in some other way than with `bench`
         outcome, reasons = Verdict.ABORTED, [f"it left the rig dirty: {dirt}"]
-    if required and outcome == Verdict.PASS and not runs:
-        outcome, reasons = NOT_RUN, [f"it began no run with `bench`, and --require asks for {required}"]
+    if not runs and (outcome == Verdict.PASS or elsewhere):
+        outcome, reasons = NOT_RUN if outcome == Verdict.PASS else outcome, [*reasons, _describe_no_run(elsewhere)]
     unconfirmed = [text for run in runs for code, text in run.coded_reasons if code == ReasonCode.STOP_NOT_CONFIRMED]
     reasons.sort(key=lambda reason: reason not in unconfirmed)
     heard = [run.source for run in runs if run.record.events_of(DeviceIdentified)]
@@ -92,6 +94,26 @@ def conclude(
         "text": "" if outcome == Verdict.PASS else ended.output or "It printed nothing.",
         "properties": [pair for run in runs for pair in properties_of(run.evaluation)],
     }
+
+
+def _describe_no_run(elsewhere: Sequence[Run]) -> str:
+    results = [run.evaluation for run in elsewhere]
+    used = dict.fromkeys(f"{one.rig} ({one.source if one.timing.ticks else one.verdict})" for one in results)
+    made = f"nothing ran on this rig: the test used {', '.join(used)}" if used else "the test made no run on this rig"
+    return f"{made}. Use the `bench` fixture, or leave the test out of the campaign"
+
+
+def _direct_runs(ended: ChildResult, station: RigSlot, known: Sequence[Run]) -> tuple[list[Run], list[Run]]:
+    """Return the runs that a test made with `twinrig.run`: those on the job's rig, and the others."""
+    on_rig: list[Run] = []
+    elsewhere: list[Run] = []
+    names = {run.path.name for run in known}
+    for folder in (ended.answer or {}).get("run_folders", ()):
+        if Path(folder).name not in names:
+            with contextlib.suppress(FileError):  # the test deleted it, so it is no evidence
+                run = open_run(folder)
+                (on_rig if station.has_executed(run) else elsewhere).append(run)
+    return on_rig, elsewhere
 
 
 def _judge(ended: ChildResult, runs: Sequence[Run]) -> tuple[str, list[str]]:
@@ -166,7 +188,9 @@ def _close(
 ) -> list[Run]:
     night, stem = shift.night, shift.stem_for(mark)
     runs = open_when_closed(shift.archive.runs_of(night.schedule["campaign"], night.name, mark), station.grace_s)
-    found = conclude(ended, runs, why_cut, dirt_on(station.rig), shift.schedule.options.require)
+    direct, elsewhere = _direct_runs(ended, station, runs)
+    runs = sorted([*runs, *direct], key=lambda run: run.evaluation.started)
+    found = conclude(ended, runs, why_cut, dirt_on(station.rig), elsewhere)
     worst = worst_of(runs) if found["outcome"] != Verdict.PASS else None
     found |= {"took_s": took_s, "log": str(stem.with_suffix(".log").relative_to(night.folder))}
     night.record("ended", job=job.number, mark=mark, **found, diagnosis=worst and _diagnosis(shift, station, worst))

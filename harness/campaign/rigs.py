@@ -5,7 +5,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from twinrig.analysis.run import Run
 from twinrig.campaign.schema import Campaign, rig_beside
+from twinrig.config.document import Document
 from twinrig.runner.options import Options
 from twinrig.schema.rig import Rig, is_rig_override, load_rig
 from twinrig.util.errors import FileError
@@ -41,6 +43,14 @@ class RigSlot:
         if not (own := list(filter(is_rig_override, changes))):
             return False
         return dataclasses.replace(self, rig=load_rig(self.rig.document.path, self.form, own)).needs != self.needs
+
+    def has_executed(self, run: Run) -> bool:
+        """Whether the run was executed on this rig, in this form. Raises FileError."""
+        result = run.evaluation
+        if (result.rig, result.form) != (self.rig.name, self.rig.form) or not result.timing.ticks:
+            return False
+        # A copy of a rig file may keep the name and use other ports.
+        return Document.read(run.path / "rig.yaml").tree.get("links") == self.rig.document.tree.get("links")
 
     @property
     def grace_s(self) -> float:

@@ -92,10 +92,43 @@ def test_where_hardware_is_required_no_test_is_green_without_it(lab):
     lab.scenario().rename(lab.folder / "ok.yaml")
     lab.write("test_it.py", "def test_idles(bench): ...\ndef test_it(bench): bench.run('ok.yaml', verdict='blocked')")
     campaign = write_campaign(lab, ["test_it.py"])
-    assert outcomes(run_campaign(lab, campaign)) == ["pass", "fail"]
+    assert outcomes(run_campaign(lab, campaign)) == ["not run", "fail"]
     account = run_campaign(lab, campaign, "--require", "hardware")
     assert (outcomes(account), account["exit_code"]) == (["not run", "blocked"], 4)
-    assert account["tests"][0]["reasons"] == ["it began no run with `bench`, and --require asks for hardware"]
+
+
+DIRECT_RUNS = f"""
+    import twinrig
+
+    def test_on_sim():
+        twinrig.run("ok.yaml")
+
+    def test_on_a_copy_with_other_links():
+        twinrig.run("ok.yaml", "copy.rig.yaml", form="lockstep")
+
+    def test_on_the_rig(tmp_path):
+        twinrig.run("ok.yaml", "{ODRIVE}", form="lockstep", runs=tmp_path)
+
+    def test_on_both(bench):
+        twinrig.run("ok.yaml")
+        bench.run("ok.yaml")
+"""
+
+
+def test_a_test_passes_on_a_rig_only_if_one_of_its_runs_was_on_that_rig(lab):
+    lab.scenario().rename(lab.folder / "ok.yaml")
+    lab.rig(changes={"links.can0.bitrate": 500_000}).rename(lab.folder / "copy.rig.yaml")
+    lab.write("test_it.py", textwrap.dedent(DIRECT_RUNS))
+    account = run_campaign(lab, write_campaign(lab, ["test_it.py"], [{"rig": ODRIVE, "as": "lockstep"}]))
+    assert [(test["outcome"], test["source"], len(test["runs"])) for test in account["tests"]] == [
+        ("not run", None, 0),
+        ("not run", None, 0),
+        ("pass", "emulated", 1),
+        ("pass", "emulated", 1),
+    ]
+    assert "sim (simulated)" in account["tests"][0]["reasons"][0]
+    assert f"{ODRIVE} (emulated)" in account["tests"][1]["reasons"][0]
+    assert (account["exit_code"], junit_totals(latest(lab, "junit.xml"))) == (4, [4, 0, 2, 0])
 
 
 STUBBORN = """
@@ -140,13 +173,15 @@ FAILS_BEFORE_ITS_RUN = """
         pathlib.Path("on").touch()
         time.sleep(0 if is_on else 600)
 
-    def test_it(supply):
+    def test_it(supply, bench):
         assert supply
+        bench.run("ok.yaml")
 """
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_resuming_does_not_turn_green_a_test_that_had_failed_before_any_run(lab, number):
+    lab.scenario().rename(lab.folder / "ok.yaml")
     lab.write("test_it.py", textwrap.dedent(FAILS_BEFORE_ITS_RUN))
     campaign = write_campaign(lab, ["test_it.py"])
     going = spawn_campaign(lab, campaign)

@@ -10,7 +10,7 @@ import pytest
 from twinrig.campaign.child.launcher import BEGUN_SUFFIX, ChildRequest
 from twinrig.campaign.results.journal import NOT_RUN
 from twinrig.record.verdict import Verdict
-from twinrig.runner.live.pytest_outcome import NO_RUN_PROPERTY
+from twinrig.runner.live.pytest_outcome import CURRENT_TEST, NO_RUN_PROPERTY
 
 _WHOLE = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
@@ -24,6 +24,7 @@ class _ResultCollector:
         self.deselected: list[str] = []
         self.broke_in_its_body = False
         self.nodes: list[str] = []
+        self.run_folders: set[str] = set()
         self.skipped_files: list[str] = []
         self.reports: list[pytest.TestReport] = []
 
@@ -39,6 +40,8 @@ class _ResultCollector:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        if test := CURRENT_TEST.get():
+            self.run_folders |= {str(folder.absolute()) for folder in test.verdicts}
         if call.when == "call" and call.excinfo and not call.excinfo.errisinstance(pytest.xfail.Exception):
             self.broke_in_its_body = call.excinfo.errisinstance((AssertionError, pytest.fail.Exception))
 
@@ -90,6 +93,10 @@ def run_node(request: ChildRequest) -> dict[str, Any]:
     (node,) = request.targets
     witness = _ResultCollector(request, only=node)
     status = _call_pytest(request, witness, [node.partition("::")[0]])
+    return _reply_of(witness, status) | {"run_folders": sorted(witness.run_folders)}
+
+
+def _reply_of(witness: _ResultCollector, status: int) -> dict[str, Any]:
     # A plug-in that retries gives a failure an outcome of its own.
     if failed := next((report for report in witness.reports if not (report.passed or report.skipped)), None):
         crash = getattr(failed.longrepr, "reprcrash", None)

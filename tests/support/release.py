@@ -25,6 +25,8 @@ from twinrig.util.documents import sha256_of, stamped, write_stored
 EPISODES = 2000
 CANDIDATES = {"near": {"world.latency": 0.14}, "over": {"world.latency": 0.9}}
 CHECKS = ["clear", "waits-at-the-boundary", "no-needless-stop", "gets-across"]
+CLEAR = {"name": "clear", "kind": "always", "expression": "world.clearance >= 0.25 m", "between_s": None}
+_WINDOWED = [{"name": "clear", "always": "world.clearance >= 0.25 m", "between": ["0 s", "0.5 s"]}]
 _SPEED = {"policy.approach_speed": "1.1 m/s"}
 
 
@@ -52,6 +54,7 @@ def _run_all(lab):
         "near": ("crossing", _SPEED | {"name": "near", "world.latency": "0.14 s"}),
         "over": ("crossing", _SPEED | {"name": "over", "world.latency": "0.9 s"}),
         "comfortable": ("crossing", _SPEED | {"name": "near", "world.latency": "0.07 s"}),
+        "windowed": ("crossing", _SPEED | {"name": "windowed", "world.miss_probability": "100 %", "checks": _WINDOWED}),
         "shadow": ("crossing-shadow", {}),
         "pilot": ("crossing-pilot", full),
         "light pilot": ("crossing-pilot", pilot),
@@ -155,7 +158,7 @@ class Release:
             policy_fingerprint=self.fingerprint,
             episodes_sha256=sha256_of(self.runs / folder / "episodes.parquet"),
             checks=CHECKS,
-            check_definitions=[],
+            check_definitions=[CLEAR],
             useful=["world.travel_time < 10 s"],
             faults=[{"name": "delay"}],
             repeats=3,

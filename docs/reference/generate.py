@@ -17,6 +17,8 @@ from twinrig.cli import app
 from twinrig.config.fields import Unit
 from twinrig.config.registry import plugins
 from twinrig.config.units import Quantity, show
+from twinrig.models.plants.motor import Motor
+from twinrig.models.plants.rigid import Rigid
 from twinrig.schema.json_schema import REUSE_KEYS
 from twinrig.schema.manifest import ManifestConfig
 from twinrig.schema.rig import RigConfig
@@ -193,6 +195,8 @@ def pages() -> dict[str, str]:
 
     drivers.add_keys("Keys under every axis's `emulator`", EmulatorConfig)
 
+    drivers.add_keys("Keys of the emulated motor, also under `emulator`", Motor, Rigid)
+
     links = Page("Link keys", "[Links](../links.md) explains which adapter to use.")
     links.add_plugins("links", "Keys of every link", Link, "interface")
 
@@ -207,7 +211,11 @@ def pages() -> dict[str, str]:
         "Calibration and study keys",
         "See [Calibration](../calibration.md), [Maps](../maps.md) and [Tuning](../tuning.md).",
     )
-    for heading, model in (("Twin file", TwinConfig), ("Study file", StudyConfig), ("The `tune` key of a study", TuneConfig)):
+    for heading, model in (
+        ("Twin file", TwinConfig),
+        ("Study file", StudyConfig),
+        ("The `tune` key of a study", TuneConfig),
+    ):
         analyses.add_keys(heading, model)
 
     manifest = Page("Manifest keys", "See [Authority](../authority.md) and [The release gate](../gate.md).")

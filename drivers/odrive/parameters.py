@@ -218,7 +218,8 @@ def _problems(axis: MotorConfig, paths: Paths, values: Mapping[str, float]) -> I
     for field, unit in (("velocity_limit", "turn/s"), ("current_limit", "A")):
         needed = limits_of(axis, paths)[getattr(paths, field)]
         if (limit := values.get(field, math.inf)) * LIMIT_ROUNDING < needed:
-            found = f"the drive's {field.replace('_', ' ')} is {limit:g} {unit}, and the rig's limits need {needed:.4g}"
+            found = f"the drive's {field.replace('_', ' ')} is {limit:g} {unit}"
+            found += f", but the rig's limits need {needed:.4g} {unit}"
             fix = f"Lower the rig's limit, or raise {getattr(paths, field)} in the drive or under `configure:`."
             yield field.replace("_", " "), found, fix
     regenerated_a = axis.limits.torque * axis.limits.velocity / max(values.get("bus_voltage", math.inf), 1.0)

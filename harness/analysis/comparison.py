@@ -10,13 +10,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from twinrig.analysis.run import Run, open_run
-from twinrig.analysis.summary import display_unit_of
 from twinrig.analysis.settings import changed_settings
+from twinrig.analysis.summary import display_unit_of
 from twinrig.config.document import suggest
 from twinrig.config.units import DisplayUnit, Quantity, parse_quantity
 from twinrig.record.analyses.comparison import ComparedFigure, Comparison
 from twinrig.record.events import RunBlocked
-from twinrig.record.plan import display_unit_among
 from twinrig.record.reader import PLAN_FILE
 from twinrig.record.verdict import Verdict
 from twinrig.sdk.link import SOURCES

@@ -33,7 +33,8 @@ class Finding:
 def refuse_problems(findings: Iterable[Finding]) -> None:
     """Raise DeviceError with all findings of the level `problem`, if there are any."""
     if problems := [f"{finding.found}. {finding.fix}" for finding in findings if finding.level == "problem"]:
-        raise DeviceError(" And ".join(problems))
+        numbered = " ".join(f"({number}) {problem}" for number, problem in enumerate(problems, start=1))
+        raise DeviceError(f"{len(problems)} settings must change: {numbered}" if len(problems) > 1 else problems[0])
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,7 @@ Positive = Annotated[float, Unit("", above=0)]
 class Grant(Config):
     """The limits within which the policy may operate.
 
-    An omitted key sets no limit. The gate and the authority kernel each report the keys that they require.
+    An omitted key sets no limit. The gate and the authority monitor each report the keys that they require.
     """
 
     zones: list[Label] = Field(default=[], description="The zones in which the policy may operate.")

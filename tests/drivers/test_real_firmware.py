@@ -39,7 +39,7 @@ def problems(lab, rig, **keys):
 @pytest.mark.parametrize(
     ("rig", "keys", "words"),
     [
-        (ASCII, {"emulator__current_limit": "5 A"}, "current limit is 5 A, and the rig's limits need 10"),
+        (ASCII, {"emulator__current_limit": "5 A"}, "current limit is 5 A, but the rig's limits need 10 A"),
         (ASCII, {"emulator__velocity_limit": "2 turn/s"}, "velocity limit is 2 turn/s"),
         (VESC_CAN, {"emulator__motor_current": "8 A"}, "Motor Current Max is 8 A"),
         (VESC, {"emulator__motor_current": "100 A"}, "but the rig's `motor_current` is 60 A"),

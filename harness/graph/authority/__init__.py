@@ -1,1 +1,1 @@
-"""The authority kernel, and the verification of effects."""
+"""The authority monitor, and the verification of effects."""

@@ -51,7 +51,7 @@ class ResolvedGrant:
         return self.date or datetime.now(UTC)
 
     def time_inputs(self, start: datetime) -> dict[str, float]:
-        """Return the kernel's time inputs for a run that starts at `start`."""
+        """Return the monitor's time inputs for a run that starts at `start`."""
         local = start.astimezone(UTC if self.time_zone == "UTC" else ZoneInfo(self.time_zone))
         return {
             "day_s": 3600 * local.hour + 60 * local.minute + local.second + local.microsecond / 1e6,
@@ -71,7 +71,7 @@ def checked_grant(scenario: Scenario) -> tuple[AuthorityConfig, Manifest, Grant]
     assert grant
     for key, meaning in _REQUIRED_KEYS.items():
         if getattr(grant, key) is None:
-            raise manifest.document.error(("authority", key), f"is missing, and the kernel needs it. Add {meaning}.")
+            raise manifest.document.error(("authority", key), f"is missing, and the monitor needs it. Add {meaning}.")
     if keys.fallback is None and grant.fallback != BUILT_IN_FALLBACK:
         raise scenario.document.error(
             ("authority", "fallback"), f"is missing, and the manifest names the fallback {grant.fallback}. Add it."

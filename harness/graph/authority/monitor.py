@@ -1,4 +1,4 @@
-"""The authority kernel, which passes a policy's command only within its grant, and the built-in stop.
+"""The authority monitor, which passes a policy's command only within its grant, and the built-in stop.
 
 Every comparison must be true for the command to pass, so a NaN causes a refusal.
 """
@@ -23,7 +23,7 @@ AXIS_LIMITS = (*(f"{end}_{field}" for end in ("low", "high") for field in SETPOI
 
 
 class Context(Record):
-    """The kernel's inputs that do not depend on the number of axes."""
+    """The monitor's inputs that do not depend on the number of axes."""
 
     speed: float
     payload: float
@@ -61,7 +61,7 @@ class Decision(Record):
     stop_is_idle: float  # 1 unless the built-in stop is in control
 
 
-class KernelState(Record):
+class MonitorState(Record):
     refused_s: float  # when the policy was last refused
 
 
@@ -83,8 +83,8 @@ def numbered(count: int, names: tuple[str, ...]) -> list[str]:
 
 
 @cache
-def kernel(axes: int, variables: int) -> Block:
-    """Return the kernel's block for that many axes and envelope variables."""
+def monitor_block(axes: int, variables: int) -> Block:
+    """Return the monitor's block for that many axes and envelope variables."""
 
     @block(
         reads=[
@@ -103,7 +103,7 @@ def kernel(axes: int, variables: int) -> Block:
         state=dict.fromkeys((*numbered(axes, ("moved_s",)), "refused_s"), -math.inf),
     )
     def guard_authority(
-        inputs: Context, outputs: Decision, grant: GrantLimits, state: KernelState, clock: Clock
+        inputs: Context, outputs: Decision, grant: GrantLimits, state: MonitorState, clock: Clock
     ) -> None:
         values, limits = floats_at(address_of(inputs)), floats_at(address_of(grant))
         commands, moved_s = floats_at(address_of(outputs)), floats_at(address_of(state))

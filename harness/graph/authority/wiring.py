@@ -1,4 +1,4 @@
-"""The wiring of the authority kernel, between a policy and the commands of its axes."""
+"""The wiring of the authority monitor, between a policy and the commands of its axes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ _CONTEXT_UNITS = {"speed": "m/s", "payload": "kg", "traffic": ""}
 
 
 def fact_row(name: str) -> str:
-    """Return the row of a kernel input that Python sets, such as `asset` or `standing`."""
+    """Return the row of a monitor input that Python sets, such as `asset` or `standing`."""
     return f"authority:fact.{name}"
 
 
@@ -70,7 +70,7 @@ def wire_stop(
 
 
 class AuthorityWiring:
-    """A builder of the kernel's steps. It raises FileError if the scenario, manifest and rig do not fit together."""
+    """A builder of the monitor's steps. It raises FileError if the scenario, manifest and rig do not fit together."""
 
     def __init__(self, program: Program, rig: Rig, scenario: Scenario, components: Sequence[BoundComponent]) -> None:
         self._program, self._rig, self._scenario = program, rig, scenario
@@ -142,8 +142,8 @@ class AuthorityWiring:
                     reads[f"{source}_{field}_{number}"] = program.default(command.row(field), 0.0)
                 reads[f"stop_{field}_{number}"], writes[f"{field}_{number}"] = stop.row(field), rows.command.row(field)
                 parameters[f"low_{field}_{number}"], parameters[f"high_{field}_{number}"] = bounds[name][field]
-        kernel = monitor.kernel(len(self._modes), len(grant.envelope))
-        program.add("authority", kernel, reads, writes, parameters, phases=Phase.RUNNING)
+        decide = monitor.monitor_block(len(self._modes), len(grant.envelope))
+        program.add("authority", decide, reads, writes, parameters, phases=Phase.RUNNING)
 
     def _grant_parameters(self) -> dict[str, float]:
         grant, travel = self._grant, self._keys.context.travel
@@ -220,13 +220,13 @@ class AuthorityWiring:
         for component in components:
             for field, signal in component.inputs.items() if component.key == "world" else ():
                 if signal in self._policy.outputs.values():
-                    problem = f"is {signal}, which would let the policy bypass the kernel. Connect feedback instead."
+                    problem = f"is {signal}, which would let the policy bypass the monitor. Connect feedback instead."
                     raise document.error(("world", "connect", field), problem)
             if component.key == "world" and (
                 shared := modes_of(self._scenario, self._rig, [component]).keys() & self._modes
             ):
                 raise document.error(
-                    ("world",), f"commands {min(shared)}, which only the kernel may command. Disconnect it."
+                    ("world",), f"commands {min(shared)}, which only the monitor may command. Disconnect it."
                 )
             if component.path == FALLBACK and component.design.hosted:
                 raise document.error(FALLBACK, "is plain Python, which cannot answer in the same tick. Compile it.")

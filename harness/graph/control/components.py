@@ -104,7 +104,7 @@ def policy_among(components: Iterable[BoundComponent]) -> BoundComponent:
 
 
 def reroute(scenario: Scenario, component: BoundComponent) -> BoundComponent:
-    """Divert commands: a policy's to the authority kernel, and a fallback's or shadow's to signals of their own."""
+    """Divert commands: a policy's to the authority monitor, and a fallback's or shadow's to signals of their own."""
     commands = [signal for _, _, signal in _commands([component])]
     if component.key == "policy" and scenario.keys.authority:
         return dataclasses.replace(component, routes={name: _proposed_signal(name) for name in commands})

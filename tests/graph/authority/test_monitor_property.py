@@ -1,4 +1,4 @@
-"""No command outside the grant passes the kernel: a compiled batch is compared with a plain numpy model."""
+"""No command outside the grant passes the monitor: a compiled batch is compared with a plain numpy model."""
 
 import math
 
@@ -49,7 +49,7 @@ def new_instance(tmp_path_factory):
     context["emergency_stop"] = "world.detector_noise < 0.1 m"
     context["zone"] = {"dock": "1 m <= world.sight <= 4 m", "stairs": "world.sight > 3 m"}
     path = pilot(
-        Lab(tmp_path_factory.mktemp("kernel")),
+        Lab(tmp_path_factory.mktemp("monitor")),
         grant,
         context,
         {"withdraw_on": ["new_residual_mode", "posterior_outside_acceptance"]},
@@ -82,7 +82,7 @@ def is_context_granted(rows, time_s):
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(seed=st.integers(0, 2**32), command=st.floats(), extreme_share=st.sampled_from([0.02, 0.1, 0.3]))
-def test_no_command_passes_the_kernel_outside_its_grant(new_instance, seed, command, extreme_share):
+def test_no_command_passes_the_monitor_outside_its_grant(new_instance, seed, command, extreme_share):
     instance, random = new_instance(), np.random.default_rng(seed)
     instance["policy:is_set"] = instance["fallback:is_set"] = 1.0
     withdrawn, reduced = np.zeros(LANES, bool), np.zeros(LANES, bool)

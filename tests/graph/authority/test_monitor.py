@@ -1,4 +1,4 @@
-"""The authority kernel in whole runs: what it refuses, what then has control, and the verdict."""
+"""The authority monitor in whole runs: what it refuses, what then has control, and the verdict."""
 
 import json
 import shutil

@@ -1,92 +1,97 @@
-"""What helps to explain a red run: the frames around the moment when it went wrong, and what has changed."""
+"""Collects what helps to explain a run that did not pass: the frames around the failure, and what has changed."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from twinrig.analysis.history import PastRun
 from twinrig.analysis.run import Run
-from twinrig.campaign.results.changes import changes_since_last_pass
+from twinrig.campaign.results.changes import compare_with_last_pass
+from twinrig.campaign.results.model import DecodedFrame, Diagnosis
 from twinrig.logs.frame_meanings import Decoder, describe_frame
 from twinrig.record import streams
+from twinrig.record.verdict import Verdict
 from twinrig.schema.rig import Rig
 
-_BEFORE, _AFTER = 16, 8
-_PRIMING = 400  # frames from the start of the log, and before those shown, that bring a decoder into its state
-_MOST_SILENT = 5000
+_FRAMES_BEFORE, _FRAMES_AFTER = 16, 8
+# Decoders have state, so they are first given this many frames from the log's start and from before those shown.
+_PRIMING_FRAMES = 400
+_FEEDBACK_SEARCH_FRAMES = 5000  # how far back to look for the last frame of a silent drive
 
 
-def diagnose(run: Run, rig: Rig, history: Sequence[PastRun]) -> dict[str, Any]:
-    event, event_s = _event_of(run)
-    last_pass = changes_since_last_pass(PastRun(run.path.name, run.result, run.path), history)
-    frames = list(_frames_around(run, rig, event_s))
-    return {"run": run.path.name, "event": event, "event_s": event_s, "frames": frames, "last_pass": last_pass}
+def diagnose(run: Run, rig: Rig, history: Sequence[PastRun]) -> Diagnosis:
+    event, event_s = _first_failure(run)
+    return Diagnosis(
+        run=run.path.name,
+        event=event,
+        event_s=event_s,
+        frames=list(_frames_around(run, rig, event_s)),
+        last_pass=compare_with_last_pass(PastRun(run.path.name, run.evaluation, run.path), history),
+    )
 
 
-def _event_of(run: Run) -> tuple[str, float]:
-    """The first thing that went wrong."""
-    result = run.result
-    moments = [(f"the break of {one['name']}", one["first_broken_at_s"]) for one in result["checks"] if one["broken"]]
-    moments += [("the end of a wait", wait["time_s"]) for wait in result["waits"] if not wait["held"]]
-    moments += [
-        (f"the measurement {taken['name']}", taken["at_s"])
-        for taken in result["measurements"]
-        if taken["broken"] and "at_s" in taken
+def _first_failure(run: Run) -> tuple[str, float]:
+    """Return a description and the time of the first thing that went wrong."""
+    result = run.evaluation
+    failures = [(f"the failure of {one.name}", one.first_failed_at_s or 0.0) for one in result.checks if one.failed]
+    failures += [("the time-out of a wait", wait.time_s) for wait in result.waits if not wait.met]
+    failures += [
+        (f"the measurement {one.name}", one.at_s) for one in result.measurements if one.failed and one.at_s is not None
     ]
-    moments += [
-        (f"the time for {expected['event']}", expected["at_s"] or expected["by_s"])
-        for expected in result["expect"]
-        if not expected["passed"] and run.record.ran_to_its_end and (expected["at_s"] or expected["by_s"])
+    failures += [
+        (f"the expected {expected.event}", time_s)
+        for expected in result.expect
+        if not expected.passed and run.record.ran_to_its_end and (time_s := expected.at_s or expected.by_s)
     ]
-    if moments and result["verdict"] != "aborted":
-        return min(moments, key=lambda moment: moment[1])
+    if failures and result.verdict != Verdict.ABORTED:
+        return min(failures, key=lambda failure: failure[1])
     if run.signals.rows:
         return "the end of the run", run.signals.last()["time"]
     times_s = streams.column_values(run.frames, "time")
     return "the end of the set-up", float(times_s[-1]) if len(times_s) else 0.0
 
 
-def _frames_around(run: Run, rig: Rig, event_s: float) -> Iterator[dict[str, Any]]:
+def _frames_around(run: Run, rig: Rig, event_s: float) -> Iterator[DecodedFrame]:
     table = run.frames
-    # The frames of the event's own tick led to it, and so come before the mark.
     times_s = np.maximum.accumulate(streams.column_values(table, "time"))
-    middle = int(np.searchsorted(times_s, event_s + 1e-9))
-    shown = range(max(middle - _BEFORE, 0), min(middle + _AFTER, len(times_s)))
-    earlier = np.arange(max(shown.start - _MOST_SILENT, 0), middle)
-    heard = [int(n) for n, row in zip(earlier, _rows(table, earlier), strict=True) if row["direction"] == "feedback"]
-    last_heard = [number for number in heard[-1:] if number < shown.start]  # of a drive that has fallen silent
-    first = min([*last_heard, shown.start])
-    numbers = {*range(min(_PRIMING, first)), *range(max(first - _PRIMING, 0), first), *last_heard, *shown}
+    # The frames of the event's own tick led to it, so they count as before it.
+    first_after = int(np.searchsorted(times_s, event_s + 1e-9))
+    shown = range(max(first_after - _FRAMES_BEFORE, 0), min(first_after + _FRAMES_AFTER, len(times_s)))
+    earlier = np.arange(max(shown.start - _FEEDBACK_SEARCH_FRAMES, 0), first_after, dtype=np.intp)
+    rows = zip(earlier, streams.take_rows(table, earlier), strict=True)
+    feedback = [int(index) for index, row in rows if row["direction"] == "feedback"]
+    last_feedback = [index for index in feedback[-1:] if index < shown.start]  # only if the drive went silent
+    first = min([*last_feedback, shown.start])
+    priming = {*range(min(_PRIMING_FRAMES, first)), *range(max(first - _PRIMING_FRAMES, 0), first)}
+    decoded = sorted({*priming, *last_feedback, *shown})
     decoders: dict[str, dict[str, Decoder]] = {}
-    for number, row in zip(sorted(numbers), _rows(table, np.array(sorted(numbers))), strict=True):
-        if row["link"] not in decoders:
-            decoders[row["link"]] = {
-                axis: Decoder(rig, axis) for axis in _axes_on(run, row["link"]) if axis in rig.axes
-            }
-        meaning = describe_frame(row, decoders[row["link"]])
-        if number in shown or number in last_heard:
-            yield {
-                **{key: row[key] for key in ("link", "direction", "id", "fate", "fault")},
-                "time_s": row["time"],
-                "bytes": _spell(row["data"]),
-                "meaning": meaning,
-                "is_first_after": number == middle,
-                "is_apart": number in last_heard,
-            }
-
-
-def _rows(table: Any, numbers: Any) -> list[dict[str, Any]]:
-    return streams.take_rows(table, np.asarray(numbers, np.intp))
+    for index, row in zip(decoded, streams.take_rows(table, np.array(decoded, np.intp)), strict=True):
+        link = row["link"]
+        if link not in decoders:
+            decoders[link] = {axis: Decoder(rig, axis) for axis in _axes_on(run, link) if axis in rig.axes}
+        meaning = describe_frame(row, decoders[link])
+        if index in shown or index in last_feedback:
+            yield DecodedFrame(
+                link=link,
+                direction=row["direction"],
+                id=row["id"],
+                disposition=row["fate"],
+                fault=row["fault"],
+                time_s=row["time"],
+                payload=_format_payload(row["data"]),
+                meaning=meaning,
+                is_first_after=index == first_after,
+                is_last_feedback=index in last_feedback,
+            )
 
 
 def _axes_on(run: Run, link: str) -> list[str]:
-    """A simulated axis has a link of its own, with its name."""
+    """Return the axes on a link. A simulated axis has a link of its own, which is named after it."""
     bus = (run.record.plan.buses or {}).get(link)
     return list(bus.axes) if bus else [link.partition(":")[0]]
 
 
-def _spell(data: bytes) -> str:
-    """A line of a text protocol stays text."""
+def _format_payload(data: bytes) -> str:
+    """Format a line of a text protocol as text, and anything else as hexadecimal."""
     text = data.decode("latin-1").rstrip("\r\n")
     return text if len(data) > 8 and text.isascii() and text.isprintable() else data.hex(" ")

@@ -1,4 +1,4 @@
-"""One rig's night: its tests one after another, with a rest and a health check before each."""
+"""Runs one rig's jobs in order, with a cool-down and a health check before each."""
 
 import dataclasses
 import time
@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from threading import Event
-from typing import Any, Literal
+from typing import Literal
 
 from twinrig.analysis.run import Run
-from twinrig.campaign.attempt import carry_out, may_be_running
-from twinrig.campaign.child.launcher import ChildLauncher, ChildRequest
-from twinrig.campaign.health import Health, dirt_on, health_of_dirty
+from twinrig.campaign.attempt import may_have_left_motor_running, run_attempt
+from twinrig.campaign.child.launcher import ChildLauncher, ChildReply, ChildRequest
+from twinrig.campaign.health import HEALTHY, Health, lockout_reason
+from twinrig.campaign.results.model import AttemptStarted, JobsDropped, RigQuarantined
 from twinrig.campaign.rigs import RigSlot
 from twinrig.campaign.schedule import Job
 from twinrig.campaign.state import CampaignState
@@ -19,167 +20,182 @@ from twinrig.config.units import show
 from twinrig.record.events import EngineLaunched
 from twinrig.runner.actions.pre_arm import DONE_VARIABLE
 from twinrig.runner.labgrid.lease import holding_place, place_environment, refuse_if_place_lost
+from twinrig.runner.options import BEGAN_VARIABLE
 from twinrig.util.errors import Blocked
 from twinrig.util.reason_codes import ReasonCode
 
-_ERRAND_TIMEOUT_S = 180.0
+_REQUEST_TIMEOUT_S = 180.0  # of a health check or a stop
 _RECHECK_S = 2.0
-_UNWELL_CHECKS = 3  # one lost reply does not condemn a rig
-_QUEUE_TURN_S = 5.0
-_OVERRUN_S = 60.0  # that a test which is going gets beyond the budget
-# After these, every further run on the rig would end alike.
-_HOPELESS = (ReasonCode.NOT_ARMED, ReasonCode.PRE_ARM_ACTION_FAILED, ReasonCode.RIG_LOCKED_OUT)
+_MAX_FAILED_CHECKS = 3  # so that one lost reply does not quarantine a rig
+_PLACE_WAIT_S = 5.0  # between two checks for an interruption
+_BUDGET_OVERRUN_S = 60.0  # how long a running test may continue after the budget has run out
+# Every further run on the rig would end in the same way.
+_PERSISTENT_REASONS = (ReasonCode.NOT_ARMED, ReasonCode.PRE_ARM_ACTION_FAILED, ReasonCode.RIG_LOCKED_OUT)
 
 
 class _Quarantine(Exception):
-    """Why the rig can do no more tonight."""
+    """The rig cannot be used for the rest of this execution. The message says why."""
 
 
-class _NightOver(Exception):
-    """The budget is spent, or the campaign was interrupted."""
+class _CampaignEnded(Exception):
+    """The budget has run out, or the campaign was interrupted."""
 
 
 class RigWorker:
-    def __init__(self, shift: CampaignState, station: RigSlot, cores: Sequence[int]) -> None:
-        self._shift, self._station, self._rig = shift, station, station.rig
-        self._patience_s = shift.schedule.campaign.keys.patience
-        settled = shift.night.settled_jobs()
-        self._waiting = deque(j for j in shift.schedule.jobs if j.rig == station.name and j.number not in settled)
-        folder, environment = shift.schedule.campaign.folder, shift.environment
-        self._dispatch = ChildLauncher(folder, shift.interrupted, station.grace_s, environment, [shift.lock], cores)
-        self._rested_s = time.monotonic() + station.cool_down_s * bool(shift.night.events("began"))
-        self._awaits_flash = bool(self._rig.keys.before_arming)
+    def __init__(self, state: CampaignState, slot: RigSlot, cores: Sequence[int]) -> None:
+        self._state, self._slot, self._rig = state, slot, slot.rig
+        schedule, completed = state.schedule, state.campaign_run.completed_jobs()
+        self._max_wait_s = schedule.campaign.keys.patience
+        self._pending = deque(job for job in schedule.jobs if job.rig == slot.name and job.number not in completed)
+        # With the campaign's start time, a `twinrig stop` between two tests also applies to the second.
+        environment = {BEGAN_VARIABLE: str(schedule.options.began_ns)}
+        self._launcher = ChildLauncher(
+            schedule.campaign.folder, state.interrupted, slot.grace_s, environment, [state.lock_descriptor], cores
+        )
+        may_be_warm = bool(state.campaign_run.entries_of(AttemptStarted))
+        self._cooled_at_s = time.monotonic() + (slot.cool_down_s if may_be_warm else 0.0)
+        self._is_pre_arm_action_pending = bool(self._rig.keys.before_arming)
 
-    def work(self) -> None:
-        """Every test of the rig is in the journal afterwards, as ended or as passed over, unless it is interrupted."""
-        unstopped = self._shift.unstopped.get(self._station.name)
-        if not (self._waiting or unstopped):
+    def run(self) -> None:
+        """Run the rig's jobs. Unless it is interrupted, the journal then has each of them as ended or dropped."""
+        unconfirmed = self._state.unconfirmed_stops.get(self._slot.name)
+        if not (self._pending or unconfirmed):
             return
         try:
             with ExitStack() as cleanup:
-                self._take_place(cleanup)
-                if unstopped and dirt_on(self._rig):  # or else somebody has stopped it since
-                    raise _Quarantine(self._stop_again(unstopped))
-                while self._waiting:
-                    self._next()
+                self._acquire_place(cleanup)
+                if unconfirmed and lockout_reason(self._rig):  # no lockout means that it has been stopped since
+                    raise _Quarantine(self._retry_stop(unconfirmed))
+                while self._pending:
+                    self._run_next_job()
         except _Quarantine as reason:
-            self._shift.night.record("quarantined", rig=self._station.name, reason=str(reason))
-            self._shift.tell(f"{self._station.name} is QUARANTINED: {reason}")
-            self._pass_over(len(self._waiting), f"{self._station.name} was quarantined")
-        except _NightOver:
-            if not self._shift.interrupted.is_set():
-                self._pass_over(len(self._waiting), self._out_of_time)
+            self._state.campaign_run.record(RigQuarantined(rig=self._slot.name, reason=str(reason)))
+            self._state.log(f"{self._slot.name} is QUARANTINED: {reason}")
+            self._drop_jobs(len(self._pending), f"{self._slot.name} was quarantined")
+        except _CampaignEnded:
+            if not self._state.interrupted.is_set():
+                self._drop_jobs(len(self._pending), self._out_of_time_reason)
         finally:
-            self._shift.doing.pop(self._station.name, None)
+            self._state.activities.pop(self._slot.name, None)
 
     @property
-    def _out_of_time(self) -> str:
-        return f"the night's budget of {show(self._shift.schedule.campaign.keys.budget or 0, 's')} left no time for it"
+    def _out_of_time_reason(self) -> str:
+        budget_s = self._state.schedule.campaign.keys.budget or 0
+        return f"the campaign's time budget of {show(budget_s, 's')} left no time for it"
 
-    def _next(self) -> None:
-        job, shift = self._waiting[0], self._shift
-        if job.least_s + max(self._rested_s - time.monotonic(), 0.0) < shift.left_s:
-            self._rest(self._rested_s - time.monotonic(), "cooling down")
-            self._await_health()
-        if job.least_s >= shift.left_s:  # a shorter one may still fit
-            self._pass_over(1, self._out_of_time)
+    def _run_next_job(self) -> None:
+        job, state = self._pending[0], self._state
+        if job.min_duration_s + max(self._cooled_at_s - time.monotonic(), 0.0) < state.remaining_s:
+            self._set_activity("cooling down", wait_s=self._cooled_at_s - time.monotonic())
+            self._wait_until_healthy()
+        if job.min_duration_s >= state.remaining_s:  # a shorter job may still fit
+            self._drop_jobs(1, self._out_of_time_reason)
             return
-        self._rest(0.0, job.test)
-        self._waiting.popleft()
+        self._set_activity(job.test)
+        self._pending.popleft()
         try:
-            runs = carry_out(shift, self._station, job, self._dispatch, shift.left_s + _OVERRUN_S)
-        except Exception:  # such as a full disk, which is no reason to leave a motor running
-            if dirt_on(self._rig, self._station.grace_s):
-                shift.tell(f"{self._station.name}: {self._stop_again(job)}")
+            runs = run_attempt(state, self._slot, job, self._launcher, state.remaining_s + _BUDGET_OVERRUN_S)
+        except Exception:  # an error such as a full disk must not leave a motor running
+            if lockout_reason(self._rig, self._slot.grace_s):
+                state.log(f"{self._slot.name}: {self._retry_stop(job)}")
             raise
-        self._rested_s = time.monotonic() + self._station.cool_down_s
-        self._heed(job, runs)
+        self._cooled_at_s = time.monotonic() + self._slot.cool_down_s
+        self._note_pre_arm_action(runs)
+        self._quarantine_if_unusable(job, runs)
 
-    def _pass_over(self, count: int, reason: str) -> None:
-        if jobs := [self._waiting.popleft().number for _ in range(count)]:
-            self._shift.night.record("passed_over", jobs=jobs, reason=reason)
+    def _drop_jobs(self, count: int, reason: str) -> None:
+        if jobs := [self._pending.popleft().number for _ in range(count)]:
+            self._state.campaign_run.record(JobsDropped(jobs=jobs, reason=reason))
 
-    def _rest(self, duration_s: float, doing: str) -> None:
-        self._shift.doing[self._station.name] = doing
-        if self._shift.interrupted.wait(max(min(duration_s, self._shift.left_s), 0.0)) or self._shift.left_s <= 0:
-            raise _NightOver
+    def _set_activity(self, activity: str, wait_s: float = 0.0) -> None:
+        """Show the activity in the progress line, and wait. Raises _CampaignEnded."""
+        state = self._state
+        state.activities[self._slot.name] = activity
+        if state.interrupted.wait(max(min(wait_s, state.remaining_s), 0.0)) or state.remaining_s <= 0:
+            raise _CampaignEnded
 
-    def _take_place(self, cleanup: ExitStack) -> None:
-        deadline = time.monotonic() + self._patience_s
+    def _acquire_place(self, cleanup: ExitStack) -> None:
+        deadline_s = time.monotonic() + self._max_wait_s
         while True:
-            self._rest(0.0, "waiting for its place")
-            asked = time.monotonic()
+            self._set_activity("waiting for its labgrid place")
+            requested_s = time.monotonic()
             try:
-                cleanup.enter_context(holding_place(self._rig, min(_QUEUE_TURN_S, self._patience_s)))
+                cleanup.enter_context(holding_place(self._rig, min(_PLACE_WAIT_S, self._max_wait_s)))
                 break
             except Blocked as refusal:
-                # A refusal that did not wait is no queue, but a mistake or a coordinator that is down.
-                if time.monotonic() >= deadline or time.monotonic() - asked < _QUEUE_TURN_S:
+                # An immediate refusal means a configuration error or an unreachable coordinator, not a queue.
+                if time.monotonic() >= deadline_s or time.monotonic() - requested_s < _PLACE_WAIT_S:
                     raise _Quarantine(str(refusal)) from refusal
-        self._tell_children(place_environment(self._rig))
+        self._add_child_environment(place_environment(self._rig))
 
-    def _tell_children(self, variables: dict[str, str]) -> None:
-        self._dispatch = dataclasses.replace(self._dispatch, environment={**self._dispatch.environment, **variables})
+    def _add_child_environment(self, variables: dict[str, str]) -> None:
+        self._launcher.environment = {**self._launcher.environment, **variables}
 
-    def _await_health(self) -> None:
-        deadline, unwell = time.monotonic() + self._patience_s, 0
-        while (health := self._check()).state != "fit":
-            unwell += health.state == "unwell"
-            is_hopeless = unwell >= _UNWELL_CHECKS if health.state == "unwell" else time.monotonic() >= deadline
-            if is_hopeless or health.state == "barred":
-                waited = f", still after {show(self._patience_s, 's')}" * (health.state in ("busy", "hot"))
-                raise _Quarantine(f"{health.reason}{waited}")
-            self._rest(_RECHECK_S, health.reason)
+    def _wait_until_healthy(self) -> None:
+        deadline_s, failed_checks = time.monotonic() + self._max_wait_s, 0
+        while (health := self._check_health()).state != "healthy":
+            if health.state == "unhealthy":
+                failed_checks += 1
+            if health.state == "unusable" or failed_checks >= _MAX_FAILED_CHECKS:
+                raise _Quarantine(health.reason)
+            if health.state in ("busy", "hot") and time.monotonic() >= deadline_s:
+                raise _Quarantine(f"{health.reason} (waited {show(self._max_wait_s, 's')})")
+            self._set_activity(health.reason, wait_s=_RECHECK_S)
 
-    def _check(self) -> Health:
-        self._rest(0.0, "checking its health")
+    def _check_health(self) -> Health:
+        self._set_activity("health check")
         try:
             refuse_if_place_lost(self._rig)
         except Blocked as loss:
-            return Health("barred", str(loss))
-        if not self._station.ports or self._awaits_flash:  # a drive may have no firmware until then
-            return health_of_dirty(dirt) if (dirt := dirt_on(self._rig)) else Health("fit")
-        answer = self._ask("check", self._dispatch)
-        self._rest(0.0, "checking its health")
-        return (
-            Health(**answer) if "state" in answer else Health("unwell", f"its health check broke: {answer['refusal']}")
-        )
+            return Health("unusable", str(loss))
+        if not self._slot.ports or self._is_pre_arm_action_pending:  # a drive may have no firmware until it is flashed
+            return Health.locked_out(reason) if (reason := lockout_reason(self._rig)) else HEALTHY
+        reply = self._request("check", self._launcher)
+        self._set_activity("health check")  # raises if the check was interrupted, which is not the rig's fault
+        if reply.health is None:
+            return Health("unhealthy", f"its health check could not run: {reply.refusal}")
+        return Health(reply.health, reply.reason)
 
-    def _ask(
-        self, kind: Literal["check", "stop"], dispatch: ChildLauncher, changes: Sequence[str] = ()
-    ) -> dict[str, Any]:
-        stem = self._shift.stem_for(f"{kind}-{self._shift.schedule.stations.index(self._station) + 1}")
+    def _request(
+        self, kind: Literal["check", "stop"], launcher: ChildLauncher, overrides: Sequence[str] = ()
+    ) -> ChildReply:
+        files = self._state.child_files(f"{kind}-{self._state.schedule.slots.index(self._slot) + 1}")
         with suppress(OSError):
-            stem.with_suffix(".answer").unlink()
-        options = self._station.options(self._shift.schedule.options, changes)
-        request = ChildRequest(kind, options, [], stem.with_suffix(".answer"), None, self._station.cool_below_degc)
-        ended = dispatch.send(request, stem.with_suffix(".log"), _ERRAND_TIMEOUT_S)
+            files.reply.unlink()
+        options = self._slot.options(self._state.schedule.options, overrides)
+        request = ChildRequest(kind, options, [], files, cool_below_degc=self._slot.cool_below_degc)
+        child = launcher.run(request, _REQUEST_TIMEOUT_S)
         with suppress(OSError):
-            request.answer.unlink()
-        last_line = ended.output.rpartition("\n")[2]
-        return ended.answer or {"refusal": "it hung" if ended.cut_by else last_line or "its process died"}
+            files.reply.unlink()
+        last_line = child.output.rpartition("\n")[2] or "its process ended unexpectedly"
+        return child.reply or ChildReply(refusal="it timed out" if child.terminated_by else last_line)
 
-    def _heed(self, job: Job, runs: Sequence[Run]) -> None:
-        """What a test's runs mean for the tests after it."""
-        flash = self._rig.keys.before_arming
-        for run in runs if self._awaits_flash else ():
-            if any(action["name"] == flash and action["worked"] for action in run.result["actions"]):
-                self._tell_children({DONE_VARIABLE: run.path.name})
-        self._awaits_flash &= not any(run.record.events_of(EngineLaunched) for run in runs)
-        if any(may_be_running(run) for run in runs) or dirt_on(self._rig):
-            raise _Quarantine(self._stop_again(job))
+    def _note_pre_arm_action(self, runs: Sequence[Run]) -> None:
+        """Have later jobs skip the rig's `before_arming` action, such as a flash, once it has succeeded."""
+        if not self._is_pre_arm_action_pending:
+            return
+        for run in runs:
+            if any(one.name == self._rig.keys.before_arming and one.succeeded for one in run.evaluation.actions):
+                self._add_child_environment({DONE_VARIABLE: run.path.name})
+        self._is_pre_arm_action_pending = not any(run.record.events_of(EngineLaunched) for run in runs)
+
+    def _quarantine_if_unusable(self, job: Job, runs: Sequence[Run]) -> None:
+        if any(map(may_have_left_motor_running, runs)) or lockout_reason(self._rig):
+            raise _Quarantine(self._retry_stop(job))
         for code, reason in (pair for run in runs for pair in run.coded_reasons):
             if code == ReasonCode.OPERATOR_STOP:
                 raise _Quarantine(f"it was {reason}")
-            if code in _HOPELESS:
+            if code in _PERSISTENT_REASONS:
                 raise _Quarantine(reason)
 
-    def _stop_again(self, job: Job) -> str:
-        """Nobody is there to do it. Neither an interruption nor a lost place keeps it from being tried."""
-        if not self._station.ports:
+    def _retry_stop(self, job: Job) -> str:
+        """Stop the rig again, even after an interruption or the loss of its place, and describe the result."""
+        if not self._slot.ports:
             return "the stop of a run was not confirmed"
-        self._shift.doing[self._station.name] = "stopping it again"
-        answer = self._ask("stop", dataclasses.replace(self._dispatch, interrupted=Event()), job.changes)
-        if answer.get("confirmed") and not dirt_on(self._rig):
-            return "the stop of a run was not confirmed. A second stop was, but find out why before it runs again"
+        self._state.activities[self._slot.name] = "retrying the stop"
+        reply = self._request("stop", dataclasses.replace(self._launcher, interrupted=Event()), job.overrides)
+        if reply.stop_confirmed and not lockout_reason(self._rig):
+            return (
+                "the stop of a run was not confirmed. A second stop was confirmed; find the cause before the next run"
+            )
         return "STOP NOT CONFIRMED, and a motor may be running. Make sure that it is safe, then run `twinrig stop`"

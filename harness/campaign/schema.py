@@ -1,8 +1,8 @@
-"""A campaign file: which tests run on which rigs, with which seeds, and for how long."""
+"""The schema and loader of a campaign file: which tests run on which rigs, with which seeds, and for how long."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -12,10 +12,11 @@ from twinrig.config.units import DAY_S
 from twinrig.util.documents import file_stem
 from twinrig.util.errors import ConfigError, FileError
 
-MAX_TESTS = 20_000  # in a night: tests, times rigs, times seeds
+MAX_TESTS = 20_000  # jobs in a campaign: tests, times rigs, times seeds
 
 
-def _alone_as(key: str) -> BeforeValidator:
+def _shorthand_for(key: str) -> BeforeValidator:
+    """Accept a bare string in place of a mapping with that one key."""
     return BeforeValidator(lambda given: {key: given} if isinstance(given, str) else given)
 
 
@@ -31,7 +32,7 @@ def _check_name(name: str) -> str:
     return name
 
 
-def _read_age(given: Any) -> Any:
+def _never_as_none(given: object) -> object:
     return None if given == "never" else given
 
 
@@ -39,38 +40,60 @@ Seeds = Annotated[list[Annotated[Integer, Field(ge=0)]], Field(min_length=1), Af
 
 
 class RigEntry(Config):
-    rig: Label
-    form: Literal["sim", "lockstep", "emulated"] | None = Field(None, alias="as")
-    cool_down: Time | None = None
-    cool_below: Temperature | None = None
+    rig: Label = Field(description="A rig file, relative to the campaign file, or a shipped name.")
+    form: Literal["sim", "lockstep", "emulated"] | None = Field(
+        default=None, alias="as", description="The form in which the rig runs; by default, as it is written."
+    )
+    cool_down: Time | None = Field(default=None, description="Replaces the campaign's `cool_down` for this rig.")
+    cool_below: Temperature | None = Field(
+        default=None, description="Replaces the campaign's `cool_below` for this rig."
+    )
 
 
 class TestEntry(Config):
-    test: Label
-    rigs: Annotated[list[Label], Field(min_length=1)] | None = None  # by name; all, if left out
-    seeds: Seeds | None = None
-    changes: dict[Label, str] = Field({}, alias="set")
-    timeout: Duration | None = None
+    test: Label = Field(
+        description="A scenario, a shipped name, or a pytest file, folder or node id; `*` is a wildcard."
+    )
+    rigs: Annotated[list[Label], Field(min_length=1)] | None = Field(
+        default=None, description="The names of the rigs to run it on; by default, all of them."
+    )
+    seeds: Seeds | None = Field(default=None, description="Replaces the campaign's `seeds` for this test.")
+    changes: dict[Label, str] = Field(default={}, alias="set", description="Keys to change, as with `--set`.")
+    timeout: Duration | None = Field(default=None, description="Replaces the campaign's `timeout` for this test.")
+
+    @property
+    def overrides(self) -> tuple[str, ...]:
+        return tuple(f"{key}={value}" for key, value in self.changes.items())
 
 
 class Pruning(Config):
-    after: Annotated[Annotated[float, Unit("s", at_least=0)] | None, BeforeValidator(_read_age)] = 30.0 * DAY_S
-    cited_in: list[Label] = []  # further folders, with releases that may cite runs
+    after: Annotated[Annotated[float, Unit("s", at_least=0)] | None, BeforeValidator(_never_as_none)] = Field(
+        default=30.0 * DAY_S, description="The age after which a passed run may be deleted, or `never`."
+    )
+    cited_in: list[Label] = Field(default=[], description="Further folders to search for files that cite a run.")
 
 
 class CampaignConfig(Config):
     version: FileVersion
-    name: Annotated[Label, AfterValidator(_check_name)]
-    description: str = ""
-    rigs: Annotated[list[Annotated[RigEntry, _alone_as("rig")]], Field(min_length=1)]
-    tests: Annotated[list[Annotated[TestEntry, _alone_as("test")]], Field(min_length=1)]
-    seeds: Seeds | None = None  # each scenario's own, if left out
-    budget: Annotated[float, Unit("s", above=0, at_most=366 * DAY_S)] | None = None
-    timeout: Duration | None = None
-    cool_down: Time = 0.0
-    cool_below: Temperature | None = None
-    patience: Time = 600.0  # with a rig that is busy or hot
-    prune: Pruning = Pruning()
+    name: Annotated[Label, AfterValidator(_check_name)] = Field(description="The name of its folder under `nights/`.")
+    description: str = Field(default="", description="Free text.")
+    rigs: Annotated[list[Annotated[RigEntry, _shorthand_for("rig")]], Field(min_length=1)] = Field(
+        description="The rigs. They run in parallel unless they share a port or a place."
+    )
+    tests: Annotated[list[Annotated[TestEntry, _shorthand_for("test")]], Field(min_length=1)] = Field(
+        description="The tests, in the order in which they run."
+    )
+    seeds: Seeds | None = Field(default=None, description="Each test runs once with each; by default, with its own.")
+    budget: Annotated[float, Unit("s", above=0, at_most=366 * DAY_S)] | None = Field(
+        default=None, description="The time for the whole campaign. Tests that do not fit are reported as not run."
+    )
+    timeout: Duration | None = Field(default=None, description="The time after which a test is stopped and aborted.")
+    cool_down: Time = Field(default=0.0, description="The pause between two tests on a real-time rig.")
+    cool_below: Temperature | None = Field(
+        default=None, description="Before each test, wait until every drive reports a lower temperature."
+    )
+    patience: Time = Field(default=600.0, description="How long to wait for a rig that is busy or hot.")
+    prune: Pruning = Field(default=Pruning(), description="When old passed runs are deleted.")
 
 
 @dataclass(frozen=True)
@@ -84,22 +107,25 @@ class Campaign:
 
 
 def load_campaign(path: Path) -> Campaign:
-    """Raises FileError."""
+    """Read and validate a campaign file. Raises FileError."""
     if not path.is_file():
         raise FileError(f"{path}: there is no such file. `twinrig init` writes a campaign to start from.")
     document = Document.read(path)
     if document.tree.keys() & {"policy", "axes"}:
-        raise document.error((), "is no campaign. Write one that names it under `tests` or `rigs`.")
+        raise document.error((), "is not a campaign. Write a campaign that lists this file under `tests` or `rigs`.")
     return Campaign(document, document.validate(CampaignConfig))
 
 
-def rig_beside(folder: Path, given: str) -> Path | str:
-    """The path of a campaign's rig, unless it is a shipped name."""
+def resolve_rig(folder: Path, given: str) -> Path | str:
+    """Return the path of a campaign's rig file, or a shipped name unchanged."""
     return folder / given if (folder / given).exists() or given.endswith(("yaml", "yml")) else given
 
 
 def rigs_named_in(path: Path) -> list[str]:
-    """For a stop, which a mistake in any other key must not prevent. Raises FileError."""
+    """Return a campaign's rigs for `twinrig stop`, which an error in any other key must not prevent.
+
+    Raises FileError.
+    """
     document = Document.read(path)
     entries = document.tree.get("rigs")
     names = [
@@ -108,4 +134,4 @@ def rigs_named_in(path: Path) -> list[str]:
     ]
     if not names or not all(isinstance(name, str) for name in names):
         raise document.error(("rigs",), "must list rigs, so nothing was stopped. Run `twinrig stop` on each rig file.")
-    return list(dict.fromkeys(str(rig_beside(path.absolute().parent, str(name))) for name in names))
+    return list(dict.fromkeys(str(resolve_rig(path.absolute().parent, str(name))) for name in names))

@@ -1,4 +1,4 @@
-"""Whole campaigns in virtual time, as a user runs them."""
+"""Complete campaigns in virtual time, as a user runs them."""
 
 import shutil
 import signal
@@ -70,31 +70,31 @@ def test_pytest_tests_are_judged_one_by_one_whatever_they_do(lab):
     lab.write("test_slow.py", f"import time\ndef test_hangs{hanging}")
     lab.write("pytest.ini", "[pytest]\naddopts = -x -n 2 --as lockstep -k 'not deselected'")
     tests = [{"test": "test_slow.py::test_hangs", "timeout": "10 s"}, "test_it.py"]
-    account = run_campaign(lab, write_campaign(lab, tests, seeds=[4]))
-    found = {test["test"].partition("::")[2]: (test["outcome"], *test["reasons"][:1]) for test in account["tests"]}
+    results = run_campaign(lab, write_campaign(lab, tests, seeds=[4]))
+    found = {test["test"].partition("::")[2]: (test["outcome"], *test["reasons"][:1]) for test in results["tests"]}
     assert found.pop("test_asserts")[1].startswith("assert ")
     assert found == {
-        "test_hangs": ("aborted", "it took longer than its timeout of 10 s"),
+        "test_hangs": ("aborted", "it exceeded its time-out of 10 s"),
         "test_passes[a::b ]]": ("pass",),
         "test_expects_a_failure": ("pass",),
         "test_hides_an_invalid_run": ("invalid", "the scenario has no checks"),
         "test_skips": ("not run", "pytest skipped it: no load cell"),
         "test_never_runs": ("not run", "it is marked xfail: [NOTRUN] "),
         "test_has_a_fixture_that_fails": ("not run", "it is marked xfail: known"),
-        "test_exits_quietly": ("aborted", "its process died (exit status 0)"),
+        "test_exits_quietly": ("aborted", "its process ended unexpectedly (exit status 0)"),
     }
     assert junit_totals(latest(lab, "junit.xml")) == [9, 1, 6, 0]
-    assert account["source"] == "simulated"
-    assert account["remarks"] == ["Left out on sim, by the project's pytest options: test_it.py::test_is_deselected."]
+    assert results["source"] == "simulated"
+    assert results["remarks"] == ["Deselected on sim by the project's pytest options: test_it.py::test_is_deselected."]
 
 
-def test_where_hardware_is_required_no_test_is_green_without_it(lab):
+def test_where_hardware_is_required_no_test_passes_without_it(lab):
     lab.scenario().rename(lab.folder / "ok.yaml")
     lab.write("test_it.py", "def test_idles(bench): ...\ndef test_it(bench): bench.run('ok.yaml', verdict='blocked')")
     campaign = write_campaign(lab, ["test_it.py"])
     assert outcomes(run_campaign(lab, campaign)) == ["not run", "fail"]
-    account = run_campaign(lab, campaign, "--require", "hardware")
-    assert (outcomes(account), account["exit_code"]) == (["not run", "blocked"], 4)
+    results = run_campaign(lab, campaign, "--require", "hardware")
+    assert (outcomes(results), results["exit_code"]) == (["not run", "blocked"], 4)
 
 
 DIRECT_RUNS = f"""
@@ -119,19 +119,19 @@ def test_a_test_passes_on_a_rig_only_if_one_of_its_runs_was_on_that_rig(lab):
     lab.scenario().rename(lab.folder / "ok.yaml")
     lab.rig(changes={"links.can0.bitrate": 500_000}).rename(lab.folder / "copy.rig.yaml")
     lab.write("test_it.py", textwrap.dedent(DIRECT_RUNS))
-    account = run_campaign(lab, write_campaign(lab, ["test_it.py"], [{"rig": ODRIVE, "as": "lockstep"}]))
-    assert [(test["outcome"], test["source"], len(test["runs"])) for test in account["tests"]] == [
+    results = run_campaign(lab, write_campaign(lab, ["test_it.py"], [{"rig": ODRIVE, "as": "lockstep"}]))
+    assert [(test["outcome"], test["source"], len(test["runs"])) for test in results["tests"]] == [
         ("not run", None, 0),
         ("not run", None, 0),
         ("pass", "emulated", 1),
         ("pass", "emulated", 1),
     ]
-    assert "sim (simulated)" in account["tests"][0]["reasons"][0]
-    assert f"{ODRIVE} (emulated)" in account["tests"][1]["reasons"][0]
-    assert (account["exit_code"], junit_totals(latest(lab, "junit.xml"))) == (4, [4, 0, 2, 0])
+    assert "sim (simulated)" in results["tests"][0]["reasons"][0]
+    assert f"{ODRIVE} (emulated)" in results["tests"][1]["reasons"][0]
+    assert (results["exit_code"], junit_totals(latest(lab, "junit.xml"))) == (4, [4, 0, 2, 0])
 
 
-STUBBORN = """
+IGNORES_INTERRUPTION = """
     import os, pathlib, subprocess, time, pytest
 
     @pytest.fixture
@@ -150,11 +150,11 @@ STUBBORN = """
 """
 
 
-def test_a_killed_campaign_leaves_no_process_and_no_pass_of_a_test_that_was_cut(lab):
-    lab.write("test_it.py", textwrap.dedent(STUBBORN))
+def test_a_killed_campaign_leaves_no_process_and_no_pass_of_an_interrupted_test(lab):
+    lab.write("test_it.py", textwrap.dedent(IGNORES_INTERRUPTION))
     campaign = spawn_campaign(lab, write_campaign(lab, ["test_it.py"]))
     try:
-        wait_for((lab.folder / "pids").exists, "the test is going", 180)
+        wait_for((lab.folder / "pids").exists, "the test is running", 180)
     finally:
         campaign.kill()
         campaign.wait()
@@ -180,54 +180,54 @@ FAILS_BEFORE_ITS_RUN = """
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_resuming_does_not_turn_green_a_test_that_had_failed_before_any_run(lab, number):
+def test_resuming_does_not_pass_a_test_that_had_failed_before_any_run(lab, number):
     lab.scenario().rename(lab.folder / "ok.yaml")
     lab.write("test_it.py", textwrap.dedent(FAILS_BEFORE_ITS_RUN))
     campaign = write_campaign(lab, ["test_it.py"])
-    going = spawn_campaign(lab, campaign)
+    process = spawn_campaign(lab, campaign)
     try:
         wait_for((lab.folder / "on").exists, "the test has failed", 180)
     finally:
-        going.send_signal(number)
-        going.wait()
+        process.send_signal(number)
+        process.wait()
     (test,) = run_campaign(lab, campaign)["tests"]
     assert (test["outcome"], [one["outcome"] for one in test["other_tries"]]) == ("aborted", ["pass"])
 
 
-def test_a_process_that_will_not_end_is_killed_with_what_it_began():
+def test_a_process_that_ignores_sigterm_is_killed_with_its_children():
     program = """
         import os, pathlib, signal, subprocess, time
-        from twinrig.campaign.child.process_tree import go_on_minded
-        go_on_minded(pathlib.Path("/nonexistent"), 0.2)
+        from twinrig.campaign.child.process_tree import fork_supervised
+        fork_supervised(pathlib.Path("/nonexistent"), 0.2)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         print(os.getpid(), subprocess.Popen(["sleep", "600"]).pid, flush=True)
         time.sleep(600)
     """
-    words = [sys.executable, "-c", textwrap.dedent(program)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, start_new_session=True) as minder:
-        pids = minder.stdout.readline().split()
-        minder.terminate()
-        assert minder.wait(60) == -signal.SIGKILL
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as supervisor:
+        pids = supervisor.stdout.readline().split()
+        supervisor.terminate()
+        assert supervisor.wait(60) == -signal.SIGKILL
     wait_for(lambda: not any(map(is_alive, pids)), "they have ended")
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("import nothing_of_the_kind", "ModuleNotFoundError"),
         ("import pytest\npytest.importorskip('nothing_of_the_kind')", "is skipped as a whole"),
         ("", "finds no test"),
     ],
 )
-def test_a_file_whose_tests_cannot_be_collected_refuses_the_campaign(lab, text, words):
+def test_a_file_whose_tests_cannot_be_collected_refuses_the_campaign(lab, text, message):
     lab.write("test_it.py", text)
     earlier = [lab.write(name, "PASS") for name in ("junit.xml", "summary.md", "index.html", "night.json")]
     done = lab.command("nightly", write_campaign(lab, ["test_it.py"]), "--out", ".")
-    assert (done.returncode, words in done.stderr, lab.runs.exists()) == (2, True, False)
-    assert all(words in path.read_text() for path in earlier) and junit_totals(earlier[0]) == [1, 0, 1, 0]
+    assert (done.returncode, message in done.stderr, lab.runs.exists()) == (2, True, False)
+    assert all(message in path.read_text() for path in earlier) and junit_totals(earlier[0]) == [1, 0, 1, 0]
 
 
-def test_two_nights_show_what_changed_and_the_third_prunes(lab):
+def test_the_second_campaign_run_shows_what_changed_and_the_third_prunes(lab):
     scenario = lab.scenario(checks=[{"name": "overspeed", "always": "wheel.velocity <= 25 rad/s"}])
     campaign = write_campaign(lab, [scenario], ["sim", {"rig": ODRIVE, "as": "lockstep"}], prune={"after": "0 s"})
     clean = scenario.read_text()
@@ -236,7 +236,7 @@ def test_two_nights_show_what_changed_and_the_third_prunes(lab):
     scenario.write_text(clean.replace("20 rad/s", "31 rad/s"))
     second = run_campaign(lab, campaign, "--out", "out")
     assert (outcomes(second), second["pruned"]) == (["fail", "fail"], [])
-    assert [(cause["words"], cause["tests"]) for cause in second["causes"]] == [("the check overspeed broke", [1, 2])]
+    assert [(cause["words"], cause["tests"]) for cause in second["causes"]] == [("the check overspeed failed", [1, 2])]
     scenario.write_text(clean)
     third = run_campaign(lab, campaign)
     assert sorted(third["pruned"]) == sorted(test["runs"][0] for test in first["tests"])
@@ -246,4 +246,6 @@ def test_two_nights_show_what_changed_and_the_third_prunes(lab):
     index.write_text(index.read_text().replace('href="plots.html#run-1"', 'href="#night"'))
     page, console = in_browser(index)
     assert console == []
-    assert page.is_in_order("Why it is red", "Since its last pass", "20 rad/s 31 rad/s", "Frames around", "All tests")
+    assert page.is_in_order(
+        "Tests that did not pass", "Changes since the last pass", "20 rad/s 31 rad/s", "Frames around", "All tests"
+    )

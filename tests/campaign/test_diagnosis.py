@@ -1,4 +1,4 @@
-"""Why a run is red: its frames, and what has changed."""
+"""The diagnosis of a run that did not pass: its frames, and what has changed."""
 
 import re
 
@@ -11,12 +11,12 @@ from twinrig.campaign.diagnosis import diagnose
 from twinrig.schema.rig import load_rig
 
 
-def explain(lab, run, rig=ODRIVE, form="lockstep"):
+def diagnosis_of(lab, run, rig=ODRIVE, form="lockstep"):
     return diagnose(run, load_rig(rig, form), read_history(lab.runs)[0])
 
 
 def speeds(frames, direction):
-    found = [re.search(r"velocity (\S+) rad/s", f["meaning"]) for f in frames if f["direction"] == direction]
+    found = [re.search(r"velocity (\S+) rad/s", f.meaning) for f in frames if f.direction == direction]
     return [float(match[1]) for match in found if match]
 
 
@@ -28,24 +28,24 @@ def speeds(frames, direction):
         *(pytest.param(rig, "lockstep", marks=pytest.mark.slow) for rig in EMULATED_RIGS if rig != ODRIVE),
     ],
 )
-def test_the_frames_at_a_broken_check_say_what_the_signals_do(lab, rig, form):
+def test_the_frames_at_a_failed_check_agree_with_the_signals(lab, rig, form):
     run = lab.run(lab.scenario(checks=TOO_FAST, rate="200 Hz"), rig, form)
-    found = explain(lab, run, rig, form)
-    assert found["event_s"] == run.result["checks"][0]["first_broken_at_s"]
-    mark = next(number for number, frame in enumerate(found["frames"]) if frame["is_first_after"])
-    before, row = found["frames"][:mark], round(found["event_s"] * 200)
-    assert before[-1]["time_s"] <= found["event_s"] < found["frames"][mark]["time_s"]
+    diagnosis = diagnosis_of(lab, run, rig, form)
+    assert diagnosis.event_s == run.result["checks"][0]["first_broken_at_s"]
+    first_after = next(number for number, frame in enumerate(diagnosis.frames) if frame.is_first_after)
+    before, row = diagnosis.frames[:first_after], round(diagnosis.event_s * 200)
+    assert before[-1]["time_s"] <= diagnosis.event_s < diagnosis.frames[first_after]["time_s"]
     assert speeds(before, "feedback")[-1] == pytest.approx(run["wheel.velocity"][row], rel=1e-3)
     assert speeds(before, "command")[-1] == pytest.approx(run["wheel.sent.velocity"][row], rel=1e-3)
-    assert found["last_pass"] is None
+    assert diagnosis.last_pass is None
 
 
-def test_a_silent_drive_shows_the_last_frame_that_was_heard(lab):
+def test_a_silent_drive_shows_its_last_frame(lab):
     live = lab.start().until(0.5)
     live.override("muted", 1)
-    heard = [frame for frame in explain(lab, live.wait())["frames"] if frame["direction"] == "feedback"]
-    assert [frame["is_apart"] for frame in heard] == [True]
-    assert heard[0]["time_s"] == pytest.approx(0.5, abs=0.01)
+    feedback = [frame for frame in diagnosis_of(lab, live.wait()).frames if frame.direction == "feedback"]
+    assert [frame.is_last_feedback for frame in feedback] == [True]
+    assert feedback[0].time_s == pytest.approx(0.5, abs=0.01)
 
 
 def test_what_changed_since_the_last_pass_is_listed_and_nothing_else(lab):
@@ -55,18 +55,16 @@ def test_what_changed_since_the_last_pass_is_listed_and_nothing_else(lab):
     lab.run(lab.scenario(checks=checks), form="sim")  # another form is another rig
     lab.run(lab.scenario(name="warm-up"))
     changes = {"axes.wheel.emulator.version": "0.6.9", "axes.wheel.emulator.ambient_temperature": "60 degC"}
-    red = lab.run(lab.scenario(checks=checks, policy=cruise("30 rad/s")), changes=changes, labels={"build": "8"})
-    last = explain(lab, red)["last_pass"]
-    assert last["run"] == passed.path.name
-    assert [
-        (row["topic"], row["before"].partition(",")[0], row["after"].partition(",")[0]) for row in last["rows"]
-    ] == [
+    failed = lab.run(lab.scenario(checks=checks, policy=cruise("30 rad/s")), changes=changes, labels={"build": "8"})
+    last = diagnosis_of(lab, failed).last_pass
+    assert last.run == passed.path.name
+    assert [(row.topic, row.before.partition(",")[0], row.after.partition(",")[0]) for row in last.differences] == [
         ("firmware", "0.6.11", "0.6.9"),
         ("labels", "7", "8"),
         ("scenario", "20 rad/s", "30 rad/s"),
         ("rig", "not set", "60 degC"),
         ("rig", "not set", "0.6.9"),
         ("temperature", "25 °C", "60 °C"),
-        ("the run before", "rest (pass)", "warm-up (pass)"),
+        ("previous run", "rest (pass)", "warm-up (pass)"),
     ]
-    assert last["unchanged"] == ["code"]
+    assert last.unchanged_topics == ["code"]

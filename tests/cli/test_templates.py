@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from support.retries import must_stop
 from support.served import NO_WATCHDOG
-from twinrig.campaign.results.publish import ACCOUNT_FILE, INDEX_FILE, JUNIT_FILE, PLOTS_FILE, SUMMARY_FILE
+from twinrig.campaign.results.publish import INDEX_FILE, JUNIT_FILE, PLOTS_FILE, RESULTS_FILE, SUMMARY_FILE
 from twinrig.campaign.schema import load_campaign
 from twinrig.cli import app
 
@@ -149,7 +149,7 @@ def test_the_service_has_real_time_limits_and_stops_every_rig(project, monkeypat
 def test_the_service_leaves_no_earlier_night_to_be_read_as_this_one(project):
     init(project, "--template", "systemd")
     (project / "night").mkdir()
-    for name in (ACCOUNT_FILE, JUNIT_FILE, SUMMARY_FILE, INDEX_FILE, PLOTS_FILE, "trends.html", "mine.txt"):
+    for name in (RESULTS_FILE, JUNIT_FILE, SUMMARY_FILE, INDEX_FILE, PLOTS_FILE, "trends.html", "mine.txt"):
         (project / "night" / name).touch()
     subprocess.run(unit_words(*unit(project / SERVICE)["ExecStartPre"]), cwd=project, check=True)
     assert list(contents(project / "night")) == ["mine.txt"]

@@ -1,20 +1,20 @@
-"""What differs between a red run and the last pass of the same test on the same rig."""
+"""Compares a run that did not pass with the last pass of the same test on the same rig."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any
 
 import numpy as np
 
-from twinrig.analysis.history import CAMPAIGN, TEST, PastRun
+from twinrig.analysis.history import CAMPAIGN, PastRun
 from twinrig.analysis.run import open_run
+from twinrig.campaign.results.model import Difference, LastPass
 from twinrig.config.units import show
 from twinrig.record.reader import IDENTITIES_FILE, read_json
 from twinrig.record.verdict import Verdict
 from twinrig.util.errors import FileError
 
-_TOPICS = {
+_TOPIC_BY_PREFIX = {
     "device": "firmware",
     "label": "labels",
     "parameter": "parameters",
@@ -23,107 +23,99 @@ _TOPICS = {
     "scenario": "scenario",
     "rig": "rig",
 }
-_NOTABLE_DEGC = 3.0
-_MOST_CHANGES = 40
+_NOTABLE_CHANGE_DEGC = 3.0
+_MAX_CHANGES = 40
 
 
-def identity_of(past: PastRun) -> tuple[str | None, ...]:
-    """The same for all repeats of one test on one rig."""
-    return past.result["rig"], past.result["form"], past.test, past.result["labels"].get(TEST)
-
-
-def changes_since_last_pass(red: PastRun, history: Sequence[PastRun]) -> dict[str, Any] | None:
-    """`history` is oldest first. None if the test has never passed there."""
+def compare_with_last_pass(run: PastRun, history: Sequence[PastRun]) -> LastPass | None:
+    """Return the differences, or None if the test has never passed on that rig. `history` is oldest first."""
     passes = [
         past
         for past in history
-        if past.result["verdict"] == Verdict.PASS and _is_before(past, red) and identity_of(past) == identity_of(red)
+        if past.result.verdict == Verdict.PASS
+        and past.result.started < run.result.started
+        and past.test_key == run.test_key
     ]
     if not passes:
         return None
-    # With its own seed if there is one, or a test that one seed always breaks would seem to have just turned red.
-    last = next((past for past in reversed(passes) if past.result["seed"] == red.result["seed"]), passes[-1])
-    changes = [*_changed_settings(last, red), *_changed_commit(last, red)]
-    rows = [*changes[:_MOST_CHANGES], *_temperatures(last, red), _runs_before(last, red, history)]
-    return {
-        "run": last.name,
-        "started": last.result["started"],
-        "rows": rows,
-        "left_out": len(changes[_MOST_CHANGES:]),
-        "unchanged": [
-            topic for topic in _topics_known(last, red) if topic not in {change["topic"] for change in changes}
-        ],
-    }
+    # Prefer the same seed. Otherwise a test that always fails with one seed would look like a new regression.
+    passed = next((past for past in reversed(passes) if past.result.seed == run.result.seed), passes[-1])
+    changes = [*_changed_settings(passed, run), *_changed_commit(passed, run)]
+    unchanged = (_recorded_topics(passed) & _recorded_topics(run)) - {change.topic for change in changes}
+    return LastPass(
+        run=passed.name,
+        started=passed.result.started,
+        differences=[*changes[:_MAX_CHANGES], *_temperatures(passed, run), _previous_runs(passed, run, history)],
+        omitted_count=len(changes[_MAX_CHANGES:]),
+        unchanged_topics=[topic for topic in dict.fromkeys(_TOPIC_BY_PREFIX.values()) if topic in unchanged],
+    )
 
 
-def _is_before(one: PastRun, other: PastRun) -> bool:
-    return bool(one.result["started"] < other.result["started"])
+def _difference(topic: str, key: str, before: object, after: object, changed: bool = True) -> Difference:
+    return Difference(topic=topic, key=key, before=str(before), after=str(after), changed=changed)
 
 
-def _row(topic: str, key: str, before: object, after: object, is_changed: bool = True) -> dict[str, Any]:
-    return {"topic": topic, "key": key, "before": str(before), "after": str(after), "changed": is_changed}
+def _recorded_topics(run: PastRun) -> set[str]:
+    return {_TOPIC_BY_PREFIX[key.partition(".")[0]] for key in run.settings}
 
 
-def _topics_known(last: PastRun, red: PastRun) -> list[str]:
-    """A run that never reached its drive cannot tell whether that has changed."""
-    found = [{_TOPICS[key.partition(".")[0]] for key in past.settings} for past in (last, red)]
-    return [topic for topic in dict.fromkeys(_TOPICS.values()) if topic in found[0] & found[1]]
+def _changed_settings(passed: PastRun, run: PastRun) -> Iterator[Difference]:
+    if passed.result.seed != run.result.seed:
+        yield _difference("scenario", "seed", passed.result.seed, run.result.seed)
+    unknown_topics = {"firmware", "parameters"} - _recorded_topics(run)  # the run never reached its drive
+    for prefix, topic in _TOPIC_BY_PREFIX.items():
+        for key in sorted(key for key in passed.settings | run.settings if key.partition(".")[0] == prefix):
+            before, after = (past.settings.get(key, "not set") for past in (passed, run))
+            if before != after and topic not in unknown_topics and key != f"label.{CAMPAIGN}":
+                yield _difference(topic, key.partition(".")[2], before, after)
 
 
-def _changed_settings(last: PastRun, red: PastRun) -> Iterator[dict[str, Any]]:
-    if last.result["seed"] != red.result["seed"]:
-        yield _row("scenario", "seed", last.result["seed"], red.result["seed"])
-    unheard = {"firmware", "parameters"} - set(_topics_known(red, red))
-    for prefix, topic in _TOPICS.items():
-        for key in sorted(key for key in last.settings | red.settings if key.partition(".")[0] == prefix):
-            before, after = (past.settings.get(key, "not set") for past in (last, red))
-            if before != after and topic not in unheard and key != f"label.{CAMPAIGN}":
-                yield _row(topic, key.partition(".")[2], before, after)
-
-
-def _changed_commit(last: PastRun, red: PastRun) -> Iterator[dict[str, Any]]:
-    before, after = _commit_of(last), _commit_of(red)
+def _changed_commit(passed: PastRun, run: PastRun) -> Iterator[Difference]:
+    before, after = _commit_of(passed), _commit_of(run)
     if before and after and before != after:
-        yield _row("code", "git commit", before, after)
+        yield _difference("code", "git commit", before, after)
 
 
-def _commit_of(past: PastRun) -> str | None:
-    git = past.path and (read_json(past.path / IDENTITIES_FILE) or {}).get("git")
-    return git["commit"][:12] + ", modified" * git["modified"] if git else None
+def _commit_of(run: PastRun) -> str | None:
+    git = run.path and (read_json(run.path / IDENTITIES_FILE) or {}).get("git")
+    return f"{git['commit'][:12]}{', modified' if git['modified'] else ''}" if git else None
 
 
-def _temperatures(last: PastRun, red: PastRun) -> Iterator[dict[str, Any]]:
-    before, after = _starting_temperatures_degc(last), _starting_temperatures_degc(red)
-    for signal in (signal for signal in after if signal in before):
-        shown = (show(round(side[signal], 1), "°C") for side in (before, after))
-        is_notable = abs(after[signal] - before[signal]) >= _NOTABLE_DEGC
-        yield _row("temperature", f"{signal} at the start", next(shown), next(shown), is_notable)
+def _temperatures(passed: PastRun, run: PastRun) -> Iterator[Difference]:
+    before_degc, after_degc = _starting_temperatures_degc(passed), _starting_temperatures_degc(run)
+    for signal in (signal for signal in after_degc if signal in before_degc):
+        before, after = (show(round(side[signal], 1), "°C") for side in (before_degc, after_degc))
+        is_notable = abs(after_degc[signal] - before_degc[signal]) >= _NOTABLE_CHANGE_DEGC
+        yield _difference("temperature", f"{signal} at the start", before, after, is_notable)
 
 
-def _starting_temperatures_degc(past: PastRun) -> dict[str, float]:
+def _starting_temperatures_degc(run: PastRun) -> dict[str, float]:
     with contextlib.suppress(FileError):
-        if past.path:
-            signals = open_run(past.path).signals
-            known = {name: signals[name] for name in signals if name.endswith(".temperature")}
-            return {name: float(v[np.isfinite(v)][0]) for name, v in known.items() if np.isfinite(v).any()}
+        if run.path:
+            signals = open_run(run.path).signals
+            recorded = {name: signals[name] for name in signals if name.endswith(".temperature")}
+            finite = {name: values[np.isfinite(values)] for name, values in recorded.items()}
+            return {name: float(values[0]) for name, values in finite.items() if len(values)}
     return {}
 
 
-def _runs_before(last: PastRun, red: PastRun, history: Sequence[PastRun]) -> dict[str, Any]:
-    """What the rig had just been through."""
-    on_rig = [past for past in history if identity_of(past)[:2] == identity_of(red)[:2]]
-    names, words = [], []
-    for run in (last, red):
-        if before := next((past for past in reversed(on_rig) if _is_before(past, run)), None):
-            gap = datetime.fromisoformat(run.result["started"]) - datetime.fromisoformat(before.result["started"])
-            names.append(f"{before.test} ({before.result['verdict']})")
-            words.append(f"{names[-1]}, begun {_describe_gap(gap.total_seconds())} earlier")
+def _previous_runs(passed: PastRun, run: PastRun, history: Sequence[PastRun]) -> Difference:
+    """Compare what ran on the rig just before each of the two runs."""
+    on_rig = [past for past in history if (past.result.rig, past.result.form) == (run.result.rig, run.result.form)]
+    names, descriptions = [], []
+    for started in (passed.result.started, run.result.started):
+        if previous := next((past.result for past in reversed(on_rig) if past.result.started < started), None):
+            gap = datetime.fromisoformat(started) - datetime.fromisoformat(previous.started)
+            names.append(f"{previous.title} ({previous.verdict})")
+            descriptions.append(f"{names[-1]}, started {_describe_gap(gap.total_seconds())} earlier")
         else:
             names.append("none")
-            words.append("none on record")
-    return _row("the run before", "on this rig", words[0], words[1], names[0] != names[1])
+            descriptions.append("none recorded")
+    return _difference("previous run", "on this rig", descriptions[0], descriptions[1], names[0] != names[1])
 
 
 def _describe_gap(gap_s: float) -> str:
-    size_s, unit = next((s, u) for s, u in ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s")) if gap_s >= s or s == 1)
-    return f"{gap_s / size_s:.3g} {unit}"
+    for unit_s, unit in ((86_400, "d"), (3600, "h"), (60, "min")):
+        if gap_s >= unit_s:
+            return f"{gap_s / unit_s:.3g} {unit}"
+    return f"{gap_s:.3g} s"

@@ -1,55 +1,69 @@
-"""A night as JUnit XML, with one suite for each rig. What did not run is an error, and never a skip."""
+"""Campaign results as JUnit XML, with one suite for each rig. A job that did not run is an error, not a skip."""
 
+import io
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
-from xml.etree import ElementTree
 
-from twinrig.campaign.results import summary
+from junitparser import Error, Failure, JUnitXml, Properties, Property, TestCase, TestSuite
+
+from twinrig.campaign.results.model import CampaignResults, JobResult
 from twinrig.record.verdict import Verdict
 
-_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_ILLEGAL_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def _add(parent: ElementTree.Element, tag: str, text: str = "", **attributes: object) -> ElementTree.Element:
-    def clean(words: object) -> str:
-        return _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], str(words))
-
-    element = ElementTree.SubElement(parent, tag, {name: clean(value) for name, value in attributes.items()})
-    element.text = clean(text) or None
-    return element
-
-
-def _add_suite(root: ElementTree.Element, name: str, started: str, tests: Sequence[Mapping[str, Any]]) -> None:
-    suite = _add(root, "testsuite", name=name, timestamp=started, time=round(sum(t["took_s"] for t in tests), 3))
-    for test in tests:
-        case = _add(suite, "testcase", classname=name, name=summary.name_of(test), time=round(test["took_s"], 3))
-        if test["properties"]:
-            properties = _add(case, "properties")
-            for key, value in test["properties"]:
-                _add(properties, "property", name=key, value=value)
-        if test["outcome"] != Verdict.PASS:
-            message = f"{test['outcome']}: {test['reasons'][0]}"
-            tag = "failure" if test["outcome"] == Verdict.FAIL else "error"
-            _add(case, tag, test["text"] or "\n".join(test["reasons"]), message=message, type=test["outcome"])
+def junit_of(results: CampaignResults) -> bytes:
+    suites = []
+    for rig in results.rigs:
+        name = f"{results.name}.{rig.name}"
+        suites.append(_suite(name, results.started, [_case(name, job) for job in results.jobs if job.rig == rig.name]))
+    if results.unfinished:  # otherwise a campaign that was killed after its last job would appear to have passed
+        suites.append(_unfinished_suite(results.name, results.started, results.unfinished))
+    return _serialise(suites)
 
 
-def junit_of(account: summary.Account) -> bytes:
-    root = ElementTree.Element("testsuites", name="twinrig")
-    for rig in account["rigs"]:
-        tests = [test for test in account["tests"] if test["rig"] == rig["name"]]
-        _add_suite(root, f"{account['name']}.{rig['name']}", account["started"], tests)
-    if account["unfinished"]:  # or a night that was cut off after its last test would look green
-        whole: dict[str, Any] = {
-            "test": "the campaign ran to its end",
-            "reasons": [account["unfinished"]],
-            "seed": None,
-        }
-        whole |= {"outcome": Verdict.ABORTED.value, "took_s": 0.0, "properties": [], "text": ""}
-        _add_suite(root, account["name"], account["started"], [whole])
-    for element in (root, *root):
-        for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
-            element.set(attribute, str(sum(1 for _ in element.iter(tag))))
-        element.set("skipped", "0")
-    ElementTree.indent(root)
-    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
+def junit_of_not_started(name: str, started: str, reason: str) -> bytes:
+    return _serialise([_unfinished_suite(name, started, reason)])
+
+
+def _case(suite_name: str, job: JobResult) -> TestCase:
+    case = TestCase(_escape(job.title), _escape(suite_name), round(job.duration_s, 3))
+    if job.properties:
+        properties = Properties()
+        for key, value in job.properties:
+            properties.add_property(Property(_escape(key), _escape(value)))
+        case.append(properties)
+    if job.outcome != Verdict.PASS:
+        case.append(_problem(job.outcome, job.reasons[0], job.output or "\n".join(job.reasons)))
+    return case
+
+
+def _problem(outcome: str, reason: str, details: str) -> Failure | Error:
+    problem = (Failure if outcome == Verdict.FAIL else Error)(_escape(f"{outcome}: {reason}"), str(outcome))
+    problem.text = _escape(details)
+    return problem
+
+
+def _unfinished_suite(name: str, started: str, reason: str) -> TestSuite:
+    case = TestCase("the campaign ran to completion", _escape(name), 0.0)
+    case.append(_problem(Verdict.ABORTED, reason, reason))
+    return _suite(name, started, [case])
+
+
+def _suite(name: str, started: str, cases: list[TestCase]) -> TestSuite:
+    suite = TestSuite(_escape(name))
+    suite.timestamp = started
+    suite.add_testcases(cases)
+    return suite
+
+
+def _serialise(suites: list[TestSuite]) -> bytes:
+    root, content = JUnitXml("twinrig"), io.BytesIO()
+    root.extend(suites)
+    root.update_statistics()
+    root.write(content)  # not `pretty`, which drops the line breaks in attributes on some Python versions
+    return content.getvalue() + b"\n"
+
+
+def _escape(value: object) -> str:
+    """Spell out the characters that XML does not allow, which junitparser would write unchanged."""
+    return _ILLEGAL_IN_XML.sub(lambda found: ascii(found[0])[1:-1], str(value))

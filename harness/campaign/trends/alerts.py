@@ -1,75 +1,49 @@
-"""What the nights so far ask someone to look at.
+"""Turns the trends that need attention into flags, ordered by urgency."""
 
-Why a document of trends without a flag may still be no comfort.
-"""
-
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime, timedelta
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
 
 from twinrig.analysis.history import PastRun
-from twinrig.campaign.trends.change_detection import LEAST_NIGHTS
-from twinrig.campaign.trends.flakiness import judge_verdicts
-from twinrig.campaign.trends.grouping import MARGIN, Subject, followed, margins, subjects_of
+from twinrig.campaign.trends.flakiness import classify_verdicts
+from twinrig.campaign.trends.grouping import TestHistory, expected_to_pass, group_by_test
+from twinrig.campaign.trends.metrics import margins
+from twinrig.campaign.trends.model import INCONCLUSIVE, Flag, NightsLeft, Series, VerdictTrend
 from twinrig.campaign.trends.series import series_of
-from twinrig.release.gate.answer import counted
 
-RETIRED_AFTER = timedelta(days=14)  # before the newest run
-_URGENCY = ("eroding", "regressed", "stepped", "flaky", "failing", "undelivered")
-
-_STALE_DAYS = 4  # more than a weekend
+_RETIRED_AFTER = timedelta(days=14)  # from a test's last night to the newest night of any test
+_URGENCY = ("eroding", "regressed", "stepped", "flaky", "failing", INCONCLUSIVE)
 
 
-def flags_of(history: Sequence[PastRun]) -> list[dict[str, Any]]:
-    """The most urgent first. Each has `kind`, `rig`, `source`, `form`, `test`, `margin`, `nights_left` and `words`."""
+def flags_of(history: Sequence[PastRun]) -> list[Flag]:
+    """Return the flags on verdicts and margins, the most urgent first."""
     return by_urgency(
         flag
-        for subject in current(subjects_of(followed(history)))
-        for flag in flags_among(subject, judge_verdicts(subject), series_of(subject.points, margins, subject.scenario))
+        for test in active_tests(group_by_test(expected_to_pass(history)))
+        for flag in flags_of_test(test, classify_verdicts(test), series_of(test.points, margins, test.scenario_hash))
     )
 
 
-def current(subjects: Sequence[Subject]) -> list[Subject]:
-    """A test that is no longer run would stay flagged for ever."""
-    lasts = [subject.points[-1].night.began for subject in subjects]
-    newest = max(lasts, default=None)
-    return [one for one, last in zip(subjects, lasts, strict=True) if newest and newest - last <= RETIRED_AFTER]
+def active_tests(tests: Sequence[TestHistory]) -> list[TestHistory]:
+    """Drop the tests that are no longer run, which would otherwise stay flagged for ever."""
+    newest = max((test.points[-1].night.started for test in tests), default=None)
+    return [test for test in tests if newest and newest - test.points[-1].night.started <= _RETIRED_AFTER]
 
 
-def flags_among(
-    subject: Subject, verdicts: Mapping[str, Any], series: Sequence[Mapping[str, Any]]
-) -> Iterator[dict[str, Any]]:
-    def flag(kind: str, words: str, margin: str | None = None, left: Any = None) -> dict[str, Any]:
-        where = {**subject.bench._asdict(), "test": subject.test, "margin": margin}
-        return {"kind": kind, **where, "nights_left": left, "words": " ".join(words.split())}
+def flags_of_test(test: TestHistory, verdicts: VerdictTrend, all_series: Sequence[Series]) -> Iterator[Flag]:
+    def flag(kind: str, message: str, margin: str | None = None, left: NightsLeft | None = None) -> Flag:
+        one_line = " ".join(message.split())
+        return Flag(kind=kind, **test.rig._asdict(), test=test.test, margin=margin, nights_left=left, message=one_line)
 
-    if verdicts["flagged"]:
-        yield flag(verdicts["state"], f"the test {verdicts['words']}")
-    for one in series:
-        for kind, found in (("eroding", one["drift"]), ("stepped", one["step"])):
-            if found and found["flagged"]:
-                yield flag(kind, f"the margin of {one['name']} {found['words']}", one["name"], found.get("nights_left"))
+    if verdicts.flagged:
+        yield flag(verdicts.state, f"the test {verdicts.message}")
+    for series in all_series:
+        if (drift := series.drift) and drift.flagged:
+            yield flag("eroding", f"the margin of {series.name} {drift.message}", series.name, drift.nights_left)
+        if (step := series.step) and step.flagged:
+            yield flag("stepped", f"the margin of {series.name} {step.message}", series.name)
 
 
-def by_urgency(flags: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+def by_urgency(flags: Iterable[Flag]) -> list[Flag]:
     return sorted(
-        flags, key=lambda flag: (_URGENCY.index(flag["kind"]), (flag["nights_left"] or {}).get("estimate", 0))
+        flags, key=lambda flag: (_URGENCY.index(flag.kind), flag.nights_left.estimate if flag.nights_left else 0)
     )
-
-
-def cautions_of(document: Mapping[str, Any]) -> list[str]:
-    age = datetime.fromisoformat(document["created"]) - datetime.fromisoformat(document["nights"][-1]["began"])
-    tests = [test for rig in document["rigs"] for test in rig["tests"]]
-    live = [test for test in tests if not test["retired"]]
-    margins = [one["judged_nights"] for test in live for one in test["series"] if one["kind"] == MARGIN]
-    young = sum(0 < nights < LEAST_NIGHTS for nights in margins)
-    missed = sum(test["verdicts"]["state"] == "undelivered" for test in live)
-    cautions = {
-        f"The last night was {age.days} days before this was written.": age.days >= _STALE_DAYS,
-        f"The last night did not deliver {counted(missed, 'test')}.": missed,
-        f"A drift cannot show in fewer than {LEAST_NIGHTS} nights, so it is not looked for in "
-        f"{counted(young, 'margin')}.": young,
-        f"No longer run, and not judged: {counted(len(tests) - len(live), 'test')}.": len(live) < len(tests),
-        "Some things are left out, as listed below.": document["left_out"],
-    }
-    return [words for words, applies in cautions.items() if applies]

@@ -1,195 +1,178 @@
-"""The trends of a folder of runs, as one stored document.
+"""Builds the trends document from a folder of runs."""
 
-The runs that `--rig`, `--test` and `--since` ask for.
-"""
-
-import fnmatch
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-from twinrig.analysis.history import TEST, PastRun, read_history
-from twinrig.campaign.trends.alerts import by_urgency, current, flags_among
-from twinrig.campaign.trends.calibrations import Calibration, calibrated_series, read_calibrations
-from twinrig.campaign.trends.flakiness import Absence, count_verdicts, judge_verdicts, read_absences
+from twinrig.analysis.history import PastRun, read_history
+from twinrig.campaign.trends.absences import Absence, read_absences
+from twinrig.campaign.trends.alerts import active_tests, by_urgency, flags_of_test
+from twinrig.campaign.trends.calibrations import Calibration, calibration_series, read_calibrations
+from twinrig.campaign.trends.flakiness import classify_verdicts, count_verdicts
 from twinrig.campaign.trends.grouping import (
     Night,
     Point,
-    Subject,
-    changes_between,
-    drive_parameters,
-    every_figure,
-    followed,
-    has_ticked,
-    in_utc,
-    name_of,
+    RigKey,
+    TestHistory,
+    expected_to_pass,
+    group_by_test,
+    has_started,
     nights_of,
-    numeric_parameters,
     points_of,
-    readings_among,
-    subjects_of,
 )
+from twinrig.campaign.trends.metrics import all_metrics, numeric_parameters
+from twinrig.campaign.trends.model import (
+    FirmwareSummary,
+    Flag,
+    NightInfo,
+    ParameterChange,
+    PointColumns,
+    RigTrend,
+    SetupChange,
+    TestTrend,
+    TrendsDocument,
+)
+from twinrig.campaign.trends.selection import select_runs
 from twinrig.campaign.trends.series import series_of
-from twinrig.config.document import suggest
+from twinrig.campaign.trends.setup_changes import (
+    changes_between,
+    describe_firmware_change,
+    drive_parameters,
+    volatile_parameters,
+)
 from twinrig.sdk.link import SOURCES
-from twinrig.util.documents import stamped
 from twinrig.util.errors import FileError
-
-_AGO = re.compile(r"(\d{1,4})\s*(d|days?|w|weeks?)")
-
-
-def parse_since(text: str) -> datetime:
-    """Raises FileError."""
-    if ago := _AGO.fullmatch(text.strip()):
-        return datetime.now(UTC) - timedelta(days=int(ago[1]) * (7 if ago[2].startswith("w") else 1))
-    try:
-        return in_utc(text.strip())
-    except (ValueError, OverflowError):
-        raise FileError(f"--since {text}: is not a date, a night or an age. Write 2026-03-01, 30d or 8w.") from None
-
-
-def select(history: Sequence[PastRun], rig: str | None, test: str | None, since: datetime | None) -> list[PastRun]:
-    """Raises FileError if that leaves none."""
-    nights = nights_of(history)
-    chosen = [past for past in history if rig in (None, past.result["rig"])]
-    if not chosen:
-        known = {past.result["rig"] for past in history}
-        raise FileError(f"--rig {rig}: no run is on a rig of that name. {suggest(rig or '', known)}")
-    if test is not None:
-        known = set(map(name_of, chosen))
-        if not (chosen := [past for past in chosen if _is_named(past, test)]):
-            raise FileError(f"--test {test}: no test has such a name. {suggest(test, known)}")
-    chosen = [past for past in chosen if past.name in nights]
-    if since and not (chosen := [past for past in chosen if nights[past.name].began >= since]):
-        raise FileError(f"--since: no night is as late as {since:%Y-%m-%d %H:%M} UTC. Give an earlier date.")
-    return chosen
-
-
-def _is_named(past: PastRun, pattern: str) -> bool:
-    """The names of a matrix's cases have brackets, so a name also stands for itself."""
-    names = (name_of(past), past.test, past.result["scenario"], past.result["labels"].get(TEST, past.test))
-    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
 
 
 def trends_of(
     runs: Path, rig: str | None = None, test: str | None = None, since: datetime | None = None
-) -> dict[str, Any]:
-    """Raises FileError if there is no such run."""
-    history, unread = read_history(runs)
-    followed_runs = followed(history)
-    if not (dated := nights_of(followed_runs)):
-        raise FileError(
-            "\n".join([*unread, f"{runs}: holds no run to follow. Give --runs the folder that runs were written to."])
-        )
-    calibrations, left_out = read_calibrations(runs, history)
-    absences, unread_nights = read_absences(runs)
-    absent = {name: absence for absence in absences for name in absence.last_runs}
-    left_out += unread_nights
-    left_out += [f"{one.test} on {one.rig} {one.words}" for one in absences if one.last_runs.isdisjoint(dated)]
-    subjects = subjects_of(select(followed_runs, rig, test, since))
-    nights = {past.name: point.night for one in subjects for point in one.points for past in point.runs}
-    numbers = {night: number for number, night in enumerate(sorted(set(nights.values())))}
-    live = {id(subject) for subject in current(subjects)}
-    tests = defaultdict(list)
-    flags: list[dict[str, Any]] = []
-    for subject in subjects:
-        names = (past.name for point in subject.points for past in point.runs)
-        absence = next((absent[name] for name in names if name in absent), None)
-        described = _describe_test(subject, numbers, absence)
-        described["retired"] = id(subject) not in live and not absence
-        tests[subject.bench].append(described)
-        flags += [] if described["retired"] else flags_among(subject, described["verdicts"], described["series"])
+) -> TrendsDocument:
+    """Compute the trends of the selected runs. Raises FileError if there are none."""
+    history, omitted = read_history(runs)
+    usable = expected_to_pass(history)
+    if not (dated := nights_of(usable)):
+        message = f"{runs}: has no runs. Give --runs the folder that runs were written to."
+        raise FileError("\n".join([*omitted, message]))
+    calibrations, calibration_errors = read_calibrations(runs, history)
+    absences, absence_errors = read_absences(runs)
+    omitted += calibration_errors + absence_errors
+    omitted += [f"{one.test} on {one.rig} {one.message}" for one in absences if one.last_runs.isdisjoint(dated)]
+    absence_by_run = {name: absence for absence in absences for name in absence.last_runs}
+
+    tests = group_by_test(select_runs(usable, rig, test, since))
+    nights = {past.name: point.night for one in tests for point in one.points for past in point.runs}
+    night_indices = {night: index for index, night in enumerate(sorted(set(nights.values())))}
+    active = {id(one) for one in active_tests(tests)}
+    trends_by_rig: dict[RigKey, list[TestTrend]] = defaultdict(list)
+    flags: list[Flag] = []
+    for one in tests:
+        absence = next((absence_by_run[past.name] for past in one.runs if past.name in absence_by_run), None)
+        trend = _test_trend(one, night_indices, absence, is_retired=id(one) not in active and not absence)
+        trends_by_rig[one.rig].append(trend)
+        if not trend.retired:
+            flags += flags_of_test(one, trend.verdicts, trend.series)
     rigs = []
-    for bench, described_tests in tests.items():
-        own = [past for one in subjects if one.bench == bench for point in one.points for past in point.runs]
-        points = points_of(sorted(own, key=lambda past: past.result["started"]), nights)
-        rigs.append({**bench._asdict(), **_describe_rig(points, numbers, calibrations), "tests": described_tests})
-    content = {
-        "source": min((one["source"] for one in rigs), key=SOURCES.index),
-        "runs": len(nights),
-        "nights": [{"name": night.name, "began": night.began.isoformat(timespec="seconds")} for night in numbers],
-        "flags": by_urgency(flags),
-        "rigs": rigs,
-        "left_out": unread + left_out,
-    }
-    return stamped("trends", content)
+    for key, test_trends in trends_by_rig.items():
+        own = sorted(
+            (past for one in tests if one.rig == key for past in one.runs), key=lambda past: past.result.started
+        )
+        rigs.append(_rig_trend(key, points_of(own, nights), night_indices, calibrations, test_trends))
+    return TrendsDocument.create(
+        source=min((one.source for one in rigs), key=SOURCES.index),
+        run_count=len(nights),
+        nights=[NightInfo(name=one.name, started=one.started.isoformat(timespec="seconds")) for one in night_indices],
+        flags=by_urgency(flags),
+        rigs=rigs,
+        omitted=omitted,
+    )
 
 
-def _describe_test(subject: Subject, numbers: Mapping[Night, int], absence: Absence | None) -> dict[str, Any]:
-    return {
-        "test": subject.test,
-        "verdicts": judge_verdicts(subject, absence),
-        "points": _columns(subject.points, numbers),
-        "changes": list(_changes(subject.points)),
-        "series": series_of(subject.points, every_figure, subject.scenario),
-    }
+def _test_trend(
+    test: TestHistory, night_indices: Mapping[Night, int], absence: Absence | None, is_retired: bool
+) -> TestTrend:
+    return TestTrend(
+        test=test.test,
+        verdicts=classify_verdicts(test, absence),
+        points=_columns(test.points, night_indices),
+        changes=list(_setup_changes(test.points)),
+        series=series_of(test.points, all_metrics, test.scenario_hash),
+        retired=is_retired,
+    )
 
 
-def _describe_rig(
-    points: Sequence[Point], numbers: Mapping[Night, int], calibrations: Sequence[Calibration]
-) -> dict[str, Any]:
+def _rig_trend(
+    key: RigKey,
+    points: Sequence[Point],
+    night_indices: Mapping[Night, int],
+    calibrations: Sequence[Calibration],
+    tests: list[TestTrend],
+) -> RigTrend:
+    return RigTrend(
+        **key._asdict(),
+        points=_columns(points, night_indices),
+        firmwares=list(_firmware_summaries(points)),
+        changes=list(_firmware_changes(points)),
+        parameter_changes=list(_parameter_changes(points)),
+        series=calibration_series(points, calibrations) + series_of(points, numeric_parameters),
+        tests=tests,
+    )
+
+
+def _columns(points: Sequence[Point], night_indices: Mapping[Night, int]) -> PointColumns:
+    counts = [count_verdicts(point.runs) for point in points]
+    return PointColumns(
+        night=[night_indices[point.night] for point in points],
+        firmware=[point.firmware for point in points],
+        passed=[count.passed for count in counts],
+        failed=[count.failed for count in counts],
+        inconclusive=[count.inconclusive for count in counts],
+    )
+
+
+def _firmware_summaries(points: Sequence[Point]) -> Iterator[FirmwareSummary]:
     by_firmware = defaultdict(list)
     for point in points:
         by_firmware[point.firmware].append(point)
-    return {
-        "points": _columns(points, numbers),
-        "firmwares": [
-            {
-                "firmware": firmware,
-                "first_night": own[0].night.name,
-                "last_night": own[-1].night.name,
-                "nights": len(own),
-                **count_verdicts([past for point in own for past in point.runs]),
-            }
-            for firmware, own in by_firmware.items()
-        ],
-        "changes": [
-            {"point": place, "firmware": new, "changes": [f"firmware {old or 'unknown'} to {new or 'unknown'}"]}
-            for place, old, new in _firmware_changes(points)
-        ],
-        "parameter_changes": list(_parameter_changes(points)),
-        "series": calibrated_series(points, calibrations) + series_of(points, numeric_parameters),
-    }
+    for firmware, own in by_firmware.items():
+        yield FirmwareSummary(
+            **dict(count_verdicts([past for point in own for past in point.runs])),
+            firmware=firmware,
+            first_night=own[0].night.name,
+            last_night=own[-1].night.name,
+            nights=len(own),
+        )
 
 
-def _columns(points: Sequence[Point], numbers: Mapping[Night, int]) -> dict[str, list[Any]]:
-    counts = [count_verdicts(point.runs) for point in points]
-    return {
-        "night": [numbers[point.night] for point in points],
-        "firmware": [point.firmware for point in points],
-        **{key: [count[key] for count in counts] for key in counts[0]},
-    }
+def _last_started_runs(points: Sequence[Point]) -> list[tuple[int, PastRun]]:
+    """Return each point's index and last run, unless that did not start and so has no record of its drive."""
+    return [(index, point.runs[-1]) for index, point in enumerate(points) if has_started(point.runs[-1])]
 
 
-def _begun(points: Sequence[Point]) -> list[tuple[int, PastRun]]:
-    """A run that never began knows nothing of its drive."""
-    return [(place, point.runs[-1]) for place, point in enumerate(points) if has_ticked(point.runs[-1])]
-
-
-def _changes(points: Sequence[Point]) -> Iterator[dict[str, Any]]:
-    readings = readings_among(past for _, past in _begun(points))
-    for (_, old), (place, new) in itertools.pairwise(_begun(points)):
-        if changes := changes_between(old, new, readings):
+def _setup_changes(points: Sequence[Point]) -> Iterator[SetupChange]:
+    runs = _last_started_runs(points)
+    volatile = volatile_parameters(past for _, past in runs)
+    for (_, old), (index, new) in itertools.pairwise(runs):
+        if changes := changes_between(old, new, volatile):
             firmware = new.setup.firmware if old.setup.firmware != new.setup.firmware else None
-            yield {"point": place, "firmware": firmware, "changes": changes}
+            yield SetupChange(point=index, firmware=firmware, changes=changes)
 
 
-def _firmware_changes(points: Sequence[Point]) -> Iterator[tuple[int, str, str]]:
-    for (_, old), (place, new) in itertools.pairwise(_begun(points)):
-        if old.setup.firmware != new.setup.firmware:
-            yield place, old.setup.firmware, new.setup.firmware
+def _firmware_changes(points: Sequence[Point]) -> Iterator[SetupChange]:
+    firmwares = [(index, past.setup.firmware) for index, past in _last_started_runs(points)]
+    for (_, old), (index, new) in itertools.pairwise(firmwares):
+        if old != new:
+            yield SetupChange(point=index, firmware=new, changes=[describe_firmware_change(old, new)])
 
 
-def _parameter_changes(points: Sequence[Point]) -> Iterator[dict[str, Any]]:
-    """Also of those that are not numbers, and so have no chart."""
-    readings = readings_among(past for _, past in _begun(points))
-    known: dict[str, str] = {}
-    for place, past in _begun(points):
+def _parameter_changes(points: Sequence[Point]) -> Iterator[ParameterChange]:
+    """Yield the changes of drive parameters, including those that are not numbers and so have no chart."""
+    runs = _last_started_runs(points)
+    volatile = volatile_parameters(past for _, past in runs)
+    previous: dict[str, str] = {}
+    for index, past in runs:
         for name, value in drive_parameters(past).items():
-            if known.get(name, value) != value and name not in readings:
-                yield {"name": name, "night": points[place].night.name, "before": known[name], "after": value}
-            known[name] = value
+            if previous.get(name, value) != value and name not in volatile:
+                yield ParameterChange(name=name, night=points[index].night.name, before=previous[name], after=value)
+            previous[name] = value

@@ -1,195 +1,127 @@
-"""What a test's verdicts have done lately: flaky, regressed, not delivered, or none of these.
-
-Tests that a campaign has lately scheduled, and that were red with no run. Only the nights' accounts tell.
-"""
+"""Classifies a test's recent verdicts as passing, failing, regressed, flaky or inconclusive."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from twinrig.analysis.history import PastRun
-from twinrig.campaign.results.journal import NIGHTS_FOLDER, NOT_RUN, nights_in
-from twinrig.campaign.results.publish import ACCOUNT_FILE
-from twinrig.campaign.trends.grouping import (
-    Night,
-    Point,
-    Subject,
-    changes_between,
-    describe_changes,
-    is_delivered,
-    readings_among,
-)
+from twinrig.campaign.trends.absences import Absence
+from twinrig.campaign.trends.grouping import Night, Point, TestHistory, is_conclusive
+from twinrig.campaign.trends.model import INCONCLUSIVE, VerdictCounts, VerdictTrend
+from twinrig.campaign.trends.setup_changes import changes_between, describe_changes, volatile_parameters
 from twinrig.record.verdict import Verdict
-from twinrig.util.documents import read_stored
-from twinrig.util.errors import FileError
 
 _RECENT_NIGHTS = 30
-_LASTING_NIGHTS = 3  # a failure that lasts so long is no flake, even if it is then repaired
-_UNDELIVERED_NIGHTS = 2
+_PERSISTENT_NIGHTS = 3  # a single failure that lasts this long counts as a defect that was fixed, not as a flake
+_FLAGGED_INCONCLUSIVE_NIGHTS = 2
 
-Dated = tuple[Night, PastRun]
-
-
-@dataclass
-class Absence:
-    test: str
-    rig: str
-    reason: str  # of the last night
-    nights: list[str] = field(default_factory=list)  # newest first
-    last_runs: set[str] = field(default_factory=set)  # of the night before those
-
-    @property
-    def words(self) -> str:
-        return f"has had no run since the night {self.nights[-1]}: {self.reason}"
+_DatedRun = tuple[Night, PastRun]
+_Failure = list[Night]  # the night of each run in a series of consecutive failures
 
 
-def read_absences(runs: Path) -> tuple[list[Absence], list[str]]:
-    """And what could not be read."""
-    unread: list[str] = []
-    campaigns = sorted((runs / NIGHTS_FOLDER).glob("*"))
-    return [absence for folder in campaigns for absence in _absences(_accounts(folder, unread))], unread
+class _State(NamedTuple):
+    name: str
+    message: str
+    is_flagged: bool
 
 
-Account = dict[tuple[str, str], list[dict[str, Any]]]  # the seeds of each test and rig
-
-
-def _absences(accounts: Iterator[tuple[str, Account]]) -> list[Absence]:
-    night, newest = next(accounts, ("", Account()))
-    found = [
-        Absence(*key, "; ".join(seeds[0]["reasons"]), [night]) for key, seeds in newest.items() if _is_absent(seeds)
-    ]
-    unsettled = list(found)
-    while unsettled and (earlier := next(accounts, None)):
-        night, account = earlier
-        for absence in list(unsettled):
-            if _is_absent(seeds := account.get((absence.test, absence.rig), [])):
-                absence.nights.append(night)
-            else:
-                absence.last_runs = {name for seed in seeds for name in seed["runs"]}
-                unsettled.remove(absence)
-    return found
-
-
-def _is_absent(seeds: list[dict[str, Any]]) -> bool:
-    """A pytest test can also fail, or die, before it begins a run."""
-    return bool(seeds) and all(
-        seed["outcome"] == NOT_RUN or (seed["outcome"] != Verdict.PASS and not seed["runs"]) for seed in seeds
+def classify_verdicts(test: TestHistory, absence: Absence | None = None) -> VerdictTrend:
+    points = [point for point in test.points if point.scenario_hash == test.scenario_hash]
+    recent = sorted({point.night for point in points})[-_RECENT_NIGHTS:]
+    runs = [(point.night, past) for point in points if point.night >= recent[0] for past in point.runs]
+    conclusive = [(night, past) for night, past in runs if is_conclusive(past)]
+    volatile = volatile_parameters(past for _, past in conclusive)
+    flakes = [failure for span in _unchanged_spans(conclusive, volatile) for failure in _transient_failures(span)]
+    if len(flakes) == 1 and len(set(flakes[0])) >= _PERSISTENT_NIGHTS:
+        flakes = []
+    counts = count_verdicts([past for _, past in runs])
+    state, message, is_flagged = _state_of(points, flakes, volatile, counts)
+    if state == "failing" and len(points) < len(test.points):
+        message += " since its scenario was edited"
+    if absence and not is_flagged:
+        missed_nights = len(absence.nights) + (state == INCONCLUSIVE)
+        state, message, is_flagged = INCONCLUSIVE, absence.message, missed_nights >= _FLAGGED_INCONCLUSIVE_NIGHTS
+    return VerdictTrend(
+        **dict(counts), state=state, flagged=is_flagged, message=message, nights=len(recent), flakes=len(flakes)
     )
 
 
-def _accounts(campaign_folder: Path, unread: list[str]) -> Iterator[tuple[str, Account]]:
-    """Newest first."""
-    for folder in reversed(nights_in(campaign_folder)):
-        account: Account = defaultdict(list)
-        try:
-            for test in read_stored(folder / ACCOUNT_FILE, "night")["tests"]:
-                account[test["test"], test["rig"]].append({key: test[key] for key in ("outcome", "reasons", "runs")})
-        except FileError as error:
-            unread.append(str(error))
-        except (KeyError, TypeError):
-            unread.append(f"{folder / ACCOUNT_FILE}: has been edited or damaged.")
-        else:
-            yield folder.name, account
-
-
-def judge_verdicts(subject: Subject, absence: Absence | None = None) -> dict[str, Any]:
-    points = [point for point in subject.points if point.scenario == subject.scenario]
-    recent = sorted({point.night for point in points})[-_RECENT_NIGHTS:]
-    runs = [(point.night, past) for point in points if point.night >= recent[0] for past in point.runs]
-    delivered = [(night, past) for night, past in runs if is_delivered(past)]
-    readings = readings_among(past for _, past in delivered)
-    lapses = [lapse for alike in _unchanged(delivered, readings) for lapse in _lapses(alike)]
-    flakes = lapses if len(lapses) > 1 else [lapse for lapse in lapses if len(set(lapse)) < _LASTING_NIGHTS]
-    counts = count_verdicts([past for _, past in runs])
-    state, words, is_flagged = _state(points, flakes, readings, counts)
-    if state == "failing" and len(points) < len(subject.points):
-        words += " with its scenario as it is now"
-    if absence and not is_flagged:
-        nights_missed = len(absence.nights) + (state == "undelivered")
-        state, words, is_flagged = "undelivered", absence.words, nights_missed >= _UNDELIVERED_NIGHTS
-    return {
-        "state": state,
-        "flagged": is_flagged,
-        "words": words,
-        "nights": len(recent),
-        "flakes": len(flakes),
-        **counts,
-    }
-
-
-def count_verdicts(runs: Sequence[PastRun]) -> dict[str, int]:
-    delivered, failed = sum(map(is_delivered, runs)), sum(map(_has_failed, runs))
-    return {"passed": delivered - failed, "failed": failed, "undelivered": len(runs) - delivered}
+def count_verdicts(runs: Sequence[PastRun]) -> VerdictCounts:
+    conclusive, failed = sum(map(is_conclusive, runs)), sum(map(_has_failed, runs))
+    return VerdictCounts(passed=conclusive - failed, failed=failed, inconclusive=len(runs) - conclusive)
 
 
 def _has_failed(past: PastRun) -> bool:
-    return bool(past.result["verdict"] == Verdict.FAIL)
+    return past.result.verdict == Verdict.FAIL
 
 
-def _unchanged(runs: Sequence[Dated], readings: set[str]) -> Iterator[list[Dated]]:
-    """Stretches of one seed's runs in which nothing on record changed."""
-    by_seed: dict[int, list[list[Dated]]] = defaultdict(list)
+def _unchanged_spans(runs: Sequence[_DatedRun], volatile: set[str]) -> Iterator[list[_DatedRun]]:
+    """Split each seed's runs at every recorded change."""
+    by_seed: dict[int, list[list[_DatedRun]]] = defaultdict(list)
     for night, past in runs:
-        stretches = by_seed[past.result["seed"]]
-        if not stretches or changes_between(stretches[-1][-1][1], past, readings):
-            stretches.append([])
-        stretches[-1].append((night, past))
+        spans = by_seed[past.result.seed]
+        if not spans or changes_between(spans[-1][-1][1], past, volatile):
+            spans.append([])
+        spans[-1].append((night, past))
     return itertools.chain.from_iterable(by_seed.values())
 
 
-def _lapses(runs: Sequence[Dated]) -> Iterator[list[Night]]:
-    """The nights of each failure that went away by itself. One with no pass before it may have been repaired."""
-    streaks = [
-        (failed, [n for n, _ in own]) for failed, own in itertools.groupby(runs, lambda run: _has_failed(run[1]))
-    ]
-    for number, (failed, nights) in enumerate(streaks[:-1]):
-        if failed and (number or len(streaks) > 2 or nights[-1] == streaks[1][1][0]):
+def _transient_failures(runs: Sequence[_DatedRun]) -> Iterator[_Failure]:
+    """Yield each failure that was followed by a pass.
+
+    A failure at the very start may have been fixed. It counts only if it recurs, or passes within the same night.
+    """
+    groups = itertools.groupby(runs, lambda run: _has_failed(run[1]))
+    streaks = [(has_failed, [night for night, _ in group]) for has_failed, group in groups]
+    for index, (has_failed, nights) in enumerate(streaks[:-1]):
+        if has_failed and (index or len(streaks) > 2 or nights[-1] == streaks[1][1][0]):
             yield nights
 
 
-def _state(
-    points: Sequence[Point], flakes: Sequence[list[Night]], readings: set[str], counts: dict[str, int]
-) -> tuple[str, str, bool]:
-    if unseen := list(itertools.takewhile(lambda point: not point.delivered, reversed(points))):
-        last, nights = unseen[0].runs[-1].result, len({point.night for point in unseen})
-        words = f"has not been delivered since the night {unseen[-1].night.name}; its last run is {last['verdict']}"
-        words += "".join(f": {reason}" for reason in last["reasons"][:1])
-        if nights >= _UNDELIVERED_NIGHTS or len(unseen) == len(points):
-            return "undelivered", words, True
-        earlier = _state(points[: -len(unseen)], flakes, readings, counts)
-        return earlier if earlier[2] else ("undelivered", words, False)
-    judged = [point for point in points if point.delivered]
-    failing = list(itertools.takewhile(lambda point: any(map(_has_failed, point.delivered)), reversed(judged)))[::-1]
-    if flakes and not _fails_for_good(judged, flakes):
-        words = (
-            f"is flaky: it failed and passed again with nothing changed, {_times(len(flakes))}, last in the night "
-            f"{max(max(nights) for nights in flakes).name}; {counts['failed']} of its last "
-            f"{counts['failed'] + counts['passed']} delivered runs failed"
+def _state_of(points: Sequence[Point], flakes: Sequence[_Failure], volatile: set[str], counts: VerdictCounts) -> _State:
+    if inconclusive := list(itertools.takewhile(lambda point: not point.conclusive_runs, reversed(points))):
+        last = inconclusive[0].runs[-1].result
+        message = f"has had no conclusive run since {inconclusive[-1].night.name}; its last run is {last.verdict}"
+        message += f": {last.reasons[0]}" if last.reasons else ""
+        night_count = len({point.night for point in inconclusive})
+        if night_count >= _FLAGGED_INCONCLUSIVE_NIGHTS or len(inconclusive) == len(points):
+            return _State(INCONCLUSIVE, message, True)
+        earlier = _state_of(points[: -len(inconclusive)], flakes, volatile, counts)
+        return earlier if earlier.is_flagged else _State(INCONCLUSIVE, message, False)
+    conclusive = [point for point in points if point.conclusive_runs]
+    if flakes and not _fails_persistently(conclusive, flakes):
+        times = {1: "once", 2: "twice"}.get(len(flakes), f"{len(flakes)} times")
+        message = (
+            f"is flaky: {times}, it failed and then passed with nothing changed, most recently in "
+            f"{max(map(max, flakes)).name}; {counts.failed} of its last {counts.failed + counts.passed} "
+            "conclusive runs failed"
         )
-        return "flaky", words, True
+        return _State("flaky", message, True)
+    return _state_without_flakes(conclusive, volatile)
+
+
+def _state_without_flakes(points: Sequence[Point], volatile: set[str]) -> _State:
+    failing = list(itertools.takewhile(lambda point: any(map(_has_failed, point.runs)), reversed(points)))[::-1]
     if not failing:
-        return "passing", "passes", False
-    seeds = sorted({past.result["seed"] for past in judged[-1].delivered if _has_failed(past)})
-    is_by_seed = len(seeds) < len({past.result["seed"] for past in judged[-1].delivered})
-    fails = f"fails with seed {', '.join(map(str, seeds))}" if is_by_seed else "fails"
-    if len(failing) == len(judged):
-        return "failing", f"{fails}, and has had no night without a failure", True
-    first = next(filter(_has_failed, failing[0].delivered))
-    passes = [past for point in judged[: -len(failing)] for past in point.delivered if not _has_failed(past)]
-    changes = changes_between(passes[-1], first, readings)
-    if not any(past.result["seed"] == first.result["seed"] for past in passes):
+        return _State("passing", "passes", False)
+    seeds = sorted({past.result.seed for past in points[-1].runs if _has_failed(past)})
+    has_passing_seed = len(seeds) < len({past.result.seed for past in points[-1].conclusive_runs})
+    with_seeds = f" with seed {', '.join(map(str, seeds))}" if has_passing_seed else ""
+    if len(failing) == len(points):
+        return _State("failing", f"has failed{with_seeds} in every night", True)
+    first_failure = next(filter(_has_failed, failing[0].runs))
+    passes = [past for point in points[: -len(failing)] for past in point.conclusive_runs if not _has_failed(past)]
+    changes = changes_between(passes[-1], first_failure, volatile)
+    if not any(past.result.seed == first_failure.result.seed for past in passes):
         changes.append("the seed")
-    return "regressed", f"{fails} since the night {failing[0].night.name}; {describe_changes(changes)}", True
+    return _State(
+        "regressed", f"has failed{with_seeds} since {failing[0].night.name}; {describe_changes(changes)}", True
+    )
 
 
-def _fails_for_good(points: Sequence[Point], flakes: Sequence[list[Night]]) -> bool:
-    """Every run has failed, for longer than any flake did."""
-    streak = itertools.takewhile(lambda point: all(map(_has_failed, point.delivered)), reversed(points))
-    return len({point.night for point in streak}) >= max(_LASTING_NIGHTS, *(len(set(nights)) + 1 for nights in flakes))
-
-
-def _times(count: int) -> str:
-    return {1: "once", 2: "twice"}.get(count, f"{count} times")
+def _fails_persistently(points: Sequence[Point], flakes: Sequence[_Failure]) -> bool:
+    """Whether every recent run has failed, for longer than any flake lasted."""
+    streak = itertools.takewhile(lambda point: all(map(_has_failed, point.conclusive_runs)), reversed(points))
+    longest_flake = max(len(set(nights)) for nights in flakes)
+    return len({point.night for point in streak}) >= max(_PERSISTENT_NIGHTS, longest_flake + 1)

@@ -34,7 +34,7 @@ def test_the_frames_at_a_failed_check_agree_with_the_signals(lab, rig, form):
     assert diagnosis.event_s == run.result["checks"][0]["first_broken_at_s"]
     first_after = next(number for number, frame in enumerate(diagnosis.frames) if frame.is_first_after)
     before, row = diagnosis.frames[:first_after], round(diagnosis.event_s * 200)
-    assert before[-1]["time_s"] <= diagnosis.event_s < diagnosis.frames[first_after]["time_s"]
+    assert before[-1].time_s <= diagnosis.event_s < diagnosis.frames[first_after].time_s
     assert speeds(before, "feedback")[-1] == pytest.approx(run["wheel.velocity"][row], rel=1e-3)
     assert speeds(before, "command")[-1] == pytest.approx(run["wheel.sent.velocity"][row], rel=1e-3)
     assert diagnosis.last_pass is None

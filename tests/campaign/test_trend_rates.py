@@ -74,8 +74,6 @@ def test_a_step_at_a_firmware_change_is_seldom_taken_for_erosion(points):
     rng, nights = np.random.default_rng(3), np.arange(54)
     series = [np.where(nights < 40, 1, 0.6) + 0.05 * rng.standard_normal(54) for _ in range(100)]
     found = [list(flagged(points, margins[:end])) for margins in series for end in (42, 47, 54)]
-    print(
-        f"{found.count(['step'])} steps and {sum('drift' in kinds for kinds in found)} drifts in {len(found)} evaluations"
-    )
+    print(f"{found.count(['step'])} steps and {sum('drift' in kinds for kinds in found)} drifts in {len(found)} cases")
     assert found.count(["step"]) >= 0.9 * len(found)
     assert sum("drift" in kinds for kinds in found) <= 0.01 * len(found)

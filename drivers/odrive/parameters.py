@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, NamedTuple
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from twinrig.config.fields import Integer, Unit
 from twinrig.loop.axis import LIMIT_ROUNDING
@@ -33,8 +33,12 @@ MotorDirection = Annotated[Integer, AfterValidator(_check_sign)]
 class MotorConfig(Driver):
     """The keys that the CAN and ASCII drivers share."""
 
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)]
-    motor_direction: MotorDirection = 1
+    torque_constant: Annotated[float, Unit("N*m/A", above=0)] = Field(
+        description="The drive's torque constant, which is checked to 2 % if its parameters can be read."
+    )
+    motor_direction: MotorDirection = Field(
+        default=1, description="The drive's calibrated direction, 1 or -1, which signs the reported torque and current."
+    )
 
 
 class Paths(NamedTuple):
@@ -214,7 +218,8 @@ def _problems(axis: MotorConfig, paths: Paths, values: Mapping[str, float]) -> I
     for field, unit in (("velocity_limit", "turn/s"), ("current_limit", "A")):
         needed = limits_of(axis, paths)[getattr(paths, field)]
         if (limit := values.get(field, math.inf)) * LIMIT_ROUNDING < needed:
-            found = f"the drive's {field.replace('_', ' ')} is {limit:g} {unit}, and the rig's limits need {needed:.4g}"
+            found = f"the drive's {field.replace('_', ' ')} is {limit:g} {unit}"
+            found += f", but the rig's limits need {needed:.4g} {unit}"
             fix = f"Lower the rig's limit, or raise {getattr(paths, field)} in the drive or under `configure:`."
             yield field.replace("_", " "), found, fix
     regenerated_a = axis.limits.torque * axis.limits.velocity / max(values.get("bus_voltage", math.inf), 1.0)

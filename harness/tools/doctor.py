@@ -273,8 +273,8 @@ def _examine_host(rig: Rig, period_ns: int) -> Iterator[Finding]:
     columns = dict(zip(TIMING_COLUMNS, instance.rows.take().T, strict=False))
     late_s, missed = columns["tick.late"], columns["tick.missed"].sum() / ticks
     text = (
-        f"at {1e9 / period_ns:g} Hz ticks start {1e6 * np.percentile(late_s, 99):.3g} us late (p99), "
-        f"{1e6 * late_s.max():.3g} us at worst; {missed:.1%} missed"
+        f"at {1e9 / period_ns:g} Hz ticks start {1e6 * np.percentile(late_s, 99):.1f} us late (p99), "
+        f"{1e6 * late_s.max():.0f} us at worst; {missed:.1%} missed"
     )
     if missed <= rig.keys.timing.max_missed and late_s.max() <= rig.keys.timing.max_gap:
         yield Finding("ok", "jitter", text)

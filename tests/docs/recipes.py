@@ -73,24 +73,35 @@ def _nothing(terminal):
     pass
 
 
-_WALK = "tests/cli/test_release_demo.py::test_the_walk_ends_as_a_verified_rehearsal"
+_WALK = "tests/cli/test_release_demo.py::test_the_demo_ends_as_a_verified_rehearsal"
 RECIPES = {
     "CONTRIBUTING.md": Recipe(run_by="tests/docs/test_new_user.py::test_make"),
     "README.md": Recipe(run_by="tests/docs/test_new_user.py::test_the_readme_works_from_a_wheel"),
     "docs/authority.md": Recipe(),
     "docs/bench.md": Recipe(bench, is_realtime=True),
+    "docs/blocks.md": Recipe(),
     "docs/bundles.md": Recipe(after("docs/gate.md")),
     "docs/calibration.md": Recipe(copy_of("scenarios/wheel.twin.yaml")),
+    "docs/checks.md": Recipe(),
     "docs/crossing.md": Recipe(),
     "docs/drivers/README.md": Recipe(),
+    "docs/drivers/cia402.md": Recipe(),
+    "docs/drivers/dbc.md": Recipe(),
+    "docs/drivers/moteus.md": Recipe(),
+    "docs/drivers/odrive.md": Recipe(),
+    "docs/drivers/vesc.md": Recipe(),
+    "docs/files.md": Recipe(),
+    "docs/faults.md": Recipe(),
     "docs/firmware.md": Recipe(),
     "docs/foreign.md": Recipe(is_realtime=True),
     "docs/gate.md": Recipe(),
     "docs/ledger.md": Recipe(),
+    "docs/links.md": Recipe(),
     "docs/logs.md": Recipe(),
     "docs/maps.md": Recipe(),
     "docs/nightly.md": Recipe(),
     "docs/performance.md": Recipe(),
+    "docs/plants.md": Recipe(),
     "docs/release.md": Recipe(run_by=_WALK),
     "docs/replay.md": Recipe(),
     "docs/restbus.md": Recipe(copy_of("rigs/example-drive.dbc")),
@@ -98,6 +109,7 @@ RECIPES = {
     "docs/rigs.md": Recipe(is_realtime=True),
     "docs/roles.md": Recipe(_checkout_and_observed_bus, is_realtime=True),
     "docs/running.md": Recipe(is_realtime=True),
+    "docs/safety.md": Recipe(),
     "docs/scenarios.md": Recipe(),
     "docs/tracking.md": Recipe(after("docs/calibration.md", 3)),
     "docs/transfer.md": Recipe(),
@@ -105,6 +117,7 @@ RECIPES = {
     "docs/tuning.md": Recipe(),
     "docs/tutorial.md": Recipe(_nothing, is_realtime=True),
     "docs/unattended.md": Recipe(),
+    "docs/validity.md": Recipe(),
 }
 
 RUN_ELSEWHERE = {
@@ -142,5 +155,7 @@ MAKE = {
     "make test-slow": {"PYTEST_ARGS": "tests/docs/test_pages.py -k 'restbus or rigs.md'"},
     "make format": {},
     "make lint": {},
+    "make reference": {},
+    "make docs": {},
     "make bench": {"BENCH_ARGS": "--quick work"},
 }

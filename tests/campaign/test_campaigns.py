@@ -249,3 +249,11 @@ def test_the_second_campaign_run_shows_what_changed_and_the_third_prunes(lab):
     assert page.is_in_order(
         "Tests that did not pass", "Changes since the last pass", "20 rad/s 31 rad/s", "Frames around", "All tests"
     )
+
+
+def test_a_rig_whose_port_is_missing_is_quarantined_and_the_others_continue(lab):
+    port = lab.folder / "ttyMissing"
+    rigs = [lab.rig(changes={"links.can0.channel": str(port)}), "sim"]
+    results = run_campaign(lab, write_campaign(lab, [lab.scenario()], rigs))
+    assert (outcomes(results), results["exit_code"]) == (["not run", "pass"], 4)
+    assert str(port) in results["rigs"][0]["quarantined"]

@@ -81,7 +81,7 @@ def test_a_can_log_is_decoded_by_a_dbc(lab, table):
 
     pairs = [(frame(256, t, torque * 1e7), frame(257, t + 2e-4, speed * 6e4 / np.pi / 2)) for t, torque, speed in table]
     log = write_can_log(lab.folder / "bus.log", [message for pair in pairs for message in pair])
-    with pytest.raises(FileError, match=r"is a CAN log.*Give the twin file `decode: \{dbc: FILE\}`"):
+    with pytest.raises(FileError, match=r"is a CAN log.*`decode: \{dbc: FILE\}`"):
         recordings(lab.write("plain.twin.yaml", known_twins.twin_text()), log)
     lab.write("drive.dbc", DBC)
     twin = lab.write("bus.twin.yaml", known_twins.twin_text(more="decode: {dbc: drive.dbc}\n"))

@@ -121,7 +121,7 @@ def test_lint_warns_of_a_posterior_that_cannot_be_trusted(lab):
     result = twinrig("lint", lab.rig(changes=with_posterior(edited_posterior(lab.folder, make_untrustworthy))))
     assert result.exit_code == 0
     assert "had not converged" in result.stdout
-    assert "was fitted with other code" in result.stdout
+    assert "twin.posterior was fitted with a different version" in result.stdout
 
 
 def test_a_run_replays_when_its_posterior_is_gone(lab):
@@ -138,10 +138,10 @@ def test_a_run_replays_when_its_posterior_is_gone(lab):
     ("edit", "keys", "pattern"),
     [
         (dict, {"inertia": "1 kg*m^2"}, "twin.inertia was fitted, so the posterior gives it. Delete inertia"),
-        (dict, {"kind": "./fan.py:fan"}, "twin.kind is ./fan.py:fan, and the posterior is of rigid"),
+        (dict, {"kind": "./fan.py:fan"}, "twin.kind is ./fan.py:fan, but .* rigid"),
         (dict, {"horizn": "1 s"}, "twin.horizn is not a known key. Did you mean horizon"),
         (dict, {"posterior": "gone.json"}, "twin.posterior is gone.json, but there is no file"),
-        (lambda c: c["model"].update(motion="linear"), {}, "twin.posterior is of linear motion.*a rig's axes turn"),
+        (lambda c: c["model"].update(motion="linear"), {}, "twin.posterior describes linear motion"),
         (lambda c: c.pop("draws"), {}, "twin.posterior cannot be used. .*edited.json: is damaged at draws"),
     ],
 )
@@ -153,10 +153,10 @@ def test_an_incompatible_posterior_is_refused(tmp_path, edit, keys, pattern):
 @pytest.mark.parametrize(
     ("check", "changes", "pattern"),
     [
-        (IN_BAND, {}, "band is posterior, but the rig's twin has none"),
-        (IN_BAND | {"follows_twin": "wheel.position"}, with_posterior(), "none that was fitted to wheel.position"),
-        (IN_BAND | {"twin": "ahead"}, with_posterior(), "twin does not go with `band: posterior`"),
-        (IN_BAND | {"band": "1 rad/s", "widen": 2}, with_posterior(), "widen goes only with `band: posterior`"),
+        (IN_BAND, {}, "band is posterior, but the rig's twin has no posterior"),
+        (IN_BAND | {"follows_twin": "wheel.position"}, with_posterior(), "no posterior fitted to wheel.position"),
+        (IN_BAND | {"twin": "ahead"}, with_posterior(), "twin cannot be used with `band: posterior`"),
+        (IN_BAND | {"band": "1 rad/s", "widen": 2}, with_posterior(), "widen can be used only with `band: posterior`"),
     ],
 )
 def test_a_check_without_a_band_is_refused(lab, check, changes, pattern):

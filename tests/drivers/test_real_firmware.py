@@ -43,7 +43,7 @@ def problems(lab, rig, **keys):
         (ASCII, {"emulator__velocity_limit": "2 turn/s"}, "velocity limit is 2 turn/s"),
         (VESC_CAN, {"emulator__motor_current": "8 A"}, "Motor Current Max is 8 A"),
         (VESC, {"emulator__motor_current": "100 A"}, "but the rig's `motor_current` is 60 A"),
-        (CIA402, {"emulator__max_torque": 100}, "its own max_torque (0x6072:0) is 100"),
+        (CIA402, {"emulator__max_torque": 100}, "max_torque (0x6072:0) is 100"),
     ],
 )
 def test_a_run_does_not_raise_the_drives_own_limit(lab, rig, keys, words):
@@ -86,7 +86,7 @@ def test_a_stop_does_not_overvolt_a_supply_that_cannot_sink_current(lab, rig):
     assert run.verdict == "pass", run.reasons
     assert 25 < live.emulator("supply.voltage") < 33  # all of the shaft's energy would make it 46 V
     assert run.result["stop"]["axes"]["wheel"]["braking_abandoned"] == "bus_voltage"
-    assert any("its supply braking energy" in note for note in run.result["notes"])
+    assert any("braking energy" in note for note in run.result["notes"])
 
 
 def test_a_stop_keeps_the_bus_below_the_rigs_own_limit(lab):

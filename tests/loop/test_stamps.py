@@ -96,11 +96,11 @@ def judge(record, **keys):
 def test_a_late_tick_does_not_fail_the_sender():
     times_s = np.array([0.095, 0.195, 0.345, 0.395, 0.495])
     limits = ["80 ms", "120 ms"]
-    assert judge(received(times_s, 0.55, is_stamped=False), period=limits)["broken"]
-    assert judge(received(times_s, 0.55, is_stamped=True, late_at_s=0.35), period=limits)["broken"]
+    assert judge(received(times_s, 0.55, is_stamped=False), period=limits).failed
+    assert judge(received(times_s, 0.55, is_stamped=True, late_at_s=0.35), period=limits).failed
     inconclusive = judge(received(times_s, 0.55, is_stamped=False, late_at_s=0.35), period=limits)
-    assert (inconclusive["passed"], inconclusive["broken"]) == (False, False)
-    assert "0.35 s" in inconclusive["missing"]
+    assert (inconclusive.passed, inconclusive.failed) == (False, False)
+    assert "0.35 s" in inconclusive.missing
 
 
 def test_a_real_inverters_log_gives_its_published_figures():
@@ -109,8 +109,8 @@ def test_a_real_inverters_log_gives_its_published_figures():
     times_s += 0.1 - times_s[0]
     stamped, ticked = (received(times_s, round(times_s[-1], 1) + 0.1, is_stamped=known) for known in (True, False))
     # The published period is 200.07 ms on average, and ranges from 155 to 247 ms.
-    assert judge(stamped, period=["150 ms", "300 ms"])["margin"] == pytest.approx(0.005, abs=0.0006)
-    assert judge(stamped, period=["100 ms", "240 ms"])["margin"] == pytest.approx(-0.007, abs=0.0006)
-    assert judge(stamped, jitter="50 ms")["margin"] == pytest.approx(0.05 - 0.04693, abs=0.0006)
+    assert judge(stamped, period=["150 ms", "300 ms"]).margin == pytest.approx(0.005, abs=0.0006)
+    assert judge(stamped, period=["100 ms", "240 ms"]).margin == pytest.approx(-0.007, abs=0.0006)
+    assert judge(stamped, jitter="50 ms").margin == pytest.approx(0.05 - 0.04693, abs=0.0006)
     coarse = judge(ticked, jitter="80 ms")
-    assert (coarse["stamps"], coarse["margin"]) == ("tick", pytest.approx(0.08 - 0.04693, abs=TICK_S))
+    assert (coarse.stamps, coarse.margin) == ("tick", pytest.approx(0.08 - 0.04693, abs=TICK_S))

@@ -49,7 +49,7 @@ def test_a_run_folders_rig_does_not_run_a_command_without_its_arguments(lab):
     rig = lab.rig(changes={"clock": "virtual", "actions.lamp": {"command": f"touch {lab.folder}/lit"}})
     scenario = lab.scenario(actions=[{"at": "0.1 s", "do": "lamp"}])
     run = lab.run(scenario, lab.run(scenario, rig, None, arm=True).path / "rig.yaml", None, arm=True)
-    assert (run.verdict, "lacks its arguments" in run.reasons[0]) == ("blocked", True)
+    assert (run.verdict, WHY_WITHHELD in run.reasons[0]) == ("blocked", True)
 
 
 def test_a_secret_in_the_first_item_or_in_another_actions_variable_stays_out(lab, monkeypatch):

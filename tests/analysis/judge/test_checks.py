@@ -183,15 +183,15 @@ def test_torque_that_is_no_longer_reported_is_missing(lab):
     ("keys", "words"),
     [
         ({}, "checks[0] needs exactly one of always, never"),
-        ({"always": "time > 0 s", "held_for": "1 s"}, "held_for does not go with always, only with eventually"),
-        ({"finally": "time > 0 s", "between": ["0 s", "1 s"]}, "between does not go with finally"),
+        ({"always": "time > 0 s", "held_for": "1 s"}, "held_for cannot be used with always, only with eventually"),
+        ({"finally": "time > 0 s", "between": ["0 s", "1 s"]}, "between cannot be used with finally"),
         ({"never": "time > 0 s", "between": ["1 s", "0 s"]}, "between must be [earlier, later]"),
         ({"whenever": "time > 0 s", "then": "time > 0 s"}, "within is missing"),
         ({"whenever": "time > 0 s", "then": "time > 1 m", "within": "1 s"}, "then compares s and m"),
         ({"whenever": "time", "then": "time > 1 s", "within": "1 s"}, "whenever is a number"),
         (FOLLOWS | {"band": "2 N*m"}, "band is 2 N*m, which does not convert to rad/s"),
         (FOLLOWS | {"band": "0 rad/s"}, "band is 0 rad/s; it must be more than 0"),
-        (FOLLOWS | {"follows_twin": "wheel.temperature"}, "follows_twin is wheel.temperature, which is not readback"),
+        (FOLLOWS | {"follows_twin": "wheel.temperature"}, "follows_twin is wheel.temperature, which is not feedback"),
     ],
 )
 def test_a_bad_check_names_its_key(lab, keys, words):

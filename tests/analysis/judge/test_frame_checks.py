@@ -118,7 +118,7 @@ def test_what_twinrig_sends_counts_when_it_left_and_what_it_hears_before_the_fau
     sent, heard, polled = run.result["checks"]
     assert (run.verdict, outcome(heard), outcome(polled)) == ("fail", "held", "held")
     assert sent["margin"] == pytest.approx(0.004 - 0.012)
-    assert "0x6d comes every 0 ms to 4 ms (found: intervals of 0 ms to 12 ms" in summarise(run.evaluation)
+    assert "0x6d is sent every 0 ms to 4 ms (found: intervals of 0 ms to 12 ms" in summarise(run.evaluation)
     wider = lab.scenario(checks=checks(sent={"message": SETPOINT, "period": ["0 ms", "14 ms"]}))
     assert rejudge(run, load_scenario(wider))[0].checks[0].margin == 0
 
@@ -177,7 +177,7 @@ def test_there_is_no_wire_in_sim_and_no_lanes_for_such_a_check(lab):
         ({"message": "Moton", "file": DBC, "jitter": "1 ms"}, "Did you mean Motion"),
         ({"message": 1, "period": ["11 ms", "9 ms"]}, r"frames.period must be \[shortest, longest\]"),
         ({"message": 1, "latency": "1 ms"}, "frames.reply is missing"),
-        ({"message": 1, "jitter": "1 ms", "tolerate": 1}, "frames.tolerate does not go with jitter"),
+        ({"message": 1, "jitter": "1 ms", "tolerate": 1}, "frames.tolerate cannot be used with jitter"),
         ({"message": 1, "counter": "Counter"}, "no DBC describes the message"),
         ({"message": "Health", "file": DBC, "counter": "FanSpeed"}, "multiplexed"),
         ({"message": 256, "file": DBC, "checksum": {"signal": "Crc", "kind": "crc8"}}, "polynomial is missing"),

@@ -121,10 +121,10 @@ def test_a_limit_counts_as_a_check(lab, measurement, verdict, words):
     [
         ({}, "measurements[0] needs exactly one of value, time_from"),
         ({"value": "wheel.velocity"}, "needs exactly one of `at`"),
-        ({"value": "time", "at": "1 s", "between": ["0 s", "1 s"]}, "between does not go with `at`"),
+        ({"value": "time", "at": "1 s", "between": ["0 s", "1 s"]}, "between cannot be used with `at`"),
         ({"mean": "3 m"}, "mean names no signal"),
         ({"mean": "time > 0 s"}, "mean is a condition"),
-        ({"mean": "time", "target": "1 s"}, "target does not go with mean"),
+        ({"mean": "time", "target": "1 s"}, "target cannot be used with mean"),
         ({"mean": "time", "min": "2 s", "max": "1 s"}, "min is above `max`"),
         ({"percentile": "time", "rank": 99}, "Write 99 %"),
         ({"time_from": "time > 0 s", "to": "time"}, "to is a number"),

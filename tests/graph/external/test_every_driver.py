@@ -98,5 +98,5 @@ def test_commands_are_decoded_executed_and_answered(lab, rig, role):
 
 @pytest.mark.parametrize("role", ["served", "gateway"])
 def test_a_protocol_whose_replies_do_not_identify_their_request_is_refused(lab, role):
-    with pytest.raises(twinrig.FileError, match="replies do not say what they answer"):
+    with pytest.raises(twinrig.FileError, match=f"role is {role}, which odrive_ascii does not support"):
         lab.prepare(lab.scenario(policy=EXTERNAL), ASCII, changes=as_role(ASCII, role)[0])

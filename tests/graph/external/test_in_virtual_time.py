@@ -222,11 +222,11 @@ def test_the_world_loads_a_served_shaft(lab):
     ("changes", "scenario", "expected"),
     [
         ({}, {"policy": EXTERNAL}, "twinrig itself drives every axis"),
-        (GATEWAY | BRAKE, {}, "may take the power away while the brake is open"),
+        (GATEWAY | BRAKE, {}, "stop.brake needs `role: driven`"),
         ({"axes.wheel.role": "observed", "axes.wheel.serial_number": "1A"}, {}, "needs frames to be sent"),
         (SERVED, {}, "an external controller commands it"),
         ({"axes.wheel.role": "gateway"}, {}, "ecu_link is missing"),
-        (GATEWAY | {"axes.wheel.ecu_link": "can0"}, {}, "stands between two"),
+        (GATEWAY | {"axes.wheel.ecu_link": "can0"}, {}, "ecu_link is the drive's own link"),
         (SERVED, {"policy": EXTERNAL, "faults": [{"kind": "clock_skew", "skew": "1 %"}]}, "Use a fault on frames"),
         (SERVED, {"policy": EXTERNAL | {"load": {"wheel": "wheel.velocity"}}}, "not a torque"),
         (

@@ -4,6 +4,7 @@ import pytest
 
 from twinrig import FileError
 from twinrig.runner.actions.command import log_path
+from twinrig.schema.action import WHY_WITHHELD
 
 SCRIPT = '#!/bin/sh\necho "token $1, and $(cat key.txt)"\nexit ${STATUS:-0}\n'
 

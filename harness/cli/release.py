@@ -32,23 +32,22 @@ def gate(
     """Decide on a release from the records. Exits with 0 only for the release that was asked for."""
     from twinrig.release.gate.decision import decide
     from twinrig.release.gate.summary import summarise_gate
-    from twinrig.util.documents import write_stored
 
     with status_line() as update:
-        answer = decide(manifest, runs, progress=update, policy=policy)
+        result = decide(manifest, runs, progress=update, policy=policy)
     if not runs.exists():
         print_message(f"There is no folder {runs}, and so no evidence. Give --runs.")
-    text = summarise_gate(answer, shlex.quote(str(runs)))
+    text = summarise_gate(result, shlex.quote(str(runs)))
     if out:
-        beside = [manifest.parent / given["path"] for given in answer["inputs"] if given["root"] == "manifest"]
+        beside = [manifest.parent / given.path for given in result.inputs if given.root == "manifest"]
         if (out / GATE_FILE).resolve() in {path.resolve() for path in (manifest, *beside)}:
             raise FileError(f"--out {out}: its {GATE_FILE} is a file that this decision reads. Give another folder.")
         from twinrig.release.page import write_release_report
 
-        write_stored(out / GATE_FILE, answer)
-        text += f"\n\n{write_release_report(answer, manifest, runs, out / REPORT_FILE)}"
-    present(as_json, answer, text)
-    return 0 if answer["decision"] == "release" else 1
+        result.write(out / GATE_FILE)
+        text += f"\n\n{write_release_report(result, manifest, runs, out / REPORT_FILE)}"
+    present(as_json, result.to_json(), text)
+    return 0 if result.decision == "release" else 1
 
 
 def keygen(
@@ -85,7 +84,7 @@ def bundle(
         from twinrig.release.bundle.verify import describe_verification
 
         found = write_bundle(manifest, runs, private_key, out)
-    present(as_json, found, describe_verification(found))
+    present(as_json, found.to_json(), describe_verification(found))
 
 
 def verify(
@@ -100,8 +99,8 @@ def verify(
     with status_line() as update, _private_cache():
         update("verifying")
         found = verify_bundle(archive, read_public_key(key))
-    present(as_json, found, describe_verification(found))
-    return 0 if found["intact"] else 1
+    present(as_json, found.to_json(), describe_verification(found))
+    return 0 if found.intact else 1
 
 
 @contextlib.contextmanager

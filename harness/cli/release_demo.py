@@ -18,8 +18,10 @@ import typer
 from twinrig.cli import app
 from twinrig.cli.output import environment_variable, show_text
 from twinrig.config.registry import find_file
+from twinrig.record.analyses.map import MapDocument
 from twinrig.release import GATE_FILE
-from twinrig.util.documents import read_stored, write_file
+from twinrig.release.gate.document import GateDocument
+from twinrig.util.documents import plain, write_file
 from twinrig.util.errors import FileError
 
 _PRODUCTS = {"report": "report.html", "bundle": "bundle.zip", "key": "key.pub"}
@@ -99,11 +101,15 @@ def walk_release(out: Path) -> dict[str, Any]:
         _pilot()
         _sign()
         with zipfile.ZipFile(_PRODUCTS["bundle"]) as bundle:
-            gate = json.loads(bundle.read(GATE_FILE))
-        if gate["decision"] != "rehearsal" or not all(answer["answered"] for answer in gate["answers"]):
+            gate = GateDocument.model_validate_json(bundle.read(GATE_FILE))
+        if gate.decision != "rehearsal" or not all(answer.answered for answer in gate.answers):
             raise Stopped("the gate found evidence missing, as it says above", 1)
     products = {key: str(_publish(folder, name)) for key, name in _PRODUCTS.items()}
-    return {key: gate[key] for key in ("decision", "source", "answers")} | products | {"folder": str(folder)}
+    return (
+        {"decision": gate.decision, "source": gate.source, "answers": plain(gate.answers)}
+        | products
+        | {"folder": str(folder)}
+    )
 
 
 def _calibrate() -> None:
@@ -129,7 +135,7 @@ def _pilot() -> None:
     _write("shadow.scenario.yaml", _SHADOW)
     _twinrig(f"run shadow.scenario.yaml --rig {_CALIBRATED_RIG} {_BENCH}")
     _step("5. Let it drive within a grant. Then lose its stop command on purpose")
-    _write("release.json", _manifest(read_stored(Path("runs/map/map.json"), "map")["policy_fingerprint"]))
+    _write("release.json", _manifest(MapDocument.read(Path("runs/map/map.json")).policy_fingerprint))
     _write("requirements.csv", _REQUIREMENTS)
     for name, text in _SCENARIOS.items():
         _write(name, text + _AS_MAPPED)

@@ -201,6 +201,7 @@ class ContextSource(Stored):
     """Where the authority monitor got one fact about its surroundings, such as the payload."""
 
     measured: bool
+    names: list[str] = []  # only for the zone: the granted zones that the run may have been in
 
 
 class AuthorityIdentity(Stored):

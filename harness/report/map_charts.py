@@ -15,7 +15,7 @@ from twinrig.report import charts
 from twinrig.report.charts import Chart, Trace
 
 # For the templates.
-parse, model_label = MapDocument.model_validate, records.model_label
+model_label = records.model_label
 
 Grid = Sequence[Sequence[float | None]] | NDArray[np.float64]
 _OUTCOME_COLOURS = {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.lab import ROOT
+from support.lab import ROOT, SAMPLES
 from twinrig.cli import release_demo
 
 
@@ -42,7 +42,7 @@ def test_the_walk_ends_as_a_verified_rehearsal(lab):
 @pytest.fixture
 def signing_only(monkeypatch):
     """For what surrounds the walk: it skips all but a bundle, which holds the given answer."""
-    gate = {"decision": "rehearsal", "source": "emulated", "answers": [{"answered": True}]}
+    gate = json.loads((SAMPLES / "gate-1.json").read_text())
 
     def sign():
         for name in ("report.html", "key.pub"):

@@ -14,7 +14,7 @@ from support.bundles import members_of, write_archive
 from support.cli import twinrig
 from support.lab import SAMPLES, Lab
 from twinrig.ledger.store import Ledger
-from twinrig.release.bundle.archive import LIST_FILE, SIGNATURE_FILE, pack
+from twinrig.release.bundle.archive import LIST_FILE, SIGNATURE_FILE, BundleInfo, pack
 from twinrig.release.bundle.signing import read_private_key, read_public_key
 from twinrig.release.bundle.verify import verify_bundle
 
@@ -43,8 +43,8 @@ class Release:
 
     def problems(self):
         found = verify_bundle(self.path, read_public_key(self.folder / "k.pub"))
-        assert found["intact"] == (not found["problems"]) == bool(found["decision"])
-        return "\n".join(found["problems"])
+        assert found.intact == (not found.problems) == bool(found.decision)
+        return "\n".join(found.problems)
 
     def unzip(self):
         shutil.unpack_archive(self.path, self.folder / "open")
@@ -52,10 +52,11 @@ class Release:
 
     def sign_again(self, **changes):
         """As the holder of the key could, after editing what `unzip` gave."""
-        facts = json.loads(members_of(self.path)[LIST_FILE]) | changes
+        listed = json.loads(members_of(self.path)[LIST_FILE]) | changes
+        info = BundleInfo(**{key: listed[key] for key in ("twinrig", "manifest", "runs", "ledger_head")})
         for name in (LIST_FILE, SIGNATURE_FILE):
             (self.folder / "open" / name).unlink(missing_ok=True)
-        pack(self.folder / "open", facts, read_private_key(self.folder / "k"), self.path)
+        pack(self.folder / "open", info, read_private_key(self.folder / "k"), self.path)
 
 
 def replace(path, old, new):
@@ -154,7 +155,7 @@ def test_a_policys_bundle_holds_its_analyses_and_is_decided_again_by_another_pro
     assert written.returncode == 0, written.stderr
     shutil.rmtree(folder)
     found = json.loads(lab.command("verify", "bundle.zip", "--key", "k.pub", "--json").stdout)
-    assert (found["decision"], found["notes"]) == (gate["decision"], []) == ("rehearsal", [])
+    assert (found["decision"], found["notes"]) == (gate.decision, []) == ("rehearsal", [])
     assert "evidence/runs/map/episodes.parquet" in members_of(lab.folder / "bundle.zip")
 
 
@@ -187,9 +188,9 @@ def test_every_member_is_named_when_it_is_changed_dropped_or_duplicated(release)
         ("evidence/runs/*/run.json", '"source": "emulated"', '"source": "hardware"', "run.json: source is hardware"),
         ("evidence/runs/*/run.json", '"margin": -', '"margin": ', "run.json: checks[0].margin"),
         ("evidence/runs/*/events.jsonl", '"emulated"', '"hardware"', "events.jsonl was changed since entry"),
-        ("evidence/runs/*/plan.json", '"checks"', '"cheques"', "cannot be recomputed"),
+        ("evidence/runs/*/plan.json", '"checks"', '"cheques"', "run.json: verdict is fail, and the records give invalid"),
         ("gate.json", '"decision": "rehearsal"', '"decision": "release"', "gate.json: decision is release"),
-        ("gate.json", '"decided_at": "', '"decided_at": "x', "gate.json: cannot be recomputed"),
+        ("gate.json", '"decided_at": "', '"decided_at": "x', "gate.json: is damaged at decided_at"),
         ("evidence/lists/*.csv", "speed\n", "speed\nDRV-2,Untested\n", "the records give refusal"),
         ("evidence/release/*.json", "../lists", "../../../lists", "which is outside the bundle"),
     ],

@@ -13,10 +13,10 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from support.bundles import members_of, write_archive
 from twinrig.release.bundle import archive as archive_module
-from twinrig.release.bundle.archive import LIST_FILE, SIGNATURE_FILE, Refused, pack, unpack
+from twinrig.release.bundle.archive import LIST_FILE, SIGNATURE_FILE, BundleInfo, Refused, pack, unpack
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
-FACTS = {"twinrig": "0", "manifest": "release.json", "runs": "runs", "ledger_head": None}
+INFO = BundleInfo(twinrig_version="0", manifest="release.json", runs="runs", ledger_head=None)
 FILES = {"release.json": b"{}", "runs/a/\N{GREEK SMALL LETTER MU} 1.txt": b"one", "runs/empty": b""}
 
 
@@ -25,7 +25,7 @@ def path(tmp_path):
     for name, content in FILES.items():
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "in" / name).write_bytes(content)
-    pack(tmp_path / "in", FACTS, KEY, tmp_path / "bundle.zip")
+    pack(tmp_path / "in", INFO, KEY, tmp_path / "bundle.zip")
     return tmp_path / "bundle.zip"
 
 
@@ -124,7 +124,7 @@ def test_expansion_is_refused_before_anything_is_written(path):
 
 def test_our_own_archive_of_zeros_is_within_the_limit(path):
     (path.parent / "in" / "zeros").write_bytes(bytes(40 * 2**20))
-    pack(path.parent / "in", FACTS, KEY, path)
+    pack(path.parent / "in", INFO, KEY, path)
     assert problems(path) == []
 
 

@@ -8,7 +8,6 @@ import shutil
 import pytest
 
 from support import studies
-from support.calibration import STORED
 from support.evidence import relabel_as_hardware
 from support.lab import Lab
 from support.pages import MARKUP, Page, in_browser, printed_sheets
@@ -16,7 +15,6 @@ from support.release import Release, make_runs
 from twinrig.release.gate.decision import decide
 from twinrig.release.page import write_release_report
 from twinrig.studies.map.build import make_map
-from twinrig.util.documents import read_stored
 
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %", "start": "0.2 s", "duration": "0.5 s"}
 WAIVER = {"requirement": "R-3", "author": "test lead", "reason": f"agreed {MARKUP}", "expires": "2999-01-01"}
@@ -60,7 +58,7 @@ def test_the_decision_and_source_lead_and_the_figures_are_the_runs_own(lab):
     margins = sorted(run.result["checks"][0]["margin"] for run in runs)
     assert " ".join(f"{margin:+.4g} rad/s" for margin in margins) in page.words
     assert page.line("margin")[1].min() == margins[0]
-    assert f"applied {min(run.result['faults'][0]['applied'] for run in runs)} of" in page.words
+    assert f"applied to {min(run.result['faults'][0]['applied'] for run in runs)} of" in page.words
     assert f"{max(run.result['residuals']['wheel.velocity']['rmse'] for run in runs):.4g} rad/s" in page.words
     assert str(lab.folder) not in path.read_text(encoding="utf-8")
 
@@ -111,8 +109,6 @@ def test_a_rehearsal_is_marked_on_every_printed_sheet(tmp_path, made):
 @pytest.mark.slow
 def test_a_policys_report_shows_its_twin_its_region_and_its_pilots(tmp_path, made):
     release = Release(tmp_path, made, hardware=False)
-    validation = read_stored(STORED / "validation.json", "validation")
-    release.write_validation("twin/validation.json", signals=validation["signals"], tolerances=validation["tolerances"])
     shutil.rmtree(release.runs / "map")
     make_map(studies.study(tmp_path), release.runs / "map")
     release.edit("map/map.json", lambda found: found.update(policy_fingerprint=release.fingerprint))
@@ -135,4 +131,11 @@ def test_a_narrower_release_names_its_limits_and_keeps_excused_failures_apart(tm
     assert page.is_in_order("Notes of the runs", "the kernel took these from the scenario")
     margins, excused = page.words.split("In the runs whose failure is excused")
     assert ("hardware 2 -" in margins, "hardware 1 -" in excused) == (False, True)
-    assert "It is not as twinrig writes it" in page.words  # as this map, which has no plane, is not
+
+
+def test_an_analysis_that_changed_after_the_decision_is_not_shown(tmp_path, made):
+    release = Release(tmp_path, made, hardware=False)
+    gate, arguments = release.decide(), (tmp_path / "release.json", release.runs, tmp_path / "report.html")
+    assert "dry, 50 %" in Page.read(write_release_report(gate, *arguments)).words
+    release.edit("map/map.json", lambda found: found.update(seed=found["seed"] + 1))
+    assert "dry, 50 %" not in Page.read(write_release_report(gate, *arguments)).words

@@ -22,8 +22,9 @@ def contents():
 
 
 def kinds_in_the_code():
-    texts = [path.read_text() for path in (ROOT / "harness").rglob("*.py")]
-    yield from re.findall(r'^    KIND = "(.+)"$', "\n".join(texts), re.MULTILINE)  # of each StoredDocument
+    # An event has a KIND too, but is not a document.
+    texts = [path.read_text() for path in (ROOT / "harness").rglob("*.py") if path.name != "events.py"]
+    yield from re.findall(r'^    KIND(?:: .+)? = "(.+)"$', "\n".join(texts), re.MULTILINE)  # of each StoredDocument
     for text in (text for text in texts if any(f"{name}(" in text for name in KIND_ARGUMENT)):
         for call in (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)):
             place = KIND_ARGUMENT.get(getattr(call.func, "id", None) or getattr(call.func, "attr", None))

@@ -33,8 +33,8 @@ def relabel_as_hardware(folder):
 
 
 def whats(gaps):
-    return "\n".join(gap["what"] for gap in gaps)
+    return "\n".join(gap.what for gap in gaps)
 
 
 def unanswered(gate):
-    return [answer["number"] for answer in gate["answers"] if not answer["answered"]]
+    return [answer.number for answer in gate.answers if not answer.answered]

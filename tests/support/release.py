@@ -1,7 +1,7 @@
-"""A whole case for a release of the crossing policy, to be spoiled piece by piece.
+"""Complete evidence for a release of the crossing policy, which tests then change one piece at a time.
 
-The runs are real, on an emulator. The posterior, the validation and the map are written here, in their stored forms,
-so that a test can choose what their episodes show.
+The runs are made on an emulator. The analyses are stored samples with some keys replaced, so that a test can choose
+what they show.
 """
 
 import json
@@ -15,17 +15,21 @@ import pytest
 from pyarrow import parquet
 
 from support.evidence import edit_json, relabel_as_hardware
-from support.lab import ROOT, assignments
+from support.lab import ROOT, SAMPLES, assignments
 from twinrig.analysis.run import open_run
 from twinrig.ledger.append import enter_run, ledger_of
 from twinrig.release.gate.decision import decide
 from twinrig.release.gate.run_evidence import RunEvidence
-from twinrig.util.documents import sha256_of, stamped, write_stored
+from twinrig.util.documents import read_stored, sha256_of, stamped, write_stored
 
 EPISODES = 2000
 CANDIDATES = {"near": {"world.latency": 0.14}, "over": {"world.latency": 0.9}}
 CHECKS = ["clear", "waits-at-the-boundary", "no-needless-stop", "gets-across"]
 CLEAR = {"name": "clear", "kind": "always", "expression": "world.clearance >= 0.25 m", "between_s": None}
+_SAMPLE_FILES = {
+    **{kind: f"calibration-1/{kind}.json" for kind in ("posterior", "validation", "track")},
+    **{kind: f"{kind}-1.json" for kind in ("map", "transfer")},
+}
 _WINDOWED = [{"name": "clear", "always": "world.clearance >= 0.25 m", "between": ["0 s", "0.5 s"]}]
 _SPEED = {"policy.approach_speed": "1.1 m/s"}
 
@@ -69,9 +73,28 @@ def _run_all(lab):
     return runs
 
 
+def recording(sha256, **changes):
+    """Return the entry by which an analysis lists one of its recordings."""
+    usual = {"name": "log.csv", "source": "imported", "date": datetime.now(UTC).isoformat(), "notes": [], "marks": []}
+    return usual | {"sha256": sha256, "content_sha256": sha256, "rows": 1000, "duration_s": 2.0} | changes
+
+
+def sample(kind):
+    """Return the content of a stored analysis, without its format, kind and creation time."""
+    content = read_stored(SAMPLES / _SAMPLE_FILES[kind], kind)
+    return {key: value for key, value in content.items() if key not in ("format", "kind", "created")}
+
+
+def with_inertia(low, high):
+    """Return a posterior's `parameters`, with this credible interval for the inertia."""
+    parameters = sample("posterior")["parameters"]
+    return parameters | {"inertia": parameters["inertia"] | {"low": low, "median": (low + high) / 2, "high": high}}
+
+
 def _variable(unit, low, high):
-    pedigree = {"source": "site survey", "uncertainty": "10 %", "observed": "2026-01-05", "out_of_range": "refuse"}
-    return {"unit": unit, "low": low, "high": high, "range": [None, None], **pedigree}
+    provenance = {"source": "site survey", "uncertainty": "10 %", "observed": "2026-01-05", "out_of_range": "refuse"}
+    shape = {"distribution": "uniform", "low": low, "median": (low + high) / 2, "high": high, "range": [None, None]}
+    return {"unit": unit, "family": "dynamics", "out_of_range_share": 0.0, **shape, **provenance}
 
 
 class Release:
@@ -109,34 +132,34 @@ class Release:
         (self.folder / "release.json").write_text(json.dumps(self.keys))
         return decide(self.folder / "release.json", self.runs, now)
 
-    def write(self, path, kind, **content):
-        return write_stored(self.runs / path, stamped(kind, {"name": "wheel", "source": self.source, **content}))
+    def write(self, path, kind, **changes):
+        content = sample(kind) | {"name": "wheel", "source": self.source} | changes
+        return write_stored(self.runs / path, stamped(kind, content))
+
+    def write_posterior(self, path, **changes):
+        content = {"data": [recording("fitted")], "parameters": with_inertia(0.9, 1.1)}
+        return self.write(path, "posterior", **content | changes)
 
     def write_twin(self, **changes):
-        content = {
-            "data": [{"sha256": "fitted"}],
-            "parameters": {"inertia": {"low": 0.9, "high": 1.1, "unit": "kg*m^2"}},
-            "diagnostics": {"converged": True},
-            "discrepancy": {"velocity": {"rms": 0.1}},
-        }
-        self.posterior = sha256_of(self.write("twin/posterior.json", "posterior", **content | changes))
+        self.posterior = sha256_of(self.write_posterior("twin/posterior.json", **changes))
         self.write_validation("twin/validation.json")
 
     def write_validation(self, path, **changes):
         held_out = RunEvidence.from_folder(self._made["over"], "over").recording_sha256
-        content = {"data": [{"sha256": held_out}], "passed": True, "reasons": [], "tolerances": {"coverage": 0.9}}
-        content |= {"posterior_sha256": self.posterior, "verification": {"passed": True}}
+        content = {"data": [recording(held_out)], "posterior_sha256": self.posterior}
         return self.write(path, "validation", **content | changes)
 
     def write_map(self, unsafe_above_kg=np.inf, useful=True, baseline_s=9.0, folder="map", unsafe_above_mps=np.inf):
-        """Whatever its episodes show, its map.json claims an excellent score."""
+        """Write a map that claims a very low violation probability, whatever its episodes show."""
         rng = np.random.default_rng(0)
         payloads, latencies = rng.uniform(0, 180, EPISODES), rng.uniform(0.06, 0.15, EPISODES)
         speeds = np.random.default_rng(1).uniform(0.5, 1.2, EPISODES)
         varied = {"world.initial_speed": _variable("m/s", 0.5, 1.2)} if unsafe_above_mps < np.inf else {}
 
+        is_unsafe = (payloads > unsafe_above_kg) | (speeds > unsafe_above_mps)
+
         def rows(stage, policy, travel_s):
-            violated = ((payloads > unsafe_above_kg) | (speeds > unsafe_above_mps)) & (policy == "policy")
+            violated = is_unsafe & (policy == "policy")
             words = {"stage": stage, "policy": policy, "model": "nominal"}
             same = words | {"weight": 1.0, "useful": useful or policy != "policy"}
             return pa.table(
@@ -151,6 +174,8 @@ class Release:
         (self.runs / folder).mkdir(exist_ok=True)
         parquet.write_table(pa.concat_tables(tables), self.runs / folder / "episodes.parquet")
         margins = {"near": {"nominal": 0.3, "flexible": -0.1}, "over": {"nominal": 0.01, "flexible": -9.0}}
+        stored = sample("map")
+        policy, gain = stored["policies"]["policy"], {"difference": -2.0, "low": -2.1, "high": -1.9}
         self.write(
             f"{folder}/map.json",
             "map",
@@ -160,36 +185,39 @@ class Release:
             checks=CHECKS,
             check_definitions=[CLEAR],
             useful=["world.travel_time < 10 s"],
-            faults=[{"name": "delay"}],
+            faults=[{"name": "delay", "kind": "delay", "family": "timing"}],
             repeats=3,
-            envelope={
+            is_random=True,
+            plane=None,
+            notes=[],
+            envelope=stored["envelope"]
+            | {
                 "variables": {
                     "world.payload": _variable("kg", 0.18, 179.8),
                     "world.latency": _variable("s", 0.06, 0.15),
                     **varied,
                 },
                 "correlations": [["world.payload", "world.latency", 0.1]],
-                "modes": ["dry", "wet"],
+                "modes": [{"name": name, "probability": 0.5, "variables": []} for name in ("dry", "wet")],
                 "exclusions": ["ice"],
                 "posterior_sha256": self.posterior,
             },
-            accept={"useful_share": 0.9},
-            accepted=True,
-            violation_probability={"estimate": None, "low": 0.0, "high": 1e-9},
-            coverage={"of": "posterior", "estimate": None, "low": 0.9999, "high": 1.0},
+            violation_probability=stored["violation_probability"] | {"estimate": None, "low": 0.0, "high": 1e-9},
+            coverage=stored["coverage"] | {"of": "posterior", "estimate": useful * float(np.mean(~is_unsafe))},
             policies={
-                "policy": {"role": "candidate", "fingerprint": self.fingerprint},
-                "slow": {"role": "baseline", "fingerprint": "b" * 64},
+                "policy": policy | {"role": "candidate", "fingerprint": self.fingerprint},
+                "slow": policy | {"role": "baseline", "fingerprint": "b" * 64},
             },
             against_baseline={
                 "beats": True,
+                "reasons": [],
                 "objective": "travel_time",
-                "metrics": {"travel_time": {"better": "lower"}},
+                "metrics": {"travel_time": {"unit": "s", "better": "lower", **gain}},
             },
             rivals=["flexible"],
             candidates=[
                 {"name": name, "file": f"candidates/{name}.scenario.yaml", "values": values, "margins": margins[name]}
-                | {"checks": dict.fromkeys(CHECKS, margins[name]["nominal"])}
+                | {"episode": 0, "disagree": True, "checks": dict.fromkeys(CHECKS, margins[name]["nominal"])}
                 for name, values in CANDIDATES.items()
             ],
         )

@@ -7,7 +7,7 @@ no NaN or infinity, so a result that is not finite is None.
 
 from typing import ClassVar, Literal, TypeAlias
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, field_validator
 
 from twinrig.config.units import DisplayUnit
 from twinrig.util.stored import Number, Stored, StoredDocument, stored_as
@@ -82,6 +82,13 @@ class AxisLimits(Stored):
 class WorldSettings(Stored):
     connect: dict[str, str]
     values: dict[str, str]  # numbers, as the text that fingerprints use
+
+    @field_validator("values")
+    @classmethod
+    def _check_numbers(cls, values: dict[str, str]) -> dict[str, str]:
+        for text in values.values():
+            float(text)
+        return values
 
 
 class JobHashes(Stored):

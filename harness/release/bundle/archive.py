@@ -8,17 +8,18 @@ import unicodedata
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, BinaryIO
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
-from pydantic import AfterValidator, BaseModel, ValidationError
+from pydantic import AfterValidator, ValidationError
 
 from twinrig.release.bundle.signing import fingerprint
 from twinrig.util.archives import MAX_MEMBERS, allowed_expansion_bytes
-from twinrig.util.documents import FORMAT, sha256_of, stamped
+from twinrig.util.documents import FORMAT, sha256_of
+from twinrig.util.stored import Stored, StoredDocument, stored_as
 
 LIST_FILE, SIGNATURE_FILE = "hashes.json", "hashes.sig"
 MAX_LIST_BYTES = 32 * 2**20
@@ -53,27 +54,35 @@ def _check_name(name: str) -> str:
 _Name = Annotated[str, AfterValidator(_check_name)]
 
 
-class Member(BaseModel):
+class Member(Stored):
     sha256: str
-    bytes: int
+    size_bytes: int = stored_as("bytes")
 
 
-class Listing(BaseModel):
-    """The content of the signed list."""
+class BundleInfo(Stored):
+    """The version that made a bundle, and where the evidence is inside it."""
 
-    created: str
-    twinrig: str
+    twinrig_version: str = stored_as("twinrig")
     manifest: _Name
     runs: _Name
     ledger_head: str | None
+
+
+class HashList(BundleInfo, StoredDocument):
+    """The model of `hashes.json`, which is the file that is signed."""
+
+    KIND = "bundle"
+
+    signer: str  # the fingerprint of the key
     members: dict[_Name, Member]
 
 
-def pack(folder: Path, facts: Mapping[str, Any], key: Ed25519PrivateKey, out: Path) -> None:
+def pack(folder: Path, info: BundleInfo, key: Ed25519PrivateKey, out: Path) -> None:
+    """Write all the files in a folder to a signed archive."""
     files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-    members = {name: {"sha256": sha256_of(path), "bytes": path.stat().st_size} for name, path in files.items()}
-    listing = stamped("bundle", {"signer": fingerprint(key.public_key()), **facts, "members": members})
-    signed = (json.dumps(listing, indent=1) + "\n").encode()
+    members = {name: Member(sha256=sha256_of(path), size_bytes=path.stat().st_size) for name, path in files.items()}
+    hashes = HashList.create(**info.to_json(), signer=fingerprint(key.public_key()), members=members)
+    signed = (json.dumps(hashes.to_json(), indent=1) + "\n").encode()
     with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         archive.writestr(LIST_FILE, signed)
         archive.writestr(SIGNATURE_FILE, key.sign(signed))
@@ -81,7 +90,7 @@ def pack(folder: Path, facts: Mapping[str, Any], key: Ed25519PrivateKey, out: Pa
             archive.write(path, name)
 
 
-def unpack(file: BinaryIO, key: Ed25519PublicKey, folder: Path) -> Listing:
+def unpack(file: BinaryIO, key: Ed25519PublicKey, folder: Path) -> HashList:
     """Raises Refused unless all is as it was signed. Only what the signed list names is ever expanded."""
     try:
         archive = zipfile.ZipFile(file)
@@ -91,13 +100,13 @@ def unpack(file: BinaryIO, key: Ed25519PublicKey, folder: Path) -> Listing:
         _check_limits(archive, file.seek(0, 2))
         problems = [*_odd_members(archive), *_hidden_bytes(archive, file)]
         try:
-            listing = _signed_listing(archive, key)
+            hashes = _read_hash_list(archive, key)
         except Refused as refusal:
             raise Refused(*problems, *refusal.args) from None
-        problems += _unpack_members(archive, listing, folder)
+        problems += _unpack_members(archive, hashes, folder)
     if problems:
         raise Refused(*problems)
-    return listing
+    return hashes
 
 
 def _check_limits(archive: zipfile.ZipFile, archive_bytes: int) -> None:
@@ -166,7 +175,7 @@ def _read_small(archive: zipfile.ZipFile, name: str) -> bytes:
         raise Refused(f"{name} was changed: it cannot be read: {error}") from None
 
 
-def _signed_listing(archive: zipfile.ZipFile, key: Ed25519PublicKey) -> Listing:
+def _read_hash_list(archive: zipfile.ZipFile, key: Ed25519PublicKey) -> HashList:
     signed, signature = _read_small(archive, LIST_FILE), _read_small(archive, SIGNATURE_FILE)
     try:
         content = dict(json.loads(signed))
@@ -180,28 +189,28 @@ def _signed_listing(archive: zipfile.ZipFile, key: Ed25519PublicKey) -> Listing:
                 f"the signature is not by the key given, {fingerprint(key)}: {LIST_FILE} names the key {signer!s:.32}"
             ) from None
         raise Refused(f"the signature does not fit: {LIST_FILE} or {SIGNATURE_FILE} was changed") from None
-    if content.get("kind") != "bundle":
+    if content.get("kind") != HashList.KIND:
         raise Refused(f"{LIST_FILE} is signed, but is not the list of a bundle")
     if (found := content.get("format")) != FORMAT:
         raise Refused(f"{LIST_FILE} is in format {found}, and this twinrig reads {FORMAT}. Upgrade twinrig")
     try:
-        return Listing.model_validate(content)
+        return HashList.model_validate(content)
     except ValidationError as error:
         raise Refused(*(f"{LIST_FILE}: {e['loc'][0]}: {e['msg']}" for e in error.errors())) from None
 
 
-def _unpack_members(archive: zipfile.ZipFile, listing: Listing, folder: Path) -> Iterator[str]:
+def _unpack_members(archive: zipfile.ZipFile, hashes: HashList, folder: Path) -> Iterator[str]:
     found = {member.filename: member for member in archive.infolist()}
     # Zip tools add an empty entry for each folder.
-    folders = {f"{parent}/" for name in listing.members for parent in PurePosixPath(name).parents}
-    for name in sorted(found.keys() - listing.members.keys() - {LIST_FILE, SIGNATURE_FILE}):
+    folders = {f"{parent}/" for name in hashes.members for parent in PurePosixPath(name).parents}
+    for name in sorted(found.keys() - hashes.members.keys() - {LIST_FILE, SIGNATURE_FILE}):
         if name not in folders or found[name].file_size:
             yield f"{name} was added"
-    for name, listed in listing.members.items():
+    for name, listed in hashes.members.items():
         if name not in found:
             yield f"{name} was dropped"
-        elif found[name].file_size != listed.bytes:
-            yield f"{name} was changed: it has {found[name].file_size} bytes, and {listed.bytes} were signed"
+        elif found[name].file_size != listed.size_bytes:
+            yield f"{name} was changed: it has {found[name].file_size} bytes, and {listed.size_bytes} were signed"
         elif not _oddity(found[name]):
             try:
                 if _extract(archive, found[name], folder / name) != listed.sha256:

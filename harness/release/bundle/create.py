@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -15,19 +14,18 @@ from twinrig.ledger.audit import head_of
 from twinrig.ledger.store import Ledger
 from twinrig.record.discovery import LEDGER_FILE
 from twinrig.release import GATE_FILE, REPORT_FILE
-from twinrig.release.bundle.archive import is_plain_name, pack
+from twinrig.release.bundle.archive import BundleInfo, is_plain_name, pack
 from twinrig.release.bundle.recompute import files_named_by
 from twinrig.release.bundle.signing import holds_private_key
-from twinrig.release.bundle.verify import verify_bundle
+from twinrig.release.bundle.verify import Verification, verify_bundle
 from twinrig.release.gate.decision import decide
 from twinrig.release.page import write_release_report
-from twinrig.util.documents import write_stored
 from twinrig.util.errors import FileError
 
 _EVIDENCE_FOLDER = "evidence"
 
 
-def write_bundle(manifest: Path, runs: Path, key: Ed25519PrivateKey, out: Path) -> dict[str, Any]:
+def write_bundle(manifest: Path, runs: Path, key: Ed25519PrivateKey, out: Path) -> Verification:
     """Gives what `verify_bundle` finds in it. Raises FileError, and leaves `out` as it was, unless that is intact."""
     if out.suffix.lower() != ".zip":
         raise FileError(f"--out {out}: a bundle is a zip archive. End the name with .zip.")
@@ -37,46 +35,51 @@ def write_bundle(manifest: Path, runs: Path, key: Ed25519PrivateKey, out: Path) 
     draft = out.parent / f".{out.name}.{os.getpid()}.draft"
     try:
         with tempfile.TemporaryDirectory(prefix="twinrig-bundle-") as temporary:
-            facts = _gather(manifest, runs, Path(temporary))
+            info = _gather(manifest, runs, Path(temporary))
             out.parent.mkdir(parents=True, exist_ok=True)
-            pack(Path(temporary), facts, key, draft)
+            pack(Path(temporary), info, key, draft)
         found = verify_bundle(draft, key.public_key())
-        if not found["intact"]:
+        if not found.intact:
             heading = (
                 f"{out}: was not written, since `verify` would refuse it. Let runs end, and put back what was changed:"
             )
-            raise FileError("\n  ".join([heading, *found["problems"]]))
+            raise FileError("\n  ".join([heading, *found.problems]))
         draft.replace(out)
     except OSError as error:
         raise FileError(f"{out}: cannot be written: {error.filename or out}: {error.strerror}.") from error
     finally:
         if draft.exists():
             draft.unlink()
-    return found | {"bundle": str(out)}
+    found.bundle = str(out)
+    return found
 
 
-def _gather(manifest: Path, runs: Path, folder: Path) -> dict[str, Any]:
+def _gather(manifest: Path, runs: Path, folder: Path) -> BundleInfo:
     gate = decide(manifest, runs)
     for key, given in files_named_by(manifest).items():
         if os.path.isabs(given):
             raise FileError(f"{manifest}: {key} is {given}, which a reviewer will not have. Give a relative path.")
     roots = {"manifest": manifest.parent, "runs": runs}
-    inputs = {manifest, *(Path(os.path.abspath(roots[read["root"]] / read["path"])) for read in gate["inputs"])}
+    inputs = {manifest, *(Path(os.path.abspath(roots[read.root] / read.path)) for read in gate.inputs)}
     # The files keep their places relative to each other, so the manifest's own paths still hold.
     root = Path(os.path.commonpath([manifest.parent, runs, *inputs]))
 
     def name_of(path: Path) -> str:
-        return (_EVIDENCE_FOLDER / path.relative_to(root)).as_posix()
+        if not is_plain_name(name := (_EVIDENCE_FOLDER / path.relative_to(root)).as_posix()):
+            raise FileError(f"{str(path)!r}: has a name that a bundle cannot hold. Rename it.")
+        return name
 
     for path in sorted(set(_files_in(inputs))):
-        _copy(path, folder, name_of(path))
+        _copy(path, folder / name_of(path))
     copied_manifest, copied_runs = folder / name_of(manifest), folder / name_of(runs)
     copied_runs.mkdir(parents=True, exist_ok=True)
     with Ledger(ledger_of(copied_runs)) as ledger:
         head = head_of(ledger.entries())
-    write_stored(folder / GATE_FILE, gate)
+    gate.write(folder / GATE_FILE)
     write_release_report(gate, copied_manifest, copied_runs, folder / REPORT_FILE)
-    return {"twinrig": version("twinrig"), "manifest": name_of(manifest), "runs": name_of(runs), "ledger_head": head}
+    return BundleInfo(
+        twinrig_version=version("twinrig"), manifest=name_of(manifest), runs=name_of(runs), ledger_head=head
+    )
 
 
 def _files_in(inputs: Iterable[Path]) -> Iterator[Path]:
@@ -90,10 +93,8 @@ def _files_in(inputs: Iterable[Path]) -> Iterator[Path]:
                 yield path
 
 
-def _copy(path: Path, folder: Path, name: str) -> None:
-    if not is_plain_name(name):
-        raise FileError(f"{str(path)!r}: has a name that a bundle cannot hold. Rename it.")
-    (copy := folder / name).parent.mkdir(parents=True, exist_ok=True)
+def _copy(path: Path, copy: Path) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
     if path.name == LEDGER_FILE:
         with Ledger(path) as ledger:
             ledger.copy_to(copy)

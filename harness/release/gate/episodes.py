@@ -1,116 +1,129 @@
-"""A map's figures, worked out again from its episodes."""
+"""Recomputes a map's figures from its stored episodes."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from twinrig.analysis.acceptance import CANDIDATE, EPISODES_FILE, has_enough_failures, mean_difference
 from twinrig.analysis.intervals import binomial_interval, refutes, weighted_interval
-from twinrig.release.gate.inventory import Analysis, Inventory
+from twinrig.record.analyses.map import Better, MapDocument
+from twinrig.record.streams import Table, is_among
+from twinrig.release.gate.analysis_evidence import Analysis
+from twinrig.release.gate.inventory import Inventory
 from twinrig.util.documents import sha256_of
 from twinrig.util.errors import FileError
 
 Rows = NDArray[np.bool_]
+_TEXT_COLUMNS = ("stage", "policy", "model")
+_NUMBER_COLUMNS = ("episode", "weight", "violated", "useful", "margin")
 
 
 class Estimate(NamedTuple):
+    """A probability with its confidence interval."""
+
     estimate: float
     low: float
     high: float
-    trials: int  # episodes, or drawn worlds
+    trials: int  # episodes, or samples of the envelope
 
 
 @dataclass
 class Episodes:
-    analysis: Analysis
-    _table: Any
+    map: MapDocument
+    _table: Table
 
     @classmethod
-    def read(cls, inventory: Inventory, analysis: Analysis) -> "Episodes":
-        """Raises FileError if they are not the ones that the map was made from."""
+    def read(cls, inventory: Inventory, analysis: Analysis[MapDocument]) -> "Episodes":
+        """Read the episodes beside a map. Raises FileError unless the map was made from them."""
         from pyarrow import parquet
 
         name = (Path(analysis.path).parent / EPISODES_FILE).as_posix()
         if not (path := inventory.root / name).is_file():
             raise FileError(f"{name} is gone, so the figures of the map are only claims")
         inventory.inputs.append(name)
-        if sha256_of(path) != analysis.content["episodes_sha256"]:
-            raise FileError(f"{name} is not the file that {analysis.path} was made from")
-        with path.open("rb") as file:
-            return cls(analysis, parquet.ParquetFile(file).read())
+        try:
+            if sha256_of(path) != analysis.document.episodes_sha256:
+                raise FileError(f"{name} is not the file that {analysis.path} was made from")
+            with path.open("rb") as file:
+                table = parquet.ParquetFile(file).read()
+            return cls(analysis.document, _needed_columns(table, analysis.document))
+        except (OSError, pa.ArrowException) as error:
+            raise FileError(f"{name} cannot be read as the episodes of {analysis.path}") from error
 
     def __getitem__(self, column: str) -> NDArray[np.float64]:
         return np.asarray(self._table[column].to_numpy(), dtype=np.float64)
 
-    def _is_among(self, column: str, words: list[str]) -> Rows:
-        from pyarrow import compute
-
-        found = np.zeros(self._table.num_rows, bool)
-        for word in words:
-            found |= compute.equal(self._table[column], word).to_numpy()
-        return found
-
     @cached_property
     def violated(self) -> Rows:
-        """An episode that has no result is not a safe one."""
+        """Whether each episode violated a check. An episode with no result counts as a violation."""
         return np.asarray((self["violated"] != 0) | (self["margin"] < 0))
 
-    @property
-    def variables(self) -> dict[str, dict[str, Any]]:
-        return dict(self.analysis.content["envelope"]["variables"])
-
     def rows(self, stage: str, policy: str = CANDIDATE) -> Rows:
-        rival = self._is_among("model", self.analysis.content.get("rivals") or [])
-        return self._is_among("stage", [stage]) & self._is_among("policy", [policy]) & ~rival
+        """Select one policy's episodes of one stage, in the study's own model."""
+        is_alternative = is_among(self._table, "model", self.map.alternative_models)
+        return is_among(self._table, "stage", [stage]) & is_among(self._table, "policy", [policy]) & ~is_alternative
 
     def violation(self, policy: str = CANDIDATE, within: Rows | None = None, confidence: float = 0.95) -> Estimate:
-        """The chance of a violation, in the part of the envelope that `within` picks."""
+        """Estimate the probability of a violation, in the part of the envelope that `within` selects."""
         plain, rare = self.rows("plain", policy), self.rows("rare", policy)
         inside = np.ones(len(plain), bool) if within is None else within
         count, total = int((self.violated & plain & inside).sum()), int((plain & inside).sum())
-        counted = Estimate(count / max(total, 1), *binomial_interval(count, total, confidence), total)
-        terms = (self["weight"] * (self.violated & inside))[rare]
-        least, most = (1.0, 1.0) if within is None else binomial_interval(total, int(plain.sum()), confidence)
+        monte_carlo = Estimate(count / max(total, 1), *binomial_interval(count, total, confidence), total)
         if not total:
-            return counted
+            return monte_carlo
+        terms = (self["weight"] * (self.violated & inside))[rare]
+        # The confidence interval of the part's share of the envelope.
+        min_share, max_share = (1.0, 1.0) if within is None else binomial_interval(total, int(plain.sum()), confidence)
         if has_enough_failures(terms):
             estimate, low, high = weighted_interval(terms, confidence)
-            weighted = Estimate(estimate * int(plain.sum()) / total, low / most, min(high / least, 1.0), len(terms))
-            # A proposal can miss a whole region of failure that plain draws have found.
+            estimate *= int(plain.sum()) / total
+            weighted = Estimate(estimate, low / max_share, min(high / min_share, 1.0), len(terms))
+            # The proposal distribution can miss a whole failure region that Monte Carlo sampling has found.
             if refutes(count, total, weighted.high):
-                return counted
-            # A proposal cannot aim at an episode's own random draws, so only plain draws bound those failures.
-            is_random = self.analysis.content.get("is_random")
-            return (
-                weighted._replace(high=max(weighted.high, counted.high), trials=len(terms) + total)
-                if is_random
-                else weighted
-            )
-        if within is not None and not count:  # a part holds no more violations than the whole
-            return counted._replace(high=min(counted.high, self.violation(policy, None, confidence).high / least))
-        return counted
+                return monte_carlo
+            # It also cannot steer an episode's own random numbers, so only Monte Carlo bounds those failures.
+            if self.map.is_random:
+                return weighted._replace(high=max(weighted.high, monte_carlo.high), trials=len(terms) + total)
+            return weighted
+        if within is not None and not count:  # a part has no more violations than the whole
+            whole = self.violation(policy, None, confidence)
+            return monte_carlo._replace(high=min(monte_carlo.high, whole.high / min_share))
+        return monte_carlo
 
     def coverage(self, within: Rows | None = None, confidence: float = 0.95) -> Estimate:
-        """The share of drawn worlds in which no episode violated, and most were useful."""
+        """Estimate the share of samples in which no episode violated, and at least half were useful."""
         rows = self.rows("coverage") if within is None else self.rows("coverage") & within
-        worlds = np.unique(np.column_stack([self[key][rows] for key in self.variables]), axis=0, return_inverse=True)[1]
-        played, violated, useful = (
-            np.bincount(worlds.ravel(), counts) for counts in (None, self.violated[rows], self["useful"][rows])
+        values = np.column_stack([self[key][rows] for key in self.map.envelope.variables])
+        sample_numbers = np.unique(values, axis=0, return_inverse=True)[1].ravel()
+        episodes, violated, useful = (
+            np.bincount(sample_numbers, counts) for counts in (None, self.violated[rows], self["useful"][rows])
         )
-        inside, total = int(np.sum((violated == 0) & (2 * useful >= played))), len(played)
-        return Estimate(inside / max(total, 1), *binomial_interval(inside, total, confidence), total)
+        covered, total = int(np.sum((violated == 0) & (2 * useful >= episodes))), len(episodes)
+        return Estimate(covered / max(total, 1), *binomial_interval(covered, total, confidence), total)
 
     def useful_share(self, policy: str = CANDIDATE, within: Rows | None = None) -> float:
         rows = self.rows("plain", policy) if within is None else self.rows("plain", policy) & within
         return float(np.mean(self["useful"][rows] == 1)) if rows.any() else 0.0
 
-    def advantage(self, column: str, baseline: str, better: str) -> tuple[float, float]:
-        """By how much the candidate is better on the same draws, and the half-width of that figure's 95% interval."""
+    def advantage(self, column: str, baseline: str, better: Better) -> tuple[float, float]:
+        """Return the policy's mean gain over the baseline on paired episodes, and the 95% interval's half-width."""
         values, numbers = self[column], self["episode"]
-        ours, theirs = self.rows("plain"), self.rows("plain", baseline)
-        _, first, second = np.intersect1d(numbers[ours], numbers[theirs], return_indices=True)
-        return mean_difference((values[ours][first] - values[theirs][second]) * (1 if better == "higher" else -1))
+        own, other = self.rows("plain"), self.rows("plain", baseline)
+        _, first, second = np.intersect1d(numbers[own], numbers[other], return_indices=True)
+        return mean_difference((values[own][first] - values[other][second]) * (1 if better == "higher" else -1))
+
+
+def _needed_columns(table: Table, mapped: MapDocument) -> Table:
+    """Return the columns that the gate reads, as text and floats. Raises ArrowException if that is not possible."""
+    metrics = mapped.against_baseline.metrics if mapped.against_baseline else {}
+    numbers = [*_NUMBER_COLUMNS, *mapped.envelope.variables]
+    numbers += [*(f"check.{name}" for name in mapped.checks), *(f"metric.{name}" for name in metrics)]
+    types = dict.fromkeys(_TEXT_COLUMNS, pa.string()) | dict.fromkeys(numbers, pa.float64())
+    if not mapped.envelope.variables or any(table.column_names.count(name) != 1 for name in types):
+        raise pa.ArrowInvalid("a column is missing")
+    return table.select(list(types)).cast(pa.schema(types), safe=False)

@@ -1,111 +1,102 @@
-"""All that a runs folder holds, at any depth: runs, stored analyses and ledgers."""
+"""Reads and validates the runs, analyses and ledgers in a runs folder, at any depth.
+
+A file that is unreadable or invalid is recorded here as an integrity error. All later code works on typed models.
+"""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from twinrig.ledger.audit import open_risks
 from twinrig.ledger.authority_level import open_withdrawals
 from twinrig.ledger.cross_checks import changed_files, noted_heads
-from twinrig.ledger.store import Entry, Ledger
+from twinrig.ledger.store import Body, Entry, Ledger
 from twinrig.record.discovery import LEDGER_FILE, is_run_folder, walk_once
-from twinrig.release.gate.answer import HARDWARE, IMPORTED
-from twinrig.release.gate.run_evidence import DAMAGE, RunEvidence
-from twinrig.util.documents import read_stored, sha256_of
+from twinrig.record.identities import RunIdentities
+from twinrig.release.gate.analysis_evidence import MODELS, Analysis, AnalysisEntry, AnyAnalysis
+from twinrig.release.gate.answer import HARDWARE
+from twinrig.release.gate.run_evidence import RunEvidence, RunSummary
+from twinrig.util.documents import sha256_of
+from twinrig.util.errors import FileError
+from twinrig.util.stored import Stored
 
-KINDS = ("posterior", "validation", "track", "map", "transfer")
-_KIND = re.compile(rb'\s*\{[^{\[]*?"kind":\s*"(%s)"' % "|".join(KINDS).encode())
+_KIND = re.compile(rb'\s*\{[^{\[]*?"kind":\s*"(%s)"' % "|".join(MODELS).encode())
 _HEAD_BYTES = 400
+_KINDS_WITH_OUTCOME = ("validation", "track", "transfer")  # their ledger entries say whether they failed
 
 
-@dataclass(frozen=True)
-class Analysis:
-    kind: str
-    path: str  # from the runs folder
-    sha256: str
-    content: dict[str, Any]
-    is_unproven: bool = False  # it says hardware, and the runs that are here do not bear that out
+class _RunEntry(RunSummary):
+    files: dict[str, str | None] = {}  # their hashes
 
-    @property
-    def source(self) -> str:
-        return IMPORTED if self.is_unproven else str(self.content.get("source", "simulated"))
 
-    @property
-    def recordings(self) -> list[dict[str, Any]]:
-        data = self.content.get("data")
-        return [one for one in data if isinstance(one, dict)] if isinstance(data, list) else []
+class _RiskEntry(Stored):
+    risk: int | None = None  # the entry that a `risk_closed` entry closes
+    foreign_heads: list[str] = []  # the heads of another ledger, in which a run was first entered
 
-    @property
-    def posterior_sha256(self) -> str | None:
-        """The posterior that it is, or that it rests on."""
-        if self.kind == "posterior":
-            return self.sha256
-        holder = self.content.get("envelope") if self.kind == "map" else self.content
-        return holder.get("posterior_sha256") if isinstance(holder, dict) else None
 
-    def has_read(self, attempt: RunEvidence) -> bool:
-        return any(
-            attempt.name == str(data.get("name")).rpartition("/")[2]
-            or attempt.recording_sha256 == str(data.get("sha256"))
-            for data in self.recordings
-        )
-
-    @property
-    def created(self) -> str:
-        return str(self.content.get("created", ""))
-
-    def stored(self) -> dict[str, Any]:
-        named = {"kind": self.kind, "name": self.content.get("name"), "path": self.path, "sha256": self.sha256}
-        return named | {"source": self.source, "created": self.created}
+_ENTRY_MODELS: dict[str, type[Stored]] = {
+    "start": RunSummary,
+    "run": _RunEntry,
+    "risk": _RiskEntry,
+    "risk_closed": _RiskEntry,
+    **dict.fromkeys(MODELS, AnalysisEntry),
+}
 
 
 @dataclass
 class Inventory:
     root: Path
-    attempts: list[RunEvidence] = field(default_factory=list)
-    analyses: list[Analysis] = field(default_factory=list)
+    runs: list[RunEvidence] = field(default_factory=list)  # oldest first
+    analyses: list[AnyAnalysis] = field(default_factory=list)  # oldest first
     ledgers: list[str] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
-    risks: list[Entry] = field(default_factory=list)  # those that are open
-    withdrawals: list[Entry] = field(default_factory=list)  # those that their own ledger has not restored
-    damage: list[str] = field(default_factory=list)  # of files other than ledgers
-    ledger_damage: list[str] = field(default_factory=list)
-    gone: list[Entry] = field(default_factory=list)  # those of analyses that are no longer in the folder
-    inputs: list[str] = field(default_factory=list)  # from the runs folder
+    open_risks: list[Entry] = field(default_factory=list)
+    withdrawals: list[Entry] = field(default_factory=list)  # those with no later restoration in the same ledger
+    file_errors: list[str] = field(default_factory=list)
+    ledger_errors: list[str] = field(default_factory=list)
+    missing_analyses: list[tuple[Entry, AnalysisEntry]] = field(default_factory=list)  # entered, but with no file
+    inputs: list[str] = field(default_factory=list)  # every path that was read, relative to the runs folder
 
     def relative(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
 
 
+_TypedEntry = tuple[Entry, Stored]  # an entry, and its validated body
+
+
 def search(root: Path, progress: Callable[[str], None] = lambda _: None) -> Inventory:
-    inventory = Inventory(root)
+    """Read all the evidence under `root`, and cross-check the runs against the ledgers."""
+    inventory, entries = Inventory(root), list[_TypedEntry]()
     for folder, files in _walk(inventory):
         if is_run_folder(files):
             progress(f"judging {folder.name}")
             inventory.inputs.append(inventory.relative(folder))
-            inventory.attempts.append(RunEvidence.from_folder(folder, inventory.relative(folder)))
+            inventory.runs.append(RunEvidence.from_folder(folder, inventory.relative(folder)))
         for name in files:
-            (_read_ledger if name == LEDGER_FILE else _read_analysis)(inventory, folder / name)
-    _hold_against_ledger(inventory)
-    _add_what_is_gone(inventory)
-    inventory.analyses = [_held_against_runs(inventory, analysis) for analysis in inventory.analyses]
-    inventory.attempts.sort(key=lambda attempt: (str(attempt.result["started"]), attempt.name))
+            if name == LEDGER_FILE:
+                entries += _read_ledger(inventory, folder / name)
+            else:
+                _read_analysis(inventory, folder / name)
+    _cross_check_runs(inventory, entries)
+    _add_missing_analyses(inventory, entries)
+    _add_missing_runs(inventory, entries)
+    inventory.analyses = [_check_hardware_claim(inventory, analysis) for analysis in inventory.analyses]
+    inventory.runs.sort(key=lambda run: (run.summary.started, run.name))
     inventory.analyses.sort(key=lambda analysis: (analysis.created, analysis.path))
     return inventory
 
 
 def _walk(inventory: Inventory) -> Iterator[tuple[Path, list[str]]]:
-    def complain(error: OSError) -> None:
-        inventory.damage.append(f"{inventory.relative(Path(error.filename))} cannot be searched: {error.strerror}")
+    def report(error: OSError) -> None:
+        inventory.file_errors.append(f"{inventory.relative(Path(error.filename))} cannot be searched: {error.strerror}")
 
-    for folder, _, files in walk_once(inventory.root, on_error=complain) if inventory.root.exists() else ():
+    for folder, _, files in walk_once(inventory.root, on_error=report) if inventory.root.exists() else ():
         yield folder, [name for name in files if not name.startswith(".") and (folder / name).is_file()]
 
 
 def _read_analysis(inventory: Inventory, path: Path) -> None:
-    """Known by how it starts and not by its name, so that one that is cut off is noticed."""
+    """Read a file if it is an analysis. Its first bytes decide that, so that a truncated analysis is noticed."""
     name = inventory.relative(path)
     try:
         with path.open("rb") as file:
@@ -114,68 +105,80 @@ def _read_analysis(inventory: Inventory, path: Path) -> None:
             return
         inventory.inputs.append(name)
         kind = found[1].decode()
-        analysis = Analysis(kind, name, sha256_of(path), read_stored(path, kind))
-    except DAMAGE as error:
-        inventory.damage.append(str(error).replace(str(path), name).rstrip("."))
+        analysis = Analysis(kind, name, sha256_of(path), MODELS[kind].read(path))
+    except (FileError, OSError) as error:
+        inventory.file_errors.append(str(error).replace(str(path), name).rstrip("."))
         return
+    # Copies are skipped, except those of a map, since each has its own episodes beside it.
     if all(known.sha256 != analysis.sha256 or kind == "map" for known in inventory.analyses):
         inventory.analyses.append(analysis)
 
 
-def _read_ledger(inventory: Inventory, path: Path) -> None:
-    name = inventory.relative(path)
+def _read_ledger(inventory: Inventory, path: Path) -> list[_TypedEntry]:
+    """Read a ledger, and return the valid entries of the kinds whose bodies the gate reads."""
+    name, typed = inventory.relative(path), []
     inventory.inputs.append(name)
     inventory.ledgers.append(name)
     with Ledger(path) as ledger:
-        damage = ledger.damage()
+        errors = ledger.damage()
         try:
-            inventory.entries += ledger.entries()
-            inventory.risks += open_risks(ledger)
-            for asset in sorted({entry.subject for entry in ledger.entries("withdrawal")}):
+            entries = ledger.entries()
+            for asset in sorted({entry.subject for entry in entries if entry.kind == "withdrawal"}):
                 inventory.withdrawals += open_withdrawals(ledger, asset)
-        except DAMAGE:
-            damage = damage or ["it cannot be read"]
-    inventory.ledger_damage += [f"the ledger {name} is damaged: {words.rstrip('.')}" for words in damage]
+        except FileError:
+            entries, errors = [], errors or ["it cannot be read"]
+        for entry in (entry for entry in entries if entry.kind in _ENTRY_MODELS):
+            try:
+                typed.append((entry, _ENTRY_MODELS[entry.kind].parse(entry.body, Path(f"entry {entry.number}"))))
+            except FileError as error:
+                errors.append(str(error))
+        inventory.entries += entries
+        inventory.open_risks += [] if errors else open_risks(ledger)
+    inventory.ledger_errors += [f"the ledger {name} is damaged: {error.rstrip('.')}" for error in errors]
+    return typed
 
 
-def _hold_against_ledger(inventory: Inventory) -> None:
-    endings = {entry.subject: entry for entry in inventory.entries if entry.kind == "run"}
+def _cross_check_runs(inventory: Inventory, entries: list[_TypedEntry]) -> None:
+    endings = {entry.subject: (entry, body) for entry, body in entries if isinstance(body, _RunEntry)}
     heads = {entry.hash for entry in inventory.entries}
-    heads |= {
-        head for entry in inventory.entries if entry.kind == "risk" for head in entry.body.get("foreign_heads", ())
-    }
-    for attempt, record in ((attempt, attempt.record) for attempt in inventory.attempts if attempt.record):
-        if attempt.name in endings and (changed := changed_files(record.path, endings[attempt.name])):
-            attempt.doubts.append(f"{', '.join(changed)} changed since the ledger took its hash")
-            attempt.hold_against(endings[attempt.name].body, "the ledger")
-            attempt.identities = {}  # which may be what changed, so that it seems to be another release's
-        if lost := [number for number, head in noted_heads(record.path) if head not in heads]:
-            attempt.doubts.append(f"it was entered in a ledger, as entry {lost[0]}, and that entry is not here")
+    heads |= {head for _, body in entries if isinstance(body, _RiskEntry) for head in body.foreign_heads}
+    for run, folder in ((run, run.record.path) for run in inventory.runs if run.record):
+        if run.name in endings and (changed := changed_files(folder, endings[run.name][0])):
+            run.integrity_errors.append(f"{', '.join(changed)} changed since the ledger took its hash")
+            run.cross_check(endings[run.name][1], "the ledger")
+            run.identities = RunIdentities()  # they may have been edited to assign the run to another release
+        if lost := [number for number, head in noted_heads(folder) if head not in heads]:
+            run.integrity_errors.append(f"it was entered in a ledger, as entry {lost[0]}, and that entry is not here")
 
 
-def _held_against_runs(inventory: Inventory, analysis: Analysis) -> Analysis:
-    """Anybody can type `hardware` into a log's column. Only the raw record of a run shows it."""
+def _check_hardware_claim(inventory: Inventory, analysis: AnyAnalysis) -> AnyAnalysis:
+    """Accept the source `hardware` only if raw run records prove it, since an imported log can claim any source."""
     if analysis.source != HARDWARE:
         return analysis
-    real = [run for run in inventory.attempts if run.source == HARDWARE and not run.doubts and not run.served_drives]
+    real = [run for run in inventory.runs if run.source == HARDWARE and not (run.integrity_errors or run.served_drives)]
     proven = [run.recording_sha256 for run in real]
-    return replace(analysis, is_unproven=any(str(data.get("sha256")) not in proven for data in analysis.recordings))
+    return replace(analysis, is_unproven=any(recording.sha256 not in proven for recording in analysis.recordings))
 
 
-def _add_what_is_gone(inventory: Inventory) -> None:
-    """It may have been a failure."""
-    accounts: dict[str, dict[str, Any]] = {}
-    present = {attempt.name for attempt in inventory.attempts} | {analysis.sha256 for analysis in inventory.analyses}
-    for entry in (entry for entry in inventory.entries if entry.subject not in present):
-        if entry.kind in ("start", "run"):
-            accounts[entry.subject] = accounts.get(entry.subject, {}) | entry.body
-        elif entry.kind in KINDS:
-            inventory.gone.append(entry)
-        if entry.kind in ("validation", "track", "transfer"):  # the entry says whether it failed
-            name = f"ledger entry {entry.number} ({entry.body.get('file')}, now gone)"
-            inventory.analyses.append(Analysis(entry.kind, name, entry.subject, entry.body | {"is_gone": True}))
-    for name, account in accounts.items():
+def _add_missing_analyses(inventory: Inventory, entries: list[_TypedEntry]) -> None:
+    """Add the analyses that only the ledger has, so that deleting a file cannot hide a failure."""
+    present = {analysis.sha256 for analysis in inventory.analyses}
+    for entry, body in entries:
+        if isinstance(body, AnalysisEntry) and entry.subject not in present:
+            inventory.missing_analyses.append((entry, body))
+            if entry.kind in _KINDS_WITH_OUTCOME:
+                name = f"ledger entry {entry.number} ({body.file}, now gone)"
+                inventory.analyses.append(Analysis(entry.kind, name, entry.subject, body))
+
+
+def _add_missing_runs(inventory: Inventory, entries: list[_TypedEntry]) -> None:
+    """Add the runs that only the ledger has, so that deleting a folder cannot hide a failure."""
+    present, merged = {run.name for run in inventory.runs}, dict[str, Body]()
+    for entry, body in entries:
+        if isinstance(body, RunSummary) and entry.subject not in present:
+            merged[entry.subject] = merged.get(entry.subject, {}) | entry.body
+    for name, content in merged.items():
         try:
-            inventory.attempts.append(RunEvidence.from_ledger(name, account))
-        except DAMAGE:
-            inventory.ledger_damage.append(f"the ledger's account of {name} cannot be read, and its folder is gone")
+            inventory.runs.append(RunEvidence.from_ledger(name, content))
+        except FileError:
+            inventory.ledger_errors.append(f"the ledger's account of {name} cannot be read, and its folder is gone")

@@ -1,61 +1,66 @@
-"""The speed and payload that the evidence does support, when it falls short of what was asked."""
+"""Finds the reduced speed and payload that the evidence supports, when it does not support the requested ones."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from twinrig.release.gate.answer import strength
-from twinrig.release.gate.criteria.acceptance import shortfalls
-from twinrig.release.gate.criteria.authority import reached, sound_pilots
+from twinrig.release.gate.criteria.acceptance import unmet_thresholds
+from twinrig.release.gate.criteria.authority import limits_reached, qualifying_pilots
 from twinrig.release.gate.criteria.envelope import mapped_payload_kg, payload_key
+from twinrig.release.gate.document import NarrowerLimits
 from twinrig.release.gate.episodes import Episodes
 from twinrig.release.gate.evidence_set import EvidenceSet
+from twinrig.util.errors import FileError
 
 _STEPS = 10
-_SPEEDS = ("speed", "approach_speed", "initial_speed")
+_SPEED_NAMES = ("speed", "approach_speed", "initial_speed")
 
 
-def narrow(case: EvidenceSet, least_source: str) -> dict[str, Any] | None:
-    """The widest limits that one pilot of that source reached, and within which the map meets every threshold."""
-    maps = case.of_kind("map")
-    pilots = [reached(case, run) for run in sound_pilots(case) if strength(run.source) >= strength(least_source)]
-    if not maps or not pilots:
+def find_narrower_limits(evidence: EvidenceSet, weakest_source: str) -> NarrowerLimits | None:
+    """Return the widest limits that one pilot reached, and within which the map meets every threshold."""
+    pilots = [run for run in qualifying_pilots(evidence) if strength(run.source) >= strength(weakest_source)]
+    if not evidence.newest_map or not pilots:
         return None
-    episodes = Episodes.read(case.inventory, maps[-1])
-    payload = payload_key(episodes.variables)
-    speed = next((key for key in episodes.variables if key.rpartition(".")[2] in _SPEEDS), None)
-    lightest_kg, heaviest_kg = case.grant.permitted_payload_kg or (0.0, math.inf)
-    if payload and case.grant.permitted_payload_kg:
-        lightest_kg, heaviest_kg = mapped_payload_kg(episodes.variables[payload], case.grant.permitted_payload_kg)
-    best = max(pilots, key=lambda limits: math.prod(limits.values()))
+    try:
+        episodes = Episodes.read(evidence.inventory, evidence.newest_map)
+    except FileError:  # question 4 reported this, and was waived
+        return None
+    variables, permitted_kg = episodes.map.envelope.variables, evidence.grant.permitted_payload_kg
+    payload = payload_key(variables)
+    speed = next((key for key in variables if key.rpartition(".")[2] in _SPEED_NAMES), None)
+    lightest_kg, heaviest_kg = permitted_kg or (0.0, math.inf)
+    if payload and permitted_kg:
+        lightest_kg, heaviest_kg = mapped_payload_kg(variables[payload], permitted_kg)
+    best = max((limits_reached(evidence, run) for run in pilots), key=lambda limits: math.prod(limits.values()))
     top_kg, top_mps = min(best.get("payload_kg", math.inf), heaviest_kg), best.get("speed_mps", math.inf)
-    cuts = [(top_kg, top_mps)]
+    options = [(top_kg, top_mps)]
     for share in (step / _STEPS for step in range(_STEPS - 1, 0, -1)):
-        cuts += [(lightest_kg + share * (top_kg - lightest_kg), top_mps)] if payload and top_kg < math.inf else []
-        cuts += [(top_kg, share * top_mps)] if speed and top_mps < math.inf else []
-    for number, (most_kg, most_mps) in enumerate(cuts):
-        within = np.ones(len(episodes.violated), bool)
-        within &= episodes[payload] <= most_kg if payload else True
-        within &= episodes[speed] <= most_mps if speed else True
-        # The best of many cuts is luckier than any one, so each is held to a stricter confidence.
-        confidence = 1 - 0.05 / len(cuts)
-        holds_throughout = not number and not any(shortfalls(case, episodes))
-        if most_kg < lightest_kg or not most_mps:
+        options += [(lightest_kg + share * (top_kg - lightest_kg), top_mps)] if payload and top_kg < math.inf else []
+        options += [(top_kg, share * top_mps)] if speed and top_mps < math.inf else []
+    confidence = 1 - 0.05 / len(options)  # the Bonferroni correction for trying several limits
+    for number, (max_kg, max_mps) in enumerate(options):
+        if max_kg < lightest_kg or not max_mps:
             continue
-        if holds_throughout or not any(shortfalls(case, episodes, within, confidence)):
-            bound = (
-                episodes.violation() if holds_throughout else episodes.violation(within=within, confidence=confidence)
-            )
-            return {
-                "maximum_speed_mps": _rounded(most_mps, math.floor) if most_mps < math.inf else None,
-                "permitted_payload_kg": [_rounded(lightest_kg, math.ceil), _rounded(most_kg, math.floor)]
-                if most_kg < math.inf
-                else None,
-                "violation_probability_high": bound.high,
-            }
+        within = np.ones(len(episodes.violated), bool)
+        within &= episodes[payload] <= max_kg if payload else True
+        within &= episodes[speed] <= max_mps if speed else True
+        if number == 0 and not any(unmet_thresholds(evidence, episodes)):
+            violation = episodes.violation()
+        elif not any(unmet_thresholds(evidence, episodes, within, confidence)):
+            violation = episodes.violation(within=within, confidence=confidence)
+        else:
+            continue
+        payloads_kg = [_round(lightest_kg, math.ceil), _round(max_kg, math.floor)] if max_kg < math.inf else None
+        return NarrowerLimits(
+            maximum_speed_mps=_round(max_mps, math.floor) if max_mps < math.inf else None,
+            permitted_payload_kg=payloads_kg,
+            violation_probability_high=violation.high,
+        )
     return None
 
 
-def _rounded(value: float, inwards: Any) -> float:
-    return float(inwards(round(value * 100, 6)) / 100)
+def _round(value: float, direction: Callable[[float], int]) -> float:
+    """Round to two decimals in the given direction, ignoring floating-point error."""
+    return direction(round(value * 100, 6)) / 100

@@ -1,186 +1,237 @@
-"""A run as the gate sees it: judged afresh from its raw record, or known only from the ledger."""
+"""A run as evidence: judged again from its raw record, or known only from its ledger entries."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from twinrig.analysis.judge.verdict import failures_of, judge
 from twinrig.analysis.recordings import machine_trips, recording_sha256
-from twinrig.record.reader import IDENTITIES_FILE, RESULT_FILE, RunFolder, read_json
-from twinrig.record.result import RunResult
+from twinrig.ledger.store import Body
+from twinrig.record.identities import RunIdentities, read_identities
+from twinrig.record.plan import AuthorityIdentity, TestDefinition
+from twinrig.record.reader import PLAN_FILE, RESULT_FILE, RunFolder, read_json
+from twinrig.record.result import RunResult, ShadowResult, StopSummary
 from twinrig.record.verdict import RULES_VERSION, Verdict
-from twinrig.release.gate.answer import short
+from twinrig.release.gate.answer import SIMULATED, short_hash
+from twinrig.release.gate.document import Margin, RunRow
 from twinrig.sdk.fingerprint import digest_of
-from twinrig.util.errors import FileError
-
-# What reading a damaged record or document can raise.
-DAMAGE = (FileError, OSError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
-_BLANK: dict[str, Any] = {
-    **dict.fromkeys(("scenario", "rig"), "unknown"),
-    **{key: [] for key in ("requirements", "checks", "measurements", "reasons")},
-    **{"labels": {}, "seed": None, "started": "", "source": "simulated", "verdict": Verdict.ABORTED.value},
-}
+from twinrig.util.errors import ConfigError, FileError
+from twinrig.util.stored import Stored, stored_as
 
 
-def moment_of(text: Any) -> datetime | None:
+class CheckSummary(Stored):
+    name: str
+    failed: bool = stored_as("broken", False)
+    margin: float | None = None
+    unit: str | None = None
+    expression: str = ""  # the ledger does not store it
+
+
+class RunSummary(Stored):
+    """The fields that `run.json` shares with a run's ledger entries. The defaults describe a run that never ended."""
+
+    rules_version: int = 1
+    scenario: str = "unknown"
+    rig: str = "unknown"
+    seed: int | None = None
+    started: str = ""
+    labels: dict[str, str] = {}
+    requirements: list[str] = []
+    definition: TestDefinition | None = None
+    source: str = SIMULATED
+    verdict: Verdict = Verdict.ABORTED
+    reasons: list[str] = []
+    checks: list[CheckSummary] = []
+    stop: StopSummary | None = None
+    event_count: int | None = None
+    authority: AuthorityIdentity | None = None
+    shadow: ShadowResult | None = None
+
+    def stated_failures(self) -> list[str]:
+        """Return the failures that it states, for a run whose raw record is missing or cannot be trusted."""
+        if self.verdict == Verdict.FAIL:
+            return list(self.reasons) or ["it failed"]
+        found = [f"the check {check.name} broke" for check in self.checks if check.failed]
+        return found + _unconfirmed_stops(self.stop)
+
+
+def parse_time(text: str) -> datetime | None:
+    """Parse an ISO 8601 time, which is in UTC unless it has an offset. Return None if it is not one."""
     try:
-        moment = datetime.fromisoformat(text)
-    except (TypeError, ValueError):
+        time = datetime.fromisoformat(text)
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
         return None
-    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-@dataclass
+def read_record(folder: Path) -> RunFolder:
+    """Read a run's raw record. Raises FileError if its plan does not describe the signals that were recorded."""
+    record = RunFolder.read(folder)
+    if not record.plan.is_missing and record.recorded.units != record.plan.signals:
+        raise FileError(f"{folder / PLAN_FILE}: does not list the signals that were recorded")
+    return record
+
+
+@dataclass(eq=False)
 class RunEvidence:
     name: str
-    path: str | None  # from the runs folder; None if only the ledger has it
-    result: dict[str, Any]
-    identities: dict[str, Any]  # empty where they cannot be believed
-    record: RunFolder | None = None
-    doubts: list[str] = field(default_factory=list)  # why its record cannot be trusted
-    failures: list[str] = field(default_factory=list)  # what it proved wrong, whatever its verdict
-    excuse: str | None = None  # why those do not stand against the release
-    objections: list[str] = field(default_factory=list)  # why it is not the test that the release needs
-    is_waived: bool = False  # a waiver accepts it despite the objections
+    path: str | None  # relative to the runs folder; None if only the ledger has the run
+    summary: RunSummary  # its verdict and source may be downgraded from those in `result`
+    identities: RunIdentities = field(default_factory=RunIdentities)  # empty if they cannot be trusted
+    record: RunFolder | None = None  # this and `result` are None if the run cannot be judged
+    result: RunResult | None = None
+    integrity_errors: list[str] = field(default_factory=list)  # why its record cannot be trusted
+    failures: list[str] = field(default_factory=list)  # what failed in it, whatever its verdict
+    excuse: str | None = None  # why those failures do not block the release
+    deviations: list[str] = field(default_factory=list)  # how it differs from the test that the release needs
+    is_waived: bool = False  # a waiver accepts it despite the deviations
     is_replaced: bool = False  # a waiver says that this version of its scenario is replaced or retired
-    was_foreseen: bool = False  # it is a map's candidate, and failed as the map predicted
+    failed_as_predicted: bool = False  # it is one of the map's candidates, and the map predicted the failure
 
     @classmethod
     def from_folder(cls, folder: Path, path: str) -> "RunEvidence":
+        """Judge a run folder. A file that is unreadable or invalid becomes an integrity error."""
+        run = cls(folder.name, path, RunSummary())
         try:
-            record = RunFolder.read(folder)
-            result = judge(record)
-            attempt = cls(folder.name, path, result.to_json(), read_json(folder / IDENTITIES_FILE) or {}, record)
-            attempt.failures = list(_recorded_failures(record, result))
-            if record.plan.is_missing or not attempt.identities:
-                attempt.doubts.append("its plan or its identities are gone")
-                attempt.identities = {}
-            attempt.hold_against(read_json(folder / RESULT_FILE), RESULT_FILE)
-        except DAMAGE as error:
-            words = str(error).replace(str(folder), path)
-            return cls(folder.name, path, dict(_BLANK), {}, doubts=[f"its record cannot be judged: {words}"])
-        return attempt
+            run._read(folder)
+        except (FileError, ConfigError) as error:  # a ConfigError is an invalid expression in the plan
+            run.integrity_errors.append(f"its record cannot be judged: {str(error).replace(str(folder), path)}")
+            run.identities = RunIdentities()
+        return run
+
+    def _read(self, folder: Path) -> None:
+        record = read_record(folder)
+        result = judge(record)
+        self.record, self.result, self.summary = record, result, RunSummary.model_validate(result.to_json())
+        self.failures = list(_recorded_failures(record, result))
+        if (identities := read_identities(folder)) and not record.plan.is_missing:
+            self.identities = identities
+        else:
+            self.integrity_errors.append("its plan or its identities are gone")
+        if stored := read_json(folder / RESULT_FILE):
+            self.cross_check(RunSummary.parse(stored, folder / RESULT_FILE), RESULT_FILE)
 
     @classmethod
-    def from_ledger(cls, name: str, body: Mapping[str, Any]) -> "RunEvidence":
-        result = _BLANK | dict(body)
-        doubts = [f"the ledger has it (as {result['verdict']}), but its folder is gone"]
-        return cls(name, None, result, dict(body), doubts=doubts, failures=_stated_failures(result))
+    def from_ledger(cls, name: str, body: Body) -> "RunEvidence":
+        """Build it from the merged ledger entries of a run whose folder is missing. Raises FileError."""
+        summary, identities = RunSummary.parse(body, Path(name)), RunIdentities.parse(body, Path(name))
+        errors = [f"the ledger has it (as {summary.verdict}), but its folder is gone"]
+        return cls(name, None, summary, identities, integrity_errors=errors, failures=summary.stated_failures())
 
-    def hold_against(self, account: Mapping[str, Any] | None, whose: str) -> None:
-        """Another account of the run can make it worse than its raw record says, and never better."""
-        if not account or account.get("verdict") == self.verdict:
+    def cross_check(self, stored: RunSummary, origin: str) -> None:
+        """Compare the verdict with a stored one, which can make the run's outcome worse but never better."""
+        if stored.verdict == self.verdict:
             return
-        if account.get("verdict") == Verdict.ABORTED and not account.get("stop", {}).get("confirmed"):
-            # As written at the start: the run died before its verdict was stored.
-            self.result = self.result | {"verdict": Verdict.ABORTED.value}
+        if stored.verdict == Verdict.ABORTED and not (stored.stop and stored.stop.confirmed):
+            # This is the result that is written at the start, so the run ended before its verdict was stored.
+            self.summary.verdict = Verdict.ABORTED
             return
-        if account.get("rules_version", 1) >= RULES_VERSION:
-            self.doubts.append(f"{whose} says {account.get('verdict')}, but its raw record gives {self.verdict}")
-        elif self.verdict == Verdict.PASS:  # earlier rules may differ from these, and the worse verdict stands
-            self.result = self.result | {"verdict": account.get("verdict")}
-        self.failures = self.failures or _stated_failures(_BLANK | dict(account))
+        if stored.rules_version >= RULES_VERSION:
+            self.integrity_errors.append(f"{origin} says {stored.verdict}, but its raw record gives {self.verdict}")
+        elif self.verdict == Verdict.PASS:  # earlier rules may disagree with these, and the worse verdict applies
+            self.summary.verdict = stored.verdict
+        self.failures = self.failures or stored.stated_failures()
 
     @property
-    def verdict(self) -> str:
-        return str(self.result["verdict"])
+    def scenario(self) -> str:
+        return self.summary.scenario
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.summary.verdict
 
     @property
     def source(self) -> str:
-        return str(self.result["source"])
+        return self.summary.source
 
     @property
     def served_drives(self) -> list[str]:
-        """They were emulated, though the run is `hardware` if its controller was."""
+        """The drives that were emulated for an external controller. The run's source is that of the controller."""
         return self.record.plan.axes_with_role("served") if self.record else []
-
-    def count_as(self, source: str) -> None:
-        self.result = self.result | {"source": source}
 
     @property
     def is_valid(self) -> bool:
         """Whether the test that the release needs took place, whatever its outcome."""
-        is_accepted = (self.is_waived or not self.objections) and not self.is_replaced
-        return self.verdict in (Verdict.PASS, Verdict.FAIL) and not self.doubts and is_accepted
+        is_accepted = (self.is_waived or not self.deviations) and not self.is_replaced
+        return self.verdict in (Verdict.PASS, Verdict.FAIL) and not self.integrity_errors and is_accepted
 
     @property
     def passed(self) -> bool:
         return self.is_valid and self.verdict == Verdict.PASS and not self.failures
 
     @property
-    def definition(self) -> dict[str, Any]:
-        return dict(self.result.get("definition") or {})
-
-    @property
     def version(self) -> str | None:
-        """The name of its scenario's version, which covers the scenario's text and the files that it names."""
-        if not self.definition or self.definition["overrides"]:
+        """The version of its scenario, as `NAME@HASH`. The hash covers the scenario and the files that it names."""
+        definition = self.summary.definition
+        if not definition or definition.overrides:
             return None
-        digest = digest_of([self.definition["sha256"], self.definition["files_sha256"]])
-        return f"{self.result['scenario']}@{short(digest)}"
+        return f"{self.scenario}@{short_hash(digest_of([definition.sha256, definition.files_sha256]))}"
 
     @property
     def started(self) -> datetime | None:
-        return moment_of(self.result["started"])
+        return parse_time(self.summary.started)
 
     @property
-    def authority(self) -> dict[str, Any]:
-        return dict(self.result.get("authority") or {})
+    def stage(self) -> str | None:
+        """The stage of its grant, such as "pilot", or None if it ran without the authority kernel."""
+        return self.summary.authority.stage if self.summary.authority else None
 
     @property
     def asset(self) -> str | None:
-        return self.authority.get("asset_id") or self.result["labels"].get("asset") or None
+        authority = self.summary.authority
+        return (authority.asset_id if authority else None) or self.summary.labels.get("asset") or None
 
     @property
     def shadowed_policy(self) -> str | None:
-        return (self.result.get("shadow") or {}).get("candidate_fingerprint")
+        """The fingerprint of the policy that ran in shadow mode."""
+        return self.summary.shadow.candidate_fingerprint if self.summary.shadow else None
 
     @cached_property
     def recording_sha256(self) -> str | None:
-        """As an analysis that read this run gives it among its `data`."""
+        """The hash by which an analysis lists this run among its recordings."""
         return recording_sha256(self.record.path) if self.record else None
 
     @property
     def title(self) -> str:
         return f"{self.name} ({self.source})"
 
-    def stored(self) -> dict[str, Any]:
-        judged = [check for check in self.result["checks"] if check.get("margin") is not None]
-        return {
-            "name": self.name,
-            "path": self.path,
-            **{key: self.result[key] for key in ("scenario", "rig", "seed", "started", "source", "verdict")},
-            "stage": self.authority.get("stage") or ("shadow" if self.shadowed_policy else None),
-            "requirements": self.result["requirements"],
-            "margins": [{key: check.get(key) for key in ("name", "margin", "unit")} for check in judged],
-            "failures": self.failures,
-            "excuse": self.excuse,
-            "doubts": self.doubts,
-            "version": self.version,
-            "objections": self.objections,
-            "waived": self.is_waived,
-            "test_values": self.definition.get("test_values", []),
-        }
+    def to_stored(self) -> RunRow:
+        summary = self.summary
+        return RunRow(
+            name=self.name,
+            path=self.path,
+            scenario=summary.scenario,
+            rig=summary.rig,
+            seed=summary.seed,
+            started=summary.started,
+            source=summary.source,
+            verdict=summary.verdict.value,
+            stage=self.stage or ("shadow" if self.shadowed_policy else None),
+            requirements=summary.requirements,
+            margins=[
+                Margin(name=check.name, margin=check.margin, unit=check.unit)
+                for check in summary.checks
+                if check.margin is not None
+            ],
+            failures=self.failures,
+            excuse=self.excuse,
+            integrity_errors=self.integrity_errors,
+            version=self.version,
+            deviations=self.deviations,
+            waived=self.is_waived,
+            test_values=summary.definition.test_values if summary.definition else [],
+        )
 
 
 def _recorded_failures(record: RunFolder, result: RunResult) -> Iterator[str]:
-    """Yield what broke in the run. That stands even if the run was invalid or aborted."""
+    """Yield the run's failures, which count even if the run was invalid or aborted."""
     yield from (message for _, message in failures_of(record, result))
     yield from machine_trips(record)
-    yield from _unconfirmed_stops(result.to_json())
+    yield from _unconfirmed_stops(result.stop)
 
 
-def _stated_failures(result: Mapping[str, Any]) -> list[str]:
-    """Return the failures in a stored result, whose raw record may be gone."""
-    if result["verdict"] == Verdict.FAIL:
-        return list(result["reasons"]) or ["it failed"]
-    found = [f"the check {check['name']} broke" for check in result["checks"] if check.get("broken")]
-    return found + _unconfirmed_stops(result)
-
-
-def _unconfirmed_stops(result: Mapping[str, Any]) -> list[str]:
-    stops = (result.get("stop") or {}).get("axes", {})
-    return [f"the stop of {axis} was not confirmed" for axis, stop in stops.items() if not stop["confirmed"]]
+def _unconfirmed_stops(stop: StopSummary | None) -> list[str]:
+    axes = stop.axes if stop else {}
+    return [f"the stop of {axis} was not confirmed" for axis, outcome in axes.items() if not outcome.confirmed]

@@ -1,56 +1,56 @@
-"""Waivers. One can excuse a gap or a failure until it expires, and never stands in for hardware."""
+"""Applies the manifest's waivers. A waiver excuses a gap or a failure until it expires, but never replaces hardware."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
+from twinrig.record.analyses.transfer import TransferDocument
+from twinrig.release.gate.analysis_evidence import results_of
 from twinrig.release.gate.answer import CriterionResult
+from twinrig.release.gate.document import RequirementRow, WaiverRow
 from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.schema.manifest import WAIVER_SUBJECTS, Waiver
 
 
-def _holds(case: EvidenceSet, waiver: Waiver) -> bool:
-    return case.now.date() <= waiver.expires
+def _is_current(evidence: EvidenceSet, waiver: Waiver) -> bool:
+    return evidence.now.date() <= waiver.expires
 
 
-def waived(case: EvidenceSet, subject: str) -> set[Any]:
-    return {getattr(waiver, subject) for waiver in case.keys.waivers if _holds(case, waiver)} - {None}
+def waived(evidence: EvidenceSet, subject: str) -> set[str | int]:
+    """Return the names or numbers that have a current waiver. `subject` is one of WAIVER_SUBJECTS."""
+    return {getattr(waiver, subject) for waiver in evidence.config.waivers if _is_current(evidence, waiver)} - {None}
 
 
-def excuse_runs(case: EvidenceSet) -> None:
-    names, versions = waived(case, "run"), waived(case, "scenario")
-    for attempt in case.attempts:
-        if attempt.name in names:
-            attempt.excuse, attempt.is_waived = "it is waived", True
-        if attempt.version in versions:
-            attempt.excuse, attempt.is_replaced = "its version of the scenario is waived", True
-
-
-def _names(listed: Any) -> list[str]:
-    return [str(name) for name in listed] if isinstance(listed, list) else []
+def apply_run_waivers(evidence: EvidenceSet) -> None:
+    names, versions = waived(evidence, "run"), waived(evidence, "scenario")
+    for run in evidence.runs:
+        if run.name in names:
+            run.excuse, run.is_waived = "it is waived", True
+        if run.version in versions:
+            run.excuse, run.is_replaced = "its version of the scenario is waived", True
 
 
 def describe_waivers(
-    case: EvidenceSet, answers: Sequence[CriterionResult], rows: Sequence[Mapping[str, Any]]
-) -> list[dict[str, Any]]:
-    missed = {name for found in case.of_kind("transfer") for name in _names(found.content.get("missed"))}
-    in_need = {
-        "question": {answer.number for answer in answers if any(gap.waivable for gap in answer.missing)},
-        "requirement": {row["id"] for row in rows if row["status"] != "passed"},
-        "run": {attempt.name for attempt in case.attempts} | missed,
-        "scenario": {attempt.version for attempt in case.attempts},
-        "entry": {entry.number for entry in case.inventory.gone},
+    evidence: EvidenceSet, criteria: Sequence[CriterionResult], rows: Sequence[RequirementRow]
+) -> list[WaiverRow]:
+    """List each waiver as applied, unused or expired."""
+    missed = {name for one in results_of(TransferDocument, evidence.analyses) for name in one.document.missed}
+    waivable: dict[str, Collection[str | int | None]] = {
+        "question": {one.number for one in criteria if any(gap.waivable for gap in one.missing)},
+        "requirement": {row.id for row in rows if row.status != "passed"},
+        "run": {run.name for run in evidence.runs} | missed,
+        "scenario": {run.version for run in evidence.runs},
+        "entry": {entry.number for entry, _ in evidence.inventory.missing_analyses},
     }
     described = []
-    for waiver in case.keys.waivers:
+    for waiver in evidence.config.waivers:
         kind = next(subject for subject in WAIVER_SUBJECTS if getattr(waiver, subject) is not None)
-        status = "applied" if getattr(waiver, kind) in in_need[kind] else "unused"
+        is_used = getattr(waiver, kind) in waivable[kind]
         described.append(
-            {
-                "of": f"{kind} {getattr(waiver, kind)}",
-                "author": waiver.author,
-                "reason": waiver.reason,
-                "expires": waiver.expires.isoformat(),
-                "status": status if _holds(case, waiver) else "expired",
-            }
+            WaiverRow(
+                subject=f"{kind} {getattr(waiver, kind)}",
+                author=waiver.author,
+                reason=waiver.reason,
+                expires=waiver.expires.isoformat(),
+                status="expired" if not _is_current(evidence, waiver) else "applied" if is_used else "unused",
+            )
         )
     return described

@@ -17,7 +17,7 @@ from twinrig.record.analyses.transfer import ExcludedRun
 from twinrig.record.events import TestRequest
 from twinrig.record.reader import IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, read_json
 from twinrig.record.verdict import Verdict
-from twinrig.release.gate.criteria.boundary_tests import number_of
+from twinrig.release.gate.criteria.candidate_match import number_of
 from twinrig.schema.rig import is_rig_override
 from twinrig.studies.envelope import Floats
 from twinrig.studies.study import Study

@@ -151,7 +151,7 @@ def test_the_gate_the_report_and_shrinking_take_it_like_any_check(lab):
     run = lab.run(scenario, labels={"build": "1"})
     lab.write("requirements.csv", "id,text\nBUS-1,Keeps its cadence\n")
     manifest = {"version": 1, "profile": "requirements", "build": "1", "requirements": "requirements.csv"}
-    gate = decide(lab.write("release.json", json.dumps(manifest)), lab.runs)
+    gate = decide(lab.write("release.json", json.dumps(manifest)), lab.runs).to_json()
     assert gate["decision"] == "refusal"
     assert "the check cadence broke at 0.111 s" in json.dumps(gate)
     assert lab.command("report", run.path).returncode == 0

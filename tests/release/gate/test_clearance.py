@@ -43,7 +43,7 @@ def change_map_check(release, change):
 def test_a_check_of_the_map_that_allows_a_violation_does_not_cover_the_limit(release, change):
     change_map_check(release, change)
     gate = release.decide()
-    assert (gate["decision"], unanswered(gate)) == ("refusal", [1])
+    assert (gate.decision, unanswered(gate)) == ("refusal", [1])
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_a_check_of_the_map_that_allows_a_violation_does_not_cover_the_limit(rel
 )
 def test_an_equivalent_check_covers_the_limit(release, change):
     change_map_check(release, change)
-    assert release.decide()["decision"] == "rehearsal"
+    assert release.decide().decision == "rehearsal"
 
 
 @pytest.mark.parametrize("change", [WINDOW, {"kind": "finally"}], ids=str)
@@ -74,7 +74,7 @@ def test_a_violation_outside_a_runs_window_is_refused_until_that_run_is_waived(r
     assert run.verdict == "pass" and run["world.clearance"].min() < 0.25
     release.keys["waivers"] = [WAIVER | {"question": 1}]
     gate = release.decide()
-    assert (gate["decision"], unanswered(gate)) == ("refusal", [1])
-    assert run.path.name in whats(gate["missing"])
+    assert (gate.decision, unanswered(gate)) == ("refusal", [1])
+    assert run.path.name in whats(gate.missing)
     release.keys["waivers"] = [WAIVER | {"run": run.path.name}]
-    assert release.decide()["decision"] == "rehearsal"
+    assert release.decide().decision == "rehearsal"

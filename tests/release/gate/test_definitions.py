@@ -34,8 +34,8 @@ def gate(lab, *waivers, keys=(), **options):
 
 
 def assert_refused(answer, words):
-    assert answer["decision"] == "refusal"
-    assert words in whats(answer["missing"])
+    assert answer.decision == "refusal"
+    assert words in whats(answer.missing)
 
 
 @pytest.mark.parametrize(
@@ -56,18 +56,18 @@ def test_an_overridden_run_counts_only_with_a_waiver(lab, change):
     assert done.verdict == "pass"
     assert_refused(gate(lab), f"overridden on the command line: {assignments(change)[0]}")
     waived = gate(lab, {"run": done.path.name})
-    assert waived["decision"] == "rehearsal" and "counts only by its waiver" in waived["caveats"][0]
+    assert waived.decision == "rehearsal" and "counts only by its waiver" in waived.caveats[0]
 
 
 def test_another_seed_or_the_same_value_is_no_override(lab):
     run(lab, scenario(lab), {"duration": "0.4 s"}, seed=5)
-    assert gate(lab)["decision"] == "rehearsal"
+    assert gate(lab).decision == "rehearsal"
 
 
 def test_values_that_a_test_sets_are_its_definition_and_are_shown(lab):
     run(lab, scenario(lab), test_values=["duration=0.3 s"])
     answer = gate(lab)
-    assert answer["decision"] == "rehearsal" and "test: duration=0.3 s" in summarise_gate(answer)
+    assert answer.decision == "rehearsal" and "test: duration=0.3 s" in summarise_gate(answer)
 
 
 def test_every_scenario_of_a_requirement_needs_a_pass(lab):
@@ -75,7 +75,7 @@ def test_every_scenario_of_a_requirement_needs_a_pass(lab):
     run(lab, scenario(lab, name="lossy", faults=[LOSS]), require="hardware")
     assert_refused(gate(lab), "has no run that passed of: lossy")
     run(lab, scenario(lab, name="lossy", faults=[LOSS]))
-    assert gate(lab)["decision"] == "rehearsal"
+    assert gate(lab).decision == "rehearsal"
 
 
 def test_waiving_a_scenarios_only_run_does_not_make_it_pass(lab):
@@ -83,23 +83,23 @@ def test_waiving_a_scenarios_only_run_does_not_make_it_pass(lab):
     failed = run(lab, scenario(lab, name="slow", checks=[UNDER_30 | {"always": "wheel.velocity < 5 rad/s"}]))
     answer = gate(lab, {"run": failed.path.name})
     assert_refused(answer, "has no run that passed of: slow")
-    assert gate(lab, {"scenario": whats(answer["missing"]).split()[-1]})["decision"] == "rehearsal"
+    assert gate(lab, {"scenario": whats(answer.missing).split()[-1]}).decision == "rehearsal"
 
 
 @pytest.mark.parametrize(("window", "decision"), [({}, "refusal"), ({"between": ["0 s", "0.4 s"]}, "rehearsal")])
 def test_a_long_test_that_was_finished_early_counts_only_if_its_checks_were_over(lab, window, decision):
     live = lab.start(scenario(lab, duration="8 h", checks=[UNDER_30 | window]), labels={"build": "1"}).until(0.5)
     live.finish()
-    assert (live.wait().verdict, gate(lab)["decision"]) == ("pass", decision)
+    assert (live.wait().verdict, gate(lab).decision) == ("pass", decision)
 
 
 def test_every_scenario_of_a_requirement_needs_a_pass_on_hardware(lab):
     relabel_as_hardware(run(lab, scenario(lab)).path)
-    assert gate(lab)["decision"] == "release"
+    assert gate(lab).decision == "release"
     run(lab, scenario(lab, name="lossy", faults=[LOSS]))
     answer = gate(lab)
-    assert (answer["decision"], answer["source"]) == ("rehearsal", "emulated")
-    assert whats(answer["needs_hardware"]) == "for R-1, a run on hardware of: lossy"
+    assert (answer.decision, answer.source) == ("rehearsal", "emulated")
+    assert whats(answer.needs_hardware) == "for R-1, a run on hardware of: lossy"
 
 
 def test_every_case_of_a_matrix_needs_a_pass(lab):
@@ -107,22 +107,22 @@ def test_every_case_of_a_matrix_needs_a_pass(lab):
     run(lab, file, {"faults[0].probability": "0 %"})
     assert_refused(gate(lab), "test [faults[0].probability=20 %]")
     run(lab, file, {"faults[0].probability": "20 %"})
-    assert gate(lab)["decision"] == "rehearsal"
+    assert gate(lab).decision == "rehearsal"
 
 
 def test_a_tests_own_value_excuses_no_case_of_the_matrix(lab):
     file = scenario(lab, faults=[LOSS], matrix={"faults[0].probability": ["10 %", "20 %"]})
     for level in ("10 %", "15 %"):
         run(lab, file, test_values=[f"faults[0].probability={level}"], test=f"test_it.py::test_loss[{level}]")
-    assert whats(gate(lab)["missing"]).endswith("has no run that passed of: test [faults[0].probability=20 %]")
+    assert whats(gate(lab).missing).endswith("has no run that passed of: test [faults[0].probability=20 %]")
     run(lab, file, test_values=["faults[0].probability=20 %"], test="test_it.py::test_loss[20 %]")
-    assert gate(lab)["decision"] == "rehearsal"
+    assert gate(lab).decision == "rehearsal"
 
 
 def test_the_seeds_of_a_matrix_are_cases_unless_one_seed_replaces_them(lab):
     file = scenario(lab, matrix={"seed": [1, 2]})
     run(lab, file, seed=7)
-    assert gate(lab)["decision"] == "rehearsal"
+    assert gate(lab).decision == "rehearsal"
     execute(prepare_cases(file, options := Options("sim", runs=lab.runs, labels={"build": "1"}))[0], options).wait()
     assert_refused(gate(lab), "test [seed=2]")
 
@@ -142,7 +142,7 @@ def test_a_mostly_clamped_command_and_a_failure_with_no_label_are_caveats(lab):
         rig=lab.rig(changes=on_wheel(limits__torque="0.02 N*m")),
     )
     lab.run(scenario(lab, checks=[UNDER_30 | {"always": "wheel.velocity < 5 rad/s"}]), labels={"Build": "1"})
-    failure, clamp = gate(lab)["caveats"]
+    failure, clamp = gate(lab).caveats
     assert "FAILED, and is set aside only because it has no label `build`" in failure and "clamped the command" in clamp
 
 
@@ -158,7 +158,7 @@ def test_a_rig_on_which_a_test_proved_nothing_is_a_caveat(lab):
     assert [
         run(lab, file, rig=rig, form=None if rig == "sim" else "lockstep").verdict for rig in ("emulated-moteus", "sim")
     ] == ["pass", "invalid"]
-    assert gate(lab)["caveats"] == ["test was attempted on the rig sim too, and proved nothing there"]
+    assert gate(lab).caveats == ["test was attempted on the rig sim too, and proved nothing there"]
 
 
 def test_levels_without_effect_are_no_evidence_for_a_fault(lab):
@@ -173,8 +173,8 @@ def test_two_versions_of_a_scenario_conflict_until_one_is_waived(lab):
     run(lab, scenario(lab))
     answer = gate(lab, {"run": failed.path.name})
     assert_refused(answer, "the scenario test was run in 2 versions")
-    first = whats(answer["missing"]).partition("versions: ")[2].split()[0]
-    assert gate(lab, {"scenario": first})["decision"] == "rehearsal"
+    first = whats(answer.missing).partition("versions: ")[2].split()[0]
+    assert gate(lab, {"scenario": first}).decision == "rehearsal"
 
 
 def test_a_description_is_no_new_version_but_an_edited_waveform_file_is(lab):
@@ -187,7 +187,7 @@ def test_a_description_is_no_new_version_but_an_edited_waveform_file_is(lab):
     lab.write("w.csv", "0,0\n0.3,20\n")
     for description in ("one", "other"):
         run(lab, scenario(lab, policy=policy, description=description))
-    assert gate(lab)["decision"] == "rehearsal"
+    assert gate(lab).decision == "rehearsal"
     lab.write("w.csv", "0,0\n0.3,2\n")
     run(lab, scenario(lab, policy=policy))
     assert_refused(gate(lab), "was run in 2 versions")
@@ -198,7 +198,7 @@ def test_the_policy_that_ships_includes_the_modules_that_it_imports(lab):
     file = lab.write("mine.py", "import speeds\n\ndef policy(inputs, time_s):\n    return speeds.SPEED\n")
     policy = {"kind": "python", "function": "./mine.py:policy", "rate": "50 Hz", "writes": {"speed": "rad/s"}}
     run(lab, scenario(lab, policy=policy | {"connect": {"speed": "wheel.command.velocity"}}))
-    assert gate(lab, policy=file)["subject"]["policy_file"]["matches"]
+    assert gate(lab, policy=file).subject.policy_file.matches
     lab.write("speeds.py", "SPEED = 50.0\n")
     assert_refused(gate(lab, policy=file), "speeds.py, which it uses, has changed")
 
@@ -210,11 +210,11 @@ def test_a_run_of_the_first_release_opens_and_counts_with_a_waiver(tmp_path):
     manifest, runs = tmp_path / facts["manifest"], tmp_path / facts["runs"]
     answer = decide(manifest, runs)
     assert_refused(answer, "an earlier release recorded it")
-    assert [(found["verdict"], found["doubts"]) for found in answer["runs"]] == [("pass", [])]
+    assert [(found.verdict, found.integrity_errors) for found in answer.runs] == [("pass", [])]
     manifest.write_text(
-        json.dumps(json.loads(manifest.read_text()) | {"waivers": [WAIVER | {"run": answer["runs"][0]["name"]}]})
+        json.dumps(json.loads(manifest.read_text()) | {"waivers": [WAIVER | {"run": answer.runs[0].name}]})
     )
-    assert decide(manifest, runs)["decision"] == "rehearsal"
+    assert decide(manifest, runs).decision == "rehearsal"
 
 
 @pytest.mark.parametrize("typo", ["r-1", "R1", "R_01"])
@@ -222,13 +222,13 @@ def test_a_mistyped_requirement_does_not_hide_its_test(lab, typo):
     run(lab, scenario(lab))
     run(lab, scenario(lab, name="lossy", requirements=[typo]), require="hardware")
     assert_refused(gate(lab), f"names the requirement {typo}, and the list has R-1")
-    assert gate(lab, {"requirement": typo})["decision"] == "rehearsal"
+    assert gate(lab, {"requirement": typo}).decision == "rehearsal"
 
 
 def test_an_unlisted_requirement_without_a_pass_is_a_caveat(lab):
     run(lab, scenario(lab))
     run(lab, scenario(lab, name="lossy", requirements=["R-10"]), require="hardware")
-    assert any("R-10, which is not in the list" in caveat for caveat in gate(lab)["caveats"])
+    assert any("R-10, which is not in the list" in caveat for caveat in gate(lab).caveats)
 
 
 def test_one_build_is_not_tested_on_two_firmwares_of_a_drive(lab):

@@ -12,13 +12,15 @@ import typer.main
 
 from support.evidence import unanswered, whats
 from support.lab import EXAMPLES, ROOT, Lab
-from support.release import CHECKS, Release, make_runs
+from support.release import CHECKS, Release, make_runs, recording, sample, with_inertia
 from twinrig.calibration.loaders import read_recordings
 from twinrig.calibration.twin_file import load_twin_file
 from twinrig.cli import app
 from twinrig.ledger.append import enter_document, ledger_of
 from twinrig.ledger.store import Ledger
 from twinrig.release.gate.decision import decide
+from twinrig.release.gate.document import GateDocument
+from twinrig.release.gate.episodes import Episodes
 from twinrig.release.gate.run_evidence import RunEvidence
 from twinrig.release.gate.summary import summarise_gate
 from twinrig.util.documents import write_file
@@ -42,35 +44,35 @@ def rehearsal(tmp_path, made):
 
 
 def assert_refused(gate, questions, words):
-    assert (gate["decision"], unanswered(gate)) == ("refusal", questions)
-    assert words in whats(gate["missing"])
+    assert (gate.decision, unanswered(gate)) == ("refusal", questions)
+    assert words in whats(gate.missing)
 
 
 def test_a_whole_case_is_released(release):
     gate = release.decide()
-    assert (gate["decision"], gate["source"], unanswered(gate), gate["set_aside"]) == ("release", "hardware", [], [])
-    assert [answer["number"] for answer in gate["answers"]] == list(range(1, 9))
+    assert (gate.decision, gate.source, unanswered(gate), gate.excluded) == ("release", "hardware", [], [])
+    assert [answer.number for answer in gate.answers] == list(range(1, 9))
     valid_from = datetime.fromisoformat(release.keys["authority"]["valid_from"])
-    assert gate["expires"][:10] == f"{valid_from + timedelta(days=90):%Y-%m-%d}"
+    assert gate.expires[:10] == f"{valid_from + timedelta(days=90):%Y-%m-%d}"
 
 
 def test_emulation_is_a_rehearsal_whatever_is_waived(rehearsal):
     gate = rehearsal.decide()
-    assert (gate["decision"], gate["source"], unanswered(gate), gate["expires"]) == ("rehearsal", "emulated", [], None)
-    assert {gap["question"] for gap in gate["needs_hardware"]} == {3, 6, 7, 8}
+    assert (gate.decision, gate.source, unanswered(gate), gate.expires) == ("rehearsal", "emulated", [], None)
+    assert {gap.question for gap in gate.needs_hardware} == {3, 6, 7, 8}
     rehearsal.keys["waivers"] = [{"question": number, **WAIVER} for number in range(1, 9)]
-    assert rehearsal.decide()["decision"] == "rehearsal"
+    assert rehearsal.decide().decision == "rehearsal"
     shutil.rmtree(rehearsal.runs)
-    assert rehearsal.decide(enter=False)["decision"] == "rehearsal"
+    assert rehearsal.decide(enter=False).decision == "rehearsal"
 
 
 def test_a_weak_drive_and_a_zone_with_no_pilot_are_named_beside_the_decision(release):
-    caveats = release.decide()["caveats"]
+    caveats = release.decide().caveats
     assert "In 3 runs that world needed more torque than the drive has" in caveats
     (caveat,) = (caveat for caveat in caveats if "dock-" in caveat)
     assert caveat.startswith("No hardware pilot shows that it drove in dock-south,")
     release.keys["authority"]["zones"] = ["dock-north"]
-    assert not any("dock-" in caveat for caveat in release.decide()["caveats"])
+    assert not any("dock-" in caveat for caveat in release.decide().caveats)
 
 
 def test_a_failure_that_simulation_missed_stands_until_its_run_is_waived(release):
@@ -79,7 +81,7 @@ def test_a_failure_that_simulation_missed_stands_until_its_run_is_waived(release
 
     write_transfer("c" * 64, "elsewhere")
     gate = release.decide()
-    assert (gate["decision"], [aside["failed"] for aside in gate["set_aside"]]) == ("release", [True])
+    assert (gate.decision, [aside.failed for aside in gate.excluded]) == ("release", [True])
     path = write_transfer(release.fingerprint, "elsewhere")
     release.keys["waivers"] = [{"question": 6, **WAIVER}]
     assert_refused(release.decide(), [6], "simulation missed the failure of elsewhere")
@@ -88,8 +90,8 @@ def test_a_failure_that_simulation_missed_stands_until_its_run_is_waived(release
     assert_refused(release.decide(), [6, 8], "(transfer.json, now gone)")
     release.keys["waivers"] = [{"run": "elsewhere", **WAIVER}, {"entry": entry.number, **WAIVER}]
     gate = release.decide()
-    assert (gate["decision"], gate["waivers"][0]["status"]) == ("release", "applied")
-    assert any("failure of elsewhere" in caveat for caveat in gate["caveats"])
+    assert (gate.decision, gate.waivers[0].status) == ("release", "applied")
+    assert any("failure of elsewhere" in caveat for caveat in gate.caveats)
 
 
 def edit_map(change):
@@ -150,16 +152,20 @@ ONE_FOR_EACH = [
 FURTHER = [
     (1, set_key("policy_acceptance", "minimum_clearance_m", to=0.4), "clear asks for only 0.25 m"),
     (2, edit_map(lambda found: found["envelope"].update(correlations=[], posterior_sha256=None)), "is not joint"),
-    (2, edit_map(lambda found: found["envelope"]["variables"]["world.payload"].pop("source")), "no `source`"),
+    (2, edit_map(lambda found: found["envelope"]["variables"]["world.payload"].update(source=None)), "no `source`"),
     (2, set_key("real_posterior", "control_latency_ms", "credible_interval", to=[62, 300]), "mapped over only"),
     (2, set_key("real_posterior", "inertia", to={"credible_interval": [1.0, 1.01]}), "the posterior gives 0.9 to 1.1"),
     (2, set_key("authority", "envelope", to={"world.latency": ["0.1 s", "1 s"]}), "has only 0.06 to 0.15 s"),
-    (3, refit(diagnostics={"converged": False}), "did not converge"),
-    (3, refit(discrepancy={}), "discrepancy: twin/posterior.json models none"),
-    (3, edit_validation(verification={"passed": False}), "verification: the model failed it"),
-    (3, edit_validation(data=[{"sha256": "fitted"}]), "validation of wheel: there is none"),
+    (3, refit(diagnostics=sample("posterior")["diagnostics"] | {"converged": False}), "did not converge"),
+    (3, edit_validation(tolerances=sample("validation")["tolerances"] | {"signals": {}}), "wheel: there is none"),
+    (
+        3,
+        edit_validation(verification=sample("validation")["verification"] | {"passed": False}),
+        "verification: the model failed it",
+    ),
+    (3, edit_validation(data=[recording("fitted")]), "validation of wheel: there is none"),
     (3, edit_validation(posterior_sha256="c" * 64), "it is of another twin"),
-    (3, edit_validation(data=[{"sha256": "old", "date": "2020-01-01"}]), "it has expired: its data was recorded"),
+    (3, edit_validation(data=[recording("old", date="2020-01-01")]), "it has expired: its data was recorded"),
     (3, lambda release: release.write_validation("first.json", passed=False, reasons=["too far"]), "failed: too far"),
     (4, lambda release: release.write_map(useful=False), "useful in 0.0% of episodes"),
     (4, edit_map(lambda found: found.update(repeats=1)), "does not repeat"),
@@ -208,11 +214,38 @@ def test_a_map_is_judged_by_its_episodes_and_not_by_its_score(release):
     assert_refused(release.decide(), [4, 5, 6], "the violation probability may be 1,")
 
 
+@pytest.mark.parametrize(
+    ("path", "change"),
+    [
+        ("map/map.json", {"envelope": 3, "candidates": [None], "policies": []}),
+        ("twin/posterior.json", {"discrepancy": {}}),
+        ("twin/validation.json", {"verification": None}),
+    ],
+)
+def test_an_invalid_analysis_is_refused_whatever_is_waived(release, path, change):
+    release.edit(path, lambda found: found.update(change))
+    release.keys["waivers"] = [{"question": number, **WAIVER} for number in range(1, 9)]
+    gate = release.decide()
+    assert gate.decision == "refusal"
+    assert f"{path}: is damaged at {next(iter(change))}" in whats(gate.missing)
+
+
+def test_episodes_without_a_column_that_the_map_names_are_refused(release):
+    release.edit("map/map.json", lambda found: found["checks"].append("absent"))
+    assert_refused(release.decide(), [4, 5, 6], "map/episodes.parquet cannot be read")
+
+
+def test_a_bug_in_the_gate_is_raised_and_not_reported_as_damaged_evidence(release, monkeypatch):
+    monkeypatch.delattr(Episodes, "useful_share")
+    with pytest.raises(AttributeError):
+        release.decide()
+
+
 def test_a_changed_policy_has_no_evidence(release):
     release.keys["policy_fingerprint"] = "0" * 64
     gate = release.decide()
     assert_refused(gate, [1, 2, 4, 5, 6, 7, 8], "it is of another policy")
-    assert len(gate["set_aside"]) == 5
+    assert len(gate.excluded) == 5
 
 
 def test_expired_evidence_is_refused(release):
@@ -223,7 +256,7 @@ def test_expired_evidence_is_refused(release):
 def test_a_drifted_posterior_is_refused_even_once_its_track_is_deleted(release):
     track = {"posterior_sha256": release.posterior, "alarms": [], "data": []}
     release.write("steady.json", "track", drifted=[], **track)
-    assert release.decide()["decision"] == "release"
+    assert release.decide().decision == "release"
     drifting = release.write("drifting.json", "track", drifted=["inertia"], **track)
     assert_refused(release.decide(), [3], "the posterior has drifted: in drifting.json (hardware), inertia has left")
     enter_document(ledger_of(release.runs), drifting)
@@ -241,14 +274,14 @@ def test_the_payload_is_narrowed_to_where_the_episodes_are_safe(release):
     release.write_map(unsafe_above_kg=177)
     release.keys["policy_acceptance"]["maximum_violation_probability"] = 0.005
     gate = release.decide()
-    assert gate["decision"] == "narrower"
-    assert (gate["narrower"]["permitted_payload_kg"], gate["narrower"]["maximum_speed_mps"]) == ([0, 162], 1.2)
+    assert gate.decision == "narrower"
+    assert (gate.narrower.permitted_payload_kg, gate.narrower.maximum_speed_mps) == ([0, 162], 1.2)
 
 
 @pytest.mark.slow
 class TestFurther:
     def test_a_later_calibration_that_disagrees_is_drift(self, release):
-        release.write("z.json", "posterior", parameters={"inertia": {"low": 1.3, "high": 1.5}})
+        release.write_posterior("z.json", parameters=with_inertia(1.3, 1.5))
         assert_refused(release.decide(), [3], "the later z.json disagrees on inertia")
 
     def test_an_excellent_map_alone_is_refused(self, release):
@@ -268,10 +301,6 @@ class TestFurther:
         release.write_map()
         assert_refused(release.decide(), [4], "the earlier first/map.json")
 
-    def test_a_document_of_the_wrong_shape_is_a_refusal_and_no_crash(self, release):
-        release.edit("map/map.json", lambda found: found.update(envelope=3, candidates=[None], policies=[]))
-        assert "is not as twinrig writes it" in whats(release.decide()["missing"])
-
     def test_a_stop_that_ended_as_unknown_stands_beside_a_pilot_that_passed(self, release):
         release.add("unknown stop")
         release.keys["waivers"] = [{**WAIVER, "question": 7}, {**WAIVER, "question": 8}]
@@ -289,7 +318,7 @@ class TestFurther:
         swap("pilot", "light pilot")(release)
         release.keys["authority"]["maximum_speed_mps"] = 2.0
         gate = release.decide()
-        assert (gate["decision"], unanswered(gate)) == ("narrower", [7])
+        assert (gate.decision, unanswered(gate)) == ("narrower", [7])
         assert "supports up to 1.11 m/s, with 0 to 120 kg" in summarise_gate(gate)
 
     def test_an_emulated_pilot_does_not_widen_a_release(self, release):
@@ -297,47 +326,47 @@ class TestFurther:
         release.source = "emulated"
         release.add("pilot")
         gate = release.decide()
-        assert (gate["decision"], gate["narrower"]["permitted_payload_kg"]) == ("narrower", [0, 120])
+        assert (gate.decision, gate.narrower.permitted_payload_kg) == ("narrower", [0, 120])
 
     def test_a_narrower_rehearsal_is_a_rehearsal(self, rehearsal):
         swap("pilot", "light pilot")(rehearsal)
         gate = rehearsal.decide()
-        assert (gate["decision"], gate["narrower"]["permitted_payload_kg"]) == ("rehearsal", [0, 120])
+        assert (gate.decision, gate.narrower.permitted_payload_kg) == ("rehearsal", [0, 120])
 
     def test_one_emulated_candidate_makes_it_a_rehearsal(self, release):
         release.remove("near")
         release.source = "emulated"
         release.add("near")
         gate = release.decide()
-        assert (gate["decision"], [gap["question"] for gap in gate["needs_hardware"]]) == ("rehearsal", [6])
+        assert (gate.decision, [gap.question for gap in gate.needs_hardware]) == ("rehearsal", [6])
 
     def test_a_waiver_excuses_its_own_question_until_it_expires(self, release):
         release.write_map(baseline_s=6.0)
         release.keys["waivers"] = [{**WAIVER, "question": 5}]
         gate = release.decide()
-        assert (gate["decision"], gate["answers"][4]["waived"], unanswered(gate)) == ("release", True, [5])
+        assert (gate.decision, gate.answers[4].waived, unanswered(gate)) == ("release", True, [5])
         release.keys["waivers"] = [{**WAIVER, "question": 5, "expires": "2020-01-01"}, {**WAIVER, "question": 4}]
         gate = release.decide()
-        assert (gate["decision"], [w["status"] for w in gate["waivers"]]) == ("refusal", ["expired", "unused"])
+        assert (gate.decision, [w.status for w in gate.waivers]) == ("refusal", ["expired", "unused"])
 
     def test_a_validation_is_of_the_asset_and_source_of_the_run_that_it_read(self, rehearsal):
-        data = [{"sha256": "held out", "name": rehearsal.folders["near"].name}]
+        data = [recording("held out", name=rehearsal.folders["near"].name)]
         rehearsal.write_validation("twin/validation.json", data=data, source="hardware")
         assert_refused(rehearsal.decide(), [3], "it says hardware, but its data")
         rehearsal.write_validation("twin/validation.json", data=data)
         rehearsal.keys["asset_id"] = "demo-robot-2"
-        assert "is of the asset demo-robot-1" in whats(rehearsal.decide()["answers"][2]["missing"])
+        assert "is of the asset demo-robot-1" in whats(rehearsal.decide().answers[2].missing)
 
     def test_a_log_that_says_hardware_counts_as_imported(self, release):
-        release.write_validation("twin/validation.json", data=[{"name": release.folders["over"].name, "sha256": "log"}])
+        release.write_validation("twin/validation.json", data=[recording("log", name=release.folders["over"].name)])
         gate = release.decide()
-        assert (gate["decision"], gate["source"]) == ("rehearsal", "imported")
+        assert (gate.decision, gate.source) == ("rehearsal", "imported")
         assert "says hardware, but counts as imported" in summarise_gate(gate)
 
     def test_a_run_is_known_by_the_hash_that_a_calibration_gives_it(self, made):
         specification = load_twin_file(ROOT / "scenarios" / "wheel.twin.yaml")
-        (recording,) = read_recordings([made["near"]], specification.reading, specification.model)
-        assert RunEvidence.from_folder(made["near"], "near").recording_sha256 == recording.sha256
+        (loaded,) = read_recordings([made["near"]], specification.reading, specification.model)
+        assert RunEvidence.from_folder(made["near"], "near").recording_sha256 == loaded.sha256
 
     @pytest.mark.parametrize(
         ("old", "new", "key"),
@@ -346,7 +375,7 @@ class TestFurther:
     def test_a_run_must_be_all_that_the_candidates_file_says(self, release, old, new, key):
         text, file = (release.folders["near"] / "scenario.yaml").read_text(), release.runs / "map/candidates"
         write_file(file / "near.scenario.yaml", text)
-        assert release.decide()["decision"] == "release"
+        assert release.decide().decision == "release"
         write_file(file / "near.scenario.yaml", text.replace(old, new))
         gate = release.decide()
         assert_refused(gate, [6], "had no valid run: near")
@@ -355,15 +384,15 @@ class TestFurther:
     def test_a_failure_that_has_expired_is_named_in_its_answer(self, release):
         release.write_validation("old.json", passed=False, reasons=["too far"], created="2020-01-01")
         gate = release.decide()
-        assert gate["decision"] == "release"
-        assert any("old.json (hardware) FAILED" in finding for finding in gate["answers"][2]["findings"])
+        assert gate.decision == "release"
+        assert any("old.json (hardware) FAILED" in finding for finding in gate.answers[2].findings)
 
     def test_the_speed_is_narrowed_to_where_the_episodes_are_safe(self, release):
         release.write_map(unsafe_above_mps=1.19)
         release.keys["policy_acceptance"]["maximum_violation_probability"] = 0.005
         gate = release.decide()
-        assert gate["decision"] == "narrower"
-        assert (gate["narrower"]["permitted_payload_kg"], gate["narrower"]["maximum_speed_mps"]) == ([0, 180], 1.08)
+        assert gate.decision == "narrower"
+        assert (gate.narrower.permitted_payload_kg, gate.narrower.maximum_speed_mps) == ([0, 180], 1.08)
 
     def test_a_restoration_in_another_ledger_lifts_no_withdrawal(self, release):
         withdraw(release)
@@ -375,22 +404,22 @@ class TestFurther:
         withdraw(release)
         with Ledger(ledger_of(release.runs)) as ledger:
             ledger.append("restoration", "demo-robot-1", {})
-        assert release.decide()["decision"] == "release"
+        assert release.decide().decision == "release"
 
     def test_the_inputs_alone_give_the_same_answer_elsewhere(self, release, tmp_path_factory):
         gate, moved = release.decide(), tmp_path_factory.mktemp("moved")
-        for path in (Path("runs", given["path"]) for given in gate["inputs"]):
+        for path in (Path("runs", given.path) for given in gate.inputs):
             (moved / path).parent.mkdir(parents=True, exist_ok=True)
             (shutil.copytree if (release.folder / path).is_dir() else shutil.copy)(release.folder / path, moved / path)
         shutil.copy(release.folder / "release.json", moved)
-        assert decide(moved / "release.json", moved / "runs", gate["decided_at"]) == gate
+        assert decide(moved / "release.json", moved / "runs", gate.decided_at) == gate
 
     def test_every_suggested_command_exists_with_its_options(self, rehearsal):
         withdraw(rehearsal)
         rehearsal.write_map(baseline_s=6.0)
         rehearsal.add("unknown stop")
         gates = [rehearsal.decide(), decide(EXAMPLES / "release.json", rehearsal.folder / "none")]
-        lines = {gap["command"] for gate in gates for gap in gate["missing"] + gate["needs_hardware"]} - {None}
+        lines = {gap.command for gate in gates for gap in gate.missing + gate.needs_hardware} - {None}
         known = typer.main.get_command(app).commands
         assert {line.split()[1] for line in lines} >= {"run", "map", "calibrate", "validate", "authority", "ledger"}
         for _, name, *words in map(shlex.split, lines):
@@ -399,8 +428,8 @@ class TestFurther:
 
 def test_the_example_manifest_is_refused_with_what_to_add(made, lab):
     result = lab.command("gate", EXAMPLES / "release.json", "--runs", made["near"], "--json")
-    gate = json.loads(result.stdout)
-    assert (result.returncode, gate["decision"], unanswered(gate)) == (1, "refusal", list(range(1, 9)))
+    gate = GateDocument.model_validate_json(result.stdout)
+    assert (result.returncode, gate.decision, unanswered(gate)) == (1, "refusal", list(range(1, 9)))
     fingerprint = json.loads((made["near"] / "identities.json").read_text())["policy_fingerprint"]
-    assert 'add "policy_fingerprint"' in whats(gate["missing"])
-    assert fingerprint in whats(gate["missing"])
+    assert 'add "policy_fingerprint"' in whats(gate.missing)
+    assert fingerprint in whats(gate.missing)

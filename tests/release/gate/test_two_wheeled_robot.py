@@ -64,8 +64,8 @@ def complete(*without):
 
 
 def assert_refused(answer, questions, words):
-    assert (answer["decision"], unanswered(answer)) == ("refusal", questions), whats(answer["missing"])
-    assert words in whats(answer["missing"]) + "\n".join(answer["caveats"])
+    assert (answer.decision, unanswered(answer)) == ("refusal", questions), whats(answer.missing)
+    assert words in whats(answer.missing) + "\n".join(answer.caveats)
 
 
 @pytest.fixture(scope="module")
@@ -93,10 +93,10 @@ def _in_a_copy(mapped, tmp_path, monkeypatch):
 def test_the_whole_case_is_a_rehearsal_with_a_posterior_for_each_wheel():
     complete()
     answer = gate()
-    assert (answer["decision"], unanswered(answer)) == ("rehearsal", [])
-    posteriors = {found["path"]: found["sha256"] for found in answer["analyses"] if found["kind"] == "posterior"}
-    assert answer["subject"]["posterior_sha256"] == {wheel: posteriors[f"{wheel}.json"] for wheel in ("left", "right")}
-    assert "The map does not draw from a posterior of right: it uses the rig's twin" in answer["caveats"]
+    assert (answer.decision, unanswered(answer)) == ("rehearsal", [])
+    posteriors = {found.path: found.sha256 for found in answer.analyses if found.kind == "posterior"}
+    assert answer.subject.posterior_sha256 == {wheel: posteriors[f"{wheel}.json"] for wheel in ("left", "right")}
+    assert "The map does not draw from a posterior of right: it uses the rig's twin" in answer.caveats
 
 
 def test_a_wheel_that_was_never_calibrated_is_refused():
@@ -105,7 +105,7 @@ def test_a_wheel_that_was_never_calibrated_is_refused():
         Path("runs", name).unlink()
     assert_refused(gate(), [3], "calibration of right: there is no posterior")
     # Nor does the other wheel's posterior stand in, even if the manifest says so.
-    left = gate()["subject"]["posterior_sha256"]["left"]
+    left = gate().subject.posterior_sha256["left"]
     edit_json(Path("release.json"), lambda keys: keys.update(posterior_sha256={"left": left, "right": left}))
     assert_refused(gate(), [3], "calibration of right: there is no posterior")
 
@@ -132,7 +132,7 @@ def test_an_overridden_pilot_counts_only_with_a_waiver(change):
     run("pilot.scenario.yaml", "--set", change)
     assert_refused(gate(), [7, 8], f"overridden on the command line: {change}")
     if change.startswith("checks"):
-        assert gate({"run": runs_of("pilot")[0].name})["decision"] == "rehearsal"
+        assert gate({"run": runs_of("pilot")[0].name}).decision == "rehearsal"
 
 
 def test_a_pilot_that_went_into_the_dock_is_refused_whatever_its_own_checks_say():
@@ -200,20 +200,20 @@ def test_a_pilot_counts_for_a_grant_whose_commands_it_kept_to():
     complete()
     commands = {f"{wheel}.velocity": ["-50 rad/s", "50 rad/s"] for wheel in ("left", "right")}
     edit_json(Path("release.json"), lambda keys: keys["authority"].update(commands=commands))
-    assert gate()["decision"] == "rehearsal"
+    assert gate().decision == "rehearsal"
 
 
 def test_a_wrong_travel_does_not_raise_the_speed_that_a_pilot_reached():
     edit_json(Path("release.json"), lambda keys: keys["authority"].update(maximum_speed_mps=2.1))
     replace("pilot.scenario.yaml", "0.025 m/rad", "0.05 m/rad")
     complete()
-    assert "the best had 1 m/s" in whats(gate()["missing"])
+    assert "the best had 1 m/s" in whats(gate().missing)
 
 
 def test_a_map_with_one_wheels_posterior_on_the_other_is_refused():
     make_map("posterior.axis=right")
     complete()
-    assert "the map puts the posterior of left on right" in whats(gate()["missing"])
+    assert "the map puts the posterior of left on right" in whats(gate().missing)
 
 
 def test_a_stop_that_is_confirmed_before_anything_moved_is_not_tested():
@@ -225,7 +225,7 @@ def test_a_stop_that_is_confirmed_before_anything_moved_is_not_tested():
 def test_a_calibration_of_other_drives_does_not_count():
     complete()
     edit_json(Path("release.json"), lambda keys: keys["authority"].update(devices={"right": "E0000000000D"}))
-    assert "is of another asset: right has the serial number" in whats(gate()["missing"])
+    assert "is of another asset: right has the serial number" in whats(gate().missing)
 
 
 def test_a_policy_that_shadows_itself_is_refused():
@@ -255,7 +255,7 @@ def test_a_rejected_map_that_was_entered_and_deleted_is_refused():
     (entry,) = json.loads(do("ledger", "add", "runs/first", "--json").stdout)
     shutil.rmtree("runs/first")
     assert_refused(gate({"question": 8}), [8], "is a map that rejected the policy (map.json), which is gone")
-    assert gate({"entry": entry["number"]})["decision"] == "rehearsal"
+    assert gate({"entry": entry["number"]}).decision == "rehearsal"
 
 
 @pytest.mark.parametrize(
@@ -275,7 +275,7 @@ def test_the_file_that_ships_must_be_the_one_that_was_tested():
     complete()
     shipped = Path(shutil.copy("dock.py", "dock_v1.py"))
     replace(shipped, "import twinrig\n", "# A comment changes nothing.\nimport twinrig\n")
-    assert gate(policy=shipped)["decision"] == "rehearsal"
+    assert gate(policy=shipped).decision == "rehearsal"
     replace(shipped, "0.6", "0.3")
     assert_refused(gate(policy=shipped), [], "dock_v1.py is not the policy that was tested")
     assert "dock_v1.py is NOT as it was tested" in do("gate", "release.json", "--policy", shipped, codes=(1,)).stdout
@@ -315,8 +315,8 @@ def test_a_safe_onnx_policy_is_not_refused_for_its_open_loop_estimate():
     run("pilot.scenario.yaml")
     answer = gate(policy="dock.onnx")
     assert not {7, 8} & set(unanswered(answer))  # it has no map, which is slow to make for such a policy
-    assert any("open-loop estimate" in caveat and "fails clear" in caveat for caveat in answer["caveats"])
-    assert [gate(policy=file)["subject"]["policy_file"]["matches"] for file in ("dock.onnx", "slow.onnx")] == [
+    assert any("open-loop estimate" in caveat and "fails clear" in caveat for caveat in answer.caveats)
+    assert [gate(policy=file).subject.policy_file.matches for file in ("dock.onnx", "slow.onnx")] == [
         True,
         False,
     ]
@@ -362,7 +362,7 @@ def test_a_declared_payload_does_not_outweigh_the_worlds():
     replace("pilot.scenario.yaml", "{payload: 100 kg}", "{payload: 50 kg}")
     replace("pilot.scenario.yaml", "payload: world.payload", "payload: 100 kg")
     run("pilot.scenario.yaml")
-    assert "with 50 kg" in whats(gate()["missing"]) + json.dumps(gate())
+    assert "with 50 kg" in whats(gate().missing) + json.dumps(gate().to_json())
 
 
 @pytest.mark.parametrize("source", ["twin", "command"])
@@ -370,8 +370,8 @@ def test_a_world_that_no_readback_moves_is_no_evidence(source):
     replace("dock.scenario.yaml", "right: right.velocity", f"right: right.{source}.velocity")
     run("pilot.scenario.yaml")
     answer = gate()
-    assert answer["decision"] == "refusal"
-    assert f"its world is moved by right.{source}.velocity" in "".join(answer["caveats"])
+    assert answer.decision == "refusal"
+    assert f"its world is moved by right.{source}.velocity" in "".join(answer.caveats)
 
 
 def test_a_rejected_map_that_was_superseded_is_a_caveat():
@@ -380,12 +380,12 @@ def test_a_rejected_map_that_was_superseded_is_a_caveat():
     do("map", "wider.study.yaml", "--out", "runs/first", codes=(1,))
     shutil.rmtree("runs/map")
     make_map()
-    assert any("first/map.json did not accept this policy" in caveat for caveat in gate()["caveats"])
+    assert any("first/map.json did not accept this policy" in caveat for caveat in gate().caveats)
 
 
 def test_a_shadow_run_in_which_the_robot_hardly_moves_is_a_caveat():
     complete()
-    assert "proposals never changed" not in "".join(gate()["caveats"])
+    assert "proposals never changed" not in "".join(gate().caveats)
     replace("shadow.scenario.yaml", "0.7 1/s", "0.7 1/min")
     run("shadow.scenario.yaml")
-    assert "proposals never changed" in "".join(gate()["caveats"])
+    assert "proposals never changed" in "".join(gate().caveats)

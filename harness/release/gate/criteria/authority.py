@@ -1,9 +1,9 @@
-"""Questions 7 and 8: bounded authority, and the readback of its effects."""
+"""Questions 7 and 8: shadow and pilot runs support the requested authority, and every action's effect is read back."""
 
 import re
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,259 +12,290 @@ from twinrig.analysis.judge.shadow import estimate_checks
 from twinrig.config.units import show
 from twinrig.loop.axis import SETPOINT
 from twinrig.record.reader import RunFolder
+from twinrig.record.result import AuthorityResult, EffectAttempt, EstimatedCheck, ShadowResult
 from twinrig.release.gate import commands
 from twinrig.release.gate.answer import CriterionResult, counted, strongest
-from twinrig.release.gate.definitions import judge_by_map, note_unjudged_map_checks
 from twinrig.release.gate.evidence_set import EvidenceSet
-from twinrig.release.gate.integrity import lack_for_damage, lack_for_failures
+from twinrig.release.gate.integrity import check_failures, check_integrity
+from twinrig.release.gate.map_checks import can_judge, map_invariants, note_unjudged_map_checks
 from twinrig.release.gate.run_evidence import RunEvidence
 
-# The kernel refuses a policy that touches its ceiling, so a pilot can only come near that.
-_REACHED_SHARES = {"speed_mps": 0.9, "payload_kg": 0.98}
-_LIMITS = {"speed_mps": ("authority.speed", "m/s"), "payload_kg": ("authority.context.payload", "kg")}
+# The kernel refuses a policy that reaches its limit, so a pilot can only approach that limit.
+_REQUIRED_SHARES = {"speed_mps": 0.9, "payload_kg": 0.98}
+_SIGNALS = {"speed_mps": "authority.speed", "payload_kg": "authority.context.payload"}
+_UNITS = {"speed_mps": "m/s", "payload_kg": "kg"}
 
 
-def sound_pilots(case: EvidenceSet) -> list[RunEvidence]:
-    return [run for run in case.pilots if run.passed and run.authority["granted_share"] and not _other_terms(case, run)]
+def qualifying_pilots(evidence: EvidenceSet) -> list[RunEvidence]:
+    """Return the pilots that passed, had authority, and stayed within the manifest's grant."""
+    passed = [run for run in evidence.pilots if run.passed]
+    return [run for run in passed if _authority_of(run).granted_share and not _grant_mismatches(evidence, run)]
 
 
-def _other_terms(case: EvidenceSet, pilot: RunEvidence) -> list[str]:
-    """Not by the manifest's hash, which a waiver changes. A pilot may have had other limits, if it kept to these."""
+def _authority_of(pilot: RunEvidence) -> AuthorityResult:
+    assert pilot.result and pilot.result.authority  # true of every pilot that passed
+    return pilot.result.authority
+
+
+def _grant_mismatches(evidence: EvidenceSet, pilot: RunEvidence) -> list[str]:
+    """Return the manifest's keys that the pilot did not comply with.
+
+    The manifest's hash is not compared, since a new waiver changes it. A pilot may have run under other limits,
+    provided that it stayed within these.
+    """
     assert pilot.record
-    grant = pilot.authority["grant"]
-    ceiling_mps = case.grant.maximum_speed_mps
-    terms = {
-        # Under a ceiling that it exceeds, the kernel would have refused it.
-        "maximum_speed_mps": not ceiling_mps or _greatest(pilot, "authority.speed") <= ceiling_mps,
-        "commands": _kept_to_commands(case, pilot),
-        "devices": not case.other_devices(pilot) and case.grant.devices.keys() <= set(pilot.record.plan.axis_names),
-        "maximum_traffic": _kept_to(pilot, "authority.context.traffic", 0.0, case.grant.maximum_traffic),
+    grant, authority, record = evidence.grant, _authority_of(pilot), pilot.record
+    complies = {
+        "maximum_speed_mps": not grant.maximum_speed_mps or _peak(record, "authority.speed") <= grant.maximum_speed_mps,
+        "commands": _commands_stayed_within(evidence, record),
+        "devices": not evidence.mismatched_devices(pilot) and grant.devices.keys() <= set(record.plan.axis_names),
+        "maximum_traffic": _stayed_within(record, "authority.context.traffic", 0.0, grant.maximum_traffic),
         "envelope": all(
-            _kept_to(pilot, f"authority.context.envelope.{key}", low.value, high.value)
-            for key, (low, high) in case.grant.envelope.items()
+            _stayed_within(record, f"authority.context.envelope.{key}", low.value, high.value)
+            for key, (low, high) in grant.envelope.items()
         ),
-        "policy_version": pilot.authority["policy_version"] == case.keys.policy_version,
-        "fallback": grant["fallback"] == case.grant.fallback,
-        "withdraw_on": set(grant["withdraw_on"]) == set(case.keys.withdraw_on),
+        "policy_version": authority.policy_version == evidence.config.policy_version,
+        "fallback": authority.grant.get("fallback") == grant.fallback,
+        "withdraw_on": set(authority.grant.get("withdraw_on", ())) == set(evidence.config.withdraw_on),
     }
-    return [term for term, is_same in terms.items() if not is_same]
+    return [key for key, is_met in complies.items() if not is_met]
 
 
-def _granted_values(pilot: RunEvidence, signal: str) -> NDArray[np.float64]:
-    assert pilot.record
-    signals = pilot.record.running
+def _values_while_granted(record: RunFolder, signal: str) -> NDArray[np.float64]:
+    signals = record.running
     return signals[signal][signals["authority.granted"] != 0] if signal in signals else np.empty(0)
 
 
-def _kept_to(pilot: RunEvidence, signal: str, low: float, high: float | None) -> bool:
-    """Whether it recorded the signal, and that stayed within the bounds while the policy had authority."""
-    values = _granted_values(pilot, signal)
+def _peak(record: RunFolder, signal: str) -> float:
+    return round(float(np.nanmax(np.abs(_values_while_granted(record, signal)), initial=0.0)), 2)
+
+
+def _stayed_within(record: RunFolder, signal: str, low: float, high: float | None) -> bool:
+    """Whether the signal was recorded, and stayed within the bounds while the policy had authority."""
+    values = _values_while_granted(record, signal)
     return high is None or bool(len(values) and low <= values.min() and values.max() <= high)
 
 
-def _kept_to_commands(case: EvidenceSet, pilot: RunEvidence) -> bool:
-    """Where a manifest lists commands, any other must be 0."""
-    assert pilot.record
-    listed = {name: (low.value, high.value) for name, (low, high) in case.grant.commands.items()}
-    given = [
-        f"{axis}.{field}"
-        for axis in (pilot.record.plan.authority.axes if pilot.record.plan.authority else ())
-        for field in SETPOINT
-    ]
-    signals = {name: name.replace(".", ".command.") for name in given if listed}
+def _commands_stayed_within(evidence: EvidenceSet, record: RunFolder) -> bool:
+    """Whether each command stayed in its granted range. If the manifest lists any, the others must be 0."""
+    ranges = {name: (low.value, high.value) for name, (low, high) in evidence.grant.commands.items()}
+    axes = record.plan.authority.axes if record.plan.authority and ranges else []
     return all(
-        _kept_to(pilot, signal, *listed.get(name, (0.0, 0.0)))
-        for name, signal in signals.items()
-        if signal in pilot.record.running
+        _stayed_within(record, f"{axis}.command.{field}", *ranges.get(f"{axis}.{field}", (0.0, 0.0)))
+        for axis in axes
+        for field in SETPOINT
+        if f"{axis}.command.{field}" in record.running
     )
 
 
-def asked_limits(case: EvidenceSet) -> dict[str, float]:
-    payloads = case.grant.permitted_payload_kg
-    asked = {"speed_mps": case.grant.maximum_speed_mps, "payload_kg": payloads[1] if payloads else None}
-    return {key: limit for key, limit in asked.items() if limit}
+def requested_limits(evidence: EvidenceSet) -> dict[str, float]:
+    """Return the manifest's `speed_mps` and `payload_kg`, where it gives them."""
+    payloads_kg = evidence.grant.permitted_payload_kg
+    limits = {"speed_mps": evidence.grant.maximum_speed_mps, "payload_kg": payloads_kg[1] if payloads_kg else None}
+    return {key: limit for key, limit in limits.items() if limit}
 
 
-def reached(case: EvidenceSet, pilot: RunEvidence) -> dict[str, float]:
-    """How much of each limit one pilot bears out. Fast when empty and slow when full does not show fast when full."""
-    greatest = {key: _greatest(pilot, _LIMITS[key][0]) for key in asked_limits(case)}
-    if "speed_mps" in greatest and pilot.authority["context"].get("speed", {}).get("measured"):
-        # The kernel also counts the wheels' speed times `travel`, which is only declared.
-        greatest["speed_mps"] = _greatest(pilot, "authority.context.speed")
-    for key, recorded in _of_its_world(pilot).items():  # a declared figure cannot exceed what the run recorded
-        greatest[key] = min(greatest.get(key, recorded), recorded)
+def limits_reached(evidence: EvidenceSet, pilot: RunEvidence) -> dict[str, float]:
+    """Return how much of each requested limit one pilot reached.
+
+    Pilots are never combined: a fast run when empty and a slow run when loaded do not test a fast run when loaded.
+    """
+    assert pilot.record
+    requested = requested_limits(evidence)
+    peaks = {key: _peak(pilot.record, _SIGNALS[key]) for key in requested}
+    if "speed_mps" in peaks and _has_measured_speed(pilot):
+        # `authority.speed` also includes the wheel speed times `travel`, which is only declared.
+        peaks["speed_mps"] = _peak(pilot.record, "authority.context.speed")
+    for key, recorded in _world_peaks(pilot).items():  # a declared value cannot exceed what the run recorded
+        peaks[key] = min(peaks.get(key, recorded), recorded)
     return {
-        key: limit if greatest[key] >= _REACHED_SHARES[key] * limit else greatest[key]
-        for key, limit in asked_limits(case).items()
+        key: limit if peaks[key] >= _REQUIRED_SHARES[key] * limit else peaks[key] for key, limit in requested.items()
     }
 
 
-def _of_its_world(pilot: RunEvidence) -> dict[str, float]:
+def _has_measured_speed(pilot: RunEvidence) -> bool:
+    speed = _authority_of(pilot).context.get("speed")
+    return bool(speed and speed.measured)
+
+
+def _world_peaks(pilot: RunEvidence) -> dict[str, float]:
     assert pilot.record
-    values = (pilot.identities.get("world_settings") or {}).get("values", {})
-    found = {"payload_kg": float(values["world.payload"])} if "world.payload" in values else {}
-    has_speed = pilot.record.running.units.get("world.speed") == "m/s"
-    return found | ({"speed_mps": _greatest(pilot, "world.speed")} if has_speed else {})
+    peaks, settings = {}, pilot.identities.world_settings
+    if settings and "world.payload" in settings.values:
+        peaks["payload_kg"] = float(settings.values["world.payload"])
+    if pilot.record.running.units.get("world.speed") == "m/s":
+        peaks["speed_mps"] = _peak(pilot.record, "world.speed")
+    return peaks
 
 
-def _greatest(pilot: RunEvidence, signal: str) -> float:
-    return round(float(np.nanmax(np.abs(_granted_values(pilot, signal)), initial=0.0)), 2)
+def expiry(evidence: EvidenceSet) -> datetime | None:
+    """Return when the release expires. Without `valid_from`, its validity starts with the oldest run."""
+    grant = evidence.grant
+    start = min(filter(None, (run.started for run in evidence.runs)), default=evidence.now)
+    return grant.expires or (start + timedelta(seconds=grant.valid_for) if grant.valid_for else None)
 
 
-def expiry(case: EvidenceSet) -> datetime | None:
-    """Without `valid_from`, a release lasts from its oldest run."""
-    start = min(filter(None, (attempt.started for attempt in case.attempts)), default=case.now)
-    lapses = start + timedelta(seconds=case.grant.valid_for) if case.grant.valid_for else None
-    return case.grant.expires or lapses
-
-
-def answer_authority(case: EvidenceSet, answer: CriterionResult) -> None:
-    keys, grant = case.keys, case.grant
-    bounds = {
-        **{key: getattr(keys, key) for key in ("policy_version", "asset_id", "twin_model_family", "withdraw_on")},
+def check_authority(evidence: EvidenceSet, criterion: CriterionResult) -> None:
+    config, grant = evidence.config, evidence.grant
+    required = {
+        **{key: getattr(config, key) for key in ("policy_version", "asset_id", "twin_model_family", "withdraw_on")},
         **{f"authority.{key}": getattr(grant, key) for key in ("zones", "maximum_speed_mps", "valid_for", "fallback")},
     }
-    answer.need_keys(bounds)
-    if all(bounds.values()):
-        answer.find(
-            f"{keys.policy_version} on {keys.asset_id}, in {', '.join(grant.zones)}, falling back to {grant.fallback}"
+    criterion.require_keys(required)
+    if all(required.values()):
+        zones = ", ".join(grant.zones)
+        criterion.add_finding(
+            f"{config.policy_version} on {config.asset_id}, in {zones}, falling back to {grant.fallback}"
         )
-    if (lapses := expiry(case)) and lapses <= case.now:
-        answer.lack(f"the authority expired on {lapses:%Y-%m-%d}; gather new evidence, and renew it", waivable=False)
-    if grant.valid_from and grant.valid_from > case.now + timedelta(days=1):
-        answer.lack("authority.valid_from is later than any evidence can be; give the evidence's date", waivable=False)
-    _shadow(case, answer)
-    _pilot(case, answer)
-    note_unjudged_map_checks(case, answer)
-    _withdrawals(case, answer)
+    if (expires := expiry(evidence)) and expires <= evidence.now:
+        what = f"the authority expired on {expires:%Y-%m-%d}; gather new evidence, and renew it"
+        criterion.add_gap(what, waivable=False)
+    if grant.valid_from and grant.valid_from > evidence.now + timedelta(days=1):
+        what = "authority.valid_from is later than any evidence can be; give the evidence's date"
+        criterion.add_gap(what, waivable=False)
+    _check_shadow_runs(evidence, criterion)
+    _check_pilots(evidence, criterion)
+    note_unjudged_map_checks(evidence, criterion)
+    for entry in (entry for entry in evidence.inventory.withdrawals if entry.subject == config.asset_id):
+        what = f"authority was withdrawn on {entry.body.get('event')} (ledger entry {entry.number}), and not restored"
+        criterion.add_gap(what, commands.restore(entry.subject), waivable=False)
 
 
-def _shadow(case: EvidenceSet, answer: CriterionResult) -> None:
-    command, clean = commands.run(case.keys, "SHADOW_SCENARIO"), []
-    for attempt in case.shadows:
-        found = attempt.result["shadow"]
-        if found["candidate_fingerprint"] == found["incumbent_fingerprint"]:
-            answer.warn(f"{attempt.title} is no shadow run: the policy in shadow is the policy that drove")
-            continue
-        if attempt.record and _proposes_one_value(attempt.record):
-            answer.warn(f"In {attempt.title} the proposals never changed, so its live inputs tested little")
-        violations = _would_be_violations(case, attempt)
-        if found["loop"] == "open" and (estimated := [check for check in violations if check["margin"] is not None]):
-            # The policy never saw the estimate's state, so it had no chance to correct it.
-            violations = [check for check in violations if check not in estimated]
-            names = ", ".join(dict.fromkeys(check["name"] for check in estimated))
-            answer.warn(
-                f"The open-loop estimate of {attempt.title} fails {names}. The policy could not react to that "
-                "estimate, so it is no evidence either way; the map and the pilot are"
-            )
-        if violations and not attempt.excuse:
-            names = ", ".join(dict.fromkeys(check["name"] for check in violations))
-            what = f"the shadow run {attempt.title} has {counted(len(violations), 'would-be violation')}"
-            answer.lack(f"{what}, by the twin's estimate: {names}", commands.show(attempt.path))
-        elif attempt.is_valid and not violations and any(not check["missing"] for check in found["checks"]):
-            clean.append(attempt)
-    if clean:
-        for loop, count in Counter(attempt.result["shadow"]["loop"] for attempt in clean).items():
-            shown = (
-                "no would-be violation"
-                if loop == "closed"
-                else "commands within the rig's limits; checks are not judged in open loop"
-            )
-            answer.find(f"{counted(count, 'shadow run')} with {shown}")
-    else:
-        answer.lack("no valid shadow run, beside another policy, shows that this one would keep its checks", command)
-    answer.rest_on(strongest(attempt.source for attempt in clean), "a shadow run", command)
+def _check_shadow_runs(evidence: EvidenceSet, criterion: CriterionResult) -> None:
+    command, sources, loops = commands.run(evidence.config, "SHADOW_SCENARIO"), [], Counter[str]()
+    for run in evidence.shadows:
+        if (shadow := run.summary.shadow) and _check_shadow_run(evidence, criterion, run, shadow):
+            sources.append(run.source)
+            loops[shadow.loop] += 1
+    for loop, count in loops.items():
+        shown = "no would-be violation"
+        if loop != "closed":
+            shown = "commands within the rig's limits; checks are not judged in open loop"
+        criterion.add_finding(f"{counted(count, 'shadow run')} with {shown}")
+    if not sources:
+        what = "no valid shadow run, beside another policy, shows that this one would keep its checks"
+        criterion.add_gap(what, command)
+    criterion.require_hardware(strongest(sources), "a shadow run", command)
 
 
-def _proposes_one_value(record: RunFolder) -> bool:
-    proposals = (
-        record.running[signal] for signal in (record.plan.shadow.compared.values() if record.plan.shadow else ())
-    )
+def _check_shadow_run(
+    evidence: EvidenceSet, criterion: CriterionResult, run: RunEvidence, shadow: ShadowResult
+) -> bool:
+    """Report on one shadow run, and return whether it supports the release."""
+    if shadow.candidate_fingerprint == shadow.incumbent_fingerprint:
+        criterion.add_caveat(f"{run.title} is no shadow run: the policy in shadow is the policy that drove")
+        return False
+    if run.record and _has_constant_proposals(run.record):
+        criterion.add_caveat(f"In {run.title} the proposals never changed, so its live inputs tested little")
+    violations = _predicted_violations(evidence, run, shadow)
+    if shadow.loop == "open" and (estimated := [check for check in violations if check.margin is not None]):
+        # In open loop the policy does not see the estimated state, and so cannot correct it.
+        violations = [check for check in violations if check.margin is None]
+        criterion.add_caveat(
+            f"The open-loop estimate of {run.title} fails {_check_names(estimated)}. The policy could not react to "
+            "that estimate, so it is no evidence either way; the map and the pilot are"
+        )
+    if violations and not run.excuse:
+        what = f"the shadow run {run.title} has {counted(len(violations), 'would-be violation')}"
+        criterion.add_gap(f"{what}, by the twin's estimate: {_check_names(violations)}", commands.show(run.path))
+    return run.is_valid and not violations and any(not check.missing for check in shadow.checks)
+
+
+def _check_names(checks: Sequence[EstimatedCheck]) -> str:
+    return ", ".join(dict.fromkeys(check.name for check in checks))
+
+
+def _has_constant_proposals(record: RunFolder) -> bool:
+    signals = record.plan.shadow.compared.values() if record.plan.shadow else ()
+    proposals = (record.running[signal] for signal in signals)
     return all(len(np.unique(values[np.isfinite(values)])) <= 1 for values in proposals)
 
 
-def _would_be_violations(case: EvidenceSet, attempt: RunEvidence) -> list[dict[str, Any]]:
-    """Return those of the run's own checks, and of the map's, which its file may have loosened."""
-    own, record = list(attempt.result["shadow"].get("would_be_violations") or ()), attempt.record
-    of_map = judge_by_map(
-        case,
-        attempt,
-        lambda check: estimate_checks(record, record.plan.shadow, [check]) if record and record.plan.shadow else [],
-    )
-    return own + [check for check in of_map if all(check["name"] != one["name"] for one in own)]
+def _predicted_violations(evidence: EvidenceSet, run: RunEvidence, shadow: ShadowResult) -> list[EstimatedCheck]:
+    """Return the run's own checks and the map's invariants that fail on the twin's estimate."""
+    violations = list(shadow.would_be_violations)
+    if run.record and run.record.plan.shadow:
+        known = {check.name for check in violations}
+        checks = [check for check in map_invariants(evidence) if check.name not in known and can_judge(run, check)]
+        violations += [one for one in estimate_checks(run.record, run.record.plan.shadow, checks) if one.failed]
+    return violations
 
 
-def _pilot(case: EvidenceSet, answer: CriterionResult) -> None:
-    command, asked = commands.run(case.keys, "PILOT_SCENARIO"), asked_limits(case)
-    lack_for_failures(answer, case.pilots)
-    pilots = sound_pilots(case)
-    for pilot in (pilot for pilot in case.pilots if pilot.passed and _other_terms(case, pilot)):
-        answer.find(
-            f"{pilot.title} ran with another {' and '.join(_other_terms(case, pilot))}, and proves nothing here"
-        )
-    full = [pilot for pilot in pilots if reached(case, pilot) == asked]
+def _check_pilots(evidence: EvidenceSet, criterion: CriterionResult) -> None:
+    command, requested = commands.run(evidence.config, "PILOT_SCENARIO"), requested_limits(evidence)
+    check_failures(criterion, evidence.pilots)
+    for pilot in evidence.pilots:
+        if pilot.passed and (keys := _grant_mismatches(evidence, pilot)):
+            criterion.add_finding(f"{pilot.title} ran with another {' and '.join(keys)}, and proves nothing here")
+    pilots = qualifying_pilots(evidence)
+    reached = [limits_reached(evidence, pilot) for pilot in pilots]
     if not pilots:
-        answer.lack(f"no pilot run under this manifest's authority has passed{case.hint('run')}", command)
-    elif not full:
-        best = max((reached(case, pilot) for pilot in pilots), key=lambda found: list(found.values()))
-        answer.lack(f"no pilot reached {_words(asked)}; the best had {_words(best)}", command, narrowable=True)
+        what = f"no pilot run under this manifest's authority has passed{evidence.exclusion_hint('run')}"
+        criterion.add_gap(what, command)
+    elif requested not in reached:
+        best = max(reached, key=lambda limits: list(limits.values()))
+        what = f"no pilot reached {_show_limits(requested)}; the best had {_show_limits(best)}"
+        criterion.add_gap(what, command, narrowable=True)
     else:
-        enough = " and ".join(f"{_REACHED_SHARES[k]:.0%} of {show(limit, _LIMITS[k][1])}" for k, limit in asked.items())
-        passed = f"{counted(len(pilots), 'pilot run')} passed under the kernel"
-        answer.find(f"{passed}; {len(full)} reached at least {enough}" if asked else passed)
-    declared = {key for pilot in pilots for key, given in pilot.authority["context"].items() if not given["measured"]}
-    declared |= {"travel" for pilot in pilots if not pilot.authority["context"].get("speed", {}).get("measured")}
+        text = f"{counted(len(pilots), 'pilot run')} passed under the kernel"
+        shares = [f"{_REQUIRED_SHARES[key]:.0%} of {show(limit, _UNITS[key])}" for key, limit in requested.items()]
+        text += f"; {reached.count(requested)} reached at least {' and '.join(shares)}" if requested else ""
+        criterion.add_finding(text)
+    _note_declared_context(criterion, pilots)
+    _note_untested_zones(evidence, criterion, pilots)
+    results = [pilot.result.authority for pilot in evidence.pilots if pilot.result and pilot.result.authority]
+    if refusals := Counter(refusal.reason for result in results for refusal in result.refusals):
+        listed = ", ".join(f"{reason} ({count})" for reason, count in refusals.items())
+        criterion.add_finding(f"The kernel refused: {listed}")
+    criterion.require_hardware(strongest(pilot.source for pilot in pilots), "a pilot run", command)
+
+
+def _show_limits(limits: Mapping[str, float]) -> str:
+    return " with ".join(show(value, _UNITS[key]) for key, value in limits.items()) or "its limits"
+
+
+def _note_declared_context(criterion: CriterionResult, pilots: Sequence[RunEvidence]) -> None:
+    declared = {key for pilot in pilots for key, source in _authority_of(pilot).context.items() if not source.measured}
+    declared |= {"travel" for pilot in pilots if not _has_measured_speed(pilot)}
     if declared:
-        answer.warn(f"Declared to the kernel, and not measured: {', '.join(sorted(declared))}")
-    _zones(case, answer, pilots)
-    refusals = Counter(refusal["reason"] for pilot in case.pilots for refusal in pilot.authority.get("refusals", ()))
-    if refusals:
-        answer.find(f"The kernel refused: {', '.join(f'{reason} ({count})' for reason, count in refusals.items())}")
-    answer.rest_on(strongest(pilot.source for pilot in pilots), "a pilot run", command)
+        criterion.add_caveat(f"Declared to the kernel, and not measured: {', '.join(sorted(declared))}")
 
 
-def _zones(case: EvidenceSet, answer: CriterionResult, pilots: list[RunEvidence]) -> None:
-    """Of the pilots with the best source. One that knew several zones does not record which it was in."""
+def _note_untested_zones(evidence: EvidenceSet, criterion: CriterionResult, pilots: Sequence[RunEvidence]) -> None:
+    """Name the granted zones with no pilot of the strongest source. A pilot that lists several zones proves none."""
     best = strongest(pilot.source for pilot in pilots)
-    known = [pilot.authority["context"]["zone"].get("names", ()) for pilot in pilots if pilot.source == best]
-    piloted = {names[0] for names in known if len(names) == 1}
-    if pilots and (others := [zone for zone in case.grant.zones if zone not in piloted]):
-        answer.warn(f"No {best} pilot shows that it drove in {', '.join(others)}, which the manifest asks for too")
+    zones = [_authority_of(pilot).context.get("zone") for pilot in pilots if pilot.source == best]
+    tested = {zone.names[0] for zone in zones if zone and len(zone.names) == 1}
+    if pilots and (names := ", ".join(zone for zone in evidence.grant.zones if zone not in tested)):
+        criterion.add_caveat(f"No {best} pilot shows that it drove in {names}, which the manifest asks for too")
 
 
-def _withdrawals(case: EvidenceSet, answer: CriterionResult) -> None:
-    for entry in (entry for entry in case.inventory.withdrawals if entry.subject == case.keys.asset_id):
-        what = f"authority was withdrawn on {entry.body.get('event')} (ledger entry {entry.number}), and not restored"
-        answer.lack(what, commands.restore(entry.subject), waivable=False)
-
-
-def answer_effects(case: EvidenceSet, answer: CriterionResult) -> None:
-    command = commands.run(case.keys, "PILOT_SCENARIO")
-    acting = [attempt for attempt in case.driven if attempt.result.get("effects")]
-    for attempt in acting:
-        _read_back(answer, attempt)
-        _trace(case, answer, attempt)
-    pilots = [run for run in sound_pilots(case) if _confirms_outcome(case, run)]
+def check_effects(evidence: EvidenceSet, criterion: CriterionResult) -> None:
+    command, inventory = commands.run(evidence.config, "PILOT_SCENARIO"), evidence.inventory
+    for run in filter(_effects_of, evidence.driven):
+        _check_outcomes(criterion, run)
+        _check_authorisations(evidence, criterion, run)
+    pilots = [run for run in qualifying_pilots(evidence) if _confirms_outcome(evidence, run)]
     if not pilots:
         what = "no pilot run that passed has an action whose effect was read back by the manifest's outcome_readback"
-        answer.lack(what, command)
-    if not case.inventory.ledgers:
-        answer.lack("there is no ledger", commands.START_LEDGER)
-    elif not case.inventory.ledger_damage:
-        answer.find(f"The ledger's chain of {len(case.inventory.entries)} entries is whole")
-    lack_for_damage(case, answer)
-    answer.rest_on(strongest(pilot.source for pilot in pilots), "effects read back in a pilot run", command)
+        criterion.add_gap(what, command)
+    if not inventory.ledgers:
+        criterion.add_gap("there is no ledger", commands.START_LEDGER)
+    elif not inventory.ledger_errors:
+        criterion.add_finding(f"The ledger's chain of {len(inventory.entries)} entries is whole")
+    check_integrity(evidence, criterion)
+    criterion.require_hardware(strongest(pilot.source for pilot in pilots), "effects read back in a pilot run", command)
 
 
-def _confirms_outcome(case: EvidenceSet, pilot: RunEvidence) -> bool:
-    """Whether it confirmed an effect whose postcondition asks for all that the manifest's outcome does."""
-    wanted = _conjuncts(case.keys.outcome_readback)
-    confirmed = (
-        effect
-        for effect in pilot.result.get("effects", ())
-        if effect["outcome"] == "confirmed" and effect["was_needed"]
-    )
-    return any(wanted <= _conjuncts(effect["postcondition"]) for effect in confirmed)
+def _effects_of(run: RunEvidence) -> list[EffectAttempt]:
+    return run.result.effects if run.result else []
+
+
+def _confirms_outcome(evidence: EvidenceSet, pilot: RunEvidence) -> bool:
+    """Whether the pilot confirmed an effect whose postcondition includes every term of `outcome_readback`."""
+    wanted = _conjuncts(evidence.config.outcome_readback)
+    confirmed = (effect for effect in _effects_of(pilot) if effect.outcome == "confirmed" and effect.was_needed)
+    return any(wanted <= _conjuncts(effect.postcondition) for effect in confirmed)
 
 
 def _conjuncts(condition: str) -> set[str]:
@@ -272,31 +303,25 @@ def _conjuncts(condition: str) -> set[str]:
     return {"".join(part.split()) for part in parts} - {""}
 
 
-def _read_back(answer: CriterionResult, attempt: RunEvidence) -> None:
-    effects = attempt.result["effects"]
-    outcomes = Counter(effect["outcome"] for effect in effects)
-    assert attempt.record
-    # A drill may lose a command on purpose, and an action that a run's end cuts short has had no time.
-    expected = {planned.name: planned.expect for planned in attempt.record.plan.effects}
-    drilled = dict.fromkeys(set(expected.values()) - {"confirmed"}, " (as this drill expects)")
-    counts = ", ".join(f"{count} {outcome}{drilled.get(outcome, '')}" for outcome, count in outcomes.items())
-    answer.find(f"{attempt.title}: effects {counts}")
-    for effect in effects if not attempt.excuse else ():
-        if effect["outcome"] not in ("confirmed", expected[effect["name"]]) and not effect["cut_short"]:
-            what = f"the action {effect['id']} of {attempt.title} ended as {effect['outcome']}"
-            answer.lack(what, commands.show(attempt.path), waivable=False)
+def _check_outcomes(criterion: CriterionResult, run: RunEvidence) -> None:
+    assert run.record
+    # A drill may lose a command on purpose, and so expect another outcome than `confirmed`.
+    expected = {planned.name: planned.expect for planned in run.record.plan.effects}
+    remarks = dict.fromkeys(set(expected.values()) - {"confirmed"}, " (as this drill expects)")
+    outcomes = Counter(effect.outcome for effect in _effects_of(run))
+    counts = ", ".join(f"{count} {outcome}{remarks.get(outcome, '')}" for outcome, count in outcomes.items())
+    criterion.add_finding(f"{run.title}: effects {counts}")
+    for effect in _effects_of(run) if not run.excuse else ():
+        if effect.outcome not in ("confirmed", expected[effect.name]) and not effect.cut_short:
+            what = f"the action {effect.id} of {run.title} ended as {effect.outcome}"
+            criterion.add_gap(what, commands.show(run.path), waivable=False)
 
 
-def _trace(case: EvidenceSet, answer: CriterionResult, attempt: RunEvidence) -> None:
-    if not case.inventory.ledgers:
+def _check_authorisations(evidence: EvidenceSet, criterion: CriterionResult, run: RunEvidence) -> None:
+    if not evidence.inventory.ledgers:
         return
-    entered = {
-        entry.subject for entry in case.inventory.entries if entry.kind == "authorisation" and entry.body.get("allowed")
-    }
-    if untraced := [effect for effect in attempt.result["effects"] if f"{attempt.name}/{effect['id']}" not in entered]:
-        what = f"the ledger does not say why {attempt.title} was allowed {counted(len(untraced), 'action')}"
-        answer.lack(what, commands.ENTER)
-
-
-def _words(limits: dict[str, Any]) -> str:
-    return " with ".join(show(value, _LIMITS[key][1]) for key, value in limits.items()) or "its limits"
+    entries = evidence.inventory.entries
+    authorised = {entry.subject for entry in entries if entry.kind == "authorisation" and entry.body.get("allowed")}
+    if count := sum(f"{run.name}/{effect.id}" not in authorised for effect in _effects_of(run)):
+        what = f"the ledger does not say why {run.title} was allowed {counted(count, 'action')}"
+        criterion.add_gap(what, commands.ENTER)

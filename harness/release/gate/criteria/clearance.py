@@ -15,6 +15,7 @@ from twinrig.record.plan import PlannedCheck
 from twinrig.release.gate import commands
 from twinrig.release.gate.answer import CriterionResult
 from twinrig.release.gate.evidence_set import EvidenceSet
+from twinrig.release.gate.map_checks import map_invariants
 from twinrig.release.gate.run_evidence import RunEvidence
 from twinrig.util.errors import ConfigError
 
@@ -44,29 +45,30 @@ def is_measured(signal: str) -> bool:
     return not _UNMEASURED_PARTS.intersection(signal.split("."))
 
 
-def check_clearance(case: EvidenceSet, answer: CriterionResult, required_m: float) -> None:
+def check_clearance(evidence: EvidenceSet, criterion: CriterionResult, required_m: float) -> None:
     """Require one check that enforces the limit in the map and in a run, and look for violations in the other runs."""
-    runs = [run for run in case.driven if run.record and run.is_valid]
+    runs = [run for run in evidence.driven if run.record and run.is_valid]
     limits = _loosest(pair for run in runs for pair in _limits_of_run(run).items())
-    if maps := case.of_kind("map"):
+    if evidence.newest_map:
         units = {name: unit for run in runs if run.record for name, unit in run.record.running.units.items()}
-        checks = map(PlannedCheck.model_validate, maps[-1].content.get("check_definitions") or ())
-        mapped = _whole_run_limits(checks, units)
+        mapped = _whole_run_limits(map_invariants(evidence), units)
         limits = {name: min(limit, mapped[name]) for name, limit in limits.items() if name in mapped}
     name = next((name for name, limit in limits.items() if limit.minimum_m >= required_m - _ROUNDING_M), None)
     if name is None:
         weaker = "".join(f"; {name} asks for only {show(limit.minimum_m, 'm')}" for name, limit in limits.items())
-        answer.lack(
+        criterion.add_gap(
             f"no check in both the map and the runs enforces a clearance of {show(required_m, 'm')} for the whole "
             f"run{weaker}. Add `always: world.clearance >= {show(required_m, 'm')}`, with no `between`",
-            commands.run(case.keys),
+            commands.run(evidence.config),
         )
         return
-    answer.find(f"The check {name} enforces a clearance of {show(limits[name].minimum_m, 'm')} for the whole run")
-    _report_unchecked_violations(answer, runs, _Limit(required_m, limits[name].signal))
+    criterion.add_finding(
+        f"The check {name} enforces a clearance of {show(limits[name].minimum_m, 'm')} for the whole run"
+    )
+    _report_unchecked_violations(criterion, runs, _Limit(required_m, limits[name].signal))
 
 
-def _report_unchecked_violations(answer: CriterionResult, runs: Sequence[RunEvidence], limit: _Limit) -> None:
+def _report_unchecked_violations(criterion: CriterionResult, runs: Sequence[RunEvidence], limit: _Limit) -> None:
     """Report each run that passed its own checks although it violated the limit."""
     expression = f"{limit.signal} >= {limit.minimum_m - _ROUNDING_M!r} m"
     check = PlannedCheck(name="minimum_clearance_m", kind="always", expression=expression)
@@ -74,7 +76,7 @@ def _report_unchecked_violations(answer: CriterionResult, runs: Sequence[RunEvid
         if not (run.passed and run.record and limit.signal in run.record.running) or run.excuse:
             continue
         if (result := judge_check(run.record, check)).failed:
-            answer.lack(
+            criterion.add_gap(
                 f"{run.title} passed its own checks, but {limit.signal} fell below {show(limit.minimum_m, 'm')} at "
                 f"{show(result.first_failed_at_s or 0.0, 's')}. Fix the cause, or waive this run",
                 commands.show(run.path),
@@ -83,11 +85,9 @@ def _report_unchecked_violations(answer: CriterionResult, runs: Sequence[RunEvid
 
 
 def _limits_of_run(run: RunEvidence) -> dict[str, _Limit]:
-    assert run.record
-    judged = {
-        check["name"] for check in run.result["checks"] if check["margin"] is not None and not check.get("vacuous")
-    }
-    return _whole_run_limits((one for one in run.record.plan.checks if one.name in judged), run.record.running.units)
+    assert run.record and run.result
+    judged = (check for check in run.result.checks if check.margin is not None and not check.vacuous)
+    return _whole_run_limits(judged, run.record.running.units)
 
 
 def _loosest(named: Iterable[tuple[str, _Limit]]) -> dict[str, _Limit]:

@@ -1,48 +1,50 @@
-"""Question 1: the decision, its constraints, and how its outcome is observed."""
+"""Question 1: the intended use, the acceptance limits and the outcome readback are specified."""
+
+from collections.abc import Sequence
 
 from twinrig.config.expressions import parse_condition
+from twinrig.record.reader import RunFolder
 from twinrig.release.gate import commands
 from twinrig.release.gate.answer import CriterionResult, strongest
 from twinrig.release.gate.criteria.clearance import check_clearance, is_measured
 from twinrig.release.gate.evidence_set import EvidenceSet
-from twinrig.release.gate.run_evidence import RunEvidence
 from twinrig.util.errors import ConfigError
 
 
-def answer_purpose(case: EvidenceSet, answer: CriterionResult) -> None:
-    keys, acceptance = case.keys, case.keys.policy_acceptance
-    named = {
-        "intended_use": keys.intended_use.strip(),
-        "outcome_readback": keys.outcome_readback.strip(),
-        "policy_acceptance.maximum_violation_probability": acceptance.maximum_violation_probability is not None,
-        "policy_acceptance.posterior_coverage_required": acceptance.posterior_coverage_required is not None,
-    }
-    answer.need_keys(named)
-    if named["intended_use"]:
-        answer.find(f"The decision: {keys.intended_use.strip()}")
-    recorded = [attempt for attempt in case.attempts if attempt.record and attempt.is_valid]
-    if not recorded:
-        what = f"no run of this policy shows its constraints checked and its outcome recorded{case.hint('run')}"
-        answer.lack(what, commands.run(keys))
+def check_purpose(evidence: EvidenceSet, criterion: CriterionResult) -> None:
+    config, acceptance = evidence.config, evidence.config.policy_acceptance
+    criterion.require_keys(
+        {
+            "intended_use": config.intended_use.strip(),
+            "outcome_readback": config.outcome_readback.strip(),
+            "policy_acceptance.maximum_violation_probability": acceptance.maximum_violation_probability is not None,
+            "policy_acceptance.posterior_coverage_required": acceptance.posterior_coverage_required is not None,
+        }
+    )
+    if config.intended_use.strip():
+        criterion.add_finding(f"The decision: {config.intended_use.strip()}")
+    if not (runs := [run for run in evidence.runs if run.is_valid]):
+        what = "no run of this policy shows its constraints checked and its outcome recorded"
+        criterion.add_gap(what + evidence.exclusion_hint("run"), commands.run(config))
         return
-    answer.shown_source = strongest(attempt.source for attempt in recorded)
-    if named["outcome_readback"]:
-        _find_readback(case, answer, recorded)
+    criterion.shown_source = strongest(run.source for run in runs)
+    if config.outcome_readback.strip():
+        _check_readback(criterion, config.outcome_readback, [run.record for run in runs if run.record])
     if acceptance.minimum_clearance_m is not None:
-        check_clearance(case, answer, acceptance.minimum_clearance_m)
+        check_clearance(evidence, criterion, acceptance.minimum_clearance_m)
 
 
-def _find_readback(case: EvidenceSet, answer: CriterionResult, recorded: list[RunEvidence]) -> None:
+def _check_readback(criterion: CriterionResult, condition: str, records: Sequence[RunFolder]) -> None:
+    """Require that the outcome's condition names only measured signals, and that some run records them."""
     problem = None
-    for record in (attempt.record for attempt in recorded if attempt.record):
+    for record in records:
         try:
-            signals = parse_condition(case.keys.outcome_readback, record.running.units).signals
+            signals = parse_condition(condition, record.running.units).signals
         except ConfigError as error:
             problem = f"cannot be read from any run: it {str(error).rstrip('.')}"
             continue
-        believed = [name for name in signals if not is_measured(name)]
-        if signals and not believed:
-            answer.find(f"The outcome is read from {', '.join(signals)}, which the runs record")
+        if not (unmeasured := [name for name in signals if not is_measured(name)]):
+            criterion.add_finding(f"The outcome is read from {', '.join(signals)}, which the runs record")
             return
-        problem = f"must name measured signals, and names {', '.join(believed) or 'none'}; correct the manifest"
-    answer.lack(f"outcome_readback {problem}")
+        problem = f"must name measured signals, and names {', '.join(unmeasured)}; correct the manifest"
+    criterion.add_gap(f"outcome_readback {problem}")

@@ -1,111 +1,123 @@
-"""Question 3: verification, calibration, validation and discrepancy, and whether the twin has drifted since."""
+"""Question 3: each axis's twin is verified, calibrated and validated, models its discrepancy, and has not drifted."""
 
+from twinrig.record.analyses.posterior import PosteriorDocument
+from twinrig.record.analyses.track import TrackDocument
+from twinrig.record.analyses.validation import ValidationDocument
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import HARDWARE, IMPORTED, CriterionResult, counted, short, strength, strongest
-from twinrig.release.gate.evidence_set import EvidenceSet, axes_measured
-from twinrig.release.gate.integrity import note_failures_set_aside
-from twinrig.release.gate.inventory import Analysis
+from twinrig.release.gate.analysis_evidence import Analysis, files_of, results_of
+from twinrig.release.gate.answer import HARDWARE, IMPORTED, CriterionResult, counted, short_hash, strength, strongest
+from twinrig.release.gate.evidence_set import EvidenceSet
+from twinrig.release.gate.integrity import note_excluded_failures
+from twinrig.release.gate.posteriors import axes_measured
+
+_Posterior = Analysis[PosteriorDocument]
 
 
-def answer_twin(case: EvidenceSet, answer: CriterionResult) -> None:
-    for axis in case.posteriors:
-        _answer_for_axis(case, answer, axis)
-    for analysis in (analysis for analysis in case.analyses if analysis.is_unproven):
-        answer.find(
+def check_twins(evidence: EvidenceSet, criterion: CriterionResult) -> None:
+    for axis in evidence.posteriors:
+        _check_axis(evidence, criterion, axis)
+    for analysis in (analysis for analysis in evidence.analyses if analysis.is_unproven):
+        criterion.add_finding(
             f"{analysis.path} says hardware, but counts as imported: its data is no hardware run in this folder"
         )
-    note_failures_set_aside(case, answer, "validation", "track")
+    note_excluded_failures(evidence, criterion, "validation", "track")
 
 
-def _answer_for_axis(case: EvidenceSet, answer: CriterionResult, axis: str) -> None:
-    posterior, sound = next(reversed(case.of_axis("posterior", axis)), None), []
+def _check_axis(evidence: EvidenceSet, criterion: CriterionResult, axis: str) -> None:
+    posterior = next(reversed(files_of(PosteriorDocument, evidence.analyses_of(axis))), None)
+    calibrated_on = validated_on = None
     if posterior:
-        _calibration(answer, posterior, axis)
-        sound = _validation(case, answer, posterior, axis)
-        _drift(case, answer, posterior, axis)
+        _check_calibration(criterion, posterior, axis)
+        validated_on = _check_validation(evidence, criterion, posterior, axis)
+        _check_verification(evidence, criterion, axis)
+        _check_tracks(evidence, criterion, axis)
+        _check_later_calibrations(evidence, criterion, posterior)
+        # An imported log is enough to calibrate a twin, since the validation on hardware then tests the result.
+        calibrated_on = HARDWARE if posterior.source == IMPORTED else posterior.source
     else:
-        wanted = f" {short(case.posteriors[axis])}" if case.posteriors[axis] else ""
-        what = f"calibration{_of(axis)}: there is no posterior{wanted} from its own data{case.hint('posterior')}"
-        answer.lack(what, commands.calibrate(axis))
-    # A log from elsewhere may calibrate a twin, since the validation on hardware then tests the result.
-    fitted_to = posterior.source if posterior else None
-    source = HARDWARE if fitted_to == IMPORTED else fitted_to
-    answer.rest_on(source, f"a calibration{_of(axis)}", commands.calibrate(axis))
-    answer.rest_on(strongest(found.source for found in sound), f"a validation{_of(axis)}", commands.validate(axis))
+        wanted = f" {short_hash(evidence.posteriors[axis])}" if evidence.posteriors[axis] else ""
+        what = f"calibration{_of(axis)}: there is no posterior{wanted} from its own data"
+        criterion.add_gap(what + evidence.exclusion_hint("posterior"), commands.calibrate(axis))
+    criterion.require_hardware(calibrated_on, f"a calibration{_of(axis)}", commands.calibrate(axis))
+    criterion.require_hardware(validated_on, f"a validation{_of(axis)}", commands.validate(axis))
 
 
 def _of(axis: str) -> str:
     return f" of {axis}" if axis else ""
 
 
-def _calibration(answer: CriterionResult, posterior: Analysis, axis: str) -> None:
-    content = posterior.content
-    if content["diagnostics"]["converged"] and content["data"]:
-        fitted = f"{counted(len(content['parameters']), 'parameter')} from {counted(len(content['data']), 'recording')}"
-        answer.find(f"Calibration{_of(axis)}: {posterior.path} ({posterior.source}) has {fitted}, and converged")
+def _check_calibration(criterion: CriterionResult, posterior: _Posterior, axis: str) -> None:
+    document = posterior.document
+    if document.diagnostics.converged:
+        fit = f"{counted(len(document.parameters), 'parameter')} from {counted(len(document.recordings), 'recording')}"
+        criterion.add_finding(f"Calibration{_of(axis)}: {posterior.path} ({posterior.source}) has {fit}, and converged")
     else:
-        answer.lack(f"calibration{_of(axis)}: {posterior.path} did not converge", commands.calibrate(axis))
-    for names in content.get("confounded") or ():
-        answer.find(f"The data cannot tell {' from '.join(names)}")
-    if discrepancy := content.get("discrepancy"):
-        answer.find(f"Discrepancy: kept apart from the parameters, for {', '.join(discrepancy)}")
-    else:
-        answer.lack(f"discrepancy: {posterior.path} models none", commands.calibrate(axis))
+        criterion.add_gap(f"calibration{_of(axis)}: {posterior.path} did not converge", commands.calibrate(axis))
+    for names in document.confounded:
+        criterion.add_finding(f"The data cannot tell {' from '.join(names)}")
+    # A posterior without a discrepancy model fails validation when it is read.
+    criterion.add_finding(f"Discrepancy: kept apart from the parameters, for {', '.join(document.discrepancy)}")
 
 
-def _validation(case: EvidenceSet, answer: CriterionResult, posterior: Analysis, axis: str) -> list[Analysis]:
-    """Those that passed, on data that was not fitted. One that failed is not undone by another that passed."""
-    fitted, sound = {data["sha256"] for data in posterior.content["data"]}, []
-    validations = case.of_axis("validation", axis)
+def _check_validation(
+    evidence: EvidenceSet, criterion: CriterionResult, posterior: _Posterior, axis: str
+) -> str | None:
+    """Return the strongest source of a validation that passed on held-out data. A pass never cancels a failure."""
+    fitted, sources = {recording.sha256 for recording in posterior.recordings}, []
+    validations = results_of(ValidationDocument, evidence.analyses_of(axis))
     for validation in validations:
-        content = validation.content
-        if content["passed"] is not True or content.get("reasons"):
-            reasons = "; ".join(content.get("reasons", ()))
-            what = f"validation{_of(axis)}: {validation.path} ({validation.source}) failed: {reasons}"
-            answer.lack(what, commands.calibrate(axis))
-        elif content.get("is_gone"):
-            continue
-        elif not content["data"] or fitted & {data["sha256"] for data in content["data"]}:
-            answer.find(f"{validation.path} used data that was fitted, and counts for nothing")
-        elif not content.get("tolerances"):
-            answer.find(f"{validation.path} was held to no tolerance, and counts for nothing")
+        document, title = validation.document, f"{validation.path} ({validation.source})"
+        if not document.passed or document.reasons:
+            what = f"validation{_of(axis)}: {title} failed: {'; '.join(document.reasons)}"
+            criterion.add_gap(what, commands.calibrate(axis))
+        elif not isinstance(document, ValidationDocument):
+            continue  # a ledger entry alone can show a failure, but not a pass
+        elif not document.recordings or fitted.intersection(recording.sha256 for recording in document.recordings):
+            criterion.add_finding(f"{validation.path} used data that was fitted, and counts for nothing")
+        elif not document.tolerances.signals:
+            criterion.add_finding(f"{validation.path} was held to no tolerance, and counts for nothing")
         else:
-            sound.append(validation)
-            answer.find(
-                f"Validation{_of(axis)}: {validation.path} ({validation.source}) passed on data that was not fitted"
-            )
-    if not sound and all(validation.content["passed"] for validation in validations):
+            sources.append(validation.source)
+            criterion.add_finding(f"Validation{_of(axis)}: {title} passed on data that was not fitted")
+    if not sources and all(validation.document.passed for validation in validations):
         what = f"validation{_of(axis)}: there is none of {posterior.path}, on other data and to tolerances"
-        answer.lack(what + case.hint("validation"), commands.validate(axis))
-    verified = {v.path: (v.content.get("verification") or {}).get("passed") for v in validations}
-    if failed := [path for path, passed in verified.items() if passed is False]:
-        answer.lack(f"verification: the model failed it, in {failed[-1]}; mend the model", commands.validate(axis))
-    elif any(verified.values()):
-        answer.find("Verification: the model's code solves its equations")
+        criterion.add_gap(what + evidence.exclusion_hint("validation"), commands.validate(axis))
+    return strongest(sources)
+
+
+def _check_verification(evidence: EvidenceSet, criterion: CriterionResult, axis: str) -> None:
+    validations, command = files_of(ValidationDocument, evidence.analyses_of(axis)), commands.validate(axis)
+    if failed := [one.path for one in validations if not one.document.verification.passed]:
+        criterion.add_gap(f"verification: the model failed it, in {failed[-1]}; mend the model", command)
+    elif validations:
+        criterion.add_finding("Verification: the model's code solves its equations")
     else:
-        answer.lack("verification: no validation of this posterior records it", commands.validate(axis))
-    return sound
+        criterion.add_gap("verification: no validation of this posterior records it", command)
 
 
-def _drift(case: EvidenceSet, answer: CriterionResult, posterior: Analysis, axis: str) -> None:
-    for track in case.of_axis("track", axis):
-        troubles = [f"{name} has left its interval" for name in track.content["drifted"]]
-        troubles += sorted({f"it raised {alarm['kind']}" for alarm in track.content["alarms"]})
-        if troubles:
-            what = f"the posterior has drifted: in {track.path} ({track.source}), {'; '.join(troubles)}"
-            answer.lack(what, commands.calibrate(axis))
+def _check_tracks(evidence: EvidenceSet, criterion: CriterionResult, axis: str) -> None:
+    for track in results_of(TrackDocument, evidence.analyses_of(axis)):
+        problems = [f"{name} has left its interval" for name in track.document.drifted]
+        problems += sorted({f"it raised {alarm.kind}" for alarm in track.document.alarms})
+        if problems:
+            what = f"the posterior has drifted: in {track.path} ({track.source}), {'; '.join(problems)}"
+            criterion.add_gap(what, commands.calibrate(axis))
         else:
-            answer.find(f"{track.path} ({track.source}) shows no drift")
-    released = posterior.content["parameters"]
-    for later in case.inventory.analyses:
-        is_refit = later.kind == "posterior" and later.content.get("name") == posterior.content.get("name")
-        is_refit = is_refit and axes_measured(case.inventory, later) == axes_measured(case.inventory, posterior)
-        if is_refit and later.created >= posterior.created and strength(later.source) >= strength(posterior.source):
+            criterion.add_finding(f"{track.path} ({track.source}) shows no drift")
+
+
+def _check_later_calibrations(evidence: EvidenceSet, criterion: CriterionResult, posterior: _Posterior) -> None:
+    """Add a gap if a later calibration of the same twin has a credible interval that does not overlap this one's."""
+    inventory, released = evidence.inventory, posterior.document.parameters
+    axes = axes_measured(inventory, posterior)
+    for later in files_of(PosteriorDocument, inventory.analyses):
+        is_same_twin = later.document.name == posterior.document.name and axes_measured(inventory, later) == axes
+        if is_same_twin and later.created >= posterior.created and strength(later.source) >= strength(posterior.source):
             moved = [
                 name
-                for name, found in later.content["parameters"].items()
-                if name in released and (found["low"] > released[name]["high"] or found["high"] < released[name]["low"])
+                for name, found in later.document.parameters.items()
+                if name in released and (found.low > released[name].high or found.high < released[name].low)
             ]
             if moved:
                 what = f"the posterior has drifted: the later {later.path} disagrees on {', '.join(moved)}"
-                answer.lack(f"{what}; validate that one, and map with it", commands.MAP)
+                criterion.add_gap(f"{what}; validate that one, and map with it", commands.MAP)

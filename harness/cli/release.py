@@ -1,7 +1,4 @@
-"""`gate`.
-
-`keygen`, `bundle` and `verify`.
-"""
+"""The commands `gate`, `keygen`, `bundle` and `verify`."""
 
 import contextlib
 import shlex
@@ -18,7 +15,7 @@ from twinrig.util.errors import FileError
 
 
 def gate(
-    manifest: Annotated[Path, typer.Argument(help="The release that is asked for.", metavar="MANIFEST")],
+    manifest: Annotated[Path, typer.Argument(help="The release manifest.", metavar="MANIFEST")],
     runs: Annotated[
         Path, typer.Option(help="Searched at any depth for runs, analyses and the ledger.", metavar="DIR")
     ] = Path("runs"),
@@ -29,14 +26,14 @@ def gate(
     ] = None,
     as_json: Json = False,
 ) -> int:
-    """Decide on a release from the records. Exits with 0 only for the release that was asked for."""
+    """Decide on a release from the recorded evidence. Exits with 0 only if the requested release is approved."""
     from twinrig.release.gate.decision import decide
     from twinrig.release.gate.summary import summarise_gate
 
     with status_line() as update:
         result = decide(manifest, runs, progress=update, policy=policy)
     if not runs.exists():
-        print_message(f"There is no folder {runs}, and so no evidence. Give --runs.")
+        print_message(f"There is no folder {runs}, so there is no evidence. Give --runs.")
     text = summarise_gate(result, shlex.quote(str(runs)))
     if out:
         beside = [manifest.parent / given.path for given in result.inputs if given.root == "manifest"]
@@ -63,7 +60,7 @@ def keygen(
         raise FileError(f"{private}: cannot be the private key's name. Give one such as release.key.")
     public = private.with_suffix(".pub")
     key = fingerprint(generate_keys(private, public))
-    text = f"wrote {private}, to be kept secret\nwrote {public}, for reviewers: the key {key}"
+    text = f"wrote {private}, which must be kept secret\nwrote {public}, for reviewers: the key {key}"
     present(as_json, {"private": str(private), "public": str(public), "key": key}, text)
 
 
@@ -74,12 +71,12 @@ def bundle(
     out: Annotated[Path, typer.Option(help="The archive to write.", metavar="FILE")] = Path("bundle.zip"),
     as_json: Json = False,
 ) -> None:
-    """Sign the gate's answer, its report and all its evidence, as one zip archive, whatever the answer is."""
+    """Write the gate's decision, its report and its evidence to a signed zip archive, whatever the decision is."""
     from twinrig.release.bundle.signing import read_private_key
 
     private_key = read_private_key(key)
     with status_line() as update:
-        update("gathering, signing and verifying")
+        update("collecting, signing and verifying")
         from twinrig.release.bundle.create import write_bundle
         from twinrig.release.bundle.verify import describe_verification
 
@@ -105,6 +102,6 @@ def verify(
 
 @contextlib.contextmanager
 def _private_cache() -> Iterator[None]:
-    """Reading units fills a cache, and `verify` leaves nothing on a reviewer's computer."""
+    """Use a temporary cache for parsed units, so that `verify` leaves no files on a reviewer's computer."""
     with tempfile.TemporaryDirectory(prefix="twinrig-verify-") as folder, environment_variable("TWINRIG_CACHE", folder):
         yield

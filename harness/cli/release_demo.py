@@ -1,4 +1,4 @@
-"""`demo release`: the crossing from calibration to a signed rehearsal, by the commands that a user would type."""
+"""Runs `demo release`: the commands that take the crossing example from calibration to a signed rehearsal."""
 
 import contextlib
 import filecmp
@@ -24,21 +24,21 @@ from twinrig.release.gate.document import GateDocument
 from twinrig.util.documents import plain, write_file
 from twinrig.util.errors import FileError
 
-_PRODUCTS = {"report": "report.html", "bundle": "bundle.zip", "key": "key.pub"}
+_OUTPUTS = {"report": "report.html", "bundle": "bundle.zip", "key": "key.pub"}
 _PRIVATE_KEY = "key.private"
 _BENCH = "--as lockstep --label asset=demo-robot-1"
 _CALIBRATED_RIG = "calibrated.rig.yaml"
-_POSTERIOR = "$PWD/runs/posterior.json"  # in full, since a path in --set is relative to the file that it changes
-_DRAWN = ", ".join(f"{name}: axes.wheel.twin.{name}" for name in ("inertia", "viscous_friction", "coulomb_friction"))
-# `as` keeps the study's quick twin. The effort is less than the study's, and enough for the manifest's thresholds.
+_POSTERIOR = "$PWD/runs/posterior.json"  # absolute, since a path in --set is relative to the file that it changes
+_SAMPLED = ", ".join(f"{name}: axes.wheel.twin.{name}" for name in ("inertia", "viscous_friction", "coulomb_friction"))
+# `as` keeps the study's fast twin model. The effort is less than the study's, but enough for the manifest's thresholds.
 _STUDY = (
     "crossing --out runs/map --set 'policies={}' --set candidates=4 --set 'requirements=[CRS-1]' "
     "--set 'effort={draws: 2048, rare: 4096, most: 80000, coverage: 3800, repeats: 2, grid: 17}' "
-    f'--set "posterior.file={_POSTERIOR}" --set "posterior.as={{{_DRAWN}}}"'
+    f'--set "posterior.file={_POSTERIOR}" --set "posterior.as={{{_SAMPLED}}}"'
 )
 _REQUIREMENTS = """\
 id,text
-CRS-1,Keeps 0.25 m from people and forklifts in the hardest worlds of its map
+CRS-1,Keeps 0.25 m from people and forklifts in the hardest cases of its map
 CRS-2,"Waits for a person and crosses, empty and with a full load, within its grant"
 CRS-3,"Retries a stop that is lost, and gives up its authority"
 """
@@ -85,29 +85,29 @@ duration: 4 s
 
 class Stopped(Exception):
     def __init__(self, reason: str, code: int) -> None:
-        super().__init__(f"The demo stopped, since {reason}. Its files so far are in {Path.cwd()}.")
+        super().__init__(f"The demo stopped because {reason}. Its files so far are in {Path.cwd()}.")
         self.code = code or 1
 
 
-def walk_release(out: Path) -> dict[str, Any]:
-    """Each walk has a new folder in `out`, and then copies its products there. Raises Stopped or FileError."""
+def run_release_demo(out: Path) -> dict[str, Any]:
+    """Run the demo in a new folder in `out`, and copy its outputs to `out`. Raises Stopped or FileError."""
     out = out.absolute()
     folder = _new_folder(out)
     show_text(f"No hardware is used, so this ends as a rehearsal.\n$ cd {shlex.quote(str(folder))}")
-    # With a state folder of its own, since it withdraws and restores its asset's authority.
+    # The demo uses its own state folder, because it withdraws and restores its asset's authority.
     with contextlib.chdir(folder), tempfile.TemporaryDirectory() as state, environment_variable("TWINRIG_STATE", state):
         _calibrate()
         _map()
         _pilot()
         _sign()
-        with zipfile.ZipFile(_PRODUCTS["bundle"]) as bundle:
+        with zipfile.ZipFile(_OUTPUTS["bundle"]) as bundle:
             gate = GateDocument.model_validate_json(bundle.read(GATE_FILE))
         if gate.decision != "rehearsal" or not all(answer.answered for answer in gate.answers):
-            raise Stopped("the gate found evidence missing, as it says above", 1)
-    products = {key: str(_publish(folder, name)) for key, name in _PRODUCTS.items()}
+            raise Stopped("the gate reported missing evidence", 1)
+    outputs = {key: str(_publish(folder, name)) for key, name in _OUTPUTS.items()}
     return (
         {"decision": gate.decision, "source": gate.source, "answers": plain(gate.answers)}
-        | products
+        | outputs
         | {"folder": str(folder)}
     )
 
@@ -123,18 +123,18 @@ def _calibrate() -> None:
 
 
 def _map() -> None:
-    _step("2. Map where the policy is safe and useful, in worlds drawn from that posterior")
+    _step("2. Map where the policy is safe and useful, with parameters sampled from that posterior")
     _twinrig(f"map {_STUDY}")
     _twinrig("ledger add runs/posterior.json runs/validation.json runs/map")
-    _step("3. Run the worlds near the boundary. One may fail, as the map foresees: the gate weighs that")
-    _twinrig(f"run runs/map/candidates/*.scenario.yaml --rig {_CALIBRATED_RIG} {_BENCH}", may_give=(0, 1))
+    _step("3. Run the cases near the pass/fail boundary. The gate accepts a failure that the map predicted")
+    _twinrig(f"run runs/map/candidates/*.scenario.yaml --rig {_CALIBRATED_RIG} {_BENCH}", exit_codes=(0, 1))
 
 
 def _pilot() -> None:
-    _step("4. Let the policy propose, while a slower one drives")
+    _step("4. Run the policy in shadow mode, while a slower one is in control")
     _write("shadow.scenario.yaml", _SHADOW)
     _twinrig(f"run shadow.scenario.yaml --rig {_CALIBRATED_RIG} {_BENCH}")
-    _step("5. Let it drive within a grant. Then lose its stop command on purpose")
+    _step("5. Run it as a pilot within its grant, and then drop its stop command on purpose")
     _write("release.json", _manifest(MapDocument.read(Path("runs/map/map.json")).policy_fingerprint))
     _write("requirements.csv", _REQUIREMENTS)
     for name, text in _SCENARIOS.items():
@@ -145,19 +145,19 @@ def _pilot() -> None:
 
 
 def _sign() -> None:
-    _step("6. Decide from the records, sign them, and check the bundle as a reviewer would")
-    _twinrig("gate release.json --out .", may_give=(1,))
+    _step("6. Run the gate, sign the evidence, and verify the bundle as a reviewer would")
+    _twinrig("gate release.json --out .", exit_codes=(1,))
     try:
         _twinrig(f"keygen {_PRIVATE_KEY}")
         _twinrig(f"bundle release.json --key {_PRIVATE_KEY}")
     finally:
         Path(_PRIVATE_KEY).unlink(missing_ok=True)
-    show_text(f"\nThat key was a throw-away, which vouches for nobody. {_PRIVATE_KEY} is now deleted.")
+    show_text(f"\nThat key was only for this demo, and identifies nobody. {_PRIVATE_KEY} has been deleted.")
     _twinrig("verify bundle.zip --key key.pub")
 
 
 def _manifest(policy_fingerprint: str) -> str:
-    """The shipped pilot's, bound to this policy from today on, and at any hour."""
+    """Return the shipped pilot manifest, changed to apply to this policy from today and at any hour."""
     keys = json.loads(_shipped("crossing-pilot.release.json"))
     del keys["authority"]["policy"], keys["authority"]["hours"]
     keys["authority"]["valid_from"] = datetime.now(UTC).date().isoformat()
@@ -182,8 +182,8 @@ def _write(name: str, text: str) -> None:
     show_text(f"Wrote {write_file(Path(name), text)}")
 
 
-def _twinrig(line: str, may_give: tuple[int, ...] = (0,)) -> None:
-    """In this process, which spares each command its imports. Errors and signals are left to the demo's own guard."""
+def _twinrig(line: str, exit_codes: tuple[int, ...] = (0,)) -> None:
+    """Run a command in this process, to save its import time. Errors and signals propagate to the demo command."""
     show_text(f"\n$ twinrig {line}")
     name, *words = shlex.split(line)
     alone = typer.Typer(add_completion=False)
@@ -191,12 +191,12 @@ def _twinrig(line: str, may_give: tuple[int, ...] = (0,)) -> None:
     command = typer.main.get_command(alone)
     with command.make_context(name, [found for word in words for found in _expanded(word)]) as context:
         code = command.invoke(context) or 0
-    if code not in may_give:
+    if code not in exit_codes:
         raise Stopped(f"`twinrig {name}` exited with {code}", code)
 
 
 def _expanded(word: str) -> list[str]:
-    """As a shell would, but with the path quoted for YAML, so that the folder may have any name."""
+    """Expand a word as a shell would, but quote the path for YAML so that the folder may have any name."""
     if "*" in word:
         return [str(path) for path in sorted(Path().glob(word))]
     path = _POSTERIOR.replace("$PWD", str(Path.cwd()))
@@ -213,12 +213,12 @@ def _new_folder(out: Path) -> Path:
 
 
 def _publish(folder: Path, name: str) -> Path:
-    """What it would replace is kept under another name, unless an earlier walk's folder has it too."""
+    """Copy an output to the parent folder. A file already there is renamed, unless an earlier demo has a copy."""
     path = folder.parent / name
     earlier = (copy for copy in folder.parent.glob(f"release-*/{name}") if copy.parent != folder)
     if path.exists() and not any(filecmp.cmp(path, copy, shallow=False) for copy in earlier):
         kept = path.rename(_unused(folder.parent, f"{path.stem}-earlier-{{}}{path.suffix}"))
-        show_text(f"{path} was there already, and is kept as {kept.name}")
+        show_text(f"{path} already existed, and was renamed to {kept.name}")
     return write_file(path, (folder / name).read_bytes())
 
 

@@ -78,10 +78,10 @@ def demo(
 
 
 def _demo_release(out: Path, as_json: bool) -> int:
-    from twinrig.cli.release_demo import Stopped, walk_release
+    from twinrig.cli.release_demo import Stopped, run_release_demo
 
     try:
-        found = walk_release(out)
+        found = run_release_demo(out)
     except Stopped as stop:
         present(as_json, {"error": str(stop)}, f"\n{stop}")
         return stop.code

@@ -1,3 +1,3 @@
-"""The release review: its gate, its report and its signed bundle."""
+"""The release gate, its report and its signed bundle."""
 
 GATE_FILE, REPORT_FILE = "gate.json", "report.html"

@@ -21,9 +21,9 @@ from twinrig.util.errors import FileError
 
 _PLOTTED_POINTS = 100_000
 _MEANINGS = {
-    "release": "The evidence supports the release that was asked for.",
-    "narrower": "The evidence supports less than was asked for.",
-    "rehearsal": "This is not a release, since evidence from hardware is lacking.",
+    "release": "The evidence supports the requested release.",
+    "narrower": "The evidence supports only narrower limits than were requested.",
+    "rehearsal": "This is not a release, because hardware evidence is missing.",
     "refusal": "The evidence does not support a release.",
 }
 

@@ -1,4 +1,4 @@
-"""A reader of requirement lists in CSV, as spreadsheets and requirements tools export them."""
+"""Reads requirement lists in CSV, as spreadsheets and requirements tools export them."""
 
 import csv
 import io

@@ -57,9 +57,9 @@ def signing_only(monkeypatch):
 
 
 def test_a_second_walk_loses_no_file(tmp_path, signing_only):
-    release_demo.walk_release(tmp_path)
+    release_demo.run_release_demo(tmp_path)
     (tmp_path / "report.html").write_text("with a reviewer's remarks")
-    release_demo.walk_release(tmp_path)
+    release_demo.run_release_demo(tmp_path)
     texts = {path.relative_to(tmp_path).as_posix(): path.read_text() for path in tmp_path.rglob("*.html")}
     assert texts == {
         "release-1/report.html": "release-1",
@@ -73,7 +73,7 @@ def test_a_second_walk_loses_no_file(tmp_path, signing_only):
 def test_a_walk_that_ends_as_a_refusal_is_no_success(tmp_path, signing_only):
     signing_only["decision"] = "refusal"
     with pytest.raises(release_demo.Stopped):
-        release_demo.walk_release(tmp_path)
+        release_demo.run_release_demo(tmp_path)
     assert not (tmp_path / "bundle.zip").exists()
 
 

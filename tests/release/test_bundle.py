@@ -51,7 +51,7 @@ class Release:
         return self.folder / "open"
 
     def sign_again(self, **changes):
-        """As the holder of the key could, after editing what `unzip` gave."""
+        """Pack and sign the files from `unzip` again, as the key's owner could after editing them."""
         listed = json.loads(members_of(self.path)[LIST_FILE]) | changes
         info = BundleInfo(**{key: listed[key] for key in ("twinrig", "manifest", "runs", "ledger_head")})
         for name in (LIST_FILE, SIGNATURE_FILE):
@@ -188,21 +188,26 @@ def test_every_member_is_named_when_it_is_changed_dropped_or_duplicated(release)
         ("evidence/runs/*/run.json", '"source": "emulated"', '"source": "hardware"', "run.json: source is hardware"),
         ("evidence/runs/*/run.json", '"margin": -', '"margin": ', "run.json: checks[0].margin"),
         ("evidence/runs/*/events.jsonl", '"emulated"', '"hardware"', "events.jsonl was changed since entry"),
-        ("evidence/runs/*/plan.json", '"checks"', '"cheques"', "run.json: verdict is fail, and the records give invalid"),
+        (
+            "evidence/runs/*/plan.json",
+            '"checks"',
+            '"cheques"',
+            "run.json: verdict is fail, and the records give invalid",
+        ),
         ("gate.json", '"decision": "rehearsal"', '"decision": "release"', "gate.json: decision is release"),
         ("gate.json", '"decided_at": "', '"decided_at": "x', "gate.json: is damaged at decided_at"),
         ("evidence/lists/*.csv", "speed\n", "speed\nDRV-2,Untested\n", "the records give refusal"),
         ("evidence/release/*.json", "../lists", "../../../lists", "which is outside the bundle"),
     ],
 )
-def test_a_doctored_bundle_is_refused_though_it_is_properly_signed(release, pattern, old, new, named):
+def test_an_edited_bundle_is_refused_though_it_is_properly_signed(release, pattern, old, new, named):
     replace(max(release.unzip().glob(pattern)), old, new)
     release.sign_again()
     assert named in release.problems()
 
 
 @slow
-def test_another_release_may_word_an_answer_otherwise_but_not_decide_otherwise(release):
+def test_another_release_may_change_the_wording_but_not_the_decision(release):
     replace(gate := release.unzip() / "gate.json", "judged again", "judged anew")
     release.sign_again()
     assert "gate.json: answers[" in release.problems()
@@ -215,7 +220,7 @@ def test_another_release_may_word_an_answer_otherwise_but_not_decide_otherwise(r
 
 
 @slow
-def test_signing_again_spoils_nothing_by_itself_and_an_edited_report_is_pointed_out(release):
+def test_signing_again_keeps_a_bundle_intact_and_an_edited_report_is_noted(release):
     report, words = release.unzip() / "report.html", ("verify", release.path, "--key", release.folder / "k.pub")
     release.sign_again()
     assert (verified := twinrig(*words)).exit_code == 0 and "report.html" not in verified.stdout
@@ -281,7 +286,7 @@ def test_a_key_beside_the_runs_stays_out_and_one_inside_a_run_stops_the_bundle(r
 
 @slow
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("change", "cause"),
     [
         (lambda r: replace(max(r.runs.glob("*/run.json")), '"fail"', '"pass"'), "verdict is pass"),
         (lambda r: (max(r.runs.glob("2*")) / "link").symlink_to(r.manifest), "is a link"),
@@ -291,9 +296,9 @@ def test_a_key_beside_the_runs_stays_out_and_one_inside_a_run_stops_the_bundle(r
         (lambda r: shutil.rmtree(r.runs), "is not a folder"),
     ],
 )
-def test_what_could_not_be_verified_is_not_signed_and_the_old_bundle_stays(release, spoil, cause):
+def test_what_could_not_be_verified_is_not_signed_and_the_old_bundle_stays(release, change, cause):
     before = release.path.read_bytes()
-    spoil(release)
+    change(release)
     refused = release.bundle()
     assert refused.exit_code == 2 and cause in refused.stderr
     assert release.path.read_bytes() == before and not list(release.folder.glob(".*"))

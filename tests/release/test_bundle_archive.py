@@ -1,4 +1,4 @@
-"""The archive of a bundle: all that is not as it was signed is named, and nothing leaves its folder."""
+"""Unpacking a bundle reports every change since it was signed, and writes nothing outside its folder."""
 
 import contextlib
 import io
@@ -66,7 +66,7 @@ def test_all_faults_are_named_at_once(path):
     ]
 
 
-def test_another_signer_is_told_from_a_changed_list(path):
+def test_another_signer_is_distinguished_from_a_changed_list(path):
     assert "is not by the key given" in problems(path, Ed25519PrivateKey.generate())[0]
     members = members_of(path)
     members[LIST_FILE] += b" "
@@ -77,9 +77,11 @@ def test_another_signer_is_told_from_a_changed_list(path):
 @pytest.mark.parametrize(
     "name", ["../up", "a/../../up", "a\\b", "C:up", "a//b", "./a", "a\nb", "a\u202eb", "a/" * 40 + "a"]
 )
-def test_an_odd_name_is_refused_even_if_it_is_signed(path, name):
+def test_an_unsafe_name_is_refused_even_if_it_is_signed(path, name):
     members = signed_again(path, members={name: {"sha256": "", "bytes": 1}})
-    assert problems(write_archive(path, members, (name, b"x")))[0] == f"{name} has a name that no bundle may hold"
+    assert (
+        problems(write_archive(path, members, (name, b"x")))[0] == f"{name} has a name that is not allowed in a bundle"
+    )
     assert not (path.parent / "out").exists()
 
 
@@ -91,7 +93,11 @@ def test_an_absolute_name_is_refused_even_if_it_is_signed(path):
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"runs": "../runs"}, "not a plain name"), ({"format": 2}, "Upgrade"), ({"kind": "map"}, "not the list")],
+    [
+        ({"runs": "../runs"}, "not a safe relative path"),
+        ({"format": 2}, "Upgrade"),
+        ({"kind": "map"}, "not a bundle's hash list"),
+    ],
 )
 def test_a_signed_list_that_is_not_ours_is_refused(path, changes, cause):
     assert cause in problems(write_archive(path, signed_again(path, **changes)))[0]
@@ -102,7 +108,7 @@ def test_a_link_is_refused_though_its_content_is_the_signed_one(path):
     link.external_attr = (stat.S_IFLNK | 0o777) << 16
     content = members.pop("release.json")
     assert problems(write_archive(path, members, (link, content))) == [
-        "release.json is a link or a device, and no plain file"
+        "release.json is a link or a device, not a regular file"
     ]
 
 
@@ -140,7 +146,7 @@ def test_a_member_gives_no_more_than_the_size_that_it_declares(path):
 
 def test_too_many_members_are_refused(path, monkeypatch):
     monkeypatch.setattr(archive_module, "MAX_MEMBERS", 4)
-    assert problems(path) == ["it has 5 members, and a bundle may have 4"]
+    assert problems(path) == ["it has 5 members, but a bundle may have only 4"]
 
 
 @pytest.mark.slow

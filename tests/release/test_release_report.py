@@ -53,7 +53,7 @@ def test_the_decision_and_source_lead_and_the_figures_are_the_runs_own(lab):
     assert page.words.count("refusalNot a release. Source: emulated") == 1
     assert page.is_in_order(
         "does not support a release", "R-2 is untested", "no evidence about hardware", "Untested: R-2, R-3",
-        "The closest call", "0 % to 70.8 %", "Faults, as injected", "says nothing of timing", "Twin gap", "test lead",
+        "Smallest margin", "0 % to 70.8 %", "Injected faults", "timing was not measured", "Twin residuals", "test lead",
     )  # fmt: skip
     margins = sorted(run.result["checks"][0]["margin"] for run in runs)
     assert " ".join(f"{margin:+.4g} rad/s" for margin in margins) in page.words
@@ -63,9 +63,9 @@ def test_the_decision_and_source_lead_and_the_figures_are_the_runs_own(lab):
     assert str(lab.folder) not in path.read_text(encoding="utf-8")
 
 
-def test_sources_are_not_pooled_and_a_failure_is_the_closest_call(lab):
+def test_sources_are_not_pooled_and_a_failure_has_the_smallest_margin(lab):
     relabel_as_hardware(run_below(lab, 30).path)
-    assert "supports the release that was asked for" in Page.read(write_build_report(lab)).words
+    assert "supports the requested release" in Page.read(write_build_report(lab)).words
     run_below(lab, 30, seed=2)
     failed = run_below(lab, 10)
     page = Page.read(write_build_report(lab))
@@ -73,13 +73,13 @@ def test_sources_are_not_pooled_and_a_failure_is_the_closest_call(lab):
     assert page.line("margin")[1].min() == failed.result["checks"][0]["margin"]
 
 
-def test_figures_come_from_raw_records_and_none_from_a_doubted_run(lab):
+def test_figures_come_from_raw_records_and_none_from_an_untrusted_run(lab):
     run = run_below(lab, 30)
     run.result["checks"][0]["margin"] = 777.0
     (run.path / "run.json").write_text(json.dumps(run.result))
     assert "+777" not in Page.read(write_build_report(lab)).words
     os.truncate(run.path / "plan.json", 10)
-    assert Page.read(write_build_report(lab)).is_in_order("No run that counts has a margin", "not trusted")
+    assert Page.read(write_build_report(lab)).is_in_order("No counted run has a margin", "not trusted")
 
 
 def test_with_no_evidence_at_all_there_is_still_a_report(lab):
@@ -126,10 +126,10 @@ def test_a_narrower_release_names_its_limits_and_keeps_excused_failures_apart(tm
     release = Release(tmp_path, made, hardware=True)
     release.write_map(unsafe_above_kg=150)
     page = Page.read(write_policy_report(release))
-    assert page.is_in_order("supports less than was asked", "evidence supports up to", "1 excused")
-    assert page.is_in_order("Speed ceiling 1.2 m/s", "Payload 0 to 180 kg", "Envelope: world.latency 62 ms to 141 ms")
-    assert page.is_in_order("Notes of the runs", "the kernel took these from the scenario")
-    margins, excused = page.words.split("In the runs whose failure is excused")
+    assert page.is_in_order("supports only narrower limits", "evidence supports up to", "1 excused")
+    assert page.is_in_order("Speed limit 1.2 m/s", "Payload 0 to 180 kg", "Envelope: world.latency 62 ms to 141 ms")
+    assert page.is_in_order("Notes from the runs", "the authority monitor took these from the scenario")
+    margins, excused = page.words.split("Runs with an excused failure")
     assert ("hardware 2 -" in margins, "hardware 1 -" in excused) == (False, True)
 
 

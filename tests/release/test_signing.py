@@ -1,4 +1,4 @@
-"""Keys as files."""
+"""Reading and writing of key files."""
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -60,10 +60,10 @@ def test_a_key_that_went_through_mail_is_read(tmp_path, encoding):
         (read_public_key, private(), "is a private key"),
         (read_public_key, public()[:60], "cut off"),
         (read_public_key, b"", "not a public key"),
-        (read_public_key, public(OTHER_KIND), "another kind"),
+        (read_public_key, public(OTHER_KIND), "not an Ed25519 key"),
         (read_private_key, public(), "is a public key"),
         (read_private_key, private()[:60], "cut off"),
-        (read_private_key, private(OTHER_KIND), "another kind"),
+        (read_private_key, private(OTHER_KIND), "not an Ed25519 key"),
         (read_private_key, private(passphrase=b"words"), "passphrase"),
     ],
     ids=range(8),

@@ -43,14 +43,14 @@ def manifest_keys():
 
 
 def make_runs(lab):
-    """With a state folder of its own, since a fixture that outlives a test has none."""
+    """Make the runs with their own state folder, since a module-scoped fixture has none."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TWINRIG_STATE", str(lab.folder / "state"))
         return _run_all(lab)
 
 
 def _run_all(lab):
-    """By what each shows."""
+    """Return the run folders by name."""
     manifest = lab.write("pilot.json", json.dumps(manifest_keys()))
     pilot = {"authority.manifest": str(manifest), "authority.context.date": datetime.now(UTC).isoformat()}
     full = pilot | {"world.payload": "180 kg"}
@@ -98,7 +98,7 @@ def _variable(unit, low, high):
 
 
 class Release:
-    """With `hardware`, its runs are relabelled copies of emulated ones, and its analyses merely say so."""
+    """A folder of evidence. With `hardware`, the emulated runs and the analyses are only relabelled as hardware."""
 
     def __init__(self, folder, made, hardware):
         self.folder, self.runs, self._made = folder, folder / "runs", made

@@ -1,4 +1,4 @@
-"""The zip archive of a bundle: its members, the list of their hashes, and the signature of that list."""
+"""Packs and unpacks a bundle's zip archive, which holds its files, a list of their hashes and that list's signature."""
 
 import hashlib
 import json
@@ -29,11 +29,11 @@ _UNREADABLE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueErro
 
 
 class Refused(Exception):
-    """Each argument names one thing that is wrong with a bundle."""
+    """A bundle failed verification. Each argument describes one problem."""
 
 
-def is_plain_name(name: str) -> bool:
-    """It stays inside the folder that it is unpacked in, and reads as what it is."""
+def is_safe_name(name: str) -> bool:
+    """Whether a member's name is printable, and stays inside the folder into which it is unpacked."""
     parts = name.split("/")
     return (
         name.isprintable()
@@ -46,8 +46,8 @@ def is_plain_name(name: str) -> bool:
 
 
 def _check_name(name: str) -> str:
-    if not is_plain_name(name):
-        raise ValueError(f"{name} is not a plain name")
+    if not is_safe_name(name):
+        raise ValueError(f"{name} is not a safe relative path")
     return name
 
 
@@ -91,14 +91,14 @@ def pack(folder: Path, info: BundleInfo, key: Ed25519PrivateKey, out: Path) -> N
 
 
 def unpack(file: BinaryIO, key: Ed25519PublicKey, folder: Path) -> HashList:
-    """Raises Refused unless all is as it was signed. Only what the signed list names is ever expanded."""
+    """Extract the files in the signed list, and no others. Raises Refused unless the archive is as it was signed."""
     try:
         archive = zipfile.ZipFile(file)
     except _UNREADABLE as error:
         raise Refused(f"it is not a zip archive, or is cut off: {error}") from None
     with archive:
         _check_limits(archive, file.seek(0, 2))
-        problems = [*_odd_members(archive), *_hidden_bytes(archive, file)]
+        problems = [*_invalid_members(archive), *_hidden_bytes(archive, file)]
         try:
             hashes = _read_hash_list(archive, key)
         except Refused as refusal:
@@ -112,8 +112,8 @@ def unpack(file: BinaryIO, key: Ed25519PublicKey, folder: Path) -> HashList:
 def _check_limits(archive: zipfile.ZipFile, archive_bytes: int) -> None:
     members = archive.infolist()
     if len(members) > MAX_MEMBERS:
-        raise Refused(f"it has {len(members)} members, and a bundle may have {MAX_MEMBERS}")
-    # zipfile never gives more of a member than the size that is declared for it.
+        raise Refused(f"it has {len(members)} members, but a bundle may have only {MAX_MEMBERS}")
+    # zipfile never extracts more than a member's declared size.
     expanded = sum(member.file_size for member in members)
     allowed = allowed_expansion_bytes(archive_bytes)
     if expanded > allowed:
@@ -124,21 +124,21 @@ def _check_limits(archive: zipfile.ZipFile, archive_bytes: int) -> None:
         )
 
 
-def _oddity(member: zipfile.ZipInfo) -> str | None:
-    if not is_plain_name(member.orig_filename.removesuffix("/")):
-        return "has a name that no bundle may hold"
+def _member_problem(member: zipfile.ZipInfo) -> str | None:
+    if not is_safe_name(member.orig_filename.removesuffix("/")):
+        return "has a name that is not allowed in a bundle"
     if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFDIR if member.is_dir() else stat.S_IFREG):
-        return "is a link or a device, and no plain file"
+        return "is a link or a device, not a regular file"
     if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        return "is encrypted, or compressed by another method than deflate"
+        return "is encrypted, or is compressed by a method other than deflate"
     return None
 
 
-def _odd_members(archive: zipfile.ZipFile) -> Iterator[str]:
+def _invalid_members(archive: zipfile.ZipFile) -> Iterator[str]:
     seen: Counter[str] = Counter()
     for member in archive.infolist():
-        if oddity := _oddity(member):
-            yield f"{member.orig_filename} {oddity}"
+        if problem := _member_problem(member):
+            yield f"{member.orig_filename} {problem}"
         # Some file systems would unpack these to one file.
         seen[folded := unicodedata.normalize("NFC", member.filename).casefold()] += 1
         if seen[folded] == 2:
@@ -146,11 +146,11 @@ def _odd_members(archive: zipfile.ZipFile) -> Iterator[str]:
 
 
 def _hidden_bytes(archive: zipfile.ZipFile, file: BinaryIO) -> Iterator[str]:
-    """A member that the directory leaves out would still be found by a tool that reads from the start."""
+    """Report bytes outside the listed members, where a tool that reads sequentially could find another member."""
     end, place = 0, "at its start"
     for member in [*sorted(archive.infolist(), key=lambda member: member.header_offset), None]:
         start = member.header_offset if member else archive.start_dir
-        if start - end >= _LOCAL_HEADER.size:  # less is a data descriptor
+        if start - end >= _LOCAL_HEADER.size:  # a smaller gap is a data descriptor
             yield f"the archive has {start - end} bytes {place} that belong to no member"
         if member:
             try:
@@ -164,10 +164,10 @@ def _hidden_bytes(archive: zipfile.ZipFile, file: BinaryIO) -> Iterator[str]:
 
 def _read_small(archive: zipfile.ZipFile, name: str) -> bytes:
     if name not in archive.namelist():
-        raise Refused(f"{name} was dropped, or this is no bundle")
+        raise Refused(f"{name} was dropped, or this is not a bundle")
     member = archive.getinfo(name)
-    if _oddity(member) or member.file_size > MAX_LIST_BYTES:
-        raise Refused(f"{name} was changed: it is too large, or no plain file")
+    if _member_problem(member) or member.file_size > MAX_LIST_BYTES:
+        raise Refused(f"{name} was changed: it is too large, or is not a regular file")
     try:
         with archive.open(member) as source:
             return source.read(member.file_size + 1)
@@ -188,9 +188,9 @@ def _read_hash_list(archive: zipfile.ZipFile, key: Ed25519PublicKey) -> HashList
             raise Refused(
                 f"the signature is not by the key given, {fingerprint(key)}: {LIST_FILE} names the key {signer!s:.32}"
             ) from None
-        raise Refused(f"the signature does not fit: {LIST_FILE} or {SIGNATURE_FILE} was changed") from None
+        raise Refused(f"the signature does not match: {LIST_FILE} or {SIGNATURE_FILE} was changed") from None
     if content.get("kind") != HashList.KIND:
-        raise Refused(f"{LIST_FILE} is signed, but is not the list of a bundle")
+        raise Refused(f"{LIST_FILE} is signed, but is not a bundle's hash list")
     if (found := content.get("format")) != FORMAT:
         raise Refused(f"{LIST_FILE} is in format {found}, and this twinrig reads {FORMAT}. Upgrade twinrig")
     try:
@@ -211,7 +211,7 @@ def _unpack_members(archive: zipfile.ZipFile, hashes: HashList, folder: Path) ->
             yield f"{name} was dropped"
         elif found[name].file_size != listed.size_bytes:
             yield f"{name} was changed: it has {found[name].file_size} bytes, and {listed.size_bytes} were signed"
-        elif not _oddity(found[name]):
+        elif not _member_problem(found[name]):
             try:
                 if _extract(archive, found[name], folder / name) != listed.sha256:
                     yield f"{name} was changed: its hash is not the signed one"

@@ -1,4 +1,4 @@
-"""Gathers what the gate read, with its answer and the report, into one signed archive."""
+"""Collects the gate's inputs, its decision and the report into one signed archive."""
 
 import os
 import shutil
@@ -14,58 +14,54 @@ from twinrig.ledger.audit import head_of
 from twinrig.ledger.store import Ledger
 from twinrig.record.discovery import LEDGER_FILE
 from twinrig.release import GATE_FILE, REPORT_FILE
-from twinrig.release.bundle.archive import BundleInfo, is_plain_name, pack
+from twinrig.release.bundle.archive import BundleInfo, is_safe_name, pack
 from twinrig.release.bundle.recompute import files_named_by
-from twinrig.release.bundle.signing import holds_private_key
+from twinrig.release.bundle.signing import contains_private_key
 from twinrig.release.bundle.verify import Verification, verify_bundle
 from twinrig.release.gate.decision import decide
 from twinrig.release.page import write_release_report
+from twinrig.util.atomic import replacing_output
 from twinrig.util.errors import FileError
 
 _EVIDENCE_FOLDER = "evidence"
 
 
 def write_bundle(manifest: Path, runs: Path, key: Ed25519PrivateKey, out: Path) -> Verification:
-    """Gives what `verify_bundle` finds in it. Raises FileError, and leaves `out` as it was, unless that is intact."""
+    """Write a bundle and verify it. If it is not intact, raise FileError and leave `out` unchanged."""
     if out.suffix.lower() != ".zip":
         raise FileError(f"--out {out}: a bundle is a zip archive. End the name with .zip.")
     if not runs.is_dir():
         raise FileError(f"--runs {runs}: is not a folder. Give the one that holds the runs.")
     manifest, runs = (Path(os.path.abspath(path)) for path in (manifest, runs))
-    draft = out.parent / f".{out.name}.{os.getpid()}.draft"
     try:
         with tempfile.TemporaryDirectory(prefix="twinrig-bundle-") as temporary:
-            info = _gather(manifest, runs, Path(temporary))
-            out.parent.mkdir(parents=True, exist_ok=True)
-            pack(Path(temporary), info, key, draft)
-        found = verify_bundle(draft, key.public_key())
-        if not found.intact:
-            heading = (
-                f"{out}: was not written, since `verify` would refuse it. Let runs end, and put back what was changed:"
-            )
-            raise FileError("\n  ".join([heading, *found.problems]))
-        draft.replace(out)
+            info = _collect(manifest, runs, Path(temporary))
+            with replacing_output(out) as draft:
+                pack(Path(temporary), info, key, draft)
+                result = verify_bundle(draft, key.public_key())
+                if not result.intact:
+                    advice = "Wait for runs to end, and restore changed files"
+                    heading = f"{out}: was not written, because `verify` would refuse it. {advice}:"
+                    raise FileError("\n  ".join([heading, *result.problems]))
     except OSError as error:
         raise FileError(f"{out}: cannot be written: {error.filename or out}: {error.strerror}.") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
-    found.bundle = str(out)
-    return found
+    result.bundle = str(out)
+    return result
 
 
-def _gather(manifest: Path, runs: Path, folder: Path) -> BundleInfo:
+def _collect(manifest: Path, runs: Path, folder: Path) -> BundleInfo:
+    """Run the gate, and write its inputs, its decision and the report to `folder`."""
     gate = decide(manifest, runs)
     for key, given in files_named_by(manifest).items():
         if os.path.isabs(given):
             raise FileError(f"{manifest}: {key} is {given}, which a reviewer will not have. Give a relative path.")
     roots = {"manifest": manifest.parent, "runs": runs}
     inputs = {manifest, *(Path(os.path.abspath(roots[read.root] / read.path)) for read in gate.inputs)}
-    # The files keep their places relative to each other, so the manifest's own paths still hold.
+    # The files keep their relative positions, so the paths in the manifest stay valid.
     root = Path(os.path.commonpath([manifest.parent, runs, *inputs]))
 
     def name_of(path: Path) -> str:
-        if not is_plain_name(name := (_EVIDENCE_FOLDER / path.relative_to(root)).as_posix()):
+        if not is_safe_name(name := (_EVIDENCE_FOLDER / path.relative_to(root)).as_posix()):
             raise FileError(f"{str(path)!r}: has a name that a bundle cannot hold. Rename it.")
         return name
 
@@ -88,7 +84,7 @@ def _files_in(inputs: Iterable[Path]) -> Iterator[Path]:
             yield given
         for path in given.rglob("*"):
             if path.is_symlink() or not (path.is_dir() or path.is_file()):
-                raise FileError(f"{path}: is a link or a device, and a bundle holds plain files only. Move it away.")
+                raise FileError(f"{path}: is a link or a device, and a bundle holds only regular files. Move it away.")
             if path.is_file():
                 yield path
 
@@ -100,5 +96,5 @@ def _copy(path: Path, copy: Path) -> None:
             ledger.copy_to(copy)
     else:
         shutil.copyfile(path, copy)
-    if holds_private_key(copy):
-        raise FileError(f"{path}: holds a private key, and none may enter a bundle. Move it out of the evidence.")
+    if contains_private_key(copy):
+        raise FileError(f"{path}: holds a private key, which must not be in a bundle. Move it out of the evidence.")

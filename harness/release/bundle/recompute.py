@@ -124,7 +124,7 @@ def check_report(folder: Path, gate: GateDocument, manifest: Path, runs: Path) -
     signed = sha256_of(folder / REPORT_FILE)
     if sha256_of(write_release_report(gate, manifest, runs, folder / REPORT_FILE)) != signed:
         yield (
-            f"{REPORT_FILE} is signed, but is NOT the page that the records give here: it was edited, "
+            f"{REPORT_FILE} is signed, but is NOT the page that the records produce here: it was edited, "
             "or made with other versions of twinrig or its libraries"
         )
 

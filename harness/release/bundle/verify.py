@@ -19,9 +19,9 @@ from twinrig.util.stored import Stored, stored_as
 
 _MEANINGS = {
     "release": "RELEASE",
-    "narrower": "NARROWER release than the one asked for",
-    "rehearsal": "REHEARSAL. Evidence from hardware is lacking, so it releases nothing",
-    "refusal": "REFUSAL. It releases nothing",
+    "narrower": "NARROWER release than was requested",
+    "rehearsal": "REHEARSAL. Hardware evidence is missing, so this is not a release",
+    "refusal": "REFUSAL. This is not a release",
 }
 
 
@@ -89,7 +89,7 @@ def _recompute(bundle: Path, key_fingerprint: str, folder: Path, hashes: HashLis
     from twinrig.release.bundle import recompute
 
     required = (hashes.manifest, GATE_FILE, REPORT_FILE)
-    if problems := [f"{name} is missing, and every bundle has it" for name in required if name not in hashes.members]:
+    if problems := [f"{name} is missing from the bundle" for name in required if name not in hashes.members]:
         raise Refused(*problems)
     manifest, runs_dir = folder / hashes.manifest, folder / hashes.runs
     notes, comparisons, versions = list[str](), {}, {}
@@ -110,7 +110,7 @@ def _recompute(bundle: Path, key_fingerprint: str, folder: Path, hashes: HashLis
         if gate is current:
             notes += recompute.check_report(folder, gate, manifest, runs_dir)
         else:
-            notes.append(f"other rules made {GATE_FILE} and {REPORT_FILE}, which are signed but cannot be recomputed")
+            notes.append(f"{GATE_FILE} and {REPORT_FILE} are signed, but use other rules and cannot be recomputed")
     return IntactBundle(
         bundle=str(bundle),
         key=key_fingerprint,
@@ -163,22 +163,22 @@ def _collecting_errors(path: Path, messages: list[str]) -> Iterator[None]:
 
 def describe_verification(result: Verification) -> str:
     if not isinstance(result, IntactBundle):
-        return "\n  ".join([f"NOT INTACT {result.bundle}: trust nothing in it", *result.problems])
+        return "\n  ".join([f"NOT INTACT {result.bundle}: do not trust its contents", *result.problems])
     subject = result.subject.model_dump(include={"policy_version", "build", "asset_id"}, exclude_none=True)
     verdicts = counted(result.run_count, "verdict")
     rows = [
         ("decision", _MEANINGS[result.decision]),
         ("source", result.source),
-        ("of", in_words(subject)),
-        ("decided", result.decided_at + (f"; it lapses at {result.expires}" if result.expires else "")),
+        ("subject", in_words(subject)),
+        ("decided", result.decided_at + (f"; it expires at {result.expires}" if result.expires else "")),
         ("signed by", f"the key {result.key}"),
-        ("checked", f"{result.member_count} hashes; {verdicts} and the gate's answer, from the raw records"),
-        ("ledger", f"whole up to {result.ledger_head}" if result.ledger_head else "none"),
+        ("checked", f"{result.member_count} hashes; {verdicts} and the decision, from the raw records"),
+        ("ledger", f"intact up to {result.ledger_head}" if result.ledger_head else "none"),
         *(("caveat", text) for text in result.caveats),
         *(("note", text) for text in result.notes),
         *(("new rules", text) for text in result.rule_changes),
     ]
     title = f"INTACT {result.bundle}: {result.decision} ({result.source})"
     if result.current_decision != result.decision:
-        title += f" as signed; {result.current_decision} by today's rules"
+        title += f" as signed; {result.current_decision} under the current rules"
     return "\n  ".join([title, *(f"{label:10} {printable(text)}" for label, text in rows)])

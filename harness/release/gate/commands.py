@@ -1,4 +1,4 @@
-"""The commands that a refusal suggests. Words in capitals stand for paths, so that an answer holds none."""
+"""Builds the commands that the gate suggests. Words in capitals are placeholders, so a decision contains no paths."""
 
 import shlex
 
@@ -23,12 +23,12 @@ def _file_of(axis: str, kind: str) -> str:
     return shlex.quote(f"{axis}-{kind}.json" if axis else f"{kind}.json")
 
 
-def run(keys: ManifestConfig, scenario: str | None = None, *options: str, hardware: bool = True) -> str:
-    """`scenario` is already quoted. By default it is the manifest's."""
+def run(config: ManifestConfig, scenario: str | None = None, *options: str, hardware: bool = True) -> str:
+    """Return a `twinrig run` command. `scenario` must already be quoted, and defaults to the manifest's."""
     words = [*options, *(("--rig", "RIG", "--arm", "--require", "hardware") if hardware else ()), "--runs", "RUNS"]
-    for label, value in (("build", keys.build), ("asset", keys.asset_id if hardware else None)):
+    for label, value in (("build", config.build), ("asset", config.asset_id if hardware else None)):
         words += ["--label", f"{label}={value}"] if value else []
-    return f"twinrig run {scenario or shlex.quote(keys.scenario or 'SCENARIO')} {shlex.join(words)}"
+    return f"twinrig run {scenario or shlex.quote(config.scenario or 'SCENARIO')} {shlex.join(words)}"
 
 
 def show(path: str | None) -> str:

@@ -20,7 +20,7 @@ def check_consistency(evidence: EvidenceSet, criterion: CriterionResult) -> None
     _note_untested_rigs(evidence, criterion)
     _note_clamped_commands(evidence, criterion)
     for run in (run for run in evidence.runs if run.deviations and run.verdict == Verdict.PASS):
-        state = "counts only by its waiver" if run.is_waived else "passed, but does not count"
+        state = "counts only because of a waiver" if run.is_waived else "passed, but does not count"
         criterion.add_caveat(f"{run.title} {state}: {'; '.join(run.deviations)}")
 
 
@@ -88,7 +88,7 @@ def _check_firmware_versions(evidence: EvidenceSet, criterion: CriterionResult) 
 def _note_axes_outside_world(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     unread = {axis for run in evidence.pilots for axis, fields in world_inputs(run.identities).items() if not fields}
     if unread:
-        criterion.add_caveat(f"The world reads nothing of {', '.join(sorted(unread))}, so its checks do not cover that")
+        criterion.add_caveat(f"The world's checks do not cover {', '.join(sorted(unread))}, which it does not read")
 
 
 def _note_untested_rigs(evidence: EvidenceSet, criterion: CriterionResult) -> None:
@@ -96,7 +96,7 @@ def _note_untested_rigs(evidence: EvidenceSet, criterion: CriterionResult) -> No
     tested = {(run.scenario, run.summary.rig) for run in evidence.runs if run.verdict in (Verdict.PASS, Verdict.FAIL)}
     for scenario, rig in attempted:
         if (scenario, rig) not in tested and any(scenario == name for name, _ in tested):
-            criterion.add_caveat(f"{scenario} was attempted on the rig {rig} too, and proved nothing there")
+            criterion.add_caveat(f"{scenario} was also attempted on the rig {rig}, with no valid result")
 
 
 def _note_clamped_commands(evidence: EvidenceSet, criterion: CriterionResult) -> None:

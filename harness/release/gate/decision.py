@@ -139,7 +139,7 @@ def _conclude(evidence: EvidenceSet, criteria: Sequence[CriterionResult], genera
     requested = requested_limits(evidence)
     at_limits = {run.source for run in qualifying_pilots(evidence) if limits_reached(evidence, run) == requested}
     if at_limits and HARDWARE not in at_limits and not needs_hardware:
-        what = "only pilots that were not on hardware reached the speed and payload that are asked for"
+        what = "no pilot run on hardware reached the requested speed and payload"
         blocking.append((general.number, Gap(what, commands.run(evidence.config, "PILOT_SCENARIO"), narrowable=True)))
     narrower = None
     if blocking and all(gap.narrowable for _, gap in blocking):

@@ -61,9 +61,9 @@ def world_inputs(identities: RunIdentities) -> dict[str, list[str]]:
 
 def _from_definition(record: RunFolder) -> Iterator[str]:
     if "definition" not in record.plan.model_fields_set:
-        yield "an earlier release recorded it, which did not note whether the test was overridden"
+        yield "it was recorded by an earlier version of twinrig, which did not store overrides"
     elif not record.plan.definition:
-        yield "it is a replay, or an episode of a study, and no run of a scenario file"
+        yield "it is a replay or a study's episode, not a run of a scenario file"
     elif overrides := record.plan.definition.overrides:
         yield f"it was overridden on the command line: {'; '.join(overrides)}"
     yield from _early_finish(record)
@@ -76,8 +76,8 @@ def _early_finish(record: RunFolder) -> Iterator[str]:
     unbounded = [check.name for check in plan.checks if not check.between_s and check.kind not in _DECIDED_ONCE]
     if is_early and unbounded and not record.running.last().get("world.done"):
         yield (
-            f"its test finished it at {show(ended_s, 's')} of {show(plan.duration_s, 's')}, and the check "
-            f"{unbounded[0]} is about the whole duration. Wait for the run, or give the check a `between`"
+            f"its test ended it at {show(ended_s, 's')} of {show(plan.duration_s, 's')}, but the check "
+            f"{unbounded[0]} applies to the whole duration. Wait for the run to end, or give the check a `between`"
         )
 
 
@@ -102,7 +102,7 @@ def _from_equipment(identities: RunIdentities, references: list[_AxisSettings]) 
         if changed:
             reported.add(axis)
             keys = ["driver"] if "driver" in changed else changed  # another driver has other keys
-            yield f"its rig gives {axis} another {' and '.join(keys)} than in {origin}"
+            yield f"{axis} differs from {origin} in {' and '.join(keys)}"
 
 
 def _from_mapped_world(identities: RunIdentities, mapped: MapDocument) -> Iterator[str]:
@@ -114,14 +114,14 @@ def _from_mapped_world(identities: RunIdentities, mapped: MapDocument) -> Iterat
         changed = [key for key, value in fixed.items() if value != expected.values.get(key)]
         changed += [f"world.connect.{key}" for key, name in actual.connect.items() if name != expected.connect.get(key)]
         if changed:
-            yield f"it has another {' and '.join(changed)} than the map, whose envelope does not vary that"
+            yield f"it differs from the map in {' and '.join(changed)}, which the envelope does not vary"
 
 
 def _world_without_readback(identities: RunIdentities) -> Iterator[str]:
     """Report a world that reads no feedback of an axis, since its checks then cannot detect a fault of that axis."""
     for axis, fields in world_inputs(identities).items():
         if fields and all(field.startswith(_NOT_READBACK) for field in fields):
-            yield f"its world is moved by {axis}.{fields[0]}, and by no readback of {axis}"
+            yield f"its world reads {axis}.{fields[0]}, but no readback of {axis}"
 
 
 def _beyond_mapped_limits(record: RunFolder, mapped: MapDocument) -> Iterator[str]:
@@ -133,7 +133,7 @@ def _beyond_mapped_limits(record: RunFolder, mapped: MapDocument) -> Iterator[st
                 continue
             if (peak := np.nanmax(np.abs(signals[name]), initial=0.0)) > LIMIT_ROUNDING * limit:
                 unit = signals.units[name]
-                yield f"it sent {axis} {show(peak, unit)}, and the map was made under a limit of {show(limit, unit)}"
+                yield f"it sent {axis} {show(peak, unit)}, but the map was made with a limit of {show(limit, unit)}"
 
 
 def _outside_envelope(identities: RunIdentities, mapped: MapDocument) -> Iterator[str]:
@@ -151,4 +151,4 @@ def _outside_envelope(identities: RunIdentities, mapped: MapDocument) -> Iterato
 def _too_short(record: RunFolder, mapped: MapDocument) -> Iterator[str]:
     last, mapped_s = record.running.last(), mapped.duration_s or 0.0
     if (ended_s := last.get("time", 0.0)) < _MIN_SHADOW_SHARE * mapped_s and not last.get("world.done"):
-        yield f"it lasted {show(ended_s, 's')}, and the map's scenario lasts {show(mapped_s, 's')}"
+        yield f"it lasted {show(ended_s, 's')}, but the map's scenario lasts {show(mapped_s, 's')}"

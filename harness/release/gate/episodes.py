@@ -44,7 +44,7 @@ class Episodes:
 
         name = (Path(analysis.path).parent / EPISODES_FILE).as_posix()
         if not (path := inventory.root / name).is_file():
-            raise FileError(f"{name} is gone, so the figures of the map are only claims")
+            raise FileError(f"{name} is missing, so the map's figures cannot be verified")
         inventory.inputs.append(name)
         try:
             if sha256_of(path) != analysis.document.episodes_sha256:

@@ -92,7 +92,7 @@ class EvidenceSet:
     def exclusion_hint(self, kind: str) -> str:
         """Return a suffix for a message that no evidence of this kind exists, if some was excluded."""
         reasons = [exclusion.reason for exclusion in self.excluded if exclusion.kind == kind]
-        return f" ({len(reasons)} set aside; the newest because {reasons[-1]})" if reasons else ""
+        return f" ({len(reasons)} excluded; the newest because {reasons[-1]})" if reasons else ""
 
     def mismatched_devices(self, run: RunEvidence) -> list[str]:
         """Describe each of the run's drives whose serial number differs from the one in the manifest."""
@@ -147,7 +147,7 @@ class EvidenceSet:
 
     def _analysis_exclusions(self, analysis: AnyAnalysis) -> Iterator[_Reason]:
         if self.config.profile == "requirements":
-            yield _Reason("the profile requirements rests on runs alone")
+            yield _Reason("the profile `requirements` uses only runs")
         is_of_a_policy = analysis.kind in ("map", "transfer")
         if is_of_a_policy:
             yield from self._policy_exclusions(analysis.policy_fingerprint)
@@ -166,22 +166,24 @@ class EvidenceSet:
         if axis is None:
             chosen = " or ".join(short_hash(chosen) for chosen in self.posteriors.values() if chosen)
             of_axes = f", from the data of {' and '.join(sorted(measured))}" if measured else ""
-            yield _Reason(f"it is of another twin ({short_hash(twin)}{of_axes}{f', not {chosen}' if chosen else ''})")
+            yield _Reason(
+                f"it uses another posterior ({short_hash(twin)}{of_axes}{f', not {chosen}' if chosen else ''})"
+            )
         elif analysis.kind in ("validation", "track") and measured:
             fitted = [axes_measured(self.inventory, one) for one in self.inventory.analyses if one.sha256 == twin]
             own = (fitted[0] if fitted else set()) or {axis}
             if measured != own and own != {UNNAMED_AXIS}:
-                yield _Reason(f"its data is of {' and '.join(sorted(measured))}, and its posterior is of {min(own)}")
+                yield _Reason(f"its data is from {' and '.join(sorted(measured))}, but its posterior is for {min(own)}")
 
     def _recording_exclusions(self, analysis: AnyAnalysis) -> Iterator[_Reason]:
         """Check the asset and the source of the runs that an analysis used, since it names no asset itself."""
         for run in filter(analysis.uses, self.inventory.runs):
             if self.config.asset_id and run.asset not in (None, self.config.asset_id):
-                yield _Reason(f"its data, {run.name}, is of the asset {run.asset}, not {self.config.asset_id}")
+                yield _Reason(f"its data, {run.name}, is from the asset {run.asset}, not {self.config.asset_id}")
             for mismatch in self.mismatched_devices(run):
-                yield _Reason(f"its data, {run.name}, is of another asset: {mismatch}")
+                yield _Reason(f"its data, {run.name}, is from another asset: {mismatch}")
             if analysis.document.source == HARDWARE != run.source:
-                yield _Reason(f"it says hardware, but its data, {run.name}, is {run.source}")
+                yield _Reason(f"it claims hardware, but its data, {run.name}, is {run.source}")
 
     def _run_exclusions(self, run: RunEvidence) -> Iterator[_Reason]:
         if run.integrity_errors and not run.identities.model_fields_set:
@@ -189,7 +191,7 @@ class EvidenceSet:
         is_transfer, fingerprint = self.config.profile == "transfer", run.identities.policy_fingerprint
         if is_transfer and not self.is_released_policy(fingerprint) and not self._is_only_shadowed(run):
             for analysis in (analysis for analysis in self.analyses if analysis.uses(run)):
-                yield _Reason(f"it is of another policy, and serves as the data of {analysis.path}")
+                yield _Reason(f"it tested another policy, and is used only as data for {analysis.path}")
         # A build is identified by its label, so its failure counts even if the test changed the policy's parameters.
         must_match_policy = is_transfer or (self.config.policy_fingerprint and not run.failures)
         if must_match_policy and not self._is_only_shadowed(run):
@@ -201,14 +203,14 @@ class EvidenceSet:
                 chosen = self.posteriors.get(axis) or self.posteriors.get(UNNAMED_AXIS)
                 if chosen and twin.posterior and not hash_matches(chosen, twin.posterior):
                     hashes = f"{short_hash(twin.posterior)} for {axis}, not {short_hash(chosen)}"
-                    yield _Reason(f"it is of another twin ({hashes})")
+                    yield _Reason(f"it uses another posterior ({hashes})")
         yield from self._time_exclusions(run.started, "it started", may_be_future=not run.passed)
 
     def _policy_exclusions(self, fingerprint: str | None) -> Iterator[_Reason]:
         if not (wanted := self.config.policy_fingerprint):
             yield _Reason("the manifest names no policy_fingerprint")
         elif not hash_matches(wanted, fingerprint):
-            yield _Reason(f"it is of another policy ({short_hash(fingerprint)}, not {short_hash(wanted)})")
+            yield _Reason(f"it tested another policy ({short_hash(fingerprint)}, not {short_hash(wanted)})")
 
     def _build_exclusions(self, run: RunEvidence) -> Iterator[_Reason]:
         wanted, build = self.config.build, run.summary.labels.get("build")
@@ -216,7 +218,7 @@ class EvidenceSet:
         if not wanted and not is_transfer:
             yield _Reason("the manifest names no build")
         elif wanted and build and build != wanted:
-            yield _Reason(f"it is of the build {build}, not {wanted}")
+            yield _Reason(f"it tested the build {build}, not {wanted}")
         elif wanted and not build and not (is_transfer and run.failures):
             yield _Reason("it has no label `build`", by_label=True)
 
@@ -224,20 +226,20 @@ class EvidenceSet:
         if not (asset := self.config.asset_id):
             return
         if run.asset and run.asset != asset:
-            yield _Reason(f"it is of the asset {run.asset}, not {asset}", by_label=True)
+            yield _Reason(f"it is from the asset {run.asset}, not {asset}", by_label=True)
         if run.source != HARDWARE:
             return
-        yield from (_Reason(f"it is of another asset: {mismatch}") for mismatch in self.mismatched_devices(run))
+        yield from (_Reason(f"it is from another asset: {mismatch}") for mismatch in self.mismatched_devices(run))
         serial_numbers, rig = self._serial_numbers(run), run.summary.rig
         for axis, found in serial_numbers.items():
             if not found and run.passed:
-                yield _Reason(f"nothing ties it to the asset {asset}: {axis} gave no serial number")
+                yield _Reason(f"it is not traceable to the asset {asset}: {axis} reported no serial number")
         if run.passed and not (run.asset or serial_numbers or rig in (asset, *self.grant.rigs)):
-            yield _Reason(f"nothing ties its rig {rig} to the asset {asset}: it has no label `asset`")
+            yield _Reason(f"its rig {rig} is not traceable to the asset {asset}: it has no label `asset`")
 
     def _time_exclusions(self, time: datetime | None, event: str, may_be_future: bool) -> Iterator[_Reason]:
         if time and self.window_from and time < self.window_from:
-            opens = f"the window opens {self.window_from:{_TIME_FORMAT}}"
+            opens = f"the evidence window starts {self.window_from:{_TIME_FORMAT}}"
             yield _Reason(f"it has expired: {event} {time:{_TIME_FORMAT}}, and {opens}", expired=True)
         if time and time > self.now + _CLOCK_TOLERANCE and not may_be_future:
             yield _Reason(f"{event} {time:{_TIME_FORMAT}}, which is after this decision")

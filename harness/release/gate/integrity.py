@@ -18,9 +18,9 @@ def check_failures(criterion: CriterionResult, runs: Iterable[RunEvidence]) -> N
         text = f"{run.title} {outcome}: {run.failures[0]}"
         text += " (its test expects that)" if run.summary.labels.get(EXPECTED) == run.verdict else ""
         if run.excuse:
-            criterion.add_finding(f"{text}. It does not stand against the release, since {run.excuse}")
+            criterion.add_finding(f"{text}. It does not block the release, because {run.excuse}")
         else:
-            criterion.add_gap(f"{text}. Mend the cause, or waive this run", commands.show(run.path), waivable=False)
+            criterion.add_gap(f"{text}. Fix the cause, or waive this run", commands.show(run.path), waivable=False)
 
 
 def note_excluded_failures(evidence: EvidenceSet, criterion: CriterionResult, *kinds: str) -> None:
@@ -28,18 +28,17 @@ def note_excluded_failures(evidence: EvidenceSet, criterion: CriterionResult, *k
     for one in (one for one in evidence.excluded if one.kind in kinds and one.failed):
         if one.expired:
             criterion.add_caveat(
-                f"{one.path} ({one.source}) FAILED. It no longer stands against the release only because "
-                "it is older than the evidence window"
+                f"{one.path} ({one.source}) FAILED. It is excluded only because it is older than the evidence window"
             )
         elif one.by_label:
-            criterion.add_caveat(f"{one.path} ({one.source}) FAILED, and is set aside only because {one.reason}")
+            criterion.add_caveat(f"{one.path} ({one.source}) FAILED, and is excluded only because {one.reason}")
 
 
 def note_served_drives(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     if served := [run for run in evidence.runs if run.served_drives]:
         drives = ", ".join(sorted({name for run in served for name in run.served_drives}))
         text = f"In {counted(len(served), 'run')} the drive was emulated ({drives})"
-        about = "the controller alone" if evidence.is_build_only else "no real asset, and never counts as hardware"
+        about = "the controller only" if evidence.is_build_only else "the emulator only, and never counts as hardware"
         criterion.add_caveat(f"{text}. Such a run is evidence about {about}")
 
 
@@ -53,9 +52,9 @@ def check_integrity(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     for run in (run for run in evidence.runs if run.integrity_errors):
         text = f"run {run.name} cannot be trusted: {'; '.join(run.integrity_errors)}"
         if run.excuse:
-            criterion.add_finding(f"The {text}. It does not stand against the release, since {run.excuse}")
+            criterion.add_finding(f"The {text}. It does not block the release, because {run.excuse}")
         else:
-            criterion.add_gap(f"the {text}; put back the original", commands.CHECK_LEDGER, waivable=False)
+            criterion.add_gap(f"the {text}; restore the original", commands.CHECK_LEDGER, waivable=False)
 
 
 def _check_missing_analyses(evidence: EvidenceSet, criterion: CriterionResult) -> None:
@@ -64,11 +63,11 @@ def _check_missing_analyses(evidence: EvidenceSet, criterion: CriterionResult) -
         if policy and evidence.config.policy_fingerprint and not evidence.is_released_policy(policy):
             continue
         rejected = " that rejected the policy" if analysis.accepted is False else ""
-        text = f"ledger entry {entry.number} is a {entry.kind}{rejected} ({analysis.file}), which is gone"
+        text = f"ledger entry {entry.number} is a {entry.kind}{rejected} ({analysis.file}), whose file is missing"
         if entry.number in waived(evidence, "entry"):
             criterion.add_caveat(f"The {text}. That is waived")
         elif created and evidence.window_from and created < evidence.window_from:
             criterion.add_finding(f"The {text}. It is older than the evidence window")
         else:
-            advice = "Put it back in the folder of runs, or waive this `entry`"
+            advice = "Restore it to the runs folder, or waive this `entry`"
             criterion.add_gap(f"{text} or was overwritten. {advice}", commands.CHECK_LEDGER, waivable=False)

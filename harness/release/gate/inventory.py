@@ -144,11 +144,11 @@ def _cross_check_runs(inventory: Inventory, entries: list[_TypedEntry]) -> None:
     heads |= {head for _, body in entries if isinstance(body, _RiskEntry) for head in body.foreign_heads}
     for run, folder in ((run, run.record.path) for run in inventory.runs if run.record):
         if run.name in endings and (changed := changed_files(folder, endings[run.name][0])):
-            run.integrity_errors.append(f"{', '.join(changed)} changed since the ledger took its hash")
+            run.integrity_errors.append(f"{', '.join(changed)} changed after the ledger recorded its hash")
             run.cross_check(endings[run.name][1], "the ledger")
             run.identities = RunIdentities()  # they may have been edited to assign the run to another release
         if lost := [number for number, head in noted_heads(folder) if head not in heads]:
-            run.integrity_errors.append(f"it was entered in a ledger, as entry {lost[0]}, and that entry is not here")
+            run.integrity_errors.append(f"it was entered in a ledger as entry {lost[0]}, which is missing")
 
 
 def _check_hardware_claim(inventory: Inventory, analysis: AnyAnalysis) -> AnyAnalysis:
@@ -167,7 +167,7 @@ def _add_missing_analyses(inventory: Inventory, entries: list[_TypedEntry]) -> N
         if isinstance(body, AnalysisEntry) and entry.subject not in present:
             inventory.missing_analyses.append((entry, body))
             if entry.kind in _KINDS_WITH_OUTCOME:
-                name = f"ledger entry {entry.number} ({body.file}, now gone)"
+                name = f"ledger entry {entry.number} ({body.file}, file missing)"
                 inventory.analyses.append(Analysis(entry.kind, name, entry.subject, body))
 
 
@@ -181,4 +181,4 @@ def _add_missing_runs(inventory: Inventory, entries: list[_TypedEntry]) -> None:
         try:
             inventory.runs.append(RunEvidence.from_ledger(name, content))
         except FileError:
-            inventory.ledger_errors.append(f"the ledger's account of {name} cannot be read, and its folder is gone")
+            inventory.ledger_errors.append(f"the ledger's entries for {name} are invalid, and its folder is missing")

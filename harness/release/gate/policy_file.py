@@ -23,7 +23,7 @@ def check_policy_file(evidence: EvidenceSet, criterion: CriterionResult, path: P
     except OSError as error:
         raise FileError(f"--policy {path}: cannot be read: {error.strerror}.") from error
     if not tested:
-        changes = ["no run that counts has a policy with a file of its own"]
+        changes = ["no valid run used a policy from a user's file"]
     for change in changes:
         criterion.add_gap(f"{path.name} is not the policy that was tested: {change}", waivable=False)
     return PolicyFile(name=path.name, sha256=digest, matches=not changes)

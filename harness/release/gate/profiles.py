@@ -20,18 +20,18 @@ from twinrig.release.requirements import Requirement
 
 _Questions = dict[str, Callable[[EvidenceSet, CriterionResult], None]]
 _TRANSFER_QUESTIONS: _Questions = {
-    "Are the physical decision, its constraints and the way its outcome is observed named?": check_purpose,
-    "Is the envelope a joint distribution, with its modes, timing and exclusions?": check_envelope,
-    "Are verification, calibration, validation and discrepancy each shown, separately?": check_twins,
+    "Are the intended use, the acceptance limits and the outcome readback specified?": check_purpose,
+    "Is the envelope a joint distribution, with modes, timing and exclusions?": check_envelope,
+    "Is there separate evidence of verification, calibration, validation and model discrepancy?": check_twins,
     "Is the acceptance region mapped, for safety and usefulness, with faults, uncertainty and repeated seeds?": (
         check_region
     ),
-    "Does the policy beat a serious baseline?": check_baseline,
-    "Do the real tests probe the cliff and tell rival models apart?": check_boundary_tests,
-    "Is authority bound to named versions, assets, zones, speeds and an envelope, with expiry and fallback?": (
+    "Is the policy better than a credible baseline?": check_baseline,
+    "Do runs on a rig test the pass/fail boundary and distinguish the alternative models?": check_boundary_tests,
+    "Is authority limited to named versions, assets, zones, speeds and an envelope, with expiry and fallback?": (
         check_authority
     ),
-    "Was every effect read back, and can a reviewer rebuild from the ledger why it was allowed?": check_effects,
+    "Was the effect of every action read back, and does the ledger show why it was allowed?": check_effects,
 }
 
 
@@ -53,10 +53,12 @@ def evaluate_profile(
 
 def _build_questions(requirements: Sequence[Requirement]) -> _Questions:
     return {
-        "Are the build and its requirements named?": _check_build_is_named,
-        "Did each requirement pass, as often as it needs?": partial(check_requirements, requirements=requirements),
+        "Are the build and its requirements specified?": _check_build_is_named,
+        "Does each requirement have the required number of passed runs?": partial(
+            check_requirements, requirements=requirements
+        ),
         "Is every failed attempt accounted for?": _check_attempts,
-        "Are the records whole?": _check_records,
+        "Are the records complete and intact?": _check_records,
         "Is the build free of blocking issues?": _check_known_issues,
     }
 
@@ -83,7 +85,7 @@ def _check_build_is_named(evidence: EvidenceSet, criterion: CriterionResult) -> 
     config = evidence.config
     if not config.build:
         builds = sorted({build for run in evidence.inventory.runs if (build := run.summary.labels.get("build"))})
-        what = f'the manifest names no build; add "build", as the runs are labelled ({", ".join(builds) or "none is"})'
+        what = f'the manifest names no build; add "build", as in the runs\' labels ({", ".join(builds) or "none"})'
         criterion.add_gap(what, commands.run(config, None, "--label", "build=NAME"), waivable=False)
     elif not evidence.runs:
         what = f"no run counts for the build {config.build}{evidence.exclusion_hint('run')}"
@@ -103,7 +105,7 @@ def _check_attempts(evidence: EvidenceSet, criterion: CriterionResult) -> None:
             run.excuse = run.excuse or f"{', '.join(names)} is waived"
     failed = sum(bool(run.failures) for run in runs)
     inconclusive = sum(not run.passed and not run.failures for run in runs)
-    criterion.add_finding(f"Of {counted(len(runs), 'attempt')}, {failed} failed and {inconclusive} proved nothing")
+    criterion.add_finding(f"Of {counted(len(runs), 'attempt')}, {failed} failed and {inconclusive} had no valid result")
     check_failures(criterion, runs)
     note_excluded_failures(evidence, criterion, "run")
 
@@ -111,7 +113,7 @@ def _check_attempts(evidence: EvidenceSet, criterion: CriterionResult) -> None:
 def _check_records(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     criterion.add_finding("Each run was judged again from its raw record")
     if not evidence.inventory.ledgers:
-        criterion.add_finding("There is no ledger, so a run whose folder was deleted would not be missed")
+        criterion.add_finding("There is no ledger, so a deleted run folder would not be detected")
     check_consistency(evidence, criterion)
     check_integrity(evidence, criterion)
 

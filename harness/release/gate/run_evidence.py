@@ -53,7 +53,7 @@ class RunSummary(Stored):
         """Return the failures that it states, for a run whose raw record is missing or cannot be trusted."""
         if self.verdict == Verdict.FAIL:
             return list(self.reasons) or ["it failed"]
-        found = [f"the check {check.name} broke" for check in self.checks if check.failed]
+        found = [f"the check {check.name} failed" for check in self.checks if check.failed]
         return found + _unconfirmed_stops(self.stop)
 
 
@@ -97,7 +97,7 @@ class RunEvidence:
         try:
             run._read(folder)
         except (FileError, ConfigError) as error:  # a ConfigError is an invalid expression in the plan
-            run.integrity_errors.append(f"its record cannot be judged: {str(error).replace(str(folder), path)}")
+            run.integrity_errors.append(f"its record is invalid: {str(error).replace(str(folder), path)}")
             run.identities = RunIdentities()
         return run
 
@@ -109,7 +109,7 @@ class RunEvidence:
         if (identities := read_identities(folder)) and not record.plan.is_missing:
             self.identities = identities
         else:
-            self.integrity_errors.append("its plan or its identities are gone")
+            self.integrity_errors.append("its plan.json or identities.json is missing or unreadable")
         if stored := read_json(folder / RESULT_FILE):
             self.cross_check(RunSummary.parse(stored, folder / RESULT_FILE), RESULT_FILE)
 
@@ -117,7 +117,7 @@ class RunEvidence:
     def from_ledger(cls, name: str, body: Body) -> "RunEvidence":
         """Build it from the merged ledger entries of a run whose folder is missing. Raises FileError."""
         summary, identities = RunSummary.parse(body, Path(name)), RunIdentities.parse(body, Path(name))
-        errors = [f"the ledger has it (as {summary.verdict}), but its folder is gone"]
+        errors = [f"the ledger records it (as {summary.verdict}), but its folder is missing"]
         return cls(name, None, summary, identities, integrity_errors=errors, failures=summary.stated_failures())
 
     def cross_check(self, stored: RunSummary, origin: str) -> None:
@@ -175,7 +175,7 @@ class RunEvidence:
 
     @property
     def stage(self) -> str | None:
-        """The stage of its grant, such as "pilot", or None if it ran without the authority kernel."""
+        """The stage of its grant, such as "pilot", or None if it ran without the authority monitor."""
         return self.summary.authority.stage if self.summary.authority else None
 
     @property

@@ -18,9 +18,9 @@ from twinrig.release.gate.document import (
 from twinrig.util.text import without_controls
 
 _MEANINGS = {
-    "release": "the evidence supports the release that was asked for",
-    "narrower": "the evidence supports less than was asked for",
-    "rehearsal": "not a release, since evidence from hardware is lacking",
+    "release": "the evidence supports the requested release",
+    "narrower": "the evidence supports only narrower limits than were requested",
+    "rehearsal": "not a release, because hardware evidence is missing",
     "refusal": "the evidence does not support a release",
 }
 
@@ -45,7 +45,7 @@ def summarise_gate(gate: GateDocument, runs: str = "RUNS") -> str:
     if policy := gate.subject.policy_file:
         lines.append(f"{policy.name} is{'' if policy.matches else ' NOT'} as it was tested.")
     if gate.expires:
-        lines.append(f"It lapses on {gate.expires[:10]}.")
+        lines.append(f"It expires on {gate.expires[:10]}.")
     lines += [f"caveat: {caveat}" for caveat in gate.caveats or ()]
     lines += _gap_lines([gap for gap in gate.missing if not gap.question], runs, "")
     for answer in gate.answers:
@@ -71,11 +71,11 @@ def _gap_lines(gaps: Sequence[StoredGap], runs: str, indent: str, label: str = "
 
 def _sections(gate: GateDocument, runs: str) -> Iterator[tuple[str, list[str]]]:
     if gate.decision == "rehearsal":
-        yield "For a release", list(_gap_lines(gate.needs_hardware, runs, "", "needed"))
+        yield "Needed for a release", list(_gap_lines(gate.needs_hardware, runs, "", "needed"))
     width = max((len(row.id) for row in gate.requirements), default=0)
     yield "Requirements", [f"{row.id:{width}}  {_describe_requirement(row)}" for row in gate.requirements]
     test_values = (f"{run.scenario}: {'; '.join(run.test_values)}" for run in gate.runs if run.test_values)
-    yield "Values that tests set", list(dict.fromkeys(test_values))
+    yield "Values set by tests", list(dict.fromkeys(test_values))
     yield "Repeats", [_describe_repeats(test) for test in gate.repeats]
     if changes := gate.changes:
         title = f"Since the {changes.decision} ({changes.source}) of {changes.decided_at[:10]}"
@@ -84,7 +84,7 @@ def _sections(gate: GateDocument, runs: str) -> Iterator[tuple[str, list[str]]]:
     if gate.profile == "transfer":  # the other profile lists them under a question
         yield "Known issues", [f"{issue.id}: {issue.summary}" for issue in gate.known_issues]
     yield "Open risks in the ledger", [f"entry {risk.entry}: {risk.text}" for risk in gate.risks]
-    yield "Set aside", list(_exclusion_lines(gate.excluded))
+    yield "Excluded", list(_exclusion_lines(gate.excluded))
 
 
 def _describe_requirement(row: RequirementRow) -> str:
@@ -95,7 +95,7 @@ def _describe_requirement(row: RequirementRow) -> str:
 
 
 def _describe_repeats(test: Repeats) -> str:
-    outcomes = {"passed": test.passed, "failed": test.failed, "proved nothing": test.inconclusive}
+    outcomes = {"passed": test.passed, "failed": test.failed, "inconclusive": test.inconclusive}
     counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if count)
     counts += f", with {counted(test.seeds, 'seed')}" if test.attempts > 1 else ""
     rate = test.failure_rate

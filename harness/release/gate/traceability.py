@@ -80,7 +80,7 @@ def _faults_without_effect(passes: Sequence[RunEvidence]) -> Iterator[str]:
     observed = {(scenario, fault.name) for scenario, fault in faults if fault.effect == "observed"}
     swept = {(scenario, fault.name) for scenario, fault in faults if fault.is_swept}
     for scenario, name in sorted(swept - observed):
-        yield f"{scenario} at a level at which its fault {name} has an effect"
+        yield f"{scenario} at a level where its fault {name} has an effect"
 
 
 def count_repeats(runs: Sequence[RunEvidence]) -> list[Repeats]:
@@ -160,7 +160,7 @@ def check_requirements(evidence: EvidenceSet, criterion: CriterionResult, requir
     _check_unlisted(criterion, rows)
     if listed := [row for row in rows if row.listed]:
         passed = f"{sum(row.status == 'passed' for row in listed)} of {counted(len(listed), 'requirement')}"
-        criterion.add_finding(f"{passed} passed on hardware as often as they need")
+        criterion.add_finding(f"{passed} passed the required number of hardware runs")
     for row in listed:
         _check_requirement(evidence, criterion, row)
 
@@ -171,17 +171,19 @@ def _check_requirement(evidence: EvidenceSet, criterion: CriterionResult, row: R
     if row.waived:
         criterion.add_finding(f"{name} is waived, and is {row.status}")
     elif row.status == "untested":
-        cause = f"of its {counted(len(runs), 'run')}, none is a pass that counts" if runs else "no run names it"
+        cause = f"it has no valid pass in {counted(len(runs), 'run')}" if runs else "no run names it"
         if not runs and any(name in run.summary.requirements for run in evidence.shadows):
-            cause = "only a shadow run names it, and there another policy drove"
+            cause = "only a shadow run names it, in which another policy was in control"
         what = f"the requirement {name} is untested: {cause}{_deviation_hint(runs)}"
         criterion.add_gap(what, command, waivable=False)
     elif row.status == "incomplete":
-        what = f"the requirement {name} has no run that passed of: {_list_tests(row.without_pass)}"
+        what = f"the requirement {name} has no passed run of: {_list_tests(row.without_pass)}"
         criterion.add_gap(what + (_deviation_hint(runs) or _retirement_hint(runs)), command, waivable=False)
     elif row.status == "too few runs":
         passes = sum(test.passed for test in row.tests)
-        what = f"the requirement {name} needs {counted(needed, 'hardware run')}, and {passes} of any source passed"
+        what = (
+            f"the requirement {name} needs {counted(needed, 'hardware run')}, but only {passes} passed, from any source"
+        )
         criterion.add_gap(what, command, waivable=False)
     elif row.status == "failed":
         failed = next(run for run in runs if run.failures and not run.excuse)
@@ -193,7 +195,7 @@ def _check_requirement(evidence: EvidenceSet, criterion: CriterionResult, row: R
         if row.status == "rehearsed":
             what = f"{counted(needed, 'run')} of {name} on hardware; {row.hardware_runs_passed} so far"
             if row.hardware_runs_passed >= needed:
-                what = f"for {name}, a run on hardware of: {_list_tests(row.without_hardware_pass)}"
+                what = f"for {name}, a hardware run of: {_list_tests(row.without_hardware_pass)}"
             criterion.needs_hardware.append(Gap(what, command))
 
 
@@ -206,7 +208,7 @@ def _check_unlisted(criterion: CriterionResult, rows: Sequence[RequirementRow]) 
     listed = {normalise(row.id): row.id for row in rows if row.listed}
     for row in (row for row in rows if listed and not row.listed and not row.waived):
         if meant := listed.get(normalise(row.id)):
-            what = f"{row.runs[-1]} names the requirement {row.id}, and the list has {meant}"
+            what = f"{row.runs[-1]} names the requirement {row.id}, but the list has {meant}"
             criterion.add_gap(f"{what}. Correct the scenario and run it again, then waive {row.id}", waivable=False)
         elif row.status not in ("passed", "rehearsed"):
             criterion.add_caveat(f"Runs name the requirement {row.id}, which is not in the list, and is {row.status}")
@@ -220,9 +222,9 @@ def _list_tests(tests: Sequence[str]) -> str:
 def _retirement_hint(runs: Sequence[RunEvidence]) -> str:
     current = {run.version for run in runs if run.version and not run.is_replaced}
     without_pass = sorted(current.difference(run.version for run in runs if run.passed))
-    return f". If it no longer tests that, waive the `scenario` {without_pass[0]}" if without_pass else ""
+    return f". If that test is retired, waive the `scenario` {without_pass[0]}" if without_pass else ""
 
 
 def _deviation_hint(runs: Sequence[RunEvidence]) -> str:
     deviating = [run for run in runs if run.deviations and not run.is_waived]
-    return f". {deviating[-1].name} does not count, since {deviating[-1].deviations[0]}" if deviating else ""
+    return f". {deviating[-1].name} does not count, because {deviating[-1].deviations[0]}" if deviating else ""

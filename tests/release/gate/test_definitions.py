@@ -56,7 +56,7 @@ def test_an_overridden_run_counts_only_with_a_waiver(lab, change):
     assert done.verdict == "pass"
     assert_refused(gate(lab), f"overridden on the command line: {assignments(change)[0]}")
     waived = gate(lab, {"run": done.path.name})
-    assert waived.decision == "rehearsal" and "counts only by its waiver" in waived.caveats[0]
+    assert waived.decision == "rehearsal" and "counts only because of a waiver" in waived.caveats[0]
 
 
 def test_another_seed_or_the_same_value_is_no_override(lab):
@@ -73,7 +73,7 @@ def test_values_that_a_test_sets_are_its_definition_and_are_shown(lab):
 def test_every_scenario_of_a_requirement_needs_a_pass(lab):
     run(lab, scenario(lab))
     run(lab, scenario(lab, name="lossy", faults=[LOSS]), require="hardware")
-    assert_refused(gate(lab), "has no run that passed of: lossy")
+    assert_refused(gate(lab), "has no passed run of: lossy")
     run(lab, scenario(lab, name="lossy", faults=[LOSS]))
     assert gate(lab).decision == "rehearsal"
 
@@ -82,7 +82,7 @@ def test_waiving_a_scenarios_only_run_does_not_make_it_pass(lab):
     run(lab, scenario(lab))
     failed = run(lab, scenario(lab, name="slow", checks=[UNDER_30 | {"always": "wheel.velocity < 5 rad/s"}]))
     answer = gate(lab, {"run": failed.path.name})
-    assert_refused(answer, "has no run that passed of: slow")
+    assert_refused(answer, "has no passed run of: slow")
     assert gate(lab, {"scenario": whats(answer.missing).split()[-1]}).decision == "rehearsal"
 
 
@@ -99,7 +99,7 @@ def test_every_scenario_of_a_requirement_needs_a_pass_on_hardware(lab):
     run(lab, scenario(lab, name="lossy", faults=[LOSS]))
     answer = gate(lab)
     assert (answer.decision, answer.source) == ("rehearsal", "emulated")
-    assert whats(answer.needs_hardware) == "for R-1, a run on hardware of: lossy"
+    assert whats(answer.needs_hardware) == "for R-1, a hardware run of: lossy"
 
 
 def test_every_case_of_a_matrix_needs_a_pass(lab):
@@ -114,7 +114,7 @@ def test_a_tests_own_value_excuses_no_case_of_the_matrix(lab):
     file = scenario(lab, faults=[LOSS], matrix={"faults[0].probability": ["10 %", "20 %"]})
     for level in ("10 %", "15 %"):
         run(lab, file, test_values=[f"faults[0].probability={level}"], test=f"test_it.py::test_loss[{level}]")
-    assert whats(gate(lab).missing).endswith("has no run that passed of: test [faults[0].probability=20 %]")
+    assert whats(gate(lab).missing).endswith("has no passed run of: test [faults[0].probability=20 %]")
     run(lab, file, test_values=["faults[0].probability=20 %"], test="test_it.py::test_loss[20 %]")
     assert gate(lab).decision == "rehearsal"
 
@@ -143,29 +143,29 @@ def test_a_mostly_clamped_command_and_a_failure_with_no_label_are_caveats(lab):
     )
     lab.run(scenario(lab, checks=[UNDER_30 | {"always": "wheel.velocity < 5 rad/s"}]), labels={"Build": "1"})
     failure, clamp = gate(lab).caveats
-    assert "FAILED, and is set aside only because it has no label `build`" in failure and "clamped the command" in clamp
+    assert "FAILED, and is excluded only because it has no label `build`" in failure and "clamped the command" in clamp
 
 
-def test_a_builds_failure_stands_whatever_its_policys_parameters(lab):
+def test_a_builds_failure_counts_whatever_its_policys_parameters(lab):
     passed = run(lab, scenario(lab))
     run(lab, scenario(lab, name="fast", policy=cruise("40 rad/s")))
     fingerprint = read_json(passed.path / IDENTITIES_FILE)["policy_fingerprint"]
     assert_refused(gate(lab, keys={"policy_fingerprint": fingerprint}), "the requirement R-1 failed")
 
 
-def test_a_rig_on_which_a_test_proved_nothing_is_a_caveat(lab):
+def test_a_rig_on_which_a_test_was_inconclusive_is_a_caveat(lab):
     file = scenario(lab, checks=[{"name": "cool", "always": "wheel.temperature < 80 degC"}])
     assert [
         run(lab, file, rig=rig, form=None if rig == "sim" else "lockstep").verdict for rig in ("emulated-moteus", "sim")
     ] == ["pass", "invalid"]
-    assert gate(lab).caveats == ["test was attempted on the rig sim too, and proved nothing there"]
+    assert gate(lab).caveats == ["test was also attempted on the rig sim, with no valid result"]
 
 
 def test_levels_without_effect_are_no_evidence_for_a_fault(lab):
     levels = ["0.3 N*m", "0.35 N*m"]
     file = scenario(lab, faults=[{"kind": "saturation", "torque": "1 N*m"}], matrix={"faults[0].torque": levels})
     assert [run(lab, file, {"faults[0].torque": level}).verdict for level in levels] == ["pass", "pass"]
-    assert_refused(gate(lab), "at a level at which its fault saturation has an effect")
+    assert_refused(gate(lab), "at a level where its fault saturation has an effect")
 
 
 def test_two_versions_of_a_scenario_conflict_until_one_is_waived(lab):
@@ -209,7 +209,7 @@ def test_a_run_of_the_first_release_opens_and_counts_with_a_waiver(tmp_path):
     facts = json.loads((tmp_path / "hashes.json").read_text())
     manifest, runs = tmp_path / facts["manifest"], tmp_path / facts["runs"]
     answer = decide(manifest, runs)
-    assert_refused(answer, "an earlier release recorded it")
+    assert_refused(answer, "recorded by an earlier version of twinrig")
     assert [(found.verdict, found.integrity_errors) for found in answer.runs] == [("pass", [])]
     manifest.write_text(
         json.dumps(json.loads(manifest.read_text()) | {"waivers": [WAIVER | {"run": answer.runs[0].name}]})
@@ -221,7 +221,7 @@ def test_a_run_of_the_first_release_opens_and_counts_with_a_waiver(tmp_path):
 def test_a_mistyped_requirement_does_not_hide_its_test(lab, typo):
     run(lab, scenario(lab))
     run(lab, scenario(lab, name="lossy", requirements=[typo]), require="hardware")
-    assert_refused(gate(lab), f"names the requirement {typo}, and the list has R-1")
+    assert_refused(gate(lab), f"names the requirement {typo}, but the list has R-1")
     assert gate(lab, {"requirement": typo}).decision == "rehearsal"
 
 

@@ -1,4 +1,4 @@
-"""The gate's own arithmetic, against a map that twinrig made."""
+"""The gate's recomputed figures agree with those of a real map."""
 
 import numpy as np
 import pytest

@@ -29,7 +29,7 @@ SLOW = {"name": "slow", "always": "wheel.velocity < 5 rad/s"}
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """Emulated runs of the build 1.4, by what they show."""
+    """Make emulated runs of the build 1.4, and return their folders by name."""
     lab = Lab(tmp_path_factory.mktemp("made"))
     never = {"name": "never", "whenever": "time > 9 s", "then": "time > 0 s", "within": "0.1 s"}
     wanted = {
@@ -37,7 +37,7 @@ def made(tmp_path_factory):
         "second": {"requirements": ["DRV-1", "DRV-2"], "seed": 2, "name": "first"},
         "failed": {"requirements": ["DRV-1"], "checks": [SLOW]},
         "invalid": {"requirements": ["DRV-1"], "checks": [never]},
-        "invalid and broken": {"requirements": ["DRV-1"], "checks": [SLOW, never]},
+        "invalid and failed": {"requirements": ["DRV-1"], "checks": [SLOW, never]},
         "tripped": {},
     }
     with pytest.MonkeyPatch.context() as patch:
@@ -115,7 +115,9 @@ def test_a_real_controller_with_an_emulated_drive_is_hardware_for_its_build_alon
     gate = review.decide(asset_id="robot")
     assert (gate.decision, gate.source, statuses(gate)) == ("rehearsal", "emulated", {"ECU-1": "rehearsed"})
     page = Page.read(write_release_report(gate, lab.folder / "release.json", lab.runs, lab.folder / "report.html"))
-    assert page.is_in_order("Caveats", "never counts as hardware", "Notes of the runs", "its controller alone emulated")
+    assert page.is_in_order(
+        "Caveats", "never counts as hardware", "Notes from the runs", "its controller alone emulated"
+    )
 
     edit_json(folder / "identities.json", lambda found: found.update(policy_fingerprint="a" * 64))
     for profile in ("requirements", "transfer"):
@@ -123,8 +125,8 @@ def test_a_real_controller_with_an_emulated_drive_is_hardware_for_its_build_alon
         assert [run.source for run in gate.runs] == ["emulated"]
 
 
-def test_a_failure_is_never_set_aside_as_the_copy_of_a_run_that_broke_nothing(complete):
-    harmless, broken = complete.add("invalid"), complete.add("invalid and broken")
+def test_a_failure_is_never_excluded_as_the_copy_of_a_run_without_failures(complete):
+    harmless, broken = complete.add("invalid"), complete.add("invalid and failed")
     edit_json(broken / "plan.json", lambda plan: plan.update(started=read_json(harmless / "plan.json")["started"]))
     gate = complete.decide()
     assert (gate.decision, gate.excluded) == ("refusal", [])
@@ -177,7 +179,7 @@ def test_a_copy_of_a_run_is_no_second_run(review):
     assert "a copy of" in gate.excluded[0].reason
 
 
-@pytest.mark.parametrize("name", ["failed", "invalid and broken", "tripped"])
+@pytest.mark.parametrize("name", ["failed", "invalid and failed", "tripped"])
 def test_no_pass_undoes_a_failure_of_any_source_at_any_depth(complete, name):
     folder = complete.add(name, hardware=False, into="old/march")
     gate = complete.decide()
@@ -187,7 +189,7 @@ def test_no_pass_undoes_a_failure_of_any_source_at_any_depth(complete, name):
     assert unanswered(complete.decide(waivers=[{"run": folder.name, **WAIVER}])) == ([] if name == "tripped" else [2])
 
 
-def test_an_invalid_run_is_counted_and_proves_nothing(review):
+def test_an_invalid_run_is_counted_as_inconclusive(review):
     review.add("first", "invalid")
     gate = review.decide()
     assert statuses(gate)["DRV-1"] == "incomplete"
@@ -195,19 +197,19 @@ def test_an_invalid_run_is_counted_and_proves_nothing(review):
     assert counts == [[1, 1, 0, 0], [1, 0, 0, 1]]
 
 
-def test_run_json_is_not_believed(complete):
+def test_run_json_is_not_trusted(complete):
     edit_json(complete.add("failed") / "run.json", lambda result: result.update(verdict="pass", checks=[], reasons=[]))
     assert "run.json says pass, but its raw record gives fail" in whats(complete.decide().missing)
 
 
-def test_a_source_typed_into_run_json_is_not_believed(review):
+def test_a_source_typed_into_run_json_is_not_trusted(review):
     for name in ("first", "second"):
         edit_json(review.add(name, hardware=False) / "run.json", lambda result: result.update(source="hardware"))
     assert review.decide().decision == "rehearsal"
 
 
 @pytest.mark.parametrize("name", ["plan.json", "identities.json"])
-def test_a_run_that_cannot_be_placed_is_not_set_aside(complete, name):
+def test_a_run_with_an_unreadable_file_is_not_excluded(complete, name):
     (complete.add("failed") / name).write_text("{")
     gate = complete.decide()
     assert (gate.decision, gate.excluded) == ("refusal", [])
@@ -247,28 +249,28 @@ def test_a_failed_run_whose_folder_is_gone_still_counts(complete):
     shutil.rmtree(folder)
     gate = complete.decide(waivers=[{"question": 4, **WAIVER}])
     assert statuses(gate)["DRV-1"] == "failed"
-    assert "the ledger has it (as fail), but its folder is gone" in whats(gate.missing)
+    assert "the ledger records it (as fail), but its folder is missing" in whats(gate.missing)
 
 
 def test_a_failed_run_cannot_be_moved_to_another_build_once_it_is_in_the_ledger(complete):
     folder = complete.add("failed")
     complete.enter()
     edit_json(folder / "plan.json", lambda plan: plan["labels"].update(build="1.3"))
-    assert "plan.json changed since the ledger took its hash" in whats(complete.decide().missing)
+    assert "plan.json changed after the ledger recorded its hash" in whats(complete.decide().missing)
 
 
-def test_a_deleted_ledger_is_missed(complete):
+def test_a_deleted_ledger_is_detected(complete):
     complete.enter()
     assert complete.decide().decision == "release"
     ledger_of(complete.runs).unlink()
-    assert "that entry is not here" in whats(complete.decide().missing)
+    assert "which is missing" in whats(complete.decide().missing)
 
 
 def test_evidence_counts_only_for_its_build_asset_and_window(complete):
     tomorrow = datetime.now(UTC) + timedelta(days=1)
     for gate, reason in (
-        (complete.decide(build="1.5"), "it is of the build 1.4, not 1.5"),
-        (complete.decide(asset_id="robot-2"), "nothing ties its rig emulated-odrive to the asset robot-2"),
+        (complete.decide(build="1.5"), "it tested the build 1.4, not 1.5"),
+        (complete.decide(asset_id="robot-2"), "its rig emulated-odrive is not traceable to the asset robot-2"),
         (complete.decide(tomorrow, evidence_window="10 h"), "it has expired"),
         (complete.decide(tomorrow - timedelta(days=2)), "which is after this decision"),
     ):
@@ -298,7 +300,7 @@ def test_a_failure_of_another_build_is_shown_and_does_not_count(complete):
     edit_json(folder / "plan.json", lambda plan: plan["labels"].update(build="1.3"))
     gate = complete.decide()
     assert gate.decision == "release"
-    assert f"{folder.name} (hardware), which FAILED: it is of the build 1.3" in summarise_gate(gate)
+    assert f"{folder.name} (hardware), which FAILED: it tested the build 1.3" in summarise_gate(gate)
 
 
 def test_only_a_blocking_issue_blocks(complete):

@@ -48,7 +48,7 @@ def assert_refused(gate, questions, words):
     assert words in whats(gate.missing)
 
 
-def test_a_whole_case_is_released(release):
+def test_complete_evidence_is_released(release):
     gate = release.decide()
     assert (gate.decision, gate.source, unanswered(gate), gate.excluded) == ("release", "hardware", [], [])
     assert [answer.number for answer in gate.answers] == list(range(1, 9))
@@ -68,14 +68,14 @@ def test_emulation_is_a_rehearsal_whatever_is_waived(rehearsal):
 
 def test_a_weak_drive_and_a_zone_with_no_pilot_are_named_beside_the_decision(release):
     caveats = release.decide().caveats
-    assert "In 3 runs that world needed more torque than the drive has" in caveats
+    assert "In 3 runs the simulated world needed more torque than the drive has" in caveats
     (caveat,) = (caveat for caveat in caveats if "dock-" in caveat)
-    assert caveat.startswith("No hardware pilot shows that it drove in dock-south,")
+    assert caveat.startswith("No hardware pilot run is known to have been in dock-south,")
     release.keys["authority"]["zones"] = ["dock-north"]
     assert not any("dock-" in caveat for caveat in release.decide().caveats)
 
 
-def test_a_failure_that_simulation_missed_stands_until_its_run_is_waived(release):
+def test_a_failure_that_simulation_missed_blocks_until_its_run_is_waived(release):
     def write_transfer(fingerprint, *missed):
         return release.write("map/transfer.json", "transfer", policy_fingerprint=fingerprint, missed=missed)
 
@@ -87,7 +87,7 @@ def test_a_failure_that_simulation_missed_stands_until_its_run_is_waived(release
     assert_refused(release.decide(), [6], "simulation missed the failure of elsewhere")
     (entry,) = enter_document(ledger_of(release.runs), path)
     write_transfer(release.fingerprint)
-    assert_refused(release.decide(), [6, 8], "(transfer.json, now gone)")
+    assert_refused(release.decide(), [6, 8], "(transfer.json, file missing)")
     release.keys["waivers"] = [{"run": "elsewhere", **WAIVER}, {"entry": entry.number, **WAIVER}]
     gate = release.decide()
     assert (gate.decision, gate.waivers[0].status) == ("release", "applied")
@@ -139,18 +139,18 @@ def all_safe(content):
         candidate["margins"]["flexible"] = 0.02
 
 
-ONE_FOR_EACH = [
+ONE_FOR_EACH_QUESTION = [
     (1, set_key("intended_use", to=" "), "the manifest has no intended_use"),
     (2, edit_map(lambda found: found["envelope"].update(exclusions=[])), "the envelope names no exclusions"),
     (3, lambda release: (release.runs / "twin/validation.json").unlink(), "validation of wheel: there is none"),
     (4, edit_map(lambda found: found.update(faults=[])), "injects no faults"),
-    (5, lambda release: release.write_map(baseline_s=6.0), "does not beat the baseline: it is worse in travel"),
+    (5, lambda release: release.write_map(baseline_s=6.0), "not better than the baseline: it is worse in travel"),
     (6, lambda release: release.remove("near"), "1 of the map's 2 candidates had no valid run: near"),
     (7, lambda release: release.remove("shadow"), "no valid shadow run"),
     (8, alter_ledger, "the ledger ledger.sqlite is damaged: entry 1"),
 ]
-FURTHER = [
-    (1, set_key("policy_acceptance", "minimum_clearance_m", to=0.4), "clear asks for only 0.25 m"),
+MORE_CASES = [
+    (1, set_key("policy_acceptance", "minimum_clearance_m", to=0.4), "clear requires only 0.25 m"),
     (2, edit_map(lambda found: found["envelope"].update(correlations=[], posterior_sha256=None)), "is not joint"),
     (2, edit_map(lambda found: found["envelope"]["variables"]["world.payload"].update(source=None)), "no `source`"),
     (2, set_key("real_posterior", "control_latency_ms", "credible_interval", to=[62, 300]), "mapped over only"),
@@ -164,36 +164,40 @@ FURTHER = [
         "verification: the model failed it",
     ),
     (3, edit_validation(data=[recording("fitted")]), "validation of wheel: there is none"),
-    (3, edit_validation(posterior_sha256="c" * 64), "it is of another twin"),
+    (3, edit_validation(posterior_sha256="c" * 64), "it uses another posterior"),
     (3, edit_validation(data=[recording("old", date="2020-01-01")]), "it has expired: its data was recorded"),
     (3, lambda release: release.write_validation("first.json", passed=False, reasons=["too far"]), "failed: too far"),
     (4, lambda release: release.write_map(useful=False), "useful in 0.0% of episodes"),
     (4, edit_map(lambda found: found.update(repeats=1)), "does not repeat"),
     (4, edit_map(lambda found: found["violation_probability"].update(estimate=0.5)), "its episodes do not give"),
-    (4, set_key("policy_acceptance", "maximum_violation_probability", to=1e-4), "more episodes may narrow that"),
+    (
+        4,
+        set_key("policy_acceptance", "maximum_violation_probability", to=1e-4),
+        "more episodes may narrow the interval",
+    ),
     (5, edit_map(lambda found: found.update(against_baseline=None)), "the map has no baseline"),
     (6, swap("near", "comfortable"), "had no valid run: near"),
-    (6, edit_map(all_safe), "no candidate tells rival models apart"),
+    (6, edit_map(all_safe), "no candidate distinguishes the alternative models"),
     (6, edit_map(lambda found: found["candidates"][1].update(checks=dict.fromkeys(CHECKS, 0.4))), "failed: the check"),
     (6, edit_map(lambda found: found["candidates"][1]["margins"].update(flexible=-0.01)), "failed: the check"),
     (6, edit_map(lambda found: found["candidates"][0]["values"].update({"faults[0].delay": 0.1})), "no valid run"),
     (7, set_key("authority", "zones", to=[]), "the manifest has no authority.zones"),
     (7, set_key("authority", "valid_from", to="2020-01-01"), "the authority expired on 2020-03-31"),
-    (7, set_key("authority", "valid_from", to="2900-01-01"), "later than any evidence"),
+    (7, set_key("authority", "valid_from", to="2900-01-01"), "is in the future"),
     (7, withdraw, "authority was withdrawn on new_residual_mode"),
-    (8, lambda release: release.folders.pop("pilot"), "the ledger does not say why"),
+    (8, lambda release: release.folders.pop("pilot"), "the ledger has no authorisation"),
     (8, lambda release: release.folders.clear(), "there is no ledger"),
     (8, lambda release: (release.runs / "cut.json").write_text('{"format": 1, "kind": "track", "dri'), "is cut off"),
 ]
 
 
 @pytest.mark.parametrize(
-    ("question", "spoil", "words"),
-    [*ONE_FOR_EACH, *(pytest.param(*case, marks=pytest.mark.slow) for case in FURTHER)],
+    ("question", "change", "words"),
+    [*ONE_FOR_EACH_QUESTION, *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE_CASES)],
     ids=lambda value: "" if callable(value) else None,
 )
-def test_spoiling_one_answer_refuses_for_that_reason(release, question, spoil, words):
-    spoil(release)
+def test_one_defect_fails_only_its_own_question(release, question, change, words):
+    change(release)
     assert_refused(release.decide(), [question], words)
 
 
@@ -211,7 +215,7 @@ def test_an_outcome_that_no_run_reads_back_is_refused(release, readback, words):
 
 def test_a_map_is_judged_by_its_episodes_and_not_by_its_score(release):
     release.write_map(unsafe_above_kg=0)
-    assert_refused(release.decide(), [4, 5, 6], "the violation probability may be 1,")
+    assert_refused(release.decide(), [4, 5, 6], "the violation probability may be up to 1,")
 
 
 @pytest.mark.parametrize(
@@ -244,7 +248,7 @@ def test_a_bug_in_the_gate_is_raised_and_not_reported_as_damaged_evidence(releas
 def test_a_changed_policy_has_no_evidence(release):
     release.keys["policy_fingerprint"] = "0" * 64
     gate = release.decide()
-    assert_refused(gate, [1, 2, 4, 5, 6, 7, 8], "it is of another policy")
+    assert_refused(gate, [1, 2, 4, 5, 6, 7, 8], "it tested another policy")
     assert len(gate.excluded) == 5
 
 
@@ -261,7 +265,7 @@ def test_a_drifted_posterior_is_refused_even_once_its_track_is_deleted(release):
     assert_refused(release.decide(), [3], "the posterior has drifted: in drifting.json (hardware), inertia has left")
     enter_document(ledger_of(release.runs), drifting)
     drifting.unlink()
-    assert_refused(release.decide(), [3, 8], "(drifting.json, now gone)")
+    assert_refused(release.decide(), [3, 8], "(drifting.json, file missing)")
 
 
 def test_an_untested_requirement_is_refused(release):
@@ -279,7 +283,7 @@ def test_the_payload_is_narrowed_to_where_the_episodes_are_safe(release):
 
 
 @pytest.mark.slow
-class TestFurther:
+class TestSlowCases:
     def test_a_later_calibration_that_disagrees_is_drift(self, release):
         release.write_posterior("z.json", parameters=with_inertia(1.3, 1.5))
         assert_refused(release.decide(), [3], "the later z.json disagrees on inertia")
@@ -289,11 +293,11 @@ class TestFurther:
             release.remove(name)
         assert_refused(release.decide(), [1, 6, 7, 8], "had no valid run")
 
-    def test_a_map_is_only_a_claim_without_its_own_episodes(self, release):
+    def test_a_map_is_refused_without_its_own_episodes(self, release):
         release.edit("map/map.json", lambda found: found.update(episodes_sha256="0"))
         assert_refused(release.decide(), [4, 5, 6], "is not the file that map/map.json was made from")
         (release.runs / "map/episodes.parquet").unlink()
-        assert_refused(release.decide(), [4, 5, 6], "only claims")
+        assert_refused(release.decide(), [4, 5, 6], "cannot be verified")
 
     def test_mapping_again_does_not_undo_a_map_that_found_violations(self, release):
         release.write_map(unsafe_above_kg=90, folder="first")
@@ -301,18 +305,18 @@ class TestFurther:
         release.write_map()
         assert_refused(release.decide(), [4], "the earlier first/map.json")
 
-    def test_a_stop_that_ended_as_unknown_stands_beside_a_pilot_that_passed(self, release):
+    def test_a_stop_that_ended_as_unknown_blocks_despite_a_pilot_that_passed(self, release):
         release.add("unknown stop")
         release.keys["waivers"] = [{**WAIVER, "question": 7}, {**WAIVER, "question": 8}]
         assert_refused(release.decide(), [7, 8], "ended as unknown")
 
-    def test_a_pilot_under_other_terms_proves_nothing(self, release):
+    def test_a_pilot_under_another_grant_does_not_count(self, release):
         release.keys["policy_version"] = "approach-2.0"
         assert_refused(release.decide(), [7, 8], "no pilot run under this manifest's authority")
 
     def test_the_runs_of_another_asset_do_not_count(self, release):
         release.keys["asset_id"] = "demo-robot-2"
-        assert_refused(release.decide(), [1, 3, 6, 7, 8], "it is of the asset demo-robot-1, not demo-robot-2")
+        assert_refused(release.decide(), [1, 3, 6, 7, 8], "it is from the asset demo-robot-1, not demo-robot-2")
 
     def test_speed_and_payload_are_narrowed_to_what_a_pilot_reached(self, release):
         swap("pilot", "light pilot")(release)
@@ -352,16 +356,16 @@ class TestFurther:
     def test_a_validation_is_of_the_asset_and_source_of_the_run_that_it_read(self, rehearsal):
         data = [recording("held out", name=rehearsal.folders["near"].name)]
         rehearsal.write_validation("twin/validation.json", data=data, source="hardware")
-        assert_refused(rehearsal.decide(), [3], "it says hardware, but its data")
+        assert_refused(rehearsal.decide(), [3], "it claims hardware, but its data")
         rehearsal.write_validation("twin/validation.json", data=data)
         rehearsal.keys["asset_id"] = "demo-robot-2"
-        assert "is of the asset demo-robot-1" in whats(rehearsal.decide().answers[2].missing)
+        assert "is from the asset demo-robot-1" in whats(rehearsal.decide().answers[2].missing)
 
     def test_a_log_that_says_hardware_counts_as_imported(self, release):
         release.write_validation("twin/validation.json", data=[recording("log", name=release.folders["over"].name)])
         gate = release.decide()
         assert (gate.decision, gate.source) == ("rehearsal", "imported")
-        assert "says hardware, but counts as imported" in summarise_gate(gate)
+        assert "claims hardware, but counts as imported" in summarise_gate(gate)
 
     def test_a_run_is_known_by_the_hash_that_a_calibration_gives_it(self, made):
         specification = load_twin_file(ROOT / "scenarios" / "wheel.twin.yaml")

@@ -1,4 +1,4 @@
-"""A user's whole way to a release, on emulated drives, and the ordinary mistakes that must end in a refusal."""
+"""The complete release workflow on emulated drives, and common mistakes that the gate must refuse."""
 
 import contextlib
 import json
@@ -90,13 +90,13 @@ def _in_a_copy(mapped, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(mapped, tmp_path / "dock"))
 
 
-def test_the_whole_case_is_a_rehearsal_with_a_posterior_for_each_wheel():
+def test_complete_evidence_is_a_rehearsal_with_a_posterior_for_each_wheel():
     complete()
     answer = gate()
     assert (answer.decision, unanswered(answer)) == ("rehearsal", [])
     posteriors = {found.path: found.sha256 for found in answer.analyses if found.kind == "posterior"}
     assert answer.subject.posterior_sha256 == {wheel: posteriors[f"{wheel}.json"] for wheel in ("left", "right")}
-    assert "The map does not draw from a posterior of right: it uses the rig's twin" in answer.caveats
+    assert "The map does not sample a posterior of right: it uses the rig's twin" in answer.caveats
 
 
 def test_a_wheel_that_was_never_calibrated_is_refused():
@@ -120,7 +120,7 @@ def test_a_wheel_that_failed_its_validation_is_refused():
 def test_a_wheel_is_not_validated_by_the_other_wheels_data():
     complete()
     do("validate", "runs/right.json", *runs_of("check-left"), "--out", "runs/right-validation.json", codes=(0, 1))
-    assert_refused(gate(), [3], "its data is of left, and its posterior is of right")
+    assert_refused(gate(), [3], "its data is from left, but its posterior is for right")
 
 
 @pytest.mark.parametrize(
@@ -148,32 +148,42 @@ def test_a_pilot_must_read_back_the_manifests_outcome():
     complete("pilot")
     replace("pilot.scenario.yaml", "within: 2 s}", "within: 2 s, postcondition: world.range < 0.69 m}")
     run("pilot.scenario.yaml")
-    assert_refused(gate(), [8], "read back by the manifest's outcome_readback")
+    assert_refused(gate(), [8], "confirmed by the manifest's outcome_readback")
 
 
 @pytest.mark.parametrize(
     ("file", "old", "new", "words"),
     [
-        ("base.rig.yaml", "    node: 1\n", "    node: 1\n    gear_ratio: 2\n", "gives left another gear_ratio"),
+        (
+            "base.rig.yaml",
+            "    node: 1\n",
+            "    node: 1\n    gear_ratio: 2\n",
+            "left differs from the map in gear_ratio",
+        ),
         ("aisle.py", "9.81 *", "19.81 *", "is not the code that was mapped"),
         (
             "dock.scenario.yaml",
             "aisle.py:aisle,",
             "aisle.py:aisle, wheel_share: 0.5,",
-            "another world.wheel_share than",
+            "differs from the map in world.wheel_share",
         ),
-        ("dock.scenario.yaml", "right: right.velocity", "right: left.velocity", "another world.connect.right than"),
-        ("dock.scenario.yaml", "100 Hz", "200 Hz", "another rate than the map"),
+        (
+            "dock.scenario.yaml",
+            "right: right.velocity",
+            "right: left.velocity",
+            "differs from the map in world.connect.right",
+        ),
+        ("dock.scenario.yaml", "100 Hz", "200 Hz", "differs from the map in rate"),
     ],
 )
-def test_a_pilot_on_another_machine_or_in_another_world_does_not_count(file, old, new, words):
+def test_a_pilot_on_other_equipment_or_in_another_world_does_not_count(file, old, new, words):
     complete("pilot")
     replace(file, old, new)
     run("pilot.scenario.yaml")
     assert_refused(gate(), [7, 8], words)
 
 
-def test_a_world_that_the_twins_move_tests_nothing():
+def test_a_run_whose_world_reads_only_twins_is_invalid():
     replace(
         "dock.scenario.yaml", "left.velocity, right: right.velocity", "left.twin.velocity, right: right.twin.velocity"
     )
@@ -213,7 +223,7 @@ def test_a_wrong_travel_does_not_raise_the_speed_that_a_pilot_reached():
 def test_a_map_with_one_wheels_posterior_on_the_other_is_refused():
     make_map("posterior.axis=right")
     complete()
-    assert "the map puts the posterior of left on right" in whats(gate().missing)
+    assert "the map applies the posterior of left to right" in whats(gate().missing)
 
 
 def test_a_stop_that_is_confirmed_before_anything_moved_is_not_tested():
@@ -225,24 +235,24 @@ def test_a_stop_that_is_confirmed_before_anything_moved_is_not_tested():
 def test_a_calibration_of_other_drives_does_not_count():
     complete()
     edit_json(Path("release.json"), lambda keys: keys["authority"].update(devices={"right": "E0000000000D"}))
-    assert "is of another asset: right has the serial number" in whats(gate().missing)
+    assert "is from another asset: right has the serial number" in whats(gate().missing)
 
 
 def test_a_policy_that_shadows_itself_is_refused():
     complete("shadow")
     replace("shadow.scenario.yaml", "policy: {gain: 0.7 1/s}\n", "")
     run("shadow.scenario.yaml")
-    assert_refused(gate(), [7], "the policy in shadow is the policy that drove")
+    assert_refused(gate(), [7], "the same policy was in control")
 
 
 def test_a_shadow_run_of_a_few_ticks_does_not_count():
     complete("shadow")
     replace("shadow.scenario.yaml", "name: shadow\n", "name: shadow\nduration: 0.05 s\nfaults: []\n")
     run("shadow.scenario.yaml")
-    assert_refused(gate(), [7], "it lasted 0.04 s, and the map's scenario lasts 5 s")
+    assert_refused(gate(), [7], "it lasted 0.04 s, but the map's scenario lasts 5 s")
 
 
-def test_a_pilot_that_was_faster_than_the_ceiling_does_not_count_for_it():
+def test_a_pilot_that_was_faster_than_the_speed_limit_does_not_count_for_it():
     complete()
     edit_json(Path("release.json"), lambda keys: keys["authority"].update(maximum_speed_mps=0.5))
     assert_refused(gate(), [7, 8], "no pilot run under this manifest's authority has passed")
@@ -254,7 +264,7 @@ def test_a_rejected_map_that_was_entered_and_deleted_is_refused():
     do("map", "dock.study.yaml", "--out", "runs/first", codes=(1,))
     (entry,) = json.loads(do("ledger", "add", "runs/first", "--json").stdout)
     shutil.rmtree("runs/first")
-    assert_refused(gate({"question": 8}), [8], "is a map that rejected the policy (map.json), which is gone")
+    assert_refused(gate({"question": 8}), [8], "is a map that rejected the policy (map.json), whose file is missing")
     assert gate({"entry": entry["number"]}).decision == "rehearsal"
 
 
@@ -265,7 +275,7 @@ def test_a_rejected_map_that_was_entered_and_deleted_is_refused():
         ("{casters: {world.wheel_share: 0.28}, twin: {world.wheel_share: 0.28}}", "casters and twin predict the same"),
     ],
 )
-def test_rivals_that_predict_the_same_margins_are_not_told_apart(rivals, words):
+def test_alternative_models_with_the_same_predictions_are_refused(rivals, words):
     make_map(f"rivals={rivals}")
     complete()
     assert_refused(gate(), [6], words)
@@ -340,7 +350,7 @@ def test_a_map_withdraws_authority_once_the_posterior_has_left_the_region():
 def test_a_map_that_was_made_under_a_lower_speed_limit_supports_no_faster_run():
     edit_json(Path("runs/map/map.json"), lambda found: found["limits"]["left"].update(velocity=25.0))
     complete()
-    assert_refused(gate(), [1, 6, 7, 8], "and the map was made under a limit of 25 rad/s")
+    assert_refused(gate(), [1, 6, 7, 8], "but the map was made with a limit of 25 rad/s")
 
 
 @pytest.mark.parametrize(
@@ -366,12 +376,12 @@ def test_a_declared_payload_does_not_outweigh_the_worlds():
 
 
 @pytest.mark.parametrize("source", ["twin", "command"])
-def test_a_world_that_no_readback_moves_is_no_evidence(source):
+def test_a_run_whose_world_reads_no_readback_does_not_count(source):
     replace("dock.scenario.yaml", "right: right.velocity", f"right: right.{source}.velocity")
     run("pilot.scenario.yaml")
     answer = gate()
     assert answer.decision == "refusal"
-    assert f"its world is moved by right.{source}.velocity" in "".join(answer.caveats)
+    assert f"its world reads right.{source}.velocity" in "".join(answer.caveats)
 
 
 def test_a_rejected_map_that_was_superseded_is_a_caveat():
@@ -385,7 +395,7 @@ def test_a_rejected_map_that_was_superseded_is_a_caveat():
 
 def test_a_shadow_run_in_which_the_robot_hardly_moves_is_a_caveat():
     complete()
-    assert "proposals never changed" not in "".join(gate().caveats)
+    assert "proposed commands never changed" not in "".join(gate().caveats)
     replace("shadow.scenario.yaml", "0.7 1/s", "0.7 1/min")
     run("shadow.scenario.yaml")
-    assert "proposals never changed" in "".join(gate().caveats)
+    assert "proposed commands never changed" in "".join(gate().caveats)

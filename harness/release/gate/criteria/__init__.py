@@ -1,1 +1,1 @@
-"""The eight questions of the transfer profile."""
+"""The criteria of the `transfer` profile, which the gate reports as eight questions."""

@@ -33,22 +33,22 @@ def unmet_thresholds(
     acceptance = evidence.config.policy_acceptance
     violation = episodes.violation(within=within, confidence=confidence)
     if (allowed := acceptance.maximum_violation_probability) is not None and violation.high > allowed:
-        what = f"the violation probability may be {violation.high:.2g}, and the manifest allows {allowed:g}"
+        what = f"the violation probability may be up to {violation.high:.2g}, but the manifest allows {allowed:g}"
         if violation.estimate > allowed:
             yield Gap(what, commands.TUNE, narrowable=True)
         else:
-            advice = "more episodes may narrow that (the study's effort.draws and effort.most)"
+            advice = "more episodes may narrow the interval (the study's effort.draws and effort.most)"
             yield Gap(f"{what}; {advice}", commands.MAP, narrowable=True)
     coverage = episodes.coverage(within, confidence)
     if (required := acceptance.posterior_coverage_required) is not None and coverage.low < required:
-        what = f"the coverage may be {coverage.low:.5g}, and the manifest asks for {required:g}"
+        what = f"the coverage may be as low as {coverage.low:.5g}, but the manifest requires {required:g}"
         if coverage.estimate < required:
             yield Gap(what, commands.TUNE, narrowable=True)
         else:
-            yield Gap(f"{what}; more draws may narrow that", commands.MAP, narrowable=True)
+            yield Gap(f"{what}; more samples may narrow the interval", commands.MAP, narrowable=True)
     needed = episodes.map.accept.useful_share or _DEFAULT_USEFUL_SHARE
     if (useful := episodes.useful_share(within=within)) < needed:
-        what = f"the policy is useful in {useful:.1%} of episodes, and {needed:.1%} are needed"
+        what = f"the policy is useful in {useful:.1%} of episodes, but {needed:.1%} is required"
         yield Gap(what, commands.TUNE, narrowable=True)
 
 
@@ -56,12 +56,13 @@ def check_region(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     if not (episodes := _read_episodes(evidence, criterion)):
         return
     mapped, violation, coverage = episodes.map, episodes.violation(), episodes.coverage()
-    criterion.add_finding(f"{evidence.maps[-1].path} (simulated), worked out again from its episodes")
+    criterion.add_finding(f"{evidence.maps[-1].path} (simulated), recomputed from its episodes")
     criterion.add_finding(
         f"Violation probability: {_show_estimate(violation, '.2g')}, from {counted(violation.trials, 'episode')}"
     )
     criterion.add_finding(
-        f"Coverage of the {mapped.coverage.population}: {_show_estimate(coverage, '.5g')}, from {coverage.trials} draws"
+        f"Coverage of the {mapped.coverage.population}: {_show_estimate(coverage, '.5g')}, "
+        f"from {counted(coverage.trials, 'sample')}"
     )
     criterion.add_finding(f"Useful in {episodes.useful_share():.1%} of episodes")
     criterion.missing += unmet_thresholds(evidence, episodes)
@@ -79,29 +80,31 @@ def check_region(evidence: EvidenceSet, criterion: CriterionResult) -> None:
 def _check_study_design(criterion: CriterionResult, mapped: MapDocument) -> None:
     conditions = {
         "has no checks": mapped.checks,
-        "does not say what is useful": mapped.usefulness_conditions,
+        "has no usefulness condition": mapped.usefulness_conditions,
         "injects no faults": mapped.faults,
-        "has a fault that never applies": all(mapped.fault_shares.values()),
-        "does not repeat its worlds with other seeds": mapped.repeats > 1 or not mapped.is_random,
+        "has a fault that is never injected": all(mapped.fault_shares.values()),
+        "does not repeat its samples with other seeds": mapped.repeats > 1 or not mapped.is_random,
     }
     for problem in (problem for problem, is_met in conditions.items() if not is_met):
-        criterion.add_gap(f"the map {problem}; mend that in the study", commands.MAP)
+        criterion.add_gap(f"the map {problem}; fix that in the study", commands.MAP)
     if all(conditions.values()):
         faults = ", ".join(fault.name for fault in mapped.faults)
-        criterion.add_finding(f"With the faults {faults}, and {counted(mapped.repeats, 'seed')} for each world")
+        criterion.add_finding(f"With the faults {faults}, and {counted(mapped.repeats, 'seed')} for each sample")
     if not mapped.envelope.posterior_sha256:
-        what = "a map that draws from the posterior, and not only from assumptions"
+        what = "a map that samples the posterior, and not only assumed ranges"
         criterion.needs_hardware.append(Gap(what, commands.MAP))
 
 
 def _check_map_context(evidence: EvidenceSet, criterion: CriterionResult, mapped: MapDocument) -> None:
     """Repeat the map's own warnings, and check that it applied the posterior to the right axis."""
     if mapped.check_definitions is None:
-        criterion.add_gap("an earlier release made the map, which did not record its world and its rig", commands.MAP)
+        criterion.add_gap(
+            "the map is from an earlier version of twinrig, which did not record the world and rig", commands.MAP
+        )
     for reason in mapped.reasons:
         criterion.add_caveat(f"The map does not meet its own study's thresholds: {reason}")
     for note in mapped.notes:
-        criterion.add_caveat(f"The map says: {note.removesuffix('.')}")
+        criterion.add_caveat(f"Note from the map: {note.removesuffix('.')}")
     posterior = mapped.envelope.posterior_sha256
     applied_to = {
         key.split(".")[1]
@@ -110,10 +113,10 @@ def _check_map_context(evidence: EvidenceSet, criterion: CriterionResult, mapped
     }
     calibrated = {axis for axis, chosen in evidence.posteriors.items() if chosen == posterior and axis}
     if calibrated and applied_to and not calibrated & applied_to:
-        what = f"the map puts the posterior of {min(calibrated)} on {' and '.join(sorted(applied_to))}"
+        what = f"the map applies the posterior of {min(calibrated)} to {' and '.join(sorted(applied_to))}"
         criterion.add_gap(f"{what}; correct `posterior` in the study", commands.MAP)
     if posterior and (fixed := [axis for axis, chosen in evidence.posteriors.items() if chosen != posterior]):
-        criterion.add_caveat(f"The map does not draw from a posterior of {', '.join(fixed)}: it uses the rig's twin")
+        criterion.add_caveat(f"The map does not sample a posterior of {', '.join(fixed)}: it uses the rig's twin")
 
 
 def _check_earlier_maps(evidence: EvidenceSet, criterion: CriterionResult, newest: Episodes) -> None:
@@ -139,16 +142,16 @@ def check_baseline(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     baseline = next((name for name, policy in episodes.map.policies.items() if policy.role == "baseline"), None)
     comparison = episodes.map.against_baseline
     if not baseline or not comparison or not episodes.rows("plain", baseline).any():
-        criterion.add_gap("the map has no baseline on the same draws; add one to the study", commands.MAP)
+        criterion.add_gap("the map has no baseline on the same samples; add one to the study", commands.MAP)
         return
     if evidence.is_released_policy(episodes.map.policies[baseline].fingerprint):
         criterion.add_gap("the baseline is the policy itself; give the study another", commands.MAP)
         return
     if not (useful := episodes.useful_share(baseline)):
-        criterion.add_gap("the baseline is never useful, so it is not serious; give the study another", commands.MAP)
+        criterion.add_gap("the baseline is never useful, so it is not credible; give the study another", commands.MAP)
     own, other = episodes.violation(), episodes.violation(baseline)
     criterion.add_finding(
-        f"The baseline is useful in {useful:.1%} of episodes, and violates with {_show_estimate(other, '.2g')}"
+        f"The baseline is useful in {useful:.1%} of episodes; violation probability {_show_estimate(other, '.2g')}"
     )
     is_safe_enough = own.high <= (evidence.config.policy_acceptance.maximum_violation_probability or 0)
     wins, losses = _compare_metrics(criterion, episodes, baseline, comparison)
@@ -157,9 +160,11 @@ def check_baseline(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     if own.low > other.high and not is_safe_enough:
         losses.insert(0, "safety")
     if not wins or "safety" in losses or not comparison.beats:
-        reasons = comparison.reasons or [f"it is worse in {', '.join(losses)}" if losses else "it is no better"]
+        reasons = comparison.reasons or [
+            f"it is worse in {', '.join(losses)}" if losses else "there is no significant difference"
+        ]
         wins_where_safe = bool(wins) and not is_safe_enough and comparison.objective not in losses
-        what = f"the policy does not beat the baseline: {'; '.join(reasons)}"
+        what = f"the policy is not better than the baseline: {'; '.join(reasons)}"
         criterion.add_gap(what, commands.TUNE, narrowable=wins_where_safe)
 
 

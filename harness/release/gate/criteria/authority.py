@@ -20,7 +20,7 @@ from twinrig.release.gate.integrity import check_failures, check_integrity
 from twinrig.release.gate.map_checks import can_judge, map_invariants, note_unjudged_map_checks
 from twinrig.release.gate.run_evidence import RunEvidence
 
-# The kernel refuses a policy that reaches its limit, so a pilot can only approach that limit.
+# The authority monitor refuses a policy that reaches its limit, so a pilot can only approach that limit.
 _REQUIRED_SHARES = {"speed_mps": 0.9, "payload_kg": 0.98}
 _SIGNALS = {"speed_mps": "authority.speed", "payload_kg": "authority.context.payload"}
 _UNITS = {"speed_mps": "m/s", "payload_kg": "kg"}
@@ -151,7 +151,7 @@ def check_authority(evidence: EvidenceSet, criterion: CriterionResult) -> None:
         what = f"the authority expired on {expires:%Y-%m-%d}; gather new evidence, and renew it"
         criterion.add_gap(what, waivable=False)
     if grant.valid_from and grant.valid_from > evidence.now + timedelta(days=1):
-        what = "authority.valid_from is later than any evidence can be; give the evidence's date"
+        what = "authority.valid_from is in the future; give the date of the evidence"
         criterion.add_gap(what, waivable=False)
     _check_shadow_runs(evidence, criterion)
     _check_pilots(evidence, criterion)
@@ -168,12 +168,12 @@ def _check_shadow_runs(evidence: EvidenceSet, criterion: CriterionResult) -> Non
             sources.append(run.source)
             loops[shadow.loop] += 1
     for loop, count in loops.items():
-        shown = "no would-be violation"
+        shown = "no predicted violation"
         if loop != "closed":
             shown = "commands within the rig's limits; checks are not judged in open loop"
         criterion.add_finding(f"{counted(count, 'shadow run')} with {shown}")
     if not sources:
-        what = "no valid shadow run, beside another policy, shows that this one would keep its checks"
+        what = "no valid shadow run beside another policy predicts that this policy passes its checks"
         criterion.add_gap(what, command)
     criterion.require_hardware(strongest(sources), "a shadow run", command)
 
@@ -183,20 +183,20 @@ def _check_shadow_run(
 ) -> bool:
     """Report on one shadow run, and return whether it supports the release."""
     if shadow.candidate_fingerprint == shadow.incumbent_fingerprint:
-        criterion.add_caveat(f"{run.title} is no shadow run: the policy in shadow is the policy that drove")
+        criterion.add_caveat(f"{run.title} does not count as a shadow run: the same policy was in control")
         return False
     if run.record and _has_constant_proposals(run.record):
-        criterion.add_caveat(f"In {run.title} the proposals never changed, so its live inputs tested little")
+        criterion.add_caveat(f"In {run.title} the proposed commands never changed, so the run tested little")
     violations = _predicted_violations(evidence, run, shadow)
     if shadow.loop == "open" and (estimated := [check for check in violations if check.margin is not None]):
         # In open loop the policy does not see the estimated state, and so cannot correct it.
         violations = [check for check in violations if check.margin is None]
         criterion.add_caveat(
             f"The open-loop estimate of {run.title} fails {_check_names(estimated)}. The policy could not react to "
-            "that estimate, so it is no evidence either way; the map and the pilot are"
+            "that estimate, so it is not evidence; the map and the pilot runs decide"
         )
     if violations and not run.excuse:
-        what = f"the shadow run {run.title} has {counted(len(violations), 'would-be violation')}"
+        what = f"the shadow run {run.title} has {counted(len(violations), 'predicted violation')}"
         criterion.add_gap(f"{what}, by the twin's estimate: {_check_names(violations)}", commands.show(run.path))
     return run.is_valid and not violations and any(not check.missing for check in shadow.checks)
 
@@ -226,7 +226,7 @@ def _check_pilots(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     check_failures(criterion, evidence.pilots)
     for pilot in evidence.pilots:
         if pilot.passed and (keys := _grant_mismatches(evidence, pilot)):
-            criterion.add_finding(f"{pilot.title} ran with another {' and '.join(keys)}, and proves nothing here")
+            criterion.add_finding(f"{pilot.title} does not count: it does not comply with {' and '.join(keys)}")
     pilots = qualifying_pilots(evidence)
     reached = [limits_reached(evidence, pilot) for pilot in pilots]
     if not pilots:
@@ -237,7 +237,7 @@ def _check_pilots(evidence: EvidenceSet, criterion: CriterionResult) -> None:
         what = f"no pilot reached {_show_limits(requested)}; the best had {_show_limits(best)}"
         criterion.add_gap(what, command, narrowable=True)
     else:
-        text = f"{counted(len(pilots), 'pilot run')} passed under the kernel"
+        text = f"{counted(len(pilots), 'pilot run')} passed under the authority monitor"
         shares = [f"{_REQUIRED_SHARES[key]:.0%} of {show(limit, _UNITS[key])}" for key, limit in requested.items()]
         text += f"; {reached.count(requested)} reached at least {' and '.join(shares)}" if requested else ""
         criterion.add_finding(text)
@@ -246,7 +246,7 @@ def _check_pilots(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     results = [pilot.result.authority for pilot in evidence.pilots if pilot.result and pilot.result.authority]
     if refusals := Counter(refusal.reason for result in results for refusal in result.refusals):
         listed = ", ".join(f"{reason} ({count})" for reason, count in refusals.items())
-        criterion.add_finding(f"The kernel refused: {listed}")
+        criterion.add_finding(f"The authority monitor refused: {listed}")
     criterion.require_hardware(strongest(pilot.source for pilot in pilots), "a pilot run", command)
 
 
@@ -258,7 +258,7 @@ def _note_declared_context(criterion: CriterionResult, pilots: Sequence[RunEvide
     declared = {key for pilot in pilots for key, source in _authority_of(pilot).context.items() if not source.measured}
     declared |= {"travel" for pilot in pilots if not _has_measured_speed(pilot)}
     if declared:
-        criterion.add_caveat(f"Declared to the kernel, and not measured: {', '.join(sorted(declared))}")
+        criterion.add_caveat(f"Declared to the authority monitor, but not measured: {', '.join(sorted(declared))}")
 
 
 def _note_untested_zones(evidence: EvidenceSet, criterion: CriterionResult, pilots: Sequence[RunEvidence]) -> None:
@@ -267,7 +267,7 @@ def _note_untested_zones(evidence: EvidenceSet, criterion: CriterionResult, pilo
     zones = [_authority_of(pilot).context.get("zone") for pilot in pilots if pilot.source == best]
     tested = {zone.names[0] for zone in zones if zone and len(zone.names) == 1}
     if pilots and (names := ", ".join(zone for zone in evidence.grant.zones if zone not in tested)):
-        criterion.add_caveat(f"No {best} pilot shows that it drove in {names}, which the manifest asks for too")
+        criterion.add_caveat(f"No {best} pilot run is known to have been in {names}, which the manifest also requests")
 
 
 def check_effects(evidence: EvidenceSet, criterion: CriterionResult) -> None:
@@ -277,12 +277,12 @@ def check_effects(evidence: EvidenceSet, criterion: CriterionResult) -> None:
         _check_authorisations(evidence, criterion, run)
     pilots = [run for run in qualifying_pilots(evidence) if _confirms_outcome(evidence, run)]
     if not pilots:
-        what = "no pilot run that passed has an action whose effect was read back by the manifest's outcome_readback"
+        what = "no passed pilot run has an action whose effect was confirmed by the manifest's outcome_readback"
         criterion.add_gap(what, command)
     if not inventory.ledgers:
         criterion.add_gap("there is no ledger", commands.START_LEDGER)
     elif not inventory.ledger_errors:
-        criterion.add_finding(f"The ledger's chain of {len(inventory.entries)} entries is whole")
+        criterion.add_finding(f"The ledger's hash chain of {len(inventory.entries)} entries is intact")
     check_integrity(evidence, criterion)
     criterion.require_hardware(strongest(pilot.source for pilot in pilots), "effects read back in a pilot run", command)
 
@@ -323,5 +323,5 @@ def _check_authorisations(evidence: EvidenceSet, criterion: CriterionResult, run
     entries = evidence.inventory.entries
     authorised = {entry.subject for entry in entries if entry.kind == "authorisation" and entry.body.get("allowed")}
     if count := sum(f"{run.name}/{effect.id}" not in authorised for effect in _effects_of(run)):
-        what = f"the ledger does not say why {run.title} was allowed {counted(count, 'action')}"
+        what = f"the ledger has no authorisation for {counted(count, 'action')} of {run.title}"
         criterion.add_gap(what, commands.ENTER)

@@ -67,7 +67,7 @@ def check_boundary_tests(evidence: EvidenceSet, criterion: CriterionResult) -> N
     if mapped and mapped.document.candidates:
         _check_candidates(evidence, criterion, mapped)
     else:
-        what = "the map names no bench candidates" if mapped else "no map names bench candidates"
+        what = "the map proposes no candidate runs" if mapped else "there is no map to propose candidate runs"
         criterion.add_gap(what, commands.MAP)
         command = commands.run(evidence.config, "RUNS/map/candidates/*.scenario.yaml")
         criterion.require_hardware(None, "the map's candidates", command)
@@ -82,7 +82,7 @@ def _check_candidates(evidence: EvidenceSet, criterion: CriterionResult, mapped:
     for candidate in candidates:
         runs = _runs_of(evidence, criterion, folder, candidate)
         for run in (run for run in runs if run.failures and _was_predicted(run, candidate, bands)):
-            run.excuse = run.excuse or "the map foresaw it: this world was chosen on the cliff"
+            run.excuse = run.excuse or "the map predicted it for this case on the pass/fail boundary"
             run.failed_as_predicted = True
         if valid := [run for run in runs if run.is_valid]:
             best = max(reversed(valid), key=lambda run: strength(run.source))
@@ -98,7 +98,7 @@ def _check_candidates(evidence: EvidenceSet, criterion: CriterionResult, mapped:
         what = f"{len(untested)} of the map's {counted(len(candidates), 'candidate')} had no valid run: {names}"
         criterion.add_gap(what, command)
     elif not any(margin <= band for trial in trials for margin in trial.predicted.values()):
-        criterion.add_gap("no candidate lies near the cliff; widen the study's search", commands.MAP)
+        criterion.add_gap("no candidate is near the pass/fail boundary; widen the study's search", commands.MAP)
     else:
         _check_model_discrimination(criterion, trials, _RESOLUTION_SHARE * band / BOUNDARY_SHARE)
     source = next((trial.run.source for trial in trials if trial.run.source != HARDWARE), HARDWARE)
@@ -156,33 +156,35 @@ def _min_margin(run: RunEvidence, mapped: MapDocument) -> float | None:
 def _note_simulated_world(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     if any(run.identities.world_fingerprint for run in evidence.driven):
         criterion.add_caveat(
-            "The world around the rig was simulated, so a run tests only what the rig's own axes and sensors do"
+            "The world around the rig was simulated, so the runs test only the rig's own axes and sensors"
         )
     if count := sum(bool(run.record and torque_shortfall(run.record)) for run in evidence.driven):
-        criterion.add_caveat(f"In {counted(count, 'run')} that world needed more torque than the drive has")
+        criterion.add_caveat(f"In {counted(count, 'run')} the simulated world needed more torque than the drive has")
 
 
 def _check_model_discrimination(criterion: CriterionResult, trials: Sequence[_Trial], resolution: float) -> None:
     if not any(trial.models_disagree for trial in trials):
-        criterion.add_gap("no candidate tells rival models apart; give the study rivals that disagree", commands.MAP)
+        criterion.add_gap(
+            "no candidate distinguishes the alternative models; give the study `rivals` that disagree", commands.MAP
+        )
         return
     models = list(dict.fromkeys(model for trial in trials for model in trial.predicted))
     for first, second in itertools.combinations(models, 2):
         if not any(trial.separates(first, second, resolution) for trial in trials):
-            what = f"the models {first} and {second} predict the same margins, so no run can tell them apart"
+            what = f"the models {first} and {second} predict the same margins, so no run can distinguish them"
             criterion.add_gap(f"{what}; change or remove {second} in the study", commands.MAP)
         elif first != models[0]:
             continue
         elif names := ", ".join(trial.candidate for trial in trials if trial.favours(second, first, resolution)):
-            criterion.add_caveat(f"On {names}, the rival {second} predicted the run better than the map's own model")
+            criterion.add_caveat(f"On {names}, the model {second} predicted the run better than the study's own model")
         elif not any(trial.favours(first, second, resolution) for trial in trials):
-            what = f"no run lies clearly nearer to the model {first} than to {second}, or the other way round"
+            what = f"no run clearly favours either of the models {first} and {second}"
             criterion.add_gap(f"{what}; improve the model, or map more candidates", commands.MAP)
 
 
 def _check_missed_failures(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     """Add a gap for each failure on a rig that simulation missed, even if its run is in another folder."""
-    excuses: dict[str | int, str | None] = {run.name: "it is set aside" for run in evidence.inventory.runs}
+    excuses: dict[str | int, str | None] = {run.name: "its run is excluded" for run in evidence.inventory.runs}
     excuses |= dict.fromkeys(waived(evidence, "run"), "it is waived")
     excuses.update((run.name, run.excuse) for run in evidence.runs)
     for transfer in results_of(TransferDocument, evidence.analyses):
@@ -192,7 +194,7 @@ def _check_missed_failures(evidence: EvidenceSet, criterion: CriterionResult) ->
         for name in transfer.document.missed:
             text = f"{title} found that simulation missed the failure of {name}"
             if excuse := excuses.get(name):
-                criterion.add_caveat(f"{text}. It does not stand against the release, since {excuse}")
+                criterion.add_caveat(f"{text}. It does not block the release, because {excuse}")
             else:
-                advice = "Mend the model and the policy, or waive this run"
+                advice = "Fix the model and the policy, or waive this run"
                 criterion.add_gap(f"{text}. {advice}", commands.MAP, waivable=False)

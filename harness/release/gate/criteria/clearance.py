@@ -55,7 +55,7 @@ def check_clearance(evidence: EvidenceSet, criterion: CriterionResult, required_
         limits = {name: min(limit, mapped[name]) for name, limit in limits.items() if name in mapped}
     name = next((name for name, limit in limits.items() if limit.minimum_m >= required_m - _ROUNDING_M), None)
     if name is None:
-        weaker = "".join(f"; {name} asks for only {show(limit.minimum_m, 'm')}" for name, limit in limits.items())
+        weaker = "".join(f"; {name} requires only {show(limit.minimum_m, 'm')}" for name, limit in limits.items())
         criterion.add_gap(
             f"no check in both the map and the runs enforces a clearance of {show(required_m, 'm')} for the whole "
             f"run{weaker}. Add `always: world.clearance >= {show(required_m, 'm')}`, with no `between`",

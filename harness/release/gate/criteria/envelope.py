@@ -41,11 +41,11 @@ def check_envelope(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     parts = ", ".join(counted(count, noun) for noun, count in counts.items())
     criterion.add_finding(f"{counted(len(variables), 'variable')} ({', '.join(variables)}), with {parts}")
     sources = Counter(str(variable.source) for variable in variables.values())
-    listed = "; ".join(f"{source}, for {count}" for source, count in sources.items())
-    criterion.add_finding(f"Their ranges come from: {listed}")
+    listed = "; ".join(f"{source} ({count})" for source, count in sources.items())
+    criterion.add_finding(f"Sources of their ranges: {listed}")
     if posterior := envelope.posterior_sha256:
         drawn = ", ".join(key for key, variable in variables.items() if variable.distribution == "posterior")
-        criterion.add_finding(f"Drawn jointly from the posterior {short_hash(posterior)}: {drawn or 'no variable'}")
+        criterion.add_finding(f"Sampled jointly from the posterior {short_hash(posterior)}: {drawn or 'no variable'}")
     conditions = {
         "is not joint: it has no correlations, and no posterior": envelope.correlations or posterior,
         "names no modes": envelope.modes,
@@ -77,7 +77,7 @@ def _check_payload(evidence: EvidenceSet, criterion: CriterionResult, variables:
 def _check_granted_envelope(evidence: EvidenceSet, criterion: CriterionResult, variables: _Variables) -> None:
     for key, (low, high) in evidence.grant.envelope.items():
         if key not in variables:
-            criterion.add_finding(f"The kernel bounds {key}, which the map does not vary")
+            criterion.add_finding(f"The authority monitor limits {key}, which the map does not vary")
         elif not _contains(_range_of(variables[key]), (low.value, high.value)):
             granted = f"authority.envelope allows {key} from {low.text} to {high.text}"
             mapped = _show_range(_range_of(variables[key]), variables[key].unit)
@@ -108,17 +108,17 @@ def _check_claim(
     if key := _matching_key(stem, unit, fitted):
         found = _show_range(_range_of(fitted[key]), unit)
         if _contains(claimed, _range_of(fitted[key])):
-            criterion.add_finding(f"{text}, which holds the posterior's {found}")
+            criterion.add_finding(f"{text}, which contains the posterior's {found}")
         else:
             criterion.add_gap(f"{text}, but the posterior gives {found}; correct the manifest")
     elif key := _matching_key(stem, unit, mapped):
         found = _show_range(_range_of(mapped[key]), unit)
         if _contains(_range_of(mapped[key]), claimed):
-            criterion.add_finding(f"{text}. No posterior bears that out, but {key} was mapped over {found}")
+            criterion.add_finding(f"{text}. No posterior confirms that, but {key} was mapped over {found}")
         else:
             criterion.add_gap(f"{text}, but {key} was mapped over only {found}", commands.MAP)
     else:
-        criterion.add_finding(f"{text}. No record has a quantity of that name, so the claim counts for nothing")
+        criterion.add_finding(f"{text}. No record has a quantity of that name, so the claim is ignored")
 
 
 def _matching_key(stem: str, unit: str, quantities: _Quantities) -> str | None:

@@ -22,9 +22,9 @@ def check_purpose(evidence: EvidenceSet, criterion: CriterionResult) -> None:
         }
     )
     if config.intended_use.strip():
-        criterion.add_finding(f"The decision: {config.intended_use.strip()}")
+        criterion.add_finding(f"Intended use: {config.intended_use.strip()}")
     if not (runs := [run for run in evidence.runs if run.is_valid]):
-        what = "no run of this policy shows its constraints checked and its outcome recorded"
+        what = "there is no valid run of this policy, so its limits and outcome are untested"
         criterion.add_gap(what + evidence.exclusion_hint("run"), commands.run(config))
         return
     criterion.shown_source = strongest(run.source for run in runs)

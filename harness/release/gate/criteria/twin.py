@@ -18,7 +18,7 @@ def check_twins(evidence: EvidenceSet, criterion: CriterionResult) -> None:
         _check_axis(evidence, criterion, axis)
     for analysis in (analysis for analysis in evidence.analyses if analysis.is_unproven):
         criterion.add_finding(
-            f"{analysis.path} says hardware, but counts as imported: its data is no hardware run in this folder"
+            f"{analysis.path} claims hardware, but counts as imported: its data is not a hardware run in this folder"
         )
     note_excluded_failures(evidence, criterion, "validation", "track")
 
@@ -54,9 +54,11 @@ def _check_calibration(criterion: CriterionResult, posterior: _Posterior, axis: 
     else:
         criterion.add_gap(f"calibration{_of(axis)}: {posterior.path} did not converge", commands.calibrate(axis))
     for names in document.confounded:
-        criterion.add_finding(f"The data cannot tell {' from '.join(names)}")
+        criterion.add_finding(f"The data cannot distinguish {' from '.join(names)}")
     # A posterior without a discrepancy model fails validation when it is read.
-    criterion.add_finding(f"Discrepancy: kept apart from the parameters, for {', '.join(document.discrepancy)}")
+    criterion.add_finding(
+        f"Discrepancy: modelled separately from the parameters, for {', '.join(document.discrepancy)}"
+    )
 
 
 def _check_validation(
@@ -73,14 +75,14 @@ def _check_validation(
         elif not isinstance(document, ValidationDocument):
             continue  # a ledger entry alone can show a failure, but not a pass
         elif not document.recordings or fitted.intersection(recording.sha256 for recording in document.recordings):
-            criterion.add_finding(f"{validation.path} used data that was fitted, and counts for nothing")
+            criterion.add_finding(f"{validation.path} does not count, because it used the calibration data")
         elif not document.tolerances.signals:
-            criterion.add_finding(f"{validation.path} was held to no tolerance, and counts for nothing")
+            criterion.add_finding(f"{validation.path} does not count, because it has no tolerances")
         else:
             sources.append(validation.source)
-            criterion.add_finding(f"Validation{_of(axis)}: {title} passed on data that was not fitted")
+            criterion.add_finding(f"Validation{_of(axis)}: {title} passed on held-out data")
     if not sources and all(validation.document.passed for validation in validations):
-        what = f"validation{_of(axis)}: there is none of {posterior.path}, on other data and to tolerances"
+        what = f"validation{_of(axis)}: there is none of {posterior.path} with held-out data and tolerances"
         criterion.add_gap(what + evidence.exclusion_hint("validation"), commands.validate(axis))
     return strongest(sources)
 
@@ -88,16 +90,16 @@ def _check_validation(
 def _check_verification(evidence: EvidenceSet, criterion: CriterionResult, axis: str) -> None:
     validations, command = files_of(ValidationDocument, evidence.analyses_of(axis)), commands.validate(axis)
     if failed := [one.path for one in validations if not one.document.verification.passed]:
-        criterion.add_gap(f"verification: the model failed it, in {failed[-1]}; mend the model", command)
+        criterion.add_gap(f"verification: the model failed it in {failed[-1]}; fix the model", command)
     elif validations:
-        criterion.add_finding("Verification: the model's code solves its equations")
+        criterion.add_finding("Verification: the simulation solves the model's equations correctly")
     else:
         criterion.add_gap("verification: no validation of this posterior records it", command)
 
 
 def _check_tracks(evidence: EvidenceSet, criterion: CriterionResult, axis: str) -> None:
     for track in results_of(TrackDocument, evidence.analyses_of(axis)):
-        problems = [f"{name} has left its interval" for name in track.document.drifted]
+        problems = [f"{name} has left its credible interval" for name in track.document.drifted]
         problems += sorted({f"it raised {alarm.kind}" for alarm in track.document.alarms})
         if problems:
             what = f"the posterior has drifted: in {track.path} ({track.source}), {'; '.join(problems)}"
@@ -120,4 +122,4 @@ def _check_later_calibrations(evidence: EvidenceSet, criterion: CriterionResult,
             ]
             if moved:
                 what = f"the posterior has drifted: the later {later.path} disagrees on {', '.join(moved)}"
-                criterion.add_gap(f"{what}; validate that one, and map with it", commands.MAP)
+                criterion.add_gap(f"{what}; validate that posterior, and make the map with it", commands.MAP)

@@ -31,7 +31,7 @@ def test_the_walk_ends_as_a_verified_rehearsal(lab):
     assert (out / "key-earlier-1.pub").read_text() == "the user's own"
     assert commands_in(done.stderr) == commands_in((ROOT / "docs" / "release.md").read_text())
 
-    assert "throw-away" in done.stderr
+    assert "only for this demo" in done.stderr
     assert not [path for path in out.rglob("*") if path.is_file() and b"PRIVATE KEY" in path.read_bytes()]
     with zipfile.ZipFile(out / "bundle.zip") as bundle:
         assert not [name for name in bundle.namelist() if b"PRIVATE KEY" in bundle.read(name)]

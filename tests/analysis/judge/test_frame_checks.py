@@ -153,7 +153,7 @@ def test_the_gate_the_report_and_shrinking_take_it_like_any_check(lab):
     manifest = {"version": 1, "profile": "requirements", "build": "1", "requirements": "requirements.csv"}
     gate = decide(lab.write("release.json", json.dumps(manifest)), lab.runs).to_json()
     assert gate["decision"] == "refusal"
-    assert "the check cadence broke at 0.111 s" in json.dumps(gate)
+    assert "the check cadence failed at 0.111 s" in json.dumps(gate)
     assert lab.command("report", run.path).returncode == 0
     assert "intervals of 2 ms to 42 ms" in (run.path / "report.html").read_text()
     assert "by cadence, with 1 of 2 faults" in lab.command("shrink", run.path, "--out", "less.scenario.yaml").stdout

@@ -84,10 +84,10 @@ def demo(
 
 
 def _demo_release(out: Path, as_json: bool) -> int:
-    from twinrig.cli.release_demo import Stopped, walk_release
+    from twinrig.cli.release_demo import Stopped, run_release_demo
 
     try:
-        summary = walk_release(out)
+        summary = run_release_demo(out)
     except Stopped as stop:
         present(as_json, {"error": str(stop)}, f"\n{stop}")
         return stop.code

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.lab import ROOT
+from support.lab import ROOT, SAMPLES
 from twinrig.cli import release_demo
 
 
@@ -33,7 +33,7 @@ def test_the_demo_ends_as_a_verified_rehearsal(lab):
     assert (out / "key-earlier-1.pub").read_text() == "the user's own"
     assert commands_in(done.stderr) == commands_in((ROOT / "docs" / "release.md").read_text())
 
-    assert "throw-away" in done.stderr
+    assert "only for this demo" in done.stderr
     assert not [path for path in out.rglob("*") if path.is_file() and b"PRIVATE KEY" in path.read_bytes()]
     with zipfile.ZipFile(out / "bundle.zip") as bundle:
         assert not [name for name in bundle.namelist() if b"PRIVATE KEY" in bundle.read(name)]
@@ -44,7 +44,7 @@ def test_the_demo_ends_as_a_verified_rehearsal(lab):
 @pytest.fixture
 def signing_only(monkeypatch):
     """Replace the demo's steps by one that only writes its output files. Return the bundle's gate document."""
-    gate = {"decision": "rehearsal", "source": "emulated", "answers": [{"answered": True}]}
+    gate = json.loads((SAMPLES / "gate-1.json").read_text())
 
     def sign():
         for name in ("report.html", "key.pub"):
@@ -59,9 +59,9 @@ def signing_only(monkeypatch):
 
 
 def test_a_second_demo_overwrites_no_file(tmp_path, signing_only):
-    release_demo.walk_release(tmp_path)
+    release_demo.run_release_demo(tmp_path)
     (tmp_path / "report.html").write_text("with a reviewer's remarks")
-    release_demo.walk_release(tmp_path)
+    release_demo.run_release_demo(tmp_path)
     texts = {path.relative_to(tmp_path).as_posix(): path.read_text() for path in tmp_path.rglob("*.html")}
     assert texts == {
         "release-1/report.html": "release-1",
@@ -75,7 +75,7 @@ def test_a_second_demo_overwrites_no_file(tmp_path, signing_only):
 def test_a_demo_that_ends_in_a_refusal_fails(tmp_path, signing_only):
     signing_only["decision"] = "refusal"
     with pytest.raises(release_demo.Stopped):
-        release_demo.walk_release(tmp_path)
+        release_demo.run_release_demo(tmp_path)
     assert not (tmp_path / "bundle.zip").exists()
 
 

@@ -3,12 +3,10 @@
 import ast
 import importlib
 import json
-import pkgutil
 import re
 import zipfile
 
 from support.lab import ROOT
-from twinrig.record import analyses
 from twinrig.util.documents import FORMAT
 from twinrig.util.stored import StoredDocument
 
@@ -33,10 +31,11 @@ def kinds_of_subclasses(base):
 
 
 def kinds_in_the_code():
-    for module in pkgutil.iter_modules(analyses.__path__):
-        importlib.import_module(f"{analyses.__name__}.{module.name}")
+    sources = {path: path.read_text() for path in (ROOT / "harness").rglob("*.py")}
+    for path in (path for path, text in sources.items() if "StoredDocument" in text):
+        importlib.import_module(".".join(["twinrig", *path.relative_to(ROOT / "harness").with_suffix("").parts]))
     yield from kinds_of_subclasses(StoredDocument)
-    texts = [path.read_text() for path in (ROOT / "harness").rglob("*.py")]
+    texts = sources.values()
     for text in (text for text in texts if any(f"{name}(" in text for name in KIND_ARGUMENT)):
         for call in (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)):
             index = KIND_ARGUMENT.get(getattr(call.func, "id", None) or getattr(call.func, "attr", None))

@@ -114,7 +114,7 @@ class Page:
         if origin in (list, tuple, set, frozenset):
             return f"list of {self._value(arguments[0])}"
         if origin is dict:
-            return "mapping" if arguments[1] is Any else f"mapping to {self._value(arguments[1])}"
+            return "mapping" if arguments[1] is Any else f"by name: {self._value(arguments[1])}"
         if annotation in self._headings:
             return f"[keys](#{_anchor(self._headings[annotation])})"
         return _TYPE_NAMES.get(annotation, "text")

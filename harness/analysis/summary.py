@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from twinrig.config.units import DisplayUnit, show
+from twinrig.loop.axis import State
 from twinrig.record.events import FaultInfluence
 from twinrig.record.plan import PlannedCheck, PlannedMeasurement
 from twinrig.record.result import (
@@ -21,9 +22,9 @@ from twinrig.record.result import (
 
 _MAX_LINES = 8  # of one kind; run.json has them all
 _LOADS = {
-    "virtual": "modelled only; no motor applied it",
-    "physical": "whatever is on the real shaft",
-    "dynamometer": "applied by a second motor",
+    "virtual": "simulated",
+    "physical": "physical, on the real shaft",
+    "dynamometer": "dynamometer, applied by a second motor",
 }
 
 
@@ -68,7 +69,7 @@ def check_outcome(check: CheckResult | MeasurementResult) -> str:
         return "measured"
     if not check.passed:
         return "no data"
-    return "trivial" if check.vacuous else "passed"
+    return "vacuous" if check.vacuous else "passed"
 
 
 def signed(item: CheckResult | MeasurementResult, value: float) -> str:
@@ -78,16 +79,28 @@ def signed(item: CheckResult | MeasurementResult, value: float) -> str:
 
 
 def describe_margin(check: CheckResult) -> str:
-    if check.margin is None:
+    if check.margin is None or check.is_logical:
         return ""
     return f"margin {signed(check, check.margin)} at {show(check.worst_at_s or 0.0, 's')}"
 
 
+def describe_failure(check: CheckResult) -> str:
+    """Say when a check failed, and by how much."""
+    text, worst_at = f"failed at {show(check.first_failed_at_s or 0.0, 's')}", show(check.worst_at_s or 0.0, "s")
+    has_amount = check.margin is not None and not check.is_logical
+    amount = check.show(abs(check.margin or 0.0), check.unit)
+    if check.kind in ("eventually", "whenever"):
+        return f"{text}: its condition was not met in time" + (f", and was {amount} short at best" * has_amount)
+    return text + (f", and was {amount} beyond its limit at {worst_at}" * has_amount)
+
+
 def describe_values_at_worst(check: CheckResult) -> str:
-    return ", ".join(
-        f"{name} = {'inf' if value is None else check.show(value, check.units_at_worst.get(name, ''))}"
-        for name, value in check.values_at_worst.items()
-    )
+    def describe(name: str, value: float | None) -> str:
+        if name.endswith(".state") and value in set(State):
+            return State(int(value or 0)).name.lower()
+        return "inf" if value is None else check.show(value, check.units_at_worst.get(name, ""))
+
+    return ", ".join(f"{name} = {describe(name, value)}" for name, value in check.values_at_worst.items())
 
 
 def _describe_window(item: PlannedCheck | PlannedMeasurement) -> str:
@@ -138,7 +151,7 @@ def describe_wait(wait: WaitResult) -> str:
 
 def describe_expected(expected: ExpectationResult) -> str:
     when = "never occurred" if expected.at_s is None else f"occurred at {show(expected.at_s, 's')}"
-    return f"{expected.event} of {expected.axis} {when}"
+    return f"{expected.event} event of {expected.axis} {when}"
 
 
 def describe_policy(policy: PolicyTiming) -> str:
@@ -187,7 +200,7 @@ def describe_timing(timing: Timing) -> str:
 
 
 def describe_load(load: str) -> str:
-    return f"{load}: {_LOADS[load]}" if load in _LOADS else load
+    return _LOADS.get(load, load)
 
 
 def describe_withdrawal(withdrawal: AuthorityWithdrawal) -> str:
@@ -246,7 +259,7 @@ def _rows_of_the_test(result: RunResult) -> Iterator[tuple[str, str]]:
             yield "effect", f"{fault.name:{width}}  {describe_influence(result, fault)} (as {control.form})"
     for action in result.actions:
         yield "action", f"{action.name} at {show(action.time_s or 0, 's')}{'' if action.succeeded else ' FAILED'}"
-    yield from (("event", f"{one.event} of {one.axis} at {show(one.time_s, 's')}") for one in result.events)
+    yield from (("event", f"{one.axis}: {one.event} at {show(one.time_s, 's')}") for one in result.events)
     for signal, residual in result.residuals.items():
         is_simulated = result.sources.get(signal.partition(".")[0]) == "simulated"
         if not is_simulated and residual.rmse is not None and residual.max is not None:

@@ -40,15 +40,16 @@ def compare(
 def _lines(document: "Comparison") -> Iterator[str]:
     changed = sum(bool(figure.changed) for figure in document.figures)
     word, counts = _OUTCOMES[document.verdict][0], "{} runs against {}".format(*document.runs)
-    yield f"{word} {changed} of {len(document.figures)} figures changed ({document.source}, {counts})"
+    yield f"{word} {changed} of {len(document.figures)} results changed ({document.source}, {counts})"
     yield from (f"  verdict   {text}" for text in document.verdicts)
-    yield from (f"  gap       {text}" for text in document.gaps)
-    rows = [["test", "figure", "A", "B", "allowed", ""]]
+    yield from (f"  unknown   {text}" for text in document.gaps)
+    rows = [["test", "result", "A", "B", "allowed", ""]]
     for figure in sorted(document.figures, key=lambda figure: not figure.changed):
         unit = figure.display_unit or figure.unit
         before, after, allowed = (show(value, unit) for value in (figure.before, figure.after, figure.allowed))
         name = figure.name + (" (margin)" if figure.kind == "margin" else "")
-        rows.append([figure.test, name, before, after, f"±{allowed}", "CHANGED" if figure.changed else ""])
+        tolerance = "too few runs" if figure.changed is None else f"±{allowed}"
+        rows.append([figure.test, name, before, after, tolerance, "CHANGED" if figure.changed else ""])
     yield from ["", *aligned(rows), ""] if document.figures else []
     yield from (f"  setting   {one.key}: {one.before} -> {one.after}" for one in document.settings)
     yield from (f"  note      {text}" for text in document.left_out)

@@ -15,6 +15,7 @@ MAX_CHARACTERS = 2000  # bounds the code that the tick evaluates
 _COMPARISONS = {"<=": Op.AT_MOST, "<": Op.BELOW, ">=": Op.AT_LEAST, ">": Op.ABOVE, "==": Op.EQUAL, "!=": Op.UNEQUAL}
 _FUNCTIONS = {"abs": Op.ABS, "sqrt": Op.SQRT, "min": Op.MIN, "max": Op.MAX}
 _CONSTANTS = {state.name.lower(): float(state) for state in State}
+_SYNONYMS = {"speed": "velocity", "rpm": "velocity", "angle": "position", "voltage": "bus_voltage"}
 _RESERVED = "|".join(["and", "or", "not", "time", *_FUNCTIONS.keys() - {"min"}])
 _FACTOR = rf"(?!(?:{_RESERVED})\b)(?>{UNIT_NAME})(?![\w.(])(?:\^-?\d|[²³])?"
 _TOKEN = re.compile(
@@ -54,6 +55,12 @@ def quantities_in(text: str) -> list[Quantity]:
     """Return the constants of an expression that is known to parse."""
     tokens = _TOKEN.finditer(text.translate(_TO_ASCII))
     return [parse_quantity(token["quantity"]) for token in tokens if token["quantity"]]
+
+
+def is_one_constant(text: str) -> bool:
+    """Whether an expression would read the whole text as one quantity."""
+    token = _TOKEN.fullmatch(text)
+    return bool(token and token["quantity"] and _TOKEN.findall(text) == [token.groups("")])
 
 
 def parse_condition(text: str, units: Mapping[str, str]) -> Expression:
@@ -104,6 +111,8 @@ class _Parser:
         if not self._tokens:
             return ConfigError("ends too early. Check its brackets, and quote it if it contains a comma.")
         found = self._tokens[0][1]
+        if found == "=" and self._tokens[1:2] in ([("symbol", "<")], [("symbol", ">")]):
+            return ConfigError(f"has ={self._tokens[1][1]}. Write {self._tokens[1][1]}= instead.")
         fixes = {"=": " Write == to compare.", "&": " Write `and`.", "|": " Write `or`.", ",": " Use a decimal point."}
         return ConfigError(
             f"has {found!r} where it does not belong.{fixes.get(found, ' Check it against the manual.')}"
@@ -194,10 +203,16 @@ class _Parser:
             self._code.append((Op.CONSTANT, _CONSTANTS[word]))
             return _Term(NO_DIMENSION)
         if word not in self._units:
-            raise ConfigError(f"names {word}, which is not a signal. {suggest(word, self._units)}")
+            raise ConfigError(f"names {word}, which is not a signal. {self._suggest_signal(word)}")
         self._signals += [word] if word not in self._signals else []
         self._code.append((Op.SIGNAL, self._signals.index(word)))
         return _Term(dimension_of(self._units[word]))
+
+    def _suggest_signal(self, word: str) -> str:
+        owner, _, field = word.rpartition(".")
+        if (synonym := f"{owner}.{_SYNONYMS.get(field)}") in self._units:
+            return f"Did you mean {synonym}?"
+        return suggest(word, self._units if owner else [*self._units, *_CONSTANTS])
 
     def _call(self, name: str) -> _Term:
         if name not in _FUNCTIONS:

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Iterator
-from typing import get_args
+from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic_core import ErrorDetails
@@ -45,6 +45,9 @@ def describe_validation_error(model: type[BaseModel], detail: ErrorDetails) -> t
     if kind == "extra_forbidden":
         return where, f"is not a known key. {suggest(str(where[-1]), _keys_at(model, where[:-1]))}"
     if kind == "missing":
+        field = _model_at(model, where[:-1]).model_fields.get(str(where[-1]))
+        if field and get_origin(field.annotation) is Literal:
+            return where, f"is missing. Add it, as {' or '.join(map(str, get_args(field.annotation)))}."
         return where, "is missing. Add it."
     if given is None:
         return where, "is empty. Give it a value, or delete the key."
@@ -59,12 +62,16 @@ def describe_validation_error(model: type[BaseModel], detail: ErrorDetails) -> t
     return where, f"is {given}; {rule}." if isinstance(given, str) else f"is invalid; {rule}."
 
 
-def _keys_at(model: type[BaseModel], path: KeyPath) -> list[str]:
-    """Return the keys that the schema allows under a key path."""
+def _model_at(model: type[BaseModel], path: KeyPath) -> type[BaseModel]:
     for part in path:
         if isinstance(part, str) and part in model.model_fields:
             model = next(_models_in(model.model_fields[part].annotation), model)
-    return [field.alias or name for name, field in model.model_fields.items()]
+    return model
+
+
+def _keys_at(model: type[BaseModel], path: KeyPath) -> list[str]:
+    """Return the keys that the schema allows under a key path."""
+    return [field.alias or name for name, field in _model_at(model, path).model_fields.items()]
 
 
 def _models_in(annotation: object) -> Iterator[type[BaseModel]]:

@@ -49,4 +49,5 @@ def find_file(kind: FileKind, given: str | os.PathLike[str]) -> Path:
         return names[str(given)]
     if path.is_dir():
         raise FileError(f"{given}: is a folder. Name a {kind} file in it.")
-    raise FileError(f"{given}: there is no such file, nor a shipped {kind} of that name. {suggest(str(given), names)}")
+    known = [*names, *map(str, path.parent.glob(f"*.{kind}.yaml"))]
+    raise FileError(f"{given}: there is no such file, nor a shipped {kind} of that name. {suggest(str(given), known)}")

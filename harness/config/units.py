@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -121,7 +121,7 @@ class Quantity:
             raise ConfigError(f"is {self.text}; it needs a unit. Write, for example, {self.value:g} {unit}.", *where)
         hint = ""
         if self.dimension.exponents[:-1] == required.exponents[:-1]:
-            hint = " An angle must be named (rad, deg, turn, rpm) where there is one, and only there."
+            hint = " The two units differ by an angle: for example, a speed is 2 turn/s or 120 rpm, and not 2 Hz."
         raise ConfigError(
             f"is {self.text}, which does not convert to {unit}. Write it in {unit} or a compatible unit.{hint}", *where
         )
@@ -146,6 +146,8 @@ def parse_unit(unit: str) -> tuple[float, Dimension]:
         return 1.0, NO_DIMENSION
     if unit in ("K", "kelvin", "degF", "°F", "C", "F"):
         raise ConfigError(f"has the unit {unit}. Write temperatures, and their differences, in degC.")
+    if unit.startswith(":"):
+        raise ConfigError("has a colon. Write one number, such as 10 for a ratio of 10:1, or 90 s for a time of 1:30.")
     unknown = ConfigError(f"has the unit {unit!r}, which is not known. Write units like ms, rad/s, rpm, N*m or kg*m^2.")
     if len(unit) > MAX_UNIT_CHARACTERS:
         raise ConfigError(f"has a unit of over {MAX_UNIT_CHARACTERS} characters. Write units like ms, rad/s or N*m.")
@@ -199,14 +201,19 @@ def display_units_of(quantities: Iterable[Quantity | None]) -> dict[str, Display
     return {si_unit: unit for si_unit, unit in first.items() if unit.scale != 1}
 
 
-def display_units_in(values: Iterable[object]) -> dict[str, DisplayUnit]:
-    """Return the display units of those values in a file, or items of its lists, that are quantities."""
-    quantities = []
+def quantities_among(values: Iterable[object]) -> Iterator[Quantity]:
+    """Yield the quantities among values from a file, including those in nested lists and mappings."""
     for value in values:
-        for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(value, list | tuple | dict):
+            yield from quantities_among(value.values() if isinstance(value, dict) else value)
+        else:
             with contextlib.suppress(ConfigError):
-                quantities.append(parse_quantity(item))
-    return display_units_of(quantities)
+                yield parse_quantity(value)
+
+
+def display_units_in(values: Iterable[object]) -> dict[str, DisplayUnit]:
+    """Return the display units of the quantities among values from a file."""
+    return display_units_of(quantities_among(values))
 
 
 def show(value: float, unit: str | DisplayUnit) -> str:

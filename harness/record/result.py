@@ -32,6 +32,12 @@ class CheckResult(PlannedCheck):
     # Of a `whenever`.
     triggers: int | None = None
     worst_trigger_at_s: float | None = None
+
+    @property
+    def is_logical(self) -> bool:
+        """Whether it only tests states or codes for equality, so that the size of its margin means nothing."""
+        return not (self.frames or self.unit or set(self.expression) & set("<>≤≥"))
+
     # Of a check on frames.
     link: str | None = None
     count: int | None = None

@@ -32,7 +32,7 @@ _ROLES = {
     "command": "command",
     "sent": "sent",
     "seen": "seen by the policy",
-    "ahead": "twin, ahead",
+    "ahead": "twin, short-term prediction",
     "twin": "twin",
 }
 
@@ -50,7 +50,7 @@ def fault_windows(record: RunFolder, name: str, resolution: int = _RESOLUTION) -
 
 
 def _timed_events(result: RunResult) -> Iterator[tuple[float | None, str]]:
-    yield from ((event.time_s, f"{event.event} of {event.axis}") for event in result.events)
+    yield from ((event.time_s, f"{event.axis}: {event.event}") for event in result.events)
     yield from ((action.time_s, action.name) for action in result.actions)
     for withdrawal in result.authority.withdrawals if result.authority else ():
         yield withdrawal.time_s, f"authority {withdrawal.level}"
@@ -185,8 +185,7 @@ def _sort_others(record: RunFolder, drawn: set[str]) -> tuple[list[Panel], list[
 
 
 def _is_auxiliary(name: str) -> bool:
-    usual = (*MEASURED, *_ROLES, "age", "torque_age", "status_age")
-    return name.partition(".")[0] in usual
+    return name.partition(".")[0] in (*MEASURED, *_ROLES, "age") or name.endswith("_age")
 
 
 def packed_line(name: str, role: str, times: ArrayLike, values: ArrayLike, most: int = _MAX_POINTS) -> dict[str, str]:

@@ -36,7 +36,7 @@ Analysis: TypeAlias = (
 _SOURCE_MEANINGS = {
     "hardware": "This is based on measurements of real hardware.",
     "imported": "This is based on an imported log. twinrig cannot verify what equipment it came from.",
-    "emulated": "This is based on an emulated controller and motor, so it is no evidence about hardware.",
+    "emulated": "This is based on an emulated drive and motor, so it is no evidence about hardware.",
     "simulated": "This is based on simulation, so it is no evidence about hardware.",
 }
 _MAX_TABLE_ROWS = 40

@@ -112,7 +112,7 @@ def _describe_source(run: Run) -> str:
     if real:
         return f"Only {', '.join(real)} ran on real hardware, so the run as a whole is no evidence about hardware."
     if run.source == "emulated":
-        return "No hardware was involved. The real driver talked to an emulated controller and motor."
+        return "No hardware was involved. The real driver talked to an emulated drive and motor."
     return "No hardware was involved. The drives and the load were simulated."
 
 

@@ -64,7 +64,7 @@ def describe_violation(axis: Driver, trip: Trip, value: float) -> str:
         return "feedback is not a number"
     if trip == Trip.POSITION:
         reached, low, high = (limits.show(one, "rad") for one in (value, *limits.position))
-        return f"position, allowing for braking distance, reached {reached}, outside the rig's {low} to {high}"
+        return f"position plus braking distance is {reached}, outside the rig's {low} to {high}"
     if trip == Trip.BUS_VOLTAGE:
         reached, low, high = (limits.show(one, "V") for one in (value, *limits.bus_voltage))
         return f"bus voltage is {reached}, outside the rig's {low} to {high}"

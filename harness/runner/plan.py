@@ -1,6 +1,7 @@
 """Builds `plan.json` and `identities.json`: what a run is to do, and the code and computer that do it."""
 
 import dataclasses
+import itertools
 import os
 import platform
 import subprocess
@@ -8,8 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from twinrig.config.units import display_units_in
-from twinrig.graph.build import RunGraph
+from twinrig.config.expressions import quantities_in
+from twinrig.config.units import Quantity, display_units_in, quantities_among
+from twinrig.graph.build import RunGraph, judged_expressions
 from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.wiring import PlacedFault
 from twinrig.graph.pipeline import GraphIndex
@@ -22,6 +24,7 @@ from twinrig.schema.rig import Rig, is_rig_override
 from twinrig.sdk.fault import LinkFault
 from twinrig.sdk.fingerprint import HASH_VERSION, Fingerprint, canonical, identify
 
+_MAX_POLICY_QUANTITIES = 100  # a waveform can have a million points
 _WINDOW_KEYS = ("start", "duration", "every")
 _PACKAGES = ("twinrig", "numba", "numpy", "python-can", "pyserial", "pyarrow")
 # Keys of an axis that may differ between two runs on the same equipment: its address, its safeguards, and models of it.
@@ -48,6 +51,7 @@ def _buses(rig: Rig, parts: GraphIndex) -> dict[str, dict[str, Any]]:
 
 def plan_of(graph: RunGraph, options: Options) -> RunPlan:
     scenario, rig, parts = graph.scenario, graph.rig, graph.parts
+    motion_quantities = _motion_quantities(graph)
     plan = {
         "scenario": scenario.name,
         "rig": rig.name,
@@ -106,11 +110,25 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
             for axis, expectations in graph.binding.expectations.items()
             for expected in expectations
         ],
-        "checks": [check.planned() for check in scenario.keys.checks],
-        "measurements": [measurement.planned() for measurement in scenario.keys.measurements],
+        "checks": [check.planned(motion_quantities) for check in scenario.keys.checks],
+        "measurements": [measurement.planned(motion_quantities) for measurement in scenario.keys.measurements],
         **parts.planned,
     }
     return RunPlan.of(**plan)
+
+
+def _motion_quantities(graph: RunGraph) -> list[Quantity]:
+    """Return the first angle, speed and torque that the checks, the policy or else the rig's limits give."""
+    tree, axes = graph.scenario.document.tree, graph.rig.document.tree.get("axes", {})
+    written = itertools.chain(
+        (quantity for text in judged_expressions(graph.scenario) for quantity in quantities_in(text)),
+        itertools.islice(quantities_among([tree["policy"]]), _MAX_POLICY_QUANTITIES),
+        quantities_among(axes[name].get("limits") for name in graph.parts.axes),
+    )
+    first: dict[str, Quantity] = {}
+    for quantity in written:
+        first.setdefault(str(quantity.dimension), quantity)
+    return [first[unit] for unit in ("rad", "rad/s", "N*m") if unit in first]
 
 
 def _definition_of(graph: RunGraph, options: Options) -> dict[str, Any] | None:

@@ -1,13 +1,13 @@
 """The schema of a scenario's `checks` and `expect`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
 from twinrig.config.document import suggest
-from twinrig.config.expressions import Expression, parse_condition, quantities_in
+from twinrig.config.expressions import Expression, is_one_constant, parse_condition, quantities_in
 from twinrig.config.fields import Config, Duration, Label, Time, Unit
 from twinrig.config.units import Quantity, display_units_of, parse_quantity
 from twinrig.record.plan import PlannedCheck
@@ -157,8 +157,8 @@ class Check(Config):
                 "band",
             )
 
-    def planned(self) -> PlannedCheck:
-        """Return the check as a run folder stores it."""
+    def planned(self, other_quantities: Sequence[Quantity] = ()) -> PlannedCheck:
+        """Return the check as a run folder stores it. `other_quantities` give the units that it does not use itself."""
         expression = self.frames.description if self.frames else self.expressions[-1]
         fields: dict[str, Any] = {"trigger": self.whenever, "within_s": self.within, "held_for_s": self.held_for}
         if self.frames:
@@ -169,14 +169,18 @@ class Check(Config):
             written = [self.band] if isinstance(self.band, Quantity) else []
         else:
             written = quantities_in(expression)
-        fields["display_units"] = display_units_of(written) or None
+        fields["display_units"] = display_units_of([*written, *other_quantities]) or None
         given = {key: value for key, value in fields.items() if value is not None}
         return PlannedCheck(name=self.name, kind=self.kind, expression=expression, between_s=self.between, **given)
 
     def _band_condition(self, feedback: str) -> str:
         twin = self._twin_signal(feedback)
         if isinstance(self.band, Quantity):
-            return f"abs({feedback} - {twin}) <= {self.band.value:.15g} {self.band.dimension}"
+            # An expression accepts fewer spellings of a unit than a key does.
+            band = (
+                self.band.text if is_one_constant(self.band.text) else f"{self.band.value:.15g} {self.band.dimension}"
+            )
+            return f"abs({feedback} - {twin}) <= {band}"
         discrepancy = f"(({twin}_low + {twin}_high) / 2 - {twin})"
         half_width = f"{(self.widen or _DEFAULT_WIDENING) / 2:.15g} * ({twin}_high - {twin}_low)"
         return f"abs({feedback} - {twin} - {discrepancy}) <= {half_width}"

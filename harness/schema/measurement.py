@@ -1,6 +1,6 @@
 """The schema of a scenario's `measurements`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -119,8 +119,8 @@ class Measurement(Config):
         if self.initial and self.target and self.initial.value == self.target.value:
             raise ConfigError("equals `target`, so there is no step. Give the value before the step.", "initial")
 
-    def planned(self) -> PlannedMeasurement:
-        """Return the measurement as a run folder stores it."""
+    def planned(self, other_quantities: Sequence[Quantity] = ()) -> PlannedMeasurement:
+        """Return it as a run folder stores it. `other_quantities` give the units that it does not use itself."""
         band_of_step, expression = self._band_of_step(), getattr(self, self.kind)
         planned = PlannedMeasurement(
             name=self.name,
@@ -139,7 +139,7 @@ class Measurement(Config):
             max=_in_si(self.max),
         )
         constants = [] if self.kind == "time_from" else quantities_in(expression)
-        if units := display_units_of([self.max, self.min, self.target, *constants]):
+        if units := display_units_of([self.max, self.min, self.target, *constants, *other_quantities]):
             planned.display_units = units
         return planned
 

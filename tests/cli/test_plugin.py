@@ -74,7 +74,12 @@ def test_outcomes_messages_and_junit(project):
         ),
     }, done.stdout
     assert "3 failed, 4 passed, 4 errors" in done.stdout
-    for words in ("the check slow failed at 0.2", "rad/s at worst", "faults active: packet_loss", "11 emulated"):
+    for words in (
+        "the check slow failed at 0.2",
+        "rad/s beyond its limit",
+        "faults active: packet_loss",
+        "11 emulated",
+    ):
         assert words in done.stdout
     properties = {item.get("name"): item.get("value") for item in cases["test_own_assert"].iter("property")}
     assert (properties["twinrig.source"], properties["twinrig.requirement"]) == ("emulated", "R-1")

@@ -52,8 +52,8 @@ def test_common_spellings_of_quantities_are_parsed(text, unit, value):
 @pytest.mark.parametrize(
     ("text", "unit", "message"),
     [
-        ("10 Hz", "rad/s", "angle must be named"),
-        ("10 rad/s", "Hz", "angle must be named"),
+        ("10 Hz", "rad/s", "differ by an angle"),
+        ("10 rad/s", "Hz", "differ by an angle"),
         ("10", "s", "needs a unit"),
         ("1 rad", "", "no dimension"),
         ("0,5 s", "s", "ambiguous"),
@@ -61,7 +61,7 @@ def test_common_spellings_of_quantities_are_parsed(text, unit, value):
         ("1.000,5 s", "s", "ambiguous"),
         (",5 s", "s", "ambiguous"),
         ("1\N{RIGHT SINGLE QUOTATION MARK}000 Hz", "Hz", "ambiguous"),
-        ("1:30", "s", "not known"),
+        ("1:30", "s", "has a colon"),
         ("nan s", "s", "does not start with a number"),
         ("1e999 s", "s", "too large"),
         ("300 K", "degC", "in degC"),

@@ -54,7 +54,7 @@ def test_when_with_a_duration_fires_once_unless_it_repeats(lab, repeat):
 
 def test_a_condition_that_is_never_true_makes_the_run_invalid(lab):
     run = lab.run(lab.scenario(faults=[BIAS | {"when": "wheel.velocity < -5 rad/s"}]), form="sim")
-    assert run.verdict == "invalid" and "never opened" in run.reasons[0]
+    assert (run.verdict, run.reason_codes) == ("invalid", ["fault_not_injected"])
 
 
 @FORMS

@@ -59,7 +59,7 @@ def test_the_position_limit_allows_for_braking(lab, form, sign):
     live = lab.start(scenario, form=form, changes={"axes.wheel.limits.position": ["-12 rad", "12 rad"]})
     run = live.wait()
     assert run.verdict == "aborted"
-    assert "allowing for braking" in run.reasons[0]
+    assert "plus braking distance" in run.reasons[0]
     assert 10 < sign * live.emulator("motor.position") < 12
 
 

@@ -210,7 +210,7 @@ def test_what_a_shadow_would_have_done_is_never_shown_as_measured(lab):
     run = lab.run("crossing-shadow", changes={"shadow.brake_onset": "0.05 m"})
     page = report(lab, run)
     broken = run.result["shadow"]["would_be_violations"][0]["name"]
-    assert page.is_in_order("had it driven the twin's estimate", f"{broken} would break", "Axis wheel")
+    assert page.is_in_order("Estimated result with the candidate in control", f"{broken} would fail", "Axis wheel")
     assert "shadow.estimate" not in page.words
     times, estimates = page.line("twin")
     np.testing.assert_array_equal(estimates, run["shadow.estimate.wheel.command.velocity"][np.isin(run["time"], times)])

@@ -54,7 +54,7 @@ def test_a_wait_that_times_out_fails_the_run(lab, bench_in):
 
 
 def test_a_fault_that_is_never_injected_invalidates(lab, bench_in):
-    bench_in().run(lab.scenario(faults=[WEAK]), verdict="invalid", reason="never applied")
+    bench_in().run(lab.scenario(faults=[WEAK]), verdict="invalid", reason="never injected")
 
 
 def test_a_test_cannot_pass_on_the_harnesss_own_stop(lab, bench_in):

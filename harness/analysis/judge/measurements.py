@@ -63,7 +63,7 @@ class _Measurer:
             band = (self._planned.band_of_step or 0.0) * abs(self._step()[1])
         outside = np.any([np.abs(self._window(sign) - self._target) > band for sign in (-1, 1)], axis=0)
         if outside[-max(len(outside) // 10, 1) :].any():  # or a signal that is just passing through would count
-            raise _NotTaken("it has not settled for the last tenth of its window")
+            raise _NotTaken("it is still outside its band in the last tenth of its window")
         if not outside.any():
             return 0.0
         return self._elapsed_s((self._planned.between_s or [0.0])[0], self._rows[outside][-1] + 1)

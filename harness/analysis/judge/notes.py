@@ -45,7 +45,7 @@ def _notes_on_overrides(record: RunFolder) -> Iterator[str]:
     if definition and definition.test_values:
         yield f"the test set {'; '.join(definition.test_values)}"
     if definition and definition.overrides:
-        yield f"overridden for this run, so the gate counts it only with a waiver: {'; '.join(definition.overrides)}"
+        yield f"changed for this run: {'; '.join(definition.overrides)} (a release needs a waiver for that)"
     if plan.rig_overrides and not definition:
         yield f"the rig was changed for this run: {'; '.join(plan.rig_overrides)}"
     if not plan.authority:  # under authority it is a reason

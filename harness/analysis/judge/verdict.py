@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from twinrig.analysis.judge import authority, checks, effects, metrics, shadow
 from twinrig.analysis.judge.measurements import take_measurement
 from twinrig.analysis.judge.notes import notes_on
-from twinrig.analysis.summary import describe_expected, describe_limits, describe_value
+from twinrig.analysis.summary import describe_expected, describe_failure, describe_limits, describe_value
 from twinrig.analysis.validity.conditions import unmet_conditions
 from twinrig.analysis.validity.faults import effect_of
 from twinrig.config.units import show
@@ -68,7 +68,7 @@ def _interruptions(record: RunFolder, result: RunResult) -> Iterator[Reason]:
         message = "the run was never closed: it is still going, or its processes died, or its folder is cut off"
         yield Reason(Verdict.ABORTED, ReasonCode.RECORD_DAMAGED, message)
     elif not record.is_complete:
-        message = "the run folder is cut off: it holds less than was written to it"
+        message = "the run folder is cut off: it contains less than was written to it"
         yield Reason(Verdict.ABORTED, ReasonCode.RECORD_DAMAGED, message)
     for axis, stop in result.stop.axes.items():
         if not stop.confirmed:
@@ -82,14 +82,8 @@ def failures_of(record: RunFolder, result: RunResult) -> Iterator[tuple[ReasonCo
     """Yield what the run showed to be wrong with the device or the policy, whatever its verdict."""
     for check in result.checks:
         if check.failed:
-            extreme = "at its closest" if check.kind in ("eventually", "whenever") else "at worst"
-            amount = "an unbounded amount" if check.margin is None else check.show(abs(check.margin), check.unit)
-            message = (
-                f"the check {check.name} failed at {show(check.first_failed_at_s or 0.0, 's')}, "
-                f"by {amount} {extreme} ({show(check.worst_at_s or 0.0, 's')}); "
-                f"faults active: {', '.join(check.active_faults) or 'none'}"
-            )
-            yield ReasonCode.CHECK_FAILED, message
+            faults = ", ".join(check.active_faults) or "none"
+            yield ReasonCode.CHECK_FAILED, f"the check {check.name} {describe_failure(check)}; faults active: {faults}"
     for one in result.measurements:
         if one.failed:
             message = f"the measurement {one.name} is {describe_value(one)}, and must be {describe_limits(one)}"

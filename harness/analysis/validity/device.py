@@ -114,8 +114,9 @@ def drives_dropped_out(record: RunFolder, result: RunResult) -> Iterator[str]:
             events = {one.event for one in result.events if one.axis == name and event.time_s <= one.time_s <= until_s}
             if not is_expected and not is_state_checked(record, name, event.time_s, until_s, events):
                 yield (
-                    f"{name} dropped out at {show(event.time_s, 's')} ({event.event}), so it was not tested as "
-                    f"written. If that is intended, add `expect: [{{event: {event.event}}}]`, or check {name}.state"
+                    f"the drive of {name} stopped running at {show(event.time_s, 's')} ({event.event}), so the rest of "
+                    f"the test did not take place. If that is intended, add `expect: [{{event: {event.event}}}]`, "
+                    f"or check {name}.state"
                 )
                 break
 

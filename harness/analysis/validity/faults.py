@@ -192,11 +192,11 @@ def _faults_to_verify(record: RunFolder, result: RunResult) -> Iterator[FaultRes
 def not_injected(record: RunFolder, result: RunResult) -> Iterator[str]:
     for fault in _faults_to_verify(record, result):
         if not len(_active_rows(record, fault)):
-            yield f"the fault {fault.name} never applied: its window never opened. Check its `start` or `when`"
+            yield f"the fault {fault.name} was never injected: it did not start in the run. Check `start` or `when`"
         elif not fault.applied and not (fault.eligible and (fault.is_baseline or fault.is_swept)):
             eligible = f"{fault.eligible} eligible frames or ticks"
             advice = "Raise its level" if fault.eligible else "Check its `axis` and `message`"
-            yield f"the fault {fault.name} never applied: it acted on none of {eligible}. {advice}"
+            yield f"the fault {fault.name} was never injected: it acted on none of {eligible}. {advice}"
 
 
 def level_missed(record: RunFolder, result: RunResult) -> Iterator[str]:

@@ -88,7 +88,7 @@ def test_limits_give_a_signed_margin(limits, passed, margin):
         ({"rise_time": "x", "target": "2 m"}, [0, 1], "never gets 90 %"),
         ({"rise_time": "x", "initial": "0 m", "target": "2 m"}, [1, 2], "past 10 %"),
         ({"overshoot": "x", "target": "2 m"}, [2, 3], "no step"),
-        ({"settling_time": "x", "target": "2 m"}, [0, 2, 3], "not settled"),
+        ({"settling_time": "x", "target": "2 m"}, [0, 2, 3], "outside its band"),
     ],
 )
 def test_what_cannot_be_taken_says_why(keys, x, words):

@@ -58,13 +58,13 @@ def test_the_bench_rig_stands_in_and_repeats_bit_for_bit(lab, form):
         ({"checks": [{"name": "x", "always": "abs(wheel.velocity - wheel.twin.velocity) < 1 rad/s"}]}, "with itself"),
         ({"checks": [{"name": "x", "always": "time > 0 s", "between": ["5 s", "6 s"]}]}, "no data"),
         ({"checks": [{"name": "x", "always": "not wheel.temperature > 80 degC"}]}, "not numbers"),
-        ({"faults": [LOSS | {"start": "5 s"}]}, "window never opened"),
+        ({"faults": [LOSS | {"start": "5 s"}]}, "did not start"),
         ({"faults": [LOSS | {"start": "0.9 s", "duration": "30 s"}]}, "was to last until"),
-        ({"faults": [LOSS | {"probability": "0.0001 %"}]}, "never applied"),
+        ({"faults": [LOSS | {"probability": "0.0001 %"}]}, "never injected"),
         ({"faults": [{"kind": "stale_frames", "direction": "feedback", "age": "9 s"}]}, "was injected at"),
     ],
 )
-def test_an_undelivered_test_is_invalid(lab, keys, words):
+def test_a_test_that_did_not_take_place_is_invalid(lab, keys, words):
     run = lab.run(lab.scenario(**keys), form="sim")
     assert (run.verdict, words in run.reasons[0]) == ("invalid", True), run.reasons
 

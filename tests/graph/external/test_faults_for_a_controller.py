@@ -69,7 +69,7 @@ def test_a_drive_rejects_corrupted_commands_and_its_stop_is_unaffected(lab, kind
 
 def through_a_gateway(lab, faults, seal=True):
     ecu = Listener(lab, GATEWAY, faults=faults)
-    send = ecu.say if seal else lambda name, **signals: ecu.send(1280, bytes([7, signals["Alive"], 0]))
+    send = ecu.send_message if seal else lambda name, **signals: ecu.send(1280, bytes([7, signals["Alive"], 0]))
     run = ecu.finish(also=lambda count: send("Request", Lamp=7, Alive=count % 16))
     frames = [frame for frame in frames_with_id(run, 1280) if frame["link"] == "can0"]
     return run, [frame["data"] for frame in frames if INSIDE[0] <= frame["time"] < INSIDE[1]]

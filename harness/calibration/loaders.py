@@ -142,7 +142,7 @@ def _rig_parameters(rig: Rig, axis: str) -> dict[str, float]:
     """Return the loop gains and delay that the rig sets. In `sim` the twin is the drive, so its defaults count too."""
     if (twin := rig.twins.get(axis)) is None:
         return {}
-    values = {**twin.design().parameters, DELAY: getattr(twin, DELAY, 0.0)}
+    values = {**twin.block_spec().parameters, DELAY: getattr(twin, DELAY, 0.0)}
     known = values.keys() if rig.form == "sim" else values.keys() & twin.model_fields_set
     return {name: values[name] for name in (*LOOP_GAINS, DELAY) if name in known}
 

@@ -54,7 +54,7 @@ class Model:
     form: str
     kind: str
     motion: str
-    design: BlockSpec
+    spec: BlockSpec
     keys: dict[str, Any]  # as a rig file would give them, without the fitted parameters
     numbers: dict[str, float]  # every parameter of the block in SI, and lastly the delay
     priors: dict[str, Distribution]
@@ -69,7 +69,7 @@ class Model:
         """Return the SI unit of a parameter or signal, for this model's type of motion."""
         if name in self.units:
             return unit_for(self.motion, self.units[name].unit)
-        return unit_for(self.motion, {**self.design.reads, **self.design.writes}.get(name, ""))
+        return unit_for(self.motion, {**self.spec.reads, **self.spec.writes}.get(name, ""))
 
     def values(self, points: Floats) -> Floats:
         """Map each point of the unit cube to the values of the fitted parameters."""
@@ -107,7 +107,7 @@ class Model:
         return FittedModel.of(
             kind=str(kind),
             motion=self.motion,
-            code_hash=identify_code(self.kind, self.design).code_hash,
+            code_hash=identify_code(self.kind, self.spec).code_hash,
             hash_version=HASH_VERSION,
             keys=self.keys | {name: _as_key_text(value, self.units.get(name)) for name, value in fitted.items()},
             parameters=self.numbers | fitted,
@@ -171,14 +171,14 @@ def build_model(
     form: str, kind: str, motion: str, twin: Component, keys: dict[str, Any], priors: dict[str, Distribution]
 ) -> Model:
     """Build a model from a validated twin. Raises ConfigError if the twin cannot be fitted."""
-    design = twin.design()
-    check_twin(design)
-    if design.block.memories:
+    spec = twin.block_spec()
+    check_twin(spec)
+    if spec.block.memories:
         raise ConfigError(
             "uses lookup tables or foreign code, so it cannot be fitted. Write it with @twinrig.twin.", "kind"
         )
-    numbers = {name: design.parameters[name] for name in design.block.parameters} | {DELAY: getattr(twin, DELAY, 0.0)}
-    return Model(form, kind, motion, design, keys, numbers, priors, units_of(type(twin)))
+    numbers = {name: spec.parameters[name] for name in spec.block.parameters} | {DELAY: getattr(twin, DELAY, 0.0)}
+    return Model(form, kind, motion, spec, keys, numbers, priors, units_of(type(twin)))
 
 
 def _check_prior(prior: Distribution, unit: Unit | None) -> None:

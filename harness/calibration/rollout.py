@@ -95,7 +95,7 @@ def _compile_block(block: Block) -> int:
 
 def compile_model(model: Model) -> int:
     """Compile the model's rollout function, and return its address. Raises FileError."""
-    return _compile_block(model.design.block)
+    return _compile_block(model.spec.block)
 
 
 class Rollouts:
@@ -116,7 +116,7 @@ class Rollouts:
 
     def initial_states(self, set_count: int) -> Floats:
         """Return the block's initial outputs and state, one row per parameter set."""
-        block = self.model.design.block
+        block = self.model.spec.block
         return np.tile([*(0.0 for _ in block.writes), *block.state.values()], (set_count, 1))
 
     def predict(

@@ -82,7 +82,7 @@ def validate(twin: CalibratedTwin, recordings: Sequence[Recording]) -> Validatio
         reasons.append("the model's code failed verification")
     if not posterior.diagnostics.converged:
         reasons.append("the posterior's sampler had not converged")
-    code = identify_code(twin.model.kind, twin.model.design)
+    code = identify_code(twin.model.kind, twin.model.spec)
     has_changed = differs_from_stored(posterior.model.to_json(), "code_hash", code)
     return ValidationDocument.create(
         name=posterior.name,

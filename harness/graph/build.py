@@ -94,8 +94,8 @@ class RunGraph:
     @property
     def is_open_loop(self) -> bool:
         """Whether the policy's commands depend only on the time and on waveforms."""
-        policies = [component.design for component in self.binding.components if component.key == "policy"]
-        read = [design.connect[field] for design in policies for field in design.reads if field not in design.ignores]
+        policies = [component.spec for component in self.binding.components if component.key == "policy"]
+        read = [spec.connect[field] for spec in policies for field in spec.reads if field not in spec.ignores]
         has_other_source = self.parts.external_axes or self.scenario.keys.authority
         return bool(policies) and not has_other_source and all(signal.startswith("inputs.") for signal in read)
 
@@ -110,8 +110,8 @@ class RunGraph:
     @cached_property
     def _signals_acted_on(self) -> set[str]:
         """The signals that a block, a condition or a rest-bus message reads. A shadow policy does not count."""
-        designs = [component.design for component in self.binding.components if component.key != "shadow"]
-        read = {design.connect[field] for design in designs for field in design.reads if field not in design.ignores}
+        specs = [component.spec for component in self.binding.components if component.key != "shadow"]
+        read = {spec.connect[field] for spec in specs for field in spec.reads if field not in spec.ignores}
         sources = [
             source.signal for bus in self.scenario.buses for cyclic in bus.cyclic_messages for source in cyclic.sources
         ]
@@ -212,7 +212,7 @@ def _members_used(
     scenario: Scenario, rig: Rig, bound: list[components.BoundComponent], commanded: Collection[str]
 ) -> list[str]:
     """Return the axes and sensors that the scenario commands or reads."""
-    texts = [signal for component in bound for signal in component.design.connect.values()]
+    texts = [signal for component in bound for signal in component.spec.connect.values()]
     texts += judged_expressions(scenario)
     texts += [fault.when for fault in scenario.faults if fault.when] + scenario.formulas
     texts += [source.signal for bus in scenario.buses for cyclic in bus.cyclic_messages for source in cyclic.sources]

@@ -234,7 +234,7 @@ def _wire_control(
     if effects and effects.planned:
         effects.begin()
         planned["effects"] = effects.planned
-    mailboxes = {bound.key: memories[bound.key][0] for bound in components if bound.design.hosted}
+    mailboxes = {bound.key: memories[bound.key][0] for bound in components if bound.spec.hosted}
     return mailboxes, authority.resolved if authority else None, planned
 
 
@@ -248,7 +248,7 @@ def _wire_policies(program: Program, binding: ScenarioBinding, faults: FaultWiri
     clock = POLICY_CLOCK.wiring(policy_clock.schedule_policy.writes)
     clock |= {"time": program.signal(RUN_ROWS[Row.POLICY_TIME], "s"), "dt": RUN_ROWS[Row.POLICY_DT]}
     clock |= {"first": RUN_ROWS[Row.POLICY_FIRST]}
-    if not on_policy_clock[-1].design.hosted:  # a hosted policy's command is as old as the inputs that it answers
+    if not on_policy_clock[-1].spec.hosted:  # a hosted policy's command is as old as the inputs that it answers
         clock["issued_time"] = ISSUED_TIME
     has_clock_fault = any(placed.fault.stage is InjectionPoint.CLOCK for placed in binding.faults)
     is_regular = program.lanes > 1 and not has_clock_fault  # a batch never misses a tick

@@ -43,8 +43,8 @@ def check_action(rig: Rig, name: str) -> None:
 
 
 def _check_setpoint_faults(graph: "RunGraph") -> None:
-    designs = [component.design for component in graph.binding.components if component.key != "shadow"]
-    commanded = {design.connect.get(field) for design in designs for field in design.writes}
+    specs = [component.spec for component in graph.binding.components if component.key != "shadow"]
+    commanded = {spec.connect.get(field) for spec in specs for field in spec.writes}
     for placed in graph.binding.faults:
         mode = getattr(placed.fault, "mode", None) if placed.fault.stage is InjectionPoint.ACTUATOR else None
         if mode and (signal := AxisRows(placed.axes[0]).command.row(mode.name.lower())) not in commanded:

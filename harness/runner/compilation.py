@@ -18,7 +18,7 @@ def compile_components(graph: RunGraph, progress: Progress | None = None) -> Non
     """Compile the blocks that a user may have written, so that an error names its line in the scenario."""
     for part in graph.binding.components:
         try:
-            object_code({part.key: part.design.block.entry}, progress)
+            object_code({part.key: part.spec.block.entry}, progress)
         except CompileError as error:
             raise graph.scenario.document.error((*part.path, "kind"), f"does not compile: {error.__cause__}") from error
 

@@ -228,7 +228,7 @@ def equipment_of(graph: RunGraph) -> dict[str, Any]:
     world = next((part for part in graph.binding.components if part.key == "world"), None)
     if world is None:
         return equipment
-    values = {f"world.{name}": canonical(float(value)) for name, value in world.design.parameters.items()}
+    values = {f"world.{name}": canonical(float(value)) for name, value in world.spec.parameters.items()}
     values["rate"] = canonical(1 / graph.period_s)
     return equipment | {"world_settings": {"connect": world.inputs, "values": values}}
 

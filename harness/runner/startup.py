@@ -117,7 +117,7 @@ class Startup:
     def start_scenario(self, authority: AuthorityService | None) -> None:
         """Return in the scenario's first tick, unless the run is stopped before it."""
         executor, instance = self._executor, self._executor.instance
-        if any(part.design.hosted for part in self._graph.binding.components):
+        if any(part.spec.hosted for part in self._graph.binding.components):
             self._hold_positions()
         if authority:
             authority.start(instance, self._serial_numbers)

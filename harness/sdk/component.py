@@ -79,7 +79,7 @@ class Component(Config):
     def check_timing(self, rate_hz: float, duration_s: float) -> None:
         """Raise ConfigError if the component cannot work at this rate, or within this duration."""
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         """Return the block that implements the component. Raises ConfigError if the keys do not allow one."""
         raise NotImplementedError
 
@@ -113,7 +113,7 @@ _UNDECLARED_UNIT = Annotated[float, PlainValidator(_parse_without_unit), WithJso
 class BlockDefinition:
     """A function decorated with `@policy`, `@world` or `@twin`, and its declarations."""
 
-    sort: ComponentKind
+    component_kind: ComponentKind
     block: Block
     fields: Mapping[str, tuple[Any, Any]]  # each parameter's type and default, for pydantic
     reads: Mapping[str, str]
@@ -127,7 +127,7 @@ class BlockDefinition:
         definition = self
 
         class Defined(Component):
-            def design(self) -> BlockSpec:
+            def block_spec(self) -> BlockSpec:
                 numbers = {name: float(getattr(self, name)) for name in definition.fields}
                 wiring = {**definition.connect, **self.connect}
                 return BlockSpec(
@@ -135,7 +135,7 @@ class BlockDefinition:
                 )
 
         fields: dict[str, Any] = dict(self.fields)
-        if self.sort == "twin":  # the keys that the harness reads from any twin
+        if self.component_kind == "twin":  # the keys that the harness reads from any twin
             fields["delay"] = (Annotated[float, Unit("s", at_least=0, at_most=10)], 0.0)
             fields["horizon"] = (Annotated[float, Unit("s", above=0)], 0.1)
         return create_model(
@@ -143,7 +143,7 @@ class BlockDefinition:
         )
 
 
-def _decorator(sort: ComponentKind) -> Callable[..., Callable[[Callable[..., None]], BlockDefinition]]:
+def _decorator(component_kind: ComponentKind) -> Callable[..., Callable[[Callable[..., None]], BlockDefinition]]:
     def decorator(
         *,
         parameters: type | Mapping[str, str] | None = None,
@@ -167,11 +167,13 @@ def _decorator(sort: ComponentKind) -> Callable[..., Callable[[Callable[..., Non
             parameters=list(fields),
             state=initial_values,
             memories=(),
-            own_clock=sort == "policy",
+            own_clock=component_kind == "policy",
         )
-        return lambda function: BlockDefinition(sort, declare(function), fields, inputs, outputs, connect or {})
+        return lambda function: BlockDefinition(
+            component_kind, declare(function), fields, inputs, outputs, connect or {}
+        )
 
-    decorator.__name__ = decorator.__qualname__ = sort
+    decorator.__name__ = decorator.__qualname__ = component_kind
     return decorator
 
 
@@ -221,22 +223,22 @@ _GROUPS: dict[ComponentKind, Group] = {"policy": "policies", "world": "worlds", 
 
 
 def load_component(
-    document: Document, path: KeyPath, sort: ComponentKind, default_kind: str | None = None
+    document: Document, path: KeyPath, component_kind: ComponentKind, default_kind: str | None = None
 ) -> Component:
     """Validate the keys at `path` against the component that their `kind` names."""
     with document.locating(*path):
-        keys = component_keys(document.at(path).get("kind", default_kind), sort)
+        keys = component_keys(document.at(path).get("kind", default_kind), component_kind)
     return document.validate(keys, path)
 
 
-def component_keys(kind: Any, sort: ComponentKind) -> type[Component]:
+def component_keys(kind: Any, component_kind: ComponentKind) -> type[Component]:
     """Return the model of the keys of an installed kind, or of `./file.py:function`. Raises ConfigError."""
     if isinstance(kind, str) and ".py" in kind:
         found = _load_from_file(kind)
-        if not isinstance(found, BlockDefinition) or found.sort != sort:
-            raise ConfigError(f"is {kind}, which is not decorated with @twinrig.{sort}(...).", "kind")
+        if not isinstance(found, BlockDefinition) or found.component_kind != component_kind:
+            raise ConfigError(f"is {kind}, which is not decorated with @twinrig.{component_kind}(...).", "kind")
     else:
-        found = load_plugin(_GROUPS[sort], kind, "kind")
+        found = load_plugin(_GROUPS[component_kind], kind, "kind")
     if isinstance(found, BlockDefinition):
         _check_definition(found)
     keys: type[Component] = keys_of(found)

@@ -87,23 +87,23 @@ class Fingerprint:
         return [path for path, digest in self.files.items() if not path.is_file() or file_digest(path) != digest]
 
 
-def identify_code(kind: str, design: BlockSpec) -> Fingerprint:
+def identify_code(kind: str, spec: BlockSpec) -> Fingerprint:
     """Return the fingerprint of a block's code, without its parameters and wiring."""
-    functions = _user_functions(design.block.function)
-    named = [*design.files, *(Path(function.__code__.co_filename).resolve() for function in functions)]
-    files = design.code.files() if design.code else {}
+    functions = _user_functions(spec.block.function)
+    named = [*spec.files, *(Path(function.__code__.co_filename).resolve() for function in functions)]
+    files = spec.code.files() if spec.code else {}
     files |= {path: file_digest(path) for path in named if path not in files and path.is_file()}
     constants = sorted({digest_of(pair) for function in functions for pair in _constants_of(function)})
-    packages = sorted(design.code.packages.items()) if design.code else []
-    main = design.code.path if design.code else next(iter(design.files), None)
+    packages = sorted(spec.code.packages.items()) if spec.code else []
+    main = spec.code.path if spec.code else next(iter(spec.files), None)
     return Fingerprint(str(kind).rpartition(":")[2], main, files, digest_of([packages, constants]))
 
 
-def identify(component: Component, design: BlockSpec | None = None) -> Fingerprint:
-    """Return the fingerprint of a policy, a world or a twin. Pass `design` to avoid building it again."""
-    design = design or component.design()
-    settings = digest_of([component.settings(), sorted(design.connect.items())])
-    return dataclasses.replace(identify_code(component.kind, design), settings=settings)
+def identify(component: Component, spec: BlockSpec | None = None) -> Fingerprint:
+    """Return the fingerprint of a policy, a world or a twin. Pass `spec` to avoid building it again."""
+    spec = spec or component.block_spec()
+    settings = digest_of([component.settings(), sorted(spec.connect.items())])
+    return dataclasses.replace(identify_code(component.kind, spec), settings=settings)
 
 
 def _values_used(function: FunctionType) -> Iterator[tuple[str, Any]]:

@@ -122,5 +122,5 @@ def _connected_axes(scenario: Scenario) -> list[str]:
     signals: list[str] = []
     for path, component in scenario.components.items():
         with scenario.document.locating(*path):
-            signals += [] if isinstance(component, External) else component.design().connect.values()
+            signals += [] if isinstance(component, External) else component.block_spec().connect.values()
     return [match[1] for signal in signals if (match := _AXIS_SIGNAL.match(signal))]

@@ -98,7 +98,7 @@ def eds(path):
 
 
 def block(path):
-    return component_keys(f"{path}:hold", "policy")(gain="20 mNm").design().parameters
+    return component_keys(f"{path}:hold", "policy")(gain="20 mNm").block_spec().parameters
 
 
 def csv_log(path):
@@ -184,7 +184,7 @@ def test_a_file_may_name_others_with_accents_and_spaces(lab):
     lab.write("mes données/tient à 20.py", BLOCK)
     lab.write("mes données/la base.yaml", "extends: lossy-link\npolicy: {kind: ./tient à 20.py:hold, gain: 1 Nm}\n")
     loaded = load_scenario(lab.write("s.yaml", "extends: mes données/la base.yaml\nname: x\n"))
-    assert loaded.components["policy",].design().parameters == {"gain": 1}
+    assert loaded.components["policy",].block_spec().parameters == {"gain": 1}
 
 
 def test_an_error_in_a_block_saved_on_windows_has_its_line_number(tmp_path):

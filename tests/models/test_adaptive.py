@@ -35,11 +35,11 @@ class Drive:
 
 
 def test_the_policy_reads_only_sensors():
-    design = load_component(
+    spec = load_component(
         load_scenario("crossing-encounter", [f"policy={json.dumps(POLICY)}"]).document, ("policy",), "policy"
-    ).design()
+    ).block_spec()
     sensors = {"world.to_boundary", "world.detected", "world.detected_gap", "world.ground_speed", "wheel.seen.velocity"}
-    assert {design.connect[name] for name in design.reads} == sensors
+    assert {spec.connect[name] for name in spec.reads} == sensors
 
 
 def test_the_policy_measures_grip_and_latency_and_sets_its_speed_from_them():

@@ -55,7 +55,7 @@ def code_hash_of(lab, policy):
 
 
 def design_of(lab, policy):
-    return load_scenario(lab.scenario(policy=policy)).components["policy",].design()
+    return load_scenario(lab.scenario(policy=policy)).components["policy",].block_spec()
 
 
 def test_a_class_gets_its_parameters_and_is_fresh_in_each_run(lab):

@@ -65,7 +65,7 @@ def test_the_written_scenario_has_the_policy_that_was_evaluated(tuned, lab):
     folder, result = tuned
     assert read_stored(folder / TUNING_FILE, "tuning") == result.to_json()
     policy = load_scenario(folder / result.scenario_file).components["policy",]
-    assert policy.design().parameters["margin"] == result.parameters["policy.margin"].value
+    assert policy.block_spec().parameters["margin"] == result.parameters["policy.margin"].value
     assert identify(policy).fingerprint == result.policy_fingerprint
     assert lab.run(folder / result.scenario_file, "sim", None).verdict == "pass"
 
@@ -79,9 +79,9 @@ def test_trials_share_their_samples_and_the_evaluation_has_its_own(tmp_path, mon
 
     monkeypatch.setattr(tune_module, "measure_points", recording)
     tune(tmp_path, *TINY)
-    designs = set(seen)
-    assert len(designs) == 4 < len(seen)  # two seeds, the choice and the evaluation
-    for parts in zip(*designs, strict=True):
+    specs = set(seen)
+    assert len(specs) == 4 < len(seen)  # two seeds, the choice and the evaluation
+    for parts in zip(*specs, strict=True):
         assert len(frozenset().union(*parts)) == sum(map(len, parts))
 
 

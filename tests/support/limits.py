@@ -227,7 +227,7 @@ def signal_length(folder, size):
 )
 def onnx_bytes(folder, size):
     policy = f"policy: {{kind: onnx, model: {padded(folder, '', size, 'model').name}, rate: 10 Hz, {WIRING}}}"
-    load_scenario(folder, policy).components["policy",].design()
+    load_scenario(folder, policy).components["policy",].block_spec()
 
 
 @limit("A posterior, a map or another stored analysis", documents, "MAX_BYTES", "is larger than 64 MB")

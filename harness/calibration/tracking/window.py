@@ -20,7 +20,7 @@ class Window:
     def __init__(self, rollouts: Rollouts, rows: slice, states: Floats, signals: Sequence[str]) -> None:
         """Set up the window over `rows`. `states` has one row per particle."""
         self._rollouts, self._rows, self._states = rollouts, rows, states.copy()
-        recording, block = rollouts.recording, rollouts.model.design.block
+        recording, block = rollouts.recording, rollouts.model.spec.block
         self._motion_columns = [list(block.writes).index(name) for name in ("position", "velocity")]
         self._internal_columns = list(range(len(block.writes), states.shape[1]))
         for column, value in zip(self._motion_columns, recording.motion[rows.start - 1], strict=True):

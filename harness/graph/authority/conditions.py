@@ -78,7 +78,7 @@ class Conditions:
             signal for component in components if component.key == "world" for signal in component.inputs.values()
         ]
         parameters = {
-            name for component in components if component.key == "world" for name in component.design.block.parameters
+            name for component in components if component.key == "world" for name in component.spec.block.parameters
         }
         self._parameters = {
             f"world.{name}": next((metadata.unit for metadata in field.metadata if isinstance(metadata, Unit)), "")

@@ -228,7 +228,7 @@ class AuthorityWiring:
                 raise document.error(
                     ("world",), f"commands {min(shared)}, which only the monitor may command. Disconnect it."
                 )
-            if component.path == FALLBACK and component.design.hosted:
+            if component.path == FALLBACK and component.spec.hosted:
                 raise document.error(FALLBACK, "is plain Python, which cannot answer in the same tick. Compile it.")
             if component.path == FALLBACK and modes_of(self._scenario, self._rig, [component]) != self._modes:
                 required = ", ".join(f"{axis} in {mode.name.lower()} mode" for axis, mode in self._modes.items())

@@ -31,9 +31,9 @@ class BoundComponent:
     """A policy, world or input of a scenario, with the signals that it is connected to."""
 
     path: tuple[str, ...]  # in the scenario: `world`, `policy`, `shadow`, the fallback, or one of `inputs`
-    design: BlockSpec
+    spec: BlockSpec
     identity: Fingerprint
-    # Replacements for the signals that it names. The design stays as it is, and so does its fingerprint.
+    # Replacements for the signals that it names. The spec stays as it is, and so does its fingerprint.
     routes: Mapping[str, str] = dataclasses.field(default_factory=dict)
     input_routes: Mapping[str, str] = dataclasses.field(default_factory=dict)
     label_prefix: str = ""
@@ -44,35 +44,35 @@ class BoundComponent:
 
     @property
     def inputs(self) -> dict[str, str]:
-        signals = {field: self.design.connect[field] for field in self.design.reads}
+        signals = {field: self.spec.connect[field] for field in self.spec.reads}
         return {field: self.input_routes.get(signal, signal) for field, signal in signals.items()}
 
     @property
     def outputs(self) -> dict[str, str]:
         """The signal of each output. An output that is not connected becomes a signal of its own."""
         if self.path[0] == "inputs":
-            return dict.fromkeys(self.design.writes, self.key)
-        signals = {field: self.design.connect.get(field, f"{self.key}.{field}") for field in self.design.writes}
+            return dict.fromkeys(self.spec.writes, self.key)
+        signals = {field: self.spec.connect.get(field, f"{self.key}.{field}") for field in self.spec.writes}
         return {field: self.routes.get(signal, signal) for field, signal in signals.items()}
 
     def wire(
         self, program: Program, seed: int, *, gate: str = RUN_ROWS[Row.ACTIVE], catches_up: bool = False
     ) -> list[Memory]:
         """Add the component's step, and return its memories."""
-        design, outputs = self.design, self.outputs
-        for field, unit in design.writes.items():
-            if outputs[field] != design.connect.get(field):
+        spec, outputs = self.spec, self.outputs
+        for field, unit in spec.writes.items():
+            if outputs[field] != spec.connect.get(field):
                 program.signal(outputs[field], unit)
-        if design.hosted:
+        if spec.hosted:
             answered_time = "shadow:answered_time" if self.key == "shadow" else ISSUED_TIME
             outputs |= {ANSWERED_TIME: answered_time, ANSWERS: program.signal(f"{self.key}.answers", "")}
-        memories = design.memories(program)
+        memories = spec.memories(program)
         program.add(
             self.label_prefix + self.key,
-            _on_run_clock(design.block) if self.path == FALLBACK else design.block,
+            _on_run_clock(spec.block) if self.path == FALLBACK else spec.block,
             self.inputs,
             outputs,
-            {**design.parameters, "stream": stream_of(seed, self.key)},
+            {**spec.parameters, "stream": stream_of(seed, self.key)},
             memories,
             phases=Phase.RUNNING,
             gate=gate,
@@ -82,7 +82,7 @@ class BoundComponent:
 
     def check_inputs(self, signals: dict[str, str]) -> None:
         """Raise ConfigError unless each input is one of `signals`, with the right dimension."""
-        for field, unit in self.design.reads.items():
+        for field, unit in self.spec.reads.items():
             signal = self.inputs[field]
             if signal in TIMING_COLUMNS:
                 raise ConfigError(
@@ -113,8 +113,8 @@ def reroute(scenario: Scenario, component: BoundComponent) -> BoundComponent:
     routes = {name: f"{component.key}.{name}" for name in commands}
     own_outputs = {
         f"policy.{field}": f"{component.key}.{field}"
-        for field in component.design.writes
-        if field not in component.design.connect
+        for field in component.spec.writes
+        if field not in component.spec.connect
     }
     return dataclasses.replace(
         component, routes=routes, input_routes=own_outputs | (routes if component.key == "shadow" else {})
@@ -139,22 +139,22 @@ def connect(scenario: Scenario, rig: Rig) -> list[BoundComponent]:
                     raise ConfigError("is external, which only the scenario's own policy can be.", "kind")
                 continue
             component.check_timing(scenario.keys.rate, scenario.keys.duration)
-            design = component.design()
-            _check_connections(design, rig)
-            bound.append(BoundComponent(path, design, identify(component, design)))
+            spec = component.block_spec()
+            _check_connections(spec, rig)
+            bound.append(BoundComponent(path, spec, identify(component, spec)))
     return bound
 
 
-def _check_connections(design: BlockSpec, rig: Rig) -> None:
-    fields = {**design.reads, **design.writes}
-    for field, signal in design.connect.items():
+def _check_connections(spec: BlockSpec, rig: Rig) -> None:
+    fields = {**spec.reads, **spec.writes}
+    for field, signal in spec.connect.items():
         if field not in fields:
             raise ConfigError(f"is not an input or output of the block. {suggest(field, fields)}", "connect", field)
         owner, _, name = signal.partition(".")
         if owner not in rig.members and owner not in _RESERVED_NAMESPACES:
             problem = f"is {signal}, but the rig {rig.name} has no axis {owner}."
             raise ConfigError(f"{problem} {suggest(owner, rig.axes)}", "connect", field)
-        if field in design.writes:
+        if field in spec.writes:
             if owner not in rig.axes or name not in (f"command.{setpoint}" for setpoint in SETPOINT):
                 raise ConfigError(
                     f"is {signal}, but an output can be connected only to a command, such as "
@@ -162,9 +162,9 @@ def _check_connections(design: BlockSpec, rig: Rig) -> None:
                     "connect",
                     field,
                 )
-            _check_unit(field, design.writes[field], signal, SETPOINT[name.removeprefix("command.")])
-    for field in design.reads:
-        if field not in design.connect:
+            _check_unit(field, spec.writes[field], signal, SETPOINT[name.removeprefix("command.")])
+    for field in spec.reads:
+        if field not in spec.connect:
             raise ConfigError(
                 f"lacks the input {field}. Add it, as in connect: {{{field}: wheel.seen.velocity}}.", "connect"
             )
@@ -179,8 +179,8 @@ def _check_unit(field: str, declared: str, signal: str, unit: str) -> None:
 def _commands(components: list[BoundComponent]) -> Iterator[tuple[BoundComponent, str, str]]:
     """Yield the component, the field and the signal of each output that is connected to a command."""
     for component in components:
-        for field in component.design.writes:
-            if signal := component.design.connect.get(field):
+        for field in component.spec.writes:
+            if signal := component.spec.connect.get(field):
                 yield component, field, signal
 
 

@@ -85,7 +85,7 @@ def wire_estimate(
     live_outputs = dataclasses.replace(
         candidate, path=("policy",), routes={}
     ).outputs  # their names if it were the policy
-    closes_loop = not (candidate.design.hosted or candidate.design.native)  # two copies of foreign code may share state
+    closes_loop = not (candidate.spec.hosted or candidate.spec.native)  # two copies of foreign code may share state
     estimated = {
         name: ESTIMATE + name if closes_loop else candidate.outputs[field] for field, name in live_outputs.items()
     }

@@ -28,44 +28,44 @@ def checked_twin_spec(rig: Rig, name: str) -> BlockSpec:
         if name not in rig.twins:
             raise ConfigError("is missing, and `sim` needs a twin to simulate. Give at least its inertia.", "twin")
     with rig.document.locating("axes", name, "twin"):
-        design = rig.twins[name].design()
-        check_twin(design)
-    return design
+        spec = rig.twins[name].block_spec()
+        check_twin(spec)
+    return spec
 
 
-def check_twin(design: BlockSpec) -> None:
+def check_twin(spec: BlockSpec) -> None:
     """Raise ConfigError unless the block takes a drive's commands and gives its feedback."""
-    if design.connect:
+    if spec.connect:
         raise ConfigError("is given, but a twin is always connected to its own axis. Delete it.", "connect")
-    _check_signals(design)
+    _check_signals(spec)
     for key in ("delay", "horizon"):
-        if key in design.parameters:
+        if key in spec.parameters:
             raise ConfigError(f"has a parameter {key}, which twinrig applies to every twin. Rename it.", "kind")
-    if servo_torque.__name__ in design.block.function.__code__.co_names:
-        _check_servo(design)
+    if servo_torque.__name__ in spec.block.function.__code__.co_names:
+        _check_servo(spec)
 
 
-def _check_signals(design: BlockSpec) -> None:
-    for field in design.reads:
+def _check_signals(spec: BlockSpec) -> None:
+    for field in spec.reads:
         if field not in DRIVE_INPUTS:
             raise ConfigError(f"reads {field}, which a drive does not supply. {suggest(field, DRIVE_INPUTS)}", "kind")
     for field, unit in MOTION.items():
-        if field not in design.writes:
+        if field not in spec.writes:
             raise ConfigError(
                 f'does not write {field}, as every twin must. Add "{field}": "{unit}" to `writes`.', "kind"
             )
-    for verb, declared, units in (("reads", design.reads, DRIVE_INPUTS), ("writes", design.writes, MOTION)):
+    for verb, declared, units in (("reads", spec.reads, DRIVE_INPUTS), ("writes", spec.writes, MOTION)):
         for field, unit in declared.items():
             if field in units and dimension_of(unit) != dimension_of(units[field]):
                 raise ConfigError(f'{verb} {field} in {unit or "no unit"}. Declare it as "{units[field]}".', "kind")
 
 
-def _check_servo(design: BlockSpec) -> None:
+def _check_servo(spec: BlockSpec) -> None:
     """Check the fields that `servo_torque` needs. The compiler would report them deep inside that helper."""
     for needed, declared, fix in (
-        ([field for field in DRIVE_INPUTS if field != "load_torque"], design.reads, "Declare reads=DRIVE_INPUTS"),
-        (LOOP_GAINS, design.parameters, "Let its parameters inherit from twinrig.models.servo.LoopGains"),
-        (["integral"], design.block.state, "Add it to `state`"),
+        ([field for field in DRIVE_INPUTS if field != "load_torque"], spec.reads, "Declare reads=DRIVE_INPUTS"),
+        (LOOP_GAINS, spec.parameters, "Let its parameters inherit from twinrig.models.servo.LoopGains"),
+        (["integral"], spec.block.state, "Add it to `state`"),
     ):
         if missing := [field for field in needed if field not in declared]:
             raise ConfigError(f"calls servo_torque, which needs {', '.join(missing)}. {fix}.", "kind")
@@ -107,8 +107,8 @@ def wire_model(
 
     `overrides` replaces some of the twin's parameters.
     """
-    design = checked_twin_spec(rig, name)
-    parameters = {"delay": getattr(rig.twins[name], "delay", 0.0), **design.parameters, **(overrides or {})}
+    spec = checked_twin_spec(rig, name)
+    parameters = {"delay": getattr(rig.twins[name], "delay", 0.0), **spec.parameters, **(overrides or {})}
     delay_s = parameters["delay"] + rig.axes[name].velocity_delay_s
     history = program.values([0.0] * prediction.history_length(delay_s, program.period_ns / 1e9), per_lane=True)
     delayed = prefixed(f"{label}:felt.", DRIVE_INPUTS)
@@ -118,9 +118,9 @@ def wire_model(
     program.add(
         f"{label}:delay", prediction.delay_command, commands, delayed, timing, [history], phases=phases, catches_up=True
     )
-    tables = design.memories(program)
+    tables = spec.memories(program)
     program.add(
-        label, design.block, delayed, model_rows(label).prefix, parameters, tables, phases=phases, catches_up=True
+        label, spec.block, delayed, model_rows(label).prefix, parameters, tables, phases=phases, catches_up=True
     )
 
 

@@ -50,7 +50,7 @@ class CPolicy(Foreign):
         default={}, description="Named quantities, which the library receives in SI and in this order."
     )
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         try:
             self._native().load()  # only as a check: the process that runs the tick loads its own copy
         except (NativeError, OSError) as error:

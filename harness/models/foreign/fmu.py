@@ -138,7 +138,7 @@ class FmuWorld(Foreign):
             return given
         return {name: _BOOLEANS.get(str(value).lower(), value) for name, value in given.items()}
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         fields = {**self.reads, **self.writes}
         for field in self.variables:
             if field not in fields:

@@ -129,7 +129,7 @@ class OnnxPolicy(Hosted):
         default={}, description="The scaling between each signal and the model's value."
     )
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         fields = {**self.reads, **self.writes}
         for name in self.scaling:
             if name not in fields:
@@ -149,7 +149,7 @@ class OnnxPolicy(Hosted):
 
             return HostedPolicy(step)
 
-        return self.mailbox_design(start, files)
+        return self.mailbox_spec(start, files)
 
     def _scaling_of(self, units: Mapping[str, str]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         offsets, scales = [], []

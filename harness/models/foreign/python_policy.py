@@ -125,7 +125,7 @@ class PythonPolicy(Hosted):
         keys = {key: value for key, value in super().settings().items() if key != "files"}
         return keys | {"function": self.function.name, "parameters": sorted(self.parameters.items())}
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         found = getattr(self.function.code.module, self.function.name)
         if inspect.isclass(found):
             self._check_call(found, (), self.parameters, "parameters")
@@ -135,7 +135,7 @@ class PythonPolicy(Hosted):
                 )
         else:
             self._check_call(found, ("inputs", "time_s"), self.parameters, "function")
-        return self.mailbox_design(self._start, self.files, self.function.code)
+        return self.mailbox_spec(self._start, self.files, self.function.code)
 
     def _check_call(self, target: Any, arguments: tuple[str, ...], keywords: Mapping[str, Any], key: str) -> None:
         try:

@@ -128,6 +128,6 @@ class Rigid(Twin):
             numbers["velocity_integrator_gain"] = 2.0 * numbers["velocity_gain"]
         return numbers
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         writes = units_of(RigidOutputs) if self.load_inertia else MOTION
         return BlockSpec(rigid, self.numbers(), DRIVE_INPUTS, writes, self.connect)

@@ -29,5 +29,5 @@ class External(Component):
         default={}, description="For each served axis, the signal that is the load torque on its shaft."
     )
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         raise ConfigError("is external, so it needs a rig with a served, gateway or observed axis. Give --rig.", "kind")

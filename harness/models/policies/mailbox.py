@@ -93,7 +93,7 @@ class Hosted(Foreign):
         description="The time that a call takes in virtual time; in real time the actual computing time applies.",
     )
 
-    def mailbox_design(
+    def mailbox_spec(
         self, start: Callable[[], HostedPolicy], files: Sequence[Path], code: UserCode | None = None
     ) -> BlockSpec:
         """Return the mailbox block for a policy that `start` creates."""

@@ -91,7 +91,7 @@ class Neural(Component):
             )
         return self
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         numbers: dict[str, float] = dict(zip(_SIZES, (len(self.reads), self.hidden, len(self.writes)), strict=True))
         for name, (low, high) in (self.reads | self.writes).items():
             numbers[f"{name}_middle"] = (high.value + low.value) / 2

@@ -78,7 +78,7 @@ class Pid(Component):
         default=0.0, description="The time constant of the low-pass filter on the derivative."
     )
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         measured, commanded = SETPOINT[self.controls], SETPOINT[self.command]
         gain, second = dimension_of(commanded) * dimension_of(measured) ** -1, dimension_of("s")
         numbers = {"derivative_filter": self.derivative_filter, "limit": math.inf, "ki": 0.0, "kd": 0.0}

@@ -56,7 +56,7 @@ def play_waveform(
 class Input(Waveform):
     """A waveform under a scenario's `inputs`."""
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         wave = self.wave(self.own_unit)
         return BlockSpec(play_waveform, wave.parameters, {}, {"value": self.own_unit}, {}, [wave.points])
 
@@ -72,7 +72,7 @@ class Profile(Waveform):
 
     as_input: ClassVar[type[Input]] = Input
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         unit = SETPOINT[self.command]
         wave = self.wave(unit)
         wiring = {"seen": f"{self.axis}.seen.{self.command}", "command": f"{self.axis}.command.{self.command}"}
@@ -114,7 +114,7 @@ class Manual(Component):
     axis: str = Field(description="The axis to command.")
     command: CommandKind = Field(description="The quantity that `live.command` sets.")
 
-    def design(self) -> BlockSpec:
+    def block_spec(self) -> BlockSpec:
         wiring = {"position": f"{self.axis}.position", "command": f"{self.axis}.command.{self.command}"}
         numbers = {"value": 0.0, "is_set": 0.0, "holds_position": float(self.command == "position")}
         return BlockSpec(repeat_command, numbers, {"position": "rad"}, {"command": SETPOINT[self.command]}, wiring)

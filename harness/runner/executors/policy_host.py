@@ -28,7 +28,7 @@ class PolicyHosts:
 
     def __init__(self, graph: RunGraph, writer: RunWriter) -> None:
         self._graph, self._writer = graph, writer
-        self._components = {part.key: part for part in graph.binding.components if part.design.hosted}
+        self._components = {part.key: part for part in graph.binding.components if part.spec.hosted}
         self._hosts: dict[str, PolicyHost] = {}
 
     def __bool__(self) -> bool:
@@ -43,7 +43,7 @@ class PolicyHosts:
             instance.request_stop()
 
         for key, part in self._components.items():
-            self._hosts[key] = PolicyHost(instance, self._graph.parts.mailboxes[key], part.design, abort)
+            self._hosts[key] = PolicyHost(instance, self._graph.parts.mailboxes[key], part.spec, abort)
             if self._graph.rig.realtime:
                 self._hosts[key].serve_in_background()
 
@@ -70,11 +70,11 @@ class PolicyHosts:
 class PolicyHost:
     """Exchanges inputs and outputs between the tick and one Python policy, through a mailbox in shared memory."""
 
-    def __init__(self, instance: Instance, mailbox: Memory, design: BlockSpec, abort: Abort) -> None:
-        assert design.hosted
-        self._create, self._abort, self._first_output = design.hosted, abort, Slot.INPUTS + len(design.reads)
+    def __init__(self, instance: Instance, mailbox: Memory, spec: BlockSpec, abort: Abort) -> None:
+        assert spec.hosted
+        self._create, self._abort, self._first_output = spec.hosted, abort, Slot.INPUTS + len(spec.reads)
         self._mailbox = instance.array(
-            mailbox, np.dtype(np.float64), self._first_output + len(design.writes), Values.dtype.itemsize
+            mailbox, np.dtype(np.float64), self._first_output + len(spec.writes), Values.dtype.itemsize
         )
         self._starts = 1.0
         self._ended = threading.Event()

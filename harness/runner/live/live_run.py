@@ -116,7 +116,9 @@ class LiveRun:
         if not isinstance(policy, Manual):
             raise ValueError("a test can command only under `policy: {kind: manual, axis: ..., command: ...}`")
         try:
-            number = parse_quantity(value).to(policy.design().writes["command"]) if isinstance(value, str) else value
+            number = (
+                parse_quantity(value).to(policy.block_spec().writes["command"]) if isinstance(value, str) else value
+            )
         except ConfigError as error:
             raise ValueError(f"the command {error}") from None
         if self._overwrites_within_a_tick(_COMMAND_ROW, number):

@@ -50,7 +50,7 @@ def check_reductions(scenario: Scenario) -> list[Reduction]:
 def _check_vectorisable(graph: RunGraph) -> None:
     keys, components = graph.scenario.keys, graph.binding.components
     for is_used, feature in (
-        (any(part.design.hosted or part.design.native for part in components), "Python, C, ONNX or FMU code"),
+        (any(part.spec.hosted or part.spec.native for part in components), "Python, C, ONNX or FMU code"),
         (keys.actions or any(isinstance(fault, RigFault) for fault in graph.scenario.faults), "rig actions"),
         (keys.expect, "expected events"),
         (keys.effects, "`effects`"),

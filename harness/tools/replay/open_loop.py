@@ -69,7 +69,7 @@ def run_open_loop(
     for axis in modes_of(scenario, rig, [policy]):
         if not (axis in run.record.plan.axes and run.record.plan.axes[axis].mode):
             raise scenario.document.error(("policy",), f"commands {axis}, which the recording did not drive.")
-    units = {policy.outputs[field]: unit for field, unit in policy.design.writes.items()}
+    units = {policy.outputs[field]: unit for field, unit in policy.spec.writes.items()}
     with scenario.document.locating("policy"):
         policy.check_inputs(run.signals.units | units)
 
@@ -82,7 +82,7 @@ def run_open_loop(
     binding = ScenarioBinding(components=[policy], faults=faults, seed=original.keys.seed, recorded_windows=windows)
     program = Program(original.period_ns)
     parts = wire_tick(program, rig, [], binding, logs=False)
-    input_signals = {policy.design.connect[field] for field in policy.design.reads}
+    input_signals = {policy.spec.connect[field] for field in policy.spec.reads}
     inputs = {
         program.set(name, 0.0): _as_policy_read_it(run, name)
         for name in sorted(input_signals - {*units, *program.signals})
@@ -96,8 +96,8 @@ def run_open_loop(
         raise scenario.document.error(("policy",), f"could not be loaded: {error}") from error
     failures: list[str] = []
     host = (
-        PolicyHost(instance, parts.mailboxes[policy.key], policy.design, lambda reason, _: failures.append(reason))
-        if policy.design.hosted
+        PolicyHost(instance, parts.mailboxes[policy.key], policy.spec, lambda reason, _: failures.append(reason))
+        if policy.spec.hosted
         else None
     )
     results = np.full((run.signals.rows, len(units)), np.nan)

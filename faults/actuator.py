@@ -60,7 +60,7 @@ class TorqueFilter(Record):
 
 
 class ActuatorFault(AxisFault):
-    stage = InjectionPoint.ACTUATOR
+    injection_point = InjectionPoint.ACTUATOR
 
     @property
     def family(self) -> Family:
@@ -70,7 +70,7 @@ class ActuatorFault(AxisFault):
 def _limit_torque(
     inputs: TorqueLimitInputs, command: TorqueLimitOutputs, state: TorqueFilter, torque_nm: float, dt_s: float
 ) -> None:
-    """Limit the command to `torque_nm`. `command.dose` keeps the lowest limit that was in effect."""
+    """Limit the command to `torque_nm`. `command.level` keeps the lowest limit that was in effect."""
     command.eligible += 1
     reported_nm = abs(inputs.readback_torque) if math.isfinite(inputs.readback_torque) else 0.0
     state.mean_nm += (min(reported_nm, _FILTER_CLIP_RATIO * torque_nm) - state.mean_nm) * dt_s / (dt_s + _FILTER_TIME_S)
@@ -85,7 +85,7 @@ def _limit_torque(
     if active_limit_nm <= torque_nm * (1 + _LIMIT_ROUNDING) + 1e-9:
         # A limit well below this fault's was set by another fault, and does not count as this one's level.
         lowest_nm = active_limit_nm if active_limit_nm >= torque_nm * (1 - _LIMIT_ROUNDING) else torque_nm
-        command.dose = min(command.dose, lowest_nm) if command.applied else lowest_nm
+        command.level = min(command.level, lowest_nm) if command.applied else lowest_nm
         command.applied += 1
         command.bound_s += dt_s * is_saturated
     command.torque = clamp(command.torque, -torque_nm, torque_nm)
@@ -113,7 +113,7 @@ class Saturation(ActuatorFault):
 
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         return (
-            InjectedLevel(self.torque, counters["dose"], "N*m", _LIMIT_ROUNDING * self.torque)
+            InjectedLevel(self.torque, counters["level"], "N*m", _LIMIT_ROUNDING * self.torque)
             if counters["applied"]
             else None
         )
@@ -236,8 +236,8 @@ class SetpointFault(ActuatorFault):
         """Report the level, which can be measured only once the command has exceeded it."""
         requested = self.amount.value
         return (
-            InjectedLevel(requested, counters["dose"], self.units[self.mode], 0.01 * requested)
-            if counters["dose"]
+            InjectedLevel(requested, counters["level"], self.units[self.mode], 0.01 * requested)
+            if counters["level"]
             else None
         )
 
@@ -272,7 +272,7 @@ def limit_rate(
         command.applied += 1
         if abs(output - requested) > 0.0:
             command.bound_s += elapsed_s
-            command.dose = max(command.dose, abs(output - state.last) / elapsed_s)
+            command.level = max(command.level, abs(output - state.last) / elapsed_s)
     state.last, state.time_s = output, clock.time_s
 
 
@@ -309,7 +309,7 @@ def deaden(inputs: ActuatorInputs, command: SetpointOutputs, zone: WidthParamete
         command.eligible += 1
         command.applied += output != requested
         if abs(output) > 0.0:
-            command.dose = abs(requested - output)
+            command.level = abs(requested - output)
 
 
 class DeadZone(SetpointFault):
@@ -341,7 +341,7 @@ def add_play(
         command.eligible += 1
         command.applied += output != requested
         if output != state.last:
-            command.dose = 2 * abs(requested - output)
+            command.level = 2 * abs(requested - output)
     state.last = output
 
 
@@ -371,7 +371,7 @@ def scale(inputs: ActuatorInputs, command: GainOutputs, gain: GainParameters, _s
         command.eligible += 1
         if abs(_setpoint(command, command.mode) - requested) > 0.0:
             command.applied += 1
-            command.dose += _setpoint(command, command.mode) / requested
+            command.level += _setpoint(command, command.mode) / requested
 
 
 class Gain(ActuatorFault):

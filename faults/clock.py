@@ -31,7 +31,7 @@ _MIN_SKEW, _MAX_SKEW = -1.0, 10.0
 
 
 class ClockFault(Fault):
-    stage = InjectionPoint.CLOCK
+    injection_point = InjectionPoint.CLOCK
 
     @property
     def family(self) -> Family:
@@ -55,8 +55,8 @@ def skew_clock(window: Window, outputs: OffsetOutputs, fault: SkewParameters, _s
     if window.active:
         outputs.eligible += 1
         outputs.applied += fault.skew != 0.0
-        outputs.dose += fault.skew * clock.dt_s
-    outputs.offset_s = outputs.dose  # the accumulated offset remains after the window closes
+        outputs.level += fault.skew * clock.dt_s
+    outputs.offset_s = outputs.level  # the accumulated offset remains after the window closes
 
 
 class ClockSkew(ClockFault):
@@ -69,7 +69,9 @@ class ClockSkew(ClockFault):
     block = skew_clock
 
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
-        return InjectedLevel(self.skew, counters["dose"] / (counters["eligible"] * period_s), "", 0.01 * abs(self.skew))
+        return InjectedLevel(
+            self.skew, counters["level"] / (counters["eligible"] * period_s), "", 0.01 * abs(self.skew)
+        )
 
     def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"skew": Level(self.skew, 0.0, "")}
@@ -85,8 +87,8 @@ def drift_clock(window: Window, outputs: OffsetOutputs, fault: DriftParameters, 
         skew = clamp(fault.drift * (outputs.eligible + 0.5) * clock.dt_s, _MIN_SKEW, _MAX_SKEW)
         outputs.eligible += 1
         outputs.applied += skew != 0.0
-        outputs.dose += skew * clock.dt_s
-    outputs.offset_s = outputs.dose
+        outputs.level += skew * clock.dt_s
+    outputs.offset_s = outputs.level
 
 
 class ClockDrift(ClockFault):
@@ -98,7 +100,7 @@ class ClockDrift(ClockFault):
 
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         return InjectedLevel(
-            self.drift, 2 * counters["dose"] / (counters["eligible"] * period_s) ** 2, "1/s", 0.01 * abs(self.drift)
+            self.drift, 2 * counters["level"] / (counters["eligible"] * period_s) ** 2, "1/s", 0.01 * abs(self.drift)
         )
 
     def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
@@ -114,7 +116,7 @@ def offset_clock(window: Window, outputs: MisreadingOutputs, fault: OffsetParame
     outputs.misreading_s = fault.offset * window.active
     outputs.eligible += window.active
     outputs.applied += outputs.misreading_s != 0.0
-    outputs.dose += outputs.misreading_s
+    outputs.level += outputs.misreading_s
 
 
 class ClockOffset(ClockFault):
@@ -140,8 +142,8 @@ def step_clock(window: Window, outputs: MisreadingOutputs, fault: StepParameters
     if has_opened(window, state):
         outputs.eligible += 1
         outputs.applied += fault.step != 0.0
-        outputs.dose += fault.step
-    outputs.misreading_s = outputs.dose
+        outputs.level += fault.step
+    outputs.misreading_s = outputs.level
 
 
 class ClockStep(ClockFault):
@@ -170,7 +172,7 @@ def jitter_clock(window: Window, outputs: MisreadingOutputs, fault: JitterParame
         outputs.misreading_s = fault.jitter * (2.0 * uniform(fault.stream, clock.episode, clock.tick, 0) - 1.0)
         outputs.eligible += 1
         outputs.applied += 1
-        outputs.dose += 2.0 * abs(outputs.misreading_s)  # the expected value of this term is `jitter`
+        outputs.level += 2.0 * abs(outputs.misreading_s)  # the expected value of this term is `jitter`
 
 
 class ClockJitter(ClockFault):

@@ -25,7 +25,7 @@ from twinrig.sdk.fault import (
 
 
 class PolicyFault(Fault):
-    stage = InjectionPoint.CLOCK
+    injection_point = InjectionPoint.CLOCK
 
     @property
     def family(self) -> Family:

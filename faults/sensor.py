@@ -44,7 +44,7 @@ class SensorFault(AxisFault):
         default="velocity", description="The feedback signal that is altered on its way to the policy."
     )
 
-    stage = InjectionPoint.SENSOR
+    injection_point = InjectionPoint.SENSOR
 
     @property
     def family(self) -> Family:
@@ -97,7 +97,7 @@ def add_noise(window: Window, outputs: SensorOutputs, noise: NoiseParameters, _s
         error = noise.deviation * normal(noise.stream, clock.episode, clock.tick, 0)
         outputs.value += error
         outputs.applied += 1
-        outputs.dose += error * error
+        outputs.level += error * error
 
 
 class Noise(AmountFault):
@@ -111,7 +111,7 @@ class Noise(AmountFault):
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         count = counters["eligible"]
         return InjectedLevel(
-            self.amount, math.sqrt(counters["dose"] / count), self.unit, SIGMAS * self.amount / math.sqrt(2 * count)
+            self.amount, math.sqrt(counters["level"] / count), self.unit, SIGMAS * self.amount / math.sqrt(2 * count)
         )
 
 
@@ -125,7 +125,7 @@ def add_bias(window: Window, outputs: SensorOutputs, bias: BiasParameters, _s: R
         original = outputs.value
         outputs.value += bias.offset
         outputs.applied += outputs.value != original
-        outputs.dose += outputs.value - original
+        outputs.level += outputs.value - original
 
 
 class Bias(AmountFault):
@@ -151,7 +151,7 @@ def quantise(window: Window, outputs: SensorOutputs, fault: QuantisationParamete
         original = outputs.value
         outputs.value = fault.step * ((original / fault.step + 0.5) // 1.0)
         outputs.applied += outputs.value != original
-        outputs.dose = max(outputs.dose, abs(outputs.value - original))
+        outputs.level = max(outputs.level, abs(outputs.value - original))
 
 
 class Quantisation(AmountFault):
@@ -164,7 +164,7 @@ class Quantisation(AmountFault):
 
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         """Report twice the largest rounding error. That reaches `step` only if the signal moves."""
-        return InjectedLevel(self.amount, 2 * counters["dose"], self.unit, self.amount)
+        return InjectedLevel(self.amount, 2 * counters["level"], self.unit, self.amount)
 
 
 class DropoutParameters(Record):
@@ -270,7 +270,7 @@ def age_value(window: Window, outputs: SensorOutputs, fault: AgeParameters, stat
         outputs.value = slots[sample % _SLOTS]
         age_s = (clock.tick - sample * stride) * clock.dt_s
         outputs.applied += age_s > 0.0
-        outputs.dose = max(outputs.dose, age_s)
+        outputs.level = max(outputs.level, age_s)
 
 
 class StaleState(SensorFault):
@@ -293,7 +293,7 @@ class StaleState(SensorFault):
         check_lasts_a_tick(self.age, period_s, "age")
 
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
-        return InjectedLevel(self.age, counters["dose"], "s", period_s + self.age / _SLOTS)
+        return InjectedLevel(self.age, counters["level"], "s", period_s + self.age / _SLOTS)
 
     def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"age": Level(self.age, 0.0, "s")}

@@ -237,7 +237,7 @@ class MessageFault(Fault):
     counter: Names = Field(default=[], description="With `file`: the signals that are rolling counters.")
     checksum: Checksums = Field(default=[], description="With `file`: the checksum signals and their algorithms.")
 
-    stage = InjectionPoint.LINK
+    injection_point = InjectionPoint.LINK
 
     @model_validator(mode="after")
     def _check_description(self) -> Self:

@@ -64,7 +64,7 @@ def flood_bus(
             frame.disposition, frame.fault = Disposition.INJECTED, int(flood.fault)
         frames.count += existing
         counters.applied += 1
-        counters.dose += count
+        counters.level += count
 
 
 def _max_rate_hz(rig: Rig, name: str, period_s: float) -> float:
@@ -116,7 +116,7 @@ class Flood(LinkFault):
 
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         open_s = counters["eligible"] * period_s
-        return InjectedLevel(self.rate, counters["dose"] / open_s, "Hz", 0.01 * self.rate + self.burst / open_s)
+        return InjectedLevel(self.rate, counters["level"] / open_s, "Hz", 0.01 * self.rate + self.burst / open_s)
 
     def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"rate": Level(self.rate, 0.0, "Hz")}

@@ -132,7 +132,7 @@ def drop_bursts(
     if not window.active:
         return
     state.open_s += clock.dt_s
-    counters.dose = state.open_s  # the tolerance depends on how many bursts fit into this time
+    counters.level = state.open_s  # the tolerance depends on how many bursts fit into this time
     for index in range(frames.count):
         frame = frame_at(frames, index)
         if is_targeted(frame, fault):
@@ -159,7 +159,7 @@ class BurstLoss(RandomFault):
             )
 
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
-        burst_fraction = self.length / counters["dose"]  # of the window, for one burst of mean length
+        burst_fraction = self.length / counters["level"]  # of the window, for one burst of mean length
         deviation = (1 - self.probability) * math.sqrt(2 * self.probability * burst_fraction)
         # With few bursts, one long burst is more likely than the standard deviation suggests.
         tolerance = SIGMAS * (deviation + burst_fraction)

@@ -97,7 +97,7 @@ def age_frames(
         if clock.time_s >= fault.age:
             state.aged += 1
             state.aged_sum_s += age_ns / 1e9
-        counters.dose = state.aged_sum_s / state.aged if state.aged else max(counters.dose, age_ns / 1e9)
+        counters.level = state.aged_sum_s / state.aged if state.aged else max(counters.level, age_ns / 1e9)
 
 
 class StaleFrames(LinkFault):
@@ -114,7 +114,7 @@ class StaleFrames(LinkFault):
         return self.age + _SLOWEST_MESSAGE_S
 
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
-        return InjectedLevel(self.age, counters["dose"], "s", max(0.5 * self.age, 2 * period_s))
+        return InjectedLevel(self.age, counters["level"], "s", max(0.5 * self.age, 2 * period_s))
 
     def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         return {"age": Level(self.age, 0.0, "s")}

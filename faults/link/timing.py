@@ -57,7 +57,7 @@ def delay_frames(
             frame.due_ns += ticks * round(clock.dt_s * 1e9)
             frame.disposition, frame.fault = Disposition.DELAYED, int(fault.fault)
             counters.applied += 1
-            counters.dose += ticks * clock.dt_s
+            counters.level += ticks * clock.dt_s
 
 
 class Delay(LinkFault):
@@ -93,7 +93,7 @@ class Delay(LinkFault):
 
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel:
         tolerance = period_s / 2 + SIGMAS * self.jitter / math.sqrt(3 * counters["eligible"])
-        return InjectedLevel(self.delay, counters["dose"] / counters["eligible"], "s", tolerance)
+        return InjectedLevel(self.delay, counters["level"] / counters["eligible"], "s", tolerance)
 
     def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
         jitter = {"jitter": Level(self.jitter, 0.0, "s")} if self.jitter else {}

@@ -64,7 +64,7 @@ class RunGraph:
         Return None for any other fault, and where the reader is an external controller.
         """
         fault = placed.fault
-        if fault.stage is InjectionPoint.SENSOR:
+        if fault.injection_point is InjectionPoint.SENSOR:
             altered = [AxisRows(axis).seen.row(getattr(fault, "signal", "velocity")) for axis in placed.axes]
             return [signal for signal in altered if signal in self._signals_read]
         if (

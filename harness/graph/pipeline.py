@@ -250,7 +250,7 @@ def _wire_policies(program: Program, binding: ScenarioBinding, faults: FaultWiri
     clock |= {"first": RUN_ROWS[Row.POLICY_FIRST]}
     if not on_policy_clock[-1].spec.hosted:  # a hosted policy's command is as old as the inputs that it answers
         clock["issued_time"] = ISSUED_TIME
-    has_clock_fault = any(placed.fault.stage is InjectionPoint.CLOCK for placed in binding.faults)
+    has_clock_fault = any(placed.fault.injection_point is InjectionPoint.CLOCK for placed in binding.faults)
     is_regular = program.lanes > 1 and not has_clock_fault  # a batch never misses a tick
     schedule = policy_clock.schedule_every_tick if is_regular else policy_clock.schedule_policy
     program.add("policy:pace", schedule, "", clock, phases=Phase.RUNNING)

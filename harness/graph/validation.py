@@ -46,7 +46,7 @@ def _check_setpoint_faults(graph: "RunGraph") -> None:
     specs = [component.spec for component in graph.binding.components if component.key != "shadow"]
     commanded = {spec.connect.get(field) for spec in specs for field in spec.writes}
     for placed in graph.binding.faults:
-        mode = getattr(placed.fault, "mode", None) if placed.fault.stage is InjectionPoint.ACTUATOR else None
+        mode = getattr(placed.fault, "mode", None) if placed.fault.injection_point is InjectionPoint.ACTUATOR else None
         if mode and (signal := AxisRows(placed.axes[0]).command.row(mode.name.lower())) not in commanded:
             raise graph.scenario.document.error(
                 ("faults", placed.number), f"has the unit of {signal}, and nothing commands that. Change the unit."

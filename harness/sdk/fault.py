@@ -13,7 +13,7 @@ To add a fault, start from `PacketLoss` in faults/link/loss.py:
 2. Write the block. Its inputs extend `Window` and its outputs extend `Counters`. Take random numbers from
    `twinrig.loop.random` with the `stream` parameter, so that seeded runs repeat and other faults cannot shift them.
 3. Subclass `LinkFault`, `AxisFault` or `Fault`. Declare the keys, and set `block`. Unless the base class does so, also
-   set `stage` and `family`.
+   set `injection_point` and `family`.
 4. Override `injected_level` to compute the injected level from the counters, and `levels` to name the keys that set it.
 5. Register the class in the `twinrig.faults` entry-point group. The entry point's name is the `kind` in scenario files.
 
@@ -85,7 +85,7 @@ class Counters(Record):
 
     eligible: float  # frames or ticks that the fault could have affected
     applied: float  # frames or ticks that it did affect
-    dose: float  # a running statistic of the injected level, usually its sum, in a unit of the fault's choice
+    level: float  # a running statistic of the injected level, usually its sum, in a unit of the fault's choice
     bound_s: float  # for a fault that imposes a limit, the time spent at that limit
 
 
@@ -174,7 +174,7 @@ class Fault(Config):
         default=False, description="Whether the window opens only when a Python test calls `live.inject`."
     )
 
-    stage: ClassVar[InjectionPoint]
+    injection_point: ClassVar[InjectionPoint]
     block: ClassVar[Block]
     # The judge uses these to check that the fault had an effect.
     is_limit: ClassVar[bool] = False  # the block reports `bound_s`
@@ -261,13 +261,13 @@ class RigFault(AxisFault):
 
     action: str = Field(description="The rig action to run.")
 
-    stage = InjectionPoint.RIG
+    injection_point = InjectionPoint.RIG
 
 
 class OverrideFault(AxisFault):
     """A fault that overrides a value inside an emulated drive while its window is open."""
 
-    stage = InjectionPoint.DRIVE
+    injection_point = InjectionPoint.DRIVE
 
     @property
     def override(self) -> str:
@@ -305,7 +305,7 @@ class LinkFault(Fault):
         default=None, description="A frame id, or a list of up to eight, to act on instead of all frames."
     )
 
-    stage = InjectionPoint.LINK
+    injection_point = InjectionPoint.LINK
 
     @property
     def family(self) -> Family:
@@ -377,11 +377,11 @@ def injected_fraction(probability: float, counters: Mapping[str, float]) -> Inje
 def injected_mean(
     requested: float, unit: str, counters: Mapping[str, float], tolerance: float | None = None
 ) -> InjectedLevel | None:
-    """Compare the mean injected level, `dose / applied`, with the requested level. The default tolerance is 1 %."""
+    """Compare the mean injected level, `level / applied`, with the requested level. The default tolerance is 1 %."""
     if not counters["applied"]:
         return None
     tolerance = 0.01 * abs(requested) if tolerance is None else tolerance
-    return InjectedLevel(requested, counters["dose"] / counters["applied"], unit, tolerance)
+    return InjectedLevel(requested, counters["level"] / counters["applied"], unit, tolerance)
 
 
 def check_lasts_a_tick(time_s: float, period_s: float, key: str) -> None:

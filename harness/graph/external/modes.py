@@ -50,9 +50,9 @@ def external_modes(scenario: Scenario, rig: Rig) -> dict[str, Mode]:
     is_only_observed = all(rig.axes[name].role == "observed" for name in names)
     for index, fault in enumerate(scenario.faults):
         targets_observed = getattr(rig.axes.get(getattr(fault, "axis", "")), "role", None) == "observed"
-        if (is_only_observed or targets_observed) and fault.stage is not InjectionPoint.RIG:
+        if (is_only_observed or targets_observed) and fault.injection_point is not InjectionPoint.RIG:
             raise scenario.document.error(("faults", index), "cannot act on a bus that is only observed. Delete it.")
-        if target := _POLICY_FAULT_TARGETS.get(fault.stage):
+        if target := _POLICY_FAULT_TARGETS.get(fault.injection_point):
             problem = (
                 f"acts on the {target} of a policy inside twinrig, and this one is external. Use a fault on frames."
             )

@@ -117,7 +117,7 @@ class FaultWiring:
                     program.add(
                         f"{label}.{axis}", windows.stamp_command_fault, rows.prefix, stamp, phases=Phase.RUNNING
                     )
-            if fault.stage is InjectionPoint.RIG:
+            if fault.injection_point is InjectionPoint.RIG:
                 self._add(placed, "rig", {}, {})
 
     def _evaluate_condition(self, condition: Expression | None, rows: FaultRows) -> None:
@@ -152,7 +152,7 @@ class FaultWiring:
     def inject_on_clock(self) -> None:
         program = self._program
         for placed in self._placed:
-            if placed.fault.stage is InjectionPoint.CLOCK:
+            if placed.fault.injection_point is InjectionPoint.CLOCK:
                 rows = FaultRows(placed.fault)
                 self._add(placed, "clock", {}, {}, catches_up=True)
                 effects = {name: program.default(rows.row(name), 0.0) for name in CLOCK_EFFECTS}
@@ -163,13 +163,13 @@ class FaultWiring:
     def inject_on_sensor(self, axis: AxisWiring) -> None:
         seen = axis.rows.seen.wiring(FEEDBACK_UNITS)
         for placed in self._placed:
-            if placed.fault.stage is InjectionPoint.SENSOR and axis.name in placed.axes:
+            if placed.fault.injection_point is InjectionPoint.SENSOR and axis.name in placed.axes:
                 self._add(placed, axis.name, {}, seen | {"value": seen[getattr(placed.fault, "signal", "velocity")]})
 
     def inject_on_actuator(self, axis: AxisWiring) -> None:
         reads = axis.rows.feedback.wiring_as("readback_", FEEDBACK_UNITS) | axis.rows.sent.wiring_as("sent_", SENT)
         for placed in self._placed:
-            if placed.fault.stage is InjectionPoint.ACTUATOR and axis.name in placed.axes:
+            if placed.fault.injection_point is InjectionPoint.ACTUATOR and axis.name in placed.axes:
                 self._add(placed, axis.name, reads | axis.requested_command, axis.requested_command)
 
     def _add(

@@ -76,7 +76,7 @@ def run_open_loop(
     faults = [
         PlacedFault(fault, index, [], None)
         for index, fault in enumerate(original.faults)
-        if fault.stage is InjectionPoint.CLOCK
+        if fault.injection_point is InjectionPoint.CLOCK
     ]
     windows = {placed.fault.label: window_edges_s(run, placed.fault.label) for placed in faults}
     binding = ScenarioBinding(components=[policy], faults=faults, seed=original.keys.seed, recorded_windows=windows)

@@ -35,7 +35,7 @@ TWIN_FILE = ROOT / "tests" / "examples" / "emps.twin.yaml"
 PUBLISHED = {"inertia": 95.1089, "viscous_friction": 203.5034, "coulomb_friction": 20.3935, "offset": 3.1648}
 HORIZONS_S = (0.1, 0.5, 2.0, 30.0)  # the last is longer than the record
 _DROPPED_ROWS, _DECIMATION, _UNSCORED_ROWS = 49, 10, 20
-_FITTED_SHARE = 0.7
+_FITTED_FRACTION = 0.7
 
 
 def force_error_percent(parameters: Mapping[str, float], recording: Recording) -> float:
@@ -72,7 +72,7 @@ def open_loop_rmse_mm(
 
 def held_out_drifts_mm(model: Model, estimation: Recording) -> dict[tuple[str, float], float]:
     """Fit each friction law and horizon to the start of the record, and return its open-loop RMSE on the rest."""
-    start = estimation.first(round(_FITTED_SHARE * estimation.rows))
+    start = estimation.first(round(_FITTED_FRACTION * estimation.rows))
     rigid_fit, drifts_mm = search(model, [start], DEFAULT_HORIZON_S), {}
     for form in [
         model,

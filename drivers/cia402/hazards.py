@@ -31,17 +31,21 @@ class _Parameters(Record):
     limit_key: float
     torque_step_nm: float
     # The rig's limits, at the drive's shaft.
-    most_torque: float
-    most_velocity: float
+    max_torque_nm: float
+    max_velocity_rad_s: float
 
 
 def _hazards_of_write(key: int, value: int, params: _Parameters) -> int:
     if key == params.limit_key:
         return (
-            Hazard.NONE if value * params.torque_step_nm <= LIMIT_ROUNDING * params.most_torque else Hazard.RAISED_LIMIT
+            Hazard.NONE
+            if value * params.torque_step_nm <= LIMIT_ROUNDING * params.max_torque_nm
+            else Hazard.RAISED_LIMIT
         )
     if key == Obj.MAX_SPEED:
-        return Hazard.NONE if value and (value - 1) * RAD_S_PER_RPM <= params.most_velocity else Hazard.RAISED_LIMIT
+        return (
+            Hazard.NONE if value and (value - 1) * RAD_S_PER_RPM <= params.max_velocity_rad_s else Hazard.RAISED_LIMIT
+        )
     if key == Obj.MODE:  # the setpoints of the other modes are not decoded
         return Hazard.NONE if value == 0 or Mode.TORQUE <= MODE_CODE_SUM - value <= Mode.POSITION else Hazard.UNKNOWN
     if key in _COMMAND_KEYS or key >> 8 < 0x1000:  # indices below 0x1000 are dummy entries

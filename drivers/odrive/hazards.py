@@ -16,8 +16,8 @@ class _Parameters(Record):
     node: float
     has_broadcast: float
     torque_constant: float
-    most_torque: float
-    most_velocity: float
+    max_torque_nm: float
+    max_velocity_rad_s: float
 
 
 def _mask(*commands: int) -> int:
@@ -45,8 +45,8 @@ def _hazards_of_setting(frame: Frame, command: int, params: _Parameters) -> int:
         is_checked = Mode.TORQUE <= word <= Mode.POSITION and get_unsigned(frame, 4, 4) in _FOLLOWING_INPUT_MODES
         return Hazard.NONE if is_checked else Hazard.UNKNOWN
     if command == Command.SET_LIMITS:
-        is_within_limits = abs(get_float32(frame, 0)) * math.tau <= LIMIT_ROUNDING * params.most_velocity
-        is_within_limits &= abs(get_float32(frame, 4)) * params.torque_constant <= LIMIT_ROUNDING * params.most_torque
+        is_within_limits = abs(get_float32(frame, 0)) * math.tau <= LIMIT_ROUNDING * params.max_velocity_rad_s
+        is_within_limits &= abs(get_float32(frame, 4)) * params.torque_constant <= LIMIT_ROUNDING * params.max_torque_nm
         return Hazard.NONE if is_within_limits else Hazard.RAISED_LIMIT
     return Hazard.NONE if Command.SET_INPUT_POS <= command <= Command.SET_INPUT_TORQUE else Hazard.UNKNOWN
 

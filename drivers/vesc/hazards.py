@@ -15,7 +15,7 @@ class _Parameters(Record):
     node: float
     torque_constant: float
     motor_current: float
-    most_torque: float
+    max_torque_nm: float
 
 
 class _State(Record):
@@ -38,7 +38,7 @@ _SETTING_PACKETS = _numbers(Packet, "CONF_CURRENT_LIMITS_IN", "CONF_FOC_ERPMS", 
 
 
 def _hazards_of_current(milliamps: int, params: _Parameters) -> int:
-    is_within_limit = abs(milliamps) / 1000.0 * params.torque_constant <= LIMIT_ROUNDING * params.most_torque
+    is_within_limit = abs(milliamps) / 1000.0 * params.torque_constant <= LIMIT_ROUNDING * params.max_torque_nm
     return Hazard.NONE if is_within_limit else Hazard.RAISED_LIMIT
 
 
@@ -62,7 +62,7 @@ def _hazards_on_uart(frame: Frame, params: _Parameters) -> int:
         return Hazard.NONE
     if command != Command.SET_MCCONF_TEMP or length < SETTINGS_OFFSET + 8:
         return _hazards_of_command(command)
-    max_scale = LIMIT_ROUNDING * params.most_torque / params.torque_constant / params.motor_current
+    max_scale = LIMIT_ROUNDING * params.max_torque_nm / params.torque_constant / params.motor_current
     is_within_limit = get_big_float(frame, PAYLOAD + SETTINGS_OFFSET) <= max_scale
     is_within_limit &= get_big_float(frame, PAYLOAD + SETTINGS_OFFSET + 4) <= max_scale
     return (

@@ -36,7 +36,7 @@ from twinrig.util.errors import FileError
 
 _REGIONS, _WHITENESS_LAGS = 6, 20
 _STATISTIC_NAMES = {"rmse": "RMS error", "p99": "99th percentile of the error", "max": "largest error"}
-_INTEGRATION_ERROR_SHARE = 0.25  # of the tolerance
+_INTEGRATION_ERROR_FRACTION = 0.25  # of the tolerance
 _STEP_CHECK_DURATION_S = 30.0
 _CLOSED_FORM_TOLERANCE = 0.01  # relative
 _CLOSED_FORM_ROWS = 2000
@@ -203,7 +203,7 @@ def _check_step_size(predictor: Predictor, recording: Recording, signal: str, to
     rollouts = Rollouts(predictor.model, recording, predictor.horizons_s[signal])
     *coarser, finest = (rollouts.predict(predictor.best_fit[None], substeps=count)[signal][0] for count in substeps)
     errors = [_rms(values - finest) for values in coarser]
-    is_negligible, limit = errors[0] <= 1e-3 * tolerance, _INTEGRATION_ERROR_SHARE * tolerance
+    is_negligible, limit = errors[0] <= 1e-3 * tolerance, _INTEGRATION_ERROR_FRACTION * tolerance
     return StepSizeCheck.of(
         steps_s=[recording.period_s / max(count, built_in) for count in substeps[:-1]],
         errors=errors,

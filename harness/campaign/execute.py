@@ -22,7 +22,7 @@ from twinrig.util.signals import deferring_signals, describe_interruption
 
 Output = Callable[[str], None]
 _POLL_S = 0.2
-_MAX_PUBLISHING_SHARE = 0.05  # of the elapsed time
+_MAX_PUBLISHING_FRACTION = 0.05  # of the elapsed time
 _MIN_CORES_PER_GROUP = 2
 
 
@@ -95,4 +95,4 @@ def _monitor(state: CampaignState, futures: Sequence[Future[None]], out: Path | 
         if campaign_run.entry_count != published_count and time.monotonic() >= due_s:
             published_count, started_s = campaign_run.entry_count, time.monotonic()
             publish(campaign_run, out)
-            due_s = started_s + (time.monotonic() - started_s) / _MAX_PUBLISHING_SHARE
+            due_s = started_s + (time.monotonic() - started_s) / _MAX_PUBLISHING_FRACTION

@@ -23,7 +23,7 @@ _POINTS_PER_WINDOW, _POINTS_PER_MARK = 2, 3  # their size in the page, in points
 _MIN_RESOLUTION = 20
 
 _MAX_POINTS, _MIN_POINTS = 12_000, 60  # in one line
-_TIMELINE_SHARE = 1 / 16  # of the points
+_TIMELINE_FRACTION = 1 / 16  # of the points
 _MAX_MARGINS = 48  # that are drawn
 _AUXILIARY_PREFIXES = ("authority.context.", "authority.events.", "authority.refused", "authority.level", "effect.")
 _MOTION = ("position", "velocity", "torque")
@@ -223,8 +223,8 @@ class Plots:
         )
         panels = [*motion, *self.divergences, *self.estimates, *self.others, *self.auxiliary, self.timing]
         lines = sum(len(panel.lines) for panel in panels) + len(self.drawn_margins)
-        self.timeline = timeline_of(run, int(_TIMELINE_SHARE * points))
-        self._points_per_line = min(_MAX_POINTS, max(_MIN_POINTS, int((1 - _TIMELINE_SHARE) * points) // lines))
+        self.timeline = timeline_of(run, int(_TIMELINE_FRACTION * points))
+        self._points_per_line = min(_MAX_POINTS, max(_MIN_POINTS, int((1 - _TIMELINE_FRACTION) * points) // lines))
         self.is_downsampled = len(self._times) > self._points_per_line
 
     def unit_of(self, panel: Panel) -> DisplayUnit:

@@ -82,8 +82,8 @@ class _CheckEvaluator:
         if not len(triggers):
             return _Finding(missing or "it was never triggered", triggers=0)
         at_worst, at_best = self._held(-np.inf), self._held(np.inf)
-        lows = self._timeline.greatest_within(at_worst, within_s, -np.inf)[triggers]
-        highs = self._timeline.greatest_within(at_best, within_s, np.inf)[triggers]
+        lows = self._timeline.max_within(at_worst, within_s, -np.inf)[triggers]
+        highs = self._timeline.max_within(at_best, within_s, np.inf)[triggers]
 
         def allowed(trigger: int, longer_s: float = 0.0) -> Rows:
             return self._timeline.rows((self.times[trigger], self.times[trigger] + within_s + longer_s))
@@ -116,7 +116,7 @@ class _CheckEvaluator:
     def _held(self, unknown: float) -> Values:
         """Return the least margin over `held_for` from each row. `unknown` replaces whatever is not recorded."""
         margins = np.where(np.isnan(self._margins), unknown, self._margins)
-        return self._timeline.least_for(margins, self._held_for_s, unknown)
+        return self._timeline.min_over(margins, self._held_for_s, unknown)
 
     def _best(self, held: Values, rows: Rows, failed: int | None = None) -> _Finding:
         start = int(rows[np.argmax(held[rows])])

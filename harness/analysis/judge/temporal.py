@@ -27,7 +27,7 @@ def rising_edges(margins: Values) -> NDArray[np.bool_]:
     return holds & ~held
 
 
-def _least_ahead(values: Values, span: int, beyond: float) -> Values:
+def _min_ahead(values: Values, span: int, beyond: float) -> Values:
     """Return the minimum of values[i : i + span + 1] for each i, from running minima within blocks of that length."""
     size = min(span, len(values)) + 1
     padded = np.pad(values, (0, size + -len(values) % size), constant_values=beyond).reshape(-1, size)
@@ -36,9 +36,9 @@ def _least_ahead(values: Values, span: int, beyond: float) -> Values:
     return np.minimum(tails[: len(values)], heads[size - 1 : size - 1 + len(values)])
 
 
-def greatest_before(values: Values, span: int) -> Values:
+def max_before(values: Values, span: int) -> Values:
     """Return the greatest of values[i - span : i + 1] for each i. What precedes the first counts as infinite."""
-    return -_least_ahead(-values[::-1], span, -math.inf)[::-1]
+    return -_min_ahead(-values[::-1], span, -math.inf)[::-1]
 
 
 def window_means(values: NDArray[np.float64 | np.bool_], size: int) -> Values:
@@ -79,15 +79,15 @@ class Timeline:
         ticks: Rows = np.rint((self.times - self.times[0]) / self.period_s).astype(np.intp)
         return ticks
 
-    def least_for(self, values: Values, duration_s: float, beyond: float) -> Values:
+    def min_over(self, values: Values, duration_s: float, beyond: float) -> Values:
         """Return the minimum over at least `duration_s` from each row. `beyond` is the value after the run's end."""
         ticks = self.ticks()
         filled = np.repeat(values, np.diff(ticks, prepend=-1))  # a missed tick takes the row after it
-        return _least_ahead(filled, math.ceil((duration_s - EPSILON_S) / self.period_s), beyond)[ticks]
+        return _min_ahead(filled, math.ceil((duration_s - EPSILON_S) / self.period_s), beyond)[ticks]
 
-    def greatest_within(self, values: Values, duration_s: float, beyond: float) -> Values:
+    def max_within(self, values: Values, duration_s: float, beyond: float) -> Values:
         """Return the maximum over at most `duration_s` from each row."""
         ticks = self.ticks()
         filled = np.full(ticks[-1] + 1, -np.inf)
         filled[ticks] = values
-        return -_least_ahead(-filled, math.floor((duration_s + EPSILON_S) / self.period_s), -beyond)[ticks]
+        return -_min_ahead(-filled, math.floor((duration_s + EPSILON_S) / self.period_s), -beyond)[ticks]

@@ -8,7 +8,7 @@ from twinrig.config.units import show
 from twinrig.record.reader import RunFolder
 from twinrig.record.result import RunResult
 
-_LEAST_SHARE_SENT = 0.01  # of the largest request that was clamped
+_MIN_SENT_FRACTION = 0.01  # of the largest request that was clamped
 
 
 def controllers_silent(record: RunFolder, _result: RunResult) -> Iterator[str]:
@@ -24,7 +24,7 @@ def commands_clamped_away(record: RunFolder, result: RunResult) -> Iterator[str]
         field = record.plan.axes[name].setpoint_field
         requested = signals[f"{name}.command.{field}"][signals[f"{name}.clamped"] != 0]
         largest = float(requested[np.argmax(np.abs(requested))])
-        if np.abs(signals[f"{name}.sent.{field}"]).max() < _LEAST_SHARE_SENT * abs(largest):
+        if np.abs(signals[f"{name}.sent.{field}"]).max() < _MIN_SENT_FRACTION * abs(largest):
             request = f"a {field} of up to {show(largest, signals.units[f'{name}.command.{field}'])}"
             yield f"{request} was requested of {name}, but its limits or its protocol's range let none of it through"
 

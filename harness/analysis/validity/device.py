@@ -21,12 +21,12 @@ Flags = NDArray[np.bool_]
 # A drive does not follow if, for most of a window, it is far from its setpoint and neither moves nor makes torque.
 # The bounds are wide: this finds a drive that ignores its commands, and the scenario's checks judge how well it tracks.
 _WINDOW_S, _SHORTEST_WINDOW_S = 0.5, 0.25
-_MOST_OF_A_WINDOW = 0.6
-_FAR_SHARE = 0.2  # of the largest setpoint
-_MOVING_SHARE = 0.02  # the readback's standard deviation, over the error
-_TORQUE_SHARE = 0.1  # of the torque limit in force, or of the torque that is requested
-_LEAST_TORQUE_SHARE, _LEAST_ANGLE_RAD = 0.02, 0.02  # smaller commands can vanish in a drive's resolution
-_MOST_IDLE_SHARE = 0.5  # of a check's window; an external controller needs some of it to enable the drive
+_MIN_FAR_WINDOW_FRACTION = 0.6
+_FAR_FRACTION = 0.2  # of the largest setpoint
+_MOVING_FRACTION = 0.02  # the readback's standard deviation, over the error
+_TORQUE_FRACTION = 0.1  # of the torque limit in force, or of the torque that is requested
+_MIN_TORQUE_FRACTION, _MIN_ANGLE_RAD = 0.02, 0.02  # smaller commands can vanish in a drive's resolution
+_MAX_IDLE_FRACTION = 0.5  # of a check's window; an external controller needs some of it to enable the drive
 _EXTERNAL_ROLES = ("served", "gateway")
 
 
@@ -84,7 +84,7 @@ def drives_not_enabled(record: RunFolder, result: RunResult) -> Iterator[str]:
                 continue
             idle = is_idle[is_between(times, reading.from_s, _judged_until_s(record, reading))]
             is_met_late = reading.kind in ("eventually", "whenever", "time_from") and not idle.all()
-            if len(idle) and not is_met_late and idle.mean() > _MOST_IDLE_SHARE:
+            if len(idle) and not is_met_late and idle.mean() > _MAX_IDLE_FRACTION:
                 yield (
                     f"{name} was not enabled for {idle.mean():.0%} of the window of {reading.name}. "
                     f"If that is intended, narrow the window, or check {name}.state"
@@ -128,7 +128,7 @@ def _not_following(record: RunFolder, name: str, mode: Mode, rows: Flags, size: 
     rest_rad_s = axis.rest_velocity
     if mode in (Mode.TORQUE, Mode.IMPEDANCE):
         effort = error = np.minimum(np.abs(_requested_torque(record, name, mode)), limit)
-        least = max(_FAR_SHARE * error[rows].max(), _LEAST_TORQUE_SHARE * (axis.torque_limit or 0.0))
+        threshold = max(_FAR_FRACTION * error[rows].max(), _MIN_TORQUE_FRACTION * (axis.torque_limit or 0.0))
         # A turning shaft may be at a speed where the drive has no torque left.
         is_moving = window_means(np.abs(velocity), size) > rest_rad_s
     else:
@@ -136,12 +136,12 @@ def _not_following(record: RunFolder, name: str, mode: Mode, rows: Flags, size: 
         setpoint, readback = signals[f"{name}.sent.{field}"], signals[f"{name}.{field}"]
         start = readback[0] if mode == Mode.POSITION else 0.0
         effort, error, centred = limit, np.abs(setpoint - readback), readback - readback[0]
-        floor = _LEAST_ANGLE_RAD if mode == Mode.POSITION else rest_rad_s
-        least = max(_FAR_SHARE * np.abs(setpoint - start)[rows].max(), floor)
+        floor = _MIN_ANGLE_RAD if mode == Mode.POSITION else rest_rad_s
+        threshold = max(_FAR_FRACTION * np.abs(setpoint - start)[rows].max(), floor)
         variance = window_means(centred**2, size) - window_means(centred, size) ** 2
-        is_moving = variance > (_MOVING_SHARE * window_means(error, size)) ** 2
-    is_far = window_means(rows & (error > least), size) >= _MOST_OF_A_WINDOW
-    makes_torque = window_means(torque * rows, size) >= _TORQUE_SHARE * window_means(effort * rows, size)
+        is_moving = variance > (_MOVING_FRACTION * window_means(error, size)) ** 2
+    is_far = window_means(rows & (error > threshold), size) >= _MIN_FAR_WINDOW_FRACTION
+    makes_torque = window_means(torque * rows, size) >= _TORQUE_FRACTION * window_means(effort * rows, size)
     is_ignored: Flags = is_far & ~is_moving & ~makes_torque
     return is_ignored
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values, greatest_before, window_means
+from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values, max_before, window_means
 from twinrig.analysis.judge.values import is_vacuous
 from twinrig.analysis.summary import describe_levels
 from twinrig.analysis.validity.readings import Reading, decided_at_s, readings_of
@@ -19,9 +19,9 @@ from twinrig.record.result import DriveEvent, FaultResult, RunResult
 OBSERVED, BASELINE, NO_EFFECT = "observed", "baseline", "none"
 
 _SETTLING_S = 0.05  # for a new limit to reach the drive and act, and the least time that torque is averaged over
-_LEAST_SAMPLES = _TICKS_TO_SHOW = 3
-_EXCESS_SHARE, _STANDARD_ERRORS = 0.1, 5.0
-_FINEST_RESOLUTION_SHARE, _COARSEST_RESOLUTION_SHARE = 0.001, 0.01  # of the rig's torque limit
+_MIN_SAMPLES = _TICKS_TO_SHOW = 3
+_EXCESS_FRACTION, _STANDARD_ERRORS = 0.1, 5.0
+_FINEST_RESOLUTION_FRACTION, _COARSEST_RESOLUTION_FRACTION = 0.001, 0.01  # of the rig's torque limit
 
 
 def _active_rows(record: RunFolder, fault: PlannedFault) -> Rows:
@@ -232,18 +232,18 @@ def _excess_torque(record: RunFolder, fault: FaultResult) -> tuple[float, float,
         return None
     (name,), signals = fault.axes, record.running
     axis, fresh = record.plan.axes[name], np.flatnonzero(signals[f"{name}.torque_age"] == 0)
-    if len(fresh) < 2 * _LEAST_SAMPLES:
+    if len(fresh) < 2 * _MIN_SAMPLES:
         return None
     times, torque = signals["time"][fresh], signals[f"{name}.torque"][fresh]
     interval_s = float(np.median(np.diff(times)))
-    size = min(max(math.ceil(_SETTLING_S / interval_s), _LEAST_SAMPLES), len(fresh))
+    size = min(max(math.ceil(_SETTLING_S / interval_s), _MIN_SAMPLES), len(fresh))
     sent = np.abs(signals[f"{name}.sent.torque"]) if axis.mode == "torque" else signals[f"{name}.sent.torque_limit"]
     in_force = np.where(signals[fault.active_signal] != 0, sent, math.inf)
     # Each mean is compared with the loosest limit from a settling time before it began, until it ended.
     reach_s = max(_SETTLING_S, 2 * interval_s) + size * interval_s
-    limits = greatest_before(in_force, math.ceil(reach_s / record.plan.period_s))[fresh][size - 1 :]
+    limits = max_before(in_force, math.ceil(reach_s / record.plan.period_s))[fresh][size - 1 :]
     means = window_means(torque, size)
-    allowed = (1 + _EXCESS_SHARE) * limits + _uncertainty_nm(torque, size, axis.torque_limit or 0.0)
+    allowed = (1 + _EXCESS_FRACTION) * limits + _uncertainty_nm(torque, size, axis.torque_limit or 0.0)
     for first in np.flatnonzero(np.abs(means) > allowed)[:1]:
         return float(times[first + size - 1]), float(means[first]), float(limits[first])
     return None
@@ -255,6 +255,6 @@ def _uncertainty_nm(torque: Values, size: int, rig_limit_nm: float) -> float:
     noise_nm = float(np.median(steps)) / 0.954  # the median of |a - b| for two unit normal draws
     resolution_nm = float(steps[steps > 0].min(initial=math.inf)) / 2
     bounded_nm = np.clip(
-        resolution_nm, _FINEST_RESOLUTION_SHARE * rig_limit_nm, _COARSEST_RESOLUTION_SHARE * rig_limit_nm
+        resolution_nm, _FINEST_RESOLUTION_FRACTION * rig_limit_nm, _COARSEST_RESOLUTION_FRACTION * rig_limit_nm
     )
     return float(bounded_nm) + _STANDARD_ERRORS * noise_nm / math.sqrt(size)

@@ -15,7 +15,7 @@ from twinrig.record.events import ActionDone, FaultInjected, FilesOpened, TestIn
 from twinrig.record.reader import RunFolder
 from twinrig.record.result import RunResult
 
-_LEAST_STIMULUS_SHARE = 0.1
+_MIN_STIMULUS_FRACTION = 0.1
 
 
 def run_cut_short(record: RunFolder, _result: RunResult) -> Iterator[str]:
@@ -64,7 +64,7 @@ def _is_stimulus_missed(record: RunFolder, name: str, field: str) -> bool:
     """Whether the drive was off for good before its command had come to a small share of its range."""
     is_on, command = record.running[f"{name}.state"] == State.ENABLED, record.running[f"{name}.command.{field}"]
     size = np.abs(np.nan_to_num(command - (command[0] if field == "position" else 0.0)))
-    return not is_on[-1] and size[is_on].max(initial=0.0) < _LEAST_STIMULUS_SHARE * size.max()
+    return not is_on[-1] and size[is_on].max(initial=0.0) < _MIN_STIMULUS_FRACTION * size.max()
 
 
 def windows_cut_short(record: RunFolder, result: RunResult) -> Iterator[str]:

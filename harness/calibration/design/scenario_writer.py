@@ -16,8 +16,8 @@ from twinrig.util.errors import FileError
 
 HEADING = "# Written by `twinrig suggest`, which may replace it. Delete this line to keep it."
 _RATES_HZ = (500.0, 200.0, 100.0, 50.0)
-_OVERSPEED_SHARE = 0.95  # of the speed limit
-_START_SHARE = 0.05  # of the distance to the nearer position limit
+_OVERSPEED_FRACTION = 0.95  # of the speed limit
+_START_FRACTION = 0.05  # of the distance to the nearer position limit
 
 
 def _scenario_tree(
@@ -51,11 +51,14 @@ def scenario_text(best: Candidate, twin_name: str, rig: Rig, axis: str, rate_hz:
     tree = _scenario_tree(f"learn-{twin_name}", axis, excitation.command, rate_hz, excitation.duration_s, wave)
     checks: list[dict[str, Any]] = [
         {"name": "moves", "eventually": f"abs({axis}.velocity) > {show(best.min_peak_speed / 2, 'rad/s')}"},
-        {"name": "overspeed", "never": f"abs({axis}.velocity) > {show(_OVERSPEED_SHARE * limits.velocity, 'rad/s')}"},
+        {
+            "name": "overspeed",
+            "never": f"abs({axis}.velocity) > {show(_OVERSPEED_FRACTION * limits.velocity, 'rad/s')}",
+        },
         {"name": "unclamped", "never": f"{axis}.clamped > 0.5"},
     ]
     if math.isfinite(clearance := min(start - limits.position[0], limits.position[1] - start)):
-        near = f"abs({axis}.position - ({show(start, 'rad')})) < {show(_START_SHARE * clearance, 'rad')}"
+        near = f"abs({axis}.position - ({show(start, 'rad')})) < {show(_START_FRACTION * clearance, 'rad')}"
         checks.append({"name": "starts-in-place", "always": near, "between": ["0 s", "0.05 s"]})
     description = {"description": f"To calibrate {twin_name} on {rig.name}: {excitation.title(best.amplitude)}."}
     tree = {"version": 1, "name": ""} | description | tree | {"checks": checks}

@@ -27,9 +27,9 @@ from twinrig.schema.rig import Rig
 from twinrig.sdk.driver import Driver
 from twinrig.util.errors import FileError
 
-_USABLE_SHARE = 0.8  # of each limit
+_USABLE_FRACTION = 0.8  # of each limit
 _CONFIDENCE = 0.99  # the share of draws that must stay within the usable range
-_MOVING_SHARE = 0.01  # of the speed limit
+_MOVING_FRACTION = 0.01  # of the speed limit
 
 _MODES = (Mode.TORQUE, Mode.VELOCITY, Mode.POSITION)
 _SCREENING_DRAWS, _RANKING_DRAWS = 8, 64  # the best candidate is then checked on all draws
@@ -51,7 +51,7 @@ class Response:
     def exceeded_limit(self) -> str | None:
         """The name of the limit that is exceeded the most, if any is."""
         limit = max(self.shares, key=lambda name: self.shares[name])
-        return limit if self.shares[limit] > _USABLE_SHARE else None
+        return limit if self.shares[limit] > _USABLE_FRACTION else None
 
 
 class LimitCheck:
@@ -80,7 +80,9 @@ class LimitCheck:
     def largest_amplitude(self, mode: Mode) -> float:
         limits = self.axis.limits
         travel = min(*self._clearance, limits.velocity * self._time_s[-1] / 4)
-        return _USABLE_SHARE * {Mode.TORQUE: limits.torque, Mode.VELOCITY: limits.velocity, Mode.POSITION: travel}[mode]
+        return (
+            _USABLE_FRACTION * {Mode.TORQUE: limits.torque, Mode.VELOCITY: limits.velocity, Mode.POSITION: travel}[mode]
+        )
 
     def run(self, mode: Mode, commands: Floats, draws: Floats) -> Response:
         limits, rows = self.axis.limits, len(self._time_s)
@@ -105,7 +107,7 @@ class LimitCheck:
             n: float(np.quantile(np.nan_to_num(p, nan=1e9), _CONFIDENCE, method="higher")) for n, p in peaks.items()
         }
         min_peak_share = float(np.quantile(np.nan_to_num(peaks["velocity"]), 1 - _CONFIDENCE, method="lower"))
-        return Response(motion, shares, min_peak_share * limits.velocity, min_peak_share >= _MOVING_SHARE)
+        return Response(motion, shares, min_peak_share * limits.velocity, min_peak_share >= _MOVING_FRACTION)
 
 
 @dataclass(frozen=True)
@@ -188,7 +190,7 @@ class Search:
                     title=excitation.title(amplitude), reason=f"by the {response.exceeded_limit} limit"
                 )
                 # With friction the motion falls faster than the amplitude, so a full correction would overshoot.
-                amplitude *= np.clip((_USABLE_SHARE / response.shares[response.exceeded_limit]) ** 0.5, 0.3, _SHRINK)
+                amplitude *= np.clip((_USABLE_FRACTION / response.shares[response.exceeded_limit]) ** 0.5, 0.3, _SHRINK)
             elif len(remaining) > 1:
                 remaining.pop(0)
             else:

@@ -7,8 +7,8 @@ from twinrig.calibration.fit.covariance import estimate_run_to_run_sd, project_r
 from twinrig.calibration.fit.least_squares import PRIOR_PRECISION, Fit
 from twinrig.calibration.model import Floats
 
-_IMPRECISE_SHARE = 0.2  # a standard deviation above this share of the value, or of the prior's, is imprecise
-_UNINFORMED_SHARE = 0.7  # of the prior's standard deviation
+_IMPRECISE_FRACTION = 0.2  # a standard deviation above this share of the value, or of the prior's, is imprecise
+_UNINFORMED_FRACTION = 0.7  # of the prior's standard deviation
 _INFLATION = 5.0  # the ratio of marginal to conditional standard deviation that indicates confounding
 
 
@@ -78,11 +78,11 @@ def find_unidentifiable(likelihood: Likelihood, points: Floats | None = None) ->
     covariance = likelihood.covariance
     marginal_sd, conditional_sd = np.sqrt(np.diag(covariance)), np.diag(precision) ** -0.5
     is_uninformed = conditional_sd > 0.5 * prior_sd
-    is_imprecise = marginal_sd > _IMPRECISE_SHARE * np.clip(likelihood.magnitudes, 0.05 * prior_sd, prior_sd)
+    is_imprecise = marginal_sd > _IMPRECISE_FRACTION * np.clip(likelihood.magnitudes, 0.05 * prior_sd, prior_sd)
     is_confounded = is_imprecise & (marginal_sd > _INFLATION * conditional_sd) & ~is_uninformed
     linked = (np.abs(covariance / np.outer(marginal_sd, marginal_sd)) > 0.3) & np.outer(is_confounded, is_confounded)
     count, group_of = connected_components(linked)
     if points is not None:
-        is_uninformed |= (points.std(axis=0) > _UNINFORMED_SHARE * prior_sd) & (np.bincount(group_of)[group_of] == 1)
+        is_uninformed |= (points.std(axis=0) > _UNINFORMED_FRACTION * prior_sd) & (np.bincount(group_of)[group_of] == 1)
     groups = [names[group_of == group].tolist() for group in range(count)]
     return [group for group in groups if len(group) > 1], names[is_uninformed].tolist()

@@ -11,7 +11,7 @@ from twinrig.calibration.model import Floats, Model
 from twinrig.record.analyses.posterior import FormScore
 from twinrig.schema.distribution import Distribution
 
-_TRAINING_SHARE = 0.7
+_TRAINING_FRACTION = 0.7
 _REQUIRED_ERROR_RATIO = 0.95  # a form is chosen over a simpler one only if it reduces the error below this ratio
 
 
@@ -51,7 +51,7 @@ def compare_forms(
     models: Sequence[Model], recordings: Sequence[Recording], horizon_s: float, progress: Callable[[str], None]
 ) -> list[FormScore]:
     """Fit each model to the start of every recording, and score it on the end, relative to the first model."""
-    training = [recording.first(round(_TRAINING_SHARE * recording.rows)) for recording in recordings]
+    training = [recording.first(round(_TRAINING_FRACTION * recording.rows)) for recording in recordings]
     held_out = [
         recording.with_samples_only_in(slice(part.rows, None))
         for recording, part in zip(recordings, training, strict=True)

@@ -17,8 +17,8 @@ from twinrig.release.gate.answer import counted
 
 _HORIZON_NIGHTS = 60  # a falling margin that will last longer is listed, but not flagged
 _MAX_STEP_AGE_NIGHTS = 14
-_FLAGGED_LOSS_SHARE = 0.2  # of a margin, in one step
-_MIN_REPORTED_SHARE = 0.02
+_FLAGGED_LOSS_FRACTION = 0.2  # of a margin, in one step
+_MIN_REPORTED_FRACTION = 0.02
 
 
 class Value(NamedTuple):
@@ -117,12 +117,12 @@ def _analyse(series: Series, samples: Sequence[_Sample]) -> tuple[StepChange | N
 
 def _describe_step(series: Series, step: Step, samples: Sequence[_Sample]) -> StepChange | None:
     """Describe a step, or return None if it is too small to report."""
-    if abs(step.after - step.before) <= _MIN_REPORTED_SHARE * abs(step.before):
+    if abs(step.after - step.before) <= _MIN_REPORTED_FRACTION * abs(step.before):
         return None
     old, new, last = samples[step.at - 1].point, samples[step.at].point, samples[-1].value
     volatile = volatile_parameters(past for sample in samples for past in sample.point.runs)
     changes = changes_between(old.runs[-1], new.runs[-1], volatile)
-    is_loss = step.before > 0 and max(step.after, last.median) < (1 - _FLAGGED_LOSS_SHARE) * step.before
+    is_loss = step.before > 0 and max(step.after, last.median) < (1 - _FLAGGED_LOSS_FRACTION) * step.before
     is_recent = len(samples) - step.at <= _MAX_STEP_AGE_NIGHTS
     return StepChange(
         night=new.night.name,
@@ -142,7 +142,7 @@ def _describe_drift(series: Series, drift: Drift, samples: Sequence[_Sample]) ->
     last = samples[-1].value
     left = _nights_left(drift, samples) if series.kind == MARGIN and drift.slope < 0 and last.low >= 0 else None
     is_flagged = left is not None and left.estimate <= _HORIZON_NIGHTS
-    if not is_flagged and abs(drift.slope) * drift.nights <= _MIN_REPORTED_SHARE * abs(drift.level):
+    if not is_flagged and abs(drift.slope) * drift.nights <= _MIN_REPORTED_FRACTION * abs(drift.level):
         return None
     unit = series.display_unit
     rate = show(float(f"{abs(drift.slope) / unit.scale:.2g}"), unit.name)  # to two significant digits

@@ -43,9 +43,9 @@ class GrantLimits(Record):
     travel: float  # in m/rad
     ceiling: float  # in m/s
     reduced_ceiling: float
-    least_payload: float
-    most_payload: float
-    most_traffic: float
+    min_payload: float
+    max_payload: float
+    max_traffic: float
     opens_s: float
     closes_s: float
     resume_after: float
@@ -96,7 +96,7 @@ def monitor_block(axes: int, variables: int) -> Block:
         writes=[*numbered(axes, tuple(SETPOINT)), *EVENTS, *names_of(Decision)],
         parameters=[
             *numbered(axes, AXIS_LIMITS),
-            *numbered(variables, ("least", "most")),
+            *numbered(variables, ("min", "max")),
             *(f"after_{event}" for event in EVENTS),
             *names_of(GrantLimits),
         ],
@@ -173,9 +173,9 @@ def _context_refusals(inputs: Context, grant: GrantLimits, time_s: float) -> int
     refused |= 0 if inputs.policy_version == 1.0 else _VERSION
     refused |= 0 if inputs.modes == 1.0 else _SCHEMA
     refused |= 0 if inputs.zone == 1.0 else _ZONE
-    refused |= 0 if grant.least_payload <= inputs.payload <= grant.most_payload else _PAYLOAD
+    refused |= 0 if grant.min_payload <= inputs.payload <= grant.max_payload else _PAYLOAD
     refused |= 0 if is_open else _HOURS
-    refused |= 0 if 0.0 <= inputs.traffic <= grant.most_traffic else _TRAFFIC
+    refused |= 0 if 0.0 <= inputs.traffic <= grant.max_traffic else _TRAFFIC
     refused |= 0 if inputs.emergency_stop == 1.0 else _EMERGENCY
     refused |= 0 if inputs.valid_from_s <= time_s < inputs.valid_until_s else _EXPIRED
     return refused

@@ -156,11 +156,11 @@ class AuthorityWiring:
         parameters = {"travel": travel, "resume_after": self._keys.resume_after, "has_fallback": bool(self._fallback)}
         # If the ledger has a reduction from another manifest, there is no reduced ceiling, so no motion is allowed.
         parameters |= {"ceiling": grant.maximum_speed_mps, "reduced_ceiling": grant.reduced_speed_mps or 0.0}
-        parameters["least_payload"], parameters["most_payload"] = grant.permitted_payload_kg or (-math.inf, math.inf)
-        parameters["most_traffic"] = math.inf if grant.maximum_traffic is None else grant.maximum_traffic
+        parameters["min_payload"], parameters["max_payload"] = grant.permitted_payload_kg or (-math.inf, math.inf)
+        parameters["max_traffic"] = math.inf if grant.maximum_traffic is None else grant.maximum_traffic
         parameters["opens_s"], parameters["closes_s"] = grant.hours or (0, DAY_S)
         for number, (low, high) in enumerate(grant.envelope.values()):
-            parameters |= {f"least_{number}": low.value, f"most_{number}": high.value}
+            parameters |= {f"min_{number}": low.value, f"max_{number}": high.value}
         return parameters | {f"after_{event}": self.resolved.levels.get(event, Level.FULL) for event in EVENTS}
 
     def _wire_context(self, conditions: Conditions) -> dict[str, str]:

@@ -18,7 +18,7 @@ from twinrig.schema.rig import Rig
 SHAFT_FIELDS = ("position", "velocity", "torque")  # those that a reference sensor can measure
 _SMOOTHING_S = 0.01
 # A reference sensor has failed if it reports less than this share of the drive's speed for this long.
-_MIN_SPEED_SHARE, _DISAGREEMENT_S = 0.1, 0.5
+_MIN_SPEED_FRACTION, _DISAGREEMENT_S = 0.1, 0.5
 
 
 class SampleTime(Record):
@@ -109,7 +109,7 @@ def apply_reference_sensor(
     axis.age = inputs.drive_age if inputs.drive_age > sensor.max_age else inputs.sensor_age
     # The sensor can fail too, as when its coupling breaks. That must not hide motion that the drive reports.
     axis.worst_velocity = inputs.drive_velocity if abs(inputs.drive_velocity) > abs(axis.velocity) else axis.velocity
-    min_plausible_speed = _MIN_SPEED_SHARE * abs(inputs.drive_velocity)
+    min_plausible_speed = _MIN_SPEED_FRACTION * abs(inputs.drive_velocity)
     if not inputs.watched or min_plausible_speed <= max(abs(axis.velocity), sensor.rest_velocity):
         state.agreed_s = clock.now_s
     elif clock.now_s - state.agreed_s > _DISAGREEMENT_S and clock.phase <= Phase.RUNNING:

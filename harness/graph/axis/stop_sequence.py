@@ -13,17 +13,17 @@ from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase
 
 _PARK_GAIN_PER_S = 10.0
-_RUNAWAY_SHARE = 0.1  # of the speed limit: if braking adds this much speed, it has the wrong sign
-_PROGRESS_SHARE = 0.98  # the speed must fall below this share of its last mark to count as slowing
+_RUNAWAY_FRACTION = 0.1  # of the speed limit: if braking adds this much speed, it has the wrong sign
+_PROGRESS_FRACTION = 0.98  # the speed must fall below this share of its last mark to count as slowing
 _STALLED_S, _STALLED_UNDER_LOAD_S = 0.5, 0.02
 _SETTLE_S = 0.3  # a held load that does not come to rest in this time gets its brake anyway
 _RAMP_S = 0.04  # so that a rise of the bus voltage is seen before the full power flows back
 _SLOWEST_VOLTAGE_S = 0.2  # a stop does not wait for readings that are rarer than this
-_REACTION_S, _MIN_TORQUE_SHARE = 0.2, 0.002
+_REACTION_S, _MIN_TORQUE_FRACTION = 0.2, 0.002
 _SUPPLY_AVERAGE_S = 0.1
-_MAX_RISE_SHARE = 0.15  # of the supply's voltage
-_HEADROOM_SHARE = 0.6  # of the way to the rig's voltage limit; the rest is for the feedback delay
-_BACK_OFF_SHARE = 1 / 3  # of the allowed rise, at which the torque begins to fall
+_MAX_RISE_FRACTION = 0.15  # of the supply's voltage
+_HEADROOM_FRACTION = 0.6  # of the way to the rig's voltage limit; the rest is for the feedback delay
+_BACK_OFF_FRACTION = 1 / 3  # of the allowed rise, at which the torque begins to fall
 _TORQUE_STEPS = 4.0  # few, since some drives need a separate request for each new limit
 _REPEAT_S = 0.01  # between disable requests
 _IN_FLIGHT_S = 0.01  # a status this soon after disabling may have been sent before it
@@ -181,9 +181,9 @@ def _ramp_share(axis: StopInputs, state: StopState, braking_s: float) -> float:
 def _torque_share(axis: StopInputs, stop: StopParameters, state: StopState, braking_s: float) -> float:
     """Return the share of the torque limit to brake with. It falls as regeneration raises the bus voltage."""
     share, rise_v = _ramp_share(axis, state, braking_s), axis.bus_voltage - state.supply_v
-    allowed_v = min(_MAX_RISE_SHARE * state.supply_v, _HEADROOM_SHARE * (stop.max_voltage - state.supply_v))
+    allowed_v = min(_MAX_RISE_FRACTION * state.supply_v, _HEADROOM_FRACTION * (stop.max_voltage - state.supply_v))
     if rise_v > 0.0 and allowed_v > 0.0:
-        share = min(share, (1.0 - rise_v / allowed_v) / (1.0 - _BACK_OFF_SHARE))
+        share = min(share, (1.0 - rise_v / allowed_v) / (1.0 - _BACK_OFF_FRACTION))
     return math.ceil(clamp(share, 0.0, 1.0) * _TORQUE_STEPS) / _TORQUE_STEPS
 
 
@@ -212,7 +212,7 @@ def _brake(axis: StopInputs, outputs: StopOutputs, stop: StopParameters, state: 
         return Activity.DISABLE
     share = _torque_share(axis, stop, state, braking_s) if backs_off else 1.0
     if not share and math.isfinite(stop.position_low):  # stay powered, in case the limit comes near
-        share, state.slowed_s = _MIN_TORQUE_SHARE, braking_s
+        share, state.slowed_s = _MIN_TORQUE_FRACTION, braking_s
     if not share or braking_s - state.slowed_s > _STALLED_S + stop.feedback_lag_s:
         outputs.abandoned = BrakingAbort.NOT_SLOWING if share else BrakingAbort.BUS_VOLTAGE
         return Activity.DISABLE
@@ -255,10 +255,10 @@ def _powered_activity(
     speed = abs(axis.velocity)
     is_lagging = braking_s < stop.feedback_lag_s  # feedback may still show the motion from before the stop
     state.slowest = max(speed if is_lagging else min(state.slowest, speed), stop.park_velocity)
-    if not speed <= state.slowest + _RUNAWAY_SHARE * stop.velocity_limit:
+    if not speed <= state.slowest + _RUNAWAY_FRACTION * stop.velocity_limit:
         outputs.abandoned = BrakingAbort.SPEED_ROSE
         return Activity.DISABLE
-    if is_lagging or speed < _PROGRESS_SHARE * state.marked_speed:
+    if is_lagging or speed < _PROGRESS_FRACTION * state.marked_speed:
         state.marked_speed, state.slowed_s = speed, braking_s
     if stop.park_velocity or stop.brake_within:
         return _park_or_hold(axis, outputs, stop, state, braking_s)

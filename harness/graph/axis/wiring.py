@@ -27,7 +27,7 @@ ISSUED_TIME = "policy:issued_time"
 _SEEN_SIGNALS = ("position", "velocity", "torque", "current", "state", "error", "age")
 _SLOW_VALUE_AGE_S = 1.0
 _ROUNDING = 1e-3  # of a limit, or of a radian: a smaller difference on the wire does not count as a clamp
-_BRAKING_SHARE = 0.5  # of the deceleration that the torque limit gives the twin's inertia
+_BRAKING_FRACTION = 0.5  # of the deceleration that the torque limit gives the twin's inertia
 
 # Adds steps that overwrite what an axis's previous step wrote.
 Override = Callable[["AxisWiring"], None]
@@ -37,7 +37,7 @@ def braking_deceleration(rig: Rig, axis: str) -> float:
     """Return the deceleration that a stop can rely on, in rad/s^2. On a bench, no change to the twin can raise it."""
     limits, twins = rig.axes[axis].limits, (rig.twins.get(axis), rig.written_twins.get(axis))
     inertia = max(getattr(twin, "inertia", 0.0) + getattr(twin, "load_inertia", 0.0) for twin in twins)
-    return limits.deceleration or (_BRAKING_SHARE * limits.torque / inertia if inertia else math.inf)
+    return limits.deceleration or (_BRAKING_FRACTION * limits.torque / inertia if inertia else math.inf)
 
 
 class AxisWiring:
@@ -321,8 +321,8 @@ class AxisWiring:
         program, rows, axis, marker = self._program, self.rows, self._axis, self._blocks.mark_hazards
         assert marker
         limits = {
-            "most_torque": axis.limits.torque / axis.gear_ratio,
-            "most_velocity": axis.limits.velocity * axis.gear_ratio,
+            "max_torque_nm": axis.limits.torque / axis.gear_ratio,
+            "max_velocity_rad_s": axis.limits.velocity * axis.gear_ratio,
         }
         memories = [frames, *self._tables][: len(marker.memories)]
         program.add(rows.label("mark"), marker, "", "", self._constants | limits, memories)

@@ -31,13 +31,13 @@ _MAX_BUFFERED_FRAMES = 64
 class Extremes(Record):
     """The values of largest magnitude in this tick's frames, at the drive's shaft."""
 
-    most_velocity: float
-    most_torque: float
-    most_torque_limit: float
-    most_kp: float
-    most_kd: float
-    least_position: float  # +inf if no position was commanded
-    most_position: float  # -inf if no position was commanded
+    peak_velocity: float
+    peak_torque: float
+    peak_torque_limit: float
+    peak_kp: float
+    peak_kd: float
+    min_position: float  # +inf if no position was commanded
+    max_position: float  # -inf if no position was commanded
     has_nan: float
 
 
@@ -60,13 +60,13 @@ def _larger(first: float, second: float) -> float:
 def _update_extremes(command: ExternalCommand) -> None:
     if not math.isfinite(command.position + command.velocity + command.torque + command.kp + command.kd):
         command.has_nan = 1.0
-    command.most_velocity = _larger(command.most_velocity, command.velocity)
-    command.most_torque = _larger(command.most_torque, command.torque)
-    command.most_torque_limit = _larger(command.most_torque_limit, command.torque_limit if command.enabled else 0.0)
-    command.most_kp, command.most_kd = _larger(command.most_kp, command.kp), _larger(command.most_kd, command.kd)
+    command.peak_velocity = _larger(command.peak_velocity, command.velocity)
+    command.peak_torque = _larger(command.peak_torque, command.torque)
+    command.peak_torque_limit = _larger(command.peak_torque_limit, command.torque_limit if command.enabled else 0.0)
+    command.peak_kp, command.peak_kd = _larger(command.peak_kp, command.kp), _larger(command.peak_kd, command.kd)
     if command.mode >= Mode.POSITION and command.fed_time > 0.0:
-        command.least_position = min(command.least_position, command.position)
-        command.most_position = max(command.most_position, command.position)
+        command.min_position = min(command.min_position, command.position)
+        command.max_position = max(command.max_position, command.position)
 
 
 @cache
@@ -93,9 +93,9 @@ def frame_by_frame(decoder: Block) -> Block:
         second: Values,
         third: Values,
     ) -> None:
-        command.most_velocity = command.most_torque = command.most_torque_limit = command.has_nan = 0.0
-        command.most_kp = command.most_kd = 0.0
-        command.least_position, command.most_position = math.inf, -math.inf
+        command.peak_velocity = command.peak_torque = command.peak_torque_limit = command.has_nan = 0.0
+        command.peak_kp = command.peak_kd = 0.0
+        command.min_position, command.max_position = math.inf, -math.inf
         count, current, saved = frames.count, frame_at(frames, 0), frame_at(frames, frames.capacity)
         copy_frame(saved, current)
         for index in range(count):
@@ -232,11 +232,11 @@ def guard_command(command: GuardInputs, run: RunTrip, limit: GuardLimits, _s: Re
     if not command.open:
         return
     # Some protocols carry a torque limit in each setpoint. If that is raised, nothing enforces the rig's limit.
-    torque = _larger(command.most_torque, command.most_torque_limit if limit.guards_limit else 0.0) * limit.ratio
+    torque = _larger(command.peak_torque, command.peak_torque_limit if limit.guards_limit else 0.0) * limit.ratio
     velocity, kp, kd = (
-        command.most_velocity / limit.ratio,
-        command.most_kp * limit.ratio**2,
-        command.most_kd * limit.ratio**2,
+        command.peak_velocity / limit.ratio,
+        command.peak_kp * limit.ratio**2,
+        command.peak_kd * limit.ratio**2,
     )
     if command.has_nan:
         raise_trip(run, Trip.NAN_COMMAND, limit.axis, math.nan)
@@ -248,8 +248,8 @@ def guard_command(command: GuardInputs, run: RunTrip, limit: GuardLimits, _s: Re
         raise_trip(run, Trip.ASKED_KP, limit.axis, kp)
     elif not 0.0 <= kd <= LIMIT_ROUNDING * limit.kd:
         raise_trip(run, Trip.ASKED_KD, limit.axis, kd)
-    elif command.least_position <= command.most_position:
-        for at_drive in (command.least_position, command.most_position):
+    elif command.min_position <= command.max_position:
+        for at_drive in (command.min_position, command.max_position):
             position = at_drive / limit.ratio - command.origin
             if not limit.position_low <= position <= limit.position_high:
                 raise_trip(run, Trip.ASKED_POSITION, limit.axis, position)

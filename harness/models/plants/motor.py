@@ -22,7 +22,7 @@ MAX_STEP_S = 50e-6
 _ESTIMATOR_BANDWIDTH_RAD_S = 1000.0
 _MAGNET_FADE_PER_DEGC = 0.0012  # of neodymium
 _UNIFORM_WIDTH = math.sqrt(12.0)  # of a uniform distribution with an rms of 1
-_TORQUE_NOISE_SHARE = 0.002  # of the rig's torque limit
+_TORQUE_NOISE_FRACTION = 0.002  # of the rig's torque limit
 
 
 class MotorInputs(DriveInputs):
@@ -139,7 +139,7 @@ class Motor(Rigid):
     )
 
     def torque_noise_rms(self, torque_limit: float) -> float:
-        return _TORQUE_NOISE_SHARE * torque_limit if self.torque_noise is None else self.torque_noise
+        return _TORQUE_NOISE_FRACTION * torque_limit if self.torque_noise is None else self.torque_noise
 
     def motor_numbers(self, torque_limit: float) -> dict[str, float]:
         numbers = self.numbers() | {name: getattr(self, name) for name in names_of(MotorEffects)}

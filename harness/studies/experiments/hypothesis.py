@@ -25,7 +25,7 @@ from twinrig.studies.experiments.braking_lab import BrakingLab
 _PREDICTORS = ("overall likeness", "nominal trajectories", "posterior coverage")  # stored names
 _NEAR, _FAR = "near a change of mode", "away from one"  # stored names
 _SITES, _POLICIES, _STOPS = 600, 2, 64
-_MAX_CRASH_SHARE = 0.05  # a (site, policy) pair fails above this
+_MAX_CRASH_FRACTION = 0.05  # a (site, policy) pair fails above this
 _NEAR_SIGMAS = 2.0
 _RESAMPLES = 400
 _MIN_PER_CLASS = 10  # with fewer failed or fewer passed pairs, an interval means little
@@ -91,9 +91,9 @@ def run_open_hypothesis(lab: BrakingLab, seed: int) -> HypothesisDocument:
     rng = np.random.default_rng(seed)
     sites = Sites.draw(rng, _SITES)
     scores, crash_shares = _simulate_pairs(lab, sites, rng)
-    failed, reference = crash_shares > _MAX_CRASH_SHARE, sites.reference
+    failed, reference = crash_shares > _MAX_CRASH_FRACTION, sites.reference
     is_near = np.abs(np.log(reference.friction / reference.locks_below)) < _NEAR_SIGMAS * reference.friction_sigma
-    is_near, is_accepted = np.broadcast_to(is_near, failed.shape), scores[-1] <= _MAX_CRASH_SHARE
+    is_near, is_accepted = np.broadcast_to(is_near, failed.shape), scores[-1] <= _MAX_CRASH_FRACTION
     members = {
         "all pairs": np.ones_like(failed),
         _NEAR: is_near,
@@ -118,7 +118,7 @@ def run_open_hypothesis(lab: BrakingLab, seed: int) -> HypothesisDocument:
             sites=_SITES,
             policies=_POLICIES,
             draws=_STOPS,
-            fails_above=_MAX_CRASH_SHARE,
+            fails_above=_MAX_CRASH_FRACTION,
             near_sigmas=_NEAR_SIGMAS,
             resamples=_RESAMPLES,
         ),

@@ -42,7 +42,7 @@ from twinrig.util.documents import sha256_of
 _CANDIDATE_FILES = f"{candidates.FOLDER}/*-candidate-*.scenario.yaml"
 _TARGET_FILES = f"{candidates.FOLDER}/*-target-*.scenario.yaml"
 _STALE_FILES = (MAP_FILE, _CANDIDATE_FILES, _TARGET_FILES, "transfer.json", "transfer.html")
-_RARE_FAULT_SHARE = 0.1  # of the episodes
+_RARE_FAULT_FRACTION = 0.1  # of the episodes
 _RULE_TEXTS = {"violation": "count as violations", "exclude": "are excluded", "clip": "are clipped"}
 
 
@@ -236,7 +236,7 @@ def _simulation_notes(sampler: Sampler, candidate: Assessment, sweeps: list[Swee
             f"only they cause, the Monte Carlo upper bound is {candidate.monte_carlo_interval[1]:.2g}."
         )
     for name, share in candidate.fault_shares.items():
-        if 0 < share < _RARE_FAULT_SHARE:
+        if 0 < share < _RARE_FAULT_FRACTION:
             yield f"Fault {name} was injected in only {share:.2%} of the episodes."
     for name in study.graph.unread_faults():
         yield f"Fault {name} affects only signals that the policy does not read, so it had no effect."

@@ -21,7 +21,7 @@ _ENOUGH_FAILURES, _MIN_FAILURES_TO_FIT = 40, 10
 _COMPONENTS, _ADAPTATION_ROUNDS, _DESCENT_STEPS = 6, 3, 6
 _TARGET_EFFECTIVE_FAILURES, _MAX_EXTRA_ROUNDS, _MAX_SAMPLE_FACTOR = 80, 6, 4
 _SAME_REGION_COSINE = 0.75  # between the centres of two components
-_WIDE_SHARE, _TARGET_SHARE = 0.1, 0.05  # of the two defensive components
+_WIDE_FRACTION, _TARGET_FRACTION = 0.1, 0.05  # of the two defensive components
 _log_sum_exp = np.logaddexp.reduce
 
 
@@ -41,7 +41,7 @@ class Mixture:
     def defensive(self, scale: float) -> "Mixture":
         """Add a wide component, which may hit a missed region, and the target distribution, which bounds weights."""
         centres = np.vstack([self.centres, np.zeros((2, self.centres.shape[1]))])
-        shares = np.append(self.shares * (1 - _WIDE_SHARE - _TARGET_SHARE), [_WIDE_SHARE, _TARGET_SHARE])
+        shares = np.append(self.shares * (1 - _WIDE_FRACTION - _TARGET_FRACTION), [_WIDE_FRACTION, _TARGET_FRACTION])
         return Mixture(centres, np.append(self.scales, [scale, 1.0]), shares)
 
     def distinct_centres(self) -> Floats:

@@ -104,7 +104,9 @@ FRAMES = {
 def test_each_driver_classifies_hazardous_frames(rig):
     axis = load_rig(rig).axes["wheel"]
     bench = BlockBench(
-        axis.blocks().mark_hazards, axis.constants() | {"most_torque": 0.4, "most_velocity": 60}, axis.blocks().tables
+        axis.blocks().mark_hazards,
+        axis.constants() | {"max_torque_nm": 0.4, "max_velocity_rad_s": 60},
+        axis.blocks().tables,
     )
     bench.step(messages=[message for message, _ in FRAMES[rig]])
     found = [" ".join(one.name.lower() for one in Hazard if one & frame["hazards"]) for frame in bench.frames()]

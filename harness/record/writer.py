@@ -19,7 +19,7 @@ from twinrig.record.events import Event, Note, RunAborted, RunClosed, StreamCoun
 from twinrig.record.plan import FORMAT, RunPlan
 from twinrig.record.reader import EVENTS_FILE, IDENTITIES_FILE, PLAN_FILE, RESULT_FILE, RunFolder, read_json
 from twinrig.record.result import RunResult
-from twinrig.record.streams import whole_part
+from twinrig.record.streams import complete_extent
 from twinrig.util.atomic import replacing
 from twinrig.util.documents import plain
 from twinrig.util.errors import Blocked
@@ -83,7 +83,7 @@ class RunWriter:
         writer = cls(RunFolder.read(path))
         counts = []
         for name in (streams.SIGNALS_FILE, streams.FRAMES_FILE, streams.SAMPLES_FILE):
-            rows, complete_bytes = whole_part(path / name)
+            rows, complete_bytes = complete_extent(path / name)
             os.truncate(path / name, complete_bytes)
             counts.append(rows)
         writer.rows_written, writer.frames_written, writer.samples_written = counts

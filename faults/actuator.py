@@ -301,7 +301,9 @@ class WidthParameters(Record):
 
 
 @block
-def deaden(inputs: ActuatorInputs, command: SetpointOutputs, zone: WidthParameters, _s: Record, _c: Clock) -> None:
+def apply_dead_zone(
+    inputs: ActuatorInputs, command: SetpointOutputs, zone: WidthParameters, _s: Record, _c: Clock
+) -> None:
     if inputs.active and inputs.commanding:
         requested = _setpoint(command, zone.mode)
         output = requested - clamp(requested, -zone.width, zone.width)
@@ -319,7 +321,7 @@ class DeadZone(SetpointFault):
         description="The zone's width on each side of zero, whose unit selects torque, velocity or position."
     )
 
-    block = deaden
+    block = apply_dead_zone
 
 
 class BacklashState(Record):

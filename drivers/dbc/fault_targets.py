@@ -28,7 +28,7 @@ class BusMessage:
 
     def header(self) -> MuxedMessage:
         """Return a page with the message's id, counter and checksum, and no signals."""
-        layout = Layout(self.keys, whole=False)
+        layout = Layout(self.keys, partial=True)
         layout.use(self.message, False, ())
         return layout.pages()[0]
 

@@ -338,7 +338,7 @@ class Override(MessageFault):
         return self._resolve_as(_ResolvedOverride, axis, *as_tables(pages))
 
     def _pages(self, entry: BusMessage) -> list[MuxedMessage]:
-        layout = Layout(entry.keys, whole=False)
+        layout = Layout(entry.keys, partial=True)
         found = layout.catalogue.find(self.signal, "signal")
         layout.add(
             found, False, found.field(FieldKind.CHOICE, raw=parse_raw_constant(found, self.value, self.unit, "value"))

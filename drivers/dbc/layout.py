@@ -110,10 +110,10 @@ def check_protection_patterns(keys: DbcFileConfig, catalogue: Catalogue) -> None
 class Layout:
     """A builder that collects the fields of the signals in use, and groups them into pages."""
 
-    def __init__(self, keys: DbcFileConfig, *, whole: bool = True) -> None:
-        """With `whole` false, only some messages are laid out, so a counter or checksum may match none of them."""
+    def __init__(self, keys: DbcFileConfig, *, partial: bool = False) -> None:
+        """With `partial`, only some messages are laid out, so a counter or checksum may match none of them."""
         self.catalogue = Catalogue(keys.file)
-        self._keys, self._is_whole = keys, whole
+        self._keys, self._is_partial = keys, partial
         self._uses: dict[str, _MessageUse] = {}
 
     def use(self, message: "DbcMessage", to_drive: bool, where: KeyPath) -> _MessageUse:
@@ -131,7 +131,7 @@ class Layout:
         self.use(found.message, to_drive, found.where).signals.append((found, list(fields)))
 
     def pages(self) -> list[MuxedMessage]:
-        if self._is_whole and isinstance(self._keys, DbcDeviceConfig):
+        if not self._is_partial and isinstance(self._keys, DbcDeviceConfig):
             self._add_fixed(self._keys.fixed)
         counters = self._protection_signals("counter", self._keys.counter)
         checksums = self._protection_signals("checksum", [checksum.signal for checksum in self._keys.checksum])
@@ -164,7 +164,7 @@ class Layout:
         for index, pattern in enumerate(patterns):
             where: KeyPath = (key, index) if len(patterns) > 1 else (key,)
             matching = _matching(pattern, known)
-            if self._is_whole and not matching:
+            if not self._is_partial and not matching:
                 raise _no_match_error(pattern, known, "mapped message", where)
             for name in matching:
                 found = self.catalogue.find(name, *where)

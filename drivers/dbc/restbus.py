@@ -108,7 +108,7 @@ class DbcBus(RestBus, DbcFileConfig):
 
     def _cyclic(self, message: "DbcMessage", where: KeyPath) -> CyclicMessage:
         keys = self.messages.get(message.name) or MessageConfig()
-        layout, sources = Layout(self, whole=False), list[SignalSource]()
+        layout, sources = Layout(self, partial=True), list[SignalSource]()
         period_s = keys.period or (message.cycle_time or 0) / 1000
         if not period_s:
             raise ConfigError("has no cycle time in the DBC. Give it one, as in {period: 20 ms}.", *where)

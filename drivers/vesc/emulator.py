@@ -194,8 +194,10 @@ def _build_reply(
     if command == Command.FW_VERSION:
         length = _write_version(reply, params)
     elif command == Command.GET_VALUES or command == Command.GET_VALUES_SELECTIVE:
-        is_whole = command == Command.GET_VALUES
-        length = _write_values(reply, 1 if is_whole else 5, -1 if is_whole else mask, motor, params, state)
+        wants_all_values = command == Command.GET_VALUES
+        length = _write_values(
+            reply, 1 if wants_all_values else 5, -1 if wants_all_values else mask, motor, params, state
+        )
     elif command == Command.GET_VALUES_SETUP_SELECTIVE and mask == UPTIME_MASK:
         put_big(reply, 5, 4, int(1000.0 * (clock.now_s - state.booted_s)))
         length = 9

@@ -38,7 +38,7 @@ class FloodParameters(FaultParameters):
 
 
 class FloodState(Record):
-    owed: float  # frames that are due but not yet sent, including a fraction of one
+    backlog: float  # frames that are due but not yet sent, including a fraction of one
 
 
 @block
@@ -52,9 +52,9 @@ def flood_bus(
         if frame_at(frames, index).role == FrameClass.STOP:
             return
     counters.eligible += 1
-    state.owed += flood.rate * clock.dt_s
-    due = int((state.owed + 1e-9) / flood.burst) * int(flood.burst)
-    state.owed -= due
+    state.backlog += flood.rate * clock.dt_s
+    due = int((state.backlog + 1e-9) / flood.burst) * int(flood.burst)
+    state.backlog -= due
     count, existing = min(due, frames.capacity - frames.count), frames.count
     if count:
         make_room_ahead(frames, count)

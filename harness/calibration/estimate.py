@@ -59,7 +59,7 @@ def prepare_inputs(config: CalibrationConfig, recordings: Sequence[Recording]) -
         raise config.document.error(("tolerances", signal), "is for a signal that is not fitted. Add it to `signals`.")
     unique, warnings = _drop_duplicates(recordings)
     known = _parameters_from_rigs(config, unique)
-    model, *alternatives = (model.with_known(known) for model in (config.model, *config.rivals))
+    model, *alternatives = (model.with_known(known) for model in (config.model, *config.alternatives))
     for recording, gain in itertools.product(unique, model.missing_gains):
         if recording.is_closed_loop:
             raise config.document.error(
@@ -69,7 +69,7 @@ def prepare_inputs(config: CalibrationConfig, recordings: Sequence[Recording]) -
     if known:
         values = ", ".join(f"{name} {show(value, model.unit(name))}" for name, value in known.items())
         warnings.append(f"These values come from the run's rig: {values}. To fit one instead, give it a prior.")
-    return CalibrationInputs(dataclasses.replace(config, model=model, rivals=alternatives), unique, warnings)
+    return CalibrationInputs(dataclasses.replace(config, model=model, alternatives=alternatives), unique, warnings)
 
 
 def _drop_duplicates(recordings: Sequence[Recording]) -> tuple[list[Recording], list[str]]:
@@ -182,7 +182,7 @@ def _fit_form(
     horizon_s = horizon_for(recordings, config.keys.horizon)
     progress("searching for the best fit")
     fit = search(config.model, recordings, horizon_s)
-    models = [fit.model, *(default_alternatives(fit) if config.keys.rivals is None else config.rivals)]
+    models = [fit.model, *(default_alternatives(fit) if config.keys.rivals is None else config.alternatives)]
     forms = [model.form for model in models]
     if form not in (*forms, "best"):
         raise FileError(f"--form {form}: there is no such model form. {suggest(form, [*forms, 'best'])}")

@@ -129,7 +129,7 @@ class CalibrationConfig:
     document: Document
     keys: TwinConfig
     model: Model
-    rivals: list[Model]  # the alternative models
+    alternatives: list[Model]
     reading: ReadOptions
     limits: dict[str, dict[str, float]]  # on the residuals in SI, by signal and statistic
     display_units: dict[str, DisplayUnit]  # of the priors and tolerances, by parameter or signal

@@ -90,7 +90,7 @@ def _lint_other_file(path: Path, changes: Sequence[str]) -> "LintResult | None":
 
             _refuse_overrides(path, changes)
             config = load_twin_file(path)
-            for model in (config.model, *config.rivals):
+            for model in (config.model, *config.alternatives):
                 compile_model(model)
         elif path.name.endswith(".study.yaml") or "envelope" in keys:
             from twinrig.studies.study import load_study

@@ -168,7 +168,7 @@ def authority(
     """Show an asset's authority, withdraw it, or restore it. `status` exits with 1 unless it is full."""
     from twinrig.config.document import suggest
     from twinrig.ledger.append import ledger_of
-    from twinrig.ledger.authority_level import describe_status, known_assets, restore, standing_of, withdraw
+    from twinrig.ledger.authority_level import authority_status_of, describe_status, known_assets, restore, withdraw
     from twinrig.ledger.store import Ledger
 
     for flag, text in (("--by", by), ("--reason", reason)):
@@ -190,6 +190,6 @@ def authority(
             withdraw(ledger, assets[0], {"event": "person", "level": "withdrawn", "by": by, "reason": reason})
         elif verb == Verb.RESTORE:
             restore(ledger, assets[0], by, reason)
-        statuses = [standing_of(ledger, name) for name in assets]
+        statuses = [authority_status_of(ledger, name) for name in assets]
     present(as_json, {"assets": statuses}, "\n".join(map(describe_status, statuses)))
     return int(verb == Verb.STATUS and any(status["level"] != "full" for status in statuses))

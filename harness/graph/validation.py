@@ -101,8 +101,8 @@ def _check_links(graph: "RunGraph") -> None:
                 f"is too low to feed the {axis.watchdog:g} s watchdog of {name}. "
                 f"Make it at least {2 / (axis.watchdog or 1):g} Hz.",
             )
-        if not axis.may_stream_feedback and (blinding := graph.poll_blocking_fault(name)):
-            raise document.error(("faults", blinding[0].number), describe_blocked_polls(name, blinding[1]))
+        if not axis.may_stream_feedback and (blocking := graph.poll_blocking_fault(name)):
+            raise document.error(("faults", blocking[0].number), describe_blocked_polls(name, blocking[1]))
     for name in rig.links_of(graph.parts.members):
         is_controlled = all(axis.is_controlled for axis in rig.axes_on(name).values())
         if is_controlled and (load := link_load(rig, name, graph.parts.axes, graph.period_s)) > MAX_LOAD:

@@ -84,7 +84,7 @@ def restore(ledger: Ledger, asset_id: str, by: str, reason: str) -> None:
         raise FileError(f"the withdrawal is still in force on this computer: {error}. {_FIX}") from error
 
 
-def standing_of(ledger: Ledger, asset_id: str, *, on_this_computer: bool = True) -> AuthorityStatus:
+def authority_status_of(ledger: Ledger, asset_id: str, *, on_this_computer: bool = True) -> AuthorityStatus:
     """Return the asset's level of authority, which is the lowest among its withdrawals in force."""
     withdrawals = [
         {**entry.body, "entry": entry.number, "time": entry.time} for entry in open_withdrawals(ledger, asset_id)

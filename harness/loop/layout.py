@@ -47,7 +47,7 @@ class Trip(IntEnum):
     DRIVE_FAULT = 19
     REBOOT = 20
     STALE_VALUE = 21
-    DEAD_TRUTH = 22  # the reference sensor reports almost no motion while the drive reports some
+    REFERENCE_STALLED = 22  # the reference sensor reports almost no motion while the drive reports some
     ASKED_VELOCITY = 23  # this and the following: an external controller's command exceeded a limit
     ASKED_TORQUE = 24
     ASKED_POSITION = 25

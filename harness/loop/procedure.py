@@ -50,7 +50,7 @@ class Wait:
 class Until:
     """A request to wait for a condition. The procedure resumes with True, or with False after the time-out."""
 
-    holds: Callable[[], bool]
+    condition: Callable[[], bool]
     timeout_s: float
 
 

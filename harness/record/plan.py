@@ -279,7 +279,7 @@ class RunPlan(Stored):
     shadow: PlannedShadow | None = None
     authority: PlannedAuthority | None = None
     effects: list[PlannedEffect] = []
-    is_missing: bool = False  # true of the stand-in for a plan that could not be read
+    is_missing: bool = False  # true of the placeholder for a plan that could not be read
 
     def display_unit(self, si_unit: str) -> DisplayUnit:
         return display_unit_among([*self.checks, *self.measurements], si_unit)

@@ -53,7 +53,7 @@ def read_result(folder: Path) -> RunResult | None:
 
 
 def read_plan(folder: Path) -> RunPlan:
-    """Read `plan.json`. If it is missing, cut off or damaged, return a stand-in that has `is_missing` set."""
+    """Read `plan.json`. If it is missing, cut off or damaged, return a placeholder that has `is_missing` set."""
     return _read_model(RunPlan, folder / PLAN_FILE) or RunPlan(
         scenario="unknown",
         rig="unknown",

@@ -18,7 +18,7 @@ class Verdict(StrEnum):
 
     @property
     def exit_code(self) -> int:
-        """Its exit code. Where several verdicts apply, in one run or over several, the highest code counts."""
+        """The exit code. Where several verdicts apply, in one run or over several, the highest code counts."""
         return {"pass": 0, "fail": 1, "invalid": 3, "blocked": 4, "aborted": 5}[self.value]
 
 

@@ -69,7 +69,7 @@ def prediction(trace: PredictionTrace) -> dict[str, Any]:
     band = {"low": ("95% band", "low"), "high": ("95% band", "high")}
     return {
         "timeline": {"start_s": times[0], "end_s": times[-1]},
-        "whole": lines(0, band | {"predicted": ("twin", "twin"), "measured": ("measured", "readback")}),
+        "prediction": lines(0, band | {"predicted": ("twin", "twin"), "measured": ("measured", "readback")}),
         "residual": lines(twin, band | {"measured": ("measured minus twin", "plain")}),
     }
 

@@ -10,7 +10,7 @@ from twinrig.graph.authority.grant import ResolvedGrant
 from twinrig.graph.authority.wiring import fact_row, raised_row
 from twinrig.graph.build import RunGraph
 from twinrig.ledger.append import ledger_of
-from twinrig.ledger.authority_level import standing_of, withdraw
+from twinrig.ledger.authority_level import authority_status_of, withdraw
 from twinrig.ledger.store import Ledger
 from twinrig.loop.instance import Instance
 from twinrig.record.events import (
@@ -145,7 +145,7 @@ class AuthorityService:
 
     def _read_level(self) -> None:
         with Ledger(self._ledger) as ledger:
-            found = standing_of(ledger, self._grant.asset_id, on_this_computer=not self._is_scratch)
+            found = authority_status_of(ledger, self._grant.asset_id, on_this_computer=not self._is_scratch)
         others = [one for one in found["withdrawals"] if one.get("run") != self._writer.path.name]
         if others and (level := Level[found["level"].upper()]) < self._level:
             self._level = level
@@ -176,7 +176,9 @@ class AuthorityService:
         if alert or alerted:
             self._writer.add_event(ActionDone(name=ALERT, time_s=time_s, succeeded=alerted, output=output))
         if alert and not alerted:
-            self._writer.add_abort(ReasonCode.ACTION_FAILED, f"the action {ALERT} failed, so nobody was told: {output}")
+            self._writer.add_abort(
+                ReasonCode.ACTION_FAILED, f"the action {ALERT} failed, so no alert was sent: {output}"
+            )
         self._writer.add_event(AuthorityWithdrawn(event=event, time_s=time_s, alerted=alerted))
 
     def _enter_in_ledger(self, event: str, time_s: float | None) -> None:

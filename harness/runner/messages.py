@@ -58,7 +58,7 @@ def code_of_trip(instance: Instance) -> ReasonCode:
 
 
 def describe_violation(axis: Driver, trip: Trip, value: float) -> str:
-    """Describe a broken limit, in the units in which the rig gives it."""
+    """Describe an exceeded limit, in the units in which the rig gives it."""
     limits = axis.limits
     if trip == Trip.NAN_READBACK:
         return "feedback is not a number"
@@ -106,7 +106,7 @@ def _describe_axis_trip(axis: Driver, trip: Trip, value: float) -> str:
         Trip.COMMAND_AGE: f"the policy's last command is {age} old, beyond the rig's command_age",
         Trip.SILENCE: f"{device} fell silent: no feedback for {age}",
         Trip.STALE_VALUE: f"its torque, temperature or bus voltage has a limit, and was not reported for {age}",
-        Trip.DEAD_TRUTH: f"reference sensor {axis.truth} reports almost no motion, while the drive reports {speed}",
+        Trip.REFERENCE_STALLED: f"reference sensor {axis.truth} reports almost no motion, while the drive reports {speed}",
         Trip.REBOOT: "the drive rebooted, or was disabled by something else",
     }
     return messages.get(trip) or describe_violation(axis, trip, value)

@@ -158,8 +158,8 @@ class Startup:
         port = self._executor.ports.open_ports[self._parts.link_of(name).name]
         source = "emulated" if identity.is_emulator else port.source
         self._record_source(DeviceIdentified(axis=name, source=source, **dataclasses.asdict(identity)))
-        if not identity.streams_feedback and (blinding := self._graph.poll_blocking_fault(name)):
-            placed, silence_s = blinding
+        if not identity.streams_feedback and (blocking := self._graph.poll_blocking_fault(name)):
+            placed, silence_s = blocking
             raise Blocked(f"the fault {placed.fault.label} {describe_blocked_polls(name, silence_s)}")
 
     def _record_source(self, device: DeviceIdentified) -> None:

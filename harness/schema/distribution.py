@@ -96,7 +96,9 @@ class DistributionConfig(Config):
         allowed = (*required, "distribution", *(["weights"] if self.distribution == "discrete" else []))
         for key in DistributionConfig.model_fields:
             if key not in allowed and getattr(self, key) is not None:
-                raise ConfigError(f"does not go with {self.distribution}, which takes {' and '.join(required)}.", key)
+                raise ConfigError(
+                    f"cannot be used with {self.distribution}, which takes {' and '.join(required)}.", key
+                )
         for key in required:
             if getattr(self, key) in (None, []):
                 raise ConfigError(f"is missing, and {self.distribution} needs it. Add it.", key)

@@ -69,7 +69,7 @@ class _CheckEvaluator:
         return finding
 
     def _eventually(self) -> _Finding:
-        at_worst, at_best = self._held(-np.inf), self._held(np.inf)
+        at_worst, at_best = self._sustained_margins(-np.inf), self._sustained_margins(np.inf)
         if at_worst[self._rows].max() > 0:
             return self._best(at_worst, self._rows)
         if at_best[self._rows].max() < 0 and self._timeline.covers(self._check.between_s):
@@ -81,7 +81,7 @@ class _CheckEvaluator:
         (triggers, missing), within_s = self._triggers(), self._check.within_s
         if not len(triggers):
             return _Finding(missing or "it was never triggered", triggers=0)
-        at_worst, at_best = self._held(-np.inf), self._held(np.inf)
+        at_worst, at_best = self._sustained_margins(-np.inf), self._sustained_margins(np.inf)
         lows = self._timeline.max_within(at_worst, within_s, -np.inf)[triggers]
         highs = self._timeline.max_within(at_best, within_s, np.inf)[triggers]
 
@@ -113,14 +113,16 @@ class _CheckEvaluator:
         looked_at = np.arange(max(self._rows[0] - 1, 0), self._rows[-1] + 1)
         return self._rows[is_sure[self._rows]], self._unknown(margins, looked_at)
 
-    def _held(self, unknown: float) -> Values:
+    def _sustained_margins(self, unknown: float) -> Values:
         """Return the least margin over `held_for` from each row. `unknown` replaces whatever is not recorded."""
         margins = np.where(np.isnan(self._margins), unknown, self._margins)
         return self._timeline.min_over(margins, self._held_for_s, unknown)
 
-    def _best(self, held: Values, rows: Rows, failed: int | None = None) -> _Finding:
-        start = int(rows[np.argmax(held[rows])])
-        return _Finding(None, held[start], start + int(np.argmax(self._margins[start:] == held[start])), failed)
+    def _best(self, sustained: Values, rows: Rows, failed: int | None = None) -> _Finding:
+        start = int(rows[np.argmax(sustained[rows])])
+        return _Finding(
+            None, sustained[start], start + int(np.argmax(self._margins[start:] == sustained[start])), failed
+        )
 
     def _unknown(self, margins: Values, rows: Rows) -> str | None:
         unknown = rows[np.isnan(margins[rows])]

@@ -103,9 +103,9 @@ def pair_replies(times_s: Values, numbers: Rows, requests: int, limit_s: float) 
             ended = ended + 1 if ended < asked else asked
             yield ended
 
-    enders = np.searchsorted(np.fromiter(ended_so_far(), np.intp, len(replying)), np.arange(requests), "right")
+    reply_indices = np.searchsorted(np.fromiter(ended_so_far(), np.intp, len(replying)), np.arange(requests), "right")
     replies = np.empty(requests, np.intp)
-    replies[asking] = np.append(replying - requests, -1)[enders]
+    replies[asking] = np.append(replying - requests, -1)[reply_indices]
     return replies
 
 
@@ -185,11 +185,13 @@ class FrameEvaluator:
     def _latency(self) -> Samples:
         requests, replies, limit_s = self._all, self._replies, self._limits_s[1]
         times_s = np.append(self._times(requests), self._times(replies))
-        enders = pair_replies(times_s, np.append(requests.numbers, replies.numbers), len(requests), limit_s)
-        waits_s = np.append(times_s[len(requests) :], self._last_s)[enders] - times_s[: len(requests)]
-        late_s = np.maximum(requests.late_s, np.append(replies.late_s, -np.inf)[enders])
+        reply_indices = pair_replies(times_s, np.append(requests.numbers, replies.numbers), len(requests), limit_s)
+        waits_s = np.append(times_s[len(requests) :], self._last_s)[reply_indices] - times_s[: len(requests)]
+        late_s = np.maximum(requests.late_s, np.append(replies.late_s, -np.inf)[reply_indices])
         # The last requests of a run may still be in time when it ends.
-        judged = requests.are_between(self._start_s, self._end_s) & ((enders >= 0) | (waits_s > limit_s + EPSILON_S))
+        judged = requests.are_between(self._start_s, self._end_s) & (
+            (reply_indices >= 0) | (waits_s > limit_s + EPSILON_S)
+        )
         if not judged.any():
             raise Unjudged("the run ended before it was decided" if len(self.frames) else self._describe_count())
         overdue = np.count_nonzero(waits_s[judged] > limit_s + EPSILON_S)

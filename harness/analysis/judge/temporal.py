@@ -22,9 +22,9 @@ def reported(margin: float) -> float:
 
 def rising_edges(margins: Values) -> NDArray[np.bool_]:
     """Flag the rows in which a condition turns true. Being true in the first row counts."""
-    holds = margins > 0
-    held: NDArray[np.bool_] = np.append(False, holds[:-1])
-    return holds & ~held
+    is_true = margins > 0
+    was_true: NDArray[np.bool_] = np.append(False, is_true[:-1])
+    return is_true & ~was_true
 
 
 def _min_ahead(values: Values, span: int, beyond: float) -> Values:

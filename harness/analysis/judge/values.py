@@ -38,11 +38,11 @@ def margins_of(record: RunFolder, condition: Expression) -> Values:
 
 
 def _margins(condition: Expression, table: Values) -> Values:
-    margins, truths = evaluate_table(condition.code, table)
+    margins, is_true = evaluate_table(condition.code, table)
     ties = margins == 0
     margins[ties] = np.where(
-        truths[ties], TIE_MARGIN, -TIE_MARGIN
-    )  # so that min, max and negation carry the truth along
+        is_true[ties], TIE_MARGIN, -TIE_MARGIN
+    )  # so that min, max and negation keep the condition's result
     return margins
 
 

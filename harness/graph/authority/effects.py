@@ -44,17 +44,17 @@ class Action(Attempt):
 
 
 class PreviousTrigger(Record):
-    held: float
+    was_true: float
 
 
 @block
 def begin_action(inputs: Trigger, action: Action, _p: Record, state: PreviousTrigger, clock: Clock) -> None:
     """Begin an action when its `when` becomes true. A repeated trigger belongs to an action that is still pending."""
-    holds = inputs.when == 1.0
-    if holds and not state.held and not action.pending:
+    is_true = inputs.when == 1.0
+    if is_true and not state.was_true and not action.pending:
         action.number += 1
         action.attempt, action.pending, action.began_s = 1.0, 1.0, clock.time_s
-    state.held = holds
+    state.was_true = is_true
 
 
 class Evidence(Record):

@@ -67,7 +67,7 @@ class FeedbackLimits(Record):
 
 
 class LimitState(Record):
-    excused_s: float  # the last time at which missing values were acceptable
+    last_exempt_s: float  # the last time at which missing values were acceptable
 
 
 EVENTS = names_of(EventCounts)
@@ -133,11 +133,11 @@ def monitor_limits(
     if cause != Trip.NONE and axis.watched:
         raise_axis_trip(outputs, cause, limit.axis, value)
     # A value may be missing while its axis is not armed, or while a command fault drops its polls.
-    state.excused_s = max(
-        state.excused_s, axis.command_fault_time if axis.requested_activity == Activity.COMMAND else clock.now_s
+    state.last_exempt_s = max(
+        state.last_exempt_s, axis.command_fault_time if axis.requested_activity == Activity.COMMAND else clock.now_s
     )
     oldest_s = _oldest_limited_value_s(axis, limit)
-    if min(oldest_s, clock.now_s - state.excused_s) > limit.max_slow_age and axis.age < oldest_s / 2:
+    if min(oldest_s, clock.now_s - state.last_exempt_s) > limit.max_slow_age and axis.age < oldest_s / 2:
         raise_axis_trip(outputs, Trip.STALE_VALUE, limit.axis, oldest_s)
 
 
@@ -159,7 +159,7 @@ class EventRules(ExpectedEvents):
     axis: float
     max_age: float
     max_status_age: float
-    excuse_s: float  # how long after a command fault a watchdog trip is still expected
+    grace_s: float  # how long after a command fault a watchdog trip is still expected
     announces_reboot: float
 
 
@@ -198,7 +198,7 @@ def monitor_events(
     elif drive.cause == ErrorKind.WATCHDOG:
         state.is_explained = 1.0
         is_expected = outputs.watchdog < rules.watchdog_count and clock.time_s >= rules.watchdog_after
-        is_expected = is_expected or state.is_silent != 0.0 or clock.now_s - drive.command_fault_time <= rules.excuse_s
+        is_expected = is_expected or state.is_silent != 0.0 or clock.now_s - drive.command_fault_time <= rules.grace_s
         outputs.watchdog += 1
         cause = Trip.WATCHDOG
     elif drive.cause == ErrorKind.FAULT:

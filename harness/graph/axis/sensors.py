@@ -113,7 +113,7 @@ def apply_reference_sensor(
     if not inputs.watched or min_plausible_speed <= max(abs(axis.velocity), sensor.rest_velocity):
         state.agreed_s = clock.now_s
     elif clock.now_s - state.agreed_s > _DISAGREEMENT_S and clock.phase <= Phase.RUNNING:
-        raise_axis_trip(axis, Trip.DEAD_TRUTH, sensor.axis, inputs.drive_velocity)
+        raise_axis_trip(axis, Trip.REFERENCE_STALLED, sensor.axis, inputs.drive_velocity)
 
 
 def wire_sensor(program: Program, rig: Rig, name: str, link: HostLink) -> None:

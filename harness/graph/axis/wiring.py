@@ -179,7 +179,7 @@ class AxisWiring:
     def _monitor_events(self, expectations: Sequence[Expectation], is_external: bool) -> None:
         program, rows = self._program, self.rows
         rules = {"axis": self.number, "max_age": self.max_age_s, "max_status_age": self._max_status_age_s}
-        rules["excuse_s"] = self._axis.status_period_s + self.max_age_s  # the longest that a trip takes to be reported
+        rules["grace_s"] = self._axis.status_period_s + self.max_age_s  # the longest that a trip takes to be reported
         rules["announces_reboot"] = self._axis.announces_reboot
         for event in monitor.EVENTS:
             starts = [expected.after for expected in expectations if expected.event == event]

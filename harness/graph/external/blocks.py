@@ -80,7 +80,7 @@ class Settings(ControlMode, DriveLimits):
 
 
 class AssumedSettings(ControlMode, DriveLimits):
-    hears_state: float  # 1 to take `enabled` from the state that the drive reports
+    uses_drive_state: float  # 1 to take `enabled` from the state that the drive reports
 
 
 @block
@@ -89,7 +89,7 @@ def assume_settings(drive: DriveState, sent: Settings, rig: AssumedSettings, _s:
     sent.mode = sent.mode if sent.mode != Mode.NONE else rig.mode
     sent.torque_limit = min(sent.torque_limit, rig.torque_limit) if sent.torque_limit > 0.0 else rig.torque_limit
     sent.velocity_limit = sent.velocity_limit if sent.velocity_limit > 0.0 else rig.velocity_limit
-    if rig.hears_state and drive.state != State.UNKNOWN:
+    if rig.uses_drive_state and drive.state != State.UNKNOWN:
         sent.enabled = drive.state == State.ENABLED
 
 
@@ -162,7 +162,7 @@ class ServedState(Record):
     watchdog_trips: float
     has_tripped: float
     was_enabled: float
-    is_untold: float  # 1 while an injected fault is active or not yet reported
+    has_unreported_fault: float  # 1 while an injected fault is active or not yet reported
 
 
 @block
@@ -172,8 +172,8 @@ def read_served_model(served: ServedModel, drive: ServedFeedback, gear: Gear, st
     drive.torque = served.torque / gear.ratio
     drive.new_temperature, drive.new_bus_voltage = served.temperature, served.bus_voltage
     # A short fault is held until the drive's next report, which would otherwise count as a second one.
-    is_unreported = state.is_untold != 0.0 and drive.status_time != clock.now_s and not served.enabled
-    state.is_untold = is_unreported or served.injected_fault != 0.0
+    is_unreported = state.has_unreported_fault != 0.0 and drive.status_time != clock.now_s and not served.enabled
+    state.has_unreported_fault = is_unreported or served.injected_fault != 0.0
     drive.motion_time = drive.torque_time = drive.status_time = clock.now_s
     drive.state = State.ENABLED if served.enabled else State.IDLE
     is_new_trip = served.watchdog_trips > state.watchdog_trips and state.was_enabled != 0.0
@@ -181,7 +181,7 @@ def read_served_model(served: ServedModel, drive: ServedFeedback, gear: Gear, st
         (state.has_tripped != 0.0 or is_new_trip) and not served.enabled,
         served.enabled,
     )
-    if state.is_untold:
+    if state.has_unreported_fault:
         drive.cause = ErrorKind.FAULT
     elif state.has_tripped and drive.cause != ErrorKind.FAULT:
         drive.cause = ErrorKind.WATCHDOG
@@ -210,7 +210,7 @@ class ExternalEvents(AxisTrip, EventCounts):
 class ExternalEventRules(ExpectedEvents):
     axis: float
     max_age: float
-    excuse_s: float  # the longest that a watchdog trip takes to be reported
+    grace_s: float  # the longest that a watchdog trip takes to be reported
     ends_run: float  # 0 on an observed bus
 
 
@@ -251,10 +251,10 @@ def monitor_external_events(
     elif (
         drive.cause == ErrorKind.WATCHDOG
         and state.cause == ErrorKind.NONE
-        and clock.now_s - state.enabled_s <= rules.excuse_s
+        and clock.now_s - state.enabled_s <= rules.grace_s
     ):
         is_expected = outputs.watchdog < rules.watchdog_count and clock.time_s >= rules.watchdog_after
-        is_expected = is_expected or clock.now_s - drive.command_fault_time <= rules.excuse_s
+        is_expected = is_expected or clock.now_s - drive.command_fault_time <= rules.grace_s
         cause, outputs.watchdog = Trip.WATCHDOG, outputs.watchdog + drive.open
     elif is_silent and not state.is_silent:
         is_expected = outputs.silence < rules.silence_count and clock.time_s >= rules.silence_after

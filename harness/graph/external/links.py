@@ -72,7 +72,7 @@ class ExternalLink:
         mode = Mode[self._external.mode.upper()] if self._external and self._external.mode else Mode.NONE
         limits, reads = self._rig.axes[axis.name].limits, {"state": axis.rows.feedback.state}
         assumed = {"torque_limit": limits.torque, "velocity_limit": limits.velocity}
-        assumed |= {"mode": mode, "hears_state": uses_drive_state}
+        assumed |= {"mode": mode, "uses_drive_state": uses_drive_state}
         self._program.add(command.label(":assume"), blocks.assume_settings, reads, command.prefix, assumed)
 
     def _claim_commands(self, frames: Memory) -> None:

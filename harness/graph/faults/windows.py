@@ -49,7 +49,7 @@ class Schedule(Record):
 
 class WindowState(Record):
     opened_s: float = math.nan
-    held: float  # whether the condition was true in the previous tick
+    was_true: float  # whether the condition was true in the previous tick
     until_s: float = -math.inf  # the end of the window that a test opened
 
 
@@ -67,9 +67,9 @@ def open_window(condition: Condition, window: WindowOutputs, fault: Schedule, st
         is_open = condition.holds != 0.0
     else:
         is_open = clock.time_s - state.opened_s + _EPSILON_S < fault.duration
-        if condition.holds and not state.held and not is_open and (fault.repeat or math.isnan(state.opened_s)):
+        if condition.holds and not state.was_true and not is_open and (fault.repeat or math.isnan(state.opened_s)):
             state.opened_s, is_open = clock.time_s, True
-        state.held = condition.holds
+        state.was_true = condition.holds
     window.active = is_open or clock.time_s + _EPSILON_S < state.until_s
 
 

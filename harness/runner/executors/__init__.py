@@ -1,1 +1,1 @@
-"""What ticks a run: the calling thread in virtual time, or a supervised process in real time."""
+"""The executors, which run the tick in the calling thread in virtual time, or in a supervised process in real time."""

@@ -1,6 +1,6 @@
 """The open-hypothesis experiment: which of three quantities best predicts that a policy will fail on site.
 
-Each site has a reference model, which stands in for reality, and a simulator calibrated from a few of its stops.
+Each site has a reference model, which represents reality, and a simulator calibrated from a few of its stops.
 """
 
 from dataclasses import dataclass

@@ -167,8 +167,7 @@ class FirmwareOutputs(Command):
 
 MEASURED, SETPOINT, DRIVE_LIMITS = units_of(Measured), units_of(Setpoint), units_of(DriveLimits)
 FEEDBACK, COMMAND, SENT, MOTOR = names_of(Feedback), names_of(Command), names_of(Sent), names_of(MotorState)
-ENCODER_INPUTS = names_of(EncoderInputs)
-FIRMWARE_INPUTS, FIRMWARE_OUTPUTS = names_of(FirmwareInputs), names_of(FirmwareOutputs)
+FIRMWARE_INPUTS = names_of(FirmwareInputs)
 STAMPS = ("motion_time", "torque_time", "status_time")
 NEVER = float("-inf")
 TABLE_COUNT = 3  # the maximum number of tables that a decoder may take after its frame queue

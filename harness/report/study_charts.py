@@ -4,14 +4,10 @@ import math
 
 import numpy as np
 
-from twinrig.record.analyses import experiment
-from twinrig.record.analyses.experiment import EqualErrorDocument, HypothesisDocument, TwinResult
+from twinrig.record.analyses.experiment import EqualErrorDocument, HypothesisDocument, TwinResult, label_of
 from twinrig.record.analyses.tuning import TuningDocument
 from twinrig.report import charts
 from twinrig.report.charts import Chart
-
-# For the templates.
-label_of = experiment.label_of
 
 
 def convergence(tuning: TuningDocument, check: str | None = None) -> Chart:

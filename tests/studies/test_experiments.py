@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.lab import SAMPLES
-from twinrig.record.analyses.experiment import BootstrapInterval, parse_experiment
+from twinrig.record.analyses.experiment import BootstrapInterval, EqualErrorDocument, HypothesisDocument
 from twinrig.report.rendering import write_page
 from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.experiments.braking_lab import BrakingLab, friction_for
@@ -52,9 +52,11 @@ def test_an_unknown_name_is_refused():
 @pytest.mark.parametrize("name", ["equal-error", "open-hypothesis"])
 def test_a_file_of_format_1_opens(name, tmp_path):
     content = read_stored(SAMPLES / f"{name}-1.json", "experiment")
-    assert parse_experiment(content).to_json() == content
-    assert "Simulation only" in describe_experiment(parse_experiment(content))
-    assert "Simulation only" in write_page(parse_experiment(content), tmp_path / "page.html").read_text()
+    model = EqualErrorDocument if content["experiment"] == "equal-error" else HypothesisDocument
+    document = model.model_validate(content)
+    assert document.to_json() == content
+    assert "Simulation only" in describe_experiment(document)
+    assert "Simulation only" in write_page(document, tmp_path / "page.html").read_text()
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """The models of `experiment.json`, one for each of the two shipped experiments on the method itself."""
 
 import math
-from collections.abc import Mapping
 from typing import ClassVar, Literal, TypeAlias
 
 from twinrig.record.analyses.map import Probability
@@ -158,9 +157,3 @@ class HypothesisDocument(_Experiment):
 
 
 ExperimentDocument: TypeAlias = EqualErrorDocument | HypothesisDocument
-
-
-def parse_experiment(content: Mapping[str, object]) -> ExperimentDocument:
-    """Validate the JSON of either experiment."""
-    model = EqualErrorDocument if content.get("experiment") == "equal-error" else HypothesisDocument
-    return model.model_validate(content)

@@ -10,11 +10,11 @@ from docs.terminal import as_flags
 from docs import manual
 from support.lab import ROOT
 from support.pty_bus import PtyBus
-from support.roles import CRUISE, PATIENT, slower_example_dbc
+from support.roles import CRUISE, LONG_TIMEOUTS, slower_example_dbc
 
 ADAPTER = "/dev/ttyACM0"
-_PATIENT_DRIVE = f"{as_flags(PATIENT)} --set axes.wheel.file=$PWD/slower.dbc"
-_PATIENT_CRUISE = f"{_PATIENT_DRIVE} {as_flags(CRUISE)}"
+_SLOW_DRIVE_FLAGS = f"{as_flags(LONG_TIMEOUTS)} --set axes.wheel.file=$PWD/slower.dbc"
+_PATIENT_CRUISE = f"{_SLOW_DRIVE_FLAGS} {as_flags(CRUISE)}"
 _PRIVATE_ALIAS = "--set links.ecu.alias=$PWD/../twinrig-ecu"
 
 
@@ -24,7 +24,7 @@ def project(terminal):
 
 def bench(terminal):
     """The project's rig leads to an emulator."""
-    terminal.ports[ADAPTER] = _emulate(terminal, f"emulated-odrive --set axes.wheel.node=0 {as_flags(PATIENT)}")
+    terminal.ports[ADAPTER] = _emulate(terminal, f"emulated-odrive --set axes.wheel.node=0 {as_flags(LONG_TIMEOUTS)}")
     project(terminal)
 
 
@@ -53,12 +53,12 @@ def after(page, count=None):
 
 
 def _checkout_and_observed_bus(terminal):
-    """On the adapter's bus, the stand-in controller runs an emulated drive."""
+    """On the adapter's bus, the example controller runs an emulated drive."""
     for folder in ("docs", "rigs", "tests"):
         (terminal.folder / folder).symlink_to(ROOT / folder)
     (terminal.folder / "slower.dbc").write_text(slower_example_dbc())
-    bus = terminal.cleanup.enter_context(closing(PtyBus(_emulate(terminal, f"emulated-dbc {_PATIENT_DRIVE}"))))
-    terminal.start(f"python tests/support/stand_in_ecu.py {bus.ecu.channel} slower.dbc")
+    bus = terminal.cleanup.enter_context(closing(PtyBus(_emulate(terminal, f"emulated-dbc {_SLOW_DRIVE_FLAGS}"))))
+    terminal.start(f"python tests/support/example_ecu.py {bus.ecu.channel} slower.dbc")
     terminal.ports[ADAPTER] = bus.twinrig.channel
 
 

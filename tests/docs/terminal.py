@@ -14,8 +14,8 @@ from docs.manual import ShownFile
 from typer.testing import CliRunner
 
 from support.lab import ROOT, assignments
-from support.roles import PATIENT
-from support.waiting import PATIENCE_S, wait_for
+from support.roles import LONG_TIMEOUTS
+from support.waiting import TIMEOUT_S, wait_for
 from twinrig.cli import app
 from twinrig.config.document import Document
 
@@ -55,7 +55,7 @@ class Terminal:
     def run(self, text, exit_codes=(0,)):
         text = self._made_harmless(text)
         if text.startswith("twinrig run") and "--as emulated" in text:
-            text += f" {as_flags(PATIENT)}"
+            text += f" {as_flags(LONG_TIMEOUTS)}"
         if text.startswith("twinrig ") and not re.search(r" (\|\|?|>>?|&&) |; ", text):
             status, output = self._twinrig(text.removeprefix("twinrig "))
         else:
@@ -85,7 +85,7 @@ class Terminal:
                 if text.startswith("twinrig emulate"):
                     process.send_signal(signal.SIGINT)
                 if text.startswith("twinrig "):
-                    assert process.wait(PATIENCE_S) in exit_codes, f"`{text}`:\n{log.read_text()}"
+                    assert process.wait(TIMEOUT_S) in exit_codes, f"`{text}`:\n{log.read_text()}"
             finally:
                 process.terminate()
 
@@ -93,7 +93,7 @@ class Terminal:
         for rig in self.folder.glob("*.rig.yaml"):
             if _DEVICE.search(rig.read_text()):
                 document = Document.read(rig)
-                for assignment in assignments(PATIENT):
+                for assignment in assignments(LONG_TIMEOUTS):
                     document.override(assignment)
                 rig.write_text(self._redirected(document.to_yaml()))
         return self._redirected(text.replace(" /tmp/twinrig-", f" {self.home}/twinrig-"))

@@ -14,7 +14,7 @@ from docs.terminal import as_flags, user_environment
 
 from docs import manual
 from support.lab import ROOT
-from support.roles import PATIENT
+from support.roles import LONG_TIMEOUTS
 
 pytestmark = [pytest.mark.realtime, pytest.mark.timeout(900)]
 LABGRID = Path(".venv/labgrid")
@@ -120,7 +120,7 @@ def test_the_readme_works_from_a_wheel(wheel, borrowed, tmp_path):
     lend_programs(venv)
     environment = user_environment(venv / "bin") | borrowed
     script = "\n".join(command.text for command in manual.blocks("README.md")[1])
-    script = script.replace("--as emulated", f"--as emulated {as_flags(PATIENT)}")
+    script = script.replace("--as emulated", f"--as emulated {as_flags(LONG_TIMEOUTS)}")
     output = shell(script.replace("/path/to/twinrig", str(wheel[0])), tmp_path, environment)
     assert output.count("2 passed") == 2, output
     assert shell("python -c 'import twinrig; print(twinrig.__file__)'", tmp_path, environment).startswith(str(venv))

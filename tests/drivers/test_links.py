@@ -17,7 +17,7 @@ from can.interfaces.socketcan.socketcan import build_can_frame
 
 from support.blocks import FramingBench
 from support.lab import ODRIVE
-from support.links import FD_LENGTHS, LINK_PATIENCE_S, Host, from_python_can, random_frames, to_python_can
+from support.links import FD_LENGTHS, LINK_TIMEOUT_S, Host, from_python_can, random_frames, to_python_can
 from support.waiting import wait_for
 from twinrig import Blocked, FileError
 from twinrig.drivers.links.can import layout
@@ -230,7 +230,7 @@ def test_a_full_serial_port_finishes_a_partial_frame_and_resends_nothing(pty):
             arrived.extend(bench.receiver.step())
             return len(arrived) >= len(accepted)
 
-        wait_for(has_caught_up, "it has caught up", LINK_PATIENCE_S)
+        wait_for(has_caught_up, "it has caught up", LINK_TIMEOUT_S)
         assert arrived == accepted
         sender.step(messages=[GOOD])
         assert read_until(pty.descriptor, b"\r") == GOOD_LINE
@@ -319,7 +319,7 @@ def test_a_quiet_port_is_not_lost_but_an_unplugged_one_is(is_bridged):
         host = Host(link.ends(None).host, port)
         assert not host["lost_errno"]
         served.close()
-        wait_for(lambda: host["lost_errno"], "the link is lost", LINK_PATIENCE_S)
+        wait_for(lambda: host["lost_errno"], "the link is lost", LINK_TIMEOUT_S)
 
 
 @pytest.mark.parametrize("keys", [{}, {"interface": "bridged", "via": "slcan"}], ids=["direct", "bridged"])

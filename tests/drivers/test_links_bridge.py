@@ -17,7 +17,7 @@ import pytest
 import serial
 
 from support.lab import ODRIVE
-from support.links import LINK_PATIENCE_S, Host, bridges_of, from_python_can, random_frames, to_python_can
+from support.links import LINK_TIMEOUT_S, Host, bridges_of, from_python_can, random_frames, to_python_can
 from support.waiting import wait_for
 from twinrig import Blocked, FileError
 from twinrig.drivers.links.bridge.can_relay import BusFailure, classify
@@ -209,7 +209,7 @@ class TestWithAnAdapter:
     def test_bus_off_is_not_a_lost_port(self, plug_in, injected):
         adapter = plug_in()
         adapter.inject(injected)
-        wait_for(lambda: adapter.host["bus_off"], "the bus is off", LINK_PATIENCE_S)
+        wait_for(lambda: adapter.host["bus_off"], "the bus is off", LINK_TIMEOUT_S)
         assert not adapter.host["lost_errno"]
         assert "flushed" in (adapter.next_event(), isinstance(injected, dict) and adapter.next_event())
 
@@ -220,7 +220,7 @@ class TestWithAnAdapter:
             adapter.host.send(OLD)
             assert adapter.next_event() == "flushed"
             wait_for(
-                lambda count=count: adapter.host["unsent"] == count, "the frame is counted as unsent", LINK_PATIENCE_S
+                lambda count=count: adapter.host["unsent"] == count, "the frame is counted as unsent", LINK_TIMEOUT_S
             )
             time.sleep(0.04)
         adapter.set(send_error=None)
@@ -235,7 +235,7 @@ class TestWithAnAdapter:
         adapter.host.send(*[OLD] * 20)
         time.sleep(0.35)
         os.kill(adapter.pid, signal.SIGCONT)
-        wait_for(lambda: adapter.host["unsent"] == 20, "all are counted as unsent", LINK_PATIENCE_S)
+        wait_for(lambda: adapter.host["unsent"] == 20, "all are counted as unsent", LINK_TIMEOUT_S)
         adapter.host.send(NEW)
         assert adapter.next_event() == NEW
 
@@ -252,7 +252,7 @@ class TestWithAnAdapter:
         adapter = plug_in()
         adapter.set(**attributes)
         adapter.host.send(OLD)
-        wait_for(lambda: adapter.host["lost_errno"], "the link is lost", LINK_PATIENCE_S)
+        wait_for(lambda: adapter.host["lost_errno"], "the link is lost", LINK_TIMEOUT_S)
         assert not adapter.host["bus_off"]
         assert words in capfd.readouterr().err
 

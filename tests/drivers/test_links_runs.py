@@ -15,7 +15,7 @@ import serial
 import serial.rfc2217
 
 from support.lab import LOOSE_TIMING, ODRIVE
-from support.links import LINK_PATIENCE_S, Host, bridges_of, random_frames
+from support.links import LINK_TIMEOUT_S, Host, bridges_of, random_frames
 from support.retries import must_stop
 from support.waiting import wait_for
 from twinrig import Blocked, FileError
@@ -27,18 +27,18 @@ from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import load_rig
 
 pytestmark = [pytest.mark.realtime, pytest.mark.slow]
-PATIENT = LOOSE_TIMING | {"axes.wheel.watchdog": "1 s", "axes.wheel.limits.readback_age": "1.5 s"}
+LONG_TIMEOUTS = LOOSE_TIMING | {"axes.wheel.watchdog": "1 s", "axes.wheel.limits.readback_age": "1.5 s"}
 
 
 @pytest.fixture
 def emulation(lab):
-    with EmulatorProcess(load_rig(lab.rig(ODRIVE, PATIENT)), ["can0"]) as running:
+    with EmulatorProcess(load_rig(lab.rig(ODRIVE, LONG_TIMEOUTS)), ["can0"]) as running:
         yield running
 
 
 def bridged_rig(lab, emulation):
     keys = {"interface": "bridged", "via": "slcan", "channel": emulation.ports["can0"].channel, "stale_after": "1 s"}
-    return lab.rig(ODRIVE, PATIENT | {"links.can0": keys})
+    return lab.rig(ODRIVE, LONG_TIMEOUTS | {"links.can0": keys})
 
 
 def start(lab, rig, duration="30 s"):
@@ -128,7 +128,7 @@ def test_the_engine_stops_the_motor_through_the_bridge_when_the_supervisor_is_ki
             wait_for(lambda: emulation["wheel", "motor.true_velocity"] > 15, "it turns", 120)
         finally:
             cli.kill()
-    wait_for(lambda: not bridges_of(emulation.ports["can0"].channel), "no bridge is left", LINK_PATIENCE_S)
+    wait_for(lambda: not bridges_of(emulation.ports["can0"].channel), "no bridge is left", LINK_TIMEOUT_S)
     assert_stopped_by_the_harness(emulation)
 
 
@@ -137,7 +137,7 @@ def test_a_run_passes_through_a_url(lab, emulation, scheme):
     device, log = emulation.ports["can0"].channel, lab.folder / "spy.txt"
     spy = contextlib.nullcontext((f"spy://{device}?file={log}", None))
     with spy if scheme == "spy" else device_server(scheme, device) as (url, _):
-        live = start(lab, lab.rig(ODRIVE, PATIENT | {"links.can0.channel": url}), "0.8 s")
+        live = start(lab, lab.rig(ODRIVE, LONG_TIMEOUTS | {"links.can0.channel": url}), "0.8 s")
         assert len(bridges_of(url)) == (scheme != "socket")
         run = live.wait()
     assert (run.verdict, run.source) == ("pass", "emulated"), run.reasons
@@ -153,7 +153,7 @@ def test_a_server_that_hangs_up_is_a_lost_port_and_one_that_is_absent_blocks(emu
             host = Host(slcan.HOST, port)
             assert host.receive()
             hang_up()
-            wait_for(lambda: host["lost_errno"], "the link is lost", LINK_PATIENCE_S)
+            wait_for(lambda: host["lost_errno"], "the link is lost", LINK_TIMEOUT_S)
     with socket.socket() as reserved:  # bound to reserve the port, but not listening
         reserved.bind(("127.0.0.1", 0))
         with pytest.raises(Blocked, match=r"refused.*Check `channel`"):

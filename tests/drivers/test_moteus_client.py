@@ -13,12 +13,12 @@ from twinrig.schema.rig import load_rig
 from twinrig.tools.stop import stop_rig
 
 pytestmark = pytest.mark.realtime
-PATIENCE_S = 30
+TIMEOUT_S = 30
 
 
 async def until(exchange, holds):
     """Repeat an exchange until the reply is right, since the client may time out on a busy computer."""
-    deadline, reply = time.monotonic() + PATIENCE_S, None
+    deadline, reply = time.monotonic() + TIMEOUT_S, None
     while not (reply and holds(reply.values)):
         assert time.monotonic() < deadline, reply
         await asyncio.sleep(0.005)
@@ -61,7 +61,7 @@ async def drive(bench):
 
 
 def test_the_vendors_client_drives_the_emulator(serve):
-    asyncio.run(asyncio.wait_for(drive(serve("emulated-moteus")), 3 * PATIENCE_S))
+    asyncio.run(asyncio.wait_for(drive(serve("emulated-moteus")), 3 * TIMEOUT_S))
 
 
 async def leave_spinning(bench):
@@ -76,7 +76,7 @@ async def leave_spinning(bench):
 
 def test_a_drive_that_the_vendors_client_left_spinning_is_stopped(serve):
     bench = serve("emulated-moteus")
-    asyncio.run(asyncio.wait_for(leave_spinning(bench), 2 * PATIENCE_S))
+    asyncio.run(asyncio.wait_for(leave_spinning(bench), 2 * TIMEOUT_S))
     assert bench["firmware.enabled"]
     assert stop_rig(load_rig(bench.rig)).confirmed
     with must_stop():

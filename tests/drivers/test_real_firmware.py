@@ -20,7 +20,7 @@ on_vescs = pytest.mark.parametrize("rig", [VESC, VESC_CAN])
 FAST = profile("velocity", ("0 s", "0 rad/s"), ("0.5 s", "55 rad/s"))
 BLACKOUT = {"kind": "blackout", "direction": "command", "start": "0.6 s", "duration": "0.3 s"}
 TRIPS = {"faults": [BLACKOUT], "expect": [{"event": "watchdog"}], "duration": "1.5 s"}
-PATIENT = on_wheel(limits__readback_age="2 s")
+LONG_READBACK_AGE = on_wheel(limits__readback_age="2 s")
 
 
 def trace(live, row, until_s, step_s=0.002):
@@ -110,14 +110,14 @@ def test_an_odrive_without_a_brake_resistor_is_refused_or_aborts(lab, rig):
 @pytest.mark.parametrize("rig", [OLD_ODRIVE, ASCII])
 def test_an_idle_odrive_has_no_torque_though_it_repeats_its_last_current(lab, rig):
     push = profile("torque", ("0 s", "0.03 N*m"))
-    live = lab.start(lab.scenario(policy=push, **TRIPS), rig, changes=PATIENT).until(1.4)
+    live = lab.start(lab.scenario(policy=push, **TRIPS), rig, changes=LONG_READBACK_AGE).until(1.4)
     assert live.emulator("firmware:state.current") == pytest.approx(0.75, rel=0.1)
     assert live.read("wheel.torque") == 0
 
 
 @pytest.mark.parametrize("rig", [OLD_ODRIVE, ASCII])
 def test_a_trip_under_power_does_not_latch_a_spin_out(lab, rig):
-    heavy = PATIENT | on_wheel(emulator__inertia="5e-3 kg*m^2")
+    heavy = LONG_READBACK_AGE | on_wheel(emulator__inertia="5e-3 kg*m^2")
     climb = profile("velocity", ("0 s", "55 rad/s"))
     live = lab.start(lab.scenario(policy=climb, **TRIPS), rig, changes=heavy).until(1.4)
     assert live.emulator("firmware:state.electrical_w") > 10
@@ -416,7 +416,7 @@ def test_a_raised_supply_voltage_is_not_mistaken_for_regeneration(lab):
 
 
 def test_an_idle_odrive_that_is_turned_too_fast_latches_an_error(lab):
-    live = lab.start(lab.scenario(**TRIPS), OLD_ODRIVE, changes=PATIENT).until(1.0)
+    live = lab.start(lab.scenario(**TRIPS), OLD_ODRIVE, changes=LONG_READBACK_AGE).until(1.0)
     live.override("asked.load_torque", 0.3)
     assert live.wait().verdict == "aborted"
     assert live.emulator("firmware:state.controller_error") == 1

@@ -7,7 +7,7 @@ import pytest
 
 from support.lab import EXAMPLES, LOOSE_TIMING
 from support.served import NO_WATCHDOG
-from support.waiting import PATIENCE_S
+from support.waiting import TIMEOUT_S
 from twinrig.runner.rig_lock import UnconfirmedStops
 from twinrig.schema.rig import load_rig
 
@@ -53,7 +53,7 @@ def test_a_waiver_skips_the_proof_and_every_run_says_so(lab):
 
 
 @pytest.mark.parametrize("form", ["sim", "lockstep", "emulated"])
-def test_require_hardware_blocks_every_stand_in(lab, form):
+def test_require_hardware_blocks_every_substituted_form(lab, form):
     assert lab.run(form=form, require="hardware").verdict == "blocked"
 
 
@@ -74,7 +74,7 @@ def test_a_busy_rig_names_its_holder_and_wait_waits(serve):
     assert refused.verdict == "blocked"
     assert f"process {holder.pid}, for first-comer" in refused.reasons[0]
     assert bench.run(wait=True).verdict == "pass"
-    assert holder.wait(PATIENCE_S) == 0
+    assert holder.wait(TIMEOUT_S) == 0
 
 
 @pytest.mark.realtime
@@ -90,7 +90,7 @@ def test_the_lock_is_on_the_port_whatever_it_is_called(serve):
 def test_xdist_workers_take_turns(serve):
     bench = serve(changes=NO_WATCHDOG)
     scenarios = [bench.lab.scenario(duration="0.5 s") for _ in range(4)]
-    assert bench.spawn("pytest", *scenarios, "-n", "2").wait(2 * PATIENCE_S) == 0, bench.output
+    assert bench.spawn("pytest", *scenarios, "-n", "2").wait(2 * TIMEOUT_S) == 0, bench.output
     assert "4 passed" in bench.output
 
 

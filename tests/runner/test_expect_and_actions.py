@@ -101,7 +101,7 @@ def test_scpi_lines_are_sent_and_queries_answered(lab):
     assert heard == [b"OUTP OFF\n", b"MEAS:VOLT?\n"]
 
 
-def test_a_stand_in_never_runs_the_benchs_commands(lab):
+def test_a_substituted_rig_never_runs_the_benchs_commands(lab):
     scenario = lab.scenario(actions=[{"at": "0.2 s", "do": "supply"}])
     with pytest.raises(FileError, match=r"actions\.supply\.emulate"):
         lab.run(scenario, virtual_rig(lab, {"command": "touch ran"}), "sim")

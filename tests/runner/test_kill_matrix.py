@@ -12,7 +12,7 @@ import pytest
 from support.lab import EMULATED_RIGS, ODRIVE
 from support.retries import must_stop
 from support.served import NO_WATCHDOG, is_alive
-from support.waiting import PATIENCE_S, wait_for
+from support.waiting import TIMEOUT_S, wait_for
 from twinrig import open_run
 
 pytestmark = pytest.mark.realtime
@@ -52,7 +52,7 @@ def run_pytest(bench, body, *options):
 
 def assert_aftermath(bench, victim, folder, processes, reason, *, confirmed=True, next_run="pass"):
     bench.wait_until_stopped()
-    assert victim.wait(PATIENCE_S) != 0
+    assert victim.wait(TIMEOUT_S) != 0
     wait_for(lambda: not any(map(is_alive, processes.values())), "no process is left")
     run = open_run(folder)
     assert run.verdict == "aborted", bench.output
@@ -190,7 +190,7 @@ def test_the_port_stays_away_so_the_last_resort_is_used(serve):
     bench = serve(changes=resort | {"axes.wheel.watchdog": "300 ms"}, with_cable=True)
     victim, folder, processes = run_cli(bench)
     bench.cable.unplug()
-    victim.wait(PATIENCE_S)
+    victim.wait(TIMEOUT_S)
     bench.cable.plug()
     run, blocked = assert_aftermath(
         bench, victim, folder, processes, "NOT CONFIRMED", confirmed=False, next_run="blocked"
@@ -252,7 +252,7 @@ def test_the_disk_fills(serve, small_disk):
     time.sleep(0.5)
     with pytest.raises(OSError, match="No space"):
         (bench.lab.runs / "ballast").write_bytes(bytes(2**24))
-    victim.wait(PATIENCE_S)
+    victim.wait(TIMEOUT_S)
     refused = bench.lab.command("run", "lossy-link", "--runs", bench.lab.runs)
     assert (refused.returncode, "No space left" in refused.stderr) == (4, True)
     (bench.lab.runs / "ballast").unlink()

@@ -47,7 +47,7 @@ def test_frames_go_to_a_controller_outside_and_an_early_reply_is_not_missed(lab,
     controller.send(0x7E8, b"\x7f")
     controller.send(0x7E8, b"\x62\x01")
     controller.hold(0, 0.05)
-    assert (ESTIMATE, b"\x22") in controller.heard
+    assert (ESTIMATE, b"\x22") in controller.received
     reply = live.wait_for_frame(0x7E8, b"\x62", after=asked, timeout_s=0)
     assert (reply.data, reply.time_s > asked.time_s) == (b"\x62\x01", True)
     with pytest.raises(ValueError, match="no link on the drive's side" if role is SERVED else "would bypass"):

@@ -75,7 +75,7 @@ class Listener(Controller):
         else:
             if not count:
                 self.enable()
-            self.tell(0x0D, "ff", speed_rpm / 60, 0)
+            self.send_command(0x0D, "ff", speed_rpm / 60, 0)
 
     def finish(self, speed_rpm=120, also=None):
         session = self.live.session
@@ -87,7 +87,7 @@ class Listener(Controller):
             for _ in range(5):
                 session.advance(until_s=session.time_s + session.period_s)
                 self.listen()
-                self.times += [session.time_s] * (len(self.heard) - len(self.times))
+                self.times += [session.time_s] * (len(self.received) - len(self.times))
         return self.live.wait()
 
     def frames(self, name, start_s=0.01, end_s=9.0):
@@ -95,7 +95,7 @@ class Listener(Controller):
         message = self.database.get_message_by_name(name)
         return [
             (time_s, data, message.decode(data))
-            for time_s, (frame_id, data) in zip(self.times, self.heard, strict=True)
+            for time_s, (frame_id, data) in zip(self.times, self.received, strict=True)
             if frame_id == message.frame_id and start_s <= time_s < end_s
         ]
 

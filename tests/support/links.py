@@ -9,7 +9,7 @@ from support.blocks import FramingBench
 from support.waiting import wait_for
 from twinrig.loop.io.frames import Flag, Message
 
-LINK_PATIENCE_S = 20
+LINK_TIMEOUT_S = 20
 FD_LENGTHS = (*range(9), 12, 16, 20, 24, 32, 48, 64)
 KINDS = (0, Flag.REMOTE, Flag.FD, Flag.FD | Flag.BIT_RATE_SWITCH)
 
@@ -77,6 +77,6 @@ class Host:
         return int(self._bench.receiver.port[counter] + self._bench.transmitter.port[counter])
 
     def receive(self, count=1):
-        wait_for(lambda: self["received"] and len(self._arrived) >= count, "the frames have arrived", LINK_PATIENCE_S)
+        wait_for(lambda: self["received"] and len(self._arrived) >= count, "the frames have arrived", LINK_TIMEOUT_S)
         arrived, self._arrived = self._arrived, []
         return arrived

@@ -17,7 +17,7 @@ GATEWAY = {
 }
 EXTERNAL = {"kind": "external", "wait": "0 s"}
 # On a busy computer, the controller may be delayed by tenths of a second.
-PATIENT = LOOSE_TIMING | {"axes.wheel.watchdog": "800 ms", "axes.wheel.limits.readback_age": "800 ms"}
+LONG_TIMEOUTS = LOOSE_TIMING | {"axes.wheel.watchdog": "800 ms", "axes.wheel.limits.readback_age": "800 ms"}
 CRUISE = {"policy.wait": "60 s", "duration": "1.5 s", "checks[2].always": "wheel.command.age < 800 ms"}
 CRUISE |= {"checks[3].band": "15 rad/s"}
 
@@ -39,7 +39,7 @@ class Controller:
         self.live = lab.start(lab.scenario(**{"policy": EXTERNAL} | scenario), rig, changes=changes)
         assert self.live.session.is_running, self.live.wait().reasons
         (open_far_end,) = self.live.session.executor.ports.far_ends.values()
-        self._port, self._unread, self.heard = open_far_end(), b"", []
+        self._port, self._unread, self.received = open_far_end(), b"", []
 
     @staticmethod
     def line(frame_id, data=b""):
@@ -51,20 +51,20 @@ class Controller:
     def send(self, frame_id, data=b""):
         self.write(self.line(frame_id, data))
 
-    def tell(self, command, layout="", *values):
+    def send_command(self, command, layout="", *values):
         self.send(NODE << 5 | command, struct.pack(f"<{layout}", *values))
 
     def enable(self):
-        self.tell(CLEAR_ERRORS, "B", 0)
-        self.tell(SET_MODE, "II", 2, 1)
-        self.tell(SET_STATE, "I", 8)
+        self.send_command(CLEAR_ERRORS, "B", 0)
+        self.send_command(SET_MODE, "II", 2, 1)
+        self.send_command(SET_STATE, "I", 8)
 
     def hold(self, speed_rad_s, until_s):
         """Command a speed every 10 ms, until `until_s` or the end of the run. None sends nothing."""
         session = self.live.session
         while session.is_running and session.time_s < until_s:
             if speed_rad_s is not None:
-                self.tell(SET_VELOCITY, "ff", speed_rad_s / 6.283185307179586, 0)
+                self.send_command(SET_VELOCITY, "ff", speed_rad_s / 6.283185307179586, 0)
             session.advance(until_s=session.time_s + 0.01)
             self.listen()
 
@@ -72,9 +72,9 @@ class Controller:
         with contextlib.suppress(OSError):
             self._unread += os.read(self._port.descriptor, 65536)
         *lines, self._unread = self._unread.split(b"\r")
-        self.heard += [(int(line[1:4], 16), bytes.fromhex(line[5:].decode())) for line in lines if line[:1] == b"t"]
+        self.received += [(int(line[1:4], 16), bytes.fromhex(line[5:].decode())) for line in lines if line[:1] == b"t"]
 
-    def speeds_heard(self):
+    def speeds_received(self):
         return [
-            struct.unpack("<ff", data)[1] * 6.283185307179586 for i, data in self.heard if i == NODE << 5 | ESTIMATES
+            struct.unpack("<ff", data)[1] * 6.283185307179586 for i, data in self.received if i == NODE << 5 | ESTIMATES
         ]

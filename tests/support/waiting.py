@@ -2,10 +2,10 @@
 
 import time
 
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
-def wait_for(condition, what, timeout_s=PATIENCE_S):
+def wait_for(condition, what, timeout_s=TIMEOUT_S):
     """Poll `condition` until its result is true, and return that result. Fails after `timeout_s`."""
     deadline_s = time.monotonic() + timeout_s
     while not (result := condition()):

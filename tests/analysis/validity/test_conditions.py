@@ -140,7 +140,7 @@ def controller_that_never_commands(lab):
 def controller_that_reboots_its_drive(lab):
     controller = Controller(lab, GATEWAY, duration="0.3 s")
     controller.enable()
-    controller.tell(0x16, "B", 0)
+    controller.send_command(0x16, "B", 0)
     controller.hold(5, 1)
     return controller.live.wait()
 
@@ -236,7 +236,7 @@ def test_a_served_drive_must_be_enabled_for_most_of_a_checks_window(lab, from_s,
     controller.enable()
     controller.hold(20, until_s)
     if controller.live.session.is_running:
-        controller.tell(SET_STATE, "I", 1)
+        controller.send_command(SET_STATE, "I", 1)
         controller.hold(20, 2)
     assert controller.live.wait().verdict == verdict
 

@@ -30,7 +30,7 @@ def finish_passing(ecu, **keys):
 
 
 def odrive_frames(ecu, command, start_s, end_s):
-    received = zip(ecu.times, ecu.heard, strict=True)
+    received = zip(ecu.times, ecu.received, strict=True)
     return [data for time, (frame_id, data) in received if frame_id == NODE << 5 | command and start_s <= time < end_s]
 
 
@@ -50,7 +50,7 @@ def test_a_frozen_counter_keeps_its_checksum_and_its_content(lab, role):
 def test_a_wrong_checksum_changes_nothing_else(lab, role):
     plain, corrupted = (Listener(lab, role, DBC_RIG, faults=faults) for faults in ([], [fault("wrong_checksum")]))
     finish_passing(plain), finish_passing(corrupted)
-    assert [data[:-1] for _, data in corrupted.heard] == [data[:-1] for _, data in plain.heard]
+    assert [data[:-1] for _, data in corrupted.received] == [data[:-1] for _, data in plain.received]
     for name in ("Motion", "Status", "Health"):
         assert {has_valid_crc(data) for _, data, _ in corrupted.frames(name, *INSIDE)} == {False}
         assert {has_valid_crc(data) for _, data, _ in corrupted.frames(name, *AFTER)} == {True}
@@ -106,7 +106,7 @@ def test_an_override_changes_only_its_signal_and_only_in_its_multiplexed_message
     assert set(ecu.values("Motion.Velocity", *INSIDE)) == {-60} and min(ecu.values("Motion.Velocity", *AFTER)) > 100
     assert set(ecu.values("Health.BusVoltage", *INSIDE)) == {9}
     assert set(ecu.values("Health.MotorTemperature")) == {25}
-    assert all(has_valid_crc(data) for _, data in ecu.heard)
+    assert all(has_valid_crc(data) for _, data in ecu.received)
     assert run["wheel.velocity"][100:].min() > 10 and np.abs(run["wheel.bus_voltage"][50:] - 24).max() < 0.1
 
 
@@ -121,7 +121,9 @@ def test_an_override_on_a_served_drive_is_given_at_the_output_shaft(lab):
     reported = np.array([struct.unpack("<ff", data) for data in odrive_frames(ecu, ESTIMATES, *INSIDE)]) * math.tau
     assert len(reported) > 10 and reported[:, 1] == pytest.approx(2) and np.ptp(reported[:, 0]) == 0
     assert run["wheel.seen.position"][150] == pytest.approx(-3)
-    assert ecu.speeds_heard()[-1] > 10 and run["wheel.velocity"][100:].min() > 5 and run["wheel.position"].min() > -0.1
+    assert (
+        ecu.speeds_received()[-1] > 10 and run["wheel.velocity"][100:].min() > 5 and run["wheel.position"].min() > -0.1
+    )
 
 
 @pytest.mark.parametrize(
@@ -201,7 +203,7 @@ def test_a_missing_axis_leaves_the_rest_of_the_bus(lab, role):
     ecu = Listener(lab, role, bus=BUS, faults=[fault("missing_node")])
     run = finish_passing(ecu)
     received = {
-        frame_id for time, (frame_id, _) in zip(ecu.times, ecu.heard, strict=True) if INSIDE[0] <= time < INSIDE[1]
+        frame_id for time, (frame_id, _) in zip(ecu.times, ecu.received, strict=True) if INSIDE[0] <= time < INSIDE[1]
     }
     assert received == {1024, 1025, 1040} and odrive_frames(ecu, ESTIMATES, *AFTER)
     assert run["wheel.age"].max() < 0.02

@@ -35,7 +35,7 @@ def test_the_controller_drives_and_is_decoded_and_predicted(lab, role):
     run = controller.live.wait()
     assert run.verdict == "pass", run.reasons
     assert run["wheel.command.velocity"][-1] == pytest.approx(20)
-    assert controller.speeds_heard()[-1] == pytest.approx(20, abs=1)
+    assert controller.speeds_received()[-1] == pytest.approx(20, abs=1)
     assert run.result["sources"] == {"wheel": "emulated", "policy": "emulated"}
     assert run["wheel.command.age"].max() <= 0.0121
 
@@ -80,9 +80,9 @@ def test_faults_act_in_both_directions(lab, role):
     controller = Controller(lab, role, faults=faults)
     controller.enable()
     controller.hold(20, 0.52)
-    received_count = len(controller.heard)
+    received_count = len(controller.received)
     controller.hold(20, 0.78)
-    assert len(controller.heard) == received_count
+    assert len(controller.received) == received_count
     controller.hold(20, 2)
     run = controller.live.wait()
     assert run.verdict == "pass", run.reasons
@@ -142,7 +142,7 @@ def test_every_frame_of_a_tick_is_checked_against_the_limits(lab, frames, expect
     controller.hold(0, 0.1)
     sent_s = controller.live.session.time_s
     for frame in frames:
-        controller.tell(*frame)
+        controller.send_command(*frame)
     run = controller.live.wait()
     assert run.verdict == "aborted"
     assert expected in run.reasons[0]
@@ -191,14 +191,14 @@ def test_no_frame_of_a_full_bus_is_lost_or_late(lab, length, per_tick):
     for tick in range(250):
         numbers = range(tick * per_tick, (tick + 1) * per_tick)
         frames = [(0x400 + number % 0x300, number.to_bytes(8, "little")[:length]) for number in numbers]
-        before, controller.heard = int(at_drive["received"]), []
+        before, controller.received = int(at_drive["received"]), []
         for frame in frames:
             controller.send(*frame)
         os.write(controller.live.far_end, b"".join(controller.line(*frame) for frame in frames))
         session.advance(until_s=session.time_s + 0.001)
         controller.listen()
         assert at_drive["received"] - before == per_tick
-        assert [frame for frame in controller.heard if frame[0] >= 0x400] == frames
+        assert [frame for frame in controller.received if frame[0] >= 0x400] == frames
         expected += frames
     run = controller.live.wait()
     assert run.reason_codes == ["drive_not_enabled"]  # this controller only fills the bus, and no frame was lost

@@ -1,6 +1,6 @@
-"""A stand-in vehicle ECU. It uses only python-can and cantools, as another team's controller would.
+"""An example vehicle ECU. It uses only python-can and cantools, as another team's controller would.
 
-`python stand_in_ecu.py PORT DBC [--flaw FLAW]` runs the drive of example-drive.dbc at 200 rpm. It disables the drive
+`python example_ecu.py PORT DBC [--flaw FLAW]` runs the drive of example-drive.dbc at 200 rpm. It disables the drive
 permanently if the drive reports an error, or if the rolling counter of Motion freezes. It keeps sending until the port
 closes.
 """

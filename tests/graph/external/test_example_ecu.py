@@ -11,9 +11,9 @@ import pytest
 from support.lab import ROOT
 from support.pty_bus import PtyBus
 from support.retries import must_stop
-from support.roles import CRUISE, PATIENT, example, slower_example_dbc
+from support.roles import CRUISE, LONG_TIMEOUTS, example, slower_example_dbc
 from support.served import NO_WATCHDOG, is_alive
-from support.waiting import PATIENCE_S, wait_for
+from support.waiting import TIMEOUT_S, wait_for
 from twinrig import open_run
 from twinrig.analysis.summary import summarise
 from twinrig.drivers.links.serial import devices
@@ -22,7 +22,7 @@ from twinrig.tools.stop import stop_rig
 
 pytestmark = pytest.mark.realtime
 slow = pytest.mark.slow
-ECU = [sys.executable, "-I", ROOT / "tests" / "support" / "stand_in_ecu.py"]
+ECU = [sys.executable, "-I", ROOT / "tests" / "support" / "example_ecu.py"]
 DBC = ROOT / "rigs" / "example-drive.dbc"
 REACTION = {"policy.wait": "60 s", "duration": "2.2 s", "checks[1].within": "900 ms", "checks[1].held_for": "200 ms"}
 LISTENING = [b"C", b"S8", b"M1", b"L", b"O", b"C", b"M0"]
@@ -57,7 +57,7 @@ def run_with_ecu(lab, start_ecu):
     def run(scenario, rig, changes, *options):
         start_ecu(lab.folder / "ecu", *options)
         finished = lab.run(
-            scenario, lab.rig(rig), None, PATIENT | {"links.ecu.alias": str(lab.folder / "ecu")} | changes
+            scenario, lab.rig(rig), None, LONG_TIMEOUTS | {"links.ecu.alias": str(lab.folder / "ecu")} | changes
         )
         assert not (lab.folder / "ecu").is_symlink()
         return finished
@@ -82,7 +82,7 @@ def test_the_controller_passes_on_a_port_that_twinrig_created(lab, run_with_ecu,
 @pytest.mark.parametrize("role", ["served", "gateway"])
 def test_the_controller_passes_on_an_existing_bus_only_when_armed(lab, cleanup, start_ecu, role):
     bus = cleanup.enter_context(closing(PtyBus()))
-    arguments = (example("ecu-cruise"), lab.rig(f"ecu-{role}"), None, PATIENT | CRUISE | on_bus(bus))
+    arguments = (example("ecu-cruise"), lab.rig(f"ecu-{role}"), None, LONG_TIMEOUTS | CRUISE | on_bus(bus))
     assert "not armed" in lab.run(*arguments).reasons[0]
     assert "emulated, and --require hardware" in lab.run(*arguments, arm=True, require="hardware").reasons[0]
     assert bus.twinrig.frames == []
@@ -101,7 +101,12 @@ def test_a_real_controller_against_a_served_drive_is_evidence_about_the_controll
     bus = cleanup.enter_context(closing(PtyBus()))
     start_ecu(bus.ecu.channel)
     run = lab.run(
-        example("ecu-cruise"), lab.rig("ecu-served", PATIENT | on_bus(bus)), None, CRUISE, arm=True, require="hardware"
+        example("ecu-cruise"),
+        lab.rig("ecu-served", LONG_TIMEOUTS | on_bus(bus)),
+        None,
+        CRUISE,
+        arm=True,
+        require="hardware",
     )
     assert run.verdict == "pass", run.reasons
     assert (run.source, run.result["sources"]) == ("hardware", {"wheel": "emulated", "policy": "hardware"})
@@ -111,7 +116,7 @@ def test_a_real_controller_against_a_served_drive_is_evidence_about_the_controll
 
 @slow
 def test_stop_reaches_a_run_that_holds_only_the_port_of_its_controller(lab, cleanup):
-    rig = lab.rig("ecu-served", PATIENT | on_bus(cleanup.enter_context(closing(PtyBus()))))
+    rig = lab.rig("ecu-served", LONG_TIMEOUTS | on_bus(cleanup.enter_context(closing(PtyBus()))))
     live = lab.start(example("ecu-cruise"), rig, None, {"policy.wait": "0 s", "duration": "60 s"}, arm=True)
     assert "it was told to stop, and did" in stop_rig(load_rig(rig)).notes[-1]
     assert live.wait().reason_codes[0] == "operator_stop"
@@ -119,9 +124,9 @@ def test_stop_reaches_a_run_that_holds_only_the_port_of_its_controller(lab, clea
 
 @slow
 def test_the_controller_passes_while_observed_and_twinrig_writes_no_frame(lab, serve, cleanup, start_ecu):
-    bench = serve("emulated-dbc", PATIENT)
+    bench = serve("emulated-dbc", LONG_TIMEOUTS)
     bus = cleanup.enter_context(closing(PtyBus(bench.channel)))
-    rig = lab.rig("ecu-observed", PATIENT | {"links.can0.channel": bus.twinrig.channel})
+    rig = lab.rig("ecu-observed", LONG_TIMEOUTS | {"links.can0.channel": bus.twinrig.channel})
     prepared = lab.prepare(example("ecu-cruise"), rig, None, CRUISE)  # first, as compiling would stall this bus
     start_ecu(bus.ecu.channel)
     wait_for(lambda: bench["motor.true_velocity"] > 15, "the motor turns")
@@ -162,7 +167,7 @@ def test_killing_a_gateway_stops_the_motor_although_the_controller_keeps_sending
     lab, serve, cleanup, start_ecu, victims
 ):
     """Unless both die, the drive has no watchdog, so only twinrig can have stopped it."""
-    bench = serve("emulated-dbc", PATIENT | (NO_WATCHDOG if len(victims) == 1 else {}))
+    bench = serve("emulated-dbc", LONG_TIMEOUTS | (NO_WATCHDOG if len(victims) == 1 else {}))
     bus = cleanup.enter_context(closing(PtyBus()))
     bench.rig = lab.rig(bench.rig, {"axes.wheel.role": "gateway", "axes.wheel.ecu_link": "ecu"} | on_bus(bus))
     ecu = start_ecu(bus.ecu.channel, "--flaw", "ignores-drive-fault")
@@ -175,7 +180,7 @@ def test_killing_a_gateway_stops_the_motor_although_the_controller_keeps_sending
         for victim in victims:
             os.kill(processes[victim], number)
     bench.wait_until_stopped()
-    assert supervisor.wait(PATIENCE_S) != 0
+    assert supervisor.wait(TIMEOUT_S) != 0
     wait_for(lambda: not any(map(is_alive, processes.values())), "no process is left")
     sent = len(bus.ecu.frames)
     wait_for(lambda: len(bus.ecu.frames) > sent + 20, "the controller has sent more")

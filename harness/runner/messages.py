@@ -106,7 +106,9 @@ def _describe_axis_trip(axis: Driver, trip: Trip, value: float) -> str:
         Trip.COMMAND_AGE: f"the policy's last command is {age} old, beyond the rig's command_age",
         Trip.SILENCE: f"{device} fell silent: no feedback for {age}",
         Trip.STALE_VALUE: f"its torque, temperature or bus voltage has a limit, and was not reported for {age}",
-        Trip.REFERENCE_STALLED: f"reference sensor {axis.truth} reports almost no motion, while the drive reports {speed}",
+        Trip.REFERENCE_STALLED: (
+            f"reference sensor {axis.truth} reports almost no motion, while the drive reports {speed}"
+        ),
         Trip.REBOOT: "the drive rebooted, or was disabled by something else",
     }
     return messages.get(trip) or describe_violation(axis, trip, value)

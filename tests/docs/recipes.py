@@ -14,7 +14,7 @@ from support.roles import CRUISE, LONG_TIMEOUTS, slower_example_dbc
 
 ADAPTER = "/dev/ttyACM0"
 _SLOW_DRIVE_FLAGS = f"{as_flags(LONG_TIMEOUTS)} --set axes.wheel.file=$PWD/slower.dbc"
-_PATIENT_CRUISE = f"{_SLOW_DRIVE_FLAGS} {as_flags(CRUISE)}"
+_SLOW_CRUISE_FLAGS = f"{_SLOW_DRIVE_FLAGS} {as_flags(CRUISE)}"
 _PRIVATE_ALIAS = "--set links.ecu.alias=$PWD/../twinrig-ecu"
 
 
@@ -133,10 +133,10 @@ _SMALL_TUNING = {"seeds": 1, "ablation": "none", "draws": 64, "generations": 3, 
 # Words that are added to a command.
 ADDED = {
     # A controller in plain Python may be kept waiting on a busy computer.
-    "twinrig run docs/roles/ecu-cruise.scenario.yaml --rig ecu-served": f"{_PATIENT_CRUISE} {_PRIVATE_ALIAS}",
-    "twinrig run docs/roles/ecu-cruise.scenario.yaml --rig ecu-gateway": f"{_PATIENT_CRUISE} {_PRIVATE_ALIAS}",
+    "twinrig run docs/roles/ecu-cruise.scenario.yaml --rig ecu-served": f"{_SLOW_CRUISE_FLAGS} {_PRIVATE_ALIAS}",
+    "twinrig run docs/roles/ecu-cruise.scenario.yaml --rig ecu-gateway": f"{_SLOW_CRUISE_FLAGS} {_PRIVATE_ALIAS}",
     f"twinrig run docs/roles/ecu-cruise.scenario.yaml --rig ecu-observed --set links.can0.channel={ADAPTER}": (
-        _PATIENT_CRUISE
+        _SLOW_CRUISE_FLAGS
     ),
     # `make test-slow` runs these files whole in any case.
     "pytest -s tests/calibration/test_intervals.py": "-k a_few_truths",

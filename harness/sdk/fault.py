@@ -377,7 +377,7 @@ def injected_fraction(probability: float, counters: Mapping[str, float]) -> Inje
 def injected_mean(
     requested: float, unit: str, counters: Mapping[str, float], tolerance: float | None = None
 ) -> InjectedLevel | None:
-    """Compare the mean injected level, `level / applied`, with the requested level. The default tolerance is 1 %."""
+    """Compare the mean of the counters, `level / applied`, with the requested level. The default tolerance is 1 %."""
     if not counters["applied"]:
         return None
     tolerance = 0.01 * abs(requested) if tolerance is None else tolerance

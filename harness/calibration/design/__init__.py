@@ -1,1 +1,1 @@
-"""Experiment spec: choosing the excitation that is expected to narrow a posterior the most."""
+"""Experiment design: choosing the excitation that is expected to narrow a posterior the most."""

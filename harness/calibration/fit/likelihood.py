@@ -7,7 +7,7 @@ from twinrig.calibration.fit.covariance import estimate_run_to_run_sd, project_r
 from twinrig.calibration.fit.least_squares import PRIOR_PRECISION, Fit
 from twinrig.calibration.model import Floats
 
-_IMPRECISE_FRACTION = 0.2  # a standard deviation above this share of the value, or of the prior's, is imprecise
+_IMPRECISE_FRACTION = 0.2  # a standard deviation above this fraction of the value, or of the prior's, is imprecise
 _UNINFORMED_FRACTION = 0.7  # of the prior's standard deviation
 _INFLATION = 5.0  # the ratio of marginal to conditional standard deviation that indicates confounding
 

@@ -14,7 +14,7 @@ from twinrig.loop.layout import Clock, Phase
 
 _PARK_GAIN_PER_S = 10.0
 _RUNAWAY_FRACTION = 0.1  # of the speed limit: if braking adds this much speed, it has the wrong sign
-_PROGRESS_FRACTION = 0.98  # the speed must fall below this share of its last mark to count as slowing
+_PROGRESS_FRACTION = 0.98  # the speed must fall below this fraction of its last mark to count as slowing
 _STALLED_S, _STALLED_UNDER_LOAD_S = 0.5, 0.02
 _SETTLE_S = 0.3  # a held load that does not come to rest in this time gets its brake anyway
 _RAMP_S = 0.04  # so that a rise of the bus voltage is seen before the full power flows back

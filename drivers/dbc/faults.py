@@ -237,7 +237,7 @@ class MessageFault(Fault):
     counter: Names = Field(default=[], description="With `file`: the signals that are rolling counters.")
     checksum: Checksums = Field(default=[], description="With `file`: the checksum signals and their algorithms.")
 
-    stage = InjectionPoint.LINK
+    injection_point = InjectionPoint.LINK
 
     @model_validator(mode="after")
     def _check_description(self) -> Self:
@@ -338,7 +338,7 @@ class Override(MessageFault):
         return self._resolve_as(_ResolvedOverride, axis, *as_tables(pages))
 
     def _pages(self, entry: BusMessage) -> list[MuxedMessage]:
-        layout = Layout(entry.keys, whole=False)
+        layout = Layout(entry.keys, partial=True)
         found = layout.catalogue.find(self.signal, "signal")
         layout.add(
             found, False, found.field(FieldKind.CHOICE, raw=parse_raw_constant(found, self.value, self.unit, "value"))

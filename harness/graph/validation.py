@@ -43,10 +43,10 @@ def check_action(rig: Rig, name: str) -> None:
 
 
 def _check_setpoint_faults(graph: "RunGraph") -> None:
-    designs = [component.design for component in graph.binding.components if component.key != "shadow"]
-    commanded = {design.connect.get(field) for design in designs for field in design.writes}
+    specs = [component.spec for component in graph.binding.components if component.key != "shadow"]
+    commanded = {spec.connect.get(field) for spec in specs for field in spec.writes}
     for placed in graph.binding.faults:
-        mode = getattr(placed.fault, "mode", None) if placed.fault.stage is InjectionPoint.ACTUATOR else None
+        mode = getattr(placed.fault, "mode", None) if placed.fault.injection_point is InjectionPoint.ACTUATOR else None
         if mode and (signal := AxisRows(placed.axes[0]).command.row(mode.name.lower())) not in commanded:
             raise graph.scenario.document.error(
                 ("faults", placed.number), f"has the unit of {signal}, and nothing commands that. Change the unit."
@@ -101,8 +101,8 @@ def _check_links(graph: "RunGraph") -> None:
                 f"is too low to feed the {axis.watchdog:g} s watchdog of {name}. "
                 f"Make it at least {2 / (axis.watchdog or 1):g} Hz.",
             )
-        if not axis.may_stream_feedback and (blinding := graph.poll_blocking_fault(name)):
-            raise document.error(("faults", blinding[0].number), describe_blocked_polls(name, blinding[1]))
+        if not axis.may_stream_feedback and (blocking := graph.poll_blocking_fault(name)):
+            raise document.error(("faults", blocking[0].number), describe_blocked_polls(name, blocking[1]))
     for name in rig.links_of(graph.parts.members):
         is_controlled = all(axis.is_controlled for axis in rig.axes_on(name).values())
         if is_controlled and (load := link_load(rig, name, graph.parts.axes, graph.period_s)) > MAX_LOAD:

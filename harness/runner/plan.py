@@ -157,7 +157,7 @@ def _planned_fault(graph: RunGraph, placed: PlacedFault) -> dict[str, Any]:
         "takes_effect_after_s": fault.takes_effect_after_s,
         "is_baseline": not fault.is_limit and any(level == harmless for level, harmless, _ in levels.values()),
         "is_swept": any(key in levels for key in swept),
-        "stage": fault.stage.value,
+        "stage": fault.injection_point.value,
         "replaces_value": fault.replaces_value,
         "repeats_frames": fault.repeats_frames,
         "display_units": display_units_in(value for key, value in as_written.items() if key not in _WINDOW_KEYS),
@@ -246,7 +246,7 @@ def equipment_of(graph: RunGraph) -> dict[str, Any]:
     world = next((part for part in graph.binding.components if part.key == "world"), None)
     if world is None:
         return equipment
-    values = {f"world.{name}": canonical(float(value)) for name, value in world.design.parameters.items()}
+    values = {f"world.{name}": canonical(float(value)) for name, value in world.spec.parameters.items()}
     values["rate"] = canonical(1 / graph.period_s)
     return equipment | {"world_settings": {"connect": world.inputs, "values": values}}
 

@@ -117,7 +117,7 @@ class Startup:
     def start_scenario(self, authority: AuthorityService | None) -> None:
         """Return in the scenario's first tick, unless the run is stopped before it."""
         executor, instance = self._executor, self._executor.instance
-        if any(part.design.hosted for part in self._graph.binding.components):
+        if any(part.spec.hosted for part in self._graph.binding.components):
             self._hold_positions()
         if authority:
             authority.start(instance, self._serial_numbers)
@@ -158,8 +158,8 @@ class Startup:
         port = self._executor.ports.open_ports[self._parts.link_of(name).name]
         source = "emulated" if identity.is_emulator else port.source
         self._record_source(DeviceIdentified(axis=name, source=source, **dataclasses.asdict(identity)))
-        if not identity.streams_feedback and (blinding := self._graph.poll_blocking_fault(name)):
-            placed, silence_s = blinding
+        if not identity.streams_feedback and (blocking := self._graph.poll_blocking_fault(name)):
+            placed, silence_s = blocking
             raise Blocked(f"the fault {placed.fault.label} {describe_blocked_polls(name, silence_s)}")
 
     def _record_source(self, device: DeviceIdentified) -> None:

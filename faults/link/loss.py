@@ -12,7 +12,7 @@ from pydantic import Field
 from twinrig.config.fields import Duration, Fraction
 from twinrig.config.units import show
 from twinrig.loop.block import block
-from twinrig.loop.io.frames import Disposition, Frame, Queue, frame_at
+from twinrig.loop.io.frames import Queue, frame_at
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
 from twinrig.loop.random import uniform
@@ -26,6 +26,7 @@ from twinrig.sdk.fault import (
     LinkFault,
     LinkParameters,
     Window,
+    drop,
     injected_fraction,
     is_targeted,
 )
@@ -65,14 +66,7 @@ def drop_frames(
             counters.eligible += 1
             # Unlike `index`, `frame.draw` stays the same when other faults add or remove frames.
             if uniform(fault.stream, clock.episode, clock.tick, frame.draw) < fault.probability:
-                _drop(frame, fault, counters)
-
-
-def _drop(frame: Frame, fault: LinkParameters, counters: Counters) -> None:
-    """Mark a frame as dropped. If two faults drop the same frame, both count it, and the frame log names the first."""
-    if frame.disposition != Disposition.DROPPED:
-        frame.disposition, frame.fault = Disposition.DROPPED, int(fault.fault)
-    counters.applied += 1
+                drop(frame, fault, counters)
 
 
 class PacketLoss(RandomFault):
@@ -138,7 +132,7 @@ def drop_bursts(
         if is_targeted(frame, fault):
             counters.eligible += 1
             if state.is_down:
-                _drop(frame, fault, counters)
+                drop(frame, fault, counters)
 
 
 class BurstLoss(RandomFault):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from twinrig.config.units import DisplayUnit, show
-from twinrig.loop.axis import State
 from twinrig.record.events import FaultInfluence
 from twinrig.record.plan import PlannedCheck, PlannedMeasurement
 from twinrig.record.result import (
@@ -95,6 +94,8 @@ def describe_failure(check: CheckResult) -> str:
 
 
 def describe_values_at_worst(check: CheckResult) -> str:
+    from twinrig.loop.axis import State  # not at the top, since the pytest plug-in must start without numpy
+
     def describe(name: str, value: float | None) -> str:
         if name.endswith(".state") and value in set(State):
             return State(int(value or 0)).name.lower()

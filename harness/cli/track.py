@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from twinrig.calibration.tracking.tracker import Tracker
     from twinrig.record.analyses.posterior import ReadOptions
     from twinrig.record.analyses.track import Alarm
+    from twinrig.runner.session import Session
 
 AxisOption = Annotated[str | None, typer.Option("--axis", help="The axis, if there are several.", metavar="AXIS")]
 
@@ -129,9 +131,9 @@ def _run_and_track(
         print_message(NO_RIG_GIVEN)
     with compile_progress() as progress:
         compile_run(graph, progress)
-    session = execute(graph, options)
+    trackers: list[OnlineTracker] = []
 
-    def on_alarm(alarm: "Alarm") -> None:
+    def on_alarm(session: "Session", alarm: "Alarm") -> None:
         withdraws = session.raise_event(alarm.kind)
         _print_alarm(alarm)
         print_message(
@@ -140,11 +142,15 @@ def _run_and_track(
             else "No manifest withdraws authority on this alarm, so the run continues unchanged."
         )
 
-    online_tracker = online.OnlineTracker(tracker, reading, session.writer.path, on_alarm)
+    def create_tracker(session: "Session") -> None:
+        """This runs before anything is armed, so an error or a signal here cannot leave a motor running."""
+        trackers.append(online.OnlineTracker(tracker, reading, session.writer.path, partial(on_alarm, session)))
+
     with status_line() as update:
-        run = online.follow_session(online_tracker, session, tracker.window_s / 2, update)
+        session = execute(graph, options, on_created=create_tracker)
+        run = online.follow_session(trackers[0], session, tracker.window_s / 2, update)
     show_text(summarise(run.evaluation))
-    return run, online_tracker
+    return run, trackers[0]
 
 
 def suggest(

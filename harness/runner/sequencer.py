@@ -1,6 +1,7 @@
-"""The order of a run, from locking the rig to the verdict. `Sequencer.run` shows all of it."""
+"""The order of a run, from locking the rig to the verdict. `Sequencer.run` and `finish` show all of it."""
 
 import math
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Generator, Iterator
@@ -52,8 +53,7 @@ class Sequencer:
     def run(self) -> Generator[bool, None, None]:
         """Carry out the run, and hand control back to the session at each `yield`.
 
-        The `finally` block is the only way out. It runs after the scenario's end, a refusal, an exception, or
-        `close()` of this generator.
+        Every run ends in `finish`, just below: after the scenario's end, a refusal, an exception or an abort.
         """
         graph, options, writer, resources = self._graph, self._options, self._writer, self._resources
         try:
@@ -75,23 +75,39 @@ class Sequencer:
         except Blocked as refusal:
             writer.add_event(RunBlocked(code=refusal.code, reason=str(refusal)))
         except GeneratorExit:
+            if not self.finished.is_set():
+                writer.add_abort(ReasonCode.RUN_ABANDONED, "nothing waited for the run to end")
             raise
         except BaseException as error:
             self._record_error(error)
             raise
         finally:
-            with deferring_signals(), self._finishing():
-                with self._recording_crash(), resources, self._closing_authority():
-                    if self.is_launched:
-                        self._stop_axes()
-                        self._restore_settings()
-                        self.executor.close_tick()
-                        self._policies.record_files_opened()
-                        self.executor.close_record()
-                # The rig is unlocked now, so judging does not keep another run waiting.
-                self._print_crashes()
-                writer.close()
-                self.result = results.finish_run(writer, under_authority=bool(self.authority))
+            if not sys.is_finalizing():  # only a run in virtual time can be left then, and it could start no thread
+                self.finish()
+
+    def finish(self) -> None:
+        """Stop the axes, close everything, and judge the run. A second call does nothing.
+
+        The session also calls this, so a signal that arrives just before signals are deferred cannot skip it.
+        """
+        with deferring_signals(), self._finishing():
+            if self.finished.is_set():
+                return
+            with self._recording_crash(), self._resources, self._closing_authority():
+                if self.is_launched:
+                    for step in (
+                        self._stop_axes,
+                        self._restore_settings,
+                        self.executor.close_tick,
+                        self._policies.record_files_opened,
+                        self.executor.confirm_stop_and_close_record,
+                    ):
+                        with self._recording_crash():  # the later steps include the last resort, so they must run
+                            step()
+            # The rig is unlocked now, so judging does not keep another run waiting.
+            self._print_crashes()
+            self._writer.close()
+            self.result = results.finish_run(self._writer, under_authority=bool(self.authority))
 
     def run_scenario(self, condition: Callable[[], bool] | None = None, until_s: float = math.inf) -> None:
         """Serve the running scenario until the condition is true, the time is reached, or the stop begins."""

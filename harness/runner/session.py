@@ -4,11 +4,12 @@ In real time a background thread drives the sequencer, so that no signal or fail
 time the run advances only while the caller waits for it.
 """
 
+import inspect
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from twinrig.analysis.run import Run
 from twinrig.config.document import suggest
@@ -63,6 +64,7 @@ class Session:
         self._steps = self.sequencer.run()
         self._thread: threading.Thread | None = None
         self._is_started = threading.Event()
+        self._judging_error: Exception | None = None
 
     @property
     def executor(self) -> Executor:
@@ -95,12 +97,14 @@ class Session:
             if self._thread:
                 while not self.sequencer.finished.wait(_REALTIME_PROGRESS_S):
                     on_progress()
+                self._thread.join()
             else:
                 while self.is_running:
                     self.advance(until_s=(self.time_s or 0.0) + _VIRTUAL_PROGRESS_S)
                     on_progress()
-                with deferring_signals():
-                    self._steps.close()
+                self.sequencer.finish()
+        if self._judging_error:
+            raise self._judging_error
         return self.sequencer.judged_run()
 
     def advance(self, condition: Callable[[], bool] | None = None, until_s: float = math.inf) -> None:
@@ -117,10 +121,10 @@ class Session:
         with deferring_signals():
             if not self.is_finished:
                 self.sequencer.abort(reason, code)
-                if self._thread:
+                if self._thread or inspect.getgeneratorstate(self._steps) == inspect.GEN_RUNNING:
                     self.sequencer.finished.wait()
                 else:
-                    self._steps.close()
+                    self.sequencer.finish()
         return self.sequencer.judged_run()
 
     def amend(self, event: Event) -> Run:
@@ -155,11 +159,13 @@ class Session:
 
     def _run_in_background(self) -> None:
         try:
-            with suppress(Exception):  # the sequencer has recorded it
-                next(self._steps, False)
-                if self.is_running:
-                    self._is_started.set()
-                next(self._steps, False)
+            next(self._steps, False)
+            if self.is_running:
+                self._is_started.set()
+            next(self._steps, False)
+        except Exception as error:
+            if self.sequencer.result is None:  # any earlier error is in the run's verdict
+                self._judging_error = error
         finally:
             self._is_started.set()
 

@@ -350,6 +350,13 @@ def is_targeted(frame: Frame, fault: LinkParameters) -> bool:
     return is_faultable and is_listed and (fault.axis < 0 or frame.axis == fault.axis)
 
 
+def drop(frame: Frame, fault: LinkParameters, counters: Counters) -> None:
+    """Mark a frame as dropped. If two faults drop the same frame, both count it, and the frame log names the first."""
+    if frame.disposition != Disposition.DROPPED:
+        frame.disposition, frame.fault = Disposition.DROPPED, int(fault.fault)
+    counters.applied += 1
+
+
 def is_lost(frame: Frame) -> bool:
     """Whether an earlier fault has dropped or corrupted the frame. A later fault must not undo that."""
     return frame.disposition == Disposition.DROPPED or frame.disposition == Disposition.CORRUPTED

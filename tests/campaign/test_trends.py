@@ -215,7 +215,7 @@ def test_the_page_marks_firmware_and_draws_the_trend(runs, tmp_path):
     assert f"Report: {tmp_path / 'page.html'}" in trends(runs, "--out", tmp_path / "page.html").stdout
     page = Page.read(tmp_path / "page.html")
     assert page.is_in_order(
-        "1 flag", "reaches zero in about 5 nights", "measurements of real hardware", "an emulated controller"
+        "1 flag", "reaches zero in about 5 nights", "measurements of real hardware", "an emulated drive"
     )
     (nights, line), layout = page.data[0]["traces"], page.data[0]["layout"]
     assert (nights["y"][0], nights["y"][-1], line["y"]) == (4, 1.25, [3.25, 1.25])

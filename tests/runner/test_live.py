@@ -75,8 +75,8 @@ def test_a_silent_drive_reads_as_nan(lab, bench_in):
 
 
 def test_the_reason_must_be_the_expected_one(lab, bench_in):
-    with pytest.raises(RunNotPassed, match="for the reason 'never applied'"):
-        bench_in().run(lab.scenario(checks=None), verdict="invalid", reason="never applied")
+    with pytest.raises(RunNotPassed, match="for the reason 'never injected'"):
+        bench_in().run(lab.scenario(checks=None), verdict="invalid", reason="never injected")
 
 
 def test_a_test_cannot_raise_a_real_rigs_limits(lab, bench_in):

@@ -60,8 +60,8 @@ class Executor(ABC):
         """Begin the stop if `twinrig stop` was given after this command began, even before this run did."""
 
     @abstractmethod
-    def close_record(self) -> None:
-        """Collect the result of the stop, once the tick has ended, and hand it to `Shutdown`."""
+    def confirm_stop_and_close_record(self) -> None:
+        """Hand the result of the stop to `Shutdown`, once the tick has ended. That may run the last resort."""
 
     @property
     def ports(self) -> Ports:

@@ -99,7 +99,7 @@ class RealtimeExecutor(Executor):
         probe.attach(self.ports.open_ports)
         return probe.run_all(procedures)
 
-    def close_record(self) -> None:
+    def confirm_stop_and_close_record(self) -> None:
         stops = stops_of(self.instance, self._graph.parts.armed_axes)
         if self.supervisor.took_over:
             self._writer.add_abort(ReasonCode.PROCESS_LOST, self.supervisor.describe_takeover())

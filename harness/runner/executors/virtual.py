@@ -43,7 +43,7 @@ class VirtualExecutor(Executor):
     def obey_earlier_operator_stop(self) -> None:
         """A run in virtual time holds no lock, so `twinrig stop` does not reach it."""
 
-    def close_record(self) -> None:
+    def confirm_stop_and_close_record(self) -> None:
         stops = stops_of(self.instance, self._graph.parts.armed_axes)
         if self._hung_block:
             self._writer.add_abort(ReasonCode.POLICY_RAISED, f"the block `{self._hung_block}` never returned")

@@ -38,6 +38,7 @@ class MoteusEmulatorConfig(EmulatorConfig):
     )
 
     factory_settings = {"watchdog": "100 ms", "calibrated": "false", "position_bounds": ["-0.01 turn", "0.01 turn"]}
+    has_own_loop = True
 
 
 class MoteusConfig(Driver):

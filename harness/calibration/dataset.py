@@ -39,9 +39,9 @@ class Recording:
     segment_starts: NDArray[np.intp]  # the first row, and each row that follows a gap
     signals: tuple[str, ...]  # the measured signals that the twin is fitted to
     notes: tuple[str, ...] = ()
-    rig_parameters: Mapping[str, float] = field(default_factory=dict)  # loop gains and delay, from a run's rig
+    rig_parameters: Mapping[str, float] = field(default_factory=dict)  # loop gains and delay, from a run's record
     axis: str | None = None  # a log may name none
-    display_units: Mapping[str, DisplayUnit] = field(default_factory=dict)  # of a log's measured signals
+    display_units: Mapping[str, DisplayUnit] = field(default_factory=dict)  # of the measured signals
 
     @classmethod
     def of_arrays(
@@ -106,13 +106,6 @@ class Recording:
         values = self._samples(signal, rows)
         sampled = np.flatnonzero(np.isfinite(values))
         return np.interp(np.arange(len(values)), sampled, values[sampled]) if len(sampled) else None
-
-    def with_samples_only_in(self, rows: slice) -> "Recording":
-        """Return a copy with all the inputs, and no measurements outside `rows`."""
-        measured = {signal: np.full(self.rows, np.nan) for signal in self.measured}
-        for signal, values in measured.items():
-            values[rows] = self.measured[signal][rows]
-        return dataclasses.replace(self, measured=measured)
 
     def first(self, rows: int) -> "Recording":
         """Return a copy that ends after that many rows."""

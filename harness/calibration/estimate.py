@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from twinrig.calibration.dataset import Recording, weakest_source
+from twinrig.calibration.display_units import user_units
 from twinrig.calibration.fit.covariance import autocorrelation_time
 from twinrig.calibration.fit.discrepancy import fit_discrepancy
 from twinrig.calibration.fit.least_squares import Fit, horizon_for, prefer_free_run, search
@@ -17,13 +18,14 @@ from twinrig.calibration.fit.likelihood import Likelihood, find_unidentifiable
 from twinrig.calibration.fit.mcmc import sample_posterior
 from twinrig.calibration.fit.model_selection import compare_forms, default_alternatives
 from twinrig.calibration.loaders import rebase_paths
-from twinrig.calibration.model import DELAY, Floats
+from twinrig.calibration.model import DELAY, Floats, Model
 from twinrig.calibration.predictor import Predictor
-from twinrig.calibration.twin_file import GIVEN_FORM, CalibrationConfig
+from twinrig.calibration.twin_file import CalibrationConfig
 from twinrig.config.document import suggest
 from twinrig.config.units import show
 from twinrig.models.plants.rigid import LOOP_GAINS
 from twinrig.record.analyses.posterior import (
+    GIVEN_FORM,
     Correlations,
     Diagnostics,
     DiscrepancyGrid,
@@ -54,7 +56,7 @@ class CalibrationInputs:
 
 
 def prepare_inputs(config: CalibrationConfig, recordings: Sequence[Recording]) -> CalibrationInputs:
-    """Check the recordings against the twin file, drop duplicates, and take known parameters from their rigs."""
+    """Check the recordings against the twin file, drop duplicates, and take known parameters from their records."""
     for signal in config.limits.keys() - {signal for recording in recordings for signal in recording.signals}:
         raise config.document.error(("tolerances", signal), "is for a signal that is not fitted. Add it to `signals`.")
     unique, warnings = _drop_duplicates(recordings)
@@ -62,14 +64,21 @@ def prepare_inputs(config: CalibrationConfig, recordings: Sequence[Recording]) -
     model, *alternatives = (model.with_known(known) for model in (config.model, *config.rivals))
     for recording, gain in itertools.product(unique, model.missing_gains):
         if recording.is_closed_loop:
-            raise config.document.error(
-                ("model", gain),
-                f"is missing, and in {recording.name} the drive closes its own loop. Give its value, or a prior.",
-            )
+            raise config.document.error(("model", gain), _describe_missing_gains(model, recording))
     if known:
         values = ", ".join(f"{name} {show(value, model.unit(name))}" for name, value in known.items())
-        warnings.append(f"These values come from the run's rig: {values}. To fit one instead, give it a prior.")
+        warnings.append(f"These values come from the run's record: {values}. To fit one instead, give it a prior.")
     return CalibrationInputs(dataclasses.replace(config, model=model, rivals=alternatives), unique, warnings)
+
+
+def _describe_missing_gains(model: Model, recording: Recording) -> str:
+    gains = model.missing_gains
+    cause = "the recordings do not agree on" if gains[0] in recording.rig_parameters else "the recording does not state"
+    keys = ", ".join(f"{gain}: VALUE {model.unit(gain)}" for gain in gains)
+    return (
+        f"is missing. In {recording.name} the drive closes its own loop, and {cause} its gains. Write them for the "
+        f"output shaft, as `model: {{{keys}}}`. If you do not know a gain, give it a range under `priors` instead."
+    )
 
 
 def _drop_duplicates(recordings: Sequence[Recording]) -> tuple[list[Recording], list[str]]:
@@ -89,7 +98,7 @@ def _drop_duplicates(recordings: Sequence[Recording]) -> tuple[list[Recording], 
 
 
 def _parameters_from_rigs(config: CalibrationConfig, recordings: Sequence[Recording]) -> dict[str, float]:
-    """Return the drive parameters that the twin file omits, and on which the rigs of all relevant runs agree."""
+    """Return the drive parameters that the twin file omits, and on which the records of all relevant runs agree."""
     model, known = config.model, {}
     closed_loop = [recording for recording in recordings if recording.is_closed_loop]
     for name in filter(model.is_unspecified, (*LOOP_GAINS, DELAY) if model.kind == "rigid" else (DELAY,)):
@@ -133,6 +142,7 @@ def calibrate(
     horizons_s = {s: fit.horizon_s if config.keys.horizon or s == "position" else math.inf for s in signals}
     statistics, discrepancies, traces = _analyse_residuals(Predictor(model, fit.values, draws, horizons_s), unique)
     confounded, uninformed = find_unidentifiable(likelihood, sample.points)
+    at_bounds = dict(_bounds_reached(model, sample.points, {*uninformed, *itertools.chain(*confounded)}))
     signal_rms = _standstill_rms(unique, horizons_s)
     with np.errstate(invalid="ignore", divide="ignore"):
         correlations = np.atleast_2d(np.corrcoef(draws.T))
@@ -145,6 +155,7 @@ def calibrate(
         correlations=Correlations.of(names=model.names, matrix=correlations),
         confounded=confounded,
         uninformed=uninformed,
+        at_bounds=list(at_bounds),
         diagnostics=Diagnostics.of(
             converged=sample.has_converged,
             rhat=sample.rhat.max(),
@@ -160,7 +171,7 @@ def calibrate(
         warnings=[
             *inputs.warnings,
             *_poor_fit_warnings(statistics, signal_rms),
-            *_prior_bound_warnings(fit, sample.points, {*uninformed, *itertools.chain(*confounded)}),
+            *(_describe_bound(model, name, side) for name, side in at_bounds.items()),
         ],
         forms=form_scores,
         tolerances=_tolerances(config, statistics, signal_rms),
@@ -172,6 +183,7 @@ def calibrate(
         fit=statistics,
         discrepancy=discrepancies,
         traces=traces,
+        display_units=user_units(config, recordings),
     )
 
 
@@ -185,7 +197,7 @@ def _fit_form(
     models = [fit.model, *(default_alternatives(fit) if config.keys.rivals is None else config.rivals)]
     forms = [model.form for model in models]
     if form not in (*forms, "best"):
-        raise FileError(f"--form {form}: there is no such model form. {suggest(form, [*forms, 'best'])}")
+        raise FileError(f"--form {form}: there is no such model. {suggest(form, [*forms, 'best'])}")
     scores = compare_forms(models, recordings, horizon_s, progress) if len(models) > 1 else []
     if form == "best":
         form = next((score.form for score in scores if score.best), GIVEN_FORM)
@@ -268,10 +280,20 @@ def _poor_fit_warnings(statistics: Mapping[str, FitStatistics], signal_rms: Mapp
             )
 
 
-def _prior_bound_warnings(fit: Fit, points: Floats, unidentifiable: set[str]) -> Iterator[str]:
-    for name, coordinates in zip(fit.model.names, points.T, strict=True):
-        prior, median, sd = fit.model.priors[name], np.median(coordinates), coordinates.std()
-        is_at_bound = min(median, 1 - median) < 2 * sd and sd < 0.1
-        is_physical_bound = median < 0.5 and prior.numbers[0] == 0  # friction, for one, cannot be negative
-        if is_at_bound and not is_physical_bound and name not in unidentifiable:
-            yield f"{name} is at the {'lower' if median < 0.5 else 'upper'} bound of its prior. Widen the prior."
+def _bounds_reached(model: Model, points: Floats, unidentifiable: set[str]) -> Iterator[tuple[str, str]]:
+    """Yield each parameter whose draws pile up at a bound of its prior, and whether that is the lower or upper one."""
+    for name, coordinates in zip(model.names, points.T, strict=True):
+        median, sd = np.median(coordinates), coordinates.std()
+        if min(median, 1 - median) < 2 * sd and sd < 0.1 and name not in unidentifiable:
+            yield name, "lower" if median < 0.5 else "upper"
+
+
+def _describe_bound(model: Model, name: str, side: str) -> str:
+    if side == "lower" and model.priors[name].numbers[0] == 0:  # a delay or a friction cannot be negative
+        advice = "If it really is zero, give it that value under `model`. Otherwise it"
+    else:
+        advice = "Widen the prior. If that value is not plausible, it"
+    return (
+        f"{name} is at the {side} bound of its prior. {advice} may be making up for a wrong value under `model`, "
+        "such as a loop gain, which biases the other estimates too."
+    )

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from twinrig.analysis.recordings import recording_sha256
-from twinrig.analysis.run import open_run
+from twinrig.analysis.run import Run, open_run
 from twinrig.calibration.dataset import MIN_ROWS, Recording
 from twinrig.calibration.model import DELAY, Floats, Model
 from twinrig.config.document import suggest
 from twinrig.config.registry import shipped
 from twinrig.config.units import parse_quantity
+from twinrig.graph.emulation.wiring import emulator_settings
 from twinrig.logs.reading import Decoding, Log, read_log
 from twinrig.loop.axis import Mode, State
 from twinrig.models.plants.rigid import LOOP_GAINS
@@ -113,7 +114,9 @@ def _read_run(path: Path, reading: ReadOptions, model: Model) -> Recording:
     facts = (run.path.name, str(recording_sha256(run.path)), run.result["sources"][axis], plan.started)
     inputs, measured = columns_of_run(signals, rig, axis, mode)
     recording = on_grid(facts, signals["time"], inputs, measured, reading.signals, plan.period_s, [])
-    return dataclasses.replace(recording, rig_parameters=_rig_parameters(rig, axis), axis=axis)
+    parameters = _drive_parameters(run, rig, axis, mode)
+    units = {name: unit for name, si_unit in MOTION.items() if (unit := plan.display_unit(si_unit)).name != si_unit}
+    return dataclasses.replace(recording, rig_parameters=parameters, axis=axis, display_units=units)
 
 
 def columns_of_run(signals: Signals, rig: Rig, axis: str, mode: Mode) -> tuple[RawInputs, dict[str, Floats]]:
@@ -138,13 +141,22 @@ def columns_of_run(signals: Signals, rig: Rig, axis: str, mode: Mode) -> tuple[R
     return inputs, measured
 
 
-def _rig_parameters(rig: Rig, axis: str) -> dict[str, float]:
-    """Return the loop gains and delay that the rig sets. In `sim` the twin is the drive, so its defaults count too."""
-    if (twin := rig.twins.get(axis)) is None:
-        return {}
-    values = {**twin.design().parameters, DELAY: getattr(twin, DELAY, 0.0)}
-    known = values.keys() if rig.form == "sim" else values.keys() & twin.model_fields_set
-    return {name: values[name] for name in (*LOOP_GAINS, DELAY) if name in known}
+def _drive_parameters(run: Run, rig: Rig, axis: str, mode: Mode) -> dict[str, float]:
+    """Return the loop gains and the delay that a run's record states. The drive's own gains replace its twin's."""
+    drive, source, values = rig.axes[axis], run.evaluation.sources[axis], dict[str, float]()
+    if twin := rig.twins.get(axis):
+        numbers = {**twin.design().parameters, DELAY: getattr(twin, DELAY, 0.0)}
+        # A simulated axis is its twin, so the twin's defaults count too.
+        values |= {
+            name: value for name, value in numbers.items() if source == "simulated" or name in twin.model_fields_set
+        }
+    if source == "hardware":
+        drive = drive.model_copy(update={"configure": drive.configure | run.evaluation.parameters.get(axis, {})})
+    elif source == "emulated" and run.record.plan.form != "bench" and not drive.emulator_config.has_own_loop:
+        numbers = emulator_settings(rig, axis).numbers()
+        values |= {gain: numbers[gain] for gain in LOOP_GAINS}
+    values |= drive.loop_gains(mode)
+    return {name: values[name] for name in (*LOOP_GAINS, DELAY) if name in values}
 
 
 def _read_log(path: Path, reading: ReadOptions, model: Model) -> Recording:

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from twinrig.config.units import show
-from twinrig.record.analyses.posterior import ParameterEstimate, PosteriorDocument, RecordingInfo
+from twinrig.record.analyses.posterior import ParameterEstimate, PosteriorDocument, RecordingInfo, describe_model
 from twinrig.record.analyses.suggestion import SuggestionDocument
 from twinrig.record.analyses.track import Alarm, CredibleInterval, TrackDocument, TrackedParameter
-from twinrig.record.analyses.validation import SignalResult, ValidationDocument
+from twinrig.record.analyses.validation import SignalResult, ValidationDocument, Verification
 from twinrig.schema.posterior import posterior_notes
 from twinrig.util.tables import aligned
 
@@ -36,7 +36,7 @@ def _data_lines(recordings: Sequence[RecordingInfo]) -> Iterator[str]:
 
 def describe_posterior(posterior: PosteriorDocument) -> str:
     diagnostics, correlations = posterior.diagnostics, posterior.correlations
-    lines = [f"Posterior of {posterior.name}, form {posterior.form} ({posterior.source})"]
+    lines = [f"Calibration of {posterior.name}, {describe_model(posterior.form)} ({posterior.source})"]
     lines += _data_lines(posterior.recordings)
     lines += _table(
         ["parameter", "median", "95% credible interval"],
@@ -52,6 +52,7 @@ def describe_posterior(posterior: PosteriorDocument) -> str:
     state = "converged" if diagnostics.converged else "NOT CONVERGED, so do not trust the intervals"
     mixing = f"R-hat {diagnostics.rhat:.3f}, effective sample size {diagnostics.effective_sample_size:.0f}"
     lines += _labelled("sampler", [f"{state}: {mixing}"])
+    lines += _labelled("WARNING", (f"{name} is at a bound of its prior; see the note" for name in posterior.at_bounds))
     correlated = [
         f"{first} and {second} ({value:+.2f})"
         for (row, first), (column, second) in itertools.combinations(enumerate(correlations.names), 2)
@@ -59,20 +60,25 @@ def describe_posterior(posterior: PosteriorDocument) -> str:
     ]
     lines += _labelled("correlated", correlated)
     if scores := ", ".join(f"{score.form} {score.relative_error:.2f}" for score in posterior.forms):
-        lines += _labelled("forms", [f"relative error on held-out data: {scores}"])
+        lines += _labelled("models", [f"relative error on held-out data: {scores}"])
     return "\n".join(lines + _labelled("note", posterior_notes(posterior)))
 
 
 def describe_validation(validation: ValidationDocument) -> str:
-    verdict, verification = "PASS" if validation.passed else "FAIL", validation.verification
-    lines = [f"{verdict} validation of {validation.name}, form {validation.form} ({validation.source})"]
+    verdict = "PASS" if validation.passed else "FAIL"
+    lines = [f"{verdict} validation of {validation.name}, {describe_model(validation.form)} ({validation.source})"]
     lines += [*_labelled("because", validation.reasons), *_data_lines(validation.recordings)]
     for signal, result in validation.signals.items():
         lines += ["", *_signal_lines(signal, result, validation)]
+    lines += ["", f"  {_describe_self_checks(validation.verification)}"]
+    return "\n".join(lines + _labelled("note", validation.warnings))
+
+
+def _describe_self_checks(verification: Verification) -> str:
     checks = {f"step size for {signal}": check.passed for signal, check in verification.step_size.items()}
     checks |= {check.name: check.passed for check in verification.closed_forms}
-    verified = ", ".join(name + ("" if passed else " (FAILED)") for name, passed in checks.items())
-    return "\n".join([*lines, "", *_labelled("verified", [verified]), *_labelled("note", validation.warnings)])
+    failed = ", ".join(name for name, passed in checks.items() if not passed)
+    return f"Model self-checks FAILED: {failed}" if failed else "Model self-checks passed"
 
 
 def _signal_lines(signal: str, result: SignalResult, validation: ValidationDocument) -> Iterator[str]:
@@ -90,11 +96,11 @@ def _signal_lines(signal: str, result: SignalResult, validation: ValidationDocum
     yield f"    95% band       covers {result.coverage:.1%} of the samples, typically ±{shown(result.band_half_width)}"
     colour = "white" if whiteness.is_white else "not white"
     yield f"    residuals      {colour}, autocorrelation {whiteness.autocorrelation:.2f}"
-    outside = f"{extrapolation.share:.1%} of the samples are outside the calibrated range"
+    yield f"    extrapolation  {extrapolation.share:.1%} of the samples are outside the calibrated range of velocity and torque"
     if (velocity := extrapolation.velocity) and (torque := extrapolation.torque):
-        outside += f": velocity {velocity[0]:.4g} to {show(velocity[1], validation.velocity_unit)}"
-        outside += f", torque {torque[0]:.4g} to {show(torque[1], validation.torque_unit)}"
-    yield f"    extrapolation  {outside}"
+        velocities = f"{velocity[0]:.4g} to {show(velocity[1], validation.velocity_unit)}"
+        torques = f"{torque[0]:.4g} to {show(torque[1], validation.torque_unit)}"
+        yield f"                   those samples span {velocities} and {torques}, in combinations that were not fitted"
     rows = [
         ["{:.4g} to {:.4g}".format(*region.velocity), f"{region.share:.0%}", shown(region.rmse), shown(region.bias)]
         for region in result.regions
@@ -111,7 +117,7 @@ def describe_alarm(alarm: Alarm) -> str:
 
 def describe_track(track: TrackDocument) -> str:
     state = "ALARM" if track.alarms else "DRIFT" if track.drifted else "QUIET"
-    lines = [f"{state} track of {track.name}, form {track.form} ({track.source})"]
+    lines = [f"{state} track of {track.name}, {describe_model(track.form)} ({track.source})"]
     lines += _labelled("alarm", map(describe_alarm, track.alarms))
     lines += _labelled("data", (f"{info.name}: {info.duration_s:.4g} s, {info.source}" for info in track.recordings))
     lines += _table(
@@ -128,9 +134,9 @@ def describe_track(track: TrackDocument) -> str:
         share = f"{track.extrapolation:.0%}"
         notes.append(f"{share} of the data is outside the calibrated range, where the threshold is higher.")
     if track.alarms:
-        notes.append("The model form no longer fits the data, so do not trust these values.")
+        notes.append("The model no longer fits the data, so do not trust these values.")
     elif track.drifted:
-        notes.append("The model form still fits, but its parameters have drifted. Calibrate again.")
+        notes.append("The model still fits, but its parameters have drifted. Calibrate again.")
     return "\n".join(lines + _labelled("note", notes))
 
 

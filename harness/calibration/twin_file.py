@@ -16,11 +16,10 @@ from twinrig.config.registry import shipped
 from twinrig.config.units import DisplayUnit
 from twinrig.config.yaml_tree import locate
 from twinrig.models.servo import MOTION
-from twinrig.record.analyses.posterior import ColumnMapping, ReadOptions
+from twinrig.record.analyses.posterior import GIVEN_FORM, ColumnMapping, ReadOptions
 from twinrig.schema.distribution import DistributionConfig
 from twinrig.util.errors import ConfigError, KeyPath
 
-GIVEN_FORM = "given"  # the model form under the file's own `model` and `priors`
 _COLUMNS = ("time", *INPUT_COLUMNS, *MOTION)
 _Value = TypeVar("_Value")
 
@@ -97,7 +96,7 @@ class TwinConfig(Config):
     )
     rivals: dict[Identifier, AlternativeConfig] | None = Field(
         default=None,
-        description="The alternative model forms to compare, by name; by default the built-in ones, and none for `{}`.",
+        description="The alternative models to compare, by name; by default the built-in ones, and none for `{}`.",
     )
     axis: str | None = Field(default=None, description="The axis to fit, if a run or a CAN log has several.")
     columns: dict[str, ColumnConfig] = Field(

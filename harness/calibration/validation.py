@@ -12,11 +12,12 @@ import numpy as np
 from scipy.stats import chi2
 
 from twinrig.calibration.dataset import Recording, weakest_source
+from twinrig.calibration.display_units import Units, unit_for_display
 from twinrig.calibration.fit.covariance import autocorrelation_time, autocovariance
 from twinrig.calibration.model import Floats, Model
 from twinrig.calibration.predictor import CalibratedTwin, Prediction, Predictor
 from twinrig.calibration.rollout import Rollouts
-from twinrig.config.units import show
+from twinrig.config.units import DisplayUnit, show
 from twinrig.loop.axis import Mode
 from twinrig.models.plants.rigid import MAX_STEP_S
 from twinrig.models.servo import DRIVE_INPUTS
@@ -42,8 +43,11 @@ _CLOSED_FORM_TOLERANCE = 0.01  # relative
 _CLOSED_FORM_ROWS = 2000
 
 
-def validate(twin: CalibratedTwin, recordings: Sequence[Recording]) -> ValidationDocument:
-    """Validate and verify the twin. Raises FileError for data that cannot be used, such as the calibration data."""
+def validate(twin: CalibratedTwin, recordings: Sequence[Recording], units: Units | None = None) -> ValidationDocument:
+    """Validate and verify the twin. Raises FileError for data that cannot be used, such as the calibration data.
+
+    The reasons for a failure are worded in `units`, which by default are the posterior's.
+    """
     predictor, posterior, tolerances = twin.predictor, twin.document, twin.document.tolerances
     for recording in recordings:
         twin.check_modes(recording.name, np.unique(recording.inputs["mode"]))
@@ -64,11 +68,12 @@ def validate(twin: CalibratedTwin, recordings: Sequence[Recording]) -> Validatio
         free_run = np.concatenate([predictor.predict(recording, signal, math.inf).residuals for recording in relevant])
         signals[signal] = _evaluate(twin, signal, pooled)
         signals[signal].free_run_rmse = _rms(free_run)
+        unit = unit_for_display(units or posterior.display_units, signal, signals[signal].unit)
         for recording, prediction in zip(relevant, predictions, strict=True):
             traces.append(prediction.trace(recording.name, signal, discrepancy))
             # Each recording must pass by itself, or a long easy one would hide a short bad one.
             where = f" in {recording.name}" if len(relevant) > 1 else ""
-            violations = _violations(_evaluate(twin, signal, prediction), signal, tolerances)
+            violations = _violations(_evaluate(twin, signal, prediction), signal, tolerances, unit)
             reasons += [f"{signal}{where}: {violation}" for violation in violations]
     if signals and not any(_standstill_model_fails(twin, recording) for recording in recordings):
         reasons.append(
@@ -79,7 +84,7 @@ def validate(twin: CalibratedTwin, recordings: Sequence[Recording]) -> Validatio
     tightest = {signal: min(limits.values()) for signal, limits in tolerances.signals.items()}
     verification = verify(predictor, most_dynamic, tightest)
     if not verification.passed:
-        reasons.append("the model's code failed verification")
+        reasons.append("the model failed its self-checks")
     if not posterior.diagnostics.converged:
         reasons.append("the posterior's sampler had not converged")
     code = identify_code(twin.model.kind, twin.model.design)
@@ -173,10 +178,10 @@ def _test_whiteness(residuals: Floats) -> Whiteness:
     )
 
 
-def _violations(result: SignalResult, signal: str, tolerances: Tolerances) -> Iterator[str]:
+def _violations(result: SignalResult, signal: str, tolerances: Tolerances, unit: DisplayUnit) -> Iterator[str]:
     for statistic, limit in tolerances.signals[signal].items():
         if not (value := getattr(result, statistic)) <= limit:  # NaN fails too
-            name, unit = _STATISTIC_NAMES[statistic], result.unit
+            name = _STATISTIC_NAMES[statistic]
             yield f"the {name} is {show(value, unit)}, over the tolerance of {show(limit, unit)}"
     if result.coverage < tolerances.coverage:
         yield f"the 95% band covers {result.coverage:.1%} of the samples, under the {tolerances.coverage:.0%} required"
@@ -224,16 +229,18 @@ def _check_closed_forms(predictor: Predictor) -> Iterator[ClosedFormCheck]:
     time_s = np.arange(rows) * min(3 / rate, 2.0) / rows
     rigid = best | {"inertia": inertia, "load_inertia": 0.0}
     exact = -np.expm1(-rate * time_s) / rate
-    yield _compare("spin-up against friction", _step_response(model, rigid, coulomb + inertia, time_s), exact)
+    yield _compare("torque step response", _step_response(model, rigid, coulomb + inertia, time_s), exact)
     if coulomb > 0:
-        yield _compare("dry friction holds", 1 + _step_response(model, rigid, 0.9 * coulomb, time_s), np.ones(rows))
+        yield _compare(
+            "standstill below Coulomb friction", 1 + _step_response(model, rigid, 0.9 * coulomb, time_s), np.ones(rows)
+        )
     if best["load_inertia"]:
         motor, load = best["inertia"], best["load_inertia"]
         resonance_rad_s = math.sqrt(best["stiffness"] * inertia / (motor * load))
         time_s = np.arange(rows) * 2 * math.tau / resonance_rad_s / rows
         lossless = best | dict.fromkeys(("viscous_friction", "coulomb_friction", "damping"), 0.0)
         exact = time_s + load / motor * np.sin(resonance_rad_s * time_s) / resonance_rad_s
-        yield _compare("two masses ring", _step_response(model, lossless, inertia, time_s), exact)
+        yield _compare("two-mass resonance", _step_response(model, lossless, inertia, time_s), exact)
 
 
 def _step_response(model: Model, numbers: dict[str, float], torque: float, time_s: Floats) -> Floats:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from twinrig.analysis.history import PastRun
+from twinrig.analysis.judge.measurements import rise_ends_at_s
 from twinrig.analysis.run import Run
 from twinrig.campaign.results.changes import compare_with_last_pass
 from twinrig.campaign.results.model import DecodedFrame, Diagnosis
 from twinrig.logs.frame_meanings import Decoder, describe_frame
 from twinrig.record import streams
+from twinrig.record.result import MeasurementResult
 from twinrig.record.verdict import Verdict
 from twinrig.schema.rig import Rig
 
@@ -20,23 +22,25 @@ _FEEDBACK_SEARCH_FRAMES = 5000  # how far back to look for the last frame of a s
 
 
 def diagnose(run: Run, rig: Rig, history: Sequence[PastRun]) -> Diagnosis:
-    event, event_s = _first_failure(run)
+    event, event_s = _first_failure(run) or (None, None)
     return Diagnosis(
         run=run.path.name,
         event=event,
         event_s=event_s,
-        frames=list(_frames_around(run, rig, event_s)),
+        frames=[] if event_s is None else list(_frames_around(run, rig, event_s)),
         last_pass=compare_with_last_pass(PastRun(run.path.name, run.evaluation, run.path), history),
     )
 
 
-def _first_failure(run: Run) -> tuple[str, float]:
-    """Return a description and the time of the first thing that went wrong."""
+def _first_failure(run: Run) -> tuple[str, float] | None:
+    """Return a description and the time of the first thing that went wrong, or None if no failure has a time."""
     result = run.evaluation
     failures = [(f"the failure of {one.name}", one.first_failed_at_s or 0.0) for one in result.checks if one.failed]
     failures += [("the time-out of a wait", wait.time_s) for wait in result.waits if not wait.met]
     failures += [
-        (f"the measurement {one.name}", one.at_s) for one in result.measurements if one.failed and one.at_s is not None
+        (f"the measurement {one.name}", time_s)
+        for one in result.measurements
+        if one.failed and (time_s := _time_of(run, one)) is not None
     ]
     failures += [
         (f"the expected {expected.event}", time_s)
@@ -45,10 +49,21 @@ def _first_failure(run: Run) -> tuple[str, float]:
     ]
     if failures and result.verdict != Verdict.ABORTED:
         return min(failures, key=lambda failure: failure[1])
+    if run.record.ran_to_its_end and result.verdict != Verdict.ABORTED:
+        return None
     if run.signals.rows:
         return "the end of the run", run.signals.last()["time"]
     times_s = streams.column_values(run.frames, "time")
     return "the end of the set-up", float(times_s[-1]) if len(times_s) else 0.0
+
+
+def _time_of(run: Run, measurement: MeasurementResult) -> float | None:
+    """Return when a value was read, or when a signal finished rising or settling."""
+    if measurement.kind == "rise_time":
+        return rise_ends_at_s(run.record, measurement)
+    if measurement.kind == "settling_time" and measurement.value is not None:
+        return (measurement.between_s or [0.0])[0] + measurement.value
+    return measurement.at_s
 
 
 def _frames_around(run: Run, rig: Rig, event_s: float) -> Iterator[DecodedFrame]:

@@ -28,13 +28,13 @@ def calibrate(
     twin: Annotated[Path, typer.Argument(help="The twin file: a model and its priors.", metavar="TWIN")],
     data: Data,
     out: Annotated[Path, typer.Option(help="The posterior file. Its report is written next to it.", metavar="FILE")],
-    form: Annotated[str, typer.Option(help="An alternative model form to fit, or `best`.", metavar="NAME")] = "given",
+    form: Annotated[str, typer.Option(help="An alternative model to fit, or `best`.", metavar="NAME")] = "given",
     seed: Annotated[int, typer.Option(help="The sampler's random seed.", metavar="N", min=0)] = 0,
     as_json: Json = False,
 ) -> int:
     """Fit a twin to recordings and write its posterior. Exits with 3 if the sampler did not converge."""
     from twinrig.calibration import estimate
-    from twinrig.calibration.display_units import posterior_in_units, user_units
+    from twinrig.calibration.display_units import posterior_in_units
     from twinrig.calibration.loaders import read_recordings
     from twinrig.calibration.summary import describe_posterior
     from twinrig.calibration.twin_file import load_twin_file
@@ -44,7 +44,7 @@ def calibrate(
     recordings = read_recordings(data, config.reading, config.model)
     with status_line() as update:
         posterior = estimate.calibrate(config, recordings, out.parent, form=form, seed=seed, progress=update)
-    shown = posterior_in_units(posterior, user_units(config, recordings))
+    shown = posterior_in_units(posterior)
     output_result(posterior, shown, describe_posterior(shown), out, as_json)
     return 0 if posterior.diagnostics.converged else 3
 
@@ -68,10 +68,11 @@ def validate(
     calibrated = load_calibrated_twin(posterior)
     config = load_twin_file(twin) if twin else None
     recordings = read_recordings(data, (config or calibrated).reading, calibrated.model)
-    result = validation.validate(calibrated, recordings)
+    units = user_units(config, recordings, calibrated.document)
+    result = validation.validate(calibrated, recordings, units)
     if config and any(limits != result.tolerances.signals.get(signal) for signal, limits in config.limits.items()):
         result.warnings.append(f"The tolerances in {twin} are ignored. Those fixed at calibration apply.")
-    shown = validation_in_units(result, user_units(config, recordings))
+    shown = validation_in_units(result, units)
     output_result(result, shown, describe_validation(shown), out, as_json)
     return 0 if result.passed else 1
 

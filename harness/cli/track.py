@@ -92,7 +92,7 @@ def track(
         recordings = read_recordings(data or [], reading, calibrated.model)
         with status_line() as update:
             result = track_recordings(tracker, recordings, update)
-    shown = track_in_units(result, user_units(config, []))
+    shown = track_in_units(result, user_units(config, [], calibrated.document))
     output_result(result, shown, describe_track(shown), out, as_json)
     return max(int(bool(result.alarms)), run.verdict.exit_code if run else 0)
 
@@ -162,6 +162,7 @@ def suggest(
     """Write the scenario that is expected to narrow a posterior the most, within a rig's limits."""
     from twinrig.calibration.design import scenario_writer
     from twinrig.calibration.design.search import Search
+    from twinrig.calibration.display_units import suggestion_in_units
     from twinrig.calibration.predictor import load_calibrated_twin
     from twinrig.calibration.summary import describe_suggestion
     from twinrig.config import document
@@ -196,7 +197,8 @@ def suggest(
     )
     result = search.document(ranking, out)
     command = shlex.join(["twinrig", "run", str(out), "--rig", rig])
-    present(as_json, result.to_json(), f"{describe_suggestion(result)}\nWrote the best to {out}. Next: {command}")
+    summary = describe_suggestion(suggestion_in_units(result, calibrated.document.display_units))
+    present(as_json, result.to_json(), f"{summary}\nWrote the best to {out}. Next: {command}")
 
 
 def _is_replaceable(path: Path, heading: str) -> bool:

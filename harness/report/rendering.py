@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from twinrig.config.units import DisplayUnit, show
 from twinrig.record.analyses.experiment import ExperimentDocument
 from twinrig.record.analyses.map import MapDocument
-from twinrig.record.analyses.posterior import PosteriorDocument
+from twinrig.record.analyses.posterior import PosteriorDocument, describe_model
 from twinrig.record.analyses.track import TrackDocument
 from twinrig.record.analyses.transfer import TransferDocument
 from twinrig.record.analyses.tuning import TuningDocument
@@ -56,7 +56,9 @@ def write_html(path: Path, title: str, body: Markup) -> Path:
 
 def write_page(document: Analysis, path: Path) -> Path:
     """Write the page of an analysis, from that document alone. Raises FileError."""
-    body = render(f"{document.kind}.html", document=document, posterior_notes=posterior_notes)
+    body = render(
+        f"{document.kind}.html", document=document, posterior_notes=posterior_notes, describe_model=describe_model
+    )
     return write_html(path, f"{document.name}: {document.kind} ({document.source})", body)
 
 

@@ -40,6 +40,7 @@ class EmulatorConfig(Config):
     )
 
     factory_settings: ClassVar[Mapping[str, Any]] = {"watchdog": "0 s"}  # the keys that differ on a new drive
+    has_own_loop: ClassVar[bool] = False  # whether its firmware closes the loops, and ignores the motor's loop gains
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,13 @@ from scipy.signal import lsim
 from support import known_twins
 from support.calibration import WHEEL_TWIN, calibrated, medians, recordings, validated
 from support.cli import twinrig
-from support.lab import ODRIVE, profile
+from support.evidence import edit_events, edit_json, relabel_as_hardware
+from support.lab import ODRIVE, on_wheel, profile
+from support.pages import Page
 from twinrig import FileError
 from twinrig.calibration.estimate import prepare_inputs
+from twinrig.calibration.fit.least_squares import search
+from twinrig.calibration.fit.model_selection import compare_forms
 from twinrig.calibration.twin_file import load_twin_file
 from twinrig.graph.emulation.wiring import emulator_settings
 from twinrig.record.analyses.posterior import PosteriorDocument
@@ -143,6 +147,56 @@ def test_unspecified_drive_parameters_come_from_the_runs_rig(lab):
         calibrated(twin, run.path, retuned.path)
 
 
+def gains_of(lab, run):
+    twin = lab.write("bare.twin.yaml", known_twins.twin_text())
+    model = prepare_inputs(load_twin_file(twin), recordings(twin, run.path)).config.model
+    return [model.numbers[gain] for gain in ("velocity_gain", "velocity_integrator_gain")]
+
+
+NO_GAINS = {"axes.wheel.twin": {"inertia": "4e-4 kg*m^2"}, "axes.wheel.emulator": {"inertia": "5e-4 kg*m^2"}}
+
+
+@pytest.mark.parametrize(("form", "inertia"), [("lockstep", 5e-4), ("sim", 4e-4)])
+def test_default_gains_are_those_that_the_runs_drive_had(lab, form, inertia):
+    assert gains_of(lab, lab.run(form=form, changes=NO_GAINS)) == pytest.approx([60 * inertia, 120 * inertia])
+
+
+def test_a_real_drives_gains_come_only_from_its_recorded_parameters(lab):
+    run = lab.run(changes=NO_GAINS)
+    relabel_as_hardware(run.path)
+    with pytest.raises(FileError, match=r"`model: \{velocity_gain: VALUE N\*m\*s/rad, velocity_integrator_gain: "):
+        gains_of(lab, run)
+    values = {"axis0.controller.config.vel_gain": "0.16", "axis0.controller.config.vel_integrator_gain": "0.32"}
+    edit_events(run.path, lambda events: events.insert(1, {"kind": "parameters", "axis": "wheel", "values": values}))
+    assert gains_of(lab, run) == pytest.approx([0.16 / (2 * np.pi), 0.32 / (2 * np.pi)])
+
+
+@pytest.mark.slow
+def test_a_moteus_has_the_gains_that_its_rig_sets_and_not_its_emulated_motors(lab):
+    assert gains_of(lab, lab.run(rig="emulated-moteus", changes=NO_GAINS)) == pytest.approx([0.025, 0.5])
+    with pytest.raises(FileError, match=r"model\.velocity_gain is missing"):
+        gains_of(lab, lab.run(rig="emulated-moteus", changes=NO_GAINS | on_wheel(kp=None, kd=None)))
+
+
+def test_in_closed_loop_the_held_out_error_is_near_the_fits(lab):
+    twin = lab.write("wheel.twin.yaml", WHEEL_TWIN.read_text())
+    model, data = load_twin_file(twin).model, recordings(twin, lab.run("identify", "sim", None).path)
+    fit = search(model, data, 0.1)
+    (score,) = compare_forms([model], data, 0.1, lambda _: None)
+    assert score.held_out_rmse["velocity"] < 2 * fit.rms_residuals(fit.point[None])["velocity"][0]
+
+
+@pytest.mark.parametrize(("delay", "at_bounds"), [(0.0, ["delay"]), (0.006, [])])
+def test_an_estimate_at_a_bound_of_its_prior_is_named(lab, delay, at_bounds):
+    true_values = {"inertia": 5e-4, "viscous_friction": 6e-4, "coulomb_friction": 0.008, "delay": delay}
+    log = known_twins.noisy_log(lab.folder / "log.csv", np.random.default_rng(0), true_values, 0.1)
+    text = known_twins.twin_text(known_twins.PRIORS | {"delay": (0, 20, "ms")}, "rivals: {}\n")
+    summary = twinrig("calibrate", lab.write("known.twin.yaml", text), log, "--out", lab.folder / "p.json").stdout
+    posterior = PosteriorDocument.read(lab.folder / "p.json")
+    assert posterior.at_bounds == [warning.split()[0] for warning in posterior.warnings] == at_bounds
+    assert ("WARNING" in summary) == ("at a bound" in Page.read(lab.folder / "p.html").words) == bool(at_bounds)
+
+
 @pytest.mark.slow
 def test_a_poor_fit_gives_a_warning_and_fails_validation(lab):
     rng, logs = np.random.default_rng(0), []
@@ -185,8 +239,17 @@ def test_results_are_shown_in_the_users_units_and_stored_in_si(lab):
         assert f"{1e3 * delay.median:.4g} ms" in text
         assert f"{velocity.rmse * 30 / np.pi:.4g} rpm" in text
 
-    assert "rmse 3 rpm" in twinrig("validate", out, other, "--twin", twin).stdout
-    assert " ms " in twinrig("track", out, other, "--twin", twin).stdout
+    worn_values = true_values | {"coulomb_friction": 0.012}
+    worn = known_twins.noisy_log(lab.folder / "worn.csv", np.random.default_rng(2), worn_values, 0.1)
+    summary = twinrig("validate", out, worn).stdout
+    assert "over the tolerance of 3 rpm" in summary and "rad/s" not in summary
+    assert " ms " in twinrig("track", out, other).stdout
+    suggest = ("suggest", out, "--rig", "sim", "--duration", "1 s", "--out", lab.folder / "next.scenario.yaml")
+    assert " ms " in twinrig(*suggest).stdout
+
+    in_degrees = lab.write("degrees.twin.yaml", twin.read_text().replace("3 rpm", "18 deg/s"))
+    assert "rmse 18 deg/s" in twinrig("validate", out, other, "--twin", in_degrees).stdout
+    edit_json(out, lambda content: content.pop("display_units"))
     table = np.loadtxt(other, delimiter=",", skiprows=1) * [1, 1, 30 / np.pi]
     np.savetxt(other, table, "%.9g", ",", header="time [s],torque [N*m],speed [rpm]", comments="")
     assert "rmse 3 rpm" in twinrig("validate", out, other).stdout  # the unit of the log's column

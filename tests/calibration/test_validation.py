@@ -157,7 +157,10 @@ def test_verification_fails_a_model_whose_step_is_too_long_for_it(lab, log, iner
 def test_the_stored_samples_still_open(lab):
     posterior, validation = load_calibrated_twin(WHEEL_POSTERIOR), ValidationDocument.read(STORED / "validation.json")
     assert "inertia           0.0004687 kg*m^2" in describe_posterior(posterior.document)
-    assert describe_validation(validation).startswith("PASS validation of wheel, form given (emulated)")
+    assert describe_validation(validation).startswith("PASS validation of wheel, model as specified (emulated)")
+    assert "Model self-checks passed" in describe_validation(validation)
+    validation.verification.step_size["torque"].passed = False
+    assert "FAILED: step size for torque" in describe_validation(validation)
     assert validation.posterior_sha256 == sha256_of(WHEEL_POSTERIOR)
     command = twinrig("validate", WHEEL_POSTERIOR, lab.run("commissioning").path, "--json")
     assert command.exit_code == 0, command.output

@@ -40,6 +40,27 @@ def test_the_frames_at_a_failed_check_agree_with_the_signals(lab, rig, form):
     assert diagnosis.last_pass is None
 
 
+@pytest.mark.parametrize(
+    ("measurement", "is_at"),
+    [
+        ({"rise_time": "wheel.velocity", "target": "20 rad/s"}, lambda speeds: speeds >= 18),
+        ({"settling_time": "wheel.velocity", "target": "20 rad/s", "band": "4 rad/s"}, lambda speeds: speeds >= 16),
+    ],
+    ids=["rise", "settling"],
+)
+def test_the_frames_of_a_slow_step_response_are_from_its_end(lab, measurement, is_at):
+    run = lab.run(lab.scenario(measurements=[{"name": "slow", "max": "1 ms", **measurement}]))
+    diagnosis, reached_s = diagnosis_of(lab, run), run["time"][is_at(run["wheel.velocity"])][0]
+    assert diagnosis.event_s == pytest.approx(reached_s, abs=0.01)
+    assert [frame.time_s for frame in diagnosis.frames] == pytest.approx([reached_s] * len(diagnosis.frames), abs=0.05)
+
+
+def test_a_failure_with_no_single_time_shows_no_frames(lab):
+    run = lab.run(lab.scenario(measurements=[{"name": "average", "mean": "wheel.velocity", "max": "1 rad/s"}]))
+    diagnosis = diagnosis_of(lab, run)
+    assert (run.verdict, diagnosis.event_s, diagnosis.frames) == ("fail", None, [])
+
+
 def test_a_silent_drive_shows_its_last_frame(lab):
     live = lab.start().until(0.5)
     live.override("muted", 1)

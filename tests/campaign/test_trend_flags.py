@@ -95,7 +95,13 @@ def test_a_check_that_is_tightened_is_not_erosion():
 
 def test_a_test_that_fails_since_an_edit_is_not_reported_as_always_failing():
     (flag,) = flags_of([past(0), past(1, -1, limit="5 rad/s")])
-    assert flag.message.endswith("in every night since its scenario was edited")
+    assert flag.message.endswith("since its scenario was edited")
+
+
+@pytest.mark.parametrize(("letters", "words"), [("f", "the only night"), ("fbff", "each of the 3 nights")])
+def test_a_failing_tests_flag_counts_the_nights_with_a_result(letters, words):
+    (flag,) = flags_of(of_verdicts(letters))
+    assert flag.kind == "failing" and words in flag.message
 
 
 def test_a_manual_run_with_another_scenario_hides_nothing():

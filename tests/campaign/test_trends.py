@@ -233,6 +233,37 @@ def test_a_margin_is_shown_in_the_scenarios_unit_and_stored_in_si(tmp_path):
     assert (points["y"][-1], line["y"][-1]) == (1250, pytest.approx(1250))
 
 
+def test_a_twin_residual_is_shown_in_the_unit_that_the_run_shows(tmp_path):
+    residual = {"rmse": 0.2, "max": 0.3, "ahead_rmse": 0.1, "samples": 9, "unit": "rad/s"}
+    run = past(0, residuals={"wheel.velocity": residual})
+    run.result.checks[0].display_units = {"rad/s": DisplayUnit(name="mrad/s", scale=1e-3)}
+    (test,) = trends_of(store_history(tmp_path, [run])).rigs[0].tests
+    (series,) = (one for one in test.series if one.name == "wheel.velocity")
+    assert (series.median, series.show(0.1)) == ([0.1], "100 mrad/s")
+
+
+def test_the_banner_names_the_flag_and_the_caveats_follow_it(tmp_path):
+    document = trends_of(store_history(tmp_path, [past(0, -1)]))
+    page = Page.read(write_trends(document, tmp_path / "page.html"))
+    assert page.is_in_order("1 flag", document.flags[0].message, "Notes", "Drift detection", "Flags")
+
+
+@pytest.mark.parametrize(
+    ("nights", "labels"),
+    [
+        ([0], ["1 Jan"]),
+        ([0, 1, 2], ["1 Jan", "2 Jan", "3 Jan"]),
+        ([0, 0.25, 0.5], ["1 Jan 02:00", "1 Jan 08:00", "1 Jan 14:00"]),
+        ([0, 365], ["1 Jan 2026", "1 Jan 2027"]),
+    ],
+)
+def test_each_tick_is_at_a_night_and_has_its_own_label(tmp_path, nights, labels):
+    document = trends_of(store_history(tmp_path, [past(night) for night in nights]))
+    page = Page.read(write_trends(document, tmp_path / "page.html"))
+    assert {tuple(plot["layout"]["xaxis"]["ticktext"]) for plot in page.data} == {tuple(labels)}
+    assert {len(set(trace["x"])) for trace in page.traces(type="bar")} == {len(nights)}
+
+
 def test_a_year_is_decimated_without_losing_its_worst_night(tmp_path):
     history = [past(n, 0.5 if n == 100 else 5 + n % 7 / 11, firmware=str(n)) for n in range(365)]
     page = Page.read(write_trends(trends_of(store_history(tmp_path, history)), tmp_path / "page.html"))

@@ -26,11 +26,17 @@ _VALUES_PER_BATCH = 2**22
 
 
 class Residuals:
-    """The residuals of a model on one recording: every sample of every fitted signal, in one vector."""
+    """The residuals of a model on one recording: every sample of every fitted signal, in one vector.
 
-    def __init__(self, model: Model, recording: Recording, horizon_s: float) -> None:
+    Rows before `first_row` are simulated, but have no residuals.
+    """
+
+    def __init__(self, model: Model, recording: Recording, horizon_s: float, first_row: int = 0) -> None:
         self.model, self.recording, self.rollouts = model, recording, Rollouts(model, recording, horizon_s)
-        self.rows = {signal: np.flatnonzero(np.isfinite(recording.measured[signal])) for signal in recording.signals}
+        self.rows = {
+            signal: first_row + np.flatnonzero(np.isfinite(recording.measured[signal][first_row:]))
+            for signal in recording.signals
+        }
         self.signal_of = np.concatenate([[signal] * len(rows) for signal, rows in self.rows.items()])
         self.row_of = np.concatenate(list(self.rows.values()))
         self.samples = np.concatenate([recording.measured[signal][rows] for signal, rows in self.rows.items()])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from twinrig.calibration.dataset import Recording
-from twinrig.calibration.fit.least_squares import Fit, search
+from twinrig.calibration.fit.least_squares import Fit, Residuals, search
 from twinrig.calibration.model import Floats, Model
 from twinrig.record.analyses.posterior import FormScore
 from twinrig.schema.distribution import Distribution
@@ -52,17 +52,18 @@ def compare_forms(
 ) -> list[FormScore]:
     """Fit each model to the start of every recording, and score it on the end, relative to the first model."""
     training = [recording.first(round(_TRAINING_SHARE * recording.rows)) for recording in recordings]
-    held_out = [
-        recording.with_samples_only_in(slice(part.rows, None))
-        for recording, part in zip(recordings, training, strict=True)
-    ]
     scores: list[FormScore] = []
     points: list[Floats] = []
     for model in models:
-        progress(f"comparing model forms: {model.form}")
+        progress(f"comparing models: {model.form}")
         extends_first = bool(points) and model.names[: len(models[0].names)] == models[0].names
         point = search(model, training, horizon_s, points[0] if extends_first else None).point
-        rms_residuals = Fit.at(model, held_out, horizon_s, point).rms_residuals(point[None])
+        # The twin runs through the training rows too, so that its motion and its integrator are right at their end.
+        held_out = [
+            Residuals(model, recording, horizon_s, first_row=part.rows)
+            for recording, part in zip(recordings, training, strict=True)
+        ]
+        rms_residuals = Fit(model, held_out, horizon_s, point).rms_residuals(point[None])
         rmse = {signal: float(rms[0]) for signal, rms in rms_residuals.items()}
         reference = scores[0].held_out_rmse if scores else rmse
         points.append(point)

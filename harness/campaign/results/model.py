@@ -48,8 +48,8 @@ class Diagnosis(Stored):
     """Data that helps to explain why a run did not pass."""
 
     run: str
-    event: str  # the first thing that went wrong
-    event_s: float
+    event: str | None  # the first thing that went wrong; None if it has no single time, as with a mean
+    event_s: float | None
     frames: list[DecodedFrame]
     last_pass: LastPass | None
 

@@ -1,7 +1,9 @@
 """Charts of trends. Older points are decimated, so that a year of a hundred tests still makes a small page."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from datetime import datetime
 from statistics import median
 from typing import Any
 
@@ -11,8 +13,7 @@ from twinrig.report.charts import GREY, NAVY, ORANGE, RED, Chart, bars, chart, c
 _RECENT_POINTS, _OLDER_BINS = 60, 30  # recent points are all drawn, and older ones are binned
 _MAX_MARKERS, _MAX_LABELS, _MAX_LABEL_LENGTH = 8, 3, 18
 _PURPLE = "#7a1f6e"
-_DATE_AXIS = {"type": "date", "tickformat": "%e %b", "hoverformat": "%Y-%m-%d %H:%M", "nticks": 7}
-_DAY_MS = 86_400_000
+_MAX_TICKS = 4
 
 
 def series_chart(document: TrendsDocument, timeline: Timeline, series: Series) -> Chart:
@@ -41,14 +42,17 @@ def series_chart(document: TrendsDocument, timeline: Timeline, series: Series) -
         traces.append(curve("", [dates[step.point]] * 2, levels, RED if step.flagged else ORANGE, width=3))
     if is_margin:
         layout["shapes"].append(rule("y", 0))
-    return chart(traces, _DATE_AXIS, {"rangemode": "tozero"} if is_margin else {}, **layout)
+    return chart(traces, _date_axis(dates), {"rangemode": "tozero"} if is_margin else {}, **layout)
 
 
 def verdicts_chart(document: TrendsDocument, timeline: Timeline) -> Chart:
-    """Draw the runs per night as bars, stacked by verdict. A bin is drawn by its mean."""
+    """Draw the runs per night as bars, stacked by verdict. A bin is drawn by its mean.
+
+    The bars are evenly spaced, since on a time scale the bars of nights that are minutes apart would hide each other.
+    """
     dates, points = _dates(document, timeline), timeline.points
     bins = _bins(len(dates))
-    days = [dates[indices[-1]][:10] for indices in bins]
+    bar_dates = [dates[indices[-1]] for indices in bins]
     traces = []
     for name, counts, colour in (
         ("failed", points.failed, RED),
@@ -56,14 +60,40 @@ def verdicts_chart(document: TrendsDocument, timeline: Timeline) -> Chart:
         ("passed", points.passed, "#a9d3b6"),
     ):
         means = [round(sum(counts[index] for index in indices) / len(indices), 2) for indices in bins]
-        if shown := [(day, mean) for day, mean in zip(days, means, strict=True) if mean]:
+        if shown := [(date, mean) for date, mean in zip(bar_dates, means, strict=True) if mean]:
             x, y = zip(*shown, strict=True)
-            traces.append(bars(x, y, colour, name=name, showlegend=True, width=0.8 * _DAY_MS))
-    return chart(traces, _DATE_AXIS, {"rangemode": "tozero"}, barmode="stack", **_change_markers(timeline, dates))
+            traces.append(bars(x, y, colour, name=name, showlegend=True))
+    distinct = sorted(set(bar_dates))
+    ticks = _ticks_at(distinct[:: math.ceil(len(distinct) / _MAX_TICKS)])
+    axis = {"type": "category", "categoryorder": "category ascending", **ticks}
+    markers = _change_markers(timeline, [date for date, indices in zip(bar_dates, bins, strict=True) for _ in indices])
+    return chart(traces, axis, {"rangemode": "tozero"}, barmode="stack", **markers)
 
 
 def _dates(document: TrendsDocument, timeline: Timeline) -> list[str]:
-    return [document.nights[index].started[:16] for index in timeline.points.night]
+    """Return when each point's night started, in UTC."""
+    return [document.nights[index].started[:19].removesuffix(":00") for index in timeline.points.night]
+
+
+def _date_axis(dates: Sequence[str]) -> dict[str, Any]:
+    """Return a time axis with ticks at a few nights that are well apart."""
+    starts = {date: datetime.fromisoformat(date) for date in sorted(dates)}
+    ticks, spacing = [min(dates)], (starts[max(dates)] - starts[min(dates)]) / _MAX_TICKS
+    for date, start in starts.items():
+        if start - starts[ticks[-1]] > spacing:
+            ticks.append(date)
+    return {"type": "date", "hoverformat": "%Y-%m-%d %H:%M", **_ticks_at(ticks)}
+
+
+def _ticks_at(dates: Sequence[str]) -> dict[str, Any]:
+    """Label each date with its day, and add the year or the time where the labels would be ambiguous without it."""
+    starts = [datetime.fromisoformat(date) for date in dates]
+    day = "%-d %b" if starts[0].year == starts[-1].year else "%-d %b %Y"
+    for label_format in (day, f"{day} %H:%M", f"{day} %H:%M:%S"):
+        labels = [start.strftime(label_format) for start in starts]
+        if len(set(labels)) == len(labels):
+            break
+    return {"tickvals": dates, "ticktext": labels}
 
 
 def _bins(count: int) -> list[range]:

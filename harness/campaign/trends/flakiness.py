@@ -109,7 +109,9 @@ def _state_without_flakes(points: Sequence[Point], volatile: set[str]) -> _State
     has_passing_seed = len(seeds) < len({past.result.seed for past in points[-1].conclusive_runs})
     with_seeds = f" with seed {', '.join(map(str, seeds))}" if has_passing_seed else ""
     if len(failing) == len(points):
-        return _State("failing", f"has failed{with_seeds} in every night", True)
+        nights = len({point.night for point in points})
+        when = "the only night" if nights == 1 else f"each of the {nights} nights"
+        return _State("failing", f"failed{with_seeds} in {when} in which it had a result", True)
     first_failure = next(filter(_has_failed, failing[0].runs))
     passes = [past for point in points[: -len(failing)] for past in point.conclusive_runs if not _has_failed(past)]
     changes = changes_between(passes[-1], first_failure, volatile)

@@ -54,7 +54,10 @@ def numeric_parameters(past: PastRun) -> Samples:
 
 
 def written_unit_of(metric: Metric, past: PastRun) -> DisplayUnit | None:
-    """Return the unit that the run's scenario uses for a margin or a measurement, unless that is the SI unit."""
+    """Return the unit that the run's scenario uses for a metric, unless that is the SI unit."""
+    if metric.kind == TWIN_RESIDUAL:
+        unit = past.result.display_unit(metric.unit)
+        return None if unit.name == metric.unit else unit
     items = _checks_and_measurements(past) if metric.kind in (MARGIN, _MEASUREMENT) else ()
     return next((item.display_units.get(metric.unit) for item in items if item.name == metric.name), None)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, StrictBool, StrictInt
 
+from twinrig.config.units import DisplayUnit
 from twinrig.util.errors import FileError
 from twinrig.util.stored import Number, Stored, StoredDocument, stored_as
 
@@ -16,6 +17,12 @@ Statistic = Annotated[str, Field(pattern="^(rmse|p99|max)$")]
 _Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 _Pair = Annotated[list[_Finite], Field(min_length=2, max_length=2)]
 _MAX_DELAY_S = 10
+GIVEN_FORM = "given"  # the model under the twin file's own `model` and `priors`
+
+
+def describe_model(form: str) -> str:
+    """Return the words that name a result's `form` in a heading."""
+    return "model as specified" if form == GIVEN_FORM else f"alternative model {form}"
 
 
 class RecordingInfo(Stored):
@@ -163,6 +170,7 @@ class PosteriorDocument(StoredDocument):
     correlations: Correlations
     confounded: list[list[str]]  # groups of parameters that the data cannot separate
     uninformed: list[str]  # parameters whose posterior is mostly the prior
+    at_bounds: list[str] = []  # parameters whose estimate is at a bound of their prior
     diagnostics: Diagnostics
     run_to_run: RunToRunVariation
     warnings: list[str]
@@ -176,6 +184,7 @@ class PosteriorDocument(StoredDocument):
     fit: dict[Signal, FitStatistics]
     discrepancy: Annotated[dict[Signal, DiscrepancyGrid], Field(min_length=1)]
     traces: list[PredictionTrace]
+    display_units: dict[str, DisplayUnit] = {}  # by parameter or signal: the unit that the user wrote
 
     @classmethod
     def parse(cls, content: Mapping[str, Any], path: Path) -> Self:
@@ -199,6 +208,8 @@ class PosteriorDocument(StoredDocument):
             return f"has a value of `draws.delay` outside 0 s to {_MAX_DELAY_S} s"
         if not self.discrepancy.keys() == self.horizons_s.keys() == self.tolerances.signals.keys() == self.fit.keys():
             return "names different signals under `discrepancy`, `horizons_s`, `tolerances` and `fit`"
+        if not all(unit.scale > 0 for unit in self.display_units.values()):
+            return "has a scale under `display_units` that is not positive"
         for signal, grid in self.discrepancy.items():
             sides = {len(line) for table in (grid.mean, grid.sd, grid.has_data) for line in (table, *table)}
             if len(sides) > 1 or any(low >= high for low, high in zip(grid.low, grid.high, strict=True)):

@@ -96,7 +96,8 @@ def _signal_lines(signal: str, result: SignalResult, validation: ValidationDocum
     yield f"    95% band       covers {result.coverage:.1%} of the samples, typically ±{shown(result.band_half_width)}"
     colour = "white" if whiteness.is_white else "not white"
     yield f"    residuals      {colour}, autocorrelation {whiteness.autocorrelation:.2f}"
-    yield f"    extrapolation  {extrapolation.share:.1%} of the samples are outside the calibrated range of velocity and torque"
+    outside = f"{extrapolation.share:.1%} of the samples are outside the calibrated range of velocity and torque"
+    yield f"    extrapolation  {outside}"
     if (velocity := extrapolation.velocity) and (torque := extrapolation.torque):
         velocities = f"{velocity[0]:.4g} to {show(velocity[1], validation.velocity_unit)}"
         torques = f"{torque[0]:.4g} to {show(torque[1], validation.torque_unit)}"

@@ -12,7 +12,7 @@ from twinrig.record.analyses.posterior import FormScore
 from twinrig.schema.distribution import Distribution
 
 _TRAINING_SHARE = 0.7
-_REQUIRED_ERROR_RATIO = 0.95  # a form is chosen over a simpler one only if it reduces the error below this ratio
+_REQUIRED_ERROR_RATIO = 0.95  # a form must reduce the error below this ratio for each parameter that it adds
 
 
 def default_alternatives(fit: Fit) -> list[Model]:
@@ -79,7 +79,8 @@ def compare_forms(
         )
     best = scores[0]
     for score in sorted(scores, key=lambda score: score.parameter_count):
-        if score.relative_error < _REQUIRED_ERROR_RATIO * best.relative_error:
+        added_parameters = max(score.parameter_count - best.parameter_count, 1)
+        if score.relative_error < _REQUIRED_ERROR_RATIO**added_parameters * best.relative_error:
             best = score
     best.best = True
     return scores

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import typer.main
 
-from support.evidence import unanswered, whats
+from support.evidence import edit_events, edit_json, unanswered, whats
 from support.lab import EXAMPLES, ROOT, Lab
-from support.release import CHECKS, Release, make_runs, recording, sample, with_inertia
+from support.release import CHECKS, CLEAR, Release, make_runs, recording, sample, with_inertia
 from twinrig.calibration.loaders import read_recordings
 from twinrig.calibration.twin_file import load_twin_file
 from twinrig.cli import app
@@ -437,3 +437,26 @@ def test_the_example_manifest_is_refused_with_what_to_add(made, lab):
     fingerprint = json.loads((made["near"] / "identities.json").read_text())["policy_fingerprint"]
     assert 'add "policy_fingerprint"' in whats(gate.missing)
     assert fingerprint in whats(gate.missing)
+
+
+@pytest.mark.parametrize(("velocity_limit", "decision"), [(None, "release"), (1e-3, "refusal")])
+def test_a_limit_that_the_maps_rig_lacks_is_skipped_and_the_other_still_applies(release, velocity_limit, decision):
+    limits = {"wheel": {"velocity": velocity_limit, "torque": None}}
+    release.edit("map/map.json", lambda found: found.update(limits=limits))
+    assert release.decide().decision == decision
+
+
+def test_a_pilot_that_fails_a_check_of_the_map_by_an_unbounded_margin_is_refused(release):
+    unbounded = CLEAR | {"name": "unbounded", "expression": "1 / (0 * wheel.state) < 0"}
+    release.edit("map/map.json", lambda found: found.update(check_definitions=[CLEAR, unbounded]))
+    gate = release.decide()
+    assert gate.decision == "refusal" and 7 in unanswered(gate)
+    assert f"the map's check unbounded ({unbounded['expression']}) by an unbounded amount" in whats(gate.missing)
+
+
+def test_a_pilot_whose_record_has_no_zone_counts_for_no_zone(release):
+    edit_json(release.folders["pilot"] / "plan.json", lambda plan: plan["authority"]["context"].pop("zone"))
+    edit_events(release.folders["pilot"], lambda events: None)
+    gate = release.decide()
+    assert gate.decision == "release"
+    assert any("dock-north, dock-south" in caveat for caveat in gate.caveats)

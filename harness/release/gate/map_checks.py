@@ -1,5 +1,7 @@
 """Applies the map's checks to pilot and shadow runs, whose own scenarios may have loosened them."""
 
+import math
+
 from twinrig.analysis.judge.checks import judge_check
 from twinrig.config.expressions import parse_condition
 from twinrig.config.units import show
@@ -36,7 +38,8 @@ def apply_map_checks_to_pilots(evidence: EvidenceSet) -> None:
             if not pilot.record or check.name in already_failed or not can_judge(pilot, check):
                 continue
             if (result := judge_check(pilot.record, check)).failed:
-                amount = "an unbounded amount" if result.margin is None else show(abs(result.margin), result.unit)
+                excess = math.inf if result.margin is None else abs(result.margin)
+                amount = show(excess, result.unit) if math.isfinite(excess) else "an unbounded amount"
                 pilot.failures.append(f"it fails the map's check {check.name} ({check.expression}) by {amount}")
 
 

@@ -123,7 +123,9 @@ def test_a_track_shows_its_alarm_or_its_drift_first(tmp_path):
     assert page.is_in_order("do not trust the values", f"new_residual_mode {alarm['time_s']:g} s", "Parameters")
     assert np.nanmax(page.line("plain")[1]) == pytest.approx(alarm["statistic"])
     assert page.line("high")[1].tolist() == track["traces"]["parameters"]["inertia"]["high"]
-    assert page_of(track | {"alarms": [], "drifted": ["delay"]}, tmp_path).is_in_order("Calibrate again. delay", "Form")
+    assert page_of(track | {"alarms": [], "drifted": ["delay"]}, tmp_path).is_in_order(
+        "Calibrate again. delay", "Largest residual"
+    )
 
 
 @pytest.mark.slow

@@ -86,5 +86,5 @@ def posterior_notes(posterior: PosteriorDocument) -> list[str]:
         )
     for score in posterior.forms:
         if score.best and score.form != posterior.form:
-            notes.append(f"Model form {score.form} predicts held-out data better. To use it, give --form {score.form}.")
+            notes.append(f"The model {score.form} predicts held-out data better. To use it, give --form {score.form}.")
     return notes + posterior.warnings

@@ -14,7 +14,7 @@ from twinrig.release.gate.waivers import waived
 def check_failures(criterion: CriterionResult, runs: Iterable[RunEvidence]) -> None:
     """Add a gap for each failed run. Neither a later pass nor a waiver of the whole question cancels a failure."""
     for run in (run for run in runs if run.failures):
-        outcome = "failed" if run.verdict == Verdict.FAIL else f"was {run.verdict}, but"
+        outcome = "failed" if run.verdict == Verdict.FAIL else f"has the verdict {run.verdict}, but shows a failure"
         text = f"{run.title} {outcome}: {run.failures[0]}"
         text += " (its test expects that)" if run.summary.labels.get(EXPECTED) == run.verdict else ""
         if run.excuse:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,14 @@ _SAFE_RIG_CHANGE = re.compile(r"\s*axes\.\w+\.(twin|emulator|configure|snapshot)
 
 def _assignments(changes: Mapping[str, Any] | None) -> list[str]:
     return [f"{key}={value}" for key, value in (changes or {}).items()]
+
+
+def _refuse_replaced_overrides(overrides: Sequence[str], changes: Sequence[str]) -> None:
+    """Raise FileError if a test's `changes` would undo a `--set`, whose value would then never be tested."""
+    for override, change in itertools.product(overrides, changes):
+        (key, value), (own_key, own_value) = (map(str.strip, one.partition("=")[::2]) for one in (override, change))
+        if key.startswith((f"{own_key}.", f"{own_key}[")) or (key == own_key and value != own_value):
+            raise FileError(f"--set {override}: the test replaces that with {change}. Remove one of the two.")
 
 
 def _refuse_changed_safeguards(rig: Rig, options: Options, changes: list[str]) -> None:
@@ -117,6 +126,7 @@ class Bench:
         options = dataclasses.replace(
             self._options, test_values=_assignments(set), seed=self._options.seed if seed is None else seed
         )
+        _refuse_replaced_overrides(options.overrides, options.test_values)
         beside = self._folder / scenario
         graph = prepare(beside if beside.is_file() else scenario, options)
         _refuse_changed_safeguards(graph.rig, options, _assignments(set))

@@ -20,6 +20,7 @@ from twinrig.sdk.fault import (
     LinkFault,
     LinkParameters,
     Window,
+    check_lasts_a_tick,
     injected_fraction,
     is_lost,
     is_targeted,
@@ -109,6 +110,9 @@ class StaleFrames(LinkFault):
 
     block = age_frames
     repeats_frames = True
+
+    def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
+        check_lasts_a_tick(self.age, period_s, "age")
 
     def history_s(self) -> float:
         return self.age + _SLOWEST_MESSAGE_S

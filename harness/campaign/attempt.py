@@ -89,6 +89,7 @@ def _finish_attempt(
     result = judge_attempt(
         child,
         runs,
+        seed=job.seed,
         other_runs=other_runs,
         termination_reason=termination_reason,
         lockout_reason=lockout_reason(slot.rig),

@@ -24,11 +24,12 @@ def judge_attempt(
     child: ChildResult,
     runs: Sequence[Run],
     *,
+    seed: int | None = None,
     other_runs: Sequence[Run] = (),
     termination_reason: str | None = None,
     lockout_reason: str | None = None,
 ) -> AttemptResult:
-    """Judge an attempt by its `runs` on the job's rig. It cannot pass without one.
+    """Judge an attempt by its `runs` on the job's rig. It cannot pass without one that used the job's `seed`.
 
     `other_runs` are those that the test made but that did not execute on that rig. `termination_reason` is given if
     the child was terminated, and `lockout_reason` if the rig is now locked out after an unconfirmed stop.
@@ -42,6 +43,9 @@ def judge_attempt(
         outcome, reasons = Verdict.ABORTED, [f"it left the rig locked out: {lockout_reason}"]
     if not runs and outcome == Verdict.PASS:
         outcome, reasons = NOT_RUN, [_describe_no_run(other_runs)]
+    elif outcome == Verdict.PASS and seed is not None and seed not in {run.evaluation.seed for run in runs}:
+        fix = "Remove `seed=` from the test, or give that seed as the entry's `seeds`"
+        outcome, reasons = NOT_RUN, [f"no run used seed {seed}, because the test sets its own. {fix}"]
     elif not runs and other_runs:
         reasons.append(_describe_no_run(other_runs))
     unconfirmed = [text for run in runs for code, text in run.coded_reasons if code == ReasonCode.STOP_NOT_CONFIRMED]

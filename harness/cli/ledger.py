@@ -86,7 +86,7 @@ def explain(
     as_json: Json = False,
 ) -> int:
     """Show why an action was allowed and what its outcome was, from the ledger alone."""
-    from twinrig.ledger.explain import describe_explanation, explain_action
+    from twinrig.evidence.ledger.explaining import describe_explanation, explain_action
     from twinrig.ledger.store import Ledger
     from twinrig.ledger.summary import describe_entry
 

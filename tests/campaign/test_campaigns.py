@@ -257,3 +257,9 @@ def test_a_rig_whose_port_is_missing_is_quarantined_and_the_others_continue(lab)
     results = run_campaign(lab, write_campaign(lab, [lab.scenario()], rigs))
     assert (outcomes(results), results["exit_code"]) == (["not run", "pass"], 4)
     assert str(port) in results["rigs"][0]["quarantined"]
+
+
+def test_a_seed_that_the_test_replaces_is_not_run(lab):
+    lab.scenario().rename(lab.folder / "ok.yaml")
+    lab.write("test_it.py", "def test_it(bench):\n    bench.run('ok.yaml', seed=7)\n")
+    assert outcomes(run_campaign(lab, write_campaign(lab, ["test_it.py"], seeds=[1, 7]))) == ["not run", "pass"]

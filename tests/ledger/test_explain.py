@@ -8,8 +8,8 @@ import pytest
 from support.cli import twinrig
 from support.lab import SAMPLES
 from twinrig.config.registry import find_file
+from twinrig.evidence.ledger.explaining import actions, explain_action
 from twinrig.ledger.append import ledger_of
-from twinrig.ledger.explain import actions, explain_action
 from twinrig.ledger.store import Ledger
 
 STORED = SAMPLES / "ledger-format-1.sqlite"

@@ -105,3 +105,18 @@ def test_a_steered_run_has_no_control_and_its_replay_is_not_green(lab, bench_in)
     run = live.wait()
     assert any("no negative control" in note for note in run.result["notes"])
     assert lab.command("replay", run.path).returncode == 3
+
+
+def test_waiting_until_an_earlier_time_is_an_error(lab, bench_in):
+    live = bench_in().start(lab.scenario())
+    live.wait_until(0.5)
+    live.wait_until(0.5)
+    with pytest.raises(ValueError, match="in the past"):
+        live.wait_until(0.05)
+
+
+@pytest.mark.parametrize("changes", [{"timing.max_gap": "50 ms"}, {"timing": "{max_missed: 1 %}"}])
+def test_a_test_cannot_silently_replace_a_value_from_the_command_line(lab, bench_in, changes):
+    assert bench_in().run(lab.scenario(), set=LOOSE_TIMING).verdict == "pass"
+    with pytest.raises(FileError, match="--set timing"):
+        bench_in().run(lab.scenario(), set=changes)

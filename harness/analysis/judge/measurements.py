@@ -64,13 +64,18 @@ class _Measurer:
         outside = np.any([np.abs(self._window(sign) - self._target) > band for sign in (-1, 1)], axis=0)
         if outside[-max(len(outside) // 10, 1) :].any():  # or a signal that is just passing through would count
             raise _NotTaken("it is still outside its band in the last tenth of its window")
-        if not outside.any():
+        if not outside.any() and self._planned.initial is not None:
+            raise _NotTaken("it has already settled when its window opens")
+        if not outside.any():  # as after a disturbance that the controller rejects
             return 0.0
         return self._elapsed_s((self._planned.between_s or [0.0])[0], self._rows[outside][-1] + 1)
 
     def overshoot(self) -> float:
         initial, size = self._step()
-        return max(float(((self._window(1 if size > 0 else -1) - initial) / size).max()) - 1, 0.0)
+        peak = float(((self._window(1 if size > 0 else -1) - initial) / size).max())
+        if peak < _RISE_LEVELS[1]:
+            raise _NotTaken(f"it never gets {100 * _RISE_LEVELS[1]:g} % of the way to its target")
+        return max(peak - 1, 0.0)
 
     def rms(self) -> float:
         return float(np.sqrt(np.mean(self._each_tick() ** 2)))

@@ -101,7 +101,8 @@ def _replaced_samples(record: RunFolder, expression: Expression) -> tuple[Rows, 
 def is_vacuous(record: RunFolder, signals: Sequence[str]) -> bool:
     """Whether an expression with these signals says nothing about the device.
 
-    That is so if it reads only a twin, or only the tick's timing in virtual time, or compares a twin with itself.
+    That is so if it reads only a twin, the scenario's own stimulus and the timing of virtual time, or if it compares a
+    twin with itself.
     """
     plan = record.plan
     modelled = [f"{name}.{kind}." for name, axis in plan.axes.items() if not axis.is_twin for kind in ("twin", "ahead")]
@@ -109,7 +110,7 @@ def is_vacuous(record: RunFolder, signals: Sequence[str]) -> bool:
         modelled.append("world.")
     if not plan.realtime:
         modelled += ["tick.late", "tick.work", "tick.missed"]
-    if signals and all(signal.startswith(tuple(modelled)) for signal in signals):
+    if signals and all(signal == "time" or signal.startswith(("inputs.", "fault.", *modelled)) for signal in signals):
         return True
     return any(
         signal.startswith((f"{name}.twin.{quantity}", f"{name}.ahead.{quantity}"))

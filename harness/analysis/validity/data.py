@@ -154,6 +154,6 @@ def nothing_checked(record: RunFolder, result: RunResult) -> Iterator[str]:
         yield "the scenario has no checks"
     elif all(are_vacuous):
         yield (
-            "every check reads only the twin, a world that the twin moves or the timing of virtual time, or compares "
-            "the twin with itself. Check the feedback"
+            "no check reads the device: each reads only the time, the stimulus, the twin or a world that the twin "
+            "moves, or compares the twin with itself. Check the feedback"
         )

@@ -8,7 +8,7 @@ import numpy as np
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values, max_before, window_means
 from twinrig.analysis.judge.values import is_vacuous
 from twinrig.analysis.summary import describe_levels
-from twinrig.analysis.validity.readings import Reading, decided_at_s, readings_of
+from twinrig.analysis.validity.readings import TICKS_TO_SHOW, Reading, decided_at_s, readings_of
 from twinrig.config.units import show
 from twinrig.loop.axis import SETPOINT, State
 from twinrig.record.plan import PlannedFault
@@ -19,7 +19,7 @@ from twinrig.record.result import DriveEvent, FaultResult, RunResult
 OBSERVED, BASELINE, NO_EFFECT = "observed", "baseline", "none"
 
 _SETTLING_S = 0.05  # for a new limit to reach the drive and act, and the least time that torque is averaged over
-_MIN_SAMPLES = _TICKS_TO_SHOW = 3
+_MIN_SAMPLES = 3
 _EXCESS_FRACTION, _STANDARD_ERRORS = 0.1, 5.0
 _FINEST_RESOLUTION_FRACTION, _COARSEST_RESOLUTION_FRACTION = 0.001, 0.01  # of the rig's torque limit
 
@@ -68,9 +68,9 @@ def _why_no_effect(record: RunFolder, fault: FaultResult, events: list[DriveEven
 
 
 def _is_too_late(record: RunFolder, fault: PlannedFault, began_s: float) -> bool:
-    """Whether judging ended before the fault could show: it takes a tick to arrive, one to act, and one to be read."""
+    """Whether judging ended before the fault could show."""
     judged_until_s = min(_last_judged_s(record, fault), record.running.last()["time"])
-    return began_s + _TICKS_TO_SHOW * record.plan.period_s > judged_until_s + EPSILON_S
+    return began_s + TICKS_TO_SHOW * record.plan.period_s > judged_until_s + EPSILON_S
 
 
 def _may_judge_anything(record: RunFolder) -> bool:

@@ -14,6 +14,8 @@ from twinrig.record.events import Waited
 from twinrig.record.plan import PlannedCheck, PlannedMeasurement
 from twinrig.record.reader import RunFolder
 
+TICKS_TO_SHOW = 3  # a change takes one tick to arrive, one to act, and one to be read back
+
 
 @dataclass(frozen=True)
 class Reading:

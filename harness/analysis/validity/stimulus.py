@@ -8,7 +8,7 @@ import numpy as np
 from twinrig.analysis.judge import authority, effects
 from twinrig.analysis.judge.temporal import EPSILON_S
 from twinrig.analysis.validity.device import is_state_checked
-from twinrig.analysis.validity.readings import readings_of
+from twinrig.analysis.validity.readings import TICKS_TO_SHOW, readings_of
 from twinrig.config.units import show
 from twinrig.loop.axis import State
 from twinrig.record.events import ActionDone, FaultInjected, FilesOpened, TestIncomplete, TestRequest, Waited
@@ -49,6 +49,9 @@ def waveforms_cut_short(record: RunFolder, result: RunResult) -> Iterator[str]:
     for stimulus in record.plan.stimuli:
         if ended := _ends_before(record, stimulus.ends_s) or _policy_clock_ends_before(record, stimulus.ends_s):
             yield f"the waveform of `{stimulus.name}` lasts until {show(stimulus.ends_s, 's')}, but {ended}"
+    for name, axis in record.plan.axes.items():
+        if record.plan.open_loop and axis.is_driven and _begins_at_the_end(record, name, axis.setpoint_field):
+            yield f"the command of {name} began only in the last ticks, too late for a response. Raise `duration`"
     for name in record.plan.unread_inputs:
         yield f"nothing reads the input {name}. Connect it to the policy, or delete it"
     for name in dict.fromkeys(expected.axis for expected in result.expect if expected.at_s is not None):
@@ -58,6 +61,13 @@ def waveforms_cut_short(record: RunFolder, result: RunResult) -> Iterator[str]:
         if is_missed and not is_state_checked(record, name, record.running["time"][-1], math.inf):
             advice = f"Add a `rearm` action, or check {name}.state"
             yield f"{name} was off before its {field} command began, and stayed off. {advice}"
+
+
+def _begins_at_the_end(record: RunFolder, name: str, field: str) -> bool:
+    """Whether the command was constant until its effect could no longer be read back, and changed only then."""
+    command = np.nan_to_num(record.running[f"{name}.command.{field}"])
+    changed = np.flatnonzero(command != command[:1])
+    return record.ran_to_its_end and bool(len(changed)) and changed[0] >= len(command) - TICKS_TO_SHOW > 0
 
 
 def _is_stimulus_missed(record: RunFolder, name: str, field: str) -> bool:

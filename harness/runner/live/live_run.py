@@ -39,6 +39,7 @@ class LiveRun:
         """With no `expected` verdict, `wait` accepts any. `after_run` is called once, before that is checked."""
         self.session, self._graph, self._expected, self._after_run = session, session.graph, expected, after_run
         self._last_written: dict[str, tuple[float, float]] = {}  # by row: the value, and when it took effect
+        self._waited_until_s = 0.0  # unlike `time_s`, this does not depend on how late the test's thread is
 
     @property
     def time_s(self) -> float:
@@ -54,6 +55,12 @@ class LiveRun:
 
     def wait_until(self, time_s: float) -> None:
         """Let the run reach that time, counted from its first tick."""
+        if time_s < self._waited_until_s - 1.5 * self.session.period_s:
+            raise ValueError(
+                f"the test has already waited until {self._waited_until_s:g} s, so {time_s:g} s is in the past. "
+                "Give the time since the start, not a duration."
+            )
+        self._waited_until_s = time_s
         self.session.advance(until_s=time_s)
         if not self.session.is_running:
             self.wait()
@@ -67,6 +74,7 @@ class LiveRun:
         if true_at_s is None:
             self.finish()
             raise AssertionError(f"{condition} did not become true by {self.time_s:g} s")
+        self._waited_until_s = true_at_s
         return true_at_s
 
     def send_frame(

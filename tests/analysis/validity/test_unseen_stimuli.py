@@ -144,3 +144,42 @@ def test_a_check_on_an_open_loop_command_covers_no_fault(lab, fault, feedback_ga
     checks = [{"name": "slow", "always": "wheel.command.velocity < 100 rad/s"}]
     scenario = lab.scenario(policy=cruise() | {"feedback_gain": feedback_gain}, faults=[fault], checks=checks)
     assert lab.run(scenario).reason_codes == codes
+
+
+STEP = {"kind": "profile", "axis": "wheel", "command": "velocity", "step": {"to": "20 rad/s", "at": "0.2 s"}}
+OVERSHOOT = {"overshoot": "wheel.velocity", "target": "20 rad/s", "max": "50 %"}
+SETTLING = {"settling_time": "wheel.velocity", "target": "20 rad/s", "initial": "0 rad/s", "band": "10 %", "max": "1 s"}
+
+
+@pytest.mark.parametrize(
+    ("measurement", "codes"),
+    [
+        (OVERSHOOT, []),
+        (OVERSHOOT | {"between": ["0 s", "0.1 s"]}, ["data_missing"]),
+        (OVERSHOOT | {"target": "-20 rad/s"}, ["data_missing"]),
+        (OVERSHOOT | {"target": "200 rad/s"}, ["data_missing"]),
+        (SETTLING, []),
+        (SETTLING | {"between": ["0.8 s", "1 s"]}, ["data_missing"]),
+    ],
+)
+def test_a_step_response_needs_the_step_in_its_window(lab, measurement, codes):
+    scenario = lab.scenario(policy=STEP, checks=None, measurements=[{"name": "it", **measurement}])
+    assert lab.run(scenario).reason_codes == codes
+
+
+@pytest.mark.parametrize(("at", "codes"), [("0.996 s", ["stimulus_incomplete"]), ("0.9 s", [])])
+def test_a_step_in_the_last_ticks_was_not_tested(lab, at, codes):
+    policy = STEP | {"step": {"to": "20 rad/s", "at": at}}
+    assert lab.run(lab.scenario(policy=policy, checks=[WHOLE])).reason_codes == codes
+
+
+@pytest.mark.parametrize("condition", ["time < 5 s", "inputs.speed < 25 rad/s", "fault.gain.active < 2"])
+def test_a_check_on_the_scenarios_own_stimulus_checks_nothing(lab, condition):
+    inputs = {"speed": {"step": {"to": "20 rad/s", "at": "0.2 s"}}} if "inputs" in condition else None
+    faults = [{"kind": "gain", "factor": 0.9}] if "fault" in condition else None
+    scenario = lab.scenario(inputs=inputs, faults=faults, checks=[{"name": "it", "always": condition}])
+    assert lab.run(scenario).reason_codes == ["no_checks"]
+
+
+def test_stale_frames_younger_than_a_tick_are_refused(lab):
+    assert "faults[0].age" in lab.refusal(faults=[{"kind": "stale_frames", "direction": "feedback", "age": "40 us"}])

@@ -37,7 +37,7 @@ def test_run_names_the_default_rig_and_prints_one_json_document(twinrig):
 
 
 def test_the_highest_exit_code_wins(twinrig, lab):
-    failing, invalid = lab.scenario(checks=[{"name": "x", "always": "time < 0 s"}]), lab.scenario(checks=None)
+    failing, invalid = lab.scenario(checks=[{"name": "x", "always": "wheel.age < 0 s"}]), lab.scenario(checks=None)
     assert twinrig("run", failing, "lossy-link").exit_code == 1
     assert twinrig("run", invalid, failing).exit_code == 3
     assert twinrig("run", failing, "--rig", EXAMPLES / "bench.rig.yaml").exit_code == 4
@@ -56,7 +56,8 @@ def test_lint_warns_and_checks_axes_only_against_a_given_rig(twinrig, lab):
     assert twinrig("lint", *EXAMPLES.glob("*.*")).exit_code == 0
     assert "no checks" in twinrig("lint", lab.scenario(checks=None)).stdout
     other_axis = lab.scenario(
-        policy={"kind": "profile", "axis": "arm", "command": "torque", "points": [["0 s", "0 Nm"]]}
+        checks=[{"name": "sane", "always": "arm.age >= 0 s"}],
+        policy={"kind": "profile", "axis": "arm", "command": "torque", "points": [["0 s", "0 Nm"]]},
     )
     assert twinrig("lint", other_axis).exit_code == 0
     assert twinrig("lint", other_axis, "--rig", "sim").exit_code == 2

@@ -17,7 +17,7 @@ BIAS = {"kind": "bias", "offset": "1 rad/s"}
 def run_with(lab, *faults, policy=RAMP, form="sim", **keys):
     # A fault is valid only if something reads its signal, and a check covers its window.
     checks = [{"name": name, "eventually": f"abs(wheel.seen.{name}) < 99 {unit}"} for name, unit in UNITS.items()]
-    keys.setdefault("checks", [*checks, {"name": "sane", "always": "time >= 0 s"}])
+    keys.setdefault("checks", [*checks, {"name": "sane", "always": "wheel.age >= 0 s"}])
     run = lab.run(lab.scenario(faults=list(faults), policy=policy, **keys), form=form)
     assert run.verdict == "pass", run.reasons
     return run

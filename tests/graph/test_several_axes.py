@@ -38,7 +38,9 @@ def mixed_bench(lab):
     )
     connect = {name: f"{name}.command.velocity" for name in VENDORS}
     lab.write("fan.py", POLICY.format(writes=dict.fromkeys(VENDORS, "rad/s"), connect=connect, body=body))
-    return lab.scenario(policy={"kind": "./fan.py:fan_out"}, rate="250 Hz"), lab.write("mixed.yaml", json.dumps(tree))
+    checks = [{"name": "sane", "always": "odrive.age >= 0 s"}]
+    scenario = lab.scenario(policy={"kind": "./fan.py:fan_out"}, rate="250 Hz", checks=checks)
+    return scenario, lab.write("mixed.yaml", json.dumps(tree))
 
 
 @pytest.mark.parametrize("form", ["sim", "lockstep", pytest.param("emulated", marks=pytest.mark.realtime)])

@@ -13,7 +13,7 @@ from support.lab import LOOSE_TIMING, ODRIVE
 
 LOSS = {"kind": "packet_loss", "direction": "command", "probability": "20 %"}
 CHECKS = [
-    {"name": "sane", "always": "time >= 0 s"},
+    {"name": "sane", "always": "wheel.age >= 0 s"},
     {"name": "sent", "frames": {"message": "0x6D", "counter": "0|4@1", "tolerate": 1000}},
 ]
 

@@ -41,7 +41,7 @@ def refusal(lab, scenario=SCENARIO, rig=RIG, overrides=()):
         ("seed: 7", "seed: 7\nseed: 8", "8: seed is given twice (first at s.yaml:7)"),
         ("seed: 7", "seed: 010", "7: seed is 010, which some tools read as octal"),
         ("version: 1", "version: 2", "2: version is 2"),
-        ("rate: 500 Hz", "rate: 5 Hz", "5: rate is too low to feed"),
+        ("rate: 500 Hz", "rate: 15 Hz", "5: rate is too low to feed"),
         (
             "  axis: wheel\n",
             "  axis: whee\n",

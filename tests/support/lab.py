@@ -119,7 +119,7 @@ class Lab:
     def scenario(self, **keys):
         """Write a scenario, by default a 1 s run at 20 rad/s that always passes. A key given as None is left out."""
         usual = {"version": 1, "name": "test", "rate": "500 Hz", "duration": "1 s", "policy": cruise()}
-        usual["checks"] = [{"name": "sane", "always": "policy.time > -1e9 s"}]
+        usual["checks"] = [{"name": "sane", "always": "wheel.age >= 0 s"}]
         tree = {key: value for key, value in (usual | keys).items() if value is not None}
         return self.write(f"s{next(self._numbers)}.scenario.yaml", json.dumps(tree, indent=1))
 

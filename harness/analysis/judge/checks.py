@@ -164,7 +164,7 @@ def judge_check(record: RunFolder, check: PlannedCheck) -> CheckResult:
         result.missing = "its window has no data"
         return result
     found, expression, times = evaluator.find(), evaluator.expression, evaluator.times
-    result.unit, result.vacuous = expression.unit, is_vacuous(record, expression.signals)
+    result.unit, result.vacuous = expression.unit, is_vacuous(record, expression.signals, check.trigger)
     result.passed = found.failed is None and not found.missing
     if found.missing:
         result.missing = found.missing

@@ -178,7 +178,7 @@ def take_measurement(record: RunFolder, planned: PlannedMeasurement) -> Measurem
         passed=None,
         failed=False,
         margin=None,
-        vacuous=is_vacuous(record, expression.signals),
+        vacuous=is_vacuous(record, expression.signals, planned.when, planned.to),
     )
     try:
         result.value = value = _KINDS[planned.kind](_Measurer(record, planned))

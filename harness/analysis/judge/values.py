@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values
-from twinrig.config.expressions import Expression
+from twinrig.config.expressions import Expression, parse_condition
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.evaluator import TIE_MARGIN, evaluate_table
 from twinrig.record.freshness import is_stale
@@ -98,19 +98,27 @@ def _replaced_samples(record: RunFolder, expression: Expression) -> tuple[Rows, 
     return np.searchsorted(times, log_times[kept][first] - EPSILON_S), values, is_given
 
 
-def is_vacuous(record: RunFolder, signals: Sequence[str]) -> bool:
+def _is_stimulus(signal: str) -> bool:
+    """Whether the scenario alone determines the signal."""
+    return signal == "time" or signal.startswith("inputs.")
+
+
+def is_vacuous(record: RunFolder, signals: Sequence[str], *events: str | None) -> bool:
     """Whether an expression with these signals says nothing about the device.
 
     That is so if it reads only a twin, the scenario's own stimulus and the timing of virtual time, or if it compares a
-    twin with itself.
+    twin with itself. `events` are the conditions that choose when it is evaluated.
     """
+    if all(map(_is_stimulus, signals)):  # the time of an event does say something, if the event does
+        conditions = (parse_condition(text, record.running.units) for text in events if text)
+        signals = [*signals, *(signal for condition in conditions for signal in condition.signals)]
     plan = record.plan
     modelled = [f"{name}.{kind}." for name, axis in plan.axes.items() if not axis.is_twin for kind in ("twin", "ahead")]
     if plan.world_reads_twin:
         modelled.append("world.")
     if not plan.realtime:
         modelled += ["tick.late", "tick.work", "tick.missed"]
-    if signals and all(signal == "time" or signal.startswith(("inputs.", "fault.", *modelled)) for signal in signals):
+    if signals and all(_is_stimulus(signal) or signal.startswith(tuple(modelled)) for signal in signals):
         return True
     return any(
         signal.startswith((f"{name}.twin.{quantity}", f"{name}.ahead.{quantity}"))

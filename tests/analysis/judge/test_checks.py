@@ -201,9 +201,11 @@ def test_a_bad_check_names_its_key(lab, keys, words):
 
 @pytest.mark.parametrize(("met", "verdict"), [(True, "pass"), (False, "fail")])
 def test_a_wait_counts_as_a_check(lab, met, verdict):
-    run = amend_run(lab.run(lab.scenario(checks=None), form="sim"), Waited(condition="time > 1 s", time_s=0.5, met=met))
+    run = amend_run(
+        lab.run(lab.scenario(checks=None), form="sim"), Waited(condition="wheel.age < 1 s", time_s=0.5, met=met)
+    )
     assert run.verdict == verdict
-    assert "time > 1 s" in summarise(run.evaluation)
+    assert "wheel.age < 1 s" in summarise(run.evaluation)
 
 
 def test_control_case_and_load_reach_the_summary_and_the_report(lab):

@@ -65,7 +65,9 @@ with_keys("effect_not_tested", effects=[STOP | {"when": "wheel.velocity > 50 rad
 with_keys("drive_dropped_out", faults=[BLACKOUT], checks=[UNDER_30])
 with_keys("fault_not_injected", faults=[LOSS | {"when": "wheel.velocity > 50 rad/s"}])
 with_keys("fault_no_effect", faults=[{"kind": "bias", "offset": "1 rad/s"}])
-with_keys("data_missing", checks=[{"name": "never", "whenever": "time > 9 s", "then": "time > 0 s", "within": "1 ms"}])
+with_keys(
+    "data_missing", checks=[{"name": "never", "whenever": "time > 9 s", "then": "wheel.age < 1 s", "within": "1 ms"}]
+)
 with_keys("no_checks", checks=None)
 with_keys(
     "fault_level_missed",

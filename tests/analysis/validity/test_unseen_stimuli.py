@@ -173,13 +173,23 @@ def test_a_step_in_the_last_ticks_was_not_tested(lab, at, codes):
     assert lab.run(lab.scenario(policy=policy, checks=[WHOLE])).reason_codes == codes
 
 
-@pytest.mark.parametrize("condition", ["time < 5 s", "inputs.speed < 25 rad/s", "fault.gain.active < 2"])
+@pytest.mark.parametrize("condition", ["time < 5 s", "inputs.speed < 25 rad/s"])
 def test_a_check_on_the_scenarios_own_stimulus_checks_nothing(lab, condition):
     inputs = {"speed": {"step": {"to": "20 rad/s", "at": "0.2 s"}}} if "inputs" in condition else None
-    faults = [{"kind": "gain", "factor": 0.9}] if "fault" in condition else None
-    scenario = lab.scenario(inputs=inputs, faults=faults, checks=[{"name": "it", "always": condition}])
+    scenario = lab.scenario(inputs=inputs, checks=[{"name": "it", "always": condition}])
     assert lab.run(scenario).reason_codes == ["no_checks"]
 
 
 def test_stale_frames_younger_than_a_tick_are_refused(lab):
     assert "faults[0].age" in lab.refusal(faults=[{"kind": "stale_frames", "direction": "feedback", "age": "40 us"}])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"checks": [{"name": "it", "whenever": "wheel.velocity > 10 rad/s", "then": "time < 0.5 s", "within": "2 ms"}]},
+        {"measurements": [{"name": "it", "value": "time", "when": "wheel.velocity > 10 rad/s", "max": "0.5 s"}]},
+    ],
+)
+def test_a_deadline_for_the_device_is_a_check(lab, keys):
+    assert lab.run(lab.scenario(**{"checks": None} | keys)).verdict == "pass"

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 MAP_FILE, EPISODES_FILE = "map.json", "episodes.parquet"
 CANDIDATE = "policy"  # the name that a map gives to the policy under study
-BOUNDARY_SHARE = 0.1  # a margin below this share of the typical margin counts as on the pass/fail boundary
+BOUNDARY_FRACTION = 0.1  # a margin below this share of the typical margin counts as on the pass/fail boundary
 _MIN_EFFECTIVE_FAILURES = 10
 
 

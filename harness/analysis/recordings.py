@@ -18,6 +18,6 @@ def recording_sha256(folder: Path) -> str | None:
     return hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()
 
 
-def machine_trips(record: RunFolder) -> list[str]:
+def axis_trips(record: RunFolder) -> list[str]:
     """Return the aborts that the equipment caused: tripped limits and drive faults, but not a lost port."""
     return [event.reason for event in record.events_of(RunAborted) if event.code == ReasonCode.AXIS_TRIPPED]

@@ -72,11 +72,11 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"quantity": quantity, "share": share, "chance": chance}
-    environment.filters |= {"whole": _format_count, "moment": _format_time, "tone": _status_class}
+    environment.filters |= {"thousands": _format_count, "timestamp": _format_time, "status_class": _status_class}
     environment.globals |= {
         "fault_colours": SERIES_COLOURS,
         "source_meanings": _SOURCE_MEANINGS,
-        "most_rows": _MAX_TABLE_ROWS,
+        "max_rows": _MAX_TABLE_ROWS,
     }
     for module in (calibration_charts, map_charts, study_charts, transfer_charts):
         environment.globals[module.__name__.rpartition(".")[2]] = module

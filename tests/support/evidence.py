@@ -32,7 +32,7 @@ def relabel_as_hardware(folder):
     edit_events(folder, relabel)
 
 
-def whats(gaps):
+def gap_texts(gaps):
     return "\n".join(gap.what for gap in gaps)
 
 

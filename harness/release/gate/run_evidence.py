@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from twinrig.analysis.judge.verdict import failures_of, judge
-from twinrig.analysis.recordings import machine_trips, recording_sha256
+from twinrig.analysis.recordings import axis_trips, recording_sha256
 from twinrig.ledger.store import Body
 from twinrig.record.identities import RunIdentities, read_identities
 from twinrig.record.plan import AuthorityIdentity, TestDefinition
@@ -228,7 +228,7 @@ class RunEvidence:
 def _recorded_failures(record: RunFolder, result: RunResult) -> Iterator[str]:
     """Yield the run's failures, which count even if the run was invalid or aborted."""
     yield from (message for _, message in failures_of(record, result))
-    yield from machine_trips(record)
+    yield from axis_trips(record)
     yield from _unconfirmed_stops(result.stop)
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute, parquet
 
-from twinrig.analysis.acceptance import BOUNDARY_SHARE, CANDIDATE, EPISODES_FILE, MAP_FILE, typical_margin
+from twinrig.analysis.acceptance import BOUNDARY_FRACTION, CANDIDATE, EPISODES_FILE, MAP_FILE, typical_margin
 from twinrig.record.analyses.map import STUDY_MODEL, MapDocument, Plane
 from twinrig.record.analyses.transfer import (
     BAND_LABELS,
@@ -73,7 +73,7 @@ def make_transfer(
     for number, run in enumerate(matched, 1):
         progress(f"simulating run {number} of {len(matched)}")
         replayed.append(replay(study, run))
-    spans, edges = _spans(study, mapped), (BOUNDARY_SHARE * episodes.typical_margin, episodes.typical_margin)
+    spans, edges = _spans(study, mapped), (BOUNDARY_FRACTION * episodes.typical_margin, episodes.typical_margin)
     model = _fit_gap_model(study, mapped, replayed, spans, edges[0])
     progress("choosing targets")
     targets = next_runs.around_failures(study, replayed, model, spans)

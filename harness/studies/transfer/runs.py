@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from twinrig.analysis.recordings import machine_trips
+from twinrig.analysis.recordings import axis_trips
 from twinrig.analysis.run import Run, open_run
 from twinrig.config.document import Document, dotted
 from twinrig.config.yaml_tree import Scalar
@@ -76,7 +76,7 @@ def match_runs(study: Study, folders: Iterable[Path]) -> tuple[list[MatchedRun],
 
 
 def first_trip(run: Run) -> str | None:
-    return next(iter(machine_trips(run.record)), None)
+    return next(iter(axis_trips(run.record)), None)
 
 
 def _match(study: Study, run: Run) -> MatchedRun:

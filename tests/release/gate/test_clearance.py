@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.evidence import edit_events, edit_json, unanswered, whats
+from support.evidence import edit_events, edit_json, gap_texts, unanswered
 from support.lab import Lab
 from support.release import CLEAR, Release, make_runs
 from twinrig import open_run
@@ -75,6 +75,6 @@ def test_a_violation_outside_a_runs_window_is_refused_until_that_run_is_waived(r
     release.keys["waivers"] = [WAIVER | {"question": 1}]
     gate = release.decide()
     assert (gate.decision, unanswered(gate)) == ("refusal", [1])
-    assert run.path.name in whats(gate.missing)
+    assert run.path.name in gap_texts(gate.missing)
     release.keys["waivers"] = [WAIVER | {"run": run.path.name}]
     assert release.decide().decision == "rehearsal"

@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from support.evidence import relabel_as_hardware, whats
+from support.evidence import gap_texts, relabel_as_hardware
 from support.lab import SAMPLES, assignments, cruise, on_wheel, profile
 from twinrig.record.reader import IDENTITIES_FILE, read_json
 from twinrig.release.gate.decision import decide
@@ -35,7 +35,7 @@ def gate(lab, *waivers, keys=(), **options):
 
 def assert_refused(answer, words):
     assert answer.decision == "refusal"
-    assert words in whats(answer.missing)
+    assert words in gap_texts(answer.missing)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_waiving_a_scenarios_only_run_does_not_make_it_pass(lab):
     failed = run(lab, scenario(lab, name="slow", checks=[UNDER_30 | {"always": "wheel.velocity < 5 rad/s"}]))
     answer = gate(lab, {"run": failed.path.name})
     assert_refused(answer, "has no passed run of: slow")
-    assert gate(lab, {"scenario": whats(answer.missing).split()[-1]}).decision == "rehearsal"
+    assert gate(lab, {"scenario": gap_texts(answer.missing).split()[-1]}).decision == "rehearsal"
 
 
 @pytest.mark.parametrize(("window", "decision"), [({}, "refusal"), ({"between": ["0 s", "0.4 s"]}, "rehearsal")])
@@ -99,7 +99,7 @@ def test_every_scenario_of_a_requirement_needs_a_pass_on_hardware(lab):
     run(lab, scenario(lab, name="lossy", faults=[LOSS]))
     answer = gate(lab)
     assert (answer.decision, answer.source) == ("rehearsal", "emulated")
-    assert whats(answer.needs_hardware) == "for R-1, a hardware run of: lossy"
+    assert gap_texts(answer.needs_hardware) == "for R-1, a hardware run of: lossy"
 
 
 def test_every_case_of_a_matrix_needs_a_pass(lab):
@@ -114,7 +114,7 @@ def test_a_tests_own_value_excuses_no_case_of_the_matrix(lab):
     file = scenario(lab, faults=[LOSS], matrix={"faults[0].probability": ["10 %", "20 %"]})
     for level in ("10 %", "15 %"):
         run(lab, file, test_values=[f"faults[0].probability={level}"], test=f"test_it.py::test_loss[{level}]")
-    assert whats(gate(lab).missing).endswith("has no passed run of: test [faults[0].probability=20 %]")
+    assert gap_texts(gate(lab).missing).endswith("has no passed run of: test [faults[0].probability=20 %]")
     run(lab, file, test_values=["faults[0].probability=20 %"], test="test_it.py::test_loss[20 %]")
     assert gate(lab).decision == "rehearsal"
 
@@ -173,7 +173,7 @@ def test_two_versions_of_a_scenario_conflict_until_one_is_waived(lab):
     run(lab, scenario(lab))
     answer = gate(lab, {"run": failed.path.name})
     assert_refused(answer, "the scenario test was run in 2 versions")
-    first = whats(answer.missing).partition("versions: ")[2].split()[0]
+    first = gap_texts(answer.missing).partition("versions: ")[2].split()[0]
     assert gate(lab, {"scenario": first}).decision == "rehearsal"
 
 

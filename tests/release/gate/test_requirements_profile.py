@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.evidence import edit_events, edit_json, relabel_as_hardware, unanswered, whats
+from support.evidence import edit_events, edit_json, gap_texts, relabel_as_hardware, unanswered
 from support.lab import SAMPLES, Lab
 from support.pages import Page
 from support.roles import SERVED, Controller
@@ -146,7 +146,7 @@ def test_an_emulated_run_never_makes_up_the_number(review):
     review.add("second", hardware=False)
     gate = review.decide(waivers=[{"question": 2, **WAIVER}])
     assert (gate.decision, gate.source) == ("rehearsal", "emulated")
-    assert whats(gate.needs_hardware) == "2 runs of DRV-1 on hardware; 1 so far"
+    assert gap_texts(gate.needs_hardware) == "2 runs of DRV-1 on hardware; 1 so far"
     assert [test.source for test in gate.repeats] == ["emulated", "hardware"]
 
 
@@ -159,7 +159,7 @@ def test_waiving_every_requirement_does_not_turn_emulation_into_hardware(review)
 def test_an_untested_requirement_is_refused_until_it_is_waived_and_once_that_expires(complete):
     (complete.folder / "requirements.csv").write_text(LIST + "DRV-3,Survives a lost link,\n")
     gate = complete.decide()
-    assert (gate.decision, whats(gate.missing)) == (
+    assert (gate.decision, gap_texts(gate.missing)) == (
         "refusal",
         "the requirement DRV-3 is untested: no run names it",
     )
@@ -184,7 +184,7 @@ def test_no_pass_undoes_a_failure_of_any_source_at_any_depth(complete, name):
     folder = complete.add(name, hardware=False, into="old/march")
     gate = complete.decide()
     assert gate.decision == "refusal"
-    assert folder.name in whats(gate.answers[2].missing)
+    assert folder.name in gap_texts(gate.answers[2].missing)
     # The waiver excuses the failure. A scenario of a requirement still needs its pass.
     assert unanswered(complete.decide(waivers=[{"run": folder.name, **WAIVER}])) == ([] if name == "tripped" else [2])
 
@@ -199,7 +199,7 @@ def test_an_invalid_run_is_counted_as_inconclusive(review):
 
 def test_run_json_is_not_trusted(complete):
     edit_json(complete.add("failed") / "run.json", lambda result: result.update(verdict="pass", checks=[], reasons=[]))
-    assert "run.json says pass, but its raw record gives fail" in whats(complete.decide().missing)
+    assert "run.json says pass, but its raw record gives fail" in gap_texts(complete.decide().missing)
 
 
 def test_a_source_typed_into_run_json_is_not_trusted(review):
@@ -249,21 +249,21 @@ def test_a_failed_run_whose_folder_is_gone_still_counts(complete):
     shutil.rmtree(folder)
     gate = complete.decide(waivers=[{"question": 4, **WAIVER}])
     assert statuses(gate)["DRV-1"] == "failed"
-    assert "the ledger records it (as fail), but its folder is missing" in whats(gate.missing)
+    assert "the ledger records it (as fail), but its folder is missing" in gap_texts(gate.missing)
 
 
 def test_a_failed_run_cannot_be_moved_to_another_build_once_it_is_in_the_ledger(complete):
     folder = complete.add("failed")
     complete.enter()
     edit_json(folder / "plan.json", lambda plan: plan["labels"].update(build="1.3"))
-    assert "plan.json changed after the ledger recorded its hash" in whats(complete.decide().missing)
+    assert "plan.json changed after the ledger recorded its hash" in gap_texts(complete.decide().missing)
 
 
 def test_a_deleted_ledger_is_detected(complete):
     complete.enter()
     assert complete.decide().decision == "release"
     ledger_of(complete.runs).unlink()
-    assert "which is missing" in whats(complete.decide().missing)
+    assert "which is missing" in gap_texts(complete.decide().missing)
 
 
 def test_evidence_counts_only_for_its_build_asset_and_window(complete):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import typer.main
 
-from support.evidence import edit_events, edit_json, unanswered, whats
+from support.evidence import edit_events, edit_json, gap_texts, unanswered
 from support.lab import EXAMPLES, ROOT, Lab
 from support.release import CHECKS, CLEAR, Release, make_runs, recording, sample, with_inertia
 from twinrig.calibration.loaders import read_recordings
@@ -45,7 +45,7 @@ def rehearsal(tmp_path, made):
 
 def assert_refused(gate, questions, words):
     assert (gate.decision, unanswered(gate)) == ("refusal", questions)
-    assert words in whats(gate.missing)
+    assert words in gap_texts(gate.missing)
 
 
 def test_complete_evidence_is_released(release):
@@ -231,7 +231,7 @@ def test_an_invalid_analysis_is_refused_whatever_is_waived(release, path, change
     release.keys["waivers"] = [{"question": number, **WAIVER} for number in range(1, 9)]
     gate = release.decide()
     assert gate.decision == "refusal"
-    assert f"{path}: is damaged at {next(iter(change))}" in whats(gate.missing)
+    assert f"{path}: is damaged at {next(iter(change))}" in gap_texts(gate.missing)
 
 
 def test_episodes_without_a_column_that_the_map_names_are_refused(release):
@@ -359,7 +359,7 @@ class TestSlowCases:
         assert_refused(rehearsal.decide(), [3], "it claims hardware, but its data")
         rehearsal.write_validation("twin/validation.json", data=data)
         rehearsal.keys["asset_id"] = "demo-robot-2"
-        assert "is from the asset demo-robot-1" in whats(rehearsal.decide().answers[2].missing)
+        assert "is from the asset demo-robot-1" in gap_texts(rehearsal.decide().answers[2].missing)
 
     def test_a_log_that_says_hardware_counts_as_imported(self, release):
         release.write_validation("twin/validation.json", data=[recording("log", name=release.folders["over"].name)])
@@ -435,8 +435,8 @@ def test_the_example_manifest_is_refused_with_what_to_add(made, lab):
     gate = GateDocument.model_validate_json(result.stdout)
     assert (result.returncode, gate.decision, unanswered(gate)) == (1, "refusal", list(range(1, 9)))
     fingerprint = json.loads((made["near"] / "identities.json").read_text())["policy_fingerprint"]
-    assert 'add "policy_fingerprint"' in whats(gate.missing)
-    assert fingerprint in whats(gate.missing)
+    assert 'add "policy_fingerprint"' in gap_texts(gate.missing)
+    assert fingerprint in gap_texts(gate.missing)
 
 
 @pytest.mark.parametrize(("velocity_limit", "decision"), [(None, "release"), (1e-3, "refusal")])
@@ -451,7 +451,7 @@ def test_a_pilot_that_fails_a_check_of_the_map_by_an_unbounded_margin_is_refused
     release.edit("map/map.json", lambda found: found.update(check_definitions=[CLEAR, unbounded]))
     gate = release.decide()
     assert gate.decision == "refusal" and 7 in unanswered(gate)
-    assert f"the map's check unbounded ({unbounded['expression']}) by an unbounded amount" in whats(gate.missing)
+    assert f"the map's check unbounded ({unbounded['expression']}) by an unbounded amount" in gap_texts(gate.missing)
 
 
 def test_a_pilot_whose_record_has_no_zone_counts_for_no_zone(release):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from support.cli import twinrig
-from support.evidence import edit_json, unanswered, whats
+from support.evidence import edit_json, gap_texts, unanswered
 from support.lab import EXAMPLES
 from twinrig import open_run
 from twinrig.release.gate.decision import decide
@@ -64,8 +64,8 @@ def complete(*without):
 
 
 def assert_refused(answer, questions, words):
-    assert (answer.decision, unanswered(answer)) == ("refusal", questions), whats(answer.missing)
-    assert words in whats(answer.missing) + "\n".join(answer.caveats)
+    assert (answer.decision, unanswered(answer)) == ("refusal", questions), gap_texts(answer.missing)
+    assert words in gap_texts(answer.missing) + "\n".join(answer.caveats)
 
 
 @pytest.fixture(scope="module")
@@ -217,13 +217,13 @@ def test_a_wrong_travel_does_not_raise_the_speed_that_a_pilot_reached():
     edit_json(Path("release.json"), lambda keys: keys["authority"].update(maximum_speed_mps=2.1))
     replace("pilot.scenario.yaml", "0.025 m/rad", "0.05 m/rad")
     complete()
-    assert "the best had 1 m/s" in whats(gate().missing)
+    assert "the best had 1 m/s" in gap_texts(gate().missing)
 
 
 def test_a_map_with_one_wheels_posterior_on_the_other_is_refused():
     make_map("posterior.axis=right")
     complete()
-    assert "the map applies the posterior of left to right" in whats(gate().missing)
+    assert "the map applies the posterior of left to right" in gap_texts(gate().missing)
 
 
 def test_a_stop_that_is_confirmed_before_anything_moved_is_not_tested():
@@ -235,7 +235,7 @@ def test_a_stop_that_is_confirmed_before_anything_moved_is_not_tested():
 def test_a_calibration_of_other_drives_does_not_count():
     complete()
     edit_json(Path("release.json"), lambda keys: keys["authority"].update(devices={"right": "E0000000000D"}))
-    assert "is from another asset: right has the serial number" in whats(gate().missing)
+    assert "is from another asset: right has the serial number" in gap_texts(gate().missing)
 
 
 def test_a_policy_that_shadows_itself_is_refused():
@@ -372,7 +372,7 @@ def test_a_declared_payload_does_not_outweigh_the_worlds():
     replace("pilot.scenario.yaml", "{payload: 100 kg}", "{payload: 50 kg}")
     replace("pilot.scenario.yaml", "payload: world.payload", "payload: 100 kg")
     run("pilot.scenario.yaml")
-    assert "with 50 kg" in whats(gate().missing) + json.dumps(gate().to_json())
+    assert "with 50 kg" in gap_texts(gate().missing) + json.dumps(gate().to_json())
 
 
 @pytest.mark.parametrize("source", ["twin", "command"])

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from twinrig.analysis.acceptance import BOUNDARY_SHARE, typical_margin
+from twinrig.analysis.acceptance import BOUNDARY_FRACTION, typical_margin
 from twinrig.analysis.judge.metrics import torque_shortfall
 from twinrig.record.analyses.map import Candidate, MapDocument
 from twinrig.record.analyses.transfer import TransferDocument
@@ -22,7 +22,7 @@ from twinrig.release.gate.run_evidence import CheckSummary, RunEvidence
 from twinrig.release.gate.waivers import waived
 from twinrig.util.errors import FileError
 
-_RESOLUTION_SHARE = 0.01  # of the typical margin; predictions that are closer than this count as equal
+_RESOLUTION_FRACTION = 0.01  # of the typical margin; predictions that are closer than this count as equal
 _MAX_LISTED_KEYS = 4
 
 
@@ -100,7 +100,7 @@ def _check_candidates(evidence: EvidenceSet, criterion: CriterionResult, mapped:
     elif not any(margin <= band for trial in trials for margin in trial.predicted.values()):
         criterion.add_gap("no candidate is near the pass/fail boundary; widen the study's search", commands.MAP)
     else:
-        _check_model_discrimination(criterion, trials, _RESOLUTION_SHARE * band / BOUNDARY_SHARE)
+        _check_model_discrimination(criterion, trials, _RESOLUTION_FRACTION * band / BOUNDARY_FRACTION)
     source = next((trial.run.source for trial in trials if trial.run.source != HARDWARE), HARDWARE)
     criterion.require_hardware(None if untested else source, "each of the map's candidates", command)
 
@@ -112,7 +112,7 @@ def _boundary_bands(evidence: EvidenceSet, mapped: Analysis[MapDocument]) -> dic
     except FileError:  # question 4 reports this
         return {}
     columns, rows = ("margin", *(f"check.{name}" for name in mapped.document.checks)), episodes.rows("plain")
-    return {column: BOUNDARY_SHARE * (typical_margin(episodes[column][rows]) or 0.0) for column in columns}
+    return {column: BOUNDARY_FRACTION * (typical_margin(episodes[column][rows]) or 0.0) for column in columns}
 
 
 def _runs_of(

@@ -27,7 +27,7 @@ class Requirement:
 
 def read_requirements(path: Path) -> list[Requirement]:
     """Read the requirements, skipping title rows, empty rows and unknown columns. Raises FileError."""
-    header, rows = _read_table(path)
+    titles, header, rows = _read_table(path)
     columns = _find_columns(path, header)
     found: dict[str, tuple[int, Requirement]] = {}
     for line, cells in rows:
@@ -47,11 +47,20 @@ def read_requirements(path: Path) -> list[Requirement]:
         found[name] = line, Requirement(name, text, _parse_count(runs))
     if not found:
         raise FileError(f"{path}:{header[0]}: has a header, and no requirement under it. Add a row for each.")
+    patterns = set(map(_pattern_of, found))
+    for line, cells in titles:
+        if _pattern_of(name := _cell(cells, columns["id"])) in patterns and name not in found:
+            raise FileError(f"{path}:{line}: the requirement {name} is above the header. Move it below.")
     return [requirement for _, requirement in found.values()]
 
 
-def _read_table(path: Path) -> tuple[_Row, list[_Row]]:
-    """Return the header and the rows under it.
+def _pattern_of(name: str) -> str:
+    """Return an id without the values of its numbers, so that DRV-1 and DRV-20 are alike."""
+    return re.sub(r"\d+", "0", name)
+
+
+def _read_table(path: Path) -> tuple[list[_Row], _Row, list[_Row]]:
+    """Return the rows above the header, the header, and the rows under it.
 
     The separator is the one that splits a header with an `id` into the most cells. Statistical dialect detection is
     unreliable here, because the cells are prose.
@@ -71,12 +80,12 @@ def _read_table(path: Path) -> tuple[_Row, list[_Row]]:
             continue
         start = next((n for n, (_, row) in enumerate(rows) if set(map(_normalise, row)) & set(_HEADINGS["id"])), None)
         if start is not None:
-            tables.append((rows[start], rows[start + 1 :], separator))
+            tables.append((rows[:start], rows[start], rows[start + 1 :], separator))
     if not tables:
         raise FileError(failure or f"{path}:1: has no column `id`. Start it with the header id,text,hardware_runs.")
-    header, rows, separator = max(tables, key=lambda table: len(table[0][1]))
+    titles, header, rows, separator = max(tables, key=lambda table: len(table[1][1]))
     _refuse_open_quote(path, text, separator)
-    return header, rows
+    return titles, header, rows
 
 
 def _refuse_open_quote(path: Path, text: str, separator: str) -> None:

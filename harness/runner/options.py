@@ -80,6 +80,9 @@ def prepare_cases(scenario: str | os.PathLike[str], options: Options, only: str 
     from twinrig.schema.rig import is_rig_override, load_rig
     from twinrig.schema.scenario import load_cases
 
+    seeds = {one.partition("=")[2].strip() for one in options.overrides if one.partition("=")[0].strip() == "seed"}
+    if options.seed is not None and seeds - {str(options.seed)}:
+        raise FileError(f"--set seed: the seed is also given as {options.seed}, which would replace it. Remove one.")
     overrides = [*options.overrides, *([] if options.seed is None else [f"seed={options.seed}"])]
     cases = load_cases(scenario, *([*filterfalse(is_rig_override, one)] for one in (overrides, options.test_values)))
     rig = load_rig(

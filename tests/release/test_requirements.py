@@ -43,3 +43,10 @@ def test_a_list_that_could_lose_a_requirement_is_refused(tmp_path, text, words):
     (tmp_path / "r.csv").write_text(text)
     with pytest.raises(FileError, match=words):
         read_requirements(tmp_path / "r.csv")
+
+
+def test_a_requirement_above_the_header_is_not_skipped_as_a_title(lab):
+    table = "id,text\nDRV-1,Holds its speed\n"
+    assert len(read_requirements(lab.write("titled.csv", f"Drive requirements,revision 2\n{table}"))) == 1
+    with pytest.raises(FileError, match=r"pasted.csv:1: .*DRV-20"):
+        read_requirements(lab.write("pasted.csv", f"DRV-20,Stops\n{table}"))

@@ -53,3 +53,9 @@ def test_a_test_cannot_change_a_safeguard_through_the_run_function(lab, change):
     path = lab.rig("emulated-moteus", {"links.can0.channel": str(lab.folder / "port")})
     with pytest.raises(FileError, match="a test cannot change"):
         twinrig.run(lab.scenario(), path, set=change, runs=lab.runs)
+
+
+def test_two_different_seeds_are_refused(lab):
+    assert lab.run(changes={"seed": 5}, seed=5).result["seed"] == 5
+    with pytest.raises(FileError, match="--set seed"):
+        lab.run(changes={"seed": 5}, seed=1)

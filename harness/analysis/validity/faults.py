@@ -41,8 +41,8 @@ def _why_no_effect(record: RunFolder, fault: FaultResult, events: list[DriveEven
     has_tripped = any(event.axis in fault.axes and event.time_s >= began_s for event in events)
     if fault.name in record.plan.unread_faults:
         return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
-    if len(rows) and _only_commands_are_checked(record, fault):
-        return "the checks read only the command, and the policy reads no feedback. Check the axis's feedback"
+    if len(rows) and _is_unchecked(record, fault):
+        return "no check reads a signal that it can change. Check the feedback of the axis that it acts on"
     if len(rows) and _is_too_late(record, fault, began_s):
         return "it began too late for any check to see it. Start it earlier, or add a check that covers it"
     if len(rows) and fault.read_by_checks_alone and not _is_read_by_a_check(record, fault, rows):
@@ -84,30 +84,27 @@ def _judged_readings(record: RunFolder) -> list[Reading]:
     return [one for one in readings_of(record) if one.is_judged and not is_vacuous(record, one.signals)]
 
 
-def _open_loop_commands(record: RunFolder, fault: PlannedFault) -> tuple[str, ...]:
-    """Return the prefixes of the signals that are computed before the fault acts, and that no feedback can change."""
-    if not record.plan.open_loop or fault.stage == "clock":
-        return ()
-    return ("inputs.", *(f"{name}.command." for name in record.plan.axes))
+def _can_show(record: RunFolder, fault: PlannedFault, reading: Reading) -> bool:
+    """Whether the fault could change a signal that is read. It cannot change an idle axis, or an open-loop command."""
+    plan = record.plan
+    unaffected = ["tick.", "inputs.", "fault."]
+    if plan.load != "dynamometer":
+        unaffected += [f"{name}." for name, axis in plan.axes.items() if name not in fault.axes and axis.is_uncommanded]
+    if plan.open_loop and fault.stage != "clock":
+        unaffected += [f"{name}.command." for name in plan.axes]
+    return not all(signal == "time" or signal.startswith(tuple(unaffected)) for signal in reading.signals)
 
 
-def _only_commands_are_checked(record: RunFolder, fault: PlannedFault) -> bool:
-    signals = {signal for reading in _judged_readings(record) for signal in reading.signals} - {"time"}
-    commands = _open_loop_commands(record, fault)
-    return bool(signals) and all(signal.startswith(commands) for signal in signals) and not _may_judge_anything(record)
+def _is_unchecked(record: RunFolder, fault: PlannedFault) -> bool:
+    """Whether the run has checks, but none that the fault could change."""
+    readings = _judged_readings(record)
+    return bool(readings) and not (_may_judge_anything(record) or any(_can_show(record, fault, r) for r in readings))
 
 
 def _last_judged_s(record: RunFolder, fault: PlannedFault) -> float:
     """Return the end of the last window in which the fault could change a verdict."""
-    plan = record.plan
-    if _may_judge_anything(record):
-        return math.inf
-    # A check on the tick, or on another axis that nothing moves, cannot see the fault.
-    idle = [name for name, axis in plan.axes.items() if name not in fault.axes and axis.is_uncommanded]
-    unaffected = ("tick.", *(f"{name}." for name in idle if plan.load != "dynamometer"))
-    unaffected += _open_loop_commands(record, fault)
-    judged = (one for one in _judged_readings(record) if not all(name.startswith(unaffected) for name in one.signals))
-    return max((decided_at_s(record, reading) for reading in judged), default=math.inf)
+    readings = [] if _may_judge_anything(record) else _judged_readings(record)
+    return max((decided_at_s(record, one) for one in readings if _can_show(record, fault, one)), default=math.inf)
 
 
 def _is_read_by_a_check(record: RunFolder, fault: PlannedFault, rows: Rows) -> bool:

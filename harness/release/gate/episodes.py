@@ -1,5 +1,6 @@
 """Recomputes a map's figures from its stored episodes."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -49,7 +50,8 @@ class Episodes:
         try:
             if sha256_of(path) != analysis.document.episodes_sha256:
                 raise FileError(f"{name} is not the file that {analysis.path} was made from")
-            with path.open("rb") as file:
+            # With a Python file object, Arrow's threads can abort the interpreter as it exits.
+            with pa.OSFile(os.fsencode(path)) as file:
                 table = parquet.ParquetFile(file).read()
             return cls(analysis.document, _needed_columns(table, analysis.document))
         except (OSError, pa.ArrowException) as error:

@@ -191,7 +191,7 @@ class EvidenceSet:
         is_transfer, fingerprint = self.config.profile == "transfer", run.identities.policy_fingerprint
         if is_transfer and not self.is_released_policy(fingerprint) and not self._is_only_shadowed(run):
             for analysis in (analysis for analysis in self.analyses if analysis.uses(run)):
-                yield _Reason(f"it tested another policy, and is used only as data for {analysis.path}")
+                yield _Reason(f"it did not run the released policy, and is used only as data for {analysis.path}")
         # A build is identified by its label, so its failure counts even if the test changed the policy's parameters.
         must_match_policy = is_transfer or (self.config.policy_fingerprint and not run.failures)
         if must_match_policy and not self._is_only_shadowed(run):

@@ -99,7 +99,8 @@ def _describe_repeats(test: Repeats) -> str:
     counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if count)
     counts += f", with {counted(test.seeds, 'seed')}" if test.attempts > 1 else ""
     rate = test.failure_rate
-    return f"{test.scenario} ({test.source}): {counts}; failure rate {rate.low:.1%} to {rate.high:.1%} (95%)"
+    interval = f"the failure rate is {rate.low:.1%} to {rate.high:.1%}, with 95% confidence"
+    return f"{test.scenario} ({test.source}): {counts}; {interval}"
 
 
 def _exclusion_lines(excluded: Sequence[Exclusion]) -> Iterator[str]:

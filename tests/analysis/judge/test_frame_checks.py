@@ -156,7 +156,9 @@ def test_the_gate_the_report_and_shrinking_take_it_like_any_check(lab):
     assert "the check cadence failed at 0.111 s" in json.dumps(gate)
     assert lab.command("report", run.path).returncode == 0
     assert "intervals of 2 ms to 42 ms" in (run.path / "report.html").read_text()
-    assert "by cadence, with 1 of 2 faults" in lab.command("shrink", run.path, "--out", "less.scenario.yaml").stdout
+    assert (
+        "the check cadence with 1 of 2 faults" in lab.command("shrink", run.path, "--out", "less.scenario.yaml").stdout
+    )
 
 
 def test_there_is_no_wire_in_sim_and_no_lanes_for_such_a_check(lab):

@@ -96,5 +96,5 @@ def test_the_frame_log_names_the_right_link_beyond_the_127th(lab):
     }
     lab.write("rest.py", "def policy(inputs, time_s):\n    return [0.0] * 130\n")
     policy = {"kind": "python", "function": "./rest.py:policy", "rate": "100 Hz", **inputs}
-    run = lab.run(lab.scenario(policy=policy, rate="100 Hz", duration="0.05 s"), rig, None)
+    run = lab.run(lab.scenario(policy=policy, checks=None, rate="100 Hz", duration="0.05 s"), rig, None)
     assert len(set(run.frames["link"].to_pylist())) == 130

@@ -193,3 +193,14 @@ def test_stale_frames_younger_than_a_tick_are_refused(lab):
 )
 def test_a_deadline_for_the_device_is_a_check(lab, keys):
     assert lab.run(lab.scenario(**{"checks": None} | keys)).verdict == "pass"
+
+
+@pytest.mark.parametrize("condition", ["other.velocity < 5 rad/s", "fault.gain.active < 2"])
+def test_a_fault_needs_a_check_that_it_could_change(lab, condition):
+    scenario = lab.scenario(
+        faults=[{"kind": "gain", "axis": "wheel", "factor": 2}],
+        rate="200 Hz",
+        checks=[{"name": "it", "always": condition}],
+    )
+    other = load_rig(ODRIVE).document.tree["axes"]["wheel"] | {"node": 4}
+    assert lab.run(scenario, changes={"axes.other": other}).reason_codes == ["fault_no_effect"]

@@ -204,8 +204,9 @@ def test_one_axis_outside_the_grant_stops_them_all(lab):
     tree = {"version": 1, "name": "sim", "clock": "virtual", "axes": {"left": axis, "right": axis}}
     rig = lab.write("pair.rig.yaml", json.dumps(tree))
     policy = {"kind": "./pair.py:pair", "connect": {name: f"{name}.command.velocity" for name in ("left", "right")}}
-    fingerprint = prepare(lab.scenario(policy=policy), Options(rig)).binding.components[0].identity.fingerprint
-    run = lab.run(pilot(lab, {"policy": None}, None, {"policy_fingerprint": fingerprint}, policy=policy), rig, "sim")
+    keys = {"policy": policy, "checks": [{"name": "sane", "always": "left.age >= 0 s"}]}
+    fingerprint = prepare(lab.scenario(**keys), Options(rig)).binding.components[0].identity.fingerprint
+    run = lab.run(pilot(lab, {"policy": None}, None, {"policy_fingerprint": fingerprint}, **keys), rig, "sim")
     assert reasons_refused(run) == {"commanded_speed", "command_schema"}  # it ends up beyond the rig's limit too
     assert (run["left.sent.velocity"].max(), run["right.sent.velocity"].min()) == (10, pytest.approx(-48, abs=0.21))
     assert run["left.sent.velocity"][-1] == run["right.sent.velocity"][-1] == 0

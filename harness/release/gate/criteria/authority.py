@@ -21,7 +21,7 @@ from twinrig.release.gate.map_checks import can_judge, map_invariants, note_unju
 from twinrig.release.gate.run_evidence import RunEvidence
 
 # The authority monitor refuses a policy that reaches its limit, so a pilot can only approach that limit.
-_REQUIRED_SHARES = {"speed_mps": 0.9, "payload_kg": 0.98}
+_REQUIRED_FRACTIONS = {"speed_mps": 0.9, "payload_kg": 0.98}
 _SIGNALS = {"speed_mps": "authority.speed", "payload_kg": "authority.context.payload"}
 _UNITS = {"speed_mps": "m/s", "payload_kg": "kg"}
 
@@ -100,6 +100,14 @@ def limits_reached(evidence: EvidenceSet, pilot: RunEvidence) -> dict[str, float
 
     Pilots are never combined: a fast run when empty and a slow run when loaded do not test a fast run when loaded.
     """
+    requested, peaks = requested_limits(evidence), _peaks_of(evidence, pilot)
+    return {
+        key: limit if peaks[key] >= _REQUIRED_FRACTIONS[key] * limit else peaks[key] for key, limit in requested.items()
+    }
+
+
+def _peaks_of(evidence: EvidenceSet, pilot: RunEvidence) -> dict[str, float]:
+    """Return the highest value that the pilot recorded for each requested limit."""
     assert pilot.record
     requested = requested_limits(evidence)
     peaks = {key: _peak(pilot.record, _SIGNALS[key]) for key in requested}
@@ -108,9 +116,7 @@ def limits_reached(evidence: EvidenceSet, pilot: RunEvidence) -> dict[str, float
         peaks["speed_mps"] = _peak(pilot.record, "authority.context.speed")
     for key, recorded in _world_peaks(pilot).items():  # a declared value cannot exceed what the run recorded
         peaks[key] = min(peaks.get(key, recorded), recorded)
-    return {
-        key: limit if peaks[key] >= _REQUIRED_SHARES[key] * limit else peaks[key] for key, limit in requested.items()
-    }
+    return {key: peaks[key] for key in requested}
 
 
 def _has_measured_speed(pilot: RunEvidence) -> bool:
@@ -233,12 +239,12 @@ def _check_pilots(evidence: EvidenceSet, criterion: CriterionResult) -> None:
         what = f"no pilot run under this manifest's authority has passed{evidence.exclusion_hint('run')}"
         criterion.add_gap(what, command)
     elif requested not in reached:
-        best = max(reached, key=lambda limits: list(limits.values()))
+        best = _peaks_of(evidence, max(pilots, key=lambda pilot: list(limits_reached(evidence, pilot).values())))
         what = f"no pilot reached {_show_limits(requested)}; the best had {_show_limits(best)}"
         criterion.add_gap(what, command, narrowable=True)
     else:
         text = f"{counted(len(pilots), 'pilot run')} passed under the authority monitor"
-        shares = [f"{_REQUIRED_SHARES[key]:.0%} of {show(limit, _UNITS[key])}" for key, limit in requested.items()]
+        shares = [f"{_REQUIRED_FRACTIONS[key]:.0%} of {show(limit, _UNITS[key])}" for key, limit in requested.items()]
         text += f"; {reached.count(requested)} reached at least {' and '.join(shares)}" if requested else ""
         criterion.add_finding(text)
     _note_declared_context(criterion, pilots)

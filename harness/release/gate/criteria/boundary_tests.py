@@ -39,9 +39,10 @@ class _Trial:
         title = f"{self.candidate} ({self.run.source})"
         if self.measured is None or not self.predicted:
             return f"{title}: {self.run.verdict}"
-        models = ", ".join(f"{model} {margin:.3g}" for model, margin in self.predicted.items())
-        nearest = min(self.predicted, key=self.error_of)
-        return f"{title}: margin {self.measured:.3g}, nearest to the model {nearest} (predicted: {models})"
+        names = {model: model if index else "the study's model" for index, model in enumerate(self.predicted)}
+        models = ", ".join(f"{margin:.3g} by {names[model]}" for model, margin in self.predicted.items())
+        nearest = names[min(self.predicted, key=self.error_of)]
+        return f"{title}: margin {self.measured:.3g}, predicted best by {nearest} ({models})"
 
     @property
     def models_disagree(self) -> bool:

@@ -104,11 +104,11 @@ def time_baseline(
     with emulated_drive(rig_file, period_ns) as drive, baseline_process(driver, drive, duration_s, busy) as process:
         next_line(process)
         before, emulator = drive.frames, drive.emulation.instance.header
-        emulator["periods_lost"] = 0
+        emulator.periods_lost = 0
         figures = json.loads(next_line(process))
         return BaselineResult(
             **figures,
-            emulator_missed=int(emulator["periods_lost"]),
+            emulator_missed=int(emulator.periods_lost),
             frames_per_tick=(drive.frames - before) / figures["ran"],
         )
 

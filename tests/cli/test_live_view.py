@@ -238,7 +238,7 @@ def test_a_terminal_that_is_blocked_or_closed_delays_neither_the_record_nor_the_
             if failure != "closed":
                 tty.block(False)
         (result,) = json.loads(process.communicate(timeout=120)[0])
-    assert result["stop"]["confirmed"] and open_run(folder).record.is_whole
+    assert result["stop"]["confirmed"] and open_run(folder).record.is_complete
     assert result["reasons"] == ["interrupted by SIGINT"] * is_interrupted
 
 

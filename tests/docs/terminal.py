@@ -72,7 +72,9 @@ class Terminal:
             )
         self.cleanup.enter_context(self._ending(text, exit_codes, process, log))
         if text.startswith("twinrig "):
-            wait_for(lambda: process.poll() is not None or re.search("Serving|Waiting", log.read_text()), text)
+            wait_for(
+                lambda: process.poll() is not None or re.search("emulators are running|Waiting", log.read_text()), text
+            )
             assert process.poll() is None, log.read_text()
         return log.read_text()
 

@@ -7,6 +7,7 @@ import subprocess
 import time
 from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 
+import psutil
 import pytest
 
 from support.lab import EMULATED_RIGS, ODRIVE
@@ -48,6 +49,18 @@ def run_pytest(bench, body, *options):
     test = bench.lab.write("test_turning.py", TURNING_TEST % (bench.lab.scenario(duration="60 s"), body))
     victim = bench.spawn("pytest", test, *options)
     return victim, *bench.wait_until_turning()
+
+
+def kill_together(pids):
+    """Stop every thread first. Otherwise one process can see the other die, and stop the motor itself."""
+    for pid in pids:
+        os.kill(pid, SIGSTOP)
+    threads = [thread for pid in pids for thread in psutil.Process(pid).threads()]
+    wait_for(
+        lambda: all(psutil.Process(one.id).status() == psutil.STATUS_STOPPED for one in threads), "all are stopped"
+    )
+    for pid in pids:
+        os.kill(pid, SIGKILL)
 
 
 def assert_aftermath(bench, victim, folder, processes, reason, *, confirmed=True, next_run="pass"):
@@ -101,7 +114,7 @@ def test_a_frozen_supervisor(serve):
     assert_aftermath(bench, victim, folder, processes, "supervisor stopped responding")
 
 
-ENGINE_SIGNALS = [(SIGTERM, "told to end"), (SIGKILL, "died (SIGKILL)"), (SIGSTOP, "hung")]
+ENGINE_SIGNALS = [(SIGTERM, "ended by a signal"), (SIGKILL, "died (SIGKILL)"), (SIGSTOP, "hung")]
 
 
 @pytest.mark.parametrize(("number", "reason"), ENGINE_SIGNALS, ids=["SIGTERM", "SIGKILL", "SIGSTOP"])
@@ -310,9 +323,7 @@ def test_each_driver_is_stopped_by_the_survivor(serve, rig, role, reason):
 def test_each_driver_is_recovered_after_both_are_killed(serve, rig):
     bench = serve(rig, {"axes.wheel.watchdog": "300 ms"})
     _, _, processes = run_cli(bench)
-    for number in (SIGSTOP, SIGKILL):
-        for pid in processes.values():
-            os.kill(pid, number)
+    kill_together(processes.values())
     with must_stop():
         wait_for(lambda: bench["firmware.watchdog_trips"] >= 2, "the watchdog trips")
         wait_for(lambda: abs(bench["motor.true_velocity"]) < 0.5, "the shaft is at rest")

@@ -16,6 +16,7 @@ from twinrig.drivers.cia402.objects import (
     CobId,
     Controlword,
     Nmt,
+    NodeState,
     Obj,
     describe_mode,
     describe_object,
@@ -30,7 +31,8 @@ from twinrig.drivers.cia402.pdo import (
     mapping_key,
 )
 from twinrig.drivers.cia402.sdo import SdoAbortError, SdoClient
-from twinrig.loop.procedure import DeviceError, Procedure, Remember
+from twinrig.loop.io.frames import Message
+from twinrig.loop.procedure import DeviceError, Procedure, Remember, Send
 from twinrig.sdk.link import Finding
 
 _NO_REMOTE_REQUESTS = 1 << 30
@@ -192,6 +194,8 @@ def prepare(axis: Cia402Config, client: SdoClient) -> Procedure[None]:
     if axis.watchdog:
         consumer_entry = axis.heartbeat_node << 16 | round(1000 * axis.watchdog)
         yield from settings.change((yield from _heartbeat_entry(axis, client)), 4, consumer_entry, fix=NO_WATCHDOG_FIX)
+        # Monitoring starts with the next heartbeat, which must not come after the drive is enabled.
+        yield Send(Message(CobId.HEARTBEAT + axis.heartbeat_node, bytes([NodeState.OPERATIONAL])))
     yield from client.command(Nmt.START)
 
 

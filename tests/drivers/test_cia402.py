@@ -316,3 +316,9 @@ def test_every_reaction_to_a_lost_heartbeat_counts_as_a_watchdog_trip(lab, keys,
     assert not live.until(0.79).emulator("firmware.enabled")
     assert live.until(1.9).emulator("motor.true_velocity") == pytest.approx(20, abs=1)
     assert [event["event"] for event in live.wait().result["events"]] == ["watchdog"]
+
+
+@pytest.mark.parametrize("watchdog", ["50 ms", "300 ms", "700 ms", "1 s"])
+def test_the_heartbeat_consumer_is_monitoring_before_the_drive_is_enabled(lab, watchdog):
+    run = lab.run(rig=RIG, changes={"axes.wheel.watchdog": watchdog})
+    assert (run.verdict, run.record.events_of(AxisArmed)[0].watchdog_proved) == ("pass", True), run.reasons

@@ -143,9 +143,7 @@ def test_both_killed_at_once_leaves_the_watchdog_and_a_locked_out_rig(serve):
     bench = serve()
     victim, folder, processes = run_cli(bench)
     time.sleep(0.5)
-    for number in (SIGSTOP, SIGKILL):  # frozen first, so that neither sees the other die
-        for role in ("engine", "supervisor"):
-            os.kill(processes[role], number)
+    kill_together([processes["engine"], processes["supervisor"]])
     _, blocked = assert_aftermath(bench, victim, folder, processes, "never closed", confirmed=False, next_run="blocked")
     assert bench["firmware.watchdog_trips"] == 2
     assert blocked.reason_codes[0] == "rig_locked_out"

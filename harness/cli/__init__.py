@@ -1,5 +1,6 @@
 """The `twinrig` command. Each subcommand reads its options, calls the library and presents the result."""
 
+import gc
 import os
 from collections.abc import Callable
 
@@ -60,4 +61,5 @@ def _common(_: bool = typer.Option(False, "--version", help="Print the version."
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle BLAS threads spin, and would take cores from the tick
+    gc.set_threshold(50_000)  # the default of 700 spends a tenth of the start-up on scanning imported modules
     app(prog_name="twinrig")

@@ -1,5 +1,6 @@
 """Reading of input files as bytes or text, whichever editor or tool saved them."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -8,7 +9,7 @@ from twinrig.util.errors import FileError
 
 MAX_INPUT_BYTES = 2**30  # files are read into memory whole, and a device such as /dev/zero has no end
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _PADDING = "\0\x1a"  # a memory card that lost power leaves zeros, and DOS tools end a file with Ctrl-Z
 _REPLACEMENTS = {"\r\n": "\n", "\r": "\n", "\u200b": "", "\ufeff": ""} | dict.fromkeys("\u00a0\u202f\u2009", " ")
 
@@ -31,7 +32,13 @@ def read_bytes(path: Path, max_bytes: int = MAX_INPUT_BYTES) -> bytes:
 
 def read_text(path: Path, max_bytes: int = MAX_INPUT_BYTES) -> str:
     """Read a file in one of twinrig's own formats, which must be Unicode. Raises FileError."""
-    return decode_text(read_bytes(path, max_bytes), path, "UTF-8 text", unicode_only=True)
+    raw = read_bytes(path, max_bytes)
+    encoding = json.detect_encoding(raw)  # UTF-8, UTF-16 or UTF-32; chardet would add 60 ms to every command
+    try:
+        return _normalised(raw.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise FileError(f"{path}:{line}: is not {encoding.upper()} text. Save the file as UTF-8.") from error
 
 
 def read_saved_text(path: Path, file_format: str = "CSV") -> str:
@@ -39,7 +46,7 @@ def read_saved_text(path: Path, file_format: str = "CSV") -> str:
     return decode_text(read_bytes(path), path, file_format)
 
 
-def decode_text(raw: bytes, path: Path, file_format: str, unicode_only: bool = False) -> str:
+def decode_text(raw: bytes, path: Path, file_format: str) -> str:
     """Decode Unicode or Windows-1252, and normalise line ends and special spaces. Raises FileError."""
     import chardet
 
@@ -48,21 +55,20 @@ def decode_text(raw: bytes, path: Path, file_format: str, unicode_only: bool = F
     encoding = chardet.detect(
         raw.rstrip(_PADDING.encode()) if is_padded else raw,
         max_bytes=len(raw) + 1,
-        include_encodings=_UNICODE if unicode_only else (*_UNICODE, "cp1252"),
-        no_match_encoding="utf-8" if unicode_only else "cp1252",
+        include_encodings=_ENCODINGS,
+        no_match_encoding="cp1252",
     )["encoding"]
     if encoding is None:
         raise FileError(
             f"{path}: is a workbook, an archive or another file with control characters. Save it as {file_format}."
         )
-    try:
-        text = raw.decode(encoding, "strict" if unicode_only else "replace")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise FileError(f"{path}:{line}: is not {encoding.upper()} text. Save the file as UTF-8.") from error
+    return _normalised(raw.decode(encoding, "replace")).rstrip(_PADDING)
+
+
+def _normalised(text: str) -> str:
     for old, new in _REPLACEMENTS.items():  # `str.translate` takes seconds on a large file
         text = text.replace(old, new)
-    return text if unicode_only else text.rstrip(_PADDING)
+    return text
 
 
 def without_controls(line: str) -> str:

@@ -321,4 +321,4 @@ def test_every_reaction_to_a_lost_heartbeat_counts_as_a_watchdog_trip(lab, keys,
 @pytest.mark.parametrize("watchdog", ["50 ms", "300 ms", "700 ms", "1 s"])
 def test_the_heartbeat_consumer_is_monitoring_before_the_drive_is_enabled(lab, watchdog):
     run = lab.run(rig=RIG, changes={"axes.wheel.watchdog": watchdog})
-    assert (run.verdict, run.record.events_of(AxisArmed)[0].watchdog_proved) == ("pass", True), run.reasons
+    assert (run.verdict, run.record.events_of(AxisArmed)[0].watchdog_verified) == ("pass", True), run.reasons

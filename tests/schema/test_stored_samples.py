@@ -32,7 +32,7 @@ def kinds_of_subclasses(base):
 
 def kinds_in_the_code():
     sources = {path: path.read_text() for path in (ROOT / "harness").rglob("*.py")}
-    for path in (path for path, text in sources.items() if "StoredDocument" in text):
+    for path in (path for path, text in sources.items() if "    KIND" in text):
         importlib.import_module(".".join(["twinrig", *path.relative_to(ROOT / "harness").with_suffix("").parts]))
     yield from kinds_of_subclasses(StoredDocument)
     texts = sources.values()

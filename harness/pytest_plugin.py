@@ -17,6 +17,7 @@ from twinrig.analysis.summary import properties_of
 from twinrig.record.verdict import Verdict
 from twinrig.runner.live.pytest_outcome import CURRENT_TEST, NO_RUN_PROPERTY, TestOutcome
 from twinrig.runner.options import HELP, Options, parse_labels, prepare_cases
+from twinrig.util.digests import python_test_digest
 from twinrig.util.errors import Blocked, FileError
 from twinrig.util.reason_codes import ReasonCode
 from twinrig.util.signals import describe_interruption, terminate_on_signals
@@ -147,10 +148,11 @@ def bench(request: pytest.FixtureRequest) -> Iterator[Bench]:
 def _make_bench(item: pytest.Item) -> Bench:
     from twinrig.api import Bench
 
-    test = None if isinstance(item, ScenarioItem) else f"{item.path.name}::{item.nodeid.partition('::')[2]}"
-    item.stash[_BENCH] = Bench(
-        dataclasses.replace(item.config.stash[_OPTIONS], test=test), item.path.parent, _progress(item.config)
-    )
+    options = item.config.stash[_OPTIONS]
+    if isinstance(item, pytest.Function):
+        test = f"{item.path.name}::{item.nodeid.partition('::')[2]}"
+        options = dataclasses.replace(options, test=test, test_sha256=python_test_digest(item.path, item.originalname))
+    item.stash[_BENCH] = Bench(options, item.path.parent, _progress(item.config))
     return item.stash[_BENCH]
 
 

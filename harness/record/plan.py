@@ -195,6 +195,12 @@ class TestDefinition(Stored):
     overrides: list[str] = []
     files_sha256: str | None = None
     test: str | None = None  # the pytest test that made the run
+    test_sha256: str | None = None  # of that test's code
+
+    @property
+    def test_function(self) -> str | None:
+        """The pytest function as `FILE::NAME`, without its parameters."""
+        return self.test.partition("[")[0] if self.test else None
 
 
 class ContextSource(Stored):

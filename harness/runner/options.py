@@ -49,6 +49,7 @@ class Options:
     control: bool = False
     is_scratch: bool = False  # the folder is temporary, so the run neither reads nor changes an asset's authority
     test: str | None = None  # the Python test that makes the run
+    test_sha256: str | None = None  # of that test's code
     test_values: Sequence[str] = ()  # assignments from that test's code, applied after `overrides`
     began_ns: int = field(default_factory=_command_start_ns)  # a `twinrig stop` after this ends all these runs
 

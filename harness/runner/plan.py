@@ -137,6 +137,7 @@ def _definition_of(graph: RunGraph, options: Options) -> dict[str, Any] | None:
     return dataclasses.asdict(definition) | {
         "files_sha256": named_files_digest(graph.scenario.document),
         "test": options.test,
+        "test_sha256": options.test_sha256,
         "test_values": [*definition.test_values, *filter(is_rig_override, options.test_values)],
         "overrides": [*definition.overrides, *graph.rig.overrides],
     }

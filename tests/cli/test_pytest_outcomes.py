@@ -1,11 +1,13 @@
 """Whatever pytest reports for a test is written to that test's runs."""
 
+import json
 import subprocess
 import sys
 
 import pytest
 
 from twinrig import open_run
+from twinrig.util.digests import python_test_digest
 
 TESTS = """
 import pytest
@@ -90,3 +92,16 @@ def test_expects(): assert cut_short().verdict == "invalid"
 def test_require_hardware_applies_to_twinrig_run(lab):
     done = run_pytest(lab, "import twinrig\ndef test_it(): twinrig.run('hold.yaml')", "--require", "hardware")
     assert (done.returncode, "was blocked" in done.stdout) == (1, True)
+
+
+def test_a_run_records_its_tests_code_but_not_the_other_tests(lab):
+    def digests(text):
+        lab.write("test_it.py", text)
+        return python_test_digest(lab.folder / "test_it.py", "test_speed")
+
+    test = "LIMIT = 30\ndef test_speed(bench):\n    assert bench.run('hold.yaml')['wheel.velocity'].max() < LIMIT\n"
+    run_pytest(lab, test)
+    (plan,) = lab.runs.glob("*/plan.json")
+    recorded = json.loads(plan.read_text())["definition"]["test_sha256"]
+    assert recorded == digests(f"import math  # for the new test\n{test}def test_new(): assert math.pi\n")
+    assert recorded != digests(test.replace("30", "20"))

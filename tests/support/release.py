@@ -32,6 +32,13 @@ _SAMPLE_FILES = {
 }
 _WINDOWED = [{"name": "clear", "always": "world.clearance >= 0.25 m", "between": ["0 s", "0.5 s"]}]
 _SPEED = {"policy.approach_speed": "1.1 m/s"}
+_CRAWL = {
+    "policy.approach_speed": "0.11 m/s",
+    "checks": [
+        {"name": "clear", "always": "world.clearance >= 0.25 m"},
+        {"name": "short", "always": "world.done == 0"},
+    ],
+}
 
 
 def manifest_keys():
@@ -60,6 +67,7 @@ def _run_all(lab):
         "comfortable": ("crossing", _SPEED | {"name": "near", "world.latency": "0.07 s"}),
         "windowed": ("crossing", _SPEED | {"name": "windowed", "world.miss_probability": "100 %", "checks": _WINDOWED}),
         "shadow": ("crossing-shadow", {}),
+        "crawling shadow": ("crossing-shadow", _CRAWL),
         "pilot": ("crossing-pilot", full),
         "light pilot": ("crossing-pilot", pilot),
         "unknown stop": ("crossing-pilot", full | {"effects[0].within": "4 ms"}),

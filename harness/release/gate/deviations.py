@@ -1,6 +1,6 @@
 """Finds how each run deviates from its scenario as written, and from the equipment and world that were mapped."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,10 @@ from twinrig.record.identities import RunIdentities
 from twinrig.record.reader import RunFolder
 from twinrig.release.gate.answer import short_hash
 from twinrig.release.gate.evidence_set import EvidenceSet
+from twinrig.release.gate.run_evidence import RunEvidence
 
 _MIN_SHADOW_SHARE = 0.5  # of the mapped scenario's duration
+_MIN_SHADOW_SPEED_SHARE = 0.2  # of the pilots' highest speed
 _RANGE_EXTENSION_SHARE = 0.1  # of a variable's sampled range, at each end that the study does not state
 _NOT_READBACK = ("twin.", "ahead.", "command.", "sent.")
 _DECIDED_ONCE = ("eventually", "finally")  # kinds of check
@@ -32,10 +34,12 @@ def find_deviations(evidence: EvidenceSet) -> None:
     """Set the `deviations` of each run that has a record."""
     mapped = evidence.newest_map.document if evidence.newest_map else None
     references, pilots, shadows = list(_reference_settings(evidence, mapped)), evidence.pilots, evidence.shadows
+    newest = {one.test_function: run for run in evidence.runs if (one := run.summary.definition) and one.test_sha256}
     for run in evidence.runs:
         if not run.record:
             continue
         run.deviations = [*_from_definition(run.record), *_from_equipment(run.identities, references)]
+        run.deviations += _from_newest_test_code(run, newest)
         if not mapped:
             continue
         run.deviations += _from_mapped_world(run.identities, mapped)
@@ -46,6 +50,7 @@ def find_deviations(evidence: EvidenceSet) -> None:
             run.deviations += _outside_envelope(run.identities, mapped)
         if run in shadows:
             run.deviations += _too_short(run.record, mapped)
+            run.deviations += _too_slow(run, pilots)
 
 
 def world_inputs(identities: RunIdentities) -> dict[str, list[str]]:
@@ -67,6 +72,14 @@ def _from_definition(record: RunFolder) -> Iterator[str]:
     elif overrides := record.plan.definition.overrides:
         yield f"it was overridden on the command line: {'; '.join(overrides)}"
     yield from _early_finish(record)
+
+
+def _from_newest_test_code(run: RunEvidence, newest: Mapping[str | None, RunEvidence]) -> Iterator[str]:
+    """Report a run of a Python test that was edited later. `newest` has the last run of each test function."""
+    if (own := run.summary.definition) and own.test_sha256:
+        last = newest[own.test_function]
+        if last.summary.definition and last.summary.definition.test_sha256 != own.test_sha256:
+            yield f"its test, {own.test_function}, was edited before {last.name}. Run all its cases again"
 
 
 def _early_finish(record: RunFolder) -> Iterator[str]:
@@ -152,3 +165,17 @@ def _too_short(record: RunFolder, mapped: MapDocument) -> Iterator[str]:
     last, mapped_s = record.running.last(), mapped.duration_s or 0.0
     if (ended_s := last.get("time", 0.0)) < _MIN_SHADOW_SHARE * mapped_s and not last.get("world.done"):
         yield f"it lasted {show(ended_s, 's')}, but the map's scenario lasts {show(mapped_s, 's')}"
+
+
+def _too_slow(shadow: RunEvidence, pilots: Sequence[RunEvidence]) -> Iterator[str]:
+    """Report a shadow run in which the machine hardly moved, so that the policy had nothing to react to."""
+    for axis in dict.fromkeys(axis for pilot in pilots for axis in pilot.identities.policy_axes):
+        own, usual = _peak_speed(shadow, axis), max(_peak_speed(pilot, axis) for pilot in pilots)
+        if own < _MIN_SHADOW_SPEED_SHARE * usual:
+            yield f"{axis} reached only {show(own, 'rad/s')} in it, against {show(usual, 'rad/s')} in a pilot run"
+
+
+def _peak_speed(run: RunEvidence, axis: str) -> float:
+    if not run.record or f"{axis}.velocity" not in run.record.running:
+        return 0.0
+    return float(np.nanmax(np.abs(run.record.running[f"{axis}.velocity"]), initial=0.0))

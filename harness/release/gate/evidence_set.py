@@ -1,8 +1,10 @@
 """Selects the runs and analyses that count for one release, and records why each of the others is excluded."""
 
+import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import NamedTuple
 
 from twinrig.record.analyses.map import MapDocument
@@ -218,9 +220,21 @@ class EvidenceSet:
         if not wanted and not is_transfer:
             yield _Reason("the manifest names no build")
         elif wanted and build and build != wanted:
-            yield _Reason(f"it tested the build {build}, not {wanted}")
+            if _parts_of(build) != _parts_of(wanted):
+                yield _Reason(f"it tested the build {build}, not {wanted}", by_label=self._is_during_build_tests(run))
+            elif not run.failures:
+                yield _Reason(f"its label `build` is spelt {build}, not {wanted}")
         elif wanted and not build and not (is_transfer and run.failures):
             yield _Reason("it has no label `build`", by_label=True)
+
+    def _is_during_build_tests(self, run: RunEvidence) -> bool:
+        """Whether the run began after the first run of the build, so that its other label may be a mistake."""
+        return bool(run.started and self._first_of_build and run.started >= self._first_of_build)
+
+    @cached_property
+    def _first_of_build(self) -> datetime | None:
+        own = (run.started for run in self.inventory.runs if run.summary.labels.get("build") == self.config.build)
+        return min(filter(None, own), default=None)
 
     def _asset_exclusions(self, run: RunEvidence) -> Iterator[_Reason]:
         if not (asset := self.config.asset_id):
@@ -243,6 +257,11 @@ class EvidenceSet:
             yield _Reason(f"it has expired: {event} {time:{_TIME_FORMAT}}, and {opens}", expired=True)
         if time and time > self.now + _CLOCK_TOLERANCE and not may_be_future:
             yield _Reason(f"{event} {time:{_TIME_FORMAT}}, which is after this decision")
+
+
+def _parts_of(build: str) -> list[str]:
+    """Split a build label, ignoring case, the kind of punctuation and a leading `v`."""
+    return re.findall(r"[^\W_]+", re.sub(r"^v(?=\d)", "", build.strip().lower()))
 
 
 def _failed_regardless_of_twin(run: RunEvidence) -> bool:

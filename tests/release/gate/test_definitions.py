@@ -235,3 +235,33 @@ def test_one_build_is_not_tested_on_two_firmwares_of_a_drive(lab):
     for name, version in (("first", "0.6.10"), ("second", "0.6.11")):
         run(lab, scenario(lab, name=name), rig=lab.rig(changes=on_wheel(emulator__version=version)))
     assert_refused(gate(lab), "was tested with the firmware 0.6.1")
+
+
+def test_an_edited_python_test_must_pass_all_its_cases_again(lab):
+    file = scenario(lab)
+    for case, code in (("cold", "first"), ("hot", "first"), ("cold", "edited")):
+        run(lab, file, test=f"test_it.py::test_speed[{case}]", test_sha256=code)
+    assert_refused(gate(lab), "test_it.py::test_speed[hot]")
+    run(lab, file, test="test_it.py::test_speed[hot]", test_sha256="edited")
+    assert gate(lab).decision == "rehearsal"
+
+
+@pytest.mark.parametrize("spelling", ["v1", "V1", "1."])
+def test_a_failure_counts_under_another_spelling_of_the_build_and_a_pass_does_not(lab, spelling):
+    lab.run(scenario(lab), labels={"build": spelling})
+    assert_refused(gate(lab), "R-1 is untested")
+    run(lab, scenario(lab))
+    failed = lab.run(
+        scenario(lab), changes={"checks[0].always": "wheel.velocity < 5 rad/s"}, labels={"build": spelling}
+    )
+    assert_refused(gate(lab), failed.path.name)
+
+
+def test_another_builds_failure_is_a_caveat_only_once_this_build_is_being_tested(lab):
+    failing = {"changes": {"checks[0].always": "wheel.velocity < 5 rad/s"}, "labels": {"build": "11"}}
+    lab.run(scenario(lab), **failing)
+    run(lab, scenario(lab))
+    assert not gate(lab).caveats
+    later = lab.run(scenario(lab), **failing)
+    (caveat,) = gate(lab).caveats
+    assert later.path.name in caveat

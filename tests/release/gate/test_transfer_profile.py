@@ -460,3 +460,18 @@ def test_a_pilot_whose_record_has_no_zone_counts_for_no_zone(release):
     gate = release.decide()
     assert gate.decision == "release"
     assert any("dock-north, dock-south" in caveat for caveat in gate.caveats)
+
+
+def test_a_shadow_run_in_which_the_machine_hardly_moved_does_not_count(release):
+    release.remove("shadow")
+    release.add("crawling shadow")
+    gate = release.decide()
+    assert_refused(gate, [7], "no valid shadow run")
+    assert any("wheel reached only" in caveat for caveat in gate.caveats)
+
+
+def test_a_failed_run_that_is_the_twins_data_is_a_caveat(rehearsal, lab):
+    failed = lab.run(lab.scenario(checks=[{"name": "slow", "always": "wheel.velocity < 1 rad/s"}]))
+    assert failed.path.parent == rehearsal.runs
+    rehearsal.edit("twin/validation.json", lambda found: found["data"][0].update(name=failed.path.name))
+    assert any(f"{failed.path.name} (emulated) FAILED" in caveat for caveat in rehearsal.decide().caveats)

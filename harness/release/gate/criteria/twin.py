@@ -21,6 +21,9 @@ def check_twins(evidence: EvidenceSet, criterion: CriterionResult) -> None:
             f"{analysis.path} claims hardware, but counts as imported: its data is not a hardware run in this folder"
         )
     note_excluded_failures(evidence, criterion, "validation", "track")
+    for run in (run for run in evidence.inventory.runs if run.failures and run not in evidence.runs):
+        if users := [analysis.path for analysis in evidence.analyses if analysis.uses(run)]:
+            criterion.add_caveat(f"{run.title} FAILED, and is the data of {' and '.join(users)}: {run.failures[0]}")
 
 
 def _check_axis(evidence: EvidenceSet, criterion: CriterionResult, axis: str) -> None:

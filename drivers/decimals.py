@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from twinrig.drivers.links.hex_text import LOWER_CASE_BIT
-from twinrig.loop.jit.structs import Array
+from twinrig.sdk import Array
 
 POINT, MINUS, _PLUS, _ZERO, _EXPONENT = b".-+0e"
 LARGEST_PRINTED = 1e12  # so that a number's millionths fit in 64 bits, and three numbers in a frame

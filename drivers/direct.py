@@ -7,27 +7,40 @@ from typing import Annotated
 
 from pydantic import Field, PrivateAttr
 
-from twinrig.config.fields import Unit
-from twinrig.loop.axis import (
+from twinrig.sdk import (
+    DATA_OFFSET,
     DRIVE_LIMITS,
     SETPOINT,
     Activity,
+    Array,
+    Clock,
+    DeviceIdentity,
+    Driver,
+    DriverBlocks,
     EncoderInputs,
     ErrorKind,
     Feedback,
     FirmwareInputs,
     FirmwareOutputs,
+    Frame,
+    FrameClass,
+    Message,
     Mode,
+    Procedure,
+    Queue,
+    Record,
+    Send,
     Sent,
+    SetpointField,
     State,
+    Traffic,
+    Unit,
+    address_of,
+    block,
+    floats_at,
+    frame_at,
+    push_frame,
 )
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import DATA_OFFSET, Frame, FrameClass, Message, Queue, frame_at, push_frame
-from twinrig.loop.jit.primitives import address_of, floats_at
-from twinrig.loop.jit.structs import Array, Record
-from twinrig.loop.layout import Clock
-from twinrig.loop.procedure import Procedure, Send
-from twinrig.sdk.driver import DeviceIdentity, Driver, DriverBlocks, SetpointField, Traffic
 
 
 class MessageId(IntEnum):

@@ -7,25 +7,30 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import AnyQuantity, Duration, Torque, Unit
-from twinrig.config.units import Quantity, dimension_of
-from twinrig.loop.axis import Mode
-from twinrig.loop.block import block, clamp
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
-from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import (
+from twinrig.sdk import (
+    AnyQuantity,
     AxisFault,
+    Clock,
+    ConfigError,
     Counters,
+    Duration,
     Family,
     InjectedLevel,
     InjectionPoint,
     Level,
     Levels,
+    Mode,
+    Quantity,
+    Record,
+    Rig,
+    Torque,
+    Unit,
     Window,
+    block,
+    clamp,
+    dimension_of,
     injected_mean,
 )
-from twinrig.util.errors import ConfigError
 
 _NEAR_LIMIT = 0.95  # the reported torque ripples around the limit, so this fraction of it counts as saturated
 # The reported torque is clipped and filtered, so that one noisy sample does not end a period of saturation.

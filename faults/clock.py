@@ -6,14 +6,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from twinrig.config.fields import Time, Unit
-from twinrig.loop.block import block, clamp
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
-from twinrig.loop.random import uniform
-from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import (
+from twinrig.sdk import (
     SIGMAS,
+    Clock,
     Counters,
     EdgeState,
     Family,
@@ -22,9 +17,16 @@ from twinrig.sdk.fault import (
     InjectionPoint,
     Level,
     Levels,
+    Record,
+    Rig,
+    Time,
+    Unit,
     Window,
+    block,
+    clamp,
     has_opened,
     injected_mean,
+    uniform,
 )
 
 _MIN_SKEW, _MAX_SKEW = -1.0, 10.0

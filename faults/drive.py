@@ -4,22 +4,22 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import Field
 
-from twinrig.loop.block import block
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
-from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import (
+from twinrig.sdk import (
     ERROR_OVERRIDE,
+    Clock,
+    ConfigError,
     EdgeState,
     Family,
     InjectedLevel,
     Levels,
     OverrideFault,
+    Record,
+    Rig,
     RigFault,
     Window,
+    block,
     has_opened,
 )
-from twinrig.util.errors import ConfigError
 
 
 class DriveError(OverrideFault):

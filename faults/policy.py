@@ -4,21 +4,22 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import Field
 
-from twinrig.config.fields import Fraction, Time
-from twinrig.loop.block import block
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
-from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import (
+from twinrig.sdk import (
+    Clock,
     Counters,
     EdgeState,
     Family,
     Fault,
+    Fraction,
     InjectedLevel,
     InjectionPoint,
     Level,
     Levels,
+    Record,
+    Rig,
+    Time,
     Window,
+    block,
     has_opened,
     injected_fraction,
 )

@@ -6,29 +6,33 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import AnyQuantity, Fraction, Unit
-from twinrig.loop.axis import MEASURED
-from twinrig.loop.block import block
-from twinrig.loop.jit.primitives import address_of, floats_at
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
-from twinrig.loop.random import normal, uniform
-from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import (
+from twinrig.sdk import (
+    MEASURED,
     SIGMAS,
+    AnyQuantity,
     AxisFault,
+    Clock,
+    ConfigError,
     Counters,
     Family,
+    Fraction,
     InjectedLevel,
     InjectionPoint,
     Level,
     Levels,
+    Record,
+    Rig,
+    Unit,
     Window,
+    address_of,
+    block,
     check_lasts_a_tick,
+    floats_at,
     injected_fraction,
     injected_mean,
+    normal,
+    uniform,
 )
-from twinrig.util.errors import ConfigError
 
 _SLOTS = 128  # the length of the history that `stale_state` keeps
 

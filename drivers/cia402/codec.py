@@ -19,21 +19,30 @@ from twinrig.drivers.cia402.objects import (
     drive_state_of,
 )
 from twinrig.drivers.cia402.pdo import CAN_ID, COUNT, ENTRIES, LENGTH, MODES, STRIDE
-from twinrig.loop.axis import NEVER, ErrorKind, Feedback, Mode, Sent, State
-from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import (
+from twinrig.sdk import (
+    NEVER,
+    Clock,
     Disposition,
+    ErrorKind,
+    Feedback,
     Frame,
     FrameClass,
+    Mode,
+    Phase,
     Queue,
+    Record,
+    Sent,
+    State,
+    Values,
+    block,
+    clamp,
     frame_at,
     get_unsigned,
     push_frame,
     put_integer,
     to_signed,
+    values_of,
 )
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock, Phase, Values
 
 RAD_S_PER_RPM = math.tau / 60
 # A one-value table, written by the feedback decoder and read by the encoder: the time of the last SDO response.

@@ -6,13 +6,22 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import ExistingFile, Integer, Speed, Time, Unit
 from twinrig.drivers.cia402.description import Entry, parse_key, read_description
 from twinrig.drivers.cia402.objects import COMMANDS, MODE_CODE_SUM, READINGS, Obj, describe_object
 from twinrig.drivers.cia402.pdo import ESSENTIAL, TARGETS, Pdo, default_layout, described_layout, listed_layout
-from twinrig.loop.axis import Mode
-from twinrig.sdk.driver import NOT_CARRIED, Driver, EmulatorConfig, SetpointField
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import (
+    NOT_CARRIED,
+    BusDriver,
+    ConfigError,
+    EmulatorConfig,
+    ExistingFile,
+    Integer,
+    Mode,
+    SetpointField,
+    Speed,
+    Time,
+    Unit,
+)
 
 Node = Annotated[Integer, Field(ge=1, le=127)]
 ModeName = Literal["torque", "velocity", "position"]
@@ -73,7 +82,7 @@ class Cia402EmulatorConfig(EmulatorConfig):
     factory_settings = {"heartbeat_period": "0 s"}
 
 
-class Cia402Config(Driver):
+class Cia402Config(BusDriver):
     node: Node = Field(description="The drive's node id, from 1 to 127.")
     master_node: Node | None = Field(
         default=None,
@@ -121,6 +130,7 @@ class Cia402Config(Driver):
     )
 
     announces_reboot = True
+    ignored_ids = (0x7E0,)  # reserved in CANopen
     emulator_config = Cia402EmulatorConfig
 
     @model_validator(mode="after")

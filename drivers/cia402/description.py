@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from twinrig.util.errors import ConfigError
-from twinrig.util.text import read_saved_text
+from twinrig.sdk import ConfigError, read_saved_text
 
 # CiA 301's data types, as `struct` formats. Any other is read as text or bytes, and never written.
 _FORMATS = {1: "B", 2: "b", 3: "h", 4: "i", 5: "B", 6: "H", 7: "I", 8: "f"}

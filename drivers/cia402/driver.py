@@ -29,14 +29,29 @@ from twinrig.drivers.cia402.objects import (
 from twinrig.drivers.cia402.pdo import TARGETS, layout_table
 from twinrig.drivers.cia402.sdo import SETTLE_S, SdoAbortError, SdoClient, SdoTimeoutError
 from twinrig.drivers.cia402.setup import Settings
-from twinrig.drivers.setup import emulated_serial_number, other_commander
-from twinrig.loop.axis import Mode
-from twinrig.loop.io.frames import Message
-from twinrig.loop.procedure import DeviceError, Expect, Listen, Procedure, Wait
-from twinrig.sdk.driver import DeviceIdentity, DriverBlocks, Traffic
-from twinrig.sdk.link import Finding, refuse_problems
+from twinrig.sdk import (
+    ALL_ID_BITS,
+    Block,
+    DeviceError,
+    DeviceIdentity,
+    DriverBlocks,
+    Expect,
+    Finding,
+    IdClaim,
+    IdFilter,
+    Listen,
+    Message,
+    Mode,
+    Procedure,
+    Traffic,
+    Wait,
+    emulated_serial_number,
+    other_commander,
+    refuse_problems,
+)
 
 _LISTEN_S, _SLOW_HEARTBEAT_S = 0.12, 1.0
+_TIME_ID = 0x100
 _CYCLE_TIME_WAIT_S = 0.2
 _POLLS_PER_FEEDBACK_AGE = 4
 _LOOP_GAIN_INDICES = (0x60F6, 0x60F9, 0x60FB)  # of the torque, velocity and position loops
@@ -70,7 +85,6 @@ class Cia402(Cia402Config):
             encoder.encode,
             codec.decode_commands,
             emulator.firmware,
-            encode_link=encoder.synchronise,
             mark_hazards=hazards.mark_hazards,
             tables=[layout_table(self.layout), codec.REPLY_TIME_TABLE],
         )
@@ -130,10 +144,14 @@ class Cia402(Cia402Config):
             Traffic(Message(CobId.SDO_REPLY, bytes(SDO_BYTES)), slow_hz, from_drive=True),
         ]
 
-    def owns_frame(self, message: Message) -> bool:
-        shared = (CobId.NMT, CobId.SYNC, CobId.HEARTBEAT + self.heartbeat_node, LSS_ID)
-        is_node_id = message.id < 0x800 and message.id & 0x7F == self.node
-        return is_node_id or message.id in shared or any(message.id == pdo.can_id for pdo in self.layout)
+    def combine(self) -> Block:
+        return encoder.synchronise
+
+    def claimed_ids(self) -> IdClaim:
+        of_node = IdFilter(ALL_ID_BITS & ~0x780, self.node)
+        shared = (CobId.NMT, CobId.SYNC, _TIME_ID, CobId.HEARTBEAT + self.heartbeat_node, LSS_ID - 1, LSS_ID)
+        own = [of_node, *(IdFilter(ALL_ID_BITS, pdo.can_id) for pdo in self.layout)]
+        return IdClaim(own, [IdFilter(ALL_ID_BITS, int(can_id)) for can_id in shared])
 
     def describe_error(self, code: int) -> str:
         return describe_error(code)

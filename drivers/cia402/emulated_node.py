@@ -34,11 +34,19 @@ from twinrig.drivers.cia402.objects import (
     Sdo,
 )
 from twinrig.drivers.cia402.pdo import MAX_ENTRIES, PDO_NAMES, Pdo, communication_key, default_cob_id, mapping_key
-from twinrig.loop.axis import FirmwareOutputs
-from twinrig.loop.block import values_of
-from twinrig.loop.io.frames import Frame, FrameClass, Queue, get_unsigned, put_integer, to_signed
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock, Values
+from twinrig.sdk import (
+    Clock,
+    FirmwareOutputs,
+    Frame,
+    FrameClass,
+    Queue,
+    Record,
+    Values,
+    get_unsigned,
+    put_integer,
+    to_signed,
+    values_of,
+)
 
 # Columns of the table. `PENDING` is a value from an RPDO that waits for SYNC, or -1.
 KEY, SIZE, FLAGS, DEFAULT, VALUE, PENDING = range(6)

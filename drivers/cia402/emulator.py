@@ -40,11 +40,24 @@ from twinrig.drivers.cia402.objects import (
     Sdo,
     command_of,
 )
-from twinrig.loop.axis import FirmwareInputs, FirmwareOutputs, Mode
-from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import Frame, FrameClass, Queue, frame_at, get_unsigned, put_integer, to_signed
-from twinrig.loop.jit.primitives import stack_record
-from twinrig.loop.layout import Clock, Values
+from twinrig.sdk import (
+    Clock,
+    FirmwareInputs,
+    FirmwareOutputs,
+    Frame,
+    FrameClass,
+    Mode,
+    Queue,
+    Values,
+    block,
+    clamp,
+    frame_at,
+    get_unsigned,
+    put_integer,
+    stack_record,
+    to_signed,
+    values_of,
+)
 
 # The keys of `Cia402EmulatorConfig` that are passed to the block unchanged.
 SETTINGS = (

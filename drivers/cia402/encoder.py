@@ -21,11 +21,29 @@ from twinrig.drivers.cia402.codec import (
 )
 from twinrig.drivers.cia402.objects import MODE_CODE_SUM, SDO_BYTES, CobId, Controlword, Nmt, NodeState, Obj, Sdo
 from twinrig.drivers.cia402.pdo import CAN_ID, COUNT, ENTRIES, LENGTH, MODES, STRIDE
-from twinrig.loop.axis import NEVER, Activity, EncoderInputs, ErrorKind, Mode, State
-from twinrig.loop.block import block, clamp, values_of
-from twinrig.loop.io.frames import Frame, FrameClass, Queue, copy_frame, frame_at, get_unsigned, push_frame, put_integer
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock, Phase, Values
+from twinrig.sdk import (
+    NEVER,
+    Activity,
+    Clock,
+    EncoderInputs,
+    ErrorKind,
+    Frame,
+    FrameClass,
+    Mode,
+    Phase,
+    Queue,
+    Record,
+    State,
+    Values,
+    block,
+    clamp,
+    copy_frame,
+    frame_at,
+    get_unsigned,
+    push_frame,
+    put_integer,
+    values_of,
+)
 
 SDO_GAP_S = 0.004
 SLOW_POLL_S = 0.02

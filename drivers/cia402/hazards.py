@@ -16,11 +16,21 @@ from twinrig.drivers.cia402.objects import (
     is_cob_id_object,
 )
 from twinrig.drivers.cia402.pdo import COUNT, ENTRIES
-from twinrig.loop.axis import LIMIT_ROUNDING, Mode
-from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import Flag, Frame, Hazard, Queue, frame_at, get_unsigned
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock, Values
+from twinrig.sdk import (
+    LIMIT_ROUNDING,
+    Clock,
+    Flag,
+    Frame,
+    Hazard,
+    Mode,
+    Queue,
+    Record,
+    Values,
+    block,
+    frame_at,
+    get_unsigned,
+    values_of,
+)
 
 _COMMAND_KEYS = tuple(int(key) for key in COMMANDS)
 _FIRST_FACTOR, _LAST_FACTOR, _POLARITY = 0x6089, 0x6097, 0x607E

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from twinrig.config.document import suggest
 from twinrig.drivers.cia402.description import Entry, parse_key
 from twinrig.drivers.cia402.objects import (
     COMMANDS,
@@ -19,8 +18,7 @@ from twinrig.drivers.cia402.objects import (
     is_cob_id_object,
 )
 from twinrig.drivers.cia402.sdo import SdoClient
-from twinrig.loop.procedure import DeviceError, Procedure
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import ConfigError, DeviceError, Procedure, suggest
 
 # Node id, bit rate and save commands are in vendor objects, which can be recognised only by their names.
 _PERSISTENT_NAME = re.compile(r"node.?(id|address|number)|baud|bit.?rate|\b(save|store|restore|erase)\b", re.IGNORECASE)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from twinrig.config.document import suggest
 from twinrig.drivers.cia402.description import Entry, parse_key
 from twinrig.drivers.cia402.objects import (
     COMMANDS,
@@ -18,8 +17,7 @@ from twinrig.drivers.cia402.objects import (
     Obj,
     describe_object,
 )
-from twinrig.loop.axis import Mode
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import ConfigError, Mode, suggest
 
 TARGETS = {Mode.TORQUE: Obj.TARGET_TORQUE, Mode.VELOCITY: Obj.TARGET_VELOCITY, Mode.POSITION: Obj.TARGET_POSITION}
 ESSENTIAL = (Obj.STATUSWORD, Obj.POSITION_ACTUAL, Obj.VELOCITY_ACTUAL)

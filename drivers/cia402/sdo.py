@@ -14,8 +14,7 @@ from twinrig.drivers.cia402.objects import (
     describe_abort,
     describe_object,
 )
-from twinrig.loop.io.frames import Message
-from twinrig.loop.procedure import DeviceError, Procedure, Send, Wait, ask
+from twinrig.sdk import DeviceError, Message, Procedure, Send, Wait, ask
 
 SETTLE_S = 0.01
 _TRIES, _SETTLE_TRIES = 3, 40

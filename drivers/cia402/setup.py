@@ -31,9 +31,7 @@ from twinrig.drivers.cia402.pdo import (
     mapping_key,
 )
 from twinrig.drivers.cia402.sdo import SdoAbortError, SdoClient
-from twinrig.loop.io.frames import Message
-from twinrig.loop.procedure import DeviceError, Procedure, Remember, Send
-from twinrig.sdk.link import Finding
+from twinrig.sdk import DeviceError, Finding, Message, Procedure, Remember, Send
 
 _NO_REMOTE_REQUESTS = 1 << 30
 

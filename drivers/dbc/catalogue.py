@@ -10,13 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from twinrig.config.units import NO_DIMENSION, Quantity, parse_quantity
 from twinrig.drivers.dbc.config import NumberConfig
 from twinrig.drivers.dbc.packing import Coding, FieldKind, Row
-from twinrig.drivers.signals import parse_scale
-from twinrig.formats.dbc import read_dbc
-from twinrig.formats.headings import respell
-from twinrig.util.errors import ConfigError, KeyPath
+from twinrig.sdk import NO_DIMENSION, ConfigError, KeyPath, Quantity, parse_quantity, parse_scale, read_dbc, respell
 
 if TYPE_CHECKING:
     from cantools.database import Message as DbcMessage

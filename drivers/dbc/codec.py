@@ -16,22 +16,33 @@ from twinrig.drivers.dbc.packing import (
     slots_of,
     unpack,
 )
-from twinrig.loop.axis import (
+from twinrig.sdk import (
     NEVER,
     Activity,
+    Block,
+    Clock,
     Command,
+    Disposition,
     EncoderInputs,
     ErrorKind,
     Feedback,
+    FrameClass,
+    Hazard,
     Mode,
+    Queue,
+    Record,
     Sent,
     State,
+    Values,
+    address_of,
+    block,
+    copy_frame,
+    first_values_of,
+    floats_at,
+    frame_at,
+    names_of,
+    values_of,
 )
-from twinrig.loop.block import Block, block, values_of
-from twinrig.loop.io.frames import Disposition, FrameClass, Hazard, Queue, copy_frame, frame_at
-from twinrig.loop.jit.primitives import address_of, floats_at
-from twinrig.loop.jit.structs import Record, first_values_of, names_of
-from twinrig.loop.layout import Clock, Values
 
 
 class Slot(IntEnum):

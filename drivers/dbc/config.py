@@ -4,9 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from twinrig.config.fields import Config, ExistingFile, Integer, Unit
-from twinrig.drivers.signals import Scale
-from twinrig.sdk.checksum import Checksum
+from twinrig.sdk import Checksum, Config, ExistingFile, Integer, Scale, Unit
 
 
 def from_name(given: object) -> object:

@@ -7,7 +7,6 @@ from typing import Annotated, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from twinrig.config.fields import Duration, Identifier, Unit
 from twinrig.drivers.dbc import codec, emulator
 from twinrig.drivers.dbc.codec import ERROR_BITS, Slot
 from twinrig.drivers.dbc.config import DbcDeviceConfig, Number
@@ -22,14 +21,36 @@ from twinrig.drivers.dbc.mapping import (
     neutral_mode,
 )
 from twinrig.drivers.dbc.packing import Coding, FieldKind, Page, get_counter, matches_id, passes_checksum
-from twinrig.drivers.setup import other_commander
-from twinrig.loop.axis import DRIVE_LIMITS, SETPOINT, Mode
-from twinrig.loop.io.frames import Frame, Message
-from twinrig.loop.jit.structs import view
-from twinrig.loop.procedure import Expect, Listen, Procedure, Send, Wait
-from twinrig.sdk.driver import NOT_CARRIED, DeviceIdentity, Driver, DriverBlocks, EmulatorConfig, SetpointField, Traffic
-from twinrig.sdk.link import Finding, Link, refuse_problems
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import (
+    DRIVE_LIMITS,
+    NOT_CARRIED,
+    SETPOINT,
+    ConfigError,
+    DeviceIdentity,
+    Driver,
+    DriverBlocks,
+    Duration,
+    EmulatorConfig,
+    Expect,
+    Finding,
+    Frame,
+    IdClaim,
+    Identifier,
+    IdFilter,
+    Link,
+    Listen,
+    Message,
+    Mode,
+    Procedure,
+    Send,
+    SetpointField,
+    Traffic,
+    Unit,
+    Wait,
+    other_commander,
+    refuse_problems,
+    view,
+)
 
 _LISTEN_S = 0.12
 _MOTION_SLOTS = {Slot.MEASURED_POSITION, Slot.MEASURED_VELOCITY}
@@ -245,6 +266,9 @@ class Dbc(Driver, DbcDeviceConfig):
         busiest = max(map(commands, (Mode.NONE, *self._modes)), key=lambda flows: sum(flow.per_s for flow in flows))
         reports = [page for page in self._pages if page.row["is_sent"] and not page.row["to_drive"]]
         return busiest + [Traffic(page.blank, 1 / page.row["period_s"], from_drive=True) for page in reports]
+
+    def claimed_ids(self) -> IdClaim:
+        return IdClaim([IdFilter.of(page.blank) for page in self._pages])
 
     def owns_frame(self, message: Message) -> bool:
         """Whether the DBC has the id. Even a message that the rig does not map may move the drive."""

@@ -8,11 +8,20 @@ import math
 
 from twinrig.drivers.dbc.codec import Parameters, Slot, Slots, apply_command
 from twinrig.drivers.dbc.packing import COUNTERS, find_page, has_bit, page_at, page_count, push_page, slots_of, unpack
-from twinrig.loop.axis import ErrorKind, FirmwareInputs, FirmwareOutputs, State
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import FrameClass, Queue, frame_at
-from twinrig.loop.jit.primitives import address_of, floats_at
-from twinrig.loop.layout import Clock, Values
+from twinrig.sdk import (
+    Clock,
+    ErrorKind,
+    FirmwareInputs,
+    FirmwareOutputs,
+    FrameClass,
+    Queue,
+    State,
+    Values,
+    address_of,
+    block,
+    floats_at,
+    frame_at,
+)
 
 _COUNTER_COUNT, _SLOT_COUNT = len(COUNTERS), len(Slot)
 

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from twinrig.drivers.dbc.addresses import IdFilter, claimed_ids, id_owner
+from twinrig.drivers.dbc.addresses import id_owner
 from twinrig.drivers.dbc.catalogue import Catalogue, hint
 from twinrig.drivers.dbc.config import DbcFileConfig
 from twinrig.drivers.dbc.driver import Dbc
 from twinrig.drivers.dbc.layout import Layout, MuxedMessage, check_protection_patterns
 from twinrig.drivers.dbc.restbus import DbcBus
-from twinrig.sdk.fault import FaultContext
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import ConfigError, FaultContext, IdFilter
 
 if TYPE_CHECKING:
     from cantools.database import Message as DbcMessage
@@ -126,4 +125,4 @@ def ids_of_axis(context: FaultContext, axis: str) -> list[IdFilter]:
         return []
     if context.rig.links[keys.link].carries != "can":
         return [IdFilter(0, 0)] if context.rig.members_on(keys.link) == [axis] else []
-    return (claimed_ids(keys) or ([], []))[0]
+    return list(claim.own) if (claim := keys.claimed_ids()) else []

@@ -7,9 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import ExistingFile, Integer
-from twinrig.config.units import parse_quantity
-from twinrig.drivers.dbc.addresses import IdFilter
 from twinrig.drivers.dbc.catalogue import hint, parse_raw_constant
 from twinrig.drivers.dbc.config import Checksums, DbcFileConfig, Names
 from twinrig.drivers.dbc.fault_targets import BusDescription, BusMessage, ids_of_axis
@@ -29,29 +26,41 @@ from twinrig.drivers.dbc.packing import (
     put_bits,
     write_checksum,
 )
-from twinrig.drivers.signals import Scale
-from twinrig.loop.axis import MEASURED
-from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import Disposition, Flag, Frame, FrameClass, Queue, frame_at
-from twinrig.loop.jit.primitives import address_of, floats_at
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock, Values
-from twinrig.sdk.fault import (
+from twinrig.sdk import (
+    MAX_MESSAGES,
+    MEASURED,
     REPORTED,
+    Clock,
+    ConfigError,
     Counters,
+    Disposition,
+    ExistingFile,
     Family,
     Fault,
     FaultContext,
+    Flag,
+    Frame,
+    FrameClass,
+    IdFilter,
     InjectedLevel,
     InjectionPoint,
+    Integer,
     LinkFault,
     OverrideFault,
+    Queue,
+    Record,
+    Scale,
+    Values,
     Window,
+    address_of,
+    block,
     choose_bus_axis,
+    floats_at,
+    frame_at,
     is_lost,
+    parse_quantity,
+    values_of,
 )
-from twinrig.sdk.restbus import MAX_MESSAGES
-from twinrig.util.errors import ConfigError
 
 _COUNTS = {f"count_{index}": -1.0 for index in range(MAX_MESSAGES)}  # the counter value to freeze, for each page
 

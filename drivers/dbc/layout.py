@@ -12,11 +12,7 @@ from numpy.typing import NDArray
 from twinrig.drivers.dbc.catalogue import Catalogue, SignalRef, hint
 from twinrig.drivers.dbc.config import DbcDeviceConfig, DbcFileConfig
 from twinrig.drivers.dbc.packing import COUNTERS, ChecksumKind, Field, FieldKind, Page, Row, has_bit, update_checksum
-from twinrig.loop.io.frames import Flag, Message
-from twinrig.loop.jit.structs import Struct, names_of
-from twinrig.sdk.checksum import Checksum
-from twinrig.sdk.link import Link
-from twinrig.util.errors import ConfigError, KeyPath
+from twinrig.sdk import Checksum, ConfigError, Flag, KeyPath, Link, Message, Struct, names_of
 
 if TYPE_CHECKING:
     from cantools.database import Message as DbcMessage

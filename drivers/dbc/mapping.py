@@ -5,14 +5,12 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from twinrig.config.fields import Config
 from twinrig.drivers.dbc.catalogue import SignalRef
 from twinrig.drivers.dbc.codec import ERROR_BITS, Slot
 from twinrig.drivers.dbc.config import Number, Values, from_name
 from twinrig.drivers.dbc.layout import Layout, MuxedMessage, bit_mask
 from twinrig.drivers.dbc.packing import FieldKind, Row
-from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, ErrorKind, Mode, State
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import DRIVE_LIMITS, MEASURED, SETPOINT, Config, ConfigError, ErrorKind, Mode, State
 
 _MAX_FLAGS = 19  # with the error signal and the watchdog flag, the 52 bits that a float holds
 _IN_AMPERES = {"current": "torque", "current_limit": "torque_limit"}

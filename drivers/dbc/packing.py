@@ -9,19 +9,28 @@ from enum import IntEnum
 
 import numpy as np
 
-from twinrig.loop.block import VALUES_BYTES, clamp
-from twinrig.loop.io.frames import Flag, Frame, Queue, get_unsigned, push_frame, to_signed
-from twinrig.loop.jit.primitives import (
+from twinrig.sdk import (
+    VALUES_BYTES,
+    Array,
+    Flag,
+    Frame,
+    Queue,
+    Record,
+    Struct,
+    Values,
     address_of,
+    clamp,
+    first_values_of,
     float32_from_bits,
     float32_to_bits,
     float64_from_bits,
     float64_to_bits,
     floats_at,
+    get_unsigned,
+    push_frame,
     record_at,
+    to_signed,
 )
-from twinrig.loop.jit.structs import Array, Record, Struct, first_values_of
-from twinrig.loop.layout import Values
 
 
 class FieldKind(IntEnum):

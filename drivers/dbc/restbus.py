@@ -5,21 +5,31 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
-from twinrig.config.fields import Config, Duration
 from twinrig.drivers.dbc.addresses import id_owner
 from twinrig.drivers.dbc.catalogue import Catalogue, SignalRef, is_signal_name, parse_raw_constant, scale_of
 from twinrig.drivers.dbc.config import DbcFileConfig, Names
 from twinrig.drivers.dbc.layout import Layout, as_tables, check_protection_patterns
 from twinrig.drivers.dbc.packing import FieldKind, RollingCounters, page_at, page_count, push_page
-from twinrig.drivers.signals import Scale
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import NO_INDEX, Flag, Queue
-from twinrig.loop.jit.primitives import address_of, floats_at
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock, Values
-from twinrig.schema.rig import Rig
-from twinrig.sdk.restbus import CyclicMessage, RestBus, SignalSource
-from twinrig.util.errors import ConfigError, KeyPath
+from twinrig.sdk import (
+    NO_INDEX,
+    Clock,
+    Config,
+    ConfigError,
+    CyclicMessage,
+    Duration,
+    Flag,
+    KeyPath,
+    Queue,
+    Record,
+    RestBus,
+    Rig,
+    Scale,
+    SignalSource,
+    Values,
+    address_of,
+    block,
+    floats_at,
+)
 
 if TYPE_CHECKING:
     from cantools.database import Message as DbcMessage

@@ -7,7 +7,6 @@ from typing import Annotated, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from twinrig.config.fields import Identifier
 from twinrig.drivers.dbc.config import DbcDeviceConfig, Number
 from twinrig.drivers.dbc.layout import Layout, MuxedMessage, as_tables, check_frames_fit
 from twinrig.drivers.dbc.packing import (
@@ -21,16 +20,31 @@ from twinrig.drivers.dbc.packing import (
     slots_of,
     unpack,
 )
-from twinrig.drivers.signals import SHAFT, SensorOutputs, Shaft, ShaftSlots
-from twinrig.loop.block import Block, block
-from twinrig.loop.io.frames import NO_INDEX, FrameClass, Queue, frame_at
-from twinrig.loop.jit.primitives import address_of, floats_at
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock, Values
-from twinrig.sdk.driver import Traffic
-from twinrig.sdk.link import Link
-from twinrig.sdk.sensor import Sensor, SensorBlocks
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import (
+    NO_INDEX,
+    SHAFT,
+    Block,
+    Clock,
+    ConfigError,
+    FrameClass,
+    IdClaim,
+    Identifier,
+    IdFilter,
+    Link,
+    Queue,
+    Record,
+    Sensor,
+    SensorBlocks,
+    SensorOutputs,
+    Shaft,
+    ShaftSlots,
+    Traffic,
+    Values,
+    address_of,
+    block,
+    floats_at,
+    frame_at,
+)
 
 _MAX_SIGNALS = 32
 
@@ -120,6 +134,9 @@ class DbcSensor(Sensor, DbcDeviceConfig):
     def check_link(self, link: Link) -> None:
         super().check_link(link)
         check_frames_fit(self._pages, link)
+
+    def claimed_ids(self) -> IdClaim:
+        return IdClaim([IdFilter.of(page.blank) for page in self._pages])
 
     def blocks(self) -> SensorBlocks:
         return SensorBlocks(_decoder(tuple(self.signals)), emulate, self._units, as_tables(self._pages))

@@ -7,23 +7,32 @@ import numpy as np
 
 from twinrig.drivers.decimals import LARGEST_PRINTED, POINT, print_decimal, read_decimal, read_digits
 from twinrig.drivers.links.hex_text import CR, LF
-from twinrig.drivers.signals import SensorOutputs, Shaft, ShaftSlots
-from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import (
+from twinrig.sdk import (
     MAX_FRAME_BYTES,
     NO_INDEX,
+    Array,
+    Clock,
     Frame,
     FrameClass,
+    Port,
     Queue,
+    Record,
+    SensorOutputs,
+    Shaft,
+    ShaftSlots,
+    Values,
+    address_of,
     append_byte,
+    block,
+    floats_at,
     frame_at,
+    framing,
     get_unsigned,
+    incoming_byte,
+    pack_bytes,
     push_frame,
+    values_of,
 )
-from twinrig.loop.io.stream import Port, framing, incoming_byte, pack_bytes
-from twinrig.loop.jit.primitives import address_of, floats_at
-from twinrig.loop.jit.structs import Array, Record
-from twinrig.loop.layout import Clock, Values
 
 
 class Token(IntEnum):

@@ -8,15 +8,23 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import Config, Identifier, Unit
 from twinrig.drivers.lines import codec
-from twinrig.drivers.signals import SHAFT, Scale
-from twinrig.loop.block import Block
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, Message
-from twinrig.sdk.driver import Traffic
-from twinrig.sdk.link import FramingPair, Link
-from twinrig.sdk.sensor import Sensor, SensorBlocks
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import (
+    MAX_FRAME_BYTES,
+    SHAFT,
+    Block,
+    Config,
+    ConfigError,
+    FramingPair,
+    Identifier,
+    Link,
+    Message,
+    Scale,
+    Sensor,
+    SensorBlocks,
+    Traffic,
+    Unit,
+)
 
 _TYPICAL_NUMBER_BYTES = 9
 

@@ -1,6 +1,6 @@
 """Hexadecimal text in a port's buffers, for adapters with a line protocol."""
 
-from twinrig.loop.io.stream import Port, emit, incoming_byte
+from twinrig.sdk import Port, emit, incoming_byte
 
 CR, LF = 0x0D, 0x0A
 _ZERO, _NINE, _UPPER_A, _LOWER_A, _LOWER_F = b"09Aaf"

@@ -35,19 +35,27 @@ from twinrig.drivers.moteus.protocol import (
     size_of,
     wrapped,
 )
-from twinrig.loop.axis import (
+from twinrig.sdk import (
     Activity,
+    Clock,
+    Disposition,
     EncoderInputs,
     ErrorKind,
     Feedback,
+    Flag,
+    Frame,
+    FrameClass,
     Mode,
+    Queue,
+    Record,
     Sent,
     State,
+    block,
+    clamp,
+    frame_at,
+    push_frame,
+    units_of,
 )
-from twinrig.loop.block import block, clamp
-from twinrig.loop.io.frames import Disposition, Flag, Frame, FrameClass, Queue, frame_at, push_frame
-from twinrig.loop.jit.structs import Record, units_of
-from twinrig.loop.layout import Clock
 
 COMMAND_BYTES, QUERY_BYTES, REPLY_BYTES = 48, 12, 48
 _INT8_FULL_SCALE = 127

@@ -5,10 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import Angle, Integer, Temperature, Unit
 from twinrig.drivers.moteus.protocol import BROADCAST_NODE, REGISTER_MAP_VERSION
-from twinrig.sdk.driver import Driver, EmulatorConfig
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import Angle, ConfigError, Driver, EmulatorConfig, Integer, Temperature, Unit
 
 Node = Annotated[Integer, Field(ge=1, lt=BROADCAST_NODE)]
 SERIAL_NUMBER = "[0-9A-Fa-f]{1,24}"

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from twinrig.drivers.moteus.protocol import TEXT_CHANNEL, TEXT_FROM_DRIVE, TEXT_POLL, TEXT_TO_DRIVE
-from twinrig.loop.io.frames import Message
-from twinrig.loop.procedure import DeviceError, Procedure, Remember, Send, ask
+from twinrig.sdk import DeviceError, Message, Procedure, Remember, Send, ask
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?|-?nan", re.ASCII)
 _CHUNK_BYTES = 45  # with its header, a frame of 48

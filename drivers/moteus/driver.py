@@ -21,13 +21,28 @@ from twinrig.drivers.moteus.protocol import (
     DriveMode,
     Register,
 )
-from twinrig.drivers.setup import emulated_serial_number, other_commander
-from twinrig.loop.axis import Mode
-from twinrig.loop.io.frames import Message, get_unsigned
-from twinrig.loop.procedure import DeviceError, Listen, Procedure, Send, ask
-from twinrig.sdk.driver import DeviceIdentity, DriverBlocks, Traffic
-from twinrig.sdk.link import Finding, Link, refuse_problems
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import (
+    ALL_ID_BITS,
+    ConfigError,
+    DeviceError,
+    DeviceIdentity,
+    DriverBlocks,
+    Finding,
+    IdClaim,
+    IdFilter,
+    Link,
+    Listen,
+    Message,
+    Mode,
+    Procedure,
+    Send,
+    Traffic,
+    ask,
+    emulated_serial_number,
+    get_unsigned,
+    other_commander,
+    refuse_problems,
+)
 
 STOP = bytes.fromhex("010000")
 IDENTITY_QUERY = bytes.fromhex("1b8002 1ba002")  # three int32 from MODEL, and three from SERIAL_LOW
@@ -150,8 +165,10 @@ class Moteus(MoteusConfig):
             Traffic(self.message(bytes(codec.REPLY_BYTES), True), poll_hz, from_drive=True),
         ]
 
-    def owns_frame(self, message: Message) -> bool:
-        return message.id >> 16 == self.prefix and message.id & BROADCAST_NODE in (self.node, BROADCAST_NODE)
+    def claimed_ids(self) -> IdClaim:
+        prefix, to_node = self.prefix << 16, ALL_ID_BITS & ~0xFF80
+        replies = IdFilter(ALL_ID_BITS & ~0x8000, prefix | self.node << 8 | self.host_node)
+        return IdClaim([IdFilter(to_node, prefix | self.node), replies], [IdFilter(to_node, prefix | BROADCAST_NODE)])
 
     def describe_error(self, code: int) -> str:
         return f"{CODE_NAMES.get(code, 'unknown fault')} ({'mode' if code == Code.TIMEOUT else 'code'} {code})"

@@ -20,16 +20,26 @@ from twinrig.drivers.moteus.protocol import (
     size_of,
     wrapped,
 )
-from twinrig.loop.axis import (
+from twinrig.sdk import (
+    VALUES_BYTES,
+    Array,
+    Clock,
     FirmwareInputs,
     FirmwareOutputs,
+    Flag,
+    Frame,
+    FrameClass,
     Mode,
+    Queue,
+    Record,
+    Values,
+    address_of,
+    block,
+    clamp,
+    floats_at,
+    frame_at,
+    push_frame,
 )
-from twinrig.loop.block import VALUES_BYTES, block, clamp
-from twinrig.loop.io.frames import Flag, Frame, FrameClass, Queue, frame_at, push_frame
-from twinrig.loop.jit.primitives import address_of, floats_at
-from twinrig.loop.jit.structs import Array, Record
-from twinrig.loop.layout import Clock, Values
 
 SERIAL_WORDS = ("serial_low", "serial_middle", "serial_high")
 SETTINGS = ("register_map", "torque_constant", "board_temperature", "calibrated")

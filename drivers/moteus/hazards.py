@@ -4,10 +4,7 @@ import math
 
 from twinrig.drivers.moteus import protocol
 from twinrig.drivers.moteus.protocol import DriveMode, Register
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import Frame, Hazard, Queue, frame_at
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
+from twinrig.sdk import Clock, Frame, Hazard, Queue, Record, block, frame_at
 
 # A diagnostic command may be split anywhere, so one frame does not show whether it saves, reboots or moves the drive.
 _TEXT_HAZARDS = Hazard.CONFIGURE | Hazard.UNKNOWN

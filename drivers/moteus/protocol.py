@@ -8,8 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from twinrig.loop.block import clamp
-from twinrig.loop.io.frames import Flag, Frame, get_float32, get_signed, put_float32, put_integer
+from twinrig.sdk import Flag, Frame, clamp, get_float32, get_signed, put_float32, put_integer
 
 REGISTER_MAP_VERSION = 5
 # The version word of release 0.1-20250327. Earlier firmware takes a negative limit literally, and accelerates away.

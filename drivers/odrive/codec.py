@@ -12,23 +12,23 @@ from twinrig.drivers.odrive.protocol import (
     Command,
     Error,
 )
-from twinrig.loop.axis import (
+from twinrig.sdk import (
     Activity,
+    Clock,
+    Disposition,
     EncoderInputs,
     ErrorKind,
     Feedback,
-    Mode,
-    Sent,
-    State,
-)
-from twinrig.loop.axis import Command as AxisCommand
-from twinrig.loop.block import block, clamp
-from twinrig.loop.io.frames import (
-    Disposition,
     Flag,
     Frame,
     FrameClass,
+    Mode,
     Queue,
+    Record,
+    Sent,
+    State,
+    block,
+    clamp,
     frame_at,
     get_float32,
     get_signed,
@@ -37,8 +37,7 @@ from twinrig.loop.io.frames import (
     put_float32,
     put_integer,
 )
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
+from twinrig.sdk import Command as AxisCommand
 
 SLOW_POLL_S = 0.01  # the errors, temperatures and bus voltage are polled in rotation at this interval
 _SLOW_POLLS = (int(Command.GET_ERROR), int(Command.GET_TEMPERATURE), int(Command.GET_BUS_VOLTAGE_CURRENT))

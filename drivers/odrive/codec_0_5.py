@@ -15,11 +15,26 @@ from twinrig.drivers.odrive.codec import (
 )
 from twinrig.drivers.odrive.protocol import Command
 from twinrig.drivers.odrive.protocol_0_5 import AxisError, Command05, error_code
-from twinrig.loop.axis import NEVER, Activity, EncoderInputs, ErrorKind, Feedback, State
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import Frame, FrameClass, Queue, frame_at, get_float32, get_signed, get_unsigned, to_signed
-from twinrig.loop.jit.structs import Record, units_of
-from twinrig.loop.layout import Clock
+from twinrig.sdk import (
+    NEVER,
+    Activity,
+    Clock,
+    EncoderInputs,
+    ErrorKind,
+    Feedback,
+    Frame,
+    FrameClass,
+    Queue,
+    Record,
+    State,
+    block,
+    frame_at,
+    get_float32,
+    get_signed,
+    get_unsigned,
+    to_signed,
+    units_of,
+)
 
 _SLOW_POLLS = (
     int(Command05.GET_MOTOR_ERROR),

@@ -5,13 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from twinrig.config.fields import ExistingFile, Integer, Speed, Time, Unit
 from twinrig.drivers.odrive import parameters
 from twinrig.drivers.odrive.endpoints import Endpoints, read_endpoints
 from twinrig.drivers.odrive.protocol import BROADCAST_NODE
-from twinrig.drivers.setup import emulated_serial_number
-from twinrig.sdk.driver import EmulatorConfig
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import ConfigError, EmulatorConfig, ExistingFile, Integer, Speed, Time, Unit, emulated_serial_number
 
 DEFAULT_FEEDBACK_PERIOD_S = 0.01
 _SERIAL_NUMBER, _EMULATOR_SERIAL_NUMBER = "[0-9A-Fa-f]{1,12}", 0xE00000000001

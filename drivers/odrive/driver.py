@@ -32,14 +32,30 @@ from twinrig.drivers.odrive.protocol import (
     ProcedureResult,
 )
 from twinrig.drivers.odrive.protocol_0_5 import EMULATOR_MARK, AxisError, Command05
-from twinrig.drivers.setup import other_commander
-from twinrig.loop.axis import Mode
-from twinrig.loop.block import Block
-from twinrig.loop.io.frames import Flag, Message
-from twinrig.loop.procedure import DeviceError, Expect, Listen, Procedure, Send, Wait, ask
-from twinrig.sdk.driver import DeviceIdentity, DriverBlocks, SetpointField, Traffic
-from twinrig.sdk.link import Finding, refuse_problems
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import (
+    ALL_ID_BITS,
+    Block,
+    ConfigError,
+    DeviceError,
+    DeviceIdentity,
+    DriverBlocks,
+    Expect,
+    Finding,
+    Flag,
+    IdClaim,
+    IdFilter,
+    Listen,
+    Message,
+    Mode,
+    Procedure,
+    Send,
+    SetpointField,
+    Traffic,
+    Wait,
+    ask,
+    other_commander,
+    refuse_problems,
+)
 
 _CONFIRMATION_S = 0.01
 _LISTEN_S = 0.12
@@ -89,6 +105,7 @@ class ODrive(ODriveConfig):
     """An ODrive over CANSimple: a 3.x with firmware 0.5, or a Pro, S1 or Micro with firmware 0.6."""
 
     status_period_s = 0.25
+    ignored_ids = (0x7E0,)  # a broadcast of command 0, which does nothing if it has data
     exact_position_rad = EXACT_POSITION_RAD
 
     @property
@@ -172,8 +189,9 @@ class ODrive(ODriveConfig):
             Traffic(Message(0, bytes(8)), polls_hz + cyclic_hz, from_drive=True),
         ]
 
-    def owns_frame(self, message: Message) -> bool:
-        return message.id >> 5 in (self.node, BROADCAST_NODE)
+    def claimed_ids(self) -> IdClaim:
+        node_bits = ALL_ID_BITS & ~0x1F  # of either format, since it can be configured to use extended ids
+        return IdClaim([IdFilter(node_bits, self.node << 5)], [IdFilter(node_bits, BROADCAST_NODE << 5)])
 
     def describe_error(self, code: int) -> str:
         return self._dialect.describe_error(code)

@@ -15,11 +15,22 @@ from twinrig.drivers.odrive.protocol import (
     Error,
     ProcedureResult,
 )
-from twinrig.loop.axis import FirmwareInputs, FirmwareOutputs, Mode
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import Flag, Frame, FrameClass, Queue, frame_at, get_float32, get_unsigned, put_integer
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
+from twinrig.sdk import (
+    Clock,
+    FirmwareInputs,
+    FirmwareOutputs,
+    Flag,
+    Frame,
+    FrameClass,
+    Mode,
+    Queue,
+    Record,
+    block,
+    frame_at,
+    get_float32,
+    get_unsigned,
+    put_integer,
+)
 
 _AUTOBAUD_FRAMES = 10
 OVERSPEED_FACTOR = 1.2

@@ -16,10 +16,20 @@ from twinrig.drivers.odrive.emulator import (
 )
 from twinrig.drivers.odrive.protocol import CURRENT_MARGIN_A, AxisState, Command
 from twinrig.drivers.odrive.protocol_0_5 import EMULATOR_MARK, AxisError, Command05, ControllerError, MotorError
-from twinrig.loop.axis import FirmwareInputs, FirmwareOutputs, Mode
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import Frame, FrameClass, Queue, frame_at, get_signed, get_unsigned, put_integer
-from twinrig.loop.layout import Clock
+from twinrig.sdk import (
+    Clock,
+    FirmwareInputs,
+    FirmwareOutputs,
+    Frame,
+    FrameClass,
+    Mode,
+    Queue,
+    block,
+    frame_at,
+    get_signed,
+    get_unsigned,
+    put_integer,
+)
 
 _SPINOUT_W, _POWER_FILTER_RAD_S = 10.0, 20.0
 _TRAJECTORY_DONE = 0x80

@@ -11,19 +11,22 @@ from twinrig.drivers.odrive.emulator import FirmwareParameters, FirmwareState, p
 from twinrig.drivers.odrive.endpoints import Endpoints
 from twinrig.drivers.odrive.parameters import paths_of
 from twinrig.drivers.odrive.protocol import PASSTHROUGH, SDO_READ, SDO_WRITE, Command
-from twinrig.loop.axis import FirmwareInputs, FirmwareOutputs
-from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import (
+from twinrig.sdk import (
+    Clock,
+    FirmwareInputs,
+    FirmwareOutputs,
     Frame,
     FrameClass,
     Queue,
+    Values,
+    block,
     frame_at,
     get_float32,
     get_unsigned,
     put_float32,
     put_integer,
+    values_of,
 )
-from twinrig.loop.layout import Clock, Values
 
 _ID, _EFFECT, _BITS, _COLUMNS = range(4)
 _CONFIRMS_WRITES_FROM = 11  # the x of 0.6.x

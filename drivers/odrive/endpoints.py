@@ -11,10 +11,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE
-from twinrig.loop.procedure import DeviceError
-from twinrig.util.documents import MAX_BYTES
-from twinrig.util.errors import ConfigError
-from twinrig.util.text import read_text
+from twinrig.sdk import MAX_BYTES, ConfigError, DeviceError, read_text
 
 # The types that fit the four value bytes of an SDO.
 FORMATS = {

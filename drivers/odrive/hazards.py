@@ -5,11 +5,20 @@ import math
 from twinrig.drivers.odrive.codec import command_of, command_to
 from twinrig.drivers.odrive.protocol import SDO_READ, AxisState, Command
 from twinrig.drivers.odrive.protocol_0_5 import Command05
-from twinrig.loop.axis import LIMIT_ROUNDING, Mode
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import Flag, Frame, Hazard, Queue, frame_at, get_float32, get_unsigned
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
+from twinrig.sdk import (
+    LIMIT_ROUNDING,
+    Clock,
+    Flag,
+    Frame,
+    Hazard,
+    Mode,
+    Queue,
+    Record,
+    block,
+    frame_at,
+    get_float32,
+    get_unsigned,
+)
 
 
 class _Parameters(Record):

@@ -8,12 +8,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, Field
 
-from twinrig.config.fields import Integer, Unit
-from twinrig.loop.axis import LIMIT_ROUNDING
-from twinrig.loop.procedure import DeviceError, Procedure, Remember
-from twinrig.sdk.driver import Driver
-from twinrig.sdk.link import Finding
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import LIMIT_ROUNDING, ConfigError, DeviceError, Driver, Finding, Integer, Procedure, Remember, Unit
 
 UNCALIBRATED_0_5 = "firmware 0.5 reports this when the drive is not calibrated"
 WRITE_ATTEMPTS = 3

@@ -27,20 +27,28 @@ from twinrig.drivers.odrive_ascii.protocol import (
     put_number,
     read_number,
 )
-from twinrig.loop.axis import (
+from twinrig.sdk import (
     Activity,
+    Clock,
     Command,
+    Disposition,
     EncoderInputs,
     ErrorKind,
     Feedback,
+    Frame,
+    FrameClass,
     Mode,
+    Queue,
+    Record,
     Sent,
     State,
+    Values,
+    append_byte,
+    block,
+    frame_at,
+    push_frame,
+    values_of,
 )
-from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import Disposition, Frame, FrameClass, Queue, append_byte, frame_at, push_frame
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock, Values
 
 TORQUE, VELOCITY, POSITION, MOTION, KEEPALIVE, READ, WRITE = b"cvpfurw"
 _RESOLUTION = 10.0**-DECIMALS

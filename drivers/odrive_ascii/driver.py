@@ -8,7 +8,6 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from twinrig.config.fields import Integer, Unit
 from twinrig.drivers.odrive import parameters
 from twinrig.drivers.odrive.config import FirmwareFamily, StoredSettings
 from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE, EXACT_POSITION_RAD, PASSTHROUGH, AxisState
@@ -28,12 +27,24 @@ from twinrig.drivers.odrive_ascii.protocol import (
     table_of,
     text_of,
 )
-from twinrig.loop.axis import Mode
-from twinrig.loop.io.frames import Message
-from twinrig.loop.procedure import DeviceError, Procedure, Send, ask
-from twinrig.sdk.driver import DeviceIdentity, DriverBlocks, Traffic
-from twinrig.sdk.link import Finding, FramingPair, Link
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import (
+    ConfigError,
+    Corrupter,
+    DeviceError,
+    DeviceIdentity,
+    DriverBlocks,
+    Finding,
+    FramingPair,
+    Integer,
+    Link,
+    Message,
+    Mode,
+    Procedure,
+    Send,
+    Traffic,
+    Unit,
+    ask,
+)
 
 _BOOLEANS = {"true": "1", "false": "0"}
 _NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)"
@@ -57,6 +68,7 @@ class ODriveAscii(parameters.MotorConfig):
     )
 
     emulator_config = AsciiEmulatorConfig
+    driven_only_reason = "its replies do not identify the request, so only the sender can decode them"
     status_period_s = 0.1
     exact_position_rad = EXACT_POSITION_RAD
 
@@ -84,6 +96,9 @@ class ODriveAscii(parameters.MotorConfig):
     def check_link(self, link: Link) -> None:
         if link.carries != "bytes":
             raise ConfigError(f"is a {link.interface} link, but {self.driver} needs `interface: serial`.", "link")
+
+    def corrupter(self) -> Corrupter:
+        return framing.corrupt_line
 
     def framing(self) -> FramingPair:
         return FramingPair(framing.HOST, framing.DEVICE)

@@ -40,10 +40,20 @@ from twinrig.drivers.odrive_ascii.protocol import (
     read_number,
     word,
 )
-from twinrig.loop.axis import FirmwareInputs, FirmwareOutputs
-from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import Frame, FrameClass, Queue, append_byte, frame_at, push_frame
-from twinrig.loop.layout import Clock, Values
+from twinrig.sdk import (
+    Clock,
+    FirmwareInputs,
+    FirmwareOutputs,
+    Frame,
+    FrameClass,
+    Queue,
+    Values,
+    append_byte,
+    block,
+    frame_at,
+    push_frame,
+    values_of,
+)
 
 _INFO, _SYSTEM, _CLEAR, _REBOOT, _SAVE, _ERASE, _COMMENT = b"iscrse;"
 _ENCODER, _ENCODER_SET = ord("e"), word("encoder set to 0")

@@ -16,10 +16,21 @@ from twinrig.drivers.odrive_ascii.protocol import (
     read_number,
     starts_with,
 )
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, NO_INDEX, Frame, FrameClass, Queue, push_frame
-from twinrig.loop.io.stream import Port, framing, incoming_byte, pack_bytes
+from twinrig.sdk import (
+    MAX_FRAME_BYTES,
+    NO_INDEX,
+    Frame,
+    FrameClass,
+    Port,
+    Queue,
+    flip_bit,
+    framing,
+    incoming_byte,
+    pack_bytes,
+    push_frame,
+)
 
-_BANG = ord("!")
+_BANG, _STAR, _ZERO, _NINE = b"!*09"
 _IS_SKIPPING = 0  # index in the device's `port.framing`; set while an over-long line is being skipped
 _UNFINISHED, _DAMAGED = 0, -1
 
@@ -114,3 +125,26 @@ def unpack_at_device(port: Port, start: int, frames: Queue, now_ns: int) -> int:
 
 HOST = framing(unpack_at_host, pack_bytes)
 DEVICE = framing(unpack_at_device, pack_bytes)
+
+
+def corrupt_line(frame: Frame, draw: float) -> bool:
+    """Flip a bit of a line that has a checksum. In a command, only change one digit into another.
+
+    Any other byte could turn into one that ends the line, starts a comment or moves the checksum, and an ODrive
+    executes a line that has no checksum.
+    """
+    digits, star = 0, 0
+    while star < frame.length and frame.data[star] != _STAR:
+        digits, star = digits + (_ZERO <= frame.data[star] <= _NINE), star + 1
+    if star == frame.length or not digits or frame.data[frame.length - 1] != LF:
+        return False
+    if frame.role == FrameClass.FEEDBACK:
+        flip_bit(frame, int(draw * 8 * frame.length))
+        return True
+    chosen = int(draw * digits)
+    for index in range(star):
+        if _ZERO <= frame.data[index] <= _NINE:
+            if chosen == 0:
+                flip_bit(frame, 8 * index)
+            chosen -= 1
+    return True

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from twinrig.drivers.decimals import MINUS, print_decimal, print_scaled, read_decimal, read_digits, read_sign
 from twinrig.drivers.links.hex_text import CR, LF
 from twinrig.drivers.odrive.parameters import paths_of
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, Frame, append_byte
+from twinrig.sdk import MAX_FRAME_BYTES, Frame, append_byte
 
 SPACE, STAR = b" *"
 DECIMALS = 6

@@ -17,8 +17,7 @@ from twinrig.drivers.vesc.protocol import (
     tunnel,
     wrap,
 )
-from twinrig.loop.io.frames import Message
-from twinrig.loop.procedure import DeviceError, Expect, Procedure, Send
+from twinrig.sdk import DeviceError, Expect, Message, Procedure, Send
 
 _ATTEMPTS = 3
 _REPLY_TIMEOUT_S = 0.15

@@ -33,17 +33,22 @@ from twinrig.drivers.vesc.protocol import (
     Packet,
     Tunnel,
 )
-from twinrig.loop.axis import (
+from twinrig.sdk import (
     Activity,
+    Clock,
+    Disposition,
     EncoderInputs,
+    FrameClass,
     Mode,
+    Queue,
+    Record,
     Sent,
     State,
+    Values,
+    block,
+    frame_at,
+    values_of,
 )
-from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import Disposition, FrameClass, Queue, frame_at
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock, Values
 
 SLOW_POLL_S = 0.01  # for the fault and the timeout on CAN, and for the uptime on a UART
 _REPEAT_LIMIT_S = 0.25

@@ -5,15 +5,21 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import Integer, Temperature, Time, Unit
-from twinrig.config.units import parse_quantity
 from twinrig.drivers.vesc import codec
 from twinrig.drivers.vesc.client import VescClient
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE
-from twinrig.loop.axis import LIMIT_ROUNDING
-from twinrig.sdk.driver import Driver, EmulatorConfig
-from twinrig.sdk.link import Link
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import (
+    LIMIT_ROUNDING,
+    ConfigError,
+    Driver,
+    EmulatorConfig,
+    Integer,
+    Link,
+    Temperature,
+    Time,
+    Unit,
+    parse_quantity,
+)
 
 Node = Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)]
 Current = Annotated[float, Unit("A", above=0)]

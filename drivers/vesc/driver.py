@@ -8,18 +8,35 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
-from twinrig.config.document import suggest
-from twinrig.drivers.setup import other_commander
 from twinrig.drivers.vesc import codec, emulator, feedback, hazards, protocol, settings, stored_config
 from twinrig.drivers.vesc.config import DEFAULT_STATUS_HZ, UUID, VescConfig, VescEmulatorConfig
-from twinrig.drivers.vesc.packets import FRAMING
+from twinrig.drivers.vesc.packets import FRAMING, corrupt_packet
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, SCALES, SETTINGS, Command, Packet, Tunnel
-from twinrig.loop.axis import Mode
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, Flag, Message
-from twinrig.loop.procedure import DeviceError, Listen, Procedure, Remember, Send
-from twinrig.sdk.driver import NOT_CARRIED, DeviceIdentity, DriverBlocks, SetpointField, Traffic
-from twinrig.sdk.link import Finding, FramingPair, refuse_problems
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import (
+    MAX_FRAME_BYTES,
+    NOT_CARRIED,
+    ConfigError,
+    Corrupter,
+    DeviceError,
+    DeviceIdentity,
+    DriverBlocks,
+    Finding,
+    Flag,
+    FramingPair,
+    IdClaim,
+    IdFilter,
+    Listen,
+    Message,
+    Mode,
+    Procedure,
+    Remember,
+    Send,
+    SetpointField,
+    Traffic,
+    other_commander,
+    refuse_problems,
+    suggest,
+)
 
 _EMULATOR_UUID = "E00000000000000000000001"
 _DEFAULT_MOTOR_CURRENT_A = 60.0
@@ -168,8 +185,14 @@ class Vesc(VescConfig):
             Traffic(Message(0, bytes(8), Flag.EXTENDED), 2 * self.status_hz + DEFAULT_STATUS_HZ, from_drive=True),
         ]
 
-    def owns_frame(self, message: Message) -> bool:
-        return bool(message.flags & Flag.EXTENDED) and message.id & 0xFF in (self.node, BROADCAST_NODE)
+    def claimed_ids(self) -> IdClaim | None:
+        if self.node is None:
+            return None
+        own = [IdFilter(0xFF, node, 1) for node in (self.node, self.client.host_id)]
+        return IdClaim(own, [IdFilter(0xFF, BROADCAST_NODE, 1)])
+
+    def corrupter(self) -> Corrupter:
+        return corrupt_packet
 
     def describe_error(self, code: int) -> str:
         return protocol.describe_error(code)

@@ -41,17 +41,32 @@ from twinrig.drivers.vesc.protocol import (
     Value,
 )
 from twinrig.drivers.vesc.stored_config import CURRENT_LIMITS_OFFSET
-from twinrig.loop.axis import (
+from twinrig.sdk import (
+    MAX_FRAME_BYTES,
+    VALUES_BYTES,
+    Array,
+    Clock,
     FirmwareInputs,
     FirmwareOutputs,
+    Flag,
+    Frame,
+    FrameClass,
     Mode,
+    Queue,
+    Record,
+    Values,
+    address_of,
+    append_byte,
+    block,
+    clamp,
+    float32_to_bits,
+    floats_at,
+    frame_at,
+    push_frame,
+    stack_record,
+    uniform,
+    values_of,
 )
-from twinrig.loop.block import VALUES_BYTES, block, clamp, values_of
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, Flag, Frame, FrameClass, Queue, append_byte, frame_at, push_frame
-from twinrig.loop.jit.primitives import address_of, float32_to_bits, floats_at, stack_record
-from twinrig.loop.jit.structs import Array, Record
-from twinrig.loop.layout import Clock, Values
-from twinrig.loop.random import uniform
 
 _BOARD = tuple(EMULATOR_BOARD)
 _VERSION_TAIL_BYTES = 9  # pairing, test version, hardware type and so on, all zero

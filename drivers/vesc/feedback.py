@@ -28,11 +28,22 @@ from twinrig.drivers.vesc.protocol import (
     Tunnel,
     Value,
 )
-from twinrig.loop.axis import NEVER, ErrorKind, Feedback, State
-from twinrig.loop.block import block, values_of
-from twinrig.loop.io.frames import Frame, FrameClass, Queue, frame_at, to_signed
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock, Values
+from twinrig.sdk import (
+    NEVER,
+    Clock,
+    ErrorKind,
+    Feedback,
+    Frame,
+    FrameClass,
+    Queue,
+    Record,
+    State,
+    Values,
+    block,
+    frame_at,
+    to_signed,
+    values_of,
+)
 
 _MOTION_MASK = 1 << Value.ERPM | 1 << Value.TACHOMETER
 _HEALTH_HEADER = int(Command.GET_VALUES_SELECTIVE) << 32 | HEALTH_MASK

@@ -4,11 +4,7 @@ from enum import IntEnum
 
 from twinrig.drivers.vesc.packets import PAYLOAD, get_big, get_big_float, get_big_signed, packet_to, payload_length
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, LONG_PIECE, SETTINGS_OFFSET, Command, Packet, Tunnel
-from twinrig.loop.axis import LIMIT_ROUNDING
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import Flag, Frame, Hazard, Queue, frame_at
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
+from twinrig.sdk import LIMIT_ROUNDING, Clock, Flag, Frame, Hazard, Queue, Record, block, frame_at
 
 
 class _Parameters(Record):

@@ -8,17 +8,33 @@ import math
 import numpy as np
 
 from twinrig.drivers.vesc.protocol import BROADCAST_NODE, END, FRAMING_BYTES, LONG_PIECE, LONG_START, SHORT_START
-from twinrig.loop.block import clamp
-from twinrig.loop.io.frames import MAX_FRAME_BYTES, NO_INDEX, Flag, Frame, FrameClass, Queue, push_frame, to_signed
-from twinrig.loop.io.stream import Port, framing, incoming_byte, pack_bytes
-from twinrig.loop.jit.primitives import float32_from_bits, float32_to_bits
-from twinrig.loop.jit.structs import Array, Record
-from twinrig.loop.layout import Clock
-from twinrig.sdk.link import FramingPair
+from twinrig.sdk import (
+    MAX_FRAME_BYTES,
+    NO_INDEX,
+    Array,
+    Clock,
+    Flag,
+    Frame,
+    FrameClass,
+    FramingPair,
+    Port,
+    Queue,
+    Record,
+    clamp,
+    flip_bit,
+    float32_from_bits,
+    float32_to_bits,
+    framing,
+    incoming_byte,
+    pack_bytes,
+    push_frame,
+    to_signed,
+)
 
 PAYLOAD = 2  # the payload's offset, both in a UART packet and in PROCESS_SHORT_BUFFER
 
 _INCOMPLETE, _INVALID = 0, -1
+_LAST_START = 4  # any byte from SHORT_START to this can begin a packet
 _LONG_PAYLOADS = (256, 512)
 
 
@@ -158,3 +174,23 @@ def _unpack_as_host(port: Port, start: int, frames: Queue, now_ns: int) -> int:
 
 
 FRAMING = FramingPair(framing(_unpack_as_host, pack_bytes), framing(_unpack_as_firmware, pack_bytes))
+
+
+def corrupt_packet(frame: Frame, draw: float) -> bool:
+    """Flip a bit. In a command, also remove every byte that could be taken for a start byte.
+
+    A VESC searches a rejected packet for another start byte. A false packet could delay the stop while the VESC waits
+    for the rest of it, or could by chance pass its CRC as an arbitrary command.
+    """
+    if not payload_length(frame):
+        return False
+    if frame.role == FrameClass.FEEDBACK:
+        flip_bit(frame, int(draw * 8 * frame.length))
+        return True
+    flip_bit(frame, 8 * PAYLOAD + int(draw * 8 * (frame.length - PAYLOAD - 1)))
+    for index in range(PAYLOAD, frame.length - 1):
+        if SHORT_START <= frame.data[index] <= _LAST_START:
+            flip_bit(frame, 8 * index + 7)
+    if payload_length(frame):
+        frame.data[frame.length - 2] = 0xAA if frame.data[frame.length - 2] == 0x55 else 0x55
+    return True

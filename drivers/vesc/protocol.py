@@ -9,7 +9,7 @@ import math
 import struct
 from enum import IntEnum
 
-from twinrig.loop.io.frames import Flag, Message
+from twinrig.sdk import Flag, Message
 
 SHORT_START, LONG_START, END = 2, 3, 3
 FRAMING_BYTES = 5  # start, length, CRC, end

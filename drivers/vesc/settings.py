@@ -6,9 +6,7 @@ from collections.abc import Iterator, Mapping
 from twinrig.drivers.vesc import stored_config
 from twinrig.drivers.vesc.config import VescConfig
 from twinrig.drivers.vesc.protocol import RAD_S_PER_RPM, SCALES, Command
-from twinrig.loop.axis import LIMIT_ROUNDING
-from twinrig.loop.procedure import Procedure
-from twinrig.sdk.link import Finding
+from twinrig.sdk import LIMIT_ROUNDING, Finding, Procedure
 
 _RELATIVE_TOLERANCE, _LAG_TOLERANCE = 0.01, 0.1
 

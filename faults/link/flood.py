@@ -5,29 +5,38 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from twinrig.config.fields import Integer, Unit
 from twinrig.faults.link.queues import make_room_ahead
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import NO_INDEX, Disposition, FrameClass, Message, Queue, can_bits, frame_at, push_frame
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
-from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import (
+from twinrig.sdk import (
+    MAX_LOAD,
+    NO_INDEX,
+    Clock,
+    ConfigError,
     Counters,
+    Disposition,
+    Driver,
     FaultParameters,
+    FrameClass,
     InjectedLevel,
+    Integer,
     Level,
     Levels,
     LinkFault,
+    Message,
+    Queue,
+    Record,
+    Rig,
+    Sensor,
+    Unit,
     Window,
+    block,
+    can_bits,
+    frame_at,
+    push_frame,
+    real_timing,
+    wire_share,
 )
-from twinrig.sdk.link import MAX_LOAD, real_timing, wire_share
-from twinrig.util.errors import ConfigError
 
-# All supported drives ignore this id. For an ODrive it is command 0, which does nothing if it has data. For a moteus it
-# addresses node 224, which cannot exist. CANopen reserves it. A VESC uses only 29-bit ids.
-_ID, _LENGTH = 0x7E0, 8
-_IGNORING_DRIVERS = ("odrive", "moteus", "cia402", "vesc")
+_ID, _LENGTH = 0x7E0, 8  # few protocols use this id, and a diagnostic server ignores zeros on it
 _MAX_BURST = 32  # an adapter's queue is short, and drops whatever does not fit, including commands
 _SLOW_BUS_BITS_PER_S = 125_000
 
@@ -67,6 +76,14 @@ def flood_bus(
         counters.level += count
 
 
+def _is_ignored_by(member: Driver | Sensor) -> bool:
+    frame = Message(_ID, bytes(_LENGTH))
+    if isinstance(member, Driver):
+        return _ID in member.ignored_ids or not member.owns_frame(frame)
+    claim = member.claimed_ids()
+    return claim is not None and not claim.matches(frame)
+
+
 def _max_rate_hz(rig: Rig, name: str, period_s: float) -> float:
     """Return the highest flood rate that fits beside the link's own traffic, on the bus and through its adapter."""
     link = rig.links[name]
@@ -103,7 +120,7 @@ class Flood(LinkFault):
             if link not in rig.links or rig.links[link].carries != "can":
                 raise ConfigError(f"needs a CAN bus, but {axis} is not on one. Use an emulated CAN rig, or use delay.")
             for member in rig.members_on(link):
-                if member not in rig.axes or rig.axes[member].driver not in _IGNORING_DRIVERS:
+                if not _is_ignored_by(rig.members[member]):
                     raise ConfigError(f"would send id {_ID:#x}, which {member} is not known to ignore. Use delay.")
             if self.rate > (max_hz := _max_rate_hz(rig, link, period_s)):
                 raise ConfigError(

@@ -9,28 +9,30 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from twinrig.config.fields import Duration, Fraction
-from twinrig.config.units import show
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import Queue, frame_at
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
-from twinrig.loop.random import uniform
-from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import (
+from twinrig.sdk import (
     SIGMAS,
+    Clock,
+    ConfigError,
     Counters,
+    Duration,
+    Fraction,
     InjectedLevel,
     Level,
     Levels,
     LinkFault,
     LinkParameters,
+    Queue,
+    Record,
+    Rig,
     Window,
+    block,
     drop,
+    frame_at,
     injected_fraction,
     is_targeted,
+    show,
+    uniform,
 )
-from twinrig.util.errors import ConfigError
 
 _LONGER_GAP_PROBABILITY = 0.01  # the accepted chance that a gap in traffic exceeds the estimate of `longest_gap_s`
 

@@ -1,6 +1,6 @@
 """Compiled helpers that find, remove and insert frames in a queue."""
 
-from twinrig.loop.io.frames import Frame, Queue, copy_frame, frame_at
+from twinrig.sdk import Frame, Queue, copy_frame, frame_at
 
 
 def is_same_message(one: Frame, other: Frame) -> bool:

@@ -5,25 +5,32 @@ from typing import Annotated
 
 from pydantic import Field
 
-from twinrig.config.fields import Unit
 from twinrig.faults.link.queues import find_message, is_same_message
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import Disposition, Frame, FrameClass, Queue, copy_content, copy_frame, frame_at, push_copy
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
-from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import (
+from twinrig.sdk import (
+    Clock,
     Counters,
+    Disposition,
+    Frame,
+    FrameClass,
     InjectedLevel,
     Level,
     Levels,
     LinkFault,
     LinkParameters,
+    Queue,
+    Record,
+    Rig,
+    Unit,
     Window,
+    block,
     check_lasts_a_tick,
+    copy_content,
+    copy_frame,
+    frame_at,
     injected_fraction,
     is_lost,
     is_targeted,
+    push_copy,
 )
 
 _SLOWEST_MESSAGE_S = 0.25  # extra history, so that it holds a copy of even the least frequent message

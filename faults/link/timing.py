@@ -6,29 +6,35 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import Time, Unit
 from twinrig.faults.link.loss import RandomFault, RandomParameters
 from twinrig.faults.link.queues import find_message, remove_frame
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import NO_INDEX, Disposition, FrameClass, Queue, frame_at, push_copy
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
-from twinrig.loop.random import uniform
-from twinrig.schema.rig import Rig
-from twinrig.sdk.fault import (
+from twinrig.sdk import (
+    NO_INDEX,
     SIGMAS,
+    Clock,
+    ConfigError,
     Counters,
+    Disposition,
+    FrameClass,
     InjectedLevel,
     Level,
     Levels,
     LinkFault,
     LinkParameters,
+    Queue,
+    Record,
+    Rig,
+    Time,
+    Unit,
     Window,
+    block,
     check_lasts_a_tick,
+    frame_at,
     is_lost,
     is_targeted,
+    push_copy,
+    uniform,
 )
-from twinrig.util.errors import ConfigError
 
 _MAX_HOLD_NS = 250_000_000  # a held frame is discarded if no later one overtakes it within this time
 # Offsets to `Frame.draw` for frames that a fault adds to a tick, so that later faults draw for them independently.

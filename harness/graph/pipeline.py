@@ -23,6 +23,7 @@ from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.overrides import OverrideWiring
 from twinrig.graph.faults.wiring import FaultWiring, PlacedFault
 from twinrig.graph.link import wiring as link_wiring
+from twinrig.graph.link.bus import BusWiring
 from twinrig.graph.link.restbus import RestBusWiring
 from twinrig.graph.link.wiring import HostLink, direct_link_name, link_name_of, make_link, served_link_name
 from twinrig.loop.axis import Activity, Mode
@@ -272,6 +273,11 @@ class _LinkPipeline:
     logs: bool
     external: ExternalLink | None
 
+    @cached_property
+    def _bus(self) -> BusWiring:
+        names, link = [axis.name for axis in self.axes], self.link
+        return BusWiring(self.program, self.rig, names, link.name, link.port, link.capacity)
+
     @property
     def _forwarded(self) -> ForwardedLink | None:
         return self.external if isinstance(self.external, ForwardedLink) else None
@@ -280,6 +286,7 @@ class _LinkPipeline:
         """Decode the feedback before the faults for limits and checks, and after the faults for the policy."""
         program, link = self.program, self.link
         link_wiring.wire_receive(program, self.rig, link)
+        self._bus.read(link.arrived)
         override = self.external.override_feedback if self.external else None
         for axis in self.axes:
             axis.decode_feedback(link.arrived, override=override, link=link)
@@ -330,11 +337,11 @@ class _LinkPipeline:
                 axis.clamp_to_protocol(modes[axis.name])
         for axis in self.axes:
             axis.encode(link, forwarded.suppress_own_frames if forwarded else None)
-        for axis in {self.rig.axes[axis.name].driver: axis for axis in self.axes}.values():  # one for each driver
-            axis.encode_link_frames(link.fresh)
         if link.port:
             for axis in driven:
                 axis.compare_encoded(link.fresh, modes[axis.name])
+        self._bus.combine(link.fresh)
         self.buses.send(link, link.fresh, to_controller=False)
         self.faults.inject_on_link(link, "command", link.fresh)
-        link_wiring.wire_transmit(self.program, self.rig, link, self.faults.max_delay_s(link, "command"), self.logs)
+        max_delay_s = self.faults.max_delay_s(link, "command")
+        link_wiring.wire_transmit(self.program, self.rig, link, self._bus, max_delay_s, self.logs)

@@ -71,6 +71,7 @@ class Feedback(Measured):
     error: float
     cause: float  # an ErrorKind
     reboots: float  # restarts that the drive has reported
+    status_bits: float  # any further status that the driver's own encoder needs
     # `clock.now_s` when each part was last decoded.
     motion_time: float
     torque_time: float
@@ -135,6 +136,7 @@ class EncoderInputs(Command, SentInputs):
     drive_error: float
     drive_cause: float
     drive_reboots: float
+    drive_status_bits: float
     drive_motion_time: float
     drive_torque_time: float
     drive_status_time: float

@@ -16,7 +16,7 @@ from twinrig.util.reason_codes import ReasonCode
 RUN_ENDED_FIRST = "the run ended first"
 STOPPED_BY_OPERATOR = "stopped by `twinrig stop`"
 HARDWARE_REQUIRED = "and --require hardware was given."
-NO_FEEDBACK_FIX = "Check the wiring, the bit rate and its address. Start listening before a CANopen node is started."
+NO_FEEDBACK_FIX = "Check the wiring, the bit rate and its address. Start listening before the drive is configured."
 PLACE_LOST = "the labgrid place was lost"
 AFTER_PLACE_LOST = "Find out who needs the bench before starting again."
 STOP_OUTCOMES = {

@@ -222,6 +222,14 @@ class Rig:
         devices = [*self.members_on(link), *(name for name, axis in self.axes.items() if axis.controller_link == link)]
         return self.links[link].ends(self.members[devices[0]].framing())
 
+    def is_full_duplex(self, link: str) -> bool:
+        """Whether the link has a wire for each direction, unlike CAN and RS-485."""
+        return (
+            self.links[link].carries == "bytes"
+            and bool(self.members_on(link))
+            and not self.ends_of(link).is_half_duplex
+        )
+
     def links_of(self, members: Iterable[str]) -> dict[str, Link]:
         """Return the links to these devices and to those they depend on, except links to an external controller."""
         names = {self.members[name].link for name in self.with_companions(members)}
@@ -300,6 +308,7 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
             raise document.error(path, "is missing. Position limits need it, or a twin's inertia.")
     with document.locating():
         rig_validation.check_sharing(links, axes, sensors)
+        rig_validation.check_buses(links, axes)
         rig_validation.check_roles(links, axes, sensors)
         rig_validation.check_shafts(links, axes, sensors)
         rig_validation.check_actions(keys.actions, keys.last_resort, axes)

@@ -6,6 +6,7 @@ from twinrig.config.document import suggest
 from twinrig.config.units import dimension_of
 from twinrig.loop.axis import MEASURED, Mode
 from twinrig.schema.action import Action
+from twinrig.sdk.bus import BusDriver, BusSetup
 from twinrig.sdk.driver import Driver
 from twinrig.sdk.link import Link
 from twinrig.sdk.sensor import Sensor
@@ -14,7 +15,6 @@ from twinrig.util.errors import ConfigError
 Links = Mapping[str, Link]
 Axes = Mapping[str, Driver]
 Sensors = Mapping[str, Sensor]
-_DRIVEN_ONLY = {"odrive_ascii": "its replies do not identify the request, so only the sender can decode them"}
 
 
 def check_known(name: str | None, known: Mapping[str, object], section: str, *where: str) -> None:
@@ -44,6 +44,26 @@ def check_sharing(links: Links, axes: Axes, sensors: Sensors) -> None:
             raise ConfigError(
                 f"is {link_name}, a serial line that {first} already uses. Give each its own.", section, name, "link"
             )
+
+
+def set_up_bus(links: Links, axes: Axes, driver: BusDriver) -> BusSetup:
+    """Call `setup` for all the axes that have this one's driver and link. Raises ConfigError."""
+    peers = {
+        number: axis
+        for number, axis in enumerate(axes.values())
+        if isinstance(axis, BusDriver) and (axis.link, axis.driver) == (driver.link, driver.driver)
+    }
+    return peers[min(peers)].setup(links[str(driver.link)], peers)
+
+
+def check_buses(links: Links, axes: Axes) -> None:
+    """Let each driver that owns a link check its axes together. Its error names an axis by its number."""
+    for driver in {(axis.link, axis.driver): axis for axis in axes.values() if isinstance(axis, BusDriver)}.values():
+        try:
+            set_up_bus(links, axes, driver)
+        except ConfigError as error:
+            number, *keys = error.where or (list(axes.values()).index(driver),)
+            raise ConfigError(str(error), "axes", list(axes)[int(number)], *keys) from None
 
 
 def check_roles(links: Links, axes: Axes, sensors: Sensors) -> None:
@@ -95,7 +115,7 @@ def check_roles(links: Links, axes: Axes, sensors: Sensors) -> None:
 
 def _check_external_axis(axis: Driver, *where: str) -> None:
     """Refuse the keys that cannot work when an external controller commands the axis."""
-    if reason := _DRIVEN_ONLY.get(axis.driver):
+    if reason := axis.driven_only_reason:
         raise ConfigError(f"is {axis.role}, which {axis.driver} does not support: {reason}. Use CAN.", *where, "role")
     if axis.stop.brake:
         cause = "needs `role: driven`: an external controller could disable the drive while the brake is released."
@@ -152,6 +172,9 @@ def check_actions(actions: Mapping[str, Action], last_resort: str | None, axes: 
     """Check each axis's park position and holding brake, and the names that actions use and are used by."""
     for name, axis in axes.items():
         park, brake, where = axis.stop.park, axis.stop.brake, ("axes", name, "stop")
+        if axis.needs_last_resort and axis.is_controlled and not last_resort:
+            cause = f"is missing, and {name} has no watchdog, so its motor would keep turning if the host died."
+            raise ConfigError(f"{cause} Name an action that cuts its power.", "last_resort")
         for key in ("engage", "release") if brake else ():
             check_known(getattr(brake, key), actions, "actions", *where, "brake", key)
         if axis.stop.has_load and axis.stop.method == "coast":

@@ -1,8 +1,8 @@
-"""The base class of drivers, with the keys that every axis has. Provisional for third parties."""
+"""The base class of drivers, with the keys that every axis has."""
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,8 +12,9 @@ from pydantic import Field
 from twinrig.config.fields import Config, Duration, Label, Time, Unit
 from twinrig.loop.axis import DRIVE_LIMITS, Mode
 from twinrig.loop.block import Block
-from twinrig.loop.io.frames import Message
+from twinrig.loop.io.frames import Frame, Message
 from twinrig.loop.procedure import Procedure
+from twinrig.sdk.can_ids import IdClaim
 from twinrig.sdk.limits import Limits, Stop
 from twinrig.sdk.link import Finding, FramingPair, Link
 from twinrig.util.errors import ConfigError
@@ -21,6 +22,8 @@ from twinrig.util.errors import ConfigError
 HazardName = Literal["broadcast", "raised_limit", "save", "reboot", "readdress", "configure", "unknown"]
 WATCHDOG_TOLERANCE = 1.2  # a drive's watchdog may be this many times as slow as the rig says
 _LOOP_GAIN = re.compile(r"(gain|[._ ]k[pid])$", re.IGNORECASE)
+# (frame, draw from 0 to 1) damages a frame so that its receiver must reject it. It returns False if it cannot.
+Corrupter = Callable[[Frame, float], bool]
 CURRENT_NOISE_A = 0.5  # the peaks of an unfiltered current measurement
 
 
@@ -67,7 +70,6 @@ class DriverBlocks:
     decode_commands: Block
     firmware: Block
     report: Block | None = None  # for a firmware that replies after its motor has moved, not before
-    encode_link: Block | None = None  # runs once for each link, after the `encode` of all its axes: for SYNC, say
     mark_hazards: Block | None = None  # for a gateway: sets `hazards` in each of the controller's frames
     tables: Sequence[ArrayLike] = ()
     extra_signals: Mapping[str, str] = field(default_factory=dict)  # further outputs of `decode_feedback`
@@ -93,6 +95,7 @@ class Traffic:
     message: Message
     per_s: float
     from_drive: bool = False
+    is_shared: bool = False  # whether the link carries it only once, however many axes list it
 
 
 class Driver(Config):
@@ -160,7 +163,10 @@ class Driver(Config):
     status_period_s: ClassVar[float] = 0.0  # the longest that a healthy drive takes to report its state
     watchdog_latches: ClassVar[bool] = True  # if not, the next setpoint clears a trip
     announces_reboot: ClassVar[bool] = False  # by counting `reboots`; if not, one is inferred from a silence
+    holds_after_watchdog: ClassVar[bool] = False  # whether a trip stops the shaft under power, and does not free it
     needs_arming: ClassVar[bool] = True
+    driven_only_reason: ClassVar[str] = ""  # why no external controller can command it, if that is so
+    ignored_ids: ClassVar[Collection[int]] = ()  # 11-bit ids among `claimed_ids` that are known to have no effect
     fd_timing: ClassVar[str] = ""  # the `ip link` arguments for the drive's CAN FD bit timing on SocketCAN
     exact_position_rad: ClassVar[float] = math.inf  # at the drive's shaft; beyond it, positions lose resolution
 
@@ -283,6 +289,11 @@ class Driver(Config):
         """Whether the drive can be set up to send feedback without being polled."""
         return False
 
+    @property
+    def needs_last_resort(self) -> bool:
+        """Whether the motor would turn for ever if the host died, so that the rig must be able to cut its power."""
+        return False
+
     def check_link(self, link: Link) -> None:
         """Raise ConfigError if the protocol cannot run over the link."""
         if link.carries != "can":
@@ -314,9 +325,21 @@ class Driver(Config):
         """Return the messages that a run puts on the link, in both directions."""
         return []
 
+    def claimed_ids(self) -> IdClaim | None:
+        """Return the CAN ids that the drive sends or responds to, or None if they are unknown."""
+        return None
+
     def owns_frame(self, message: Message) -> bool:
         """Whether the id belongs to this axis's protocol, so that a test must not send it. True unless known not to."""
-        return True
+        claim = self.claimed_ids()
+        return claim is None or claim.matches(message)
+
+    def corrupter(self) -> Corrupter | None:
+        """Return the compiled function with which `corruption` damages a frame on a serial link.
+
+        Return None if the protocol has no checksum, since the drive could then accept a wrong value.
+        """
+        return None
 
     def describe_error(self, code: int) -> str:
         return f"{code:#x}"

@@ -1,4 +1,4 @@
-"""Base classes and records for writing a fault. This interface is provisional for third parties.
+"""Base classes and records for writing a fault.
 
 A fault has two parts:
 
@@ -34,6 +34,7 @@ from twinrig.config.units import show
 from twinrig.loop.block import Block
 from twinrig.loop.io.frames import Disposition, Frame, FrameClass
 from twinrig.loop.jit.structs import Record, names_of
+from twinrig.sdk.driver import Driver
 from twinrig.sdk.restbus import PlacedRestBus
 from twinrig.util.errors import ConfigError
 
@@ -314,6 +315,10 @@ class LinkFault(Fault):
     def parameters(self) -> Mapping[str, float]:
         listed_ids = dict(zip(_MESSAGE_PARAMETERS, self.message or (), strict=False))
         return {**super().parameters(), **dict.fromkeys(_MESSAGE_PARAMETERS, -1), **listed_ids}
+
+    def block_on(self, driver: Driver) -> Block:
+        """Return the block for a link with this driver. It must have the same fields as `block`."""
+        return self.block
 
     def history_s(self) -> float | None:
         """Return how many seconds of traffic the block's own queue must hold, or None if it needs no queue."""

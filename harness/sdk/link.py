@@ -1,4 +1,4 @@
-"""The base class of links, with the keys that every link has. Provisional for third parties."""
+"""The base class of links, with the keys that every link has."""
 
 import math
 import socket
@@ -28,6 +28,11 @@ class Finding:
     subject: str
     found: str
     fix: str = ""
+
+
+def other_commander(found: str) -> Finding:
+    """Return the finding that something other than twinrig is commanding the drive."""
+    return Finding("problem", OTHER_COMMANDER, found, "Stop that program or unplug that controller.")
 
 
 def refuse_problems(findings: Iterable[Finding]) -> None:
@@ -73,6 +78,7 @@ class FramingPair:
     device: Framing
     device_state: tuple[int, int, int, int] = field(default=(0, 0, 0, 0))  # the first value of `port.framing`
     host_state: tuple[int, int, int, int] = field(default=(0, 0, 0, 0))
+    is_half_duplex: bool = False  # whether both directions share one pair of wires, as on RS-485
 
 
 class Link(Config):

@@ -1,16 +1,44 @@
-"""The base class of independent sensors, with the keys that they all have. Provisional for third parties."""
+"""The base class of independent sensors, with the keys that they all have."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from numpy.typing import ArrayLike
 from pydantic import Field
 
 from twinrig.config.fields import Config, Duration
 from twinrig.loop.block import Block
+from twinrig.loop.jit.structs import Record, units_of
+from twinrig.sdk.can_ids import IdClaim
 from twinrig.sdk.driver import Traffic
 from twinrig.sdk.link import FramingPair, Link
 from twinrig.util.errors import ConfigError
+
+
+class Shaft(Record):
+    """The inputs of an emulated sensor. A sensor's signal with one of these names must have that dimension."""
+
+    position: Annotated[float, "rad"]
+    velocity: Annotated[float, "rad/s"]
+    torque: Annotated[float, "N*m"]
+
+
+class ShaftSlots(Record):
+    """The index of each field of `Shaft` among a sensor's signals."""
+
+    position_slot: float
+    velocity_slot: float
+    torque_slot: float
+
+
+class SensorOutputs(Record):
+    """The outputs of a sensor's decoder. The sensor inserts its signals before `sample_time`."""
+
+    sample_time: float
+
+
+SHAFT = units_of(Shaft)
 
 
 @dataclass(frozen=True)
@@ -46,6 +74,10 @@ class Sensor(Config):
         """Raise ConfigError if the sensor cannot be read over the link."""
         if link.carries != "can":
             raise ConfigError(f"is a {link.interface} link, but a {self.kind} sensor needs CAN.", "link")
+
+    def claimed_ids(self) -> IdClaim | None:
+        """Return the CAN ids that the sensor uses, or None if they are unknown."""
+        return None
 
     def framing(self) -> FramingPair | None:
         """Return the sensor's own framing, for a link that carries plain bytes."""

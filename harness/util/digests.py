@@ -75,7 +75,9 @@ def python_test_digest(path: Path, name: str) -> str:
         return isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name != name
 
     tree = parse_source(path)
-    for scope in (tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))):
+    for scope in (node for node in tree.body if isinstance(node, ast.ClassDef)):
         scope.body = [node for node in scope.body if not is_other_test(node)]
-    tree.body = [node for node in tree.body if not isinstance(node, ast.Import | ast.ImportFrom)]
+    tree.body = [
+        node for node in tree.body if not (is_other_test(node) or isinstance(node, ast.Import | ast.ImportFrom))
+    ]
     return source_digest(tree)

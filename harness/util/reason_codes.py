@@ -41,6 +41,7 @@ class ReasonCode(StrEnum):
     QUEUE_OVERFLOW = auto()
     NO_READBACK = auto()
     READBACK_FROZEN = auto()
+    VELOCITY_SCALE_WRONG = auto()
     DATA_MISSING = auto()
     NO_SAMPLE_IN_WINDOW = auto()
     NO_CHECKS = auto()

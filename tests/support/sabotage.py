@@ -16,6 +16,7 @@ class Overrides(Record):
     ignores_limit: float
     freezes_feedback: float
     feedback_delay_s: float
+    velocity_error: float  # as a fraction of the velocity
 
 
 class Motion(Record):
@@ -47,6 +48,7 @@ def freeze_feedback(overrides: Overrides, sensed: Motion, _p: Record, last: Last
     if not overrides.freezes_feedback or math.isnan(last.position):
         last.position, last.velocity, last.torque = sensed.position, sensed.velocity, sensed.torque
     sensed.position, sensed.velocity, sensed.torque = last.position, last.velocity, last.torque
+    sensed.velocity *= 1 + overrides.velocity_error
 
 
 @block

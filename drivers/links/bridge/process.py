@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from twinrig.drivers.links.bridge.relay import CanBusConfig, SerialPortConfig
-from twinrig.util.errors import Blocked
+from twinrig.sdk import Blocked
 
 _START_TIMEOUT_S = 60.0
 _END_TIMEOUT_S = 3.0

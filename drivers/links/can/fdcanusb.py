@@ -14,13 +14,26 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from twinrig.config.fields import Integer
 from twinrig.drivers.links.hex_text import CR, LF, LOWER_CASE_BIT, is_hex, read_hex
 from twinrig.drivers.links.serial.port import SerialLink
-from twinrig.loop.io.frames import NO_INDEX, Flag, Frame, FrameClass, Message, Queue, push_frame
-from twinrig.loop.io.stream import Port, emit, framing, incoming_byte
-from twinrig.loop.jit.structs import Array
-from twinrig.sdk.link import Finding, FramingPair, LinkTiming
+from twinrig.sdk import (
+    NO_INDEX,
+    Array,
+    Finding,
+    Flag,
+    Frame,
+    FrameClass,
+    FramingPair,
+    Integer,
+    LinkTiming,
+    Message,
+    Port,
+    Queue,
+    emit,
+    framing,
+    incoming_byte,
+    push_frame,
+)
 
 # Indices in `port.framing`. CHECKED: lines currently carry checksums. STAYS_CHECKED: an emulated adapter requires them
 # once it has received one, as a moteus UART does. Otherwise it uses a checksum only if the request had one, so that

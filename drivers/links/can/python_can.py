@@ -16,15 +16,11 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from twinrig.config.document import suggest
-from twinrig.config.fields import Duration
-from twinrig.config.registry import plugins
 from twinrig.drivers.links.bridge.process import start_bridge
 from twinrig.drivers.links.bridge.relay import CanBusConfig
 from twinrig.drivers.links.can.socketcan import CanLink, interface_source
 from twinrig.drivers.links.serial import devices
-from twinrig.sdk.link import Finding, OpenPort, Source
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import ConfigError, Duration, Finding, OpenPort, Source, plugins, suggest
 
 _BOOLEANS = {"true": True, "false": False}
 _TYPE_DESCRIPTIONS = {"bool": "true or false", "int": "a whole number", "float": "a number"}

@@ -7,13 +7,25 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from twinrig.config.fields import Integer
 from twinrig.drivers.links.hex_text import CR, LF, LOWER_CASE_BIT, emit_hex, is_hex, read_hex
 from twinrig.drivers.links.serial.port import SerialLink
-from twinrig.loop.io.frames import NO_INDEX, Flag, Frame, FrameClass, Message, Queue, push_frame
-from twinrig.loop.io.stream import Port, emit, framing, incoming_byte
-from twinrig.sdk.link import FramingPair, LinkTiming
-from twinrig.util.errors import ConfigError
+from twinrig.sdk import (
+    NO_INDEX,
+    ConfigError,
+    Flag,
+    Frame,
+    FrameClass,
+    FramingPair,
+    Integer,
+    LinkTiming,
+    Message,
+    Port,
+    Queue,
+    emit,
+    framing,
+    incoming_byte,
+    push_frame,
+)
 
 BELL = 0x07
 FD_LENGTHS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 20, 24, 32, 48, 64)

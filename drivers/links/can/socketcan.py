@@ -7,7 +7,6 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from twinrig.config.fields import Integer
 from twinrig.drivers.links.can.layout import (
     BUS_OFF,
     BUS_OFF_CLASS,
@@ -26,11 +25,29 @@ from twinrig.drivers.links.can.layout import (
     WAIT_BYTE,
     WAIT_STEP_NS,
 )
-from twinrig.loop.io.datagram import datagram_framing
-from twinrig.loop.io.frames import NO_INDEX, Flag, Frame, FrameClass, Queue, ask_for_stamps, push_frame
-from twinrig.loop.io.stream import Port, add_wait, emit, incoming_byte
-from twinrig.sdk.link import EmulatorPort, Finding, FramingPair, Link, LinkTiming, OpenPort, Source
-from twinrig.util.errors import Blocked
+from twinrig.sdk import (
+    NO_INDEX,
+    Blocked,
+    EmulatorPort,
+    Finding,
+    Flag,
+    Frame,
+    FrameClass,
+    FramingPair,
+    Integer,
+    Link,
+    LinkTiming,
+    OpenPort,
+    Port,
+    Queue,
+    Source,
+    add_wait,
+    ask_for_stamps,
+    datagram_framing,
+    emit,
+    incoming_byte,
+    push_frame,
+)
 
 _RECEIVE_BUFFER_BYTES = 2**22  # the kernel grants as much of it as net.core.rmem_max allows
 _INTERFACES = Path("/sys/class/net")

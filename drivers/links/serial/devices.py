@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from twinrig.sdk.link import Finding, Source
+from twinrig.sdk import Finding, Source
 
 _PTY_MAJORS = range(136, 144)
 _SLOW_LATENCY_TIMER_MS = 2

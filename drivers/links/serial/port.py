@@ -15,12 +15,21 @@ from urllib.parse import urlsplit
 import serial
 from pydantic import Field, field_validator
 
-from twinrig.config.document import suggest
-from twinrig.config.fields import Integer, Time
 from twinrig.drivers.links.bridge.process import start_bridge
 from twinrig.drivers.links.serial import devices
-from twinrig.sdk.link import EmulatorPort, Finding, FramingPair, Link, LinkTiming, OpenPort
-from twinrig.util.errors import Blocked, ConfigError
+from twinrig.sdk import (
+    Blocked,
+    ConfigError,
+    EmulatorPort,
+    Finding,
+    FramingPair,
+    Integer,
+    Link,
+    LinkTiming,
+    OpenPort,
+    Time,
+    suggest,
+)
 
 # spy:// has a descriptor too, but would not log traffic that used it directly.
 _TERMINAL_SCHEMES = ("", "alt", "hwgrep")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from twinrig.analysis.validity import commands, data, device, faults, stimulus
+from twinrig.analysis.validity import commands, data, device, faults, scaling, stimulus
 from twinrig.record.reader import RunFolder
 from twinrig.record.result import RunResult
 from twinrig.util.reason_codes import ReasonCode as Code
@@ -75,6 +75,8 @@ CONDITIONS = (
               data.observed_axes_silent, hides_failure=True),
     Condition(Code.READBACK_FROZEN, "data", "A drive that reports motion also reports a changing position",
               data.readback_frozen, hides_failure=True),
+    Condition(Code.VELOCITY_SCALE_WRONG, "data", "Each drive's velocity adds up to the change in its position",
+              scaling.velocity_scale_wrong, hides_failure=True),
     Condition(Code.DATA_MISSING, "data", "Each check and measurement had the data that decides it",
               data.data_missing, hides_failure=True),
     Condition(Code.NO_SAMPLE_IN_WINDOW, "data", "A sample of each signal arrived inside each window that reads it",

@@ -64,27 +64,34 @@ def observed_axes_silent(record: RunFolder, _result: RunResult) -> Iterator[str]
 
 
 def readback_frozen(record: RunFolder, _result: RunResult) -> Iterator[str]:
-    """Find an interval with one unchanging position, over which the reported velocity adds up to a long way."""
-    signals = record.running
-    for name, axis in record.plan.axes.items():
-        owner = f"{name}.drive" if f"{name}.drive.position" in signals else name
-        is_fresh = signals[f"{owner}.age"] == 0
-        if not is_fresh.any():
-            continue
-        times, position, velocity = (
-            signals[one][is_fresh] for one in ("time", f"{owner}.position", f"{owner}.velocity")
-        )
-        starts = np.flatnonzero(np.diff(position, prepend=np.nan) != 0)
-        intervals_s = np.diff(times, prepend=times[0])
-        intervals_s[starts] = 0.0
-        travel = np.abs(np.add.reduceat(velocity * intervals_s, starts))
-        # Some drives send their position less often than their velocity, but never less often than its age allows.
-        is_long = np.add.reduceat(intervals_s, starts) > axis.max_ages_s["age"]
-        for interval in np.flatnonzero(is_long & (travel > _FROZEN_TRAVEL_RAD))[:1]:
+    for name in record.plan.axes:
+        if frozen := frozen_feedback(record, name):
             yield (
-                f"the feedback of {name} is frozen from {show(times[starts[interval]], 's')}: its position "
-                f"stays the same while its velocity adds up to {show(travel[interval], 'rad')}"
+                f"the feedback of {name} is frozen from {show(frozen[0], 's')}: its position "
+                f"stays the same while its velocity adds up to {show(frozen[1], 'rad')}"
             )
+
+
+def frozen_feedback(record: RunFolder, axis: str) -> tuple[float, float] | None:
+    """Find an interval with one unchanging position, over which the reported velocity adds up to a long way.
+
+    Return its start, and that angle.
+    """
+    signals = record.running
+    owner = f"{axis}.drive" if f"{axis}.drive.position" in signals else axis
+    is_fresh = signals[f"{owner}.age"] == 0
+    if not is_fresh.any():
+        return None
+    times, position, velocity = (signals[one][is_fresh] for one in ("time", f"{owner}.position", f"{owner}.velocity"))
+    starts = np.flatnonzero(np.diff(position, prepend=np.nan) != 0)
+    intervals_s = np.diff(times, prepend=times[0])
+    intervals_s[starts] = 0.0
+    travel = np.abs(np.add.reduceat(velocity * intervals_s, starts))
+    # Some drives send their position less often than their velocity, but never less often than its age allows.
+    is_long = np.add.reduceat(intervals_s, starts) > record.plan.axes[axis].max_ages_s["age"]
+    for interval in np.flatnonzero(is_long & (travel > _FROZEN_TRAVEL_RAD))[:1]:
+        return float(times[starts[interval]]), float(travel[interval])
+    return None
 
 
 def data_missing(record: RunFolder, result: RunResult) -> Iterator[str]:

@@ -311,11 +311,6 @@ class AxisWiring:
             writes = rows.limited.wiring(SETPOINT) | {"clamped": rows.clamped}
             self._program.add(rows.label("ranges"), command.clamp_to_ranges, "", writes, bounds, phases=Phase.RUNNING)
 
-    def encode_link_frames(self, frames: Memory) -> None:
-        """Add the driver's `encode_link` block, which runs once for the whole link."""
-        if self._blocks.encode_link:
-            self._add_driver_step("after_all", self._blocks.encode_link, "", self.rows.row("after_all."), frames)
-
     def filter_hazards(self, frames: Memory) -> None:
         """Block the external controller's frames that the rig does not allow through a gateway."""
         program, rows, axis, marker = self._program, self.rows, self._axis, self._blocks.mark_hazards

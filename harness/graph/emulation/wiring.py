@@ -10,6 +10,7 @@ from twinrig.graph.axis.rows import AxisRows, EmulatorRows
 from twinrig.graph.axis.sensors import wire_emulated_sensor
 from twinrig.graph.emulation import device
 from twinrig.graph.emulation.twins import drive_gains, wire_model
+from twinrig.graph.link.bus import BusWiring
 from twinrig.loop.axis import FIRMWARE_INPUTS, MOTOR, Mode
 from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
@@ -76,11 +77,12 @@ def wire_emulated_link(program: Program, rig: Rig, name: str, lookahead_ns: int)
     port = program.memory(Port, descriptor=-1, framing=ends.device_state)
     received, commands, replies, leaving = (program.queue(_FRAMES_PER_TICK) for _ in range(4))
     wire = vars(link.wire()) | {"lookahead_ns": lookahead_ns}
-    duplex = bool(wire["bits_per_byte"])
+    duplex = rig.is_full_duplex(name)
 
     def cross_wire(direction: str, fresh: Memory, due: Memory, capacity: int) -> None:
         bus = f"{label}.{direction if duplex else 'bus'}."
         timing = wire | {"batch_ns": 1e9 * link.emulated_batch_s if direction == "up" else 0.0}
+        timing |= {"is_reply": direction == "up", "collides": direction == "down" and ends.is_half_duplex}
         program.add(
             f"{label}.{direction}", transport.cross_wire, "", bus, timing, [fresh, program.queue(capacity), due]
         )
@@ -89,6 +91,7 @@ def wire_emulated_link(program: Program, rig: Rig, name: str, lookahead_ns: int)
     cross_wire("down", received, commands, max(_ADAPTER_QUEUE_FRAMES, 16 * len(axes)))
     for axis in axes:
         wire_emulated_drive(program, rig, axis, commands, replies)
+    BusWiring(program, rig, list(axes), label, None, _FRAMES_PER_TICK).combine_replies(replies)
     for sensor in (member for member in rig.members_on(name) if member in rig.sensors):
         wire_emulated_sensor(program, rig, sensor, _shaft_rows(program, rig, rig.shaft_of(sensor)), replies)
     cross_wire("up", replies, leaving, _FRAMES_PER_TICK)

@@ -13,6 +13,7 @@ from twinrig.graph.emulation.wiring import wire_emulated_drive
 from twinrig.graph.external import blocks, command_decoder
 from twinrig.graph.external.modes import OPEN
 from twinrig.graph.link import wiring
+from twinrig.graph.link.bus import BusWiring
 from twinrig.graph.link.wiring import POLICY_TIME_WIRING, HostLink
 from twinrig.loop.axis import MOTOR, SETPOINT, Mode
 from twinrig.loop.instance import Memory
@@ -197,6 +198,8 @@ class ServedLink(ForwardedLink):
         for name in (axis.name for axis in self.axes):
             load = self._external.load.get(name) if self._external else None
             wire_emulated_drive(program, rig, name, drives.leaving, drives.arrived, load and program.default(load, 0.0))
+        names = [axis.name for axis in self.axes]
+        BusWiring(program, rig, names, drives.label("emulator"), None, drives.capacity).combine_replies(drives.arrived)
 
     def override_feedback(self, axis: AxisWiring) -> None:
         rows, emulator = axis.rows, axis.rows.emulator

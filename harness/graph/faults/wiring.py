@@ -15,6 +15,7 @@ from twinrig.graph.control.policy_clock import POLICY_CLOCK
 from twinrig.graph.faults import windows
 from twinrig.graph.link.wiring import HostLink, link_name_of
 from twinrig.loop.axis import SENT
+from twinrig.loop.block import Block
 from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
 from twinrig.loop.layout import Phase
@@ -147,7 +148,9 @@ class FaultWiring:
         for placed, fault in faults:
             history_s = fault.history_s()
             history = [] if history_s is None else [program.queue(link.capacity_for(history_s))]
-            self._add(placed, link.name, {}, {}, [frames, *history, *map(program.values, fault.tables())])
+            axis = next(self._rig.axes[name] for name in placed.axes if link_name_of(self._rig, name) == link.name)
+            memories = [frames, *history, *map(program.values, fault.tables())]
+            self._add(placed, link.name, {}, {}, memories, block=fault.block_on(axis))
 
     def inject_on_clock(self) -> None:
         program = self._program
@@ -180,6 +183,7 @@ class FaultWiring:
         writes: Mapping[str, str],
         memories: Sequence[Memory] = (),
         catches_up: bool = False,
+        block: Block | None = None,
     ) -> None:
         fault, rows = placed.fault, FaultRows(placed.fault)
         axis = getattr(fault, "axis", None)
@@ -187,7 +191,7 @@ class FaultWiring:
         supplied["axis"] = list(self._rig.axes).index(axis) if axis else -1
         self._program.add(
             rows.label(site),
-            fault.block,
+            block or fault.block,
             {**reads, "active": rows.active},
             {**rows.wiring(fault.block.writes), **writes},
             {**supplied, **fault.parameters()},

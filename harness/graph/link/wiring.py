@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from twinrig.graph.axis.monitor import monitor_port
+from twinrig.graph.link.bus import BusWiring
 from twinrig.loop.block import block
 from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
@@ -197,7 +198,7 @@ def wire_outbox(program: Program, link: HostLink, target: Memory) -> None:
     program.add(link.label("post"), send_raw_frames, memories=[link.outbox, target])
 
 
-def wire_transmit(program: Program, rig: Rig, link: HostLink, max_delay_s: float, logs: bool) -> None:
+def wire_transmit(program: Program, rig: Rig, link: HostLink, bus: BusWiring, max_delay_s: float, logs: bool) -> None:
     """Add the steps from the last link fault to the port and the frame log."""
     if link.port and logs:
         wire_outbox(program, link, link.fresh)
@@ -205,6 +206,7 @@ def wire_transmit(program: Program, rig: Rig, link: HostLink, max_delay_s: float
         queues = [link.fresh, program.queue(link.capacity)]
         program.add(link.label("sort"), transport.put_stop_frames_first, memories=queues, phases=Phase.STOPPING)
     wire_release(program, link, Direction.COMMAND, link.fresh, link.leaving, max_delay_s, logs)
+    bus.write(link.leaving)
     if link.port:
         program.add(link.label("transmit"), rig.ends_of(link.name).host.transmit, memories=[link.port, link.leaving])
     if logs:
@@ -217,10 +219,10 @@ def link_load(rig: Rig, name: str, used: Collection[str], period_s: float) -> fl
     wire = real_timing(link) if link.channel else link.wire()
     senders = [member for member in rig.members_on(name) if member in used or member in rig.sensors]
     flows = [flow for member in senders for flow in traffic_of(rig.members[member], period_s)]
+    flows = [flow for flow in flows if not flow.is_shared] + list({flow for flow in flows if flow.is_shared})
     busy = [0.0, 0.0]  # toward the drive, and from it
     adapter = [0.0, 0.0]
     for flow in flows:
         busy[flow.from_drive] += wire_share(wire, flow.message, flow.per_s)
         adapter[flow.from_drive] += flow.per_s * link.bottleneck_s(flow.message)
-    # CAN is one wire for both directions; a serial line has one for each.
-    return max(max(busy) if wire.bits_per_byte else sum(busy), *adapter)
+    return max(max(busy) if rig.is_full_duplex(name) else sum(busy), *adapter)

@@ -91,7 +91,7 @@ class Frame(Struct):
     disposition: Int8
     direction: Int8
     hazards: Int8  # set by a driver's `mark_hazards`, and cleared by the gateway's filter
-    unused: Int16
+    overhead_bytes: Int16  # on a serial line: its time on the wire besides its data, in bytes
     # The time stamp, relative to `time_ns`; 0 means none. Faults use only `time_ns`. Only a datagram port writes this
     # field, and other links leave the slot's previous value in it.
     stamp_after_s: Float32
@@ -130,6 +130,11 @@ class Message:
     @classmethod
     def from_frame(cls, frame: np.void) -> "Message":
         return cls(int(frame["id"]), frame["data"][: frame["length"]].tobytes(), int(frame["flags"]))
+
+    @classmethod
+    def copy_of(cls, frame: Frame) -> "Message":
+        """The reverse of `as_frame`."""
+        return cls(frame.id, bytes(frame.data[index] for index in range(frame.length)), frame.flags)
 
     def as_frame(self) -> Frame:
         """Return a copy that a codec's helpers can read from plain Python."""
@@ -186,7 +191,7 @@ def push_frame(queue: Queue, now_ns: int, frame_id: int, length: int, role: int,
     frame.waited_us = 0
     frame.id = frame_id
     frame.length = length
-    frame.flags = 0
+    frame.flags = frame.overhead_bytes = 0
     frame.axis = int(axis)
     frame.fault = NO_INDEX
     frame.role = role
@@ -222,6 +227,10 @@ def append_byte(frame: Frame, byte: int) -> None:
     if frame.length < MAX_FRAME_BYTES:
         frame.data[frame.length] = byte
         frame.length += 1
+
+
+def flip_bit(frame: Frame, bit: int) -> None:
+    put_integer(frame, bit // 8, 1, get_unsigned(frame, bit // 8, 1) ^ (1 << bit % 8))
 
 
 def get_float32(frame: Frame, offset: int) -> float:

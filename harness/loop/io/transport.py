@@ -120,6 +120,8 @@ def release_frames(
 
 class WireOutputs(Record):
     free_ns: float  # when the wire will next be idle
+    replying_until_ns: float
+    collisions: float
 
 
 class WireParameters(Record):
@@ -128,6 +130,8 @@ class WireParameters(Record):
     bits_per_byte: float  # for a serial line; 0 for CAN
     lookahead_ns: float
     batch_ns: float  # the interval at which an adapter delivers frames, or 0
+    is_reply: float
+    collides: float  # 1 if a frame that is sent during a reply is lost, as on a half-duplex line
 
 
 @block
@@ -146,10 +150,15 @@ def cross_wire(
         frame = frame_at(incoming, index)
         if held.count == held.capacity:  # an adapter with a full queue drops frames silently
             continue
-        bits = wire.bits_per_byte * frame.length
+        if wire.collides and clock.now_ns < bus.replying_until_ns:
+            bus.collisions += 1
+            continue
+        bits = wire.bits_per_byte * (frame.length + frame.overhead_bytes)
         if not wire.bits_per_byte:
             bits = can_bits(frame.length, frame.flags, wire.data_speedup)
         bus.free_ns = max(bus.free_ns, clock.now_ns) + bits / wire.bits_per_s * 1e9
+        if wire.is_reply:
+            bus.replying_until_ns = bus.free_ns
         due_ns = math.ceil(bus.free_ns / wire.batch_ns) * wire.batch_ns if wire.batch_ns else bus.free_ns
         push_copy(held, frame).due_ns = int(due_ns)
     incoming.count = 0

@@ -57,6 +57,7 @@ def python_policy(lab, text, **keys):
     return policy | {"connect": {"speed": "wheel.command.velocity"}} | keys
 
 
+with_knob("velocity_scale_wrong", "velocity_error")
 with_keys("stimulus_incomplete", duration="0.2 s")
 with_keys("window_incomplete", checks=[UNDER_30 | {"between": ["0.5 s", "8 s"]}])
 with_keys("world_not_done", world={"kind": "braking_lab"}, policy=BRAKING, duration="0.1 s")

@@ -7,33 +7,36 @@ reset its watchdog, and an `enable` of -1 clears an error.
 
 import struct
 
-from twinrig.loop.axis import (
+from twinrig.sdk import (
     Activity,
+    Clock,
+    DeviceError,
+    DeviceIdentity,
+    Disposition,
+    Driver,
+    DriverBlocks,
     EncoderInputs,
     ErrorKind,
     Feedback,
     FirmwareInputs,
     FirmwareOutputs,
-    Mode,
-    Sent,
-    State,
-)
-from twinrig.loop.block import block
-from twinrig.loop.io.frames import (
-    Disposition,
     Frame,
     FrameClass,
     Message,
+    Mode,
     Queue,
+    Record,
+    Send,
+    Sent,
+    State,
+    Traffic,
+    ask,
+    block,
     frame_at,
     get_float32,
     push_frame,
     put_float32,
 )
-from twinrig.loop.jit.structs import Record
-from twinrig.loop.layout import Clock
-from twinrig.loop.procedure import DeviceError, Send, ask
-from twinrig.sdk.driver import DeviceIdentity, Driver, DriverBlocks, Traffic
 
 COMMAND_ID, MOTION_ID, STATUS_ID = 0x10, 0x11, 0x12
 IDLE, ENABLED, TIMED_OUT, FAULTED = range(4)

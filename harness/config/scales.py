@@ -1,4 +1,4 @@
-"""Signals that a rig file describes, shared by `dbc` and `lines`: scale factors, and the records of sensors."""
+"""Scale factors: the physical value of 1 in a device's data."""
 
 import re
 from typing import Annotated
@@ -6,33 +6,7 @@ from typing import Annotated
 from pydantic import PlainValidator, WithJsonSchema
 
 from twinrig.config.units import Quantity, parse_quantity
-from twinrig.loop.jit.structs import Record, units_of
 from twinrig.util.errors import ConfigError
-
-
-class Shaft(Record):
-    """The inputs of an emulated sensor. A sensor's signal with one of these names must have that dimension."""
-
-    position: Annotated[float, "rad"]
-    velocity: Annotated[float, "rad/s"]
-    torque: Annotated[float, "N*m"]
-
-
-class ShaftSlots(Record):
-    """The index of each field of `Shaft` among a sensor's signals."""
-
-    position_slot: float
-    velocity_slot: float
-    torque_slot: float
-
-
-class SensorOutputs(Record):
-    """The outputs of a sensor's decoder. The sensor inserts its signals before `sample_time`."""
-
-    sample_time: float
-
-
-SHAFT = units_of(Shaft)
 
 
 def parse_scale(given: str | float) -> Quantity:

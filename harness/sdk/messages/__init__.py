@@ -1,0 +1,1 @@
+"""Messages as data: their declaration, and the compiled code that packs and unpacks them."""

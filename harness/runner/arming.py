@@ -30,6 +30,19 @@ def await_sensor(scheduler: ProcedureScheduler, name: str) -> Procedure[None]:
         raise DeviceError("no complete sample was received. Check its power, its wiring, and its keys in the rig.")
 
 
+class Barrier:
+    """A point at which a number of procedures wait for each other."""
+
+    def __init__(self, scheduler: ProcedureScheduler, count: int) -> None:
+        self._scheduler, self._missing, self._complete_at_s = scheduler, count, math.inf
+
+    def wait(self) -> Procedure[None]:
+        self._missing -= 1
+        if not self._missing:
+            self._complete_at_s = self._scheduler.now_s
+        yield Until(lambda: self._scheduler.now_s > self._complete_at_s, math.inf)
+
+
 class ArmingSequence:
     """The procedures of one axis. Each raises DeviceError if the drive is not fit to move."""
 
@@ -65,8 +78,11 @@ class ArmingSequence:
             fix = "Remove the cause, then run `twinrig stop RIG --clear-errors`."
             raise DeviceError(f"it has an active error: {self._error}. {fix}")
 
-    def arm(self) -> Procedure[bool]:
-        """Configure and enable the drive, and return whether its watchdog was tested."""
+    def arm(self, together: "Barrier | None" = None) -> Procedure[bool]:
+        """Configure and enable the drive, and return whether its watchdog was tested.
+
+        With `together`, the test begins in the same tick for all the axes that wait there.
+        """
         self._set(self._rows.engaged, 1)
         yield from self._check_at_rest()
         if self._state != State.IDLE:
@@ -87,6 +103,8 @@ class ArmingSequence:
         self._set(self._rows.watched, 1)
         yield from self._enable()
         self._check_park_position()
+        if together:
+            yield from together.wait()
         if not self._axis.watchdog_waiver:
             yield from self._test_watchdog()
             yield from self._reset()

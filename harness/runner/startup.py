@@ -17,12 +17,13 @@ from twinrig.models.policies.external import External
 from twinrig.record.events import AxisArmed, DeviceIdentified, ParametersRead, PortsOffered
 from twinrig.record.writer import RunWriter
 from twinrig.runner.actions.scheduler import ActionScheduler
-from twinrig.runner.arming import ArmingSequence, await_sensor
+from twinrig.runner.arming import ArmingSequence, Barrier, await_sensor
 from twinrig.runner.authority_service import AuthorityService
 from twinrig.runner.executors.base import Executor
 from twinrig.runner.messages import HARDWARE_REQUIRED, NO_FEEDBACK_FIX, RUN_ENDED_FIRST
 from twinrig.runner.options import Options
 from twinrig.runner.results import store_devices
+from twinrig.sdk.bus import BusDriver
 from twinrig.sdk.driver import DeviceIdentity
 from twinrig.sdk.link import SOURCES
 from twinrig.util.errors import Blocked
@@ -81,7 +82,11 @@ class Startup:
             except OSError as error:
                 raise Blocked(f"the rig cannot be marked as in use: {error}. Free some space.") from error
         self._run_all({name: brakes.engage_before_arming(name) for name in brakes.axes})
-        for name, is_verified in self._run_all({name: armings[name].arm() for name in self._armed}).items():
+        sharing = [name for name in self._armed if self._shares_watchdog(name)]
+        together = dict.fromkeys(sharing, Barrier(self._procedures, len(sharing)))
+        for name, is_verified in self._run_all(
+            {name: armings[name].arm(together.get(name)) for name in self._armed}
+        ).items():
             executor.write_stop_row(self._parts.rows[name].keeps_limits, 0.0)
             self._writer.add_event(AxisArmed(axis=name, watchdog_verified=is_verified))
             if restored := armings[name].restored_after_crash:
@@ -129,6 +134,10 @@ class Startup:
     @property
     def _served_axes(self) -> list[str]:
         return [name for name, axis in self._parts.axes.items() if axis.role == "served"]
+
+    def _shares_watchdog(self, name: str) -> bool:
+        axis = self._parts.axes[name]
+        return isinstance(axis, BusDriver) and axis.shares_watchdog
 
     def _hold_positions(self) -> None:
         """Command each position-controlled axis to stay where it is, until the Python policy first returns."""

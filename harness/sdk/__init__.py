@@ -70,7 +70,7 @@ from twinrig.loop.io.frames import (
     put_integer,
     to_signed,
 )
-from twinrig.loop.io.stream import Port, add_wait, emit, framing, incoming_byte, pack_bytes
+from twinrig.loop.io.stream import Framing, Port, add_wait, bus_framing, emit, framing, incoming_byte, pack_bytes
 from twinrig.loop.jit.primitives import (
     address_of,
     float32_from_bits,
@@ -128,6 +128,7 @@ from twinrig.sdk.fault import (
     is_lost,
     is_targeted,
 )
+from twinrig.sdk.half_duplex import half_duplex_setup, transactions
 from twinrig.sdk.link import (
     MAX_LOAD,
     EmulatorPort,
@@ -219,6 +220,7 @@ __all__ = [
     "Fraction",
     "Frame",
     "FrameClass",
+    "Framing",
     "FramingPair",
     "Hazard",
     "IdClaim",
@@ -281,6 +283,7 @@ __all__ = [
     "ask",
     "ask_for_stamps",
     "block",
+    "bus_framing",
     "can_bits",
     "check_lasts_a_tick",
     "choose_bus_axis",
@@ -308,6 +311,7 @@ __all__ = [
     "get_signed",
     "get_unsigned",
     "get_value",
+    "half_duplex_setup",
     "has_opened",
     "i8",
     "i16",
@@ -344,6 +348,7 @@ __all__ = [
     "stack_record",
     "suggest",
     "to_signed",
+    "transactions",
     "u8",
     "u16",
     "u32",

@@ -32,7 +32,8 @@ def commands_clamped_away(record: RunFolder, result: RunResult) -> Iterator[str]
 def frames_unsent(record: RunFolder, result: RunResult) -> Iterator[str]:
     for name, link in result.links.items():
         if link.unsent > record.plan.timing.max_missed * (link.sent + link.unsent):
-            yield f"{name}: {link.unsent} frames were not sent, because its transmit queue was full"
+            cause = "its transmit queue was full, or its bus was busy"
+            yield f"{name}: {link.unsent} frames were not sent, because {cause}. Lower the scenario's rate"
 
 
 def frames_blocked(_record: RunFolder, result: RunResult) -> Iterator[str]:

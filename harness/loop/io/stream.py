@@ -81,6 +81,8 @@ class _ByteCount(Struct):
 Unpack = Callable[[Port, int, Queue, int], int]
 # pack(frame, port) appends the frame's bytes with `emit`.
 Pack = Callable[[Frame, Port], None]
+# pack_several(frames, first, port) appends one packet for the frames from `first` on. It returns the next index.
+PackSeveral = Callable[[Queue, int, Port], int]
 
 
 @dataclass(frozen=True)
@@ -192,7 +194,17 @@ def mark_unsent(port: Port, frame: Frame) -> None:
 
 
 def framing(unpack: Unpack, pack: Pack) -> Framing:
-    """Return the blocks that read and write a byte stream."""
+    """Return the blocks that read and write a byte stream, on which each frame is a packet."""
+
+    def pack_one(frames: Queue, first: int, port: Port) -> int:
+        pack(frame_at(frames, first), port)
+        return first + 1
+
+    return bus_framing(unpack, pack_one)
+
+
+def bus_framing(unpack: Unpack, pack: PackSeveral) -> Framing:
+    """Return the blocks that read and write a byte stream, on which one packet can carry several frames."""
 
     @block
     def receive(_i: Record, _o: Record, _p: Record, _s: Record, clock: Clock, port: Port, frames: Queue) -> None:
@@ -229,13 +241,17 @@ def framing(unpack: Unpack, pack: Pack) -> Framing:
         while packed < min(frames.count, MAX_FRAMES_PER_TICK):
             if port.outgoing_count > BUFFER_BYTES - MAX_PACKED_BYTES:
                 break
-            pack(frame_at(frames, packed), port)
-            port.frame_ends[packed] = port.outgoing_count
-            packed += 1
+            is_withheld = frame_at(frames, packed).disposition == Disposition.UNSENT
+            end = packed + 1 if is_withheld else min(pack(frames, packed, port), MAX_FRAMES_PER_TICK)
+            for index in range(packed, end):
+                port.frame_ends[index] = port.outgoing_count
+            packed = end
         written = write_pending(port) if port.outgoing_count else 0
         # A partly written frame is finished later. A frame that was not started is dropped, since it would be stale.
         for index in range(frames.count):
-            if index < packed and written > started_bytes:
+            if frame_at(frames, index).disposition == Disposition.UNSENT:
+                port.unsent += 1
+            elif index < packed and (written > started_bytes or port.frame_ends[index] == started_bytes):
                 started_bytes = port.frame_ends[index]
                 port.sent += 1
             else:

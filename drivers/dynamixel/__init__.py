@@ -1,0 +1,1 @@
+"""Dynamixel servos with Protocol 2.0."""

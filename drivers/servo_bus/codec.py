@@ -1,0 +1,187 @@
+"""The encoder and the command decoder of a bus servo. Parameters give the addresses and scales of its control table."""
+
+import math
+
+from twinrig.drivers.servo_bus.frames import COUNT, Kind, address_in, is_intact, kind_of, push_for
+from twinrig.sdk import (
+    Activity,
+    Clock,
+    EncoderInputs,
+    Frame,
+    FrameClass,
+    Mode,
+    Queue,
+    Record,
+    Sent,
+    State,
+    Values,
+    block,
+    clamp,
+    frame_at,
+    get_signed,
+    get_unsigned,
+    put_integer,
+    values_of,
+)
+
+COUNTS_PER_TURN, CENTRE_COUNT = 4096, 2048
+RAD_PER_COUNT = math.tau / COUNTS_PER_TURN
+STATUS_PERIOD_S = 0.05
+_SPEED_STEPS = 32.0  # of the no-load speed; few, so that the limit need not be sent in every tick
+_LIMIT_ROUNDING = 0.02
+
+
+class Addressing(Record):
+    axis: float
+    node: float
+
+
+class TableParameters(Addressing):
+    mode: float
+    switch_address: float
+    goal_address: float
+    goal_bytes: float
+    goal_scale: float  # SI value = (count - goal_zero) * goal_scale
+    goal_zero: float
+    goal_low: float
+    goal_high: float
+    sign_bit: float  # of a goal that is a sign and a magnitude; 0 for two's complement
+    limit_address: float  # of the duty or current limit; 0 if the goal is itself a current
+    limit_nm: float  # the stall torque of one count of that limit
+    limit_high: float
+    velocity_limit: float
+
+
+class _EncoderParameters(TableParameters):
+    poll_every: float
+    no_load_speed: float  # infinite if the limit is a current, which does not depend on the speed
+    speed_count: float  # if not 0, a position goal is followed by a zero word and this speed limit
+    goal_enables: float  # 1 if writing a goal may switch the torque on
+    motion_address: float
+    motion_bytes: float
+    status_address: float
+    status_bytes: float
+
+
+class _EncoderState(Record):
+    ticks: float
+    limit_count: float = -1.0
+
+
+def _push_write(frames: Queue, clock: Clock, servo: Addressing, role: int, address: float, size: float) -> Frame:
+    frame = push_for(frames, clock.now_ns, Kind.WRITE, address, servo.node, 1 + int(size))
+    frame.role, frame.axis = role, int(servo.axis)
+    return frame
+
+
+def _push_goal(frames: Queue, clock: Clock, servo: _EncoderParameters, role: int, goal: float) -> None:
+    if not math.isfinite(goal):  # no position has been received yet
+        return
+    count = round(clamp(goal / servo.goal_scale + servo.goal_zero, servo.goal_low, servo.goal_high))
+    size = int(servo.goal_bytes)
+    frame = _push_write(frames, clock, servo, role, servo.goal_address, size + 4 * (servo.speed_count > 0))
+    put_integer(frame, 1, size, -count | 1 << int(servo.sign_bit) if count < 0 and servo.sign_bit else count)
+    if servo.speed_count:
+        put_integer(frame, 1 + size + 2, 2, int(servo.speed_count))
+
+
+def _limit_count(inputs: EncoderInputs, servo: _EncoderParameters, torque_nm: float, goal: float) -> int:
+    """Return the duty limit that gives this torque at the present speed, where back-EMF takes a part of the duty."""
+    push = goal - inputs.drive_position if servo.mode == Mode.POSITION else goal
+    share = inputs.drive_velocity / servo.no_load_speed * math.copysign(1.0, push)
+    share = math.floor(share * _SPEED_STEPS + 0.5) / _SPEED_STEPS if torque_nm and math.isfinite(share) else 0.0
+    return int(clamp(torque_nm / servo.limit_nm + share * servo.limit_high + 1e-9, 0.0, servo.limit_high))
+
+
+def _push_poll(inputs: EncoderInputs, servo: _EncoderParameters, polls: int, clock: Clock, frames: Queue) -> None:
+    """Read the motion, or the status with it. The axes take turns, so that each tick has about the same traffic."""
+    cycle = max(int(STATUS_PERIOD_S / (servo.poll_every * clock.dt_s)), 1)
+    is_status = (polls + int(servo.axis)) % cycle == 0 or clock.now_s - inputs.drive_status_time > 2 * STATUS_PERIOD_S
+    address = servo.status_address if is_status else servo.motion_address
+    frame = push_for(frames, clock.now_ns, Kind.READ, address, servo.node, 3)
+    frame.role, frame.axis = FrameClass.POLL, int(servo.axis)
+    frame.data[COUNT] = int(servo.status_bytes if is_status else servo.motion_bytes)
+
+
+@block
+def encode(
+    inputs: EncoderInputs,
+    _: Record,
+    servo: _EncoderParameters,
+    state: _EncoderState,
+    clock: Clock,
+    frames: Queue,
+    torque_limit: Values,
+) -> None:
+    """`torque_limit` has the torque that the last limit frame stands for, which `decode_commands` cannot compute."""
+    activity, ticks = inputs.activity, int(state.ticks)
+    state.ticks += 1
+    is_stopping = activity == Activity.HOLD or activity == Activity.BRAKE
+    if is_stopping and inputs.drive_state == State.UNKNOWN:
+        activity = Activity.POLL
+    elif is_stopping and (inputs.drive_state != State.ENABLED or servo.mode == Mode.TORQUE):
+        activity = Activity.DISABLE
+    role = FrameClass.STOP if activity > Activity.COMMAND else FrameClass.SETUP
+    goal = inputs.drive_position if servo.mode == Mode.POSITION else 0.0
+    if activity == Activity.COMMAND:
+        role = FrameClass.SETPOINT
+        goal = inputs.velocity if servo.mode == Mode.VELOCITY else inputs.torque
+        goal = inputs.position if servo.mode == Mode.POSITION else goal
+    if activity == Activity.DISABLE:
+        if servo.mode != Mode.POSITION and not (servo.goal_enables and inputs.drive_state == State.IDLE):
+            _push_goal(frames, clock, servo, role, 0.0)
+        _push_write(frames, clock, servo, role, servo.switch_address, 1)
+    elif activity >= Activity.ZERO_TORQUE:
+        torque_nm = 0.0 if activity == Activity.ZERO_TORQUE else inputs.torque_limit
+        count = _limit_count(inputs, servo, torque_nm, goal) if servo.limit_address else 0
+        is_stale = count != state.limit_count or abs(inputs.sent_torque_limit - torque_nm) > _LIMIT_ROUNDING * torque_nm
+        if servo.limit_address and is_stale and not inputs.keeps_limits:
+            put_integer(_push_write(frames, clock, servo, role, servo.limit_address, 2), 1, 2, count)
+            state.limit_count, values_of(torque_limit)[0] = count, torque_nm
+        _push_goal(frames, clock, servo, role, goal)
+    if activity != Activity.SILENT and ticks % int(servo.poll_every) == 0:
+        _push_poll(inputs, servo, ticks // int(servo.poll_every), clock, frames)
+
+
+def from_sign_and_magnitude(word: int, sign_bit: int) -> int:
+    return -(word & (1 << sign_bit) - 1) if word >> sign_bit & 1 else word & (1 << sign_bit) - 1
+
+
+def _offset_of(frame: Frame, address: float, size: float) -> int:
+    """Return where a write has the item at that address, or 0 if it does not cover it."""
+    offset = 1 + int(address) - address_in(frame)
+    return offset if address and offset >= 1 and offset + size <= frame.length else 0
+
+
+class _DecoderParameters(TableParameters):
+    goal_enables: float
+
+
+@block
+def decode_commands(
+    _i: Record, sent: Sent, servo: _DecoderParameters, _s: Record, clock: Clock, frames: Queue, torque_limit: Values
+) -> None:
+    for index in range(frames.count):
+        frame = frame_at(frames, index)
+        if not frame.length or frame.data[0] != servo.node or not is_intact(frame) or kind_of(frame) == Kind.REPLY:
+            continue
+        sent.fed_time = clock.now_s
+        if kind_of(frame) != Kind.WRITE and kind_of(frame) != Kind.ANSWERED_WRITE:
+            continue
+        if not sent.mode:
+            sent.mode, sent.velocity_limit = servo.mode, servo.velocity_limit
+            sent.torque_limit = servo.limit_nm * servo.limit_high
+        offset = _offset_of(frame, servo.goal_address, servo.goal_bytes)
+        if offset:
+            count = get_signed(frame, offset, int(servo.goal_bytes))
+            count = from_sign_and_magnitude(count, int(servo.sign_bit)) if servo.sign_bit else count
+            goal = (count - servo.goal_zero) * servo.goal_scale
+            sent.position, sent.velocity = goal * (servo.mode == Mode.POSITION), goal * (servo.mode == Mode.VELOCITY)
+            sent.torque, sent.enabled = goal * (servo.mode == Mode.TORQUE), max(sent.enabled, servo.goal_enables)
+        offset = _offset_of(frame, servo.limit_address, 2)
+        if offset:
+            count, meant_nm = get_unsigned(frame, offset, 2), values_of(torque_limit)[0]
+            sent.torque_limit = meant_nm if count and meant_nm > 0 else count * servo.limit_nm
+        offset = _offset_of(frame, servo.switch_address, 1)
+        if offset:
+            sent.enabled = frame.data[offset] == 1

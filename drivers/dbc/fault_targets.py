@@ -1,35 +1,29 @@
 """Look-up of the DBC messages on a bus that a fault can act on, and of their directions."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from twinrig.drivers.dbc.addresses import id_owner
-from twinrig.drivers.dbc.catalogue import Catalogue, hint
 from twinrig.drivers.dbc.config import DbcFileConfig
-from twinrig.drivers.dbc.driver import Dbc
-from twinrig.drivers.dbc.layout import Layout, MuxedMessage, check_protection_patterns
 from twinrig.drivers.dbc.restbus import DbcBus
-from twinrig.sdk import ConfigError, FaultContext, IdFilter
-
-if TYPE_CHECKING:
-    from cantools.database import Message as DbcMessage
-
+from twinrig.sdk import ConfigError, FaultContext, IdFilter, MappedDriver, MessageLayout
+from twinrig.sdk.messages.catalogue import Catalogue, hint
+from twinrig.sdk.messages.pages import MuxedMessage, PageBuilder, check_protection_patterns
 
 _DIRECTIONS = {"command": "toward the drive", "feedback": "toward the controller"}
 
 
 @dataclass(frozen=True)
 class BusMessage:
-    message: "DbcMessage"
-    keys: DbcFileConfig
+    message: MessageLayout
+    catalogue: Catalogue
     direction: str | None  # None if twinrig neither sends nor decodes it
     owner: str | None = None  # the axis whose mapping has it
 
     def header(self) -> MuxedMessage:
         """Return a page with the message's id, counter and checksum, and no signals."""
-        layout = Layout(self.keys, partial=True)
-        layout.use(self.message, False, ())
-        return layout.pages()[0]
+        builder = PageBuilder(self.catalogue, partial=True)
+        builder.use(self.message, self.direction == "command", ())
+        return builder.pages()[0]
 
 
 class BusDescription:
@@ -39,31 +33,38 @@ class BusDescription:
         self._context, self._axis, self._fault_keys = context, axis, fault_keys
         rig = context.rig
         link = rig.axes[axis].link
-        if not link or rig.links[link].carries != "can":
+        if not link or not (rig.links[link].carries == "can" or isinstance(rig.axes[axis], MappedDriver)):
             raise ConfigError(f"needs a CAN bus, and {axis} has none here. Use a rig that has one, without --as sim.")
         self.is_real = bool(rig.links[link].channel) and rig.axes[axis].role != "served"
         self._link, self.known = link, list[BusMessage]()
         if fault_keys:
-            check_protection_patterns(fault_keys, Catalogue(fault_keys.file))
-            self._add(fault_keys, {})
+            check_protection_patterns(fault_keys.read_catalogue())
+            self._add(fault_keys.read_catalogue(), {})
             return
         for name, member in ((name, rig.members[name]) for name in rig.members_on(link)):
-            if isinstance(member, Dbc):
-                self._add(member, {p.name: "command" if p.row["to_drive"] else "feedback" for p in member.pages}, name)
+            if isinstance(member, MappedDriver):
+                directions = {
+                    page.name: "command" if page.row["to_drive"] else "feedback" for page in member.pages[::-1]
+                }
+                self._add(member.catalogue, directions, name)
             elif isinstance(member, DbcFileConfig):
-                self._add(member, {})
+                self._add(member.read_catalogue(), {})
         for placed in context.buses:
             if isinstance(placed.bus, DbcBus) and rig.axes[placed.axis].link == link:
                 direction = "feedback" if placed.to_controller else "command"
-                self._add(placed.bus, {cyclic.name: direction for cyclic in placed.bus.cyclic_messages})
+                self._add(
+                    placed.bus.read_catalogue(), {cyclic.name: direction for cyclic in placed.bus.cyclic_messages}
+                )
         if not self.known:
             raise ConfigError(
                 f"is missing, and neither the rig nor `bus:` gives a DBC file for the bus of {axis}.", "file"
             )
 
-    def _add(self, keys: DbcFileConfig, directions: dict[str, str], owner: str | None = None) -> None:
-        for name, message in Catalogue(keys.file).messages.items():
-            self.known.append(BusMessage(message, keys, directions.get(name), owner if name in directions else None))
+    def _add(self, catalogue: Catalogue, directions: dict[str, str], owner: str | None = None) -> None:
+        for name, message in catalogue.messages.items():
+            self.known.append(
+                BusMessage(message, catalogue, directions.get(name), owner if name in directions else None)
+            )
 
     def named(self, name: str, direction: str, key: str) -> list[BusMessage]:
         """Return the messages with this name that travel in this direction."""

@@ -7,25 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field, model_validator
 
-from twinrig.drivers.dbc.catalogue import hint, parse_raw_constant
-from twinrig.drivers.dbc.config import Checksums, DbcFileConfig, Names
+from twinrig.drivers.dbc.config import DbcFileConfig
 from twinrig.drivers.dbc.fault_targets import BusDescription, BusMessage, ids_of_axis
-from twinrig.drivers.dbc.layout import Layout, MuxedMessage, as_tables
-from twinrig.drivers.dbc.packing import (
-    NO_PAGE,
-    FieldKind,
-    Page,
-    force_choices,
-    get_bits,
-    get_counter,
-    matches_id,
-    matches_page,
-    page_at,
-    page_count,
-    passes_checksum,
-    put_bits,
-    write_checksum,
-)
 from twinrig.sdk import (
     MAX_MESSAGES,
     MEASURED,
@@ -41,7 +24,6 @@ from twinrig.sdk import (
     Flag,
     Frame,
     FrameClass,
-    IdFilter,
     InjectedLevel,
     InjectionPoint,
     Integer,
@@ -61,6 +43,23 @@ from twinrig.sdk import (
     parse_quantity,
     values_of,
 )
+from twinrig.sdk.messages.bits import get_bits, put_bits
+from twinrig.sdk.messages.catalogue import hint, parse_raw_constant
+from twinrig.sdk.messages.keys import Checksums, Names
+from twinrig.sdk.messages.packing import (
+    NO_PAGE,
+    FieldKind,
+    Page,
+    force_choices,
+    get_counter,
+    matches_id,
+    matches_page,
+    page_at,
+    page_count,
+    passes_checksum,
+    write_checksum,
+)
+from twinrig.sdk.messages.pages import MuxedMessage, PageBuilder, as_tables
 
 _COUNTS = {f"count_{index}": -1.0 for index in range(MAX_MESSAGES)}  # the counter value to freeze, for each page
 
@@ -177,7 +176,7 @@ def drop_node(
         is_match = fault.silent_axis >= 0 and frame.axis == fault.silent_axis
         for row in range(0, ids.count if fault.silent_axis >= 0 or _is_faultable(frame) else 0, 3):
             has_format = filters[row + 2] < 0 or filters[row + 2] == frame.flags & Flag.EXTENDED
-            is_match = is_match or (has_format and frame.id & int(filters[row]) == filters[row + 1])
+            is_match = is_match or (has_format and not (frame.id ^ int(filters[row + 1])) & int(filters[row]))
         if is_match:
             counters.eligible += 1
             counters.applied += 1
@@ -347,12 +346,14 @@ class Override(MessageFault):
         return self._resolve_as(_ResolvedOverride, axis, *as_tables(pages))
 
     def _pages(self, entry: BusMessage) -> list[MuxedMessage]:
-        layout = Layout(entry.keys, partial=True)
-        found = layout.catalogue.find(self.signal, "signal")
-        layout.add(
-            found, False, found.field(FieldKind.CHOICE, raw=parse_raw_constant(found, self.value, self.unit, "value"))
+        builder = PageBuilder(entry.catalogue, partial=True)
+        found = builder.catalogue.find(self.signal, "signal")
+        builder.add(
+            found,
+            entry.direction == "command",
+            found.field(FieldKind.CHOICE, raw=parse_raw_constant(found, self.value, self.unit, "value")),
         )
-        pages = [page for page in layout.pages() if any(row["kind"] == FieldKind.CHOICE for row in page.fields)]
+        pages = [page for page in builder.pages() if any(row["kind"] == FieldKind.CHOICE for row in page.fields)]
         if all(pages[0].row.get(f"checksum_{key}") == value for key, value in found.place.items()):
             raise ConfigError(f"is {found}, the checksum, which is always recomputed. Use wrong_checksum.", "signal")
         return pages
@@ -387,9 +388,7 @@ class MissingNode(MessageFault):
         if self.node:
             bus, axis = self._bus(context)
             entries = self._of_own_axis(bus.sent_by(self.node, self.direction))
-            return self._resolve_as(
-                _ResolvedMissingNode, axis, [IdFilter.of(entry.header().blank) for entry in entries]
-            )
+            return self._resolve_as(_ResolvedMissingNode, axis, [entry.header().ids for entry in entries])
         if self.file or self.direction == "command":
             raise ConfigError(
                 "is missing. Without it the fault silences an axis, and takes no `file` or `direction`.", "node"

@@ -1,15 +1,12 @@
 """Rest-bus simulation: cyclic DBC messages that carry constants or signals of the run."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from twinrig.drivers.dbc.addresses import id_owner
-from twinrig.drivers.dbc.catalogue import Catalogue, SignalRef, is_signal_name, parse_raw_constant, scale_of
-from twinrig.drivers.dbc.config import DbcFileConfig, Names
-from twinrig.drivers.dbc.layout import Layout, as_tables, check_protection_patterns
-from twinrig.drivers.dbc.packing import FieldKind, RollingCounters, page_at, page_count, push_page
+from twinrig.drivers.dbc.config import DbcFileConfig
 from twinrig.sdk import (
     NO_INDEX,
     Clock,
@@ -19,6 +16,7 @@ from twinrig.sdk import (
     Duration,
     Flag,
     KeyPath,
+    MessageLayout,
     Queue,
     Record,
     RestBus,
@@ -30,10 +28,10 @@ from twinrig.sdk import (
     block,
     floats_at,
 )
-
-if TYPE_CHECKING:
-    from cantools.database import Message as DbcMessage
-
+from twinrig.sdk.messages.catalogue import SignalRef, is_signal_name, parse_raw_constant, scale_of
+from twinrig.sdk.messages.keys import Names
+from twinrig.sdk.messages.packing import FieldKind, RollingCounters, page_at, page_count, push_page
+from twinrig.sdk.messages.pages import PageBuilder, as_tables, check_protection_patterns
 
 _SOURCE_INPUTS = tuple(f"tap_{index}" for index in range(32))
 
@@ -102,10 +100,10 @@ class DbcBus(RestBus, DbcFileConfig):
 
     @model_validator(mode="after")
     def _build_messages(self) -> Self:
-        catalogue, key_paths = Catalogue(self.file), dict[str, KeyPath]()
-        check_protection_patterns(self, catalogue)
+        catalogue, key_paths = self.read_catalogue(), dict[str, KeyPath]()
+        check_protection_patterns(catalogue)
         for node in self.nodes:
-            cyclic = [message.name for message in catalogue.sent_by(node, ("nodes",)) if message.cycle_time]
+            cyclic = [message.name for message in catalogue.sent_by(node, ("nodes",)) if message.period_s]
             if not cyclic:
                 fix = "List them under `messages`, each with a `period`."
                 raise ConfigError(f"names {node}, none of whose messages has a cycle time in the DBC. {fix}", "nodes")
@@ -116,18 +114,18 @@ class DbcBus(RestBus, DbcFileConfig):
         self._cyclics = [self._cyclic(catalogue.message(name, where), where) for name, where in key_paths.items()]
         return self
 
-    def _cyclic(self, message: "DbcMessage", where: KeyPath) -> CyclicMessage:
+    def _cyclic(self, message: MessageLayout, where: KeyPath) -> CyclicMessage:
         keys = self.messages.get(message.name) or MessageConfig()
-        layout, sources = Layout(self, partial=True), list[SignalSource]()
-        period_s = keys.period or (message.cycle_time or 0) / 1000
+        builder, sources = PageBuilder(self.read_catalogue(), partial=True), list[SignalSource]()
+        period_s = keys.period or message.period_s
         if not period_s:
             raise ConfigError("has no cycle time in the DBC. Give it one, as in {period: 20 ms}.", *where)
-        layout.use(message, True, where)
+        builder.use(message, True, where)
         for name, given in keys.signals.items():
-            found = layout.catalogue.find(f"{message.name}.{name}", *where, "signals", name)
+            found = builder.catalogue.find(f"{message.name}.{name}", *where, "signals", name)
             if is_signal_name(found, given.value):
                 factor = scale_of(found, given.unit).value
-                layout.add(found, True, found.number(FieldKind.NUMBER, len(sources), factor, bounded=True))
+                builder.add(found, True, found.number(FieldKind.NUMBER, len(sources), factor, bounded=True))
                 sources.append(_signal_source(found, given))
             elif given.initial is not None:
                 raise ConfigError(
@@ -135,12 +133,12 @@ class DbcBus(RestBus, DbcFileConfig):
                 )
             else:
                 raw = parse_raw_constant(found, given.value, given.unit, *found.where)
-                layout.add(found, True, found.field(FieldKind.MATCH, raw=raw))
+                builder.add(found, True, found.field(FieldKind.MATCH, raw=raw))
         if len(sources) > len(_SOURCE_INPUTS):
             raise ConfigError(
                 f"carries {len(sources)} signals of the run; at most {len(_SOURCE_INPUTS)} fit.", *where, "signals"
             )
-        pages = [page for page in layout.pages() if page.row["is_sent"]]
+        pages = [page for page in builder.pages() if page.row["is_sent"]]
         return CyclicMessage(message.name, pages[0].blank, period_s, sources, send_message, as_tables(pages), {}, where)
 
     @property

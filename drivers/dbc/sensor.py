@@ -7,19 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from twinrig.drivers.dbc.config import DbcDeviceConfig, Number
-from twinrig.drivers.dbc.layout import Layout, MuxedMessage, as_tables, check_frames_fit
-from twinrig.drivers.dbc.packing import (
-    COUNTERS,
-    FieldKind,
-    RollingCounters,
-    find_page,
-    page_at,
-    page_count,
-    push_page,
-    slots_of,
-    unpack,
-)
+from twinrig.drivers.dbc.config import DbcDeviceConfig
 from twinrig.sdk import (
     NO_INDEX,
     SHAFT,
@@ -29,7 +17,6 @@ from twinrig.sdk import (
     FrameClass,
     IdClaim,
     Identifier,
-    IdFilter,
     Link,
     Queue,
     Record,
@@ -45,6 +32,19 @@ from twinrig.sdk import (
     floats_at,
     frame_at,
 )
+from twinrig.sdk.messages.keys import Number
+from twinrig.sdk.messages.packing import (
+    COUNTERS,
+    FieldKind,
+    RollingCounters,
+    find_page,
+    page_at,
+    page_count,
+    push_page,
+    slots_of,
+    unpack,
+)
+from twinrig.sdk.messages.pages import MuxedMessage, PageBuilder, as_tables, check_frames_fit
 
 _MAX_SIGNALS = 32
 
@@ -116,15 +116,16 @@ class DbcSensor(Sensor, DbcDeviceConfig):
 
     @model_validator(mode="after")
     def _build_pages(self) -> Self:
-        layout, self._units = Layout(self), {}
+        builder, self._units = PageBuilder(self.read_catalogue()), {}
         for slot, (name, keys) in enumerate(self.signals.items()):
             if name in decode.writes:
                 raise ConfigError("is a reserved name. Rename it.", "signals", name)
-            found = layout.catalogue.find(keys.signal, "signals", name)
+            found = builder.catalogue.find(keys.signal, "signals", name)
             scale = found.measure(keys, SHAFT.get(name))
-            layout.add(found, False, found.number(FieldKind.NUMBER, slot, scale.value, keys.wraps))
+            builder.add(found, False, found.number(FieldKind.NUMBER, slot, scale.value, keys.wraps))
             self._units[name] = str(scale.dimension)
-        self._pages = layout.pages()
+        builder.fix(self.fixed, "fixed")
+        self._pages = builder.pages()
         return self
 
     @property
@@ -136,7 +137,7 @@ class DbcSensor(Sensor, DbcDeviceConfig):
         check_frames_fit(self._pages, link)
 
     def claimed_ids(self) -> IdClaim:
-        return IdClaim([IdFilter.of(page.blank) for page in self._pages])
+        return IdClaim([page.ids for page in self._pages])
 
     def blocks(self) -> SensorBlocks:
         return SensorBlocks(_decoder(tuple(self.signals)), emulate, self._units, as_tables(self._pages))

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from twinrig.config.messages import describe_validation_error, dotted, suggest
+from twinrig.config.messages import describe_validation_errors, dotted, suggest
 from twinrig.config.yaml_tree import Scalar, TreeReader, dump_tree
 from twinrig.util.errors import ConfigError, FileError, KeyPath
 from twinrig.util.text import read_text
@@ -140,7 +140,9 @@ class Document:
             return model.model_validate(tree)
         except ValidationError as failure:
             details = sorted(failure.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-            errors = (describe_validation_error(model, detail) for detail in details[:_MAX_ERRORS_SHOWN])
+            errors = [
+                one for detail in details[:_MAX_ERRORS_SHOWN] for one in describe_validation_errors(model, detail)
+            ]
             lines = [str(self.error((*path, *where), message)) for where, message in errors]
             if len(details) > _MAX_ERRORS_SHOWN:
                 lines.append(f"{self.path}: has {len(details) - _MAX_ERRORS_SHOWN} more errors.")

@@ -8,7 +8,7 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 
-from twinrig.util.errors import ConfigError, KeyPath
+from twinrig.util.errors import ConfigError, ConfigErrors, KeyPath
 
 _EXPECTED_TYPES = {
     "dict_type": "keys and values",
@@ -34,6 +34,13 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
 def dotted(path: KeyPath) -> str:
     """Format a key path, as in `faults[0].probability`."""
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+
+
+def describe_validation_errors(model: type[BaseModel], detail: ErrorDetails) -> list[tuple[KeyPath, str]]:
+    """Like `describe_validation_error`, for a validator that may have collected several errors."""
+    if isinstance(collected := detail.get("ctx", {}).get("error"), ConfigErrors):
+        return [((*detail["loc"], *error.where), str(error)) for error in collected.errors]
+    return [describe_validation_error(model, detail)]
 
 
 def describe_validation_error(model: type[BaseModel], detail: ErrorDetails) -> tuple[KeyPath, str]:

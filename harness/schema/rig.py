@@ -307,8 +307,8 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
             path = ("axes", name, "limits", "deceleration")
             raise document.error(path, "is missing. Position limits need it, or a twin's inertia.")
     with document.locating():
-        rig_validation.check_sharing(links, axes, sensors)
         rig_validation.check_buses(links, axes)
+        rig_validation.check_sharing(links, axes, sensors)
         rig_validation.check_roles(links, axes, sensors)
         rig_validation.check_shafts(links, axes, sensors)
         rig_validation.check_actions(keys.actions, keys.last_resort, axes)

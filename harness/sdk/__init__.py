@@ -87,7 +87,7 @@ from twinrig.loop.procedure import DeviceError, Expect, Listen, Procedure, Remem
 from twinrig.loop.random import normal, uniform
 from twinrig.sdk.bus import BusDriver, BusSetup
 from twinrig.sdk.can_ids import ALL_ID_BITS, IdClaim, IdFilter
-from twinrig.sdk.checksum import Checksum, crc
+from twinrig.sdk.checksum import Checksum, ChecksumFunction, crc
 from twinrig.sdk.driver import (
     NOT_CARRIED,
     Corrupter,
@@ -128,7 +128,7 @@ from twinrig.sdk.fault import (
     is_lost,
     is_targeted,
 )
-from twinrig.sdk.half_duplex import half_duplex_setup, transactions
+from twinrig.sdk.half_duplex import Transactions, half_duplex_setup, transactions
 from twinrig.sdk.link import (
     MAX_LOAD,
     EmulatorPort,
@@ -143,13 +143,14 @@ from twinrig.sdk.link import (
     refuse_problems,
     wire_share,
 )
+from twinrig.sdk.mapped.driver import MappedDriver
 from twinrig.sdk.messages.bits import BitField, Coding, get_raw, get_value, put_raw, put_value
 from twinrig.sdk.messages.layout import MessageLayout, Signal, f32, i8, i16, i32, u8, u16, u32
 from twinrig.sdk.registers import Register, RegisterDriver
 from twinrig.sdk.restbus import MAX_MESSAGES, CyclicMessage, RestBus, SignalSource
 from twinrig.sdk.sensor import SHAFT, Sensor, SensorBlocks, SensorOutputs, Shaft, ShaftSlots
 from twinrig.util.documents import MAX_BYTES
-from twinrig.util.errors import Blocked, ConfigError, KeyPath
+from twinrig.util.errors import Blocked, ConfigError, ErrorCollector, KeyPath
 from twinrig.util.text import read_saved_text, read_text
 
 if TYPE_CHECKING:
@@ -186,6 +187,7 @@ __all__ = [
     "BusDriver",
     "BusSetup",
     "Checksum",
+    "ChecksumFunction",
     "Clock",
     "Coding",
     "Command",
@@ -205,6 +207,7 @@ __all__ = [
     "EmulatorConfig",
     "EmulatorPort",
     "EncoderInputs",
+    "ErrorCollector",
     "ErrorKind",
     "ExistingFile",
     "Expect",
@@ -237,6 +240,7 @@ __all__ = [
     "LinkParameters",
     "LinkTiming",
     "Listen",
+    "MappedDriver",
     "Message",
     "MessageLayout",
     "Mode",
@@ -273,6 +277,7 @@ __all__ = [
     "Time",
     "Torque",
     "Traffic",
+    "Transactions",
     "Unit",
     "Values",
     "Wait",

@@ -9,7 +9,7 @@ ALL_ID_BITS = 2**29 - 1
 
 
 class IdFilter(NamedTuple):
-    """An acceptance filter. It matches the ids for which `id & mask == value`."""
+    """An acceptance filter. It matches the ids that equal `value` in the bits of `mask`."""
 
     mask: int
     value: int
@@ -20,7 +20,7 @@ class IdFilter(NamedTuple):
         return cls(ALL_ID_BITS, message.id, message.flags & Flag.EXTENDED)
 
     def matches(self, message: Message) -> bool:
-        return message.id & self.mask == self.value and self.extended in (-1, message.flags & Flag.EXTENDED)
+        return not (message.id ^ self.value) & self.mask and self.extended in (-1, message.flags & Flag.EXTENDED)
 
 
 class IdClaim(NamedTuple):

@@ -307,7 +307,11 @@ class Driver(Config):
         raise NotImplementedError
 
     def constants(self) -> Mapping[str, float]:
-        """Return the parameters of the blocks. The harness adds `axis`, `watchdog_s` and `poll_every` (in ticks)."""
+        """Return the parameters of the blocks.
+
+        The harness adds `axis`, `watchdog_s`, `poll_every` (in ticks) and `own_frames_only`. That is 1 where
+        `decode_commands` gets the frames of all axes before `BusDriver.combine` has merged them.
+        """
         return {}
 
     def firmware_constants(self, firmware: Any) -> Mapping[str, float]:

@@ -1,5 +1,7 @@
 """Errors whose messages are written for the user, and are shown without a traceback."""
 
+from collections.abc import Sequence
+
 from twinrig.util.reason_codes import ReasonCode
 
 KeyPath = tuple[str | int, ...]
@@ -26,3 +28,33 @@ class Blocked(Exception):
     def __init__(self, message: str, code: ReasonCode = ReasonCode.BLOCKED) -> None:
         super().__init__(message)
         self.code = code
+
+
+class ConfigErrors(ConfigError):
+    """Several invalid values, so that one attempt shows them all."""
+
+    def __init__(self, errors: Sequence[ConfigError]) -> None:
+        super().__init__(str(errors[0]), *errors[0].where)
+        self.errors = errors
+
+
+class ErrorCollector:
+    """Collects the ConfigError of each `with` block, and carries on."""
+
+    def __init__(self) -> None:
+        self._errors: list[ConfigError] = []
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if isinstance(error, ConfigError):
+            self._errors += error.errors if isinstance(error, ConfigErrors) else [error]
+        return isinstance(error, ConfigError)
+
+    def add(self, message: str, *where: str | int) -> None:
+        self._errors.append(ConfigError(message, *where))
+
+    def raise_all(self) -> None:
+        if self._errors:
+            raise ConfigErrors(self._errors)

@@ -11,8 +11,7 @@ from twinrig.calibration.twin_file import TwinConfig
 from twinrig.config.document import Document
 from twinrig.config.expressions import parse_condition
 from twinrig.drivers.cia402.description import read_description
-from twinrig.drivers.dbc.catalogue import Catalogue
-from twinrig.drivers.dbc.config import NumberConfig
+from twinrig.drivers.dbc.config import DbcFileConfig
 from twinrig.logs.reading import Decoding, read_log
 from twinrig.release.bundle.signing import read_public_key
 from twinrig.release.requirements import read_requirements
@@ -20,6 +19,7 @@ from twinrig.schema.manifest import load_manifest
 from twinrig.schema.rig import load_rig
 from twinrig.schema.scenario import load_scenario
 from twinrig.sdk.component import component_keys
+from twinrig.sdk.messages.keys import NumberConfig
 from twinrig.studies.schema import StudyConfig
 from twinrig.util.documents import read_stored
 from twinrig.util.errors import ConfigError, FileError
@@ -83,7 +83,8 @@ def bus_log(path):
 
 
 def dbc(path):
-    speed, heat = (Catalogue(path).find(f"Motion.{name}") for name in ("Speed", "Heat"))
+    catalogue = DbcFileConfig.model_validate({"file": str(path)}).read_catalogue()
+    speed, heat = (catalogue.find(f"Motion.{name}") for name in ("Speed", "Heat"))
     keys = NumberConfig(signal="any")
     return (
         speed.signal.scale,

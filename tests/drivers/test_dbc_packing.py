@@ -9,13 +9,13 @@ import pytest
 
 from support.blocks import BlockBench
 from support.lab import shared_data
-from twinrig.drivers.dbc import packing
 from twinrig.drivers.dbc.config import DbcDeviceConfig
-from twinrig.drivers.dbc.layout import Layout, as_tables
 from twinrig.loop.block import block
 from twinrig.loop.io.frames import Flag, Message, Queue, frame_at
 from twinrig.loop.jit.primitives import address_of, floats_at
 from twinrig.loop.layout import Values
+from twinrig.sdk.messages import packing
+from twinrig.sdk.messages.pages import PageBuilder, as_tables
 
 pytestmark = pytest.mark.slow
 
@@ -71,7 +71,8 @@ class Codec:
     """A packer and unpacker for some messages. Each signal gets a slot, except multiplexers and those in `without`."""
 
     def __init__(self, path, messages, without=(), **keys):
-        layout, self.slots = Layout(DbcDeviceConfig.model_validate({"file": str(path), **keys})), {}
+        keys = DbcDeviceConfig.model_validate({"file": str(path), **keys})
+        layout, self.slots = PageBuilder(keys.read_catalogue()), {}
         for message in messages:
             names = [s.name for s in message.signals if not s.is_multiplexer and s.name not in without]
             self.slots[message.name] = dict(zip(names, SLOTS[: len(names)], strict=True))
@@ -79,6 +80,7 @@ class Codec:
             for slot, name in enumerate(names):
                 found = layout.catalogue.find(f"{message.name}.{name}")
                 layout.add(found, False, found.number(packing.FieldKind.NUMBER, slot, 1))
+        layout.fix(keys.fixed, "fixed")
         self.pages = layout.pages()
         self.unpacker, self.packer = (BlockBench(b, tables=as_tables(self.pages)) for b in (unpack_one, pack_one))
 

@@ -57,7 +57,7 @@ class AxisWiring:
         self._max_status_age_s = max(self.max_age_s, 3 * axis.status_period_s)
         self.max_ages_s = dict.fromkeys(gearing.AGES, max(self._max_status_age_s, _SLOW_VALUE_AGE_S))
         self.max_ages_s |= {"age": self.max_age_s, "torque_age": self.max_age_s, "status_age": self._max_status_age_s}
-        self._constants = {"axis": self.number, "ratio": axis.ratio, "poll_every": poll_ticks}
+        self._constants = {"axis": self.number, "ratio": axis.ratio, "poll_every": poll_ticks, "own_frames_only": False}
         self._constants |= {"watchdog_s": axis.watchdog or math.inf, **axis.constants()}
         self._sent_inputs = rows.wire.wiring_as("sent_", SENT)
         for row in (rows.origin, rows.engaged, rows.watched, rows.brake_engaged, rows.holding, rows.must_coast):
@@ -69,9 +69,11 @@ class AxisWiring:
     def row(self, name: str) -> str:
         return self.rows.row(name)
 
-    def _add_driver_step(self, step: str, block: Block, reads: Wiring, writes: Wiring, frames: Memory) -> None:
+    def _add_driver_step(
+        self, step: str, block: Block, reads: Wiring, writes: Wiring, frames: Memory, **constants: float
+    ) -> None:
         memories = [frames, *self._tables][: len(block.memories)]
-        self._program.add(self.rows.label(step), block, reads, writes, self._constants, memories)
+        self._program.add(self.rows.label(step), block, reads, writes, self._constants | constants, memories)
 
     def decode_feedback(
         self, frames: Memory, *, seen: bool = False, override: Override | None = None, link: HostLink | None = None
@@ -284,7 +286,9 @@ class AxisWiring:
     def compare_encoded(self, frames: Memory, mode: Mode) -> None:
         """Decode this tick's frames before any link fault, and record a clamp if they differ from the command."""
         rows, limits, gear = self.rows, self._axis.limits, self._axis.gear_ratio
-        self._add_driver_step("decode_encoded", self._blocks.decode_commands, "", rows.encoded.prefix, frames)
+        self._add_driver_step(
+            "decode_encoded", self._blocks.decode_commands, "", rows.encoded.prefix, frames, own_frames_only=True
+        )
         fields = self._axis.setpoint_fields(mode)
         spans = {"position": 1.0, "velocity": limits.velocity * gear, "torque": limits.torque / gear}
         tolerances = {

@@ -34,6 +34,7 @@ class Signal:
     maximum: float | None = None
     names: Mapping[int, str] = field(default_factory=dict)  # the value table, by raw value
     initial: float | None = None  # the raw value to send if nothing sets the signal
+    invalid_from: float = 0  # if not 0, the raw value from which it means that no value is available
     is_multiplexer: bool = False
     multiplexer: str | None = None  # the signal whose value decides whether a frame has this one
     multiplexer_values: Sequence[int] = ()
@@ -59,6 +60,7 @@ class Signal:
     def bit_field(self, si_per_unit: float = 1.0, *, is_bounded: bool = True) -> BitField:
         """Return its compiled form. If `is_bounded`, packing clamps to `minimum` and `maximum`."""
         low, high = self.raw_range
+        high = min(high, (self.invalid_from or math.inf) - 1)
         if is_bounded and self.minimum is not None and self.maximum is not None and self.minimum < self.maximum:
             first, last = sorted(self.unscaled(bound) for bound in (self.minimum, self.maximum))
             low, high = max(low, first), min(high, last)

@@ -1,4 +1,4 @@
-"""Table-driven packing and unpacking of CAN frames, so that one compiled codec serves every DBC file.
+"""Table-driven packing and unpacking of frames, so that one compiled codec serves every described protocol.
 
 A page is a message with its multiplexers at given values. Each field of a page links some bits to a slot, which is an
 index into an array of floats that the calling block supplies.
@@ -9,28 +9,12 @@ from enum import IntEnum
 
 import numpy as np
 
-from twinrig.sdk import (
-    VALUES_BYTES,
-    Array,
-    Flag,
-    Frame,
-    Queue,
-    Record,
-    Struct,
-    Values,
-    address_of,
-    clamp,
-    first_values_of,
-    float32_from_bits,
-    float32_to_bits,
-    float64_from_bits,
-    float64_to_bits,
-    floats_at,
-    get_unsigned,
-    push_frame,
-    record_at,
-    to_signed,
-)
+from twinrig.loop.block import VALUES_BYTES
+from twinrig.loop.io.frames import Disposition, Flag, Frame, Queue, get_unsigned, push_frame
+from twinrig.loop.jit.primitives import address_of, floats_at, record_at
+from twinrig.loop.jit.structs import Array, Record, Struct, first_values_of
+from twinrig.loop.layout import Values
+from twinrig.sdk.messages.bits import Coding, get_bits, get_raw, put_bits, put_raw, put_value
 
 
 class FieldKind(IntEnum):
@@ -43,12 +27,20 @@ class FieldKind(IntEnum):
     CHOICE = 4  # the bits are `raw` when the slot is `meaning`
     DEFAULT = 5  # no bits in the frame: unpacking sets the slot to `meaning`
     FLAG = 6  # the bits are non-zero when bit `meaning` of the slot is set
+    TEST = 7  # the bits under `mask` are `raw` when bit `meaning` of the slot is set
+    WRITE_ONLY = 8  # a number that is never unpacked
 
 
-class Coding(IntEnum):
-    UNSIGNED = 0
-    SIGNED = 1
-    FLOAT = 2
+class Purpose(IntEnum):
+    """When a page is sent."""
+
+    CYCLIC = 0
+    ON_EVENT = 1  # by a sequence, or to clear errors
+    REQUEST = 2  # to ask for its `replies`
+    REPLY = 3
+    READ_PARAMETER = 4
+    WRITE_PARAMETER = 5
+    PARAMETER_REPLY = 6
 
 
 class ChecksumKind(IntEnum):
@@ -74,14 +66,21 @@ class Field(Struct):
     wrap: float  # the SI value at which an angle wraps, or 0
     raw: float
     meaning: float
+    mask: float  # the bits that are compared with `raw`, or 0 for all
+    invalid_from: float  # the raw value from which a number means that it is not available, or 0
 
 
 class Page(Struct):
     """A row of the table of pages. A page with no counter or no checksum has 0 bits for it."""
 
     id: float
+    id_mask: float  # the bits of an id that identify the page
     flags: float
     length: float
+    fill: float  # the value of a byte that no field covers
+    overhead_bytes: float
+    purpose: float
+    replies: float  # a bit for the index of each page that answers it
     to_drive: float
     is_sent: float  # 0 if the page is only decoded
     period_s: float
@@ -126,7 +125,6 @@ COUNTERS = first_values_of(RollingCounters)
 _FIELD_BYTES, _PAGE_BYTES = Field.dtype.itemsize, Page.dtype.itemsize
 NO_PAGE, REJECTED = -1, -2
 _COUNTERS_BYTES = 8 * len(COUNTERS)
-_TWO_TO_63 = 2.0**63
 
 
 def page_count(pages: Values) -> int:
@@ -148,42 +146,6 @@ def slots_of(state: RollingCounters) -> Array[float]:
 
 def has_bit(mask: float, bit: float) -> bool:
     return (int(mask) >> int(bit)) & 1 != 0
-
-
-def get_bits(frame: Frame, lsb: float, bits: float, step: float) -> int:
-    """Read an integer of `bits` bits. The arguments are as in `Field`."""
-    byte, shift, value, done = int(lsb) >> 3, int(lsb) & 7, 0, 0
-    while done < bits:
-        count = min(8 - shift, int(bits) - done)
-        value |= ((get_unsigned(frame, byte, 1) >> shift) & ((1 << count) - 1)) << done
-        byte, shift, done = byte + int(step), 0, done + count
-    return value
-
-
-def put_bits(frame: Frame, lsb: float, bits: float, step: float, value: int) -> None:
-    byte, shift, done = int(lsb) >> 3, int(lsb) & 7, 0
-    while done < bits:
-        count = min(8 - shift, int(bits) - done)
-        mask = ((1 << count) - 1) << shift
-        frame.data[byte] = (get_unsigned(frame, byte, 1) & ~mask) | (((value >> done) << shift) & mask)
-        byte, shift, done = byte + int(step), 0, done + count
-
-
-def _get_raw(frame: Frame, field: Field) -> float:
-    bits = get_bits(frame, field.lsb, field.bits, field.step)
-    if field.coding == Coding.FLOAT:
-        return float(float32_from_bits(bits) if field.bits == 32 else float64_from_bits(bits))
-    if field.coding == Coding.SIGNED:
-        return float(to_signed(bits, int(field.bits)))
-    return float(bits) if bits >= 0 else float(bits) + 2 * _TWO_TO_63
-
-
-def _put_raw(frame: Frame, field: Field, raw: float) -> None:
-    if field.coding == Coding.FLOAT:
-        bits = float32_to_bits(raw) if field.bits == 32 else float64_to_bits(raw)
-    else:
-        bits = int(np.rint(raw - 2 * _TWO_TO_63 if raw >= _TWO_TO_63 else raw))
-    put_bits(frame, field.lsb, field.bits, field.step, bits)
 
 
 def update_checksum(total: int, byte: int, kind: float, polynomial: int) -> int:
@@ -216,7 +178,8 @@ def _checksum(frame: Frame, page: Page) -> int:
 
 
 def matches_id(frame: Frame, page: Page) -> bool:
-    return bool(frame.id == page.id and frame.flags & (Flag.EXTENDED | Flag.REMOTE) == int(page.flags) & Flag.EXTENDED)
+    has_format = not (frame.flags ^ int(page.flags)) & (Flag.EXTENDED | Flag.REMOTE)
+    return bool(not (frame.id ^ int(page.id)) & int(page.id_mask) and has_format)
 
 
 def passes_checksum(frame: Frame, page: Page) -> bool:
@@ -233,7 +196,7 @@ def matches_page(frame: Frame, page: Page, fields: Values) -> bool:
     """Whether the frame has the page's multiplexer values and fixed values."""
     for index in range(int(page.first_field), int(page.end_field)):
         field = _field_at(fields, index)
-        if field.kind == FieldKind.MATCH and _get_raw(frame, field) != field.raw:
+        if field.kind == FieldKind.MATCH and get_raw(frame, field) != field.raw:
             return False
     return True
 
@@ -248,7 +211,7 @@ def find_page(frame: Frame, pages: Values, fields: Values, to_drive: bool, state
         page = page_at(pages, index)
         if page.to_drive != to_drive or not matches_id(frame, page):
             continue
-        if frame.length < page.length or not passes_checksum(frame, page):
+        if frame.length < page.length or frame.disposition == Disposition.CORRUPTED or not passes_checksum(frame, page):
             return REJECTED
         if not matches_page(frame, page, fields):
             continue
@@ -261,34 +224,62 @@ def find_page(frame: Frame, pages: Values, fields: Values, to_drive: bool, state
     return NO_PAGE
 
 
+def _has_raw_value(frame: Frame, field: Field) -> bool:
+    raw = get_raw(frame, field)
+    return bool((int(raw) & int(field.mask) if field.mask else raw) == field.raw)
+
+
+def _set_bit(mask: float, bit: float, is_set: bool) -> int:
+    return int(mask) & ~(1 << int(bit)) | int(is_set) << int(bit)
+
+
 def unpack(frame: Frame, page: Page, fields: Values, slots: Array[float]) -> None:
     """Decode a frame into the slots."""
     for index in range(int(page.first_field), int(page.end_field)):
         field = _field_at(fields, index)
         slot = int(field.slot)
         if field.kind <= FieldKind.READ_ONLY:
-            value = _get_raw(frame, field) * field.scale + field.offset
+            raw = get_raw(frame, field)
+            value = math.nan if 0 < field.invalid_from <= raw else raw * field.scale + field.offset
             if field.wrap and math.isfinite(slots[slot]):
                 value += field.wrap * np.rint((slots[slot] - value) / field.wrap)
             slots[slot] = value
-        elif field.kind == FieldKind.DEFAULT or (
-            field.kind == FieldKind.CHOICE and _get_raw(frame, field) == field.raw
-        ):
+        elif field.kind == FieldKind.DEFAULT or (field.kind == FieldKind.CHOICE and _has_raw_value(frame, field)):
             slots[slot] = field.meaning
         elif field.kind == FieldKind.FLAG:
-            bit = 1 << int(field.meaning)
-            slots[slot] = int(slots[slot]) | bit if _get_raw(frame, field) else int(slots[slot]) & ~bit
+            slots[slot] = _set_bit(slots[slot], field.meaning, get_raw(frame, field) != 0)
+        elif field.kind == FieldKind.TEST:
+            slots[slot] = _set_bit(slots[slot], field.meaning, _has_raw_value(frame, field))
 
 
 def _pack_number(frame: Frame, field: Field, value: float) -> None:
-    if math.isnan(value) and field.coding != Coding.FLOAT:
-        value = 0.0
-    raw = (value - field.offset) / field.scale
-    if field.wrap:
-        raw_period = field.wrap / abs(field.scale)
-        lowest = 0.0 if field.coding == Coding.UNSIGNED else -raw_period / 2
-        raw = (raw - lowest) % raw_period + lowest
-    _put_raw(frame, field, clamp(raw, field.low, field.high))
+    if field.wrap and math.isfinite(value):
+        period = field.wrap / abs(field.scale)
+        lowest = 0.0 if field.coding == Coding.UNSIGNED else -period / 2
+        value = (((value - field.offset) / field.scale - lowest) % period + lowest) * field.scale + field.offset
+    put_value(frame, field, value)
+
+
+def pack(frame: Frame, page: Page, fields: Values, slots: Array[float], count: float) -> None:
+    """Fill a frame that has the page's id and length from the slots, with this counter value and its checksum."""
+    frame.flags, frame.overhead_bytes = int(page.flags), int(page.overhead_bytes)
+    for index in range(frame.length if page.fill else 0):
+        frame.data[index] = int(page.fill)
+    for index in range(int(page.first_field), int(page.end_field)):
+        field = _field_at(fields, index)
+        value = slots[int(field.slot)] if field.kind != FieldKind.READ_ONLY else 0.0
+        if field.kind == FieldKind.NUMBER or field.kind == FieldKind.WRITE_ONLY:
+            _pack_number(frame, field, value)
+        elif field.kind in (FieldKind.FILL, FieldKind.MATCH) or (
+            field.kind == FieldKind.CHOICE and value == field.meaning
+        ):
+            put_raw(frame, field, field.raw)
+        elif field.kind == FieldKind.FLAG:
+            put_raw(frame, field, 1.0 if has_bit(value, field.meaning) else 0.0)
+        elif field.kind == FieldKind.TEST and has_bit(value, field.meaning):
+            others = int(get_raw(frame, field)) & ~int(field.mask) if field.mask else 0
+            put_raw(frame, field, float(others | int(field.raw)))
+    seal(frame, page, count)
 
 
 def push_page(
@@ -301,24 +292,17 @@ def push_page(
     slots: Array[float],
     state: RollingCounters,
 ) -> None:
-    """Append a frame packed from the slots, with the next counter value and its checksum."""
-    frame = push_frame(frames, now_ns, int(page.id), int(page.length), role, axis)
-    frame.flags = int(page.flags)
-    for index in range(int(page.first_field), int(page.end_field)):
-        field = _field_at(fields, index)
-        value = slots[int(field.slot)] if field.kind != FieldKind.READ_ONLY else 0.0
-        if field.kind == FieldKind.NUMBER:
-            _pack_number(frame, field, value)
-        elif field.kind in (FieldKind.FILL, FieldKind.MATCH) or (
-            field.kind == FieldKind.CHOICE and value == field.meaning
-        ):
-            _put_raw(frame, field, field.raw)
-        elif field.kind == FieldKind.FLAG:
-            _put_raw(frame, field, 1.0 if has_bit(value, field.meaning) else 0.0)
+    """Append a frame packed from the slots, with the next counter value."""
+    counters, count = floats_at(address_of(state)), 0.0
     if page.counter_bits:
-        counters = floats_at(address_of(state))
         count = counters[int(page.counter_slot)] = (counters[int(page.counter_slot)] + 1) % page.counter_modulus
-        put_bits(frame, page.counter_lsb, page.counter_bits, page.counter_step, int(count))
+    pack(push_frame(frames, now_ns, int(page.id), int(page.length), role, axis), page, fields, slots, count)
+
+
+def seal(frame: Frame, page: Page, count: float) -> None:
+    """Write the rolling counter, and then the checksum."""
+    if page.counter_bits:
+        put_bits(frame, page.counter_lsb, page.counter_bits, page.counter_step, int(count % page.counter_modulus))
     write_checksum(frame, page)
 
 
@@ -332,4 +316,4 @@ def force_choices(frame: Frame, page: Page, fields: Values) -> None:
     for index in range(int(page.first_field), int(page.end_field)):
         field = _field_at(fields, index)
         if field.kind == FieldKind.CHOICE:
-            _put_raw(frame, field, field.raw)
+            put_raw(frame, field, field.raw)

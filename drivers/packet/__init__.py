@@ -1,0 +1,1 @@
+"""A drive with its own binary serial protocol, described in the rig."""

@@ -2,10 +2,10 @@
 
 import math
 
+from twinrig.drivers.cia402.modes import ACKNOWLEDGE, NEW_SETPOINT, OperationMode, is_relative_move, mode_of
 from twinrig.drivers.cia402.objects import (
     EMCY_ID,
     FAULT_BIT,
-    MODE_CODE_SUM,
     SDO_BYTES,
     CobId,
     Controlword,
@@ -18,13 +18,14 @@ from twinrig.drivers.cia402.objects import (
     command_of,
     drive_state_of,
 )
-from twinrig.drivers.cia402.pdo import CAN_ID, COUNT, ENTRIES, LENGTH, MODES, STRIDE
+from twinrig.drivers.cia402.pdo import CAN_ID, LENGTH, MODES, STRIDE, mapped_count, mapped_object
 from twinrig.sdk import (
     NEVER,
     Clock,
     Disposition,
     ErrorKind,
     Feedback,
+    Flag,
     Frame,
     FrameClass,
     Mode,
@@ -69,8 +70,31 @@ class Steps(Record):
 
     position_step_rad: float
     velocity_step_rad_s: float
+    vl_step_rad_s: float
+    speed_limit_step_rad_s: float
+    acceleration_step_rad_s2: float
     torque_step_nm: float
     current_step_a: float
+
+
+class HostParameters(NodeParameters, TemperatureParameters, Steps):
+    master_node: float
+    uses_guarding: float
+    # The objects that hold the limits, or 0.
+    limit_key: float
+    speed_limit_key: float
+    absent_limit: float  # what `Sent` shows for a limit that has no object
+    # The mode of operation that serves each `Mode`.
+    torque_operation: float
+    velocity_operation: float
+    position_operation: float
+
+
+def operation_of(mode: float, params: HostParameters) -> int:
+    """Return the mode of operation that the rig uses for a `Mode`."""
+    if mode == Mode.POSITION:
+        return int(params.position_operation)
+    return int(params.velocity_operation if mode == Mode.VELOCITY else params.torque_operation)
 
 
 def to_counts(value: float, step: float, bits: int) -> int:
@@ -86,6 +110,15 @@ def unwrap(counts: int, previous: float) -> float:
 
 def is_sdo(frame: Frame, base: int, node: float) -> bool:
     return bool(frame.id == base + int(node) and frame.length == SDO_BYTES and frame.flags == 0)
+
+
+def is_nmt(frame: Frame, node: float) -> bool:
+    """Whether the frame is an NMT command to this node, or to all."""
+    return bool(frame.id == CobId.NMT and frame.length == 2 and (frame.data[1] == 0 or frame.data[1] == node))
+
+
+def is_guard_request(frame: Frame, node: float) -> bool:
+    return bool(frame.id == CobId.HEARTBEAT + int(node) and frame.flags == Flag.REMOTE)
 
 
 def sdo_key(frame: Frame) -> int:
@@ -124,35 +157,34 @@ def find_pdo(layout: Values, frame: Frame, is_rpdo: bool) -> int:
     return -1
 
 
-class _CommandParameters(Record):
-    node: float
-    master_node: float
-    limit_key: float
-    position_step_rad: float
-    velocity_step_rad_s: float
-    torque_step_nm: float
-    current_step_a: float
-
-
 class _CommandState(Record):
     """The values last written to the drive's objects. Setpoints are in counts."""
 
-    mode: float
+    operation: float
     position: float
+    interpolation_data: float
     velocity: float
+    vl_velocity: float
     torque: float
     velocity_offset: float
     torque_offset: float
-    word: float  # the controlword's command
+    word: float  # the controlword
+    is_relative: float  # 1 once a relative move has started
     is_started: float  # 1 after NMT start
 
 
-def _record_write(key: int, value: int, params: _CommandParameters, state: _CommandState, sent: Sent) -> None:
+def _record_write(key: int, value: int, params: HostParameters, state: _CommandState, sent: Sent) -> None:
     """Record a value that the host wrote to an object."""
     if key == Obj.CONTROLWORD:
-        state.word = command_of(value)
+        is_new = value & ~int(state.word) & NEW_SETPOINT != 0
+        state.is_relative = is_relative_move(state.operation, value) and (is_new or state.is_relative != 0.0)
+        state.word = value
     elif key == Obj.MODE:
-        state.mode = MODE_CODE_SUM - value if Mode.TORQUE <= MODE_CODE_SUM - value <= Mode.POSITION else 0
+        state.operation = value
+    elif key == Obj.INTERPOLATION_DATA:
+        state.interpolation_data = unwrap(value, state.interpolation_data)
+    elif key == Obj.VL_TARGET_VELOCITY:
+        state.vl_velocity = to_signed(value, 16)
     elif key == Obj.TARGET_POSITION:
         state.position = unwrap(value, state.position)
     elif key == Obj.TARGET_VELOCITY:
@@ -163,59 +195,64 @@ def _record_write(key: int, value: int, params: _CommandParameters, state: _Comm
         state.torque = to_signed(value, 16)
     elif key == Obj.TORQUE_OFFSET:
         state.torque_offset = to_signed(value, 16)
-    elif key == params.limit_key:
+    elif key and key == params.limit_key:
         sent.torque_limit = value * params.torque_step_nm
-    elif key == Obj.MAX_SPEED:
-        sent.velocity_limit = value * RAD_S_PER_RPM
+    elif key and key == params.speed_limit_key:
+        sent.velocity_limit = value * params.speed_limit_step_rad_s
+
+
+def _update_setpoints(params: HostParameters, state: _CommandState, sent: Sent) -> None:
+    """Select the targets of the current mode of operation. The end of a relative move is unknown."""
+    sent.mode = mode_of(state.operation) if state.is_started else 0.0
+    position = state.interpolation_data if state.operation == OperationMode.INTERPOLATED_POSITION else state.position
+    sent.position = math.nan if state.is_relative else position * params.position_step_rad
+    velocity = state.velocity_offset if sent.mode == Mode.POSITION else state.velocity
+    is_vl = state.operation == OperationMode.VL_VELOCITY
+    sent.velocity = state.vl_velocity * params.vl_step_rad_s if is_vl else velocity * params.velocity_step_rad_s
+    sent.torque = (state.torque if sent.mode == Mode.TORQUE else state.torque_offset) * params.torque_step_nm
+
+
+def _feeds_watchdog(frame: Frame, params: HostParameters) -> bool:
+    if params.uses_guarding:
+        return is_guard_request(frame, params.node)
+    return bool(frame.id == CobId.HEARTBEAT + int(params.master_node))
 
 
 @block
 def decode_commands(
-    _: Record, sent: Sent, params: _CommandParameters, state: _CommandState, clock: Clock, frames: Queue, layout: Values
+    _: Record, sent: Sent, params: HostParameters, state: _CommandState, clock: Clock, frames: Queue, layout: Values
 ) -> None:
     """Reconstruct the drive's command from the RPDOs, SDO downloads and NMT commands that were sent.
 
     `sent.mode` is NONE until this instance has started the node. The set-up starts it only once the PDO map is written,
     so the other blocks use PDOs only while `sent_mode` is set.
     """
-    table = values_of(layout)
     for index in range(frames.count):
         frame = frame_at(frames, index)
         if frame.disposition == Disposition.UNSENT:
             continue
         row = find_pdo(layout, frame, True)
         if row >= 0:
-            offset = 0
-            for number in range(int(table[row + COUNT])):
-                entry = int(table[row + ENTRIES + number])
-                _record_write(entry >> 8, get_unsigned(frame, offset, (entry & 0xFF) // 8), params, state, sent)
-                offset += (entry & 0xFF) // 8
-        elif frame.id == CobId.HEARTBEAT + int(params.master_node):
+            for number in range(mapped_count(layout, row)):
+                key, offset, size = mapped_object(layout, row, number)
+                _record_write(key, get_unsigned(frame, offset, size), params, state, sent)
+        elif _feeds_watchdog(frame, params):
             sent.fed_time = clock.now_s
-        elif frame.id == CobId.NMT and frame.length == 2 and (frame.data[1] == 0 or frame.data[1] == params.node):
+        elif is_nmt(frame, params.node):
             state.is_started = frame.data[0] == Nmt.START
-        elif (
-            is_sdo(frame, CobId.SDO_REQUEST, params.node) and clock.phase <= Phase.STOPPING
-        ):  # later writes restore settings
+        elif is_sdo(frame, CobId.SDO_REQUEST, params.node) and clock.phase <= Phase.STOPPING:  # not the restoring
             size = expedited_size(frame, Sdo.DOWNLOAD)
             if size:
                 _record_write(sdo_key(frame), get_unsigned(frame, 4, size), params, state, sent)
-    sent.mode = state.mode if state.is_started else 0.0
-    sent.position = state.position * params.position_step_rad
-    sent.velocity = (
-        state.velocity_offset if sent.mode == Mode.POSITION else state.velocity
-    ) * params.velocity_step_rad_s
-    sent.torque = (state.torque if sent.mode == Mode.TORQUE else state.torque_offset) * params.torque_step_nm
-    if state.word != Controlword.QUICK_STOP:
-        sent.enabled = state.word == Controlword.ENABLE
+    _update_setpoints(params, state, sent)
+    sent.torque_limit = sent.torque_limit if params.limit_key else params.absent_limit
+    sent.velocity_limit = sent.velocity_limit if params.speed_limit_key else params.absent_limit
+    if command_of(int(state.word)) != Controlword.QUICK_STOP:
+        sent.enabled = command_of(int(state.word)) == Controlword.ENABLE
 
 
 class _HostInputs(Record):
     sent_mode: float
-
-
-class _FeedbackParameters(NodeParameters, TemperatureParameters, Steps):
-    pass
 
 
 class _FeedbackState(Record):
@@ -223,6 +260,8 @@ class _FeedbackState(Record):
     code: float  # the current error code
     counts: float  # the unwrapped position
     mode_error: float
+    acknowledge: float  # the statusword's bit 12
+    operation: float  # the active mode of operation
     # When each value was last received.
     status_s: float = NEVER
     code_s: float = NEVER
@@ -237,27 +276,26 @@ class _FeedbackState(Record):
 def decode_feedback(
     host: _HostInputs,
     drive: Feedback,
-    params: _FeedbackParameters,
+    params: HostParameters,
     state: _FeedbackState,
     clock: Clock,
     frames: Queue,
     layout: Values,
     reply_time: Values,
 ) -> None:
-    """Decode TPDOs, SDO responses, EMCY frames and boot-up messages."""
-    table = values_of(layout)
+    """Decode TPDOs, SDO responses, EMCY frames and boot-up messages.
+
+    `status_bits` is the active mode of operation, plus the statusword's acknowledge bit.
+    """
     for index in range(frames.count):
         frame = frame_at(frames, index)
         # The PDO map is unknown until this instance has started the node.
         row = find_pdo(layout, frame, False) if host.sent_mode else -1
         if row >= 0:
             frame.axis, frame.role = int(params.axis), FrameClass.FEEDBACK
-            offset = 0
-            for number in range(int(table[row + COUNT])):
-                entry = int(table[row + ENTRIES + number])
-                size = (entry & 0xFF) // 8
-                _decode_object(entry >> 8, get_unsigned(frame, offset, size), size, host, drive, params, state, clock)
-                offset += size
+            for number in range(mapped_count(layout, row)):
+                key, offset, size = mapped_object(layout, row, number)
+                _decode_object(key, get_unsigned(frame, offset, size), size, host, drive, params, state, clock)
         elif is_sdo(frame, CobId.SDO_REPLY, params.node):
             # Keep faults off SDO responses: they share one id, so swapping their data would mix up objects.
             frame.axis, frame.role = int(params.axis), FrameClass.QUERY
@@ -276,6 +314,7 @@ def decode_feedback(
                 drive.reboots += 1
                 state.status, state.code, state.counts, state.faulted_s = DriveState.NOT_READY, 0.0, 0.0, math.inf
     drive.motion_time = min(state.position_s, state.velocity_s)
+    drive.status_bits = state.acknowledge + state.operation
     _update_status(drive, state, clock)
 
 
@@ -301,7 +340,7 @@ def _decode_object(
     size: int,
     host: _HostInputs,
     drive: Feedback,
-    params: _FeedbackParameters,
+    params: HostParameters,
     state: _FeedbackState,
     clock: Clock,
 ) -> None:
@@ -309,7 +348,7 @@ def _decode_object(
     if key == Obj.STATUSWORD and size >= 2:
         if int(state.status) & FAULT_BIT and not value & FAULT_BIT:
             state.code = 0.0
-        state.status, state.status_s = drive_state_of(value), clock.now_s
+        state.status, state.status_s, state.acknowledge = drive_state_of(value), clock.now_s, value & ACKNOWLEDGE
         state.faulted_s = min(state.faulted_s, clock.now_s) if value & FAULT_BIT else math.inf
         if not _is_watchdog(state.code):  # an EMCY with no fault after it was only a warning
             _clear_stale_code(state, _CODE_WAIT_S)
@@ -327,8 +366,9 @@ def _decode_object(
     elif key == Obj.ERROR_CODE and size >= 2 and int(state.status) & FAULT_BIT:  # else it may be stale
         _record_error_code(value & 0xFFFF, state, clock)
     elif key == Obj.MODE_DISPLAY:
-        requested, actual = MODE_CODE_SUM - int(host.sent_mode), value & 0xFF
-        is_wrong = host.sent_mode != 0.0 and actual != requested and state.status == DriveState.OPERATION_ENABLED
+        requested, actual = operation_of(host.sent_mode, params), value & 0xFF
+        state.operation, is_enabled = actual, state.status == DriveState.OPERATION_ENABLED
+        is_wrong = host.sent_mode != 0.0 and mode_of(actual) != host.sent_mode and is_enabled
         state.wrong_mode_s = min(state.wrong_mode_s, clock.now_s) if is_wrong else math.inf
         is_persistent = clock.now_s - state.wrong_mode_s > _MODE_WAIT_S
         state.mode_error = ErrorCode.WRONG_MODE | requested << 8 | actual if is_persistent else 0

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from numpy.typing import ArrayLike
 
 from twinrig.drivers.cia402 import codec, emulator, encoder, hazards, parameters, setup
-from twinrig.drivers.cia402.config import PER_MILLE, SERIAL_NUMBER, Cia402Config, Cia402EmulatorConfig, mode_bit
+from twinrig.drivers.cia402.config import PER_MILLE, SERIAL_NUMBER, Cia402Config, Cia402EmulatorConfig
 from twinrig.drivers.cia402.description import parse_key
 from twinrig.drivers.cia402.emulated_node import dictionary_table, emulated_objects
+from twinrig.drivers.cia402.modes import CYCLIC, best_modes, described_modes, mode_bits, named_mode
 from twinrig.drivers.cia402.objects import (
     EMULATOR_NAME,
     LSS_ID,
-    MODE_CODE_SUM,
     PROFILE,
     SDO_BYTES,
     CobId,
@@ -26,7 +26,7 @@ from twinrig.drivers.cia402.objects import (
     describe_status,
     drive_state_of,
 )
-from twinrig.drivers.cia402.pdo import TARGETS, layout_table
+from twinrig.drivers.cia402.pdo import COMMANDED_MODES, layout_table
 from twinrig.drivers.cia402.sdo import SETTLE_S, SdoAbortError, SdoClient, SdoTimeoutError
 from twinrig.drivers.cia402.setup import Settings
 from twinrig.sdk import (
@@ -37,11 +37,11 @@ from twinrig.sdk import (
     DriverBlocks,
     Expect,
     Finding,
+    Flag,
     IdClaim,
     IdFilter,
     Listen,
     Message,
-    Mode,
     Procedure,
     Traffic,
     Wait,
@@ -65,7 +65,7 @@ _ENABLE_SEQUENCE = (
 
 
 class Cia402(Cia402Config):
-    """A CANopen drive, in CiA 402's cyclic torque, velocity and position modes."""
+    """A CANopen drive, in CiA 402's cyclic, profile, velocity or interpolated position modes."""
 
     @property
     def address(self) -> str:
@@ -92,9 +92,11 @@ class Cia402(Cia402Config):
     def firmware_tables(self, firmware: Cia402EmulatorConfig) -> Sequence[ArrayLike]:
         saved = self.layout if self.mapping == "keep" else None
         named = parameters.sizes_of((*self.configure, *self.snapshot), self.entries)
-        objects = emulated_objects(self.node, saved, self._temperature_key, named)
+        objects = emulated_objects(self.node, saved, self._temperature_key, named, self.has)
         defaults: dict[int, int] = dict.fromkeys((Obj.MAX_TORQUE, Obj.MAX_CURRENT), firmware.max_torque)
         defaults[Obj.SYNC_PERIOD] = round(1e6 * firmware.sync_period)
+        for key in (Obj.VL_NUMERATOR, Obj.VL_DENOMINATOR):
+            defaults[key] = (entry.value if (entry := (self.entries or {}).get(key)) else None) or 1
         second_consumer = (self.heartbeat_node << 16 | 1000) * firmware.watches_master
         absent = [] if firmware.has_error_behaviour else [Obj.ERROR_BEHAVIOUR]
         return [
@@ -104,7 +106,13 @@ class Cia402(Cia402Config):
         ]
 
     def constants(self) -> Mapping[str, float]:
+        operations = best_modes([*self.operation_modes.values(), *CYCLIC])
         return self.steps | {
+            **{f"{mode.name.lower()}_operation": operation for mode, operation in operations.items()},
+            "uses_guarding": self.uses_guarding,
+            "speed_limit_key": self.speed_limit_key,
+            # From an external controller, an infinite limit would count as a raised one, and 0 means none was seen.
+            "absent_limit": math.inf if self.role == "driven" else 0.0,
             "node": self.node,
             "master_node": self.heartbeat_node,
             "neutral_mode": self.neutral_mode,
@@ -118,28 +126,30 @@ class Cia402(Cia402Config):
 
     def firmware_constants(self, firmware: Cia402EmulatorConfig) -> Mapping[str, float]:
         default = _EMULATOR_SERIAL_NUMBER + self.node
+        supported = [*described_modes(self.entries), *self.operation_modes.values()]
+        if firmware.supported_modes is not None:
+            supported = list(map(named_mode, firmware.supported_modes))
         return {
             **self.constants(),
             **{name: getattr(firmware, name) for name in emulator.SETTINGS},
             "node": firmware.node or self.node,
             "serial_number": emulated_serial_number(firmware.serial_number, self.serial_number, SERIAL_NUMBER, default),
-            "supported_modes": sum(mode_bit(Mode[name.upper()]) for name in set(firmware.supported_modes)),
-            "ignored_mode": MODE_CODE_SUM - Mode[firmware.ignored_mode.upper()] if firmware.ignored_mode else -1,
+            "supported_modes": mode_bits(supported),
+            "ignored_mode": named_mode(firmware.ignored_mode) if firmware.ignored_mode else -1,
             "has_own_timeout": firmware.watchdog is not None,
         }
 
     def traffic(self, rate_hz: float, poll_hz: float) -> list[Traffic]:
         pdos = self.layout
-        busiest = max(([pdo for pdo in pdos if pdo.serves(mode)] for mode in TARGETS), key=len)
+        busiest = max(([pdo for pdo in pdos if pdo.serves(mode)] for mode in COMMANDED_MODES), key=len)
         cyclic = busiest + [pdo for pdo in pdos if not pdo.is_rpdo]
+        heartbeat_hz = min(encoder.HEARTBEATS_PER_WATCHDOG / (self.watchdog or math.inf), rate_hz)
         slow_hz = min(1 / encoder.SLOW_POLL_S, rate_hz)
         return [
             *(Traffic(Message(pdo.can_id, bytes(pdo.length)), poll_hz, not pdo.is_rpdo) for pdo in cyclic),
             Traffic(Message(CobId.SYNC), poll_hz),
-            Traffic(
-                Message(CobId.HEARTBEAT, bytes(1)),
-                min(encoder.HEARTBEATS_PER_WATCHDOG / (self.watchdog or math.inf), rate_hz),
-            ),
+            Traffic(Message(CobId.HEARTBEAT, bytes(1)), heartbeat_hz, from_drive=self.uses_guarding),
+            *([Traffic(Message(CobId.HEARTBEAT, flags=Flag.REMOTE), heartbeat_hz)] if self.uses_guarding else []),
             Traffic(Message(CobId.SDO_REQUEST, bytes(SDO_BYTES)), slow_hz),
             Traffic(Message(CobId.SDO_REPLY, bytes(SDO_BYTES)), slow_hz, from_drive=True),
         ]
@@ -171,8 +181,9 @@ class Cia402(Cia402Config):
         serial_number = yield from self._client.read_if_present(Obj.SERIAL_NUMBER)
         yield from self._check_ratings()
         model = parameters.as_text(name) if name else "CiA 402 drive"
+        is_cyclic = set(self.operation_modes.values()) <= set(CYCLIC)
         return DeviceIdentity(
-            model,
+            model if is_cyclic else f"{model} in {setup.describe_modes(self)}",
             parameters.as_text(version) if version else "unknown",
             f"{int.from_bytes(serial_number, 'little'):08X}" if serial_number else None,
             is_emulator=model == EMULATOR_NAME,
@@ -188,15 +199,18 @@ class Cia402(Cia402Config):
     def scan_bus(self, received: Sequence[Message]) -> Iterator[Finding]:
         if nodes := _heartbeat_nodes(received):
             yield Finding("ok", "heartbeat", f"received heartbeats from CANopen nodes: {', '.join(map(str, nodes))}")
-        if self.heartbeat_node in nodes:
+        if self.heartbeat_node in nodes and not self.uses_guarding:
             found = (
                 f"node {self.heartbeat_node} is on the bus, and its heartbeat would keep this drive's watchdog alive"
             )
             yield Finding("problem", "master node", found, "Set `master_node` to an id that no device has.")
         master_ids = {CobId.SYNC, CobId.SDO_REQUEST + self.node, *(pdo.can_id for pdo in self.layout if pdo.is_rpdo)}
         if any(message.id in master_ids and not message.flags for message in received):
-            found = f"something else on the bus is sending SYNC, or commanding node {self.node}"
-            yield other_commander(found)
+            yield other_commander(f"something else on the bus is sending SYNC, or commanding node {self.node}")
+        elif self.uses_guarding and any(
+            m.id == CobId.HEARTBEAT + self.node and m.flags == Flag.REMOTE for m in received
+        ):
+            yield other_commander(f"something else is guarding node {self.node}, which would keep its watchdog alive")
 
     def is_loop_gain(self, parameter: str) -> bool:
         named = parameters.Parameter.named(parameter, self.entries)

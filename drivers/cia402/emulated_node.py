@@ -3,11 +3,19 @@
 The dictionary is a table, sorted by key, that also holds the objects' current values.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from twinrig.drivers.cia402.codec import NodeParameters, expedited_size, fill_sdo, push, sdo_key
+from twinrig.drivers.cia402.codec import (
+    NodeParameters,
+    Steps,
+    TemperatureParameters,
+    expedited_size,
+    fill_sdo,
+    push,
+    sdo_key,
+)
 from twinrig.drivers.cia402.description import Entry
 from twinrig.drivers.cia402.objects import (
     COMMANDS,
@@ -25,6 +33,7 @@ from twinrig.drivers.cia402.objects import (
     RPDO_COMMUNICATION,
     SDO_BYTES,
     SIGNED,
+    SIZES,
     TPDO_COMMUNICATION,
     UPLOAD_SEGMENT,
     AbortCode,
@@ -77,6 +86,14 @@ _SETTINGS: dict[int, tuple[int, int]] = {
     Obj.MAX_SPEED: (4, 6000),
     Obj.QUICK_STOP_DECELERATION: (4, 0),
     Obj.POSITION_OFFSET: (4, 0),
+    Obj.GUARD_TIME: (2, 0),
+    Obj.LIFE_TIME_FACTOR: (1, 0),
+    **dict.fromkeys((Obj.PROFILE_ACCELERATION, Obj.PROFILE_DECELERATION, Obj.TORQUE_SLOPE), (4, 0)),
+    **dict.fromkeys((Obj.MOTION_PROFILE_TYPE, Obj.INTERPOLATION_SUBMODE), (2, 0)),
+    **dict.fromkeys((Obj.VL_MIN_VELOCITY, Obj.VL_ACCELERATION_SPEED, Obj.VL_DECELERATION_SPEED), (4, 0)),
+    **dict.fromkeys((Obj.VL_ACCELERATION_TIME, Obj.VL_DECELERATION_TIME), (2, 1)),
+    **dict.fromkeys((Obj.VL_NUMERATOR, Obj.VL_DENOMINATOR), (4, 1)),
+    Obj.VL_MAX_VELOCITY: (4, 0x7FFF),
     Obj.INTERPOLATION_PERIOD: (1, 1),
     Obj.INTERPOLATION_EXPONENT: (1, 0xFD),
 }
@@ -87,9 +104,10 @@ _READ_ONLY_OBJECTS = {
     **dict.fromkeys((Obj.VENDOR, Obj.PRODUCT, Obj.REVISION, Obj.SERIAL_NUMBER, Obj.SUPPORTED_MODES), (4, 0)),
     **dict.fromkeys((Obj.RATED_CURRENT, Obj.RATED_TORQUE, Obj.ENCODER_INCREMENTS), (4, 0)),
     Obj.MOTOR_REVOLUTIONS: (4, 1),
+    Obj.VL_VELOCITY_ACTUAL: (2, 0),
 }
-# Without these objects, a lost heartbeat faults the drive and stops the node.
-_VALUE_IF_ABSENT: dict[int, int] = {Obj.ABORT_CONNECTION_OPTION: 1, Obj.ERROR_BEHAVIOUR: 2}
+# Without these objects, a lost heartbeat faults the drive and stops the node, and no ramp limits the torque.
+_VALUE_IF_ABSENT: dict[int, int] = {Obj.ABORT_CONNECTION_OPTION: 1, Obj.ERROR_BEHAVIOUR: 2, Obj.TORQUE_SLOPE: 1 << 31}
 # A typical factory map: each PDO begins with the controlword or the statusword.
 _FACTORY_MAP = {
     "r": [(Obj.CONTROLWORD, *rest) for rest in ((), (Obj.MODE,), (Obj.TARGET_POSITION,), (Obj.TARGET_VELOCITY,))],
@@ -103,18 +121,12 @@ _SEGMENT_BYTES = 7
 _NO_TRANSFER = -1.0
 
 
-class EmulatorParameters(NodeParameters):
+class EmulatorParameters(NodeParameters, TemperatureParameters, Steps):
     watchdog_s: float
-    has_own_timeout: float  # 1 if `watchdog_s` overrides the time in 0x1016
+    has_own_timeout: float  # 1 if `watchdog_s` overrides the time in 0x1016, and the life time
     serial_number: float
     supported_modes: float  # as in 0x6502
     ignored_mode: float  # a mode of operation, or -1
-    temperature_key: float
-    temperature_step_degc: float
-    position_step_rad: float
-    velocity_step_rad_s: float
-    torque_step_nm: float
-    current_step_a: float
     # These are keys of `Cia402EmulatorConfig`.
     heartbeat_period: float
     changes_mode_while_enabled: float
@@ -132,10 +144,19 @@ class EmulatorState(Record):
     word: float  # the last controlword command
     syncs: float
     sent_bytes: float  # progress of a segmented upload, or -1
-    watched: float  # the entry of 0x1016 that the last heartbeat matched
-    fed_s: float  # when that heartbeat was received
+    watched: float  # the setting of the watchdog when it was last fed
+    fed_s: float
+    toggle: float  # of the next reply to node guarding
     heartbeat_s: float  # when the drive's own heartbeat was last sent
-    ramp_rad_s: float  # the velocity setpoint during a quick stop
+    running_mode: float  # the mode of operation in the previous tick, or 0 unless the drive was enabled
+    last_word: float  # the whole controlword in the previous tick
+    mode_status: float  # the statusword's bits that depend on the mode
+    # The outputs of the ramps, the end of the current move, and that of the next or NaN.
+    ramp_nm: float
+    ramp_rad_s: float
+    demand_rad: float
+    target_rad: float
+    queued_rad: float
     has_run: float
     sync_s: float
     # The SDO request that waits for the drive's next loop, as two 32-bit halves.
@@ -145,11 +166,13 @@ class EmulatorState(Record):
     answered_s: float
 
 
-def emulated_objects(node: int, saved: Sequence[Pdo] | None, temperature_key: int, named: Mapping[int, int]) -> Objects:
+def emulated_objects(
+    node: int, saved: Sequence[Pdo] | None, temperature_key: int, named: Mapping[int, int], has: Callable[[int], bool]
+) -> Objects:
     """Return the objects of the emulated drive.
 
     `saved` is a stored PDO map that replaces the factory map. `named` gives the sizes of the objects that the rig names
-    as parameters.
+    as parameters. The factory map leaves out what the drive does not have.
     """
     objects: Objects = {temperature_key: (2, IS_SIGNED, 0)} if temperature_key else {}
     for pdo in saved or ():
@@ -160,7 +183,7 @@ def emulated_objects(node: int, saved: Sequence[Pdo] | None, temperature_key: in
     objects |= {key: (size, IN_TPDO, 0) for key, size in READINGS.items()}
     objects |= {key: (size, WRITABLE | IN_RPDO, _SETTINGS.get(key, (0, 0))[1]) for key, size in COMMANDS.items()}
     for name in PDO_NAMES:
-        cob_id, transmission_type, entries = _power_on_pdo(name, node, saved)
+        cob_id, transmission_type, entries = _power_on_pdo(name, node, saved, has)
         objects[communication_key(name, 0)] = (1, 0, 2)
         objects[communication_key(name, 1)] = (4, WRITABLE, cob_id)
         objects[communication_key(name, 2)] = (1, WRITABLE, transmission_type)
@@ -181,6 +204,8 @@ def dictionary_table(
             size = entry.size or size
             flags &= (WRITABLE if entry.writable else 0) | (IN_RPDO | IN_TPDO if entry.mappable else 0)
         value = _VALUE_IF_ABSENT.get(key, default) if is_absent else defaults.get(key, default)
+        if is_absent and key >> 8 in PDO_INDICES and not key >> 8 & MAPPING_OFFSET and key & 0xFF == 1:
+            value |= PDO_INVALID
         table += [key, size, flags | IS_SIGNED * (key in SIGNED) | ABSENT * is_absent, value, value, -1]
     return table
 
@@ -194,11 +219,13 @@ def _is_implied(key: int, entries: Mapping[int, Entry]) -> bool:
     return is_pdo or key in (Obj.DEVICE_TYPE, Obj.ERROR_REGISTER)
 
 
-def _power_on_pdo(name: str, node: int, saved: Sequence[Pdo] | None) -> tuple[int, int, Sequence[int]]:
+def _power_on_pdo(
+    name: str, node: int, saved: Sequence[Pdo] | None, has: Callable[[int], bool]
+) -> tuple[int, int, Sequence[int]]:
     """Return a PDO's COB-ID, transmission type and mapping entries at power-on."""
     if saved is None:
         keys = _FACTORY_MAP[name[0]][int(name[-1]) - 1]
-        return default_cob_id(name, node), _EVENT_DRIVEN, [key << 8 | 8 * (COMMANDS | READINGS)[key] for key in keys]
+        return default_cob_id(name, node), _EVENT_DRIVEN, [key << 8 | 8 * SIZES[key] for key in keys if has(key)]
     for pdo in saved:
         if pdo.name == name:
             return pdo.can_id, EVERY_SYNC, pdo.entries
@@ -399,10 +426,8 @@ def send_tpdos(syncs: int, params: NodeParameters, clock: Clock, replies: Queue,
         mapping = (index + MAPPING_OFFSET) << 8
         if cob_id & PDO_INVALID or not is_due or not get(objects, mapping):
             continue
-        frame, offset = (
-            push(replies, clock, params, cob_id & 0x7FF, _pdo_length(objects, mapping), FrameClass.FEEDBACK),
-            0,
-        )
+        frame = push(replies, clock, params, cob_id & 0x7FF, _pdo_length(objects, mapping), FrameClass.FEEDBACK)
+        offset = 0
         for number in range(1, get(objects, mapping) + 1):
             entry = get(objects, mapping | number)
             put_integer(frame, offset, (entry & 0xFF) // 8, get(objects, entry >> 8))

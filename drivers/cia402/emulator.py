@@ -1,15 +1,17 @@
 """Emulated firmware of a CiA 402 drive, at the level of CAN frames.
 
 Where real drives differ, it behaves in the way that is harder for a host. Targets persist through a disable. There is
-no watchdog until 0x1016 is written and a first heartbeat arrives. Losing SYNC or leaving Operational changes nothing.
-Enable operation ends a quick stop that is holding.
+no watchdog until it is configured and a first heartbeat or guarding request arrives, and no node guarding while the
+drive sends heartbeats. Losing SYNC or leaving Operational changes nothing. Enable operation ends a quick stop that is
+holding.
 """
 
 import math
 
 import numpy as np
 
-from twinrig.drivers.cia402.codec import RAD_S_PER_RPM, is_sdo, push, to_counts
+from twinrig.drivers.cia402.codec import is_guard_request, is_nmt, is_sdo, push, to_counts
+from twinrig.drivers.cia402.emulated_motion import drive_motor
 from twinrig.drivers.cia402.emulated_node import (
     DEFAULT,
     KEY,
@@ -18,6 +20,7 @@ from twinrig.drivers.cia402.emulated_node import (
     VALUE,
     EmulatorParameters,
     EmulatorState,
+    find,
     flush_pending_rpdos,
     get,
     put,
@@ -26,9 +29,9 @@ from twinrig.drivers.cia402.emulated_node import (
     send_tpdos,
     serve_sdo,
 )
+from twinrig.drivers.cia402.modes import OperationMode
 from twinrig.drivers.cia402.objects import (
     FAULT_BIT,
-    MODE_CODE_SUM,
     SDO_BYTES,
     CobId,
     Controlword,
@@ -46,16 +49,13 @@ from twinrig.sdk import (
     FirmwareOutputs,
     Frame,
     FrameClass,
-    Mode,
     Queue,
     Values,
     block,
-    clamp,
     frame_at,
     get_unsigned,
     put_integer,
     stack_record,
-    to_signed,
     values_of,
 )
 
@@ -90,7 +90,9 @@ _NEXT_STATE = {
     (DriveState.FAULT, Controlword.FAULT_RESET): DriveState.SWITCH_ON_DISABLED,
 }
 _TRANSITIONS = np.array([(*pair, after) for pair, after in _NEXT_STATE.items()], np.int64)
-_VOLTAGE_AND_REMOTE, _FOLLOWING = 0x0210, 0x1000  # statusword bits
+_VOLTAGE_AND_REMOTE = 0x0210  # statusword bits
+_TOGGLE = 0x80
+_GUARDED = 1 << 32  # marks a life time, which no entry of 0x1016 can equal
 _FIRST_HOLDING_OPTION = 5  # from this quick stop option code up, the drive stays in quick stop active
 _QUICK_STOP_RAD_S2 = 1000.0
 _AT_REST_RAD_S = 0.3
@@ -129,7 +131,7 @@ def firmware(
     for index in range(commands.count):
         _receive(frame_at(commands, index), motor, drive, params, state, clock, replies, objects)
     _serve_pending_sdo(motor, drive, params, state, clock, replies, objects)
-    _drive_motor(motor, drive, params, state, clock, objects)
+    drive_motor(motor, drive, params, state, clock, objects)
     if state.status != state.previous_status and state.nmt == NodeState.OPERATIONAL:
         send_tpdos(0, params, clock, replies, objects)
     state.previous_status = state.status
@@ -153,7 +155,7 @@ def _reset(below_key: int, params: EmulatorParameters, state: EmulatorState, obj
     put(objects, Obj.SERIAL_NUMBER, int(params.serial_number))
     put(objects, Obj.PRODUCER_HEARTBEAT_TIME, round(1000.0 * params.heartbeat_period))
     state.nmt, state.sent_bytes, state.fed_s = NodeState.BOOT_UP, -1.0, math.inf
-    state.is_asked, state.sync_s = 0.0, math.inf
+    state.is_asked, state.sync_s, state.toggle = 0.0, math.inf, 0.0
 
 
 def _power_on(
@@ -165,9 +167,10 @@ def _power_on(
     put(objects, Obj.RATED_CURRENT, to_counts(params.current_step_a, 1e-6, 32))
     put(objects, Obj.ENCODER_INCREMENTS, to_counts(math.tau, params.position_step_rad, 32))
     put(objects, Obj.QUICK_STOP_OPTION, int(params.quick_stop_option))
-    put(objects, Obj.QUICK_STOP_DECELERATION, to_counts(_QUICK_STOP_RAD_S2, params.velocity_step_rad_s, 32))
+    put(objects, Obj.QUICK_STOP_DECELERATION, to_counts(_QUICK_STOP_RAD_S2, params.acceleration_step_rad_s2, 32))
     if params.old_target_velocity:
-        put(objects, Obj.MODE, MODE_CODE_SUM - Mode.VELOCITY)
+        put(objects, Obj.MODE, OperationMode.CYCLIC_VELOCITY)
+        put(objects, Obj.VL_TARGET_VELOCITY, to_counts(params.old_target_velocity, params.vl_step_rad_s, 16))
         put(objects, Obj.TARGET_VELOCITY, to_counts(params.old_target_velocity, params.velocity_step_rad_s, 32))
     drive.enabled, state.status, state.word = 0.0, DriveState.NOT_READY, 0.0
     drive.origin += motor.position if state.has_run else 0.0  # an incremental encoder counts from 0 again
@@ -177,6 +180,23 @@ def _consumer_entry(objects: Values) -> int:
     """Return the active entry of the heartbeat consumer (0x1016)."""
     first = get(objects, Obj.CONSUMER_HEARTBEAT_TIME)
     return first if first & 0xFFFF else get(objects, Obj.CONSUMER_HEARTBEAT_TIME + 1)
+
+
+def _life_time_ms(objects: Values) -> int:
+    """Return the time-out of life guarding, or 0 if that is off."""
+    is_off = get(objects, Obj.PRODUCER_HEARTBEAT_TIME) != 0
+    return 0 if is_off else get(objects, Obj.GUARD_TIME) * get(objects, Obj.LIFE_TIME_FACTOR)
+
+
+def _answer_guarding(
+    params: EmulatorParameters, state: EmulatorState, clock: Clock, replies: Queue, objects: Values
+) -> None:
+    if get(objects, Obj.PRODUCER_HEARTBEAT_TIME) or find(objects, Obj.GUARD_TIME) < 0:
+        return
+    reply = push(replies, clock, params, CobId.HEARTBEAT + int(params.node), 1, FrameClass.FEEDBACK)
+    reply.data[0], state.toggle = int(state.nmt + state.toggle), _TOGGLE - state.toggle
+    if _life_time_ms(objects):
+        state.watched, state.fed_s = _GUARDED + _life_time_ms(objects), clock.now_s
 
 
 def _serve_pending_sdo(
@@ -210,11 +230,13 @@ def _receive(
     replies: Queue,
     objects: Values,
 ) -> None:
+    if is_guard_request(frame, params.node):
+        _answer_guarding(params, state, clock, replies, objects)
     if frame.flags:
         return
     consumer = _consumer_entry(objects)
     if frame.id == CobId.NMT:
-        if frame.length == 2 and (frame.data[1] == 0 or frame.data[1] == params.node):
+        if is_nmt(frame, params.node):
             _apply_nmt(get_unsigned(frame, 0, 1), drive, params, state, objects)
     elif consumer & 0xFFFF and frame.id == CobId.HEARTBEAT + (consumer >> 16 & 0x7F) and frame.length == 1:
         state.watched, state.fed_s = consumer, clock.now_s
@@ -288,8 +310,8 @@ def _monitor_faults(
     replies: Queue,
     objects: Values,
 ) -> None:
-    """React to hardware faults, to a missing SYNC and to a heartbeat timeout."""
-    fault, consumer = _hardware_fault(motor), _consumer_entry(objects)
+    """React to hardware faults, to a missing SYNC and to a time-out of the heartbeat or of life guarding."""
+    fault = _hardware_fault(motor)
     is_faulted = int(state.status) & FAULT_BIT != 0
     if fault and not (is_faulted and get(objects, Obj.ERROR_CODE) == fault):
         _report_error(fault, params, clock, replies, objects)
@@ -298,8 +320,11 @@ def _monitor_faults(
     if sync_period_s and clock.now_s - state.sync_s > 1.5 * sync_period_s and not is_faulted:
         _report_error(ErrorCode.SYNC_LOST, params, clock, replies, objects)
         state.status, state.sync_s = DriveState.FAULT_REACTION_ACTIVE, math.inf
-    timeout_s = params.watchdog_s if params.has_own_timeout else (consumer & 0xFFFF) / 1000.0
-    if consumer != state.watched:
+    is_guarded = state.watched >= _GUARDED
+    setting = _GUARDED + _life_time_ms(objects) if is_guarded else _consumer_entry(objects)
+    timeout_ms = setting - _GUARDED if is_guarded else setting & 0xFFFF
+    timeout_s = params.watchdog_s if params.has_own_timeout else timeout_ms / 1000.0
+    if setting != state.watched:
         state.fed_s = math.inf
     if clock.now_s - state.fed_s <= timeout_s:
         return
@@ -320,6 +345,7 @@ def _update_actual_values(motor: FirmwareInputs, params: EmulatorParameters, obj
     torque = to_counts(motor.torque, params.torque_step_nm, 16)
     put(objects, Obj.POSITION_ACTUAL, to_counts(motor.position, params.position_step_rad, 53))
     put(objects, Obj.VELOCITY_ACTUAL, to_counts(motor.velocity, params.velocity_step_rad_s, 32))
+    put(objects, Obj.VL_VELOCITY_ACTUAL, to_counts(motor.velocity, params.vl_step_rad_s, 16))
     put(objects, Obj.TORQUE_ACTUAL, torque)
     put(objects, Obj.CURRENT_ACTUAL, torque)  # rated current produces rated torque
     put(objects, Obj.BUS_VOLTAGE, to_counts(motor.bus_voltage, 1e-3, 32))
@@ -357,35 +383,6 @@ def _run_state_machine(
     is_supported = mode == 0 or (0 < mode <= 32 and int(params.supported_modes) >> (mode - 1) & 1 != 0)
     if is_supported and mode != params.ignored_mode and (params.changes_mode_while_enabled or not is_enabled):
         put(objects, Obj.MODE_DISPLAY, mode)
-    put(objects, Obj.STATUSWORD, int(state.status) | _VOLTAGE_AND_REMOTE | (_FOLLOWING if is_enabled else 0))
-
-
-def _drive_motor(
-    motor: FirmwareInputs,
-    drive: _Outputs,
-    params: EmulatorParameters,
-    state: EmulatorState,
-    clock: Clock,
-    objects: Values,
-) -> None:
-    """Set the motor's command from the drive's state, mode and targets."""
-    code = get(objects, Obj.MODE_DISPLAY)
-    drive.enabled = state.status == DriveState.OPERATION_ENABLED or state.status == DriveState.QUICK_STOP_ACTIVE
-    limit = min(get(objects, Obj.MAX_TORQUE), get(objects, Obj.MAX_CURRENT))
-    drive.torque_limit = limit * params.torque_step_nm
-    drive.velocity_limit = get(objects, Obj.MAX_SPEED) * RAD_S_PER_RPM
-    drive.mode, drive.velocity, drive.torque = Mode.TORQUE, 0.0, 0.0
-    if state.status == DriveState.QUICK_STOP_ACTIVE:
-        change = get(objects, Obj.QUICK_STOP_DECELERATION) * params.velocity_step_rad_s * clock.dt_s
-        state.ramp_rad_s -= clamp(state.ramp_rad_s, -change, change)
-        drive.mode, drive.velocity = Mode.VELOCITY, state.ramp_rad_s
-    elif code:
-        drive.mode = MODE_CODE_SUM - code
-        torque, velocity = get(objects, Obj.TORQUE_OFFSET), get(objects, Obj.VELOCITY_OFFSET)
-        torque += get(objects, Obj.TARGET_TORQUE) if drive.mode == Mode.TORQUE else 0
-        velocity += get(objects, Obj.TARGET_VELOCITY) if drive.mode == Mode.VELOCITY else 0
-        drive.torque, drive.velocity = torque * params.torque_step_nm, velocity * params.velocity_step_rad_s
-        position_counts = to_counts(motor.position, params.position_step_rad, 53)
-        drive.position = (
-            position_counts + to_signed(get(objects, Obj.TARGET_POSITION) - position_counts, 32)
-        ) * params.position_step_rad
+    put(
+        objects, Obj.STATUSWORD, int(state.status) | _VOLTAGE_AND_REMOTE | (int(state.mode_status) if is_enabled else 0)
+    )

@@ -10,23 +10,34 @@ controlword, a procedure's request, the encoder's own settings, and then polls.
 import math
 
 from twinrig.drivers.cia402.codec import (
-    RAD_S_PER_RPM,
-    NodeParameters,
+    HostParameters,
     expedited_size,
     fill_sdo,
     is_sdo,
+    operation_of,
     push,
     sdo_key,
     to_counts,
 )
-from twinrig.drivers.cia402.objects import MODE_CODE_SUM, SDO_BYTES, CobId, Controlword, Nmt, NodeState, Obj, Sdo
-from twinrig.drivers.cia402.pdo import CAN_ID, COUNT, ENTRIES, LENGTH, MODES, STRIDE
+from twinrig.drivers.cia402.modes import (
+    ACKNOWLEDGE,
+    CHANGE_IMMEDIATELY,
+    ENABLE_INTERPOLATION,
+    ENABLE_RAMP,
+    NEW_SETPOINT,
+    UNLOCK_RAMP,
+    USE_REFERENCE,
+    OperationMode,
+)
+from twinrig.drivers.cia402.objects import SDO_BYTES, CobId, Controlword, Nmt, NodeState, Obj, Sdo
+from twinrig.drivers.cia402.pdo import CAN_ID, LENGTH, MODES, STRIDE, mapped_count, mapped_object
 from twinrig.sdk import (
     NEVER,
     Activity,
     Clock,
     EncoderInputs,
     ErrorKind,
+    Flag,
     Frame,
     FrameClass,
     Mode,
@@ -53,6 +64,7 @@ _SDO_TIMEOUT_S = 0.06  # three loops of a slow drive
 _STOP_SDO_TIMEOUT_S = 0.03
 _REPEAT_STOP_S = 0.02
 _IN_FLIGHT_S = 0.005
+_ACKNOWLEDGE_TIMEOUT_S, _ACKNOWLEDGE_TIMEOUT_CYCLES = 0.1, 6
 _EVERY_MODE = -1
 _EPSILON_S = 1e-9
 _MOTION_POLLS = (int(Obj.STATUSWORD), int(Obj.VELOCITY_ACTUAL), int(Obj.POSITION_ACTUAL), int(Obj.TORQUE_ACTUAL))
@@ -65,30 +77,21 @@ def torque_limit_counts(limit_nm: float, step_nm: float) -> int:
     return int(clamp(limit_nm / step_nm + 1e-6, 0.0, 65535.0))
 
 
-def speed_limit_rpm(limit_rad_s: float) -> int:
-    return to_counts(limit_rad_s, RAD_S_PER_RPM, 32)
-
-
-class _Parameters(NodeParameters):
-    master_node: float
+class _Parameters(HostParameters):
     watchdog_s: float
     poll_every: float  # ticks per SYNC
     neutral_mode: float
     maps_mode: float  # 1 if an RPDO carries the mode of operation
     sdo_gap_s: float  # the minimum time between two of the encoder's own SDO requests
-    limit_key: float
-    temperature_key: float
     polls_torque: float  # 1 if no TPDO carries the torque
-    position_step_rad: float
-    velocity_step_rad_s: float
-    torque_step_nm: float
-    current_step_a: float
 
 
 class _State(Record):
     ticks: float
     last_activity: float
     word: float  # the current controlword
+    mode_bits: float  # its bits that depend on the mode of operation
+    offered_s: float  # when the new set-point bit was last low
     was_enabled: float
     hold_rad: float  # the target position outside position commands
     has_fed: float  # 1 once heartbeats have begun
@@ -124,6 +127,9 @@ def encode(
     if state.was_enabled and inputs.drive_state != State.ENABLED:  # a mapped controlword must not re-enable it
         state.word = Controlword.DISABLE_VOLTAGE
     state.was_enabled = inputs.drive_state == State.ENABLED
+    is_taken_over = clock.phase == Phase.STOPPING and _has_command(inputs) and state.was_enabled and inputs.sent_enabled
+    if is_taken_over and state.word == Controlword.DISABLE_VOLTAGE:  # an external controller enabled it, to hold a load
+        state.word = Controlword.ENABLE
     _hold_procedure_request(params, state, frames)
     state.is_held = state.is_held != 0.0 and clock.phase != Phase.STOPPING  # drop it: it could be an enable
     if state.is_held and not state.is_stop_word_pending and _is_sdo_free(state, clock, reply_time, _SDO_TIMEOUT_S):
@@ -248,7 +254,7 @@ def _schedule_stop(
 
 
 def _push_heartbeat(inputs: EncoderInputs, params: _Parameters, state: _State, clock: Clock, frames: Queue) -> None:
-    """Send the heartbeat if it is due.
+    """Send the heartbeat, or the node guarding request, if it is due.
 
     After a disable, only an idle drive gets heartbeats, which spares it a fault. A drive that missed the disable must
     time out.
@@ -260,11 +266,37 @@ def _push_heartbeat(inputs: EncoderInputs, params: _Parameters, state: _State, c
     if clock.now_s - state.heartbeat_s >= params.watchdog_s / HEARTBEATS_PER_WATCHDOG - _EPSILON_S:
         state.heartbeat_s = clock.now_s
         role = FrameClass.POLL if inputs.activity == Activity.COMMAND else FrameClass.SETUP
-        push(frames, clock, params, CobId.HEARTBEAT + int(params.master_node), 1, role).data[0] = NodeState.OPERATIONAL
+        if params.uses_guarding:
+            push(frames, clock, params, CobId.HEARTBEAT + int(params.node), 0, role).flags = Flag.REMOTE
+        else:
+            frame = push(frames, clock, params, CobId.HEARTBEAT + int(params.master_node), 1, role)
+            frame.data[0] = NodeState.OPERATIONAL
 
 
 def _has_command(inputs: EncoderInputs) -> bool:
     return bool(inputs.activity == Activity.COMMAND or inputs.activity == Activity.HOLD)
+
+
+def _operation(inputs: EncoderInputs, params: _Parameters) -> int:
+    """Return the mode of operation to request."""
+    if _has_command(inputs) and inputs.mode:
+        return operation_of(inputs.mode, params)
+    return operation_of(params.neutral_mode if inputs.activity == Activity.ZERO_TORQUE else inputs.sent_mode, params)
+
+
+def _mode_bits(inputs: EncoderInputs, params: _Parameters, state: _State, clock: Clock) -> int:
+    """Return the controlword's bits 4 to 6. They stay low until the drive is enabled in the mode that defines them."""
+    operation, status = _operation(inputs, params), int(inputs.drive_status_bits)
+    if state.word != Controlword.ENABLE or inputs.drive_state != State.ENABLED or status & 0xFF != operation:
+        return 0
+    if operation == OperationMode.PROFILE_POSITION:
+        # The handshake repeats even for an unchanged target, so that it corrects a lost frame or a missed edge.
+        timeout_s = max(_ACKNOWLEDGE_TIMEOUT_S, _ACKNOWLEDGE_TIMEOUT_CYCLES * clock.dt_s * params.poll_every)
+        is_overdue = int(state.mode_bits) & NEW_SETPOINT != 0 and clock.now_s - state.offered_s > timeout_s
+        return CHANGE_IMMEDIATELY | (0 if status & ACKNOWLEDGE or is_overdue else NEW_SETPOINT)
+    if operation == OperationMode.VL_VELOCITY:
+        return ENABLE_RAMP | UNLOCK_RAMP | USE_REFERENCE
+    return ENABLE_INTERPOLATION if operation == OperationMode.INTERPOLATED_POSITION else 0
 
 
 def _push_rpdos(
@@ -280,33 +312,39 @@ def _push_rpdos(
         role = FrameClass.SETPOINT
     else:
         role = FrameClass.SETUP if inputs.activity == Activity.ZERO_TORQUE else FrameClass.STOP
+    state.mode_bits = _mode_bits(inputs, params, state, clock)
+    state.offered_s = state.offered_s if int(state.mode_bits) & NEW_SETPOINT else clock.now_s
     mode_mask = 1 << int(inputs.mode) if _has_command(inputs) else _EVERY_MODE
     table = values_of(layout)
     for row in range(0, layout.count, STRIDE):
         if int(table[row + MODES]) & mode_mask:
             frame = push(frames, clock, params, int(table[row + CAN_ID]), int(table[row + LENGTH]), role)
-            offset = 0
-            for number in range(int(table[row + COUNT])):
-                entry = int(table[row + ENTRIES + number])
-                put_integer(frame, offset, (entry & 0xFF) // 8, _value_of(entry >> 8, inputs, params, state))
-                offset += (entry & 0xFF) // 8
+            for number in range(mapped_count(layout, row)):
+                key, offset, size = mapped_object(layout, row, number)
+                put_integer(frame, offset, size, _value_of(key, inputs, params, state))
 
 
 def _value_of(key: int, inputs: EncoderInputs, params: _Parameters, state: _State) -> int:
     """Return the value to send for a mapped object, in counts."""
-    mode = inputs.mode if _has_command(inputs) else 0.0
+    mode, operation = inputs.mode if _has_command(inputs) else 0.0, _operation(inputs, params)
     if key == Obj.CONTROLWORD:
-        return int(state.word)
+        return int(state.word) | int(state.mode_bits)
     if key == Obj.MODE:
-        default_mode = params.neutral_mode if inputs.activity == Activity.ZERO_TORQUE else inputs.sent_mode
-        return MODE_CODE_SUM - int(mode if mode else default_mode)
-    if key == Obj.TARGET_POSITION:  # only the low 32 bits are sent; the drive's count wraps too
+        return operation
+    if key == Obj.TARGET_POSITION or key == Obj.INTERPOLATION_DATA:  # the low 32 bits; the drive's count wraps too
         return to_counts(inputs.position if mode == Mode.POSITION else state.hold_rad, params.position_step_rad, 53)
     if key == Obj.MAX_TORQUE or key == Obj.MAX_CURRENT:
         return torque_limit_counts(inputs.torque_limit, params.torque_step_nm)
-    if (key == Obj.TARGET_VELOCITY and mode == Mode.VELOCITY) or (key == Obj.VELOCITY_OFFSET and mode == Mode.POSITION):
+    if key == Obj.PROFILE_VELOCITY:
+        return to_counts(inputs.velocity_limit, params.velocity_step_rad_s, 32)
+    if key == Obj.VL_TARGET_VELOCITY and mode == Mode.VELOCITY:
+        return to_counts(inputs.velocity, params.vl_step_rad_s, 16)
+    offset_mode = mode if operation >= OperationMode.CYCLIC_POSITION else 0.0  # only the cyclic modes have offsets
+    if (key == Obj.TARGET_VELOCITY and mode == Mode.VELOCITY) or (
+        key == Obj.VELOCITY_OFFSET and offset_mode == Mode.POSITION
+    ):
         return to_counts(inputs.velocity, params.velocity_step_rad_s, 32)
-    if (key == Obj.TARGET_TORQUE and mode == Mode.TORQUE) or (key == Obj.TORQUE_OFFSET and mode > Mode.TORQUE):
+    if (key == Obj.TARGET_TORQUE and mode == Mode.TORQUE) or (key == Obj.TORQUE_OFFSET and offset_mode > Mode.TORQUE):
         return to_counts(inputs.torque, params.torque_step_nm, 16)
     return 0
 
@@ -328,24 +366,25 @@ def _write_setting(inputs: EncoderInputs, params: _Parameters, state: _State, cl
     """Write the most urgent setting that has not been sent yet. Return whether there was one."""
     is_stopping = state.last_activity >= Activity.HOLD and clock.phase == Phase.STOPPING
     sets_limits = (inputs.activity == Activity.COMMAND or is_stopping) and not inputs.keeps_limits
-    torque, speed = (
-        torque_limit_counts(inputs.torque_limit, params.torque_step_nm),
-        speed_limit_rpm(inputs.velocity_limit),
+    torque = torque_limit_counts(inputs.torque_limit, params.torque_step_nm)
+    speed = to_counts(inputs.velocity_limit, params.speed_limit_step_rad_s, 32)
+    is_torque_sent = not params.limit_key or torque == torque_limit_counts(
+        inputs.sent_torque_limit, params.torque_step_nm
+    )
+    is_speed_sent = not params.speed_limit_key or speed == to_counts(
+        inputs.sent_velocity_limit, params.speed_limit_step_rad_s, 32
     )
     if state.cycle_writes and inputs.activity == Activity.ZERO_TORQUE:  # set-up code does not know the SYNC period
         state.cycle_writes -= 1
         mantissa, exponent = _interpolation_period(clock.dt_s * params.poll_every)
-        key, size, value = (
-            Obj.INTERPOLATION_PERIOD + int(state.cycle_writes),
-            1,
-            exponent if state.cycle_writes else mantissa,
-        )
+        key = Obj.INTERPOLATION_PERIOD + int(state.cycle_writes)
+        size, value = 1, exponent if state.cycle_writes else mantissa
     elif _has_command(inputs) and inputs.sent_mode and inputs.mode != inputs.sent_mode and not params.maps_mode:
-        key, size, value = Obj.MODE, 1, MODE_CODE_SUM - int(inputs.mode)
-    elif sets_limits and torque != torque_limit_counts(inputs.sent_torque_limit, params.torque_step_nm):
+        key, size, value = Obj.MODE, 1, operation_of(inputs.mode, params)
+    elif sets_limits and not is_torque_sent:
         key, size, value = int(params.limit_key), 2, torque
-    elif sets_limits and speed != speed_limit_rpm(inputs.sent_velocity_limit):
-        key, size, value = Obj.MAX_SPEED, 4, speed
+    elif sets_limits and not is_speed_sent:
+        key, size, value = int(params.speed_limit_key), 4, speed
     else:
         return False
     _push_sdo(key, size, value, FrameClass.SETUP, params, state, clock, frames)
@@ -392,7 +431,7 @@ def _poll_slowly(inputs: EncoderInputs, params: _Parameters, state: _State, cloc
         key = int(params.temperature_key)
     elif turn == 0 and commanding:
         key = Obj.MODE_DISPLAY
-    elif turn == 2 and commanding:  # rewrite the limit, in case a busy drive missed the change
+    elif turn == 2 and commanding and params.limit_key:  # rewrite the limit, in case a busy drive missed the change
         key, size, value = int(params.limit_key), 2, torque_limit_counts(inputs.torque_limit, params.torque_step_nm)
     _push_sdo(key, size, value, FrameClass.SETUP if size else FrameClass.QUERY, params, state, clock, frames)
 

@@ -1,8 +1,6 @@
 """Constants of CiA 301 and CiA 402, and their descriptions for messages.
 
-An object is identified by its key, which is `index << 8
-
-subindex`.
+An object is identified by its key, which is `index << 8 | subindex`.
 """
 
 from enum import IntEnum
@@ -16,8 +14,6 @@ EVERY_SYNC, LAST_SYNCHRONOUS_TYPE = 1, 240  # PDO transmission types
 RPDO_COMMUNICATION, TPDO_COMMUNICATION, MAPPING_OFFSET = 0x1400, 0x1800, 0x200
 PDOS_PER_DIRECTION = 4
 PDO_INDICES = range(RPDO_COMMUNICATION, 0x1C00)
-# A mode of operation (CST 10, CSV 9, CSP 8) and its `Mode` (1, 2, 3) add up to this.
-MODE_CODE_SUM = 11
 FAULT_BIT = 0x08
 EMCY_ID = 0x080  # plus the node id
 LSS_ID = 0x7E5  # layer setting services, which change node ids and bit rates
@@ -78,6 +74,8 @@ class Obj(IntEnum):
     SYNC_PERIOD = 0x100600
     DEVICE_NAME = 0x100800
     SOFTWARE_VERSION = 0x100A00
+    GUARD_TIME = 0x100C00
+    LIFE_TIME_FACTOR = 0x100D00
     STORE = 0x101001
     RESTORE = 0x101101
     CONSUMER_HEARTBEAT_COUNT = 0x101600
@@ -93,6 +91,16 @@ class Obj(IntEnum):
     ERROR_CODE = 0x603F00
     CONTROLWORD = 0x604000
     STATUSWORD = 0x604100
+    VL_TARGET_VELOCITY = 0x604200
+    VL_VELOCITY_ACTUAL = 0x604400
+    VL_MIN_VELOCITY = 0x604601
+    VL_MAX_VELOCITY = 0x604602
+    VL_ACCELERATION_SPEED = 0x604801
+    VL_ACCELERATION_TIME = 0x604802
+    VL_DECELERATION_SPEED = 0x604901
+    VL_DECELERATION_TIME = 0x604902
+    VL_NUMERATOR = 0x604C01
+    VL_DENOMINATOR = 0x604C02
     QUICK_STOP_OPTION = 0x605A00
     MODE = 0x606000
     MODE_DISPLAY = 0x606100
@@ -109,12 +117,19 @@ class Obj(IntEnum):
     BUS_VOLTAGE = 0x607900
     TARGET_POSITION = 0x607A00
     MAX_SPEED = 0x608000
+    PROFILE_VELOCITY = 0x608100
+    PROFILE_ACCELERATION = 0x608300
+    PROFILE_DECELERATION = 0x608400
     QUICK_STOP_DECELERATION = 0x608500
+    MOTION_PROFILE_TYPE = 0x608600
+    TORQUE_SLOPE = 0x608700
     ENCODER_INCREMENTS = 0x608F01
     MOTOR_REVOLUTIONS = 0x608F02
     POSITION_OFFSET = 0x60B000
     VELOCITY_OFFSET = 0x60B100
     TORQUE_OFFSET = 0x60B200
+    INTERPOLATION_SUBMODE = 0x60C000
+    INTERPOLATION_DATA = 0x60C101
     INTERPOLATION_PERIOD = 0x60C201
     INTERPOLATION_EXPONENT = 0x60C202
     TARGET_VELOCITY = 0x60FF00
@@ -128,6 +143,9 @@ COMMANDS = {
     Obj.TARGET_TORQUE: 2,
     Obj.TARGET_VELOCITY: 4,
     Obj.TARGET_POSITION: 4,
+    Obj.VL_TARGET_VELOCITY: 2,
+    Obj.INTERPOLATION_DATA: 4,
+    Obj.PROFILE_VELOCITY: 4,
     Obj.TORQUE_OFFSET: 2,
     Obj.VELOCITY_OFFSET: 4,
     Obj.MAX_TORQUE: 2,
@@ -143,11 +161,13 @@ READINGS = {
     Obj.CURRENT_ACTUAL: 2,
     Obj.BUS_VOLTAGE: 4,
 }
+SIZES: dict[int, int] = {int(key): size for key, size in (COMMANDS | READINGS).items()}
 SIGNED = frozenset(
     {
         *(Obj.MODE, Obj.TARGET_TORQUE, Obj.TARGET_VELOCITY, Obj.TARGET_POSITION, Obj.TORQUE_OFFSET),
         *(Obj.MODE_DISPLAY, Obj.TORQUE_ACTUAL, Obj.VELOCITY_ACTUAL, Obj.POSITION_ACTUAL, Obj.CURRENT_ACTUAL),
         *(Obj.VELOCITY_OFFSET, Obj.ABORT_CONNECTION_OPTION, Obj.QUICK_STOP_OPTION, Obj.INTERPOLATION_EXPONENT),
+        *(Obj.VL_TARGET_VELOCITY, Obj.VL_VELOCITY_ACTUAL, Obj.INTERPOLATION_DATA, Obj.INTERPOLATION_SUBMODE),
     }
 )
 
@@ -251,7 +271,7 @@ _ERROR_TEXTS = {
     0x8100: "communication error, such as a missing SYNC",
     0x8110: "CAN overrun",
     0x8120: "CAN error passive",
-    0x8130: "heartbeat lost",
+    0x8130: "heartbeat or node guarding lost",
     0x8140: "recovered from bus-off",
     0x8210: "PDO too short",
     0x8220: "PDO too long",
@@ -287,7 +307,7 @@ _ABORT_TEXTS = {
 _MODE_NAMES = {
     0: "no mode",
     1: "profile position",
-    2: "velocity",
+    2: "vl velocity",
     3: "profile velocity",
     4: "profile torque",
     6: "homing",

@@ -23,7 +23,7 @@ from twinrig.sdk import ConfigError, DeviceError, Procedure, suggest
 # Node id, bit rate and save commands are in vendor objects, which can be recognised only by their names.
 _PERSISTENT_NAME = re.compile(r"node.?(id|address|number)|baud|bit.?rate|\b(save|store|restore|erase)\b", re.IGNORECASE)
 _SET_BY_DRIVER = (
-    *(key for key in COMMANDS if key not in (Obj.MAX_TORQUE, Obj.MAX_CURRENT)),
+    *(key for key in COMMANDS if key not in (Obj.MAX_TORQUE, Obj.MAX_CURRENT, Obj.PROFILE_VELOCITY)),
     *(Obj.SYNC_ID, Obj.SYNC_PERIOD, Obj.SYNC_OVERFLOW),
     *(Obj.CONSUMER_HEARTBEAT_TIME, Obj.ERROR_BEHAVIOUR, Obj.ABORT_CONNECTION_OPTION),
     *(Obj.RATED_TORQUE, Obj.RATED_CURRENT, Obj.INTERPOLATION_PERIOD, Obj.INTERPOLATION_EXPONENT),

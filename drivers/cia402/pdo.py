@@ -1,7 +1,8 @@
 """PDO maps: which objects each PDO carries, and the table that the blocks read this from."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from twinrig.drivers.cia402.description import Entry, parse_key
 from twinrig.drivers.cia402.objects import (
@@ -12,14 +13,15 @@ from twinrig.drivers.cia402.objects import (
     PDOS_PER_DIRECTION,
     READINGS,
     RPDO_COMMUNICATION,
+    SIZES,
     TPDO_COMMUNICATION,
     CobId,
     Obj,
     describe_object,
 )
-from twinrig.sdk import ConfigError, Mode, suggest
+from twinrig.sdk import ConfigError, Mode, Values, suggest, values_of
 
-TARGETS = {Mode.TORQUE: Obj.TARGET_TORQUE, Mode.VELOCITY: Obj.TARGET_VELOCITY, Mode.POSITION: Obj.TARGET_POSITION}
+COMMANDED_MODES = (Mode.TORQUE, Mode.VELOCITY, Mode.POSITION)
 ESSENTIAL = (Obj.STATUSWORD, Obj.POSITION_ACTUAL, Obj.VELOCITY_ACTUAL)
 PDO_NAMES = tuple(f"{direction}pdo{number + 1}" for direction in "rt" for number in range(PDOS_PER_DIRECTION))
 MAX_ENTRIES = 8
@@ -28,17 +30,19 @@ CAN_ID, LENGTH, MODES, COUNT, ENTRIES = range(5)
 STRIDE = ENTRIES + MAX_ENTRIES
 
 _FIRST_OBJECT_KEY = 0x100000  # lower keys are dummy entries, used as padding
-_SIZES: dict[int, int] = {int(key): size for key, size in (COMMANDS | READINGS).items()}
 _MODES_USING: dict[int, tuple[Mode, ...]] = {
-    **{key: (mode,) for mode, key in TARGETS.items()},
+    Obj.TARGET_TORQUE: (Mode.TORQUE,),
+    **dict.fromkeys((Obj.TARGET_VELOCITY, Obj.VL_TARGET_VELOCITY), (Mode.VELOCITY,)),
+    **dict.fromkeys((Obj.TARGET_POSITION, Obj.INTERPOLATION_DATA, Obj.PROFILE_VELOCITY), (Mode.POSITION,)),
     Obj.TORQUE_OFFSET: (Mode.VELOCITY, Mode.POSITION),
     Obj.VELOCITY_OFFSET: (Mode.POSITION,),
 }
-# No mode needs more than two frames. The controlword is written by SDO only, so that no PDO can undo a stop.
+# Only the objects that the chosen modes use are mapped. The controlword goes in the first PDO that has room for it, and
+# only for a mode that needs its bits. Otherwise it is written by SDO alone, so that no PDO can undo a stop.
 _DEFAULT_MAP = {
     "rpdo": (
-        (Obj.MODE, Obj.TARGET_VELOCITY, Obj.TORQUE_OFFSET),
-        (Obj.TARGET_POSITION, Obj.VELOCITY_OFFSET),
+        (Obj.MODE, Obj.TARGET_VELOCITY, Obj.VL_TARGET_VELOCITY, Obj.TORQUE_OFFSET, Obj.CONTROLWORD),
+        (Obj.TARGET_POSITION, Obj.INTERPOLATION_DATA, Obj.VELOCITY_OFFSET, Obj.CONTROLWORD),
         (Obj.TARGET_TORQUE,),
     ),
     "tpdo": (
@@ -50,12 +54,7 @@ _DEFAULT_MAP = {
 
 @dataclass(frozen=True)
 class Pdo:
-    """A PDO and its mapping entries, each of which is `index << 16
-
-    subindex << 8
-
-    bits`.
-    """
+    """A PDO and its mapping entries, each of which is `index << 16 | subindex << 8 | bits`."""
 
     name: str
     can_id: int
@@ -81,7 +80,7 @@ class Pdo:
         """
         if any(entry % 8 for entry in self.entries) or not 0 < self.length <= 8:
             return False
-        if any(8 * _SIZES[entry >> 8] != entry & 0xFF for entry in self.entries if entry >> 8 in _SIZES):
+        if any(8 * SIZES[entry >> 8] != entry & 0xFF for entry in self.entries if entry >> 8 in SIZES):
             return False
         if self.is_rpdo:
             return all(key in COMMANDS or key < _FIRST_OBJECT_KEY for key in self.keys)
@@ -110,16 +109,20 @@ def describe_entries(entries: Sequence[int]) -> str:
     return ", ".join(describe_object(entry >> 8) for entry in entries) or "nothing"
 
 
-def default_layout(node: int, modes: frozenset[Mode], can_map: Callable[[int], bool]) -> Iterator[Pdo]:
-    """Yield the driver's default map, without the objects that are unmappable or that no mode uses."""
-
-    def is_included(key: int) -> bool:
-        return key in ESSENTIAL or (can_map(key) and (key not in _MODES_USING or bool(modes & set(_MODES_USING[key]))))
-
+def default_layout(node: int, keys: Collection[int]) -> Iterator[Pdo]:
+    """Yield the driver's default map for these objects."""
+    unmapped = set(keys)
     for direction, groups in _DEFAULT_MAP.items():
-        chosen = [tuple(key << 8 | 8 * _SIZES[key] for key in group if is_included(key)) for group in groups]
-        for number, entries in enumerate(filter(None, chosen), 1):
-            yield Pdo(f"{direction}{number}", default_cob_id(f"{direction}{number}", node), entries)
+        names = (name for name in PDO_NAMES if name.startswith(direction))
+        for group in groups:
+            entries: list[int] = []
+            for key in group:
+                if key in unmapped and sum(entry & 0xFF for entry in entries) + 8 * SIZES[key] <= 64:
+                    entries.append(key << 8 | 8 * SIZES[key])
+                    unmapped.remove(key)
+            if entries:
+                name = next(names)
+                yield Pdo(name, default_cob_id(name, node), tuple(entries))
 
 
 def listed_layout(node: int, listed: Mapping[str, Sequence[str]]) -> Iterator[Pdo]:
@@ -164,7 +167,19 @@ def layout_table(pdos: Sequence[Pdo]) -> list[int]:
     """Flatten a map into the table that the blocks read, with `STRIDE` values for each PDO."""
     table = []
     for pdo in pdos:
-        modes = sum(1 << mode for mode in TARGETS if pdo.serves(mode))
-        table += [pdo.can_id, pdo.length, modes, len(pdo.entries), *pdo.entries]
+        modes = sum(1 << mode for mode in COMMANDED_MODES if pdo.serves(mode))
+        table += [pdo.can_id, pdo.length, modes, len(pdo.entries)]
+        offsets = accumulate(((entry & 0xFF) // 8 for entry in pdo.entries), initial=0)
+        table += [offset << 32 | entry for entry, offset in zip(pdo.entries, offsets, strict=False)]
         table += [0] * (MAX_ENTRIES - len(pdo.entries))
     return table
+
+
+def mapped_count(layout: Values, row: int) -> int:
+    return int(values_of(layout)[row + COUNT])
+
+
+def mapped_object(layout: Values, row: int, number: int) -> tuple[int, int, int]:
+    """Return the key of an object in a row of the table, and its offset and size in bytes."""
+    entry = int(values_of(layout)[row + ENTRIES + number])
+    return entry >> 8 & 0xFFFFFF, entry >> 32, (entry & 0xFF) // 8

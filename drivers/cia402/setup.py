@@ -1,15 +1,16 @@
-"""Configuration of a disabled CiA 402 drive for a run: its PDO map, modes, limits and heartbeat consumer."""
+"""Configuration of a disabled CiA 402 drive for a run: its PDO map, modes, ramps, limits and watchdog."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from twinrig.drivers.cia402 import encoder, parameters
-from twinrig.drivers.cia402.config import NO_WATCHDOG_FIX, Cia402Config
+from twinrig.drivers.cia402 import encoder
+from twinrig.drivers.cia402.codec import RAD_S_PER_RPM, to_counts
+from twinrig.drivers.cia402.config import NO_LIMIT_FIX, NO_WATCHDOG_FIX, Cia402Config
 from twinrig.drivers.cia402.description import parse_key
+from twinrig.drivers.cia402.modes import OperationMode, best_modes, listed_modes
 from twinrig.drivers.cia402.objects import (
     COMMANDS,
     EVERY_SYNC,
-    MODE_CODE_SUM,
     PDO_ID_MASK,
     PDO_INVALID,
     AbortCode,
@@ -24,20 +25,23 @@ from twinrig.drivers.cia402.objects import (
 from twinrig.drivers.cia402.pdo import (
     ESSENTIAL,
     PDO_NAMES,
-    TARGETS,
     Pdo,
     communication_key,
     describe_entries,
     mapping_key,
 )
 from twinrig.drivers.cia402.sdo import SdoAbortError, SdoClient
-from twinrig.sdk import DeviceError, Finding, Message, Procedure, Remember, Send
+from twinrig.sdk import DeviceError, Finding, Flag, Message, Mode, Procedure, Remember, Send
 
 _NO_REMOTE_REQUESTS = 1 << 30
 
 _FAULT_ON_LOST_CONNECTION, _KEEP_NMT_STATE, _QUICK_STOP_AND_HOLD = 1, 1, 6
 _MAX_CONSUMER_ENTRIES = 127
-_NO_LIMIT_FIX = "The drive must enforce the rig's torque limit: check `limit_by` and `limits.torque`."
+_LINEAR = 0  # a ramp in 0x6086, and interpolation in 0x60C0
+_TORQUE_RISE_S = 0.001  # from 0 to the limit, in profile torque mode
+_TARGETS = (Obj.TARGET_TORQUE, Obj.TARGET_VELOCITY, Obj.TARGET_POSITION, Obj.VELOCITY_OFFSET, Obj.TORQUE_OFFSET)
+_RAMP_FIX = "With `limit_by: none`, the ramp must bound the torque: check `profile_acceleration`."
+_MODES_FIX = "List the supported modes under `use_modes`, or give the drive's `eds`."
 
 
 @dataclass(frozen=True)
@@ -185,49 +189,100 @@ def prepare(axis: Cia402Config, client: SdoClient) -> Procedure[None]:
     yield from settings.change(Obj.POSITION_OFFSET, 4, 0)
     yield from _make_targets_neutral(axis, client)
     yield from settings.remember(Obj.MODE, 1)
-    for mode in sorted(axis.modes, reverse=True):  # the neutral mode comes last
-        yield from _verify_mode(client, MODE_CODE_SUM - mode)
+    for mode in sorted(axis.modes, key=lambda mode: (mode == axis.neutral_mode, -mode)):  # the neutral mode comes last
+        yield from _verify_mode(client, axis.operation_modes[mode])
     yield from _set_limits(axis, settings)
+    required = () if axis.limit_key else (Obj.PROFILE_ACCELERATION, Obj.VL_ACCELERATION_SPEED)
+    for key, (size, value) in _mode_settings(axis).items():
+        if axis.configured(key) is None:
+            yield from settings.change(key, size, value, fix=_RAMP_FIX if key in required else None)
     yield from _set_communication(axis, settings)
     if axis.watchdog:
-        consumer_entry = axis.heartbeat_node << 16 | round(1000 * axis.watchdog)
-        yield from settings.change((yield from _heartbeat_entry(axis, client)), 4, consumer_entry, fix=NO_WATCHDOG_FIX)
-        # Monitoring starts with the next heartbeat, which must not come after the drive is enabled.
-        yield Send(Message(CobId.HEARTBEAT + axis.heartbeat_node, bytes([NodeState.OPERATIONAL])))
+        yield from _set_watchdog(axis, round(1000 * axis.watchdog), settings, client)
     yield from client.command(Nmt.START)
 
 
 def check_settings(axis: Cia402Config, client: SdoClient) -> Procedure[list[Finding]]:
-    """Check that the drive's limits and heartbeat consumer suit the rig."""
-    configured = {parameters.Parameter.named(name, axis.entries).key: value for name, value in axis.configure.items()}
+    """Check that the drive's limits, watchdog and modes suit the rig."""
     findings = []
     for key, required in _limits_of(axis).items():
-        content = yield from client.read_if_present(key)
-        actual = int(configured[key], 0) if key in configured else int.from_bytes(content or b"", "little")
-        if content is None and key != Obj.MAX_SPEED:
+        actual, is_torque = (yield from _value_in_run(axis, client, key)), key == axis.limit_key
+        if actual is None and is_torque:
             findings.append(
-                Finding("problem", "torque limit", f"the drive has no {describe_object(key)}", _NO_LIMIT_FIX)
+                Finding("problem", "torque limit", f"the drive has no {describe_object(key)}", NO_LIMIT_FIX)
             )
-        elif 0 < actual < required or (actual == 0 and key != Obj.MAX_SPEED):  # a speed limit of 0 usually means none
+        elif (
+            actual is not None and actual < required and (actual or is_torque)
+        ):  # a speed limit of 0 usually means none
             found = f"the drive's {describe_object(key)} is {actual}, but the rig's limits need {required}"
             fix = "Lower the rig's limit, or raise the drive's limit in the drive or under `configure:`."
             findings.append(Finding("problem", "limits", found, fix))
-    if axis.watchdog and (yield from client.read_if_present(Obj.CONSUMER_HEARTBEAT_TIME)) is None:
-        findings.append(
-            Finding(
-                "problem",
-                "watchdog",
-                f"the drive has no {describe_object(Obj.CONSUMER_HEARTBEAT_TIME)}",
-                NO_WATCHDOG_FIX,
-            )
-        )
-    return findings or [Finding("ok", "settings", "the drive's limits and heartbeat consumer suit the rig")]
+    for key in axis.watchdog_keys if axis.watchdog else ():
+        if (yield from client.read_if_present(key)) is None:
+            findings.append(Finding("problem", "watchdog", f"the drive has no {describe_object(key)}", NO_WATCHDOG_FIX))
+    watchdog = "node guarding" if axis.uses_guarding else "heartbeat consumer"
+    findings = findings or [Finding("ok", "settings", f"the drive's limits and {watchdog} suit the rig")]
+    if axis.uses(OperationMode.VL_VELOCITY):
+        findings.append((yield from _check_vl_factor(axis, client)))
+    if not axis.limit_key:
+        findings.append((yield from _check_torque_feedback(client)))
+    return [*findings, (yield from _check_modes(axis, client))]
+
+
+def describe_modes(axis: Cia402Config) -> str:
+    return ", ".join(map(describe_mode, axis.operation_modes.values())) or "no mode"
+
+
+def _value_in_run(axis: Cia402Config, client: SdoClient, key: int) -> Procedure[int | None]:
+    """Return an object's value once `configure:` is applied, or None if the drive lacks the object."""
+    content, configured = (yield from client.read_if_present(key)), axis.configured(key)
+    if content is None:
+        return None
+    return int.from_bytes(content, "little") if configured is None else configured
+
+
+def _check_vl_factor(axis: Cia402Config, client: SdoClient) -> Procedure[Finding]:
+    numerator = (yield from _value_in_run(axis, client, Obj.VL_NUMERATOR)) or 1
+    denominator = (yield from _value_in_run(axis, client, Obj.VL_DENOMINATOR)) or 1
+    found = f"the drive's vl dimension factor (0x604C) is {numerator}/{denominator}"
+    fix = "Set 0x604C:1 and 0x604C:2 under `configure:`."
+    if numerator * axis.vl_factor[1] != denominator * axis.vl_factor[0]:
+        expected = "/".join(map(str, axis.vl_factor))
+        return Finding("problem", "velocity unit", f"{found}, but the rig expects {expected}", fix)
+    highest_rad_s = axis.setpoint_fields(Mode.VELOCITY)["velocity"].high / axis.gear_ratio
+    if highest_rad_s < axis.limits.velocity:
+        highest = axis.limits.show(highest_rad_s, "rad/s")
+        return Finding("warning", "velocity unit", f"{found}, so velocity commands are clamped to {highest}", fix)
+    return Finding("ok", "velocity unit", found)
+
+
+def _check_torque_feedback(client: SdoClient) -> Procedure[Finding]:
+    if (yield from client.read_if_present(Obj.TORQUE_ACTUAL)) is None:
+        found = f"the drive has no {describe_object(Obj.TORQUE_ACTUAL)}, so nothing would enforce the torque limit"
+        return Finding("problem", "torque limit", found, "Set `limit_by` to an object that the drive has.")
+    found = "the drive is not given the rig's torque limit; twinrig can only abort once the reported torque exceeds it"
+    return Finding("warning", "torque limit", found, "Set the drive's own current limit with the vendor's tool.")
+
+
+def _check_modes(axis: Cia402Config, client: SdoClient) -> Procedure[Finding]:
+    """Compare the rig's modes with the drive's 0x6502. That may be incomplete, so the set-up also tries each mode."""
+    listed = yield from _read_listed_modes(client)
+    found = f"runs use {describe_modes(axis)}"
+    if not listed or set(axis.operation_modes.values()) <= set(listed):
+        return Finding("ok", "modes", found)
+    return Finding("warning", "modes", f"{found}, but the drive does not list them all", _advise_modes(listed))
+
+
+def _advise_modes(listed: Sequence[OperationMode]) -> str:
+    names = ", ".join(operation.name.lower() for operation in best_modes(listed).values())
+    return f"Give the drive's `eds`, or write `use_modes: [{names}]`."
 
 
 def _make_targets_neutral(axis: Cia402Config, client: SdoClient) -> Procedure[None]:
     """Set every target and offset to a neutral value. A drive applies even the offsets that no PDO carries."""
     position = yield from client.read(Obj.POSITION_ACTUAL)
-    for key in (*TARGETS.values(), Obj.VELOCITY_OFFSET, Obj.TORQUE_OFFSET):
+    # A data record may enter a buffer, so only the RPDOs write it. They do so before interpolation is enabled.
+    for key in (*_TARGETS, *([Obj.VL_TARGET_VELOCITY] if axis.uses(OperationMode.VL_VELOCITY) else [])):
         size = entry.size if (entry := (axis.entries or {}).get(key)) else 0
         try:
             yield from client.write(key, size or COMMANDS[key], position if key == Obj.TARGET_POSITION else 0)
@@ -238,32 +293,89 @@ def _make_targets_neutral(axis: Cia402Config, client: SdoClient) -> Procedure[No
 
 def _verify_mode(client: SdoClient, requested: int) -> Procedure[None]:
     """Select a mode of operation, and verify that the drive enters it."""
-    fix = "List the supported modes under `use_modes`, or give the drive's `eds`."
     try:
         yield from client.write(Obj.MODE, 1, requested)
     except SdoAbortError as abort:
+        listed = yield from _read_listed_modes(client)
+        fix = _advise_modes(listed) if listed and requested not in listed else _MODES_FIX
         raise DeviceError(f"the drive has no {describe_mode(requested)} mode: {abort} {fix}") from abort
     actual = (yield from client.read_until(Obj.MODE_DISPLAY, lambda display: display & 0xFF == requested)) & 0xFF
     if actual != requested:
         raise DeviceError(
-            f"{describe_mode(requested)} was requested, but the drive stays in {describe_mode(actual)}. {fix}"
+            f"{describe_mode(requested)} was requested, but the drive stays in {describe_mode(actual)}. {_MODES_FIX}"
         )
 
 
-def _limits_of(axis: Cia402Config) -> dict[Obj, int]:
-    return {
-        axis.limit_key: encoder.torque_limit_counts(axis.limits.torque / axis.gear_ratio, axis.steps["torque_step_nm"]),
-        Obj.MAX_SPEED: encoder.speed_limit_rpm(axis.limits.velocity * axis.gear_ratio),
-    }
+def _read_listed_modes(client: SdoClient) -> Procedure[list[OperationMode]]:
+    return listed_modes(int.from_bytes((yield from client.read_if_present(Obj.SUPPORTED_MODES)) or b"", "little"))
+
+
+def _limits_of(axis: Cia402Config) -> dict[int, int]:
+    """Return the rig's limits, in counts, by the object that holds each."""
+    speed_rad_s, steps = axis.limits.velocity * axis.gear_ratio, axis.steps
+    limits: dict[int, int] = {}
+    if axis.limit_key:
+        limits[axis.limit_key] = encoder.torque_limit_counts(
+            axis.limits.torque / axis.gear_ratio, steps["torque_step_nm"]
+        )
+    limits[Obj.MAX_SPEED] = to_counts(speed_rad_s, RAD_S_PER_RPM, 32)
+    if axis.uses(OperationMode.VL_VELOCITY):
+        limits[Obj.VL_MAX_VELOCITY] = to_counts(speed_rad_s, steps["vl_step_rad_s"], 16)
+    return limits
 
 
 def _set_limits(axis: Cia402Config, settings: Settings) -> Procedure[None]:
-    limits = _limits_of(axis)
-    yield from settings.change(axis.limit_key, 2, limits[axis.limit_key], fix=_NO_LIMIT_FIX)
-    yield from settings.change(Obj.MAX_SPEED, 4, limits[Obj.MAX_SPEED])
+    for key, value in _limits_of(axis).items():
+        is_torque = key == axis.limit_key
+        yield from settings.change(key, 2 if is_torque else 4, value, fix=NO_LIMIT_FIX if is_torque else None)
+    if axis.uses(OperationMode.PROFILE_POSITION):
+        speed = to_counts(axis.limits.velocity * axis.gear_ratio, axis.steps["velocity_step_rad_s"], 32)
+        yield from settings.change(Obj.PROFILE_VELOCITY, 4, speed, fix="Check `velocity_unit` and `limits.velocity`.")
+    if axis.uses(OperationMode.VL_VELOCITY):
+        yield from settings.change(Obj.VL_MIN_VELOCITY, 4, 0)  # otherwise a target of 0 turns the shaft
     if axis.stop.has_load:
         fix = "A quick stop must hold the load if the host process dies. Delete `stop.brake` and `stop.park`."
         yield from settings.change(Obj.QUICK_STOP_OPTION, 2, _QUICK_STOP_AND_HOLD, fix=fix)
+
+
+def _mode_settings(axis: Cia402Config) -> dict[Obj, tuple[int, int]]:
+    """Return the size and value of each object that shapes the motion in the rig's modes."""
+    steps = axis.steps
+    settings: dict[Obj, tuple[int, int]] = {}
+    if axis.uses(OperationMode.PROFILE_POSITION, OperationMode.PROFILE_VELOCITY):
+        ramp = max(to_counts(axis.ramp_rad_s2, steps["acceleration_step_rad_s2"], 32), 1)
+        settings |= dict.fromkeys((Obj.PROFILE_ACCELERATION, Obj.PROFILE_DECELERATION), (4, ramp))
+        settings[Obj.MOTION_PROFILE_TYPE] = (2, _LINEAR)
+    if axis.uses(OperationMode.VL_VELOCITY):  # a change of speed, and the seconds that it takes
+        ramp = max(to_counts(axis.ramp_rad_s2, steps["vl_step_rad_s"], 32), 1)
+        settings |= dict.fromkeys((Obj.VL_ACCELERATION_SPEED, Obj.VL_DECELERATION_SPEED), (4, ramp))
+        settings |= dict.fromkeys((Obj.VL_ACCELERATION_TIME, Obj.VL_DECELERATION_TIME), (2, 1))
+    if axis.profile_acceleration and not axis.limit_key:  # nothing else bounds the torque of a quick stop
+        braking_rad_s2 = max(axis.ramp_rad_s2, (axis.limits.deceleration or 0.0) * axis.gear_ratio)
+        settings[Obj.QUICK_STOP_DECELERATION] = (
+            4,
+            max(to_counts(braking_rad_s2, steps["acceleration_step_rad_s2"], 32), 1),
+        )
+    if axis.uses(OperationMode.PROFILE_TORQUE):
+        slope_nm_s = axis.limits.torque / axis.gear_ratio / _TORQUE_RISE_S
+        settings[Obj.TORQUE_SLOPE] = (4, to_counts(slope_nm_s, steps["torque_step_nm"], 32))
+    if axis.uses(OperationMode.INTERPOLATED_POSITION):
+        settings[Obj.INTERPOLATION_SUBMODE] = (2, _LINEAR)
+    return settings
+
+
+def _set_watchdog(axis: Cia402Config, timeout_ms: int, settings: Settings, client: SdoClient) -> Procedure[None]:
+    """Set the time-out, and start the monitoring with a first frame. That must not come after the drive is enabled."""
+    if axis.uses_guarding:
+        guard_time_ms = max(timeout_ms // encoder.HEARTBEATS_PER_WATCHDOG, 1)
+        yield from settings.change(Obj.PRODUCER_HEARTBEAT_TIME, 2, 0)  # a node that sends heartbeats is not guarded
+        yield from settings.change(Obj.LIFE_TIME_FACTOR, 1, timeout_ms // guard_time_ms, fix=NO_WATCHDOG_FIX)
+        yield from settings.change(Obj.GUARD_TIME, 2, guard_time_ms, fix=NO_WATCHDOG_FIX)
+        yield Send(Message(CobId.HEARTBEAT + axis.node, flags=Flag.REMOTE))
+    else:
+        consumer_entry = axis.heartbeat_node << 16 | timeout_ms
+        yield from settings.change((yield from _heartbeat_entry(axis, client)), 4, consumer_entry, fix=NO_WATCHDOG_FIX)
+        yield Send(Message(CobId.HEARTBEAT + axis.heartbeat_node, bytes([NodeState.OPERATIONAL])))
 
 
 def _heartbeat_entry(axis: Cia402Config, client: SdoClient) -> Procedure[int]:

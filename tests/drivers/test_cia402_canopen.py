@@ -1,5 +1,6 @@
 """The emulator against the `canopen` package as master, in real time over SLCAN on a pseudo-terminal."""
 
+import math
 from contextlib import contextmanager
 
 import canopen
@@ -15,9 +16,11 @@ from twinrig.tools.stop import stop_rig
 
 pytestmark = pytest.mark.realtime
 U8, U16, U32, I32 = datatypes.UNSIGNED8, datatypes.UNSIGNED16, datatypes.UNSIGNED32, datatypes.INTEGER32
+I16 = datatypes.INTEGER16
 VARIABLES = {0x1008: datatypes.VISIBLE_STRING, 0x6040: U16, 0x6041: U16, 0x603F: U16, 0x6502: U32, 0x2345: U8}
 VARIABLES |= {0x6060: datatypes.INTEGER8, 0x6061: datatypes.INTEGER8, 0x60FF: I32, 0x606C: I32, 0x6064: I32}
-VARIABLES |= {0x607A: I32}
+VARIABLES |= {0x607A: I32, 0x6081: U32, 0x6083: U32, 0x6084: U32, 0x6087: U32, 0x6071: I16, 0x6077: I16}
+VARIABLES |= {0x6042: I16, 0x6044: I16, 0x100C: U16, 0x100D: U8, 0x1017: U16, 0x6007: I16}
 COUNTS_PER_S = 52152  # 20 rad/s
 
 
@@ -45,8 +48,10 @@ def dictionary():
 
 
 @pytest.fixture
-def emulation():
-    with EmulatorProcess(load_rig("emulated-cia402"), ["can0"]) as served:
+def emulation(lab):
+    modes = ["velocity", "profile_position", "profile_velocity", "profile_torque", "vl_velocity"]
+    rig = lab.rig("emulated-cia402", {"axes.wheel.emulator.supported_modes": modes})
+    with EmulatorProcess(load_rig(rig), ["can0"]) as served:
         yield served
 
 
@@ -107,6 +112,58 @@ def test_the_canopen_package_enables_moves_and_resets_the_emulator(emulation):
         node.reset_from_fault()
         assert node.state == "OPERATION ENABLED"
         assert node.emcy.active == []
+
+
+def test_the_canopen_package_runs_the_profile_and_velocity_modes(emulation):
+    def reaches(signal, value, tolerance):
+        wait_for(lambda: abs(emulation["wheel", f"motor.{signal}"] - value) < tolerance, f"{signal} is {value}", 10)
+
+    with master(emulation) as (_, node):
+        node.sdo[0x6081].raw = COUNTS_PER_S
+        node.sdo[0x6083].raw = node.sdo[0x6084].raw = 20 * COUNTS_PER_S
+        node.op_mode, node.state = "PROFILED POSITION", "OPERATION ENABLED"
+        node.sdo[0x607A].raw = 16384
+        assert not node.statusword & 0x1000 and abs(node.sdo[0x6064].raw) < 50  # a target alone starts no move
+        for word, turns in ((0x1F, 1), (0x5F, 2)):  # absolute, and then relative
+            node.controlword = word
+            wait_for(lambda: node.statusword & 0x1000, "the set-point is acknowledged", 10)
+            node.controlword = 0x0F
+            wait_for(lambda: node.statusword & 0x1400 == 0x0400, "the target is reached", 10)
+            reaches("true_position", turns * math.tau, 0.1)
+
+        node.op_mode, node.sdo[0x60FF].raw = "PROFILED VELOCITY", COUNTS_PER_S
+        reaches("true_velocity", 20, 1)
+        node.controlword = 0x10F  # halt
+        reaches("true_velocity", 0, 1)
+
+        for index in (0x6048, 0x6049):
+            node.sdo.download(index, 1, (4000).to_bytes(4, "little"))
+        node.op_mode, node.sdo[0x6042].raw, node.controlword = "VELOCITY", -200, 0x7F
+        wait_for(lambda: abs(node.sdo[0x6044].raw + 200) < 10, "the drive reports -200 rpm", 10)
+        reaches("true_velocity", -200 * math.tau / 60, 1)
+
+        node.sdo[0x6087].raw, node.sdo[0x6071].raw = 1000, 30
+        node.op_mode, node.controlword = "PROFILED TORQUE", 0x0F
+        reaches("torque", 0.015, 0.002)
+    assert stop_rig(rig_from(emulation.rig_document())).confirmed
+    with must_stop():
+        assert not emulation["wheel", "firmware.enabled"]
+
+
+def test_the_canopen_package_guards_the_emulator(emulation):
+    with master(emulation) as (network, node):
+        node.sdo[0x1017].raw, node.sdo[0x6007].raw = 0, 1
+        node.sdo[0x100C].raw, node.sdo[0x100D].raw = 50, 10
+        spin_by_sdo(node, emulation)
+        replies = []
+        network.subscribe(0x701, lambda _id, data, _time: replies.append(data[0]))
+        node.nmt.start_node_guarding(0.05)
+        wait_for(lambda: len(replies) > 14, "the drive replies for longer than its life time", 10)
+        assert (replies[:4], node.state) == ([0x7F, 0xFF, 0x7F, 0xFF], "OPERATION ENABLED")
+        node.nmt.stop_node_guarding()
+        with must_stop():
+            wait_for(lambda: node.state == "FAULT", "the life time ends", 10)
+        assert [error.code for error in node.emcy.active] == [0x8130]
 
 
 @pytest.mark.parametrize("left_with", ["the factory map", "another map and a pending RPDO", "a stopped node"])

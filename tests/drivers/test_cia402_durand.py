@@ -29,10 +29,10 @@ axes:
 
 
 @pytest.mark.realtime
-@pytest.mark.parametrize("loop_s", [0.001, 0.02])
-def test_the_drive_is_armed_run_stopped_and_restored(lab, loop_s):
+@pytest.mark.parametrize(("loop_s", "velocity_mode"), [(0.001, 9), (0.02, 9), (0.005, 3)])
+def test_the_drive_is_armed_run_stopped_and_restored(lab, loop_s, velocity_mode):
     check = {"name": "speed", "always": "abs(wheel.velocity - 20 rad/s) < 1 rad/s", "between": ["0.7 s", "1 s"]}
-    with closing(DurandDrive(loop_s)) as drive:
+    with closing(DurandDrive(loop_s, velocity_mode)) as drive:
         lab.write("durand.eds", drive.node.eds.content)
         rig = lab.rig(lab.write("durand.rig.yaml", RIG.format(channel=drive.channel)), LOOSE_TIMING)
         run = lab.run(lab.scenario(rate="200 Hz", checks=[check]), rig, None, arm=True)

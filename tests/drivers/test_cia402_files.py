@@ -35,25 +35,28 @@ def completed(lab, name):
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("technosoft_ipos.eds", "no max_torque.*0x1016:1"), ("pilz_prbt.dcf", "has no max_torque")],
+    [("technosoft_ipos.eds", "no max_torque.*`none`.*0x1016:1"), ("pilz_prbt.dcf", "has no max_torque")],
 )
 def test_every_required_object_missing_from_a_vendor_file_is_reported(lab, name, words):
     with pytest.raises(FileError, match=words):
-        axis_with(lab, eds=str(shared_data(f"bus/{name}")))
+        axis_with(lab, eds=str(shared_data(f"bus/{name}")), watchdog_by="heartbeat")
 
 
 @pytest.mark.parametrize("name", ["technosoft_ipos.eds", "pilz_prbt.dcf"])
 def test_modes_missing_from_a_vendor_file_are_refused(lab, name):
-    rig = rig_with(lab, eds=str(completed(lab, name)))
-    assert load_rig(rig).axes["wheel"].modes == frozenset()  # both have only profile and interpolated modes
-    with pytest.raises(FileError, match="velocity mode"):
-        lab.prepare(rig=rig)
+    eds = str(completed(lab, name))
+    with pytest.raises(FileError, match="torque mode"):
+        lab.prepare(lab.scenario(policy=profile("torque", ("0 s", "0 N*m"))), rig_with(lab, eds=eds))
+    with pytest.raises(FileError, match="use_modes has cyclic_position"):
+        axis_with(lab, eds=eds, use_modes=["cyclic_position"])
 
 
 def test_a_dcf_map_is_read_without_rpdos_that_have_unknown_objects(lab):
-    axis = axis_with(lab, eds=str(completed(lab, "pilz_prbt.dcf")), mapping="keep", node=3)
-    assert [(pdo.name, pdo.can_id) for pdo in axis.layout] == [("tpdo1", 0x183), ("tpdo2", 0x283), ("tpdo3", 0x383)]
-    assert axis.layout[0].keys == [Obj.STATUSWORD, Obj.MODE_DISPLAY]  # its third entry is beyond its count
+    text = completed(lab, "pilz_prbt.dcf").read_text().replace("0x60810020", "0x60FE0120")
+    axis = axis_with(lab, eds=str(lab.write("outputs.dcf", text)), mapping="keep", node=3)
+    expected = [("rpdo1", 0x203), ("tpdo1", 0x183), ("tpdo2", 0x283), ("tpdo3", 0x383)]
+    assert [(pdo.name, pdo.can_id) for pdo in axis.layout] == expected
+    assert axis.layout[1].keys == [Obj.STATUSWORD, Obj.MODE_DISPLAY]  # its third entry is beyond its count
 
 
 def test_a_kept_map_that_sends_no_position_is_refused(lab):
@@ -86,6 +89,9 @@ def test_the_eds_decides_the_modes_and_which_objects_are_mapped(lab):
         ({"pdos": {"rpdo1": ["target_torq"]}}, "target_torque"),
         ({"pdos": {"rpdo1": ["0x60FE:1/32"]}}, "cannot use"),
         ({"pdos": FEEDBACK, "use_modes": ["torque"]}, "use_modes has torque"),
+        ({"use_modes": ["cyclic_velocity", "vl_velocity"]}, "use_modes has vl_velocity, but cyclic_velocity"),
+        ({"pdos": FEEDBACK | {"rpdo1": ["target_position"]}, "use_modes": ["profile_position"]}, "PDO map lacks"),
+        ({"use_modes": ["profile_velocity"], "limit_by": "none"}, "profile_acceleration is missing"),
         ({"temperature_object": "hot"}, "must be an index and subindex"),
         ({"rated_torque": "500 N*m"}, "would round to 0"),
         ({"snapshot": ["0x1011:1"]}, "stores or erases"),

@@ -65,11 +65,12 @@ def bench(tested_block, node, *tables, **settings):
         | {"node": node, "poll_every": 1}
     )
     defaults |= {"supported_modes": ALL_MODES, "hears_sync": 1, "watchdog_s": 1, "maps_mode": 1}
+    defaults |= {"torque_operation": 10, "velocity_operation": 9, "position_operation": 8}
     return BlockBench(tested_block, defaults | settings, [*tables, codec.REPLY_TIME_TABLE])
 
 
 def factory_table(node, pdos):
-    return dictionary_table(emulated_objects(node, pdos, 0, {}), {}, [], None)
+    return dictionary_table(emulated_objects(node, pdos, 0, {}, lambda key: True), {}, [], None)
 
 
 def server_with(node, objects, pdos=None):

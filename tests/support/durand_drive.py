@@ -18,7 +18,7 @@ from durand.scheduler import VirtualScheduler
 
 NODE, COUNTS_PER_RAD, RATED_NM, INERTIA = 1, 16384 / math.tau, 0.5, 4.6e-4
 DISABLED, READY, SWITCHED_ON, ENABLED, QUICK_STOP, FAULT = 0x40, 0x21, 0x23, 0x27, 0x07, 0x08
-_VELOCITY_MODE, _TORQUE_MODE, _GAIN, _STEP_S = 9, 10, 0.025, 0.001
+_TORQUE_MODE, _GAIN, _STEP_S = 10, 0.025, 0.001
 _WRITABLE = {
     0x6040: (Type.UNSIGNED16, 0),
     0x6060: (Type.INTEGER8, 0),
@@ -34,12 +34,12 @@ _READ_ONLY = {
     0x6064: (Type.INTEGER32, 0),
     0x606C: (Type.INTEGER32, 0),
     0x6077: (Type.INTEGER16, 0),
-    0x6502: (Type.UNSIGNED32, 0x300),
 }
 
 
 class DurandDrive(NetworkABC):
-    def __init__(self, loop_s):
+    def __init__(self, loop_s, velocity_mode):
+        self._velocity_mode = velocity_mode
         self._master, self._slave = os.openpty()
         tty.setraw(self._slave)
         os.set_blocking(self._master, False)
@@ -53,6 +53,7 @@ class DurandDrive(NetworkABC):
         for access, table in (("rw", _WRITABLE), ("ro", _READ_ONLY)):
             for index, (kind, value) in table.items():
                 self.objects[index] = durand.Variable(kind, access, value, name=f"Object {index:X}")
+        self.objects[0x6502] = durand.Variable(Type.UNSIGNED32, "ro", 0x200 | 1 << velocity_mode - 1, name="Modes")
         self.objects[0x1016] = durand.Array(durand.Variable(Type.UNSIGNED32, "rw", 0, name="Entry"), 1, name="Consumer")
         self.objects.download_callbacks[0x6040, 0].add(self._apply_controlword)
         self.objects.download_callbacks[0x1016, 1].add(lambda _: setattr(self, "_heartbeat_s", None))
@@ -134,7 +135,7 @@ class DurandDrive(NetworkABC):
         if self.state == QUICK_STOP:
             torque = -_GAIN * self.velocity
             self.state = DISABLED if abs(self.velocity) < 0.05 else QUICK_STOP
-        elif self.state == ENABLED and mode == _VELOCITY_MODE:
+        elif self.state == ENABLED and mode == self._velocity_mode:
             torque = _GAIN * (self.objects.read(0x60FF, 0) / COUNTS_PER_RAD - self.velocity)
         elif self.state == ENABLED and mode == _TORQUE_MODE:
             torque = self.objects.read(0x6071, 0) * RATED_NM / 1000

@@ -80,6 +80,7 @@ class Steps(Record):
 class HostParameters(NodeParameters, TemperatureParameters, Steps):
     master_node: float
     uses_guarding: float
+    is_observed: float  # 1 if the node may have been started before twinrig began to listen
     # The objects that hold the limits, or 0.
     limit_key: float
     speed_limit_key: float
@@ -170,7 +171,7 @@ class _CommandState(Record):
     torque_offset: float
     word: float  # the controlword
     is_relative: float  # 1 once a relative move has started
-    is_started: float  # 1 after NMT start
+    is_started: float = math.nan  # 1 after NMT start, and 0 after any other NMT command
 
 
 def _record_write(key: int, value: int, params: HostParameters, state: _CommandState, sent: Sent) -> None:
@@ -203,11 +204,14 @@ def _record_write(key: int, value: int, params: HostParameters, state: _CommandS
 
 def _update_setpoints(params: HostParameters, state: _CommandState, sent: Sent) -> None:
     """Select the targets of the current mode of operation. The end of a relative move is unknown."""
-    sent.mode = mode_of(state.operation) if state.is_started else 0.0
-    position = state.interpolation_data if state.operation == OperationMode.INTERPOLATED_POSITION else state.position
+    is_started = params.is_observed if math.isnan(state.is_started) else state.is_started
+    sent.mode = mode_of(state.operation) if is_started else 0.0
+    # If the mode was set before twinrig began to listen, it is taken to be one of the rig's.
+    is_interpolated = (state.operation or params.position_operation) == OperationMode.INTERPOLATED_POSITION
+    is_vl = (state.operation or params.velocity_operation) == OperationMode.VL_VELOCITY
+    position = state.interpolation_data if is_interpolated else state.position
     sent.position = math.nan if state.is_relative else position * params.position_step_rad
     velocity = state.velocity_offset if sent.mode == Mode.POSITION else state.velocity
-    is_vl = state.operation == OperationMode.VL_VELOCITY
     sent.velocity = state.vl_velocity * params.vl_step_rad_s if is_vl else velocity * params.velocity_step_rad_s
     sent.torque = (state.torque if sent.mode == Mode.TORQUE else state.torque_offset) * params.torque_step_nm
 
@@ -289,8 +293,8 @@ def decode_feedback(
     """
     for index in range(frames.count):
         frame = frame_at(frames, index)
-        # The PDO map is unknown until this instance has started the node.
-        row = find_pdo(layout, frame, False) if host.sent_mode else -1
+        # The PDO map is unknown until this instance has started the node. An observed node has the rig's map.
+        row = find_pdo(layout, frame, False) if host.sent_mode or params.is_observed else -1
         if row >= 0:
             frame.axis, frame.role = int(params.axis), FrameClass.FEEDBACK
             for number in range(mapped_count(layout, row)):

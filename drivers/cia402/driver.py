@@ -110,6 +110,7 @@ class Cia402(Cia402Config):
         return self.steps | {
             **{f"{mode.name.lower()}_operation": operation for mode, operation in operations.items()},
             "uses_guarding": self.uses_guarding,
+            "is_observed": self.role == "observed",
             "speed_limit_key": self.speed_limit_key,
             # From an external controller, an infinite limit would count as a raised one, and 0 means none was seen.
             "absent_limit": math.inf if self.role == "driven" else 0.0,

@@ -1,6 +1,7 @@
 """The profile, vl and interpolated modes of CiA 402, node guarding, and two vendors' device files, in lockstep."""
 
 import math
+import os
 import struct
 
 import numpy as np
@@ -29,6 +30,13 @@ OPERATIONS = ["profile_torque", "profile_velocity", "vl_velocity", "profile_posi
 IPOS = {"eds": "technosoft_ipos.eds", "limit_by": "none", "profile_acceleration": "400 rad/s^2"}
 PRBT = {"eds": "pilz_prbt.dcf", "limit_by": "max_current"}
 IN_RPM = {"configure": {"0x604C:2": "1"}}  # the file's own unit reaches only 0.57 rad/s
+NO_MODE_IN_PDOS = {
+    "pdos": {
+        "rpdo1": ["controlword", "vl_target_velocity"],
+        "tpdo1": ["statusword", "position_actual", "torque_actual"],
+        "tpdo2": ["velocity_actual"],
+    }
+}
 GUARDED = {"watchdog_by": "node_guarding"}
 BLACKOUT = {
     "kind": "packet_loss",
@@ -307,3 +315,28 @@ def test_a_position_scenario_is_parked_in_profile_velocity_mode(lab, operation):
     assert live.until(1.19).emulator("motor.true_position") == pytest.approx(4, abs=0.1)
     assert live.wait().reasons == []
     assert live.emulator("motor.true_position") == pytest.approx(0, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "operation"),
+    [
+        (IPOS, "profile_position"),
+        (PRBT, "interpolated_position"),
+        (only("vl_velocity") | NO_MODE_IN_PDOS, "vl_velocity"),
+    ],
+)
+def test_a_drive_that_is_already_running_is_observed(lab, keys, operation):
+    command, driven = operation.split("_")[1], lab.run(move(lab, operation), rig_with(lab, keys))
+    lines = [b""] * 500
+    for frame in (frame for frame in driven.frames.to_pylist() if 0.09 <= frame["time"] < 0.99):
+        line = f"{'r' if frame['remote'] else 't'}{frame['id']:03X}{len(frame['data'])}{frame['data'].hex()}\r"
+        lines[round(frame["time"] / 0.002)] += line.encode()
+    keys = {key: value for key, value in keys.items() if key in ("eds", "pdos", "use_modes")} | {"role": "observed"}
+    live = lab.start(lab.scenario(policy=EXTERNAL | {"mode": command}), rig_with(lab, keys), emulator={"muted": 1})
+    for line in lines:
+        os.write(live.far_end, line)
+        live.session.advance(until_s=live.session.time_s + 0.002)
+    run = live.wait()
+    assert run.verdict == "pass", run.reasons
+    for signal in (f"wheel.command.{command}", f"wheel.{command}"):
+        assert run[signal][-1] == pytest.approx(driven[signal][-1], rel=0.05)

@@ -1,4 +1,4 @@
-"""The `init` command: writes a starter project, and files that run its campaign from systemd, GitHub or GitLab."""
+"""The `init` command: writes a starter project, files that run its campaign every night, or a driver's package."""
 
 import getpass
 import os
@@ -26,10 +26,15 @@ _UNQUOTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]|\$\{\{"
 _CAMPAIGN = "nightly.campaign.yaml"
 _NEXT_STEPS = """Try:
   pytest                                    # test on a simulated axis
-  pytest --rig bench.rig.yaml --as emulated # test on an emulated ODrive, in real time
+  pytest --rig bench.rig.yaml --as emulated # test on an emulated drive, in real time
   twinrig doctor bench.rig.yaml             # check your bench, after editing this file to describe it
   twinrig nightly nightly.campaign.yaml     # run every test with every seed, and write a summary
   twinrig init --template systemd           # run the campaign every night (or: github, gitlab)"""
+_DRIVER_STEPS = """In that folder, try:
+  pip install --editable .                  # register the driver as my_drive
+  pytest                                    # run the conformance suite against its emulator
+  twinrig run lossy-link --rig my_drive.rig.yaml --as lockstep
+Then describe your own drive in my_drive.py, and put bytes from its manual into test_my_drive.py."""
 
 
 @dataclass(frozen=True)
@@ -140,15 +145,17 @@ def _unit_path(path: str) -> str:
 def init(
     folder: Annotated[Path, typer.Argument(help="The project's folder.")] = Path(),
     template: Annotated[
-        Literal["systemd", "github", "gitlab"] | None,
-        typer.Option(help="Add files that run the campaign every night, to a new or an existing project."),
+        Literal["systemd", "github", "gitlab", "driver"] | None,
+        typer.Option(help="Add files that run the campaign every night, or with `driver` start a driver's package."),
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Create a starter project: a scenario, a policy, a rig, a test and a campaign. No file is overwritten."""
-    needed = {path.name.removesuffix(".txt"): path.read_text(encoding="utf-8") for path in STARTER.glob("*.txt")}
+    needed = _texts_in(STARTER)
     optional, advice, fix = {_CAMPAIGN: needed.pop(_CAMPAIGN)}, _NEXT_STEPS, "Give another folder."
-    if template:
+    if template == "driver":
+        needed, optional, advice = _texts_in(STARTER / "driver"), {}, _DRIVER_STEPS
+    elif template:
         campaign, advice = _campaign_in(folder)
         if os.path.isdir(folder) and any(not path.name.startswith(".") for path in folder.glob("*")):
             needed = {}
@@ -166,6 +173,10 @@ def init(
         advice,
     ]
     present(as_json, {"written": written, "kept": kept}, "\n".join(lines))
+
+
+def _texts_in(folder: Path) -> dict[str, str]:
+    return {path.name.removesuffix(".txt"): path.read_text(encoding="utf-8") for path in folder.glob("*.txt")}
 
 
 def _campaign_in(folder: Path) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.lab import ODRIVE
+from support.lab import ODRIVE, OWN_RIGS
 from twinrig.config.registry import shipped
 from twinrig.runner.options import Options, prepare_cases
 
@@ -10,7 +10,7 @@ from twinrig.runner.options import Options, prepare_cases
 @pytest.mark.parametrize("form", ["sim", "lockstep"])
 @pytest.mark.parametrize("name", shipped("scenario"))
 def test_a_shipped_scenario_passes(lab, name, form):
-    rig = "dynamometer" if name == "road-load" else ODRIVE
+    rig = OWN_RIGS.get(name, [ODRIVE])[0]
     for case in prepare_cases(name, Options(rig, form)):
         run = lab.run(name, rig, form, case.scenario.case)
         assert run.reasons == [], case.scenario.title

@@ -1,21 +1,30 @@
-"""A third-party driver, written by following CONTRIBUTING.md."""
+"""Drivers in packages of their own: one with its own blocks, and the one that `twinrig init` writes."""
 
 import json
 import os
+import subprocess
+import sys
 import tomllib
+
+import pytest
 
 from support.lab import ROOT, profile
 
 OUTSIDE = ROOT / "tests" / "outside"
 
 
+def installed(lab, package):
+    """Return an environment in which the package's drivers are registered, as pip would do it."""
+    points = tomllib.loads((package / "pyproject.toml").read_text())["project"]["entry-points"]["twinrig.drivers"]
+    info = lab.folder / "site" / "outside-1.0.dist-info"
+    info.mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: outside\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("\n".join(["[twinrig.drivers]", *map(" = ".join, points.items())]))
+    return os.environ | {"PYTHONPATH": f"{info.parent}:{package}"}
+
+
 def test_a_third_party_driver_is_found_by_its_entry_point_and_runs(lab):
-    points = tomllib.loads((OUTSIDE / "pyproject.toml").read_text())["project"]["entry-points"]["twinrig.drivers"]
-    installed = lab.folder / "site" / "twinrig_toy-1.0.dist-info"  # what pip would write
-    installed.mkdir(parents=True)
-    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: twinrig-toy\nVersion: 1.0\n")
-    (installed / "entry_points.txt").write_text(f"[twinrig.drivers]\ntoy = {points['toy']}\n")
-    environment = os.environ | {"PYTHONPATH": f"{installed.parent}:{OUTSIDE}"}
+    environment = installed(lab, OUTSIDE)
     axis = {"driver": "toy", "link": "can0", "watchdog": "100 ms", "twin": {"inertia": "4e-4 kg*m^2"}}
     axis |= {"limits": {"velocity": "60 rad/s", "torque": "0.4 N*m"}, "emulator": {"coulomb_friction": "0.01 N*m"}}
     options = ["--rig", lab.rig(changes={"axes.wheel": axis}), "--as", "lockstep", "--json"]
@@ -26,3 +35,19 @@ def test_a_third_party_driver_is_found_by_its_entry_point_and_runs(lab):
     assert 23 < json.loads(torque_run.stdout)[0]["final"]["wheel.velocity"] < 25
     velocity_run = lab.command("run", "lossy-link", *options, env=environment)
     assert (velocity_run.returncode, "which its toy lacks" in velocity_run.stderr) == (2, True)
+
+
+@pytest.mark.slow
+def test_the_driver_template_passes_its_conformance_suite_until_its_table_is_wrong(lab):
+    assert lab.command("init", "--template", "driver", "package").returncode == 0
+    package = lab.folder / "package"
+
+    def pytest_in_package(*options):
+        words = [sys.executable, "-m", "pytest", "-q", *options]
+        return subprocess.run(words, cwd=package, env=installed(lab, package), capture_output=True, text=True)
+
+    passed = pytest_in_package()
+    assert passed.returncode == 0, passed.stdout
+    source = package / "my_drive.py"
+    source.write_text(source.read_text().replace('i16(4, "0.1 rpm")', 'i16(4, "0.125 rpm")'))
+    assert pytest_in_package("-k", "vectors").stdout.count("FAILED") == 1

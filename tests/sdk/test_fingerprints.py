@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from support.lab import EMULATED_RIGS, Lab
+from support.lab import EMULATED_RIGS, OWN_RIGS, Lab
 from twinrig.config.registry import shipped
 from twinrig.loop.jit import cache_key
 from twinrig.record.reader import IDENTITIES_FILE, read_json
@@ -163,7 +163,7 @@ def test_a_field_with_the_name_of_a_global_leaves_a_block_cacheable():
 
 @pytest.mark.parametrize("form", ["sim", "lockstep"])
 def test_all_of_twinrigs_own_blocks_are_cached(form):
-    pairs = [(name, "dynamometer" if name == "road-load" else "emulated-odrive") for name in shipped("scenario")]
+    pairs = [(name, rig) for name in shipped("scenario") for rig in OWN_RIGS.get(name, ["emulated-odrive"])]
     for name, rig in [*pairs, *(("firmware-step", rig) for rig in EMULATED_RIGS)]:
         entries = prepare_cases(name, Options(rig, form))[0].program.entries()
         assert [

@@ -13,19 +13,20 @@ import pytest
 from support.skips import NO_DATA_FOLDER
 from twinrig.config.document import Document
 from twinrig.config.registry import find_file, shipped
-from twinrig.graph.emulation.wiring import emulator_row
 from twinrig.runner.compilation import compile_run
-from twinrig.runner.live.live_run import LiveRun
 from twinrig.runner.options import Options, prepare
 from twinrig.runner.session import execute
+from twinrig.sdk.testing import EmulatedRun
 from twinrig.util.errors import FileError
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "tests" / "examples"
 SAMPLES = ROOT / "tests" / "stored"  # files written by released versions
 ODRIVE = "emulated-odrive"
-# One for each driver and link. Each has a single axis, `wheel`, with the same load and limits.
-EMULATED_RIGS = [name for name in shipped("rig") if name.startswith("emulated-")]
+SERVO_RIGS = ["emulated-dynamixel", "emulated-feetech"]  # each has a single axis, `joint`, in position mode
+# One for each other driver and link. Each has a single axis, `wheel`, with the same load and limits.
+EMULATED_RIGS = [name for name in shipped("rig") if name.startswith("emulated-") and name not in SERVO_RIGS]
+OWN_RIGS = {"road-load": ["dynamometer"], "servo-swing": SERVO_RIGS}  # of the shipped scenarios that need no `wheel`
 # For real-time tests that are not about timing, on a computer that may be busy with other tests.
 LOOSE_TIMING = {"timing.max_missed": "100 %", "timing.max_gap": "200 ms"}
 
@@ -63,30 +64,6 @@ def frames_with_id(run, frame_id):
     return [frame for frame in run.frames.to_pylist() if frame["id"] == frame_id]
 
 
-class Live(LiveRun):
-    """A run that accepts any verdict, with access to the emulator behind its link."""
-
-    def __init__(self, session):
-        super().__init__(session, expected=None)
-
-    def until(self, time_s):
-        self.session.advance(until_s=time_s)
-        assert self.session.is_running, self.session.wait().reasons
-        return self
-
-    def override(self, name, value, axis="wheel"):
-        self.session.executor.ports.set_override(axis, name, value)
-
-    def emulator(self, row, axis="wheel"):
-        """Read the emulator's state in lockstep. `row` is a name such as motor.true_velocity."""
-        return self.session.instance[emulator_row(axis, row)]
-
-    @property
-    def far_end(self):
-        """The emulator's end of the link, as a descriptor."""
-        return next(iter(self.session.executor.ports.emulator_ports.values())).descriptor
-
-
 class PreparedRun:
     """A scenario and a rig that are loaded and compiled."""
 
@@ -100,8 +77,9 @@ class PreparedRun:
             self._sessions.append(session)
             on_created(session)
 
-        launched = on_launched and (lambda session: on_launched(Live(session)))
-        return Live(execute(self.graph, self._options, on_created=keep, on_launched=launched))
+        axis = "wheel" if "wheel" in self.graph.rig.axes else next(iter(self.graph.rig.axes))
+        launched = on_launched and (lambda session: on_launched(EmulatedRun(session, axis)))
+        return EmulatedRun(execute(self.graph, self._options, on_created=keep, on_launched=launched), axis)
 
 
 class Lab:

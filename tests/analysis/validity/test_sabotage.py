@@ -3,7 +3,7 @@
 import pytest
 
 from support import sabotage
-from support.lab import EMULATED_RIGS, ODRIVE
+from support.lab import EMULATED_RIGS, ODRIVE, OWN_RIGS
 from twinrig import FileError
 from twinrig.config.document import Document
 from twinrig.config.registry import shipped
@@ -55,20 +55,24 @@ DRIVE_SABOTAGES = {
     "feedback is frozen": turning("freezes_feedback", 1, 0),
     "feedback is delayed": turning("feedback_delay_s", 0.4, EARLY),
     "drive zeroes its setpoint": turning("ignores_setpoint", 1, 0),
-    "rig clamps the torque away": changing({"axes.wheel.limits.torque": "0.0005 N*m"}),
 }
 
 
 def sabotages_for(healthy):
     """Yield the name and the function of each sabotage that applies to that run's scenario."""
     plan = healthy.record.plan
-    yield from DRIVE_SABOTAGES.items() if any(axis.mode for axis in plan.axes.values()) else ()
+    if any(axis.mode for axis in plan.axes.values()):
+        yield from DRIVE_SABOTAGES.items()
+        yield "rig clamps the torque away", changing({f"axes.{plan.axis_names[0]}.limits.torque": "0.0005 N*m"})
     # A scenario that schedules nothing, and has no world, defines no moment by which a run is too short.
     if plan.stimuli or "world.done" in plan.signals:
         yield "test finishes early", finishing_early
         yield "duration is cut", changing({"duration": f"{EARLY * healthy['time'][-1]:.3f} s"})
     if points := Document.read(healthy.path / "scenario.yaml").tree["policy"].get("points"):
-        yield "stimulus is zeroed", changing({"policy.points": [[time, "0 rad/s"] for time, _ in points]})
+        yield (
+            "stimulus is zeroed",
+            changing({"policy.points": [[time, f"0 {value.split()[1]}"] for time, value in points]}),
+        )
     for index, fault in enumerate(plan.faults):
         yield f"{fault.name} starts after the run", changing({f"faults[{index}].start": "999 s"})
     if any(fault.limits_torque for fault in plan.faults):
@@ -79,7 +83,7 @@ def sabotages_for(healthy):
 
 def cases():
     for name in shipped("scenario"):
-        for rig in ["dynamometer"] if name == "road-load" else DRIVER_RIGS:
+        for rig in OWN_RIGS.get(name, DRIVER_RIGS):
             is_quick = rig == ODRIVE and name in ("lossy-link", "watchdog", "crossing")
             if (name, rig) not in DOES_NOT_PASS:
                 yield pytest.param(name, rig, marks=() if is_quick else pytest.mark.slow)

@@ -30,8 +30,13 @@ def gate(
     from twinrig.release.gate.decision import decide
     from twinrig.release.gate.summary import summarise_gate
 
-    with status_line() as update:
-        result = decide(manifest, runs, progress=update, policy=policy)
+    try:
+        with status_line() as update:
+            result = decide(manifest, runs, progress=update, policy=policy)
+    except BaseException:
+        if out:
+            _set_aside_decision(out, manifest)
+        raise
     if not runs.exists():
         print_message(f"There is no folder {runs}, so there is no evidence. Give --runs.")
     text = summarise_gate(result, shlex.quote(str(runs)))
@@ -45,6 +50,14 @@ def gate(
         text += f"\n\n{write_release_report(result, manifest, runs, out / REPORT_FILE)}"
     present(as_json, result.to_json(), text)
     return 0 if result.decision == "release" else 1
+
+
+def _set_aside_decision(out: Path, manifest: Path) -> None:
+    """Rename an earlier decision, which could be taken for this one. It is kept, as it may be the `previous` one."""
+    for path in (out / GATE_FILE, out / REPORT_FILE):
+        if path.is_file() and path.resolve() != manifest.resolve():
+            renamed = path.replace(path.with_name(f"{path.name}.old"))
+            print_message(f"{path} was from an earlier decision, and is now {renamed.name}.")
 
 
 def keygen(

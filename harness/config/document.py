@@ -7,7 +7,7 @@ guessed.
 import copy
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,6 +34,7 @@ class Document:
     tree: Any = None
     places: dict[KeyPath, str] = field(default_factory=dict)
     overrides: list[str] = field(default_factory=list)
+    blanks: list[KeyPath] = field(default_factory=list)  # the keys that were written without a value
 
     @classmethod
     def read(cls, path: Path) -> "Document":
@@ -44,12 +45,12 @@ class Document:
         return document
 
     @classmethod
-    def parse(cls, path: Path, text: str) -> "Document":
-        reader = TreeReader(path.parent.absolute(), str(path), numbered=True)
-        return cls(path, reader.read(text), reader.places)
+    def parse(cls, path: Path, text: str, is_json: bool = False) -> "Document":
+        reader = TreeReader(path.parent.absolute(), str(path), numbered=True, is_json=is_json)
+        return cls(path, reader.read(text), reader.places, blanks=reader.blanks)
 
     def copy(self) -> "Document":
-        return Document(self.path, copy.deepcopy(self.tree), dict(self.places), list(self.overrides))
+        return Document(self.path, copy.deepcopy(self.tree), dict(self.places), list(self.overrides), list(self.blanks))
 
     def to_yaml(self, name_file: Callable[[Scalar], str] = lambda value: str(value.files[0])) -> str:
         """Return the tree as YAML. By default its paths are made absolute, so that it can be saved in any folder."""
@@ -108,6 +109,7 @@ class Document:
                 node[step] = reader.read(value.strip(), path)
                 self.places = {known: line for known, line in self.places.items() if known[: len(path)] != path}
                 self.places |= reader.places
+                self.blanks = [known for known in self.blanks if known[: len(path)] != path] + reader.blanks
             elif isinstance(node, dict) and node.get(step) is None:
                 node[step], self.places[path] = {}, place
             node = node[step]
@@ -133,11 +135,18 @@ class Document:
         except ConfigError as error:
             raise self.error((*path, *error.where), str(error)) from error
 
+    def refuse_blanks(self, path: KeyPath = ()) -> None:
+        """Raise FileError for a blank value at or below a key. It would silently turn an optional limit off."""
+        for blank in (blank for blank in self.blanks if blank[: len(path)] == path):
+            with suppress(LookupError, TypeError):  # it deleted an inherited key, or its parent was replaced
+                if self.at(blank) is None:
+                    raise self.error(blank, "is empty. Give it a value, or delete the key.")
+
     def validate(self, model: type[Model], path: KeyPath = (), given: object = None) -> Model:
         """Validate the value at `path`, or `given` in its place. Raises FileError with a line for each error."""
         try:
             tree = self.at(path) if given is None else given
-            return model.model_validate(tree)
+            validated = model.model_validate(tree)
         except ValidationError as failure:
             details = sorted(failure.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
             errors = (describe_validation_error(model, detail) for detail in details[:_MAX_ERRORS_SHOWN])
@@ -145,6 +154,8 @@ class Document:
             if len(details) > _MAX_ERRORS_SHOWN:
                 lines.append(f"{self.path}: has {len(details) - _MAX_ERRORS_SHOWN} more errors.")
             raise FileError("\n".join(dict.fromkeys(lines))) from None
+        self.refuse_blanks(path)
+        return validated
 
 
 def _index_in(items: list[Any], part: str, place: str) -> int:

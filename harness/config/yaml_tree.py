@@ -17,6 +17,8 @@ MAX_VALUES = 200_000
 MAX_EXPANDED_CHARACTERS = 20_000_000
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+# The schema gives each value its type, so these tags change nothing.
+_HARMLESS_TAGS = {("!!", name) for name in ("str", "int", "float", "bool", "seq", "map")}
 
 
 class Scalar(str):
@@ -43,6 +45,20 @@ def add_companions(given: str, files: Iterable[Path]) -> None:
         given.files = tuple(dict.fromkeys([*given.files, *files]))
 
 
+class _TagError(yaml.MarkedYAMLError):
+    """A value has a tag that would be dropped."""
+
+
+class _Loader(yaml.BaseLoader):
+    """A loader that refuses tags. They are caught as they are scanned, because a bare `!` leaves no trace in a node."""
+
+    def scan_tag(self) -> Any:
+        token: Any = super().scan_tag()
+        if token.value not in _HARMLESS_TAGS:
+            raise _TagError(problem_mark=token.start_mark)
+        return token
+
+
 @dataclass
 class TreeReader:
     """A parser of one YAML text, which records the location of every key in `places`."""
@@ -50,16 +66,19 @@ class TreeReader:
     folder: Path  # that paths are relative to
     name: str
     numbered: bool  # whether locations have a line number after the name
+    is_json: bool = False
     places: dict[KeyPath, str] = field(default_factory=dict)
+    blanks: list[KeyPath] = field(default_factory=list)  # the keys with nothing after them, not even `null`
     _values: int = 0
     _characters: int = 0
 
     def read(self, text: str, root: KeyPath = ()) -> Any:
         """Return the tree of a text whose own key path is `root`. Raises FileError."""
         try:
-            top = yaml.compose(text, Loader=yaml.BaseLoader)
+            top = yaml.compose(text, Loader=_Loader)
         except yaml.MarkedYAMLError as error:
-            raise FileError(f"{self._place(error.problem_mark)}: {_describe_syntax_error(error)}") from None
+            problem = _describe_syntax_error(error, self.is_json)
+            raise FileError(f"{self._place(error.problem_mark)}: {problem}") from None
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, error.position) + 1
             raise FileError(f"{self.name}:{line}: contains a control character. Delete it.") from None
@@ -76,6 +95,8 @@ class TreeReader:
             return self._list(node, path, depth)
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, depth)
+        if _is_unquoted(node) and not node.value:
+            self.blanks.append(path)
         scalar = Scalar(node.value)
         scalar.folder = self.folder
         return None if _is_unquoted(node) and node.value in _NULLS else scalar
@@ -152,7 +173,11 @@ def _split_by_decimal_comma(items: list[yaml.Node]) -> tuple[yaml.Node, yaml.Nod
     return next((pair for pair in plain if pair[0].value.lstrip("+-").isdigit() and pair[1].value[:1].isdigit()), None)
 
 
-def _describe_syntax_error(error: yaml.MarkedYAMLError) -> str:
+def _describe_syntax_error(error: yaml.MarkedYAMLError, is_json: bool) -> str:
+    if is_json:
+        return f"is not valid JSON: {error.problem or 'found a stray !'}. Check its commas, quotes and brackets."
+    if isinstance(error, _TagError) or "a tag" in str(error.context):
+        return "has a value that starts with !, which YAML reads as a tag. Write `not` to negate, or quote text."
     if "'\\t'" in str(error.problem):
         return "contains a tab, which YAML forbids here. Use spaces."
     if "single document" in str(error.context):

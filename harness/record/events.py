@@ -165,6 +165,7 @@ class Waited(Event):
     time_s: float
     met: bool = stored_as("held")
     frame: int | None = None  # the id, if it waited for a frame
+    follows_s: float | None = None  # when the test last acted, or started the run, if it let no time pass after that
 
 
 class TestIncomplete(Event):

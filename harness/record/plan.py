@@ -105,7 +105,8 @@ class PlannedFault(WithDisplayUnits):
     triggered_for_s: float | None = None
     takes_effect_after_s: float = 0.0
     is_baseline: bool = False  # its level is zero
-    is_swept: bool = False
+    is_swept: bool = False  # a matrix varies its level
+    is_duration_swept: bool = False  # and that level is its duration
     stage: str | None = None  # an InjectionPoint
     replaces_value: bool = False
     repeats_frames: bool = False  # it replaces frames by older ones

@@ -10,7 +10,7 @@ from twinrig.analysis.run import open_run
 from twinrig.record.result import CheckResult
 from twinrig.release.gate.analysis_evidence import MODELS
 from twinrig.release.gate.document import GateDocument
-from twinrig.release.gate.summary import describe_narrower, describe_subject
+from twinrig.release.gate.summary import describe_decision, describe_narrower, describe_subject
 from twinrig.release.page_tables import ReportedRun, RunTables
 from twinrig.report.plots import Plots
 from twinrig.report.rendering import render, write_html
@@ -20,12 +20,6 @@ from twinrig.util.documents import sha256_of
 from twinrig.util.errors import FileError
 
 _PLOTTED_POINTS = 100_000
-_MEANINGS = {
-    "release": "The evidence supports the requested release.",
-    "narrower": "The evidence supports only narrower limits than were requested.",
-    "rehearsal": "This is not a release, because hardware evidence is missing.",
-    "refusal": "The evidence does not support a release.",
-}
 
 
 class _PlottedCheck(NamedTuple):
@@ -38,12 +32,13 @@ def write_release_report(gate: GateDocument, manifest_path: Path, runs_dir: Path
     """Write the report of a decision on this manifest and these runs, and return its path. Raises FileError."""
     manifest, tables = load_manifest(manifest_path), RunTables(gate, runs_dir)
     name = describe_subject(gate.subject) or manifest_path.name
+    meaning = ("this is " if gate.decision == "rehearsal" else "") + describe_decision(gate)
     grant = {"withdraw_on": manifest.keys.withdraw_on, **(manifest.document.tree.get("authority") or {})}
     body = render(
         "release.html",
         gate=gate,
         name=name,
-        meaning=_MEANINGS[gate.decision],
+        meaning=f"{meaning[0].upper()}{meaning[1:]}.",
         narrower=gate.narrower and describe_narrower(gate.narrower),
         config=manifest.keys,
         grant=list(grant_facts(grant)),

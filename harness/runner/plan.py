@@ -158,6 +158,7 @@ def _planned_fault(graph: RunGraph, placed: PlacedFault) -> dict[str, Any]:
         "takes_effect_after_s": fault.takes_effect_after_s,
         "is_baseline": not fault.is_limit and any(level == harmless for level, harmless, _ in levels.values()),
         "is_swept": any(key in levels for key in swept),
+        **({"is_duration_swept": True} if "duration" in swept and "duration" in levels else {}),
         "stage": fault.injection_point.value,
         "replaces_value": fault.replaces_value,
         "repeats_frames": fault.repeats_frames,

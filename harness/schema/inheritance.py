@@ -38,6 +38,7 @@ def read_extended(path: Path, descendants: tuple[Path, ...] = ()) -> Document:
     base = read_extended(base_path, chain)
     base.tree.pop("name", None)  # each scenario needs a name of its own
     document.tree, document.places = _merged(base.tree, document.tree), base.places | document.places
+    document.blanks += base.blanks
     return document
 
 
@@ -47,7 +48,7 @@ def _merged(base: Any, child: Any) -> Any:
     ):
         return child
     merged = base | {key: _merged(base.get(key), value) for key, value in child.items()}
-    return {key: value for key, value in merged.items() if value is not None or key not in base}
+    return {key: value for key, value in merged.items() if value is not None or not (key in base and key in child)}
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Matrix:
     @classmethod
     def take_from(cls, document: Document) -> "Matrix":
         """Remove the matrix from a scenario, and check it. Raises FileError."""
+        document.refuse_blanks(("matrix",))
         matrix = document.tree.pop("matrix", None) or {}
         if not isinstance(matrix, dict):
             raise document.error(("matrix",), "must map keys to lists of values, as in {seed: [1, 2, 3]}.")

@@ -316,7 +316,7 @@ def _as_yaml(text: str) -> str:
 
 def load_manifest(given: str | os.PathLike[str]) -> Manifest:
     """Read and validate a manifest file. Raises FileError."""
-    document = Document.parse(path := Path(given), _as_yaml(read_text(path, MAX_FILE_BYTES)))
+    document = Document.parse(path := Path(given), _as_yaml(read_text(path, MAX_FILE_BYTES)), is_json=True)
     if not isinstance(document.tree, dict):
         raise FileError(f'{path}:1: has no keys. A manifest starts with {{"version": 1.')
     if foreign_keys := document.tree.keys() & {"axes", "rate", "format"}:

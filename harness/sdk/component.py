@@ -1,6 +1,9 @@
 """Policies, worlds and twins, together called components: their base classes, decorators and loader."""
 
+import ast
 import dataclasses
+import inspect
+import textwrap
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -266,11 +269,32 @@ def _check_definition(definition: BlockDefinition) -> None:
         definition.block.check_fields()
     except CompileError as error:
         raise ConfigError(f"has an error: {error}", "kind") from error
+    if definition.component_kind != "twin":
+        _check_outputs_are_assigned(definition.block)
     for name, unit in {**definition.reads, **definition.writes}.items():
         try:
             check_si_unit(unit)
         except ConfigError as error:
             raise ConfigError(f"declares {name}, which {error}", "kind") from error
+
+
+def _check_outputs_are_assigned(defined: Block) -> None:
+    """Refuse an output that the function never assigns. It would stay 0, and a check on it could not fail."""
+    code = defined.function.__code__
+    record, (lines, first_line) = code.co_varnames[1], inspect.getsourcelines(defined.function)
+    nodes = list(ast.walk(ast.parse(textwrap.dedent("".join(lines)))))
+    uses = {node for node in nodes if isinstance(node, ast.Name) and node.id == record}
+    fields = [node for node in nodes if isinstance(node, ast.Attribute) and node.value in uses]
+    if len(fields) < len(uses):  # the whole record is used, for example by a helper that may assign anything
+        return
+    assigned = {node.attr for node in fields if isinstance(node.ctx, ast.Store)}
+    for name in (name for name in defined.writes if name not in assigned):
+        same_name = (
+            n.lineno for n in nodes if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store)
+        )
+        place = f"{code.co_filename}:{first_line + min(same_name, default=1) - 1}"
+        fix = f"Write {record}.{name} = ..., or remove it from `writes`."
+        raise ConfigError(f"has an error: {place}: the output {name} is never assigned. {fix}", "kind")
 
 
 def _load_from_file(kind: str) -> Any:

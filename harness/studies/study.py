@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twinrig.analysis.acceptance import CANDIDATE
+from twinrig.analysis.judge.tautologies import can_fail
+from twinrig.analysis.judge.temporal import EPSILON_S
+from twinrig.analysis.validity.readings import TICKS_TO_SHOW
 from twinrig.config.document import Document, suggest
 from twinrig.config.expressions import names_in
 from twinrig.config.registry import FileKind, find_file, shipped
@@ -16,7 +20,9 @@ from twinrig.config.units import DisplayUnit, show
 from twinrig.config.yaml_tree import locate
 from twinrig.graph.build import RunGraph
 from twinrig.loop.axis import MEASURED
+from twinrig.loop.layout import TIMING_COLUMNS
 from twinrig.record.analyses.map import STUDY_MODEL, Better
+from twinrig.record.plan import PlannedCheck, PlannedMeasurement
 from twinrig.schema.inheritance import read_extended
 from twinrig.schema.posterior import Posterior, read_posterior
 from twinrig.schema.rig import DEFAULT_RIG, is_rig_override
@@ -43,6 +49,7 @@ _DEFAULT_METRICS = {
 }
 _REQUIRED_SIGMAS = 5.2  # every value this close to the median must be valid; a probability of 1e-7 lies beyond
 _BISECTIONS = 7
+_TIMING_KEYS = ("rate", "duration", "checks", "measurements")  # as variables, they move the end of the checks
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,7 @@ def load_study(given: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     job = dataclasses.replace(job, parameters=_widen_to_plane(document, keys, parameters))
     graph = job.to_graph()
     _check_can_fail(graph)
+    _check_faults_start_in_time(graph, envelope)
     signals = graph.program.signals
     reductions, metrics = _build_reductions(document, keys, signals, signals)
     job = dataclasses.replace(job, reductions=reductions)
@@ -305,6 +313,36 @@ def _check_can_fail(graph: RunGraph) -> None:
     if all(_compares_with_twin(graph, texts) for texts in expressions):
         problem = "has only checks against the twin. A map simulates the axis with its twin, so no episode could fail."
         raise document.error((), f"{problem} Add another check.")
+    if not _criteria_that_can_fail(graph):
+        raise document.error(
+            (), "has only checks that are true for any values, so no episode could fail. Correct them."
+        )
+
+
+def _criteria_that_can_fail(graph: RunGraph) -> list[PlannedCheck | PlannedMeasurement]:
+    keys, units = graph.scenario.keys, TIMING_COLUMNS | graph.program.signals
+    planned: list[PlannedCheck | PlannedMeasurement] = [check.planned() for check in keys.checks]
+    planned += [measurement.planned() for measurement in keys.measurements if measurement.has_limits]
+    return [one for one in planned if can_fail(one, units, graph.parts.axes)]
+
+
+def _check_faults_start_in_time(graph: RunGraph, envelope: Envelope) -> None:
+    """Refuse a fault that starts too late for the checks of any episode to see it."""
+    keys = graph.scenario.keys
+    if any(key.endswith(".start") or key.startswith(_TIMING_KEYS) for key in envelope.keys):
+        return
+    ends_s = [math.inf] if keys.expect or keys.effects or keys.authority else []
+    for one in _criteria_that_can_fail(graph):
+        window_end_s = one.between_s[1] if one.between_s else math.inf
+        if isinstance(one, PlannedCheck):
+            ends_s.append(window_end_s + one.within_s + one.held_for_s)
+        else:
+            ends_s.append(window_end_s if one.at_s is None else one.at_s)
+    until_s = min(max(ends_s), keys.duration - graph.period_s)
+    for index, fault in enumerate(graph.scenario.faults):
+        if fault.start + TICKS_TO_SHOW * graph.period_s > until_s + EPSILON_S:
+            problem = f"starts too late for any check to see it, since they end at {show(until_s, 's')}."
+            raise graph.scenario.document.error(("faults", index), f"{problem} Start it earlier.")
 
 
 def _compares_with_twin(graph: RunGraph, expressions: Sequence[str]) -> bool:

@@ -57,3 +57,30 @@ def test_a_matrix_gives_each_combination_unless_a_key_is_set():
     ]
     assert [s.keys.seed for s in load_cases("pid-sweep", ["seed=9"])] == [9, 9]
     assert [s.case for s in load_cases("pid-sweep", ["faults[0].probability=90 %"])] == [{"seed": "1"}, {"seed": "2"}]
+
+
+@pytest.mark.parametrize("value", ["! (wheel.state == enabled)", "!wheel.state == enabled", "!(time > 1 s)", "!!x y"])
+def test_a_tag_is_refused_and_not_dropped(lab, value):
+    with pytest.raises(FileError, match=r"c\.yaml:5: .*tag\. Write `not`"):
+        load_scenario(lab.write("c.yaml", f"extends: lossy-link\nname: x\nchecks:\n- name: c\n  finally: {value}\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("measurements: [{name: m, highest: wheel.velocity, max: }]", r"measurements\[0\]\.max"),
+        ("checks: [{name: c, eventually: wheel.velocity > 1 rad/s, held_for: }]", r"checks\[0\]\.held_for"),
+        ("matrix:", "matrix"),
+        ("authority:", "authority"),
+    ],
+)
+def test_a_blank_value_that_removes_no_inherited_key_is_refused(lab, text, key):
+    lab.write("base.yaml", f"extends: lossy-link\nname: x\n{text}\n")
+    for name in (lab.folder / "base.yaml", lab.write("child.yaml", "extends: base.yaml\nname: y\n")):
+        with pytest.raises(FileError, match=rf"base\.yaml:3: {key} is empty"):
+            load_scenario(name)
+
+
+def test_null_is_an_explicit_absence_as_run_folders_write_it(lab):
+    text = "extends: lossy-link\nname: x\nmeasurements: [{name: m, highest: wheel.velocity, max: null}]"
+    assert not load_scenario(lab.write("c.yaml", text)).keys.measurements[0].has_limits

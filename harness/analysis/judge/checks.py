@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrig.analysis.judge.frame_checks import frame_margins, judge_frames
+from twinrig.analysis.judge.tautologies import can_fail
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline, Values, reported, rising_edges
 from twinrig.analysis.judge.values import Extremes, describe_unknown, extremes_of, is_vacuous, margins_of
 from twinrig.config.expressions import parse_condition
@@ -165,6 +166,7 @@ def judge_check(record: RunFolder, check: PlannedCheck) -> CheckResult:
         return result
     found, expression, times = evaluator.find(), evaluator.expression, evaluator.times
     result.unit, result.vacuous = expression.unit, is_vacuous(record, expression.signals, check.trigger)
+    result.vacuous |= not can_fail(check, record.running.units, record.plan.axes)
     result.passed = found.failed is None and not found.missing
     if found.missing:
         result.missing = found.missing

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from twinrig.analysis.judge.tautologies import can_fail
 from twinrig.analysis.judge.temporal import EPSILON_S, Timeline, Values, rising_edges
 from twinrig.analysis.judge.values import describe_unknown, extremes_of, is_vacuous, values_of
 from twinrig.config.expressions import parse_condition, parse_value
@@ -72,9 +73,12 @@ class _Measurer:
 
     def overshoot(self) -> float:
         initial, size = self._step()
-        peak = float(((self._window(1 if size > 0 else -1) - initial) / size).max())
-        if peak < _RISE_LEVELS[1]:
+        progress = (self._window(1 if size > 0 else -1) - initial) / size
+        if (peak := float(progress.max())) < _RISE_LEVELS[1]:
             raise _NotTaken(f"it never gets {100 * _RISE_LEVELS[1]:g} % of the way to its target")
+        has_been_low = np.logical_or.accumulate(self._progress() <= _RISE_LEVELS[0])
+        if not (progress[has_been_low] >= _RISE_LEVELS[1]).any():  # the peak may have come before the window
+            raise _NotTaken("it is past 10 % of the step when its window opens")
         return max(peak - 1, 0.0)
 
     def rms(self) -> float:
@@ -178,7 +182,8 @@ def take_measurement(record: RunFolder, planned: PlannedMeasurement) -> Measurem
         passed=None,
         failed=False,
         margin=None,
-        vacuous=is_vacuous(record, expression.signals, planned.when, planned.to),
+        vacuous=is_vacuous(record, expression.signals, planned.when, planned.to)
+        or not can_fail(planned, record.running.units, record.plan.axes),
     )
     try:
         result.value = value = _KINDS[planned.kind](_Measurer(record, planned))

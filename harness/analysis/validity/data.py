@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from twinrig.analysis.judge.temporal import EPSILON_S, Timeline
-from twinrig.analysis.judge.values import is_vacuous
-from twinrig.analysis.validity.readings import readings_of
+from twinrig.analysis.judge.values import is_vacuous, margins_of
+from twinrig.analysis.validity.readings import is_between, readings_of
 from twinrig.config.expressions import parse_condition
+from twinrig.config.satisfiable import is_possible
 from twinrig.config.units import show
 from twinrig.record.events import Waited
 from twinrig.record.freshness import age_signal_of
@@ -152,15 +153,35 @@ def windows_without_sample(record: RunFolder, result: RunResult) -> Iterator[str
 def nothing_checked(record: RunFolder, result: RunResult) -> Iterator[str]:
     if result.expect or result.effects or (record.plan.authority and record.plan.authority.expect):
         return
-    are_vacuous = [item.vacuous for item in result.judged]
-    for wait in record.events_of(Waited):
-        is_on_signals = wait.frame is None
-        signals = parse_condition(wait.condition, record.running.units).signals if is_on_signals else ()
-        are_vacuous.append(is_vacuous(record, signals))
-    if not are_vacuous:
+    waits = record.events_of(Waited)
+    if not (result.judged or waits):
         yield "the scenario has no checks"
-    elif all(are_vacuous):
-        yield (
-            "no check reads the device: each reads only the time, the stimulus, the twin or a world that the twin "
-            "moves, or compares the twin with itself. Check the feedback"
-        )
+    elif all(item.vacuous for item in result.judged) and all(_is_vacuous_wait(record, wait) for wait in waits):
+        if early := [wait.condition for wait in waits if _was_already_met(record, wait)]:
+            yield (
+                f"no check shows anything: `{early[0]}` was already true before the device could respond to the "
+                "test. Wait for a condition that has to become true, or add a check"
+            )
+        else:
+            yield (
+                "no check reads the device in a way that could fail: each is true for any values, reads only the time, "
+                "the stimulus, the twin or a world that the twin moves, or compares the twin with itself. Check the "
+                "feedback, against a limit that it could exceed"
+            )
+
+
+def _is_vacuous_wait(record: RunFolder, wait: Waited) -> bool:
+    if wait.frame is not None:
+        return False
+    condition = parse_condition(wait.condition, record.running.units)
+    can_time_out = is_possible((condition, False), axes=record.plan.axes)
+    return is_vacuous(record, condition.signals) or not can_time_out or _was_already_met(record, wait)
+
+
+def _was_already_met(record: RunFolder, wait: Waited) -> bool:
+    """Whether the wait came straight after a step of the test, and its condition was true from before that step."""
+    if wait.follows_s is None or not wait.met:
+        return False
+    margins = margins_of(record, parse_condition(wait.condition, record.running.units))
+    since_step = is_between(record.running["time"], wait.follows_s - record.plan.period_s, wait.time_s)
+    return not (margins[since_step] < 0).any()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from twinrig.analysis.judge.tautologies import can_fail
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values, max_before, window_means
 from twinrig.analysis.judge.values import is_vacuous
 from twinrig.analysis.summary import describe_levels
@@ -20,6 +21,7 @@ OBSERVED, BASELINE, NO_EFFECT = "observed", "baseline", "none"
 
 _SETTLING_S = 0.05  # for a new limit to reach the drive and act, and the least time that torque is averaged over
 _MIN_SAMPLES = 3
+_PAUSING_KINDS = ("policy_stall", "policy_rate")
 _EXCESS_FRACTION, _STANDARD_ERRORS = 0.1, 5.0
 _FINEST_RESOLUTION_FRACTION, _COARSEST_RESOLUTION_FRACTION = 0.001, 0.01  # of the rig's torque limit
 
@@ -36,28 +38,61 @@ def effect_of(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -
 
 
 def _why_no_effect(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
-    signals, rows = record.running, _active_rows(record, fault)
-    began_s = signals.row(rows[0])["time"] if len(rows) else math.inf
-    has_tripped = any(event.axis in fault.axes and event.time_s >= began_s for event in events)
+    causes = (_why_unchecked, _why_hidden_in_its_window, _why_too_mild)
+    return next(filter(None, (explain(record, fault, events) for explain in causes)), None)
+
+
+def _why_unseen_at_any_level(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
+    why = _why_unchecked(record, fault, events)
+    return why if why or fault.is_duration_swept else _why_hidden_in_its_window(record, fault, events)
+
+
+def _began_s(record: RunFolder, rows: Rows) -> float:
+    return record.running.row(rows[0])["time"] if len(rows) else math.inf
+
+
+def _has_tripped(fault: PlannedFault, events: list[DriveEvent], began_s: float) -> bool:
+    return any(event.axis in fault.axes and event.time_s >= began_s for event in events)
+
+
+def _why_unchecked(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
+    rows = _active_rows(record, fault)
     if fault.name in record.plan.unread_faults:
         return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
     if len(rows) and _is_unchecked(record, fault):
         return "no check reads a signal that it can change. Check the feedback of the axis that it acts on"
-    if len(rows) and _is_too_late(record, fault, began_s):
+    if len(rows) and _is_too_late(record, fault, _began_s(record, rows)):
         return "it began too late for any check to see it. Start it earlier, or add a check that covers it"
-    if len(rows) and fault.read_by_checks_alone and not _is_read_by_a_check(record, fault, rows):
-        return "no check read its signal while it acted. Widen that check's `between`"
     if _lacks_commands(record, fault, events):
         return f"nothing commands {', '.join(fault.axes)}. Correct its `axis`"
-    if len(rows) and not fault.trips_drive and _are_drives_off(record, fault, rows):
+    return None
+
+
+def _why_hidden_in_its_window(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
+    if not len(rows := _active_rows(record, fault)):
+        return None
+    has_tripped = _has_tripped(fault, events, _began_s(record, rows))
+    if fault.read_by_checks_alone and not _is_read_by_a_check(record, fault, rows):
+        return "no check read its signal while it acted. Widen that check's `between`"
+    if not fault.trips_drive and _are_drives_off(record, fault, rows):
         return "its drive was off throughout. Add a `rearm` action before it"
-    if len(rows) and (masking := _masked_by(record, fault, rows)):
+    if masking := _masked_by(record, fault, rows):
         return f"the fault {masking} masked it throughout. Give them different windows"
-    if len(rows) and not has_tripped and _repeats_the_same_command(record, fault, rows):
+    if not has_tripped and _repeats_the_same_command(record, fault, rows):
         return "the command was constant, so the old frames equalled the new ones. Put it where the command changes"
+    if not has_tripped and _holds_a_constant_command(record, fault, rows):
+        return (
+            "the command was constant, so the drive got the same frames as without it. Put it where the command "
+            "changes, or check the axis's `command.age`"
+        )
+    return None
+
+
+def _why_too_mild(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
+    signals, rows = record.running, _active_rows(record, fault)
     if fault.bound_s == 0:
         return "its limit was never reached. Lower the limit, or demand more of the axis"
-    if len(rows) and fault.trips_drive and not has_tripped:
+    if len(rows) and fault.trips_drive and not _has_tripped(fault, events, _began_s(record, rows)):
         return "the drive showed no fault, reboot or silence after it"
     for seen in fault.read_through or ():
         drive = seen.replace(".seen.", ".drive.")  # an axis with a reference sensor keeps the drive's readback there
@@ -81,7 +116,8 @@ def _may_judge_anything(record: RunFolder) -> bool:
 
 
 def _judged_readings(record: RunFolder) -> list[Reading]:
-    return [one for one in readings_of(record) if one.is_judged and not is_vacuous(record, one.signals)]
+    readings = [one for one in readings_of(record) if one.is_judged and not is_vacuous(record, one.signals)]
+    return [one for one in readings if not one.planned or can_fail(one.planned, record.running.units, record.plan.axes)]
 
 
 def _can_show(record: RunFolder, fault: PlannedFault, reading: Reading) -> bool:
@@ -141,6 +177,30 @@ def _repeats_the_same_command(record: RunFolder, fault: PlannedFault, rows: Rows
     signals, around = record.running, slice(max(rows[0] - 1, 0), rows[-1] + 2)
     names = (f"{axis}.{kind}.{field}" for axis in fault.axes for kind in ("command", "sent") for field in SETPOINT)
     return all(np.ptp(signals[name][around]) == 0 for name in names if name in signals)
+
+
+def _holds_a_constant_command(record: RunFolder, fault: PlannedFault, rows: Rows) -> bool:
+    """Whether it paused an open-loop policy whose command would not have changed anyway.
+
+    The last command is repeated meanwhile, so the drive's watchdog cannot tell. Only a check on the policy can.
+    """
+    plan, signals = record.plan, record.running
+    if fault.kind not in _PAUSING_KINDS or not plan.open_loop:
+        return False
+    times_s = signals["time"][rows]
+    for reading in _judged_readings(record):
+        reads_policy = any(name.endswith(".command.age") or name.startswith("policy.") for name in reading.signals)
+        if reads_policy and reading.covers(times_s).any():
+            return False
+    if fault.replaces_value and rows[-1] == signals.rows - 1:  # it never resumed, so only its waveform can tell
+        has_ended = all(stimulus.ends_s <= times_s[0] for stimulus in plan.stimuli)
+        if not (rows[0] and plan.policy_kind == "profile" and has_ended):
+            return False
+    # Each paused tick, and the one on either side, is compared with the tick before it.
+    around = np.unique(np.clip(np.concatenate([rows - 1, rows, rows + 1]), 1, signals.rows - 1))
+    names = (f"{axis}.command.{field}" for axis in plan.axes for field in SETPOINT)
+    commands = (signals[name] for name in names if name in signals)
+    return all(np.array_equal(values[around], values[around - 1], equal_nan=True) for values in commands)
 
 
 def _masked_by(record: RunFolder, fault: PlannedFault, rows: Rows) -> str | None:
@@ -206,10 +266,9 @@ def level_missed(record: RunFolder, result: RunResult) -> Iterator[str]:
 
 def without_effect(record: RunFolder, result: RunResult) -> Iterator[str]:
     for fault in _faults_to_verify(record, result):
-        # In a sweep, a mild level may do nothing. A fault that nothing reads does nothing at any level.
-        is_exempt = fault.is_swept and fault.name not in record.plan.unread_faults
-        is_suspect = fault.effect == NO_EFFECT and fault.applied and not is_exempt
-        if is_suspect and (why := _why_no_effect(record, fault, result.events)):
+        explain = _why_unseen_at_any_level if fault.is_swept else _why_no_effect  # a sweep may have mild levels
+        was_injected = fault.applied or (fault.is_swept and fault.eligible)
+        if fault.effect == NO_EFFECT and was_injected and (why := explain(record, fault, result.events)):
             yield f"the fault {fault.name} had no effect: {why}"
 
 

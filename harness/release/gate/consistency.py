@@ -10,6 +10,7 @@ from twinrig.release.gate.answer import CriterionResult, counted
 from twinrig.release.gate.deviations import world_inputs
 from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.release.gate.run_evidence import RunEvidence
+from twinrig.release.gate.waivers import newer_than_kept
 
 
 def check_consistency(evidence: EvidenceSet, criterion: CriterionResult) -> None:
@@ -34,6 +35,11 @@ def _check_scenario_versions(evidence: EvidenceSet, criterion: CriterionResult) 
         )
         what = f"the scenario {runs[0].scenario} was run in {len(versions)} versions: {listed}"
         advice = "Give each test its own name, or waive the `scenario` version that was replaced"
+        if newer := sorted(newer_than_kept(evidence).intersection(versions)):
+            advice = (
+                f"The waiver of {newer[0]} does not apply, because that version ran after the one that is kept. "
+                "Waive the older version, or run it again if you went back to it"
+            )
         criterion.add_gap(f"{what}. {advice}", commands.show(runs[0].path), waivable=False)
 
 

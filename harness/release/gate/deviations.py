@@ -1,13 +1,16 @@
 """Finds how each run deviates from its scenario as written, and from the equipment and world that were mapped."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from pydantic import JsonValue
 
+from twinrig.config.expressions import parse_condition
 from twinrig.config.units import show
 from twinrig.loop.axis import LIMIT_ROUNDING
+from twinrig.loop.evaluator import evaluate_table
 from twinrig.record.analyses.map import MapDocument
 from twinrig.record.events import FinishedEarly
 from twinrig.record.identities import RunIdentities
@@ -15,10 +18,12 @@ from twinrig.record.reader import RunFolder
 from twinrig.release.gate.answer import short_hash
 from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.release.gate.run_evidence import RunEvidence
+from twinrig.util.errors import ConfigError
 
 _MIN_SHADOW_SHARE = 0.5  # of the mapped scenario's duration
 _MIN_SHADOW_SPEED_SHARE = 0.2  # of the pilots' highest speed
-_RANGE_EXTENSION_SHARE = 0.1  # of a variable's sampled range, at each end that the study does not state
+_RANGE_EXTENSION_SHARE = 0.1  # of a variable's sampled range, at each end
+_ROUNDING = 1e-9  # relative, for a variable with one fixed value
 _NOT_READBACK = ("twin.", "ahead.", "command.", "sent.")
 _DECIDED_ONCE = ("eventually", "finally")  # kinds of check
 _SIMULATED_DRIVER = "direct"  # it can replace any drive, so its settings say nothing about the equipment
@@ -48,6 +53,7 @@ def find_deviations(evidence: EvidenceSet) -> None:
             run.deviations += _beyond_mapped_limits(run.record, mapped)
         if run in pilots or run in shadows:
             run.deviations += _outside_envelope(run.identities, mapped)
+            run.deviations += _inside_exclusions(run.identities, mapped)
         if run in shadows:
             run.deviations += _too_short(run.record, mapped)
             run.deviations += _too_slow(run, pilots)
@@ -153,12 +159,26 @@ def _outside_envelope(identities: RunIdentities, mapped: MapDocument) -> Iterato
     values = identities.world_settings.values if identities.world_settings else {}
     for key, variable in mapped.envelope.variables.items():
         # The 0.1% and 99.9% quantiles lie a little inside the distribution's range.
-        extension = _RANGE_EXTENSION_SHARE * (variable.high - variable.low)
-        sampled = (variable.low - extension, variable.high + extension)
-        low, high = (own if stated is None else stated for stated, own in zip(variable.range, sampled, strict=True))
+        extension = _RANGE_EXTENSION_SHARE * (variable.high - variable.low) + _ROUNDING * abs(variable.median)
+        # A stated `range` only cuts the distribution off. It may be far wider than what was sampled.
+        lowest, highest = variable.range
+        low = max(variable.low - extension, -math.inf if lowest is None else lowest)
+        high = min(variable.high + extension, math.inf if highest is None else highest)
         if key in values and not low <= float(values[key]) <= high:
             value, ends = show(float(values[key]), variable.unit), f"{low:.4g} to {show(high, variable.unit)}"
             yield f"its {key} is {value}, outside the mapped range of {ends}"
+
+
+def _inside_exclusions(identities: RunIdentities, mapped: MapDocument) -> Iterator[str]:
+    values = identities.world_settings.values if identities.world_settings else {}
+    units = {key: variable.unit for key, variable in mapped.envelope.variables.items() if key in values}
+    for text in mapped.envelope.exclusions:
+        try:
+            exclusion = parse_condition(text, units)
+        except ConfigError:  # it names a variable that is not a value of the run's world
+            continue
+        if evaluate_table(exclusion.code, np.array([[float(values[key])] for key in exclusion.signals]))[1][0]:
+            yield f"its world is one that the map excludes: {text}"
 
 
 def _too_short(record: RunFolder, mapped: MapDocument) -> Iterator[str]:

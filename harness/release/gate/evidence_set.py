@@ -1,7 +1,7 @@
 """Selects the runs and analyses that count for one release, and records why each of the others is excluded."""
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -91,9 +91,9 @@ class EvidenceSet:
         """Return that axis's posterior and the analyses that use it, oldest first."""
         return [one for one in self.analyses if hash_matches(self.posteriors[axis], one.posterior_sha256)]
 
-    def exclusion_hint(self, kind: str) -> str:
-        """Return a suffix for a message that no evidence of this kind exists, if some was excluded."""
-        reasons = [exclusion.reason for exclusion in self.excluded if exclusion.kind == kind]
+    def exclusion_hint(self, kind: str, paths: Container[str] | None = None) -> str:
+        """Return a suffix for a message that no evidence of this kind exists, if some (of `paths`) was excluded."""
+        reasons = [one.reason for one in self.excluded if one.kind == kind and (paths is None or one.path in paths)]
         return f" ({len(reasons)} excluded; the newest because {reasons[-1]})" if reasons else ""
 
     def mismatched_devices(self, run: RunEvidence) -> list[str]:

@@ -25,6 +25,11 @@ _MEANINGS = {
 }
 
 
+def describe_decision(gate: GateDocument) -> str:
+    is_also_narrower = gate.decision == "rehearsal" and gate.narrower
+    return _MEANINGS[gate.decision] + (f", and {_MEANINGS['narrower']}" if is_also_narrower else "")
+
+
 def describe_subject(subject: Subject) -> str:
     names = [subject.policy_version, subject.build and f"build {subject.build}", subject.asset_id]
     return ", ".join(filter(None, names))
@@ -39,7 +44,7 @@ def describe_narrower(narrower: NarrowerLimits) -> str:
 def summarise_gate(gate: GateDocument, runs: str = "RUNS") -> str:
     """Return the text that `twinrig gate` prints. `runs` is the runs folder, quoted for a shell."""
     lines = [f"{gate.decision.upper()} ({gate.source})  {describe_subject(gate.subject)}".rstrip()]
-    lines[0] += f": {_MEANINGS[gate.decision]}"
+    lines[0] += f": {describe_decision(gate)}"
     if gate.narrower:
         lines.append(f"The {gate.source} evidence supports {describe_narrower(gate.narrower)}.")
     if policy := gate.subject.policy_file:

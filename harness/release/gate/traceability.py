@@ -75,11 +75,14 @@ def _needs_pass(run: RunEvidence) -> bool:
 
 
 def _faults_without_effect(passes: Sequence[RunEvidence]) -> Iterator[str]:
-    """Yield each swept fault that had no effect at any of the levels that passed."""
+    """Yield each swept fault that had no effect at any level that passed, and each kind that ran only at level 0."""
     faults = [(run.scenario, fault) for run in passes if run.result for fault in run.result.faults]
     observed = {(scenario, fault.name) for scenario, fault in faults if fault.effect == "observed"}
     swept = {(scenario, fault.name) for scenario, fault in faults if fault.is_swept}
-    for scenario, name in sorted(swept - observed):
+    # A baseline may be a scenario of its own, beside one that injects the fault.
+    observed_kinds = {fault.kind for _, fault in faults if fault.effect == "observed"}
+    idle = {(scenario, one.name) for scenario, one in faults if one.is_baseline and one.kind not in observed_kinds}
+    for scenario, name in sorted((swept - observed) | idle):
         yield f"{scenario} at a level where its fault {name} has an effect"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from twinrig.record.analyses.transfer import TransferDocument
+from twinrig.record.verdict import Verdict
 from twinrig.release.gate.analysis_evidence import results_of
 from twinrig.release.gate.answer import CriterionResult
 from twinrig.release.gate.document import RequirementRow, WaiverRow
@@ -19,8 +20,20 @@ def waived(evidence: EvidenceSet, subject: str) -> set[str | int]:
     return {getattr(waiver, subject) for waiver in evidence.config.waivers if _is_current(evidence, waiver)} - {None}
 
 
+def newer_than_kept(evidence: EvidenceSet) -> set[str]:
+    """Return the waived versions of a scenario that ran after every version that is kept, so none replaced them."""
+    versions = waived(evidence, "scenario")
+    since_kept: dict[str, set[str]] = {}
+    for run in evidence.runs:
+        if run.version and run.version not in versions and run.verdict != Verdict.BLOCKED:
+            since_kept[run.scenario] = set()
+        elif run.version and run.version in versions and run.scenario in since_kept:
+            since_kept[run.scenario].add(run.version)
+    return set().union(*since_kept.values())
+
+
 def apply_run_waivers(evidence: EvidenceSet) -> None:
-    names, versions = waived(evidence, "run"), waived(evidence, "scenario")
+    names, versions = waived(evidence, "run"), waived(evidence, "scenario") - newer_than_kept(evidence)
     for run in evidence.runs:
         if run.name in names:
             run.excuse, run.is_waived = "it is waived", True
@@ -37,7 +50,7 @@ def describe_waivers(
         "question": {one.number for one in criteria if any(gap.waivable for gap in one.missing)},
         "requirement": {row.id for row in rows if row.status != "passed"},
         "run": {run.name for run in evidence.runs} | missed,
-        "scenario": {run.version for run in evidence.runs},
+        "scenario": {run.version for run in evidence.runs if run.is_replaced},
         "entry": {entry.number for entry, _ in evidence.inventory.missing_analyses},
     }
     described = []

@@ -7,6 +7,7 @@ import numpy as np
 
 from twinrig.analysis.judge.values import known_values
 from twinrig.analysis.run import Run
+from twinrig.analysis.validity.readings import TICKS_TO_SHOW
 from twinrig.config.document import suggest
 from twinrig.config.expressions import parse_condition
 from twinrig.config.units import parse_quantity
@@ -40,6 +41,7 @@ class LiveRun:
         self.session, self._graph, self._expected, self._after_run = session, session.graph, expected, after_run
         self._last_written: dict[str, tuple[float, float]] = {}  # by row: the value, and when it took effect
         self._waited_until_s = 0.0  # unlike `time_s`, this does not depend on how late the test's thread is
+        self._acted_at_s: float | None = 0.0  # the time of the last command or injection, until the test lets time pass
 
     @property
     def time_s(self) -> float:
@@ -60,7 +62,7 @@ class LiveRun:
                 f"the test has already waited until {self._waited_until_s:g} s, so {time_s:g} s is in the past. "
                 "Give the time since the start, not a duration."
             )
-        self._waited_until_s = time_s
+        self._waited_until_s, self._acted_at_s = time_s, None
         self.session.advance(until_s=time_s)
         if not self.session.is_running:
             self.wait()
@@ -116,6 +118,7 @@ class LiveRun:
         if found is None:
             self.finish()
             raise AssertionError(f"{described} did not arrive by {self.time_s:g} s")
+        self._acted_at_s = None
         return found
 
     def command(self, value: str | float) -> None:
@@ -130,7 +133,10 @@ class LiveRun:
         except ConfigError as error:
             raise ValueError(f"the command {error}") from None
         if self._overwrites_within_a_tick(_COMMAND_ROW, number):
-            self._invalidate(f"the command {value} replaced the one before it at once. Wait between two commands")
+            self._invalidate(
+                f"the command {value} came less than a tick after the one before it took effect, at "
+                f"{self._last_written[_COMMAND_ROW][1]:g} s. Wait longer between two commands"
+            )
         self._write_rows(f"the command {value}", {_COMMAND_ROW: float(number), _COMMAND_IS_SET_ROW: 1.0})
 
     def inject(self, fault: str, duration_s: float | None = None) -> None:
@@ -229,7 +235,8 @@ class LiveRun:
             condition = parse_condition(text, instance.compiled.columns)
         except ConfigError as error:
             raise ValueError(f"{text!r} {error}") from None
-        cursor, deadline_s, true_at_s = instance.rows.written, self.time_s + timeout_s, list[float]()
+        cursor, began_s, true_at_s = instance.rows.written, self.time_s, list[float]()
+        deadline_s = began_s + timeout_s
 
         def scan_new_rows() -> bool:
             nonlocal cursor
@@ -246,7 +253,10 @@ class LiveRun:
         # A wait that a trip cut short is no failure of the device; the trip is the run's reason.
         if scan_new_rows() or session.is_running or not instance[RUN_ROWS[Row.TRIP]]:
             time_s = true_at_s[0] if true_at_s else self.time_s
-            session.writer.add_event(Waited(condition=text, time_s=time_s, met=bool(true_at_s)))
+            waited = Waited(condition=text, time_s=time_s, met=bool(true_at_s), follows_s=self._acted_at_s)
+            session.writer.add_event(waited)
+        if true_at_s and true_at_s[0] > began_s + TICKS_TO_SHOW * session.period_s:
+            self._acted_at_s = None
         return float(true_at_s[0]) if true_at_s else None
 
     def _overwrites_within_a_tick(self, row: str, value: float) -> bool:
@@ -258,7 +268,7 @@ class LiveRun:
 
     def _write_rows(self, what: str, rows: dict[str, float]) -> None:
         """Write through the sequencer, the only thread that may post requests. Returns once the tick has them."""
-        instance = self.session.instance
+        instance, self._acted_at_s = self.session.instance, self.time_s
 
         def write() -> Procedure[None]:
             for row, value in rows.items():

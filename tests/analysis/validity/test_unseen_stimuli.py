@@ -204,3 +204,100 @@ def test_a_fault_needs_a_check_that_it_could_change(lab, condition):
     )
     other = load_rig(ODRIVE).document.tree["axes"]["wheel"] | {"node": 4}
     assert lab.run(scenario, changes={"axes.other": other}).reason_codes == ["fault_no_effect"]
+
+
+@pytest.mark.parametrize(("opens", "codes"), [("0.2 s", []), ("0.8 s", ["data_missing"])])
+def test_an_overshoot_from_a_given_initial_value_needs_the_step_in_its_window(lab, opens, codes):
+    measurement = OVERSHOOT | {"name": "it", "initial": "0 rad/s", "between": [opens, "1 s"]}
+    assert lab.run(lab.scenario(policy=STEP, checks=None, measurements=[measurement])).reason_codes == codes
+
+
+@pytest.mark.parametrize(
+    ("faults", "check"),
+    [
+        ([{"kind": "gain", "factor": 0.9, **LATE}], EARLY),
+        ([{"kind": "gain", "factor": 0.9}], {"name": "it", "always": "wheel.command.velocity < 30 rad/s"}),
+        (
+            [
+                {"kind": "gain", "factor": 0.9, "start": "0.5 s", "duration": "60 ms"},
+                {"kind": "blackout", "direction": "command", "start": "0.5 s", "duration": "60 ms"},
+            ],
+            WHOLE,
+        ),
+    ],
+    ids=["late", "unchecked", "masked"],
+)
+def test_a_matrix_does_not_excuse_a_fault_that_no_level_could_show(lab, faults, check):
+    scenario = lab.scenario(faults=faults, checks=[check], matrix={"faults[0].factor": [0.9]})
+    assert lab.run(scenario).reason_codes == ["fault_no_effect"]
+
+
+def test_a_matrix_over_a_duration_may_have_a_window_that_is_too_short_to_matter(lab):
+    fault = {"kind": "frozen_frames", "direction": "command", "start": "0.16 s", "duration": "20 ms"}
+    scenario = lab.scenario(policy=STEP, faults=[fault], matrix={"faults[0].duration": ["20 ms", "60 ms"]})
+    runs = [lab.run(scenario, changes={"faults[0].duration": level}) for level in ("20 ms", "60 ms")]
+    assert [(run.verdict, run.result["faults"][0]["effect"]) for run in runs] == [
+        ("pass", "none"),
+        ("pass", "observed"),
+    ]
+
+
+@pytest.mark.parametrize("fault", [{"kind": "policy_stall"}, {"kind": "policy_rate", "share": "10 %"}])
+@pytest.mark.parametrize(
+    ("start", "condition", "codes"),
+    [
+        ("0.6 s", WHOLE["always"], ["fault_no_effect"]),
+        ("0.19 s", WHOLE["always"], []),
+        ("0.6 s", "wheel.command.age < 80 ms", []),
+    ],
+)
+def test_pausing_a_constant_command_shows_only_in_its_age(lab, fault, start, condition, codes):
+    faults, checks = [fault | {"start": start, "duration": "40 ms"}], [{"name": "it", "always": condition}]
+    assert lab.run(lab.scenario(policy=STEP, faults=faults, checks=checks)).reason_codes == codes
+
+
+FAST = "wheel.velocity > 10 rad/s"
+
+
+@pytest.mark.parametrize(
+    ("key", "criterion", "codes"),
+    [
+        ("checks", {"always": "wheel.state != 8"}, ["no_checks"]),
+        ("checks", {"never": f"{FAST} and wheel.velocity < -10 rad/s"}, ["no_checks"]),
+        ("checks", {"whenever": FAST, "then": FAST, "within": "4 ms"}, ["no_checks"]),
+        ("checks", {"whenever": FAST, "then": FAST, "within": "4 ms", "held_for": "0.1 s"}, []),
+        ("measurements", {"time_from": FAST, "to": FAST, "max": "4 ms"}, ["no_checks"]),
+        ("measurements", {"time_from": FAST, "to": "wheel.velocity > 15 rad/s", "max": "1 s"}, []),
+        ("measurements", {"highest": "abs(wheel.velocity)", "min": "-1 rad/s"}, ["no_checks"]),
+        ("measurements", {"highest": "wheel.velocity", "min": "-1 rad/s"}, []),
+    ],
+)
+def test_a_check_that_cannot_fail_checks_nothing(lab, key, criterion, codes):
+    assert lab.run(lab.scenario(**{"checks": None, key: [{"name": "it", **criterion}]})).reason_codes == codes
+
+
+def test_a_check_that_cannot_fail_covers_no_fault(lab):
+    checks = [EARLY, {"name": "it", "never": "abs(wheel.velocity) < -5 rad/s"}]
+    run = lab.run(lab.scenario(faults=[{"kind": "gain", "factor": 0.9, **LATE}], checks=checks))
+    assert (run.reason_codes, [check["vacuous"] for check in run.result["checks"]]) == (
+        ["fault_no_effect"],
+        [False, True],
+    )
+
+
+@pytest.mark.parametrize(
+    ("pause_s", "condition", "codes"),
+    [
+        (None, "wheel.velocity < 9 rad/s", ["no_checks"]),
+        (None, "wheel.velocity > 9 rad/s", []),
+        (0.5, "wheel.velocity < 15 rad/s", []),
+        (0.5, "abs(wheel.velocity) >= 0 rad/s", ["no_checks"]),
+    ],
+)
+def test_a_wait_for_what_was_true_before_the_command_checks_nothing(lab, pause_s, condition, codes):
+    live = lab.start(lab.scenario(policy={"kind": "manual", "axis": "wheel", "command": "velocity"}, checks=None))
+    live.command("10 rad/s")
+    if pause_s:
+        live.wait_until(pause_s)
+    live.wait_for(condition, 0.5)
+    assert live.wait().reason_codes == codes

@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 
+from support.cli import twinrig
 from support.evidence import gap_texts, relabel_as_hardware
 from support.lab import SAMPLES, assignments, cruise, on_wheel, profile
 from twinrig.record.reader import IDENTITIES_FILE, read_json
@@ -265,3 +266,32 @@ def test_another_builds_failure_is_a_caveat_only_once_this_build_is_being_tested
     later = lab.run(scenario(lab), **failing)
     (caveat,) = gate(lab).caveats
     assert later.path.name in caveat
+
+
+def test_a_version_is_not_replaced_by_an_older_one_unless_that_runs_again(lab):
+    run(lab, older := scenario(lab))
+    run(lab, scenario(lab, checks=[UNDER_30 | {"always": "wheel.velocity < 5 rad/s"}]))
+    waiver = {"scenario": gate(lab).runs[1].version}
+    answer = gate(lab, waiver)
+    assert_refused(answer, "ran after the one that is kept")
+    assert (answer.requirements[0].status, answer.waivers[0].status) == ("failed", "unused")
+    run(lab, older)
+    assert gate(lab, waiver).decision == "rehearsal"
+
+
+def test_a_baseline_alone_does_not_meet_a_requirement(lab):
+    run(lab, scenario(lab, faults=[LOSS | {"probability": "0 %"}]))
+    assert_refused(gate(lab), "test at a level where its fault packet_loss has an effect")
+    run(lab, scenario(lab, name="lossy", faults=[LOSS | {"name": "lost"}]))
+    assert gate(lab).decision == "rehearsal"
+
+
+def test_a_manifest_with_a_syntax_error_leaves_no_earlier_decision_in_place(lab):
+    run(lab, scenario(lab))
+    gate(lab)
+    words = ("gate", lab.folder / "build.json", "--runs", lab.runs, "--out", out := lab.folder / "review")
+    assert twinrig(*words).exit_code == 1
+    lab.write("build.json", '{"version": 1 "build": "1"}')
+    done = twinrig(*words)
+    assert done.exit_code == 2 and "build.json:1: is not valid JSON" in done.stderr
+    assert sorted(path.name for path in out.iterdir()) == ["gate.json.old", "report.html.old"]

@@ -399,3 +399,51 @@ def test_a_shadow_run_in_which_the_robot_hardly_moves_is_a_caveat():
     replace("shadow.scenario.yaml", "0.7 1/s", "0.7 1/min")
     run("shadow.scenario.yaml")
     assert "proposed commands never changed" in "".join(gate().caveats)
+
+
+def test_a_wrong_travel_does_not_hide_a_speed_above_the_grant():
+    edit_json(Path("release.json"), lambda keys: keys["authority"].update(maximum_speed_mps=0.55))
+    replace("pilot.scenario.yaml", "0.025 m/rad, speed: world.speed", "0.0125 m/rad")
+    complete()
+    assert open_run(runs_of("pilot")[0]).verdict == "pass"
+    answer = gate()
+    assert_refused(answer, [7, 8], "no pilot run under this manifest's authority has passed")
+    assert "excluded" not in gap_texts(answer.missing)  # only the calibration's runs were
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("40 ms, high: 140 ms, range: [40 ms, 140 ms]", "10 ms, high: 50 ms, range: [0 ms, 500 ms]", "mapped range"),
+        ("world.friction < 0.31", "world.friction < 0.61", "one that the map excludes"),
+    ],
+)
+def test_a_pilot_in_a_world_that_the_map_never_sampled_does_not_count(old, new, words):
+    replace("dock.study.yaml", old, new)
+    make_map()
+    complete()
+    assert_refused(gate(), [7, 8], words)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("faults[0].start=4.98 s", "starts too late"),
+        ("checks[0].always=abs(world.clearance) > -1 m", "true for any values"),
+    ],
+)
+def test_a_map_that_could_not_show_a_failure_is_refused(change, words):
+    assert words in do("map", "dock.study.yaml", "--out", "runs/other", "--set", change, codes=(2,)).stderr
+
+
+def test_a_calibration_whose_runs_are_absent_is_of_an_unknown_asset():
+    assert not [caveat for caveat in gate().caveats if "asset is unknown" in caveat]
+    shutil.rmtree(runs_of("identify-left")[0])
+    assert [caveat.split()[0] for caveat in gate().caveats if "asset is unknown" in caveat] == ["left.json"]
+
+
+def test_a_rehearsal_says_if_it_is_also_narrower():
+    edit_json(Path("release.json"), lambda keys: keys["authority"].update(maximum_speed_mps=2.1))
+    complete()
+    headline = do("gate", "release.json", codes=(1,)).stdout.splitlines()[0]
+    assert headline.startswith("REHEARSAL") and "only narrower limits" in headline

@@ -45,8 +45,10 @@ def _grant_mismatches(evidence: EvidenceSet, pilot: RunEvidence) -> list[str]:
     """
     assert pilot.record
     grant, authority, record = evidence.grant, _authority_of(pilot), pilot.record
+    # The monitor's speed may rest on a declared `travel`, so the world's own speed must comply too.
+    peak_mps = max(_peak(record, "authority.speed"), _world_peaks(pilot).get("speed_mps", 0.0))
     complies = {
-        "maximum_speed_mps": not grant.maximum_speed_mps or _peak(record, "authority.speed") <= grant.maximum_speed_mps,
+        "maximum_speed_mps": not grant.maximum_speed_mps or peak_mps <= grant.maximum_speed_mps,
         "commands": _commands_stayed_within(evidence, record),
         "devices": not evidence.mismatched_devices(pilot) and grant.devices.keys() <= set(record.plan.axis_names),
         "maximum_traffic": _stayed_within(record, "authority.context.traffic", 0.0, grant.maximum_traffic),
@@ -236,7 +238,8 @@ def _check_pilots(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     pilots = qualifying_pilots(evidence)
     reached = [limits_reached(evidence, pilot) for pilot in pilots]
     if not pilots:
-        what = f"no pilot run under this manifest's authority has passed{evidence.exclusion_hint('run')}"
+        paths = {run.path or run.name for run in evidence.inventory.runs if run.stage == "pilot"}
+        what = f"no pilot run under this manifest's authority has passed{evidence.exclusion_hint('run', paths)}"
         criterion.add_gap(what, command)
     elif requested not in reached:
         best = _peaks_of(evidence, max(pilots, key=lambda pilot: list(limits_reached(evidence, pilot).values())))

@@ -20,10 +20,19 @@ def check_twins(evidence: EvidenceSet, criterion: CriterionResult) -> None:
         criterion.add_finding(
             f"{analysis.path} claims hardware, but counts as imported: its data is not a hardware run in this folder"
         )
+    _note_data_of_unknown_asset(evidence, criterion)
     note_excluded_failures(evidence, criterion, "validation", "track")
     for run in (run for run in evidence.inventory.runs if run.failures and run not in evidence.runs):
         if users := [analysis.path for analysis in evidence.analyses if analysis.uses(run)]:
             criterion.add_caveat(f"{run.title} FAILED, and is the data of {' and '.join(users)}: {run.failures[0]}")
+
+
+def _note_data_of_unknown_asset(evidence: EvidenceSet, criterion: CriterionResult) -> None:
+    """Name each calibration and validation whose runs are absent, since only a run says which asset it is from."""
+    present = {run.recording_sha256 for run in evidence.inventory.runs}
+    for analysis in (one for one in evidence.analyses if one.kind in ("posterior", "validation")):
+        if any(recording.sha256 not in present for recording in analysis.recordings):
+            criterion.add_caveat(f"{analysis.path} has data that is not a run in this folder, so its asset is unknown")
 
 
 def _check_axis(evidence: EvidenceSet, criterion: CriterionResult, axis: str) -> None:

@@ -149,7 +149,7 @@ def test_a_timeout_ends_a_block_that_loops_for_ever_in_virtual_time(lab):
     lab.write(
         "spin.py",
         "import twinrig\n@twinrig.policy(state=['x'], writes={'y': ''})\ndef spin(i, o, p, s, c):\n"
-        "    while s.x >= 0.0:\n        s.x += 1.0\n",
+        "    while s.x >= 0.0:\n        s.x += 1.0\n    o.y = s.x\n",
     )
     run_pytest(lab, lab.scenario(policy={"kind": "./spin.py:spin"}), "--timeout=2")
     assert "the block `policy` never returned" in open_run(next(lab.runs.iterdir())).reasons

@@ -1,0 +1,1 @@
+"""Damiao DM-J and DM-H motors."""

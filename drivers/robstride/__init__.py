@@ -1,0 +1,1 @@
+"""RobStride motors and the Xiaomi CyberGear, in their private protocol."""

@@ -1,0 +1,33 @@
+version: 1
+name: emulated-damiao
+description: An emulated Damiao H3510 behind the vendor's serial adapter, in real time.
+clock: realtime
+
+links:
+  can0: {interface: damiao_serial}                     # no channel: the emulator gets a pseudo-terminal
+
+axes:
+  wheel:
+    driver: damiao
+    link: can0
+    node: 1
+    kp: 0.8 N*m/rad                 # for position mode
+    kd: 0.04 N*m*s/rad              # for velocity and position mode, and for braking
+    watchdog: 100 ms
+    limits: {velocity: 60 rad/s, torque: 0.4 N*m}
+    twin:
+      inertia: 4e-4 kg*m^2
+      viscous_friction: 2e-4 N*m*s/rad
+      coulomb_friction: 0.01 N*m
+      delay: 2 ms
+    emulator:                       # the emulated motor, hidden from the twin; unset keys default to the twin's
+      model: H3510
+      inertia: 4.6e-4 kg*m^2
+      viscous_friction: 2.5e-4 N*m*s/rad
+      coulomb_friction: 0.012 N*m
+
+timing: {max_missed: 10 %, max_gap: 80 ms}             # loose enough without real-time priority
+
+actions:
+  alert: {emulate: nothing}
+  power_cycle: {emulate: power_cycle}

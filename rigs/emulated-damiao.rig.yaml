@@ -11,8 +11,8 @@ axes:
     driver: damiao
     link: can0
     node: 1
-    kp: 0.8 N*m/rad                 # for position mode
-    kd: 0.04 N*m*s/rad              # for velocity and position mode, and for braking
+    kp: 1.2 N*m/rad                 # for position mode
+    kd: 0.06 N*m*s/rad              # for velocity and position mode, and for braking
     watchdog: 100 ms
     limits: {velocity: 60 rad/s, torque: 0.4 N*m}
     twin:

@@ -12,8 +12,8 @@ axes:
     model: RS05
     link: can0
     node: 127
-    kp: 0.8 N*m/rad                 # for position mode
-    kd: 0.04 N*m*s/rad              # for velocity and position mode, and for braking
+    kp: 1.2 N*m/rad                 # for position mode
+    kd: 0.06 N*m*s/rad              # for velocity and position mode, and for braking
     watchdog: 100 ms
     limits: {velocity: 48 rad/s, torque: 0.4 N*m}   # an RS05 reports speeds up to 50 rad/s
     twin:

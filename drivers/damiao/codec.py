@@ -22,7 +22,7 @@ from twinrig.drivers.impedance.commands import (
     due_polls,
     hazards_of_command,
     role_of,
-    share_inputs,
+    take_inputs,
     translate,
 )
 from twinrig.drivers.impedance.motion import MotionState, align, decode_motion
@@ -66,8 +66,7 @@ class _DecoderState(MotionState):
 
 
 def _push_access(frames: Queue, clock: Clock, params: Parameters, operation: int, address: int) -> None:
-    """The class is POLL, since only a third party says that these frames do not feed the watchdog."""
-    frame = push_frame(frames, clock.now_ns, REGISTER_ID, 8, FrameClass.POLL, params.axis)
+    frame = push_frame(frames, clock.now_ns, REGISTER_ID, 8, FrameClass.QUERY, params.axis)
     put_raw(frame, ACCESS_FIELDS.node, params.node)
     put_raw(frame, ACCESS_FIELDS.operation, float(operation))
     put_raw(frame, ACCESS_FIELDS.register, float(address))
@@ -84,13 +83,13 @@ def encode(
     table: Values,
 ) -> None:
     shared, role = shared_of(table), role_of(request.activity)
-    share_inputs(request, shared)
+    take_inputs(request, shared, state)
     if request.activity == Activity.SILENT:
         return
     # Until the motor has reported its ranges, only a command of zero has a known meaning.
     may_command = shared.ranges_read == _ALL_RANGES or not Activity.COMMAND <= request.activity <= Activity.BRAKE
     if request.activity > Activity.POLL and may_command:
-        translate(request, params, COMMAND_FIELDS, shared, state, clock.dt_s)
+        translate(request, params, COMMAND_FIELDS, shared, state, clock)
         frame = push_frame(frames, clock.now_ns, int(params.node), 8, role, params.axis)
         put_command(frame, COMMAND_FIELDS, shared, state)
     if request.activity == Activity.DISABLE:

@@ -64,7 +64,8 @@ class DamiaoRanges(Config):
 
 class DamiaoEmulatorConfig(ImpedanceEmulatorConfig):
     model: Literal["3507", "4310", "4340", "6006", "8006", "8009", "10010", "6248P", "H3510"] | None = Field(
-        default=None, description="The motor whose ranges it has; by default the rig's `ranges`, or else a 4310's."
+        default=None,
+        description="The motor whose ranges it has; by default the rig's `ranges`, or a motor that suits its limits.",
     )
     mode: Annotated[Integer, Field(ge=1, le=4)] = Field(default=1, description="The control mode after a power-up.")
     reply_id: Annotated[Integer, Field(ge=0, lt=REGISTER_ID)] | None = Field(
@@ -115,6 +116,11 @@ class Damiao(ImpedanceDriver):
         return REGISTERS
 
     @property
+    def polls_feed_watchdog(self) -> bool:
+        """This is unverified, but no stop relies on it: if polls do feed it, a test of lost commands fails."""
+        return False
+
+    @property
     def largest_burst(self) -> int:
         return 7  # a stop of two frames, a poll, and reads of the ranges and the position
 
@@ -132,7 +138,11 @@ class Damiao(ImpedanceDriver):
         return {**super().constants(), "reply_id": self._reply_id, "has_ranges": self.ranges is not None}
 
     def firmware_tables(self, firmware: DamiaoEmulatorConfig) -> Sequence[Any]:
-        ranges = self.known_ranges if self.ranges and not firmware.model else MODELS[firmware.model or "4310"]
+        usual = MODELS["4310"]
+        suitable = (ranges for ranges in (usual, *MODELS.values()) if not any(self.examine_limits(ranges)))
+        ranges = (
+            MODELS[firmware.model] if firmware.model else self.known_ranges if self.ranges else next(suitable, usual)
+        )
         serial = emulated_serial_number(firmware.serial_number, self.serial_number, _SERIAL_NUMBER, 0xE0000001)
         stored: dict[int, float] = {
             Address.REPLY_ID: self._reply_id if firmware.reply_id is None else firmware.reply_id,

@@ -9,11 +9,25 @@ import math
 from typing import Any
 
 from twinrig.drivers.impedance.signals import Impedance, Shared, get_command, wrapped
-from twinrig.sdk import Activity, Clock, EncoderInputs, Frame, FrameClass, Hazard, Mode, Record, Sent, State, clamp
+from twinrig.sdk import (
+    Activity,
+    Clock,
+    EncoderInputs,
+    Frame,
+    FrameClass,
+    Hazard,
+    Mode,
+    Phase,
+    Record,
+    Sent,
+    State,
+    clamp,
+)
 
 SLOW_POLL_S = 0.02  # the period of the reads that the feedback frame does not replace
 _RANGE_MARGIN = 0.98  # of the position range; what the motor's own spring does beyond its end is unverified
 _HORIZON_TICKS = 3.0  # from the sampling of feedback, until the frame that is based on it is replaced
+_ACCELERATION_FILTER_S, _LOAD_FILTER_S = 0.004, 0.3
 _MAX_ERROR_RAD = 1e6
 
 
@@ -30,9 +44,24 @@ class Parameters(Record):
 class EncoderState(Impedance):
     ticks: float
     slow_poll_s: float = -math.inf
+    last_velocity: float = math.nan
+    last_motion_s: float = -math.inf
+    acceleration: float
+    load: float = math.nan  # the mean of the reported torque
 
 
-def share_inputs(request: EncoderInputs, shared: Shared) -> None:
+def take_inputs(request: EncoderInputs, shared: Shared, state: EncoderState) -> None:
+    """Estimate the acceleration and the load, and share the feedback and the limits with the axis's other blocks."""
+    if request.drive_motion_time > state.last_motion_s:
+        interval_s, change = (
+            request.drive_motion_time - state.last_motion_s,
+            request.drive_velocity - state.last_velocity,
+        )
+        step = (change - state.acceleration * interval_s) / (interval_s + _ACCELERATION_FILTER_S)
+        state.acceleration = state.acceleration + step if math.isfinite(step) else 0.0
+        step = (request.drive_torque - state.load) * interval_s / (interval_s + _LOAD_FILTER_S)
+        state.load = state.load + step if math.isfinite(step) else request.drive_torque
+        state.last_velocity, state.last_motion_s = request.drive_velocity, request.drive_motion_time
     shared.position, shared.velocity = request.drive_position, request.drive_velocity
     shared.is_aligned = request.drive_status_bits
     if request.activity >= Activity.KEEPALIVE:
@@ -51,7 +80,8 @@ def due_polls(request: EncoderInputs, params: Parameters, state: EncoderState, c
     if is_slow_due:
         state.slow_poll_s = clock.now_s
     state.ticks += 1
-    if request.activity > Activity.POLL and request.drive_state == State.ENABLED:
+    are_commands_sent = request.activity > Activity.POLL and clock.now_s - request.sent_fed_time < 2.5 * clock.dt_s
+    if are_commands_sent and request.drive_state == State.ENABLED:
         return is_slow_due and clock.now_s - request.drive_motion_time > SLOW_POLL_S + clock.dt_s, is_slow_due
     if state.ticks < params.poll_every and request.drive_state != State.UNKNOWN:
         return False, is_slow_due
@@ -75,12 +105,15 @@ def _weaken(gain: float, step: float, share: float, present: float, target: floa
     return weaker, present + (target - present) * share * gain / weaker if weaker > 0.0 else target
 
 
-def _limit_torque(command: Impedance, fields: Any, shared: Shared, horizon_s: float) -> None:
-    """Scale the command so that its torque stays within the limit while the shaft keeps its speed."""
+def _limit_torque(command: EncoderState, fields: Any, shared: Shared, horizon_s: float) -> None:
+    """Scale the command so that its torque stays within the limit until it is replaced, if the motion continues."""
     travel = shared.velocity * horizon_s / 2
     position = shared.position + travel
     torque = command.kp * (command.position - position) + command.kd * (command.velocity - shared.velocity)
-    peak = abs(torque + command.torque) + command.kp * abs(travel)
+    torque += command.torque
+    later = torque - command.kd * command.acceleration * horizon_s
+    rounding = command.kd * fields.velocity.scale * shared.velocity_range / 2
+    peak = max(abs(torque), abs(later)) + command.kp * abs(travel) + rounding
     if peak > shared.torque_limit:
         share = shared.torque_limit / peak
         kp_step, kd_step = fields.kp.scale * shared.kp_range, fields.kd.scale * shared.kd_range
@@ -96,7 +129,7 @@ def _within(value: float, limit: float, value_range: float, scale: float) -> flo
 
 
 def translate(
-    request: EncoderInputs, params: Parameters, fields: Any, shared: Shared, command: Impedance, dt_s: float
+    request: EncoderInputs, params: Parameters, fields: Any, shared: Shared, command: EncoderState, clock: Clock
 ) -> None:
     """Compute this tick's command. It is zero unless the activity calls for torque and there is feedback."""
     command.position = command.velocity = command.torque = command.kp = command.kd = 0.0
@@ -109,6 +142,8 @@ def translate(
         command.position = request.position if mode >= Mode.POSITION else 0.0
         command.velocity = request.velocity if mode >= Mode.VELOCITY else 0.0
         command.torque = request.torque
+    if request.activity == Activity.COMMAND and clock.phase >= Phase.STOPPING:
+        command.torque = command.load  # parking: with damping alone, a heavy load would fall or never arrive
     kp = request.kp if mode == Mode.IMPEDANCE else params.kp if mode == Mode.POSITION else 0.0
     kd = request.kd if mode == Mode.IMPEDANCE else params.kd if mode >= Mode.VELOCITY else 0.0
     total = command.position + command.velocity + command.torque + kp + kd + shared.position + shared.velocity
@@ -135,7 +170,7 @@ def translate(
         command.position = 0.0
     command.velocity = _within(command.velocity, speed_limit, shared.velocity_range, fields.velocity.scale)
     command.torque = _within(command.torque, shared.torque_limit, shared.torque_range, fields.torque.scale)
-    _limit_torque(command, fields, shared, _HORIZON_TICKS * dt_s)
+    _limit_torque(command, fields, shared, _HORIZON_TICKS * clock.dt_s)
 
 
 def decode_command(frame: Frame, fields: Any, params: Parameters, shared: Shared, sent: Sent) -> None:

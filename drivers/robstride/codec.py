@@ -7,7 +7,7 @@ from twinrig.drivers.impedance.commands import (
     due_polls,
     hazards_of_command,
     role_of,
-    share_inputs,
+    take_inputs,
     translate,
 )
 from twinrig.drivers.impedance.motion import MotionState, align, decode_motion
@@ -94,11 +94,11 @@ def encode(
     table: Values,
 ) -> None:
     shared, role = shared_of(table), role_of(request.activity)
-    share_inputs(request, shared)
+    take_inputs(request, shared, state)
     if request.activity == Activity.SILENT:
         return
     if request.activity > Activity.POLL:  # also before a disable, since the motor may keep its last command
-        translate(request, params, COMMAND_FIELDS, shared, state, clock.dt_s)
+        translate(request, params, COMMAND_FIELDS, shared, state, clock)
         put_command(_push(frames, clock, params, Kind.COMMAND, role), COMMAND_FIELDS, shared, state)
     if request.activity == Activity.DISABLE:
         _push(frames, clock, params, Kind.DISABLE, role)

@@ -367,8 +367,9 @@ def test_doctor_lists_all_problems_of_a_factory_default_drive_in_one_pass(lab, r
 @pytest.mark.parametrize("rig", EMULATED_RIGS)
 def test_a_factory_default_drive_runs_only_if_it_needs_no_change(lab, rig):
     live = lab.start(rig=rig, changes=on_wheel(emulator__settings="factory"))
-    assert live.wait().verdict == ("pass" if rig == CIA402 else "blocked")
-    assert rig == CIA402 or abs(live.emulator("motor.true_position")) < 0.01
+    needs_no_change = rig in (CIA402, "emulated-damiao", "emulated-robstride")
+    assert live.wait().verdict == ("pass" if needs_no_change else "blocked")
+    assert needs_no_change or abs(live.emulator("motor.true_position")) < 0.01
 
 
 def test_an_adapter_with_a_slow_latency_timer_delivers_in_batches(lab):

@@ -63,7 +63,8 @@ def test_every_drive_holds_its_load_while_a_slow_brake_opens_and_closes(lab, rig
     assert live.emulator("motor.true_position") > -0.21  # a moteus has only its spring, of 0.5 N*m/rad
     before = live.until(0.99).emulator("motor.true_position")
     assert live.wait().reasons == []
-    assert live.emulator("motor.true_position") > before - (0.21 if "moteus" in rig else 0.02)
+    has_only_a_spring = rig.split("-")[1] in ("moteus", "damiao", "robstride")
+    assert live.emulator("motor.true_position") > before - (0.21 if has_only_a_spring else 0.02)
 
 
 @pytest.mark.parametrize("rig", ["emulated-vesc", "emulated-vesc-can"])

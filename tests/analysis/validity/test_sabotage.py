@@ -11,11 +11,15 @@ from twinrig.runner.options import Options, prepare_cases
 
 # The SocketCAN rigs repeat two of the drivers.
 DRIVER_RIGS = [rig for rig in EMULATED_RIGS if not rig.endswith("socketcan")]
+IMPEDANCE_RIGS = ("emulated-damiao", "emulated-robstride")
 # These do not pass even when nothing is broken: a moteus overshoots, and the DBC drive cannot be sent so small a limit.
 DOES_NOT_PASS = {
     ("actuator-faults", "emulated-dbc"),
     *((n, "emulated-moteus") for n in ("actuator-faults", "commissioning")),
+    *(("firmware-current-limit", rig) for rig in IMPEDANCE_RIGS),  # these report no current
 }
+# A RobStride's polls may feed its watchdog, so they are dropped with the commands, and its feedback pauses.
+LONG_FEEDBACK_TIMEOUT = {(name, "emulated-robstride") for name in ("watchdog", "firmware-watchdog")}
 EARLY = 0.25  # of the healthy run's length
 
 
@@ -59,7 +63,7 @@ DRIVE_SABOTAGES = {
 }
 
 
-def sabotages_for(healthy):
+def sabotages_for(healthy, rig):
     """Yield the name and the function of each sabotage that applies to that run's scenario."""
     plan = healthy.record.plan
     yield from DRIVE_SABOTAGES.items() if any(axis.mode for axis in plan.axes.values()) else ()
@@ -71,7 +75,7 @@ def sabotages_for(healthy):
         yield "stimulus is zeroed", changing({"policy.points": [[time, "0 rad/s"] for time, _ in points]})
     for index, fault in enumerate(plan.faults):
         yield f"{fault.name} starts after the run", changing({f"faults[{index}].start": "999 s"})
-    if any(fault.limits_torque for fault in plan.faults):
+    if any(fault.limits_torque for fault in plan.faults) and rig not in IMPEDANCE_RIGS:  # their encoder applies it
         yield "drive ignores its torque limit", turning("ignores_limit", 1, 0)
     if any(fault.read_through for fault in plan.faults):
         yield "policy reads no feedback", changing({"policy.feedback_gain": "0"})
@@ -97,8 +101,9 @@ def test_no_sabotaged_run_passes(lab, monkeypatch, tmp_path_factory, record_prop
         return lab.start(name, rig_file, changes=case | (changes or {}))
 
     case = prepare_cases(name, Options(rig, "lockstep"))[0].scenario.case
+    case = case | ({"axes.wheel.limits.readback_age": "0.7 s"} if (name, rig) in LONG_FEEDBACK_TIMEOUT else {})
     healthy = start().wait()
     assert healthy.reasons == []
-    verdicts = {label: verdict_of(sabotaged, start, healthy) for label, sabotaged in sabotages_for(healthy)}
+    verdicts = {label: verdict_of(sabotaged, start, healthy) for label, sabotaged in sabotages_for(healthy, rig)}
     record_property("verdicts", verdicts)
     assert not {label: verdict for label, verdict in verdicts.items() if verdict in ("pass", "blocked")}

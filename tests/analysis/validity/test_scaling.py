@@ -44,5 +44,7 @@ def test_a_poor_sensor_with_the_right_scale_passes(motion, flaw):
 def test_a_velocity_that_is_a_fifth_too_low_makes_the_run_invalid(lab, monkeypatch, rig):
     sabotage.add_overrides(monkeypatch)
     run = lab.start(lab.scenario(duration="2 s"), rig, emulator={"velocity_error": -0.2}).wait()
-    assert (run.verdict, run.reason_codes) == ("invalid", ["velocity_scale_wrong"])
+    # With no integrator the speed is a little low as well, which puts the reported one more than a fifth off.
+    further = ["command_not_followed"] if rig in ("emulated-damiao", "emulated-robstride") else []
+    assert (run.verdict, run.reason_codes) == ("invalid", ["velocity_scale_wrong", *further])
     assert float(run.reasons[0].split(" times")[0].split()[-1]) == pytest.approx(0.8, abs=0.02)

@@ -7,7 +7,7 @@ torque limit does not apply in impedance mode.
 import math
 
 from twinrig.drivers.impedance.emulator import FirmwareParameters, clear_command, power_up, put_motion, watchdog_s
-from twinrig.drivers.impedance.signals import MotorRanges, get_command
+from twinrig.drivers.impedance.signals import Impedance, MotorRanges, get_command
 from twinrig.drivers.robstride.protocol import (
     ACCESS_FIELDS,
     COMMAND_FIELDS,
@@ -62,7 +62,8 @@ class _Parameters(FirmwareParameters, MotorRanges):
     serial_low: float
 
 
-class _State(DriveModel):
+class _State(DriveModel, Impedance):
+    is_resuming: float  # 1 in the tick of an enable, while the kept command is here and not in force
     host: float = HOST
     reports: float
 
@@ -140,6 +141,11 @@ def _follow_targets(drive: FirmwareOutputs, params: _Parameters, ram: Values) ->
         drive.velocity_limit = clamp(speed, 0.0, params.velocity_range)
 
 
+def _copy_command(target: Impedance | FirmwareOutputs, source: Impedance | FirmwareOutputs) -> None:
+    target.position, target.velocity, target.torque = source.position, source.velocity, source.torque
+    target.kp, target.kd = source.kp, source.kd
+
+
 def _execute(
     frame: Frame, motor: FirmwareInputs, drive: FirmwareOutputs, params: _Parameters, state: _State, ram: Values
 ) -> bool:
@@ -148,8 +154,14 @@ def _execute(
     if kind == Kind.COMMAND:
         if drive.enabled and _get(ram, Index.MODE) == DriveMode.IMPEDANCE:
             get_command(frame, COMMAND_FIELDS, params, drive)
+            state.is_resuming = 0.0
         return drive.enabled != 0.0
     if kind == Kind.ENABLE:
+        # A command right behind the enable may fall into the next tick. The kept one must not act for all of this one.
+        if not drive.enabled and not state.is_resuming:
+            _copy_command(state, drive)
+            clear_command(drive)
+            state.is_resuming = 1.0
         drive.enabled = state.cause == ErrorKind.NONE
     elif kind == Kind.DISABLE:
         drive.enabled = 0.0
@@ -181,8 +193,11 @@ def firmware(
 ) -> None:
     if is_booting(motor, drive, state, clock):
         power_up(motor, drive, -math.pi if _get(stored, Index.POWER_UP_RANGE) else 0.0, ram, stored)
-        state.reports = 0.0
+        state.reports = state.is_resuming = 0.0
         return
+    if state.is_resuming:
+        _copy_command(drive, state)
+        state.is_resuming = 0.0
     latch_errors(motor, drive, state, clock, watchdog_s(params, _get(ram, Index.TIMEOUT)))
     if state.cause == ErrorKind.WATCHDOG:  # it only disables the motor
         state.cause = ErrorKind.NONE

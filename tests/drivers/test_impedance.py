@@ -39,6 +39,14 @@ def test_the_translation_of_a_mode_is_not_a_clamp(lab, rig, mode, end):
 
 
 @BOTH
+def test_the_default_gains_follow_from_the_limits(lab, rig):
+    changes = on_wheel(kp=None, kd=None, limits__velocity="40 rad/s")
+    live = lab.start(lab.scenario(policy=profile("position", ("0 s", "3 rad"))), rig, changes=changes).until(0.9)
+    assert (live.emulator("firmware.kp"), live.emulator("firmware.kd")) == pytest.approx((0.8, 0.04), rel=0.08)
+    assert live.emulator("motor.true_position") == pytest.approx(3, abs=0.03) and live.wait().reasons == []
+
+
+@BOTH
 def test_an_impedance_command_passes_through(lab, rig):
     run = lab.run(impedance(lab, position=0.15, kp=2.0, kd=0.03), rig)
     assert run.reasons == [] and not run["wheel.clamped"].any()

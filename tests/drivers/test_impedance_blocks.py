@@ -172,6 +172,19 @@ def test_a_robstrides_fault_report_outlasts_feedback_that_has_no_bit_for_it():
     assert bench.axis.describe_error(int(decoder["error"])).startswith("overvoltage")
 
 
+def test_a_robstrides_old_command_is_replaced_as_it_is_enabled():
+    bench = AxisBench("RS02")
+    enable, zero = (request.message for request in bench.axis.enable())
+    for messages, torque in (([enable], 8.5), ([enable, zero], 0)):
+        firmware = bench.firmware()
+        firmware.step(
+            messages=[enable, robstride.COMMAND.encode(destination=NODE, torque=0.5), extended(4, 0xFD, NODE)]
+        )
+        firmware.step(messages=[zero, *messages])
+        firmware.step()
+        assert (firmware["enabled"], firmware["torque"]) == (1, pytest.approx(torque, abs=0.001))
+
+
 def register_write(register, node=NODE):
     return Message(0x7FF, struct.pack("<HBBI", node, 0x55, register, 1))
 

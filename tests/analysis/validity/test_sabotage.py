@@ -17,9 +17,10 @@ DOES_NOT_PASS = {
     ("actuator-faults", "emulated-dbc"),
     *((n, "emulated-moteus") for n in ("actuator-faults", "commissioning")),
     *(("firmware-current-limit", rig) for rig in IMPEDANCE_RIGS),  # these report no current
+    # A RobStride's polls may feed its watchdog, so they are dropped with the commands, and its feedback pauses.
+    ("watchdog", "emulated-robstride"),
 }
-# A RobStride's polls may feed its watchdog, so they are dropped with the commands, and its feedback pauses.
-LONG_FEEDBACK_TIMEOUT = {(name, "emulated-robstride") for name in ("watchdog", "firmware-watchdog")}
+LONG_FEEDBACK_TIMEOUT = {("firmware-watchdog", "emulated-robstride")}
 EARLY = 0.25  # of the healthy run's length
 
 
@@ -92,7 +93,8 @@ def cases():
 @pytest.mark.parametrize(("name", "rig"), list(cases()))
 def test_no_sabotaged_run_passes(lab, monkeypatch, tmp_path_factory, record_property, name, rig):
     sabotage.add_overrides(monkeypatch)
-    rig_file = lab.rig(rig, {"name": ODRIVE})  # the name that the shipped manifest grants authority to
+    timeout = {"axes.wheel.limits.readback_age": "0.7 s"} if (name, rig) in LONG_FEEDBACK_TIMEOUT else {}
+    rig_file = lab.rig(rig, {"name": ODRIVE} | timeout)  # the name that the shipped manifest grants authority to
 
     def start(changes=None):
         # A stop that a dead drive cannot confirm locks the rig out, which would block the runs after it.
@@ -100,8 +102,7 @@ def test_no_sabotaged_run_passes(lab, monkeypatch, tmp_path_factory, record_prop
         lab.runs = tmp_path_factory.mktemp("runs")  # likewise for a withdrawal in the ledger
         return lab.start(name, rig_file, changes=case | (changes or {}))
 
-    case = prepare_cases(name, Options(rig, "lockstep"))[0].scenario.case
-    case = case | ({"axes.wheel.limits.readback_age": "0.7 s"} if (name, rig) in LONG_FEEDBACK_TIMEOUT else {})
+    case = prepare_cases(name, Options(rig_file, "lockstep"))[0].scenario.case
     healthy = start().wait()
     assert healthy.reasons == []
     verdicts = {label: verdict_of(sabotaged, start, healthy) for label, sabotaged in sabotages_for(healthy, rig)}

@@ -45,6 +45,8 @@ nav:
           - drivers/README.md
           - drivers/odrive.md
           - drivers/moteus.md
+          - drivers/damiao.md
+          - drivers/robstride.md
           - drivers/vesc.md
           - drivers/cia402.md
           - drivers/dbc.md

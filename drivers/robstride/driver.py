@@ -82,6 +82,7 @@ class RobStride(ImpedanceDriver):
     command_layout = COMMAND
     impedance_mode = DriveMode.IMPEDANCE.value
     slow_reads = 2
+    has_setpoint_in_id = True
 
     @property
     def known_ranges(self) -> Ranges:

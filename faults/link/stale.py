@@ -8,6 +8,7 @@ from pydantic import Field
 from twinrig.faults.link.queues import find_message, is_same_message
 from twinrig.sdk import (
     Clock,
+    ConfigError,
     Counters,
     Disposition,
     Frame,
@@ -65,6 +66,13 @@ def _has_content(frame: Frame, fault: LinkParameters) -> bool:
     return is_targeted(frame, fault) and frame.role != FrameClass.POLL and frame.disposition != Disposition.CORRUPTED
 
 
+def _check_content_is_data(fault: LinkFault, rig: Rig, axes: Sequence[str]) -> None:
+    for name in axes if fault.direction == "command" else ():
+        if rig.axes[name].as_written.has_setpoint_in_id:
+            problem = f"is command, but part of the command of {name} is in its CAN id, and would stay fresh."
+            raise ConfigError(f"{problem} Use delay or blackout.", "direction")
+
+
 class StaleParameters(LinkParameters):
     age: float
 
@@ -120,6 +128,7 @@ class StaleFrames(LinkFault):
 
     def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
         check_lasts_a_tick(self.age, period_s, "age")
+        _check_content_is_data(self, rig, axes)
 
     def history_s(self) -> float:
         return self.age + _SLOWEST_MESSAGE_S
@@ -158,6 +167,9 @@ class FrozenFrames(LinkFault):
 
     block = freeze_frames
     repeats_frames = True
+
+    def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
+        _check_content_is_data(self, rig, axes)
 
     def history_s(self) -> float:
         return 0.0  # the smallest queue has room for one frame of each message

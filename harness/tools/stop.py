@@ -62,6 +62,7 @@ def load_rig_to_stop(given: str, overrides: Sequence[str]) -> tuple[Rig, str | N
 def _reduced_to_essentials(document: Document, keeps_stop: bool) -> Document:
     """Return a copy with only the keys that reach the drives and, with `keeps_stop`, those for parking and braking."""
     reduced, kept = document.copy(), ("links", "axes", *(("actions", "last_resort") if keeps_stop else ()))
+    reduced.blanks = []  # a key that was left blank must not prevent a stop
     reduced.tree = {key: reduced.tree[key] for key in kept if key in reduced.tree} | {"version": "1", "name": "rig"}
     for axis in reduced.tree["axes"].values() if isinstance(reduced.tree.get("axes"), dict) else ():
         if isinstance(axis, dict) and isinstance(limits := axis.get("limits"), dict):

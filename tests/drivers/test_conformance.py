@@ -44,7 +44,9 @@ def test_the_rigs_torque_limit_applies_in_velocity_mode(lab, rig):
 def test_the_stop_restores_the_torque_limit_after_a_saturation_fault(lab, rig):
     fault = {"kind": "saturation", "torque": "0.02 N*m", "start": "0.5 s"}
     live = lab.start(lab.scenario(faults=[fault]), rig).until(0.9)
-    assert live.emulator("asked.torque_limit") == pytest.approx(0.02, rel=0.05)
+    is_limited_by_host = "damiao" in rig or "robstride" in rig
+    limit_nm = live.read("wheel.sent.torque_limit") if is_limited_by_host else live.emulator("asked.torque_limit")
+    assert limit_nm == pytest.approx(0.02, rel=0.05)
     run = live.wait()
     assert run.result["stop"]["axes"]["wheel"]["took_s"] < 0.3  # it braked with the rig's full torque limit
     limits, enabled = (

@@ -114,7 +114,7 @@ def test_no_link_fault_makes_a_forbidden_frame(lab, rig, is_reverse):
     faults = [
         {"kind": kind, "start": f"{0.05 * (number + 1):.2f} s", "duration": "0.2 s", "direction": direction, **keys}
         for number, (kind, keys) in enumerate(kinds.items())
-        if not (is_reverse and kind == "flood")
+        if not (kind == "flood" if is_reverse else rig == ROBSTRIDE and kind.endswith("_frames"))
     ]
     sine = {
         "kind": "profile",
@@ -200,6 +200,12 @@ def test_a_motor_that_does_not_fit_the_rig_is_refused(lab, rig, keys, words):
 def test_a_bad_rig_is_refused(lab, rig, changes, words):
     with pytest.raises(FileError, match=words):
         lab.prepare(rig=rig, changes=changes)
+
+
+@pytest.mark.parametrize("fault", [{"kind": "frozen_frames"}, {"kind": "stale_frames", "age": "20 ms"}])
+def test_old_content_cannot_be_put_into_a_robstrides_commands(lab, fault):
+    with pytest.raises(FileError, match="in its CAN id"):
+        lab.prepare(lab.scenario(faults=[fault | {"direction": "command"}]), ROBSTRIDE)
 
 
 def test_a_robstride_of_another_model_makes_the_run_invalid(lab):

@@ -123,6 +123,11 @@ class MappedDriver(BusDriver, RegisterDriver):
         return not self._mapping.watchdog_self_clears
 
     @property
+    def has_setpoint_in_id(self) -> bool:  # type: ignore[override]
+        rows = (row for page in self.pages for row in page.fields if row["kind"] == FieldKind.NUMBER)
+        return any(row["slot"] in SETPOINTS and not row["step"] for row in rows)
+
+    @property
     def modes(self) -> frozenset[Mode]:
         return self._protocol.modes
 

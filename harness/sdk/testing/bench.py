@@ -59,7 +59,8 @@ class EmulatorBench:
         self._numbers, self._sessions = itertools.count(), list[Session]()
         loaded = load_rig(rig, "lockstep")
         self.name, self.axis = next(iter(loaded.axes.items()))
-        self.inertia: float = emulator_settings(loaded, self.name).inertia
+        motor = emulator_settings(loaded, self.name)
+        self.inertia, self.friction_nm = float(motor.inertia), float(motor.coulomb_friction)
         fitting = (
             rate for rate in _RATES_HZ if link_load(loaded, str(self.axis.link), [self.name], 1 / rate) <= MAX_LOAD
         )

@@ -75,16 +75,18 @@ class BehaviourSuite:
     @pytest.mark.parametrize("mode", [Mode.TORQUE, Mode.VELOCITY, Mode.POSITION], ids=lambda mode: mode.name.lower())
     def test_each_mode_reaches_the_shaft_in_si_units(self, drive: EmulatorBench, mode: Mode, is_geared: bool) -> None:
         limits, ratio = drive.axis.limits, drive.axis.gear_ratio * (2 if is_geared else 1)
-        top_speed = limits.velocity / 2 if is_geared and drive.mode == Mode.POSITION else limits.velocity
-        reach_rad = min(
-            top_speed / 7.5,
-            0.4 * drive.axis.setpoint_fields(Mode.POSITION).get("position", SetpointField()).high / ratio,
+        top_speed = limits.velocity / 2 if is_geared else limits.velocity  # so that the drive's own stays in its range
+        reach_rad = drive.axis.setpoint_fields(Mode.POSITION).get("position", SetpointField()).high / ratio
+        targets = {
+            Mode.TORQUE: -min(0.075 * limits.torque, drive.inertia * top_speed / 2 + drive.friction_nm),
+            Mode.VELOCITY: -top_speed / 4,
+            Mode.POSITION: min(top_speed / 7.5, 0.4 * reach_rad),
+        }
+        target, changes = (
+            targets[mode],
+            {"emulator.position": f"{_START_RAD} rad", "limits.velocity": f"{top_speed} rad/s"},
         )
-        torque_nm = min(0.075 * limits.torque, drive.inertia * limits.velocity * 1.1)
-        target = {Mode.TORQUE: -torque_nm, Mode.VELOCITY: -limits.velocity / 4, Mode.POSITION: reach_rad}[mode]
-        changes = {"emulator.position": f"{_START_RAD} rad"} | (
-            {"gear_ratio": ratio, "direction": "reverse"} if is_geared else {}
-        )
+        changes |= {"gear_ratio": str(ratio), "direction": "reverse"} if is_geared else {}
         policy = drive.profile(mode, (0, 0), (0.5, target))
         if mode not in drive.axis.modes:
             with pytest.raises(FileError, match=f"{mode.name.lower()} mode"):

@@ -49,7 +49,11 @@ nav:
           - drivers/robstride.md
           - drivers/vesc.md
           - drivers/cia402.md
+          - drivers/servos.md
           - drivers/dbc.md
+          - drivers/packet.md
+          - drivers/mapping.md
+          - sdk.md
   - Run tests nightly:
       - nightly.md
       - trends.md
@@ -81,6 +85,7 @@ nav:
       - reference/links.md
       - reference/analyses.md
       - reference/manifest.md
+      - reference/sdk.md
       - files.md
       - performance.md
       - architecture.md

@@ -1,10 +1,12 @@
 """Write the reference pages in this folder from the file schemas and the command line's own definitions."""
 
+import ast
 import inspect
 import math
 import types
 import typing
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +14,7 @@ import typer
 from pydantic import BaseModel, WithJsonSchema
 from pydantic.fields import FieldInfo
 
+from twinrig import sdk
 from twinrig.calibration.twin_file import TwinConfig
 from twinrig.cli import app
 from twinrig.config.fields import Unit
@@ -23,6 +26,7 @@ from twinrig.schema.json_schema import REUSE_KEYS
 from twinrig.schema.manifest import ManifestConfig
 from twinrig.schema.rig import RigConfig
 from twinrig.schema.scenario import ScenarioConfig
+from twinrig.sdk import testing
 from twinrig.sdk.component import BlockDefinition, Component, keys_of
 from twinrig.sdk.driver import Driver, EmulatorConfig
 from twinrig.sdk.fault import Fault
@@ -178,6 +182,49 @@ def commands_page() -> str:
     return "\n".join(lines) + "\n"
 
 
+def _homes(package: types.ModuleType) -> dict[str, list[str]]:
+    """Return the names that a package exports, by the module that it imports them from."""
+    homes: dict[str, list[str]] = {}
+    for node in ast.walk(ast.parse(inspect.getsource(package))):
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("twinrig."):
+            homes.setdefault(str(node.module), []).extend(alias.name for alias in node.names)
+    return homes
+
+
+def _first_paragraph(text: str | None) -> str:
+    return " ".join(inspect.cleandoc(text or "").split("\n\n")[0].split())
+
+
+def _describe_name(name: str, value: object) -> str:
+    """Return a table row with a function's arguments, or a record's or an enumeration's members."""
+    summary = ""
+    if inspect.isfunction(value):
+        name, summary = f"{name}({', '.join(inspect.signature(value).parameters)})", _first_paragraph(value.__doc__)
+    elif inspect.isclass(value):
+        members = getattr(value, "__members__", None) or getattr(value, "field_types", None) or {}
+        members = members or getattr(value, "__dataclass_fields__", None) or getattr(value, "_fields", ())
+        written = _first_paragraph(vars(value).get("__doc__"))
+        summary = "" if written.startswith((f"{name}(", "Enum where", "An enumeration")) else written
+        summary += f" Has {', '.join(f'`{member}`' for member in members)}." if members else ""
+    return _row(f"`{name}`", summary.strip())
+
+
+def sdk_page() -> str:
+    lines = [
+        HEADER,
+        "",
+        "# The names in twinrig.sdk",
+        "",
+        "[Write a driver or a fault](../sdk.md) shows how they are used.",
+    ]
+    for package in (sdk, testing):
+        lines += ["", f"## `{package.__name__}`"]
+        for module, names in _homes(package).items():
+            lines += ["", _first_paragraph(import_module(module).__doc__), "", "| Name | Meaning |", "|---|---|"]
+            lines += [_describe_name(name, getattr(package, name)) for name in names]
+    return "\n".join(lines) + "\n"
+
+
 def pages() -> dict[str, str]:
     """Return the text of each reference page, by file name."""
     scenario = Page("Scenario keys", "[Scenarios](../scenarios.md) and [Checks](../checks.md) have examples.")
@@ -223,7 +270,10 @@ def pages() -> dict[str, str]:
 
     by_name = {"scenario": scenario, "rig": rig, "drivers": drivers, "links": links, "faults": faults}
     by_name |= {"models": models, "analyses": analyses, "manifest": manifest}
-    return {f"{name}.md": page.text() for name, page in by_name.items()} | {"commands.md": commands_page()}
+    return {f"{name}.md": page.text() for name, page in by_name.items()} | {
+        "commands.md": commands_page(),
+        "sdk.md": sdk_page(),
+    }
 
 
 if __name__ == "__main__":

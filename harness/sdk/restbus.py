@@ -1,4 +1,4 @@
-"""The base class of rest-bus simulations, the entries of a scenario's `bus:`. Provisional for third parties."""
+"""The base class of rest-bus simulations, the entries of a scenario's `bus:`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

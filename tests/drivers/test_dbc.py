@@ -40,7 +40,7 @@ def edited(key, **changes):
 def bench(name, path=RIG):
     axis = load_rig(path).axes["wheel"]
     blocks = axis.blocks()
-    return BlockBench(getattr(blocks, name), {"watchdog_s": 0.1, **axis.constants()}, blocks.tables)
+    return BlockBench(getattr(blocks, name), {"watchdog_s": 0.1, "poll_every": 1, **axis.constants()}, blocks.tables)
 
 
 def with_crc(name, **values):
@@ -163,7 +163,7 @@ def test_other_kinds_of_drive_pass_the_watchdog_test_run_and_stop(lab, variant):
     run = live.wait()
     assert (run.verdict, run.result["stop"]["confirmed"]) == ("pass", True), run.reasons
     assert not live.emulator("firmware.enabled")
-    assert all(frame["data"] for frame in run.frames.to_pylist())  # the empty clear request is never sent
+    assert all(frame["data"] for frame in run.frames.to_pylist())  # the request to clear errors is never sent
 
 
 def test_a_real_file_with_no_units_no_position_and_no_enable_can_be_mapped(lab):
@@ -262,7 +262,10 @@ def test_the_survey_diagnoses_problems_from_received_frames():
         (edited("command", clear="Control.Enable"), r"command.clear .*shares bits with Control.Enable"),
         (edited("command", enable={"signal": "Control.Enable", "on": 2}), r"enable.on is 2, which does not fit"),
         (edited("command", enable=None), r"feedback.state is mapped.*idle"),
-        ({"command": {"velocity": "Setpoints.Velocity"}}, r"command.enable is missing, so the torque"),
+        (
+            {"command": {"velocity": "Setpoints.Velocity"}, "feedback": MOTION, "watchdog_waiver": "no state"},
+            r"command.enable is missing, so the torque",
+        ),
         ({"command": {"enable": "Control.Enable"}}, r"command has no setpoint"),
         (edited("feedback", velocity="Setpoints.Velocity"), r"feedback.velocity is in Setpoints.*command and feedback"),
         (edited("feedback", position=None), r"feedback.position is missing"),

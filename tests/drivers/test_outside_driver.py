@@ -14,12 +14,12 @@ OUTSIDE = ROOT / "tests" / "outside"
 
 
 def installed(lab, package):
-    """Return an environment in which the package's drivers are registered, as pip would do it."""
-    points = tomllib.loads((package / "pyproject.toml").read_text())["project"]["entry-points"]["twinrig.drivers"]
+    """Return an environment in which the package's plug-ins are registered, as pip would do it."""
+    ((group, points),) = tomllib.loads((package / "pyproject.toml").read_text())["project"]["entry-points"].items()
     info = lab.folder / "site" / "outside-1.0.dist-info"
     info.mkdir(parents=True, exist_ok=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: outside\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("\n".join(["[twinrig.drivers]", *map(" = ".join, points.items())]))
+    (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *map(" = ".join, points.items())]))
     return os.environ | {"PYTHONPATH": f"{info.parent}:{package}"}
 
 
@@ -51,3 +51,14 @@ def test_the_driver_template_passes_its_conformance_suite_until_its_table_is_wro
     source = package / "my_drive.py"
     source.write_text(source.read_text().replace('i16(4, "0.1 rpm")', 'i16(4, "0.125 rpm")'))
     assert pytest_in_package("-k", "vectors").stdout.count("FAILED") == 1
+
+
+def test_the_manuals_fault_works_as_a_plug_in(lab):
+    page = (ROOT / "docs" / "sdk.md").read_text()
+    lab.write("every_nth.py", page.partition("## A fault")[2].split("```")[1].removeprefix("python"))
+    lab.write("pyproject.toml", '[project.entry-points."twinrig.faults"]\nevery_nth = "every_nth:EveryNth"\n')
+    scenario = lab.scenario(faults=[{"kind": "every_nth", "direction": "command", "n": 4}])
+    done = lab.command("run", scenario, "--json", env=installed(lab, lab.folder))
+    assert done.returncode == 0, done.stderr
+    (fault,) = json.loads(done.stdout)[0]["faults"]
+    assert fault["applied"] == fault["eligible"] // 4 > 100

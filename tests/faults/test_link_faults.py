@@ -194,7 +194,6 @@ def test_a_fault_that_would_leave_the_harness_without_feedback_is_blocked(lab, k
     [
         ("emulated-odrive", fault("corruption", probability="1 %"), "needs a serial link"),
         ("emulated-vesc", fault("flood", rate="100 Hz"), "needs a CAN bus"),
-        ("emulated-dbc", fault("flood", rate="100 Hz"), "not known to ignore"),
         ("emulated-odrive", fault("flood", rate="7000 Hz"), "rate.*no bandwidth"),
         ("emulated-odrive", fault("flood", rate="100 Hz", message="0x7FF"), "message.*its own frames"),
         ("emulated-odrive", fault("delay", delay="5 ms", jitter="6 ms"), "more than the delay"),
@@ -216,3 +215,10 @@ def test_severities_name_the_faults_own_keys_and_values(lab, name):
         for key, (value, baseline, _) in levels.items():
             given = getattr(placed.fault, key)
             assert value == getattr(given, "value", given) != baseline
+
+
+def test_a_flood_is_refused_only_if_the_drives_description_has_its_id(lab):
+    scenario = lab.scenario(faults=[fault("flood", rate="100 Hz")])
+    assert lab.run(scenario, "emulated-dbc").verdict == "pass"
+    with pytest.raises(FileError, match="not known to ignore"):
+        lab.prepare(scenario, "emulated-dbc", changes={"axes.wheel.id_offset": 0x7E0 - 0x180})

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from twinrig.config.fields import Config, Duration, Identifier, Integer, Time, Unit
 from twinrig.loop.axis import Mode
 from twinrig.sdk.driver import EmulatorConfig
-from twinrig.sdk.messages.keys import FixedConfig, Names, Number, ProtectionConfig, Values, from_name
+from twinrig.sdk.messages.keys import FixedConfig, Names, Number, ProtectionConfig, Value, Values, from_name
 from twinrig.util.errors import ConfigError
 
 _MAX_FLAGS = 19  # with the error signal and the watchdog flag, the 52 bits that a float holds
@@ -119,7 +119,7 @@ class FeedbackConfig(Config):
 
 
 class MaskedValue(Config):
-    value: str = Field(description="A raw integer, or a name from the value table.")
+    value: Value = Field(description="A raw integer, or a name from the value table.")
     mask: Integer = Field(default=0, ge=0, description="The bits that are compared; by default, all.")
 
 
@@ -130,7 +130,7 @@ def _from_value(given: object) -> object:
 class StepConfig(Config):
     """One step of a sequence. It keeps the values that earlier steps have set."""
 
-    set: dict[str, str] = Field(
+    set: dict[str, Value] = Field(
         default={}, description="Command signals, with raw integers or names from their value tables."
     )
     send: str | None = Field(default=None, description="A message that is sent for this step, and not cyclically.")
@@ -169,7 +169,7 @@ class PollConfig(Config):
 class ParameterMessage(Config):
     index: str = Field(description="The signal that selects the parameter, as `Message.Signal`.")
     value: str | None = Field(default=None, description="The signal for the parameter's value, in a write and a reply.")
-    set: dict[str, str] = Field(
+    set: dict[str, Value] = Field(
         default={}, description="Other signals of the message, such as the operation, with their values."
     )
 
@@ -188,7 +188,7 @@ class ParameterConfig(Config):
         default=None, description="How the value's bits are read; by default, as the reply's signal is."
     )
     writable: bool = Field(default=False, description="Whether `configure:` may set it for a run.")
-    emulated: str = Field(default="0", description="The value that the emulated drive starts with.")
+    emulated: Value = Field(default="0", description="The value that the emulated drive starts with.")
 
 
 def _from_index(given: object) -> object:

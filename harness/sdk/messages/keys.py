@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from twinrig.config.fields import Config, Unit
 from twinrig.config.scales import Scale
@@ -32,6 +32,7 @@ class NumberConfig(Config):
 
 
 Number = Annotated[NumberConfig, BeforeValidator(from_name, json_schema_input_type=NumberConfig | str)]
+Value = Annotated[str, WithJsonSchema({"type": ["string", "number"]})]
 # Names from the signal's value table, or raw integers.
 Values = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=list[str | int] | str | int)]
 Names = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
@@ -50,7 +51,7 @@ class ProtectionConfig(Config):
 
 
 class FixedConfig(Config):
-    fixed: dict[str, str] = Field(
+    fixed: dict[str, Value] = Field(
         default={},
         description="Signals with a constant value, such as a node id; frames with another value are ignored.",
     )

@@ -75,4 +75,6 @@ def check_vector(rig_file: str | os.PathLike[str], vector: Vector) -> None:
                     _fill(instance, queues[side], [frame])
                 instance.run(1)
     decoded = {signal: instance[f"{name}.{signal}"] for signal in vector.signals}
-    assert decoded == pytest.approx(vector.signals, rel=vector.tolerance, abs=vector.tolerance), vector.source
+    assert decoded == pytest.approx(vector.signals, rel=vector.tolerance, abs=vector.tolerance, nan_ok=True), (
+        vector.source
+    )

@@ -33,11 +33,11 @@ def with_keys(code, **keys):
     RUNS[code] = lambda lab: lab.run(lab.scenario(**keys))
 
 
-def with_knob(code, override, from_s=0.0, **keys):
+def with_knob(code, override, from_s=0.0, value=1, **keys):
     @breaks(code)
     def make(lab):
         live = lab.start(lab.scenario(**keys)).until(from_s)
-        live.override(override, 1)
+        live.override(override, value)
         return live.wait()
 
 
@@ -57,7 +57,7 @@ def python_policy(lab, text, **keys):
     return policy | {"connect": {"speed": "wheel.command.velocity"}} | keys
 
 
-with_knob("velocity_scale_wrong", "velocity_error")
+with_knob("velocity_scale_wrong", "velocity_error", value=0.25)
 with_keys("stimulus_incomplete", duration="0.2 s")
 with_keys("window_incomplete", checks=[UNDER_30 | {"between": ["0.5 s", "8 s"]}])
 with_keys("world_not_done", world={"kind": "braking_lab"}, policy=BRAKING, duration="0.1 s")

@@ -129,8 +129,8 @@ def test_a_dbc_message_that_the_rig_does_not_map_is_unknown(lab):
     added = f'BO_ 1900 Save: 1 Host\n SG_ Now : 0|8@1+ (1,0) [0|1] "" {drive}\n\n'
     added += 'BO_ 1901 Lamp: 1 Host\n SG_ On : 0|8@1+ (1,0) [0|1] "" Body\n\n'
     dbc.write_text(text.replace("BO_ 384", added + "BO_ 384", 1))
-    blocks = load_rig(rig).axes["wheel"].blocks()
-    bench = BlockBench(blocks.mark_hazards, {}, blocks.tables)
+    axis = load_rig(rig).axes["wheel"]
+    bench = BlockBench(axis.blocks().mark_hazards, axis.constants(), axis.blocks().tables)
     bench.step(messages=[Message(1900, b"\1"), Message(1901, b"\1")])
     assert list(bench.frames()["hazards"]) == [Hazard.UNKNOWN, Hazard.NONE]
 

@@ -30,11 +30,12 @@ lint: .venv/linters
 	ln -sfn ../../../harness build/types/a/twinrig
 	ln -sfn ../../../../drivers build/types/b/twinrig/drivers
 	ln -sfn ../../../../faults build/types/b/twinrig/faults
+	ln -sfn ../../../../rigs build/types/b/twinrig/rigs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	rm -rf build/layers && mkdir -p build/layers && cp -r harness build/layers/twinrig && cp -r drivers faults build/layers/twinrig
-	cd build/layers && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/layers && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache
 
 format: .venv/linters
 	$(BIN)/ruff check --fix-only .

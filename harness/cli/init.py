@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 import typer
 
 from twinrig.cli.output import Json, present
+from twinrig.rigs import STARTER_RIGS
 from twinrig.util.errors import FileError
 
 STARTER = Path(__file__).with_name("starter")
@@ -151,7 +152,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Create a starter project: a scenario, a policy, a rig, a test and a campaign. No file is overwritten."""
-    needed = _texts_in(STARTER)
+    needed = _texts_in(STARTER_RIGS) | _texts_in(STARTER)
     optional, advice, fix = {_CAMPAIGN: needed.pop(_CAMPAIGN)}, _NEXT_STEPS, "Give another folder."
     if template == "driver":
         needed, optional, advice = _texts_in(STARTER / "driver"), {}, _DRIVER_STEPS

@@ -21,6 +21,7 @@ from twinrig.config.registry import find_file
 from twinrig.record.analyses.map import MapDocument
 from twinrig.release import GATE_FILE
 from twinrig.release.gate.document import GateDocument
+from twinrig.rigs import DEMO_RIG
 from twinrig.util.documents import plain, write_file
 from twinrig.util.errors import FileError
 
@@ -115,7 +116,7 @@ def run_release_demo(out: Path) -> dict[str, Any]:
 def _calibrate() -> None:
     _step("1. Calibrate a twin of the wheel, and validate it on other data")
     _twinrig("ledger init")
-    _twinrig(f"run identify commissioning --rig emulated-odrive {_BENCH}")
+    _twinrig(f"run identify commissioning --rig {DEMO_RIG} {_BENCH}")
     _write("wheel.twin.yaml", _shipped("wheel.twin.yaml"))
     _twinrig("calibrate wheel.twin.yaml runs/*-identify-* --out runs/posterior.json")
     _twinrig("validate runs/posterior.json runs/*-commissioning-* --out runs/validation.json")
@@ -166,7 +167,7 @@ def _manifest(policy_fingerprint: str) -> str:
 
 def _calibrated_rig() -> str:
     """Return the shipped rig, with the posterior as its twin."""
-    text = find_file("rig", "emulated-odrive").read_text(encoding="utf-8")
+    text = find_file("rig", DEMO_RIG).read_text(encoding="utf-8")
     return re.sub(r"twin:\n( {6}.*\n)+", "twin: {posterior: runs/posterior.json}\n", text)
 
 

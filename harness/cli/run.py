@@ -11,6 +11,7 @@ from twinrig.cli.live_view import LiveView
 from twinrig.cli.output import Json, compile_progress, present, print_message, show_json, show_text, status_line
 from twinrig.cli.terminal import live_lines
 from twinrig.config.registry import shipped
+from twinrig.rigs import DEMO_RIG
 from twinrig.runner.options import HELP, Options, parse_labels, prepare_cases
 from twinrig.util.errors import FileError
 from twinrig.util.reason_codes import ReasonCode
@@ -23,7 +24,6 @@ NO_RIG_GIVEN = "No --rig was given, so the shipped rig `sim` is used. It has one
 RigOption = Annotated[str | None, typer.Option("--rig", help=HELP["rig"], metavar="RIG")]
 FormOption = Annotated[str | None, typer.Option("--as", help=HELP["as"], metavar="FORM")]
 SetOption = Annotated[list[str] | None, typer.Option("--set", help=HELP["set"], metavar="KEY=VALUE")]
-DEMO_RIG = "emulated-odrive"
 _DEMO_WAS_LATE = (
     "\nThis computer did not keep real time, so that run is invalid. "
     f"`twinrig doctor {DEMO_RIG}` measures its timing.\n"
@@ -69,9 +69,7 @@ def demo(
         return _demo_release(out, as_json)
     from twinrig.report.run_page import write_report
 
-    print_message(
-        f"Running {name} on {DEMO_RIG}: an emulated ODrive behind a serial CAN adapter, on a pseudo-terminal."
-    )
+    print_message(f"Running {name} on {DEMO_RIG}: an emulated drive behind a serial CAN adapter, on a pseudo-terminal.")
     (finished,) = _run_all([name], Options(DEMO_RIG, runs=out / "runs"))
     late_run = str(finished.path) if ReasonCode.TIMING_BUDGET_EXCEEDED in finished.reason_codes else None
     if late_run:

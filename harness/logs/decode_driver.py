@@ -67,7 +67,7 @@ def decode_by_driver(frames: Frames, given: str | Path, axis: str | None, notes:
     if not columns:
         raise ConfigError(
             f"has no feedback from {' or '.join(silent)}. Check the rig's driver and node. "
-            "A CANopen log must include the start of its node."
+            "If the drive's messages are configured at start-up, the log must include that."
         )
     notes += [f"There is no feedback from {name}." for name in silent]
     return columns

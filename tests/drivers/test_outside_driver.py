@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -62,3 +63,11 @@ def test_the_manuals_fault_works_as_a_plug_in(lab):
     assert done.returncode == 0, done.stderr
     (fault,) = json.loads(done.stdout)[0]["faults"]
     assert fault["applied"] == fault["eligible"] // 4 > 100
+
+
+def test_only_drivers_and_rigs_name_a_vendor():
+    vendor = re.compile("odrive|moteus|vesc|cia.?402|dynamixel|feetech|damiao|robstride|cybergear", re.IGNORECASE)
+    files = [path for folder in ("harness", "faults") for path in (ROOT / folder).rglob("*.*")]
+    sources = [path for path in files if path.is_file() and "__pycache__" not in path.parts]
+    assert len(sources) > 100
+    assert [path for path in sources if vendor.search(path.read_text(encoding="utf-8"))] == []

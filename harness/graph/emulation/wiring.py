@@ -27,7 +27,7 @@ from twinrig.sdk.driver import Driver, EmulatorConfig
 from twinrig.sdk.fault import REPORTED
 from twinrig.util.errors import ConfigError
 
-_ADAPTER_QUEUE_FRAMES = 63  # as in a CANable
+_ADAPTER_QUEUE_FRAMES = 63  # as in common serial CAN adapters
 _FRAMES_PER_TICK = 256
 
 

@@ -23,7 +23,6 @@ from twinrig.drivers.moteus.protocol import (
     Code,
     DriveMode,
     Register,
-    append_byte,
     append_float,
     append_header,
     frame_id,
@@ -46,13 +45,17 @@ from twinrig.sdk import (
     Frame,
     FrameClass,
     Mode,
+    PollTimers,
     Queue,
     Record,
     Sent,
     State,
+    append_byte,
     block,
     clamp,
     frame_at,
+    frame_class_of,
+    is_poll_due,
     push_frame,
     units_of,
 )
@@ -77,8 +80,7 @@ class _EncoderParameters(_Parameters):
     poll_every: float
 
 
-class _EncoderState(Record):
-    ticks: float
+class _EncoderState(PollTimers):
     planned: float  # the estimated position of the drive's trajectory
 
 
@@ -178,17 +180,13 @@ def encode(
 ) -> None:
     if request.activity == Activity.SILENT:
         return
-    limits_speed = _needs_speed_limit(request, state, clock.dt_s)
+    limits_speed, role = _needs_speed_limit(request, state, clock.dt_s), frame_class_of(request.activity)
+    is_driving = request.activity >= Activity.COMMAND and request.drive_state == State.ENABLED
     if request.activity == Activity.DISABLE:
-        _write_stop(_begin_frame(frames, clock, params, FrameClass.STOP), request.torque_limit)
-    elif request.activity == Activity.ZERO_TORQUE:
-        _write_command(_begin_frame(frames, clock, params, FrameClass.SETUP), request, params, limits_speed)
-    elif request.activity >= Activity.COMMAND and request.drive_state == State.ENABLED:  # any command would arm it
-        role = FrameClass.SETPOINT if request.activity == Activity.COMMAND else FrameClass.STOP
+        _write_stop(_begin_frame(frames, clock, params, role), request.torque_limit)
+    elif request.activity == Activity.ZERO_TORQUE or is_driving:  # any command would arm an idle drive
         _write_command(_begin_frame(frames, clock, params, role), request, params, limits_speed)
-    state.ticks += 1
-    if state.ticks >= params.poll_every or request.drive_state == State.UNKNOWN:
-        state.ticks = 0.0
+    if is_poll_due(state, 1.0 if request.drive_state == State.UNKNOWN else params.poll_every):
         _push_query(frames, clock, params)
 
 

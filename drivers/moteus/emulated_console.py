@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from twinrig.drivers.decimals import LARGEST_PRINTED, print_decimal, read_decimal
 from twinrig.drivers.links.hex_text import CR, LF
-from twinrig.drivers.moteus.protocol import append_byte
-from twinrig.sdk import Array, FirmwareOutputs, Frame, Record
+from twinrig.sdk import Array, FirmwareOutputs, Frame, Record, append_byte
 
 # Each setting with its factory default. Integer settings come first.
 _FACTORY = {

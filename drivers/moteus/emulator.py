@@ -13,7 +13,6 @@ from twinrig.drivers.moteus.protocol import (
     Code,
     DriveMode,
     Register,
-    append_byte,
     append_header,
     append_value,
     append_varuint,
@@ -34,6 +33,7 @@ from twinrig.sdk import (
     Record,
     Values,
     address_of,
+    append_byte,
     block,
     clamp,
     floats_at,
@@ -84,7 +84,7 @@ class _Parameters(Record):
     calibrated: float
 
 
-class _ServoState(Record):
+class _State(console.ConsoleState):
     has_run: float
     booted_s: float
     uptime_ms: float
@@ -95,10 +95,6 @@ class _ServoState(Record):
     target: float
     control_position: float
     control_velocity: float
-
-
-class _State(_ServoState, console.ConsoleState):
-    pass
 
 
 def _finite_or_zero(command: Array[float], register: int) -> float:
@@ -317,11 +313,8 @@ def _value_of(
     """Return a register that is not part of the command."""
     value = _NO_REGISTER
     if register <= Register.D_CURRENT:
-        turns, speed, current = (
-            motor.position / math.tau,
-            motor.velocity / math.tau,
-            motor.torque / params.torque_constant,
-        )
+        turns, speed = motor.position / math.tau, motor.velocity / math.tau
+        current = motor.torque / params.torque_constant
         value = (drive.reported_mode, wrapped(turns), speed, motor.torque, current, 0.0)[register]
     elif register == Register.MOTOR_TEMPERATURE:
         value = motor.temperature
@@ -446,11 +439,8 @@ def _power_on(
     state.typed = state.unread = 0.0
     for index in range(len(console.FACTORY_SETTINGS)):
         settings[index] = console.FACTORY_SETTINGS[index]
-    settings[console.NODE], settings[console.PREFIX], settings[console.TIMEOUT_S] = (
-        params.node,
-        params.prefix,
-        params.watchdog_s,
-    )
+    settings[console.NODE], settings[console.PREFIX] = params.node, params.prefix
+    settings[console.TIMEOUT_S] = params.watchdog_s
     settings[console.POLES] = _POLES * params.calibrated
     settings[console.POSITION_MIN], settings[console.POSITION_MAX] = params.position_min, params.position_max
 

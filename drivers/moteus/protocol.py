@@ -8,7 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from twinrig.sdk import Flag, Frame, clamp, get_float32, get_signed, put_float32, put_integer
+from twinrig.sdk import Flag, Frame, append_byte, clamp, get_float32, get_signed, put_float32, put_integer
 
 REGISTER_MAP_VERSION = 5
 # The version word of release 0.1-20250327. Earlier firmware takes a negative limit literally, and accelerates away.
@@ -205,11 +205,6 @@ def read_value(frame: Frame, offset: int, kind: int, register: int) -> float:
     if step == 0.0:
         return float(raw)
     return math.nan if raw == -(1 << (8 * size_of(kind) - 1)) else raw * step
-
-
-def append_byte(frame: Frame, byte: int) -> None:
-    frame.data[frame.length] = byte
-    frame.length += 1
 
 
 def append_varuint(frame: Frame, value: int) -> None:

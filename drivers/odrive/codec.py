@@ -17,12 +17,12 @@ from twinrig.sdk import (
     Clock,
     Disposition,
     EncoderInputs,
-    ErrorKind,
     Feedback,
     Flag,
     Frame,
     FrameClass,
     Mode,
+    PollTimers,
     Queue,
     Record,
     Sent,
@@ -30,12 +30,17 @@ from twinrig.sdk import (
     block,
     clamp,
     frame_at,
+    frame_class_of,
     get_float32,
     get_signed,
     get_unsigned,
+    is_poll_due,
+    is_slow_poll_due,
     push_frame,
     put_float32,
     put_integer,
+    store_current,
+    store_error,
 )
 from twinrig.sdk import Command as AxisCommand
 
@@ -60,24 +65,14 @@ class CommandDecoderParameters(AxisParameters):
     has_broadcast: float
 
 
-class PollState(Record):
-    ticks: float
-    slow_poll_s: float
-    slow_polls: float
-
-
 class LastCurrent(Record):
     reported_a: float = math.nan
 
 
-class _ErrorWords(Record):
+class _DecoderState(LastCurrent):
     heartbeat_error: float
     active_errors: float
     disarm_reason: float
-
-
-class _DecoderState(_ErrorWords, LastCurrent):
-    pass
 
 
 def command_of(frame: Frame, node: float) -> int:
@@ -110,6 +105,10 @@ def push_integers(
     frame = push(frames, clock, params, command, 8, role)
     put_integer(frame, 0, 4, first)
     put_integer(frame, 4, 4, second)
+
+
+def _push_mode(frames: Queue, clock: Clock, params: AxisParameters, role: int, mode: int) -> None:
+    push_integers(frames, clock, params, Command.SET_CONTROLLER_MODE, role, mode, PASSTHROUGH)
 
 
 def _push_setpoint(
@@ -152,38 +151,34 @@ def _differs(requested: float, sent: float) -> bool:
 
 @block
 def encode(
-    request: EncoderInputs, _: Record, params: EncoderParameters, state: PollState, clock: Clock, frames: Queue
+    request: EncoderInputs, _: Record, params: EncoderParameters, state: PollTimers, clock: Clock, frames: Queue
 ) -> None:
     if request.activity != Activity.SILENT and push_commands_and_polls(request, params, state, clock, frames):
         push_poll(frames, clock, params, _SLOW_POLLS[int(state.slow_polls) % len(_SLOW_POLLS)])
 
 
 def push_commands_and_polls(
-    request: EncoderInputs, params: EncoderParameters, state: PollState, clock: Clock, frames: Queue
+    request: EncoderInputs, params: EncoderParameters, state: PollTimers, clock: Clock, frames: Queue
 ) -> bool:
     """Push the frames that firmware 0.5 and 0.6 have in common. Return True if a slow poll is due."""
-    role = FrameClass.SETPOINT if request.activity == Activity.COMMAND else FrameClass.STOP
+    role = frame_class_of(request.activity)
     sends_command = request.activity == Activity.COMMAND or request.activity == Activity.HOLD
     if request.activity == Activity.DISABLE:
-        push_integers(frames, clock, params, Command.SET_AXIS_STATE, FrameClass.STOP, AxisState.IDLE, 0)
+        push_integers(frames, clock, params, Command.SET_AXIS_STATE, role, AxisState.IDLE, 0)
         # Torque mode first: an idle 0.5 drive still runs its velocity loop, and a zero setpoint would trip a spinout.
-        push_integers(frames, clock, params, Command.SET_CONTROLLER_MODE, FrameClass.STOP, Mode.TORQUE, PASSTHROUGH)
-        _push_setpoint(
-            frames, clock, params, FrameClass.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0
-        )  # zeroes the torque input too
+        _push_mode(frames, clock, params, role, Mode.TORQUE)
+        _push_setpoint(frames, clock, params, role, Mode.VELOCITY, 0.0, 0.0, 0.0)  # zeroes the torque input too
     elif request.activity == Activity.BRAKE:
-        _push_setpoint(frames, clock, params, FrameClass.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0)
-        push_integers(frames, clock, params, Command.SET_CONTROLLER_MODE, FrameClass.STOP, Mode.VELOCITY, PASSTHROUGH)
+        _push_setpoint(frames, clock, params, role, Mode.VELOCITY, 0.0, 0.0, 0.0)
+        _push_mode(frames, clock, params, role, Mode.VELOCITY)
         push_poll(frames, clock, params, Command.GET_BUS_VOLTAGE_CURRENT)
     elif sends_command:
         if request.mode != request.sent_mode:
             # Overwrite the old setpoint before the mode changes, since a fault may drop the first new setpoint.
             _push_setpoint(frames, clock, params, FrameClass.SETUP, request.mode, request.drive_position, 0.0, 0.0)
-            push_integers(
-                frames, clock, params, Command.SET_CONTROLLER_MODE, FrameClass.SETUP, int(request.mode), PASSTHROUGH
-            )
+            _push_mode(frames, clock, params, FrameClass.SETUP, int(request.mode))
     elif request.activity != Activity.POLL:
-        _push_setpoint(frames, clock, params, FrameClass.SETUP, Mode.TORQUE, 0.0, 0.0, 0.0)
+        _push_setpoint(frames, clock, params, role, Mode.TORQUE, 0.0, 0.0, 0.0)
     torque_limit = next_torque_limit(request, params.torque_constant, clock.dt_s)
     changed = _differs(torque_limit, request.sent_torque_limit) or _differs(
         request.velocity_limit, request.sent_velocity_limit
@@ -195,16 +190,10 @@ def push_commands_and_polls(
         )
     if sends_command:
         _push_setpoint(frames, clock, params, role, request.mode, request.position, request.velocity, request.torque)
-    state.ticks += 1
-    if state.ticks >= params.poll_every:
-        state.ticks = 0.0
+    if is_poll_due(state, params.poll_every):
         push_poll(frames, clock, params, Command.GET_ENCODER_ESTIMATES)
         push_poll(frames, clock, params, Command.GET_IQ)
-    if clock.now_s >= state.slow_poll_s:
-        state.slow_poll_s = clock.now_s + SLOW_POLL_S - 1e-9
-        state.slow_polls += 1
-        return True
-    return False
+    return is_slow_poll_due(state, SLOW_POLL_S, clock)
 
 
 def push_poll(frames: Queue, clock: Clock, params: AxisParameters, command: int) -> None:
@@ -226,8 +215,8 @@ def decode_current(
     An idle drive repeats its last measurement, so an unchanged value counts as 0 A. A changed one is always real.
     """
     is_stale = drive.state != State.ENABLED and not abs(reported_a - state.reported_a) > 0.0
-    state.reported_a, drive.current = reported_a, 0.0 if is_stale else reported_a * params.motor_direction
-    drive.torque, drive.torque_time = drive.current * params.torque_constant, clock.now_s
+    state.reported_a = reported_a
+    store_current(drive, 0.0 if is_stale else reported_a * params.motor_direction, params.torque_constant, clock)
 
 
 @block
@@ -260,8 +249,7 @@ def decode_feedback(
     # ODrive does not document which errors latch in which field, so all three are combined.
     error = int(state.heartbeat_error) | int(state.active_errors)
     error |= int(state.disarm_reason) if drive.state != State.ENABLED else 0
-    drive.error = error
-    drive.cause = ErrorKind.NONE if error == 0 else ErrorKind.WATCHDOG if error == Error.WATCHDOG else ErrorKind.FAULT
+    store_error(drive, error, Error.WATCHDOG)
 
 
 def apply_command(frame: Frame, command: int, torque_constant: float, drive: AxisCommand) -> bool:

@@ -6,7 +6,6 @@ from twinrig.drivers.odrive.codec import (
     AxisParameters,
     EncoderParameters,
     LastCurrent,
-    PollState,
     command_of,
     decode_current,
     push_commands_and_polls,
@@ -20,10 +19,10 @@ from twinrig.sdk import (
     Activity,
     Clock,
     EncoderInputs,
-    ErrorKind,
     Feedback,
     Frame,
     FrameClass,
+    PollTimers,
     Queue,
     Record,
     State,
@@ -32,6 +31,7 @@ from twinrig.sdk import (
     get_float32,
     get_signed,
     get_unsigned,
+    store_error,
     to_signed,
     units_of,
 )
@@ -61,7 +61,7 @@ class _DecoderParameters(AxisParameters):
     encoder_cpr: float
 
 
-class _ErrorsAndCount(Record):
+class _DecoderState(LastCurrent):
     axis: float  # this and the next three are error words
     motor: float
     encoder: float
@@ -71,16 +71,12 @@ class _ErrorsAndCount(Record):
     counted_s: float = NEVER
 
 
-class _DecoderState(_ErrorsAndCount, LastCurrent):
-    pass
-
-
 EXTRA_SIGNALS = units_of(_ComponentErrors)
 
 
 @block
 def encode(
-    request: EncoderInputs, _: Record, params: EncoderParameters, state: PollState, clock: Clock, frames: Queue
+    request: EncoderInputs, _: Record, params: EncoderParameters, state: PollTimers, clock: Clock, frames: Queue
 ) -> None:
     if request.activity != Activity.SILENT and push_commands_and_polls(request, params, state, clock, frames):
         push_poll(frames, clock, params, _SLOW_POLLS[int(state.slow_polls) % len(_SLOW_POLLS)])
@@ -146,7 +142,4 @@ def decode_feedback(
         else:
             frame.role = FrameClass.OTHER
     error = error_code(int(state.axis), int(state.motor), int(state.encoder), int(state.controller))
-    drive.error = error
-    drive.cause = (
-        ErrorKind.NONE if error == 0 else ErrorKind.WATCHDOG if error == AxisError.WATCHDOG else ErrorKind.FAULT
-    )
+    store_error(drive, error, AxisError.WATCHDOG)

@@ -22,7 +22,6 @@ from twinrig.drivers.odrive.protocol import (
     BROADCAST_NODE,
     COMMANDS_PER_NODE,
     EMULATOR_PRODUCT_LINE,
-    EXACT_POSITION_RAD,
     FEED_FORWARD_STEP,
     PASSTHROUGH,
     SDO_READ,
@@ -106,7 +105,6 @@ class ODrive(ODriveConfig):
 
     status_period_s = 0.25
     ignored_ids = (0x7E0,)  # a broadcast of command 0, which does nothing if it has data
-    exact_position_rad = EXACT_POSITION_RAD
 
     @property
     def _dialect(self) -> Dialect:
@@ -121,12 +119,8 @@ class ODrive(ODriveConfig):
         return f"odrive {self.node}"
 
     @property
-    def tapers_torque(self) -> bool:
-        return True
-
-    @property
-    def hold_mode(self) -> Mode:
-        return Mode.POSITION
+    def paths(self) -> parameters.Paths:
+        return parameters.paths_of(self.firmware, 0)
 
     @property
     def largest_burst(self) -> int:
@@ -140,9 +134,6 @@ class ODrive(ODriveConfig):
         """A position setpoint carries its feed-forward values as 16-bit integers."""
         steps = {"velocity": math.tau * FEED_FORWARD_STEP, "torque": FEED_FORWARD_STEP} if mode == Mode.POSITION else {}
         return {name: SetpointField(-32768 * step, 32767 * step, step) for name, step in steps.items()}
-
-    def loop_gains(self, mode: Mode) -> Mapping[str, float]:
-        return parameters.configured_gains(self.configure, self.gear_ratio)
 
     def blocks(self) -> DriverBlocks:
         dialect, firmware, tables = self._dialect, self._emulated_dialect.firmware, []
@@ -249,7 +240,7 @@ class ODrive(ODriveConfig):
     def check_settings(self) -> Procedure[list[Finding]]:
         if not (table := self.endpoint_table):
             return [parameters.SETTINGS_UNREADABLE]
-        return (yield from parameters.check_settings(self, parameters.paths_of(self.firmware, 0), table.by_name))
+        return (yield from parameters.check_settings(self, table.by_name))
 
     def probe(self) -> Procedure[bool]:
         return (yield from self._query(Command.GET_BUS_VOLTAGE_CURRENT)) is not None
@@ -273,11 +264,7 @@ class ODrive(ODriveConfig):
         endpoint = self._endpoint(name)
         if value is not None:
             parameters.check_writable(name)
-            stored_value = endpoint.unpack(endpoint.pack(value))
-            paths = parameters.paths_of(self.firmware, 0)
-            parameters.check_against_rig(
-                name, stored_value, paths, self.watchdog, self.torque_constant, self.motor_direction
-            )
+            parameters.check_against_rig(self, name, endpoint.unpack(endpoint.pack(value)))
 
     def read_parameter(self, name: str) -> Procedure[str]:
         endpoint = self._endpoint(name)
@@ -317,11 +304,10 @@ class ODrive(ODriveConfig):
 
     def prepare(self) -> Procedure[None]:
         # The drive's own settings cannot be read without the endpoint table of its exact firmware.
-        paths, known = parameters.paths_of(self.firmware, 0), table.by_name if (table := self.endpoint_table) else {}
-        yield from parameters.remember_settings(self, paths, known)
+        yield from parameters.remember_settings(self, table.by_name if (table := self.endpoint_table) else {})
         yield Send(self._message(Command.SET_CONTROLLER_MODE, struct.pack("<II", Mode.TORQUE, PASSTHROUGH)))
         yield Send(self._message(Command.SET_INPUT_VEL, struct.pack("<ff", 0, 0)))
-        turns_per_s, current_a = parameters.limits_of(self, paths).values()
+        turns_per_s, current_a = parameters.limits_of(self).values()
         yield Send(self._message(Command.SET_LIMITS, struct.pack("<ff", turns_per_s, current_a)))
 
     def zero_position(self) -> Procedure[bool]:

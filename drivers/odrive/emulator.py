@@ -6,9 +6,8 @@ persist, polls feed the watchdog, and the watchdog also expires in idle.
 
 import math
 
-from twinrig.drivers.odrive.codec import AxisParameters, apply_command, command_of, push, push_floats
+from twinrig.drivers.odrive.codec import AxisParameters, apply_command, command_to, push, push_floats
 from twinrig.drivers.odrive.protocol import (
-    BROADCAST_NODE,
     EMULATOR_PRODUCT_LINE,
     AxisState,
     Command,
@@ -45,6 +44,8 @@ class SavedConfig(Record):
     """The parameters that the CAN and ASCII emulators share."""
 
     torque_constant: float
+    motor_direction: float
+    watchdog_s: float
     calibrated: float
     saved_velocity_limit: float
     saved_current_limit: float
@@ -52,18 +53,15 @@ class SavedConfig(Record):
     regeneration_limit: float
 
 
-class _CanSettings(AxisParameters):
-    watchdog_s: float
+class CanParameters(AxisParameters, SavedConfig):
+    """The parameters that the 0.5 and 0.6 CAN emulators share."""
+
     position_before_arming: float
     heartbeat_period: float
     feedback_period: float
     polls_feed_watchdog: float
     remote_frames_only: float
     autobaud: float
-
-
-class CanParameters(_CanSettings, SavedConfig):
-    """The parameters that the 0.5 and 0.6 CAN emulators share."""
 
 
 class FirmwareParameters(CanParameters):
@@ -117,7 +115,7 @@ def run_firmware(
         return
     for index in range(commands.count):
         frame = frame_at(commands, index)
-        command = max(command_of(frame, params.node), command_of(frame, BROADCAST_NODE))
+        command = command_to(frame, params.node, True)
         if command < 0:
             continue
         if is_poll(frame, params) and _reply_to_poll(command, motor, drive, params, state, clock, replies):
@@ -128,8 +126,7 @@ def run_firmware(
     apply_protections(motor, drive, state, clock, watchdog_s)
     if is_heartbeat_due(params, state, clock):
         _reply_to_poll(Command.HEARTBEAT, motor, drive, params, state, clock, replies)
-    if is_feedback_due(params, state, clock):
-        _reply_to_poll(Command.GET_ENCODER_ESTIMATES, motor, drive, params, state, clock, replies)
+    stream_estimates(motor, params, state, clock, replies)
 
 
 def is_poll(frame: Frame, params: CanParameters) -> bool:
@@ -143,11 +140,31 @@ def is_heartbeat_due(params: CanParameters, state: FirmwareState, clock: Clock) 
     return True
 
 
-def is_feedback_due(params: CanParameters, state: FirmwareState, clock: Clock) -> bool:
-    if not params.feedback_period or clock.now_s < state.feedback_s:
+def stream_estimates(
+    motor: FirmwareInputs, params: CanParameters, state: FirmwareState, clock: Clock, replies: Queue
+) -> None:
+    if params.feedback_period and clock.now_s >= state.feedback_s:
+        state.feedback_s = max(state.feedback_s + params.feedback_period, clock.now_s)
+        push_measurement(Command.GET_ENCODER_ESTIMATES, motor, params, state, clock, replies)
+
+
+def push_measurement(
+    command: int, motor: FirmwareInputs, params: CanParameters, state: FirmwareState, clock: Clock, replies: Queue
+) -> bool:
+    """Push a reply that is the same in 0.5 and 0.6. Return False for any other command."""
+    first, second = 0.0, 0.0
+    if command == Command.GET_BUS_VOLTAGE_CURRENT:
+        first, second = motor.bus_voltage, motor.torque * motor.velocity / motor.bus_voltage
+    elif command != Command.GET_ENCODER_ESTIMATES:
         return False
-    state.feedback_s = max(state.feedback_s + params.feedback_period, clock.now_s)
+    elif state.has_armed or params.position_before_arming:
+        first, second = motor.position / math.tau, motor.velocity / math.tau
+    push_floats(replies, clock, params, command, FrameClass.FEEDBACK, first, second)
     return True
+
+
+def axis_state(drive: FirmwareOutputs) -> int:
+    return AxisState.CLOSED_LOOP if drive.enabled else AxisState.IDLE
 
 
 def power_on(
@@ -155,10 +172,8 @@ def power_on(
 ) -> None:
     drive.enabled, drive.mode = 0.0, Mode.POSITION
     drive.position = drive.velocity = drive.torque = 0.0
-    drive.velocity_limit, drive.torque_limit = (
-        params.saved_velocity_limit,
-        params.saved_current_limit * params.torque_constant,
-    )
+    drive.velocity_limit = params.saved_velocity_limit
+    drive.torque_limit = params.saved_current_limit * params.torque_constant
     state.brake_resistor, state.regeneration_limit = params.brake_resistor, params.regeneration_limit
     drive.origin += motor.position if state.has_run else 0.0  # an incremental encoder counts from 0 again
     state.error = state.result = state.has_armed = state.frames_seen = 0.0
@@ -235,7 +250,6 @@ def _reply_to_poll(
     replies: Queue,
 ) -> bool:
     """Push the reply to a poll. Return False if the command cannot be polled."""
-    first, second = 0.0, 0.0
     if command in (Command.GET_VERSION, Command.HEARTBEAT, Command.GET_ERROR, Command.ADDRESS):
         frame = push(replies, clock, params, command, 8, FrameClass.FEEDBACK)
         if command == Command.GET_VERSION:
@@ -246,21 +260,15 @@ def _reply_to_poll(
             put_integer(frame, 0, 8, int(state.error) | int(state.error) << 32)
         else:
             put_integer(frame, 0, 4, int(state.error))
-            frame.data[4] = AxisState.CLOSED_LOOP if drive.enabled else AxisState.IDLE
-            frame.data[5], frame.data[6] = int(state.result), 1
+            frame.data[4], frame.data[5], frame.data[6] = axis_state(drive), int(state.result), 1
         return True
-    if command == Command.GET_ENCODER_ESTIMATES:
-        if state.has_armed or params.position_before_arming:
-            first, second = motor.position / math.tau, motor.velocity / math.tau
-    elif command == Command.GET_IQ:
+    if command == Command.GET_IQ:
         first = second = params.motor_direction * motor.torque / params.torque_constant
     elif command == Command.GET_TEMPERATURE:
         first, second = INVERTER_TEMPERATURE_DEGC, motor.temperature
-    elif command == Command.GET_BUS_VOLTAGE_CURRENT:
-        first, second = motor.bus_voltage, motor.torque * motor.velocity / motor.bus_voltage
     elif command == Command.GET_TORQUES:
         first = second = motor.torque
     else:
-        return False
+        return push_measurement(command, motor, params, state, clock, replies)
     push_floats(replies, clock, params, command, FrameClass.FEEDBACK, first, second)
     return True

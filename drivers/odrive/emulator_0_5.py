@@ -3,16 +3,18 @@
 import math
 
 from twinrig.drivers.odrive import emulator
-from twinrig.drivers.odrive.codec import apply_command, command_of, push, push_floats, push_integers
+from twinrig.drivers.odrive.codec import apply_command, command_of, push, push_integers
 from twinrig.drivers.odrive.emulator import (
     BUS_VOLTAGE_RANGE_V,
     MAX_MOTOR_TEMPERATURE_DEGC,
     OVERSPEED_FACTOR,
     SavedConfig,
+    axis_state,
     exceeds_regeneration_limit,
-    is_feedback_due,
     is_heartbeat_due,
     is_poll,
+    push_measurement,
+    stream_estimates,
 )
 from twinrig.drivers.odrive.protocol import CURRENT_MARGIN_A, AxisState, Command
 from twinrig.drivers.odrive.protocol_0_5 import EMULATOR_MARK, AxisError, Command05, ControllerError, MotorError
@@ -25,6 +27,7 @@ from twinrig.sdk import (
     Mode,
     Queue,
     block,
+    float32_to_bits,
     frame_at,
     get_signed,
     get_unsigned,
@@ -71,7 +74,7 @@ def firmware(
         command = command_of(frame, params.node)
         if command < 0:
             continue
-        if is_poll(frame, params) and _reply_to_poll(command, motor, drive, params, state, clock, replies):
+        if is_poll(frame, params) and _reply_to_poll(command, motor, params, state, clock, replies):
             state.fed_s = clock.now_s if params.polls_feed_watchdog else state.fed_s
         else:
             state.fed_s = clock.now_s
@@ -81,11 +84,10 @@ def firmware(
     if is_heartbeat_due(params, state, clock):
         heartbeat = push(replies, clock, params, Command.HEARTBEAT, 8, FrameClass.FEEDBACK)
         put_integer(heartbeat, 0, 4, int(state.error))
-        heartbeat.data[4] = AxisState.CLOSED_LOOP if drive.enabled else AxisState.IDLE
+        heartbeat.data[4] = axis_state(drive)
         heartbeat.data[5] = state.motor_error != 0.0
         heartbeat.data[7] = _TRAJECTORY_DONE + (state.controller_error != 0.0)
-    if is_feedback_due(params, state, clock):
-        _reply_to_poll(Command.GET_ENCODER_ESTIMATES, motor, drive, params, state, clock, replies)
+    stream_estimates(motor, params, state, clock, replies)
 
 
 def _fill_from_mailbox(frame: Frame, state: _CanState) -> None:
@@ -191,36 +193,22 @@ def apply_protections(
 
 
 def _reply_to_poll(
-    command: int,
-    motor: FirmwareInputs,
-    drive: FirmwareOutputs,
-    params: _Parameters,
-    state: FirmwareState,
-    clock: Clock,
-    replies: Queue,
+    command: int, motor: FirmwareInputs, params: _Parameters, state: FirmwareState, clock: Clock, replies: Queue
 ) -> bool:
     """Push the reply to a poll. Return False if the command cannot be polled."""
-    first, second, low, high = 0.0, 0.0, 0, 0
-    if command == Command.GET_ENCODER_ESTIMATES:
-        if state.has_armed or params.position_before_arming:
-            first, second = motor.position / math.tau, motor.velocity / math.tau
-    elif command == Command.GET_IQ:
-        first = second = params.motor_direction * state.current
-    elif command == Command.GET_BUS_VOLTAGE_CURRENT:
-        first, second = motor.bus_voltage, motor.torque * motor.velocity / motor.bus_voltage
-    elif command != Command05.GET_SENSORLESS_ESTIMATES:
-        if command == Command05.GET_MOTOR_ERROR:
-            low, high = int(state.motor_error), int(state.motor_error) >> 32
-        elif command == Command05.GET_CONTROLLER_ERROR:
-            low = int(state.controller_error)
-        elif command == Command05.GET_SENSORLESS_ERROR:
-            high = EMULATOR_MARK
-        elif command == Command05.GET_ENCODER_COUNT:
-            low = round(motor.position / math.tau * params.encoder_cpr)
-            high = low % int(params.encoder_cpr)
-        elif command != Command05.GET_ENCODER_ERROR:
-            return False
-        push_integers(replies, clock, params, command, FrameClass.FEEDBACK, low, high)
-        return True
-    push_floats(replies, clock, params, command, FrameClass.FEEDBACK, first, second)
+    low, high = 0, 0
+    if command == Command.GET_IQ:
+        low = high = float32_to_bits(params.motor_direction * state.current)
+    elif command == Command05.GET_MOTOR_ERROR:
+        low, high = int(state.motor_error), int(state.motor_error) >> 32
+    elif command == Command05.GET_CONTROLLER_ERROR:
+        low = int(state.controller_error)
+    elif command == Command05.GET_SENSORLESS_ERROR:
+        high = EMULATOR_MARK
+    elif command == Command05.GET_ENCODER_COUNT:
+        low = round(motor.position / math.tau * params.encoder_cpr)
+        high = low % int(params.encoder_cpr)
+    elif command not in (Command05.GET_ENCODER_ERROR, Command05.GET_SENSORLESS_ESTIMATES):  # which read zeros
+        return push_measurement(command, motor, params, state, clock, replies)
+    push_integers(replies, clock, params, command, FrameClass.FEEDBACK, low, high)
     return True

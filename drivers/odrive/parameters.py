@@ -8,7 +8,19 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, Field
 
-from twinrig.sdk import LIMIT_ROUNDING, ConfigError, DeviceError, Driver, Finding, Integer, Procedure, Remember, Unit
+from twinrig.drivers.odrive.protocol import EXACT_POSITION_RAD
+from twinrig.sdk import (
+    LIMIT_ROUNDING,
+    ConfigError,
+    DeviceError,
+    Driver,
+    Finding,
+    Integer,
+    Mode,
+    Procedure,
+    Remember,
+    Unit,
+)
 
 UNCALIBRATED_0_5 = "firmware 0.5 reports this when the drive is not calibrated"
 WRITE_ATTEMPTS = 3
@@ -26,7 +38,7 @@ MotorDirection = Annotated[Integer, AfterValidator(_check_sign)]
 
 
 class MotorConfig(Driver):
-    """The keys that the CAN and ASCII drivers share."""
+    """The keys and the behaviour that the CAN and ASCII drivers share."""
 
     torque_constant: Annotated[float, Unit("N*m/A", above=0)] = Field(
         description="The drive's torque constant, which is checked to 2 % if its parameters can be read."
@@ -34,6 +46,35 @@ class MotorConfig(Driver):
     motor_direction: MotorDirection = Field(
         default=1, description="The drive's calibrated direction, 1 or -1, which signs the reported torque and current."
     )
+
+    exact_position_rad = EXACT_POSITION_RAD
+
+    @property
+    def paths(self) -> "Paths":
+        raise NotImplementedError
+
+    @property
+    def tapers_torque(self) -> bool:
+        return True
+
+    @property
+    def hold_mode(self) -> Mode:
+        return Mode.POSITION
+
+    def loop_gains(self, mode: Mode) -> Mapping[str, float]:
+        """Return the gains among the `configure:` values, in SI at the output shaft. An ODrive counts in turns."""
+        per_turn = self.gear_ratio**2 / math.tau
+        known = {
+            "controller.config.vel_gain": ("velocity_gain", per_turn),
+            "controller.config.vel_integrator_gain": ("velocity_integrator_gain", per_turn),
+            "controller.config.pos_gain": ("position_gain", 1.0),
+        }
+        return {
+            gain: float(value) * scale
+            for name, value in self.configure.items()
+            for ending, (gain, scale) in known.items()
+            if name.endswith(ending)
+        }
 
 
 class Paths(NamedTuple):
@@ -105,39 +146,36 @@ def check_writable(name: str) -> None:
             raise ConfigError(f"cannot be written: {name} {reason}.")
 
 
-def check_against_rig(
-    name: str, value: str, paths: Paths, watchdog_s: float | None, torque_constant: float, motor_direction: int
-) -> None:
+def check_against_rig(axis: MotorConfig, name: str, value: str) -> None:
     """Refuse a write that would make the watchdog or the motor constants disagree with the rig.
 
     They are verified only before arming. Restoring a drive's own value does not go through this check.
     """
+    paths, watchdog_s = axis.paths, axis.watchdog
     if name == paths.enable_watchdog and watchdog_s and value.lower() not in ("true", "1"):
         raise ConfigError(f"cannot be {value}: without {name}, a host failure leaves the motor running.")
     if name == paths.watchdog_timeout and watchdog_s and not 0 < float(value) <= watchdog_s * (1 + 1e-6):
         raise ConfigError(
             f"cannot be {value}: {name} must be above 0, and at most the rig's `watchdog`, {watchdog_s:g} s."
         )
-    for path, declared, key in (
-        (paths.torque_constant, torque_constant, "torque_constant"),
-        (paths.motor_direction, motor_direction, "motor_direction"),
-    ):
-        if name == path and not math.isclose(float(value), declared, rel_tol=TORQUE_CONSTANT_TOLERANCE):
+    for key in ("torque_constant", "motor_direction"):
+        declared = getattr(axis, key)
+        if name == getattr(paths, key) and not math.isclose(float(value), declared, rel_tol=TORQUE_CONSTANT_TOLERANCE):
             raise ConfigError(f"cannot be {value}: {name} must be the rig's `{key}`, {declared:g}.")
 
 
-def remember_settings(axis: MotorConfig, paths: Paths, known: Container[str]) -> Procedure[None]:
+def remember_settings(axis: MotorConfig, known: Container[str]) -> Procedure[None]:
     """Record the settings that a run changes, so that they can be restored. Only `known` paths are read."""
-    written = {path: (repr(value),) for path, value in limits_of(axis, paths).items()}
-    for name in (name for name in paths.changed_by_a_run if name in known):
+    written = {path: (repr(value),) for path, value in limits_of(axis).items()}
+    for name in (name for name in axis.paths.changed_by_a_run if name in known):
         yield Remember(name, (yield from axis.read_parameter(name)), written.get(name, ()))
 
 
-def limits_of(axis: MotorConfig, paths: Paths) -> dict[str, float]:
+def limits_of(axis: MotorConfig) -> dict[str, float]:
     """Return the rig's speed and torque limits, in turn/s and A at the drive's shaft."""
     return {
-        paths.velocity_limit: axis.limits.velocity * axis.gear_ratio / math.tau,
-        paths.current_limit: axis.limits.torque / axis.gear_ratio / axis.torque_constant,
+        axis.paths.velocity_limit: axis.limits.velocity * axis.gear_ratio / math.tau,
+        axis.paths.current_limit: axis.limits.torque / axis.gear_ratio / axis.torque_constant,
     }
 
 
@@ -145,22 +183,6 @@ def write_error(name: str, value: str, found: str) -> DeviceError:
     return DeviceError(
         f"{name} reads {found} after {value} was written. It is read-only, or the value is out of range."
     )
-
-
-def configured_gains(configure: Mapping[str, str], gear_ratio: float) -> dict[str, float]:
-    """Return the loop gains among a rig's `configure:` values, in SI at the output shaft. An ODrive counts in turns."""
-    per_turn = gear_ratio**2 / math.tau
-    known = {
-        "controller.config.vel_gain": ("velocity_gain", per_turn),
-        "controller.config.vel_integrator_gain": ("velocity_integrator_gain", per_turn),
-        "controller.config.pos_gain": ("position_gain", 1.0),
-    }
-    return {
-        gain: float(value) * scale
-        for name, value in configure.items()
-        for ending, (gain, scale) in known.items()
-        if name.endswith(ending)
-    }
 
 
 SETTINGS_UNREADABLE = Finding(
@@ -177,9 +199,9 @@ _CHECKED = (
 _BOOLEAN_VALUES = {"true": 1.0, "false": 0.0}
 
 
-def check_settings(axis: MotorConfig, paths: Paths, known: Container[str]) -> Procedure[list[Finding]]:
+def check_settings(axis: MotorConfig, known: Container[str]) -> Procedure[list[Finding]]:
     """Compare the drive's settings with the rig. Warn of any that are not `known`, or cannot be read."""
-    values, unreadable = {}, []
+    paths, values, unreadable = axis.paths, {}, []
     for field, name in ((field, getattr(paths, field)) for field in _CHECKED if getattr(paths, field)):
         text = axis.configure.get(name)
         with suppress(DeviceError):
@@ -189,7 +211,7 @@ def check_settings(axis: MotorConfig, paths: Paths, known: Container[str]) -> Pr
             unreadable.append(name)
         else:
             values[field] = _BOOLEAN_VALUES[text.lower()] if text.lower() in _BOOLEAN_VALUES else float(text)
-    findings = [Finding("problem", *problem) for problem in _problems(axis, paths, values)]
+    findings = [Finding("problem", *problem) for problem in _problems(axis, values)]
     fix = f"Set {paths.enable_watchdog} to true, and {paths.watchdog_timeout} to {axis.watchdog or 0:g}."
     findings += axis.examine_watchdog(values.get("watchdog_timeout") if values.get("enable_watchdog", 1) else 0.0, fix)
     if unreadable:
@@ -199,7 +221,8 @@ def check_settings(axis: MotorConfig, paths: Paths, known: Container[str]) -> Pr
     return findings or [Finding("ok", "settings", "the watchdog, limits and regeneration settings match the rig")]
 
 
-def _problems(axis: MotorConfig, paths: Paths, values: Mapping[str, float]) -> Iterator[tuple[str, str, str]]:
+def _problems(axis: MotorConfig, values: Mapping[str, float]) -> Iterator[tuple[str, str, str]]:
+    paths = axis.paths
     if not (values.get("motor_calibrated", 1) and values.get("encoder_ready", 1)):
         yield "calibration", "the drive is not calibrated", "Calibrate the motor and encoder with odrivetool."
     # Torque is commanded in N*m, but it is reported and limited in A.
@@ -211,7 +234,7 @@ def _problems(axis: MotorConfig, paths: Paths, values: Mapping[str, float]) -> I
         found = f"the drive's motor direction is {direction:g}, so torque would be read with the wrong sign"
         yield "motor direction", found, f"Write `motor_direction: {-axis.motor_direction}` in the rig."
     for field, unit in (("velocity_limit", "turn/s"), ("current_limit", "A")):
-        needed = limits_of(axis, paths)[getattr(paths, field)]
+        needed = limits_of(axis)[getattr(paths, field)]
         if (limit := values.get(field, math.inf)) * LIMIT_ROUNDING < needed:
             found = f"the drive's {field.replace('_', ' ')} is {limit:g} {unit}"
             found += f", but the rig's limits need {needed:.4g} {unit}"

@@ -4,6 +4,7 @@ import math
 
 from twinrig.drivers.links.hex_text import LF
 from twinrig.drivers.odrive.codec import next_torque_limit, state_of
+from twinrig.drivers.odrive.properties import Property, apply_write
 from twinrig.drivers.odrive.protocol import PASSTHROUGH, AxisState
 from twinrig.drivers.odrive.protocol_0_5 import AxisError, error_code
 from twinrig.drivers.odrive_ascii.protocol import (
@@ -18,7 +19,6 @@ from twinrig.drivers.odrive_ascii.protocol import (
     STATUS_READS,
     TAGS_PER_ROUND,
     Kind,
-    Property,
     character,
     checked_length,
     find,
@@ -33,11 +33,11 @@ from twinrig.sdk import (
     Command,
     Disposition,
     EncoderInputs,
-    ErrorKind,
     Feedback,
     Frame,
     FrameClass,
     Mode,
+    PollTimers,
     Queue,
     Record,
     Sent,
@@ -46,7 +46,12 @@ from twinrig.sdk import (
     append_byte,
     block,
     frame_at,
+    frame_class_of,
+    is_poll_due,
+    is_slow_poll_due,
     push_frame,
+    store_current,
+    store_error,
     values_of,
 )
 
@@ -64,12 +69,6 @@ class AxisParameters(Record):
 class _EncoderParameters(AxisParameters):
     poll_every: float
     status_period_s: float
-
-
-class _EncoderState(Record):
-    ticks: float
-    status_s: float  # when the next status batch is due
-    batches: float
 
 
 class _DecoderState(Record):
@@ -150,11 +149,8 @@ def _push_limits(request: EncoderInputs, frames: Queue, clock: Clock, params: Ax
         )
 
 
-def _push_status_batch(
-    frames: Queue, clock: Clock, params: AxisParameters, state: _EncoderState, names: Values
-) -> None:
-    tag = FIRST_STATUS_TAG + 2 * int(state.batches) % (FIRST_PARAMETER_TAG - FIRST_STATUS_TAG)
-    state.batches += 1
+def _push_status_batch(frames: Queue, clock: Clock, params: AxisParameters, state: PollTimers, names: Values) -> None:
+    tag = FIRST_STATUS_TAG + 2 * int(state.slow_polls - 1) % (FIRST_PARAMETER_TAG - FIRST_STATUS_TAG)
     _push_short(frames, clock, params, Kind.TAG, FrameClass.QUERY, MOTION, float(tag))
     for place in range(STATUS_READS):
         row = place + (tag % TAGS_PER_ROUND // 2 if place == STATUS_READS - 1 else 0)
@@ -169,36 +165,33 @@ def encode(
     request: EncoderInputs,
     _: Record,
     params: _EncoderParameters,
-    state: _EncoderState,
+    state: PollTimers,
     clock: Clock,
     frames: Queue,
     names: Values,
 ) -> None:
     if request.activity == Activity.SILENT:
         return
+    role = frame_class_of(request.activity)
     if request.activity == Activity.DISABLE:
-        _push_write(frames, clock, params, names, Property.REQUESTED_STATE, FrameClass.STOP, float(AxisState.IDLE))
+        _push_write(frames, clock, params, names, Property.REQUESTED_STATE, role, float(AxisState.IDLE))
     if request.activity >= Activity.BRAKE:
-        _push_setpoint(frames, clock, params, FrameClass.STOP, Mode.VELOCITY, 0.0, 0.0, 0.0)
+        _push_setpoint(frames, clock, params, role, Mode.VELOCITY, 0.0, 0.0, 0.0)
     if request.activity == Activity.DISABLE:  # an idle drive still runs its velocity loop, and would trip a spinout
-        _push_setpoint(frames, clock, params, FrameClass.STOP, Mode.TORQUE, 0.0, 0.0, 0.0)
+        _push_setpoint(frames, clock, params, role, Mode.TORQUE, 0.0, 0.0, 0.0)
     if request.activity == Activity.BRAKE and request.sent_mode != Mode.VELOCITY:
-        _push_write(frames, clock, params, names, Property.INPUT_MODE, FrameClass.STOP, float(PASSTHROUGH))
+        _push_write(frames, clock, params, names, Property.INPUT_MODE, role, float(PASSTHROUGH))
     if request.activity >= Activity.COMMAND and not request.keeps_limits:
         _push_limits(request, frames, clock, params, names)
     if request.activity == Activity.COMMAND or request.activity == Activity.HOLD:
-        role = FrameClass.SETPOINT if request.activity == Activity.COMMAND else FrameClass.STOP
         _push_setpoint(frames, clock, params, role, request.mode, request.position, request.velocity, request.torque)
     elif request.activity == Activity.ZERO_TORQUE:
-        _push_setpoint(frames, clock, params, FrameClass.SETUP, Mode.TORQUE, 0.0, 0.0, 0.0)
+        _push_setpoint(frames, clock, params, role, Mode.TORQUE, 0.0, 0.0, 0.0)
     elif request.activity == Activity.KEEPALIVE:
-        _push_short(frames, clock, params, Kind.KEEPALIVE, FrameClass.SETUP, KEEPALIVE, params.motor)
-    state.ticks += 1
-    if state.ticks >= params.poll_every:
-        state.ticks = 0.0
+        _push_short(frames, clock, params, Kind.KEEPALIVE, role, KEEPALIVE, params.motor)
+    if is_poll_due(state, params.poll_every):
         _push_short(frames, clock, params, Kind.MOTION, FrameClass.QUERY, MOTION, params.motor)
-    if clock.now_s >= state.status_s:
-        state.status_s = clock.now_s + params.status_period_s - 1e-9
+    if is_slow_poll_due(state, params.status_period_s, clock):
         _push_status_batch(frames, clock, params, state, names)
 
 
@@ -213,8 +206,8 @@ def _decode_property(
     elif row == Property.ERROR_DETAIL and is_word:
         state.motor_error = value if length < MAX_VALUE_LENGTH else 0.0  # digits may have been cut off
     elif row == Property.CURRENT:
-        drive.current = 0.0 if drive.state == State.IDLE else value * params.motor_direction  # stale while idle
-        drive.torque, drive.torque_time = drive.current * params.torque_constant, clock.now_s
+        current_a = 0.0 if drive.state == State.IDLE else value * params.motor_direction  # stale while idle
+        store_current(drive, current_a, params.torque_constant, clock)
     elif row == Property.TEMPERATURE:
         drive.temperature = value
     elif row == Property.BUS_VOLTAGE:
@@ -242,11 +235,7 @@ def decode_feedback(
             drive.position, drive.velocity, drive.motion_time = first * math.tau, second * math.tau, clock.now_s
         else:
             _decode_property(row, first, length, drive, params, state, clock)
-    error = error_code(int(state.axis_error), int(state.motor_error), 0, 0)
-    drive.error = error
-    drive.cause = (
-        ErrorKind.NONE if error == 0 else ErrorKind.WATCHDOG if error == AxisError.WATCHDOG else ErrorKind.FAULT
-    )
+    store_error(drive, error_code(int(state.axis_error), int(state.motor_error), 0, 0), AxisError.WATCHDOG)
 
 
 def apply_setpoint(frame: Frame, start: int, length: int, drive: Command) -> bool:
@@ -265,15 +254,6 @@ def apply_setpoint(frame: Frame, start: int, length: int, drive: Command) -> boo
         else:
             drive.torque = value
     return True
-
-
-def apply_write(row: int, value: float, torque_constant: float, drive: Command) -> None:
-    if row == Property.VELOCITY_LIMIT:
-        drive.velocity_limit = value * math.tau
-    elif row == Property.CURRENT_LIMIT:
-        drive.torque_limit = value * torque_constant
-    elif row == Property.CONTROL_MODE:
-        drive.mode = value
 
 
 @block

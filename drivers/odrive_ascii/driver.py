@@ -10,7 +10,8 @@ from pydantic import Field, field_validator
 
 from twinrig.drivers.odrive import parameters
 from twinrig.drivers.odrive.config import FirmwareFamily, StoredSettings
-from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE, EXACT_POSITION_RAD, PASSTHROUGH, AxisState
+from twinrig.drivers.odrive.properties import Property
+from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE, PASSTHROUGH, AxisState
 from twinrig.drivers.odrive.protocol_0_5 import AxisError, describe_errors
 from twinrig.drivers.odrive_ascii import codec, emulator, framing
 from twinrig.drivers.odrive_ascii.protocol import (
@@ -21,7 +22,6 @@ from twinrig.drivers.odrive_ascii.protocol import (
     MAX_VALUE_LENGTH,
     STATUS_READS,
     Kind,
-    Property,
     line,
     names_of,
     table_of,
@@ -38,7 +38,6 @@ from twinrig.sdk import (
     Integer,
     Link,
     Message,
-    Mode,
     Procedure,
     Send,
     Traffic,
@@ -70,7 +69,6 @@ class ODriveAscii(parameters.MotorConfig):
     emulator_config = AsciiEmulatorConfig
     driven_only_reason = "its replies do not identify the request, so only the sender can decode them"
     status_period_s = 0.1
-    exact_position_rad = EXACT_POSITION_RAD
 
     @field_validator("firmware")
     @classmethod
@@ -82,12 +80,8 @@ class ODriveAscii(parameters.MotorConfig):
         return firmware
 
     @property
-    def tapers_torque(self) -> bool:
-        return True
-
-    @property
-    def hold_mode(self) -> Mode:
-        return Mode.POSITION
+    def paths(self) -> parameters.Paths:
+        return parameters.paths_of(self.firmware, self.motor)
 
     @property
     def polls_feed_watchdog(self) -> bool:
@@ -102,9 +96,6 @@ class ODriveAscii(parameters.MotorConfig):
 
     def framing(self) -> FramingPair:
         return FramingPair(framing.HOST, framing.DEVICE)
-
-    def loop_gains(self, mode: Mode) -> Mapping[str, float]:
-        return parameters.configured_gains(self.configure, self.gear_ratio)
 
     def blocks(self) -> DriverBlocks:
         # The emulator also gets the parameters that the rig names, so that a real bench's rig file can be emulated.
@@ -167,14 +158,12 @@ class ODriveAscii(parameters.MotorConfig):
         return (yield from ask(query, lambda message: message.id == Kind.MOTION)) is not None
 
     def check_settings(self) -> Procedure[list[Finding]]:
-        paths = parameters.paths_of(self.firmware, self.motor)
-        return parameters.check_settings(self, paths, paths)
+        return parameters.check_settings(self, self.paths)
 
     def check_parameter(self, name: str, value: str | None) -> None:
         self._check_syntax(name, value)
         if value is not None:
-            paths, number = parameters.paths_of(self.firmware, self.motor), _as_number(value)
-            parameters.check_against_rig(name, number, paths, self.watchdog, self.torque_constant, self.motor_direction)
+            parameters.check_against_rig(self, name, _as_number(value))
 
     @staticmethod
     def _check_syntax(name: str, value: str | None) -> None:
@@ -220,18 +209,16 @@ class ODriveAscii(parameters.MotorConfig):
         for _ in range(parameters.WRITE_ATTEMPTS):
             yield Send(Message(kind, line(f"w {name} {value}")))
             found = yield from self.read_parameter(name)
-            if math.isclose(
-                float(found), float(value), rel_tol=1e-5, abs_tol=1.5e-6
-            ):  # a reply has at most nine characters
+            # A reply has at most nine characters.
+            if math.isclose(float(found), float(value), rel_tol=1e-5, abs_tol=1.5e-6):
                 return
         raise parameters.write_error(name, value, found)
 
     def prepare(self) -> Procedure[None]:
-        paths = parameters.paths_of(self.firmware, self.motor)
-        yield from parameters.remember_settings(self, paths, paths)
+        yield from parameters.remember_settings(self, self.paths)
         yield Send(Message(Kind.SETPOINT, line(f"v {self.motor} 0 0")))
         yield Send(Message(Kind.SETPOINT, line(f"c {self.motor} 0")))
-        turns_per_s, current_a = parameters.limits_of(self, paths).values()
+        turns_per_s, current_a = parameters.limits_of(self).values()
         settings = {
             Property.INPUT_MODE: PASSTHROUGH,
             Property.VELOCITY_LIMIT: round(turns_per_s, 6),
@@ -249,11 +236,11 @@ class ODriveAscii(parameters.MotorConfig):
         yield Send(Message(Kind.OTHER, line(f"u {self.motor}") + line("sc")))
 
     def enable(self) -> Procedure[None]:
-        name = names_of(self.motor)[Property.REQUESTED_STATE]
+        name = self.paths.requested_state
         yield Send(Message(Kind.WRITE + Property.REQUESTED_STATE, line(f"w {name} {AxisState.CLOSED_LOOP.value}")))
 
     def explain_disabled(self) -> Procedure[str]:
-        error = yield from self.read_parameter(names_of(self.motor)[Property.ERROR])
+        error = yield from self.read_parameter(self.paths.error)
         return parameters.UNCALIBRATED_0_5 if int(error) & AxisError.INVALID_STATE else ""
 
 

@@ -4,9 +4,10 @@ import math
 
 from twinrig.drivers.decimals import POINT
 from twinrig.drivers.links.hex_text import CR, LF
-from twinrig.drivers.odrive.emulator import SavedConfig
+from twinrig.drivers.odrive.emulator import SavedConfig, axis_state
 from twinrig.drivers.odrive.emulator_0_5 import FirmwareState, apply_protections, change_state, clear_errors, restart
-from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE, PASSTHROUGH, AxisState
+from twinrig.drivers.odrive.properties import Property, apply_write, live_value
+from twinrig.drivers.odrive.protocol import EMULATOR_PRODUCT_LINE, PASSTHROUGH
 from twinrig.drivers.odrive_ascii.codec import (
     KEEPALIVE,
     MOTION,
@@ -17,7 +18,6 @@ from twinrig.drivers.odrive_ascii.codec import (
     WRITE,
     AxisParameters,
     apply_setpoint,
-    apply_write,
 )
 from twinrig.drivers.odrive_ascii.protocol import (
     COLUMNS,
@@ -29,7 +29,6 @@ from twinrig.drivers.odrive_ascii.protocol import (
     STAR,
     VALUE,
     Kind,
-    Property,
     character,
     find,
     has_checksum,
@@ -76,15 +75,10 @@ _FLOATS = tuple(
 )
 
 
-class _WatchdogAndIdentity(AxisParameters):
-    watchdog_s: float
+class _Parameters(AxisParameters, SavedConfig):
     serial_number: float
     minor: float
     revision: float
-
-
-class _Parameters(_WatchdogAndIdentity, SavedConfig):
-    pass
 
 
 @block
@@ -173,10 +167,8 @@ def _execute(
             put_word(reply, INVALID_MOTOR)
             put_digits(reply, int(number))
         elif letter == MOTION:
-            reply, is_emulated_motor = (
-                _reply(replies, clock, params),
-                number == params.motor,
-            )  # the other motor is at rest
+            reply = _reply(replies, clock, params)
+            is_emulated_motor = number == params.motor  # the other motor is at rest
             put_number(reply, motor.position / math.tau if is_emulated_motor else 0.0, True)
             append_byte(reply, SPACE)
             put_number(reply, motor.velocity / math.tau if is_emulated_motor else 0.0, True)
@@ -229,9 +221,9 @@ def _find_property(frame: Frame, end: int, names: Values) -> int:
 def _value_of(
     row: int, motor: FirmwareInputs, drive: FirmwareOutputs, params: _Parameters, state: FirmwareState, names: Values
 ) -> float:
-    value = _stored_value(names, row)
+    value = live_value(row, motor, drive, params.torque_constant, _stored_value(names, row))
     if row == Property.STATE:
-        value = AxisState.CLOSED_LOOP if drive.enabled else AxisState.IDLE
+        value = axis_state(drive)
     elif row == Property.ERROR:
         value = state.error
     elif row == Property.ERROR_DETAIL:
@@ -240,14 +232,6 @@ def _value_of(
         value = params.motor_direction * state.current
     elif row == Property.TEMPERATURE:
         value = motor.temperature
-    elif row == Property.BUS_VOLTAGE:
-        value = motor.bus_voltage
-    elif row == Property.VELOCITY_LIMIT:
-        value = drive.velocity_limit / math.tau
-    elif row == Property.CURRENT_LIMIT:
-        value = drive.torque_limit / params.torque_constant
-    elif row == Property.CONTROL_MODE:
-        value = drive.mode
     return value
 
 

@@ -17,34 +17,11 @@ from numpy.typing import NDArray
 from twinrig.drivers.decimals import MINUS, print_decimal, print_scaled, read_decimal, read_digits, read_sign
 from twinrig.drivers.links.hex_text import CR, LF
 from twinrig.drivers.odrive.parameters import paths_of
+from twinrig.drivers.odrive.properties import Property
 from twinrig.sdk import MAX_FRAME_BYTES, Frame, append_byte
 
 SPACE, STAR = b" *"
 DECIMALS = 6
-
-
-class Property(IntEnum):
-    """The rows of the name table. A status batch reads the first four, and then one of the next two."""
-
-    STATE = 0
-    ERROR = 1  # read after the state, so that a drive is never seen idle before its error is known
-    ERROR_DETAIL = 2
-    CURRENT = 3
-    TEMPERATURE = 4
-    BUS_VOLTAGE = 5
-    REQUESTED_STATE = 6
-    VELOCITY_LIMIT = 7
-    CURRENT_LIMIT = 8
-    CONTROL_MODE = 9
-    INPUT_MODE = 10
-    TORQUE_CONSTANT = 11
-    WATCHDOG_TIMEOUT = 12
-    ENABLE_WATCHDOG = 13
-    MOTOR_DIRECTION = 14
-    BRAKE_RESISTOR = 15
-    REGENERATION_LIMIT = 16
-    MOTOR_CALIBRATED = 17
-    ENCODER_READY = 18
 
 
 class Kind(IntEnum):
@@ -64,7 +41,7 @@ FIRST_STATUS_TAG, FIRST_PARAMETER_TAG, LAST_TAG = 100, 1000, 999_999
 TAGS_PER_ROUND = 4  # a batch with the temperature, and one with the bus voltage
 MAX_VALUE_LENGTH = 9  # the drive truncates the reply to a read at this many characters
 MAX_NAME_LENGTH = 62  # a batch must fit in one frame
-# A row of the name table: the value that the emulator stores, the name's length, and its characters.
+# The name table has a row for each `Property`: the emulator's stored value, the name's length, and its characters.
 VALUE, NAME_LENGTH, NAME, COLUMNS = 0, 1, 2, 2 + MAX_NAME_LENGTH
 
 

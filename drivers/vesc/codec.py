@@ -40,6 +40,7 @@ from twinrig.sdk import (
     EncoderInputs,
     FrameClass,
     Mode,
+    PollTimers,
     Queue,
     Record,
     Sent,
@@ -47,6 +48,8 @@ from twinrig.sdk import (
     Values,
     block,
     frame_at,
+    is_poll_due,
+    is_slow_poll_due,
     values_of,
 )
 
@@ -67,9 +70,7 @@ class _EncoderParameters(AxisParameters):
     give_up_s: float  # no setpoint is sent after a longer gap
 
 
-class _EncoderState(Record):
-    ticks: float
-    slow_poll_s: float  # when the next slow poll is due
+class _EncoderState(PollTimers):
     for_speed_loop: float  # whether the last current limit was scaled for the speed loop
     limit_s: float  # when that limit was sent
 
@@ -125,14 +126,11 @@ def _push_limit(
 def _poll(
     frames: Queue, clock: Clock, params: _EncoderParameters, state: _EncoderState, activity: float, lacks_settings: bool
 ) -> None:
-    state.ticks += 1
     # The watchdog test needs a prompt reply, however low the feedback rate is.
     is_urgent = activity == Activity.POLL and clock.now_s >= state.slow_poll_s + SLOW_POLL_S
-    if params.node < 0 and state.ticks < params.poll_every and not is_urgent:
+    if params.node < 0 and not is_poll_due(state, 1.0 if is_urgent else params.poll_every):
         return
-    state.ticks = 0.0
-    if clock.now_s >= state.slow_poll_s:
-        state.slow_poll_s = clock.now_s + SLOW_POLL_S - 1e-9
+    if is_slow_poll_due(state, SLOW_POLL_S, clock):
         if params.node >= 0:
             _push_query(frames, clock, params, Command.GET_VALUES_SELECTIVE, HEALTH_MASK)
         elif lacks_settings:  # for example when the supervisor has just taken over

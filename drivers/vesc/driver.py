@@ -1,8 +1,6 @@
 """The driver for a VESC."""
 
 import math
-import re
-import struct
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -33,24 +31,18 @@ from twinrig.sdk import (
     Send,
     SetpointField,
     Traffic,
+    emulated_serial_number,
     other_commander,
     refuse_problems,
     suggest,
 )
 
-_EMULATOR_UUID = "E00000000000000000000001"
+_EMULATOR_UUID = 0xE00000000000000000000001
 _DEFAULT_MOTOR_CURRENT_A = 60.0
 _OPEN_LOOP_ERPM, _TRACKER_KP = 1500.0, 2000.0  # the emulator uses these factory defaults
 _LISTEN_S = 0.25
-_SETPOINTS = (
-    0,
-    Packet.SET_CURRENT,
-    Packet.SET_CURRENT_BRAKE,
-    Packet.SET_RPM,
-    4,
-    10,
-    12,
-)  # including those that twinrig never sends
+# The bare numbers are setpoints that twinrig never sends.
+_SETPOINTS = (0, Packet.SET_CURRENT, Packet.SET_CURRENT_BRAKE, Packet.SET_RPM, 4, 10, 12)
 _LARGEST_SETTING = 1e9
 _CURRENT_LIMITS = "current_limits_mA"  # the name under which they are saved for restoring
 
@@ -132,8 +124,7 @@ class Vesc(VescConfig):
         }
 
     def firmware_constants(self, firmware: VescEmulatorConfig) -> Mapping[str, float]:
-        declared = self.serial_number if re.fullmatch(UUID, self.serial_number or "") else None
-        uuid = int(firmware.serial_number or declared or _EMULATOR_UUID, 16)
+        uuid = emulated_serial_number(firmware.serial_number, self.serial_number, UUID, _EMULATOR_UUID)
         major, minor = map(int, firmware.version.split("."))
         constants = {**self.constants(), "major": major, "minor": minor, "status_rate": self.status_hz}
         constants |= {"uuid_high": uuid >> 48, "uuid_low": uuid % 2**48}
@@ -290,9 +281,7 @@ class Vesc(VescConfig):
             return
         milliamps = min(round(1000 * self.limit_a), 2**31 - 1)
         yield Remember(_CURRENT_LIMITS, (yield from self._read_current_limits()), (f"{-milliamps} {milliamps}",))
-        yield Send(
-            protocol.can_message(Packet.CONF_CURRENT_LIMITS, self.node, struct.pack(">ii", -milliamps, milliamps))
-        )
+        yield Send(protocol.current_limits(self.node, -milliamps, milliamps))
 
     def read_setting(self, name: str) -> Procedure[str]:
         return self._read_current_limits() if name == _CURRENT_LIMITS else self.read_parameter(name)
@@ -300,8 +289,7 @@ class Vesc(VescConfig):
     def restore_setting(self, name: str, value: str) -> Procedure[None]:
         if name != _CURRENT_LIMITS or self.node is None:
             return (yield from self.write_parameter(name, value))
-        limits = struct.pack(">ii", *map(int, value.split()))
-        yield Send(protocol.can_message(Packet.CONF_CURRENT_LIMITS, self.node, limits))
+        yield Send(protocol.current_limits(self.node, *map(int, value.split())))
         if (found := (yield from self._read_current_limits())) != value:
             raise DeviceError(f"the current limits were set to {value} mA, but read {found}. Restart the drive.")
 

@@ -83,7 +83,6 @@ _OVERVOLTAGE, _UNDERVOLTAGE, _MOTOR_TOO_HOT, _ENCODER = 1, 2, 6, 28
 _FULL_BRAKE_RAD_S = 5.0  # a brake only opposes motion, so its torque fades below this speed
 _FORBIDDEN_COMMANDS = (1, 2, 3, 13, 16)  # the bootloader, new firmware, and saved configurations
 _FORBIDDEN_PACKETS = (22, 24, 26, 30, 31)
-_SAVE_BIT_RATE = 63  # executed whichever node it is addressed to
 
 
 class _Parameters(NodeParameters):
@@ -381,8 +380,7 @@ def _execute(
 
 def _copy_payload(query: Frame, frame: Frame, length: int) -> None:
     query.length = length
-    for index in range(length):
-        query.data[index] = frame.data[PAYLOAD + index]
+    _copy(query, 0, frame, PAYLOAD, length)
 
 
 def _reassemble(frame: Frame, packet: int, query: Frame, state: _State, buffer: Values) -> None:
@@ -414,9 +412,8 @@ def _execute_packet(
 ) -> None:
     packet = frame.id >> 8
     if Packet.SET_CURRENT <= packet <= Packet.SET_RPM:
-        offset = (
-            2 if packet == Packet.SET_CURRENT and frame.length >= 6 else 0
-        )  # the long form starts with an off delay
+        # The long form starts with an off delay.
+        offset = 2 if packet == Packet.SET_CURRENT and frame.length >= 6 else 0
         _apply_setpoint(packet + PACKET_TO_COMMAND, get_big_signed(frame, offset, 4), motor, params, state, clock)
     elif packet == Packet.CONF_CURRENT_LIMITS and frame.length == 8:
         state.brake_current_a = abs(get_big_signed(frame, 0, 4)) / 1000.0  # accepted even beyond the board's limits
@@ -529,7 +526,7 @@ def firmware(
         if params.node < 0:
             _copy_payload(query, frame, payload_length(frame))
         elif frame.flags & Flag.EXTENDED and frame.length <= 8:
-            drive.forbidden_frames += frame.id >> 8 == _SAVE_BIT_RATE
+            drive.forbidden_frames += frame.id >> 8 == Packet.UPDATE_BAUD  # whichever node it is addressed to
             if frame.id & 0xFF == params.node or frame.id & 0xFF == BROADCAST_NODE:
                 _execute_packet(frame, motor, drive, params, state, clock, replies)
                 _reassemble(frame, frame.id >> 8, query, state, rx_buffer)

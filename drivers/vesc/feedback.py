@@ -31,7 +31,6 @@ from twinrig.drivers.vesc.protocol import (
 from twinrig.sdk import (
     NEVER,
     Clock,
-    ErrorKind,
     Feedback,
     Frame,
     FrameClass,
@@ -41,6 +40,8 @@ from twinrig.sdk import (
     Values,
     block,
     frame_at,
+    store_current,
+    store_error,
     to_signed,
     values_of,
 )
@@ -78,30 +79,23 @@ class _SpeedFilter(Record):
     arrivals: float
 
 
-class _UartReadings(Record):
+class _State(_SpeedFilter):
     steps: float  # the unwrapped tachometer
     health: float  # the fault code, plus 256 times the status byte
+
+
+class _UartState(_State):
     currents: float  # current readings received
     uptime_ms: float
 
 
-class _CanReadings(Record):
-    steps: float
+class _CanState(_State):
     steps_s: float = NEVER
-    health: float
     piece_health: float  # from a fragment whose CRC has not arrived yet
     piece_crc: float = _NO_CRC
 
 
-class _UartState(_UartReadings, _SpeedFilter):
-    pass
-
-
-class _CanState(_CanReadings, _SpeedFilter):
-    pass
-
-
-def _count_steps(drive: Feedback, params: _Parameters, state: _UartState | _CanState, tachometer: int) -> None:
+def _count_steps(drive: Feedback, params: _Parameters, state: _State, tachometer: int) -> None:
     state.steps += to_signed(tachometer - int(state.steps), 32)  # continues across a counter wrap
     drive.position = state.steps * math.tau / (TACHOMETER_STEPS * params.pole_pairs)
 
@@ -115,10 +109,8 @@ def _sample_interval_s(state: _SpeedFilter, clock: Clock) -> float:
     if 0.0 < elapsed_s < _LONGEST_INTERVAL_S:
         longest_s = 2.0 * state.sum_s / state.arrivals + _JITTER_S if state.arrivals else elapsed_s
         state.sum_s = _FORGETTING_FACTOR * state.sum_s + min(elapsed_s, longest_s)  # limits the effect of one pause
-        state.samples, state.arrivals = (
-            _FORGETTING_FACTOR * state.samples + state.batch,
-            _FORGETTING_FACTOR * state.arrivals + 1.0,
-        )
+        state.samples = _FORGETTING_FACTOR * state.samples + state.batch
+        state.arrivals = _FORGETTING_FACTOR * state.arrivals + 1.0
     state.batch, state.speed_s = 1.0 if elapsed_s else state.batch + 1.0, clock.now_s
     if not state.arrivals:
         return math.inf
@@ -133,18 +125,13 @@ def _decode_speed(drive: Feedback, params: _Parameters, state: _SpeedFilter, clo
     if interval_s >= _LONGEST_INTERVAL_S or not params.speed_lag:
         state.slope = 0.0
         return
-    lead_s = interval_s / math.expm1(
-        min(interval_s / params.speed_lag, _MAX_TIME_CONSTANTS)
-    )  # exact for samples this far apart
+    # This is exact for samples that are `interval_s` apart.
+    lead_s = interval_s / math.expm1(min(interval_s / params.speed_lag, _MAX_TIME_CONSTANTS))
     state.slope = (SMOOTHING_S * state.slope + change) / (SMOOTHING_S + interval_s)
     drive.velocity += max(lead_s - SMOOTHING_S, 0.0) * state.slope
 
 
-def _store_current(drive: Feedback, params: _Parameters, clock: Clock, current_a: float) -> None:
-    drive.current, drive.torque, drive.torque_time = current_a, current_a * params.torque_constant, clock.now_s
-
-
-def _store_health(drive: Feedback, state: _UartState | _CanState, clock: Clock, health: int) -> None:
+def _store_health(drive: Feedback, state: _State, clock: Clock, health: int) -> None:
     """Store the fault and status bytes. They clear by themselves, so the first error in a tick takes precedence."""
     earlier = int(state.health) if drive.status_time == clock.now_s else 0
     state.health, drive.status_time = earlier or health, clock.now_s
@@ -153,8 +140,7 @@ def _store_health(drive: Feedback, state: _UartState | _CanState, clock: Clock, 
 def _derive_state(drive: Feedback, health: int, is_enabled: float) -> None:
     """Derive the drive's state, which a VESC does not report. It is idle only if released and no current flows."""
     error = health & (0xFF | KILL_SWITCH | (TIMED_OUT if is_enabled else 0))  # a released drive normally times out
-    drive.error = error
-    drive.cause = ErrorKind.NONE if error == 0 else ErrorKind.WATCHDOG if error == TIMED_OUT else ErrorKind.FAULT
+    store_error(drive, error, TIMED_OUT)
     is_powered = abs(drive.current) >= MIN_CURRENT_A
     if error or health & TIMED_OUT:
         drive.state = State.BUSY if is_powered else State.IDLE
@@ -176,7 +162,7 @@ def _read_values(frame: Frame, end: int, drive: Feedback, params: _Parameters, s
         if bit <= Value.MOTOR_TEMPERATURE:
             drive.temperature = hottest = max(hottest, value / 10.0)
         elif bit == Value.IQ:
-            _store_current(drive, params, clock, value / 100.0)
+            store_current(drive, value / 100.0, params.torque_constant, clock)
             state.currents += 1
         elif bit == Value.ERPM:
             _decode_speed(drive, params, state, clock, value)
@@ -231,7 +217,8 @@ def _read_status(
         _decode_speed(drive, params, state, clock, erpm)
         # This current is positive when motoring, whichever way. The duty has the sign that makes it a torque.
         is_reversed = duty < 0 or (duty == 0 and erpm < 0)
-        _store_current(drive, params, clock, get_big_signed(frame, 4, 2) / (-10.0 if is_reversed else 10.0))
+        current_a = get_big_signed(frame, 4, 2) / (-10.0 if is_reversed else 10.0)
+        store_current(drive, current_a, params.torque_constant, clock)
         if clock.now_s - state.steps_s <= params.max_steps_age_s:
             drive.motion_time = clock.now_s
     elif packet == Packet.STATUS_4:

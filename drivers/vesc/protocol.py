@@ -219,6 +219,10 @@ def can_message(packet: Packet, node: int, data: bytes) -> Message:
     return Message(packet << 8 | node, data, Flag.EXTENDED)
 
 
+def current_limits(node: int, min_ma: int, max_ma: int) -> Message:
+    return can_message(Packet.CONF_CURRENT_LIMITS, node, struct.pack(">ii", min_ma, max_ma))
+
+
 def tunnel(payload: bytes, sender: int, receiver: int, mode: Tunnel) -> list[Message]:
     header = bytes([sender, mode])
     if len(payload) <= SHORT_BUFFER_BYTES:

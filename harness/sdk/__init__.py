@@ -88,6 +88,7 @@ from twinrig.loop.random import normal, uniform
 from twinrig.sdk.bus import BusDriver, BusSetup
 from twinrig.sdk.can_ids import ALL_ID_BITS, IdClaim, IdFilter
 from twinrig.sdk.checksum import Checksum, ChecksumFunction, crc
+from twinrig.sdk.codec import PollTimers, frame_class_of, is_poll_due, is_slow_poll_due, store_current, store_error
 from twinrig.sdk.driver import (
     NOT_CARRIED,
     Corrupter,
@@ -247,6 +248,7 @@ __all__ = [
     "OpenPort",
     "OverrideFault",
     "Phase",
+    "PollTimers",
     "Port",
     "Procedure",
     "Quantity",
@@ -310,6 +312,7 @@ __all__ = [
     "float64_to_bits",
     "floats_at",
     "frame_at",
+    "frame_class_of",
     "framing",
     "get_float32",
     "get_raw",
@@ -327,6 +330,8 @@ __all__ = [
     "is_booting",
     "is_due",
     "is_lost",
+    "is_poll_due",
+    "is_slow_poll_due",
     "is_targeted",
     "latch_errors",
     "names_of",
@@ -351,6 +356,8 @@ __all__ = [
     "respell",
     "show",
     "stack_record",
+    "store_current",
+    "store_error",
     "suggest",
     "to_signed",
     "transactions",

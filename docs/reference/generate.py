@@ -198,7 +198,7 @@ def _first_paragraph(text: str | None) -> str:
 def _describe_name(name: str, value: object) -> str:
     """Return a table row with a function's arguments, or a record's or an enumeration's members."""
     summary = ""
-    if inspect.isfunction(value):
+    if inspect.isfunction(value := getattr(value, "__wrapped__", value)):
         name, summary = f"{name}({', '.join(inspect.signature(value).parameters)})", _first_paragraph(value.__doc__)
     elif inspect.isclass(value):
         members = getattr(value, "__members__", None) or getattr(value, "field_types", None) or {}
@@ -206,6 +206,10 @@ def _describe_name(name: str, value: object) -> str:
         written = _first_paragraph(vars(value).get("__doc__"))
         summary = "" if written.startswith((f"{name}(", "Enum where", "An enumeration")) else written
         summary += f" Has {', '.join(f'`{member}`' for member in members)}." if members else ""
+    elif isinstance(value, int | float):
+        summary = f"The constant {value}."
+    elif units := [one.unit for one in getattr(value, "__metadata__", ()) if isinstance(one, sdk.Unit) and one.unit]:
+        summary = f"The type of a key that takes a quantity, and holds it in {units[0]}."
     return _row(f"`{name}`", summary.strip())
 
 

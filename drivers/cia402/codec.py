@@ -41,6 +41,7 @@ from twinrig.sdk import (
     get_unsigned,
     push_frame,
     put_integer,
+    stamp_of_pair,
     to_signed,
     values_of,
 )
@@ -317,7 +318,7 @@ def decode_feedback(
             if frame.data[0] == NodeState.BOOT_UP:
                 drive.reboots += 1
                 state.status, state.code, state.counts, state.faulted_s = DriveState.NOT_READY, 0.0, 0.0, math.inf
-    drive.motion_time = min(state.position_s, state.velocity_s)
+    drive.motion_time = stamp_of_pair(drive.motion_time, state.position_s, state.velocity_s)
     drive.status_bits = state.acknowledge + state.operation
     _update_status(drive, state, clock)
 

@@ -223,7 +223,7 @@ def firmware(
     is_on = get_item(table, Item.TORQUE_ENABLE, 1) != 0 and not state.cause
     if is_on and not drive.enabled and get_item(table, Item.OPERATING_MODE, 1) == OperatingMode.POSITION:
         _fold_position(motor, drive)
-    if not drive.enabled:  # the old goal stays in force, so the servo lurches unless the host has replaced it
+    if not drive.enabled:  # the old goal stays in force, so the servo jumps to it unless the host has replaced it
         state.target = motor.position
     drive.enabled = is_on
     _control(motor, drive, servo, state, clock, table)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from twinrig.sdk import (
     MAX_FRAME_BYTES,
@@ -30,6 +30,9 @@ _CODINGS = {"uint": Coding.UNSIGNED, "int": Coding.SIGNED, "float": Coding.FLOAT
 
 
 def _as_list(given: object) -> object:
+    if isinstance(given, str) and re.fullmatch(r"0x([0-9a-fA-F]{2}){2,4}", given):
+        each = ", ".join(f"0x{byte:02X}" for byte in bytes.fromhex(given[2:]))
+        raise ConfigError(f"is {given}. List each byte in the order of the wire, as in [{each}].")
     return given if isinstance(given, list) else [given]
 
 
@@ -124,6 +127,13 @@ class FieldConfig(Config):
         default={}, description="Names for raw values, such as `{Idle: 0, Running: 1}`."
     )
     default: Integer | None = Field(default=None, description="The raw value to send if nothing is mapped to it.")
+
+    @field_validator("values", mode="before")
+    @classmethod
+    def _check_names_come_first(cls, given: object) -> object:
+        if isinstance(given, dict) and given and all(str(name)[:1].isdigit() for name in given):
+            raise ConfigError("has each number before its name. Swap them, as in {Idle: 0, Running: 1}.")
+        return given
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

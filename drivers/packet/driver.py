@@ -69,14 +69,15 @@ class Packet(MappedDriver, DriveMapping):
             raise ConfigError(
                 f"is a {link.interface} link, but packet needs `interface: serial`. For CAN, use dbc.", "link"
             )
-        errors, first = ErrorCollector(), dict[tuple[int, float], str]()
-        for page in self.all_pages:
-            if (other := first.setdefault((page.blank.id, page.row["to_drive"]), page.name)) != page.name:
-                errors.add(
-                    f"is also that of {other}, which goes the same way. Give each its own.", "messages", page.name, "id"
-                )
-            if self.packet.half_duplex and not page.row["to_drive"] and page.purpose == Purpose.CYCLIC:
-                errors.add(f"must ask for {page.name}, since a drive on a half-duplex line may only reply.", "polling")
+        errors = ErrorCollector()
+        for name in {
+            page.name: None for page in self.pages if not page.row["to_drive"] and page.purpose == Purpose.CYCLIC
+        }:
+            if self.packet.half_duplex:
+                errors.add(f"must ask for {name}, since a drive on a half-duplex line may only reply.", "polling")
+            elif not self.messages[name].period:
+                fix = "Give it if the drive sends this message by itself, or else list its request under `polling`."
+                errors.add(f"is missing. {fix}", "messages", name, "period")
         errors.raise_all()
 
     def _lengths(self, to_drive: bool) -> tuple[tuple[int, int], ...]:

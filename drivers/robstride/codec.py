@@ -53,7 +53,7 @@ from twinrig.sdk import (
     put_raw,
 )
 
-_STARVED_SHARE = 0.9  # of the watchdog's time-out: a gap in the commands that may have tripped it
+_COMMAND_GAP_SHARE = 0.9  # of the watchdog's time-out: a gap in the commands that may have tripped it
 _IN_FLIGHT_S = 0.02  # feedback this soon after such a gap may have been sent before it ended
 _PROTOCOL_SWITCH_ID = 0xFFF
 
@@ -64,7 +64,7 @@ class _SentInputs(Record):
 
 
 class _DecoderState(MotionState):
-    starved_s: float = NEVER  # when the commands last had a gap as long as the watchdog
+    command_gap_s: float = NEVER  # when the commands last had a gap as long as the watchdog
     cleared_s: float = NEVER
     latched: float  # the error bits that feedback does not repeat
 
@@ -116,9 +116,9 @@ def _decode_status(frame: Frame, drive: Feedback, state: _DecoderState, now_s: f
     run_state, faults = get_raw(frame, FEEDBACK_FIELDS.state), int(get_raw(frame, FEEDBACK_FIELDS.faults))
     if run_state == RunState.RUNNING:
         state.latched = int(state.latched) & ~WATCHDOG_ERROR if drive.state == State.ENABLED else 0
-        state.starved_s = state.starved_s if now_s - state.starved_s < _IN_FLIGHT_S else NEVER
-    elif drive.state == State.ENABLED and state.starved_s != NEVER:
-        state.latched, state.starved_s = int(state.latched) | WATCHDOG_ERROR, NEVER
+        state.command_gap_s = state.command_gap_s if now_s - state.command_gap_s < _IN_FLIGHT_S else NEVER
+    elif drive.state == State.ENABLED and state.command_gap_s != NEVER:
+        state.latched, state.command_gap_s = int(state.latched) | WATCHDOG_ERROR, NEVER
     is_idle = run_state == RunState.RESET
     drive.state = State.ENABLED if run_state == RunState.RUNNING else State.IDLE if is_idle else State.BUSY
     drive.error = faults | int(state.latched)
@@ -161,10 +161,10 @@ def decode_feedback(
 ) -> None:
     shared = shared_of(table)
     if state.cleared_s != shared.cleared_s:
-        state.cleared_s, state.starved_s, state.latched = shared.cleared_s, NEVER, 0.0
-    is_starved = clock.now_s - sent.sent_fed_time > _STARVED_SHARE * params.watchdog_s
-    if is_starved and sent.sent_enabled and drive.state == State.ENABLED:
-        state.starved_s = clock.now_s
+        state.cleared_s, state.command_gap_s, state.latched = shared.cleared_s, NEVER, 0.0
+    has_command_gap = clock.now_s - sent.sent_fed_time > _COMMAND_GAP_SHARE * params.watchdog_s
+    if has_command_gap and sent.sent_enabled and drive.state == State.ENABLED:
+        state.command_gap_s = clock.now_s
     for index in range(frames.count):
         frame = frame_at(frames, index)
         is_from_motor = is_extended(frame) and frame.length == 8 and get_raw(frame, HEADER_FIELDS.source) == params.node

@@ -65,11 +65,11 @@ class RobStrideEmulatorConfig(ImpedanceEmulatorConfig):
     serial_number: Annotated[str, Field(pattern=f"^{_SERIAL_NUMBER}$")] | None = Field(
         default=None, description="The chip id that it reports, in hexadecimal; by default, the rig's serial number."
     )
-    wakes_around_zero: bool = Field(
+    powers_up_around_zero: bool = Field(
         default=True, description="Whether its position after a power-up is from -pi to pi, or from 0 to 2 pi."
     )
 
-    factory_settings = {"stored_watchdog": "0 s", "wakes_around_zero": "false"}
+    factory_settings = {"stored_watchdog": "0 s", "powers_up_around_zero": "false"}
 
 
 class RobStride(ImpedanceDriver):
@@ -129,7 +129,7 @@ class RobStride(ImpedanceDriver):
             Index.PROFILE_SPEED: 10.0,
             Index.REPORT_PERIOD: 1,
             Index.TIMEOUT: self.stored_timeout(firmware),
-            Index.POWER_UP_RANGE: firmware.wakes_around_zero,
+            Index.POWER_UP_RANGE: firmware.powers_up_around_zero,
         }
         return [[stored.get(emulator.FIRST_INDEX + row, math.nan) for row in range(emulator.INDEX_COUNT)]] * 2
 

@@ -29,6 +29,8 @@ _COMPARE = {
 # Coefficients by term. A term is a signal's name, or a non-linear operation with its operands.
 _Sum = dict[Hashable, Fraction]
 _Variable = frozenset[tuple[Hashable, Fraction]]  # a sum without a constant, scaled so that its first coefficient is 1
+_TIME: _Variable = frozenset({("time", Fraction(1))})
+_TIME_ROUNDING_S = Fraction(1, 10**9)
 
 
 class _Comparison(NamedTuple):
@@ -43,15 +45,23 @@ class _Comparison(NamedTuple):
 _Logic = list[_Comparison | Op]  # postfix
 
 
-def is_possible(*outcomes: tuple[Expression, bool], axes: Collection[str] = ()) -> bool:
-    """Whether each condition could have its given result in the same tick. The `state` of `axes` is a drive state."""
+def is_possible(
+    *outcomes: tuple[Expression, bool], axes: Collection[str] = (), between_s: tuple[float, float] | None = None
+) -> bool:
+    """Whether each condition could have its given result in the same tick, at a `time` within `between_s`.
+
+    The `state` of each of `axes` is a drive state.
+    """
     if not all(math.isfinite(operand) for condition, _ in outcomes for _, operand in condition.code):
         return True
     wanted = [(_logic_of(condition), result) for condition, result in outcomes]
     thresholds: dict[_Variable, set[Fraction]] = {}
     for step in (step for logic, _ in wanted for step in logic if isinstance(step, _Comparison)):
         thresholds.setdefault(step.variable, set()).add(-step.constant / step.scale)
-    choices = [_values_to_try(variable, own, axes) for variable, own in thresholds.items()]
+    choices = [
+        _times_to_try(own, between_s) if variable == _TIME and between_s else _values_to_try(variable, own, axes)
+        for variable, own in thresholds.items()
+    ]
     if math.prod(map(len, choices)) > _MAX_TRIALS:
         return True
     trials = (dict(zip(thresholds, values, strict=True)) for values in itertools.product(*choices))
@@ -124,6 +134,11 @@ def _values_to_try(variable: _Variable, thresholds: set[Fraction], axes: Collect
     points = sorted(thresholds | {Fraction(0)} if is_never_negative else thresholds)
     values = [points[0] - 1, *points, points[-1] + 1, *((low + high) / 2 for low, high in itertools.pairwise(points))]
     return [value for value in values if value >= 0 or not is_never_negative]
+
+
+def _times_to_try(thresholds: set[Fraction], between_s: tuple[float, float]) -> list[Fraction]:
+    first, last = Fraction(between_s[0]) - _TIME_ROUNDING_S, Fraction(between_s[1]) + _TIME_ROUNDING_S
+    return [time for time in _values_to_try(_TIME, thresholds | {first, last}, ()) if first <= time <= last]
 
 
 def _holds(logic: _Logic, values: Mapping[_Variable, Fraction]) -> bool:

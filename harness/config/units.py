@@ -169,6 +169,7 @@ def parse_unit(unit: str) -> tuple[float, Dimension]:
 
 
 def dimension_of(unit: str) -> Dimension:
+    """Return the dimension of a unit, such as "N*m"."""
     return parse_unit(unit)[1]
 
 

@@ -122,6 +122,18 @@ class Block:
         entry: Callable[[int, int], int] = scope["entry"]
         return entry
 
+    def _syntax_nodes(self) -> tuple[list[ast.AST], int]:
+        lines, first_line = inspect.getsourcelines(self.function)
+        return list(ast.walk(ast.parse(textwrap.dedent("".join(lines))))), first_line
+
+    @cached_property
+    def unused_reads(self) -> tuple[str, ...]:
+        """The inputs that the function never names. There are none if it passes its whole record to a helper."""
+        nodes, record = self._syntax_nodes()[0], self.function.__code__.co_varnames[:1]
+        uses = {node for node in nodes if isinstance(node, ast.Name) and node.id in record}
+        named = [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.value in uses]
+        return tuple(name for name in self.reads if name not in named) if len(named) == len(uses) else ()
+
     def check_fields(self) -> None:
         """Raise CompileError for a misspelt or read-only field, with its line. numba would raise a bare KeyError."""
         code = self.function.__code__
@@ -131,8 +143,8 @@ class Block:
         groups = (self.reads, self.writes, self.parameters, tuple(self.state), names_of(Clock))
         fields = dict(zip(code.co_varnames, groups, strict=False))
         read_only = (code.co_varnames[0], code.co_varnames[2], code.co_varnames[4])
-        lines, first_line = inspect.getsourcelines(self.function)
-        for node in ast.walk(ast.parse(textwrap.dedent("".join(lines)))):
+        nodes, first_line = self._syntax_nodes()
+        for node in nodes:
             if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in fields:
                 place = f"{code.co_filename}:{first_line + node.lineno - 1}: {node.value.id}.{node.attr}"
                 known = fields[node.value.id]

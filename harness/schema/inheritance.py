@@ -37,9 +37,21 @@ def read_extended(path: Path, descendants: tuple[Path, ...] = ()) -> Document:
         raise document.error(("extends",), f"is {name}, which leads in a circle.")
     base = read_extended(base_path, chain)
     base.tree.pop("name", None)  # each scenario needs a name of its own
+    if "requirements" not in document.tree and _criteria_in(base.tree) - _criteria_in(
+        _merged(base.tree, document.tree)
+    ):
+        base.tree.pop("requirements", None)  # without all of the base's checks, it does not verify the same
     document.tree, document.places = _merged(base.tree, document.tree), base.places | document.places
     document.blanks += base.blanks
     return document
+
+
+def _criteria_in(tree: Mapping[str, Any]) -> set[str]:
+    """Return the names of a scenario's checks and measurements, before it has been validated."""
+    lists = (tree.get(key) for key in ("checks", "measurements"))
+    return {
+        str(one.get("name")) for items in lists if isinstance(items, list) for one in items if isinstance(one, dict)
+    }
 
 
 def _merged(base: Any, child: Any) -> Any:

@@ -88,7 +88,15 @@ from twinrig.loop.random import normal, uniform
 from twinrig.sdk.bus import BusDriver, BusSetup
 from twinrig.sdk.can_ids import ALL_ID_BITS, IdClaim, IdFilter
 from twinrig.sdk.checksum import Checksum, ChecksumFunction, crc
-from twinrig.sdk.codec import PollTimers, frame_class_of, is_poll_due, is_slow_poll_due, store_current, store_error
+from twinrig.sdk.codec import (
+    PollTimers,
+    frame_class_of,
+    is_poll_due,
+    is_slow_poll_due,
+    stamp_of_pair,
+    store_current,
+    store_error,
+)
 from twinrig.sdk.driver import (
     NOT_CARRIED,
     Corrupter,
@@ -356,6 +364,7 @@ __all__ = [
     "respell",
     "show",
     "stack_record",
+    "stamp_of_pair",
     "store_current",
     "store_error",
     "suggest",

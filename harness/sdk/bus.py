@@ -40,7 +40,7 @@ class BusDriver(Driver):
         return None
 
     def write(self) -> Block | None:
-        """Return the block that has the last word on what is sent in this tick. It may hold frames back."""
+        """Return the block that runs last before transmission. It may hold frames back."""
         return None
 
     def read(self) -> Block | None:

@@ -52,6 +52,8 @@ def crc(
 
 
 class Checksum(Config):
+    """The keys that describe the checksum of a CAN message."""
+
     signal: str = Field(description="The checksum signal, as `Signal`, `Message.Signal` or a pattern such as `*_CRC`.")
     kind: Literal["crc8", "xor", "sum"] = Field(
         description="The algorithm, which covers the message's other bytes and is cut to the signal's length."

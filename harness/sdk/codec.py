@@ -48,3 +48,8 @@ def store_error(drive: Feedback, error: int, watchdog_error: int) -> None:
     """Store an error code and its kind. `watchdog_error` is the code of a time-out with no other error."""
     drive.error = error
     drive.cause = ErrorKind.NONE if error == 0 else ErrorKind.WATCHDOG if error == watchdog_error else ErrorKind.FAULT
+
+
+def stamp_of_pair(stamp_s: float, first_s: float, second_s: float) -> float:
+    """Return the time of a sample whose two parts arrive apart. It is new once both have arrived since `stamp_s`."""
+    return max(first_s, second_s) if min(first_s, second_s) > stamp_s else stamp_s

@@ -134,7 +134,13 @@ class BlockDefinition:
                 numbers = {name: float(getattr(self, name)) for name in definition.fields}
                 wiring = {**definition.connect, **self.connect}
                 return BlockSpec(
-                    definition.block, numbers, definition.reads, definition.writes, wiring, code=definition.code
+                    definition.block,
+                    numbers,
+                    definition.reads,
+                    definition.writes,
+                    wiring,
+                    code=definition.code,
+                    ignores=definition.block.unused_reads,
                 )
 
         fields: dict[str, Any] = dict(self.fields)

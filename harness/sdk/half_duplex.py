@@ -1,7 +1,7 @@
 """Scheduling for a half-duplex serial bus, such as RS-485: one request and its replies at a time.
 
 A frame that is sent while a device replies destroys both. Frames therefore wait until the replies have arrived, or have
-had their time on the wire. A reply is accepted only for a request that is open, which also removes an adapter's echo.
+had their time on the wire. Each reply is paired with its open request, so that a decoder can tell it from an echo.
 """
 
 from collections.abc import Callable, Collection
@@ -69,17 +69,23 @@ def _sort_by_last_timeout(frames: Queue, first: int, last_timeout: Values) -> No
             index -= 1
 
 
+def _has_same_id(first: Frame, other: Frame) -> bool:
+    return first.id == other.id
+
+
 @cache
 def transactions(
     reply_bytes: Callable[[Frame], int],
     answers: Callable[[Frame, Frame], bool],
     shares_packet: Callable[[Frame, Frame], bool],
+    includes: Callable[[Frame, Frame], bool] = _has_same_id,
 ) -> Transactions:
-    """Return the blocks that schedule a protocol. Its three functions are compiled into them.
+    """Return the blocks that schedule a protocol. Its functions are compiled into them.
 
     `reply_bytes(frame)` is the size of its reply on the wire, or 0 if it gets none. `answers(reply, request)` says
     whether the reply completes the request, and may then label it. `shares_packet(first, other)` says whether the
-    link's framing sends both as one packet when they are adjacent.
+    link's framing sends both as one packet when they are adjacent. `includes(first, other)` says whether the first
+    poll of an axis asks for all that the other does, so that only one need wait.
     """
 
     def enqueue(frame: Frame, waiting: Queue, earlier: int, superseded: Queue) -> None:
@@ -90,9 +96,10 @@ def transactions(
             if old.length == _REMOVED or old.axis != frame.axis or (reply_bytes(old) > 0) != is_request:
                 continue
             if is_request and old.role == frame.role and old.role != FrameClass.SETUP:
-                if reply_bytes(frame) >= reply_bytes(old):  # a poll keeps its place, so that it cannot starve
+                if includes(frame, old):  # the poll keeps its place, or others could delay it for ever
                     copy_frame(old, frame)
-                return
+                if includes(old, frame):
+                    return
             if old.id == frame.id or (old.role == FrameClass.SETPOINT and frame.role == FrameClass.STOP):
                 if old.role == FrameClass.SETPOINT:
                     push_copy(superseded, old).disposition = Disposition.UNSENT

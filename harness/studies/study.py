@@ -124,7 +124,7 @@ def load_study(given: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     parameters = [_swept_parameter(document, envelope, variable) for variable in variables]
     job = dataclasses.replace(job, parameters=_widen_to_plane(document, keys, parameters))
     graph = job.to_graph()
-    _check_can_fail(graph)
+    _check_can_fail(graph, envelope)
     _check_faults_start_in_time(graph, envelope)
     signals = graph.program.signals
     reductions, metrics = _build_reductions(document, keys, signals, signals)
@@ -302,8 +302,8 @@ def _policy_jobs(document: Document, keys: StudyConfig, job: SimulationJob) -> d
     return jobs
 
 
-def _check_can_fail(graph: RunGraph) -> None:
-    """Refuse a scenario in which no simulated episode could fail."""
+def _check_can_fail(graph: RunGraph, envelope: Envelope) -> None:
+    """Refuse a scenario in which no simulated episode could fail, or with a check that none could fail."""
     keys, document = graph.scenario.keys, graph.scenario.document
     measurements = [measurement for measurement in keys.measurements if measurement.has_limits]
     if not keys.checks and not measurements:
@@ -313,17 +313,18 @@ def _check_can_fail(graph: RunGraph) -> None:
     if all(_compares_with_twin(graph, texts) for texts in expressions):
         problem = "has only checks against the twin. A map simulates the axis with its twin, so no episode could fail."
         raise document.error((), f"{problem} Add another check.")
-    if not _criteria_that_can_fail(graph):
-        raise document.error(
-            (), "has only checks that are true for any values, so no episode could fail. Correct them."
-        )
+    end_s = None if any(key.startswith(_TIMING_KEYS) for key in envelope.keys) else keys.duration - graph.period_s
+    for one in _criteria(graph):
+        if not can_fail(one, TIMING_COLUMNS | graph.program.signals, graph.parts.axes, end_s):
+            problem = f"has {one.name}, which is true for any values, so no episode could fail it."
+            raise document.error(
+                ("checks" if isinstance(one, PlannedCheck) else "measurements",), f"{problem} Correct it."
+            )
 
 
-def _criteria_that_can_fail(graph: RunGraph) -> list[PlannedCheck | PlannedMeasurement]:
-    keys, units = graph.scenario.keys, TIMING_COLUMNS | graph.program.signals
-    planned: list[PlannedCheck | PlannedMeasurement] = [check.planned() for check in keys.checks]
-    planned += [measurement.planned() for measurement in keys.measurements if measurement.has_limits]
-    return [one for one in planned if can_fail(one, units, graph.parts.axes)]
+def _criteria(graph: RunGraph) -> list[PlannedCheck | PlannedMeasurement]:
+    keys = graph.scenario.keys
+    return [one.planned() for one in keys.checks] + [one.planned() for one in keys.measurements if one.has_limits]
 
 
 def _check_faults_start_in_time(graph: RunGraph, envelope: Envelope) -> None:
@@ -332,7 +333,7 @@ def _check_faults_start_in_time(graph: RunGraph, envelope: Envelope) -> None:
     if any(key.endswith(".start") or key.startswith(_TIMING_KEYS) for key in envelope.keys):
         return
     ends_s = [math.inf] if keys.expect or keys.effects or keys.authority else []
-    for one in _criteria_that_can_fail(graph):
+    for one in _criteria(graph):
         window_end_s = one.between_s[1] if one.between_s else math.inf
         if isinstance(one, PlannedCheck):
             ends_s.append(window_end_s + one.within_s + one.held_for_s)

@@ -63,7 +63,7 @@ def describe_map(mapped: MapDocument) -> str:
     if mapped.candidates:
         lines += ["", *_candidate_table(mapped)]
     if mapped.resumed:
-        lines.append(_line("note", f"{mapped.resumed} episodes were reused from an interrupted study."))
+        lines.append(_line("note", f"{mapped.resumed} episodes were reused, since they had been run already."))
     return "\n".join([*lines, *_lines("note", mapped.notes)])
 
 

@@ -219,7 +219,7 @@ def test_doctor_warns_of_a_robstride_that_is_too_strong_or_may_wake_a_turn_away(
     assert {"wheel model", "wheel zero"} <= {one.subject for one in findings if one.level == "warning"}
 
 
-def test_a_robstride_that_wakes_a_turn_away_is_outside_its_limits(lab):
+def test_a_robstride_that_powers_up_a_turn_away_is_outside_its_limits(lab):
     keys = {"emulator__settings": "factory", "emulator__position": "-0.1 rad", "limits__position": ["-1 rad", "1 rad"]}
     run = lab.run(lab.scenario(policy=profile("position", ("0 s", "0 rad"))), ROBSTRIDE, changes=on_wheel(**keys))
     assert run.verdict == "blocked" and "6.18" in run.reasons[0]

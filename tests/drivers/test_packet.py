@@ -7,12 +7,14 @@ import zlib
 
 import pytest
 
-from support.blocks import FramingBench
-from support.lab import on_wheel
+from support import sabotage
+from support.blocks import BlockBench, FramingBench
+from support.lab import frames_with_id, on_wheel
 from twinrig import FileError
 from twinrig.drivers.packet.config import ChecksumConfig
 from twinrig.drivers.packet.framing import checksum_of
 from twinrig.schema.rig import load_rig
+from twinrig.sdk import Activity, State
 from twinrig.sdk.testing import BehaviourSuite, Vector, check_vector
 
 RIG = "emulated-packet"
@@ -153,13 +155,71 @@ def test_a_signal_of_a_packet_can_be_overridden(lab):
         ({"packet__sync": []}, "sync is empty"),
         ({"packet__header": ["address", "length", "id"]}, "node must be given"),
         ({"messages__Enable__id": 0x100}, "does not fit the header"),
-        ({"messages__Enable__id": 0x03}, "id is also that of"),
+        ({"messages__Enable__id": 0x03}, "the same id, 0x3"),
         ({"messages__Status__fields__Running": "uint2"}, "have 97 bits.*uint7"),
         ({"messages__Status__fields__Running": "bool"}, "type is bool"),
         ({"messages__Status__fields__Supply__unit": "0.01 voltz"}, "unit"),
         ({"packet__half_duplex": True, "polling": []}, "must ask for Status"),
+        ({"polling": []}, "Status.period is missing"),
+        ({"packet__sync": "0xEB90"}, r"\[0xEB, 0x90\]"),
+        ({"messages__Status__fields__Error__values": {"0": "None"}}, "Swap them"),
+        ({"messages__Status__fields__Velocity__unit": "0.01 rpm"}, "feedback.velocity holds only.*unnoticed"),
+        ({"messages__Status__fields__Velocity__type": "uint16"}, "feedback.velocity holds only 0"),
+        ({"messages__Status__fields__Torque__unit": "0.00001 N*m"}, "feedback.torque holds only"),
+        ({"limits__temperature": "150 degC"}, "feedback.temperature holds only"),
+        ({"messages__Command__fields__TorqueLimit__unit": "0.000004 N*m"}, "torque_limit holds only.*a lower one"),
+        ({"parameters__timeout": {"index": 9, "watchdog_unit": "1 s"}}, "watchdog does not fit"),
     ],
 )
 def test_a_wrong_description_is_refused_with_its_line(lab, keys, words):
     with pytest.raises(FileError, match=rf"rig.yaml:\d+: axes.wheel.*{words}"):
         load_rig(lab.rig(RIG, on_wheel(**keys)))
+
+
+ANGLE = {"id": 0x91, "fields": {"Position": {"type": "int32", "unit": "0.0001 rad"}}}
+ANGLE_APART = on_wheel(messages__GetAngle={"id": 0x11}, messages__Angle=ANGLE, feedback__position="Angle.Position")
+
+
+def polling(status_every, angle_every):
+    status, angle = {"request": "GetStatus", "reply": "Status"}, {"request": "GetAngle", "reply": "Angle"}
+    return on_wheel(polling=[status | {"every": status_every}, angle | {"every": angle_every}])
+
+
+def test_position_and_velocity_that_never_arrive_in_one_tick_are_compared(lab, monkeypatch):
+    sabotage.add_overrides(monkeypatch)
+    rig = lab.rig(RIG, ANGLE_APART | polling("10 ms", "10 ms"))
+    assert lab.run(rig=rig).verdict == "pass"
+    run = lab.start(lab.scenario(duration="2 s"), rig, emulator={"velocity_error": -0.2}).wait()
+    assert run.reason_codes == ["velocity_scale_wrong"]
+
+
+def test_a_slow_poll_is_sent_beside_a_fast_one_on_a_half_duplex_line(lab):
+    run = lab.run(rig=lab.rig(RIG, ANGLE_APART | polling("2 ms", "20 ms") | on_wheel(packet__half_duplex=True)))
+    assert run.verdict == "pass", run.reasons
+    assert len(frames_with_id(run, 0x91)) >= 50
+
+
+def test_no_repeat_of_a_stop_has_the_values_of_an_earlier_step(lab):
+    keys = on_wheel(
+        messages__Switch={"id": 0x05, "fields": {"Run": "uint8", "Halt": "uint8"}},
+        enable_sequence=[{"send": "Switch", "set": {"Switch.Run": 1}, "until": {"Status.Running": 1}}],
+        disable_sequence=[
+            {"send": "Switch", "set": {"Switch.Halt": 1}},
+            {"send": "Switch", "set": {"Switch.Run": 0, "Switch.Halt": 0}},
+        ],
+    )
+    axis = load_rig(lab.rig(RIG, keys)).axes["wheel"]
+    encoder = BlockBench(axis.blocks().encode, {"poll_every": 1, **axis.constants()}, axis.blocks().tables)
+    sent = [
+        frame for _ in range(3) for frame in encoder.step({"activity": Activity.DISABLE, "drive_state": State.IDLE})
+    ]
+    assert {frame.data for frame in sent if frame.id == 0x05} == {bytes(2)}
+
+
+@pytest.mark.parametrize("count", [{"watchdog_unit": "10 ms"}, {"watchdog_unit": "1 s", "type": "float32"}], ids=str)
+@pytest.mark.parametrize(("writable", "verdict"), [(True, "pass"), (False, "blocked")])
+def test_a_new_drive_gets_its_watchdog_if_that_is_a_writable_parameter(lab, count, writable, verdict):
+    keys = on_wheel(parameters__timeout={"index": 9, "writable": writable, **count}, emulator__settings="factory")
+    assert lab.run(rig=lab.rig(RIG, keys)).verdict == verdict
+    with pytest.raises(FileError, match="can be read, but not set"):
+        load_rig(lab.rig(RIG, keys | on_wheel(configure={"timeout": 0})))

@@ -84,3 +84,16 @@ def test_a_blank_value_that_removes_no_inherited_key_is_refused(lab, text, key):
 def test_null_is_an_explicit_absence_as_run_folders_write_it(lab):
     text = "extends: lossy-link\nname: x\nmeasurements: [{name: m, highest: wheel.velocity, max: null}]"
     assert not load_scenario(lab.write("c.yaml", text)).keys.measurements[0].has_limits
+
+
+@pytest.mark.parametrize(
+    ("keys", "requirements"),
+    [
+        ("seed: 3", ["DRV-12"]),
+        ("checks: [{name: smoke, never: wheel.velocity > 50 rad/s}]", []),
+        ("checks: [{name: smoke, never: wheel.velocity > 50 rad/s}]\nrequirements: [DRV-12]", ["DRV-12"]),
+    ],
+)
+def test_requirements_are_inherited_only_with_all_the_checks(lab, keys, requirements):
+    child = lab.write("c.yaml", f"extends: lossy-link\nname: mine\n{keys}\n")
+    assert load_scenario(child).keys.requirements == requirements

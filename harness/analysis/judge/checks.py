@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrig.analysis.judge.frame_checks import frame_margins, judge_frames
-from twinrig.analysis.judge.tautologies import can_fail
+from twinrig.analysis.judge.tautologies import can_fail_in
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline, Values, reported, rising_edges
 from twinrig.analysis.judge.values import Extremes, describe_unknown, extremes_of, is_vacuous, margins_of
 from twinrig.config.expressions import parse_condition
@@ -83,6 +83,8 @@ class _CheckEvaluator:
         if not len(triggers):
             return _Finding(missing or "it was never triggered", triggers=0)
         at_worst, at_best = self._sustained_margins(-np.inf), self._sustained_margins(np.inf)
+        if triggers[-1] == 0 and at_worst[0] > 0 and not self._held_for_s:
+            return _Finding("its only trigger is the first tick, in which its response was already true", triggers=1)
         lows = self._timeline.max_within(at_worst, within_s, -np.inf)[triggers]
         highs = self._timeline.max_within(at_best, within_s, np.inf)[triggers]
 
@@ -166,7 +168,7 @@ def judge_check(record: RunFolder, check: PlannedCheck) -> CheckResult:
         return result
     found, expression, times = evaluator.find(), evaluator.expression, evaluator.times
     result.unit, result.vacuous = expression.unit, is_vacuous(record, expression.signals, check.trigger)
-    result.vacuous |= not can_fail(check, record.running.units, record.plan.axes)
+    result.vacuous |= not can_fail_in(record, check)
     result.passed = found.failed is None and not found.missing
     if found.missing:
         result.missing = found.missing

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from twinrig.analysis.judge.tautologies import can_fail
+from twinrig.analysis.judge.tautologies import can_fail_in
 from twinrig.analysis.judge.temporal import EPSILON_S, Timeline, Values, rising_edges
 from twinrig.analysis.judge.values import describe_unknown, extremes_of, is_vacuous, values_of
 from twinrig.config.expressions import parse_condition, parse_value
@@ -15,6 +15,7 @@ from twinrig.record.result import MeasurementResult
 from twinrig.schema.measurement import unit_of_result
 
 _RISE_LEVELS = (0.1, 0.9)
+_TRUE_AT_THE_START = "was already true when the run began. Start its `between` later"
 
 
 class _NotTaken(Exception):
@@ -33,14 +34,17 @@ class _Measurer:
 
     def value(self) -> float:
         if (at_s := self._planned.at_s) is None:
-            row = self._event(str(self._planned.when), self._rows[0])
+            if not (row := self._event(str(self._planned.when), self._rows[0])):
+                raise _NotTaken(f"`{self._planned.when}` {_TRUE_AT_THE_START}")
         elif (row := self._timeline.row_at(at_s)) < 0 or not self._timeline.covers((at_s, at_s)):
             raise _NotTaken(f"the run has no data at {at_s:.4g} s")
         return float(self._values(row, row)[0])
 
     def time_from(self) -> float:
         first = self._event(self._planned.expression, self._rows[0])
-        return self._elapsed_s(self._times[first], self._event(str(self._planned.to), first))
+        if not (last := self._event(str(self._planned.to), first)):
+            raise _NotTaken(f"`{self._planned.to}` {_TRUE_AT_THE_START}")
+        return self._elapsed_s(self._times[first], last)
 
     def rise_time(self) -> float:
         start_s, end_s = self.rise_interval_s()
@@ -182,8 +186,7 @@ def take_measurement(record: RunFolder, planned: PlannedMeasurement) -> Measurem
         passed=None,
         failed=False,
         margin=None,
-        vacuous=is_vacuous(record, expression.signals, planned.when, planned.to)
-        or not can_fail(planned, record.running.units, record.plan.axes),
+        vacuous=is_vacuous(record, expression.signals, planned.when, planned.to) or not can_fail_in(record, planned),
     )
     try:
         result.value = value = _KINDS[planned.kind](_Measurer(record, planned))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from twinrig.analysis.judge.tautologies import can_fail_in
 from twinrig.analysis.judge.temporal import EPSILON_S, Timeline
 from twinrig.analysis.judge.values import is_vacuous, margins_of
 from twinrig.analysis.validity.readings import is_between, readings_of
@@ -151,11 +152,22 @@ def windows_without_sample(record: RunFolder, result: RunResult) -> Iterator[str
 
 
 def nothing_checked(record: RunFolder, result: RunResult) -> Iterator[str]:
+    yield from list(_no_check_counts(record, result)) or _checks_that_cannot_fail(record)
+
+
+def _checks_that_cannot_fail(record: RunFolder) -> Iterator[str]:
+    for reading in readings_of(record):
+        if reading.planned and not can_fail_in(record, reading.planned):
+            yield f"{reading.name} could not have failed in this run. Correct its limits and times, or delete it"
+
+
+def _no_check_counts(record: RunFolder, result: RunResult) -> Iterator[str]:
     if result.expect or result.effects or (record.plan.authority and record.plan.authority.expect):
         return
     waits = record.events_of(Waited)
     if not (result.judged or waits):
-        yield "the scenario has no checks"
+        advice = ". An `assert` is not recorded: add a check, or use `live.wait_for`" * record.has_python_test
+        yield f"the scenario has no checks{advice}"
     elif all(item.vacuous for item in result.judged) and all(_is_vacuous_wait(record, wait) for wait in waits):
         if early := [wait.condition for wait in waits if _was_already_met(record, wait)]:
             yield (

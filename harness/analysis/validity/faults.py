@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from twinrig.analysis.judge.tautologies import can_fail
+from twinrig.analysis.judge.tautologies import can_fail_in
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values, max_before, window_means
 from twinrig.analysis.judge.values import is_vacuous
 from twinrig.analysis.summary import describe_levels
@@ -117,7 +117,7 @@ def _may_judge_anything(record: RunFolder) -> bool:
 
 def _judged_readings(record: RunFolder) -> list[Reading]:
     readings = [one for one in readings_of(record) if one.is_judged and not is_vacuous(record, one.signals)]
-    return [one for one in readings if not one.planned or can_fail(one.planned, record.running.units, record.plan.axes)]
+    return [one for one in readings if not one.planned or can_fail_in(record, one.planned)]
 
 
 def _can_show(record: RunFolder, fault: PlannedFault, reading: Reading) -> bool:

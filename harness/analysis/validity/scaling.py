@@ -14,6 +14,7 @@ _TOLERANCE = 0.1
 _MAX_LAG_S = 0.05  # of the velocity behind the position, or the reverse
 # A shorter move says more about the velocity's filter and noise than about its scale.
 _MIN_MOVE_RAD, _MIN_MOVE_S, _MIN_MOVE_SAMPLES = 0.1, 0.2, 8
+_MIN_UNREPORTED_SPEED = 1.0  # rad/s; a coarse velocity may read zero below this
 _MAX_INTERVAL_RATIO = 5.0  # to the usual time between samples; the velocity in a longer gap is unknown
 
 
@@ -43,8 +44,18 @@ def _mismatch(times_s: Values, position: Values, velocity: Values) -> float | No
     intervals_s, steps, changes = np.diff(times_s), np.diff(position), np.diff(velocity)
     integrals = (velocity[1:] + velocity[:-1]) / 2 * intervals_s
     is_usable = np.isfinite(integrals) & (intervals_s <= _MAX_INTERVAL_RATIO * np.median(intervals_s))
-    # A move is a series of intervals in which the velocity keeps its sign.
-    signs = np.where(is_usable, np.sign(integrals), 0.0)
+    # A move is a series of intervals in which the velocity keeps its sign. A velocity that is stuck at zero, or is only
+    # noise, shows no move, so the position's moves are tried too.
+    is_fast = np.abs(steps) >= _MIN_UNREPORTED_SPEED * intervals_s
+    for signs in (np.where(is_usable, np.sign(integrals), 0.0), np.where(is_usable & is_fast, np.sign(steps), 0.0)):
+        if (ratio := _ratio_in_moves(signs, intervals_s, steps, changes, integrals)) is not None:
+            return ratio
+    return None
+
+
+def _ratio_in_moves(
+    signs: Values, intervals_s: Values, steps: Values, changes: Values, integrals: Values
+) -> float | None:
     starts = np.flatnonzero(np.diff(signs, prepend=np.nan) != 0)
     integral, travel, change, duration_s, count = (
         np.add.reduceat(np.where(signs != 0, values, 0.0), starts)

@@ -148,6 +148,7 @@ class Message:
 
 
 def frame_at(queue: Queue, index: int) -> Frame:
+    """Return a frame of the queue. The index is not checked."""
     return record_at(address_of(queue) + QUEUE_BYTES + index * FRAME_BYTES, Frame)
 
 
@@ -158,10 +159,12 @@ def whole_periods_waited_ns(frame: Frame, clock: Clock) -> int:
 
 
 def copy_frame(target: Frame, source: Frame) -> None:
+    """Copy a whole frame, with its time and labels."""
     copy_bytes(address_of(target), address_of(source), FRAME_BYTES)
 
 
 def copy_content(target: Frame, source: Frame) -> None:
+    """Copy a frame's length and data."""
     target.length = source.length
     for index in range(source.length):
         target.data[index] = source.data[index]
@@ -177,6 +180,7 @@ def _next_slot(queue: Queue) -> Frame:
 
 
 def push_copy(queue: Queue, source: Frame) -> Frame:
+    """Append a copy of the frame, and return it."""
     frame = _next_slot(queue)
     copy_frame(frame, source)
     return frame
@@ -202,6 +206,7 @@ def push_frame(queue: Queue, now_ns: int, frame_id: int, length: int, role: int,
 
 
 def get_unsigned(frame: Frame, offset: int, size: int) -> int:
+    """Read a little-endian unsigned integer of `size` bytes."""
     value = 0
     for index in range(size):
         value |= int(np.int64(frame.data[offset + index])) << (8 * index)
@@ -209,15 +214,18 @@ def get_unsigned(frame: Frame, offset: int, size: int) -> int:
 
 
 def to_signed(value: int, bits: int) -> int:
+    """Read the bits as a two's complement number."""
     sign = 1 << bits - 1
     return (value & sign - 1) - (value & sign)
 
 
 def get_signed(frame: Frame, offset: int, size: int) -> int:
+    """Read a little-endian signed integer of `size` bytes."""
     return to_signed(get_unsigned(frame, offset, size), 8 * size)
 
 
 def put_integer(frame: Frame, offset: int, size: int, value: int) -> None:
+    """Write a little-endian integer of `size` bytes."""
     for index in range(size):
         frame.data[offset + index] = (value >> (8 * index)) & 0xFF
 
@@ -230,14 +238,17 @@ def append_byte(frame: Frame, byte: int) -> None:
 
 
 def flip_bit(frame: Frame, bit: int) -> None:
+    """Invert one bit of the data. Bit 0 is the lowest of byte 0."""
     put_integer(frame, bit // 8, 1, get_unsigned(frame, bit // 8, 1) ^ (1 << bit % 8))
 
 
 def get_float32(frame: Frame, offset: int) -> float:
+    """Read a little-endian float."""
     return float32_from_bits(get_unsigned(frame, offset, 4))
 
 
 def put_float32(frame: Frame, offset: int, value: float) -> None:
+    """Write a little-endian float."""
     put_integer(frame, offset, 4, float32_to_bits(value))
 
 

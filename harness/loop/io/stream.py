@@ -107,6 +107,7 @@ def pack_bytes(frame: Frame, port: Port) -> None:
 
 
 def incoming_byte(port: Port, index: int) -> int:
+    """Return a received byte as a signed 64-bit integer, which is safe in arithmetic."""
     return int(np.int64(port.incoming[index]))
 
 
@@ -156,6 +157,7 @@ def _read_some(port: Port, clock: Clock) -> bool:
 
 
 def add_wait(frame: Frame, waited_ns: int) -> None:
+    """Add to the time for which a frame has waited since it arrived."""
     frame.waited_us = min(frame.waited_us + max(waited_ns, 0) // 1000, _MAX_WAIT_US)
 
 

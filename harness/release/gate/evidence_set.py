@@ -87,6 +87,9 @@ class EvidenceSet:
     def is_released_policy(self, fingerprint: str | None) -> bool:
         return hash_matches(self.config.policy_fingerprint, fingerprint)
 
+    def is_of_the_asset(self, run: RunEvidence) -> bool:
+        return not any(self._asset_exclusions(run))
+
     def analyses_of(self, axis: str) -> list[AnyAnalysis]:
         """Return that axis's posterior and the analyses that use it, oldest first."""
         return [one for one in self.analyses if hash_matches(self.posteriors[axis], one.posterior_sha256)]

@@ -10,6 +10,7 @@ from twinrig.loop.io.frames import Disposition, FrameClass, Hazard, Queue, frame
 from twinrig.loop.jit.primitives import address_of, floats_at
 from twinrig.loop.jit.structs import Record, first_values_of, names_of
 from twinrig.loop.layout import Clock, Values
+from twinrig.sdk.codec import stamp_of_pair
 from twinrig.sdk.mapped.sequences import DriveProgress, follow_commands, join_running
 from twinrig.sdk.mapped.slots import ERROR_BITS, FIRST_OWN_SLOT, Parameters, Slot, Slots
 from twinrig.sdk.messages.packing import REJECTED, Purpose, find_page, has_bit, page_at, slots_of, unpack
@@ -134,7 +135,7 @@ def _update_measurements(
     if has_bit(carries, Slot.MEASURED_POSITION):
         state.position_s = now_s
     drive.position, drive.velocity = state.measured_position, state.measured_velocity
-    drive.motion_time = min(state.position_s, state.velocity_s)
+    drive.motion_time = stamp_of_pair(drive.motion_time, state.position_s, state.velocity_s)
     has_torque, has_current = (
         has_bit(params.mapped, Slot.MEASURED_TORQUE),
         has_bit(params.mapped, Slot.MEASURED_CURRENT),
@@ -155,7 +156,8 @@ def _update_status(
     """Derive the drive's state, error code and error kind."""
     has_state = has_bit(params.mapped, Slot.STATE)
     has_errors = has_bit(params.mapped, Slot.CAUSE) or has_bit(params.mapped, Slot.FLAGS)
-    drive.status_time = min(state.state_s if has_state else drive.motion_time, state.error_s if has_errors else now_s)
+    state_s = state.state_s if has_state else drive.motion_time
+    drive.status_time = stamp_of_pair(drive.status_time, state_s, state.error_s if has_errors else state_s)
     if math.isfinite(drive.status_time):
         drive.state = state.state if has_state else State.ENABLED if sent.sent_enabled else State.IDLE
     code = int(state.error) & ((1 << ERROR_BITS) - 1) if state.cause != ErrorKind.NONE else 0

@@ -22,7 +22,8 @@ from twinrig.sdk.mapped import decoders, emulator, encoder, sharing
 from twinrig.sdk.mapped.keys import DriveMapping, MappedEmulatorConfig
 from twinrig.sdk.mapped.mapping import neutral_mode
 from twinrig.sdk.mapped.protocol import MappedProtocol
-from twinrig.sdk.mapped.requests import identity_sources
+from twinrig.sdk.mapped.ranges import range_of
+from twinrig.sdk.mapped.requests import identity_sources, watchdog_count
 from twinrig.sdk.mapped.sequences import longest_s_of, wait_s_of
 from twinrig.sdk.mapped.slots import (
     CONTROL_COUNT,
@@ -72,8 +73,11 @@ class MappedDriver(BusDriver, RegisterDriver):
 
     def describe(self) -> tuple[Catalogue, DriveMapping]:
         """Return the messages and the mapping. A driver that has them in a file overrides this instead."""
+        keys = dict(self.mapping())
+        if isinstance(constant := keys.get("torque_constant", getattr(self, "torque_constant", None)), float | int):
+            keys["torque_constant"] = f"{constant!r} N*m/A"
         try:
-            mapping = DriveMapping.model_validate(_as_in_a_file(self.mapping()))
+            mapping = DriveMapping.model_validate(_as_in_a_file(keys))
         except ValidationError as failure:
             described = (describe_validation_error(DriveMapping, detail) for detail in failure.errors())
             raise ConfigErrors([ConfigError(text, *where) for where, text in described]) from None
@@ -82,6 +86,8 @@ class MappedDriver(BusDriver, RegisterDriver):
     @model_validator(mode="after")
     def _build_protocol(self) -> Self:
         self._protocol = MappedProtocol(self, *self.describe())
+        if self._watchdog_parameter:
+            self._watchdog_count(self.watchdog)
         return self
 
     @property
@@ -105,6 +111,14 @@ class MappedDriver(BusDriver, RegisterDriver):
     @property
     def _mapping(self) -> DriveMapping:
         return self._protocol.mapping
+
+    @property
+    def _watchdog_parameter(self) -> str:
+        return next((name for name, keys in self._mapping.parameters.items() if keys.watchdog_unit), "")
+
+    def _watchdog_count(self, watchdog_s: float | None) -> float:
+        name = self._watchdog_parameter
+        return watchdog_count(self.registers[name], self._mapping.parameters[name].watchdog_unit or 1, watchdog_s or 0)
 
     @property
     def _polls(self) -> list[MuxedMessage]:
@@ -155,10 +169,8 @@ class MappedDriver(BusDriver, RegisterDriver):
         fields = dict.fromkeys(SETPOINT, NOT_CARRIED)
         for row in (row for page in self.pages if page.is_sent_in(mode) for row in page.fields):
             if row["kind"] == FieldKind.NUMBER and row["slot"] in SETPOINTS:
-                ends = sorted(row[side] * row["scale"] + row["offset"] for side in ("low", "high"))
-                low, high = (-math.inf, math.inf) if row["wrap"] else ends
                 step = 0.0 if row["coding"] == Coding.FLOAT else abs(row["scale"])
-                fields[Slot(int(row["slot"])).name.lower()] = SetpointField(low, high, step)
+                fields[Slot(int(row["slot"])).name.lower()] = SetpointField(*range_of(row), step)
         return fields
 
     @property
@@ -236,6 +248,10 @@ class MappedDriver(BusDriver, RegisterDriver):
         messages = self.catalogue.messages.values()
         mapped = {page.name: bool(page.row["to_drive"]) for page in reversed(self.pages)}
         drives = {node for message in messages if mapped.get(message.name) is False for node in message.senders}
+        by_purpose = {page.purpose: page for page in self._protocol.parameter_pages}
+        read, write = (by_purpose.get(purpose) for purpose in (Purpose.READ_PARAMETER, Purpose.WRITE_PARAMETER))
+        if read and (not write or write.ids != read.ids):  # a read changes nothing
+            mapped[read.name] = False
         return [
             self.catalogue.id_filter(message, True)[:2]
             for message in messages
@@ -271,8 +287,15 @@ class MappedDriver(BusDriver, RegisterDriver):
         return int(given) if given.isdecimal() else 1
 
     def firmware_constants(self, firmware: MappedEmulatorConfig) -> Mapping[str, float]:
+        watchdog = dict.fromkeys(("watchdog_at", "watchdog_unit_s", "watchdog_is_float"), 0.0)
+        if name := self._watchdog_parameter:
+            offset = emulator.PARAMETER_WIDTH * list(self._mapping.parameters).index(name)
+            watchdog["watchdog_at"] = np.size(self._protocol.steps) + offset + 1
+            watchdog["watchdog_unit_s"] = self._mapping.parameters[name].watchdog_unit or 0.0
+            watchdog["watchdog_is_float"] = self.registers[name].format == "<f"
         return {
             **self.constants(),
+            **watchdog,
             "torque_limit": firmware.torque_limit / self.gear_ratio,
             "self_clears": self._mapping.watchdog_self_clears,
             "first_parameter": np.size(self._protocol.steps),
@@ -284,6 +307,8 @@ class MappedDriver(BusDriver, RegisterDriver):
         for name, keys in self._mapping.parameters.items():
             is_serial_number = name == self._mapping.identity.serial_number and "emulated" not in keys.model_fields_set
             text = str(self._emulated_serial_number(firmware)) if is_serial_number else keys.emulated
+            if keys.watchdog_unit:
+                text = str(self._watchdog_count(self.watchdog if firmware.watchdog is None else firmware.watchdog))
             parameters.append([keys.index, *[int.from_bytes(self.registers[name].pack(text), "little")] * 2])
         return [*as_tables(self.all_pages), np.append(self._protocol.steps, parameters)]
 
@@ -406,6 +431,10 @@ class MappedDriver(BusDriver, RegisterDriver):
         slots = {PARAMETER_INDEX: register.address, PARAMETER_VALUE: int.from_bytes(data, "little")}
         yield Send(self._request(self._parameter_page(Purpose.WRITE_PARAMETER), slots))
         yield Wait(_REPLY_S)  # for any acknowledgement, which is not the reply to the read that follows
+
+    def prepare(self) -> Procedure[None]:
+        if (name := self._watchdog_parameter) and self.watchdog and self._mapping.parameters[name].writable:
+            yield from self.change_setting(name, self._watchdog_count(self.watchdog))
 
     def clear_errors(self) -> Procedure[None]:
         if self._mapping.command.clear or self._mapping.clear_sequence:

@@ -4,10 +4,12 @@ It starts only on a rising edge of `enable` or after every step of its enable se
 cleared, and ignores a command with a bad checksum or a frozen counter.
 """
 
+import math
+
 from twinrig.loop.axis import ErrorKind, FirmwareInputs, FirmwareOutputs, State
 from twinrig.loop.block import block, values_of
 from twinrig.loop.io.frames import FrameClass, Queue, frame_at
-from twinrig.loop.jit.primitives import address_of, floats_at
+from twinrig.loop.jit.primitives import address_of, float32_from_bits, floats_at
 from twinrig.loop.layout import Clock, Values
 from twinrig.sdk.emulator import DriveModel, is_booting, is_due, latch_errors
 from twinrig.sdk.mapped.decoders import apply_command
@@ -35,6 +37,9 @@ class _Parameters(Parameters):
     infers_watchdog: float
     first_parameter: float  # its index in the third table, after the steps
     serial_number: float
+    watchdog_at: float  # the index of the watchdog's value in that table, or 0 if it is no parameter
+    watchdog_unit_s: float
+    watchdog_is_float: float
 
 
 class _OwnSlots(Slots):
@@ -95,7 +100,9 @@ def firmware(
         elif _access_parameter(page.purpose, params, state, steps):
             answer = page_at(pages, page_count(pages) - 1)
             push_page(replies, clock.now_ns, FrameClass.OTHER, params.axis, answer, fields, slots_of(state), state)
-    _latch_errors(motor, drive, params, state, clock)
+    latch_errors(motor, drive, state, clock, _watchdog_s(params, steps))
+    if state.cause:
+        state.may_start = 0.0
     _fill_feedback_slots(motor, drive, params, state, steps)
     for index in range(page_count(pages)):
         page = page_at(pages, index)
@@ -107,12 +114,12 @@ def firmware(
     state.reported_s, state.requested = clock.now_s, 0.0
 
 
-def _latch_errors(
-    motor: FirmwareInputs, drive: FirmwareOutputs, params: _Parameters, state: _State, clock: Clock
-) -> None:
-    latch_errors(motor, drive, state, clock, params.watchdog_s)
-    if state.cause:
-        state.may_start = 0.0
+def _watchdog_s(params: _Parameters, table: Values) -> float:
+    if not params.watchdog_at:
+        return params.watchdog_s
+    raw = values_of(table)[int(params.watchdog_at)]
+    count = float32_from_bits(int(raw)) if params.watchdog_is_float else raw
+    return count * params.watchdog_unit_s if count > 0 else math.inf
 
 
 def _follow_sequences(page: int, params: _Parameters, state: _State, steps: Values) -> None:

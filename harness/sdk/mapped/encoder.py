@@ -91,10 +91,12 @@ def _push_step_messages(
     fields: Values,
     steps: Values,
 ) -> None:
-    """Send the messages of the steps from `first` to the present one, each with its own step's values."""
+    """Send the messages of the steps from `first` to the present one.
+
+    All have the present step's values, since those of an earlier step could enable the drive again.
+    """
     for index in range(int(first), int(state.step) + 1):
         step = step_at(steps, index)
-        set_controls(state, step)
         if step.page >= 0:
             push_page(
                 frames, clock.now_ns, role, params.axis, page_at(pages, int(step.page)), fields, slots_of(state), state

@@ -187,7 +187,10 @@ class ParameterConfig(Config):
     type: Literal["uint8", "uint16", "uint32", "int8", "int16", "int32", "float32"] | None = Field(
         default=None, description="How the value's bits are read; by default, as the reply's signal is."
     )
-    writable: bool = Field(default=False, description="Whether `configure:` may set it for a run.")
+    writable: bool = Field(default=False, description="Whether it may be set for a run, as by `configure:`.")
+    watchdog_unit: Duration | None = Field(
+        default=None, description="If it is the watchdog's time-out, the time of one count. 0 switches that off."
+    )
     emulated: Value = Field(default="0", description="The value that the emulated drive starts with.")
 
 

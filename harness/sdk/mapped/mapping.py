@@ -5,6 +5,7 @@ from itertools import count
 from twinrig.config.fields import Config
 from twinrig.loop.axis import DRIVE_LIMITS, MEASURED, SETPOINT, ErrorKind, Mode, State
 from twinrig.sdk.mapped.keys import CommandConfig, ErrorConfig, FeedbackConfig, ModeConfig, StateConfig, SwitchConfig
+from twinrig.sdk.mapped.ranges import range_of
 from twinrig.sdk.mapped.slots import ERROR_BITS, SETPOINTS, Slot
 from twinrig.sdk.messages.catalogue import SignalRef
 from twinrig.sdk.messages.keys import NumberConfig
@@ -81,10 +82,7 @@ def _map_number(builder: PageBuilder, command: CommandConfig, name: str, torque_
         raise ConfigError("applies only to feedback. Delete it.", *found.where, "wraps")
     factor *= torque_constant if torque_constant and quantity != name else 1
     row = found.number(FieldKind.NUMBER, Slot[quantity.upper()], factor, bounded=True)
-    if (
-        quantity == "negative_torque_limit"
-        and min(row[end] * row["scale"] + row["offset"] for end in ("low", "high")) >= 0
-    ):
+    if quantity == "negative_torque_limit" and range_of(row)[0] >= 0:
         fix = f"If the drive takes its magnitude, write {{signal: {found}, unit: -1 {_COMMAND_UNITS[name]}}}."
         raise ConfigError(f"is {found}, which cannot be negative. {fix}", *found.where)
     builder.add(found, True, row)

@@ -1,6 +1,8 @@
 """Builds the pages and tables of a mapped drive, and refuses a mapping with which it could not run safely."""
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 
 from twinrig.loop.axis import Mode
@@ -8,15 +10,20 @@ from twinrig.sdk.driver import Driver
 from twinrig.sdk.mapped import decoders, requests
 from twinrig.sdk.mapped.keys import DriveMapping
 from twinrig.sdk.mapped.mapping import assign_modes, map_command, map_feedback
+from twinrig.sdk.mapped.ranges import check_ranges
 from twinrig.sdk.mapped.sequences import Sequences, longest_s_of
 from twinrig.sdk.mapped.slots import FIRST_OWN_SLOT, MOTION_SLOTS, SETPOINTS, STATUS_SLOTS, Slot
 from twinrig.sdk.messages.catalogue import Catalogue
 from twinrig.sdk.messages.packing import FieldKind, Purpose
-from twinrig.sdk.messages.pages import DEFAULT_PERIOD_S, PageBuilder
+from twinrig.sdk.messages.pages import DEFAULT_PERIOD_S, MuxedMessage, PageBuilder
 from twinrig.sdk.registers import Register
 from twinrig.util.errors import ConfigError, ErrorCollector
 
 _RESERVED_NAMES = ("age", "torque_age", "status_age", "clamped", "command", "sent", "seen", "twin", "ahead", "events")
+
+
+def _fixed_values(page: MuxedMessage) -> dict[tuple[float, ...], float]:
+    return {(row["lsb"], row["bits"], row["step"]): row["raw"] for row in page.fields if row["kind"] == FieldKind.MATCH}
 
 
 class MappedProtocol:
@@ -47,11 +54,13 @@ class MappedProtocol:
             self.modes = assign_modes(self.pages, mapping.command)
             self._check_modes(axis, errors)
             self._check_periods(axis, errors)
+        check_ranges(axis, mapping, self.pages, errors)
         with errors:
             self.steps = self.sequences.table(self.pages)
         with errors:
             self.parameter_pages = requests.parameter_pages(catalogue, mapping, self.pages)
             self.registers = requests.registers_of(catalogue, mapping)
+            self._check_ids(errors)
         errors.raise_all()
 
     def _map_extras(self, builder: PageBuilder, errors: ErrorCollector) -> None:
@@ -108,6 +117,20 @@ class MappedProtocol:
         if not self.mapping.has_switch and not can_zero_torque:
             fix = "Map it, or `mode.off`, or a torque setpoint or limit."
             errors.add(f"is missing, so the torque could never be removed. {fix}", "command", "enable")
+
+    def _check_ids(self, errors: ErrorCollector) -> None:
+        """Refuse two messages of one direction that a receiver could not tell apart."""
+        by_id = defaultdict(list)
+        for page in (*self.pages, *self.parameter_pages):
+            by_id[page.ids, page.blank.flags, page.row["to_drive"]].append(page)
+        for first, other in (pair for pages in by_id.values() for pair in itertools.combinations(pages, 2)):
+            own, others = _fixed_values(first), _fixed_values(other)
+            if first.name != other.name and all(own[place] == others[place] for place in own.keys() & others.keys()):
+                errors.add(
+                    f"has {first.name} and {other.name}, which have the same id, {first.blank.id:#x}. Give each its "
+                    "own, or different values under `fixed`.",
+                    "command" if first.row["to_drive"] else "feedback",
+                )
 
     def _check_periods(self, axis: Driver, errors: ErrorCollector) -> None:
         """Refuse time-outs that are too short for the messages' periods."""

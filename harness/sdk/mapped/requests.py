@@ -1,5 +1,6 @@
 """The messages that ask a mapped drive for something: polls, its identity, and its parameters."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -146,6 +147,8 @@ def registers_of(catalogue: Catalogue, mapping: DriveMapping) -> Mapping[str, Re
     for name, keys in mapping.parameters.items():
         with errors:
             registers[name] = _register_of(catalogue, access, keys, ("parameters", name))
+    for name in [name for name, keys in mapping.parameters.items() if keys.watchdog_unit][1:]:
+        errors.add("is also given for another parameter. Keep one.", "parameters", name, "watchdog_unit")
     errors.raise_all()
     return registers
 
@@ -155,7 +158,7 @@ def _register_of(catalogue: Catalogue, access: ParameterAccess, keys: ParameterC
     own_type = {Coding.UNSIGNED: "uint", Coding.SIGNED: "int", Coding.FLOAT: "float"}[signal.coding] + str(
         signal.length
     )
-    register = Register(keys.index, _FORMATS[keys.type or own_type], keys.writable)
+    register = Register(keys.index, _FORMATS[keys.type or own_type], keys.writable and not keys.watchdog_unit)
     for message in _messages_of(access).values():  # a larger index would be cut to that of another parameter
         catalogue.find(message.index).raw_value(str(keys.index), (*where, "index"))
         if message.value and 8 * register.size > catalogue.find(message.value).signal.length:
@@ -169,3 +172,14 @@ def _register_of(catalogue: Catalogue, access: ParameterAccess, keys: ParameterC
     except ValueError:
         raise ConfigError(f"is {keys.emulated}, which does not fit its type.", *where, "emulated") from None
     return register
+
+
+def watchdog_count(register: Register, unit_s: float, watchdog_s: float) -> float:
+    """Return the value of the watchdog's parameter for that time-out. Raises ConfigError if it has none."""
+    count = watchdog_s / unit_s if register.format == _FORMATS["float32"] else int(watchdog_s / unit_s + 1e-9)
+    with contextlib.suppress(ValueError):
+        if register.pack(str(count)) and (count or not watchdog_s):
+            return count
+    raise ConfigError(
+        "does not fit the watchdog's parameter. Correct it, or that parameter's type or unit.", "watchdog"
+    )

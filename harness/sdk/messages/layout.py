@@ -83,12 +83,14 @@ class Signal:
 
 def _at_byte(bits: int, coding: Coding) -> Callable[..., Signal]:
     def declare(byte: int, unit: str = "", **keys: Any) -> Signal:
+        """Declare a signal that begins at a byte, as in `i16(2, "0.01 rad/s")`. `keys` are fields of `Signal`."""
+        if not isinstance(unit, str):
+            raise TypeError(f'the unit is {unit!r}; write the value of one count as text, such as "0.01 rad/s"')
         return Signal(8 * byte, bits, unit, coding, **keys)
 
     return declare
 
 
-# Each declares a signal that begins at a byte: `i16(2, "0.01 rad/s")`. Any other field of `Signal` is a keyword.
 u8, u16, u32 = (_at_byte(bits, Coding.UNSIGNED) for bits in (8, 16, 32))
 i8, i16, i32 = (_at_byte(bits, Coding.SIGNED) for bits in (8, 16, 32))
 f32 = _at_byte(32, Coding.FLOAT)

@@ -30,6 +30,13 @@ def test_the_ratio_is_measured(motion, scale):
     assert _mismatch(TIMES_S, position, scale * velocity) == pytest.approx(scale, rel=0.02)
 
 
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_a_velocity_that_is_stuck_at_zero_is_found(noise):
+    position, _ = measured(MOTIONS["cruise"])
+    velocity = np.random.default_rng(2).normal(0, noise, len(TIMES_S))
+    assert _mismatch(TIMES_S, position, velocity) == pytest.approx(0, abs=0.01)
+
+
 @pytest.mark.parametrize("motion", MOTIONS)
 @pytest.mark.parametrize(
     "flaw", [{"lag_s": 0.03}, {"position_step": 0.15}, {"velocity_step": 0.5}, {"noise": 0.5}], ids=str

@@ -266,6 +266,20 @@ FAST = "wheel.velocity > 10 rad/s"
         ("checks", {"never": f"{FAST} and wheel.velocity < -10 rad/s"}, ["no_checks"]),
         ("checks", {"whenever": FAST, "then": FAST, "within": "4 ms"}, ["no_checks"]),
         ("checks", {"whenever": FAST, "then": FAST, "within": "4 ms", "held_for": "0.1 s"}, []),
+        ("checks", {"always": "time < 500 s or wheel.velocity > 50 rad/s"}, ["no_checks"]),
+        ("checks", {"always": "time < 0.6 s or wheel.velocity > 50 rad/s", "between": ["0 s", "0.5 s"]}, ["no_checks"]),
+        ("checks", {"always": f"time < 0.9 s or {FAST}"}, []),
+        ("checks", {"eventually": "time > 0.5 s or wheel.velocity > 50 rad/s"}, ["no_checks"]),
+        ("checks", {"eventually": f"time > 0.5 s and {FAST}"}, []),
+        ("checks", {"finally": "time > 0.5 s or wheel.velocity > 50 rad/s"}, ["no_checks"]),
+        ("checks", {"whenever": f"not {FAST}", "then": "wheel.velocity < 5 rad/s", "within": "4 ms"}, ["data_missing"]),
+        (
+            "measurements",
+            {"time_from": f"not {FAST}", "to": "wheel.velocity < 5 rad/s", "max": "4 ms"},
+            ["data_missing"],
+        ),
+        ("measurements", {"time_from": f"not {FAST}", "to": FAST, "max": "1 s"}, []),
+        ("measurements", {"value": "wheel.position", "when": f"not {FAST}", "max": "1 rad"}, ["data_missing"]),
         ("measurements", {"time_from": FAST, "to": FAST, "max": "4 ms"}, ["no_checks"]),
         ("measurements", {"time_from": FAST, "to": "wheel.velocity > 15 rad/s", "max": "1 s"}, []),
         ("measurements", {"highest": "abs(wheel.velocity)", "min": "-1 rad/s"}, ["no_checks"]),
@@ -280,9 +294,25 @@ def test_a_check_that_cannot_fail_covers_no_fault(lab):
     checks = [EARLY, {"name": "it", "never": "abs(wheel.velocity) < -5 rad/s"}]
     run = lab.run(lab.scenario(faults=[{"kind": "gain", "factor": 0.9, **LATE}], checks=checks))
     assert (run.reason_codes, [check["vacuous"] for check in run.result["checks"]]) == (
-        ["fault_no_effect"],
+        ["fault_no_effect", "no_checks"],
         [False, True],
     )
+
+
+@pytest.mark.parametrize(("speed", "codes"), [("state.speed", ["fault_no_effect"]), ("inputs.speed", [])])
+def test_an_input_that_the_policy_declares_and_never_uses_carries_no_fault(lab, speed, codes):
+    lab.write(
+        "hold.py",
+        "import twinrig\n\n"
+        '@twinrig.policy(state=["speed"], reads={"speed": "rad/s"}, writes={"velocity": "rad/s"})\n'
+        f"def hold(inputs, outputs, parameters, state, clock):\n    outputs.velocity = 20.0 - 0.1 * {speed}\n",
+    )
+    policy = {
+        "kind": "./hold.py:hold",
+        "connect": {"speed": "wheel.seen.velocity", "velocity": "wheel.command.velocity"},
+    }
+    faults = [{"kind": "noise", "deviation": "5 rad/s"}]
+    assert lab.run(lab.scenario(policy=policy, faults=faults, checks=[WHOLE])).reason_codes == codes
 
 
 @pytest.mark.parametrize(

@@ -447,3 +447,14 @@ def test_a_rehearsal_says_if_it_is_also_narrower():
     complete()
     headline = do("gate", "release.json", codes=(1,)).stdout.splitlines()[0]
     assert headline.startswith("REHEARSAL") and "only narrower limits" in headline
+
+
+def test_a_validations_test_that_has_failed_since_is_refused_until_a_later_one_validates():
+    complete()
+    replace("base.rig.yaml", "4.6e-4", "9e-4")
+    run("check-left.scenario.yaml", codes=(1,))
+    assert_refused(gate(), [3], "its test has failed since")
+    replace("base.rig.yaml", "9e-4", "4.6e-4")
+    run("check-left.scenario.yaml", "--seed", "5", codes=(0, 1))
+    do("validate", "runs/left.json", runs_of("check-left")[-1], "--out", "runs/left-again.json")
+    assert gate().decision == "rehearsal"

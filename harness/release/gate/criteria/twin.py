@@ -43,6 +43,7 @@ def _check_axis(evidence: EvidenceSet, criterion: CriterionResult, axis: str) ->
         validated_on = _check_validation(evidence, criterion, posterior, axis)
         _check_verification(evidence, criterion, axis)
         _check_tracks(evidence, criterion, axis)
+        _check_later_failures(evidence, criterion, axis)
         _check_later_calibrations(evidence, criterion, posterior)
         # An imported log is enough to calibrate a twin, since the validation on hardware then tests the result.
         calibrated_on = HARDWARE if posterior.source == IMPORTED else posterior.source
@@ -118,6 +119,20 @@ def _check_tracks(evidence: EvidenceSet, criterion: CriterionResult, axis: str) 
             criterion.add_gap(what, commands.calibrate(axis))
         else:
             criterion.add_finding(f"{track.path} ({track.source}) shows no drift")
+
+
+def _check_later_failures(evidence: EvidenceSet, criterion: CriterionResult, axis: str) -> None:
+    """Add a gap if the test that the twin was validated on has failed since, as it would after a change of hardware."""
+    validations = files_of(ValidationDocument, evidence.analyses_of(axis))
+    runs = [run for run in evidence.inventory.runs if evidence.is_of_the_asset(run)]  # oldest first
+    data = [run for run in runs if any(validation.uses(run) for validation in validations)]
+    for run in runs[runs.index(data[-1]) + 1 :] if data else ():
+        is_repeat = any(run.scenario == one.scenario and strength(run.source) >= strength(one.source) for one in data)
+        if is_repeat and run.failures and run not in evidence.runs:
+            what = f"validation{_of(axis)}: its test has failed since, in {run.title}: {run.failures[0]}"
+            criterion.add_gap(
+                f"{what}. Validate on that run or a later one, into the runs folder", commands.validate(axis)
+            )
 
 
 def _check_later_calibrations(evidence: EvidenceSet, criterion: CriterionResult, posterior: _Posterior) -> None:

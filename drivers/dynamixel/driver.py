@@ -255,7 +255,8 @@ class Dynamixel(BusServo):
         # Remembered after the goals and so restored before them, since a servo that has timed out refuses goals.
         yield Remember("bus_watchdog", str(max(int((yield from self.read_number("bus_watchdog"))), 0)))
         yield from self.write_parameter("bus_watchdog", str(self._watchdog_steps))
-        yield from self.write_parameter(effort, "0")
+        if self.role == "driven":  # the encoder raises it again, which an external controller would not
+            yield from self.write_parameter(effort, "0")
         if self.control_mode == Mode.POSITION:
             yield from self.change_setting(
                 "profile_velocity", max(int(SPEED_SHARE * self.max_speed / RAD_S_PER_COUNT), 1)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import numpy as np
 
-from twinrig.drivers.dynamixel.protocol import Instruction
+from twinrig.drivers.dynamixel.protocol import Error, Instruction
 from twinrig.drivers.servo_bus.frames import (
     BROADCAST,
     COUNT,
@@ -242,5 +242,9 @@ def _reply_bytes(frame: Frame) -> int:
     return REPLY_FRAMING_BYTES + read_count(frame) if expects_reply(frame) else 0
 
 
+def _answers(reply: Frame, request: Frame) -> bool:
+    return answers(reply, request, byte_of(reply, ERROR) & ~Error.ALERT != 0)
+
+
 HOST, DEVICE = bus_framing(_unpack_reply, _pack_requests), framing(_unpack_request, _pack_reply)
-TRANSACTIONS = transactions(_reply_bytes, answers, _shares_packet)
+TRANSACTIONS = transactions(_reply_bytes, _answers, _shares_packet)

@@ -160,7 +160,8 @@ class Feetech(BusServo):
 
     def prepare(self) -> Procedure[None]:
         yield from self.write_parameter("lock", "1")  # other software often leaves the EEPROM unlocked
-        yield Remember("torque_limit", (yield from self.read_parameter("torque_limit")))
-        yield from self.write_parameter("torque_limit", "0")
+        if self.role == "driven":  # the encoder raises it again, which an external controller would not
+            yield Remember("torque_limit", (yield from self.read_parameter("torque_limit")))
+            yield from self.write_parameter("torque_limit", "0")
         if not (yield from self.read_number("acceleration")):
             yield from self.change_setting("acceleration", _HIGHEST_ACCELERATION)

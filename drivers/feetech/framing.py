@@ -180,5 +180,10 @@ def _reply_bytes(frame: Frame) -> int:
     return REPLY_FRAMING_BYTES + read_count(frame) if expects_reply(frame) else 0
 
 
+def _answers(reply: Frame, request: Frame) -> bool:
+    """No reply is a refusal, since its error bits describe the servo and not the request."""
+    return answers(reply, request, False)
+
+
 HOST, DEVICE = bus_framing(_unpack_reply, _pack_requests), framing(_unpack_request, _pack_reply)
-TRANSACTIONS = transactions(_reply_bytes, answers, has_same_layout)
+TRANSACTIONS = transactions(_reply_bytes, _answers, has_same_layout)

@@ -26,9 +26,11 @@ from twinrig.sdk import (
 
 COUNTS_PER_TURN, CENTRE_COUNT = 4096, 2048
 RAD_PER_COUNT = math.tau / COUNTS_PER_TURN
-STATUS_PERIOD_S = 0.05
+STATUS_PERIOD_S, _LONGEST_STATUS_PERIOD_S = 0.05, 0.075
+_LONG_CHAIN = 12  # servos, such as the legs of a quadruped
 _SPEED_STEPS = 32.0  # of the no-load speed; few, so that the limit need not be sent in every tick
 _LIMIT_ROUNDING = 0.02
+LIMIT_REPEAT_S = 0.1  # a sync write gets no reply, so its loss on the wire would go unnoticed
 
 
 class Addressing(Record):
@@ -93,9 +95,15 @@ def _limit_count(inputs: EncoderInputs, servo: _EncoderParameters, torque_nm: fl
     return int(clamp(torque_nm / servo.limit_nm + share * servo.limit_high + 1e-9, 0.0, servo.limit_high))
 
 
+def polls_per_status(poll_period_s: float) -> int:
+    """A status reply is long, so the period is stretched a little, toward one in each tick on a long chain."""
+    usual, most = int(STATUS_PERIOD_S / poll_period_s), int(_LONGEST_STATUS_PERIOD_S / poll_period_s)
+    return max(usual, min(most, _LONG_CHAIN), 1)
+
+
 def _push_poll(inputs: EncoderInputs, servo: _EncoderParameters, polls: int, clock: Clock, frames: Queue) -> None:
     """Read the motion, or the status with it. The axes take turns, so that each tick has about the same traffic."""
-    cycle = max(int(STATUS_PERIOD_S / (servo.poll_every * clock.dt_s)), 1)
+    cycle = polls_per_status(servo.poll_every * clock.dt_s)
     is_status = (polls + int(servo.axis)) % cycle == 0 or clock.now_s - inputs.drive_status_time > 2 * STATUS_PERIOD_S
     address = servo.status_address if is_status else servo.motion_address
     frame = push_for(frames, clock.now_ns, Kind.READ, address, servo.node, 3)
@@ -135,7 +143,8 @@ def encode(
         torque_nm = 0.0 if activity == Activity.ZERO_TORQUE else inputs.torque_limit
         count = _limit_count(inputs, servo, torque_nm, goal) if servo.limit_address else 0
         is_stale = count != state.limit_count or abs(inputs.sent_torque_limit - torque_nm) > _LIMIT_ROUNDING * torque_nm
-        if servo.limit_address and is_stale and not inputs.keeps_limits:
+        is_due = ticks % max(int(LIMIT_REPEAT_S / clock.dt_s), 1) == 0
+        if servo.limit_address and (is_stale or is_due) and not inputs.keeps_limits:
             put_integer(_push_write(frames, clock, servo, role, servo.limit_address, 2), 1, 2, count)
             state.limit_count, values_of(torque_limit)[0] = count, torque_nm
         _push_goal(frames, clock, servo, role, goal)

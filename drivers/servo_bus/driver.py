@@ -142,14 +142,16 @@ class BusServo(BusDriver, RegisterDriver):
             return Traffic(Message(0, bytes(math.ceil(size))), per_s, **keys)
 
         table = self.constants()
-        status_hz = poll_hz / max(int(STATUS_PERIOD_S * poll_hz), 1)
+        status_hz = poll_hz / codec.polls_per_status(1 / poll_hz)
         around_reply = self.reply_framing_bytes + self.return_delay * self._bytes_per_s
         goal_bytes = 1 + table["goal_bytes"] + 4 * bool(table["speed_count"])
         # A duty limit follows the speed, so it may change in any tick, unless it is always the full duty.
         varies = math.isfinite(table["no_load_speed"]) and self.limits.torque / self.gear_ratio < 2 * self.stall_torque
+        limit_hz = rate_hz if varies else bool(table["limit_address"]) / codec.LIMIT_REPEAT_S
         return [
-            flow(self.sync_framing_bytes, (1 + varies) * rate_hz + poll_hz, is_shared=True),
-            flow(goal_bytes + 3 * varies, rate_hz),
+            flow(self.sync_framing_bytes, rate_hz + limit_hz + poll_hz, is_shared=True),
+            flow(goal_bytes, rate_hz),
+            flow(3, limit_hz),  # the servo's id and the limit
             flow(self.read_entry_bytes, poll_hz),
             flow(around_reply + table["motion_bytes"], poll_hz - status_hz, from_drive=True),
             flow(around_reply + table["status_bytes"], status_hz, from_drive=True),

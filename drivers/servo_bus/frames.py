@@ -83,9 +83,12 @@ def read_count(request: Frame) -> int:
     return byte_of(request, COUNT) if kind_of(request) == Kind.READ else 0
 
 
-def answers(reply: Frame, request: Frame) -> bool:
-    """Whether the reply has the servo and the length that the request expects, or is a refusal. If so, label it."""
-    has_length = reply.length == REPLY_DATA + read_count(request) or reply.length == REPLY_DATA
+def answers(reply: Frame, request: Frame, is_refusal: bool) -> bool:
+    """Whether the reply has the servo and the length that the request expects. If so, label it.
+
+    A refusal has no data. Any other reply without data answers a write, perhaps another program's, and not a read.
+    """
+    has_length = reply.length == REPLY_DATA + read_count(request) or (is_refusal and reply.length == REPLY_DATA)
     is_answer = reply.id == id_of(Kind.REPLY, UNPAIRED) and reply.data[0] == request.data[0] and has_length
     if is_answer:
         reply.id = id_of(Kind.REPLY, address_in(request))

@@ -10,9 +10,10 @@ from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 import psutil
 import pytest
 
-from support.lab import EMULATED_RIGS, ODRIVE
+from support.lab import EMULATED_RIGS, ODRIVE, SERVO_RIGS
 from support.retries import must_stop
 from support.served import NO_WATCHDOG, is_alive
+from support.servos import DYNAMIXEL, on_joint
 from support.waiting import TIMEOUT_S, wait_for
 from twinrig import open_run
 
@@ -41,7 +42,7 @@ HOLD_THE_GIL = 'pathlib.Path("holding").touch(); ctypes.PyDLL(None).sleep(4); pa
 
 
 def run_cli(bench, **keys):
-    victim = bench.spawn("twinrig", "run", bench.lab.scenario(duration="60 s", **keys))
+    victim = bench.spawn("twinrig", "run", bench.scenario(duration="60 s", **keys))
     return victim, *bench.wait_until_turning()
 
 
@@ -71,7 +72,7 @@ def assert_aftermath(bench, victim, folder, processes, reason, *, confirmed=True
     assert run.verdict == "aborted", bench.output
     assert reason in " ".join(run.reasons), (run.reasons, bench.output)
     assert run.result["stop"]["confirmed"] == confirmed, run.reasons
-    assert run["wheel.velocity"].max() > 10  # the shaft passed 15, but on a busy computer its readback lags
+    assert run[f"{bench.axis}.velocity"].max() > bench.turning_rad_s * 2 / 3  # on a busy computer, the readback lags
     assert run.frames.num_rows > run.signals.rows
     with must_stop():
         assert not bench["firmware.enabled"]
@@ -329,4 +330,40 @@ def test_each_driver_is_recovered_after_both_are_killed(serve, rig):
     assert bench.run().reason_codes[0] == "rig_locked_out"
     stopped = bench.lab.command("stop", bench.rig, "--clear-errors")
     assert stopped.returncode == 0, stopped
+    assert bench.run().reasons == []
+
+
+def start_servo(serve, rig):
+    bench = serve(rig, on_joint(watchdog="400 ms") if rig == DYNAMIXEL else {})
+    started = run_cli(bench)
+    wait_for(lambda: bench["motor.true_position"] > 0.2, "it has moved")
+    return bench, *started
+
+
+@pytest.mark.parametrize("rig", SERVO_RIGS)
+@pytest.mark.parametrize(("role", "reason"), [("supervisor", "supervisor died"), ("engine", "engine died")])
+@pytest.mark.slow
+def test_each_servo_is_stopped_by_the_survivor(serve, rig, role, reason):
+    bench, victim, folder, processes = start_servo(serve, rig)
+    os.kill(processes[role], SIGKILL)
+    bench.wait_until_stopped()
+    assert bench["firmware.watchdog_trips"] == (rig == DYNAMIXEL)  # only the proof
+    assert_aftermath(bench, victim, folder, processes, reason)
+
+
+@pytest.mark.parametrize("rig", SERVO_RIGS)
+@pytest.mark.slow
+def test_each_servo_halts_still_powered_after_both_are_killed_and_is_recovered(serve, rig):
+    bench, _, _, processes = start_servo(serve, rig)
+    kill_together(processes.values())
+    killed_at_rad = bench["motor.true_position"]
+    with must_stop():
+        wait_for(lambda: bench["firmware.watchdog_trips"] == 2 * (rig == DYNAMIXEL), "a watchdog trips")
+        wait_for(lambda: abs(bench["motor.true_velocity"]) < bench.rest_rad_s, "the shaft is at rest")
+    assert (bench["firmware.enabled"], bench["motor.true_position"]) == (1, pytest.approx(killed_at_rad, abs=0.1))
+    assert bench.run().reason_codes[0] == "rig_locked_out"
+    stopped = bench.lab.command("stop", bench.rig)
+    assert stopped.returncode == 0, stopped
+    with must_stop():
+        assert not bench["firmware.enabled"]
     assert bench.run().reasons == []

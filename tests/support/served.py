@@ -9,8 +9,10 @@ import threading
 import tty
 from pathlib import Path
 
-from support.lab import LOOSE_TIMING, ODRIVE
+from support.lab import LOOSE_TIMING, ODRIVE, SERVO_RIGS
 from support.retries import must_stop
+from support.servos import ramp
+from support.servos import scenario as servo_scenario
 from support.waiting import wait_for
 from twinrig.record.events import EngineLaunched
 from twinrig.record.reader import RunFolder
@@ -68,11 +70,13 @@ class Cable:
 
 
 class ServedBench:
-    """An emulator process in place of a real bench. Index it by row to read or set the state of `wheel`."""
+    """An emulator process in place of a real bench. Index it by row to read or set the state of its axis."""
 
     def __init__(self, lab, base=ODRIVE, changes=None, with_cable=False):
         self.lab, self._cleanup, self._processes = lab, contextlib.ExitStack(), []
-        emulated = lab.rig(base, LOOSE_TIMING | {"axes.wheel.limits.readback_age": "400 ms"} | (changes or {}))
+        self.axis, self.turning_rad_s = ("joint", 0.3) if base in SERVO_RIGS else ("wheel", 15)
+        self.rest_rad_s = self.turning_rad_s / 30
+        emulated = lab.rig(base, LOOSE_TIMING | {f"axes.{self.axis}.limits.readback_age": "400 ms"} | (changes or {}))
         rig = load_rig(emulated)
         compile_rig(rig)
         self.emulation = self._cleanup.enter_context(EmulatorProcess(rig, rig.links, 2_000_000))
@@ -86,10 +90,10 @@ class ServedBench:
         self.rig = lab.rig(emulated, {f"links.{name}.channel": channel for name, channel in channels.items()})
 
     def __getitem__(self, row):
-        return self.emulation["wheel", row]
+        return self.emulation[self.axis, row]
 
     def __setitem__(self, row, value):
-        self.emulation["wheel", row] = value
+        self.emulation[self.axis, row] = value
 
     def spawn(self, module, *arguments, **keywords):
         """Start `twinrig` or `pytest` on this rig, in a new process group."""
@@ -107,8 +111,9 @@ class ServedBench:
 
     def wait_until_turning(self):
         """Wait until the motor turns. Return the run's folder, and its process ids by role."""
-        wait_for(lambda: self["motor.true_velocity"] > 15 or self._processes[-1].poll() is not None, "it turns")
-        assert self["motor.true_velocity"] > 15, self.output
+        process = self._processes[-1]
+        wait_for(lambda: self["motor.true_velocity"] > self.turning_rad_s or process.poll() is not None, "it turns")
+        assert process.poll() is None, self.output
         folder = max(self.lab.runs.iterdir())
         launched = RunFolder.read(folder).events_of(EngineLaunched)[0]
         return folder, launched.processes
@@ -116,11 +121,19 @@ class ServedBench:
     def wait_until_stopped(self):
         with must_stop():
             wait_for(lambda: not self["firmware.enabled"], "the drive is disabled", 10)
-            wait_for(lambda: abs(self["motor.true_velocity"]) < 0.5, "the shaft is at rest", 10)
+            wait_for(lambda: abs(self["motor.true_velocity"]) < self.rest_rad_s, "the shaft is at rest", 10)
+
+    def scenario(self, duration, **keys):
+        """Write a scenario that turns the shaft faster than `turning_rad_s`: a servo's, for at most 6 s."""
+        if self.axis == "wheel":
+            return self.lab.scenario(duration=duration, **keys)
+        moving_s = min(float(duration.removesuffix(" s")), 6)
+        policy = ramp(to=f"{0.4 * moving_s} rad", by=f"{moving_s} s")
+        return servo_scenario(self.lab, **{"policy": policy, "duration": duration} | keys)
 
     def run(self, scenario=None, **options):
         """Run a scenario on this rig, in the test's process."""
-        return self.lab.run(scenario or self.lab.scenario(duration="0.3 s"), self.rig, None, arm=True, **options)
+        return self.lab.run(scenario or self.scenario(duration="0.3 s"), self.rig, None, arm=True, **options)
 
     def close(self):
         for process in self._processes:

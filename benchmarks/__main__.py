@@ -11,7 +11,20 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import batches, calibration, cost, deadlines, deaths, gateway, rates, recording, shares, soak, startup
+from benchmarks import (
+    batches,
+    calibration,
+    cost,
+    deadlines,
+    deaths,
+    gateway,
+    rates,
+    recording,
+    servos,
+    shares,
+    soak,
+    startup,
+)
 from benchmarks.figures import HEADER, Figure, MeasurementError
 from benchmarks.pacing import at_priority
 from benchmarks.workbench import Workbench
@@ -30,6 +43,7 @@ _DEFAULT: list[Benchmark] = [
     startup.startup,
     cost.drivers,
     cost.axes,
+    servos.servos,
     calibration.likelihood,
     batches.batches,
     batches.memory,

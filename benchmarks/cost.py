@@ -28,6 +28,8 @@ def _compare(bench: Workbench, driver: str, rig: dict[str, Any], duration_s: flo
         bare_io_us(run, rig_file),
         time_baseline(driver, rig_file, duration_s),
     )
+    if python.fresh < python.ran / 10:
+        raise MeasurementError(f"the baseline had new feedback in only {python.fresh} of {python.ran} ticks")
     yield Figure(f"{driver}: total", "us", twinrig_us, python.work_us)
     beyond = f"{driver}: beyond {floor_us:.1f} us of bare I/O"
     yield Figure(beyond, "us", twinrig_us - floor_us, python.work_us - floor_us, max_ratio=0.1)

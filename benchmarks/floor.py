@@ -50,13 +50,13 @@ def read_and_write(
     state.tick += 1
 
 
-def _bytes_of_each_tick(run: Run, rig: Rig, ticks: int) -> list[bytes]:
+def bytes_of_each_tick(run: Run, rig: Rig, ticks: int, period_ns: int = PERIOD_NS) -> list[bytes]:
     """Return the bytes that the run sent in each tick, including set-up, in the link's framing."""
     sent = defaultdict(list)
     for frame in run.frames.to_pylist():
         if frame["direction"] == "command" and frame["fate"] == "delivered":
             flags = sum(flag for flag in Flag if frame[flag.name.lower()])
-            sent[round(frame["rig_time"] * 1e9 / PERIOD_NS)].append(Message(frame["id"], frame["data"], flags))
+            sent[round(frame["rig_time"] * 1e9 / period_ns)].append(Message(frame["id"], frame["data"], flags))
     (link,) = rig.links.values()
     ends, program, chunks = link.ends(rig.axes["wheel"].framing()), Program(PERIOD_NS), []
     near, far = socket.socketpair()
@@ -84,7 +84,7 @@ def bare_io_us(run: Run, rig_file: Path) -> float:
     rig = load_rig(rig_file)
     running = np.round(run["tick.rig_time"] * 1e9 / PERIOD_NS).astype(int)
     first, ticks = int(running[0]), int(running[-1]) + 1
-    chunks = _bytes_of_each_tick(run, rig, ticks)
+    chunks = bytes_of_each_tick(run, rig, ticks)
     content, program = np.frombuffer(b"".join(chunks), np.uint8), Program(PERIOD_NS)
     state, elapsed_ns = program.memory(_Replay, len(content)), program.values(np.zeros(ticks))
     program.add("bare", read_and_write, memories=[state, program.values(np.cumsum([0, *map(len, chunks)])), elapsed_ns])

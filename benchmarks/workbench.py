@@ -117,7 +117,7 @@ def median_work_us(run: Run) -> float:
     return 1e6 * float(np.median(run["tick.work"]))
 
 
-def rig_tree(driver: str = "odrive", *, transfer_time: bool = True) -> dict[str, Any]:
+def shipped_rig_tree(driver: str, *, transfer_time: bool = True) -> dict[str, Any]:
     """Return the driver's shipped rig, with a timing budget so loose that missed ticks are only measured."""
     name = next((name for name in shipped("rig") if name.replace("-", "_") == f"emulated_{driver}"), None)
     if name is None:
@@ -126,6 +126,19 @@ def rig_tree(driver: str = "odrive", *, transfer_time: bool = True) -> dict[str,
     tree["timing"] = {"max_missed": "100 %", "max_gap": "200 ms"}
     for link in tree["links"].values():
         link["transfer_time"] = transfer_time
+    return tree
+
+
+def rig_tree(driver: str = "odrive", *, transfer_time: bool = True) -> dict[str, Any]:
+    """Return the driver's shipped rig, changed where the job or its baseline needs that."""
+    tree = shipped_rig_tree(driver, transfer_time=transfer_time)
+    if driver == "damiao":  # the vendor's package does not support the vendor's serial adapter
+        tree["links"]["can0"] |= {"interface": "slcan", "bitrate": 1_000_000}
+    if servo := tree["axes"].pop("joint", None):  # with a motor that is fast enough to turn the same wheel
+        wheel = shipped_rig_tree("odrive")["axes"]["wheel"]
+        motor = {"mode": "velocity", "stall_torque": "0.8 N*m", "no_load_speed": "70 rad/s"}
+        tree["axes"]["wheel"] = servo | motor | {key: wheel[key] for key in ("limits", "twin", "emulator")}
+        tree["last_resort"] = "power_cycle"
     return tree
 
 
@@ -151,15 +164,20 @@ class Workbench:
         return Path(file.name)
 
     def build_graph(
-        self, options: Options, duration_s: float, policy: Mapping[str, Any] = CRUISE, period_ns: int = PERIOD_NS
+        self,
+        options: Options,
+        duration_s: float,
+        policy: Mapping[str, Any] = CRUISE,
+        period_ns: int = PERIOD_NS,
+        outcome: str = "wheel.velocity >= 10 rad/s",
     ) -> RunGraph:
         scenario = {
             "version": 1,
             "name": "benchmark",
-            "rate": f"{1e9 / period_ns:g} Hz",
+            "rate": f"{1e9 / period_ns:.12g} Hz",
             "duration": f"{duration_s} s",
             "policy": policy,
-            "checks": [{"name": "turns", "finally": "wheel.velocity >= 10 rad/s"}],
+            "checks": [{"name": "turns", "finally": outcome}],
         }
         graph = prepare(self.write(".scenario.yaml", scenario), options)
         compile_run(graph)

@@ -59,7 +59,6 @@ class Dynamixel(BusServo):
     )
 
     emulator_config = ServoEmulatorConfig
-    holds_after_watchdog = True
     sync_framing_bytes, reply_framing_bytes, read_entry_bytes = (
         framing.SYNC_FRAMING_BYTES,
         framing.REPLY_FRAMING_BYTES,
@@ -107,6 +106,11 @@ class Dynamixel(BusServo):
     @property
     def control_mode(self) -> Mode:
         return {"current": Mode.TORQUE, "velocity": Mode.VELOCITY}.get(self.mode, Mode.POSITION)
+
+    @property
+    def needs_last_resort(self) -> bool:
+        """The manual says that a trip leaves the torque on, but not what then happens to a goal current."""
+        return self.mode == "current" or (self.mode == "velocity" and not self.watchdog)
 
     @property
     def registers(self) -> Mapping[str, Register]:

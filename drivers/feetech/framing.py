@@ -20,6 +20,7 @@ from twinrig.drivers.servo_bus.frames import (
     byte_of,
     expects_reply,
     has_same_layout,
+    includes,
     is_intact,
     kind_of,
     push_for,
@@ -186,4 +187,4 @@ def _answers(reply: Frame, request: Frame) -> bool:
 
 
 HOST, DEVICE = bus_framing(_unpack_reply, _pack_requests), framing(_unpack_request, _pack_reply)
-TRANSACTIONS = transactions(_reply_bytes, _answers, has_same_layout)
+TRANSACTIONS = transactions(_reply_bytes, _answers, has_same_layout, includes)

@@ -76,14 +76,16 @@ def _push_write(frames: Queue, clock: Clock, servo: Addressing, role: int, addre
     return frame
 
 
-def _push_goal(frames: Queue, clock: Clock, servo: _EncoderParameters, role: int, goal: float) -> None:
+def _push_goal(
+    frames: Queue, clock: Clock, servo: _EncoderParameters, role: int, goal: float, keeps_limits: float
+) -> None:
     if not math.isfinite(goal):  # no position has been received yet
         return
     count = round(clamp(goal / servo.goal_scale + servo.goal_zero, servo.goal_low, servo.goal_high))
-    size = int(servo.goal_bytes)
-    frame = _push_write(frames, clock, servo, role, servo.goal_address, size + 4 * (servo.speed_count > 0))
+    size, has_speed = int(servo.goal_bytes), servo.speed_count > 0 and not keeps_limits
+    frame = _push_write(frames, clock, servo, role, servo.goal_address, size + 4 * has_speed)
     put_integer(frame, 1, size, -count | 1 << int(servo.sign_bit) if count < 0 and servo.sign_bit else count)
-    if servo.speed_count:
+    if has_speed:
         put_integer(frame, 1 + size + 2, 2, int(servo.speed_count))
 
 
@@ -137,7 +139,7 @@ def encode(
         goal = inputs.position if servo.mode == Mode.POSITION else goal
     if activity == Activity.DISABLE:
         if servo.mode != Mode.POSITION and not (servo.goal_enables and inputs.drive_state == State.IDLE):
-            _push_goal(frames, clock, servo, role, 0.0)
+            _push_goal(frames, clock, servo, role, 0.0, inputs.keeps_limits)
         _push_write(frames, clock, servo, role, servo.switch_address, 1)
     elif activity >= Activity.ZERO_TORQUE:
         torque_nm = 0.0 if activity == Activity.ZERO_TORQUE else inputs.torque_limit
@@ -147,7 +149,7 @@ def encode(
         if servo.limit_address and (is_stale or is_due) and not inputs.keeps_limits:
             put_integer(_push_write(frames, clock, servo, role, servo.limit_address, 2), 1, 2, count)
             state.limit_count, values_of(torque_limit)[0] = count, torque_nm
-        _push_goal(frames, clock, servo, role, goal)
+        _push_goal(frames, clock, servo, role, goal, inputs.keeps_limits)
     if activity != Activity.SILENT and ticks % int(servo.poll_every) == 0:
         _push_poll(inputs, servo, ticks // int(servo.poll_every), clock, frames)
 

@@ -95,6 +95,11 @@ def answers(reply: Frame, request: Frame, is_refusal: bool) -> bool:
     return bool(is_answer)
 
 
+def includes(first: Frame, other: Frame) -> bool:
+    """Whether the first poll of a servo makes the other needless. A status read includes the motion."""
+    return read_count(first) >= read_count(other)
+
+
 def has_same_layout(first: Frame, other: Frame) -> bool:
     """Whether two frames can be part of one sync write or sync read."""
     is_alike = first.id == other.id and first.length == other.length and read_count(first) == read_count(other)

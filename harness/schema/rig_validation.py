@@ -173,7 +173,7 @@ def check_actions(actions: Mapping[str, Action], last_resort: str | None, axes: 
     for name, axis in axes.items():
         park, brake, where = axis.stop.park, axis.stop.brake, ("axes", name, "stop")
         if axis.needs_last_resort and axis.is_controlled and not last_resort:
-            cause = f"is missing, and {name} has no watchdog, so its motor would keep turning if the host died."
+            cause = f"is missing, and {name} has no watchdog that is known to stop it if the host dies."
             raise ConfigError(f"{cause} Name an action that cuts its power.", "last_resort")
         for key in ("engage", "release") if brake else ():
             check_known(getattr(brake, key), actions, "actions", *where, "brake", key)

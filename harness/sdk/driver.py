@@ -163,7 +163,6 @@ class Driver(Config):
     status_period_s: ClassVar[float] = 0.0  # the longest that a healthy drive takes to report its state
     watchdog_latches: ClassVar[bool] = True  # if not, the next setpoint clears a trip
     announces_reboot: ClassVar[bool] = False  # by counting `reboots`; if not, one is inferred from a silence
-    holds_after_watchdog: ClassVar[bool] = False  # whether a trip stops the shaft under power, and does not free it
     has_setpoint_in_id: ClassVar[bool] = False  # if so, a fault cannot replace a command's content
     needs_arming: ClassVar[bool] = True
     driven_only_reason: ClassVar[str] = ""  # why no external controller can command it, if that is so

@@ -13,6 +13,7 @@ from support.retries import must_stop
 from support.roles import EXTERNAL
 from support.servos import (
     DYNAMIXEL,
+    LAST_RESORT,
     MemorySerial,
     firmware_of,
     on_joint,
@@ -53,7 +54,7 @@ BLACKOUT |= {"start": "0.4 s", "duration": "0.3 s"}
 class TestOtherModes(BehaviourSuite):
     @pytest.fixture(params=["velocity", "current", "extended_position", "current_position"])
     def rig_file(self, request, lab):
-        return lab.rig(DYNAMIXEL, on_joint(mode=request.param))
+        return lab.rig(DYNAMIXEL, on_joint(mode=request.param) | LAST_RESORT)
 
 
 @pytest.mark.parametrize("faults", [[], [BLACKOUT]], ids=["passing", "timed-out"])
@@ -61,7 +62,7 @@ class TestOtherModes(BehaviourSuite):
 def test_a_run_writes_no_eeprom_and_restores_what_it_changed(lab, mode, faults):
     found = {"goal_pwm": "885", "profile_velocity": "7", "bus_watchdog": "90", "position_p_gain": "700"}
     changes = on_joint(mode=mode, emulator__table=found, limits__readback_age="1 s", configure={"position_p_gain": 900})
-    expect = [{"event": "watchdog"}] * len(faults)
+    expect, changes = [{"event": "watchdog"}] * len(faults), changes | LAST_RESORT
     live = lab.start(scenario(lab, policy=POLICIES[mode], faults=faults, expect=expect), DYNAMIXEL, changes=changes)
     run = live.wait()
     assert (run.reasons, live.emulator("firmware.watchdog_trips")) == ([], 1 + len(faults))
@@ -98,6 +99,14 @@ def test_a_wrong_setting_is_refused_with_its_fix(lab, changes, advice):
     assert ((64, 1) in writes_of(run), live.emulator("motor.true_position")) == (False, 0)
 
 
+@pytest.mark.parametrize(
+    "keys", [{"mode": "current"}, {"mode": "velocity", "watchdog": "null", "watchdog_waiver": "x"}]
+)
+def test_a_mode_that_no_watchdog_is_known_to_stop_needs_a_last_resort(lab, keys):
+    with pytest.raises(FileError, match="last_resort"):
+        load_rig(lab.rig(DYNAMIXEL, on_joint(**keys)))
+
+
 def test_a_servo_as_shipped_runs_once_the_rig_allows_for_its_return_delay(lab):
     changes = on_joint(emulator__settings="factory", return_delay="500 us")
     assert lab.run(scenario(lab), DYNAMIXEL, changes=changes).reasons == []
@@ -113,7 +122,7 @@ def test_a_servo_that_was_turned_past_its_single_turn_while_off_does_not_jump(la
 
 def test_a_goal_current_that_was_left_at_its_limit_is_cleared_before_enabling(lab):
     still = scenario(lab, policy=ramp("torque", "0 N*m"))
-    live = lab.start(still, DYNAMIXEL, changes=on_joint(mode="current"))
+    live = lab.start(still, DYNAMIXEL, changes=on_joint(mode="current") | LAST_RESORT)
     run = live.wait()
     assert writes_of(run).index((102, 0)) < writes_of(run).index((64, 1))
     assert (run.reasons, live.emulator("motor.true_position")) == ([], 0)
@@ -235,7 +244,7 @@ def test_sync_and_bulk_reads_are_the_same_as_the_clients(port):
 def test_the_clients_goals_are_decoded(lab, port, mode, address, layout, count, signals):
     sync_write(port, address, {1: struct.pack(layout, count), 2: struct.pack(layout, 5)})
     vector = Vector("dynamixel-sdk", signals, [port.ser.take(port)], tolerance=1e-6)
-    check_vector(lab.rig(DYNAMIXEL, on_joint(mode=mode)), vector)
+    check_vector(lab.rig(DYNAMIXEL, on_joint(mode=mode) | LAST_RESORT), vector)
 
 
 def test_feedback_is_decoded_and_an_error_is_never_taken_for_a_position(port):

@@ -6,7 +6,7 @@ import struct
 import pytest
 import scservo_sdk as sdk
 
-from support.blocks import FramingBench
+from support.blocks import BlockBench, FramingBench
 from support.retries import must_stop
 from support.servos import (
     FEETECH,
@@ -25,7 +25,7 @@ from support.servos import (
 )
 from twinrig.drivers.feetech.framing import DEVICE, HOST
 from twinrig.drivers.servo_bus.frames import UNPAIRED, Kind, id_of
-from twinrig.loop.axis import State
+from twinrig.loop.axis import Activity, State
 from twinrig.loop.io.frames import Message
 from twinrig.schema.rig import load_rig
 from twinrig.sdk.testing import BehaviourSuite, Vector, check_vector
@@ -69,6 +69,13 @@ class TestVelocityMode(BehaviourSuite):
 def test_an_unsafe_rig_is_refused_before_a_port_opens(lab, changes, advice):
     with pytest.raises(FileError, match=advice):
         load_rig(lab.rig(FEETECH, changes))
+
+
+def test_a_stop_without_set_up_writes_no_speed_which_a_servo_in_velocity_mode_would_follow():
+    axis = load_rig(FEETECH).axes["joint"]
+    encoder = BlockBench(axis.blocks().encode, {"poll_every": 1, **axis.constants()}, axis.blocks().tables)
+    sent = encoder.step({"activity": Activity.BRAKE, "drive_state": State.ENABLED, "keeps_limits": 1})
+    assert [len(frame.data) for frame in sent if frame.id >> 16 == Kind.WRITE] == [3]  # its id, and a position
 
 
 @BOTH_MODES

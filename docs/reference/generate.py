@@ -195,6 +195,38 @@ def _first_paragraph(text: str | None) -> str:
     return " ".join(inspect.cleandoc(text or "").split("\n\n")[0].split())
 
 
+# The names that can have no docstring.
+_MEANINGS = {
+    "AnyQuantity": "The type of a key that takes a quantity in any unit.",
+    "ExistingFile": "The type of a key that names a file, relative to the one that has the key.",
+    "Fraction": "The type of a key that takes a number from 0 to 1, or a percentage.",
+    "Identifier": "The type of a key that takes a name of letters, digits and underscores.",
+    "Integer": "The type of a key that takes a whole number, also in hexadecimal.",
+    "Scale": "The type of a key that takes a unit with an optional factor, such as `0.001 N*m`.",
+    "NO_DIMENSION": "The dimension of a plain number.",
+    "DRIVE_LIMITS": "The unit of each limit that a command can carry, by name.",
+    "MEASURED": "The unit of each quantity that a drive can report, by name.",
+    "SETPOINT": "The unit of each field of a command, by name.",
+    "address_of": "Return the address of a record.",
+    "floats_at": "Return the array of floats at an address.",
+    "record_at": "Return the record of a given class at an address.",
+    "stack_record": "Return a temporary record of a given class.",
+    **{f"float{bits}_from_bits": f"Read an integer's {bits} bits as a float." for bits in (32, 64)},
+    **{f"float{bits}_to_bits": f"Return the {bits} bits of a float as an integer." for bits in (32, 64)},
+    "Procedure": "The type of a set-up procedure: a generator of requests that returns a result.",
+    "ChecksumFunction": "The type of a function that returns the checksum of `data[begin:end]`.",
+    "NOT_CARRIED": "The `SetpointField` of a setpoint that a protocol does not send.",
+    "Corrupter": "The type of a function that damages a frame, given a random number from 0 to 1.",
+    "ERROR_OVERRIDE": "The name of the emulator's input that makes the drive report a fault.",
+    "REPORTED": "The names of the quantities that an emulated drive reports.",
+    "Family": "The category under which reports list a fault.",
+    "Levels": "A fault's levels, by key.",
+    "Source": "What a device is: `simulated`, `emulated` or `hardware`.",
+    "SHAFT": "The unit of each quantity of the shaft that an emulated sensor can read, by name.",
+    "KeyPath": "The keys and list indices that lead to a value in a file.",
+}
+
+
 def _describe_name(name: str, value: object) -> str:
     """Return a table row with a function's arguments, or a record's or an enumeration's members."""
     summary = ""
@@ -210,7 +242,7 @@ def _describe_name(name: str, value: object) -> str:
         summary = f"The constant {value}."
     elif units := [one.unit for one in getattr(value, "__metadata__", ()) if isinstance(one, sdk.Unit) and one.unit]:
         summary = f"The type of a key that takes a quantity, and holds it in {units[0]}."
-    return _row(f"`{name}`", summary.strip())
+    return _row(f"`{name}`", summary.strip() or _MEANINGS.get(name, ""))
 
 
 def sdk_page() -> str:

@@ -23,6 +23,8 @@ from twinrig.util.errors import ConfigError
 
 
 class Config(BaseModel):
+    """The base class of a group of keys in a file. It refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=False)
 
 

@@ -277,7 +277,7 @@ def test_the_survey_diagnoses_problems_from_received_frames():
         ({"counter": "Count"}, r"counter names Count.*mean Counter\?"),
         ({"extra": {"age": "Health.FanSpeed"}}, r"extra.age .*every axis"),
         ({"fixed": {"Health.Page": 1}}, r"feedback.temperature .*excludes"),
-        ({"id_offset": "0x700"}, r"id_offset gives Setpoints the id 0x800"),
+        ({"id_offset": "0x700"}, r"Setpoints, whose id 0x800 is out of range.*id_offset"),
         ({"torque_constant": None}, r"torque_constant is missing"),
         ({"file": "mapped.rig.yaml"}, r"file is not a DBC file"),
     ],

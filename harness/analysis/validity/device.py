@@ -171,6 +171,6 @@ def commands_not_followed(record: RunFolder, _result: RunResult) -> Iterator[str
             if mode and rows.any() and len(windows := np.flatnonzero(_not_following(record, name, mode, rows, size))):
                 yield (
                     f"{name} was enabled but did not follow its {mode.name.lower()} command from "
-                    f"{show(signals['time'][windows[0]], 's')}: it neither moved nor made torque. "
+                    f"{show(signals['time'][windows[0]], 's')}: it came no closer, and made little torque. "
                     "Check its mode, gains and limits"
                 )

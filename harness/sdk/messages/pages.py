@@ -205,12 +205,8 @@ class PageBuilder:
     def _header(self, use: _MessageUse) -> Row:
         message, ids = use.message, self.catalogue.id_filter(use.message, use.to_drive)
         if self.catalogue.is_can and not 0 <= ids.value < 2 ** (29 if message.is_extended else 11):
-            if ids.value == message.id:
-                fix = "Correct it, or mark the message as extended."
-                raise ConfigError(f"is in {message.name}, whose id {ids.value:#x} is out of range. {fix}", *use.where)
-            raise ConfigError(
-                f"gives {message.name} the id {ids.value:#x}, which is out of range. Correct it.", "id_offset"
-            )
+            fix = "Correct the id or any `id_offset`, or mark the message as extended."
+            raise ConfigError(f"is in {message.name}, whose id {ids.value:#x} is out of range. {fix}", *use.where)
         if self.catalogue.is_can and message.length > 8 and message.length not in (12, 16, 20, 24, 32, 48, 64):
             raise ConfigError(
                 f"is in {message.name}, whose length of {message.length} bytes is not valid for CAN.", *use.where

@@ -57,7 +57,7 @@ def python_policy(lab, text, **keys):
     return policy | {"connect": {"speed": "wheel.command.velocity"}} | keys
 
 
-with_knob("velocity_scale_wrong", "velocity_error", value=0.25)
+with_knob("velocity_scale_wrong", "velocity_error", value=-0.2)
 with_keys("stimulus_incomplete", duration="0.2 s")
 with_keys("window_incomplete", checks=[UNDER_30 | {"between": ["0.5 s", "8 s"]}])
 with_keys("world_not_done", world={"kind": "braking_lab"}, policy=BRAKING, duration="0.1 s")
@@ -67,7 +67,8 @@ with_keys("drive_dropped_out", faults=[BLACKOUT], checks=[UNDER_30])
 with_keys("fault_not_injected", faults=[LOSS | {"when": "wheel.velocity > 50 rad/s"}])
 with_keys("fault_no_effect", faults=[{"kind": "bias", "offset": "1 rad/s"}])
 with_keys(
-    "data_missing", checks=[{"name": "never", "whenever": "time > 9 s", "then": "wheel.age < 1 s", "within": "1 ms"}]
+    "data_missing",
+    checks=[{"name": "never", "whenever": "wheel.velocity > 50 rad/s", "then": "wheel.age < 1 s", "within": "1 ms"}],
 )
 with_keys("no_checks", checks=None)
 with_keys(
@@ -212,7 +213,7 @@ def test_a_dropout_that_the_scenario_expects_or_checks_is_valid(lab, keys):
     [
         {"always": "wheel.state == enabled", "between": ["0 s", "0.2 s"]},
         {"eventually": "wheel.state == enabled"},
-        {"whenever": "time < 0.1 s", "then": "wheel.state == enabled", "within": "10 ms"},
+        {"whenever": "0.05 s < time < 0.1 s", "then": "wheel.state == enabled", "within": "10 ms"},
         {"always": "wheel.events.reboot == 0"},
         {"eventually": "wheel.sent.enabled == 1"},
     ],

@@ -294,7 +294,7 @@ def test_a_check_that_cannot_fail_covers_no_fault(lab):
     checks = [EARLY, {"name": "it", "never": "abs(wheel.velocity) < -5 rad/s"}]
     run = lab.run(lab.scenario(faults=[{"kind": "gain", "factor": 0.9, **LATE}], checks=checks))
     assert (run.reason_codes, [check["vacuous"] for check in run.result["checks"]]) == (
-        ["fault_no_effect", "no_checks"],
+        ["no_checks", "fault_no_effect"],
         [False, True],
     )
 

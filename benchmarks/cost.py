@@ -32,7 +32,10 @@ def _compare(bench: Workbench, driver: str, rig: dict[str, Any], duration_s: flo
         raise MeasurementError(f"the baseline had new feedback in only {python.fresh} of {python.ran} ticks")
     yield Figure(f"{driver}: total", "us", twinrig_us, python.work_us)
     beyond = f"{driver}: beyond {floor_us:.1f} us of bare I/O"
-    yield Figure(beyond, "us", twinrig_us - floor_us, python.work_us - floor_us, max_ratio=0.1)
+    if twinrig_us > floor_us:
+        yield Figure(beyond, "us", twinrig_us - floor_us, python.work_us - floor_us, max_ratio=0.1)
+    else:
+        yield f"{beyond}: NOT MEASURED, since replaying the bytes took longer than the whole tick. Run it again"
     yield f"frames per tick: {frames_per_tick(run):.1f} for twinrig, {python.frames_per_tick:.1f} for Python"
 
 

@@ -70,6 +70,7 @@ axes:
       version: {index: 0x01, emulated: 3}
       filter_hz: {index: 0x10, type: float32, writable: true, emulated: 200}
     identity: {serial_number: serial_number, firmware: version}
+    torque_constant: 0.04 N*m/A                        # gives the current, from the reported torque
     watchdog: 100 ms
     limits: {velocity: 60 rad/s, torque: 0.4 N*m}
     twin:

@@ -73,11 +73,12 @@ def test_pytest_tests_are_judged_one_by_one_whatever_they_do(lab):
     results = run_campaign(lab, write_campaign(lab, tests, seeds=[4]))
     found = {test["test"].partition("::")[2]: (test["outcome"], *test["reasons"][:1]) for test in results["tests"]}
     assert found.pop("test_asserts")[1].startswith("assert ")
+    outcome, reason = found.pop("test_hides_an_invalid_run")
+    assert (outcome, reason.partition(".")[0]) == ("invalid", "the scenario has no checks")
     assert found == {
         "test_hangs": ("aborted", "it exceeded its time-out of 10 s"),
         "test_passes[a::b ]]": ("pass",),
         "test_expects_a_failure": ("pass",),
-        "test_hides_an_invalid_run": ("invalid", "the scenario has no checks"),
         "test_skips": ("not run", "pytest skipped it: no load cell"),
         "test_never_runs": ("not run", "it is marked xfail: [NOTRUN] "),
         "test_has_a_fixture_that_fails": ("not run", "it is marked xfail: known"),

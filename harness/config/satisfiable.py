@@ -29,8 +29,6 @@ _COMPARE = {
 # Coefficients by term. A term is a signal's name, or a non-linear operation with its operands.
 _Sum = dict[Hashable, Fraction]
 _Variable = frozenset[tuple[Hashable, Fraction]]  # a sum without a constant, scaled so that its first coefficient is 1
-_TIME: _Variable = frozenset({("time", Fraction(1))})
-_TIME_ROUNDING_S = Fraction(1, 10**9)
 
 
 class _Comparison(NamedTuple):
@@ -46,9 +44,11 @@ _Logic = list[_Comparison | Op]  # postfix
 
 
 def is_possible(
-    *outcomes: tuple[Expression, bool], axes: Collection[str] = (), between_s: tuple[float, float] | None = None
+    *outcomes: tuple[Expression, bool],
+    axes: Collection[str] = (),
+    ranges: Mapping[str, tuple[float, float]] | None = None,
 ) -> bool:
-    """Whether each condition could have its given result in the same tick, at a `time` within `between_s`.
+    """Whether each condition could have its given result in the same tick, with signals within their `ranges`.
 
     The `state` of each of `axes` is a drive state.
     """
@@ -58,8 +58,11 @@ def is_possible(
     thresholds: dict[_Variable, set[Fraction]] = {}
     for step in (step for logic, _ in wanted for step in logic if isinstance(step, _Comparison)):
         thresholds.setdefault(step.variable, set()).add(-step.constant / step.scale)
+    bounds: dict[_Variable, tuple[float, float]] = {
+        frozenset({(signal, Fraction(1))}): ends for signal, ends in (ranges or {}).items()
+    }
     choices = [
-        _times_to_try(own, between_s) if variable == _TIME and between_s else _values_to_try(variable, own, axes)
+        _values_within(bounds[variable], own) if variable in bounds else _values_to_try(variable, own, axes)
         for variable, own in thresholds.items()
     ]
     if math.prod(map(len, choices)) > _MAX_TRIALS:
@@ -136,9 +139,10 @@ def _values_to_try(variable: _Variable, thresholds: set[Fraction], axes: Collect
     return [value for value in values if value >= 0 or not is_never_negative]
 
 
-def _times_to_try(thresholds: set[Fraction], between_s: tuple[float, float]) -> list[Fraction]:
-    first, last = Fraction(between_s[0]) - _TIME_ROUNDING_S, Fraction(between_s[1]) + _TIME_ROUNDING_S
-    return [time for time in _values_to_try(_TIME, thresholds | {first, last}, ()) if first <= time <= last]
+def _values_within(ends: tuple[float, float], thresholds: set[Fraction]) -> list[Fraction]:
+    low, high = map(Fraction, ends)
+    points = sorted(point for point in thresholds | {low, high} if low <= point <= high)
+    return [*points, *((first + second) / 2 for first, second in itertools.pairwise(points))]
 
 
 def _holds(logic: _Logic, values: Mapping[_Variable, Fraction]) -> bool:

@@ -75,6 +75,10 @@ def decided_at_s(record: RunFolder, reading: Reading) -> float:
         if planned.held_for_s:
             return min(_first_lasting_s(true_s, planned.held_for_s, record.plan.period_s), until_s)
         return float(true_s.min(initial=until_s))
+    if isinstance(planned, PlannedCheck) and planned.trigger and names_in(planned.trigger) == {"time"}:
+        true_s = times_when_true(record, planned.trigger, from_s, until_s)  # no fault can add an event
+        events_s = true_s[np.diff(true_s, prepend=-np.inf) > 1.5 * record.plan.period_s]
+        return min(events_s[-1] + planned.within_s + planned.held_for_s, until_s) if len(events_s) else until_s
     if not isinstance(planned, PlannedMeasurement):
         return until_s
     if planned.kind == "rise_time":

@@ -1,17 +1,19 @@
 """Refuses a mapping whose signals cannot hold the rig's limits, so that a limit would be changed or never trip."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from twinrig.config.units import show
 from twinrig.sdk.driver import Driver
 from twinrig.sdk.mapped.keys import DriveMapping
 from twinrig.sdk.mapped.slots import Slot
+from twinrig.sdk.messages.bits import Coding
 from twinrig.sdk.messages.packing import FieldKind, Row
 from twinrig.sdk.messages.pages import MuxedMessage
 from twinrig.util.errors import ErrorCollector
 
 _OVERSPEED = 1.02  # the velocity must be able to read this much more than its limit
+_LARGEST_STEP = 0.25  # of the limit
 _SIGNED_SETPOINTS = (Slot.POSITION, Slot.VELOCITY, Slot.TORQUE)
 
 
@@ -41,7 +43,7 @@ def check_ranges(axis: Driver, mapping: DriveMapping, pages: Sequence[MuxedMessa
     monitored = {
         "velocity": ([_OVERSPEED * speed, -_OVERSPEED * speed * reverses], "rad/s"),
         "position": ([sign * ratio * end for end in limits.position], "rad"),
-        "torque": ([torque], "N*m"),
+        "torque": ([torque, -torque * reverses], "N*m"),
         "current": ([torque / (mapping.torque_constant or math.nan)], "A"),
         "temperature": ([limits.temperature], "K"),
         "bus_voltage": (limits.bus_voltage[1:], "V"),
@@ -53,3 +55,18 @@ def check_ranges(axis: Driver, mapping: DriveMapping, pages: Sequence[MuxedMessa
     for slot, value, prefix in ((Slot.TORQUE_LIMIT, torque, ""), (Slot.NEGATIVE_TORQUE_LIMIT, -torque, "negative_")):
         key = f"{prefix}torque_limit" if getattr(command, f"{prefix}torque_limit") else f"{prefix}current_limit"
         require(slot, [value], "N*m", lower, "command", key)
+    _check_resolutions(rows, speed, torque, errors)
+
+
+def _check_resolutions(rows: Mapping[int, Row], speed: float, torque: float, errors: ErrorCollector) -> None:
+    """Refuse a signal whose steps are so coarse that ordinary values would become zero."""
+    speeds = dict.fromkeys((Slot.VELOCITY, Slot.VELOCITY_LIMIT, Slot.MEASURED_VELOCITY), (speed, "rad/s"))
+    torques = (Slot.TORQUE, Slot.TORQUE_LIMIT, Slot.NEGATIVE_TORQUE_LIMIT, Slot.MEASURED_TORQUE)
+    for slot, (limit, unit) in (speeds | dict.fromkeys(torques, (torque, "N*m"))).items():
+        row, name = rows.get(slot), slot.name.lower().removeprefix("measured_")
+        if row and row["coding"] != Coding.FLOAT and abs(row["scale"]) > _LARGEST_STEP * limit:
+            errors.add(
+                f"has its {name} in steps of {show(abs(row['scale']), unit)}, which is too coarse for the limit of "
+                f"{show(limit, unit)}. Correct the signal's unit.",
+                "feedback" if slot.name.startswith("MEASURED") else "command",
+            )

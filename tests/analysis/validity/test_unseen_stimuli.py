@@ -195,7 +195,7 @@ def test_a_deadline_for_the_device_is_a_check(lab, keys):
     assert lab.run(lab.scenario(**{"checks": None} | keys)).verdict == "pass"
 
 
-@pytest.mark.parametrize("condition", ["other.velocity < 5 rad/s", "fault.gain.active < 2"])
+@pytest.mark.parametrize("condition", ["other.velocity < 5 rad/s", "fault.gain.active < 1 + time / (1 s)"])
 def test_a_fault_needs_a_check_that_it_could_change(lab, condition):
     scenario = lab.scenario(
         faults=[{"kind": "gain", "axis": "wheel", "factor": 2}],
@@ -280,6 +280,7 @@ FAST = "wheel.velocity > 10 rad/s"
         ),
         ("measurements", {"time_from": f"not {FAST}", "to": FAST, "max": "1 s"}, []),
         ("measurements", {"value": "wheel.position", "when": f"not {FAST}", "max": "1 rad"}, ["data_missing"]),
+        ("measurements", {"rise_time": "wheel.velocity", "target": "20 rad/s", "min": "0 s"}, ["no_checks"]),
         ("measurements", {"time_from": FAST, "to": FAST, "max": "4 ms"}, ["no_checks"]),
         ("measurements", {"time_from": FAST, "to": "wheel.velocity > 15 rad/s", "max": "1 s"}, []),
         ("measurements", {"highest": "abs(wheel.velocity)", "min": "-1 rad/s"}, ["no_checks"]),
@@ -331,3 +332,16 @@ def test_a_wait_for_what_was_true_before_the_command_checks_nothing(lab, pause_s
         live.wait_until(pause_s)
     live.wait_for(condition, 0.5)
     assert live.wait().reason_codes == codes
+
+
+@pytest.mark.parametrize(("start", "codes"), [("0.85 s", ["no_checks"]), ("0.7 s", [])])
+def test_a_check_that_applies_during_a_fault_needs_that_fault_in_its_window(lab, start, codes):
+    during = {"name": "it", "always": f"fault.gain.active == 0 or {FAST}", "between": [start, "0.95 s"]}
+    run = lab.run(lab.scenario(faults=[{"kind": "gain", "factor": 0.9, **LATE}], checks=[WHOLE, during]))
+    assert run.reason_codes == codes
+
+
+@pytest.mark.parametrize(("trigger", "codes"), [("time > 0.3 s", ["fault_no_effect"]), ("time > 0.65 s", [])])
+def test_a_response_to_a_time_covers_no_later_fault(lab, trigger, codes):
+    checks = [{"name": "it", "whenever": trigger, "then": FAST, "within": "0.2 s"}]
+    assert lab.run(lab.scenario(faults=[{"kind": "gain", "factor": 0.9, **LATE}], checks=checks)).reason_codes == codes

@@ -48,7 +48,8 @@ def verdict_of(sabotaged, start, healthy):
     try:
         return sabotaged(start, healthy).verdict.value
     except FileError as error:
-        assert "when the run is over" in str(error)  # and not, say, a sabotage that is misspelt
+        causes = ("when the run is over", "too coarse for the limit")  # and not, say, a sabotage that is misspelt
+        assert any(cause in str(error) for cause in causes)
         return "refused"
 
 

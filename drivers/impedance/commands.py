@@ -14,7 +14,6 @@ from twinrig.sdk import (
     Clock,
     EncoderInputs,
     Frame,
-    FrameClass,
     Hazard,
     Mode,
     Phase,
@@ -66,12 +65,6 @@ def take_inputs(request: EncoderInputs, shared: Shared, state: EncoderState) -> 
     shared.is_aligned = request.drive_status_bits
     if request.activity >= Activity.KEEPALIVE:
         shared.torque_limit, shared.velocity_limit = request.torque_limit, request.velocity_limit
-
-
-def role_of(activity: float) -> int:
-    if activity == Activity.COMMAND:
-        return FrameClass.SETPOINT
-    return FrameClass.STOP if activity > Activity.COMMAND else FrameClass.SETUP
 
 
 def due_polls(request: EncoderInputs, params: Parameters, state: EncoderState, clock: Clock) -> tuple[bool, bool]:

@@ -6,7 +6,6 @@ from twinrig.drivers.impedance.commands import (
     decode_command,
     due_polls,
     hazards_of_command,
-    role_of,
     take_inputs,
     translate,
 )
@@ -46,6 +45,7 @@ from twinrig.sdk import (
     Values,
     block,
     frame_at,
+    frame_class_of,
     get_raw,
     get_unsigned,
     get_value,
@@ -93,7 +93,7 @@ def encode(
     frames: Queue,
     table: Values,
 ) -> None:
-    shared, role = shared_of(table), role_of(request.activity)
+    shared, role = shared_of(table), frame_class_of(request.activity)
     take_inputs(request, shared, state)
     if request.activity == Activity.SILENT:
         return

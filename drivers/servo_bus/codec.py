@@ -18,6 +18,7 @@ from twinrig.sdk import (
     block,
     clamp,
     frame_at,
+    frame_class_of,
     get_signed,
     get_unsigned,
     put_integer,
@@ -131,10 +132,9 @@ def encode(
         activity = Activity.POLL
     elif is_stopping and (inputs.drive_state != State.ENABLED or servo.mode == Mode.TORQUE):
         activity = Activity.DISABLE
-    role = FrameClass.STOP if activity > Activity.COMMAND else FrameClass.SETUP
+    role = frame_class_of(activity)
     goal = inputs.drive_position if servo.mode == Mode.POSITION else 0.0
     if activity == Activity.COMMAND:
-        role = FrameClass.SETPOINT
         goal = inputs.velocity if servo.mode == Mode.VELOCITY else inputs.torque
         goal = inputs.position if servo.mode == Mode.POSITION else goal
     if activity == Activity.DISABLE:

@@ -7,6 +7,7 @@ from twinrig.loop.block import block
 from twinrig.loop.io.frames import FrameClass, Queue, copy_frame, frame_at
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Values
+from twinrig.sdk.codec import frame_class_of
 from twinrig.sdk.mapped.sequences import HostProgress, next_step, set_controls, step_at
 from twinrig.sdk.mapped.slots import Parameters, Slot
 from twinrig.sdk.messages.packing import Purpose, has_bit, page_at, page_count, push_page, slots_of
@@ -155,8 +156,7 @@ def encode(
         sends_controls = changed or activity == Activity.DISABLE or clock.now_s >= state.control_s
         if sends_controls:
             state.control_s = clock.now_s + CONTROL_PERIOD_S - 1e-9
-        role = FrameClass.STOP if activity > Activity.COMMAND else FrameClass.SETUP
-        role = FrameClass.SETPOINT if activity == Activity.COMMAND else role
+        role = frame_class_of(activity)
         mode = state.mode if Activity.COMMAND <= activity <= Activity.BRAKE else 0.0
         set_controls(state, step_at(steps, state.step))
         for index in range(page_count(pages)):

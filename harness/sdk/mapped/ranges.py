@@ -39,10 +39,9 @@ def check_ranges(axis: Driver, mapping: DriveMapping, pages: Sequence[MuxedMessa
             errors.add(f"{found}, so {effect}. Correct the signal's type or unit, or lower the limit.", *where)
 
     reverses = any(range_of(rows[slot])[0] < 0 for slot in _SIGNED_SETPOINTS if slot in rows) or Slot.POSITION in rows
-    sign = -1 if axis.direction == "reverse" else 1
     monitored = {
         "velocity": ([_OVERSPEED * speed, -_OVERSPEED * speed * reverses], "rad/s"),
-        "position": ([sign * ratio * end for end in limits.position], "rad"),
+        "position": ([axis.ratio * end for end in limits.position], "rad"),
         "torque": ([torque, -torque * reverses], "N*m"),
         "current": ([torque / (mapping.torque_constant or math.nan)], "A"),
         "temperature": ([limits.temperature], "K"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from twinrig.analysis.judge.tautologies import can_fail_in
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline, Values, reported, rising_edges
 from twinrig.analysis.judge.values import Extremes, describe_unknown, extremes_of, is_vacuous, margins_of
 from twinrig.config.expressions import parse_condition
+from twinrig.record.findings import CheckFinding
 from twinrig.record.plan import PlannedCheck
 from twinrig.record.reader import RunFolder
 from twinrig.record.result import CheckResult, DriveEvent, ExpectationResult
@@ -23,6 +25,7 @@ from twinrig.record.result import CheckResult, DriveEvent, ExpectationResult
 NO_DATA, NEVER_TRIGGERED = "its window has no data", "it was never triggered"
 NO_NEW_SAMPLE = "its window has no new sample"
 TRUE_FROM_THE_START = "its only trigger is the first tick, in which its response was already true"
+LARGEST_MARGIN = sys.float_info.max  # stored in place of an infinite margin, since JSON has no infinity
 _UNKNOWN = (-np.inf, np.inf)  # the worst and the best that a margin may be where it is not recorded
 
 
@@ -208,38 +211,69 @@ def active_faults(record: RunFolder, *rows: int) -> list[str]:
 
 
 def judge_check(record: RunFolder, check: PlannedCheck) -> CheckResult:
-    result = CheckResult(**check.to_json(), passed=False, failed=False, margin=None, worst_at_s=None)
     if check.frames:
-        judge_frames(record, result)
+        judge_frames(record, result := _unjudged(check))
         if result.failed:
             times_s = (result.first_failed_at_s or 0.0, result.worst_at_s or 0.0)
             result.active_faults = active_faults(record, *(max(Timeline.of(record).row_at(s), 0) for s in times_s))
         return result
-    windows = windows_of(record, check) if record.running.rows else []
-    evaluator = CheckEvaluator(record, check) if windows else None
-    findings = [evaluator.find(window) for window in windows] if evaluator else []
-    if not evaluator or all(one.missing == NO_DATA for one in findings):
+    if not (windows := windows_of(record, check) if record.running.rows else []):
+        return check_result(record, check, None, None)
+    evaluator = CheckEvaluator(record, check)
+    findings = [evaluator.find(window) for window in windows]
+    found = finding_of(record, evaluator, _combined(findings))
+    found.has_rows, found.passes = any(one.missing != NO_DATA for one in findings), len(windows)
+    return check_result(record, check, found, windows[-1].planned)
+
+
+def _unjudged(check: PlannedCheck) -> CheckResult:
+    return CheckResult(**check.to_json(), passed=False, failed=False, margin=None, worst_at_s=None)
+
+
+def finding_of(record: RunFolder, evaluator: CheckEvaluator, found: Finding) -> CheckFinding:
+    """Return a finding with times and values in place of rows, so that it can be read without the record."""
+    finding = CheckFinding(has_rows=True)
+    if found.missing and found.missing != NEVER_TRIGGERED:
+        finding.missing = found.missing
+    if found.triggers is not None:
+        finding.triggers, finding.worst_trigger_at_s = found.triggers, found.worst_trigger_at_s
+    if found.margin is not None:
+        at_worst = record.running.row(found.worst) | evaluator.extremes.sample_in(found.worst)
+        finding.margin, finding.worst_at_s = float(found.margin), at_worst["time"]
+        finding.values_at_worst = {name: at_worst[name] for name in evaluator.expression.signals}
+    if found.failed is not None:
+        finding.failed_at_s = float(evaluator.times[found.failed])
+        finding.faults_at_failure = active_faults(record, found.failed)
+        finding.faults_at_worst = active_faults(record, found.worst)
+    return finding
+
+
+def check_result(
+    record: RunFolder, check: PlannedCheck, found: CheckFinding | None, last_window: PlannedCheck | None
+) -> CheckResult:
+    """Return the result of a check from its combined findings."""
+    result = _unjudged(check)
+    if not (found and found.has_rows):
         result.missing = NO_DATA
         return result
     if check.during:
-        result.passes = len(windows)
-    found, expression, times = _combined(findings), evaluator.expression, evaluator.times
+        result.passes = found.passes
+    expression = parse_condition(check.expression, record.running.units)
     result.unit, result.vacuous = expression.unit, is_vacuous(record, expression.signals, check.trigger)
-    result.vacuous |= not can_fail_in(record, windows[-1].planned)
-    result.passed = found.failed is None and not found.missing
-    if found.missing:
-        result.missing = found.missing
+    result.vacuous |= last_window is not None and not can_fail_in(record, last_window)
+    if missing := found.missing or (NEVER_TRIGGERED if found.triggers == 0 else None):
+        result.missing = missing
+    result.passed = found.failed_at_s is None and not missing
     if found.triggers is not None:
         result.triggers = found.triggers
     if found.worst_trigger_at_s is not None:
         result.worst_trigger_at_s = found.worst_trigger_at_s
     if found.margin is not None:
-        result.margin, result.worst_at_s = reported(found.margin), float(times[found.worst])
-        at_worst = record.running.row(found.worst) | evaluator.extremes.sample_in(found.worst)
-        result.values_at_worst = {name: at_worst[name] for name in expression.signals}
-    if found.failed is not None:
-        result.failed, result.first_failed_at_s = True, float(times[found.failed])
-        result.active_faults = active_faults(record, found.failed, found.worst)
+        result.margin = None if abs(found.margin) == LARGEST_MARGIN else reported(found.margin)
+        result.worst_at_s, result.values_at_worst = found.worst_at_s, found.values_at_worst
+    if found.failed_at_s is not None:
+        result.failed, result.first_failed_at_s = True, found.failed_at_s
+        result.active_faults = list(dict.fromkeys([*found.faults_at_failure, *found.faults_at_worst]))
         result.units_at_worst = {name: record.running.units[name] for name in expression.signals}
     return result
 

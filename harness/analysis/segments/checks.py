@@ -1,24 +1,15 @@
-"""Judges a check in one segment after another, and combines the findings into its result."""
+"""Judges a check in one segment after another, and combines the findings."""
 
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from twinrig.analysis.judge import checks
-from twinrig.analysis.judge.checks import NEVER_TRIGGERED, NO_DATA, NO_NEW_SAMPLE, TRUE_FROM_THE_START
-from twinrig.analysis.judge.tautologies import can_fail_in
-from twinrig.analysis.judge.temporal import reported
-from twinrig.analysis.judge.values import is_vacuous
+from twinrig.analysis.judge.checks import LARGEST_MARGIN, NO_DATA, NO_NEW_SAMPLE, TRUE_FROM_THE_START
 from twinrig.analysis.segments.buffer import Segment
 from twinrig.analysis.segments.windows import Piece, WindowCursor
-from twinrig.config.expressions import parse_condition
 from twinrig.record.findings import CheckFinding
 from twinrig.record.plan import PlannedCheck, RunPlan
-from twinrig.record.reader import RunFolder
-from twinrig.record.result import CheckResult
-
-_LARGEST = sys.float_info.max  # JSON has no infinity
 
 
 @dataclass
@@ -79,7 +70,7 @@ class CheckJudge:
         state.triggers += found.triggers or 0
         findings = []
         if found.missing not in (NO_DATA, NO_NEW_SAMPLE):
-            findings = [_finding_of(rows, evaluator, found)]
+            findings = [_storable(checks.finding_of(rows, evaluator, found))]
         if kind == "eventually":
             state.best = _best_of([*filter(None, [state.best]), *findings])
             findings = [state.best] if state.best and piece.is_closing else []
@@ -97,20 +88,9 @@ def _why_unjudged(state: _OpenWindow, piece: Piece[PlannedCheck]) -> str | None:
     )
 
 
-def _finding_of(rows: Segment, evaluator: checks.CheckEvaluator, found: checks.Finding) -> CheckFinding:
-    finding = CheckFinding(has_rows=True)
-    if found.missing and found.missing != NEVER_TRIGGERED:
-        finding.missing = found.missing
-    if found.triggers is not None:
-        finding.triggers, finding.worst_trigger_at_s = found.triggers, found.worst_trigger_at_s
-    if found.margin is not None:
-        at_worst = rows.running.row(found.worst) | evaluator.extremes.sample_in(found.worst)
-        finding.margin, finding.worst_at_s = min(max(float(found.margin), -_LARGEST), _LARGEST), at_worst["time"]
-        finding.values_at_worst = {name: at_worst[name] for name in evaluator.expression.signals}
-    if found.failed is not None:
-        finding.failed_at_s = float(evaluator.times[found.failed])
-        finding.faults_at_failure = checks.active_faults(rows, found.failed)
-        finding.faults_at_worst = checks.active_faults(rows, found.worst)
+def _storable(finding: CheckFinding) -> CheckFinding:
+    if finding.margin is not None:
+        finding.margin = min(max(finding.margin, -LARGEST_MARGIN), LARGEST_MARGIN)
     return finding
 
 
@@ -144,31 +124,3 @@ def combined(findings: Sequence[CheckFinding]) -> CheckFinding:
     if failed := [one for one in findings if one.failed_at_s is not None]:
         totals |= {"failed_at_s": failed[0].failed_at_s, "faults_at_failure": failed[0].faults_at_failure}
     return worst.model_copy(update=totals)
-
-
-def check_result(record: RunFolder, check: PlannedCheck, found: CheckFinding | None) -> CheckResult:
-    """Return the result of a check from its combined findings. `record` has the last window of each check."""
-    result = CheckResult(**check.to_json(), passed=False, failed=False, margin=None, worst_at_s=None)
-    if not (found and found.has_rows):
-        result.missing = NO_DATA
-        return result
-    if check.during:
-        result.passes = found.passes
-    expression = parse_condition(check.expression, record.running.units)
-    result.unit, result.vacuous = expression.unit, is_vacuous(record, expression.signals, check.trigger)
-    result.vacuous |= not all(can_fail_in(record, one) for one in record.plan.checks if one.name == check.name)
-    if missing := found.missing or (NEVER_TRIGGERED if found.triggers == 0 else None):
-        result.missing = missing
-    result.passed = found.failed_at_s is None and not missing
-    if found.triggers is not None:
-        result.triggers = found.triggers
-    if found.worst_trigger_at_s is not None:
-        result.worst_trigger_at_s = found.worst_trigger_at_s
-    if found.margin is not None:
-        result.margin = reported(found.margin) if abs(found.margin) < _LARGEST else None
-        result.worst_at_s, result.values_at_worst = found.worst_at_s, found.values_at_worst
-    if found.failed_at_s is not None:
-        result.failed, result.first_failed_at_s = True, found.failed_at_s
-        result.active_faults = list(dict.fromkeys([*found.faults_at_failure, *found.faults_at_worst]))
-        result.units_at_worst = {name: record.running.units[name] for name in expression.signals}
-    return result

@@ -5,9 +5,10 @@ import statistics
 from collections import Counter, defaultdict
 
 from twinrig.analysis.judge import metrics
+from twinrig.analysis.judge.checks import check_result
 from twinrig.analysis.judge.figures import Figures
 from twinrig.analysis.judge.measurements import Taken, measurement_result
-from twinrig.analysis.segments.checks import check_result, combined
+from twinrig.analysis.segments.checks import combined
 from twinrig.analysis.segments.measurements import taken_in
 from twinrig.record.digest import Digest
 from twinrig.record.findings import CheckFinding, SegmentFindings, read_segments
@@ -75,7 +76,8 @@ def combine(record: RunFolder) -> tuple[Digest, Figures]:
     digest, conclusion = totals.digest, totals.conclusion
     check_windows, measurement_windows = (conclusion.checks, conclusion.measurements) if conclusion else ([], [])
     digest.plan = plan.model_copy(update={"checks": check_windows, "measurements": measurement_windows})
-    checks = [check_result(digest, check, totals.checks.get(check.name)) for check in plan.checks]
+    last_windows = {window.name: window for window in check_windows}
+    checks = [check_result(digest, one, totals.checks.get(one.name), last_windows.get(one.name)) for one in plan.checks]
     measurements = [measurement_result(digest, one, totals.taken[one.name]) for one in plan.measurements]
     if not digest.is_complete:  # what failed still did, but nothing can have passed
         items: list[CheckResult | MeasurementResult] = [*checks, *measurements]

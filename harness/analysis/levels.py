@@ -43,6 +43,11 @@ def faults_without_effect(results: Sequence[RunResult]) -> list[str]:
     return list(dict.fromkeys(fault.name for fault in faults if fault.name not in observed))
 
 
+def clamped_axes(results: Sequence[RunResult]) -> list[str]:
+    """Return the axes whose command was clamped in any of the runs that have a result."""
+    return list(dict.fromkeys(axis for result in results if result.verdict in CONCLUSIVE for axis in result.clamps))
+
+
 @dataclass
 class Row:
     """One value of each varied key, and the runs that were made with those values."""
@@ -83,7 +88,7 @@ class Row:
 
     @property
     def remarks(self) -> str:
-        """Say what failed, why a run has no result, and for which faults the row is no evidence."""
+        """Say what failed, why a run has no result, what was clamped, and for which faults it is no evidence."""
         failed = [result for result in self.counted if result.verdict == Verdict.FAIL]
         names = [item.name for result in failed for item in result.judged if item.failed]
         others = [
@@ -92,6 +97,7 @@ class Row:
         parts = [f"failed: {', '.join(dict.fromkeys(names))}"] if names else []
         parts += dict.fromkeys(code for result in others for code in result.reason_codes[:1])
         parts += [f"{self.missing_repeats} of its seeds not run"] if self.missing_repeats else []
+        parts += [f"the command of {axis} was clamped" for axis in clamped_axes(self.results)]
         return "; ".join([*parts, *(f"{name} had no effect" for name in self.idle_faults)])
 
     def worst(self, name: str) -> Judged | None:
@@ -218,6 +224,8 @@ def _findings(key: str, rows: Sequence[Row], is_ordered: bool) -> Iterator[str]:
         yield f"no result at {unknown}"
     if idle := [row.values[key] for row in valid if row.idle_faults]:
         yield f"no evidence for the fault at {', '.join(idle)}"
+    if clamped := [row.values[key] for row in valid if clamped_axes(row.results)]:
+        yield f"the command was clamped at {', '.join(clamped)}"
 
 
 def level_tables(results: Iterable[RunResult]) -> list[LevelTable]:

@@ -26,6 +26,8 @@ SPEED, LOSS = "policy.points[1][1]", "faults[0].probability"
 BENCH = EXAMPLES / "bench.rig.yaml"  # never armed here, so its port is never opened
 LOSSY = {"kind": "packet_loss", "direction": "command", "probability": "20 %"}
 SATURATION = {"kind": "saturation", "axis": "wheel", "torque": "0.1 N*m"}
+SLOW = {"name": "slow", "always": "wheel.velocity < 50 rad/s"}
+LOW_LIMIT = "--set", "axes.wheel.limits.torque=0.25 N*m"
 
 
 def commanding(lab, condition, **keys):
@@ -318,3 +320,30 @@ def test_a_key_without_effect_is_inconclusive(lab, twinrig):
     key, ends = "axes.wheel.emulator.inertia", ("1e-4 kg*m^2", "1 kg*m^2")
     done = twinrig("sweep", lab.scenario(), key, *ends, "--rig", "emulated-odrive", "--as", "sim")
     assert done.exit_code == 3 and "has no effect" in done.stdout
+
+
+@pytest.mark.parametrize("record", [None, {"segment": "1 s"}])
+def test_a_level_that_was_clamped_has_not_passed(lab, sweep, record):
+    policy = profile("torque", ("0 s", "0 N*m"), ("0.02 s", "0.1 N*m"), ("0.04 s", "0 N*m"))
+    scenario = lab.scenario(policy=policy, duration="0.2 s", record=record, checks=[SLOW])
+    code, found = sweep(scenario, SPEED, "0.1 N*m", "0.5 N*m", "--tolerance", "0.1 N*m", *LOW_LIMIT)
+    assert (code, found["outcome"], found["passes_at"], found["fails_at"]) == (3, "inconclusive", 0.2, None)
+    assert [(one["verdict"], one["clamped"]) for one in found["levels"]] == [("pass", [])] * 2 + [
+        ("invalid", ["wheel"])
+    ]
+    assert "0.3 N*m was never sent" in found["notes"][0]
+    assert "the command of wheel was clamped" in Page.read(lab.folder / "sweep.html").words
+
+
+@pytest.mark.parametrize(
+    ("words", "checks"),
+    [
+        (("policy.points[1][0]", "0.01 s", "0.03 s"), []),
+        ((SPEED, "0.3 N*m", "0.5 N*m"), [{"name": "clamps", "eventually": "wheel.clamped > 0.5"}]),
+    ],
+)
+def test_a_clamp_that_is_checked_or_spares_the_level_is_a_note(lab, sweep, words, checks):
+    policy = profile("torque", ("0 s", "0 N*m"), ("0.02 s", "0.3 N*m"), ("0.04 s", "0 N*m"))
+    code, found = sweep(lab.scenario(policy=policy, duration="0.2 s", checks=[SLOW, *checks]), *words, *LOW_LIMIT)
+    assert (code, found["outcome"]) == (0, "passes")
+    assert "clamped the command of wheel" in found["notes"][0]

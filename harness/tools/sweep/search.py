@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
-from twinrig.analysis.levels import CONCLUSIVE, SWEEP, combined_verdict, faults_without_effect, was_late
+from twinrig.analysis.levels import CONCLUSIVE, SWEEP, clamped_axes, combined_verdict, faults_without_effect, was_late
 from twinrig.analysis.run import Run
 from twinrig.graph.build import RunGraph
 from twinrig.record.result import RunResult
 from twinrig.record.verdict import USAGE_EXIT_CODE, Verdict
+from twinrig.tools.sweep.clamping import axes_without_level
 from twinrig.tools.sweep.setup import Sweep
 from twinrig.util.errors import Blocked, FileError
 from twinrig.util.reason_codes import ReasonCode
@@ -55,6 +56,7 @@ class Search:
     runs: list[Run] = field(default_factory=list)
     results: dict[float, list[RunResult]] = field(default_factory=dict)  # of each finished level, in the order tried
     is_out_of_runs: bool = False
+    _unsent: dict[float, list[str]] = field(default_factory=dict)  # by level: the axes whose clamp kept it back
     _stop: _Stop | None = None
 
     def __post_init__(self) -> None:
@@ -101,6 +103,8 @@ class Search:
                 if not was_late(result):
                     break
             results.append(result)
+            if axes := axes_without_level(self.sweep, self.runs[-1]):
+                self._unsent[level] = axes
         self.results[level] = results
 
     def _stop_if_needed(self, level: float, result: RunResult) -> None:
@@ -111,7 +115,9 @@ class Search:
             raise _Stop(reason, result.verdict.exit_code)
 
     def verdict_at(self, level: float) -> Verdict:
-        return combined_verdict(result.verdict for result in self.results[level])
+        """A level that was never sent has not passed, although its runs did."""
+        verdict = combined_verdict(result.verdict for result in self.results[level])
+        return Verdict.INVALID if verdict == Verdict.PASS and level in self._unsent else verdict
 
     def _from_mild_end(self) -> list[float]:
         return sorted(self.results, key=lambda level: abs(level - self.sweep.steps[0]))
@@ -212,14 +218,26 @@ class Search:
             yield "No further level was tried, because this is a real rig and the last one did not pass."
         unknown = [one for one in self._from_mild_end()[:1] if self.verdict_at(one) not in CONCLUSIVE]
         for level in unknown if self._unknown_at is None else [self._unknown_at]:
-            result = next(result for result in self.results[level] if result.verdict == self.verdict_at(level))
-            yield f"The run at {text(level)} is {result.verdict}, so it neither passed nor failed: {result.reasons[0]}"
+            yield self._describe_unknown(level)
+        clamped = [one for one in self._from_mild_end() if self.verdict_at(one) in CONCLUSIVE]
+        if clamped := [one for one in clamped if clamped_axes(self.results[one])]:
+            axes = ", ".join(clamped_axes([result for one in clamped for result in self.results[one]]))
+            yield f"The rig's limits or the protocol clamped the command of {axes} at {', '.join(map(text, clamped))}."
         if self._is_key_without_effect and not self._idle_faults:
             yield f"Every level gave exactly the same result, so {self.sweep.key} has no effect in this form."
         if self.passes_at is not None:
             for name in faults_without_effect(self.results[self.passes_at]):
                 where = "any level" if name in self._idle_faults else text(self.passes_at)
                 yield f"The fault {name} had no effect at {where}, so no pass there is evidence for it."
+
+    def _describe_unknown(self, level: float) -> str:
+        text, verdict = self.sweep.scale.text(level), self.verdict_at(level)
+        if result := next((result for result in self.results[level] if result.verdict == verdict), None):
+            return f"The run at {text} is {verdict}, so it neither passed nor failed: {result.reasons[0]}"
+        return (
+            f"{text} was never sent, so it neither passed nor failed: the rig's limits or the protocol clamped the "
+            f"command of {', '.join(self._unsent[level])}. End the sweep below that, or check the axis's `clamped`."
+        )
 
     def to_json(self) -> dict[str, object]:
         sweep, scale, first = self.sweep, self.sweep.scale, self.sweep.first_cases[0]
@@ -244,6 +262,7 @@ class Search:
                     "level": scale.to_si(level),
                     "verdict": self.verdict_at(level).value,
                     "faults_without_effect": faults_without_effect(results),
+                    "clamped": clamped_axes(results),
                     "runs": [result.path for result in results],
                 }
                 for level, results in self.results.items()

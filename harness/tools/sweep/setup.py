@@ -27,6 +27,7 @@ class Sweep:
     steps: list[float]  # from the mild end
     first_cases: list[RunGraph]  # at the mild end
     is_fault_level: bool
+    is_stimulus: bool  # the key is part of what is commanded
 
     @property
     def is_on_bench(self) -> bool:
@@ -71,7 +72,9 @@ def prepare_sweep(scenario: str, key: str, scale: Scale, options: Options, start
     low_by, high_by = (abs(scale.to_si(end) - (baseline or 0.0)) for end in (scale.low, scale.high))
     if start_at == "high" or (start_at is None and high_by < low_by):
         steps.reverse()
-    return Sweep(scenario, key, scale, options, steps, loaded[steps[0]], baseline is not None and start_at is None)
+    is_fault_level = baseline is not None and start_at is None
+    is_stimulus = not is_rig_override(f"{key}=") and _path_of(graph, key)[0] in ("policy", "steps", "inputs")
+    return Sweep(scenario, key, scale, options, steps, loaded[steps[0]], is_fault_level, is_stimulus)
 
 
 def _load(scenario: str, key: str, level: str, options: Options) -> list[RunGraph]:

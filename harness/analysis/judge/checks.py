@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from twinrig.analysis.judge.frame_checks import frame_margins, judge_frames
 from twinrig.analysis.judge.passes import Windowed, windows_of
 from twinrig.analysis.judge.tautologies import can_fail_in
-from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline, Values, reported, rising_edges
-from twinrig.analysis.judge.values import Extremes, describe_unknown, extremes_of, is_vacuous, margins_of
+from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline, Values, reported
+from twinrig.analysis.judge.values import Extremes, describe_unknown, events_of, extremes_of, is_vacuous, margins_of
 from twinrig.config.expressions import parse_condition
 from twinrig.record.findings import CheckFinding
 from twinrig.record.plan import PlannedCheck
@@ -152,7 +152,7 @@ class CheckEvaluator:
         """The trigger's margins, and the rows in which it is known to have turned true."""
         trigger = parse_condition(str(self._check.trigger), self._record.running.units)
         margins = extremes_of(self._record, trigger, 1, is_condition=True).values
-        return margins, rising_edges(margins) & ~np.append(False, np.isnan(margins[:-1]))
+        return margins, events_of(self._record, trigger, margins) & ~np.append(False, np.isnan(margins[:-1]))
 
     @cached_property
     def _is_fresh(self) -> NDArray[np.bool_]:

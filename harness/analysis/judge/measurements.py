@@ -13,9 +13,17 @@ from twinrig.analysis import frequency
 from twinrig.analysis.curves import Line, Ripple, fit_line
 from twinrig.analysis.judge.checks import NO_DATA
 from twinrig.analysis.judge.passes import Pass, Windowed, windows_of
+from twinrig.analysis.judge.settling import opens_during_response
 from twinrig.analysis.judge.tautologies import can_fail_in
-from twinrig.analysis.judge.temporal import EPSILON_S, Timeline, Values, rising_edges
-from twinrig.analysis.judge.values import describe_unknown, extremes_of, is_vacuous, sample_times_s, values_of
+from twinrig.analysis.judge.temporal import EPSILON_S, Timeline, Values
+from twinrig.analysis.judge.values import (
+    describe_unknown,
+    events_of,
+    extremes_of,
+    is_vacuous,
+    sample_times_s,
+    values_of,
+)
 from twinrig.config.expressions import Expression, parse_condition, parse_value
 from twinrig.record.events import Measured
 from twinrig.record.plan import PlannedMeasurement
@@ -108,7 +116,10 @@ class Measurer:
             raise NotMeasurable("it has already settled when its window opens")
         if not outside.any():  # as after a disturbance that the controller rejects
             return 0.0
-        return self._elapsed_s((self._planned.between_s or [0.0])[0], self._rows[outside][-1] + 1)
+        values, settled = self._recorded(self._planned.expression, 0), int(self._rows[outside][-1]) + 1
+        if opens_during_response(self._record, self._planned, values, band, int(self._rows[0]), settled):
+            raise NotMeasurable("its response had begun before its window opened. Start the window at the step")
+        return self._elapsed_s((self._planned.between_s or [0.0])[0], settled)
 
     def overshoot(self) -> float:
         initial, size = self._step()
@@ -205,7 +216,7 @@ class Measurer:
     def _evaluate_condition(self, text: str) -> tuple[Values, NDArray[np.bool_]]:
         parsed = parse_condition(text, self._record.running.units)
         margins = extremes_of(self._record, parsed, 1, is_condition=True).values
-        return margins, rising_edges(margins)
+        return margins, events_of(self._record, parsed, margins)
 
     def _evaluate(self, text: str, sign: int) -> Values:
         if sign:

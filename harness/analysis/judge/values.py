@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values
+from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values, rising_edges
 from twinrig.config.expressions import Expression, parse_condition
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.evaluator import TIE_MARGIN, evaluate_table
@@ -18,7 +18,8 @@ def known_values(record: RunFolder, signal: str) -> Values:
     """Return a signal, with NaN where its readback is too old to count."""
     values = record.running[signal]
     values[is_stale(record.plan, signal, record.running.__getitem__)] = np.nan
-    return values
+    # A step's start is a sum of durations, whose rounding error must not decide `step.time >= 0 s` in its first tick.
+    return np.round(values, 9) if signal == "step.time" else values
 
 
 def _table(record: RunFolder, expression: Expression) -> Values:
@@ -35,6 +36,15 @@ def values_of(record: RunFolder, expression: Expression) -> Values:
 def margins_of(record: RunFolder, condition: Expression) -> Values:
     """Return a condition's margin: above 0 where it is true, below 0 where it is false, and NaN where unknown."""
     return _margins(condition, _table(record, condition))
+
+
+def events_of(record: RunFolder, condition: Expression, margins: Values) -> NDArray[np.bool_]:
+    """Flag the rows in which a condition turns true. One on the step's own time begins anew with each step."""
+    events, signals = rising_edges(margins), record.running
+    if "step.time" in condition.signals and all(name.startswith("step.") for name in condition.signals):
+        begins_step = (np.diff(signals["step.count"], prepend=0.0) != 0) & (signals["step.done"] == 0)
+        events |= begins_step & (margins > 0)
+    return events
 
 
 def _margins(condition: Expression, table: Values) -> Values:

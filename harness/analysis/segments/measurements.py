@@ -15,6 +15,7 @@ import numpy as np
 from twinrig.analysis.judge.checks import NO_DATA
 from twinrig.analysis.judge.measurements import Measurer, Taken
 from twinrig.analysis.judge.passes import Pass
+from twinrig.analysis.judge.settling import LOOK_BACK_S
 from twinrig.analysis.segments.buffer import Segment
 from twinrig.analysis.segments.windows import Piece, WindowCursor
 from twinrig.record.findings import MeasurementFinding
@@ -70,6 +71,8 @@ class MeasurementJudge:
             return [taken for piece in pieces if (taken := self._accumulate(rows, measurer, piece))]
         for piece in (piece for piece in pieces if not piece.is_closing and piece.window.planned.at_s is None):
             self.needs_rows_from_s = min(self.needs_rows_from_s, (piece.window.planned.between_s or (0.0,))[0])
+        if self.planned.kind == "settling_time":
+            self.needs_rows_from_s -= LOOK_BACK_S
         return [measurer.take_in(piece.window) for piece in pieces if piece.is_closing]
 
     def _accumulate(self, rows: Segment, measurer: _PieceMeasurer, piece: Piece[PlannedMeasurement]) -> Taken | None:

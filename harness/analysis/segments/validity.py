@@ -30,6 +30,7 @@ class SegmentValidity:
         self._open_dropouts: list[DriveEvent] = []  # the first event of each kind in the dropouts that still last
         self._intended: list[DriveEvent] = []  # those of them that the scenario expects or checks
         self._still: dict[str, data.StillInterval | None] = {}  # by axis: the last interval
+        self._coverage: dict[str, faults.PassCoverage] = {}  # by fault
         self.faults = FaultFindings(hidden={}, excess_torque={})
         self.decided_s: dict[str, float] = {}
         self.settled_early_s: dict[str, float | None] = {}
@@ -58,6 +59,7 @@ class SegmentValidity:
         if segment.plan.faults:
             self._follow_faults(watched.since(from_s, earlier_rows=1), overlapping, events)
             self._follow_decisions(segment)
+            self._follow_coverage(segment)
         return {str(code): list(dict.fromkeys(messages)) for code, messages in gaps.items() if messages}
 
     def _watched(self, rows: Segment) -> Segment:
@@ -109,6 +111,17 @@ class SegmentValidity:
             measurements=[one for measurement in self._measurements for one in measurement.watching[-1:]],
         )
         self.decided_s |= {reading.name: float(decided_at_s(latest, reading)) for reading in readings_of(latest)}
+
+    def _follow_coverage(self, segment: Segment) -> None:
+        judged = segment.with_plan(
+            checks=[one for check in self._checks for one in check.watching if _may_judge(segment, one)],
+            measurements=[one for measurement in self._measurements for one in measurement.watching],
+        )
+        for fault in segment.plan.faults:
+            coverage = self._coverage.setdefault(fault.name, faults.PassCoverage(segment.plan, fault))
+            coverage.advance(judged)
+            if segment.is_last and (why := self.faults.hidden.get(fault.name) or coverage.why_unchecked):
+                self.faults.hidden[fault.name] = why
 
     def follow_settling(self, segment: Segment, earlier_rows: Values) -> None:
         """Note each settling time whose signal had settled before a window. `earlier_rows` are the digest's."""

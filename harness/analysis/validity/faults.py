@@ -10,11 +10,11 @@ from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values, max_before,
 from twinrig.analysis.judge.values import is_vacuous
 from twinrig.analysis.summary import describe_levels
 from twinrig.analysis.validity.guards import judges_in
-from twinrig.analysis.validity.readings import TICKS_TO_SHOW, Reading, decided_at_s, readings_of
+from twinrig.analysis.validity.readings import TICKS_TO_SHOW, Reading, decided_at_s, is_between, readings_of
 from twinrig.config.units import show
 from twinrig.loop.axis import SETPOINT, State
 from twinrig.record.digest import Digest
-from twinrig.record.plan import PlannedCheck, PlannedFault
+from twinrig.record.plan import PlannedCheck, PlannedFault, PlannedMeasurement, RunPlan
 from twinrig.record.reader import RunFolder, Signals
 from twinrig.record.result import DriveEvent, FaultResult, RunResult
 
@@ -40,13 +40,13 @@ def effect_of(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -
 
 
 def _why_no_effect(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
-    causes = (_why_unchecked, why_hidden_in_its_window, _why_too_mild)
+    causes = (_why_unchecked, _why_hidden, _why_too_mild)
     return next(filter(None, (explain(record, fault, events) for explain in causes)), None)
 
 
 def _why_unseen_at_any_level(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
     why = _why_unchecked(record, fault, events)
-    return why if why or fault.is_duration_swept else why_hidden_in_its_window(record, fault, events)
+    return why if why or fault.is_duration_swept else _why_hidden(record, fault, events)
 
 
 def _began_s(record: RunFolder, rows: Rows) -> float:
@@ -70,9 +70,58 @@ def _why_unchecked(record: RunFolder, fault: FaultResult, events: list[DriveEven
     return None
 
 
-def why_hidden_in_its_window(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
+def _why_hidden(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
     if isinstance(record, Digest):
         return record.faults.hidden.get(fault.name)
+    coverage = PassCoverage(record.plan, fault)
+    coverage.advance(record)
+    return why_hidden_in_its_window(record, fault, events) or coverage.why_unchecked
+
+
+class PassCoverage:
+    """Follows a fault that recurs in a procedure, through a whole record or one segment after another.
+
+    In a loop, each step comes before the next pass of every other. So a check with `during` covers the fault only if
+    it judges while the fault acts, or after the fault's last onset, as it would have to without the loop.
+    """
+
+    def __init__(self, plan: RunPlan, fault: PlannedFault) -> None:
+        self._fault = fault
+        judged: list[PlannedCheck | PlannedMeasurement] = [*plan.checks, *plan.measurements]
+        self._of_steps = {(type(one), one.name) for one in judged if one.during}
+        self._first_onset_s, self._last_onset_s = math.inf, -math.inf
+        self._judged_until_s = -math.inf
+        self._is_covered = False
+
+    def advance(self, record: RunFolder) -> None:
+        """Take in rows, which may overlap the earlier ones. Their plan has the windows that were judged in them."""
+        if self._is_covered or not self._of_steps or not record.running.rows:
+            return
+        times_s, is_active = record.running["time"], record.running[self._fault.active_signal] != 0
+        active_s, onsets_s = times_s[is_active], times_s[1:][is_active[1:] & ~is_active[:-1]]
+        self._first_onset_s = float(active_s.min(initial=self._first_onset_s))
+        self._last_onset_s = float(onsets_s.max(initial=self._last_onset_s))
+        self._is_covered = _may_judge_anything(record)
+        for reading in (one for one in _judged_readings(record) if _can_show(record, self._fault, one)):
+            if self._is_covered:
+                return
+            # The last time at which the fault could act and still show.
+            until_s = min(decided_at_s(record, reading), times_s[-1]) - TICKS_TO_SHOW * record.plan.period_s
+            self._judged_until_s = max(self._judged_until_s, until_s)
+            if reading.planned and (type(reading.planned), reading.planned.name) in self._of_steps:
+                self._is_covered = bool(is_between(active_s, reading.from_s, until_s).any())
+            else:
+                self._is_covered = self._first_onset_s <= until_s + EPSILON_S
+
+    @property
+    def why_unchecked(self) -> str | None:
+        is_last_unjudged = self._first_onset_s <= self._judged_until_s + EPSILON_S < self._last_onset_s
+        if self._is_covered or not is_last_unjudged:
+            return None
+        return "in each pass it began too late for any check to see it. Add a check `during` its step, or a later one"
+
+
+def why_hidden_in_its_window(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
     if not len(rows := _active_rows(record, fault)):
         return None
     has_tripped = _has_tripped(fault, events, _began_s(record, rows))

@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from twinrig.analysis.judge.tautologies import is_scheduled, scheduled_ranges
-from twinrig.analysis.judge.temporal import Rows, Timeline, rising_edges
-from twinrig.analysis.judge.values import margins_of
+from twinrig.analysis.judge.temporal import Rows, Timeline
+from twinrig.analysis.judge.values import events_of, margins_of
 from twinrig.config.expressions import Expression, names_in, parse_condition
 from twinrig.config.satisfiable import is_possible
 from twinrig.record.plan import PlannedCheck
@@ -25,7 +25,7 @@ def may_be_triggered(record: RunFolder, check: PlannedCheck, rows: Rows) -> bool
     """Return False if the time and the waveforms alone keep a `whenever` from being triggered in those rows."""
     trigger = parse_condition(str(check.trigger), record.running.units)
     if all(is_scheduled(record, name) for name in trigger.signals):
-        return bool(rising_edges(margins_of(record, trigger))[rows].any())
+        return bool(events_of(record, trigger, margins_of(record, trigger))[rows].any())
     return _may_be(record, trigger, True, rows)
 
 
@@ -43,7 +43,7 @@ def guarded_from_s(record: RunFolder, check: PlannedCheck) -> float:
         return math.inf
     trigger = parse_condition(check.trigger, units)
     if all(is_scheduled(record, name) for name in trigger.signals):  # no fault can add an event
-        events = rows[rising_edges(margins_of(record, trigger))[rows]]
+        events = rows[events_of(record, trigger, margins_of(record, trigger))[rows]]
         return _responded_at_s(record, check, int(events[-1])) if len(events) else math.inf
     last = _last_row_that_may_be(record, trigger, True, rows)
     return math.inf if last == rows[-1] else float(timeline.times[last] + check.within_s + check.held_for_s)

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from twinrig.analysis.judge.passes import windows_of
+from twinrig.analysis.judge.settling import has_other_source, stimulus_signals
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline
 from twinrig.analysis.judge.values import values_of
 from twinrig.analysis.validity.readings import readings_of
 from twinrig.config.expressions import parse_value
 from twinrig.config.units import show
-from twinrig.loop.axis import SETPOINT
 from twinrig.record.digest import Digest
 from twinrig.record.events import ActionDone, TestRequest
 from twinrig.record.plan import PlannedMeasurement
@@ -69,16 +69,12 @@ def settled_before_window_s(record: RunFolder, settling: PlannedMeasurement) -> 
 def _may_be_disturbed(record: RunFolder, rows: Rows) -> bool:
     """Whether anything that the scenario or its test controls could have moved a signal in those rows."""
     plan, signals = record.plan, record.running
-    has_other_source = plan.external or plan.authority or any(name.startswith("world.") for name in signals)
-    if has_other_source or (not plan.open_loop and sum(axis.is_driven for axis in plan.axes.values()) > 1):
+    if has_other_source(record):
         return True
     around = slice(rows[0] - 1, rows[-1] + 1)
     from_s, until_s = signals["time"][around][[0, -1]]
     steps_s = [event.time_s for event in record.events if isinstance(event, ActionDone | TestRequest)]
     if any(time_s is None or from_s - EPSILON_S <= time_s <= until_s for time_s in steps_s):
         return True
-    stimuli = [name for name in signals if name.startswith("inputs.") or name == "policy.target"]
-    if plan.open_loop or plan.procedure:
-        stimuli += [f"{axis}.command.{field}" for axis in plan.axes for field in SETPOINT]
     has_fault = any(signals[fault.active_signal][around].any() for fault in plan.faults)
-    return has_fault or any(np.ptp(signals[name][around]) > 0 for name in stimuli if name in signals)
+    return has_fault or any(np.ptp(signals[name][around]) > 0 for name in stimulus_signals(record))

@@ -247,6 +247,7 @@ class Direct(Driver):
             stop=axis.stop,
             truth=axis.truth,
             shaft=axis.shaft,
+            joint=axis.joint,
             twin=axis.twin,
             torque_constant=(getattr(axis, "torque_constant", None) or math.nan) * axis.gear_ratio,
             torque_taper=axis.tapers_torque,

@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from twinrig.sdk import (
     MEASURED,
+    SENSED,
     SIGMAS,
     AnyQuantity,
     AxisFault,
@@ -42,11 +43,13 @@ class SensorOutputs(Counters):
 
 
 class SensorFault(AxisFault):
-    """A fault in one feedback signal of an axis."""
+    """A fault in a signal that the policy reads."""
 
-    signal: Literal["position", "velocity", "torque", "current"] = Field(
-        default="velocity", description="The feedback signal that is altered on its way to the policy."
+    signal: str = Field(
+        default="velocity",
+        description="An axis's position, velocity, torque or current, or a full name such as `plant.gyro`.",
     )
+    _unit: str | None = PrivateAttr(None)  # of a signal with a full name, once the run is built
 
     injection_point = InjectionPoint.SENSOR
 
@@ -56,7 +59,22 @@ class SensorFault(AxisFault):
 
     @property
     def unit(self) -> str:
-        return MEASURED[self.signal]
+        return MEASURED[self.signal] if self._unit is None else self._unit
+
+    @model_validator(mode="after")
+    def _check_signal(self) -> Self:
+        if "." not in self.signal:
+            if self.signal not in SENSED:
+                fix = f"Write {', '.join(SENSED)}, or a full name such as plant.gyro."
+                raise ConfigError(f"is {self.signal}, which a sensor fault cannot alter. {fix}", "signal")
+            self.parameters()
+        return self
+
+    def on_signal(self, unit: str) -> Self:
+        fault = self.model_copy()
+        fault._unit = unit
+        fault.parameters()
+        return fault
 
 
 class AmountFault(SensorFault):
@@ -68,13 +86,9 @@ class AmountFault(SensorFault):
     @property
     def amount(self) -> float:
         value: float = getattr(self, self.key).to(self.unit, self.key)
-        return value
-
-    @model_validator(mode="after")
-    def _check_amount(self) -> Self:
-        if self.amount < 0 and not self.is_signed:
+        if value < 0 and not self.is_signed:
             raise ConfigError(f"is {getattr(self, self.key).text}; it must be 0 or more.", self.key)
-        return self
+        return value
 
     def parameters(self) -> Mapping[str, float]:
         return {self.key: self.amount}
@@ -236,11 +250,6 @@ class Stuck(SensorFault):
     @property
     def replaces_value(self) -> bool:
         return True
-
-    @model_validator(mode="after")
-    def _check_value(self) -> Self:
-        self.parameters()
-        return self
 
     def parameters(self) -> Mapping[str, float]:
         replacement = self.value.to(self.unit, "value") if self.value else 0.0

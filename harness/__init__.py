@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from twinrig.analysis.run import Run, open_run
     from twinrig.api import Bench, LiveRun, RunNotPassed, run
     from twinrig.record.verdict import Verdict
-    from twinrig.sdk.component import policy, twin, world
+    from twinrig.sdk.component import plant, policy, twin, world
     from twinrig.util.errors import Blocked, FileError
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "RunNotPassed",
     "Verdict",
     "open_run",
+    "plant",
     "policy",
     "run",
     "twin",
@@ -32,7 +33,7 @@ _HOMES = {
     "api": ("Bench", "LiveRun", "RunNotPassed", "run"),
     "analysis.run": ("Run", "open_run"),
     "record.verdict": ("Verdict",),
-    "sdk.component": ("policy", "twin", "world"),
+    "sdk.component": ("plant", "policy", "twin", "world"),
     "util.errors": ("Blocked", "FileError"),
 }
 

@@ -26,6 +26,7 @@ from twinrig.drivers.impedance.emulator import ImpedanceEmulatorConfig
 from twinrig.drivers.impedance.signals import Ranges, shared_table
 from twinrig.sdk import (
     ALL_ID_BITS,
+    MEASURED,
     Config,
     ConfigError,
     DeviceError,
@@ -52,6 +53,7 @@ _MAX_NODE = 15  # feedback has four bits for it, and a higher one corrupts the s
 _USUAL_REPLY_OFFSET = 0x10
 _SERIAL_NUMBER = "[0-9A-Fa-f]{1,8}"
 _LISTEN_S = 0.05
+Model = Literal["3507", "4310", "4340", "6006", "8006", "8009", "10010", "6248P", "H3510"]
 _RANGE_NAMES = ("position", "velocity", "torque")
 
 
@@ -64,7 +66,7 @@ class DamiaoRanges(Config):
 
 
 class DamiaoEmulatorConfig(ImpedanceEmulatorConfig):
-    model: Literal["3507", "4310", "4340", "6006", "8006", "8009", "10010", "6248P", "H3510"] | None = Field(
+    model: Model | None = Field(
         default=None,
         description="The motor whose ranges it has; by default the rig's `ranges`, or a motor that suits its limits.",
     )
@@ -84,6 +86,9 @@ class Damiao(ImpedanceDriver):
     reply_id: Annotated[Integer, Field(ge=0, lt=REGISTER_ID)] | None = Field(
         default=None, description="The id on which the motor answers (MST_ID); by default, `node` plus 0x10."
     )
+    model: Model | None = Field(
+        default=None, description="The motor's model, whose factory ranges are the default of `ranges`."
+    )
     ranges: DamiaoRanges | None = Field(
         default=None, description="The motor's ranges, for an observed axis or a log; a motor with others is refused."
     )
@@ -93,6 +98,14 @@ class Damiao(ImpedanceDriver):
     command_layout = COMMAND
     impedance_mode = DriveMode.IMPEDANCE.value
     slow_reads = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_ranges_of_model(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or "ranges" in given or str(given.get("model")) not in MODELS:
+            return given
+        values = zip(_RANGE_NAMES, MODELS[given["model"]], strict=False)
+        return {**given, "ranges": {name: f"{value} {MEASURED[name]}" for name, value in values}}
 
     @model_validator(mode="after")
     def _check_reply_id(self) -> Self:

@@ -62,8 +62,8 @@ def lint(
     lines = [
         line
         for result in results
-        for line in [*result["errors"], *(f"warning: {text}" for text in result["warnings"])]
-        or [f"{result['file']}: ok"]
+        for line in result.get("notes", [])
+        + ([*result["errors"], *(f"warning: {text}" for text in result["warnings"])] or [f"{result['file']}: ok"])
     ]
     present(as_json, results, "\n".join(lines))
     return USAGE_EXIT_CODE if any(result["errors"] for result in results) else 0

@@ -79,7 +79,7 @@ class Document:
 
         def name_copy(value: Scalar) -> str:
             main, small = value.files[0], [path for path in value.files if path.stat().st_size <= MAX_COPIED_BYTES]
-            copies = [copy(path, main.parent) for path in small]
+            copies = [copy(path, value.root or main.parent) for path in small]
             return copies[0] if len(small) == len(value.files) else str(main)
 
         return {f"{name}.yaml": self.to_yaml(name_copy).encode(), **contents}
@@ -92,12 +92,25 @@ class Document:
         return node
 
     def override(self, assignment: str, place: str | None = None) -> KeyPath:
-        """Apply one `--set KEY=VALUE`. An item of a list is named by its index, or by its name."""
+        """Apply one `--set KEY=VALUE`. A list's item is named by its index or its name. A group sets all its axes."""
         key, equals, value = assignment.partition("=")
         place = place or f"--set {assignment}"
         if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+|\[[^\]]+\])*", key.strip()):
             raise FileError(f"{place}: write KEY=VALUE, such as world.friction=0.5 or 'faults[1].age=1 s'.")
         parts = [word or index for word, index in re.findall(r"([\w-]+)|\[([^\]]+)\]", key)]
+        targets = [[parts[0], name, *parts[2:]] for name in self._group_in(parts)] or [parts]
+        paths = [self._set(target, value, place) for target in targets]
+        self.overrides.append(assignment)
+        return paths[0]
+
+    def _group_in(self, parts: list[str]) -> list[str]:
+        """Return the members of the group that a key of a rig names in place of an axis, if it does."""
+        groups, axes = self.tree.get("groups"), self.tree.get("axes")
+        is_axis_key = parts[0] == "axes" and len(parts) > 2 and isinstance(groups, dict) and isinstance(axes, dict)
+        members = groups.get(parts[1]) if is_axis_key and parts[1] not in axes else None
+        return [name for name in members if isinstance(name, str) and name in axes] if isinstance(members, list) else []
+
+    def _set(self, parts: list[str], value: str, place: str) -> KeyPath:
         node, path = self.tree, KeyPath()
         for depth, part in enumerate(parts):
             if not isinstance(node, dict | list):
@@ -114,7 +127,6 @@ class Document:
                 node[step], self.places[path] = {}, place
             node = node[step]
         self.places[path] = place
-        self.overrides.append(assignment)
         return path
 
     def place_of(self, path: KeyPath) -> str:

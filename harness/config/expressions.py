@@ -12,6 +12,7 @@ from twinrig.util.errors import ConfigError
 
 MAX_NESTING = 20  # up to three operands are pending at each level, and the evaluator's stack holds 64
 MAX_CHARACTERS = 2000  # bounds the code that the tick evaluates
+MAX_EXPANDED_CHARACTERS = 50_000  # with a line for each member of its vectors
 _COMPARISONS = {"<=": Op.AT_MOST, "<": Op.BELOW, ">=": Op.AT_LEAST, ">": Op.ABOVE, "==": Op.EQUAL, "!=": Op.UNEQUAL}
 _FUNCTIONS = {"abs": Op.ABS, "sqrt": Op.SQRT, "min": Op.MIN, "max": Op.MAX}
 _CONSTANTS = {state.name.lower(): float(state) for state in State}
@@ -20,7 +21,7 @@ _RESERVED = "|".join(["and", "or", "not", "time", *_FUNCTIONS.keys() - {"min"}])
 _FACTOR = rf"(?!(?:{_RESERVED})\b)(?>{UNIT_NAME})(?![\w.(])(?:\^-?\d|[²³])?"
 _TOKEN = re.compile(
     rf"\s*(?:(?P<hex>0[xX][0-9a-fA-F]+)|(?P<quantity>{NUMBER}(?:\s*/?{_FACTOR}(?:[*/·]{_FACTOR})*)?)"
-    r"|(?P<name>[A-Za-z_]\w*(?:\.\w+)*)|(?P<symbol><=|>=|==|!=|\S))"
+    r"|(?P<name>[A-Za-z_]\w*(?:\.\w+)*(?:\[\d{1,9}\])?)|(?P<symbol><=|>=|==|!=|\S))"
 )
 # max(a, 0,5) has commas with and without a space, so one may be a decimal comma.
 _DECIMAL_COMMA = re.compile(r"[(,]\s*-?\d+,\d[^(),]*,\s|,\s+-?\d+,\d")
@@ -49,6 +50,11 @@ class _Term:
 def names_in(text: str) -> set[str]:
     """Return every name in an expression, including functions and keywords."""
     return {token["name"] for token in _TOKEN.finditer(text) if token["name"]}
+
+
+def tokens_of(text: str) -> list[re.Match[str]]:
+    """Return an expression's tokens. Each has one of the groups `hex`, `quantity`, `name` and `symbol`."""
+    return list(_TOKEN.finditer(text))
 
 
 def quantities_in(text: str) -> list[Quantity]:
@@ -85,7 +91,7 @@ class _Parser:
     """A recursive-descent parser with Python's operator precedence, which emits postfix code."""
 
     def __init__(self, text: str, units: Mapping[str, str]) -> None:
-        if len(text) > MAX_CHARACTERS:
+        if len(text) > MAX_EXPANDED_CHARACTERS or max(map(len, text.split("\n"))) > MAX_CHARACTERS:
             raise ConfigError(f"is longer than {MAX_CHARACTERS} characters. Split it.")
         if _DECIMAL_COMMA.search(text):
             raise ConfigError("seems to have a decimal comma. Use a point, or put a space after each comma.")
@@ -203,6 +209,8 @@ class _Parser:
             self._code.append((Op.CONSTANT, _CONSTANTS[word]))
             return _Term(NO_DIMENSION)
         if word not in self._units:
+            if f"{word}[0]" in self._units:
+                raise ConfigError(f"names {word}, which is a vector. Name one element, such as {word}[0].")
             raise ConfigError(f"names {word}, which is not a signal. {self._suggest_signal(word)}")
         self._signals += [word] if word not in self._signals else []
         self._code.append((Op.SIGNAL, self._signals.index(word)))

@@ -19,6 +19,7 @@ from pydantic_core import core_schema
 
 from twinrig.config.units import Quantity, parse_quantity, parse_unit
 from twinrig.config.yaml_tree import locate
+from twinrig.loop.arrays import MAX_ELEMENTS
 from twinrig.util.errors import ConfigError
 
 
@@ -95,6 +96,15 @@ def check_si_unit(unit: object) -> str:
     return text
 
 
+def check_port(given: object) -> str | tuple[str, int]:
+    """Return the declaration of a port: an SI unit, or for an array that and its size. Raises ConfigError."""
+    if not isinstance(given, list | tuple):
+        return check_si_unit(given)
+    if len(given) != 2 or not str(given[1]).isdecimal() or not 0 < int(given[1]) <= MAX_ELEMENTS:
+        raise ConfigError(f"must be a unit, or for an array a unit and a size up to {MAX_ELEMENTS}, as in [rad, 12].")
+    return check_si_unit(given[0]), int(given[1])
+
+
 def _existing_file(given: object) -> Path:
     if not isinstance(given, str):
         raise ConfigError("must be a file's path.")
@@ -109,6 +119,9 @@ Identifier = Annotated[str, AfterValidator(_check_identifier)]
 Label = Annotated[str, AfterValidator(_check_label)]
 ExistingFile = Annotated[Path, PlainValidator(_existing_file), WithJsonSchema({"type": "string"})]
 SiUnit = Annotated[str, PlainValidator(check_si_unit), WithJsonSchema({"type": ["string", "null", "integer"]})]
+Port = Annotated[
+    str | tuple[str, int], PlainValidator(check_port), WithJsonSchema({"type": ["string", "null", "integer", "array"]})
+]
 AnyQuantity = Annotated[Quantity, PlainValidator(parse_quantity), WithJsonSchema({"type": ["number", "string"]})]
 Number = Annotated[float, Unit("")]
 Fraction = Annotated[float, Unit("", at_least=0, at_most=1)]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from twinrig.config.messages import suggest
 from twinrig.util.errors import ConfigError, FileError
 
-Group = Literal["drivers", "sensors", "links", "faults", "buses", "policies", "worlds", "twins"]
+Group = Literal["drivers", "sensors", "links", "faults", "buses", "policies", "worlds", "twins", "plants"]
 FileKind = Literal["scenario", "rig", "study"]
 
 

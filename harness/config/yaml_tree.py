@@ -28,6 +28,7 @@ class Scalar(str):
     # Set once the value is used as a path: the part of the text that is the path, and the files that it refers to.
     path_text: str | None = None
     files: tuple[Path, ...] = ()
+    root: Path | None = None  # the folder whose layout a copy of the files keeps, if not the first file's own
 
 
 def locate(given: str, path_text: str | None = None) -> Path:
@@ -39,10 +40,10 @@ def locate(given: str, path_text: str | None = None) -> Path:
     return path
 
 
-def add_companions(given: str, files: Iterable[Path]) -> None:
+def add_companions(given: str, files: Iterable[Path], root: Path | None = None) -> None:
     """Record further files that belong to the file that a value names, so that they are copied with it."""
     if isinstance(given, Scalar):
-        given.files = tuple(dict.fromkeys([*given.files, *files]))
+        given.files, given.root = tuple(dict.fromkeys([*given.files, *files])), root
 
 
 class _TagError(yaml.MarkedYAMLError):

@@ -2,22 +2,27 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from twinrig.config.expressions import names_in
+from twinrig.config.vectors import Vectors
 from twinrig.graph.authority.conditions import without_shadow
 from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.axis.sensor_limits import limited_signals
 from twinrig.graph.control import components
 from twinrig.graph.external.modes import external_modes
-from twinrig.graph.faults.wiring import PlacedFault, choose_axis, place_faults
+from twinrig.graph.faults.wiring import PlacedFault, choose_axis, place_faults, seen_signal
 from twinrig.graph.link.restbus import check_load, check_signal_sources, place_buses
 from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
+from twinrig.graph.plant.real_joint import load_motors
+from twinrig.graph.plant.wiring import PlantRows
 from twinrig.graph.steps.wiring import check_axes, clamp_warnings
 from twinrig.graph.validation import check_graph
+from twinrig.graph.vectors import written_out
+from twinrig.loop.axis import Mode
 from twinrig.loop.instance import Instance
 from twinrig.loop.layout import TIMING_COLUMNS, Phase, Row
 from twinrig.loop.program import RUN_ROWS, Program
@@ -37,6 +42,7 @@ class RunGraph:
     binding: ScenarioBinding
     program: Program
     parts: GraphIndex
+    vectors: Vectors = field(default_factory=Vectors)
 
     @property
     def period_s(self) -> float:
@@ -79,6 +85,7 @@ class RunGraph:
         fault = placed.fault
         if fault.injection_point is InjectionPoint.SENSOR:
             altered = [AxisRows(axis).seen.row(getattr(fault, "signal", "velocity")) for axis in placed.axes]
+            altered += map(seen_signal, placed.signals)
             return [signal for signal in altered if signal in self._signals_read]
         if (
             not isinstance(fault, LinkFault)
@@ -114,7 +121,7 @@ class RunGraph:
         if procedure := self.scenario.procedure:
             return not any(".seen." in text for text in procedure.conditions.values())
         policies = [component.spec for component in self.binding.components if component.key == "policy"]
-        read = [spec.connect[field] for spec in policies for field in spec.reads if field not in spec.ignores]
+        read = [spec.connect[name] for spec in policies for name in spec.reads if name not in spec.ignores]
         has_other_source = self.parts.external_axes or self.scenario.keys.authority
         return bool(policies) and not has_other_source and all(signal.startswith("inputs.") for signal in read)
 
@@ -129,8 +136,8 @@ class RunGraph:
     @cached_property
     def _signals_acted_on(self) -> set[str]:
         """The signals that a block, a condition or a rest-bus message reads. A shadow policy does not count."""
-        specs = [component.spec for component in self.binding.components if component.key != "shadow"]
-        read = {spec.connect[field] for spec in specs for field in spec.reads if field not in spec.ignores}
+        parts = [part for part in self.binding.components if part.key != "shadow"]
+        read = {signal for part in parts for name, signal in part.inputs.items() if name not in part.spec.ignores}
         sources = [
             source.signal for bus in self.scenario.buses for cyclic in bus.cyclic_messages for source in cyclic.sources
         ]
@@ -184,8 +191,15 @@ def build_graph(
 
     `recorded_windows` replays faults: for each, it alternates between the times at which it opened and closed.
     """
-    document, keys = scenario.document, scenario.keys
+    document = scenario.document
+    if scenario.keys.start:
+        with document.locating("start"):
+            rig = scenario.keys.start.applied_to(rig)
     bound = [components.reroute(scenario, component) for component in components.connect(scenario, rig)]
+    own_signals = {signal: part.spec.writes[name] for part in bound for name, signal in part.outputs.items()}
+    vectors = rig.vectors.with_signals(own_signals)
+    scenario = written_out(scenario, vectors)
+    keys = scenario.keys
     modes = components.modes_of(
         scenario, rig, [component for component in bound if component.key not in ("fallback", "shadow")]
     )
@@ -194,7 +208,11 @@ def build_graph(
         modes |= {axis: max(procedure.modes_of(axis)) for axis in rig.axes if axis in procedure.axes}
     external = external_modes(scenario, rig)
     modes |= external
-    used = _members_used(scenario, rig, bound, modes)
+    for motor in load_motors(rig) if modes.keys() & set(rig.joints) else ():
+        with rig.document.locating("axes", motor):
+            components.check_mode(rig, motor, modes.setdefault(motor, Mode.TORQUE))
+    named = _signals_named(scenario, bound)
+    used = _members_used(scenario, rig, named, modes)
     optional = _sensors_only_recorded(rig, used) if logs else []  # a batch records nothing
     expectations: dict[str, list[Expectation]] = {axis: [] for axis in modes}
     for number, expected in enumerate(keys.expect):
@@ -204,10 +222,11 @@ def build_graph(
     context, signals = FaultContext(rig, [axis for axis in used if axis in rig.axes], external, buses), None
     # A fault's condition can be parsed only once the signals are known, so such a scenario is wired twice.
     for _ in range(2 if any(fault.when is not None for fault in scenario.faults) else 1):
-        faults = place_faults(scenario, context, modes, signals)
+        faults = place_faults(scenario, context, modes, signals, vectors, _alterable_signals(rig, own_signals))
+        bound = [components.reading_seen(part, [name for one in faults for name in one.signals]) for part in bound]
         chosen_seed = keys.seed if seed is None else seed
         binding = ScenarioBinding(
-            modes, bound, faults, expectations, chosen_seed, recorded_windows or {}, scenario, buses
+            modes, bound, faults, expectations, chosen_seed, recorded_windows or {}, scenario, buses, named
         )
         program = Program(scenario.period_ns, lanes)
         program.set(RUN_ROWS[Row.EPISODE], keys.episode + np.arange(lanes))
@@ -221,7 +240,7 @@ def build_graph(
             with document.locating(key, number):
                 item.check_signals(TIMING_COLUMNS | program.signals)
     check_signal_sources(scenario, signals or {})
-    graph = RunGraph(scenario, rig, binding, program, index)
+    graph = RunGraph(scenario, rig, binding, program, index, vectors)
     check_graph(graph)
     check_load(scenario, rig, buses, used)
     return graph
@@ -232,15 +251,29 @@ def judged_expressions(scenario: Scenario) -> list[str]:
     return [text for items in scenario.keys.judged.values() for item in items for text in item.expressions]
 
 
-def _members_used(
-    scenario: Scenario, rig: Rig, bound: list[components.BoundComponent], commanded: Collection[str]
-) -> list[str]:
-    """Return the axes and sensors that the scenario commands or reads, and the sensors that have a limit."""
+def _alterable_signals(rig: Rig, own_signals: Mapping[str, str]) -> dict[str, str]:
+    """Return the signals, apart from an axis's, that a sensor fault can alter, with their units."""
+    units = {name: unit for name, unit in own_signals.items() if name.startswith("world.")}
+    units |= {f"{name}.{key}": unit for name, one in rig.sensors.items() for key, unit in one.signal_units.items()}
+    return units | (PlantRows(rig).signals if rig.plant else {})
+
+
+def _signals_named(scenario: Scenario, bound: list[components.BoundComponent]) -> set[str]:
     texts = [signal for component in bound for signal in component.spec.connect.values()]
     texts += judged_expressions(scenario)
     texts += [fault.when for fault in scenario.faults if fault.when] + scenario.formulas
     texts += [source.signal for bus in scenario.buses for cyclic in bus.cyclic_messages for source in cyclic.sources]
-    owners = {name.partition(".")[0] for text in texts for name in names_in(text) if "." in name}
+    return {name for text in texts for name in names_in(text) if "." in name}
+
+
+def _members_used(scenario: Scenario, rig: Rig, named: Iterable[str], commanded: Collection[str]) -> list[str]:
+    """Return the axes and sensors that the scenario commands or reads, and the sensors that have a limit.
+
+    A plant's joints move each other, so a scenario that uses the plant or one of them uses all.
+    """
+    owners = {name.partition(".")[0] for name in named}
+    if {*owners, *commanded} & {"plant", *rig.joints}:
+        owners |= set(rig.joints)
     for name in owners & rig.axes.keys() - set(commanded):
         if rig.axes[name].role == "served":
             raise scenario.document.error(

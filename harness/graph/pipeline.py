@@ -3,22 +3,22 @@
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from twinrig.graph.authority.conditions import Conditions
 from twinrig.graph.authority.effects import EffectWiring
 from twinrig.graph.authority.grant import ResolvedGrant
 from twinrig.graph.authority.wiring import AuthorityWiring
-from twinrig.graph.axis import instruments, sensors
+from twinrig.graph.axis import instruments, sensors, shared_stop
 from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.axis.sensor_limits import LimitedSignal, wire_sensor_limits
 from twinrig.graph.axis.wiring import ISSUED_TIME, AxisWiring
-from twinrig.graph.control import policy_clock, shadow
+from twinrig.graph.control import policy_clock, seen, shadow
 from twinrig.graph.control.components import BoundComponent
 from twinrig.graph.control.policy_clock import POLICY_CLOCK, POLICY_DUE
 from twinrig.graph.emulation import twins
-from twinrig.graph.emulation.wiring import measured_rows, wire_emulated_link, wire_simulated
+from twinrig.graph.emulation.wiring import measured_rows, plant_behind, wire_emulated_link, wire_simulated
 from twinrig.graph.external.links import ExternalLink, ForwardedLink, GatewayLink, ObservedLink, ServedLink
 from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.overrides import OverrideWiring
@@ -27,6 +27,8 @@ from twinrig.graph.link import wiring as link_wiring
 from twinrig.graph.link.bus import BusWiring
 from twinrig.graph.link.restbus import RestBusWiring
 from twinrig.graph.link.wiring import HostLink, direct_link_name, link_name_of, make_link, served_link_name
+from twinrig.graph.plant import prediction, real_joint, remote
+from twinrig.graph.plant.wiring import PlantRows, PlantWiring
 from twinrig.graph.steps import wiring as steps
 from twinrig.loop.axis import Activity, Mode
 from twinrig.loop.instance import Memory
@@ -37,6 +39,7 @@ from twinrig.loop.program import RUN_ROWS, Program
 from twinrig.schema.check import Expectation
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
+from twinrig.schema.start import Start
 from twinrig.schema.steps import Procedure
 from twinrig.sdk.driver import Driver
 from twinrig.sdk.fault import Fault, InjectionPoint
@@ -56,6 +59,7 @@ class ScenarioBinding:
     recorded_windows: Mapping[str, Sequence[float]] = field(default_factory=dict)  # for a replay, by fault
     scenario: Scenario | None = None  # for its authority, effects and shadow
     buses: Sequence[PlacedRestBus] = ()
+    named_signals: Collection[str] = ()  # every signal that the scenario names
 
     @property
     def procedure(self) -> Procedure | None:
@@ -86,6 +90,7 @@ class GraphIndex:
     instruments: dict[str, Memory] = field(default_factory=dict)  # their mailboxes
     limited_signals: list[LimitedSignal] = field(default_factory=list)
     optional_sensors: Sequence[str] = ()  # those that are only recorded, so that the run goes on without them
+    plant_mailbox: Memory | None = None  # if the plant is in the emulators' process
 
     @cached_property
     def rows(self) -> dict[str, AxisRows]:
@@ -142,8 +147,9 @@ def wire_tick(
     overrides, buses = OverrideWiring(program, rig, binding.faults), RestBusWiring(program, rig, binding.buses)
     external_links = _make_external_links(program, rig, binding, links, axes_on)
     external_axes = {axis.name for link in external_links.values() for axis in link.axes}
+    start = binding.scenario.keys.start if binding.scenario else None
     pipelines = {
-        name: _LinkPipeline(program, rig, link, axes_on[name], faults, buses, logs, external_links.get(name))
+        name: _LinkPipeline(program, rig, link, axes_on[name], faults, buses, logs, external_links.get(name), start)
         for name, link in links.items()
     }
 
@@ -154,16 +160,22 @@ def wire_tick(
     overrides.apply()
 
     # 2. Simulated and served drives, and the feedback from every link.
+    def read_link(link: HostLink) -> None:
+        pipelines[link.name].wire_feedback()
+        for name in (name for name in members[link.name] if name in rig.sensors):
+            replaced[name] = sensors.wire_sensor(program, rig, name, link)
+
+    plant = PlantWiring.of(program, rig, [name for name in axes if not links[link_name_of(rig, name)].port])
     for link in links.values():
         if link.name in external_links:
-            external_links[link.name].emulate_drives()
+            external_links[link.name].emulate_drives(plant)
         elif not link.port:
             member = members[link.name][0]
-            wire_simulated(program, rig, member, binding.modes_of(member), link.leaving, link.arrived)
-        pipelines[link.name].wire_feedback()
-        for name in members[link.name]:
-            if name in rig.sensors:
-                replaced[name] = sensors.wire_sensor(program, rig, name, link)
+            wire_simulated(program, rig, member, binding.modes_of(member), link.leaving, link.arrived, plant)
+        plant.then(partial(read_link, link))
+    real_joint.wire_real_joints(program, rig, plant, list(axes))
+    plant.close()
+    plant_mailbox = _wire_plant_elsewhere(program, rig, axes) if binding.scenario and not plant else None
     _emulate_instruments(program, rig, instrument_mailboxes, in_lockstep=False)
     for name, mailbox in instrument_mailboxes.items():
         instruments.wire_instrument(program, rig, name, mailbox)
@@ -176,10 +188,16 @@ def wire_tick(
             sensors.wire_reference_sensor(program, rig, name, reference, axis.max_age_s)
         faults.inject_on_sensor(axis)
         axis.monitor(binding.expectations.get(name, ()), is_external=name in external_axes)
-        if name in binding.modes and name in rig.twins and not rig.axes[name].shaft:
+        if (
+            name in binding.modes
+            and name in rig.twins
+            and not rig.axes[name].shaft
+            and not _is_predicted_by_plant(rig, name)
+        ):
             coupled = rig.coupled_to(name)
             load_torque = axes[coupled].rows.feedback.torque if coupled in axes else None
             twins.wire_predictions(program, rig, name, binding.modes_of(name), load_torque)
+    _wire_plant_predictions(program, rig, binding)
     program.review()
 
     # 4. Commands, from an external controller or from the policy.
@@ -189,12 +207,16 @@ def wire_tick(
     program.review()
 
     # 5. Stop sequences, encoding, link faults and transmission.
+    if any(rig.axes[name].stop.is_shared for name in axes):
+        shared_stop.wire_settling(program)
     for pipeline in pipelines.values():
         pipeline.wire_commands({name: binding.modes_of(name) for name in binding.modes})
 
     # 6. Emulators that run in lockstep with the tick.
     in_lockstep = [] if rig.realtime else [name for name in links if name in rig.links]
-    emulator_ports = {name: wire_emulated_link(program, rig, name, program.period_ns) for name in in_lockstep}
+    plant = plant_behind(program, rig, in_lockstep)
+    emulator_ports = {name: wire_emulated_link(program, rig, name, program.period_ns, plant) for name in in_lockstep}
+    plant.close()
     _emulate_instruments(program, rig, instrument_mailboxes, in_lockstep=True)
 
     for name in binding.modes:
@@ -220,7 +242,32 @@ def wire_tick(
         instruments=instrument_mailboxes,
         limited_signals=limited_signals,
         optional_sensors=optional,
+        plant_mailbox=plant_mailbox,
     )
+
+
+def _wire_plant_elsewhere(program: Program, rig: Rig, axes: Collection[str]) -> Memory | None:
+    """Declare the signals of a plant that is behind the links, or is a real robot. Return its mailbox, if any."""
+    if rig.realtime and any(map(rig.is_in_plant, axes)):
+        return remote.wire_receiver(program, rig)
+    if rig.plant:
+        remote.declare_signals(program, PlantRows(rig))
+    return None
+
+
+def _is_predicted_by_plant(rig: Rig, axis: str) -> bool:
+    return bool(rig.plant) and axis in rig.joints and not (rig.plant and axis in rig.plant.real)
+
+
+def _wire_plant_predictions(program: Program, rig: Rig, binding: ScenarioBinding) -> None:
+    """Predict the joints of a robot with a fixed base. A floating one soon parts from its twin, so only on request."""
+    modes = {name: binding.modes_of(name) for name in binding.modes if _is_predicted_by_plant(rig, name)}
+    if not (rig.plant and modes and rig.plant.model.accepts_state) or rig.plant.real:
+        return
+    for instance in prediction.INSTANCES:
+        is_named = any(f".{instance}." in name for name in binding.named_signals)
+        if is_named or (rig.plant.model.has_fixed_base and rig.form != "sim"):
+            prediction.wire_prediction(program, rig, instance, modes)
 
 
 def _emulate_instruments(program: Program, rig: Rig, mailboxes: Mapping[str, Memory], *, in_lockstep: bool) -> None:
@@ -263,6 +310,7 @@ def _wire_control(
     """Add the steps from the world to the rig's limits. Return the `mailboxes`, `grant` and `planned` of the index."""
     scenario, components, modes, seed = binding.scenario, binding.components, binding.modes, binding.seed
     memories = {bound.key: bound.wire(program, seed, catches_up=True) for bound in components if bound.key == "world"}
+    seen.wire_seen_signals(program, rig, binding.named_signals, faults)
     authority, effects, planned = None, None, dict[str, object]()
     max_ages_s = {name: axis.max_ages_s for name, axis in axes.items()}
     if scenario and (scenario.keys.authority or scenario.keys.effects):
@@ -285,6 +333,7 @@ def _wire_control(
             if effects:
                 effects.retry(axis, modes[name])
             faults.inject_on_actuator(axis)
+            real_joint.wire_load(program, rig, name)
         axis.limit_command(is_driven=is_driven)
     if scenario and scenario.procedure and scenario.procedure.conditions:
         conditions = Conditions(program, rig, max_ages_s, components, scenario.components.get(("world",)))
@@ -306,7 +355,7 @@ def _wire_policies(program: Program, binding: ScenarioBinding, faults: FaultWiri
     clock = POLICY_CLOCK.wiring(policy_clock.schedule_policy.writes)
     clock |= {"time": program.signal(RUN_ROWS[Row.POLICY_TIME], "s"), "dt": RUN_ROWS[Row.POLICY_DT]}
     clock |= {"first": RUN_ROWS[Row.POLICY_FIRST]}
-    if not on_policy_clock[-1].spec.hosted:  # a hosted policy's command is as old as the inputs that it answers
+    if not on_policy_clock[-1].has_own_rate:  # such a policy's command is as old as the inputs that it answers
         clock["issued_time"] = ISSUED_TIME
     has_clock_fault = any(placed.fault.injection_point is InjectionPoint.CLOCK for placed in binding.faults)
     is_regular = program.lanes > 1 and not has_clock_fault  # a batch never misses a tick
@@ -329,6 +378,7 @@ class _LinkPipeline:
     buses: RestBusWiring
     logs: bool
     external: ExternalLink | None
+    start: Start | None
 
     @cached_property
     def _bus(self) -> BusWiring:
@@ -393,7 +443,7 @@ class _LinkPipeline:
             for axis in driven:
                 axis.clamp_to_protocol(modes[axis.name])
         for axis in self.axes:
-            axis.encode(link, forwarded.suppress_own_frames if forwarded else None)
+            axis.encode(link, forwarded.suppress_own_frames if forwarded else None, self.start)
         if link.port:
             for axis in driven:
                 axis.compare_encoded(link.fresh, modes[axis.name])

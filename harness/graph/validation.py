@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 def check_graph(graph: "RunGraph") -> None:
     """Raise FileError if the scenario cannot run on the rig."""
     _check_setpoint_faults(graph)
+    _check_fixed_gains(graph)
+    _check_robot(graph)
     _check_external(graph)
     _check_actions(graph)
     _check_links(graph)
@@ -49,10 +51,45 @@ def _check_setpoint_faults(graph: "RunGraph") -> None:
     commanded.update(graph.scenario.procedure.commanded_signals if graph.scenario.procedure else ())
     for placed in graph.binding.faults:
         mode = getattr(placed.fault, "mode", None) if placed.fault.injection_point is InjectionPoint.ACTUATOR else None
-        if mode and (signal := AxisRows(placed.axes[0]).command.row(mode.name.lower())) not in commanded:
+        signals = [AxisRows(axis).command.row(mode.name.lower()) for axis in placed.axes] if mode else []
+        for signal in (signal for signal in signals if signal not in commanded):
             raise graph.scenario.document.error(
                 ("faults", placed.number), f"has the unit of {signal}, and nothing commands that. Change the unit."
             )
+
+
+def _check_fixed_gains(graph: "RunGraph") -> None:
+    """Refuse a gain that would be clamped in every tick, since the policy was trained with another."""
+    for part in graph.binding.components:
+        for field, gain in part.spec.fixed_outputs.items():
+            axis, _, name = part.spec.connect[field].split(".")
+            if not 0 <= gain <= (most := graph.rig.axes[axis].greatest_gain(name)):
+                problem = f"is {gain:g} for {axis}, whose drive and limits allow from 0 to {most:g}."
+                fix = f"Lower it, or if the drive can take it raise the rig's limits.{name}."
+                raise graph.scenario.document.error((*part.path, *part.spec.key_of(field)), f"{problem} {fix}")
+
+
+def _check_robot(graph: "RunGraph") -> None:
+    rig, document, parts = graph.rig, graph.scenario.document, graph.parts
+    for name, axis in parts.axes.items():
+        if axis.shaft and rig.is_in_plant(axis.shaft):
+            raise document.error((), f"uses {name}, which can load {axis.shaft} only while that is a real joint.")
+        is_left = name not in parts.modes or name in parts.external_axes
+        if name in rig.start_positions and is_left and axis.link and not rig.is_in_plant(name):
+            fix = "Command that axis too, or leave it out of the pose."
+            raise document.error(("start", "pose"), f"has {name}, which this run does not drive, so cannot move. {fix}")
+    for name in (name for name in rig.start_positions if name not in parts.axes):
+        raise document.error(("start", "pose"), f"has {name}, which the scenario does not use. Leave it out.")
+    for name in rig.plant.real if rig.plant and set(rig.joints) & parts.modes.keys() else ():
+        if name not in parts.modes:
+            raise document.error((), f"must command the real joint {name}, or the plant's load would not reach it.")
+    for part in graph.binding.components:
+        for field, signal in part.inputs.items() if not any(map(rig.is_in_plant, parts.axes)) else ():
+            if signal.startswith("plant."):
+                problem = (
+                    f"reads {signal}, which nothing on the bench {rig.name} measures. Add a sensor that supplies it."
+                )
+                raise document.error((*part.path, *part.spec.key_of(field)), problem)
 
 
 def _check_external(graph: "RunGraph") -> None:

@@ -170,6 +170,7 @@ class FirmwareOutputs(Command):
 MEASURED, SETPOINT, DRIVE_LIMITS = units_of(Measured), units_of(Setpoint), units_of(DriveLimits)
 FEEDBACK, COMMAND, SENT, MOTOR = names_of(Feedback), names_of(Command), names_of(Sent), names_of(MotorState)
 FIRMWARE_INPUTS = names_of(FirmwareInputs)
+SENSED = ("position", "velocity", "torque", "current")  # the feedback that a sensor fault can alter
 STAMPS = ("motion_time", "torque_time", "status_time")
 NEVER = float("-inf")
 TABLE_COUNT = 3  # the maximum number of tables that a decoder may take after its frame queue

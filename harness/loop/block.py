@@ -13,6 +13,7 @@ from typing import Any, overload
 import numpy as np
 
 from twinrig.loop import layout
+from twinrig.loop.arrays import port_of, sizes_of
 from twinrig.loop.jit import cache_key, primitives
 from twinrig.loop.jit.loader import CompileError
 from twinrig.loop.jit.primitives import address_of, floats_at
@@ -39,7 +40,7 @@ def entry(base, step_address):
     run_rows.time_s, run_rows.dt_s = Row.POLICY_TIME * lanes, Row.POLICY_DT * lanes
     run_rows.first = Row.POLICY_FIRST * lanes
     clock.time_s = clock.true_time_s = header.run_tick * header.period_ns / 1e9
-    clock.dt_s = header.period_ns / 1e9
+    clock.dt_s = header.period_ns / (1e9 * max(header.substeps, 1))
     clock.now_s = header.now_ns / 1e9
     clock.now_ns = header.now_ns
     clock.tick = header.run_tick
@@ -93,7 +94,10 @@ class Block:
     @property
     def records(self) -> dict[str, np.dtype[np.void]]:
         groups = {"INPUTS": self.reads, "OUTPUTS": self.writes, "PARAMETERS": self.parameters, "STATE": self.state}
-        return {group: np.dtype([(name, "f8") for name in names]) for group, names in groups.items()}
+        return {
+            group: np.dtype([(port, "f8", (size,) if size else ()) for port, size in sizes_of(names).items()])
+            for group, names in groups.items()
+        }
 
     @cached_property
     def entry(self) -> Callable[[int, int], int]:
@@ -132,7 +136,7 @@ class Block:
         nodes, record = self._syntax_nodes()[0], self.function.__code__.co_varnames[:1]
         uses = {node for node in nodes if isinstance(node, ast.Name) and node.id in record}
         named = [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.value in uses]
-        return tuple(name for name in self.reads if name not in named) if len(named) == len(uses) else ()
+        return tuple(name for name in self.reads if port_of(name) not in named) if len(named) == len(uses) else ()
 
     def check_fields(self) -> None:
         """Raise CompileError for a misspelt or read-only field, with its line. numba would raise a bare KeyError."""
@@ -141,9 +145,10 @@ class Block:
             place = f"{code.co_filename}:{code.co_firstlineno}"
             raise CompileError(f"{place}: a block takes (inputs, outputs, parameters, state, clock)")
         groups = (self.reads, self.writes, self.parameters, tuple(self.state), names_of(Clock))
-        fields = dict(zip(code.co_varnames, groups, strict=False))
+        fields = dict(zip(code.co_varnames, map(sizes_of, groups), strict=False))
         read_only = (code.co_varnames[0], code.co_varnames[2], code.co_varnames[4])
         nodes, first_line = self._syntax_nodes()
+        assigned = assigned_fields(nodes)
         for node in nodes:
             if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in fields:
                 place = f"{code.co_filename}:{first_line + node.lineno - 1}: {node.value.id}.{node.attr}"
@@ -152,8 +157,17 @@ class Block:
                     close = difflib.get_close_matches(node.attr, known, 1)
                     fix = f"Did you mean {close[0]}?" if close else f"Declared: {', '.join(known) or 'nothing'}."
                     raise CompileError(f"{place} is not declared. {fix}")
-                if isinstance(node.ctx, ast.Store) and node.value.id in read_only:
+                if isinstance(node.ctx, ast.Store) and known[node.attr]:
+                    raise CompileError(f"{place} is an array. Assign its elements, as in {node.attr}[0] = ...")
+                if node in assigned and node.value.id in read_only:
                     raise CompileError(f"{place} cannot be assigned. Keep values that change in the state.")
+
+
+def assigned_fields(nodes: Iterable[ast.AST]) -> list[ast.Attribute]:
+    """Return the fields that these syntax nodes assign, either whole or by element."""
+    stores = (node for node in nodes if isinstance(node, ast.Attribute | ast.Subscript) and type(node.ctx) is ast.Store)
+    targets = (node.value if isinstance(node, ast.Subscript) else node for node in stores)
+    return [target for target in targets if isinstance(target, ast.Attribute)]
 
 
 @overload

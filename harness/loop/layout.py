@@ -50,11 +50,23 @@ class Trip(IntEnum):
     REFERENCE_STALLED = 22  # the reference sensor reports almost no motion while the drive reports some
     SENSOR_LIMIT = 23  # this and the next: the source is an index into the run's limited signals
     SENSOR_STALE = 24
-    ASKED_VELOCITY = 25  # this and the following: an external controller's command exceeded a limit
-    ASKED_TORQUE = 26
-    ASKED_POSITION = 27
-    ASKED_KP = 28
-    ASKED_KD = 29
+    PLANT_FAILED = 25  # the value is a PlantFailure
+    COUPLING_SLIPPED = 26  # a real joint and its counterpart in the plant have moved apart
+    ASKED_VELOCITY = 27  # this and the following: an external controller's command exceeded a limit
+    ASKED_TORQUE = 28
+    ASKED_POSITION = 29
+    ASKED_KP = 30
+    ASKED_KD = 31
+
+
+class PlantFailure(IntEnum):
+    """The reason why the simulation of a plant cannot go on."""
+
+    NONE = 0
+    NOT_FINITE = 1
+    SINGULAR_INERTIA = 2
+    OUT_OF_MEMORY = 3
+    UNSTABLE = 4
 
 
 class Row(IntEnum):
@@ -115,6 +127,7 @@ class Header(Struct, align=True):
     run_tick: int
     skipped: int
     current_step: int
+    substeps: int  # the parts into which the period is divided for the current step, or 0
     supervisor_seen: int
     supervisor_silent_ticks: int
     sequencer_seen: int
@@ -136,6 +149,8 @@ class Step(Struct):
     entry: int
     phases: int
     catches_up: int
+    span: int  # in the first step of a cycle, the number of its steps; otherwise 0
+    substeps: int  # how often that cycle runs in one period
     gate: int
     rows: int
     memory: Annotated[Array[int], "i8", MAX_MEMORIES]

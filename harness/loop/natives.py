@@ -5,8 +5,10 @@ which must start quickly, so this module imports only the standard library.
 """
 
 import ctypes
+import mmap
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 
@@ -22,6 +24,20 @@ class Native(Protocol):
 
         The loader must keep alive whatever the addresses point to. The message of any exception is shown to the user.
         """
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """A loader that maps another instance's memory through an inherited descriptor, and returns its address."""
+
+    descriptor: int
+    size: int
+    _mapped: list[mmap.mmap] = field(default_factory=list, compare=False)
+    count = 1
+
+    def load(self) -> Sequence[float]:
+        self._mapped.append(mmap.mmap(self.descriptor, self.size))
+        return [ctypes.addressof(ctypes.c_char.from_buffer(self._mapped[-1]))]
 
 
 class NativeError(Exception):

@@ -1,8 +1,10 @@
 """The builder that wires blocks to rows and memories, and lays them out as an `Instance`."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -48,6 +50,8 @@ class ProgramStep:
     phases: int
     catches_up: bool = False
     gate: int = Row.ACTIVE
+    cycle: str = ""  # the label of the first step of its cycle, if it is in one
+    substeps: int = 1
 
 
 class Program:
@@ -117,12 +121,15 @@ class Program:
         return memory
 
     def native(self, native: Native) -> Memory:
-        """Allocate `Values` that the process that runs the tick fills in when it loads the native code."""
-        if self.lanes > 1:
-            raise ValueError("native code has only one state, so it cannot run a batch of episodes")
-        memory = self.values([0.0] * native.count)
-        self._natives.append((memory.offset + Values.dtype.itemsize, native))
+        """Allocate `Values` that the process that runs the tick fills in. It loads the native code for each lane."""
+        memory = self.values([0.0] * native.count, per_lane=True)
+        first = memory.offset + Values.dtype.itemsize
+        self._natives += [(first + lane * memory.stride, native) for lane in range(self.lanes)]
         return memory
+
+    @property
+    def has_native_code(self) -> bool:
+        return bool(self._natives)
 
     def add(
         self,
@@ -158,6 +165,14 @@ class Program:
         rows = [self.row(name) for name in (*inputs, *outputs, *private_rows)]
         step = ProgramStep(label, block, rows, memories, phases, catches_up, self.row(gate))
         self._steps.insert(len(self._steps) if index is None else index, step)
+
+    @contextmanager
+    def cycle(self, substeps: int, phases: int = EVERY_PHASE) -> Iterator[None]:
+        """Make the steps that are added meanwhile run in turn, `substeps` times for each tick, missed or not."""
+        first = len(self._steps)
+        yield
+        shared = {"cycle": self._steps[first].label, "substeps": substeps, "phases": phases, "catches_up": True}
+        self._steps[first:] = [replace(step, **shared) for step in self._steps[first:]]  # type: ignore[arg-type]
 
     def review(self) -> None:
         """Append a step that ends the running phase after a trip or a world's `done`, so that later steps see it."""
@@ -237,6 +252,11 @@ class Program:
             for index, memory in enumerate(step.memories):
                 entry["memory"][index] = logs.get(memory, memory.offset)
                 entry["stride"][index] = memory.stride
+        for cycle, members in itertools.groupby(range(len(steps)), lambda index: self._steps[index].cycle):
+            if cycle:
+                first, *others = members
+                steps["span"][first], steps["substeps"][first] = 1 + len(others), self._steps[first].substeps
+                steps["phases"][others] = 0
         table = np.empty((len(self._rows), self.lanes))
         for name, row in self._rows.items():
             table[row] = self._initial_values[name]

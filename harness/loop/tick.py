@@ -138,7 +138,7 @@ def _run_steps(header: Header) -> None:
     base = address_of(header)
     for index in range(header.step_count):
         step = record_at(base + header.steps + index * STEP_BYTES, Step)
-        if not step.phases & header.phase:
+        if not step.phases & header.phase:  # the later steps of a cycle have no phases of their own
             continue
         header.current_step = index
         if step.entry == REVIEW:
@@ -149,9 +149,23 @@ def _run_steps(header: Header) -> None:
         _shift_time(header, -extra_steps - 1)
         for _ in range(extra_steps + 1):
             _shift_time(header, 1)
-            if call_entry(step.entry, base, address_of(step)):
+            if step.span:
+                _run_cycle(header, index, step)
+            elif call_entry(step.entry, base, address_of(step)):
                 _trip(header, Trip.BLOCK_RAISED, index)
     header.current_step = -1
+
+
+def _run_cycle(header: Header, first_index: int, first: Step) -> None:
+    """Run some steps in turn, once for each fraction of the period."""
+    now_ns, header.substeps = header.now_ns, first.substeps
+    for substep in range(first.substeps):
+        header.now_ns = now_ns + substep * header.period_ns // first.substeps
+        for offset in range(first.span):
+            step, header.current_step = record_at(address_of(first) + offset * STEP_BYTES, Step), first_index + offset
+            if call_entry(step.entry, address_of(header), address_of(step)):
+                _trip(header, Trip.BLOCK_RAISED, header.current_step)
+    header.now_ns, header.substeps = now_ns, 0
 
 
 def _shift_time(header: Header, ticks: int) -> None:

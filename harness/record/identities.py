@@ -39,6 +39,7 @@ class RunIdentities(Stored):
     policy_fingerprint: str | None = None
     policy_files: list[FileHash] = []  # the main file first
     policy_axes: list[str] = []  # those that the policy commands
+    plant_fingerprint: str | None = None
     world_hash: str | None = None
     world_fingerprint: str | None = None
     world_settings: WorldSettings | None = None

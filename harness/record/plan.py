@@ -172,6 +172,13 @@ class PlannedPolicy(Stored):
     reads_time: bool
 
 
+class PlannedPlant(Stored):
+    kind: str
+    joints: dict[str, str]  # by axis
+    is_simulated: bool  # false if every joint is real, so that the model only predicts
+    real_joints: dict[str, str] = {}  # for each joint on a bench: its load motor, or "virtual"
+
+
 class PlannedSensor(Stored):
     max_age_s: float
 
@@ -329,6 +336,9 @@ class RunPlan(Stored):
     world_reads_twin: bool = False
     policy_kind: str | None = None
     policy_use: PlannedPolicy | None = None
+    policy_runtime: str | None = None  # of a network: "tick" or "onnxruntime"
+    plant: PlannedPlant | None = None
+    groups: dict[str, list[str]] = {}
     period_s: float
     duration_s: float
     signals: dict[str, str]  # with their units

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable
 
 from twinrig.config.units import show
+from twinrig.graph.axis.start_pose import PEAK_SPEED_RATIO
 from twinrig.loop.axis import Activity, ErrorKind, Mode, State
 from twinrig.loop.layout import Trip
 from twinrig.loop.procedure import DeviceError, Procedure, Until, Wait
@@ -20,6 +21,8 @@ _POLL_CYCLE_TICKS = 10  # a drive that answers one request in a tick needs sever
 _REST_AVERAGE_S = 0.05  # one count of a coarse encoder makes a short peak of speed
 _BOOT_TIMEOUT_S = 5.0
 _SENSOR_START_S = 3.0  # a board may restart when its port is opened
+_APPROACH_SPEED_FRACTION = 0.25  # of the speed limit
+_ARRIVAL_S = 1.0
 _TRANSIT_S = 0.005
 _WATCHDOG_RESOLUTION_S = 0.012  # a drive may check its watchdog only this often
 
@@ -114,6 +117,30 @@ class ArmingSequence:
         if self._name not in self._scheduler.parts.external_axes:
             yield from self._accept_commands()
         return not self._axis.watchdog_waiver
+
+    def check_approach(self, position: float, within_s: float) -> Procedure[None]:
+        """Refuse a move to the starting pose that would be fast."""
+        yield from ()
+        limits, travel = self._axis.limits, abs(position - self._signal("position"))
+        if (least_s := PEAK_SPEED_RATIO * travel / (_APPROACH_SPEED_FRACTION * limits.velocity)) > within_s:
+            raise DeviceError(
+                f"it is {limits.show(travel, 'rad')} from its starting pose, which is too far for a gentle move in "
+                f"{within_s:g} s. Check its zero, or raise start.within to {math.ceil(10 * least_s) / 10:g} s."
+            )
+
+    def approach(self, position: float, within_s: float, tolerance: float) -> Procedure[None]:
+        """Have the tick move the axis to its starting pose, and wait until it is there."""
+        self._set(self._rows.approaching, 1)
+        yield Wait(within_s)
+
+        def has_arrived() -> bool:
+            is_still = abs(self._signal("velocity")) <= self._axis.stop.rest_velocity
+            return is_still and abs(self._signal("position") - position) <= tolerance
+
+        if not (yield Until(has_arrived, _ARRIVAL_S)):
+            reached, wanted = (self._axis.limits.show(one, "rad") for one in (self._signal("position"), position))
+            fix = "Remove what is in its way, or raise start.kp or start.tolerance."
+            raise DeviceError(f"it is at {reached}, and did not come to rest at its starting pose, {wanted}. {fix}")
 
     def configure_emulated(self) -> Procedure[None]:
         """Give a served drive the rig's settings and limits, as a real one would have had beforehand."""

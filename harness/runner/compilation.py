@@ -8,7 +8,7 @@ from twinrig.loop.jit.loader import CompileError
 from twinrig.loop.program import Program
 from twinrig.runner.executors import supervisor
 from twinrig.runner.executors.emulator_process import wire_emulation
-from twinrig.runner.executors.ports import emulated_links
+from twinrig.runner.executors.ports import emulated_links, plant_mailbox
 from twinrig.runner.executors.standby import wire_rig
 from twinrig.schema.rig import Rig
 from twinrig.util.errors import FileError
@@ -21,6 +21,10 @@ def compile_components(graph: RunGraph, progress: Progress | None = None) -> Non
             object_code({part.key: part.spec.block.entry}, progress)
         except CompileError as error:
             raise graph.scenario.document.error((*part.path, "kind"), f"does not compile: {error.__cause__}") from error
+    try:
+        object_code({"plant": graph.rig.plant.model.spec.block.entry} if graph.rig.plant else {}, progress)
+    except CompileError as error:
+        raise graph.rig.document.error(("plant", "kind"), f"does not compile: {error.__cause__}") from error
 
 
 def compile_run(graph: RunGraph, progress: Progress | None = None) -> None:
@@ -36,7 +40,7 @@ def compile_rig(rig: Rig, progress: Progress | None = None) -> None:
 def _compile(rig: Rig, program: Program, parts: GraphIndex, progress: Progress | None) -> None:
     entries = program.entries() | evaluator.ENTRIES
     if rig.realtime:
-        emulators, _ = wire_emulation(rig, emulated_links(rig, parts), program.period_ns)
+        emulators, _ = wire_emulation(rig, emulated_links(rig, parts), program.period_ns, plant_mailbox(parts))
         entries |= supervisor.ENTRIES | {f"{name} (emulator)": entry for name, entry in emulators.entries().items()}
     try:
         object_code(entries, progress)

@@ -9,7 +9,7 @@ from twinrig.graph.axis.stop_sequence import BrakingAbort, StopOutcome
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.axis import SETPOINT
 from twinrig.loop.instance import Instance
-from twinrig.loop.layout import Row, Trip
+from twinrig.loop.layout import PlantFailure, Row, Trip
 from twinrig.loop.program import RUN_ROWS
 from twinrig.sdk.driver import Driver
 from twinrig.sdk.sensor import Sensor
@@ -50,6 +50,14 @@ _TRIP_CODES = {
     Trip.BLOCK_RAISED: ReasonCode.POLICY_RAISED,
     Trip.LINK_LOST: ReasonCode.LINK_FAILED,
     Trip.BUS_OFF: ReasonCode.LINK_FAILED,
+    Trip.PLANT_FAILED: ReasonCode.PLANT_FAILED,
+    Trip.COUPLING_SLIPPED: ReasonCode.PLANT_FAILED,
+}
+_PLANT_FAILURES = {
+    PlantFailure.NOT_FINITE: "diverged: a joint's position or velocity is not a number. Shorten plant.step",
+    PlantFailure.UNSTABLE: "diverged: a position, velocity or acceleration is huge or not a number. Shorten plant.step",
+    PlantFailure.SINGULAR_INERTIA: "has a singular inertia matrix. Give each moving body a mass",
+    PlantFailure.OUT_OF_MEMORY: "has more contacts than fit into its memory. Simplify its colliding geoms",
 }
 _LIMIT_UNITS = {Trip.VELOCITY: "rad/s", Trip.TORQUE: "N*m", Trip.TEMPERATURE: "degC"}
 
@@ -95,6 +103,8 @@ def describe_trip(instance: Instance, parts: GraphIndex) -> str | None:
         return _PROCESS_TRIPS.get(trip)
     if trip == Trip.BLOCK_RAISED:
         return f"the block `{instance.compiled.step_labels[source]}` raised an exception, or its foreign code failed"
+    if trip == Trip.PLANT_FAILED:
+        return f"the simulation of the plant {_PLANT_FAILURES[PlantFailure(int(value))]}"
     if trip == Trip.LINK_LOST:
         return f"{list(parts.links)[source]}: the port was lost, as when it is unplugged ({os.strerror(int(value))})"
     if trip == Trip.BUS_OFF:
@@ -125,6 +135,10 @@ def _describe_axis_trip(axis: Driver, trip: Trip, value: float) -> str:
         Trip.STALE_VALUE: f"its torque, temperature or bus voltage has a limit, and was not reported for {age}",
         Trip.REFERENCE_STALLED: (
             f"reference sensor {axis.truth} reports almost no motion, while the drive reports {speed}"
+        ),
+        Trip.COUPLING_SLIPPED: (
+            f"the real joint is {axis.limits.show(abs(value), 'rad')} from the plant's, so they no longer move as one. "
+            "Raise the scenario's rate, or change plant.coupling"
         ),
         Trip.REBOOT: "the drive rebooted, or was disabled by something else",
     }

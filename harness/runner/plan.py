@@ -32,7 +32,7 @@ _PACKAGES = ("twinrig", "numba", "numpy", "python-can", "pyserial", "pyarrow")
 # Keys of an axis that may differ between two runs on the same equipment: its address, its safeguards, and models of it.
 _NOT_EQUIPMENT_KEYS = frozenset(
     {"link", "ecu_link", "node", "serial_number", "role", "snapshot", "truth", "origin", "feedback_rate"}
-    | {"limits", "stop", "watchdog", "watchdog_waiver", "twin", "emulator", "gateway_allows", "adjustable"}
+    | {"limits", "stop", "watchdog", "watchdog_waiver", "twin", "emulator", "gateway_allows", "adjustable", "joint"}
 )
 
 
@@ -77,6 +77,7 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
         "policy_kind": scenario.policy.kind if scenario.policy else "steps",
         **({"procedure": scenario.procedure.planned()} if scenario.procedure else {}),
         "policy_use": policy_use_of(graph),
+        **_robot_of(graph),
         "period_s": graph.period_s,
         "duration_s": scenario.keys.duration,
         "signals": TIMING_COLUMNS | graph.program.signals,
@@ -122,6 +123,23 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
         **parts.planned,
     }
     return RunPlan.of(**plan)
+
+
+def _robot_of(graph: RunGraph) -> dict[str, Any]:
+    """Return the entries `policy_runtime`, `groups` and `plant`, where they apply."""
+    rig, axes = graph.rig, graph.parts.axes
+    entries: dict[str, Any] = {
+        "policy_runtime": next((part.spec.runtime for part in graph.binding.components if part.key == "policy"), ""),
+        "groups": {name: members for name, members in rig.keys.groups.items() if set(members) <= axes.keys()},
+    }
+    if rig.plant and axes.keys() & set(rig.joints):
+        entries["plant"] = {
+            "kind": rig.plant.component.kind,
+            "joints": rig.vectors.joints,
+            "is_simulated": any(map(rig.is_in_plant, axes)),
+            "real_joints": {name: rig.coupled_to(name) or "virtual" for name in rig.plant.real},
+        }
+    return {key: entry for key, entry in entries.items() if entry}
 
 
 def _motion_quantities(graph: RunGraph) -> list[Quantity]:
@@ -204,7 +222,8 @@ def _load_of(graph: RunGraph) -> str:
     """Return the kind of load. A world loads a real shaft only through a second motor."""
     if any(graph.rig.axes[name].shaft for name in graph.parts.modes):
         return "dynamometer"
-    return "physical" if graph.rig.form == "bench" and graph.scenario.keys.world is None else "virtual"
+    is_modelled = graph.scenario.keys.world is not None or any(map(graph.rig.is_in_plant, graph.parts.axes))
+    return "physical" if graph.rig.form == "bench" and not is_modelled else "virtual"
 
 
 def identities_of(graph: RunGraph) -> dict[str, Any]:
@@ -217,6 +236,7 @@ def identities_of(graph: RunGraph) -> dict[str, Any]:
         "git": git_state(graph.scenario.document.path.resolve().parent),
         "hash_version": HASH_VERSION,
         **{key: value for part in components for key, value in hashes_of(part.key, part.identity).items()},
+        **(hashes_of("plant", identify(plant.component, plant.model.spec)) if (plant := graph.rig.plant) else {}),
         "twins": {
             name: {"fingerprint": identify(twin).fingerprint, "posterior": graph.rig.posterior_hash(name)}
             for name, twin in graph.rig.twins.items()

@@ -8,7 +8,8 @@ from typing import Any
 
 from twinrig.graph.build import RunGraph
 from twinrig.graph.control.components import BoundComponent
-from twinrig.loop.block import Block
+from twinrig.loop.arrays import port_of
+from twinrig.loop.block import Block, assigned_fields
 
 _FAULTED_CLOCK_FIELDS = frozenset({"time_s", "dt_s"})
 _OUTPUTS_ARGUMENT, _CLOCK_ARGUMENT = 1, 4
@@ -51,7 +52,15 @@ def _always_assigned(policy: BoundComponent) -> set[str]:
         return set()
     if spec.hosted or not spec.code or not isinstance(function := _syntax_of(spec.block), ast.FunctionDef):
         return set(spec.writes)
-    return _assigned_in(function.body, spec.block.function.__code__.co_varnames[_OUTPUTS_ARGUMENT])
+    assigned = _assigned_in(function.body, spec.block.function.__code__.co_varnames[_OUTPUTS_ARGUMENT])
+    return {field for field in spec.writes if port_of(field) in assigned}
+
+
+def _fills_arrays(statement: ast.stmt) -> bool:
+    """Whether it is a loop that assigns elements, with no branch that could skip them."""
+    nodes = list(ast.walk(statement))
+    has_elements = any(isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) for node in nodes)
+    return isinstance(statement, ast.For) and has_elements and not any(isinstance(node, ast.If) for node in nodes)
 
 
 def _assigned_in(statements: Sequence[ast.stmt], record: str) -> set[str]:
@@ -64,8 +73,8 @@ def _assigned_in(statements: Sequence[ast.stmt], record: str) -> set[str]:
             rest = statements[number + 1 :] if may_return else ()
             first, second = (_assigned_in([*branch, *rest], record) for branch in (statement.body, statement.orelse))
             assigned |= first & second
-        elif isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
-            stores = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+        elif isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign) or _fills_arrays(statement):
+            stores = assigned_fields(nodes)
             assigned |= {node.attr for node in stores if isinstance(node.value, ast.Name) and node.value.id == record}
         if may_return:
             break

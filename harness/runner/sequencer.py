@@ -68,6 +68,7 @@ class Sequencer:
             startup = Startup(graph, options, writer, self.executor, self.armings, self.actions)
             startup.identify_devices()
             startup.arm_axes()
+            startup.move_to_start()
             startup.release_to_external_controller()
             startup.start_scenario(self.authority)
             yield True  # the scenario is running; in virtual time, the caller advances it

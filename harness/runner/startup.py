@@ -102,6 +102,17 @@ class Startup:
         executor.obey_earlier_operator_stop()
         self._run_all({name: brakes.release(name) for name in brakes.axes})
 
+    def move_to_start(self) -> None:
+        """Move the armed axes to the scenario's starting pose, if it has one. None moves unless all may."""
+        if not (start := self._graph.scenario.keys.start):
+            return
+        poses = {name: pose for name, pose in self._graph.rig.start_positions.items() if name in self._armed}
+        armings = self._armings
+        self._run_all({name: armings[name].check_approach(pose, start.within) for name, pose in poses.items()})
+        self._run_all(
+            {name: armings[name].approach(pose, start.within, start.tolerance) for name, pose in poses.items()}
+        )
+
     def release_to_external_controller(self) -> None:
         """Start forwarding the external controller's frames, if there is one, and wait for its first command."""
         parts, instance = self._parts, self._executor.instance
@@ -141,8 +152,10 @@ class Startup:
         return [name for name, axis in self._parts.axes.items() if axis.role == "served"]
 
     def _shares_watchdog(self, name: str) -> bool:
+        """Whether the axis's watchdog is tested together with others': it is one of a robot's, or they share it."""
         axis = self._parts.axes[name]
-        return isinstance(axis, BusDriver) and axis.shares_watchdog
+        is_of_robot = name in self._graph.rig.joints or any(name in one for one in self._graph.rig.keys.groups.values())
+        return is_of_robot or (isinstance(axis, BusDriver) and axis.shares_watchdog)
 
     def _hold_positions(self) -> None:
         """Command each position-controlled axis to stay where it is, until the Python policy first returns."""

@@ -37,7 +37,7 @@ _KINDS: Kinds = {
 FREQUENCY_KINDS = ("bandwidth", "resonance", "phase_margin", "gain_margin")
 _FIXED_UNITS = dict.fromkeys(("time_from", "rise_time", "settling_time"), "s")
 _FIXED_UNITS |= {"overshoot": "", "bandwidth": "Hz", "resonance": "Hz", "phase_margin": "rad", "gain_margin": ""}
-_CONDITION_KEYS = ("time_from", "to", "when")
+CONDITION_KEYS = ("time_from", "to", "when")
 
 
 def unit_of_result(kind: str, unit_of_expression: str, unit_of_against: str = "s") -> str:
@@ -150,10 +150,15 @@ class Measurement(Config):
         """Every expression of the measurement."""
         return list(self._expressions_by_key().values())
 
+    @property
+    def value_keys(self) -> tuple[str, ...]:
+        """Its keys whose expressions are numbers, and not conditions."""
+        return tuple(key for key in self._expressions_by_key() if key not in CONDITION_KEYS)
+
     def check_signals(self, units: Mapping[str, str]) -> None:
         """Check the expressions and units against the run's signals, given as units by name. Raises ConfigError."""
         parsed = {
-            key: parse_key(parse_condition if key in _CONDITION_KEYS else parse_value, text, units, key)
+            key: parse_key(parse_condition if key in CONDITION_KEYS else parse_value, text, units, key)
             for key, text in self._expressions_by_key().items()
         }
         measured = parsed[self.kind]

@@ -15,16 +15,18 @@ from pydantic import Field, PlainValidator, WithJsonSchema
 from twinrig.config.document import Document
 from twinrig.config.fields import Config, Duration, ExistingFile, FileVersion, Fraction, Identifier, Label, Unit
 from twinrig.config.registry import find_file, load_plugin, plugins
+from twinrig.config.vectors import Vectors
 from twinrig.schema import rig_validation
 from twinrig.schema.action import WITHHELD, Action
 from twinrig.schema.overrides import apply_overrides
+from twinrig.schema.plant import RigPlant, check_groups, load_plant, vectors_of
 from twinrig.schema.posterior import Posterior, read_posterior
 from twinrig.sdk.component import Component, load_component
 from twinrig.sdk.driver import Driver
 from twinrig.sdk.instrument import Instrument
 from twinrig.sdk.link import FramingPair, Link
 from twinrig.sdk.sensor import Sensor
-from twinrig.util.errors import ConfigError, FileError
+from twinrig.util.errors import ConfigError, FileError, KeyPath
 
 Form = Literal["sim", "lockstep", "emulated"]
 DEFAULT_RIG = "sim"
@@ -117,6 +119,12 @@ class RigConfig(Config):
     )
     axes: dict[Identifier, dict[str, Any]] = Field(min_length=1, description="The motors with their drives, by name.")
     sensors: dict[Identifier, dict[str, Any]] = Field(default={}, description="The independent sensors, by name.")
+    groups: dict[Identifier, Annotated[list[str], Field(min_length=1)]] = Field(
+        default={}, description="Ordered lists of axes by name, whose signals are vectors."
+    )
+    plant: dict[str, Any] | None = Field(
+        default=None, description="The mechanics behind all the axes, such as a robot's MuJoCo model."
+    )
     timing: Timing = Field(default=Timing(), description="The real-time budget, beyond which a run is invalid.")
     actions: dict[Identifier, Action] = Field(
         default={}, description="Operations on the bench by name, such as a power cycle."
@@ -143,6 +151,10 @@ class Rig:
     posteriors: dict[str, Posterior]  # by axis, for calibrated twins
     overrides: Sequence[str] = ()  # the command-line assignments that change what is tested
     written_twins: Mapping[str, Component] = dataclasses.field(default_factory=dict)  # a bench's, before overrides
+    plant: RigPlant | None = None
+    # A scenario's starting pose, in which simulated axes begin.
+    start_positions: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    start_keyframe: str | None = None
 
     @property
     def name(self) -> str:
@@ -166,6 +178,22 @@ class Rig:
     def members(self) -> dict[str, Driver | Sensor]:
         """The axes and sensors, by name."""
         return {**self.axes, **self.sensors}
+
+    @property
+    def vectors(self) -> Vectors:
+        return vectors_of(self.keys.groups, self.plant)
+
+    @property
+    def joints(self) -> list[str]:
+        """The axes that drive the plant's joints."""
+        return list(self.plant.model.joints) if self.plant else []
+
+    def is_in_plant(self, name: str) -> bool:
+        """Whether the plant moves the axis's shaft, which is then simulated, emulated or served."""
+        if not self.plant or name not in self.plant.model.joints or name in self.plant.real:
+            return False
+        axis = self.axes[name]
+        return not axis.link or axis.role == "served" or not self.links[axis.link].channel
 
     @property
     def instruments(self) -> dict[str, Instrument]:
@@ -253,7 +281,7 @@ class Rig:
 
 def is_rig_override(assignment: str) -> bool:
     """Return whether a `--set` assignment starts with a key that only a rig has."""
-    keys = "axes|sensors|links|timing|clock|last_resort|before_arming|labgrid"
+    keys = "axes|sensors|links|plant|groups|timing|clock|last_resort|before_arming|labgrid"
     return bool(re.match(rf"\s*({keys})\s*[.\[=]", assignment))
 
 
@@ -283,7 +311,8 @@ def load_rig(
     with_twins = [
         name for name, axis in (written.tree.get("axes") or {}).items() if name in rig.axes and axis.get("twin")
     ]
-    return dataclasses.replace(rig, written_twins={name: load_twin(written, name)[0] for name in with_twins})
+    twins = {name: load_twin(written, name, rig.plant)[0] for name in with_twins}
+    return dataclasses.replace(rig, written_twins=twins)
 
 
 def load_stored_rig(path: Path, form: str | None = None, overrides: Iterable[str] = ()) -> Rig:
@@ -314,20 +343,31 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
         if axis.link and axis.fd_timing
     }
     sensors = {name: _load_sensor(document, name, links) for name in keys.sensors}
-    loaded = {name: load_twin(document, name) for name, axis in axes.items() if axis.twin is not None}
+    plant = load_plant(document, axes, links, is_simulated=form == "sim")
+    joints = list(plant.model.joints) if plant else []
+    axes |= {name: axes[name].model_copy(update={"origin": "drive"}) for name in joints}
+    loaded = {
+        name: load_twin(document, name, plant) for name, axis in axes.items() if axis.twin is not None or name in joints
+    }
     twins = {name: twin for name, (twin, _) in loaded.items()}
     posteriors = {name: posterior for name, (_, posterior) in loaded.items() if posterior}
     for name, axis in axes.items():
-        has_deceleration = axis.limits.deceleration or getattr(twins.get(name), "inertia", None)
+        has_deceleration = axis.limits.deceleration or getattr(twins.get(name), "inertia", None) or name in joints
         if math.isfinite(axis.limits.position[0]) and not has_deceleration:
             path = ("axes", name, "limits", "deceleration")
             raise document.error(path, "is missing. Position limits need it, or a twin's inertia.")
     with document.locating():
+        check_groups(keys.groups, axes, [*_RESERVED_NAMES, *sensors, "plant", "step"])
+        for name in {"plant"} & {*axes, *sensors} if plant else ():
+            raise ConfigError(
+                "has a name that signals already use. Rename it.", "axes" if name in axes else "sensors", name
+            )
         rig_validation.check_buses(links, axes)
         rig_validation.check_sharing(links, axes, sensors)
         rig_validation.check_roles(links, axes, sensors)
         rig_validation.check_shafts(links, axes, sensors, is_substituted=bool(form))
         rig_validation.check_instruments(links, sensors, keys.actions, keys.clock == "virtual" and not form)
+        rig_validation.check_stops(axes)
         rig_validation.check_actions(keys.actions, keys.last_resort, axes)
         if keys.before_arming:
             rig_validation.check_known(keys.before_arming, keys.actions, "actions", "before_arming")
@@ -343,15 +383,20 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
             if isinstance(sensor, Instrument)
         }
     if form == "sim":
-        direct = load_plugin("drivers", DIRECT, "driver")
-        axes, links = (
-            {name: direct.in_place_of(axis).model_copy(update=_DRIVEN_ROLE) for name, axis in axes.items()},
-            {},
-        )
-    elif form:
+        axes, links = {name: _simulated(axis) for name, axis in axes.items()}, {}
+    elif plant and plant.real:
+        axes |= {name: _simulated(axes[name]) for name in joints if name not in plant.real and axes[name].link}
+        in_use = {axis.link for axis in axes.values()} | {sensor.link for sensor in sensors.values()}
+        links = {name: link for name, link in links.items() if name in in_use}
+    if form:
         links = {name: link.model_copy(update={"channel": None}) for name, link in links.items()}
     realtime = form == "emulated" if form else keys.clock == "realtime"
-    return Rig(document, keys, links, axes, sensors, twins, realtime, bool(form), posteriors)
+    return Rig(document, keys, links, axes, sensors, twins, realtime, bool(form), posteriors, plant=plant)
+
+
+def _simulated(axis: Driver) -> Driver:
+    direct: Driver = load_plugin("drivers", DIRECT, "driver").in_place_of(axis)
+    return direct.model_copy(update=_DRIVEN_ROLE)
 
 
 def _load_link(document: Document, name: str) -> Link:
@@ -406,12 +451,27 @@ class _PosteriorKey(Config):
     posterior: ExistingFile
 
 
-def load_twin(document: Document, axis: str) -> tuple[Component, Posterior | None]:
+def load_twin(document: Document, axis: str, plant: RigPlant | None = None) -> tuple[Component, Posterior | None]:
     """Load an axis's twin, and the posterior that it names, if any. Raises FileError."""
-    path = ("axes", axis, "twin")
-    given = document.at(path)
-    if POSTERIOR not in given:
-        return load_component(document, path, "twin", "rigid"), None
+    path, given = ("axes", axis, "twin"), document.at(("axes", axis)).get("twin") or {}
+    posterior = _load_posterior(document, path, given) if POSTERIOR in given else None
+    keys = twin_keys(given, posterior)
+    if not plant or axis not in plant.model.joints or axis in plant.real:
+        resolved = Document(document.path, {"axes": {axis: {"twin": keys}}}, document.places, blanks=document.blanks)
+        return load_component(resolved, path, "twin", "rigid"), posterior
+    if keys.pop("kind", "rigid") not in ("rigid", "joint"):
+        raise document.error((*path, "kind"), "cannot be used on a joint of the plant. Put the model into the plant.")
+    twin: Component = document.validate(load_plugin("twins", "joint", "kind"), path, keys)
+    if not (own := plant.own_values(axis)):
+        for key in keys.keys() & {"viscous_friction", "coulomb_friction"}:
+            raise document.error((*path, key), "cannot replace anything in this plant. Put it into the plant's model.")
+        if not getattr(twin, "inertia", 0.0):
+            fix = "Give the least inertia that the drive has to move, so that its loops can be simulated."
+            raise document.error((*path, "inertia"), f"is missing. {fix}")
+    return twin.model_copy(update={key: value for key, value in own.items() if key not in keys}), posterior
+
+
+def _load_posterior(document: Document, path: KeyPath, given: dict[str, Any]) -> Posterior:
     file = document.validate(_PosteriorKey, path, {POSTERIOR: given[POSTERIOR]}).posterior
     try:
         posterior = read_posterior(file)
@@ -421,8 +481,7 @@ def load_twin(document: Document, axis: str) -> tuple[Component, Posterior | Non
         _check_posterior(posterior, given)
     if ".py" in (kind := posterior.twin_keys()["kind"]):
         given.setdefault("kind", kind)  # so that the model's file is copied into the run folder with the rig's others
-    resolved = Document(document.path, {"axes": {axis: {"twin": twin_keys(given, posterior)}}}, document.places)
-    return load_component(resolved, path, "twin"), posterior
+    return posterior
 
 
 def twin_keys(given: dict[str, Any], posterior: Posterior | None) -> dict[str, Any]:

@@ -207,6 +207,19 @@ def shaft_of(name: str, sensor: Sensor, axes: Axes) -> str:
     return sensor.axis or next((axis for axis in axes if axes[axis].truth == name), next(iter(axes)))
 
 
+def check_stops(axes: Axes) -> None:
+    """Check that each drive can damp or hold as its `stop` says."""
+    for name, axis in axes.items():
+        stop, where = axis.stop, ("axes", name, "stop")
+        if stop.kd and Mode.IMPEDANCE not in axis.modes:
+            problem = f"is damp, which needs an impedance mode, and this {axis.driver} axis has none."
+            raise ConfigError(f"{problem} Use `hold` or `brake`.", *where, "method")
+        if stop.kd and stop.kd > (most := axis.greatest_gain("kd")):
+            raise ConfigError(f"is {stop.kd:g}, but the axis allows at most {most:g}. Lower it.", *where, "kd")
+        if stop.method == "hold" and not axis.hold_mode:
+            raise ConfigError(f"is hold, which this {axis.driver} axis cannot do. Use `brake`.", *where, "method")
+
+
 def check_actions(actions: Mapping[str, Action], last_resort: str | None, axes: Axes) -> None:
     """Check each axis's park position and holding brake, and the names that actions use and are used by."""
     for name, axis in axes.items():
@@ -216,7 +229,7 @@ def check_actions(actions: Mapping[str, Action], last_resort: str | None, axes: 
             raise ConfigError(f"{cause} Name an action that cuts its power.", "last_resort")
         for key in ("engage", "release") if brake else ():
             check_known(getattr(brake, key), actions, "actions", *where, "brake", key)
-        if axis.stop.has_load and axis.stop.method == "coast":
+        if axis.stop.has_load and axis.stop.method in ("coast", "damp"):
             raise ConfigError("needs `method: brake`, so that the drive holds the load.", *where)
         if axis.stop.has_load and not (axis.hold_mode and Mode.VELOCITY in axis.modes):
             fix = "Delete it, and hold the load with a fail-safe brake."

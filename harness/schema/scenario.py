@@ -19,6 +19,7 @@ from twinrig.schema.manifest import Manifest, load_manifest
 from twinrig.schema.measurement import Measurement
 from twinrig.schema.overrides import TestDefinition, apply_overrides, written_digest
 from twinrig.schema.record import RecordConfig, check_judged_in_segments
+from twinrig.schema.start import Start
 from twinrig.schema.steps import Procedure, Step, load_procedure
 from twinrig.sdk.component import Component, load_component
 from twinrig.sdk.fault import Fault, InjectionPoint
@@ -70,6 +71,7 @@ class ScenarioConfig(Config):
     inputs: dict[Identifier, dict[str, Any]] = Field(
         default={}, description="Waveforms by name, which the policy reads as `inputs.NAME`."
     )
+    start: Start | None = Field(default=None, description="The pose that the axes have when the run starts.")
     policy: dict[str, Any] | None = Field(
         default=None, description="The controller or motion profile that commands the axes."
     )

@@ -171,6 +171,15 @@ class Procedure:
                 pending += [] if own else before[number]
         return fields
 
+    def check_first_step(self, document: Document) -> None:
+        """Raise FileError unless the first step commands every axis that a later one does."""
+        first = self.steps[0]
+        for step in self.steps:
+            for axis in step.commands.keys() - first.commands.keys():
+                fix = f"Say how it starts, as in {axis}.torque: 0 N*m."
+                problem = f"lacks {axis}, which the step {step.name} commands."
+                raise document.error((*first.path, "command"), f"{problem} {fix}")
+
     def check_window(self, name: str, until_s: float = 0.0, key: str = "between") -> None:
         """Raise ConfigError unless a step or group has that name, and can last for `until_s`."""
         if name not in self.spans:
@@ -199,12 +208,7 @@ def load_procedure(document: Document, steps: Sequence[Step], rate_hz: float) ->
     expansion = _Expansion(document, rate_hz)
     procedure = expansion.procedure
     procedure.shortest_s, procedure.longest_s = expansion.add_all(steps, ("steps",), {}, 0)
-    first = procedure.steps[0]
-    for step in procedure.steps:
-        for axis in step.commands.keys() - first.commands.keys():
-            fix = f"Say how it starts, as in {axis}.torque: 0 N*m."
-            raise document.error((*first.path, "command"), f"lacks {axis}, which the step {step.name} commands. {fix}")
-    if not first.commands:
+    if not (first := procedure.steps[0]).commands and not any(step.commands for step in procedure.steps):
         raise document.error((*first.path, "command"), "is missing. Add one, as in {wheel.velocity: 10 rad/s}.")
     return procedure
 

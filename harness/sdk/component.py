@@ -1,4 +1,4 @@
-"""Policies, worlds and twins, together called components: their base classes, decorators and loader."""
+"""Policies, worlds, twins and plants, together called components: their base classes, decorators and loader."""
 
 import ast
 import dataclasses
@@ -11,17 +11,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, Field, PlainValidator, WithJsonSchema, create_model
 from pydantic.fields import FieldInfo
 
 from twinrig.config.document import Document, suggest
-from twinrig.config.fields import Config, Identifier, SiUnit, Unit, check_si_unit
+from twinrig.config.fields import Config, Identifier, Port, Unit, check_port, check_si_unit
 from twinrig.config.registry import Group, load_plugin
 from twinrig.config.units import parse_quantity
 from twinrig.config.user_code import UserCode
+from twinrig.config.vectors import Vectors
 from twinrig.config.yaml_tree import add_companions, locate
-from twinrig.loop.block import Block, block
+from twinrig.loop.arrays import elements, flattened, port_of, sizes_of
+from twinrig.loop.block import Block, assigned_fields, block
 from twinrig.loop.instance import Memory
 from twinrig.loop.jit import structs
 from twinrig.loop.jit.loader import CompileError
@@ -31,7 +34,9 @@ from twinrig.loop.program import Program
 from twinrig.util.errors import ConfigError, KeyPath
 
 HostedFunction = Callable[[Sequence[float], float], Sequence[float]]  # (inputs, time_s) -> outputs
-ComponentKind = Literal["policy", "world", "twin"]
+ComponentKind = Literal["policy", "world", "twin", "plant"]
+Ports = Mapping[str, str | tuple[str, int]]  # each port's unit, and for an array its size too
+ANY_UNIT = "any"  # of an input that takes a signal in any unit
 
 
 class HostedPolicy(NamedTuple):
@@ -56,10 +61,21 @@ class BlockSpec:
     files: Sequence[Path] = ()  # foreign code and its data, for the fingerprint. The main file comes first
     code: UserCode | None = None  # the user's Python file that defines the block
     ignores: Sequence[str] = ()  # inputs that have no effect with these parameters
+    lane_tables: Sequence[ArrayLike] = ()  # tables that the block changes. They come first
+    exchanged: tuple[int, int] = (0, 0)  # the number of inputs and outputs in a hosted policy's mailbox
+    runtime: str = ""  # what evaluates it, where that depends on the user's model
+    notes: Sequence[str] = ()  # what `twinrig lint` prints about it
+    keys: Mapping[str, KeyPath] = field(default_factory=dict)  # the key that connects a field, if not under `connect`
+    fixed_outputs: Mapping[str, float] = field(default_factory=dict)  # those that always have one value
+
+    def key_of(self, name: str) -> KeyPath:
+        """Return the key that connects a field, for an error message."""
+        return self.keys.get(name, ("connect", port_of(name)))
 
     def memories(self, program: Program) -> list[Memory]:
         """Allocate the block's memories in a program."""
-        return [*map(program.values, self.tables), *([program.native(self.native)] if self.native else [])]
+        own = [program.values(table, per_lane=True) for table in self.lane_tables]
+        return [*own, *map(program.values, self.tables), *([program.native(self.native)] if self.native else [])]
 
 
 class Component(Config):
@@ -86,16 +102,41 @@ class Component(Config):
         """Return the block that implements the component. Raises ConfigError if the keys do not allow one."""
         raise NotImplementedError
 
+    def block_spec_on(self, vectors: Vectors) -> BlockSpec:
+        """Return the block on a rig, with each array port connected element by element. Raises ConfigError."""
+        spec, connect = self.block_spec(), dict[str, str]()
+        sizes = sizes_of(spec.reads) | sizes_of(spec.writes)
+        for port, signal in spec.connect.items():
+            try:
+                signals, size = vectors.scalars(signal), sizes.get(port, 0)
+            except ConfigError as error:
+                raise ConfigError(str(error), "connect", port) from error
+            if port in sizes and len(signals) != (size or 1):
+                found, declared = (f"a vector of {n}" if n > 1 else "one value" for n in (len(signals), size))
+                fix = "Connect another signal, or change the port's size. A group needs its rig."
+                raise ConfigError(f"is {signal}, which is {found}, but the port is {declared}. {fix}", "connect", port)
+            connect |= zip(elements(port, size) or [port], signals, strict=False)
+        return dataclasses.replace(spec, connect=connect)
+
 
 class Foreign(Component):
     """A component whose code cannot declare its signals. The file lists them with SI units, in the code's order."""
 
-    reads: dict[Identifier, SiUnit] = Field(
-        default={}, description="The names of the inputs and their SI units, in the code's order."
+    reads: dict[Identifier, Port] = Field(
+        default={}, description="The inputs in the code's order, each with its SI unit, or `[UNIT, SIZE]` for an array."
     )
-    writes: dict[Identifier, SiUnit] = Field(
-        min_length=1, description="The names of the outputs and their SI units, in the code's order."
+    writes: dict[Identifier, Port] = Field(
+        min_length=1, description="The outputs in the code's order, declared in the same way."
     )
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The unit of each input, with arrays written out."""
+        return flattened(self.reads)
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        return flattened(self.writes)
 
 
 def _parse_without_unit(given: Any) -> float:
@@ -114,7 +155,7 @@ _UNDECLARED_UNIT = Annotated[float, PlainValidator(_parse_without_unit), WithJso
 
 @dataclass(frozen=True)
 class BlockDefinition:
-    """A function decorated with `@policy`, `@world` or `@twin`, and its declarations."""
+    """A function decorated with `@policy`, `@world`, `@twin` or `@plant`, and its declarations."""
 
     component_kind: ComponentKind
     block: Block
@@ -156,9 +197,9 @@ def _decorator(component_kind: ComponentKind) -> Callable[..., Callable[[Callabl
     def decorator(
         *,
         parameters: type | Mapping[str, str] | None = None,
-        state: Iterable[str] | Mapping[str, float] | type[Record] = (),
-        reads: Mapping[str, str] | type[Record] | None = None,
-        writes: Mapping[str, str] | type[Record] | None = None,
+        state: Iterable[str] | Mapping[str, float | Sequence[float]] | type[Record] = (),
+        reads: Ports | type[Record] | None = None,
+        writes: Ports | type[Record] | None = None,
         connect: Mapping[str, str] | None = None,
     ) -> Callable[[Callable[..., None]], BlockDefinition]:
         """Define a block: `function(inputs, outputs, parameters, state, clock)`, compiled into the tick.
@@ -166,10 +207,10 @@ def _decorator(component_kind: ComponentKind) -> Callable[..., Callable[[Callabl
         `reads` and `writes` map names to SI units. `connect` gives default signals for them. `parameters` is a class
         with annotated fields, or maps names to units. `state` lists names that start at 0, or gives initial values.
         A `Record` class can be given for `reads`, `writes` or `state`, so that mypy checks the function.
+        An array port is declared as `("rad", 12)`, and an array in the state by a list of initial values.
         """
         fields = _fields_of(parameters)
-        inputs, outputs = (structs.units_of(side) if isinstance(side, type) else side or {} for side in (reads, writes))
-        initial_values = structs.first_values_of(state) if isinstance(state, type) else state
+        inputs, outputs, initial_values = _units_of_ports(reads), _units_of_ports(writes), _initial_state(state)
         declare = block(
             reads=list(inputs),
             writes=list(outputs),
@@ -186,7 +227,30 @@ def _decorator(component_kind: ComponentKind) -> Callable[..., Callable[[Callabl
     return decorator
 
 
-policy, world, twin = _decorator("policy"), _decorator("world"), _decorator("twin")
+policy, world, twin, plant = _decorator("policy"), _decorator("world"), _decorator("twin"), _decorator("plant")
+
+
+def _units_of_ports(ports: Ports | type[Record] | None) -> dict[str, str]:
+    if isinstance(ports, type):
+        return structs.units_of(ports)
+    declared = dict(ports or {})
+    for name in (name for name, port in declared.items() if isinstance(port, list | tuple)):
+        try:
+            declared[name] = check_port(declared[name])
+        except ConfigError as error:
+            raise TypeError(f"the port {name} {error}") from None
+    return flattened(declared)
+
+
+def _initial_state(state: Iterable[str] | Mapping[str, float | Sequence[float]] | type[Record]) -> dict[str, float]:
+    if isinstance(state, type):
+        return structs.first_values_of(state)
+    values: dict[str, float] = {}
+    for name, value in state.items() if isinstance(state, Mapping) else ((name, 0.0) for name in state):
+        values |= zip(
+            elements(name, np.size(value)) if np.ndim(value) else [name], np.ravel(value).tolist(), strict=True
+        )
+    return values
 
 
 def _fields_of(parameters: Any) -> dict[str, tuple[Any, Any]]:
@@ -228,7 +292,7 @@ def _field_type(name: str, hint: Any) -> Any:
     raise TypeError(f'parameter {name} must be a float, an int, a bool, or like Annotated[float, "rad/s"]')
 
 
-_GROUPS: dict[ComponentKind, Group] = {"policy": "policies", "world": "worlds", "twin": "twins"}
+_GROUPS: dict[ComponentKind, Group] = {"policy": "policies", "world": "worlds", "twin": "twins", "plant": "plants"}
 
 
 def load_component(
@@ -293,8 +357,11 @@ def _check_outputs_are_assigned(defined: Block) -> None:
     fields = [node for node in nodes if isinstance(node, ast.Attribute) and node.value in uses]
     if len(fields) < len(uses):  # the whole record is used, for example by a helper that may assign anything
         return
-    assigned = {node.attr for node in fields if isinstance(node.ctx, ast.Store)}
-    for name in (name for name in defined.writes if name not in assigned):
+    assigned = {node.attr for node in assigned_fields(nodes) if node in fields}
+    indexed = {node.value for node in nodes if isinstance(node, ast.Subscript)}
+    arrays = {port_of(name) for name in defined.writes if name.endswith("]")}
+    assigned |= {node.attr for node in fields if node.attr in arrays and node not in indexed}  # as when passed on
+    for name in (name for name in sizes_of(defined.writes) if name not in assigned):
         same_name = (
             n.lineno for n in nodes if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store)
         )

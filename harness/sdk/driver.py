@@ -145,6 +145,9 @@ class Driver(Config):
         description="The reference sensor that limits, checks and the stop use in place of the drive's feedback.",
     )
     shaft: str | None = Field(default=None, description="The axis whose shaft this motor shares, as in a dynamometer.")
+    joint: str | None = Field(
+        default=None, description="The joint of the rig's plant that the axis drives; by default, that of its own name."
+    )
     configure: dict[str, str] = Field(
         default={},
         description="Drive parameters to set for the run and restore afterwards, in the drive's names and units.",
@@ -251,6 +254,11 @@ class Driver(Config):
     def gain_limits(self) -> dict[str, float]:
         """The largest `kp` and `kd` that a command may have, at the output shaft."""
         return {"kp": self.limits.max_kp, "kd": self.limits.max_kd}
+
+    def greatest_gain(self, name: str) -> float:
+        """Return the largest `kp` or `kd` that both the rig's limits and the protocol allow, at the output shaft."""
+        carried = self.setpoint_fields(Mode.IMPEDANCE).get(name, SetpointField())
+        return min(self.gain_limits[name], carried.high * self.gear_ratio**2)
 
     @property
     def largest_burst(self) -> int:

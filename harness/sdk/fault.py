@@ -260,16 +260,20 @@ class Fault(Config):
         """
         return self
 
+    def on_signal(self, unit: str) -> "Fault":
+        """Return the sensor fault whose `signal` is a full name, given that signal's unit. May raise ConfigError."""
+        return self
+
     def as_kind(self, kind: type["Fault"], **keys: Any) -> "Fault":
         """Return a fault of another class, with this fault's name and window. `keys` are not validated."""
         return kind.model_construct(**{key: getattr(self, key) for key in Fault.model_fields}, **keys)
 
 
 class AxisFault(Fault):
-    """A fault that acts on one driven axis."""
+    """A fault that acts on one driven axis. On a group, its block runs for each member, with shared counters."""
 
     axis: str | None = Field(
-        default=None, description="The axis to act on, which is needed if the scenario drives several."
+        default=None, description="The axis or group to act on, which is needed if the scenario drives several axes."
     )
 
 
@@ -316,7 +320,7 @@ class LinkFault(Fault):
         description="Whether the fault acts on commands to the drive or on feedback from it."
     )
     axis: str | None = Field(
-        default=None, description="The axis whose frames are affected, instead of those of all axes."
+        default=None, description="The axis or group whose frames are affected, instead of those of all axes."
     )
     message: FrameIds | None = Field(
         default=None, description="A frame id, or a list of up to eight, to act on instead of all frames."

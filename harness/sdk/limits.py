@@ -134,14 +134,31 @@ class Stop(Config):
 
     park: Park | None = Field(default=None, description="A position to move to before the drive is disabled.")
     brake: Brake | None = Field(default=None, description="A holding brake to engage before the drive is disabled.")
-    method: Literal["brake", "coast"] = Field(
-        default="brake", description="Whether the axis brakes to rest before it is disabled, or coasts."
+    method: Literal["brake", "coast", "damp", "hold"] = Field(
+        default="brake",
+        description="What the axis does before it is disabled. All those that `damp` or `hold` are disabled together.",
+    )
+    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = Field(
+        default=None, description="With `method: damp`: the damping under which the robot sinks to rest."
     )
     rest_velocity: Speed = Field(default=0.5, description="The speed below which the axis counts as at rest.")
     idle_within: Duration = Field(default=1.0, description="The time allowed for the drive to report that it is idle.")
     rest_within: Duration = Field(
         default=10.0, description="The time allowed for braking and parking, and again for coasting."
     )
+
+    @model_validator(mode="after")
+    def _check_damping(self) -> Self:
+        if self.method == "damp" and not self.kd:
+            raise ConfigError("is missing, and `method: damp` needs it. Add one, such as 2 N*m*s/rad.", "kd")
+        if self.kd and self.method != "damp":
+            raise ConfigError("can be used only with `method: damp`. Delete it.", "kd")
+        return self
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the axis stays powered until all such axes are at rest."""
+        return self.method in ("damp", "hold")
 
     @property
     def has_load(self) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from twinrig.config.document import Document
 from twinrig.config.expressions import names_in
@@ -23,7 +23,7 @@ from twinrig.util.errors import FileError
 
 _SERVED_RIG = "ecu-served"
 _AXIS_SIGNAL = re.compile(
-    r"\b(?!inputs\.|world\.|policy\.|fault\.|tick\.|step\.)([A-Za-z_]\w*)\.(?:command|seen|position|velocity|torque)\b"
+    r"\b(?!inputs\.|plant\.|world\.|policy\.|fault\.|tick\.|step\.)([A-Za-z_]\w*)\.(?:command|seen|position|velocity|torque)\b"
 )
 
 
@@ -32,12 +32,14 @@ class LintResult(TypedDict):
     ok: bool
     errors: list[str]
     warnings: list[str]
+    notes: NotRequired[list[str]]  # what a policy reads and commands
 
 
 def lint_file(given: str, options: Options, progress: Progress | None = None) -> LintResult:
     """Check one scenario or rig, given by path or shipped name. Errors are returned, not raised."""
     errors: list[str] = []
     warnings: list[str] = []
+    notes: list[str] = []
     try:
         if _is_rig(given):
             rig = load_rig(given, options.form, options.overrides)
@@ -58,9 +60,11 @@ def lint_file(given: str, options: Options, progress: Progress | None = None) ->
             for graph in graphs:
                 compile_components(graph, progress)
                 warnings += [warning for warning in graph.warnings() if warning not in warnings]
+            notes += [note for part in graphs[0].binding.components for note in part.spec.notes]
     except FileError as error:
         errors = str(error).splitlines()
-    return {"file": given, "ok": not errors, "errors": errors, "warnings": warnings}
+    result: LintResult = {"file": given, "ok": not errors, "errors": errors, "warnings": warnings}
+    return {**result, "notes": notes} if notes else result
 
 
 def _posterior_warnings(rig: Rig, axis: str) -> list[str]:

@@ -64,6 +64,7 @@ class ReasonCode(StrEnum):
     AXIS_TRIPPED = auto()
     LINK_FAILED = auto()
     POLICY_RAISED = auto()
+    PLANT_FAILED = auto()
     ACTION_FAILED = auto()
     STOP_NOT_CONFIRMED = auto()
     FAULT_DURING_STOP = auto()

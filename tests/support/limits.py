@@ -24,7 +24,8 @@ from twinrig.config import document, expressions, units, yaml_tree
 from twinrig.formats import csv_layout, dbc
 from twinrig.graph.faults import windows
 from twinrig.logs.reading import read_log
-from twinrig.models.foreign import fmu_description, onnx_policy
+from twinrig.models.foreign import fmu_description
+from twinrig.models.onnx import model_file
 from twinrig.release.bundle import archive
 from twinrig.runner.options import Options
 from twinrig.schema import inheritance, scenario
@@ -154,7 +155,7 @@ def effects(folder, size):
     load_scenario(folder, listed("effects", size, "- {name: e#, when: a > 0, postcondition: a > 1, within: 1 s}"))
 
 
-@limit("Signals in a condition of a fault, an effect or an authority", windows, "MAX_SIGNALS", "more than 16 signals")
+@limit("Signals in a condition of a fault, an effect or an authority", windows, "MAX_SIGNALS", "more than 128 signals")
 def signals_in_the_tick(folder, size):
     when = " + ".join(f"inputs.i{number}" for number in range(size))
     inputs = listed("inputs", size, "i#: {step: {to: 1}}")
@@ -222,9 +223,7 @@ def signal_length(folder, size):
     dbc.read_dbc(written(folder, DBC.replace("0|16", f"0|{size}")))
 
 
-@limit(
-    "An ONNX model", onnx_policy, "MAX_MODEL_BYTES", "larger than 2 GB", lowered=(onnx_policy,), next_error="(?i)onnx"
-)
+@limit("An ONNX model", model_file, "MAX_MODEL_BYTES", "larger than 2 GB", lowered=(model_file,), next_error="(?i)onnx")
 def onnx_bytes(folder, size):
     policy = f"policy: {{kind: onnx, model: {padded(folder, '', size, 'model').name}, rate: 10 Hz, {WIRING}}}"
     load_scenario(folder, policy).components["policy",].block_spec()

@@ -182,7 +182,7 @@ def _can_show(record: RunFolder, fault: PlannedFault, reading: Reading) -> bool:
     """Whether the fault could change a signal that is read. It cannot change an idle axis, or an open-loop command."""
     plan = record.plan
     unaffected = ["tick.", "inputs.", "fault."]
-    if plan.load != "dynamometer":
+    if plan.load != "dynamometer" and not plan.plant:
         unaffected += [f"{name}." for name, axis in plan.axes.items() if name not in fault.axes and axis.is_uncommanded]
     if plan.open_loop and fault.stage != "clock":
         unaffected += [f"{name}.command." for name in plan.axes]
@@ -360,7 +360,11 @@ def excess_torque(record: RunFolder, fault: FaultResult) -> tuple[float, float, 
         return None
     if isinstance(record, Digest):
         return record.faults.excess_torque.get(fault.name)
-    (name,), signals = fault.axes, record.running
+    return min(filter(None, (_excess_torque_of(record, fault, name) for name in fault.axes)), default=None)
+
+
+def _excess_torque_of(record: RunFolder, fault: FaultResult, name: str) -> tuple[float, float, float] | None:
+    signals = record.running
     axis, fresh = record.plan.axes[name], np.flatnonzero(signals[f"{name}.torque_age"] == 0)
     if len(fresh) < 2 * _MIN_SAMPLES:
         return None

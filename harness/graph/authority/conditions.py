@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 from twinrig.config.expressions import Expression, parse_condition, parse_value
 from twinrig.config.fields import Unit
 from twinrig.config.units import dimension_of
 from twinrig.graph.control.components import BoundComponent
 from twinrig.graph.faults import windows
-from twinrig.graph.faults.windows import MAX_SIGNALS, OPERANDS
-from twinrig.loop.block import block, values_of
+from twinrig.loop.arrays import elements
+from twinrig.loop.block import Block, block, values_of
 from twinrig.loop.evaluator import STACK, evaluate
 from twinrig.loop.jit.primitives import address_of, floats_at, stack_record
 from twinrig.loop.jit.structs import Record
@@ -20,9 +21,6 @@ from twinrig.record.freshness import ages_of
 from twinrig.schema.rig import Rig
 from twinrig.sdk.component import Component
 from twinrig.util.errors import ConfigError
-
-MAX_AGES = 8
-AGES = tuple(f"age_{index}" for index in range(MAX_AGES))
 
 ZERO = "formulas:zero"
 
@@ -36,20 +34,28 @@ class ResultKind(Record):
     is_condition: float
 
 
-@block(reads=[*OPERANDS, *AGES], parameters=[*AGES, "is_condition"])
-def evaluate_expression(
-    inputs: Record, result: Result, limits: ResultKind, _s: Record, _c: Clock, code: Values
-) -> None:
-    """Evaluate a value, or a condition as 1 or 0. The result is NaN if any age is above its limit."""
-    stack, operands = stack_record(STACK), floats_at(address_of(inputs))
-    evaluate(values_of(code), code.count // 2, operands, 1, 0, stack)
-    result.value = stack.holds[0] if limits.is_condition and not math.isnan(stack.value[0]) else stack.value[0]
-    result.age = 0.0
-    for index in range(MAX_AGES):
-        age = operands[MAX_SIGNALS + index]
-        result.age = max(result.age, age)
-        if not age <= floats_at(address_of(limits))[index]:
-            result.value = math.nan
+@cache
+def _expression_block(size: int) -> Block:
+    """Return a block with room for that many signals, and as many ages."""
+
+    @block(
+        reads=[*elements("signal", size), *elements("age", size)], parameters=[*elements("age", size), "is_condition"]
+    )
+    def evaluate_expression(
+        inputs: Record, result: Result, limits: ResultKind, _s: Record, _c: Clock, code: Values
+    ) -> None:
+        """Evaluate a value, or a condition as 1 or 0. The result is NaN if any age is above its limit."""
+        stack, operands = stack_record(STACK), floats_at(address_of(inputs))
+        evaluate(values_of(code), code.count // 2, operands, 1, 0, stack)
+        result.value = stack.holds[0] if limits.is_condition and not math.isnan(stack.value[0]) else stack.value[0]
+        result.age = 0.0
+        for index in range(size):
+            age = operands[size + index]
+            result.age = max(result.age, age)
+            if not age <= floats_at(address_of(limits))[index]:
+                result.value = math.nan
+
+    return evaluate_expression
 
 
 def age_row(result_row: str) -> str:
@@ -95,11 +101,11 @@ class Conditions:
 
     def condition(self, text: str, row: str) -> Expression:
         """Evaluate a condition into `row`: 1, 0, or NaN while it is unknown. Raise ConfigError if it is invalid."""
-        return self._wire(parse_condition(text, self.units), row, is_condition=True)
+        return self._wire(parse_condition(self._rig.vectors.condition(text), self.units), row, is_condition=True)
 
     def value(self, text: str, unit: str, row: str) -> Expression:
         """Evaluate a value into `row`. Raise ConfigError unless it has the dimension of `unit`."""
-        expression = parse_value(text, self.units)
+        expression = parse_value(self._rig.vectors.value(text), self.units)
         if dimension_of(expression.unit) != dimension_of(unit):
             found, required = (f"in {name}" if name else "a bare number" for name in (expression.unit, unit))
             raise ConfigError(f"is {text}, which is {found}; it must be {required}.")
@@ -111,15 +117,18 @@ class Conditions:
 
     def _wire(self, expression: Expression, row: str, is_condition: bool) -> Expression:
         program, ages = self._program, self._ages(expression.signals)
-        if len(expression.signals) > windows.MAX_SIGNALS or len(ages) > MAX_AGES:
+        if (count := max(len(expression.signals), len(ages))) > windows.MAX_SIGNALS:
             raise ConfigError(f"names more than {windows.MAX_SIGNALS} signals, or too many devices. Simplify it.")
         rows = [name if name in program.signals else name.replace(".", ":", 1) for name in expression.signals]
-        reads = dict(itertools.zip_longest(windows.OPERANDS, rows, fillvalue=ZERO))
-        reads |= dict(itertools.zip_longest(AGES, ages, fillvalue=ZERO))
-        limits = dict.fromkeys(AGES, 0.0) | dict(zip(AGES, ages.values(), strict=False))
+        size = windows.room_for(count)
+        reads = dict(itertools.zip_longest(elements("signal", size), rows, fillvalue=ZERO))
+        reads |= dict(itertools.zip_longest(elements("age", size), ages, fillvalue=ZERO))
+        limits = dict.fromkeys(elements("age", size), 0.0) | dict(
+            zip(elements("age", size), ages.values(), strict=False)
+        )
         program.add(
             row,
-            evaluate_expression,
+            _expression_block(size),
             reads,
             {"value": row, "age": age_row(row)},
             limits | {"is_condition": is_condition},

@@ -114,7 +114,8 @@ def bound_fingerprint(manifest: Manifest, rig: Rig, actual: str) -> str:
     described = manifest.keys.authority.policy if manifest.keys.authority else None
     if described and rig.form != "bench" and ".py" not in str(described.get("kind")):
         with manifest.document.locating("authority", "policy"):
-            return identify(load_component(manifest.document, ("authority", "policy"), "policy")).fingerprint
+            policy = load_component(manifest.document, ("authority", "policy"), "policy")
+            return identify(policy, policy.block_spec_on(rig.vectors)).fingerprint
     raise manifest.document.error(
         ("policy_fingerprint",), f"is missing, and authority is bound to it. This policy's fingerprint is {actual}."
     )

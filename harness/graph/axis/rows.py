@@ -42,6 +42,7 @@ class AxisRows(RowGroup):
         self.engaged = self.row("engaged")  # 1 once the run must stop this axis
         self.watched = self.row("watched")  # 1 once a limit violation trips the run
         self.holding = self.row("holding")  # 1 while it must hold its load before the run starts
+        self.approaching = self.row("approaching")  # 1 once it must move to the starting pose
         self.brake_engaged = self.row("brake_engaged")
         self.keeps_limits = self.row("keeps_limits")  # 1 while the drive's own limits must not be written
         self.origin = self.row("origin")

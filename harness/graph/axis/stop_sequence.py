@@ -1,12 +1,13 @@
 """The stop sequence of an axis, and the choice of what the axis sends in each tick.
 
 A stop has a powered part, which brakes, parks or holds a load. The drive is then disabled, and feedback must confirm
-that it is idle and at rest.
+that it is idle and at rest. Axes that damp or hold end their powered part together.
 """
 
 import math
 from enum import IntEnum
 
+from twinrig.graph.axis.shared_stop import SETTLING_S
 from twinrig.loop.axis import Activity, ErrorKind, Mode, State
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.structs import Record
@@ -25,6 +26,7 @@ _MAX_RISE_FRACTION = 0.15  # of the supply's voltage
 _HEADROOM_FRACTION = 0.6  # of the way to the rig's voltage limit; the rest is for the feedback delay
 _BACK_OFF_FRACTION = 1 / 3  # of the allowed rise, at which the torque begins to fall
 _TORQUE_STEPS = 4.0  # few, since some drives need a separate request for each new limit
+_CREEP_FRACTION = 0.1  # of the rest velocity: a damped robot that sinks faster than this has not settled
 _REPEAT_S = 0.01  # between disable requests
 _IN_FLIGHT_S = 0.01  # a status this soon after disabling may have been sent before it
 
@@ -68,6 +70,7 @@ class StopInputs(Record):
     bus_voltage_age: float
     torque: float
     keeps_limits: float
+    is_settled: float
 
 
 class StopOutputs(Record):
@@ -84,16 +87,21 @@ class StopOutputs(Record):
     peak_voltage_v: float
     abandoned: float  # an Abandoned
     sank: float  # how far a held load moved, in rad
+    moved_s: float
     torque_limit: float  # this and the rest overwrite the limited command
     position: float
     mode: float
     velocity: float
     torque: float
+    kp: float
+    kd: float
 
 
 class StopParameters(Record):
     axis: float
     brakes: float  # 0 to coast
+    holds: float  # 1 for the method `hold`
+    kd: float  # at the drive's shaft, for the method `damp`; otherwise 0
     rest_velocity: float
     velocity_limit: float
     ratio: float
@@ -131,6 +139,8 @@ class StopState(Record):
     slowed_s: float  # when the shaft was last seen to slow down
     fixed_s: float = math.inf  # when the hold position was fixed
     hold_position: float = math.nan
+    was_held: float  # 1 once it is at rest, and only waits for the other axes
+    marked_position: float = math.nan  # where the axis was when it last counted as moving
 
 
 def _hold_position(
@@ -244,12 +254,25 @@ def _park_or_hold(
     return _hold_position(axis, outputs, stop, state, braking_s >= state.fixed_s)
 
 
+def _damp(axis: StopInputs, outputs: StopOutputs, stop: StopParameters, state: StopState, braking_s: float) -> int:
+    """Let the axis sink against its damping until all the axes have settled. Return the activity."""
+    if axis.is_settled:
+        return Activity.DISABLE
+    if not abs(axis.position - state.marked_position) <= _CREEP_FRACTION * stop.rest_velocity * SETTLING_S:
+        state.marked_position, outputs.moved_s = axis.position, state.began_s + braking_s
+    outputs.mode, outputs.kp, outputs.kd, outputs.velocity, outputs.torque = Mode.IMPEDANCE, 0.0, stop.kd, 0.0, 0.0
+    outputs.position = axis.drive_position if math.isfinite(axis.drive_position) else 0.0
+    return Activity.HOLD
+
+
 def _powered_activity(
     axis: StopInputs, outputs: StopOutputs, stop: StopParameters, state: StopState, braking_s: float
 ) -> int:
     """Return the activity for the powered part of the stop, which DISABLE ends."""
     if not _may_stay_powered(axis, stop, braking_s):
         return Activity.DISABLE
+    if stop.kd:
+        return _damp(axis, outputs, stop, state, braking_s)
     if math.isinf(axis.age):
         return Activity.BRAKE
     speed = abs(axis.velocity)
@@ -260,9 +283,17 @@ def _powered_activity(
         return Activity.DISABLE
     if is_lagging or speed < _PROGRESS_FRACTION * state.marked_speed:
         state.marked_speed, state.slowed_s = speed, braking_s
-    if stop.park_velocity or stop.brake_within:
-        return _park_or_hold(axis, outputs, stop, state, braking_s)
-    return _brake(axis, outputs, stop, state, braking_s)
+    if not (stop.park_velocity or stop.brake_within or stop.holds):
+        return _brake(axis, outputs, stop, state, braking_s)
+    activity = _park_or_hold(axis, outputs, stop, state, braking_s)
+    if stop.holds and activity != Activity.DISABLE and not state.was_held:
+        outputs.moved_s = state.began_s + braking_s
+    elif stop.holds:
+        state.was_held = 1.0
+        if axis.is_settled:
+            return Activity.DISABLE
+        return _hold_position(axis, outputs, stop, state, True)
+    return activity
 
 
 def _stop_outcome(axis: StopInputs, stop: StopParameters, disabled_for_s: float) -> int:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from twinrig.graph.axis import command, gearing, monitor, stop_sequence
+from twinrig.graph.axis import command, gearing, monitor, shared_stop, start_pose, stop_sequence
 from twinrig.graph.axis.gearing import FEEDBACK_UNITS
 from twinrig.graph.axis.rows import AxisRows, DriveRows
 from twinrig.graph.axis.samples import Route, padded_tables, wire_sampling_decoder
@@ -12,6 +12,7 @@ from twinrig.graph.axis.sensors import SHAFT_FIELDS
 from twinrig.graph.external import blocks, command_decoder
 from twinrig.graph.external.modes import OPEN
 from twinrig.graph.link.wiring import HostLink, ticks_per_poll
+from twinrig.graph.plant.wiring import start_position
 from twinrig.loop.axis import COMMAND, DRIVE_LIMITS, FEEDBACK, MEASURED, NEVER, SENT, SETPOINT, STAMPS, Activity, Mode
 from twinrig.loop.block import Block
 from twinrig.loop.instance import Memory
@@ -20,6 +21,7 @@ from twinrig.loop.layout import Phase, Row
 from twinrig.loop.program import RUN_ROWS, TRIP_WIRING, Program, Wiring
 from twinrig.schema.check import Expectation
 from twinrig.schema.rig import Rig
+from twinrig.schema.start import Start
 from twinrig.sdk.driver import SetpointField
 
 BEFORE_STOP = Phase.SETUP | Phase.RUNNING
@@ -37,6 +39,8 @@ def braking_deceleration(rig: Rig, axis: str) -> float:
     """Return the deceleration that a stop can rely on, in rad/s^2. On a bench, no change to the twin can raise it."""
     limits, twins = rig.axes[axis].limits, (rig.twins.get(axis), rig.written_twins.get(axis))
     inertia = max(getattr(twin, "inertia", 0.0) + getattr(twin, "load_inertia", 0.0) for twin in twins)
+    if rig.plant and axis in rig.joints and axis not in rig.plant.real:
+        inertia += rig.plant.model.joints[axis].greatest_inertia
     return limits.deceleration or (_BRAKING_FRACTION * limits.torque / inertia if inertia else math.inf)
 
 
@@ -90,6 +94,7 @@ class AxisWiring:
             # Without arming, no feedback shows the axis at rest before a fault can hold that feedback back.
             for field in ("position", "velocity", "torque", "current", *STAMPS):
                 program.set(drive.row(field), 0.0)
+            program.set(drive.position, start_position(self._rig, self.name))
         writes = drive.wiring(decoder.writes)
         writes |= {field: program.set(drive.row(f"new_{field}"), math.nan) for field in gearing.SLOW}
         for field in gearing.SLOW_STAMPS:
@@ -234,15 +239,26 @@ class AxisWiring:
         bounds["max_age"] = max(limits.command_age, 3 * program.period_ns / 1e9)
         program.add(rows.label("limit"), command.limit_command, reads, writes, bounds)
 
-    def encode(self, link: HostLink, override: Override | None = None) -> None:
+    def encode(self, link: HostLink, override: Override | None = None, start: Start | None = None) -> None:
         """Choose the activity, which the stop sequence may do, and encode this tick's frames."""
         rows = self.rows
         self._choose_activity(link)
+        if start and self._axis.needs_arming and self.name in self._rig.start_positions:
+            self._approach_pose(start)
         if override:
             override(self)
         reads = rows.limited.wiring(COMMAND) | {"activity": rows.activity, "keeps_limits": rows.keeps_limits}
         reads |= self._sent_inputs | rows.drive.wiring_as("drive_", FEEDBACK)
         self._add_driver_step("encode", self._blocks.encode, reads, rows.row("encoder."), link.fresh)
+
+    def _approach_pose(self, start: Start) -> None:
+        rows, axis = self.rows, self._axis
+        reads = {"approaching": self._program.set(rows.approaching, 0.0), "origin": rows.origin}
+        reads |= {"requested_activity": rows.requested_activity, "drive_position": rows.drive.position}
+        writes = rows.limited.wiring(("mode", *SETPOINT)) | {"activity": rows.activity}
+        pose = {"position": self._rig.start_positions[self.name], "within_s": start.within, "ratio": axis.ratio}
+        pose |= {"mode": Mode.IMPEDANCE if start.kp else axis.hold_mode, "kp": start.kp or 0.0, "kd": start.kd or 0.0}
+        self._program.add(rows.label("approach"), start_pose.approach_pose, reads, writes, pose, phases=Phase.SETUP)
 
     def _choose_activity(self, link: HostLink) -> None:
         rows, axis, stop = self.rows, self._axis, self._axis.stop
@@ -256,14 +272,17 @@ class AxisWiring:
             "cause": rows.drive.cause,
             "drive_position": rows.drive.position,
             "port_lost": link.lost_row,
+            "is_settled": self._program.default(shared_stop.WIRING["is_settled"], 0.0),
         }
         if axis.truth:
             reads["velocity"] = rows.worst_velocity
         writes = rows.stop.wiring(stop_sequence.choose_activity.writes) | {"unstopped": RUN_ROWS[Row.UNSTOPPED]}
-        writes |= rows.limited.wiring(("mode", "position", "velocity", "torque", "torque_limit"))
+        writes |= rows.limited.wiring(("mode", *SETPOINT, "torque_limit")) | shared_stop.WIRING
         parameters = {
             "axis": self.number,
-            "brakes": stop.method == "brake",
+            "brakes": stop.method != "coast",
+            "holds": stop.method == "hold",
+            "kd": (stop.kd or 0.0) / axis.gear_ratio**2,
             "rest_velocity": stop.rest_velocity,
             "velocity_limit": axis.limits.velocity,
             "ratio": axis.ratio,

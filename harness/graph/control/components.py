@@ -9,6 +9,7 @@ from twinrig.config.document import suggest
 from twinrig.config.units import dimension_of
 from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.axis.wiring import ISSUED_TIME
+from twinrig.loop.arrays import port_of
 from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.loop.block import Block
 from twinrig.loop.instance import Memory
@@ -20,11 +21,11 @@ from twinrig.models.policies.mailbox import ANSWERED_TIME, ANSWERS
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import FALLBACK, Scenario
 from twinrig.schema.steps import mode_of_field
-from twinrig.sdk.component import BlockSpec
+from twinrig.sdk.component import ANY_UNIT, BlockSpec
 from twinrig.sdk.fingerprint import Fingerprint, identify
 from twinrig.util.errors import ConfigError
 
-_RESERVED_NAMESPACES = ("world", "policy", "inputs", "fault", "tick", "time", "authority", "effect", "step")
+_RESERVED_NAMESPACES = ("world", "policy", "inputs", "fault", "tick", "time", "authority", "effect", "step", "plant")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class BoundComponent:
         signals = {field: self.spec.connect.get(field, f"{self.key}.{field}") for field in self.spec.writes}
         return {field: self.routes.get(signal, signal) for field, signal in signals.items()}
 
+    @property
+    def has_own_rate(self) -> bool:
+        """Whether it answers at its own rate, so that its block also gives the time and the count of its answers."""
+        return ANSWERS in self.spec.block.writes
+
     def wire(
         self, program: Program, seed: int, *, gate: str = RUN_ROWS[Row.ACTIVE], catches_up: bool = False
     ) -> list[Memory]:
@@ -64,9 +70,10 @@ class BoundComponent:
         for field, unit in spec.writes.items():
             if outputs[field] != spec.connect.get(field):
                 program.signal(outputs[field], unit)
-        if spec.hosted:
-            answered_time = "shadow:answered_time" if self.key == "shadow" else ISSUED_TIME
-            outputs |= {ANSWERED_TIME: answered_time, ANSWERS: program.signal(f"{self.key}.answers", "")}
+        if self.has_own_rate:
+            label = self.label_prefix + self.key
+            answered_time = ISSUED_TIME if label == "policy" else f"{label}:answered_time"
+            outputs |= {ANSWERED_TIME: answered_time, ANSWERS: program.signal(f"{label}.answers", "")}
         memories = spec.memories(program)
         program.add(
             self.label_prefix + self.key,
@@ -83,15 +90,14 @@ class BoundComponent:
 
     def check_inputs(self, signals: dict[str, str]) -> None:
         """Raise ConfigError unless each input is one of `signals`, with the right dimension."""
+        inputs = self.inputs
         for field, unit in self.spec.reads.items():
-            signal = self.inputs[field]
+            signal, key = inputs[field], self.spec.key_of(field)
             if signal in TIMING_COLUMNS:
-                raise ConfigError(
-                    f"is {signal}, which cannot be connected. Use clock.time_s in the block.", "connect", field
-                )
+                raise ConfigError(f"is {signal}, which cannot be connected. Use clock.time_s in the block.", *key)
             if signal not in signals:
-                raise ConfigError(f"is {signal}, which is not a signal. {suggest(signal, signals)}", "connect", field)
-            _check_unit(field, unit, signal, signals[signal])
+                raise ConfigError(f"is {signal}, which is not a signal. {suggest(signal, signals)}", *key)
+            _check_unit(self.spec, field, unit, signal, signals[signal])
 
 
 @cache
@@ -122,6 +128,14 @@ def reroute(scenario: Scenario, component: BoundComponent) -> BoundComponent:
     )
 
 
+def reading_seen(component: BoundComponent, altered: Iterable[str]) -> BoundComponent:
+    """Make a policy read a world's or a sensor's signals after the faults that alter them."""
+    routes = {name: name.replace(".", ".seen.", 1) for name in altered if not name.startswith("plant.")}
+    if not routes or component.key == "world":
+        return component
+    return dataclasses.replace(component, input_routes={**component.input_routes, **routes})
+
+
 def _proposed_signal(command_signal: str) -> str:
     axis, _, field = command_signal.split(".")
     return AxisRows(axis).proposed.row(field)
@@ -129,7 +143,7 @@ def _proposed_signal(command_signal: str) -> str:
 
 def connect(scenario: Scenario, rig: Rig) -> list[BoundComponent]:
     """Check and bind each of the scenario's components, except an external policy."""
-    bound = []
+    bound, vectors = [], rig.vectors
     for path, component in scenario.components.items():
         with scenario.document.locating(*path):
             axis = getattr(component, "axis", None)
@@ -140,9 +154,10 @@ def connect(scenario: Scenario, rig: Rig) -> list[BoundComponent]:
                     raise ConfigError("is external, which only the scenario's own policy can be.", "kind")
                 continue
             component.check_timing(scenario.keys.rate, scenario.keys.duration)
-            spec = component.block_spec()
+            spec = component.block_spec_on(vectors)
             _check_connections(spec, rig)
             bound.append(BoundComponent(path, spec, identify(component, spec)))
+            vectors = vectors.with_signals(bound[-1].outputs.values())
     return bound
 
 
@@ -154,27 +169,31 @@ def _check_connections(spec: BlockSpec, rig: Rig) -> None:
         owner, _, name = signal.partition(".")
         if owner not in rig.members and owner not in _RESERVED_NAMESPACES:
             problem = f"is {signal}, but the rig {rig.name} has no axis {owner}."
-            raise ConfigError(f"{problem} {suggest(owner, rig.axes)}", "connect", field)
+            raise ConfigError(f"{problem} {suggest(owner, [*rig.axes, *rig.keys.groups])}", *spec.key_of(field))
         if field in spec.writes:
             if owner not in rig.axes or name not in (f"command.{setpoint}" for setpoint in SETPOINT):
                 raise ConfigError(
                     f"is {signal}, but an output can be connected only to a command, such as "
                     f"{next(iter(rig.axes))}.command.torque.",
-                    "connect",
-                    field,
+                    *spec.key_of(field),
                 )
-            _check_unit(field, spec.writes[field], signal, SETPOINT[name.removeprefix("command.")])
+            _check_unit(
+                spec, field, spec.writes[field], signal, rig.vectors.command_unit(owner, name.partition(".")[2])
+            )
     for field in spec.reads:
         if field not in spec.connect:
             raise ConfigError(
-                f"lacks the input {field}. Add it, as in connect: {{{field}: wheel.seen.velocity}}.", "connect"
+                f"lacks the input {port_of(field)}. Add it, as in connect: {{{port_of(field)}: wheel.seen.velocity}}.",
+                "connect",
             )
 
 
-def _check_unit(field: str, declared: str, signal: str, unit: str) -> None:
-    if dimension_of(declared) != dimension_of(unit):
+def _check_unit(spec: BlockSpec, field: str, declared: str, signal: str, unit: str) -> None:
+    if declared != ANY_UNIT and dimension_of(declared) != dimension_of(unit):
+        if field in spec.keys:
+            raise ConfigError(f"has values in {declared}, but {signal} is in {unit or 'no unit'}.", *spec.keys[field])
         problem = f"is {signal}, in {unit or 'no unit'}, but the block declares {field} in {declared or 'no unit'}."
-        raise ConfigError(f"{problem} Connect another signal, or correct the block.", "connect", field)
+        raise ConfigError(f"{problem} Connect another signal, or correct the block.", *spec.key_of(field))
 
 
 def _commands(components: list[BoundComponent]) -> Iterator[tuple[BoundComponent, str, str]]:
@@ -192,7 +211,9 @@ def modes_of(scenario: Scenario, rig: Rig, components: list[BoundComponent]) -> 
     for component, field, signal in _commands(components):
         axis, _, name = signal.split(".")
         if signal in written:
-            raise scenario.document.error((*component.path, "connect", field), f"is {signal}, which is written twice.")
+            raise scenario.document.error(
+                (*component.path, *component.spec.key_of(field)), f"is {signal}, which is written twice."
+            )
         written.add(signal)
         modes[axis] = max(modes.get(axis, Mode.NONE), mode_of_field(name))
     for component, _, signal in _commands(components):

@@ -82,6 +82,8 @@ def wire_estimate(
         if axis not in driven or axis not in rig.twins:
             problem = "the scenario does not drive" if axis not in driven else "has no twin to estimate its effect"
             raise scenario.document.error(("shadow",), f"commands {axis}, which {problem}.")
+        if axis in rig.joints:
+            raise scenario.document.error(("shadow",), f"commands {axis}, which is a joint of the rig's plant.")
     live_outputs = dataclasses.replace(
         candidate, path=("policy",), routes={}
     ).outputs  # their names if it were the policy

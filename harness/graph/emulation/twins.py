@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from twinrig.config.document import suggest
 from twinrig.config.units import dimension_of
 from twinrig.graph.axis.rows import AxisRows, RowGroup
+from twinrig.graph.plant.wiring import Actuator
 from twinrig.loop.axis import SENT, Mode
 from twinrig.loop.block import block
 from twinrig.loop.jit.structs import Record
@@ -14,7 +15,7 @@ from twinrig.loop.layout import EVERY_PHASE, Clock, Phase
 from twinrig.loop.program import Program, prefixed
 from twinrig.models.plants import prediction
 from twinrig.models.plants.prediction import add_square, prediction_band
-from twinrig.models.plants.rigid import LOOP_GAINS, Twin
+from twinrig.models.plants.rigid import LOOP_GAINS, Rigid, Twin, rigid
 from twinrig.models.servo import DRIVE_INPUTS, MOTION, servo_torque
 from twinrig.record.analyses.posterior import DiscrepancyGrid
 from twinrig.schema.rig import Rig, twin_keys
@@ -129,8 +130,28 @@ def wire_model(
     `overrides` replaces some of the twin's parameters.
     """
     spec = checked_twin_spec(rig, name)
-    parameters = {"delay": getattr(rig.twins[name], "delay", 0.0), **spec.parameters, **(overrides or {})}
-    delay_s = parameters["delay"] + rig.axes[name].velocity_delay_s
+    parameters = {**spec.parameters, **(overrides or {})}
+    delayed = wire_delay(program, rig, name, label, commands, watchdog_s, load_torque, phases, parameters.get("delay"))
+    tables = spec.memories(program)
+    program.add(
+        label, spec.block, delayed, model_rows(label).prefix, parameters, tables, phases=phases, catches_up=True
+    )
+
+
+def wire_delay(
+    program: Program,
+    rig: Rig,
+    name: str,
+    label: str,
+    commands: Mapping[str, str],
+    watchdog_s: float,
+    load_torque: str | None,
+    phases: int = EVERY_PHASE,
+    own_delay_s: float | None = None,
+) -> dict[str, str]:
+    """Delay the commands to one instance of the twin, and return the rows of its inputs."""
+    delay_s = getattr(rig.twins[name], "delay", 0.0) if own_delay_s is None else own_delay_s
+    delay_s += rig.axes[name].velocity_delay_s
     history = program.values([0.0] * prediction.history_length(delay_s, program.period_ns / 1e9), per_lane=True)
     delayed = prefixed(f"{label}:felt.", DRIVE_INPUTS)
     delayed["load_torque"] = load_torque or program.set(delayed["load_torque"], 0.0)
@@ -139,10 +160,14 @@ def wire_model(
     program.add(
         f"{label}:delay", prediction.delay_command, commands, delayed, timing, [history], phases=phases, catches_up=True
     )
-    tables = spec.memories(program)
-    program.add(
-        label, spec.block, delayed, model_rows(label).prefix, parameters, tables, phases=phases, catches_up=True
-    )
+    return delayed
+
+
+def actuator_of(rig: Rig, name: str, label: str, commands: Mapping[str, str], gains: Mapping[str, float]) -> Actuator:
+    """Return the twin of a joint's actuator, for the plant to drive."""
+    twin = rig.twins[name]
+    assert isinstance(twin, Rigid)
+    return Actuator(label, rigid, commands, model_rows(label), twin, lambda model: {**model.numbers(), **gains})
 
 
 def wire_predictions(program: Program, rig: Rig, name: str, modes: Sequence[Mode], load_torque: str | None) -> None:

@@ -1,7 +1,8 @@
 """The wiring of a link's emulated end: the adapter, the wire, and each axis's firmware and motor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,8 +11,9 @@ from pydantic import create_model
 from twinrig.graph.axis.rows import AxisRows, EmulatorRows
 from twinrig.graph.axis.sensors import modelled_signals, wire_emulated_sensor
 from twinrig.graph.emulation import device
-from twinrig.graph.emulation.twins import drive_gains, follow_mode_gains, wire_model
+from twinrig.graph.emulation.twins import actuator_of, drive_gains, follow_mode_gains, wire_delay, wire_model
 from twinrig.graph.link.bus import BusWiring
+from twinrig.graph.plant.wiring import Actuator, PlantWiring, start_position
 from twinrig.loop.axis import FIRMWARE_INPUTS, MOTOR, Mode
 from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
@@ -19,6 +21,7 @@ from twinrig.loop.io.stream import Port
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
 from twinrig.loop.random import stream_of
+from twinrig.models.plants.joint import refuse_plant_keys
 from twinrig.models.plants.mechanics import LOAD
 from twinrig.models.plants.motor import SUPPLY, Motor, coupled_motor, motor, supply
 from twinrig.models.plants.rigid import Rigid
@@ -26,6 +29,7 @@ from twinrig.models.servo import DRIVE_INPUTS
 from twinrig.schema.rig import Rig, twin_keys
 from twinrig.sdk.driver import Driver, EmulatorConfig
 from twinrig.sdk.fault import REPORTED
+from twinrig.sdk.plant import JOINT_PARAMETERS
 from twinrig.util.errors import ConfigError
 
 _ADAPTER_QUEUE_FRAMES = 63  # as in common serial CAN adapters
@@ -58,17 +62,27 @@ def emulator_settings(rig: Rig, name: str) -> Any:
     shared = {key: value for key, value in twin.items() if key in Rigid.model_fields and key != "kind"}
     if twin.get("kind", "rigid") != "rigid":  # a user's own twin may give these keys another meaning
         shared = {key: value for key, value in shared.items() if key not in LOAD}
-    if "inertia" not in shared | axis.emulator:
+    is_joint = rig.is_in_plant(name)
+    if "inertia" not in shared | axis.emulator and not is_joint:
         with rig.document.locating("axes", name):
             raise ConfigError(
                 "is missing. An emulated axis needs its twin's inertia, or one under `emulator:`.", "twin"
             )
     model = _settings_model(axis.emulator_config)
     factory = axis.emulator_config.factory_settings if axis.emulator.get("settings") == "factory" else {}
-    return rig.document.validate(model, ("axes", name, "emulator"), {**shared, **factory, **axis.emulator})
+    path, given = ("axes", name, "emulator"), {**shared, **factory, **axis.emulator}
+    if not is_joint:
+        return rig.document.validate(model, path, given)
+    settings = rig.document.validate(model, path, given | {"inertia": axis.emulator.get("inertia", "1 kg*m^2")})
+    with rig.document.locating(*path):
+        refuse_plant_keys(settings)
+        for key in given.keys() & {"position", "velocity"}:
+            raise ConfigError("cannot be used on a joint of the plant. Give the plant's `keyframe`.", key)
+    own = {key: getattr(rig.twins[name], key) for key in JOINT_PARAMETERS if key not in axis.emulator}
+    return settings.model_copy(update=own)
 
 
-def wire_emulated_link(program: Program, rig: Rig, name: str, lookahead_ns: int) -> Memory:
+def wire_emulated_link(program: Program, rig: Rig, name: str, lookahead_ns: int, plant: PlantWiring) -> Memory:
     """Emulate a link and all devices on it, and return the emulator's port.
 
     Frames that will have crossed the wire within `lookahead_ns` are delivered now.
@@ -91,33 +105,48 @@ def wire_emulated_link(program: Program, rig: Rig, name: str, lookahead_ns: int)
     program.add(f"{label}.receive", ends.device.receive, memories=[port, received])
     cross_wire("down", received, commands, max(_ADAPTER_QUEUE_FRAMES, 16 * len(axes)))
     for axis in axes:
-        wire_emulated_drive(program, rig, axis, commands, replies)
-    BusWiring(program, rig, list(axes), label, None, _FRAMES_PER_TICK).combine_replies(replies)
-    for sensor in (member for member in rig.members_on(name) if member in rig.sensors):
-        wire_emulated_sensor(program, rig, sensor, measured_rows(program, rig, sensor), replies)
-    cross_wire("up", replies, leaving, _FRAMES_PER_TICK)
-    program.add(f"{label}.transmit", ends.device.transmit, memories=[port, leaving])
+        wire_emulated_drive(program, rig, axis, commands, replies, plant)
+
+    def send_replies() -> None:
+        BusWiring(program, rig, list(axes), label, None, _FRAMES_PER_TICK).combine_replies(replies)
+        for sensor in (member for member in rig.members_on(name) if member in rig.sensors):
+            wire_emulated_sensor(program, rig, sensor, measured_rows(program, rig, sensor), replies)
+        cross_wire("up", replies, leaving, _FRAMES_PER_TICK)
+        program.add(f"{label}.transmit", ends.device.transmit, memories=[port, leaving])
+
+    plant.then(send_replies)
     return port
 
 
+def plant_behind(program: Program, rig: Rig, links: Iterable[str]) -> PlantWiring:
+    """Return the builder of the plant that the emulated drives on these links move."""
+    return PlantWiring.of(program, rig, [axis for link in links for axis in rig.axes_on(link)])
+
+
 def wire_emulated_drive(
-    program: Program, rig: Rig, name: str, commands: Memory, replies: Memory, load_torque: str | None = None
+    program: Program,
+    rig: Rig,
+    name: str,
+    commands: Memory,
+    replies: Memory,
+    plant: PlantWiring,
+    load_torque: str | None = None,
 ) -> None:
     """Emulate one axis's firmware, motor and supply."""
     settings = emulator_settings(rig, name)
     inbox, outbox = _wire_firmware(program, rig, name, commands, settings)
-    _wire_motor(program, rig, name, settings, load_torque)
-    _wire_supply(program, rig, name, settings)
-    _wire_replies(program, rig, name, inbox, outbox, replies, settings)
+    _wire_motor(program, rig, name, settings, plant, load_torque)
+    plant.then(lambda: _wire_supply(program, rig, name, settings))
+    plant.then(lambda: _wire_replies(program, rig, name, inbox, outbox, replies, settings))
 
 
 def wire_simulated(
-    program: Program, rig: Rig, name: str, modes: Sequence[Mode], commands: Memory, replies: Memory
+    program: Program, rig: Rig, name: str, modes: Sequence[Mode], commands: Memory, replies: Memory, plant: PlantWiring
 ) -> None:
     """Replace an axis with its twin, or simulate a sensor. This runs first, on the previous tick's commands."""
     program.add(f"{name}:clear", transport.clear_queues, memories=[replies, replies])
     if name in rig.sensors:
-        wire_emulated_sensor(program, rig, name, measured_rows(program, rig, name), replies)
+        plant.then(lambda: wire_emulated_sensor(program, rig, name, measured_rows(program, rig, name), replies))
         return
     rows, settings = EmulatorRows(name), EmulatorConfig()
     inbox, outbox = _wire_firmware(program, rig, name, commands, settings)
@@ -128,9 +157,21 @@ def wire_simulated(
         command = rows.motor_command.wiring(DRIVE_INPUTS)
         command["fed_time"] = program.set(rows.motor_command.row("fed_time"), math.inf)
         load, gains = _load_torque_row(program, rig, name), drive_gains(rig, name, max(modes))
-        wire_model(program, rig, name, rows.label("motor"), command, math.inf, load, overrides=gains)
-        follow_mode_gains(program, rig, name, rows.label("motor"), modes)
-    _wire_replies(program, rig, name, inbox, outbox, replies, settings)
+        label = rows.label("motor")
+        program.set(rows.motor.row("position"), start_position(rig, name))
+        if rig.is_in_plant(name):
+            delayed = wire_delay(program, rig, name, label, command, math.inf, None)
+            plant.drive(
+                name, replace(actuator_of(rig, name, label, delayed, gains), is_braked=_brake_row(program, rig, name))
+            )
+        else:
+            wire_model(program, rig, name, label, command, math.inf, load, overrides=gains)
+        plant.then(lambda: follow_mode_gains(program, rig, name, label, modes))
+    plant.then(lambda: _wire_replies(program, rig, name, inbox, outbox, replies, settings))
+
+
+def _brake_row(program: Program, rig: Rig, name: str) -> str:
+    return program.set(EmulatorRows(name).is_held, bool(rig.axes[name].stop.brake))
 
 
 def measured_rows(program: Program, rig: Rig, sensor: str) -> dict[str, str]:
@@ -223,7 +264,9 @@ def _wire_firmware(
     return inbox, outbox
 
 
-def _wire_motor(program: Program, rig: Rig, name: str, settings: Motor, load_torque: str | None) -> None:
+def _wire_motor(
+    program: Program, rig: Rig, name: str, settings: Motor, plant: PlantWiring, load_torque: str | None
+) -> None:
     axis, rows = rig.axes[name], EmulatorRows(name)
     program.set(rows.motor.row("temperature"), settings.ambient_temperature)
     if axis.shaft:
@@ -234,10 +277,18 @@ def _wire_motor(program: Program, rig: Rig, name: str, settings: Motor, load_tor
         program.set(motion.row("velocity"), share * settings.velocity)
     program.set(rows.motor.row("output_position"), settings.position)
     reads = _motor_inputs(program, rig, name) | {"load_torque": load_torque or _load_torque_row(program, rig, name)}
-    reads["braked"] = program.set(rows.is_held, bool(axis.stop.brake))
-    parameters = {**settings.motor_numbers(axis.limits.torque), **axis.loop_gains(Mode.VELOCITY)}
-    parameters["stream"] = stream_of(0, rows.row("encoder"))
-    program.add(rows.label("motor"), motor, reads, rows.motor.prefix, parameters, catches_up=True)
+    reads["braked"] = _brake_row(program, rig, name)
+
+    def numbers(model: Any) -> dict[str, float]:
+        stream = stream_of(0, rows.row("encoder"))
+        return {**model.motor_numbers(axis.limits.torque), **axis.loop_gains(Mode.VELOCITY), "stream": stream}
+
+    if rig.is_in_plant(name):
+        plant.drive(
+            name, Actuator(rows.label("motor"), motor, reads, rows.motor, settings, numbers, True, rows.is_held)
+        )
+    else:
+        program.add(rows.label("motor"), motor, reads, rows.motor.prefix, numbers(settings), catches_up=True)
 
 
 def _wire_coupled_motor(program: Program, rig: Rig, name: str, settings: Motor) -> None:

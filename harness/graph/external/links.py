@@ -15,6 +15,7 @@ from twinrig.graph.external.modes import OPEN
 from twinrig.graph.link import wiring
 from twinrig.graph.link.bus import BusWiring
 from twinrig.graph.link.wiring import POLICY_TIME_WIRING, HostLink
+from twinrig.graph.plant.wiring import PlantWiring
 from twinrig.loop.axis import MOTOR, SETPOINT, Mode
 from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
@@ -38,7 +39,7 @@ class ExternalLink:
         self._program, self._rig, self._external, self.drives, self.axes = program, rig, external, drives, axes
         program.default(OPEN, 0.0)
 
-    def emulate_drives(self) -> None:
+    def emulate_drives(self, plant: PlantWiring) -> None:
         """Run any emulated drives. This comes first in the tick, and uses the previous tick's commands."""
 
     def override_feedback(self, axis: AxisWiring) -> None:
@@ -192,14 +193,17 @@ class GatewayLink(ForwardedLink):
 class ServedLink(ForwardedLink):
     """Drives that are emulated in this tick."""
 
-    def emulate_drives(self) -> None:
+    def emulate_drives(self, plant: PlantWiring) -> None:
         program, rig, drives = self._program, self._rig, self.drives
         program.add(drives.label("clear"), transport.clear_queues, memories=[drives.arrived, drives.arrived])
         for name in (axis.name for axis in self.axes):
             load = self._external.load.get(name) if self._external else None
-            wire_emulated_drive(program, rig, name, drives.leaving, drives.arrived, load and program.default(load, 0.0))
+            wire_emulated_drive(
+                program, rig, name, drives.leaving, drives.arrived, plant, load and program.default(load, 0.0)
+            )
         names = [axis.name for axis in self.axes]
-        BusWiring(program, rig, names, drives.label("emulator"), None, drives.capacity).combine_replies(drives.arrived)
+        bus = BusWiring(program, rig, names, drives.label("emulator"), None, drives.capacity)
+        plant.then(lambda: bus.combine_replies(drives.arrived))
 
     def override_feedback(self, axis: AxisWiring) -> None:
         rows, emulator = axis.rows, axis.rows.emulator

@@ -35,15 +35,18 @@ def external_modes(scenario: Scenario, rig: Rig) -> dict[str, Mode]:
                 else "Set an axis's `role` to served, gateway or observed."
             )
             raise ConfigError(f"is external, but twinrig itself drives every axis of the rig {rig.name}. {fix}", "kind")
-        for name in set(external.axes or ()) - set(available):
+        listed = [axis for name in external.axes or () for axis in rig.vectors.axes(name)]
+        for name in set(listed) - set(available):
             raise ConfigError(
                 f"names {name}, which is not served, relayed or observed. {suggest(name, available)}", "axes"
             )
         # A link is forwarded whole, so every axis on it must be monitored.
-        links = {rig.axes[name].link for name in external.axes or available}
+        links = {rig.axes[name].link for name in listed or available}
         names = [name for name in available if rig.axes[name].link in links]
         for name in external.load.keys() - {name for name in names if rig.axes[name].role == "served"}:
             raise ConfigError("is not a served axis. A real axis can be loaded only by a second motor.", "load", name)
+        for name in filter(rig.is_in_plant, external.load):
+            raise ConfigError("is a joint of the rig's plant, which gives its load. Delete it.", "load", name)
     for key in ("authority", "shadow", "effects"):
         if getattr(scenario.keys, key):
             raise scenario.document.error((key,), "needs a policy inside twinrig, and this one is external. Delete it.")

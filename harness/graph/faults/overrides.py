@@ -122,7 +122,9 @@ class OverrideWiring:
 
     def __init__(self, program: Program, rig: Rig, faults: Sequence[PlacedFault]) -> None:
         self._program, self._rig = program, rig
-        self._faults = [(placed.fault, placed.axes[0]) for placed in faults if isinstance(placed.fault, OverrideFault)]
+        self._faults = [
+            (one.fault, axis) for one in faults if isinstance(one.fault, OverrideFault) for axis in one.axes
+        ]
 
     @property
     def relayed_axes(self) -> list[str]:
@@ -139,14 +141,14 @@ class OverrideWiring:
                 rows = FaultRows(fault)
                 values = {"setting": fault.setting, "rest": 0.0 if fault.override == ERROR_OVERRIDE else math.nan}
                 override = {"value": program.set(AxisRows(axis).emulator.row(fault.override), values["rest"])}
-                program.add(rows.label(step), writer, rows.prefix, override, values, phases=Phase.RUNNING)
+                program.add(rows.label(f"{step}.{axis}"), writer, rows.prefix, override, values, phases=Phase.RUNNING)
         for fault, axis in self._faults:
             if fault.override == ERROR_OVERRIDE:
                 rows, axis_rows = FaultRows(fault), AxisRows(axis)
                 reads = {"active": rows.active, "events": axis_rows.events.row("drive_fault")}
                 reads["state"] = axis_rows.feedback.state
                 expected = axis_rows.expected_drive_faults.prefix
-                program.add(rows.label("excuse"), expect_drive_fault, reads, expected, phases=Phase.RUNNING)
+                program.add(rows.label(f"excuse.{axis}"), expect_drive_fault, reads, expected, phases=Phase.RUNNING)
 
     def count(self) -> None:
         """Update the faults' counters. This comes after the tick's feedback has been decoded."""
@@ -158,7 +160,7 @@ class OverrideWiring:
             else:
                 age = axis_rows.seen.age if field in ("position", "velocity") else axis_rows.seen.row(f"{field}_age")
             reads = {"active": rows.active, "age": age}
-            program.add(rows.label("tally"), count_override, reads, rows.prefix, phases=Phase.RUNNING)
+            program.add(rows.label(f"tally.{axis}"), count_override, reads, rows.prefix, phases=Phase.RUNNING)
             if field == "torque":
                 feedback = axis_rows.feedback.prefix
-                program.add(rows.label("current"), invalidate_current, reads, feedback, phases=Phase.RUNNING)
+                program.add(rows.label(f"current.{axis}"), invalidate_current, reads, feedback, phases=Phase.RUNNING)

@@ -1,16 +1,18 @@
 """The window in which a fault acts: set by time, by a condition on signals, by a test, or by a recording."""
 
 import math
+from functools import cache
 
-from twinrig.loop.block import block, values_of
+from twinrig.loop.arrays import elements
+from twinrig.loop.block import Block, block, values_of
 from twinrig.loop.evaluator import STACK, evaluate
 from twinrig.loop.jit.primitives import address_of, floats_at, stack_record
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Values
 from twinrig.sdk.fault import Window
 
-MAX_SIGNALS = 16
-OPERANDS = tuple(f"signal_{index}" for index in range(MAX_SIGNALS))
+MAX_SIGNALS = 128
+_USUAL_SIGNALS = 16
 TIME = "time"  # the row of the run's time, which conditions can read
 _EPSILON_S = 1e-10  # times in files are decimal, and ticks are whole nanoseconds
 
@@ -28,7 +30,16 @@ class Condition(Record):
     holds: float
 
 
-@block(reads=OPERANDS)
+def room_for(count: int) -> int:
+    """Return the number of inputs of the block that evaluates so many signals. Few sizes mean little compiling."""
+    return _USUAL_SIGNALS if count <= _USUAL_SIGNALS else MAX_SIGNALS
+
+
+@cache
+def condition_block(size: int) -> Block:
+    return block(reads=elements("signal", size))(evaluate_condition)
+
+
 def evaluate_condition(signals: Record, outputs: Condition, _p: Record, _s: Record, _c: Clock, code: Values) -> None:
     stack = stack_record(STACK)
     evaluate(values_of(code), code.count // 2, floats_at(address_of(signals)), 1, 0, stack)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from twinrig.config.document import suggest
 from twinrig.config.expressions import Expression, parse_condition
+from twinrig.config.vectors import Vectors
 from twinrig.graph.axis.gearing import FEEDBACK_UNITS
 from twinrig.graph.axis.rows import RowGroup
 from twinrig.graph.axis.wiring import AxisWiring
@@ -15,7 +16,8 @@ from twinrig.graph.control.policy_clock import POLICY_CLOCK
 from twinrig.graph.faults import windows
 from twinrig.graph.link.wiring import HostLink, link_name_of
 from twinrig.graph.steps.wiring import wire_fault_window
-from twinrig.loop.axis import SENT
+from twinrig.loop.arrays import port_of
+from twinrig.loop.axis import MEASURED, SENSED, SENT
 from twinrig.loop.block import Block
 from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
@@ -63,20 +65,61 @@ class PlacedFault:
     number: int
     axes: list[str]  # the axes that it acts on
     condition: Expression | None
+    signals: Sequence[str] = ()  # of a sensor fault that acts on the signals of a plant, a world or a sensor
+
+
+def seen_signal(signal: str) -> str:
+    return signal.replace(".", ".seen.", 1)
+
+
+def _choose_axes(given: str | None, candidates: Collection[str], vectors: Vectors) -> list[str]:
+    """Return the axis or the group's members that an `axis` key names."""
+    if given and given in vectors.groups:
+        return [choose_axis(axis, candidates) for axis in vectors.groups[given]]
+    if given is None and len(candidates) > 1 and vectors.groups:
+        raise ConfigError(f"is missing. Name an axis, or a group such as {next(iter(vectors.groups))}.", "axis")
+    return [choose_axis(given, candidates)]
+
+
+def _aim_at_signal(fault: Fault, rig: Rig, vectors: Vectors, units: Mapping[str, str]) -> tuple[Fault, list[str]]:
+    """Resolve a sensor fault whose `signal` is a full name. Return it, and its signals unless they are an axis's."""
+    name = str(getattr(fault, "signal", "")).replace(".seen.", ".", 1)
+    owner, dot, field = name.partition(".")
+    if fault.injection_point is not InjectionPoint.SENSOR or not dot:
+        return fault, []
+    if getattr(fault, "axis", None):
+        raise ConfigError("is given, but `signal` is a full name. Delete it.", "axis")
+    try:
+        signals = vectors.scalars(name)
+    except ConfigError as error:
+        raise ConfigError(str(error), "signal") from error
+    if (owner in rig.axes or owner in vectors.groups) and field in SENSED:
+        return fault.model_copy(update={"axis": owner, "signal": field}).on_signal(MEASURED[field]), []
+    if signals[0] not in units:
+        fix = suggest(name, dict.fromkeys(map(port_of, units)))
+        raise ConfigError(
+            f"is {name}, which is no signal of an axis, a sensor, the plant or the world. {fix}", "signal"
+        )
+    return fault.on_signal(units[signals[0]]), signals
 
 
 def place_faults(
-    scenario: Scenario, context: FaultContext, driven: Collection[str], signals: Mapping[str, str] | None
+    scenario: Scenario,
+    context: FaultContext,
+    driven: Collection[str],
+    signals: Mapping[str, str] | None,
+    vectors: Vectors,
+    alterable: Mapping[str, str],
 ) -> list[PlacedFault]:
     """Resolve and check each fault. Conditions are left out while `signals` is None."""
     placed, rig, used = [], context.rig, context.axes
     for number, written in enumerate(scenario.faults):
         with scenario.document.locating("faults", number):
-            fault, axes = written.resolved(context), []
-            if isinstance(fault, AxisFault):
-                axes = [choose_axis(fault.axis, driven)]
+            (fault, altered), axes = _aim_at_signal(written.resolved(context), rig, vectors, alterable), []
+            if isinstance(fault, AxisFault) and not altered:
+                axes = _choose_axes(fault.axis, driven, vectors)
             elif isinstance(fault, LinkFault):
-                axes = [choose_axis(fault.axis, used)] if fault.axis else list(used)
+                axes = _choose_axes(fault.axis, used, vectors) if fault.axis else list(used)
             fault.check(rig, axes, scenario.period_ns / 1e9)
         with scenario.document.locating("faults", number, "when"):
             condition = (
@@ -84,7 +127,7 @@ def place_faults(
             )
             if condition and len(condition.signals) > windows.MAX_SIGNALS:
                 raise ConfigError(f"names more than {windows.MAX_SIGNALS} signals. Simplify it.")
-        placed.append(PlacedFault(fault, number, axes, condition))
+        placed.append(PlacedFault(fault, number, axes, condition, altered))
     return placed
 
 
@@ -130,9 +173,10 @@ class FaultWiring:
     def _evaluate_condition(self, condition: Expression | None, rows: FaultRows) -> None:
         program, writes = self._program, {"holds": self._program.set(rows.condition, 0.0)}
         if condition:
-            reads = dict(itertools.zip_longest(windows.OPERANDS, condition.signals, fillvalue=windows.TIME))
+            evaluate = windows.condition_block(windows.room_for(len(condition.signals)))
+            reads = dict(itertools.zip_longest(evaluate.reads, condition.signals, fillvalue=windows.TIME))
             label, code = rows.label("when"), [program.values(condition.code)]
-            program.add(label, windows.evaluate_condition, reads, writes, memories=code, phases=Phase.RUNNING)
+            program.add(label, evaluate, reads, writes, memories=code, phases=Phase.RUNNING)
 
     def faults_on(self, link: HostLink, direction: str) -> list[tuple[PlacedFault, LinkFault]]:
         return [
@@ -152,11 +196,12 @@ class FaultWiring:
             label = link.label(f"number_{direction}")
             program.add(label, transport.number_frames, memories=[frames], phases=Phase.RUNNING)
         for placed, fault in faults:
-            history_s = fault.history_s()
-            history = [] if history_s is None else [program.queue(link.capacity_for(history_s))]
-            axis = next(self._rig.axes[name] for name in placed.axes if link_name_of(self._rig, name) == link.name)
-            memories = [frames, *history, *map(program.values, fault.tables())]
-            self._add(placed, link.name, {}, {}, memories, block=fault.block_on(axis))
+            on_link = [name for name in placed.axes if link_name_of(self._rig, name) == link.name]
+            for name in on_link if fault.axis else on_link[:1]:  # without `axis`, one step acts on all frames
+                history_s, site = fault.history_s(), name if fault.axis else link.name
+                history = [] if history_s is None else [program.queue(link.capacity_for(history_s))]
+                memories = [frames, *history, *map(program.values, fault.tables())]
+                self._add(placed, site, {}, {}, memories, block=fault.block_on(self._rig.axes[name]))
 
     def inject_on_clock(self) -> None:
         program = self._program
@@ -174,6 +219,14 @@ class FaultWiring:
         for placed in self._placed:
             if placed.fault.injection_point is InjectionPoint.SENSOR and axis.name in placed.axes:
                 self._add(placed, axis.name, {}, seen | {"value": seen[getattr(placed.fault, "signal", "velocity")]})
+
+    @property
+    def altered_signals(self) -> list[str]:
+        return [signal for placed in self._placed for signal in placed.signals]
+
+    def inject_on_signal(self, signal: str) -> None:
+        for placed in (placed for placed in self._placed if signal in placed.signals):
+            self._add(placed, signal, {}, {"value": seen_signal(signal)})
 
     def inject_on_actuator(self, axis: AxisWiring) -> None:
         reads = axis.rows.feedback.wiring_as("readback_", FEEDBACK_UNITS) | axis.rows.sent.wiring_as("sent_", SENT)
@@ -193,7 +246,10 @@ class FaultWiring:
     ) -> None:
         fault, rows = placed.fault, FaultRows(placed.fault)
         axis = getattr(fault, "axis", None)
-        supplied = {"stream": stream_of(self._seed, fault.label), "fault": placed.number}
+        is_one_of_many = len(placed.signals) > 1 or (axis and len(placed.axes) > 1)
+        axis = site if axis and site in placed.axes else axis and placed.axes[0]
+        stream = f"{fault.label} {site}" if is_one_of_many else fault.label  # each member has its own random numbers
+        supplied = {"stream": stream_of(self._seed, stream), "fault": placed.number}
         supplied["axis"] = list(self._rig.axes).index(axis) if axis else -1
         self._program.add(
             rows.label(site),

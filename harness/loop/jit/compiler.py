@@ -98,15 +98,16 @@ def _jit(function: FunctionType, check_bounds: bool, callers: tuple[FunctionType
         scope = {name: translate(value) for name, value in cache_key.globals_used(function).items()}
         cells = tuple(CellType(translate(cell.cell_contents)) for cell in function.__closure__ or ())
         copy = FunctionType(function.__code__, {"__name__": __name__, **scope}, None, function.__defaults__, cells)
+        is_own = (function.__module__ or "").startswith("twinrig.")
         _helpers[key] = numba.njit(
             _nrt=False,  # makes allocation a compile error
             error_model="numpy",  # x / 0 is inf or NaN, which the limits catch, and costs no branch
-            boundscheck=check_bounds,
+            boundscheck=check_bounds or not is_own,  # a wrong index must not overwrite the tick's memory
             forceinline=True,
             no_cpython_wrapper=True,
             no_cfunc_wrapper=True,
         )(copy)
-        if (function.__module__ or "").startswith("twinrig."):
+        if is_own:
             _compile_once_for_all_constants(_helpers[key])
     return _helpers[key]
 

@@ -59,6 +59,7 @@ _BODIES: dict[str, Callable[..., Any]] = {
     "address_of": ctypes.addressof,
     "stack_record": _stack_record,
     "floats_at": lambda address: ctypes.cast(int(address), _FLOATS),
+    "float32s_at": lambda address: ctypes.cast(int(address), ctypes.POINTER(ctypes.c_float)),
     "integers_at": lambda address: ctypes.cast(int(address), _INTEGERS),
     "copy_bytes": lambda target, source, count: ctypes.memmove(int(target), int(source), int(count)),
     "gather": _gather,

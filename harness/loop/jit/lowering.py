@@ -94,7 +94,7 @@ def _transfer(into_record: bool) -> Callable[..., Any]:
     def transfer(typing: Any, record: Any, table: Any, rows: Any, first: Any, lane: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             fields = builder.bitcast(arguments[0], F64.as_pointer())
-            for index in range(len(record.fields)):
+            for index in range(record.size // 8):
                 row = builder.load(builder.gep(arguments[2], [builder.add(arguments[3], I64(index))]))
                 cell = builder.gep(arguments[1], [builder.add(row, arguments[4])])
                 field = builder.gep(fields, [I64(index)])
@@ -176,6 +176,7 @@ _BODIES: dict[str, Callable[..., Any]] = {
     "address_of": _address_of,
     "stack_record": _stack_record,
     "floats_at": _pointer_to(types.float64),
+    "float32s_at": _pointer_to(types.float32),
     "integers_at": _pointer_to(types.int64),
     "copy_bytes": _copy_bytes,
     "gather": _transfer(into_record=True),

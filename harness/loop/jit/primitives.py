@@ -57,6 +57,7 @@ record_at: _RecordAt = Primitive("record_at")  # the struct at an address
 stack_record: _StackRecord = Primitive("stack_record")  # a zeroed struct that lives until the function returns
 address_of: Callable[[structs.Struct], int] = Primitive("address_of")
 floats_at: Callable[[int], Array[float]] = Primitive("floats_at")
+float32s_at: Callable[[int], Array[float]] = Primitive("float32s_at")
 integers_at: Callable[[int], Array[int]] = Primitive("integers_at")
 copy_bytes: Callable[[int, int, int], None] = Primitive("copy_bytes")  # (target, source, count); they may overlap
 gather = Primitive("gather")  # (record, table, rows, first, lane): field i = table[rows[first + i] + lane]

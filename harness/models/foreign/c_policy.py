@@ -55,11 +55,11 @@ class CPolicy(Foreign):
             self._native().load()  # only as a check: the process that runs the tick loads its own copy
         except (NativeError, OSError) as error:
             raise ConfigError(f"cannot be used: {error}.", "library") from error
-        step = _c_block(tuple(self.reads), tuple(self.writes), tuple(self.parameters))
+        step = _c_block(tuple(self.inputs), tuple(self.outputs), tuple(self.parameters))
         numbers = {name: quantity.value for name, quantity in self.parameters.items()}
         return BlockSpec(
-            step, numbers, self.reads, self.writes, self.connect, native=self._native(), files=[self.library]
+            step, numbers, self.inputs, self.outputs, self.connect, native=self._native(), files=[self.library]
         )
 
     def _native(self) -> CNative:
-        return CNative(self.library, len(self.reads), len(self.writes), len(self.parameters))
+        return CNative(self.library, len(self.inputs), len(self.outputs), len(self.parameters))

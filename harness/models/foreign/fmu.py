@@ -5,12 +5,18 @@ serves both versions.
 """
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
+from typing import Annotated, NamedTuple
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from twinrig.config.document import suggest
-from twinrig.config.fields import AnyQuantity, ExistingFile, Identifier
+from twinrig.config.fields import AnyQuantity, ExistingFile
+from twinrig.config.units import Quantity
+from twinrig.loop.arrays import port_of
 from twinrig.loop.block import VALUES_BYTES, Block, block, values_of
 from twinrig.loop.jit.primitives import (
     address_of,
@@ -104,54 +110,89 @@ def _advance(memory: Values, from_s: float, dt_s: float) -> None:
     _require(memory, status <= WARNING and not result.terminate)
 
 
+class _Progress(Record):
+    steps: float
+
+
 @cache
-def _fmu_block(reads: tuple[str, ...], writes: tuple[str, ...]) -> Block:
+def _fmu_block(reads: tuple[str, ...], writes: tuple[str, ...], steps_at_once: bool) -> Block:
+    """A world first gives its initial outputs. A plant is called only when it is to move, so it `steps_at_once`."""
     input_count, output_count = len(reads), len(writes)
 
     @block(reads=reads, writes=writes)
-    def step_fmu(inputs: Record, outputs: Record, _p: Record, _s: Record, clock: Clock, memory: Values) -> None:
+    def step_fmu(inputs: Record, outputs: Record, _p: Record, state: _Progress, clock: Clock, memory: Values) -> None:
         # Catching up on missed ticks would step it again after a failure, which FMI forbids.
         _require(memory, not integers_at(int(values_of(memory)[Slot.FAILED]))[0])
-        if clock.tick > 0:
+        if steps_at_once or clock.tick > 0:
             for index in range(input_count):
                 _set(memory, index, floats_at(address_of(inputs))[index])
-            _advance(memory, (clock.tick - 1) * clock.dt_s, clock.dt_s)
+            _advance(memory, state.steps * clock.dt_s, clock.dt_s)
+            state.steps += 1
         for index in range(output_count):
             floats_at(address_of(outputs))[index] = _get(memory, input_count + index)
 
     return step_fmu
 
 
+def _booleans_as_numbers(given: object) -> object:
+    if not isinstance(given, dict):
+        return given
+    return {name: _BOOLEANS.get(str(value).lower(), value) for name, value in given.items()}
+
+
+StartValues = Annotated[dict[str, AnyQuantity], BeforeValidator(_booleans_as_numbers)]
+
+
+class Mapped(NamedTuple):
+    """An input or an output, and the FMU's variable behind it."""
+
+    variable: str
+    unit: str
+    key: tuple[str, ...]  # that an error names
+
+
+def fmu_spec(
+    file: Path,
+    starts: Mapping[str, Quantity],
+    reads: Mapping[str, Mapped],
+    writes: Mapping[str, Mapped],
+    is_plant: bool,
+) -> BlockSpec:
+    """Return the block that steps an FMU. Raises ConfigError."""
+    model = describe(file)
+    native = FmuNative(
+        file,
+        model.version,
+        model.token,
+        model.binary,
+        [model.input(one.variable, one.unit, *one.key) for one in reads.values()],
+        [model.output(one.variable, one.unit, *one.key) for one in writes.values()],
+        [model.start(name, start.value, start.dimension, "parameters", name) for name, start in starts.items()],
+    )
+    inputs, outputs = ({field: one.unit for field, one in side.items()} for side in (reads, writes))
+    step = _fmu_block(tuple(reads), tuple(writes), is_plant)
+    return BlockSpec(step, {}, inputs, outputs, {}, native=native, files=[file])
+
+
 class FmuWorld(Foreign):
     """An FMI 2 or FMI 3 co-simulation FMU, stepped inside the tick."""
 
     file: ExistingFile = Field(description="The FMU's file, which must have a Linux binary.")
-    parameters: dict[str, AnyQuantity] = Field(default={}, description="Start values, by the FMU's variable names.")
-    variables: dict[Identifier, str] = Field(
+    parameters: StartValues = Field(default={}, description="Start values, by the FMU's variable names.")
+    variables: dict[str, str] = Field(
         default={}, description="The FMU's names for inputs and outputs, where they differ."
     )
 
-    @field_validator("parameters", mode="before")
-    @classmethod
-    def _booleans_as_numbers(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        return {name: _BOOLEANS.get(str(value).lower(), value) for name, value in given.items()}
-
     def block_spec(self) -> BlockSpec:
-        fields = {**self.reads, **self.writes}
+        fields = {**self.inputs, **self.outputs}
         for field in self.variables:
             if field not in fields:
                 raise ConfigError(f"is not among `reads` and `writes`. {suggest(field, fields)}", "variables", field)
-        model, names = describe(self.file), {field: field for field in fields} | self.variables
-        native = FmuNative(
-            self.file,
-            model.version,
-            model.token,
-            model.binary,
-            [model.input(names[field], unit, "reads", field) for field, unit in self.reads.items()],
-            [model.output(names[field], unit, "writes", field) for field, unit in self.writes.items()],
-            [model.start(name, q.value, q.dimension, "parameters", name) for name, q in self.parameters.items()],
+        reads, writes = (
+            {
+                field: Mapped(self.variables.get(field, field), unit, (key, port_of(field)))
+                for field, unit in side.items()
+            }
+            for key, side in (("reads", self.inputs), ("writes", self.outputs))
         )
-        step = _fmu_block(tuple(self.reads), tuple(self.writes))
-        return BlockSpec(step, {}, self.reads, self.writes, self.connect, native=native, files=[self.file])
+        return replace(fmu_spec(self.file, self.parameters, reads, writes, is_plant=False), connect=self.connect)

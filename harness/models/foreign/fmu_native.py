@@ -1,5 +1,6 @@
 """The loader of an FMU. The engine imports this module, so it must not import FMPy or numpy."""
 
+import contextlib
 import ctypes
 import subprocess
 import sys
@@ -94,6 +95,13 @@ class FmuNative:
             raise
         return numbers
 
+    def initial_outputs(self) -> list[float]:
+        """Initialise a copy of the FMU, and return its outputs in SI."""
+        with contextlib.closing(_Instance(self.version, self.path.name)) as instance:
+            instance.open(self.path, self.binary, self.token)
+            instance.initialise(self.starts)
+            return [instance.get(variable) * variable.factor + variable.offset for variable in self.outputs]
+
 
 class _Instance:
     """An unpacked and instantiated FMU."""
@@ -150,6 +158,15 @@ class _Instance:
         )
         self._require("could not be initialised", "ExitInitializationMode")
         self.failed.value = 0
+
+    def get(self, variable: Variable) -> float:
+        stored, reference, one = ctypes.create_string_buffer(8), ctypes.c_uint32(variable.reference), c_size_t(1)
+        self._require(
+            f"did not give {variable.name}", "Get" + variable.accessor, ctypes.byref(reference), one, stored, one
+        )
+        if variable.encoding == Encoding.FLOAT:
+            return float((c_double if variable.size_bytes == 8 else ctypes.c_float).from_buffer(stored).value)
+        return int.from_bytes(stored.raw[: variable.size_bytes], "little", signed=variable.encoding == Encoding.SIGNED)
 
     def address(self, function: str) -> int:
         assert self._library

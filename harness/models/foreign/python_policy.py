@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field, PlainValidator, WithJsonSchema
 
 from twinrig.config.document import suggest
@@ -16,21 +17,22 @@ from twinrig.config.fields import ExistingFile, Identifier
 from twinrig.config.units import NUMBER, parse_quantity
 from twinrig.config.user_code import UserCode
 from twinrig.config.yaml_tree import add_companions, locate
+from twinrig.loop.arrays import sizes_of
 from twinrig.models.policies.mailbox import Hosted
 from twinrig.sdk.component import BlockDefinition, BlockSpec, HostedPolicy
 from twinrig.util.errors import ConfigError
 
 
-class Inputs(Mapping[str, float]):
-    """A policy's inputs, by attribute or by key."""
+class Inputs(Mapping[str, Any]):
+    """A policy's inputs, by attribute or by key. Each is a float, or for an array port a numpy array."""
 
-    def __init__(self, values: Mapping[str, float]) -> None:
+    def __init__(self, values: Mapping[str, Any]) -> None:
         vars(self).update(values)
 
-    def __getitem__(self, name: str) -> float:
+    def __getitem__(self, name: str) -> Any:
         if name not in vars(self):
             raise KeyError(self._missing_message(name))
-        return float(vars(self)[name])
+        return vars(self)[name]
 
     def __getattr__(self, name: str) -> float:
         raise AttributeError(self._missing_message(name))
@@ -90,20 +92,29 @@ def _in_si(given: Any) -> Any:
     return given
 
 
-def _outputs_of(result: Any, names: Sequence[str], policy: str) -> list[float]:
+def _inputs_of(values: Sequence[float], sizes: Mapping[str, int]) -> Inputs:
+    remaining = map(float, values)
+    return Inputs(
+        {name: np.fromiter(remaining, float, size) if size else next(remaining) for name, size in sizes.items()}
+    )
+
+
+def _outputs_of(result: Any, names: Mapping[str, int], policy: str) -> list[float]:
     """Validate a policy's return value, and return its outputs in the order of `writes`."""
     if not isinstance(result, Mapping):
         if len(names) > 1:
             raise TypeError(f"{policy} returned {result!r}; it must return a mapping with {', '.join(names)}")
-        result = {names[0]: result}
+        result = dict.fromkeys(names, result)
     outputs = []
-    for name in names:
+    for name, size in names.items():
         if name not in result:
             raise ValueError(f"{policy} returned no {name}; it returned {', '.join(map(str, result)) or 'nothing'}")
         try:
-            outputs.append(float(result[name].__float__()))  # unlike float() alone, this rejects text
+            values = np.reshape(result[name], size) if size else [result[name]]
+            outputs += [float(value.__float__()) for value in values]  # unlike float() alone, this rejects text
         except (AttributeError, TypeError, ValueError):
-            raise TypeError(f"{policy} returned {result[name]!r} for {name}, which is not a number") from None
+            expected = f"{size} numbers" if size else "a number"
+            raise TypeError(f"{policy} returned {result[name]!r} for {name}, which is not {expected}") from None
     return outputs
 
 
@@ -150,14 +161,14 @@ class PythonPolicy(Hosted):
 
     def _start(self) -> HostedPolicy:
         """Create the policy for one run. The file is executed again, so that its globals are reset too."""
-        name, reads, writes = self.function.name, list(self.reads), list(self.writes)
+        name, reads, writes = self.function.name, sizes_of(self.inputs), sizes_of(self.outputs)
         code, parameters = UserCode(self.function.code.path), deepcopy(self.parameters)
         found = getattr(code.module, name)
         with code.isolated(), code.recording():
             policy: Any = found(**parameters) if inspect.isclass(found) else partial(found, **parameters)
 
         def step(inputs: Sequence[float], time_s: float) -> list[float]:
-            named = Inputs(dict(zip(reads, map(float, inputs), strict=True)))
+            named = _inputs_of(inputs, reads)
             # Isolating takes about a millisecond, so only code that imports inside a function pays for it.
             with code.isolated() if code.imports_late else nullcontext(), code.recording():
                 result = policy(named, time_s)

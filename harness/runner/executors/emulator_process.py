@@ -1,13 +1,15 @@
 """Runs a rig's emulators in real time, in a process of their own."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import ExitStack
+from functools import partial
 from typing import Self
 
 from twinrig.config.document import Document
 from twinrig.graph.axis.instruments import is_emulated_in_tick, make_mailbox, wire_emulated_instrument
 from twinrig.graph.emulation.device import BRAKE_FOLLOWS_DRIVE
-from twinrig.graph.emulation.wiring import emulator_row, measured_rows, wire_emulated_link
+from twinrig.graph.emulation.wiring import emulator_row, measured_rows, plant_behind, wire_emulated_link
+from twinrig.graph.plant.remote import PlantMailbox, wire_sender
 from twinrig.loop.instance import Instance, Memory
 from twinrig.loop.io.stream import Port
 from twinrig.loop.program import Program
@@ -17,10 +19,15 @@ from twinrig.schema.rig import Rig
 _LONGEST_PERIOD_NS, _SHORTEST_PERIOD_NS = 500_000, 50_000
 
 
-def wire_emulation(rig: Rig, links: Iterable[str], host_period_ns: int) -> tuple[Program, dict[str, Memory]]:
+def wire_emulation(
+    rig: Rig, links: Collection[str], host_period_ns: int, mailbox: PlantMailbox | None = None
+) -> tuple[Program, dict[str, Memory]]:
     """Wire the emulators at a rate that lets them reply within one of the host's ticks."""
     program = Program(max(min(_LONGEST_PERIOD_NS, host_period_ns // 3), _SHORTEST_PERIOD_NS))
-    return program, {name: wire_emulated_link(program, rig, name, program.period_ns // 2) for name in links}
+    plant = plant_behind(program, rig, links)
+    ports = {name: wire_emulated_link(program, rig, name, program.period_ns // 2, plant) for name in links}
+    plant.close(partial(wire_sender, program, plant, mailbox))
+    return program, ports
 
 
 def _wire_instruments(program: Program, rig: Rig, links: Collection[str]) -> dict[str, Memory]:
@@ -36,8 +43,10 @@ def _wire_instruments(program: Program, rig: Rig, links: Collection[str]) -> dic
 class EmulatorProcess:
     """`emulator["wheel", "motor.true_velocity"]` reads the emulator's state, and assigning sets an override."""
 
-    def __init__(self, rig: Rig, links: Iterable[str], host_period_ns: int = 1_000_000) -> None:
-        program, self._memories = wire_emulation(rig, links, host_period_ns)
+    def __init__(
+        self, rig: Rig, links: Collection[str], host_period_ns: int = 1_000_000, mailbox: PlantMailbox | None = None
+    ) -> None:
+        program, self._memories = wire_emulation(rig, links, host_period_ns, mailbox)
         self._rig, self.instruments = rig, _wire_instruments(program, rig, self._memories)
         self.instance: Instance = program.build(realtime=1, served_period_ns=host_period_ns)
         with ExitStack() as stack:
@@ -46,7 +55,9 @@ class EmulatorProcess:
                 self.ports[name] = rig.links[name].serve()
                 stack.callback(self.ports[name].close)
                 self.instance.view(memory, Port).descriptor = self.ports[name].descriptor
-            self.process = EngineProcess(self.instance, [port.descriptor for port in self.ports.values()], "emulator")
+            inherited = [port.descriptor for port in self.ports.values()]
+            inherited += [mailbox.memory.descriptor] if mailbox else []
+            self.process = EngineProcess(self.instance, inherited, "emulator")
             stack.callback(self.process.end)
             self._cleanup = stack.pop_all()
 

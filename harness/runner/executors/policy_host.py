@@ -72,9 +72,9 @@ class PolicyHost:
 
     def __init__(self, instance: Instance, mailbox: Memory, spec: BlockSpec, abort: Abort) -> None:
         assert spec.hosted
-        self._create, self._abort, self._first_output = spec.hosted, abort, Slot.INPUTS + len(spec.reads)
+        self._create, self._abort, self._first_output = spec.hosted, abort, Slot.INPUTS + spec.exchanged[0]
         self._mailbox = instance.array(
-            mailbox, np.dtype(np.float64), self._first_output + len(spec.writes), Values.dtype.itemsize
+            mailbox, np.dtype(np.float64), self._first_output + spec.exchanged[1], Values.dtype.itemsize
         )
         self._starts = 1.0
         self._ended = threading.Event()

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from twinrig.graph.emulation.wiring import emulator_row
 from twinrig.graph.pipeline import GraphIndex
+from twinrig.graph.plant.remote import PlantMailbox
 from twinrig.loop.instance import Instance
 from twinrig.loop.io.stream import Port
+from twinrig.loop.natives import SharedMemory
 from twinrig.runner.executors.emulator_process import EmulatorProcess
 from twinrig.schema.rig import Rig
 from twinrig.sdk.fault import ERROR_OVERRIDE
@@ -27,6 +29,13 @@ def attach(instance: Instance, parts: GraphIndex, ports: dict[str, OpenPort]) ->
 def emulated_links(rig: Rig, parts: GraphIndex) -> list[str]:
     """Return the links whose emulators need a process of their own."""
     return [name for name, link in rig.links_of(parts.members).items() if rig.realtime and not link.channel]
+
+
+def plant_mailbox(parts: GraphIndex, descriptor: int = -1) -> PlantMailbox | None:
+    """Return where the emulators' process must write the plant's signals, in the instance with that descriptor."""
+    if not (memory := parts.plant_mailbox):
+        return None
+    return PlantMailbox(SharedMemory(descriptor, memory.offset + memory.stride), memory.offset)
 
 
 def controller_links(rig: Rig, parts: GraphIndex) -> dict[str, Link]:
@@ -82,7 +91,8 @@ class Ports:
         self.emulator_ports: dict[str, EmulatorPort] = {}
         self._relayed: dict[str, float] = {}
         if emulated := emulated_links(rig, parts):
-            self.emulator = EmulatorProcess(rig, emulated, instance.header.period_ns)
+            mailbox = plant_mailbox(parts, instance.descriptor)
+            self.emulator = EmulatorProcess(rig, emulated, instance.header.period_ns, mailbox)
             cleanup.callback(self.emulator.close)
             self.emulator_ports |= self.emulator.ports
         for name, memory in parts.emulator_ports.items():

@@ -232,7 +232,7 @@ class LiveRun:
         """Evaluate the condition in every tick from now on, and record the wait."""
         instance, session = self.session.instance, self.session
         try:
-            condition = parse_condition(text, instance.compiled.columns)
+            condition = parse_condition(session.graph.vectors.condition(text), instance.compiled.columns)
         except ConfigError as error:
             raise ValueError(f"{text!r} {error}") from None
         cursor, began_s, true_at_s = instance.rows.written, self.time_s, list[float]()

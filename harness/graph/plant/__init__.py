@@ -1,0 +1,1 @@
+"""The wiring of a rig's plant: its actuators, its real joints, its prediction, and its link between processes."""

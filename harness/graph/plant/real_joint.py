@@ -1,0 +1,145 @@
+"""A real joint in a simulated robot. A virtual spring and damper join it to its counterpart in the plant.
+
+The measured motion pulls the plant's joint along, and the reaction is the plant's load. A load motor applies that to
+the real shaft. Without one, it is added to the torque that the joint's own drive is asked for.
+"""
+
+import math
+
+from twinrig.graph.axis.monitor import RunTrip, raise_trip
+from twinrig.graph.axis.rows import AxisRows, RowGroup
+from twinrig.graph.plant.wiring import Actuator, PlantRows, PlantWiring
+from twinrig.loop.axis import Mode
+from twinrig.loop.block import block
+from twinrig.loop.jit.structs import Record
+from twinrig.loop.layout import Clock, Phase, Trip
+from twinrig.loop.program import TRIP_WIRING, Program
+from twinrig.models.plants.rigid import Rigid, rigid
+from twinrig.models.servo import DRIVE_INPUTS
+from twinrig.schema.rig import Rig
+
+# From the sampling of feedback, until the load that results from it acts on the shaft.
+_DELAY_TICKS = 2.5
+# The default damping takes this share of the real joint's speed in one delay, and the spring is well damped.
+_DAMPING_FRACTION, _DAMPING_RATIO = 0.4, 0.7
+
+
+class Measured(Record):
+    position: float
+    velocity: float
+    age: float
+
+
+class Target(Record):
+    position: float
+    velocity: float
+    plant_position: float
+    plant_velocity: float
+    shaft_position: float
+    shaft_velocity: float
+
+
+@block
+def lead_plant(real: Measured, target: Target, _p: Record, _s: Record, clock: Clock) -> None:
+    """Aim the spring at where the real joint will be. Until the run starts, the plant's joint is put there."""
+    if not math.isfinite(real.position + real.velocity + real.age):
+        return
+    target.position, target.velocity = real.position + real.velocity * (real.age + clock.dt_s), real.velocity
+    if clock.tick <= 0:
+        target.plant_position = target.shaft_position = real.position
+        target.plant_velocity = target.shaft_velocity = 0.0
+
+
+class Spring(Record):
+    torque: float
+    real_position: float
+    plant_position: float
+
+
+class Load(RunTrip):
+    load: float
+    slip: float
+
+
+class Tolerance(Record):
+    axis: float
+    tolerance: float
+
+
+@block
+def take_load(spring: Spring, joint: Load, limit: Tolerance, _s: Record, _c: Clock) -> None:
+    joint.load, joint.slip = -spring.torque, spring.real_position - spring.plant_position
+    if abs(joint.slip) > limit.tolerance:
+        raise_trip(joint, Trip.COUPLING_SLIPPED, limit.axis, joint.slip)
+
+
+class LoadInput(Record):
+    load: float
+
+
+class Torque(Record):
+    torque: float
+
+
+@block
+def add_load(plant: LoadInput, command: Torque, _p: Record, _s: Record, _c: Clock) -> None:
+    command.torque += plant.load
+
+
+def load_motors(rig: Rig) -> dict[str, str]:
+    """Return the axis that each load motor of a real joint acts on."""
+    joints = rig.plant.real if rig.plant else ()
+    return {motor: joint for joint in joints if (motor := rig.coupled_to(joint))}
+
+
+def load_signal(axis: str) -> str:
+    return f"{axis}.plant.load"
+
+
+def _gains(rig: Rig, axis: str, period_s: float) -> tuple[float, float]:
+    assert rig.plant
+    keys, inertia = rig.plant.keys.coupling, getattr(rig.twins.get(axis), "inertia", 0.0)
+    if not inertia and (keys.stiffness is None or keys.damping is None):
+        fix = "Give the inertia on the bench, or plant.coupling's `stiffness` and `damping`."
+        raise rig.document.error(("axes", axis, "twin"), f"lacks an inertia, which a real joint needs. {fix}")
+    usual = _DAMPING_FRACTION * inertia / (_DELAY_TICKS * period_s)
+    stiffness = keys.stiffness or (usual / (2 * _DAMPING_RATIO)) ** 2 / inertia
+    return stiffness, usual if keys.damping is None else keys.damping
+
+
+def wire_real_joints(program: Program, rig: Rig, plant: PlantWiring, used: list[str]) -> None:
+    """Join each real joint to the plant. This comes before the plant is closed."""
+    for axis in (name for name in (rig.plant.real if rig.plant and plant else ()) if name in used):
+        _wire_real_joint(program, rig, plant, axis)
+
+
+def _wire_real_joint(program: Program, rig: Rig, plant: PlantWiring, axis: str) -> None:
+    assert rig.plant
+    rows, spring, joint = AxisRows(axis), RowGroup(f"{axis}:spring."), PlantRows(rig)
+    kp, kd = _gains(rig, axis, program.period_ns / 1e9)
+    settings = {"enabled": 1.0, "mode": Mode.IMPEDANCE, "kp": kp, "kd": kd, "torque_limit": math.inf}
+    command = {field: program.set(spring.row(f"command.{field}"), settings.get(field, 0.0)) for field in DRIVE_INPUTS}
+    target = {f"plant_{field}": joint.joint(field, axis) for field in ("position", "velocity")}
+    target |= spring.wiring_as("shaft_", ("position", "velocity"))
+    program.add(spring.label("lead"), lead_plant, rows.feedback.prefix, command | target)
+    model = Rigid.model_construct(
+        inertia=rig.plant.own_values(axis).get("inertia") or getattr(rig.twins.get(axis), "inertia", 0.0)
+    )
+    plant.drive(axis, Actuator(spring.label("model"), rigid, command, spring, model, Rigid.numbers))
+    reads = {"torque": joint.joint("torque", axis), "real_position": rows.feedback.row("position")}
+    reads["plant_position"] = joint.joint("position", axis)
+    writes = TRIP_WIRING | {"load": program.signal(load_signal(axis), "N*m")}
+    writes["slip"] = program.signal(f"{axis}.plant.slip", "rad")
+    limit = {"axis": list(rig.axes).index(axis), "tolerance": rig.plant.keys.coupling.tolerance}
+    plant.then(lambda: program.add(spring.label("load"), take_load, reads, writes, limit, phases=Phase.RUNNING))
+
+
+def wire_load(program: Program, rig: Rig, axis: str) -> None:
+    """After the faults, add the plant's load to the command of a load motor, or of a real joint without one."""
+    is_own_load = rig.plant and axis in rig.plant.real and not rig.coupled_to(axis)
+    joint = axis if is_own_load else load_motors(rig).get(axis)
+    if joint and load_signal(joint) in program.signals:
+        rows = AxisRows(axis)
+        program.add(
+            rows.label("load"), add_load, {"load": load_signal(joint)}, rows.requested.prefix, phases=Phase.RUNNING
+        )

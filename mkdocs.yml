@@ -43,6 +43,7 @@ nav:
       - links.md
       - instruments.md
       - plants.md
+      - Test a whole robot: robots.md
       - roles.md
       - restbus.md
       - Drivers:

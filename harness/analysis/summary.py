@@ -15,12 +15,15 @@ from twinrig.record.result import (
     MeasurementResult,
     PolicyTiming,
     ProcedureResult,
+    Residual,
     RunResult,
     ShadowResult,
     Timing,
     WaitResult,
 )
 
+_MAX_AXES_LISTED = 5
+_RUNTIMES = {"tick": ", compiled into the tick", "onnxruntime": ", in ONNX Runtime"}
 _MAX_LINES = 8  # of one kind; run.json has them all
 _LOADS = {
     "virtual": "simulated",
@@ -113,9 +116,9 @@ def _describe_window(item: PlannedCheck | PlannedMeasurement) -> str:
 
 
 def describe_check(check: PlannedCheck) -> str:
-    text = f"{check.kind}: {check.expression}"
+    text = f"{check.kind}: {check.shown()}"
     if check.kind == "whenever":
-        text = f"whenever: {check.trigger}, then: {check.expression}, within {show(check.within_s, 's')}"
+        text = f"whenever: {check.shown('trigger')}, then: {check.shown()}, within {show(check.within_s, 's')}"
     if check.held_for_s:
         text += f", held for {show(check.held_for_s, 's')}"
     return text + _describe_window(check)
@@ -124,8 +127,8 @@ def describe_check(check: PlannedCheck) -> str:
 def describe_measurement(measurement: PlannedMeasurement) -> str:
     if not measurement.expression:
         return "supplied by the test"
-    parts = [f"{measurement.kind}: {measurement.expression}"]
-    parts += [f"{key}: {text}" for key in ("when", "to", "input", "against") if (text := getattr(measurement, key))]
+    parts = [f"{measurement.kind}: {measurement.shown()}"]
+    parts += [f"{key}: {text}" for key in ("when", "to", "input", "against") if (text := measurement.shown(key))]
     if measurement.per_turn:
         parts.append(f"{measurement.per_turn:g} per turn")
     if measurement.delay_s:
@@ -181,7 +184,7 @@ def describe_expected(expected: ExpectationResult) -> str:
 
 
 def describe_policy(policy: PolicyTiming) -> str:
-    rate = f"ran at {show(policy.rate_hz, 'Hz')}"
+    rate = f"ran at {show(policy.rate_hz, 'Hz')}" + _RUNTIMES.get(policy.runtime or "", "")
     if policy.max_age_s is None:
         return rate
     return f"{rate}; its command was {show(1e3 * policy.max_age_s, 'ms')} old at most"
@@ -258,8 +261,11 @@ def describe_shadow(shadow: ShadowResult) -> Iterator[str]:
 def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     if result.timing.ticks:
         yield from _rows_of_the_test(result)
-    for axis, stop in result.stop.axes.items():
-        yield "stop", f"{axis}: confirmed after {stop.took_s:.2f} s" if stop.confirmed else f"{axis}: NOT CONFIRMED"
+    confirmed = {axis: stop.took_s for axis, stop in result.stop.axes.items() if stop.confirmed}
+    if len(confirmed) > _MAX_AXES_LISTED:
+        confirmed = {f"{len(confirmed)} axes": max(confirmed.values())}
+    yield from (("stop", f"{axis}: confirmed after {took_s:.2f} s") for axis, took_s in confirmed.items())
+    yield from (("stop", f"{axis}: NOT CONFIRMED") for axis, stop in result.stop.axes.items() if not stop.confirmed)
     yield from (("note", note) for note in result.notes)
     yield "run", result.path
 
@@ -296,7 +302,7 @@ def _rows_of_the_test(result: RunResult) -> Iterator[tuple[str, str]]:
     for action in result.actions:
         yield "action", f"{action.name} at {show(action.time_s or 0, 's')}{'' if action.succeeded else ' FAILED'}"
     yield from (("event", f"{one.axis}: {one.event} at {show(one.time_s, 's')}") for one in result.events)
-    for signal, residual in result.residuals.items():
+    for signal, residual in _largest_residuals(result).items():
         is_simulated = result.sources.get(signal.partition(".")[0]) == "simulated"
         if not is_simulated and residual.rmse is not None and residual.max is not None:
             rms, peak = (show(one, result.display_unit(residual.unit)) for one in (residual.rmse, residual.max))
@@ -304,9 +310,20 @@ def _rows_of_the_test(result: RunResult) -> Iterator[tuple[str, str]]:
     yield from _rows_of_authority(result)
     if result.policy:
         yield "policy", describe_policy(result.policy)
+    for axis, load in result.plant.real_joints.items() if result.plant else ():
+        through = "virtually, through its own drive" if load == "virtual" else f"through the load motor {load}"
+        yield "plant", f"{axis} is {result.sources.get(axis)}, and the others simulated; it is loaded {through}"
     if result.load:
         yield "load", describe_load(result.load)
     yield "timing", describe_timing(result.timing)
+
+
+def _largest_residuals(result: RunResult) -> dict[str, Residual]:
+    """Return all residuals, or with many axes the largest of each quantity."""
+    if len({signal.partition(".")[0] for signal in result.residuals}) <= _MAX_AXES_LISTED:
+        return result.residuals
+    ranked = sorted(result.residuals.items(), key=lambda pair: pair[1].rmse or 0.0)
+    return dict({signal.partition(".")[2]: (signal, residual) for signal, residual in ranked}.values())
 
 
 def _rows_of_authority(result: RunResult) -> Iterator[tuple[str, str]]:

@@ -19,14 +19,14 @@ _FORBIDDEN = ("never", "contradiction")  # one member is enough to make these tr
 
 def written_out(scenario: Scenario, vectors: Vectors) -> Scenario:
     """Raises FileError."""
-    keys, document = scenario.keys, scenario.document
+    keys, document, originals = scenario.keys, scenario.document, dict(scenario.written)
 
     def each(key: str, items: list[_Keys]) -> list[_Keys]:
         written = []
         for number, item in enumerate(items):
             with document.locating(key, number):
                 values = item.value_keys if key == "measurements" else ()  # type: ignore[attr-defined]
-                written.append(_with_expressions(item, vectors, values))
+                written.append(_with_expressions(item, vectors, values, originals))
         return written
 
     checks = [list(_for_each_twin(check, vectors)) for check in each("checks", keys.checks)]
@@ -43,10 +43,12 @@ def written_out(scenario: Scenario, vectors: Vectors) -> Scenario:
     }
     procedure = scenario.procedure and _procedure(scenario, scenario.procedure, vectors)
     faults = each("faults", scenario.faults)
-    return replace(scenario, keys=keys.model_copy(update=changes), faults=faults, procedure=procedure)
+    return replace(
+        scenario, keys=keys.model_copy(update=changes), faults=faults, procedure=procedure, written=originals
+    )
 
 
-def _with_expressions(item: _Keys, vectors: Vectors, value_keys: tuple[str, ...]) -> _Keys:
+def _with_expressions(item: _Keys, vectors: Vectors, value_keys: tuple[str, ...], originals: dict[str, str]) -> _Keys:
     changes: dict[str, str] = {}
     for key in (key for key in (*value_keys, *_CONDITIONS, *_FORBIDDEN) if isinstance(getattr(item, key, None), str)):
         try:
@@ -54,7 +56,8 @@ def _with_expressions(item: _Keys, vectors: Vectors, value_keys: tuple[str, ...]
             written = vectors.value(text) if key in value_keys else vectors.condition(text, quantifier)
         except ConfigError as error:
             raise ConfigError(str(error), type(item).model_fields[key].alias or key) from error
-        changes |= {key: written} if written != text else {}
+        if written != text:
+            changes[key], originals[written] = written, text
     return item.model_copy(update=changes) if changes else item
 
 

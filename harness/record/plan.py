@@ -65,7 +65,15 @@ class PlannedFrameCheck(Stored):
     checksum: PlannedChecksum | None = None
 
 
-class PlannedCheck(WithDisplayUnits):
+class WithExpressions(WithDisplayUnits):
+    written: dict[str, str] = {}  # by field: an expression as the scenario has it, if it has vectors
+
+    def shown(self, field: str = "expression") -> str:
+        """Return the expression in that field, as it was written."""
+        return self.written.get(field) or getattr(self, field) or ""
+
+
+class PlannedCheck(WithExpressions):
     name: str
     kind: str
     expression: str  # the condition whose margin is the check's
@@ -79,7 +87,7 @@ class PlannedCheck(WithDisplayUnits):
     frames: PlannedFrameCheck | None = None
 
 
-class PlannedMeasurement(WithDisplayUnits):
+class PlannedMeasurement(WithExpressions):
     name: str
     kind: str
     expression: str

@@ -8,6 +8,7 @@ from twinrig.record.plan import (
     PlannedCheck,
     PlannedFault,
     PlannedMeasurement,
+    PlannedPlant,
     TestDefinition,
     display_unit_among,
 )
@@ -156,6 +157,7 @@ class PolicyTiming(Stored):
 
     rate_hz: Number
     max_age_s: float | None
+    runtime: str | None = None  # of a network: "tick" or "onnxruntime"
 
 
 class AuthorityRefusal(Stored):
@@ -282,6 +284,7 @@ class RunResult(Stored):
     labels: dict[str, str]
     requirements: list[str]
     case: dict[str, str] = {}
+    plant: PlannedPlant | None = None
     load: str | None = None
     definition: TestDefinition | None = None
     source: str

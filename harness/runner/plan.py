@@ -18,7 +18,7 @@ from twinrig.graph.pipeline import GraphIndex
 from twinrig.graph.reduction import reduction_of
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.layout import TIMING_COLUMNS
-from twinrig.record.plan import RunPlan
+from twinrig.record.plan import RunPlan, WithExpressions
 from twinrig.runner.options import Options
 from twinrig.runner.policy_plan import policy_use_of
 from twinrig.schema.overrides import named_files_digest
@@ -116,13 +116,19 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
             for axis, expectations in graph.binding.expectations.items()
             for expected in expectations
         ],
-        "checks": [check.planned(motion_quantities) for check in scenario.keys.checks],
-        "measurements": [measurement.planned(motion_quantities) for measurement in scenario.keys.measurements],
+        "checks": [_as_written(graph, check.planned(motion_quantities)) for check in scenario.keys.checks],
+        "measurements": [_as_written(graph, one.planned(motion_quantities)) for one in scenario.keys.measurements],
         **({"stop_on_fail": True} if scenario.keys.stop_on_fail else {}),
         **({"reduction": reduction.to_json()} if (reduction := reduction_of(graph)) else {}),
         **parts.planned,
     }
     return RunPlan.of(**plan)
+
+
+def _as_written(graph: RunGraph, planned: WithExpressions) -> WithExpressions:
+    originals = graph.scenario.written
+    written = {field: originals[text] for field, text in planned if isinstance(text, str) and text in originals}
+    return planned.model_copy(update={"written": written}) if written else planned
 
 
 def _robot_of(graph: RunGraph) -> dict[str, Any]:

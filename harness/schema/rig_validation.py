@@ -213,7 +213,9 @@ def check_stops(axes: Axes) -> None:
         stop, where = axis.stop, ("axes", name, "stop")
         if stop.kd and Mode.IMPEDANCE not in axis.modes:
             problem = f"is damp, which needs an impedance mode, and this {axis.driver} axis has none."
-            raise ConfigError(f"{problem} Use `hold` or `brake`.", *where, "method")
+            raise ConfigError(
+                f"{problem} Some drives need `kp` and `kd` in the rig for it. Or use `hold`.", *where, "method"
+            )
         if stop.kd and stop.kd > (most := axis.greatest_gain("kd")):
             raise ConfigError(f"is {stop.kd:g}, but the axis allows at most {most:g}. Lower it.", *where, "kd")
         if stop.method == "hold" and not axis.hold_mode:

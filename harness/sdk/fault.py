@@ -416,10 +416,14 @@ def injected_mean(
     return InjectedLevel(requested, counters["level"] / counters["applied"], unit, tolerance)
 
 
+class RoundsToZero(ConfigError):
+    """A fault's time is too short for the tick. A study may draw such a level, which then has no effect."""
+
+
 def check_lasts_a_tick(time_s: float, period_s: float, key: str) -> None:
     """Raise ConfigError if a time above zero would be rounded to zero ticks."""
     if 0 < time_s < period_s / 2:
-        raise ConfigError(
+        raise RoundsToZero(
             f"rounds to zero ticks, since a tick lasts {show(period_s, 's')}. Increase it, or the scenario's `rate`.",
             key,
         )

@@ -15,7 +15,15 @@ from twinrig.analysis.judge.frame_checks import frame_margins, judge_frames
 from twinrig.analysis.judge.passes import Windowed, windows_of
 from twinrig.analysis.judge.tautologies import can_fail_in
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline, Values, reported
-from twinrig.analysis.judge.values import Extremes, describe_unknown, events_of, extremes_of, is_vacuous, margins_of
+from twinrig.analysis.judge.values import (
+    Extremes,
+    deciding_values,
+    describe_unknown,
+    events_of,
+    extremes_of,
+    is_vacuous,
+    margins_of,
+)
 from twinrig.config.expressions import parse_condition
 from twinrig.record.findings import CheckFinding
 from twinrig.record.plan import PlannedCheck
@@ -240,7 +248,7 @@ def finding_of(record: RunFolder, evaluator: CheckEvaluator, found: Finding) -> 
     if found.margin is not None:
         at_worst = record.running.row(found.worst) | evaluator.extremes.sample_in(found.worst)
         finding.margin, finding.worst_at_s = float(found.margin), at_worst["time"]
-        finding.values_at_worst = {name: at_worst[name] for name in evaluator.expression.signals}
+        finding.values_at_worst = {**deciding_values(evaluator.expression, at_worst)}
     if found.failed is not None:
         finding.failed_at_s = float(evaluator.times[found.failed])
         finding.faults_at_failure = active_faults(record, found.failed)

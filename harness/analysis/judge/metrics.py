@@ -45,20 +45,21 @@ def residuals(record: RunFolder) -> dict[str, Residual]:
 
 
 def policy_timing(record: RunFolder) -> PolicyTiming | None:
-    """Return the timing of a policy in plain Python, or None for a compiled one."""
+    """Return the timing of a policy that has its own rate, or None for any other."""
     signals = record.running
     if "policy.answers" not in signals or signals.rows < 2:
         return None
     answers, times = signals["policy.answers"], signals["time"]
     ages = [signals[name] for axis in record.plan.axes if (name := f"{axis}.command.age") in signals]
     oldest_s = [float(age[np.isfinite(age)].max()) for age in ages if np.isfinite(age).any()]
-    rate_hz = float((answers[-1] - answers[0]) / (times[-1] - times[0]))
-    return PolicyTiming(rate_hz=rate_hz, max_age_s=max(oldest_s, default=None))
+    rate_hz = float(answers[-1] / (times[-1] + record.plan.period_s * bool(answers[0])))
+    runtime = {"runtime": record.plan.policy_runtime} if record.plan.policy_runtime else {}
+    return PolicyTiming(rate_hz=rate_hz, max_age_s=max(oldest_s, default=None), **runtime)
 
 
 def final_values(record: RunFolder) -> dict[str, float | None]:
-    """Return the last values of the axes, sensors and world, before the final stop."""
-    owners = {*record.plan.axes, *record.plan.sensors, "world"}
+    """Return the last values of the axes, sensors, plant and world, before the final stop."""
+    owners = {*record.plan.axes, *record.plan.sensors, "world", "plant"}
     return {name: value for name, value in record.running.last().items() if name.partition(".")[0] in owners}
 
 

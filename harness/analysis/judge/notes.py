@@ -8,6 +8,8 @@ from twinrig.record.events import DeviceIdentified, FilesOpened, Note, StoppedOn
 from twinrig.record.reader import RunFolder
 from twinrig.record.result import RunResult
 
+_MAX_CLAMPS_LISTED = 3
+
 
 def notes_on(record: RunFolder, result: RunResult) -> Iterator[str]:
     plan = record.plan
@@ -18,10 +20,14 @@ def notes_on(record: RunFolder, result: RunResult) -> Iterator[str]:
         yield f"`stop_on_fail` ended the run at {show(stopped.time_s, 's')}, because {stopped.failed[0]} had failed"
     for cause, count in result.reduction.not_kept.items() if result.reduction else ():
         yield f"{count} more events are not kept at full rate, beyond `record.max_events`: {cause}"
-    for name, clamp in result.clamps.items():
+    clamps = {name: (clamp.ticks, clamp.first_at_s) for name, clamp in result.clamps.items()}
+    if len(clamps) > _MAX_CLAMPS_LISTED:
+        most = max(clamps, key=clamps.__getitem__)
+        clamps = {f"{len(clamps)} axes, most often that of {most}:": clamps[most]}
+    for name, (ticks, first_at_s) in clamps.items():
         yield (
-            f"the rig's limits or the protocol's range clamped the command of {name} in {clamp.ticks} ticks, "
-            f"from {show(clamp.first_at_s, 's')}"
+            f"the rig's limits or the protocol's range clamped the command of {name} in {ticks} ticks, "
+            f"from {show(first_at_s, 's')}"
         )
     for name, link in result.links.items():
         counts = {"garbled": link.garbled, "unsent": link.unsent, "error frames": link.error_frames}

@@ -1,6 +1,7 @@
 """Evaluates signals and expressions over the recorded rows. An unknown value is NaN."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +13,8 @@ from twinrig.loop.axis import MEASURED
 from twinrig.loop.evaluator import TIE_MARGIN, evaluate_table
 from twinrig.record.freshness import age_signal_of, is_stale
 from twinrig.record.reader import RunFolder
+
+_MAX_SIGNALS_SHOWN = 5
 
 
 def known_values(record: RunFolder, signal: str) -> Values:
@@ -54,6 +57,18 @@ def _margins(condition: Expression, table: Values) -> Values:
         is_true[ties], TIE_MARGIN, -TIE_MARGIN
     )  # so that min, max and negation keep the condition's result
     return margins
+
+
+def deciding_values(expression: Expression, row: Mapping[str, float]) -> dict[str, float]:
+    """Return an expression's signals in a row. Of many, as in a vector, keep those that its result depends on there."""
+    values = {name: row[name] for name in expression.signals}
+    if len(values) <= _MAX_SIGNALS_SHOWN:
+        return values
+    column = np.array(list(values.values()))[:, None]
+    nudges = np.diag(1e-6 * np.maximum(np.abs(np.nan_to_num(column[:, 0])), 1.0))
+    results = evaluate_table(expression.code, np.hstack([column, column + nudges, column - nudges]))[0]
+    decides = (results[1:] != results[0]).reshape(2, -1).any(axis=0)
+    return dict(itertools.compress(values.items(), decides)) or values
 
 
 @dataclass(frozen=True)

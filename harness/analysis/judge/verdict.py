@@ -179,6 +179,7 @@ def _evaluate(record: RunFolder, figures: Figures) -> RunResult:
     optional = {
         "case": plan.case,
         "load": plan.load,
+        "plant": plan.plant,
         "procedure": judge_procedure(record),
         "reduction": figures.reduction,
         "definition": plan.definition,

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 from twinrig.config.document import suggest
@@ -27,7 +28,16 @@ from twinrig.loop.random import stream_of
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
 from twinrig.schema.steps import Procedure
-from twinrig.sdk.fault import CLOCK_EFFECTS, FAULT_COUNTERS, AxisFault, Fault, FaultContext, InjectionPoint, LinkFault
+from twinrig.sdk.fault import (
+    CLOCK_EFFECTS,
+    FAULT_COUNTERS,
+    AxisFault,
+    Fault,
+    FaultContext,
+    InjectionPoint,
+    LinkFault,
+    RoundsToZero,
+)
 from twinrig.util.errors import ConfigError
 
 
@@ -120,7 +130,8 @@ def place_faults(
                 axes = _choose_axes(fault.axis, driven, vectors)
             elif isinstance(fault, LinkFault):
                 axes = _choose_axes(fault.axis, used, vectors) if fault.axis else list(used)
-            fault.check(rig, axes, scenario.period_ns / 1e9)
+            with suppress(RoundsToZero) if scenario.has_drawn_faults else nullcontext():
+                fault.check(rig, axes, scenario.period_ns / 1e9)
         with scenario.document.locating("faults", number, "when"):
             condition = (
                 parse_condition(fault.when, {**signals, "time": "s"}) if fault.when is not None and signals else None

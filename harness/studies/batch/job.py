@@ -78,8 +78,12 @@ class SimulationJob:
 
     def to_graph(self, values: Iterable[float] | None = None, episode: int | None = None, **options: Any) -> RunGraph:
         """Build the run graph of one episode. `options` go to `build_graph`. Raises FileError."""
+        values = list(self.nominal if values is None else values)
         scenario, rig = self.documents(values, episode)
-        return build_graph(scenario_from(scenario), rig_from(rig, "sim"), **options)
+        drawn = zip(self.parameters, values, strict=True)
+        has_drawn_faults = any(one.key.startswith("faults") and value < one.high for one, value in drawn)
+        loaded = dataclasses.replace(scenario_from(scenario), has_drawn_faults=has_drawn_faults)
+        return build_graph(loaded, rig_from(rig, "sim"), **options)
 
     def policy_fingerprint(self, values: Iterable[float] | None = None) -> str:
         return policy_among(self.to_graph(values).binding.components).identity.fingerprint

@@ -25,7 +25,6 @@ from twinrig.util.errors import Blocked, FileError
 if TYPE_CHECKING:
     from distributed import Client
 
-_SEQUENTIAL_TASK_EPISODES = 8
 _CONNECT_TIMEOUT_S = 10
 
 
@@ -70,8 +69,7 @@ class WorkerPool:
         return {name: column[inverse] for name, column in columns.items()}
 
     def _run_tasks(self, simulator: Simulator, values: Floats, numbers: Floats) -> Columns:
-        batches = 2 if len(values) >= 32 * LANES else 1
-        size = _SEQUENTIAL_TASK_EPISODES if simulator.sequential_reason else batches * LANES
+        size = simulator.task_episodes * (2 if len(values) >= 32 * LANES and not simulator.sequential_reason else 1)
         tasks = [(values[n : n + size], numbers[n : n + size]) for n in range(0, len(values), size)]
         paths = [self._checkpoint_path(simulator.job, *task) for task in tasks]
         saved = list(map(_load_checkpoint, paths))

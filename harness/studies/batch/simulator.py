@@ -17,6 +17,7 @@ from twinrig.studies.batch.vectorised import BatchSimulator, Columns, NotVectori
 from twinrig.studies.envelope import Floats
 from twinrig.util.reason_codes import ReasonCode
 
+_SEQUENTIAL_TASK_EPISODES = 8
 _REDUCERS = {"least": np.min, "greatest": np.max, "last": lambda values: values[-1]}
 # Reasons that are not violations in an episode, or that have a column of their own. A fault need not be injected in
 # every episode, and `usefulness` covers a world that does not finish. Vectorised episodes are judged in the same way.
@@ -38,6 +39,11 @@ class Simulator:
             self._batch: BatchSimulator | None = BatchSimulator(job)
         except NotVectorisable as reason:
             self._batch, self.sequential_reason = None, str(reason)
+
+    @property
+    def task_episodes(self) -> int:
+        """The number of episodes that are worth handing to a worker at once."""
+        return self._batch.task_episodes if self._batch else _SEQUENTIAL_TASK_EPISODES
 
     def run(self, values: Floats, numbers: Floats) -> Columns:
         """Run one episode for each row of values. Return a column for each of the job's reductions, and these:

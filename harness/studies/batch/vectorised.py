@@ -17,6 +17,7 @@ from twinrig.graph.faults.wiring import fault_row
 from twinrig.loop.instance import Instance
 from twinrig.loop.layout import Phase, Row
 from twinrig.loop.program import RUN_ROWS, Program
+from twinrig.models.foreign.fmu_native import FmuNative
 from twinrig.schema.scenario import Scenario
 from twinrig.sdk.fault import RigFault
 from twinrig.studies.batch.job import Reduction, SimulationJob
@@ -27,6 +28,7 @@ from twinrig.util.errors import ConfigError
 Columns = dict[str, Floats]
 _Fit = tuple[int, float, float]  # (power, slope, intercept): row = intercept + slope * parameter**power
 LANES = 272  # not a power of two, which would map all rows of the table to the same few cache sets
+_LANES_OF_NATIVE_PLANT = 4  # each has a model and data of its own, and all must fit into the cache
 _MAX_INSTANCE_BYTES = 2**26
 _TICKS_PER_CALL = 20_000  # Python handles Ctrl-C between calls
 
@@ -50,7 +52,11 @@ def check_reductions(scenario: Scenario) -> list[Reduction]:
 def _check_vectorisable(graph: RunGraph) -> None:
     keys, components = graph.scenario.keys, graph.binding.components
     for is_used, feature in (
-        (any(part.spec.hosted or part.spec.native for part in components), "Python, C, ONNX or FMU code"),
+        (
+            any(part.spec.hosted or part.spec.native for part in components),
+            "Python, C or FMU code, or uses ONNX Runtime",
+        ),
+        (graph.rig.plant and isinstance(graph.rig.plant.model.spec.native, FmuNative), "an FMU as its plant"),
         (keys.actions or any(isinstance(fault, RigFault) for fault in graph.scenario.faults), "rig actions"),
         (keys.expect, "expected events"),
         (keys.effects, "`effects`"),
@@ -101,7 +107,9 @@ class BatchSimulator:
         # Queues and delay lines are sized when the graph is built, so build it with the values that need most memory.
         self._sizing_values = [self._value_needing_most_memory(index) for index in range(len(job.parameters))]
         lane_bytes = job.to_graph(self._sizing_values, logs=False).program.size
-        self._lanes = int(np.clip(_MAX_INSTANCE_BYTES // lane_bytes, 1, LANES))
+        most = _LANES_OF_NATIVE_PLANT if nominal.program.has_native_code else LANES
+        self._lanes = int(np.clip(_MAX_INSTANCE_BYTES // lane_bytes, 1, most))
+        self.task_episodes = self._lanes if nominal.program.has_native_code else LANES
         self._verify()
 
     def run(self, values: Floats, numbers: Floats) -> Columns:

@@ -29,6 +29,7 @@ nav:
       - faults.md
       - blocks.md
       - foreign.md
+      - robots.md
       - running.md
       - results.md
       - validity.md
@@ -43,7 +44,6 @@ nav:
       - links.md
       - instruments.md
       - plants.md
-      - Test a whole robot: robots.md
       - roles.md
       - restbus.md
       - Drivers:

@@ -55,12 +55,12 @@ def _fused(values: np.ndarray) -> np.ndarray:
     return np.array([_compiled_clearance(friction, latency_s) for friction, latency_s in values])
 
 
-def _best_times_us(*cases: tuple[Callable[[], object], int]) -> list[float]:
+def best_times_us(*cases: tuple[Callable[[], object], int], repeats: int = _REPEATS) -> list[float]:
     """Return the best time per episode of each (function, episode count).
 
     The functions run in turn, because the speed of a virtual machine varies over time.
     """
-    times = np.empty((_REPEATS, len(cases)))
+    times = np.empty((repeats, len(cases)))
     for attempt, index in np.ndindex(times.shape):
         start_s = time.perf_counter()
         cases[index][0]()
@@ -75,7 +75,7 @@ def batches(bench: Workbench) -> Iterator[Figure]:
     with WorkerPool(workers=1) as one, WorkerPool(workers=2) as two:
         if not np.allclose(one.run(study.job, values, numbers)["check.clear"], _fused(values), atol=1e-9):
             raise MeasurementError("the fused loop does not give the same clearances")
-        one_core_us, two_cores_us, fused_us, python_us = _best_times_us(
+        one_core_us, two_cores_us, fused_us, python_us = best_times_us(
             (lambda: one.run(study.job, values, numbers), count),
             (lambda: two.run(study.job, values, numbers), count),
             (lambda: _fused(values), count),

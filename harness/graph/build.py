@@ -261,6 +261,7 @@ def _alterable_signals(rig: Rig, own_signals: Mapping[str, str]) -> dict[str, st
 def _signals_named(scenario: Scenario, bound: list[components.BoundComponent]) -> set[str]:
     texts = [signal for component in bound for signal in component.spec.connect.values()]
     texts += judged_expressions(scenario)
+    texts += [check.planned().expression for check in scenario.keys.checks if check.follows_twin]
     texts += [fault.when for fault in scenario.faults if fault.when] + scenario.formulas
     texts += [source.signal for bus in scenario.buses for cyclic in bus.cyclic_messages for source in cyclic.sources]
     return {name for text in texts for name in names_in(text) if "." in name}

@@ -264,9 +264,9 @@ def _wire_plant_predictions(program: Program, rig: Rig, binding: ScenarioBinding
     modes = {name: binding.modes_of(name) for name in binding.modes if _is_predicted_by_plant(rig, name)}
     if not (rig.plant and modes and rig.plant.model.accepts_state) or rig.plant.real:
         return
-    for instance in prediction.INSTANCES:
-        is_named = any(f".{instance}." in name for name in binding.named_signals)
-        if is_named or (rig.plant.model.has_fixed_base and rig.form != "sim"):
+    is_named = any(f".{instance}." in name for name in binding.named_signals for instance in prediction.INSTANCES)
+    if is_named or (rig.plant.model.has_fixed_base and rig.form != "sim"):
+        for instance in prediction.INSTANCES:
             prediction.wire_prediction(program, rig, instance, modes)
 
 

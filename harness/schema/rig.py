@@ -25,6 +25,7 @@ from twinrig.sdk.component import Component, load_component
 from twinrig.sdk.driver import Driver
 from twinrig.sdk.instrument import Instrument
 from twinrig.sdk.link import FramingPair, Link
+from twinrig.sdk.plant import FRICTIONS, NOT_REPLACEABLE
 from twinrig.sdk.sensor import Sensor
 from twinrig.util.errors import ConfigError, FileError, KeyPath
 
@@ -463,8 +464,8 @@ def load_twin(document: Document, axis: str, plant: RigPlant | None = None) -> t
         raise document.error((*path, "kind"), "cannot be used on a joint of the plant. Put the model into the plant.")
     twin: Component = document.validate(load_plugin("twins", "joint", "kind"), path, keys)
     if not (own := plant.own_values(axis)):
-        for key in keys.keys() & {"viscous_friction", "coulomb_friction"}:
-            raise document.error((*path, key), "cannot replace anything in this plant. Put it into the plant's model.")
+        for key in keys.keys() & FRICTIONS:
+            raise document.error((*path, key), NOT_REPLACEABLE)
         if not getattr(twin, "inertia", 0.0):
             fix = "Give the least inertia that the drive has to move, so that its loops can be simulated."
             raise document.error((*path, "inertia"), f"is missing. {fix}")

@@ -12,7 +12,9 @@ from twinrig.util.errors import ConfigError
 # The units of a joint's ports, for a rotary and for a linear one.
 JOINT_UNITS = {"torque": ("N*m", "N"), "position": ("rad", "m"), "velocity": ("rad/s", "m/s")}
 # The keys of an axis's twin that replace the plant's own values, if its block has array parameters of these names.
-JOINT_PARAMETERS = ("inertia", "viscous_friction", "coulomb_friction")
+FRICTIONS = ("viscous_friction", "coulomb_friction")
+JOINT_PARAMETERS = ("inertia", *FRICTIONS)
+NOT_REPLACEABLE = "cannot replace anything in this plant. Put it into the plant's model."
 HELD, FAILURE = "twinrig_held", "twinrig_failure"  # an input and an output that a plant's block may have
 
 

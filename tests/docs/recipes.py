@@ -118,6 +118,7 @@ RECIPES = {
     "docs/restbus.md": Recipe(copy_of("rigs/example-drive.dbc")),
     "docs/results.md": Recipe(),
     "docs/rigs.md": Recipe(is_realtime=True),
+    "docs/robots.md": Recipe(),
     "docs/roles.md": Recipe(_checkout_and_observed_bus, is_realtime=True),
     "docs/running.md": Recipe(is_realtime=True),
     "docs/safety.md": Recipe(),

@@ -29,7 +29,7 @@ from twinrig.models.servo import DRIVE_INPUTS
 from twinrig.schema.rig import Rig, twin_keys
 from twinrig.sdk.driver import Driver, EmulatorConfig
 from twinrig.sdk.fault import REPORTED
-from twinrig.sdk.plant import JOINT_PARAMETERS
+from twinrig.sdk.plant import FRICTIONS, JOINT_PARAMETERS, NOT_REPLACEABLE
 from twinrig.util.errors import ConfigError
 
 _ADAPTER_QUEUE_FRAMES = 63  # as in common serial CAN adapters
@@ -78,6 +78,8 @@ def emulator_settings(rig: Rig, name: str) -> Any:
         refuse_plant_keys(settings)
         for key in given.keys() & {"position", "velocity"}:
             raise ConfigError("cannot be used on a joint of the plant. Give the plant's `keyframe`.", key)
+        for key in axis.emulator.keys() & FRICTIONS if rig.plant and not rig.plant.own_values(name) else ():
+            raise ConfigError(NOT_REPLACEABLE, key)
     own = {key: getattr(rig.twins[name], key) for key in JOINT_PARAMETERS if key not in axis.emulator}
     return settings.model_copy(update=own)
 

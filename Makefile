@@ -11,9 +11,13 @@ test: .venv/tests
 	$(BIN)/pytest -n 2 -m "not realtime and not slow" $(PYTEST_ARGS)
 	$(BIN)/pytest -m "realtime and not slow" $(PYTEST_ARGS)
 
+# The real-time tests mostly wait, so the others run meanwhile, at a priority that gives way to any other process.
 test-slow: .venv/tests .venv/labgrid/bin/labgrid-client
-	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not realtime" $(PYTEST_ARGS)
-	$(BIN)/pytest -m "slow and realtime" $(PYTEST_ARGS)
+	mkdir -p build
+	chrt --idle 0 $(BIN)/pytest -n 2 --dist worksteal -m "slow and not realtime" -p no:cacheprovider \
+		$(PYTEST_ARGS) >build/slow-tests.log 2>&1 & \
+	$(BIN)/pytest -m "slow and realtime" $(PYTEST_ARGS); realtime=$$?; \
+	wait $$!; virtual=$$?; cat build/slow-tests.log; exit $$((realtime | virtual))
 
 bench: .venv/tests
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)

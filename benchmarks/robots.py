@@ -5,6 +5,7 @@ import itertools
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import mujoco
@@ -130,7 +131,7 @@ def robot_batches(bench: Workbench) -> Iterator[Figure]:
             if pool.run(job, values, np.arange(_EPISODES))["tripped"].any() or pool.simulator(job).sequential_reason:
                 raise MeasurementError(f"{walker.name} tripped, or did not run in batches")
             own_us, bare_us, python_us = best_times_us(
-                (lambda job=job, values=values: pool.run(job, values, np.arange(_EPISODES)), _EPISODES),
+                (partial(pool.run, job, values, np.arange(_EPISODES)), _EPISODES),
                 (_bare_steps(walker, ticks, python_loop), 1),
                 (python_loop, 1),
             )
@@ -183,12 +184,12 @@ def onnx_map(bench: Workbench) -> Iterator[Figure]:
         ]
         values, numbers = np.linspace(1e-3, 2e-3, 544)[:, None], np.arange(544)
         with WorkerPool(workers=1) as pool:
-            runs = [lambda job=load_study(path).job, v=values, n=numbers: pool.run(job, v, n) for path in studies]
+            runs = [partial(pool.run, load_study(path).job, values, numbers) for path in studies]
             if not np.allclose(*(run()["check.slow"] for run in runs), rtol=1e-4):
                 raise MeasurementError("the two policies do not give the same margins")
             yield Figure(f"{units} hidden units, one episode", "µs", *best_times_us(*((run, 544) for run in runs)), 1.5)
         if not bench.quick:
-            times_us = best_times_us(*((lambda path=path: _map(bench, path), 1) for path in studies), repeats=2)
+            times_us = best_times_us(*((partial(_map, bench, path), 1) for path in studies), repeats=2)
             yield Figure(f"{units} hidden units, `twinrig map`", "s", *(one / 1e6 for one in times_us), 1.5)
 
 

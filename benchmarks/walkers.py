@@ -92,7 +92,7 @@ def generated(bench: Workbench, leg_count: int) -> Walker:
     legs = (_LEG.format(n=n, x=0.2 * math.cos(a), y=0.2 * math.sin(a), angle=a) for n, a in enumerate(angles))
     joints = [f"{name}{n}" for n in range(leg_count) for name in ("hip", "thigh", "knee")]
     policy = bench.new_folder() / "policy.onnx"
-    write_network(policy, [12 + 3 * len(joints), 256, 128, 128, len(joints)], "Elu", 0.3)
+    write_network(policy, [12 + 3 * len(joints), 256, 128, 128, len(joints)], "Elu", 0.08)
     return Walker(f"{len(joints)} joints", bench.write(".xml", _WALKER.format(legs="".join(legs))), policy, joints)
 
 

@@ -14,8 +14,9 @@ from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import EVERY_PHASE, Clock, Phase
 from twinrig.loop.program import Program, prefixed
 from twinrig.models.plants import prediction
+from twinrig.models.plants.joint import joint_actuator
 from twinrig.models.plants.prediction import add_square, prediction_band
-from twinrig.models.plants.rigid import LOOP_GAINS, Rigid, Twin, rigid
+from twinrig.models.plants.rigid import LOOP_GAINS, Rigid, Twin
 from twinrig.models.servo import DRIVE_INPUTS, MOTION, servo_torque
 from twinrig.record.analyses.posterior import DiscrepancyGrid
 from twinrig.schema.rig import Rig, twin_keys
@@ -167,7 +168,9 @@ def actuator_of(rig: Rig, name: str, label: str, commands: Mapping[str, str], ga
     """Return the twin of a joint's actuator, for the plant to drive."""
     twin = rig.twins[name]
     assert isinstance(twin, Rigid)
-    return Actuator(label, rigid, commands, model_rows(label), twin, lambda model: {**model.numbers(), **gains})
+    return Actuator(
+        label, joint_actuator, commands, model_rows(label), twin, lambda model: {**model.numbers(), **gains}
+    )
 
 
 def wire_predictions(program: Program, rig: Rig, name: str, modes: Sequence[Mode], load_torque: str | None) -> None:

@@ -14,7 +14,8 @@ from twinrig.loop.block import block
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase, Trip
 from twinrig.loop.program import TRIP_WIRING, Program
-from twinrig.models.plants.rigid import Rigid, rigid
+from twinrig.models.plants.joint import joint_actuator
+from twinrig.models.plants.rigid import Rigid
 from twinrig.models.servo import DRIVE_INPUTS
 from twinrig.schema.rig import Rig
 
@@ -125,7 +126,7 @@ def _wire_real_joint(program: Program, rig: Rig, plant: PlantWiring, axis: str) 
     model = Rigid.model_construct(
         inertia=rig.plant.own_values(axis).get("inertia") or getattr(rig.twins.get(axis), "inertia", 0.0)
     )
-    plant.drive(axis, Actuator(spring.label("model"), rigid, command, spring, model, Rigid.numbers))
+    plant.drive(axis, Actuator(spring.label("model"), joint_actuator, command, spring, model, Rigid.numbers))
     reads = {"torque": joint.joint("torque", axis), "real_position": rows.feedback.row("position")}
     reads["plant_position"] = joint.joint("position", axis)
     writes = TRIP_WIRING | {"load": program.signal(load_signal(axis), "N*m")}

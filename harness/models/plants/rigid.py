@@ -34,7 +34,13 @@ class RigidState(ServoState, Twist):
 @block
 def rigid(drive: DriveInputs, shaft: RigidOutputs, model: RigidParameters, state: RigidState, clock: Clock) -> None:
     steps = math.ceil(clock.dt_s / MAX_STEP_S - 1e-9)
-    dt_s = clock.dt_s / steps
+    advance(drive, shaft, model, state, steps, clock.dt_s / steps)
+
+
+def advance(
+    drive: DriveInputs, shaft: RigidOutputs, model: RigidParameters, state: RigidState, steps: int, dt_s: float
+) -> None:
+    """Step the drive's loops and the mechanics that many times."""
     for _ in range(steps):
         shaft.torque = servo_torque(drive, model, state, shaft.position, shaft.velocity, dt_s)
         torque = model.gain * shaft.torque + model.offset + drive.load_torque

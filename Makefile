@@ -13,11 +13,10 @@ test: .venv/tests
 
 # The real-time tests mostly wait, so the others run meanwhile, at a priority that gives way to any other process.
 test-slow: .venv/tests .venv/labgrid/bin/labgrid-client
-	mkdir -p build
-	chrt --idle 0 $(BIN)/pytest -n 2 --dist worksteal -m "slow and not realtime" -p no:cacheprovider \
-		$(PYTEST_ARGS) >build/slow-tests.log 2>&1 & \
-	$(BIN)/pytest -m "slow and realtime" $(PYTEST_ARGS); realtime=$$?; \
-	wait $$!; virtual=$$?; cat build/slow-tests.log; exit $$((realtime | virtual))
+	log=$$(mktemp); \
+	chrt --idle 0 $(BIN)/pytest -n 2 --dist worksteal -m "slow and not realtime" $(PYTEST_ARGS) >$$log 2>&1 & \
+	trap 'kill $$!' INT TERM; $(BIN)/pytest -m "slow and realtime" $(PYTEST_ARGS); realtime=$$?; \
+	wait $$!; virtual=$$?; cat $$log; rm $$log; exit $$((realtime | virtual))
 
 bench: .venv/tests
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)

@@ -67,6 +67,7 @@ class Program:
         self._initial_values: dict[str, ArrayLike] = dict.fromkeys(self._rows, 0.0)
         self._initial_values |= {RUN_ROWS[Row.ACTIVE]: 1.0, RUN_ROWS[Row.EPISODE]: np.arange(lanes)}
         self._steps: list[ProgramStep] = []
+        self._labels = set[str]()
         self._contents: list[tuple[int, bytes]] = []
         self._natives: list[tuple[int, Native]] = []
         self._size = 0
@@ -150,7 +151,7 @@ class Program:
         Its parameters are the rows `label:name`, so any of them can be swept. The step runs in the given `phases`,
         where the row `gate` is not 0. With `catches_up`, it runs once more for each missed tick.
         """
-        if len(memories) != len(block.memories) or any(step.label == label for step in self._steps):
+        if len(memories) != len(block.memories) or label in self._labels:
             raise ValueError(f"step {label} is a duplicate, or has the wrong number of memories")
         if len(memories) > MAX_MEMORIES:
             raise ValueError(f"step {label} has more than {MAX_MEMORIES} memories")
@@ -164,6 +165,7 @@ class Program:
         private_rows += [self.set(f"{label}:state.{name}", value) for name, value in block.state.items()]
         rows = [self.row(name) for name in (*inputs, *outputs, *private_rows)]
         step = ProgramStep(label, block, rows, memories, phases, catches_up, self.row(gate))
+        self._labels.add(label)
         self._steps.insert(len(self._steps) if index is None else index, step)
 
     @contextmanager
@@ -220,8 +222,7 @@ class Program:
 
     def entries(self) -> dict[str, Callable[[int, int], int]]:
         """Return the functions to compile, by name."""
-        blocks = {self._entry_name(step): step.block.entry for step in self._steps if step.block}
-        return {TICK: run_ticks, **blocks}
+        return {TICK: run_ticks, **{name: block.entry for block, name in self._entry_names().items()}}
 
     def build(
         self,
@@ -281,23 +282,27 @@ class Program:
         }
         for name, value in (fields | settings).items():
             header[name] = value
+        names = self._entry_names()
         compiled = CompiledProgram(
             self._size,
             dict(self._rows),
             TIMING_COLUMNS | self.signals,
             [step.label for step in self._steps],
-            [code.get(self._entry_name(step)) if step.block else None for step in self._steps],
+            [code.get(names[step.block]) if step.block else None for step in self._steps],
             code.get(TICK),
             copy.deepcopy(self._natives),
             list(self._queues),
         )
         return Instance.create(compiled, [(0, header.tobytes()), *self._contents])
 
-    def _entry_name(self, step: ProgramStep) -> str:
-        """Return a unique name for a step's block. If another block has its name, add the step's label."""
-        assert step.block
-        first_with_name = next(s.block for s in self._steps if s.block and s.block.name == step.block.name)
-        return step.block.name if first_with_name is step.block else f"{step.block.name} ({step.label})"
+    def _entry_names(self) -> dict[Block, str]:
+        """Return a unique name for each block. If another block has its name, add the label of its first step."""
+        names: dict[Block, str] = {}
+        for step in self._steps:
+            if step.block and step.block not in names:
+                name = step.block.name
+                names[step.block] = f"{name} ({step.label})" if name in names.values() else name
+        return names
 
     def _ring(self, items: int, item_bytes: int) -> int:
         capacity = 1 << (items - 1).bit_length()

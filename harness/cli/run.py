@@ -58,7 +58,7 @@ def run(
     from twinrig.analysis.validity.matrix import matrix_exit_code
 
     options = Options(rig, form, arm, seed, changes or [], parse_labels(label or []), runs, require, wait, control)
-    finished = _run_all(scenarios, options)
+    finished = run_all(scenarios, options)
     if as_json:
         show_json([one.result for one in finished])
     return max(
@@ -69,7 +69,10 @@ def run(
 
 def demo(
     name: Annotated[
-        str, typer.Argument(help="A shipped scenario, or `release` to rehearse a policy release.")
+        str,
+        typer.Argument(
+            help="A shipped scenario, `robot` for a biped that walks, or `release` to rehearse a policy release."
+        ),
     ] = "lossy-link",
     out: Annotated[Path, typer.Option(help="The folder for the run and its report.", metavar="DIR")] = Path(
         "twinrig-demo"
@@ -79,15 +82,17 @@ def demo(
     """Run a fault-injection test on an emulated motor controller, and write a report. Needs no hardware."""
     if name == "release":
         return _demo_release(out, as_json)
+    if name == "robot":
+        return _demo_robot(out, as_json)
     from twinrig.report.run_page import write_report
 
     print_message(f"Running {name} on {DEMO_RIG}: an emulated drive behind a serial CAN adapter, on a pseudo-terminal.")
-    (finished,) = _run_all([name], Options(DEMO_RIG, runs=out / "runs"))
+    (finished,) = run_all([name], Options(DEMO_RIG, runs=out / "runs"))
     late_run = str(finished.path) if ReasonCode.TIMING_BUDGET_EXCEEDED in finished.reason_codes else None
     if late_run:
         print_message(_DEMO_WAS_LATE)
         labels = {"in place of the late run": finished.path.name}
-        (finished,) = _run_all([name], Options(DEMO_RIG, "lockstep", labels=labels, runs=out / "runs"))
+        (finished,) = run_all([name], Options(DEMO_RIG, "lockstep", labels=labels, runs=out / "runs"))
     page = write_report([finished], out.absolute() / "report.html")
     present(as_json, {**finished.result, "report": str(page), "late_run": late_run}, f"Report: {page}")
     return finished.verdict.exit_code
@@ -108,7 +113,16 @@ def _demo_release(out: Path, as_json: bool) -> int:
     return 0
 
 
-def _run_all(scenarios: list[str], options: Options) -> list["Run"]:
+def _demo_robot(out: Path, as_json: bool) -> int:
+    from twinrig.cli.robot_demo import run_robot_demo
+
+    code, summary = run_robot_demo(out)
+    if as_json:
+        show_json(summary)
+    return code
+
+
+def run_all(scenarios: list[str], options: Options) -> list["Run"]:
     """Run the scenarios in order. All are checked and compiled before the first one starts."""
     from twinrig.analysis.levels import level_tables, summarise_matrix
     from twinrig.analysis.summary import summarise

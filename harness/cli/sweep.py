@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from twinrig.analysis.run import Run
     from twinrig.graph.build import RunGraph
     from twinrig.tools.sweep.search import Search
+    from twinrig.tools.sweep.setup import Sweep
 
 
 def sweep(
@@ -51,17 +52,25 @@ def sweep(
     as_json: Json = False,
 ) -> int:
     """Find the level at which a scenario starts to fail. Exit codes: 0 found or none fails, 1 all fail, 2-5 as run."""
-    from twinrig.runner.compilation import compile_run
     from twinrig.tools.sweep.scale import Scale
-    from twinrig.tools.sweep.search import Search
     from twinrig.tools.sweep.setup import prepare_sweep
 
     if out.suffix.lower() not in (".html", ".htm"):
         raise FileError(f"--out {out}: a report is HTML. End the name with .html.")
     options = Options(rig, form, arm, seed, changes or [], parse_labels(label or []), runs, require, wait, control)
     prepared = prepare_sweep(scenario, key, Scale.parse(low, high, tolerance), options, start_at)
+    code, document, text = report_search(search_levels(prepared, max_runs), out.absolute())
+    present(as_json, document, text)
+    return code
+
+
+def search_levels(prepared: "Sweep", max_runs: int | None = None) -> "Search":
+    """Compile and run a sweep, with a line of progress for each run."""
+    from twinrig.runner.compilation import compile_run
+    from twinrig.tools.sweep.search import Search
+
     search, scale = Search(prepared, max_runs), prepared.scale
-    if rig is None:
+    if prepared.options.rig is None:
         print_message(run.NO_RIG_GIVEN)
     with compile_progress() as progress:
         for graph in (*prepared.first_cases, *prepared.cases_at(prepared.steps[-1])):
@@ -71,7 +80,7 @@ def sweep(
     )
     search.carry_out(lambda graph: _run_level(graph, prepared.options))
     run.advise_on_priority(search.runs)
-    return _report(search, out.absolute(), as_json)
+    return search
 
 
 def _run_level(graph: "RunGraph", options: Options) -> "Run":
@@ -85,7 +94,8 @@ def _run_level(graph: "RunGraph", options: Options) -> "Run":
     return finished
 
 
-def _report(search: "Search", out: Path, as_json: bool) -> int:
+def report_search(search: "Search", out: Path) -> tuple[int, dict[str, object], str]:
+    """Write a sweep's page. Return the exit code, and the result as JSON and as text."""
     from twinrig.analysis.levels import LevelTable
     from twinrig.report.level_charts import SweepFinding
     from twinrig.report.run_page import write_report
@@ -101,5 +111,4 @@ def _report(search: "Search", out: Path, as_json: bool) -> int:
         except (FileError, KeyboardInterrupt) as error:  # the result took bench time, so it is still shown
             print_message(f"The page was not written: {str(error) or 'interrupted'}")
             code = max(code, USAGE_EXIT_CODE)
-    present(as_json, search.to_json() | {"report": page}, "\n".join(lines))
-    return code
+    return code, search.to_json() | {"report": page}, "\n".join(lines)

@@ -26,7 +26,8 @@ ODRIVE = "emulated-odrive"
 SERVO_RIGS = ["emulated-dynamixel", "emulated-feetech"]  # each has a single axis, `joint`, in position mode
 # One for each other driver and link. Each has a single axis, `wheel`, with the same load and limits.
 EMULATED_RIGS = [name for name in shipped("rig") if name.startswith("emulated-") and name not in SERVO_RIGS]
-OWN_RIGS = {"road-load": ["dynamometer"], "servo-swing": SERVO_RIGS}  # of the shipped scenarios that need no `wheel`
+# Of the shipped scenarios that need no `wheel`.
+OWN_RIGS = {"road-load": ["dynamometer"], "servo-swing": SERVO_RIGS, "biped-walk": ["biped"]}
 # For real-time tests that are not about timing, on a computer that may be busy with other tests.
 LOOSE_TIMING = {"timing.max_missed": "100 %", "timing.max_gap": "200 ms"}
 

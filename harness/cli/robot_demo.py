@@ -35,7 +35,7 @@ def run_robot_demo(out: Path) -> tuple[int, dict[str, Any]]:
     show_text(f"\n== 1. Walk, with a short delay on every command\n$ twinrig run {SCENARIO} {flags}")
     (walk,) = run_all([SCENARIO], options)
     report = write_report([walk], out.absolute() / "report.html")
-    summary = {"walk": walk.result, "distance_m": None, "report": str(report), "sweep": None}
+    summary: dict[str, Any] = {"walk": walk.result, "distance_m": None, "report": str(report), "sweep": None}
     if walk.verdict != Verdict.PASS:
         show_text(f"The demo stopped, because the walk did not pass.\nReport: {report}")
         return walk.verdict.exit_code, summary
@@ -52,7 +52,9 @@ def run_robot_demo(out: Path) -> tuple[int, dict[str, Any]]:
         return code or Verdict.FAIL.exit_code, summary
 
     passes_at, fails_at = (search.sweep.scale.text(level) for level in (search.passes_at, search.fails_at))
-    show_text(f"\nThe robot walked {distance_m:.2f} m. It stays up with {passes_at} of delay, and falls with {fails_at}.")
+    show_text(
+        f"\nThe robot walked {distance_m:.2f} m. It stays up with {passes_at} of delay, and falls with {fails_at}."
+    )
     rig, scenario = find_file("rig", RIG), find_file("scenario", SCENARIO)
     paths = {
         "The walk": report,

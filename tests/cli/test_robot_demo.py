@@ -15,7 +15,7 @@ from twinrig.cli.robot_demo import RIG, SCENARIO
 
 
 @pytest.mark.slow
-def test_the_robot_walks_and_the_sweep_finds_the_delay_at_which_it_falls(lab):
+def test_the_robot_walks_and_the_sweep_finds_where_it_falls(lab):
     done = twinrig("demo", "robot", "--out", lab.folder / "my demo", "--json")
     assert done.exit_code == 0, done.output
     found = json.loads(done.stdout)

@@ -137,6 +137,7 @@ RECIPES = {
 RUN_ELSEWHERE = {
     "twinrig init": "tests/cli/test_commands.py::test_init_makes_a_project_that_passes_and_overwrites_nothing",
     "twinrig demo release": _WALK,
+    "twinrig demo robot": "tests/cli/test_robot_demo.py::test_the_robot_walks_and_the_sweep_finds_where_it_falls",
     # These need a terminal.
     "twinrig monitor first.rig.yaml": f"{_MONITOR}_without_arm_the_pages_show_frames_and_parameters_and_no_key_enables",
     "twinrig monitor first.rig.yaml --arm": f"{_MONITOR}_the_keys_enable_jog_and_disable_an_axis",

@@ -125,5 +125,7 @@ def test_the_json_schema_accepts_the_shipped_files_and_rejects_an_unknown_key(ki
     for path in shipped(kind).values():
         tree = yaml.safe_load(path.read_text())
         validator.validate(tree)
-        (tree.get("policy", tree) if kind == "scenario" else next(iter(tree["axes"].values())))["nonsense"] = 1
+        part = tree.get("policy", tree) if kind == "scenario" else next(iter(tree["axes"].values()))
+        is_own_code = ".py:" in part.get("kind", "")  # the schema cannot know its keys
+        (tree if is_own_code else part)["nonsense"] = 1
         assert not validator.is_valid(tree)

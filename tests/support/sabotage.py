@@ -67,8 +67,11 @@ def add_overrides(monkeypatch):
     """Give every emulated drive the `Overrides`. While they are all 0, the drive behaves normally."""
     wire_emulated_drive = wiring.wire_emulated_drive
 
-    def wire_with_overrides(program, rig, name, commands, replies, *more):
-        wire_emulated_drive(program, rig, name, commands, replies, *more)
+    def wire_with_overrides(program, rig, name, commands, replies, plant, *more):
+        wire_emulated_drive(program, rig, name, commands, replies, plant, *more)
+        plant.then(lambda: add_steps(program, name, replies))  # a joint's steps are added with the plant's
+
+    def add_steps(program, name, replies):
         rows = EmulatorRows(name)
         for override in names_of(Overrides):
             program.default(rows.row(override), 0.0)

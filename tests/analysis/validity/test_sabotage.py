@@ -48,7 +48,8 @@ def verdict_of(sabotaged, start, healthy):
     try:
         return sabotaged(start, healthy).verdict.value
     except FileError as error:
-        causes = ("when the run is over", "too coarse for the limit")  # and not, say, a sabotage that is misspelt
+        # And not, say, a sabotage that is misspelt. A torque limit can be too low for a damped stop.
+        causes = ("when the run is over", "too coarse for the limit", "but the axis allows at most")
         assert any(cause in str(error) for cause in causes)
         return "refused"
 

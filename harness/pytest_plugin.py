@@ -427,7 +427,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     if call.when == "teardown":
         CURRENT_TEST.set(None)
     verdict = item.stash.get(_FAILED_VERDICT, None)
-    if verdict and (call.when == "call" or not report.passed):
+    if verdict is not None and (call.when == "call" or not report.passed):
         if report.passed:
             report.longrepr = (
                 f"An earlier attempt at this test was {verdict}, and a retry cannot turn that into a pass."

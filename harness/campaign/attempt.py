@@ -107,7 +107,7 @@ def _finish_attempt(
     )
     files.reply.unlink(missing_ok=True)
     files.start_marker.unlink(missing_ok=True)
-    if result.outcome:
+    if result.outcome is not None:
         source = f" ({result.source})" if result.source else ""
         reason = f": {result.reasons[0].strip().splitlines()[0]}" if result.reasons else ""
         state.log(printable(f"{result.outcome.upper():8} {job.to_stored().title} on {job.rig}{source}{reason}"))

@@ -23,6 +23,7 @@ class CheckFinding(Stored):
     faults_at_worst: list[str] = []
     triggers: int | None = None
     worst_trigger_at_s: float | None = None
+    is_guarded: bool = False  # its conditions on the scenario's own signals kept it from failing
 
 
 class MeasurementFinding(Stored):
@@ -38,6 +39,7 @@ class FaultFindings(Stored):
 
     hidden: dict[str, str | None] = {}  # why it could not show while it acted, or None once it could
     excess_torque: dict[str, tuple[float, float, float]] = {}  # the first time, torque and limit
+    effects_s: dict[str, tuple[float, float]] = {}  # its first effect, and the one that a check must outlast
 
 
 class Conclusion(Stored):

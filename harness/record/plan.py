@@ -86,6 +86,10 @@ class PlannedCheck(WithExpressions):
     age: str | None = None  # the signal that is 0 in the ticks that count
     frames: PlannedFrameCheck | None = None
 
+    @property
+    def is_met_by_one_tick(self) -> bool:
+        return self.kind == "eventually" and not self.held_for_s
+
 
 class PlannedMeasurement(WithExpressions):
     name: str
@@ -141,6 +145,15 @@ class PlannedFault(WithDisplayUnits):
     @property
     def active_signal(self) -> str:
         return f"fault.{self.name}.active"
+
+    @property
+    def applied_signal(self) -> str:
+        return f"fault.{self.name}.applied"
+
+    @property
+    def bound_signal(self) -> str:
+        """The time so far at its limit. Only a limit has it, and not in the folders of earlier releases."""
+        return f"fault.{self.name}.bound_s"
 
 
 class PlannedAxis(Stored):
@@ -360,6 +373,7 @@ class RunPlan(Stored):
     timing: TimingBudget
     unread_faults: list[str] = stored_as("unheeded_faults", [])
     open_loop: bool = False  # whether the policy reads no feedback
+    command_varies_s: list[tuple[float, float | None]] | None = None  # of a stalled `profile`; an open end is None
     rig_overrides: list[str] = []
     faults: list[PlannedFault] = []
     actions: list[PlannedAction] = []

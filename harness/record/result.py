@@ -27,6 +27,7 @@ class CheckResult(PlannedCheck):
     worst_at_s: float | None = None
     unit: str = ""
     vacuous: bool = False  # it says nothing about the device
+    is_guarded: bool = False  # its conditions on the time, the steps or a fault's window kept it from failing
     missing: str | None = None  # why it could not be judged
     values_at_worst: dict[str, float | None] = {}
     units_at_worst: dict[str, str] = {}
@@ -118,6 +119,7 @@ class ActionResult(Stored):
 
 class FaultResult(FaultCounts, PlannedFault):
     effect: str | None = None  # "observed", "baseline" or "none"; only the first is evidence for the fault
+    first_effect_s: float | None = None  # when it first changed something, or reached its limit
 
 
 class Timing(Stored):

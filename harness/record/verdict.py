@@ -16,6 +16,10 @@ class Verdict(StrEnum):
     BLOCKED = "blocked"
     ABORTED = "aborted"
 
+    def __bool__(self) -> bool:
+        """Only a pass is true, so that `assert run.verdict` cannot accept another verdict."""
+        return self is Verdict.PASS
+
     @property
     def exit_code(self) -> int:
         """The exit code. Where several verdicts apply, in one run or over several, the highest code counts."""

@@ -23,7 +23,8 @@ from twinrig.runner.options import Options
 from twinrig.runner.policy_plan import policy_use_of
 from twinrig.schema.overrides import named_files_digest
 from twinrig.schema.rig import Rig, is_rig_override
-from twinrig.sdk.fault import LinkFault
+from twinrig.schema.waveform import Waveform
+from twinrig.sdk.fault import InjectionPoint, LinkFault
 from twinrig.sdk.fingerprint import HASH_VERSION, Fingerprint, canonical, identify
 
 _MAX_POLICY_QUANTITIES = 100  # a waveform can have a million points
@@ -108,6 +109,7 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
         "timing": rig.keys.timing.model_dump(),
         "unheeded_faults": graph.unread_faults(),
         **({"open_loop": True} if graph.is_open_loop else {}),
+        **_command_variation(graph),
         "rig_overrides": rig.document.overrides,
         "faults": [_planned_fault(graph, placed) for placed in graph.binding.faults],
         "actions": [{"at_s": action.at, "do": action.do} for action in scenario.keys.actions],
@@ -172,6 +174,15 @@ def _definition_of(graph: RunGraph, options: Options) -> dict[str, Any] | None:
         "test_values": [*definition.test_values, *filter(is_rig_override, options.test_values)],
         "overrides": [*definition.overrides, *graph.rig.overrides],
     }
+
+
+def _command_variation(graph: RunGraph) -> dict[str, Any]:
+    """Return when a waveform policy's command changes, which the record does not show while a fault pauses it."""
+    policy = graph.scenario.components.get(("policy",))
+    has_clock_fault = any(one.fault.injection_point is InjectionPoint.CLOCK for one in graph.binding.faults)
+    if has_clock_fault and graph.is_open_loop and isinstance(policy, Waveform):
+        return {"command_varies_s": policy.varying_spans_s}
+    return {}
 
 
 def _planned_fault(graph: RunGraph, placed: PlacedFault) -> dict[str, Any]:

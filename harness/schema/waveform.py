@@ -1,5 +1,6 @@
 """Waveforms in scenario files: points, a step, a ramp, a sine, a chirp, a multisine, a PRBS, or a CSV file."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, Self
@@ -213,6 +214,18 @@ class Waveform(Config):
         *earlier, (last_s, last) = self.wave(self.own_unit).points
         # A ramp may end together with the run. A step needs one more tick, unless it goes to zero, as the stop does.
         return last_s + _STEP_MARGIN_S * any(time_s == last_s and value != last != 0 for time_s, value in earlier)
+
+    @property
+    def varying_spans_s(self) -> list[tuple[float, float]]:
+        """The spans of time outside which the value is constant."""
+        wave = self.wave(self.own_unit)
+        if wave.oscillation:
+            return [(wave.parameters["start"], wave.parameters["start"] + wave.parameters["length"])]
+        spans: list[tuple[float, float]] = []
+        for (from_s, first), (until_s, last) in itertools.pairwise(wave.points):
+            if first != last:
+                spans.append((spans.pop()[0] if spans and spans[-1][1] == from_s else from_s, until_s))
+        return spans
 
     @property
     def own_unit(self) -> str:

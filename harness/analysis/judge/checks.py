@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from twinrig.analysis.judge.frame_checks import frame_margins, judge_frames
 from twinrig.analysis.judge.passes import Windowed, windows_of
-from twinrig.analysis.judge.tautologies import can_fail_in
+from twinrig.analysis.judge.tautologies import can_fail_in, is_guarded
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline, Values, reported
 from twinrig.analysis.judge.values import (
     Extremes,
@@ -231,6 +231,7 @@ def judge_check(record: RunFolder, check: PlannedCheck) -> CheckResult:
     findings = [evaluator.find(window) for window in windows]
     found = finding_of(record, evaluator, _combined(findings))
     found.has_rows, found.passes = any(one.missing != NO_DATA for one in findings), len(windows)
+    found.is_guarded = all(is_guarded(record, window.planned) for window in windows)
     return check_result(record, check, found, windows[-1].planned)
 
 
@@ -269,6 +270,8 @@ def check_result(
     expression = parse_condition(check.expression, record.running.units)
     result.unit, result.vacuous = expression.unit, is_vacuous(record, expression.signals, check.trigger)
     result.vacuous |= last_window is not None and not can_fail_in(record, last_window)
+    if found.is_guarded and found.failed_at_s is None:
+        result.vacuous = result.is_guarded = True
     if missing := found.missing or (NEVER_TRIGGERED if found.triggers == 0 else None):
         result.missing = missing
     result.passed = found.failed_at_s is None and not missing

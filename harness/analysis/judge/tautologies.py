@@ -9,7 +9,7 @@ from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Timeline
 from twinrig.config.expressions import Expression, names_in, parse_condition, parse_value
 from twinrig.config.satisfiable import is_possible
 from twinrig.loop.evaluator import Op
-from twinrig.record.plan import PlannedCheck, PlannedMeasurement, Window
+from twinrig.record.plan import PlannedCheck, PlannedMeasurement, Window, is_progress_signal
 from twinrig.record.reader import RunFolder
 
 _WITHIN_THE_SIGNALS_RANGE = ("value", "mean", "lowest", "highest", "percentile")  # kinds of measurement
@@ -55,15 +55,55 @@ def _step_ranges(record: RunFolder, during: str | None) -> _Ranges:
 
 def is_scheduled(record: RunFolder, signal: str) -> bool:
     """Whether neither the device nor a fault can change the signal. A waveform follows the policy's clock."""
+    if signal.startswith("step."):
+        return (procedure := record.plan.procedure) is not None and not any(step.until for step in procedure.steps)
     return signal == "time" or (
         signal.startswith("inputs.") and all(one.stage != "clock" for one in record.plan.faults)
     )
 
 
-def scheduled_ranges(record: RunFolder, signals: Iterable[str], rows: Rows) -> dict[str, tuple[float, float]]:
-    """Return the range in those rows of each of the signals that is scheduled."""
-    values = {name: record.running[name][rows] for name in signals if is_scheduled(record, name)}
-    return {name: (float(one.min()), float(one.max())) for name, one in values.items()}
+def is_guard(record: RunFolder, signal: str) -> bool:
+    """Whether the signal tells where the test is, so that a condition on it turns a check on and off."""
+    return (is_progress_signal(signal) and signal.startswith(("step.", "fault."))) or is_scheduled(record, signal)
+
+
+def guard_ranges(record: RunFolder, signals: Iterable[str], rows: Rows) -> dict[str, tuple[float, float]]:
+    """Return the range in those rows of each guard. A step with an `until` could have lasted up to its `within`."""
+    values = {name: record.running[name][rows] for name in signals if is_guard(record, name)}
+    ranges = {name: (float(one.min()), float(one.max())) for name, one in values.items()}
+    if "step.time" in ranges:  # as the checks read it
+        ranges["step.time"] = (round(ranges["step.time"][0], 9), round(ranges["step.time"][1], 9))
+    if (procedure := record.plan.procedure) and (clocks := ranges.keys() & {"time", "step.time"}):
+        numbers = set(record.running["step.number"][rows].tolist())
+        waits_s = [step.length_s for number, step in enumerate(procedure.steps) if step.until and number in numbers]
+        if waits_s and "step.time" in clocks:
+            ranges["step.time"] = (ranges["step.time"][0], max(ranges["step.time"][1], *waits_s))
+        if waits_s and "time" in clocks:
+            ranges["time"] = (ranges["time"][0], ranges["time"][1] + sum(waits_s))
+    return ranges
+
+
+def may_be(record: RunFolder, condition: Expression, result: bool, rows: Rows) -> bool:
+    """Return False if the guards alone keep the condition from having that result in those rows."""
+    ranges = guard_ranges(record, condition.signals, rows)
+    return not ranges or is_possible((condition, result), axes=record.plan.axes, ranges=ranges)
+
+
+def is_guarded(record: RunFolder, check: PlannedCheck) -> bool:
+    """Whether its guards alone satisfied a check in this window, which only a procedure's record can tell."""
+    names = names_in(check.expression)
+    if not (check.pass_of or any(name.startswith("step.") for name in names)):
+        return False
+    if not any(is_guard(record, name) for name in names):
+        return False
+    from_s, until_s = check.between_s or (0.0, math.inf)
+    if not len(rows := Timeline.of(record).rows((from_s, until_s + check.within_s + check.held_for_s))):
+        return False
+    spans = [rows[-1:] if check.kind == "finally" else rows]
+    if check.is_met_by_one_tick:
+        spans = [rows[:1], rows[-1:]]
+    condition = parse_condition(check.expression, record.running.units)
+    return not all(may_be(record, condition, check.kind == "never", span) for span in spans)
 
 
 def _ranges_in_window(record: RunFolder, planned: PlannedCheck | PlannedMeasurement) -> _Ranges:
@@ -78,7 +118,7 @@ def _ranges_in_window(record: RunFolder, planned: PlannedCheck | PlannedMeasurem
         one.active_signal: record.running[one.active_signal] for one in record.plan.faults if one.active_signal in names
     }
     ranges = {signal: (float(one[rows].min()), float(one[rows].max())) for signal, one in active.items() if one.any()}
-    return ranges | scheduled_ranges(record, [name for name in names if name != "time"], rows)
+    return ranges | guard_ranges(record, [name for name in names if name.startswith("inputs.")], rows)
 
 
 def can_fail(

@@ -10,7 +10,7 @@ from twinrig.analysis.judge.procedure import describe_end, judge_procedure
 from twinrig.analysis.segments.combination import combine
 from twinrig.analysis.summary import describe_expected, describe_failure, describe_limits, describe_value
 from twinrig.analysis.validity.conditions import unmet_conditions
-from twinrig.analysis.validity.faults import effect_of
+from twinrig.analysis.validity.faults import effect_of, effect_times_s
 from twinrig.config.units import show
 from twinrig.record.events import (
     ActionDone,
@@ -199,6 +199,8 @@ def _faults(record: RunFolder, events: list[DriveEvent]) -> Iterator[FaultResult
         counts = record.closing.faults.get(planned.name) or FaultCounts(eligible=0, applied=0)
         fault = FaultResult(**planned.to_json(), **counts.to_json())
         fault.effect = effect_of(record, fault, events)
+        if fault.applied and (times_s := effect_times_s(record, fault)):
+            fault.first_effect_s = times_s[0]
         yield fault
 
 

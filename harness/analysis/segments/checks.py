@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from twinrig.analysis.judge import checks
 from twinrig.analysis.judge.checks import LARGEST_MARGIN, NO_DATA, NO_NEW_SAMPLE, TRUE_FROM_THE_START
+from twinrig.analysis.judge.tautologies import is_guarded
 from twinrig.analysis.segments.buffer import Segment
 from twinrig.analysis.segments.windows import Piece, WindowCursor
 from twinrig.record.findings import CheckFinding
@@ -71,8 +72,12 @@ class CheckJudge:
         findings = []
         if found.missing not in (NO_DATA, NO_NEW_SAMPLE):
             findings = [_storable(checks.finding_of(rows, evaluator, found))]
+            findings[0].is_guarded = is_guarded(rows, window.planned)
         if kind == "eventually":
+            guards = [one.is_guarded for one in (*filter(None, [state.best]), *findings)]
             state.best = _best_of([*filter(None, [state.best]), *findings])
+            if state.best:
+                state.best.is_guarded = any(guards) if self.planned.is_met_by_one_tick else all(guards)
             findings = [state.best] if state.best and piece.is_closing else []
         if piece.is_closing and (missing := _why_unjudged(state, piece)):
             unjudged = CheckFinding(missing=missing, has_rows=state.has_rows)
@@ -116,6 +121,7 @@ def combined(findings: Sequence[CheckFinding]) -> CheckFinding:
     totals: dict[str, object] = {
         "passes": sum(one.passes for one in findings),
         "has_rows": any(one.has_rows for one in findings),
+        "is_guarded": all(one.is_guarded for one in findings if one.has_rows),
     }
     if missing := next(filter(None, (one.missing for one in findings)), None):
         totals["missing"] = missing

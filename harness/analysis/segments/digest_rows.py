@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrig.analysis.judge.temporal import Rows, Values
-from twinrig.analysis.validity.faults import unaltered_signal
+from twinrig.analysis.validity.acting import unaltered_signal
 from twinrig.analysis.validity.readings import TICKS_TO_SHOW, is_between
 from twinrig.config.expressions import names_in
 from twinrig.loop.axis import State

@@ -31,7 +31,8 @@ class SegmentValidity:
         self._intended: list[DriveEvent] = []  # those of them that the scenario expects or checks
         self._still: dict[str, data.StillInterval | None] = {}  # by axis: the last interval
         self._coverage: dict[str, faults.PassCoverage] = {}  # by fault
-        self.faults = FaultFindings(hidden={}, excess_torque={})
+        self._effects: dict[str, faults.EffectTimes] = {}
+        self.faults = FaultFindings(hidden={}, excess_torque={}, effects_s={})
         self.decided_s: dict[str, float] = {}
         self.settled_early_s: dict[str, float | None] = {}
 
@@ -106,8 +107,9 @@ class SegmentValidity:
 
     def _follow_decisions(self, segment: Segment) -> None:
         """Note until when each check and measurement could still see a fault."""
+        judging = ((one for one in reversed(check.watching) if _may_judge(segment, one)) for check in self._checks)
         latest = segment.with_plan(
-            checks=[one for check in self._checks for one in check.watching[-1:] if _may_judge(segment, one)],
+            checks=[last for windows in judging if (last := next(windows, None))],
             measurements=[one for measurement in self._measurements for one in measurement.watching[-1:]],
         )
         self.decided_s |= {reading.name: float(decided_at_s(latest, reading)) for reading in readings_of(latest)}
@@ -120,6 +122,10 @@ class SegmentValidity:
         for fault in segment.plan.faults:
             coverage = self._coverage.setdefault(fault.name, faults.PassCoverage(segment.plan, fault))
             coverage.advance(judged)
+            effects = self._effects.setdefault(fault.name, faults.EffectTimes(fault))
+            effects.advance(judged)
+            if times_s := effects.times_s:
+                self.faults.effects_s[fault.name] = times_s
             if segment.is_last and (why := self.faults.hidden.get(fault.name) or coverage.why_unchecked):
                 self.faults.hidden[fault.name] = why
 
@@ -127,16 +133,16 @@ class SegmentValidity:
         """Note each settling time whose signal had settled before a window. `earlier_rows` are the digest's."""
         for one in (one for one in self._measurements if one.planned.kind == "settling_time"):
             name = one.planned.name
-            if not one.closed or self.settled_early_s.get(name):
+            if not one.closed or self.settled_early_s.get(name) is not None:
                 continue
             rows = np.concatenate([earlier_rows[earlier_rows[:, 0] < segment.rows[0, 0]], segment.rows])
             longer = Segment(segment.plan, segment.events, rows, segment.samples, {}, segment.is_last)
             times_s = (settled_before_window_s(longer, window) for window in one.closed)
-            self.settled_early_s[name] = next(filter(None, times_s), None)
+            self.settled_early_s[name] = next((time_s for time_s in times_s if time_s is not None), None)
 
 
 def _may_judge(segment: Segment, check: PlannedCheck) -> bool:
-    """Return False if the time and the waveforms alone keep the check from failing in this segment."""
+    """Return False if the scenario's own signals alone keep the check from failing in this segment."""
     rows = Timeline.of(segment).rows(check.between_s)
     if not check.trigger:
         return not len(rows) or judges_in(segment, check, rows)

@@ -176,13 +176,19 @@ def windows_without_sample(record: RunFolder, result: RunResult) -> Iterator[str
 
 
 def nothing_checked(record: RunFolder, result: RunResult) -> Iterator[str]:
-    yield from list(_no_check_counts(record, result)) or _checks_that_cannot_fail(record)
+    yield from list(_no_check_counts(record, result)) or _checks_that_cannot_fail(record, result)
 
 
-def _checks_that_cannot_fail(record: RunFolder) -> Iterator[str]:
+def _checks_that_cannot_fail(record: RunFolder, result: RunResult) -> Iterator[str]:
+    guarded = {f"the check {check.name}" for check in result.checks if check.is_guarded}
     for reading in {reading.name: reading for reading in readings_of(record)}.values():  # one pass of each
         if reading.planned and not can_fail_in(record, reading.planned):
             yield f"{reading.name} could not have failed in this run. Correct its limits and times, or delete it"
+        elif reading.name in guarded:
+            yield (
+                f"{reading.name} could not have failed: its condition on the time, the step or a fault satisfies it "
+                "in each of its windows. `time` counts from the start of the run, and `step.time` from that of the step"
+            )
 
 
 def _no_check_counts(record: RunFolder, result: RunResult) -> Iterator[str]:

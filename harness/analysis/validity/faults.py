@@ -9,13 +9,14 @@ from twinrig.analysis.judge.tautologies import can_fail_in
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values, max_before, window_means
 from twinrig.analysis.judge.values import is_vacuous
 from twinrig.analysis.summary import describe_levels
+from twinrig.analysis.validity.acting import PAUSING_KINDS, acting_flags, repeats_own_commands, unaltered_signal
 from twinrig.analysis.validity.guards import judges_in
 from twinrig.analysis.validity.readings import TICKS_TO_SHOW, Reading, decided_at_s, is_between, readings_of
 from twinrig.config.units import show
 from twinrig.loop.axis import SETPOINT, State
 from twinrig.record.digest import Digest
 from twinrig.record.plan import PlannedCheck, PlannedFault, PlannedMeasurement, RunPlan
-from twinrig.record.reader import RunFolder, Signals
+from twinrig.record.reader import RunFolder
 from twinrig.record.result import DriveEvent, FaultResult, RunResult
 
 # A fault's `effect` in `run.json`. Only the first is evidence for that fault.
@@ -23,7 +24,6 @@ OBSERVED, BASELINE, NO_EFFECT = "observed", "baseline", "none"
 
 _SETTLING_S = 0.05  # for a new limit to reach the drive and act, and the least time that torque is averaged over
 _MIN_SAMPLES = 3
-_PAUSING_KINDS = ("policy_stall", "policy_rate")
 _EXCESS_FRACTION, _STANDARD_ERRORS = 0.1, 5.0
 _FINEST_RESOLUTION_FRACTION, _COARSEST_RESOLUTION_FRACTION = 0.001, 0.01  # of the rig's torque limit
 
@@ -40,7 +40,7 @@ def effect_of(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -
 
 
 def _why_no_effect(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
-    causes = (_why_unchecked, _why_hidden, _why_too_mild)
+    causes = (_why_unchecked, _why_hidden, _why_too_mild, _why_effect_too_late)
     return next(filter(None, (explain(record, fault, events) for explain in causes)), None)
 
 
@@ -155,9 +155,70 @@ def _why_too_mild(record: RunFolder, fault: FaultResult, events: list[DriveEvent
     return f"it never changed {', '.join(fault.read_through)}" if fault.read_through else None
 
 
-def unaltered_signal(signals: Signals, seen: str) -> str:
-    drive = seen.replace(".seen.", ".drive.")  # an axis with a reference sensor keeps the drive's readback there
-    return drive if drive in signals else seen.replace(".seen.", ".")
+def _why_effect_too_late(record: RunFolder, fault: FaultResult, _events: list[DriveEvent]) -> str | None:
+    """A stronger level may act sooner, so a sweep excuses this as it does a limit that is never reached."""
+    if not (times_s := effect_times_s(record, fault)) or not _is_too_late(record, fault, times_s[1]):
+        return None
+    in_each_pass = "" if times_s[0] == times_s[1] else " in its pass"
+    return (
+        f"it first changed something at {show(times_s[0], 's')}, too late for any check{in_each_pass} to see it. "
+        "Add a check that covers that time, or make it act sooner"
+    )
+
+
+def effect_times_s(record: RunFolder, fault: PlannedFault) -> tuple[float, float] | None:
+    if isinstance(record, Digest):
+        return record.faults.effects_s.get(fault.name)
+    effects = EffectTimes(fault)
+    effects.advance(record)
+    return effects.times_s
+
+
+class EffectTimes:
+    """Follows when a fault really acts, through a whole record or one segment after another.
+
+    The next pass of an earlier step does not cover an effect that recurs. So unless a check was judging at the time,
+    only the last pass of each step in which the fault acted counts.
+    """
+
+    def __init__(self, fault: PlannedFault) -> None:
+        self._fault = fault
+        self._first_s = math.inf
+        self._in_last_pass: dict[str, tuple[float, float]] = {}  # by step: its `step.count`, and the first effect
+        self._is_covered = False
+
+    def advance(self, record: RunFolder) -> None:
+        """Take in rows, which may overlap the earlier ones. Their plan has the windows that were judged in them."""
+        if self._is_covered or not record.running.rows:
+            return
+        signals, procedure = record.running, record.plan.procedure
+        rows = np.flatnonzero(acting_flags(record, self._fault))
+        acting_s = signals["time"][rows]
+        self._first_s = float(acting_s.min(initial=self._first_s))
+        if math.isinf(self._first_s):
+            return
+        if not procedure or _may_judge_anything(record) or self._is_judged(record, acting_s):
+            self._is_covered = True
+            return
+        counts, firsts = np.unique(signals["step.count"][rows], return_index=True)
+        for count, number, time_s in zip(counts, signals["step.number"][rows[firsts]], acting_s[firsts], strict=True):
+            name = procedure.steps[min(int(number), len(procedure.steps) - 1)].name
+            if count > self._in_last_pass.get(name, (-1.0,))[0]:
+                self._in_last_pass[name] = (float(count), float(time_s))
+
+    def _is_judged(self, record: RunFolder, acting_s: Values) -> bool:
+        for reading in (one for one in _judged_readings(record) if _can_show(record, self._fault, one)):
+            until_s = decided_at_s(record, reading) - TICKS_TO_SHOW * record.plan.period_s
+            if is_between(acting_s, reading.from_s, until_s).any():
+                return True
+        return False
+
+    @property
+    def times_s(self) -> tuple[float, float] | None:
+        """The time of the first effect, and that of the effect which a check must outlast."""
+        if math.isinf(self._first_s):
+            return None
+        return self._first_s, self._first_s if self._is_covered else min(one for _, one in self._in_last_pass.values())
 
 
 def _is_too_late(record: RunFolder, fault: PlannedFault, began_s: float) -> bool:
@@ -240,10 +301,7 @@ def _are_drives_off(record: RunFolder, fault: PlannedFault, rows: Rows) -> bool:
 
 def _repeats_the_same_command(record: RunFolder, fault: PlannedFault, rows: Rows) -> bool:
     """Whether it replaced command frames by older ones that carried the same setpoints."""
-    axes = [record.plan.axes.get(name) for name in fault.axes]
-    if not (fault.repeats_frames and fault.acts_on_commands and all(axis and axis.is_driven for axis in axes)):
-        return False
-    if any(check.frames for check in record.plan.checks):  # which can see a repeated counter
+    if not repeats_own_commands(record, fault):
         return False
     signals, around = record.running, slice(max(rows[0] - 1, 0), rows[-1] + 2)
     names = (f"{axis}.{kind}.{field}" for axis in fault.axes for kind in ("command", "sent") for field in SETPOINT)
@@ -256,7 +314,7 @@ def _holds_a_constant_command(record: RunFolder, fault: PlannedFault, rows: Rows
     The last command is repeated meanwhile, so the drive's watchdog cannot tell. Only a check on the policy can.
     """
     plan, signals = record.plan, record.running
-    if fault.kind not in _PAUSING_KINDS or not plan.open_loop:
+    if fault.kind not in PAUSING_KINDS or not plan.open_loop:
         return False
     times_s = signals["time"][rows]
     for reading in _judged_readings(record):

@@ -113,7 +113,7 @@ class CampaignRun:
         """Return, by job number, the attempts that ended with an outcome."""
         attempts: dict[int, list[AttemptEnded]] = {}
         for attempt in self.entries_of(AttemptEnded):
-            if attempt.outcome:
+            if attempt.outcome is not None:
                 attempts.setdefault(attempt.job, []).append(attempt)
         return attempts
 

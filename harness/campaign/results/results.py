@@ -105,7 +105,7 @@ def _with_matrix_verdicts(campaign_run: CampaignRun, jobs: list[JobResult]) -> l
 def _result_of_attempts(job: ScheduledJob, attempts: Sequence[AttemptEnded]) -> JobResult:
     """Return the result of the worst attempt, so that a retry never turns a job into a pass."""
     worst = max(attempts, key=lambda attempt: _severity(attempt.outcome))
-    assert worst.outcome
+    assert worst.outcome is not None
     return JobResult(
         **dict(job),
         outcome=worst.outcome,
@@ -121,7 +121,7 @@ def _result_of_attempts(job: ScheduledJob, attempts: Sequence[AttemptEnded]) -> 
         other_attempts=[
             OtherAttempt(outcome=other.outcome, reasons=other.reasons, runs=other.runs)
             for other in attempts
-            if other is not worst and other.outcome
+            if other is not worst and other.outcome is not None
         ],
     )
 

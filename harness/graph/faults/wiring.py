@@ -162,6 +162,8 @@ class FaultWiring:
                 program.set(rows.row(counter), 0.0)
             for signal in (rows.active, rows.applied):
                 program.signal(signal, "")
+            if fault.is_limit:
+                program.signal(rows.row("bound_s"), "s")
             if fault.label in recorded:
                 edges = [program.values(recorded[fault.label])]
                 program.add(label, windows.replay_window, "", rows.prefix, memories=edges, phases=Phase.RUNNING)

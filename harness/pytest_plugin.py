@@ -35,7 +35,7 @@ _OPTIONS = pytest.StashKey[Options]()
 _BENCH = pytest.StashKey["Bench"]()
 _FIXTURE_RUNS = pytest.StashKey[dict[str, dict[Path, Verdict]]]()
 _OUTCOME = pytest.StashKey[TestOutcome]()
-_FAILED_VERDICT = pytest.StashKey[str]()
+_FAILED_VERDICT = pytest.StashKey[Verdict]()
 _CASE_RESULTS = pytest.StashKey[list["RunResult"]]()
 _COLLECTED = pytest.StashKey[list[dict[str, Any]]]()
 
